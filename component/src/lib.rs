@@ -1,0 +1,1 @@
+//! What kubelet-rs and proxy-rs both need.

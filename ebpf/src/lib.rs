@@ -1,0 +1,1 @@
+//! The kernel programs of proxy-rs, their loader and their maps.

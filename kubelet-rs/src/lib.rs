@@ -1,0 +1,1 @@
+//! A Kubernetes node agent that replaces the kubelet.

@@ -1,0 +1,1 @@
+//! A Kubernetes Service proxy that replaces kube-proxy.

@@ -1,0 +1,1 @@
+//! Black-box tests that run against the lab.
