@@ -1,1 +1,19 @@
-//! What kubelet-rs and proxy-rs both need.
+//! What kubelet-rs and proxy-rs both need: the conventions of a Kubernetes component.
+
+pub mod backoff;
+pub mod connection;
+pub mod document;
+pub mod duration;
+pub mod flags;
+pub mod logging;
+pub mod metrics;
+pub mod service;
+pub mod watch;
+
+pub use backoff::Backoff;
+pub use connection::Connection;
+pub use duration::GoDuration;
+pub use logging::Causes;
+
+/// The Kubernetes release that the daemons stand in for, with our own version as build metadata.
+pub const VERSION: &str = concat!("v1.34.3+rs.", env!("CARGO_PKG_VERSION"));

@@ -1,1 +1,8 @@
-//! A Kubernetes node agent that replaces the kubelet.
+//! A Kubernetes node agent that replaces the kubelet. `ARCHITECTURE.md` says how its parts fit.
+#![allow(dead_code, unused_imports, reason = "the parts are not wired together yet")]
+
+mod node;
+mod pod;
+mod quantity;
+mod runtime;
+mod sources;

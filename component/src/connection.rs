@@ -1,0 +1,101 @@
+//! The API client, which may come late (TLS bootstrap), be replaced (rotation), or never exist (standalone).
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use kube::Client;
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use tokio::sync::watch;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot use the kubeconfig {}", path.display())]
+    Kubeconfig { path: PathBuf, source: KubeconfigError },
+    #[error("cannot make an API client")]
+    Client(#[source] kube::Error),
+}
+
+#[derive(Clone)]
+pub struct Connection(watch::Receiver<Option<Client>>);
+
+/// Gives every [`Connection`] of its channel a new client.
+pub struct Publisher(watch::Sender<Option<Client>>);
+
+impl Publisher {
+    pub fn publish(&self, client: Client) {
+        self.0.send_replace(Some(client));
+    }
+}
+
+impl Connection {
+    /// A connection with no client yet. If the publisher is dropped first, it never has one.
+    pub fn channel() -> (Publisher, Self) {
+        let (sender, receiver) = watch::channel(None);
+        (Publisher(sender), Self(receiver))
+    }
+
+    pub fn fixed(client: Client) -> Self {
+        Self(watch::channel(Some(client)).1)
+    }
+
+    pub fn current(&self) -> Option<Client> {
+        self.0.borrow().clone()
+    }
+
+    /// Whether there is no client and never will be.
+    pub fn is_standalone(&self) -> bool {
+        self.0.has_changed().is_err() && self.0.borrow().is_none()
+    }
+
+    /// The current client, once there is one.
+    pub async fn client(&self) -> Client {
+        self.clone().client_and_mark_seen().await
+    }
+
+    pub(crate) async fn client_and_mark_seen(&mut self) -> Client {
+        loop {
+            if let Some(client) = self.0.borrow_and_update().clone() {
+                return client;
+            }
+            self.replaced().await;
+        }
+    }
+
+    /// Resolves when a client is published that this handle has not seen.
+    pub async fn replaced(&mut self) {
+        if self.0.changed().await.is_err() {
+            std::future::pending::<()>().await;
+        }
+    }
+}
+
+pub async fn read_kubeconfig(path: &Path) -> Result<kube::Config, Error> {
+    let describe = |source| Error::Kubeconfig { path: path.to_owned(), source };
+    let file = Kubeconfig::read_from(path).map_err(describe)?;
+    kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(describe)
+}
+
+/// A client that names itself `program` to the API server, which records that as the manager of the fields it writes.
+pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> {
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
+    if let Ok(agent) = format!("{program}/{}", crate::VERSION).parse() {
+        config.headers.push((http::header::USER_AGENT, agent));
+    }
+    Client::try_from(config).map_err(Error::Client)
+}
+
+/// Bounds one request, since a connection that was cut off with no reset would hold it for many minutes.
+pub async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+    tokio::time::timeout(REQUEST_TIMEOUT, request).await.map_err(|elapsed| kube::Error::Service(elapsed.into()))?
+}
+
+/// The HTTP status of an error that the API server itself gave.
+pub fn status_code(error: &kube::Error) -> Option<u16> {
+    match error {
+        kube::Error::Api(status) => Some(status.code),
+        _ => None,
+    }
+}

@@ -1,0 +1,40 @@
+//! The process's Prometheus metrics, which live in the `prometheus` crate's default registry.
+
+use std::sync::LazyLock;
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use prometheus::core::Collector;
+use prometheus::proto::MetricFamily;
+use prometheus::{IntGauge, Opts, TextEncoder};
+
+static BUILD_INFO: LazyLock<IntGauge> = LazyLock::new(|| {
+    let options = Opts::new("kubernetes_build_info", "The version of Kubernetes that this daemon stands in for.")
+        .const_label("major", "1")
+        .const_label("minor", "34")
+        .const_label("git_version", crate::VERSION);
+    register(IntGauge::with_opts(options))
+});
+
+/// Registers a new metric.
+///
+/// # Panics
+/// If its name is malformed or taken, which is a mistake in the source.
+pub fn register<M: Collector + Clone + 'static>(metric: prometheus::Result<M>) -> M {
+    let metric = metric.expect("a metric's name and labels are well formed");
+    prometheus::register(Box::new(metric.clone())).expect("a metric's name is registered once");
+    metric
+}
+
+/// The handler of `/metrics`.
+pub async fn handler() -> Response {
+    BUILD_INFO.set(1);
+    respond(&prometheus::gather())
+}
+
+pub fn respond(families: &[MetricFamily]) -> Response {
+    match TextEncoder::new().encode_to_string(families) {
+        Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+    }
+}

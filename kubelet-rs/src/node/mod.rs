@@ -1,0 +1,3 @@
+//! The Node object: registration, status, lease and events.
+
+pub(crate) mod events;

@@ -1,0 +1,113 @@
+//! The downward API: facts about a pod, for its own variables and files.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{Pod, ResourceFieldSelector};
+
+use super::PodExt;
+use crate::quantity::{self, ResourceList};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("unsupported fieldPath: {0}")]
+    Field(String),
+    #[error("unsupported container resource: {0}")]
+    Resource(String),
+    #[error("container {0} not found")]
+    Container(String),
+}
+
+/// The value of a `fieldRef`. Addresses come from the pod's status.
+pub(crate) fn field(pod: &Pod, path: &str) -> Result<String, Error> {
+    let (spec, status) = (pod.pod_spec(), pod.pod_status());
+    let (map_name, key) = match path.strip_suffix("']").and_then(|path| path.split_once("['")) {
+        Some((map_name, key)) => (map_name, Some(key)),
+        None => (path, None),
+    };
+    let value = match path {
+        _ if map_name == "metadata.labels" => entries(pod.metadata.labels.as_ref(), key),
+        _ if map_name == "metadata.annotations" => entries(pod.metadata.annotations.as_ref(), key),
+        "metadata.name" => pod.metadata.name.clone(),
+        "metadata.namespace" => pod.metadata.namespace.clone(),
+        "metadata.uid" => pod.metadata.uid.clone(),
+        "spec.nodeName" => spec.node_name.clone(),
+        "spec.serviceAccountName" => spec.service_account_name.clone(),
+        "status.hostIP" => status.host_ip.clone(),
+        "status.hostIPs" => Some(status.host_ips.iter().flatten().map(|ip| &*ip.ip).collect::<Vec<_>>().join(",")),
+        "status.podIP" => status.pod_ip.clone(),
+        "status.podIPs" => Some(status.pod_ips.iter().flatten().map(|ip| &*ip.ip).collect::<Vec<_>>().join(",")),
+        _ => return Err(Error::Field(path.to_owned())),
+    };
+    Ok(value.unwrap_or_default())
+}
+
+fn entries(map: Option<&BTreeMap<String, String>>, key: Option<&str>) -> Option<String> {
+    match key {
+        Some(key) => map?.get(key).cloned(),
+        None => Some(map?.iter().map(|(key, value)| format!("{key}={}", quote(value))).collect::<Vec<_>>().join("\n")),
+    }
+}
+
+/// Go's `%q`, which programs that read these files undo.
+fn quote(text: &str) -> String {
+    let escape = |c: char| match "\x07\x08\x0c\n\r\t\x0b\"\\".find(c) {
+        Some(index) => format!("\\{}", &"abfnrtv\"\\"[index..=index]),
+        None if c.is_ascii_control() => format!("\\x{:02x}", u32::from(c)),
+        None if c.is_control() || (c.is_whitespace() && c != ' ') => format!("\\u{:04x}", u32::from(c)),
+        None => c.to_string(),
+    };
+    format!("\"{}\"", text.chars().map(escape).collect::<String>())
+}
+
+/// The value of a `resourceFieldRef`, of `own_container` unless it names another. An absent limit is the pod's,
+/// or else all that the node can allocate.
+pub(crate) fn resource(
+    pod: &Pod,
+    own_container: &str,
+    selector: &ResourceFieldSelector,
+    allocatable: &ResourceList,
+) -> Result<String, Error> {
+    let name = selector.container_name.as_deref().filter(|name| !name.is_empty()).unwrap_or(own_container);
+    let container = pod.declared_containers().find(|container| container.name == name);
+    let resources = container.ok_or_else(|| Error::Container(name.to_owned()))?.resources.as_ref();
+    let (resource, amount) = match selector.resource.split_once('.') {
+        Some(("requests", resource)) => (resource, quantity::amount_in(resources.and_then(|r| r.requests.as_ref()), resource)),
+        Some(("limits", resource)) => {
+            let limits = [resources, pod.pod_spec().resources.as_ref()].map(|level| level?.limits.as_ref());
+            let mut amounts = limits.into_iter().chain([Some(allocatable)]).filter_map(|list| quantity::amount_in(list, resource));
+            (resource, amounts.find(|amount| *amount != 0))
+        }
+        _ => return Err(Error::Resource(selector.resource.clone())),
+    };
+    let divisor = selector.divisor.as_ref().map(|divisor| quantity::amount(resource, divisor)).filter(|d| *d > 0);
+    let divisor = divisor.unwrap_or(if resource == "cpu" { 1000 } else { 1 });
+    Ok(amount.unwrap_or(0).unsigned_abs().div_ceil(divisor.unsigned_abs()).to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn maps_are_sorted_quoted_lines() {
+        let pod = from_value(json!({"metadata": {"labels": {"b": "two\n\"2\"", "a": "1"}}})).unwrap();
+        assert_eq!(field(&pod, "metadata.labels").unwrap(), "a=\"1\"\nb=\"two\\n\\\"2\\\"\"");
+        assert_eq!(field(&pod, "metadata.labels['a']").unwrap(), "1");
+        assert_eq!(field(&pod, "metadata.annotations['absent']").unwrap(), "");
+        assert!(field(&pod, "spec.priority").is_err());
+    }
+
+    #[test]
+    fn resources_round_up_and_limits_default_to_the_node() {
+        let resources = json!({"requests": {"cpu": "250m"}, "limits": {"cpu": "1250m"}});
+        let pod = from_value(json!({"spec": {"containers": [{"name": "app", "resources": resources}]}})).unwrap();
+        let allocatable = from_value(json!({"memory": "2Gi"})).unwrap();
+        let cases = [("limits.cpu", "0", "2"), ("requests.cpu", "1m", "250"), ("limits.memory", "1Mi", "2048")];
+        for (name, divisor, expected) in cases {
+            let selector = from_value(json!({"resource": name, "divisor": divisor})).unwrap();
+            assert_eq!(resource(&pod, "app", &selector, &allocatable).unwrap(), expected);
+        }
+    }
+}

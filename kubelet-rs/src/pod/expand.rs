@@ -1,0 +1,58 @@
+//! `$(VAR)` references in commands, variables and sub-paths.
+
+/// No process could be given a longer string, and references to references would otherwise grow without bound.
+pub(crate) const LONGEST_EXPANSION: usize = 2 << 20;
+
+/// Replaces each `$(NAME)` that `lookup` knows, and `$$` by `$`. All else stays as it is.
+/// Expansion stops once the result is longer than [`LONGEST_EXPANSION`].
+pub(crate) fn expand<'a>(text: &str, lookup: impl Fn(&str) -> Option<&'a str>) -> String {
+    let mut expanded = String::with_capacity(text.len());
+    let last_close = text.rfind(')');
+    let mut rest = text;
+    while expanded.len() <= LONGEST_EXPANSION
+        && let Some((before, after)) = rest.split_once('$')
+    {
+        expanded.push_str(before);
+        let closes = last_close.is_some_and(|close| close >= text.len() - after.len());
+        if let Some((name, tail)) = after.strip_prefix('(').filter(|_| closes).and_then(|open| open.split_once(')')) {
+            match lookup(name) {
+                Some(value) => expanded.push_str(value),
+                None => expanded.extend(["$(", name, ")"]),
+            }
+            rest = tail;
+        } else {
+            expanded.push('$');
+            rest = after.strip_prefix('$').unwrap_or(after);
+        }
+    }
+    expanded + rest
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn expands_as_upstream_does() {
+        let cases = [
+            ("$(A)-$(A)", "1-1"),
+            ("$(B)", "$(A)"),
+            ("$(UNKNOWN)", "$(UNKNOWN)"),
+            ("$$(A)", "$(A)"),
+            ("$$$(A)", "$1"),
+            ("$A $", "$A $"),
+            ("$(A $$", "$(A $"),
+            ("$()", "$()"),
+        ];
+        let lookup = |name: &str| [("A", "1"), ("B", "$(A)")].into_iter().find(|(key, _)| *key == name).map(|(_, v)| v);
+        for (text, expected) in cases {
+            assert_eq!(expand(text, lookup), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn growth_is_bounded() {
+        let value = "x".repeat(1 << 20);
+        assert!(expand(&"$(A)".repeat(10_000), |_| Some(&value)).len() < 2 * LONGEST_EXPANSION);
+    }
+}

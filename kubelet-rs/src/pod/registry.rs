@@ -1,0 +1,53 @@
+//! What each pod's task has published, for those who only read: the server, statistics and eviction.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use tokio::sync::watch;
+
+use super::PodExt;
+use crate::runtime::Observed;
+
+#[derive(Debug)]
+pub(crate) struct Snapshot {
+    /// The pod with the status that we hold to be true, which the API server may not have yet.
+    pub(crate) pod: Arc<Pod>,
+    /// Its sandboxes and containers, as last read from the runtime.
+    pub(crate) observed: Arc<Observed>,
+    /// The path of its cgroup below a hierarchy's mount point, such as `/kubepods.slice/kubepods-pod….slice`.
+    pub(crate) cgroup: Option<String>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Registry(watch::Sender<BTreeMap<String, Arc<Snapshot>>>);
+
+impl Registry {
+    pub(crate) fn all(&self) -> Vec<Arc<Snapshot>> {
+        self.0.borrow().values().cloned().collect()
+    }
+
+    pub(crate) fn by_uid(&self, uid: &str) -> Option<Arc<Snapshot>> {
+        self.0.borrow().get(uid).cloned()
+    }
+
+    /// While an old pod of the same name is still being stopped, this is the new one.
+    pub(crate) fn by_name(&self, namespace: &str, name: &str) -> Option<Arc<Snapshot>> {
+        let pods = self.0.borrow();
+        let named = pods.values().filter(|entry| entry.pod.pod_name() == name && entry.pod.pod_namespace() == namespace);
+        named.min_by_key(|entry| entry.pod.metadata.deletion_timestamp.is_some()).cloned()
+    }
+
+    /// Wakes whenever any pod publishes.
+    pub(crate) fn subscribe(&self) -> watch::Receiver<BTreeMap<String, Arc<Snapshot>>> {
+        self.0.subscribe()
+    }
+
+    pub(super) fn publish(&self, snapshot: Snapshot) {
+        self.0.send_modify(|pods| drop(pods.insert(snapshot.pod.pod_uid().to_owned(), Arc::new(snapshot))));
+    }
+
+    pub(super) fn withdraw(&self, uid: &str) {
+        self.0.send_modify(|pods| drop(pods.remove(uid)));
+    }
+}

@@ -1,0 +1,130 @@
+//! Resource quantities such as `250m`, `64Mi` and `1e6`.
+
+use std::collections::BTreeMap;
+
+pub(crate) use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
+pub(crate) type ResourceList = BTreeMap<String, Quantity>;
+
+const BINARY: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a quantity such as 250m or 64Mi")]
+pub(crate) struct InvalidQuantity(String);
+
+/// Whole units, rounded away from zero and capped as Kubernetes does.
+pub(crate) fn parse(text: &str) -> Result<i64, InvalidQuantity> {
+    scaled(text, 0).ok_or_else(|| InvalidQuantity(text.to_owned()))
+}
+
+/// Thousandths of a unit.
+pub(crate) fn parse_milli(text: &str) -> Result<i64, InvalidQuantity> {
+    scaled(text, 3).ok_or_else(|| InvalidQuantity(text.to_owned()))
+}
+
+/// A resource in the unit that it is counted in: millicores for `cpu`, else whole units. Quantities in pods are
+/// validated before they get here, so a malformed one counts as zero.
+pub(crate) fn amount(resource: &str, quantity: &Quantity) -> i64 {
+    scaled(&quantity.0, if resource == "cpu" { 3 } else { 0 }).unwrap_or(0)
+}
+
+pub(crate) fn amount_in(list: Option<&ResourceList>, resource: &str) -> Option<i64> {
+    Some(amount(resource, list?.get(resource)?))
+}
+
+/// The canonical form of an [`amount`].
+pub(crate) fn from_amount(resource: &str, amount: i64) -> Quantity {
+    let is_bytes = matches!(resource, "memory" | "ephemeral-storage") || resource.starts_with("hugepages-");
+    Quantity(match resource {
+        "cpu" => shortest(amount, 1000, &DECIMAL[2..]),
+        _ if is_bytes && amount % 1024 == 0 => shortest(amount, 1024, &BINARY),
+        _ => shortest(amount, 1000, &DECIMAL[3..]),
+    })
+}
+
+fn shortest(mut number: i64, base: i64, suffixes: &[&str]) -> String {
+    if number == 0 {
+        return "0".to_owned();
+    }
+    let mut step = 0;
+    while number % base == 0 && step + 1 < suffixes.len() {
+        number /= base;
+        step += 1;
+    }
+    format!("{number}{}", suffixes[step])
+}
+
+fn scaled(text: &str, scale: i32) -> Option<i64> {
+    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let (number, suffix) = unsigned.split_at(unsigned.find(|c: char| c.is_alphabetic()).unwrap_or(unsigned.len()));
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits = format!("{whole}{fraction}");
+    if !digits.bytes().all(|digit| digit.is_ascii_digit()) {
+        return None;
+    }
+    let (factor, exponent) = suffix_value(suffix)?;
+    let exponent = exponent.saturating_add(scale).saturating_sub(i32::try_from(fraction.len()).ok()?);
+    let mantissa = digits.parse::<u128>().ok()?.saturating_mul(factor);
+    let power = 10u128.saturating_pow(exponent.unsigned_abs());
+    let magnitude = if exponent >= 0 { mantissa.saturating_mul(power) } else { mantissa.div_ceil(power) };
+    let magnitude = i64::try_from(magnitude).unwrap_or(i64::MAX);
+    Some(if text.starts_with('-') { -magnitude } else { magnitude })
+}
+
+/// A factor and a power of ten.
+fn suffix_value(suffix: &str) -> Option<(u128, i32)> {
+    if let Some(step) = BINARY.iter().position(|known| *known == suffix) {
+        Some((1 << (10 * step), 0))
+    } else if let Some(step) = DECIMAL.iter().position(|known| *known == suffix) {
+        Some((1, 3 * step as i32 - 9))
+    } else {
+        Some((1, suffix.strip_prefix(['e', 'E'])?.parse().ok()?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn parses_every_notation() {
+        let cases = [("1", 1), ("1.5Ki", 1536), ("1G", 1_000_000_000), ("12e2", 1200), ("100m", 1), ("-.5k", -500)];
+        for (text, expected) in cases {
+            assert_eq!(parse(text).unwrap(), expected, "{text}");
+        }
+        assert_eq!(parse_milli("0.25").unwrap(), 250);
+        assert_eq!(parse_milli("1n").unwrap(), 1);
+        assert_eq!(parse("9e999").unwrap(), i64::MAX);
+    }
+
+    #[test]
+    fn refuses_what_is_no_quantity() {
+        for text in ["", "Mi", "1MB", "1.2.3", "++1", "1 Gi", "1e"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn prints_canonically() {
+        let cases = [("cpu", 2000, "2"), ("cpu", 250, "250m"), ("memory", 64 << 20, "64Mi"), ("pods", 110, "110")];
+        for (resource, amount, expected) in cases {
+            assert_eq!(from_amount(resource, amount).0, expected);
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn printing_and_parsing_agree(number in 0..i64::MAX, shift in 0..50, resource in "cpu|memory|pods") {
+            let number = number >> shift << shift;
+            prop_assert_eq!(amount(&resource, &from_amount(&resource, number)), number);
+        }
+
+        #[test]
+        fn no_text_panics(text in "[-+0-9.eEKiMm]{0,50}") {
+            prop_assert_eq!(parse(&text).is_ok(), parse_milli(&text).is_ok());
+        }
+    }
+}

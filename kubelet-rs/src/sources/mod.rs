@@ -1,0 +1,1 @@
+//! Which pods should run, and the API objects that they name.
