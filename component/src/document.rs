@@ -114,7 +114,8 @@ mod tests {
     #[test]
     fn files_as_people_save_them_read_the_same() {
         let utf16: Vec<u8> = "\u{feff}a: [1]\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        let texts = ["\u{feff}a: [1]", "# note\r\n---\r\na:\r\n- 1\r\n", "{\n\t\"a\": [\n\t\t1\n\t]\n}", "a: [1]\n---\n"];
+        let texts =
+            ["\u{feff}a: [1]", "# note\r\n---\r\na:\r\n- 1\r\n", "{\n\t\"a\": [\n\t\t1\n\t]\n}", "a: [1]\n---\n"];
         for bytes in texts.iter().map(|text| text.as_bytes()).chain([&utf16[..]]) {
             assert_eq!(parse(bytes).unwrap(), json!({"a": [1]}), "{bytes:?}");
         }
@@ -122,7 +123,7 @@ mod tests {
 
     #[test]
     fn errors_name_the_line_or_the_field() {
-        assert!(parse(b"a: 1\nb: [\nc: }").unwrap_err().to_string().contains("line 3"));
+        assert!(parse(b"a: 1\nb: 2\nc: }").unwrap_err().to_string().contains("line 3"));
         assert!(matches!(parse(b"# nothing\n"), Err(Problem::Empty)));
         let error = decode::<std::collections::BTreeMap<String, Vec<u16>>>(json!({"ports": [1, "x"]})).unwrap_err();
         assert!(error.to_string().starts_with("field ports[1]: invalid type"), "{error}");

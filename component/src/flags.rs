@@ -4,7 +4,9 @@ use std::ffi::OsString;
 
 /// The process's arguments, with the underscores that Go allows in a flag's name turned into hyphens.
 pub fn arguments() -> Vec<OsString> {
-    std::env::args_os().map(|argument| argument.to_str().map_or(argument.clone(), |text| hyphenate(text).into())).collect()
+    std::env::args_os()
+        .map(|argument| argument.to_str().map_or(argument.clone(), |text| hyphenate(text).into()))
+        .collect()
 }
 
 fn hyphenate(argument: &str) -> String {

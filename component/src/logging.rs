@@ -17,7 +17,8 @@ pub enum Format {
 /// Starts logging at klog's `--v`: debug lines from 4, and those of our libraries from 8.
 pub fn init(verbosity: u32, format: Format) {
     let ours = if verbosity >= 4 { Level::DEBUG } else { Level::INFO };
-    let mut filter = Targets::new().with_targets(["component", "ebpf", "kubelet_rs", "proxy_rs"].map(|name| (name, ours)));
+    let mut filter =
+        Targets::new().with_targets(["component", "ebpf", "kubelet_rs", "proxy_rs"].map(|name| (name, ours)));
     filter = if verbosity >= 8 {
         filter.with_default(Level::DEBUG)
     } else {

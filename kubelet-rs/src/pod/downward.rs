@@ -71,10 +71,13 @@ pub(crate) fn resource(
     let container = pod.declared_containers().find(|container| container.name == name);
     let resources = container.ok_or_else(|| Error::Container(name.to_owned()))?.resources.as_ref();
     let (resource, amount) = match selector.resource.split_once('.') {
-        Some(("requests", resource)) => (resource, quantity::amount_in(resources.and_then(|r| r.requests.as_ref()), resource)),
+        Some(("requests", resource)) => {
+            (resource, quantity::amount_in(resources.and_then(|r| r.requests.as_ref()), resource))
+        }
         Some(("limits", resource)) => {
             let limits = [resources, pod.pod_spec().resources.as_ref()].map(|level| level?.limits.as_ref());
-            let mut amounts = limits.into_iter().chain([Some(allocatable)]).filter_map(|list| quantity::amount_in(list, resource));
+            let mut amounts =
+                limits.into_iter().chain([Some(allocatable)]).filter_map(|list| quantity::amount_in(list, resource));
             (resource, amounts.find(|amount| *amount != 0))
         }
         _ => return Err(Error::Resource(selector.resource.clone())),

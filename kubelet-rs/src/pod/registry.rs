@@ -34,7 +34,8 @@ impl Registry {
     /// While an old pod of the same name is still being stopped, this is the new one.
     pub(crate) fn by_name(&self, namespace: &str, name: &str) -> Option<Arc<Snapshot>> {
         let pods = self.0.borrow();
-        let named = pods.values().filter(|entry| entry.pod.pod_name() == name && entry.pod.pod_namespace() == namespace);
+        let named =
+            pods.values().filter(|entry| entry.pod.pod_name() == name && entry.pod.pod_namespace() == namespace);
         named.min_by_key(|entry| entry.pod.metadata.deletion_timestamp.is_some()).cloned()
     }
 

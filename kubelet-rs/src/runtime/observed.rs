@@ -100,7 +100,8 @@ impl Runtime {
     ) -> Result<(Vec<cri::PodSandbox>, Vec<cri::Container>), Error> {
         let filter = Some(cri::PodSandboxFilter { label_selector: label_selector.clone(), ..Default::default() });
         let sandboxes = cri::ListPodSandboxRequest { filter };
-        let containers = cri::ListContainersRequest { filter: Some(cri::ContainerFilter { label_selector, ..Default::default() }) };
+        let containers =
+            cri::ListContainersRequest { filter: Some(cri::ContainerFilter { label_selector, ..Default::default() }) };
         let (mut one, mut other) = (self.containers(), self.containers());
         let (sandboxes, containers) = tokio::try_join!(
             self.call("list_podsandbox", one.list_pod_sandbox(sandboxes)),
@@ -131,7 +132,9 @@ impl Runtime {
     }
 
     async fn read_instance(&self, listed: &cri::Container, before: &Observed) -> Result<Option<Arc<Instance>>, Error> {
-        if let Some(known) = before.instances.iter().find(|known| known.id == listed.id && known.state == listed.state()) {
+        if let Some(known) =
+            before.instances.iter().find(|known| known.id == listed.id && known.state == listed.state())
+        {
             return Ok(Some(known.clone()));
         }
         let request = cri::ContainerStatusRequest { container_id: listed.id.clone(), verbose: false };

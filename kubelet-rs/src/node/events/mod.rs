@@ -8,8 +8,8 @@ use component::connection::{bounded, status_code};
 use component::{Backoff, Causes, Connection};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, ObjectReference, Pod};
-use kube::api::{Api, Patch, PatchParams, PostParams};
 use kube::Resource;
+use kube::api::{Api, Patch, PatchParams, PostParams};
 use tokio::sync::mpsc;
 
 use self::correlator::{Correlator, Report};
@@ -41,7 +41,14 @@ impl Recorder {
         self.record(pod.object_ref(&()), Severity::Warning, reason, message.into());
     }
 
-    pub(crate) fn container(&self, pod: &Pod, name: &str, severity: Severity, reason: &str, message: impl Into<String>) {
+    pub(crate) fn container(
+        &self,
+        pod: &Pod,
+        name: &str,
+        severity: Severity,
+        reason: &str,
+        message: impl Into<String>,
+    ) {
         let list = if pod.pod_spec().containers.iter().any(|container| container.name == name) {
             "containers"
         } else if pod.init_containers().iter().any(|container| container.name == name) {
@@ -79,7 +86,12 @@ pub(crate) enum Severity {
     Warning,
 }
 
-async fn send_all(connection: Connection, mut correlator: Correlator, mut reports: mpsc::Receiver<Report>, spacing: Duration) {
+async fn send_all(
+    connection: Connection,
+    mut correlator: Correlator,
+    mut reports: mpsc::Receiver<Report>,
+    spacing: Duration,
+) {
     while let Some(report) = reports.recv().await {
         let Some(event) = correlator.correlate(report) else { continue };
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(10));
@@ -98,7 +110,8 @@ async fn send_all(connection: Connection, mut correlator: Correlator, mut report
 async fn send(client: kube::Client, event: &Event) -> kube::Result<()> {
     let api = Api::<Event>::namespaced(client, event.metadata.namespace.as_deref().unwrap_or_default());
     if event.count > Some(1) {
-        let repeat = serde_json::json!({"count": event.count, "lastTimestamp": event.last_timestamp, "message": event.message});
+        let repeat =
+            serde_json::json!({"count": event.count, "lastTimestamp": event.last_timestamp, "message": event.message});
         let name = event.metadata.name.as_deref().unwrap_or_default();
         match bounded(api.patch(name, &PatchParams::default(), &Patch::Strategic(repeat))).await {
             Err(error) if status_code(&error) == Some(404) => {}
