@@ -1,0 +1,102 @@
+# shellcheck shell=bash
+# Fills the cache: Kubernetes' binaries, a node's root filesystem, and the files of the base images.
+
+HELM=3.19.0
+COREDNS=1.12.1
+CNI_PLUGINS=1.7.1
+
+# once FOLDER FUNCTION: has the function fill the folder, unless an earlier call ran to its end.
+once() {
+  [[ ! -e $1.done ]] || return 0
+  (
+    flock --nonblock 9 || { say "waiting for another set-up of $1" && flock 9; }
+    [[ ! -e $1.done ]] || exit 0
+    rm -rf --one-file-system "$1"
+    "$2" "$1"
+    touch "$1.done"
+  ) 9>"$1.lock"
+}
+
+# download URL CHECKSUM_SUFFIX FILE
+download() {
+  local sum
+  say "downloading $1"
+  curl -fsSL --retry 3 -o "$3" "$1" || die "cannot download $1"
+  sum=$(curl -fsSL --retry 3 "$1$2") || die "cannot download $1$2"
+  sha256sum --check --status <<<"${sum%% *}  $3" || die "$1 does not match its checksum"
+}
+
+# download_archive URL CHECKSUM_SUFFIX FOLDER [TAR_ARGUMENT...]
+download_archive() {
+  download "$1" "$2" "$3/archive"
+  tar -xzf "$3/archive" -C "$3" "${@:4}"
+  rm "$3/archive"
+}
+
+tools_from_releases() {
+  local program arch
+  arch=$(dpkg --print-architecture)
+  mkdir -p "$1"/{bin,lib/cni}
+  for program in kube-{apiserver,controller-manager,scheduler,proxy} kubelet kubeadm kubectl; do
+    download "https://dl.k8s.io/release/v$KUBERNETES/bin/linux/$arch/$program" .sha256 "$1/bin/$program"
+    chmod +x "$1/bin/$program"
+  done
+  download_archive "https://get.helm.sh/helm-v$HELM-linux-$arch.tar.gz" .sha256sum \
+    "$1/bin" --strip-components=1 "linux-$arch/helm"
+  download_archive "https://github.com/coredns/coredns/releases/download/v$COREDNS/coredns_${COREDNS}_linux_$arch.tgz" \
+    .sha256 "$1/bin"
+  download_archive \
+    "https://github.com/containernetworking/plugins/releases/download/v$CNI_PLUGINS/cni-plugins-linux-$arch-v$CNI_PLUGINS.tgz" \
+    .sha256 "$1/lib/cni"
+}
+
+fetch_tools() {
+  if command -v micromamba >/dev/null; then
+    say "installing Kubernetes $KUBERNETES from conda-forge (about a minute)"
+    quietly micromamba create -y -p "$1" -c conda-forge \
+      kubernetes-{server,node,client}="$KUBERNETES" kubernetes-helm coredns cni-plugins
+  else
+    tools_from_releases "$1"
+  fi
+}
+
+# bootstrap_debian FOLDER PACKAGE,...
+bootstrap_debian() {
+  # In a mount namespace of its own, an interrupted run leaves nothing mounted.
+  unshare --mount debootstrap --variant=minbase --include="$2" trixie "$1" 2>&1 | tee "$1.log" |
+    sed -un -E 's/^I: ((Resolving dependencies of base|Installing core|Unpacking the base|Configuring the base).*)/lab:   \1/p' >&2 ||
+    die "debootstrap failed: $(tail -n 5 "$1.log")"
+  rm -rf "$1"/var/{cache/apt/*,lib/apt/lists/*} "$1"/usr/share/{doc,locale,man}
+}
+
+build_rootfs() {
+  say "building the nodes' root filesystem (about two minutes)"
+  bootstrap_debian "$1" "$(paste -sd, "$LAB/node-packages.txt")"
+}
+
+build_base_images() {
+  mkdir -p "$1"/{pause,busybox/{bin,etc,tmp,root,var/run}}
+  gcc -static -Os -o "$1/pause/pause" "$LAB/pause.c"
+  cp /bin/busybox "$1/busybox/bin/"
+  chroot "$1/busybox" /bin/busybox --install /bin
+  chmod 1777 "$1/busybox/tmp"
+  printf 'root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n' >"$1/busybox/etc/passwd"
+  printf 'root:x:0:\nnogroup:x:65534:\n' >"$1/busybox/etc/group"
+}
+
+set_up() {
+  need_root
+  install_packages busybox-static ca-certificates curl debian-archive-keyring debootstrap gcc iproute2 jq libc6-dev \
+    procps skopeo util-linux
+  mkdir -p "$CACHE"
+  once "$TOOLS" fetch_tools
+  once "$ROOTFS" build_rootfs
+  once "$BASE_IMAGES" build_base_images
+}
+
+check_kernel() {
+  unshare --net --mount --pid --cgroup --fork true || die "cannot make namespaces: run on a machine, or in a privileged container"
+  unshare --net ip link add probe type veth peer name peer || die "the kernel lacks veth"
+  unshare --net ip link add probe type bridge || die "the kernel lacks bridges"
+  [[ $(stat -fc %T /var/tmp) != overlayfs ]] || die "/var/tmp is an overlay, which cannot hold the nodes' own overlays"
+}

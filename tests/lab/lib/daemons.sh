@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# Puts our kubelet and proxy, or upstream's, on a node.
+
+# check_choice CHOICE PROGRAM
+check_choice() {
+  case $1:$2 in
+    upstream:* | none:proxy-rs) ;;
+    ours:*) [[ -x $BUILT/$2 ]] || die "$BUILT/$2 is missing: run 'cargo build --bin $2'" ;;
+    *) die "'$1' is neither 'ours' nor 'upstream'" ;;
+  esac
+}
+
+# install_program NODE CHOICE OUR_NAME UPSTREAM_NAME
+install_program() {
+  if [[ $2 == ours ]]; then
+    put "$1" "/usr/bin/$4" 755 <"$BUILT/$3"
+  else
+    on_node "$1" ln -sf "/opt/lab/bin/$4" "/usr/bin/$4"
+  fi
+}
+
+# install_kubelet NODE CHOICE: our unit goes in /etc, where it hides the one that kubeadm's packages bring.
+install_kubelet() {
+  install_program "$1" "$2" kubelet-rs kubelet
+  on_node "$1" rm -rf /etc/systemd/system/kubelet.service{,.d}
+  if [[ $2 == ours ]]; then
+    (cd "$REPO/systemd" && tar -c kubelet.service*) | on_node "$1" tar -xC /etc/systemd/system
+  fi
+  on_node "$1" systemctl daemon-reload
+}
+
+# switch_kubelet NODE CHOICE: the pods keep running.
+switch_kubelet() {
+  on_node "$1" systemctl stop kubelet
+  install_kubelet "$1" "$2"
+  on_node "$1" systemctl start kubelet || die "the kubelet did not start: $(on_node "$1" journalctl -u kubelet -n 30 -o cat)"
+}
+
+# switch_proxy NODE CHOICE [MODE]: the proxy that ran before removes its rules first, unless KEEP_RULES is set.
+switch_proxy() {
+  local mode=iptables
+  [[ $2 != ours ]] || mode=ebpf
+  if on_node "$1" test -e /etc/kubernetes/kube-proxy.yaml; then
+    on_node "$1" systemctl stop kube-proxy
+    # Upstream's also fails over rules that were never there.
+    [[ -n ${KEEP_RULES:-} ]] || on_node "$1" kube-proxy --cleanup &>"$STATE/$1/cleanup.log" || true
+  fi
+  [[ $2 != none ]] || return 0
+  install_program "$1" "$2" proxy-rs kube-proxy
+  put "$1" /etc/kubernetes/proxy.conf 600 <"$STATE/conf/proxy.conf"
+  render kube-proxy.yaml "MODE=${3:-$mode}" "POD_CIDRS=$POD_CIDRS" | put "$1" /etc/kubernetes/kube-proxy.yaml
+  on_node "$1" systemctl start kube-proxy
+  (await on_node "$1" curl -fsk -m1 https://10.96.0.1/livez) ||
+    die "the proxy does not serve: $(on_node "$1" journalctl -u kube-proxy -n 30 -o cat)"
+}

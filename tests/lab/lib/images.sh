@@ -1,0 +1,76 @@
+# shellcheck shell=bash
+# The lab's two registries, and images made from local files.
+# Nodes ask the open one for every registry's images. The other wants the user "lab" and the password "secret".
+
+OPEN_REGISTRY=$HUB_IP:5000
+PRIVATE_REGISTRY=$HUB_IP:5001
+
+start_registries() {
+  render registry.yaml "ADDRESS=$OPEN_REGISTRY" "FOLDER=$STATE/registry" >"$STATE/registry.yaml"
+  render registry.yaml "ADDRESS=$PRIVATE_REGISTRY" "FOLDER=$STATE/private-registry" >"$STATE/private-registry.yaml"
+  echo "auth: {htpasswd: {realm: lab, path: $LAB/templates/htpasswd}}" >>"$STATE/private-registry.yaml"
+  daemon registry "$ROOTFS/usr/bin/docker-registry" serve "$STATE/registry.yaml"
+  daemon private-registry "$ROOTFS/usr/bin/docker-registry" serve "$STATE/private-registry.yaml"
+  await registry_request "http://$OPEN_REGISTRY/v2/"
+  await registry_request "http://$PRIVATE_REGISTRY/v2/"
+  push_image "$BASE_IMAGES/pause" '{"Entrypoint": ["/pause"]}' pause:3.10 pause:3.10.1
+  push_image "$BASE_IMAGES/busybox" '{"Cmd": ["sh"]}' library/busybox:{latest,1.35,1.36}
+}
+
+registry_request() { hub curl -fsS -u lab:secret -o /dev/null "$@"; }
+
+# describe FILE MEDIA_TYPE
+describe() {
+  printf '{"mediaType": "application/vnd.oci.image.%s", "digest": "sha256:%s", "size": %s}' \
+    "$2" "$(sha256sum <"$1" | cut -d' ' -f1)" "$(stat -c %s "$1")"
+}
+
+# push_blob REPOSITORY_URL FILE DIGEST
+push_blob() {
+  local upload
+  if registry_request --head "$1/blobs/$3" 2>/dev/null; then return; fi
+  upload=$(registry_request -X POST -D - "$1/blobs/uploads/" | sed -n 's/^location: \(.*\)\r/\1/Ip')
+  registry_request -T "$2" "$upload&digest=$3"
+}
+
+# push_image FOLDER CONFIG_JSON NAME:TAG...: the one layer is not compressed, which saves time at both ends.
+push_image() (
+  scratch=$(mktemp -d -p "$STATE")
+  trap 'rm -rf "$scratch"' EXIT
+  tar -C "$1" -cf "$scratch/layer" .
+  layer=$(describe "$scratch/layer" layer.v1.tar)
+  jq -n --argjson config "$2" --argjson layer "$layer" --arg arch "$(dpkg --print-architecture)" \
+    '{architecture: $arch, os: "linux", rootfs: {type: "layers", diff_ids: [$layer.digest]},
+      config: ({Env: ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"]} + $config)}' >"$scratch/config"
+  config=$(describe "$scratch/config" config.v1+json)
+  type=application/vnd.oci.image.manifest.v1+json
+  for image in "${@:3}"; do
+    [[ $image == "$PRIVATE_REGISTRY"/* ]] || image=$OPEN_REGISTRY/$image
+    path=${image#*/}
+    url=http://${image%%/*}/v2/${path%:*}
+    push_blob "$url" "$scratch/layer" "$(cut -d'"' -f8 <<<"$layer")"
+    push_blob "$url" "$scratch/config" "$(cut -d'"' -f8 <<<"$config")"
+    registry_request -X PUT -H "Content-Type: $type" "$url/manifests/${path##*:}" \
+      -d "{\"schemaVersion\": 2, \"mediaType\": \"$type\", \"config\": $config, \"layers\": [$layer]}"
+  done
+)
+
+# push_program BINARY NAME:TAG...: busybox, with the program as the entry point and the libraries that it needs.
+push_program() (
+  [[ -x $1 ]] || die "no program at $1"
+  root=$(mktemp -d -p "$STATE")
+  trap 'rm -rf "$root"' EXIT
+  cp -a "$BASE_IMAGES/busybox/." "$root"
+  install -D -t "$root/usr/local/bin" "$1"
+  for library in $(ldd "$1" 2>/dev/null | grep -o '/[^ ]*'); do install -D "$library" "$root$library"; done
+  push_image "$root" "{\"Entrypoint\": [\"/usr/local/bin/${1##*/}\"]}" "${@:2}"
+)
+
+# The images that `kubeadm init` runs.
+push_control_plane() {
+  local program
+  for program in kube-{apiserver,controller-manager,scheduler}; do
+    push_program "$TOOLS/bin/$program" "$program:v$KUBERNETES"
+  done
+  push_program "$ROOTFS/usr/bin/etcd" etcd:lab
+}
