@@ -6,3 +6,4 @@ mod pod;
 mod quantity;
 mod runtime;
 mod sources;
+mod volumes;

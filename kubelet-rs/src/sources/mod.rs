@@ -1,1 +1,3 @@
 //! Which pods should run, and the API objects that they name.
+
+pub(crate) mod objects;

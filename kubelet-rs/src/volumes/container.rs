@@ -1,0 +1,169 @@
+//! Turns a container's `volumeMounts` and `volumeDevices` into what the runtime takes.
+
+use std::path::{Path, PathBuf};
+
+use k8s_cri::v1 as cri;
+use k8s_openapi::api::core::v1::{Container, Pod, VolumeMount};
+
+use super::error::{Error, unmet};
+use super::host::blocking;
+use super::job::{Mounted, Usage};
+use super::{PodVolumes, sub_path};
+use crate::pod::expand::expand;
+
+#[derive(Default)]
+pub(crate) struct ContainerMounts {
+    pub(crate) mounts: Vec<cri::Mount>,
+    pub(crate) devices: Vec<cri::Device>,
+}
+
+impl PodVolumes {
+    /// Call it just before each creation of the container: a `subPath` is resolved and mounted now.
+    /// `recursive_read_only` says whether the pod's runtime handler has that feature.
+    pub(crate) async fn container_mounts(
+        &self,
+        container: &Container,
+        env: &[(String, String)],
+        recursive_read_only: bool,
+    ) -> Result<ContainerMounts, Error> {
+        let mut result = ContainerMounts::default();
+        let specs = container.volume_mounts.as_deref().unwrap_or_default();
+        for (index, spec) in specs.iter().enumerate() {
+            let volume = self.mounted(&spec.name).await?;
+            let mut mount = translate(spec, &volume, recursive_read_only)?;
+            if let Some(inside) = sub_path_of(spec, env)? {
+                let target = self.paths().sub_paths().join(&volume.name).join(&container.name).join(index.to_string());
+                mount.host_path = target.to_string_lossy().into_owned();
+                blocking(move || sub_path::mount(&volume.path, &inside, &target)).await?;
+            } else if volume.usage == Usage::Projection {
+                // The runtime cannot make a mount point inside a read-only volume.
+                for point in nested_points(spec, specs) {
+                    let root = volume.path.clone();
+                    blocking(move || sub_path::open_or_create(&root, &point).map(drop)).await?;
+                }
+            }
+            result.mounts.push(mount);
+        }
+        for spec in container.volume_devices.iter().flatten() {
+            let volume = self.mounted(&spec.name).await?;
+            if volume.usage != Usage::Device {
+                unmet!("volume {:?} has volumeMode Filesystem, but is named in volumeDevices", spec.name);
+            }
+            result.devices.push(cri::Device {
+                container_path: spec.device_path.clone(),
+                host_path: volume.path.to_string_lossy().into_owned(),
+                permissions: if volume.read_only { "r" } else { "mrw" }.to_owned(),
+            });
+        }
+        Ok(result)
+    }
+}
+
+/// The volumes that the pod's containers of every kind name.
+pub(super) fn volume_names(pod: &Pod) -> impl Iterator<Item = &String> {
+    pod.spec.iter().flat_map(|spec| {
+        let regular = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+        let regular = regular.map(|container| (&container.volume_mounts, &container.volume_devices));
+        let ephemeral = spec.ephemeral_containers.iter().flatten();
+        let ephemeral = ephemeral.map(|container| (&container.volume_mounts, &container.volume_devices));
+        regular.chain(ephemeral).flat_map(|(mounts, devices)| {
+            mounts.iter().flatten().map(|mount| &mount.name).chain(devices.iter().flatten().map(|device| &device.name))
+        })
+    })
+}
+
+fn translate(spec: &VolumeMount, volume: &Mounted, has_recursive_read_only: bool) -> Result<cri::Mount, Error> {
+    if volume.usage == Usage::Device {
+        unmet!("volume {:?} has volumeMode Block, but is named in volumeMounts", spec.name);
+    }
+    let recursive_read_only = match spec.recursive_read_only.as_deref() {
+        Some("Enabled") if !has_recursive_read_only => {
+            unmet!("volume {:?} asks for recursiveReadOnly, which the container runtime does not support", spec.name)
+        }
+        Some("Enabled" | "IfPossible") => has_recursive_read_only,
+        _ => false,
+    };
+    let propagation = match spec.mount_propagation.as_deref() {
+        None | Some("None") => cri::MountPropagation::PropagationPrivate,
+        Some("HostToContainer") => cri::MountPropagation::PropagationHostToContainer,
+        Some("Bidirectional") => cri::MountPropagation::PropagationBidirectional,
+        Some(other) => unmet!("volume {:?} has the unknown mountPropagation {other:?}", spec.name),
+    };
+    Ok(cri::Mount {
+        container_path: mount_point(spec).to_string_lossy().into_owned(),
+        host_path: volume.path.to_string_lossy().into_owned(),
+        readonly: volume.read_only || spec.read_only == Some(true),
+        selinux_relabel: volume.usage != Usage::Foreign,
+        propagation: propagation.into(),
+        recursive_read_only,
+        ..cri::Mount::default()
+    })
+}
+
+fn mount_point(spec: &VolumeMount) -> PathBuf {
+    Path::new("/").join(&spec.mount_path)
+}
+
+fn sub_path_of(spec: &VolumeMount, env: &[(String, String)]) -> Result<Option<PathBuf>, Error> {
+    let Some(expression) = spec.sub_path_expr.as_ref().filter(|expression| !expression.is_empty()) else {
+        return Ok(spec.sub_path.as_ref().filter(|path| !path.is_empty()).map(PathBuf::from));
+    };
+    // With an empty value the container would get more of the volume than was meant.
+    let missing = std::cell::RefCell::new(Vec::new());
+    let path = expand(expression, |name| {
+        let value = env.iter().rfind(|(key, _)| key == name).map(|(_, value)| value.as_str());
+        if value.is_none_or(str::is_empty) {
+            missing.borrow_mut().push(name.to_owned());
+        }
+        value
+    });
+    match missing.into_inner().join(", ") {
+        names if names.is_empty() => Ok(Some(path.into())),
+        names => unmet!("subPathExpr of volume {:?}: missing value for {names}", spec.name),
+    }
+}
+
+/// Where other mounts of the container lie directly on this one, relative to it.
+fn nested_points(outer: &VolumeMount, all: &[VolumeMount]) -> Vec<PathBuf> {
+    let outer = mount_point(outer);
+    let below = |spec| mount_point(spec).strip_prefix(&outer).ok().map(Path::to_owned);
+    let mut points: Vec<_> = all.iter().filter_map(below).filter(|point| !point.as_os_str().is_empty()).collect();
+    points.sort();
+    points.dedup_by(|later, earlier| later.starts_with(earlier));
+    points
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(path: &str) -> VolumeMount {
+        VolumeMount { mount_path: path.into(), ..VolumeMount::default() }
+    }
+
+    #[test]
+    fn only_the_nearest_nested_mounts_need_a_point() {
+        let all = ["/etc/app", "/etc/app/a/b", "/etc/app/a/b/c", "etc/app/d/", "/etc/apple"].map(at);
+        assert_eq!(nested_points(&all[0], &all), [Path::new("a/b"), Path::new("d")]);
+    }
+
+    #[test]
+    fn a_sub_path_expression_needs_all_of_its_values() {
+        let spec = VolumeMount { sub_path_expr: Some("$(A)/$(B)".into()), ..at("/data") };
+        let env = |b: &str| [("A".to_owned(), "a".to_owned()), ("B".to_owned(), b.to_owned())];
+        assert_eq!(sub_path_of(&spec, &env("b")).unwrap(), Some("a/b".into()));
+        assert!(sub_path_of(&spec, &env("")).unwrap_err().to_string().ends_with("missing value for B"));
+    }
+
+    #[test]
+    fn recursive_read_only_follows_the_runtime() {
+        let volume = Mounted { path: "/v".into(), name: "v".into(), read_only: false, usage: Usage::Foreign };
+        let outcome = |mode: &str, supported| {
+            let spec = VolumeMount { recursive_read_only: Some(mode.into()), ..at("/data") };
+            translate(&spec, &volume, supported).ok().map(|mount| mount.recursive_read_only)
+        };
+        assert_eq!([outcome("Enabled", true), outcome("Enabled", false)], [Some(true), None]);
+        assert_eq!([outcome("IfPossible", true), outcome("IfPossible", false)], [Some(true), Some(false)]);
+        assert_eq!(outcome("Disabled", true), Some(false));
+    }
+}

@@ -1,0 +1,133 @@
+//! The work on one volume of one pod, and the interface that each kind of volume implements.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use component::connection::bounded;
+use k8s_openapi::api::core::v1::Pod;
+use kube::Client;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::layout::PodPaths;
+use super::retry::Retry;
+use super::{Error, Volumes};
+
+pub(super) trait Mounter: Send {
+    /// Mounts the volume, adopts what is on disk, or brings it up to date. It is never cancelled: it wraps the
+    /// waits that are safe to give up in `Job::unless_stopped`.
+    fn set_up(&mut self, job: &Job) -> impl Future<Output = Result<Mounted, Error>> + Send;
+
+    /// Resolves when there is a reason to call `set_up` again. Cancel-safe.
+    fn stale(&mut self) -> impl Future<Output = ()> + Send {
+        std::future::pending()
+    }
+
+    /// What an earlier run left that containers can use although `set_up` has failed.
+    fn left_over(&self) -> Option<Mounted> {
+        None
+    }
+}
+
+/// A volume that containers can use.
+#[derive(Clone, PartialEq)]
+pub(super) struct Mounted {
+    pub(super) path: PathBuf,
+    /// The volume's name on disk. For a claim it is the PersistentVolume's.
+    pub(super) name: String,
+    pub(super) read_only: bool,
+    pub(super) usage: Usage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Usage {
+    /// Files that we wrote.
+    Projection,
+    /// A file system that the runtime may relabel for SELinux.
+    Managed,
+    /// A path that others use too, and that stays as it is.
+    Foreign,
+    Device,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum State {
+    /// No container names the volume, so it is not mounted.
+    Unused,
+    Waiting(Option<String>),
+    Ready(Mounted),
+}
+
+pub(super) struct Job {
+    pub(super) node: Volumes,
+    pub(super) pod: watch::Receiver<Arc<Pod>>,
+    pub(super) uid: String,
+    pub(super) namespace: String,
+    /// The volume's name in the pod's spec.
+    pub(super) name: String,
+    pub(super) paths: PodPaths,
+    pub(super) stop: CancellationToken,
+    pub(super) state: watch::Sender<State>,
+}
+
+impl Job {
+    pub(super) fn pod(&self) -> Arc<Pod> {
+        self.pod.borrow().clone()
+    }
+
+    pub(super) async fn unless_stopped<T>(&self, wait: impl Future<Output = T>) -> Result<T, Error> {
+        self.stop.run_until_cancelled(wait).await.ok_or(Error::Stopped)
+    }
+
+    /// Makes one request to the API server. `action` completes "cannot ...".
+    pub(super) async fn request<T, F>(&self, action: String, request: impl FnOnce(Client) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = kube::Result<T>>,
+    {
+        let answer = async { request(self.node.context.connection.client().await).await };
+        self.unless_stopped(bounded(answer)).await?.map_err(|cause| Error::api(action, cause))
+    }
+
+    /// Keeps the volume set up until the pod stops.
+    pub(super) async fn keep(&self, mut mounter: impl Mounter) {
+        let mut failing = None;
+        while !self.stop.is_cancelled() {
+            let mut retry = failing.take().unwrap_or_else(Retry::new);
+            match mounter.set_up(self).await {
+                Ok(mounted) => self.publish(State::Ready(mounted)),
+                Err(Error::Stopped) => return,
+                Err(error) => {
+                    if let Some(message) = retry.news(&error) {
+                        self.report(message, mounter.left_over());
+                    }
+                    failing = Some(retry);
+                }
+            }
+            tokio::select! {
+                () = self.stop.cancelled() => {}
+                () = mounter.stale() => {}
+                Some(()) = futures::future::OptionFuture::from(failing.as_mut().map(Retry::pause)) => {}
+            }
+        }
+    }
+
+    pub(super) fn publish(&self, new: State) {
+        self.state.send_if_modified(|state| std::mem::replace(state, new.clone()) != new);
+    }
+
+    fn report(&self, cause: String, left_over: Option<Mounted>) {
+        let message = format!("MountVolume.SetUp failed for volume {:?} : {cause}", self.name);
+        self.node.context.recorder.warning(&self.pod(), "FailedMount", message);
+        // A volume that works stays usable when a refresh fails.
+        if !matches!(*self.state.borrow(), State::Ready(_)) {
+            self.publish(left_over.map_or(State::Waiting(Some(cause)), State::Ready));
+        }
+    }
+}
+
+/// Resolves when the value has changed; never, if its sender is gone.
+pub(super) async fn changed<T>(receiver: &mut watch::Receiver<T>) {
+    if receiver.changed().await.is_err() {
+        std::future::pending().await
+    }
+}

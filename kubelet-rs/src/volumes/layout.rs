@@ -1,0 +1,49 @@
+//! Where volumes are on disk. These are upstream's paths, so that either kubelet can unmount what the other mounted.
+
+use std::path::{Path, PathBuf};
+
+use crate::pod::PodFolder;
+
+pub(super) const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
+pub(super) const CONFIG_MAP: &str = "kubernetes.io~configmap";
+pub(super) const SECRET: &str = "kubernetes.io~secret";
+pub(super) const DOWNWARD_API: &str = "kubernetes.io~downward-api";
+pub(super) const PROJECTED: &str = "kubernetes.io~projected";
+pub(super) const NFS: &str = "kubernetes.io~nfs";
+pub(super) const LOCAL: &str = "kubernetes.io~local-volume";
+pub(super) const CSI: &str = "kubernetes.io~csi";
+
+/// The plugins whose folders hold nothing that outlives the pod.
+pub(super) const EPHEMERAL: [&str; 5] = [EMPTY_DIR, CONFIG_MAP, SECRET, DOWNWARD_API, PROJECTED];
+
+#[derive(Clone)]
+pub(super) struct PodPaths(pub(super) PathBuf);
+
+impl PodPaths {
+    pub(super) fn new(root_dir: &Path, uid: &str) -> Self {
+        Self(PodFolder::new(root_dir, uid).path().to_owned())
+    }
+
+    /// Holds a folder per plugin, and in that one per volume.
+    pub(super) fn volumes(&self) -> PathBuf {
+        self.0.join("volumes")
+    }
+
+    pub(super) fn volume(&self, plugin: &str, name: &str) -> PathBuf {
+        self.volumes().join(plugin).join(name)
+    }
+
+    /// Holds a folder per plugin, and in that a link per raw block device.
+    pub(super) fn devices(&self) -> PathBuf {
+        self.0.join("volumeDevices")
+    }
+
+    pub(super) fn sub_paths(&self) -> PathBuf {
+        self.0.join("volume-subpaths")
+    }
+
+    /// Says that an emptyDir has its mode and owner. Without it, they are set again.
+    pub(super) fn ready_marker(&self, name: &str) -> PathBuf {
+        self.0.join("plugins").join(EMPTY_DIR).join(name).join("ready")
+    }
+}

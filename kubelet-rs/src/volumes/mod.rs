@@ -1,0 +1,70 @@
+//! Pods' volumes.
+//!
+//! Each volume of a pod has a task (`job`), which drives the `Mounter` of its kind. Taking volumes down uses none of
+//! that: `tear_down` works from the disk alone, so a crash and a takeover from upstream need no code of their own.
+
+mod container;
+mod empty_dir;
+mod error;
+mod host;
+mod host_path;
+mod job;
+mod kind;
+mod layout;
+mod pod_volumes;
+mod projection;
+mod retry;
+mod sub_path;
+mod tear_down;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use component::Connection;
+use k8s_openapi::api::core::v1::Pod;
+use tokio::sync::watch;
+
+pub(crate) use self::container::ContainerMounts;
+pub(crate) use self::error::Error;
+pub(crate) use self::kind::refusal;
+pub(crate) use self::pod_volumes::PodVolumes;
+use crate::node::events::Recorder;
+use crate::quantity::ResourceList;
+use crate::sources::objects::Objects;
+
+pub(crate) struct Context {
+    pub(crate) root_dir: PathBuf,
+    pub(crate) node_name: String,
+    pub(crate) connection: Connection,
+    pub(crate) objects: Objects,
+    pub(crate) recorder: Recorder,
+    pub(crate) allocatable: ResourceList,
+}
+
+/// One per node.
+#[derive(Clone)]
+pub(crate) struct Volumes {
+    context: Arc<Context>,
+    in_use: watch::Sender<BTreeSet<String>>,
+}
+
+impl Volumes {
+    pub(crate) fn new(context: Context) -> Self {
+        Self { context: Arc::new(context), in_use: watch::Sender::default() }
+    }
+
+    /// Mounts the pod's volumes or adopts them, and keeps them current.
+    /// A pod in a user namespace needs nothing more, since the runtime maps the ids of its mounts.
+    pub(crate) fn set_up(&self, pod: watch::Receiver<Arc<Pod>>, _host_user: Option<u32>) -> PodVolumes {
+        PodVolumes::start(self, pod)
+    }
+
+    /// The Node's `volumesInUse`.
+    pub(crate) fn in_use(&self) -> watch::Receiver<BTreeSet<String>> {
+        self.in_use.subscribe()
+    }
+
+    /// To be called with `volumesInUse` each time the API server has accepted it. Staging waits for that.
+    pub(crate) fn in_use_posted(&self, _names: &BTreeSet<String>) {}
+}

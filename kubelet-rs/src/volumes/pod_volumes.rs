@@ -1,0 +1,123 @@
+//! The volumes of one pod: a task each, so that they are mounted side by side.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{Pod, Volume};
+use kube::ResourceExt;
+use tokio::sync::watch;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
+
+use super::empty_dir::EmptyDir;
+use super::error::{Error, unmet};
+use super::host_path::HostPath;
+use super::job::{Job, Mounted, State};
+use super::layout::PodPaths;
+use super::projection::Projection;
+use super::{Volumes, container};
+
+/// The work ends with `stop`, or when the last clone is dropped. Nothing is unmounted then.
+#[derive(Clone)]
+pub(crate) struct PodVolumes(Arc<Inner>);
+
+struct Inner {
+    paths: PodPaths,
+    states: BTreeMap<String, watch::Receiver<State>>,
+    tasks: TaskTracker,
+    stop: DropGuard,
+}
+
+impl PodVolumes {
+    pub(super) fn start(node: &Volumes, updates: watch::Receiver<Arc<Pod>>) -> Self {
+        let pod = updates.borrow().clone();
+        let uid = pod.uid().unwrap_or_default();
+        let paths = PodPaths::new(&node.context.root_dir, &uid);
+        let (stop, tasks, mut states) = (CancellationToken::new(), TaskTracker::new(), BTreeMap::new());
+        for volume in pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten()) {
+            let (state, receiver) =
+                watch::channel(if is_used(&pod, &volume.name) { State::Waiting(None) } else { State::Unused });
+            states.insert(volume.name.clone(), receiver);
+            let job = Job {
+                node: node.clone(),
+                pod: updates.clone(),
+                uid: uid.clone(),
+                namespace: pod.namespace().unwrap_or_default(),
+                name: volume.name.clone(),
+                paths: paths.clone(),
+                stop: stop.clone(),
+                state,
+            };
+            tasks.spawn(run(job, Box::new(volume.clone())));
+        }
+        tasks.close();
+        Self(Arc::new(Inner { paths, states, tasks, stop: stop.drop_guard() }))
+    }
+
+    /// Resolves once every volume that a container names is set up.
+    pub(crate) async fn ready(&self) {
+        for state in self.0.states.values() {
+            if state.clone().wait_for(|state| !matches!(state, State::Waiting(_))).await.is_err() {
+                std::future::pending().await
+            }
+        }
+    }
+
+    /// Which volume keeps the pod from starting, and why.
+    pub(crate) fn waiting_for(&self) -> Option<String> {
+        self.0.states.iter().find_map(|(name, state)| match &*state.borrow() {
+            State::Waiting(Some(cause)) => Some(format!("volume {name:?} is not mounted: {cause}")),
+            State::Waiting(None) => Some(format!("volume {name:?} is not mounted yet")),
+            State::Unused | State::Ready(_) => None,
+        })
+    }
+
+    /// Ends the work. A mount or a call to a driver that is under way is waited for, since it may still succeed.
+    pub(crate) async fn stop(&self) {
+        self.0.stop.token().cancel();
+        self.0.tasks.wait().await;
+    }
+
+    pub(super) fn paths(&self) -> &PodPaths {
+        &self.0.paths
+    }
+
+    /// Waits, since a volume that only a new ephemeral container names is mounted at that moment.
+    pub(super) async fn mounted(&self, name: &str) -> Result<Mounted, Error> {
+        let Some(mut state) = self.0.states.get(name).cloned() else { unmet!("the pod has no volume {name:?}") };
+        let settled = state.wait_for(|state| matches!(state, State::Ready(_) | State::Waiting(Some(_)))).await;
+        match settled.as_deref() {
+            Ok(State::Ready(mounted)) => Ok(mounted.clone()),
+            Ok(State::Waiting(Some(cause))) => unmet!("volume {name:?} is not mounted: {cause}"),
+            _ => Err(Error::Stopped),
+        }
+    }
+}
+
+fn is_used(pod: &Pod, name: &str) -> bool {
+    container::volume_names(pod).any(|used| used == name)
+}
+
+/// The futures are boxed so that each task is only as large as its own kind needs.
+async fn run(job: Job, volume: Box<Volume>) {
+    let mut updates = job.pod.clone();
+    let used = async { updates.wait_for(|pod| is_used(pod, &job.name)).await.is_ok() };
+    if !job.unless_stopped(used).await.unwrap_or(false) {
+        return;
+    }
+    if let Some(projection) = Projection::new(&job, &volume) {
+        drop(volume);
+        Box::pin(job.keep(projection)).await;
+    } else if let Some(source) = volume.host_path {
+        job.keep(HostPath(source)).await;
+    } else if volume.csi.is_some()
+        || volume.nfs.is_some()
+        || volume.ephemeral.is_some()
+        || volume.persistent_volume_claim.is_some()
+    {
+        job.publish(State::Waiting(Some("claims, NFS and CSI are not built yet".into())));
+    } else {
+        // A volume with no source is an emptyDir too.
+        job.keep(EmptyDir(volume.empty_dir.unwrap_or_default())).await;
+    }
+}

@@ -1,0 +1,106 @@
+//! `configMap`, `secret`, `downwardAPI` and `projected`: files made from API objects, and kept current.
+
+mod atomic;
+mod sources;
+pub(super) mod token;
+
+use k8s_openapi::api::core::v1::{
+    ConfigMapProjection, DownwardAPIProjection, Pod, SecretProjection, Volume, VolumeProjection,
+};
+
+use self::atomic::Files;
+use self::sources::Source;
+use super::empty_dir::{Folder, Medium};
+use super::error::Error;
+use super::host::blocking;
+use super::host::ownership::FsGroup;
+use super::job::{Job, Mounted, Mounter, Usage};
+use super::layout;
+use crate::pod::PodExt;
+
+const DEFAULT_MODE: i32 = 0o644;
+
+pub(super) struct Projection {
+    plugin: &'static str,
+    sources: Vec<Source>,
+    default_mode: i32,
+    mounted: Mounted,
+}
+
+impl Projection {
+    /// `None` for a volume of another kind.
+    pub(super) fn new(job: &Job, volume: &Volume) -> Option<Self> {
+        let (plugin, default_mode, sources) = as_projected(volume.clone())?;
+        let path = job.paths.volume(plugin, &job.name);
+        Some(Self {
+            plugin,
+            sources: sources.into_iter().filter_map(|source| Source::new(job, source)).collect(),
+            default_mode: default_mode.unwrap_or(DEFAULT_MODE),
+            mounted: Mounted { path, name: job.name.clone(), read_only: true, usage: Usage::Projection },
+        })
+    }
+}
+
+impl Mounter for Projection {
+    async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
+        let parts = self.sources.iter_mut().map(|source| source.files(job, self.default_mode));
+        // Of two sources that give the same path, the later wins.
+        let mut files = Files::new();
+        for part in job.unless_stopped(futures::future::join_all(parts)).await? {
+            files.extend(part?);
+        }
+        let folder = Folder {
+            path: self.mounted.path.clone(),
+            marker: job.paths.ready_marker(&format!("wrapped_{}", job.name)),
+            medium: if self.plugin == layout::CONFIG_MAP { Medium::Disk } else { Medium::memory(job, None) },
+            group: FsGroup::of(&job.pod()).map(FsGroup::read_only),
+        };
+        blocking(move || {
+            folder.make()?;
+            atomic::write(&folder.path, &files, folder.group)
+        })
+        .await?;
+        Ok(self.mounted.clone())
+    }
+
+    async fn stale(&mut self) {
+        if self.sources.is_empty() {
+            return std::future::pending().await;
+        }
+        futures::future::select_all(self.sources.iter_mut().map(|source| Box::pin(source.changed()))).await;
+    }
+
+    fn left_over(&self) -> Option<Mounted> {
+        atomic::is_written(&self.mounted.path).then(|| self.mounted.clone())
+    }
+}
+
+/// The three simple kinds are projections with one source.
+fn as_projected(volume: Volume) -> Option<(&'static str, Option<i32>, Vec<VolumeProjection>)> {
+    let mut only = VolumeProjection::default();
+    let (plugin, default_mode) = if let Some(source) = volume.config_map {
+        only.config_map =
+            Some(ConfigMapProjection { name: source.name, items: source.items, optional: source.optional });
+        (layout::CONFIG_MAP, source.default_mode)
+    } else if let Some(source) = volume.secret {
+        let name = source.secret_name.unwrap_or_default();
+        only.secret = Some(SecretProjection { name, items: source.items, optional: source.optional });
+        (layout::SECRET, source.default_mode)
+    } else if let Some(source) = volume.downward_api {
+        only.downward_api = Some(DownwardAPIProjection { items: source.items });
+        (layout::DOWNWARD_API, source.default_mode)
+    } else {
+        let source = volume.projected?;
+        return Some((layout::PROJECTED, source.default_mode, source.sources.unwrap_or_default()));
+    };
+    Some((plugin, default_mode, vec![only]))
+}
+
+/// The user that all of the pod's containers run as, if the spec says so.
+fn sole_user(pod: &Pod) -> Option<u32> {
+    let default = pod.pod_spec().security_context.as_ref().and_then(|context| context.run_as_user);
+    let containers = pod.declared_containers();
+    let mut users = containers.map(|each| each.security_context.as_ref().and_then(|own| own.run_as_user).or(default));
+    let first = users.next()??;
+    users.all(|user| user == Some(first)).then_some(first)?.try_into().ok()
+}
