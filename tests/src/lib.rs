@@ -1,1 +1,32 @@
-//! Black-box tests that run against the lab.
+//! The harness of the black-box tests. They run against a lab that is already up, and see only what a user can.
+//!
+//! ```text
+//! let test = Test::new();
+//! let pod = test.pod("web", "containers: [{sh: echo hello}]\nrestartPolicy: Never");
+//! pod.until_phase("Succeeded");
+//! assert_eq!(pod.logs("main"), "hello\n");
+//! ```
+//!
+//! Everything blocks, and panics with the cause when it fails. API objects are plain JSON values.
+
+pub mod api;
+mod command;
+mod http;
+pub mod lab;
+mod node;
+mod pod;
+mod spec;
+mod test;
+mod view;
+mod wait;
+
+pub use command::{Output, run};
+pub use http::http_get;
+pub use lab::{Daemon, upstream_kubelet_fails, upstream_proxy_fails};
+pub use node::{Node, Throwaway};
+pub use pod::Pod;
+pub use serde_json::{Value, json};
+pub use spec::{BUSYBOX, IDLE, SERVER, pod_manifest, yaml};
+pub use test::Test;
+pub use view::View;
+pub use wait::{PATIENCE, eventually, holds_for, seconds, wait_for, within};

@@ -84,8 +84,9 @@ write_node_files() {
   printf '127.0.0.1 localhost\n%s %s\n' "$(node_ip "$node")" "$node" >"$files/etc/hosts"
   echo "KUBELET_EXTRA_ARGS=--node-ip=$(families "$(node_ip "$node")" "$(node_ip6 "$node")")" >"$files/etc/default/kubelet"
   cni_config "$node" >"$files/etc/cni/net.d/10-lab.conflist"
-  install -D -m644 <(echo "server = \"http://$OPEN_REGISTRY\"") "$files/etc/containerd/certs.d/_default/hosts.toml"
-  install -D -m644 <(echo "server = \"http://$PRIVATE_REGISTRY\"") "$files/etc/containerd/certs.d/$PRIVATE_REGISTRY/hosts.toml"
+  mkdir -p "$files/etc/containerd/certs.d"/{_default,"$PRIVATE_REGISTRY"}
+  render hosts.toml "REGISTRY=$OPEN_REGISTRY" >"$files/etc/containerd/certs.d/_default/hosts.toml"
+  render hosts.toml "REGISTRY=$PRIVATE_REGISTRY" >"$files/etc/containerd/certs.d/$PRIVATE_REGISTRY/hosts.toml"
 }
 
 # boot_node NODE: starts systemd and containerd, and installs the lab's kubelet, which waits for kubeadm.
@@ -105,7 +106,7 @@ join_node() {
   on_node "$1" kubeadm join --config /etc/kubernetes/join.yaml &>"$STATE/$1/join.log" ||
     die "$1 did not join: $(tail -n 15 "$STATE/$1/join.log" && on_node "$1" journalctl -u kubelet -n 30 -o cat)"
   cidrs=$(families "\"$(pod_cidr "$1")\"" "\"$(pod_cidr6 "$1")\"")
-  quietly hub kubectl patch node "$1" -p "{\"spec\": {\"podCIDR\": \"$(pod_cidr "$1")\", \"podCIDRs\": [$cidrs]}}"
+  await hub kubectl patch node "$1" -p "{\"spec\": {\"podCIDR\": \"$(pod_cidr "$1")\", \"podCIDRs\": [$cidrs]}}"
 }
 
 # Ends all that runs in one of the lab's network namespaces, and removes it.

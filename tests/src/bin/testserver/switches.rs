@@ -1,0 +1,41 @@
+//! Named switches, which every kind of probe can read: as `/check/NAME`, a gRPC service, or the file `/tmp/NAME`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::net::TcpListener;
+use tokio::sync::Mutex;
+use tonic_health::ServingStatus;
+use tonic_health::server::HealthReporter;
+
+#[derive(Clone)]
+pub(crate) struct Switches {
+    grpc: HealthReporter,
+    tcp: Arc<Mutex<Option<TcpListener>>>,
+}
+
+pub(crate) fn file(name: &str) -> PathBuf {
+    Path::new("/tmp").join(name)
+}
+
+impl Switches {
+    pub(crate) fn new(grpc: HealthReporter) -> Self {
+        Self { grpc, tcp: Arc::default() }
+    }
+
+    pub(crate) async fn set(&self, name: &str, on: bool) -> Result<()> {
+        match (file(name).exists(), on) {
+            (false, true) => fs::write(file(name), "")?,
+            (true, false) => fs::remove_file(file(name))?,
+            _ => return Ok(()),
+        }
+        self.grpc.set_service_status(name, if on { ServingStatus::Serving } else { ServingStatus::NotServing }).await;
+        if name == "tcp" {
+            // The kernel's backlog answers for longer than any test probes.
+            *self.tcp.lock().await = if on { Some(TcpListener::bind(crate::address(9001)).await?) } else { None };
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,193 @@
+//! Nodes: the shared ones, which tests must not disturb, and throwaway ones, which they may.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::process::Command;
+use std::thread;
+
+use nix::sched::{CloneFlags, setns};
+use serde_json::Value;
+
+use crate::{Daemon, Output, View, api, lab, pod_manifest, run, wait_for, yaml};
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub name: String,
+}
+
+impl Node {
+    pub fn named(name: &str) -> Self {
+        Self { name: name.into() }
+    }
+
+    /// The nodes that `lab up` started: `node1`, `node2` and so on.
+    pub fn shared() -> Vec<Self> {
+        lab::state("shared-nodes").lines().map(Self::named).collect()
+    }
+
+    /// The number in its name. Its pods are in `10.244.N.0/24` and `fd00:244:0:N::/64`.
+    pub fn number(&self) -> u8 {
+        self.name.trim_start_matches("node").parse().expect("a name such as node1")
+    }
+
+    pub fn ip(&self) -> IpAddr {
+        [172, 30, 0, 10 + self.number()].into()
+    }
+
+    pub fn ip6(&self) -> IpAddr {
+        format!("fd00:30::{}", 10 + self.number()).parse().expect("an IP address")
+    }
+
+    /// The Node object, or null if there is none.
+    pub fn get(&self) -> Value {
+        api::get("Node", "", &self.name)
+    }
+
+    #[track_caller]
+    pub fn until(&self, what: &str, check: impl Fn(&Value) -> bool) -> Value {
+        wait_for(&format!("{}: {what}", self.name), || Some(self.get()).filter(&check))
+    }
+
+    #[track_caller]
+    pub fn until_ready(&self) -> Value {
+        self.until("ready", |node| node.is("Ready"))
+    }
+
+    #[track_caller]
+    pub fn patch(&self, change: &str) -> Value {
+        api::patch("Node", "", &self.name, &yaml(change))
+    }
+
+    /// A pod's short spec, bound to this node.
+    #[track_caller]
+    pub fn spec(&self, spec: impl Display) -> Value {
+        let Value::Object(mut pod) = pod_manifest("", &spec.to_string()) else { unreachable!("a pod is a map") };
+        let mut spec = pod["spec"].take();
+        spec["metadata"] = pod["metadata"].take();
+        spec["nodeName"] = self.name.as_str().into();
+        spec
+    }
+
+    /// A command that runs, as root on the node, the program given in its arguments.
+    pub fn command(&self) -> Command {
+        let mut command = Command::new("nsenter");
+        command.args(["--all", "--root", "--wd", "--target", lab::state(&format!("{}/pid", self.name)).trim()]);
+        command.env_clear().env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin").env("HOME", "/root");
+        command
+    }
+
+    /// Runs a script with `bash -e`, and returns its output.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.try_sh(script).ok()
+    }
+
+    pub fn try_sh(&self, script: &str) -> Output {
+        run(self.command().args(["bash", "-ec", script]), b"")
+    }
+
+    pub(crate) fn exec(&self, container_id: &str, script: &str) -> Output {
+        let id = format!("--exec-id=test-{}", fastrand::u64(..));
+        let ctr = ["ctr", "--namespace=k8s.io", "tasks", "exec", &id, container_id, "sh", "-c", script];
+        run(self.command().args(ctr), b"")
+    }
+
+    /// Writes a file in one step, with its folders.
+    #[track_caller]
+    pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
+        let script = r#"mkdir -p "${0%/*}"; cat >"${0%/*}/.new$$"; mv "${0%/*}/.new$$" "$0""#;
+        run(self.command().args(["sh", "-ec", script, path]), content.as_ref()).ok();
+    }
+
+    pub fn exists(&self, path: &str) -> bool {
+        run(self.command().args(["test", "-e", path]), b"").success
+    }
+
+    /// Runs code in the node's network namespace. Sockets that it opens stay there.
+    pub fn in_network<T: Send>(&self, code: impl FnOnce() -> T + Send) -> T {
+        let namespace =
+            File::open(format!("/run/netns/{}.{}", lab::setting("HUB"), self.name)).expect("a running node");
+        let enter_and_run = || {
+            lab::enter();
+            setns(namespace, CloneFlags::CLONE_NEWNET).expect("root");
+            code()
+        };
+        thread::scope(|scope| scope.spawn(enter_and_run).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// The log of a unit, such as `kubelet` or `kube-proxy`.
+    pub fn journal(&self, unit: &str) -> String {
+        self.try_sh(&format!("journalctl --unit {unit} --output cat")).stdout
+    }
+
+    /// Swaps the kubelet under the running pods.
+    #[track_caller]
+    pub fn switch_kubelet(&self, to: Daemon) {
+        lab::script(&["kubelet", &self.name, to.as_str()]).ok();
+    }
+
+    /// Starts a proxy, after the one before it has removed its rules. An empty mode is the usual one.
+    #[track_caller]
+    pub fn switch_proxy(&self, to: Daemon, mode: &str) {
+        lab::script(&["proxy", &self.name, to.as_str(), mode]).ok();
+    }
+}
+
+/// A node for one test alone: tainted, with the lab's kubelet and no proxy. Dropping it destroys it.
+pub struct Throwaway(Node);
+
+impl Throwaway {
+    /// A node that is ready. `config` is YAML, which may be empty, to merge into its `KubeletConfiguration`.
+    #[track_caller]
+    pub fn ready(config: &str) -> Self {
+        let node = Self::boot();
+        node.join(config);
+        node.until_ready();
+        node
+    }
+
+    /// A machine with containerd, outside the cluster: change its files, then [`Self::join`].
+    #[track_caller]
+    pub fn boot() -> Self {
+        Self(Node::named(&lab::script(&["boot"]).ok()))
+    }
+
+    /// Adds flags to the kubelet's next start.
+    #[track_caller]
+    pub fn add_kubelet_flags(&self, flags: &str) {
+        self.write("/etc/default/kubelet", format!("{} {flags}\n", self.sh("cat /etc/default/kubelet")));
+    }
+
+    /// Runs `kubeadm join`, and does not wait for the node to be ready.
+    #[track_caller]
+    pub fn join(&self, config: &str) {
+        if !config.trim().is_empty() {
+            self.write("/etc/kubernetes/patches/kubeletconfiguration+merge.json", yaml(config).to_string());
+        }
+        lab::script(&["join", &self.name]).ok();
+    }
+}
+
+impl Deref for Throwaway {
+    type Target = Node;
+
+    fn deref(&self) -> &Node {
+        &self.0
+    }
+}
+
+impl Drop for Throwaway {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let log = self.try_sh("journalctl -u kubelet -u kube-proxy -o cat -n 40 | cut -c-500").stdout;
+            println!("--- the daemons of {}\n{log}", self.name);
+        }
+        let removal = lab::script(&["remove", &self.name]);
+        if !thread::panicking() {
+            removal.ok();
+        }
+    }
+}

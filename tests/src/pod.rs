@@ -1,0 +1,191 @@
+//! A pod, and every version of it that the API server has published.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use kube::runtime::{WatchStreamExt, watcher};
+use serde_json::{Value, json};
+use tokio::task::AbortHandle;
+
+use crate::wait::poll;
+use crate::{Node, Output, PATIENCE, View, api, eventually, wait_for, yaml};
+
+/// The versions of a namespace's pods, with the time at which each arrived.
+#[derive(Default)]
+pub(crate) struct History {
+    versions: Mutex<Vec<(Instant, Value)>>,
+    recorder: OnceLock<AbortHandle>,
+}
+
+impl History {
+    pub(crate) fn record(namespace: &str) -> Arc<Self> {
+        let history = Arc::new(Self::default());
+        let (pods, writer) = (api::endpoint("Pod", namespace), history.clone());
+        api::block_on(async {
+            let mut events = watcher(pods, watcher::Config::default()).default_backoff().boxed();
+            while !matches!(events.next().await, Some(Ok(watcher::Event::InitDone))) {}
+            let task = tokio::spawn(events.touched_objects().for_each(move |pod| {
+                writer.versions().extend(pod.map(|pod| (Instant::now(), json!(pod))));
+                async {}
+            }));
+            history.recorder.get_or_init(|| task.abort_handle());
+        });
+        history
+    }
+
+    pub(crate) fn stop(&self) {
+        self.recorder.get().inspect(|task| task.abort());
+    }
+
+    pub(crate) fn await_version(&self, pod: &Value) {
+        eventually("the watch to catch up", || self.versions().iter().any(|(_, seen)| version(seen) >= version(pod)));
+    }
+
+    fn versions(&self) -> MutexGuard<'_, Vec<(Instant, Value)>> {
+        self.versions.lock().expect("no panic under the lock")
+    }
+}
+
+fn version(object: &Value) -> u64 {
+    object["metadata"]["resourceVersion"].text().parse().unwrap_or_default()
+}
+
+#[derive(Clone)]
+pub struct Pod {
+    pub namespace: String,
+    pub name: String,
+    history: Arc<History>,
+}
+
+impl Pod {
+    pub(crate) fn new(namespace: &str, name: &str, history: &Arc<History>) -> Self {
+        Self { namespace: namespace.into(), name: name.into(), history: history.clone() }
+    }
+
+    /// The pod as it is now, or null if there is none.
+    pub fn get(&self) -> Value {
+        api::get("Pod", &self.namespace, &self.name)
+    }
+
+    /// Every version so far under this name, oldest first, with the time at which it was seen.
+    pub fn timeline(&self) -> Vec<(Instant, Value)> {
+        self.history.versions().iter().filter(|(_, pod)| pod.name() == self.name).cloned().collect()
+    }
+
+    pub fn history(&self) -> Vec<Value> {
+        self.timeline().into_iter().map(|(_, pod)| pod).collect()
+    }
+
+    /// Returns the first version, from the present one on, that passes the check. It misses none.
+    #[track_caller]
+    pub fn until(&self, what: &str, check: impl Fn(&Value) -> bool) -> Value {
+        self.within(PATIENCE, what, check)
+    }
+
+    #[track_caller]
+    pub fn within(&self, limit: Duration, what: &str, check: impl Fn(&Value) -> bool) -> Value {
+        let since = match self.get() {
+            Value::Null => self.history().last().map_or(0, |last| version(last) + 1),
+            present => version(&present),
+        };
+        let find = || self.history().into_iter().find(|pod| version(pod) >= since && check(pod));
+        poll(limit, &format!("pod {}: {what}", self.name), find)
+    }
+
+    /// As [`Self::until`], but past versions count too.
+    #[track_caller]
+    pub fn seen(&self, what: &str, check: impl Fn(&Value) -> bool) -> Value {
+        wait_for(&format!("pod {}: {what}", self.name), || self.history().into_iter().find(&check))
+    }
+
+    #[track_caller]
+    pub fn until_ready(&self) -> Value {
+        self.until("ready", |pod| pod.is("Ready"))
+    }
+
+    /// Fails at once if the pod ends in another phase.
+    #[track_caller]
+    pub fn until_phase(&self, phase: &str) -> Value {
+        let pod = self.until(phase, |pod| [phase, "Succeeded", "Failed"].contains(&pod.phase()));
+        assert_eq!(pod.phase(), phase, "the phase of {}", self.name);
+        pod
+    }
+
+    #[track_caller]
+    pub fn until_gone(&self) {
+        eventually(&format!("pod {} to go", self.name), || self.get().is_null());
+    }
+
+    /// Asks for deletion with the pod's own grace period, and does not wait.
+    pub fn delete(&self) {
+        api::delete("Pod", &self.namespace, &self.name, None);
+    }
+
+    pub fn delete_with_grace(&self, seconds: u32) {
+        api::delete("Pod", &self.namespace, &self.name, Some(seconds));
+    }
+
+    #[track_caller]
+    pub fn patch(&self, change: &str) -> Value {
+        api::patch("Pod", &self.namespace, &self.name, &yaml(change))
+    }
+
+    pub fn events(&self) -> Vec<Value> {
+        let mut events = api::list("Event", &self.namespace, "");
+        events.retain(|event| event["involvedObject"]["name"] == *self.name);
+        events
+    }
+
+    /// Waits for an event with this reason, and this text in its message.
+    #[track_caller]
+    pub fn until_event(&self, reason: &str, text: &str) -> Value {
+        wait_for(&format!("pod {}: an event {reason} with {text:?}", self.name), || {
+            self.events().into_iter().find(|event| event["reason"] == reason && event["message"].text().contains(text))
+        })
+    }
+
+    pub fn node(&self) -> Node {
+        Node::named(self.get()["spec"]["nodeName"].text())
+    }
+
+    /// Waits for the pod's first address.
+    #[track_caller]
+    pub fn ip(&self) -> IpAddr {
+        let pod = self.until("an address", |pod| pod["status"]["podIP"].is_string());
+        pod["status"]["podIP"].text().parse().expect("an IP address")
+    }
+
+    /// Fetches a path from the test server in this pod, once that listens.
+    #[track_caller]
+    pub fn http(&self, path: &str) -> String {
+        let address = SocketAddr::new(self.ip(), 8080);
+        wait_for(&format!("an answer from {address}{path}"), || crate::http_get(address, path).ok())
+    }
+
+    /// Runs a script in the container `main`, and returns its output.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.try_sh("main", script).ok()
+    }
+
+    /// Runs a script in a container, once that runs. It asks the runtime, so the kubelet may be down.
+    #[track_caller]
+    pub fn try_sh(&self, container: &str, script: &str) -> Output {
+        let pod = self.until(&format!("{container} to run"), |pod| pod.running(container));
+        Node::named(pod["spec"]["nodeName"].text()).exec(pod.container_id(container), script)
+    }
+
+    /// What the container's latest run has printed so far, from the node's log folder.
+    pub fn logs(&self, container: &str) -> String {
+        let pod = self.get();
+        let uid = pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].as_str().unwrap_or(pod.uid());
+        let folder = format!("/var/log/pods/{}_{}_{uid}/{container}", self.namespace, self.name);
+        let log = self.node().try_sh(&format!("cat $(ls -v {folder}/*.log | tail -n 1)")).stdout;
+        let records = log.lines().map(|line| line.splitn(3, ' ').last().unwrap_or_default());
+        records
+            .flat_map(|record| [record.get(2..).unwrap_or_default(), if record.starts_with('F') { "\n" } else { "" }])
+            .collect()
+    }
+}
