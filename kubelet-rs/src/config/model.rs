@@ -1,0 +1,243 @@
+//! The honoured settings as one typed value. `settings.txt` says what each of them means.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use component::logging::Format;
+use component::{GoDuration, flags};
+use k8s_openapi::api::core::v1::Taint;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+use super::gates::Gates;
+use crate::quantity::{self, ResourceList};
+
+/// Every field that has a default has it applied. A string that is not set is empty.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Config {
+    #[serde(default)]
+    pub(crate) feature_gates: Gates,
+    #[serde(rename = "root-dir")]
+    pub(crate) root_dir: PathBuf,
+    #[serde(rename = "lock-file")]
+    pub(crate) lock_file: Option<PathBuf>,
+
+    pub(crate) kubeconfig: Option<PathBuf>,
+    #[serde(rename = "bootstrap-kubeconfig")]
+    pub(crate) bootstrap_kubeconfig: Option<PathBuf>,
+    #[serde(rename = "cert-dir")]
+    pub(crate) cert_dir: PathBuf,
+    pub(crate) rotate_certificates: bool,
+    #[serde(rename = "serverTLSBootstrap")]
+    pub(crate) server_tls_bootstrap: bool,
+    pub(crate) tls_cert_file: Option<PathBuf>,
+    pub(crate) tls_private_key_file: Option<PathBuf>,
+
+    #[serde(rename = "hostname-override", default)]
+    pub(crate) node_name: String,
+    #[serde(rename = "node-ip", default, deserialize_with = "addresses")]
+    pub(crate) node_ips: Vec<IpAddr>,
+    #[serde(rename = "node-labels", default)]
+    pub(crate) node_labels: BTreeMap<String, String>,
+    pub(crate) register_node: bool,
+    #[serde(default)]
+    pub(crate) register_with_taints: Vec<Taint>,
+    #[serde(rename = "providerID")]
+    pub(crate) provider_id: Option<String>,
+    #[serde(rename = "cloud-provider", default, deserialize_with = "is_external")]
+    pub(crate) external_cloud_provider: bool,
+    pub(crate) node_status_update_frequency: Duration,
+    pub(crate) node_status_report_frequency: Duration,
+    pub(crate) node_lease_duration_seconds: u32,
+    pub(crate) node_status_max_images: i32,
+    #[serde(rename = "eventRecordQPS")]
+    pub(crate) event_record_qps: u32,
+    pub(crate) event_burst: u32,
+    pub(crate) shutdown_grace_period: Duration,
+    pub(crate) shutdown_grace_period_critical_pods: Duration,
+    #[serde(default)]
+    pub(crate) shutdown_grace_period_by_pod_priority: Vec<ShutdownPeriod>,
+
+    pub(crate) oom_score_adj: i32,
+    pub(crate) max_open_files: u64,
+    pub(crate) protect_kernel_defaults: bool,
+    pub(crate) fail_swap_on: bool,
+    pub(crate) fail_cgroup_v1: bool,
+    #[serde(rename = "makeIPTablesUtilChains")]
+    pub(crate) make_iptables_util_chains: bool,
+
+    pub(crate) static_pod_path: Option<PathBuf>,
+    pub(crate) file_check_frequency: Duration,
+    pub(crate) max_pods: u32,
+    pub(crate) pods_per_core: u32,
+    #[serde(rename = "podCIDR")]
+    pub(crate) pod_cidr: Option<String>,
+    #[serde(rename = "clusterDNS", default)]
+    pub(crate) cluster_dns: Vec<IpAddr>,
+    #[serde(default)]
+    pub(crate) cluster_domain: String,
+    pub(crate) resolv_conf: Option<PathBuf>,
+    #[serde(default)]
+    pub(crate) allowed_unsafe_sysctls: Vec<String>,
+    pub(crate) seccomp_default: bool,
+    #[serde(rename = "crashLoopBackOff.maxContainerRestartPeriod")]
+    pub(crate) max_container_restart_period: Duration,
+
+    pub(crate) container_runtime_endpoint: String,
+    #[serde(default)]
+    pub(crate) image_service_endpoint: String,
+    pub(crate) runtime_request_timeout: Duration,
+    pub(crate) serialize_image_pulls: bool,
+    pub(crate) max_parallel_image_pulls: Option<u32>,
+    #[serde(rename = "registryPullQPS")]
+    pub(crate) registry_pull_qps: u32,
+    pub(crate) registry_burst: u32,
+    #[serde(rename = "image-credential-provider-config")]
+    pub(crate) image_credential_provider_config: Option<PathBuf>,
+    #[serde(rename = "image-credential-provider-bin-dir")]
+    pub(crate) image_credential_provider_bin_dir: Option<PathBuf>,
+    #[serde(rename = "imageMinimumGCAge")]
+    pub(crate) image_minimum_gc_age: Duration,
+    #[serde(rename = "imageMaximumGCAge")]
+    pub(crate) image_maximum_gc_age: Duration,
+    #[serde(rename = "imageGCHighThresholdPercent")]
+    pub(crate) image_gc_high_threshold_percent: u32,
+    #[serde(rename = "imageGCLowThresholdPercent")]
+    pub(crate) image_gc_low_threshold_percent: u32,
+
+    pub(crate) pod_logs_dir: PathBuf,
+    #[serde(deserialize_with = "bytes")]
+    pub(crate) container_log_max_size: u64,
+    pub(crate) container_log_max_files: usize,
+    pub(crate) container_log_monitor_interval: Duration,
+    pub(crate) container_log_max_workers: usize,
+
+    pub(crate) cgroup_driver: CgroupDriver,
+    #[serde(default)]
+    pub(crate) cgroup_root: String,
+    #[serde(rename = "runtime-cgroups")]
+    pub(crate) runtime_cgroups: Option<String>,
+    #[serde(default)]
+    pub(crate) system_reserved: ResourceList,
+    #[serde(default)]
+    pub(crate) kube_reserved: ResourceList,
+    pub(crate) system_reserved_cgroup: Option<String>,
+    pub(crate) kube_reserved_cgroup: Option<String>,
+    pub(crate) enforce_node_allocatable: Vec<String>,
+    #[serde(rename = "cpuCFSQuota")]
+    pub(crate) cpu_cfs_quota: bool,
+    #[serde(rename = "cpuCFSQuotaPeriod")]
+    pub(crate) cpu_cfs_quota_period: Duration,
+    pub(crate) pod_pids_limit: i64,
+    #[serde(rename = "memorySwap.swapBehavior", default)]
+    pub(crate) swap_behavior: SwapBehavior,
+    #[serde(rename = "singleProcessOOMKill", default)]
+    pub(crate) single_process_oom_kill: bool,
+    pub(crate) local_storage_capacity_isolation: bool,
+
+    pub(crate) eviction_hard: BTreeMap<String, String>,
+    #[serde(default)]
+    pub(crate) eviction_soft: BTreeMap<String, String>,
+    #[serde(default)]
+    pub(crate) eviction_soft_grace_period: BTreeMap<String, GoDuration>,
+    pub(crate) eviction_max_pod_grace_period: i64,
+    #[serde(default)]
+    pub(crate) eviction_minimum_reclaim: BTreeMap<String, String>,
+    pub(crate) eviction_pressure_transition_period: Duration,
+
+    pub(crate) enable_server: bool,
+    pub(crate) address: IpAddr,
+    pub(crate) port: u16,
+    pub(crate) read_only_port: u16,
+    pub(crate) healthz_bind_address: IpAddr,
+    pub(crate) healthz_port: u16,
+    pub(crate) tls_min_version: Option<TlsVersion>,
+    #[serde(default)]
+    pub(crate) tls_cipher_suites: Vec<String>,
+    #[serde(rename = "authentication.x509.clientCAFile")]
+    pub(crate) client_ca_file: Option<PathBuf>,
+    #[serde(rename = "authentication.anonymous.enabled")]
+    pub(crate) anonymous_auth: bool,
+    #[serde(rename = "authentication.webhook.enabled")]
+    pub(crate) token_webhook: bool,
+    #[serde(rename = "authentication.webhook.cacheTTL")]
+    pub(crate) token_cache_ttl: Duration,
+    #[serde(rename = "authorization.mode")]
+    pub(crate) authorization_mode: AuthorizationMode,
+    #[serde(rename = "authorization.webhook.cacheAuthorizedTTL")]
+    pub(crate) authorized_cache_ttl: Duration,
+    #[serde(rename = "authorization.webhook.cacheUnauthorizedTTL")]
+    pub(crate) unauthorized_cache_ttl: Duration,
+    pub(crate) enable_debugging_handlers: bool,
+    pub(crate) enable_system_log_handler: bool,
+    pub(crate) streaming_connection_idle_timeout: Duration,
+    pub(crate) volume_stats_agg_period: Duration,
+
+    #[serde(rename = "logging.verbosity")]
+    pub(crate) verbosity: u32,
+    #[serde(rename = "logging.format")]
+    pub(crate) logging_format: Format,
+
+    /// All fields as a `KubeletConfiguration`, for `/configz`.
+    #[serde(skip)]
+    pub(crate) document: serde_json::Value,
+    /// What was accepted but will have no effect.
+    #[serde(skip)]
+    pub(super) notices: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum CgroupDriver {
+    Systemd,
+    Cgroupfs,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub(crate) enum SwapBehavior {
+    #[default]
+    NoSwap,
+    LimitedSwap,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub(crate) enum AuthorizationMode {
+    AlwaysAllow,
+    Webhook,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub(crate) enum TlsVersion {
+    #[serde(rename = "VersionTLS12", alias = "VersionTLS11", alias = "VersionTLS10")]
+    Tls12,
+    #[serde(rename = "VersionTLS13")]
+    Tls13,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ShutdownPeriod {
+    pub(crate) priority: i32,
+    pub(crate) shutdown_grace_period_seconds: u64,
+}
+
+fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpAddr>, D::Error> {
+    let address = |text: &str| text.parse().map_err(|_| D::Error::custom(format!("{text:?} is not an IP address")));
+    flags::list(&String::deserialize(deserializer)?).map(address).collect()
+}
+
+fn is_external<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    match String::deserialize(deserializer)?.as_str() {
+        "external" => Ok(true),
+        other => Err(D::Error::custom(format!("{other:?} is not `external`, the only provider that is left"))),
+    }
+}
+
+fn bytes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    let size = quantity::parse(&String::deserialize(deserializer)?).map_err(D::Error::custom)?;
+    // A negative size switches rotation off.
+    Ok(u64::try_from(size).unwrap_or(u64::MAX))
+}

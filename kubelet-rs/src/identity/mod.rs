@@ -1,0 +1,74 @@
+//! Who the node is: its client and serving certificates, how they are obtained, renewed and reloaded.
+
+mod certificate;
+mod client;
+mod request;
+mod serving;
+mod store;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub(crate) use client::connect;
+use component::Backoff;
+use jiff::Timestamp;
+pub(crate) use serving::ServingCertificate;
+
+use crate::file_watch::Subscription;
+
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(30));
+
+/// Files are read again this often, for a change behind a link that no watch sees, and for a clock that has jumped.
+const RECHECK: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("cannot {action} {}", path.display())]
+    File { action: &'static str, path: PathBuf, source: io::Error },
+    #[error("cannot use the certificate of {}: {cause}", path.display())]
+    Certificate { path: PathBuf, cause: String },
+    #[error(transparent)]
+    Kubeconfig(#[from] component::connection::Error),
+    #[error("the client certificate expired at {0}, and there is no bootstrap kubeconfig to ask for a new one with")]
+    Expired(Timestamp),
+    #[error("cannot make a key or a certificate")]
+    Generate(#[from] rcgen::Error),
+    #[error("cannot create a certificate signing request")]
+    Request(#[source] kube::Error),
+    #[error("the certificate signing request {name} {outcome}")]
+    NotIssued { name: String, outcome: String },
+}
+
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but the API client is built on it already")]
+pub(crate) fn crypto() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+fn cannot(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |source| Error::File { action, path: path.to_owned(), source }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, Error> {
+    std::fs::read(path).map_err(cannot("read", path))
+}
+
+/// Waits until the files may have changed, or until `deadline`.
+async fn wait_for_change(files: &Subscription, deadline: Option<Timestamp>) {
+    let limit = deadline.map_or(RECHECK, time_until).min(RECHECK);
+    if tokio::time::timeout(limit, files.changed()).await.is_ok() {
+        // A certificate and its key are replaced one after the other.
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+/// A folder that is not there yet is left to the periodic read.
+fn watch(files: &Subscription, path: &Path) {
+    if let Err(error) = files.watch_beside(path) {
+        tracing::debug!(path = %path.display(), %error, "cannot watch for a replacement");
+    }
+}
+
+fn time_until(moment: Timestamp) -> Duration {
+    Timestamp::now().duration_until(moment).try_into().unwrap_or_default()
+}

@@ -1,0 +1,163 @@
+//! The certificate that the HTTPS server shows: given in files, self-signed, or issued by the cluster.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use component::metrics::register;
+use component::watch::Event;
+use component::{Causes, Connection};
+use futures::StreamExt;
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use k8s_openapi::api::core::v1::Node;
+use prometheus::IntCounter;
+use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use tokio::sync::watch::{Receiver, Sender, channel};
+
+use super::certificate::{Certificate, TimeToLive};
+use super::request::{PATIENCE, Purpose, request};
+use super::store::{Store, write_whole};
+use super::{Error, RETRIES, read, wait_for_change, watch};
+use crate::config::Config;
+use crate::file_watch::{FileWatcher, Subscription};
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+static RENEWAL_ERRORS: LazyLock<IntCounter> =
+    LazyLock::new(|| register(IntCounter::new("kubelet_server_expiration_renew_errors", "Failed renewals.")));
+
+type Current = Option<Arc<CertifiedKey>>;
+
+/// Always the newest certificate. Handshakes fail while the cluster has issued none.
+#[derive(Debug)]
+pub(crate) struct ServingCertificate(Receiver<Current>);
+
+impl ResolvesServerCert for ServingCertificate {
+    fn resolve(&self, _: ClientHello<'_>) -> Current {
+        self.0.borrow().clone()
+    }
+}
+
+impl ServingCertificate {
+    pub(crate) fn start(config: &Config, connection: &Connection, watcher: &FileWatcher) -> Result<Self, Error> {
+        let (current, receiver) = channel(None);
+        let files = watcher.subscribe();
+        if config.server_tls_bootstrap {
+            let store = Store::new(&config.cert_dir, "kubelet-server");
+            let issuer = Issuer { store, node_name: config.node_name.clone(), connection: connection.clone(), files };
+            tokio::spawn(issuer.run(current));
+        } else {
+            let pair = match config.tls_cert_file.clone().zip(config.tls_private_key_file.clone()) {
+                Some((chain, key)) => Pair { chain, key },
+                None => Pair::self_signed(&config.cert_dir, &config.node_name)?,
+            };
+            watch(&files, &pair.chain);
+            watch(&files, &pair.key);
+            current.send_replace(Some(pair.load()?.signer));
+            tokio::spawn(pair.reload(files, current));
+        }
+        Ok(Self(receiver))
+    }
+}
+
+struct Pair {
+    chain: PathBuf,
+    key: PathBuf,
+}
+
+impl Pair {
+    /// Keeps the pair that either kubelet made before, while that is valid.
+    fn self_signed(folder: &Path, node_name: &str) -> Result<Self, Error> {
+        let pair = Self { chain: folder.join("kubelet.crt"), key: folder.join("kubelet.key") };
+        if pair.chain.exists() && pair.key.exists() && !pair.load()?.has_expired() {
+            return Ok(pair);
+        }
+        let midnight = |moment: Timestamp| {
+            let date = moment.to_zoned(TimeZone::UTC).date();
+            rcgen::date_time_ymd(date.year().into(), date.month().unsigned_abs(), date.day().unsigned_abs())
+        };
+        let (now, key) = (Timestamp::now(), KeyPair::generate()?);
+        let mut subject = CertificateParams::new([node_name.to_owned()])?;
+        subject.distinguished_name.push(DnType::CommonName, format!("{node_name}@{}", now.as_second()));
+        subject.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+        (subject.not_before, subject.not_after) = (midnight(now - DAY), midnight(now + 365 * DAY));
+        // Without its certificate, a key that a crash leaves behind is made again.
+        std::fs::remove_file(&pair.chain).ok();
+        write_whole(&pair.key, key.serialize_pem().as_bytes(), 0o600)?;
+        write_whole(&pair.chain, subject.self_signed(&key)?.pem().as_bytes(), 0o644)?;
+        Ok(pair)
+    }
+
+    fn load(&self) -> Result<Certificate, Error> {
+        Certificate::parse(&read(&self.chain)?, &read(&self.key)?, &self.chain)
+    }
+
+    async fn reload(self, files: Subscription, current: Sender<Current>) {
+        loop {
+            wait_for_change(&files, None).await;
+            match self.load() {
+                Ok(certificate) => drop(current.send_replace(Some(certificate.signer))),
+                Err(error) => tracing::warn!(error = %Causes(&error), "keeping the serving certificate from before"),
+            }
+        }
+    }
+}
+
+struct Issuer {
+    store: Store,
+    node_name: String,
+    connection: Connection,
+    files: Subscription,
+}
+
+impl Issuer {
+    async fn run(self, current: Sender<Current>) {
+        let time_to_live = TimeToLive::register("kubelet_certificate_manager_server_ttl_seconds");
+        LazyLock::force(&RENEWAL_ERRORS);
+        let mut addresses = self.addresses();
+        let mut retries = RETRIES;
+        loop {
+            watch(&self.files, &self.store.current_path());
+            let stored = self.store.current();
+            if let Some(certificate) = &stored {
+                time_to_live.follow(certificate);
+                current.send_replace(Some(certificate.signer.clone()));
+            }
+            let names = addresses.borrow_and_update().clone();
+            let covering = stored.filter(|certificate| names.iter().all(|name| certificate.names.contains(name)));
+            let renew_at = covering.map(|certificate| certificate.renew_at()).filter(|time| *time > Timestamp::now());
+            if renew_at.is_some() || names.is_empty() {
+                retries.reset();
+                tokio::select! {
+                    () = wait_for_change(&self.files, renew_at) => {}
+                    _ = addresses.changed() => {}
+                }
+                continue;
+            }
+            let issued = request(self.connection.clone(), &self.node_name, Purpose::Serving { names }, PATIENCE).await;
+            if let Err(error) = issued.and_then(|certificate| self.store.save(&certificate)) {
+                RENEWAL_ERRORS.inc();
+                tracing::error!(error = %Causes(&error), "cannot get a serving certificate");
+            }
+            retries.wait().await;
+        }
+    }
+
+    /// The names and addresses in the Node's status, which a cloud controller may write.
+    fn addresses(&self) -> Receiver<Vec<String>> {
+        let (sender, receiver) = channel(Vec::new());
+        let only_ours = component::watch::Config::default().fields(&format!("metadata.name={}", self.node_name));
+        let nodes = component::watch::all::<Node>(self.connection.clone(), only_ours);
+        tokio::spawn(nodes.for_each(move |event| {
+            if let Event::Apply(node) | Event::InitApply(node) = event {
+                let addresses = node.status.and_then(|status| status.addresses).unwrap_or_default();
+                sender.send_replace(addresses.into_iter().map(|address| address.address).collect());
+            }
+            std::future::ready(())
+        }));
+        receiver
+    }
+}

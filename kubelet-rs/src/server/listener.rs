@@ -1,0 +1,149 @@
+//! Accepts connections, within limits that keep clients from starving the node's own work.
+
+use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use axum::http::Request;
+use axum::response::Response;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto::Builder;
+use rustls::pki_types::CertificateDer;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tower::ServiceExt;
+
+const MOST_CONNECTIONS: usize = 1024;
+const MOST_STREAMS_PER_CONNECTION: u32 = 250;
+/// The command of an `exec` is in the URL.
+const LARGEST_HEAD: u32 = 1 << 20;
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// As long as Go's clients keep a connection that they do not use.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {address}")]
+pub(crate) struct Error {
+    address: SocketAddr,
+    source: io::Error,
+}
+
+/// The certificates that a client showed, whose key it holds. Nobody has checked who signed them.
+#[derive(Clone, Default)]
+pub(super) struct ClientChain(pub(super) Arc<[CertificateDer<'static>]>);
+
+pub(super) fn serve(address: SocketAddr, tls: Option<TlsAcceptor>, routes: Router) -> Result<(), Error> {
+    let listener = listen(address).map_err(|source| Error { address, source })?;
+    tokio::spawn(async move {
+        let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+        while let Ok(place) = room.clone().acquire_owned().await {
+            match listener.accept().await {
+                Ok((stream, _)) => {
+                    drop(tokio::spawn(greet(Counted { stream, _place: place }, tls.clone(), routes.clone())))
+                }
+                Err(error) => {
+                    tracing::warn!(%address, %error, "cannot accept a connection");
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    });
+    Ok(())
+}
+
+/// As in Go, an unspecified address means both families, where the kernel has both.
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let (socket, ip) = match (address.ip(), TcpSocket::new_v6()) {
+        (ip, Ok(socket)) if ip.is_unspecified() => {
+            rustix::net::sockopt::set_ipv6_v6only(&socket, false)?;
+            (socket, Ipv6Addr::UNSPECIFIED.into())
+        }
+        (ip @ IpAddr::V6(_), socket) => (socket?, ip),
+        (ip @ IpAddr::V4(_), _) => (TcpSocket::new_v4()?, ip),
+    };
+    socket.set_reuseaddr(true)?;
+    // Accepted sockets inherit these. Probes find a peer that vanished under a stream.
+    socket.set_nodelay(true)?;
+    socket.set_keepalive(true)?;
+    rustix::net::sockopt::set_tcp_keepidle(&socket, IDLE_TIMEOUT)?;
+    socket.bind(SocketAddr::new(ip, address.port()))?;
+    socket.listen(MOST_CONNECTIONS as u32)
+}
+
+async fn greet(stream: Counted, tls: Option<TlsAcceptor>, routes: Router) {
+    let Some(tls) = tls else { return converse(stream, ClientChain::default(), routes).await };
+    match timeout(FIRST_REQUEST_TIMEOUT, tls.accept(stream)).await.unwrap_or_else(|late| Err(late.into())) {
+        Ok(stream) => {
+            let chain = ClientChain(stream.get_ref().1.peer_certificates().unwrap_or_default().into());
+            converse(stream, chain, routes).await;
+        }
+        Err(error) => tracing::debug!(%error, "a TLS handshake failed"),
+    }
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, chain: ClientChain, routes: Router) {
+    // Each request holds a receiver until its response has ended.
+    let activity = watch::Sender::new(());
+    let requests = activity.clone();
+    let mut begun = activity.subscribe();
+    let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {
+        let in_flight = requests.subscribe();
+        requests.send_replace(());
+        request.extensions_mut().insert(chain.clone());
+        let holding = move |body: Body| Body::new(body.map_frame(move |frame| (frame, &in_flight).0));
+        routes.clone().into_service().map_response(|response: Response| response.map(holding)).oneshot(request)
+    });
+    let mut builder = Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(LARGEST_HEAD as usize);
+    builder.http2().max_header_list_size(LARGEST_HEAD).max_concurrent_streams(MOST_STREAMS_PER_CONNECTION);
+    let idle = async {
+        let mut patience = FIRST_REQUEST_TIMEOUT;
+        while timeout(patience, begun.changed()).await.is_ok() {
+            drop(begun);
+            activity.closed().await;
+            (begun, patience) = (activity.subscribe(), IDLE_TIMEOUT);
+        }
+    };
+    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    tokio::select! {
+        _ = &mut connection => return,
+        () = idle => connection.as_mut().graceful_shutdown(),
+    }
+    timeout(FIRST_REQUEST_TIMEOUT, connection).await.ok();
+}
+
+/// A connection that counts against the limit for as long as it is open, upgraded or not.
+struct Counted {
+    stream: TcpStream,
+    _place: OwnedSemaphorePermit,
+}
+
+impl AsyncRead for Counted {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Counted {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
