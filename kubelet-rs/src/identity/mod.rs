@@ -1,5 +1,6 @@
 //! Who the node is: its client and serving certificates, how they are obtained, renewed and reloaded.
 
+mod authorities;
 mod certificate;
 mod client;
 mod request;
@@ -10,12 +11,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub(crate) use authorities::ClientAuthorities;
 pub(crate) use client::connect;
 use component::Backoff;
 use jiff::Timestamp;
 pub(crate) use serving::ServingCertificate;
+use tokio::sync::watch::{Receiver, channel};
 
-use crate::file_watch::Subscription;
+use crate::file_watch::{FileWatcher, Subscription};
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(30));
 
@@ -51,6 +54,27 @@ fn cannot(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error 
 
 fn read(path: &Path) -> Result<Vec<u8>, Error> {
     std::fs::read(path).map_err(cannot("read", path))
+}
+
+/// Loads something now, and again whenever its files are replaced by ones that load.
+fn keep_loaded<T: Send + Sync + 'static>(
+    watcher: &FileWatcher,
+    paths: &[&Path],
+    load: impl Fn() -> Result<T, Error> + Send + 'static,
+) -> Result<Receiver<Option<T>>, Error> {
+    let files = watcher.subscribe();
+    paths.iter().for_each(|path| watch(&files, path));
+    let (current, receiver) = channel(Some(load()?));
+    tokio::spawn(async move {
+        loop {
+            wait_for_change(&files, None).await;
+            match load() {
+                Ok(loaded) => drop(current.send_replace(Some(loaded))),
+                Err(error) => tracing::warn!(error = %component::Causes(&error), "keeping what was loaded before"),
+            }
+        }
+    });
+    Ok(receiver)
 }
 
 /// Waits until the files may have changed, or until `deadline`.

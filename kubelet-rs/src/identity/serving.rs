@@ -20,7 +20,7 @@ use tokio::sync::watch::{Receiver, Sender, channel};
 use super::certificate::{Certificate, TimeToLive};
 use super::request::{PATIENCE, Purpose, request};
 use super::store::{Store, write_whole};
-use super::{Error, RETRIES, read, wait_for_change, watch};
+use super::{Error, RETRIES, keep_loaded, read, wait_for_change, watch};
 use crate::config::Config;
 use crate::file_watch::{FileWatcher, Subscription};
 
@@ -43,23 +43,18 @@ impl ResolvesServerCert for ServingCertificate {
 
 impl ServingCertificate {
     pub(crate) fn start(config: &Config, connection: &Connection, watcher: &FileWatcher) -> Result<Self, Error> {
-        let (current, receiver) = channel(None);
-        let files = watcher.subscribe();
         if config.server_tls_bootstrap {
-            let store = Store::new(&config.cert_dir, "kubelet-server");
+            let (current, receiver) = channel(None);
+            let (store, files) = (Store::new(&config.cert_dir, "kubelet-server"), watcher.subscribe());
             let issuer = Issuer { store, node_name: config.node_name.clone(), connection: connection.clone(), files };
             tokio::spawn(issuer.run(current));
-        } else {
-            let pair = match config.tls_cert_file.clone().zip(config.tls_private_key_file.clone()) {
-                Some((chain, key)) => Pair { chain, key },
-                None => Pair::self_signed(&config.cert_dir, &config.node_name)?,
-            };
-            watch(&files, &pair.chain);
-            watch(&files, &pair.key);
-            current.send_replace(Some(pair.load()?.signer));
-            tokio::spawn(pair.reload(files, current));
+            return Ok(Self(receiver));
         }
-        Ok(Self(receiver))
+        let pair = match config.tls_cert_file.clone().zip(config.tls_private_key_file.clone()) {
+            Some((chain, key)) => Pair { chain, key },
+            None => Pair::self_signed(&config.cert_dir, &config.node_name)?,
+        };
+        keep_loaded(watcher, &[&pair.chain.clone(), &pair.key.clone()], move || Ok(pair.load()?.signer)).map(Self)
     }
 }
 
@@ -93,16 +88,6 @@ impl Pair {
 
     fn load(&self) -> Result<Certificate, Error> {
         Certificate::parse(&read(&self.chain)?, &read(&self.key)?, &self.chain)
-    }
-
-    async fn reload(self, files: Subscription, current: Sender<Current>) {
-        loop {
-            wait_for_change(&files, None).await;
-            match self.load() {
-                Ok(certificate) => drop(current.send_replace(Some(certificate.signer))),
-                Err(error) => tracing::warn!(error = %Causes(&error), "keeping the serving certificate from before"),
-            }
-        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod client;
 pub(crate) mod labels;
+pub(crate) mod logs;
 mod observed;
 mod termination;
 

@@ -23,6 +23,8 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 
+use super::Error;
+
 const MOST_CONNECTIONS: usize = 1024;
 const MOST_STREAMS_PER_CONNECTION: u32 = 250;
 /// The command of an `exec` is in the URL.
@@ -31,19 +33,12 @@ const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// As long as Go's clients keep a connection that they do not use.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
-#[derive(Debug, thiserror::Error)]
-#[error("cannot listen on {address}")]
-pub(crate) struct Error {
-    address: SocketAddr,
-    source: io::Error,
-}
-
 /// The certificates that a client showed, whose key it holds. Nobody has checked who signed them.
 #[derive(Clone, Default)]
 pub(super) struct ClientChain(pub(super) Arc<[CertificateDer<'static>]>);
 
 pub(super) fn serve(address: SocketAddr, tls: Option<TlsAcceptor>, routes: Router) -> Result<(), Error> {
-    let listener = listen(address).map_err(|source| Error { address, source })?;
+    let listener = listen(address).map_err(|source| Error::Listen { address, source })?;
     tokio::spawn(async move {
         let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
         while let Ok(place) = room.clone().acquire_owned().await {

@@ -1,0 +1,68 @@
+//! Finds where a log's last lines begin, reading backwards.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use super::decoder::{Header, LONGEST_HEADER};
+
+const BLOCK: u64 = 32 << 10;
+
+/// The offset of the last `lines` lines. A line that the runtime split into records counts once.
+pub(super) fn start_of_last(file: &File, lines: u64) -> io::Result<u64> {
+    let length = file.metadata()?.len();
+    let mut search = Search { wanted: lines, seen: 0, record_end: None };
+    let mut end = length;
+    while end > 0 {
+        let start = end.saturating_sub(BLOCK);
+        // The header of a record that begins at the block's end lies beyond it.
+        let mut block = vec![0; ((end + LONGEST_HEADER as u64).min(length) - start) as usize];
+        file.read_exact_at(&mut block, start)?;
+        let after_newlines = (1..=(end - start) as usize).rev().filter(|index| block[index - 1] == b'\n');
+        for index in after_newlines.chain((start == 0).then_some(0)) {
+            if let Some(offset) = search.step_back(start + index as u64, &block[index..]) {
+                return Ok(offset);
+            }
+        }
+        end = start;
+    }
+    Ok(0)
+}
+
+struct Search {
+    wanted: u64,
+    seen: u64,
+    /// Nothing at first: what follows the last newline is still being written.
+    record_end: Option<u64>,
+}
+
+impl Search {
+    /// Takes the record before the previous one, and gives its end if it belongs to a line too many.
+    fn step_back(&mut self, offset: u64, record: &[u8]) -> Option<u64> {
+        let end = self.record_end.replace(offset)?;
+        let header = Header::parse(&record[..record.len().min(LONGEST_HEADER)]);
+        if self.seen == 0 || header.is_none_or(|header| !header.is_partial) {
+            self.seen += 1;
+        }
+        (self.seen > self.wanted).then_some(end)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn counts_whole_lines_across_blocks() {
+        let long = format!("T stdout P {}\n", "x".repeat(16_380)).repeat(5) + "T stdout F x\n";
+        let lines = ["T stdout F first\n", &long, "T stderr F \n", "T stdout P no newline yet\n"];
+        let mut file = tempfile::tempfile().unwrap();
+        write!(file, "{}T std", lines.concat()).unwrap();
+        for count in 0..6 {
+            let expected = lines[..lines.len().saturating_sub(count)].concat().len();
+            assert_eq!(start_of_last(&file, count as u64).unwrap(), expected as u64, "{count} lines");
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Exec, attach and port-forward. The runtime speaks SPDY and WebSocket itself, so a client is spliced to it.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{Path, Request, State};
+use axum::http::{StatusCode, Uri, header};
+use axum::response::Response;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+use tokio_util::io::{InspectReader, InspectWriter};
+
+use super::request::{Parameters, find_pod, find_running};
+use super::{Failure, Node};
+use crate::runtime::cri;
+
+type Reply = Result<Response, Failure>;
+
+struct Channels {
+    stdin: bool,
+    stdout: bool,
+    stderr: bool,
+    tty: bool,
+}
+
+impl Channels {
+    fn of(parameters: &Parameters) -> Result<Self, Failure> {
+        let [stdin, stdout, stderr, tty] = ["input", "output", "error", "tty"].map(|name| parameters.is_on(name));
+        // A terminal has one output.
+        let stderr = stderr && !tty;
+        if !(stdin || stdout || stderr) {
+            return Err(Failure::bad_request("you must specify at least 1 of stdin, stdout, stderr"));
+        }
+        Ok(Self { stdin, stdout, stderr, tty })
+    }
+}
+
+pub(super) async fn exec(node: State<Arc<Node>>, path: Path<String>, query: Parameters, request: Request) -> Reply {
+    let Channels { stdin, stdout, stderr, tty } = Channels::of(&query)?;
+    let container_id = find_running(&node.pods, &path)?.id.clone();
+    let cmd = query.all("command").map(str::to_owned).collect();
+    let wanted = cri::ExecRequest { container_id, cmd, tty, stdin, stdout, stderr };
+    let url = node.runtime.call("exec", node.runtime.containers().exec(wanted)).await?.url;
+    forward(&node, &url, request).await
+}
+
+pub(super) async fn attach(node: State<Arc<Node>>, path: Path<String>, query: Parameters, request: Request) -> Reply {
+    let Channels { stdin, stdout, stderr, tty } = Channels::of(&query)?;
+    let wanted =
+        cri::AttachRequest { container_id: find_running(&node.pods, &path)?.id.clone(), stdin, tty, stdout, stderr };
+    let url = node.runtime.call("attach", node.runtime.containers().attach(wanted)).await?.url;
+    forward(&node, &url, request).await
+}
+
+pub(super) async fn port_forward(
+    node: State<Arc<Node>>,
+    path: Path<String>,
+    query: Parameters,
+    request: Request,
+) -> Reply {
+    let parse = |port: &str| match port.parse::<u16>() {
+        Ok(port @ 1..) => Ok(i32::from(port)),
+        _ => Err(Failure::bad_request(format!("{port:?} is not a port"))),
+    };
+    let port = query.all("port").flat_map(|ports| ports.split(',')).map(parse).collect::<Result<_, _>>()?;
+    let pod = find_pod(&node.pods, &path)?;
+    let sandbox = pod.observed.ready_sandbox().ok_or_else(|| Failure::internal("the pod has no running sandbox"))?;
+    let wanted = cri::PortForwardRequest { pod_sandbox_id: sandbox.id.clone(), port };
+    let url = node.runtime.call("port_forward", node.runtime.containers().port_forward(wanted)).await?.url;
+    forward(&node, &url, request).await
+}
+
+/// `/run` runs a command to its end. The command is in the query or in a form, and is split at spaces.
+pub(super) async fn run(node: State<Arc<Node>>, path: Path<String>, query: Parameters, form: String) -> Reply {
+    let form = Parameters::parse(&form);
+    let command = form.first("cmd").or(query.first("cmd")).ok_or_else(|| Failure::bad_request("cmd is missing"))?;
+    let container_id = find_running(&node.pods, &path)?.id.clone();
+    let wanted =
+        cri::ExecSyncRequest { container_id, cmd: command.split(' ').map(str::to_owned).collect(), timeout: 0 };
+    let ended = node.runtime.call("exec_sync", node.runtime.containers().exec_sync(wanted)).await?;
+    if ended.exit_code != 0 {
+        let (code, stderr) = (ended.exit_code, String::from_utf8_lossy(&ended.stderr));
+        return Err(Failure::internal(format!("command '{command}' exited with {code}: {stderr}")));
+    }
+    Ok(Response::new([ended.stdout, ended.stderr].concat().into()))
+}
+
+/// Repeats the client's request at the runtime's URL, and the runtime's answer to the client.
+async fn forward(node: &Node, url: &str, mut request: Request) -> Reply {
+    let client = hyper::upgrade::on(&mut request);
+    let answer = timeout(node.config.runtime_request_timeout, ask_runtime(url, request)).await;
+    let mut answer = answer.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
+        Failure::new(StatusCode::BAD_GATEWAY, format!("cannot reach the runtime's streaming server: {error}"))
+    })?;
+    if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let (runtime, idle_limit) = (hyper::upgrade::on(&mut answer), node.config.streaming_connection_idle_timeout);
+        tokio::spawn(async move {
+            if let Err(error) = join(client, runtime, idle_limit).await {
+                tracing::debug!(%error, "a stream ended early");
+            }
+        });
+    }
+    Ok(answer)
+}
+
+async fn ask_runtime(url: &str, request: Request) -> Result<Response, axum::BoxError> {
+    let url: Uri = url.parse()?;
+    let authority = url.authority().filter(|_| url.scheme_str() == Some("http")).ok_or("its URL is not plain HTTP")?;
+    let stream = TcpStream::connect(authority.as_str()).await?;
+    stream.set_nodelay(true)?;
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection.with_upgrades());
+    let mut repeated = Request::builder().method(request.method()).uri(url.path()).body(Body::empty())?;
+    let headers = repeated.headers_mut();
+    *headers = request.into_parts().0.headers;
+    for name in [header::AUTHORIZATION, header::CONTENT_LENGTH, header::TRANSFER_ENCODING] {
+        headers.remove(name);
+    }
+    headers.insert(header::HOST, authority.as_str().parse()?);
+    Ok(sender.send_request(repeated).await?.map(Body::new))
+}
+
+async fn join(client: OnUpgrade, runtime: OnUpgrade, idle_limit: Duration) -> io::Result<()> {
+    let (client, runtime) = tokio::try_join!(client, runtime).map_err(io::Error::other)?;
+    splice(TokioIo::new(client), TokioIo::new(runtime), idle_limit).await
+}
+
+/// Copies both ways until both have ended, or nothing has moved for `idle_limit`, unless that is zero.
+async fn splice(
+    client: impl AsyncRead + AsyncWrite + Unpin,
+    mut runtime: impl AsyncRead + AsyncWrite + Unpin,
+    idle_limit: Duration,
+) -> io::Result<()> {
+    let moved = Notify::new();
+    let note = |_: &[u8]| moved.notify_one();
+    let mut client = InspectWriter::new(InspectReader::new(client, note), note);
+    let idle = async { while timeout(idle_limit, moved.notified()).await.is_ok() {} };
+    tokio::select! {
+        copied = tokio::io::copy_bidirectional(&mut client, &mut runtime) => copied.map(drop),
+        () = idle, if !idle_limit.is_zero() => Err(io::ErrorKind::TimedOut.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncWriteExt, duplex};
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stream_is_closed_once_both_sides_have_been_silent() {
+        let ((mut client, near), (far, mut runtime)) = (duplex(64), duplex(64));
+        let (start, second) = (Instant::now(), Duration::from_secs(1));
+        let spliced = tokio::spawn(splice(near, far, 10 * second));
+        for side in [&mut client, &mut runtime] {
+            sleep(9 * second).await;
+            side.write_all(b"x").await.unwrap();
+        }
+        assert_eq!(spliced.await.unwrap().unwrap_err().kind(), io::ErrorKind::TimedOut);
+        assert_eq!(start.elapsed(), 28 * second);
+    }
+}

@@ -1,0 +1,109 @@
+//! The HTTPS port's TLS settings.
+
+use std::sync::Arc;
+
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, SupportedCipherSuite, version};
+use tokio_rustls::TlsAcceptor;
+
+use super::Error;
+use crate::config::{Config, TlsVersion};
+use crate::identity::{ServingCertificate, crypto};
+
+pub(super) fn acceptor(config: &Config, certificate: ServingCertificate) -> Result<TlsAcceptor, Error> {
+    let mut provider = crypto();
+    provider.cipher_suites = cipher_suites(&config.tls_cipher_suites, provider.cipher_suites)?;
+    let proof = KeyHolder {
+        algorithms: provider.signature_verification_algorithms,
+        is_asked_for: config.client_ca_file.is_some(),
+    };
+    let versions: &[_] = match config.tls_min_version {
+        Some(TlsVersion::Tls13) => &[&version::TLS13],
+        Some(TlsVersion::Tls12) | None => &[&version::TLS13, &version::TLS12],
+    };
+    let mut server = ServerConfig::builder_with_provider(provider.into())
+        .with_protocol_versions(versions)?
+        .with_client_cert_verifier(Arc::new(proof))
+        .with_cert_resolver(Arc::new(certificate));
+    server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    Ok(Arc::new(server).into())
+}
+
+/// As in Go, the list chooses among TLS 1.2's suites only.
+fn cipher_suites(names: &[String], mut suites: Vec<SupportedCipherSuite>) -> Result<Vec<SupportedCipherSuite>, Error> {
+    if names.is_empty() {
+        return Ok(suites);
+    }
+    let is_named = |suite: &SupportedCipherSuite, name: &str| {
+        let ours = suite.suite().as_str().unwrap_or_default().replace("TLS13_", "TLS_");
+        // Go also knows ChaCha20's suites without their hash.
+        ours == name || name.ends_with("POLY1305") && ours == format!("{name}_SHA256")
+    };
+    let (_, missing): (Vec<_>, Vec<_>) =
+        names.iter().partition(|name| suites.iter().any(|suite| is_named(suite, name)));
+    if missing.len() == names.len() {
+        return Err(Error::NoCipherSuite);
+    } else if !missing.is_empty() {
+        tracing::warn!(?missing, "some of tlsCipherSuites are not offered");
+    }
+    suites.retain(|suite| suite.tls13().is_some() || names.iter().any(|name| is_named(suite, name)));
+    Ok(suites)
+}
+
+/// Checks only that a client holds its certificate's key. Each request checks who signed it, so that a certificate
+/// stops working when it expires, and a caller with a wrong one is told so or may use a token.
+#[derive(Debug)]
+struct KeyHolder {
+    algorithms: WebPkiSupportedAlgorithms,
+    is_asked_for: bool,
+}
+
+type Verified<T> = Result<T, rustls::Error>;
+
+impl ClientCertVerifier for KeyHolder {
+    fn offer_client_auth(&self) -> bool {
+        self.is_asked_for
+    }
+
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: UnixTime,
+    ) -> Verified<ClientCertVerified> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Verified<HandshakeSignatureValid> {
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Verified<HandshakeSignatureValid> {
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
