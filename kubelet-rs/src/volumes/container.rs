@@ -157,7 +157,8 @@ mod tests {
 
     #[test]
     fn recursive_read_only_follows_the_runtime() {
-        let volume = Mounted { path: "/v".into(), name: "v".into(), read_only: false, usage: Usage::Foreign };
+        let volume =
+            Mounted { path: "/v".into(), name: "v".into(), read_only: false, usage: Usage::Foreign, group: None };
         let outcome = |mode: &str, supported| {
             let spec = VolumeMount { recursive_read_only: Some(mode.into()), ..at("/data") };
             translate(&spec, &volume, supported).ok().map(|mount| mount.recursive_read_only)

@@ -28,7 +28,7 @@ impl Mounter for EmptyDir {
         let marker = job.paths.ready_marker(&job.name);
         let folder = Folder { path: path.clone(), marker, medium, group: FsGroup::of(&job.pod()) };
         blocking(move || folder.make()).await?;
-        Ok(Mounted { path, name: job.name.clone(), read_only: false, usage: Usage::Managed })
+        Ok(Mounted::new(job, path, Usage::Managed))
     }
 }
 

@@ -15,7 +15,7 @@ pub(super) struct HostPath(pub(super) HostPathVolumeSource);
 impl Mounter for HostPath {
     async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
         let (path, kind) = (PathBuf::from(&self.0.path), self.0.type_.clone().unwrap_or_default());
-        let mounted = Mounted { path: path.clone(), name: job.name.clone(), read_only: false, usage: Usage::Foreign };
+        let mounted = Mounted::new(job, path.clone(), Usage::Foreign);
         job.unless_stopped(blocking(move || check(&path, &kind))).await??;
         Ok(mounted)
     }

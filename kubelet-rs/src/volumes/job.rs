@@ -12,6 +12,8 @@ use tokio_util::sync::CancellationToken;
 use super::layout::PodPaths;
 use super::retry::Retry;
 use super::{Error, Volumes};
+use crate::pod::PodExt;
+use crate::pod::spec::container_statuses;
 
 pub(super) trait Mounter: Send {
     /// Mounts the volume, adopts what is on disk, or brings it up to date. It is never cancelled: it wraps the
@@ -37,6 +39,14 @@ pub(super) struct Mounted {
     pub(super) name: String,
     pub(super) read_only: bool,
     pub(super) usage: Usage,
+    /// A group that the PersistentVolume asks its users to be in.
+    pub(super) group: Option<i64>,
+}
+
+impl Mounted {
+    pub(super) fn new(job: &Job, path: PathBuf, usage: Usage) -> Self {
+        Self { path, name: job.name.clone(), read_only: usage == Usage::Projection, usage, group: None }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -75,6 +85,11 @@ impl Job {
         self.pod.borrow().clone()
     }
 
+    /// Whether a container has ever been made, which means that all volumes were once set up in full.
+    pub(super) fn has_started(&self) -> bool {
+        container_statuses(self.pod().pod_status()).any(|status| status.container_id.is_some())
+    }
+
     pub(super) async fn unless_stopped<T>(&self, wait: impl Future<Output = T>) -> Result<T, Error> {
         self.stop.run_until_cancelled(wait).await.ok_or(Error::Stopped)
     }
@@ -111,7 +126,7 @@ impl Job {
         }
     }
 
-    pub(super) fn publish(&self, new: State) {
+    fn publish(&self, new: State) {
         self.state.send_if_modified(|state| std::mem::replace(state, new.clone()) != new);
     }
 

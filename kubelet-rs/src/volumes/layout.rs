@@ -14,7 +14,18 @@ pub(super) const LOCAL: &str = "kubernetes.io~local-volume";
 pub(super) const CSI: &str = "kubernetes.io~csi";
 
 /// The plugins whose folders hold nothing that outlives the pod.
-pub(super) const EPHEMERAL: [&str; 5] = [EMPTY_DIR, CONFIG_MAP, SECRET, DOWNWARD_API, PROJECTED];
+pub(super) const EPHEMERAL: [&str; 6] =
+    ["kubernetes.io~git-repo", EMPTY_DIR, CONFIG_MAP, SECRET, DOWNWARD_API, PROJECTED];
+
+/// Holds a mount point for each local volume that is a disk with a file system.
+pub(super) fn local_disks(root_dir: &Path) -> PathBuf {
+    root_dir.join("plugins/kubernetes.io/local-volume/mounts")
+}
+
+/// The file through which a pod holds a local raw block device open.
+pub(super) fn local_hold(root_dir: &Path, volume: &str, uid: &str) -> PathBuf {
+    root_dir.join("plugins").join(LOCAL).join("volumeDevices").join(volume).join(uid)
+}
 
 #[derive(Clone)]
 pub(super) struct PodPaths(pub(super) PathBuf);
@@ -36,6 +47,10 @@ impl PodPaths {
     /// Holds a folder per plugin, and in that a link per raw block device.
     pub(super) fn devices(&self) -> PathBuf {
         self.0.join("volumeDevices")
+    }
+
+    pub(super) fn device(&self, plugin: &str, name: &str) -> PathBuf {
+        self.devices().join(plugin).join(name)
     }
 
     pub(super) fn sub_paths(&self) -> PathBuf {

@@ -4,15 +4,19 @@
 //! that: `tear_down` works from the disk alone, so a crash and a takeover from upstream need no code of their own.
 
 mod container;
+mod csi;
 mod empty_dir;
 mod error;
+mod figures;
 mod host;
 mod host_path;
 mod job;
 mod kind;
 mod layout;
+mod persistent;
 mod pod_volumes;
 mod projection;
+mod recovery;
 mod retry;
 mod sub_path;
 mod tear_down;
@@ -27,7 +31,9 @@ use tokio::sync::watch;
 
 pub(crate) use self::container::ContainerMounts;
 pub(crate) use self::error::Error;
+pub(crate) use self::figures::{Amounts, Measure, VolumeFigures};
 pub(crate) use self::kind::refusal;
+use self::persistent::ledger::{Ledger, NOBODY};
 pub(crate) use self::pod_volumes::PodVolumes;
 use crate::node::events::Recorder;
 use crate::quantity::ResourceList;
@@ -46,12 +52,23 @@ pub(crate) struct Context {
 #[derive(Clone)]
 pub(crate) struct Volumes {
     context: Arc<Context>,
-    in_use: watch::Sender<BTreeSet<String>>,
+    drivers: csi::Drivers,
+    ledger: Ledger,
+    pods: pod_volumes::Index,
 }
 
 impl Volumes {
+    /// Reads the disk before it returns, so that the first `in_use` is already complete.
     pub(crate) fn new(context: Context) -> Self {
-        Self { context: Arc::new(context), in_use: watch::Sender::default() }
+        let context = Arc::new(context);
+        let drivers = csi::spawn(&context);
+        let ledger = Ledger::new(drivers.clone(), recovery::accounts(&context.root_dir));
+        let sweeper = ledger.clone();
+        tokio::spawn(async move {
+            let report = |cause| tracing::warn!("a volume that no pod uses stays staged: {cause}");
+            retry::persist(|| sweeper.leave(NOBODY), report).await;
+        });
+        Self { context, drivers, ledger, pods: pod_volumes::Index::default() }
     }
 
     /// Mounts the pod's volumes or adopts them, and keeps them current.
@@ -60,11 +77,8 @@ impl Volumes {
         PodVolumes::start(self, pod)
     }
 
-    /// The Node's `volumesInUse`.
+    /// The Node's `volumesInUse`. A volume that is attached is not staged until the Node lists it.
     pub(crate) fn in_use(&self) -> watch::Receiver<BTreeSet<String>> {
-        self.in_use.subscribe()
+        self.ledger.in_use.subscribe()
     }
-
-    /// To be called with `volumesInUse` each time the API server has accepted it. Staging waits for that.
-    pub(crate) fn in_use_posted(&self, _names: &BTreeSet<String>) {}
 }

@@ -1,7 +1,7 @@
 //! The volumes of one pod: a task each, so that they are mounted side by side.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use k8s_openapi::api::core::v1::{Pod, Volume};
 use kube::ResourceExt;
@@ -9,11 +9,14 @@ use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+use super::csi::Csi;
 use super::empty_dir::EmptyDir;
 use super::error::{Error, unmet};
 use super::host_path::HostPath;
 use super::job::{Job, Mounted, State};
 use super::layout::PodPaths;
+use super::persistent::nfs::Nfs;
+use super::persistent::{Claim, Terms};
 use super::projection::Projection;
 use super::{Volumes, container};
 
@@ -51,7 +54,9 @@ impl PodVolumes {
             tasks.spawn(run(job, Box::new(volume.clone())));
         }
         tasks.close();
-        Self(Arc::new(Inner { paths, states, tasks, stop: stop.drop_guard() }))
+        let inner = Arc::new(Inner { paths, states, tasks, stop: stop.drop_guard() });
+        node.pods.insert(uid, &inner);
+        Self(inner)
     }
 
     /// Resolves once every volume that a container names is set up.
@@ -78,6 +83,18 @@ impl PodVolumes {
         self.0.tasks.wait().await;
     }
 
+    /// The groups that PersistentVolumes name in `pv.beta.kubernetes.io/gid`. Complete once the volumes are ready.
+    pub(crate) fn supplemental_groups(&self) -> Vec<i64> {
+        self.0.states.keys().filter_map(|name| self.if_mounted(name)?.group).collect()
+    }
+
+    pub(super) fn if_mounted(&self, name: &str) -> Option<Mounted> {
+        match &*self.0.states.get(name)?.borrow() {
+            State::Ready(mounted) => Some(mounted.clone()),
+            _ => None,
+        }
+    }
+
     pub(super) fn paths(&self) -> &PodPaths {
         &self.0.paths
     }
@@ -91,6 +108,22 @@ impl PodVolumes {
             Ok(State::Waiting(Some(cause))) => unmet!("volume {name:?} is not mounted: {cause}"),
             _ => Err(Error::Stopped),
         }
+    }
+}
+
+/// Finds a pod's volumes by its UID, without keeping them alive.
+#[derive(Clone, Default)]
+pub(super) struct Index(Arc<Mutex<BTreeMap<String, Weak<Inner>>>>);
+
+impl Index {
+    pub(super) fn get(&self, uid: &str) -> Option<PodVolumes> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(uid)?.upgrade().map(PodVolumes)
+    }
+
+    fn insert(&self, uid: String, volumes: &Arc<Inner>) {
+        let mut pods = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        pods.retain(|_, volumes| volumes.strong_count() > 0);
+        pods.insert(uid, Arc::downgrade(volumes));
     }
 }
 
@@ -110,12 +143,12 @@ async fn run(job: Job, volume: Box<Volume>) {
         Box::pin(job.keep(projection)).await;
     } else if let Some(source) = volume.host_path {
         job.keep(HostPath(source)).await;
-    } else if volume.csi.is_some()
-        || volume.nfs.is_some()
-        || volume.ephemeral.is_some()
-        || volume.persistent_volume_claim.is_some()
-    {
-        job.publish(State::Waiting(Some("claims, NFS and CSI are not built yet".into())));
+    } else if let Some(claim) = Claim::new(&job, &volume) {
+        Box::pin(job.keep(claim)).await;
+    } else if let Some(source) = volume.csi {
+        Box::pin(job.keep(Csi::inline(&job, source))).await;
+    } else if let Some(source) = volume.nfs {
+        Box::pin(job.keep(Nfs::new(source, Terms::inline(&job)))).await;
     } else {
         // A volume with no source is an emptyDir too.
         job.keep(EmptyDir(volume.empty_dir.unwrap_or_default())).await;

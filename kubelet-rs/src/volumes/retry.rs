@@ -41,6 +41,21 @@ impl Retry {
     }
 }
 
+/// Tries until it succeeds.
+pub(super) async fn persist<T, F>(mut attempt: impl FnMut() -> F, report: impl Fn(String)) -> T
+where
+    F: Future<Output = Result<T, Error>>,
+{
+    let mut retry = Retry::new();
+    loop {
+        match attempt().await {
+            Ok(result) => return result,
+            Err(error) => retry.news(&error).map(&report),
+        };
+        retry.pause().await;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,32 +4,30 @@ use std::path::{Path, PathBuf};
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::Volumes;
 use super::error::{Error, FileResult};
 use super::host::{blocking, mounts, names_in, tree};
 use super::layout::{self, PodPaths};
-use super::retry::Retry;
+use super::persistent::block;
+use super::retry::persist;
+use super::{Volumes, csi};
 
 /// A volume or a device in a pod's folder.
+#[derive(Clone)]
 pub(super) struct Found {
     pub(super) plugin: String,
     pub(super) name: String,
     pub(super) path: PathBuf,
+    pub(super) is_device: bool,
 }
 
 impl Volumes {
     /// Returns once nothing of the pod is mounted. Its containers must have ended, and its `PodVolumes` stopped.
     pub(crate) async fn tear_down(&self, uid: &str, pod: Option<&Pod>) {
-        let mut retry = Retry::new();
-        while let Err(error) = self.try_tear_down(uid).await {
-            if let Some(cause) = retry.news(&error) {
-                tracing::warn!(uid, "the pod's volumes stay: {cause}");
-                if let Some(pod) = pod {
-                    self.context.recorder.warning(pod, "FailedUnmount", cause);
-                }
-            }
-            retry.pause().await;
-        }
+        let report = |cause| match pod {
+            Some(pod) => self.context.recorder.warning(pod, "FailedUnmount", cause),
+            None => tracing::warn!(uid, "the volumes of a pod that is gone stay: {cause}"),
+        };
+        persist(|| self.try_tear_down(uid), report).await;
     }
 
     /// Fails rather than enter a mount.
@@ -45,26 +43,37 @@ impl Volumes {
             if paths.sub_paths().exists() {
                 discard(&paths.sub_paths())?;
             }
-            find(&paths.volumes())
+            find(&paths)
         })
         .await?;
         // One volume that cannot be released does not hold back the others.
-        futures::future::join_all(volumes.into_iter().map(|found| self.release(found))).await.into_iter().collect()
+        let outcomes = futures::future::join_all(volumes.into_iter().map(|found| self.release(uid, found))).await;
+        outcomes.into_iter().collect::<Result<(), _>>()?;
+        self.ledger.leave(uid).await
     }
 
-    async fn release(&self, found: Found) -> Result<(), Error> {
+    async fn release(&self, uid: &str, found: Found) -> Result<(), Error> {
         match found.plugin.as_str() {
-            plugin if layout::EPHEMERAL.contains(&plugin) => blocking(move || discard(&found.path)).await,
+            layout::CSI => Box::pin(csi::unpublish(self, uid, found)).await,
+            layout::LOCAL if found.is_device => {
+                block::release(&layout::local_hold(&self.context.root_dir, &found.name, uid)).await?;
+                blocking(move || tree::remove(&found.path)).await
+            }
+            plugin if found.is_device || layout::EPHEMERAL.contains(&plugin) => {
+                blocking(move || discard(&found.path)).await
+            }
             _ => blocking(move || detach(&found.path)).await,
         }
     }
 }
 
-pub(super) fn find(folder: &Path) -> Result<Vec<Found>, Error> {
+pub(super) fn find(paths: &PodPaths) -> Result<Vec<Found>, Error> {
     let mut found = Vec::new();
-    for plugin in names_in(folder)? {
-        for name in names_in(&folder.join(&plugin))? {
-            found.push(Found { path: folder.join(&plugin).join(&name), plugin: plugin.clone(), name });
+    for (folder, is_device) in [(paths.volumes(), false), (paths.devices(), true)] {
+        for plugin in names_in(&folder)? {
+            for name in names_in(&folder.join(&plugin))? {
+                found.push(Found { path: folder.join(&plugin).join(&name), plugin: plugin.clone(), name, is_device });
+            }
         }
     }
     Ok(found)

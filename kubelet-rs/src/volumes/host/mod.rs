@@ -1,5 +1,6 @@
 //! The node's files and mounts. All of it may block, so tasks call it through `blocking`.
 
+pub(super) mod command;
 pub(super) mod mounts;
 pub(super) mod ownership;
 pub(super) mod tree;

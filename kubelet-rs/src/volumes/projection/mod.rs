@@ -36,7 +36,7 @@ impl Projection {
             plugin,
             sources: sources.into_iter().filter_map(|source| Source::new(job, source)).collect(),
             default_mode: default_mode.unwrap_or(DEFAULT_MODE),
-            mounted: Mounted { path, name: job.name.clone(), read_only: true, usage: Usage::Projection },
+            mounted: Mounted::new(job, path, Usage::Projection),
         })
     }
 }

@@ -1,0 +1,111 @@
+//! Calls that need nothing but a volume's record: unpublishing, unstaging, and asking for figures.
+
+use std::fs;
+use std::path::Path;
+
+use tonic::Code;
+
+use super::Drivers;
+use super::driver::Driver;
+use super::protocol::{Ability, UNIT_BYTES, UNIT_INODES, VolumeAtPath, VolumeStats};
+use super::record::{DevicePaths, Record, Staged, target_in};
+use crate::volumes::Volumes;
+use crate::volumes::error::{Error, FileResult, unmet};
+use crate::volumes::figures::{Amounts, Measure};
+use crate::volumes::host::command::is_mounted;
+use crate::volumes::host::{blocking, mounts, tree};
+use crate::volumes::persistent::block;
+use crate::volumes::tear_down::Found;
+
+pub(crate) async fn unpublish(node: &Volumes, uid: &str, found: Found) -> Result<(), Error> {
+    let (volume, target) = (read_record(node, &found).await?, target_of(node, uid, &found));
+    if found.is_device {
+        block::release(&DevicePaths::new(&node.context.root_dir, &found.name).hold(uid)).await?;
+    }
+    if let Some(volume) = &volume {
+        undo(&*node.drivers.get(&volume.driver_name).await?, "NodeUnpublishVolume", volume, &target).await?;
+    }
+    blocking(move || {
+        if volume.is_none() {
+            mounts::unmount_all(&target)?;
+        }
+        remove_target(&target)?;
+        tree::remove(&found.path)?;
+        if volume.is_none() {
+            tracing::info!(path = %found.path.display(), "removed a CSI volume's folder that had no usable record");
+        }
+        Ok(())
+    })
+    .await
+}
+
+impl Staged {
+    pub(crate) async fn unstage(&self, drivers: &Drivers) -> Result<(), Error> {
+        let driver = drivers.get(&self.volume.driver_name).await?;
+        if driver.abilities().await?.has(Ability::Stage) {
+            undo(&driver, "NodeUnstageVolume", &self.volume, &self.path).await?;
+        }
+        let staged = self.clone();
+        blocking(move || {
+            remove_target(&staged.path)?;
+            tree::remove(&staged.record_folder)?;
+            if staged.is_device {
+                DevicePaths::remove_empty_folders(&staged);
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+/// What the driver says of a file system that it has published, if it says anything.
+pub(crate) async fn figures(node: &Volumes, uid: &str, found: &Found) -> Result<Option<Measure>, Error> {
+    let Some(volume) = read_record(node, found).await? else { return Ok(None) };
+    let driver = node.drivers.get(&volume.driver_name).await?;
+    if !driver.abilities().await?.has(Ability::Stats) {
+        return Ok(None);
+    }
+    let stats: VolumeStats = driver.call("NodeGetVolumeStats", request(&volume, &target_of(node, uid, found))).await?;
+    let amounts = |unit| {
+        let usage = stats.usage.iter().find(|usage| usage.unit == unit)?;
+        Some(Amounts { total: usage.total, used: usage.used, available: usage.available })
+    };
+    Ok(Some(Measure::Reported { bytes: amounts(UNIT_BYTES), inodes: amounts(UNIT_INODES) }))
+}
+
+async fn read_record(node: &Volumes, found: &Found) -> Result<Option<Record>, Error> {
+    let (root_dir, found) = (node.context.root_dir.clone(), found.clone());
+    blocking(move || Ok(Record::of(&root_dir, &found))).await
+}
+
+fn target_of(node: &Volumes, uid: &str, found: &Found) -> std::path::PathBuf {
+    if found.is_device {
+        DevicePaths::new(&node.context.root_dir, &found.name).target(uid)
+    } else {
+        target_in(&found.path)
+    }
+}
+
+fn request(volume: &Record, path: &Path) -> VolumeAtPath {
+    VolumeAtPath { volume_id: volume.volume_handle.clone(), path: path.to_string_lossy().into_owned() }
+}
+
+async fn undo(driver: &Driver, call: &'static str, volume: &Record, path: &Path) -> Result<(), Error> {
+    let outcome = driver.call::<()>(call, request(volume, path)).await;
+    match (outcome, is_mounted(path).await?) {
+        (Ok(()), true) => unmet!("{call} of CSI driver {} left {} mounted", driver.name, path.display()),
+        // A volume that the driver has never known, because its handle is wrong, must not keep the pod for ever.
+        (Err(Error::Driver { status, .. }), false)
+            if matches!(status.code(), Code::NotFound | Code::InvalidArgument) =>
+        {
+            Ok(())
+        }
+        (outcome, _) => outcome,
+    }
+}
+
+/// Removes what was mounted on. Files that are left in it are someone's data, so then this fails.
+fn remove_target(path: &Path) -> Result<(), Error> {
+    let Some(target) = fs::symlink_metadata(path).if_found("look at", path)? else { return Ok(()) };
+    if target.is_dir() { fs::remove_dir(path) } else { fs::remove_file(path) }.at("remove", path)
+}

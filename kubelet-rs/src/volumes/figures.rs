@@ -1,0 +1,69 @@
+//! How the use of each volume of a pod can be measured.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Pod, Volume};
+
+use super::job::Mounted;
+use super::layout::{self, PodPaths};
+use super::tear_down::Found;
+use super::{Volumes, csi, persistent};
+use crate::pod::PodExt;
+
+/// A driver that hangs must not hold up the figures of the whole node.
+const DRIVER_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(crate) struct VolumeFigures {
+    /// The name in the pod's spec.
+    pub(crate) name: String,
+    pub(crate) claim: Option<String>,
+    pub(crate) measure: Measure,
+}
+
+pub(crate) enum Measure {
+    /// Shares a file system with others, so its files have to be added up.
+    Folder(PathBuf),
+    /// Has a file system of its own to ask. That call can hang, as NFS does when its server is gone.
+    FileSystem(PathBuf),
+    Reported {
+        bytes: Option<Amounts>,
+        inodes: Option<Amounts>,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Amounts {
+    pub(crate) total: u64,
+    pub(crate) used: u64,
+    pub(crate) available: u64,
+}
+
+impl Volumes {
+    /// Leaves out host paths, devices, and volumes that are not mounted or whose driver gives no figures.
+    pub(crate) async fn figures(&self, pod: &Pod) -> Vec<VolumeFigures> {
+        let Some(volumes) = self.pods.get(pod.pod_uid()) else { return Vec::new() };
+        let figures = pod.pod_spec().volumes.iter().flatten().map(async |volume| {
+            let measure = self.measure(pod.pod_uid(), volume, volumes.if_mounted(&volume.name)?).await?;
+            let claim = persistent::claim_name(pod.pod_name(), volume);
+            Some(VolumeFigures { name: volume.name.clone(), claim, measure })
+        });
+        futures::future::join_all(figures.collect::<Vec<_>>()).await.into_iter().flatten().collect()
+    }
+
+    async fn measure(&self, uid: &str, volume: &Volume, Mounted { path, name, .. }: Mounted) -> Option<Measure> {
+        let paths = PodPaths::new(&self.context.root_dir, uid);
+        let medium = volume.empty_dir.as_ref().and_then(|source| source.medium.as_deref()).unwrap_or_default();
+        match path.strip_prefix(paths.volumes()).ok()?.iter().next()?.to_str()? {
+            layout::CONFIG_MAP => Some(Measure::Folder(path)),
+            layout::EMPTY_DIR if medium.is_empty() => Some(Measure::Folder(path)),
+            plugin @ layout::CSI => {
+                let found =
+                    Found { plugin: plugin.to_owned(), path: paths.volume(plugin, &name), name, is_device: false };
+                let figures = tokio::time::timeout(DRIVER_TIMEOUT, csi::figures(self, uid, &found)).await.ok()?;
+                figures.inspect_err(|error| tracing::debug!(volume = found.name, "no figures: {error}")).ok()?
+            }
+            _ => Some(Measure::FileSystem(path)),
+        }
+    }
+}
