@@ -1,17 +1,25 @@
 //! Black-box tests of pods on the kubelet.
 
-use blackbox::*;
-
-#[test]
-fn a_pod_runs_and_serves() {
-    let test = Test::new();
-    let node = Throwaway::ready("maxPods: 7");
-    assert_eq!(node.get()["status"]["capacity"]["pods"], "7");
-    let pod = test.pod("web", node.spec("containers: [{image: server}]"));
-    let job = test.pod("job", "{restartPolicy: Never, containers: [{sh: 'echo hello; nslookup kubernetes.default.svc.cluster.local >/dev/null'}]}");
-    assert_eq!(pod.http("/"), "web 172.30.0.1\n");
-    assert_eq!(pod.sh("hostname"), "web");
-    assert_eq!(pod.get()["status"]["podIPs"].items().len(), 2);
-    job.until_phase("Succeeded");
-    assert_eq!(job.logs("main"), "hello\n");
-}
+mod admission;
+mod adoption;
+mod control_plane;
+mod deletion;
+mod environment;
+mod ephemeral;
+mod hooks;
+mod image_credentials;
+mod image_pulls;
+mod init;
+mod namespaces;
+mod naming;
+mod node;
+mod probe_timing;
+mod probes;
+mod restarts;
+mod runtime_state;
+mod security;
+mod sidecars;
+mod static_pods;
+mod status;
+mod support;
+mod workloads;

@@ -1,0 +1,90 @@
+//! Pull policies, errors and back-off, and how pulls share the network.
+
+use blackbox::*;
+
+use crate::support::{SlowRegistry, job, printed, until_waiting};
+
+fn push_saying(word: &str, image: &str) {
+    lab::push_busybox(&json!({"Cmd": ["echo", word]}), image);
+}
+
+#[test]
+fn the_pull_policy_decides_whether_a_moved_tag_is_followed() {
+    let test = Test::new();
+    let image = format!("{}/app:1", test.namespace);
+    let run = |name: &str, image: &str, policy: &str| {
+        job(&test, name, json!({"containers": [{"image": image, "imagePullPolicy": policy}]}))
+    };
+    push_saying("old", &image);
+    until_waiting(&run("absent", &format!("{image}0"), "Never"), "ErrImageNeverPull");
+
+    let first = run("first", &image, "IfNotPresent");
+    assert_eq!(printed(&first), ["old"]);
+    first.until_event("Pulling", &image);
+    first.until_event("Pulled", "Successfully pulled");
+
+    push_saying("new", &image);
+    let (present, never) = (run("present", &image, "IfNotPresent"), run("never", &image, "Never"));
+    assert_eq!([printed(&present), printed(&never)], [["old"], ["old"]]);
+    present.until_event("Pulled", "already present");
+    assert_eq!(printed(&run("always", &image, "Always")), ["new"]);
+    assert_eq!(printed(&run("pinned", first.get().container("main")["imageID"].text(), "Always")), ["old"]);
+}
+
+#[test]
+fn a_failed_pull_backs_off_and_is_tried_again() {
+    let test = Test::new();
+    let image = format!("{}/late:1", test.namespace);
+    let pod = job(&test, "early", json!({"containers": [{"image": image}]}));
+    assert!(until_waiting(&pod, "ErrImagePull").contains("not found"));
+    assert!(until_waiting(&pod, "ImagePullBackOff").starts_with("Back-off pulling image"));
+    pod.until_event("BackOff", &image);
+    assert!(pod.until_event("Pulling", "")["count"].as_u64() <= Some(3));
+    assert_eq!(pod.get().phase(), "Pending");
+    push_saying("here", &image);
+    assert_eq!(printed(&pod), ["here"]);
+}
+
+#[test]
+fn an_invalid_image_name_is_reported_and_can_be_mended() {
+    let test = Test::new();
+    let pod = test.pod("typo", json!({"containers": [{"image": "No Such:Name", "sh": IDLE}]}));
+    until_waiting(&pod, "InvalidImageName");
+    pod.patch(&format!("spec: {{containers: [{{name: main, image: '{BUSYBOX}'}}]}}"));
+    pod.until_ready();
+}
+
+fn start(test: &Test, node: &Node, images: &[String]) -> Vec<Pod> {
+    let pod = |(number, image)| test.pod(&format!("pod{number}"), node.spec(json!({"containers": [{"image": image}]})));
+    images.iter().enumerate().map(pod).collect()
+}
+
+#[test]
+fn parallel_pulls_are_bounded_and_hold_up_no_other_pod() {
+    let (test, node) = (Test::new(), Throwaway::ready("{serializeImagePulls: false, maxParallelImagePulls: 2}"));
+    test.pod("warm", node.spec("")).until_ready();
+    let registry = SlowRegistry::for_node(&node);
+    let pods = start(&test, &node, &["one", "two", "three"].map(|name| registry.image(name)));
+    eventually("two pulls", || registry.pulls().len() >= 2);
+    test.pod("bystander", node.spec("")).until_ready();
+    holds_for(seconds(2), "no third pull", || registry.pulls().len() == 2);
+    registry.release();
+    for pod in pods {
+        pod.until_ready();
+    }
+}
+
+#[test]
+fn pods_that_want_the_same_image_share_one_pull() {
+    let (test, node) = (Test::new(), Throwaway::ready("serializeImagePulls: false"));
+    let registry = SlowRegistry::for_node(&node);
+    let pods = start(&test, &node, &vec![registry.image("popular"); 3]);
+    for pod in &pods {
+        pod.until_event("Pulling", "");
+    }
+    registry.release();
+    for pod in &pods {
+        pod.until_ready();
+    }
+    upstream_kubelet_fails("each pod pulls for itself", || assert_eq!(registry.pulls(), ["popular"]));
+}

@@ -1,0 +1,146 @@
+//! Security contexts.
+
+use blackbox::*;
+
+use crate::support::{assert_refused, container_config, job, printed, until_waiting};
+
+/// Runs the script once under each security context, side by side, and compares what it prints.
+#[track_caller]
+fn assert_prints(script: &str, cases: &[(&str, &str)]) {
+    let test = Test::new();
+    let pod = |(number, (context, _)): (usize, &(&str, &str))| {
+        job(&test, &format!("case{number}"), json!({"containers": [{"sh": script, "securityContext": yaml(context)}]}))
+    };
+    let pods: Vec<_> = cases.iter().enumerate().map(pod).collect();
+    for (pod, (context, expected)) in pods.iter().zip(cases) {
+        assert_eq!(printed(pod).join(" "), *expected, "{context}");
+    }
+}
+
+#[test]
+fn users_and_groups_come_from_the_container_then_the_pod() {
+    let test = Test::new();
+    let spec = "
+        securityContext: {runAsUser: 1000, runAsGroup: 2000, fsGroup: 3000, supplementalGroups: [4000], supplementalGroupsPolicy: Merge}
+        containers:
+          - {sh: id -u; id -G}
+          - {name: own, sh: id -u; id -g, securityContext: {runAsUser: 1001, runAsGroup: 2001}}
+        ";
+    let pod = job(&test, "users", spec);
+    assert_eq!(printed(&pod), ["1000", "2000 3000 4000"]);
+    assert_eq!(pod.logs("own"), "1001\n2001\n");
+}
+
+#[test]
+fn run_as_non_root_needs_proof() {
+    let test = Test::new();
+    let pod = |user: &str| {
+        let image = format!("{}/as-{user}:1", test.namespace);
+        lab::push_busybox(&json!({"User": user, "Cmd": ["id", "-u"]}), &image);
+        job(
+            &test,
+            &format!("as-{user}"),
+            json!({"securityContext": {"runAsNonRoot": true}, "containers": [{"image": image}]}),
+        )
+    };
+    let (root, named, numbered) = (pod("0"), pod("nobody"), pod("1234"));
+    let explicit = test.pod("explicit", "containers: [{securityContext: {runAsNonRoot: true, runAsUser: 0}}]");
+    assert!(until_waiting(&root, "CreateContainerConfigError").contains("image will run as root"));
+    assert!(until_waiting(&named, "CreateContainerConfigError").contains("non-numeric user (nobody)"));
+    assert!(until_waiting(&explicit, "CreateContainerConfigError").contains("non-root policy"));
+    assert_eq!(printed(&numbered), ["1234"]);
+}
+
+#[test]
+fn capabilities_are_added_and_dropped() {
+    assert_prints(
+        "awk '/CapEff/ {print $2}' /proc/self/status",
+        &[
+            ("{}", "00000000a80425fb"),
+            ("capabilities: {add: [NET_ADMIN], drop: [CHOWN]}", "00000000a80435fa"),
+            ("capabilities: {drop: [ALL], add: [KILL]}", "0000000000000020"),
+        ],
+    );
+}
+
+#[test]
+fn only_a_privileged_container_gets_devices_and_an_unmasked_proc() {
+    assert_prints(
+        "test -e /dev/kmsg && echo devices; grep -q ' /proc/keys ' /proc/mounts && echo masked
+         grep -q ' /proc/sys proc ro' /proc/mounts && echo read-only; true",
+        &[("procMount: Default", "masked read-only"), ("privileged: true", "devices")],
+    );
+}
+
+#[test]
+fn the_root_can_be_read_only_and_escalation_denied() {
+    assert_prints(
+        "touch /file 2>/dev/null && echo writable; awk '/NoNewPrivs/ {print $2}' /proc/self/status",
+        &[("{}", "writable 0"), ("{readOnlyRootFilesystem: true, allowPrivilegeEscalation: false}", "1")],
+    );
+}
+
+#[test]
+fn seccomp_profiles_apply() {
+    let profile = r#"{"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["mkdir", "mkdirat"], "action": "SCMP_ACT_ERRNO"}]}"#;
+    Node::named("node1").write("/var/lib/kubelet/seccomp/lab/no-mkdir.json", profile);
+    assert_prints(
+        "unshare -U true 2>/dev/null && echo unshare; mkdir /tmp/new 2>/dev/null && echo mkdir; true",
+        &[
+            ("{}", "unshare mkdir"),
+            ("seccompProfile: {type: RuntimeDefault}", "mkdir"),
+            ("seccompProfile: {type: Localhost, localhostProfile: lab/no-mkdir.json}", "unshare"),
+        ],
+    );
+}
+
+#[test]
+fn selinux_options_reach_the_runtime() {
+    let test = Test::new();
+    let pod = test.pod("labelled", "{securityContext: {seLinuxOptions: {level: 's0:c1,c2'}}, containers: [{}, {name: own, securityContext: {seLinuxOptions: {type: spc_t}}}]}");
+    let ready = pod.until_ready();
+    let options = |name| {
+        container_config(&pod.node(), ready.container_id(name))["linux"]["security_context"]["selinux_options"].take()
+    };
+    assert_eq!((options("main"), options("own")), (json!({"level": "s0:c1,c2"}), json!({"type": "spc_t"})));
+}
+
+/// The lab's containerd has AppArmor turned off, and is too old for the other two.
+#[test]
+fn isolation_that_the_node_lacks_is_never_left_out() {
+    let test = Test::new();
+    let armoured =
+        test.pod("armoured", "securityContext: {appArmorProfile: {type: Localhost, localhostProfile: absent}}");
+    let strict = test.pod("strict", "securityContext: {supplementalGroupsPolicy: Strict}");
+    let mapped = test.pod("mapped", "{hostUsers: false, containers: [{securityContext: {procMount: Unmasked}}]}");
+    assert_refused(&strict, "SupplementalGroupsPolicyNotSupported");
+    for (pod, words) in [(armoured, ["apparmor"; 2]), (mapped, ["user namespace", "hostusers"])] {
+        eventually(&format!("a warning with one of {words:?}"), || {
+            pod.events()
+                .iter()
+                .any(|event| words.iter().any(|word| event["message"].text().to_lowercase().contains(word)))
+        });
+        assert!(!pod.history().iter().any(|pod| pod.running("main")));
+    }
+}
+
+fn with_sysctl(name: &str, value: &str) -> Value {
+    json!({"securityContext": {"sysctls": [{"name": name, "value": value}]}, "containers": [{"command": ["sysctl", "-n", name]}]})
+}
+
+#[test]
+fn safe_sysctls_apply_and_others_are_refused() {
+    let test = Test::new();
+    let safe = job(&test, "safe", with_sysctl("net.ipv4.ip_unprivileged_port_start", "77"));
+    assert_refused(&job(&test, "unsafe", with_sysctl("net.core.somaxconn", "777")), "SysctlForbidden");
+    assert_eq!(printed(&safe), ["77"]);
+}
+
+#[test]
+fn the_allow_list_admits_more_sysctls() {
+    let (test, node) = (Test::new(), Throwaway::ready("allowedUnsafeSysctls: [net.core.somaxconn, kernel.msg*]"));
+    let pod = |name, sysctl| job(&test, name, node.spec(with_sysctl(sysctl, "777")));
+    let (exact, pattern) = (pod("exact", "net.core.somaxconn"), pod("pattern", "kernel.msgmax"));
+    assert_refused(&pod("unlisted", "kernel.shmmni"), "SysctlForbidden");
+    assert_eq!([printed(&exact), printed(&pattern)], [["777"], ["777"]]);
+}

@@ -1,0 +1,72 @@
+//! A way to the lab's registry that holds every request until it is released, and shows who is waiting.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread;
+
+use blackbox::{Node, lab};
+
+#[derive(Default)]
+struct Shared {
+    released: OnceLock<()>,
+    pulls: Mutex<Vec<String>>,
+}
+
+pub(crate) struct SlowRegistry {
+    address: String,
+    shared: Arc<Shared>,
+}
+
+impl SlowRegistry {
+    pub(crate) fn for_node(node: &Node) -> Self {
+        let listener = TcpListener::bind((lab::HUB_IP, 0)).expect("a free port");
+        let address = listener.local_addr().expect("its address").to_string();
+        let hosts = format!("server = \"http://{address}\"\n[host.\"http://{address}\"]\n");
+        node.write(&format!("/etc/containerd/certs.d/{address}/hosts.toml"), hosts);
+        let registry = Self { address, shared: Arc::default() };
+        let shared = registry.shared.clone();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let shared = shared.clone();
+                thread::spawn(move || relay(client, &shared));
+            }
+        });
+        registry
+    }
+
+    /// Busybox under a name of its own, which is pulled this way.
+    pub(crate) fn image(&self, name: &str) -> String {
+        lab::push_busybox(
+            &blackbox::json!({"Cmd": ["sh", "-c", blackbox::IDLE], "Labels": {"name": name}}),
+            &format!("{name}:1"),
+        );
+        format!("{}/{name}:1", self.address)
+    }
+
+    /// The image's name, for each pull that has begun.
+    pub(crate) fn pulls(&self) -> Vec<String> {
+        self.shared.pulls.lock().expect("no panic under the lock").clone()
+    }
+
+    pub(crate) fn release(&self) {
+        self.shared.released.get_or_init(|| ());
+    }
+}
+
+fn relay(mut client: TcpStream, shared: &Shared) -> io::Result<()> {
+    let mut registry = TcpStream::connect(lab::OPEN_REGISTRY)?;
+    let (mut from, mut to) = (registry.try_clone()?, client.try_clone()?);
+    thread::spawn(move || io::copy(&mut from, &mut to));
+    let mut buffer = [0; 8192];
+    while let length @ 1.. = client.read(&mut buffer)? {
+        // A pull begins by resolving the tag.
+        let request = String::from_utf8_lossy(&buffer[..length]);
+        if let Some((name, _)) = request.strip_prefix("HEAD /v2/").and_then(|path| path.split_once("/manifests/1")) {
+            shared.pulls.lock().expect("no panic under the lock").push(name.into());
+        }
+        shared.released.wait();
+        registry.write_all(&buffer[..length])?;
+    }
+    registry.shutdown(Shutdown::Both)
+}
