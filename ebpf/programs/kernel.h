@@ -1,0 +1,39 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+// The few fields of the kernel's own structures that the programs read. The loader finds their offsets by name.
+#pragma once
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+
+struct nf_hook_entries {
+	__u16 num_hook_entries;
+};
+
+struct netns_nf {
+	struct nf_hook_entries *hooks_ipv4[5];
+	struct nf_hook_entries *hooks_ipv6[5];
+};
+
+struct ns_common {
+	unsigned int inum;
+};
+
+struct net {
+	struct ns_common ns;
+	struct netns_nf nf;
+};
+
+typedef struct {
+	struct net *net;
+} possible_net_t;
+
+struct sock_common {
+	possible_net_t skc_net;
+};
+
+struct sock {
+	struct sock_common __sk_common;
+	__u8 sk_kern_sock : 1;
+};
+
+#pragma clang attribute pop
+
+#define NF_INET_LOCAL_OUT 3

@@ -1,0 +1,207 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+// Sends a TCP connection to a Service straight to a backend, by changing the address given to connect().
+// This is a short cut: on any miss or doubt the address stays as it is, and the nftables table does the work.
+#include <linux/bpf.h>
+#include <linux/in.h>
+#include <stdbool.h>
+
+#include <bpf/bpf_core_read.h>
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#include "kernel.h"
+
+#define PROCEED 1
+
+// The kernel lets only programs that may be used under the GPL read its structures.
+char LICENSE[] SEC("license") = "GPL";
+
+// The inode number of the node's network namespace.
+volatile const __u32 node_namespace;
+
+// The layouts below are repeated in src/layout.rs. Addresses and ports are in network order; IPv4 is v4-mapped.
+struct address {
+	__u32 ip[4];
+	__u32 port;
+};
+
+struct pool {
+	__u32 id;
+	__u32 size;
+};
+
+struct slot {
+	__u32 pool;
+	__u32 index;
+};
+
+struct detour {
+	struct address frontend;
+	struct address backend;
+};
+
+#define MAP(name, kind, key_type, value_type, entries) \
+	struct {                                       \
+		__uint(type, kind);                    \
+		__uint(map_flags, BPF_F_NO_PREALLOC);  \
+		__uint(max_entries, entries);          \
+		__type(key, key_type);                 \
+		__type(value, value_type);             \
+	} name SEC(".maps")
+
+MAP(frontends, BPF_MAP_TYPE_HASH, struct address, struct pool, 1); // sized by the loader
+MAP(backends, BPF_MAP_TYPE_HASH, struct slot, struct address, 1);  // sized by the loader
+MAP(node_addresses, BPF_MAP_TYPE_HASH, struct address, __u8, 16384);
+// From a namespace's inode number to its cookie, which is zero until its first connection.
+MAP(pod_namespaces, BPF_MAP_TYPE_HASH, __u32, __u64, 4096);
+// Outlives the programs, so that getpeername() is right across an upgrade. A new layout needs a new name.
+MAP(detours_v1, BPF_MAP_TYPE_SK_STORAGE, int, struct detour, 0);
+
+static __always_inline struct address address4(struct bpf_sock_addr *ctx)
+{
+	return (struct address){{0, 0, bpf_htonl(0xffff), ctx->user_ip4}, ctx->user_port};
+}
+
+static __always_inline struct address address6(struct bpf_sock_addr *ctx)
+{
+	return (struct address){{ctx->user_ip6[0], ctx->user_ip6[1], ctx->user_ip6[2], ctx->user_ip6[3]}, ctx->user_port};
+}
+
+static __always_inline void set_address4(struct bpf_sock_addr *ctx, const struct address *address)
+{
+	ctx->user_ip4 = address->ip[3];
+	ctx->user_port = address->port;
+}
+
+static __always_inline void set_address6(struct bpf_sock_addr *ctx, const struct address *address)
+{
+	ctx->user_ip6[0] = address->ip[0];
+	ctx->user_ip6[1] = address->ip[1];
+	ctx->user_ip6[2] = address->ip[2];
+	ctx->user_ip6[3] = address->ip[3];
+	ctx->user_port = address->port;
+}
+
+static __always_inline bool is_ipv4(const struct address *address)
+{
+	return !address->ip[0] && !address->ip[1] && address->ip[2] == bpf_htonl(0xffff);
+}
+
+static __always_inline bool is_loopback(const struct address *address)
+{
+	return is_ipv4(address) && address->ip[3] == bpf_htonl(INADDR_LOOPBACK);
+}
+
+// Such a socket's owner has asked for a particular source or route, which may not lead to the backend.
+static __always_inline bool is_steered(struct bpf_sock *socket)
+{
+	return socket->src_ip4 || socket->bound_dev_if || socket->mark;
+}
+
+static __always_inline bool is_pod(struct bpf_sock_addr *ctx, __u32 inode)
+{
+	__u64 *known = bpf_map_lookup_elem(&pod_namespaces, &inode);
+	if (!known)
+		return false;
+	// Inode numbers are reused, and the map grows stale while the daemon is down. Cookies are not reused.
+	__u64 cookie = bpf_get_netns_cookie(ctx);
+	if (!*known)
+		*known = cookie;
+	return *known == cookie;
+}
+
+static __always_inline bool may_take_short_cut(struct bpf_sock_addr *ctx, const struct address *frontend)
+{
+	struct bpf_sock *socket = ctx->sk;
+	if (is_steered(socket))
+		return false;
+	// A kernel client, such as NFS, may keep the changed address for ever.
+	struct sock *sock = (struct sock *)bpf_skc_to_tcp_sock(socket);
+	if (!sock || BPF_CORE_READ_BITFIELD(sock, sk_kern_sock))
+		return false;
+
+	struct net *net = sock->__sk_common.skc_net.net;
+	__u32 inode = net->ns.inum;
+	if (is_loopback(frontend))
+		return inode == node_namespace;
+	struct address ip = *frontend;
+	ip.port = 0;
+	if (bpf_map_lookup_elem(&node_addresses, &ip))
+		return false;
+	if (inode == node_namespace)
+		return true;
+	if (!is_pod(ctx, inode))
+		return false;
+	// A pod's own rules, such as those of a mesh, must see the Service's address.
+	void *hooks4 = net->nf.hooks_ipv4[NF_INET_LOCAL_OUT];
+	void *hooks6 = bpf_core_field_exists(net->nf.hooks_ipv6) ? net->nf.hooks_ipv6[NF_INET_LOCAL_OUT] : 0;
+	barrier_var(hooks4);
+	barrier_var(hooks6);
+	return is_ipv4(frontend) ? !hooks4 : !hooks6;
+}
+
+static __always_inline const struct address *choose_backend(struct bpf_sock_addr *ctx, struct address frontend)
+{
+	if (ctx->protocol != IPPROTO_TCP)
+		return 0;
+	struct pool *pool = bpf_map_lookup_elem(&frontends, &frontend);
+	if (!pool || !may_take_short_cut(ctx, &frontend))
+		return 0;
+	struct slot slot = {pool->id, bpf_get_prandom_u32() % pool->size};
+	struct address *backend = bpf_map_lookup_elem(&backends, &slot);
+	if (!backend)
+		return 0;
+	struct detour *detour = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, BPF_SK_STORAGE_GET_F_CREATE);
+	if (!detour)
+		return 0;
+	*detour = (struct detour){frontend, *backend};
+	return &detour->backend;
+}
+
+// A socket whose first connect() failed may since have been connected elsewhere, so the peer is compared.
+static __always_inline const struct address *frontend_of(struct bpf_sock_addr *ctx, struct address peer)
+{
+	struct detour *detour = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, 0);
+	if (!detour || detour->backend.port != peer.port)
+		return 0;
+	for (int word = 0; word < 4; word++)
+		if (detour->backend.ip[word] != peer.ip[word])
+			return 0;
+	return &detour->frontend;
+}
+
+SEC("cgroup/connect4")
+int connect4(struct bpf_sock_addr *ctx)
+{
+	const struct address *backend = choose_backend(ctx, address4(ctx));
+	if (backend)
+		set_address4(ctx, backend);
+	return PROCEED;
+}
+
+SEC("cgroup/connect6")
+int connect6(struct bpf_sock_addr *ctx)
+{
+	const struct address *backend = choose_backend(ctx, address6(ctx));
+	if (backend)
+		set_address6(ctx, backend);
+	return PROCEED;
+}
+
+SEC("cgroup/getpeername4")
+int getpeername4(struct bpf_sock_addr *ctx)
+{
+	const struct address *frontend = frontend_of(ctx, address4(ctx));
+	if (frontend)
+		set_address4(ctx, frontend);
+	return PROCEED;
+}
+
+SEC("cgroup/getpeername6")
+int getpeername6(struct bpf_sock_addr *ctx)
+{
+	const struct address *frontend = frontend_of(ctx, address6(ctx));
+	if (frontend)
+		set_address6(ctx, frontend);
+	return PROCEED;
+}

@@ -1,0 +1,57 @@
+//! The keys and values of the maps, as `programs/sockets.c` declares them.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Address {
+    ip: [u8; 16],
+    port: u32,
+}
+
+/// A frontend's backends, which fill the slots `0..size` of pool `id`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Pool {
+    pub id: u32,
+    pub size: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Slot {
+    pub pool: u32,
+    pub index: u32,
+}
+
+impl Pool {
+    pub fn slots(self) -> impl Iterator<Item = Slot> {
+        (0..self.size).map(move |index| Slot { pool: self.id, index })
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        let ip = match address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Self { ip: ip.octets(), port: address.port().to_be().into() }
+    }
+}
+
+impl From<Address> for SocketAddr {
+    fn from(address: Address) -> Self {
+        Self::new(Ipv6Addr::from(address.ip).to_canonical(), u16::from_be(address.port as u16))
+    }
+}
+
+#[expect(unsafe_code, reason = "aya copies these types to and from the kernel as bytes")]
+mod plain_data {
+    // SAFETY: it has only integers, and no padding.
+    unsafe impl aya::Pod for super::Address {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for super::Pool {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for super::Slot {}
+}

@@ -1,0 +1,109 @@
+//! `KubeProxyConfiguration`, as it is written.
+
+use std::time::Duration;
+
+use component::GoDuration;
+use serde::Deserialize;
+
+pub(super) const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
+pub(super) const KIND: &str = "KubeProxyConfiguration";
+
+/// The fields that kube-proxy knows and that mean nothing here. `flags.rs` gives the reasons.
+pub(super) const IGNORED: [&str; 15] = [
+    "clientConnection.acceptContentTypes",
+    "clientConnection.burst",
+    "clientConnection.contentType",
+    "clientConnection.qps",
+    "configSyncPeriod",
+    "enableProfiling",
+    "featureGates",
+    "ipvs",
+    "logging.flushFrequency",
+    "logging.options",
+    "logging.vmodule",
+    "portRange",
+    "showHiddenMetricsForVersion",
+    "windowsRunAsService",
+    "winkernel",
+];
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct File {
+    pub api_version: String,
+    pub kind: String,
+    pub mode: String,
+    pub hostname_override: String,
+    pub client_connection: ClientConnection,
+    pub logging: Logging,
+    pub bind_address: String,
+    pub bind_address_hard_fail: bool,
+    pub healthz_bind_address: String,
+    pub metrics_bind_address: String,
+    #[serde(rename = "clusterCIDR")]
+    pub cluster_cidr: String,
+    pub detect_local_mode: String,
+    pub detect_local: DetectLocal,
+    pub node_port_addresses: Vec<String>,
+    pub iptables: Rules,
+    pub nftables: Rules,
+    pub conntrack: Conntrack,
+    pub oom_score_adj: Option<i32>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct ClientConnection {
+    pub kubeconfig: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Logging {
+    pub format: String,
+    pub verbosity: u32,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct DetectLocal {
+    pub bridge_interface: String,
+    pub interface_name_prefix: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Rules {
+    pub masquerade_all: bool,
+    pub masquerade_bit: Option<u32>,
+    pub localhost_node_ports: Option<bool>,
+    pub sync_period: GoDuration,
+    pub min_sync_period: GoDuration,
+}
+
+/// A zero leaves the kernel's setting alone.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Conntrack {
+    pub max_per_core: u32,
+    pub min: u32,
+    pub tcp_be_liberal: bool,
+    pub tcp_established_timeout: GoDuration,
+    pub tcp_close_wait_timeout: GoDuration,
+    pub udp_timeout: GoDuration,
+    pub udp_stream_timeout: GoDuration,
+}
+
+impl Default for Conntrack {
+    fn default() -> Self {
+        Self {
+            max_per_core: 32768,
+            min: 131072,
+            tcp_be_liberal: false,
+            tcp_established_timeout: GoDuration(Duration::from_hours(24)),
+            tcp_close_wait_timeout: GoDuration(Duration::from_hours(1)),
+            udp_timeout: GoDuration::default(),
+            udp_stream_timeout: GoDuration::default(),
+        }
+    }
+}

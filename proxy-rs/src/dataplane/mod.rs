@@ -1,0 +1,154 @@
+//! Writes frontends into the kernel.
+
+mod counted;
+mod iptables;
+mod nftables;
+mod sockets;
+mod takeover;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+pub(crate) use takeover::clean_up;
+
+use crate::config::{Config, Mode};
+use crate::frontends::{Change, Frontend};
+use crate::model::Family;
+use crate::network::Network;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("cannot {0} over netlink")]
+    Netlink(&'static str, #[source] io::Error),
+    #[error("cannot run {0}")]
+    Spawn(String, #[source] io::Error),
+    #[error("{program} failed: {message}")]
+    Program { program: String, message: String },
+    #[error("cannot follow the node's addresses and network namespaces")]
+    Surroundings(#[source] io::Error),
+    #[error(transparent)]
+    Ebpf(#[from] ebpf::Error),
+}
+
+/// What the reconciler needs of the kernel. After an error, only `replace` brings it to a known state.
+pub(crate) trait DataPlane {
+    /// Makes these the only frontends, whatever was there, with no gap in service.
+    fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error>;
+    fn update(&mut self, network: &Network, changes: &[Change]) -> Result<(), Error>;
+    /// Whether the kernel would take these frontends. Traffic is not affected.
+    fn rehearse(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error>;
+    /// Whether what was written is still there.
+    fn is_intact(&mut self, network: &Network) -> Result<bool, Error>;
+}
+
+/// The packet rules of one family are a data plane in themselves.
+type Rules = Box<dyn DataPlane + Send>;
+
+/// All that a mode is made of: packet rules for each family that has had a frontend, and perhaps socket programs.
+pub(crate) struct Kernel {
+    mode: Mode,
+    netlink: Arc<nftables::Connection>,
+    rules: BTreeMap<Family, Rules>,
+    sockets: Option<sockets::Sockets>,
+    /// Until the first `replace`, whatever served before us still does.
+    takeover: Option<takeover::Takeover>,
+}
+
+impl Kernel {
+    /// Changes nothing that traffic can notice.
+    pub fn open(config: &Config) -> Result<Self, Error> {
+        Ok(Self {
+            mode: config.mode,
+            netlink: Arc::new(nftables::Connection::open()?),
+            rules: BTreeMap::new(),
+            sockets: (config.mode == Mode::Ebpf).then(|| sockets::Sockets::load(&config.ebpf)).transpose()?,
+            takeover: Some(takeover::Takeover::new(config)),
+        })
+    }
+
+    /// Calls `alarm` whenever someone else may have removed rules.
+    pub fn watch_firewall(&self, alarm: impl Fn() + Send + 'static) -> Result<(), Error> {
+        nftables::watch(&self.netlink, alarm)
+    }
+
+    fn new_rules(&self, family: Family) -> Rules {
+        match self.mode {
+            Mode::Iptables => Box::new(iptables::Chains::new(family)),
+            Mode::Nftables | Mode::Ebpf => Box::new(nftables::Table::new(self.netlink.clone(), family)),
+        }
+    }
+
+    fn replace_family(&mut self, family: Family, network: &Network, all: &[Arc<Frontend>]) -> Result<(), Error> {
+        let frontends = of_family(family, all);
+        if let Some(rules) = self.rules.get_mut(&family) {
+            return rules.replace(network, &frontends);
+        }
+        if !frontends.is_empty() {
+            let mut rules = self.new_rules(family);
+            rules.replace(network, &frontends)?;
+            self.rules.insert(family, rules);
+            iptables::admit_forwarding(family, network.mark);
+        }
+        Ok(())
+    }
+}
+
+impl DataPlane for Kernel {
+    fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
+        Family::BOTH.into_iter().try_for_each(|family| self.replace_family(family, network, frontends))?;
+        if let Some(sockets) = &mut self.sockets {
+            sockets.replace(network, frontends)?;
+        }
+        if let Some(takeover) = self.takeover.take() {
+            takeover.finish(&self.netlink, |family| self.rules.contains_key(&family));
+        }
+        Ok(())
+    }
+
+    fn update(&mut self, network: &Network, changes: &[Change]) -> Result<(), Error> {
+        // Changes are sorted by address, and so by family.
+        for changes in changes.chunk_by(|a, b| a.address.family() == b.address.family()) {
+            let family = changes[0].address.family();
+            if let Some(rules) = self.rules.get_mut(&family) {
+                rules.update(network, changes)?;
+            } else {
+                let first: Vec<_> = changes.iter().filter_map(|change| change.new.clone()).collect();
+                self.replace_family(family, network, &first)?;
+            }
+        }
+        if let Some(sockets) = &mut self.sockets {
+            sockets.update(network, changes);
+        }
+        Ok(())
+    }
+
+    fn rehearse(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
+        for family in Family::BOTH {
+            let frontends = of_family(family, frontends);
+            if !frontends.is_empty() || self.rules.contains_key(&family) {
+                self.new_rules(family).rehearse(network, &frontends)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn is_intact(&mut self, network: &Network) -> Result<bool, Error> {
+        let mut intact = true;
+        for (family, rules) in &mut self.rules {
+            iptables::admit_forwarding(*family, network.mark);
+            intact = intact && rules.is_intact(network)?;
+        }
+        Ok(intact)
+    }
+}
+
+fn of_family(family: Family, frontends: &[Arc<Frontend>]) -> Vec<Arc<Frontend>> {
+    frontends.iter().filter(|frontend| frontend.address.family() == family).cloned().collect()
+}
+
+/// Sixteen characters that name `text` in a chain's name.
+fn digest(text: &str) -> String {
+    hex::encode(&Sha256::digest(text)[..8])
+}

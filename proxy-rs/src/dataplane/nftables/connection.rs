@@ -1,0 +1,98 @@
+//! Sends transactions to nftables, and reads back what it holds.
+
+use std::io::{self, ErrorKind};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::batch::{Batch, CHAIN_NAME, ELEMENT_LIST, ELEMENT_SET, SET_NAME, TABLE_NAME, message_type};
+use crate::dataplane::Error;
+use crate::model::Family;
+use crate::netlink::{Socket, Value, Writer};
+
+const GENERATION_ID: u16 = 1;
+
+pub(crate) struct Connection {
+    socket: Socket,
+    own_transactions: AtomicU32,
+}
+
+impl Connection {
+    pub fn open() -> Result<Self, Error> {
+        let socket = Socket::open(0).map_err(|error| Error::Netlink("reach netfilter", error))?;
+        Ok(Self { socket, own_transactions: AtomicU32::new(0) })
+    }
+
+    pub(super) fn port(&self) -> io::Result<u32> {
+        self.socket.port()
+    }
+
+    pub(super) fn commit(&self, batch: Batch) -> Result<(), Error> {
+        if let Some(messages) = batch.finish() {
+            self.socket.execute(&messages).map_err(|error| Error::Netlink("write nftables rules", error))?;
+            self.own_transactions.fetch_add(1, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// The kernel checks a transaction that has no end as it does any other, and then undoes it.
+    pub(super) fn rehearse(&self, batch: Batch) -> Result<(), Error> {
+        self.socket.execute(batch.unfinished()).map_err(|error| Error::Netlink("write nftables rules", error))
+    }
+
+    /// A number that changes when anyone else changes any table.
+    pub(super) fn foreign_transactions(&self) -> Result<u32, Error> {
+        let mut request = Writer::default();
+        request.message(message_type(libc::NFT_MSG_GETGEN), libc::NLM_F_ACK, Family::V4, |_| {});
+        let mut generation = 0;
+        self.query(&request, |answer| generation = answer.array(GENERATION_ID).map_or(0, u32::from_be_bytes))?;
+        Ok(generation.wrapping_sub(self.own_transactions.load(Ordering::Relaxed)))
+    }
+
+    pub(super) fn chains(&self, family: Family, table: &str) -> Result<Vec<String>, Error> {
+        self.names(libc::NFT_MSG_GETCHAIN, CHAIN_NAME, family, table)
+    }
+
+    pub(super) fn sets(&self, family: Family, table: &str) -> Result<Vec<String>, Error> {
+        self.names(libc::NFT_MSG_GETSET, SET_NAME, family, table)
+    }
+
+    pub(super) fn count_rules(&self, family: Family, table: &str) -> Result<usize, Error> {
+        let mut count = 0;
+        self.query(&dump(libc::NFT_MSG_GETRULE, family, table, None), |_| count += 1)?;
+        Ok(count)
+    }
+
+    pub(super) fn count_elements(&self, family: Family, table: &str, set: &str) -> Result<usize, Error> {
+        let mut count = 0;
+        self.query(&dump(libc::NFT_MSG_GETSETELEM, family, table, Some(set)), |answer| {
+            count += answer.get(ELEMENT_LIST).map_or(0, |list| list.attributes().count());
+        })?;
+        Ok(count)
+    }
+
+    fn names(&self, request: i32, attribute: u16, family: Family, table: &str) -> Result<Vec<String>, Error> {
+        let mut names = Vec::new();
+        self.query(&dump(request, family, table, None), |answer| {
+            names.extend(answer.text(attribute).filter(|_| answer.text(TABLE_NAME) == Some(table)).map(String::from));
+        })?;
+        Ok(names)
+    }
+
+    /// A table or a set that does not exist holds nothing.
+    fn query(&self, request: &Writer, visit: impl FnMut(Value<'_>)) -> Result<(), Error> {
+        match self.socket.query(request, visit) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::Netlink("read nftables rules", error)),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn dump(kind: i32, family: Family, table: &str, set: Option<&str>) -> Writer {
+    let mut request = Writer::default();
+    request.message(message_type(kind), libc::NLM_F_DUMP, family, |body| {
+        body.text(TABLE_NAME, table);
+        if let Some(set) = set {
+            body.text(ELEMENT_SET, set);
+        }
+    });
+    request
+}

@@ -1,0 +1,169 @@
+//! Scenarios: a Service and its slices as the API gives them, and their frontends as lines.
+
+use component::document::merge;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::model::{Service, Slice};
+
+pub(crate) fn here() -> Here {
+    let addresses = vec!["192.168.0.1".parse().unwrap()];
+    Here { families: Family::BOTH.into(), zone: Some("north".into()), addresses, masquerade_all: false }
+}
+
+/// The field `status` of `spec` is the Service's.
+fn reduce(name: &str, mut spec: Value) -> Option<Service> {
+    let mut object = json!({
+        "metadata": {"namespace": "n", "name": name},
+        "spec": {"clusterIPs": ["10.96.0.1"], "ports": [{"port": 80}]},
+    });
+    let status = spec["status"].take();
+    merge(&mut object, json!({"spec": spec, "status": status}));
+    Service::reduce(serde_json::from_value(object).unwrap())
+}
+
+pub(crate) fn service(name: &str, spec: Value) -> Service {
+    reduce(name, spec).unwrap()
+}
+
+fn slice(ports: Value, endpoints: &[&str]) -> Slice {
+    let metadata = json!({"namespace": "n", "labels": {"kubernetes.io/service-name": "s"}});
+    let endpoints: Vec<_> = endpoints.iter().map(|words| endpoint(words)).collect();
+    let object = json!({"metadata": metadata, "addressType": "IPv4", "ports": ports, "endpoints": endpoints});
+    Slice::reduce(serde_json::from_value(object).unwrap(), "here").unwrap()
+}
+
+/// An address, or the last number of one, and then words that describe it.
+fn endpoint(description: &str) -> Value {
+    let mut words = description.split(' ');
+    let address = words.next().map(|word| if word.contains(':') { word.into() } else { format!("10.0.0.{word}") });
+    let mut endpoint = json!({"addresses": [address, "10.9.9.9"], "nodeName": "there"});
+    for word in words {
+        let patch = match word.split_once('=').unwrap_or((word, "")) {
+            ("here", _) => json!({"nodeName": "here"}),
+            ("unready", _) => json!({"conditions": {"ready": false, "serving": false}}),
+            ("draining", _) => json!({"conditions": {"ready": false, "serving": true, "terminating": true}}),
+            ("zone", name) => json!({"hints": {"forZones": [{"name": name}]}}),
+            ("node", name) => json!({"hints": {"forNodes": [{"name": name}]}}),
+            _ => panic!("{word} describes no endpoint"),
+        };
+        merge(&mut endpoint, patch);
+    }
+    endpoint
+}
+
+fn frontends(spec: Value, endpoints: &[&str]) -> Vec<Frontend> {
+    derive(&service("s", spec), &[&slice(json!([{"port": 8080}]), endpoints)], &here())
+}
+
+fn show(target: &Target) -> String {
+    let short = |backend: &Backend| backend.socket().to_string().replace("10.0.0.", "").replace(":8080", "");
+    match target {
+        Target::Backends(backends) => backends.iter().map(short).collect::<Vec<_>>().join(" "),
+        other => format!("{other:?}"),
+    }
+}
+
+fn lines(frontends: &[Frontend]) -> Vec<String> {
+    let line = |frontend: &Frontend| {
+        let outside = frontend.outside.as_ref().map(|target| format!(", outside {}", show(target))).unwrap_or_default();
+        format!("{:?} {} to {}{outside}", frontend.kind, frontend.address, show(&frontend.target))
+    };
+    frontends.iter().map(line).collect()
+}
+
+#[test]
+fn chooses_endpoints_by_readiness_policy_and_hints() {
+    let cases: [(&str, &[&str], &str); 15] = [
+        ("Cluster", &[], "Refuse"),
+        ("Cluster", &["1 unready"], "Refuse"),
+        ("Cluster", &["2", "1", "2 here", "3 draining", "4 unready"], "1 2"),
+        ("Cluster", &["1 draining", "2 unready"], "1"),
+        ("Cluster", &["1 zone=north", "2 zone=south", "3 unready"], "1"),
+        ("Cluster", &["1 zone=north", "2"], "1 2"),
+        ("Cluster", &["1 zone=east", "2 zone=south"], "1 2"),
+        ("Cluster", &["1 zone=north draining", "2 zone=south"], "2"),
+        ("Cluster", &["1 zone=north node=there", "2 zone=south node=here"], "2"),
+        ("Cluster", &["1 zone=north node=there", "2 zone=south node=there"], "1"),
+        ("Cluster", &["1 zone=north", "2 zone=south node=here"], "1"),
+        ("Local", &["1 here zone=south", "2 zone=north"], "1"),
+        ("Local", &["1 here draining", "2"], "1"),
+        ("Local", &["1 here unready", "2 draining"], "Drop"),
+        ("Local", &["1 here unready"], "Refuse"),
+    ];
+    for (policy, endpoints, expected) in cases {
+        let derived = frontends(json!({"internalTrafficPolicy": policy}), endpoints);
+        assert_eq!(show(&derived[0].target), expected, "{policy} {endpoints:?}");
+    }
+}
+
+#[test]
+fn a_local_load_balancer_has_every_kind_of_frontend() {
+    let ingress = json!([{"ip": "192.0.2.1"}, {"ip": "192.0.2.2", "ipMode": "Proxy"}, {"hostname": "lb.example"}]);
+    let spec = json!({
+        "ports": [{"port": 80, "nodePort": 30080}], "externalIPs": ["192.0.2.1", "192.0.2.3", "2001:db8::1"],
+        "externalTrafficPolicy": "Local", "healthCheckNodePort": 30081, "status": {"loadBalancer": {"ingress": ingress}},
+    });
+    let expected = [
+        "NodePort 0.0.0.0:30080/tcp to 2, outside 1",
+        "HealthCheck 0.0.0.0:30081/tcp to Drop",
+        "ClusterIp 10.96.0.1:80/tcp to 2",
+        "LoadBalancer 192.0.2.1:80/tcp to 2, outside 1",
+        "ExternalIp 192.0.2.3:80/tcp to 2, outside 1",
+    ];
+    assert_eq!(lines(&frontends(spec, &["1 here draining", "2"])), expected);
+}
+
+#[test]
+fn source_ranges_guard_only_balancers_and_admit_the_nodes_own_connections() {
+    let sources = |ranges: Value| -> Vec<String> {
+        let status = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
+        let spec = json!({"externalIPs": ["192.0.2.3"], "loadBalancerSourceRanges": ranges, "status": status});
+        frontends(spec, &["1"]).iter().map(|frontend| format!("{:?}", frontend.sources)).collect()
+    };
+    assert_eq!(sources(json!([" 10.0.0.0/8", "::/0"])), ["[]", "[10.0.0.0/8]", "[]"]);
+    assert_eq!(sources(json!(["192.168.0.0/16"]))[1], "[192.0.2.1/32, 192.168.0.0/16]");
+    assert_eq!(sources(json!(["nonsense"])).len(), 2, "the balancer must not be open to all");
+}
+
+#[test]
+fn ports_match_by_name_and_protocol_within_each_slice_and_family() {
+    let ports = json!([{"name": "a", "port": 80}, {"name": "b", "port": 80, "protocol": "UDP"}]);
+    let service = service("s", json!({"clusterIPs": ["10.96.0.1", "fd00::1"], "ports": ports}));
+    let slices = [
+        &slice(json!([{"name": "a", "port": 81}, {"name": "b", "port": 82}]), &["1"]),
+        &slice(json!([{"name": "a", "port": 83}]), &["2"]),
+        &slice(json!([{"name": "b", "port": 84, "protocol": "UDP"}]), &["fd01::1"]),
+    ];
+    let expected = [
+        "ClusterIp 10.96.0.1:80/tcp to 1:81 2:83",
+        "ClusterIp 10.96.0.1:80/udp to Refuse",
+        "ClusterIp [fd00::1]:80/tcp to Refuse",
+        "ClusterIp [fd00::1]:80/udp to [fd01::1]:84",
+    ];
+    assert_eq!(lines(&derive(&service, &slices, &here())), expected);
+}
+
+#[test]
+fn headless_services_and_external_names_are_left_alone() {
+    assert_eq!(reduce("s", json!({"clusterIPs": ["None"]})), None);
+    assert_eq!(reduce("s", json!({"type": "ExternalName"})), None);
+}
+
+#[test]
+fn a_cluster_ip_cannot_be_taken_and_passes_on_when_it_is_freed() {
+    let owner = service("owner", json!({}));
+    let claimant = service("claimant", json!({"clusterIPs": ["10.96.0.2"], "externalIPs": ["10.96.0.1"]}));
+    let mut table = Table::default();
+    for service in [&claimant, &owner] {
+        table.set(&service.identity.name, derive(service, &[], &here()));
+    }
+    let served =
+        |changes: Vec<Change>| -> Vec<_> { changes.into_iter().map(|change| change.new.unwrap().kind).collect() };
+    assert_eq!(served(table.take_changes()), [Kind::ClusterIp; 2]);
+    assert_eq!(table.conflicts().map(|(loser, _)| &loser.service).collect::<Vec<_>>(), [&claimant.identity]);
+    table.set(&claimant.identity.name, derive(&claimant, &[], &here()));
+    assert!(table.take_changes().is_empty());
+    table.set(&owner.identity.name, Vec::new());
+    assert_eq!((served(table.take_changes()), table.conflicts().count()), (vec![Kind::ExternalIp], 0));
+}

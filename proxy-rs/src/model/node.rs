@@ -1,0 +1,37 @@
+//! The proxy's own Node, reduced.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1 as api;
+
+use super::{Family, parse_ip, parse_range};
+
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Node {
+    pub zone: Option<String>,
+    /// The primary address of each family that it has.
+    pub addresses: Vec<IpAddr>,
+    pub pod_ranges: Vec<IpNet>,
+    /// Load balancers should stop sending to it.
+    pub leaving: bool,
+}
+
+impl Node {
+    pub fn reduce(node: api::Node) -> Self {
+        let spec = node.spec.unwrap_or_default();
+        let listed = node.status.and_then(|status| status.addresses).unwrap_or_default();
+        let of_type = |kind| listed.iter().filter(move |address| address.type_ == kind);
+        let ips = of_type("InternalIP").chain(of_type("ExternalIP")).filter_map(|address| parse_ip(&address.address));
+        let tainted = spec.taints.iter().flatten().any(|taint| taint.key == AUTOSCALER_TAINT);
+        Self {
+            zone: node.metadata.labels.and_then(|mut labels| labels.remove(ZONE_LABEL)),
+            addresses: Family::BOTH.iter().filter_map(|family| ips.clone().find(|ip| family.has(*ip))).collect(),
+            pod_ranges: spec.pod_cidrs.iter().flatten().filter_map(|range| parse_range(range)).collect(),
+            leaving: tainted || node.metadata.deletion_timestamp.is_some(),
+        }
+    }
+}
