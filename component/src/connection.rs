@@ -4,8 +4,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use kube::Client;
+use kube::client::ClientBuilder;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use tokio::sync::watch;
+
+use crate::request_metrics::Measured;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
@@ -84,7 +87,9 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
     if let Ok(agent) = format!("{program}/{}", crate::VERSION).parse() {
         config.headers.push((http::header::USER_AGENT, agent));
     }
-    Client::try_from(config).map_err(Error::Client)
+    let host = config.cluster_url.authority().map(ToString::to_string).unwrap_or_default();
+    let measured = tower::layer::layer_fn(|inner| Measured { inner, host: host.clone() });
+    Ok(ClientBuilder::try_from(config).map_err(Error::Client)?.with_layer(&measured).build())
 }
 
 /// Bounds one request, since a connection that was cut off with no reset would hold it for many minutes.

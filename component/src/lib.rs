@@ -7,6 +7,7 @@ pub mod duration;
 pub mod flags;
 pub mod logging;
 pub mod metrics;
+mod request_metrics;
 pub mod service;
 pub mod watch;
 

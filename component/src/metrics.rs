@@ -28,8 +28,12 @@ pub fn register<M: Collector + Clone + 'static>(metric: prometheus::Result<M>) -
 
 /// The handler of `/metrics`.
 pub async fn handler() -> Response {
+    respond(&gather())
+}
+
+pub fn gather() -> Vec<MetricFamily> {
     BUILD_INFO.set(1);
-    respond(&prometheus::gather())
+    prometheus::gather()
 }
 
 pub fn respond(families: &[MetricFamily]) -> Response {

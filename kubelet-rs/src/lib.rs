@@ -10,4 +10,5 @@ mod quantity;
 mod runtime;
 mod server;
 mod sources;
+mod stats;
 mod volumes;

@@ -2,6 +2,7 @@
 
 mod auth;
 mod container_logs;
+mod figures;
 mod health;
 mod listener;
 mod node_logs;
@@ -25,6 +26,7 @@ use crate::file_watch::FileWatcher;
 use crate::identity::{self, ClientAuthorities, ServingCertificate};
 use crate::pod::Registry;
 use crate::runtime::Runtime;
+use crate::stats::Stats;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -43,6 +45,7 @@ pub(crate) struct Node {
     pub(crate) config: Arc<Config>,
     pub(crate) pods: Registry,
     pub(crate) runtime: Runtime,
+    pub(crate) stats: Stats,
     pub(crate) watcher: FileWatcher,
 }
 
@@ -73,7 +76,7 @@ pub(crate) fn spawn(node: Node, connection: &Connection) -> Result<(), Error> {
 }
 
 fn read_only_routes() -> Router<Arc<Node>> {
-    health::routes().route("/pods", get(views::pods)).route("/pods/", get(views::pods))
+    health::routes().merge(figures::routes()).route("/pods", get(views::pods)).route("/pods/", get(views::pods))
 }
 
 fn debugging_routes(config: &Config) -> Router<Arc<Node>> {

@@ -32,6 +32,7 @@ use tokio::sync::watch;
 pub(crate) use self::container::ContainerMounts;
 pub(crate) use self::error::Error;
 pub(crate) use self::figures::{Amounts, Measure, VolumeFigures};
+pub(crate) use self::host::tree::disk_usage;
 pub(crate) use self::kind::refusal;
 use self::persistent::ledger::{Ledger, NOBODY};
 pub(crate) use self::pod_volumes::PodVolumes;

@@ -3,6 +3,7 @@
 //! Such a tree may hold links to anywhere, mounts, and more levels than a path or a stack has room for. So the walk
 //! goes by descriptor, follows no link, enters no mount, and keeps one folder open at a time.
 
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -104,6 +105,23 @@ pub(crate) fn remove(path: &Path) -> Result<(), Error> {
         None => Err(io::Error::other(format!("something is still mounted on {:?}", entry.name))),
     };
     walk(folder, vec![name.to_owned()], unlink).at("remove", path)
+}
+
+/// The bytes on disk and the inodes of a tree. A file with several names counts once.
+pub(crate) fn disk_usage(path: &Path) -> Result<(u64, u64), Error> {
+    let (folder, name) = split(path)?;
+    let (mut bytes, mut inodes, mut linked) = (0, 0, HashSet::new());
+    let count = |entry: Entry| {
+        if let Some((_, stat)) = entry.file
+            && (is_folder(stat) || stat.st_nlink < 2 || linked.insert(stat.st_ino))
+        {
+            bytes += stat.st_blocks.unsigned_abs() * 512;
+            inodes += 1;
+        }
+        Ok(())
+    };
+    walk(open_folder(folder).at("open", folder)?, vec![name.to_owned()], count).at("measure", path)?;
+    Ok((bytes, inodes))
 }
 
 #[cfg(test)]
