@@ -62,7 +62,8 @@ push_program() (
   trap 'rm -rf "$root"' EXIT
   cp -a "$BASE_IMAGES/busybox/." "$root"
   install -D -t "$root/usr/local/bin" "$1"
-  for library in $(ldd "$1" 2>/dev/null | grep -o '/[^ ]*'); do install -D "$library" "$root$library"; done
+  # The shell's list adds the loader, which ldd leaves out for a program that needs nothing else.
+  for library in $(ldd "$1" /bin/sh 2>/dev/null | grep -oP '\s\K/\S+'); do install -D "$library" "$root$library"; done
   push_image "$root" "{\"Entrypoint\": [\"/usr/local/bin/${1##*/}\"]}" "${@:2}"
 )
 

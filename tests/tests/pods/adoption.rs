@@ -11,7 +11,7 @@ fn let_it_look_at(pods: &[&Pod]) {
         let generation =
             pod.patch(&format!("spec: {{activeDeadlineSeconds: {deadline}}}"))["metadata"]["generation"].take();
         pod.until("the edit to be seen", |pod| {
-            pod["status"]["observedGeneration"] == generation || pod.phase() == "Failed"
+            pod["status"]["observedGeneration"] == generation || pod.phase() != "Running"
         });
     }
 }

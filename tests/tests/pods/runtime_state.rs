@@ -53,7 +53,7 @@ fn requests_and_limits_set_the_class_and_the_cgroups() {
     let test = Test::new();
     let cases = [
         ("BestEffort", "kubepods-besteffort-", "{}"),
-        ("Burstable", "kubepods-burstable-", "{requests: {cpu: 50m}, limits: {cpu: 500m, memory: 64Mi}}"),
+        ("Burstable", "kubepods-burstable-", "{requests: {cpu: 50m, memory: 1Mi}, limits: {cpu: 500m, memory: 64Mi}}"),
         ("Guaranteed", "kubepods-", "{limits: {cpu: 100m, memory: 64Mi}}"),
     ];
     let pods = cases.map(|(class, _, resources)| {

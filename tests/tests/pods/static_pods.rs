@@ -133,9 +133,12 @@ fn static_pods_start_restart_and_stop_with_no_api_server() {
     node.write(&path, manifest(&test, "lonely", notes.spec(sick)));
     eventually("a restart by the probe", || notes.read().len() >= 2);
     node.write(&path, manifest(&test, "lonely", notes.spec("containers: [{idle: note well}]")));
-    eventually("the edit", || notes.read().contains(&"well".into()));
-    assert_eq!(running_containers(&node, &test.namespace).len(), 1);
+    upstream_kubelet_fails("it stops no pod until it has heard from the API server", || {
+        within(seconds(30), "the edit", || notes.read().contains(&"well".into()));
+        assert_eq!(running_containers(&node, &test.namespace).len(), 1);
+    });
 
     node.sh(&format!("iptables -D {rule}"));
-    assert_eq!(mirror(&test, &node, "lonely").until_ready().restarts("main"), 0);
+    let edited = |pod: &Value| pod["spec"]["containers"][0]["livenessProbe"].is_null() && pod.is("Ready");
+    assert_eq!(mirror(&test, &node, "lonely").until("a mirror of the edit", edited).restarts("main"), 0);
 }
