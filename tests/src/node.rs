@@ -101,6 +101,11 @@ impl Node {
         run(self.command().args(["sh", "-ec", script, path]), content.as_ref()).ok();
     }
 
+    /// Where this process finds a file of the node. Links in it must be relative.
+    pub fn path(&self, path: &str) -> String {
+        format!("/proc/{}/root{path}", lab::state(&format!("{}/pid", self.name)).trim())
+    }
+
     pub fn exists(&self, path: &str) -> bool {
         run(self.command().args(["test", "-e", path]), b"").success
     }

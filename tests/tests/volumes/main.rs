@@ -1,0 +1,13 @@
+//! Volumes of every kind, and what must hold for them through failures.
+
+mod claims;
+mod configuration;
+mod csi;
+mod disks;
+mod driver;
+mod mounts;
+mod plugins;
+mod postgres;
+mod safety;
+mod scratch;
+mod support;

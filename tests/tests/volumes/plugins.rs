@@ -1,0 +1,46 @@
+//! Plugins that come and go.
+
+use blackbox::{Test, Throwaway, Value, View, eventually, json};
+
+use crate::driver::{Driver, STAGES};
+use crate::support::{first_node, kill_kubelet, mounting, remove};
+
+#[test]
+fn the_cluster_learns_of_a_driver_and_forgets_it() {
+    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let driver = Driver::declare(&test, &node, "");
+    node.write(&format!("{}/topology", driver.folder), "r7");
+    driver.start(&[]);
+    let (id, label) = (format!("id-of-{}", driver.name), format!("{}/rack", driver.name));
+    let entry = json!({"name": driver.name, "nodeID": id, "topologyKeys": [label], "allocatable": {"count": 7}});
+    assert_eq!(driver.entry(), entry);
+    assert_eq!(driver.next_call("NotifyRegistrationStatus", 0), json!({"pluginRegistered": true}));
+    let ids = |node: &Value| node["metadata"]["annotations"]["csi.volume.kubernetes.io/nodeid"].clone();
+    assert_eq!(node.get()["metadata"]["labels"][&label], "r7");
+    assert_eq!(ids(&node.get()), json!({&driver.name: id}).to_string());
+    assert_eq!(test.get("CSINode", &node.name)["metadata"]["ownerReferences"][0]["uid"], node.get().uid());
+
+    kill_kubelet(&node);
+    driver.next_call("NotifyRegistrationStatus", 1);
+    assert_eq!(driver.entry(), entry);
+
+    driver.stop();
+    eventually("the driver to leave the CSINode", || driver.entry().is_null());
+    node.until("no driver in the annotation", |node| ids(node).is_null());
+}
+
+#[test]
+fn a_driver_may_come_late_and_restart() {
+    let (test, node) = (Test::new(), first_node());
+    let driver = Driver::declare(&test, &node, "");
+    let pod = test.pod("a", mounting(driver.claim("data", "", ""), ""));
+    pod.until_event("FailedMount", &driver.name);
+    driver.start(&[STAGES]);
+    pod.sh("echo kept >/v/file");
+
+    driver.stop();
+    assert_eq!(pod.sh("cat /v/file"), "kept");
+    driver.start(&[STAGES]);
+    remove(&pod);
+    assert_eq!(driver.calls("NodeUnpublishVolume").len(), 1);
+}

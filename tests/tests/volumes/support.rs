@@ -1,0 +1,124 @@
+use std::fmt::Display;
+use std::sync::Once;
+
+use blackbox::{Node, Pod, Test, Value, View, eventually, json, lab, yaml};
+
+pub const PODS: &str = "/var/lib/kubelet/pods";
+
+/// A short pod spec with the volume `v` added. Containers that do not say otherwise mount it at `/v`.
+pub fn mounting(volume: impl Display, spec: impl Display) -> Value {
+    let mut spec = merged(json!({"containers": [{}], "volumes": []}), spec);
+    let volume = merged(json!({"name": "v"}), volume);
+    spec["volumes"] = [&[volume], spec["volumes"].items()].concat().into();
+    for container in spec["containers"].as_array_mut().into_iter().flatten() {
+        if container["volumeMounts"].is_null() && container["volumeDevices"].is_null() {
+            container["volumeMounts"] = json!([{"name": "v", "mountPath": "/v"}]);
+        }
+    }
+    spec
+}
+
+/// `defaults`, with the top-level fields of some YAML put over it.
+pub fn merged(mut defaults: Value, fields: impl Display) -> Value {
+    let fields = fields.to_string();
+    if !fields.is_empty() {
+        for (key, value) in yaml(&fields).as_object().expect("a map") {
+            defaults[key] = value.clone();
+        }
+    }
+    defaults
+}
+
+/// Makes a PersistentVolume and a claim that is bound to it, both called [`volume_name`]. Returns a pod's volume.
+pub fn claim(test: &Test, name: &str, spec: impl Display) -> Value {
+    let (name, size) = (volume_name(test, name), json!({"storage": "1Gi"}));
+    let spec = merged(json!({"accessModes": ["ReadWriteOnce"], "capacity": size, "storageClassName": ""}), spec);
+    let mut wanted = json!({"volumeName": name, "resources": {"requests": size}});
+    for field in ["accessModes", "storageClassName", "volumeMode"].into_iter().filter(|field| !spec[field].is_null()) {
+        wanted[field] = spec[field].clone();
+    }
+    test.apply(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}));
+    test.apply(
+        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": wanted}),
+    );
+    test.until("PersistentVolumeClaim", &name, "bound", |claim| claim.phase() == "Bound");
+    json!({"persistentVolumeClaim": {"claimName": name}})
+}
+
+pub fn volume_name(test: &Test, name: &str) -> String {
+    format!("{}-{name}", test.namespace)
+}
+
+/// The spec of a local PersistentVolume.
+pub fn local(node: &str, path: &str) -> Value {
+    let rule = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [node]});
+    json!({"local": {"path": path}, "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}}})
+}
+
+pub fn host_path(path: &str) -> Value {
+    json!({"hostPath": {"path": path}})
+}
+
+/// A new folder on the node.
+pub fn host_folder(node: &Node, test: &Test) -> String {
+    let folder = format!("/var/tmp/{}", test.namespace);
+    node.sh(&format!("mkdir -p {folder}"));
+    folder
+}
+
+pub fn first_node() -> Node {
+    Node::named("node1")
+}
+
+/// Creates or updates a ConfigMap or a Secret.
+pub fn put(test: &Test, kind: &str, name: &str, fields: impl Display) {
+    test.apply(merged(json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}}), fields));
+}
+
+pub fn pod_folder(pod: &Pod) -> String {
+    format!("{PODS}/{}", pod.get().uid())
+}
+
+/// The node's mounts whose line holds this text.
+pub fn mounts_with(node: &Node, text: &str) -> Vec<String> {
+    node.sh("cat /proc/self/mounts").lines().filter(|line| line.contains(text)).map(Into::into).collect()
+}
+
+/// Deletes a pod, and waits until the node has nothing left of it.
+pub fn remove(pod: &Pod) {
+    let (node, folder) = (pod.node(), pod_folder(pod));
+    pod.delete();
+    pod.until_gone();
+    eventually("the pod's folder to go", || !node.exists(&folder));
+}
+
+/// The ConfigMap or pod has changed. Upstream looks at volumes only once a minute, or when the pod changes.
+pub fn nudge_upstream(pod: &Pod) {
+    if lab::kubelet() == lab::Daemon::Upstream {
+        pod.patch(&json!({"metadata": {"annotations": {"nudge": fastrand::u64(..).to_string()}}}).to_string());
+    }
+}
+
+pub fn until_output(pod: &Pod, script: &str, expected: &str) {
+    eventually(&format!("`{script}` to print {expected:?}"), || {
+        nudge_upstream(pod);
+        pod.try_sh("main", script).stdout.trim_end() == expected
+    });
+}
+
+/// Waits until the container cannot be made, for this reason.
+pub fn until_refused(pod: &Pod, text: &str) {
+    pod.until(&format!("a waiting container that says {text:?}"), |pod| {
+        pod.container("main")["state"]["waiting"]["message"].text().contains(text)
+    });
+}
+
+/// systemd starts it again.
+pub fn kill_kubelet(node: &Node) {
+    node.sh("systemctl kill --signal KILL --kill-whom main kubelet");
+}
+
+pub fn push_images() {
+    static PUSHED: Once = Once::new();
+    PUSHED.call_once(|| drop(lab::script(&["push-storage"]).ok()));
+}
