@@ -9,7 +9,7 @@ TESTS ?=
 # Runs a command with a fresh lab of the given name, and takes the lab down however the command ends.
 with_lab = export LAB_NAME=$${LAB_NAME:-$(1)}; trap '$(LAB) down' EXIT; trap 'exit 130' INT TERM HUP; $(LAB) up && $(2)
 
-.PHONY: build demo test lint startup-time
+.PHONY: build demo test test-vm lint startup-time
 .NOTPARALLEL:
 
 build:
@@ -20,8 +20,13 @@ demo: build
 	tests/lab/demo
 
 test: build
+	$(LAB) setup-storage
 	cargo test --locked --no-run $(TESTS)
 	$(call with_lab,test,cargo test --locked --no-fail-fast $(TESTS))
+
+test-vm: build
+	$(LAB) setup-vm
+	$(call with_lab,test-vm,cargo test --locked --test machine)
 
 lint:
 	tests/lab/prerequisites lint

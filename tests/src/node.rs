@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::fs::File;
 use std::net::IpAddr;
 use std::ops::Deref;
+use std::path::Path;
 use std::process::Command;
 use std::thread;
 
@@ -72,6 +73,11 @@ impl Node {
 
     /// A command that runs, as root on the node, the program given in its arguments.
     pub fn command(&self) -> Command {
+        if Path::new(lab::setting("STATE")).join(&self.name).join("key").exists() {
+            let mut over_ssh = lab::command();
+            over_ssh.args(["node", &self.name]);
+            return over_ssh;
+        }
         let mut command = Command::new("nsenter");
         command.args(["--all", "--root", "--wd", "--target", lab::state(&format!("{}/pid", self.name)).trim()]);
         command.env_clear().env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin").env("HOME", "/root");
@@ -158,6 +164,12 @@ impl Throwaway {
     #[track_caller]
     pub fn boot() -> Self {
         Self(Node::named(&lab::script(&["boot"]).ok()))
+    }
+
+    /// As [`Self::boot`], but a virtual machine with a kernel of its own. It needs `lab setup-vm`.
+    #[track_caller]
+    pub fn boot_machine() -> Self {
+        Self(Node::named(&lab::script(&["boot-vm"]).ok()))
     }
 
     /// Adds flags to the kubelet's next start.

@@ -8,6 +8,10 @@ pod_cidr6() { echo "fd00:244:0:${1#node}::/64"; }
 
 # on_node NODE COMMAND...
 on_node() {
+  if [[ -e $STATE/$1/key ]]; then
+    on_machine "$@"
+    return
+  fi
   [[ -s $STATE/$1/pid ]] || die "no node named '$1' is running"
   nsenter --all --root --wd --target "$(<"$STATE/$1/pid")" \
     env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin HOME=/root "${@:2}"
@@ -75,7 +79,7 @@ write_node_files() {
   ln -s /usr/lib/systemd/system/kubelet.service "$files/etc/systemd/system/multi-user.target.wants/"
   # These units would change the host's kernel, or serve nothing on a node.
   for unit in systemd-{sysctl,binfmt,modules-load,firstboot,pstore}.service proc-sys-fs-binfmt_misc.automount \
-    {docker-registry,etcd,nftables}.service getty.target {apt-daily,apt-daily-upgrade,dpkg-db-backup,fstrim}.timer; do
+    {docker-registry,e2scrub_reap,etcd,nftables}.service getty.target {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim}.timer; do
     ln -s /dev/null "$files/etc/systemd/system/$unit"
   done
   : >"$files/etc/machine-id"
@@ -89,11 +93,11 @@ write_node_files() {
   render hosts.toml "REGISTRY=$PRIVATE_REGISTRY" >"$files/etc/containerd/certs.d/$PRIVATE_REGISTRY/hosts.toml"
 }
 
-# boot_node NODE: starts systemd and containerd, and installs the lab's kubelet, which waits for kubeadm.
+# boot_node NODE [container|vm]: starts systemd and containerd, and installs the lab's kubelet, which waits for kubeadm.
 boot_node() {
   connect_node "$1"
   write_node_files "$1"
-  setsid --fork nsenter --net="/run/netns/$HUB.$1" "$LAB/boot-container" "$1" </dev/null >"$STATE/$1/console.log" 2>&1
+  setsid --fork nsenter --net="/run/netns/$HUB.$1" "$LAB/boot-${2:-container}" "$1" </dev/null >"$STATE/$1/console.log" 2>&1
   (await on_node "$1" systemctl is-active containerd) || die "$1 did not boot: $(<"$STATE/$1/console.log")"
   install_kubelet "$1" "$(<"$STATE/kubelet")"
 }

@@ -1,0 +1,36 @@
+# shellcheck shell=bash
+# A node that is a virtual machine, for what the host's kernel may lack: NFS, huge pages, cgroup v2, a reboot.
+
+MACHINE_ROOTFS=$ROOTFS-machine-1
+
+build_machine_rootfs() {
+  say "adding a kernel to the nodes' root filesystem (about three minutes)"
+  cp -a "$ROOTFS" "$1"
+  printf '#!/bin/sh\nexit 101\n' | install -m755 /dev/stdin "$1/usr/sbin/policy-rc.d" # so that no service starts
+  mkdir -p "$1/etc/initramfs-tools/conf.d"
+  echo MODULES=list >"$1/etc/initramfs-tools/conf.d/lab"
+  # shellcheck disable=SC2016  # the inner shell expands these
+  quietly unshare --mount sh -ec 'mount -t proc proc "$0/proc"; mount --rbind /dev "$0/dev"
+    for file in hosts resolv.conf; do touch "$0/etc/$file"; mount --bind "/etc/$file" "$0/etc/$file"; done
+    exec chroot "$0" sh -ec "$1"' "$1" 'export DEBIAN_FRONTEND=noninteractive
+    apt-get update
+    apt-get install -y --no-install-recommends initramfs-tools udev openssh-server nfs-kernel-server
+    printf "%s\n" virtio_pci virtio_blk ext4 >>/etc/initramfs-tools/modules
+    apt-get install -y --no-install-recommends linux-image-amd64
+    apt-get clean
+    systemctl enable systemd-networkd'
+}
+
+set_up_machine() {
+  set_up
+  install_packages e2fsprogs openssh-client qemu-system-x86
+  once "$MACHINE_ROOTFS" build_machine_rootfs
+}
+
+# on_machine NODE COMMAND...: one connection is kept open, since each new one costs seconds under emulation.
+on_machine() {
+  local command=("${@:2}")
+  hub ssh -q -F none -i "$STATE/$1/key" -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o BatchMode=yes \
+    -o ConnectTimeout=60 -o ServerAliveInterval=20 -o ControlMaster=auto -o "ControlPath=$STATE/$1/ssh" \
+    -o ControlPersist=60 "root@$(node_ip "$1")" "${command[@]@Q}"
+}
