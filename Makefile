@@ -9,7 +9,7 @@ TESTS ?=
 # Runs a command with a fresh lab of the given name, and takes the lab down however the command ends.
 with_lab = export LAB_NAME=$${LAB_NAME:-$(1)}; trap '$(LAB) down' EXIT; trap 'exit 130' INT TERM HUP; $(LAB) up && $(2)
 
-.PHONY: build demo test test-vm lint startup-time
+.PHONY: build demo test test-vm lint conformance startup-time
 .NOTPARALLEL:
 
 build:
@@ -37,6 +37,12 @@ lint:
 	for chart in $$(find . -name target -prune -o -name Chart.yaml -printf '%h\n'); do \
 	  tests/lab/prerequisites run helm lint --strict $$chart || exit; \
 	done
+
+# FOCUS and SKIP are regular expressions on the tests' names. See docs/conformance.md.
+conformance: build
+	$(LAB) setup
+	tests/conformance/run --build
+	$(call with_lab,conformance,tests/conformance/run)
 
 startup-time: build
 	$(call with_lab,startup-time,$${CARGO_TARGET_DIR:-target}/debug/startup-time)

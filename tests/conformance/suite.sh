@@ -1,8 +1,7 @@
-#!/usr/bin/env bash
-# Builds Kubernetes' end-to-end suite from Debian 12's source package (v1.20), and the programs that its images hold.
-# Usage: build FOLDER    Leaves FOLDER/bin and FOLDER/image. What is already there is kept.
-set -euo pipefail
-suite=${1:?usage: build FOLDER}
+# shellcheck shell=bash
+# Kubernetes' end-to-end suite, built from Debian 12's source package (v1.20), and stand-ins for its images.
+
+suite=$CACHE/e2e-1.20
 source=$suite/go/src/k8s.io/kubernetes
 
 fetch_source() {
@@ -34,9 +33,8 @@ compile() (
 
 # One root filesystem stands in for all of the suite's images that are not busybox.
 make_image() {
-  local root=$suite/image.partial
-  rm -rf "$root"
-  debootstrap --variant=minbase --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
+  local root=$suite/image
+  unshare --mount debootstrap --variant=minbase --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
     --include=bind9-dnsutils,curl,netcat-openbsd,iproute2,procps,busybox,nginx-light \
     bookworm "$root" http://deb.debian.org/debian >"$suite/debootstrap.log"
   rm -rf "$root"/var/{cache/apt,lib/apt} "$root"/usr/share/{doc,locale,man}
@@ -49,22 +47,29 @@ make_image() {
   cp "$suite"/bin/{agnhost,localhost.*} "$root/"
   ln -s agnhost "$root/agnhost-2"
   install -m6755 "$suite/bin/nonewprivs" "$root/usr/local/bin/nnp"
-  mv "$root" "$suite/image"
 }
 
-if [[ ! -x $suite/bin/e2e.test ]]; then
-  command -v micromamba >/dev/null || {
-    echo "Building the suite needs micromamba, for Go 1.17. Install it, or set E2E_TEST to a suite of your own." >&2
-    exit 1
-  }
-  echo "Fetching Kubernetes 1.20's source and Go 1.17"
+build_suite() {
+  command -v micromamba >/dev/null ||
+    die "building the suite needs micromamba, for Go 1.17: install it, or set E2E_TEST to a suite of your own"
+  say "building Kubernetes' end-to-end suite (about six minutes)"
   fetch_source
-  micromamba create -qy -p "$suite/toolchain" -c conda-forge go-nocgo=1.17 >/dev/null
-  echo "Compiling the end-to-end suite; this takes some minutes"
+  quietly micromamba create -y -p "$suite/toolchain" -c conda-forge go-nocgo=1.17
   compile
   rm -rf "$suite"/{go,toolchain,lists,sources.list,kubernetes_*}
-fi
-if [[ ! -d $suite/image ]]; then
-  echo "Making the suite's stand-in image"
   make_image
-fi
+}
+
+push_stand_ins() {
+  local web
+  push_image "$BASE_IMAGES/pause" '{"Entrypoint": ["/pause"]}' pause:3.2
+  push_image "$BASE_IMAGES/busybox" '{"Cmd": ["sh"]}' library/busybox:1.29
+  push_image "$BASE_IMAGES/busybox" '{"User": "1234", "Cmd": ["sh"]}' kubernetes-e2e-test-images/nonroot:1.0
+  push_image "$suite/image" '{"Entrypoint": ["/agnhost"], "Cmd": ["pause"]}' e2e-test-images/agnhost:2.21
+  push_image "$suite/image" '{"Cmd": ["nnp"]}' kubernetes-e2e-test-images/nonewprivs:1.0
+  push_image "$suite/image" '{"Cmd": ["bash"]}' kubernetes-e2e-test-images/jessie-dnsutils:1.0
+  # Tests of rolling updates need these to be different images.
+  for web in library/nginx:1.1{4,5}-alpine library/httpd:2.4.3{8,9}-alpine kubernetes-e2e-test-images/nautilus:1.0; do
+    push_image "$suite/image" "{\"Cmd\": [\"nginx\", \"-g\", \"daemon off;\"], \"Labels\": {\"name\": \"$web\"}}" "$web"
+  done
+}
