@@ -84,6 +84,13 @@ build_base_images() {
   printf 'root:x:0:\nnogroup:x:65534:\n' >"$1/busybox/etc/group"
 }
 
+# Unpacked and not installed, which would start it as a service.
+fetch_prometheus() (
+  mkdir -p "$1" && cd "$1" || exit
+  apt-get download prometheus &>/dev/null || { quietly apt-get update && quietly apt-get download prometheus; }
+  dpkg-deb --extract prometheus_*.deb .
+)
+
 set_up() {
   need_root
   install_packages busybox-static ca-certificates curl debian-archive-keyring debootstrap gcc iproute2 jq libc6-dev \
@@ -92,6 +99,7 @@ set_up() {
   once "$TOOLS" fetch_tools
   once "$ROOTFS" build_rootfs
   once "$BASE_IMAGES" build_base_images
+  once "$PROMETHEUS" fetch_prometheus
 }
 
 check_kernel() {

@@ -11,6 +11,7 @@ CACHE=${LAB_CACHE:-/var/cache/kubelet-rs/lab}
 TOOLS=$CACHE/tools-$KUBERNETES
 ROOTFS=$CACHE/rootfs-$(cksum <"$LAB/node-packages.txt" | cut -d' ' -f1)
 BASE_IMAGES=$CACHE/images-1
+PROMETHEUS=$CACHE/prometheus
 
 NAME=${LAB_NAME:-default}
 STATE=/var/tmp/kubelet-rs/$NAME

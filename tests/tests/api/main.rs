@@ -1,0 +1,10 @@
+//! The kubelet's own API, its configuration and its certificates.
+
+mod access;
+mod certificates;
+mod figures;
+mod logs;
+mod prometheus;
+mod settings;
+mod streams;
+mod support;

@@ -1,0 +1,93 @@
+//! A real Prometheus scrapes a node as kube-prometheus would.
+
+use std::process::{Command, Stdio};
+
+use blackbox::{Node, Test, Value, View, json, lab, wait_for};
+
+use crate::support::{Background, Caller, file_with, token_for};
+
+const ADDRESS: &str = "127.0.0.1:19090";
+const ENDPOINTS: [&str; 5] = ["/metrics", "/metrics/cadvisor", "/metrics/probes", "/metrics/resource", "/metrics/slis"];
+
+/// The series of the manual's list that a healthy node with one pod has, with the labels that the mixin selects by.
+const SERIES: &str = r#"
+    kubernetes_build_info{git_version!=""} process_resident_memory_bytes process_cpu_seconds_total go_goroutines
+    kubelet_node_name{node="node1"} kubelet_running_pods kubelet_running_containers{container_state="running"}
+    kubelet_runtime_operations_total{operation_type!=""} kubelet_runtime_operations_duration_seconds_bucket
+    kubelet_pod_start_duration_seconds_bucket kubelet_pod_worker_duration_seconds_bucket{operation_type!=""}
+    kubelet_cgroup_manager_duration_seconds_bucket{operation_type!=""}
+    kubelet_pleg_relist_duration_seconds_bucket kubelet_pleg_relist_interval_seconds_bucket
+    volume_manager_total_volumes{state="actual_state_of_world"} volume_manager_total_volumes{state="desired_state_of_world"}
+    storage_operation_duration_seconds_bucket{operation_name!="",volume_plugin!=""}
+    kubelet_volume_stats_available_bytes{persistentvolumeclaim="claim"} kubelet_volume_stats_capacity_bytes
+    kubelet_volume_stats_used_bytes kubelet_volume_stats_inodes kubelet_volume_stats_inodes_free
+    kubelet_volume_stats_inodes_used
+    kubelet_certificate_manager_client_ttl_seconds kubelet_certificate_manager_client_expiration_renew_errors
+    rest_client_requests_total{code="200"} rest_client_request_duration_seconds_bucket{verb="GET"}
+    prober_probe_total{OURS,probe_type="Readiness",result="successful"} kubernetes_healthcheck{name="ping"}
+    node_cpu_usage_seconds_total node_memory_working_set_bytes pod_memory_working_set_bytes{OURS} machine_memory_bytes
+    container_cpu_usage_seconds_total{OURS,image!=""} container_memory_working_set_bytes{OURS,image!=""}
+    container_cpu_cfs_periods_total{OURS,container="main"} container_cpu_cfs_throttled_periods_total{OURS}
+    container_memory_rss{OURS} container_memory_cache{OURS} container_memory_swap{OURS}
+    container_network_receive_bytes_total{OURS} container_network_transmit_bytes_total{OURS}
+    container_network_receive_packets_total{OURS} container_network_transmit_packets_total{OURS}
+    container_network_receive_packets_dropped_total{OURS} container_network_transmit_packets_dropped_total{OURS}"#;
+
+fn query(expression: &str) -> Vec<Value> {
+    let asking = Caller::anonymous().with(&["--data-urlencode", &format!("query={expression}")]);
+    let reply = asking.fetch("POST", &format!("http://{ADDRESS}/api/v1/query"));
+    serde_json::from_str::<Value>(&reply.body).unwrap_or_default()["data"]["result"].items().to_vec()
+}
+
+fn start_pod_with_a_claim(test: &Test) {
+    test.apply(
+        "
+        apiVersion: v1
+        kind: PersistentVolume
+        metadata: {name: $NAMESPACE}
+        spec:
+          accessModes: [ReadWriteOnce]
+          capacity: {storage: 1Gi}
+          local: {path: /var/tmp}
+          claimRef: {name: claim, namespace: $NAMESPACE}
+          nodeAffinity:
+            required: {nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: Exists}]}]}
+        ---
+        apiVersion: v1
+        kind: PersistentVolumeClaim
+        metadata: {name: claim}
+        spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}, volumeName: $NAMESPACE}",
+    );
+    let spec = "
+        volumes: [{name: data, persistentVolumeClaim: {claimName: claim}}]
+        containers:
+        - resources: {limits: {cpu: 500m}}
+          volumeMounts: [{name: data, mountPath: /data}]
+          readinessProbe: {exec: {command: ['true']}, timeoutSeconds: 20}";
+    test.pod("a", spec).until_ready();
+}
+
+#[test]
+fn it_scrapes_every_endpoint_with_a_token_and_finds_the_mixins_series() {
+    let test = Test::new();
+    start_pod_with_a_claim(&test);
+    let token = token_for(&test, "get", "metrics");
+    let job = |path| {
+        json!({
+            "job_name": path, "metrics_path": path, "scheme": "https", "authorization": {"credentials": token},
+            "tls_config": {"insecure_skip_verify": true},
+            "static_configs": [{"targets": [format!("{}:10250", Node::named("node1").ip())]}],
+        })
+    };
+    let config = json!({"global": {"scrape_interval": "5s"}, "scrape_configs": ENDPOINTS.map(job)});
+    let (config, data) = (file_with(&config.to_string()), tempfile::tempdir().unwrap());
+    let mut prometheus = Command::new(format!("{}/usr/bin/prometheus", lab::setting("PROMETHEUS")));
+    prometheus.arg("--config.file").arg(config.path()).arg("--storage.tsdb.path").arg(data.path());
+    let _prometheus = Background::start(prometheus.args(["--web.listen-address", ADDRESS]).stderr(Stdio::null()));
+
+    wait_for("every endpoint to be up", || (query("up == 1").len() == ENDPOINTS.len()).then_some(()));
+    let ours = format!("namespace={:?}", test.namespace);
+    for series in SERIES.replace("OURS", &ours).split_whitespace() {
+        wait_for(series, || query(series).pop());
+    }
+}

@@ -1,0 +1,149 @@
+//! Calling a kubelet directly.
+
+use std::process::{Child, Command};
+use std::time::{Duration, SystemTime};
+
+use blackbox::{Node, Test, Value, json, lab, run, wait_for};
+use rcgen::{CertificateParams, DistinguishedName, DnType, DnValue, Issuer, KeyPair};
+use tempfile::NamedTempFile;
+
+/// Credentials, as arguments for curl.
+#[derive(Clone, Default)]
+pub struct Caller(Vec<String>);
+
+#[derive(Debug)]
+pub struct Reply {
+    /// Zero if there was no answer.
+    pub status: u16,
+    pub body: String,
+}
+
+impl Caller {
+    pub fn anonymous() -> Self {
+        Self::default()
+    }
+
+    /// With the certificate that the API server shows.
+    pub fn admin() -> Self {
+        let file = |extension| format!("{}/pki/apiserver-kubelet-client.{extension}", lab::setting("STATE"));
+        Self::anonymous().with(&["--cert", &file("crt"), "--key", &file("key")])
+    }
+
+    pub fn with_token(token: &str) -> Self {
+        Self::anonymous().with(&["--oauth2-bearer", token])
+    }
+
+    pub fn with(&self, arguments: &[&str]) -> Self {
+        Self(self.0.iter().cloned().chain(arguments.iter().map(ToString::to_string)).collect())
+    }
+
+    pub fn call(&self, node: &Node, method: &str, path: &str) -> Reply {
+        self.fetch(method, &format!("https://{}:10250{path}", node.ip()))
+    }
+
+    pub fn fetch(&self, method: &str, url: &str) -> Reply {
+        lab::enter();
+        let mut curl = Command::new("curl");
+        curl.args(["-sk", "--noproxy", "*", "--path-as-is", "-m", "60", "-w", "\n%{http_code}", "-X", method, url]);
+        let output = run(curl.args(&self.0), b"").stdout;
+        let (body, status) = output.rsplit_once('\n').expect("curl's status line");
+        Reply { status: status.parse().expect("a status"), body: body.to_owned() }
+    }
+}
+
+/// The body of a successful reply to the administrator.
+#[track_caller]
+pub fn get(node: &Node, path: &str) -> String {
+    let answered = || Some(Caller::admin().call(node, "GET", path)).filter(|reply| reply.status != 0);
+    let reply = wait_for("the kubelet to listen", answered);
+    assert_eq!(reply.status, 200, "{path}: {}", reply.body);
+    reply.body
+}
+
+#[track_caller]
+pub fn get_json(node: &Node, path: &str) -> Value {
+    serde_json::from_str(&get(node, path)).expect("JSON")
+}
+
+/// The token of a new service account that may do `verb` to one subresource of nodes.
+pub fn token_for(test: &Test, verb: &str, subresource: &str) -> String {
+    let name = format!("{}-{verb}-{subresource}", test.namespace);
+    let (rbac, metadata) = ("rbac.authorization.k8s.io", json!({"name": name}));
+    let rules = json!([{"apiGroups": [""], "resources": [format!("nodes/{subresource}")], "verbs": [verb]}]);
+    test.apply(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}));
+    test.apply(
+        json!({"apiVersion": format!("{rbac}/v1"), "kind": "ClusterRole", "metadata": metadata, "rules": rules}),
+    );
+    test.apply(json!({
+        "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRoleBinding", "metadata": metadata,
+        "roleRef": {"apiGroup": rbac, "kind": "ClusterRole", "name": name},
+        "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": test.namespace}],
+    }));
+    // A kubelet would keep a refusal that it got before the API server had seen the binding.
+    let account = format!("--as=system:serviceaccount:{}:{name}", test.namespace);
+    let question = ["auth", "can-i", verb, "nodes", "--subresource", subresource, &account];
+    blackbox::eventually("the role to take effect", || test.kubectl(&question).success);
+    test.kubectl(&["create", "token", &name]).ok()
+}
+
+/// A certificate to be made. Its life is in seconds from now.
+pub struct Certificate<'a> {
+    pub user: &'a str,
+    pub group: &'a str,
+    pub life: std::ops::Range<i64>,
+}
+
+impl Certificate<'_> {
+    /// The certificate and its key, signed by the cluster's authority.
+    pub fn issued(&self) -> String {
+        let file = format!("{}/pki/ca.key", lab::setting("STATE"));
+        let key = run(Command::new("openssl").args(["pkey", "-in", &file]), b"").ok();
+        self.signed_with(KeyPair::from_pem(&key).expect("the authority's key"))
+    }
+
+    /// The same, signed by another authority of the same name.
+    pub fn foreign(&self) -> String {
+        self.signed_with(KeyPair::generate().expect("a key"))
+    }
+
+    fn signed_with(&self, authority_key: KeyPair) -> String {
+        let mut authority = CertificateParams::default();
+        let name = DnValue::PrintableString("kubernetes".try_into().expect("a printable name"));
+        authority.distinguished_name.push(DnType::CommonName, name);
+        let now = SystemTime::UNIX_EPOCH.elapsed().expect("a clock").as_secs();
+        let time = |offset| rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(now.saturating_add_signed(offset));
+        let mut subject = CertificateParams::default();
+        (subject.not_before, subject.not_after) = (time(self.life.start), time(self.life.end));
+        subject.distinguished_name = DistinguishedName::new();
+        subject.distinguished_name.push(DnType::OrganizationName, self.group);
+        subject.distinguished_name.push(DnType::CommonName, self.user);
+        let key = KeyPair::generate().expect("a key");
+        subject.signed_by(&key, &Issuer::new(authority, authority_key)).expect("a certificate").pem()
+            + &key.serialize_pem()
+    }
+}
+
+pub fn file_with(content: &str) -> NamedTempFile {
+    let file = NamedTempFile::new().expect("a temporary file");
+    std::fs::write(&file, content).expect("room for it");
+    file
+}
+
+/// A program that is ended with the test.
+pub struct Background(pub Child);
+
+impl Background {
+    pub fn start(command: &mut Command) -> Self {
+        Self(command.spawn().expect("a program"))
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).ok();
+    }
+}
+
+pub fn kubelet_pid(node: &Node) -> String {
+    node.sh("systemctl show --value --property MainPID kubelet")
+}
