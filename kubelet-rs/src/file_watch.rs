@@ -9,8 +9,11 @@ use futures::StreamExt;
 use inotify::{EventMask, EventStream, Inotify, WatchDescriptor, WatchMask, Watches};
 use tokio::sync::Notify;
 
-const CHANGES: WatchMask =
-    WatchMask::MODIFY.union(WatchMask::CLOSE_WRITE).union(WatchMask::CREATE).union(WatchMask::MOVE);
+const CHANGES: WatchMask = WatchMask::MODIFY
+    .union(WatchMask::CLOSE_WRITE)
+    .union(WatchMask::CREATE)
+    .union(WatchMask::DELETE)
+    .union(WatchMask::MOVE);
 
 #[derive(Clone)]
 pub(crate) struct FileWatcher(Arc<Mutex<Subscribers>>);

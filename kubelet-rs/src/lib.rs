@@ -1,14 +1,19 @@
 //! A Kubernetes node agent that replaces the kubelet. `ARCHITECTURE.md` says how its parts fit.
-#![allow(dead_code, unused_imports, reason = "the parts are not wired together yet")]
 
+mod admission;
 mod config;
+mod daemon;
 mod file_watch;
 mod identity;
 mod node;
 mod pod;
+mod probes;
 mod quantity;
+mod resources;
 mod runtime;
 mod server;
 mod sources;
 mod stats;
 mod volumes;
+
+pub use daemon::run;

@@ -35,6 +35,11 @@ impl PodFolder {
         self.0.join("containers").join(name)
     }
 
+    /// Ours alone: what the manifest was when a static pod's UID was taken over from upstream.
+    pub(crate) fn manifest_digest_file(&self) -> PathBuf {
+        self.0.join("manifest-digest")
+    }
+
     pub(crate) fn user_namespace_file(&self) -> PathBuf {
         self.0.join("userns")
     }
@@ -50,6 +55,11 @@ impl LogFolder {
 
     pub(crate) fn path(&self) -> &Path {
         &self.0
+    }
+
+    /// The UID in the name of such a folder.
+    pub(crate) fn uid_of(folder: &Path) -> Option<&str> {
+        folder.file_name()?.to_str()?.splitn(3, '_').nth(2)
     }
 
     /// The log of one run of a container, relative to this folder.

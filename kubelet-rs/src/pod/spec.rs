@@ -2,9 +2,10 @@
 
 use std::sync::LazyLock;
 
-use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodSpec, PodStatus};
+use k8s_openapi::api::core::v1::{Container, ContainerStatus, EphemeralContainer, Pod, PodSpec, PodStatus};
 
-pub(crate) const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
+pub(crate) use crate::runtime::labels::CONFIG_SOURCE;
+
 pub(crate) const CONFIG_SEEN: &str = "kubernetes.io/config.seen";
 pub(crate) const CONFIG_HASH: &str = "kubernetes.io/config.hash";
 pub(crate) const CONFIG_MIRROR: &str = "kubernetes.io/config.mirror";
@@ -32,6 +33,11 @@ pub(crate) trait PodExt {
     /// `NAMESPACE/NAME`.
     fn full_name(&self) -> String {
         format!("{}/{}", self.pod_namespace(), self.pod_name())
+    }
+
+    /// `NAME_NAMESPACE(UID)`, as upstream's messages have it.
+    fn log_name(&self) -> String {
+        format!("{}_{}({})", self.pod_name(), self.pod_namespace(), self.pod_uid())
     }
 
     fn pod_spec(&self) -> &PodSpec {
@@ -93,4 +99,85 @@ pub(crate) fn container_statuses(status: &PodStatus) -> impl Iterator<Item = &Co
 /// Whether an init container goes on running beside the regular ones.
 pub(crate) fn is_sidecar(init_container: &Container) -> bool {
     init_container.restart_policy.as_deref() == Some("Always")
+}
+
+/// An ephemeral container is an ordinary one with a target, which [`target_of`] gives.
+pub(crate) fn plain_container(container: &EphemeralContainer) -> Container {
+    let EphemeralContainer {
+        args,
+        command,
+        env,
+        env_from,
+        image,
+        image_pull_policy,
+        lifecycle,
+        liveness_probe,
+        name,
+        ports,
+        readiness_probe,
+        resize_policy,
+        resources,
+        restart_policy,
+        restart_policy_rules,
+        security_context,
+        startup_probe,
+        stdin,
+        stdin_once,
+        termination_message_path,
+        termination_message_policy,
+        tty,
+        volume_devices,
+        volume_mounts,
+        working_dir,
+        target_container_name: _,
+    } = container.clone();
+    Container {
+        args,
+        command,
+        env,
+        env_from,
+        image,
+        image_pull_policy,
+        lifecycle,
+        liveness_probe,
+        name,
+        ports,
+        readiness_probe,
+        resize_policy,
+        resources,
+        restart_policy,
+        restart_policy_rules,
+        security_context,
+        startup_probe,
+        stdin,
+        stdin_once,
+        termination_message_path,
+        termination_message_policy,
+        tty,
+        volume_devices,
+        volume_mounts,
+        working_dir,
+    }
+}
+
+pub(crate) fn target_of<'a>(pod: &'a Pod, container: &str) -> Option<&'a str> {
+    let mut ephemeral = pod.pod_spec().ephemeral_containers.iter().flatten();
+    ephemeral
+        .find(|candidate| candidate.name == container)?
+        .target_container_name
+        .as_deref()
+        .filter(|name| !name.is_empty())
+}
+
+/// A sysctl may be spelt with slashes, in which case its dots are part of a name, such as an interface's.
+pub(crate) fn dotted_sysctl(name: &str) -> String {
+    let swap = |c| match c {
+        '/' => '.',
+        '.' => '/',
+        other => other,
+    };
+    match name.chars().find(|c| matches!(c, '.' | '/')) {
+        Some('/') => name.chars().map(swap).collect(),
+        _ => name.to_owned(),
+    }
 }

@@ -8,6 +8,7 @@ use component::metrics::register;
 use hyper_util::rt::TokioIo;
 use prometheus::{HistogramVec, IntCounterVec, histogram_opts, opts};
 use tokio::net::UnixStream;
+use tokio_util::task::TaskTracker;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
@@ -59,6 +60,7 @@ pub(crate) struct Runtime {
     containers: Channel,
     images: Channel,
     timeout: Duration,
+    changes_under_way: TaskTracker,
 }
 
 impl Runtime {
@@ -67,7 +69,7 @@ impl Runtime {
         let open = |endpoint: &str| unix_channel(Path::new(endpoint.strip_prefix("unix://").unwrap_or(endpoint)));
         let containers = open(endpoint);
         let images = if image_endpoint.is_empty() { containers.clone() } else { open(image_endpoint) };
-        Self { containers, images, timeout }
+        Self { containers, images, timeout, changes_under_way: TaskTracker::new() }
     }
 
     pub(crate) fn containers(&self) -> RuntimeServiceClient<Channel> {
@@ -86,6 +88,20 @@ impl Runtime {
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T, Error> {
         self.call_within(self.timeout, operation, call).await
+    }
+
+    /// For the calls that make a sandbox or a container. The runtime fails such a thing if its caller goes away.
+    pub(crate) async fn uninterrupted<T>(&self, calls: impl Future<Output = T>) -> T {
+        if self.changes_under_way.is_closed() {
+            std::future::pending::<()>().await;
+        }
+        self.changes_under_way.track_future(calls).await
+    }
+
+    /// Before the daemon exits: waits for the [`Self::uninterrupted`] calls under way, and lets no more begin.
+    pub(crate) async fn settle(&self) {
+        self.changes_under_way.close();
+        self.changes_under_way.wait().await;
     }
 
     /// For a call that is expected to take `expected`, such as a stop with a grace period.

@@ -5,6 +5,8 @@ pub(crate) const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
 pub(crate) const POD_UID: &str = "io.kubernetes.pod.uid";
 pub(crate) const CONTAINER_NAME: &str = "io.kubernetes.container.name";
 
+pub(crate) const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
+
 pub(crate) const HASH: &str = "io.kubernetes.container.hash";
 pub(crate) const RESTART_COUNT: &str = "io.kubernetes.container.restartCount";
 pub(crate) const TERMINATION_MESSAGE_PATH: &str = "io.kubernetes.container.terminationMessagePath";
@@ -12,6 +14,8 @@ pub(crate) const TERMINATION_MESSAGE_POLICY: &str = "io.kubernetes.container.ter
 pub(crate) const PRE_STOP_HANDLER: &str = "io.kubernetes.container.preStopHandler";
 pub(crate) const PORTS: &str = "io.kubernetes.container.ports";
 pub(crate) const TERMINATION_GRACE_PERIOD: &str = "io.kubernetes.pod.terminationGracePeriod";
+/// Ours alone: the pause that follows this run if it ends early.
+pub(crate) const BACK_OFF_SECONDS: &str = "kubelet-rs.backOffSeconds";
 
 /// Upstream's digest of what makes a container need a restart: its name and image, as Go prints their JSON.
 pub(crate) fn container_hash(name: &str, image: &str) -> String {

@@ -1,11 +1,17 @@
 //! The container runtime, through CRI.
 
+mod calls;
 mod client;
+mod images;
 pub(crate) mod labels;
 pub(crate) mod logs;
 mod observed;
 mod termination;
+pub(crate) mod translate;
+mod watcher;
 
 pub(crate) use client::{Error, Runtime, unix_channel};
+pub(crate) use images::{Images, Keyring, Reference};
 pub(crate) use k8s_cri::v1 as cri;
 pub(crate) use observed::{Instance, Observed, Sandbox};
+pub(crate) use watcher::{Inventory, News, Resident, watch};

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
@@ -26,6 +27,7 @@ pub(crate) struct Sandbox {
     pub(crate) ready: bool,
     pub(crate) created_at: Timestamp,
     pub(crate) ips: Vec<IpAddr>,
+    pub(crate) handler: String,
 }
 
 /// One run of a container.
@@ -47,6 +49,7 @@ pub(crate) struct Instance {
     /// The runtime's message, and the container's own termination message.
     pub(crate) message: String,
     pub(crate) log_path: String,
+    pub(crate) termination_log: Option<PathBuf>,
     pub(crate) user: Option<cri::LinuxContainerUser>,
     pub(crate) annotations: HashMap<String, String>,
 }
@@ -127,6 +130,7 @@ impl Runtime {
                 ready,
                 created_at: timestamp(status.created_at),
                 ips: ips.filter_map(|ip| ip.parse().ok()).collect(),
+                handler: status.runtime_handler,
             }
         }))
     }
@@ -144,6 +148,7 @@ impl Runtime {
         let annotation = |key| status.annotations.get(key).cloned().unwrap_or_default();
         Ok(Some(Arc::new(Instance {
             sandbox_id: listed.pod_sandbox_id.clone(),
+            termination_log: super::termination::file(&status),
             name: status.labels.get(labels::CONTAINER_NAME).cloned().unwrap_or_default(),
             state: status.state(),
             restart_count: annotation(labels::RESTART_COUNT).parse().unwrap_or(0),

@@ -1,6 +1,7 @@
 //! What a container said as it ended.
 
 use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
 
 use super::cri::{ContainerState, ContainerStatus};
 use super::labels;
@@ -16,21 +17,30 @@ pub(super) async fn message(status: &ContainerStatus) -> String {
     if status.state() != ContainerState::ContainerExited {
         return status.message.clone();
     }
-    let path = status.annotations.get(labels::TERMINATION_MESSAGE_PATH);
-    let file = status.mounts.iter().find(|mount| Some(&mount.container_path) == path).map(|m| m.host_path.clone());
+    let file = file(status);
     let policy = status.annotations.get(labels::TERMINATION_MESSAGE_POLICY);
     let falls_back = policy.is_some_and(|policy| policy == "FallbackToLogsOnError") && status.exit_code != 0;
     let log = falls_back.then(|| status.log_path.clone());
     let read = move || {
-        let written = file.and_then(|file| tail(&file, LONGEST_MESSAGE).ok()).filter(|text| !text.is_empty());
-        written.or_else(|| Some(last_lines(&tail(&log?, LOG_WINDOW).ok()?)))
+        let written = file.and_then(|file| tail(file, LONGEST_MESSAGE).ok()).filter(|text| !text.is_empty());
+        written.or_else(|| Some(last_lines(&tail(log?, LOG_WINDOW).ok()?)))
     };
     let own = tokio::task::spawn_blocking(read).await.ok().flatten().unwrap_or_default();
     let separator = if own.is_empty() || status.message.is_empty() { "" } else { ": " };
     [&status.message, separator, &own].concat()
 }
 
-fn tail(path: &str, limit: u64) -> io::Result<String> {
+/// The host's side of the container's termination log. A volume may be mounted at the same path, and is passed over.
+pub(super) fn file(status: &ContainerStatus) -> Option<PathBuf> {
+    let inside = status.annotations.get(labels::TERMINATION_MESSAGE_PATH)?;
+    let own =
+        format!("{}/containers/{}", status.labels.get(labels::POD_UID)?, status.labels.get(labels::CONTAINER_NAME)?);
+    let files =
+        status.mounts.iter().filter(|mount| mount.container_path == *inside).map(|mount| Path::new(&mount.host_path));
+    files.rev().find(|file| file.parent().is_some_and(|folder| folder.ends_with(&own))).map(Path::to_owned)
+}
+
+fn tail(path: impl AsRef<Path>, limit: u64) -> io::Result<String> {
     let mut file = std::fs::File::open(path)?;
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(limit)))?;
     let mut bytes = Vec::new();

@@ -1,3 +1,30 @@
 //! Which pods should run, and the API objects that they name.
 
+pub(crate) mod api;
+pub(crate) mod mirror;
 pub(crate) mod objects;
+pub(crate) mod services;
+pub(crate) mod static_pods;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::pod::spec::{CONFIG_SEEN, CONFIG_SOURCE};
+
+/// The pods of one source.
+#[derive(Clone, PartialEq)]
+pub(crate) struct PodSet {
+    /// By UID.
+    pub(crate) pods: BTreeMap<String, Arc<Pod>>,
+    /// A pod that is not in the set is known to be gone only then.
+    pub(crate) is_complete: bool,
+}
+
+/// The annotations that upstream puts on its own copy of a pod, and so on its sandbox.
+fn mark_source(pod: &mut Pod, source: &str, first_seen: Option<&str>) {
+    let seen = first_seen.map_or_else(|| format!("{:.9}", jiff::Timestamp::now()), str::to_owned);
+    let annotations = pod.metadata.annotations.get_or_insert_default();
+    annotations.extend([(CONFIG_SOURCE.to_owned(), source.to_owned()), (CONFIG_SEEN.to_owned(), seen)]);
+}

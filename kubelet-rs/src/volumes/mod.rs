@@ -74,7 +74,7 @@ impl Volumes {
 
     /// Mounts the pod's volumes or adopts them, and keeps them current.
     /// A pod in a user namespace needs nothing more, since the runtime maps the ids of its mounts.
-    pub(crate) fn set_up(&self, pod: watch::Receiver<Arc<Pod>>, _host_user: Option<u32>) -> PodVolumes {
+    pub(crate) fn set_up(&self, pod: watch::Receiver<Arc<Pod>>) -> PodVolumes {
         PodVolumes::start(self, pod)
     }
 

@@ -1,0 +1,113 @@
+//! Whether a new pod may run here. This is the only writer of what is allocated.
+
+mod fit;
+mod placement;
+mod support;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use self::fit::Claim;
+pub(crate) use self::support::unsupported;
+use crate::config::Config;
+use crate::node::{Facts, Machine};
+use crate::pod::PodExt;
+use crate::pod::demand::{self, Amounts, Qos};
+
+/// The scheduler may have seen a change to the Node a moment before we do.
+const SECOND_THOUGHTS: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Rejection {
+    pub(crate) reason: String,
+    pub(crate) message: String,
+}
+
+pub(crate) enum Decision {
+    Admit,
+    Reject(Rejection),
+    /// Ask again when anything changes, or at this time.
+    Wait(Option<Instant>),
+}
+
+pub(crate) struct Admission {
+    config: Arc<Config>,
+    machine: Arc<Machine>,
+    is_standalone: bool,
+    /// By UID.
+    claims: HashMap<String, Claim>,
+    doubted_since: HashMap<String, Instant>,
+    burstable_millicores: watch::Sender<i64>,
+}
+
+fn reject(reason: &str, message: impl Into<String>) -> Result<(), Rejection> {
+    Err(Rejection { reason: reason.to_owned(), message: message.into() })
+}
+
+impl Admission {
+    pub(crate) fn new(config: Arc<Config>, machine: Arc<Machine>, is_standalone: bool) -> Self {
+        let (claims, doubted_since) = Default::default();
+        Self { config, machine, is_standalone, claims, doubted_since, burstable_millicores: watch::Sender::new(-1) }
+    }
+
+    pub(crate) fn burstable_millicores(&self) -> watch::Receiver<i64> {
+        self.burstable_millicores.subscribe()
+    }
+
+    /// `room_is_coming` says that a pod is stopping which the scheduler already counts as gone.
+    pub(crate) fn consider(&mut self, pod: &Pod, node: Option<&Node>, facts: &Facts, room_is_coming: bool) -> Decision {
+        if let Err(rejection) = support::check(pod, &self.config, &self.machine, facts) {
+            return Decision::Reject(rejection);
+        }
+        // Static pods never wait for the API server, and go by the node as it would register.
+        let own = crate::node::initial_object(&self.config);
+        let Some(node) = node.or((pod.is_static() || self.is_standalone).then_some(&own)) else {
+            return Decision::Wait(None);
+        };
+        let outcome = match fit::check(&Claim::of(pod), self.claims.values(), &self.allocatable(node)) {
+            Err(_) if room_is_coming => return Decision::Wait(None),
+            outcome => outcome.and_then(|()| placement::check(pod, node)),
+        };
+        let Err(rejection) = outcome else {
+            self.readmit(pod);
+            return Decision::Admit;
+        };
+        let until = *self.doubted_since.entry(pod.pod_uid().to_owned()).or_insert_with(Instant::now) + SECOND_THOUGHTS;
+        if Instant::now() < until { Decision::Wait(Some(until)) } else { Decision::Reject(rejection) }
+    }
+
+    /// Counts a pod that was admitted before, whatever has changed since.
+    pub(crate) fn readmit(&mut self, pod: &Pod) {
+        if !pod.has_finished() {
+            self.claims.insert(pod.pod_uid().to_owned(), Claim::of(pod));
+            self.claims_changed();
+        }
+    }
+
+    pub(crate) fn release(&mut self, uid: &str) {
+        self.claims.remove(uid);
+        self.claims_changed();
+    }
+
+    pub(crate) fn forget_all_but(&mut self, is_wanted: impl Fn(&str) -> bool) {
+        self.doubted_since.retain(|uid, _| is_wanted(uid));
+    }
+
+    /// Our own figures, and the extended resources that others have put in the Node.
+    fn allocatable(&self, node: &Node) -> Amounts {
+        let mut allocatable = demand::amounts(node.status.as_ref().and_then(|status| status.allocatable.as_ref()));
+        allocatable.extend(self.machine.allocatable.clone());
+        allocatable
+    }
+
+    fn claims_changed(&self) {
+        let burstable = self.claims.values().filter(|claim| claim.qos == Qos::Burstable);
+        let total = burstable.filter_map(|claim| claim.requests.get("cpu").copied()).fold(0, i64::saturating_add);
+        self.burstable_millicores.send_if_modified(|known| std::mem::replace(known, total) != total);
+    }
+}

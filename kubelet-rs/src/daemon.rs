@@ -1,0 +1,166 @@
+//! Starts the parts and connects them. Nothing is decided here.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use component::Connection;
+use component::service::{self, Watchdog};
+use tokio::sync::watch;
+
+use crate::admission::Admission;
+use crate::config::Config;
+use crate::file_watch::FileWatcher;
+use crate::node::events::Recorder;
+use crate::node::{self, Machine};
+use crate::pod::{self, Registry, Supervisor};
+use crate::resources::cgroups::Cgroups;
+use crate::resources::pressure;
+use crate::runtime::{self, Images, Runtime};
+use crate::sources::objects::Objects;
+use crate::sources::services::Services;
+use crate::stats::Stats;
+use crate::volumes::{self, Volumes};
+use crate::{identity, server, sources};
+
+/// How long a stop waits for containers that are just being started.
+const SETTLING: Duration = Duration::from_secs(5);
+
+/// Runs the kubelet with the process's arguments, until it is told to stop. Pods keep running then.
+pub fn run() -> Result<()> {
+    let config = Arc::new(crate::config::load()?);
+    config.start_logging();
+    let _lock = config.lock_file.as_deref().map(node::host::lock).transpose()?;
+    let machine = Arc::new(node::host::prepare(&config)?);
+    tracing::info!(version = component::VERSION, node = config.node_name, "kubelet-rs is starting");
+    let threads = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let outcome = threads.block_on(serve(config, machine));
+    // A mount that hangs must not hold up the exit.
+    threads.shutdown_background();
+    outcome
+}
+
+async fn serve(config: Arc<Config>, machine: Arc<Machine>) -> Result<()> {
+    let runtime = Runtime::new(
+        &config.container_runtime_endpoint,
+        &config.image_service_endpoint,
+        config.runtime_request_timeout,
+    );
+    let images = Images::new(runtime.clone(), &config)?;
+    let files = FileWatcher::start().context("cannot watch files")?;
+    let connection = identity::connect(&config, &files)?;
+    server::spawn_healthz(&config)?;
+    service::notify_ready();
+
+    let work = async {
+        let mut watchdog = Watchdog::from_environment();
+        let supervisor = tokio::select! {
+            supervisor = Box::pin(assemble(config, machine, runtime.clone(), images, files, connection)) => supervisor?,
+            () = async { loop { watchdog.feed().await } } => unreachable!("the loop never ends"),
+        };
+        supervisor.run(watchdog).await;
+        Ok(())
+    };
+    let stop = async {
+        service::stop_requested().await?;
+        tokio::time::timeout(SETTLING, runtime.settle()).await.ok();
+        Ok(())
+    };
+    tokio::select! {
+        outcome = work => outcome,
+        outcome = stop => outcome,
+    }
+}
+
+/// Waits for the runtime, but never for the API server.
+async fn assemble(
+    config: Arc<Config>,
+    machine: Arc<Machine>,
+    runtime: Runtime,
+    images: Images,
+    files: FileWatcher,
+    connection: Connection,
+) -> Result<Supervisor> {
+    let node_object = node::watch_object(connection.clone(), &config.node_name);
+    let api_pods = sources::api::watch_pods(connection.clone(), &config.node_name);
+    let services = Services::watch(connection.clone());
+    let ips = node::addresses::find(&config).await?;
+    let facts = node::watch_facts(config.clone(), runtime.clone(), ips, node_object.clone()).await;
+    let driver = node::cgroup_driver(&runtime, config.cgroup_driver).await;
+    let cgroups = Cgroups::create_tiers(config.clone(), machine.clone(), driver).await?;
+    let (inventory, runtime_news) = runtime::watch(runtime.clone()).await;
+    let static_pods = sources::static_pods::watch_pods(config.clone(), &files, inventory.clone());
+
+    let recorder = Recorder::spawn(connection.clone(), &config.node_name, config.event_record_qps);
+    let objects = Objects::new(connection.clone());
+    let volumes = Volumes::new(volumes::Context {
+        root_dir: config.root_dir.clone(),
+        node_name: config.node_name.clone(),
+        connection: connection.clone(),
+        objects: objects.clone(),
+        recorder: recorder.clone(),
+        allocatable: machine.allocatable_quantities(),
+    });
+    let admission = Admission::new(config.clone(), machine.clone(), connection.is_standalone());
+    let registry = Registry::default();
+    let context = pod::Context {
+        config,
+        machine,
+        facts,
+        connection,
+        objects,
+        services,
+        recorder,
+        registry,
+        runtime,
+        images,
+        volumes,
+        cgroups,
+    };
+
+    spawn_node_duties(&context, &node_object);
+    spawn_server(&context, files)?;
+    tokio::spawn(context.cgroups.clone().follow_burstable_requests(admission.burstable_millicores()));
+    let originals = watch::Sender::default();
+    tokio::spawn(sources::mirror::keep(
+        context.connection.clone(),
+        originals.subscribe(),
+        api_pods.clone(),
+        node_object.clone(),
+    ));
+    let inputs = pod::Inputs { api_pods, static_pods, node: node_object, inventory, runtime_news };
+    Ok(Supervisor::new(Arc::new(context), inputs, admission, originals))
+}
+
+fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<()> {
+    let (config, pods, runtime) = (context.config.clone(), context.registry.clone(), context.runtime.clone());
+    tokio::spawn(runtime::logs::rotate_logs(config.clone(), runtime.clone(), pods.clone()));
+    let stats = Stats::new(
+        config.clone(),
+        pods.clone(),
+        runtime.clone(),
+        context.volumes.clone(),
+        context.cgroups.all_pods_path(),
+    );
+    Ok(server::spawn(server::Node { config, pods, runtime, stats, watcher }, &context.connection)?)
+}
+
+fn spawn_node_duties(context: &pod::Context, object: &watch::Receiver<Option<Arc<k8s_openapi::api::core::v1::Node>>>) {
+    let pod::Context { config, machine, connection, .. } = context;
+    let reporter = node::Reporter {
+        config: config.clone(),
+        machine: machine.clone(),
+        connection: connection.clone(),
+        recorder: context.recorder.clone(),
+        runtime: context.runtime.clone(),
+        volumes: context.volumes.clone(),
+        facts: context.facts.clone(),
+        pressure: pressure::watch_pressure(config.clone(), machine.clone()),
+        object: object.clone(),
+    };
+    tokio::spawn(reporter.run());
+    tokio::spawn(node::keep_lease(connection.clone(), object.clone(), config.node_lease_duration_seconds));
+    if config.make_iptables_util_chains {
+        tokio::spawn(node::iptables::keep_chains());
+    }
+}

@@ -1,0 +1,107 @@
+//! Creates the Node object, or finds the one that is there, and watches it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use component::connection::{bounded, status_code};
+use component::watch::Event;
+use component::{Backoff, Causes, Connection};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::{Node, NodeSpec, NodeStatus, Taint};
+use kube::api::{Api, ObjectMeta, Patch, PatchParams, PostParams};
+use serde_json::json;
+use tokio::sync::watch;
+
+use super::machine::architecture;
+use crate::config::Config;
+
+/// None while there is no such object, or it has not been read yet.
+pub(crate) fn watch_object(connection: Connection, name: &str) -> watch::Receiver<Option<Arc<Node>>> {
+    let (sender, receiver) = watch::channel(None);
+    let selection = component::watch::Config::default().fields(&format!("metadata.name={name}"));
+    let mut events = component::watch::all::<Node>(connection, selection);
+    tokio::spawn(async move {
+        let mut listed = None;
+        let reduced = |node: Node| {
+            Some(Arc::new(Node { metadata: ObjectMeta { managed_fields: None, ..node.metadata }, ..node }))
+        };
+        while let Some(event) = events.next().await {
+            match event {
+                Event::Init => listed = None,
+                Event::InitApply(node) => listed = reduced(node),
+                Event::InitDone => drop(sender.send_replace(listed.take())),
+                Event::Apply(node) => drop(sender.send_replace(reduced(node))),
+                Event::Delete(_) => drop(sender.send_replace(None)),
+            }
+        }
+    });
+    receiver
+}
+
+/// The node as it registers, without a status.
+pub(crate) fn initial_object(config: &Config) -> Node {
+    let mut labels = config.node_labels.clone();
+    for (key, value) in standard_labels(config) {
+        labels.entry(key).or_insert(value);
+    }
+    let mut taints = config.register_with_taints.clone();
+    if config.external_cloud_provider {
+        let key = "node.cloudprovider.kubernetes.io/uninitialized".to_owned();
+        taints.push(Taint { key, value: Some("true".to_owned()), effect: "NoSchedule".to_owned(), time_added: None });
+    }
+    Node {
+        metadata: ObjectMeta {
+            name: Some(config.node_name.clone()),
+            labels: Some(labels),
+            annotations: Some(annotations(config).collect()),
+            ..Default::default()
+        },
+        spec: Some(NodeSpec { taints: Some(taints), provider_id: config.provider_id.clone(), ..Default::default() }),
+        status: None,
+    }
+}
+
+pub(super) async fn register(connection: &Connection, config: &Config, status: impl Fn() -> NodeStatus) {
+    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(7));
+    let mut last_error = String::new();
+    loop {
+        let api = Api::<Node>::all(connection.client().await);
+        let Err(error) = create_or_update(&api, config, status()).await else { break };
+        let error = Causes(&error).to_string();
+        if error != last_error {
+            tracing::warn!(error, "cannot register the node; retrying");
+            last_error = error;
+        }
+        backoff.wait().await;
+    }
+    tracing::info!(node = config.node_name, "registered the node");
+}
+
+/// Labels and taints from flags apply to a new Node only, as upstream has it: an operator may have changed them since.
+async fn create_or_update(api: &Api<Node>, config: &Config, status: NodeStatus) -> kube::Result<()> {
+    let node = Node { status: Some(status), ..initial_object(config) };
+    match bounded(api.create(&PostParams::default(), &node)).await {
+        Err(error) if status_code(&error) == Some(409) => {}
+        outcome => return outcome.map(drop),
+    }
+    let given = |(key, value): (String, String)| (key.clone(), json!(config.node_labels.get(&key).unwrap_or(&value)));
+    let labels: serde_json::Map<_, _> = standard_labels(config).map(given).collect();
+    let patch = json!({"metadata": {"labels": labels, "annotations": node.metadata.annotations}});
+    bounded(api.patch(&config.node_name, &PatchParams::default(), &Patch::Strategic(patch))).await.map(drop)
+}
+
+fn standard_labels(config: &Config) -> impl Iterator<Item = (String, String)> {
+    let platform = ["kubernetes.io", "beta.kubernetes.io"].into_iter().flat_map(|prefix| {
+        [("os", "linux"), ("arch", architecture())].map(|(name, value)| (format!("{prefix}/{name}"), value.to_owned()))
+    });
+    platform.chain([("kubernetes.io/hostname".to_owned(), config.node_name.clone())])
+}
+
+fn annotations(config: &Config) -> impl Iterator<Item = (String, String)> {
+    let given: Vec<_> = config.node_ips.iter().filter(|ip| !ip.is_unspecified()).map(ToString::to_string).collect();
+    let for_cloud = (config.external_cloud_provider && !given.is_empty())
+        .then(|| ("alpha.kubernetes.io/provided-node-ip".to_owned(), given.join(",")));
+    for_cloud
+        .into_iter()
+        .chain([("volumes.kubernetes.io/controller-managed-attach-detach".to_owned(), "true".to_owned())])
+}

@@ -1,0 +1,129 @@
+//! Registers the node, and posts its status: at once when it changes, and otherwise now and then.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use component::connection::bounded;
+use component::{Backoff, Causes, Connection};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Node, NodeStatus};
+use kube::api::{Api, Patch, PatchParams};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::events::{Recorder, Severity};
+use super::status::{self, Known};
+use super::{Facts, Machine, registration};
+use crate::config::Config;
+use crate::resources::pressure::Pressure;
+use crate::runtime::{Runtime, cri};
+use crate::volumes::Volumes;
+
+const IMAGES_PERIOD: Duration = Duration::from_secs(30);
+
+pub(crate) struct Reporter {
+    pub(crate) config: Arc<Config>,
+    pub(crate) machine: Arc<Machine>,
+    pub(crate) connection: Connection,
+    pub(crate) recorder: Recorder,
+    pub(crate) runtime: Runtime,
+    pub(crate) volumes: Volumes,
+    pub(crate) facts: watch::Receiver<Arc<Facts>>,
+    pub(crate) pressure: watch::Receiver<Pressure>,
+    pub(crate) object: watch::Receiver<Option<Arc<Node>>>,
+}
+
+impl Reporter {
+    pub(crate) async fn run(mut self) {
+        let mut images = watch_images(self.runtime.clone()).await;
+        let mut in_use = self.volumes.in_use();
+        self.recorder.node(Severity::Normal, "Starting", "Starting kubelet.");
+        if self.config.register_node {
+            let first = || status::with_times(self.status(&images.borrow(), None), None, Timestamp::now());
+            registration::register(&self.connection, &self.config, first).await;
+        }
+        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(7));
+        let (mut posted, mut due) = (None, Instant::now());
+        loop {
+            // As upstream, a Node that was deleted is not made again before a restart.
+            let Ok(Some(node)) = self.object.wait_for(Option::is_some).await.map(|node| node.clone()) else { return };
+            let wanted =
+                (self.status(&images.borrow_and_update(), Some(&node)), self.facts.borrow().runtime.reconnections);
+            let is_contradicted =
+                wanted.0.conditions.iter().flatten().any(|own| status::published_condition(Some(&node), own).is_none());
+            if posted.as_ref() != Some(&wanted) || is_contradicted || due <= Instant::now() {
+                if let Err(error) = self.post(&wanted.0, &node).await {
+                    tracing::warn!(error = %Causes(&error), "cannot post the node's status");
+                    backoff.wait().await;
+                    continue;
+                }
+                self.tell_of_changes(posted.as_ref().map(|(status, _)| status), &wanted.0);
+                backoff.reset();
+                (posted, due) = (Some(wanted), Instant::now() + self.config.node_status_report_frequency);
+            }
+            tokio::select! {
+                () = tokio::time::sleep_until(due) => {}
+                // k3s waits for a newer heartbeat after it has replaced the certificates.
+                () = self.connection.replaced() => due = Instant::now(),
+                Ok(()) = self.object.changed() => {}
+                Ok(()) = self.facts.changed() => {}
+                Ok(()) = self.pressure.changed() => {}
+                Ok(()) = in_use.changed() => {}
+                Ok(()) = images.changed() => {}
+            }
+        }
+    }
+
+    fn status(&self, images: &[cri::Image], published: Option<&Node>) -> NodeStatus {
+        status::status(&Known {
+            config: &self.config,
+            machine: &self.machine,
+            facts: &self.facts.borrow(),
+            pressure: *self.pressure.borrow(),
+            images,
+            volumes_in_use: &self.volumes.in_use().borrow(),
+            published,
+        })
+    }
+
+    async fn post(&self, wanted: &NodeStatus, published: &Node) -> kube::Result<()> {
+        let patch =
+            Patch::Strategic(status::patch(&status::with_times(wanted.clone(), Some(published), Timestamp::now())));
+        let api = Api::<Node>::all(self.connection.client().await);
+        bounded(api.patch_status(&self.config.node_name, &PatchParams::default(), &patch)).await.map(drop)
+    }
+
+    fn tell_of_changes(&self, before: Option<&NodeStatus>, now: &NodeStatus) {
+        let before = before.and_then(|status| status.conditions.as_deref()).unwrap_or_default();
+        for condition in
+            now.conditions.iter().flatten().filter(|new| !before.iter().any(|old| old.reason == new.reason))
+        {
+            let reason = condition.reason.as_deref().unwrap_or_default().replace("Kubelet", "Node");
+            if condition.type_ == "Ready" {
+                tracing::info!(detail = condition.message, "the node's status is {reason}");
+            }
+            self.recorder.node(
+                Severity::Normal,
+                &reason,
+                format!("Node {} status is now: {reason}", self.config.node_name),
+            );
+        }
+    }
+}
+
+/// In a task of its own, so that a runtime that hangs cannot hold up the status that says so.
+async fn watch_images(runtime: Runtime) -> watch::Receiver<Vec<cri::Image>> {
+    let (sender, mut receiver) = watch::channel(Vec::new());
+    tokio::spawn(async move {
+        loop {
+            if let Ok(listed) =
+                runtime.call("list_images", runtime.images().list_images(cri::ListImagesRequest::default())).await
+            {
+                sender.send_replace(listed.images);
+            }
+            tokio::time::sleep(IMAGES_PERIOD).await;
+        }
+    });
+    tokio::time::timeout(Duration::from_secs(1), receiver.changed()).await.ok();
+    receiver
+}

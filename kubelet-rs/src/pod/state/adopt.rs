@@ -1,0 +1,90 @@
+//! Takes over what an earlier daemon, ours or upstream's, had published of a pod.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, PodStatus};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::{PodState, Slot, Verdict};
+use crate::pod::spec::container_statuses;
+use crate::probes::Health;
+use crate::runtime::{Instance, Observed, cri};
+
+impl PodState {
+    /// The runtime does not record probe results, times of conditions, or runs that were removed from it.
+    pub(in crate::pod) fn adopt(&mut self, published: &PodStatus, now: Timestamp) {
+        for status in container_statuses(published) {
+            if let Some(slot) = self.slots.iter_mut().find(|slot| slot.spec.name == status.name) {
+                adopt_container(slot, status, &self.observed, now);
+            }
+        }
+        if let Some(Time(start)) = published.start_time {
+            self.accepted_at = start;
+        }
+        self.status = published.clone();
+    }
+}
+
+fn adopt_container(slot: &mut Slot, status: &ContainerStatus, observed: &Observed, now: Timestamp) {
+    let count = u32::try_from(status.restart_count).unwrap_or(0);
+    let current = published_run(slot, status, status.state.as_ref(), count, observed);
+    let last_count = count.saturating_sub(u32::from(current.is_some()));
+    let last = published_run(slot, status, status.last_state.as_ref(), last_count, observed);
+    let known = [slot.latest.clone(), slot.previous.clone(), current.clone(), last.clone()];
+    slot.merge_runs(observed, known.into_iter().flatten(), now);
+
+    let Some(latest) = slot.latest.clone() else { return };
+    let is_latest = |run: &Option<Arc<Instance>>| run.as_ref().is_some_and(|run| run.id == latest.id);
+    let was_running = is_latest(&current) && current.as_ref().is_some_and(|run| run.is_running());
+    if was_running && slot.health.is_none() {
+        slot.health = Some(Health { started: status.started == Some(true), ready: status.ready });
+    }
+    let awaited_restart = current.is_none() && is_latest(&last) && latest.reason != "ContainerStatusUnknown";
+    if latest.has_exited() && (awaited_restart || (was_running && latest.hash != slot.hash)) {
+        slot.verdict =
+            Some(Verdict { id: latest.id.clone(), message: String::new(), grace_seconds: None, restart: true });
+    }
+}
+
+fn published_run(
+    slot: &Slot,
+    status: &ContainerStatus,
+    state: Option<&ContainerState>,
+    restart_count: u32,
+    observed: &Observed,
+) -> Option<Arc<Instance>> {
+    let time = |time: &Option<Time>| time.as_ref().map(|time| time.0).unwrap_or_default();
+    let bare_id = |id: &Option<String>| Some(id.as_deref()?.split_once("://")?.1.to_owned());
+    let run = match (&state?.running, &state?.terminated) {
+        (Some(running), _) => Instance {
+            id: bare_id(&status.container_id)?,
+            state: cri::ContainerState::ContainerRunning,
+            started_at: time(&running.started_at),
+            ..Instance::default()
+        },
+        (_, Some(ended)) => Instance {
+            id: bare_id(&ended.container_id)?,
+            state: cri::ContainerState::ContainerExited,
+            started_at: time(&ended.started_at),
+            finished_at: time(&ended.finished_at),
+            exit_code: ended.exit_code,
+            reason: ended.reason.clone().unwrap_or_default(),
+            message: ended.message.clone().unwrap_or_default(),
+            ..Instance::default()
+        },
+        (None, None) => return None,
+    };
+    let sandbox =
+        observed.sandboxes.iter().find(|sandbox| sandbox.created_at.as_second() <= run.started_at.as_second());
+    Some(Arc::new(Instance {
+        sandbox_id: sandbox.map(|sandbox| sandbox.id.clone()).unwrap_or_default(),
+        name: status.name.clone(),
+        hash: slot.hash.clone(),
+        image: status.image.clone(),
+        image_ref: status.image_id.clone(),
+        created_at: run.started_at,
+        restart_count,
+        ..run
+    }))
+}

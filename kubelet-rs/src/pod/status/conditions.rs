@@ -1,0 +1,119 @@
+//! The conditions that a kubelet owns. Those of other owners are neither read into a status nor patched.
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
+
+use super::{cause, whole_seconds};
+use crate::pod::PodExt;
+use crate::pod::state::{Cause, PodState, Role, Slot};
+
+#[derive(Clone)]
+struct Finding {
+    holds: bool,
+    reason: Option<&'static str>,
+    message: Option<String>,
+}
+
+impl Finding {
+    fn plain(holds: bool) -> Self {
+        Self { holds, reason: None, message: None }
+    }
+
+    fn because(holds: bool, reason: &'static str) -> Self {
+        Self { holds, reason: Some(reason), message: None }
+    }
+
+    fn explained(holds: bool, reason: &'static str, message: String) -> Self {
+        Self { holds, reason: Some(reason), message: Some(message) }
+    }
+
+    /// Holds unless some containers are `lacking`.
+    fn unless<'a>(lacking: impl Iterator<Item = &'a Slot>, reason: &'static str, lack: &str) -> Self {
+        let names: Vec<_> = lacking.map(|slot| slot.spec.name.as_str()).collect();
+        if names.is_empty() {
+            return Self::plain(true);
+        }
+        Self::explained(false, reason, format!("containers with {lack} status: [{}]", names.join(" ")))
+    }
+}
+
+pub(super) fn add(status: &mut PodStatus, state: &PodState, now: Timestamp) {
+    let phase = status.phase.as_deref().unwrap_or_default();
+    let containers_ready = containers_ready(state, phase);
+    let ready = if containers_ready.holds { readiness_gates(state) } else { containers_ready.clone() };
+    let findings = [
+        ("DisruptionTarget", disruption(state)),
+        ("PodReadyToStartContainers", Some(Finding::plain(state.sandbox().is_some()))),
+        ("Initialized", Some(initialized(state, phase))),
+        ("Ready", Some(ready)),
+        ("ContainersReady", Some(containers_ready)),
+        ("PodScheduled", Some(Finding::plain(true))),
+    ];
+    let conditions = findings.into_iter().filter_map(|(kind, finding)| Some(condition(state, kind, finding?, now)));
+    status.conditions = Some(conditions.collect());
+}
+
+fn condition(state: &PodState, kind: &str, finding: Finding, now: Timestamp) -> PodCondition {
+    let status = if finding.holds { "True" } else { "False" };
+    let unchanged = state.status.conditions.iter().flatten().find(|old| old.type_ == kind && old.status == status);
+    PodCondition {
+        type_: kind.to_owned(),
+        status: status.to_owned(),
+        reason: finding.reason.map(str::to_owned),
+        message: finding.message,
+        last_transition_time: unchanged.and_then(|old| old.last_transition_time.clone()).or(Some(whole_seconds(now))),
+        last_probe_time: None,
+        observed_generation: state.pod.metadata.generation,
+    }
+}
+
+fn initialized(state: &PodState, phase: &str) -> Finding {
+    if phase == "Succeeded" {
+        return Finding::because(true, "PodCompleted");
+    }
+    let has_passed_init = state.in_role(Role::Regular).any(|slot| slot.latest.is_some());
+    let inits = state.slots.iter().take(if has_passed_init { 0 } else { state.pod.init_containers().len() });
+    Finding::unless(inits.filter(|slot| !slot.lets_next_start()), "ContainersNotInitialized", "incomplete")
+}
+
+fn containers_ready(state: &PodState, phase: &str) -> Finding {
+    let serving = state.slots.iter().filter(|slot| matches!(slot.role, Role::Sidecar | Role::Regular));
+    match phase {
+        "Succeeded" => Finding::because(false, "PodCompleted"),
+        "Failed" => Finding::because(false, "PodFailed"),
+        // Containers can outlive their sandbox for a moment, but nothing reaches them.
+        _ => Finding::unless(
+            serving.filter(|slot| !slot.is_ready() || state.sandbox().is_none()),
+            "ContainersNotReady",
+            "unready",
+        ),
+    }
+}
+
+fn readiness_gates(state: &PodState) -> Finding {
+    let published = &state.pod.pod_status().conditions;
+    let complaint = |gate: &str| match published.iter().flatten().find(|condition| condition.type_ == gate) {
+        None => Some(format!("corresponding condition of pod readiness gate {gate:?} does not exist.")),
+        Some(condition) if condition.status == "True" => None,
+        Some(condition) => {
+            Some(format!("the status of pod readiness gate {gate:?} is not \"True\", but {}", condition.status))
+        }
+    };
+    let gates = state.pod.pod_spec().readiness_gates.iter().flatten();
+    let complaints: Vec<_> = gates.filter_map(|gate| complaint(&gate.condition_type)).collect();
+    if complaints.is_empty() {
+        Finding::plain(true)
+    } else {
+        Finding::explained(false, "ReadinessGatesNotReady", complaints.join(", "))
+    }
+}
+
+/// Controllers take this condition as final, so it comes with the terminal phase.
+fn disruption(state: &PodState) -> Option<Finding> {
+    match cause(state)? {
+        Cause::Failed(failure) if failure.is_disruption && state.stopped => {
+            Some(Finding::explained(true, "TerminationByKubelet", failure.message.clone()))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,198 @@
+//! What runs beside a pod's task (actions, probes and volumes), and the news that comes back from it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures::future::select_all;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use tokio::sync::{mpsc, watch};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio_util::sync::CancellationToken;
+
+use crate::pod::plan::Action;
+use crate::pod::spec::target_of;
+use crate::pod::state::{Chore, PodState, StopTerms};
+use crate::pod::work::{Start, StartOutcome, Worker};
+use crate::probes::{Finding, Prober};
+use crate::volumes::PodVolumes;
+
+pub(super) enum News {
+    VolumesReady,
+    ChoreEnded(Chore, bool),
+    StartEnded(String, StartOutcome),
+    StopEnded(String),
+    /// Something that a failed start depended on has changed.
+    WorthRetrying,
+    Probed(String, Finding),
+    Nothing,
+}
+
+pub(super) struct Activities {
+    work: JoinSet<News>,
+    /// By container name.
+    starts: HashMap<String, CancellationToken>,
+    retry_triggers: HashMap<String, AbortHandle>,
+    /// By container ID.
+    stops: HashMap<String, watch::Sender<StopTerms>>,
+    /// By container ID, and whether that container is being stopped.
+    probers: HashMap<(String, bool), AbortHandle>,
+    findings: (mpsc::UnboundedSender<News>, mpsc::UnboundedReceiver<News>),
+    volumes: Option<(PodVolumes, watch::Sender<Arc<Pod>>)>,
+}
+
+impl Activities {
+    pub(super) fn new() -> Self {
+        let (work, starts, retry_triggers, stops, probers, volumes) = Default::default();
+        Self { work, starts, retry_triggers, stops, probers, volumes, findings: mpsc::unbounded_channel() }
+    }
+
+    /// Call it before the state learns of the action.
+    pub(super) fn perform(&mut self, action: &Action, state: &PodState, worker: &Worker) {
+        let worker = worker.clone();
+        let slot = |name: &str| state.slots.iter().find(|slot| slot.spec.name == name);
+        match action.clone() {
+            Action::Chore(chore) => {
+                let observed = state.observed.clone();
+                self.work.spawn(async move {
+                    let succeeded = worker.do_chore(&chore, &observed).await;
+                    News::ChoreEnded(chore, succeeded)
+                });
+            }
+            Action::Start { name, restart_count, back_off } => {
+                let (Some(own), Some(sandbox), Some((volumes, _))) = (slot(&name), state.sandbox(), &self.volumes)
+                else {
+                    unreachable!("a start is planned only for a container of a prepared pod with a sandbox");
+                };
+                let start = Start {
+                    container: own.spec.clone(),
+                    sandbox: sandbox.clone(),
+                    restart_count,
+                    back_off_seconds: back_off.as_secs(),
+                    target_id: target_of(&state.pod, &name).map(|target| {
+                        slot(target).and_then(|slot| slot.latest.as_ref()).map_or(target, |run| &run.id).to_owned()
+                    }),
+                    volumes: volumes.clone(),
+                };
+                let cancel = self.starts.entry(name.clone()).or_default().clone();
+                self.work.spawn(async move { News::StartEnded(name, worker.start(start, cancel).await) });
+            }
+            Action::CancelStart { name } => self.starts.get(&name).into_iter().for_each(CancellationToken::cancel),
+            Action::Stop { run, terms, message } => match self.stops.get(&run.id) {
+                Some(under_way) => drop(under_way.send_replace(terms)),
+                None => {
+                    let is_retry = state.stops.contains_key(&run.id);
+                    let with_hook = slot(&run.name).filter(|_| !is_retry).map(|slot| slot.spec.clone());
+                    let terms = self.stops.entry(run.id.clone()).or_insert(watch::Sender::new(terms)).subscribe();
+                    self.work.spawn(async move {
+                        worker.stop(&run, with_hook, message, terms).await;
+                        News::StopEnded(run.id.clone())
+                    });
+                }
+            },
+        }
+    }
+
+    /// Brings the volumes and probes in line with the state.
+    pub(super) fn follow(&mut self, state: &PodState, worker: &Worker) {
+        match &self.volumes {
+            Some((_, pod)) => {
+                drop(pod.send_if_modified(|known| !Arc::ptr_eq(&std::mem::replace(known, worker.pod.clone()), known)))
+            }
+            None if state.ending.is_some() => {}
+            None => {
+                let pod = watch::Sender::new(worker.pod.clone());
+                let volumes = worker.context.volumes.set_up(pod.subscribe());
+                self.volumes = Some((volumes.clone(), pod));
+                self.work.spawn(async move {
+                    volumes.ready().await;
+                    News::VolumesReady
+                });
+            }
+        }
+
+        let mut unwanted = std::mem::take(&mut self.probers);
+        for slot in state.slots.iter().filter(|slot| Prober::is_needed(&slot.spec)) {
+            let Some(run) = slot.running() else { continue };
+            let is_stopping = state.ending.is_some() || slot.verdict.is_some();
+            let key = (run.id.clone(), is_stopping);
+            let prober = unwanted.remove(&key).unwrap_or_else(|| {
+                let (id, findings) = (run.id.clone(), self.findings.0.clone());
+                let (target, health) = (worker.target(&slot.spec, &id), slot.health.unwrap_or_default());
+                let prober = Prober { target, started_at: run.started_at, health, is_stopping };
+                self.work.spawn(async move {
+                    prober.run(|finding| drop(findings.send(News::Probed(id.clone(), finding)))).await;
+                    News::Nothing
+                })
+            });
+            self.probers.insert(key, prober);
+        }
+        unwanted.values().for_each(AbortHandle::abort);
+    }
+
+    pub(super) fn restart_probes(&mut self) {
+        self.probers.drain().for_each(|(_, prober)| prober.abort());
+    }
+
+    /// Cancel-safe. A panic in any activity becomes the task's own.
+    pub(super) async fn news(&mut self) -> News {
+        loop {
+            tokio::select! {
+                Some(news) = self.findings.1.recv() => return news,
+                Some(joined) = self.work.join_next() => match joined {
+                    Ok(news) => return news,
+                    Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+                    Err(_aborted) => {}
+                },
+            }
+        }
+    }
+
+    pub(super) fn apply(&mut self, news: News, state: &mut PodState) {
+        let now = Timestamp::now();
+        match news {
+            News::VolumesReady => state.prepared = true,
+            News::ChoreEnded(chore, succeeded) => state.chore_ended(&chore, succeeded, now),
+            News::StartEnded(name, outcome) => self.start_ended(name, outcome, state, now),
+            News::StopEnded(id) => {
+                self.stops.remove(&id);
+                state.stop_ended(&id, now);
+            }
+            News::WorthRetrying => state.retry_starts(now),
+            News::Probed(id, Finding::Health(health)) => state.probed(&id, health),
+            News::Probed(id, Finding::Failed { kind, grace_seconds }) => state.probe_failed(&id, kind, grace_seconds),
+            News::Nothing => {}
+        }
+    }
+
+    fn start_ended(&mut self, name: String, outcome: StartOutcome, state: &mut PodState, now: Timestamp) {
+        self.starts.remove(&name);
+        // Only now, so that the start could use the watches that the old trigger holds.
+        self.retry_triggers.remove(&name).inspect(|trigger| trigger.abort());
+        match outcome {
+            StartOutcome::Done => state.start_ended(&name, None, now),
+            StartOutcome::HookFailed(id) => {
+                state.start_ended(&name, None, now);
+                state.hook_failed(&name, id);
+            }
+            StartOutcome::Blocked(obstacle, changes) => {
+                state.start_ended(&name, Some(obstacle), now);
+                if !changes.is_empty() {
+                    let trigger = self.work.spawn(async {
+                        select_all(changes).await;
+                        News::WorthRetrying
+                    });
+                    self.retry_triggers.insert(name, trigger);
+                }
+            }
+        }
+    }
+
+    /// Ends what is left once the pod has stopped. A mount that is under way is waited for.
+    pub(super) async fn stop(&mut self) {
+        self.work.shutdown().await;
+        if let Some((volumes, _)) = self.volumes.take() {
+            volumes.stop().await;
+        }
+    }
+}

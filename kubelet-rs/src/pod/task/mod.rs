@@ -1,0 +1,183 @@
+//! The task that owns one pod: it observes, plans and acts until the pod has stopped, and then takes it down.
+
+mod activities;
+mod publish;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use component::Backoff;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use tokio::sync::{Notify, mpsc, watch};
+
+use self::activities::Activities;
+use self::publish::Publisher;
+use super::plan::plan;
+use super::state::{Cause, Failure, PodState};
+use super::work::{Worker, time_until};
+use super::{Context, PodExt, orphan};
+use crate::admission::Rejection;
+use crate::runtime::Observed;
+
+const READ_RETRIES: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
+
+/// What the supervisor tells a task.
+#[derive(Clone)]
+pub(super) struct Assignment {
+    /// With no spec if the pod is an orphan.
+    pub(super) pod: Arc<Pod>,
+    /// The object that its status goes to: the pod itself, or a static pod's mirror.
+    pub(super) published: Option<Arc<Pod>>,
+    /// Its source no longer has it.
+    pub(super) removed: bool,
+    pub(super) rejection: Option<Rejection>,
+    pub(super) failure: Option<Failure>,
+}
+
+/// A task's ties to the supervisor.
+#[derive(Clone)]
+pub(super) struct Ties {
+    pub(super) assignment: watch::Receiver<Assignment>,
+    /// The runtime has news of this pod.
+    pub(super) nudge: Arc<Notify>,
+    /// Takes the pod's UID once nothing of it runs.
+    pub(super) stopped: mpsc::UnboundedSender<String>,
+}
+
+pub(super) async fn run(context: Arc<Context>, ties: Ties) {
+    let mut task = Box::pin(Task::new(context, ties)).await;
+    task.drive().await;
+    task.finish().await;
+}
+
+struct Task {
+    context: Arc<Context>,
+    ties: Ties,
+    state: PodState,
+    activities: Activities,
+    publisher: Publisher,
+    /// A static pod that was running before us learns of its published status only when its mirror is listed.
+    awaits_mirror: bool,
+}
+
+impl Task {
+    async fn new(context: Arc<Context>, ties: Ties) -> Self {
+        let mut pod = ties.assignment.borrow().pod.clone();
+        let mut backoff = READ_RETRIES;
+        let observed = loop {
+            match context.runtime.observe(pod.pod_uid(), &Observed::default()).await {
+                Ok(observed) => break Arc::new(observed),
+                Err(_) => backoff.wait().await,
+            }
+        };
+        let is_orphan = pod.spec.is_none();
+        if is_orphan {
+            pod = Arc::new(orphan::reconstruct(&pod, &observed));
+        }
+        let longest_back_off = context.config.max_container_restart_period.try_into().unwrap_or_default();
+        let mut task = Self {
+            awaits_mirror: pod.is_static() && !observed.instances.is_empty(),
+            state: PodState::new(pod, observed, longest_back_off, Timestamp::now()),
+            activities: Activities::new(),
+            publisher: Publisher::new(context.clone(), is_orphan),
+            context,
+            ties,
+        };
+        task.follow_assignment();
+        task
+    }
+
+    async fn drive(&mut self) {
+        let mut facts = self.context.facts.clone();
+        let mut read_retries = READ_RETRIES;
+        loop {
+            let mut wake = None;
+            if self.state.stale {
+                match self.context.runtime.observe(self.state.pod.pod_uid(), &self.state.observed).await {
+                    Ok(observed) => {
+                        self.state.observe(Arc::new(observed), Timestamp::now());
+                        read_retries.reset();
+                    }
+                    Err(_) => wake = Some(read_retries.next_pause()),
+                }
+            }
+            let now = Timestamp::now();
+            self.state.network_ready = facts.borrow_and_update().runtime.network_problem.is_none();
+            self.state.advance(now);
+            if self.state.stopped {
+                return;
+            }
+            let worker = self.publish(now);
+            let plan = plan(&self.state, now);
+            for action in plan.actions {
+                self.activities.perform(&action, &self.state, &worker);
+                self.state.begin(&action);
+            }
+            self.activities.follow(&self.state, &worker);
+            let wake = wake.or(plan.wake.map(time_until));
+
+            tokio::select! {
+                news = self.activities.news() => self.activities.apply(news, &mut self.state),
+                Ok(()) = self.ties.assignment.changed() => self.follow_assignment(),
+                () = self.ties.nudge.notified() => self.state.stale = true,
+                Ok(()) = facts.changed() => {}
+                () = tokio::time::sleep(wake.unwrap_or_default()), if wake.is_some() => {}
+            }
+        }
+    }
+
+    async fn finish(mut self) {
+        // First, so that the scheduler never fills room that admission still counts as taken.
+        self.ties.stopped.send(self.state.pod.pod_uid().to_owned()).ok();
+        let worker = self.publish(Timestamp::now());
+        self.activities.stop().await;
+        Box::pin(worker.release()).await;
+        self.publisher.allow_deletion();
+        loop {
+            self.follow_assignment();
+            if self.ties.assignment.borrow().removed {
+                break;
+            }
+            self.publish(Timestamp::now());
+            if self.ties.assignment.changed().await.is_err() {
+                return;
+            }
+        }
+        drop(self.publisher);
+        Box::pin(worker.purge()).await;
+    }
+
+    fn follow_assignment(&mut self) {
+        let Assignment { pod, published, removed, rejection, failure } =
+            self.ties.assignment.borrow_and_update().clone();
+        let (state, now) = (&mut self.state, Timestamp::now());
+        let is_from_api = pod.spec.is_some() && !pod.is_static();
+        if pod.spec.is_some() && !Arc::ptr_eq(&pod, &state.pod) {
+            state.update_pod(pod, now);
+        }
+        if let Some(mirror) = published.as_ref().filter(|mirror| self.awaits_mirror && !mirror.has_finished()) {
+            self.awaits_mirror = false;
+            if mirror.pod_status().container_statuses.is_some() {
+                state.adopt(mirror.pod_status(), now);
+                self.activities.restart_probes();
+            }
+        }
+        if let Some(rejection) = rejection {
+            state.end(Cause::Rejected(rejection), 0, now);
+        }
+        if let Some(failure) = failure {
+            state.fail(failure, now);
+        }
+        if removed {
+            // An object leaves the API before we are done with it only when it is deleted by force.
+            state.end(Cause::Over, if is_from_api { 0 } else { state.grace_seconds() }, now);
+        }
+        // A manifest that is put back finds the same mirror, which could not leave a terminal phase.
+        self.publisher.published = published.filter(|_| !removed);
+    }
+
+    fn publish(&mut self, now: Timestamp) -> Worker {
+        Worker { pod: self.publisher.publish(&mut self.state, now), context: self.context.clone() }
+    }
+}

@@ -1,0 +1,135 @@
+//! Hands a pod's status to those who read it: the API server, the registry, and events about changes in it.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::node::Facts;
+use crate::node::events::Severity;
+use crate::pod::report::{Report, send_reports};
+use crate::pod::spec::container_statuses;
+use crate::pod::state::{Cause, PodState};
+use crate::pod::status::status;
+use crate::pod::{Context, PodExt, Snapshot};
+
+pub(super) struct Publisher {
+    pub(super) published: Option<Arc<Pod>>,
+    context: Arc<Context>,
+    /// An orphan is nobody's pod.
+    is_hidden: bool,
+    may_delete: bool,
+    told_of_network: bool,
+    /// The pod as its source gave it, and the same with our status.
+    latest: Option<(Arc<Pod>, Arc<Pod>)>,
+    reports: watch::Sender<Option<Report>>,
+    _reporter: AbortOnDropHandle<()>,
+}
+
+impl Publisher {
+    pub(super) fn new(context: Arc<Context>, is_hidden: bool) -> Self {
+        let (reports, receiver) = watch::channel(None);
+        let _reporter = AbortOnDropHandle::new(tokio::spawn(send_reports(context.connection.clone(), receiver)));
+        Self {
+            published: None,
+            context,
+            is_hidden,
+            may_delete: false,
+            told_of_network: false,
+            latest: None,
+            reports,
+            _reporter,
+        }
+    }
+
+    pub(super) fn allow_deletion(&mut self) {
+        self.may_delete = true;
+    }
+
+    /// Works out the status, and returns the pod with it.
+    pub(super) fn publish(&mut self, state: &mut PodState, now: Timestamp) -> Arc<Pod> {
+        let facts = self.context.facts();
+        let status = status(state, &facts, now);
+        self.tell_of_network(state, &facts);
+        let pod = match &self.latest {
+            Some((source, pod)) if Arc::ptr_eq(source, &state.pod) && *pod.pod_status() == status => pod.clone(),
+            _ => {
+                self.tell_of_changes(state, &status);
+                state.status = status.clone();
+                Arc::new(Pod {
+                    metadata: state.pod.metadata.clone(),
+                    spec: state.pod.spec.clone(),
+                    status: Some(status),
+                })
+            }
+        };
+        self.latest = Some((state.pod.clone(), pod.clone()));
+        if !self.is_hidden {
+            let cgroup = (!state.stopped).then(|| self.context.cgroups.pod_path(&pod));
+            self.context.registry.publish(Snapshot { pod: pod.clone(), observed: state.observed.clone(), cgroup });
+        }
+        // With no grace left, only a finalizer can be holding the object.
+        let is_awaited =
+            pod.metadata.deletion_timestamp.is_some() && pod.metadata.deletion_grace_period_seconds != Some(0);
+        let then_delete = self.may_delete && is_awaited;
+        self.reports.send_replace(self.published.clone().map(|published| Report {
+            published,
+            wanted: pod.clone(),
+            then_delete,
+        }));
+        pod
+    }
+
+    fn tell_of_network(&mut self, state: &PodState, facts: &Facts) {
+        let waits = state.ending.is_none() && state.sandbox().is_none() && !state.pod.uses_host_network();
+        let problem = facts.runtime.network_problem.as_ref().filter(|_| waits);
+        if let (Some(problem), false) = (problem, std::mem::replace(&mut self.told_of_network, problem.is_some())) {
+            self.context.recorder.warning(&state.pod, "NetworkNotReady", format!("network is not ready: {problem}"));
+        }
+    }
+
+    fn tell_of_changes(&self, state: &PodState, new: &PodStatus) {
+        let (pod, recorder) = (&state.pod, &self.context.recorder);
+        match state.ending.as_ref().map(|ending| &ending.cause).filter(|_| new.reason != state.status.reason) {
+            Some(Cause::Rejected(rejection)) => recorder.warning(pod, &rejection.reason, &rejection.message),
+            Some(Cause::Failed(failure)) if failure.is_disruption => {
+                recorder.warning(pod, failure.reason, &failure.message)
+            }
+            Some(Cause::Failed(failure)) => recorder.normal(pod, failure.reason, &failure.message),
+            _ => {}
+        }
+        for container in container_statuses(new) {
+            let (name, reason) = (&container.name, waiting_reason(container));
+            if container_statuses(&state.status).any(|old| {
+                old.name == *name && waiting_reason(old) == reason && old.restart_count == container.restart_count
+            }) {
+                continue;
+            }
+            let event = |severity, reason, message: String| recorder.container(pod, name, severity, reason, message);
+            if reason == Some("CrashLoopBackOff") {
+                event(
+                    Severity::Warning,
+                    "BackOff",
+                    format!("Back-off restarting failed container {name} in pod {}", pod.log_name()),
+                );
+            } else if reason == Some("ImagePullBackOff") {
+                event(Severity::Normal, "BackOff", format!("Back-off pulling image {:?}", container.image));
+                event(Severity::Warning, "Failed", "Error: ImagePullBackOff".to_owned());
+            }
+        }
+    }
+}
+
+impl Drop for Publisher {
+    fn drop(&mut self) {
+        if let Some((pod, _)) = &self.latest {
+            self.context.registry.withdraw(pod.pod_uid());
+        }
+    }
+}
+
+fn waiting_reason(container: &ContainerStatus) -> Option<&str> {
+    container.state.as_ref()?.waiting.as_ref()?.reason.as_deref()
+}

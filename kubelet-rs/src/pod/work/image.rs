@@ -1,0 +1,89 @@
+//! Gets a container's image onto the node, by its pull policy.
+
+use std::time::Duration;
+
+use component::GoDuration;
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::{Container, LocalObjectReference};
+use tokio::time::Instant;
+
+use super::Worker;
+use super::start::Changes;
+use crate::pod::PodExt;
+use crate::pod::state::Obstacle;
+use crate::runtime::{Keyring, Reference, cri};
+
+impl Worker {
+    pub(super) async fn ensure_image(
+        &self,
+        container: &Container,
+        sandbox: &cri::PodSandboxConfig,
+        runtime_handler: &str,
+        changes: &mut Changes,
+    ) -> Result<cri::Image, Obstacle> {
+        let (name, images) = (&container.name, &self.context.images);
+        let image = container.image.as_deref().unwrap_or_default();
+        let refuse = |event: &str, reason, message: String| {
+            self.warning(name, event, message.clone());
+            Obstacle { reason, message }
+        };
+        let reference = Reference::parse(image).map_err(|problem| {
+            let message =
+                format!("Failed to apply default image tag {image:?}: couldn't parse image name {image:?}: {problem}");
+            refuse("InspectFailed", "InvalidImageName", message)
+        })?;
+        let policy = container.image_pull_policy.as_deref();
+        if policy != Some("Always") {
+            let uninspected = |error| {
+                refuse("InspectFailed", "ImageInspectError", format!("Failed to inspect image {image:?}: {error}"))
+            };
+            if let Some(present) = images.find(&reference).await.map_err(uninspected)? {
+                self.normal(name, "Pulled", format!("Container image {image:?} already present on machine"));
+                return Ok(present);
+            } else if policy == Some("Never") {
+                let message = format!("Container image {image:?} is not present with pull policy of Never");
+                return Err(refuse("ErrImageNeverPull", "ErrImageNeverPull", message));
+            }
+        }
+
+        let secrets = self.pull_secrets(changes).await;
+        self.normal(name, "Pulling", format!("Pulling image {image:?}"));
+        let began = Instant::now();
+        let pulled = images.pull(&reference, &secrets, sandbox, runtime_handler).await.map_err(|error| {
+            self.warning(name, "Failed", format!("Failed to pull image {image:?}: {error}"));
+            Obstacle { reason: "ErrImagePull", message: error.to_string() }
+        })?;
+        let took = GoDuration(Duration::from_millis(began.elapsed().as_millis() as u64));
+        self.normal(
+            name,
+            "Pulled",
+            format!("Successfully pulled image {image:?} in {took}. Image size: {} bytes.", pulled.size),
+        );
+        Ok(pulled)
+    }
+
+    /// A secret that is missing or malformed is reported and left out, since the pull may work without it.
+    async fn pull_secrets(&self, changes: &mut Changes) -> Vec<Keyring> {
+        let (mut keyrings, mut unusable) = (Vec::new(), Vec::new());
+        for LocalObjectReference { name } in self.pod.pod_spec().image_pull_secrets.as_deref().unwrap_or_default() {
+            if name.is_empty() {
+                continue;
+            }
+            let mut watched = self.context.objects.secret(self.pod.pod_namespace(), name);
+            match watched.get().await.ok().flatten().map(|secret| Keyring::from_secret(&secret)) {
+                Some(Ok(keyring)) => keyrings.push(keyring),
+                Some(Err(problem)) => unusable.push(format!("{name}: {problem}")),
+                None => unusable.push(name.clone()),
+            }
+            changes.push(async move { watched.changed().await }.boxed());
+        }
+        if !unusable.is_empty() {
+            let names = unusable.join(", ");
+            let message = format!(
+                "Unable to retrieve some image pull secrets ({names}); attempting to pull the image may not succeed."
+            );
+            self.context.recorder.warning(&self.pod, "FailedToRetrieveImagePullSecret", message);
+        }
+        keyrings
+    }
+}

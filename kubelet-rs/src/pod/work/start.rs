@@ -1,0 +1,140 @@
+//! Starts one run of a container: image, configuration, creation, start and hook.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use k8s_openapi::api::core::v1::Container;
+use tokio_util::sync::CancellationToken;
+
+use super::Worker;
+use crate::admission;
+use crate::pod::PodExt;
+use crate::pod::state::Obstacle;
+use crate::runtime::translate::environment::{self, Environment, Kind, Referenced};
+use crate::runtime::translate::{self, Run};
+use crate::runtime::{Sandbox, cri};
+use crate::volumes::{ContainerMounts, PodVolumes};
+
+/// Each resolves when an object that a start depended on changes.
+pub(in crate::pod) type Changes = Vec<BoxFuture<'static, ()>>;
+
+pub(in crate::pod) struct Start {
+    pub(in crate::pod) container: Arc<Container>,
+    pub(in crate::pod) sandbox: Sandbox,
+    pub(in crate::pod) restart_count: u32,
+    pub(in crate::pod) back_off_seconds: i64,
+    pub(in crate::pod) target_id: Option<String>,
+    pub(in crate::pod) volumes: PodVolumes,
+}
+
+pub(in crate::pod) enum StartOutcome {
+    /// It runs, or the start was cancelled.
+    Done,
+    Blocked(Obstacle, Changes),
+    /// The container with this ID runs, but must be stopped.
+    HookFailed(String),
+}
+
+impl Worker {
+    /// Cancelling interrupts all but the calls that create and start the container, whose outcome must be known.
+    pub(in crate::pod) async fn start(&self, start: Start, cancel: CancellationToken) -> StartOutcome {
+        let name = &start.container.name;
+        let mut changes = Changes::new();
+        let launched = match cancel.run_until_cancelled(Box::pin(self.prepare(&start, &mut changes))).await {
+            None => return StartOutcome::Done,
+            Some(Err(obstacle)) => Err(obstacle),
+            Some(Ok(request)) => self.context.runtime.uninterrupted(self.launch(&start, request)).await,
+        };
+        let id = match launched {
+            Ok(id) => id,
+            Err(obstacle) => {
+                let is_about_image = obstacle.reason.contains("Image");
+                self.warning(
+                    name,
+                    "Failed",
+                    format!("Error: {}", if is_about_image { obstacle.reason } else { &obstacle.message }),
+                );
+                return StartOutcome::Blocked(obstacle, changes);
+            }
+        };
+        let Some(hook) = start.container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.post_start.as_ref()) else {
+            return StartOutcome::Done;
+        };
+        match cancel.run_until_cancelled(self.run_hook(&start.container, &id, "PostStart", hook)).await {
+            Some(false) => StartOutcome::HookFailed(id),
+            _ => StartOutcome::Done,
+        }
+    }
+
+    async fn prepare(&self, start: &Start, changes: &mut Changes) -> Result<cri::CreateContainerRequest, Obstacle> {
+        let (context, container) = (&self.context, &start.container);
+        let misconfigured = |message| Obstacle { reason: "CreateContainerConfigError", message };
+        // A pod that was adopted, or has gained an ephemeral container, has not been through admission like this.
+        admission::unsupported(&self.pod).map_or(Ok(()), Err).map_err(misconfigured)?;
+        let (sandbox_config, _) = self.sandbox_config(start.sandbox.attempt).await.map_err(misconfigured)?;
+        let image = self.ensure_image(container, &sandbox_config, &start.sandbox.handler, changes).await?;
+        let environment = self.environment(container, changes).await.map_err(misconfigured)?;
+
+        let facts = context.facts();
+        let recursive_read_only = facts.runtime.features(&start.sandbox.handler).recursive_read_only_mounts;
+        let mounts = start.volumes.container_mounts(container, environment.pairs(), recursive_read_only).await;
+        let ContainerMounts { mut mounts, devices } = mounts.map_err(|error| misconfigured(error.to_string()))?;
+        let (own_mounts, restart_count) =
+            self.prepare_files(container, start.restart_count).await.map_err(misconfigured)?;
+        mounts.extend(own_mounts);
+        let run = Run {
+            restart_count,
+            back_off_seconds: start.back_off_seconds,
+            target_id: start.target_id.clone(),
+            user_ids: self.user_ids().await.map_err(misconfigured)?,
+            volume_groups: start.volumes.supplemental_groups(),
+            image,
+            environment,
+            mounts,
+            devices,
+        };
+        Ok(cri::CreateContainerRequest {
+            pod_sandbox_id: start.sandbox.id.clone(),
+            config: Some(translate::container(&self.pod, container, context.host(&facts), run).map_err(misconfigured)?),
+            sandbox_config: Some(sandbox_config),
+        })
+    }
+
+    async fn environment(&self, container: &Container, changes: &mut Changes) -> Result<Environment, String> {
+        let (context, namespace) = (&self.context, self.pod.pod_namespace());
+        let mut referenced = Referenced::default();
+        macro_rules! fetch {
+            ($watch:ident, $name:ident, $into:ident) => {{
+                let mut watched = context.objects.$watch(namespace, $name);
+                let found = watched.get().await;
+                changes.push(async move { watched.changed().await }.boxed());
+                referenced
+                    .$into
+                    .extend(found.map_err(|error| error.to_string())?.map(|object| ($name.to_owned(), object)));
+            }};
+        }
+        let wanted: BTreeSet<_> = environment::references(container).collect();
+        for (kind, name) in wanted {
+            match kind {
+                Kind::ConfigMap => fetch!(config_map, name, config_maps),
+                Kind::Secret => fetch!(secret, name, secrets),
+            }
+        }
+        let services = context.services.variables(&self.pod).await;
+        environment::build(&self.pod, container, &referenced, services, &context.machine.allocatable_quantities())
+    }
+
+    async fn launch(&self, start: &Start, request: cri::CreateContainerRequest) -> Result<String, Obstacle> {
+        let (runtime, name) = (&self.context.runtime, &start.container.name);
+        let failed = |reason| move |error: crate::runtime::Error| Obstacle { reason, message: error.message };
+        let log_file = request.config.as_ref().map(|config| config.log_path.clone()).unwrap_or_default();
+        let id = runtime.create_container(request).await.map_err(failed("CreateContainerError"))?;
+        self.normal(name, "Created", format!("Created container: {name}"));
+        self.link_log(name, &id, &log_file).await;
+        runtime.start_container(&id).await.map_err(failed("RunContainerError"))?;
+        self.normal(name, "Started", format!("Started container {name}"));
+        Ok(id)
+    }
+}

@@ -1,0 +1,75 @@
+//! Stops one container: its hook, its turn, the signal and the kill, all within one deadline that can move forward.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Container;
+use tokio::sync::watch;
+
+use super::Worker;
+use crate::pod::state::StopTerms;
+use crate::runtime::Instance;
+
+/// What a container gets between the signal and the kill, however little is left of its grace period.
+const SHORTEST_GRACE: Duration = Duration::from_secs(2);
+
+impl Worker {
+    /// `container` is None if its hook is not to be run. Whether the stop worked shows in the runtime.
+    pub(in crate::pod) async fn stop(
+        &self,
+        run: &Instance,
+        container: Option<Arc<Container>>,
+        message: String,
+        terms: watch::Receiver<StopTerms>,
+    ) {
+        self.normal(&run.name, "Killing", message);
+        let hook_and_turn = async {
+            if let Some(container) = &container
+                && let Some(hook) = container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.pre_stop.as_ref())
+            {
+                self.run_hook(container, &run.id, "PreStop", hook).await;
+            }
+            terms.clone().wait_for(|terms| terms.may_signal).await.ok();
+        };
+        // Upstream lets a hook run for a second even when there is no grace at all.
+        tokio::select! {
+            () = hook_and_turn => {}
+            () = deadline(terms.clone(), Duration::from_secs(1)) => {}
+        }
+
+        let runtime = &self.context.runtime;
+        let grace = time_until(terms.borrow().deadline).max(SHORTEST_GRACE);
+        let kill = async {
+            deadline(terms, SHORTEST_GRACE).await;
+            runtime.stop_container(&run.id, Duration::ZERO).await
+        };
+        let outcome = tokio::select! {
+            outcome = runtime.stop_container(&run.id, grace) => outcome,
+            outcome = kill => outcome,
+        };
+        if let Err(error) = outcome {
+            self.context.recorder.warning(
+                &self.pod,
+                "FailedKillPod",
+                format!("error killing pod: failed to stop {}: {error}", run.name),
+            );
+        }
+    }
+}
+
+/// Resolves at the terms' deadline, wherever that has moved to, but not before `at_least` has passed.
+async fn deadline(mut terms: watch::Receiver<StopTerms>, at_least: Duration) {
+    tokio::time::sleep(at_least).await;
+    loop {
+        let left = time_until(terms.borrow_and_update().deadline);
+        tokio::select! {
+            () = tokio::time::sleep(left) => return,
+            Ok(()) = terms.changed() => {}
+        }
+    }
+}
+
+pub(in crate::pod) fn time_until(time: Timestamp) -> Duration {
+    Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default()
+}

@@ -1,0 +1,142 @@
+//! When a probe runs, and when its results amount to a verdict.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Probe;
+use tokio::time::Instant;
+
+use super::Kind;
+
+const FIRST_EARLY_PAUSE: Duration = Duration::from_millis(25);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Timing {
+    pub(super) initial_delay: Duration,
+    pub(super) period: Duration,
+    timeout: Duration,
+    success_threshold: u32,
+    failure_threshold: u32,
+}
+
+impl Timing {
+    pub(super) fn of(probe: &Probe) -> Self {
+        let or = |given: Option<i32>, default| given.filter(|number| *number > 0).map_or(default, i32::unsigned_abs);
+        let seconds = |given, default| Duration::from_secs(or(given, default).into());
+        Self {
+            initial_delay: seconds(probe.initial_delay_seconds, 0),
+            period: seconds(probe.period_seconds, 10),
+            timeout: seconds(probe.timeout_seconds, 1),
+            success_threshold: or(probe.success_threshold, 1),
+            failure_threshold: or(probe.failure_threshold, 3),
+        }
+    }
+}
+
+/// Regular runs come once a period. Until the probe first passes, early ones fill the gaps, ever less often;
+/// their failures do not count.
+pub(super) struct Schedule {
+    timing: Timing,
+    regular: Instant,
+    early: Option<Instant>,
+    early_pause: Option<Duration>,
+    /// Upstream's first run comes up to a period after ours. So a probe that has never passed gets one more failure.
+    has_spare_failure: bool,
+    successes: u32,
+    failures: u32,
+}
+
+impl Schedule {
+    pub(super) fn new(kind: Kind, timing: Timing, first: Instant, was_ready: bool) -> Self {
+        Self {
+            timing,
+            regular: first,
+            early: None,
+            early_pause: (kind != Kind::Liveness && !was_ready).then_some(FIRST_EARLY_PAUSE),
+            has_spare_failure: kind != Kind::Readiness,
+            successes: 0,
+            failures: 0,
+        }
+    }
+
+    pub(super) fn due(&self) -> Instant {
+        self.early.unwrap_or(self.regular)
+    }
+
+    pub(super) fn is_early(&self) -> bool {
+        self.early.is_some()
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        self.timing.timeout
+    }
+
+    /// Takes the result of the run that was due; None if it could not be made.
+    pub(super) fn record(&mut self, passed: Option<bool>, now: Instant) -> Option<bool> {
+        let was_early = self.early.take().is_some();
+        if !was_early {
+            self.regular = (self.regular + self.timing.period).max(now);
+        }
+        if passed == Some(true) {
+            if self.early_pause.take().is_some() {
+                self.regular = now + self.timing.period;
+            }
+            (self.successes, self.failures, self.has_spare_failure) = (self.successes.saturating_add(1), 0, false);
+            return (self.successes >= self.timing.success_threshold).then_some(true);
+        }
+        if let Some(pause) = self.early_pause {
+            self.early = Some(now + pause).filter(|early| *early < self.regular);
+            self.early_pause = Some(pause.mul_f64(1.5).min(self.timing.period));
+        }
+        if was_early || passed.is_none() {
+            return None;
+        }
+        (self.successes, self.failures) = (0, self.failures.saturating_add(1));
+        (self.failures >= self.timing.failure_threshold + u32::from(self.has_spare_failure)).then_some(false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// The first verdict and its time, for a container that is healthy between two moments.
+    fn first_verdict(kind: Kind, probe: &Probe, healthy: std::ops::Range<f64>, wanted: bool) -> (f64, u32) {
+        let (start, timing) = (Instant::now(), Timing::of(probe));
+        let mut schedule = Schedule::new(kind, timing, start + timing.initial_delay, false);
+        for runs in 1..10_000 {
+            let (now, age) = (schedule.due(), (schedule.due() - start).as_secs_f64());
+            if schedule.record(Some(healthy.contains(&age)), now) == Some(wanted) {
+                return (age, runs);
+            }
+        }
+        panic!("no verdict");
+    }
+
+    #[test]
+    fn readiness_is_noticed_long_before_the_next_period() {
+        let (age, runs) = first_verdict(Kind::Readiness, &Probe::default(), 0.2..f64::MAX, true);
+        assert!(age < 0.35 && runs < 8, "{age} s, {runs} runs");
+    }
+
+    #[test]
+    fn a_probe_that_has_passed_fails_after_exactly_its_threshold() {
+        assert_eq!(first_verdict(Kind::Liveness, &Probe::default(), 0.0..5.0, false), (30.0, 4));
+    }
+
+    #[test]
+    fn further_successes_are_a_period_apart() {
+        let probe = Probe { success_threshold: Some(3), ..Default::default() };
+        assert_eq!(first_verdict(Kind::Readiness, &probe, 0.0..f64::MAX, true), (20.0, 3));
+    }
+
+    proptest! {
+        #[test]
+        fn a_probe_that_never_passes_kills_no_sooner_than_upstream(delay in 0..60, period in 1..30, threshold in 1..10, is_startup: bool) {
+            let probe = Probe { initial_delay_seconds: Some(delay), period_seconds: Some(period), failure_threshold: Some(threshold), ..Default::default() };
+            let (age, _) = first_verdict(if is_startup { Kind::Startup } else { Kind::Liveness }, &probe, 0.0..0.0, false);
+            prop_assert_eq!(age, f64::from(delay + threshold * period));
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The values that a cgroup gets.
+
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::config::Config;
+use crate::node::Machine;
+use crate::pod::demand;
+
+pub(super) const FEWEST_SHARES: i64 = 2;
+const MOST_SHARES: i64 = 262_144;
+const SHORTEST_QUOTA: i64 = 1000;
+
+/// What is None is left as it is.
+#[derive(Debug, Default)]
+pub(super) struct Limits {
+    pub(super) cpu_shares: Option<i64>,
+    pub(super) cpu_quota: Option<CpuQuota>,
+    pub(super) memory: Option<i64>,
+    pub(super) pids: Option<i64>,
+    /// Bytes, by the size of a page.
+    pub(super) huge_pages: Vec<(i64, i64)>,
+}
+
+/// In microseconds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CpuQuota {
+    pub(crate) period: i64,
+    /// None for no limit.
+    pub(crate) runtime: Option<i64>,
+}
+
+impl CpuQuota {
+    /// None if the node does not enforce CPU limits.
+    pub(crate) fn new(millicores: Option<i64>, config: &Config) -> Option<Self> {
+        let period = i64::try_from(config.cpu_cfs_quota_period.as_micros()).ok().filter(|_| config.cpu_cfs_quota)?;
+        Some(Self {
+            period,
+            runtime: millicores.map(|limit| (limit.saturating_mul(period) / 1000).max(SHORTEST_QUOTA)),
+        })
+    }
+}
+
+impl Limits {
+    pub(super) fn of_pod(pod: &Pod, config: &Config, machine: &Machine) -> Self {
+        let requests = demand::requests(pod);
+        let requested = |resource: &str| requests.get(resource).copied().unwrap_or(0);
+        let is_best_effort = demand::qos(pod) == demand::Qos::BestEffort;
+        let limit = |resource| demand::pod_limit(pod, resource).filter(|_| !is_best_effort);
+        Self {
+            cpu_shares: Some(if is_best_effort { FEWEST_SHARES } else { cpu_shares(requested("cpu")) }),
+            cpu_quota: CpuQuota::new(limit("cpu"), config).filter(|quota| quota.runtime.is_some()),
+            memory: limit("memory"),
+            pids: Some(config.pod_pids_limit).filter(|limit| *limit > 0),
+            huge_pages: machine.huge_page_sizes().map(|(resource, size)| (size, requested(resource))).collect(),
+        }
+    }
+
+    /// All pods together may use what is not reserved. Eviction acts before they reach that.
+    pub(super) fn of_all_pods(config: &Config, machine: &Machine) -> Self {
+        let is_enforced = config.enforce_node_allocatable.iter().any(|what| what == "pods");
+        let available = |resource: &str, capacity: i64| {
+            if is_enforced { (capacity - crate::node::reserved(config, resource)).max(0) } else { capacity }
+        };
+        let of_capacity = |resource: &str| available(resource, machine.capacity.get(resource).copied().unwrap_or(0));
+        Self {
+            cpu_shares: Some(cpu_shares(of_capacity("cpu"))),
+            cpu_quota: None,
+            memory: Some(of_capacity("memory")),
+            pids: Some(available("pid", machine.most_pids)),
+            huge_pages: machine.huge_page_sizes().map(|(resource, size)| (size, of_capacity(resource))).collect(),
+        }
+    }
+
+    pub(super) fn shares(cpu_shares: i64) -> Self {
+        Self { cpu_shares: Some(cpu_shares), ..Self::default() }
+    }
+
+    /// The shares on cgroup v2's scale.
+    pub(super) fn cpu_weight(&self) -> Option<i64> {
+        Some(1 + (self.cpu_shares? - FEWEST_SHARES) * 9999 / (MOST_SHARES - FEWEST_SHARES))
+    }
+}
+
+pub(crate) fn cpu_shares(millicores: i64) -> i64 {
+    (millicores.saturating_mul(1024) / 1000).clamp(FEWEST_SHARES, MOST_SHARES)
+}
+
+/// As the kernel names it, such as `2MB`.
+pub(crate) fn page_size_name(bytes: i64) -> String {
+    let (shift, unit) =
+        [(30, "GB"), (20, "MB")].into_iter().find(|(shift, _)| bytes >> shift > 0).unwrap_or((10, "KB"));
+    format!("{}{unit}", bytes >> shift)
+}

@@ -1,0 +1,145 @@
+//! The tree of pod cgroups: `kubepods`, a tier for each lesser quality of service, and a cgroup per pod.
+//! The runtime makes the containers' own below those.
+
+mod files;
+mod limits;
+mod name;
+mod systemd;
+
+use std::collections::HashSet;
+use std::io;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use tokio::sync::watch;
+
+use self::files::Tree;
+pub(crate) use self::limits::{CpuQuota, cpu_shares, page_size_name};
+use self::limits::{FEWEST_SHARES, Limits};
+use self::name::Name;
+use crate::config::{CgroupDriver, Config};
+use crate::node::Machine;
+use crate::pod::PodExt;
+use crate::pod::demand::{self, Qos};
+
+pub(crate) const MOUNT: &str = "/sys/fs/cgroup";
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("systemd refused the slice {slice}: {cause}")]
+    Systemd { slice: String, cause: Box<zbus::Error> },
+    #[error("cannot change a cgroup: {0}")]
+    Files(#[from] io::Error),
+}
+
+#[derive(Clone)]
+pub(crate) struct Cgroups {
+    config: Arc<Config>,
+    machine: Arc<Machine>,
+    driver: CgroupDriver,
+    tree: Tree,
+}
+
+impl Cgroups {
+    pub(crate) async fn create_tiers(
+        config: Arc<Config>,
+        machine: Arc<Machine>,
+        driver: CgroupDriver,
+    ) -> Result<Self, Error> {
+        let tree = Tree { mount: MOUNT.into(), is_v2: machine.cgroup_v2 };
+        let cgroups = Self { config, machine, driver, tree };
+        cgroups.ensure(&cgroups.tier(Qos::Guaranteed), Limits::of_all_pods(&cgroups.config, &cgroups.machine)).await?;
+        cgroups.ensure(&cgroups.tier(Qos::Burstable), Limits::default()).await?;
+        cgroups.ensure(&cgroups.tier(Qos::BestEffort), Limits::shares(FEWEST_SHARES)).await?;
+        Ok(cgroups)
+    }
+
+    /// Keeps the burstable tier's weight at the sum of its pods' CPU requests.
+    pub(crate) async fn follow_burstable_requests(self, mut millicores: watch::Receiver<i64>) {
+        while millicores.changed().await.is_ok() {
+            let limits = Limits::shares(cpu_shares(*millicores.borrow_and_update()));
+            if let Err(error) = self.ensure(&self.tier(Qos::Burstable), limits).await {
+                tracing::warn!(%error, "cannot update the burstable tier's CPU weight");
+            }
+        }
+    }
+
+    /// The cgroup that holds all pods, below a hierarchy's mount point.
+    pub(crate) fn all_pods_path(&self) -> String {
+        self.tier(Qos::Guaranteed).path(self.driver)
+    }
+
+    pub(crate) fn pod_path(&self, pod: &Pod) -> String {
+        self.pod(demand::qos(pod), pod.pod_uid()).path(self.driver)
+    }
+
+    pub(crate) async fn ensure_pod(&self, pod: &Pod) -> Result<(), Error> {
+        self.ensure(&self.pod(demand::qos(pod), pod.pod_uid()), Limits::of_pod(pod, &self.config, &self.machine)).await
+    }
+
+    /// Looks in every tier, since the pod's spec may be gone.
+    pub(crate) async fn remove_pod(&self, uid: &str) -> Result<(), Error> {
+        for qos in [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort] {
+            if !self.pods_in(qos).await?.contains(uid) {
+                continue;
+            }
+            let name = self.pod(qos, uid);
+            if self.driver == CgroupDriver::Systemd {
+                systemd::stop(&name.slice()).await.map_err(refused(&name))?;
+            }
+            self.with_tree(&name, Tree::remove).await?;
+        }
+        Ok(())
+    }
+
+    /// The UIDs of the pods that have a cgroup.
+    pub(crate) async fn pods(&self) -> Result<HashSet<String>, Error> {
+        let mut uids = self.pods_in(Qos::Guaranteed).await?;
+        uids.extend(self.pods_in(Qos::Burstable).await?);
+        uids.extend(self.pods_in(Qos::BestEffort).await?);
+        Ok(uids)
+    }
+
+    async fn pods_in(&self, qos: Qos) -> Result<HashSet<String>, Error> {
+        Ok(self
+            .with_tree(&self.tier(qos), Tree::children)
+            .await?
+            .iter()
+            .filter_map(|folder| name::pod_uid(folder))
+            .collect())
+    }
+
+    async fn ensure(&self, name: &Name, limits: Limits) -> Result<(), Error> {
+        if self.driver == CgroupDriver::Systemd {
+            systemd::ensure(&name.slice(), &limits, self.tree.is_v2).await.map_err(refused(name))?;
+        }
+        // systemd applies its values a moment later, and knows nothing of huge pages.
+        self.with_tree(name, move |tree, path| tree.create(path).and_then(|()| tree.write(path, &limits))).await
+    }
+
+    async fn with_tree<T: Send + 'static>(
+        &self,
+        name: &Name,
+        work: impl FnOnce(&Tree, &str) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (tree, path) = (self.tree.clone(), name.path(self.driver));
+        Ok(tokio::task::spawn_blocking(move || work(&tree, &path)).await.map_err(io::Error::from)??)
+    }
+
+    fn tier(&self, qos: Qos) -> Name {
+        let all = Name::parse(&self.config.cgroup_root).child("kubepods");
+        match qos {
+            Qos::Guaranteed => all,
+            Qos::Burstable => all.child("burstable"),
+            Qos::BestEffort => all.child("besteffort"),
+        }
+    }
+
+    fn pod(&self, qos: Qos, uid: &str) -> Name {
+        self.tier(qos).child(&format!("pod{uid}"))
+    }
+}
+
+fn refused(name: &Name) -> impl Fn(zbus::Error) -> Error {
+    move |cause| Error::Systemd { slice: name.slice(), cause: Box::new(cause) }
+}

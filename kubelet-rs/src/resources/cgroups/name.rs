@@ -1,0 +1,61 @@
+//! A cgroup's place in the tree, and how each driver spells it.
+
+use crate::config::CgroupDriver;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Name(Vec<String>);
+
+impl Name {
+    pub(super) fn parse(path: &str) -> Self {
+        Self(path.split('/').filter(|part| !part.is_empty()).map(str::to_owned).collect())
+    }
+
+    pub(super) fn child(&self, name: &str) -> Self {
+        Self([&self.0[..], &[name.to_owned()]].concat())
+    }
+
+    /// The systemd unit. A hyphen there means a level of the tree, so those in a name become underscores.
+    pub(super) fn slice(&self) -> String {
+        slice(&self.0)
+    }
+
+    /// The path below a hierarchy's mount point.
+    pub(super) fn path(&self, driver: CgroupDriver) -> String {
+        let level = |depth: usize| match driver {
+            CgroupDriver::Systemd => format!("/{}", slice(&self.0[..=depth])),
+            CgroupDriver::Cgroupfs => format!("/{}", self.0[depth]),
+        };
+        (0..self.0.len()).map(level).collect()
+    }
+}
+
+fn slice(parts: &[String]) -> String {
+    parts.iter().map(|part| part.replace('-', "_")).collect::<Vec<_>>().join("-") + ".slice"
+}
+
+/// The UID of the pod that a folder of either driver belongs to.
+pub(super) fn pod_uid(folder: &str) -> Option<String> {
+    match folder.strip_suffix(".slice") {
+        Some(slice) => Some(slice.rsplit('-').next()?.strip_prefix("pod")?.replace('_', "-")),
+        None => folder.strip_prefix("pod").map(str::to_owned),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_drivers_spell_a_pod_as_upstream_does() {
+        let name = Name::parse("/kubelet").child("kubepods").child("pod1-a");
+        let cases = [
+            (CgroupDriver::Systemd, "/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod1_a.slice"),
+            (CgroupDriver::Cgroupfs, "/kubelet/kubepods/pod1-a"),
+        ];
+        for (driver, path) in cases {
+            assert_eq!(name.path(driver), path);
+            assert_eq!(pod_uid(path.rsplit('/').next().unwrap()).as_deref(), Some("1-a"));
+        }
+        assert_eq!(pod_uid("kubepods-burstable.slice"), None);
+    }
+}

@@ -1,0 +1,67 @@
+//! The calls that change sandboxes and containers, or run something in them.
+
+use std::time::Duration;
+
+use super::observed::unless_gone;
+use super::{Error, Runtime, cri};
+
+impl Runtime {
+    pub(crate) async fn run_sandbox(
+        &self,
+        config: cri::PodSandboxConfig,
+        runtime_handler: String,
+    ) -> Result<(), Error> {
+        let request = cri::RunPodSandboxRequest { config: Some(config), runtime_handler };
+        // Upstream allows twice the usual time, for the network plugin.
+        let usual = Duration::from_secs(120);
+        self.call_lasting(usual, "run_podsandbox", self.containers().run_pod_sandbox(request)).await.map(drop)
+    }
+
+    pub(crate) async fn stop_sandbox(&self, id: &str) -> Result<(), Error> {
+        let request = cri::StopPodSandboxRequest { pod_sandbox_id: id.to_owned() };
+        unless_gone(self.call("stop_podsandbox", self.containers().stop_pod_sandbox(request)).await).map(drop)
+    }
+
+    pub(crate) async fn remove_sandbox(&self, id: &str) -> Result<(), Error> {
+        let request = cri::RemovePodSandboxRequest { pod_sandbox_id: id.to_owned() };
+        unless_gone(self.call("remove_podsandbox", self.containers().remove_pod_sandbox(request)).await).map(drop)
+    }
+
+    pub(crate) async fn create_container(&self, request: cri::CreateContainerRequest) -> Result<String, Error> {
+        Ok(self.call("create_container", self.containers().create_container(request)).await?.container_id)
+    }
+
+    pub(crate) async fn start_container(&self, id: &str) -> Result<(), Error> {
+        let request = cri::StartContainerRequest { container_id: id.to_owned() };
+        self.call("start_container", self.containers().start_container(request)).await.map(drop)
+    }
+
+    /// Signals the container, and kills it after `grace`, which is rounded up to seconds.
+    pub(crate) async fn stop_container(&self, id: &str, grace: Duration) -> Result<(), Error> {
+        let request = cri::StopContainerRequest { container_id: id.to_owned(), timeout: whole_seconds(grace) };
+        unless_gone(self.call_lasting(grace, "stop_container", self.containers().stop_container(request)).await)
+            .map(drop)
+    }
+
+    pub(crate) async fn remove_container(&self, id: &str) -> Result<(), Error> {
+        let request = cri::RemoveContainerRequest { container_id: id.to_owned() };
+        unless_gone(self.call("remove_container", self.containers().remove_container(request)).await).map(drop)
+    }
+
+    /// With no limit, the command runs until the call is dropped.
+    pub(crate) async fn exec_sync(
+        &self,
+        id: &str,
+        command: Vec<String>,
+        limit: Option<Duration>,
+    ) -> Result<cri::ExecSyncResponse, Error> {
+        let request =
+            cri::ExecSyncRequest { container_id: id.to_owned(), cmd: command, timeout: limit.map_or(0, whole_seconds) };
+        self.call_lasting(limit.unwrap_or(Duration::MAX), "exec_sync", self.containers().exec_sync(request)).await
+    }
+}
+
+fn whole_seconds(duration: Duration) -> i64 {
+    // The runtime turns this into nanoseconds, which must not overflow.
+    duration.as_millis().div_ceil(1000).min(i32::MAX as u128) as i64
+}

@@ -1,0 +1,120 @@
+//! Finding and pulling images.
+
+mod keyring;
+mod providers;
+mod reference;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, WeakShared};
+use tokio::sync::Semaphore;
+
+pub(crate) use self::keyring::Keyring;
+use self::keyring::Login;
+use self::providers::Provider;
+pub(crate) use self::reference::Reference;
+use super::{Error, Runtime, cri};
+use crate::config::Config;
+
+type Pull = BoxFuture<'static, Result<String, Error>>;
+
+/// Pods share a pull only if all of this is the same, so that none gets an image through another's login.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct PullKey {
+    image: String,
+    runtime_handler: String,
+    logins: Vec<Login>,
+}
+
+pub(crate) struct Images {
+    runtime: Runtime,
+    root_dir: PathBuf,
+    providers: Vec<Provider>,
+    turns: Arc<Semaphore>,
+    /// Weak, so that a pull is cancelled when no pod waits for it any more.
+    pulls: Mutex<HashMap<PullKey, WeakShared<Pull>>>,
+}
+
+impl Images {
+    pub(crate) fn new(runtime: Runtime, config: &Config) -> Result<Self, component::document::Error> {
+        let programs = config.image_credential_provider_bin_dir.as_deref().unwrap_or(Path::new(""));
+        let providers = config.image_credential_provider_config.as_ref().map(|file| providers::load(file, programs));
+        let at_once = if config.serialize_image_pulls { Some(1) } else { config.max_parallel_image_pulls };
+        Ok(Self {
+            runtime,
+            root_dir: config.root_dir.clone(),
+            providers: providers.transpose()?.unwrap_or_default(),
+            turns: Arc::new(Semaphore::new(at_once.map_or(Semaphore::MAX_PERMITS, |pulls| pulls as usize))),
+            pulls: Mutex::default(),
+        })
+    }
+
+    pub(crate) async fn find(&self, image: &Reference) -> Result<Option<cri::Image>, Error> {
+        self.status(&image.tagged).await
+    }
+
+    /// Tries the pod's logins, then the node's, or none if there are none.
+    pub(crate) async fn pull(
+        &self,
+        image: &Reference,
+        secrets: &[Keyring],
+        sandbox: &cri::PodSandboxConfig,
+        runtime_handler: &str,
+    ) -> Result<cri::Image, Error> {
+        let mut node_keyrings = vec![Keyring::from_node(&self.root_dir).await];
+        for provider in &self.providers {
+            node_keyrings.push(provider.keyring(image).await);
+        }
+        let logins = secrets.iter().chain(&node_keyrings).flat_map(|keyring| keyring.logins(image)).collect();
+        let key = PullKey { image: image.tagged.clone(), runtime_handler: runtime_handler.to_owned(), logins };
+        let pull = {
+            let mut pulls = self.pulls.lock().unwrap_or_else(PoisonError::into_inner);
+            pulls.retain(|_, pull| pull.upgrade().is_some_and(|pull| pull.peek().is_none()));
+            pulls.get(&key).and_then(WeakShared::upgrade).unwrap_or_else(|| {
+                let pull =
+                    pull(self.runtime.clone(), self.turns.clone(), key.clone(), sandbox.clone()).boxed().shared();
+                pulls.extend(pull.downgrade().map(|weak| (key, weak)));
+                pull
+            })
+        };
+        let pulled = self.status(&pull.await?).await?;
+        pulled.ok_or_else(|| tonic::Status::not_found("the image was removed right after its pull").into())
+    }
+
+    async fn status(&self, image: &str) -> Result<Option<cri::Image>, Error> {
+        let request = cri::ImageStatusRequest { image: Some(spec(image)), verbose: false };
+        Ok(self.runtime.call("image_status", self.runtime.images().image_status(request)).await?.image)
+    }
+}
+
+async fn pull(
+    runtime: Runtime,
+    turns: Arc<Semaphore>,
+    key: PullKey,
+    sandbox: cri::PodSandboxConfig,
+) -> Result<String, Error> {
+    let _turn = turns.acquire().await;
+    let mut logins = key.logins.into_iter();
+    loop {
+        let auth = logins.next().map(|Login { username, password, .. }| cri::AuthConfig {
+            username,
+            password,
+            ..Default::default()
+        });
+        let request =
+            cri::PullImageRequest { image: Some(spec(&key.image)), auth, sandbox_config: Some(sandbox.clone()) };
+        // A large image takes as long as it takes; the runtime gives up on a pull that makes no progress.
+        let outcome = runtime.call_lasting(Duration::MAX, "pull_image", runtime.images().pull_image(request)).await;
+        if outcome.is_ok() || logins.len() == 0 {
+            return outcome.map(|reply| reply.image_ref);
+        }
+    }
+}
+
+fn spec(image: &str) -> cri::ImageSpec {
+    cri::ImageSpec { image: image.to_owned(), user_specified_image: image.to_owned(), ..Default::default() }
+}

@@ -1,0 +1,44 @@
+//! The pods that the API server has bound to this node, mirror pods included.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use component::Connection;
+use component::watch::{Config, Event};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use tokio::sync::watch;
+
+use super::{PodSet, mark_source, mirror};
+use crate::pod::PodExt;
+use crate::pod::spec::CONFIG_SEEN;
+
+pub(crate) fn watch_pods(connection: Connection, node_name: &str) -> watch::Receiver<PodSet> {
+    let (sender, receiver) = watch::channel(PodSet { pods: BTreeMap::new(), is_complete: connection.is_standalone() });
+    let mut events =
+        component::watch::all::<Pod>(connection, Config::default().fields(&format!("spec.nodeName={node_name}")));
+    tokio::spawn(async move {
+        let mut listing = BTreeMap::new();
+        while let Some(event) = events.next().await {
+            match event {
+                Event::Init => listing.clear(),
+                Event::InitApply(pod) => listing.extend([entry(pod, &sender.borrow())]),
+                Event::InitDone => {
+                    drop(sender.send_replace(PodSet { pods: std::mem::take(&mut listing), is_complete: true }))
+                }
+                Event::Apply(pod) => sender.send_modify(|set| set.pods.extend([entry(pod, set)])),
+                Event::Delete(pod) => sender.send_modify(|set| drop(set.pods.remove(pod.pod_uid()))),
+            }
+        }
+    });
+    receiver
+}
+
+fn entry(mut pod: Pod, known: &PodSet) -> (String, Arc<Pod>) {
+    pod.metadata.managed_fields = None;
+    if !mirror::is_mirror(&pod) {
+        let first_seen = known.pods.get(pod.pod_uid()).and_then(|known| known.annotation(CONFIG_SEEN));
+        mark_source(&mut pod, "api", first_seen);
+    }
+    (pod.pod_uid().to_owned(), Arc::new(pod))
+}
