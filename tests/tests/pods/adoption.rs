@@ -2,7 +2,7 @@
 
 use blackbox::*;
 
-use crate::support::{Notes, job, running_containers};
+use crate::support::{Notes, job, requests, running_containers};
 
 /// Returns once the kubelet has looked at each pod and reported on it, and has had time to act.
 fn let_it_look_at(pods: &[&Pod]) {
@@ -113,7 +113,8 @@ fn a_restart_changes_neither_readiness_nor_startup_nor_admission() {
 
     node.sh("systemctl restart kubelet");
     let_it_look_at(&[&ready, &unready, &started, &selective]);
-    holds_for(seconds(8), "the unready pod stays so", || !unready.history().iter().any(|pod| pod.is("Ready")));
+    let probes = requests(&ready, "/check/good").len();
+    eventually("a few rounds of probes", || requests(&ready, "/check/good").len() > probes + 6);
     let unchanged = |pod: &Pod, before: &Value| {
         for version in since(pod, before) {
             assert_eq!(version["status"]["containerStatuses"], before["status"]["containerStatuses"]);
@@ -123,7 +124,10 @@ fn a_restart_changes_neither_readiness_nor_startup_nor_admission() {
             );
         }
     };
-    upstream_kubelet_fails("it starts every readiness probe as failed", || unchanged(&ready, &before[0]));
-    unchanged(&started, &before[1]);
+    upstream_kubelet_fails("it forgets the results of probes", || {
+        unchanged(&ready, &before[0]);
+        unchanged(&started, &before[1]);
+        assert!(!unready.history().iter().any(|pod| pod.is("Ready")));
+    });
     upstream_kubelet_fails("it admits running pods again", || unchanged(&selective, &before[2]));
 }
