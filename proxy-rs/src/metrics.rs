@@ -59,7 +59,7 @@ impl Metrics {
             ),
             healthz_answers: counters("proxy_healthz_total", "Answers from /healthz.", "code"),
             livez_answers: counters("proxy_livez_total", "Answers from /livez.", "code"),
-            repairs: counter("rule_repairs_total", "Times that rules were found missing or changed."),
+            repairs: counter("rule_repairs_total", "Times that all rules had to be written again."),
             unprogrammed_services: gauge("unprogrammed_services", "Services with an address that is not served."),
             frontends_left_to_table: gauge("ebpf_frontends_left_out", "Frontends that did not fit in the eBPF maps."),
         }

@@ -1,6 +1,7 @@
 //! Brings a data plane in line with the store, leaving out any Service that the kernel will not take.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::mem;
 use std::sync::Arc;
 
@@ -63,10 +64,14 @@ impl<P: DataPlane> Synchronizer<P> {
             return;
         }
         match self.plane.is_intact(&self.network) {
-            Ok(true) => return,
-            Ok(false) => tracing::warn!("someone has changed our rules; writing them again"),
-            Err(error) => tracing::warn!(error = %Causes(&error), "cannot read our rules back; writing them again"),
+            Ok(true) => {}
+            Ok(false) => self.repair(&"someone has changed them"),
+            Err(error) => self.repair(&Causes(&error)),
         }
+    }
+
+    fn repair(&mut self, cause: &dyn Display) {
+        tracing::warn!(%cause, "writing all rules again");
         METRICS.repairs.inc();
         self.in_step = false;
     }
@@ -77,10 +82,11 @@ impl<P: DataPlane> Synchronizer<P> {
             self.set(&name, frontends.unwrap_or_default());
         }
         let changes = self.table.take_changes();
-        if self.in_step && !changes.is_empty() {
-            let outcome = self.plane.update(&self.network, &changes);
-            self.in_step =
-                outcome.inspect_err(|error| tracing::warn!(error = %Causes(error), "writing all rules again")).is_ok();
+        if self.in_step
+            && !changes.is_empty()
+            && let Err(error) = self.plane.update(&self.network, &changes)
+        {
+            self.repair(&Causes(&error));
         }
         self.unreported.extend(changes);
         let everything = if self.in_step { None } else { Some(self.replace(store)?) };
