@@ -9,7 +9,7 @@ TESTS ?=
 # Runs a command with a fresh lab of the given name, and takes the lab down however the command ends.
 with_lab = export LAB_NAME=$${LAB_NAME:-$(1)}; trap '$(LAB) down' EXIT; trap 'exit 130' INT TERM HUP; $(LAB) up && $(2)
 
-.PHONY: build demo test test-vm lint conformance startup-time
+.PHONY: build demo image test test-vm lint conformance startup-time
 .NOTPARALLEL:
 
 build:
@@ -19,7 +19,13 @@ build:
 demo: build
 	tests/lab/demo
 
+image:
+	tests/lab/prerequisites image
+	cargo build --locked --release --bin proxy-rs
+	proxy-rs/image/archive $${CARGO_TARGET_DIR:-target}/release/proxy-rs $${CARGO_TARGET_DIR:-target}/proxy-rs.oci.tar $(IMAGE)
+
 test: build
+	tests/lab/prerequisites image
 	$(LAB) setup-storage
 	cargo test --locked --no-run $(TESTS)
 	$(call with_lab,test,cargo test --locked --no-fail-fast $(TESTS))

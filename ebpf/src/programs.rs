@@ -12,6 +12,7 @@ use aya::maps::{HashMap, MapData};
 use aya::programs::links::FdLink;
 use aya::programs::{CgroupAttachMode, CgroupSockAddr};
 use aya::{Ebpf, EbpfLoader, Pod};
+use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
 
 use crate::{Backends, Error, Surroundings};
@@ -79,9 +80,21 @@ pub fn remove(bpffs: &Path) -> Result<(), Error> {
     unless_absent(fs::remove_dir_all(&pins)).map_err(at(&pins))
 }
 
+/// Mounts a BPF file system, unless there is one.
+pub fn mount_bpffs(path: &Path) -> Result<(), Error> {
+    if is(path, BPF_FS_MAGIC) {
+        return Ok(());
+    }
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+    mount(Some("bpf"), path, Some("bpf"), flags, Some("mode=700")).map_err(io::Error::from).map_err(at(path))
+}
+
+fn is(path: &Path, kind: FsType) -> bool {
+    statfs(path).is_ok_and(|found| found.filesystem_type() == kind)
+}
+
 /// Gives the root of the cgroup v2 tree.
 fn check_node(options: &Options) -> Result<PathBuf, Error> {
-    let is = |path: &Path, kind: FsType| statfs(path).is_ok_and(|found| found.filesystem_type() == kind);
     if !Path::new("/sys/kernel/btf/vmlinux").exists() {
         return Err(Error::NoTypeInformation);
     }

@@ -17,7 +17,7 @@ mod reconciler;
 mod tuning;
 mod watches;
 
-use config::{Action, Invocation};
+use config::{Action, Invocation, Mode};
 
 /// Does what the process's command line asks.
 pub fn run() -> anyhow::Result<()> {
@@ -29,7 +29,12 @@ pub fn run() -> anyhow::Result<()> {
     match invocation.action {
         Action::PrintVersion => println!("Kubernetes {}", component::VERSION),
         Action::CleanUp(bpffs) => dataplane::clean_up(&bpffs)?,
-        Action::Tune(config) => tuning::tune_node(&config).into_iter().try_for_each(Err)?,
+        Action::Tune(config) => {
+            tuning::tune_node(&config).into_iter().try_for_each(Err)?;
+            if config.mode == Mode::Ebpf {
+                ebpf::mount_bpffs(&config.ebpf.bpffs)?;
+            }
+        }
         Action::Run(config) => {
             tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(daemon::run(config))?;
         }

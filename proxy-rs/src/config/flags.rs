@@ -39,7 +39,7 @@ const ONLY_WATCHES: &str = "the proxy only lists and watches, as JSON";
 const FLAGS: &[Flag] = &[
     ("config", Text, Own, "A KubeProxyConfiguration file, which takes the place of most flags"),
     ("cleanup", Switch, Own, "Remove the rules and pins of proxy-rs, and exit"),
-    ("init-only", Switch, Own, "Make the kernel settings that need full privileges, and exit"),
+    ("init-only", Switch, Own, "Make the kernel settings, mount bpffs if it is needed, and exit"),
     ("version", Switch, Own, "Print the version"),
     ("master", Text, Own, "The API server's URL, in place of the kubeconfig's"),
     ("bpffs", Text, Own, "Where the BPF file system is mounted [default: /sys/fs/bpf]"),

@@ -1,0 +1,58 @@
+{{- define "proxy-rs.selector" -}}
+app.kubernetes.io/name: proxy-rs
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- define "proxy-rs.metadata" -}}
+name: {{ .Release.Name }}
+labels:
+  {{- include "proxy-rs.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* The kubelet gives a node-critical pod the OOM score -997, which the proxy could not lower. */}}
+{{- define "proxy-rs.config" -}}
+{{- $defaults := dict "oomScoreAdj" -997 "clusterCIDR" .Values.clusterCIDR }}
+{{- $fixed := dict "apiVersion" "kubeproxy.config.k8s.io/v1alpha1" "kind" "KubeProxyConfiguration" "mode" .Values.mode }}
+{{- $_ := set $fixed "healthzBindAddress" (printf "0.0.0.0:%d" (int .Values.healthPort)) }}
+{{- $metricsHost := ternary "0.0.0.0" "127.0.0.1" .Values.podMonitor.enabled }}
+{{- $_ := set $defaults "metricsBindAddress" (printf "%s:%d" $metricsHost (int .Values.metricsPort)) }}
+{{- mergeOverwrite $defaults .Values.config $fixed | toYaml }}
+{{- end }}
+
+{{- define "proxy-rs.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* Takes the capabilities that the container needs. */}}
+{{- define "proxy-rs.securityContext" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  seccompProfile: {type: RuntimeDefault}
+  seLinuxOptions: {type: spc_t}
+  capabilities: {drop: [ALL], add: {{ toJson . }}}
+{{- end }}
+
+{{- define "proxy-rs.placement" -}}
+hostNetwork: true
+enableServiceLinks: false
+priorityClassName: {{ .Values.priorityClassName | quote }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+affinity: {{ toJson .Values.affinity }}
+tolerations: {{ toJson .Values.tolerations }}
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+{{- end }}
+
+{{/* Every mode needs these two, to remove what another mode or kube-proxy has left. */}}
+{{- define "proxy-rs.volumes" -}}
+- {name: bpffs, hostPath: {path: /sys/fs/bpf, type: Directory}}
+- {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
+{{- end }}
+
+{{- define "proxy-rs.mounts" -}}
+- {name: bpffs, mountPath: /host/bpf}
+- {name: xtables-lock, mountPath: /run/xtables.lock}
+{{- end }}
