@@ -8,7 +8,9 @@
 //! | 9090 | gRPC health: a service for each switch |
 //!
 //! `PORT_OFFSET` moves all ports, for pods in the host's network. After SIGTERM it serves for `LINGER` more seconds.
+//! `SOCKETS` names a Unix socket on which to serve `sockets.rs`.
 
+mod sockets;
 mod switches;
 mod web;
 
@@ -72,6 +74,9 @@ async fn main() -> Result<()> {
         switches.set(&name, true).await?;
     }
     let (tcp, udp) = (TcpListener::bind(address(9000)).await?, UdpSocket::bind(address(9000)).await?);
+    if let Ok(path) = env::var("SOCKETS") {
+        sockets::serve(&path)?;
+    }
     tokio::select! {
         result = tonic::transport::Server::builder().serve(address(9090), health) => Ok(result?),
         result = web::serve(switches) => result,

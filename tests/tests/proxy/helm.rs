@@ -1,0 +1,120 @@
+//! The chart, with the image that `make image` writes, on a node of each kubelet.
+
+use std::process::Command;
+use std::sync::LazyLock;
+
+use blackbox::{Daemon, View, api, eventually, json, lab, run};
+
+use crate::socket_path::{check_all_is_translated, check_every_path};
+use crate::support::Client::Outside;
+use crate::support::Family::V4;
+use crate::support::{Rig, Service, under_load};
+
+static IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let archive = tempfile::NamedTempFile::new().expect("a temporary file");
+    let script = lab::repository().join("proxy-rs/image/archive");
+    run(Command::new(script).arg(lab::built("proxy-rs")).arg(archive.path()), b"").ok();
+    std::fs::read(archive).expect("the archive")
+});
+
+#[test]
+fn the_chart_takes_over_upgrades_and_rolls_back_under_kubelet_rs() {
+    life_cycle(Daemon::Ours);
+}
+
+#[test]
+fn the_chart_takes_over_upgrades_and_rolls_back_under_upstreams_kubelet() {
+    life_cycle(Daemon::Upstream);
+}
+
+struct Release<'a> {
+    rig: &'a Rig,
+    name: String,
+    values: String,
+}
+
+impl Release<'_> {
+    #[track_caller]
+    fn run(&self, arguments: &[&str]) -> String {
+        run(lab::command().arg("run").args(arguments).current_dir(lab::repository()), self.values.as_bytes()).ok()
+    }
+
+    /// Runs Helm, and waits until the node's proxy is the new one.
+    #[track_caller]
+    fn helm(&self, verb: &str, arguments: &[&str]) {
+        self.run(&[&["helm", "--namespace=kube-system", verb, &self.name], arguments].concat());
+        self.run(&["kubectl", "--namespace=kube-system", "rollout", "status", "--timeout=3m", "daemonset", &self.name]);
+    }
+
+    #[track_caller]
+    fn upgrade(&self, setting: &str) {
+        self.helm("upgrade", &["helm/proxy-rs", "--install", "--values=-", "--set", setting]);
+    }
+
+    /// As kube-prometheus would find them.
+    fn pods(&self) -> Vec<blackbox::Value> {
+        api::list("Pod", "kube-system", &format!("k8s-app=kube-proxy,app.kubernetes.io/instance={}", self.name))
+    }
+}
+
+impl Drop for Release<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.pods().iter().for_each(|pod| println!("{}: {}", pod.name(), pod["status"]));
+            println!("{}", self.rig.near.try_sh("tail -n 20 /var/log/pods/kube-system_*/*/*.log").stdout);
+            lab::script(&["run", "helm", "--namespace=kube-system", "uninstall", &self.name]);
+        }
+    }
+}
+
+fn life_cycle(kubelet: Daemon) {
+    let rig = Rig::with(1, |node| {
+        if kubelet != lab::kubelet() {
+            node.switch_kubelet(kubelet);
+        }
+        node.switch_proxy(Daemon::Upstream, "iptables");
+        node.sh("umount /sys/fs/bpf");
+        run(node.command().args(["ctr", "--namespace=k8s.io", "images", "import", "-"]), &IMAGE).ok();
+    });
+    let node = &rig.near;
+    let values = json!({
+        "apiServer": {"host": lab::HUB_IP},
+        "clusterCIDR": "10.244.0.0/16,fd00:244::/48",
+        "nodeSelector": {"kubernetes.io/hostname": node.name},
+        // The size of the conntrack table is the whole kernel's, which the lab must leave alone.
+        "config": {"conntrack": {"maxPerCore": 0}},
+    });
+    let release = Release { rig: &rig, name: format!("proxy-{}", node.name), values: values.to_string() };
+    let service = Service::serving(&rig.test, V4, "type: NodePort", &[&rig.near_server]);
+    let routes = [(&rig.pod.client, service.address()), (&Outside, service.node_port(node))];
+    let served_by = |server| routes.iter().for_each(|(client, address)| client.until_served_by(*address, &[server]));
+    served_by(&rig.near_server);
+
+    under_load(&routes, || {
+        node.sh("systemctl stop kube-proxy");
+        release.upgrade("mode=ebpf");
+        assert_eq!(release.pods().len(), 1);
+        check_every_path(&rig);
+        // Each kubelet sees half of the variations.
+        let variations = match kubelet {
+            Daemon::Ours => ["extraArgs={--ebpf-max-backends=1}", "mode=iptables"],
+            Daemon::Upstream => ["config.nftables.masqueradeAll=true", "mode=nftables"],
+        };
+        for setting in variations {
+            release.upgrade(setting);
+            check_all_is_translated(&rig);
+        }
+        release.helm("rollback", &["1"]);
+        rig.pod.client.until_translated(node, service.address(), false);
+
+        release.run(&["helm", "--namespace=kube-system", "uninstall", &release.name]);
+        eventually("the proxy to end", || release.pods().is_empty());
+        node.sh("systemctl start kube-proxy");
+        rig.until_synced();
+        eventually("kube-proxy's rules", || node.sh("iptables-save").contains(&service.address().ip().to_string()));
+        release.run(&["helm/clean-nodes", "--values=-"]);
+        service.serve_from(&[&rig.far_server]);
+        served_by(&rig.far_server);
+    });
+    assert!(!node.sh("nft list ruleset; ls /sys/fs/bpf").to_lowercase().contains("proxy-rs"));
+}

@@ -1,0 +1,179 @@
+//! Clients in pods, on nodes and outside. The test itself uses the sockets, which are made where the client is.
+
+use std::collections::BTreeSet;
+use std::io::{self, BufRead, BufReader, ErrorKind, IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use blackbox::{Node, eventually, lab, seconds, wait_for};
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags, SocketType};
+
+use super::Server;
+
+/// Just short of the first retransmission, so that one lost packet is a failure. The kernel alone answers a SYN.
+const CONNECT_LIMIT: Duration = Duration::from_millis(950);
+const ANSWER_LIMIT: Duration = seconds(30);
+
+#[derive(Clone, Debug)]
+pub enum Client {
+    /// Beside the control plane: neither a pod nor a node.
+    Outside,
+    /// Where the test server runs that listens at this path.
+    At(String),
+}
+
+/// What the test server says first.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Reply {
+    pub server: String,
+    pub client: IpAddr,
+}
+
+impl Reply {
+    fn parse(line: &str) -> io::Result<Self> {
+        let reply = || {
+            let (server, client) = line.lines().next()?.split_once(' ')?;
+            Some(Self { server: server.into(), client: client.parse().ok()? })
+        };
+        reply().ok_or_else(|| io::Error::other(format!("{line:?} is no greeting")))
+    }
+}
+
+pub fn greet(stream: &TcpStream) -> io::Result<Reply> {
+    let mut line = String::new();
+    stream.set_read_timeout(Some(ANSWER_LIMIT))?;
+    BufReader::new(stream).read_line(&mut line)?;
+    Reply::parse(&line)
+}
+
+impl Client {
+    pub fn socket(&self, peer: IpAddr, kind: SocketType, protocol: u8) -> OwnedFd {
+        let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let Self::At(path) = self else {
+            lab::enter();
+            let protocol = std::num::NonZero::new(protocol.into()).map(net::Protocol::from_raw);
+            return net::socket_with(family, kind, SocketFlags::CLOEXEC, protocol).expect("a socket");
+        };
+        let mut server = wait_for("the test server to listen", || UnixStream::connect(path).ok());
+        server.write_all(&[family.as_raw() as u8, kind.as_raw() as u8, protocol]).expect("a running test server");
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        net::recvmsg(server, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
+            .expect("an answer");
+        let Some(RecvAncillaryMessage::ScmRights(mut sockets)) = control.drain().next() else {
+            panic!("no socket came")
+        };
+        sockets.next().expect("a socket")
+    }
+
+    pub fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
+        Self::connect_socket(self.socket(address.ip(), SocketType::STREAM, 0), address)
+    }
+
+    pub fn connect_socket(socket: OwnedFd, address: SocketAddr) -> io::Result<TcpStream> {
+        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(CONNECT_LIMIT))?;
+        // With a reset at the end, no port waits to be reused.
+        sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
+        match net::connect(&socket, &address) {
+            Err(rustix::io::Errno::INPROGRESS) => return Err(ErrorKind::TimedOut.into()),
+            outcome => outcome?,
+        }
+        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(ANSWER_LIMIT))?;
+        Ok(socket.into())
+    }
+
+    pub fn ask(&self, address: SocketAddr) -> io::Result<Reply> {
+        greet(&self.connect(address)?)
+    }
+
+    /// A UDP socket, which keeps its port and so its conntrack entry.
+    pub fn flow(&self, address: SocketAddr) -> Flow {
+        let socket = UdpSocket::from(self.socket(address.ip(), SocketType::DGRAM, 0));
+        socket.connect(address).expect("a route");
+        Flow(socket)
+    }
+
+    /// Waits until new connections reach all of these servers, and no other.
+    #[track_caller]
+    pub fn until_served_by(&self, address: SocketAddr, servers: &[&Server]) {
+        let wanted: BTreeSet<_> = servers.iter().map(|server| server.name.clone()).collect();
+        eventually(&format!("{self:?} to reach just {wanted:?} at {address}"), || {
+            let mut seen = BTreeSet::new();
+            (0..40).all(|_| {
+                seen.insert(self.ask(address).map_or_else(|error| error.to_string(), |reply| reply.server));
+                seen.is_subset(&wanted)
+            }) && seen == wanted
+        });
+    }
+
+    /// The address that `server`, the only one behind `address`, sees this client come from.
+    #[track_caller]
+    pub fn seen_by(&self, address: SocketAddr, server: &Server) -> IpAddr {
+        self.until_served_by(address, &[server]);
+        self.ask(address).expect("an answer").client
+    }
+
+    pub fn fails_with(&self, address: SocketAddr, kind: ErrorKind) -> bool {
+        self.connect(address).is_err_and(|error| error.kind() == kind)
+    }
+
+    #[track_caller]
+    pub fn until_refused(&self, address: SocketAddr) {
+        eventually(&format!("{address} to refuse {self:?}"), || self.fails_with(address, ErrorKind::ConnectionRefused));
+    }
+
+    /// An address that has no rules yet drops too, so reach it first.
+    #[track_caller]
+    pub fn until_dropped(&self, address: SocketAddr) {
+        eventually(&format!("{address} to drop {self:?}"), || self.fails_with(address, ErrorKind::TimedOut));
+    }
+
+    /// Waits until a new connection is, or is not, translated by the node's packet rules.
+    #[track_caller]
+    pub fn until_translated(&self, node: &Node, address: SocketAddr, translated: bool) {
+        eventually(&format!("NAT of {self:?} to {address} to be {translated}"), || {
+            self.connect(address).is_ok_and(|stream| Self::is_translated(node, &stream) == translated)
+        });
+    }
+
+    /// Whether the node saw the connection's first packet go to the address that the program believes it reached.
+    #[track_caller]
+    pub fn is_translated(node: &Node, stream: &TcpStream) -> bool {
+        greet(stream).expect("an answer");
+        let (local, peer) = (stream.local_addr().expect("an address"), stream.peer_addr().expect("a peer"));
+        let (source, port) = (local.ip().to_canonical(), local.port());
+        let entries =
+            node.sh(&format!("conntrack -L -p tcp --orig-src {source} --orig-port-src {port} --state ESTABLISHED"));
+        assert!(!entries.is_empty(), "conntrack has not seen {local}");
+        entries.contains(&format!("dst={} sport={port} ", peer.ip().to_canonical()))
+    }
+}
+
+pub struct Flow(UdpSocket);
+
+impl Flow {
+    /// Sends a datagram, and checks that it comes back whole.
+    pub fn exchange(&self, length: usize) -> io::Result<Reply> {
+        let payload: String = std::iter::repeat_with(fastrand::lowercase).take(length).collect();
+        let mut buffer = vec![0; length + 100];
+        self.0.set_read_timeout(Some(seconds(1)))?;
+        self.0.send(payload.as_bytes())?;
+        loop {
+            let received = self.0.recv(&mut buffer)?;
+            // Anything else is a late answer to an earlier datagram.
+            if let Some(greeting) = String::from_utf8_lossy(&buffer[..received]).strip_suffix(&payload) {
+                return Reply::parse(greeting);
+            }
+        }
+    }
+
+    #[track_caller]
+    pub fn until_served_by(&self, server: &Server) {
+        let what = format!("the flow to {:?} to reach {}", self.0.peer_addr(), server.name);
+        eventually(&what, || self.exchange(20).is_ok_and(|reply| reply.server == server.name));
+    }
+}

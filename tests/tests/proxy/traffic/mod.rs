@@ -1,0 +1,34 @@
+//! What Services mean, in every mode and family. The tests of one mode share two nodes.
+
+mod addresses;
+mod choice;
+mod flows;
+mod policies;
+
+use addresses::*;
+use choice::*;
+use flows::*;
+use policies::*;
+
+in_every_mode!(
+    affinity_ends_after_its_timeout,
+    affinity_holds_across_frontends_until_the_backend_goes,
+    a_contested_address_blocks_no_other_service,
+    a_dual_stack_service_serves_each_family_from_its_own_slices,
+    a_pod_reaches_itself,
+    an_empty_service_refuses_on_every_address,
+    cluster_ips_spread_and_masquerade_only_strangers,
+    connections_outlive_every_update,
+    external_addresses_masquerade_everyone,
+    external_policy_local_keeps_the_source_and_the_node,
+    health_check_ports_count_local_ready_endpoints,
+    hints_apply_only_when_every_endpoint_has_one,
+    internal_policy_local_stays_on_the_node,
+    loopback_node_ports_follow_the_mode,
+    ports_may_differ_between_slices,
+    sctp_packets_are_translated,
+    services_of_another_proxy_are_left_alone,
+    source_ranges_guard_only_the_balancer,
+    terminating_endpoints_are_the_last_resort,
+    udp_flows_follow_their_backends,
+);
