@@ -17,7 +17,7 @@ fetch_source() {
 }
 
 compile() (
-  cd "$source"
+  cd "$source" || exit
   export PATH=$suite/bin:$suite/toolchain/bin:$PATH GOPATH=$suite/go GOBIN=$suite/bin GOCACHE=$suite/go/cache
   export GO111MODULE=off CGO_ENABLED=0
   # The tests spend their time waiting, so optimising them would only lengthen the build.
