@@ -5,6 +5,7 @@ mod config;
 mod daemon;
 mod file_watch;
 mod identity;
+mod metrics;
 mod node;
 mod pod;
 mod probes;

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use self::check::Outcome;
 use self::schedule::{Schedule, Timing};
+use crate::metrics;
 use crate::node::events::{Recorder, Severity};
 use crate::runtime::Runtime;
 
@@ -115,8 +116,13 @@ impl Prober {
         let warn = |reason, message| recorder.container(pod, &container.name, Severity::Warning, reason, message);
         loop {
             tokio::time::sleep_until(schedule.due()).await;
+            let began = Instant::now();
             let outcome = Box::pin(check::run(&self.target, probe, schedule.timeout())).await;
             let passed = outcome.passed();
+            // An early try that fails counts for nothing, here as elsewhere.
+            if passed == Some(true) || !schedule.is_early() {
+                metrics::record_probe(pod, &container.name, kind, passed, began.elapsed());
+            }
             match outcome {
                 Outcome::Passed => {}
                 Outcome::Warning(output) => warn("ProbeWarning", format!("{kind:?} probe warning: {output}")),

@@ -9,6 +9,7 @@ use tokio::sync::mpsc;
 use tonic::Code;
 
 use super::{Error, Runtime, cri, labels};
+use crate::metrics::{LISTING, LISTING_INTERVAL};
 
 const LISTING_PERIOD: Duration = Duration::from_secs(10);
 const LISTING_PERIOD_WITHOUT_EVENTS: Duration = Duration::from_secs(1);
@@ -73,6 +74,7 @@ impl Watcher {
 
     async fn list_every(&mut self, period: Duration) -> Error {
         loop {
+            let _interval = LISTING_INTERVAL.start_timer();
             let listed = self.list().await;
             let fingerprint = |inventory: &Inventory, uid| inventory.get(uid).map(|resident| resident.fingerprint);
             let uids = listed.keys().chain(self.known.keys().filter(|uid| !listed.contains_key(*uid)));
@@ -87,7 +89,7 @@ impl Watcher {
     }
 
     async fn list(&self) -> Inventory {
-        let mut backoff = RETRIES;
+        let (mut backoff, _timer) = (RETRIES, LISTING.start_timer());
         loop {
             match self.runtime.list(HashMap::new()).await {
                 Ok((sandboxes, containers)) => return self.inventory(&sandboxes, &containers),

@@ -24,7 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 static WALKS: Semaphore = Semaphore::const_new(2);
 
 pub(super) struct VolumeMeter {
-    volumes: Volumes,
+    pub(super) volumes: Volumes,
     /// Zero switches measuring off.
     period: Duration,
     by_pod: Mutex<HashMap<String, Entry>>,

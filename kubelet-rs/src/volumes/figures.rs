@@ -51,6 +51,12 @@ impl Volumes {
         futures::future::join_all(figures.collect::<Vec<_>>()).await.into_iter().flatten().collect()
     }
 
+    /// The plugin of each volume that the pod needs, and whether it is mounted.
+    pub(crate) fn census(&self, uid: &str) -> Vec<(String, bool)> {
+        let Some(volumes) = self.pods.get(uid) else { return Vec::new() };
+        volumes.places().map(|path| (layout::plugin_name(path.as_deref()), path.is_some())).collect()
+    }
+
     async fn measure(&self, uid: &str, volume: &Volume, Mounted { path, name, .. }: Mounted) -> Option<Measure> {
         let paths = PodPaths::new(&self.context.root_dir, uid);
         let medium = volume.empty_dir.as_ref().and_then(|source| source.medium.as_deref()).unwrap_or_default();

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use component::connection::bounded;
 use k8s_openapi::api::core::v1::Pod;
@@ -9,9 +10,10 @@ use kube::Client;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::layout::PodPaths;
+use super::layout::{PodPaths, plugin_name};
 use super::retry::Retry;
 use super::{Error, Volumes};
+use crate::metrics::record_storage_work;
 use crate::pod::PodExt;
 use crate::pod::spec::container_statuses;
 
@@ -108,7 +110,7 @@ impl Job {
         let mut failing = None;
         while !self.stop.is_cancelled() {
             let mut retry = failing.take().unwrap_or_else(Retry::new);
-            match mounter.set_up(self).await {
+            match self.set_up_measured(&mut mounter).await {
                 Ok(mounted) => self.publish(State::Ready(mounted)),
                 Err(Error::Stopped) => return,
                 Err(error) => {
@@ -124,6 +126,16 @@ impl Job {
                 Some(()) = futures::future::OptionFuture::from(failing.as_mut().map(Retry::pause)) => {}
             }
         }
+    }
+
+    async fn set_up_measured(&self, mounter: &mut impl Mounter) -> Result<Mounted, Error> {
+        let began = Instant::now();
+        let outcome = mounter.set_up(self).await;
+        if !matches!(outcome, Err(Error::Stopped)) {
+            let plugin = plugin_name(outcome.as_ref().ok().map(|mounted| &*mounted.path));
+            record_storage_work("volume_mount", &plugin, outcome.is_ok(), began.elapsed());
+        }
+        outcome
     }
 
     fn publish(&self, new: State) {

@@ -17,6 +17,13 @@ pub(super) const CSI: &str = "kubernetes.io~csi";
 pub(super) const EPHEMERAL: [&str; 6] =
     ["kubernetes.io~git-repo", EMPTY_DIR, CONFIG_MAP, SECRET, DOWNWARD_API, PROJECTED];
 
+/// Upstream's name for the plugin of the volume at `path`, for metrics. One that is not mounted has no path to tell by.
+pub(super) fn plugin_name(path: Option<&Path>) -> String {
+    let Some(path) = path else { return "unknown".to_owned() };
+    let folder = path.iter().filter_map(|name| name.to_str()).find(|name| name.starts_with("kubernetes.io~"));
+    folder.unwrap_or("kubernetes.io/host-path").replace('~', "/")
+}
+
 /// Holds a mount point for each local volume that is a disk with a file system.
 pub(super) fn local_disks(root_dir: &Path) -> PathBuf {
     root_dir.join("plugins/kubernetes.io/local-volume/mounts")

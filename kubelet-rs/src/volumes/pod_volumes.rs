@@ -1,6 +1,7 @@
 //! The volumes of one pod: a task each, so that they are mounted side by side.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use k8s_openapi::api::core::v1::{Pod, Volume};
@@ -93,6 +94,12 @@ impl PodVolumes {
             State::Ready(mounted) => Some(mounted.clone()),
             _ => None,
         }
+    }
+
+    /// For each volume that a container names, where it is mounted if it is.
+    pub(super) fn places(&self) -> impl Iterator<Item = Option<PathBuf>> {
+        let used = self.0.states.iter().filter(|(_, state)| *state.borrow() != State::Unused);
+        used.map(|(name, _)| self.if_mounted(name).map(|mounted| mounted.path))
     }
 
     pub(super) fn paths(&self) -> &PodPaths {

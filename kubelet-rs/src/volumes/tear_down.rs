@@ -1,6 +1,7 @@
 //! Takes a pod's volumes down, going by what is in its folder.
 
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use k8s_openapi::api::core::v1::Pod;
 
@@ -10,6 +11,7 @@ use super::layout::{self, PodPaths};
 use super::persistent::block;
 use super::retry::persist;
 use super::{Volumes, csi};
+use crate::metrics::record_storage_work;
 
 /// A volume or a device in a pod's folder.
 #[derive(Clone)]
@@ -47,9 +49,17 @@ impl Volumes {
         })
         .await?;
         // One volume that cannot be released does not hold back the others.
-        let outcomes = futures::future::join_all(volumes.into_iter().map(|found| self.release(uid, found))).await;
+        let outcomes =
+            futures::future::join_all(volumes.into_iter().map(|found| self.release_measured(uid, found))).await;
         outcomes.into_iter().collect::<Result<(), _>>()?;
         self.ledger.leave(uid).await
+    }
+
+    async fn release_measured(&self, uid: &str, found: Found) -> Result<(), Error> {
+        let (began, plugin) = (Instant::now(), layout::plugin_name(Some(&found.path)));
+        let outcome = self.release(uid, found).await;
+        record_storage_work("volume_unmount", &plugin, outcome.is_ok(), began.elapsed());
+        outcome
     }
 
     async fn release(&self, uid: &str, found: Found) -> Result<(), Error> {

@@ -10,6 +10,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio_util::sync::CancellationToken;
 
+use crate::metrics::POD_WORK;
 use crate::pod::plan::Action;
 use crate::pod::spec::target_of;
 use crate::pod::state::{Chore, PodState, StopTerms};
@@ -55,6 +56,7 @@ impl Activities {
             Action::Chore(chore) => {
                 let observed = state.observed.clone();
                 self.work.spawn(async move {
+                    let _timer = POD_WORK.with_label_values(&["sync"]).start_timer();
                     let succeeded = worker.do_chore(&chore, &observed).await;
                     News::ChoreEnded(chore, succeeded)
                 });
@@ -75,7 +77,10 @@ impl Activities {
                     volumes: volumes.clone(),
                 };
                 let cancel = self.starts.entry(name.clone()).or_default().clone();
-                self.work.spawn(async move { News::StartEnded(name, worker.start(start, cancel).await) });
+                self.work.spawn(async move {
+                    let _timer = POD_WORK.with_label_values(&["create"]).start_timer();
+                    News::StartEnded(name, worker.start(start, cancel).await)
+                });
             }
             Action::CancelStart { name } => self.starts.get(&name).into_iter().for_each(CancellationToken::cancel),
             Action::Stop { run, terms, message } => match self.stops.get(&run.id) {

@@ -1,12 +1,14 @@
 //! Hands a pod's status to those who read it: the API server, the registry, and events about changes in it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::metrics;
 use crate::node::Facts;
 use crate::node::events::Severity;
 use crate::pod::report::{Report, send_reports};
@@ -22,6 +24,7 @@ pub(super) struct Publisher {
     is_hidden: bool,
     may_delete: bool,
     told_of_network: bool,
+    first_seen: Instant,
     /// The pod as its source gave it, and the same with our status.
     latest: Option<(Arc<Pod>, Arc<Pod>)>,
     reports: watch::Sender<Option<Report>>,
@@ -38,6 +41,7 @@ impl Publisher {
             is_hidden,
             may_delete: false,
             told_of_network: false,
+            first_seen: Instant::now(),
             latest: None,
             reports,
             _reporter,
@@ -57,6 +61,9 @@ impl Publisher {
             Some((source, pod)) if Arc::ptr_eq(source, &state.pod) && *pod.pod_status() == status => pod.clone(),
             _ => {
                 self.tell_of_changes(state, &status);
+                if (state.status.phase.as_deref(), status.phase.as_deref()) == (Some("Pending"), Some("Running")) {
+                    metrics::POD_START.observe(self.first_seen.elapsed().as_secs_f64());
+                }
                 state.status = status.clone();
                 Arc::new(Pod {
                     metadata: state.pod.metadata.clone(),
@@ -126,6 +133,7 @@ impl Drop for Publisher {
     fn drop(&mut self) {
         if let Some((pod, _)) = &self.latest {
             self.context.registry.withdraw(pod.pod_uid());
+            metrics::forget_probes(pod);
         }
     }
 }

@@ -18,6 +18,7 @@ pub(crate) use self::limits::{CpuQuota, cpu_shares, page_size_name};
 use self::limits::{FEWEST_SHARES, Limits};
 use self::name::Name;
 use crate::config::{CgroupDriver, Config};
+use crate::metrics::CGROUP_WORK;
 use crate::node::Machine;
 use crate::pod::PodExt;
 use crate::pod::demand::{self, Qos};
@@ -83,6 +84,7 @@ impl Cgroups {
             if !self.pods_in(qos).await?.contains(uid) {
                 continue;
             }
+            let _timer = CGROUP_WORK.with_label_values(&["destroy"]).start_timer();
             let name = self.pod(qos, uid);
             if self.driver == CgroupDriver::Systemd {
                 systemd::stop(&name.slice()).await.map_err(refused(&name))?;
@@ -110,6 +112,7 @@ impl Cgroups {
     }
 
     async fn ensure(&self, name: &Name, limits: Limits) -> Result<(), Error> {
+        let _timer = CGROUP_WORK.with_label_values(&["update"]).start_timer();
         if self.driver == CgroupDriver::Systemd {
             systemd::ensure(&name.slice(), &limits, self.tree.is_v2).await.map_err(refused(name))?;
         }

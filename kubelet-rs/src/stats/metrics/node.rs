@@ -32,12 +32,25 @@ impl Stats {
             let series = ("kubelet_running_containers", "Containers by their state.");
             families.add(series, &[("container_state", name)], count as f64, None);
         }
+        add_census(&mut families, pods.iter().flat_map(|pod| self.0.volumes.volumes.census(pod.pod.pod_uid())));
         let volumes = self.0.volumes.read(&self.0.pods, has_claim).await.into_values().flatten();
         // Pods may share a claim.
         for (claim, fs) in volumes.filter_map(|volume| Some((volume.pvc_ref?, volume.fs))).collect::<BTreeMap<_, _>>() {
             add_claim(&mut families, &[("namespace", &claim.namespace), ("persistentvolumeclaim", &claim.name)], &fs);
         }
         families.finish()
+    }
+}
+
+fn add_census(families: &mut Families, volumes: impl Iterator<Item = (String, bool)>) {
+    let mut counts = BTreeMap::<_, f64>::new();
+    for (plugin, is_mounted) in volumes {
+        *counts.entry((plugin.clone(), "desired_state_of_world")).or_default() += 1.0;
+        *counts.entry((plugin, "actual_state_of_world")).or_default() += f64::from(is_mounted);
+    }
+    for ((plugin, state), count) in counts {
+        let series = ("volume_manager_total_volumes", "Volumes that pods need, and those of them that are mounted.");
+        families.add(series, &[("plugin_name", &plugin), ("state", state)], count, None);
     }
 }
 
