@@ -55,7 +55,7 @@ fn a_local_disk_is_formatted_only_if_it_is_blank() {
         remove(&pod);
         eventually("the disk to be unmounted", || mounts_with(&node, &format!("{blank} ")).is_empty());
     }
-    refused.until_event("FailedMount", "swap");
+    refused.until_event("FailedMount", &taken);
     assert_eq!(node.sh(&checksum), before);
 }
 
