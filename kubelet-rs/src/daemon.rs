@@ -98,6 +98,7 @@ async fn assemble(
         node_name: config.node_name.clone(),
         connection: connection.clone(),
         objects: objects.clone(),
+        files: files.clone(),
         recorder: recorder.clone(),
         allocatable: machine.allocatable_quantities(),
     });

@@ -36,6 +36,7 @@ pub(crate) use self::host::tree::disk_usage;
 pub(crate) use self::kind::refusal;
 use self::persistent::ledger::{Ledger, NOBODY};
 pub(crate) use self::pod_volumes::PodVolumes;
+use crate::file_watch::FileWatcher;
 use crate::node::events::Recorder;
 use crate::quantity::ResourceList;
 use crate::sources::objects::Objects;
@@ -45,6 +46,7 @@ pub(crate) struct Context {
     pub(crate) node_name: String,
     pub(crate) connection: Connection,
     pub(crate) objects: Objects,
+    pub(crate) files: FileWatcher,
     pub(crate) recorder: Recorder,
     pub(crate) allocatable: ResourceList,
 }

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use futures::StreamExt;
-use inotify::{Inotify, WatchMask, Watches};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Drivers, registration};
+use crate::file_watch::Subscription;
 use crate::volumes::error::{Error, FileResult};
-use crate::volumes::host::{blocking, make_folder};
+use crate::volumes::host::{blocking, make_folder, names_in};
 use crate::volumes::retry::persist;
 
 /// A plugin that restarts makes a new socket at the old path, often with the old inode number.
@@ -21,35 +21,32 @@ struct Socket {
     made: (i64, i64),
 }
 
-pub(super) async fn watch(folder: PathBuf, drivers: Drivers) {
-    persist(|| follow(&folder, &drivers), |cause| tracing::error!("CSI drivers cannot register: {cause}")).await;
-}
-
 /// Keeps a registration going for each socket.
-async fn follow(folder: &Path, drivers: &Drivers) -> Result<(), Error> {
-    let mut events = Inotify::init().and_then(|inotify| inotify.into_event_stream([0; 1024])).at("watch", folder)?;
-    let mut plugins = HashMap::new();
+pub(super) async fn watch(folder: PathBuf, files: Subscription, drivers: Drivers) {
+    let (files, mut plugins) = (Arc::new(files), HashMap::new());
+    let look = || {
+        let (folder, files) = (folder.clone(), files.clone());
+        blocking(move || scan(&folder, &files))
+    };
     loop {
-        let (root, watches) = (folder.to_owned(), events.watches());
-        let sockets = blocking(move || scan(&root, watches)).await?;
+        let sockets = persist(look, |cause| tracing::error!("CSI drivers cannot register: {cause}")).await;
         plugins.retain(|socket, _| sockets.contains(socket));
         for socket in sockets {
             plugins.entry(socket).or_insert_with_key(|socket: &Socket| {
                 AbortOnDropHandle::new(tokio::spawn(registration::keep(socket.path.clone(), drivers.clone())))
             });
         }
-        events.next().await.transpose().at("watch", folder)?;
+        files.changed().await;
     }
 }
 
 /// A folder is watched before it is listed, so that no socket falls in between.
-fn scan(root: &Path, mut watches: Watches) -> Result<Vec<Socket>, Error> {
+fn scan(root: &Path, files: &Subscription) -> Result<Vec<Socket>, Error> {
     make_folder(root)?;
-    let changes = WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::DELETE_SELF;
     let (mut folders, mut sockets) = (vec![root.to_owned()], Vec::new());
     while let Some(folder) = folders.pop() {
-        watches.add(&folder, changes).if_found("watch", &folder)?;
-        for name in crate::volumes::host::names_in(&folder)?.iter().filter(|name| !name.starts_with('.')) {
+        files.watch_beside(&folder.join("socket")).if_found("watch", &folder)?;
+        for name in names_in(&folder)?.iter().filter(|name| !name.starts_with('.')) {
             let path = folder.join(name);
             match std::fs::metadata(&path) {
                 Ok(file) if file.file_type().is_socket() => {
