@@ -184,7 +184,7 @@ impl PodState {
                 }
             }
             Action::Stop { run, terms, .. } => {
-                drop(self.stops.insert(run.id.clone(), Stop { terms: *terms, retry_at: None }))
+                self.stops.insert(run.id.clone(), Stop { terms: *terms, retry_at: None });
             }
         }
     }

@@ -84,7 +84,7 @@ impl Activities {
             }
             Action::CancelStart { name } => self.starts.get(&name).into_iter().for_each(CancellationToken::cancel),
             Action::Stop { run, terms, message } => match self.stops.get(&run.id) {
-                Some(under_way) => drop(under_way.send_replace(terms)),
+                Some(under_way) => under_way.send_modify(|known| *known = terms),
                 None => {
                     let is_retry = state.stops.contains_key(&run.id);
                     let with_hook = slot(&run.name).filter(|_| !is_retry).map(|slot| slot.spec.clone());
@@ -102,7 +102,7 @@ impl Activities {
     pub(super) fn follow(&mut self, state: &PodState, worker: &Worker) {
         match &self.volumes {
             Some((_, pod)) => {
-                drop(pod.send_if_modified(|known| !Arc::ptr_eq(&std::mem::replace(known, worker.pod.clone()), known)))
+                pod.send_if_modified(|known| !Arc::ptr_eq(&std::mem::replace(known, worker.pod.clone()), known));
             }
             None if state.ending.is_some() => {}
             None => {

@@ -3,6 +3,7 @@
 
 mod files;
 mod limits;
+mod manager;
 mod name;
 mod systemd;
 
@@ -28,7 +29,7 @@ pub(crate) const MOUNT: &str = "/sys/fs/cgroup";
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("systemd refused the slice {slice}: {cause}")]
-    Systemd { slice: String, cause: Box<zbus::Error> },
+    Systemd { slice: String, cause: manager::Error },
     #[error("cannot change a cgroup: {0}")]
     Files(#[from] io::Error),
 }
@@ -143,6 +144,6 @@ impl Cgroups {
     }
 }
 
-fn refused(name: &Name) -> impl Fn(zbus::Error) -> Error {
-    move |cause| Error::Systemd { slice: name.slice(), cause: Box::new(cause) }
+fn refused(name: &Name) -> impl Fn(manager::Error) -> Error {
+    move |cause| Error::Systemd { slice: name.slice(), cause }
 }
