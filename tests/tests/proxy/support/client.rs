@@ -75,7 +75,11 @@ impl Client {
     }
 
     pub fn connect_socket(socket: OwnedFd, address: SocketAddr) -> io::Result<TcpStream> {
-        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(CONNECT_LIMIT))?;
+        Self::connect_within(CONNECT_LIMIT, socket, address)
+    }
+
+    fn connect_within(limit: Duration, socket: OwnedFd, address: SocketAddr) -> io::Result<TcpStream> {
+        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(limit))?;
         // With a reset at the end, no port waits to be reused.
         sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
         match net::connect(&socket, &address) {
@@ -101,12 +105,18 @@ impl Client {
     #[track_caller]
     pub fn until_served_by(&self, address: SocketAddr, servers: &[&Server]) {
         let wanted: BTreeSet<_> = servers.iter().map(|server| server.name.clone()).collect();
+        let mut reported = BTreeSet::new();
         eventually(&format!("{self:?} to reach just {wanted:?} at {address}"), || {
             let mut seen = BTreeSet::new();
-            (0..40).all(|_| {
+            let only_wanted = (0..40).all(|_| {
                 seen.insert(self.ask(address).map_or_else(|error| error.to_string(), |reply| reply.server));
                 seen.is_subset(&wanted)
-            }) && seen == wanted
+            });
+            if seen != reported {
+                println!("{address}: {seen:?}");
+            }
+            reported = seen;
+            only_wanted && reported == wanted
         });
     }
 
@@ -121,9 +131,13 @@ impl Client {
         self.connect(address).is_err_and(|error| error.kind() == kind)
     }
 
+    /// A refusal by ICMP may count only when it answers a retransmission.
     #[track_caller]
     pub fn until_refused(&self, address: SocketAddr) {
-        eventually(&format!("{address} to refuse {self:?}"), || self.fails_with(address, ErrorKind::ConnectionRefused));
+        eventually(&format!("{address} to refuse {self:?}"), || {
+            let outcome = Self::connect_within(seconds(4), self.socket(address.ip(), SocketType::STREAM, 0), address);
+            outcome.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+        });
     }
 
     /// An address that has no rules yet drops too, so reach it first.

@@ -79,6 +79,9 @@ pub fn an_empty_service_refuses_on_every_address(mode: Mode) {
         for client in [&rig.pod.client, &rig.host.client] {
             client.until_refused(service.address());
         }
+        upstream_proxy_fails("it refuses by ICMP, which takes a retransmission and has a rate limit", || {
+            assert!((0..50).all(|_| rig.pod.client.fails_with(service.address(), ErrorKind::ConnectionRefused)));
+        });
         Outside.until_refused(balancer);
         Outside.until_refused(service.node_port(&rig.near));
         let flow = rig.pod.client.flow(service.address());
