@@ -48,7 +48,7 @@ fn lose_the_api_server(rig: &Rig, mode: Mode) {
     let (client, near, far) = (&rig.pod.client, &rig.near_server, &rig.far_server);
     let service = Service::serving(&rig.test, V4, "", &[near]);
     client.until_served_by(service.address(), &[near]);
-    for (restart, old, new) in [(false, near, far), (true, far, near)] {
+    for (restart, old, new) in [(false, near, far), (true, far, &rig.pod)] {
         rig.near.sh("nft 'add table ip outage; add chain ip outage out { type filter hook output priority 0; }
                 add rule ip outage out tcp dport 6443 reject with tcp reset'
             ss --kill dport = 6443");
