@@ -9,7 +9,7 @@ const EXAMPLES: &str = "\
 Examples:
   As kubeadm starts it:
     kubelet-rs --config=/var/lib/kubelet/config.yaml --kubeconfig=/etc/kubernetes/kubelet.conf \\
-      --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf
+        --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf
   Static pods only, with no API server:
     kubelet-rs --pod-manifest-path=/etc/kubernetes/manifests --address=127.0.0.1 --read-only-port=0
 

@@ -69,7 +69,7 @@ impl Kind {
     pub(super) fn read_field(self, value: Value) -> Result<Value, String> {
         match (self, value) {
             (_, Value::Null) => Ok(Value::Null),
-            (Self::Positive | Self::Duration, zero) if zero == 0 => Ok(Value::Null),
+            (Self::Positive | Self::Duration | Self::Structure, zero) if zero == 0 => Ok(Value::Null),
             (Self::Text | Self::Path, empty) if empty == "" => Ok(Value::Null),
             (Self::Duration, Value::String(text)) => {
                 canonical_duration(&text).map(|value| if value == "0s" { Value::Null } else { value })

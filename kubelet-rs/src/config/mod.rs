@@ -10,6 +10,8 @@ mod table;
 mod tests;
 mod validate;
 
+use std::path::PathBuf;
+
 use clap::ArgMatches;
 use component::document::{self, Problem};
 use layers::Layers;
@@ -44,6 +46,11 @@ impl Config {
         }
     }
 
+    /// Where the serving certificate and its key are when they are neither given nor issued.
+    pub(crate) fn self_signed_files(&self) -> (PathBuf, PathBuf) {
+        (self.cert_dir.join("kubelet.crt"), self.cert_dir.join("kubelet.key"))
+    }
+
     /// The configuration that these flags give.
     #[cfg(test)]
     pub(crate) fn for_test(flags: &[&str]) -> Self {
@@ -59,6 +66,11 @@ fn from_flags(flags: &ArgMatches) -> Result<Config, Error> {
     config.node_name = node_name(&config.node_name).map_err(|cause| layers.invalid("hostname-override", cause))?;
     check_gates(&config, &mut layers)?;
     validate::validate(&config).map_err(|(key, cause)| layers.invalid(key, cause))?;
+    if config.tls_cert_file.is_none() && !config.server_tls_bootstrap {
+        let (chain, key) = config.self_signed_files();
+        layers.imply("tlsCertFile", chain.to_string_lossy().into());
+        layers.imply("tlsPrivateKeyFile", key.to_string_lossy().into());
+    }
     config.document = as_document(&layers);
     config.notices = layers.notices;
     Ok(config)

@@ -1,6 +1,6 @@
 //! The certificate that the HTTPS server shows: given in files, self-signed, or issued by the cluster.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -52,7 +52,7 @@ impl ServingCertificate {
         }
         let pair = match config.tls_cert_file.clone().zip(config.tls_private_key_file.clone()) {
             Some((chain, key)) => Pair { chain, key },
-            None => Pair::self_signed(&config.cert_dir, &config.node_name)?,
+            None => Pair::self_signed(config.self_signed_files(), &config.node_name)?,
         };
         keep_loaded(watcher, &[&pair.chain.clone(), &pair.key.clone()], move || Ok(pair.load()?.signer)).map(Self)
     }
@@ -65,8 +65,8 @@ struct Pair {
 
 impl Pair {
     /// Keeps the pair that either kubelet made before, while that is valid.
-    fn self_signed(folder: &Path, node_name: &str) -> Result<Self, Error> {
-        let pair = Self { chain: folder.join("kubelet.crt"), key: folder.join("kubelet.key") };
+    fn self_signed((chain, key): (PathBuf, PathBuf), node_name: &str) -> Result<Self, Error> {
+        let pair = Self { chain, key };
         if pair.chain.exists() && pair.key.exists() && !pair.load()?.has_expired() {
             return Ok(pair);
         }

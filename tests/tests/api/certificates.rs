@@ -81,8 +81,9 @@ fn the_serving_certificate_is_issued_for_the_nodes_addresses_and_renewed() {
     );
 
     let first = served(&node);
+    node.sh("systemctl stop kubelet");
     node.write("/var/lib/kubelet/pki/short.pem", client_certificate(&node, -900..100));
-    node.sh("cd /var/lib/kubelet/pki; ln -sf short.pem kubelet-server-current.pem; systemctl restart kubelet");
+    node.sh("cd /var/lib/kubelet/pki; ln -sf short.pem kubelet-server-current.pem; systemctl start kubelet");
     approve();
     eventually("a renewed certificate", || {
         Some(served(&node)).is_some_and(|now| now.contains(&address) && now != first)

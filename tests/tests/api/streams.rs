@@ -110,7 +110,8 @@ fn a_websocket_with_a_terminal_passes_through_the_kubelet() {
     let caller =
         headers.fold(Caller::admin().with(&["--http1.1", "--include"]), |caller, header| caller.with(&["-H", header]));
     // The runtime drops the output of a terminal whose command ends at once.
-    let path = format!("/exec/{}/a/main?command=sh&command=-c&command=tty%3Bsleep+3&output=1&tty=1", test.namespace);
+    let path =
+        format!("/exec/{}/a/main?command=sh&command=-c&command=tty%3Bsleep+3&input=1&output=1&tty=1", test.namespace);
     let reply = caller.call(&Node::named("node1"), "GET", &path);
     assert!(reply.status == 101 && reply.body.contains("/dev/pts/"), "{reply:?}");
 }
