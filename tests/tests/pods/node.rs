@@ -183,7 +183,8 @@ fn a_bad_configuration_stops_the_start_and_names_file_field_and_cause() {
     );
     let start = node.try_sh("timeout 60 kubelet --config /etc/bad.yaml");
     assert!(!start.success);
-    for part in ["/etc/bad.yaml", "maxPods", "string"] {
+    let cause = if lab::kubelet() == Daemon::Ours { "expected a whole number" } else { "cannot unmarshal string" };
+    for part in ["/etc/bad.yaml", "maxPods", cause] {
         assert!(start.stderr.contains(part), "{part} in {}", start.stderr);
     }
 }
