@@ -10,6 +10,8 @@ mod orphan;
 mod plan;
 mod registry;
 mod report;
+#[cfg(test)]
+mod simulation;
 pub(crate) mod spec;
 mod state;
 mod status;
