@@ -6,16 +6,18 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use component::Connection;
 use component::service::{self, Watchdog};
+use k8s_openapi::api::core::v1::Node;
 use tokio::sync::watch;
 
 use crate::admission::Admission;
 use crate::config::Config;
 use crate::file_watch::FileWatcher;
 use crate::node::events::Recorder;
-use crate::node::{self, Machine};
-use crate::pod::{self, Registry, Supervisor};
+use crate::node::{self, Machine, Strain};
+use crate::pod::{self, Orders, Registry, Supervisor};
 use crate::resources::cgroups::Cgroups;
-use crate::resources::pressure;
+use crate::resources::eviction::Evictor;
+use crate::resources::garbage::Collector;
 use crate::runtime::{self, Images, Runtime};
 use crate::sources::objects::Objects;
 use crate::sources::services::Services;
@@ -91,7 +93,7 @@ async fn assemble(
     let (inventory, runtime_news) = runtime::watch(runtime.clone()).await;
     let static_pods = sources::static_pods::watch_pods(config.clone(), &files, inventory.clone());
 
-    let recorder = Recorder::spawn(connection.clone(), &config.node_name, config.event_record_qps);
+    let recorder = Recorder::spawn(connection.clone(), &config.node_name, config.event_record_qps, config.event_burst);
     let objects = Objects::new(connection.clone());
     let volumes = Volumes::new(volumes::Context {
         root_dir: config.root_dir.clone(),
@@ -102,7 +104,8 @@ async fn assemble(
         recorder: recorder.clone(),
         allocatable: machine.allocatable_quantities(),
     });
-    let admission = Admission::new(config.clone(), machine.clone(), connection.is_standalone());
+    let strain = watch::Sender::default();
+    let admission = Admission::new(config.clone(), machine.clone(), strain.subscribe(), connection.is_standalone());
     let registry = Registry::default();
     let context = pod::Context {
         config,
@@ -119,8 +122,10 @@ async fn assemble(
         cgroups,
     };
 
-    spawn_node_duties(&context, &node_object);
-    spawn_server(&context, files)?;
+    spawn_node_duties(&context, &node_object, strain.subscribe());
+    let stats = spawn_server(&context, files)?;
+    let (orders, orders_given) = Orders::channel(context.registry.clone());
+    spawn_protection(&context, stats, orders, strain);
     tokio::spawn(context.cgroups.clone().follow_burstable_requests(admission.burstable_millicores()));
     let originals = watch::Sender::default();
     tokio::spawn(sources::mirror::keep(
@@ -129,11 +134,12 @@ async fn assemble(
         api_pods.clone(),
         node_object.clone(),
     ));
-    let inputs = pod::Inputs { api_pods, static_pods, node: node_object, inventory, runtime_news };
+    let inputs =
+        pod::Inputs { api_pods, static_pods, node: node_object, inventory, runtime_news, orders: orders_given };
     Ok(Supervisor::new(Arc::new(context), inputs, admission, originals))
 }
 
-fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<()> {
+fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {
     let (config, pods, runtime) = (context.config.clone(), context.registry.clone(), context.runtime.clone());
     tokio::spawn(runtime::logs::rotate_logs(config.clone(), runtime.clone(), pods.clone()));
     let stats = Stats::new(
@@ -143,10 +149,35 @@ fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<()> {
         context.volumes.clone(),
         context.cgroups.all_pods_path(),
     );
-    Ok(server::spawn(server::Node { config, pods, runtime, stats, watcher }, &context.connection)?)
+    server::spawn(server::Node { config, pods, runtime, stats: stats.clone(), watcher }, &context.connection)?;
+    Ok(stats)
 }
 
-fn spawn_node_duties(context: &pod::Context, object: &watch::Receiver<Option<Arc<k8s_openapi::api::core::v1::Node>>>) {
+fn spawn_protection(context: &pod::Context, stats: Stats, orders: Orders, strain: watch::Sender<Strain>) {
+    let (config, pods, recorder) = (context.config.clone(), context.registry.clone(), context.recorder.clone());
+    let collector = Collector {
+        config: config.clone(),
+        runtime: context.runtime.clone(),
+        stats: stats.clone(),
+        pods: pods.clone(),
+        recorder: recorder.clone(),
+        history: Arc::default(),
+    };
+    tokio::spawn(collector.clone().run());
+    tokio::spawn(
+        node::Shutdown { config: config.clone(), pods: pods.clone(), orders: orders.clone(), strain: strain.clone() }
+            .run(),
+    );
+    tokio::spawn(
+        Evictor { config, machine: context.machine.clone(), stats, pods, orders, recorder, collector, strain }.run(),
+    );
+}
+
+fn spawn_node_duties(
+    context: &pod::Context,
+    object: &watch::Receiver<Option<Arc<Node>>>,
+    strain: watch::Receiver<Strain>,
+) {
     let pod::Context { config, machine, connection, .. } = context;
     let reporter = node::Reporter {
         config: config.clone(),
@@ -156,7 +187,7 @@ fn spawn_node_duties(context: &pod::Context, object: &watch::Receiver<Option<Arc
         runtime: context.runtime.clone(),
         volumes: context.volumes.clone(),
         facts: context.facts.clone(),
-        pressure: pressure::watch_pressure(config.clone(), machine.clone()),
+        strain,
         object: object.clone(),
     };
     tokio::spawn(reporter.run());

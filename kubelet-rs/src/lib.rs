@@ -10,6 +10,7 @@ mod node;
 mod pod;
 mod probes;
 mod quantity;
+mod rate;
 mod resources;
 mod runtime;
 mod server;

@@ -18,11 +18,6 @@ pub(crate) fn parse(text: &str) -> Result<i64, InvalidQuantity> {
     scaled(text, 0).ok_or_else(|| InvalidQuantity(text.to_owned()))
 }
 
-/// Thousandths of a unit.
-pub(crate) fn parse_milli(text: &str) -> Result<i64, InvalidQuantity> {
-    scaled(text, 3).ok_or_else(|| InvalidQuantity(text.to_owned()))
-}
-
 /// A resource in the unit that it is counted in: millicores for `cpu`, else whole units. Quantities in pods are
 /// validated before they get here, so a malformed one counts as zero.
 pub(crate) fn amount(resource: &str, quantity: &Quantity) -> i64 {
@@ -95,8 +90,8 @@ mod tests {
         for (text, expected) in cases {
             assert_eq!(parse(text).unwrap(), expected, "{text}");
         }
-        assert_eq!(parse_milli("0.25").unwrap(), 250);
-        assert_eq!(parse_milli("1n").unwrap(), 1);
+        assert_eq!(scaled("0.25", 3).unwrap(), 250);
+        assert_eq!(scaled("1n", 3).unwrap(), 1);
         assert_eq!(parse("9e999").unwrap(), i64::MAX);
     }
 
@@ -124,7 +119,7 @@ mod tests {
 
         #[test]
         fn no_text_panics(text in "[-+0-9.eEKiMm]{0,50}") {
-            prop_assert_eq!(parse(&text).is_ok(), parse_milli(&text).is_ok());
+            prop_assert_eq!(parse(&text).is_ok(), scaled(&text, 3).is_some());
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Whether there is room for a pod: resources, the count of pods, and host ports.
 
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::Pod;
 
 use super::{Rejection, reject};
@@ -9,6 +11,8 @@ use crate::pod::spec::is_sidecar;
 
 /// What a pod holds from its admission until it has stopped.
 pub(super) struct Claim {
+    /// With the resources that it was granted.
+    pub(super) pod: Arc<Pod>,
     pub(super) requests: Amounts,
     pub(super) qos: Qos,
     host_ports: Vec<HostPort>,
@@ -22,7 +26,7 @@ struct HostPort {
 }
 
 impl Claim {
-    pub(super) fn of(pod: &Pod) -> Self {
+    pub(super) fn of(pod: &Arc<Pod>) -> Self {
         let lasting =
             pod.init_containers().iter().filter(|container| is_sidecar(container)).chain(&pod.pod_spec().containers);
         let host_ports = lasting.flat_map(|container| container.ports.iter().flatten()).filter_map(|port| {
@@ -34,7 +38,7 @@ impl Claim {
         });
         let mut requests = demand::requests(pod);
         requests.insert("pods".to_owned(), 1);
-        Self { requests, qos: demand::qos(pod), host_ports: host_ports.collect() }
+        Self { pod: pod.clone(), requests, qos: demand::qos(pod), host_ports: host_ports.collect() }
     }
 }
 
@@ -45,7 +49,7 @@ impl HostPort {
     }
 }
 
-pub(super) fn check<'a>(
+pub(super) fn check_resources<'a>(
     claim: &Claim,
     held: impl Iterator<Item = &'a Claim> + Clone,
     allocatable: &Amounts,
@@ -63,6 +67,15 @@ pub(super) fn check<'a>(
             return reject(&format!("OutOf{name}"), format!("Node didn't have enough resource: {name}, {figures}"));
         }
     }
+    Ok(())
+}
+
+pub(super) fn check<'a>(
+    claim: &Claim,
+    held: impl Iterator<Item = &'a Claim> + Clone,
+    allocatable: &Amounts,
+) -> Result<(), Rejection> {
+    check_resources(claim, held.clone(), allocatable)?;
     if held
         .flat_map(|other| &other.host_ports)
         .any(|taken| claim.host_ports.iter().any(|wanted| wanted.clashes_with(taken)))
@@ -82,7 +95,7 @@ mod tests {
     use super::*;
 
     fn verdict(held: Value, new: Value) -> Option<String> {
-        let claim = |container| Claim::of(&from_value(json!({"spec": {"containers": [container]}})).unwrap());
+        let claim = |container| Claim::of(&Arc::new(from_value(json!({"spec": {"containers": [container]}})).unwrap()));
         let allocatable = [("pods".to_owned(), 2), ("cpu".to_owned(), 1000)].into();
         check(&claim(new), [claim(held)].iter(), &allocatable).err().map(|rejection| rejection.reason)
     }

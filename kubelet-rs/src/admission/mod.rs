@@ -2,6 +2,9 @@
 
 mod fit;
 mod placement;
+mod preemption;
+mod resize;
+mod strain;
 mod support;
 
 use std::collections::HashMap;
@@ -15,7 +18,7 @@ use tokio::time::Instant;
 use self::fit::Claim;
 pub(crate) use self::support::unsupported;
 use crate::config::Config;
-use crate::node::{Facts, Machine};
+use crate::node::{Facts, Machine, Strain};
 use crate::pod::PodExt;
 use crate::pod::demand::{self, Amounts, Qos};
 
@@ -31,6 +34,8 @@ pub(crate) struct Rejection {
 pub(crate) enum Decision {
     Admit,
     Reject(Rejection),
+    /// Stop the pods with these UIDs, and ask again.
+    Preempt(Vec<String>),
     /// Ask again when anything changes, or at this time.
     Wait(Option<Instant>),
 }
@@ -38,6 +43,7 @@ pub(crate) enum Decision {
 pub(crate) struct Admission {
     config: Arc<Config>,
     machine: Arc<Machine>,
+    strain: watch::Receiver<Strain>,
     is_standalone: bool,
     /// By UID.
     claims: HashMap<String, Claim>,
@@ -50,9 +56,22 @@ fn reject(reason: &str, message: impl Into<String>) -> Result<(), Rejection> {
 }
 
 impl Admission {
-    pub(crate) fn new(config: Arc<Config>, machine: Arc<Machine>, is_standalone: bool) -> Self {
+    pub(crate) fn new(
+        config: Arc<Config>,
+        machine: Arc<Machine>,
+        strain: watch::Receiver<Strain>,
+        is_standalone: bool,
+    ) -> Self {
         let (claims, doubted_since) = Default::default();
-        Self { config, machine, is_standalone, claims, doubted_since, burstable_millicores: watch::Sender::new(-1) }
+        Self {
+            config,
+            machine,
+            strain,
+            is_standalone,
+            claims,
+            doubted_since,
+            burstable_millicores: watch::Sender::new(-1),
+        }
     }
 
     pub(crate) fn burstable_millicores(&self) -> watch::Receiver<i64> {
@@ -60,8 +79,17 @@ impl Admission {
     }
 
     /// `room_is_coming` says that a pod is stopping which the scheduler already counts as gone.
-    pub(crate) fn consider(&mut self, pod: &Pod, node: Option<&Node>, facts: &Facts, room_is_coming: bool) -> Decision {
-        if let Err(rejection) = support::check(pod, &self.config, &self.machine, facts) {
+    pub(crate) fn consider(
+        &mut self,
+        pod: &Arc<Pod>,
+        node: Option<&Node>,
+        facts: &Facts,
+        room_is_coming: bool,
+    ) -> Decision {
+        let strain = *self.strain.borrow();
+        if let Err(rejection) =
+            support::check(pod, &self.config, &self.machine, facts).and_then(|()| strain::check(pod, strain))
+        {
             return Decision::Reject(rejection);
         }
         // Static pods never wait for the API server, and go by the node as it would register.
@@ -69,12 +97,18 @@ impl Admission {
         let Some(node) = node.or((pod.is_static() || self.is_standalone).then_some(&own)) else {
             return Decision::Wait(None);
         };
-        let outcome = match fit::check(&Claim::of(pod), self.claims.values(), &self.allocatable(node)) {
-            Err(_) if room_is_coming => return Decision::Wait(None),
-            outcome => outcome.and_then(|()| placement::check(pod, node)),
-        };
+        let (claim, allocatable) = (Claim::of(pod), self.allocatable(node));
+        let (room, placement) = (fit::check(&claim, self.claims.values(), &allocatable), placement::check(pod, node));
+        if room.is_err() && placement.is_ok() {
+            if room_is_coming {
+                return Decision::Wait(None);
+            } else if let Some(victims) = preemption::victims(&claim, &self.claims, &allocatable) {
+                return Decision::Preempt(victims);
+            }
+        }
+        let outcome = room.and(placement);
         let Err(rejection) = outcome else {
-            self.readmit(pod);
+            self.hold(pod);
             return Decision::Admit;
         };
         let until = *self.doubted_since.entry(pod.pod_uid().to_owned()).or_insert_with(Instant::now) + SECOND_THOUGHTS;
@@ -82,11 +116,17 @@ impl Admission {
     }
 
     /// Counts a pod that was admitted before, whatever has changed since.
-    pub(crate) fn readmit(&mut self, pod: &Pod) {
+    pub(crate) fn readmit(&mut self, pod: &Arc<Pod>) -> Arc<Pod> {
+        let pod = resize::as_last_granted(pod);
         if !pod.has_finished() {
-            self.claims.insert(pod.pod_uid().to_owned(), Claim::of(pod));
-            self.claims_changed();
+            self.hold(&pod);
         }
+        pod
+    }
+
+    fn hold(&mut self, pod: &Arc<Pod>) {
+        self.claims.insert(pod.pod_uid().to_owned(), Claim::of(pod));
+        self.claims_changed();
     }
 
     pub(crate) fn release(&mut self, uid: &str) {

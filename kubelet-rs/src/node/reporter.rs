@@ -13,9 +13,8 @@ use tokio::time::Instant;
 
 use super::events::{Recorder, Severity};
 use super::status::{self, Known};
-use super::{Facts, Machine, registration};
+use super::{Facts, Machine, Strain, registration};
 use crate::config::Config;
-use crate::resources::pressure::Pressure;
 use crate::runtime::{Runtime, cri};
 use crate::volumes::Volumes;
 
@@ -29,7 +28,7 @@ pub(crate) struct Reporter {
     pub(crate) runtime: Runtime,
     pub(crate) volumes: Volumes,
     pub(crate) facts: watch::Receiver<Arc<Facts>>,
-    pub(crate) pressure: watch::Receiver<Pressure>,
+    pub(crate) strain: watch::Receiver<Strain>,
     pub(crate) object: watch::Receiver<Option<Arc<Node>>>,
 }
 
@@ -67,7 +66,7 @@ impl Reporter {
                 () = self.connection.replaced() => due = Instant::now(),
                 Ok(()) = self.object.changed() => {}
                 Ok(()) = self.facts.changed() => {}
-                Ok(()) = self.pressure.changed() => {}
+                Ok(()) = self.strain.changed() => {}
                 Ok(()) = in_use.changed() => {}
                 Ok(()) = images.changed() => {}
             }
@@ -79,7 +78,7 @@ impl Reporter {
             config: &self.config,
             machine: &self.machine,
             facts: &self.facts.borrow(),
-            pressure: *self.pressure.borrow(),
+            strain: *self.strain.borrow(),
             images,
             volumes_in_use: &self.volumes.in_use().borrow(),
             published,

@@ -11,9 +11,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 
 use super::machine::quantities;
-use super::{Facts, Machine};
+use super::{Facts, Machine, Pressure, Strain};
 use crate::config::Config;
-use crate::resources::pressure::Pressure;
 use crate::runtime::cri;
 
 const MOST_NAMES_PER_IMAGE: usize = 5;
@@ -22,7 +21,7 @@ pub(super) struct Known<'a> {
     pub(super) config: &'a Config,
     pub(super) machine: &'a Machine,
     pub(super) facts: &'a Facts,
-    pub(super) pressure: Pressure,
+    pub(super) strain: Strain,
     pub(super) images: &'a [cri::Image],
     pub(super) volumes_in_use: &'a BTreeSet<String>,
     pub(super) published: Option<&'a Node>,
@@ -103,9 +102,14 @@ fn conditions(known: &Known<'_>) -> Vec<NodeCondition> {
         ..Default::default()
     };
     let either = |kind, holds, yes, no| condition(kind, holds, if holds { yes } else { no });
-    let (Pressure { memory, disk, pids }, runtime) = (known.pressure, &known.facts.runtime);
-    let problems =
-        [&runtime.problem, &runtime.network_problem].into_iter().flatten().cloned().collect::<Vec<_>>().join(", ");
+    let (Pressure { memory, disk, pids }, runtime) = (known.strain.pressure, &known.facts.runtime);
+    let shutdown = known.strain.is_shutting_down.then(|| "node is shutting down".to_owned());
+    let problems = [&runtime.problem, &runtime.network_problem, &shutdown]
+        .into_iter()
+        .flatten()
+        .cloned()
+        .collect::<Vec<_>>()
+        .join(", ");
     vec![
         either(
             "MemoryPressure",

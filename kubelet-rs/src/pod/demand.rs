@@ -15,7 +15,8 @@ type Side = fn(&ResourceRequirements) -> Option<&ResourceList>;
 const REQUESTS: Side = |resources| resources.requests.as_ref();
 const LIMITS: Side = |resources| resources.limits.as_ref();
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Qos {
     Guaranteed,
     Burstable,
@@ -36,13 +37,18 @@ pub(crate) fn requests(pod: &Pod) -> Amounts {
     total
 }
 
+/// The sum of the limits that are set.
+pub(crate) fn limits(pod: &Pod) -> Amounts {
+    peak(pod, LIMITS)
+}
+
 /// The pod's limit, if it has one of its own or every container has one.
 pub(crate) fn pod_limit(pod: &Pod, resource: &str) -> Option<i64> {
     let spec = pod.pod_spec();
     let is_limited = limit(spec.resources.as_ref(), resource).is_some()
         || pod.declared_containers().all(|container| limit(container.resources.as_ref(), resource).is_some());
     let overhead = quantity::amount_in(spec.overhead.as_ref(), resource).unwrap_or(0);
-    peak(pod, LIMITS).get(resource).filter(|_| is_limited).map(|limit| limit.saturating_add(overhead))
+    limits(pod).get(resource).filter(|_| is_limited).map(|limit| limit.saturating_add(overhead))
 }
 
 pub(crate) fn qos(pod: &Pod) -> Qos {

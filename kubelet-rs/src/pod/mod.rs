@@ -6,6 +6,7 @@ pub(crate) mod demand;
 pub(crate) mod downward;
 pub(crate) mod expand;
 mod folders;
+mod orders;
 mod orphan;
 mod plan;
 mod registry;
@@ -21,7 +22,9 @@ mod work;
 
 pub(crate) use context::Context;
 pub(crate) use folders::{CONTAINER_LOG_LINKS, LogFolder, PodFolder};
+pub(crate) use orders::Orders;
 pub(crate) use registry::{Registry, Snapshot};
 pub(crate) use report::delete_now;
 pub(crate) use spec::PodExt;
+pub(crate) use state::Failure;
 pub(crate) use supervisor::{Inputs, Supervisor};

@@ -74,6 +74,10 @@ impl Planner<'_> {
             }
         }
 
+        if !state.due_resizes().is_empty() {
+            self.chore(Chore::Resize);
+        }
+
         let progress = state.init_progress(sandbox);
         let initialized = progress == state.pod.init_containers().len();
         // First starts go in the spec's order, so that a `postStart` hook holds back the containers after it.
@@ -99,7 +103,7 @@ impl Planner<'_> {
         }
         let in_the_way =
             state.observed.runs(&slot.spec.name).any(|run| !run.has_exited() || state.stops.contains_key(&run.id));
-        if !state.prepared || in_the_way || slot.starting.is_some() {
+        if !state.prepared || in_the_way || slot.starting.is_some() || slot.is_resizing() {
             return false;
         }
         let backed_off = slot.latest.as_ref().map(|run| (run.finished_at, slot.back_off(state.longest_back_off)));
@@ -187,12 +191,10 @@ impl Planner<'_> {
     }
 
     fn stop(&mut self, run: &Arc<Instance>, deadline: Timestamp, may_signal: bool, message: String) {
-        let mut terms = StopTerms { deadline, may_signal };
+        let mut terms = StopTerms { deadline, may_signal, is_urgent: self.state.is_urgent() };
         if let Some(stop) = self.state.stops.get(&run.id) {
-            terms = StopTerms {
-                deadline: deadline.min(stop.terms.deadline),
-                may_signal: may_signal || stop.terms.may_signal,
-            };
+            terms.deadline = deadline.min(stop.terms.deadline);
+            terms.may_signal |= stop.terms.may_signal;
             if !stop.retry_at.map_or(terms != stop.terms, |retry_at| self.has_come(retry_at)) {
                 return;
             }

@@ -17,6 +17,8 @@ pub(crate) struct Snapshot {
     pub(crate) observed: Arc<Observed>,
     /// The path of its cgroup below a hierarchy's mount point, such as `/kubepods.slice/kubepods-pod….slice`.
     pub(crate) cgroup: Option<String>,
+    /// It has ended, and given back its volumes and its cgroup.
+    pub(crate) is_released: bool,
 }
 
 #[derive(Clone, Default)]

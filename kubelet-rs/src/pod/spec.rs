@@ -2,7 +2,9 @@
 
 use std::sync::LazyLock;
 
-use k8s_openapi::api::core::v1::{Container, ContainerStatus, EphemeralContainer, Pod, PodSpec, PodStatus};
+use k8s_openapi::api::core::v1::{
+    Container, ContainerStatus, EphemeralContainer, Pod, PodSpec, PodStatus, ResourceRequirements,
+};
 
 pub(crate) use crate::runtime::labels::CONFIG_SOURCE;
 
@@ -10,7 +12,7 @@ pub(crate) const CONFIG_SEEN: &str = "kubernetes.io/config.seen";
 pub(crate) const CONFIG_HASH: &str = "kubernetes.io/config.hash";
 pub(crate) const CONFIG_MIRROR: &str = "kubernetes.io/config.mirror";
 
-const SYSTEM_CRITICAL_PRIORITY: i32 = 2_000_000_000;
+pub(crate) const SYSTEM_CRITICAL_PRIORITY: i32 = 2_000_000_000;
 
 static EMPTY_SPEC: LazyLock<PodSpec> = LazyLock::new(PodSpec::default);
 static EMPTY_STATUS: LazyLock<PodStatus> = LazyLock::new(PodStatus::default);
@@ -180,4 +182,21 @@ pub(crate) fn dotted_sysctl(name: &str) -> String {
         Some('/') => name.chars().map(swap).collect(),
         _ => name.to_owned(),
     }
+}
+
+/// Whether the resources in the pod's status may differ from those in its spec.
+pub(crate) fn is_mid_resize(pod: &Pod) -> bool {
+    let status = pod.pod_status();
+    status.observed_generation != pod.metadata.generation
+        || status.conditions.iter().flatten().any(|condition| condition.type_.starts_with("PodResize"))
+}
+
+pub(crate) fn with_resources(pod: &Pod, of: impl Fn(&Container) -> Option<ResourceRequirements>) -> Pod {
+    let mut pod = pod.clone();
+    if let Some(spec) = &mut pod.spec {
+        for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
+            container.resources = of(container);
+        }
+    }
+    pod
 }

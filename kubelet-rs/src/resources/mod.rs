@@ -1,5 +1,6 @@
 //! What the node shares out among its pods.
 
 pub(crate) mod cgroups;
-pub(crate) mod pressure;
+pub(crate) mod eviction;
+pub(crate) mod garbage;
 pub(crate) mod user_namespaces;

@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod disk;
+mod headroom;
 pub(crate) mod metrics;
 mod network;
 mod rates;
@@ -19,6 +20,7 @@ use tokio::sync::OnceCell;
 
 use self::cgroup::Hierarchy;
 pub(crate) use self::disk::FsStats;
+pub(crate) use self::headroom::Headroom;
 use self::rates::{Rates, SHORTEST_SPAN};
 use self::sample::Sample;
 use self::summarize::{Storage, Summarizer};

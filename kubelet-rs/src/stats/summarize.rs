@@ -152,7 +152,7 @@ fn network(interfaces: &[Interface], time: Timestamp) -> Option<NetworkStats> {
 }
 
 /// Each thread takes an ID, and the lower of the kernel's two limits is the one that is met.
-fn process_ids() -> Option<RlimitStats> {
+pub(super) fn process_ids() -> Option<RlimitStats> {
     let limit = |name| Table::read(Path::new("/proc/sys/kernel").join(name)).0.trim().parse::<u64>().ok();
     let maxpid = ["pid_max", "threads-max"].into_iter().filter_map(limit).min()?;
     let curproc = Table::read("/proc/loadavg").0.split_once('/')?.1.split(' ').next()?.parse().ok()?;

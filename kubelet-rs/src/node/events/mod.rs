@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 
 use self::correlator::{Correlator, Report};
 use crate::pod::PodExt;
+use crate::rate::Rate;
 
 const QUEUE_LENGTH: usize = 1000;
 const ATTEMPTS: u32 = 12;
@@ -25,11 +26,9 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    /// `per_second` bounds the rate of requests; zero means no bound.
-    pub(crate) fn spawn(connection: Connection, node_name: &str, per_second: u32) -> Self {
+    pub(crate) fn spawn(connection: Connection, node_name: &str, per_second: u32, burst: u32) -> Self {
         let (queue, reports) = mpsc::channel(QUEUE_LENGTH);
-        let spacing = Duration::from_secs(1).checked_div(per_second).unwrap_or_default();
-        tokio::spawn(send_all(connection, Correlator::new(node_name), reports, spacing));
+        tokio::spawn(send_all(connection, Correlator::new(node_name), reports, Rate::new(per_second, burst)));
         Self { node_name: node_name.into(), queue }
     }
 
@@ -86,12 +85,7 @@ pub(crate) enum Severity {
     Warning,
 }
 
-async fn send_all(
-    connection: Connection,
-    mut correlator: Correlator,
-    mut reports: mpsc::Receiver<Report>,
-    spacing: Duration,
-) {
+async fn send_all(connection: Connection, mut correlator: Correlator, mut reports: mpsc::Receiver<Report>, rate: Rate) {
     while let Some(report) = reports.recv().await {
         let Some(event) = correlator.correlate(report) else { continue };
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(10));
@@ -103,7 +97,7 @@ async fn send_all(
             }
             backoff.wait().await;
         }
-        tokio::time::sleep(spacing).await;
+        rate.admit().await;
     }
 }
 

@@ -32,7 +32,8 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let outcome = prop_oneof![8 => Just(Outcome::Succeeds), 1 => Just(Outcome::Fails), 1 => Just(Outcome::FailsHalfway)];
+    let outcome =
+        prop_oneof![8 => Just(Outcome::Succeeds), 1 => Just(Outcome::Fails), 1 => Just(Outcome::FailsHalfway)];
     prop_oneof![
         40 => (0..4usize, outcome).prop_map(|(index, outcome)| Step::FinishWork(index, outcome)),
         12 => (0..4usize, prop_oneof![2 => Just(0), 1 => Just(1)]).prop_map(|(index, code)| Step::Exit(index, code)),
@@ -101,16 +102,13 @@ proptest! {
     #[test]
     fn a_restart_of_the_daemon_changes_nothing(pod in pod(), history in prop::collection::vec(step(), 0..120)) {
         let mut node = after(pod, history);
+        // A new daemon retries a failed call at once, so let those retries come first.
+        node.finish_all_work();
+        node.take(Step::Wait(10));
         node.finish_all_work();
         node.take(Step::ReachApiServer);
-        let (status, world) = (node.api.status.clone(), node.world.observed());
         node.take(Step::RestartDaemon);
-        node.finish_all_work();
-        node.take(Step::ReachApiServer);
-        // A start that had failed is tried again at once.
-        if !node.had_obstacle_at_last_restart {
-            prop_assert_eq!(&node.api.status, &status);
-            prop_assert_eq!(node.world.observed().instances, world.instances);
-        }
+        prop_assert_eq!(&node.state.status, node.api.pod_status());
+        prop_assert!(!node.touches_containers());
     }
 }

@@ -42,7 +42,6 @@ pub(super) struct Node {
     pub(super) now: Timestamp,
     /// The runs that there is a reason to stop.
     pub(super) doomed: Vec<String>,
-    pub(super) had_obstacle_at_last_restart: bool,
     work: Vec<Work>,
 }
 
@@ -54,7 +53,7 @@ impl Node {
     pub(super) fn new(api: Arc<Pod>) -> Self {
         let now = Timestamp::from_second(1_000_000).unwrap();
         let state = PodState::new(api.clone(), Arc::default(), LONGEST_BACK_OFF, now);
-        let mut node = Self { api, world: World::default(), state, now, doomed: Vec::new(), had_obstacle_at_last_restart: false, work: Vec::new() };
+        let mut node = Self { api, world: World::default(), state, now, doomed: Vec::new(), work: Vec::new() };
         node.react();
         node
     }
@@ -63,10 +62,15 @@ impl Node {
         let running = self.world.running();
         match step {
             Step::FinishWork(index, outcome) => self.finish(index, outcome),
-            Step::Exit(index, code) => pick(running, index).into_iter().for_each(|run| self.world.exit(&run.id, code, self.now)),
-            Step::PassProbes(index) => pick(running, index).into_iter().for_each(|run| self.state.probed(&run.id, Health { started: true, ready: true })),
+            Step::Exit(index, code) => {
+                pick(running, index).into_iter().for_each(|run| self.world.exit(&run.id, code, self.now))
+            }
+            Step::PassProbes(index) => pick(running, index)
+                .into_iter()
+                .for_each(|run| self.state.probed(&run.id, Health { started: true, ready: true })),
             Step::FailLiveness(index) => {
-                if let Some(run) = pick(running, index).filter(|run| rules::role(&self.state, &run.name) != Role::Init) {
+                if let Some(run) = pick(running, index).filter(|run| rules::role(&self.state, &run.name) != Role::Init)
+                {
                     self.state.probe_failed(&run.id, Kind::Liveness, None);
                     self.doomed.push(run.id);
                 }
@@ -77,7 +81,8 @@ impl Node {
             }),
             Step::Delete(grace) => self.edit(|pod, now| {
                 pod.metadata.deletion_timestamp = Some(Time(now));
-                pod.metadata.deletion_grace_period_seconds = Some(grace.min(pod.metadata.deletion_grace_period_seconds.unwrap_or(grace)));
+                pod.metadata.deletion_grace_period_seconds =
+                    Some(grace.min(pod.metadata.deletion_grace_period_seconds.unwrap_or(grace)));
             }),
             Step::LoseSandbox => self.world.sandboxes.iter_mut().for_each(|sandbox| sandbox.ready = false),
             Step::RemoveFromRuntime(index) => self.remove_published_run(index),
@@ -86,9 +91,9 @@ impl Node {
                 self.edit(|pod, _| pod.status = Some(status));
             }
             Step::RestartDaemon => {
-                self.had_obstacle_at_last_restart = self.state.slots.iter().any(|slot| slot.blocked.is_some()) || self.state.sandbox().is_none();
                 self.work.clear();
-                self.state = PodState::new(self.api.clone(), Arc::new(self.world.observed()), LONGEST_BACK_OFF, self.now);
+                self.state =
+                    PodState::new(self.api.clone(), Arc::new(self.world.observed()), LONGEST_BACK_OFF, self.now);
             }
             Step::Wait(seconds) => self.now += SignedDuration::from_secs(seconds),
         }
@@ -103,6 +108,10 @@ impl Node {
             self.take(Step::FinishWork(0, Outcome::Succeeds));
         }
         panic!("the work never ends");
+    }
+
+    pub(super) fn touches_containers(&self) -> bool {
+        self.work.iter().any(|work| !matches!(work, Work::Chore(Chore::StopSandbox(_))))
     }
 
     /// From here on every call works, every probe passes, and every init container succeeds.
@@ -127,7 +136,8 @@ impl Node {
 
     /// What neither the runtime nor the API server has a record of, no daemon can know after a restart.
     fn remove_published_run(&mut self, index: usize) {
-        let ended = container_statuses(self.api.pod_status()).filter_map(|status| status.state.as_ref()?.terminated.as_ref()?.container_id.as_ref());
+        let ended = container_statuses(self.api.pod_status())
+            .filter_map(|status| status.state.as_ref()?.terminated.as_ref()?.container_id.as_ref());
         let ids = ended.map(|id| id.trim_start_matches("://").to_owned()).collect();
         self.world.removed.extend(pick(ids, index));
     }
@@ -163,14 +173,18 @@ impl Node {
             })),
             // The start may be past the point where it can be cancelled, so it goes on and may yet succeed.
             Action::CancelStart { .. } => {}
-            Action::Stop { run, .. } if self.work.iter().any(|work| matches!(work, Work::Stop(id) if *id == run.id)) => {}
+            Action::Stop { run, .. }
+                if self.work.iter().any(|work| matches!(work, Work::Stop(id) if *id == run.id)) => {}
             Action::Stop { run, .. } => self.work.push(Work::Stop(run.id.clone())),
         }
     }
 
     fn finish(&mut self, index: usize, outcome: Outcome) {
         let is_held = |work: &Work| matches!(work, Work::Stop(id) if !self.state.stops[id].terms.may_signal && self.now < self.state.stops[id].terms.deadline);
-        let Some(index) = pick((0..self.work.len()).filter(|index| !is_held(&self.work[*index])).collect(), index) else { return };
+        let Some(index) = pick((0..self.work.len()).filter(|index| !is_held(&self.work[*index])).collect(), index)
+        else {
+            return;
+        };
         // So that times, which the API keeps in seconds, tell what came first.
         self.now += SignedDuration::from_secs(1);
         let (now, takes_effect) = (self.now, outcome != Outcome::Fails);
@@ -178,11 +192,16 @@ impl Node {
             Work::Chore(chore) => {
                 match &chore {
                     _ if !takes_effect => {}
-                    Chore::CreateSandbox => self.world.add_sandbox(true, now),
+                    Chore::CreateSandbox => self.world.add_sandbox(now),
+                    Chore::Resize => unreachable!("no step changes resources"),
                     Chore::StopSandbox(id) => self.world.stop_sandbox(id),
                     Chore::RemoveSandbox(id) | Chore::RemoveContainer(id) => self.world.removed.push(id.clone()),
                 }
-                self.state.chore_ended(&chore, outcome == Outcome::Succeeds, now);
+                self.state.chore_ended(
+                    &chore,
+                    if outcome == Outcome::Succeeds { Ok(()) } else { Err(String::new()) },
+                    now,
+                );
             }
             Work::Start(run) => self.finish_start(Instance { created_at: now, started_at: now, ..run }, outcome),
             Work::Hook { name, id } => {
@@ -207,7 +226,11 @@ impl Node {
             if outcome == Outcome::FailsHalfway {
                 self.world.add_run(Instance { state: ContainerState::ContainerCreated, ..run });
             }
-            return self.state.start_ended(&name, Some(Obstacle { reason: "RunContainerError", message: String::new() }), self.now);
+            return self.state.start_ended(
+                &name,
+                Some(Obstacle { reason: "RunContainerError", message: String::new() }),
+                self.now,
+            );
         }
         let id = self.world.add_run(Instance { state: ContainerState::ContainerRunning, ..run });
         if self.api.declared_containers().any(|container| container.name == name && container.lifecycle.is_some()) {

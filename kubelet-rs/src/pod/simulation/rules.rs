@@ -20,7 +20,10 @@ pub(super) fn check_status(node: &Node, status: &PodStatus) {
         _ => 2,
     };
     for earlier in [&node.state.status, node.api.pod_status()] {
-        assert!(rank(status) >= rank(earlier) && (rank(earlier) < 2 || status.phase == earlier.phase), "the phase went backwards");
+        assert!(
+            rank(status) >= rank(earlier) && (rank(earlier) < 2 || status.phase == earlier.phase),
+            "the phase went backwards"
+        );
         for (old, new) in container_statuses(earlier).zip(container_statuses(status)) {
             assert!(new.restart_count >= old.restart_count, "a restart count went down");
         }
@@ -29,8 +32,13 @@ pub(super) fn check_status(node: &Node, status: &PodStatus) {
     for container in container_statuses(status).filter(|container| role(&node.state, &container.name) != Role::Init) {
         let runs = node.world.history(&container.name).any(Instance::is_running);
         assert!(runs || !container.ready, "a container is ready that does not run");
-        let succeeded = node.world.history(&container.name).next_back().is_some_and(|run| run.has_exited() && run.exit_code == 0);
-        assert!(status.phase.as_deref() != Some("Succeeded") || succeeded || role(&node.state, &container.name) == Role::Sidecar);
+        let succeeded =
+            node.world.history(&container.name).next_back().is_some_and(|run| run.has_exited() && run.exit_code == 0);
+        assert!(
+            status.phase.as_deref() != Some("Succeeded")
+                || succeeded
+                || role(&node.state, &container.name) == Role::Sidecar
+        );
     }
     if let Some(sandbox) = node.world.sandboxes.last().filter(|sandbox| sandbox.ready) {
         assert_eq!(status.pod_ip, Some(sandbox.ips[0].to_string()), "the address is not published");
@@ -46,9 +54,12 @@ pub(super) fn check_action(node: &Node, action: &Action) {
             assert!(node.world.is_idle() && node.api.metadata.deletion_timestamp.is_none(), "a needless sandbox");
         }
         Action::Chore(Chore::StopSandbox(id) | Chore::RemoveSandbox(id) | Chore::RemoveContainer(id)) => {
-            assert!(!running.iter().any(|run| run.id == *id || run.sandbox_id == *id), "a container loses its grace period");
+            assert!(
+                !running.iter().any(|run| run.id == *id || run.sandbox_id == *id),
+                "a container loses its grace period"
+            );
         }
-        Action::CancelStart { .. } => {}
+        Action::CancelStart { .. } | Action::Chore(Chore::Resize) => {}
     }
 }
 
@@ -83,7 +94,10 @@ fn check_start(node: &Node, name: &str, restart_count: u32) {
     let was_stable = last.finished_at.duration_since(last.started_at) > LONGEST_BACK_OFF * 2;
     let waited = node.now.duration_since(last.finished_at).as_secs();
     assert!([0, 10, 20, 40, 80, 160, 300].contains(&stored) && (stored == 0) == (last.restart_count == 0));
-    assert!(was_stable || waited >= stored || world.removed.contains(&last.id), "{name} restarts before its back-off ends");
+    assert!(
+        was_stable || waited >= stored || world.removed.contains(&last.id),
+        "{name} restarts before its back-off ends"
+    );
 }
 
 fn check_stop(node: &Node, run: &Instance, terms: StopTerms) {
@@ -91,9 +105,14 @@ fn check_stop(node: &Node, run: &Instance, terms: StopTerms) {
     let is_in_lost_sandbox = !node.world.sandboxes.iter().any(|sandbox| sandbox.id == run.sandbox_id && sandbox.ready);
     let is_deleted = node.api.metadata.deletion_timestamp.is_some();
     let main_work_is_over = !node.world.running().iter().any(|run| role(state, &run.name) != Role::Sidecar);
-    let sidecar_is_done = role(state, &run.name) == Role::Sidecar && main_work_is_over && state.policy() != Policy::Always;
+    let sidecar_is_done =
+        role(state, &run.name) == Role::Sidecar && main_work_is_over && state.policy() != Policy::Always;
     let has_own_reason = node.doomed.contains(&run.id) || is_outdated(state, run);
-    assert!(is_deleted || is_in_lost_sandbox || sidecar_is_done || has_own_reason, "{} is stopped for no reason", run.name);
+    assert!(
+        is_deleted || is_in_lost_sandbox || sidecar_is_done || has_own_reason,
+        "{} is stopped for no reason",
+        run.name
+    );
 
     if terms.may_signal && !has_own_reason && role(state, &run.name) == Role::Sidecar {
         let later = state.slots.iter().skip_while(|slot| slot.spec.name != run.name).skip(1);

@@ -37,10 +37,17 @@ impl World {
         self.runs.iter().filter(move |run| run.name == name && run.state != ContainerState::ContainerCreated)
     }
 
-    pub(super) fn add_sandbox(&mut self, ready: bool, now: Timestamp) {
+    pub(super) fn add_sandbox(&mut self, now: Timestamp) {
         let attempt = self.sandboxes.len() as u32;
         let ips = vec![[10, 0, 0, attempt as u8].into()];
-        self.sandboxes.push(Sandbox { id: format!("sandbox{attempt}"), attempt, ready, created_at: now, ips, handler: String::new() });
+        self.sandboxes.push(Sandbox {
+            id: format!("sandbox{attempt}"),
+            attempt,
+            ready: true,
+            created_at: now,
+            ips,
+            handler: String::new(),
+        });
     }
 
     pub(super) fn add_run(&mut self, run: Instance) -> String {

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{PodState, Slot, Verdict};
-use crate::pod::spec::container_statuses;
+use crate::pod::spec::{container_statuses, is_mid_resize};
 use crate::probes::Health;
 use crate::runtime::{Instance, Observed, cri};
 
@@ -17,6 +17,9 @@ impl PodState {
         for status in container_statuses(published) {
             if let Some(slot) = self.slots.iter_mut().find(|slot| slot.spec.name == status.name) {
                 adopt_container(slot, status, &self.observed, now);
+                if status.resources.is_some() && is_mid_resize(&self.pod) {
+                    slot.applied = status.resources.clone();
+                }
             }
         }
         if let Some(Time(start)) = published.start_time {

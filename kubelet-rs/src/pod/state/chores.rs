@@ -12,6 +12,7 @@ const LONGEST_PAUSE: SignedDuration = SignedDuration::from_secs(10);
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::pod) enum Chore {
     CreateSandbox,
+    Resize,
     StopSandbox(String),
     RemoveSandbox(String),
     RemoveContainer(String),
@@ -58,7 +59,7 @@ impl Chores {
         self.0.retain(|chore, progress| {
             progress.busy
                 || match chore {
-                    Chore::CreateSandbox => true,
+                    Chore::CreateSandbox | Chore::Resize => true,
                     Chore::StopSandbox(id) | Chore::RemoveSandbox(id) => observed.sandboxes.iter().any(|s| s.id == *id),
                     Chore::RemoveContainer(id) => observed.instances.iter().any(|run| run.id == *id),
                 }

@@ -2,6 +2,7 @@
 
 mod adopt;
 mod chores;
+mod resize;
 mod slot;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 
 pub(super) use self::chores::{Chore, Chores};
+pub(super) use self::resize::Resize;
 pub(super) use self::slot::{Obstacle, Policy, Role, Slot, Starting, Verdict};
 use super::PodExt;
 use super::plan::Action;
@@ -34,6 +36,9 @@ pub(super) struct PodState {
     /// Folders and volumes are in place.
     pub(super) prepared: bool,
     pub(super) network_ready: bool,
+    pub(super) pending_resize: Option<Rejection>,
+    pub(super) resize_problem: Option<String>,
+    resizing: Vec<Resize>,
     pub(super) ending: Option<Ending>,
     /// The pod has ended, and nothing of it runs.
     pub(super) stopped: bool,
@@ -62,7 +67,7 @@ pub(super) enum Cause {
 pub(crate) struct Failure {
     pub(crate) reason: &'static str,
     pub(crate) message: String,
-    /// Caps the pod's own grace period.
+    /// Caps the pod's own grace period. Zero kills at once.
     pub(crate) grace_seconds: Option<i64>,
     /// The pod was not at fault, and gets the `DisruptionTarget` condition.
     pub(crate) is_disruption: bool,
@@ -74,6 +79,8 @@ pub(super) struct StopTerms {
     pub(super) deadline: Timestamp,
     /// False while a sidecar waits for the containers that depend on it. Its hook runs meanwhile.
     pub(super) may_signal: bool,
+    /// The node cannot wait: no hook, and no moment between the signal and the kill.
+    pub(super) is_urgent: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -104,6 +111,9 @@ impl PodState {
             stops: BTreeMap::new(),
             prepared: false,
             network_ready: false,
+            pending_resize: None,
+            resize_problem: None,
+            resizing: Vec::new(),
             ending: None,
             stopped: false,
             accepted_at: now,
@@ -172,7 +182,12 @@ impl PodState {
 
     pub(super) fn begin(&mut self, action: &Action) {
         match action {
-            Action::Chore(chore) => self.chores.begin(chore),
+            Action::Chore(chore) => {
+                if *chore == Chore::Resize {
+                    self.resizing = self.due_resizes();
+                }
+                self.chores.begin(chore);
+            }
             Action::Start { name, .. } => {
                 if let Some(slot) = self.slot_mut(name) {
                     slot.begin_start();
@@ -189,8 +204,11 @@ impl PodState {
         }
     }
 
-    pub(super) fn chore_ended(&mut self, chore: &Chore, succeeded: bool, now: Timestamp) {
-        self.chores.end(chore, succeeded, now);
+    pub(super) fn chore_ended(&mut self, chore: &Chore, outcome: Result<(), String>, now: Timestamp) {
+        self.chores.end(chore, outcome.is_ok(), now);
+        if *chore == Chore::Resize {
+            self.resize_ended(outcome.err());
+        }
         self.stale = true;
     }
 
@@ -257,6 +275,10 @@ impl PodState {
         }
     }
 
+    pub(super) fn is_urgent(&self) -> bool {
+        matches!(&self.ending, Some(Ending { cause: Cause::Failed(Failure { grace_seconds: Some(0), .. }), .. }))
+    }
+
     pub(super) fn grace_seconds(&self) -> i64 {
         self.pod.pod_spec().termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE_SECONDS)
     }
@@ -290,6 +312,7 @@ impl PodState {
             && self.slots.iter().all(|slot| slot.starting.is_none())
             && self.stops.is_empty()
             && !self.chores.is_creating_sandbox()
+            && self.resizing.is_empty()
     }
 
     fn is_done(&self) -> bool {

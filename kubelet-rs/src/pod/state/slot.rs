@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{Container, Pod};
+use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
 use crate::pod::PodExt;
 use crate::pod::spec::{is_sidecar, plain_container};
@@ -38,6 +38,8 @@ pub(in crate::pod) struct Slot {
     pub(in crate::pod) role: Role,
     pub(in crate::pod) spec: Arc<Container>,
     pub(in crate::pod) hash: String,
+    /// The resources that the container and the pod's cgroup really have.
+    pub(in crate::pod) applied: Option<ResourceRequirements>,
     /// The last two runs, remembered even when the runtime has lost them.
     pub(in crate::pod) latest: Option<Arc<Instance>>,
     pub(in crate::pod) previous: Option<Arc<Instance>>,
@@ -105,7 +107,18 @@ impl Slot {
                 Some(known) => Slot { blocked: known.blocked.filter(|_| known.hash == hash), spec, hash, ..known },
                 None => {
                     let (latest, previous, health, verdict, starting, blocked) = Default::default();
-                    Slot { role, spec, hash, latest, previous, health, verdict, starting, blocked }
+                    Slot {
+                        role,
+                        applied: spec.resources.clone(),
+                        spec,
+                        hash,
+                        latest,
+                        previous,
+                        health,
+                        verdict,
+                        starting,
+                        blocked,
+                    }
                 }
             }
         };
@@ -143,6 +156,7 @@ impl Slot {
         let problem = match self.role {
             _ if !run.is_running() => "is in an unknown state",
             Role::Regular | Role::Sidecar if run.hash != self.hash => "definition changed",
+            _ if self.must_restart_to_resize() => "resize requires restart",
             _ => return,
         };
         let message = format!("Container {} {problem}, will be restarted", self.spec.name);

@@ -10,7 +10,7 @@ use crate::pod::state::{Cause, PodState, Role, Slot};
 #[derive(Clone)]
 struct Finding {
     holds: bool,
-    reason: Option<&'static str>,
+    reason: Option<String>,
     message: Option<String>,
 }
 
@@ -19,16 +19,16 @@ impl Finding {
         Self { holds, reason: None, message: None }
     }
 
-    fn because(holds: bool, reason: &'static str) -> Self {
-        Self { holds, reason: Some(reason), message: None }
+    fn because(holds: bool, reason: &str) -> Self {
+        Self { holds, reason: Some(reason.to_owned()), message: None }
     }
 
-    fn explained(holds: bool, reason: &'static str, message: String) -> Self {
-        Self { holds, reason: Some(reason), message: Some(message) }
+    fn explained(holds: bool, reason: &str, message: String) -> Self {
+        Self { holds, reason: Some(reason.to_owned()), message: Some(message) }
     }
 
     /// Holds unless some containers are `lacking`.
-    fn unless<'a>(lacking: impl Iterator<Item = &'a Slot>, reason: &'static str, lack: &str) -> Self {
+    fn unless<'a>(lacking: impl Iterator<Item = &'a Slot>, reason: &str, lack: &str) -> Self {
         let names: Vec<_> = lacking.map(|slot| slot.spec.name.as_str()).collect();
         if names.is_empty() {
             return Self::plain(true);
@@ -43,6 +43,11 @@ pub(super) fn add(status: &mut PodStatus, state: &PodState, now: Timestamp) {
     let ready = if containers_ready.holds { readiness_gates(state) } else { containers_ready.clone() };
     let findings = [
         ("DisruptionTarget", disruption(state)),
+        (
+            "PodResizePending",
+            state.pending_resize.as_ref().map(|why| Finding::explained(true, &why.reason, why.message.clone())),
+        ),
+        ("PodResizeInProgress", resize_in_progress(state)),
         ("PodReadyToStartContainers", Some(Finding::plain(state.sandbox().is_some()))),
         ("Initialized", Some(initialized(state, phase))),
         ("Ready", Some(ready)),
@@ -59,7 +64,7 @@ fn condition(state: &PodState, kind: &str, finding: Finding, now: Timestamp) -> 
     PodCondition {
         type_: kind.to_owned(),
         status: status.to_owned(),
-        reason: finding.reason.map(str::to_owned),
+        reason: finding.reason,
         message: finding.message,
         last_transition_time: unchanged.and_then(|old| old.last_transition_time.clone()).or(Some(whole_seconds(now))),
         last_probe_time: None,
@@ -106,6 +111,13 @@ fn readiness_gates(state: &PodState) -> Finding {
     } else {
         Finding::explained(false, "ReadinessGatesNotReady", complaints.join(", "))
     }
+}
+
+fn resize_in_progress(state: &PodState) -> Option<Finding> {
+    let finding = || {
+        state.resize_problem.clone().map_or(Finding::plain(true), |problem| Finding::explained(true, "Error", problem))
+    };
+    (state.ending.is_none() && state.slots.iter().any(Slot::is_resizing)).then(finding)
 }
 
 /// Controllers take this condition as final, so it comes with the terminal phase.

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{
     ContainerUser, LinuxContainerUser, PodStatus, VolumeMount, VolumeMountStatus,
 };
 
-use super::{unless_empty, whole_seconds};
+use super::{has_ended_before, unless_empty, whole_seconds};
 use crate::node::RuntimeFacts;
 use crate::pod::PodExt;
 use crate::pod::state::{PodState, Role, Slot};
@@ -52,7 +52,7 @@ impl View<'_> {
             image: run.map(|run| run.image.clone()).or(slot.spec.image.clone()).unwrap_or_default(),
             image_id: run.map(|run| run.image_ref.clone()).unwrap_or_default(),
             allocated_resources: run.and(resources).and_then(|r| r.requests.clone()).filter(|list| !list.is_empty()),
-            resources: run.map(|_| resources.cloned().unwrap_or_default()),
+            resources: run.map(|_| slot.applied.clone().unwrap_or_default()),
             user: run.and_then(|run| run.user.as_ref()).map(|user| ContainerUser {
                 linux: Some(LinuxContainerUser {
                     uid: user.uid,
@@ -86,7 +86,7 @@ impl View<'_> {
     fn never_ran(&self, slot: &Slot) -> ContainerState {
         let was_due = slot.role != Role::Regular || self.state.in_role(Role::Init).all(Slot::has_succeeded);
         let init_failed = self.state.in_role(Role::Init).any(|init| init.has_ended() && !init.has_succeeded());
-        if !(self.state.stopped && was_due && !init_failed) {
+        if !((self.state.stopped || has_ended_before(self.state)) && was_due && !init_failed) {
             return self.obstacle(slot).unwrap_or_else(|| self.creating());
         }
         let terminated = ContainerStateTerminated {

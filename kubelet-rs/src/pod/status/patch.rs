@@ -30,12 +30,20 @@ pub(in crate::pod) fn patch(uid: &str, published: &PodStatus, wanted: &PodStatus
     }
     let published_conditions = published.conditions.as_deref().unwrap_or_default();
     let changed = wanted.conditions.iter().flatten().filter(|condition| !published_conditions.contains(condition));
-    let conditions: Vec<_> = changed.map(with_explicit_nulls).collect();
+    let lapsed = published_conditions.iter().filter(|condition| has_lapsed(condition, wanted));
+    let lapsed = lapsed.map(|condition| json!({"type": condition.type_, "$patch": "delete"}));
+    let conditions: Vec<_> = changed.map(with_explicit_nulls).chain(lapsed).collect();
     if !conditions.is_empty() {
         changes.insert("conditions".to_owned(), conditions.into());
         changes.insert("$setElementOrder/conditions".to_owned(), order(published_conditions, wanted));
     }
     (!changes.is_empty()).then(|| json!({"metadata": {"uid": uid}, "status": changes}))
+}
+
+/// The conditions of a resize are there only while they hold.
+fn has_lapsed(published: &PodCondition, wanted: &PodStatus) -> bool {
+    published.type_.starts_with("PodResize")
+        && wanted.conditions.iter().flatten().all(|own| own.type_ != published.type_)
 }
 
 fn with_explicit_nulls(condition: &PodCondition) -> Value {
@@ -48,7 +56,11 @@ fn with_explicit_nulls(condition: &PodCondition) -> Value {
 fn order(published: &[PodCondition], wanted: &PodStatus) -> Value {
     let ours = wanted.conditions.as_deref().unwrap_or_default();
     let others = published.iter().filter(|condition| ours.iter().all(|own| own.type_ != condition.type_));
-    others.chain(ours).map(|condition| json!({"type": condition.type_})).collect()
+    others
+        .filter(|condition| !has_lapsed(condition, wanted))
+        .chain(ours)
+        .map(|condition| json!({"type": condition.type_}))
+        .collect()
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::task::{self, Assignment, Ties};
-use super::{Context, PodExt, orphan};
+use super::{Context, Failure, PodExt, orphan};
 use crate::admission::{Admission, Decision, Rejection};
 use crate::runtime::{Inventory, News};
 use crate::sources::mirror::Original;
@@ -37,6 +37,7 @@ pub(crate) struct Inputs {
     pub(crate) node: watch::Receiver<Option<Arc<Node>>>,
     pub(crate) inventory: Inventory,
     pub(crate) runtime_news: mpsc::Receiver<News>,
+    pub(crate) orders: mpsc::UnboundedReceiver<(String, Failure)>,
 }
 
 struct Entry {
@@ -82,6 +83,7 @@ impl Supervisor {
             loop {
                 tokio::select! {
                     Some(uid) = self.stopped.1.recv() => self.pod_stopped(&uid),
+                    Some((uid, failure)) = self.inputs.orders.recv() => self.fail(&uid, failure),
                     Ok(()) = self.inputs.api_pods.changed() => {}
                     Ok(()) = self.inputs.static_pods.changed() => {}
                     Ok(()) = self.inputs.node.changed() => {}
@@ -118,11 +120,17 @@ impl Supervisor {
         }
         let wanted: BTreeMap<_, _> =
             api.pods.iter().chain(&manifests.pods).filter(|(_, pod)| !mirror::is_mirror(pod)).collect();
-        for (uid, entry) in &self.entries {
-            entry.assignment.send_if_modified(|assignment| update(assignment, wanted.get(uid).copied(), &api));
+        for (_, entry) in self.entries.iter().filter(|(uid, _)| !wanted.contains_key(uid)) {
+            entry.assignment.send_if_modified(|assignment| !std::mem::replace(&mut assignment.removed, true));
         }
         self.adopt_orphans(&wanted, &api, &manifests);
         let reconsider_at = self.admit(&wanted, &api);
+        for (entry, pod) in wanted.iter().filter_map(|(uid, pod)| Some((self.entries.get(*uid)?, *pod))) {
+            // A pod that was removed stays so. If it is back, it gets a new task once the old one has ended.
+            entry.assignment.send_if_modified(|known| {
+                !known.removed && update(known, self.admission.allocate(pod), published(pod, &api))
+            });
+        }
         self.announce_originals(&manifests);
         reconsider_at
     }
@@ -138,17 +146,18 @@ impl Supervisor {
 
         let mut reconsider_at = None;
         for (was_admitted, pod) in new {
-            let decision = if was_admitted || pod.has_finished() || pod.metadata.deletion_timestamp.is_some() {
-                self.admission.readmit(&pod);
-                Decision::Admit
+            if was_admitted || pod.has_finished() || pod.metadata.deletion_timestamp.is_some() {
+                let granted = self.admission.readmit(&pod);
+                self.spawn_wanted(granted, None, api);
+                continue;
             } else if self.has_running_namesake(&pod) {
                 continue;
-            } else {
-                let room_is_coming =
-                    self.entries.values().any(|entry| !entry.has_stopped && entry.assignment.borrow().removed);
-                self.admission.consider(&pod, node.as_deref(), &self.context.facts(), room_is_coming)
-            };
-            match decision {
+            }
+            let is_leaving = |assignment: &Assignment| assignment.removed || assignment.failure.is_some();
+            let room_is_coming =
+                self.entries.values().any(|entry| !entry.has_stopped && is_leaving(&entry.assignment.borrow()));
+            match self.admission.consider(&pod, node.as_deref(), &self.context.facts(), room_is_coming) {
+                Decision::Preempt(victims) => victims.iter().for_each(|uid| self.fail(uid, preemption())),
                 Decision::Admit => self.spawn_wanted(pod, None, api),
                 Decision::Reject(rejection) => self.spawn_wanted(pod, Some(rejection), api),
                 Decision::Wait(until) => reconsider_at = reconsider_at.into_iter().chain(until).min(),
@@ -162,6 +171,12 @@ impl Supervisor {
             let other = &entry.assignment.borrow().pod;
             other.pod_name() == pod.pod_name() && other.pod_namespace() == pod.pod_namespace()
         })
+    }
+
+    fn fail(&self, uid: &str, failure: Failure) {
+        if let Some(entry) = self.entries.get(uid) {
+            entry.assignment.send_modify(|assignment| assignment.failure = Some(failure));
+        }
     }
 
     fn pod_stopped(&mut self, uid: &str) {
@@ -186,13 +201,27 @@ impl Supervisor {
     }
 
     fn spawn_wanted(&mut self, pod: Arc<Pod>, rejection: Option<Rejection>, api: &PodSet) {
-        self.spawn(Assignment { published: published(&pod, api), pod, removed: false, rejection, failure: None });
+        self.spawn(Assignment {
+            published: published(&pod, api),
+            pod,
+            removed: false,
+            rejection,
+            failure: None,
+            pending_resize: None,
+        });
     }
 
     fn spawn_orphan(&mut self, uid: &str, namespace: &str, name: &str) {
         tracing::info!(uid, namespace, name, "removing what is left of a pod that no source names");
         let pod = Arc::new(orphan::stub(uid, namespace, name));
-        self.spawn(Assignment { pod, published: None, removed: true, rejection: None, failure: None });
+        self.spawn(Assignment {
+            pod,
+            published: None,
+            removed: true,
+            rejection: None,
+            failure: None,
+            pending_resize: None,
+        });
     }
 
     fn spawn(&mut self, assignment: Assignment) {
@@ -216,15 +245,24 @@ impl Supervisor {
     }
 }
 
-/// A pod that was removed stays so. If it comes back, it gets a new task once the old one has ended.
-fn update(assignment: &mut Assignment, wanted: Option<&Arc<Pod>>, api: &PodSet) -> bool {
-    let Some(pod) = wanted.filter(|_| !assignment.removed) else {
-        return !std::mem::replace(&mut assignment.removed, true);
-    };
-    let published = published(pod, api);
-    let is_same = Arc::ptr_eq(pod, &assignment.pod)
-        && published.as_ref().map(Arc::as_ptr) == assignment.published.as_ref().map(Arc::as_ptr);
-    (assignment.pod, assignment.published) = (pod.clone(), published);
+fn preemption() -> Failure {
+    Failure {
+        reason: "Preempting",
+        message: "Preempted in order to admit critical pod".to_owned(),
+        grace_seconds: None,
+        is_disruption: true,
+    }
+}
+
+fn update(
+    assignment: &mut Assignment,
+    (pod, pending_resize): (Arc<Pod>, Option<Rejection>),
+    published: Option<Arc<Pod>>,
+) -> bool {
+    let is_same = Arc::ptr_eq(&pod, &assignment.pod)
+        && published.as_ref().map(Arc::as_ptr) == assignment.published.as_ref().map(Arc::as_ptr)
+        && pending_resize == assignment.pending_resize;
+    (assignment.pod, assignment.published, assignment.pending_resize) = (pod, published, pending_resize);
     !is_same
 }
 

@@ -20,7 +20,7 @@ use crate::volumes::PodVolumes;
 
 pub(super) enum News {
     VolumesReady,
-    ChoreEnded(Chore, bool),
+    ChoreEnded(Chore, Result<(), String>),
     StartEnded(String, StartOutcome),
     StopEnded(String),
     /// Something that a failed start depended on has changed.
@@ -54,11 +54,11 @@ impl Activities {
         let slot = |name: &str| state.slots.iter().find(|slot| slot.spec.name == name);
         match action.clone() {
             Action::Chore(chore) => {
-                let observed = state.observed.clone();
+                let (observed, resizes) = (state.observed.clone(), state.due_resizes());
                 self.work.spawn(async move {
                     let _timer = POD_WORK.with_label_values(&["sync"]).start_timer();
-                    let succeeded = worker.do_chore(&chore, &observed).await;
-                    News::ChoreEnded(chore, succeeded)
+                    let outcome = worker.do_chore(&chore, &observed, &resizes).await;
+                    News::ChoreEnded(chore, outcome)
                 });
             }
             Action::Start { name, restart_count, back_off } => {
@@ -157,7 +157,7 @@ impl Activities {
         let now = Timestamp::now();
         match news {
             News::VolumesReady => state.prepared = true,
-            News::ChoreEnded(chore, succeeded) => state.chore_ended(&chore, succeeded, now),
+            News::ChoreEnded(chore, outcome) => state.chore_ended(&chore, outcome, now),
             News::StartEnded(name, outcome) => self.start_ended(name, outcome, state, now),
             News::StopEnded(id) => {
                 self.stops.remove(&id);

@@ -33,6 +33,8 @@ pub(super) struct Assignment {
     pub(super) removed: bool,
     pub(super) rejection: Option<Rejection>,
     pub(super) failure: Option<Failure>,
+    /// Why `pod` has other resources than its source asks for.
+    pub(super) pending_resize: Option<Rejection>,
 }
 
 /// A task's ties to the supervisor.
@@ -133,7 +135,7 @@ impl Task {
         let worker = self.publish(Timestamp::now());
         self.activities.stop().await;
         Box::pin(worker.release()).await;
-        self.publisher.allow_deletion();
+        self.publisher.mark_released();
         loop {
             self.follow_assignment();
             if self.ties.assignment.borrow().removed {
@@ -149,7 +151,7 @@ impl Task {
     }
 
     fn follow_assignment(&mut self) {
-        let Assignment { pod, published, removed, rejection, failure } =
+        let Assignment { pod, published, removed, rejection, failure, pending_resize } =
             self.ties.assignment.borrow_and_update().clone();
         let (state, now) = (&mut self.state, Timestamp::now());
         let is_from_api = pod.spec.is_some() && !pod.is_static();
@@ -163,6 +165,7 @@ impl Task {
                 self.activities.restart_probes();
             }
         }
+        state.pending_resize = pending_resize;
         if let Some(rejection) = rejection {
             state.end(Cause::Rejected(rejection), 0, now);
         }

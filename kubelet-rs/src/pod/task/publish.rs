@@ -22,7 +22,7 @@ pub(super) struct Publisher {
     context: Arc<Context>,
     /// An orphan is nobody's pod.
     is_hidden: bool,
-    may_delete: bool,
+    is_released: bool,
     told_of_network: bool,
     first_seen: Instant,
     /// The pod as its source gave it, and the same with our status.
@@ -39,7 +39,7 @@ impl Publisher {
             published: None,
             context,
             is_hidden,
-            may_delete: false,
+            is_released: false,
             told_of_network: false,
             first_seen: Instant::now(),
             latest: None,
@@ -48,8 +48,8 @@ impl Publisher {
         }
     }
 
-    pub(super) fn allow_deletion(&mut self) {
-        self.may_delete = true;
+    pub(super) fn mark_released(&mut self) {
+        self.is_released = true;
     }
 
     /// Works out the status, and returns the pod with it.
@@ -75,12 +75,17 @@ impl Publisher {
         self.latest = Some((state.pod.clone(), pod.clone()));
         if !self.is_hidden {
             let cgroup = (!state.stopped).then(|| self.context.cgroups.pod_path(&pod));
-            self.context.registry.publish(Snapshot { pod: pod.clone(), observed: state.observed.clone(), cgroup });
+            self.context.registry.publish(Snapshot {
+                pod: pod.clone(),
+                observed: state.observed.clone(),
+                cgroup,
+                is_released: self.is_released,
+            });
         }
         // With no grace left, only a finalizer can be holding the object.
         let is_awaited =
             pod.metadata.deletion_timestamp.is_some() && pod.metadata.deletion_grace_period_seconds != Some(0);
-        let then_delete = self.may_delete && is_awaited;
+        let then_delete = self.is_released && is_awaited;
         self.reports.send_replace(self.published.clone().map(|published| Report {
             published,
             wanted: pod.clone(),

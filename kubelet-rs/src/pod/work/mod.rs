@@ -3,6 +3,7 @@
 mod files;
 mod hook;
 mod image;
+mod resize;
 mod sandbox;
 mod start;
 mod stop;
@@ -14,7 +15,7 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 
 pub(super) use self::start::{Start, StartOutcome};
 pub(super) use self::stop::time_until;
-use super::state::Chore;
+use super::state::{Chore, Resize};
 use super::{Context, PodExt, PodFolder};
 use crate::node::events::Severity;
 use crate::probes::Target;
@@ -28,30 +29,25 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    /// Whether it worked. A failure has been reported.
-    pub(super) async fn do_chore(&self, chore: &Chore, observed: &Observed) -> bool {
-        let (runtime, recorder) = (&self.context.runtime, &self.context.recorder);
+    /// A failure has been reported.
+    pub(super) async fn do_chore(&self, chore: &Chore, observed: &Observed, resizes: &[Resize]) -> Result<(), String> {
+        let runtime = &self.context.runtime;
         let outcome = match chore {
-            Chore::CreateSandbox => self.create_sandbox(observed).await.map_err(|problem| {
-                recorder.warning(
-                    &self.pod,
-                    "FailedCreatePodSandBox",
-                    format!("Failed to create pod sandbox: {problem}"),
-                );
-            }),
-            Chore::StopSandbox(id) => runtime.stop_sandbox(id).await.map_err(|error| {
-                recorder.warning(
-                    &self.pod,
-                    "FailedKillPod",
-                    format!("error killing pod: failed to stop its sandbox: {error}"),
-                );
-            }),
-            Chore::RemoveSandbox(id) => runtime.remove_sandbox(id).await.map_err(|error| self.log(id, &error)),
-            Chore::RemoveContainer(id) => {
-                self.remove_container(id, observed).await.map_err(|error| self.log(id, &error))
-            }
+            Chore::CreateSandbox => Box::pin(self.create_sandbox(observed)).await,
+            Chore::Resize => Box::pin(self.resize(resizes, observed)).await,
+            Chore::StopSandbox(id) => runtime.stop_sandbox(id).await.map_err(|error| error.to_string()),
+            Chore::RemoveSandbox(id) => runtime.remove_sandbox(id).await.map_err(|error| error.to_string()),
+            Chore::RemoveContainer(id) => self.remove_container(id, observed).await.map_err(|error| error.to_string()),
         };
-        outcome.is_ok()
+        let warn = |reason, summary: &str, problem: &String| {
+            self.context.recorder.warning(&self.pod, reason, format!("{summary}: {problem}"))
+        };
+        outcome.inspect_err(|problem| match chore {
+            Chore::CreateSandbox => warn("FailedCreatePodSandBox", "Failed to create pod sandbox", problem),
+            Chore::Resize => warn("ResizeError", "Pod resize error", problem),
+            Chore::StopSandbox(_) => warn("FailedKillPod", "error killing pod: failed to stop its sandbox", problem),
+            Chore::RemoveSandbox(id) | Chore::RemoveContainer(id) => self.log(id, problem),
+        })
     }
 
     pub(super) fn target(&self, container: &Arc<Container>, container_id: &str) -> Target {

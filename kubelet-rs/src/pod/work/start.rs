@@ -72,7 +72,7 @@ impl Worker {
         let (context, container) = (&self.context, &start.container);
         let misconfigured = |message| Obstacle { reason: "CreateContainerConfigError", message };
         // A pod that was adopted, or has gained an ephemeral container, has not been through admission like this.
-        admission::unsupported(&self.pod).map_or(Ok(()), Err).map_err(misconfigured)?;
+        admission::unsupported(&self.pod, &context.machine).map_or(Ok(()), Err).map_err(misconfigured)?;
         let (sandbox_config, _) = self.sandbox_config(start.sandbox.attempt).await.map_err(misconfigured)?;
         let image = self.ensure_image(container, &sandbox_config, &start.sandbox.handler, changes).await?;
         let environment = self.environment(container, changes).await.map_err(misconfigured)?;

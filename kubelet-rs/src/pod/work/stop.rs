@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Container;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::Worker;
 use crate::pod::state::StopTerms;
@@ -34,8 +35,9 @@ impl Worker {
         };
         // Upstream lets a hook run for a second even when there is no grace at all.
         tokio::select! {
-            () = hook_and_turn => {}
+            biased;
             () = deadline(terms.clone(), Duration::from_secs(1)) => {}
+            () = hook_and_turn => {}
         }
 
         let runtime = &self.context.runtime;
@@ -60,9 +62,13 @@ impl Worker {
 
 /// Resolves at the terms' deadline, wherever that has moved to, but not before `at_least` has passed.
 async fn deadline(mut terms: watch::Receiver<StopTerms>, at_least: Duration) {
-    tokio::time::sleep(at_least).await;
+    let earliest = Instant::now() + at_least;
     loop {
-        let left = time_until(terms.borrow_and_update().deadline);
+        let StopTerms { deadline, is_urgent, may_signal: _ } = *terms.borrow_and_update();
+        if is_urgent {
+            return;
+        }
+        let left = time_until(deadline).max(earliest.saturating_duration_since(Instant::now()));
         tokio::select! {
             () = tokio::time::sleep(left) => return,
             Ok(()) = terms.changed() => {}

@@ -5,6 +5,7 @@ use k8s_openapi::api::core::v1::Pod;
 use crate::config::Config;
 use crate::node::Machine;
 use crate::pod::demand;
+use crate::quantity::{self, ResourceList};
 
 pub(super) const FEWEST_SHARES: i64 = 2;
 const MOST_SHARES: i64 = 262_144;
@@ -68,6 +69,23 @@ impl Limits {
             memory: Some(of_capacity("memory")),
             pids: Some(available("pid", machine.most_pids)),
             huge_pages: machine.huge_page_sizes().map(|(resource, size)| (size, of_capacity(resource))).collect(),
+        }
+    }
+
+    pub(super) fn of_daemons(reserved: &ResourceList, cpu_only: bool) -> Self {
+        let amount = |resource| quantity::amount_in(Some(reserved), resource);
+        let [memory, pids] = ["memory", "pid"].map(|resource| amount(resource).filter(|_| !cpu_only));
+        Self { cpu_shares: amount("cpu").map(cpu_shares), memory, pids, ..Self::default() }
+    }
+
+    pub(super) fn widened_by(self, other: &Self) -> Self {
+        let cpu_quota = self.cpu_quota.into_iter().chain(other.cpu_quota).max_by_key(|quota| quota.runtime);
+        let cpu_quota = cpu_quota.filter(|_| self.cpu_quota.is_some());
+        Self {
+            cpu_shares: self.cpu_shares.max(other.cpu_shares),
+            cpu_quota,
+            memory: self.memory.max(self.memory.and(other.memory)),
+            ..self
         }
     }
 

@@ -3,7 +3,6 @@
 
 mod files;
 mod limits;
-mod manager;
 mod name;
 mod systemd;
 
@@ -29,7 +28,7 @@ pub(crate) const MOUNT: &str = "/sys/fs/cgroup";
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("systemd refused the slice {slice}: {cause}")]
-    Systemd { slice: String, cause: manager::Error },
+    Systemd { slice: String, cause: crate::node::systemd::Error },
     #[error("cannot change a cgroup: {0}")]
     Files(#[from] io::Error),
 }
@@ -53,6 +52,7 @@ impl Cgroups {
         cgroups.ensure(&cgroups.tier(Qos::Guaranteed), Limits::of_all_pods(&cgroups.config, &cgroups.machine)).await?;
         cgroups.ensure(&cgroups.tier(Qos::Burstable), Limits::default()).await?;
         cgroups.ensure(&cgroups.tier(Qos::BestEffort), Limits::shares(FEWEST_SHARES)).await?;
+        cgroups.limit_daemons()?;
         Ok(cgroups)
     }
 
@@ -79,6 +79,11 @@ impl Cgroups {
         self.ensure(&self.pod(demand::qos(pod), pod.pod_uid()), Limits::of_pod(pod, &self.config, &self.machine)).await
     }
 
+    pub(crate) async fn ensure_room_for_both(&self, one: &Pod, other: &Pod) -> Result<(), Error> {
+        let [limits, others] = [one, other].map(|pod| Limits::of_pod(pod, &self.config, &self.machine));
+        self.ensure(&self.pod(demand::qos(other), other.pod_uid()), limits.widened_by(&others)).await
+    }
+
     /// Looks in every tier, since the pod's spec may be gone.
     pub(crate) async fn remove_pod(&self, uid: &str) -> Result<(), Error> {
         for qos in [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort] {
@@ -101,6 +106,21 @@ impl Cgroups {
         uids.extend(self.pods_in(Qos::Burstable).await?);
         uids.extend(self.pods_in(Qos::BestEffort).await?);
         Ok(uids)
+    }
+
+    /// The operator makes these cgroups, and `enforceNodeAllocatable` holds them to what is reserved for them.
+    fn limit_daemons(&self) -> io::Result<()> {
+        let Config { system_reserved, system_reserved_cgroup, kube_reserved, kube_reserved_cgroup, .. } = &*self.config;
+        for (key, reserved, path) in [
+            ("system-reserved", system_reserved, system_reserved_cgroup),
+            ("kube-reserved", kube_reserved, kube_reserved_cgroup),
+        ] {
+            let mut levels = self.config.enforce_node_allocatable.iter().filter_map(|what| what.strip_prefix(key));
+            if let Some((level, path)) = levels.next().zip(path.as_ref()) {
+                self.tree.write(path, &Limits::of_daemons(reserved, level == "-compressible"))?;
+            }
+        }
+        Ok(())
     }
 
     async fn pods_in(&self, qos: Qos) -> Result<HashSet<String>, Error> {
@@ -144,6 +164,6 @@ impl Cgroups {
     }
 }
 
-fn refused(name: &Name) -> impl Fn(manager::Error) -> Error {
+fn refused(name: &Name) -> impl Fn(crate::node::systemd::Error) -> Error {
     move |cause| Error::Systemd { slice: name.slice(), cause }
 }

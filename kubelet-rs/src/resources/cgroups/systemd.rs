@@ -3,7 +3,7 @@
 use zbus::Variant;
 
 use super::limits::Limits;
-use super::manager::{Error, call};
+use crate::node::systemd::{Error, call};
 
 type Properties = Vec<(&'static str, Variant<'static>)>;
 

@@ -19,6 +19,7 @@ use self::providers::Provider;
 pub(crate) use self::reference::Reference;
 use super::{Error, Runtime, cri};
 use crate::config::Config;
+use crate::rate::Rate;
 
 type Pull = BoxFuture<'static, Result<String, Error>>;
 
@@ -35,6 +36,7 @@ pub(crate) struct Images {
     root_dir: PathBuf,
     providers: Vec<Provider>,
     turns: Arc<Semaphore>,
+    rate: Arc<Rate>,
     /// Weak, so that a pull is cancelled when no pod waits for it any more.
     pulls: Mutex<HashMap<PullKey, WeakShared<Pull>>>,
 }
@@ -49,6 +51,7 @@ impl Images {
             root_dir: config.root_dir.clone(),
             providers: providers.transpose()?.unwrap_or_default(),
             turns: Arc::new(Semaphore::new(at_once.map_or(Semaphore::MAX_PERMITS, |pulls| pulls as usize))),
+            rate: Arc::new(Rate::new(config.registry_pull_qps, config.registry_burst)),
             pulls: Mutex::default(),
         })
     }
@@ -76,7 +79,9 @@ impl Images {
             pulls.retain(|_, pull| pull.upgrade().is_some_and(|pull| pull.peek().is_none()));
             pulls.get(&key).and_then(WeakShared::upgrade).unwrap_or_else(|| {
                 let pull =
-                    pull(self.runtime.clone(), self.turns.clone(), key.clone(), sandbox.clone()).boxed().shared();
+                    pull(self.runtime.clone(), self.turns.clone(), self.rate.clone(), key.clone(), sandbox.clone())
+                        .boxed()
+                        .shared();
                 pulls.extend(pull.downgrade().map(|weak| (key, weak)));
                 pull
             })
@@ -94,10 +99,12 @@ impl Images {
 async fn pull(
     runtime: Runtime,
     turns: Arc<Semaphore>,
+    rate: Arc<Rate>,
     key: PullKey,
     sandbox: cri::PodSandboxConfig,
 ) -> Result<String, Error> {
     let _turn = turns.acquire().await;
+    rate.admit().await;
     let mut logins = key.logins.into_iter();
     loop {
         let auth = logins.next().map(|Login { username, password, .. }| cri::AuthConfig {

@@ -7,7 +7,7 @@ mod container;
 pub(crate) mod dns;
 pub(crate) mod environment;
 pub(crate) mod hosts;
-mod resources;
+pub(crate) mod resources;
 mod sandbox;
 mod security;
 

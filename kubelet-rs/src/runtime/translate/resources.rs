@@ -14,7 +14,7 @@ use crate::runtime::cri;
 const GUARANTEED_OOM_SCORE: i64 = -997;
 const BEST_EFFORT_OOM_SCORE: i64 = 1000;
 
-pub(super) fn container(pod: &Pod, container: &Container, host: Host<'_>) -> cri::LinuxContainerResources {
+pub(crate) fn container(pod: &Pod, container: &Container, host: Host<'_>) -> cri::LinuxContainerResources {
     let (own, shared) = (container.resources.as_ref(), pod.pod_spec().resources.as_ref());
     let limit = |resource: &str| demand::limit(own, resource).or(demand::limit(shared, resource));
     let cpu_request = quantity::amount_in(own.and_then(|own| own.requests.as_ref()), "cpu").or(limit("cpu"));

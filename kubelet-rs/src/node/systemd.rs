@@ -24,13 +24,13 @@ pub(crate) enum Error {
 }
 
 impl Error {
-    pub(super) fn is(&self, name: &str) -> bool {
+    pub(crate) fn is(&self, name: &str) -> bool {
         matches!(self, Self::Refused { header, .. } if header.contains(&format!("org.freedesktop.systemd1.{name}\0")))
     }
 }
 
 /// A connection per call: one that stays open is sent every unit's every change, and dies when systemd is upgraded.
-pub(super) async fn call(method: &str, arguments: &(impl serde::Serialize + DynamicType)) -> Result<(), Error> {
+pub(crate) async fn call(method: &str, arguments: &(impl serde::Serialize + DynamicType)) -> Result<(), Error> {
     let request =
         Message::method_call("/org/freedesktop/systemd1", method).interface("org.freedesktop.systemd1.Manager");
     let request = request.build(arguments).map_err(io::Error::other)?;

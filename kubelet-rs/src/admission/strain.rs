@@ -1,0 +1,47 @@
+//! Which pods a node under strain still takes.
+
+use k8s_openapi::api::core::v1::{Pod, Taint};
+
+use super::{Rejection, placement, reject};
+use crate::node::{Pressure, Strain};
+use crate::pod::PodExt;
+use crate::pod::demand::{self, Qos};
+
+pub(super) fn check(pod: &Pod, strain: Strain) -> Result<(), Rejection> {
+    if strain.is_shutting_down {
+        return reject("NodeShutdown", "Pod was rejected as the node is shutting down.");
+    }
+    let Pressure { memory, disk, pids } = strain.pressure;
+    let taint = Taint {
+        key: "node.kubernetes.io/memory-pressure".to_owned(),
+        effect: "NoSchedule".to_owned(),
+        ..Default::default()
+    };
+    let minds_memory = || demand::qos(pod) == Qos::BestEffort && !placement::tolerates(pod, &taint);
+    if pod.is_critical() || !(disk || pids || (memory && minds_memory())) {
+        return Ok(());
+    }
+    let conditions = [(memory, "MemoryPressure"), (disk, "DiskPressure"), (pids, "PIDPressure")];
+    let names: Vec<_> = conditions.into_iter().filter(|(holds, _)| *holds).map(|(_, name)| name).collect();
+    reject("Evicted", format!("The node had condition: [{}]. ", names.join(" ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn memory_pressure_keeps_out_best_effort_pods_and_disk_pressure_all_but_critical_ones() {
+        let burstable = json!({"containers": [{"resources": {"requests": {"cpu": "1"}}}]});
+        let pods = [json!({}), burstable, json!({"priority": 2_000_000_000})]
+            .map(|spec| from_value::<Pod>(json!({"spec": spec})).unwrap());
+        let admitted = |memory, disk| {
+            let strain = Strain { pressure: Pressure { memory, disk, pids: false }, is_shutting_down: false };
+            pods.each_ref().map(|pod| check(pod, strain).is_ok())
+        };
+        assert_eq!(admitted(true, false), [false, true, true]);
+        assert_eq!(admitted(false, true), [false, false, true]);
+    }
+}

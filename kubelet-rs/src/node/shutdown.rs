@@ -1,0 +1,127 @@
+//! Stops pods in order of priority when the machine shuts down, holding the shutdown back through logind meanwhile.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use futures::future::join_all;
+use tokio::sync::watch;
+
+use super::Strain;
+use crate::config::{Config, ShutdownPeriod};
+use crate::pod::spec::SYSTEM_CRITICAL_PRIORITY;
+use crate::pod::{Failure, Orders, PodExt, Registry};
+
+const DROP_IN_FOLDER: &str = "/etc/systemd/logind.conf.d";
+const RETRY_PAUSE: Duration = Duration::from_secs(10);
+/// Lets the last pods' status reach the API server.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+
+#[zbus::proxy(
+    interface = "org.freedesktop.login1.Manager",
+    default_service = "org.freedesktop.login1",
+    default_path = "/org/freedesktop/login1"
+)]
+trait Logind {
+    fn inhibit(&self, what: &str, who: &str, why: &str, mode: &str) -> zbus::Result<zbus::OwnedFd>;
+
+    #[zbus(property(emits_changed_signal = "false"), name = "InhibitDelayMaxUSec")]
+    fn longest_delay_microseconds(&self) -> zbus::Result<u64>;
+
+    #[zbus(signal)]
+    fn prepare_for_shutdown(&self, has_begun: bool) -> zbus::Result<()>;
+}
+
+pub(crate) struct Shutdown {
+    pub(crate) config: Arc<Config>,
+    pub(crate) pods: Registry,
+    pub(crate) orders: Orders,
+    pub(crate) strain: watch::Sender<Strain>,
+}
+
+impl Shutdown {
+    pub(crate) async fn run(self) {
+        let periods = periods(&self.config);
+        let total: u64 = periods.iter().map(|period| period.shutdown_grace_period_seconds).sum();
+        let mut last_error = String::new();
+        while total > 0 {
+            let Err(error) = self.watch(&periods, Duration::from_secs(total)).await else { continue };
+            let error = format!("{error:#}");
+            if error != last_error {
+                tracing::warn!(error, "pods will not be stopped gracefully at a shutdown");
+                last_error = error;
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    async fn watch(&self, periods: &[ShutdownPeriod], total: Duration) -> Result<()> {
+        let bus = zbus::Connection::system().await.context("cannot reach the system bus")?;
+        let logind = LogindProxy::new(&bus).await?;
+        if Duration::from_micros(logind.longest_delay_microseconds().await?) < total {
+            allow_delay(total).await.context("cannot raise logind's InhibitDelayMaxSec")?;
+        }
+        let mut announcements = logind.receive_prepare_for_shutdown().await?;
+        let inhibit = || logind.inhibit("shutdown", "kubelet", "Kubelet needs time to handle node shutdown", "delay");
+        let mut lock = Some(inhibit().await?);
+        while let Some(announcement) = announcements.next().await {
+            let has_begun = announcement.args()?.has_begun;
+            self.strain.send_modify(|strain| strain.is_shutting_down = has_begun);
+            if has_begun {
+                self.stop_pods(periods).await;
+                drop(lock.take());
+            } else {
+                lock = Some(inhibit().await?);
+            }
+        }
+        anyhow::bail!("the system bus went away")
+    }
+
+    async fn stop_pods(&self, periods: &[ShutdownPeriod]) {
+        tracing::info!("the machine is shutting down: stopping its pods");
+        for (index, period) in periods.iter().enumerate() {
+            let next = periods.get(index + 1).map(|next| next.priority);
+            let mut pods = self.pods.all();
+            pods.retain(|snapshot| {
+                !snapshot.pod.has_finished()
+                    && next.is_none_or(|next| snapshot.pod.pod_spec().priority.unwrap_or(0) < next)
+            });
+            let seconds = period.shutdown_grace_period_seconds;
+            let message = "Pod was terminated in response to imminent node shutdown.".to_owned();
+            let failure =
+                Failure { reason: "Terminated", message, grace_seconds: seconds.try_into().ok(), is_disruption: true };
+            let stops = pods
+                .iter()
+                .map(|snapshot| self.orders.end(snapshot.pod.pod_uid(), failure.clone(), Duration::from_secs(seconds)));
+            join_all(stops.collect::<Vec<_>>()).await;
+        }
+        tokio::time::sleep(LAST_WORDS).await;
+    }
+}
+
+/// Lowest priority first.
+fn periods(config: &Config) -> Vec<ShutdownPeriod> {
+    let mut periods = config.shutdown_grace_period_by_pod_priority.clone();
+    if periods.is_empty() {
+        let critical = config.shutdown_grace_period_critical_pods;
+        let parts = [(0, config.shutdown_grace_period.saturating_sub(critical)), (SYSTEM_CRITICAL_PRIORITY, critical)];
+        periods.extend(
+            parts.map(|(priority, time)| ShutdownPeriod { priority, shutdown_grace_period_seconds: time.as_secs() }),
+        );
+    }
+    periods.sort_by_key(|period| period.priority);
+    periods
+}
+
+/// In the same file as upstream.
+async fn allow_delay(delay: Duration) -> Result<()> {
+    tokio::fs::create_dir_all(DROP_IN_FOLDER).await?;
+    tokio::fs::write(
+        format!("{DROP_IN_FOLDER}/99-kubelet.conf"),
+        format!("[Login]\nInhibitDelayMaxSec={}\n", delay.as_secs()),
+    )
+    .await?;
+    let reload = ("systemd-logind.service", "main", nix::libc::SIGHUP);
+    Ok(super::systemd::call("KillUnit", &reload).await?)
+}

@@ -1,0 +1,159 @@
+//! Evicts pods before the node runs out of memory, disk, inodes or process IDs, and those that break their own limits.
+
+mod thresholds;
+mod victims;
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use prometheus::{IntCounterVec, opts};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use self::thresholds::{Breach, Readings, Signal, Thresholds};
+use super::garbage::Collector;
+use crate::config::Config;
+use crate::node::events::{Recorder, Severity};
+use crate::node::{Machine, Strain};
+use crate::pod::{Failure, Orders, PodExt, Registry};
+use crate::stats::{Headroom, Stats};
+
+const PERIOD: Duration = Duration::from_secs(10);
+/// Memory is read again before pods that take this many bytes a second could cross a hard threshold.
+const FASTEST_GROWTH: f64 = (2u64 << 30) as f64;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
+/// How long one eviction may hold back the next.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+static EVICTIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    component::metrics::register(IntCounterVec::new(opts!("kubelet_evictions", "Pods evicted."), &["eviction_signal"]))
+});
+
+pub(crate) struct Evictor {
+    pub(crate) config: Arc<Config>,
+    pub(crate) machine: Arc<Machine>,
+    pub(crate) stats: Stats,
+    pub(crate) pods: Registry,
+    pub(crate) orders: Orders,
+    pub(crate) recorder: Recorder,
+    pub(crate) collector: Collector,
+    pub(crate) strain: watch::Sender<Strain>,
+}
+
+impl Evictor {
+    /// Memory has a loop of its own, so that it never waits for a disk or for the runtime.
+    pub(crate) async fn run(self) {
+        tokio::join!(self.guard_memory(), self.guard_disks_and_pids(), self.enforce_storage_limits());
+    }
+
+    async fn guard_memory(&self) {
+        let mut thresholds = Thresholds::new(&self.config);
+        loop {
+            let (node, pods) = self.stats.memory_headroom(self.machine.memory());
+            let readings: Readings =
+                [(Signal::Memory, node), (Signal::PodsMemory, pods)].into_iter().filter_map(known).collect();
+            let breach = thresholds.update(&readings, Instant::now());
+            let memory = thresholds.pressure(Instant::now()).memory;
+            self.strain.send_if_modified(|strain| std::mem::replace(&mut strain.pressure.memory, memory) != memory);
+            let pause = match (breach, thresholds.memory_margin(&readings)) {
+                (Some(breach), _) if self.evict_for(breach).await => SHORTEST_PAUSE,
+                (Some(_), _) | (None, None) => PERIOD,
+                (None, Some(margin)) => Duration::from_secs_f64(margin.max(0) as f64 / FASTEST_GROWTH),
+            };
+            tokio::time::sleep(pause.clamp(SHORTEST_PAUSE, PERIOD)).await;
+        }
+    }
+
+    async fn guard_disks_and_pids(&self) {
+        let mut thresholds = Thresholds::new(&self.config);
+        loop {
+            let mut breach = self.check_disks_and_pids(&mut thresholds).await;
+            if breach.is_some_and(|breach| breach.signal.is_disk()) {
+                self.collector.reclaim_all().await;
+                breach = self.check_disks_and_pids(&mut thresholds).await;
+            }
+            match breach {
+                Some(breach) if self.evict_for(breach).await => {}
+                _ => tokio::time::sleep(PERIOD).await,
+            }
+        }
+    }
+
+    async fn check_disks_and_pids(&self, thresholds: &mut Thresholds) -> Option<Breach> {
+        let (node, images) = self.stats.file_systems().await;
+        let readings = [
+            (Signal::NodeBytes, node.map(Headroom::of_bytes)),
+            (Signal::NodeInodes, node.map(Headroom::of_inodes)),
+            (Signal::ImageBytes, images.map(Headroom::of_bytes)),
+            (Signal::ImageInodes, images.map(Headroom::of_inodes)),
+            (Signal::Pids, Headroom::of_process_ids()),
+        ];
+        let breach = thresholds.update(&readings.into_iter().filter_map(known).collect(), Instant::now());
+        let found = thresholds.pressure(Instant::now());
+        self.strain.send_if_modified(|strain| {
+            let before = strain.pressure;
+            (strain.pressure.disk, strain.pressure.pids) = (found.disk, found.pids);
+            before != strain.pressure
+        });
+        breach
+    }
+
+    /// Whether there was a pod to evict.
+    async fn evict_for(&self, breach: Breach) -> bool {
+        let signal = breach.signal;
+        self.recorder.node(
+            Severity::Warning,
+            "EvictionThresholdMet",
+            format!("Attempting to reclaim {}", signal.resource()),
+        );
+        let summary = if signal.is_disk() { self.stats.summary().await } else { self.stats.brief_summary().await };
+        let snapshots: Vec<_> =
+            summary.pods.iter().filter_map(|stats| Some((self.pods.by_uid(&stats.pod_ref.uid)?, stats))).collect();
+        let candidates = snapshots.iter().map(|(snapshot, stats)| (&*snapshot.pod, victims::usage(signal, stats)));
+        let Some(pod) = victims::choose(signal, candidates) else { return false };
+        let grace = if breach.is_hard {
+            Some(0)
+        } else {
+            Some(self.config.eviction_max_pod_grace_period).filter(|grace| *grace >= 0)
+        };
+        self.evict(pod, signal.name(), victims::explain(breach), grace, true).await;
+        true
+    }
+
+    async fn enforce_storage_limits(&self) {
+        while self.config.local_storage_capacity_isolation {
+            tokio::time::sleep(PERIOD).await;
+            let mut limited = self.pods.all();
+            limited.retain(|snapshot| {
+                !snapshot.pod.has_finished()
+                    && !snapshot.pod.is_critical()
+                    && victims::has_storage_limits(&snapshot.pod)
+            });
+            if limited.is_empty() {
+                continue;
+            }
+            let summary = self.stats.summary().await;
+            let evictions = limited.iter().filter_map(|snapshot| {
+                let stats = summary.pods.iter().find(|stats| stats.pod_ref.uid == snapshot.pod.pod_uid())?;
+                let message = victims::broken_storage_limit(&snapshot.pod, stats)?;
+                Some(self.evict(&snapshot.pod, "ephemeralpodfs.limit", message, Some(1), false))
+            });
+            futures::future::join_all(evictions.collect::<Vec<_>>()).await;
+        }
+    }
+
+    async fn evict(&self, pod: &Pod, signal: &str, message: String, grace_seconds: Option<i64>, is_disruption: bool) {
+        tracing::warn!(pod = pod.full_name(), signal, "evicting a pod: {message}");
+        EVICTIONS.with_label_values(&[signal]).inc();
+        self.orders
+            .end(pod.pod_uid(), Failure { reason: "Evicted", message, grace_seconds, is_disruption }, PATIENCE)
+            .await;
+        self.collector.remove_remains(pod).await;
+    }
+}
+
+fn known((signal, reading): (Signal, Option<Headroom>)) -> Option<(Signal, Headroom)> {
+    // Some file systems have no fixed number of inodes.
+    Some((signal, reading.filter(|reading| reading.capacity > 0)?))
+}

@@ -1,0 +1,6 @@
+//! How the node shares out and protects its resources.
+
+mod cgroups;
+mod eviction;
+mod resize;
+mod shutdown;
