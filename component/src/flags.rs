@@ -2,6 +2,9 @@
 
 use std::ffi::OsString;
 
+use clap::{Arg, ArgMatches, Command, value_parser};
+use clap_complete::Shell;
+
 /// The process's arguments, with the underscores that Go allows in a flag's name turned into hyphens.
 pub fn arguments() -> Vec<OsString> {
     std::env::args_os()
@@ -9,12 +12,23 @@ pub fn arguments() -> Vec<OsString> {
         .collect()
 }
 
-fn hyphenate(argument: &str) -> String {
+/// One argument of those.
+pub fn hyphenate(argument: &str) -> String {
     if !argument.starts_with("--") {
         return argument.to_owned();
     }
     let (name, value) = argument.split_at(argument.find('=').unwrap_or(argument.len()));
     name.replace('_', "-") + value
+}
+
+pub fn completions_command() -> Command {
+    let shell = Arg::new("shell").required(true).value_parser(value_parser!(Shell));
+    Command::new("completions").about("Print a shell's completions").arg(shell)
+}
+
+pub fn print_completions(mut program: Command, given: &ArgMatches) {
+    let (name, shell) = (program.get_name().to_owned(), given.get_one("shell").copied().unwrap_or(Shell::Bash));
+    clap_complete::generate(shell, &mut program, name, &mut std::io::stdout());
 }
 
 /// A boolean in any of Go's spellings.

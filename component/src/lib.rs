@@ -2,13 +2,16 @@
 
 pub mod backoff;
 pub mod connection;
+pub mod console;
 pub mod document;
 pub mod duration;
 pub mod flags;
 pub mod logging;
 pub mod metrics;
+pub mod report;
 mod request_metrics;
 pub mod service;
+pub mod socket;
 pub mod watch;
 
 pub use backoff::Backoff;

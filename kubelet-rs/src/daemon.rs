@@ -10,12 +10,15 @@ use k8s_openapi::api::core::v1::Node;
 use tokio::sync::watch;
 
 use crate::admission::Admission;
+use crate::commands::{CONSOLE, Explainer};
 use crate::config::Config;
 use crate::file_watch::FileWatcher;
 use crate::node::events::Recorder;
 use crate::node::{self, Machine, Strain};
 use crate::pod::{self, Orders, Registry, Supervisor};
 use crate::resources::cgroups::Cgroups;
+use crate::resources::checkpoints;
+use crate::resources::devices::Devices;
 use crate::resources::eviction::Evictor;
 use crate::resources::garbage::Collector;
 use crate::runtime::{self, Images, Runtime};
@@ -28,9 +31,9 @@ use crate::{identity, server, sources};
 /// How long a stop waits for containers that are just being started.
 const SETTLING: Duration = Duration::from_secs(5);
 
-/// Runs the kubelet with the process's arguments, until it is told to stop. Pods keep running then.
-pub fn run() -> Result<()> {
-    let config = Arc::new(crate::config::load()?);
+/// Runs the kubelet until it is told to stop. Pods keep running then.
+pub(crate) fn run(config: Config) -> Result<()> {
+    let config = Arc::new(config);
     config.start_logging();
     let _lock = config.lock_file.as_deref().map(node::host::lock).transpose()?;
     let machine = Arc::new(node::host::prepare(&config)?);
@@ -95,6 +98,8 @@ async fn assemble(
 
     let recorder = Recorder::spawn(connection.clone(), &config.node_name, config.event_record_qps, config.event_burst);
     let objects = Objects::new(connection.clone());
+    let registry = Registry::default();
+    let devices = Devices::start(&config.root_dir, registry.clone())?;
     let volumes = Volumes::new(volumes::Context {
         root_dir: config.root_dir.clone(),
         node_name: config.node_name.clone(),
@@ -102,11 +107,11 @@ async fn assemble(
         objects: objects.clone(),
         files: files.clone(),
         recorder: recorder.clone(),
+        devices: devices.clone(),
         allocatable: machine.allocatable_quantities(),
     });
     let strain = watch::Sender::default();
     let admission = Admission::new(config.clone(), machine.clone(), strain.subscribe(), connection.is_standalone());
-    let registry = Registry::default();
     let context = pod::Context {
         config,
         machine,
@@ -120,6 +125,7 @@ async fn assemble(
         images,
         volumes,
         cgroups,
+        devices,
     };
 
     spawn_node_duties(&context, &node_object, strain.subscribe());
@@ -127,6 +133,7 @@ async fn assemble(
     let (orders, orders_given) = Orders::channel(context.registry.clone());
     spawn_protection(&context, stats, orders, strain);
     tokio::spawn(context.cgroups.clone().follow_burstable_requests(admission.burstable_millicores()));
+    tokio::spawn(checkpoints::keep(context.config.root_dir.clone(), context.registry.clone()));
     let originals = watch::Sender::default();
     tokio::spawn(sources::mirror::keep(
         context.connection.clone(),
@@ -142,6 +149,9 @@ async fn assemble(
 fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {
     let (config, pods, runtime) = (context.config.clone(), context.registry.clone(), context.runtime.clone());
     tokio::spawn(runtime::logs::rotate_logs(config.clone(), runtime.clone(), pods.clone()));
+    let explainer =
+        Explainer { pods: pods.clone(), recorder: context.recorder.clone(), volumes: context.volumes.clone() };
+    component::console::serve(CONSOLE, move |question| std::future::ready(explainer.answer(&question)));
     let stats = Stats::new(
         config.clone(),
         pods.clone(),
@@ -168,9 +178,8 @@ fn spawn_protection(context: &pod::Context, stats: Stats, orders: Orders, strain
         node::Shutdown { config: config.clone(), pods: pods.clone(), orders: orders.clone(), strain: strain.clone() }
             .run(),
     );
-    tokio::spawn(
-        Evictor { config, machine: context.machine.clone(), stats, pods, orders, recorder, collector, strain }.run(),
-    );
+    let (machine, all_pods_cgroup) = (context.machine.clone(), context.cgroups.all_pods_path());
+    tokio::spawn(Evictor { config, machine, all_pods_cgroup, stats, pods, orders, recorder, collector, strain }.run());
 }
 
 fn spawn_node_duties(
@@ -187,6 +196,7 @@ fn spawn_node_duties(
         runtime: context.runtime.clone(),
         volumes: context.volumes.clone(),
         facts: context.facts.clone(),
+        devices: context.devices.subscribe(),
         strain,
         object: object.clone(),
     };

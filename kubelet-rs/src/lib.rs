@@ -1,9 +1,11 @@
 //! A Kubernetes node agent that replaces the kubelet. `ARCHITECTURE.md` says how its parts fit.
 
 mod admission;
+mod commands;
 mod config;
 mod daemon;
 mod file_watch;
+mod grpc;
 mod identity;
 mod metrics;
 mod node;
@@ -17,5 +19,6 @@ mod server;
 mod sources;
 mod stats;
 mod volumes;
+mod whole_file;
 
-pub use daemon::run;
+pub use commands::run;

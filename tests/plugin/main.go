@@ -1,11 +1,11 @@
 // A kubelet plugin for the tests. It is written in Go because real plugins are, so the tests meet their gRPC library.
 //
 //	plugin csi NAME [ABILITY...]   a CSI driver and its registrar; see driver.go
-//	plugin device RESOURCE         a device plugin that offers two devices
+//	plugin device RESOURCE         a device plugin; see devices.go
+//	plugin holders                 prints what the pod resources API lists
 package main
 
 import (
-	"context"
 	"log"
 	"net"
 	"os"
@@ -14,7 +14,6 @@ import (
 	"syscall"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 )
 
 const kubeletFolder = "/var/lib/kubelet"
@@ -27,9 +26,14 @@ func main() {
 	case len(os.Args) >= 3 && os.Args[1] == "csi":
 		announcement = startDriver(os.Args[2], os.Args[3:])
 	case len(os.Args) == 3 && os.Args[1] == "device":
-		announcement = startDevicePlugin(os.Args[2])
+		go runDevicePlugin(os.Args[2])
+		<-stop
+		return
+	case len(os.Args) == 2 && os.Args[1] == "holders":
+		printHolders()
+		return
 	default:
-		log.Fatal("usage: plugin csi NAME [ABILITY...] | plugin device RESOURCE")
+		log.Fatal("usage: plugin csi NAME [ABILITY...] | plugin device RESOURCE | plugin holders")
 	}
 	<-stop
 	// Closing removes the socket, which is how a plugin deregisters.
@@ -46,27 +50,6 @@ func serve(socket string, handle func(method string, stream grpc.ServerStream) e
 		return handle(path.Base(method), stream)
 	}))
 	go server.Serve(listener)
-	return listener
-}
-
-func startDevicePlugin(resource string) net.Listener {
-	folder, socket := kubeletFolder+"/device-plugins/", path.Base(resource)+".sock"
-	listener := serve(folder+socket, func(method string, stream grpc.ServerStream) error {
-		if method != "ListAndWatch" {
-			return stream.SendMsg(&Empty{})
-		}
-		devices := []*Devices_Device{{Id: "a", Health: "Healthy"}, {Id: "b", Health: "Healthy"}}
-		err := stream.SendMsg(&Devices{Devices: devices})
-		<-stream.Context().Done()
-		return err
-	})
-	// Most plugins dial like this. It makes the socket's path the `:authority`, which strict servers refuse.
-	dial := func(_ context.Context, address string) (net.Conn, error) { return net.Dial("unix", address) }
-	kubelet, err := grpc.Dial(folder+"kubelet.sock",
-		grpc.WithContextDialer(dial), grpc.WithTransportCredentials(insecure.NewCredentials()))
-	check(err)
-	request := &DeviceRegistration{Version: "v1beta1", Endpoint: socket, ResourceName: resource}
-	check(kubelet.Invoke(context.Background(), "/v1beta1.Registration/Register", request, &Empty{}))
 	return listener
 }
 

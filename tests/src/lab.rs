@@ -149,3 +149,9 @@ pub fn push_server() {
     static PUSHED: Once = Once::new();
     PUSHED.call_once(|| push_program(&built("testserver"), &format!("library/{SERVER}")));
 }
+
+/// Pushes `plugin:1` and `postgres:1`.
+pub fn push_storage() {
+    static PUSHED: Once = Once::new();
+    PUSHED.call_once(|| drop(script(&["push-storage"]).ok()));
+}

@@ -5,8 +5,8 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use super::{Rejection, reject};
 use crate::config::Config;
 use crate::node::{Facts, Machine};
+use crate::pod::PodExt;
 use crate::pod::spec::{dotted_sysctl, plain_container};
-use crate::pod::{PodExt, demand};
 
 const SAFE_SYSCTLS: [&str; 12] = [
     "kernel.shm_rmid_forced",
@@ -26,7 +26,7 @@ const IPC_SYSCTLS: [&str; 4] = ["kernel.shm", "kernel.msg", "kernel.sem", "fs.mq
 
 pub(super) fn check(pod: &Pod, config: &Config, machine: &Machine, facts: &Facts) -> Result<(), Rejection> {
     let spec = pod.pod_spec();
-    if let Some(problem) = unsupported(pod, machine) {
+    if let Some(problem) = unsupported(pod) {
         return reject("UnsupportedField", problem);
     }
     if pod.metadata.labels.as_ref().and_then(|labels| labels.get("kubernetes.io/os")).is_some_and(|os| os != "linux") {
@@ -53,19 +53,8 @@ pub(super) fn check(pod: &Pod, config: &Config, machine: &Machine, facts: &Facts
     sysctls.try_for_each(|sysctl| check_sysctl(&dotted_sysctl(&sysctl.name), pod, &config.allowed_unsafe_sysctls))
 }
 
-/// Why kubelet-rs cannot run the pod as it is written.
-pub(crate) fn unsupported(pod: &Pod, machine: &Machine) -> Option<String> {
-    let asks_for = |name: &&String| {
-        pod.declared_containers().any(|container| demand::limit(container.resources.as_ref(), name).is_some())
-    };
-    let device = machine.device_resources.iter().find(asks_for);
-    let refusal = device
-        .map(|name| format!("resources.limits[{name}] needs a device plugin, which is not supported by kubelet-rs"));
-    refusal.or_else(|| unsupported_field(pod))
-}
-
 /// Names a field that kubelet-rs does not implement. All but resource claims and some volumes are behind alpha gates.
-fn unsupported_field(pod: &Pod) -> Option<String> {
+pub(crate) fn unsupported(pod: &Pod) -> Option<String> {
     let spec = pod.pod_spec();
     let ephemeral: Vec<_> = spec.ephemeral_containers.iter().flatten().map(plain_container).collect();
     let lists = [
@@ -139,8 +128,8 @@ mod tests {
     fn a_refusal_names_the_field() {
         let pod = |spec| from_value::<Pod>(json!({"spec": spec})).unwrap();
         let second = pod(json!({"containers": [{}, {"lifecycle": {"stopSignal": "SIGINT"}}]}));
-        assert!(unsupported_field(&second).unwrap().starts_with("spec.containers[1].lifecycle.stopSignal "));
-        assert_eq!(unsupported_field(&pod(json!({"initContainers": [{"restartPolicy": "Always"}]}))), None);
+        assert!(unsupported(&second).unwrap().starts_with("spec.containers[1].lifecycle.stopSignal "));
+        assert_eq!(unsupported(&pod(json!({"initContainers": [{"restartPolicy": "Always"}]}))), None);
     }
 
     #[test]

@@ -13,6 +13,7 @@ mod validate;
 use std::path::PathBuf;
 
 use clap::ArgMatches;
+pub(crate) use command::command;
 use component::document::{self, Problem};
 use layers::Layers;
 pub(crate) use model::{AuthorizationMode, CgroupDriver, Config, ShutdownPeriod, SwapBehavior, TlsVersion};
@@ -25,16 +26,6 @@ pub(crate) enum Error {
     File(#[from] document::Error),
     #[error("{origin}: {cause}")]
     Setting { origin: String, cause: String },
-}
-
-/// Reads the process's arguments. It ends the process after `--help`, `--version` or a malformed command line.
-pub(crate) fn load() -> Result<Config, Error> {
-    let flags = command::command().get_matches_from(component::flags::arguments());
-    if flags.get_one::<String>("version").is_some_and(|wanted| wanted != "false") {
-        println!("Kubernetes {}", component::VERSION);
-        std::process::exit(0);
-    }
-    from_flags(&flags)
 }
 
 impl Config {
@@ -58,13 +49,19 @@ impl Config {
     }
 }
 
-fn from_flags(flags: &ArgMatches) -> Result<Config, Error> {
+pub(crate) fn from_flags(flags: &ArgMatches) -> Result<Config, Error> {
+    let (config, refusals) = with_refusals(flags)?;
+    refusals.into_iter().next().map_or(Ok(config), Err)
+}
+
+/// The configuration, and each setting in it that cannot be honoured.
+pub(crate) fn with_refusals(flags: &ArgMatches) -> Result<(Config, Vec<Error>), Error> {
     let mut layers = Layers::read(flags)?;
     imply_defaults(&mut layers);
-    check_support(&mut layers)?;
+    let mut refusals = check_support(&mut layers);
     let mut config = decode(&layers)?.value;
     config.node_name = node_name(&config.node_name).map_err(|cause| layers.invalid("hostname-override", cause))?;
-    check_gates(&config, &mut layers)?;
+    refusals.extend(check_gates(&config, &mut layers).err());
     validate::validate(&config).map_err(|(key, cause)| layers.invalid(key, cause))?;
     if config.tls_cert_file.is_none() && !config.server_tls_bootstrap {
         let (chain, key) = config.self_signed_files();
@@ -73,7 +70,7 @@ fn from_flags(flags: &ArgMatches) -> Result<Config, Error> {
     }
     config.document = as_document(&layers);
     config.notices = layers.notices;
-    Ok(config)
+    Ok((config, refusals))
 }
 
 fn imply_defaults(layers: &mut Layers) {
@@ -87,17 +84,18 @@ fn imply_defaults(layers: &mut Layers) {
     }
 }
 
-fn check_support(layers: &mut Layers) -> Result<(), Error> {
+fn check_support(layers: &mut Layers) -> Vec<Error> {
+    let mut refusals = Vec::new();
     for setting in SETTINGS.iter() {
         let (key, note) = (setting.key(), setting.note);
         match setting.support {
             _ if !layers.differs_from_default(setting) => {}
             Support::Honoured => {}
             Support::Inert => layers.notices.push(format!("{} has no effect. {note}.", layers.origin(key))),
-            Support::Refused => return Err(layers.invalid(key, format!("kubelet-rs cannot honour this. {note}."))),
+            Support::Refused => refusals.push(layers.invalid(key, format!("kubelet-rs cannot honour this. {note}."))),
         }
     }
-    Ok(())
+    refusals
 }
 
 fn decode(layers: &Layers) -> Result<document::Decoded<Config>, Error> {

@@ -186,7 +186,7 @@ pub(crate) struct Config {
     pub(crate) document: serde_json::Value,
     /// What was accepted but will have no effect.
     #[serde(skip)]
-    pub(super) notices: Vec<String>,
+    pub(crate) notices: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]

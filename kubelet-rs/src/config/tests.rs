@@ -10,7 +10,7 @@ use super::*;
 const HEAD: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
 
 fn matches(flags: &[&str]) -> ArgMatches {
-    command::command().try_get_matches_from(["kubelet"].iter().chain(flags)).unwrap()
+    command().try_get_matches_from(["kubelet"].iter().chain(flags)).unwrap()
 }
 
 pub(super) fn load(flags: &[&str]) -> Result<Config, Error> {

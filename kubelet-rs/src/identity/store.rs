@@ -1,8 +1,7 @@
 //! Issued certificates on disk, as upstream keeps them: dated files, and a link to the current one.
 
-use std::fs::{self, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -46,16 +45,6 @@ impl Store {
     }
 }
 
-/// Readers see the old file or the new one, and never a part.
 pub(super) fn write_whole(path: &Path, content: &[u8], mode: u32) -> Result<(), Error> {
-    let write = || -> io::Result<()> {
-        let folder = path.parent().unwrap_or(path);
-        fs::create_dir_all(folder)?;
-        let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;
-        file.write_all(content)?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        Ok(())
-    };
-    write().map_err(cannot("write", path))
+    crate::whole_file::write(path, content, mode).map_err(cannot("write", path))
 }

@@ -50,7 +50,7 @@ pub(crate) async fn watch_facts(
 ) -> watch::Receiver<Arc<Facts>> {
     let (mut backoff, mut complained) = (WHILE_NOT_READY, false);
     let first = loop {
-        match ask(&runtime).await {
+        match ask_runtime(&runtime).await {
             Ok(facts) => break facts,
             Err(_) if std::mem::replace(&mut complained, true) => {}
             Err(error) => {
@@ -103,7 +103,7 @@ async fn follow(
         {
             facts.ips = ips;
         }
-        match ask(&runtime).await {
+        match ask_runtime(&runtime).await {
             Ok(answer) => {
                 let reconnections = facts.runtime.reconnections + u32::from(silent_since.take().is_some());
                 facts.runtime = RuntimeFacts { reconnections, ..answer };
@@ -128,7 +128,7 @@ async fn follow(
     }
 }
 
-async fn ask(runtime: &Runtime) -> Result<RuntimeFacts, Error> {
+pub(crate) async fn ask_runtime(runtime: &Runtime) -> Result<RuntimeFacts, Error> {
     let questions = async {
         let version = runtime
             .call("version", runtime.containers().version(cri::VersionRequest { version: "0.1.0".to_owned() }))

@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::mount::{MsFlags, mount};
 use nix::sys::resource::{Resource, setrlimit};
 
@@ -42,12 +42,12 @@ pub(crate) fn prepare(config: &Config) -> Result<Machine> {
             .with_context(|| format!("cannot create {}", folder.display()))?;
     }
     let machine = Machine::read(config).context("cannot read what this machine has")?;
-    ensure!(
-        machine.swap == 0 || !config.fail_swap_on,
-        "failSwapOn: swap is on; turn it off, or set failSwapOn to false"
-    );
-    ensure!(machine.cgroup_v2 || !config.fail_cgroup_v1, "failCgroupV1: this machine has cgroup v1");
-    TUNABLES.into_iter().try_for_each(|(name, wanted)| tune(name, wanted, config.protect_kernel_defaults))?;
+    if let Some(objection) = objections(config, &machine).into_iter().next() {
+        bail!(objection);
+    }
+    for (path, _, wanted) in untuned() {
+        fs::write(&path, wanted).with_context(|| format!("cannot set {path} to {wanted}"))?;
+    }
     share_mounts(&config.root_dir)
         .with_context(|| format!("cannot make {} a shared mount", config.root_dir.display()))?;
     // A node in a container may not be allowed either of these, and works without them.
@@ -60,14 +60,25 @@ pub(crate) fn prepare(config: &Config) -> Result<Machine> {
     Ok(machine)
 }
 
-fn tune(name: &str, wanted: &str, may_only_check: bool) -> Result<()> {
-    let path = Path::new("/proc/sys").join(name);
-    let actual = fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    if actual.trim() == wanted {
-        return Ok(());
-    }
-    ensure!(!may_only_check, "protectKernelDefaults: {} is {}, and must be {wanted}", path.display(), actual.trim());
-    fs::write(&path, wanted).with_context(|| format!("cannot set {} to {wanted}", path.display()))
+/// Each way in which the configuration forbids running on this machine.
+pub(crate) fn objections(config: &Config, machine: &Machine) -> Vec<String> {
+    let rules = [
+        (machine.swap > 0 && config.fail_swap_on, "failSwapOn: swap is on; turn it off, or set failSwapOn to false"),
+        (!machine.cgroup_v2 && config.fail_cgroup_v1, "failCgroupV1: this machine has cgroup v1"),
+    ];
+    let protected = untuned().filter(|_| config.protect_kernel_defaults);
+    let protected = protected
+        .map(|(path, actual, wanted)| format!("protectKernelDefaults: {path} is {actual}, and must be {wanted}"));
+    rules.into_iter().filter(|(applies, _)| *applies).map(|(_, rule)| rule.to_owned()).chain(protected).collect()
+}
+
+/// The path, value and wanted value of each tunable that differs.
+fn untuned() -> impl Iterator<Item = (String, String, &'static str)> {
+    TUNABLES.into_iter().filter_map(|(name, wanted)| {
+        let path = format!("/proc/sys/{name}");
+        let actual = fs::read_to_string(&path).ok()?.trim().to_owned();
+        (actual != wanted).then_some((path, actual, wanted))
+    })
 }
 
 /// Mounts that a CSI driver's container makes below the folder must reach the host, and from there other containers.

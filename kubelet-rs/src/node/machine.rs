@@ -21,8 +21,6 @@ pub(crate) struct Machine {
     pub(crate) cgroup_v2: bool,
     pub(crate) accounts_swap: bool,
     pub(crate) has_apparmor: bool,
-    /// What device plugins gave an upstream kubelet here. There is no device plugin API, so none of it is available.
-    pub(crate) device_resources: Vec<String>,
     /// Without the runtime's version.
     pub(super) info: NodeSystemInfo,
 }
@@ -46,8 +44,6 @@ impl Machine {
             .map(|(k, v)| (k.to_owned(), v))
             .into();
         capacity.extend(huge_pages());
-        let device_resources = device_resources();
-        capacity.extend(device_resources.iter().map(|name| (name.clone(), 0)));
         if config.local_storage_capacity_isolation {
             let disk = rustix::fs::statvfs(&config.root_dir)?;
             capacity.insert(
@@ -70,7 +66,6 @@ impl Machine {
             swap: bytes("SwapTotal:"),
             most_pids: pid_limits.min().unwrap_or(1 << 15),
             cgroup_v2,
-            device_resources,
             accounts_swap: Path::new(&swap_file).exists(),
             has_apparmor: Path::new("/sys/kernel/security/apparmor").exists()
                 && text("/sys/module/apparmor/parameters/enabled") == "Y",
@@ -137,16 +132,6 @@ fn huge_pages() -> impl Iterator<Item = (String, i64)> {
         let count: i64 = text(pool.path().join("nr_hugepages")).parse().ok()?;
         Some((format!("hugepages-{}", quantity::from_amount("memory", size).0), size * count))
     })
-}
-
-fn device_resources() -> Vec<String> {
-    let checkpoint = text("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint");
-    let checkpoint: serde_json::Value = serde_json::from_str(&checkpoint).unwrap_or_default();
-    checkpoint["Data"]["RegisteredDevices"]
-        .as_object()
-        .into_iter()
-        .flat_map(|devices| devices.keys().cloned())
-        .collect()
 }
 
 fn system_info(swap: i64) -> NodeSystemInfo {

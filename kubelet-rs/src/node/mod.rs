@@ -15,7 +15,7 @@ mod status;
 mod strain;
 pub(crate) mod systemd;
 
-pub(crate) use facts::{Facts, RuntimeFacts, cgroup_driver, watch_facts};
+pub(crate) use facts::{Facts, RuntimeFacts, ask_runtime, cgroup_driver, watch_facts};
 pub(crate) use lease::keep_lease;
 pub(crate) use machine::{Machine, reserved, threshold};
 pub(crate) use registration::{initial_object, watch_object};

@@ -15,6 +15,7 @@ use super::events::{Recorder, Severity};
 use super::status::{self, Known};
 use super::{Facts, Machine, Strain, registration};
 use crate::config::Config;
+use crate::resources::devices::Ledger;
 use crate::runtime::{Runtime, cri};
 use crate::volumes::Volumes;
 
@@ -28,6 +29,7 @@ pub(crate) struct Reporter {
     pub(crate) runtime: Runtime,
     pub(crate) volumes: Volumes,
     pub(crate) facts: watch::Receiver<Arc<Facts>>,
+    pub(crate) devices: watch::Receiver<Ledger>,
     pub(crate) strain: watch::Receiver<Strain>,
     pub(crate) object: watch::Receiver<Option<Arc<Node>>>,
 }
@@ -67,6 +69,7 @@ impl Reporter {
                 Ok(()) = self.object.changed() => {}
                 Ok(()) = self.facts.changed() => {}
                 Ok(()) = self.strain.changed() => {}
+                Ok(()) = self.devices.changed() => {}
                 Ok(()) = in_use.changed() => {}
                 Ok(()) = images.changed() => {}
             }
@@ -79,6 +82,7 @@ impl Reporter {
             machine: &self.machine,
             facts: &self.facts.borrow(),
             strain: *self.strain.borrow(),
+            devices: &self.devices.borrow(),
             images,
             volumes_in_use: &self.volumes.in_use().borrow(),
             published,

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::machine::quantities;
 use super::{Facts, Machine, Pressure, Strain};
 use crate::config::Config;
+use crate::resources::devices::Ledger;
 use crate::runtime::cri;
 
 const MOST_NAMES_PER_IMAGE: usize = 5;
@@ -22,6 +23,7 @@ pub(super) struct Known<'a> {
     pub(super) machine: &'a Machine,
     pub(super) facts: &'a Facts,
     pub(super) strain: Strain,
+    pub(super) devices: &'a Ledger,
     pub(super) images: &'a [cri::Image],
     pub(super) volumes_in_use: &'a BTreeSet<String>,
     pub(super) published: Option<&'a Node>,
@@ -37,6 +39,11 @@ pub(super) fn status(known: &Known<'_>) -> NodeStatus {
         .into_iter()
         .flatten()
         .filter(|(name, _)| name.contains('/'));
+    let (mut capacity, mut allocatable) = (machine.capacity.clone(), machine.allocatable.clone());
+    for (resource, count) in known.devices.counts() {
+        capacity.insert(resource.clone(), count.all as i64);
+        allocatable.insert(resource.clone(), count.healthy as i64);
+    }
     let runtime = &facts.runtime;
     let handlers = runtime.handlers.iter().map(|handler| NodeRuntimeHandler {
         name: Some(handler.name.clone()),
@@ -48,8 +55,8 @@ pub(super) fn status(known: &Known<'_>) -> NodeStatus {
     let cloud_has_spoken = config.external_cloud_provider && published.is_some_and(|status| status.addresses.is_some());
     NodeStatus {
         addresses: (!cloud_has_spoken).then(|| addresses(config, facts)),
-        allocatable: Some(extended.chain(quantities(&machine.allocatable)).collect()),
-        capacity: Some(quantities(&machine.capacity)),
+        allocatable: Some(extended.chain(quantities(&allocatable)).collect()),
+        capacity: Some(quantities(&capacity)),
         conditions: Some(conditions(known)),
         daemon_endpoints: Some(NodeDaemonEndpoints {
             kubelet_endpoint: Some(DaemonEndpoint { port: config.port.into() }),

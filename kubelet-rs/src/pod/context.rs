@@ -10,6 +10,7 @@ use crate::config::Config;
 use crate::node::events::Recorder;
 use crate::node::{Facts, Machine};
 use crate::resources::cgroups::Cgroups;
+use crate::resources::devices::Devices;
 use crate::runtime::translate::Host;
 use crate::runtime::{Images, Runtime};
 use crate::sources::objects::Objects;
@@ -29,6 +30,7 @@ pub(crate) struct Context {
     pub(crate) images: Images,
     pub(crate) volumes: Volumes,
     pub(crate) cgroups: Cgroups,
+    pub(crate) devices: Devices,
 }
 
 impl Context {

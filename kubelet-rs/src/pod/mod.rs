@@ -3,6 +3,7 @@
 
 mod context;
 pub(crate) mod demand;
+pub(crate) mod diagnosis;
 pub(crate) mod downward;
 pub(crate) mod expand;
 mod folders;

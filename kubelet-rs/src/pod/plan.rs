@@ -106,10 +106,7 @@ impl Planner<'_> {
         if !state.prepared || in_the_way || slot.starting.is_some() || slot.is_resizing() {
             return false;
         }
-        let backed_off = slot.latest.as_ref().map(|run| (run.finished_at, slot.back_off(state.longest_back_off)));
-        let backed_off = backed_off.filter(|(_, pause)| !pause.is_zero()).map(|(end, pause)| end + pause);
-        let due = backed_off.max(slot.blocked.as_ref().map(|blocked| blocked.retry_at));
-        let starts = due.is_none_or(|due| self.has_come(due));
+        let starts = slot.start_due(state.longest_back_off).is_none_or(|due| self.has_come(due));
         if starts {
             let (restart_count, back_off) = (slot.next_restart_count(), slot.next_back_off(state.longest_back_off));
             self.plan.actions.push(Action::Start { name: slot.spec.name.clone(), restart_count, back_off });

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
@@ -19,6 +20,8 @@ pub(crate) struct Snapshot {
     pub(crate) cgroup: Option<String>,
     /// It has ended, and given back its volumes and its cgroup.
     pub(crate) is_released: bool,
+    /// When a start or a sandbox that has failed is next tried.
+    pub(crate) next_try: Option<Timestamp>,
 }
 
 #[derive(Clone, Default)]

@@ -1,19 +1,18 @@
 //! The connection to the runtime, and the deadline, metrics and error that every call gets.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use component::metrics::register;
-use hyper_util::rt::TokioIo;
 use prometheus::{HistogramVec, IntCounterVec, histogram_opts, opts};
-use tokio::net::UnixStream;
 use tokio_util::task::TaskTracker;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
 use super::cri::image_service_client::ImageServiceClient;
 use super::cri::runtime_service_client::RuntimeServiceClient;
+use crate::grpc::unix_channel;
 
 /// containerd's own bound on a reply.
 const LARGEST_MESSAGE: usize = 16 << 20;
@@ -45,16 +44,6 @@ impl From<Status> for Error {
     }
 }
 
-/// A gRPC channel that connects on first use, and again whenever its server has restarted.
-pub(crate) fn unix_channel(socket: impl Into<PathBuf>) -> Channel {
-    let socket = socket.into();
-    let connect = move |_| {
-        let socket = socket.clone();
-        async move { UnixStream::connect(socket).await.map(TokioIo::new) }
-    };
-    Endpoint::from_static("http://localhost").connect_with_connector_lazy(tower::service_fn(connect))
-}
-
 #[derive(Clone)]
 pub(crate) struct Runtime {
     containers: Channel,
@@ -78,6 +67,10 @@ impl Runtime {
 
     pub(crate) fn images(&self) -> ImageServiceClient<Channel> {
         ImageServiceClient::new(self.images.clone()).max_decoding_message_size(LARGEST_MESSAGE)
+    }
+
+    pub(super) fn image_channel(&self) -> &Channel {
+        &self.images
     }
 
     /// Runs one call, as in `runtime.call("version", runtime.containers().version(request))`.

@@ -10,7 +10,7 @@ mod termination;
 pub(crate) mod translate;
 mod watcher;
 
-pub(crate) use client::{Error, Runtime, unix_channel};
+pub(crate) use client::{Error, Runtime};
 pub(crate) use images::{Images, Keyring, Reference};
 pub(crate) use k8s_cri::v1 as cri;
 pub(crate) use observed::{Instance, Observed, Sandbox};

@@ -47,7 +47,7 @@ pub(crate) fn refusal(pod: &Pod) -> Option<String> {
 }
 
 /// Looks at the fields of a volume, a projection or a PersistentVolume's spec, which all name their kinds alike.
-pub(super) fn unsupported(field: &str, source: &impl Serialize) -> Option<String> {
+pub(crate) fn unsupported(field: &str, source: &impl Serialize) -> Option<String> {
     let source = serde_json::to_value(source).ok()?;
     let (kind, instead) = UNSUPPORTED.iter().find(|(kind, _)| source.get(kind).is_some())?;
     let advice = match instead {

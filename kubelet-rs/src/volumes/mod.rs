@@ -33,12 +33,13 @@ pub(crate) use self::container::ContainerMounts;
 pub(crate) use self::error::Error;
 pub(crate) use self::figures::{Amounts, Measure, VolumeFigures};
 pub(crate) use self::host::tree::disk_usage;
-pub(crate) use self::kind::refusal;
+pub(crate) use self::kind::{refusal, unsupported};
 use self::persistent::ledger::{Ledger, NOBODY};
 pub(crate) use self::pod_volumes::PodVolumes;
 use crate::file_watch::FileWatcher;
 use crate::node::events::Recorder;
 use crate::quantity::ResourceList;
+use crate::resources::devices::Devices;
 use crate::sources::objects::Objects;
 
 pub(crate) struct Context {
@@ -48,6 +49,8 @@ pub(crate) struct Context {
     pub(crate) objects: Objects,
     pub(crate) files: FileWatcher,
     pub(crate) recorder: Recorder,
+    /// Some device plugins announce themselves as CSI drivers do.
+    pub(crate) devices: Devices,
     pub(crate) allocatable: ResourceList,
 }
 
@@ -78,6 +81,11 @@ impl Volumes {
     /// A pod in a user namespace needs nothing more, since the runtime maps the ids of its mounts.
     pub(crate) fn set_up(&self, pod: watch::Receiver<Arc<Pod>>) -> PodVolumes {
         PodVolumes::start(self, pod)
+    }
+
+    /// Which volume keeps the pod from starting, and why.
+    pub(crate) fn waiting_for(&self, pod_uid: &str) -> Option<String> {
+        self.pods.get(pod_uid)?.waiting_for()
     }
 
     /// The Node's `volumesInUse`. A volume that is attached is not staged until the Node lists it.

@@ -69,8 +69,7 @@ impl PodVolumes {
         }
     }
 
-    /// Which volume keeps the pod from starting, and why.
-    pub(crate) fn waiting_for(&self) -> Option<String> {
+    pub(super) fn waiting_for(&self) -> Option<String> {
         self.0.states.iter().find_map(|(name, state)| match &*state.borrow() {
             State::Waiting(Some(cause)) => Some(format!("volume {name:?} is not mounted: {cause}")),
             State::Waiting(None) => Some(format!("volume {name:?} is not mounted yet")),

@@ -57,3 +57,25 @@ fn a_resize_waits_for_room_even_through_a_restart_of_the_daemon() {
     holder.delete();
     assert_eq!(growing.until("the resize", |pod| has(pod, "requests", "cpu", "300m")).restarts("main"), 0);
 }
+
+#[test]
+fn a_resized_pod_is_left_as_it_is_by_a_switch_of_kubelet_both_ways() {
+    let node = Throwaway::ready("");
+    let test = Test::new();
+    let container =
+        "resources: {limits: {memory: 32Mi}}, resizePolicy: [{resourceName: memory, restartPolicy: RestartContainer}]";
+    let pod = test.pod("resized", node.spec(format!("containers: [{{{container}}}]")));
+    pod.until_ready();
+    for (round, kubelet) in [(1, lab::kubelet().other()), (2, lab::kubelet())] {
+        let limit = format!("{}Mi", 32 + round);
+        resize(&test, "resized", &format!("{{limits: {{memory: {limit}}}}}"));
+        let resized =
+            pod.until("the new limit", |pod| has(pod, "limits", "memory", &limit) && pod.restarts("main") == round);
+        eventually("the checkpoint", || node.sh("cat /var/lib/kubelet/actuated_pods_state").contains(&limit));
+        node.switch_kubelet(kubelet);
+        test.pod(&format!("witness{round}"), node.spec("")).until_ready();
+        holds_for(seconds(3), "the same container", || {
+            pod.get().container_id("main") == resized.container_id("main") && pod.get().running("main")
+        });
+    }
+}

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use blackbox::{Node, Pod, Test, Value, View, api, eventually, json, wait_for};
 
-use crate::support::{claim, merged, mounts_with, push_images};
+use crate::support::{claim, merged, mounts_with};
 
 pub const STAGES: &str = "STAGE_UNSTAGE_VOLUME";
 
@@ -18,7 +18,7 @@ pub struct Driver<'a> {
 impl<'a> Driver<'a> {
     /// Declares the driver with these fields of a `CSIDriver`'s spec, and does not start it.
     pub fn declare(test: &'a Test, node: &'a Node, settings: &str) -> Self {
-        push_images();
+        blackbox::lab::push_storage();
         let name = test.namespace.clone();
         let spec = merged(json!({"attachRequired": false}), settings);
         test.apply(

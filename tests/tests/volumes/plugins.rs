@@ -1,6 +1,6 @@
 //! Plugins that come and go.
 
-use blackbox::{Test, Throwaway, Value, View, eventually, json};
+use blackbox::{Test, Throwaway, Value, View, eventually, json, wait_for};
 
 use crate::driver::{Driver, STAGES};
 use crate::support::{first_node, kill_kubelet, mounting, remove};
@@ -43,4 +43,21 @@ fn a_driver_may_come_late_and_restart() {
     driver.start(&[STAGES]);
     remove(&pod);
     assert_eq!(driver.calls("NodeUnpublishVolume").len(), 1);
+}
+
+#[test]
+fn a_drivers_figures_reach_the_summary() {
+    let (test, node) = (Test::new(), first_node());
+    let driver = Driver::running(&test, &node, "", &["GET_VOLUME_STATS"]);
+    test.pod("a", mounting(driver.claim("data", "", ""), "")).until_ready();
+    let figures = wait_for("the volume in the summary", || {
+        let summary = test.kubectl(&["get", "--raw", "/api/v1/nodes/node1/proxy/stats/summary"]).stdout;
+        let summary: Value = serde_json::from_str(&summary).ok()?;
+        let mut volumes = summary["pods"].items().iter().flat_map(|pod| pod["volume"].items());
+        volumes.find(|volume| volume["pvcRef"]["namespace"] == *test.namespace).cloned()
+    });
+    assert_eq!(
+        ["capacityBytes", "usedBytes", "availableBytes", "inodes"].map(|key| &figures[key]),
+        [1000, 300, 700, 9]
+    );
 }

@@ -1,5 +1,4 @@
 use std::fmt::Display;
-use std::sync::Once;
 
 use blackbox::{Node, Pod, Test, Value, View, eventually, json, lab, yaml};
 
@@ -116,9 +115,4 @@ pub fn until_refused(pod: &Pod, text: &str) {
 /// systemd starts it again.
 pub fn kill_kubelet(node: &Node) {
     node.sh("systemctl kill --signal KILL --kill-whom main kubelet");
-}
-
-pub fn push_images() {
-    static PUSHED: Once = Once::new();
-    PUSHED.call_once(|| drop(lab::script(&["push-storage"]).ok()));
 }

@@ -1,6 +1,7 @@
 //! Kubernetes events. Recording never waits: a task of its own sends them, and drops what does not fit.
 
 mod correlator;
+mod journal;
 
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use kube::api::{Api, Patch, PatchParams, PostParams};
 use tokio::sync::mpsc;
 
 use self::correlator::{Correlator, Report};
+pub(crate) use self::journal::{Entry, Journal};
 use crate::pod::PodExt;
 use crate::rate::Rate;
 
@@ -23,13 +25,14 @@ const ATTEMPTS: u32 = 12;
 pub(crate) struct Recorder {
     node_name: std::sync::Arc<str>,
     queue: mpsc::Sender<Report>,
+    pub(crate) journal: Journal,
 }
 
 impl Recorder {
     pub(crate) fn spawn(connection: Connection, node_name: &str, per_second: u32, burst: u32) -> Self {
         let (queue, reports) = mpsc::channel(QUEUE_LENGTH);
         tokio::spawn(send_all(connection, Correlator::new(node_name), reports, Rate::new(per_second, burst)));
-        Self { node_name: node_name.into(), queue }
+        Self { node_name: node_name.into(), queue, journal: Journal::default() }
     }
 
     pub(crate) fn normal(&self, pod: &Pod, reason: &str, message: impl Into<String>) {
@@ -72,6 +75,8 @@ impl Recorder {
             Severity::Normal => tracing::debug!(namespace, name, reason, "{message:?}"),
             Severity::Warning => tracing::info!(namespace, name, reason, "{message:?}"),
         }
+        let container = object.field_path.as_deref().and_then(|path| path.split(['{', '}']).nth(1));
+        self.journal.add(object.uid.as_deref().unwrap_or_default(), container, reason, &message);
         let report = Report { object, severity, reason: reason.to_owned(), message, at: Timestamp::now() };
         if self.queue.try_send(report).is_err() {
             tracing::debug!(reason, "dropped an event: too many are waiting");

@@ -287,6 +287,20 @@ impl PodState {
         Some(after_seconds(self.accepted_at, self.pod.pod_spec().active_deadline_seconds?))
     }
 
+    /// When a start or a sandbox that has failed is next due, which may have passed.
+    pub(super) fn next_try(&self) -> Option<Timestamp> {
+        let waiting = self
+            .slots
+            .iter()
+            .filter(|slot| slot.running().is_none() && (slot.latest.is_none() || slot.restarts(self.policy())));
+        let sandbox = self.chores.due(&Chore::CreateSandbox).filter(|_| self.sandbox().is_none());
+        waiting
+            .filter_map(|slot| slot.start_due(self.longest_back_off))
+            .chain(sandbox)
+            .max()
+            .filter(|_| self.ending.is_none())
+    }
+
     /// The sandbox that containers can be started in.
     pub(super) fn sandbox(&self) -> Option<&Sandbox> {
         self.observed.ready_sandbox().filter(|sandbox| self.pod.uses_host_network() || !sandbox.ips.is_empty())

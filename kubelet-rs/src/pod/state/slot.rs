@@ -254,6 +254,13 @@ impl Slot {
         SignedDuration::from_secs(stored.unwrap_or_else(by_count)).clamp(SignedDuration::ZERO, longest)
     }
 
+    /// None if nothing holds the next start back.
+    pub(in crate::pod) fn start_due(&self, longest_back_off: SignedDuration) -> Option<Timestamp> {
+        let backed_off = self.latest.as_ref().map(|run| (run.finished_at, self.back_off(longest_back_off)));
+        let backed_off = backed_off.filter(|(_, pause)| !pause.is_zero()).map(|(end, pause)| end + pause);
+        backed_off.max(self.blocked.as_ref().map(|blocked| blocked.retry_at))
+    }
+
     /// The back-off to store with the next run.
     pub(in crate::pod) fn next_back_off(&self, longest: SignedDuration) -> SignedDuration {
         match self.latest {

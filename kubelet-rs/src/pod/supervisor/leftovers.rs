@@ -36,7 +36,7 @@ impl Supervisor {
         }
     }
 
-    /// Folders and cgroups whose pod has no sandbox either.
+    /// Folders, cgroups and devices whose pod has no sandbox either.
     pub(super) async fn sweep(&mut self) {
         let config = self.context.config.clone();
         let folders = tokio::task::spawn_blocking(move || {
@@ -45,6 +45,7 @@ impl Supervisor {
         });
         let mut uids = folders.await.unwrap_or_default();
         uids.extend(self.context.cgroups.pods().await.unwrap_or_default());
+        uids.extend(self.context.devices.holders());
         let (api, manifests) = (self.inputs.api_pods.borrow().clone(), self.inputs.static_pods.borrow().clone());
         for uid in uids {
             let is_claimed =

@@ -80,9 +80,9 @@ impl Task {
         let longest_back_off = context.config.max_container_restart_period.try_into().unwrap_or_default();
         let mut task = Self {
             awaits_mirror: pod.is_static() && !observed.instances.is_empty(),
+            publisher: Publisher::new(context.clone(), pod.pod_uid(), is_orphan),
             state: PodState::new(pod, observed, longest_back_off, Timestamp::now()),
             activities: Activities::new(),
-            publisher: Publisher::new(context.clone(), is_orphan),
             context,
             ties,
         };
@@ -130,7 +130,8 @@ impl Task {
     }
 
     async fn finish(mut self) {
-        // First, so that the scheduler never fills room that admission still counts as taken.
+        self.context.devices.release(self.state.pod.pod_uid()).await;
+        // Before the status, so that the scheduler never fills room that admission still counts as taken.
         self.ties.stopped.send(self.state.pod.pod_uid().to_owned()).ok();
         let worker = self.publish(Timestamp::now());
         self.activities.stop().await;

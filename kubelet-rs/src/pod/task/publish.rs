@@ -32,7 +32,8 @@ pub(super) struct Publisher {
 }
 
 impl Publisher {
-    pub(super) fn new(context: Arc<Context>, is_hidden: bool) -> Self {
+    pub(super) fn new(context: Arc<Context>, uid: &str, is_hidden: bool) -> Self {
+        context.recorder.journal.open(uid);
         let (reports, receiver) = watch::channel(None);
         let _reporter = AbortOnDropHandle::new(tokio::spawn(send_reports(context.connection.clone(), receiver)));
         Self {
@@ -80,6 +81,7 @@ impl Publisher {
                 observed: state.observed.clone(),
                 cgroup,
                 is_released: self.is_released,
+                next_try: state.next_try(),
             });
         }
         // With no grace left, only a finalizer can be holding the object.
@@ -112,6 +114,12 @@ impl Publisher {
             Some(Cause::Failed(failure)) => recorder.normal(pod, failure.reason, &failure.message),
             _ => {}
         }
+        for condition in new.conditions.iter().flatten().filter(|condition| condition.status == "True") {
+            if !state.status.conditions.iter().flatten().any(|old| old.type_ == condition.type_ && old.status == "True")
+            {
+                recorder.journal.add(pod.pod_uid(), None, &condition.type_, "The condition became true");
+            }
+        }
         for container in container_statuses(new) {
             let (name, reason) = (&container.name, waiting_reason(container));
             if container_statuses(&state.status).any(|old| {
@@ -138,6 +146,7 @@ impl Drop for Publisher {
     fn drop(&mut self) {
         if let Some((pod, _)) = &self.latest {
             self.context.registry.withdraw(pod.pod_uid());
+            self.context.recorder.journal.close(pod.pod_uid());
             metrics::forget_probes(pod);
         }
     }

@@ -1,5 +1,6 @@
 //! Gets a container's image onto the node, by its pull policy.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use component::GoDuration;
@@ -49,7 +50,11 @@ impl Worker {
         let secrets = self.pull_secrets(changes).await;
         self.normal(name, "Pulling", format!("Pulling image {image:?}"));
         let began = Instant::now();
-        let pulled = images.pull(&reference, &secrets, sandbox, runtime_handler).await.map_err(|error| {
+        let pulled = tokio::select! {
+            pulled = images.pull(&reference, &secrets, sandbox, runtime_handler) => pulled,
+            never = self.tell_of_progress(name, image) => match never {},
+        };
+        let pulled = pulled.map_err(|error| {
             self.warning(name, "Failed", format!("Failed to pull image {image:?}: {error}"));
             Obstacle { reason: "ErrImagePull", message: error.to_string() }
         })?;
@@ -60,6 +65,18 @@ impl Worker {
             format!("Successfully pulled image {image:?} in {took}. Image size: {} bytes.", pulled.size),
         );
         Ok(pulled)
+    }
+
+    /// Ever more rarely, since a pod may send only so many events.
+    async fn tell_of_progress(&self, container: &str, image: &str) -> Infallible {
+        let mut pause = Duration::from_secs(3);
+        loop {
+            tokio::time::sleep(pause).await;
+            if let Some(progress) = self.context.runtime.download_progress().await {
+                self.normal(container, "PullProgress", format!("Pulling image {image:?}: {progress}"));
+                pause = (pause * 2).min(Duration::from_secs(300));
+            }
+        }
     }
 
     /// A secret that is missing or malformed is reported and left out, since the pull may work without it.

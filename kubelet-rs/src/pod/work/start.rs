@@ -12,6 +12,7 @@ use super::Worker;
 use crate::admission;
 use crate::pod::PodExt;
 use crate::pod::state::Obstacle;
+use crate::resources::devices::Equipment;
 use crate::runtime::translate::environment::{self, Environment, Kind, Referenced};
 use crate::runtime::translate::{self, Run};
 use crate::runtime::{Sandbox, cri};
@@ -72,10 +73,15 @@ impl Worker {
         let (context, container) = (&self.context, &start.container);
         let misconfigured = |message| Obstacle { reason: "CreateContainerConfigError", message };
         // A pod that was adopted, or has gained an ephemeral container, has not been through admission like this.
-        admission::unsupported(&self.pod, &context.machine).map_or(Ok(()), Err).map_err(misconfigured)?;
+        admission::unsupported(&self.pod).map_or(Ok(()), Err).map_err(misconfigured)?;
         let (sandbox_config, _) = self.sandbox_config(start.sandbox.attempt).await.map_err(misconfigured)?;
         let image = self.ensure_image(container, &sandbox_config, &start.sandbox.handler, changes).await?;
-        let environment = self.environment(container, changes).await.map_err(misconfigured)?;
+        let mut ledger = context.devices.subscribe();
+        let equipment = context.devices.equip(&self.pod, container).await;
+        let equipment = equipment.map_err(misconfigured).inspect_err(|_| {
+            changes.push(async move { ledger.changed().await.unwrap_or_default() }.boxed());
+        })?;
+        let environment = self.environment(container, &equipment, changes).await.map_err(misconfigured)?;
 
         let facts = context.facts();
         let recursive_read_only = facts.runtime.features(&start.sandbox.handler).recursive_read_only_mounts;
@@ -94,6 +100,7 @@ impl Worker {
             environment,
             mounts,
             devices,
+            equipment,
         };
         Ok(cri::CreateContainerRequest {
             pod_sandbox_id: start.sandbox.id.clone(),
@@ -102,7 +109,12 @@ impl Worker {
         })
     }
 
-    async fn environment(&self, container: &Container, changes: &mut Changes) -> Result<Environment, String> {
+    async fn environment(
+        &self,
+        container: &Container,
+        equipment: &Equipment,
+        changes: &mut Changes,
+    ) -> Result<Environment, String> {
         let (context, namespace) = (&self.context, self.pod.pod_namespace());
         let mut referenced = Referenced::default();
         macro_rules! fetch {
@@ -122,8 +134,9 @@ impl Worker {
                 Kind::Secret => fetch!(secret, name, secrets),
             }
         }
-        let services = context.services.variables(&self.pod).await;
-        environment::build(&self.pod, container, &referenced, services, &context.machine.allocatable_quantities())
+        let mut defaults = context.services.variables(&self.pod).await;
+        defaults.extend(equipment.variables.clone());
+        environment::build(&self.pod, container, &referenced, defaults, &context.machine.allocatable_quantities())
     }
 
     async fn launch(&self, start: &Start, request: cri::CreateContainerRequest) -> Result<String, Obstacle> {

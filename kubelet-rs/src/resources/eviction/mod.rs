@@ -1,16 +1,20 @@
 //! Evicts pods before the node runs out of memory, disk, inodes or process IDs, and those that break their own limits.
 
+mod alarm;
 mod thresholds;
 mod victims;
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use k8s_openapi::api::core::v1::Pod;
 use prometheus::{IntCounterVec, opts};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use self::alarm::Alarm;
 use self::thresholds::{Breach, Readings, Signal, Thresholds};
 use super::garbage::Collector;
 use crate::config::Config;
@@ -20,7 +24,7 @@ use crate::pod::{Failure, Orders, PodExt, Registry};
 use crate::stats::{Headroom, Stats};
 
 const PERIOD: Duration = Duration::from_secs(10);
-/// Memory is read again before pods that take this many bytes a second could cross a hard threshold.
+/// The kernel tells only of memory that has run out, so it is also read again before pods that take this many bytes a second could cross a hard threshold.
 const FASTEST_GROWTH: f64 = (2u64 << 30) as f64;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
 /// How long one eviction may hold back the next.
@@ -34,6 +38,7 @@ pub(crate) struct Evictor {
     pub(crate) config: Arc<Config>,
     pub(crate) machine: Arc<Machine>,
     pub(crate) stats: Stats,
+    pub(crate) all_pods_cgroup: String,
     pub(crate) pods: Registry,
     pub(crate) orders: Orders,
     pub(crate) recorder: Recorder,
@@ -48,6 +53,11 @@ impl Evictor {
     }
 
     async fn guard_memory(&self) {
+        let alarms = ["/", &self.all_pods_cgroup].map(|cgroup| {
+            let unset =
+                |error: &std::io::Error| tracing::info!(cgroup, %error, "the kernel will not tell of memory pressure");
+            Alarm::set(cgroup, self.machine.cgroup_v2).inspect_err(unset).ok()
+        });
         let mut thresholds = Thresholds::new(&self.config);
         loop {
             let (node, pods) = self.stats.memory_headroom(self.machine.memory());
@@ -61,7 +71,12 @@ impl Evictor {
                 (Some(_), _) | (None, None) => PERIOD,
                 (None, Some(margin)) => Duration::from_secs_f64(margin.max(0) as f64 / FASTEST_GROWTH),
             };
-            tokio::time::sleep(pause.clamp(SHORTEST_PAUSE, PERIOD)).await;
+            tokio::time::sleep(SHORTEST_PAUSE).await;
+            let mut ringing: FuturesUnordered<_> = alarms.iter().flatten().map(Alarm::rings).collect();
+            tokio::select! {
+                () = tokio::time::sleep(pause.min(PERIOD).saturating_sub(SHORTEST_PAUSE)) => {}
+                Some(()) = ringing.next() => {}
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! Finding and pulling images.
 
 mod keyring;
+mod progress;
 mod providers;
 mod reference;
 

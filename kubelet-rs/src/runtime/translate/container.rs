@@ -9,6 +9,7 @@ use super::environment::Environment;
 use super::sandbox::identity;
 use super::{Host, resources, security, strings};
 use crate::pod::{LogFolder, PodExt};
+use crate::resources::devices::Equipment;
 use crate::runtime::{cri, labels};
 
 /// What has been looked up or prepared for a run.
@@ -19,6 +20,7 @@ pub(crate) struct Run {
     pub(crate) environment: Environment,
     pub(crate) mounts: Vec<cri::Mount>,
     pub(crate) devices: Vec<cri::Device>,
+    pub(crate) equipment: Equipment,
     /// The container whose processes an ephemeral one sees.
     pub(crate) target_id: Option<String>,
     pub(crate) user_ids: Option<cri::IdMapping>,
@@ -81,15 +83,15 @@ pub(crate) fn container(
             security_context: Some(security::container(pod, container, host.config, &run)?),
         }),
         windows: None,
-        cdi_devices: Vec::new(),
+        cdi_devices: run.equipment.cdi_devices,
         image: Some(cri::ImageSpec {
             image: run.image.id,
             user_specified_image: image.clone().unwrap_or_default(),
             ..Default::default()
         }),
         envs: run.environment.into_pairs().into_iter().map(|(key, value)| cri::KeyValue { key, value }).collect(),
-        mounts: run.mounts.into_iter().map(id_mapped).collect(),
-        devices: run.devices,
+        mounts: run.equipment.mounts.into_iter().chain(run.mounts).map(id_mapped).collect(),
+        devices: [run.equipment.devices, run.devices].concat(),
     })
 }
 
@@ -112,5 +114,6 @@ fn annotations(pod: &Pod, container: &Container, run: &Run) -> HashMap<String, S
         (labels::PRE_STOP_HANDLER, pre_stop.map(|handler| json!(handler).to_string())),
         (labels::PORTS, container.ports.as_ref().map(|ports| json!(ports).to_string())),
     ];
-    entries.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect()
+    let own = entries.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
+    run.equipment.annotations.clone().into_iter().chain(own).collect()
 }

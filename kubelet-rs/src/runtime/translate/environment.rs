@@ -41,11 +41,11 @@ pub(crate) fn build(
     pod: &Pod,
     container: &Container,
     objects: &Referenced,
-    services: BTreeMap<String, String>,
+    defaults: BTreeMap<String, String>,
     allocatable: &ResourceList,
 ) -> Result<Environment, String> {
     let mut environment = Environment::default();
-    for (name, value) in services {
+    for (name, value) in defaults {
         environment.set(name, value)?;
     }
     for source in container.env_from.iter().flatten() {

@@ -48,6 +48,17 @@ pub(crate) fn watch_pods(config: Arc<Config>, files: &FileWatcher, inventory: In
     receiver
 }
 
+/// Each manifest's pod or problem, with nothing recorded.
+pub(crate) fn read_all(config: &Config) -> Vec<Result<Pod, String>> {
+    let read = |path: &PathBuf| {
+        manifest::read(path, &config.node_name).map(|manifest| manifest.pod).map_err(|error| error.to_string())
+    };
+    match config.static_pod_path.as_deref().map(list).transpose() {
+        Ok(paths) => paths.iter().flatten().map(read).collect(),
+        Err(error) => vec![Err(format!("cannot list staticPodPath: {error}"))],
+    }
+}
+
 struct Folder {
     path: PathBuf,
     config: Arc<Config>,

@@ -6,10 +6,10 @@ use std::time::Duration;
 use prost::Message;
 use tokio::sync::watch;
 use tokio::time::timeout;
-use tonic::Status;
 use tonic::transport::Channel;
 
 use super::protocol::{NodeCapabilities, NodeInfo};
+use crate::grpc::unary;
 use crate::volumes::error::{Error, unmet};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
@@ -37,23 +37,6 @@ impl Driver {
     pub(super) async fn abilities(&self) -> Result<NodeCapabilities, Error> {
         self.call("NodeGetCapabilities", ()).await
     }
-}
-
-pub(super) async fn unary<Answer: Message + Default + 'static>(
-    channel: &Channel,
-    method: String,
-    message: impl Message + 'static,
-    limit: Duration,
-) -> Result<Answer, Status> {
-    let mut client = tonic::client::Grpc::new(channel.clone());
-    let mut request = tonic::Request::new(message);
-    request.set_timeout(limit);
-    let call = async {
-        let method = method.try_into().map_err(|_| Status::internal("malformed method name"))?;
-        client.ready().await.map_err(|error| Status::unavailable(component::Causes(&error).to_string()))?;
-        Ok(client.unary(request, method, tonic_prost::ProstCodec::default()).await?.into_inner())
-    };
-    timeout(limit, call).await.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")))
 }
 
 /// In the order of registration. During an upgrade a name may be there twice; the later one counts.

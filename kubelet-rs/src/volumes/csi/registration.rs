@@ -6,32 +6,43 @@ use std::time::Duration;
 use prost::Message;
 use tonic::transport::Channel;
 
-use super::driver::{Driver, Drivers, Registered, unary};
+use super::driver::{Driver, Drivers, Registered};
 use super::protocol::{NodeInfo, PluginInfo, RegistrationStatus};
-use crate::runtime::unix_channel;
+use crate::grpc::{unary, unix_channel};
+use crate::resources::devices::Devices;
 use crate::volumes::error::{Error, unmet};
 use crate::volumes::retry::persist;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Keeps the plugin behind a socket registered, until the future is dropped.
-pub(super) async fn keep(socket: PathBuf, drivers: Drivers) {
+pub(super) async fn keep(socket: PathBuf, drivers: Drivers, devices: Devices) {
     let report = |cause| tracing::warn!(socket = %socket.display(), "cannot register a plugin: {cause}");
-    let _registered = persist(|| register(&socket, &drivers), report).await;
+    let _registered = persist(|| register(&socket, &drivers, &devices), report).await;
     std::future::pending().await
 }
 
-async fn register(socket: &Path, drivers: &Drivers) -> Result<Registered, Error> {
+/// A device plugin stays registered for as long as it lists its devices.
+async fn register(socket: &Path, drivers: &Drivers, devices: &Devices) -> Result<Option<Registered>, Error> {
     let channel = unix_channel(socket);
     let plugin: PluginInfo = handshake(&channel, "GetInfo", ()).await?;
-    let outcome = connect(&plugin, socket).await.map(|driver| drivers.add(driver));
+    let endpoint = plugin.endpoint.strip_prefix("unix://").unwrap_or(&plugin.endpoint);
+    let endpoint = if endpoint.is_empty() { socket } else { Path::new(endpoint) };
+    let outcome = if plugin.kind == "DevicePlugin" {
+        devices
+            .register(&plugin.name, &plugin.supported_versions, endpoint.to_owned())
+            .map(|()| None)
+            .map_err(Error::Unmet)
+    } else {
+        connect(&plugin, endpoint).await.map(|driver| Some(drivers.add(driver)))
+    };
     let error = outcome.as_ref().err().map(Error::to_string);
     let status = RegistrationStatus { plugin_registered: error.is_none(), error: error.unwrap_or_default() };
     // A registrar exits when it is refused, so the refusal matters more than its answer.
     let notified = handshake::<()>(&channel, "NotifyRegistrationStatus", status).await;
     let registered = outcome?;
     notified?;
-    tracing::info!(driver = plugin.name, "a CSI driver has registered");
+    tracing::info!(kind = plugin.kind, name = plugin.name, "a plugin has registered");
     Ok(registered)
 }
 
@@ -44,10 +55,9 @@ async fn handshake<Answer: Message + Default + 'static>(
     answer.map_err(|status| Error::Unmet(format!("{call} failed: {}", status.message())))
 }
 
-async fn connect(plugin: &PluginInfo, socket: &Path) -> Result<Driver, Error> {
+async fn connect(plugin: &PluginInfo, endpoint: &Path) -> Result<Driver, Error> {
     check(plugin)?;
-    let endpoint = plugin.endpoint.strip_prefix("unix://").unwrap_or(&plugin.endpoint);
-    let channel = unix_channel(if endpoint.is_empty() { socket } else { Path::new(endpoint) });
+    let channel = unix_channel(endpoint);
     let mut driver = Driver { name: plugin.name.clone(), channel, info: NodeInfo::default() };
     driver.info = driver.call("NodeGetInfo", ()).await?;
     if driver.info.node_id.is_empty() {
@@ -59,7 +69,7 @@ async fn connect(plugin: &PluginInfo, socket: &Path) -> Result<Driver, Error> {
 fn check(plugin: &PluginInfo) -> Result<(), Error> {
     let PluginInfo { kind, name, supported_versions, .. } = plugin;
     if kind != "CSIPlugin" {
-        unmet!("plugin {name} has the type {kind:?}; only CSIPlugin can register here");
+        unmet!("plugin {name} has the type {kind:?}; only CSIPlugin and DevicePlugin can register here");
     }
     // One name that the API server refuses would keep all drivers out of the CSINode.
     let is_label = |label: &str| {

@@ -9,6 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Drivers, registration};
 use crate::file_watch::Subscription;
+use crate::resources::devices::Devices;
 use crate::volumes::error::{Error, FileResult};
 use crate::volumes::host::{blocking, make_folder, names_in};
 use crate::volumes::retry::persist;
@@ -22,18 +23,22 @@ struct Socket {
 }
 
 /// Keeps a registration going for each socket.
-pub(super) async fn watch(folder: PathBuf, files: Subscription, drivers: Drivers) {
+pub(super) async fn watch(folder: PathBuf, files: Subscription, drivers: Drivers, devices: Devices) {
     let (files, mut plugins) = (Arc::new(files), HashMap::new());
     let look = || {
         let (folder, files) = (folder.clone(), files.clone());
         blocking(move || scan(&folder, &files))
     };
     loop {
-        let sockets = persist(look, |cause| tracing::error!("CSI drivers cannot register: {cause}")).await;
+        let sockets = persist(look, |cause| tracing::error!("plugins cannot register: {cause}")).await;
         plugins.retain(|socket, _| sockets.contains(socket));
         for socket in sockets {
             plugins.entry(socket).or_insert_with_key(|socket: &Socket| {
-                AbortOnDropHandle::new(tokio::spawn(registration::keep(socket.path.clone(), drivers.clone())))
+                AbortOnDropHandle::new(tokio::spawn(registration::keep(
+                    socket.path.clone(),
+                    drivers.clone(),
+                    devices.clone(),
+                )))
             });
         }
         files.changed().await;

@@ -1,0 +1,154 @@
+//! One device plugin: its registration, its list of devices, and the calls to it.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use prost::Message;
+use tonic::Status;
+use tonic::transport::Channel;
+
+use super::protocol::{DeviceList, Options, Registration, VERSION};
+use super::{Devices, FOLDER};
+use crate::grpc;
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the devices of a plugin that has gone stay in the node's capacity, as unhealthy.
+const ABSENCE: Duration = Duration::from_secs(300);
+
+pub(super) struct Plugin {
+    resource: String,
+    channel: Channel,
+}
+
+impl Plugin {
+    pub(super) async fn call<Answer: Message + Default + 'static>(
+        &self,
+        method: &str,
+        request: impl Message + 'static,
+    ) -> Result<Answer, String> {
+        let answer = grpc::unary(&self.channel, path(method), request, CALL_TIMEOUT).await;
+        answer.map_err(|status| format!("{method} of the plugin for {} failed: {}", self.resource, status.message()))
+    }
+
+    pub(super) async fn options(&self) -> Result<Options, String> {
+        self.call("GetDevicePluginOptions", ()).await
+    }
+}
+
+impl Devices {
+    /// A new `kubelet.sock`, or the loss of their own socket, is what makes plugins register again.
+    pub(super) fn accept_registrations(&self) -> io::Result<()> {
+        for entry in fs::read_dir(FOLDER).into_iter().flatten().flatten() {
+            if entry.file_type()?.is_socket() {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        let devices = self.clone();
+        grpc::serve(&Path::new(FOLDER).join("kubelet.sock"), move |call| {
+            let devices = devices.clone();
+            let register = move |Registration { version, endpoint, resource }| {
+                devices
+                    .register(&resource, &[version], Path::new(FOLDER).join(endpoint))
+                    .map_err(Status::invalid_argument)
+            };
+            async {
+                if call.method() == "/v1beta1.Registration/Register" {
+                    call.answer(register).await
+                } else {
+                    call.unknown()
+                }
+            }
+        })
+    }
+
+    /// The plugin replaces any earlier one for its resource.
+    pub(crate) fn register(&self, resource: &str, versions: &[String], socket: PathBuf) -> Result<(), String> {
+        if !versions.iter().any(|version| version == VERSION) {
+            return Err(format!("the plugin for {resource} speaks {versions:?}, but {VERSION} is needed"));
+        } else if !is_extended_resource(resource) {
+            return Err(format!("{resource:?} is not the name of an extended resource, such as example.com/widget"));
+        }
+        tracing::info!(resource, "a device plugin has registered");
+        let plugin = Arc::new(Plugin { resource: resource.to_owned(), channel: grpc::unix_channel(socket) });
+        self.plugins.send_modify(|plugins| drop(plugins.insert(resource.to_owned(), plugin.clone())));
+        let (devices, mut plugins) = (self.clone(), self.plugins.subscribe());
+        tokio::spawn(async move {
+            let replaced =
+                plugins.wait_for(|all| all.get(&plugin.resource).is_none_or(|one| !Arc::ptr_eq(one, &plugin)));
+            tokio::select! {
+                biased;
+                _ = async { replaced.await.is_ok() } => {}
+                () = devices.follow(&plugin) => {}
+            }
+        });
+        Ok(())
+    }
+
+    async fn follow(&self, plugin: &Plugin) {
+        let resource = &plugin.resource;
+        let error = self.follow_lists(plugin).await.err().unwrap_or_else(|| Status::ok("it ended its list of devices"));
+        tracing::warn!(resource, cause = error.message(), "a device plugin has gone");
+        self.ledger.send_modify(|ledger| {
+            ledger.devices.get_mut(resource).into_iter().flatten().for_each(|device| device.health.clear());
+        });
+        tokio::time::sleep(ABSENCE).await;
+        self.ledger.send_modify(|ledger| ledger.devices.get_mut(resource).into_iter().for_each(Vec::clear));
+    }
+
+    async fn follow_lists(&self, plugin: &Plugin) -> Result<(), Status> {
+        // A plugin may register a moment before it listens.
+        for _ in 0..50 {
+            if plugin.options().await.is_ok() {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        let mut lists = grpc::subscribe(&plugin.channel, path("ListAndWatch")).await?;
+        while let Some(DeviceList { mut devices }) = lists.message().await? {
+            devices.sort_by(|one, other| one.id.cmp(&other.id));
+            devices.dedup_by(|one, other| one.id == other.id);
+            let is_new = self.ledger.send_if_modified(|ledger| {
+                ledger.devices.insert(plugin.resource.clone(), devices.clone()).is_none_or(|old| old != devices)
+            });
+            if is_new && let Err(problem) = self.save().await {
+                tracing::warn!("{problem}");
+            }
+        }
+        Ok(())
+    }
+}
+
+fn path(method: &str) -> String {
+    format!("/{VERSION}.DevicePlugin/{method}")
+}
+
+/// One name that the API server refuses would keep the node's whole status from being posted.
+fn is_extended_resource(resource: &str) -> bool {
+    let is_word = |word: &str, marks: &str| {
+        let is_edge = |c: char| c.is_ascii_alphanumeric();
+        word.starts_with(is_edge) && word.ends_with(is_edge) && word.chars().all(|c| is_edge(c) || marks.contains(c))
+    };
+    resource.split_once('/').is_some_and(|(domain, name)| {
+        let is_domain = domain.len() <= 244
+            && domain == domain.to_lowercase()
+            && domain.split('.').all(|label| is_word(label, "-"));
+        is_domain && !domain.ends_with("kubernetes.io") && name.len() <= 63 && is_word(name, "-_.")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_extended_resources_can_be_registered() {
+        assert!(["nvidia.com/gpu", "a-b.example/Mig_1.5"].into_iter().all(super::is_extended_resource));
+        assert!(
+            !["cpu", "kubernetes.io/x", "a/b/c", "A.com/x", "a..b/x", "a/"]
+                .into_iter()
+                .any(super::is_extended_resource)
+        );
+    }
+}

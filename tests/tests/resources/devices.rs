@@ -1,0 +1,90 @@
+//! Device plugins, played by the Go program in `tests/plugin`.
+
+use blackbox::*;
+
+const WIDGET: &str = "example.com/widget";
+const CDI: &str = r#"{"cdiVersion": "0.5.0", "kind": "example.com/widget",
+    "devices": [{"name": "any", "containerEdits": {"env": ["FROM_CDI=yes"]}}]}"#;
+
+fn plugin_pod(test: &Test, node: &Node, name: &str, arguments: &str, policy: &str) -> Pod {
+    lab::push_storage();
+    let spec = format!(
+        "{{restartPolicy: {policy}, volumes: [{{name: v, hostPath: {{path: /var/lib/kubelet}}}}],
+          containers: [{{image: 'plugin:1', args: {arguments}, volumeMounts: [{{name: v, mountPath: /var/lib/kubelet}}]}}]}}"
+    );
+    test.pod(name, node.spec(spec))
+}
+
+fn until_widgets(node: &Node, all: &str, healthy: &str) {
+    node.until(&format!("{healthy} of {all} widgets"), |node| {
+        node["status"]["capacity"][WIDGET] == all && node["status"]["allocatable"][WIDGET] == healthy
+    });
+}
+
+fn with_widgets(test: &Test) -> (Throwaway, Pod) {
+    let node = Throwaway::boot();
+    node.write("/etc/cdi/widget.json", CDI);
+    node.join("");
+    let plugin = plugin_pod(test, &node, "plugin", &format!("[device, {WIDGET}]"), "Always");
+    until_widgets(&node, "3", "3");
+    (node, plugin)
+}
+
+fn user(test: &Test, node: &Node, name: &str, count: u32) -> Pod {
+    test.pod(name, node.spec(format!("containers: [{{resources: {{limits: {{{WIDGET}: {count}}}}}}}]")))
+}
+
+fn widgets_after_a_crash(pod: &Pod) -> String {
+    let restarts = pod.get().restarts("main");
+    pod.try_sh("main", "kill 1");
+    pod.until("another run", |pod| pod.restarts("main") > restarts && pod.running("main"));
+    pod.sh("echo $WIDGETS")
+}
+
+#[test]
+fn containers_get_the_healthy_devices_that_the_plugin_prefers() {
+    let test = Test::new();
+    let (node, plugin) = with_widgets(&test);
+    node.sh("touch /var/lib/kubelet/device-plugins/sick-c");
+    until_widgets(&node, "3", "2");
+
+    let first = user(&test, &node, "first", 1);
+    let script = "echo $WIDGETS $FROM_CDI $(cat /widget-library) $(head -c 3 /dev/widget | wc -c)";
+    assert_eq!(first.sh(script), format!("b yes {} 3", node.sh("cat /etc/hostname")));
+    assert_eq!(plugin.logs("main"), "Allocate [b]\nPreStartContainer [b]\n");
+    let holders = plugin_pod(&test, &node, "holders", "[holders]", "Never");
+    holders.until_phase("Succeeded");
+    assert_eq!(holders.logs("main"), format!("first main {WIDGET} [b]\n"));
+
+    user(&test, &node, "greedy", 2).until_phase("Failed");
+    first.delete();
+    first.until_gone();
+    assert_eq!(user(&test, &node, "second", 2).sh("echo $WIDGETS"), "ab");
+    plugin.delete();
+    until_widgets(&node, "3", "0");
+}
+
+#[test]
+fn a_pod_keeps_its_devices_through_a_new_plugin_and_a_switch_of_kubelet_both_ways() {
+    let test = Test::new();
+    let (node, plugin) = with_widgets(&test);
+    let early = user(&test, &node, "early", 1);
+    assert_eq!(early.sh("echo $WIDGETS"), "c");
+    let holder = user(&test, &node, "holder", 1);
+    assert_eq!(holder.sh("echo $WIDGETS"), "b");
+    early.delete();
+    early.until_gone();
+    plugin.delete();
+    until_widgets(&node, "3", "0");
+    let plugin = plugin_pod(&test, &node, "successor", &format!("[device, {WIDGET}]"), "Always");
+    until_widgets(&node, "3", "3");
+
+    for kubelet in [lab::kubelet().other(), lab::kubelet()] {
+        let restarts = holder.get().restarts("main");
+        node.switch_kubelet(kubelet);
+        eventually("the plugin to register again", || node.exists("/var/lib/kubelet/device-plugins/widget.sock"));
+        assert_eq!(holder.get().restarts("main"), restarts);
+        assert_eq!(widgets_after_a_crash(&holder), "b");
+    }
+    assert!(!plugin.logs("main").contains("Allocate"), "{}", plugin.logs("main"));
+}
