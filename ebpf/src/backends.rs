@@ -35,6 +35,12 @@ impl Backends {
         self.pools.keys().map(|key| Ok(key?.into())).collect()
     }
 
+    /// What the maps hold for a frontend.
+    pub fn of(&self, frontend: SocketAddr) -> Vec<SocketAddr> {
+        let slots = self.pools.get(&frontend.into(), 0).into_iter().flat_map(Pool::slots);
+        slots.map_while(|slot| self.slots.get(&slot, 0).ok()).map(SocketAddr::from).collect()
+    }
+
     fn switch(&mut self, frontend: Address, backends: &[SocketAddr]) -> Result<(), MapError> {
         self.last_pool = self.last_pool.wrapping_add(1);
         let pool = Pool { id: self.last_pool, size: backends.len() as u32 };

@@ -12,7 +12,7 @@ use std::io;
 use std::path::PathBuf;
 
 pub use backends::Backends;
-pub use programs::{Loaded, Options, Programs, load, mount_bpffs, remove};
+pub use programs::{Loaded, Options, Programs, load, missing_links, mount_bpffs, probe, remove};
 pub use surroundings::Surroundings;
 
 #[derive(Debug, thiserror::Error)]

@@ -50,21 +50,12 @@ pub struct Programs {
 
 pub fn load(options: &Options) -> Result<Loaded, Error> {
     let cgroup = check_node(options)?;
+    if !is(&options.bpffs, BPF_FS_MAGIC) {
+        return Err(Error::NoBpfFileSystem(options.bpffs.clone()));
+    }
     let pins = options.bpffs.join(PIN_FOLDER);
     fs::create_dir_all(&pins).map_err(at(&pins))?;
-    let namespace = Path::new("/proc/self/ns/net");
-    let namespace = fs::metadata(namespace).map_err(at(namespace))?.ino() as u32;
-    let mut object = EbpfLoader::new()
-        .override_global("node_namespace", &namespace, true)
-        .map_max_entries("frontends", options.max_backends.div_ceil(2))
-        .map_max_entries("backends", options.max_backends)
-        .map_pin_path(DETOURS, pins.join(DETOURS))
-        .load(OBJECT)
-        .map_err(|error| refused("create the eBPF maps", error.into()))?;
-    for name in PROGRAMS {
-        let loaded = program(&mut object, name).and_then(|program| Ok(program.load()?));
-        loaded.map_err(|error| refused(&format!("load the eBPF program {name}"), error))?;
-    }
+    let object = load_object(options, Some(&pins))?;
     let [frontends, backends, addresses, namespaces] = MAPS;
     let mut programs = Programs { object, cgroup: File::open(&cgroup).map_err(at(&cgroup))?, pins };
     Ok(Loaded {
@@ -72,6 +63,36 @@ pub fn load(options: &Options) -> Result<Loaded, Error> {
         surroundings: Surroundings { addresses: programs.take(addresses)?, namespaces: programs.take(namespaces)? },
         programs,
     })
+}
+
+/// Whether the kernel takes the programs. They are neither attached nor pinned.
+pub fn probe(options: &Options) -> Result<(), Error> {
+    check_node(options)?;
+    load_object(options, None).map(drop)
+}
+
+fn load_object(options: &Options, pins: Option<&Path>) -> Result<Ebpf, Error> {
+    let namespace = Path::new("/proc/self/ns/net");
+    let namespace = fs::metadata(namespace).map_err(at(namespace))?.ino() as u32;
+    let mut loader = EbpfLoader::new();
+    loader
+        .override_global("node_namespace", &namespace, true)
+        .map_max_entries("frontends", options.max_backends.div_ceil(2))
+        .map_max_entries("backends", options.max_backends);
+    if let Some(pins) = pins {
+        loader.map_pin_path(DETOURS, pins.join(DETOURS));
+    }
+    let mut object = loader.load(OBJECT).map_err(|error| refused("create the eBPF maps", error.into()))?;
+    for name in PROGRAMS {
+        let loaded = program(&mut object, name).and_then(|program| Ok(program.load()?));
+        loaded.map_err(|error| refused(&format!("load the eBPF program {name}"), error))?;
+    }
+    Ok(object)
+}
+
+/// The programs whose pin has gone, and with it their attachment.
+pub fn missing_links(bpffs: &Path) -> impl Iterator<Item = &'static str> {
+    PROGRAMS.into_iter().filter(|name| !bpffs.join(PIN_FOLDER).join(name).exists())
 }
 
 /// Detaches the programs and frees their maps.
@@ -97,9 +118,6 @@ fn is(path: &Path, kind: FsType) -> bool {
 fn check_node(options: &Options) -> Result<PathBuf, Error> {
     if !Path::new("/sys/kernel/btf/vmlinux").exists() {
         return Err(Error::NoTypeInformation);
-    }
-    if !is(&options.bpffs, BPF_FS_MAGIC) {
-        return Err(Error::NoBpfFileSystem(options.bpffs.clone()));
     }
     let root = &options.cgroup_root;
     let tree = [root.clone(), root.join("unified")].into_iter().find(|path| is(path, CGROUP2_SUPER_MAGIC));

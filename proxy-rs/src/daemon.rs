@@ -15,6 +15,8 @@ use crate::health::{self, Progress};
 use crate::reconciler::{Input, Reconciler, Reporter};
 use crate::{tuning, watches};
 
+pub(crate) const CONSOLE: &str = "/run/proxy-rs/console.sock";
+
 pub(crate) async fn run(config: Config) -> Result<()> {
     tracing::info!(version = component::VERSION, mode = config.mode.name(), node = config.node_name, "starting");
     let client = api_client(&config).await?;
@@ -36,6 +38,12 @@ pub(crate) async fn run(config: Config) -> Result<()> {
     std::thread::Builder::new()
         .name("reconciler".into())
         .spawn(move || report_end.send(reconciler.run(&receiver, move || drop(alarms.send(Input::FirewallChanged)))))?;
+    let questions = inputs.clone();
+    component::console::serve(CONSOLE, move |question| {
+        let (asker, answer) = oneshot::channel();
+        drop(questions.send(Input::Question(question, asker)));
+        async { answer.await.map_err(|_| "the proxy is stopping".to_owned())? }
+    });
     let watching = watches::updates(Connection::fixed(client), config.node_name.clone()).for_each(async |update| {
         // If the reconciler has ended, the branch below says why.
         drop(inputs.send(Input::Cluster(update)));

@@ -2,10 +2,10 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     match proxy_rs::run() {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => {
             eprintln!("proxy-rs: {}", component::Causes(error.as_ref()));
-            ExitCode::FAILURE
+            ExitCode::from(2)
         }
     }
 }

@@ -25,6 +25,10 @@ impl Writer {
         &self.0
     }
 
+    pub fn messages(&self) -> impl Iterator<Item = Message<'_>> {
+        messages(&self.0)
+    }
+
     pub fn message(&mut self, kind: u16, flags: i32, family: Family, body: impl FnOnce(&mut Self)) {
         self.frame(kind, flags, [family_number(family), 0, 0, 0], body);
     }
@@ -94,12 +98,24 @@ pub(crate) struct Value<'a>(pub &'a [u8]);
 
 impl<'a> Value<'a> {
     pub fn attributes(self) -> impl Iterator<Item = (u16, Value<'a>)> {
+        self.flagged_attributes().map(|(kind, value)| (kind & !NESTED, value))
+    }
+
+    /// Whether all that we wrote here is in the kernel's report of it, which may say more. `same` judges single values.
+    pub fn is_within(self, report: Value<'_>, same: fn(&[u8], Option<&[u8]>) -> bool) -> bool {
+        self.flagged_attributes().all(|(kind, written)| match (kind & NESTED, report.get(kind & !NESTED)) {
+            (0, reported) => same(written.0, reported.map(|value| value.0)),
+            (_, reported) => written.is_within(reported.unwrap_or(Value(&[])), same),
+        })
+    }
+
+    fn flagged_attributes(self) -> impl Iterator<Item = (u16, Value<'a>)> {
         let mut rest = self.0;
         std::iter::from_fn(move || {
             let (length, kind) = (usize::from(u16::from_ne_bytes(at(rest, 0)?)), u16::from_ne_bytes(at(rest, 2)?));
             let value = rest.get(4..length)?;
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
-            Some((kind & !NESTED, Value(value)))
+            Some((kind, Value(value)))
         })
     }
 

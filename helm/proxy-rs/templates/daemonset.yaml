@@ -66,6 +66,7 @@ spec:
           {{- include "proxy-rs.securityContext" (concat (list "NET_ADMIN" "NET_RAW") (ternary (list "BPF" "PERFMON") list $ebpf)) | nindent 10 }}
           volumeMounts:
             {{- include "proxy-rs.mounts" . | nindent 12 }}
+            - {name: console, mountPath: /run/proxy-rs}
             - {name: config, mountPath: /etc/proxy-rs, readOnly: true}
             {{- if $ebpf }}
             - {name: cgroups, mountPath: /host/cgroup, readOnly: true}
@@ -73,6 +74,7 @@ spec:
             {{- end }}
       volumes:
         {{- include "proxy-rs.volumes" . | nindent 8 }}
+        - {name: console, emptyDir: {}}
         - {name: config, configMap: {name: {{ .Release.Name }}}}
         {{- if $ebpf }}
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}

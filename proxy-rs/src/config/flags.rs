@@ -98,17 +98,16 @@ const FLAGS: &[Flag] = &[
     ("ipvs-udp-timeout", Duration, Ignored, NO_IPVS),
 ];
 
-pub(super) struct Flags(ArgMatches);
+pub(crate) fn command() -> Command {
+    Command::new("proxy-rs")
+        .about("Sends the traffic of Kubernetes Services to their endpoints, in the place of kube-proxy")
+        .args_override_self(true)
+        .args(FLAGS.iter().map(argument))
+}
+
+pub(super) struct Flags(pub ArgMatches);
 
 impl Flags {
-    pub fn parse(arguments: impl IntoIterator<Item = std::ffi::OsString>) -> Result<Self, clap::Error> {
-        let command = Command::new("proxy-rs")
-            .about("Sends the traffic of Kubernetes Services to their endpoints, in the place of kube-proxy")
-            .args_override_self(true)
-            .args(FLAGS.iter().map(argument));
-        command.try_get_matches_from(arguments).map(Self)
-    }
-
     pub fn get(&self, name: &str) -> Option<Value> {
         let mut values = self.0.get_many::<Value>(name)?;
         let mut value = values.next()?.clone();

@@ -6,13 +6,13 @@ mod flags;
 mod tests;
 mod validated;
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use component::document::{self, Decoded, Problem};
 use component::logging::Format;
 use file::File;
 use flags::Flags;
+pub(crate) use flags::command;
 use serde_json::{Value, json};
 pub(crate) use validated::{Config, Mode};
 
@@ -43,9 +43,8 @@ pub(crate) struct Invocation {
 }
 
 impl Invocation {
-    /// Exits the process on `--help`, or on a flag that is unknown or malformed.
-    pub fn parse(arguments: Vec<OsString>) -> Result<Self, Error> {
-        let flags = Flags::parse(arguments).unwrap_or_else(|error| error.exit());
+    pub fn of(given: clap::ArgMatches) -> Result<Self, Error> {
+        let flags = Flags(given);
         let plain = |action| Ok(Self { action, verbosity: 0, log_format: Format::Text, notices: Vec::new() });
         let ebpf = ebpf_options(&flags)?;
         if flags.is_on("version") {

@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::time::Duration;
 
 use super::*;
@@ -13,7 +14,7 @@ fn parse(flags: &str, file: Option<&str>) -> Result<(Config, Vec<String>), Strin
         std::fs::write(&path, text).unwrap();
         arguments.extend(["--config".into(), path.into()]);
     }
-    match Invocation::parse(arguments).map_err(|error| error.to_string())? {
+    match Invocation::of(command().get_matches_from(arguments)).map_err(|error| error.to_string())? {
         Invocation { action: Action::Run(config), notices, .. } => Ok((config, notices)),
         _ => panic!("{flags} does not run the proxy"),
     }

@@ -1,6 +1,7 @@
 //! Writes frontends into the kernel.
 
 mod counted;
+mod difference;
 mod iptables;
 mod nftables;
 mod sockets;
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
+pub(crate) use difference::Difference;
 use sha2::{Digest, Sha256};
 pub(crate) use takeover::clean_up;
 
@@ -41,6 +43,8 @@ pub(crate) trait DataPlane {
     fn rehearse(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error>;
     /// Whether what was written is still there.
     fn is_intact(&mut self, network: &Network) -> Result<bool, Error>;
+    /// Reads everything back, which is more thorough and slower.
+    fn differences(&self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error>;
 }
 
 /// The packet rules of one family are a data plane in themselves.
@@ -142,6 +146,23 @@ impl DataPlane for Kernel {
         }
         Ok(intact)
     }
+
+    fn differences(&self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error> {
+        let rules = self.rules.iter().map(|(family, rules)| rules.differences(network, &of_family(*family, frontends)));
+        let all = rules.chain(self.sockets.iter().map(|sockets| sockets.differences(network, frontends)));
+        Ok(all.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+    }
+}
+
+/// Whether the node has what a mode needs. It leaves nothing behind.
+pub(crate) fn probe(mode: Mode, config: &Config) -> Result<(), Error> {
+    if mode == Mode::Iptables {
+        return iptables::probe();
+    } else if mode == Mode::Ebpf {
+        ebpf::probe(&config.ebpf)?;
+    }
+    let mut table = nftables::Table::new(Arc::new(nftables::Connection::open()?), Family::V4);
+    table.rehearse(&config.network(&Default::default()), &[])
 }
 
 fn of_family(family: Family, frontends: &[Arc<Frontend>]) -> Vec<Arc<Frontend>> {

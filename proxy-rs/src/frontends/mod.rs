@@ -14,9 +14,10 @@ use std::sync::Arc;
 
 pub(crate) use derive::{Here, derive};
 use ipnet::IpNet;
+pub(crate) use selection::left_out;
 pub(crate) use table::{Change, Table};
 
-use crate::model::{Family, Identity, Protocol};
+use crate::model::{Family, Identity, Policy, Protocol, Service};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Frontend {
@@ -92,6 +93,13 @@ impl Frontend {
     /// The backends of every kind of client. One may come twice.
     pub fn backends(&self) -> impl Iterator<Item = &Backend> {
         self.target.backends().iter().chain(self.outside.iter().flat_map(Target::backends))
+    }
+
+    /// Each kind of client, with its target and the policy that chose it.
+    pub fn targets(&self, service: &Service) -> Vec<(&'static str, &Target, Policy)> {
+        let policy = if self.kind == Kind::ClusterIp { service.internal_policy } else { Policy::Cluster };
+        let outside = self.outside.iter().map(|target| ("clients from outside", target, Policy::Local));
+        std::iter::once(("connections", &self.target, policy)).chain(outside).collect()
     }
 
     pub fn hairpins(&self) -> impl Iterator<Item = IpAddr> {

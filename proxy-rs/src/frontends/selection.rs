@@ -1,5 +1,6 @@
 //! Which of a Service port's endpoints get traffic.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -73,6 +74,29 @@ impl<'a> Candidates<'a> {
         backends.dedup_by_key(|backend| backend.socket());
         backends.into()
     }
+}
+
+/// The endpoints of a Service port that a target does without, each with the reason.
+pub(crate) fn left_out(
+    slices: &[&Slice],
+    port: &Port,
+    family: Family,
+    target: &Target,
+    policy: Policy,
+) -> Vec<(IpAddr, String)> {
+    let reason = |slice: &Slice, endpoint: &Endpoint| match slice.target_port(port) {
+        None => format!("has no {} port for the Service's port {}", port.protocol, port.number),
+        _ if policy == Policy::Local && !is_local(endpoint) => {
+            "is on another node, and the traffic policy is Local".into()
+        }
+        _ if endpoint.terminating => "is terminating".into(),
+        _ if !endpoint.ready => "is not ready".into(),
+        _ => "is hinted for another node or zone".into(),
+    };
+    let used: HashSet<_> = target.backends().iter().map(|backend| backend.ip).collect();
+    let all = slices.iter().flat_map(|slice| slice.endpoints.iter().map(move |endpoint| (*slice, endpoint)));
+    let unused = all.filter(|(_, endpoint)| family.has(endpoint.ip) && !used.contains(&endpoint.ip));
+    unused.map(|(slice, endpoint)| (endpoint.ip, reason(slice, endpoint))).collect()
 }
 
 fn is_local(endpoint: &Endpoint) -> bool {

@@ -78,6 +78,10 @@ impl Store {
         Some((self.services.get(name)?, slices.collect()))
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        self.services.by_name.keys()
+    }
+
     pub fn touch(&mut self, services: impl IntoIterator<Item = Name>) {
         self.touched.extend(services);
     }

@@ -1,5 +1,6 @@
 //! The one owner of the proxy's state. It runs on a thread of its own, since the kernel's interfaces block.
 
+mod explain;
 mod problems;
 mod sync;
 
@@ -7,10 +8,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use component::console::{Answer, Question};
+use component::report::{Report, Table};
 use component::{Backoff, Causes};
+use explain::Explainer;
 use jiff::Timestamp;
 pub(crate) use problems::Reporter;
 use sync::{Synchronizer, Written};
+use tokio::sync::oneshot;
 
 use crate::config::{Config, Mode};
 use crate::conntrack::Sweeper;
@@ -28,6 +33,7 @@ pub(crate) enum Input {
     Cluster(Update),
     /// Someone else may have removed rules.
     FirewallChanged,
+    Question(Question, oneshot::Sender<Answer>),
 }
 
 pub(crate) struct Reconciler {
@@ -80,6 +86,38 @@ impl Reconciler {
         match input {
             Input::Cluster(update) => self.store.apply(update),
             Input::FirewallChanged => self.next_check = self.next_check.min(Instant::now() + SETTLING_TIME),
+            Input::Question(question, asker) => drop(asker.send(self.answer(&question))),
+        }
+    }
+
+    fn answer(&self, Question { topic, subject }: &Question) -> Answer {
+        if !self.store.is_complete() {
+            return Err(
+                "the proxy has not heard from the API server since it started, and has left the rules alone".into()
+            );
+        }
+        let explainer =
+            Explainer { store: &self.store, here: self.rules.here(), problems: self.rules.problems().collect() };
+        match topic.as_str() {
+            "services" => Ok(explainer.services()),
+            "explain" => explainer.explain(subject),
+            "verify" => {
+                let differences = self.rules.differences().map_err(|error| Causes(&error).to_string())?;
+                let summary = match differences.len() {
+                    0 => "The kernel holds what it should.".to_owned(),
+                    count => {
+                        format!("The kernel differs in {count} places. A restart of the proxy writes everything again.")
+                    }
+                };
+                let is_well = differences.is_empty();
+                let rows = differences.into_iter().map(|found| [found.place, found.entry, found.fault.to_owned()]);
+                Ok(Report {
+                    is_well,
+                    summary,
+                    tables: vec![Table::new("differences", ["place", "entry", "fault"], rows)],
+                })
+            }
+            _ => Err(format!("the running daemon does not know {topic:?}")),
         }
     }
 

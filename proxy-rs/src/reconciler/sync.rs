@@ -8,7 +8,7 @@ use std::sync::Arc;
 use component::Causes;
 
 use super::problems::Problem;
-use crate::dataplane::{DataPlane, Error};
+use crate::dataplane::{DataPlane, Difference, Error};
 use crate::frontends::{Change, Frontend, Here, Table, derive};
 use crate::metrics::METRICS;
 use crate::model::{Name, Store};
@@ -47,6 +47,14 @@ impl<P: DataPlane> Synchronizer<P> {
 
     pub fn network(&self) -> &Network {
         &self.network
+    }
+
+    pub fn here(&self) -> &Here {
+        &self.here
+    }
+
+    pub fn differences(&self) -> Result<Vec<Difference>, Error> {
+        self.plane.differences(&self.network, &self.table.served())
     }
 
     pub fn configure(&mut self, store: &mut Store, here: Here, network: Network) {
@@ -193,6 +201,10 @@ mod tests {
 
         fn is_intact(&mut self, _: &Network) -> Result<bool, Error> {
             Ok(!self.ports.is_empty())
+        }
+
+        fn differences(&self, _: &Network, _: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error> {
+            unreachable!("no test here asks")
         }
     }
 

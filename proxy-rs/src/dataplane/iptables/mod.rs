@@ -1,5 +1,6 @@
 //! The iptables data plane: a chain for each frontend, and `iptables-restore --noflush` for those that changed.
 
+mod audit;
 mod neighbours;
 mod rules;
 mod tool;
@@ -12,7 +13,7 @@ pub(super) use tool::is_built_in;
 use tool::{Rule, Saved, Script, Tool};
 
 use super::counted::Counted;
-use super::{DataPlane, Error};
+use super::{DataPlane, Difference, Error};
 use crate::frontends::{Change, Frontend};
 use crate::model::Family;
 use crate::network::Network;
@@ -29,6 +30,17 @@ pub(super) struct Chains {
 impl Chains {
     pub fn new(family: Family) -> Self {
         Self { tool: Tool::in_use(family), family, shared: Counted::default(), size: 0 }
+    }
+
+    fn fill(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Script {
+        let (writer, mut script) = (Writer::new(self.family, network), Script::default());
+        (self.shared, self.size) = Default::default();
+        for (table, chain, rules) in writer.fixed_chains() {
+            self.size += rules.len();
+            script.set_chain(table, chain, &rules);
+        }
+        self.write(&mut script, &writer, &frontends.iter().map(Change::adding).collect::<Vec<_>>());
+        script
     }
 
     fn write(&mut self, script: &mut Script, writer: &Writer<'_>, changes: &[Change]) {
@@ -58,14 +70,8 @@ impl Chains {
 
 impl DataPlane for Chains {
     fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
-        let (writer, saved) = (Writer::new(self.family, network), self.tool.save()?);
-        let mut script = Script::default();
-        (self.shared, self.size) = Default::default();
-        for (table, chain, rules) in writer.fixed_chains() {
-            self.size += rules.len();
-            script.set_chain(table, chain, &rules);
-        }
-        self.write(&mut script, &writer, &frontends.iter().map(Change::adding).collect::<Vec<_>>());
+        let saved = self.tool.save()?;
+        let mut script = self.fill(network, frontends);
         // A jump that is there stays where it is, behind any that a policy engine has put first.
         missing_jumps(&saved).for_each(|jump| script.insert(&jump));
         for (table, chain) in saved.chains().filter(|(_, chain)| rules::is_ours(chain)) {
@@ -98,6 +104,22 @@ impl DataPlane for Chains {
         let size = saved.rules().filter(|rule| rules::is_ours(rule.chain)).count();
         Ok(size == self.size && missing_jumps(&saved).next().is_none())
     }
+
+    fn differences(&self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error> {
+        let mut blank = Self { tool: self.tool.clone(), family: self.family, shared: Counted::default(), size: 0 };
+        let saved = self.tool.save()?;
+        let mut differences = audit::differences(self.family, &blank.fill(network, frontends).into_saved(), &saved);
+        differences.extend(missing_jumps(&saved).map(|Rule { table, chain, text }| Difference {
+            place: format!("{} {table} {chain}", self.family),
+            entry: text,
+            fault: "is missing",
+        }));
+        Ok(differences)
+    }
+}
+
+pub(super) fn probe() -> Result<(), Error> {
+    Tool::in_use(Family::V4).save().map(drop)
 }
 
 fn missing_jumps(saved: &Saved) -> impl Iterator<Item = Rule> {

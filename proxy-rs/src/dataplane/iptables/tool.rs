@@ -149,6 +149,11 @@ impl Script {
         self.section(rule.table).deletions += &format!("-D {} {}\n", rule.chain, rule.text);
     }
 
+    /// What it would leave in empty tables.
+    pub fn into_saved(self) -> Saved {
+        Saved(self.text())
+    }
+
     fn section(&mut self, table: &str) -> &mut Section {
         self.0.entry(table.to_owned()).or_default()
     }

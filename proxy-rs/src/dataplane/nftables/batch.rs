@@ -17,7 +17,7 @@ const CHAIN_TYPE: u16 = 7;
 const HOOK_NUMBER: u16 = 1;
 const HOOK_PRIORITY: u16 = 2;
 pub(super) const RULE_CHAIN: u16 = 2;
-const RULE_EXPRESSIONS: u16 = 4;
+pub(super) const RULE_EXPRESSIONS: u16 = 4;
 pub(super) const SET_NAME: u16 = 2;
 const SET_FLAGS: u16 = 3;
 const SET_KEY_TYPE: u16 = 4;
@@ -29,7 +29,7 @@ const SET_TIMEOUT: u16 = 11;
 const SET_USER_DATA: u16 = 13;
 pub(super) const ELEMENT_SET: u16 = 2;
 pub(super) const ELEMENT_LIST: u16 = 3;
-const ELEMENT_KEY: u16 = 1;
+pub(super) const ELEMENT_KEY: u16 = 1;
 const ELEMENT_DATA: u16 = 2;
 pub(super) const LIST_ITEM: u16 = 1;
 

@@ -136,12 +136,12 @@ impl Route {
         let masqueraded = match self.masquerade {
             Masquerade::Always => Some(anyone.clone()),
             Masquerade::UnlessPod => stranger,
-            Masquerade::FromNode => Some(no_pod.clone().is_local(Field::Source, true)),
+            Masquerade::FromNode => Some(no_pod.clone().if_local(Field::Source, true)),
         };
         let backends = |outside| Set::Backends { node_port: self.node_port, outside };
         let mut rules = Vec::new();
         if let Some(choice) = &self.outside {
-            rules.extend(choice.rules(&no_pod.is_local(Field::Source, false), backends(true)));
+            rules.extend(choice.rules(&no_pod.if_local(Field::Source, false), backends(true)));
         }
         if !matches!(self.choice, Choice::Drop | Choice::Refuse) {
             rules.extend(masqueraded.map(|clients| clients.set_mark(network.mark, true)));

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::batch::{Batch, CHAIN_NAME, ELEMENT_LIST, ELEMENT_SET, SET_NAME, TABLE_NAME, message_type};
+use super::batch::{Batch, CHAIN_NAME, ELEMENT_SET, SET_NAME, TABLE_NAME, message_type};
 use crate::dataplane::Error;
 use crate::model::Family;
 use crate::netlink::{Socket, Value, Writer};
@@ -55,18 +55,19 @@ impl Connection {
         self.names(libc::NFT_MSG_GETSET, SET_NAME, family, table)
     }
 
-    pub(super) fn count_rules(&self, family: Family, table: &str) -> Result<usize, Error> {
-        let mut count = 0;
-        self.query(&dump(libc::NFT_MSG_GETRULE, family, table, None), |_| count += 1)?;
-        Ok(count)
+    pub(super) fn visit_rules(&self, family: Family, table: &str, visit: impl FnMut(Value<'_>)) -> Result<(), Error> {
+        self.query(&dump(libc::NFT_MSG_GETRULE, family, table, None), visit)
     }
 
-    pub(super) fn count_elements(&self, family: Family, table: &str, set: &str) -> Result<usize, Error> {
-        let mut count = 0;
-        self.query(&dump(libc::NFT_MSG_GETSETELEM, family, table, Some(set)), |answer| {
-            count += answer.get(ELEMENT_LIST).map_or(0, |list| list.attributes().count());
-        })?;
-        Ok(count)
+    /// Each visit brings a list of them.
+    pub(super) fn visit_elements(
+        &self,
+        family: Family,
+        table: &str,
+        set: &str,
+        visit: impl FnMut(Value<'_>),
+    ) -> Result<(), Error> {
+        self.query(&dump(libc::NFT_MSG_GETSETELEM, family, table, Some(set)), visit)
     }
 
     fn names(&self, request: i32, attribute: u16, family: Family, table: &str) -> Result<Vec<String>, Error> {

@@ -3,6 +3,7 @@
 //! A frontend is one element of a verdict map, and one element of another map for each backend. Frontends of the
 //! same shape share a chain, so the number of rules does not grow with the number of Services.
 
+mod audit;
 mod batch;
 mod chains;
 mod connection;
@@ -21,7 +22,7 @@ pub(super) use neighbours::{remove_placeholder, remove_table, retire_upstream, w
 use sets::{Element, Set};
 
 use super::counted::Counted;
-use super::{DataPlane, Error};
+use super::{DataPlane, Difference, Error};
 use crate::frontends::{Change, Frontend, Kind};
 use crate::model::Family;
 use crate::network::Network;
@@ -128,10 +129,19 @@ impl DataPlane for Table {
         if std::mem::replace(&mut self.checked_at, now) == now {
             return Ok(true);
         }
-        let mut size = self.connection.count_rules(self.family, TABLE)?;
+        let mut size = 0;
+        self.connection.visit_rules(self.family, TABLE, |_| size += 1)?;
         for set in Set::ALL {
-            size += self.connection.count_elements(self.family, TABLE, set.name())?;
+            self.connection.visit_elements(self.family, TABLE, set.name(), |elements| {
+                size += elements.get(batch::ELEMENT_LIST).map_or(0, |list| list.attributes().count());
+            })?;
         }
         Ok(size as isize == self.size)
+    }
+
+    fn differences(&self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error> {
+        let mut filling = Batch::new(self.family, TABLE);
+        Self::new(self.connection.clone(), self.family).fill(&mut filling, network, frontends);
+        audit::differences(&self.connection, &filling)
     }
 }

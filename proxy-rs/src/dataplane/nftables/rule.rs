@@ -74,7 +74,7 @@ impl Rule {
     }
 
     /// `fib saddr type local` or `fib daddr type local`, or the opposite
-    pub fn is_local(self, field: Field, local: bool) -> Self {
+    pub fn if_local(self, field: Field, local: bool) -> Self {
         const ADDRESS_TYPE: i32 = 3;
         let end = if field == Field::Source { 1 } else { 2 };
         let operator = if local { libc::NFT_CMP_EQ } else { libc::NFT_CMP_NEQ };
@@ -84,7 +84,7 @@ impl Rule {
     }
 
     /// `meta l4proto tcp`
-    pub fn is_tcp(self) -> Self {
+    pub fn if_tcp(self) -> Self {
         self.load(&[Field::Protocol], 0).compare(libc::NFT_CMP_EQ, &[Protocol::Tcp as u8])
     }
 
@@ -94,7 +94,7 @@ impl Rule {
     }
 
     /// `ct status dnat`
-    pub fn is_translated(self) -> Self {
+    pub fn if_translated(self) -> Self {
         const DESTINATION_NAT: u32 = 1 << 5;
         // destination register, key
         self.push("ct", &[Number(REGISTER), Number(libc::NFT_CT_STATUS)]).has_bit(DESTINATION_NAT)
@@ -106,7 +106,7 @@ impl Rule {
     }
 
     /// `KEY @SET`
-    pub fn is_in(self, set: Set) -> Self {
+    pub fn if_in(self, set: Set) -> Self {
         self.load(set.key(), 0).look_up(set.name(), Absent)
     }
 

@@ -1,6 +1,7 @@
 //! The table's sets and maps, and the elements that a frontend puts in them.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use super::chains::Chain;
 use crate::frontends::{Frontend, Kind};
@@ -78,6 +79,21 @@ impl Set {
             Self::Backends { .. } => Some(&[Field::Destination, Field::Port]),
             Self::ClusterIps | Self::Hairpins => None,
         }
+    }
+
+    /// A key of this set, as `nft` shows it.
+    pub fn describe_key(self, family: Family, mut key: &[u8]) -> String {
+        let describe = |field: &Field| {
+            let bytes = key.split_off(..Field::length_of(&[*field], family) as usize)?;
+            Some(match (field, <[u8; 4]>::try_from(bytes)) {
+                (Field::Protocol, Ok([number, ..])) => number.to_string(),
+                (Field::Port, Ok([high, low, ..])) => u16::from_be_bytes([high, low]).to_string(),
+                (Field::Index, Ok(word)) => u32::from_ne_bytes(word).to_string(),
+                (_, Ok(ip)) => IpAddr::from(ip).to_string(),
+                (_, Err(_)) => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?).to_string(),
+            })
+        };
+        self.key().iter().map_while(describe).collect::<Vec<_>>().join(" . ")
     }
 
     /// A map's `typeof`, as the `nft` program records it. A random number has no named type, so it cannot list or

@@ -26,14 +26,14 @@ pub(super) fn add(batch: &mut Batch, network: &Network) {
     let rule = || Rule::new(family);
     Set::ALL.into_iter().for_each(|set| batch.add_set(set));
     // The kernel limits the rate of ICMP errors, but not of resets.
-    batch.add_chain(REFUSE, &[rule().is_tcp().reset(), rule().reject()]);
+    batch.add_chain(REFUSE, &[rule().if_tcp().reset(), rule().reject()]);
 
     let mut services = vec![
         rule().dispatch(Set::Frontends { node_port: false }),
-        rule().is_in(Set::ClusterIps).is_local(Field::Destination, false).then(Verdict::Goto(REFUSE)),
+        rule().if_in(Set::ClusterIps).if_local(Field::Destination, false).then(Verdict::Goto(REFUSE)),
     ];
     services.extend(network.node_port_ranges(family).map(|range| {
-        let to_node = rule().within(Field::Destination, range).is_local(Field::Destination, true);
+        let to_node = rule().within(Field::Destination, range).if_local(Field::Destination, true);
         to_node.not_within(Field::Destination, family.loopback()).dispatch(Set::Frontends { node_port: true })
     }));
     batch.add_chain(SERVICES, &services);
@@ -43,7 +43,7 @@ pub(super) fn add(batch: &mut Batch, network: &Network) {
 
     // A tunnel's outer packet inherits the mark, and would be masqueraded too if it were left set.
     let masquerading = [
-        rule().is_translated().is_in(Set::Hairpins).set_mark(network.mark, true),
+        rule().if_translated().if_in(Set::Hairpins).set_mark(network.mark, true),
         rule().has_mark(network.mark).set_mark(network.mark, false).masquerade(),
     ];
     batch.add_nat_hook(POSTROUTING, libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC, &masquerading);

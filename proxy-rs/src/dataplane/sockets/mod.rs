@@ -4,11 +4,12 @@ mod surroundings;
 
 use std::collections::HashSet;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use component::Causes;
 
-use super::Error;
+use super::{Difference, Error};
 use crate::frontends::{Backend, Change, Frontend, Kind, Masquerade};
 use crate::metrics::METRICS;
 use crate::model::{Family, Protocol};
@@ -20,13 +21,14 @@ pub(super) struct Sockets {
     waiting: Option<ebpf::Programs>,
     /// The frontends that did not fit in the maps.
     left_out: HashSet<SocketAddr>,
+    bpffs: PathBuf,
 }
 
 impl Sockets {
     pub fn load(options: &ebpf::Options) -> Result<Self, Error> {
         let ebpf::Loaded { programs, backends, surroundings } = ebpf::load(options)?;
         surroundings::follow(surroundings)?;
-        Ok(Self { backends, waiting: Some(programs), left_out: HashSet::new() })
+        Ok(Self { backends, waiting: Some(programs), left_out: HashSet::new(), bpffs: options.bpffs.clone() })
     }
 
     pub fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
@@ -51,6 +53,18 @@ impl Sockets {
                 [None, None] => {}
             }
         }
+    }
+
+    pub fn differences(&self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error> {
+        let entry = |address: SocketAddr, backends| (("eBPF map frontends".to_owned(), address.to_string()), backends);
+        let wanted = frontends.iter().filter_map(|frontend| short_cut(frontend, network));
+        let wanted = wanted.filter(|(address, backends)| !backends.is_empty() && !self.left_out.contains(address));
+        let found = self.backends.frontends()?.into_iter().map(|address| entry(address, self.backends.of(address)));
+        let wanted = wanted.map(|(address, backends)| entry(address, backends));
+        let mut differences = Difference::between(wanted.collect(), found.collect(), Vec::eq);
+        let unpinned = |link: &str| Difference { place: "eBPF links".into(), entry: link.into(), fault: "is missing" };
+        differences.extend(ebpf::missing_links(&self.bpffs).map(unpinned));
+        Ok(differences)
     }
 
     fn set(&mut self, address: SocketAddr, backends: &[SocketAddr]) {

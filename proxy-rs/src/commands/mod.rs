@@ -1,0 +1,80 @@
+//! The command line: the daemon itself, and the subcommands for its operator.
+
+mod check;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{ArgMatches, Command};
+use component::console::{self, question};
+use component::flags;
+use component::report::output_flag;
+
+use crate::config::{self, Action, Invocation, Mode};
+use crate::{daemon, dataplane, tuning};
+
+const EXAMPLES: &str = "\
+Examples:
+  See which modes this node can run, and run one:
+    proxy-rs check
+    proxy-rs --config=/etc/kubernetes/proxy-rs.yaml
+  Ask the running proxy where a Service goes, and whether the kernel agrees:
+    proxy-rs explain default/web
+    proxy-rs explain 10.96.0.10:53
+    proxy-rs verify
+  Remove its rules, once kube-proxy is back:
+    proxy-rs --cleanup";
+
+/// Does what the process's command line asks. With no subcommand, that is to be the node's proxy.
+pub fn run() -> Result<ExitCode> {
+    let given = command().get_matches_from(flags::arguments());
+    match given.subcommand() {
+        None => obey_flags(given)?,
+        Some(("check", own)) => return Ok(check::run(own)?.print(own)),
+        Some(("completions", own)) => flags::print_completions(command(), own),
+        Some((topic, own)) => return Ok(console::ask(daemon::CONSOLE, topic, own)?.print(own)),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn command() -> Command {
+    let check = config::command().name("check").about("Say which modes this node can run with these flags");
+    config::command()
+        .after_help(EXAMPLES)
+        .args_conflicts_with_subcommands(true)
+        .disable_help_subcommand(true)
+        .subcommands([
+            check.arg(output_flag()),
+            question("services", "List the addresses that this node balances", None),
+            question(
+                "explain",
+                "Say where a Service goes, and why not elsewhere",
+                Some("NAMESPACE/SERVICE|ADDRESS:PORT"),
+            ),
+            question("verify", "Compare the kernel's rules and maps with what should be there", None),
+            console::log_level_question(),
+            flags::completions_command(),
+        ])
+}
+
+fn obey_flags(given: ArgMatches) -> Result<()> {
+    let invocation = Invocation::of(given)?;
+    component::logging::init(invocation.verbosity, invocation.log_format);
+    for notice in &invocation.notices {
+        tracing::warn!("{notice}");
+    }
+    match invocation.action {
+        Action::PrintVersion => println!("Kubernetes {}", component::VERSION),
+        Action::CleanUp(bpffs) => dataplane::clean_up(&bpffs)?,
+        Action::Tune(config) => {
+            tuning::tune_node(&config).into_iter().try_for_each(Err)?;
+            if config.mode == Mode::Ebpf {
+                ebpf::mount_bpffs(&config.ebpf.bpffs)?;
+            }
+        }
+        Action::Run(config) => {
+            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(daemon::run(config))?;
+        }
+    }
+    Ok(())
+}
