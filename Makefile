@@ -9,7 +9,9 @@ TESTS ?=
 # Runs a command with a fresh lab of the given name, and takes the lab down however the command ends.
 with_lab = export LAB_NAME=$${LAB_NAME:-$(1)}; trap '$(LAB) down' EXIT; trap 'exit 130' INT TERM HUP; $(LAB) up && $(2)
 
-.PHONY: build demo image test test-vm lint conformance startup-time
+TARGET := $${CARGO_TARGET_DIR:-target}
+
+.PHONY: build release demo dist image test test-vm test-dist test-kind soak lint conformance startup-time bench
 .NOTPARALLEL:
 
 build:
@@ -19,10 +21,16 @@ build:
 demo: build
 	tests/lab/demo
 
-image:
+release:
+	tests/lab/prerequisites build
+	cargo build --locked --release --package kubelet-rs --package proxy-rs
+
+dist: release
+	dist/build $(TARGET)/release $(TARGET)/dist
+
+image: release
 	tests/lab/prerequisites image
-	cargo build --locked --release --bin proxy-rs
-	proxy-rs/image/archive $${CARGO_TARGET_DIR:-target}/release/proxy-rs $${CARGO_TARGET_DIR:-target}/proxy-rs.oci.tar $(IMAGE)
+	proxy-rs/image/archive $(TARGET)/release/proxy-rs $(TARGET)/proxy-rs.oci.tar $(IMAGE)
 
 test: build
 	tests/lab/prerequisites image
@@ -34,11 +42,22 @@ test-vm: build
 	$(LAB) setup-vm
 	$(call with_lab,test-vm,cargo test --locked --test machine)
 
+test-dist: build dist
+	$(call with_lab,test-dist,cargo test --locked --test packages)
+
+test-kind: dist image
+	tests/kind/run
+
+soak: build
+	$(call with_lab,soak,for seed in 1 2 3 4 5; do SEED=$$seed KILLS=40 cargo test --locked --test faults || exit; done && \
+	  JOB_PODS=500 cargo test --locked --test resources turnover && cargo test --locked --test soak -- --nocapture)
+
 lint:
 	tests/lab/prerequisites lint
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	grep -rlE '^#(!.*\b(ba)?sh$$| shellcheck shell=)' .ci */ --exclude-dir=target | xargs shellcheck
+	tests/lab/prerequisites run actionlint .github/workflows/*
 	tests/lab/prerequisites run cargo-deny --locked check licenses sources bans
 	for chart in $$(find . -name target -prune -o -name Chart.yaml -printf '%h\n'); do \
 	  tests/lab/prerequisites run helm lint --strict $$chart || exit; \
@@ -51,4 +70,9 @@ conformance: build
 	$(call with_lab,conformance,tests/conformance/run)
 
 startup-time: build
-	$(call with_lab,startup-time,$${CARGO_TARGET_DIR:-target}/debug/startup-time)
+	$(call with_lab,startup-time,$(TARGET)/debug/bench startup)
+
+# See docs/performance.md.
+BENCH ?= kubelet=100 proxy=1000 proxy=10000
+bench: build release
+	export LAB_PROFILE=release PROXY=none NODES=1; $(call with_lab,bench,$(TARGET)/debug/bench $(BENCH))

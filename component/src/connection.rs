@@ -3,14 +3,19 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::Client;
-use kube::client::ClientBuilder;
+use kube::client::retry::RetryPolicy;
+use kube::client::{ClientBuilder, ConfigExt};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use tokio::sync::watch;
 
-use crate::request_metrics::Measured;
+use crate::request_metrics::Measuring;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A connection is probed after so long a silence, and given up after half as long again.
+const SILENCE: Duration = Duration::from_secs(10);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
@@ -88,8 +93,36 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
         config.headers.push((http::header::USER_AGENT, agent));
     }
     let host = config.cluster_url.authority().map(ToString::to_string).unwrap_or_default();
-    let measured = tower::layer::layer_fn(|inner| Measured { inner, host: host.clone() });
-    Ok(ClientBuilder::try_from(config).map_err(Error::Client)?.with_layer(&measured).build())
+    let measured = Measuring(host);
+    let usual = ClientBuilder::try_from(config.clone()).map_err(Error::Client)?.with_layer(&measured).build();
+    if config.proxy_url.is_some() {
+        return Ok(usual);
+    }
+    // kube's own connections are never probed, so a watch that was cut off with no reset would lie for five minutes.
+    let probed = || {
+        let connector = config.rustls_https_connector_with_connector(probing_connector())?;
+        let service = tower::ServiceBuilder::new()
+            .layer(&measured)
+            .layer(config.base_uri_layer())
+            .retry(RetryPolicy::server_retry())
+            .option_layer(config.auth_layer()?)
+            .layer(config.extra_headers_layer()?)
+            .map_err(tower::BoxError::from)
+            .service(legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector));
+        Ok(Client::new(service, &config.default_namespace).with_valid_until(*usual.valid_until()))
+    };
+    probed().map_err(Error::Client)
+}
+
+fn probing_connector() -> HttpConnector {
+    let mut connector = HttpConnector::new();
+    connector.enforce_http(false);
+    connector.set_nodelay(true);
+    connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    connector.set_keepalive(Some(SILENCE));
+    connector.set_keepalive_interval(Some(SILENCE / 5));
+    connector.set_tcp_user_timeout(Some(SILENCE * 3 / 2));
+    connector
 }
 
 /// Bounds one request, since a connection that was cut off with no reset would hold it for many minutes.

@@ -7,6 +7,7 @@ pub mod document;
 pub mod duration;
 pub mod flags;
 pub mod logging;
+pub mod memory;
 pub mod metrics;
 pub mod report;
 mod request_metrics;

@@ -22,9 +22,20 @@ static DURATIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
     register(HistogramVec::new(options, &["host", "verb"]))
 });
 
+/// With the API server's host.
+pub(crate) struct Measuring(pub(crate) String);
+
+impl<S> tower::Layer<S> for Measuring {
+    type Service = Measured<S>;
+
+    fn layer(&self, inner: S) -> Measured<S> {
+        Measured { inner, host: self.0.clone() }
+    }
+}
+
 pub(crate) struct Measured<S> {
-    pub(crate) inner: S,
-    pub(crate) host: String,
+    inner: S,
+    host: String,
 }
 
 impl<S, In, Out> Service<Request<In>> for Measured<S>

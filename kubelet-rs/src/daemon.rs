@@ -33,6 +33,7 @@ const SETTLING: Duration = Duration::from_secs(5);
 
 /// Runs the kubelet until it is told to stop. Pods keep running then.
 pub(crate) fn run(config: Config) -> Result<()> {
+    component::memory::use_one_heap();
     let config = Arc::new(config);
     config.start_logging();
     let _lock = config.lock_file.as_deref().map(node::host::lock).transpose()?;

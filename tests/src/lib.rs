@@ -10,21 +10,32 @@
 //! Everything blocks, and panics with the cause when it fails. API objects are plain JSON values.
 
 pub mod api;
+pub mod cgroup_tree;
+mod churn;
 mod command;
+pub mod driver;
+pub mod hogs;
 mod http;
 pub mod lab;
+mod load;
 mod node;
 mod pod;
+mod prometheus;
 mod spec;
+pub mod storage;
 mod test;
 mod view;
 mod wait;
+pub mod widgets;
 
+pub use churn::Churn;
 pub use command::{Output, run};
 pub use http::http_get;
 pub use lab::{Daemon, upstream_kubelet_fails, upstream_proxy_fails};
+pub use load::failures_during;
 pub use node::{Node, Throwaway};
 pub use pod::Pod;
+pub use prometheus::Prometheus;
 pub use serde_json::{Value, json};
 pub use spec::{BUSYBOX, IDLE, SERVER, pod_manifest, yaml};
 pub use test::Test;

@@ -107,6 +107,35 @@ impl Node {
         run(self.command().args(["sh", "-ec", script, path]), content.as_ref()).ok();
     }
 
+    /// Copies a program that cargo has built to `/usr/local/bin`.
+    #[track_caller]
+    pub fn install(&self, program: &str) {
+        self.write(&format!("/usr/local/bin/{program}"), std::fs::read(lab::built(program)).expect("a built program"));
+        self.sh(&format!("chmod +x /usr/local/bin/{program}"));
+    }
+
+    /// Runs a subcommand of one of our daemons, and returns its exit code and its answer as JSON.
+    #[track_caller]
+    pub fn ask(&self, command: &str) -> (u8, Value) {
+        let output = self.sh(&format!("{command} -o json 2>&1 && echo 0 || echo $?"));
+        let (answer, code) = output.rsplit_once('\n').expect("an answer");
+        (code.parse().expect("an exit code"), serde_json::from_str(answer).unwrap_or_else(|_| answer.into()))
+    }
+
+    /// All that the node still has of these pods: containers, cgroups, mounts, folders and logs.
+    pub fn traces_of(&self, uids: &[String]) -> Vec<String> {
+        let all = self.sh("find /sys/fs/cgroup -type d -name '*pod*' 2>/dev/null || true
+            find /var/lib/kubelet/pods /var/log/pods /var/log/containers -maxdepth 1 -printf '%p %l\\n' 2>/dev/null || true
+            cat /proc/mounts");
+        let found = all.replace('_', "-");
+        let traces = uids.iter().flat_map(|uid| found.lines().find(|line| line.contains(uid)));
+        let filters = uids.chunks(200).map(|uids| {
+            let filters = uids.iter().map(|uid| format!(r#" 'labels."io.kubernetes.pod.uid"=={uid}'"#));
+            self.sh(&format!("ctr --namespace k8s.io containers list --quiet{}", filters.collect::<String>()))
+        });
+        traces.map(Into::into).chain(filters.filter(|containers| !containers.is_empty())).collect()
+    }
+
     /// Where this process finds a file of the node. Links in it must be relative.
     pub fn path(&self, path: &str) -> String {
         format!("/proc/{}/root{path}", lab::state(&format!("{}/pid", self.name)).trim())
@@ -127,6 +156,14 @@ impl Node {
         };
         thread::scope(|scope| scope.spawn(enter_and_run).join())
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// A field of `/proc/PID/status` of a unit's main process, such as `VmRSS` in KiB.
+    #[track_caller]
+    pub fn process_figure(&self, unit: &str, field: &str) -> f64 {
+        let figure =
+            self.sh(&format!("awk '/^{field}:/ {{print $2}}' /proc/$(systemctl show -P MainPID {unit})/status"));
+        figure.parse().expect("a number")
     }
 
     /// The log of a unit, such as `kubelet` or `kube-proxy`.
@@ -154,7 +191,16 @@ impl Throwaway {
     /// A node that is ready. `config` is YAML, which may be empty, to merge into its `KubeletConfiguration`.
     #[track_caller]
     pub fn ready(config: &str) -> Self {
+        Self::running(lab::kubelet(), config)
+    }
+
+    /// As [`Self::ready`], with this kubelet whatever the lab's is.
+    #[track_caller]
+    pub fn running(kubelet: Daemon, config: &str) -> Self {
         let node = Self::boot();
+        if kubelet != lab::kubelet() {
+            node.switch_kubelet(kubelet);
+        }
         node.join(config);
         node.until_ready();
         node

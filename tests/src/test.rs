@@ -1,6 +1,7 @@
 //! One test's namespace.
 
 use std::fmt::Display;
+use std::net::SocketAddr;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::{iter, thread};
@@ -69,6 +70,15 @@ impl Test {
             }
         }
         last
+    }
+
+    /// Makes a Service on port 80 for the pods whose label `app` is this, and returns its address.
+    #[track_caller]
+    pub fn expose(&self, app: &str, target_port: u16) -> SocketAddr {
+        let spec = json!({"selector": {"app": app}, "ports": [{"port": 80, "targetPort": target_port}]});
+        let service =
+            self.apply(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": app}, "spec": spec}));
+        SocketAddr::new(service["spec"]["clusterIP"].text().parse().expect("a cluster IP"), 80)
     }
 
     /// The object, or null if there is none.

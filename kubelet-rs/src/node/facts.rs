@@ -124,6 +124,9 @@ async fn follow(
         tokio::select! {
             () = tokio::time::sleep(if is_well { CHECK_PERIOD } else { backoff.next_pause() }) => {}
             Ok(()) = node.changed() => backoff.reset(),
+            () = runtime.disconnections.notified(), if silent_since.is_none() => {
+                (silent_since, told_cidrs) = (Some(Instant::now()), None);
+            }
         }
     }
 }

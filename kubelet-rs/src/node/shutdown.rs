@@ -45,7 +45,10 @@ impl Shutdown {
         let periods = periods(&self.config);
         let total: u64 = periods.iter().map(|period| period.shutdown_grace_period_seconds).sum();
         let mut last_error = String::new();
-        while total > 0 {
+        if total == 0 {
+            return;
+        }
+        loop {
             let Err(error) = self.watch(&periods, Duration::from_secs(total)).await else { continue };
             let error = format!("{error:#}");
             if error != last_error {

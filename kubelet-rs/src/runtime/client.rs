@@ -1,11 +1,13 @@
 //! The connection to the runtime, and the deadline, metrics and error that every call gets.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use component::metrics::register;
 use prometheus::{HistogramVec, IntCounterVec, histogram_opts, opts};
+use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
@@ -50,6 +52,8 @@ pub(crate) struct Runtime {
     images: Channel,
     timeout: Duration,
     changes_under_way: TaskTracker,
+    /// Told when the event stream breaks, which is the only sign of a quick restart.
+    pub(crate) disconnections: Arc<Notify>,
 }
 
 impl Runtime {
@@ -58,7 +62,7 @@ impl Runtime {
         let open = |endpoint: &str| unix_channel(Path::new(endpoint.strip_prefix("unix://").unwrap_or(endpoint)));
         let containers = open(endpoint);
         let images = if image_endpoint.is_empty() { containers.clone() } else { open(image_endpoint) };
-        Self { containers, images, timeout, changes_under_way: TaskTracker::new() }
+        Self { containers, images, timeout, changes_under_way: TaskTracker::new(), disconnections: Arc::default() }
     }
 
     pub(crate) fn containers(&self) -> RuntimeServiceClient<Channel> {

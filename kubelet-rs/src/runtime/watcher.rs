@@ -67,6 +67,7 @@ impl Watcher {
                 let listing = self.list_every(LISTING_PERIOD_WITHOUT_EVENTS);
                 tokio::time::timeout(Duration::from_secs(60), listing).await.ok();
             } else {
+                self.runtime.disconnections.notify_one();
                 tokio::time::sleep(Duration::from_millis(200)).await;
             }
         }

@@ -73,6 +73,7 @@ fn obey_flags(given: ArgMatches) -> Result<()> {
             }
         }
         Action::Run(config) => {
+            component::memory::use_one_heap();
             tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(daemon::run(config))?;
         }
     }

@@ -169,7 +169,8 @@ impl Reconciler {
             self.conntrack.sweep(&frontends.iter().map(Change::adding).collect::<Vec<_>>());
             tracing::info!(frontends = frontends.len(), ?took, "wrote all rules");
             drop((frontends, changes));
-            release_free_memory();
+            // Listing the cluster and loading the programs take several times more than the proxy goes on using.
+            component::memory::release_free();
         } else if !changes.is_empty() {
             // Under constant change, others get their turn at the kernel's lock, and our batches grow.
             std::thread::sleep(took.min(self.config.min_sync_period));
@@ -189,15 +190,5 @@ impl Reconciler {
             by_kind.observe(took.as_secs_f64());
             METRICS.sync_duration.observe(took.as_secs_f64());
         }
-    }
-}
-
-/// Listing the cluster and loading the programs leave several times more heap than the proxy goes on using.
-#[expect(unsafe_code, reason = "the allocator has no safe interface for this")]
-fn release_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it may be called at any time, and touches only memory that is free.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }

@@ -33,6 +33,17 @@ download_archive() {
   rm "$3/archive"
 }
 
+# fetch_release FOLDER PROGRAM URL_PREFIX: for a release whose checksums are all in one file.
+fetch_release() {
+  local url
+  url=${3}_linux_$(dpkg --print-architecture).tar.gz
+  mkdir -p "$1/bin"
+  curl -fsSL --retry 3 -o "$1/${url##*/}" "$url" || die "cannot download $url"
+  curl -fsSL --retry 3 "${3}_checksums.txt" | env -C "$1" sha256sum --check --status --ignore-missing ||
+    die "$url does not match its checksum"
+  tar -C "$1/bin" -xzf "$1/${url##*/}" "$2"
+}
+
 tools_from_releases() {
   local program arch
   arch=$(dpkg --print-architecture)
@@ -69,6 +80,15 @@ bootstrap_debian() {
   rm -rf "$1"/var/{cache/apt/*,lib/apt/lists/*} "$1"/usr/share/{doc,locale,man}
 }
 
+# install_in ROOT SCRIPT: runs a script that installs packages in a root filesystem. No service starts.
+install_in() {
+  printf '#!/bin/sh\nexit 101\n' | install -m755 /dev/stdin "$1/usr/sbin/policy-rc.d"
+  # shellcheck disable=SC2016  # the inner shell expands these
+  quietly unshare --mount sh -ec 'mount -t proc proc "$0/proc"; mount --rbind /dev "$0/dev"
+    for file in hosts resolv.conf; do touch "$0/etc/$file"; mount --bind "/etc/$file" "$0/etc/$file"; done
+    exec env DEBIAN_FRONTEND=noninteractive chroot "$0" sh -ec "apt-get update; $1; apt-get clean"' "$1" "$2"
+}
+
 build_rootfs() {
   say "building the nodes' root filesystem (about two minutes)"
   bootstrap_debian "$1" "$(paste -sd, "$LAB/node-packages.txt")"
@@ -90,6 +110,14 @@ fetch_prometheus() (
   apt-get download prometheus &>/dev/null || { quietly apt-get update && quietly apt-get download prometheus; }
   dpkg-deb --extract prometheus_*.deb .
 )
+
+fetch_traefik() {
+  if command -v micromamba >/dev/null; then
+    quietly micromamba create -y -p "$1" -c conda-forge traefik=3
+  else
+    fetch_release "$1" traefik https://github.com/traefik/traefik/releases/download/v3.5.3/traefik_v3.5.3
+  fi
+}
 
 set_up() {
   need_root

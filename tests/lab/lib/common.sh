@@ -5,6 +5,7 @@ KUBERNETES=1.34.3
 LAB=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 REPO=$(readlink -f "$LAB/../..")
 BUILT=${CARGO_TARGET_DIR:-$REPO/target}/debug
+OUR_DAEMONS=${BUILT%/*}/${LAB_PROFILE:-debug}
 
 # Nothing in the cache changes once it is complete: other contents get another name. So labs can share it.
 CACHE=${LAB_CACHE:-/var/cache/kubelet-rs/lab}
@@ -12,6 +13,7 @@ TOOLS=$CACHE/tools-$KUBERNETES
 ROOTFS=$CACHE/rootfs-$(cksum <"$LAB/node-packages.txt" | cut -d' ' -f1)
 BASE_IMAGES=$CACHE/images-1
 PROMETHEUS=$CACHE/prometheus
+TRAEFIK=$CACHE/traefik
 
 NAME=${LAB_NAME:-default}
 STATE=/var/tmp/kubelet-rs/$NAME

@@ -5,7 +5,7 @@
 check_choice() {
   case $1:$2 in
     upstream:* | none:proxy-rs) ;;
-    ours:*) [[ -x $BUILT/$2 ]] || die "$BUILT/$2 is missing: run 'cargo build --bin $2'" ;;
+    ours:*) [[ -x $OUR_DAEMONS/$2 ]] || die "$OUR_DAEMONS/$2 is missing: run 'cargo build --bin $2'" ;;
     *) die "'$1' is neither 'ours' nor 'upstream'" ;;
   esac
 }
@@ -13,7 +13,7 @@ check_choice() {
 # install_program NODE CHOICE OUR_NAME UPSTREAM_NAME
 install_program() {
   if [[ $2 == ours ]]; then
-    put "$1" "/usr/bin/$4" 755 <"$BUILT/$3"
+    put "$1" "/usr/bin/$4" 755 <"$OUR_DAEMONS/$3"
   else
     on_node "$1" ln -sf "/opt/lab/bin/$4" "/usr/bin/$4"
   fi
@@ -37,6 +37,7 @@ switch_kubelet() {
 }
 
 # switch_proxy NODE CHOICE [MODE]: the proxy that ran before removes its rules first, unless KEEP_RULES is set.
+# With NO_START, the new one is only installed.
 switch_proxy() {
   local mode=iptables
   [[ $2 != ours ]] || mode=ebpf
@@ -49,6 +50,7 @@ switch_proxy() {
   install_program "$1" "$2" proxy-rs kube-proxy
   put "$1" /etc/kubernetes/proxy.conf 600 <"$STATE/conf/proxy.conf"
   render kube-proxy.yaml "MODE=${3:-$mode}" "POD_CIDRS=$POD_CIDRS" | put "$1" /etc/kubernetes/kube-proxy.yaml
+  [[ -z ${NO_START:-} ]] || return 0
   on_node "$1" systemctl start kube-proxy
   (await on_node "$1" curl -fsk -m1 https://10.96.0.1/livez) ||
     die "the proxy does not serve: $(on_node "$1" journalctl -u kube-proxy -n 30 -o cat)"

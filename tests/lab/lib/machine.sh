@@ -6,18 +6,11 @@ MACHINE_ROOTFS=$ROOTFS-machine-1
 build_machine_rootfs() {
   say "adding a kernel to the nodes' root filesystem (about three minutes)"
   cp -a "$ROOTFS" "$1"
-  printf '#!/bin/sh\nexit 101\n' | install -m755 /dev/stdin "$1/usr/sbin/policy-rc.d" # so that no service starts
   mkdir -p "$1/etc/initramfs-tools/conf.d"
   echo MODULES=list >"$1/etc/initramfs-tools/conf.d/lab"
-  # shellcheck disable=SC2016  # the inner shell expands these
-  quietly unshare --mount sh -ec 'mount -t proc proc "$0/proc"; mount --rbind /dev "$0/dev"
-    for file in hosts resolv.conf; do touch "$0/etc/$file"; mount --bind "/etc/$file" "$0/etc/$file"; done
-    exec chroot "$0" sh -ec "$1"' "$1" 'export DEBIAN_FRONTEND=noninteractive
-    apt-get update
-    apt-get install -y --no-install-recommends initramfs-tools udev openssh-server nfs-kernel-server
+  install_in "$1" 'apt-get install -y --no-install-recommends initramfs-tools udev openssh-server nfs-kernel-server
     printf "%s\n" virtio_pci virtio_blk ext4 >>/etc/initramfs-tools/modules
     apt-get install -y --no-install-recommends linux-image-amd64
-    apt-get clean
     systemctl enable systemd-networkd'
 }
 

@@ -69,19 +69,24 @@ cni_config() {
     "SYSCTLS=$(! dual_stack || echo '"net.ipv6.conf.default.accept_dad": "0"')"
 }
 
+# mask_host_units ROOT: these would change the host's kernel, or serve nothing on a node.
+mask_host_units() {
+  local unit
+  for unit in systemd-{sysctl,binfmt,modules-load,firstboot,pstore}.service proc-sys-fs-binfmt_misc.automount \
+    {docker-registry,e2scrub_reap,etcd,nftables}.service getty.target {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim}.timer; do
+    ln -sf /dev/null "$1/etc/systemd/system/$unit"
+  done
+}
+
 # Writes what a node has beyond Debian's packages. The tools appear on it at /opt/lab.
 write_node_files() {
-  local node=$1 files=$STATE/$1/files unit plugin
+  local node=$1 files=$STATE/$1/files plugin
   cp -r "$LAB/node" "$files"
   mkdir -p "$files"/{etc/{cni/net.d,default,kubernetes/{manifests,patches},systemd/system/multi-user.target.wants},opt/{cni/bin,lab},usr/bin}
   ln -s /opt/lab/bin/{kubeadm,kubectl,kubelet,kube-proxy} "$files/usr/bin/"
   for plugin in "$TOOLS"/lib/cni/*; do ln -s "/opt/lab/lib/cni/${plugin##*/}" "$files/opt/cni/bin/"; done
   ln -s /usr/lib/systemd/system/kubelet.service "$files/etc/systemd/system/multi-user.target.wants/"
-  # These units would change the host's kernel, or serve nothing on a node.
-  for unit in systemd-{sysctl,binfmt,modules-load,firstboot,pstore}.service proc-sys-fs-binfmt_misc.automount \
-    {docker-registry,e2scrub_reap,etcd,nftables}.service getty.target {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim}.timer; do
-    ln -s /dev/null "$files/etc/systemd/system/$unit"
-  done
+  mask_host_units "$files"
   : >"$files/etc/machine-id"
   echo "$node" >"$files/etc/hostname"
   echo "nameserver $HUB_IP" >"$files/etc/resolv.conf"

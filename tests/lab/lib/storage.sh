@@ -52,6 +52,7 @@ SCRIPT
 
 set_up_storage() {
   set_up
+  once "$TRAEFIK" fetch_traefik
   once "$STORAGE_PACKAGES" fetch_storage_packages
   once "$STORAGE_IMAGES" build_storage_images
 }

@@ -1,12 +1,9 @@
 //! A real Prometheus scrapes a node as kube-prometheus would.
 
-use std::process::{Command, Stdio};
+use blackbox::{Node, Prometheus, Test, json, wait_for};
 
-use blackbox::{Node, Test, Value, View, json, lab, wait_for};
+use crate::support::token_for;
 
-use crate::support::{Background, Caller, file_with, token_for};
-
-const ADDRESS: &str = "127.0.0.1:19090";
 const ENDPOINTS: [&str; 5] = ["/metrics", "/metrics/cadvisor", "/metrics/probes", "/metrics/resource", "/metrics/slis"];
 
 /// The series of the manual's list that a healthy node with one pod has, with the labels that the mixin selects by.
@@ -32,12 +29,6 @@ const SERIES: &str = r#"
     container_network_receive_bytes_total{OURS} container_network_transmit_bytes_total{OURS}
     container_network_receive_packets_total{OURS} container_network_transmit_packets_total{OURS}
     container_network_receive_packets_dropped_total{OURS} container_network_transmit_packets_dropped_total{OURS}"#;
-
-fn query(expression: &str) -> Vec<Value> {
-    let asking = Caller::anonymous().with(&["--data-urlencode", &format!("query={expression}")]);
-    let reply = asking.fetch("POST", &format!("http://{ADDRESS}/api/v1/query"));
-    serde_json::from_str::<Value>(&reply.body).unwrap_or_default()["data"]["result"].items().to_vec()
-}
 
 fn start_pod_with_a_claim(test: &Test) {
     test.apply(
@@ -79,15 +70,11 @@ fn it_scrapes_every_endpoint_with_a_token_and_finds_the_mixins_series() {
             "static_configs": [{"targets": [format!("{}:10250", Node::named("node1").ip())]}],
         })
     };
-    let config = json!({"global": {"scrape_interval": "5s"}, "scrape_configs": ENDPOINTS.map(job)});
-    let (config, data) = (file_with(&config.to_string()), tempfile::tempdir().unwrap());
-    let mut prometheus = Command::new(format!("{}/usr/bin/prometheus", lab::setting("PROMETHEUS")));
-    prometheus.arg("--config.file").arg(config.path()).arg("--storage.tsdb.path").arg(data.path());
-    let _prometheus = Background::start(prometheus.args(["--web.listen-address", ADDRESS]).stderr(Stdio::null()));
+    let prometheus = Prometheus::scraping(&ENDPOINTS.map(job));
 
-    wait_for("every endpoint to be up", || (query("up == 1").len() == ENDPOINTS.len()).then_some(()));
+    wait_for("every endpoint to be up", || (prometheus.query("up == 1").len() == ENDPOINTS.len()).then_some(()));
     let ours = format!("namespace={:?}", test.namespace);
     for series in SERIES.replace("OURS", &ours).split_whitespace() {
-        wait_for(series, || query(series).pop());
+        wait_for(series, || prometheus.query(series).pop());
     }
 }

@@ -1,22 +1,14 @@
 //! The whole path on the shared nodes: selectors, real slices, cluster DNS, and the proxy that the lab started.
 
-use std::net::SocketAddr;
-
-use blackbox::{Node, Test, View, eventually, lab, upstream_proxy_fails};
+use blackbox::{Node, Test, eventually, lab, upstream_proxy_fails};
 
 use crate::support::{Client, Family, Server};
-
-fn expose(test: &Test, app: &str) -> SocketAddr {
-    let spec = format!("{{selector: {{app: {app}}}, ports: [{{port: 80, targetPort: 9000}}]}}");
-    let service = test.apply(format!("{{apiVersion: v1, kind: Service, metadata: {{name: {app}}}, spec: {spec}}}"));
-    SocketAddr::new(service["spec"]["clusterIP"].text().parse().expect("a cluster IP"), 80)
-}
 
 #[test]
 fn a_pod_finds_a_service_by_name_and_is_refused_once_it_is_empty() {
     let test = Test::new();
     let [client, web] = Server::start(&test, [("client", &Node::named("node1")), ("web", &Node::named("node2"))]);
-    let address = expose(&test, "web");
+    let address = test.expose("web", 9000);
     assert_eq!(client.client.seen_by(address, &web), client.ip(Family::V4));
     let pod = test.pod_named("client");
     eventually("the name to lead to the pod", || {
@@ -30,7 +22,7 @@ fn a_pod_finds_a_service_by_name_and_is_refused_once_it_is_empty() {
 fn only_a_pod_with_nat_rules_of_its_own_is_translated() {
     let (test, node) = (Test::new(), Node::named("node1"));
     let [plain, meshed, host, web] = Server::start(&test, ["plain", "meshed", "host", "web"].map(|name| (name, &node)));
-    let address = expose(&test, "web");
+    let address = test.expose("web", 9000);
     meshed.in_network("iptables -t nat -A OUTPUT -p tcp --dport 1 -j REDIRECT");
     let is_translated = |client: &Client| {
         client.until_served_by(address, &[&web]);

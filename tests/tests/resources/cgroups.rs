@@ -2,46 +2,19 @@
 
 use blackbox::*;
 
-const LIMIT_FILES: &str =
-    "cpu.shares cpu.cfs_quota_us cpu.cfs_period_us cpu.weight cpu.max memory.limit_in_bytes memory.max pids.max";
+const LIMITS: &str = "podPidsLimit: 64, kubeReserved: {cpu: 100m, memory: 100Mi}";
 
-/// `PATH=VALUE` for every limit from `kubepods` down to the containers, with UIDs and IDs left out.
-fn limits(node: &Node) -> Vec<String> {
-    let names = LIMIT_FILES.replace(' ', " -o -name ");
-    let listing = node.sh(&format!(
-        "find /sys/fs/cgroup -path '*kubepods*' \\( -name {names} \\) -exec grep -H . {{}} + |
-         sed -E 's/pod[0-9a-f_]{{36}}/pod/; s/[0-9a-f]{{64}}/ID/' | sort"
-    ));
-    listing.lines().map(str::to_owned).collect()
+#[test]
+fn both_kubelets_build_the_same_tree_through_systemd() {
+    cgroup_tree::compare_with_upstream(&Throwaway::ready(&format!("{{{LIMITS}}}")));
 }
 
 #[test]
-fn both_kubelets_build_the_same_tree() {
-    let node = Throwaway::ready("{podPidsLimit: 100, kubeReserved: {cpu: 100m, memory: 100Mi}}");
-    let test = Test::new();
-    let specs = [
-        "containers: [{}]",
-        "containers: [{resources: {requests: {cpu: 150m, memory: 20Mi}, limits: {cpu: 250m}}}]",
-        "containers: [{resources: {limits: {cpu: 120m, memory: 64Mi}}}]",
-        "{resources: {limits: {cpu: 200m, memory: 80Mi}, requests: {cpu: 50m}}, containers: [{}]}",
-    ];
-    let run = |round: &str| {
-        let pods =
-            specs.iter().enumerate().map(|(number, spec)| test.pod(&format!("{round}{number}"), node.spec(spec)));
-        let pods: Vec<_> = pods.collect();
-        pods.iter().for_each(|pod| drop(pod.until_ready()));
-        pods
-    };
-    let pods = run("first");
-    let first = limits(&node);
-    assert!(first.iter().any(|line| line.ends_with("pod.slice/pids.max:100")), "{first:#?}");
-    pods.iter().for_each(Pod::delete);
-    pods.iter().for_each(Pod::until_gone);
-    eventually("the pods' cgroups to go", || !limits(&node).iter().any(|line| line.contains("pod.slice")));
-
-    node.switch_kubelet(Daemon::Upstream);
-    run("second");
-    assert_eq!(limits(&node), first);
+fn both_kubelets_build_the_same_tree_through_cgroupfs() {
+    let node = Throwaway::boot();
+    node.sh("sed -i /SystemdCgroup/d /etc/containerd/config.toml; systemctl restart containerd");
+    node.join(&format!("{{{LIMITS}, cgroupDriver: cgroupfs, cgroupRoot: /kubelet.slice}}"));
+    cgroup_tree::compare_with_upstream(&node);
 }
 
 #[test]

@@ -1,37 +1,12 @@
 //! Device plugins, played by the Go program in `tests/plugin`.
 
+use blackbox::widgets::{WIDGET, plugin_pod, until_widgets, user};
 use blackbox::*;
 
-const WIDGET: &str = "example.com/widget";
-const CDI: &str = r#"{"cdiVersion": "0.5.0", "kind": "example.com/widget",
-    "devices": [{"name": "any", "containerEdits": {"env": ["FROM_CDI=yes"]}}]}"#;
-
-fn plugin_pod(test: &Test, node: &Node, name: &str, arguments: &str, policy: &str) -> Pod {
-    lab::push_storage();
-    let spec = format!(
-        "{{restartPolicy: {policy}, volumes: [{{name: v, hostPath: {{path: /var/lib/kubelet}}}}],
-          containers: [{{image: 'plugin:1', args: {arguments}, volumeMounts: [{{name: v, mountPath: /var/lib/kubelet}}]}}]}}"
-    );
-    test.pod(name, node.spec(spec))
-}
-
-fn until_widgets(node: &Node, all: &str, healthy: &str) {
-    node.until(&format!("{healthy} of {all} widgets"), |node| {
-        node["status"]["capacity"][WIDGET] == all && node["status"]["allocatable"][WIDGET] == healthy
-    });
-}
-
 fn with_widgets(test: &Test) -> (Throwaway, Pod) {
-    let node = Throwaway::boot();
-    node.write("/etc/cdi/widget.json", CDI);
-    node.join("");
-    let plugin = plugin_pod(test, &node, "plugin", &format!("[device, {WIDGET}]"), "Always");
-    until_widgets(&node, "3", "3");
+    let node = Throwaway::ready("");
+    let plugin = widgets::offer(test, &node);
     (node, plugin)
-}
-
-fn user(test: &Test, node: &Node, name: &str, count: u32) -> Pod {
-    test.pod(name, node.spec(format!("containers: [{{resources: {{limits: {{{WIDGET}: {count}}}}}}}]")))
 }
 
 fn widgets_after_a_crash(pod: &Pod) -> String {

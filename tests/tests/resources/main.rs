@@ -5,3 +5,4 @@ mod devices;
 mod eviction;
 mod resize;
 mod shutdown;
+mod turnover;

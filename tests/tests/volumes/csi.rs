@@ -1,8 +1,8 @@
 //! What a CSI driver is asked to do, and when.
 
+use blackbox::driver::{Driver, STAGES};
 use blackbox::{Test, Value, View, eventually, holds_for, json, seconds};
 
-use crate::driver::{Driver, STAGES};
 use crate::support::{first_node, mounting, nudge_upstream, pod_folder, put, remove, volume_name};
 
 fn attribute<'a>(request: &'a Value, key: &str) -> &'a str {

@@ -1,8 +1,8 @@
 //! Block devices, raw or with a file system. Loop devices on the node's own files stand in for disks.
 
+use blackbox::driver::{Driver, STAGES};
 use blackbox::{Test, Throwaway, eventually, json, lab};
 
-use crate::driver::{Driver, STAGES};
 use crate::support::{claim, local, merged, mounting, mounts_with, remove};
 
 /// Loop devices belong to the kernel and not to the node, so those of this test are detached at its end.

@@ -4,7 +4,6 @@ mod claims;
 mod configuration;
 mod csi;
 mod disks;
-mod driver;
 mod mounts;
 mod plugins;
 mod postgres;

@@ -1,8 +1,8 @@
 //! Plugins that come and go.
 
+use blackbox::driver::{Driver, STAGES};
 use blackbox::{Test, Throwaway, Value, View, eventually, json, wait_for};
 
-use crate::driver::{Driver, STAGES};
 use crate::support::{first_node, kill_kubelet, mounting, remove};
 
 #[test]

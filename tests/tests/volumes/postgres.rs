@@ -1,8 +1,8 @@
 //! A database keeps every committed row.
 
+use blackbox::driver::{Driver, STAGES};
 use blackbox::{Pod, Test, Throwaway, View, eventually, json, lab, wait_for};
 
-use crate::driver::{Driver, STAGES};
 use crate::support::kill_kubelet;
 
 const START: &str = "

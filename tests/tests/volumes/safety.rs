@@ -2,11 +2,11 @@
 
 use std::process::Stdio;
 
+use blackbox::driver::{Driver, STAGES};
 use blackbox::{
     Daemon, Test, Throwaway, View, eventually, holds_for, json, lab, seconds, upstream_kubelet_fails, within,
 };
 
-use crate::driver::{Driver, STAGES};
 use crate::support::{
     PODS, claim, first_node, host_folder, kill_kubelet, local, mounting, mounts_with, pod_folder, put, remove,
     until_output, volume_name,

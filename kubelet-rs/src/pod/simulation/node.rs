@@ -28,6 +28,7 @@ pub(super) enum Outcome {
     FailsHalfway,
 }
 
+#[expect(clippy::large_enum_variant, reason = "there are only ever a few")]
 enum Work {
     Chore(Chore),
     Start(Instance),
@@ -111,7 +112,19 @@ impl Node {
     }
 
     pub(super) fn touches_containers(&self) -> bool {
-        self.work.iter().any(|work| !matches!(work, Work::Chore(Chore::StopSandbox(_))))
+        let never_ran = |id: &str| {
+            self.state
+                .observed
+                .instances
+                .iter()
+                .any(|run| run.id == id && run.state == ContainerState::ContainerCreated)
+        };
+        self.work.iter().any(|work| match work {
+            Work::Chore(Chore::StopSandbox(_)) => false,
+            // The task that saw the pod end leaves these to its tear-down, which is not simulated.
+            Work::Chore(Chore::RemoveContainer(id)) => !(self.api.has_finished() && never_ran(id)),
+            _ => true,
+        })
     }
 
     /// From here on every call works, every probe passes, and every init container succeeds.

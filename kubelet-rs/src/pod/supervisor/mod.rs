@@ -76,6 +76,8 @@ impl Supervisor {
     }
 
     pub(crate) async fn run(mut self, mut watchdog: Watchdog) {
+        // An alert on its increase needs to have seen it at zero.
+        LazyLock::force(&PANICS);
         let mut next_sweep = Instant::now();
         loop {
             let reconsider_at = self.reconcile();
@@ -92,7 +94,10 @@ impl Supervisor {
                         self.inputs.inventory.remove(&uid);
                     }
                     Some(news) = self.inputs.runtime_news.recv() => match news {
-                        News::Listed(inventory) => self.inputs.inventory = inventory,
+                        News::Listed(inventory) => {
+                            self.inputs.inventory = inventory;
+                            component::memory::release_free();
+                        }
                         News::Changed(uid) => {
                             self.entries.get(&uid).inspect(|entry| entry.nudge.notify_one());
                             continue;

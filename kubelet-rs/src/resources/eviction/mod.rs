@@ -137,7 +137,10 @@ impl Evictor {
     }
 
     async fn enforce_storage_limits(&self) {
-        while self.config.local_storage_capacity_isolation {
+        if !self.config.local_storage_capacity_isolation {
+            return;
+        }
+        loop {
             tokio::time::sleep(PERIOD).await;
             let mut limited = self.pods.all();
             limited.retain(|snapshot| {

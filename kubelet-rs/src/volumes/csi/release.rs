@@ -24,6 +24,8 @@ pub(crate) async fn unpublish(node: &Volumes, uid: &str, found: Found) -> Result
     }
     if let Some(volume) = &volume {
         undo(&*node.drivers.get(&volume.driver_name).await?, "NodeUnpublishVolume", volume, &target).await?;
+    } else if is_mounted(&target).await? {
+        tracing::warn!(path = %target.display(), "unmounting a CSI volume without its driver: it has no usable record");
     }
     blocking(move || {
         if volume.is_none() {
@@ -31,9 +33,6 @@ pub(crate) async fn unpublish(node: &Volumes, uid: &str, found: Found) -> Result
         }
         remove_target(&target)?;
         tree::remove(&found.path)?;
-        if volume.is_none() {
-            tracing::info!(path = %found.path.display(), "removed a CSI volume's folder that had no usable record");
-        }
         Ok(())
     })
     .await

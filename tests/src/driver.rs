@@ -2,9 +2,8 @@
 
 use std::fmt::Display;
 
-use blackbox::{Node, Pod, Test, Value, View, api, eventually, json, wait_for};
-
-use crate::support::{claim, merged, mounts_with};
+use crate::storage::{claim, merged, mounts_with};
+use crate::{Node, Pod, Test, Value, View, api, eventually, json, lab, wait_for};
 
 pub const STAGES: &str = "STAGE_UNSTAGE_VOLUME";
 
@@ -18,7 +17,7 @@ pub struct Driver<'a> {
 impl<'a> Driver<'a> {
     /// Declares the driver with these fields of a `CSIDriver`'s spec, and does not start it.
     pub fn declare(test: &'a Test, node: &'a Node, settings: &str) -> Self {
-        blackbox::lab::push_storage();
+        lab::push_storage();
         let name = test.namespace.clone();
         let spec = merged(json!({"attachRequired": false}), settings);
         test.apply(

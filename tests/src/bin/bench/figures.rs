@@ -1,0 +1,116 @@
+//! What was measured, as a table and as a chart.
+
+use std::thread::sleep;
+use std::time::Instant;
+
+use blackbox::{Node, seconds};
+
+struct Figure {
+    name: String,
+    /// Begins with `upstream` or `ours`, or is `floor`.
+    subject: String,
+    /// Sorted.
+    samples: Vec<f64>,
+}
+
+#[derive(Default)]
+pub(crate) struct Figures(Vec<Figure>);
+
+impl Figure {
+    fn median(&self) -> f64 {
+        self.samples[self.samples.len() / 2]
+    }
+
+    fn text(&self) -> String {
+        let round = |value: f64| {
+            format!(
+                "{value:.0$}",
+                if value >= 100.0 {
+                    0
+                } else if value >= 10.0 {
+                    1
+                } else {
+                    3
+                }
+            )
+        };
+        match self.samples[..] {
+            [least, .., most] => format!("{} ({} to {})", round(self.median()), round(least), round(most)),
+            _ => round(self.median()),
+        }
+    }
+}
+
+impl Figures {
+    pub(crate) fn add(&mut self, name: &str, subject: &str, samples: impl IntoIterator<Item = f64>) {
+        let mut samples: Vec<_> = samples.into_iter().collect();
+        samples.sort_by(f64::total_cmp);
+        let figure = Figure { name: name.into(), subject: subject.into(), samples };
+        eprintln!("{name}, {subject}: {}", figure.text());
+        self.0.push(figure);
+    }
+
+    /// Ours over the best of upstream's.
+    fn ratio(&self, figure: &Figure) -> Option<f64> {
+        let theirs = self.0.iter().filter(|other| other.name == figure.name && other.subject.starts_with("upstream"));
+        let best = theirs.map(Figure::median).min_by(f64::total_cmp).filter(|best| *best > 0.0)?;
+        figure.subject.starts_with("ours").then(|| figure.median() / best)
+    }
+
+    fn by_name(&self) -> Vec<&Figure> {
+        let mut all: Vec<_> = self.0.iter().collect();
+        all.sort_by_key(|figure| self.0.iter().position(|first| first.name == figure.name));
+        all
+    }
+
+    pub(crate) fn table(&self) -> String {
+        let row = |figure: &Figure| {
+            let ratio = self.ratio(figure).map(|ratio| format!("{ratio:.3}")).unwrap_or_default();
+            format!("| {} | {} | {} | {ratio} |\n", figure.name, figure.subject, figure.text())
+        };
+        let rows: String = self.by_name().into_iter().map(row).collect();
+        format!("| Figure | Of | Median (least to most) | Ours ÷ upstream |\n|---|---|---|---|\n{rows}")
+    }
+
+    pub(crate) fn chart(&self) -> String {
+        let ratios = self.by_name().into_iter().filter_map(|figure| Some((figure, self.ratio(figure)?)));
+        let bar = |((figure, ratio), row): ((&Figure, f64), u32)| {
+            let (y, width) = (row * 18, ratio.min(1.2) * 300.0);
+            format!(
+                "<text x='450' y='{y}' text-anchor='end'>{}, {}</text><rect x='460' y='{}' width='{width:.0}' height='12' \
+                 fill='#3b7dd8'/><text x='{:.0}' y='{y}'>{ratio:.3}</text>\n",
+                figure.name,
+                figure.subject,
+                y - 11,
+                width + 465.0
+            )
+        };
+        let bars: Vec<_> = ratios.zip(2..).map(bar).collect();
+        let height = bars.len() * 18 + 36;
+        format!(
+            "<svg xmlns='http://www.w3.org/2000/svg' width='880' height='{height}' font-family='sans-serif' font-size='12'>\n\
+             <rect width='100%' height='100%' fill='white'/><path d='M760 20V{height}' stroke='gray'/>\
+             <text x='760' y='14' text-anchor='middle'>upstream = 1</text>\n{}</svg>\n",
+            bars.concat()
+        )
+    }
+}
+
+pub(crate) fn resident_mebibytes(node: &Node, unit: &str) -> f64 {
+    node.process_figure(unit, "VmRSS") / 1024.0
+}
+
+/// Three spans of ten seconds for each unit. A unit's children count too, except for containerd's shims.
+pub(crate) fn millicores(node: &Node) -> [Vec<f64>; 2] {
+    let script = "systemctl show -P CPUUsageNSec kubelet
+        awk '{sum += $1} END {printf \"%.0f\", sum}' /proc/$(systemctl show -P MainPID containerd)/task/*/schedstat";
+    let read = || {
+        let spent: Vec<f64> = node.sh(script).lines().map(|line| line.parse().expect("nanoseconds")).collect();
+        (Instant::now(), spent)
+    };
+    let readings: Vec<_> = (0..4).map(|_| (sleep(seconds(10)), read()).1).collect();
+    let rate = |unit: usize, pair: &[(Instant, Vec<f64>)]| {
+        (pair[1].1[unit] - pair[0].1[unit]) / (pair[1].0 - pair[0].0).as_secs_f64() / 1e6
+    };
+    [0, 1].map(|unit| readings.windows(2).map(|pair| rate(unit, pair)).collect())
+}

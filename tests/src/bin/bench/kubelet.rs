@@ -1,0 +1,140 @@
+//! A kubelet's memory, CPU and latencies, on a node of its own.
+
+use std::net::SocketAddr;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use blackbox::storage::mounting;
+use blackbox::*;
+
+use crate::figures::{Figures, millicores, resident_mebibytes};
+use crate::floor;
+
+const PLAIN: &str = "Created to Ready, a plain pod, s";
+const GONE: &str = "Deleted to gone, s";
+
+fn serving(probes: [&str; 2]) -> Value {
+    let probe = json!({"httpGet": {"port": 80}, "periodSeconds": 10});
+    let script = format!("echo ok >/tmp/index.html; httpd -p 80 -h /tmp; {IDLE}");
+    json!({"containers": [{"sh": script, probes[0]: probe, probes[1]: probe}]})
+}
+
+fn ready_at(pod: &Pod) -> Instant {
+    let mut seen = None;
+    within(seconds(900), "the pod to be ready", || {
+        seen = pod.timeline().into_iter().find(|(_, pod)| pod.is("Ready")).map(|(at, _)| at);
+        seen.is_some()
+    });
+    seen.expect("it was seen ready")
+}
+
+/// The pauses keep it out of step with any poll.
+fn start_and_stop(test: &Test, node: &Node, spec: &str, rounds: usize) -> (Vec<f64>, Vec<f64>) {
+    let round = |_| {
+        let (name, spec) = (format!("pod-{}", fastrand::u64(..)), node.spec(spec));
+        sleep(Duration::from_millis(fastrand::u64(..1000)));
+        let created = Instant::now();
+        let pod = test.pod(&name, spec);
+        let ready = ready_at(&pod) - created;
+        sleep(Duration::from_millis(fastrand::u64(..1000)));
+        let deleted = Instant::now();
+        pod.delete();
+        pod.until_gone();
+        sleep(Duration::from_millis(50));
+        (ready.as_secs_f64(), (pod.timeline().last().expect("its end").0 - deleted).as_secs_f64())
+    };
+    (0..rounds).map(round).unzip()
+}
+
+fn warm_node(kubelet: Daemon) -> (Test, Throwaway) {
+    let (test, node) = (Test::new(), Throwaway::running(kubelet, "maxPods: 250"));
+    start_and_stop(&test, &node, "", 1);
+    (test, node)
+}
+
+pub(crate) fn startup(kubelet: Daemon, figures: &mut Figures) {
+    let (test, node) = warm_node(kubelet);
+    figures.add(PLAIN, kubelet.as_str(), start_and_stop(&test, &node, "", 15).0);
+}
+
+pub(crate) fn all(kubelet: Daemon, count: u32, figures: &mut Figures) {
+    let ((test, node), who) = (warm_node(kubelet), kubelet.as_str());
+    at_rest(&test, &node, "no pods", who, figures);
+    let (starts, stops) = start_and_stop(&test, &node, "", 15);
+    figures.add(PLAIN, who, starts);
+    figures.add(GONE, who, stops);
+    let inits = "initContainers: [{name: a, sh: true}, {name: b, sh: true}, {name: c, sh: true}]";
+    figures.add("The same with three init containers, s", who, start_and_stop(&test, &node, inits, 5).0);
+    let probed = serving(["startupProbe", "readinessProbe"]).to_string();
+    figures.add("The same with startup and readiness probes, s", who, start_and_stop(&test, &node, &probed, 5).0);
+    figures.add("ConfigMap edit to file, s", who, [edit_to_file(&test, &node)]);
+
+    let (spec, begun) = (node.spec(serving(["readinessProbe", "livenessProbe"])).to_string(), Instant::now());
+    (0..count).for_each(|number| drop(api::apply(&test.namespace, &pod_manifest(&format!("p{number}"), &spec))));
+    let pods: Vec<_> = (0..count).map(|number| test.pod_named(&format!("p{number}"))).collect();
+    let last = pods.iter().map(ready_at).max().expect("a pod");
+    figures.add(&format!("{count} pods at once, until all are Ready, s"), who, [(last - begun).as_secs_f64()]);
+    at_rest(&test, &node, &format!("{count} probed pods"), who, figures);
+    figures.add(&format!("/stats/summary, {count} pods, s"), who, (0..5).map(|_| summary_time(&node)));
+
+    let restarted = Instant::now();
+    node.sh("systemctl restart kubelet");
+    sleep(seconds(30));
+    let went_unready = |pod: &&Pod| pod.timeline().iter().any(|(at, pod)| *at > restarted && !pod.is("Ready"));
+    figures.add("Pods that go unready at a restart", who, [pods.iter().filter(went_unready).count() as f64]);
+    pods.iter().for_each(|pod| pod.delete_with_grace(0));
+    drop(node);
+    if kubelet == Daemon::Ours {
+        let (_test, node) = warm_node(kubelet);
+        let (starts, stops) = floor::start_and_stop(&node, 15);
+        figures.add(PLAIN, "floor", starts);
+        figures.add(GONE, "floor", stops);
+    }
+}
+
+fn at_rest(test: &Test, node: &Node, load: &str, who: &str, figures: &mut Figures) {
+    let requests = || {
+        let metrics = test.kubectl(&["get", "--raw", &format!("/api/v1/nodes/{}/proxy/metrics", node.name)]).ok();
+        let counts = metrics.lines().filter(|line| line.starts_with("rest_client_requests_total"));
+        (Instant::now(), counts.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum::<f64>())
+    };
+    let (since, before) = requests();
+    let [own, runtime] = millicores(node);
+    figures.add(&format!("Resident memory, {load}, MiB"), who, [resident_mebibytes(node, "kubelet")]);
+    figures.add(&format!("CPU at rest, {load}, millicores"), who, own);
+    figures.add(&format!("containerd's CPU at rest, {load}, millicores"), who, runtime);
+    let (until, after) = requests();
+    figures.add(
+        &format!("API requests a minute, {load}"),
+        who,
+        [(after - before) * 60.0 / (until - since).as_secs_f64()],
+    );
+}
+
+fn edit_to_file(test: &Test, node: &Node) -> f64 {
+    let page = |text| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "page"}, "data": {"index.html": text}});
+    test.apply(page("old"));
+    let reader =
+        test.pod("reader", node.spec(mounting("configMap: {name: page}", "containers: [{idle: httpd -p 80 -h /v}]")));
+    let address = SocketAddr::new(reader.ip(), 80);
+    sleep(seconds(5));
+    let edited = Instant::now();
+    test.apply(page("new"));
+    while !http_get(address, "/").is_ok_and(|text| text == "new") {
+        assert!(edited.elapsed() < seconds(200), "the edit never arrived");
+        sleep(Duration::from_millis(5).max(edited.elapsed() / 100));
+    }
+    let took = edited.elapsed().as_secs_f64();
+    reader.delete();
+    reader.until_gone();
+    took
+}
+
+fn summary_time(node: &Node) -> f64 {
+    let request = http::Request::get(format!("/api/v1/nodes/{}/proxy/stats/summary", node.name)).body(Vec::new());
+    let client = api::client();
+    sleep(seconds(1));
+    let asked = Instant::now();
+    api::block_on(client.request_text(request.expect("a request"))).expect("the summary");
+    asked.elapsed().as_secs_f64()
+}

@@ -1,0 +1,43 @@
+//! The cgroups that a kubelet builds, file by file.
+
+use crate::{Daemon, Node, Pod, Test, eventually};
+
+const LIMIT_FILES: &str = "cpu.shares cpu.cfs_quota_us cpu.cfs_period_us cpu.weight cpu.max memory.limit_in_bytes memory.max memory.swap.max pids.max";
+
+/// `PATH=VALUE` for every limit from `kubepods` down to the containers, with UIDs and IDs left out.
+fn limits(node: &Node) -> Vec<String> {
+    let names = LIMIT_FILES.replace(' ', " -o -name ");
+    let listing = node.sh(&format!(
+        "find /sys/fs/cgroup -path '*kubepods*' \\( -name {names} \\) -exec grep -H . {{}} + |
+         sed -E 's/pod[0-9a-f_-]{{36}}/podUID/; s/[0-9a-f]{{64}}/ID/' | sort"
+    ));
+    listing.lines().map(str::to_owned).collect()
+}
+
+/// Runs the same pods on the node's kubelet and then on upstream's, which it leaves there. `podPidsLimit` must be 64.
+pub fn compare_with_upstream(node: &Node) {
+    let test = Test::new();
+    let specs = [
+        "containers: [{}]",
+        "containers: [{resources: {requests: {cpu: 150m, memory: 20Mi}, limits: {cpu: 250m}}}]",
+        "containers: [{resources: {limits: {cpu: 120m, memory: 64Mi}}}]",
+        "{resources: {limits: {cpu: 200m, memory: 80Mi}, requests: {cpu: 50m}}, containers: [{}]}",
+    ];
+    let run = |round: &str| {
+        let pods =
+            specs.iter().enumerate().map(|(number, spec)| test.pod(&format!("{round}{number}"), node.spec(spec)));
+        let pods: Vec<_> = pods.collect();
+        pods.iter().for_each(|pod| drop(pod.until_ready()));
+        pods
+    };
+    let pods = run("first");
+    let first = limits(node);
+    assert!(first.iter().any(|line| line.contains("podUID") && line.ends_with("pids.max:64")), "{first:#?}");
+    pods.iter().for_each(Pod::delete);
+    pods.iter().for_each(Pod::until_gone);
+    eventually("the pods' cgroups to go", || !limits(node).iter().any(|line| line.contains("podUID")));
+
+    node.switch_kubelet(Daemon::Upstream);
+    run("second");
+    assert_eq!(limits(node), first);
+}

@@ -1,0 +1,46 @@
+//! Debian's Prometheus, beside the control plane.
+
+use std::net::{SocketAddr, TcpListener};
+use std::process::{Child, Command, Stdio};
+
+use tempfile::TempDir;
+
+use crate::{Value, View, json, lab, run};
+
+pub struct Prometheus {
+    process: Child,
+    address: SocketAddr,
+    _folder: TempDir,
+}
+
+impl Prometheus {
+    /// `prometheus` or `promtool`.
+    pub fn program(name: &str) -> Command {
+        Command::new(format!("{}/usr/bin/{name}", lab::setting("PROMETHEUS")))
+    }
+
+    pub fn scraping(jobs: &[Value]) -> Self {
+        lab::enter();
+        let address = TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).expect("a free port");
+        let folder = tempfile::tempdir().expect("a temporary folder");
+        let config = json!({"global": {"scrape_interval": "5s"}, "scrape_configs": jobs});
+        std::fs::write(folder.path().join("config"), config.to_string()).expect("room for a file");
+        let mut command = Self::program("prometheus");
+        command.args(["--config.file=config", &format!("--web.listen-address={address}")]).current_dir(folder.path());
+        let process = command.arg("--storage.tsdb.path=data").stderr(Stdio::null()).spawn().expect("Prometheus");
+        Self { process, address, _folder: folder }
+    }
+
+    /// Nothing while it is starting.
+    pub fn query(&self, expression: &str) -> Vec<Value> {
+        let mut promtool = Self::program("promtool");
+        promtool.args(["query", "instant", "--format=json", &format!("http://{}", self.address), expression]);
+        serde_json::from_str::<Value>(&run(&mut promtool, b"").stdout).unwrap_or_default().items().to_vec()
+    }
+}
+
+impl Drop for Prometheus {
+    fn drop(&mut self) {
+        self.process.kill().and_then(|()| self.process.wait()).ok();
+    }
+}

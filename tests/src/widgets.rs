@@ -1,0 +1,34 @@
+//! The device plugin of `tests/plugin`, as a pod.
+
+use crate::{Node, Pod, Test, lab};
+
+pub const WIDGET: &str = "example.com/widget";
+const CDI: &str = r#"{"cdiVersion": "0.5.0", "kind": "example.com/widget",
+    "devices": [{"name": "any", "containerEdits": {"env": ["FROM_CDI=yes"]}}]}"#;
+
+pub fn plugin_pod(test: &Test, node: &Node, name: &str, arguments: &str, policy: &str) -> Pod {
+    lab::push_storage();
+    let spec = format!(
+        "{{restartPolicy: {policy}, volumes: [{{name: v, hostPath: {{path: /var/lib/kubelet}}}}],
+          containers: [{{image: 'plugin:1', args: {arguments}, volumeMounts: [{{name: v, mountPath: /var/lib/kubelet}}]}}]}}"
+    );
+    test.pod(name, node.spec(spec))
+}
+
+pub fn until_widgets(node: &Node, all: &str, healthy: &str) {
+    node.until(&format!("{healthy} of {all} widgets"), |node| {
+        node["status"]["capacity"][WIDGET] == all && node["status"]["allocatable"][WIDGET] == healthy
+    });
+}
+
+/// Starts the plugin, and waits for its three devices.
+pub fn offer(test: &Test, node: &Node) -> Pod {
+    node.write("/etc/cdi/widget.json", CDI);
+    let plugin = plugin_pod(test, node, "plugin", &format!("[device, {WIDGET}]"), "Always");
+    until_widgets(node, "3", "3");
+    plugin
+}
+
+pub fn user(test: &Test, node: &Node, name: &str, count: u32) -> Pod {
+    test.pod(name, node.spec(format!("containers: [{{resources: {{limits: {{{WIDGET}: {count}}}}}}}]")))
+}

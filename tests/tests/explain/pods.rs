@@ -1,0 +1,63 @@
+//! Why a pod is not running.
+
+use blackbox::*;
+
+use crate::until_named;
+
+/// Name, spec, and what the explanation must say.
+const BROKEN: [(&str, &str, &[&str]); 12] = [
+    ("image", "containers: [{image: 'absent:1'}]", &["absent:1", "not found"]),
+    (
+        "secret",
+        "volumes: [{name: v, secret: {secretName: keys}}]\ncontainers: [{volumeMounts: [{name: v, mountPath: /v}]}]",
+        &["keys", "not found"],
+    ),
+    (
+        "key",
+        "containers: [{env: [{name: A, valueFrom: {configMapKeyRef: {name: kube-root-ca.crt, key: colour}}}]}]",
+        &["colour"],
+    ),
+    ("crash", "containers: [{sh: exit 3}]", &["exited with code 3", "the next try is in"]),
+    ("command", "containers: [{command: [/absent]}]", &["/absent", "no such file"]),
+    (
+        "memory",
+        "containers: [{sh: 'exec dd if=/dev/zero of=/dev/null bs=64M', resources: {limits: {memory: 24Mi}}}]",
+        &["memory limit"],
+    ),
+    (
+        "unready",
+        "containers: [{readinessProbe: {exec: {command: [sh, -c, 'echo no database; false']}, timeoutSeconds: 20}}]",
+        &["Readiness", "no database"],
+    ),
+    (
+        "unhealthy",
+        "containers: [{livenessProbe: {tcpSocket: {port: 1}, periodSeconds: 1, failureThreshold: 1}}]",
+        &["Liveness probe failed"],
+    ),
+    ("init", "initContainers: [{name: migrate}]", &["migrate", "has not finished"]),
+    ("root", "securityContext: {runAsNonRoot: true}", &["runAsNonRoot"]),
+    ("large", "containers: [{resources: {requests: {cpu: '999'}}}]", &["cpu", "999000"]),
+    ("gated", "readinessGates: [{conditionType: example.com/balancer}]", &["example.com/balancer"]),
+];
+
+#[test]
+fn each_broken_pod_is_explained_even_with_no_api_server() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let explain = |name: &str| format!("kubelet explain {}/{name}", test.namespace);
+    BROKEN.iter().for_each(|(name, spec, _)| drop(test.pod(name, node.spec(spec))));
+    test.pod("well", node.spec("")).until_ready();
+    BROKEN.iter().for_each(|(name, _, words)| drop(until_named(&node, &explain(name), words)));
+
+    node.sh("iptables -I OUTPUT -p tcp --dport 6443 -j REJECT");
+    let (code, well) = node.ask(&explain("well"));
+    let steps: Vec<_> = well["timeline"].items().iter().map(|entry| entry["step"].text()).collect();
+    assert!(code == 0 && steps.contains(&"Started") && steps.contains(&"Ready"), "{well}");
+    let listed = until_named(&node, "kubelet pods", &["of 13 pods"]);
+    assert!(listed["pods"].items().iter().any(|pod| pod["cause"].text().contains("keys") && pod["for"] != ""));
+    assert_eq!(node.ask(&explain("absent")).0, 2);
+    assert!(!node.try_sh("kubelet pods").stdout.contains('\x1b'));
+    assert!(node.try_sh("setpriv --reuid=1 kubelet pods").stderr.contains("takes root"));
+
+    assert_eq!(node.ask("kubelet log-level 4").0, 0);
+    eventually("a debug line", || node.journal("kubelet").contains("DEBUG"));
+}

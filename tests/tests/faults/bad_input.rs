@@ -1,0 +1,64 @@
+//! What a pod's author can throw at a kubelet that has little memory.
+
+use blackbox::*;
+
+#[test]
+fn huge_and_hostile_input_is_bounded() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, "containerLogMaxSize: 200Mi"));
+    node.sh("systemctl set-property --runtime kubelet MemoryMax=150M");
+    let process = || node.sh("systemctl show -P MainPID kubelet");
+    let (before, heap) = (process(), node.process_figure("kubelet", "RssAnon"));
+    let job = |name, container: Value| {
+        test.pod(name, node.spec(json!({"restartPolicy": "Never", "containers": [container]})))
+    };
+
+    let line = job(
+        "line",
+        json!({"sh": "head -c 100m /dev/zero | tr '\\0' x; exit 1", "terminationMessagePolicy": "FallbackToLogsOnError"}),
+    );
+    let last_words =
+        job("last-words", json!({"sh": "truncate -s 1G /dev/termination-log; echo end >>/dev/termination-log"}));
+    let variables = |value: &str| -> Vec<_> {
+        let link =
+            |number: u32| json!({"name": format!("V{number}"), "value": value.replace('N', &(number - 1).to_string())});
+        std::iter::once(json!({"name": "V0", "value": "x"})).chain((1..5000).map(link)).collect()
+    };
+    let chain = job("chain", json!({"sh": "echo $V4999", "env": variables("$(VN)")}));
+    let doubling = job("doubling", json!({"env": variables("$(VN)$(VN)")}));
+    let probes = json!({"image": "server", "readinessProbe": {"httpGet": {"port": 8080, "path": "/endless"}, "timeoutSeconds": 20}});
+    let endless = job("endless", probes);
+    let aliases: String = (1..40).map(|n| format!("a{n}: &a{n} [*a{m}, *a{m}]\n", m = n - 1)).collect();
+    node.write("/etc/kubernetes/manifests/bomb.yaml", format!("a0: &a0 [x]\n{aliases}"));
+    node.write("/etc/kubernetes/manifests/deep.yaml", "[".repeat(1_000_000));
+
+    assert!(line.until_phase("Failed").terminated("main")["message"].text().len() <= 2048);
+    assert!(last_words.until_phase("Succeeded").terminated("main")["message"].text().len() <= 4096);
+    chain.until_phase("Succeeded");
+    assert_eq!(chain.logs("main"), "x\n");
+    doubling.until("a refusal", |pod| pod.waiting("main") == "CreateContainerConfigError");
+    endless.until_ready();
+    eventually("both manifests to be refused", || {
+        Some(node.journal("kubelet")).is_some_and(|log| log.contains("bomb.yaml") && log.contains("deep.yaml"))
+    });
+    assert_eq!(process(), before);
+    within(seconds(30), "the memory to be given back", || {
+        node.process_figure("kubelet", "RssAnon") < heap + 50.0 * 1024.0
+    });
+}
+
+#[test]
+fn secrets_reach_no_log_event_or_debug_page() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, "logging: {verbosity: 9}"));
+    test.apply("{apiVersion: v1, kind: Secret, metadata: {name: keys}, stringData: {key: swordfish}}");
+    let spec = "{volumes: [{name: v, secret: {secretName: keys}}], containers: [{envFrom: [{secretRef: {name: keys}}],
+        volumeMounts: [{name: v, mountPath: /v}], readinessProbe: {exec: {command: ['false']}}}]}";
+    let pod = test.pod("keeper", node.spec(spec));
+    pod.until_event("Unhealthy", "");
+    let token = pod.sh("cat /var/run/secrets/kubernetes.io/serviceaccount/token");
+    let page = |path| test.kubectl(&["get", "--raw", &format!("/api/v1/nodes/{}/proxy/{path}", node.name)]).ok();
+    let explanation = node.ask(&format!("kubelet explain {}/keeper", test.namespace)).1.to_string();
+    let all = [node.journal("kubelet"), json!(pod.events()).to_string(), explanation, page("pods"), page("metrics")];
+    for secret in ["swordfish", "c3dvcmRmaXNo", &token] {
+        assert!(!all.concat().contains(secret), "{secret} has leaked");
+    }
+}

@@ -1,0 +1,109 @@
+//! Faults that begin and end. Each touches one node only.
+
+use blackbox::*;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    ApiRefuses,
+    /// Its packets are lost, and so are the connections: only a client that probes them finds out.
+    ApiCutOff,
+    /// As `ApiRefuses`, and both daemons start meanwhile.
+    StartWithoutApi,
+    ApiThrottles,
+    ApiFails,
+    RuntimeHangs,
+    NetworkPluginFails,
+    DiskFull,
+}
+
+impl Fault {
+    pub const ALL: [Self; 8] = [
+        Self::ApiRefuses,
+        Self::ApiCutOff,
+        Self::StartWithoutApi,
+        Self::ApiThrottles,
+        Self::ApiFails,
+        Self::RuntimeHangs,
+        Self::NetworkPluginFails,
+        Self::DiskFull,
+    ];
+
+    pub fn begin(self, test: &Test, node: &Node) {
+        match self {
+            Self::ApiRefuses => firewall(node, "tcp dport 6443 reject with tcp reset"),
+            Self::ApiCutOff => {
+                firewall(node, "tcp dport 6443 drop");
+                lab::script(&["run", "ss", "--kill", "sport", "=", "6443", "dst", &node.ip().to_string()]).ok();
+            }
+            Self::StartWithoutApi => {
+                Self::ApiRefuses.begin(test, node);
+                node.sh("systemctl restart kubelet kube-proxy");
+            }
+            Self::ApiThrottles => throttle(test, node),
+            Self::ApiFails => fail_writes(test, node),
+            Self::RuntimeHangs => drop(node.sh("systemctl kill --kill-whom main --signal STOP containerd")),
+            Self::NetworkPluginFails => drop(node.sh("mv /opt/cni/bin/host-local /opt/cni/")),
+            Self::DiskFull => drop(node.try_sh("cat /dev/zero >/var/lib/kubelet/ballast")),
+        }
+    }
+
+    pub fn end(self, test: &Test, node: &Node) {
+        match self {
+            Self::ApiRefuses | Self::ApiCutOff | Self::StartWithoutApi => drop(node.sh("nft delete table inet fault")),
+            Self::ApiThrottles => test.delete("FlowSchema", &test.namespace),
+            Self::ApiFails => test.delete("ValidatingWebhookConfiguration", &test.namespace),
+            Self::RuntimeHangs => drop(node.sh("systemctl kill --kill-whom main --signal CONT containerd")),
+            Self::NetworkPluginFails => drop(node.sh("mv /opt/cni/host-local /opt/cni/bin/")),
+            Self::DiskFull => drop(node.sh("rm /var/lib/kubelet/ballast")),
+        }
+    }
+}
+
+fn firewall(node: &Node, rule: &str) {
+    node.sh(&format!(
+        "nft 'add table inet fault; add chain inet fault out {{ type filter hook output priority 0; }}
+        add chain inet fault in {{ type filter hook input priority 0; }}
+        add rule inet fault out {rule}; add rule inet fault in tcp sport 6443 iifname eth0 drop'"
+    ));
+}
+
+/// The API server itself answers 429, with `Retry-After`, to a user who has no seats.
+fn throttle(test: &Test, node: &Node) {
+    test.apply(format!(
+        "
+        apiVersion: flowcontrol.apiserver.k8s.io/v1
+        kind: PriorityLevelConfiguration
+        metadata: {{name: $NAMESPACE}}
+        spec: {{type: Limited, limited: {{nominalConcurrencyShares: 0, borrowingLimitPercent: 0, limitResponse: {{type: Reject}}}}}}
+        ---
+        apiVersion: flowcontrol.apiserver.k8s.io/v1
+        kind: FlowSchema
+        metadata: {{name: $NAMESPACE}}
+        spec:
+          matchingPrecedence: 2
+          priorityLevelConfiguration: {{name: $NAMESPACE}}
+          rules:
+          - subjects: [{{kind: User, user: {{name: 'system:node:{}'}}}}]
+            resourceRules: [{{verbs: ['*'], apiGroups: ['*'], resources: ['*'], namespaces: ['*'], clusterScope: true}}]",
+        node.name
+    ));
+}
+
+/// The API server answers 500 when it cannot reach a webhook. Nothing listens on that port of the lab's hub.
+fn fail_writes(test: &Test, node: &Node) {
+    test.apply(format!(
+        "
+        apiVersion: admissionregistration.k8s.io/v1
+        kind: ValidatingWebhookConfiguration
+        metadata: {{name: $NAMESPACE}}
+        webhooks:
+        - name: fault.example.com
+          admissionReviewVersions: [v1]
+          sideEffects: None
+          clientConfig: {{url: 'https://{}:9'}}
+          rules: [{{operations: ['*'], apiGroups: ['*'], apiVersions: ['*'], resources: ['*/*']}}]
+          matchConditions: [{{name: node, expression: \"request.userInfo.username == 'system:node:{}'\"}}]",
+        lab::HUB_IP,
+        node.name
+    ));
+}

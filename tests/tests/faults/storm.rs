@@ -1,0 +1,72 @@
+//! Every fault in a seeded order, and daemons killed at random moments, under pod churn and traffic.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use blackbox::storage::mounting;
+use blackbox::*;
+
+use crate::catalogue::Fault;
+
+const STEADY: &str = "{metadata: {labels: {app: web}}, containers: [{image: server,
+    livenessProbe: {httpGet: {port: 8080}, periodSeconds: 1, timeoutSeconds: 20}}]}";
+const WITNESS: &str = "containers: [{image: server, args: [good],
+    readinessProbe: {httpGet: {port: 8080, path: /check/good}, periodSeconds: 1, failureThreshold: 1, timeoutSeconds: 20}}]";
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().expect("a whole number"))
+}
+
+/// Runs `storm` on a node whose steady pods, data and Service must not notice.
+fn weather(storm: impl FnOnce(&Test, &Node, &mut Churn<'_>, &mut fastrand::Rng)) {
+    let (test, node) = (Test::new(), Throwaway::boot());
+    node.sh("mkdir -p /var/lib/kubelet && mount -t tmpfs -o size=20m disk /var/lib/kubelet");
+    node.join("");
+    node.until_ready();
+    node.switch_proxy(lab::proxy(), "");
+    let steady = ["one", "two"].map(|name| test.pod(name, node.spec(mounting("emptyDir: {}", STEADY))));
+    let before = steady.each_ref().map(|pod| (pod.until_ready(), pod.sh("echo kept >/v/data")).0);
+    let (mut churn, mut random) = (Churn::new(&test, &node), fastrand::Rng::with_seed(setting("SEED", 1)));
+
+    let failures = failures_during(&node, test.expose("web", 8080), || storm(&test, &node, &mut churn, &mut random));
+    assert_eq!(failures, [""; 0]);
+    println!("{} pods ran once each", churn.finish());
+    for (pod, before) in steady.iter().zip(before) {
+        assert_eq!((pod.get().container("main"), pod.sh("cat /v/data").as_str()), (before.container("main"), "kept"));
+    }
+}
+
+#[test]
+fn status_is_true_within_ten_seconds_of_each_faults_end() {
+    weather(|test, node, churn, random| {
+        let witness = test.pod("witness", node.spec(WITNESS));
+        let (mut faults, mut is_good) = (Fault::ALL, witness.until_ready().is("Ready"));
+        random.shuffle(&mut faults);
+        for fault in faults {
+            println!("{}: {fault:?}", jiff::Timestamp::now());
+            churn.add();
+            sleep(Duration::from_millis(random.u64(..300)));
+            fault.begin(test, node);
+            churn.add();
+            is_good = !is_good;
+            witness.http(if is_good { "/on/good" } else { "/off/good" });
+            sleep(Duration::from_millis(random.u64(2000..4000)));
+            fault.end(test, node);
+            witness.within(seconds(10), &format!("its readiness after {fault:?}"), |pod| pod.is("Ready") == is_good);
+            churn.reap(0);
+        }
+    });
+}
+
+#[test]
+fn daemons_that_are_killed_at_random_moments_lose_nothing() {
+    weather(|_, node, churn, random| {
+        for _ in 0..setting("KILLS", 16) {
+            churn.add();
+            sleep(Duration::from_millis(random.u64(..700)));
+            let unit = if random.u8(..4) == 0 { "kube-proxy" } else { "kubelet" };
+            node.sh(&format!("systemctl kill --kill-whom main --signal KILL {unit}; systemctl restart {unit}"));
+            churn.reap(2);
+        }
+    });
+}
