@@ -1,21 +1,41 @@
 # For `promtool test rules`.
 rule_files: [alerts.yaml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: kubelet_rs_pod_task_panics_total, values: 0x60 1x70}
       - {series: kubeproxy_unprogrammed_services, values: 0x60 1x70}
       - {series: kubeproxy_rule_repairs_total, values: 0x60 1+1x70}
       - {series: kubeproxy_sync_proxy_rules_last_timestamp_seconds, values: 0+60x60 3600x70}
       - {series: kubeproxy_ebpf_frontends_left_out, values: 0x60 2x70}
-    promql_expr_test:
-      - {eval_time: 59m, expr: ALERTS}
-      - eval_time: 73m
-        expr: count by (alertname) (ALERTS{alertstate="firing"})
-        exp_samples:
-          - {labels: '{alertname="KubeletRsPodTaskPanicked"}', value: 1}
-          - {labels: '{alertname="ProxyRsServiceNotProgrammed"}', value: 1}
-          - {labels: '{alertname="ProxyRsRulesKeepBeingRemoved"}', value: 1}
-          - {labels: '{alertname="ProxyRsRulesAreStale"}', value: 1}
-      - eval_time: 125m
-        expr: count(ALERTS{alertname="ProxyRsMapsAreFull", alertstate="firing"})
-        exp_samples: [{labels: "{}", value: 1}]
+    alert_rule_test:
+      - {alertname: KubeletRsPodTaskPanicked, eval_time: 59m}
+      - alertname: KubeletRsPodTaskPanicked
+        eval_time: 73m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A pod's task has panicked and recovered. Please report the journal's lines."}
+      - {alertname: ProxyRsServiceNotProgrammed, eval_time: 59m}
+      - alertname: ProxyRsServiceNotProgrammed
+        eval_time: 73m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A Service has an address that is not served: see `proxy-rs services`."}
+      - {alertname: ProxyRsRulesKeepBeingRemoved, eval_time: 59m}
+      - alertname: ProxyRsRulesKeepBeingRemoved
+        eval_time: 73m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: Something on the node keeps flushing the firewall.}
+      - {alertname: ProxyRsRulesAreStale, eval_time: 59m}
+      - alertname: ProxyRsRulesAreStale
+        eval_time: 73m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: The proxy has not brought its rules up to date for five minutes.}
+      - {alertname: ProxyRsMapsAreFull, eval_time: 59m}
+      - alertname: ProxyRsMapsAreFull
+        eval_time: 125m
+        exp_alerts:
+          - exp_labels: {severity: info}
+            exp_annotations: {summary: Some Services are balanced by nftables instead. Raise --ebpf-max-backends.}

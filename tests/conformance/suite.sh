@@ -60,10 +60,25 @@ build_suite() {
   make_image
 }
 
+# Two tests pull one private image, with a secret and without.
+start_guard() {
+  local node
+  if ! registry_request "http://$HUB_IP:5002/v2/" 2>/dev/null; then
+    # shellcheck disable=SC2016  # the inner shell expands these
+    daemon guard unshare --mount sh -ec 'for folder in run var/lib/nginx; do mount -t tmpfs tmpfs "$0/$folder"; done
+      cp "$1" "$0/run/"; exec chroot "$0" nginx -e stderr -c /run/guard.conf' "$suite/image" "$here/guard.conf"
+    await registry_request "http://$HUB_IP:5002/v2/"
+  fi
+  for node in $(<"$STATE/shared-nodes"); do
+    render hosts.toml "REGISTRY=$HUB_IP:5002" | put "$node" /etc/containerd/certs.d/gcr.io/hosts.toml
+  done
+}
+
 push_stand_ins() {
   local web
+  start_guard
   push_image "$BASE_IMAGES/pause" '{"Entrypoint": ["/pause"]}' pause:3.2
-  push_image "$BASE_IMAGES/busybox" '{"Cmd": ["sh"]}' library/busybox:1.29
+  push_image "$BASE_IMAGES/busybox" '{"Cmd": ["sh"]}' library/busybox:1.29 authenticated-image-pulling/alpine:3.7
   push_image "$BASE_IMAGES/busybox" '{"User": "1234", "Cmd": ["sh"]}' kubernetes-e2e-test-images/nonroot:1.0
   push_image "$suite/image" '{"Entrypoint": ["/agnhost"], "Cmd": ["pause"]}' e2e-test-images/agnhost:2.21
   push_image "$suite/image" '{"Cmd": ["nnp"]}' kubernetes-e2e-test-images/nonewprivs:1.0

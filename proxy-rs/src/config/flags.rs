@@ -177,3 +177,34 @@ fn parse(form: Form, text: &str) -> Result<Value, String> {
         Switch => flags::boolean(text).map(Value::from),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_the_table() {
+        let row = |(name, _, effect, note): &Flag| {
+            let (fields, support) = match effect {
+                Sets(fields) => (fields.to_vec(), "honoured"),
+                Overrides(field) => (vec![*field], "honoured"),
+                Own => (Vec::new(), "honoured"),
+                Ignored => (Vec::new(), "no effect"),
+                Refused => (Vec::new(), "refused"),
+            };
+            let fields: Vec<_> = fields.iter().map(|field| format!("`{field}`")).collect();
+            format!("| `--{name}` | {} | {support} | {note} |\n", fields.join(", "))
+        };
+        let page = format!(
+            "# The proxy's settings\n\nGenerated from `proxy-rs/src/config/flags.rs` by `UPDATE_DOCS=1 cargo test --lib`.\n\n\
+             | Flag | Field | Support | Note |\n|---|---|---|---|\n{}\nThese fields have no effect: `{}`.\n",
+            FLAGS.iter().map(row).collect::<String>(),
+            crate::config::file::IGNORED.join("`, `")
+        );
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/proxy-settings.md");
+        if std::env::var_os("UPDATE_DOCS").is_some() {
+            std::fs::write(path, &page).unwrap();
+        }
+        assert!(std::fs::read_to_string(path).unwrap() == page, "run the tests with UPDATE_DOCS=1");
+    }
+}

@@ -7,20 +7,34 @@ use blackbox::{Daemon, Node, Test, Throwaway, Value, View, eventually, json, lab
 
 use crate::support::{Caller, get, get_json};
 
-fn help_flags(program: impl AsRef<std::ffi::OsStr>) -> BTreeSet<String> {
-    let help = run(Command::new(program).arg("--help"), b"").ok();
+fn help_flags(help: &str) -> BTreeSet<String> {
     let options = help.lines().filter(|line| line.starts_with("      --") || line.starts_with("  -"));
     options.filter_map(|line| Some(line.split_once("--")?.1.split([' ', '[']).next()?.to_owned())).collect()
 }
 
 #[test]
 fn the_flags_are_exactly_upstreams() {
-    let (ours, theirs) = (lab::built("kubelet-rs"), format!("{}/bin/kubelet", lab::setting("TOOLS")));
-    let version = run(Command::new(&ours).arg("--version"), b"").ok();
+    let ours = |flag| run(Command::new(lab::built("kubelet-rs")).arg(flag), b"").ok();
+    let (version, theirs) = (ours("--version"), Node::named("node1").sh("/opt/lab/bin/kubelet --help"));
     assert!(version.starts_with(&format!("Kubernetes v{}+", lab::setting("KUBERNETES"))), "{version}");
-    let (ours, theirs) = (help_flags(ours), help_flags(theirs));
+    let (ours, theirs) = (help_flags(&ours("--help")), help_flags(&theirs));
     assert!(theirs.len() > 100);
     assert_eq!(ours.symmetric_difference(&theirs).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn the_proxys_table_has_all_of_upstreams_flags_and_fields() {
+    let node = Throwaway::boot();
+    let manual = std::fs::read_to_string(lab::repository().join("docs/proxy-settings.md")).unwrap();
+    let ours = manual.lines().filter_map(|row| Some(row.strip_prefix("| `--")?.split_once('`')?.0.to_owned())).collect();
+    let theirs = help_flags(&node.sh("/opt/lab/bin/kube-proxy --help"));
+    let apart: Vec<_> = theirs.symmetric_difference(&ours).collect();
+    assert_eq!(apart, ["bpffs", "cgroup-root", "ebpf-max-backends", "help"]);
+
+    node.install("proxy-rs");
+    node.sh("/opt/lab/bin/kube-proxy --write-config-to=/root/all.yaml");
+    let (code, report) = node.ask("proxy-rs check --config=/root/all.yaml");
+    assert!(code == 0 && !report.to_string().contains("unknown"), "{report:#}");
 }
 
 /// The paths at which `ours` lacks or contradicts something of `theirs`.
