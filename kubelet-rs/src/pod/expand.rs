@@ -30,7 +30,19 @@ pub(crate) fn expand<'a>(text: &str, lookup: impl Fn(&str) -> Option<&'a str>) -
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn doubling_each_dollar_protects_any_text(text in "[$()aé]{0,24}") {
+            prop_assert_eq!(expand(&text.replace('$', "$$"), |_| Some("value")), &*text);
+            prop_assert!(expand(&text, |_| None).len() <= text.len());
+        }
+    }
 
     #[test]
     fn expands_as_upstream_does() {

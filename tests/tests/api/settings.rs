@@ -26,7 +26,8 @@ fn the_flags_are_exactly_upstreams() {
 fn the_proxys_table_has_all_of_upstreams_flags_and_fields() {
     let node = Throwaway::boot();
     let manual = std::fs::read_to_string(lab::repository().join("docs/proxy-settings.md")).unwrap();
-    let ours = manual.lines().filter_map(|row| Some(row.strip_prefix("| `--")?.split_once('`')?.0.to_owned())).collect();
+    let ours =
+        manual.lines().filter_map(|row| Some(row.strip_prefix("| `--")?.split_once('`')?.0.to_owned())).collect();
     let theirs = help_flags(&node.sh("/opt/lab/bin/kube-proxy --help"));
     let apart: Vec<_> = theirs.symmetric_difference(&ours).collect();
     assert_eq!(apart, ["bpffs", "cgroup-root", "ebpf-max-backends", "help"]);

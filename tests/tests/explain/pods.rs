@@ -61,3 +61,14 @@ fn each_broken_pod_is_explained_even_with_no_api_server() {
     assert_eq!(node.ask("kubelet log-level 4").0, 0);
     eventually("a debug line", || node.journal("kubelet").contains("DEBUG"));
 }
+
+#[test]
+fn a_long_pull_shows_its_progress() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    test.pod("warm", node.spec("")).until_ready();
+    node.sh("nft 'add table ip stall; add chain ip stall in { type filter hook input priority 0; }
+        add rule ip stall in tcp sport 5000 quota over 3 mbytes drop'");
+    let pod = test.pod("large", node.spec("containers: [{image: server}]"));
+    pod.until_event("PullProgress", " MiB of the layers");
+    until_named(&node, &format!("kubelet explain {}/large", test.namespace), &[SERVER, " MiB of the layers"]);
+}

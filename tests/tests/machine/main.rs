@@ -12,6 +12,7 @@ fn the_node_protects_itself_and_balances_in_the_socket_on_cgroup_v2() {
     assert_eq!(node.sh("stat -fc %T /sys/fs/cgroup"), "cgroup2fs");
     hogs::join_capped(&node);
     a_service_is_balanced_with_no_nat(&node);
+    a_pod_is_resized_in_place(&node);
     hogs::keep_forking(&node);
     hogs::eat_memory(&node);
     hogs::fill_the_disk(&node);
@@ -31,4 +32,18 @@ fn a_service_is_balanced_with_no_nat(node: &Node) {
     assert_eq!(node.sh(&format!("curl -sw '%{{remote_ip}}' -o /dev/null {service}")), service.ip().to_string());
     assert_eq!(node.sh(&format!("conntrack --dump --orig-dst {}", service.ip())), "");
     assert_eq!(node.ask("kube-proxy verify").0, 0);
+}
+
+fn a_pod_is_resized_in_place(node: &Node) {
+    let test = Test::new();
+    let pod = test.pod("resized", node.spec("containers: [{resources: {limits: {cpu: 500m, memory: 32Mi}}}]"));
+    pod.until_ready();
+    let limits = json!({"cpu": "750m", "memory": "64Mi"});
+    let change = json!({"spec": {"containers": [{"name": "main", "resources": {"limits": limits, "requests": limits}}]}});
+    test.patch("Pod", "resized/resize", change);
+    let resized = pod.until("its new size", |pod| pod.container("main")["resources"]["limits"] == limits);
+    let expected = "75000 100000\n67108864";
+    assert_eq!((pod.sh("cd /sys/fs/cgroup; cat cpu.max memory.max").as_str(), resized.restarts("main")), (expected, 0));
+    let pods_own = format!("cd $(find /sys/fs/cgroup -name '*pod{}.slice'); cat cpu.max memory.max", resized.uid().replace('-', "_"));
+    assert_eq!(node.sh(&pods_own), expected);
 }
