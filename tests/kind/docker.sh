@@ -75,6 +75,8 @@ start_docker() {
   BOOT_FROM=$KIND/rootfs hub setsid --fork "$LAB/boot-container" node0 </dev/null >"$STATE/node0/console.log" 2>&1
   push_kind_images
   await test -s "$STATE/node0/pid"
+  # Under this name, `lab down` finds it.
+  ip netns attach "$HUB.node0" "$(<"$STATE/node0/pid")"
   await sealed docker info
   quietly sealed docker import -c 'ENV container=docker PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin' \
     -c 'STOPSIGNAL SIGRTMIN+3' -c 'ENTRYPOINT ["/usr/local/bin/entrypoint", "/sbin/init"]' "$KIND/node.tar" "$IMAGE"

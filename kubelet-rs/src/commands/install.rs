@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ArgMatches;
 use component::connection::bounded;
 use k8s_openapi::api::core::v1::Node;
@@ -27,7 +27,8 @@ pub(super) async fn await_ready(given: &ArgMatches) -> Result<()> {
     let since = given.get_one::<String>("since").context("no time is given")?.parse()?;
     let mut last_problem = String::new();
     loop {
-        let config = present::flags(given).and_then(|flags| Ok(config::from_flags(&present::parse(&flags)?)?));
+        let flags = present::flags(given).map_err(|_| anyhow!("it has not started"));
+        let config = flags.and_then(|flags| Ok(config::from_flags(&present::parse(&flags)?)?));
         let Err(problem) = async { is_ready(&config?, since).await }.await else { return Ok(()) };
         let problem = component::Causes(problem.as_ref()).to_string();
         if problem != last_problem {

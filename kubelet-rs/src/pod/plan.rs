@@ -134,6 +134,10 @@ impl Planner<'_> {
             let may_signal = !dependants.iter().any(|slot| slot.role != Role::Ephemeral && is_alive(slot));
             self.stop_plainly(run, deadline, may_signal);
         }
+        // A sidecar that has exited by itself need not wait for its turn.
+        for run in state.observed.instances.iter().filter(|run| run.has_exited() && state.stops.contains_key(&run.id)) {
+            self.stop_plainly(run, deadline, true);
+        }
         state.is_quiet() && self.stop_sandboxes(&state.observed.sandboxes)
     }
 

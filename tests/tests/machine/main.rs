@@ -39,11 +39,15 @@ fn a_pod_is_resized_in_place(node: &Node) {
     let pod = test.pod("resized", node.spec("containers: [{resources: {limits: {cpu: 500m, memory: 32Mi}}}]"));
     pod.until_ready();
     let limits = json!({"cpu": "750m", "memory": "64Mi"});
-    let change = json!({"spec": {"containers": [{"name": "main", "resources": {"limits": limits, "requests": limits}}]}});
+    let change =
+        json!({"spec": {"containers": [{"name": "main", "resources": {"limits": limits, "requests": limits}}]}});
     test.patch("Pod", "resized/resize", change);
     let resized = pod.until("its new size", |pod| pod.container("main")["resources"]["limits"] == limits);
     let expected = "75000 100000\n67108864";
     assert_eq!((pod.sh("cd /sys/fs/cgroup; cat cpu.max memory.max").as_str(), resized.restarts("main")), (expected, 0));
-    let pods_own = format!("cd $(find /sys/fs/cgroup -name '*pod{}.slice'); cat cpu.max memory.max", resized.uid().replace('-', "_"));
+    let pods_own = format!(
+        "cd $(find /sys/fs/cgroup -name '*pod{}.slice'); cat cpu.max memory.max",
+        resized.uid().replace('-', "_")
+    );
     assert_eq!(node.sh(&pods_own), expected);
 }

@@ -32,7 +32,8 @@ fn from_cargo_install() {
     let (root, url) =
         (tempfile::tempdir().unwrap(), format!("file://{}", lab::repository().canonicalize().unwrap().display()));
     let mut cargo = Command::new("cargo");
-    run(cargo.args(["install", "--locked", "--git", &url, "kubelet-rs", "--root"]).arg(root.path()), b"").ok();
+    run(cargo.args(["install", "--debug", "--locked", "--git", &url, "kubelet-rs", "--root"]).arg(root.path()), b"")
+        .ok();
     let place = "/usr/local/bin/kubelet-rs";
     joins_and_runs_a_pod(&root.path().join("bin/kubelet-rs"), place, &format!("chmod +x {place}"));
 }

@@ -1,5 +1,5 @@
 //! Drives `plan` and `status` through random histories, and checks the rules that must hold in all of them.
-//! The seed is fixed; `PROPTEST_RNG_SEED` and `PROPTEST_CASES` explore further.
+//! The seed is fixed; `PROPTEST_RNG_SEED` with `PROPTEST_CASES` explores further.
 
 mod node;
 mod rules;
@@ -76,7 +76,11 @@ fn after(pod: Pod, history: Vec<Step>) -> Node {
 
 fn config() -> ProptestConfig {
     let config = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
-    if config.rng_seed == RngSeed::Random { ProptestConfig { rng_seed: RngSeed::Fixed(1), ..config } } else { config }
+    if config.rng_seed == RngSeed::Random {
+        ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..config }
+    } else {
+        config
+    }
 }
 
 proptest! {
@@ -109,6 +113,6 @@ proptest! {
         node.take(Step::ReachApiServer);
         node.take(Step::RestartDaemon);
         prop_assert_eq!(&node.state.status, node.api.pod_status());
-        prop_assert!(!node.touches_containers());
+        prop_assert!(!node.touches_containers(), "{:?} in {:?}", node.work, node.world);
     }
 }

@@ -29,7 +29,8 @@ pub(super) enum Outcome {
 }
 
 #[expect(clippy::large_enum_variant, reason = "there are only ever a few")]
-enum Work {
+#[derive(Debug)]
+pub(super) enum Work {
     Chore(Chore),
     Start(Instance),
     Hook { name: String, id: String },
@@ -43,7 +44,7 @@ pub(super) struct Node {
     pub(super) now: Timestamp,
     /// The runs that there is a reason to stop.
     pub(super) doomed: Vec<String>,
-    work: Vec<Work>,
+    pub(super) work: Vec<Work>,
 }
 
 fn pick<T>(mut items: Vec<T>, index: usize) -> Option<T> {
@@ -108,21 +109,17 @@ impl Node {
             }
             self.take(Step::FinishWork(0, Outcome::Succeeds));
         }
-        panic!("the work never ends");
+        panic!("the work never ends: {:?}", self.work);
     }
 
     pub(super) fn touches_containers(&self) -> bool {
-        let never_ran = |id: &str| {
-            self.state
-                .observed
-                .instances
-                .iter()
-                .any(|run| run.id == id && run.state == ContainerState::ContainerCreated)
-        };
+        let is_in_status = |id: &str| serde_json::json!(self.api.status).to_string().contains(&format!("://{id}\""));
         self.work.iter().any(|work| match work {
             Work::Chore(Chore::StopSandbox(_)) => false,
-            // The task that saw the pod end leaves these to its tear-down, which is not simulated.
-            Work::Chore(Chore::RemoveContainer(id)) => !(self.api.has_finished() && never_ran(id)),
+            // The task that saw the pod end leaves what is outdated to its tear-down, which is not simulated.
+            Work::Chore(Chore::RemoveContainer(id) | Chore::RemoveSandbox(id)) => {
+                !self.api.has_finished() || is_in_status(id)
+            }
             _ => true,
         })
     }

@@ -49,6 +49,8 @@ pub(super) fn check_action(node: &Node, action: &Action) {
     let running = node.world.running();
     match action {
         Action::Start { name, restart_count, .. } => check_start(node, name, *restart_count),
+        // This only ends a stop that was waiting for its turn.
+        Action::Stop { run, .. } if run.has_exited() && node.state.stops.contains_key(&run.id) => {}
         Action::Stop { run, terms, .. } => check_stop(node, run, *terms),
         Action::Chore(Chore::CreateSandbox) => {
             assert!(node.world.is_idle() && node.api.metadata.deletion_timestamp.is_none(), "a needless sandbox");

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::{PodState, Slot, Verdict};
+use super::{Obstacle, PodState, Slot, Verdict};
 use crate::pod::spec::{container_statuses, is_mid_resize};
 use crate::probes::Health;
 use crate::runtime::{Instance, Observed, cri};
@@ -37,6 +37,11 @@ fn adopt_container(slot: &mut Slot, status: &ContainerStatus, observed: &Observe
     let known = [slot.latest.clone(), slot.previous.clone(), current.clone(), last.clone()];
     slot.merge_runs(observed, known.into_iter().flatten(), now);
 
+    let is_current = slot.latest.as_ref().map(|run| &run.id) == last.as_ref().map(|run| &run.id);
+    if let Some(obstacle) = published_obstacle(status).filter(|_| is_current) {
+        slot.recall(obstacle, now);
+    }
+
     let Some(latest) = slot.latest.clone() else { return };
     let is_latest = |run: &Option<Arc<Instance>>| run.as_ref().is_some_and(|run| run.id == latest.id);
     let was_running = is_latest(&current) && current.as_ref().is_some_and(|run| run.is_running());
@@ -48,6 +53,13 @@ fn adopt_container(slot: &mut Slot, status: &ContainerStatus, observed: &Observe
         slot.verdict =
             Some(Verdict { id: latest.id.clone(), message: String::new(), grace_seconds: None, restart: true });
     }
+}
+
+fn published_obstacle(status: &ContainerStatus) -> Option<Obstacle> {
+    let waiting = status.state.as_ref()?.waiting.as_ref()?;
+    let known = ["CreateContainerConfigError", "CreateContainerError", "RunContainerError"];
+    let reason = known.into_iter().find(|reason| waiting.reason.as_deref() == Some(reason))?;
+    Some(Obstacle { reason, message: waiting.message.clone().unwrap_or_default() })
 }
 
 fn published_run(
@@ -80,10 +92,12 @@ fn published_run(
     };
     let sandbox =
         observed.sandboxes.iter().find(|sandbox| sandbox.created_at.as_second() <= run.started_at.as_second());
+    // An ended run that is not shown as backing off may have had another image, and must not start to back off now.
+    let is_shown_as_ended = run.has_exited() && state == status.state.as_ref();
     Some(Arc::new(Instance {
         sandbox_id: sandbox.map(|sandbox| sandbox.id.clone()).unwrap_or_default(),
         name: status.name.clone(),
-        hash: slot.hash.clone(),
+        hash: if is_shown_as_ended { String::new() } else { slot.hash.clone() },
         image: status.image.clone(),
         image_ref: status.image_id.clone(),
         created_at: run.started_at,

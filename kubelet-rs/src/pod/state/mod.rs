@@ -208,6 +208,11 @@ impl PodState {
         self.chores.end(chore, outcome.is_ok(), now);
         if *chore == Chore::Resize {
             self.resize_ended(outcome.err());
+        } else if *chore == Chore::CreateSandbox {
+            // A start that failed in the sandbox before says nothing of this one. A pull still backs off.
+            for slot in &mut self.slots {
+                slot.blocked.take_if(|blocked| blocked.shows_back_off_from().is_none());
+            }
         }
         self.stale = true;
     }

@@ -168,6 +168,11 @@ impl Slot {
             Some(Starting { hash: self.hash.clone(), restart_count: self.next_restart_count(), cancelled: false });
     }
 
+    /// Goes on showing an obstacle that an earlier daemon met, until the next try, which is due at once.
+    pub(super) fn recall(&mut self, obstacle: Obstacle, now: Timestamp) {
+        self.blocked.get_or_insert(Blocked { obstacle, since: now, retry_at: now, pause: SignedDuration::ZERO });
+    }
+
     pub(super) fn end_start(&mut self, obstacle: Option<Obstacle>, now: Timestamp) {
         let is_current = self.starting.take().is_some_and(|starting| starting.hash == self.hash);
         let last_pause = self.blocked.take().map_or(SignedDuration::ZERO, |blocked| blocked.pause);
