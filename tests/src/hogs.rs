@@ -4,11 +4,14 @@ use crate::{Node, Pod, Test, Throwaway, Value, View, json};
 
 const GUARANTEED: &str = "containers: [{image: server, resources: {limits: {cpu: 200m, memory: 48Mi}}}]";
 
+/// Upstream may call an evicted pod that exits with zero Succeeded, so these fail when they are asked to stop.
+pub const LINGER: &str = "trap 'exit 1' TERM; sleep 600 & wait";
+
 pub fn filling(empty_dir: &str, mebibytes: u32) -> String {
     let fill = format!("dd if=/dev/zero of=/data/fill bs=1M count={mebibytes}");
     format!(
         "{{volumes: [{{name: data, emptyDir: {empty_dir}}}],
-          containers: [{{idle: {fill}, volumeMounts: [{{name: data, mountPath: /data}}]}}]}}"
+          containers: [{{sh: \"{fill}; {LINGER}\", volumeMounts: [{{name: data, mountPath: /data}}]}}]}}"
     )
 }
 
@@ -52,7 +55,7 @@ pub fn join_capped(node: &Throwaway) {
 pub fn eat_memory(node: &Node) {
     assert_protects(
         node,
-        "containers: [{sh: '(head -c 280m /dev/zero; sleep 600) | tail'}]",
+        "containers: [{sh: 'dd if=/dev/zero bs=280M count=1 | sleep 600'}]",
         "memory",
         "MemoryPressure",
     );

@@ -1,6 +1,6 @@
 //! Pods that have to go for the node's sake or by their own limits. Each can take only a bounded amount.
 
-use blackbox::hogs::{self, assert_evicted, filling};
+use blackbox::hogs::{self, LINGER, assert_evicted, filling};
 use blackbox::*;
 
 fn capped_node() -> Throwaway {
@@ -30,8 +30,8 @@ fn a_pod_that_breaks_its_own_storage_limit_is_evicted() {
     let test = Test::new();
     let modest = test.pod("modest", node.spec(filling("{sizeLimit: 8Mi}", 2)));
     let volume = test.pod("volume", node.spec(filling("{sizeLimit: 1Mi}", 4)));
-    let layer =
-        "containers: [{idle: dd if=/dev/zero of=/fill bs=1M count=4, resources: {limits: {ephemeral-storage: 1Mi}}}]";
+    let script = format!("dd if=/dev/zero of=/fill bs=1M count=4; {LINGER}");
+    let layer = json!({"containers": [{"sh": script, "resources": {"limits": {"ephemeral-storage": "1Mi"}}}]});
     let layer = test.pod("layer", node.spec(layer));
     assert_evicted(&volume, "Evicted", "Usage of EmptyDir volume \"data\" exceeds the limit \"1Mi\"");
     assert_evicted(&layer, "Evicted", "exceeds the total limit of containers 1Mi");
@@ -44,7 +44,8 @@ fn a_critical_pod_preempts_only_as_many_as_it_must() {
     let test = Test::new();
     let cores = node.get()["status"]["allocatable"]["cpu"].clone();
     let bystander = test.pod("bystander", node.spec(""));
-    let victim = test.pod("victim", node.spec(format!("containers: [{{resources: {{requests: {{cpu: {cores}}}}}}}]")));
+    let victim = json!({"containers": [{"sh": LINGER, "resources": {"requests": {"cpu": cores}}}]});
+    let victim = test.pod("victim", node.spec(victim));
     bystander.until_ready();
     victim.until_ready();
     let spec = "{priorityClassName: system-node-critical, containers: [{resources: {requests: {cpu: 100m}}}]}";
