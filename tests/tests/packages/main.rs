@@ -6,8 +6,8 @@ use std::process::Command;
 
 use blackbox::*;
 
-fn joins_and_runs_a_pod(file: &Path, place: &str, unpack: &str) {
-    let (test, node) = (Test::new(), Throwaway::boot());
+fn joins_and_runs_a_pod(node: &Throwaway, file: &Path, place: &str, unpack: &str) {
+    let test = Test::new();
     node.sh("rm -f /usr/bin/kubelet /{etc,usr/lib}/systemd/system/kubelet.service; systemctl daemon-reload");
     node.write(place, fs::read(file).expect("the file to install"));
     node.sh(&format!("{unpack}; kubelet-rs install"));
@@ -17,23 +17,29 @@ fn joins_and_runs_a_pod(file: &Path, place: &str, unpack: &str) {
     assert!(node.try_sh("kubelet-rs uninstall").stderr.contains("no other kubelet"));
 }
 
+/// Both machines boot first, since `cargo install` moves the program that the lab boots with out of the target folder.
 #[test]
-fn from_the_deb() {
+fn a_node_joins_from_the_deb_and_one_from_cargo_install() {
+    let (one, other) = (Throwaway::boot(), Throwaway::boot());
+    // Cargo may need the network, which a thread loses when it enters the lab.
+    from_cargo_install(&other);
+    from_the_deb(&one);
+}
+
+fn from_the_deb(node: &Throwaway) {
     let folder = lab::built("../dist");
     let checked = run(Command::new("sha256sum").args(["--check", "SHA256SUMS"]).current_dir(&folder), b"").ok();
     let deb = checked.lines().filter_map(|line| line.strip_suffix(": OK")).find(|name| name.ends_with(".deb")).unwrap();
     let unpack =
         "dpkg --install /root/package.deb; source /usr/share/bash-completion/completions/kubelet-rs; proxy-rs check";
-    joins_and_runs_a_pod(&folder.join(deb), "/root/package.deb", unpack);
+    joins_and_runs_a_pod(node, &folder.join(deb), "/root/package.deb", unpack);
 }
 
-#[test]
-fn from_cargo_install() {
+fn from_cargo_install(node: &Throwaway) {
     let (root, url) =
         (tempfile::tempdir().unwrap(), format!("file://{}", lab::repository().canonicalize().unwrap().display()));
-    let mut cargo = Command::new("cargo");
-    run(cargo.args(["install", "--debug", "--locked", "--git", &url, "kubelet-rs", "--root"]).arg(root.path()), b"")
-        .ok();
+    let install = ["install", "--debug", "--locked", "--git", &url, "kubelet-rs", "--root"];
+    run(Command::new("cargo").args(install).arg(root.path()), b"").ok();
     let place = "/usr/local/bin/kubelet-rs";
-    joins_and_runs_a_pod(&root.path().join("bin/kubelet-rs"), place, &format!("chmod +x {place}"));
+    joins_and_runs_a_pod(node, &root.path().join("bin/kubelet-rs"), place, &format!("chmod +x {place}"));
 }
