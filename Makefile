@@ -70,9 +70,9 @@ conformance: build
 	$(call with_lab,conformance,tests/conformance/run)
 
 startup-time: build
-	$(call with_lab,startup-time,$(TARGET)/debug/bench startup)
+	$(call with_lab,startup-time,cargo run --locked --quiet --bin bench startup)
 
 # See docs/performance.md.
 BENCH ?= kubelet=100 proxy=1000 proxy=10000
 bench: build release
-	export LAB_PROFILE=release PROXY=none NODES=1; $(call with_lab,bench,$(TARGET)/debug/bench $(BENCH))
+	export LAB_PROFILE=release PROXY=none NODES=1; $(call with_lab,bench,cargo run --locked --quiet --bin bench $(BENCH))

@@ -85,7 +85,10 @@ fn expect(daemon: Daemon, reason: &str, check: impl FnOnce()) {
 }
 
 pub fn repository() -> &'static Path {
-    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
+    // Not `env!`: checkouts that share a target folder would get each other's path.
+    static ROOT: LazyLock<PathBuf> =
+        LazyLock::new(|| Path::new(&std::env::var_os("CARGO_MANIFEST_DIR").expect("to be run by cargo")).join(".."));
+    &ROOT
 }
 
 /// Runs `tests/lab/lab`.
