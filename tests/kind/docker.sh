@@ -12,7 +12,7 @@ make_docker_host() {
   install_in "$root" 'apt-get install -y --no-install-recommends docker.io docker-cli kind
     env -C /usr/src apt-get source --tar-only kind'
   mask_host_units "$root"
-  install "$here/init" "$root/usr/sbin/init"
+  install "$REPO/tests/kind/init" "$root/usr/sbin/init"
   install -D -t "$KIND/bin" "$root"/usr/bin/{docker,kind}
 }
 
@@ -22,7 +22,7 @@ make_node_image() {
   mask_host_units "$root"
   tar -C "$root" -xf "$KIND"/rootfs/usr/src/kind_*.orig.tar.* --strip-components 4 --wildcards '*/images/base/files/*'
   chmod +x "$root"/usr/local/bin/* "$root"/kind/bin/*
-  install "$here/init" "$root/usr/sbin/init"
+  install "$REPO/tests/kind/init" "$root/usr/sbin/init"
   install "$TOOLS"/bin/{kubectl,kubeadm,kubelet} "$root/usr/bin/"
   mkdir -p "$root"/{etc/kubernetes/manifests,opt/cni/bin}
   cp -L "$TOOLS"/lib/cni/{bridge,ptp,host-local,loopback,portmap,tuning,bandwidth} "$root/opt/cni/bin/"

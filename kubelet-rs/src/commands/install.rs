@@ -18,7 +18,7 @@ const UNIT: &str = include_str!("../../../systemd/kubelet.service");
 
 pub(super) fn run(step: &str) -> Result<ExitCode> {
     let mut bash = Command::new("bash");
-    bash.args(["-c", INSTALLER, "kubelet-rs", step]).env("BINARY", std::env::current_exe()?).env("UNIT", UNIT);
+    bash.args(["-c", INSTALLER, "kubelet-rs", step]).env("BINARY", std::env::current_exe()?).env("UNIT_TEXT", UNIT);
     Err(bash.exec()).context("cannot run bash")
 }
 

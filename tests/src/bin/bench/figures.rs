@@ -100,17 +100,15 @@ pub(crate) fn resident_mebibytes(node: &Node, unit: &str) -> f64 {
     node.process_figure(unit, "VmRSS") / 1024.0
 }
 
-/// Three spans of ten seconds for each unit. A unit's children count too, except for containerd's shims.
-pub(crate) fn millicores(node: &Node) -> [Vec<f64>; 2] {
-    let script = "systemctl show -P CPUUsageNSec kubelet
-        awk '{sum += $1} END {printf \"%.0f\", sum}' /proc/$(systemctl show -P MainPID containerd)/task/*/schedstat";
-    let read = || {
-        let spent: Vec<f64> = node.sh(script).lines().map(|line| line.parse().expect("nanoseconds")).collect();
-        (Instant::now(), spent)
+/// Of the kubelet and of containerd, with their children that have ended, over 30 s. The kernel counts in steps of 10 ms.
+pub(crate) fn millicores(node: &Node) -> [f64; 2] {
+    let ticks = |unit| -> f64 {
+        let sum = format!("awk '{{print $14 + $15 + $16 + $17}}' /proc/$(systemctl show -P MainPID {unit})/stat");
+        node.sh(&sum).parse().expect("a number")
     };
-    let readings: Vec<_> = (0..4).map(|_| (sleep(seconds(10)), read()).1).collect();
-    let rate = |unit: usize, pair: &[(Instant, Vec<f64>)]| {
-        (pair[1].1[unit] - pair[0].1[unit]) / (pair[1].0 - pair[0].0).as_secs_f64() / 1e6
-    };
-    [0, 1].map(|unit| readings.windows(2).map(|pair| rate(unit, pair)).collect())
+    sleep(seconds(5));
+    let (before, begun) = (["kubelet", "containerd"].map(ticks), Instant::now());
+    sleep(seconds(30));
+    let after = ["kubelet", "containerd"].map(ticks);
+    [0, 1].map(|unit| (after[unit] - before[unit]) * 10.0 / begun.elapsed().as_secs_f64())
 }

@@ -101,8 +101,8 @@ fn at_rest(test: &Test, node: &Node, load: &str, who: &str, figures: &mut Figure
     let (since, before) = requests();
     let [own, runtime] = millicores(node);
     figures.add(&format!("Resident memory, {load}, MiB"), who, [resident_mebibytes(node, "kubelet")]);
-    figures.add(&format!("CPU at rest, {load}, millicores"), who, own);
-    figures.add(&format!("containerd's CPU at rest, {load}, millicores"), who, runtime);
+    figures.add(&format!("CPU at rest, {load}, millicores"), who, [own]);
+    figures.add(&format!("containerd's CPU at rest, {load}, millicores"), who, [runtime]);
     let (until, after) = requests();
     figures.add(
         &format!("API requests a minute, {load}"),
