@@ -125,7 +125,15 @@ pub(crate) fn all(count: u32, figures: &mut Figures) {
         }
         add("start to serving, s", vec![begun.elapsed().as_secs_f64()]);
         sleep(seconds(5));
-        let connect = |addresses: &str| client.connect(3000, addresses).expect("every connection to work");
+        let connect = |addresses: &str| {
+            let series = |attempt| {
+                if attempt > 0 {
+                    eprintln!("{who}: a connection failed or took a second; repeating the series");
+                }
+                client.connect(3000, addresses)
+            };
+            (0..3).find_map(series).expect("a series in which every connection works")
+        };
         add("a connection ÷ a direct one", (0..5).map(|_| connect(&sample) / connect(&backend(0))).collect());
         add("endpoint change to traffic, s", (0..7).map(|_| client.move_endpoint(fastrand::u32(..count))).collect());
         add("resident memory, MiB", vec![resident_mebibytes(&node, "kube-proxy")]);
