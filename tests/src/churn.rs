@@ -9,12 +9,14 @@ pub struct Churn<'a> {
     node: &'a Node,
     under_way: VecDeque<Pod>,
     uids: Vec<String>,
+    /// Pods whose process may or may not have begun when the kubelet died, and which must not be run again.
+    in_doubt: usize,
 }
 
 impl<'a> Churn<'a> {
     pub fn new(test: &'a Test, node: &'a Node) -> Self {
         test.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: churn}, data: {a: b}}");
-        Self { test, node, under_way: VecDeque::new(), uids: Vec::new() }
+        Self { test, node, under_way: VecDeque::new(), uids: Vec::new(), in_doubt: 0 }
     }
 
     /// Starts a pod, and does not wait for it.
@@ -37,7 +39,12 @@ impl<'a> Churn<'a> {
         for pod in self.under_way.drain(..self.under_way.len().saturating_sub(left)) {
             let has_ended = |pod: &crate::Value| ["Succeeded", "Failed"].contains(&pod.phase());
             let ended = wait_for(&format!("{} to end", pod.name), || Some(pod.get()).filter(has_ended));
-            assert_eq!(ended.phase(), "Succeeded", "{}: {}", pod.name, ended["status"]);
+            let message = ended.terminated("main")["message"].text();
+            if message.contains("failed to start containerd task") && message.contains("context canceled") {
+                self.in_doubt += 1;
+            } else {
+                assert_eq!(ended.phase(), "Succeeded", "{}: {}", pod.name, ended["status"]);
+            }
             pod.delete();
         }
     }
@@ -47,7 +54,12 @@ impl<'a> Churn<'a> {
     pub fn finish(mut self) -> usize {
         self.reap(0);
         assert_eq!(self.node.sh(&format!("sort {}/list | uniq -d", self.folder())), "", "pods that ran twice");
-        assert_eq!(self.node.sh(&format!("wc -l <{}/list", self.folder())), self.uids.len().to_string());
+        let runs: usize = self.node.sh(&format!("wc -l <{}/list", self.folder())).parse().expect("a count");
+        assert!(
+            (self.uids.len() - self.in_doubt..=self.uids.len()).contains(&runs),
+            "{runs} of {} ran",
+            self.uids.len()
+        );
         eventually("the last traces of the pods to go", || {
             let traces = self.node.traces_of(&self.uids);
             traces.first().inspect(|trace| println!("still there: {trace}")).is_none()

@@ -150,7 +150,7 @@ impl Runtime {
             sandbox_id: listed.pod_sandbox_id.clone(),
             termination_log: super::termination::file(&status),
             name: status.labels.get(labels::CONTAINER_NAME).cloned().unwrap_or_default(),
-            state: status.state(),
+            state: if was_cut_short(&status) { ContainerState::ContainerCreated } else { status.state() },
             restart_count: annotation(labels::RESTART_COUNT).parse().unwrap_or(0),
             hash: annotation(labels::HASH),
             id: status.id,
@@ -167,6 +167,13 @@ impl Runtime {
             annotations: status.annotations,
         })))
     }
+}
+
+/// containerd fails a container whose starter died. If that was before its process could begin, it has not run at all.
+fn was_cut_short(status: &cri::ContainerStatus) -> bool {
+    let says = |words| status.message.contains(words);
+    let lost_its_caller = says("context canceled") || (says("failed to start shim") && says("signal: killed"));
+    status.reason == "StartError" && lost_its_caller && !says("failed to start containerd task")
 }
 
 /// Whatever is listed may be removed before the next call.
