@@ -96,8 +96,10 @@ impl Node {
 
     pub(crate) fn exec(&self, container_id: &str, script: &str) -> Output {
         let id = format!("--exec-id=test-{}", fastrand::u64(..));
-        let ctr = ["ctr", "--namespace=k8s.io", "tasks", "exec", &id, container_id, "sh", "-c", script];
-        run(self.command().args(ctr), b"")
+        // A busy ctr can lose the output of a process that ends at once, so the script waits until ctr has spoken.
+        let script = format!("read _\n{script}");
+        let ctr = ["ctr", "--namespace=k8s.io", "tasks", "exec", &id, container_id, "sh", "-c", &script];
+        run(self.command().args(ctr), b"\n")
     }
 
     /// Writes a file in one step, with its folders.
