@@ -35,10 +35,12 @@ image: release
 test: build
 	tests/lab/prerequisites image
 	$(LAB) setup-storage
+	$(LAB) setup-runtimes
 	cargo test --locked --no-run $(TESTS)
 	$(call with_lab,test,cargo test --locked --no-fail-fast $(TESTS))
 
 test-vm: build
+	$(LAB) setup-storage
 	$(LAB) setup-vm
 	$(call with_lab,test-vm,cargo test --locked --test machine)
 

@@ -89,6 +89,21 @@ install_in() {
     exec env DEBIAN_FRONTEND=noninteractive chroot "$0" sh -ec "apt-get update; $1; apt-get clean"' "$1" "$2"
 }
 
+# unpack_packages FOLDER RELEASE APT_ARGUMENT...: unpacks what that apt command fetches from a release of Debian, which
+# leaves out what the nodes have. None of the packages' scripts runs, so no service starts.
+unpack_packages() (
+  apt=(apt-get -o "Dir::Etc::SourceList=$1/apt/sources.list" -o Dir::Etc::SourceParts=-
+    -o "Dir::Etc::TrustedParts=$ROOTFS/etc/apt/trusted.gpg.d" -o "Dir::State::Status=$ROOTFS/var/lib/dpkg/status"
+    -o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt" -o "Dir::Cache::Archives=$1/apt" -o APT::Sandbox::User=root)
+  mkdir -p "$1"/apt/{lists/,}partial
+  cd "$1/apt" || exit
+  sed "s/ trixie / $2 /" "$ROOTFS/etc/apt/sources.list" >sources.list
+  quietly "${apt[@]}" update
+  quietly "${apt[@]}" -y --download-only --no-install-recommends "${@:3}"
+  for archive in *.deb; do dpkg-deb -x "$archive" "$1"; done
+  rm -rf "$1/apt"
+)
+
 build_rootfs() {
   say "building the nodes' root filesystem (about two minutes)"
   bootstrap_debian "$1" "$(paste -sd, "$LAB/node-packages.txt")"

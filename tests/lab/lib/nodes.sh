@@ -104,6 +104,7 @@ boot_node() {
   write_node_files "$1"
   setsid --fork nsenter --net="/run/netns/$HUB.$1" "$LAB/boot-${2:-container}" "$1" </dev/null >"$STATE/$1/console.log" 2>&1
   (await on_node "$1" systemctl is-active containerd) || die "$1 did not boot: $(<"$STATE/$1/console.log")"
+  [[ -z ${CONTAINERD:-} ]] || switch_containerd "$1" "$CONTAINERD"
   install_kubelet "$1" "$(<"$STATE/kubelet")"
 }
 

@@ -5,22 +5,9 @@ POSTGRES=17
 STORAGE_PACKAGES=$CACHE/storage-packages-1
 STORAGE_IMAGES=$CACHE/storage-images-$(cat "$REPO"/tests/plugin/* | cksum | cut -d' ' -f1)
 
-# unpack_packages FOLDER PACKAGE...: unpacks Debian packages, and what they need beyond the nodes' root filesystem.
-# None of their scripts runs, so no service starts.
-unpack_packages() {
-  local archive apt=(apt-get -o "Dir::Etc::SourceList=$ROOTFS/etc/apt/sources.list" -o Dir::Etc::SourceParts=-
-    -o "Dir::Etc::TrustedParts=$ROOTFS/etc/apt/trusted.gpg.d" -o "Dir::State::Status=$ROOTFS/var/lib/dpkg/status"
-    -o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt" -o "Dir::Cache::Archives=$1/apt" -o APT::Sandbox::User=root)
-  mkdir -p "$1"/apt/{lists/,}partial
-  quietly "${apt[@]}" update
-  quietly "${apt[@]}" install -y --download-only --no-install-recommends "${@:2}"
-  for archive in "$1"/apt/*.deb; do dpkg-deb -x "$archive" "$1"; done
-  rm -rf "$1/apt"
-}
-
 fetch_storage_packages() {
   say "fetching PostgreSQL and Go (about a minute)"
-  unpack_packages "$1" "postgresql-$POSTGRES" golang-go golang-google-grpc-dev protobuf-compiler protoc-gen-go
+  unpack_packages "$1" trixie install "postgresql-$POSTGRES" golang-go golang-google-grpc-dev protobuf-compiler protoc-gen-go
 }
 
 # with_storage_packages FOLDER: runs the script in the input among those packages, with the folder at /mnt.

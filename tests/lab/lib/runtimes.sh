@@ -1,0 +1,27 @@
+# shellcheck shell=bash
+# Other versions of containerd than the nodes' own 1.7, from the Debian releases before and after theirs.
+
+declare -A CONTAINERD_RELEASES=([1.6]=bookworm [2]=forky)
+
+fetch_containerd() {
+  local version=${1##*-}
+  say "fetching containerd $version"
+  unpack_packages "$1" "${CONTAINERD_RELEASES[$version]}" download "containerd/${CONTAINERD_RELEASES[$version]}"
+}
+
+set_up_runtimes() {
+  local version
+  set_up
+  for version in "${!CONTAINERD_RELEASES[@]}"; do once "$CACHE/containerd-$version" fetch_containerd; done
+}
+
+# switch_containerd NODE VERSION: as an upgrade of its package does, under the running containers.
+switch_containerd() {
+  local program
+  [[ -v CONTAINERD_RELEASES[$2] ]] || die "the lab has containerd ${!CONTAINERD_RELEASES[*]}, not '$2'"
+  [[ -e $CACHE/containerd-$2.done ]] || die "containerd $2 is missing: run '$LAB/lab setup-runtimes'"
+  for program in containerd containerd-shim-runc-v2 ctr; do
+    put "$1" "/usr/bin/$program" 755 <"$CACHE/containerd-$2/usr/bin/$program"
+  done
+  on_node "$1" systemctl restart containerd
+}
