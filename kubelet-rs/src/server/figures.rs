@@ -10,6 +10,7 @@ use component::metrics::{gather, respond};
 
 use super::Node;
 use super::request::Parameters;
+use crate::stats::Reader;
 use crate::stats::summary::Summary;
 
 const PROBES: &str = "prober_";
@@ -28,9 +29,8 @@ pub(super) fn routes() -> Router<Arc<Node>> {
 }
 
 async fn summary(node: Shared, parameters: Parameters) -> Json<Summary> {
-    node.stats.prepare_rates().await;
-    let brief = parameters.is_on("only_cpu_and_memory");
-    Json(if brief { node.stats.brief_summary().await } else { node.stats.summary().await })
+    let (brief, reader) = (parameters.is_on("only_cpu_and_memory"), Reader::Monitoring);
+    Json(if brief { node.stats.brief_summary(reader).await } else { node.stats.summary(reader).await })
 }
 
 async fn metrics(node: Shared) -> Response {

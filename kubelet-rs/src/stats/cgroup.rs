@@ -1,7 +1,8 @@
 //! What a cgroup's files say of its use and its limits, on v1 and v2. A file that is missing reads as zero.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, File};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -15,6 +16,14 @@ const UNLIMITED: u64 = 1 << 62;
 pub(super) struct Hierarchy {
     root: PathBuf,
     pub(super) is_unified: bool,
+}
+
+/// Each file costs system calls, and only cAdvisor's endpoint shows more than the usage.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Extent {
+    /// CPU time, memory and swap with their limits, and pressure.
+    Usage,
+    Everything,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -102,10 +111,13 @@ impl Hierarchy {
     }
 
     /// Nothing, if the cgroup is gone.
-    pub(super) fn read(&self, path: &str) -> Option<Reading> {
+    pub(super) fn read(&self, path: &str, extent: Extent) -> Option<Reading> {
         let files = Files { hierarchy: self, path };
-        let mut reading = if self.is_unified { files.read_v2() } else { files.read_v1() };
-        reading.threads = files.number("pids", "pids.current").unwrap_or(0);
+        let mut reading = if self.is_unified { files.usage_v2() } else { files.usage_v1() };
+        if extent == Extent::Everything {
+            reading.threads = files.number("pids", "pids.current").unwrap_or(0);
+            if self.is_unified { files.complete_v2(&mut reading) } else { files.complete_v1(&mut reading) }
+        }
         // Asked last, so that the zeros of a cgroup that went meanwhile are not reported.
         self.folder("memory", path).exists().then(|| Reading {
             path: path.to_owned(),
@@ -144,15 +156,9 @@ struct Files<'a> {
 }
 
 impl Files<'_> {
-    fn read_v2(&self) -> Reading {
-        let (cpu, stat, limit) = (self.text("", "cpu.stat"), self.text("", "memory.stat"), self.text("", "cpu.max"));
-        let mut limit = limit.0.split_whitespace().map(|word| word.parse().ok());
+    fn usage_v2(&self) -> Reading {
+        let (cpu, stat) = (self.text("", "cpu.stat"), self.text("", "memory.stat"));
         let number = |file| self.number("", file);
-        let disk = |line: &str| {
-            let [reads, writes, read_bytes, written_bytes] =
-                ["rios", "wios", "rbytes", "wbytes"].map(|key| assigned(line, key));
-            Some((line.split_once(' ')?.0.to_owned(), DiskTraffic { reads, writes, read_bytes, written_bytes }))
-        };
         Reading {
             cpu: Cpu {
                 total: Duration::from_micros(cpu.get("usage_usec")),
@@ -161,25 +167,22 @@ impl Files<'_> {
                 periods: cpu.get("nr_periods"),
                 throttled_periods: cpu.get("nr_throttled"),
                 throttled: Duration::from_micros(cpu.get("throttled_usec")),
-                quota_microseconds: limit.next().flatten(),
-                period_microseconds: limit.next().flatten().unwrap_or(0),
+                ..Cpu::default()
             },
             memory: Memory {
                 // The machine's root cgroup has no such file.
-                usage: number("memory.current").unwrap_or(stat.get("anon") + stat.get("file")),
-                peak: number("memory.peak").unwrap_or(0),
+                usage: number("memory.current").unwrap_or(stat.get("anon").saturating_add(stat.get("file"))),
                 inactive_file: stat.get("inactive_file"),
                 rss: stat.get("anon"),
                 cache: stat.get("file"),
                 mapped_file: stat.get("file_mapped"),
                 page_faults: stat.get("pgfault"),
                 major_page_faults: stat.get("pgmajfault"),
-                oom_kills: self.text("", "memory.events").get("oom_kill"),
                 limit: number("memory.max"),
                 swap: number("memory.swap.current").unwrap_or(0),
                 swap_limit: number("memory.swap.max"),
+                ..Memory::default()
             },
-            disks: self.text("", "io.stat").0.lines().filter_map(disk).collect(),
             cpu_pressure: self.text("", "cpu.pressure").pressure(),
             memory_pressure: self.text("", "memory.pressure").pressure(),
             io_pressure: self.text("", "io.pressure").pressure(),
@@ -187,37 +190,59 @@ impl Files<'_> {
         }
     }
 
-    fn read_v1(&self) -> Reading {
-        let (cpu, ticks) = (self.text("cpu", "cpu.stat"), self.text("cpuacct", "cpuacct.stat"));
+    fn complete_v2(&self, Reading { cpu, memory, disks, .. }: &mut Reading) {
+        let limit = self.text("", "cpu.max");
+        let mut limit = limit.0.split_whitespace().map(|word| word.parse().ok());
+        cpu.quota_microseconds = limit.next().flatten();
+        cpu.period_microseconds = limit.next().flatten().unwrap_or(0);
+        memory.peak = self.number("", "memory.peak").unwrap_or(0);
+        memory.oom_kills = self.text("", "memory.events").get("oom_kill");
+        let disk = |line: &str| {
+            let [reads, writes, read_bytes, written_bytes] =
+                ["rios", "wios", "rbytes", "wbytes"].map(|key| assigned(line, key));
+            Some((line.split_once(' ')?.0.to_owned(), DiskTraffic { reads, writes, read_bytes, written_bytes }))
+        };
+        *disks = self.text("", "io.stat").0.lines().filter_map(disk).collect();
+    }
+
+    fn usage_v1(&self) -> Reading {
         let (stat, bytes) = (self.text("memory", "memory.stat"), |file| self.number("memory", file));
+        let total = Duration::from_nanos(self.number("cpuacct", "cpuacct.usage").unwrap_or(0));
         Reading {
-            cpu: Cpu {
-                total: Duration::from_nanos(self.number("cpuacct", "cpuacct.usage").unwrap_or(0)),
-                user: Duration::from_millis(10 * ticks.get("user")),
-                system: Duration::from_millis(10 * ticks.get("system")),
-                periods: cpu.get("nr_periods"),
-                throttled_periods: cpu.get("nr_throttled"),
-                throttled: Duration::from_nanos(cpu.get("throttled_time")),
-                quota_microseconds: self.number("cpu", "cpu.cfs_quota_us"),
-                period_microseconds: self.number("cpu", "cpu.cfs_period_us").unwrap_or(0),
-            },
+            cpu: Cpu { total, ..Cpu::default() },
             memory: Memory {
                 usage: bytes("memory.usage_in_bytes").unwrap_or(0),
-                peak: bytes("memory.max_usage_in_bytes").unwrap_or(0),
                 inactive_file: stat.get("total_inactive_file"),
                 rss: stat.get("total_rss"),
                 cache: stat.get("total_cache"),
                 mapped_file: stat.get("total_mapped_file"),
                 page_faults: stat.get("total_pgfault"),
                 major_page_faults: stat.get("total_pgmajfault"),
-                oom_kills: self.text("memory", "memory.oom_control").get("oom_kill"),
                 limit: bytes("memory.limit_in_bytes"),
                 swap: stat.get("total_swap"),
                 swap_limit: bytes("memory.memsw.limit_in_bytes"),
+                ..Memory::default()
             },
-            disks: self.disks_v1(),
             ..Reading::default()
         }
+    }
+
+    fn complete_v1(&self, Reading { cpu, memory, disks, .. }: &mut Reading) {
+        let (throttling, ticks) = (self.text("cpu", "cpu.stat"), self.text("cpuacct", "cpuacct.stat"));
+        let time_in = |mode| Duration::from_millis(ticks.get(mode).saturating_mul(10));
+        *cpu = Cpu {
+            total: cpu.total,
+            user: time_in("user"),
+            system: time_in("system"),
+            periods: throttling.get("nr_periods"),
+            throttled_periods: throttling.get("nr_throttled"),
+            throttled: Duration::from_nanos(throttling.get("throttled_time")),
+            quota_microseconds: self.number("cpu", "cpu.cfs_quota_us"),
+            period_microseconds: self.number("cpu", "cpu.cfs_period_us").unwrap_or(0),
+        };
+        memory.peak = self.number("memory", "memory.max_usage_in_bytes").unwrap_or(0);
+        memory.oom_kills = self.text("memory", "memory.oom_control").get("oom_kill");
+        *disks = self.disks_v1();
     }
 
     fn disks_v1(&self) -> BTreeMap<String, DiskTraffic> {
@@ -249,7 +274,10 @@ pub(super) struct Table(pub(super) String);
 
 impl Table {
     pub(super) fn read(path: impl AsRef<Path>) -> Self {
-        Self(fs::read_to_string(path).unwrap_or_default())
+        // The kernel's files have no size to go by, and `take` keeps the library from asking for one.
+        let mut text = String::with_capacity(4096);
+        File::open(path).and_then(|file| file.take(u64::MAX).read_to_string(&mut text)).ok();
+        Self(text)
     }
 
     pub(super) fn get(&self, key: &str) -> u64 {
@@ -286,8 +314,8 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        assert!(Hierarchy::at(root.path()).read("/gone").is_none());
-        Hierarchy::at(root.path()).read("/a").unwrap()
+        assert!(Hierarchy::at(root.path()).read("/gone", Extent::Usage).is_none());
+        Hierarchy::at(root.path()).read("/a", Extent::Everything).unwrap()
     }
 
     #[test]

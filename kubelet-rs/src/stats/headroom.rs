@@ -1,5 +1,6 @@
 //! How much of the node is left, read cheaply enough for eviction to ask often.
 
+use super::cgroup::Extent;
 use super::{FsStats, Stats, summarize};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,7 +32,7 @@ impl Stats {
     /// That of the node, and that of all pods together.
     pub(crate) fn memory_headroom(&self, machine_bytes: i64) -> (Option<Headroom>, Option<Headroom>) {
         let of = |path: &str| {
-            let memory = self.0.cgroups.read(path)?.memory;
+            let memory = self.0.cgroups.read(path, Extent::Usage)?.memory;
             let capacity = memory.limit.unwrap_or(u64::MAX).min(machine_bytes.unsigned_abs());
             Some(Headroom::new(capacity.saturating_sub(memory.working_set()), capacity))
         };

@@ -3,6 +3,7 @@
 mod cgroup;
 mod disk;
 mod headroom;
+mod layers;
 pub(crate) mod metrics;
 mod network;
 mod rates;
@@ -11,16 +12,17 @@ mod summarize;
 pub(crate) mod summary;
 mod volumes;
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::sync::OnceCell;
 
-use self::cgroup::Hierarchy;
+use self::cgroup::{Extent, Hierarchy};
 pub(crate) use self::disk::FsStats;
 pub(crate) use self::headroom::Headroom;
+use self::layers::LayerMeter;
 use self::rates::{Rates, SHORTEST_SPAN};
 use self::sample::Sample;
 use self::summarize::{Storage, Summarizer};
@@ -34,11 +36,20 @@ use crate::volumes::Volumes;
 #[derive(Clone)]
 pub(crate) struct Stats(Arc<Sources>);
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reader {
+    /// It needs the latest sizes, at once.
+    Eviction,
+    /// It can take sizes as old as `volumeStatsAggPeriod`, and needs a rate of CPU use for everything that runs.
+    Monitoring,
+}
+
 struct Sources {
     config: Arc<Config>,
     pods: Registry,
     runtime: Runtime,
     volumes: VolumeMeter,
+    layers: LayerMeter,
     cgroups: Hierarchy,
     system_cgroups: Vec<(&'static str, String)>,
     started_at: Timestamp,
@@ -61,6 +72,7 @@ impl Stats {
         let system = system.into_iter().filter_map(|(name, path)| Some((name, path.filter(|path| path != "/")?)));
         Self(Arc::new(Sources {
             volumes: VolumeMeter::new(volumes, config.volume_stats_agg_period),
+            layers: LayerMeter::new(runtime.clone(), pods.clone()),
             config,
             pods,
             runtime,
@@ -73,49 +85,43 @@ impl Stats {
     }
 
     /// CPU and memory alone, from cgroup files: it waits for neither the runtime nor a disk.
-    pub(crate) async fn brief_summary(&self) -> Summary {
-        self.summarize(|summarizer, sample| summarizer.brief(sample)).await
+    pub(crate) async fn brief_summary(&self, reader: Reader) -> Summary {
+        let (sample, rates) = self.rated_sample(reader).await;
+        self.0.summarizer(&rates).brief(&sample)
     }
 
     /// What the runtime cannot say just now is left out.
-    pub(crate) async fn summary(&self) -> Summary {
-        let (images, writable_layers, volumes) = tokio::join!(
+    pub(crate) async fn summary(&self, reader: Reader) -> Summary {
+        let oldest = if reader == Reader::Monitoring { self.0.config.volume_stats_agg_period } else { Duration::ZERO };
+        let (images, writable_layers, volumes, (sample, rates)) = tokio::join!(
             self.image_file_systems(),
-            self.writable_layers(),
-            self.0.volumes.read(&self.0.pods, |_| true)
+            self.0.layers.read(oldest),
+            self.0.volumes.read(&self.0.pods, |_| true),
+            self.rated_sample(reader),
         );
-        self.summarize(|summarizer, sample| summarizer.full(sample, Storage { images, writable_layers, volumes })).await
+        let storage = Storage { images, writable_layers, volumes };
+        self.blocking(move |sources| sources.summarizer(&rates).full(&sample, storage)).await
     }
 
-    /// Makes sure that the next summary has a rate of CPU use for everything that runs now.
-    pub(crate) async fn prepare_rates(&self) {
-        let lacks_one = |summarizer: Summarizer<'_>, sample: &Sample| {
-            sample.cgroups().any(|cgroup| summarizer.rates.nanocores(cgroup).is_none())
+    async fn rated_sample(&self, reader: Reader) -> (Sample, Rates) {
+        let take = |sources: &Sources| {
+            let sample = sources.sample(Extent::Usage);
+            let mut rates = sources.rates.lock().unwrap_or_else(PoisonError::into_inner);
+            rates.update(sample.cgroups());
+            (sample, rates.clone())
         };
-        if self.summarize(lacks_one).await {
-            tokio::time::sleep(SHORTEST_SPAN).await;
+        let (sample, rates) = self.blocking(take).await;
+        if reader == Reader::Eviction || sample.cgroups().all(|cgroup| rates.nanocores(cgroup).is_some()) {
+            return (sample, rates);
         }
+        tokio::time::sleep(SHORTEST_SPAN).await;
+        self.blocking(take).await
     }
 
-    async fn summarize<T: Send + 'static>(
-        &self,
-        view: impl FnOnce(Summarizer<'_>, &Sample) -> T + Send + 'static,
-    ) -> T {
-        self.with_sample(|sources, sample| {
-            let rates = {
-                let mut rates = sources.rates.lock().unwrap_or_else(PoisonError::into_inner);
-                rates.update(sample.cgroups());
-                rates.clone()
-            };
-            view(Summarizer { config: &sources.config, started_at: sources.started_at, rates: &rates }, sample)
-        })
-        .await
-    }
-
-    async fn with_sample<T: Send + 'static>(&self, view: impl FnOnce(&Sources, &Sample) -> T + Send + 'static) -> T {
+    async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Sources) -> T + Send + 'static) -> T {
         let sources = self.0.clone();
-        let read = move || view(&sources, &Sample::take(&sources.cgroups, &sources.system_cgroups, sources.pods.all()));
-        tokio::task::spawn_blocking(read).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+        let done = tokio::task::spawn_blocking(move || work(&sources)).await;
+        done.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
     }
 
     async fn image_file_systems(&self) -> cri::ImageFsInfoResponse {
@@ -123,12 +129,14 @@ impl Stats {
         let reply = runtime.call("image_fs_info", runtime.images().image_fs_info(cri::ImageFsInfoRequest {})).await;
         reply.inspect_err(|error| tracing::warn!(%error, "cannot measure the images")).unwrap_or_default()
     }
+}
 
-    async fn writable_layers(&self) -> HashMap<String, cri::FilesystemUsage> {
-        let (runtime, all) = (&self.0.runtime, cri::ListContainerStatsRequest::default());
-        let reply = runtime.call("list_container_stats", runtime.containers().list_container_stats(all)).await;
-        let reply =
-            reply.inspect_err(|error| tracing::warn!(%error, "cannot measure containers' files")).unwrap_or_default();
-        reply.stats.into_iter().filter_map(|stats| Some((stats.attributes?.id, stats.writable_layer?))).collect()
+impl Sources {
+    fn sample(&self, extent: Extent) -> Sample {
+        Sample::take(&self.cgroups, &self.system_cgroups, self.pods.all(), extent)
+    }
+
+    fn summarizer<'a>(&'a self, rates: &'a Rates) -> Summarizer<'a> {
+        Summarizer { config: &self.config, started_at: self.started_at, rates }
     }
 }

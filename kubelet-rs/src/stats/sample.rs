@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::cgroup::{Hierarchy, Reading, Table};
+use super::cgroup::{Extent, Hierarchy, Reading, Table};
 use super::network::{self, Interface};
 use crate::pod::Snapshot;
 use crate::runtime::Instance;
@@ -29,6 +29,7 @@ pub(super) struct Machine {
 pub(super) struct PodSample {
     pub(super) snapshot: Arc<Snapshot>,
     pub(super) cgroup: Reading,
+    /// Only with [`Extent::Everything`].
     pub(super) sandbox: Option<(String, Reading)>,
     pub(super) interfaces: Vec<Interface>,
     /// Those that run.
@@ -43,9 +44,14 @@ pub(super) struct ContainerSample {
 
 impl Sample {
     /// Blocks on the files that it reads.
-    pub(super) fn take(cgroups: &Hierarchy, system: &[(&'static str, String)], pods: Vec<Arc<Snapshot>>) -> Self {
+    pub(super) fn take(
+        cgroups: &Hierarchy,
+        system: &[(&'static str, String)],
+        pods: Vec<Arc<Snapshot>>,
+        extent: Extent,
+    ) -> Self {
         let machine = Machine::read();
-        let mut root = cgroups.read("/").unwrap_or_default();
+        let mut root = cgroups.read("/", extent).unwrap_or_default();
         root.memory.limit = Some(machine.memory);
         (root.memory.swap, root.memory.swap_limit) =
             (machine.swap.saturating_sub(machine.free_swap), Some(machine.swap));
@@ -53,8 +59,8 @@ impl Sample {
             machine,
             root,
             interfaces: network::interfaces(std::process::id()),
-            system: system.iter().filter_map(|(name, path)| Some((*name, cgroups.read(path)?))).collect(),
-            pods: pods.into_iter().filter_map(|pod| PodSample::take(cgroups, pod)).collect(),
+            system: system.iter().filter_map(|(name, path)| Some((*name, cgroups.read(path, extent)?))).collect(),
+            pods: pods.into_iter().filter_map(|pod| PodSample::take(cgroups, pod, extent)).collect(),
         }
     }
 
@@ -79,12 +85,12 @@ impl Machine {
 }
 
 impl PodSample {
-    fn take(cgroups: &Hierarchy, snapshot: Arc<Snapshot>) -> Option<Self> {
+    fn take(cgroups: &Hierarchy, snapshot: Arc<Snapshot>, extent: Extent) -> Option<Self> {
         let (path, sandbox) = (snapshot.cgroup.as_ref()?, snapshot.observed.ready_sandbox()?);
         let children = cgroups.children(path);
         // Each runtime and driver wraps the ID in its own way. CRI-O's monitor has it in its name too.
-        let read =
-            |id: &str| cgroups.read(children.iter().find(|child| child.contains(id) && !child.contains("conmon"))?);
+        let path_of = |id: &str| children.iter().find(|child| child.contains(id) && !child.contains("conmon"));
+        let read = |id: &str| cgroups.read(path_of(id)?, extent);
         let running = snapshot.observed.instances.iter().filter(|instance| instance.is_running());
         let container = |instance: &Arc<Instance>| {
             let cgroup = read(&instance.id)?;
@@ -95,10 +101,11 @@ impl PodSample {
             })
         };
         let containers: Vec<_> = running.filter_map(container).collect();
-        let sandbox = read(&sandbox.id).map(|cgroup| (sandbox.id.clone(), cgroup));
-        let mut members = sandbox.iter().map(|(_, cgroup)| cgroup).chain(containers.iter().map(|run| &run.cgroup));
-        let process = members.find_map(|cgroup| cgroups.processes(&cgroup.path).first().copied());
+        let mut members = path_of(&sandbox.id).into_iter().chain(containers.iter().map(|run| &run.cgroup.path));
+        let process = members.find_map(|path| cgroups.processes(path).first().copied());
         let interfaces = process.map(network::interfaces).unwrap_or_default();
-        Some(Self { cgroup: cgroups.read(path)?, sandbox, interfaces, containers, snapshot })
+        let sandbox = Some(&sandbox.id).filter(|_| extent == Extent::Everything);
+        let sandbox = sandbox.and_then(|id| Some((id.clone(), read(id)?)));
+        Some(Self { cgroup: cgroups.read(path, extent)?, sandbox, interfaces, containers, snapshot })
     }
 }

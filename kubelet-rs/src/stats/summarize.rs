@@ -7,6 +7,7 @@ use jiff::Timestamp;
 
 use super::cgroup::{Reading, Table};
 use super::disk::{FsStats, Usage};
+use super::layers::Layers;
 use super::network::Interface;
 use super::rates::Rates;
 use super::sample::{ContainerSample, PodSample, Sample};
@@ -19,8 +20,7 @@ use crate::runtime::cri;
 /// What had to be asked for.
 pub(super) struct Storage {
     pub(super) images: cri::ImageFsInfoResponse,
-    /// By container ID.
-    pub(super) writable_layers: HashMap<String, cri::FilesystemUsage>,
+    pub(super) writable_layers: Layers,
     /// By pod UID.
     pub(super) volumes: HashMap<String, Vec<VolumeStats>>,
 }

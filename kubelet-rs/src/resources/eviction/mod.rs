@@ -21,7 +21,7 @@ use crate::config::Config;
 use crate::node::events::{Recorder, Severity};
 use crate::node::{Machine, Strain};
 use crate::pod::{Failure, Orders, PodExt, Registry};
-use crate::stats::{Headroom, Stats};
+use crate::stats::{Headroom, Reader, Stats};
 
 const PERIOD: Duration = Duration::from_secs(10);
 /// The kernel tells only of memory that has run out, so it is also read again before pods that take this many bytes a second could cross a hard threshold.
@@ -122,7 +122,11 @@ impl Evictor {
             "EvictionThresholdMet",
             format!("Attempting to reclaim {}", signal.resource()),
         );
-        let summary = if signal.is_disk() { self.stats.summary().await } else { self.stats.brief_summary().await };
+        let summary = if signal.is_disk() {
+            self.stats.summary(Reader::Eviction).await
+        } else {
+            self.stats.brief_summary(Reader::Eviction).await
+        };
         let snapshots: Vec<_> =
             summary.pods.iter().filter_map(|stats| Some((self.pods.by_uid(&stats.pod_ref.uid)?, stats))).collect();
         let candidates = snapshots.iter().map(|(snapshot, stats)| (&*snapshot.pod, victims::usage(signal, stats)));
@@ -151,7 +155,7 @@ impl Evictor {
             if limited.is_empty() {
                 continue;
             }
-            let summary = self.stats.summary().await;
+            let summary = self.stats.summary(Reader::Eviction).await;
             let evictions = limited.iter().filter_map(|snapshot| {
                 let stats = summary.pods.iter().find(|stats| stats.pod_ref.uid == snapshot.pod.pod_uid())?;
                 let message = victims::broken_storage_limit(&snapshot.pod, stats)?;

@@ -6,7 +6,7 @@ use super::{Families, Series, seconds_since_epoch};
 use crate::pod::PodExt;
 use crate::runtime::cri;
 use crate::stats::Stats;
-use crate::stats::cgroup::{DiskTraffic, Reading};
+use crate::stats::cgroup::{DiskTraffic, Extent, Reading};
 use crate::stats::network::Interface;
 use crate::stats::sample::{ContainerSample, PodSample, Sample};
 
@@ -79,7 +79,7 @@ impl Stats {
     pub(crate) async fn cadvisor_metrics(&self) -> Vec<MetricFamily> {
         let known = self.0.sandbox_image.get_or_try_init(|| async { self.ask_sandbox_image().await.ok_or(()) }).await;
         let sandbox_image = known.cloned().unwrap_or_else(|()| "pause".to_owned());
-        self.with_sample(move |_, sample| families(sample, &sandbox_image)).await
+        self.blocking(move |sources| families(&sources.sample(Extent::Everything), &sandbox_image)).await
     }
 
     async fn ask_sandbox_image(&self) -> Option<String> {

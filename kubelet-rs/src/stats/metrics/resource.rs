@@ -5,7 +5,7 @@ use prometheus::proto::MetricFamily;
 use super::{Families, seconds_since_epoch};
 use crate::pod::PodExt;
 use crate::stats::Stats;
-use crate::stats::cgroup::Reading;
+use crate::stats::cgroup::{Extent, Reading};
 use crate::stats::sample::{ContainerSample, Sample};
 
 const NODE: [&str; 3] = ["node_cpu_usage_seconds_total", "node_memory_working_set_bytes", "node_swap_usage_bytes"];
@@ -15,7 +15,7 @@ const CONTAINER: [&str; 3] =
 
 impl Stats {
     pub(crate) async fn resource_metrics(&self) -> Vec<MetricFamily> {
-        self.with_sample(|_, sample| families(sample)).await
+        self.blocking(|sources| families(&sources.sample(Extent::Usage))).await
     }
 }
 

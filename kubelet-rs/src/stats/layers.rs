@@ -1,0 +1,60 @@
+//! The size of containers' writable layers. The runtime gives it only with all its other figures, which is slow.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::pod::Registry;
+use crate::runtime::{Runtime, cri};
+
+/// containerd measures them no more often.
+const RUNTIMES_PERIOD: Duration = Duration::from_secs(10);
+
+/// By container ID.
+pub(super) type Layers = Arc<HashMap<String, cri::FilesystemUsage>>;
+
+#[derive(Clone)]
+pub(super) struct LayerMeter {
+    runtime: Runtime,
+    pods: Registry,
+    /// With the time at which the runtime was last asked.
+    latest: Arc<Mutex<(Instant, Layers)>>,
+}
+
+impl LayerMeter {
+    pub(super) fn new(runtime: Runtime, pods: Registry) -> Self {
+        Self { runtime, pods, latest: Arc::new(Mutex::new((Instant::now(), Layers::default()))) }
+    }
+
+    /// Gives the last answer, and asks for the next meanwhile, unless that is too old or lacks a running container.
+    pub(super) async fn read(&self, oldest: Duration) -> Layers {
+        let (asked_at, layers) = self.latest().clone();
+        let pods = self.pods.all();
+        let mut running = pods.iter().flat_map(|pod| &pod.observed.instances).filter(|run| run.is_running());
+        if asked_at.elapsed() >= oldest || running.any(|run| !layers.contains_key(&run.id)) {
+            return self.clone().ask().await;
+        }
+        if asked_at.elapsed() >= RUNTIMES_PERIOD {
+            self.latest().0 = Instant::now();
+            tokio::spawn(self.clone().ask());
+        }
+        layers
+    }
+
+    async fn ask(self) -> Layers {
+        let (runtime, all) = (&self.runtime, cri::ListContainerStatsRequest::default());
+        let reply = runtime.call("list_container_stats", runtime.containers().list_container_stats(all)).await;
+        let reply =
+            reply.inspect_err(|error| tracing::warn!(%error, "cannot measure containers' files")).unwrap_or_default();
+        let layers = reply.stats.into_iter().filter_map(|stats| Some((stats.attributes?.id, stats.writable_layer?)));
+        let layers = Layers::new(layers.collect());
+        *self.latest() = (Instant::now(), layers.clone());
+        layers
+    }
+
+    fn latest(&self) -> MutexGuard<'_, (Instant, Layers)> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
