@@ -49,6 +49,7 @@ async fn send(connection: &Connection, report: &Report, last: &mut Option<(Arc<P
     let Report { published, wanted, then_delete } = report;
     let api = Api::<Pod>::namespaced(connection.client().await, published.pod_namespace());
     last.take_if(|(answer, _)| answer.pod_uid() != published.pod_uid() || version(answer) < version(published));
+    last.take_if(|(answer, _)| version(answer) == version(published) && published.status == wanted.status);
     let base = last.as_ref().map_or(published, |(answer, _)| answer);
     // The API server may store a status a little differently, which must not make us send it for ever.
     let was_sent = last.as_ref().is_some_and(|(_, sent)| sent.status == wanted.status);

@@ -40,5 +40,6 @@ fn entry(mut pod: Pod, known: &PodSet) -> (String, Arc<Pod>) {
         let first_seen = known.pods.get(pod.pod_uid()).and_then(|known| known.annotation(CONFIG_SEEN));
         mark_source(&mut pod, "api", first_seen);
     }
-    (pod.pod_uid().to_owned(), Arc::new(pod))
+    // A clone has no spare room, where the parser leaves room for four in each list: tens of kilobytes a pod.
+    (pod.pod_uid().to_owned(), Arc::new(pod.clone()))
 }

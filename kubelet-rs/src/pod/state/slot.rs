@@ -102,7 +102,9 @@ impl Slot {
             let hash = labels::container_hash(&container.name, container.image.as_deref().unwrap_or_default());
             let known =
                 old.iter().position(|slot| slot.spec.name == container.name).map(|index| old.swap_remove(index));
-            let spec = Arc::new(container);
+            // Its prober holds the old one.
+            let unchanged = known.as_ref().filter(|known| *known.spec == container);
+            let spec = unchanged.map_or_else(|| Arc::new(container), |known| known.spec.clone());
             match known {
                 Some(known) => Slot { blocked: known.blocked.filter(|_| known.hash == hash), spec, hash, ..known },
                 None => {

@@ -66,11 +66,7 @@ impl Publisher {
                     metrics::POD_START.observe(self.first_seen.elapsed().as_secs_f64());
                 }
                 state.status = status.clone();
-                Arc::new(Pod {
-                    metadata: state.pod.metadata.clone(),
-                    spec: state.pod.spec.clone(),
-                    status: Some(status),
-                })
+                with_status(&state.pod, status)
             }
         };
         self.latest = Some((state.pod.clone(), pod.clone()));
@@ -150,6 +146,14 @@ impl Drop for Publisher {
             metrics::forget_probes(pod);
         }
     }
+}
+
+/// A pod at rest has that status in the API already, and then needs no second copy.
+fn with_status(pod: &Arc<Pod>, status: PodStatus) -> Arc<Pod> {
+    if *pod.pod_status() == status {
+        return pod.clone();
+    }
+    Arc::new(Pod { metadata: pod.metadata.clone(), spec: pod.spec.clone(), status: Some(status) })
 }
 
 fn waiting_reason(container: &ContainerStatus) -> Option<&str> {
