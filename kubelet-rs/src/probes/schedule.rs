@@ -1,5 +1,6 @@
 //! When a probe runs, and when its results amount to a verdict.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Probe;
@@ -8,6 +9,8 @@ use tokio::time::Instant;
 use super::Kind;
 
 const FIRST_EARLY_PAUSE: Duration = Duration::from_millis(25);
+/// Every period is a multiple of it.
+const BEAT: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Timing {
@@ -37,6 +40,7 @@ impl Timing {
 pub(super) struct Schedule {
     timing: Timing,
     regular: Instant,
+    first_beat: Instant,
     early: Option<Instant>,
     early_pause: Option<Duration>,
     /// Upstream's first run comes up to a period after ours. So a probe that has never passed gets one more failure.
@@ -47,9 +51,11 @@ pub(super) struct Schedule {
 
 impl Schedule {
     pub(super) fn new(kind: Kind, timing: Timing, first: Instant, was_ready: bool) -> Self {
+        static FIRST_BEAT: LazyLock<Instant> = LazyLock::new(Instant::now);
         Self {
             timing,
             regular: first,
+            first_beat: *FIRST_BEAT,
             early: None,
             early_pause: (kind != Kind::Liveness && !was_ready).then_some(FIRST_EARLY_PAUSE),
             has_spare_failure: kind != Kind::Readiness,
@@ -80,6 +86,7 @@ impl Schedule {
             if self.early_pause.take().is_some() {
                 self.regular = now + self.timing.period;
             }
+            self.regular = on_the_beat(self.regular, self.first_beat);
             (self.successes, self.failures, self.has_spare_failure) = (self.successes.saturating_add(1), 0, false);
             return (self.successes >= self.timing.success_threshold).then_some(true);
         }
@@ -95,6 +102,11 @@ impl Schedule {
     }
 }
 
+/// Waking up costs more than a probe, so those that are passing fall due together.
+fn on_the_beat(due: Instant, first_beat: Instant) -> Instant {
+    first_beat + Duration::from_nanos_u128((due - first_beat).as_nanos().next_multiple_of(BEAT.as_nanos()))
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -104,7 +116,8 @@ mod tests {
     /// The first verdict and its time, for a container that is healthy between two moments.
     fn first_verdict(kind: Kind, probe: &Probe, healthy: std::ops::Range<f64>, wanted: bool) -> (f64, u32) {
         let (start, timing) = (Instant::now(), Timing::of(probe));
-        let mut schedule = Schedule::new(kind, timing, start + timing.initial_delay, false);
+        let mut schedule =
+            Schedule { first_beat: start, ..Schedule::new(kind, timing, start + timing.initial_delay, false) };
         for runs in 1..10_000 {
             let (now, age) = (schedule.due(), (schedule.due() - start).as_secs_f64());
             if schedule.record(Some(healthy.contains(&age)), now) == Some(wanted) {
@@ -129,6 +142,18 @@ mod tests {
     fn further_successes_are_a_period_apart() {
         let probe = Probe { success_threshold: Some(3), ..Default::default() };
         assert_eq!(first_verdict(Kind::Readiness, &probe, 0.0..f64::MAX, true), (20.0, 3));
+    }
+
+    #[test]
+    fn passing_probes_keep_their_period_and_fall_due_together() {
+        let (start, timing) = (Instant::now(), Timing::of(&Probe::default()));
+        for first in [10, 240].map(|millis| start + Duration::from_millis(millis)) {
+            let mut schedule = Schedule { first_beat: start, ..Schedule::new(Kind::Liveness, timing, first, false) };
+            for periods in 1..4 {
+                schedule.record(Some(true), schedule.due());
+                assert_eq!(schedule.due(), start + timing.period * periods + BEAT);
+            }
+        }
     }
 
     proptest! {
