@@ -9,6 +9,9 @@ use super::state::{Chore, PodState, Role, Slot, Starting, StopTerms, after_secon
 use crate::runtime::cri::ContainerState;
 use crate::runtime::{Instance, Sandbox};
 
+/// No back-off or retry is longer.
+const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(5);
+
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Action {
     Chore(Chore),
@@ -106,7 +109,7 @@ impl Planner<'_> {
         if !state.prepared || in_the_way || slot.starting.is_some() || slot.is_resizing() {
             return false;
         }
-        let starts = slot.start_due(state.longest_back_off).is_none_or(|due| self.has_come(due));
+        let starts = slot.start_due(state.longest_back_off).is_none_or(|due| self.pause_is_over(due));
         if starts {
             let (restart_count, back_off) = (slot.next_restart_count(), slot.next_back_off(state.longest_back_off));
             self.plan.actions.push(Action::Start { name: slot.spec.name.clone(), restart_count, back_off });
@@ -196,7 +199,7 @@ impl Planner<'_> {
         if let Some(stop) = self.state.stops.get(&run.id) {
             terms.deadline = deadline.min(stop.terms.deadline);
             terms.may_signal |= stop.terms.may_signal;
-            if !stop.retry_at.map_or(terms != stop.terms, |retry_at| self.has_come(retry_at)) {
+            if !stop.retry_at.map_or(terms != stop.terms, |retry_at| self.pause_is_over(retry_at)) {
                 return;
             }
         }
@@ -204,9 +207,14 @@ impl Planner<'_> {
     }
 
     fn chore(&mut self, chore: Chore) {
-        if self.state.chores.due(&chore).is_some_and(|due| self.has_come(due)) {
+        if self.state.chores.due(&chore).is_some_and(|due| self.pause_is_over(due)) {
             self.plan.actions.push(Action::Chore(chore));
         }
+    }
+
+    /// One that ends later than any could was begun before the clock was set back.
+    fn pause_is_over(&mut self, end: Timestamp) -> bool {
+        end.duration_since(self.now) > LONGEST_PAUSE || self.has_come(end)
     }
 
     /// Asks to be woken at a time that has not come yet.
