@@ -181,7 +181,7 @@ fn seccomp(given: Option<SeccompProfile>, config: &Config) -> Result<cri::Securi
         ));
     };
     let path = |name: String| Path::new(&config.root_dir).join("seccomp").join(name).display().to_string();
-    named_profile(&type_, localhost_profile.map(path))
+    named_profile(&type_, localhost_profile.filter(|name| !name.is_empty()).map(path))
 }
 
 fn apparmor_annotation(pod: &Pod, container: &str) -> Option<AppArmorProfile> {
@@ -194,7 +194,7 @@ fn apparmor_annotation(pod: &Pod, container: &str) -> Option<AppArmorProfile> {
 }
 
 fn named_profile(kind: &str, reference: Option<String>) -> Result<cri::SecurityProfile, String> {
-    match (ProfileType::from_str_name(kind), reference) {
+    match (ProfileType::from_str_name(kind), reference.filter(|name| !name.is_empty())) {
         (Some(ProfileType::Localhost), None) => {
             Err("localhostProfile must be set if the profile's type is Localhost".to_owned())
         }
@@ -233,6 +233,14 @@ fn id(value: i64) -> cri::Int64Value {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// A runtime may take an empty name for no profile at all.
+    #[test]
+    fn a_local_profile_must_have_a_name() {
+        let nameless = SeccompProfile { type_: "Localhost".into(), localhost_profile: Some(String::new()) };
+        assert!(seccomp(Some(nameless), &Config::for_test(&[])).is_err());
+        assert!(named_profile("Localhost", Some(String::new())).is_err());
+    }
 
     #[test]
     fn only_a_numeric_user_other_than_root_is_known_not_to_be_root() {
