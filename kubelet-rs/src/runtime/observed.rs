@@ -187,3 +187,23 @@ pub(crate) fn unless_gone<T>(reply: Result<T, Error>) -> Result<Option<T>, Error
 fn timestamp(nanoseconds: i64) -> Timestamp {
     Timestamp::from_nanosecond(nanoseconds.max(0).into()).unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_start_that_never_reached_its_process_is_made_again() {
+        let cases = [
+            ("StartError", "failed to create containerd task: context canceled", true),
+            ("StartError", "failed to create containerd task: failed to start shim: signal: killed", true),
+            ("StartError", "failed to start containerd task \"1\": context canceled", false),
+            ("StartError", "failed to create containerd task: exec: no such file", false),
+            ("Error", "context canceled", false),
+        ];
+        for (reason, message, expected) in cases {
+            let status = cri::ContainerStatus { reason: reason.into(), message: message.into(), ..Default::default() };
+            assert_eq!(was_cut_short(&status), expected, "{message}");
+        }
+    }
+}

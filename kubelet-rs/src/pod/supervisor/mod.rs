@@ -1,16 +1,14 @@
 //! Gives every pod its task: it admits what the sources want, retires what they drop, and adopts what is left over.
 
 mod leftovers;
+mod recovery;
 
 use std::collections::{BTreeMap, HashMap};
-use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use component::service::Watchdog;
-use futures::FutureExt;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use prometheus::IntCounter;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
@@ -23,13 +21,6 @@ use crate::sources::mirror::Original;
 use crate::sources::{PodSet, mirror};
 
 const SWEEP_PERIOD: Duration = Duration::from_secs(60);
-
-static PANICS: LazyLock<IntCounter> = LazyLock::new(|| {
-    component::metrics::register(IntCounter::new(
-        "kubelet_rs_pod_task_panics_total",
-        "Panics in pods' tasks, each recovered from.",
-    ))
-});
 
 pub(crate) struct Inputs {
     pub(crate) api_pods: watch::Receiver<PodSet>,
@@ -77,7 +68,7 @@ impl Supervisor {
 
     pub(crate) async fn run(mut self, mut watchdog: Watchdog) {
         // An alert on its increase needs to have seen it at zero.
-        LazyLock::force(&PANICS);
+        LazyLock::force(&recovery::PANICS);
         let mut next_sweep = Instant::now();
         loop {
             let reconsider_at = self.reconcile();
@@ -240,11 +231,7 @@ impl Supervisor {
         self.entries.insert(uid.clone(), entry);
         self.tasks.spawn(async move {
             // A new task adopts the pod just as a new daemon would.
-            while AssertUnwindSafe(task::run(context.clone(), ties.clone())).catch_unwind().await.is_err() {
-                tracing::error!(uid, "a pod's task panicked, and starts again");
-                PANICS.inc();
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
+            recovery::until_done(&uid, || task::run(context.clone(), ties.clone())).await;
             uid
         });
     }
