@@ -24,6 +24,11 @@ pub struct Question {
 /// An error is for a question that has no answer, such as one about a pod that is not here.
 pub type Answer = Result<Report, String>;
 
+/// The answer of a daemon that is older than the program that asks.
+pub fn unknown(topic: &str) -> Answer {
+    Err(format!("the running daemon does not know {topic:?}"))
+}
+
 /// A subcommand that asks the running daemon.
 pub fn question(topic: &'static str, about: &'static str, subject: Option<&'static str>) -> Command {
     let subject = subject.map(|name| Arg::new("subject").value_name(name).required(true));

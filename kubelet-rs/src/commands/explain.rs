@@ -29,7 +29,7 @@ impl Explainer {
                 let snapshot = found.ok_or_else(|| format!("this node has no pod {namespace}/{name}"))?;
                 Ok(self.explain(&snapshot))
             }
-            _ => Err(format!("the running daemon does not know {topic:?}")),
+            _ => component::console::unknown(topic),
         }
     }
 

@@ -166,9 +166,9 @@ fn the_manual_shows_the_table() {
             writeln!(page, "| {cells} | {support} | {} |", setting.note).unwrap();
         }
     }
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/settings.md");
+    let path = Path::new("../docs/settings.md");
     if std::env::var_os("UPDATE_DOCS").is_some() {
-        fs::write(&path, &page).unwrap();
+        fs::write(path, &page).unwrap();
     }
     assert!(fs::read_to_string(path).unwrap() == page, "run the tests with UPDATE_DOCS=1");
 }

@@ -201,7 +201,7 @@ mod tests {
             FLAGS.iter().map(row).collect::<String>(),
             crate::config::file::IGNORED.join("`, `")
         );
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/proxy-settings.md");
+        let path = "../docs/proxy-settings.md";
         if std::env::var_os("UPDATE_DOCS").is_some() {
             std::fs::write(path, &page).unwrap();
         }

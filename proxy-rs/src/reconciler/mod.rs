@@ -117,7 +117,7 @@ impl Reconciler {
                     tables: vec![Table::new("differences", ["place", "entry", "fault"], rows)],
                 })
             }
-            _ => Err(format!("the running daemon does not know {topic:?}")),
+            _ => component::console::unknown(topic),
         }
     }
 
