@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use jiff::Timestamp;
 use prometheus::PullingGauge;
-use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use x509_parser::extensions::GeneralName;
@@ -33,8 +33,8 @@ impl Certificate {
     }
 
     fn from_pem(pem: Vec<u8>, chain: &[u8], key: &[u8]) -> Result<Self, String> {
-        let chain: Vec<_> = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>().map_err(describe)?;
-        let key = PrivateKeyDer::from_pem_slice(key).map_err(|error| format!("no private key: {error}"))?;
+        let chain: Vec<_> = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>().map_err(describe_pem)?;
+        let key = PrivateKeyDer::from_pem_slice(key).map_err(describe_pem)?;
         let leaf = chain.first().ok_or("there is no certificate in it")?;
         let (_, leaf) = x509_parser::parse_x509_certificate(leaf).map_err(describe)?;
         let time =
@@ -56,6 +56,15 @@ impl Certificate {
         let spread = f64::from(self.signer.cert.first().and_then(|leaf| leaf.last().copied()).unwrap_or(0)) / 255.0;
         self.not_before + self.not_before.duration_until(self.not_after).mul_f64(0.7 + 0.2 * spread)
     }
+}
+
+/// The library's own message could quote a line of the key.
+fn describe_pem(error: pem::Error) -> String {
+    describe(match error {
+        pem::Error::NoItemsFound => "there is no private key",
+        pem::Error::MissingSectionEnd { .. } => "it is cut short",
+        _ => "it is not valid PEM",
+    })
 }
 
 fn describe(error: impl ToString) -> String {

@@ -142,7 +142,8 @@ impl Keeper {
             (None, None) => None,
         };
         let (Some(chain), Some(key)) = (part("client-certificate"), part("client-key")) else { return Ok(None) };
-        Certificate::parse(&chain?, &key?, &self.kubeconfig).map(Some)
+        let file = user["client-certificate"].as_str().filter(|_| user["client-certificate-data"].is_null());
+        Certificate::parse(&chain?, &key?, file.map_or(&self.kubeconfig, Path::new)).map(Some)
     }
 
     /// Renewals go to the store, whatever the kubeconfig names. `kubeadm init` looks there for the first one too.
