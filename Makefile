@@ -11,7 +11,7 @@ with_lab = export LAB_NAME=$${LAB_NAME:-$(1)}; trap '$(LAB) down' EXIT; trap 'ex
 
 TARGET := $${CARGO_TARGET_DIR:-target}
 
-.PHONY: build release demo dist image test test-vm test-dist test-kind soak lint conformance startup-time bench
+.PHONY: build release demo dist image test test-vm test-dist test-kind soak fuzz lint conformance startup-time bench
 .NOTPARALLEL:
 
 build:
@@ -51,13 +51,23 @@ test-kind: dist image
 	tests/kind/run
 
 soak: build
-	$(call with_lab,soak,for seed in 1 2 3 4 5; do SEED=$$seed KILLS=40 cargo test --locked --test faults || exit; done && \
+	$(call with_lab,soak,for seed in 1 2 3 4 5; do SEED=$$seed KILLS=40 STRIDE=5 cargo test --locked --test faults || exit; done && \
 	  JOB_PODS=500 cargo test --locked --test resources turnover && cargo test --locked --test soak -- --nocapture)
+
+# What it finds is left in fuzz/artifacts. Sanitizers need a nightly compiler, and these parsers have no unsafe code.
+FUZZ_SECONDS ?= 60
+fuzz:
+	tests/lab/prerequisites fuzz
+	for parser in $$(ls fuzz/inputs); do \
+	  corpus=$(TARGET)/corpus/$$parser; mkdir -p $$corpus; \
+	  PARSER=$$parser tests/lab/prerequisites run cargo fuzz run --dev --sanitizer none --features libfuzzer fuzz \
+	    $$corpus fuzz/inputs/$$parser -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 -rss_limit_mb=500 || exit; \
+	done
 
 lint:
 	tests/lab/prerequisites lint
 	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --all-targets --all-features -- -D warnings
 	grep -rlE '^#(!.*\b(ba)?sh$$| shellcheck shell=)' .ci */ --exclude-dir=target | xargs shellcheck
 	tests/lab/prerequisites run actionlint .github/workflows/*
 	tests/lab/prerequisites run cargo-deny --locked check licenses sources bans
@@ -75,6 +85,6 @@ startup-time: build
 	$(call with_lab,startup-time,cargo run --locked --quiet --bin bench startup)
 
 # See docs/performance.md.
-BENCH ?= kubelet=100 proxy=1000 proxy=10000
+BENCH ?= kubelet=100 endpoints=5000 proxy=100 proxy=1000 proxy=10000
 bench: build release
 	export LAB_PROFILE=release PROXY=none NODES=1; $(call with_lab,bench,cargo run --locked --quiet --bin bench $(BENCH))

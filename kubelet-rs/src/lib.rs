@@ -5,6 +5,9 @@ mod commands;
 mod config;
 mod daemon;
 mod file_watch;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod grpc;
 mod identity;
 mod metrics;

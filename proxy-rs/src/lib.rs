@@ -9,6 +9,9 @@ mod conntrack;
 mod daemon;
 mod dataplane;
 mod frontends;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod health;
 mod metrics;
 mod model;

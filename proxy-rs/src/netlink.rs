@@ -152,7 +152,7 @@ impl<'a> Message<'a> {
         [libc::NLMSG_DONE, libc::NLMSG_ERROR].contains(&self.kind.into())
     }
 
-    fn error(&self) -> Option<io::Error> {
+    pub fn error(&self) -> Option<io::Error> {
         let code = i32::from_ne_bytes(at(self.payload, 0)?);
         (self.is_last() && code != 0).then(|| io::Error::from_raw_os_error(-code))
     }

@@ -2,6 +2,8 @@
 
 mod cgroup;
 mod disk;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod headroom;
 mod layers;
 pub(crate) mod metrics;

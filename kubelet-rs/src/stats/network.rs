@@ -25,7 +25,7 @@ pub(super) fn interfaces(process: u32) -> Vec<Interface> {
     Table::read(format!("/proc/{process}/net/dev")).0.lines().filter_map(interface).collect()
 }
 
-fn interface(line: &str) -> Option<Interface> {
+pub(super) fn interface(line: &str) -> Option<Interface> {
     let (name, counters) = line.trim_start().split_once(':')?;
     if name == "lo" || IGNORED.iter().any(|prefix| name.starts_with(prefix)) {
         return None;

@@ -1,6 +1,8 @@
 //! Device plugins, and the devices that containers get from them.
 
 mod checkpoint;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod ledger;
 mod plugin;
 mod pod_resources;

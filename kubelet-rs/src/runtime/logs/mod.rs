@@ -2,6 +2,8 @@
 
 mod decoder;
 mod files;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod reader;
 mod rotation;
 mod tail;
