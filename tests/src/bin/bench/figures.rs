@@ -53,7 +53,8 @@ impl Figures {
     /// Ours over the best of upstream's.
     fn ratio(&self, figure: &Figure) -> Option<f64> {
         let theirs = self.0.iter().filter(|other| other.name == figure.name && other.subject.starts_with("upstream"));
-        let best = theirs.map(Figure::median).min_by(f64::total_cmp).filter(|best| *best > 0.0)?;
+        let better = if figure.name.ends_with("a second") { f64::max } else { f64::min };
+        let best = theirs.map(Figure::median).reduce(better).filter(|best| *best > 0.0)?;
         figure.subject.starts_with("ours").then(|| figure.median() / best)
     }
 
@@ -98,6 +99,15 @@ impl Figures {
 
 pub(crate) fn resident_mebibytes(node: &Node, unit: &str) -> f64 {
     node.process_figure(unit, "VmRSS") / 1024.0
+}
+
+/// What the kernel charges to the unit's cgroup, which includes the rules and maps that it made.
+pub(crate) fn kernel_mebibytes(node: &Node, unit: &str) -> f64 {
+    let bytes = node.sh(&format!(
+        "group=$(systemctl show -P ControlGroup {unit}); cd /sys/fs/cgroup
+        cat memory$group/memory.kmem.usage_in_bytes 2>/dev/null || sed -n 's/^kernel //p' .$group/memory.stat"
+    ));
+    bytes.parse::<f64>().expect("a number") / f64::from(1 << 20)
 }
 
 /// Of the kubelet and of containerd, with their children that have ended, over 30 s. The kernel counts in steps of 10 ms.

@@ -59,7 +59,7 @@ pub(crate) fn startup(kubelet: Daemon, figures: &mut Figures) {
 
 pub(crate) fn all(kubelet: Daemon, count: u32, figures: &mut Figures) {
     let ((test, node), who) = (warm_node(kubelet), kubelet.as_str());
-    at_rest(&test, &node, "no pods", who, figures);
+    at_rest(&node, "no pods", who, figures);
     let (starts, stops) = start_and_stop(&test, &node, "", 15);
     figures.add(PLAIN, who, starts);
     figures.add(GONE, who, stops);
@@ -74,7 +74,7 @@ pub(crate) fn all(kubelet: Daemon, count: u32, figures: &mut Figures) {
     let pods: Vec<_> = (0..count).map(|number| test.pod_named(&format!("p{number}"))).collect();
     let last = pods.iter().map(ready_at).max().expect("a pod");
     figures.add(&format!("{count} pods at once, until all are Ready, s"), who, [(last - begun).as_secs_f64()]);
-    at_rest(&test, &node, &format!("{count} probed pods"), who, figures);
+    at_rest(&node, &format!("{count} probed pods"), who, figures);
     figures.add(&format!("/stats/summary, {count} pods, s"), who, (0..5).map(|_| summary_time(&node)));
 
     let restarted = Instant::now();
@@ -92,12 +92,8 @@ pub(crate) fn all(kubelet: Daemon, count: u32, figures: &mut Figures) {
     }
 }
 
-fn at_rest(test: &Test, node: &Node, load: &str, who: &str, figures: &mut Figures) {
-    let requests = || {
-        let metrics = test.kubectl(&["get", "--raw", &format!("/api/v1/nodes/{}/proxy/metrics", node.name)]).ok();
-        let counts = metrics.lines().filter(|line| line.starts_with("rest_client_requests_total"));
-        (Instant::now(), counts.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum::<f64>())
-    };
+fn at_rest(node: &Node, load: &str, who: &str, figures: &mut Figures) {
+    let requests = || (Instant::now(), metric_sum(&node.metrics(), "rest_client_requests_total"));
     let (since, before) = requests();
     let [own, runtime] = millicores(node);
     figures.add(&format!("Resident memory, {load}, MiB"), who, [resident_mebibytes(node, "kubelet")]);

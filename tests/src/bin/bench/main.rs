@@ -1,6 +1,6 @@
 //! Measures upstream's daemons and ours in turn, in a lab that is up and has no other work.
 //!
-//! Usage: `bench [startup] [kubelet[=PODS]] [proxy=SERVICES]...`. It prints a table, and draws `bench.svg`.
+//! Usage: `bench [startup] [kubelet[=PODS]] [endpoints=COUNT] [proxy=SERVICES]...`. It prints a table, and draws `bench.svg`.
 
 mod figures;
 mod floor;
@@ -23,8 +23,9 @@ fn main() {
             "kubelet" => {
                 [Daemon::Upstream, Daemon::Ours].into_iter().for_each(|one| kubelet::all(one, size, &mut figures))
             }
-            "proxy" => proxy::all(size, &mut figures),
-            _ => panic!("{part:?} is none of startup, kubelet and proxy"),
+            "endpoints" => proxy::one_wide_service(size, &mut figures),
+            "proxy" => proxy::many_services(size, &mut figures),
+            _ => panic!("{part:?} is none of startup, kubelet, endpoints and proxy"),
         }
     }
     println!("{}", figures.table());

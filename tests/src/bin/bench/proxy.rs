@@ -1,17 +1,20 @@
-//! Each proxy's start, changes, memory and cost per connection, with five endpoints a Service.
+//! Each proxy's start, changes, memory and cost per connection. A Service has five endpoints unless told.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::iter::once;
 use std::net::Ipv4Addr;
+use std::ops::Range;
 use std::process::{Command, Stdio};
 use std::thread::{self, sleep};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use blackbox::*;
 
-use crate::figures::{Figures, resident_mebibytes};
+use crate::figures::{Figures, kernel_mebibytes, resident_mebibytes};
 
 /// One pod answers on all of these.
 const BACKENDS: [&str; 4] = ["10.244.16.0/20", "10.244.32.0/19", "10.244.64.0/18", "10.244.128.0/17"];
+const SPARE_BACKENDS: Range<u32> = 55_000..60_000;
 const PROXIES: [(Daemon, &str); 5] = [
     (Daemon::Upstream, "nftables"),
     (Daemon::Upstream, "iptables"),
@@ -28,25 +31,27 @@ fn backend(index: u32) -> String {
     Ipv4Addr::from_bits(Ipv4Addr::new(10, 244, 16, 0).to_bits() + index).to_string()
 }
 
-fn set_endpoints(index: u32, backends: impl Iterator<Item = u32>) {
-    let (name, endpoints) =
-        (format!("s{index}"), backends.map(|one| json!({"addresses": [backend(one)], "nodeName": "far"})));
+fn set_endpoints(index: u32, slice: u32, backends: impl Iterator<Item = u32>) {
+    let endpoints = backends.map(|one| json!({"addresses": [backend(one)], "nodeName": "far"}));
     let slice = json!({
         "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4", "ports": [{"name": "", "port": 80}],
-        "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}}, "endpoints": endpoints.collect::<Vec<_>>(),
+        "metadata": {"name": format!("s{index}-{slice}"), "labels": {"kubernetes.io/service-name": format!("s{index}")}},
+        "endpoints": endpoints.collect::<Vec<_>>(),
     });
     api::apply("default", &slice);
+}
+
+fn create_service(index: u32) {
+    let (metadata, spec) =
+        (json!({"name": format!("s{index}")}), json!({"clusterIP": frontend(index), "ports": [{"port": 80}]}));
+    api::apply("default", &json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}));
 }
 
 /// They stay, for a larger run to build on.
 fn create_services(count: u32) {
     let create = |index| {
-        let spec = json!({"clusterIP": frontend(index), "ports": [{"port": 80}]});
-        api::apply(
-            "default",
-            &json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": format!("s{index}")}, "spec": spec}),
-        );
-        set_endpoints(index, index * 5..index * 5 + 5);
+        create_service(index);
+        set_endpoints(index, 0, index * 5..index * 5 + 5);
     };
     thread::scope(|scope| {
         (0..4).for_each(|first| drop(scope.spawn(move || (first..count).step_by(4).for_each(create))))
@@ -86,56 +91,101 @@ impl<'a> Client<'a> {
         command
     }
 
-    /// The median time in `connect`, in microseconds. None if a connection failed.
-    fn connect(&self, times: u32, addresses: &str) -> Option<f64> {
-        run(&mut self.probe(&format!("rate {times} {addresses}")), b"").stdout.trim().parse().ok()
+    /// The median time in `connect` in microseconds, and the requests a second. None if a connection failed.
+    fn connect(&self, times: u32, addresses: &str) -> Option<(f64, f64)> {
+        let output = run(&mut self.probe(&format!("rate {times} {addresses}")), b"\n").stdout;
+        let (time, rate) = output.trim().split_once(' ')?;
+        time.parse().ok().zip(rate.parse().ok())
     }
 
-    /// The seconds from asking for a new backend to a connection that reaches it.
-    fn move_endpoint(&self, index: u32) -> f64 {
-        let target = fastrand::u32(55000..60000);
+    fn series(&self, addresses: &str) -> (f64, f64) {
+        let attempt = |number| {
+            if number > 0 {
+                eprintln!("a connection failed or took a second; repeating the series");
+            }
+            self.connect(3000, addresses)
+        };
+        (0..3).find_map(attempt).expect("a series in which every connection works")
+    }
+
+    /// The seconds from the change, which gives the Service this backend, to a connection that reaches it.
+    fn time_change(&self, index: u32, target: u32, change: impl FnOnce()) -> f64 {
         let mut waiting = self.probe(&format!("await {} {}", frontend(index), backend(target)));
         let mut waiting = waiting.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("the client");
         let mut lines = BufReader::new(waiting.stdout.take().expect("its output")).lines().map_while(Result::ok);
+        writeln!(waiting.stdin.as_ref().expect("its input")).expect("the client to read");
         lines.next();
         sleep(seconds(3) / 2);
         let asked = SystemTime::now().duration_since(UNIX_EPOCH).expect("a clock").as_secs_f64();
-        set_endpoints(index, std::iter::once(target));
+        change();
         let reached: f64 = lines.next().and_then(|time| time.parse().ok()).expect("the new backend to answer");
         waiting.wait().expect("the client to end");
         reached - asked
     }
 }
 
-pub(crate) fn all(count: u32, figures: &mut Figures) {
+pub(crate) fn many_services(count: u32, figures: &mut Figures) {
     create_services(count);
+    let sample = (0..50).map(|_| frontend(fastrand::u32(..count))).collect::<Vec<_>>().join(" ");
+    let move_endpoint = |client: &Client<'_>| {
+        let (index, target) = (fastrand::u32(..count), fastrand::u32(SPARE_BACKENDS));
+        client.time_change(index, target, || set_endpoints(index, 0, once(target)))
+    };
     // Past that size, iptables would take hours.
-    for (daemon, mode) in PROXIES.into_iter().filter(|(_, mode)| *mode != "iptables" || count <= 2000) {
-        let (test, node) = (Test::new(), Throwaway::ready(""));
-        let (client, who) = (Client::start(&test, &node), format!("{} {mode}", daemon.as_str()));
-        let mut add = |name: &str, samples: Vec<f64>| figures.add(&format!("{count} Services: {name}"), &who, samples);
-        let sample = (0..50).map(|_| frontend(fastrand::u32(..count))).collect::<Vec<_>>().join(" ");
-        let mut switch = lab::command();
-        run(switch.args(["proxy", &node.name, daemon.as_str(), mode]).env("NO_START", "1"), b"").ok();
-
-        let begun = Instant::now();
-        node.sh("systemctl start kube-proxy");
-        while client.connect(50, &sample).is_none() {
-            assert!(begun.elapsed() < seconds(900), "the Services never answered");
-        }
-        add("start to serving, s", vec![begun.elapsed().as_secs_f64()]);
-        sleep(seconds(5));
-        let connect = |addresses: &str| {
-            let series = |attempt| {
-                if attempt > 0 {
-                    eprintln!("{who}: a connection failed or took a second; repeating the series");
-                }
-                client.connect(3000, addresses)
-            };
-            (0..3).find_map(series).expect("a series in which every connection works")
-        };
-        add("a connection ÷ a direct one", (0..5).map(|_| connect(&sample) / connect(&backend(0))).collect());
-        add("endpoint change to traffic, s", (0..7).map(|_| client.move_endpoint(fastrand::u32(..count))).collect());
-        add("resident memory, MiB", vec![resident_mebibytes(&node, "kube-proxy")]);
+    for proxy in PROXIES.into_iter().filter(|(_, mode)| *mode != "iptables" || count <= 2000) {
+        measure(proxy, &format!("{count} Services"), &sample, move_endpoint, figures);
     }
+}
+
+/// The Service goes again afterwards. Its endpoints are in slices of a hundred, as the controller makes them.
+pub(crate) fn one_wide_service(endpoints: u32, figures: &mut Figures) {
+    let (index, slices) = (50_000, endpoints.div_ceil(100));
+    create_service(index);
+    (0..slices).for_each(|slice| set_endpoints(index, slice, slice * 100..endpoints.min(slice * 100 + 100)));
+    // A connection would seldom reach one new endpoint among so many, so a small Service changes right after it.
+    create_service(index + 1);
+    let move_endpoint = |client: &Client<'_>| {
+        let target = fastrand::u32(SPARE_BACKENDS);
+        client.time_change(index + 1, target, || {
+            set_endpoints(index, 0, (1..endpoints.min(100)).chain([target]));
+            set_endpoints(index + 1, 0, once(target));
+        })
+    };
+    for proxy in PROXIES {
+        measure(proxy, &format!("One Service of {endpoints} endpoints"), &frontend(index), move_endpoint, figures);
+    }
+    [index, index + 1].into_iter().for_each(|index| api::delete("Service", "default", &format!("s{index}"), None));
+    for name in (0..slices).map(|slice| format!("s{index}-{slice}")).chain([format!("s{}-0", index + 1)]) {
+        api::delete("EndpointSlice", "default", &name, None);
+    }
+}
+
+fn measure(
+    (daemon, mode): (Daemon, &str),
+    load: &str,
+    frontends: &str,
+    move_endpoint: impl Fn(&Client<'_>) -> f64,
+    figures: &mut Figures,
+) {
+    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let (client, who) = (Client::start(&test, &node), format!("{} {mode}", daemon.as_str()));
+    let mut add = |name: &str, samples: Vec<f64>| figures.add(&format!("{load}: {name}"), &who, samples);
+    let mut switch = lab::command();
+    run(switch.args(["proxy", &node.name, daemon.as_str(), mode]).env("NO_START", "1"), b"").ok();
+
+    let begun = Instant::now();
+    node.sh("systemctl start kube-proxy");
+    while client.connect(50, frontends).is_none() {
+        assert!(begun.elapsed() < seconds(900), "the Services never answered");
+    }
+    add("start to serving, s", vec![begun.elapsed().as_secs_f64()]);
+    sleep(seconds(5));
+    let pairs: Vec<_> = (0..5).map(|_| (client.series(frontends), client.series(&backend(1)))).collect();
+    add("a connection ÷ a direct one", pairs.iter().map(|(through, direct)| through.0 / direct.0).collect());
+    add("requests a second", pairs.iter().map(|(through, _)| through.1).collect());
+    add("endpoint change to traffic, s", (0..7).map(|_| move_endpoint(&client)).collect());
+    add("resident memory, MiB", vec![resident_mebibytes(&node, "kube-proxy")]);
+    add("kernel memory, MiB", vec![kernel_mebibytes(&node, "kube-proxy")]);
+    let metrics = node.sh("curl -s 127.0.0.1:10249/metrics");
+    add("API requests since the start", vec![metric_sum(&metrics, "rest_client_requests_total")]);
 }
