@@ -1,5 +1,6 @@
 //! Pods that take what they can, on a node where that is little. Nodes of both kinds face them.
 
+use crate::storage::mounting;
 use crate::{Node, Pod, Test, Throwaway, Value, View, json};
 
 const GUARANTEED: &str = "containers: [{image: server, resources: {limits: {cpu: 200m, memory: 48Mi}}}]";
@@ -40,13 +41,14 @@ fn assert_protects(node: &Node, hog: &str, resource: &str, condition: &str) {
     node.until("its pressure to end", |node| !node.is(condition));
 }
 
-/// Joins a node whose pods have 400 MiB of memory and 100 MiB of disk between them, and 64 processes each.
+/// Joins a node whose pods have 400 MiB of memory, 100 MiB of disk and 3000 files between them, and 256 processes each.
 pub fn join_capped(node: &Throwaway) {
-    node.sh("mkdir -p /var/lib/kubelet && mount -t tmpfs -o size=100m disk /var/lib/kubelet");
+    node.sh("mkdir -p /var/lib/kubelet && mount -t tmpfs -o size=100m,nr_inodes=3000 disk /var/lib/kubelet");
     let kibibytes: u64 = node.sh("awk '/MemTotal/ {print $2}' /proc/meminfo").parse().expect("a number");
     node.join(&format!(
-        "{{systemReserved: {{memory: {}Ki}}, evictionHard: {{memory.available: 150Mi, nodefs.available: 50Mi}},
-          podPidsLimit: 64, volumeStatsAggPeriod: 1s, evictionPressureTransitionPeriod: 20s}}",
+        "{{systemReserved: {{memory: {}Ki}},
+          evictionHard: {{memory.available: 150Mi, nodefs.available: 50Mi, nodefs.inodesFree: '1500', pid.available: '1000'}},
+          podPidsLimit: 256, volumeStatsAggPeriod: 1s, evictionPressureTransitionPeriod: 20s}}",
         kibibytes - (400 << 10)
     ));
     node.until_ready();
@@ -66,6 +68,21 @@ pub fn fill_the_disk(node: &Node) {
     assert_eq!(node.sh("find /var/lib/kubelet -name fill"), "");
 }
 
+pub fn use_up_inodes(node: &Node) {
+    let hog = json!({"containers": [{"sh": format!("cd /v; touch $(seq 2000); {LINGER}")}]});
+    assert_protects(node, &mounting("emptyDir: {}", hog).to_string(), "inodes", "DiskPressure");
+}
+
+/// Only for a virtual machine, since the limit that it lowers is the kernel's.
+pub fn use_up_process_ids(node: &Node) {
+    assert!(node.sh("systemd-detect-virt").contains("qemu"));
+    let before = node.sh("sysctl -n kernel.threads-max");
+    node.sh("sysctl kernel.threads-max=$(($(awk -F'[/ ]' '{print $5}' /proc/loadavg) + 1000 + 130))");
+    let hog = json!({"containers": [{"sh": format!("for _ in $(seq 220); do sleep 600 & done; {LINGER}")}]});
+    assert_protects(node, &hog.to_string(), "pids", "PIDPressure");
+    node.sh(&format!("sysctl kernel.threads-max={before}"));
+}
+
 pub fn keep_forking(node: &Node) {
     let test = Test::new();
     let neighbour = test.pod("neighbour", node.spec(GUARANTEED));
@@ -76,4 +93,35 @@ pub fn keep_forking(node: &Node) {
     assert!(forker.logs("main").contains("can't fork"), "{}", forker.logs("main"));
     neighbour.http("/");
     assert!(node.get().is("Ready") && neighbour.get().restarts("main") == 0);
+}
+
+pub fn break_storage_limits(node: &Node) {
+    let test = Test::new();
+    let modest = test.pod("modest", node.spec(filling("{sizeLimit: 8Mi}", 2)));
+    let volume = test.pod("volume", node.spec(filling("{sizeLimit: 1Mi}", 4)));
+    let limited = |name, file| {
+        let script = format!("dd if=/dev/zero of={file} bs=1M count=4; {LINGER}");
+        let container = json!({"sh": script, "resources": {"limits": {"ephemeral-storage": "1Mi"}}});
+        test.pod(name, node.spec(json!({"containers": [container]})))
+    };
+    let others = [limited("layer", "/fill"), limited("hosts", "/etc/hosts")];
+    assert_evicted(&volume, "Evicted", "Usage of EmptyDir volume \"data\" exceeds the limit \"1Mi\"");
+    for pod in &others {
+        assert_evicted(pod, "Evicted", "exceeds the total limit of containers 1Mi");
+    }
+    assert!(modest.get().is("Ready"));
+}
+
+pub fn hold_all_cores(node: &Node) {
+    let test = Test::new();
+    let cores = node.get()["status"]["allocatable"]["cpu"].clone();
+    let bystander = test.pod("bystander", node.spec(""));
+    let victim = json!({"containers": [{"sh": LINGER, "resources": {"requests": {"cpu": cores}}}]});
+    let victim = test.pod("victim", node.spec(victim));
+    bystander.until_ready();
+    victim.until_ready();
+    let spec = "{priorityClassName: system-node-critical, containers: [{resources: {requests: {cpu: 100m}}}]}";
+    test.pod("critical", node.spec(spec)).until_ready();
+    assert_evicted(&victim, "Preempting", "Preempted in order to admit critical pod");
+    assert!(bystander.get().is("Ready"));
 }

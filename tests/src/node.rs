@@ -168,6 +168,12 @@ impl Node {
         figure.parse().expect("a number")
     }
 
+    /// The kubelet's `/metrics`.
+    #[track_caller]
+    pub fn metrics(&self) -> String {
+        lab::script(&["run", "kubectl", "get", "--raw", &format!("/api/v1/nodes/{}/proxy/metrics", self.name)]).ok()
+    }
+
     /// The log of a unit, such as `kubelet` or `kube-proxy`.
     pub fn journal(&self, unit: &str) -> String {
         self.try_sh(&format!("journalctl --unit {unit} --output cat")).stdout
@@ -177,6 +183,12 @@ impl Node {
     #[track_caller]
     pub fn switch_kubelet(&self, to: Daemon) {
         lab::script(&["kubelet", &self.name, to.as_str()]).ok();
+    }
+
+    /// Swaps containerd for version `1.6` or `2` under the running pods. It needs `lab setup-runtimes`.
+    #[track_caller]
+    pub fn switch_containerd(&self, version: &str) {
+        lab::script(&["containerd", &self.name, version]).ok();
     }
 
     /// Starts a proxy, after the one before it has removed its rules. An empty mode is the usual one.

@@ -44,3 +44,9 @@ impl Drop for Prometheus {
         self.process.kill().and_then(|()| self.process.wait()).ok();
     }
 }
+
+/// The sum of a metric's series on a page of metrics.
+pub fn metric_sum(page: &str, name: &str) -> f64 {
+    let series = page.lines().filter(|line| line.strip_prefix(name).is_some_and(|rest| rest.starts_with([' ', '{'])));
+    series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+}

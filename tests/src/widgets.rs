@@ -32,3 +32,26 @@ pub fn offer(test: &Test, node: &Node) -> Pod {
 pub fn user(test: &Test, node: &Node, name: &str, count: u32) -> Pod {
     test.pod(name, node.spec(format!("containers: [{{resources: {{limits: {{{WIDGET}: {count}}}}}}}]")))
 }
+
+/// Containers get the healthy devices that the plugin prefers, with all that it says they need.
+pub fn check_allocation(node: &Node) {
+    let test = Test::new();
+    let plugin = offer(&test, node);
+    node.sh("touch /var/lib/kubelet/device-plugins/sick-c");
+    until_widgets(node, "3", "2");
+
+    let first = user(&test, node, "first", 1);
+    let script = "echo $WIDGETS $FROM_CDI $(cat /widget-library) $(head -c 3 /dev/widget | wc -c)";
+    assert_eq!(first.sh(script), format!("b yes {} 3", node.sh("cat /etc/hostname")));
+    assert_eq!(plugin.logs("main"), "Allocate [b]\nPreStartContainer [b]\n");
+    let holders = plugin_pod(&test, node, "holders", "[holders]", "Never");
+    holders.until_phase("Succeeded");
+    assert_eq!(holders.logs("main"), format!("first main {WIDGET} [b]\n"));
+
+    user(&test, node, "greedy", 2).until_phase("Failed");
+    first.delete();
+    first.until_gone();
+    assert_eq!(user(&test, node, "second", 2).sh("echo $WIDGETS"), "ab");
+    plugin.delete();
+    until_widgets(node, "3", "0");
+}

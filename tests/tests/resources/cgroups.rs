@@ -35,3 +35,27 @@ fn a_full_disk_loses_its_unused_images_only() {
     });
     assert!(images().contains(BUSYBOX) && images().contains("pause"), "{}", images());
 }
+
+#[test]
+fn enforced_reservations_limit_the_daemons_and_leave_the_rest_to_pods() {
+    let node = Throwaway::boot();
+    node.sh("for slice in kube reserved; do
+          systemctl start $slice.slice
+          sed s/kubelet.slice/$slice.slice/g /usr/local/bin/prepare-cgroups | sh
+        done");
+    node.join(
+        "{enforceNodeAllocatable: [pods, kube-reserved, system-reserved-compressible],
+          kubeReserved: {cpu: 250m, memory: 100Mi}, kubeReservedCgroup: /kube.slice,
+          systemReserved: {cpu: 500m, memory: 200Mi}, systemReservedCgroup: /reserved.slice}",
+    );
+    let capacity = node.until_ready()["status"]["capacity"]["memory"].text().trim_end_matches("Ki").parse::<u64>();
+    let read = |slice: &str, [v1, v2]: [&str; 2]| {
+        node.sh(&format!("cd /sys/fs/cgroup; cat */{slice}/{v1} 2>/dev/null || cat {slice}/{v2}"))
+    };
+    let memory = |slice| read(slice, ["memory.limit_in_bytes", "memory.max"]).parse().unwrap_or(u64::MAX);
+    let cpu = |slice| read(slice, ["cpu.shares", "cpu.weight"]);
+    assert_eq!(memory("kube.slice"), 100 << 20);
+    assert!(memory("reserved.slice") > 1 << 60);
+    assert!(matches!([&*cpu("kube.slice"), &*cpu("reserved.slice")], ["256", "512"] | ["10", "20"]));
+    assert_eq!(memory("kubelet.slice/kubelet-kubepods.slice") >> 20, (capacity.unwrap() >> 10) - 300);
+}

@@ -3,12 +3,6 @@
 use blackbox::widgets::{WIDGET, plugin_pod, until_widgets, user};
 use blackbox::*;
 
-fn with_widgets(test: &Test) -> (Throwaway, Pod) {
-    let node = Throwaway::ready("");
-    let plugin = widgets::offer(test, &node);
-    (node, plugin)
-}
-
 fn widgets_after_a_crash(pod: &Pod) -> String {
     let restarts = pod.get().restarts("main");
     pod.try_sh("main", "kill 1");
@@ -18,31 +12,13 @@ fn widgets_after_a_crash(pod: &Pod) -> String {
 
 #[test]
 fn containers_get_the_healthy_devices_that_the_plugin_prefers() {
-    let test = Test::new();
-    let (node, plugin) = with_widgets(&test);
-    node.sh("touch /var/lib/kubelet/device-plugins/sick-c");
-    until_widgets(&node, "3", "2");
-
-    let first = user(&test, &node, "first", 1);
-    let script = "echo $WIDGETS $FROM_CDI $(cat /widget-library) $(head -c 3 /dev/widget | wc -c)";
-    assert_eq!(first.sh(script), format!("b yes {} 3", node.sh("cat /etc/hostname")));
-    assert_eq!(plugin.logs("main"), "Allocate [b]\nPreStartContainer [b]\n");
-    let holders = plugin_pod(&test, &node, "holders", "[holders]", "Never");
-    holders.until_phase("Succeeded");
-    assert_eq!(holders.logs("main"), format!("first main {WIDGET} [b]\n"));
-
-    user(&test, &node, "greedy", 2).until_phase("Failed");
-    first.delete();
-    first.until_gone();
-    assert_eq!(user(&test, &node, "second", 2).sh("echo $WIDGETS"), "ab");
-    plugin.delete();
-    until_widgets(&node, "3", "0");
+    widgets::check_allocation(&Throwaway::ready(""));
 }
 
 #[test]
 fn a_pod_keeps_its_devices_through_a_new_plugin_and_a_switch_of_kubelet_both_ways() {
-    let test = Test::new();
-    let (node, plugin) = with_widgets(&test);
+    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let plugin = widgets::offer(&test, &node);
     let early = user(&test, &node, "early", 1);
     assert_eq!(early.sh("echo $WIDGETS"), "c");
     let holder = user(&test, &node, "holder", 1);

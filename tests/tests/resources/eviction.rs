@@ -1,6 +1,6 @@
 //! Pods that have to go for the node's sake or by their own limits. Each can take only a bounded amount.
 
-use blackbox::hogs::{self, LINGER, assert_evicted, filling};
+use blackbox::hogs::{self, assert_evicted, filling};
 use blackbox::*;
 
 fn capped_node() -> Throwaway {
@@ -25,31 +25,39 @@ fn a_pod_that_keeps_forking_stops_at_its_limit() {
 }
 
 #[test]
+fn a_pod_that_uses_up_inodes_is_evicted() {
+    hogs::use_up_inodes(&capped_node());
+}
+
+#[test]
 fn a_pod_that_breaks_its_own_storage_limit_is_evicted() {
-    let node = Throwaway::ready("volumeStatsAggPeriod: 1s");
-    let test = Test::new();
-    let modest = test.pod("modest", node.spec(filling("{sizeLimit: 8Mi}", 2)));
-    let volume = test.pod("volume", node.spec(filling("{sizeLimit: 1Mi}", 4)));
-    let script = format!("dd if=/dev/zero of=/fill bs=1M count=4; {LINGER}");
-    let layer = json!({"containers": [{"sh": script, "resources": {"limits": {"ephemeral-storage": "1Mi"}}}]});
-    let layer = test.pod("layer", node.spec(layer));
-    assert_evicted(&volume, "Evicted", "Usage of EmptyDir volume \"data\" exceeds the limit \"1Mi\"");
-    assert_evicted(&layer, "Evicted", "exceeds the total limit of containers 1Mi");
-    assert!(modest.get().is("Ready"));
+    hogs::break_storage_limits(&Throwaway::ready("volumeStatsAggPeriod: 1s"));
 }
 
 #[test]
 fn a_critical_pod_preempts_only_as_many_as_it_must() {
-    let node = Throwaway::ready("");
-    let test = Test::new();
-    let cores = node.get()["status"]["allocatable"]["cpu"].clone();
-    let bystander = test.pod("bystander", node.spec(""));
-    let victim = json!({"containers": [{"sh": LINGER, "resources": {"requests": {"cpu": cores}}}]});
-    let victim = test.pod("victim", node.spec(victim));
-    bystander.until_ready();
-    victim.until_ready();
-    let spec = "{priorityClassName: system-node-critical, containers: [{resources: {requests: {cpu: 100m}}}]}";
-    test.pod("critical", node.spec(spec)).until_ready();
-    assert_evicted(&victim, "Preempting", "Preempted in order to admit critical pod");
-    assert!(bystander.get().is("Ready"));
+    hogs::hold_all_cores(&Throwaway::ready(""));
+}
+
+#[test]
+fn a_soft_threshold_waits_then_evicts_gracefully_until_enough_is_reclaimed() {
+    let (test, node) = (Test::new(), Throwaway::boot());
+    node.sh("mkdir -p /var/lib/kubelet && mount -t tmpfs -o size=100m disk /var/lib/kubelet");
+    node.join(
+        "{evictionSoft: {nodefs.available: 50Mi}, evictionSoftGracePeriod: {nodefs.available: 25s},
+          evictionMinimumReclaim: {nodefs.available: 30Mi}, evictionMaxPodGracePeriod: 20, volumeStatsAggPeriod: 1s}",
+    );
+    // Without the largest, the node is back above the threshold, but not by the minimum reclaim.
+    let [small, medium, large] =
+        [2, 25, 35].map(|size| test.pod(&format!("of-{size}"), node.spec(filling("{}", size))));
+    let pressed = node.until("its pressure to show", |node| node.is("DiskPressure"));
+    let [first, second] = [large, medium].map(|pod| {
+        assert_evicted(&pod, "Evicted", "low on resource: ephemeral-storage");
+        let end = pod.seen("its end", |pod| pod.terminated("main").is_object()).terminated("main").clone();
+        assert_eq!(end["exitCode"], 1, "it was killed without a grace period");
+        end["finishedAt"].time()
+    });
+    let waited = first.duration_since(pressed.condition("DiskPressure")["lastTransitionTime"].time());
+    assert!(waited.as_secs() >= 14 && first <= second, "after {waited:#}, at {first} and {second}");
+    holds_for(seconds(12), "the smallest to stay", || small.get().is("Ready"));
 }

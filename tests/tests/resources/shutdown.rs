@@ -2,29 +2,27 @@
 
 use blackbox::*;
 
-#[test]
-fn pods_stop_gracefully_and_critical_ones_last() {
-    let node = Throwaway::ready("{shutdownGracePeriod: 60s, shutdownGracePeriodCriticalPods: 30s}");
-    // The node shares its kernel, so the last step of a shutdown does nothing here.
+/// The node shares its kernel, so the last step of a shutdown does nothing there.
+fn node_with(config: &str) -> Throwaway {
+    let node = Throwaway::ready(config);
     node.write("/etc/systemd/system/poweroff.target", "[Unit]\nDescription=Nothing\n");
     node.sh("systemctl daemon-reload");
-    let test = Test::new();
-    let slow = "containers: [{sh: 'trap \"sleep 2; exit 7\" TERM; touch /up; sleep 600 & wait', readinessProbe: {exec: {command: [ls, /up]}, periodSeconds: 1}}]";
-    let ordinary = test.pod("ordinary", node.spec(slow));
-    let critical = test.pod("critical", node.spec(format!("{{priorityClassName: system-node-critical, {slow}}}")));
-    ordinary.until_ready();
-    critical.until_ready();
-    eventually("the kubelet's inhibitor", || node.sh("systemd-inhibit --list --mode=delay").contains("kubelet"));
+    node
+}
 
-    node.sh(
-        "busctl call org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager PowerOff b false",
-    );
-    node.until("it to say so", |node| node.condition("Ready")["message"].text().contains("node is shutting down"));
-    let [first, last] = [ordinary, critical].map(|pod| {
-        let ended =
-            pod.until("its exit code", |pod| pod.phase() == "Failed" && pod.terminated("main")["exitCode"] == 7);
-        assert_eq!(ended["status"]["reason"], "Terminated");
-        ended.terminated("main")["finishedAt"].time()
-    });
-    assert!(first < last, "the critical pod ended at {last}, the other at {first}");
+#[test]
+fn pods_stop_gracefully_and_critical_ones_last() {
+    let node = node_with("{shutdownGracePeriod: 60s, shutdownGracePeriodCriticalPods: 30s}");
+    shutdown::power_off(&Test::new(), &node, "system-node-critical");
+}
+
+#[test]
+fn pods_stop_in_the_order_of_the_configured_priorities() {
+    let periods = [1000, 0].map(|priority| json!({"priority": priority, "shutdownGracePeriodSeconds": 30}));
+    let (node, test) = (node_with(&json!({"shutdownGracePeriodByPodPriority": periods}).to_string()), Test::new());
+    test.apply("{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: $NAMESPACE}, value: 1500}");
+    let trial = ["run", "trial", "--image=none", "--dry-run=server", "--overrides"];
+    let with_class = json!({"spec": {"priorityClassName": test.namespace}}).to_string();
+    eventually("the class to be known", || test.kubectl(&[&trial[..], &[&with_class]].concat()).success);
+    shutdown::power_off(&test, &node, &test.namespace);
 }

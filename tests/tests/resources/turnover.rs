@@ -6,11 +6,9 @@ use blackbox::*;
 fn short_job_pods_pass_through_a_full_node_and_leave_nothing() {
     let count: u64 = std::env::var("JOB_PODS").map_or(40, |value| value.parse().expect("a whole number"));
     let (test, node) = (Test::new(), Throwaway::ready(""));
-    let tasks = || {
-        let metrics = test.kubectl(&["get", "--raw", &format!("/api/v1/nodes/{}/proxy/metrics", node.name)]).ok();
-        metrics.lines().find_map(|line| line.strip_prefix("go_goroutines ")?.parse::<u32>().ok()).expect("a count")
-    };
+    let tasks = || metric_sum(&node.metrics(), "go_goroutines");
     let idle = tasks();
+    assert!(idle > 0.0);
     let cores: u64 = node.get()["status"]["allocatable"]["cpu"].text().parse().expect("whole cores");
     let spec = json!({
         "restartPolicy": "Never", "nodeName": null, "nodeSelector": {"kubernetes.io/hostname": node.name},
@@ -31,5 +29,5 @@ fn short_job_pods_pass_through_a_full_node_and_leave_nothing() {
     let uids: Vec<_> = pods.iter().map(|pod| pod.uid().to_owned()).collect();
     within(PATIENCE + seconds(count), "all that they had to go", || node.traces_of(&uids).is_empty());
     // Each connection that is kept for reuse is a task too.
-    eventually("their tasks to end", || tasks() <= idle + 10);
+    eventually("their tasks to end", || tasks() <= idle + 10.0);
 }
