@@ -3,6 +3,7 @@
 mod access;
 mod certificates;
 mod figures;
+mod limits;
 mod logs;
 mod prometheus;
 mod settings;

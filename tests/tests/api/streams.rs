@@ -1,10 +1,9 @@
 //! Exec, attach, port-forward and what is built on them.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
-use blackbox::{BUSYBOX, Node, Test, View, eventually, http_get, run, seconds};
+use blackbox::{BUSYBOX, Node, Test, View, eventually, http_get, run};
 
 use crate::support::{Background, Caller, file_with};
 
@@ -114,23 +113,4 @@ fn a_websocket_with_a_terminal_passes_through_the_kubelet() {
         format!("/exec/{}/a/main?command=sh&command=-c&command=tty%3Bsleep+3&input=1&output=1&tty=1", test.namespace);
     let reply = caller.call(&Node::named("node1"), "GET", &path);
     assert!(reply.status == 101 && reply.body.contains("/dev/pts/"), "{reply:?}");
-}
-
-#[test]
-fn a_client_that_says_nothing_or_too_much_is_dropped() {
-    let (_test, node) = (Test::new(), Node::named("node1"));
-    let is_served = |filler: usize| {
-        let mut stream = node.in_network(|| TcpStream::connect("127.0.0.1:10248")).unwrap();
-        let head = format!("GET /healthz HTTP/1.1\r\nHost: a\r\nX-Filler: {}\r\n\r\n", "x".repeat(filler));
-        let mut reply = [0; 12];
-        // The server may close the connection before all is written.
-        stream.write_all(head.as_bytes()).and_then(|()| stream.read_exact(&mut reply)).is_ok()
-            && &reply == b"HTTP/1.1 200"
-    };
-    assert_eq!([200 << 10, 4 << 20].map(is_served), [true, false]);
-    blackbox::upstream_kubelet_fails("it waits four hours for a handshake", || {
-        let mut silent = TcpStream::connect((node.ip(), 10250)).unwrap();
-        silent.set_read_timeout(Some(seconds(30))).unwrap();
-        assert_eq!(silent.read(&mut [0]).unwrap(), 0);
-    });
 }
