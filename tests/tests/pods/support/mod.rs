@@ -1,5 +1,6 @@
 //! What several of these tests need.
 
+pub(crate) mod control_plane;
 mod notes;
 mod runtime;
 mod slow_registry;
