@@ -62,3 +62,24 @@ fn secrets_reach_no_log_event_or_debug_page() {
         assert!(!all.concat().contains(secret), "{secret} has leaked");
     }
 }
+
+/// The proxy's iptables mode sets `route_localnet`. The neighbour rewrites its packets after it has routed them.
+#[test]
+fn a_neighbour_cannot_reach_what_listens_on_loopback() {
+    let (node, neighbour) = (Throwaway::ready(""), Throwaway::boot());
+    node.switch_proxy(lab::proxy(), "iptables");
+    neighbour.sh(&format!(
+        "nft 'add table ip forge
+            add chain ip forge out {{ type filter hook postrouting priority 500; }}
+            add chain ip forge in {{ type filter hook prerouting priority -500; }}
+            add rule ip forge out ip daddr {ip} ip daddr set 127.0.0.1
+            add rule ip forge in iifname eth0 ip saddr 127.0.0.1 ip saddr set {ip}'",
+        ip = node.ip()
+    ));
+    let reaches = || neighbour.try_sh(&format!("curl -fsm 3 {}:10248/healthz", node.ip())).success;
+    assert!(!reaches());
+    node.sh("systemctl stop kube-proxy");
+    let without_the_guard = "iptables -I INPUT -d 127.0.0.1 -j ACCEPT";
+    node.sh(without_the_guard);
+    eventually("the same packets to get through", reaches);
+}

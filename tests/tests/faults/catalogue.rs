@@ -11,21 +11,25 @@ pub enum Fault {
     StartWithoutApi,
     ApiThrottles,
     ApiFails,
+    ApiIsSlow,
     RuntimeHangs,
     NetworkPluginFails,
     DiskFull,
+    DiskReadOnly,
 }
 
 impl Fault {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::ApiRefuses,
         Self::ApiCutOff,
         Self::StartWithoutApi,
         Self::ApiThrottles,
         Self::ApiFails,
+        Self::ApiIsSlow,
         Self::RuntimeHangs,
         Self::NetworkPluginFails,
         Self::DiskFull,
+        Self::DiskReadOnly,
     ];
 
     pub fn begin(self, test: &Test, node: &Node) {
@@ -40,10 +44,13 @@ impl Fault {
                 node.sh("systemctl restart kubelet kube-proxy");
             }
             Self::ApiThrottles => throttle(test, node),
-            Self::ApiFails => fail_writes(test, node),
+            // Nothing listens on that port of the lab's hub, and nothing has that address of its network.
+            Self::ApiFails => intercept_writes(test, node, &format!("{}:9", lab::HUB_IP), "Fail"),
+            Self::ApiIsSlow => intercept_writes(test, node, "172.30.0.2", "Ignore"),
             Self::RuntimeHangs => drop(node.sh("systemctl kill --kill-whom main --signal STOP containerd")),
             Self::NetworkPluginFails => drop(node.sh("mv /opt/cni/bin/host-local /opt/cni/")),
             Self::DiskFull => drop(node.try_sh("cat /dev/zero >/var/lib/kubelet/ballast")),
+            Self::DiskReadOnly => wait_for("the disk to be idle", || remount(node, "ro")),
         }
     }
 
@@ -51,12 +58,17 @@ impl Fault {
         match self {
             Self::ApiRefuses | Self::ApiCutOff | Self::StartWithoutApi => drop(node.sh("nft delete table inet fault")),
             Self::ApiThrottles => test.delete("FlowSchema", &test.namespace),
-            Self::ApiFails => test.delete("ValidatingWebhookConfiguration", &test.namespace),
+            Self::ApiFails | Self::ApiIsSlow => test.delete("ValidatingWebhookConfiguration", &test.namespace),
             Self::RuntimeHangs => drop(node.sh("systemctl kill --kill-whom main --signal CONT containerd")),
             Self::NetworkPluginFails => drop(node.sh("mv /opt/cni/host-local /opt/cni/bin/")),
             Self::DiskFull => drop(node.sh("rm /var/lib/kubelet/ballast")),
+            Self::DiskReadOnly => remount(node, "rw").expect("a writable disk"),
         }
     }
+}
+
+fn remount(node: &Node, option: &str) -> Option<()> {
+    node.try_sh(&format!("mount -o remount,bind,{option} /var/lib/kubelet")).success.then_some(())
 }
 
 fn firewall(node: &Node, rule: &str) {
@@ -89,8 +101,8 @@ fn throttle(test: &Test, node: &Node) {
     ));
 }
 
-/// The API server answers 500 when it cannot reach a webhook. Nothing listens on that port of the lab's hub.
-fn fail_writes(test: &Test, node: &Node) {
+/// The API server waits for a webhook that it cannot reach, and then answers 500 or goes on, by this policy.
+fn intercept_writes(test: &Test, node: &Node, webhook: &str, policy: &str) {
     test.apply(format!(
         "
         apiVersion: admissionregistration.k8s.io/v1
@@ -100,10 +112,11 @@ fn fail_writes(test: &Test, node: &Node) {
         - name: fault.example.com
           admissionReviewVersions: [v1]
           sideEffects: None
-          clientConfig: {{url: 'https://{}:9'}}
+          clientConfig: {{url: 'https://{webhook}'}}
+          failurePolicy: {policy}
+          timeoutSeconds: 3
           rules: [{{operations: ['*'], apiGroups: ['*'], apiVersions: ['*'], resources: ['*/*']}}]
           matchConditions: [{{name: node, expression: \"request.userInfo.username == 'system:node:{}'\"}}]",
-        lab::HUB_IP,
         node.name
     ));
 }

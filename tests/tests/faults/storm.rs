@@ -70,3 +70,30 @@ fn daemons_that_are_killed_at_random_moments_lose_nothing() {
         }
     });
 }
+
+/// strace holds each call that changes a file for a moment, in which the kubelet is killed.
+#[test]
+fn a_kubelet_that_is_killed_between_the_steps_of_its_writes_loses_nothing() {
+    const CHANGES: &str = "/^(mkdir|rename|symlink|unlink|rmdir|f?chmod|f?chown|fsync|mount|move_mount|umount)";
+    weather(|_, node, churn, _| {
+        let stride = setting("STRIDE", 15);
+        for step in (setting("SEED", 1) % stride + 1..).step_by(stride as usize) {
+            let process = node.sh("systemctl show -P MainPID kubelet");
+            let trace =
+                format!("strace -qq -f -z -e signal=none -e trace='{CHANGES}' -e inject='{CHANGES}:delay_exit=20ms'");
+            let kill = format!("sed -n '{step}{{p;q}}' | grep . >/run/last-step && kill -9 {process}");
+            node.write("/run/killer", format!("{trace} -p {process} 2>&1 | {{ {kill}; }}"));
+            node.sh(": >/run/last-step; systemd-run --collect --unit killer sh /run/killer");
+            let is_traced = format!("! grep -q 'TracerPid:.0' /proc/{process}/task/*/status");
+            eventually("strace to attach", || node.try_sh(&is_traced).success);
+            churn.add();
+            churn.reap(0);
+            eventually("the pod's folder to go", || node.sh("ls /var/lib/kubelet/pods | wc -l") == "2");
+            node.try_sh("systemctl stop killer");
+            match node.sh("cat /run/last-step; systemctl start kubelet") {
+                none if none.is_empty() => return assert!(step > 30, "a pod's life has more steps than {step}"),
+                last => println!("killed after step {step}: {last}"),
+            }
+        }
+    });
+}

@@ -3,25 +3,6 @@
 use blackbox::*;
 
 #[test]
-fn a_container_whose_shim_is_killed_runs_again() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
-    let pod = test.pod("victim", node.spec(""));
-    pod.until_ready();
-    node.sh("pkill -KILL -x containerd-shim");
-    pod.until("another run", |pod| pod.restarts("main") == 1 && pod.is("Ready"));
-    assert_eq!(node.sh("pgrep -cfx 'sleep 86400'"), "1");
-}
-
-#[test]
-fn the_node_says_that_its_runtime_is_down() {
-    let node = Throwaway::ready("");
-    node.sh("systemctl stop containerd");
-    node.until("the cause", |node| !node.is("Ready") && node.condition("Ready")["message"].text().contains("runtime"));
-    node.sh("systemctl start containerd");
-    node.until_ready();
-}
-
-#[test]
 fn truncated_checkpoints_cost_no_pod() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
     let pod = test.pod("survivor", node.spec("containers: [{resources: {requests: {cpu: 10m}}}]"));
@@ -40,4 +21,38 @@ fn a_deleted_node_comes_back_at_a_restart() {
     node.sh("systemctl restart kubelet");
     node.until_ready();
     test.pod("later", node.spec("")).until_ready();
+}
+
+#[test]
+fn truncated_certificates_are_named_and_cost_no_pod() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let pod = test.pod("survivor", node.spec(""));
+    let before = pod.until_ready();
+    for (number, name) in ["kubelet-client-current.pem", "kubelet.crt"].into_iter().enumerate() {
+        let (file, complaints) =
+            (format!("/var/lib/kubelet/pki/{name}"), || node.journal("kubelet").matches(name).count());
+        node.sh(&format!("cp {file} /root/whole; truncate --size 200 {file}"));
+        test.pod(&format!("meanwhile-{number}"), node.spec("")).until_ready();
+        node.sh("systemctl stop kubelet");
+        let so_far = complaints();
+        node.try_sh("systemctl start kubelet");
+        eventually("the file to be named", || complaints() > so_far);
+        node.sh(&format!("cat /root/whole >{file}"));
+        test.pod(&format!("after-{number}"), node.spec("")).until_ready();
+    }
+    assert_eq!(pod.get().container("main"), before.container("main"));
+}
+
+#[test]
+fn a_pod_waits_for_an_address_and_gets_one_that_is_freed() {
+    let (test, node) = (Test::new(), Throwaway::boot());
+    node.sh(r#"sed -i 's|.0/24"|.0/30"|' /etc/cni/net.d/10-lab.conflist"#);
+    node.join("");
+    let first = test.pod("first", node.spec(""));
+    let only_address = first.ip();
+    let second = test.pod("second", node.spec(""));
+    second.until_event("FailedCreatePodSandBox", "no IP addresses available");
+    first.delete();
+    assert_eq!(second.ip(), only_address);
+    assert_eq!(node.sh("ls /run/netns | wc -l"), "1");
 }

@@ -1,6 +1,6 @@
 //! Claims on folders of the node, and the kinds that are refused.
 
-use blackbox::{Test, View, json, seconds, upstream_kubelet_fails, within};
+use blackbox::{Test, View, eventually, json, seconds, upstream_kubelet_fails, within};
 
 use crate::support::{claim, first_node, host_folder, host_path, local, merged, mounting, remove, volume_name};
 
@@ -84,4 +84,16 @@ fn other_kinds_are_refused_with_the_driver_to_use() {
             "spec.cephfs is not supported by kubelet-rs: use the CSI driver cephfs.csi.ceph.com",
         );
     });
+}
+
+#[test]
+fn a_git_repository_is_never_cloned() {
+    let test = Test::new();
+    let pod = test.pod("git", mounting("gitRepo: {repository: /var/lib/kubelet}", ""));
+    eventually("a refusal", || {
+        pod.events()
+            .iter()
+            .any(|event| event["type"] == "Warning" && event["message"].text().to_lowercase().contains("git"))
+    });
+    assert!(!pod.history().iter().any(|pod| pod.running("main")));
 }

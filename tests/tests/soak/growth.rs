@@ -1,0 +1,58 @@
+//! An hour of churn, over which the daemons must not grow. `MINUTES` shortens it.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use blackbox::*;
+
+const PODS_A_MINUTE: u32 = 34;
+const CHANGES_A_POD: u32 = 10;
+
+/// Name, figure, and by how much it may grow.
+fn figures(node: &Node) -> Vec<(String, f64, f64)> {
+    let (kubelet, proxy) = (node.metrics(), node.sh("curl -s 127.0.0.1:10249/metrics"));
+    let tasks = metric_sum(&kubelet, "go_goroutines");
+    let mut figures = vec![("kubelet tasks".to_owned(), tasks, 5.0)];
+    for (unit, metrics) in [("kubelet", kubelet), ("kube-proxy", proxy)] {
+        let descriptors = node.sh(&format!("ls /proc/$(systemctl show -P MainPID {unit})/fd | wc -l"));
+        figures.extend([
+            (format!("{unit} heap in KiB"), node.process_figure(unit, "RssAnon"), 2048.0),
+            (format!("{unit} descriptors"), descriptors.parse().expect("a number"), 8.0),
+            (format!("{unit} series"), metrics.lines().count() as f64, 40.0),
+        ]);
+    }
+    figures
+}
+
+#[test]
+fn nothing_grows_under_churn() {
+    let minutes: u32 = std::env::var("MINUTES").map_or(60, |value| value.parse().expect("a whole number"));
+    let (test, node) = (Test::new(), Throwaway::ready(""));
+    node.switch_proxy(lab::proxy(), "");
+    test.apply("{apiVersion: v1, kind: Service, metadata: {name: moving}, spec: {ports: [{port: 80}]}}");
+    let processes = || node.sh("systemctl show -P MainPID kubelet kube-proxy");
+    let (mut churn, start, before, mut samples) = (Churn::new(&test, &node), Instant::now(), processes(), Vec::new());
+    for round in 1..=minutes * PODS_A_MINUTE {
+        churn.add();
+        for change in round * CHANGES_A_POD..(round + 1) * CHANGES_A_POD {
+            test.apply(json!({
+                "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4", "ports": [{"port": 80}],
+                "metadata": {"name": "moving", "labels": {"kubernetes.io/service-name": "moving"}},
+                "endpoints": [{"addresses": [format!("10.245.{}.{}", change / 250 % 250, change % 250 + 1)]}],
+            }));
+        }
+        churn.reap(3);
+        if round % (minutes * PODS_A_MINUTE / 6) == 0 {
+            churn.reap(0);
+            eventually("the node to be empty", || node.sh("ls /var/lib/kubelet/pods").is_empty());
+            samples.push(figures(&node));
+            println!("after {round} pods and {:.0?}: {:?}", start.elapsed(), samples.last());
+        }
+        sleep((start + Duration::from_secs(60) * round / PODS_A_MINUTE).saturating_duration_since(Instant::now()));
+    }
+    println!("{} pods ran once each", churn.finish());
+    assert_eq!(processes(), before);
+    for ((name, first, allowance), (_, last, _)) in samples[0].iter().zip(&samples[samples.len() - 1]) {
+        assert!(last - first <= *allowance, "{name} went from {first} to {last}");
+    }
+}
