@@ -2,6 +2,7 @@
 //!
 //! A machine is emulated and takes minutes to boot, so several checks share each, in turn.
 
+mod kernel;
 mod volumes;
 
 use blackbox::*;
@@ -16,8 +17,31 @@ fn the_node_protects_itself_and_balances_in_the_socket_on_cgroup_v2() {
     hogs::keep_forking(&node);
     hogs::eat_memory(&node);
     hogs::fill_the_disk(&node);
+    hogs::use_up_inodes(&node);
+    hogs::use_up_process_ids(&node);
+    hogs::break_storage_limits(&node);
     eventually("the node to be empty", || node.sh("ls /var/lib/kubelet/pods").is_empty());
     cgroup_tree::compare_with_upstream(&node);
+}
+
+#[test]
+fn the_node_uses_what_its_kernel_has_and_outlives_a_power_cut() {
+    let node = Throwaway::boot_machine();
+    volumes::prepare(&node);
+    kernel::prepare(&node);
+    node.join(
+        "{memorySwap: {swapBehavior: LimitedSwap}, shutdownGracePeriod: 120s, shutdownGracePeriodCriticalPods: 60s}",
+    );
+    within(volumes::SLOW, "the node to be ready", || node.get().is("Ready"));
+    for kubelet in [lab::kubelet().other(), lab::kubelet()] {
+        node.switch_kubelet(kubelet);
+        kernel::profiles_confine_and_only_burstable_pods_swap(&node);
+    }
+    kernel::a_jump_of_the_clock_disturbs_no_pod(&node);
+    widgets::check_allocation(&node);
+    hogs::hold_all_cores(&node);
+    volumes::check_all(&node);
+    shutdown::power_off(&Test::new(), &node, "system-node-critical");
 }
 
 fn a_service_is_balanced_with_no_nat(node: &Node) {

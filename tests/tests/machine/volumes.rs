@@ -1,24 +1,24 @@
-//! NFS, huge pages and a reboot.
+//! NFS, huge pages and a power cut.
 
-use blackbox::{Node, Pod, Test, Throwaway, View, json, seconds, within};
+use blackbox::{Node, Pod, Test, View, json, seconds, within};
 
-const SLOW: std::time::Duration = seconds(900);
+pub const SLOW: std::time::Duration = seconds(900);
 
-#[test]
-fn volumes_on_a_virtual_machine() {
-    let (test, node) = (Test::new(), Throwaway::boot_machine());
+pub fn prepare(node: &Node) {
     // Clients would otherwise wait a minute and a half for others to reclaim their locks.
     node.sh("
         echo vm.nr_hugepages=8 >/etc/sysctl.d/pages.conf; sysctl -qp /etc/sysctl.d/pages.conf
         printf '[nfsd]\\ngrace-time=10\\nlease-time=10\\n' >/etc/nfs.conf.d/quick.conf
         mkdir -p /srv/share; echo '/srv/share *(rw,no_root_squash,no_subtree_check)' >/etc/exports
         systemctl restart nfs-server");
-    node.join("");
-    within(SLOW, "the node to be ready", || node.get().is("Ready"));
-    huge_pages_back_an_empty_dir(&test, &node);
-    nfs_is_mounted_inline_and_through_a_claim(&test, &node);
-    a_silent_server_holds_up_its_own_pod_only(&test, &node);
-    volumes_come_back_after_a_reboot(&test, &node);
+}
+
+pub fn check_all(node: &Node) {
+    let test = Test::new();
+    huge_pages_back_an_empty_dir(&test, node);
+    nfs_is_mounted_inline_and_through_a_claim(&test, node);
+    a_silent_server_holds_up_its_own_pod_only(&test, node);
+    volumes_come_back_after_a_power_cut(&test, node);
 }
 
 /// Starts a pod that has the volume at `/v`.
@@ -86,22 +86,26 @@ fn a_silent_server_holds_up_its_own_pod_only(test: &Test, node: &Node) {
     node.sh("iptables -D INPUT -p tcp --dport 2049 -j DROP");
 }
 
-fn volumes_come_back_after_a_reboot(test: &Test, node: &Node) {
+fn volumes_come_back_after_a_power_cut(test: &Test, node: &Node) {
     test.apply("{apiVersion: v1, kind: Secret, metadata: {name: keys}, stringData: {file: secret}}");
+    test.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: words}, data: {file: old}}");
     let volumes = [
+        ("words", json!({"configMap": {"name": "words"}})),
         ("disk", json!({"emptyDir": {}})),
         ("secret", json!({"secret": {"secretName": "keys"}})),
         ("nfs", json!({"nfs": share(node)})),
     ];
     let pods = volumes.map(|(name, volume)| pod_with(test, node, name, volume)).map(ready);
-    pods[0].sh("echo scratch >/v/file");
+    pods[1].sh("echo scratch >/v/file");
     node.sh("sync");
-    // The connection ends with the machine.
-    node.try_sh("echo b >/proc/sysrq-trigger");
+    // The cut comes before the edit has reached the disk. The connection ends with the machine.
+    let file = format!("/var/lib/kubelet/pods/{}/volumes/*/v/file", pods[0].get().uid());
+    test.patch("ConfigMap", "words", "data: {file: new}");
+    node.try_sh(&format!("until grep -q new {file}; do sleep 0.1; done; echo b >/proc/sysrq-trigger"));
     let contents = pods.each_ref().map(|pod| {
         pod.within(SLOW, "a second run", |pod| pod.restarts("main") > 0 && pod.running("main"));
         pod.sh("cat /v/file")
     });
-    assert_eq!(contents, ["scratch", "secret", "kept"]);
+    assert_eq!(contents, ["new", "scratch", "secret", "kept"]);
     pods.iter().for_each(remove);
 }
