@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::sync::LazyLock;
 
-use blackbox::{Daemon, View, api, eventually, json, lab, run};
+use blackbox::{Daemon, Value, View, api, eventually, http_get, json, lab, metric_sum, run, yaml};
 
 use crate::socket_path::{check_all_is_translated, check_every_path};
 use crate::support::Client::Outside;
@@ -16,6 +16,18 @@ static IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     run(Command::new(script).arg(lab::built("proxy-rs")).arg(archive.path()), b"").ok();
     std::fs::read(archive).expect("the archive")
 });
+
+/// It stands in for the operator's own, and has no schema.
+const POD_MONITORS: &str = "
+    apiVersion: apiextensions.k8s.io/v1
+    kind: CustomResourceDefinition
+    metadata: {name: podmonitors.monitoring.coreos.com}
+    spec:
+      group: monitoring.coreos.com
+      scope: Namespaced
+      names: {kind: PodMonitor, plural: podmonitors}
+      versions:
+      - {name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}";
 
 #[test]
 fn the_chart_takes_over_upgrades_and_rolls_back_under_kubelet_rs() {
@@ -51,8 +63,24 @@ impl Release<'_> {
         self.helm("upgrade", &["helm/proxy-rs", "--install", "--values=-", "--set", setting]);
     }
 
+    /// Follows the PodMonitor to its targets as an operator does, and fetches their metrics from outside the node.
+    fn monitored_metrics(&self) -> Vec<String> {
+        let monitor =
+            yaml(&self.run(&["kubectl", "--namespace=kube-system", "get", "podmonitor", &self.name, "-ojson"]));
+        let labels = monitor["spec"]["selector"]["matchLabels"].as_object().expect("labels").iter();
+        let selector: Vec<_> = labels.map(|(name, value)| format!("{name}={}", value.text())).collect();
+        let scrape = |pod: &Value| {
+            assert_eq!(pod["metadata"]["labels"][monitor["spec"]["jobLabel"].text()], "kube-proxy");
+            let mut ports = pod["spec"]["containers"][0]["ports"].items().iter();
+            let port = ports.find(|port| port["name"] == monitor["spec"]["podMetricsEndpoints"][0]["port"]);
+            let address = format!("{}:{}", pod["status"]["podIP"].text(), port.expect("the port")["containerPort"]);
+            http_get(address.parse().expect("an address"), "/metrics").expect("an answer")
+        };
+        api::list("Pod", "kube-system", &selector.join(",")).iter().map(scrape).collect()
+    }
+
     /// As kube-prometheus would find them.
-    fn pods(&self) -> Vec<blackbox::Value> {
+    fn pods(&self) -> Vec<Value> {
         api::list("Pod", "kube-system", &format!("k8s-app=kube-proxy,app.kubernetes.io/instance={}", self.name))
     }
 }
@@ -77,7 +105,9 @@ fn life_cycle(kubelet: Daemon) {
         run(node.command().args(["ctr", "--namespace=k8s.io", "images", "import", "-"]), &IMAGE).ok();
     });
     let node = &rig.near;
+    api::apply("", &yaml(POD_MONITORS));
     let values = json!({
+        "podMonitor": {"enabled": kubelet == Daemon::Ours},
         "apiServer": {"host": lab::HUB_IP},
         "clusterCIDR": "10.244.0.0/16,fd00:244::/48",
         "nodeSelector": {"kubernetes.io/hostname": node.name},
@@ -95,6 +125,10 @@ fn life_cycle(kubelet: Daemon) {
         release.upgrade("mode=ebpf");
         assert_eq!(release.pods().len(), 1);
         check_every_path(&rig);
+        if kubelet == Daemon::Ours {
+            let [page] = &release.monitored_metrics()[..] else { panic!("not one target") };
+            assert!(metric_sum(page, "kubeproxy_sync_proxy_rules_duration_seconds_count") > 0.0);
+        }
         // Each kubelet sees half of the variations.
         let variations = match kubelet {
             Daemon::Ours => ["extraArgs={--ebpf-max-backends=1}", "mode=iptables"],

@@ -160,6 +160,5 @@ fn route_pods(from: &Node, to: &Node) {
 /// The sum of a metric's series, or zero if the proxy does not answer.
 pub fn metric(node: &Node, name: &str) -> f64 {
     let text = node.in_network(|| blackbox::http_get(([127, 0, 0, 1], 10249).into(), "/metrics")).unwrap_or_default();
-    let series = text.lines().filter(|line| line.strip_prefix(name).is_some_and(|rest| rest.starts_with([' ', '{'])));
-    series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+    blackbox::metric_sum(&text, name)
 }
