@@ -99,6 +99,7 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
         return Ok(usual);
     }
     // kube's own connections are never probed, so a watch that was cut off with no reset would lie for five minutes.
+    // Its client is still needed, since nothing else tells when an exec plugin's certificate expires.
     let probed = || {
         let connector = config.rustls_https_connector_with_connector(probing_connector())?;
         let service = tower::ServiceBuilder::new()

@@ -16,6 +16,9 @@ use tonic_prost::ProstCodec;
 
 pub(crate) use self::server::serve;
 
+/// An error's text travels in a header. Past the library's default of 16 KiB, it would be lost with its code.
+const LARGEST_HEADERS: u32 = 1 << 20;
+
 /// A channel that connects on first use, and again whenever its server has restarted.
 pub(crate) fn unix_channel(socket: impl Into<PathBuf>) -> Channel {
     let socket = socket.into();
@@ -23,7 +26,8 @@ pub(crate) fn unix_channel(socket: impl Into<PathBuf>) -> Channel {
         let socket = socket.clone();
         async move { UnixStream::connect(socket).await.map(TokioIo::new) }
     };
-    Endpoint::from_static("http://localhost").connect_with_connector_lazy(tower::service_fn(connect))
+    let endpoint = Endpoint::from_static("http://localhost").http2_max_header_list_size(LARGEST_HEADERS);
+    endpoint.connect_with_connector_lazy(tower::service_fn(connect))
 }
 
 pub(crate) async fn unary<Answer: Message + Default + 'static>(
@@ -65,4 +69,21 @@ async fn ready(channel: &Channel) -> Result<Grpc<Channel>, Status> {
 
 fn path(method: String) -> Result<http::uri::PathAndQuery, Status> {
     method.try_into().map_err(|_| Status::internal("malformed method name"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_long_error_arrives_whole() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("socket");
+        serve(&socket, |call| call.answer(|(): ()| Err::<(), _>(Status::not_found("x".repeat(100_000))))).unwrap();
+        let answer = unary::<()>(&unix_channel(socket), "/a/b".into(), (), Duration::from_secs(60)).await;
+        assert_eq!(
+            answer.map_err(|status| (status.code(), status.message().len())),
+            Err((tonic::Code::NotFound, 100_000))
+        );
+    }
 }

@@ -16,6 +16,8 @@ use super::{Devices, FOLDER};
 use crate::grpc;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// The API sets no limit on `Allocate`, in which a plugin may reset or program a device.
+const ALLOCATION_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long the devices of a plugin that has gone stay in the node's capacity, as unhealthy.
 const ABSENCE: Duration = Duration::from_secs(300);
 
@@ -30,7 +32,8 @@ impl Plugin {
         method: &str,
         request: impl Message + 'static,
     ) -> Result<Answer, String> {
-        let answer = grpc::unary(&self.channel, path(method), request, CALL_TIMEOUT).await;
+        let limit = if method == "Allocate" { ALLOCATION_TIMEOUT } else { CALL_TIMEOUT };
+        let answer = grpc::unary(&self.channel, path(method), request, limit).await;
         answer.map_err(|status| format!("{method} of the plugin for {} failed: {}", self.resource, status.message()))
     }
 
