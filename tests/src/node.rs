@@ -11,7 +11,7 @@ use std::thread;
 use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
-use crate::{Daemon, Output, View, api, lab, pod_manifest, run, wait_for, yaml};
+use crate::{Daemon, Output, Test, View, api, lab, pod_manifest, run, wait_for, yaml};
 
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -183,6 +183,13 @@ impl Node {
     #[track_caller]
     pub fn switch_kubelet(&self, to: Daemon) {
         lab::script(&["kubelet", &self.name, to.as_str()]).ok();
+    }
+
+    /// For tests that restart containerd under a pod. On cgroup v1, under either kubelet, systemd takes the first sandbox
+    /// of a QoS tier out of its devices cgroup. runc then lists no process of it, and containerd drops it when it starts.
+    #[track_caller]
+    pub fn run_expendable_first_pod(&self, test: &Test) {
+        test.pod("expendable", self.spec("")).until_ready();
     }
 
     /// Swaps containerd for version `1.6` or `2` under the running pods. It needs `lab setup-runtimes`.

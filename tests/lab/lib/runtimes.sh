@@ -1,12 +1,12 @@
 # shellcheck shell=bash
-# Other versions of containerd than the nodes' own 1.7, from the Debian releases before and after theirs.
+# Other versions of containerd than the nodes' own 1.7, each with its runc, from the Debian releases before and after theirs.
 
 declare -A CONTAINERD_RELEASES=([1.6]=bookworm [2]=forky)
 
 fetch_containerd() {
-  local version=${1##*-}
-  say "fetching containerd $version"
-  unpack_packages "$1" "${CONTAINERD_RELEASES[$version]}" download "containerd/${CONTAINERD_RELEASES[$version]}"
+  local release=${CONTAINERD_RELEASES[${1##*-}]}
+  say "fetching containerd ${1##*-}"
+  unpack_packages "$1" "$release" download "containerd/$release" "runc/$release"
 }
 
 set_up_runtimes() {
@@ -23,5 +23,6 @@ switch_containerd() {
   for program in containerd containerd-shim-runc-v2 ctr; do
     put "$1" "/usr/bin/$program" 755 <"$CACHE/containerd-$2/usr/bin/$program"
   done
+  put "$1" /usr/sbin/runc 755 <"$CACHE/containerd-$2/usr/sbin/runc"
   on_node "$1" systemctl restart containerd
 }

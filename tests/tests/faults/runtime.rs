@@ -15,6 +15,7 @@ fn a_container_whose_shim_is_killed_runs_again() {
 #[test]
 fn the_node_says_that_its_runtime_is_down_and_catches_up_after() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
+    node.run_expendable_first_pod(&test);
     let steady = test.pod("steady", node.spec(""));
     let victim = test.pod("victim", node.spec("containers: [{command: [sleep, '777']}]"));
     let [before, _] = [&steady, &victim].map(Pod::until_ready);

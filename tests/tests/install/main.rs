@@ -4,6 +4,7 @@ mod add_ons;
 mod check;
 mod k3s;
 mod kubeadm;
+mod runtimes;
 mod switch;
 
 use blackbox::{Daemon, Node, Throwaway, View};

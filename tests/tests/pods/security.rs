@@ -1,5 +1,7 @@
 //! Security contexts.
 
+use std::process::Command;
+
 use blackbox::*;
 
 use crate::support::{assert_refused, container_config, job, printed, until_waiting};
@@ -29,6 +31,18 @@ fn users_and_groups_come_from_the_container_then_the_pod() {
     let pod = job(&test, "users", spec);
     assert_eq!(printed(&pod), ["1000", "2000 3000 4000"]);
     assert_eq!(pod.logs("own"), "1001\n2001\n");
+}
+
+#[test]
+fn a_container_runs_as_its_images_user_at_every_start() {
+    let test = Test::new();
+    let image = format!("{}/as-nobody:1", test.namespace);
+    lab::push_busybox(&json!({"User": "nobody"}), &image);
+    let pod = test.pod("twice", json!({"containers": [{"image": image, "sh": IDLE}]}));
+    assert_eq!(pod.sh("id -u"), "65534");
+    pod.try_sh("main", "kill 1");
+    pod.until("another run", |pod| pod.restarts("main") == 1 && pod.running("main"));
+    assert_eq!(pod.sh("id -u"), "65534");
 }
 
 #[test]
@@ -122,6 +136,57 @@ fn isolation_that_the_node_lacks_is_never_left_out() {
         });
         assert!(!pod.history().iter().any(|pod| pod.running("main")));
     }
+}
+
+/// An image whose user 1000 is in the group 5000 too.
+fn image_with_groups(test: &Test) -> String {
+    let (root, image) = (tempfile::tempdir().unwrap(), format!("{}/groups:1", test.namespace));
+    let script = "cp -a $0/busybox/. .; echo app:x:1000:1000::/: >>etc/passwd; echo extra:x:5000:app >>etc/group";
+    run(Command::new("sh").args(["-ec", script, lab::setting("BASE_IMAGES")]).current_dir(&root), b"").ok();
+    lab::push(root.path(), &json!({}), &image);
+    image
+}
+
+#[test]
+fn containerd_2_gives_strict_groups_and_user_namespaces() {
+    let (test, node) = (Test::new(), Throwaway::boot());
+    node.switch_containerd("2");
+    // A user namespace may mount /proc only where one is wholly visible, and the lab covers parts of the node's.
+    node.sh("mount --mkdir -t proc proc /run/whole-proc");
+    node.join("");
+    assert_eq!(node.until_ready()["status"]["features"]["supplementalGroupsPolicy"], true);
+
+    let image = image_with_groups(&test);
+    for (policy, groups) in [("Merge", json!([1000, 4000, 5000])), ("Strict", json!([1000, 4000]))] {
+        let context = json!({"runAsUser": 1000, "supplementalGroups": [4000], "supplementalGroupsPolicy": policy});
+        let spec = json!({"securityContext": context, "containers": [{"image": image, "sh": "id -G | tr ' ' '\\n'"}]});
+        let pod = job(&test, &policy.to_lowercase(), node.spec(spec));
+        assert_eq!(printed(&pod), groups.items().iter().map(Value::to_string).collect::<Vec<_>>());
+        assert_eq!(pod.get().container("main")["user"]["linux"]["supplementalGroups"], groups);
+    }
+    each_pod_keeps_user_ids_of_its_own(&test, &node);
+}
+
+fn each_pod_keeps_user_ids_of_its_own(test: &Test, node: &Node) {
+    let mapped = |name, proc_mount| {
+        let spec = format!("{{hostUsers: false, containers: [{{securityContext: {{procMount: {proc_mount}}}}}]}}");
+        test.pod(name, node.spec(storage::mounting("emptyDir: {}", spec)))
+    };
+    let range =
+        |pod: &Pod| pod.sh("awk '$1 == 0 && $3 == 65536 {print $2}' /proc/self/uid_map").parse::<u32>().unwrap();
+    let (masked, unmasked) = (mapped("masked", "Default"), mapped("unmasked", "Unmasked"));
+    let ranges = [&masked, &unmasked].map(range);
+    assert!(ranges[0] != ranges[1] && ranges.iter().all(|first| *first >= 65536), "{ranges:?}");
+    let masks = |pod: &Pod| pod.sh("grep -cE ' /proc/(keys|sys) ' /proc/mounts || true");
+    assert_eq!([&masked, &unmasked].map(masks), ["2", "0"]);
+    let token = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+    assert_eq!(masked.sh(&format!("touch /v/own; stat -Lc %u /v/own {token}")), "0\n0");
+
+    node.switch_kubelet(lab::kubelet().other());
+    assert!(!ranges.contains(&range(&mapped("later", "Default"))));
+    masked.try_sh("main", "kill 1");
+    masked.until("another run", |pod| pod.restarts("main") == 1 && pod.running("main"));
+    assert_eq!(range(&masked), ranges[0]);
 }
 
 fn with_sysctl(name: &str, value: &str) -> Value {
