@@ -47,6 +47,27 @@ fn huge_and_hostile_input_is_bounded() {
 }
 
 #[test]
+fn text_from_a_pod_stays_text() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let probed = |name, probe: Value| {
+        let dns = json!({"options": [{"name": "ndots", "value": "1\nnameserver 192.0.2.1"}]});
+        test.pod(name, node.spec(json!({"dnsConfig": dns, "containers": [{"readinessProbe": probe}]})))
+    };
+    let header = json!({"name": "X-One", "value": "1\r\nX-Two: 2"});
+    let splitting = probed("splitting", json!({"httpGet": {"port": 80, "httpHeaders": [header]}}));
+    let drawing = probed("drawing", json!({"exec": {"command": ["sh", "-c", r"printf '\033[2J\nforged'; false"]}}));
+    splitting.until_event("Unhealthy", "invalid header");
+    drawing.until_event("Unhealthy", "forged");
+
+    let resolver = test.kubectl(&["exec", "drawing", "--", "cat", "/etc/resolv.conf"]).ok();
+    assert!(resolver.contains("192.0.2.1") && !resolver.contains("\nnameserver 192.0.2.1"), "{resolver}");
+    let explanation = node.try_sh(&format!("kubelet explain {}/drawing", test.namespace)).stdout;
+    for shown in [explanation, node.journal("kubelet")] {
+        assert!(shown.contains("forged") && !shown.contains('\x1b') && !shown.contains("\nforged"), "{shown}");
+    }
+}
+
+#[test]
 fn secrets_reach_no_log_event_or_debug_page() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, "logging: {verbosity: 9}"));
     test.apply("{apiVersion: v1, kind: Secret, metadata: {name: keys}, stringData: {key: swordfish}}");
