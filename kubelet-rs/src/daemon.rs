@@ -10,15 +10,16 @@ use k8s_openapi::api::core::v1::Node;
 use tokio::sync::watch;
 
 use crate::admission::Admission;
-use crate::commands::{CONSOLE, Explainer};
 use crate::config::Config;
+use crate::devices::Devices;
+use crate::events::Recorder;
+use crate::explain::{CONSOLE, Explainer};
 use crate::file_watch::FileWatcher;
-use crate::node::events::Recorder;
-use crate::node::{self, Machine, Strain};
-use crate::pod::{self, Orders, Registry, Supervisor};
+use crate::machine::{Machine, Strain, addresses, host};
+use crate::pod::{self, Supervisor};
+use crate::registry::{Orders, Registry};
 use crate::resources::cgroups::Cgroups;
 use crate::resources::checkpoints;
-use crate::resources::devices::Devices;
 use crate::resources::eviction::Evictor;
 use crate::resources::garbage::Collector;
 use crate::runtime::{self, Images, Runtime};
@@ -26,7 +27,7 @@ use crate::sources::objects::Objects;
 use crate::sources::services::Services;
 use crate::stats::Stats;
 use crate::volumes::{self, Volumes};
-use crate::{identity, server, sources};
+use crate::{identity, node, server, sources};
 
 /// How long a stop waits for containers that are just being started.
 const SETTLING: Duration = Duration::from_secs(5);
@@ -36,8 +37,8 @@ pub(crate) fn run(config: Config) -> Result<()> {
     component::memory::use_one_heap();
     let config = Arc::new(config);
     config.start_logging();
-    let _lock = config.lock_file.as_deref().map(node::host::lock).transpose()?;
-    let machine = Arc::new(node::host::prepare(&config)?);
+    let _lock = config.lock_file.as_deref().map(host::lock).transpose()?;
+    let machine = Arc::new(host::prepare(&config)?);
     tracing::info!(version = component::VERSION, node = config.node_name, "kubelet-rs is starting");
     let threads = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let outcome = threads.block_on(serve(config, machine));
@@ -90,7 +91,7 @@ async fn assemble(
     let node_object = node::watch_object(connection.clone(), &config.node_name);
     let api_pods = sources::api::watch_pods(connection.clone(), &config.node_name);
     let services = Services::watch(connection.clone());
-    let ips = node::addresses::find(&config).await?;
+    let ips = addresses::find(&config).await?;
     let facts = node::watch_facts(config.clone(), runtime.clone(), ips, node_object.clone()).await;
     let driver = node::cgroup_driver(&runtime, config.cgroup_driver).await;
     let cgroups = Cgroups::create_tiers(config.clone(), machine.clone(), driver).await?;
@@ -149,7 +150,8 @@ async fn assemble(
 
 fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {
     let (config, pods, runtime) = (context.config.clone(), context.registry.clone(), context.runtime.clone());
-    tokio::spawn(runtime::logs::rotate_logs(config.clone(), runtime.clone(), pods.clone()));
+    let logging = pods.clone();
+    tokio::spawn(runtime::logs::rotate_logs(config.clone(), runtime.clone(), move || logging.running_containers()));
     let explainer =
         Explainer { pods: pods.clone(), recorder: context.recorder.clone(), volumes: context.volumes.clone() };
     component::console::serve(CONSOLE, move |question| std::future::ready(explainer.answer(&question)));

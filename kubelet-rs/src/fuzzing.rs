@@ -2,8 +2,8 @@
 
 use component::GoDuration;
 
-use crate::pod::expand::{LONGEST_EXPANSION, expand};
 use crate::quantity;
+use crate::spec::expand::{LONGEST_EXPANSION, expand};
 
 pub fn log_lines(input: &[u8]) {
     crate::runtime::logs::fuzzing::check(input);
@@ -14,7 +14,7 @@ pub fn cgroup_files(input: &[u8]) {
 }
 
 pub fn checkpoints(input: &[u8]) {
-    crate::resources::devices::fuzzing::check(input);
+    crate::devices::fuzzing::check(input);
 }
 
 pub fn quantities(input: &[u8]) {

@@ -4,22 +4,28 @@ mod admission;
 mod commands;
 mod config;
 mod daemon;
+mod devices;
+mod events;
+mod explain;
 mod file_watch;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
 mod grpc;
 mod identity;
+mod machine;
 mod metrics;
 mod node;
 mod pod;
 mod probes;
 mod quantity;
 mod rate;
+mod registry;
 mod resources;
 mod runtime;
 mod server;
 mod sources;
+mod spec;
 mod stats;
 mod volumes;
 mod whole_file;

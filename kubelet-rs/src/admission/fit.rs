@@ -5,9 +5,8 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::{Rejection, reject};
-use crate::pod::PodExt;
-use crate::pod::demand::{self, Amounts, Qos};
-use crate::pod::spec::is_sidecar;
+use crate::spec::demand::{self, Amounts, Qos};
+use crate::spec::{PodExt, is_sidecar};
 
 /// What a pod holds from its admission until it has stopped.
 pub(super) struct Claim {

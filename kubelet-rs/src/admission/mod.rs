@@ -18,9 +18,10 @@ use tokio::time::Instant;
 use self::fit::Claim;
 pub(crate) use self::support::unsupported;
 use crate::config::Config;
-use crate::node::{Facts, Machine, Strain};
-use crate::pod::PodExt;
-use crate::pod::demand::{self, Amounts, Qos};
+use crate::machine::{Machine, Strain};
+use crate::node::Facts;
+use crate::spec::PodExt;
+use crate::spec::demand::{self, Amounts, Qos};
 
 /// The scheduler may have seen a change to the Node a moment before we do.
 const SECOND_THOUGHTS: Duration = Duration::from_millis(500);

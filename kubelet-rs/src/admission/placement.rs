@@ -4,8 +4,7 @@ use k8s_openapi::api::core::v1::{Node, Pod, Taint, Toleration};
 use kube::ResourceExt;
 
 use super::{Rejection, reject};
-use crate::node::selector;
-use crate::pod::PodExt;
+use crate::spec::{PodExt, selector};
 
 pub(super) fn check(pod: &Pod, node: &Node) -> Result<(), Rejection> {
     let spec = pod.pod_spec();

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use super::fit::{self, Claim};
-use crate::pod::PodExt;
-use crate::pod::demand::Amounts;
+use crate::spec::PodExt;
+use crate::spec::demand::Amounts;
 
 /// The UIDs of pods without which the claim fits: those of the lowest quality of service, and no more than needed.
 pub(super) fn victims(claim: &Claim, held: &HashMap<String, Claim>, allocatable: &Amounts) -> Option<Vec<String>> {

@@ -6,8 +6,7 @@ use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
 use super::fit::{self, Claim};
 use super::{Admission, Rejection};
-use crate::pod::PodExt;
-use crate::pod::spec::{is_mid_resize, with_resources};
+use crate::spec::{PodExt, is_mid_resize, with_resources};
 
 impl Admission {
     /// The pod with the resources that it is granted, and why those are not what it asks for.

@@ -3,9 +3,9 @@
 use k8s_openapi::api::core::v1::{Pod, Taint};
 
 use super::{Rejection, placement, reject};
-use crate::node::{Pressure, Strain};
-use crate::pod::PodExt;
-use crate::pod::demand::{self, Qos};
+use crate::machine::{Pressure, Strain};
+use crate::spec::PodExt;
+use crate::spec::demand::{self, Qos};
 
 pub(super) fn check(pod: &Pod, strain: Strain) -> Result<(), Rejection> {
     if strain.is_shutting_down {

@@ -4,9 +4,9 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 
 use super::{Rejection, reject};
 use crate::config::Config;
-use crate::node::{Facts, Machine};
-use crate::pod::PodExt;
-use crate::pod::spec::{dotted_sysctl, plain_container};
+use crate::machine::Machine;
+use crate::node::Facts;
+use crate::spec::{PodExt, dotted_sysctl, plain_container};
 
 const SAFE_SYSCTLS: [&str; 12] = [
     "kernel.shm_rmid_forced",

@@ -1,7 +1,6 @@
 //! The command line: the daemon itself, and the subcommands for its operator.
 
 mod check;
-mod explain;
 mod install;
 mod present;
 
@@ -13,10 +12,8 @@ use component::console::{self, question};
 use component::flags;
 use component::report::output_flag;
 
-pub(crate) use self::explain::Explainer;
+use crate::explain::CONSOLE;
 use crate::{config, daemon};
-
-pub(crate) const CONSOLE: &str = "/run/kubelet-rs/console.sock";
 
 /// Does what the process's command line asks. With no subcommand, that is to be the node's kubelet.
 pub fn run() -> Result<ExitCode> {

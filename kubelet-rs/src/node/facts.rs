@@ -98,8 +98,9 @@ async fn follow(
                 .ok();
         }
         let mut facts = Facts::clone(&sender.borrow());
-        if let Some(ips) =
-            object.filter(|_| config.external_cloud_provider).and_then(|node| super::addresses::given_by_cloud(&node))
+        if let Some(ips) = object
+            .filter(|_| config.external_cloud_provider)
+            .and_then(|node| crate::machine::addresses::given_by_cloud(&node))
         {
             facts.ips = ips;
         }

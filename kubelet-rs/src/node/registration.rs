@@ -12,8 +12,8 @@ use kube::api::{Api, ObjectMeta, Patch, PatchParams, PostParams};
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::machine::architecture;
 use crate::config::Config;
+use crate::machine::architecture;
 
 /// None while there is no such object, or it has not been read yet.
 pub(crate) fn watch_object(connection: Connection, name: &str) -> watch::Receiver<Option<Arc<Node>>> {

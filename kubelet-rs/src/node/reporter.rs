@@ -11,11 +11,12 @@ use kube::api::{Api, Patch, PatchParams};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::events::{Recorder, Severity};
 use super::status::{self, Known};
-use super::{Facts, Machine, Strain, registration};
+use super::{Facts, registration};
 use crate::config::Config;
-use crate::resources::devices::Ledger;
+use crate::devices::Ledger;
+use crate::events::{Recorder, Severity};
+use crate::machine::{Machine, Strain};
 use crate::runtime::{Runtime, cri};
 use crate::volumes::Volumes;
 

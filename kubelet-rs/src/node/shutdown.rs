@@ -8,10 +8,10 @@ use futures::StreamExt;
 use futures::future::join_all;
 use tokio::sync::watch;
 
-use super::Strain;
 use crate::config::{Config, ShutdownPeriod};
-use crate::pod::spec::SYSTEM_CRITICAL_PRIORITY;
-use crate::pod::{Failure, Orders, PodExt, Registry};
+use crate::machine::Strain;
+use crate::registry::{Failure, Orders, Registry};
+use crate::spec::{PodExt, SYSTEM_CRITICAL_PRIORITY};
 
 const DROP_IN_FOLDER: &str = "/etc/systemd/logind.conf.d";
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
@@ -126,5 +126,5 @@ async fn allow_delay(delay: Duration) -> Result<()> {
     )
     .await?;
     let reload = ("systemd-logind.service", "main", nix::libc::SIGHUP);
-    Ok(super::systemd::call("KillUnit", &reload).await?)
+    Ok(crate::machine::systemd::call("KillUnit", &reload).await?)
 }

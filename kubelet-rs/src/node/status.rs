@@ -10,10 +10,11 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 
-use super::machine::quantities;
-use super::{Facts, Machine, Pressure, Strain};
+use super::Facts;
 use crate::config::Config;
-use crate::resources::devices::Ledger;
+use crate::devices::Ledger;
+use crate::machine::quantities;
+use crate::machine::{Machine, Pressure, Strain};
 use crate::runtime::cri;
 
 const MOST_NAMES_PER_IMAGE: usize = 5;

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use component::Connection;
 use tokio::sync::watch;
 
-use super::Registry;
 use crate::config::Config;
-use crate::node::events::Recorder;
-use crate::node::{Facts, Machine};
+use crate::devices::Devices;
+use crate::events::Recorder;
+use crate::machine::Machine;
+use crate::node::Facts;
+use crate::registry::Registry;
 use crate::resources::cgroups::Cgroups;
-use crate::resources::devices::Devices;
 use crate::runtime::translate::Host;
 use crate::runtime::{Images, Runtime};
 use crate::sources::objects::Objects;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::PodExt;
 use super::state::{Chore, PodState, Role, Slot, Starting, StopTerms, after_seconds};
 use crate::runtime::cri::ContainerState;
 use crate::runtime::{Instance, Sandbox};
+use crate::spec::PodExt;
 
 /// No back-off or retry is longer.
 const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(5);

@@ -6,10 +6,13 @@ use std::time::Duration;
 use component::connection::{bounded, status_code};
 use component::{Backoff, Causes, Connection};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{Api, DeleteParams, Patch, PatchParams, Preconditions};
+use kube::api::{Api, Patch, PatchParams};
 use tokio::sync::watch;
 
-use super::{PodExt, status};
+use super::status;
+use crate::spec::PodExt;
+
+use crate::sources::api::delete_now;
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
 
@@ -63,15 +66,6 @@ async fn send(connection: &Connection, report: &Report, last: &mut Option<(Arc<P
         delete_now(&api, published).await?;
     }
     Ok(())
-}
-
-/// Deletes this very object, and not a later one of its name.
-pub(crate) async fn delete_now(api: &Api<Pod>, pod: &Pod) -> kube::Result<()> {
-    let only_this = Preconditions { uid: pod.metadata.uid.clone(), resource_version: None };
-    match bounded(api.delete(pod.pod_name(), &DeleteParams::default().grace_period(0).preconditions(only_this))).await {
-        Err(error) if matches!(status_code(&error), Some(404 | 409)) => Ok(()),
-        outcome => outcome.map(drop),
-    }
 }
 
 fn version(pod: &Pod) -> Option<u128> {

@@ -10,7 +10,7 @@ use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use super::Target;
 use super::http::{self, Address, Get};
-use crate::pod::expand::expand;
+use crate::spec::expand::expand;
 
 const USER_AGENT: &str = "kube-probe/1.34";
 const LONGEST_OUTPUT: usize = 10 << 10;

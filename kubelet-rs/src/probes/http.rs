@@ -17,7 +17,7 @@ use tokio_rustls::TlsConnector;
 use url::{Position, Url};
 
 use super::Target;
-use crate::pod::PodExt;
+use crate::spec::PodExt;
 
 const LONGEST_BODY: usize = 10 << 10;
 const MOST_REDIRECTS: usize = 10;

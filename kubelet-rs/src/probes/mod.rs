@@ -3,6 +3,7 @@
 mod any_certificate;
 mod check;
 pub(crate) mod http;
+pub(crate) mod metrics;
 mod schedule;
 
 use std::sync::Arc;
@@ -14,8 +15,7 @@ use tokio::time::Instant;
 
 use self::check::Outcome;
 use self::schedule::{Schedule, Timing};
-use crate::metrics;
-use crate::node::events::{Recorder, Severity};
+use crate::events::{Recorder, Severity};
 use crate::runtime::Runtime;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -121,7 +121,7 @@ impl Prober {
             let passed = outcome.passed();
             // An early try that fails counts for nothing, here as elsewhere.
             if passed == Some(true) || !schedule.is_early() {
-                metrics::record_probe(pod, &container.name, kind, passed, began.elapsed());
+                metrics::record(pod, &container.name, kind, passed, began.elapsed());
             }
             match outcome {
                 Outcome::Passed => {}

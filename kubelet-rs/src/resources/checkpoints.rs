@@ -8,8 +8,9 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 use serde_json::{Map, json};
 
-use crate::pod::{PodExt, Registry, Snapshot};
+use crate::registry::{Registry, Snapshot};
 use crate::runtime::labels::fnv32;
+use crate::spec::PodExt;
 use crate::whole_file;
 
 /// Bounds the cost of a burst of pods.

@@ -9,9 +9,10 @@ use k8s_openapi::api::core::v1::Pod;
 use tokio::time::Instant;
 
 use crate::config::Config;
-use crate::node::events::{Recorder, Severity};
-use crate::pod::{LogFolder, PodExt, Registry};
+use crate::events::{Recorder, Severity};
+use crate::registry::Registry;
 use crate::runtime::{Error, Runtime, cri};
+use crate::spec::{LogFolder, PodExt};
 use crate::stats::Stats;
 
 const PERIOD: Duration = Duration::from_secs(5 * 60);

@@ -2,7 +2,6 @@
 
 pub(crate) mod cgroups;
 pub(crate) mod checkpoints;
-pub(crate) mod devices;
 pub(crate) mod eviction;
 pub(crate) mod garbage;
 pub(crate) mod user_namespaces;

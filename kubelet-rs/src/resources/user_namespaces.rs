@@ -7,8 +7,8 @@ use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
-use crate::pod::PodFolder;
 use crate::runtime::cri;
+use crate::spec::PodFolder;
 
 const IDS_PER_POD: u32 = 1 << 16;
 

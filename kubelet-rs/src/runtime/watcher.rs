@@ -10,6 +10,7 @@ use tonic::Code;
 
 use super::{Error, Runtime, cri, labels};
 use crate::metrics::{LISTING, LISTING_INTERVAL};
+use crate::spec::CONFIG_SOURCE;
 
 const LISTING_PERIOD: Duration = Duration::from_secs(10);
 const LISTING_PERIOD_WITHOUT_EVENTS: Duration = Duration::from_secs(1);
@@ -110,7 +111,7 @@ impl Watcher {
             let label = |key| sandbox.labels.get(key).cloned().unwrap_or_default();
             let resident = inventory.entry(uid.clone()).or_default();
             (resident.namespace, resident.name) = (label(labels::POD_NAMESPACE), label(labels::POD_NAME));
-            resident.is_static = sandbox.annotations.get(labels::CONFIG_SOURCE).is_some_and(|source| source != "api");
+            resident.is_static = sandbox.annotations.get(CONFIG_SOURCE).is_some_and(|source| source != "api");
             resident.has_ready_sandbox |= sandbox.state() == cri::PodSandboxState::SandboxReady;
             resident.created_at = resident.created_at.max(sandbox.created_at);
             resident.fingerprint ^= self.hasher.hash_one((&sandbox.id, sandbox.state));

@@ -12,8 +12,9 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::request::{Parameters, find_pod};
 use super::{Failure, Node};
-use crate::pod::{PodExt, Registry};
+use crate::registry::Registry;
 use crate::runtime::logs::{self, Follow, Selection};
+use crate::spec::PodExt;
 
 pub(super) async fn serve(
     State(node): State<Arc<Node>>,

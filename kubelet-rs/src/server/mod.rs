@@ -24,7 +24,7 @@ use request::Failure;
 use crate::config::{AuthorizationMode, Config};
 use crate::file_watch::FileWatcher;
 use crate::identity::{self, ClientAuthorities, ServingCertificate};
-use crate::pod::Registry;
+use crate::registry::Registry;
 use crate::runtime::Runtime;
 use crate::stats::Stats;
 

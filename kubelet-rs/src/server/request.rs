@@ -8,8 +8,9 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 
-use crate::pod::{PodExt, Registry, Snapshot};
+use crate::registry::{Registry, Snapshot};
 use crate::runtime::{self, Instance};
+use crate::spec::PodExt;
 
 #[derive(Debug)]
 pub(super) struct Failure(StatusCode, String);

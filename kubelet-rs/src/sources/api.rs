@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use component::Connection;
+use component::connection::{bounded, status_code};
 use component::watch::{Config, Event};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Api, DeleteParams, Preconditions};
 use tokio::sync::watch;
 
 use super::{PodSet, mark_source, mirror};
-use crate::pod::PodExt;
-use crate::pod::spec::CONFIG_SEEN;
+use crate::spec::{CONFIG_SEEN, PodExt};
 
 pub(crate) fn watch_pods(connection: Connection, node_name: &str) -> watch::Receiver<PodSet> {
     let (sender, receiver) = watch::channel(PodSet { pods: BTreeMap::new(), is_complete: connection.is_standalone() });
@@ -42,4 +43,13 @@ fn entry(mut pod: Pod, known: &PodSet) -> (String, Arc<Pod>) {
     }
     // A clone has no spare room, where the parser leaves room for four in each list: tens of kilobytes a pod.
     (pod.pod_uid().to_owned(), Arc::new(pod.clone()))
+}
+
+/// Deletes this very object, and not a later one of its name.
+pub(crate) async fn delete_now(api: &Api<Pod>, pod: &Pod) -> kube::Result<()> {
+    let only_this = Preconditions { uid: pod.metadata.uid.clone(), resource_version: None };
+    match bounded(api.delete(pod.pod_name(), &DeleteParams::default().grace_period(0).preconditions(only_this))).await {
+        Err(error) if matches!(status_code(&error), Some(404 | 409)) => Ok(()),
+        outcome => outcome.map(drop),
+    }
 }

@@ -12,8 +12,8 @@ use kube::api::{Api, PostParams};
 use tokio::sync::watch;
 
 use super::PodSet;
-use crate::pod::spec::CONFIG_MIRROR;
-use crate::pod::{PodExt, delete_now};
+use super::api::delete_now;
+use crate::spec::{CONFIG_MIRROR, PodExt};
 
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Originals {

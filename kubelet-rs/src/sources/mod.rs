@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::pod::spec::{CONFIG_SEEN, CONFIG_SOURCE};
+use crate::spec::{CONFIG_SEEN, CONFIG_SOURCE};
 
 /// The pods of one source.
 #[derive(Clone, PartialEq)]

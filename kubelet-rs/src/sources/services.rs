@@ -9,7 +9,7 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Pod, Service};
 use tokio::sync::watch;
 
-use crate::pod::PodExt;
+use crate::spec::PodExt;
 
 /// By namespace and name. None until they have been listed.
 type Catalogue = Option<BTreeMap<(String, String), Entry>>;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::pod::Registry;
+use crate::registry::Registry;
 use crate::runtime::{Runtime, cri};
 
 /// containerd measures them no more often.
@@ -31,9 +31,9 @@ impl LayerMeter {
     /// Gives the last answer, and asks for the next meanwhile, unless that is too old or lacks a running container.
     pub(super) async fn read(&self, oldest: Duration) -> Layers {
         let (asked_at, layers) = self.latest().clone();
-        let pods = self.pods.all();
-        let mut running = pods.iter().flat_map(|pod| &pod.observed.instances).filter(|run| run.is_running());
-        if asked_at.elapsed() >= oldest || running.any(|run| !layers.contains_key(&run.id)) {
+        if asked_at.elapsed() >= oldest
+            || self.pods.running_containers().iter().any(|run| !layers.contains_key(&run.id))
+        {
             return self.clone().ask().await;
         }
         if asked_at.elapsed() >= RUNTIMES_PERIOD {

@@ -31,7 +31,7 @@ use self::summarize::{Storage, Summarizer};
 use self::summary::Summary;
 use self::volumes::VolumeMeter;
 use crate::config::Config;
-use crate::pod::Registry;
+use crate::registry::Registry;
 use crate::runtime::{Runtime, cri};
 use crate::volumes::Volumes;
 

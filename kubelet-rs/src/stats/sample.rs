@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::cgroup::{Extent, Hierarchy, Reading, Table};
 use super::network::{self, Interface};
-use crate::pod::Snapshot;
+use crate::registry::Snapshot;
 use crate::runtime::Instance;
 
 pub(super) struct Sample {

@@ -13,9 +13,8 @@ use super::rates::Rates;
 use super::sample::{ContainerSample, PodSample, Sample};
 use super::summary::*;
 use crate::config::Config;
-use crate::pod::spec::container_statuses;
-use crate::pod::{LogFolder, PodExt, PodFolder};
 use crate::runtime::cri;
+use crate::spec::{LogFolder, PodExt, PodFolder, container_statuses};
 
 /// What had to be asked for.
 pub(super) struct Storage {

@@ -14,7 +14,8 @@ use tokio::time::{Instant, timeout};
 
 use super::disk::{FsStats, Usage};
 use super::summary::{ClaimReference, VolumeStats};
-use crate::pod::{PodExt, Registry, Snapshot};
+use crate::registry::{Registry, Snapshot};
+use crate::spec::PodExt;
 use crate::volumes::{Amounts, Measure, VolumeFigures, Volumes, disk_usage};
 
 /// How long a request waits for new measures before it takes the old ones.

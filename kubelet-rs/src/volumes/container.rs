@@ -9,7 +9,7 @@ use super::error::{Error, unmet};
 use super::host::blocking;
 use super::job::{Mounted, Usage};
 use super::{PodVolumes, sub_path};
-use crate::pod::expand::expand;
+use crate::spec::expand::expand;
 
 #[derive(Default)]
 pub(crate) struct ContainerMounts {

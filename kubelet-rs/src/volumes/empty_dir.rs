@@ -12,8 +12,8 @@ use super::host::ownership::FsGroup;
 use super::host::{self, blocking, mounts};
 use super::job::{Job, Mounted, Mounter, Usage};
 use super::layout;
-use crate::pod::PodExt;
 use crate::quantity;
+use crate::spec::PodExt;
 
 pub(super) struct EmptyDir(pub(super) EmptyDirVolumeSource);
 

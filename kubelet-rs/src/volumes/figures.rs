@@ -9,7 +9,7 @@ use super::job::Mounted;
 use super::layout::{self, PodPaths};
 use super::tear_down::Found;
 use super::{Volumes, csi, persistent};
-use crate::pod::PodExt;
+use crate::spec::PodExt;
 
 /// A driver that hangs must not hold up the figures of the whole node.
 const DRIVER_TIMEOUT: Duration = Duration::from_secs(3);

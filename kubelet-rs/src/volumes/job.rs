@@ -14,8 +14,7 @@ use super::layout::{PodPaths, plugin_name};
 use super::retry::Retry;
 use super::{Error, Volumes};
 use crate::metrics::record_storage_work;
-use crate::pod::PodExt;
-use crate::pod::spec::container_statuses;
+use crate::spec::{PodExt, container_statuses};
 
 pub(super) trait Mounter: Send {
     /// Mounts the volume, adopts what is on disk, or brings it up to date. It is never cancelled: it wraps the

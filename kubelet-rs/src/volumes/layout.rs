@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::pod::PodFolder;
+use crate::spec::PodFolder;
 
 pub(super) const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
 pub(super) const CONFIG_MAP: &str = "kubernetes.io~configmap";

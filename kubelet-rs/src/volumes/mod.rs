@@ -36,10 +36,10 @@ pub(crate) use self::host::tree::disk_usage;
 pub(crate) use self::kind::{refusal, unsupported};
 use self::persistent::ledger::{Ledger, NOBODY};
 pub(crate) use self::pod_volumes::PodVolumes;
+use crate::devices::Devices;
+use crate::events::Recorder;
 use crate::file_watch::FileWatcher;
-use crate::node::events::Recorder;
 use crate::quantity::ResourceList;
-use crate::resources::devices::Devices;
 use crate::sources::objects::Objects;
 
 pub(crate) struct Context {

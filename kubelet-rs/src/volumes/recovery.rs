@@ -10,7 +10,7 @@ use super::layout::{self, PodPaths};
 use super::persistent::ledger::{Account, NOBODY, Staging};
 use super::persistent::local;
 use super::tear_down::find;
-use crate::pod::PodFolder;
+use crate::spec::PodFolder;
 
 pub(super) fn accounts(root_dir: &Path) -> BTreeMap<String, Account> {
     let mut accounts = BTreeMap::<String, Account>::new();

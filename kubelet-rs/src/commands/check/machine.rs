@@ -9,9 +9,9 @@ use component::report::Outcome::{Blocks, Note, Ok as Fine};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use crate::config::Config;
-use crate::node::{self, Machine};
-use crate::resources::{cgroups, devices};
+use crate::machine::{CGROUP_MOUNT, Machine, host};
 use crate::runtime::{Runtime, cri};
+use crate::{devices, node};
 
 pub(super) fn kernel_and_files(config: &Config) -> Vec<Finding> {
     let mut findings = vec![match openat2(CWD, "/", OFlags::PATH, Mode::empty(), ResolveFlags::empty()) {
@@ -21,7 +21,7 @@ pub(super) fn kernel_and_files(config: &Config) -> Vec<Finding> {
     match Machine::read(config) {
         Ok(machine) => {
             findings.push(controllers(machine.cgroup_v2));
-            findings.extend(node::host::objections(config, &machine).into_iter().map(|why| Blocks.of("machine", why)));
+            findings.extend(host::objections(config, &machine).into_iter().map(|why| Blocks.of("machine", why)));
         }
         Err(error) => {
             findings.push(Blocks.of("machine", format!("cannot read {} or /proc: {error}", config.root_dir.display())))
@@ -32,7 +32,7 @@ pub(super) fn kernel_and_files(config: &Config) -> Vec<Finding> {
 }
 
 fn controllers(is_v2: bool) -> Finding {
-    let root = Path::new(cgroups::MOUNT);
+    let root = Path::new(CGROUP_MOUNT);
     let listed = std::fs::read_to_string(root.join("cgroup.controllers")).unwrap_or_default();
     let has =
         |name: &&str| if is_v2 { listed.split_whitespace().any(|one| one == *name) } else { root.join(name).exists() };

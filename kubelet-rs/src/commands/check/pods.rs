@@ -12,9 +12,9 @@ use kube::api::{Api, ListParams};
 
 use crate::commands::present;
 use crate::config::Config;
-use crate::pod::PodExt;
 use crate::runtime::{Runtime, cri, labels};
 use crate::sources::{mirror, static_pods};
+use crate::spec::PodExt;
 use crate::{admission, volumes};
 
 pub(super) async fn all(config: &Config, runtime: &Runtime) -> Vec<Finding> {

@@ -13,7 +13,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::json;
 
 use self::node::{Node, Outcome};
-use super::PodExt;
+use crate::spec::PodExt;
 
 #[derive(Clone, Debug)]
 enum Step {

@@ -9,14 +9,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use super::world::World;
 use super::{Step, rules};
 use crate::node::Facts;
-use crate::pod::PodExt;
 use crate::pod::plan::{Action, plan};
-use crate::pod::spec::container_statuses;
 use crate::pod::state::{Chore, Obstacle, PodState, Role};
 use crate::pod::status::status;
 use crate::probes::{Health, Kind};
 use crate::runtime::cri::ContainerState;
 use crate::runtime::{Instance, labels};
+use crate::spec::{PodExt, container_statuses};
 
 pub(super) const LONGEST_BACK_OFF: SignedDuration = SignedDuration::from_mins(5);
 

@@ -3,11 +3,10 @@
 use k8s_openapi::api::core::v1::PodStatus;
 
 use super::node::{LONGEST_BACK_OFF, Node};
-use crate::pod::PodExt;
 use crate::pod::plan::Action;
-use crate::pod::spec::container_statuses;
 use crate::pod::state::{Chore, PodState, Policy, Role, StopTerms};
 use crate::runtime::{Instance, labels};
+use crate::spec::{PodExt, container_statuses};
 
 pub(super) fn role(state: &PodState, name: &str) -> Role {
     state.slots.iter().find(|slot| slot.spec.name == name).unwrap().role

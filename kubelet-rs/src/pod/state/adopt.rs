@@ -7,9 +7,9 @@ use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{Obstacle, PodState, Slot, Verdict};
-use crate::pod::spec::{container_statuses, is_mid_resize};
 use crate::probes::Health;
 use crate::runtime::{Instance, Observed, cri};
+use crate::spec::{container_statuses, is_mid_resize};
 
 impl PodState {
     /// The runtime does not record probe results, times of conditions, or runs that were removed from it.

@@ -14,11 +14,12 @@ use k8s_openapi::api::core::v1::{Pod, PodStatus};
 pub(super) use self::chores::{Chore, Chores};
 pub(super) use self::resize::Resize;
 pub(super) use self::slot::{Obstacle, Policy, Role, Slot, Starting, Verdict};
-use super::PodExt;
 use super::plan::Action;
 use crate::admission::Rejection;
 use crate::probes::{self, Health};
+use crate::registry::Failure;
 use crate::runtime::{Observed, Sandbox};
+use crate::spec::PodExt;
 
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 const STOP_RETRY: SignedDuration = SignedDuration::from_secs(1);
@@ -60,17 +61,6 @@ pub(super) enum Cause {
     Over,
     Rejected(Rejection),
     Failed(Failure),
-}
-
-/// Why the node ends a pod that was running.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Failure {
-    pub(crate) reason: &'static str,
-    pub(crate) message: String,
-    /// Caps the pod's own grace period. Zero kills at once.
-    pub(crate) grace_seconds: Option<i64>,
-    /// The pod was not at fault, and gets the `DisruptionTarget` condition.
-    pub(crate) is_disruption: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{Container, ResourceRequirements};
 
 use super::{PodState, Role, Slot};
-use crate::pod::demand;
+use crate::spec::demand;
 
 #[derive(Clone, Debug)]
 pub(in crate::pod) struct Resize {

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
-use crate::pod::PodExt;
-use crate::pod::spec::{is_sidecar, plain_container};
 use crate::probes::Health;
 use crate::runtime::cri::ContainerState;
 use crate::runtime::{Instance, Observed, Sandbox, labels};
+use crate::spec::{PodExt, is_sidecar, plain_container};
 
 pub(super) const HOOK_FAILED: &str = "FailedPostStartHook";
 

@@ -4,8 +4,8 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 
 use super::{cause, whole_seconds};
-use crate::pod::PodExt;
 use crate::pod::state::{Cause, PodState, Role, Slot};
+use crate::spec::PodExt;
 
 #[derive(Clone)]
 struct Finding {

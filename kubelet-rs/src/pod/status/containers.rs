@@ -8,9 +8,9 @@ use k8s_openapi::api::core::v1::{
 
 use super::{has_ended_before, unless_empty, whole_seconds};
 use crate::node::RuntimeFacts;
-use crate::pod::PodExt;
 use crate::pod::state::{PodState, Role, Slot};
 use crate::runtime::Instance;
+use crate::spec::PodExt;
 
 /// All termination messages of a pod share this much.
 const MESSAGE_BUDGET: usize = 12 << 10;

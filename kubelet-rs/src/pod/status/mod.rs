@@ -12,8 +12,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 pub(super) use self::patch::patch;
 use super::state::{Cause, PodState, Role};
-use super::{PodExt, demand};
 use crate::node::Facts;
+use crate::spec::{PodExt, demand};
 
 pub(super) fn status(state: &PodState, node: &Facts, now: Timestamp) -> PodStatus {
     let phase = phase(state);

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::Supervisor;
-use crate::pod::{LogFolder, PodExt, PodFolder};
 use crate::runtime::Resident;
 use crate::sources::PodSet;
+use crate::spec::{LogFolder, PodExt, PodFolder};
 
 impl Supervisor {
     pub(super) fn adopt_orphans(&mut self, wanted: &BTreeMap<&String, &Arc<Pod>>, api: &PodSet, manifests: &PodSet) {

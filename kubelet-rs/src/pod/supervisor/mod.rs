@@ -14,11 +14,13 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::task::{self, Assignment, Ties};
-use super::{Context, Failure, PodExt, orphan};
+use super::{Context, orphan};
 use crate::admission::{Admission, Decision, Rejection};
+use crate::registry::Failure;
 use crate::runtime::{Inventory, News};
-use crate::sources::mirror::Original;
-use crate::sources::{PodSet, mirror};
+use crate::sources::PodSet;
+use crate::sources::mirror::{self, Original};
+use crate::spec::PodExt;
 
 const SWEEP_PERIOD: Duration = Duration::from_secs(60);
 

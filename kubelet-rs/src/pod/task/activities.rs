@@ -12,10 +12,10 @@ use tokio_util::sync::CancellationToken;
 
 use crate::metrics::POD_WORK;
 use crate::pod::plan::Action;
-use crate::pod::spec::target_of;
 use crate::pod::state::{Chore, PodState, StopTerms};
 use crate::pod::work::{Start, StartOutcome, Worker};
 use crate::probes::{Finding, Prober};
+use crate::spec::target_of;
 use crate::volumes::PodVolumes;
 
 pub(super) enum News {

@@ -14,11 +14,13 @@ use tokio::sync::{Notify, mpsc, watch};
 use self::activities::Activities;
 use self::publish::Publisher;
 use super::plan::plan;
-use super::state::{Cause, Failure, PodState};
+use super::state::{Cause, PodState};
 use super::work::{Worker, time_until};
-use super::{Context, PodExt, orphan};
+use super::{Context, orphan};
 use crate::admission::Rejection;
+use crate::registry::Failure;
 use crate::runtime::Observed;
+use crate::spec::PodExt;
 
 const READ_RETRIES: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
 

@@ -8,14 +8,16 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::events::Severity;
 use crate::metrics;
 use crate::node::Facts;
-use crate::node::events::Severity;
+use crate::pod::Context;
 use crate::pod::report::{Report, send_reports};
-use crate::pod::spec::container_statuses;
 use crate::pod::state::{Cause, PodState};
 use crate::pod::status::status;
-use crate::pod::{Context, PodExt, Snapshot};
+use crate::probes;
+use crate::registry::Snapshot;
+use crate::spec::{PodExt, container_statuses};
 
 pub(super) struct Publisher {
     pub(super) published: Option<Arc<Pod>>,
@@ -143,7 +145,7 @@ impl Drop for Publisher {
         if let Some((pod, _)) = &self.latest {
             self.context.registry.withdraw(pod.pod_uid());
             self.context.recorder.journal.close(pod.pod_uid());
-            metrics::forget_probes(pod);
+            probes::metrics::forget(pod);
         }
     }
 }

@@ -8,9 +8,9 @@ use std::path::Path;
 use k8s_openapi::api::core::v1::Container;
 
 use super::{Worker, blocking};
-use crate::pod::{LogFolder, PodExt};
 use crate::runtime::cri;
 use crate::runtime::translate::hosts;
+use crate::spec::{LogFolder, PodExt};
 
 const HOSTS: &str = "/etc/hosts";
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{Container, HTTPGetAction, LifecycleHandler};
 
 use super::Worker;
-use crate::pod::PodExt;
 use crate::probes::http::{self, Get};
+use crate::spec::PodExt;
 
 impl Worker {
     /// Whether it succeeded. A failure's event says no more than that, since a hook's output may hold secrets.

@@ -10,9 +10,9 @@ use tokio::time::Instant;
 
 use super::Worker;
 use super::start::Changes;
-use crate::pod::PodExt;
 use crate::pod::state::Obstacle;
 use crate::runtime::{Keyring, Reference, cri};
+use crate::spec::PodExt;
 
 impl Worker {
     pub(super) async fn ensure_image(

@@ -15,11 +15,12 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 
 pub(super) use self::start::{Start, StartOutcome};
 pub(super) use self::stop::time_until;
+use super::Context;
 use super::state::{Chore, Resize};
-use super::{Context, PodExt, PodFolder};
-use crate::node::events::Severity;
+use crate::events::Severity;
 use crate::probes::Target;
 use crate::runtime::Observed;
+use crate::spec::{PodExt, PodFolder};
 
 #[derive(Clone)]
 pub(super) struct Worker {

@@ -3,9 +3,9 @@
 use k8s_openapi::api::core::v1::Container;
 
 use super::Worker;
-use crate::pod::demand;
 use crate::pod::state::Resize;
 use crate::runtime::{Observed, cri, translate};
+use crate::spec::demand;
 
 impl Worker {
     /// The pod's cgroup grows first and shrinks last, so that it is never smaller than what it holds.
@@ -14,7 +14,7 @@ impl Worker {
         let before = |container: &Container| {
             resizes.iter().find(|resize| resize.container.name == container.name).map(|resize| resize.from.clone())
         };
-        let old_pod = crate::pod::spec::with_resources(&self.pod, |container| {
+        let old_pod = crate::spec::with_resources(&self.pod, |container| {
             before(container).unwrap_or(container.resources.clone())
         });
         cgroups.ensure_room_for_both(&old_pod, &self.pod).await.map_err(|error| error.to_string())?;

@@ -6,10 +6,10 @@ use k8s_openapi::api::node::v1::RuntimeClass;
 use kube::Api;
 
 use super::{Worker, blocking};
-use crate::pod::PodExt;
 use crate::resources::user_namespaces;
 use crate::runtime::translate::{self, Placement};
 use crate::runtime::{Observed, cri};
+use crate::spec::PodExt;
 
 impl Worker {
     pub(super) async fn create_sandbox(&self, observed: &Observed) -> Result<(), String> {

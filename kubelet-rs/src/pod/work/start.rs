@@ -10,12 +10,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::Worker;
 use crate::admission;
-use crate::pod::PodExt;
 use crate::pod::state::Obstacle;
-use crate::resources::devices::Equipment;
 use crate::runtime::translate::environment::{self, Environment, Kind, Referenced};
-use crate::runtime::translate::{self, Run};
+use crate::runtime::translate::{self, Equipment, Run};
 use crate::runtime::{Sandbox, cri};
+use crate::spec::PodExt;
 use crate::volumes::{ContainerMounts, PodVolumes};
 
 /// Each resolves when an object that a start depended on changes.

@@ -9,8 +9,8 @@ use std::time::Duration;
 use component::Backoff;
 
 use super::{Worker, blocking};
-use crate::pod::{CONTAINER_LOG_LINKS, LogFolder, PodExt};
 use crate::runtime::Observed;
+use crate::spec::{CONTAINER_LOG_LINKS, LogFolder, PodExt};
 
 type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
 

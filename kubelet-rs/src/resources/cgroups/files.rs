@@ -4,7 +4,8 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use super::limits::{Limits, page_size_name};
+use super::limits::Limits;
+use crate::machine::units::page_size_name;
 
 #[derive(Clone)]
 pub(super) struct Tree {
@@ -117,8 +118,8 @@ fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
 
 #[cfg(test)]
 mod tests {
-    use super::super::CpuQuota;
     use super::*;
+    use crate::machine::units::CpuQuota;
 
     #[test]
     fn each_version_has_its_own_files_and_scale() {

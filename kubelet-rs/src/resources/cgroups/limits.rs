@@ -3,13 +3,10 @@
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::config::Config;
-use crate::node::Machine;
-use crate::pod::demand;
+use crate::machine::Machine;
+use crate::machine::units::{CpuQuota, FEWEST_SHARES, MOST_SHARES, cpu_shares};
 use crate::quantity::{self, ResourceList};
-
-pub(super) const FEWEST_SHARES: i64 = 2;
-const MOST_SHARES: i64 = 262_144;
-const SHORTEST_QUOTA: i64 = 1000;
+use crate::spec::demand;
 
 /// What is None is left as it is.
 #[derive(Debug, Default)]
@@ -20,25 +17,6 @@ pub(super) struct Limits {
     pub(super) pids: Option<i64>,
     /// Bytes, by the size of a page.
     pub(super) huge_pages: Vec<(i64, i64)>,
-}
-
-/// In microseconds.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct CpuQuota {
-    pub(crate) period: i64,
-    /// None for no limit.
-    pub(crate) runtime: Option<i64>,
-}
-
-impl CpuQuota {
-    /// None if the node does not enforce CPU limits.
-    pub(crate) fn new(millicores: Option<i64>, config: &Config) -> Option<Self> {
-        let period = i64::try_from(config.cpu_cfs_quota_period.as_micros()).ok().filter(|_| config.cpu_cfs_quota)?;
-        Some(Self {
-            period,
-            runtime: millicores.map(|limit| (limit.saturating_mul(period) / 1000).max(SHORTEST_QUOTA)),
-        })
-    }
 }
 
 impl Limits {
@@ -60,7 +38,7 @@ impl Limits {
     pub(super) fn of_all_pods(config: &Config, machine: &Machine) -> Self {
         let is_enforced = config.enforce_node_allocatable.iter().any(|what| what == "pods");
         let available = |resource: &str, capacity: i64| {
-            if is_enforced { (capacity - crate::node::reserved(config, resource)).max(0) } else { capacity }
+            if is_enforced { (capacity - crate::machine::reserved(config, resource)).max(0) } else { capacity }
         };
         let of_capacity = |resource: &str| available(resource, machine.capacity.get(resource).copied().unwrap_or(0));
         Self {
@@ -97,15 +75,4 @@ impl Limits {
     pub(super) fn cpu_weight(&self) -> Option<i64> {
         Some(1 + (self.cpu_shares? - FEWEST_SHARES) * 9999 / (MOST_SHARES - FEWEST_SHARES))
     }
-}
-
-pub(crate) fn cpu_shares(millicores: i64) -> i64 {
-    (millicores.saturating_mul(1024) / 1000).clamp(FEWEST_SHARES, MOST_SHARES)
-}
-
-/// As the kernel names it, such as `2MB`.
-pub(crate) fn page_size_name(bytes: i64) -> String {
-    let (shift, unit) =
-        [(30, "GB"), (20, "MB")].into_iter().find(|(shift, _)| bytes >> shift > 0).unwrap_or((10, "KB"));
-    format!("{}{unit}", bytes >> shift)
 }

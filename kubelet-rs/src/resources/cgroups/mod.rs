@@ -14,21 +14,19 @@ use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
 use self::files::Tree;
-pub(crate) use self::limits::{CpuQuota, cpu_shares, page_size_name};
-use self::limits::{FEWEST_SHARES, Limits};
+use self::limits::Limits;
 use self::name::Name;
 use crate::config::{CgroupDriver, Config};
+use crate::machine::units::{FEWEST_SHARES, cpu_shares};
+use crate::machine::{CGROUP_MOUNT, Machine};
 use crate::metrics::CGROUP_WORK;
-use crate::node::Machine;
-use crate::pod::PodExt;
-use crate::pod::demand::{self, Qos};
-
-pub(crate) const MOUNT: &str = "/sys/fs/cgroup";
+use crate::spec::PodExt;
+use crate::spec::demand::{self, Qos};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("systemd refused the slice {slice}: {cause}")]
-    Systemd { slice: String, cause: crate::node::systemd::Error },
+    Systemd { slice: String, cause: crate::machine::systemd::Error },
     #[error("cannot change a cgroup: {0}")]
     Files(#[from] io::Error),
 }
@@ -47,7 +45,7 @@ impl Cgroups {
         machine: Arc<Machine>,
         driver: CgroupDriver,
     ) -> Result<Self, Error> {
-        let tree = Tree { mount: MOUNT.into(), is_v2: machine.cgroup_v2 };
+        let tree = Tree { mount: CGROUP_MOUNT.into(), is_v2: machine.cgroup_v2 };
         let cgroups = Self { config, machine, driver, tree };
         cgroups.ensure(&cgroups.tier(Qos::Guaranteed), Limits::of_all_pods(&cgroups.config, &cgroups.machine)).await?;
         cgroups.ensure(&cgroups.tier(Qos::Burstable), Limits::default()).await?;
@@ -164,6 +162,6 @@ impl Cgroups {
     }
 }
 
-fn refused(name: &Name) -> impl Fn(crate::node::systemd::Error) -> Error {
+fn refused(name: &Name) -> impl Fn(crate::machine::systemd::Error) -> Error {
     move |cause| Error::Systemd { slice: name.slice(), cause }
 }

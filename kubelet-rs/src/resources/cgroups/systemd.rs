@@ -3,7 +3,8 @@
 use zbus::Variant;
 
 use super::limits::Limits;
-use crate::node::systemd::{Error, call};
+use crate::machine::systemd::{Error, call};
+use crate::machine::units::CpuQuota;
 
 type Properties = Vec<(&'static str, Variant<'static>)>;
 
@@ -29,7 +30,7 @@ pub(super) async fn stop(slice: &str) -> Result<(), Error> {
 
 fn properties(limits: &Limits, is_v2: bool) -> Properties {
     let per_second =
-        |quota: super::CpuQuota| quota.runtime.map_or(-1, |runtime| runtime.saturating_mul(1_000_000) / quota.period);
+        |quota: CpuQuota| quota.runtime.map_or(-1, |runtime| runtime.saturating_mul(1_000_000) / quota.period);
     let numbers = [
         if is_v2 { ("CPUWeight", limits.cpu_weight()) } else { ("CPUShares", limits.cpu_shares) },
         (if is_v2 { "MemoryMax" } else { "MemoryLimit" }, limits.memory),

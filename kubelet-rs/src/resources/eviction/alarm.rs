@@ -9,7 +9,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::resources::cgroups::MOUNT;
+use crate::machine::CGROUP_MOUNT;
 
 pub(super) struct Alarm {
     file: AsyncFd<File>,
@@ -19,12 +19,13 @@ pub(super) struct Alarm {
 impl Alarm {
     pub(super) fn set(cgroup: &str, is_v2: bool) -> io::Result<Self> {
         let (file, interest) = if is_v2 {
-            let mut stalls = File::options().read(true).write(true).open(format!("{MOUNT}{cgroup}/memory.pressure"))?;
+            let mut stalls =
+                File::options().read(true).write(true).open(format!("{CGROUP_MOUNT}{cgroup}/memory.pressure"))?;
             // Tasks have waited 20 ms for memory within 2 s, the shortest window that needs no privilege.
             stalls.write_all(b"some 20000 2000000\0")?;
             (stalls, Interest::PRIORITY)
         } else {
-            let folder = format!("{MOUNT}/memory{cgroup}");
+            let folder = format!("{CGROUP_MOUNT}/memory{cgroup}");
             let level = File::open(Path::new(&folder).join("memory.pressure_level"))?;
             let counter = File::from(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
             let request = format!("{} {} medium", counter.as_raw_fd(), level.as_raw_fd());

@@ -18,9 +18,10 @@ use self::alarm::Alarm;
 use self::thresholds::{Breach, Readings, Signal, Thresholds};
 use super::garbage::Collector;
 use crate::config::Config;
-use crate::node::events::{Recorder, Severity};
-use crate::node::{Machine, Strain};
-use crate::pod::{Failure, Orders, PodExt, Registry};
+use crate::events::{Recorder, Severity};
+use crate::machine::{Machine, Strain};
+use crate::registry::{Failure, Orders, Registry};
+use crate::spec::PodExt;
 use crate::stats::{Headroom, Reader, Stats};
 
 const PERIOD: Duration = Duration::from_secs(10);

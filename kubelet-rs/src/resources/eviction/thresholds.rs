@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::config::Config;
-use crate::node::{Pressure, threshold};
+use crate::machine::{Pressure, threshold};
 use crate::stats::Headroom;
 
 /// In the order in which they are acted on.

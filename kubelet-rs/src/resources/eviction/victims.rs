@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::thresholds::{Breach, Signal};
-use crate::pod::{PodExt, demand};
 use crate::quantity;
+use crate::spec::{PodExt, demand};
 use crate::stats::FsStats;
 use crate::stats::summary::PodStats;
 

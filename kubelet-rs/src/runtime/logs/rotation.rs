@@ -14,14 +14,12 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use super::blocking;
 use super::files::{self, COMPRESSED, UNFINISHED, has_extension, unless_missing};
 use crate::config::Config;
-use crate::pod::Registry;
 use crate::runtime::{Instance, Runtime, cri};
 
-pub(crate) async fn rotate_logs(config: Arc<Config>, runtime: Runtime, pods: Registry) {
+pub(crate) async fn rotate_logs(config: Arc<Config>, runtime: Runtime, running: impl Fn() -> Vec<Arc<Instance>>) {
     loop {
         tokio::time::sleep(config.container_log_monitor_interval).await;
-        let instances = pods.all().into_iter().flat_map(|pod| pod.observed.instances.clone());
-        let running: Vec<_> = instances.filter(|run| run.is_running() && !run.log_path.is_empty()).collect();
+        let running: Vec<_> = running().into_iter().filter(|run| !run.log_path.is_empty()).collect();
         let check = async |instance: Arc<Instance>| {
             if let Err(error) = rotate(&config, &runtime, &instance).await {
                 tracing::warn!(log = instance.log_path, %error, "cannot rotate a container's log");

@@ -1,6 +1,6 @@
 //! The configuration of one run of a container.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use k8s_openapi::api::core::v1::{Container, Lifecycle, Pod};
 use serde_json::json;
@@ -8,9 +8,18 @@ use serde_json::json;
 use super::environment::Environment;
 use super::sandbox::identity;
 use super::{Host, resources, security, strings};
-use crate::pod::{LogFolder, PodExt};
-use crate::resources::devices::Equipment;
 use crate::runtime::{cri, labels};
+use crate::spec::{LogFolder, PodExt};
+
+/// What device plugins add to a container.
+#[derive(Default)]
+pub(crate) struct Equipment {
+    pub(crate) variables: BTreeMap<String, String>,
+    pub(crate) mounts: Vec<cri::Mount>,
+    pub(crate) devices: Vec<cri::Device>,
+    pub(crate) annotations: BTreeMap<String, String>,
+    pub(crate) cdi_devices: Vec<cri::CdiDevice>,
+}
 
 /// What has been looked up or prepared for a run.
 pub(crate) struct Run {

@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use k8s_openapi::api::core::v1::{Pod, PodDNSConfig, PodDNSConfigOption};
 
 use crate::config::Config;
-use crate::pod::PodExt;
 use crate::runtime::cri::DnsConfig;
+use crate::spec::PodExt;
 
 const MOST_SERVERS: usize = 3;
 const MOST_SEARCHES: usize = 32;

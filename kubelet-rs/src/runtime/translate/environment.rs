@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Container, EnvFromSource, EnvVar, EnvVarSource, Pod, Secret};
 
-use crate::pod::expand::{LONGEST_EXPANSION, expand};
-use crate::pod::{PodExt, downward};
 use crate::quantity::ResourceList;
+use crate::spec::expand::{LONGEST_EXPANSION, expand};
+use crate::spec::{PodExt, downward};
 
 /// The objects that a container's variables name, by name. One that does not exist is left out.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::{HostAlias, Pod};
 
-use crate::pod::PodExt;
+use crate::spec::PodExt;
 
 const LONGEST_LABEL: usize = 63;
 const LONGEST_KERNEL_NAME: usize = 64;

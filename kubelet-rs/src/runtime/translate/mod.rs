@@ -13,10 +13,10 @@ mod security;
 
 use std::net::IpAddr;
 
-pub(crate) use self::container::{Run, container};
+pub(crate) use self::container::{Equipment, Run, container};
 pub(crate) use self::sandbox::{Placement, sandbox};
 use crate::config::Config;
-use crate::node::Machine;
+use crate::machine::Machine;
 
 /// The node, as far as it shapes a pod.
 #[derive(Clone, Copy)]

@@ -4,12 +4,11 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 
 use super::Host;
 use crate::config::SwapBehavior;
-use crate::pod::PodExt;
-use crate::pod::demand::{self, Qos};
-use crate::pod::spec::is_sidecar;
+use crate::machine::units::{CpuQuota, cpu_shares, page_size_name};
 use crate::quantity;
-use crate::resources::cgroups::{CpuQuota, cpu_shares, page_size_name};
 use crate::runtime::cri;
+use crate::spec::demand::{self, Qos};
+use crate::spec::{PodExt, is_sidecar};
 
 const GUARANTEED_OOM_SCORE: i64 = -997;
 const BEST_EFFORT_OOM_SCORE: i64 = 1000;

@@ -3,8 +3,8 @@
 use k8s_openapi::api::core::v1::{ContainerPort, Pod, PodSpec};
 
 use super::{Host, dns, hosts, resources, security, strings};
-use crate::pod::{LogFolder, PodExt};
 use crate::runtime::{cri, labels};
+use crate::spec::{LogFolder, PodExt};
 
 /// What the node has chosen or found for a sandbox.
 pub(crate) struct Placement<'a> {
@@ -90,9 +90,7 @@ pub(crate) fn sandbox(
         linux: Some(cri::LinuxPodSandboxConfig {
             cgroup_parent: placement.cgroup.to_owned(),
             security_context: Some(security::sandbox(pod, placement.user_ids)),
-            sysctls: sysctls
-                .map(|sysctl| (crate::pod::spec::dotted_sysctl(&sysctl.name), sysctl.value.clone()))
-                .collect(),
+            sysctls: sysctls.map(|sysctl| (crate::spec::dotted_sysctl(&sysctl.name), sysctl.value.clone())).collect(),
             overhead: Some(resources::overhead(pod, host)),
             resources: Some(resources::sandbox(pod, host)),
         }),

@@ -8,9 +8,9 @@ use k8s_openapi::api::core::v1::{
 
 use super::Run;
 use crate::config::Config;
-use crate::pod::PodExt;
 use crate::runtime::cri::security_profile::ProfileType;
 use crate::runtime::cri::{self, NamespaceMode};
+use crate::spec::PodExt;
 
 const MASKED_PATHS: [&str; 12] = [
     "/proc/asound",

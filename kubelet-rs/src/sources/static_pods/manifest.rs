@@ -9,9 +9,9 @@ use kube::api::ObjectMeta;
 use serde_json::Value;
 
 use super::{defaults, uid};
-use crate::pod::PodExt;
 use crate::quantity;
 use crate::runtime::translate::environment;
+use crate::spec::PodExt;
 
 const LARGEST_FILE: u64 = 10 << 20;
 

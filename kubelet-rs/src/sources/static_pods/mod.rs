@@ -17,9 +17,8 @@ use self::manifest::Manifest;
 use super::{PodSet, mark_source};
 use crate::config::Config;
 use crate::file_watch::{FileWatcher, Subscription};
-use crate::pod::PodExt;
-use crate::pod::spec::CONFIG_HASH;
 use crate::runtime::Inventory;
+use crate::spec::{CONFIG_HASH, PodExt};
 
 /// A file is read once it has been left alone for this long, so that an editor's several steps count as one.
 const SETTLING: Duration = Duration::from_millis(100);

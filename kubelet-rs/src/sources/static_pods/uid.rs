@@ -8,8 +8,8 @@ use std::path::Path;
 use k8s_openapi::api::core::v1::Pod;
 use sha2::{Digest, Sha256};
 
-use crate::pod::{PodExt, PodFolder};
 use crate::runtime::{Inventory, labels};
+use crate::spec::{PodExt, PodFolder};
 
 const DIGEST_DIGITS: usize = 24;
 

@@ -3,8 +3,8 @@
 use prometheus::proto::MetricFamily;
 
 use super::{Families, Series, seconds_since_epoch};
-use crate::pod::PodExt;
 use crate::runtime::cri;
+use crate::spec::PodExt;
 use crate::stats::Stats;
 use crate::stats::cgroup::{DiskTraffic, Extent, Reading};
 use crate::stats::network::Interface;

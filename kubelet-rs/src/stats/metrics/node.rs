@@ -6,8 +6,8 @@ use k8s_openapi::api::core::v1::Pod;
 use prometheus::proto::MetricFamily;
 
 use super::Families;
-use crate::pod::PodExt;
 use crate::runtime::cri::ContainerState;
+use crate::spec::PodExt;
 use crate::stats::{FsStats, Stats};
 
 const STATES: [(&str, ContainerState); 4] = [

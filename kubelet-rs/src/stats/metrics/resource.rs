@@ -3,7 +3,7 @@
 use prometheus::proto::MetricFamily;
 
 use super::{Families, seconds_since_epoch};
-use crate::pod::PodExt;
+use crate::spec::PodExt;
 use crate::stats::Stats;
 use crate::stats::cgroup::{Extent, Reading};
 use crate::stats::sample::{ContainerSample, Sample};

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Drivers;
 use super::protocol::{Map, NodeInfo};
-use crate::node::events::Severity;
+use crate::events::Severity;
 use crate::sources::objects::Watched;
 use crate::volumes::job::changed;
 use crate::volumes::retry::Retry;

@@ -5,7 +5,7 @@ use k8s_openapi::api::storage::v1::CSIDriverSpec;
 
 use super::protocol::{Ability, AccessMode, Enumerated, MountVolume, NodeCapabilities, VolumeCapability};
 use super::record::{INLINE, PERSISTENT, Record};
-use crate::pod::PodExt;
+use crate::spec::PodExt;
 use crate::volumes::error::{Error, unmet};
 use crate::volumes::host::ownership::FsGroup;
 use crate::volumes::job::Job;

@@ -8,8 +8,8 @@ use tonic::transport::Channel;
 
 use super::driver::{Driver, Drivers, Registered};
 use super::protocol::{NodeInfo, PluginInfo, RegistrationStatus};
+use crate::devices::Devices;
 use crate::grpc::{unary, unix_channel};
-use crate::resources::devices::Devices;
 use crate::volumes::error::{Error, unmet};
 use crate::volumes::retry::persist;
 

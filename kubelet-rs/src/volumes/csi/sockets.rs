@@ -8,8 +8,8 @@ use std::sync::Arc;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Drivers, registration};
+use crate::devices::Devices;
 use crate::file_watch::Subscription;
-use crate::resources::devices::Devices;
 use crate::volumes::error::{Error, FileResult};
 use crate::volumes::host::{blocking, make_folder, names_in};
 use crate::volumes::retry::persist;

@@ -15,7 +15,7 @@ use super::error::{Error, unmet};
 use super::host_path::HostPath;
 use super::job::{Job, Mounted, Mounter};
 use super::kind;
-use crate::node::selector;
+use crate::spec::selector;
 
 const GROUP_ANNOTATION: &str = "pv.beta.kubernetes.io/gid";
 const OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";

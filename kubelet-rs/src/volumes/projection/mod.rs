@@ -16,7 +16,7 @@ use super::host::blocking;
 use super::host::ownership::FsGroup;
 use super::job::{Job, Mounted, Mounter, Usage};
 use super::layout;
-use crate::pod::PodExt;
+use crate::spec::PodExt;
 
 const DEFAULT_MODE: i32 = 0o644;
 

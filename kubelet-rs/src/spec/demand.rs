@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
-use super::PodExt;
-use super::spec::is_sidecar;
+use super::{PodExt, is_sidecar};
 use crate::quantity::{self, ResourceList};
 
 /// By resource name, in the units of [`quantity::amount`].

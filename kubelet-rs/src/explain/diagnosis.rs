@@ -2,12 +2,11 @@
 
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod};
 
-use super::PodExt;
-use super::spec::container_statuses;
-use crate::node::events::Entry;
+use crate::events::Entry;
+use crate::spec::{PodExt, container_statuses};
 
 /// None if it is ready, or has succeeded. `volume` says which volume is not mounted yet.
-pub(crate) fn trouble(pod: &Pod, journal: &[Entry], volume: Option<String>) -> Option<String> {
+pub(super) fn trouble(pod: &Pod, journal: &[Entry], volume: Option<String>) -> Option<String> {
     let status = pod.pod_status();
     let lacking = |kind: &str| status.conditions.iter().flatten().find(|one| one.type_ == kind && one.status != "True");
     let last = |reasons: &[&str]| {
@@ -68,7 +67,7 @@ fn of_container(pod: &Pod, status: &ContainerStatus, journal: &[Entry]) -> Optio
     Some(format!("container {name} {cause}"))
 }
 
-pub(crate) fn container_state(status: &ContainerStatus) -> String {
+pub(super) fn container_state(status: &ContainerStatus) -> String {
     let waiting = status.state.as_ref().and_then(|state| state.waiting.as_ref()?.reason.clone());
     waiting.or(ended(status).and_then(|end| end.reason.clone())).unwrap_or_else(|| "Running".to_owned())
 }

@@ -15,8 +15,8 @@ use tokio::sync::mpsc;
 
 use self::correlator::{Correlator, Report};
 pub(crate) use self::journal::{Entry, Journal};
-use crate::pod::PodExt;
 use crate::rate::Rate;
+use crate::spec::PodExt;
 
 const QUEUE_LENGTH: usize = 1000;
 const ATTEMPTS: u32 = 12;

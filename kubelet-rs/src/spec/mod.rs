@@ -1,4 +1,10 @@
-//! Plain answers about a Pod object, whose fields are nearly all optional.
+//! What a Pod object says, and what follows from that alone.
+
+pub(crate) mod demand;
+pub(crate) mod downward;
+pub(crate) mod expand;
+mod folders;
+pub(crate) mod selector;
 
 use std::sync::LazyLock;
 
@@ -6,8 +12,9 @@ use k8s_openapi::api::core::v1::{
     Container, ContainerStatus, EphemeralContainer, Pod, PodSpec, PodStatus, ResourceRequirements,
 };
 
-pub(crate) use crate::runtime::labels::CONFIG_SOURCE;
+pub(crate) use self::folders::{CONTAINER_LOG_LINKS, LogFolder, PodFolder};
 
+pub(crate) const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
 pub(crate) const CONFIG_SEEN: &str = "kubernetes.io/config.seen";
 pub(crate) const CONFIG_HASH: &str = "kubernetes.io/config.hash";
 pub(crate) const CONFIG_MIRROR: &str = "kubernetes.io/config.mirror";

@@ -1,5 +1,7 @@
 //! What each pod's task has published, for those who only read: the server, statistics and eviction.
 
+mod orders;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -7,8 +9,9 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
-use super::PodExt;
-use crate::runtime::Observed;
+pub(crate) use self::orders::{Failure, Orders};
+use crate::runtime::{Instance, Observed};
+use crate::spec::PodExt;
 
 #[derive(Debug)]
 pub(crate) struct Snapshot {
@@ -44,16 +47,22 @@ impl Registry {
         named.min_by_key(|entry| entry.pod.metadata.deletion_timestamp.is_some()).cloned()
     }
 
+    pub(crate) fn running_containers(&self) -> Vec<Arc<Instance>> {
+        let pods = self.0.borrow();
+        pods.values().flat_map(|pod| &pod.observed.instances).filter(|run| run.is_running()).cloned().collect()
+    }
+
     /// Wakes whenever any pod publishes.
     pub(crate) fn subscribe(&self) -> watch::Receiver<BTreeMap<String, Arc<Snapshot>>> {
         self.0.subscribe()
     }
 
-    pub(super) fn publish(&self, snapshot: Snapshot) {
+    /// For the pod's own task alone, as is `withdraw`.
+    pub(crate) fn publish(&self, snapshot: Snapshot) {
         self.0.send_modify(|pods| drop(pods.insert(snapshot.pod.pod_uid().to_owned(), Arc::new(snapshot))));
     }
 
-    pub(super) fn withdraw(&self, uid: &str) {
+    pub(crate) fn withdraw(&self, uid: &str) {
         self.0.send_modify(|pods| drop(pods.remove(uid)));
     }
 }

@@ -22,8 +22,10 @@ pub(crate) use self::ledger::Ledger;
 use self::ledger::{Holder, Holding};
 use self::plugin::Plugin;
 use self::protocol::{Access, Allocations, Choices, Ids, IdsByContainer};
-use crate::pod::{PodExt, Registry, demand};
+use crate::registry::Registry;
 use crate::runtime::cri;
+use crate::runtime::translate::Equipment;
+use crate::spec::{PodExt, demand};
 use crate::whole_file;
 
 /// Plugins look here whatever the kubelet's root folder is.
@@ -37,16 +39,6 @@ pub(crate) struct Devices {
     plugins: watch::Sender<BTreeMap<String, Arc<Plugin>>>,
     /// Keeps an older checkpoint from overtaking a newer one.
     saving: Arc<Mutex<()>>,
-}
-
-/// What plugins add to a container.
-#[derive(Default)]
-pub(crate) struct Equipment {
-    pub(crate) variables: BTreeMap<String, String>,
-    pub(crate) mounts: Vec<cri::Mount>,
-    pub(crate) devices: Vec<cri::Device>,
-    pub(crate) annotations: BTreeMap<String, String>,
-    pub(crate) cdi_devices: Vec<cri::CdiDevice>,
 }
 
 impl Devices {

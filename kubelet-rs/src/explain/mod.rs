@@ -1,5 +1,7 @@
 //! The daemon's answers to `pods` and `explain`.
 
+mod diagnosis;
+
 use std::time::Duration;
 
 use component::GoDuration;
@@ -7,10 +9,12 @@ use component::console::{Answer, Question};
 use component::report::{Report, Table};
 use jiff::Timestamp;
 
-use crate::node::events::Recorder;
-use crate::pod::spec::container_statuses;
-use crate::pod::{PodExt, Registry, Snapshot, diagnosis};
+use crate::events::Recorder;
+use crate::registry::{Registry, Snapshot};
+use crate::spec::{PodExt, container_statuses};
 use crate::volumes::Volumes;
+
+pub(crate) const CONSOLE: &str = "/run/kubelet-rs/console.sock";
 
 #[derive(Clone)]
 pub(crate) struct Explainer {

@@ -12,8 +12,8 @@ use super::protocol::{
     Allocatable, ContainerResources, DeviceGroup, NumaNode, PodList, PodName, PodResources, Topology,
 };
 use crate::grpc;
-use crate::pod::spec::is_sidecar;
-use crate::pod::{PodExt, Registry};
+use crate::registry::Registry;
+use crate::spec::{PodExt, is_sidecar};
 
 impl Devices {
     pub(super) fn serve_pod_resources(&self, root_dir: &Path, pods: Registry) -> io::Result<()> {

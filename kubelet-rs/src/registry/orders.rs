@@ -4,7 +4,18 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
-use super::{Failure, Registry};
+use super::Registry;
+
+/// Why the node ends a pod that was running.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Failure {
+    pub(crate) reason: &'static str,
+    pub(crate) message: String,
+    /// Caps the pod's own grace period. Zero kills at once.
+    pub(crate) grace_seconds: Option<i64>,
+    /// The pod was not at fault, and gets the `DisruptionTarget` condition.
+    pub(crate) is_disruption: bool,
+}
 
 #[derive(Clone)]
 pub(crate) struct Orders {

@@ -10,7 +10,7 @@ use nix::sys::resource::{Resource, setrlimit};
 
 use super::Machine;
 use crate::config::Config;
-use crate::pod::{CONTAINER_LOG_LINKS, PodFolder};
+use crate::spec::{CONTAINER_LOG_LINKS, PodFolder};
 
 const TUNABLES: [(&str, &str); 6] = [
     ("vm/overcommit_memory", "1"),

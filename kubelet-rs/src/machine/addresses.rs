@@ -38,7 +38,7 @@ pub(crate) async fn find(config: &Config) -> Result<Vec<IpAddr>, Error> {
 }
 
 /// The first internal address, else the first external one, and then the first of the other family.
-pub(super) fn given_by_cloud(node: &Node) -> Option<Vec<IpAddr>> {
+pub(crate) fn given_by_cloud(node: &Node) -> Option<Vec<IpAddr>> {
     let addresses = node.status.as_ref()?.addresses.as_ref()?;
     let of_kind = |kind| {
         addresses.iter().filter(move |address| address.type_ == kind).filter_map(|address| address.address.parse().ok())

@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::api::core::v1::Pod;
 
 use super::protocol::{Choice, Device};
-use crate::pod::PodExt;
-use crate::pod::spec::is_sidecar;
+use crate::spec::{PodExt, is_sidecar};
 
 /// Upstream's key for devices that name no NUMA node.
 pub(super) const ANYWHERE: i64 = -1;

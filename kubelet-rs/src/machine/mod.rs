@@ -1,4 +1,10 @@
-//! What the machine has, read once at the start.
+//! The machine: what it has, and what of that is left for pods.
+
+pub(crate) mod addresses;
+pub(crate) mod host;
+mod strain;
+pub(crate) mod systemd;
+pub(crate) mod units;
 
 use std::fs;
 use std::io;
@@ -6,10 +12,12 @@ use std::path::Path;
 
 use k8s_openapi::api::core::v1::{NodeSwapStatus, NodeSystemInfo};
 
+pub(crate) use self::strain::{Pressure, Strain};
 use crate::config::Config;
-use crate::pod::demand::Amounts;
 use crate::quantity::{self, ResourceList};
-use crate::resources::cgroups;
+use crate::spec::demand::Amounts;
+
+pub(crate) const CGROUP_MOUNT: &str = "/sys/fs/cgroup";
 
 #[derive(Debug)]
 pub(crate) struct Machine {
@@ -51,11 +59,11 @@ impl Machine {
                 i64::try_from(disk.f_blocks * disk.f_frsize).unwrap_or(i64::MAX),
             );
         }
-        let cgroup_v2 = Path::new(cgroups::MOUNT).join("cgroup.controllers").exists();
+        let cgroup_v2 = Path::new(CGROUP_MOUNT).join("cgroup.controllers").exists();
         let own_cgroup = text("/proc/self/cgroup");
         let swap_file = match own_cgroup.strip_prefix("0::") {
-            Some(own) if cgroup_v2 => format!("{}{own}/memory.swap.max", cgroups::MOUNT),
-            _ => format!("{}/memory/memory.memsw.limit_in_bytes", cgroups::MOUNT),
+            Some(own) if cgroup_v2 => format!("{}{own}/memory.swap.max", CGROUP_MOUNT),
+            _ => format!("{}/memory/memory.memsw.limit_in_bytes", CGROUP_MOUNT),
         };
         let pid_limits = ["/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max"]
             .into_iter()
@@ -89,7 +97,7 @@ impl Machine {
     }
 }
 
-pub(super) fn quantities(amounts: &Amounts) -> ResourceList {
+pub(crate) fn quantities(amounts: &Amounts) -> ResourceList {
     amounts.iter().map(|(name, amount)| (name.clone(), quantity::from_amount(name, *amount))).collect()
 }
 
@@ -155,7 +163,7 @@ fn system_info(swap: i64) -> NodeSystemInfo {
 }
 
 /// By Go's name for it.
-pub(super) fn architecture() -> &'static str {
+pub(crate) fn architecture() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",
