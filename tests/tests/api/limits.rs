@@ -70,7 +70,9 @@ fn the_open_ports_have_no_debugging_and_count_no_path() {
         let status =
             |method, path| Caller::anonymous().fetch(method, &format!("http://{}:{port}{path}", node.ip())).status;
         let asked = [("GET", "/healthz"), ("GET", "/debug/pprof/"), ("POST", "/checkpoint/a/b/c"), ("GET", "/made-up")];
-        assert_eq!(asked.map(|(method, path)| status(method, path)), [200, 404, 404, 404], "on {port}");
+        let answers = asked.map(|(method, path)| status(method, path));
+        // Upstream's read-only port refuses the profiler as a disabled handler.
+        assert!(matches!(answers, [200, 404 | 405, 404, 404]), "{answers:?} on {port}");
     }
     assert!(!get(&node, "/metrics").contains("made-up"));
 }

@@ -49,9 +49,10 @@ fn an_exit_whose_event_is_lost_is_found_by_a_listing() {
     assert!((0..10).map(once).any(was_stolen), "no event of an exit was lost");
 }
 
+/// Upstream fails it.
 #[test]
 fn calls_that_time_out_and_yet_succeed_leave_one_of_each_container() {
-    let (test, node) = (Test::new(), Throwaway::ready("runtimeRequestTimeout: 5s"));
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, "runtimeRequestTimeout: 5s"));
     // runc lingers after its second start, which is the first after the sandbox's.
     let runc = r#"#!/bin/sh
         /usr/sbin/real-runc "$@" || exit

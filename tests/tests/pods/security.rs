@@ -140,7 +140,7 @@ fn isolation_that_the_node_lacks_is_never_left_out() {
 
 /// An image whose user 1000 is in the group 5000 too.
 fn image_with_groups(test: &Test) -> String {
-    let (root, image) = (tempfile::tempdir().unwrap(), format!("{}/groups:1", test.namespace));
+    let (root, image) = (tempfile::tempdir().expect("a folder"), format!("{}/groups:1", test.namespace));
     let script = "cp -a $0/busybox/. .; echo app:x:1000:1000::/: >>etc/passwd; echo extra:x:5000:app >>etc/group";
     run(Command::new("sh").args(["-ec", script, lab::setting("BASE_IMAGES")]).current_dir(&root), b"").ok();
     lab::push(root.path(), &json!({}), &image);
@@ -173,7 +173,7 @@ fn each_pod_keeps_user_ids_of_its_own(test: &Test, node: &Node) {
         test.pod(name, node.spec(storage::mounting("emptyDir: {}", spec)))
     };
     let range =
-        |pod: &Pod| pod.sh("awk '$1 == 0 && $3 == 65536 {print $2}' /proc/self/uid_map").parse::<u32>().unwrap();
+        |pod: &Pod| pod.sh("awk '$1 == 0 && $3 == 65536 {print $2}' /proc/self/uid_map").parse::<u32>().expect("an ID");
     let (masked, unmasked) = (mapped("masked", "Default"), mapped("unmasked", "Unmasked"));
     let ranges = [&masked, &unmasked].map(range);
     assert!(ranges[0] != ranges[1] && ranges.iter().all(|first| *first >= 65536), "{ranges:?}");
