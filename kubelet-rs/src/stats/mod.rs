@@ -9,6 +9,7 @@ mod layers;
 pub(crate) mod metrics;
 mod network;
 mod rates;
+mod reading;
 mod sample;
 mod summarize;
 pub(crate) mod summary;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::cgroup::Reading;
+use super::reading::Reading;
 
 /// Several periods of a CPU limit, so that throttling evens out.
 pub(super) const SHORTEST_SPAN: Duration = Duration::from_millis(500);

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::cgroup::{Extent, Hierarchy, Reading, Table};
+use super::cgroup::{Extent, Hierarchy, Table};
 use super::network::{self, Interface};
+use super::reading::Reading;
 use crate::registry::Snapshot;
 use crate::runtime::Instance;
 

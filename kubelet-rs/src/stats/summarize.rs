@@ -5,11 +5,12 @@ use std::path::Path;
 
 use jiff::Timestamp;
 
-use super::cgroup::{Reading, Table};
+use super::cgroup::Table;
 use super::disk::{FsStats, Usage};
 use super::layers::Layers;
 use super::network::Interface;
 use super::rates::Rates;
+use super::reading::Reading;
 use super::sample::{ContainerSample, PodSample, Sample};
 use super::summary::*;
 use crate::config::Config;

@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
-use super::cgroup::Pressure;
 use super::disk::FsStats;
+use super::reading::Pressure;
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Summary {

@@ -6,8 +6,9 @@ use super::{Families, Series, seconds_since_epoch};
 use crate::runtime::cri;
 use crate::spec::PodExt;
 use crate::stats::Stats;
-use crate::stats::cgroup::{DiskTraffic, Extent, Reading};
+use crate::stats::cgroup::Extent;
 use crate::stats::network::Interface;
+use crate::stats::reading::{DiskTraffic, Reading};
 use crate::stats::sample::{ContainerSample, PodSample, Sample};
 
 /// A series, and how to get its value.

@@ -5,7 +5,8 @@ use prometheus::proto::MetricFamily;
 use super::{Families, seconds_since_epoch};
 use crate::spec::PodExt;
 use crate::stats::Stats;
-use crate::stats::cgroup::{Extent, Reading};
+use crate::stats::cgroup::Extent;
+use crate::stats::reading::Reading;
 use crate::stats::sample::{ContainerSample, Sample};
 
 const NODE: [&str; 3] = ["node_cpu_usage_seconds_total", "node_memory_working_set_bytes", "node_swap_usage_bytes"];
