@@ -1,8 +1,8 @@
 //! NFS, huge pages and a power cut.
 
-use blackbox::{Node, Pod, Test, View, json, seconds, within};
+use blackbox::{Node, Pod, Test, View, json, within};
 
-pub const SLOW: std::time::Duration = seconds(900);
+use crate::SLOW;
 
 pub fn prepare(node: &Node) {
     // Clients would otherwise wait a minute and a half for others to reclaim their locks.
