@@ -154,7 +154,7 @@ impl<'a> Message<'a> {
 
     pub fn error(&self) -> Option<io::Error> {
         let code = i32::from_ne_bytes(at(self.payload, 0)?);
-        (self.is_last() && code != 0).then(|| io::Error::from_raw_os_error(-code))
+        (self.is_last() && code != 0).then(|| io::Error::from_raw_os_error(code.saturating_neg()))
     }
 }
 
