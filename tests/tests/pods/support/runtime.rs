@@ -40,11 +40,13 @@ pub(crate) fn container_config(node: &Node, id: &str) -> Value {
 /// Calls a CRI method whose request is one ID, as `crictl` would.
 #[track_caller]
 pub(crate) fn call_runtime(node: &Node, method: &str, id: &str) {
-    node.sh(&format!(
+    let call = format!(
         r"printf '\0\0\0\0\x42\x0a\x40%s' {id} | curl -sS -D- -o /dev/null --data-binary @- --http2-prior-knowledge \
         --unix-socket /run/containerd/containerd.sock -H 'content-type: application/grpc' -H 'te: trailers' \
         http://localhost/runtime.v1.RuntimeService/{method} | grep 'grpc-status: 0'"
-    ));
+    );
+    // The kubelet may answer with the same call, and of two at once containerd can fail one.
+    blackbox::eventually(method, || node.try_sh(&call).success);
 }
 
 /// The first word of a file in the cgroup whose name ends so. The file has one name in v1 and one in v2.
