@@ -1,7 +1,7 @@
 //! Running programs.
 
-use std::io::{Seek, Write};
-use std::process::Command;
+use std::io::{Read, Seek, Write};
+use std::process::{Command, Stdio};
 
 /// How a program ended.
 #[derive(Debug)]
@@ -13,6 +13,16 @@ pub struct Output {
 }
 
 impl Output {
+    fn of(command: &Command, ended: std::io::Result<std::process::Output>) -> Self {
+        let output = ended.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+        Self {
+            command: format!("{command:?}"),
+            success: output.status.success(),
+            stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
+            stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
+        }
+    }
+
     /// The standard output, without its last line break. Panics if the program failed.
     #[track_caller]
     pub fn ok(self) -> String {
@@ -25,11 +35,19 @@ impl Output {
 pub fn run(command: &mut Command, input: &[u8]) -> Output {
     let mut stdin = tempfile::tempfile().expect("a temporary file");
     stdin.write_all(input).and_then(|()| stdin.rewind()).expect("room for the input");
-    let output = command.stdin(stdin).output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    Output {
-        command: format!("{command:?}"),
-        success: output.status.success(),
-        stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
-        stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
-    }
+    let ended = command.stdin(stdin).output();
+    Output::of(command, ended)
+}
+
+/// Runs a program that prints an empty line and waits for one in return. That line is not part of the output.
+pub(crate) fn run_after_greeting(command: &mut Command) -> Output {
+    let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let ended = started.and_then(|mut child| {
+        // Where this fails, the program has failed, and its status says so.
+        if child.stdout.as_mut().expect("a pipe").read_exact(&mut [0]).is_ok() {
+            child.stdin.as_mut().expect("a pipe").write_all(b"\n").ok();
+        }
+        child.wait_with_output()
+    });
+    Output::of(command, ended)
 }

@@ -11,6 +11,7 @@ use std::thread;
 use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
+use crate::command::run_after_greeting;
 use crate::{Daemon, Output, Test, View, api, lab, pod_manifest, run, wait_for, yaml};
 
 #[derive(Clone, Debug)]
@@ -96,10 +97,10 @@ impl Node {
 
     pub(crate) fn exec(&self, container_id: &str, script: &str) -> Output {
         let id = format!("--exec-id=test-{}", fastrand::u64(..));
-        // A busy ctr can lose the output of a process that ends at once, so the script waits until ctr has spoken.
-        let script = format!("read _\n{script}");
+        // ctr loses the output of a process that ends before ctr has opened its pipe, so the script waits to be heard.
+        let script = format!("echo; read _\n{script}");
         let ctr = ["ctr", "--namespace=k8s.io", "tasks", "exec", &id, container_id, "sh", "-c", &script];
-        run(self.command().args(ctr), b"\n")
+        run_after_greeting(self.command().args(ctr))
     }
 
     /// Writes a file in one step, with its folders.
