@@ -26,7 +26,8 @@ pub fn profiles_confine_and_only_burstable_pods_swap(node: &Node) {
     pod.within(SLOW, "ready", |pod| pod.is("Ready"));
     let names = ["shared", "default", "free"];
     let script = "echo $(cat /proc/1/attr/current) $(touch /tmp/notes 2>/dev/null && echo writes)";
-    let expected = ["no-notes (enforce)", "cri-containerd.apparmor.d (enforce) writes", "unconfined writes"];
+    // Debian gives runc a profile that allows everything, and a container with none of its own inherits that.
+    let expected = ["no-notes (enforce)", "cri-containerd.apparmor.d (enforce) writes", "runc (unconfined) writes"];
     assert_eq!(names.map(|name| pod.try_sh(name, script).ok()), expected);
 
     let swap = |name| pod.try_sh(name, "cat /sys/fs/cgroup/memory.swap.max").ok().parse::<u64>().unwrap() >> 20;
