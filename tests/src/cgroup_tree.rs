@@ -14,8 +14,8 @@ fn limits(node: &Node) -> Vec<String> {
     listing.lines().map(str::to_owned).collect()
 }
 
-/// Runs the same pods on the node's kubelet and then on upstream's, which it leaves there. `podPidsLimit` must be 64.
-pub fn compare_with_upstream(node: &Node) {
+/// Runs the same pods on the node's kubelet and then on upstream's, which it leaves there.
+pub fn compare_with_upstream(node: &Node, pod_pids_limit: u32) {
     let test = Test::new();
     let specs = [
         "containers: [{}]",
@@ -32,7 +32,8 @@ pub fn compare_with_upstream(node: &Node) {
     };
     let pods = run("first");
     let first = limits(node);
-    assert!(first.iter().any(|line| line.contains("podUID") && line.ends_with("pids.max:64")), "{first:#?}");
+    let pids = format!("pids.max:{pod_pids_limit}");
+    assert!(first.iter().any(|line| line.contains("podUID") && line.ends_with(&pids)), "{first:#?}");
     pods.iter().for_each(Pod::delete);
     pods.iter().for_each(Pod::until_gone);
     eventually("the pods' cgroups to go", || !limits(node).iter().any(|line| line.contains("podUID")));

@@ -47,7 +47,7 @@ pub fn join_capped(node: &Throwaway) {
     let kibibytes: u64 = node.sh("awk '/MemTotal/ {print $2}' /proc/meminfo").parse().expect("a number");
     node.join(&format!(
         "{{systemReserved: {{memory: {}Ki}},
-          evictionHard: {{memory.available: 150Mi, nodefs.available: 50Mi, nodefs.inodesFree: '1500', pid.available: '1000'}},
+          evictionHard: {{memory.available: 150Mi, nodefs.available: 50Mi, nodefs.inodesFree: '1500', pid.available: '2000'}},
           podPidsLimit: 256, volumeStatsAggPeriod: 1s, evictionPressureTransitionPeriod: 20s}}",
         kibibytes - (400 << 10)
     ));
@@ -77,7 +77,8 @@ pub fn use_up_inodes(node: &Node) {
 pub fn use_up_process_ids(node: &Node) {
     assert!(node.sh("systemd-detect-virt").contains("qemu"));
     let before = node.sh("sysctl -n kernel.threads-max");
-    node.sh("sysctl kernel.threads-max=$(($(awk -F'[/ ]' '{print $5}' /proc/loadavg) + 1000 + 130))");
+    // systemd gives a container 15% of this, which must be enough for the hog.
+    node.sh("sysctl kernel.threads-max=$(($(awk -F'[/ ]' '{print $5}' /proc/loadavg) + 2000 + 130))");
     let hog = json!({"containers": [{"sh": format!("for _ in $(seq 220); do sleep 600 & done; {LINGER}")}]});
     assert_protects(node, &hog.to_string(), "pids", "PIDPressure");
     node.sh(&format!("sysctl kernel.threads-max={before}"));

@@ -23,7 +23,7 @@ fn the_node_protects_itself_and_balances_in_the_socket_on_cgroup_v2() {
     hogs::use_up_process_ids(&node);
     hogs::break_storage_limits(&node);
     eventually("the node to be empty", || node.sh("ls /var/lib/kubelet/pods").is_empty());
-    cgroup_tree::compare_with_upstream(&node);
+    cgroup_tree::compare_with_upstream(&node, 256);
 }
 
 #[test]

@@ -6,7 +6,7 @@ const LIMITS: &str = "podPidsLimit: 64, kubeReserved: {cpu: 100m, memory: 100Mi}
 
 #[test]
 fn both_kubelets_build_the_same_tree_through_systemd() {
-    cgroup_tree::compare_with_upstream(&Throwaway::ready(&format!("{{{LIMITS}}}")));
+    cgroup_tree::compare_with_upstream(&Throwaway::ready(&format!("{{{LIMITS}}}")), 64);
 }
 
 #[test]
@@ -14,7 +14,7 @@ fn both_kubelets_build_the_same_tree_through_cgroupfs() {
     let node = Throwaway::boot();
     node.sh("sed -i /SystemdCgroup/d /etc/containerd/config.toml; systemctl restart containerd");
     node.join(&format!("{{{LIMITS}, cgroupDriver: cgroupfs, cgroupRoot: /kubelet.slice}}"));
-    cgroup_tree::compare_with_upstream(&node);
+    cgroup_tree::compare_with_upstream(&node, 64);
 }
 
 #[test]
