@@ -58,11 +58,28 @@ fn a_no_execute_taint_must_be_tolerated() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
     node.patch("spec: {taints: [{key: lab/throwaway, effect: NoSchedule}, {key: lab/closed, effect: NoExecute}]}");
     test.pod("tolerant", node.spec("tolerations: [{key: lab/closed, operator: Exists}]")).until_ready();
-    // The taint controller deletes this pod too, so keep it for the kubelet's verdict.
-    let pod = test.pod("intolerant", node.spec("metadata: {finalizers: [lab/keep]}"));
+    // The taint controller would delete the next pod, perhaps before the kubelet's verdict.
+    test.apply(
+        "
+        apiVersion: admissionregistration.k8s.io/v1
+        kind: ValidatingAdmissionPolicy
+        metadata: {name: $NAMESPACE}
+        spec:
+          validations: [{expression: 'false'}]
+          matchConstraints:
+            namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: $NAMESPACE}}
+            resourceRules: [{apiGroups: [''], apiVersions: [v1], operations: [DELETE], resources: [pods]}]
+        ---
+        apiVersion: admissionregistration.k8s.io/v1
+        kind: ValidatingAdmissionPolicyBinding
+        metadata: {name: $NAMESPACE}
+        spec: {policyName: $NAMESPACE, validationActions: [Deny]}",
+    );
+    eventually("the policy to hold", || !test.kubectl(&["delete", "pod", "tolerant", "--dry-run=server"]).success);
+    let pod = test.pod("intolerant", node.spec(""));
     pod.until_event("TaintToleration", "");
     assert!(pod.history().iter().all(|pod| pod.container_id("main").is_empty()));
-    pod.patch("metadata: {finalizers: null}");
+    test.kubectl(&["delete", "validatingadmissionpolicybinding", &test.namespace]).ok();
 }
 
 #[test]
