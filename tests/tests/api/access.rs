@@ -1,6 +1,6 @@
 //! Who may call what.
 
-use blackbox::{Node, Test, upstream_kubelet_fails};
+use blackbox::{Node, Test, Throwaway, api, holds_for, seconds, upstream_kubelet_fails, within};
 
 use crate::support::{Caller, Certificate, file_with, get, token_for};
 
@@ -77,6 +77,32 @@ fn opening_a_stream_needs_create_whatever_the_method() {
             assert_eq!([&reader, &creator].map(|caller| caller.call(&node, "GET", path).status), [403, 404], "{path}");
         }
     });
+}
+
+#[test]
+fn each_kind_of_answer_is_kept_as_long_as_configured() {
+    let keeping = |token, yes, no| {
+        Throwaway::ready(&format!(
+            "{{authentication: {{webhook: {{cacheTTL: {token}}}}},
+              authorization: {{webhook: {{cacheAuthorizedTTL: {yes}, cacheUnauthorizedTTL: {no}}}}}}}"
+        ))
+    };
+    let (test, forgets_yes, keeps_yes) = (Test::new(), keeping("1h", "1s", "1h"), keeping("1s", "1h", "1s"));
+    let caller = Caller::with_token(&token_for(&test, "get", "metrics"));
+    let statuses = || [&forgets_yes, &keeps_yes].map(|node| caller.call(node, "GET", "/metrics/slis").status);
+    // A minute is less than the default for a token or a yes.
+    let settles_at = |what, expected| {
+        within(seconds(60), what, || statuses() == expected);
+        holds_for(seconds(3), what, || statuses() == expected);
+    };
+    settles_at("both to say yes", [200, 200]);
+    let name = format!("{}-get-metrics", test.namespace);
+    api::delete("ClusterRoleBinding", "", &name, None);
+    settles_at("one to miss the right", [403, 200]);
+    token_for(&test, "get", "metrics");
+    settles_at("its no to outlast the right's return", [403, 200]);
+    test.delete("ServiceAccount", &name);
+    settles_at("the other to miss the account", [403, 401]);
 }
 
 #[test]
