@@ -39,6 +39,28 @@ fn kubeadm_joins_a_node_under_its_own_unit() {
 }
 
 #[test]
+fn an_external_cloud_provider_initialises_the_node_and_gives_its_addresses() {
+    let (test, node) = (Test::new(), Throwaway::boot());
+    node.add_kubelet_flags("--cloud-provider=external");
+    node.join("");
+    let before = node.until_ready();
+    let taints = before["spec"]["taints"].items();
+    assert!(taints.iter().any(|taint| taint["key"] == "node.cloudprovider.kubernetes.io/uninitialized"), "{taints:?}");
+    let provided = before["metadata"]["annotations"]["alpha.kubernetes.io/provided-node-ip"].text();
+    assert_eq!(provided.split(',').next(), Some(node.ip().to_string().as_str()));
+
+    // While it is stopped, no status that it has already worked out can overwrite these.
+    node.sh("systemctl stop kubelet");
+    let given = json!({"type": "InternalIP", "address": "192.0.2.7"});
+    let change = json!({"status": {"addresses": [given, {"$patch": "replace"}], "nodeInfo": {"osImage": "stale"}}});
+    api::patch("Node", "", &format!("{}/status", node.name), &change);
+    node.sh("systemctl start kubelet");
+    let after = node.until("a new status", |node| node["status"]["nodeInfo"]["osImage"] != "stale");
+    assert_eq!(after["status"]["addresses"], json!([given]));
+    test.pod("guest", node.spec("")).until("the cloud's address", |pod| pod["status"]["hostIP"] == given["address"]);
+}
+
+#[test]
 fn the_node_object_describes_the_machine() {
     let node = Node::named("node1");
     let object = node.get();
