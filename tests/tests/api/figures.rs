@@ -1,10 +1,11 @@
 //! Both kubelets measure the same pod under a known load.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::thread::sleep;
 
-use blackbox::{Daemon, Node, Test, Throwaway, Value, View, lab, wait_for};
+use blackbox::{Daemon, Node, Test, Throwaway, Value, View, eventually, lab, seconds, wait_for};
 
-use crate::support::{get, get_json};
+use crate::support::{Caller, get, get_json};
 
 const MIB: f64 = 1024.0 * 1024.0;
 
@@ -29,12 +30,18 @@ struct Report {
 }
 
 impl Report {
-    fn of(node: &Node) -> Self {
+    fn of(node: &Node, kubelet: Daemon) -> Self {
+        if kubelet == Daemon::Upstream {
+            // It answers 500 until cAdvisor has taken a first sample.
+            eventually("a first summary", || Caller::admin().call(node, "GET", "/stats/summary").status == 200);
+        }
         let (summary, pod) = wait_for("figures of the whole load", || {
-            let summary = get_json(node, "/stats/summary");
+            let summary = summary_with_median_rate(node);
             let pod = summary["pods"][0].clone();
             let container = &pod["containers"][0];
+            // The runtime may measure the layer between the two calls that give its size and the sum of all.
             let is_whole = number(&container["rootfs"]["usedBytes"]) > 4.0 * MIB
+                && number(&summary["node"]["runtime"]["imageFs"]["usedBytes"]) > 4.0 * MIB
                 && number(&volume(&pod, "disk")["usedBytes"]) > 8.0 * MIB
                 && number(&container["cpu"]["usageNanoCores"]) > 30e6;
             is_whole.then_some((summary, pod))
@@ -53,12 +60,27 @@ impl Report {
         Self { node: summary["node"].clone(), pod, series }
     }
 
+    fn page_cache(&self) -> f64 {
+        let caches = self.series.iter().filter(|(series, _)| series.starts_with("container_memory_cache{"));
+        caches.map(|(_, bytes)| *bytes).fold(0.0, f64::max)
+    }
+
     fn fields(&self) -> BTreeSet<String> {
         let mut paths = BTreeSet::new();
         collect_fields("node", &self.node, &mut paths);
         collect_fields("pod", &self.pod, &mut paths);
         paths
     }
+}
+
+/// Upstream's rate of CPU use spans only the time since anyone last asked, which may be less than a period of the limit.
+fn summary_with_median_rate(node: &Node) -> Value {
+    let mut summaries = [(); 5].map(|()| {
+        sleep(seconds(1));
+        get_json(node, "/stats/summary")
+    });
+    summaries.sort_by_key(|summary| summary["pods"][0]["containers"][0]["cpu"]["usageNanoCores"].as_u64());
+    summaries[2].take()
 }
 
 fn number(value: &Value) -> f64 {
@@ -88,9 +110,14 @@ fn assert_near(what: &str, found: f64, expected: f64, margin: f64) {
 fn the_same_fields_are_there_and_the_values_agree() {
     let (test, node) = (Test::new(), Throwaway::ready("volumeStatsAggPeriod: 2s"));
     test.pod("load", node.spec(LOAD)).until_ready();
-    let first = Report::of(&node);
+    let mut first = Report::of(&node, lab::kubelet());
     node.switch_kubelet(lab::kubelet().other());
-    let second = Report::of(&node);
+    let second = Report::of(&node, lab::kubelet().other());
+    // The kernel may have reclaimed the files' pages in between. They do not come back, so one more reading will do.
+    if first.page_cache() - second.page_cache() > 4.0 * MIB {
+        node.switch_kubelet(lab::kubelet());
+        first = Report::of(&node, lab::kubelet());
+    }
     let (ours, theirs) = if lab::kubelet() == Daemon::Ours { (first, second) } else { (second, first) };
 
     assert_eq!(theirs.fields().difference(&ours.fields()).collect::<Vec<_>>(), [""; 0]);
