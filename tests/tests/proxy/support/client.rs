@@ -83,6 +83,8 @@ impl Client {
         // With a reset at the end, no port waits to be reused.
         sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
         match net::connect(&socket, &address) {
+            // A thread that gets the CPU only after the limit is told this too, however quick the handshake was.
+            Err(rustix::io::Errno::INPROGRESS) if connected_at_first_try(&socket) => {}
             Err(rustix::io::Errno::INPROGRESS) => return Err(ErrorKind::TimedOut.into()),
             outcome => outcome?,
         }
@@ -190,4 +192,12 @@ impl Flow {
         let what = format!("the flow to {:?} to reach {}", self.0.peer_addr(), server.name);
         eventually(&what, || self.exchange(20).is_ok_and(|reply| reply.server == server.name));
     }
+}
+
+fn connected_at_first_try(socket: &OwnedFd) -> bool {
+    use nix::{getsockopt_impl, libc, sockopt_impl};
+    sockopt_impl!(TcpInfo, GetOnly, libc::IPPROTO_TCP, libc::TCP_INFO, [u32; 26]);
+    // The last field of `tcp_info` as every kernel has it.
+    net::getpeername(socket).is_ok()
+        && nix::sys::socket::getsockopt(socket, TcpInfo).is_ok_and(|[.., retransmissions]| retransmissions == 0)
 }
