@@ -33,6 +33,8 @@ fn a_pod_keeps_its_devices_through_a_new_plugin_and_a_switch_of_kubelet_both_way
     for kubelet in [lab::kubelet().other(), lab::kubelet()] {
         let restarts = holder.get().restarts("main");
         node.switch_kubelet(kubelet);
+        // Upstream fails a pod with devices whose container is down while it starts, so the crash must come later.
+        test.pod(kubelet.as_str(), node.spec("")).until_ready();
         eventually("the plugin to register again", || node.exists("/var/lib/kubelet/device-plugins/widget.sock"));
         assert_eq!(holder.get().restarts("main"), restarts);
         assert_eq!(widgets_after_a_crash(&holder), "b");
