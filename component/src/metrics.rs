@@ -16,6 +16,10 @@ static BUILD_INFO: LazyLock<IntGauge> = LazyLock::new(|| {
     register(IntGauge::with_opts(options))
 });
 
+static TASKS: LazyLock<IntGauge> = LazyLock::new(|| {
+    register(IntGauge::new("go_goroutines", "Asynchronous tasks, under the name that dashboards know."))
+});
+
 /// Registers a new metric.
 ///
 /// # Panics
@@ -33,6 +37,7 @@ pub async fn handler() -> Response {
 
 pub fn gather() -> Vec<MetricFamily> {
     BUILD_INFO.set(1);
+    TASKS.set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as i64);
     prometheus::gather()
 }
 

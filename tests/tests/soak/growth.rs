@@ -11,11 +11,13 @@ const CHANGES_A_POD: u32 = 10;
 /// Name, figure, and by how much it may grow.
 fn figures(node: &Node) -> Vec<(String, f64, f64)> {
     let (kubelet, proxy) = (node.metrics(), node.sh("curl -s 127.0.0.1:10249/metrics"));
-    let tasks = metric_sum(&kubelet, "go_goroutines");
-    let mut figures = vec![("kubelet tasks".to_owned(), tasks, 5.0)];
+    let mut figures = Vec::new();
     for (unit, metrics) in [("kubelet", kubelet), ("kube-proxy", proxy)] {
         let descriptors = node.sh(&format!("ls /proc/$(systemctl show -P MainPID {unit})/fd | wc -l"));
+        let tasks = metric_sum(&metrics, "go_goroutines");
+        assert!(tasks > 0.0, "{unit} does not count its tasks");
         figures.extend([
+            (format!("{unit} tasks"), tasks, 5.0),
             (format!("{unit} heap in KiB"), node.process_figure(unit, "RssAnon"), 2048.0),
             (format!("{unit} descriptors"), descriptors.parse().expect("a number"), 8.0),
             (format!("{unit} series"), metrics.lines().count() as f64, 40.0),

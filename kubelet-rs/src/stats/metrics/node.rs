@@ -23,8 +23,6 @@ impl Stats {
         families.add(("kubelet_node_name", "The node's name."), &[("node", &self.0.config.node_name)], 1.0, None);
         let version = if self.0.cgroups.is_unified { 2.0 } else { 1.0 };
         families.add(("kubelet_cgroup_version", "The version of the node's cgroups."), &[], version, None);
-        let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks() as f64;
-        families.add(("go_goroutines", "Asynchronous tasks, under the name that dashboards know."), &[], tasks, None);
         let running = pods.iter().filter(|pod| pod.observed.ready_sandbox().is_some()).count() as f64;
         families.add(("kubelet_running_pods", "Pods with a running sandbox."), &[], running, None);
         for (name, state) in STATES {
