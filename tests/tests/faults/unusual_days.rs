@@ -56,3 +56,27 @@ fn a_pod_waits_for_an_address_and_gets_one_that_is_freed() {
     assert_eq!(second.ip(), only_address);
     assert_eq!(node.sh("ls /run/netns | wc -l"), "1");
 }
+
+#[test]
+fn a_panic_in_a_pods_task_is_logged_and_counted_and_costs_the_pod_nothing() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let probed =
+        "containers: [{image: server, readinessProbe: {httpGet: {port: 8080}, periodSeconds: 1, timeoutSeconds: 20}}]";
+    let pod = test.pod("unlucky", node.spec(probed));
+    let before = pod.until_ready();
+    let panics = || metric_sum(&node.metrics(), "kubelet_rs_pod_task_panics_total");
+    assert_eq!(panics(), 0.0);
+
+    pod.patch("metadata: {annotations: {debug.kubelet-rs/panic: now}}");
+    eventually("a second panic", || panics() >= 2.0);
+    eventually("a log line", || {
+        node.journal("kubelet").lines().any(|line| line.contains("panicked") && line.contains(before.uid()))
+    });
+    test.pod("bystander", node.spec("")).until_ready();
+    pod.patch("metadata: {annotations: {debug.kubelet-rs/panic: null}}");
+    holds_for(seconds(3), "the same run, and ready", || pod.get().container("main") == before.container("main"));
+
+    pod.delete();
+    pod.until_gone();
+    eventually("all that it had to go", || node.traces_of(&[before.uid().to_owned()]).is_empty());
+}

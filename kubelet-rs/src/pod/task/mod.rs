@@ -23,6 +23,8 @@ use crate::runtime::Observed;
 use crate::spec::PodExt;
 
 const READ_RETRIES: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
+/// In a debug build only, it makes its pod's task panic, so that the recovery can be tested.
+const PANIC_ANNOTATION: &str = "debug.kubelet-rs/panic";
 
 /// What the supervisor tells a task.
 #[derive(Clone)]
@@ -156,6 +158,7 @@ impl Task {
     fn follow_assignment(&mut self) {
         let Assignment { pod, published, removed, rejection, failure, pending_resize } =
             self.ties.assignment.borrow_and_update().clone();
+        debug_assert!(!pod.metadata.annotations.iter().any(|all| all.contains_key(PANIC_ANNOTATION)));
         let (state, now) = (&mut self.state, Timestamp::now());
         let is_from_api = pod.spec.is_some() && !pod.is_static();
         if pod.spec.is_some() && !Arc::ptr_eq(&pod, &state.pod) {
