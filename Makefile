@@ -42,7 +42,7 @@ test: build
 test-vm: build
 	$(LAB) setup-storage
 	$(LAB) setup-vm
-	$(call with_lab,test-vm,cargo test --locked --test machine)
+	$(call with_lab,test-vm,cargo test --locked --test machine -- --test-threads 2)
 
 test-dist: build dist
 	$(call with_lab,test-dist,cargo test --locked --test packages)
@@ -52,7 +52,7 @@ test-kind: dist image
 
 soak: build
 	$(call with_lab,soak,for seed in 1 2 3 4 5; do SEED=$$seed KILLS=40 STRIDE=5 cargo test --locked --test faults || exit; done && \
-	  JOB_PODS=500 cargo test --locked --test resources turnover && cargo test --locked --test soak -- --nocapture)
+	  JOB_PODS=500 cargo test --locked --test resources short_job_pods && cargo test --locked --test soak -- --nocapture)
 
 # What it finds is left in fuzz/artifacts. Sanitizers need a nightly compiler, and these parsers have no unsafe code.
 FUZZ_SECONDS ?= 60

@@ -10,24 +10,21 @@
 //! Everything blocks, and panics with the cause when it fails. API objects are plain JSON values.
 
 pub mod api;
-pub mod cgroup_tree;
 mod churn;
 mod command;
 pub mod driver;
-pub mod hogs;
 mod http;
 pub mod lab;
 mod load;
 mod node;
 mod pod;
 mod prometheus;
-pub mod shutdown;
+mod resources;
 mod spec;
 pub mod storage;
 mod test;
 mod view;
 mod wait;
-pub mod widgets;
 
 pub use churn::Churn;
 pub use command::{Output, run};
@@ -37,6 +34,7 @@ pub use load::failures_during;
 pub use node::{Node, Throwaway};
 pub use pod::Pod;
 pub use prometheus::{Prometheus, metric_sum};
+pub use resources::{cgroup_tree, clean_up, hogs, resize, shutdown, widgets};
 pub use serde_json::{Value, json};
 pub use spec::{BUSYBOX, IDLE, SERVER, pod_manifest, yaml};
 pub use test::Test;

@@ -186,6 +186,18 @@ impl Node {
         lab::script(&["kubelet", &self.name, to.as_str()]).ok();
     }
 
+    /// Restarts the kubelet with these top-level settings in place of those that it joined with.
+    #[track_caller]
+    pub fn reconfigure_kubelet(&self, settings: &str) {
+        let mut config =
+            yaml(&self.sh("cd /var/lib/kubelet; [ -e joined.yaml ] || cp config.yaml joined.yaml; cat joined.yaml"));
+        for (name, value) in yaml(settings).as_object().expect("a map of settings") {
+            config[name] = value.clone();
+        }
+        self.write("/var/lib/kubelet/config.yaml", config.to_string());
+        self.sh("systemctl restart kubelet");
+    }
+
     /// For tests that restart containerd under a pod. On cgroup v1, under either kubelet, systemd takes the first sandbox
     /// of a QoS tier out of its devices cgroup. runc then lists no process of it, and containerd drops it when it starts.
     #[track_caller]

@@ -22,7 +22,7 @@ fn the_node_protects_itself_and_balances_in_the_socket_on_cgroup_v2() {
     hogs::use_up_inodes(&node);
     hogs::use_up_process_ids(&node);
     hogs::break_storage_limits(&node);
-    eventually("the node to be empty", || node.sh("ls /var/lib/kubelet/pods").is_empty());
+    until_empty(&node);
     cgroup_tree::compare_with_upstream(&node, 256);
 }
 
@@ -44,6 +44,38 @@ fn the_node_uses_what_its_kernel_has_and_outlives_a_power_cut() {
     hogs::hold_all_cores(&node);
     volumes::check_all(&node);
     shutdown::power_off(&Test::new(), &node, "system-node-critical");
+}
+
+#[test]
+fn the_node_resizes_and_cleans_up_on_cgroup_v2() {
+    let node = Throwaway::boot_machine();
+    hogs::join_capped(&node);
+    let checks = [
+        resize::check_policies,
+        resize::check_deferral,
+        resize::check_switch_of_kubelet,
+        widgets::check_kept_through_restarts,
+        |node: &Node| clean_up::check_turnover(node, 12),
+        hogs::cross_a_soft_threshold,
+        clean_up::check_images_on_a_full_disk,
+        clean_up::check_maximum_image_age,
+        cgroup_tree::check_enforced_reservations,
+    ];
+    for check in checks {
+        check(&node);
+        until_empty(&node);
+    }
+    node.reconfigure_kubelet(&shutdown::periods_by_priority(60));
+    shutdown::power_off_by_priority(&node);
+}
+
+#[test]
+fn both_kubelets_build_the_same_tree_through_cgroupfs_on_cgroup_v2() {
+    cgroup_tree::compare_through_cgroupfs(&Throwaway::boot_machine());
+}
+
+fn until_empty(node: &Node) {
+    eventually("the node to be empty", || node.sh("ls /var/lib/kubelet/pods").is_empty());
 }
 
 fn a_service_is_balanced_with_no_nat(node: &Node) {

@@ -1,8 +1,8 @@
 //! How the node shares out and protects its resources.
 
 mod cgroups;
+mod clean_up;
 mod devices;
 mod eviction;
 mod resize;
 mod shutdown;
-mod turnover;

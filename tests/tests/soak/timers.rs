@@ -30,15 +30,7 @@ fn a_run_of_ten_minutes_resets_the_back_off() {
 
 #[test]
 fn an_image_goes_once_it_has_been_unused_for_the_maximum_age() {
-    let (test, node) = (Test::new(), Throwaway::ready("{imageMinimumGCAge: 1s, imageMaximumGCAge: 1m}"));
-    let (kept, gone) = (test.pod("kept", node.spec("")), test.pod("gone", node.spec("containers: [{image: server}]")));
-    kept.until_ready();
-    gone.until_ready();
-    gone.delete();
-    let images = || node.sh("ctr -n k8s.io images list -q");
-    holds_for(seconds(55), "the image to stay", || images().contains(SERVER));
-    within(seconds(900), "the unused image to go", || !images().contains(SERVER));
-    assert!(images().contains(BUSYBOX) && images().contains("pause"), "{}", images());
+    clean_up::check_maximum_image_age(&Throwaway::ready(""));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Powering a node off under two pods.
 
-use crate::{Node, Test, View, eventually};
+use crate::{Node, Test, View, eventually, json};
 
 const SLOW_TO_STOP: &str = "containers: [{sh: 'trap \"sleep 2; exit 7\" TERM; touch /up; sleep 600 & wait',
     readinessProbe: {exec: {command: [ls, /up]}, periodSeconds: 1, timeoutSeconds: 20}}]";
@@ -24,4 +24,19 @@ pub fn power_off(test: &Test, node: &Node, class: &str) {
         ended.terminated("main")["finishedAt"].time()
     });
     assert!(last.duration_since(first).as_secs() >= 2, "the favoured pod ended at {last}, the other at {first}");
+}
+
+/// The configuration that [`power_off_by_priority`] needs.
+pub fn periods_by_priority(seconds: u32) -> String {
+    let periods = [1000, 0].map(|priority| json!({"priority": priority, "shutdownGracePeriodSeconds": seconds}));
+    json!({"shutdownGracePeriodByPodPriority": periods}).to_string()
+}
+
+pub fn power_off_by_priority(node: &Node) {
+    let test = Test::new();
+    test.apply("{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: $NAMESPACE}, value: 1500}");
+    let trial = ["run", "trial", "--image=none", "--dry-run=server", "--overrides"];
+    let with_class = json!({"spec": {"priorityClassName": test.namespace}}).to_string();
+    eventually("the class to be known", || test.kubectl(&[&trial[..], &[&with_class]].concat()).success);
+    power_off(&test, node, &test.namespace);
 }

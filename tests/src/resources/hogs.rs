@@ -1,7 +1,7 @@
 //! Pods that take what they can, on a node where that is little. Nodes of both kinds face them.
 
 use crate::storage::mounting;
-use crate::{Node, Pod, Test, Throwaway, Value, View, json};
+use crate::{Node, Pod, Test, Throwaway, Value, View, holds_for, json, seconds};
 
 const GUARANTEED: &str = "containers: [{image: server, resources: {limits: {cpu: 200m, memory: 48Mi}}}]";
 
@@ -66,6 +66,28 @@ pub fn eat_memory(node: &Node) {
 pub fn fill_the_disk(node: &Node) {
     assert_protects(node, &filling("{}", 70), "ephemeral-storage", "DiskPressure");
     assert_eq!(node.sh("find /var/lib/kubelet -name fill"), "");
+}
+
+/// It waits for the grace period, and then evicts gracefully until enough is reclaimed.
+pub fn cross_a_soft_threshold(node: &Node) {
+    let test = Test::new();
+    node.reconfigure_kubelet(
+        "{evictionSoft: {nodefs.available: 50Mi}, evictionSoftGracePeriod: {nodefs.available: 25s},
+          evictionHard: {nodefs.available: 0%}, evictionMinimumReclaim: {nodefs.available: 30Mi}, evictionMaxPodGracePeriod: 20}",
+    );
+    // Without the largest, the node is back above the threshold, but not by the minimum reclaim.
+    let [small, medium, large] =
+        [2, 25, 35].map(|size| test.pod(&format!("of-{size}"), node.spec(filling("{}", size))));
+    let pressed = node.until("its pressure to show", |node| node.is("DiskPressure"));
+    let [first, second] = [large, medium].map(|pod| {
+        assert_evicted(&pod, "Evicted", "low on resource: ephemeral-storage");
+        let end = pod.seen("its end", |pod| pod.terminated("main").is_object()).terminated("main").clone();
+        assert_eq!(end["exitCode"], 1, "it was killed without a grace period");
+        end["finishedAt"].time()
+    });
+    let waited = first.duration_since(pressed.condition("DiskPressure")["lastTransitionTime"].time());
+    assert!(waited.as_secs() >= 14 && first <= second, "after {waited:#}, at {first} and {second}");
+    holds_for(seconds(12), "the smallest to stay", || small.get().is("Ready"));
 }
 
 pub fn use_up_inodes(node: &Node) {

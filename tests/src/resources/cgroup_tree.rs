@@ -1,6 +1,6 @@
 //! The cgroups that a kubelet builds, file by file.
 
-use crate::{Daemon, Node, Pod, Test, eventually};
+use crate::{Daemon, Node, Pod, Test, Throwaway, View, eventually};
 
 const LIMIT_FILES: &str = "cpu.shares cpu.cfs_quota_us cpu.cfs_period_us cpu.weight cpu.max memory.limit_in_bytes memory.max memory.swap.max pids.max";
 
@@ -41,4 +41,38 @@ pub fn compare_with_upstream(node: &Node, pod_pids_limit: u32) {
     node.switch_kubelet(Daemon::Upstream);
     run("second");
     assert_eq!(limits(node), first);
+}
+
+/// The node must not have joined yet.
+pub fn compare_through_cgroupfs(node: &Throwaway) {
+    node.sh("sed -i /SystemdCgroup/d /etc/containerd/config.toml; systemctl restart containerd");
+    node.join(
+        "{cgroupDriver: cgroupfs, cgroupRoot: /kubelet.slice, podPidsLimit: 64, kubeReserved: {cpu: 100m, memory: 100Mi}}",
+    );
+    compare_with_upstream(node, 64);
+}
+
+/// They limit the daemons, and leave the rest to pods.
+pub fn check_enforced_reservations(node: &Node) {
+    node.sh("for slice in kube reserved; do
+          systemctl start $slice.slice
+          sed s/kubelet.slice/$slice.slice/g /usr/local/bin/prepare-cgroups | sh
+        done");
+    node.reconfigure_kubelet(
+        "{enforceNodeAllocatable: [pods, kube-reserved, system-reserved-compressible],
+          kubeReserved: {cpu: 250m, memory: 100Mi}, kubeReservedCgroup: /kube.slice,
+          systemReserved: {cpu: 500m, memory: 200Mi}, systemReservedCgroup: /reserved.slice}",
+    );
+    let test = Test::new();
+    test.pod("witness", node.spec("")).until_ready();
+    let capacity = node.until_ready()["status"]["capacity"]["memory"].text().trim_end_matches("Ki").parse::<u64>();
+    let read = |slice: &str, [v1, v2]: [&str; 2]| {
+        node.sh(&format!("cd /sys/fs/cgroup; cat */{slice}/{v1} 2>/dev/null || cat {slice}/{v2}"))
+    };
+    let memory = |slice| read(slice, ["memory.limit_in_bytes", "memory.max"]).parse().unwrap_or(u64::MAX);
+    let cpu = |slice| read(slice, ["cpu.shares", "cpu.weight"]);
+    assert_eq!(memory("kube.slice"), 100 << 20);
+    assert!(memory("reserved.slice") > 1 << 60);
+    assert!(matches!([&*cpu("kube.slice"), &*cpu("reserved.slice")], ["256", "512"] | ["10", "20"]));
+    assert_eq!(memory("kubelet.slice/kubelet-kubepods.slice") >> 20, (capacity.unwrap() >> 10) - 300);
 }

@@ -1,6 +1,6 @@
 //! The device plugin of `tests/plugin`, as a pod.
 
-use crate::{Node, Pod, Test, lab};
+use crate::{Node, Pod, Test, View, eventually, lab};
 
 pub const WIDGET: &str = "example.com/widget";
 const CDI: &str = r#"{"cdiVersion": "0.5.0", "kind": "example.com/widget",
@@ -54,4 +54,38 @@ pub fn check_allocation(node: &Node) {
     assert_eq!(user(&test, node, "second", 2).sh("echo $WIDGETS"), "ab");
     plugin.delete();
     until_widgets(node, "3", "0");
+}
+
+fn widgets_after_a_crash(pod: &Pod) -> String {
+    let restarts = pod.get().restarts("main");
+    pod.try_sh("main", "kill 1");
+    pod.until("another run", |pod| pod.restarts("main") > restarts && pod.running("main"));
+    pod.sh("echo $WIDGETS")
+}
+
+/// A pod keeps its devices through a new plugin, and through a switch of kubelet both ways.
+pub fn check_kept_through_restarts(node: &Node) {
+    let test = Test::new();
+    let plugin = offer(&test, node);
+    let early = user(&test, node, "early", 1);
+    assert_eq!(early.sh("echo $WIDGETS"), "c");
+    let holder = user(&test, node, "holder", 1);
+    assert_eq!(holder.sh("echo $WIDGETS"), "b");
+    early.delete();
+    early.until_gone();
+    plugin.delete();
+    until_widgets(node, "3", "0");
+    let plugin = plugin_pod(&test, node, "successor", &format!("[device, {WIDGET}]"), "Always");
+    until_widgets(node, "3", "3");
+
+    for kubelet in [lab::kubelet().other(), lab::kubelet()] {
+        let restarts = holder.get().restarts("main");
+        node.switch_kubelet(kubelet);
+        // Upstream fails a pod with devices whose container is down while it starts, so the crash must come later.
+        test.pod(kubelet.as_str(), node.spec("")).until_ready();
+        eventually("the plugin to register again", || node.exists("/var/lib/kubelet/device-plugins/widget.sock"));
+        assert_eq!(holder.get().restarts("main"), restarts);
+        assert_eq!(widgets_after_a_crash(&holder), "b");
+    }
+    assert!(!plugin.logs("main").contains("Allocate"), "{}", plugin.logs("main"));
 }

@@ -1,0 +1,74 @@
+//! What pods leave behind goes, and so do unused images.
+
+use crate::{
+    BUSYBOX, Node, PATIENCE, SERVER, Test, View, api, eventually, holds_for, json, metric_sum, pod_manifest, seconds,
+    upstream_kubelet_fails, within,
+};
+
+/// The scheduler refills the node as fast as pods end. None is refused, and none leaves anything.
+pub fn check_turnover(node: &Node, count: u64) {
+    let test = Test::new();
+    let tasks = || metric_sum(&node.metrics(), "go_goroutines");
+    let idle = tasks();
+    assert!(idle > 0.0);
+    let cores: u64 = node.get()["status"]["allocatable"]["cpu"].text().parse().expect("whole cores");
+    let spec = json!({
+        "restartPolicy": "Never", "nodeName": null, "nodeSelector": {"kubernetes.io/hostname": node.name},
+        "tolerations": [{"key": "lab/throwaway"}],
+        "containers": [{"sh": "true", "resources": {"requests": {"cpu": format!("{}m", cores * 250)}}}],
+    });
+    let template = json!({"spec": pod_manifest("", &spec.to_string())["spec"]});
+    test.apply(json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "many"},
+        "spec": {"completions": count, "parallelism": 12, "backoffLimit": 0, "template": template}}));
+    within(PATIENCE + seconds(count * 2), "the Job to end", || {
+        Some(test.get("Job", "many")).is_some_and(|job| job.is("Complete") || job.is("Failed"))
+    });
+
+    let pods = api::list("Pod", &test.namespace, "");
+    assert_eq!(pods.iter().find(|pod| pod.phase() != "Succeeded").map(|pod| &pod["status"]), None);
+    assert_eq!(pods.len() as u64, count);
+    test.delete("Job", "many");
+    let uids: Vec<_> = pods.iter().map(|pod| pod.uid().to_owned()).collect();
+    within(PATIENCE + seconds(count), "all that they had to go", || node.traces_of(&uids).is_empty());
+    // Each connection that is kept for reuse is a task too.
+    eventually("their tasks to end", || tasks() <= idle + 10.0);
+}
+
+pub fn check_images_on_a_full_disk(node: &Node) {
+    let test = Test::new();
+    use_both_images_and_free_one(&test, node);
+    eventually("its containers to go", || !node.sh("ctr -n k8s.io containers list").contains(SERVER));
+
+    node.reconfigure_kubelet("{imageGCHighThresholdPercent: 1, imageGCLowThresholdPercent: 0}");
+    upstream_kubelet_fails("after a restart it waits five minutes before it first collects images", || {
+        within(seconds(30), "the unused image to go", || !images(node).contains(SERVER));
+    });
+    assert_used_images_stay(node);
+}
+
+/// It takes five minutes, which is how often images are looked at.
+pub fn check_maximum_image_age(node: &Node) {
+    node.reconfigure_kubelet("{imageMinimumGCAge: 1s, imageMaximumGCAge: 1m}");
+    let test = Test::new();
+    use_both_images_and_free_one(&test, node);
+    holds_for(seconds(55), "the image to stay", || images(node).contains(SERVER));
+    within(seconds(900), "the unused image to go", || !images(node).contains(SERVER));
+    assert_used_images_stay(node);
+}
+
+fn images(node: &Node) -> String {
+    node.sh("ctr -n k8s.io images list -q")
+}
+
+fn use_both_images_and_free_one(test: &Test, node: &Node) {
+    let (kept, gone) = (test.pod("kept", node.spec("")), test.pod("gone", node.spec("containers: [{image: server}]")));
+    kept.until_ready();
+    gone.until_ready();
+    gone.delete();
+    gone.until_gone();
+}
+
+fn assert_used_images_stay(node: &Node) {
+    let images = images(node);
+    assert!(images.contains(BUSYBOX) && images.contains("pause"), "{images}");
+}

@@ -1,0 +1,14 @@
+//! What goes from a node once it is not needed. `JOB_PODS` is how many pods pass through it.
+
+use blackbox::*;
+
+#[test]
+fn short_job_pods_pass_through_a_full_node_and_leave_nothing() {
+    let count = std::env::var("JOB_PODS").map_or(40, |value| value.parse().expect("a whole number"));
+    clean_up::check_turnover(&Throwaway::ready(""), count);
+}
+
+#[test]
+fn a_full_disk_loses_its_unused_images_only() {
+    clean_up::check_images_on_a_full_disk(&Throwaway::ready(""));
+}
