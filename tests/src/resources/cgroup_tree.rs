@@ -74,5 +74,8 @@ pub fn check_enforced_reservations(node: &Node) {
     assert_eq!(memory("kube.slice"), 100 << 20);
     assert!(memory("reserved.slice") > 1 << 60);
     assert!(matches!([&*cpu("kube.slice"), &*cpu("reserved.slice")], ["256", "512"] | ["10", "20"]));
-    assert_eq!(memory("kubelet.slice/kubelet-kubepods.slice") >> 20, (capacity.unwrap() >> 10) - 300);
+    assert_eq!(
+        memory("kubelet.slice/kubelet-kubepods.slice") >> 20,
+        (capacity.expect("a capacity in KiB") >> 10) - 300
+    );
 }

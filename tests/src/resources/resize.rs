@@ -36,7 +36,7 @@ pub fn check_policies(node: &Node) {
 /// The node must be empty, and have whole cores to allocate.
 pub fn check_deferral(node: &Node) {
     let test = Test::new();
-    let all: u32 = node.get()["status"]["allocatable"]["cpu"].text().parse::<u32>().unwrap() * 1000;
+    let all: u32 = node.get()["status"]["allocatable"]["cpu"].text().parse::<u32>().expect("whole cores") * 1000;
     let asking = |millicores: u32| format!("{{requests: {{cpu: {millicores}m}}}}");
     let pod =
         |name, millicores| test.pod(name, node.spec(format!("containers: [{{resources: {}}}]", asking(millicores))));
