@@ -28,3 +28,4 @@ mod socket_path;
 mod support;
 mod switches;
 mod traffic;
+mod transactions;

@@ -48,13 +48,15 @@ pub(super) struct Batch {
     count: u32,
     growth: isize,
     kept_sets: BTreeSet<String>,
+    /// The chains and sets that were asked for.
+    names: BTreeSet<String>,
 }
 
 impl Batch {
     pub fn new(family: Family, table: &'static str) -> Self {
         let mut messages = Writer::default();
         messages.batch_mark(libc::NFNL_MSG_BATCH_BEGIN, SUBSYSTEM);
-        Self { family, table, messages, count: 0, growth: 0, kept_sets: BTreeSet::new() }
+        Self { family, table, messages, count: 0, growth: 0, kept_sets: BTreeSet::new(), names: BTreeSet::new() }
     }
 
     /// `None` if there is nothing to do.
@@ -72,6 +74,10 @@ impl Batch {
         self.growth
     }
 
+    pub fn names(&self) -> &BTreeSet<String> {
+        &self.names
+    }
+
     fn push(&mut self, request: i32, flags: i32, body: impl FnOnce(&mut Writer) -> &mut Writer) {
         self.count += 1;
         self.messages.message(message_type(request), flags, self.family, |message| {
@@ -87,13 +93,14 @@ impl Batch {
         self.push(libc::NFT_MSG_DELTABLE, 0, |table| table);
     }
 
-    pub fn flush_rules(&mut self) {
-        self.push(libc::NFT_MSG_DELRULE, 0, |rule| rule);
+    pub fn flush_chain(&mut self, name: &str) {
+        self.push(libc::NFT_MSG_DELRULE, 0, |rule| rule.text(RULE_CHAIN, name));
     }
 
+    /// A chain that exists gets these rules in place of its own.
     pub fn add_chain(&mut self, name: &str, rules: &[Rule]) {
         self.push(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, |chain| chain.text(CHAIN_NAME, name));
-        self.add_rules(name, rules);
+        self.set_rules(name, rules);
     }
 
     pub fn add_nat_hook(&mut self, name: &str, hook: i32, priority: i32, rules: &[Rule]) {
@@ -102,10 +109,12 @@ impl Batch {
                 place.number(HOOK_NUMBER, hook.cast_unsigned()).number(HOOK_PRIORITY, priority.cast_unsigned())
             })
         });
-        self.add_rules(name, rules);
+        self.set_rules(name, rules);
     }
 
-    fn add_rules(&mut self, chain: &str, rules: &[Rule]) {
+    fn set_rules(&mut self, chain: &str, rules: &[Rule]) {
+        self.names.insert(chain.to_owned());
+        self.flush_chain(chain);
         self.growth += rules.len() as isize;
         for rule in rules {
             self.push(libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND, |message| {
@@ -137,31 +146,33 @@ impl Batch {
 
     /// A set of addresses that rules fill, and that forgets each after a time.
     pub fn add_client_set(&mut self, name: &str, seconds: u32) {
-        if !self.kept_sets.contains(name) {
-            let (flags, milliseconds) = (libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL, u64::from(seconds) * 1000);
-            self.declare_set(name, &[Field::Source], |set| {
-                set.number(SET_FLAGS, flags as u32).bytes(SET_TIMEOUT, &milliseconds.to_be_bytes())
-            });
-        }
+        let (flags, milliseconds) = (libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL, u64::from(seconds) * 1000);
+        self.declare_set(name, &[Field::Source], |set| {
+            set.number(SET_FLAGS, flags as u32).bytes(SET_TIMEOUT, &milliseconds.to_be_bytes())
+        });
     }
 
-    /// Notes a set that is there already and must keep its elements.
-    pub fn keep_set(&mut self, name: String) {
-        self.kept_sets.insert(name);
+    /// Notes the sets that are there already. They are taken as they are, so a set of another type needs another name.
+    pub fn keep_sets(&mut self, names: &[String]) {
+        self.kept_sets.extend(names.iter().cloned());
     }
 
     fn declare_set(&mut self, name: &str, key: &[Field], rest: impl FnOnce(&mut Writer) -> &mut Writer) {
+        self.names.insert(name.to_owned());
+        if self.kept_sets.contains(name) {
+            return;
+        }
         let (id, kind, length) = (self.count, Field::type_of(key, self.family), Field::length_of(key, self.family));
         self.push(libc::NFT_MSG_NEWSET, NLM_F_CREATE, |set| {
             rest(set.text(SET_NAME, name).number(SET_ID, id).number(SET_KEY_TYPE, kind).number(SET_KEY_LENGTH, length))
         });
     }
 
+    pub fn flush_set(&mut self, set: Set) {
+        self.push(libc::NFT_MSG_DELSETELEM, 0, |elements| elements.text(ELEMENT_SET, set.name()));
+    }
+
     pub fn delete_set(&mut self, name: &str) {
-        // Before Linux 6.4, a deleted map's elements hold on to their chains until the transaction ends.
-        if Set::ALL.iter().any(|set| set.name() == name && set.data() == Some(&[])) {
-            self.push(libc::NFT_MSG_DELSETELEM, 0, |elements| elements.text(ELEMENT_SET, name));
-        }
         self.push(libc::NFT_MSG_DELSET, 0, |set| set.text(SET_NAME, name));
     }
 

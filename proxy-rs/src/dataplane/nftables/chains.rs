@@ -49,10 +49,6 @@ pub(super) struct Sticky {
     seconds: u32,
 }
 
-pub(super) fn affinity_sets(frontend: &Frontend) -> impl Iterator<Item = String> {
-    stickies(frontend).map(|sticky| sticky.name)
-}
-
 fn stickies(frontend: &Frontend) -> impl Iterator<Item = Sticky> {
     frontend
         .affinity

@@ -1,7 +1,11 @@
-//! The nftables data plane: a table for each family, changed in one transaction at a time.
+//! The nftables data plane: a table for each family.
 //!
 //! A frontend is one element of a verdict map, and one element of another map for each backend. Frontends of the
 //! same shape share a chain, so the number of rules does not grow with the number of Services.
+//!
+//! A packet that is on its way during a commit follows the old rules, but finds the new elements. To it, a deleted map
+//! and a new chain are both empty, and it would go on untranslated. So maps are refilled and never made again, and new
+//! chains are committed before the elements that lead to them.
 
 mod audit;
 mod batch;
@@ -12,7 +16,6 @@ mod rule;
 mod sets;
 mod skeleton;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use batch::Batch;
@@ -46,36 +49,28 @@ impl Table {
         Self { connection, family, chains, shared_elements, size: 0, checked_at: None }
     }
 
-    /// Empties the table, except for the hooks, which traffic must never find missing, and the clients' affinities.
-    fn clear(&self, batch: &mut Batch, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
-        let affinities: BTreeSet<_> = frontends.iter().flat_map(|frontend| chains::affinity_sets(frontend)).collect();
-        batch.add_table();
-        batch.flush_rules();
-        for set in self.connection.sets(self.family, TABLE)? {
-            if affinities.contains(&set) {
-                batch.keep_set(set);
-            } else {
-                batch.delete_set(&set);
-            }
-        }
-        let chains = self.connection.chains(self.family, TABLE)?;
-        chains.iter().filter(|chain| !skeleton::is_hook(chain)).for_each(|chain| batch.delete_chain(chain, 0));
-        Ok(())
+    /// All of the table in one transaction, which must not be committed under traffic.
+    fn draft(&self, name: &'static str, network: &Network, frontends: &[Arc<Frontend>]) -> Batch {
+        let (mut table, mut batch) = (Self::new(self.connection.clone(), self.family), Batch::new(self.family, name));
+        let changes: Vec<_> = frontends.iter().map(Change::adding).collect();
+        skeleton::add_base(&mut batch);
+        table.add_chains(&mut batch, network, &changes);
+        skeleton::add_hooks(&mut batch, network);
+        table.write_elements(&mut batch, network, &changes);
+        batch
     }
 
-    fn fill(&mut self, batch: &mut Batch, network: &Network, frontends: &[Arc<Frontend>]) {
-        (self.chains, self.shared_elements, self.size) = Default::default();
-        skeleton::add(batch, network);
-        self.write(batch, network, &frontends.iter().map(Change::adding).collect::<Vec<_>>());
-    }
-
-    /// A chain must exist for as long as an element leads to it.
-    fn write(&mut self, batch: &mut Batch, network: &Network, changes: &[Change]) {
-        let olds = || changes.iter().filter_map(|change| translated(&change.old));
-        let news = || changes.iter().filter_map(|change| translated(&change.new));
-        for chain in self.chains.acquire(news().flat_map(Chain::needed_by)) {
+    fn add_chains(&mut self, batch: &mut Batch, network: &Network, changes: &[Change]) {
+        let news = changes.iter().filter_map(|change| translated(&change.new));
+        for chain in self.chains.acquire(news.flat_map(Chain::needed_by)) {
             chain.add(batch, network);
         }
+    }
+
+    /// A chain goes with the last element that leads to it.
+    fn write_elements(&mut self, batch: &mut Batch, network: &Network, changes: &[Change]) {
+        let olds = || changes.iter().filter_map(|change| translated(&change.old));
+        let news = || changes.iter().filter_map(|change| translated(&change.new));
         let mut added = self.shared_elements.acquire(news().flat_map(sets::shared_elements));
         let mut deleted = self.shared_elements.release(olds().flat_map(sets::shared_elements));
         for change in changes {
@@ -91,9 +86,9 @@ impl Table {
         }
     }
 
-    fn commit(&mut self, batch: Batch) -> Result<(), Error> {
-        self.size += batch.growth();
-        self.connection.commit(batch)
+    fn commit(&mut self, batches: [Batch; 2]) -> Result<(), Error> {
+        self.size += batches.iter().map(Batch::growth).sum::<isize>();
+        batches.into_iter().try_for_each(|batch| self.connection.commit(batch))
     }
 }
 
@@ -105,23 +100,37 @@ fn translated(frontend: &Option<Arc<Frontend>>) -> Option<&Frontend> {
 impl DataPlane for Table {
     fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
         self.checked_at = Some(self.connection.foreign_transactions()?);
-        let mut batch = Batch::new(self.family, TABLE);
-        self.clear(&mut batch, frontends)?;
-        self.fill(&mut batch, network, frontends);
-        self.commit(batch)
+        (self.chains, self.shared_elements, self.size) = Default::default();
+        let mut old_sets = self.connection.sets(self.family, TABLE)?;
+        let mut old_chains = self.connection.chains(self.family, TABLE)?;
+        let changes: Vec<_> = frontends.iter().map(Change::adding).collect();
+        let [mut first, mut second] = [(); 2].map(|()| Batch::new(self.family, TABLE));
+        first.keep_sets(&old_sets);
+        skeleton::add_base(&mut first);
+        self.add_chains(&mut first, network, &changes);
+
+        skeleton::add_hooks(&mut second, network);
+        Set::ALL.into_iter().for_each(|set| second.flush_set(set));
+        for names in [&mut old_sets, &mut old_chains] {
+            names.retain(|name| !first.names().contains(name) && !second.names().contains(name));
+        }
+        // Their rules may refer to one another, and to the sets.
+        old_chains.iter().for_each(|chain| second.flush_chain(chain));
+        old_sets.iter().for_each(|set| second.delete_set(set));
+        old_chains.iter().for_each(|chain| second.delete_chain(chain, 0));
+        self.write_elements(&mut second, network, &changes);
+        self.commit([first, second])
     }
 
     fn update(&mut self, network: &Network, changes: &[Change]) -> Result<(), Error> {
-        let mut batch = Batch::new(self.family, TABLE);
-        self.write(&mut batch, network, changes);
-        self.commit(batch)
+        let [mut first, mut second] = [(); 2].map(|()| Batch::new(self.family, TABLE));
+        self.add_chains(&mut first, network, changes);
+        self.write_elements(&mut second, network, changes);
+        self.commit([first, second])
     }
 
     fn rehearse(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
-        let mut batch = Batch::new(self.family, "proxy-rs-rehearsal");
-        batch.add_table();
-        Self::new(self.connection.clone(), self.family).fill(&mut batch, network, frontends);
-        self.connection.rehearse(batch)
+        self.connection.rehearse(self.draft("proxy-rs-rehearsal", network, frontends))
     }
 
     fn is_intact(&mut self, _: &Network) -> Result<bool, Error> {
@@ -140,8 +149,6 @@ impl DataPlane for Table {
     }
 
     fn differences(&self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error> {
-        let mut filling = Batch::new(self.family, TABLE);
-        Self::new(self.connection.clone(), self.family).fill(&mut filling, network, frontends);
-        audit::differences(&self.connection, &filling)
+        audit::differences(&self.connection, &self.draft(TABLE, network, frontends))
     }
 }

@@ -16,18 +16,19 @@ const POSTROUTING: &str = "postrouting";
 /// One step before the usual place, so that Services come before host ports whoever made their table first.
 const DESTINATION_PRIORITY: i32 = libc::NF_IP_PRI_NAT_DST - 1;
 
-/// A hook cannot be moved: to change its priority, change its name.
-pub(super) fn is_hook(chain: &str) -> bool {
-    [PREROUTING, OUTPUT, POSTROUTING].contains(&chain)
-}
-
-pub(super) fn add(batch: &mut Batch, network: &Network) {
-    let family = batch.family;
-    let rule = || Rule::new(family);
+/// What the frontends' chains refer to.
+pub(super) fn add_base(batch: &mut Batch) {
+    let rule = Rule::new(batch.family);
+    batch.add_table();
     Set::ALL.into_iter().for_each(|set| batch.add_set(set));
     // The kernel limits the rate of ICMP errors, but not of resets.
-    batch.add_chain(REFUSE, &[rule().if_tcp().reset(), rule().reject()]);
+    batch.add_chain(REFUSE, &[rule.clone().if_tcp().reset(), rule.reject()]);
+}
 
+/// A hook cannot be moved: to change its priority, change its name.
+pub(super) fn add_hooks(batch: &mut Batch, network: &Network) {
+    let family = batch.family;
+    let rule = || Rule::new(family);
     let mut services = vec![
         rule().dispatch(Set::Frontends { node_port: false }),
         rule().if_in(Set::ClusterIps).if_local(Field::Destination, false).then(Verdict::Goto(REFUSE)),

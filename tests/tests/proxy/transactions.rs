@@ -1,0 +1,51 @@
+//! A packet that is passing through the table while it is rewritten is still translated.
+
+use std::net::UdpSocket;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use blackbox::{Daemon, eventually};
+
+use crate::support::Family::V4;
+use crate::support::{Mode, Rig, Service};
+
+/// Each datagram is counted and dropped after NAT, so it never makes a flow, and the next one is new again.
+#[test]
+fn no_packet_slips_through_a_restart_or_a_change_of_shape() {
+    let rig = Rig::new(1, Daemon::Ours, Mode::Nftables);
+    let service = Service::serving(&rig.test, V4, "", &[&rig.near_server]);
+    let address = service.address();
+    rig.pod.client.until_served_by(address, &[&rig.near_server]);
+    rig.near.sh(&format!(
+        "nft 'add table ip tally; add counter ip tally translated
+            add chain ip tally out {{ type filter hook output priority 0; }}
+            add rule ip tally out meta l4proto udp ct original ip daddr {ip} ct status dnat counter name translated
+            add rule ip tally out meta l4proto udp ct original ip daddr {ip} drop'",
+        ip = address.ip()
+    ));
+    let socket = rig.near.in_network(|| UdpSocket::bind("0.0.0.0:0")).expect("a socket");
+    socket.connect(address).expect("a route");
+
+    let rewrite = || {
+        for round in 1..=20 {
+            service.set_slice(&format!("extra{round}"), 9000 + round, &[(&rig.near_server, "")]);
+            let shape = format!("pick-{}-", round + 1);
+            eventually("a chain of the new shape", || {
+                rig.near.sh("nft list map ip proxy-rs addresses").contains(&shape)
+            });
+            rig.near.sh("systemctl reset-failed kube-proxy; systemctl restart kube-proxy");
+            rig.until_synced();
+        }
+    };
+    let done = AtomicBool::new(false);
+    let sent = thread::scope(|scope| {
+        let sender = scope.spawn(|| {
+            (0u64..).take_while(|_| !done.load(Ordering::Relaxed)).inspect(|_| _ = socket.send(b"?")).count()
+        });
+        let outcome = scope.spawn(rewrite).join();
+        done.store(true, Ordering::Relaxed);
+        outcome.and(sender.join()).expect("both to end well")
+    });
+    let translated = rig.near.sh("nft list counter ip tally translated | awk '/packets/ {print $2}'");
+    assert_eq!(translated, sent.to_string());
+}
