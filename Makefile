@@ -64,10 +64,12 @@ fuzz:
 	    $$corpus fuzz/inputs/$$parser -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 -rss_limit_mb=500 || exit; \
 	done
 
+# --all-targets leaves out the tests that `make test` does not run.
 lint:
 	tests/lab/prerequisites lint
 	cargo fmt --check
 	cargo clippy --locked --all-targets --all-features -- -D warnings
+	cargo clippy --locked --test '*' --all-features -- -D warnings
 	grep -rlE '^#(!.*\b(ba)?sh$$| shellcheck shell=)' .ci */ --exclude-dir=target | xargs shellcheck
 	tests/lab/prerequisites run actionlint .github/workflows/*
 	tests/lab/prerequisites run cargo-deny --locked check licenses sources bans

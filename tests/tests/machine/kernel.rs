@@ -30,8 +30,9 @@ pub fn profiles_confine_and_only_burstable_pods_swap(node: &Node) {
     let expected = ["no-notes (enforce)", "cri-containerd.apparmor.d (enforce) writes", "runc (unconfined) writes"];
     assert_eq!(names.map(|name| pod.try_sh(name, script).ok()), expected);
 
-    let swap = |name| pod.try_sh(name, "cat /sys/fs/cgroup/memory.swap.max").ok().parse::<u64>().unwrap() >> 20;
-    let memory: u64 = node.sh("awk '/MemTotal/ {print $2}' /proc/meminfo").parse().unwrap();
+    let swap =
+        |name| pod.try_sh(name, "cat /sys/fs/cgroup/memory.swap.max").ok().parse::<u64>().expect("a number") >> 20;
+    let memory: u64 = node.sh("awk '/MemTotal/ {print $2}' /proc/meminfo").parse().expect("a number");
     assert_eq!(names.map(swap), [SWAP_MEBIBYTES * (400 << 10) / memory, 0, 0]);
     pod.delete();
     within(SLOW, "the pod to go", || pod.get().is_null());

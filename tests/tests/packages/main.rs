@@ -29,15 +29,21 @@ fn a_node_joins_from_the_deb_and_one_from_cargo_install() {
 fn from_the_deb(node: &Throwaway) {
     let folder = lab::built("../dist");
     let checked = run(Command::new("sha256sum").args(["--check", "SHA256SUMS"]).current_dir(&folder), b"").ok();
-    let deb = checked.lines().filter_map(|line| line.strip_suffix(": OK")).find(|name| name.ends_with(".deb")).unwrap();
+    let deb = checked
+        .lines()
+        .filter_map(|line| line.strip_suffix(": OK"))
+        .find(|name| name.ends_with(".deb"))
+        .expect("a package");
     let unpack =
         "dpkg --install /root/package.deb; source /usr/share/bash-completion/completions/kubelet-rs; proxy-rs check";
     joins_and_runs_a_pod(node, &folder.join(deb), "/root/package.deb", unpack);
 }
 
 fn from_cargo_install(node: &Throwaway) {
-    let (root, url) =
-        (tempfile::tempdir().unwrap(), format!("file://{}", lab::repository().canonicalize().unwrap().display()));
+    let (root, url) = (
+        tempfile::tempdir().expect("a folder"),
+        format!("file://{}", lab::repository().canonicalize().expect("a path").display()),
+    );
     let install = ["install", "--debug", "--locked", "--git", &url, "kubelet-rs", "--root"];
     run(Command::new("cargo").args(install).arg(root.path()), b"").ok();
     let place = "/usr/local/bin/kubelet-rs";
