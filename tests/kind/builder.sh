@@ -20,8 +20,8 @@ build_proxy_image() {
   quietly env -C "$REPO" cargo vendor --locked "$added/vendor"
   printf '[source]\ncrates-io.replace-with = "copy"\ncopy.directory = "/vendor"\n' >"$added/.cargo/config.toml"
   tar -c -C "$BUILDER" . -C "$added" .cargo vendor \
-    -C "$(rustc --print sysroot)" --transform 's,^\(bin\|lib\),usr/local/&,S' bin lib |
-    quietly sealed docker import -c 'ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin' - "$base"
+    -C "$(rustc --print sysroot)" --transform 's,^\(bin\|lib\),opt/rust/&,S' bin lib |
+    quietly sealed docker import -c 'ENV PATH=/opt/rust/bin:/usr/sbin:/usr/bin' - "$base"
   say "building the proxy's image (about ten minutes)"
   quietly sealed docker build --network=none -f "$REPO/proxy-rs/Dockerfile" -t "$1" "$REPO"
 }
