@@ -42,7 +42,7 @@ test: build
 test-vm: build
 	$(LAB) setup-storage
 	$(LAB) setup-vm
-	$(call with_lab,test-vm,cargo test --locked --test machine -- --test-threads 2)
+	export PATIENCE=900; $(call with_lab,test-vm,cargo test --locked --test machine -- --test-threads 2)
 
 test-dist: build dist
 	$(call with_lab,test-dist,cargo test --locked --test packages)

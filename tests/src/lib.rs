@@ -39,4 +39,4 @@ pub use serde_json::{Value, json};
 pub use spec::{BUSYBOX, IDLE, SERVER, pod_manifest, yaml};
 pub use test::Test;
 pub use view::View;
-pub use wait::{PATIENCE, eventually, holds_for, seconds, wait_for, within};
+pub use wait::{eventually, holds_for, seconds, wait_for, within};

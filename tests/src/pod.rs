@@ -9,8 +9,9 @@ use kube::runtime::{WatchStreamExt, watcher};
 use serde_json::{Value, json};
 use tokio::task::AbortHandle;
 
+use crate::wait::patience;
 use crate::wait::poll;
-use crate::{Node, Output, PATIENCE, View, api, eventually, wait_for, yaml};
+use crate::{Node, Output, View, api, eventually, wait_for, yaml};
 
 /// The versions of a namespace's pods, with the time at which each arrived.
 #[derive(Default)]
@@ -81,7 +82,7 @@ impl Pod {
     /// Returns the first version, from the present one on, that passes the check. It misses none.
     #[track_caller]
     pub fn until(&self, what: &str, check: impl Fn(&Value) -> bool) -> Value {
-        self.within(PATIENCE, what, check)
+        self.within(patience(), what, check)
     }
 
     #[track_caller]

@@ -4,7 +4,9 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 /// How long anything may take that has no limit of its own. The machine may be small and busy.
-pub const PATIENCE: Duration = seconds(120);
+pub(crate) fn patience() -> Duration {
+    seconds(std::env::var("PATIENCE").map_or(120, |value| value.parse().expect("whole seconds in PATIENCE")))
+}
 
 pub const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
@@ -27,12 +29,12 @@ pub(crate) fn poll<T>(limit: Duration, what: &str, mut ask: impl FnMut() -> Opti
 /// Waits for a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, ask: impl FnMut() -> Option<T>) -> T {
-    poll(PATIENCE, what, ask)
+    poll(patience(), what, ask)
 }
 
 #[track_caller]
 pub fn eventually(what: &str, check: impl FnMut() -> bool) {
-    within(PATIENCE, what, check);
+    within(patience(), what, check);
 }
 
 #[track_caller]

@@ -1,7 +1,8 @@
 //! What pods leave behind goes, and so do unused images.
 
+use crate::wait::patience;
 use crate::{
-    BUSYBOX, Node, PATIENCE, SERVER, Test, View, api, eventually, holds_for, json, metric_sum, pod_manifest, seconds,
+    BUSYBOX, Node, SERVER, Test, View, api, eventually, holds_for, json, metric_sum, pod_manifest, seconds,
     upstream_kubelet_fails, within,
 };
 
@@ -20,7 +21,7 @@ pub fn check_turnover(node: &Node, count: u64) {
     let template = json!({"spec": pod_manifest("", &spec.to_string())["spec"]});
     test.apply(json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "many"},
         "spec": {"completions": count, "parallelism": 12, "backoffLimit": 0, "template": template}}));
-    within(PATIENCE + seconds(count * 2), "the Job to end", || {
+    within(patience() + seconds(count * 2), "the Job to end", || {
         Some(test.get("Job", "many")).is_some_and(|job| job.is("Complete") || job.is("Failed"))
     });
 
@@ -29,7 +30,7 @@ pub fn check_turnover(node: &Node, count: u64) {
     assert_eq!(pods.len() as u64, count);
     test.delete("Job", "many");
     let uids: Vec<_> = pods.iter().map(|pod| pod.uid().to_owned()).collect();
-    within(PATIENCE + seconds(count), "all that they had to go", || node.traces_of(&uids).is_empty());
+    within(patience() + seconds(count), "all that they had to go", || node.traces_of(&uids).is_empty());
     // Each connection that is kept for reuse is a task too.
     eventually("their tasks to end", || tasks() <= idle + 10.0);
 }

@@ -2,8 +2,6 @@
 
 use blackbox::*;
 
-use crate::SLOW;
-
 const PROFILE: &str = "profile no-notes flags=(attach_disconnected) { file, signal, capability, deny /tmp/notes w, }";
 const SWAP_MEBIBYTES: u64 = 256;
 
@@ -23,7 +21,7 @@ pub fn profiles_confine_and_only_burstable_pods_swap(node: &Node) {
         - {name: default, securityContext: {appArmorProfile: {type: RuntimeDefault}}, resources: {limits: {memory: 64Mi}}}
         - {name: free, securityContext: {appArmorProfile: {type: Unconfined}}}";
     let pod = test.pod("confined", node.spec(spec));
-    pod.within(SLOW, "ready", |pod| pod.is("Ready"));
+    pod.until("ready", |pod| pod.is("Ready"));
     let names = ["shared", "default", "free"];
     let script = "echo $(cat /proc/1/attr/current) $(touch /tmp/notes 2>/dev/null && echo writes)";
     // Debian gives runc a profile that allows everything, and a container with none of its own inherits that.
@@ -35,7 +33,7 @@ pub fn profiles_confine_and_only_burstable_pods_swap(node: &Node) {
     let memory: u64 = node.sh("awk '/MemTotal/ {print $2}' /proc/meminfo").parse().expect("a number");
     assert_eq!(names.map(swap), [SWAP_MEBIBYTES * (400 << 10) / memory, 0, 0]);
     pod.delete();
-    within(SLOW, "the pod to go", || pod.get().is_null());
+    eventually("the pod to go", || pod.get().is_null());
 }
 
 pub fn a_jump_of_the_clock_disturbs_no_pod(node: &Node) {

@@ -7,8 +7,6 @@ mod volumes;
 
 use blackbox::*;
 
-const SLOW: std::time::Duration = seconds(900);
-
 #[test]
 fn the_node_protects_itself_and_balances_in_the_socket_on_cgroup_v2() {
     let node = Throwaway::boot_machine();
@@ -34,7 +32,7 @@ fn the_node_uses_what_its_kernel_has_and_outlives_a_power_cut() {
     node.join(
         "{memorySwap: {swapBehavior: LimitedSwap}, shutdownGracePeriod: 120s, shutdownGracePeriodCriticalPods: 60s}",
     );
-    within(SLOW, "the node to be ready", || node.get().is("Ready"));
+    eventually("the node to be ready", || node.get().is("Ready"));
     for kubelet in [lab::kubelet().other(), lab::kubelet()] {
         node.switch_kubelet(kubelet);
         kernel::profiles_confine_and_only_burstable_pods_swap(&node);

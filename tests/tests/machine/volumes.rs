@@ -1,8 +1,6 @@
 //! NFS, huge pages and a power cut.
 
-use blackbox::{Node, Pod, Test, View, json, within};
-
-use crate::SLOW;
+use blackbox::{Node, Pod, Test, View, eventually, json};
 
 pub fn prepare(node: &Node) {
     // Clients would otherwise wait a minute and a half for others to reclaim their locks.
@@ -30,14 +28,14 @@ fn pod_with(test: &Test, node: &Node, name: &str, mut volume: blackbox::Value) -
 }
 
 fn ready(pod: Pod) -> Pod {
-    pod.within(SLOW, "ready", |pod| pod.is("Ready"));
+    pod.until("ready", |pod| pod.is("Ready"));
     pod
 }
 
 fn remove(pod: &Pod) {
     let (node, uid) = (pod.node(), pod.get().uid().to_owned());
     pod.delete();
-    within(SLOW, "the pod to go", || pod.get().is_null());
+    eventually("the pod to go", || pod.get().is_null());
     assert!(!node.sh("cat /proc/mounts").contains(&uid));
 }
 
@@ -79,7 +77,7 @@ fn nfs_is_mounted_inline_and_through_a_claim(test: &Test, node: &Node) {
 fn a_silent_server_holds_up_its_own_pod_only(test: &Test, node: &Node) {
     node.sh("iptables -I INPUT -p tcp --dport 2049 -j DROP");
     let stuck = pod_with(test, node, "stuck", json!({"nfs": share(node)}));
-    within(SLOW, "the mount to hang", || node.try_sh("pgrep mount.nfs").success);
+    eventually("the mount to hang", || node.try_sh("pgrep mount.nfs").success);
     remove(&ready(pod_with(test, node, "other", json!({"emptyDir": {}}))));
     assert_eq!(stuck.get().phase(), "Pending");
     remove(&stuck);
@@ -103,7 +101,7 @@ fn volumes_come_back_after_a_power_cut(test: &Test, node: &Node) {
     test.patch("ConfigMap", "words", "data: {file: new}");
     node.try_sh(&format!("until grep -q new {file}; do sleep 0.1; done; echo b >/proc/sysrq-trigger"));
     let contents = pods.each_ref().map(|pod| {
-        pod.within(SLOW, "a second run", |pod| pod.restarts("main") > 0 && pod.running("main"));
+        pod.until("a second run", |pod| pod.restarts("main") > 0 && pod.running("main"));
         pod.sh("cat /v/file")
     });
     assert_eq!(contents, ["new", "scratch", "secret", "kept"]);
