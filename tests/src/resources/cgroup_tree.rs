@@ -43,13 +43,12 @@ pub fn compare_with_upstream(node: &Node, pod_pids_limit: u32) {
     assert_eq!(limits(node), first);
 }
 
-/// The node must not have joined yet.
-pub fn compare_through_cgroupfs(node: &Throwaway) {
+/// Each pod may have 64 processes.
+pub fn join_with_cgroupfs(node: &Throwaway) {
     node.sh("sed -i /SystemdCgroup/d /etc/containerd/config.toml; systemctl restart containerd");
     node.join(
         "{cgroupDriver: cgroupfs, cgroupRoot: /kubelet.slice, podPidsLimit: 64, kubeReserved: {cpu: 100m, memory: 100Mi}}",
     );
-    compare_with_upstream(node, 64);
 }
 
 /// They limit the daemons, and leave the rest to pods.

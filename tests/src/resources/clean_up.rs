@@ -35,6 +35,21 @@ pub fn check_turnover(node: &Node, count: u64) {
     eventually("their tasks to end", || tasks() <= idle + 10.0);
 }
 
+/// A process that the runtime has lost does not keep its pod. With systemd's driver, systemd ends such a one.
+pub fn check_stray_process(node: &Node) {
+    let test = Test::new();
+    let pod = test.pod("haunted", node.spec(""));
+    let uid = pod.until_ready().uid().to_owned();
+    node.sh(&format!(
+        "setsid sleep 777 </dev/null &>/dev/null &
+        cd $(find /sys/fs/cgroup -name pod{uid} | grep -v cpuset | head -n 1); mkdir lost; echo $! >lost/cgroup.procs"
+    ));
+    pod.delete();
+    pod.until_gone();
+    eventually("the process to end", || !node.try_sh("pgrep -fx 'sleep 777'").success);
+    eventually("all that the pod had to go", || node.traces_of(std::slice::from_ref(&uid)).is_empty());
+}
+
 pub fn check_images_on_a_full_disk(node: &Node) {
     let test = Test::new();
     use_both_images_and_free_one(&test, node);

@@ -68,8 +68,11 @@ fn the_node_resizes_and_cleans_up_on_cgroup_v2() {
 }
 
 #[test]
-fn both_kubelets_build_the_same_tree_through_cgroupfs_on_cgroup_v2() {
-    cgroup_tree::compare_through_cgroupfs(&Throwaway::boot_machine());
+fn the_cgroupfs_driver_cleans_up_and_builds_upstreams_tree_on_cgroup_v2() {
+    let node = Throwaway::boot_machine();
+    cgroup_tree::join_with_cgroupfs(&node);
+    clean_up::check_stray_process(&node);
+    cgroup_tree::compare_with_upstream(&node, 64);
 }
 
 fn until_empty(node: &Node) {

@@ -10,7 +10,9 @@ fn both_kubelets_build_the_same_tree_through_systemd() {
 
 #[test]
 fn both_kubelets_build_the_same_tree_through_cgroupfs() {
-    cgroup_tree::compare_through_cgroupfs(&Throwaway::boot());
+    let node = Throwaway::boot();
+    cgroup_tree::join_with_cgroupfs(&node);
+    cgroup_tree::compare_with_upstream(&node, 64);
 }
 
 #[test]

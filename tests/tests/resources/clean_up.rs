@@ -12,3 +12,10 @@ fn short_job_pods_pass_through_a_full_node_and_leave_nothing() {
 fn a_full_disk_loses_its_unused_images_only() {
     clean_up::check_images_on_a_full_disk(&Throwaway::ready(""));
 }
+
+#[test]
+fn a_stray_process_in_a_pods_cgroup_is_killed() {
+    let node = Throwaway::boot();
+    cgroup_tree::join_with_cgroupfs(&node);
+    clean_up::check_stray_process(&node);
+}

@@ -4,6 +4,8 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use super::limits::Limits;
 use crate::machine::units::page_size_name;
 
@@ -45,11 +47,15 @@ impl Tree {
         Ok(())
     }
 
+    /// If a process is in the way, it is killed, so that a later try succeeds.
     pub(super) fn remove(&self, path: &str) -> io::Result<()> {
         let folders = self.folders(path)?.into_iter().flat_map(|top| walkdir::WalkDir::new(top).contents_first(true));
         for folder in folders.flatten().filter(|entry| entry.file_type().is_dir()) {
             match fs::remove_dir(folder.path()) {
-                Err(error) if error.kind() != ErrorKind::NotFound => return Err(naming(folder.path())(error)),
+                Err(error) if error.kind() != ErrorKind::NotFound => {
+                    kill_processes(folder.path());
+                    return Err(naming(folder.path())(error));
+                }
                 _ => {}
             }
         }
@@ -109,6 +115,14 @@ impl Tree {
             .iter()
             .map(|(size, bytes)| (format!("hugetlb.{}.{huge_page_file}", page_size_name(*size)), bytes.to_string()));
         fixed.chain(huge_pages).collect()
+    }
+}
+
+/// A start that times out can leave a process of runc's behind, which the runtime no longer knows.
+fn kill_processes(cgroup: &Path) {
+    let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+    for process in listed.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)) {
+        kill_process(process, Signal::KILL).ok();
     }
 }
 
