@@ -46,8 +46,6 @@ fn the_node_uses_what_its_kernel_has_and_outlives_a_power_cut() {
 
 #[test]
 fn pods_are_resized_keep_their_devices_and_leave_nothing_on_cgroup_v2() {
-    let node = Throwaway::boot_machine();
-    hogs::join_capped(&node);
     let checks = [
         resize::check_policies,
         resize::check_deferral,
@@ -55,20 +53,18 @@ fn pods_are_resized_keep_their_devices_and_leave_nothing_on_cgroup_v2() {
         widgets::check_kept_through_restarts,
         |node: &Node| clean_up::check_turnover(node, 12),
     ];
-    in_turn(&node, &checks);
+    capped_machine_after(&checks);
 }
 
 #[test]
 fn settings_for_images_reservations_thresholds_and_shutdown_hold_on_cgroup_v2() {
-    let node = Throwaway::boot_machine();
-    hogs::join_capped(&node);
     let checks = [
         clean_up::check_maximum_image_age,
         cgroup_tree::check_enforced_reservations,
         hogs::cross_a_soft_threshold,
         clean_up::check_images_on_a_full_disk,
     ];
-    in_turn(&node, &checks);
+    let node = capped_machine_after(&checks);
     node.reconfigure_kubelet(&shutdown::periods_by_priority(60));
     shutdown::power_off_by_priority(&node);
 }
@@ -81,11 +77,14 @@ fn the_cgroupfs_driver_cleans_up_and_builds_upstreams_tree_on_cgroup_v2() {
     cgroup_tree::compare_with_upstream(&node, 64);
 }
 
-fn in_turn(node: &Node, checks: &[fn(&Node)]) {
+fn capped_machine_after(checks: &[fn(&Node)]) -> Throwaway {
+    let node = Throwaway::boot_machine();
+    hogs::join_capped(&node);
     for check in checks {
-        check(node);
-        until_empty(node);
+        check(&node);
+        until_empty(&node);
     }
+    node
 }
 
 fn until_empty(node: &Node) {
