@@ -169,6 +169,14 @@ impl Node {
         figure.parse().expect("a number")
     }
 
+    /// The CPU time of a unit's main process and of its children that have ended, in steps of 10 ms.
+    #[track_caller]
+    pub fn cpu_seconds(&self, unit: &str) -> f64 {
+        let ticks =
+            self.sh(&format!("awk '{{print $14 + $15 + $16 + $17}}' /proc/$(systemctl show -P MainPID {unit})/stat"));
+        ticks.parse::<f64>().expect("a number") / 100.0
+    }
+
     /// The kubelet's `/metrics`.
     #[track_caller]
     pub fn metrics(&self) -> String {

@@ -20,10 +20,7 @@ const INPUTS: [(&str, usize, Work); 6] = [
 fn cost_grows_no_faster_than_the_input() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
     job(&test, &node, "warm", json!({"sh": "true"}));
-    let cpu_seconds = || -> f64 {
-        let ticks = node.sh("awk '{print $14 + $15}' /proc/$(systemctl show -P MainPID kubelet)/stat");
-        ticks.parse::<f64>().expect("a number") / 100.0
-    };
+    let cpu_seconds = || node.cpu_seconds("kubelet");
     for (input, usual, work) in INPUTS {
         let [small, large] = [usual, usual * 10].map(|size| {
             let before = cpu_seconds();

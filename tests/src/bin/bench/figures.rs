@@ -1,10 +1,5 @@
 //! What was measured, as a table and as a chart.
 
-use std::thread::sleep;
-use std::time::Instant;
-
-use blackbox::{Node, seconds};
-
 struct Figure {
     name: String,
     /// Begins with `upstream` or `ours`, or is `floor`.
@@ -95,30 +90,4 @@ impl Figures {
             bars.concat()
         )
     }
-}
-
-pub(crate) fn resident_mebibytes(node: &Node, unit: &str) -> f64 {
-    node.process_figure(unit, "VmRSS") / 1024.0
-}
-
-/// What the kernel charges to the unit's cgroup, which includes the rules and maps that it made.
-pub(crate) fn kernel_mebibytes(node: &Node, unit: &str) -> f64 {
-    let bytes = node.sh(&format!(
-        "group=$(systemctl show -P ControlGroup {unit}); cd /sys/fs/cgroup
-        cat memory$group/memory.kmem.usage_in_bytes 2>/dev/null || sed -n 's/^kernel //p' .$group/memory.stat"
-    ));
-    bytes.parse::<f64>().expect("a number") / f64::from(1 << 20)
-}
-
-/// Of the kubelet and of containerd, with their children that have ended, over 30 s. The kernel counts in steps of 10 ms.
-pub(crate) fn millicores(node: &Node) -> [f64; 2] {
-    let ticks = |unit| -> f64 {
-        let sum = format!("awk '{{print $14 + $15 + $16 + $17}}' /proc/$(systemctl show -P MainPID {unit})/stat");
-        node.sh(&sum).parse().expect("a number")
-    };
-    sleep(seconds(5));
-    let (before, begun) = (["kubelet", "containerd"].map(ticks), Instant::now());
-    sleep(seconds(30));
-    let after = ["kubelet", "containerd"].map(ticks);
-    [0, 1].map(|unit| (after[unit] - before[unit]) * 10.0 / begun.elapsed().as_secs_f64())
 }

@@ -1,4 +1,4 @@
-//! A kubelet's memory, CPU and latencies, on a node of its own.
+//! A kubelet with no pods, and with one at a time, on a node of its own.
 
 use std::net::SocketAddr;
 use std::thread::sleep;
@@ -7,19 +7,19 @@ use std::time::{Duration, Instant};
 use blackbox::storage::mounting;
 use blackbox::*;
 
-use crate::figures::{Figures, millicores, resident_mebibytes};
-use crate::floor;
+use crate::figures::Figures;
+use crate::{floor, rest};
 
 const PLAIN: &str = "Created to Ready, a plain pod, s";
 const GONE: &str = "Deleted to gone, s";
 
-fn serving(probes: [&str; 2]) -> Value {
+pub(crate) fn serving(probes: [&str; 2]) -> Value {
     let probe = json!({"httpGet": {"port": 80}, "periodSeconds": 10});
     let script = format!("echo ok >/tmp/index.html; httpd -p 80 -h /tmp; {IDLE}");
     json!({"containers": [{"sh": script, probes[0]: probe, probes[1]: probe}]})
 }
 
-fn ready_at(pod: &Pod) -> Instant {
+pub(crate) fn ready_at(pod: &Pod) -> Instant {
     let mut seen = None;
     within(seconds(900), "the pod to be ready", || {
         seen = pod.timeline().into_iter().find(|(_, pod)| pod.is("Ready")).map(|(at, _)| at);
@@ -46,7 +46,7 @@ fn start_and_stop(test: &Test, node: &Node, spec: &str, rounds: usize) -> (Vec<f
     (0..rounds).map(round).unzip()
 }
 
-fn warm_node(kubelet: Daemon) -> (Test, Throwaway) {
+pub(crate) fn warm_node(kubelet: Daemon) -> (Test, Throwaway) {
     let (test, node) = (Test::new(), Throwaway::running(kubelet, "maxPods: 250"));
     start_and_stop(&test, &node, "", 1);
     (test, node)
@@ -57,9 +57,9 @@ pub(crate) fn startup(kubelet: Daemon, figures: &mut Figures) {
     figures.add(PLAIN, kubelet.as_str(), start_and_stop(&test, &node, "", 15).0);
 }
 
-pub(crate) fn all(kubelet: Daemon, count: u32, figures: &mut Figures) {
+pub(crate) fn measure(kubelet: Daemon, figures: &mut Figures) {
     let ((test, node), who) = (warm_node(kubelet), kubelet.as_str());
-    at_rest(&node, "no pods", who, figures);
+    rest::measure(&node, "no pods", who, figures);
     let (starts, stops) = start_and_stop(&test, &node, "", 15);
     figures.add(PLAIN, who, starts);
     figures.add(GONE, who, stops);
@@ -68,43 +68,13 @@ pub(crate) fn all(kubelet: Daemon, count: u32, figures: &mut Figures) {
     let probed = serving(["startupProbe", "readinessProbe"]).to_string();
     figures.add("The same with startup and readiness probes, s", who, start_and_stop(&test, &node, &probed, 5).0);
     figures.add("ConfigMap edit to file, s", who, [edit_to_file(&test, &node)]);
-
-    let (spec, begun) = (node.spec(serving(["readinessProbe", "livenessProbe"])).to_string(), Instant::now());
-    (0..count).for_each(|number| drop(api::apply(&test.namespace, &pod_manifest(&format!("p{number}"), &spec))));
-    let pods: Vec<_> = (0..count).map(|number| test.pod_named(&format!("p{number}"))).collect();
-    let last = pods.iter().map(ready_at).max().expect("a pod");
-    figures.add(&format!("{count} pods at once, until all are Ready, s"), who, [(last - begun).as_secs_f64()]);
-    at_rest(&node, &format!("{count} probed pods"), who, figures);
-    figures.add(&format!("/stats/summary, {count} pods, s"), who, (0..5).map(|_| summary_time(&node)));
-
-    let restarted = Instant::now();
-    node.sh("systemctl restart kubelet");
-    sleep(seconds(30));
-    let went_unready = |pod: &&Pod| pod.timeline().iter().any(|(at, pod)| *at > restarted && !pod.is("Ready"));
-    figures.add("Pods that go unready at a restart", who, [pods.iter().filter(went_unready).count() as f64]);
-    pods.iter().for_each(|pod| pod.delete_with_grace(0));
-    drop(node);
-    if kubelet == Daemon::Ours {
-        let (_test, node) = warm_node(kubelet);
-        let (starts, stops) = floor::start_and_stop(&node, 15);
-        figures.add(PLAIN, "floor", starts);
-        figures.add(GONE, "floor", stops);
-    }
 }
 
-fn at_rest(node: &Node, load: &str, who: &str, figures: &mut Figures) {
-    let requests = || (Instant::now(), metric_sum(&node.metrics(), "rest_client_requests_total"));
-    let (since, before) = requests();
-    let [own, runtime] = millicores(node);
-    figures.add(&format!("Resident memory, {load}, MiB"), who, [resident_mebibytes(node, "kubelet")]);
-    figures.add(&format!("CPU at rest, {load}, millicores"), who, [own]);
-    figures.add(&format!("containerd's CPU at rest, {load}, millicores"), who, [runtime]);
-    let (until, after) = requests();
-    figures.add(
-        &format!("API requests a minute, {load}"),
-        who,
-        [(after - before) * 60.0 / (until - since).as_secs_f64()],
-    );
+pub(crate) fn measure_floor(figures: &mut Figures) {
+    let (_test, node) = warm_node(Daemon::Ours);
+    let (starts, stops) = floor::start_and_stop(&node, 15);
+    figures.add(PLAIN, "floor", starts);
+    figures.add(GONE, "floor", stops);
 }
 
 fn edit_to_file(test: &Test, node: &Node) -> f64 {
@@ -124,13 +94,4 @@ fn edit_to_file(test: &Test, node: &Node) -> f64 {
     reader.delete();
     reader.until_gone();
     took
-}
-
-fn summary_time(node: &Node) -> f64 {
-    let request = http::Request::get(format!("/api/v1/nodes/{}/proxy/stats/summary", node.name)).body(Vec::new());
-    let client = api::client();
-    sleep(seconds(1));
-    let asked = Instant::now();
-    api::block_on(client.request_text(request.expect("a request"))).expect("the summary");
-    asked.elapsed().as_secs_f64()
 }

@@ -10,7 +10,8 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use blackbox::*;
 
-use crate::figures::{Figures, kernel_mebibytes, resident_mebibytes};
+use crate::figures::Figures;
+use crate::usage::*;
 
 /// One pod answers on all of these.
 const BACKENDS: [&str; 4] = ["10.244.16.0/20", "10.244.32.0/19", "10.244.64.0/18", "10.244.128.0/17"];
@@ -22,6 +23,10 @@ const PROXIES: [(Daemon, &str); 5] = [
     (Daemon::Ours, "nftables"),
     (Daemon::Ours, "ebpf"),
 ];
+
+fn proxies() -> impl Iterator<Item = (Daemon, &'static str)> {
+    PROXIES.into_iter().filter(|(daemon, _)| crate::daemons().any(|wanted| wanted == *daemon))
+}
 
 fn frontend(index: u32) -> String {
     Ipv4Addr::from_bits(Ipv4Addr::new(10, 96, 1, 0).to_bits() + index).to_string()
@@ -58,6 +63,13 @@ fn create_services(count: u32) {
     });
 }
 
+/// The first two are the median time in `connect`, in microseconds.
+struct Series {
+    through: f64,
+    direct: f64,
+    requests_a_second: f64,
+}
+
 struct Client<'a> {
     node: &'a Node,
     container: String,
@@ -91,19 +103,19 @@ impl<'a> Client<'a> {
         command
     }
 
-    /// The median time in `connect` in microseconds, and the requests a second. None if a connection failed.
-    fn connect(&self, times: u32, addresses: &str) -> Option<(f64, f64)> {
-        let output = run(&mut self.probe(&format!("rate {times} {addresses}")), b"\n").stdout;
-        let (time, rate) = output.trim().split_once(' ')?;
-        time.parse().ok().zip(rate.parse().ok())
+    /// None if a connection failed.
+    fn connect(&self, times: u32, patience_ms: u32, addresses: &str) -> Option<Series> {
+        let output = run(&mut self.probe(&format!("rate {times} {patience_ms} {addresses}")), b"\n").stdout;
+        let mut numbers = output.split_whitespace().map_while(|number| number.parse().ok());
+        Some(Series { through: numbers.next()?, direct: numbers.next()?, requests_a_second: numbers.next()? })
     }
 
-    fn series(&self, addresses: &str) -> (f64, f64) {
+    fn series(&self, addresses: &str) -> Series {
         let attempt = |number| {
             if number > 0 {
                 eprintln!("a connection failed or took a second; repeating the series");
             }
-            self.connect(3000, addresses)
+            self.connect(3000, 900, addresses)
         };
         (0..3).find_map(attempt).expect("a series in which every connection works")
     }
@@ -132,7 +144,7 @@ pub(crate) fn many_services(count: u32, figures: &mut Figures) {
         client.time_change(index, target, || set_endpoints(index, 0, once(target)))
     };
     // Past that size, iptables would take hours.
-    for proxy in PROXIES.into_iter().filter(|(_, mode)| *mode != "iptables" || count <= 2000) {
+    for proxy in proxies().filter(|(_, mode)| *mode != "iptables" || count <= 2000) {
         measure(proxy, &format!("{count} Services"), &sample, move_endpoint, figures);
     }
 }
@@ -151,7 +163,7 @@ pub(crate) fn one_wide_service(endpoints: u32, figures: &mut Figures) {
             set_endpoints(index + 1, 0, once(target));
         })
     };
-    for proxy in PROXIES {
+    for proxy in proxies() {
         measure(proxy, &format!("One Service of {endpoints} endpoints"), &frontend(index), move_endpoint, figures);
     }
     [index, index + 1].into_iter().for_each(|index| api::delete("Service", "default", &format!("s{index}"), None));
@@ -173,19 +185,23 @@ fn measure(
     let mut switch = lab::command();
     run(switch.args(["proxy", &node.name, daemon.as_str(), mode]).env("NO_START", "1"), b"").ok();
 
-    let begun = Instant::now();
+    let (bytes, server_cpu, begun) = (network_bytes(&node), api_server_cpu_seconds(), Instant::now());
     node.sh("systemctl start kube-proxy");
-    while client.connect(50, frontends).is_none() {
+    while client.connect(50, 50, frontends).is_none() {
         assert!(begun.elapsed() < seconds(900), "the Services never answered");
     }
     add("start to serving, s", vec![begun.elapsed().as_secs_f64()]);
+    add("API traffic of the start, MiB", vec![(network_bytes(&node) - bytes) / MEBIBYTE]);
+    add("the API server's CPU in the start, s", vec![api_server_cpu_seconds() - server_cpu]);
     sleep(seconds(5));
-    let pairs: Vec<_> = (0..5).map(|_| (client.series(frontends), client.series(&backend(1)))).collect();
-    add("a connection ÷ a direct one", pairs.iter().map(|(through, direct)| through.0 / direct.0).collect());
-    add("requests a second", pairs.iter().map(|(through, _)| through.1).collect());
+    let series: Vec<_> = (0..5).map(|_| client.series(frontends)).collect();
+    add("a connection ÷ a direct one", series.iter().map(|one| one.through / one.direct).collect());
+    add("a direct connection, µs", series.iter().map(|one| one.direct).collect());
+    add("requests a second", series.iter().map(|one| one.requests_a_second).collect());
     add("endpoint change to traffic, s", (0..7).map(|_| move_endpoint(&client)).collect());
     add("resident memory, MiB", vec![resident_mebibytes(&node, "kube-proxy")]);
     add("kernel memory, MiB", vec![kernel_mebibytes(&node, "kube-proxy")]);
+    add("API connections", vec![api_connections(&node, "kube-proxy")]);
     let metrics = node.sh("curl -s 127.0.0.1:10249/metrics");
     add("API requests since the start", vec![metric_sum(&metrics, "rest_client_requests_total")]);
 }

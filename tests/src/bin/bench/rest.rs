@@ -1,0 +1,30 @@
+//! What a kubelet costs while nothing changes.
+
+use std::thread::sleep;
+use std::time::Instant;
+
+use blackbox::{Node, metric_sum, seconds};
+
+use crate::figures::Figures;
+use crate::usage::{api_connections, network_bytes, resident_mebibytes};
+
+pub(crate) fn api_requests(node: &Node) -> f64 {
+    metric_sum(&node.metrics(), "rest_client_requests_total")
+}
+
+/// Over a minute, so that most of either daemon's periodic work falls in it.
+pub(crate) fn measure(node: &Node, load: &str, who: &str, figures: &mut Figures) {
+    let mut add = |name: &str, unit: &str, value| figures.add(&format!("{name}, {load}{unit}"), who, [value]);
+    let totals = || [node.cpu_seconds("kubelet"), node.cpu_seconds("containerd"), network_bytes(node)];
+    sleep(seconds(10));
+    let (requests, before, begun) = (api_requests(node), totals(), Instant::now());
+    sleep(seconds(60));
+    let (after, took) = (totals(), begun.elapsed().as_secs_f64());
+    let [own, runtime, bytes] = [0, 1, 2].map(|total| (after[total] - before[total]) / took);
+    add("Resident memory", ", MiB", resident_mebibytes(node, "kubelet"));
+    add("CPU at rest", ", millicores", own * 1000.0);
+    add("containerd's CPU at rest", ", millicores", runtime * 1000.0);
+    add("API connections", "", api_connections(node, "kubelet"));
+    add("API traffic at rest", ", bytes/s", bytes);
+    add("API requests a minute", "", api_requests(node) - requests);
+}

@@ -1,0 +1,40 @@
+//! What a daemon costs its node and the API server.
+
+use blackbox::{Node, api, metric_sum};
+
+pub(crate) const MEBIBYTE: f64 = (1 << 20) as f64;
+
+pub(crate) fn resident_mebibytes(node: &Node, unit: &str) -> f64 {
+    node.process_figure(unit, "VmRSS") / 1024.0
+}
+
+/// What the kernel charges to the unit's cgroup, which includes the rules and maps that it made.
+pub(crate) fn kernel_mebibytes(node: &Node, unit: &str) -> f64 {
+    let script = format!(
+        "group=$(systemctl show -P ControlGroup {unit}); cd /sys/fs/cgroup
+        cat memory$group/memory.kmem.usage_in_bytes 2>/dev/null || sed -n 's/^kernel //p' .$group/memory.stat"
+    );
+    number(node, &script) / MEBIBYTE
+}
+
+/// Both ways. Probes and the benchmark's connections stay on the node, so this is the traffic with the API server.
+pub(crate) fn network_bytes(node: &Node) -> f64 {
+    number(node, "awk '/eth0:/ {print $2 + $10}' /proc/net/dev")
+}
+
+pub(crate) fn api_connections(node: &Node, unit: &str) -> f64 {
+    number(node, &format!("ss -Htnp state established dport 6443 | grep -c pid=$(systemctl show -P MainPID {unit}),"))
+}
+
+pub(crate) fn api_server_cpu_seconds() -> f64 {
+    metric_sum(&api_text("/metrics"), "process_cpu_seconds_total")
+}
+
+pub(crate) fn api_text(path: &str) -> String {
+    let request = http::Request::get(path).body(Vec::new()).expect("a request");
+    api::block_on(api::client().request_text(request)).expect("an answer")
+}
+
+fn number(node: &Node, script: &str) -> f64 {
+    node.sh(script).parse().expect("a number")
+}
