@@ -54,7 +54,9 @@ MAP(backends, BPF_MAP_TYPE_HASH, struct slot, struct address, 1);  // sized by t
 MAP(node_addresses, BPF_MAP_TYPE_HASH, struct address, __u8, 16384);
 // From a namespace's inode number to its cookie, which is zero until its first connection.
 MAP(pod_namespaces, BPF_MAP_TYPE_HASH, __u32, __u64, 4096);
-// Outlives the programs, so that getpeername() is right across an upgrade. A new layout needs a new name.
+// These two outlive the programs, so that getpeername() is right across an upgrade. A new layout needs a new name.
+// The first goes by a socket's cookie. The second takes what does not fit: it has no limit, but costs far more to add to.
+MAP(quick_detours_v1, BPF_MAP_TYPE_HASH, __u64, struct detour, 1); // sized by the loader
 MAP(detours_v1, BPF_MAP_TYPE_SK_STORAGE, int, struct detour, 0);
 
 static __always_inline struct address address4(struct bpf_sock_addr *ctx)
@@ -140,51 +142,80 @@ static __always_inline bool may_take_short_cut(struct bpf_sock_addr *ctx, const 
 	return is_ipv4(frontend) ? !hooks4 : !hooks6;
 }
 
-static __always_inline const struct address *choose_backend(struct bpf_sock_addr *ctx, struct address frontend)
+static __always_inline bool remember(struct bpf_sock_addr *ctx, const struct detour *detour)
+{
+	__u64 cookie = bpf_get_socket_cookie(ctx);
+	if (!bpf_map_update_elem(&quick_detours_v1, &cookie, detour, BPF_ANY))
+		return true;
+	struct detour *stored = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, BPF_SK_STORAGE_GET_F_CREATE);
+	if (stored)
+		*stored = *detour;
+	return stored;
+}
+
+static __always_inline bool choose_backend(struct bpf_sock_addr *ctx, struct detour *detour)
 {
 	if (ctx->protocol != IPPROTO_TCP)
-		return 0;
-	struct pool *pool = bpf_map_lookup_elem(&frontends, &frontend);
-	if (!pool || !may_take_short_cut(ctx, &frontend))
-		return 0;
+		return false;
+	struct pool *pool = bpf_map_lookup_elem(&frontends, &detour->frontend);
+	if (!pool || !may_take_short_cut(ctx, &detour->frontend))
+		return false;
 	struct slot slot = {pool->id, bpf_get_prandom_u32() % pool->size};
 	struct address *backend = bpf_map_lookup_elem(&backends, &slot);
 	if (!backend)
-		return 0;
-	struct detour *detour = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, BPF_SK_STORAGE_GET_F_CREATE);
-	if (!detour)
-		return 0;
-	*detour = (struct detour){frontend, *backend};
-	return &detour->backend;
+		return false;
+	detour->backend = *backend;
+	return remember(ctx, detour);
 }
 
 // A socket whose first connect() failed may since have been connected elsewhere, so the peer is compared.
+static __always_inline bool leads_to(const struct detour *detour, const struct address *peer)
+{
+	if (!detour || detour->backend.port != peer->port)
+		return false;
+	for (int word = 0; word < 4; word++)
+		if (detour->backend.ip[word] != peer->ip[word])
+			return false;
+	return true;
+}
+
 static __always_inline const struct address *frontend_of(struct bpf_sock_addr *ctx, struct address peer)
 {
-	struct detour *detour = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, 0);
-	if (!detour || detour->backend.port != peer.port)
-		return 0;
-	for (int word = 0; word < 4; word++)
-		if (detour->backend.ip[word] != peer.ip[word])
-			return 0;
-	return &detour->frontend;
+	__u64 cookie = bpf_get_socket_cookie(ctx);
+	struct detour *detour = bpf_map_lookup_elem(&quick_detours_v1, &cookie);
+	if (leads_to(detour, &peer))
+		return &detour->frontend;
+	detour = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, 0);
+	return leads_to(detour, &peer) ? &detour->frontend : 0;
 }
 
 SEC("cgroup/connect4")
 int connect4(struct bpf_sock_addr *ctx)
 {
-	const struct address *backend = choose_backend(ctx, address4(ctx));
-	if (backend)
-		set_address4(ctx, backend);
+	struct detour detour = {.frontend = address4(ctx)};
+	if (choose_backend(ctx, &detour))
+		set_address4(ctx, &detour.backend);
 	return PROCEED;
 }
 
 SEC("cgroup/connect6")
 int connect6(struct bpf_sock_addr *ctx)
 {
-	const struct address *backend = choose_backend(ctx, address6(ctx));
-	if (backend)
-		set_address6(ctx, backend);
+	struct detour detour = {.frontend = address6(ctx)};
+	if (choose_backend(ctx, &detour))
+		set_address6(ctx, &detour.backend);
+	return PROCEED;
+}
+
+SEC("cgroup/sock_release")
+int release(struct bpf_sock *socket)
+{
+	if (socket->protocol != IPPROTO_TCP)
+		return PROCEED;
+	__u64 cookie = bpf_get_socket_cookie(socket);
+	// A look takes no lock.
+	if (bpf_map_lookup_elem(&quick_detours_v1, &cookie))
+		bpf_map_delete_elem(&quick_detours_v1, &cookie);
 	return PROCEED;
 }
 

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use aya::maps::{HashMap, MapData};
 use aya::programs::links::FdLink;
-use aya::programs::{CgroupAttachMode, CgroupSockAddr};
+use aya::programs::{CgroupAttachMode, Program, ProgramError};
 use aya::{Ebpf, EbpfLoader, Pod};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
@@ -19,10 +19,11 @@ use crate::{Backends, Error, Surroundings};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sockets.o"));
 const PIN_FOLDER: &str = "proxy-rs";
-const DETOURS: &str = "detours_v1";
+const QUICK_DETOURS: &str = "quick_detours_v1";
+const LASTING_MAPS: [&str; 2] = [QUICK_DETOURS, "detours_v1"];
 const MAPS: [&str; 4] = ["frontends", "backends", "node_addresses", "pod_namespaces"];
 /// In the order of attaching: no connection may be redirected before its peer's name can be put right.
-const PROGRAMS: [&str; 4] = ["getpeername4", "getpeername6", "connect4", "connect6"];
+const PROGRAMS: [&str; 5] = ["release", "getpeername4", "getpeername6", "connect4", "connect6"];
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -78,13 +79,16 @@ fn load_object(options: &Options, pins: Option<&Path>) -> Result<Ebpf, Error> {
     loader
         .override_global("node_namespace", &namespace, true)
         .map_max_entries("frontends", options.max_backends.div_ceil(2))
-        .map_max_entries("backends", options.max_backends);
+        .map_max_entries("backends", options.max_backends)
+        .map_max_entries(QUICK_DETOURS, options.max_backends.div_ceil(8));
     if let Some(pins) = pins {
-        loader.map_pin_path(DETOURS, pins.join(DETOURS));
+        for name in LASTING_MAPS {
+            loader.map_pin_path(name, pins.join(name));
+        }
     }
     let mut object = loader.load(OBJECT).map_err(|error| refused("create the eBPF maps", error.into()))?;
     for name in PROGRAMS {
-        let loaded = program(&mut object, name).and_then(|program| Ok(program.load()?));
+        let loaded = program(&mut object, name).and_then(|program| Ok(load_program(program)?));
         loaded.map_err(|error| refused(&format!("load the eBPF program {name}"), error))?;
     }
     Ok(object)
@@ -143,8 +147,13 @@ impl Programs {
             outcome => return Ok(outcome?),
         }
         // A link always lives beside other people's programs, and takes no flag to say so.
-        let link = program.attach(&self.cgroup, CgroupAttachMode::Single)?;
-        FdLink::try_from(program.take_link(link)?)?.pin(pin)?;
+        let (cgroup, mode) = (&self.cgroup, CgroupAttachMode::Single);
+        let link: FdLink = match program {
+            Program::CgroupSock(one) => one.attach(cgroup, mode).and_then(|id| one.take_link(id))?.try_into()?,
+            Program::CgroupSockAddr(one) => one.attach(cgroup, mode).and_then(|id| one.take_link(id))?.try_into()?,
+            _ => return Err(ProgramError::UnexpectedProgramType.into()),
+        };
+        link.pin(pin)?;
         Ok(())
     }
 
@@ -159,8 +168,16 @@ impl Programs {
     }
 }
 
-fn program<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut CgroupSockAddr, Cause> {
-    Ok(object.program_mut(name).ok_or("it is not in the object")?.try_into()?)
+fn program<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Program, Cause> {
+    Ok(object.program_mut(name).ok_or("it is not in the object")?)
+}
+
+fn load_program(program: &mut Program) -> Result<(), ProgramError> {
+    match program {
+        Program::CgroupSock(program) => program.load(),
+        Program::CgroupSockAddr(program) => program.load(),
+        _ => Err(ProgramError::UnexpectedProgramType),
+    }
 }
 
 #[expect(unsafe_code, reason = "aya cannot update a cgroup link")]

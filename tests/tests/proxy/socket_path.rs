@@ -9,6 +9,8 @@ use rustix::net::{self, SocketType};
 use crate::support::Family::{self, V4};
 use crate::support::{Client, Mode, Rig, Server, Service, metric};
 
+const QUICK_DETOURS: &str = "/sys/fs/bpf/proxy-rs/quick_detours_v1";
+
 #[test]
 fn each_connection_takes_its_path() {
     let rig = Rig::new(1, Daemon::Ours, Mode::Ebpf);
@@ -17,10 +19,15 @@ fn each_connection_takes_its_path() {
     rig.configure("nftables: {masqueradeAll: true}");
     check_all_is_translated(&rig);
     rig.near.sh("sed -i 's/^ExecStart=.*/& --ebpf-max-backends=1/' /usr/lib/systemd/system/kube-proxy.service");
-    rig.near.sh("systemctl daemon-reload");
+    rig.near.sh(&format!("systemctl daemon-reload; rm {QUICK_DETOURS}"));
     rig.configure("{}");
     check_all_is_translated(&rig);
     assert!(metric(&rig.near, "kubeproxy_ebpf_frontends_left_out") >= 1.0);
+
+    rig.near
+        .sh("sed -i 's/ --ebpf-max-backends=1//' /usr/lib/systemd/system/kube-proxy.service; systemctl daemon-reload");
+    rig.configure("{}");
+    check_peers_with_room_for_one(&rig);
 
     for (flag, cause) in
         [("--bpffs=/tmp", "no BPF file system is mounted at /tmp"), ("--cgroup-root=/tmp", "no cgroup v2")]
@@ -28,6 +35,22 @@ fn each_connection_takes_its_path() {
         let run = rig.near.try_sh(&format!("timeout 60 kube-proxy --config=/etc/kubernetes/kube-proxy.yaml {flag}"));
         assert!(!run.success && run.stderr.contains(cause) && run.stderr.contains("mode nftables"), "{run:?}");
     }
+}
+
+/// The map has outlived the proxy that made it so small.
+fn check_peers_with_room_for_one(rig: &Rig) {
+    let service = Service::serving(&rig.test, V4, "", &[&rig.near_server]);
+    rig.pod.client.until_translated(&rig.near, service.address(), false);
+    let entries = || rig.near.sh(&format!("grep -cv '^#' {QUICK_DETOURS} || true"));
+    eventually("the earlier sockets to be forgotten", || entries() == "0");
+    let streams = [(); 3].map(|()| rig.pod.client.connect(service.address()).expect("a connection"));
+    for stream in &streams {
+        assert!(!Client::is_translated(&rig.near, stream));
+        assert_eq!(stream.peer_addr().ok(), Some(service.address()));
+    }
+    assert_eq!(entries(), "1");
+    drop(streams);
+    eventually("the closed socket to be forgotten", || entries() == "0");
 }
 
 pub fn check_all_is_translated(rig: &Rig) {
