@@ -16,6 +16,8 @@ use crate::request_metrics::Measuring;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection is probed after so long a silence, and given up after half as long again.
 const SILENCE: Duration = Duration::from_secs(10);
+/// A burst opens dozens, and each holds buffers here and in the API server.
+const MOST_IDLE_CONNECTIONS: usize = 4;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
@@ -109,7 +111,12 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
             .option_layer(config.auth_layer()?)
             .layer(config.extra_headers_layer()?)
             .map_err(tower::BoxError::from)
-            .service(legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector));
+            .service(
+                legacy::Builder::new(TokioExecutor::new())
+                    .pool_timer(TokioTimer::new())
+                    .pool_max_idle_per_host(MOST_IDLE_CONNECTIONS)
+                    .build(connector),
+            );
         Ok(Client::new(service, &config.default_namespace).with_valid_until(*usual.valid_until()))
     };
     probed().map_err(Error::Client)

@@ -51,15 +51,7 @@ impl Recorder {
         reason: &str,
         message: impl Into<String>,
     ) {
-        let list = if pod.pod_spec().containers.iter().any(|container| container.name == name) {
-            "containers"
-        } else if pod.init_containers().iter().any(|container| container.name == name) {
-            "initContainers"
-        } else {
-            "ephemeralContainers"
-        };
-        let object = ObjectReference { field_path: Some(format!("spec.{list}{{{name}}}")), ..pod.object_ref(&()) };
-        self.record(object, severity, reason, message.into());
+        self.record(container_reference(pod, name), severity, reason, message.into());
     }
 
     pub(crate) fn node(&self, severity: Severity, reason: &str, message: impl Into<String>) {
@@ -69,7 +61,7 @@ impl Recorder {
         self.record(object, severity, reason, message.into());
     }
 
-    fn record(&self, object: ObjectReference, severity: Severity, reason: &str, message: String) {
+    pub(crate) fn record(&self, object: ObjectReference, severity: Severity, reason: &str, message: String) {
         let (namespace, name) = (object.namespace.as_deref(), object.name.as_deref());
         match severity {
             Severity::Normal => tracing::debug!(namespace, name, reason, "{message:?}"),
@@ -82,6 +74,17 @@ impl Recorder {
             tracing::debug!(reason, "dropped an event: too many are waiting");
         }
     }
+}
+
+pub(crate) fn container_reference(pod: &Pod, name: &str) -> ObjectReference {
+    let list = if pod.pod_spec().containers.iter().any(|container| container.name == name) {
+        "containers"
+    } else if pod.init_containers().iter().any(|container| container.name == name) {
+        "initContainers"
+    } else {
+        "ephemeralContainers"
+    };
+    ObjectReference { field_path: Some(format!("spec.{list}{{{name}}}")), ..pod.object_ref(&()) }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -17,7 +17,6 @@ use tokio_rustls::TlsConnector;
 use url::{Position, Url};
 
 use super::Target;
-use crate::spec::PodExt;
 
 const LONGEST_BODY: usize = 10 << 10;
 const MOST_REDIRECTS: usize = 10;
@@ -57,7 +56,7 @@ impl Address {
             IntOrString::String(name) => named(name).map(|port| port.container_port).or(name.parse().ok()),
         };
         let number = number.and_then(|number| u16::try_from(number).ok()).filter(|number| *number > 0);
-        let host = host.filter(|host| !host.is_empty()).or(target.pod.pod_status().pod_ip.as_deref());
+        let host = host.filter(|host| !host.is_empty()).or(target.pod_ip.as_deref());
         Ok(Self {
             host: host.ok_or("the pod has no address")?.to_owned(),
             port: number.ok_or_else(|| format!("port {} not found", serde_json::json!(port)))?,

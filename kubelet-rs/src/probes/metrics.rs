@@ -4,7 +4,8 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use component::metrics::register;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use kube::Resource;
 use prometheus::{HistogramVec, IntCounterVec, histogram_opts, opts};
 
 use super::Kind;
@@ -20,7 +21,7 @@ static DURATIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
     register(HistogramVec::new(options, &["container", "namespace", "pod", "probe_type"]))
 });
 
-pub(super) fn record(pod: &Pod, container: &str, kind: Kind, passed: Option<bool>, took: Duration) {
+pub(super) fn record(pod: &ObjectReference, container: &str, kind: Kind, passed: Option<bool>, took: Duration) {
     let kind = format!("{kind:?}");
     let labels = labels_of(pod, container, &kind, passed);
     RESULTS.with_label_values(&labels).inc();
@@ -29,10 +30,11 @@ pub(super) fn record(pod: &Pod, container: &str, kind: Kind, passed: Option<bool
 
 /// Only when the pod goes, so that the failures that restarted a container are still there to be scraped.
 pub(crate) fn forget(pod: &Pod) {
+    let reference = pod.object_ref(&());
     for container in pod.declared_containers() {
         for kind in [Kind::Startup, Kind::Liveness, Kind::Readiness].map(|kind| format!("{kind:?}")) {
             for passed in [Some(true), Some(false), None] {
-                let labels = labels_of(pod, &container.name, &kind, passed);
+                let labels = labels_of(&reference, &container.name, &kind, passed);
                 RESULTS.remove_label_values(&labels).ok();
                 DURATIONS.remove_label_values(&labels[..4]).ok();
             }
@@ -40,7 +42,8 @@ pub(crate) fn forget(pod: &Pod) {
     }
 }
 
-fn labels_of<'a>(pod: &'a Pod, container: &'a str, kind: &'a str, passed: Option<bool>) -> [&'a str; 6] {
+fn labels_of<'a>(pod: &'a ObjectReference, container: &'a str, kind: &'a str, passed: Option<bool>) -> [&'a str; 6] {
     let result = passed.map_or("unknown", |passed| if passed { "successful" } else { "failed" });
-    [container, pod.pod_namespace(), pod.pod_name(), kind, pod.pod_uid(), result]
+    let [namespace, name, uid] = [&pod.namespace, &pod.name, &pod.uid].map(|part| part.as_deref().unwrap_or_default());
+    [container, namespace, name, kind, uid, result]
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Container, Pod, Probe};
+use k8s_openapi::api::core::v1::{Container, ObjectReference, Probe};
 use tokio::time::Instant;
 
 use self::check::Outcome;
@@ -43,8 +43,9 @@ pub(crate) enum Finding {
 /// A running container, and the means to reach it.
 #[derive(Clone)]
 pub(crate) struct Target {
-    /// With its address in its status.
-    pub(crate) pod: Arc<Pod>,
+    /// As events name it. A prober lasts as long as its container, and would keep an old copy of the pod alive.
+    pub(crate) reference: ObjectReference,
+    pub(crate) pod_ip: Option<String>,
     pub(crate) container: Arc<Container>,
     pub(crate) container_id: String,
     pub(crate) runtime: Runtime,
@@ -112,8 +113,8 @@ impl Prober {
 
     /// Probes until a threshold is reached, and says which.
     async fn next_verdict(&self, kind: Kind, probe: &Probe, schedule: &mut Schedule) -> bool {
-        let Target { pod, container, recorder, .. } = &self.target;
-        let warn = |reason, message| recorder.container(pod, &container.name, Severity::Warning, reason, message);
+        let Target { reference, container, recorder, .. } = &self.target;
+        let warn = |reason, message| recorder.record(reference.clone(), Severity::Warning, reason, message);
         loop {
             tokio::time::sleep_until(schedule.due()).await;
             let began = Instant::now();
@@ -121,7 +122,7 @@ impl Prober {
             let passed = outcome.passed();
             // An early try that fails counts for nothing, here as elsewhere.
             if passed == Some(true) || !schedule.is_early() {
-                metrics::record(pod, &container.name, kind, passed, began.elapsed());
+                metrics::record(reference, &container.name, kind, passed, began.elapsed());
             }
             match outcome {
                 Outcome::Passed => {}

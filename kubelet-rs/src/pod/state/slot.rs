@@ -123,7 +123,7 @@ impl Slot {
                 }
             }
         };
-        inits.chain(regular).chain(ephemeral).map(carry_over).collect()
+        inits.chain(regular).chain(ephemeral).map(carry_over).collect::<Box<[_]>>().into_vec()
     }
 
     pub(super) fn observe(&mut self, observed: &Observed, now: Timestamp) {

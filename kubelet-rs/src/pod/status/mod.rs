@@ -106,7 +106,7 @@ fn add_addresses(status: &mut PodStatus, state: &PodState, node_ips: &[IpAddr]) 
 
 /// The API server drops empty lists and parts of a second. A status that had them would never match its copy.
 fn unless_empty<T>(items: impl Iterator<Item = T>) -> Option<Vec<T>> {
-    Some(items.collect::<Vec<_>>()).filter(|items| !items.is_empty())
+    Some(items.collect::<Box<[_]>>().into_vec()).filter(|items| !items.is_empty())
 }
 
 fn whole_seconds(time: Timestamp) -> Time {

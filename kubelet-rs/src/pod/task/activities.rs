@@ -38,7 +38,8 @@ pub(super) struct Activities {
     stops: HashMap<String, watch::Sender<StopTerms>>,
     /// By container ID, and whether that container is being stopped.
     probers: HashMap<(String, bool), AbortHandle>,
-    findings: (mpsc::UnboundedSender<News>, mpsc::UnboundedReceiver<News>),
+    /// Boxed, since a channel sets room for 32 aside.
+    findings: (mpsc::UnboundedSender<Box<News>>, mpsc::UnboundedReceiver<Box<News>>),
     volumes: Option<(PodVolumes, watch::Sender<Arc<Pod>>)>,
 }
 
@@ -126,7 +127,7 @@ impl Activities {
                 let (target, health) = (worker.target(&slot.spec, &id), slot.health.unwrap_or_default());
                 let prober = Prober { target, started_at: run.started_at, health, is_stopping };
                 self.work.spawn(async move {
-                    prober.run(|finding| drop(findings.send(News::Probed(id.clone(), finding)))).await;
+                    prober.run(|finding| drop(findings.send(Box::new(News::Probed(id.clone(), finding))))).await;
                     News::Nothing
                 })
             });
@@ -143,7 +144,7 @@ impl Activities {
     pub(super) async fn news(&mut self) -> News {
         loop {
             tokio::select! {
-                Some(news) = self.findings.1.recv() => return news,
+                Some(news) = self.findings.1.recv() => return *news,
                 Some(joined) = self.work.join_next() => match joined {
                     Ok(news) => return news,
                     Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),

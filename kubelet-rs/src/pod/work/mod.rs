@@ -17,7 +17,7 @@ pub(super) use self::start::{Start, StartOutcome};
 pub(super) use self::stop::time_until;
 use super::Context;
 use super::state::{Chore, Resize};
-use crate::events::Severity;
+use crate::events::{Severity, container_reference};
 use crate::probes::Target;
 use crate::runtime::Observed;
 use crate::spec::{PodExt, PodFolder};
@@ -53,7 +53,8 @@ impl Worker {
 
     pub(super) fn target(&self, container: &Arc<Container>, container_id: &str) -> Target {
         Target {
-            pod: self.pod.clone(),
+            reference: container_reference(&self.pod, &container.name),
+            pod_ip: self.pod.pod_status().pod_ip.clone(),
             container: container.clone(),
             container_id: container_id.to_owned(),
             runtime: self.context.runtime.clone(),

@@ -22,7 +22,7 @@ const DEFAULT_MODE: i32 = 0o644;
 
 pub(super) struct Projection {
     plugin: &'static str,
-    sources: Vec<Source>,
+    sources: Box<[Source]>,
     default_mode: i32,
     mounted: Mounted,
 }
