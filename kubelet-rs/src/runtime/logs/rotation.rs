@@ -19,13 +19,20 @@ use crate::runtime::{Instance, Runtime, cri};
 pub(crate) async fn rotate_logs(config: Arc<Config>, runtime: Runtime, running: impl Fn() -> Vec<Arc<Instance>>) {
     loop {
         tokio::time::sleep(config.container_log_monitor_interval).await;
-        let running: Vec<_> = running().into_iter().filter(|run| !run.log_path.is_empty()).collect();
+        let (mut due, limit) = (running(), config.container_log_max_size);
+        // All in one trip to another thread, which costs more than a look at a file.
+        let select = move || {
+            let is_small = |log: &str| fs::metadata(log).is_ok_and(|metadata| metadata.len() < limit);
+            due.retain(|run| !run.log_path.is_empty() && !is_small(&run.log_path));
+            Ok(due)
+        };
+        let due = blocking(select).await.unwrap_or_default();
         let check = async |instance: Arc<Instance>| {
             if let Err(error) = rotate(&config, &runtime, &instance).await {
                 tracing::warn!(log = instance.log_path, %error, "cannot rotate a container's log");
             }
         };
-        futures::stream::iter(running).for_each_concurrent(config.container_log_max_workers, check).await;
+        futures::stream::iter(due).for_each_concurrent(config.container_log_max_workers, check).await;
     }
 }
 
