@@ -1,0 +1,3 @@
+SECTIONS {
+  .text.seldom : { *(.text.none) }
+} INSERT AFTER .text;
