@@ -1,5 +1,18 @@
 //! What was measured, as a table and as a chart.
 
+/// The figures of the chart, by words of their names: the daemons' own memory and CPU time, and how long users wait.
+const CHARTED: [&str; 9] = [
+    "esident memory",
+    "CPU at rest",
+    "Ready",
+    "The same",
+    "Deleted",
+    "ConfigMap",
+    "summary",
+    "to serving",
+    "to traffic",
+];
+
 struct Figure {
     name: String,
     /// Begins with `upstream` or `ours`, or is `floor`.
@@ -13,7 +26,7 @@ pub(crate) struct Figures(Vec<Figure>);
 
 impl Figure {
     fn median(&self) -> f64 {
-        self.samples[self.samples.len() / 2]
+        self.samples[self.samples.len() / 2].midpoint(self.samples[(self.samples.len() - 1) / 2])
     }
 
     fn text(&self) -> String {
@@ -37,12 +50,19 @@ impl Figure {
 }
 
 impl Figures {
+    /// A figure that is measured again gains samples. Each measurement is also printed alone.
     pub(crate) fn add(&mut self, name: &str, subject: &str, samples: impl IntoIterator<Item = f64>) {
         let mut samples: Vec<_> = samples.into_iter().collect();
         samples.sort_by(f64::total_cmp);
         let figure = Figure { name: name.into(), subject: subject.into(), samples };
         eprintln!("{name}, {subject}: {}", figure.text());
-        self.0.push(figure);
+        match self.0.iter_mut().find(|known| known.name == name && known.subject == subject) {
+            Some(known) => {
+                known.samples.extend(figure.samples);
+                known.samples.sort_by(f64::total_cmp);
+            }
+            None => self.0.push(figure),
+        }
     }
 
     /// Ours over the best of upstream's.
@@ -69,7 +89,9 @@ impl Figures {
     }
 
     pub(crate) fn chart(&self) -> String {
-        let ratios = self.by_name().into_iter().filter_map(|figure| Some((figure, self.ratio(figure)?)));
+        let is_charted = |figure: &&Figure| CHARTED.iter().any(|words| figure.name.contains(words));
+        let ratios =
+            self.by_name().into_iter().filter(is_charted).filter_map(|figure| Some((figure, self.ratio(figure)?)));
         let bar = |((figure, ratio), row): ((&Figure, f64), u32)| {
             let (y, width) = (row * 18, ratio.min(1.2) * 300.0);
             format!(

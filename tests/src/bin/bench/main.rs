@@ -41,7 +41,10 @@ fn main() {
             "proxy" => proxy::many_services(size, &mut figures),
             _ => panic!("{part:?} is none of startup, kubelet, pods, endpoints and proxy"),
         }
+        // After each part, so that a run that is cut short leaves what it has.
+        for (name, content) in [("../bench.svg", figures.chart()), ("../bench.md", figures.table())] {
+            std::fs::write(blackbox::lab::built(name), content).expect("room for the results");
+        }
     }
     println!("{}", figures.table());
-    std::fs::write(blackbox::lab::built("../bench.svg"), figures.chart()).expect("room for the chart");
 }

@@ -5,6 +5,7 @@ use std::iter::once;
 use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::{self, sleep};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
@@ -54,12 +55,14 @@ fn create_service(index: u32) {
 
 /// They stay, for a larger run to build on.
 fn create_services(count: u32) {
+    static CREATED: AtomicU32 = AtomicU32::new(0);
+    let known = CREATED.fetch_max(count, Ordering::Relaxed);
     let create = |index| {
         create_service(index);
         set_endpoints(index, 0, index * 5..index * 5 + 5);
     };
     thread::scope(|scope| {
-        (0..4).for_each(|first| drop(scope.spawn(move || (first..count).step_by(4).for_each(create))))
+        (0..4).for_each(|first| drop(scope.spawn(move || (known + first..count).step_by(4).for_each(create))))
     });
 }
 
