@@ -128,6 +128,7 @@ async fn assemble(
         volumes,
         cgroups,
         devices,
+        sandbox_turns: pod::Turns::for_cores(std::thread::available_parallelism()?.get()),
     };
 
     spawn_node_duties(&context, &node_object, strain.subscribe());

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use component::Connection;
 use tokio::sync::watch;
 
+use super::Turns;
 use crate::config::Config;
 use crate::devices::Devices;
 use crate::events::Recorder;
@@ -32,6 +33,7 @@ pub(crate) struct Context {
     pub(crate) volumes: Volumes,
     pub(crate) cgroups: Cgroups,
     pub(crate) devices: Devices,
+    pub(crate) sandbox_turns: Turns,
 }
 
 impl Context {

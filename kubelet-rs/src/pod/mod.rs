@@ -11,7 +11,9 @@ mod state;
 mod status;
 mod supervisor;
 mod task;
+mod turns;
 mod work;
 
 pub(crate) use context::Context;
 pub(crate) use supervisor::{Inputs, Supervisor};
+pub(crate) use turns::Turns;

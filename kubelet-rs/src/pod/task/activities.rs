@@ -31,6 +31,7 @@ pub(super) enum News {
 
 pub(super) struct Activities {
     work: JoinSet<News>,
+    ending: CancellationToken,
     /// By container name.
     starts: HashMap<String, CancellationToken>,
     retry_triggers: HashMap<String, AbortHandle>,
@@ -45,8 +46,8 @@ pub(super) struct Activities {
 
 impl Activities {
     pub(super) fn new() -> Self {
-        let (work, starts, retry_triggers, stops, probers, volumes) = Default::default();
-        Self { work, starts, retry_triggers, stops, probers, volumes, findings: mpsc::unbounded_channel() }
+        let (work, ending, starts, retry_triggers, stops, probers, volumes) = Default::default();
+        Self { work, ending, starts, retry_triggers, stops, probers, volumes, findings: mpsc::unbounded_channel() }
     }
 
     /// Call it before the state learns of the action.
@@ -56,9 +57,10 @@ impl Activities {
         match action.clone() {
             Action::Chore(chore) => {
                 let (observed, resizes) = (state.observed.clone(), state.due_resizes());
+                let ending = self.ending.clone();
                 self.work.spawn(async move {
                     let _timer = POD_WORK.with_label_values(&["sync"]).start_timer();
-                    let outcome = worker.do_chore(&chore, &observed, &resizes).await;
+                    let outcome = worker.do_chore(&chore, &observed, &resizes, &ending).await;
                     News::ChoreEnded(chore, outcome)
                 });
             }
@@ -101,6 +103,9 @@ impl Activities {
 
     /// Brings the volumes and probes in line with the state.
     pub(super) fn follow(&mut self, state: &PodState, worker: &Worker) {
+        if state.ending.is_some() {
+            self.ending.cancel();
+        }
         match &self.volumes {
             Some((_, pod)) => {
                 pod.send_if_modified(|known| !Arc::ptr_eq(&std::mem::replace(known, worker.pod.clone()), known));

@@ -12,6 +12,7 @@ mod tear_down;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Container, Pod};
+use tokio_util::sync::CancellationToken;
 
 pub(super) use self::start::{Start, StartOutcome};
 pub(super) use self::stop::time_until;
@@ -31,10 +32,16 @@ pub(super) struct Worker {
 
 impl Worker {
     /// A failure has been reported.
-    pub(super) async fn do_chore(&self, chore: &Chore, observed: &Observed, resizes: &[Resize]) -> Result<(), String> {
+    pub(super) async fn do_chore(
+        &self,
+        chore: &Chore,
+        observed: &Observed,
+        resizes: &[Resize],
+        ending: &CancellationToken,
+    ) -> Result<(), String> {
         let runtime = &self.context.runtime;
         let outcome = match chore {
-            Chore::CreateSandbox => Box::pin(self.create_sandbox(observed)).await,
+            Chore::CreateSandbox => Box::pin(self.create_sandbox_in_turn(observed, ending)).await,
             Chore::Resize => Box::pin(self.resize(resizes, observed)).await,
             Chore::StopSandbox(id) => runtime.stop_sandbox(id).await.map_err(|error| error.to_string()),
             Chore::RemoveSandbox(id) => runtime.remove_sandbox(id).await.map_err(|error| error.to_string()),

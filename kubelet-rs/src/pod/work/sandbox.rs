@@ -4,6 +4,7 @@ use component::Causes;
 use component::connection::{bounded, status_code};
 use k8s_openapi::api::node::v1::RuntimeClass;
 use kube::Api;
+use tokio_util::sync::CancellationToken;
 
 use super::{Worker, blocking};
 use crate::resources::user_namespaces;
@@ -12,7 +13,20 @@ use crate::runtime::{Observed, cri};
 use crate::spec::PodExt;
 
 impl Worker {
-    pub(super) async fn create_sandbox(&self, observed: &Observed) -> Result<(), String> {
+    /// A pod that ends while it waits gets none.
+    pub(super) async fn create_sandbox_in_turn(
+        &self,
+        observed: &Observed,
+        ending: &CancellationToken,
+    ) -> Result<(), String> {
+        let creation = self.create_sandbox(observed);
+        if self.pod.is_critical() {
+            return creation.await;
+        }
+        self.context.sandbox_turns.run(ending, creation).await.unwrap_or(Ok(()))
+    }
+
+    async fn create_sandbox(&self, observed: &Observed) -> Result<(), String> {
         let (context, pod) = (&self.context, &self.pod);
         if !observed.sandboxes.is_empty() {
             context.recorder.normal(pod, "SandboxChanged", "Pod sandbox changed, it will be killed and re-created.");
