@@ -40,6 +40,14 @@ struct detour {
 	struct address backend;
 };
 
+struct seat {
+	__u64 cookie; // of the socket that has it, or zero
+	struct detour detour;
+	struct bpf_spin_lock lock;
+};
+
+#define SEATS 8192
+
 #define MAP(name, kind, key_type, value_type, entries) \
 	struct {                                       \
 		__uint(type, kind);                    \
@@ -55,8 +63,13 @@ MAP(node_addresses, BPF_MAP_TYPE_HASH, struct address, __u8, 16384);
 // From a namespace's inode number to its cookie, which is zero until its first connection.
 MAP(pod_namespaces, BPF_MAP_TYPE_HASH, __u32, __u64, 4096);
 // These two outlive the programs, so that getpeername() is right across an upgrade. A new layout needs a new name.
-// The first goes by a socket's cookie. The second takes what does not fit: it has no limit, but costs far more to add to.
-MAP(quick_detours_v1, BPF_MAP_TYPE_HASH, __u64, struct detour, 1); // sized by the loader
+// A socket's cookie picks its seat. If that is taken it uses the second, which has no limit but costs far more to add to.
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, SEATS);
+	__type(key, __u32);
+	__type(value, struct seat);
+} seats_v1 SEC(".maps");
 MAP(detours_v1, BPF_MAP_TYPE_SK_STORAGE, int, struct detour, 0);
 
 static __always_inline struct address address4(struct bpf_sock_addr *ctx)
@@ -142,11 +155,29 @@ static __always_inline bool may_take_short_cut(struct bpf_sock_addr *ctx, const 
 	return is_ipv4(frontend) ? !hooks4 : !hooks6;
 }
 
+static __always_inline struct seat *seat_for(__u64 cookie)
+{
+	__u32 index = cookie % SEATS;
+	return bpf_map_lookup_elem(&seats_v1, &index);
+}
+
+static __always_inline bool take_seat(struct seat *seat, __u64 cookie)
+{
+	bpf_spin_lock(&seat->lock);
+	if (!seat->cookie)
+		seat->cookie = cookie;
+	bpf_spin_unlock(&seat->lock);
+	return seat->cookie == cookie;
+}
+
 static __always_inline bool remember(struct bpf_sock_addr *ctx, const struct detour *detour)
 {
 	__u64 cookie = bpf_get_socket_cookie(ctx);
-	if (!bpf_map_update_elem(&quick_detours_v1, &cookie, detour, BPF_ANY))
+	struct seat *seat = seat_for(cookie);
+	if (seat && take_seat(seat, cookie)) {
+		seat->detour = *detour;
 		return true;
+	}
 	struct detour *stored = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, BPF_SK_STORAGE_GET_F_CREATE);
 	if (stored)
 		*stored = *detour;
@@ -182,10 +213,10 @@ static __always_inline bool leads_to(const struct detour *detour, const struct a
 static __always_inline const struct address *frontend_of(struct bpf_sock_addr *ctx, struct address peer)
 {
 	__u64 cookie = bpf_get_socket_cookie(ctx);
-	struct detour *detour = bpf_map_lookup_elem(&quick_detours_v1, &cookie);
-	if (leads_to(detour, &peer))
-		return &detour->frontend;
-	detour = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, 0);
+	struct seat *seat = seat_for(cookie);
+	if (seat && seat->cookie == cookie && leads_to(&seat->detour, &peer))
+		return &seat->detour.frontend;
+	struct detour *detour = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, 0);
 	return leads_to(detour, &peer) ? &detour->frontend : 0;
 }
 
@@ -213,9 +244,9 @@ int release(struct bpf_sock *socket)
 	if (socket->protocol != IPPROTO_TCP)
 		return PROCEED;
 	__u64 cookie = bpf_get_socket_cookie(socket);
-	// A look takes no lock.
-	if (bpf_map_lookup_elem(&quick_detours_v1, &cookie))
-		bpf_map_delete_elem(&quick_detours_v1, &cookie);
+	struct seat *seat = seat_for(cookie);
+	if (seat && seat->cookie == cookie)
+		seat->cookie = 0;
 	return PROCEED;
 }
 

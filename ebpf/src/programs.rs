@@ -19,8 +19,7 @@ use crate::{Backends, Error, Surroundings};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sockets.o"));
 const PIN_FOLDER: &str = "proxy-rs";
-const QUICK_DETOURS: &str = "quick_detours_v1";
-const LASTING_MAPS: [&str; 2] = [QUICK_DETOURS, "detours_v1"];
+const LASTING_MAPS: [&str; 2] = ["seats_v1", "detours_v1"];
 const MAPS: [&str; 4] = ["frontends", "backends", "node_addresses", "pod_namespaces"];
 /// In the order of attaching: no connection may be redirected before its peer's name can be put right.
 const PROGRAMS: [&str; 5] = ["release", "getpeername4", "getpeername6", "connect4", "connect6"];
@@ -79,8 +78,7 @@ fn load_object(options: &Options, pins: Option<&Path>) -> Result<Ebpf, Error> {
     loader
         .override_global("node_namespace", &namespace, true)
         .map_max_entries("frontends", options.max_backends.div_ceil(2))
-        .map_max_entries("backends", options.max_backends)
-        .map_max_entries(QUICK_DETOURS, options.max_backends.div_ceil(8));
+        .map_max_entries("backends", options.max_backends);
     if let Some(pins) = pins {
         for name in LASTING_MAPS {
             loader.map_pin_path(name, pins.join(name));

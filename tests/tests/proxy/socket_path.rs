@@ -2,32 +2,29 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
 
-use blackbox::{Daemon, eventually, lab};
+use blackbox::{Daemon, eventually, lab, wait_for};
+use rustix::net::sockopt::socket_cookie;
 use rustix::net::{self, SocketType};
 
 use crate::support::Family::{self, V4};
 use crate::support::{Client, Mode, Rig, Server, Service, metric};
 
-const QUICK_DETOURS: &str = "/sys/fs/bpf/proxy-rs/quick_detours_v1";
-
 #[test]
 fn each_connection_takes_its_path() {
     let rig = Rig::new(1, Daemon::Ours, Mode::Ebpf);
     check_every_path(&rig);
+    check_rivals_for_a_seat(&rig);
 
     rig.configure("nftables: {masqueradeAll: true}");
     check_all_is_translated(&rig);
     rig.near.sh("sed -i 's/^ExecStart=.*/& --ebpf-max-backends=1/' /usr/lib/systemd/system/kube-proxy.service");
-    rig.near.sh(&format!("systemctl daemon-reload; rm {QUICK_DETOURS}"));
+    rig.near.sh("systemctl daemon-reload");
     rig.configure("{}");
     check_all_is_translated(&rig);
     assert!(metric(&rig.near, "kubeproxy_ebpf_frontends_left_out") >= 1.0);
-
-    rig.near
-        .sh("sed -i 's/ --ebpf-max-backends=1//' /usr/lib/systemd/system/kube-proxy.service; systemctl daemon-reload");
-    rig.configure("{}");
-    check_peers_with_room_for_one(&rig);
 
     for (flag, cause) in
         [("--bpffs=/tmp", "no BPF file system is mounted at /tmp"), ("--cgroup-root=/tmp", "no cgroup v2")]
@@ -37,20 +34,36 @@ fn each_connection_takes_its_path() {
     }
 }
 
-/// The map has outlived the proxy that made it so small.
-fn check_peers_with_room_for_one(rig: &Rig) {
-    let service = Service::serving(&rig.test, V4, "", &[&rig.near_server]);
-    rig.pod.client.until_translated(&rig.near, service.address(), false);
-    let entries = || rig.near.sh(&format!("grep -cv '^#' {QUICK_DETOURS} || true"));
-    eventually("the earlier sockets to be forgotten", || entries() == "0");
-    let streams = [(); 3].map(|()| rig.pod.client.connect(service.address()).expect("a connection"));
-    for stream in &streams {
+/// Two sockets whose cookies pick the same entry of the map that `getpeername` reads, with one backend between them.
+fn check_rivals_for_a_seat(rig: &Rig) {
+    let (client, cookie) = (&rig.pod.client, |socket: &dyn AsFd| socket_cookie(socket).expect("a cookie"));
+    let seat = |socket: &dyn AsFd| cookie(socket) % 8192;
+    let services = [(); 2].map(|()| Service::serving(&rig.test, V4, "", &[&rig.near_server]));
+    let addresses = services.each_ref().map(Service::address);
+    addresses.iter().for_each(|address| client.until_translated(&rig.near, *address, false));
+
+    let first = client.connect(addresses[0]).expect("a connection");
+    // Each processor hands out cookies in sequence, when they are first asked for.
+    let second = wait_for("a cookie that picks the same seat", || {
+        let socket = client.socket(addresses[1].ip(), SocketType::STREAM, 0);
+        (0..20_000).find(|_| (seat(&UnixDatagram::unbound().expect("a socket")) + 1) % 8192 == seat(&first))?;
+        (seat(&socket) == seat(&first)).then_some(socket)
+    });
+    let second = Client::connect_socket(second, addresses[1]).expect("a connection");
+    for (stream, address) in [&first, &second].into_iter().zip(addresses) {
         assert!(!Client::is_translated(&rig.near, stream));
-        assert_eq!(stream.peer_addr().ok(), Some(service.address()));
+        assert_eq!(stream.peer_addr().ok(), Some(address));
     }
-    assert_eq!(entries(), "1");
-    drop(streams);
-    eventually("the closed socket to be forgotten", || entries() == "0");
+
+    let is_held_by = |cookie| {
+        rig.near
+            .sh(&format!("grep '^{}:' /sys/fs/bpf/proxy-rs/seats_v1", seat(&second)))
+            .contains(&format!(": {{{cookie},"))
+    };
+    assert!(is_held_by(cookie(&first)));
+    drop(first);
+    eventually("the seat to be given up", || is_held_by(0));
+    assert_eq!(second.peer_addr().ok(), Some(addresses[1]));
 }
 
 pub fn check_all_is_translated(rig: &Rig) {
