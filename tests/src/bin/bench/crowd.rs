@@ -41,8 +41,9 @@ fn burst(test: &Test, node: &Node, count: u32, who: &str, figures: &mut Figures)
     let (before, begun) = (totals(), Instant::now());
     (0..count).for_each(|number| drop(api::apply(&test.namespace, &pod_manifest(&format!("p{number}"), &spec))));
     let pods: Vec<_> = (0..count).map(|number| test.pod_named(&format!("p{number}"))).collect();
-    let last = pods.iter().map(ready_at).max().expect("a pod");
-    figures.add(&burst_name(count), who, [(last - begun).as_secs_f64()]);
+    let waits: Vec<_> = pods.iter().map(|pod| (ready_at(pod) - begun).as_secs_f64()).collect();
+    figures.add(&burst_name(count), who, waits.iter().copied().reduce(f64::max));
+    figures.add(&format!("{count} pods at once: each one's wait, s"), who, waits);
     // Events are sent at a limited rate.
     sleep(seconds(5));
     let names = ["the kubelet's CPU, s", "the API server's CPU, s", "API requests"];
