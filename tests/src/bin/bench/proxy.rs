@@ -33,8 +33,9 @@ fn frontend(index: u32) -> String {
     Ipv4Addr::from_bits(Ipv4Addr::new(10, 96, 1, 0).to_bits() + index).to_string()
 }
 
+/// None ends in 255, since each range's last address is for broadcasts.
 fn backend(index: u32) -> String {
-    Ipv4Addr::from_bits(Ipv4Addr::new(10, 244, 16, 0).to_bits() + index).to_string()
+    Ipv4Addr::from_bits(Ipv4Addr::new(10, 244, 16, 0).to_bits() + index + index / 255).to_string()
 }
 
 fn set_endpoints(index: u32, slice: u32, backends: impl Iterator<Item = u32>) {
