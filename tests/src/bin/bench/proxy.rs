@@ -14,9 +14,9 @@ use blackbox::*;
 use crate::figures::Figures;
 use crate::usage::*;
 
-/// One pod answers on all of these.
-const BACKENDS: [&str; 4] = ["10.244.16.0/20", "10.244.32.0/19", "10.244.64.0/18", "10.244.128.0/17"];
-const SPARE_BACKENDS: Range<u32> = 55_000..60_000;
+/// One pod answers on all of these. They are the pod ranges of the lab's later nodes.
+const BACKENDS: [&str; 3] = ["10.244.48.0/20", "10.244.64.0/18", "10.244.128.0/17"];
+const SPARE_BACKENDS: Range<u32> = 50_000..53_000;
 const PROXIES: [(Daemon, &str); 5] = [
     (Daemon::Upstream, "nftables"),
     (Daemon::Upstream, "iptables"),
@@ -35,7 +35,7 @@ fn frontend(index: u32) -> String {
 
 /// None ends in 255, since each range's last address is for broadcasts.
 fn backend(index: u32) -> String {
-    Ipv4Addr::from_bits(Ipv4Addr::new(10, 244, 16, 0).to_bits() + index + index / 255).to_string()
+    Ipv4Addr::from_bits(Ipv4Addr::new(10, 244, 48, 0).to_bits() + index + index / 255).to_string()
 }
 
 fn set_endpoints(index: u32, slice: u32, backends: impl Iterator<Item = u32>) {
@@ -81,6 +81,7 @@ struct Client<'a> {
 
 impl<'a> Client<'a> {
     fn start(test: &Test, node: &'a Node) -> Self {
+        assert!(node.name["node".len()..].parse().is_ok_and(|number: u8| number < 48), "too many parts for one lab");
         let mut compiler = Command::new("gcc");
         compiler.args(["-O2", "-static", "-xc", "-", "-o", &node.path("/var/netprobe")]);
         run(&mut compiler, include_bytes!("netprobe.c")).ok();
@@ -197,6 +198,8 @@ fn measure(
     add("start to serving, s", vec![begun.elapsed().as_secs_f64()]);
     add("API traffic of the start, MiB", vec![(network_bytes(&node) - bytes) / MEBIBYTE]);
     add("the API server's CPU in the start, s", vec![api_server_cpu_seconds() - server_cpu]);
+    // The tries that came before the rules left untranslated entries, which a reused port would meet.
+    node.sh("conntrack -F");
     sleep(seconds(5));
     let series: Vec<_> = (0..5).map(|_| client.series(frontends)).collect();
     add("a connection ÷ a direct one", series.iter().map(|one| one.through / one.direct).collect());
