@@ -114,6 +114,7 @@ async fn assemble(
     });
     let strain = watch::Sender::default();
     let admission = Admission::new(config.clone(), machine.clone(), strain.subscribe(), connection.is_standalone());
+    let cores = usize::try_from(machine.capacity["cpu"] / 1000)?;
     let context = pod::Context {
         config,
         machine,
@@ -128,7 +129,7 @@ async fn assemble(
         volumes,
         cgroups,
         devices,
-        sandbox_turns: pod::Turns::for_cores(std::thread::available_parallelism()?.get()),
+        sandbox_turns: pod::Turns::for_cores(cores),
     };
 
     spawn_node_duties(&context, &node_object, strain.subscribe());
