@@ -56,8 +56,11 @@ fn each_broken_pod_is_explained_even_with_no_api_server() {
     assert!(listed["pods"].items().iter().any(|pod| pod["cause"].text().contains("keys") && pod["for"] != ""));
     assert_eq!(node.ask(&explain("absent")).0, 2);
     assert!(!node.try_sh("kubelet pods").stdout.contains('\x1b'));
+    let on_terminal = node.try_sh("env -u NO_COLOR TERM=xterm script -qc 'kubelet pods' /dev/null");
+    assert!(on_terminal.stdout.contains("\x1b[31m"), "{on_terminal:?}");
     assert!(node.try_sh("setpriv --reuid=1 kubelet pods").stderr.contains("takes root"));
 
+    assert!(!node.journal("kubelet").contains("DEBUG"));
     assert_eq!(node.ask("kubelet log-level 4").0, 0);
     eventually("a debug line", || node.journal("kubelet").contains("DEBUG"));
 }

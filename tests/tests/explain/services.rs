@@ -49,6 +49,12 @@ fn each_broken_service_is_explained() {
         10
     );
     assert_eq!(node.ask("kube-proxy explain 198.19.9.9:80").0, 2);
+    assert!(node.try_sh("setpriv --reuid=1 kube-proxy services").stderr.contains("takes root"));
+
+    assert!(!node.journal("kube-proxy").contains("DEBUG"));
+    assert_eq!(node.ask("kube-proxy log-level 4").0, 0);
+    service(&test, "late", "", "web", ELSEWHERE);
+    eventually("a debug line", || node.journal("kube-proxy").contains("DEBUG"));
 }
 
 #[test]
