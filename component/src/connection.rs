@@ -3,21 +3,16 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use hyper_util::client::legacy::{self, connect::HttpConnector};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::Client;
 use kube::client::retry::RetryPolicy;
 use kube::client::{ClientBuilder, ConfigExt};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use tokio::sync::watch;
+use tower_http::decompression::DecompressionLayer;
 
 use crate::request_metrics::Measuring;
+use crate::transport::{CONNECT_TIMEOUT, Transport};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A connection is probed after so long a silence, and given up after half as long again.
-const SILENCE: Duration = Duration::from_secs(10);
-/// A burst opens dozens, and each holds buffers here and in the API server.
-const MOST_IDLE_CONNECTIONS: usize = 4;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
@@ -100,37 +95,20 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
     if config.proxy_url.is_some() {
         return Ok(usual);
     }
-    // kube's own connections are never probed, so a watch that was cut off with no reset would lie for five minutes.
+    // kube's own connections carry one watch each, and are never probed: one that was cut off would lie for five minutes.
     // Its client is still needed, since nothing else tells when an exec plugin's certificate expires.
     let probed = || {
-        let connector = config.rustls_https_connector_with_connector(probing_connector())?;
         let service = tower::ServiceBuilder::new()
             .layer(&measured)
             .layer(config.base_uri_layer())
+            .layer(DecompressionLayer::new().gzip(!config.disable_compression))
             .retry(RetryPolicy::server_retry())
             .option_layer(config.auth_layer()?)
             .layer(config.extra_headers_layer()?)
-            .map_err(tower::BoxError::from)
-            .service(
-                legacy::Builder::new(TokioExecutor::new())
-                    .pool_timer(TokioTimer::new())
-                    .pool_max_idle_per_host(MOST_IDLE_CONNECTIONS)
-                    .build(connector),
-            );
+            .service(Transport::new(&config)?);
         Ok(Client::new(service, &config.default_namespace).with_valid_until(*usual.valid_until()))
     };
     probed().map_err(Error::Client)
-}
-
-fn probing_connector() -> HttpConnector {
-    let mut connector = HttpConnector::new();
-    connector.enforce_http(false);
-    connector.set_nodelay(true);
-    connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    connector.set_keepalive(Some(SILENCE));
-    connector.set_keepalive_interval(Some(SILENCE / 5));
-    connector.set_tcp_user_timeout(Some(SILENCE * 3 / 2));
-    connector
 }
 
 /// Bounds one request, since a connection that was cut off with no reset would hold it for many minutes.

@@ -6,6 +6,7 @@ pub mod console;
 pub mod document;
 pub mod duration;
 pub mod flags;
+mod lanes;
 pub mod logging;
 pub mod memory;
 pub mod metrics;
@@ -13,6 +14,7 @@ pub mod report;
 mod request_metrics;
 pub mod service;
 pub mod socket;
+mod transport;
 pub mod watch;
 
 pub use backoff::Backoff;

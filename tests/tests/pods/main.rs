@@ -3,6 +3,7 @@
 mod admission;
 mod adoption;
 mod control_plane;
+mod crowds;
 mod deletion;
 mod environment;
 mod ephemeral;
