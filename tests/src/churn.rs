@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{Node, Pod, Test, View, eventually, json, wait_for};
+use crate::{Node, Pod, Test, View, json, wait_for};
 
 pub struct Churn<'a> {
     test: &'a Test,
@@ -60,10 +60,7 @@ impl<'a> Churn<'a> {
             "{runs} of {} ran",
             self.uids.len()
         );
-        eventually("the last traces of the pods to go", || {
-            let traces = self.node.traces_of(&self.uids);
-            traces.first().inspect(|trace| println!("still there: {trace}")).is_none()
-        });
+        self.node.until_rid_of(&self.uids);
         self.uids.len()
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 use std::path::Path;
 use std::process::Command;
@@ -12,7 +12,7 @@ use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
 use crate::command::run_after_greeting;
-use crate::{Daemon, Output, Test, View, api, lab, pod_manifest, run, wait_for, yaml};
+use crate::{Daemon, Output, Test, View, api, eventually, lab, pod_manifest, run, wait_for, yaml};
 
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -125,8 +125,17 @@ impl Node {
         (code.parse().expect("an exit code"), serde_json::from_str(answer).unwrap_or_else(|_| answer.into()))
     }
 
+    /// Waits until the node has nothing left of these pods.
+    #[track_caller]
+    pub fn until_rid_of(&self, uids: &[impl AsRef<str>]) {
+        eventually("the last traces of the pods to go", || {
+            self.traces_of(uids).first().inspect(|trace| println!("still there: {trace}")).is_none()
+        });
+    }
+
     /// All that the node still has of these pods: containers, cgroups, mounts, folders and logs.
-    pub fn traces_of(&self, uids: &[String]) -> Vec<String> {
+    pub(crate) fn traces_of(&self, uids: &[impl AsRef<str>]) -> Vec<String> {
+        let uids: Vec<_> = uids.iter().map(AsRef::as_ref).collect();
         let all = self.sh("find /sys/fs/cgroup -type d -name '*pod*' 2>/dev/null || true
             find /var/lib/kubelet/pods /var/log/pods /var/log/containers -maxdepth 1 -printf '%p %l\\n' 2>/dev/null || true
             cat /proc/mounts");
@@ -159,6 +168,16 @@ impl Node {
         };
         thread::scope(|scope| scope.spawn(enter_and_run).join())
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// kube-proxy's `iptables` mode keeps the conntrack entries of tries that came before its rules. A client that
+    /// reuses the port of one would miss the Service.
+    #[track_caller]
+    pub fn forget_early_tries(&self, address: SocketAddr) {
+        let (ip, port) = (address.ip(), address.port());
+        let removal = self.try_sh(&format!("conntrack -D -p tcp --state SYN_SENT -d {ip} --dport {port}"));
+        // It also fails if there were none.
+        assert!(removal.stderr.contains("have been deleted"), "{}", removal.stderr);
     }
 
     /// A field of `/proc/PID/status` of a unit's main process, such as `VmRSS` in KiB.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use tonic::Code;
+
 use super::observed::unless_gone;
 use super::{Error, Runtime, cri};
 
@@ -44,8 +46,20 @@ impl Runtime {
     }
 
     pub(crate) async fn remove_container(&self, id: &str) -> Result<(), Error> {
-        let request = cri::RemoveContainerRequest { container_id: id.to_owned() };
-        unless_gone(self.call("remove_container", self.containers().remove_container(request)).await).map(drop)
+        let remove = || async {
+            let request = cri::RemoveContainerRequest { container_id: id.to_owned() };
+            unless_gone(self.call("remove_container", self.containers().remove_container(request)).await).map(drop)
+        };
+        match remove().await {
+            Err(Error { code: code @ Code::FailedPrecondition, message }) => {
+                self.delete_stranded_task(id).await.map_err(|refusal| Error {
+                    code,
+                    message: format!("{message}; its task cannot be deleted either: {}", refusal.message()),
+                })?;
+                remove().await
+            }
+            outcome => outcome,
+        }
     }
 
     /// With no limit, the command runs until the call is dropped.

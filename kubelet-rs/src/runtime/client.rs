@@ -9,8 +9,9 @@ use component::metrics::register;
 use prometheus::{HistogramVec, IntCounterVec, histogram_opts, opts};
 use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
+use tonic::metadata::MetadataValue;
 use tonic::transport::Channel;
-use tonic::{Code, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use super::cri::image_service_client::ImageServiceClient;
 use super::cri::runtime_service_client::RuntimeServiceClient;
@@ -73,6 +74,10 @@ impl Runtime {
         ImageServiceClient::new(self.images.clone()).max_decoding_message_size(LARGEST_MESSAGE)
     }
 
+    pub(super) fn container_channel(&self) -> &Channel {
+        &self.containers
+    }
+
     pub(super) fn image_channel(&self) -> &Channel {
         &self.images
     }
@@ -126,4 +131,11 @@ impl Runtime {
             status.into()
         })
     }
+}
+
+/// A request to containerd's own API, about what it holds for CRI.
+pub(super) fn to_containerd<T>(message: T) -> Request<T> {
+    let mut request = Request::new(message);
+    request.metadata_mut().insert("containerd-namespace", MetadataValue::from_static("k8s.io"));
+    request
 }

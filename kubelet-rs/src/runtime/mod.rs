@@ -6,6 +6,7 @@ mod images;
 pub(crate) mod labels;
 pub(crate) mod logs;
 mod observed;
+mod stranded_task;
 mod termination;
 pub(crate) mod translate;
 mod watcher;

@@ -197,6 +197,7 @@ mod tests {
         let cases = [
             ("StartError", "failed to create containerd task: context canceled", true),
             ("StartError", "failed to create containerd task: failed to start shim: signal: killed", true),
+            ("StartError", "failed to create containerd task: failed to get task pid: context canceled", true),
             ("StartError", "failed to start containerd task \"1\": context canceled", false),
             ("StartError", "failed to create containerd task: exec: no such file", false),
             ("Error", "context canceled", false),

@@ -47,7 +47,7 @@ pub fn check_stray_process(node: &Node) {
     pod.delete();
     pod.until_gone();
     eventually("the process to end", || !node.try_sh("pgrep -fx 'sleep 777'").success);
-    eventually("all that the pod had to go", || node.traces_of(std::slice::from_ref(&uid)).is_empty());
+    node.until_rid_of(&[uid]);
 }
 
 pub fn check_images_on_a_full_disk(node: &Node) {

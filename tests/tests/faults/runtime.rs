@@ -49,6 +49,56 @@ fn an_exit_whose_event_is_lost_is_found_by_a_listing() {
     assert!((0..10).map(once).any(was_stolen), "no event of an exit was lost");
 }
 
+fn wrap_runc(node: &Node, script: &str) {
+    node.sh("mv /usr/sbin/runc /usr/sbin/real-runc");
+    node.write("/usr/sbin/runc", script);
+    node.sh("chmod +x /usr/sbin/runc");
+}
+
+/// Leaves the kubelet stopped, and a pod whose start was cut short. containerd leaves the task behind only if that
+/// happens in the instant after it is made, so here `ctr` makes one, and is kept from starting it.
+fn strand_a_task(test: &Test, node: &Node) -> Pod {
+    let runc = r#"#!/bin/sh
+        case "$*" in
+          *" create "*) if ! mkdir /run/sandbox-made && mkdir /run/held; then
+            while pgrep -x kubelet >/dev/null; do sleep 0.1; done; sleep 1; exit 1
+          fi ;;
+          *" start "*) [ ! -e /run/no-starts ] || exit 1 ;;
+        esac 2>/dev/null
+        exec /usr/sbin/real-runc "$@""#;
+    wrap_runc(node, runc);
+    let pod = test.pod("once", node.spec("{restartPolicy: Never, containers: [{sh: 'true'}]}"));
+    eventually("the container's start", || node.exists("/run/held"));
+    node.sh("systemctl kill --kill-whom main --signal KILL kubelet; systemctl stop kubelet");
+    eventually("that start to fail", || node.journal("containerd").contains("context canceled"));
+    let tasks = node.sh(r#"touch /run/no-starts; export CONTAINERD_NAMESPACE=k8s.io
+        ctr tasks start --detach --null-io $(ctr containers list -q 'labels."io.kubernetes.container.name"==main') || true
+        rm /run/no-starts; ctr tasks list"#);
+    assert!(tasks.contains("CREATED"), "{tasks}");
+    pod
+}
+
+#[test]
+fn a_task_that_a_start_left_behind_does_not_hold_its_pod_up() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let pod = strand_a_task(&test, &node);
+    node.sh("systemctl start kubelet");
+    let ended = pod.until("its one run", |pod| pod.phase() == "Succeeded");
+    assert_eq!(ended.restarts("main"), 0);
+    pod.delete();
+    node.until_rid_of(&[ended.uid()]);
+}
+
+#[test]
+fn a_task_that_a_start_left_behind_goes_with_a_pod_that_was_deleted_meanwhile() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let pod = strand_a_task(&test, &node);
+    let uid = pod.get().uid().to_owned();
+    pod.delete_with_grace(0);
+    node.sh("systemctl start kubelet");
+    node.until_rid_of(&[uid]);
+}
+
 /// Upstream fails it.
 #[test]
 fn calls_that_time_out_and_yet_succeed_leave_one_of_each_container() {
@@ -57,15 +107,13 @@ fn calls_that_time_out_and_yet_succeed_leave_one_of_each_container() {
     let runc = r#"#!/bin/sh
         /usr/sbin/real-runc "$@" || exit
         case "$*" in *" start "*) if ! mkdir /run/sandbox-started && mkdir /run/lingered; then sleep 8; fi ;; esac 2>/dev/null"#;
-    node.sh("mv /usr/sbin/runc /usr/sbin/real-runc");
-    node.write("/usr/sbin/runc", runc);
-    node.sh("chmod +x /usr/sbin/runc");
+    wrap_runc(&node, runc);
     let pod = test.pod("slow", node.spec("containers: [{command: [sleep, '777']}]"));
     pod.until_event("Failed", "deadline exceeded");
     let uid = pod.until_ready().uid().to_owned();
     holds_for(seconds(5), "one process", || node.sh("pgrep -cfx 'sleep 777' || true") == "1");
     pod.delete_with_grace(1);
-    eventually("all that it had to go", || node.traces_of(std::slice::from_ref(&uid)).is_empty());
+    node.until_rid_of(&[uid]);
 }
 
 #[test]
@@ -80,5 +128,5 @@ fn one_container_that_cannot_be_stopped_leaves_the_node_working() {
     test.pod("other", node.spec("")).until_ready();
     assert!(node.get().is("Ready") && stuck.get().is_object());
     node.sh(&format!("kill -CONT {shim}"));
-    eventually("all that it had to go", || node.traces_of(std::slice::from_ref(&uid)).is_empty());
+    node.until_rid_of(&[uid]);
 }

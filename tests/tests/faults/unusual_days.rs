@@ -78,5 +78,5 @@ fn a_panic_in_a_pods_task_is_logged_and_counted_and_costs_the_pod_nothing() {
 
     pod.delete();
     pod.until_gone();
-    eventually("all that it had to go", || node.traces_of(&[before.uid().to_owned()]).is_empty());
+    node.until_rid_of(&[before.uid()]);
 }

@@ -37,6 +37,5 @@ fn pods_run_on_1_6_with_no_events_and_outlive_an_upgrade_to_2() {
     for pod in [pod, test.pod_named("later")] {
         pod.delete();
     }
-    let uids = [uid, restarted.uid().to_owned()];
-    eventually("all that they had to go", || node.traces_of(&uids).is_empty());
+    node.until_rid_of(&[&uid, restarted.uid()]);
 }

@@ -10,6 +10,7 @@ use component::Backoff;
 
 use super::{Worker, blocking};
 use crate::runtime::Observed;
+use crate::runtime::cri::ContainerState;
 use crate::spec::{CONTAINER_LOG_LINKS, LogFolder, PodExt};
 
 type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
@@ -30,8 +31,12 @@ impl Worker {
     pub(in crate::pod) async fn purge(&self) {
         let (context, uid) = (&self.context, self.pod.pod_uid());
         let sandboxes = || async {
-            // A sandbox takes its containers with it.
-            for sandbox in context.runtime.observe(uid, &Observed::default()).await?.sandboxes {
+            let Observed { sandboxes, instances } = context.runtime.observe(uid, &Observed::default()).await?;
+            // A sandbox takes its containers with it, but not one whose start has left a task behind.
+            for unstarted in instances.iter().filter(|run| run.state == ContainerState::ContainerCreated) {
+                context.runtime.remove_container(&unstarted.id).await?;
+            }
+            for sandbox in sandboxes {
                 context.runtime.stop_sandbox(&sandbox.id).await?;
                 context.runtime.remove_sandbox(&sandbox.id).await?;
             }

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use prost::Message;
-use tonic::metadata::MetadataValue;
 
 use crate::grpc;
 use crate::runtime::Runtime;
+use crate::runtime::client::to_containerd;
 
 #[derive(Clone, Message)]
 struct Downloads {
@@ -25,11 +25,9 @@ struct Download {
 impl Runtime {
     /// It covers every layer that the node is fetching. None with no download, or with another runtime.
     pub(crate) async fn download_progress(&self) -> Option<String> {
-        let mut request = tonic::Request::new(());
-        request.metadata_mut().insert("containerd-namespace", MetadataValue::from_static("k8s.io"));
         let method = "/containerd.services.content.v1.Content/ListStatuses".to_owned();
         let Downloads { layers } =
-            grpc::call(self.image_channel(), method, request, Duration::from_secs(2)).await.ok()?;
+            grpc::call(self.image_channel(), method, to_containerd(()), Duration::from_secs(2)).await.ok()?;
         let mebibytes =
             |of: fn(&Download) -> i64| layers.iter().map(|layer| of(layer) as f64).sum::<f64>() / f64::from(1 << 20);
         let (done, size) = (mebibytes(|layer| layer.done), mebibytes(|layer| layer.size));
