@@ -1,6 +1,7 @@
 //! The iptables data plane: a chain for each frontend, and `iptables-restore --noflush` for those that changed.
 
 mod audit;
+mod choice;
 mod neighbours;
 mod rules;
 mod tool;
@@ -55,15 +56,16 @@ impl Chains {
             script.delete(&rule);
         }
         for change in changes {
-            let chain = rules::chain_of(change.address);
-            let [old, new] = [&change.old, &change.new]
-                .map(|side| side.as_ref().map(|frontend| writer.own_rules(frontend)).unwrap_or_default());
-            self.size = self.size + new.len() - old.len();
-            if new.is_empty() && !old.is_empty() {
-                script.remove_chain("nat", &chain);
-            } else if new != old {
-                script.set_chain("nat", &chain, &new);
+            let [mut old, new] = [&change.old, &change.new]
+                .map(|side| side.as_ref().map(|frontend| writer.own_chains(frontend)).unwrap_or_default());
+            self.size -= old.values().map(Vec::len).sum::<usize>();
+            for (chain, rules) in new {
+                self.size += rules.len();
+                if old.remove(&chain).as_ref() != Some(&rules) {
+                    script.set_chain("nat", &chain, &rules);
+                }
             }
+            old.keys().for_each(|chain| script.remove_chain("nat", chain));
         }
     }
 }

@@ -5,13 +5,14 @@
 
 use std::net::IpAddr;
 
+use super::choice::{ChainRules, choose};
 use super::tool::Rule;
 use crate::dataplane::digest;
-use crate::frontends::{Address, Backend, Frontend, Kind, Masquerade, Target};
+use crate::frontends::{Address, Frontend, Kind, Masquerade, Target};
 use crate::model::{Family, Protocol};
 use crate::network::{Network, PodTraffic};
 
-const PREFIX: &str = "PROXY-RS-";
+pub(super) const PREFIX: &str = "PROXY-RS-";
 const SERVICES: &str = "PROXY-RS-SERVICES";
 const ADDRESSES: &str = "PROXY-RS-ADDRESSES";
 const NODE_PORTS: &str = "PROXY-RS-NODE-PORTS";
@@ -38,7 +39,7 @@ pub(super) fn is_ours(chain: &str) -> bool {
     chain.starts_with(PREFIX) && chain != ACCEPT
 }
 
-pub(super) fn chain_of(address: Address) -> String {
+fn chain_of(address: Address) -> String {
     format!("{PREFIX}{}", digest(&address.to_string()))
 }
 
@@ -120,16 +121,16 @@ impl<'a> Writer<'a> {
         Rule { table: "nat", chain: HAIRPINS, text: format!("-s {ip} -d {ip} {}", self.set_mark) }
     }
 
-    /// The rules of the frontend's own chain. It has no chain if there are none.
-    pub fn own_rules(&self, frontend: &Frontend) -> Vec<String> {
-        let mut rules = Vec::new();
+    /// The chains that are the frontend's alone.
+    pub fn own_chains(&self, frontend: &Frontend) -> ChainRules {
+        let (mut chains, mut rules) = (ChainRules::new(), Vec::new());
         if !is_translated(frontend) {
-            return rules;
+            return chains;
         }
         let no_pod = self.stranger.as_deref().unwrap_or_default();
         if let Some(target) = &frontend.outside {
             let outsiders = format!("{no_pod} -m addrtype ! --src-type LOCAL");
-            rules.extend(choose(frontend, &outsiders, target.backends()));
+            rules.extend(choose(frontend, &outsiders, target.backends(), &mut chains));
             rules.push(format!("{outsiders} -j RETURN"));
         }
         let masqueraded = match frontend.masquerade {
@@ -138,13 +139,16 @@ impl<'a> Writer<'a> {
             Masquerade::FromNode => Some(format!("{no_pod} -m addrtype --src-type LOCAL")),
         };
         rules.extend(masqueraded.map(|clients| format!("{clients} {}", self.set_mark)));
-        rules.extend(choose(frontend, "", frontend.target.backends()));
-        rules
+        rules.extend(choose(frontend, "", frontend.target.backends(), &mut chains));
+        chains.insert(chain_of(frontend.address), rules);
+        chains
     }
 
     /// Rules that need all that the frontend needs of the kernel.
     pub fn rehearsal(&self, frontend: &Frontend) -> Vec<String> {
-        [self.own_rules(frontend), vec![format!("{} -j RETURN", destination(frontend.address))]].concat()
+        let rules = self.own_chains(frontend).into_values().flatten();
+        let leads_nowhere = |rule: &String| !rule.contains(&format!("-j {PREFIX}"));
+        rules.filter(leads_nowhere).chain([format!("{} -j RETURN", destination(frontend.address))]).collect()
     }
 }
 
@@ -168,23 +172,4 @@ fn destination(address: Address) -> String {
     let Address { ip, port, protocol } = address;
     let host = if address.is_node_port() { String::new() } else { format!("-d {ip} ") };
     format!("{host}-p {protocol} -m {protocol} --dport {port}")
-}
-
-/// Sends `clients` to the backend that they are bound to, or else to any with equal chance.
-fn choose(frontend: &Frontend, clients: &str, backends: &[Backend]) -> Vec<String> {
-    let (mut known, mut random) = (Vec::new(), Vec::new());
-    let clients = format!("-p {} {clients}", frontend.address.protocol);
-    for (backend, remaining) in backends.iter().zip((1..=backends.len()).rev()) {
-        let mut action = format!("-j DNAT --to-destination {}", backend.socket());
-        if let Some(affinity) = frontend.affinity {
-            let list = format!("-m recent --name {PREFIX}{}", digest(&affinity.key(backend)));
-            known.push(format!("{clients} {list} --update --seconds {} --reap {action}", affinity.seconds));
-            action = format!("{list} --set {action}");
-        }
-        random.push(match remaining {
-            1 => format!("{clients} {action}"),
-            _ => format!("{clients} -m statistic --mode random --probability {:.10} {action}", 1.0 / remaining as f64),
-        });
-    }
-    [known, random].concat()
 }

@@ -62,10 +62,10 @@ impl Server {
 
     /// Runs a command of the node's in the pod's network namespace.
     #[track_caller]
-    pub fn in_network(&self, command: &str) {
+    pub fn in_network(&self, command: &str) -> String {
         let has_address = format!("ip -n $space addr | grep -q ' {}/'", self.ip(Family::V4));
         let find = format!("for space in $(ls /run/netns); do if {has_address}; then echo $space; fi; done");
-        self.node.sh(&format!("ip netns exec $({find}) {command}"));
+        self.node.sh(&format!("ip netns exec $({find}) {command}"))
     }
 }
 

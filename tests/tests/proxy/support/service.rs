@@ -88,9 +88,15 @@ impl<'a> Service<'a> {
         self.set_slice("main", 9000, endpoints);
     }
 
-    /// Writes a slice in which every port of the Service has this number.
     #[track_caller]
     pub fn set_slice(&self, suffix: &str, number: u16, endpoints: &[(&Server, &str)]) {
+        let endpoints = endpoints.iter().map(|(server, fields)| server.endpoint(self.family, fields));
+        self.write_slice(suffix, number, endpoints.collect());
+    }
+
+    /// Writes a slice in which every port of the Service has this number.
+    #[track_caller]
+    pub fn write_slice(&self, suffix: &str, number: u16, endpoints: Vec<Value>) {
         let name = self.object.name();
         let port = |port: &Value| json!({"name": port["name"], "protocol": port["protocol"], "port": number});
         self.test.apply(json!({
@@ -99,7 +105,7 @@ impl<'a> Service<'a> {
             "metadata": {"name": format!("{name}-{suffix}"), "labels": {"kubernetes.io/service-name": name}},
             "addressType": self.family.choose("IPv4", "IPv6"),
             "ports": self.object["spec"]["ports"].items().iter().map(port).collect::<Vec<_>>(),
-            "endpoints": endpoints.iter().map(|(server, fields)| server.endpoint(self.family, fields)).collect::<Vec<_>>(),
+            "endpoints": endpoints,
         }));
     }
 

@@ -1,13 +1,15 @@
 //! Which endpoint a connection gets.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::thread::sleep;
 
-use blackbox::{eventually, seconds};
+use blackbox::{Daemon, eventually, json, lab, seconds};
 
 use super::policies::DRAINING;
 use crate::support::Client::Outside;
 use crate::support::Family::{self, V4};
-use crate::support::{Mode, Rig, Service};
+use crate::support::{Mode, Rig, Server, Service, greet};
 
 pub fn terminating_endpoints_are_the_last_resort(mode: Mode) {
     let rig = Rig::shared(mode);
@@ -86,4 +88,40 @@ pub fn affinity_ends_after_its_timeout(mode: Mode) {
         sleep(seconds(2));
         choices().iter().zip(&first).any(|(now, then)| now.is_some() && now != then)
     });
+}
+
+/// Each mode lays out many backends in another way than a few.
+pub fn a_wide_service_uses_every_backend_alike_as_it_shrinks(mode: Mode) {
+    let rig = Rig::shared(mode);
+    let [server] = Server::start(&rig.test, [("wide", &rig.near)]);
+    let range = format!("10.244.{}.192/26", rig.near.number());
+    server.in_network(&format!("ip route add local {range} dev lo"));
+    let ip = server.ip(V4);
+    rig.near.sh(&format!("ip route add {range} via {ip} dev $(ip -o route get {ip} | cut -d' ' -f3)"));
+    let service = Service::new(&rig.test, V4, "");
+    for hosts in [200..240, 204..240, 210..222, 230..233] {
+        let backends: Vec<_> = hosts.map(|host| format!("10.244.{}.{host}", rig.near.number())).collect();
+        service.write_slice("main", 9000, backends.iter().map(|ip| json!({"addresses": [ip]})).collect());
+        let witness = Service::serving(&rig.test, V4, "", &[&server]);
+        rig.pod.client.until_served_by(witness.address(), &[&server]);
+
+        let mut shares = BTreeMap::<_, usize>::new();
+        for _ in 0..backends.len().div_ceil(4) {
+            let connect = |_| rig.pod.client.connect(service.address()).expect("a connection");
+            let streams: Vec<_> = (0..100).map(connect).collect();
+            streams.iter().for_each(|stream| drop(greet(stream).expect("an answer")));
+            let sockets = server.in_network("ss -Htn state established sport 9000");
+            for local in sockets.lines().filter_map(|line| line.split_whitespace().nth(2)) {
+                *shares
+                    .entry(local.parse::<SocketAddr>().expect("an address").ip().to_canonical().to_string())
+                    .or_default() += 1;
+            }
+        }
+        assert_eq!(shares.keys().cloned().collect::<Vec<_>>(), backends);
+        // About 25 each, give or take 5.
+        assert!(shares.values().all(|share| *share < 70), "{shares:?}");
+    }
+    if lab::proxy() == Daemon::Ours {
+        eventually("the kernel to hold just what is wanted", || rig.near.ask("kube-proxy verify").0 == 0);
+    }
 }
