@@ -54,7 +54,7 @@ impl Metrics {
             nftables_failures: counter("sync_proxy_rules_nftables_sync_failures_total", "Failed nftables writes."),
             conntrack_deletions: counters(
                 "conntrack_reconciler_deleted_entries_total",
-                "Stale UDP flows that were removed.",
+                "Stale conntrack entries that were removed.",
                 "ip_family",
             ),
             healthz_answers: counters("proxy_healthz_total", "Answers from /healthz.", "code"),

@@ -14,6 +14,7 @@ use crate::{Node, eventually, http_get};
 #[track_caller]
 pub fn failures_during(client: &Node, address: SocketAddr, disturbance: impl FnOnce()) -> Vec<String> {
     client.in_network(|| eventually("an answer before the disturbance", || http_get(address, "/").is_ok()));
+    client.forget_early_tries(address);
     let done = AtomicBool::new(false);
     let keep_asking = || {
         let (mut count, mut failures) = (0, Vec::new());

@@ -12,6 +12,7 @@ use std::io;
 use std::sync::Arc;
 
 pub(crate) use difference::Difference;
+use rustix::thread::{MembarrierCommand, membarrier};
 use sha2::{Digest, Sha256};
 pub(crate) use takeover::clean_up;
 
@@ -167,6 +168,12 @@ pub(crate) fn probe(mode: Mode, config: &Config) -> Result<(), Error> {
 
 fn of_family(family: Family, frontends: &[Arc<Frontend>]) -> Vec<Arc<Frontend>> {
     frontends.iter().filter(|frontend| frontend.address.family() == family).cloned().collect()
+}
+
+/// Waits for the packets that are passing through netfilter now, which follow the rules that they found on entering.
+fn let_packets_pass() {
+    // This is one RCU grace period. A kernel with `nohz_full` refuses, and then only those few packets are at risk.
+    _ = membarrier(MembarrierCommand::Global);
 }
 
 /// Sixteen characters that name `text` in a chain's name.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use component::Causes;
 
-use super::{Error, iptables, nftables};
+use super::{Error, iptables, let_packets_pass, nftables};
 use crate::config::{Config, Mode};
 use crate::model::Family;
 use crate::network::families;
@@ -26,6 +26,8 @@ impl Takeover {
                 tracing::warn!(error = %Causes(&error), "cannot remove the rules of the proxy that ran before");
             }
         };
+        // A packet that was too early for our rules still needs the old ones.
+        let_packets_pass();
         if self.mode != Mode::Ebpf {
             report(ebpf::remove(&self.bpffs).map_err(Error::from));
         }

@@ -20,7 +20,6 @@ use tokio::sync::oneshot;
 use crate::config::{Config, Mode};
 use crate::conntrack::Sweeper;
 use crate::dataplane::{Error, Kernel};
-use crate::frontends::Change;
 use crate::health::{NodePorts, Progress};
 use crate::metrics::METRICS;
 use crate::model::{Store, Update};
@@ -55,7 +54,7 @@ impl Reconciler {
             rules: Synchronizer::new(kernel),
             node_ports: NodePorts::new(progress.clone()),
             progress,
-            conntrack: Sweeper::start()?,
+            conntrack: Sweeper::start(config.min_sync_period)?,
             reporter,
             next_check: Instant::now() + config.sync_period,
             config,
@@ -156,7 +155,7 @@ impl Reconciler {
         let begun = Instant::now();
         let Written { changes, everything } = self.rules.sync(&mut self.store)?;
         let took = begun.elapsed();
-        self.conntrack.sweep(&changes);
+        self.conntrack.sweep(&changes, everything.as_deref().unwrap_or_default());
         self.node_ports.update(self.rules.network(), &changes);
         if checking || everything.is_some() {
             self.node_ports.refresh(self.rules.network());
@@ -165,8 +164,6 @@ impl Reconciler {
         self.progress.synced();
         self.measure(took, everything.is_some(), changes.len());
         if let Some(frontends) = everything {
-            // Flows may have begun while there were no rules.
-            self.conntrack.sweep(&frontends.iter().map(Change::adding).collect::<Vec<_>>());
             tracing::info!(frontends = frontends.len(), ?took, "wrote all rules");
             drop((frontends, changes));
             // Listing the cluster and loading the programs take several times more than the proxy goes on using.

@@ -120,7 +120,7 @@ fn life_cycle(kubelet: Daemon) {
     let served_by = |server| routes.iter().for_each(|(client, address)| client.until_served_by(*address, &[server]));
     served_by(&rig.near_server);
 
-    under_load(&routes, || {
+    under_load(node, &routes, || {
         node.sh("systemctl stop kube-proxy");
         release.upgrade("mode=ebpf");
         assert_eq!(release.pods().len(), 1);

@@ -13,7 +13,7 @@ fn restarts_outages_and_flushes_are_survived(mode: Mode) {
     let steady = Service::serving(&rig.test, V4, "type: NodePort", &[&rig.near_server]);
     let routes = [(&rig.pod.client, steady.address()), (&Outside, steady.node_port(&rig.near))];
     routes.iter().for_each(|(client, address)| client.until_served_by(*address, &[&rig.near_server]));
-    under_load(&routes, || {
+    under_load(&rig.near, &routes, || {
         restart(&rig);
         lose_the_api_server(&rig, mode);
     });

@@ -65,7 +65,7 @@ fn no_switch_loses_a_request() {
         routes.iter().for_each(|(client, address)| client.until_served_by(*address, &[server]));
     };
     let is_listed = |rules| format!("{rules} | grep -F {}", service.address().ip());
-    under_load(&routes, || {
+    under_load(node, &routes, || {
         start_ours(node, "nftables");
         settles(&["their table's name", "our table"]);
         start_ours(node, "iptables");

@@ -1,4 +1,4 @@
-//! A packet that is passing through the table while it is rewritten is still translated.
+//! A packet that is passing through the rules while they are rewritten or removed is still translated.
 
 use std::net::UdpSocket;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,9 +9,35 @@ use blackbox::{Daemon, eventually};
 use crate::support::Family::V4;
 use crate::support::{Mode, Rig, Service};
 
-/// Each datagram is counted and dropped after NAT, so it never makes a flow, and the next one is new again.
 #[test]
 fn no_packet_slips_through_a_restart_or_a_change_of_shape() {
+    under_flood(|rig, service| {
+        for round in 1..=20 {
+            service.set_slice(&format!("extra{round}"), 9000 + round, &[(&rig.near_server, "")]);
+            let shape = format!("pick-{}-", round + 1);
+            eventually("a chain of the new shape", || {
+                rig.near.sh("nft list map ip proxy-rs addresses").contains(&shape)
+            });
+            rig.near.sh("systemctl reset-failed kube-proxy; systemctl restart kube-proxy");
+            rig.until_synced();
+        }
+    });
+}
+
+#[test]
+fn no_packet_is_lost_with_the_rules_of_the_mode_before() {
+    under_flood(|rig, _| {
+        for mode in ["iptables", "nftables"].repeat(20) {
+            rig.near.sh("systemctl reset-failed kube-proxy");
+            rig.configure(&format!("mode: {mode}"));
+            assert_eq!(rig.near.try_sh("nft list table ip proxy-rs").success, mode == "nftables");
+        }
+    });
+}
+
+/// Each datagram is counted and dropped after NAT, so it never makes a flow, and the next one is new again.
+#[track_caller]
+fn under_flood(disturbance: impl FnOnce(&Rig, &Service<'_>) + Send) {
     let rig = Rig::new(1, Daemon::Ours, Mode::Nftables);
     let service = Service::serving(&rig.test, V4, "", &[&rig.near_server]);
     let address = service.address();
@@ -26,23 +52,12 @@ fn no_packet_slips_through_a_restart_or_a_change_of_shape() {
     let socket = rig.near.in_network(|| UdpSocket::bind("0.0.0.0:0")).expect("a socket");
     socket.connect(address).expect("a route");
 
-    let rewrite = || {
-        for round in 1..=20 {
-            service.set_slice(&format!("extra{round}"), 9000 + round, &[(&rig.near_server, "")]);
-            let shape = format!("pick-{}-", round + 1);
-            eventually("a chain of the new shape", || {
-                rig.near.sh("nft list map ip proxy-rs addresses").contains(&shape)
-            });
-            rig.near.sh("systemctl reset-failed kube-proxy; systemctl restart kube-proxy");
-            rig.until_synced();
-        }
-    };
     let done = AtomicBool::new(false);
     let sent = thread::scope(|scope| {
         let sender = scope.spawn(|| {
             (0u64..).take_while(|_| !done.load(Ordering::Relaxed)).inspect(|_| _ = socket.send(b"?")).count()
         });
-        let outcome = scope.spawn(rewrite).join();
+        let outcome = scope.spawn(|| disturbance(&rig, &service)).join();
         done.store(true, Ordering::Relaxed);
         outcome.and(sender.join()).expect("both to end well")
     });

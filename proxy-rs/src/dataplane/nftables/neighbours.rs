@@ -3,9 +3,10 @@
 use std::io;
 
 use super::batch::{Batch, CHAIN_NAME, RULE_CHAIN, TABLE_NAME, message_type};
+use super::skeleton::ENTRANCES;
 use super::{Connection, TABLE};
 use crate::config::Mode;
-use crate::dataplane::{Error, iptables};
+use crate::dataplane::{Error, iptables, let_packets_pass};
 use crate::model::Family;
 use crate::netlink::{Message, Socket};
 
@@ -13,8 +14,18 @@ const UPSTREAM_TABLE: &str = "kube-proxy";
 /// Calico chooses its own nftables mode when kube-proxy's table has a chain. This empty one keeps that choice as it was.
 const PLACEHOLDER: &str = "replaced-by-proxy-rs";
 
+/// The entrances are closed first. While a table is being deleted its rules still run, but on empty maps, and so they
+/// would refuse or drop what the next proxy's rules should get.
 pub(crate) fn remove_table(connection: &Connection, family: Family) -> Result<(), Error> {
-    if chains(connection, family, TABLE)?.is_empty() { Ok(()) } else { delete(connection, family, TABLE) }
+    let chains = chains(connection, family, TABLE)?;
+    if chains.is_empty() {
+        return Ok(());
+    }
+    let mut closing = Batch::new(family, TABLE);
+    chains.iter().filter(|chain| ENTRANCES.contains(&chain.as_str())).for_each(|chain| closing.flush_chain(chain));
+    connection.commit(closing)?;
+    let_packets_pass();
+    delete(connection, family, TABLE)
 }
 
 pub(crate) fn remove_placeholder(connection: &Connection, family: Family) -> Result<(), Error> {

@@ -12,6 +12,8 @@ const SERVICES: &str = "services";
 const PREROUTING: &str = "prerouting";
 const OUTPUT: &str = "output";
 const POSTROUTING: &str = "postrouting";
+/// Only through these does a packet reach the frontends.
+pub(super) const ENTRANCES: [&str; 2] = [PREROUTING, OUTPUT];
 
 /// One step before the usual place, so that Services come before host ports whoever made their table first.
 const DESTINATION_PRIORITY: i32 = libc::NF_IP_PRI_NAT_DST - 1;

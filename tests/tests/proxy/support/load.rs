@@ -7,15 +7,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use blackbox::Node;
 use jiff::Timestamp;
 
 use super::{Client, greet};
 
 const PAUSE: Duration = Duration::from_millis(20);
 
-/// Runs `disturbance` while each client keeps opening connections, and holds one open throughout.
+/// Runs `disturbance` while each client keeps opening connections through `node`, and holds one open throughout.
 #[track_caller]
-pub fn under_load(routes: &[(&Client, SocketAddr)], disturbance: impl FnOnce()) {
+pub fn under_load(node: &Node, routes: &[(&Client, SocketAddr)], disturbance: impl FnOnce()) {
+    routes.iter().for_each(|(_, address)| node.forget_early_tries(*address));
     let done = AtomicBool::new(false);
     let keep_asking = |client: &Client, address| {
         let mut lasting = client.connect(address).expect("a connection before the disturbance");

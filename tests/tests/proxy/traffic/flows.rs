@@ -3,13 +3,13 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, UdpSocket};
 
-use blackbox::{eventually, seconds};
+use blackbox::{View, eventually, json, seconds, upstream_proxy_fails, within};
 use rustix::net::SocketType;
 
 use super::policies::DRAINING;
 use crate::support::Client::Outside;
 use crate::support::Family::{self, V4};
-use crate::support::{Mode, Rig, Service, greet, under_load};
+use crate::support::{Client, Mode, Rig, Server, Service, greet, under_load};
 
 pub fn udp_flows_follow_their_backends(mode: Mode) {
     let rig = Rig::shared(mode);
@@ -34,6 +34,35 @@ pub fn udp_flows_follow_their_backends(mode: Mode) {
     }
 }
 
+/// Conntrack keeps what it decided for a first packet, and applies it to every retransmission.
+pub fn a_connection_that_came_before_its_service_gets_through_later(mode: Mode) {
+    let rig = Rig::shared(mode);
+    let label = "service.kubernetes.io/service-proxy-name";
+    for family in Family::all() {
+        let service = Service::labelled(&rig.test, family, &format!("{label}: other"), "");
+        service.serve_from(&[&rig.near_server]);
+        let connects = |client: &Server| {
+            let socket = client.client.socket(client.ip(family), SocketType::STREAM, 0);
+            // Below the ports that the kernel picks, which tests that run beside this one may hold.
+            rustix::net::bind(&socket, &SocketAddr::new(client.ip(family), 20_000)).expect("a free port");
+            Client::connect_socket(socket, service.address()).is_ok()
+        };
+        assert!(!connects(&rig.pod) && !connects(&rig.host));
+        rig.test.patch("Service", service.object.name(), json!({"metadata": {"labels": {label: null}}}));
+        rig.pod.client.until_served_by(service.address(), &[&rig.near_server]);
+        let get_through = || {
+            for client in [&rig.pod, &rig.host] {
+                within(seconds(20), &format!("{} to connect from the same port", client.name), || connects(client));
+            }
+        };
+        if mode == Mode::Nftables {
+            get_through();
+        } else {
+            upstream_proxy_fails("its iptables mode leaves the untranslated entry for two minutes", get_through);
+        }
+    }
+}
+
 pub fn connections_outlive_every_update(mode: Mode) {
     let rig = Rig::shared(mode);
     let (near, far, client) = (&rig.near_server, &rig.far_server, &rig.pod.client);
@@ -42,7 +71,7 @@ pub fn connections_outlive_every_update(mode: Mode) {
     client.until_served_by(service.address(), &[near]);
     Outside.until_served_by(routes[1].1, &[near]);
     let streams = routes.map(|(client, address)| client.connect(address).expect("a connection"));
-    under_load(&routes, || {
+    under_load(&rig.near, &routes, || {
         for servers in [&[near, far][..], &[far], &[near]].repeat(2) {
             service.serve_from(servers);
             client.until_served_by(service.address(), servers);
@@ -62,7 +91,7 @@ pub fn sctp_packets_are_translated(mode: Mode) {
     let rig = Rig::shared(mode);
     let fields = "type: NodePort, ports: [{name: sctp, port: 80, protocol: SCTP}]";
     let service = Service::serving(&rig.test, V4, fields, &[&rig.far_server]);
-    let raw = |client: &crate::support::Client| UdpSocket::from(client.socket(rig.near.ip(), SocketType::RAW, SCTP));
+    let raw = |client: &Client| UdpSocket::from(client.socket(rig.near.ip(), SocketType::RAW, SCTP));
     let listener = raw(&rig.far_server.client);
     listener.set_read_timeout(Some(seconds(1))).expect("a timeout");
     let cases =

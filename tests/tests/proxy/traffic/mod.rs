@@ -13,9 +13,11 @@ use policies::*;
 in_every_mode!(
     affinity_ends_after_its_timeout,
     affinity_holds_across_frontends_until_the_backend_goes,
+    a_connection_that_came_before_its_service_gets_through_later,
     a_contested_address_blocks_no_other_service,
     a_dual_stack_service_serves_each_family_from_its_own_slices,
     a_pod_reaches_itself,
+    a_wide_service_uses_every_backend_alike_as_it_shrinks,
     an_empty_service_refuses_on_every_address,
     cluster_ips_spread_and_masquerade_only_strangers,
     connections_outlive_every_update,
