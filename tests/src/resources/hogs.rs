@@ -3,6 +3,13 @@
 use crate::storage::mounting;
 use crate::{Node, Pod, Test, Throwaway, Value, View, holds_for, json, seconds};
 
+/// Goes over its memory limit. containerd misses a kill that comes before it watches the container's cgroup, or so late
+/// that the cgroup has gone when it looks, so the shell waits on both sides.
+pub const OVER_ITS_LIMIT: &str = "
+    containers:
+    - sh: sleep 3; dd if=/dev/zero of=/dev/null bs=200M; code=$?; sleep 3; exit $code
+      resources: {limits: {memory: 32Mi}}";
+
 const GUARANTEED: &str = "containers: [{image: server, resources: {limits: {cpu: 200m, memory: 48Mi}}}]";
 
 /// Upstream may call an evicted pod that exits with zero Succeeded, so these fail when they are asked to stop.

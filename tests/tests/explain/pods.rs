@@ -19,11 +19,7 @@ const BROKEN: [(&str, &str, &[&str]); 12] = [
     ),
     ("crash", "containers: [{sh: exit 3}]", &["exited with code 3", "the next try is in"]),
     ("command", "containers: [{command: [/absent]}]", &["/absent", "no such file"]),
-    (
-        "memory",
-        "containers: [{sh: 'exec dd if=/dev/zero of=/dev/null bs=64M', resources: {limits: {memory: 24Mi}}}]",
-        &["memory limit"],
-    ),
+    ("memory", hogs::OVER_ITS_LIMIT, &["memory limit"]),
     (
         "unready",
         "containers: [{readinessProbe: {exec: {command: [sh, -c, 'echo no database; false']}, timeoutSeconds: 20}}]",

@@ -36,11 +36,13 @@ fn a_throttled_request_waits_as_long_as_it_is_told() {
         metric_sum(&own.join("\n"), "apiserver_flowcontrol_rejected_requests_total")
     };
     Fault::ApiThrottles.begin(&test, &node);
-    let begun = Instant::now();
+    let (begun, before) = (Instant::now(), rejected());
+    let rejected = || rejected() - before;
     let pods = ["one", "two", "three"].map(|name| test.pod(name, node.spec("automountServiceAccountToken: false")));
     eventually("a rejection", || rejected() > 0.0);
     // `Retry-After` is a second at least. Three statuses, an event, the lease and the node's status may be waiting.
     holds_for(seconds(8), "a second between tries", || rejected() <= 6.0 * (begun.elapsed().as_secs_f64() + 1.0));
+    assert!(pods.iter().all(|pod| pod.get()["status"]["startTime"].is_null()), "a status got through");
     Fault::ApiThrottles.end(&test, &node);
     pods.iter().for_each(|pod| drop(pod.until_ready()));
 }

@@ -89,8 +89,10 @@ fn secrets_reach_no_log_event_or_debug_page() {
 fn a_neighbour_cannot_reach_what_listens_on_loopback() {
     let (node, neighbour) = (Throwaway::ready(""), Throwaway::boot());
     node.switch_proxy(lab::proxy(), "iptables");
+    // Without a gateway it would ask the link for 127.0.0.1, and any node with that setting would answer.
     neighbour.sh(&format!(
-        "nft 'add table ip forge
+        "ip route add {ip} via {ip}
+        nft 'add table ip forge
             add chain ip forge out {{ type filter hook postrouting priority 500; }}
             add chain ip forge in {{ type filter hook prerouting priority -500; }}
             add rule ip forge out ip daddr {ip} ip daddr set 127.0.0.1

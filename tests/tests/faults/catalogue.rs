@@ -57,7 +57,10 @@ impl Fault {
     pub fn end(self, test: &Test, node: &Node) {
         match self {
             Self::ApiRefuses | Self::ApiCutOff | Self::StartWithoutApi => drop(node.sh("nft delete table inet fault")),
-            Self::ApiThrottles => test.delete("FlowSchema", &test.namespace),
+            Self::ApiThrottles => {
+                test.delete("FlowSchema", &test.namespace);
+                node.sh("systemctl stop seat-holder");
+            }
             Self::ApiFails | Self::ApiIsSlow => test.delete("ValidatingWebhookConfiguration", &test.namespace),
             Self::RuntimeHangs => drop(node.sh("systemctl kill --kill-whom main --signal CONT containerd")),
             Self::NetworkPluginFails => drop(node.sh("mv /opt/cni/host-local /opt/cni/bin/")),
@@ -99,6 +102,15 @@ fn throttle(test: &Test, node: &Node) {
             resourceRules: [{{verbs: ['*'], apiGroups: ['*'], resources: ['*'], namespaces: ['*'], clusterScope: true}}]",
         node.name
     ));
+    test.until("FlowSchema", &test.namespace, "in force", |schema| schema.condition("Dangling")["status"] == "False");
+    // Even with no seats, one request at a time is let in. This one stays, since its body never ends.
+    node.sh(&format!(
+        "systemd-run --collect --unit seat-holder -p Restart=always -p StartLimitIntervalSec=0 \
+            curl -sk --http1.1 --cert /var/lib/kubelet/pki/kubelet-client-current.pem --dump-header /run/seat \
+            --json '{{' -H 'Content-Length: 2' -H 'Expect: 100-continue' https://{}:6443/api/v1/namespaces/default/events",
+        lab::HUB_IP
+    ));
+    eventually("that request to be let in", || node.try_sh("grep '100 Continue' /run/seat").success);
 }
 
 /// The API server waits for a webhook that it cannot reach, and then answers 500 or goes on, by this policy.

@@ -114,9 +114,7 @@ fn the_phase_never_goes_backwards_and_ends_only_when_nothing_runs() {
 #[test]
 fn a_container_over_its_memory_limit_is_oom_killed() {
     let test = Test::new();
-    let spec =
-        "containers: [{sh: sleep 3; exec dd if=/dev/zero of=/dev/null bs=200M, resources: {limits: {memory: 32Mi}}}]";
-    let failed = job(&test, "greedy", spec).until_phase("Failed");
+    let failed = job(&test, "greedy", hogs::OVER_ITS_LIMIT).until_phase("Failed");
     assert_eq!(
         (failed.terminated("main")["reason"].text(), &failed.terminated("main")["exitCode"]),
         ("OOMKilled", &json!(137))
