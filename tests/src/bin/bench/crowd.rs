@@ -26,6 +26,15 @@ pub(crate) fn measure(kubelet: Daemon, count: u32, figures: &mut Figures) {
     let went_unready = |pod: &&Pod| pod.timeline().iter().any(|(at, pod)| *at > restarted && !pod.is("Ready"));
     let unready = pods.iter().filter(went_unready).count();
     figures.add(&format!("Of {count} pods, those that go unready at a restart"), who, [unready as f64]);
+    clear(&node, &pods);
+}
+
+pub(crate) fn measure_burst(kubelet: Daemon, count: u32, figures: &mut Figures) {
+    let (test, node) = warm_node(kubelet);
+    clear(&node, &burst(&test, &node, count, kubelet.as_str(), figures));
+}
+
+fn clear(node: &Node, pods: &[Pod]) {
     node.sh("systemctl stop kubelet");
     pods.iter().for_each(|pod| pod.delete_with_grace(0));
 }

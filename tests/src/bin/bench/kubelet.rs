@@ -11,6 +11,7 @@ use crate::figures::Figures;
 use crate::{floor, rest};
 
 const PLAIN: &str = "Created to Ready, a plain pod, s";
+const WITH_INITS: &str = "The same with three init containers, s";
 const GONE: &str = "Deleted to gone, s";
 
 pub(crate) fn serving(probes: [&str; 2]) -> Value {
@@ -64,7 +65,7 @@ pub(crate) fn measure(kubelet: Daemon, figures: &mut Figures) {
     figures.add(PLAIN, who, starts);
     figures.add(GONE, who, stops);
     let inits = "initContainers: [{name: a, sh: true}, {name: b, sh: true}, {name: c, sh: true}]";
-    figures.add("The same with three init containers, s", who, start_and_stop(&test, &node, inits, 5).0);
+    figures.add(WITH_INITS, who, start_and_stop(&test, &node, inits, 5).0);
     let probed = serving(["startupProbe", "readinessProbe"]).to_string();
     figures.add("The same with startup and readiness probes, s", who, start_and_stop(&test, &node, &probed, 5).0);
     figures.add("ConfigMap edit to file, s", who, [edit_to_file(&test, &node)]);
@@ -72,9 +73,10 @@ pub(crate) fn measure(kubelet: Daemon, figures: &mut Figures) {
 
 pub(crate) fn measure_floor(figures: &mut Figures) {
     let (_test, node) = warm_node(Daemon::Ours);
-    let (starts, stops) = floor::start_and_stop(&node, 15);
+    let (starts, stops) = floor::start_and_stop(&node, 0, 15);
     figures.add(PLAIN, "floor", starts);
     figures.add(GONE, "floor", stops);
+    figures.add(WITH_INITS, "floor", floor::start_and_stop(&node, 3, 5).0);
 }
 
 fn edit_to_file(test: &Test, node: &Node) -> f64 {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use blackbox::{Node, metric_sum, seconds};
 
 use crate::figures::Figures;
-use crate::usage::{api_connections, network_bytes, resident_mebibytes};
+use crate::usage::{api_connections, network_bytes, resident_mebibytes, unit_cpu_seconds};
 
 pub(crate) fn api_requests(node: &Node) -> f64 {
     metric_sum(&node.metrics(), "rest_client_requests_total")
@@ -15,7 +15,7 @@ pub(crate) fn api_requests(node: &Node) -> f64 {
 /// Over a minute, so that most of either daemon's periodic work falls in it.
 pub(crate) fn measure(node: &Node, load: &str, who: &str, figures: &mut Figures) {
     let mut add = |name: &str, unit: &str, value| figures.add(&format!("{name}, {load}{unit}"), who, [value]);
-    let totals = || [node.cpu_seconds("kubelet"), node.cpu_seconds("containerd"), network_bytes(node)];
+    let totals = || [unit_cpu_seconds(node, "kubelet"), node.cpu_seconds("containerd"), network_bytes(node)];
     sleep(seconds(10));
     let (requests, before, begun) = (api_requests(node), totals(), Instant::now());
     sleep(seconds(60));

@@ -17,6 +17,15 @@ pub(crate) fn kernel_mebibytes(node: &Node, unit: &str) -> f64 {
     number(node, &script) / MEBIBYTE
 }
 
+/// Of the unit's cgroup, which counts in microseconds. An idle minute is only a few of a process's clock ticks.
+pub(crate) fn unit_cpu_seconds(node: &Node, unit: &str) -> f64 {
+    let script = format!(
+        "group=$(systemctl show -P ControlGroup {unit}); cd /sys/fs/cgroup/unified 2>/dev/null || cd /sys/fs/cgroup
+        sed -n 's/^usage_usec //p' .$group/cpu.stat"
+    );
+    number(node, &script) / 1e6
+}
+
 /// Both ways. Probes and the benchmark's connections stay on the node, so this is the traffic with the API server.
 pub(crate) fn network_bytes(node: &Node) -> f64 {
     number(node, "awk '/eth0:/ {print $2 + $10}' /proc/net/dev")
