@@ -11,7 +11,7 @@ with_lab = export LAB_NAME=$${LAB_NAME:-$(1)}; trap '$(LAB) down' EXIT; trap 'ex
 
 TARGET := $${CARGO_TARGET_DIR:-target}
 
-.PHONY: build release demo dist image test test-vm test-dist test-kind soak fuzz lint conformance startup-time bench seldom-run
+.PHONY: build release demo dist image test test-vm test-dist test-kind soak fuzz lint conformance startup-time bench
 .NOTPARALLEL:
 
 build:
@@ -90,7 +90,3 @@ startup-time: build
 BENCH ?= kubelet=100 burst=100 burst=100 pods=10 pods=250 endpoints=5000 proxy=100 proxy=1000 proxy=10000
 bench: build release
 	export LAB_PROFILE=release PROXY=none NODES=1; $(call with_lab,bench,cargo run --locked --quiet --bin bench $(BENCH))
-
-# Rewrites kubelet-rs/seldom-run.ld. See CONTRIBUTING.md.
-seldom-run: release
-	export LAB_PROFILE=release PROXY=none NODES=1; $(call with_lab,seldom-run,tests/seldom-run/find $(TARGET)/release/kubelet-rs)
