@@ -8,13 +8,35 @@ const NEEDS: &str = "the eBPF programs need clang and libbpf's headers (on Debia
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=programs");
-    let target = if env::var("CARGO_CFG_TARGET_ENDIAN")? == "big" { "bpfeb" } else { "bpfel" };
+    let target = if env::var("CARGO_CFG_TARGET_ENDIAN")? == "big" {
+        "bpfeb"
+    } else {
+        "bpfel"
+    };
     // Debian keeps `asm/types.h` in a folder for each architecture, where clang looks only for native code.
-    let headers = format!("-I/usr/include/{}-linux-gnu", env::var("CARGO_CFG_TARGET_ARCH")?);
+    let headers = format!(
+        "-I/usr/include/{}-linux-gnu",
+        env::var("CARGO_CFG_TARGET_ARCH")?
+    );
     let status = Command::new("clang")
-        .args(["-target", target, "-O2", "-g", "-Wall", "-Werror", &headers, "-c", "programs/sockets.c", "-o"])
+        .args([
+            "-target",
+            target,
+            "-O2",
+            "-g",
+            "-Wall",
+            "-Werror",
+            &headers,
+            "-c",
+            "programs/sockets.c",
+            "-o",
+        ])
         .arg(env::var("OUT_DIR")? + "/sockets.o")
         .status()
         .map_err(|error| format!("cannot run clang: {error}; {NEEDS}"))?;
-    if status.success() { Ok(()) } else { Err(format!("clang failed; {NEEDS}").into()) }
+    if status.success() {
+        Ok(())
+    } else {
+        Err(format!("clang failed; {NEEDS}").into())
+    }
 }

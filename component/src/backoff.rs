@@ -12,7 +12,11 @@ pub struct Backoff {
 
 impl Backoff {
     pub const fn new(first: Duration, longest: Duration) -> Self {
-        Self { first, longest, next: first }
+        Self {
+            first,
+            longest,
+            next: first,
+        }
     }
 
     pub fn next_pause(&mut self) -> Duration {
@@ -39,7 +43,10 @@ mod tests {
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
         for step in [1.0, 2.0, 4.0, 5.0, 5.0] {
             let pause = backoff.next_pause().as_secs_f64();
-            assert!((step * 0.75..=step).contains(&pause), "{pause} is not near {step}");
+            assert!(
+                (step * 0.75..=step).contains(&pause),
+                "{pause} is not near {step}"
+            );
         }
         backoff.reset();
         assert!(backoff.next_pause() <= Duration::from_secs(1));

@@ -18,7 +18,10 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot use the kubeconfig {}", path.display())]
-    Kubeconfig { path: PathBuf, source: KubeconfigError },
+    Kubeconfig {
+        path: PathBuf,
+        source: KubeconfigError,
+    },
     #[error("cannot make an API client")]
     Client(#[source] kube::Error),
 }
@@ -78,9 +81,14 @@ impl Connection {
 }
 
 pub async fn read_kubeconfig(path: &Path) -> Result<kube::Config, Error> {
-    let describe = |source| Error::Kubeconfig { path: path.to_owned(), source };
+    let describe = |source| Error::Kubeconfig {
+        path: path.to_owned(),
+        source,
+    };
     let file = Kubeconfig::read_from(path).map_err(describe)?;
-    kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(describe)
+    kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+        .await
+        .map_err(describe)
 }
 
 /// A client that names itself `program` to the API server, which records that as the manager of the fields it writes.
@@ -89,9 +97,16 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
     if let Ok(agent) = format!("{program}/{}", crate::VERSION).parse() {
         config.headers.push((http::header::USER_AGENT, agent));
     }
-    let host = config.cluster_url.authority().map(ToString::to_string).unwrap_or_default();
+    let host = config
+        .cluster_url
+        .authority()
+        .map(ToString::to_string)
+        .unwrap_or_default();
     let measured = Measuring(host);
-    let usual = ClientBuilder::try_from(config.clone()).map_err(Error::Client)?.with_layer(&measured).build();
+    let usual = ClientBuilder::try_from(config.clone())
+        .map_err(Error::Client)?
+        .with_layer(&measured)
+        .build();
     if config.proxy_url.is_some() {
         return Ok(usual);
     }
@@ -113,7 +128,9 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
 
 /// Bounds one request, since a connection that was cut off with no reset would hold it for many minutes.
 pub async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
-    tokio::time::timeout(REQUEST_TIMEOUT, request).await.map_err(|elapsed| kube::Error::Service(elapsed.into()))?
+    tokio::time::timeout(REQUEST_TIMEOUT, request)
+        .await
+        .map_err(|elapsed| kube::Error::Service(elapsed.into()))?
 }
 
 /// The HTTP status of an error that the API server itself gave.

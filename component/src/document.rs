@@ -26,7 +26,10 @@ pub enum Problem {
 
 impl Problem {
     pub fn in_file(self, path: &Path) -> Error {
-        Error { path: path.to_owned(), problem: self }
+        Error {
+            path: path.to_owned(),
+            problem: self,
+        }
     }
 }
 
@@ -38,7 +41,10 @@ pub struct Decoded<T> {
 }
 
 pub fn read(path: &Path) -> Result<Value, Error> {
-    std::fs::read(path).map_err(Problem::Read).and_then(|bytes| parse(&bytes)).map_err(|problem| problem.in_file(path))
+    std::fs::read(path)
+        .map_err(Problem::Read)
+        .and_then(|bytes| parse(&bytes))
+        .map_err(|problem| problem.in_file(path))
 }
 
 /// The first document of YAML 1.1 or JSON text, in UTF-8 or, with a byte order mark, UTF-16.
@@ -50,7 +56,9 @@ pub fn parse(bytes: &[u8]) -> Result<Value, Problem> {
     };
     let mut text = bytes;
     let mut documents = serde_saphyr::read_with_options::<_, Value>(&mut text, options);
-    let first = documents.find(|document| !matches!(document, Ok(Value::Null))).ok_or(Problem::Empty)?;
+    let first = documents
+        .find(|document| !matches!(document, Ok(Value::Null)))
+        .ok_or(Problem::Empty)?;
     first.map_err(|error| Problem::Syntax(error.to_string()))
 }
 
@@ -58,10 +66,17 @@ pub fn parse(bytes: &[u8]) -> Result<Value, Problem> {
 pub fn decode<T: DeserializeOwned>(mut document: Value) -> Result<Decoded<T>, Problem> {
     drop_nulls(&mut document);
     let mut unknown_fields = Vec::new();
-    let mut note = |path: serde_ignored::Path<'_>| unknown_fields.push(path.to_string().replace(".?", ""));
+    let mut note =
+        |path: serde_ignored::Path<'_>| unknown_fields.push(path.to_string().replace(".?", ""));
     match serde_path_to_error::deserialize(serde_ignored::Deserializer::new(document, &mut note)) {
-        Ok(value) => Ok(Decoded { value, unknown_fields }),
-        Err(error) => Err(Problem::Field { field: error.path().to_string(), cause: error.into_inner().to_string() }),
+        Ok(value) => Ok(Decoded {
+            value,
+            unknown_fields,
+        }),
+        Err(error) => Err(Problem::Field {
+            field: error.path().to_string(),
+            cause: error.into_inner().to_string(),
+        }),
     }
 }
 
@@ -84,8 +99,16 @@ pub fn merge(base: &mut Value, patch: Value) {
 /// The known name that a misspelt one most likely meant.
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = name.to_lowercase();
-    let distances = known.into_iter().map(|known| (strsim::damerau_levenshtein(&name, &known.to_lowercase()), known));
-    distances.min().filter(|(distance, _)| *distance <= name.len() / 3 + 1).map(|(_, known)| known)
+    let distances = known.into_iter().map(|known| {
+        (
+            strsim::damerau_levenshtein(&name, &known.to_lowercase()),
+            known,
+        )
+    });
+    distances
+        .min()
+        .filter(|(distance, _)| *distance <= name.len() / 3 + 1)
+        .map(|(_, known)| known)
 }
 
 fn drop_nulls(value: &mut Value) {
@@ -108,14 +131,24 @@ mod tests {
     #[test]
     fn reads_yaml_1_1_scalars() {
         let document = parse(b"mode: 0644\nenabled: yes\nword: 'yes'\nquoted: '0644'\n").unwrap();
-        assert_eq!(document, json!({"mode": 420, "enabled": true, "word": "yes", "quoted": "0644"}));
+        assert_eq!(
+            document,
+            json!({"mode": 420, "enabled": true, "word": "yes", "quoted": "0644"})
+        );
     }
 
     #[test]
     fn files_as_people_save_them_read_the_same() {
-        let utf16: Vec<u8> = "\u{feff}a: [1]\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        let texts =
-            ["\u{feff}a: [1]", "# note\r\n---\r\na:\r\n- 1\r\n", "{\n\t\"a\": [\n\t\t1\n\t]\n}", "a: [1]\n---\n"];
+        let utf16: Vec<u8> = "\u{feff}a: [1]\r\n"
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect();
+        let texts = [
+            "\u{feff}a: [1]",
+            "# note\r\n---\r\na:\r\n- 1\r\n",
+            "{\n\t\"a\": [\n\t\t1\n\t]\n}",
+            "a: [1]\n---\n",
+        ];
         for bytes in texts.iter().map(|text| text.as_bytes()).chain([&utf16[..]]) {
             assert_eq!(parse(bytes).unwrap(), json!({"a": [1]}), "{bytes:?}");
         }
@@ -123,10 +156,22 @@ mod tests {
 
     #[test]
     fn errors_name_the_line_or_the_field() {
-        assert!(parse(b"a: 1\nb: 2\nc: }").unwrap_err().to_string().contains("line 3"));
+        assert!(
+            parse(b"a: 1\nb: 2\nc: }")
+                .unwrap_err()
+                .to_string()
+                .contains("line 3")
+        );
         assert!(matches!(parse(b"# nothing\n"), Err(Problem::Empty)));
-        let error = decode::<std::collections::BTreeMap<String, Vec<u16>>>(json!({"ports": [1, "x"]})).unwrap_err();
-        assert!(error.to_string().starts_with("field ports[1]: invalid type"), "{error}");
+        let error =
+            decode::<std::collections::BTreeMap<String, Vec<u16>>>(json!({"ports": [1, "x"]}))
+                .unwrap_err();
+        assert!(
+            error
+                .to_string()
+                .starts_with("field ports[1]: invalid type"),
+            "{error}"
+        );
     }
 
     #[test]
@@ -137,7 +182,10 @@ mod tests {
             port: u16,
         }
         let decoded = decode::<Settings>(json!({"port": null, "prot": 1})).unwrap();
-        assert_eq!((decoded.value.port, decoded.unknown_fields), (0, vec!["prot".to_owned()]));
+        assert_eq!(
+            (decoded.value.port, decoded.unknown_fields),
+            (0, vec!["prot".to_owned()])
+        );
         assert_eq!(nearest("prot", ["port", "address"]), Some("port"));
         assert_eq!(nearest("colour", ["port", "address"]), None);
     }

@@ -6,8 +6,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-const UNITS: [(&str, f64); 8] =
-    [("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("μs", 1e3), ("ms", 1e6), ("s", 1e9), ("m", 6e10), ("h", 3.6e12)];
+const UNITS: [(&str, f64); 8] = [
+    ("ns", 1.0),
+    ("us", 1e3),
+    ("µs", 1e3),
+    ("μs", 1e3),
+    ("ms", 1e6),
+    ("s", 1e9),
+    ("m", 6e10),
+    ("h", 3.6e12),
+];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GoDuration(pub Duration);
@@ -27,7 +35,9 @@ impl FromStr for GoDuration {
     type Err = InvalidDuration;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        nanoseconds(text).map(|nanos| Self(Duration::from_nanos(nanos))).ok_or_else(|| InvalidDuration(text.to_owned()))
+        nanoseconds(text)
+            .map(|nanos| Self(Duration::from_nanos(nanos)))
+            .ok_or_else(|| InvalidDuration(text.to_owned()))
     }
 }
 
@@ -70,7 +80,9 @@ impl Serialize for GoDuration {
 
 impl<'de> Deserialize<'de> for GoDuration {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(serde::de::Error::custom)
     }
 }
 
@@ -80,7 +92,13 @@ mod tests {
 
     #[test]
     fn parses_and_prints_as_go_does() {
-        let cases = [("0", "0s"), ("90s", "1m30s"), ("1.5h", "1h30m0s"), ("250ms", "250ms"), ("1s500ms", "1.5s")];
+        let cases = [
+            ("0", "0s"),
+            ("90s", "1m30s"),
+            ("1.5h", "1h30m0s"),
+            ("250ms", "250ms"),
+            ("1s500ms", "1.5s"),
+        ];
         for (given, printed) in cases {
             assert_eq!(given.parse::<GoDuration>().unwrap().to_string(), printed);
         }

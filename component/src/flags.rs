@@ -8,7 +8,11 @@ use clap_complete::Shell;
 /// The process's arguments, with the underscores that Go allows in a flag's name turned into hyphens.
 pub fn arguments() -> Vec<OsString> {
     std::env::args_os()
-        .map(|argument| argument.to_str().map_or(argument.clone(), |text| hyphenate(text).into()))
+        .map(|argument| {
+            argument
+                .to_str()
+                .map_or(argument.clone(), |text| hyphenate(text).into())
+        })
         .collect()
 }
 
@@ -22,12 +26,19 @@ pub fn hyphenate(argument: &str) -> String {
 }
 
 pub fn completions_command() -> Command {
-    let shell = Arg::new("shell").required(true).value_parser(value_parser!(Shell));
-    Command::new("completions").about("Print a shell's completions").arg(shell)
+    let shell = Arg::new("shell")
+        .required(true)
+        .value_parser(value_parser!(Shell));
+    Command::new("completions")
+        .about("Print a shell's completions")
+        .arg(shell)
 }
 
 pub fn print_completions(mut program: Command, given: &ArgMatches) {
-    let (name, shell) = (program.get_name().to_owned(), given.get_one("shell").copied().unwrap_or(Shell::Bash));
+    let (name, shell) = (
+        program.get_name().to_owned(),
+        given.get_one("shell").copied().unwrap_or(Shell::Bash),
+    );
     clap_complete::generate(shell, &mut program, name, &mut std::io::stdout());
 }
 
@@ -42,7 +53,9 @@ pub fn boolean(text: &str) -> Result<bool, String> {
 
 /// The items of a comma-separated list, which may be empty.
 pub fn list(text: &str) -> impl Iterator<Item = &str> {
-    text.split(',').map(str::trim).filter(|item| !item.is_empty())
+    text.split(',')
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
 }
 
 /// The pairs of a list such as `a=1,b=2`.

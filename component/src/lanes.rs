@@ -26,7 +26,10 @@ struct Lane<C> {
 
 impl<C: Clone> Lanes<C> {
     pub(crate) fn new(new_client: impl Fn() -> C + Send + Sync + 'static) -> Self {
-        Self { new_client: Box::new(new_client), lanes: Mutex::default() }
+        Self {
+            new_client: Box::new(new_client),
+            lanes: Mutex::default(),
+        }
     }
 
     /// Begins a stream on a client that has room. Its place is free again when the permit is dropped.
@@ -49,7 +52,11 @@ impl<C: Clone> Lanes<C> {
                 }
             }
             let (client, places) = ((self.new_client)(), Arc::new(Semaphore::new(STREAMS)));
-            lanes.push(Lane { client, places, is_new: Arc::new(Mutex::new(true)) });
+            lanes.push(Lane {
+                client,
+                places,
+                is_new: Arc::new(Mutex::new(true)),
+            });
         }
     }
 }
@@ -95,8 +102,13 @@ mod tests {
             tokio::time::sleep(Duration::from_secs(1)).await;
             start.elapsed().as_secs()
         };
-        let streams = futures::future::try_join_all((0..4).map(|_| lanes.open(begin))).await.unwrap();
-        assert_eq!(streams.iter().map(|(begun, _)| *begun).collect::<Vec<_>>(), [1, 2, 2, 2]);
+        let streams = futures::future::try_join_all((0..4).map(|_| lanes.open(begin)))
+            .await
+            .unwrap();
+        assert_eq!(
+            streams.iter().map(|(begun, _)| *begun).collect::<Vec<_>>(),
+            [1, 2, 2, 2]
+        );
     }
 
     #[tokio::test(start_paused = true)]

@@ -8,7 +8,17 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, reload};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, serde::Serialize, clap::ValueEnum)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    serde::Deserialize,
+    serde::Serialize,
+    clap::ValueEnum,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {
     #[default]
@@ -22,26 +32,41 @@ static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 pub fn init(verbosity: u32, format: Format) {
     let (filter, handle) = reload::Layer::new(filter(verbosity));
     FILTER.get_or_init(|| handle);
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_ansi(false).with_target(false);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(false)
+        .with_target(false);
     let lines = match format {
         Format::Text => lines.boxed(),
         Format::Json => lines.json().flatten_event(true).boxed(),
     };
-    tracing_subscriber::registry().with(filter).with(lines).init();
+    tracing_subscriber::registry()
+        .with(filter)
+        .with(lines)
+        .init();
 }
 
 pub(crate) fn set_verbosity(verbosity: u32) {
-    FILTER.get().and_then(|handle| handle.reload(filter(verbosity)).ok());
+    FILTER
+        .get()
+        .and_then(|handle| handle.reload(filter(verbosity)).ok());
 }
 
 fn filter(verbosity: u32) -> Targets {
-    let ours = if verbosity >= 4 { Level::DEBUG } else { Level::INFO };
-    let filter = Targets::new().with_targets(["component", "ebpf", "kubelet_rs", "proxy_rs"].map(|name| (name, ours)));
+    let ours = if verbosity >= 4 {
+        Level::DEBUG
+    } else {
+        Level::INFO
+    };
+    let filter = Targets::new()
+        .with_targets(["component", "ebpf", "kubelet_rs", "proxy_rs"].map(|name| (name, ours)));
     if verbosity >= 8 {
         filter.with_default(Level::DEBUG)
     } else {
         // kube logs each failed request, which its callers report better.
-        filter.with_default(Level::WARN).with_target("kube", LevelFilter::OFF)
+        filter
+            .with_default(Level::WARN)
+            .with_target("kube", LevelFilter::OFF)
     }
 }
 

@@ -9,15 +9,21 @@ use prometheus::proto::MetricFamily;
 use prometheus::{IntGauge, Opts, TextEncoder};
 
 static BUILD_INFO: LazyLock<IntGauge> = LazyLock::new(|| {
-    let options = Opts::new("kubernetes_build_info", "The version of Kubernetes that this daemon stands in for.")
-        .const_label("major", "1")
-        .const_label("minor", "34")
-        .const_label("git_version", crate::VERSION);
+    let options = Opts::new(
+        "kubernetes_build_info",
+        "The version of Kubernetes that this daemon stands in for.",
+    )
+    .const_label("major", "1")
+    .const_label("minor", "34")
+    .const_label("git_version", crate::VERSION);
     register(IntGauge::with_opts(options))
 });
 
 static TASKS: LazyLock<IntGauge> = LazyLock::new(|| {
-    register(IntGauge::new("go_goroutines", "Asynchronous tasks, under the name that dashboards know."))
+    register(IntGauge::new(
+        "go_goroutines",
+        "Asynchronous tasks, under the name that dashboards know.",
+    ))
 });
 
 /// Registers a new metric.
@@ -37,7 +43,11 @@ pub async fn handler() -> Response {
 
 pub fn gather() -> Vec<MetricFamily> {
     BUILD_INFO.set(1);
-    TASKS.set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as i64);
+    TASKS.set(
+        tokio::runtime::Handle::current()
+            .metrics()
+            .num_alive_tasks() as i64,
+    );
     prometheus::gather()
 }
 

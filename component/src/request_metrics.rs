@@ -16,9 +16,14 @@ static REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     register(IntCounterVec::new(options, &["code", "host", "method"]))
 });
 static DURATIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
-    let buckets = vec![0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0];
-    let options =
-        histogram_opts!("rest_client_request_duration_seconds", "Time until the API server answers.", buckets);
+    let buckets = vec![
+        0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0,
+    ];
+    let options = histogram_opts!(
+        "rest_client_request_duration_seconds",
+        "Time until the API server answers.",
+        buckets
+    );
     register(HistogramVec::new(options, &["host", "verb"]))
 });
 
@@ -29,7 +34,10 @@ impl<S> tower::Layer<S> for Measuring {
     type Service = Measured<S>;
 
     fn layer(&self, inner: S) -> Measured<S> {
-        Measured { inner, host: self.0.clone() }
+        Measured {
+            inner,
+            host: self.0.clone(),
+        }
     }
 }
 
@@ -52,12 +60,16 @@ where
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (host, method) = (self.host.clone(), request.method().clone());
-        let timer = DURATIONS.with_label_values(&[&host, method.as_str()]).start_timer();
+        let timer = DURATIONS
+            .with_label_values(&[&host, method.as_str()])
+            .start_timer();
         let record = move |reply: &Result<S::Response, S::Error>| {
             timer.observe_duration();
             let status = reply.as_ref().ok().map(Response::status);
             let code = status.as_ref().map_or("<error>", http::StatusCode::as_str);
-            REQUESTS.with_label_values(&[code, &host, method.as_str()]).inc();
+            REQUESTS
+                .with_label_values(&[code, &host, method.as_str()])
+                .inc();
         };
         self.inner.call(request).inspect(record).boxed()
     }

@@ -28,7 +28,9 @@ impl Watchdog {
 
     /// Feeds the watchdog when it is next due. Cancel-safe.
     pub async fn feed(&mut self) {
-        let Some(interval) = &mut self.0 else { return std::future::pending().await };
+        let Some(interval) = &mut self.0 else {
+            return std::future::pending().await;
+        };
         interval.tick().await;
         notify(NotifyState::Watchdog);
     }
@@ -36,7 +38,10 @@ impl Watchdog {
 
 /// Resolves on SIGTERM or SIGINT.
 pub async fn stop_requested() -> std::io::Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

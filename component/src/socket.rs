@@ -10,7 +10,10 @@ use tokio::net::{UnixListener, UnixStream};
 
 /// Replaces any socket that an earlier daemon left at the path.
 pub fn listen(path: &Path) -> io::Result<UnixListener> {
-    DirBuilder::new().recursive(true).mode(0o750).create(path.parent().unwrap_or(path))?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o750)
+        .create(path.parent().unwrap_or(path))?;
     fs::remove_file(path).ok();
     let listener = UnixListener::bind(path)?;
     fs::set_permissions(path, Permissions::from_mode(0o600))?;

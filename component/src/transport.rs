@@ -41,13 +41,24 @@ pub(crate) struct Transport {
 
 impl Transport {
     pub(crate) fn new(config: &kube::Config) -> Result<Self, kube::Error> {
-        let mut tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
+        let mut tls = HttpsConnectorBuilder::new()
+            .with_tls_config(config.rustls_client_config()?)
+            .https_or_http();
         if let Some(name) = config.tls_server_name.clone() {
-            let name = name.try_into().map_err(kube::client::RustlsTlsError::InvalidServerName);
-            tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.map_err(kube::Error::RustlsTls)?));
+            let name = name
+                .try_into()
+                .map_err(kube::client::RustlsTlsError::InvalidServerName);
+            tls = tls.with_server_name_resolver(FixedServerNameResolver::new(
+                name.map_err(kube::Error::RustlsTls)?,
+            ));
         }
-        let connector = tls.enable_all_versions().wrap_connector(probing_connector());
-        Ok(Self { requests: client(&connector), watches: Arc::new(Lanes::new(move || client(&connector))) })
+        let connector = tls
+            .enable_all_versions()
+            .wrap_connector(probing_connector());
+        Ok(Self {
+            requests: client(&connector),
+            watches: Arc::new(Lanes::new(move || client(&connector))),
+        })
     }
 }
 
@@ -61,8 +72,17 @@ impl Service<Request<Body>> for Transport {
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        if !request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true")) {
-            return self.requests.request(request).map_ok(|answer| answer.map(BodyExt::boxed)).err_into().boxed();
+        if !request
+            .uri()
+            .query()
+            .is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"))
+        {
+            return self
+                .requests
+                .request(request)
+                .map_ok(|answer| answer.map(BodyExt::boxed))
+                .err_into()
+                .boxed();
         }
         let watches = self.watches.clone();
         let watch = async move {

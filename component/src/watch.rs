@@ -20,12 +20,14 @@ pub fn all<K>(connection: Connection, config: Config) -> BoxStream<'static, Even
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    let per_client = futures::stream::unfold((connection, config), |(mut connection, config)| async {
-        let client = connection.client_and_mark_seen().await;
-        let mut later = connection.clone();
-        let events = retrying(Api::all(client), config.clone()).take_until(async move { later.replaced().await });
-        Some((events, (connection, config)))
-    });
+    let per_client =
+        futures::stream::unfold((connection, config), |(mut connection, config)| async {
+            let client = connection.client_and_mark_seen().await;
+            let mut later = connection.clone();
+            let events = retrying(Api::all(client), config.clone())
+                .take_until(async move { later.replaced().await });
+            Some((events, (connection, config)))
+        });
     per_client.flatten().boxed()
 }
 
@@ -34,7 +36,11 @@ where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
     let state = (watcher(api, config).boxed(), RETRIES, String::new());
-    let next = |(mut events, mut backoff, mut last_error): (BoxStream<'static, _>, Backoff, String)| async move {
+    let next = |(mut events, mut backoff, mut last_error): (
+        BoxStream<'static, _>,
+        Backoff,
+        String,
+    )| async move {
         loop {
             match events.next().await? {
                 // A listing starts before any request is made, so this says nothing of the server's health.

@@ -21,7 +21,11 @@ impl Backends {
             Err(MapError::KeyNotFound) => None,
             found => Some(found?),
         };
-        let outcome = if backends.is_empty() { Ok(()) } else { self.switch(frontend, backends) };
+        let outcome = if backends.is_empty() {
+            Ok(())
+        } else {
+            self.switch(frontend, backends)
+        };
         if let Some(old) = old {
             if backends.is_empty() || outcome.is_err() {
                 self.pools.remove(&frontend)?;
@@ -37,13 +41,23 @@ impl Backends {
 
     /// What the maps hold for a frontend.
     pub fn of(&self, frontend: SocketAddr) -> Vec<SocketAddr> {
-        let slots = self.pools.get(&frontend.into(), 0).into_iter().flat_map(Pool::slots);
-        slots.map_while(|slot| self.slots.get(&slot, 0).ok()).map(SocketAddr::from).collect()
+        let slots = self
+            .pools
+            .get(&frontend.into(), 0)
+            .into_iter()
+            .flat_map(Pool::slots);
+        slots
+            .map_while(|slot| self.slots.get(&slot, 0).ok())
+            .map(SocketAddr::from)
+            .collect()
     }
 
     fn switch(&mut self, frontend: Address, backends: &[SocketAddr]) -> Result<(), MapError> {
         self.last_pool = self.last_pool.wrapping_add(1);
-        let pool = Pool { id: self.last_pool, size: backends.len() as u32 };
+        let pool = Pool {
+            id: self.last_pool,
+            size: backends.len() as u32,
+        };
         let mut entries = pool.slots().zip(backends);
         entries
             .try_for_each(|(slot, backend)| self.slots.insert(slot, Address::from(*backend), 0))

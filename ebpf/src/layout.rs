@@ -26,7 +26,10 @@ pub(crate) struct Slot {
 
 impl Pool {
     pub fn slots(self) -> impl Iterator<Item = Slot> {
-        (0..self.size).map(move |index| Slot { pool: self.id, index })
+        (0..self.size).map(move |index| Slot {
+            pool: self.id,
+            index,
+        })
     }
 }
 
@@ -36,17 +39,26 @@ impl From<SocketAddr> for Address {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
         };
-        Self { ip: ip.octets(), port: address.port().to_be().into() }
+        Self {
+            ip: ip.octets(),
+            port: address.port().to_be().into(),
+        }
     }
 }
 
 impl From<Address> for SocketAddr {
     fn from(address: Address) -> Self {
-        Self::new(Ipv6Addr::from(address.ip).to_canonical(), u16::from_be(address.port as u16))
+        Self::new(
+            Ipv6Addr::from(address.ip).to_canonical(),
+            u16::from_be(address.port as u16),
+        )
     }
 }
 
-#[expect(unsafe_code, reason = "aya copies these types to and from the kernel as bytes")]
+#[expect(
+    unsafe_code,
+    reason = "aya copies these types to and from the kernel as bytes"
+)]
 mod plain_data {
     // SAFETY: it has only integers, and no padding.
     unsafe impl aya::Pod for super::Address {}

@@ -22,7 +22,13 @@ const PIN_FOLDER: &str = "proxy-rs";
 const LASTING_MAPS: [&str; 2] = ["seats_v1", "detours_v1"];
 const MAPS: [&str; 4] = ["frontends", "backends", "node_addresses", "pod_namespaces"];
 /// In the order of attaching: no connection may be redirected before its peer's name can be put right.
-const PROGRAMS: [&str; 5] = ["release", "getpeername4", "getpeername6", "connect4", "connect6"];
+const PROGRAMS: [&str; 5] = [
+    "release",
+    "getpeername4",
+    "getpeername6",
+    "connect4",
+    "connect6",
+];
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -57,10 +63,21 @@ pub fn load(options: &Options) -> Result<Loaded, Error> {
     fs::create_dir_all(&pins).map_err(at(&pins))?;
     let object = load_object(options, Some(&pins))?;
     let [frontends, backends, addresses, namespaces] = MAPS;
-    let mut programs = Programs { object, cgroup: File::open(&cgroup).map_err(at(&cgroup))?, pins };
+    let mut programs = Programs {
+        object,
+        cgroup: File::open(&cgroup).map_err(at(&cgroup))?,
+        pins,
+    };
     Ok(Loaded {
-        backends: Backends { pools: programs.take(frontends)?, slots: programs.take(backends)?, last_pool: 0 },
-        surroundings: Surroundings { addresses: programs.take(addresses)?, namespaces: programs.take(namespaces)? },
+        backends: Backends {
+            pools: programs.take(frontends)?,
+            slots: programs.take(backends)?,
+            last_pool: 0,
+        },
+        surroundings: Surroundings {
+            addresses: programs.take(addresses)?,
+            namespaces: programs.take(namespaces)?,
+        },
         programs,
     })
 }
@@ -84,7 +101,9 @@ fn load_object(options: &Options, pins: Option<&Path>) -> Result<Ebpf, Error> {
             loader.map_pin_path(name, pins.join(name));
         }
     }
-    let mut object = loader.load(OBJECT).map_err(|error| refused("create the eBPF maps", error.into()))?;
+    let mut object = loader
+        .load(OBJECT)
+        .map_err(|error| refused("create the eBPF maps", error.into()))?;
     for name in PROGRAMS {
         let loaded = program(&mut object, name).and_then(|program| Ok(load_program(program)?));
         loaded.map_err(|error| refused(&format!("load the eBPF program {name}"), error))?;
@@ -94,7 +113,9 @@ fn load_object(options: &Options, pins: Option<&Path>) -> Result<Ebpf, Error> {
 
 /// The programs whose pin has gone, and with it their attachment.
 pub fn missing_links(bpffs: &Path) -> impl Iterator<Item = &'static str> {
-    PROGRAMS.into_iter().filter(|name| !bpffs.join(PIN_FOLDER).join(name).exists())
+    PROGRAMS
+        .into_iter()
+        .filter(|name| !bpffs.join(PIN_FOLDER).join(name).exists())
 }
 
 /// Detaches the programs and frees their maps.
@@ -109,7 +130,9 @@ pub fn mount_bpffs(path: &Path) -> Result<(), Error> {
         return Ok(());
     }
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
-    mount(Some("bpf"), path, Some("bpf"), flags, Some("mode=700")).map_err(io::Error::from).map_err(at(path))
+    mount(Some("bpf"), path, Some("bpf"), flags, Some("mode=700"))
+        .map_err(io::Error::from)
+        .map_err(at(path))
 }
 
 fn is(path: &Path, kind: FsType) -> bool {
@@ -122,7 +145,9 @@ fn check_node(options: &Options) -> Result<PathBuf, Error> {
         return Err(Error::NoTypeInformation);
     }
     let root = &options.cgroup_root;
-    let tree = [root.clone(), root.join("unified")].into_iter().find(|path| is(path, CGROUP2_SUPER_MAGIC));
+    let tree = [root.clone(), root.join("unified")]
+        .into_iter()
+        .find(|path| is(path, CGROUP2_SUPER_MAGIC));
     tree.ok_or_else(|| Error::NoCgroup(root.clone()))
 }
 
@@ -130,7 +155,8 @@ impl Programs {
     /// Puts each program in the place of its forerunner, in one step.
     pub fn attach(&mut self) -> Result<(), Error> {
         for name in PROGRAMS {
-            self.attach_one(name).map_err(|error| refused(&format!("attach the eBPF program {name}"), error))?;
+            self.attach_one(name)
+                .map_err(|error| refused(&format!("attach the eBPF program {name}"), error))?;
         }
         Ok(())
     }
@@ -147,8 +173,14 @@ impl Programs {
         // A link always lives beside other people's programs, and takes no flag to say so.
         let (cgroup, mode) = (&self.cgroup, CgroupAttachMode::Single);
         let link: FdLink = match program {
-            Program::CgroupSock(one) => one.attach(cgroup, mode).and_then(|id| one.take_link(id))?.try_into()?,
-            Program::CgroupSockAddr(one) => one.attach(cgroup, mode).and_then(|id| one.take_link(id))?.try_into()?,
+            Program::CgroupSock(one) => one
+                .attach(cgroup, mode)
+                .and_then(|id| one.take_link(id))?
+                .try_into()?,
+            Program::CgroupSockAddr(one) => one
+                .attach(cgroup, mode)
+                .and_then(|id| one.take_link(id))?
+                .try_into()?,
             _ => return Err(ProgramError::UnexpectedProgramType.into()),
         };
         link.pin(pin)?;
@@ -158,7 +190,10 @@ impl Programs {
     /// Also pins the map, for those who want to look into it.
     fn take<K: Pod, V: Pod>(&mut self, name: &str) -> Result<HashMap<MapData, K, V>, Error> {
         let describe = |error| refused(&format!("pin the eBPF map {name}"), error);
-        let map = self.object.take_map(name).ok_or_else(|| describe("it is not in the object".into()))?;
+        let map = self
+            .object
+            .take_map(name)
+            .ok_or_else(|| describe("it is not in the object".into()))?;
         let pin = self.pins.join(name);
         unless_absent(fs::remove_file(&pin)).map_err(at(&pin))?;
         map.pin(pin).map_err(|error| describe(error.into()))?;
@@ -184,8 +219,19 @@ fn update_link(pin: &Path, program: BorrowedFd<'_>) -> io::Result<()> {
     const BPF_LINK_UPDATE: libc::c_int = 29;
     fn bpf<T>(command: libc::c_int, attributes: &T) -> io::Result<i32> {
         // SAFETY: both commands only read their attributes, and the kernel takes the fields left out as zero.
-        let result = unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_ref(attributes), size_of::<T>()) };
-        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
+        let result = unsafe {
+            libc::syscall(
+                libc::SYS_bpf,
+                command,
+                std::ptr::from_ref(attributes),
+                size_of::<T>(),
+            )
+        };
+        if result < 0 {
+            Err(io::Error::last_os_error())
+        } else {
+            Ok(result as i32)
+        }
     }
     let path = CString::new(pin.as_os_str().as_bytes())?;
     let link = bpf(BPF_OBJ_GET, &(path.as_ptr() as u64))?;
@@ -195,13 +241,25 @@ fn update_link(pin: &Path, program: BorrowedFd<'_>) -> io::Result<()> {
 }
 
 fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
-    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    outcome.or_else(|error| {
+        if error.kind() == ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 fn at(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |source| Error::File { path: path.to_owned(), source }
+    move |source| Error::File {
+        path: path.to_owned(),
+        source,
+    }
 }
 
 fn refused(action: &str, source: Cause) -> Error {
-    Error::Kernel { action: action.to_owned(), source }
+    Error::Kernel {
+        action: action.to_owned(),
+        source,
+    }
 }

@@ -16,10 +16,17 @@ pub struct Surroundings {
 impl Surroundings {
     /// The programs leave connections to these addresses alone.
     pub fn set_node_addresses(&mut self, addresses: &[IpAddr]) -> Result<(), Error> {
-        let wanted: HashSet<Address> = addresses.iter().map(|ip| SocketAddr::new(*ip, 0).into()).collect();
+        let wanted: HashSet<Address> = addresses
+            .iter()
+            .map(|ip| SocketAddr::new(*ip, 0).into())
+            .collect();
         let present = self.addresses.keys().collect::<Result<HashSet<_>, _>>()?;
-        present.difference(&wanted).try_for_each(|address| self.addresses.remove(address))?;
-        Ok(wanted.difference(&present).try_for_each(|address| self.addresses.insert(address, 0, 0))?)
+        present
+            .difference(&wanted)
+            .try_for_each(|address| self.addresses.remove(address))?;
+        Ok(wanted
+            .difference(&present)
+            .try_for_each(|address| self.addresses.insert(address, 0, 0))?)
     }
 
     /// Lets the programs act in the network namespace that now has this inode number.

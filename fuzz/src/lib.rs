@@ -38,7 +38,9 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for (name, check) in PARSERS {
             let files = fs::read_dir(format!("inputs/{name}")).unwrap();
-            let mut examples: Vec<_> = files.map(|file| fs::read(file.unwrap().path()).unwrap()).collect();
+            let mut examples: Vec<_> = files
+                .map(|file| fs::read(file.unwrap().path()).unwrap())
+                .collect();
             examples.sort();
             for round in 0..2000 {
                 let mut input = examples[round % examples.len()].clone();

@@ -7,7 +7,11 @@ use parsers::{Check, PARSERS};
 
 static CHOSEN: LazyLock<Check> = LazyLock::new(|| {
     let wanted = std::env::var("PARSER").unwrap_or_default();
-    PARSERS.into_iter().find(|(name, _)| *name == wanted).expect("PARSER to name a folder of fuzz/inputs").1
+    PARSERS
+        .into_iter()
+        .find(|(name, _)| *name == wanted)
+        .expect("PARSER to name a folder of fuzz/inputs")
+        .1
 });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| CHOSEN(input));

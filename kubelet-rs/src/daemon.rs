@@ -39,8 +39,15 @@ pub(crate) fn run(config: Config) -> Result<()> {
     config.start_logging();
     let _lock = config.lock_file.as_deref().map(host::lock).transpose()?;
     let machine = Arc::new(host::prepare(&config)?);
-    tracing::info!(version = component::VERSION, node = config.node_name, "kubelet-rs is starting");
-    let threads = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    tracing::info!(
+        version = component::VERSION,
+        node = config.node_name,
+        "kubelet-rs is starting"
+    );
+    let threads = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build()?;
     let outcome = threads.block_on(serve(config, machine));
     // A mount that hangs must not hold up the exit.
     threads.shutdown_background();
@@ -98,7 +105,12 @@ async fn assemble(
     let (inventory, runtime_news) = runtime::watch(runtime.clone()).await;
     let static_pods = sources::static_pods::watch_pods(config.clone(), &files, inventory.clone());
 
-    let recorder = Recorder::spawn(connection.clone(), &config.node_name, config.event_record_qps, config.event_burst);
+    let recorder = Recorder::spawn(
+        connection.clone(),
+        &config.node_name,
+        config.event_record_qps,
+        config.event_burst,
+    );
     let objects = Objects::new(connection.clone());
     let registry = Registry::default();
     let devices = Devices::start(&config.root_dir, registry.clone())?;
@@ -113,7 +125,12 @@ async fn assemble(
         allocatable: machine.allocatable_quantities(),
     });
     let strain = watch::Sender::default();
-    let admission = Admission::new(config.clone(), machine.clone(), strain.subscribe(), connection.is_standalone());
+    let admission = Admission::new(
+        config.clone(),
+        machine.clone(),
+        strain.subscribe(),
+        connection.is_standalone(),
+    );
     let cores = usize::try_from(machine.capacity["cpu"] / 1000)?;
     let context = pod::Context {
         config,
@@ -136,8 +153,16 @@ async fn assemble(
     let stats = spawn_server(&context, files)?;
     let (orders, orders_given) = Orders::channel(context.registry.clone());
     spawn_protection(&context, stats, orders, strain);
-    tokio::spawn(context.cgroups.clone().follow_burstable_requests(admission.burstable_millicores()));
-    tokio::spawn(checkpoints::keep(context.config.root_dir.clone(), context.registry.clone()));
+    tokio::spawn(
+        context
+            .cgroups
+            .clone()
+            .follow_burstable_requests(admission.burstable_millicores()),
+    );
+    tokio::spawn(checkpoints::keep(
+        context.config.root_dir.clone(),
+        context.registry.clone(),
+    ));
     let originals = watch::Sender::default();
     tokio::spawn(sources::mirror::keep(
         context.connection.clone(),
@@ -145,18 +170,42 @@ async fn assemble(
         api_pods.clone(),
         node_object.clone(),
     ));
-    let inputs =
-        pod::Inputs { api_pods, static_pods, node: node_object, inventory, runtime_news, orders: orders_given };
-    Ok(Supervisor::new(Arc::new(context), inputs, admission, originals))
+    let inputs = pod::Inputs {
+        api_pods,
+        static_pods,
+        node: node_object,
+        inventory,
+        runtime_news,
+        orders: orders_given,
+    };
+    Ok(Supervisor::new(
+        Arc::new(context),
+        inputs,
+        admission,
+        originals,
+    ))
 }
 
 fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {
-    let (config, pods, runtime) = (context.config.clone(), context.registry.clone(), context.runtime.clone());
+    let (config, pods, runtime) = (
+        context.config.clone(),
+        context.registry.clone(),
+        context.runtime.clone(),
+    );
     let logging = pods.clone();
-    tokio::spawn(runtime::logs::rotate_logs(config.clone(), runtime.clone(), move || logging.running_containers()));
-    let explainer =
-        Explainer { pods: pods.clone(), recorder: context.recorder.clone(), volumes: context.volumes.clone() };
-    component::console::serve(CONSOLE, move |question| std::future::ready(explainer.answer(&question)));
+    tokio::spawn(runtime::logs::rotate_logs(
+        config.clone(),
+        runtime.clone(),
+        move || logging.running_containers(),
+    ));
+    let explainer = Explainer {
+        pods: pods.clone(),
+        recorder: context.recorder.clone(),
+        volumes: context.volumes.clone(),
+    };
+    component::console::serve(CONSOLE, move |question| {
+        std::future::ready(explainer.answer(&question))
+    });
     let stats = Stats::new(
         config.clone(),
         pods.clone(),
@@ -164,12 +213,30 @@ fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {
         context.volumes.clone(),
         context.cgroups.all_pods_path(),
     );
-    server::spawn(server::Node { config, pods, runtime, stats: stats.clone(), watcher }, &context.connection)?;
+    server::spawn(
+        server::Node {
+            config,
+            pods,
+            runtime,
+            stats: stats.clone(),
+            watcher,
+        },
+        &context.connection,
+    )?;
     Ok(stats)
 }
 
-fn spawn_protection(context: &pod::Context, stats: Stats, orders: Orders, strain: watch::Sender<Strain>) {
-    let (config, pods, recorder) = (context.config.clone(), context.registry.clone(), context.recorder.clone());
+fn spawn_protection(
+    context: &pod::Context,
+    stats: Stats,
+    orders: Orders,
+    strain: watch::Sender<Strain>,
+) {
+    let (config, pods, recorder) = (
+        context.config.clone(),
+        context.registry.clone(),
+        context.recorder.clone(),
+    );
     let collector = Collector {
         config: config.clone(),
         runtime: context.runtime.clone(),
@@ -180,11 +247,29 @@ fn spawn_protection(context: &pod::Context, stats: Stats, orders: Orders, strain
     };
     tokio::spawn(collector.clone().run());
     tokio::spawn(
-        node::Shutdown { config: config.clone(), pods: pods.clone(), orders: orders.clone(), strain: strain.clone() }
-            .run(),
+        node::Shutdown {
+            config: config.clone(),
+            pods: pods.clone(),
+            orders: orders.clone(),
+            strain: strain.clone(),
+        }
+        .run(),
     );
     let (machine, all_pods_cgroup) = (context.machine.clone(), context.cgroups.all_pods_path());
-    tokio::spawn(Evictor { config, machine, all_pods_cgroup, stats, pods, orders, recorder, collector, strain }.run());
+    tokio::spawn(
+        Evictor {
+            config,
+            machine,
+            all_pods_cgroup,
+            stats,
+            pods,
+            orders,
+            recorder,
+            collector,
+            strain,
+        }
+        .run(),
+    );
 }
 
 fn spawn_node_duties(
@@ -192,7 +277,12 @@ fn spawn_node_duties(
     object: &watch::Receiver<Option<Arc<Node>>>,
     strain: watch::Receiver<Strain>,
 ) {
-    let pod::Context { config, machine, connection, .. } = context;
+    let pod::Context {
+        config,
+        machine,
+        connection,
+        ..
+    } = context;
     let reporter = node::Reporter {
         config: config.clone(),
         machine: machine.clone(),
@@ -206,7 +296,11 @@ fn spawn_node_duties(
         object: object.clone(),
     };
     tokio::spawn(reporter.run());
-    tokio::spawn(node::keep_lease(connection.clone(), object.clone(), config.node_lease_duration_seconds));
+    tokio::spawn(node::keep_lease(
+        connection.clone(),
+        object.clone(),
+        config.node_lease_duration_seconds,
+    ));
     if config.make_iptables_util_chains {
         tokio::spawn(node::iptables::keep_chains());
     }

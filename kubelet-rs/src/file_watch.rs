@@ -32,22 +32,37 @@ pub(crate) struct Subscription {
 impl FileWatcher {
     pub(crate) fn start() -> io::Result<Self> {
         let events = Inotify::init()?.into_event_stream([0; 4096])?;
-        let watcher = Self(Arc::new(Mutex::new(Subscribers { watches: events.watches(), by_folder: HashMap::new() })));
+        let watcher = Self(Arc::new(Mutex::new(Subscribers {
+            watches: events.watches(),
+            by_folder: HashMap::new(),
+        })));
         tokio::spawn(watcher.clone().dispatch(events));
         Ok(watcher)
     }
 
     pub(crate) fn subscribe(&self) -> Subscription {
-        Subscription { watcher: self.clone(), wake: Arc::default() }
+        Subscription {
+            watcher: self.clone(),
+            wake: Arc::default(),
+        }
     }
 
     async fn dispatch(self, mut events: EventStream<[u8; 4096]>) {
         while let Some(Ok(event)) = events.next().await {
             let subscribers = self.lock();
             if event.mask.contains(EventMask::Q_OVERFLOW) {
-                subscribers.by_folder.values().flatten().for_each(|wake| wake.notify_one());
+                subscribers
+                    .by_folder
+                    .values()
+                    .flatten()
+                    .for_each(|wake| wake.notify_one());
             }
-            subscribers.by_folder.get(&event.wd).into_iter().flatten().for_each(|wake| wake.notify_one());
+            subscribers
+                .by_folder
+                .get(&event.wd)
+                .into_iter()
+                .flatten()
+                .for_each(|wake| wake.notify_one());
         }
     }
 
@@ -59,7 +74,10 @@ impl FileWatcher {
 impl Subscription {
     /// Watches the folder that holds `file`, so that a replacement is seen as well as a write.
     pub(crate) fn watch_beside(&self, file: &Path) -> io::Result<()> {
-        let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let folder = file
+            .parent()
+            .filter(|folder| !folder.as_os_str().is_empty())
+            .unwrap_or(Path::new("."));
         let mut subscribers = self.watcher.lock();
         let descriptor = subscribers.watches.add(folder, CHANGES)?;
         let wakes = subscribers.by_folder.entry(descriptor).or_default();

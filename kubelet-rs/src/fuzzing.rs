@@ -18,14 +18,21 @@ pub fn checkpoints(input: &[u8]) {
 }
 
 pub fn quantities(input: &[u8]) {
-    let Ok(number) = quantity::parse(&String::from_utf8_lossy(input)) else { return };
+    let Ok(number) = quantity::parse(&String::from_utf8_lossy(input)) else {
+        return;
+    };
     for resource in ["cpu", "memory", "pods"] {
-        assert_eq!(quantity::amount(resource, &quantity::from_amount(resource, number)), number);
+        assert_eq!(
+            quantity::amount(resource, &quantity::from_amount(resource, number)),
+            number
+        );
     }
 }
 
 pub fn durations(input: &[u8]) {
-    let Ok(duration) = String::from_utf8_lossy(input).parse::<GoDuration>() else { return };
+    let Ok(duration) = String::from_utf8_lossy(input).parse::<GoDuration>() else {
+        return;
+    };
     let again = duration.to_string().parse::<GoDuration>();
     // The sum is a float, which is exact to the nanosecond for a hundred days.
     assert!(again.is_ok_and(|again| again == duration) || duration.0.as_secs() > 100 * 24 * 3600);

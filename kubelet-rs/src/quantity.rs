@@ -30,7 +30,8 @@ pub(crate) fn amount_in(list: Option<&ResourceList>, resource: &str) -> Option<i
 
 /// The canonical form of an [`amount`].
 pub(crate) fn from_amount(resource: &str, amount: i64) -> Quantity {
-    let is_bytes = matches!(resource, "memory" | "ephemeral-storage") || resource.starts_with("hugepages-");
+    let is_bytes =
+        matches!(resource, "memory" | "ephemeral-storage") || resource.starts_with("hugepages-");
     Quantity(match resource {
         "cpu" => shortest(amount, 1000, &DECIMAL[2..]),
         _ if is_bytes && amount % 1024 == 0 => shortest(amount, 1024, &BINARY),
@@ -52,19 +53,33 @@ fn shortest(mut number: i64, base: i64, suffixes: &[&str]) -> String {
 
 fn scaled(text: &str, scale: i32) -> Option<i64> {
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
-    let (number, suffix) = unsigned.split_at(unsigned.find(|c: char| c.is_alphabetic()).unwrap_or(unsigned.len()));
+    let (number, suffix) = unsigned.split_at(
+        unsigned
+            .find(|c: char| c.is_alphabetic())
+            .unwrap_or(unsigned.len()),
+    );
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits = format!("{whole}{fraction}");
     if !digits.bytes().all(|digit| digit.is_ascii_digit()) {
         return None;
     }
     let (factor, exponent) = suffix_value(suffix)?;
-    let exponent = exponent.saturating_add(scale).saturating_sub(i32::try_from(fraction.len()).ok()?);
+    let exponent = exponent
+        .saturating_add(scale)
+        .saturating_sub(i32::try_from(fraction.len()).ok()?);
     let mantissa = digits.parse::<u128>().ok()?.saturating_mul(factor);
     let power = 10u128.saturating_pow(exponent.unsigned_abs());
-    let magnitude = if exponent >= 0 { mantissa.saturating_mul(power) } else { mantissa.div_ceil(power) };
+    let magnitude = if exponent >= 0 {
+        mantissa.saturating_mul(power)
+    } else {
+        mantissa.div_ceil(power)
+    };
     let magnitude = i64::try_from(magnitude).unwrap_or(i64::MAX);
-    Some(if text.starts_with('-') { -magnitude } else { magnitude })
+    Some(if text.starts_with('-') {
+        -magnitude
+    } else {
+        magnitude
+    })
 }
 
 /// A factor and a power of ten.
@@ -86,7 +101,14 @@ mod tests {
 
     #[test]
     fn parses_every_notation() {
-        let cases = [("1", 1), ("1.5Ki", 1536), ("1G", 1_000_000_000), ("12e2", 1200), ("100m", 1), ("-.5k", -500)];
+        let cases = [
+            ("1", 1),
+            ("1.5Ki", 1536),
+            ("1G", 1_000_000_000),
+            ("12e2", 1200),
+            ("100m", 1),
+            ("-.5k", -500),
+        ];
         for (text, expected) in cases {
             assert_eq!(parse(text).unwrap(), expected, "{text}");
         }
@@ -104,7 +126,12 @@ mod tests {
 
     #[test]
     fn prints_canonically() {
-        let cases = [("cpu", 2000, "2"), ("cpu", 250, "250m"), ("memory", 64 << 20, "64Mi"), ("pods", 110, "110")];
+        let cases = [
+            ("cpu", 2000, "2"),
+            ("cpu", 250, "250m"),
+            ("memory", 64 << 20, "64Mi"),
+            ("pods", 110, "110"),
+        ];
         for (resource, amount, expected) in cases {
             assert_eq!(from_amount(resource, amount).0, expected);
         }

@@ -15,14 +15,24 @@ pub(crate) struct Rate {
 impl Rate {
     /// Zero a second means no bound.
     pub(crate) fn new(per_second: u32, burst: u32) -> Self {
-        let spacing = Duration::from_secs(1).checked_div(per_second).unwrap_or_default();
-        Self { spacing, burst: burst.max(1), paid_until: Mutex::new(Instant::now()) }
+        let spacing = Duration::from_secs(1)
+            .checked_div(per_second)
+            .unwrap_or_default();
+        Self {
+            spacing,
+            burst: burst.max(1),
+            paid_until: Mutex::new(Instant::now()),
+        }
     }
 
     pub(crate) async fn admit(&self) {
         let debt = {
-            let (mut paid_until, now) =
-                (self.paid_until.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+            let (mut paid_until, now) = (
+                self.paid_until
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner),
+                Instant::now(),
+            );
             *paid_until = now.max(*paid_until) + self.spacing;
             *paid_until - now
         };

@@ -71,10 +71,18 @@ impl Sweeper {
         let serving = |frontend: &Arc<Frontend>| frontend.serving.clone();
         // The node itself resets a connection to a node port that has no rules, and that ends the entry.
         let is_new = |change: &Change| change.old.is_none() && !change.address.is_node_port();
-        let swept =
-            changes.iter().chain(&added).filter(|change| change.address.protocol == Protocol::Udp || is_new(change));
-        let sweep: Sweep =
-            swept.map(|change| (change.address, change.new.as_ref().map(serving).unwrap_or_default())).collect();
+        let swept = changes
+            .iter()
+            .chain(&added)
+            .filter(|change| change.address.protocol == Protocol::Udp || is_new(change));
+        let sweep: Sweep = swept
+            .map(|change| {
+                (
+                    change.address,
+                    change.new.as_ref().map(serving).unwrap_or_default(),
+                )
+            })
+            .collect();
         if !sweep.is_empty() && self.0.send(sweep).is_err() {
             tracing::error!("the conntrack thread has ended");
         }
@@ -91,7 +99,10 @@ pub(crate) fn load_module() -> io::Result<()> {
 
 fn run(socket: &Socket, sweep: &Sweep) -> io::Result<()> {
     let local = local_addresses()?;
-    let kinds: BTreeSet<_> = sweep.keys().map(|address| (address.family(), address.protocol)).collect();
+    let kinds: BTreeSet<_> = sweep
+        .keys()
+        .map(|address| (address.family(), address.protocol))
+        .collect();
     for (family, protocol) in kinds {
         let mut deletions = Vec::new();
         socket.query(&list(family, protocol), |entry| {
@@ -101,7 +112,10 @@ fn run(socket: &Socket, sweep: &Sweep) -> io::Result<()> {
         })?;
         for deletion in deletions {
             match socket.execute(&deletion) {
-                Ok(()) => METRICS.conntrack_deletions.with_label_values(&[family.to_string()]).inc(),
+                Ok(()) => METRICS
+                    .conntrack_deletions
+                    .with_label_values(&[family.to_string()])
+                    .inc(),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 Err(error) => return Err(error),
             }
@@ -115,8 +129,12 @@ fn list(family: Family, protocol: Protocol) -> Writer {
     let mut request = Writer::default();
     request.message(GET, libc::NLM_F_DUMP, family, |body| {
         let number = [protocol as u8];
-        body.nested(TUPLE_ORIGINAL, |tuple| tuple.nested(TUPLE_PROTOCOL, |part| part.bytes(PROTOCOL_NUMBER, &number)));
-        body.nested(FILTER, |filter| filter.bytes(FILTER_ORIGINAL, &FILTER_BY_PROTOCOL.to_ne_bytes()));
+        body.nested(TUPLE_ORIGINAL, |tuple| {
+            tuple.nested(TUPLE_PROTOCOL, |part| part.bytes(PROTOCOL_NUMBER, &number))
+        });
+        body.nested(FILTER, |filter| {
+            filter.bytes(FILTER_ORIGINAL, &FILTER_BY_PROTOCOL.to_ne_bytes())
+        });
         if protocol != Protocol::Udp {
             body.number(STATUS, 0).number(STATUS_MASK, SEEN_REPLY);
         }
@@ -151,24 +169,42 @@ impl Flow {
         let end = |tuple: u16, [v4, v6, port]: [u16; 3]| {
             let tuple = entry.get(tuple)?;
             let (ips, ports) = (tuple.get(TUPLE_IP)?, tuple.get(TUPLE_PROTOCOL)?);
-            let ip = ips.array::<4>(v4).map(IpAddr::from).or_else(|| ips.array::<16>(v6).map(IpAddr::from))?;
+            let ip = ips
+                .array::<4>(v4)
+                .map(IpAddr::from)
+                .or_else(|| ips.array::<16>(v6).map(IpAddr::from))?;
             let is_wanted = ports.array(PROTOCOL_NUMBER) == Some([protocol as u8]);
             is_wanted.then_some(SocketAddr::new(ip, u16::from_be_bytes(ports.array(port)?)))
         };
         let (asked_for, sent_to) = (end(TUPLE_ORIGINAL, DESTINATION)?, end(TUPLE_REPLY, SOURCE)?);
         let is_answered = u32::from_be_bytes(entry.array(STATUS)?) & SEEN_REPLY != 0;
-        Some(Self { protocol, asked_for, sent_to, is_answered })
+        Some(Self {
+            protocol,
+            asked_for,
+            sent_to,
+            is_answered,
+        })
     }
 
     fn is_stale(&self, sweep: &Sweep, local: &[IpAddr]) -> bool {
-        let at = |ip| sweep.get(&Address { ip, port: self.asked_for.port(), protocol: self.protocol });
+        let at = |ip| {
+            sweep.get(&Address {
+                ip,
+                port: self.asked_for.port(),
+                protocol: self.protocol,
+            })
+        };
         let ip = self.asked_for.ip();
         let node_port = || at(Family::of(ip).unspecified()).filter(|_| local.contains(&ip));
         match at(ip).or_else(node_port) {
             None => false,
-            Some(_) if self.protocol != Protocol::Udp => !self.is_answered && self.sent_to == self.asked_for,
+            Some(_) if self.protocol != Protocol::Udp => {
+                !self.is_answered && self.sent_to == self.asked_for
+            }
             Some(serving) if serving.is_empty() => self.sent_to != self.asked_for,
-            Some(serving) => serving.binary_search_by_key(&self.sent_to, Backend::socket).is_err(),
+            Some(serving) => serving
+                .binary_search_by_key(&self.sent_to, Backend::socket)
+                .is_err(),
         }
     }
 }
@@ -178,24 +214,67 @@ mod tests {
     use super::*;
 
     fn flow(protocol: Protocol, asked_for: &str, sent_to: &str, is_answered: bool) -> Flow {
-        Flow { protocol, asked_for: asked_for.parse().unwrap(), sent_to: sent_to.parse().unwrap(), is_answered }
+        Flow {
+            protocol,
+            asked_for: asked_for.parse().unwrap(),
+            sent_to: sent_to.parse().unwrap(),
+            is_answered,
+        }
     }
 
     #[test]
     fn only_connections_that_are_neither_translated_nor_answered_are_stale() {
-        let address = Address { ip: "10.96.0.1".parse().unwrap(), port: 80, protocol: Protocol::Tcp };
+        let address = Address {
+            ip: "10.96.0.1".parse().unwrap(),
+            port: 80,
+            protocol: Protocol::Tcp,
+        };
         let is_stale = |flow: Flow| flow.is_stale(&Sweep::from([(address, Arc::default())]), &[]);
-        assert!(is_stale(flow(Protocol::Tcp, "10.96.0.1:80", "10.96.0.1:80", false)));
-        assert!(!is_stale(flow(Protocol::Tcp, "10.96.0.1:80", "10.96.0.1:80", true)));
-        assert!(!is_stale(flow(Protocol::Tcp, "10.96.0.1:80", "10.0.0.1:80", false)));
-        assert!(!is_stale(flow(Protocol::Tcp, "10.96.0.1:81", "10.96.0.1:81", false)));
-        assert!(!is_stale(flow(Protocol::Sctp, "10.96.0.1:80", "10.96.0.1:80", false)));
+        assert!(is_stale(flow(
+            Protocol::Tcp,
+            "10.96.0.1:80",
+            "10.96.0.1:80",
+            false
+        )));
+        assert!(!is_stale(flow(
+            Protocol::Tcp,
+            "10.96.0.1:80",
+            "10.96.0.1:80",
+            true
+        )));
+        assert!(!is_stale(flow(
+            Protocol::Tcp,
+            "10.96.0.1:80",
+            "10.0.0.1:80",
+            false
+        )));
+        assert!(!is_stale(flow(
+            Protocol::Tcp,
+            "10.96.0.1:81",
+            "10.96.0.1:81",
+            false
+        )));
+        assert!(!is_stale(flow(
+            Protocol::Sctp,
+            "10.96.0.1:80",
+            "10.96.0.1:80",
+            false
+        )));
     }
 
     #[test]
     fn only_flows_to_a_swept_address_that_miss_its_backends_are_stale() {
-        let address = |ip: &str, port| Address { ip: ip.parse().unwrap(), port, protocol: Protocol::Udp };
-        let serving: Arc<[_]> = [Backend { ip: "10.0.0.1".parse().unwrap(), port: 53, hairpin: false }].into();
+        let address = |ip: &str, port| Address {
+            ip: ip.parse().unwrap(),
+            port,
+            protocol: Protocol::Udp,
+        };
+        let serving: Arc<[_]> = [Backend {
+            ip: "10.0.0.1".parse().unwrap(),
+            port: 53,
+            hairpin: false,
+        }]
+        .into();
         let sweep = Sweep::from([
             (address("10.96.0.1", 53), serving.clone()),
             (address("0.0.0.0", 30000), serving),
@@ -214,7 +293,11 @@ mod tests {
         ];
         for (asked_for, sent_to, stale) in cases {
             let flow = flow(Protocol::Udp, asked_for, sent_to, true);
-            assert_eq!(flow.is_stale(&sweep, &["192.0.2.1".parse().unwrap()]), stale, "{asked_for} to {sent_to}");
+            assert_eq!(
+                flow.is_stale(&sweep, &["192.0.2.1".parse().unwrap()]),
+                stale,
+                "{asked_for} to {sent_to}"
+            );
         }
     }
 }

@@ -6,15 +6,27 @@ use crate::netlink::{Value, Writer};
 pub fn netlink_replies(input: &[u8]) {
     let mut reply = Writer::default();
     for message in reply.raw(input).messages() {
-        assert!(message.error().is_none_or(|error| error.raw_os_error() != Some(0)));
+        assert!(
+            message
+                .error()
+                .is_none_or(|error| error.raw_os_error() != Some(0))
+        );
         assert!(size_of_leaves(message.body()) <= input.len());
     }
 }
 
 fn size_of_leaves(value: Value<'_>) -> usize {
     let size = |(kind, inner): (u16, Value<'_>)| {
-        assert!(value.text(kind).is_none_or(|text| text.len() < value.0.len()));
+        assert!(
+            value
+                .text(kind)
+                .is_none_or(|text| text.len() < value.0.len())
+        );
         size_of_leaves(inner)
     };
-    value.attributes().map(size).reduce(usize::saturating_add).unwrap_or(value.0.len())
+    value
+        .attributes()
+        .map(size)
+        .reduce(usize::saturating_add)
+        .unwrap_or(value.0.len())
 }

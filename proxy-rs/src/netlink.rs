@@ -38,11 +38,18 @@ impl Writer {
         self.frame(kind as u16, 0, [0, 0, 0, subsystem], |_| {});
     }
 
-    fn frame(&mut self, kind: u16, flags: i32, header: [u8; NETFILTER_HEADER], body: impl FnOnce(&mut Self)) {
+    fn frame(
+        &mut self,
+        kind: u16,
+        flags: i32,
+        header: [u8; NETFILTER_HEADER],
+        body: impl FnOnce(&mut Self),
+    ) {
         let start = self.0.len();
         self.0.extend([0; 4]);
         self.0.extend(kind.to_ne_bytes());
-        self.0.extend(((flags | libc::NLM_F_REQUEST) as u16).to_ne_bytes());
+        self.0
+            .extend(((flags | libc::NLM_F_REQUEST) as u16).to_ne_bytes());
         self.0.extend([0; 8]);
         self.0.extend(header);
         body(self);
@@ -74,7 +81,8 @@ impl Writer {
     fn attribute(&mut self, kind: u16, body: impl FnOnce(&mut Self) -> &mut Self) -> &mut Self {
         let start = self.0.len();
         body(self.raw(&[0; 2]).raw(&kind.to_ne_bytes()));
-        let length = u16::try_from(self.0.len() - start).expect("callers keep an attribute under 64 KiB");
+        let length =
+            u16::try_from(self.0.len() - start).expect("callers keep an attribute under 64 KiB");
         self.0[start..start + 2].copy_from_slice(&length.to_ne_bytes());
         self.0.resize(self.0.len().next_multiple_of(4), 0);
         self
@@ -98,21 +106,27 @@ pub(crate) struct Value<'a>(pub &'a [u8]);
 
 impl<'a> Value<'a> {
     pub fn attributes(self) -> impl Iterator<Item = (u16, Value<'a>)> {
-        self.flagged_attributes().map(|(kind, value)| (kind & !NESTED, value))
+        self.flagged_attributes()
+            .map(|(kind, value)| (kind & !NESTED, value))
     }
 
     /// Whether all that we wrote here is in the kernel's report of it, which may say more. `same` judges single values.
     pub fn is_within(self, report: Value<'_>, same: fn(&[u8], Option<&[u8]>) -> bool) -> bool {
-        self.flagged_attributes().all(|(kind, written)| match (kind & NESTED, report.get(kind & !NESTED)) {
-            (0, reported) => same(written.0, reported.map(|value| value.0)),
-            (_, reported) => written.is_within(reported.unwrap_or(Value(&[])), same),
+        self.flagged_attributes().all(|(kind, written)| {
+            match (kind & NESTED, report.get(kind & !NESTED)) {
+                (0, reported) => same(written.0, reported.map(|value| value.0)),
+                (_, reported) => written.is_within(reported.unwrap_or(Value(&[])), same),
+            }
         })
     }
 
     fn flagged_attributes(self) -> impl Iterator<Item = (u16, Value<'a>)> {
         let mut rest = self.0;
         std::iter::from_fn(move || {
-            let (length, kind) = (usize::from(u16::from_ne_bytes(at(rest, 0)?)), u16::from_ne_bytes(at(rest, 2)?));
+            let (length, kind) = (
+                usize::from(u16::from_ne_bytes(at(rest, 0)?)),
+                u16::from_ne_bytes(at(rest, 2)?),
+            );
             let value = rest.get(4..length)?;
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
             Some((kind, Value(value)))
@@ -120,7 +134,9 @@ impl<'a> Value<'a> {
     }
 
     pub fn get(self, kind: u16) -> Option<Self> {
-        self.attributes().find(|(found, _)| *found == kind).map(|(_, value)| value)
+        self.attributes()
+            .find(|(found, _)| *found == kind)
+            .map(|(_, value)| value)
     }
 
     pub fn text(self, kind: u16) -> Option<&'a str> {
@@ -161,10 +177,17 @@ impl<'a> Message<'a> {
 fn messages(mut rest: &[u8]) -> impl Iterator<Item = Message<'_>> {
     std::iter::from_fn(move || {
         let length = u32::from_ne_bytes(at(rest, 0)?) as usize;
-        let (kind, sender) = (u16::from_ne_bytes(at(rest, 4)?), u32::from_ne_bytes(at(rest, 12)?));
+        let (kind, sender) = (
+            u16::from_ne_bytes(at(rest, 4)?),
+            u32::from_ne_bytes(at(rest, 12)?),
+        );
         let payload = rest.get(HEADER..length)?;
         rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
-        Some(Message { kind, sender, payload })
+        Some(Message {
+            kind,
+            sender,
+            payload,
+        })
     })
 }
 
@@ -173,8 +196,12 @@ pub(crate) struct Socket(OwnedFd);
 impl Socket {
     /// `groups` has a bit for each kind of notification to receive.
     pub fn open(groups: u32) -> io::Result<Self> {
-        let fd =
-            net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, Some(netlink::NETFILTER))?;
+        let fd = net::socket_with(
+            AddressFamily::NETLINK,
+            SocketType::RAW,
+            SocketFlags::CLOEXEC,
+            Some(netlink::NETFILTER),
+        )?;
         net::bind(&fd, &SocketAddrNetlink::new(0, groups))?;
         Ok(Self(fd))
     }
@@ -216,7 +243,11 @@ impl Socket {
         Ok(self.receive_with(RecvFlags::empty(), &mut visit)?)
     }
 
-    fn receive_with(&self, flags: RecvFlags, visit: &mut dyn FnMut(Message<'_>)) -> Result<(), Errno> {
+    fn receive_with(
+        &self,
+        flags: RecvFlags,
+        visit: &mut dyn FnMut(Message<'_>),
+    ) -> Result<(), Errno> {
         let mut buffer = Vec::with_capacity(RECEIVE_BUFFER);
         retry_on_intr(|| net::recv(&self.0, rustix::buffer::spare_capacity(&mut buffer), flags))?;
         messages(&buffer).for_each(visit);
@@ -241,14 +272,22 @@ mod tests {
     fn what_is_written_can_be_read_and_no_truncation_panics() {
         let mut writer = Writer::default();
         writer.message(7, 0, Family::V4, |body| {
-            body.text(1, "odd").nested(2, |inner| inner.bytes(1, &[9]).number(2, 258));
+            body.text(1, "odd")
+                .nested(2, |inner| inner.bytes(1, &[9]).number(2, 258));
         });
         let bytes = writer.as_bytes();
         let body = messages(bytes).next().unwrap().body();
-        assert_eq!((body.text(1), body.get(2).unwrap().array(2)), (Some("odd"), Some([0, 0, 1, 2])));
+        assert_eq!(
+            (body.text(1), body.get(2).unwrap().array(2)),
+            (Some("odd"), Some([0, 0, 1, 2]))
+        );
         for length in 0..bytes.len() {
             assert_eq!(messages(&bytes[..length]).count(), 0);
-            assert!(Value(&body.0[..length.min(body.0.len() - 1)]).get(2).is_none());
+            assert!(
+                Value(&body.0[..length.min(body.0.len() - 1)])
+                    .get(2)
+                    .is_none()
+            );
         }
     }
 }

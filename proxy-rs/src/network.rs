@@ -31,11 +31,16 @@ pub(crate) enum PodTraffic {
 
 impl Network {
     pub fn pod_traffic(&self, family: Family) -> Option<&PodTraffic> {
-        self.pods.iter().find(|pods| !matches!(pods, PodTraffic::Range(range) if !family.has(range.addr())))
+        self.pods
+            .iter()
+            .find(|pods| !matches!(pods, PodTraffic::Range(range) if !family.has(range.addr())))
     }
 
     pub fn node_port_ranges(&self, family: Family) -> impl Iterator<Item = IpNet> {
-        self.node_port_ranges.iter().copied().filter(move |range| family.has(range.addr()))
+        self.node_port_ranges
+            .iter()
+            .copied()
+            .filter(move |range| family.has(range.addr()))
     }
 }
 
@@ -43,7 +48,10 @@ impl Network {
 pub(crate) fn local_addresses() -> io::Result<Vec<IpAddr>> {
     let ip = |interface: nix::ifaddrs::InterfaceAddress| {
         let address = interface.address?;
-        address.as_sockaddr_in().map(|v4| v4.ip().into()).or_else(|| Some(address.as_sockaddr_in6()?.ip().into()))
+        address
+            .as_sockaddr_in()
+            .map(|v4| v4.ip().into())
+            .or_else(|| Some(address.as_sockaddr_in6()?.ip().into()))
     };
     Ok(nix::ifaddrs::getifaddrs()?.filter_map(ip).collect())
 }
@@ -51,5 +59,8 @@ pub(crate) fn local_addresses() -> io::Result<Vec<IpAddr>> {
 /// The families that this kernel has.
 pub(crate) fn families() -> Vec<Family> {
     let has_ipv6 = std::path::Path::new("/proc/net/if_inet6").exists();
-    Family::BOTH.into_iter().filter(|family| *family == Family::V4 || has_ipv6).collect()
+    Family::BOTH
+        .into_iter()
+        .filter(|family| *family == Family::V4 || has_ipv6)
+        .collect()
 }

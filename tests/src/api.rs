@@ -14,8 +14,13 @@ use crate::{View, lab};
 
 /// Runs asynchronous code, such as calls on [`client`], in the lab's network.
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
-    static RUNTIME: LazyLock<Runtime> =
-        LazyLock::new(|| Builder::new_multi_thread().worker_threads(2).enable_all().build().expect("a runtime"));
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+        Builder::new_multi_thread()
+            .worker_threads(2)
+            .enable_all()
+            .build()
+            .expect("a runtime")
+    });
     lab::enter();
     RUNTIME.block_on(future)
 }
@@ -24,9 +29,11 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 pub fn client() -> Client {
     static CLIENT: LazyLock<Client> = LazyLock::new(|| {
         block_on(async {
-            let file = Kubeconfig::read_from(lab::setting("KUBECONFIG")).expect("the lab's kubeconfig");
-            let mut config =
-                Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.expect("a valid kubeconfig");
+            let file =
+                Kubeconfig::read_from(lab::setting("KUBECONFIG")).expect("the lab's kubeconfig");
+            let mut config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+                .await
+                .expect("a valid kubeconfig");
             config.proxy_url = None;
             Client::try_from(config).expect("a client")
         })
@@ -35,16 +42,26 @@ pub fn client() -> Client {
 }
 
 fn discover() -> HashMap<String, (ApiResource, Scope)> {
-    let discovery = block_on(Discovery::new(client()).exclude(&["events.k8s.io"]).run()).expect("the API's kinds");
-    let resources = discovery.groups().flat_map(|group| group.recommended_resources());
-    resources.map(|(resource, abilities)| (resource.kind.clone(), (resource, abilities.scope))).collect()
+    let discovery = block_on(Discovery::new(client()).exclude(&["events.k8s.io"]).run())
+        .expect("the API's kinds");
+    let resources = discovery
+        .groups()
+        .flat_map(|group| group.recommended_resources());
+    resources
+        .map(|(resource, abilities)| (resource.kind.clone(), (resource, abilities.scope)))
+        .collect()
 }
 
 /// An empty namespace means all of them.
 pub(crate) fn endpoint(kind: &str, namespace: &str) -> Api<DynamicObject> {
     static KINDS: LazyLock<HashMap<String, (ApiResource, Scope)>> = LazyLock::new(discover);
-    match KINDS.get(kind).unwrap_or_else(|| panic!("the API has no kind {kind:?}")) {
-        (resource, Scope::Namespaced) if !namespace.is_empty() => Api::namespaced_with(client(), namespace, resource),
+    match KINDS
+        .get(kind)
+        .unwrap_or_else(|| panic!("the API has no kind {kind:?}"))
+    {
+        (resource, Scope::Namespaced) if !namespace.is_empty() => {
+            Api::namespaced_with(client(), namespace, resource)
+        }
         (resource, _) => Api::all_with(client(), resource),
     }
 }
@@ -60,13 +77,23 @@ fn answer<T>(verb: &str, kind: &str, name: &str, call: impl Future<Output = kube
 /// The object, or null if there is none.
 #[track_caller]
 pub fn get(kind: &str, namespace: &str, name: &str) -> Value {
-    json!(answer("get", kind, name, endpoint(kind, namespace).get_opt(name)))
+    json!(answer(
+        "get",
+        kind,
+        name,
+        endpoint(kind, namespace).get_opt(name)
+    ))
 }
 
 /// The objects that match a label selector, which may be empty.
 #[track_caller]
 pub fn list(kind: &str, namespace: &str, labels: &str) -> Vec<Value> {
-    let objects = answer("list", kind, labels, endpoint(kind, namespace).list(&ListParams::default().labels(labels)));
+    let objects = answer(
+        "list",
+        kind,
+        labels,
+        endpoint(kind, namespace).list(&ListParams::default().labels(labels)),
+    );
     objects.iter().map(|object| json!(object)).collect()
 }
 
@@ -77,16 +104,39 @@ pub fn apply(namespace: &str, object: &Value) -> Value {
         lab::push_server();
     }
     let (kind, name) = (object["kind"].text(), object.name());
-    let endpoint = endpoint(kind, object["metadata"]["namespace"].as_str().unwrap_or(namespace));
-    json!(answer("apply", kind, name, endpoint.patch(name, &PatchParams::apply("test").force(), &Patch::Apply(object))))
+    let endpoint = endpoint(
+        kind,
+        object["metadata"]["namespace"]
+            .as_str()
+            .unwrap_or(namespace),
+    );
+    json!(answer(
+        "apply",
+        kind,
+        name,
+        endpoint.patch(
+            name,
+            &PatchParams::apply("test").force(),
+            &Patch::Apply(object)
+        )
+    ))
 }
 
 /// A strategic merge patch, as `kubectl patch` sends. The name may end in a subresource, as in `web/status`.
 #[track_caller]
 pub fn patch(kind: &str, namespace: &str, name: &str, change: &Value) -> Value {
-    let (endpoint, params, change) = (endpoint(kind, namespace), PatchParams::default(), Patch::Strategic(change));
+    let (endpoint, params, change) = (
+        endpoint(kind, namespace),
+        PatchParams::default(),
+        Patch::Strategic(change),
+    );
     json!(match name.split_once('/') {
-        Some((object, part)) => answer("patch", kind, name, endpoint.patch_subresource(part, object, &params, &change)),
+        Some((object, part)) => answer(
+            "patch",
+            kind,
+            name,
+            endpoint.patch_subresource(part, object, &params, &change)
+        ),
         None => answer("patch", kind, name, endpoint.patch(name, &params, &change)),
     })
 }
@@ -94,6 +144,14 @@ pub fn patch(kind: &str, namespace: &str, name: &str, change: &Value) -> Value {
 /// Asks for deletion, and does not wait for it. An object that has gone already is no error.
 #[track_caller]
 pub fn delete(kind: &str, namespace: &str, name: &str, grace_seconds: Option<u32>) {
-    let params = DeleteParams { grace_period_seconds: grace_seconds, ..DeleteParams::background() };
-    answer("delete", kind, name, endpoint(kind, namespace).delete_opt(name, &params));
+    let params = DeleteParams {
+        grace_period_seconds: grace_seconds,
+        ..DeleteParams::background()
+    };
+    answer(
+        "delete",
+        kind,
+        name,
+        endpoint(kind, namespace).delete_opt(name, &params),
+    );
 }

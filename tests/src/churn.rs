@@ -16,7 +16,13 @@ pub struct Churn<'a> {
 impl<'a> Churn<'a> {
     pub fn new(test: &'a Test, node: &'a Node) -> Self {
         test.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: churn}, data: {a: b}}");
-        Self { test, node, under_way: VecDeque::new(), uids: Vec::new(), in_doubt: 0 }
+        Self {
+            test,
+            node,
+            under_way: VecDeque::new(),
+            uids: Vec::new(),
+            in_doubt: 0,
+        }
     }
 
     /// Starts a pod, and does not wait for it.
@@ -28,7 +34,9 @@ impl<'a> Churn<'a> {
             "containers": [{"sh": "cat /words/a && hostname >>/runs/list",
                 "volumeMounts": [{"name": "runs", "mountPath": "/runs"}, {"name": "words", "mountPath": "/words"}]}],
         });
-        let pod = self.test.pod(&format!("churn-{}", self.uids.len()), self.node.spec(spec));
+        let pod = self
+            .test
+            .pod(&format!("churn-{}", self.uids.len()), self.node.spec(spec));
         self.uids.push(pod.get().uid().to_owned());
         self.under_way.push_back(pod);
     }
@@ -36,14 +44,27 @@ impl<'a> Churn<'a> {
     /// Waits for the oldest pods to succeed, and deletes them, until so many are left.
     #[track_caller]
     pub fn reap(&mut self, left: usize) {
-        for pod in self.under_way.drain(..self.under_way.len().saturating_sub(left)) {
+        for pod in self
+            .under_way
+            .drain(..self.under_way.len().saturating_sub(left))
+        {
             let has_ended = |pod: &crate::Value| ["Succeeded", "Failed"].contains(&pod.phase());
-            let ended = wait_for(&format!("{} to end", pod.name), || Some(pod.get()).filter(has_ended));
+            let ended = wait_for(&format!("{} to end", pod.name), || {
+                Some(pod.get()).filter(has_ended)
+            });
             let message = ended.terminated("main")["message"].text();
-            if message.contains("failed to start containerd task") && message.contains("context canceled") {
+            if message.contains("failed to start containerd task")
+                && message.contains("context canceled")
+            {
                 self.in_doubt += 1;
             } else {
-                assert_eq!(ended.phase(), "Succeeded", "{}: {}", pod.name, ended["status"]);
+                assert_eq!(
+                    ended.phase(),
+                    "Succeeded",
+                    "{}: {}",
+                    pod.name,
+                    ended["status"]
+                );
             }
             pod.delete();
         }
@@ -53,8 +74,17 @@ impl<'a> Churn<'a> {
     #[track_caller]
     pub fn finish(mut self) -> usize {
         self.reap(0);
-        assert_eq!(self.node.sh(&format!("sort {}/list | uniq -d", self.folder())), "", "pods that ran twice");
-        let runs: usize = self.node.sh(&format!("wc -l <{}/list", self.folder())).parse().expect("a count");
+        assert_eq!(
+            self.node
+                .sh(&format!("sort {}/list | uniq -d", self.folder())),
+            "",
+            "pods that ran twice"
+        );
+        let runs: usize = self
+            .node
+            .sh(&format!("wc -l <{}/list", self.folder()))
+            .parse()
+            .expect("a count");
         assert!(
             (self.uids.len() - self.in_doubt..=self.uids.len()).contains(&runs),
             "{runs} of {} ran",

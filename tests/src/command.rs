@@ -26,7 +26,11 @@ impl Output {
     /// The standard output, without its last line break. Panics if the program failed.
     #[track_caller]
     pub fn ok(self) -> String {
-        assert!(self.success, "{} failed:\n{}{}", self.command, self.stdout, self.stderr);
+        assert!(
+            self.success,
+            "{} failed:\n{}{}",
+            self.command, self.stdout, self.stderr
+        );
         self.stdout.trim_end_matches('\n').to_owned()
     }
 }
@@ -34,17 +38,30 @@ impl Output {
 /// Runs a program to its end, with the given standard input.
 pub fn run(command: &mut Command, input: &[u8]) -> Output {
     let mut stdin = tempfile::tempfile().expect("a temporary file");
-    stdin.write_all(input).and_then(|()| stdin.rewind()).expect("room for the input");
+    stdin
+        .write_all(input)
+        .and_then(|()| stdin.rewind())
+        .expect("room for the input");
     let ended = command.stdin(stdin).output();
     Output::of(command, ended)
 }
 
 /// Runs a program that prints an empty line and waits for one in return. That line is not part of the output.
 pub(crate) fn run_after_greeting(command: &mut Command) -> Output {
-    let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let started = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn();
     let ended = started.and_then(|mut child| {
         // Where this fails, the program has failed, and its status says so.
-        if child.stdout.as_mut().expect("a pipe").read_exact(&mut [0]).is_ok() {
+        if child
+            .stdout
+            .as_mut()
+            .expect("a pipe")
+            .read_exact(&mut [0])
+            .is_ok()
+        {
             child.stdin.as_mut().expect("a pipe").write_all(b"\n").ok();
         }
         child.wait_with_output()

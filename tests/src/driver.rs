@@ -23,7 +23,12 @@ impl<'a> Driver<'a> {
         test.apply(
             json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": name}, "spec": spec}),
         );
-        Self { test, node, folder: format!("/var/csi/{name}"), name }
+        Self {
+            test,
+            node,
+            folder: format!("/var/csi/{name}"),
+            name,
+        }
     }
 
     pub fn running(test: &'a Test, node: &'a Node, settings: &str, abilities: &[&str]) -> Self {
@@ -34,7 +39,11 @@ impl<'a> Driver<'a> {
 
     /// Returns once the `CSINode` lists the driver.
     pub fn start(&self, abilities: &[&str]) -> Pod {
-        let paths = [("kubelet", "/var/lib/kubelet"), ("data", "/var/csi"), ("devices", "/dev")];
+        let paths = [
+            ("kubelet", "/var/lib/kubelet"),
+            ("data", "/var/csi"),
+            ("devices", "/dev"),
+        ];
         let mut mounts = paths.map(|(name, path)| json!({"name": name, "mountPath": path}));
         mounts[0]["mountPropagation"] = "Bidirectional".into();
         let container = json!({
@@ -43,8 +52,14 @@ impl<'a> Driver<'a> {
         });
         let volumes =
             paths.map(|(name, path)| json!({"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}}));
-        let pod = self.test.pod("driver", self.node.spec(json!({"containers": [container], "volumes": volumes})));
-        eventually("the driver to be in the CSINode", || self.entry().is_object());
+        let pod = self.test.pod(
+            "driver",
+            self.node
+                .spec(json!({"containers": [container], "volumes": volumes})),
+        );
+        eventually("the driver to be in the CSINode", || {
+            self.entry().is_object()
+        });
         pod
     }
 
@@ -72,14 +87,24 @@ impl<'a> Driver<'a> {
     }
 
     pub fn calls(&self, method: &str) -> Vec<Value> {
-        let log = self.node.try_sh(&format!("cat {}/calls", self.folder)).stdout;
-        let calls = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        calls.filter(|call| call["method"] == method).map(|call| call["request"].clone()).collect()
+        let log = self
+            .node
+            .try_sh(&format!("cat {}/calls", self.folder))
+            .stdout;
+        let calls = log
+            .lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        calls
+            .filter(|call| call["method"] == method)
+            .map(|call| call["request"].clone())
+            .collect()
     }
 
     /// Waits until there have been more than `seen` such calls, and returns the last.
     pub fn next_call(&self, method: &str, seen: usize) -> Value {
-        wait_for(&format!("a call of {method}"), || self.calls(method).into_iter().skip(seen).next_back())
+        wait_for(&format!("a call of {method}"), || {
+            self.calls(method).into_iter().skip(seen).next_back()
+        })
     }
 
     /// Sets a switch such as `hold-NodeStageVolume`.
@@ -92,16 +117,26 @@ impl<'a> Driver<'a> {
     }
 
     pub fn is_staged(&self) -> bool {
-        !mounts_with(self.node, &format!("/plugins/kubernetes.io/csi/{}/", self.name)).is_empty()
+        !mounts_with(
+            self.node,
+            &format!("/plugins/kubernetes.io/csi/{}/", self.name),
+        )
+        .is_empty()
     }
 
     /// Plays the driver's controller, which attaches volumes.
     pub fn attach(&self) {
         let attachment = wait_for("a VolumeAttachment", || {
-            api::list("VolumeAttachment", "", "").into_iter().find(|each| each["spec"]["attacher"] == *self.name)
+            api::list("VolumeAttachment", "", "")
+                .into_iter()
+                .find(|each| each["spec"]["attacher"] == *self.name)
         });
         let status = json!({"status": {"attached": true, "attachmentMetadata": {"lun": "3"}}});
-        self.test.patch("VolumeAttachment", &format!("{}/status", attachment.name()), status);
+        self.test.patch(
+            "VolumeAttachment",
+            &format!("{}/status", attachment.name()),
+            status,
+        );
     }
 }
 
@@ -111,14 +146,30 @@ impl Drop for Driver<'_> {
         if std::thread::panicking() {
             return println!(
                 "--- the driver's calls\n{}",
-                self.node.try_sh(&format!("cut -c-200 {}/calls", self.folder)).stdout
+                self.node
+                    .try_sh(&format!("cut -c-200 {}/calls", self.folder))
+                    .stdout
             );
         }
-        let users = || api::list("Pod", &self.name, "").into_iter().filter(|pod| pod.name() != "driver");
+        let users = || {
+            api::list("Pod", &self.name, "")
+                .into_iter()
+                .filter(|pod| pod.name() != "driver")
+        };
         users().for_each(|pod| self.test.delete("Pod", pod.name()));
         eventually("the driver's pods to go", || users().count() == 0);
         eventually("the driver's volumes to be unstaged", || !self.is_staged());
-        assert_eq!(self.node.sh(&format!("ls {}/published", self.folder)), "", "volumes that stay published");
-        assert_eq!(self.node.try_sh(&format!("cat {}/faults", self.folder)).stdout, "", "calls out of order");
+        assert_eq!(
+            self.node.sh(&format!("ls {}/published", self.folder)),
+            "",
+            "volumes that stay published"
+        );
+        assert_eq!(
+            self.node
+                .try_sh(&format!("cat {}/faults", self.folder))
+                .stdout,
+            "",
+            "calls out of order"
+        );
     }
 }

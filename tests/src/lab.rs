@@ -45,7 +45,11 @@ impl Daemon {
     }
 
     fn chosen(role: &str) -> Self {
-        if state(role).trim() == "ours" { Self::Ours } else { Self::Upstream }
+        if state(role).trim() == "ours" {
+            Self::Ours
+        } else {
+            Self::Upstream
+        }
     }
 }
 
@@ -80,14 +84,18 @@ fn expect(daemon: Daemon, reason: &str, check: impl FnOnce()) {
     if daemon == Daemon::Ours {
         return check();
     }
-    assert!(catch_unwind(AssertUnwindSafe(check)).is_err(), "upstream passed, but is meant to fail: {reason}");
+    assert!(
+        catch_unwind(AssertUnwindSafe(check)).is_err(),
+        "upstream passed, but is meant to fail: {reason}"
+    );
     println!("upstream failed as it is meant to: {reason}");
 }
 
 pub fn repository() -> &'static Path {
     // Not `env!`: checkouts that share a target folder would get each other's path.
-    static ROOT: LazyLock<PathBuf> =
-        LazyLock::new(|| Path::new(&std::env::var_os("CARGO_MANIFEST_DIR").expect("to be run by cargo")).join(".."));
+    static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
+        Path::new(&std::env::var_os("CARGO_MANIFEST_DIR").expect("to be run by cargo")).join("..")
+    });
     &ROOT
 }
 
@@ -105,7 +113,11 @@ pub fn command() -> Command {
 pub fn setting(name: &str) -> &'static str {
     static SETTINGS: LazyLock<HashMap<String, String>> = LazyLock::new(|| {
         let lines = script(&["env"]).ok();
-        lines.lines().filter_map(|line| line.split_once('=')).map(|(name, value)| (name.into(), value.into())).collect()
+        lines
+            .lines()
+            .filter_map(|line| line.split_once('='))
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect()
     });
     &SETTINGS[name]
 }
@@ -117,7 +129,8 @@ pub fn built(name: &str) -> PathBuf {
 
 pub(crate) fn state(file: &str) -> String {
     let path = Path::new(setting("STATE")).join(file);
-    fs::read_to_string(&path).unwrap_or_else(|error| panic!("cannot read {}: {error}", path.display()))
+    fs::read_to_string(&path)
+        .unwrap_or_else(|error| panic!("cannot read {}: {error}", path.display()))
 }
 
 /// Moves this thread into the lab's network, and with it the threads and programs that it starts later.
@@ -134,12 +147,22 @@ pub fn enter() {
 
 /// Makes an image of a folder. `config` has OCI's keys, such as `Cmd` and `User`.
 pub fn push(folder: &Path, config: &Value, image: &str) {
-    script(&["push", &folder.to_string_lossy(), &config.to_string(), image]).ok();
+    script(&[
+        "push",
+        &folder.to_string_lossy(),
+        &config.to_string(),
+        image,
+    ])
+    .ok();
 }
 
 /// Makes an image of busybox. Images that differ in `config` are different images to a node.
 pub fn push_busybox(config: &Value, image: &str) {
-    push(&Path::new(setting("BASE_IMAGES")).join("busybox"), config, image);
+    push(
+        &Path::new(setting("BASE_IMAGES")).join("busybox"),
+        config,
+        image,
+    );
 }
 
 /// Makes an image of busybox and a program, which is its entry point.

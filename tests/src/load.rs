@@ -12,14 +12,26 @@ use crate::{Node, eventually, http_get};
 
 /// Runs `disturbance` while a client on the node keeps asking, and returns the requests that failed.
 #[track_caller]
-pub fn failures_during(client: &Node, address: SocketAddr, disturbance: impl FnOnce()) -> Vec<String> {
-    client.in_network(|| eventually("an answer before the disturbance", || http_get(address, "/").is_ok()));
+pub fn failures_during(
+    client: &Node,
+    address: SocketAddr,
+    disturbance: impl FnOnce(),
+) -> Vec<String> {
+    client.in_network(|| {
+        eventually("an answer before the disturbance", || {
+            http_get(address, "/").is_ok()
+        })
+    });
     client.forget_early_tries(address);
     let done = AtomicBool::new(false);
     let keep_asking = || {
         let (mut count, mut failures) = (0, Vec::new());
         while count == 0 || !done.load(Ordering::Relaxed) {
-            failures.extend(http_get(address, "/").err().map(|error| format!("{}: {error}", Timestamp::now())));
+            failures.extend(
+                http_get(address, "/")
+                    .err()
+                    .map(|error| format!("{}: {error}", Timestamp::now())),
+            );
             count += 1;
             thread::sleep(Duration::from_millis(50));
         }
@@ -30,6 +42,8 @@ pub fn failures_during(client: &Node, address: SocketAddr, disturbance: impl FnO
         let asking = scope.spawn(|| client.in_network(keep_asking));
         let outcome = catch_unwind(AssertUnwindSafe(disturbance));
         done.store(true, Ordering::Relaxed);
-        outcome.and_then(|()| asking.join()).unwrap_or_else(|panic| resume_unwind(panic))
+        outcome
+            .and_then(|()| asking.join())
+            .unwrap_or_else(|panic| resume_unwind(panic))
     })
 }

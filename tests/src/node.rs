@@ -26,12 +26,18 @@ impl Node {
 
     /// The nodes that `lab up` started: `node1`, `node2` and so on.
     pub fn shared() -> Vec<Self> {
-        lab::state("shared-nodes").lines().map(Self::named).collect()
+        lab::state("shared-nodes")
+            .lines()
+            .map(Self::named)
+            .collect()
     }
 
     /// The number in its name. Its pods are in `10.244.N.0/24` and `fd00:244:0:N::/64`.
     pub fn number(&self) -> u8 {
-        self.name.trim_start_matches("node").parse().expect("a name such as node1")
+        self.name
+            .trim_start_matches("node")
+            .parse()
+            .expect("a name such as node1")
     }
 
     pub fn ip(&self) -> IpAddr {
@@ -39,7 +45,9 @@ impl Node {
     }
 
     pub fn ip6(&self) -> IpAddr {
-        format!("fd00:30::{}", 10 + self.number()).parse().expect("an IP address")
+        format!("fd00:30::{}", 10 + self.number())
+            .parse()
+            .expect("an IP address")
     }
 
     /// The Node object, or null if there is none.
@@ -49,7 +57,9 @@ impl Node {
 
     #[track_caller]
     pub fn until(&self, what: &str, check: impl Fn(&Value) -> bool) -> Value {
-        wait_for(&format!("{}: {what}", self.name), || Some(self.get()).filter(&check))
+        wait_for(&format!("{}: {what}", self.name), || {
+            Some(self.get()).filter(&check)
+        })
     }
 
     #[track_caller]
@@ -65,7 +75,9 @@ impl Node {
     /// A pod's short spec, bound to this node.
     #[track_caller]
     pub fn spec(&self, spec: impl Display) -> Value {
-        let Value::Object(mut pod) = pod_manifest("", &spec.to_string()) else { unreachable!("a pod is a map") };
+        let Value::Object(mut pod) = pod_manifest("", &spec.to_string()) else {
+            unreachable!("a pod is a map")
+        };
         let mut spec = pod["spec"].take();
         spec["metadata"] = pod["metadata"].take();
         spec["nodeName"] = self.name.as_str().into();
@@ -74,14 +86,27 @@ impl Node {
 
     /// A command that runs, as root on the node, the program given in its arguments.
     pub fn command(&self) -> Command {
-        if Path::new(lab::setting("STATE")).join(&self.name).join("key").exists() {
+        if Path::new(lab::setting("STATE"))
+            .join(&self.name)
+            .join("key")
+            .exists()
+        {
             let mut over_ssh = lab::command();
             over_ssh.args(["node", &self.name]);
             return over_ssh;
         }
         let mut command = Command::new("nsenter");
-        command.args(["--all", "--root", "--wd", "--target", lab::state(&format!("{}/pid", self.name)).trim()]);
-        command.env_clear().env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin").env("HOME", "/root");
+        command.args([
+            "--all",
+            "--root",
+            "--wd",
+            "--target",
+            lab::state(&format!("{}/pid", self.name)).trim(),
+        ]);
+        command
+            .env_clear()
+            .env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin")
+            .env("HOME", "/root");
         command
     }
 
@@ -99,7 +124,17 @@ impl Node {
         let id = format!("--exec-id=test-{}", fastrand::u64(..));
         // ctr loses the output of a process that ends before ctr has opened its pipe, so the script waits to be heard.
         let script = format!("echo; read _\n{script}");
-        let ctr = ["ctr", "--namespace=k8s.io", "tasks", "exec", &id, container_id, "sh", "-c", &script];
+        let ctr = [
+            "ctr",
+            "--namespace=k8s.io",
+            "tasks",
+            "exec",
+            &id,
+            container_id,
+            "sh",
+            "-c",
+            &script,
+        ];
         run_after_greeting(self.command().args(ctr))
     }
 
@@ -107,13 +142,20 @@ impl Node {
     #[track_caller]
     pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
         let script = r#"mkdir -p "${0%/*}"; cat >"${0%/*}/.new$$"; mv "${0%/*}/.new$$" "$0""#;
-        run(self.command().args(["sh", "-ec", script, path]), content.as_ref()).ok();
+        run(
+            self.command().args(["sh", "-ec", script, path]),
+            content.as_ref(),
+        )
+        .ok();
     }
 
     /// Copies a program that cargo has built to `/usr/local/bin`.
     #[track_caller]
     pub fn install(&self, program: &str) {
-        self.write(&format!("/usr/local/bin/{program}"), std::fs::read(lab::built(program)).expect("a built program"));
+        self.write(
+            &format!("/usr/local/bin/{program}"),
+            std::fs::read(lab::built(program)).expect("a built program"),
+        );
         self.sh(&format!("chmod +x /usr/local/bin/{program}"));
     }
 
@@ -122,14 +164,20 @@ impl Node {
     pub fn ask(&self, command: &str) -> (u8, Value) {
         let output = self.sh(&format!("{command} -o json 2>&1 && echo 0 || echo $?"));
         let (answer, code) = output.rsplit_once('\n').expect("an answer");
-        (code.parse().expect("an exit code"), serde_json::from_str(answer).unwrap_or_else(|_| answer.into()))
+        (
+            code.parse().expect("an exit code"),
+            serde_json::from_str(answer).unwrap_or_else(|_| answer.into()),
+        )
     }
 
     /// Waits until the node has nothing left of these pods.
     #[track_caller]
     pub fn until_rid_of(&self, uids: &[impl AsRef<str>]) {
         eventually("the last traces of the pods to go", || {
-            self.traces_of(uids).first().inspect(|trace| println!("still there: {trace}")).is_none()
+            self.traces_of(uids)
+                .first()
+                .inspect(|trace| println!("still there: {trace}"))
+                .is_none()
         });
     }
 
@@ -140,17 +188,30 @@ impl Node {
             find /var/lib/kubelet/pods /var/log/pods /var/log/containers -maxdepth 1 -printf '%p %l\\n' 2>/dev/null || true
             cat /proc/mounts");
         let found = all.replace('_', "-");
-        let traces = uids.iter().flat_map(|uid| found.lines().find(|line| line.contains(uid)));
+        let traces = uids
+            .iter()
+            .flat_map(|uid| found.lines().find(|line| line.contains(uid)));
         let filters = uids.chunks(200).map(|uids| {
-            let filters = uids.iter().map(|uid| format!(r#" 'labels."io.kubernetes.pod.uid"=={uid}'"#));
-            self.sh(&format!("ctr --namespace k8s.io containers list --quiet{}", filters.collect::<String>()))
+            let filters = uids
+                .iter()
+                .map(|uid| format!(r#" 'labels."io.kubernetes.pod.uid"=={uid}'"#));
+            self.sh(&format!(
+                "ctr --namespace k8s.io containers list --quiet{}",
+                filters.collect::<String>()
+            ))
         });
-        traces.map(Into::into).chain(filters.filter(|containers| !containers.is_empty())).collect()
+        traces
+            .map(Into::into)
+            .chain(filters.filter(|containers| !containers.is_empty()))
+            .collect()
     }
 
     /// Where this process finds a file of the node. Links in it must be relative.
     pub fn path(&self, path: &str) -> String {
-        format!("/proc/{}/root{path}", lab::state(&format!("{}/pid", self.name)).trim())
+        format!(
+            "/proc/{}/root{path}",
+            lab::state(&format!("{}/pid", self.name)).trim()
+        )
     }
 
     pub fn exists(&self, path: &str) -> bool {
@@ -159,8 +220,8 @@ impl Node {
 
     /// Runs code in the node's network namespace. Sockets that it opens stay there.
     pub fn in_network<T: Send>(&self, code: impl FnOnce() -> T + Send) -> T {
-        let namespace =
-            File::open(format!("/run/netns/{}.{}", lab::setting("HUB"), self.name)).expect("a running node");
+        let namespace = File::open(format!("/run/netns/{}.{}", lab::setting("HUB"), self.name))
+            .expect("a running node");
         let enter_and_run = || {
             lab::enter();
             setns(namespace, CloneFlags::CLONE_NEWNET).expect("root");
@@ -175,36 +236,52 @@ impl Node {
     #[track_caller]
     pub fn forget_early_tries(&self, address: SocketAddr) {
         let (ip, port) = (address.ip(), address.port());
-        let removal = self.try_sh(&format!("conntrack -D -p tcp --state SYN_SENT -d {ip} --dport {port}"));
+        let removal = self.try_sh(&format!(
+            "conntrack -D -p tcp --state SYN_SENT -d {ip} --dport {port}"
+        ));
         // It also fails if there were none.
-        assert!(removal.stderr.contains("have been deleted"), "{}", removal.stderr);
+        assert!(
+            removal.stderr.contains("have been deleted"),
+            "{}",
+            removal.stderr
+        );
     }
 
     /// A field of `/proc/PID/status` of a unit's main process, such as `VmRSS` in KiB.
     #[track_caller]
     pub fn process_figure(&self, unit: &str, field: &str) -> f64 {
-        let figure =
-            self.sh(&format!("awk '/^{field}:/ {{print $2}}' /proc/$(systemctl show -P MainPID {unit})/status"));
+        let figure = self.sh(&format!(
+            "awk '/^{field}:/ {{print $2}}' /proc/$(systemctl show -P MainPID {unit})/status"
+        ));
         figure.parse().expect("a number")
     }
 
     /// The CPU time of a unit's main process and of its children that have ended, in steps of 10 ms.
     #[track_caller]
     pub fn cpu_seconds(&self, unit: &str) -> f64 {
-        let ticks =
-            self.sh(&format!("awk '{{print $14 + $15 + $16 + $17}}' /proc/$(systemctl show -P MainPID {unit})/stat"));
+        let ticks = self.sh(&format!(
+            "awk '{{print $14 + $15 + $16 + $17}}' /proc/$(systemctl show -P MainPID {unit})/stat"
+        ));
         ticks.parse::<f64>().expect("a number") / 100.0
     }
 
     /// The kubelet's `/metrics`.
     #[track_caller]
     pub fn metrics(&self) -> String {
-        lab::script(&["run", "kubectl", "get", "--raw", &format!("/api/v1/nodes/{}/proxy/metrics", self.name)]).ok()
+        lab::script(&[
+            "run",
+            "kubectl",
+            "get",
+            "--raw",
+            &format!("/api/v1/nodes/{}/proxy/metrics", self.name),
+        ])
+        .ok()
     }
 
     /// The log of a unit, such as `kubelet` or `kube-proxy`.
     pub fn journal(&self, unit: &str) -> String {
-        self.try_sh(&format!("journalctl --unit {unit} --output cat")).stdout
+        self.try_sh(&format!("journalctl --unit {unit} --output cat"))
+            .stdout
     }
 
     /// Swaps the kubelet under the running pods.
@@ -282,14 +359,20 @@ impl Throwaway {
     /// Adds flags to the kubelet's next start.
     #[track_caller]
     pub fn add_kubelet_flags(&self, flags: &str) {
-        self.write("/etc/default/kubelet", format!("{} {flags}\n", self.sh("cat /etc/default/kubelet")));
+        self.write(
+            "/etc/default/kubelet",
+            format!("{} {flags}\n", self.sh("cat /etc/default/kubelet")),
+        );
     }
 
     /// Runs `kubeadm join`, and does not wait for the node to be ready.
     #[track_caller]
     pub fn join(&self, config: &str) {
         if !config.trim().is_empty() {
-            self.write("/etc/kubernetes/patches/kubeletconfiguration+merge.json", yaml(config).to_string());
+            self.write(
+                "/etc/kubernetes/patches/kubeletconfiguration+merge.json",
+                yaml(config).to_string(),
+            );
         }
         lab::script(&["join", &self.name]).ok();
     }
@@ -306,7 +389,9 @@ impl Deref for Throwaway {
 impl Drop for Throwaway {
     fn drop(&mut self) {
         if thread::panicking() {
-            let log = self.try_sh("journalctl -u kubelet -u kube-proxy -o cat -n 40 | cut -c-500").stdout;
+            let log = self
+                .try_sh("journalctl -u kubelet -u kube-proxy -o cat -n 40 | cut -c-500")
+                .stdout;
             println!("--- the daemons of {}\n{log}", self.name);
         }
         let removal = lab::script(&["remove", &self.name]);

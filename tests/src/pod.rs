@@ -25,10 +25,14 @@ impl History {
         let history = Arc::new(Self::default());
         let (pods, writer) = (api::endpoint("Pod", namespace), history.clone());
         api::block_on(async {
-            let mut events = watcher(pods, watcher::Config::default()).default_backoff().boxed();
+            let mut events = watcher(pods, watcher::Config::default())
+                .default_backoff()
+                .boxed();
             while !matches!(events.next().await, Some(Ok(watcher::Event::InitDone))) {}
             let task = tokio::spawn(events.touched_objects().for_each(move |pod| {
-                writer.versions().extend(pod.map(|pod| (Instant::now(), json!(pod))));
+                writer
+                    .versions()
+                    .extend(pod.map(|pod| (Instant::now(), json!(pod))));
                 async {}
             }));
             history.recorder.get_or_init(|| task.abort_handle());
@@ -41,7 +45,11 @@ impl History {
     }
 
     pub(crate) fn await_version(&self, pod: &Value) {
-        eventually("the watch to catch up", || self.versions().iter().any(|(_, seen)| version(seen) >= version(pod)));
+        eventually("the watch to catch up", || {
+            self.versions()
+                .iter()
+                .any(|(_, seen)| version(seen) >= version(pod))
+        });
     }
 
     fn versions(&self) -> MutexGuard<'_, Vec<(Instant, Value)>> {
@@ -50,7 +58,10 @@ impl History {
 }
 
 fn version(object: &Value) -> u64 {
-    object["metadata"]["resourceVersion"].text().parse().unwrap_or_default()
+    object["metadata"]["resourceVersion"]
+        .text()
+        .parse()
+        .unwrap_or_default()
 }
 
 #[derive(Clone)]
@@ -62,7 +73,11 @@ pub struct Pod {
 
 impl Pod {
     pub(crate) fn new(namespace: &str, name: &str, history: &Arc<History>) -> Self {
-        Self { namespace: namespace.into(), name: name.into(), history: history.clone() }
+        Self {
+            namespace: namespace.into(),
+            name: name.into(),
+            history: history.clone(),
+        }
     }
 
     /// The pod as it is now, or null if there is none.
@@ -72,7 +87,12 @@ impl Pod {
 
     /// Every version so far under this name, oldest first, with the time at which it was seen.
     pub fn timeline(&self) -> Vec<(Instant, Value)> {
-        self.history.versions().iter().filter(|(_, pod)| pod.name() == self.name).cloned().collect()
+        self.history
+            .versions()
+            .iter()
+            .filter(|(_, pod)| pod.name() == self.name)
+            .cloned()
+            .collect()
     }
 
     pub fn history(&self) -> Vec<Value> {
@@ -91,14 +111,20 @@ impl Pod {
             Value::Null => self.history().last().map_or(0, |last| version(last) + 1),
             present => version(&present),
         };
-        let find = || self.history().into_iter().find(|pod| version(pod) >= since && check(pod));
+        let find = || {
+            self.history()
+                .into_iter()
+                .find(|pod| version(pod) >= since && check(pod))
+        };
         poll(limit, &format!("pod {}: {what}", self.name), find)
     }
 
     /// As [`Self::until`], but past versions count too.
     #[track_caller]
     pub fn seen(&self, what: &str, check: impl Fn(&Value) -> bool) -> Value {
-        wait_for(&format!("pod {}: {what}", self.name), || self.history().into_iter().find(&check))
+        wait_for(&format!("pod {}: {what}", self.name), || {
+            self.history().into_iter().find(&check)
+        })
     }
 
     #[track_caller]
@@ -109,7 +135,9 @@ impl Pod {
     /// Fails at once if the pod ends in another phase.
     #[track_caller]
     pub fn until_phase(&self, phase: &str) -> Value {
-        let pod = self.until(phase, |pod| [phase, "Succeeded", "Failed"].contains(&pod.phase()));
+        let pod = self.until(phase, |pod| {
+            [phase, "Succeeded", "Failed"].contains(&pod.phase())
+        });
         assert_eq!(pod.phase(), phase, "the phase of {}", self.name);
         pod
     }
@@ -142,9 +170,14 @@ impl Pod {
     /// Waits for an event with this reason, and this text in its message.
     #[track_caller]
     pub fn until_event(&self, reason: &str, text: &str) -> Value {
-        wait_for(&format!("pod {}: an event {reason} with {text:?}", self.name), || {
-            self.events().into_iter().find(|event| event["reason"] == reason && event["message"].text().contains(text))
-        })
+        wait_for(
+            &format!("pod {}: an event {reason} with {text:?}", self.name),
+            || {
+                self.events().into_iter().find(|event| {
+                    event["reason"] == reason && event["message"].text().contains(text)
+                })
+            },
+        )
     }
 
     pub fn node(&self) -> Node {
@@ -155,14 +188,19 @@ impl Pod {
     #[track_caller]
     pub fn ip(&self) -> IpAddr {
         let pod = self.until("an address", |pod| pod["status"]["podIP"].is_string());
-        pod["status"]["podIP"].text().parse().expect("an IP address")
+        pod["status"]["podIP"]
+            .text()
+            .parse()
+            .expect("an IP address")
     }
 
     /// Fetches a path from the test server in this pod, once that listens.
     #[track_caller]
     pub fn http(&self, path: &str) -> String {
         let address = SocketAddr::new(self.ip(), 8080);
-        wait_for(&format!("an answer from {address}{path}"), || crate::http_get(address, path).ok())
+        wait_for(&format!("an answer from {address}{path}"), || {
+            crate::http_get(address, path).ok()
+        })
     }
 
     /// Runs a script in the container `main`, and returns its output.
@@ -181,12 +219,27 @@ impl Pod {
     /// What the container's latest run has printed so far, from the node's log folder.
     pub fn logs(&self, container: &str) -> String {
         let pod = self.get();
-        let uid = pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].as_str().unwrap_or(pod.uid());
-        let folder = format!("/var/log/pods/{}_{}_{uid}/{container}", self.namespace, self.name);
-        let log = self.node().try_sh(&format!("cat $(ls -v {folder}/*.log | tail -n 1)")).stdout;
-        let records = log.lines().map(|line| line.splitn(3, ' ').last().unwrap_or_default());
+        let uid = pod["metadata"]["annotations"]["kubernetes.io/config.mirror"]
+            .as_str()
+            .unwrap_or(pod.uid());
+        let folder = format!(
+            "/var/log/pods/{}_{}_{uid}/{container}",
+            self.namespace, self.name
+        );
+        let log = self
+            .node()
+            .try_sh(&format!("cat $(ls -v {folder}/*.log | tail -n 1)"))
+            .stdout;
+        let records = log
+            .lines()
+            .map(|line| line.splitn(3, ' ').last().unwrap_or_default());
         records
-            .flat_map(|record| [record.get(2..).unwrap_or_default(), if record.starts_with('F') { "\n" } else { "" }])
+            .flat_map(|record| {
+                [
+                    record.get(2..).unwrap_or_default(),
+                    if record.starts_with('F') { "\n" } else { "" },
+                ]
+            })
             .collect()
     }
 }

@@ -21,21 +21,45 @@ impl Prometheus {
 
     pub fn scraping(jobs: &[Value]) -> Self {
         lab::enter();
-        let address = TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).expect("a free port");
+        let address = TcpListener::bind("127.0.0.1:0")
+            .and_then(|free| free.local_addr())
+            .expect("a free port");
         let folder = tempfile::tempdir().expect("a temporary folder");
         let config = json!({"global": {"scrape_interval": "5s"}, "scrape_configs": jobs});
         std::fs::write(folder.path().join("config"), config.to_string()).expect("room for a file");
         let mut command = Self::program("prometheus");
-        command.args(["--config.file=config", &format!("--web.listen-address={address}")]).current_dir(folder.path());
-        let process = command.arg("--storage.tsdb.path=data").stderr(Stdio::null()).spawn().expect("Prometheus");
-        Self { process, address, _folder: folder }
+        command
+            .args([
+                "--config.file=config",
+                &format!("--web.listen-address={address}"),
+            ])
+            .current_dir(folder.path());
+        let process = command
+            .arg("--storage.tsdb.path=data")
+            .stderr(Stdio::null())
+            .spawn()
+            .expect("Prometheus");
+        Self {
+            process,
+            address,
+            _folder: folder,
+        }
     }
 
     /// Nothing while it is starting.
     pub fn query(&self, expression: &str) -> Vec<Value> {
         let mut promtool = Self::program("promtool");
-        promtool.args(["query", "instant", "--format=json", &format!("http://{}", self.address), expression]);
-        serde_json::from_str::<Value>(&run(&mut promtool, b"").stdout).unwrap_or_default().items().to_vec()
+        promtool.args([
+            "query",
+            "instant",
+            "--format=json",
+            &format!("http://{}", self.address),
+            expression,
+        ]);
+        serde_json::from_str::<Value>(&run(&mut promtool, b"").stdout)
+            .unwrap_or_default()
+            .items()
+            .to_vec()
     }
 }
 
@@ -47,6 +71,11 @@ impl Drop for Prometheus {
 
 /// The sum of a metric's series on a page of metrics.
 pub fn metric_sum(page: &str, name: &str) -> f64 {
-    let series = page.lines().filter(|line| line.strip_prefix(name).is_some_and(|rest| rest.starts_with([' ', '{'])));
-    series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+    let series = page.lines().filter(|line| {
+        line.strip_prefix(name)
+            .is_some_and(|rest| rest.starts_with([' ', '{']))
+    });
+    series
+        .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+        .sum()
 }

@@ -13,8 +13,13 @@ pub const IDLE: &str = "trap 'exit 0' TERM; sleep 86400 & wait";
 /// Removes the indentation that all lines share, so that YAML can be indented with the code around it.
 pub(crate) fn dedent(text: &str) -> String {
     let filled = text.lines().filter(|line| !line.trim().is_empty());
-    let margin = filled.map(|line| line.len() - line.trim_start().len()).min().unwrap_or_default();
-    text.lines().flat_map(|line| [line.get(margin..).unwrap_or_default(), "\n"]).collect()
+    let margin = filled
+        .map(|line| line.len() - line.trim_start().len())
+        .min()
+        .unwrap_or_default();
+    text.lines()
+        .flat_map(|line| [line.get(margin..).unwrap_or_default(), "\n"])
+        .collect()
 }
 
 /// Reads one document of YAML or JSON.
@@ -35,7 +40,11 @@ pub fn yaml(text: &str) -> Value {
 /// - `image: server` is [`SERVER`].
 #[track_caller]
 pub fn pod_manifest(name: &str, spec: &str) -> Value {
-    let mut spec = if spec.trim().is_empty() { json!({}) } else { yaml(spec) };
+    let mut spec = if spec.trim().is_empty() {
+        json!({})
+    } else {
+        yaml(spec)
+    };
     let fields = spec.as_object_mut().expect("a PodSpec is a map");
     let mut metadata = fields.remove("metadata").unwrap_or_default();
     metadata["name"] = name.into();
@@ -43,7 +52,12 @@ pub fn pod_manifest(name: &str, spec: &str) -> Value {
     fields.entry("containers").or_insert(json!([{}]));
     fields.retain(|_, value| !value.is_null());
     for list in ["initContainers", "containers"] {
-        fields.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten().for_each(complete_container);
+        fields
+            .get_mut(list)
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten()
+            .for_each(complete_container);
     }
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
 }
@@ -56,10 +70,18 @@ fn complete_container(container: &mut Value) {
         *image = SERVER.into();
     }
     let idles = (image == BUSYBOX && !fields.contains_key("args")).then(|| IDLE.to_owned());
-    let before_idling = fields.remove("idle").map(|script| format!("trap 'exit 0' TERM\n{}\n{IDLE}", script.text()));
+    let before_idling = fields
+        .remove("idle")
+        .map(|script| format!("trap 'exit 0' TERM\n{}\n{IDLE}", script.text()));
     // YAML reads `sh: true` as a boolean.
-    let script = fields.remove("sh").map(|script| script.as_str().map_or_else(|| script.to_string(), Into::into));
+    let script = fields.remove("sh").map(|script| {
+        script
+            .as_str()
+            .map_or_else(|| script.to_string(), Into::into)
+    });
     if let Some(script) = script.or(before_idling).or(idles) {
-        fields.entry("command").or_insert(json!(["sh", "-c", script]));
+        fields
+            .entry("command")
+            .or_insert(json!(["sh", "-c", script]));
     }
 }

@@ -31,16 +31,24 @@ pub fn merged(mut defaults: Value, fields: impl Display) -> Value {
 /// Makes a PersistentVolume and a claim that is bound to it, both called [`volume_name`]. Returns a pod's volume.
 pub fn claim(test: &Test, name: &str, spec: impl Display) -> Value {
     let (name, size) = (volume_name(test, name), json!({"storage": "1Gi"}));
-    let spec = merged(json!({"accessModes": ["ReadWriteOnce"], "capacity": size, "storageClassName": ""}), spec);
+    let spec = merged(
+        json!({"accessModes": ["ReadWriteOnce"], "capacity": size, "storageClassName": ""}),
+        spec,
+    );
     let mut wanted = json!({"volumeName": name, "resources": {"requests": size}});
-    for field in ["accessModes", "storageClassName", "volumeMode"].into_iter().filter(|field| !spec[field].is_null()) {
+    for field in ["accessModes", "storageClassName", "volumeMode"]
+        .into_iter()
+        .filter(|field| !spec[field].is_null())
+    {
         wanted[field] = spec[field].clone();
     }
     test.apply(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}));
     test.apply(
         json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": wanted}),
     );
-    test.until("PersistentVolumeClaim", &name, "bound", |claim| claim.phase() == "Bound");
+    test.until("PersistentVolumeClaim", &name, "bound", |claim| {
+        claim.phase() == "Bound"
+    });
     json!({"persistentVolumeClaim": {"claimName": name}})
 }
 
@@ -56,5 +64,9 @@ pub fn local(node: &str, path: &str) -> Value {
 
 /// The node's mounts whose line holds this text.
 pub fn mounts_with(node: &Node, text: &str) -> Vec<String> {
-    node.sh("cat /proc/self/mounts").lines().filter(|line| line.contains(text)).map(Into::into).collect()
+    node.sh("cat /proc/self/mounts")
+        .lines()
+        .filter(|line| line.contains(text))
+        .map(Into::into)
+        .collect()
 }

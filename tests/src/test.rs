@@ -23,14 +23,29 @@ impl Test {
     #[expect(clippy::new_without_default, reason = "it changes the cluster")]
     pub fn new() -> Self {
         let thread = thread::current();
-        let name = thread.name().and_then(|path| path.rsplit("::").next()).unwrap_or("test").replace('_', "-");
+        let name = thread
+            .name()
+            .and_then(|path| path.rsplit("::").next())
+            .unwrap_or("test")
+            .replace('_', "-");
         let suffix: String = iter::repeat_with(fastrand::lowercase).take(5).collect();
         let namespace = format!("{name:.18}-{suffix}");
-        api::apply("", &json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}}));
-        let test = Self { history: History::record(&namespace), namespace, cluster_objects: Mutex::default() };
-        eventually("the namespace's service account and root certificate", || {
-            test.get("ServiceAccount", "default").is_object() && test.get("ConfigMap", "kube-root-ca.crt").is_object()
-        });
+        api::apply(
+            "",
+            &json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}}),
+        );
+        let test = Self {
+            history: History::record(&namespace),
+            namespace,
+            cluster_objects: Mutex::default(),
+        };
+        eventually(
+            "the namespace's service account and root certificate",
+            || {
+                test.get("ServiceAccount", "default").is_object()
+                    && test.get("ConfigMap", "kube-root-ca.crt").is_object()
+            },
+        );
         test
     }
 
@@ -62,11 +77,17 @@ impl Test {
     #[track_caller]
     pub fn apply(&self, manifest: impl Display) -> Value {
         let mut last = Value::Null;
-        for document in spec::dedent(&manifest.to_string()).replace("$NAMESPACE", &self.namespace).split("\n---\n") {
+        for document in spec::dedent(&manifest.to_string())
+            .replace("$NAMESPACE", &self.namespace)
+            .split("\n---\n")
+        {
             let object = yaml(document);
             last = api::apply(&self.namespace, &object);
             if last["metadata"]["namespace"] != *self.namespace {
-                self.cluster_objects.lock().expect("no panic under the lock").push(last.clone());
+                self.cluster_objects
+                    .lock()
+                    .expect("no panic under the lock")
+                    .push(last.clone());
             }
         }
         last
@@ -75,10 +96,18 @@ impl Test {
     /// Makes a Service on port 80 for the pods whose label `app` is this, and returns its address.
     #[track_caller]
     pub fn expose(&self, app: &str, target_port: u16) -> SocketAddr {
-        let spec = json!({"selector": {"app": app}, "ports": [{"port": 80, "targetPort": target_port}]});
-        let service =
-            self.apply(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": app}, "spec": spec}));
-        SocketAddr::new(service["spec"]["clusterIP"].text().parse().expect("a cluster IP"), 80)
+        let spec =
+            json!({"selector": {"app": app}, "ports": [{"port": 80, "targetPort": target_port}]});
+        let service = self.apply(
+            json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": app}, "spec": spec}),
+        );
+        SocketAddr::new(
+            service["spec"]["clusterIP"]
+                .text()
+                .parse()
+                .expect("a cluster IP"),
+            80,
+        )
     }
 
     /// The object, or null if there is none.
@@ -100,8 +129,16 @@ impl Test {
 
     /// Waits until the object passes the check, and returns it.
     #[track_caller]
-    pub fn until(&self, kind: &str, name: &str, what: &str, check: impl Fn(&Value) -> bool) -> Value {
-        wait_for(&format!("{kind} {name}: {what}"), || Some(self.get(kind, name)).filter(&check))
+    pub fn until(
+        &self,
+        kind: &str,
+        name: &str,
+        what: &str,
+        check: impl Fn(&Value) -> bool,
+    ) -> Value {
+        wait_for(&format!("{kind} {name}: {what}"), || {
+            Some(self.get(kind, name)).filter(&check)
+        })
     }
 
     /// `kubectl` in this namespace, for a caller that streams.
@@ -117,19 +154,33 @@ impl Test {
 
     fn report(&self) {
         for pod in api::list("Pod", &self.namespace, "") {
-            println!("--- pod {} on {}: {}", pod.name(), pod["spec"]["nodeName"], pod["status"]);
+            println!(
+                "--- pod {} on {}: {}",
+                pod.name(),
+                pod["spec"]["nodeName"],
+                pod["status"]
+            );
         }
         println!("--- events");
         for event in api::list("Event", &self.namespace, "") {
-            let [time, reason, message] = ["lastTimestamp", "reason", "message"].map(|field| event[field].text());
-            println!("{time} {} {reason} x{}: {message}", event["involvedObject"]["name"].text(), event["count"]);
+            let [time, reason, message] =
+                ["lastTimestamp", "reason", "message"].map(|field| event[field].text());
+            println!(
+                "{time} {} {reason} x{}: {message}",
+                event["involvedObject"]["name"].text(),
+                event["count"]
+            );
         }
         for node in Node::shared() {
             let script = format!(
                 "journalctl -u kubelet -u kube-proxy -o cat | grep {} | tail -n 15 | cut -c-500",
                 self.namespace
             );
-            println!("--- the daemons of {} on this namespace\n{}", node.name, node.try_sh(&script).stdout);
+            println!(
+                "--- the daemons of {} on this namespace\n{}",
+                node.name,
+                node.try_sh(&script).stdout
+            );
         }
     }
 }
@@ -148,11 +199,25 @@ impl Drop for Test {
                 api::delete("Pod", &self.namespace, pod.name(), Some(1));
             }
             api::delete("Namespace", "", &self.namespace, None);
-            for object in self.cluster_objects.lock().expect("no panic under the lock").iter() {
-                api::delete(object["kind"].text(), object["metadata"]["namespace"].text(), object.name(), None);
+            for object in self
+                .cluster_objects
+                .lock()
+                .expect("no panic under the lock")
+                .iter()
+            {
+                api::delete(
+                    object["kind"].text(),
+                    object["metadata"]["namespace"].text(),
+                    object.name(),
+                    None,
+                );
             }
         };
         let cleaned = thread::scope(|scope| scope.spawn(clean_up).join());
-        assert!(failed || cleaned.is_ok(), "cannot clean up {}", self.namespace);
+        assert!(
+            failed || cleaned.is_ok(),
+            "cannot clean up {}",
+            self.namespace
+        );
     }
 }

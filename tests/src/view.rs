@@ -53,7 +53,11 @@ impl View for Value {
     }
 
     fn condition(&self, kind: &str) -> &Value {
-        self["status"]["conditions"].items().iter().find(|entry| entry["type"] == kind).unwrap_or(&Value::Null)
+        self["status"]["conditions"]
+            .items()
+            .iter()
+            .find(|entry| entry["type"] == kind)
+            .unwrap_or(&Value::Null)
     }
 
     fn is(&self, condition: &str) -> bool {
@@ -61,9 +65,17 @@ impl View for Value {
     }
 
     fn container(&self, name: &str) -> &Value {
-        let lists = ["containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses"];
-        let mut statuses = lists.into_iter().flat_map(|list| self["status"][list].items());
-        statuses.find(|status| status["name"] == name).unwrap_or(&Value::Null)
+        let lists = [
+            "containerStatuses",
+            "initContainerStatuses",
+            "ephemeralContainerStatuses",
+        ];
+        let mut statuses = lists
+            .into_iter()
+            .flat_map(|list| self["status"][list].items());
+        statuses
+            .find(|status| status["name"] == name)
+            .unwrap_or(&Value::Null)
     }
 
     fn waiting(&self, container: &str) -> &str {
@@ -79,10 +91,14 @@ impl View for Value {
     }
 
     fn restarts(&self, container: &str) -> u64 {
-        self.container(container)["restartCount"].as_u64().unwrap_or_default()
+        self.container(container)["restartCount"]
+            .as_u64()
+            .unwrap_or_default()
     }
 
     fn container_id(&self, container: &str) -> &str {
-        self.container(container)["containerID"].text().trim_start_matches("containerd://")
+        self.container(container)["containerID"]
+            .text()
+            .trim_start_matches("containerd://")
     }
 }

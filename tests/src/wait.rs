@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 /// How long anything may take that has no limit of its own. The machine may be small and busy.
 pub(crate) fn patience() -> Duration {
-    seconds(std::env::var("PATIENCE").map_or(120, |value| value.parse().expect("whole seconds in PATIENCE")))
+    seconds(std::env::var("PATIENCE").map_or(120, |value| {
+        value.parse().expect("whole seconds in PATIENCE")
+    }))
 }
 
 pub const fn seconds(count: u64) -> Duration {
@@ -47,7 +49,11 @@ pub fn within(limit: Duration, what: &str, mut check: impl FnMut() -> bool) {
 pub fn holds_for(span: Duration, what: &str, mut check: impl FnMut() -> bool) {
     let start = Instant::now();
     while start.elapsed() < span {
-        assert!(check(), "no longer true after {:?}: {what}", start.elapsed());
+        assert!(
+            check(),
+            "no longer true after {:?}: {what}",
+            start.elapsed()
+        );
         sleep(Duration::from_millis(500));
     }
 }

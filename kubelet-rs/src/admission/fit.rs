@@ -26,24 +26,38 @@ struct HostPort {
 
 impl Claim {
     pub(super) fn of(pod: &Arc<Pod>) -> Self {
-        let lasting =
-            pod.init_containers().iter().filter(|container| is_sidecar(container)).chain(&pod.pod_spec().containers);
-        let host_ports = lasting.flat_map(|container| container.ports.iter().flatten()).filter_map(|port| {
-            Some(HostPort {
-                port: port.host_port.filter(|port| *port > 0)?,
-                protocol: port.protocol.clone().unwrap_or_else(|| "TCP".to_owned()),
-                address: port.host_ip.clone().filter(|address| !address.is_empty() && address != "0.0.0.0"),
-            })
-        });
+        let lasting = pod
+            .init_containers()
+            .iter()
+            .filter(|container| is_sidecar(container))
+            .chain(&pod.pod_spec().containers);
+        let host_ports = lasting
+            .flat_map(|container| container.ports.iter().flatten())
+            .filter_map(|port| {
+                Some(HostPort {
+                    port: port.host_port.filter(|port| *port > 0)?,
+                    protocol: port.protocol.clone().unwrap_or_else(|| "TCP".to_owned()),
+                    address: port
+                        .host_ip
+                        .clone()
+                        .filter(|address| !address.is_empty() && address != "0.0.0.0"),
+                })
+            });
         let mut requests = demand::requests(pod);
         requests.insert("pods".to_owned(), 1);
-        Self { pod: pod.clone(), requests, qos: demand::qos(pod), host_ports: host_ports.collect() }
+        Self {
+            pod: pod.clone(),
+            requests,
+            qos: demand::qos(pod),
+            host_ports: host_ports.collect(),
+        }
     }
 }
 
 impl HostPort {
     fn clashes_with(&self, other: &Self) -> bool {
-        let shares_address = self.address.is_none() || other.address.is_none() || self.address == other.address;
+        let shares_address =
+            self.address.is_none() || other.address.is_none() || self.address == other.address;
         self.port == other.port && self.protocol == other.protocol && shares_address
     }
 }
@@ -53,17 +67,36 @@ pub(super) fn check_resources<'a>(
     held: impl Iterator<Item = &'a Claim> + Clone,
     allocatable: &Amounts,
 ) -> Result<(), Rejection> {
-    let mut requests: Vec<_> = claim.requests.iter().filter(|(_, amount)| **amount > 0).collect();
+    let mut requests: Vec<_> = claim
+        .requests
+        .iter()
+        .filter(|(_, amount)| **amount > 0)
+        .collect();
     requests.sort_by_key(|(name, _)| {
-        ["pods", "cpu", "memory"].iter().position(|first| first == name).unwrap_or(usize::MAX)
+        ["pods", "cpu", "memory"]
+            .iter()
+            .position(|first| first == name)
+            .unwrap_or(usize::MAX)
     });
     for (name, requested) in requests {
         // An extended resource that the node does not list is managed for the whole cluster.
-        let Some(capacity) = allocatable.get(name).copied().or((!name.contains('/')).then_some(0)) else { continue };
-        let used = held.clone().filter_map(|other| other.requests.get(name).copied()).fold(0, i64::saturating_add);
+        let Some(capacity) = allocatable
+            .get(name)
+            .copied()
+            .or((!name.contains('/')).then_some(0))
+        else {
+            continue;
+        };
+        let used = held
+            .clone()
+            .filter_map(|other| other.requests.get(name).copied())
+            .fold(0, i64::saturating_add);
         if *requested > capacity.saturating_sub(used) {
             let figures = format!("requested: {requested}, used: {used}, capacity: {capacity}");
-            return reject(&format!("OutOf{name}"), format!("Node didn't have enough resource: {name}, {figures}"));
+            return reject(
+                &format!("OutOf{name}"),
+                format!("Node didn't have enough resource: {name}, {figures}"),
+            );
         }
     }
     Ok(())
@@ -75,10 +108,12 @@ pub(super) fn check<'a>(
     allocatable: &Amounts,
 ) -> Result<(), Rejection> {
     check_resources(claim, held.clone(), allocatable)?;
-    if held
-        .flat_map(|other| &other.host_ports)
-        .any(|taken| claim.host_ports.iter().any(|wanted| wanted.clashes_with(taken)))
-    {
+    if held.flat_map(|other| &other.host_ports).any(|taken| {
+        claim
+            .host_ports
+            .iter()
+            .any(|wanted| wanted.clashes_with(taken))
+    }) {
         return reject(
             "NodePorts",
             "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports",
@@ -94,25 +129,43 @@ mod tests {
     use super::*;
 
     fn verdict(held: Value, new: Value) -> Option<String> {
-        let claim = |container| Claim::of(&Arc::new(from_value(json!({"spec": {"containers": [container]}})).unwrap()));
+        let claim = |container| {
+            Claim::of(&Arc::new(
+                from_value(json!({"spec": {"containers": [container]}})).unwrap(),
+            ))
+        };
         let allocatable = [("pods".to_owned(), 2), ("cpu".to_owned(), 1000)].into();
-        check(&claim(new), [claim(held)].iter(), &allocatable).err().map(|rejection| rejection.reason)
+        check(&claim(new), [claim(held)].iter(), &allocatable)
+            .err()
+            .map(|rejection| rejection.reason)
     }
 
     #[test]
     fn resources_fit_up_to_the_last_unit() {
         let asking = |name: &str, amount| json!({"resources": {"requests": {name: amount}}});
         assert_eq!(verdict(asking("cpu", "600m"), asking("cpu", "400m")), None);
-        assert_eq!(verdict(asking("cpu", "600m"), asking("cpu", "401m")).unwrap(), "OutOfcpu");
-        assert_eq!(verdict(json!({}), asking("hugepages-2Mi", "2Mi")).unwrap(), "OutOfhugepages-2Mi");
+        assert_eq!(
+            verdict(asking("cpu", "600m"), asking("cpu", "401m")).unwrap(),
+            "OutOfcpu"
+        );
+        assert_eq!(
+            verdict(json!({}), asking("hugepages-2Mi", "2Mi")).unwrap(),
+            "OutOfhugepages-2Mi"
+        );
         assert_eq!(verdict(json!({}), asking("example.com/licence", "1")), None);
     }
 
     #[test]
     fn host_ports_clash_on_a_shared_address_and_protocol() {
         let port = |address, protocol| json!({"ports": [{"hostPort": 80, "hostIP": address, "protocol": protocol}]});
-        assert_eq!(verdict(port("0.0.0.0", "TCP"), port("10.0.0.1", "TCP")).unwrap(), "NodePorts");
-        assert_eq!(verdict(port("10.0.0.2", "TCP"), port("10.0.0.1", "TCP")), None);
+        assert_eq!(
+            verdict(port("0.0.0.0", "TCP"), port("10.0.0.1", "TCP")).unwrap(),
+            "NodePorts"
+        );
+        assert_eq!(
+            verdict(port("10.0.0.2", "TCP"), port("10.0.0.1", "TCP")),
+            None
+        );
         assert_eq!(verdict(port("", "UDP"), port("", "TCP")), None);
     }
 }

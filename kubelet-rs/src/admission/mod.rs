@@ -53,7 +53,10 @@ pub(crate) struct Admission {
 }
 
 fn reject(reason: &str, message: impl Into<String>) -> Result<(), Rejection> {
-    Err(Rejection { reason: reason.to_owned(), message: message.into() })
+    Err(Rejection {
+        reason: reason.to_owned(),
+        message: message.into(),
+    })
 }
 
 impl Admission {
@@ -88,8 +91,8 @@ impl Admission {
         room_is_coming: bool,
     ) -> Decision {
         let strain = *self.strain.borrow();
-        if let Err(rejection) =
-            support::check(pod, &self.config, &self.machine, facts).and_then(|()| strain::check(pod, strain))
+        if let Err(rejection) = support::check(pod, &self.config, &self.machine, facts)
+            .and_then(|()| strain::check(pod, strain))
         {
             return Decision::Reject(rejection);
         }
@@ -99,7 +102,10 @@ impl Admission {
             return Decision::Wait(None);
         };
         let (claim, allocatable) = (Claim::of(pod), self.allocatable(node));
-        let (room, placement) = (fit::check(&claim, self.claims.values(), &allocatable), placement::check(pod, node));
+        let (room, placement) = (
+            fit::check(&claim, self.claims.values(), &allocatable),
+            placement::check(pod, node),
+        );
         if room.is_err() && placement.is_ok() {
             if room_is_coming {
                 return Decision::Wait(None);
@@ -112,8 +118,16 @@ impl Admission {
             self.hold(pod);
             return Decision::Admit;
         };
-        let until = *self.doubted_since.entry(pod.pod_uid().to_owned()).or_insert_with(Instant::now) + SECOND_THOUGHTS;
-        if Instant::now() < until { Decision::Wait(Some(until)) } else { Decision::Reject(rejection) }
+        let until = *self
+            .doubted_since
+            .entry(pod.pod_uid().to_owned())
+            .or_insert_with(Instant::now)
+            + SECOND_THOUGHTS;
+        if Instant::now() < until {
+            Decision::Wait(Some(until))
+        } else {
+            Decision::Reject(rejection)
+        }
     }
 
     /// Counts a pod that was admitted before, whatever has changed since.
@@ -141,14 +155,24 @@ impl Admission {
 
     /// Our own figures, and the extended resources that others have put in the Node.
     fn allocatable(&self, node: &Node) -> Amounts {
-        let mut allocatable = demand::amounts(node.status.as_ref().and_then(|status| status.allocatable.as_ref()));
+        let mut allocatable = demand::amounts(
+            node.status
+                .as_ref()
+                .and_then(|status| status.allocatable.as_ref()),
+        );
         allocatable.extend(self.machine.allocatable.clone());
         allocatable
     }
 
     fn claims_changed(&self) {
-        let burstable = self.claims.values().filter(|claim| claim.qos == Qos::Burstable);
-        let total = burstable.filter_map(|claim| claim.requests.get("cpu").copied()).fold(0, i64::saturating_add);
-        self.burstable_millicores.send_if_modified(|known| std::mem::replace(known, total) != total);
+        let burstable = self
+            .claims
+            .values()
+            .filter(|claim| claim.qos == Qos::Burstable);
+        let total = burstable
+            .filter_map(|claim| claim.requests.get("cpu").copied())
+            .fold(0, i64::saturating_add);
+        self.burstable_millicores
+            .send_if_modified(|known| std::mem::replace(known, total) != total);
     }
 }

@@ -9,17 +9,31 @@ use crate::spec::{PodExt, selector};
 pub(super) fn check(pod: &Pod, node: &Node) -> Result<(), Rejection> {
     let spec = pod.pod_spec();
     let required = spec.affinity.as_ref().and_then(|affinity| {
-        affinity.node_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_ref()
+        affinity
+            .node_affinity
+            .as_ref()?
+            .required_during_scheduling_ignored_during_execution
+            .as_ref()
     });
-    let (name, labels) = (node.metadata.name.as_deref().unwrap_or_default(), node.labels());
-    let is_selected = spec.node_selector.iter().flatten().all(|(key, value)| labels.get(key) == Some(value));
+    let (name, labels) = (
+        node.metadata.name.as_deref().unwrap_or_default(),
+        node.labels(),
+    );
+    let is_selected = spec
+        .node_selector
+        .iter()
+        .flatten()
+        .all(|(key, value)| labels.get(key) == Some(value));
     if !is_selected || required.is_some_and(|required| !selector::matches(required, name, labels)) {
         return reject(
             "NodeAffinity",
             "Predicate NodeAffinity failed: node(s) didn't match Pod's node affinity/selector",
         );
     }
-    let taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+    let taints = node
+        .spec
+        .iter()
+        .flat_map(|spec| spec.taints.iter().flatten());
     let mut evicting = taints.filter(|taint| taint.effect == "NoExecute" && !pod.is_static());
     if evicting.any(|taint| !tolerates(pod, taint)) {
         return reject(
@@ -32,11 +46,20 @@ pub(super) fn check(pod: &Pod, node: &Node) -> Result<(), Rejection> {
 
 pub(super) fn tolerates(pod: &Pod, taint: &Taint) -> bool {
     pod.pod_spec().tolerations.iter().flatten().any(
-        |Toleration { effect, key, operator, value, toleration_seconds: _ }| {
+        |Toleration {
+             effect,
+             key,
+             operator,
+             value,
+             toleration_seconds: _,
+         }| {
             let any_or = |given: &Option<String>, actual: &str| {
-                given.as_deref().is_none_or(|given| given.is_empty() || given == actual)
+                given
+                    .as_deref()
+                    .is_none_or(|given| given.is_empty() || given == actual)
             };
-            let is_equal = value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
+            let is_equal =
+                value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
             any_or(effect, &taint.effect)
                 && any_or(key, &taint.key)
                 && (operator.as_deref() == Some("Exists") || is_equal)
@@ -52,9 +75,12 @@ mod tests {
 
     fn verdict(spec: Value, taints: Value) -> Option<String> {
         let node = json!({"metadata": {"name": "n1", "labels": {"cores": "8"}}, "spec": {"taints": taints}});
-        check(&from_value(json!({"spec": spec})).unwrap(), &from_value(node).unwrap())
-            .err()
-            .map(|rejection| rejection.reason)
+        check(
+            &from_value(json!({"spec": spec})).unwrap(),
+            &from_value(node).unwrap(),
+        )
+        .err()
+        .map(|rejection| rejection.reason)
     }
 
     #[test]
@@ -62,9 +88,19 @@ mod tests {
         let taint = |effect| json!([{"key": "k", "value": "v", "effect": effect}]);
         assert_eq!(verdict(json!({}), taint("NoSchedule")), None);
         assert_eq!(
-            verdict(json!({"tolerations": [{"key": "k", "value": "w"}]}), taint("NoExecute")).unwrap(),
+            verdict(
+                json!({"tolerations": [{"key": "k", "value": "w"}]}),
+                taint("NoExecute")
+            )
+            .unwrap(),
             "TaintToleration"
         );
-        assert_eq!(verdict(json!({"tolerations": [{"operator": "Exists"}]}), taint("NoExecute")), None);
+        assert_eq!(
+            verdict(
+                json!({"tolerations": [{"operator": "Exists"}]}),
+                taint("NoExecute")
+            ),
+            None
+        );
     }
 }

@@ -8,16 +8,30 @@ use crate::spec::PodExt;
 use crate::spec::demand::Amounts;
 
 /// The UIDs of pods without which the claim fits: those of the lowest quality of service, and no more than needed.
-pub(super) fn victims(claim: &Claim, held: &HashMap<String, Claim>, allocatable: &Amounts) -> Option<Vec<String>> {
+pub(super) fn victims(
+    claim: &Claim,
+    held: &HashMap<String, Claim>,
+    allocatable: &Amounts,
+) -> Option<Vec<String>> {
     let priority = |claim: &Claim| claim.pod.pod_spec().priority;
     let yields = |other: &Claim| {
-        !other.pod.is_critical() || priority(other).zip(priority(claim)).is_some_and(|(theirs, ours)| theirs < ours)
+        !other.pod.is_critical()
+            || priority(other)
+                .zip(priority(claim))
+                .is_some_and(|(theirs, ours)| theirs < ours)
     };
     let fits_without = |gone: &[&String]| {
-        let staying = held.iter().filter(|(uid, _)| !gone.contains(uid)).map(|(_, claim)| claim);
+        let staying = held
+            .iter()
+            .filter(|(uid, _)| !gone.contains(uid))
+            .map(|(_, claim)| claim);
         fit::check_resources(claim, staying, allocatable).is_ok()
     };
-    let mut gone: Vec<_> = held.iter().filter(|(_, other)| yields(other)).map(|(uid, _)| uid).collect();
+    let mut gone: Vec<_> = held
+        .iter()
+        .filter(|(_, other)| yields(other))
+        .map(|(uid, _)| uid)
+        .collect();
     if !claim.pod.is_critical() || fits_without(&[]) || !fits_without(&gone) {
         return None;
     }
@@ -47,18 +61,30 @@ mod tests {
                 from_value(json!({"spec": {"priority": priority, "containers": [{"resources": resources}]}})).unwrap(),
             ))
         };
-        let (all, asking) = (json!({"cpu": "400m", "memory": "1"}), |cpu| json!({"requests": {"cpu": cpu}}));
+        let (all, asking) = (
+            json!({"cpu": "400m", "memory": "1"}),
+            |cpu| json!({"requests": {"cpu": cpu}}),
+        );
         let held = [
             ("guaranteed", json!({"requests": all, "limits": all})),
             ("burstable", asking("400m")),
             ("idle", json!({})),
         ];
-        let held = held.map(|(uid, resources)| (uid.to_owned(), claim(0, resources))).into();
-        let allocatable =
-            [("cpu", 1000), ("memory", 9), ("pods", 9)].map(|(name, amount)| (name.to_owned(), amount)).into();
+        let held = held
+            .map(|(uid, resources)| (uid.to_owned(), claim(0, resources)))
+            .into();
+        let allocatable = [("cpu", 1000), ("memory", 9), ("pods", 9)]
+            .map(|(name, amount)| (name.to_owned(), amount))
+            .into();
         let victims = |priority, cpu| victims(&claim(priority, asking(cpu)), &held, &allocatable);
         assert_eq!(victims(2_000_000_000, "500m").unwrap(), ["burstable"]);
-        assert_eq!(victims(2_000_000_000, "900m").unwrap(), ["guaranteed", "burstable"]);
-        assert_eq!((victims(2_000_000_000, "2"), victims(1000, "500m")), (None, None));
+        assert_eq!(
+            victims(2_000_000_000, "900m").unwrap(),
+            ["guaranteed", "burstable"]
+        );
+        assert_eq!(
+            (victims(2_000_000_000, "2"), victims(1000, "500m")),
+            (None, None)
+        );
     }
 }

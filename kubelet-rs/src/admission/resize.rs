@@ -12,18 +12,30 @@ impl Admission {
     /// The pod with the resources that it is granted, and why those are not what it asks for.
     pub(crate) fn allocate(&mut self, wanted: &Arc<Pod>) -> (Arc<Pod>, Option<Rejection>) {
         let uid = wanted.pod_uid();
-        let Some(granted) = self.claims.get(uid).map(|claim| claim.pod.clone()) else { return (wanted.clone(), None) };
+        let Some(granted) = self.claims.get(uid).map(|claim| claim.pod.clone()) else {
+            return (wanted.clone(), None);
+        };
         if Arc::ptr_eq(&granted, wanted) {
             return (granted, None);
         }
-        let is_unchanged =
-            granted.declared_containers().map(|c| &c.resources).eq(wanted.declared_containers().map(|c| &c.resources));
-        let refusal = if is_unchanged { None } else { self.refusal(wanted) };
+        let is_unchanged = granted
+            .declared_containers()
+            .map(|c| &c.resources)
+            .eq(wanted.declared_containers().map(|c| &c.resources));
+        let refusal = if is_unchanged {
+            None
+        } else {
+            self.refusal(wanted)
+        };
         let pod = match refusal {
             None => wanted.clone(),
             Some(_) => {
                 let of = |container: &Container| {
-                    granted.declared_containers().find(|old| old.name == container.name)?.resources.clone()
+                    granted
+                        .declared_containers()
+                        .find(|old| old.name == container.name)?
+                        .resources
+                        .clone()
                 };
                 Some(with_resources(wanted, of))
                     .filter(|pod| *pod != *granted)
@@ -37,13 +49,22 @@ impl Admission {
     /// Only CPU and memory can change, so the machine's own figures decide.
     fn refusal(&self, wanted: &Arc<Pod>) -> Option<Rejection> {
         let (claim, allocatable) = (Claim::of(wanted), &self.machine.allocatable);
-        let others = self.claims.iter().filter(|(uid, _)| *uid != wanted.pod_uid()).map(|(_, claim)| claim);
-        let never = fit::check_resources(&claim, [].iter(), allocatable).map_err(|why| ("Infeasible", why));
-        let not_now = || fit::check_resources(&claim, others, allocatable).map_err(|why| ("Deferred", why));
+        let others = self
+            .claims
+            .iter()
+            .filter(|(uid, _)| *uid != wanted.pod_uid())
+            .map(|(_, claim)| claim);
+        let never =
+            fit::check_resources(&claim, [].iter(), allocatable).map_err(|why| ("Infeasible", why));
+        let not_now =
+            || fit::check_resources(&claim, others, allocatable).map_err(|why| ("Deferred", why));
         never
             .and_then(|()| not_now())
             .err()
-            .map(|(reason, why)| Rejection { reason: reason.to_owned(), message: why.message })
+            .map(|(reason, why)| Rejection {
+                reason: reason.to_owned(),
+                message: why.message,
+            })
     }
 }
 
@@ -51,10 +72,15 @@ impl Admission {
 pub(super) fn as_last_granted(pod: &Arc<Pod>) -> Arc<Pod> {
     let granted = |container: &Container| {
         let status = pod.container_status(&container.name)?;
-        Some(ResourceRequirements { requests: status.allocated_resources.clone(), ..status.resources.clone()? })
+        Some(ResourceRequirements {
+            requests: status.allocated_resources.clone(),
+            ..status.resources.clone()?
+        })
     };
     if is_mid_resize(pod) {
-        Arc::new(with_resources(pod, |container| granted(container).or(container.resources.clone())))
+        Arc::new(with_resources(pod, |container| {
+            granted(container).or(container.resources.clone())
+        }))
     } else {
         pod.clone()
     }

@@ -9,7 +9,10 @@ use crate::spec::demand::{self, Qos};
 
 pub(super) fn check(pod: &Pod, strain: Strain) -> Result<(), Rejection> {
     if strain.is_shutting_down {
-        return reject("NodeShutdown", "Pod was rejected as the node is shutting down.");
+        return reject(
+            "NodeShutdown",
+            "Pod was rejected as the node is shutting down.",
+        );
     }
     let Pressure { memory, disk, pids } = strain.pressure;
     let taint = Taint {
@@ -21,9 +24,20 @@ pub(super) fn check(pod: &Pod, strain: Strain) -> Result<(), Rejection> {
     if pod.is_critical() || !(disk || pids || (memory && minds_memory())) {
         return Ok(());
     }
-    let conditions = [(memory, "MemoryPressure"), (disk, "DiskPressure"), (pids, "PIDPressure")];
-    let names: Vec<_> = conditions.into_iter().filter(|(holds, _)| *holds).map(|(_, name)| name).collect();
-    reject("Evicted", format!("The node had condition: [{}]. ", names.join(" ")))
+    let conditions = [
+        (memory, "MemoryPressure"),
+        (disk, "DiskPressure"),
+        (pids, "PIDPressure"),
+    ];
+    let names: Vec<_> = conditions
+        .into_iter()
+        .filter(|(holds, _)| *holds)
+        .map(|(_, name)| name)
+        .collect();
+    reject(
+        "Evicted",
+        format!("The node had condition: [{}]. ", names.join(" ")),
+    )
 }
 
 #[cfg(test)]
@@ -38,7 +52,14 @@ mod tests {
         let pods = [json!({}), burstable, json!({"priority": 2_000_000_000})]
             .map(|spec| from_value::<Pod>(json!({"spec": spec})).unwrap());
         let admitted = |memory, disk| {
-            let strain = Strain { pressure: Pressure { memory, disk, pids: false }, is_shutting_down: false };
+            let strain = Strain {
+                pressure: Pressure {
+                    memory,
+                    disk,
+                    pids: false,
+                },
+                is_shutting_down: false,
+            };
             pods.each_ref().map(|pod| check(pod, strain).is_ok())
         };
         assert_eq!(admitted(true, false), [false, true, true]);

@@ -24,22 +24,38 @@ const SAFE_SYSCTLS: [&str; 12] = [
 ];
 const IPC_SYSCTLS: [&str; 4] = ["kernel.shm", "kernel.msg", "kernel.sem", "fs.mqueue."];
 
-pub(super) fn check(pod: &Pod, config: &Config, machine: &Machine, facts: &Facts) -> Result<(), Rejection> {
+pub(super) fn check(
+    pod: &Pod,
+    config: &Config,
+    machine: &Machine,
+    facts: &Facts,
+) -> Result<(), Rejection> {
     let spec = pod.pod_spec();
     if let Some(problem) = unsupported(pod) {
         return reject("UnsupportedField", problem);
     }
-    if pod.metadata.labels.as_ref().and_then(|labels| labels.get("kubernetes.io/os")).is_some_and(|os| os != "linux") {
+    if pod
+        .metadata
+        .labels
+        .as_ref()
+        .and_then(|labels| labels.get("kubernetes.io/os"))
+        .is_some_and(|os| os != "linux")
+    {
         return reject(
             "PodOSSelectorNodeLabelDoesNotMatch",
             "Failed to admit pod as the `kubernetes.io/os` label doesn't match node label",
         );
     }
     if spec.os.as_ref().is_some_and(|os| os.name != "linux") {
-        return reject("PodOSNotSupported", "Failed to admit pod as the OS field doesn't match node OS");
+        return reject(
+            "PodOSNotSupported",
+            "Failed to admit pod as the OS field doesn't match node OS",
+        );
     }
-    let groups_policy =
-        spec.security_context.as_ref().and_then(|context| context.supplemental_groups_policy.as_deref());
+    let groups_policy = spec
+        .security_context
+        .as_ref()
+        .and_then(|context| context.supplemental_groups_policy.as_deref());
     if groups_policy == Some("Strict") && !facts.runtime.has_supplemental_groups_policy {
         return reject(
             "SupplementalGroupsPolicyNotSupported",
@@ -47,16 +63,33 @@ pub(super) fn check(pod: &Pod, config: &Config, machine: &Machine, facts: &Facts
         );
     }
     if needs_apparmor(pod) && !machine.has_apparmor {
-        return reject("AppArmor", "Cannot enforce AppArmor: AppArmor is not enabled on the host");
+        return reject(
+            "AppArmor",
+            "Cannot enforce AppArmor: AppArmor is not enabled on the host",
+        );
     }
-    let mut sysctls = spec.security_context.iter().flat_map(|context| context.sysctls.iter().flatten());
-    sysctls.try_for_each(|sysctl| check_sysctl(&dotted_sysctl(&sysctl.name), pod, &config.allowed_unsafe_sysctls))
+    let mut sysctls = spec
+        .security_context
+        .iter()
+        .flat_map(|context| context.sysctls.iter().flatten());
+    sysctls.try_for_each(|sysctl| {
+        check_sysctl(
+            &dotted_sysctl(&sysctl.name),
+            pod,
+            &config.allowed_unsafe_sysctls,
+        )
+    })
 }
 
 /// Names a field that kubelet-rs does not implement. All but resource claims and some volumes are behind alpha gates.
 pub(crate) fn unsupported(pod: &Pod) -> Option<String> {
     let spec = pod.pod_spec();
-    let ephemeral: Vec<_> = spec.ephemeral_containers.iter().flatten().map(plain_container).collect();
+    let ephemeral: Vec<_> = spec
+        .ephemeral_containers
+        .iter()
+        .flatten()
+        .map(plain_container)
+        .collect();
     let lists = [
         ("initContainers", pod.init_containers()),
         ("containers", &spec.containers),
@@ -64,49 +97,101 @@ pub(crate) fn unsupported(pod: &Pod) -> Option<String> {
     ];
     let in_container = lists.into_iter().find_map(|(list, containers)| {
         let found = |(index, container)| {
-            Some(format!("{list}[{index}].{}", unsupported_in(container, list == "initContainers")?))
+            Some(format!(
+                "{list}[{index}].{}",
+                unsupported_in(container, list == "initContainers")?
+            ))
         };
         containers.iter().enumerate().find_map(found)
     });
     let field = match spec {
-        _ if spec.resource_claims.iter().flatten().next().is_some() => Some("resourceClaims".to_owned()),
+        _ if spec.resource_claims.iter().flatten().next().is_some() => {
+            Some("resourceClaims".to_owned())
+        }
         _ if spec.hostname_override.is_some() => Some("hostnameOverride".to_owned()),
         _ => in_container,
     };
-    field.map(|field| format!("spec.{field} is not supported by kubelet-rs")).or_else(|| crate::volumes::refusal(pod))
+    field
+        .map(|field| format!("spec.{field} is not supported by kubelet-rs"))
+        .or_else(|| crate::volumes::refusal(pod))
 }
 
 fn unsupported_in(container: &Container, is_init: bool) -> Option<&'static str> {
-    let mut sources = container.env.iter().flatten().filter_map(|variable| variable.value_from.as_ref());
+    let mut sources = container
+        .env
+        .iter()
+        .flatten()
+        .filter_map(|variable| variable.value_from.as_ref());
     let fields = [
-        ("restartPolicyRules", container.restart_policy_rules.iter().flatten().next().is_some()),
-        ("restartPolicy", container.restart_policy.as_ref().is_some_and(|policy| !is_init || policy != "Always")),
-        ("lifecycle.stopSignal", container.lifecycle.as_ref().is_some_and(|lifecycle| lifecycle.stop_signal.is_some())),
-        ("env[].valueFrom.fileKeyRef", sources.any(|source| source.file_key_ref.is_some())),
+        (
+            "restartPolicyRules",
+            container
+                .restart_policy_rules
+                .iter()
+                .flatten()
+                .next()
+                .is_some(),
+        ),
+        (
+            "restartPolicy",
+            container
+                .restart_policy
+                .as_ref()
+                .is_some_and(|policy| !is_init || policy != "Always"),
+        ),
+        (
+            "lifecycle.stopSignal",
+            container
+                .lifecycle
+                .as_ref()
+                .is_some_and(|lifecycle| lifecycle.stop_signal.is_some()),
+        ),
+        (
+            "env[].valueFrom.fileKeyRef",
+            sources.any(|source| source.file_key_ref.is_some()),
+        ),
     ];
-    fields.into_iter().find(|(_, is_set)| *is_set).map(|(field, _)| field)
+    fields
+        .into_iter()
+        .find(|(_, is_set)| *is_set)
+        .map(|(field, _)| field)
 }
 
 fn needs_apparmor(pod: &Pod) -> bool {
-    let shared = pod.pod_spec().security_context.iter().map(|context| &context.app_armor_profile);
+    let shared = pod
+        .pod_spec()
+        .security_context
+        .iter()
+        .map(|context| &context.app_armor_profile);
     let own = pod
         .declared_containers()
         .flat_map(|container| &container.security_context)
         .map(|context| &context.app_armor_profile);
     let mut annotations = pod.metadata.annotations.iter().flatten();
-    shared.chain(own).flatten().any(|profile| profile.type_ != "Unconfined")
+    shared
+        .chain(own)
+        .flatten()
+        .any(|profile| profile.type_ != "Unconfined")
         || annotations.any(|(key, value)| {
-            key.starts_with("container.apparmor.security.beta.kubernetes.io/") && value != "unconfined"
+            key.starts_with("container.apparmor.security.beta.kubernetes.io/")
+                && value != "unconfined"
         })
 }
 
 fn check_sysctl(name: &str, pod: &Pod, allowed_unsafe: &[String]) -> Result<(), Rejection> {
     let allows = |pattern: &String| {
         let pattern = dotted_sysctl(pattern);
-        pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix))
+        pattern
+            .strip_suffix('*')
+            .map_or(pattern == name, |prefix| name.starts_with(prefix))
     };
-    let (is_network, is_ipc) = (name.starts_with("net."), IPC_SYSCTLS.iter().any(|prefix| name.starts_with(prefix)));
-    let problem = if !(is_network || is_ipc) || !(SAFE_SYSCTLS.contains(&name) || allowed_unsafe.iter().any(allows)) {
+    let (is_network, is_ipc) = (
+        name.starts_with("net."),
+        IPC_SYSCTLS.iter().any(|prefix| name.starts_with(prefix)),
+    );
+    let problem = if !(is_network || is_ipc)
+        || !(SAFE_SYSCTLS.contains(&name) || allowed_unsafe.iter().any(allows))
+    {
         "not allowlisted"
     } else if is_network && pod.uses_host_network() {
         "not allowed with host net enabled"
@@ -115,7 +200,10 @@ fn check_sysctl(name: &str, pod: &Pod, allowed_unsafe: &[String]) -> Result<(), 
     } else {
         return Ok(());
     };
-    reject("SysctlForbidden", format!("forbidden sysctl: {name:?} {problem}"))
+    reject(
+        "SysctlForbidden",
+        format!("forbidden sysctl: {name:?} {problem}"),
+    )
 }
 
 #[cfg(test)]
@@ -128,8 +216,17 @@ mod tests {
     fn a_refusal_names_the_field() {
         let pod = |spec| from_value::<Pod>(json!({"spec": spec})).unwrap();
         let second = pod(json!({"containers": [{}, {"lifecycle": {"stopSignal": "SIGINT"}}]}));
-        assert!(unsupported(&second).unwrap().starts_with("spec.containers[1].lifecycle.stopSignal "));
-        assert_eq!(unsupported(&pod(json!({"initContainers": [{"restartPolicy": "Always"}]}))), None);
+        assert!(
+            unsupported(&second)
+                .unwrap()
+                .starts_with("spec.containers[1].lifecycle.stopSignal ")
+        );
+        assert_eq!(
+            unsupported(&pod(
+                json!({"initContainers": [{"restartPolicy": "Always"}]})
+            )),
+            None
+        );
     }
 
     #[test]
@@ -137,8 +234,13 @@ mod tests {
         let allowed = ["net/core/*".to_owned(), "vm.*".to_owned()];
         let on_host = from_value(json!({"spec": {"hostNetwork": true}})).unwrap();
         let passes = |name, pod: &Pod| check_sysctl(name, pod, &allowed).is_ok();
-        assert!(passes("net.core.somaxconn", &Pod::default()) && passes("kernel.shm_rmid_forced", &on_host));
-        assert!(!passes("net.core.somaxconn", &on_host) && !passes("kernel.msgmax", &Pod::default()));
+        assert!(
+            passes("net.core.somaxconn", &Pod::default())
+                && passes("kernel.shm_rmid_forced", &on_host)
+        );
+        assert!(
+            !passes("net.core.somaxconn", &on_host) && !passes("kernel.msgmax", &Pod::default())
+        );
         assert!(!passes("vm.swappiness", &Pod::default()));
     }
 }

@@ -18,18 +18,25 @@ const UNIT: &str = include_str!("../../../systemd/kubelet.service");
 
 pub(super) fn run(step: &str) -> Result<ExitCode> {
     let mut bash = Command::new("bash");
-    bash.args(["-c", INSTALLER, "kubelet-rs", step]).env("BINARY", std::env::current_exe()?).env("UNIT_TEXT", UNIT);
+    bash.args(["-c", INSTALLER, "kubelet-rs", step])
+        .env("BINARY", std::env::current_exe()?)
+        .env("UNIT_TEXT", UNIT);
     Err(bash.exec()).context("cannot run bash")
 }
 
 /// Waits until a kubelet-rs has posted Ready since the given second. The installer bounds the wait.
 pub(super) async fn await_ready(given: &ArgMatches) -> Result<()> {
-    let since = given.get_one::<String>("since").context("no time is given")?.parse()?;
+    let since = given
+        .get_one::<String>("since")
+        .context("no time is given")?
+        .parse()?;
     let mut last_problem = String::new();
     loop {
         let flags = present::flags(given).map_err(|_| anyhow!("it has not started"));
         let config = flags.and_then(|flags| Ok(config::from_flags(&present::parse(&flags)?)?));
-        let Err(problem) = async { is_ready(&config?, since).await }.await else { return Ok(()) };
+        let Err(problem) = async { is_ready(&config?, since).await }.await else {
+            return Ok(());
+        };
         let problem = component::Causes(problem.as_ref()).to_string();
         if problem != last_problem {
             eprintln!("kubelet-rs: waiting: {problem}");
@@ -42,15 +49,34 @@ pub(super) async fn await_ready(given: &ArgMatches) -> Result<()> {
 async fn is_ready(config: &Config, since: i64) -> Result<()> {
     let Some(client) = present::client(config).await? else {
         // The console opens once the runtime has answered and the pods are being run.
-        return std::os::unix::net::UnixStream::connect(super::CONSOLE).map(drop).context("it has not started");
+        return std::os::unix::net::UnixStream::connect(super::CONSOLE)
+            .map(drop)
+            .context("it has not started");
     };
-    let status = bounded(Api::<Node>::all(client).get(&config.node_name)).await?.status.unwrap_or_default();
-    let ready =
-        status.conditions.into_iter().flatten().find(|condition| condition.type_ == "Ready").unwrap_or_default();
-    let is_ours = status.node_info.is_some_and(|info| info.kubelet_version == component::VERSION);
-    if !is_ours || ready.last_heartbeat_time.is_none_or(|time| time.0.as_second() < since) {
+    let status = bounded(Api::<Node>::all(client).get(&config.node_name))
+        .await?
+        .status
+        .unwrap_or_default();
+    let ready = status
+        .conditions
+        .into_iter()
+        .flatten()
+        .find(|condition| condition.type_ == "Ready")
+        .unwrap_or_default();
+    let is_ours = status
+        .node_info
+        .is_some_and(|info| info.kubelet_version == component::VERSION);
+    if !is_ours
+        || ready
+            .last_heartbeat_time
+            .is_none_or(|time| time.0.as_second() < since)
+    {
         bail!("it has not posted the node's status yet");
     }
-    ensure!(ready.status == "True", "the node is not Ready: {}", ready.message.unwrap_or_default());
+    ensure!(
+        ready.status == "True",
+        "the node is not Ready: {}",
+        ready.message.unwrap_or_default()
+    );
     Ok(())
 }

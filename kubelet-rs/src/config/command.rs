@@ -20,7 +20,10 @@ Examples:
 A flag wins over the drop-in folder, which wins over the file.";
 
 pub(crate) fn command() -> Command {
-    let version = Arg::new("version").long("version").help("Print the version").value_name("true|raw");
+    let version = Arg::new("version")
+        .long("version")
+        .help("Print the version")
+        .value_name("true|raw");
     Command::new("kubelet-rs")
         .about("Runs a Kubernetes node's pods. It takes the kubelet's flags and files.")
         .after_help(EXAMPLES)
@@ -37,14 +40,24 @@ fn argument(setting: &Setting) -> Option<Arg> {
         (Support::Inert, _) => format!("No effect. {}", setting.note),
         (Support::Refused, _) => format!("Refused unless it is the default. {}", setting.note),
     };
-    let argument = Arg::new(flag).long(flag).help(help).help_heading(setting.section).action(ArgAction::Append);
+    let argument = Arg::new(flag)
+        .long(flag)
+        .help(help)
+        .help_heading(setting.section)
+        .action(ArgAction::Append);
     Some(match setting.kind {
         Kind::Bool => switch(argument).value_name("BOOL"),
-        _ => argument.short((flag == "v").then_some('v')).allow_hyphen_values(true).value_name("VALUE"),
+        _ => argument
+            .short((flag == "v").then_some('v'))
+            .allow_hyphen_values(true)
+            .value_name("VALUE"),
     })
 }
 
 /// Go's booleans take a value only after `=`.
 fn switch(argument: Arg) -> Arg {
-    argument.num_args(0..=1).require_equals(true).default_missing_value("true")
+    argument
+        .num_args(0..=1)
+        .require_equals(true)
+        .default_missing_value("true")
 }

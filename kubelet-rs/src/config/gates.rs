@@ -31,14 +31,22 @@ pub(crate) struct Gates(BTreeMap<String, bool>);
 
 impl Gates {
     pub(crate) fn enabled(&self, name: &str) -> bool {
-        self.0.get(name).copied().unwrap_or_else(|| HONOURED.contains(&(name, true)))
+        self.0
+            .get(name)
+            .copied()
+            .unwrap_or_else(|| HONOURED.contains(&(name, true)))
     }
 
     pub(super) fn refused(&self) -> Option<(&'static str, bool)> {
-        REFUSED.into_iter().find(|(name, position)| self.0.get(*name) == Some(position))
+        REFUSED
+            .into_iter()
+            .find(|(name, position)| self.0.get(*name) == Some(position))
     }
 
     pub(super) fn inert(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str).filter(|name| !HONOURED.iter().any(|(honoured, _)| honoured == name))
+        self.0
+            .keys()
+            .map(String::as_str)
+            .filter(|name| !HONOURED.iter().any(|(honoured, _)| honoured == name))
     }
 }

@@ -51,9 +51,10 @@ impl Kind {
         let all = uses.join(",");
         match self {
             Self::Bool => boolean(last),
-            Self::Int | Self::Positive => {
-                last.parse::<i64>().map(Value::from).map_err(|_| format!("{last:?} is not a whole number"))
-            }
+            Self::Int | Self::Positive => last
+                .parse::<i64>()
+                .map(Value::from)
+                .map_err(|_| format!("{last:?} is not a whole number")),
             Self::Duration => canonical_duration(last),
             Self::Text | Self::Path | Self::Optional => Ok(last.into()),
             Self::Structure => Ok(serde_json::from_str(last).unwrap_or_else(|_| last.into())),
@@ -69,18 +70,24 @@ impl Kind {
     pub(super) fn read_field(self, value: Value) -> Result<Value, String> {
         match (self, value) {
             (_, Value::Null) => Ok(Value::Null),
-            (Self::Positive | Self::Duration | Self::Structure, zero) if zero == 0 => Ok(Value::Null),
-            (Self::Text | Self::Path, empty) if empty == "" => Ok(Value::Null),
-            (Self::Duration, Value::String(text)) => {
-                canonical_duration(&text).map(|value| if value == "0s" { Value::Null } else { value })
+            (Self::Positive | Self::Duration | Self::Structure, zero) if zero == 0 => {
+                Ok(Value::Null)
             }
+            (Self::Text | Self::Path, empty) if empty == "" => Ok(Value::Null),
+            (Self::Duration, Value::String(text)) => canonical_duration(&text)
+                .map(|value| if value == "0s" { Value::Null } else { value }),
             (Self::Int | Self::Positive, number) if number.is_i64() => Ok(number),
             (Self::Text | Self::Path | Self::Optional, value) => text(value),
             (Self::List, Value::Array(items)) => items.into_iter().map(text).collect(),
             (Self::Map | Self::Thresholds, Value::Object(entries)) => {
-                let entry =
-                    |(name, value): (String, Value)| Ok((name, if value.is_null() { value } else { text(value)? }));
-                entries.into_iter().map(entry).collect::<Result<Map<_, _>, _>>().map(Value::Object)
+                let entry = |(name, value): (String, Value)| {
+                    Ok((name, if value.is_null() { value } else { text(value)? }))
+                };
+                entries
+                    .into_iter()
+                    .map(entry)
+                    .collect::<Result<Map<_, _>, _>>()
+                    .map(Value::Object)
             }
             (Self::Bool, value @ Value::Bool(_))
             | (Self::Gates, value @ Value::Object(_))
@@ -94,7 +101,9 @@ impl Kind {
     pub(super) fn typed(self, value: &Value) -> Option<Value> {
         match (self, value.as_str()) {
             (_, Some("")) => None,
-            (Self::Duration, Some(text)) => Some(json!(text.parse::<GoDuration>().unwrap_or_default().0)),
+            (Self::Duration, Some(text)) => {
+                Some(json!(text.parse::<GoDuration>().unwrap_or_default().0))
+            }
             _ => Some(value.clone()),
         }
     }
@@ -117,8 +126,12 @@ fn boolean(text: &str) -> Result<Value, String> {
 
 /// Negative durations switch a few things off upstream, so the sign is kept; they are typed as zero.
 fn canonical_duration(text: &str) -> Result<Value, String> {
-    let (sign, magnitude) = text.strip_prefix('-').map_or(("", text), |magnitude| ("-", magnitude));
-    let parsed = magnitude.parse::<GoDuration>().map_err(|error| error.to_string())?;
+    let (sign, magnitude) = text
+        .strip_prefix('-')
+        .map_or(("", text), |magnitude| ("-", magnitude));
+    let parsed = magnitude
+        .parse::<GoDuration>()
+        .map_err(|error| error.to_string())?;
     Ok(format!("{sign}{parsed}").into())
 }
 
@@ -131,13 +144,23 @@ fn text(value: Value) -> Result<Value, String> {
     }
 }
 
-fn pairs(list: &str, separator: char, read: impl Fn(&str) -> Result<Value, String>) -> Result<Value, String> {
+fn pairs(
+    list: &str,
+    separator: char,
+    read: impl Fn(&str) -> Result<Value, String>,
+) -> Result<Value, String> {
     let entry = |(name, value): (&str, &str)| Ok((name.to_owned(), read(value)?));
-    flags::pairs(list, separator)?.into_iter().map(entry).collect::<Result<Map<_, _>, _>>().map(Value::Object)
+    flags::pairs(list, separator)?
+        .into_iter()
+        .map(entry)
+        .collect::<Result<Map<_, _>, _>>()
+        .map(Value::Object)
 }
 
 fn taint(item: &str) -> Result<Value, String> {
-    let (label, effect) = item.split_once(':').ok_or(format!("{item:?} is not KEY[=VALUE]:EFFECT"))?;
+    let (label, effect) = item
+        .split_once(':')
+        .ok_or(format!("{item:?} is not KEY[=VALUE]:EFFECT"))?;
     Ok(match label.split_once('=') {
         Some((key, value)) => json!({"key": key, "value": value, "effect": effect}),
         None => json!({"key": label, "effect": effect}),

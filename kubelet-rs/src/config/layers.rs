@@ -38,12 +38,21 @@ struct Given {
 impl Layers {
     pub(super) fn read(flags: &ArgMatches) -> Result<Self, Error> {
         let mut layers = Self::default();
-        let path = |flag| uses(flags, flag)?.pop().filter(|path| !path.is_empty()).map(Path::new);
+        let path = |flag| {
+            uses(flags, flag)?
+                .pop()
+                .filter(|path| !path.is_empty())
+                .map(Path::new)
+        };
         match path("config") {
             Some(file) => layers.read_main_file(file)?,
             None => layers.keep_older_defaults(),
         }
-        for file in path("config-dir").map(drop_ins).transpose()?.unwrap_or_default() {
+        for file in path("config-dir")
+            .map(drop_ins)
+            .transpose()?
+            .unwrap_or_default()
+        {
             layers.read_file(&file)?;
         }
         layers.read_flags(flags)?;
@@ -55,31 +64,53 @@ impl Layers {
     }
 
     pub(super) fn value(&self, setting: &Setting) -> Option<Value> {
-        self.given.get(setting.key()).map(|given| given.value.clone()).or_else(|| default(setting))
+        self.given
+            .get(setting.key())
+            .map(|given| given.value.clone())
+            .or_else(|| default(setting))
     }
 
     pub(super) fn differs_from_default(&self, setting: &Setting) -> bool {
-        let Some(Given { value, .. }) = self.given.get(setting.key()) else { return false };
-        let blanks = [json!(""), json!("0"), json!("0s"), json!(0), json!({}), json!([])];
+        let Some(Given { value, .. }) = self.given.get(setting.key()) else {
+            return false;
+        };
+        let blanks = [
+            json!(""),
+            json!("0"),
+            json!("0s"),
+            json!(0),
+            json!({}),
+            json!([]),
+        ];
         !blanks.contains(value) && default(setting).as_ref() != Some(value)
     }
 
     pub(super) fn origin(&self, key: &str) -> String {
-        self.given.get(key).map_or_else(|| key.to_owned(), |given| given.origin.clone())
+        self.given
+            .get(key)
+            .map_or_else(|| key.to_owned(), |given| given.origin.clone())
     }
 
     pub(super) fn invalid(&self, key: &str, cause: impl ToString) -> Error {
-        Error::Setting { origin: self.origin(key), cause: cause.to_string() }
+        Error::Setting {
+            origin: self.origin(key),
+            cause: cause.to_string(),
+        }
     }
 
     /// Gives a setting a default that depends on other settings.
     pub(super) fn imply(&mut self, key: &'static str, value: Value) {
-        self.given.entry(key).or_insert_with(|| Given { value, origin: key.to_owned() });
+        self.given.entry(key).or_insert_with(|| Given {
+            value,
+            origin: key.to_owned(),
+        });
     }
 
     fn keep_older_defaults(&mut self) {
         for (key, text) in DEFAULTS_WITHOUT_A_FILE {
-            if let Some(value) = table::find(key).and_then(|setting| setting.kind.read_flag(&[text]).ok()) {
+            if let Some(value) =
+                table::find(key).and_then(|setting| setting.kind.read_flag(&[text]).ok())
+            {
                 self.imply(key, value);
             }
         }
@@ -88,8 +119,13 @@ impl Layers {
     fn read_main_file(&mut self, path: &Path) -> Result<(), Error> {
         self.read_file(path)?;
         // The thresholds are settled here, so that drop-ins add to the defaults only where the file does.
-        let merge = self.given.get("mergeDefaultEvictionSettings").is_some_and(|given| given.value == true);
-        let mut thresholds = table::find("evictionHard").and_then(default).unwrap_or_default();
+        let merge = self
+            .given
+            .get("mergeDefaultEvictionSettings")
+            .is_some_and(|given| given.value == true);
+        let mut thresholds = table::find("evictionHard")
+            .and_then(default)
+            .unwrap_or_default();
         match self.given.get_mut("evictionHard") {
             Some(given) if merge => {
                 document::merge(&mut thresholds, given.value.take());
@@ -107,13 +143,21 @@ impl Layers {
         };
         for (field, expected) in [("apiVersion", API_VERSION), ("kind", KIND)] {
             if fields.remove(field).is_none_or(|found| found != expected) {
-                return Err(Error::Setting { origin: origin(path, field), cause: format!("must be {expected}") });
+                return Err(Error::Setting {
+                    origin: origin(path, field),
+                    cause: format!("must be {expected}"),
+                });
             }
         }
         self.read_fields(path, "", fields)
     }
 
-    fn read_fields(&mut self, file: &Path, prefix: &str, fields: Map<String, Value>) -> Result<(), Error> {
+    fn read_fields(
+        &mut self,
+        file: &Path,
+        prefix: &str,
+        fields: Map<String, Value>,
+    ) -> Result<(), Error> {
         for (name, value) in fields {
             let path = format!("{prefix}{name}");
             let (origin, inner) = (origin(file, &path), format!("{path}."));
@@ -126,10 +170,16 @@ impl Layers {
                 match value {
                     Value::Object(fields) => self.read_fields(file, &inner, fields)?,
                     Value::Null => self.given.retain(|key, _| !key.starts_with(&inner)),
-                    other => return Err(Error::Setting { origin, cause: format!("expected a map, found {other}") }),
+                    other => {
+                        return Err(Error::Setting {
+                            origin,
+                            cause: format!("expected a map, found {other}"),
+                        });
+                    }
                 }
             } else {
-                self.notices.push(format!("{origin} is unknown{}", suggestion(prefix, &name)));
+                self.notices
+                    .push(format!("{origin} is unknown{}", suggestion(prefix, &name)));
             }
         }
         Ok(())
@@ -137,7 +187,12 @@ impl Layers {
 
     fn read_flags(&mut self, flags: &ArgMatches) -> Result<(), Error> {
         for setting in SETTINGS.iter() {
-            let Some((flag, uses)) = setting.flag.and_then(|flag| Some((flag, uses(flags, flag)?))) else { continue };
+            let Some((flag, uses)) = setting
+                .flag
+                .and_then(|flag| Some((flag, uses(flags, flag)?)))
+            else {
+                continue;
+            };
             let origin = format!("--{flag}");
             let value = match setting.kind.read_flag(&uses) {
                 Ok(value) => value,
@@ -153,8 +208,15 @@ impl Layers {
     }
 
     fn patch(&mut self, setting: &Setting, patch: Value, origin: String) {
-        let blank = if patch.is_object() { Value::Object(Map::new()) } else { Value::Null };
-        let mut value = self.given.remove(setting.key()).map_or(blank, |given| given.value);
+        let blank = if patch.is_object() {
+            Value::Object(Map::new())
+        } else {
+            Value::Null
+        };
+        let mut value = self
+            .given
+            .remove(setting.key())
+            .map_or(blank, |given| given.value);
         document::merge(&mut value, patch);
         if !value.is_null() {
             self.given.insert(setting.key(), Given { value, origin });
@@ -167,7 +229,12 @@ fn default(setting: &Setting) -> Option<Value> {
 }
 
 fn uses<'a>(flags: &'a ArgMatches, flag: &str) -> Option<Vec<&'a str>> {
-    Some(flags.get_many::<String>(flag)?.map(String::as_str).collect())
+    Some(
+        flags
+            .get_many::<String>(flag)?
+            .map(String::as_str)
+            .collect(),
+    )
 }
 
 fn origin(file: &Path, field: &str) -> String {
@@ -175,8 +242,11 @@ fn origin(file: &Path, field: &str) -> String {
 }
 
 fn suggestion(prefix: &str, name: &str) -> String {
-    let siblings = table::fields().filter_map(|(field, _)| field.strip_prefix(prefix)?.split('.').next());
-    document::nearest(name, siblings).map(|known| format!("; did you mean {prefix}{known}?")).unwrap_or_default()
+    let siblings =
+        table::fields().filter_map(|(field, _)| field.strip_prefix(prefix)?.split('.').next());
+    document::nearest(name, siblings)
+        .map(|known| format!("; did you mean {prefix}{known}?"))
+        .unwrap_or_default()
 }
 
 /// A relative path in a file starts at that file's folder.
@@ -184,7 +254,10 @@ fn beside(file: &Path, kind: Kind, value: Value) -> Value {
     match (kind, value.as_str()) {
         (Kind::Path | Kind::Optional, Some(path)) if !path.is_empty() => {
             let path = file.parent().unwrap_or(file).join(path);
-            std::path::absolute(&path).unwrap_or(path).to_string_lossy().into()
+            std::path::absolute(&path)
+                .unwrap_or(path)
+                .to_string_lossy()
+                .into()
         }
         _ => value,
     }
@@ -193,9 +266,16 @@ fn beside(file: &Path, kind: Kind, value: Value) -> Value {
 fn drop_ins(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     let mut files = Vec::new();
     for entry in walkdir::WalkDir::new(folder).sort_by_file_name() {
-        let entry =
-            entry.map_err(|error| Error::Setting { origin: "--config-dir".into(), cause: error.to_string() })?;
-        if !entry.file_type().is_dir() && entry.path().extension().is_some_and(|extension| extension == "conf") {
+        let entry = entry.map_err(|error| Error::Setting {
+            origin: "--config-dir".into(),
+            cause: error.to_string(),
+        })?;
+        if !entry.file_type().is_dir()
+            && entry
+                .path()
+                .extension()
+                .is_some_and(|extension| extension == "conf")
+        {
             files.push(entry.into_path());
         }
     }

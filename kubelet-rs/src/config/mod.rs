@@ -16,7 +16,9 @@ use clap::ArgMatches;
 pub(crate) use command::command;
 use component::document::{self, Problem};
 use layers::Layers;
-pub(crate) use model::{AuthorizationMode, CgroupDriver, Config, ShutdownPeriod, SwapBehavior, TlsVersion};
+pub(crate) use model::{
+    AuthorizationMode, CgroupDriver, Config, ShutdownPeriod, SwapBehavior, TlsVersion,
+};
 use serde_json::{Map, Value, json};
 use table::{SETTINGS, Support};
 
@@ -39,7 +41,10 @@ impl Config {
 
     /// Where the serving certificate and its key are when they are neither given nor issued.
     pub(crate) fn self_signed_files(&self) -> (PathBuf, PathBuf) {
-        (self.cert_dir.join("kubelet.crt"), self.cert_dir.join("kubelet.key"))
+        (
+            self.cert_dir.join("kubelet.crt"),
+            self.cert_dir.join("kubelet.key"),
+        )
     }
 
     /// The configuration that these flags give.
@@ -60,7 +65,8 @@ pub(crate) fn with_refusals(flags: &ArgMatches) -> Result<(Config, Vec<Error>), 
     imply_defaults(&mut layers);
     let mut refusals = check_support(&mut layers);
     let mut config = decode(&layers)?.value;
-    config.node_name = node_name(&config.node_name).map_err(|cause| layers.invalid("hostname-override", cause))?;
+    config.node_name =
+        node_name(&config.node_name).map_err(|cause| layers.invalid("hostname-override", cause))?;
     refusals.extend(check_gates(&config, &mut layers).err());
     validate::validate(&config).map_err(|(key, cause)| layers.invalid(key, cause))?;
     if config.tls_cert_file.is_none() && !config.server_tls_bootstrap {
@@ -74,8 +80,15 @@ pub(crate) fn with_refusals(flags: &ArgMatches) -> Result<(Config, Vec<Error>), 
 }
 
 fn imply_defaults(layers: &mut Layers) {
-    let given = |key| table::find(key).filter(|_| layers.is_given(key)).and_then(|setting| layers.value(setting));
-    let (update_frequency, parallel_pulls) = (given("nodeStatusUpdateFrequency"), given("maxParallelImagePulls"));
+    let given = |key| {
+        table::find(key)
+            .filter(|_| layers.is_given(key))
+            .and_then(|setting| layers.value(setting))
+    };
+    let (update_frequency, parallel_pulls) = (
+        given("nodeStatusUpdateFrequency"),
+        given("maxParallelImagePulls"),
+    );
     if let Some(frequency) = update_frequency {
         layers.imply("nodeStatusReportFrequency", frequency);
     }
@@ -91,48 +104,80 @@ fn check_support(layers: &mut Layers) -> Vec<Error> {
         match setting.support {
             _ if !layers.differs_from_default(setting) => {}
             Support::Honoured => {}
-            Support::Inert => layers.notices.push(format!("{} has no effect. {note}.", layers.origin(key))),
-            Support::Refused => refusals.push(layers.invalid(key, format!("kubelet-rs cannot honour this. {note}."))),
+            Support::Inert => layers
+                .notices
+                .push(format!("{} has no effect. {note}.", layers.origin(key))),
+            Support::Refused => refusals
+                .push(layers.invalid(key, format!("kubelet-rs cannot honour this. {note}."))),
         }
     }
     refusals
 }
 
 fn decode(layers: &Layers) -> Result<document::Decoded<Config>, Error> {
-    let honoured = SETTINGS.iter().filter(|setting| setting.support == Support::Honoured);
-    let values =
-        honoured.filter_map(|setting| Some((setting.key().into(), setting.kind.typed(&layers.value(setting)?)?)));
+    let honoured = SETTINGS
+        .iter()
+        .filter(|setting| setting.support == Support::Honoured);
+    let values = honoured.filter_map(|setting| {
+        Some((
+            setting.key().into(),
+            setting.kind.typed(&layers.value(setting)?)?,
+        ))
+    });
     document::decode(Value::Object(values.collect())).map_err(|problem| {
-        let Problem::Field { field, cause } = problem else { return layers.invalid("config", problem) };
+        let Problem::Field { field, cause } = problem else {
+            return layers.invalid("config", problem);
+        };
         // The path may lead into the setting's value; a setting that was emptied is named in the cause alone.
         let keys = SETTINGS.iter().map(table::Setting::key);
-        let named = keys.filter(|key| field.starts_with(key) || cause == format!("missing field `{key}`"));
+        let named =
+            keys.filter(|key| field.starts_with(key) || cause == format!("missing field `{key}`"));
         layers.invalid(named.max_by_key(|key| key.len()).unwrap_or(&field), &cause)
     })
 }
 
 fn node_name(given: &str) -> Result<String, String> {
     let name = match given {
-        "" => nix::unistd::gethostname().map_err(|error| error.to_string())?.to_string_lossy().into_owned(),
+        "" => nix::unistd::gethostname()
+            .map_err(|error| error.to_string())?
+            .to_string_lossy()
+            .into_owned(),
         given => given.to_owned(),
     };
-    Some(name.trim().to_lowercase()).filter(|name| !name.is_empty()).ok_or_else(|| "the name is empty".to_owned())
+    Some(name.trim().to_lowercase())
+        .filter(|name| !name.is_empty())
+        .ok_or_else(|| "the name is empty".to_owned())
 }
 
 fn check_gates(config: &Config, layers: &mut Layers) -> Result<(), Error> {
     let gates = &config.feature_gates;
     if let Some((name, position)) = gates.refused() {
-        return Err(layers.invalid("featureGates", format!("kubelet-rs cannot honour {name}={position}")));
+        return Err(layers.invalid(
+            "featureGates",
+            format!("kubelet-rs cannot honour {name}={position}"),
+        ));
     }
-    layers.notices.extend(gates.inert().map(|name| format!("the feature gate {name} has no effect")));
+    layers.notices.extend(
+        gates
+            .inert()
+            .map(|name| format!("the feature gate {name} has no effect")),
+    );
     let needs = [
         ("shutdownGracePeriod", "GracefulNodeShutdown"),
-        ("shutdownGracePeriodByPodPriority", "GracefulNodeShutdownBasedOnPodPriority"),
+        (
+            "shutdownGracePeriodByPodPriority",
+            "GracefulNodeShutdownBasedOnPodPriority",
+        ),
         ("imageMaximumGCAge", "ImageMaximumGCAge"),
-        ("crashLoopBackOff.maxContainerRestartPeriod", "KubeletCrashLoopBackOffMax"),
+        (
+            "crashLoopBackOff.maxContainerRestartPeriod",
+            "KubeletCrashLoopBackOffMax",
+        ),
     ];
     for (key, gate) in needs {
-        if !gates.enabled(gate) && table::find(key).is_some_and(|setting| layers.differs_from_default(setting)) {
+        if !gates.enabled(gate)
+            && table::find(key).is_some_and(|setting| layers.differs_from_default(setting))
+        {
             return Err(layers.invalid(key, format!("needs the feature gate {gate}")));
         }
     }
@@ -143,7 +188,12 @@ fn as_document(layers: &Layers) -> Value {
     let mut whole = Value::Object(Map::new());
     for (field, setting) in table::fields() {
         if let Some(value) = layers.value(setting) {
-            document::merge(&mut whole, field.rsplit('.').fold(value, |inner, name| json!({name: inner})));
+            document::merge(
+                &mut whole,
+                field
+                    .rsplit('.')
+                    .fold(value, |inner, name| json!({name: inner})),
+            );
         }
     }
     whole

@@ -211,7 +211,11 @@ pub(crate) enum AuthorizationMode {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub(crate) enum TlsVersion {
-    #[serde(rename = "VersionTLS12", alias = "VersionTLS11", alias = "VersionTLS10")]
+    #[serde(
+        rename = "VersionTLS12",
+        alias = "VersionTLS11",
+        alias = "VersionTLS10"
+    )]
     Tls12,
     #[serde(rename = "VersionTLS13")]
     Tls13,
@@ -225,14 +229,21 @@ pub(crate) struct ShutdownPeriod {
 }
 
 fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpAddr>, D::Error> {
-    let address = |text: &str| text.parse().map_err(|_| D::Error::custom(format!("{text:?} is not an IP address")));
-    flags::list(&String::deserialize(deserializer)?).map(address).collect()
+    let address = |text: &str| {
+        text.parse()
+            .map_err(|_| D::Error::custom(format!("{text:?} is not an IP address")))
+    };
+    flags::list(&String::deserialize(deserializer)?)
+        .map(address)
+        .collect()
 }
 
 fn is_external<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
     match String::deserialize(deserializer)?.as_str() {
         "external" => Ok(true),
-        other => Err(D::Error::custom(format!("{other:?} is not `external`, the only provider that is left"))),
+        other => Err(D::Error::custom(format!(
+            "{other:?} is not `external`, the only provider that is left"
+        ))),
     }
 }
 

@@ -4,7 +4,8 @@ use std::sync::LazyLock;
 
 use super::kind::Kind;
 
-pub(super) static SETTINGS: LazyLock<Vec<Setting>> = LazyLock::new(|| parse(include_str!("settings.txt")));
+pub(super) static SETTINGS: LazyLock<Vec<Setting>> =
+    LazyLock::new(|| parse(include_str!("settings.txt")));
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Support {
@@ -38,16 +39,23 @@ pub(super) fn find(key: &str) -> Option<&'static Setting> {
 }
 
 pub(super) fn fields() -> impl Iterator<Item = (&'static str, &'static Setting)> {
-    SETTINGS.iter().filter_map(|setting| Some((setting.field?, setting)))
+    SETTINGS
+        .iter()
+        .filter_map(|setting| Some((setting.field?, setting)))
 }
 
 fn parse(table: &'static str) -> Vec<Setting> {
     let mut section = "";
     let mut settings = Vec::new();
-    for line in table.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
+    for line in table
+        .lines()
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+    {
         match line.strip_prefix('[') {
             Some(title) => section = title.trim_end_matches(']'),
-            None => settings.push(row(section, line).unwrap_or_else(|| panic!("bad row in settings.txt: {line}"))),
+            None => settings.push(
+                row(section, line).unwrap_or_else(|| panic!("bad row in settings.txt: {line}")),
+            ),
         }
     }
     settings
@@ -55,7 +63,9 @@ fn parse(table: &'static str) -> Vec<Setting> {
 
 fn row(section: &'static str, line: &'static str) -> Option<Setting> {
     let cells: Vec<_> = line.split(" | ").collect();
-    let [field, flag, kind, default, support, note] = cells[..] else { return None };
+    let [field, flag, kind, default, support, note] = cells[..] else {
+        return None;
+    };
     let given = |cell: &'static str| Some(cell).filter(|cell| *cell != "-");
     let support = match support {
         "honoured" => Support::Honoured,
@@ -64,5 +74,13 @@ fn row(section: &'static str, line: &'static str) -> Option<Setting> {
         _ => return None,
     };
     let (field, flag, default) = (given(field), given(flag), given(default));
-    Some(Setting { section, field, flag, kind: Kind::named(kind)?, default, support, note })
+    Some(Setting {
+        section,
+        field,
+        flag,
+        kind: Kind::named(kind)?,
+        default,
+        support,
+        note,
+    })
 }

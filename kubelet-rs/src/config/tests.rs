@@ -10,7 +10,9 @@ use super::*;
 const HEAD: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
 
 fn matches(flags: &[&str]) -> ArgMatches {
-    command().try_get_matches_from(["kubelet"].iter().chain(flags)).unwrap()
+    command()
+        .try_get_matches_from(["kubelet"].iter().chain(flags))
+        .unwrap()
 }
 
 pub(super) fn load(flags: &[&str]) -> Result<Config, Error> {
@@ -20,13 +22,27 @@ pub(super) fn load(flags: &[&str]) -> Result<Config, Error> {
 /// Loads a file, then drop-ins by their names, then flags.
 fn load_files(file: &str, drop_ins: &[(&str, &str)], flags: &[&str]) -> Result<Config, Error> {
     let folder = TempDir::new().unwrap();
-    let (main, conf_d) = (folder.path().join("config.yaml"), folder.path().join("conf.d"));
+    let (main, conf_d) = (
+        folder.path().join("config.yaml"),
+        folder.path().join("conf.d"),
+    );
     fs::create_dir_all(conf_d.join("sub")).unwrap();
     fs::write(&main, format!("{HEAD}{file}")).unwrap();
     for (name, text) in drop_ins {
         fs::write(conf_d.join(name), format!("{HEAD}{text}")).unwrap();
     }
-    load(&[&["--config", main.to_str().unwrap(), "--config-dir", conf_d.to_str().unwrap()], flags].concat())
+    load(
+        &[
+            &[
+                "--config",
+                main.to_str().unwrap(),
+                "--config-dir",
+                conf_d.to_str().unwrap(),
+            ],
+            flags,
+        ]
+        .concat(),
+    )
 }
 
 #[test]
@@ -34,18 +50,34 @@ fn flags_win_over_drop_ins_which_win_over_the_file() {
     let file = "maxPods: 1\npodsPerCore: 1\nregistryBurst: 1\nclusterDNS: [1.1.1.1]\nkubeReserved: {cpu: 1, pid: 9}\n\
                 systemReserved: {cpu: 1}\nfeatureGates: {A: true, B: true}";
     let drop_ins = [
-        ("20.conf", "podsPerCore: 3\nkubeReserved: {memory: 1Gi, pid: null}"),
+        (
+            "20.conf",
+            "podsPerCore: 3\nkubeReserved: {memory: 1Gi, pid: null}",
+        ),
         ("10.conf", "maxPods: 2\npodsPerCore: 2"),
         ("sub/00.conf", "clusterDNS: [2.2.2.2]"),
         ("30.yaml", "registryBurst: 2"),
     ];
-    let flags = ["--max-pods=4", "--system-reserved=memory=1Mi", "--feature-gates=B=false"];
+    let flags = [
+        "--max-pods=4",
+        "--system-reserved=memory=1Mi",
+        "--feature-gates=B=false",
+    ];
     let config = load_files(file, &drop_ins, &flags).unwrap();
-    assert_eq!((config.max_pods, config.pods_per_core, config.registry_burst), (4, 3, 1));
+    assert_eq!(
+        (config.max_pods, config.pods_per_core, config.registry_burst),
+        (4, 3, 1)
+    );
     assert_eq!(config.document["clusterDNS"], json!(["2.2.2.2"]));
-    assert_eq!(config.document["kubeReserved"], json!({"cpu": "1", "memory": "1Gi"}));
+    assert_eq!(
+        config.document["kubeReserved"],
+        json!({"cpu": "1", "memory": "1Gi"})
+    );
     assert_eq!(config.document["systemReserved"], json!({"memory": "1Mi"}));
-    assert_eq!(config.document["featureGates"], json!({"A": true, "B": false}));
+    assert_eq!(
+        config.document["featureGates"],
+        json!({"A": true, "B": false})
+    );
 }
 
 #[test]
@@ -53,26 +85,63 @@ fn a_files_zeros_mean_the_default_where_they_do_upstream() {
     let file = "runtimeRequestTimeout: 0s\nmaxPods: 0\ncgroupDriver: ''\nhealthzPort: 0\nresolvConf: ''\n\
                 crashLoopBackOff: {}\nlogging: {flushFrequency: 0, options: {json: {infoBufferSize: '0'}}}";
     let config = load_files(file, &[], &[]).unwrap();
-    assert_eq!((config.runtime_request_timeout, config.max_pods), (Duration::from_secs(120), 110));
-    assert_eq!((config.cgroup_driver, config.healthz_port, config.resolv_conf), (CgroupDriver::Cgroupfs, 0, None));
+    assert_eq!(
+        (config.runtime_request_timeout, config.max_pods),
+        (Duration::from_secs(120), 110)
+    );
+    assert_eq!(
+        (
+            config.cgroup_driver,
+            config.healthz_port,
+            config.resolv_conf
+        ),
+        (CgroupDriver::Cgroupfs, 0, None)
+    );
     assert_eq!(config.notices, [""; 0]);
 }
 
 #[test]
 fn some_defaults_depend_on_other_settings() {
     let (with_file, without) = (load_files("", &[], &[]).unwrap(), load(&[]).unwrap());
-    assert_eq!((with_file.anonymous_auth, with_file.read_only_port), (false, 0));
-    assert_eq!((without.anonymous_auth, without.read_only_port), (true, 10255));
-    let config = load_files("maxParallelImagePulls: 3\nnodeStatusUpdateFrequency: 4s", &[], &[]).unwrap();
-    assert_eq!((config.serialize_image_pulls, config.node_status_report_frequency.as_secs()), (false, 4));
+    assert_eq!(
+        (with_file.anonymous_auth, with_file.read_only_port),
+        (false, 0)
+    );
+    assert_eq!(
+        (without.anonymous_auth, without.read_only_port),
+        (true, 10255)
+    );
+    let config = load_files(
+        "maxParallelImagePulls: 3\nnodeStatusUpdateFrequency: 4s",
+        &[],
+        &[],
+    )
+    .unwrap();
+    assert_eq!(
+        (
+            config.serialize_image_pulls,
+            config.node_status_report_frequency.as_secs()
+        ),
+        (false, 4)
+    );
 }
 
 #[test]
 fn given_eviction_thresholds_replace_the_defaults_unless_told_to_merge() {
     let count = |file: &str, drop_ins| load_files(file, drop_ins, &[]).unwrap().eviction_hard.len();
     let one = "evictionHard: {pid.available: 1%}\n";
-    assert_eq!((count("", &[]), count(one, &[]), count("evictionHard: {}", &[])), (5, 1, 0));
-    assert_eq!(count(&format!("{one}mergeDefaultEvictionSettings: true"), &[]), 6);
+    assert_eq!(
+        (
+            count("", &[]),
+            count(one, &[]),
+            count("evictionHard: {}", &[])
+        ),
+        (5, 1, 0)
+    );
+    assert_eq!(
+        count(&format!("{one}mergeDefaultEvictionSettings: true"), &[]),
+        6
+    );
     assert_eq!(count("", &[("a.conf", one)]), 6);
 }
 
@@ -82,33 +151,82 @@ fn flags_are_spelt_as_in_go() {
                 --hostname-override=Node-A --node-ip=10.0.0.1,fd00::1 --register-with-taints=a=b:NoSchedule,c:NoExecute \
                 --eviction-hard=memory.available<1Gi --cloud-provider=external --max-pods=1 --max-pods=2";
     let config = load(&line.split(' ').collect::<Vec<_>>()).unwrap();
-    assert_eq!((config.verbosity, config.oom_score_adj, config.max_pods), (4, -500, 2));
+    assert_eq!(
+        (config.verbosity, config.oom_score_adj, config.max_pods),
+        (4, -500, 2)
+    );
     assert!(!config.fail_swap_on && config.seccomp_default && config.external_cloud_provider);
-    assert_eq!((config.node_name.as_str(), config.node_ips.len(), config.node_labels.len()), ("node-a", 2, 2));
+    assert_eq!(
+        (
+            config.node_name.as_str(),
+            config.node_ips.len(),
+            config.node_labels.len()
+        ),
+        ("node-a", 2, 2)
+    );
     assert_eq!(config.register_with_taints[0].value.as_deref(), Some("b"));
     assert_eq!(config.eviction_hard["memory.available"], "1Gi");
 }
 
 #[test]
 fn a_relative_path_starts_at_its_file() {
-    let path = load_files("staticPodPath: manifests", &[], &[]).unwrap().static_pod_path.unwrap();
-    assert!(path.starts_with(std::env::temp_dir()) && path.ends_with("manifests"), "{path:?}");
+    let path = load_files("staticPodPath: manifests", &[], &[])
+        .unwrap()
+        .static_pod_path
+        .unwrap();
+    assert!(
+        path.starts_with(std::env::temp_dir()) && path.ends_with("manifests"),
+        "{path:?}"
+    );
 }
 
 #[test]
 fn errors_name_the_file_the_field_and_the_cause() {
     let cases = [
-        ("maxPods: many", "config.yaml: field maxPods: expected a whole number, found \"many\""),
-        ("port: 70000", "config.yaml: field port: invalid value: integer `70000`"),
-        ("clusterDNS: [nowhere]", "config.yaml: field clusterDNS: invalid IP address"),
-        ("authorization: {mode: RBAC}", "config.yaml: field authorization.mode: unknown variant `RBAC`"),
-        ("syncFrequency: 5", "config.yaml: field syncFrequency: expected a duration"),
-        ("cpuManagerPolicy: static", "config.yaml: field cpuManagerPolicy: kubelet-rs cannot honour this"),
-        ("cgroupsPerQOS: false", "config.yaml: field cgroupsPerQOS: kubelet-rs cannot honour this"),
-        ("featureGates: {MemoryQoS: true}", "field featureGates: kubelet-rs cannot honour MemoryQoS=true"),
-        ("evictionSoft: {memory.available: 1Gi}", "field evictionSoft: memory.available needs a period"),
-        ("evictionHard: {memory.available: 1GB}", "field evictionHard: \"1GB\" is neither a quantity nor"),
-        ("kind: Pod", "config.yaml: field kind: must be KubeletConfiguration"),
+        (
+            "maxPods: many",
+            "config.yaml: field maxPods: expected a whole number, found \"many\"",
+        ),
+        (
+            "port: 70000",
+            "config.yaml: field port: invalid value: integer `70000`",
+        ),
+        (
+            "clusterDNS: [nowhere]",
+            "config.yaml: field clusterDNS: invalid IP address",
+        ),
+        (
+            "authorization: {mode: RBAC}",
+            "config.yaml: field authorization.mode: unknown variant `RBAC`",
+        ),
+        (
+            "syncFrequency: 5",
+            "config.yaml: field syncFrequency: expected a duration",
+        ),
+        (
+            "cpuManagerPolicy: static",
+            "config.yaml: field cpuManagerPolicy: kubelet-rs cannot honour this",
+        ),
+        (
+            "cgroupsPerQOS: false",
+            "config.yaml: field cgroupsPerQOS: kubelet-rs cannot honour this",
+        ),
+        (
+            "featureGates: {MemoryQoS: true}",
+            "field featureGates: kubelet-rs cannot honour MemoryQoS=true",
+        ),
+        (
+            "evictionSoft: {memory.available: 1Gi}",
+            "field evictionSoft: memory.available needs a period",
+        ),
+        (
+            "evictionHard: {memory.available: 1GB}",
+            "field evictionHard: \"1GB\" is neither a quantity nor",
+        ),
+        (
+            "kind: Pod",
+            "config.yaml: field kind: must be KubeletConfiguration",
+        ),
     ];
     for (file, expected) in cases {
         let error = load_files(file, &[], &[]).unwrap_err().to_string();
@@ -118,10 +236,18 @@ fn errors_name_the_file_the_field_and_the_cause() {
 
 #[test]
 fn errors_name_the_flag() {
-    let flags = ["--node-ip=1.1.1.1,2.2.2.2", "--node-labels=node-role.kubernetes.io/x=", "--root-dir=", "--port=x"];
+    let flags = [
+        "--node-ip=1.1.1.1,2.2.2.2",
+        "--node-labels=node-role.kubernetes.io/x=",
+        "--root-dir=",
+        "--port=x",
+    ];
     for flag in flags {
         let error = load(&[flag]).unwrap_err().to_string();
-        assert!(error.starts_with(&format!("{}: ", flag.split('=').next().unwrap())), "{error}");
+        assert!(
+            error.starts_with(&format!("{}: ", flag.split('=').next().unwrap())),
+            "{error}"
+        );
     }
 }
 
@@ -129,35 +255,62 @@ fn errors_name_the_flag() {
 fn what_has_no_effect_is_noted() {
     let file = "maxPod: 3\nauthentication: {anonymus: {enabled: true}}\nsyncFrequency: 60s\nhairpinMode: none";
     let notices = load_files(file, &[], &[]).unwrap().notices;
-    let ends = ["did you mean authentication.anonymous?", "did you mean maxPods?", "sets up hairpin traffic."];
+    let ends = [
+        "did you mean authentication.anonymous?",
+        "did you mean maxPods?",
+        "sets up hairpin traffic.",
+    ];
     assert_eq!(notices.len(), ends.len(), "{notices:?}");
-    assert!(ends.iter().all(|end| notices.iter().any(|notice| notice.ends_with(end))), "{notices:?}");
+    assert!(
+        ends.iter()
+            .all(|end| notices.iter().any(|notice| notice.ends_with(end))),
+        "{notices:?}"
+    );
 }
 
 /// The compiler in turn reports a field that nothing reads.
 #[test]
 fn every_honoured_setting_is_a_field() {
     let read_while_layering = ["config", "config-dir", "mergeDefaultEvictionSettings"];
-    for setting in SETTINGS.iter().filter(|setting| setting.support == Support::Honoured) {
+    for setting in SETTINGS
+        .iter()
+        .filter(|setting| setting.support == Support::Honoured)
+    {
         let mut layers = Layers::default();
         layers.imply(setting.key(), json!("1"));
         // A complaint about the value's type shows that there is a field, too.
-        let unknown = decode(&layers).is_ok_and(|decoded| decoded.unknown_fields.contains(&setting.key().to_owned()));
-        assert_eq!(unknown, read_while_layering.contains(&setting.key()), "{}", setting.key());
+        let unknown = decode(&layers)
+            .is_ok_and(|decoded| decoded.unknown_fields.contains(&setting.key().to_owned()));
+        assert_eq!(
+            unknown,
+            read_while_layering.contains(&setting.key()),
+            "{}",
+            setting.key()
+        );
     }
 }
 
 #[test]
 fn the_manual_shows_the_table() {
-    let mut page = "# The kubelet's settings\n\nGenerated from `kubelet-rs/src/config/settings.txt`. \
+    let mut page =
+        "# The kubelet's settings\n\nGenerated from `kubelet-rs/src/config/settings.txt`. \
                     [Configuration](configuration.md) says how the sources combine.\n"
-        .to_owned();
+            .to_owned();
     for section in SETTINGS.chunk_by(|one, next| one.section == next.section) {
-        let head = "| Field | Flag | Default | Support | Meaning, or reason |\n|---|---|---|---|---|";
+        let head =
+            "| Field | Flag | Default | Support | Meaning, or reason |\n|---|---|---|---|---|";
         writeln!(page, "\n## {}\n\n{head}", section[0].section).unwrap();
         for setting in section {
-            let code = |prefix, text: Option<&str>| text.map(|text| format!("`{prefix}{text}`")).unwrap_or_default();
-            let cells = [code("", setting.field), code("--", setting.flag), code("", setting.default)].join(" | ");
+            let code = |prefix, text: Option<&str>| {
+                text.map(|text| format!("`{prefix}{text}`"))
+                    .unwrap_or_default()
+            };
+            let cells = [
+                code("", setting.field),
+                code("--", setting.flag),
+                code("", setting.default),
+            ]
+            .join(" | ");
             let support = match setting.support {
                 Support::Honoured => "honoured",
                 Support::Inert => "no effect",
@@ -170,5 +323,8 @@ fn the_manual_shows_the_table() {
     if std::env::var_os("UPDATE_DOCS").is_some() {
         fs::write(path, &page).unwrap();
     }
-    assert!(fs::read_to_string(path).unwrap() == page, "run the tests with UPDATE_DOCS=1");
+    assert!(
+        fs::read_to_string(path).unwrap() == page,
+        "run the tests with UPDATE_DOCS=1"
+    );
 }

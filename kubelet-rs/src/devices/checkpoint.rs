@@ -39,12 +39,31 @@ struct Entry {
 pub(super) fn decode(file: &[u8]) -> serde_json::Result<Ledger> {
     let Checkpoint { data, .. } = serde_json::from_slice(file)?;
     let holding = |entry: Entry| {
-        let holder = Holder { pod_uid: entry.pod_uid, container: entry.container_name, resource: entry.resource_name };
-        (holder, Holding { by_numa_node: entry.device_ids, access: Some(entry.alloc_resp.unwrap_or_default().0) })
+        let holder = Holder {
+            pod_uid: entry.pod_uid,
+            container: entry.container_name,
+            resource: entry.resource_name,
+        };
+        (
+            holder,
+            Holding {
+                by_numa_node: entry.device_ids,
+                access: Some(entry.alloc_resp.unwrap_or_default().0),
+            },
+        )
     };
     Ok(Ledger {
-        devices: data.registered_devices.into_keys().map(|resource| (resource, Vec::new())).collect(),
-        holdings: data.pod_device_entries.into_iter().flatten().map(holding).collect(),
+        devices: data
+            .registered_devices
+            .into_keys()
+            .map(|resource| (resource, Vec::new()))
+            .collect(),
+        holdings: data
+            .pod_device_entries
+            .into_iter()
+            .flatten()
+            .map(holding)
+            .collect(),
     })
 }
 
@@ -58,13 +77,23 @@ pub(super) fn encode(ledger: &Ledger) -> serde_json::Result<Vec<u8>> {
             alloc_resp: Some(ByteString(holding.access.clone()?)),
         })
     });
-    let healthy =
-        |resource: &String| (resource.clone(), ledger.healthy(resource).map(|device| device.id.clone()).collect());
+    let healthy = |resource: &String| {
+        (
+            resource.clone(),
+            ledger
+                .healthy(resource)
+                .map(|device| device.id.clone())
+                .collect(),
+        )
+    };
     let data = Data {
         pod_device_entries: Some(entries.collect()),
         registered_devices: ledger.devices.keys().map(healthy).collect(),
     };
-    serde_json::to_vec(&Checkpoint { checksum: fnv32(as_go_prints(&data).as_bytes()), data })
+    serde_json::to_vec(&Checkpoint {
+        checksum: fnv32(as_go_prints(&data).as_bytes()),
+        data,
+    })
 }
 
 /// Upstream sums this text, and forgets all allocations if the sum is wrong.
@@ -87,9 +116,23 @@ fn as_go_prints(data: &Data) -> String {
 }
 
 fn list(items: impl IntoIterator<Item = impl Display>) -> String {
-    format!("[{}]", items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(" "))
+    format!(
+        "[{}]",
+        items
+            .into_iter()
+            .map(|item| item.to_string())
+            .collect::<Vec<_>>()
+            .join(" ")
+    )
 }
 
 fn map(entries: &BTreeMap<impl Display, Vec<String>>) -> String {
-    format!("map{}", list(entries.iter().map(|(key, ids)| format!("{key}:{}", list(ids)))))
+    format!(
+        "map{}",
+        list(
+            entries
+                .iter()
+                .map(|(key, ids)| format!("{key}:{}", list(ids)))
+        )
+    )
 }

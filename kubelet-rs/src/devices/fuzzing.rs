@@ -4,6 +4,11 @@ use super::checkpoint::{decode, encode};
 
 pub(crate) fn check(file: &[u8]) {
     let Ok(ledger) = decode(file) else { return };
-    let again = encode(&ledger).and_then(|written| decode(&written)).expect("what we wrote to be readable");
-    assert_eq!((again.holdings, again.devices), (ledger.holdings, ledger.devices));
+    let again = encode(&ledger)
+        .and_then(|written| decode(&written))
+        .expect("what we wrote to be readable");
+    assert_eq!(
+        (again.holdings, again.devices),
+        (ledger.holdings, ledger.devices)
+    );
 }

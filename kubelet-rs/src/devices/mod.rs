@@ -43,10 +43,17 @@ pub(crate) struct Devices {
 
 impl Devices {
     pub(crate) fn start(root_dir: &Path, pods: Registry) -> anyhow::Result<Self> {
-        let devices =
-            Self { ledger: watch::Sender::new(load()?), plugins: watch::Sender::default(), saving: Arc::default() };
-        devices.accept_registrations().with_context(|| format!("cannot serve device plugins in {FOLDER}"))?;
-        devices.serve_pod_resources(root_dir, pods).context("cannot serve the pod resources API")?;
+        let devices = Self {
+            ledger: watch::Sender::new(load()?),
+            plugins: watch::Sender::default(),
+            saving: Arc::default(),
+        };
+        devices
+            .accept_registrations()
+            .with_context(|| format!("cannot serve device plugins in {FOLDER}"))?;
+        devices
+            .serve_pod_resources(root_dir, pods)
+            .context("cannot serve the pod resources API")?;
         Ok(devices)
     }
 
@@ -56,37 +63,61 @@ impl Devices {
 
     /// The UIDs of the pods that hold devices.
     pub(crate) fn holders(&self) -> Vec<String> {
-        self.ledger.borrow().holdings.keys().map(|holder| holder.pod_uid.clone()).collect()
+        self.ledger
+            .borrow()
+            .holdings
+            .keys()
+            .map(|holder| holder.pod_uid.clone())
+            .collect()
     }
 
     /// Readies a container's devices for one run. It gets the same ones for as long as its pod lasts.
-    pub(crate) async fn equip(&self, pod: &Pod, container: &Container) -> Result<Equipment, String> {
+    pub(crate) async fn equip(
+        &self,
+        pod: &Pod,
+        container: &Container,
+    ) -> Result<Equipment, String> {
         let mut equipment = Equipment::default();
-        for (resource, size) in demand::amounts(container.resources.as_ref().and_then(|own| own.limits.as_ref())) {
+        for (resource, size) in demand::amounts(
+            container
+                .resources
+                .as_ref()
+                .and_then(|own| own.limits.as_ref()),
+        ) {
             if size <= 0 || !self.ledger.borrow().devices.contains_key(&resource) {
                 continue;
             }
-            let holder = Holder { pod_uid: pod.pod_uid().to_owned(), container: container.name.clone(), resource };
+            let holder = Holder {
+                pod_uid: pod.pod_uid().to_owned(),
+                container: container.name.clone(),
+                resource,
+            };
             let access = Box::pin(self.access(pod, holder, size.unsigned_abs() as usize)).await?;
             equipment.variables.extend(access.variables);
             equipment.annotations.extend(access.annotations);
             equipment.devices.extend(access.devices);
             equipment.cdi_devices.extend(access.cdi_devices);
-            equipment.mounts.extend(access.mounts.into_iter().map(|mount| cri::Mount {
-                container_path: mount.container_path,
-                host_path: mount.host_path,
-                readonly: mount.read_only,
-                ..Default::default()
-            }));
+            equipment
+                .mounts
+                .extend(access.mounts.into_iter().map(|mount| cri::Mount {
+                    container_path: mount.container_path,
+                    host_path: mount.host_path,
+                    readonly: mount.read_only,
+                    ..Default::default()
+                }));
         }
         Ok(equipment)
     }
 
     /// Call it once nothing of the pod runs.
     pub(crate) async fn release(&self, uid: &str) {
-        let held_any = self
-            .ledger
-            .send_if_modified(|ledger| ledger.holdings.extract_if(.., |holder, _| holder.pod_uid == uid).count() > 0);
+        let held_any = self.ledger.send_if_modified(|ledger| {
+            ledger
+                .holdings
+                .extract_if(.., |holder, _| holder.pod_uid == uid)
+                .count()
+                > 0
+        });
         if held_any && let Err(problem) = self.save().await {
             tracing::warn!("{problem}");
         }
@@ -95,20 +126,43 @@ impl Devices {
     async fn access(&self, pod: &Pod, holder: Holder, size: usize) -> Result<Access, String> {
         let resource = &holder.resource;
         let plugin = self.plugins.borrow().get(resource).cloned();
-        let plugin = plugin.ok_or_else(|| format!("the device plugin for {resource} has not registered"))?;
+        let plugin =
+            plugin.ok_or_else(|| format!("the device plugin for {resource} has not registered"))?;
         let options = plugin.options().await?;
         let held = self.ledger.borrow().holdings.get(&holder).cloned();
         let mut holding = match held {
             Some(holding) => holding,
-            None => self.reserve(pod, &holder, size, options.has_preferences.then_some(&plugin)).await?,
+            None => {
+                self.reserve(
+                    pod,
+                    &holder,
+                    size,
+                    options.has_preferences.then_some(&plugin),
+                )
+                .await?
+            }
         };
-        let ids = Ids { ids: holding.ids().into_iter().cloned().collect() };
-        let is_healthy = |id: &&String| self.ledger.borrow().healthy(resource).any(|device| device.id == **id);
+        let ids = Ids {
+            ids: holding.ids().into_iter().cloned().collect(),
+        };
+        let is_healthy = |id: &&String| {
+            self.ledger
+                .borrow()
+                .healthy(resource)
+                .any(|device| device.id == **id)
+        };
         if let Some(sick) = ids.ids.iter().find(|id| !is_healthy(id)) {
             return Err(format!("its device {sick} of {resource} is not healthy"));
         }
         if holding.access.is_none() {
-            let answer: Allocations = plugin.call("Allocate", IdsByContainer { containers: vec![ids.clone()] }).await?;
+            let answer: Allocations = plugin
+                .call(
+                    "Allocate",
+                    IdsByContainer {
+                        containers: vec![ids.clone()],
+                    },
+                )
+                .await?;
             holding.access = answer.containers.into_iter().next();
             self.ledger.send_if_modified(|ledger| {
                 ledger.holdings.insert(holder.clone(), holding.clone());
@@ -119,7 +173,9 @@ impl Devices {
         if options.needs_pre_start {
             plugin.call::<()>("PreStartContainer", ids).await?;
         }
-        let access = holding.access.and_then(|access| Access::decode(&access[..]).ok());
+        let access = holding
+            .access
+            .and_then(|access| Access::decode(&access[..]).ok());
         access.ok_or_else(|| format!("the plugin for {resource} gave no usable answer to Allocate"))
     }
 
@@ -134,14 +190,25 @@ impl Devices {
             let choice = self.ledger.borrow().choice(pod, &holder.resource, size)?;
             let mut preferred = Vec::new();
             if let Some(plugin) = adviser.filter(|_| choice.required.len() < size) {
-                let question = Choices { containers: vec![choice.clone()] };
-                let answer: IdsByContainer = plugin.call("GetPreferredAllocation", question).await?;
-                preferred.extend(answer.containers.into_iter().flat_map(|container| container.ids));
+                let question = Choices {
+                    containers: vec![choice.clone()],
+                };
+                let answer: IdsByContainer =
+                    plugin.call("GetPreferredAllocation", question).await?;
+                preferred.extend(
+                    answer
+                        .containers
+                        .into_iter()
+                        .flat_map(|container| container.ids),
+                );
             }
             // Another container may have chosen while the plugin was being asked.
             let mut reserved = None;
             self.ledger.send_if_modified(|ledger| {
-                if ledger.choice(pod, &holder.resource, size).is_ok_and(|now| now == choice) {
+                if ledger
+                    .choice(pod, &holder.resource, size)
+                    .is_ok_and(|now| now == choice)
+                {
                     reserved = Some(ledger.reserve(holder.clone(), &choice, &preferred));
                 }
                 false
@@ -171,7 +238,9 @@ pub(crate) fn load() -> anyhow::Result<Ledger> {
     match fs::read(CHECKPOINT) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Ledger::default()),
         file => {
-            let advice = || format!("cannot read {CHECKPOINT}; drain the pods that hold devices, and remove it");
+            let advice = || {
+                format!("cannot read {CHECKPOINT}; drain the pods that hold devices, and remove it")
+            };
             checkpoint::decode(&file.with_context(advice)?).with_context(advice)
         }
     }

@@ -32,9 +32,19 @@ impl Plugin {
         method: &str,
         request: impl Message + 'static,
     ) -> Result<Answer, String> {
-        let limit = if method == "Allocate" { ALLOCATION_TIMEOUT } else { CALL_TIMEOUT };
+        let limit = if method == "Allocate" {
+            ALLOCATION_TIMEOUT
+        } else {
+            CALL_TIMEOUT
+        };
         let answer = grpc::unary(&self.channel, path(method), request, limit).await;
-        answer.map_err(|status| format!("{method} of the plugin for {} failed: {}", self.resource, status.message()))
+        answer.map_err(|status| {
+            format!(
+                "{method} of the plugin for {} failed: {}",
+                self.resource,
+                status.message()
+            )
+        })
     }
 
     pub(super) async fn options(&self) -> Result<Options, String> {
@@ -53,7 +63,11 @@ impl Devices {
         let devices = self.clone();
         grpc::serve(&Path::new(FOLDER).join("kubelet.sock"), move |call| {
             let devices = devices.clone();
-            let register = move |Registration { version, endpoint, resource }| {
+            let register = move |Registration {
+                                     version,
+                                     endpoint,
+                                     resource,
+                                 }| {
                 devices
                     .register(&resource, &[version], Path::new(FOLDER).join(endpoint))
                     .map_err(Status::invalid_argument)
@@ -69,19 +83,34 @@ impl Devices {
     }
 
     /// The plugin replaces any earlier one for its resource.
-    pub(crate) fn register(&self, resource: &str, versions: &[String], socket: PathBuf) -> Result<(), String> {
+    pub(crate) fn register(
+        &self,
+        resource: &str,
+        versions: &[String],
+        socket: PathBuf,
+    ) -> Result<(), String> {
         if !versions.iter().any(|version| version == VERSION) {
-            return Err(format!("the plugin for {resource} speaks {versions:?}, but {VERSION} is needed"));
+            return Err(format!(
+                "the plugin for {resource} speaks {versions:?}, but {VERSION} is needed"
+            ));
         } else if !is_extended_resource(resource) {
-            return Err(format!("{resource:?} is not the name of an extended resource, such as example.com/widget"));
+            return Err(format!(
+                "{resource:?} is not the name of an extended resource, such as example.com/widget"
+            ));
         }
         tracing::info!(resource, "a device plugin has registered");
-        let plugin = Arc::new(Plugin { resource: resource.to_owned(), channel: grpc::unix_channel(socket) });
-        self.plugins.send_modify(|plugins| drop(plugins.insert(resource.to_owned(), plugin.clone())));
+        let plugin = Arc::new(Plugin {
+            resource: resource.to_owned(),
+            channel: grpc::unix_channel(socket),
+        });
+        self.plugins
+            .send_modify(|plugins| drop(plugins.insert(resource.to_owned(), plugin.clone())));
         let (devices, mut plugins) = (self.clone(), self.plugins.subscribe());
         tokio::spawn(async move {
-            let replaced =
-                plugins.wait_for(|all| all.get(&plugin.resource).is_none_or(|one| !Arc::ptr_eq(one, &plugin)));
+            let replaced = plugins.wait_for(|all| {
+                all.get(&plugin.resource)
+                    .is_none_or(|one| !Arc::ptr_eq(one, &plugin))
+            });
             tokio::select! {
                 biased;
                 _ = async { replaced.await.is_ok() } => {}
@@ -93,13 +122,32 @@ impl Devices {
 
     async fn follow(&self, plugin: &Plugin) {
         let resource = &plugin.resource;
-        let error = self.follow_lists(plugin).await.err().unwrap_or_else(|| Status::ok("it ended its list of devices"));
-        tracing::warn!(resource, cause = error.message(), "a device plugin has gone");
+        let error = self
+            .follow_lists(plugin)
+            .await
+            .err()
+            .unwrap_or_else(|| Status::ok("it ended its list of devices"));
+        tracing::warn!(
+            resource,
+            cause = error.message(),
+            "a device plugin has gone"
+        );
         self.ledger.send_modify(|ledger| {
-            ledger.devices.get_mut(resource).into_iter().flatten().for_each(|device| device.health.clear());
+            ledger
+                .devices
+                .get_mut(resource)
+                .into_iter()
+                .flatten()
+                .for_each(|device| device.health.clear());
         });
         tokio::time::sleep(ABSENCE).await;
-        self.ledger.send_modify(|ledger| ledger.devices.get_mut(resource).into_iter().for_each(Vec::clear));
+        self.ledger.send_modify(|ledger| {
+            ledger
+                .devices
+                .get_mut(resource)
+                .into_iter()
+                .for_each(Vec::clear)
+        });
     }
 
     async fn follow_lists(&self, plugin: &Plugin) -> Result<(), Status> {
@@ -115,7 +163,10 @@ impl Devices {
             devices.sort_by(|one, other| one.id.cmp(&other.id));
             devices.dedup_by(|one, other| one.id == other.id);
             let is_new = self.ledger.send_if_modified(|ledger| {
-                ledger.devices.insert(plugin.resource.clone(), devices.clone()).is_none_or(|old| old != devices)
+                ledger
+                    .devices
+                    .insert(plugin.resource.clone(), devices.clone())
+                    .is_none_or(|old| old != devices)
             });
             if is_new && let Err(problem) = self.save().await {
                 tracing::warn!("{problem}");
@@ -133,7 +184,9 @@ fn path(method: &str) -> String {
 fn is_extended_resource(resource: &str) -> bool {
     let is_word = |word: &str, marks: &str| {
         let is_edge = |c: char| c.is_ascii_alphanumeric();
-        word.starts_with(is_edge) && word.ends_with(is_edge) && word.chars().all(|c| is_edge(c) || marks.contains(c))
+        word.starts_with(is_edge)
+            && word.ends_with(is_edge)
+            && word.chars().all(|c| is_edge(c) || marks.contains(c))
     };
     resource.split_once('/').is_some_and(|(domain, name)| {
         let is_domain = domain.len() <= 244
@@ -147,7 +200,11 @@ fn is_extended_resource(resource: &str) -> bool {
 mod tests {
     #[test]
     fn only_extended_resources_can_be_registered() {
-        assert!(["nvidia.com/gpu", "a-b.example/Mig_1.5"].into_iter().all(super::is_extended_resource));
+        assert!(
+            ["nvidia.com/gpu", "a-b.example/Mig_1.5"]
+                .into_iter()
+                .all(super::is_extended_resource)
+        );
         assert!(
             !["cpu", "kubernetes.io/x", "a/b/c", "A.com/x", "a..b/x", "a/"]
                 .into_iter()

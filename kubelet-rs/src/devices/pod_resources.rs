@@ -9,7 +9,8 @@ use tonic::Status;
 use super::Devices;
 use super::ledger::{ANYWHERE, Ledger};
 use super::protocol::{
-    Allocatable, ContainerResources, DeviceGroup, NumaNode, PodList, PodName, PodResources, Topology,
+    Allocatable, ContainerResources, DeviceGroup, NumaNode, PodList, PodName, PodResources,
+    Topology,
 };
 use crate::grpc;
 use crate::registry::Registry;
@@ -22,18 +23,32 @@ impl Devices {
             let (ledger, pods) = (ledger.clone(), pods.clone());
             async move {
                 let list = |(): ()| {
-                    let active = pods.all().into_iter().filter(|snapshot| !snapshot.pod.has_finished());
-                    Ok(PodList { pods: active.map(|snapshot| held_by(&snapshot.pod, &ledger.borrow())).collect() })
+                    let active = pods
+                        .all()
+                        .into_iter()
+                        .filter(|snapshot| !snapshot.pod.has_finished());
+                    Ok(PodList {
+                        pods: active
+                            .map(|snapshot| held_by(&snapshot.pod, &ledger.borrow()))
+                            .collect(),
+                    })
                 };
                 // On the wire, a list of one is the answer's single field.
                 let get = |PodName { name, namespace }| match pods.by_name(&namespace, &name) {
-                    Some(snapshot) => Ok(PodList { pods: vec![held_by(&snapshot.pod, &ledger.borrow())] }),
-                    None => Err(Status::not_found(format!("pod {name} in namespace {namespace} not found"))),
+                    Some(snapshot) => Ok(PodList {
+                        pods: vec![held_by(&snapshot.pod, &ledger.borrow())],
+                    }),
+                    None => Err(Status::not_found(format!(
+                        "pod {name} in namespace {namespace} not found"
+                    ))),
                 };
                 match call.method().strip_prefix("/v1.PodResourcesLister/") {
                     Some("List") => call.answer(list).await,
                     Some("Get") => call.answer(get).await,
-                    Some("GetAllocatableResources") => call.answer(|(): ()| Ok(allocatable(&ledger.borrow()))).await,
+                    Some("GetAllocatableResources") => {
+                        call.answer(|(): ()| Ok(allocatable(&ledger.borrow())))
+                            .await
+                    }
                     _ => call.unknown(),
                 }
             }
@@ -42,17 +57,25 @@ impl Devices {
 }
 
 fn held_by(pod: &Pod, ledger: &Ledger) -> PodResources {
-    let lasting =
-        pod.init_containers().iter().filter(|container| is_sidecar(container)).chain(&pod.pod_spec().containers);
+    let lasting = pod
+        .init_containers()
+        .iter()
+        .filter(|container| is_sidecar(container))
+        .chain(&pod.pod_spec().containers);
     let containers = lasting.map(|container| {
-        let own = ledger
-            .holdings
-            .iter()
-            .filter(|(holder, _)| holder.pod_uid == pod.pod_uid() && holder.container == container.name);
-        let groups = own.flat_map(|(holder, holding)| {
-            holding.by_numa_node.iter().flat_map(|(node, ids)| ids.iter().map(|id| group(&holder.resource, id, *node)))
+        let own = ledger.holdings.iter().filter(|(holder, _)| {
+            holder.pod_uid == pod.pod_uid() && holder.container == container.name
         });
-        ContainerResources { name: container.name.clone(), devices: groups.collect() }
+        let groups = own.flat_map(|(holder, holding)| {
+            holding
+                .by_numa_node
+                .iter()
+                .flat_map(|(node, ids)| ids.iter().map(|id| group(&holder.resource, id, *node)))
+        });
+        ContainerResources {
+            name: container.name.clone(),
+            devices: groups.collect(),
+        }
     });
     PodResources {
         name: pod.pod_name().to_owned(),
@@ -63,14 +86,25 @@ fn held_by(pod: &Pod, ledger: &Ledger) -> PodResources {
 
 fn allocatable(ledger: &Ledger) -> Allocatable {
     let groups = ledger.devices.keys().flat_map(|resource| {
-        ledger
-            .healthy(resource)
-            .flat_map(|device| device.numa_nodes().into_iter().map(|node| group(resource, &device.id, node)))
+        ledger.healthy(resource).flat_map(|device| {
+            device
+                .numa_nodes()
+                .into_iter()
+                .map(|node| group(resource, &device.id, node))
+        })
     });
-    Allocatable { devices: groups.collect() }
+    Allocatable {
+        devices: groups.collect(),
+    }
 }
 
 fn group(resource: &str, id: &str, numa_node: i64) -> DeviceGroup {
-    let topology = (numa_node != ANYWHERE).then(|| Topology { nodes: vec![NumaNode { id: numa_node }] });
-    DeviceGroup { resource: resource.to_owned(), ids: vec![id.to_owned()], topology }
+    let topology = (numa_node != ANYWHERE).then(|| Topology {
+        nodes: vec![NumaNode { id: numa_node }],
+    });
+    DeviceGroup {
+        resource: resource.to_owned(),
+        ids: vec![id.to_owned()],
+        topology,
+    }
 }

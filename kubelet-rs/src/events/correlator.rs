@@ -37,7 +37,11 @@ impl<T: Default> Recent<T> {
             self.0.retain(|_, (touched, _)| *touched > median);
         }
         let (touched, value) = self.0.entry(key).or_insert_with(|| (now, T::default()));
-        (value, now.duration_since(std::mem::replace(touched, now)).max(SignedDuration::ZERO))
+        (
+            value,
+            now.duration_since(std::mem::replace(touched, now))
+                .max(SignedDuration::ZERO),
+        )
     }
 }
 
@@ -58,15 +62,27 @@ pub(super) struct Correlator {
 impl Correlator {
     pub(super) fn new(node_name: &str) -> Self {
         let (tokens_spent, similar, series) = Default::default();
-        Self { node_name: node_name.to_owned(), hasher: RandomState::new(), tokens_spent, similar, series }
+        Self {
+            node_name: node_name.to_owned(),
+            hasher: RandomState::new(),
+            tokens_spent,
+            similar,
+            series,
+        }
     }
 
     /// The event to create or, if its count is above one, to update. None while its object is over its rate.
     pub(super) fn correlate(&mut self, mut report: Report) -> Option<Event> {
-        report.message.truncate(report.message.floor_char_boundary(LONGEST_MESSAGE));
-        let object = self.hasher.hash_one((&report.object.uid, &report.object.name, report.severity));
+        report
+            .message
+            .truncate(report.message.floor_char_boundary(LONGEST_MESSAGE));
+        let object =
+            self.hasher
+                .hash_one((&report.object.uid, &report.object.name, report.severity));
         let kind = self.hasher.hash_one((object, &report.reason));
-        let mut key = self.hasher.hash_one((kind, &report.object.field_path, &report.message));
+        let mut key = self
+            .hasher
+            .hash_one((kind, &report.object.field_path, &report.message));
 
         let (messages, idle) = self.similar.touch(kind, report.at);
         if idle > SIMILAR_WINDOW {
@@ -77,7 +93,9 @@ impl Correlator {
                 messages.push(key);
             } else {
                 key = kind;
-                report.message.insert_str(0, "(combined from similar events): ");
+                report
+                    .message
+                    .insert_str(0, "(combined from similar events): ");
             }
         }
 
@@ -102,7 +120,13 @@ fn event(node_name: &str, report: Report, series: &Series) -> Event {
     Event {
         metadata: ObjectMeta {
             name: Some(format!("{name}.{:x}", series.first.as_nanosecond())),
-            namespace: Some(report.object.namespace.clone().unwrap_or_else(|| "default".to_owned())),
+            namespace: Some(
+                report
+                    .object
+                    .namespace
+                    .clone()
+                    .unwrap_or_else(|| "default".to_owned()),
+            ),
             ..Default::default()
         },
         involved_object: report.object,
@@ -112,7 +136,10 @@ fn event(node_name: &str, report: Report, series: &Series) -> Event {
         count: Some(series.count),
         first_timestamp: Some(Time(series.first)),
         last_timestamp: Some(Time(report.at)),
-        source: Some(EventSource { component: Some("kubelet".into()), host: Some(node_name.to_owned()) }),
+        source: Some(EventSource {
+            component: Some("kubelet".into()),
+            host: Some(node_name.to_owned()),
+        }),
         reporting_component: Some("kubelet".into()),
         reporting_instance: Some(node_name.to_owned()),
         ..Default::default()
@@ -124,31 +151,57 @@ mod tests {
     use super::*;
 
     fn report(message: &str, second: i64) -> Report {
-        let object = ObjectReference { name: Some("web".into()), ..Default::default() };
+        let object = ObjectReference {
+            name: Some("web".into()),
+            ..Default::default()
+        };
         let at = Timestamp::from_second(second).unwrap();
-        Report { object, severity: Severity::Warning, reason: "Unhealthy".into(), message: message.into(), at }
+        Report {
+            object,
+            severity: Severity::Warning,
+            reason: "Unhealthy".into(),
+            message: message.into(),
+            at,
+        }
     }
 
     #[test]
     fn repeats_count_up_one_event() {
         let mut correlator = Correlator::new("node");
-        let [first, second] = [1, 2].map(|second| correlator.correlate(report("same", second)).unwrap());
-        assert_eq!((second.metadata.name, second.count), (first.metadata.name, Some(2)));
+        let [first, second] =
+            [1, 2].map(|second| correlator.correlate(report("same", second)).unwrap());
+        assert_eq!(
+            (second.metadata.name, second.count),
+            (first.metadata.name, Some(2))
+        );
     }
 
     #[test]
     fn the_tenth_similar_message_is_combined() {
         let mut correlator = Correlator::new("node");
-        let events: Vec<_> = (1..=11).map(|n| correlator.correlate(report(&n.to_string(), n)).unwrap()).collect();
+        let events: Vec<_> = (1..=11)
+            .map(|n| correlator.correlate(report(&n.to_string(), n)).unwrap())
+            .collect();
         assert_eq!(events[8].message.as_deref(), Some("9"));
-        assert_eq!(events[10].message.as_deref(), Some("(combined from similar events): 11"));
+        assert_eq!(
+            events[10].message.as_deref(),
+            Some("(combined from similar events): 11")
+        );
         assert_eq!(events[10].count, Some(2));
     }
 
     #[test]
     fn a_flood_is_cut_off_but_still_counted() {
         let mut correlator = Correlator::new("node");
-        assert_eq!((0..100).filter_map(|_| correlator.correlate(report("same", 0))).count(), 25);
-        assert_eq!(correlator.correlate(report("same", 301)).unwrap().count, Some(101));
+        assert_eq!(
+            (0..100)
+                .filter_map(|_| correlator.correlate(report("same", 0)))
+                .count(),
+            25
+        );
+        assert_eq!(
+            correlator.correlate(report("same", 301)).unwrap().count,
+            Some(101)
+        );
     }
 }

@@ -32,7 +32,9 @@ impl Journal {
 
     pub(crate) fn add(&self, uid: &str, container: Option<&str>, reason: &str, message: &str) {
         let mut pods = self.lock();
-        let Some(entries) = pods.get_mut(uid) else { return };
+        let Some(entries) = pods.get_mut(uid) else {
+            return;
+        };
         // The first half tells where the pod's start went.
         if entries.len() == MOST_ENTRIES {
             entries.remove(MOST_ENTRIES / 2);

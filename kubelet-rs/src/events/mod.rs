@@ -29,18 +29,42 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    pub(crate) fn spawn(connection: Connection, node_name: &str, per_second: u32, burst: u32) -> Self {
+    pub(crate) fn spawn(
+        connection: Connection,
+        node_name: &str,
+        per_second: u32,
+        burst: u32,
+    ) -> Self {
         let (queue, reports) = mpsc::channel(QUEUE_LENGTH);
-        tokio::spawn(send_all(connection, Correlator::new(node_name), reports, Rate::new(per_second, burst)));
-        Self { node_name: node_name.into(), queue, journal: Journal::default() }
+        tokio::spawn(send_all(
+            connection,
+            Correlator::new(node_name),
+            reports,
+            Rate::new(per_second, burst),
+        ));
+        Self {
+            node_name: node_name.into(),
+            queue,
+            journal: Journal::default(),
+        }
     }
 
     pub(crate) fn normal(&self, pod: &Pod, reason: &str, message: impl Into<String>) {
-        self.record(pod.object_ref(&()), Severity::Normal, reason, message.into());
+        self.record(
+            pod.object_ref(&()),
+            Severity::Normal,
+            reason,
+            message.into(),
+        );
     }
 
     pub(crate) fn warning(&self, pod: &Pod, reason: &str, message: impl Into<String>) {
-        self.record(pod.object_ref(&()), Severity::Warning, reason, message.into());
+        self.record(
+            pod.object_ref(&()),
+            Severity::Warning,
+            reason,
+            message.into(),
+        );
     }
 
     pub(crate) fn container(
@@ -51,25 +75,55 @@ impl Recorder {
         reason: &str,
         message: impl Into<String>,
     ) {
-        self.record(container_reference(pod, name), severity, reason, message.into());
+        self.record(
+            container_reference(pod, name),
+            severity,
+            reason,
+            message.into(),
+        );
     }
 
     pub(crate) fn node(&self, severity: Severity, reason: &str, message: impl Into<String>) {
         // `kubectl describe node` looks for the name in place of the UID.
         let name = Some(self.node_name.to_string());
-        let object = ObjectReference { kind: Some("Node".into()), uid: name.clone(), name, ..Default::default() };
+        let object = ObjectReference {
+            kind: Some("Node".into()),
+            uid: name.clone(),
+            name,
+            ..Default::default()
+        };
         self.record(object, severity, reason, message.into());
     }
 
-    pub(crate) fn record(&self, object: ObjectReference, severity: Severity, reason: &str, message: String) {
+    pub(crate) fn record(
+        &self,
+        object: ObjectReference,
+        severity: Severity,
+        reason: &str,
+        message: String,
+    ) {
         let (namespace, name) = (object.namespace.as_deref(), object.name.as_deref());
         match severity {
             Severity::Normal => tracing::debug!(namespace, name, reason, "{message:?}"),
             Severity::Warning => tracing::info!(namespace, name, reason, "{message:?}"),
         }
-        let container = object.field_path.as_deref().and_then(|path| path.split(['{', '}']).nth(1));
-        self.journal.add(object.uid.as_deref().unwrap_or_default(), container, reason, &message);
-        let report = Report { object, severity, reason: reason.to_owned(), message, at: Timestamp::now() };
+        let container = object
+            .field_path
+            .as_deref()
+            .and_then(|path| path.split(['{', '}']).nth(1));
+        self.journal.add(
+            object.uid.as_deref().unwrap_or_default(),
+            container,
+            reason,
+            &message,
+        );
+        let report = Report {
+            object,
+            severity,
+            reason: reason.to_owned(),
+            message,
+            at: Timestamp::now(),
+        };
         if self.queue.try_send(report).is_err() {
             tracing::debug!(reason, "dropped an event: too many are waiting");
         }
@@ -77,14 +131,26 @@ impl Recorder {
 }
 
 pub(crate) fn container_reference(pod: &Pod, name: &str) -> ObjectReference {
-    let list = if pod.pod_spec().containers.iter().any(|container| container.name == name) {
+    let list = if pod
+        .pod_spec()
+        .containers
+        .iter()
+        .any(|container| container.name == name)
+    {
         "containers"
-    } else if pod.init_containers().iter().any(|container| container.name == name) {
+    } else if pod
+        .init_containers()
+        .iter()
+        .any(|container| container.name == name)
+    {
         "initContainers"
     } else {
         "ephemeralContainers"
     };
-    ObjectReference { field_path: Some(format!("spec.{list}{{{name}}}")), ..pod.object_ref(&()) }
+    ObjectReference {
+        field_path: Some(format!("spec.{list}{{{name}}}")),
+        ..pod.object_ref(&())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -93,12 +159,21 @@ pub(crate) enum Severity {
     Warning,
 }
 
-async fn send_all(connection: Connection, mut correlator: Correlator, mut reports: mpsc::Receiver<Report>, rate: Rate) {
+async fn send_all(
+    connection: Connection,
+    mut correlator: Correlator,
+    mut reports: mpsc::Receiver<Report>,
+    rate: Rate,
+) {
     while let Some(report) = reports.recv().await {
-        let Some(event) = correlator.correlate(report) else { continue };
+        let Some(event) = correlator.correlate(report) else {
+            continue;
+        };
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(10));
         for _ in 0..ATTEMPTS {
-            let Err(error) = send(connection.client().await, &event).await else { break };
+            let Err(error) = send(connection.client().await, &event).await else {
+                break;
+            };
             tracing::debug!(error = %Causes(&error), "cannot send an event");
             if status_code(&error).is_some_and(|code| code < 500) {
                 break;
@@ -110,15 +185,19 @@ async fn send_all(connection: Connection, mut correlator: Correlator, mut report
 }
 
 async fn send(client: kube::Client, event: &Event) -> kube::Result<()> {
-    let api = Api::<Event>::namespaced(client, event.metadata.namespace.as_deref().unwrap_or_default());
+    let api = Api::<Event>::namespaced(
+        client,
+        event.metadata.namespace.as_deref().unwrap_or_default(),
+    );
     if event.count > Some(1) {
-        let repeat =
-            serde_json::json!({"count": event.count, "lastTimestamp": event.last_timestamp, "message": event.message});
+        let repeat = serde_json::json!({"count": event.count, "lastTimestamp": event.last_timestamp, "message": event.message});
         let name = event.metadata.name.as_deref().unwrap_or_default();
         match bounded(api.patch(name, &PatchParams::default(), &Patch::Strategic(repeat))).await {
             Err(error) if status_code(&error) == Some(404) => {}
             outcome => return outcome.map(drop),
         }
     }
-    bounded(api.create(&PostParams::default(), event)).await.map(drop)
+    bounded(api.create(&PostParams::default(), event))
+        .await
+        .map(drop)
 }

@@ -8,17 +8,37 @@ use crate::spec::{PodExt, container_statuses};
 /// None if it is ready, or has succeeded. `volume` says which volume is not mounted yet.
 pub(super) fn trouble(pod: &Pod, journal: &[Entry], volume: Option<String>) -> Option<String> {
     let status = pod.pod_status();
-    let lacking = |kind: &str| status.conditions.iter().flatten().find(|one| one.type_ == kind && one.status != "True");
+    let lacking = |kind: &str| {
+        status
+            .conditions
+            .iter()
+            .flatten()
+            .find(|one| one.type_ == kind && one.status != "True")
+    };
     let last = |reasons: &[&str]| {
-        journal.iter().rfind(|entry| reasons.contains(&&*entry.reason)).map(|entry| entry.message.clone())
+        journal
+            .iter()
+            .rfind(|entry| reasons.contains(&&*entry.reason))
+            .map(|entry| entry.message.clone())
     };
     if pod.metadata.deletion_timestamp.is_some() {
-        let step = last(&["Killing", "FailedKillPod", "FailedPreStopHook", "FailedUnmount"]);
-        return Some(format!("it is being deleted{}", after(": ", step.as_deref())));
+        let step = last(&[
+            "Killing",
+            "FailedKillPod",
+            "FailedPreStopHook",
+            "FailedUnmount",
+        ]);
+        return Some(format!(
+            "it is being deleted{}",
+            after(": ", step.as_deref())
+        ));
     } else if pod.has_finished() {
-        let failed =
-            container_statuses(status).find_map(|own| Some((own, ended(own).filter(|end| end.exit_code != 0)?)));
-        let cause = status.message.clone().or(failed.map(|(own, end)| format!("container {} {}", own.name, exit(end))));
+        let failed = container_statuses(status)
+            .find_map(|own| Some((own, ended(own).filter(|end| end.exit_code != 0)?)));
+        let cause = status
+            .message
+            .clone()
+            .or(failed.map(|(own, end)| format!("container {} {}", own.name, exit(end))));
         return (status.phase.as_deref() == Some("Failed"))
             .then(|| format!("it has failed{}", after(": ", cause.as_deref())));
     }
@@ -27,8 +47,15 @@ pub(super) fn trouble(pod: &Pod, journal: &[Entry], volume: Option<String>) -> O
         let cause = volume.or(last(&["FailedCreatePodSandBox", "NetworkNotReady"]));
         return Some(cause.unwrap_or_else(|| "its sandbox is being created".to_owned()));
     }
-    let lists = status.init_container_statuses.iter().chain(&status.container_statuses);
-    let causes: Vec<_> = lists.flatten().filter(|own| !own.ready).map(|own| of_container(pod, own, journal)).collect();
+    let lists = status
+        .init_container_statuses
+        .iter()
+        .chain(&status.container_statuses);
+    let causes: Vec<_> = lists
+        .flatten()
+        .filter(|own| !own.ready)
+        .map(|own| of_container(pod, own, journal))
+        .collect();
     // Containers that only wait for their turn say nothing of the cause.
     let cause = causes.into_iter().flatten().next().or(volume);
     Some(cause.or(not_ready.message.clone()).unwrap_or_default())
@@ -36,12 +63,29 @@ pub(super) fn trouble(pod: &Pod, journal: &[Entry], volume: Option<String>) -> O
 
 fn of_container(pod: &Pod, status: &ContainerStatus, journal: &[Entry]) -> Option<String> {
     let (name, state) = (&status.name, status.state.as_ref()?);
-    let own = journal.iter().filter(|entry| entry.container.as_ref() == Some(name));
-    let last_exit = status.last_state.as_ref().and_then(|state| state.terminated.as_ref());
-    let cause = match (state.waiting.as_ref().map(|waiting| (waiting.reason.as_deref(), &waiting.message)), last_exit) {
+    let own = journal
+        .iter()
+        .filter(|entry| entry.container.as_ref() == Some(name));
+    let last_exit = status
+        .last_state
+        .as_ref()
+        .and_then(|state| state.terminated.as_ref());
+    let cause = match (
+        state
+            .waiting
+            .as_ref()
+            .map(|waiting| (waiting.reason.as_deref(), &waiting.message)),
+        last_exit,
+    ) {
         (Some((Some("CrashLoopBackOff"), _)), Some(end)) => {
-            let killer = own.clone().rfind(|entry| ["Unhealthy", "FailedPostStartHook"].contains(&&*entry.reason));
-            format!("{}, and is backing off{}", exit(end), after("; earlier: ", killer.map(|entry| &*entry.message)))
+            let killer = own
+                .clone()
+                .rfind(|entry| ["Unhealthy", "FailedPostStartHook"].contains(&&*entry.reason));
+            format!(
+                "{}, and is backing off{}",
+                exit(end),
+                after("; earlier: ", killer.map(|entry| &*entry.message))
+            )
         }
         (Some((_, Some(message))), _) => format!("cannot start: {message}"),
         (Some(_), _) => match own.clone().next_back()? {
@@ -50,7 +94,10 @@ fn of_container(pod: &Pod, status: &ContainerStatus, journal: &[Entry]) -> Optio
         },
         (None, _) if state.running.is_some() => {
             let this_run = own.rev().take_while(|entry| entry.reason != "Started");
-            match this_run.into_iter().find(|entry| entry.reason == "Unhealthy") {
+            match this_run
+                .into_iter()
+                .find(|entry| entry.reason == "Unhealthy")
+            {
                 Some(failure) => format!("is not ready: {}", failure.message),
                 None if pod
                     .init_containers()
@@ -68,8 +115,13 @@ fn of_container(pod: &Pod, status: &ContainerStatus, journal: &[Entry]) -> Optio
 }
 
 pub(super) fn container_state(status: &ContainerStatus) -> String {
-    let waiting = status.state.as_ref().and_then(|state| state.waiting.as_ref()?.reason.clone());
-    waiting.or(ended(status).and_then(|end| end.reason.clone())).unwrap_or_else(|| "Running".to_owned())
+    let waiting = status
+        .state
+        .as_ref()
+        .and_then(|state| state.waiting.as_ref()?.reason.clone());
+    waiting
+        .or(ended(status).and_then(|end| end.reason.clone()))
+        .unwrap_or_else(|| "Running".to_owned())
 }
 
 fn ended(status: &ContainerStatus) -> Option<&ContainerStateTerminated> {
@@ -79,10 +131,15 @@ fn ended(status: &ContainerStatus) -> Option<&ContainerStateTerminated> {
 fn exit(end: &ContainerStateTerminated) -> String {
     match end.reason.as_deref() {
         Some("OOMKilled") => "was killed for going over its memory limit".to_owned(),
-        _ => format!("exited with code {}{}", end.exit_code, after(": ", end.message.as_deref())),
+        _ => format!(
+            "exited with code {}{}",
+            end.exit_code,
+            after(": ", end.message.as_deref())
+        ),
     }
 }
 
 fn after(joint: &str, text: Option<&str>) -> String {
-    text.map(|text| format!("{joint}{}", text.trim())).unwrap_or_default()
+    text.map(|text| format!("{joint}{}", text.trim()))
+        .unwrap_or_default()
 }

@@ -30,7 +30,8 @@ impl Explainer {
             "explain" => {
                 let (namespace, name) = subject.split_once('/').unwrap_or(("default", subject));
                 let found = self.pods.by_name(namespace, name);
-                let snapshot = found.ok_or_else(|| format!("this node has no pod {namespace}/{name}"))?;
+                let snapshot =
+                    found.ok_or_else(|| format!("this node has no pod {namespace}/{name}"))?;
                 Ok(self.explain(&snapshot))
             }
             _ => component::console::unknown(topic),
@@ -39,31 +40,64 @@ impl Explainer {
 
     fn trouble(&self, snapshot: &Snapshot) -> Option<String> {
         let uid = snapshot.pod.pod_uid();
-        let trouble = diagnosis::trouble(&snapshot.pod, &self.recorder.journal.of(uid), self.volumes.waiting_for(uid))?;
-        Some(match snapshot.next_try.filter(|due| *due > Timestamp::now()) {
-            Some(due) => format!("{trouble}; the next try is in {}", span(Timestamp::now(), due)),
-            None => trouble,
-        })
+        let trouble = diagnosis::trouble(
+            &snapshot.pod,
+            &self.recorder.journal.of(uid),
+            self.volumes.waiting_for(uid),
+        )?;
+        Some(
+            match snapshot.next_try.filter(|due| *due > Timestamp::now()) {
+                Some(due) => format!(
+                    "{trouble}; the next try is in {}",
+                    span(Timestamp::now(), due)
+                ),
+                None => trouble,
+            },
+        )
     }
 
     fn list(&self) -> Report {
         let row = |snapshot: &Snapshot| {
             let (pod, trouble) = (&snapshot.pod, self.trouble(snapshot));
-            let ready = pod.pod_status().conditions.iter().flatten().find(|condition| condition.type_ == "Ready");
-            let since =
-                ready.and_then(|ready| ready.last_transition_time.as_ref()).or(pod.pod_status().start_time.as_ref());
+            let ready = pod
+                .pod_status()
+                .conditions
+                .iter()
+                .flatten()
+                .find(|condition| condition.type_ == "Ready");
+            let since = ready
+                .and_then(|ready| ready.last_transition_time.as_ref())
+                .or(pod.pod_status().start_time.as_ref());
             let state = match pod.pod_status().phase.as_deref() {
                 _ if pod.metadata.deletion_timestamp.is_some() => "Terminating",
                 Some("Running") if trouble.is_none() => "Ready",
                 phase => phase.unwrap_or_default(),
             };
-            let since = since.map(|time| span(time.0, Timestamp::now())).unwrap_or_default();
-            [pod.full_name(), state.to_owned(), since, trouble.unwrap_or_default()]
+            let since = since
+                .map(|time| span(time.0, Timestamp::now()))
+                .unwrap_or_default();
+            [
+                pod.full_name(),
+                state.to_owned(),
+                since,
+                trouble.unwrap_or_default(),
+            ]
         };
-        let mut rows: Vec<_> = self.pods.all().iter().map(|snapshot| row(snapshot)).collect();
+        let mut rows: Vec<_> = self
+            .pods
+            .all()
+            .iter()
+            .map(|snapshot| row(snapshot))
+            .collect();
         rows.sort();
-        let troubled = rows.iter().filter(|[.., trouble]| !trouble.is_empty()).count();
-        let summary = format!("{troubled} of {} pods are waiting or have failed.", rows.len());
+        let troubled = rows
+            .iter()
+            .filter(|[.., trouble]| !trouble.is_empty())
+            .count();
+        let summary = format!(
+            "{troubled} of {} pods are waiting or have failed.",
+            rows.len()
+        );
         Report {
             is_well: troubled == 0,
             summary,
@@ -84,14 +118,30 @@ impl Explainer {
         let journal = self.recorder.journal.of(pod.pod_uid());
         let first = journal.first().map(|entry| entry.at).unwrap_or_default();
         let timeline = journal.into_iter().map(|entry| {
-            [format!("+{:.3}s", entry.at.duration_since(first).as_secs_f64()), entry.reason, entry.message]
+            [
+                format!("+{:.3}s", entry.at.duration_since(first).as_secs_f64()),
+                entry.reason,
+                entry.message,
+            ]
         });
-        let verdict = if pod.has_finished() { "it has succeeded" } else { "it is ready" };
+        let verdict = if pod.has_finished() {
+            "it has succeeded"
+        } else {
+            "it is ready"
+        };
         Report {
             is_well: trouble.is_none(),
-            summary: format!("{}: {}", pod.full_name(), trouble.as_deref().unwrap_or(verdict)),
+            summary: format!(
+                "{}: {}",
+                pod.full_name(),
+                trouble.as_deref().unwrap_or(verdict)
+            ),
             tables: vec![
-                Table::new("containers", ["container", "state", "ready", "restarts"], containers),
+                Table::new(
+                    "containers",
+                    ["container", "state", "ready", "restarts"],
+                    containers,
+                ),
                 Table::new("timeline", ["at", "step", "detail"], timeline),
             ],
         }
@@ -99,5 +149,8 @@ impl Explainer {
 }
 
 fn span(from: Timestamp, to: Timestamp) -> String {
-    GoDuration(Duration::from_secs(to.duration_since(from).as_secs().max(0).unsigned_abs())).to_string()
+    GoDuration(Duration::from_secs(
+        to.duration_since(from).as_secs().max(0).unsigned_abs(),
+    ))
+    .to_string()
 }

@@ -22,7 +22,10 @@ struct Frame {
 }
 
 /// Copies a client's side of a connection until either end fails or closes.
-pub(super) async fn strip(mut client: impl AsyncRead + Unpin, mut server: impl AsyncWrite + Unpin) -> io::Result<()> {
+pub(super) async fn strip(
+    mut client: impl AsyncRead + Unpin,
+    mut server: impl AsyncWrite + Unpin,
+) -> io::Result<()> {
     let mut preface = [0; PREFACE_LENGTH];
     client.read_exact(&mut preface).await?;
     server.write_all(&preface).await?;
@@ -31,7 +34,10 @@ pub(super) async fn strip(mut client: impl AsyncRead + Unpin, mut server: impl A
     loop {
         let mut frame = Frame::read(&mut client).await?;
         if frame.kind == HEADERS {
-            let mut block = frame.header_block().ok_or(io::ErrorKind::InvalidData)?.to_vec();
+            let mut block = frame
+                .header_block()
+                .ok_or(io::ErrorKind::InvalidData)?
+                .to_vec();
             let mut last_flags = frame.flags;
             while last_flags & END_HEADERS == 0 {
                 let next = Frame::read(&mut client).await?;
@@ -41,12 +47,16 @@ pub(super) async fn strip(mut client: impl AsyncRead + Unpin, mut server: impl A
                 block.extend(next.payload);
                 last_flags = next.flags;
             }
-            let headers = decoder.decode(&block).map_err(|_| io::ErrorKind::InvalidData)?;
+            let headers = decoder
+                .decode(&block)
+                .map_err(|_| io::ErrorKind::InvalidData)?;
             let kept = headers.iter().filter(|(name, _)| name != b":authority");
             frame.payload = encoder.encode(kept.map(|(name, value)| (&name[..], &value[..])));
             frame.flags = frame.flags & END_STREAM | END_HEADERS;
         }
-        server.write_u32((frame.payload.len() as u32) << 8 | u32::from(frame.kind)).await?;
+        server
+            .write_u32((frame.payload.len() as u32) << 8 | u32::from(frame.kind))
+            .await?;
         server.write_u8(frame.flags).await?;
         server.write_u32(frame.stream).await?;
         server.write_all(&frame.payload).await?;
@@ -55,19 +65,31 @@ pub(super) async fn strip(mut client: impl AsyncRead + Unpin, mut server: impl A
 
 impl Frame {
     async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
-        let (length_and_kind, flags, stream) = (from.read_u32().await?, from.read_u8().await?, from.read_u32().await?);
+        let (length_and_kind, flags, stream) = (
+            from.read_u32().await?,
+            from.read_u8().await?,
+            from.read_u32().await?,
+        );
         let length = (length_and_kind >> 8) as usize;
         if length > LARGEST_FRAME {
             return Err(io::ErrorKind::InvalidData.into());
         }
         let mut payload = vec![0; length];
         from.read_exact(&mut payload).await?;
-        Ok(Self { kind: length_and_kind as u8, flags, stream, payload })
+        Ok(Self {
+            kind: length_and_kind as u8,
+            flags,
+            stream,
+            payload,
+        })
     }
 
     fn header_block(&self) -> Option<&[u8]> {
-        let (padding, rest) =
-            if self.flags & PADDED == 0 { (&0, &self.payload[..]) } else { self.payload.split_first()? };
+        let (padding, rest) = if self.flags & PADDED == 0 {
+            (&0, &self.payload[..])
+        } else {
+            self.payload.split_first()?
+        };
         let priority = if self.flags & PRIORITY == 0 { 0 } else { 5 };
         rest.get(priority..rest.len().checked_sub(usize::from(*padding))?)
     }

@@ -26,7 +26,8 @@ pub(crate) fn unix_channel(socket: impl Into<PathBuf>) -> Channel {
         let socket = socket.clone();
         async move { UnixStream::connect(socket).await.map(TokioIo::new) }
     };
-    let endpoint = Endpoint::from_static("http://localhost").http2_max_header_list_size(LARGEST_HEADERS);
+    let endpoint =
+        Endpoint::from_static("http://localhost").http2_max_header_list_size(LARGEST_HEADERS);
     endpoint.connect_with_connector_lazy(tower::service_fn(connect))
 }
 
@@ -47,9 +48,16 @@ pub(crate) async fn call<Answer: Message + Default + 'static>(
     limit: Duration,
 ) -> Result<Answer, Status> {
     request.set_timeout(limit);
-    let call =
-        async { Ok(ready(channel).await?.unary(request, path(method)?, ProstCodec::default()).await?.into_inner()) };
-    tokio::time::timeout(limit, call).await.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")))
+    let call = async {
+        Ok(ready(channel)
+            .await?
+            .unary(request, path(method)?, ProstCodec::default())
+            .await?
+            .into_inner())
+    };
+    tokio::time::timeout(limit, call)
+        .await
+        .unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")))
 }
 
 /// Calls a method that takes an empty message and answers with a stream.
@@ -58,17 +66,25 @@ pub(crate) async fn subscribe<Item: Message + Default + 'static>(
     method: String,
 ) -> Result<Streaming<Item>, Status> {
     let mut client = ready(channel).await?;
-    Ok(client.server_streaming(Request::new(()), path(method)?, ProstCodec::default()).await?.into_inner())
+    Ok(client
+        .server_streaming(Request::new(()), path(method)?, ProstCodec::default())
+        .await?
+        .into_inner())
 }
 
 async fn ready(channel: &Channel) -> Result<Grpc<Channel>, Status> {
     let mut client = Grpc::new(channel.clone());
-    client.ready().await.map_err(|error| Status::unavailable(component::Causes(&error).to_string()))?;
+    client
+        .ready()
+        .await
+        .map_err(|error| Status::unavailable(component::Causes(&error).to_string()))?;
     Ok(client)
 }
 
 fn path(method: String) -> Result<http::uri::PathAndQuery, Status> {
-    method.try_into().map_err(|_| Status::internal("malformed method name"))
+    method
+        .try_into()
+        .map_err(|_| Status::internal("malformed method name"))
 }
 
 #[cfg(test)]
@@ -79,8 +95,17 @@ mod tests {
     async fn a_long_error_arrives_whole() {
         let folder = tempfile::tempdir().unwrap();
         let socket = folder.path().join("socket");
-        serve(&socket, |call| call.answer(|(): ()| Err::<(), _>(Status::not_found("x".repeat(100_000))))).unwrap();
-        let answer = unary::<()>(&unix_channel(socket), "/a/b".into(), (), Duration::from_secs(60)).await;
+        serve(&socket, |call| {
+            call.answer(|(): ()| Err::<(), _>(Status::not_found("x".repeat(100_000))))
+        })
+        .unwrap();
+        let answer = unary::<()>(
+            &unix_channel(socket),
+            "/a/b".into(),
+            (),
+            Duration::from_secs(60),
+        )
+        .await;
         assert_eq!(
             answer.map_err(|status| (status.code(), status.message().len())),
             Err((tonic::Code::NotFound, 100_000))

@@ -24,7 +24,10 @@ impl Call {
         self.0.uri().path()
     }
 
-    pub(crate) async fn answer<Question, Answer>(self, with: impl Fn(Question) -> Result<Answer, Status>) -> Reply
+    pub(crate) async fn answer<Question, Answer>(
+        self,
+        with: impl Fn(Question) -> Result<Answer, Status>,
+    ) -> Reply
     where
         Question: Message + Default + 'static,
         Answer: Message + 'static,
@@ -32,7 +35,9 @@ impl Call {
         let service = tower::service_fn(|request: tonic::Request<Question>| {
             std::future::ready(with(request.into_inner()).map(tonic::Response::new))
         });
-        tonic::server::Grpc::new(tonic_prost::ProstCodec::default()).unary(service, self.0).await
+        tonic::server::Grpc::new(tonic_prost::ProstCodec::default())
+            .unary(service, self.0)
+            .await
     }
 
     pub(crate) fn unknown(self) -> Reply {
@@ -41,14 +46,20 @@ impl Call {
 }
 
 /// Makes the socket anew, and serves it from a task.
-pub(crate) fn serve<F>(socket: &Path, route: impl Fn(Call) -> F + Clone + Send + Sync + 'static) -> io::Result<()>
+pub(crate) fn serve<F>(
+    socket: &Path,
+    route: impl Fn(Call) -> F + Clone + Send + Sync + 'static,
+) -> io::Result<()>
 where
     F: Future<Output = Reply> + Send + 'static,
 {
     let listener = component::socket::listen(socket)?;
     tokio::spawn(async move {
         loop {
-            tokio::spawn(converse(component::socket::accept(&listener).await, route.clone()));
+            tokio::spawn(converse(
+                component::socket::accept(&listener).await,
+                route.clone(),
+            ));
         }
     });
     Ok(())

@@ -24,15 +24,22 @@ impl ClientAuthorities {
     /// Whether the chain is valid for a client, now.
     pub(crate) fn vouch_for(&self, chain: &[CertificateDer<'_>]) -> Result<(), rustls::Error> {
         let verifier = self.0.borrow().clone();
-        let (verifier, (leaf, rest)) =
-            verifier.zip(chain.split_first()).ok_or(rustls::Error::NoCertificatesPresented)?;
-        verifier.verify_client_cert(leaf, rest, UnixTime::now()).map(drop)
+        let (verifier, (leaf, rest)) = verifier
+            .zip(chain.split_first())
+            .ok_or(rustls::Error::NoCertificatesPresented)?;
+        verifier
+            .verify_client_cert(leaf, rest, UnixTime::now())
+            .map(drop)
     }
 }
 
 fn load(path: &Path) -> Result<Arc<dyn ClientCertVerifier>, Error> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&read(path)?).flatten());
-    let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto().into()).build();
-    verifier.map_err(|error| Error::Certificate { path: path.to_owned(), cause: error.to_string() })
+    let verifier =
+        WebPkiClientVerifier::builder_with_provider(roots.into(), crypto().into()).build();
+    verifier.map_err(|error| Error::Certificate {
+        path: path.to_owned(),
+        cause: error.to_string(),
+    })
 }

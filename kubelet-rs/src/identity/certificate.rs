@@ -28,22 +28,45 @@ pub(super) struct Certificate {
 impl Certificate {
     /// The chain and the key may be the same text. `path` is for messages.
     pub(super) fn parse(chain: &[u8], key: &[u8], path: &Path) -> Result<Self, Error> {
-        let pem = if chain == key { chain.to_vec() } else { [chain.trim_ascii_end(), b"\n", key].concat() };
-        Self::from_pem(pem, chain, key).map_err(|cause| Error::Certificate { path: path.to_owned(), cause })
+        let pem = if chain == key {
+            chain.to_vec()
+        } else {
+            [chain.trim_ascii_end(), b"\n", key].concat()
+        };
+        Self::from_pem(pem, chain, key).map_err(|cause| Error::Certificate {
+            path: path.to_owned(),
+            cause,
+        })
     }
 
     fn from_pem(pem: Vec<u8>, chain: &[u8], key: &[u8]) -> Result<Self, String> {
-        let chain: Vec<_> = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>().map_err(describe_pem)?;
+        let chain: Vec<_> = CertificateDer::pem_slice_iter(chain)
+            .collect::<Result<_, _>>()
+            .map_err(describe_pem)?;
         let key = PrivateKeyDer::from_pem_slice(key).map_err(describe_pem)?;
         let leaf = chain.first().ok_or("there is no certificate in it")?;
         let (_, leaf) = x509_parser::parse_x509_certificate(leaf).map_err(describe)?;
-        let time =
-            |time: x509_parser::time::ASN1Time| Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX);
-        let (not_before, not_after) = (time(leaf.validity().not_before), time(leaf.validity().not_after));
+        let time = |time: x509_parser::time::ASN1Time| {
+            Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX)
+        };
+        let (not_before, not_after) = (
+            time(leaf.validity().not_before),
+            time(leaf.validity().not_after),
+        );
         let alternatives = leaf.subject_alternative_name().map_err(describe)?;
-        let names = alternatives.iter().flat_map(|names| &names.value.general_names).filter_map(name).collect();
+        let names = alternatives
+            .iter()
+            .flat_map(|names| &names.value.general_names)
+            .filter_map(name)
+            .collect();
         let signer = CertifiedKey::from_der(chain, key, &super::crypto()).map_err(describe)?;
-        Ok(Self { pem, signer: Arc::new(signer), not_before, not_after, names })
+        Ok(Self {
+            pem,
+            signer: Arc::new(signer),
+            not_before,
+            not_after,
+            names,
+        })
     }
 
     pub(super) fn has_expired(&self) -> bool {
@@ -53,8 +76,18 @@ impl Certificate {
     /// From 70% to 90% of its life, so that nodes that joined together do not renew together. The point depends on
     /// the certificate alone, so restarts do not move it.
     pub(super) fn renew_at(&self) -> Timestamp {
-        let spread = f64::from(self.signer.cert.first().and_then(|leaf| leaf.last().copied()).unwrap_or(0)) / 255.0;
-        self.not_before + self.not_before.duration_until(self.not_after).mul_f64(0.7 + 0.2 * spread)
+        let spread = f64::from(
+            self.signer
+                .cert
+                .first()
+                .and_then(|leaf| leaf.last().copied())
+                .unwrap_or(0),
+        ) / 255.0;
+        self.not_before
+            + self
+                .not_before
+                .duration_until(self.not_after)
+                .mul_f64(0.7 + 0.2 * spread)
     }
 }
 
@@ -76,7 +109,10 @@ fn name(name: &GeneralName<'_>) -> Option<String> {
         GeneralName::DNSName(name) => Some(name.to_owned()),
         GeneralName::IPAddress(bytes) => {
             let address = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-            address.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(|address| address.to_string())
+            address
+                .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
+                .ok()
+                .map(|address| address.to_string())
         }
         _ => None,
     }
@@ -93,11 +129,16 @@ impl TimeToLive {
             0 => f64::INFINITY,
             second => (second - Timestamp::now().as_second()) as f64,
         };
-        component::metrics::register(PullingGauge::new(name, "Seconds until the certificate expires.", Box::new(left)));
+        component::metrics::register(PullingGauge::new(
+            name,
+            "Seconds until the certificate expires.",
+            Box::new(left),
+        ));
         Self(expiry)
     }
 
     pub(super) fn follow(&self, certificate: &Certificate) {
-        self.0.store(certificate.not_after.as_second(), Ordering::Relaxed);
+        self.0
+            .store(certificate.not_after.as_second(), Ordering::Relaxed);
     }
 }

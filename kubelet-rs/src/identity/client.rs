@@ -20,15 +20,26 @@ use crate::config::Config;
 use crate::file_watch::{FileWatcher, Subscription};
 
 static RENEWAL_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
-    register(IntCounter::new("kubelet_certificate_manager_client_expiration_renew_errors", "Failed renewals."))
+    register(IntCounter::new(
+        "kubelet_certificate_manager_client_expiration_renew_errors",
+        "Failed renewals.",
+    ))
 });
 
 /// Returns at once. The connection gets its client when there are credentials, and never on a standalone node.
 pub(crate) fn connect(config: &Config, watcher: &FileWatcher) -> Result<Connection, Error> {
     let (publisher, connection) = Connection::channel();
-    let Some(kubeconfig) = config.kubeconfig.clone() else { return Ok(connection) };
-    if !config.bootstrap_kubeconfig.as_deref().is_some_and(Path::exists) {
-        kubeconfig.metadata().map_err(cannot("read the kubeconfig", &kubeconfig))?;
+    let Some(kubeconfig) = config.kubeconfig.clone() else {
+        return Ok(connection);
+    };
+    if !config
+        .bootstrap_kubeconfig
+        .as_deref()
+        .is_some_and(Path::exists)
+    {
+        kubeconfig
+            .metadata()
+            .map_err(cannot("read the kubeconfig", &kubeconfig))?;
     }
     LazyLock::force(&RENEWAL_ERRORS);
     let keeper = Keeper {
@@ -89,26 +100,44 @@ impl Keeper {
 
     /// Does what is due, and says when to look again.
     async fn step(&mut self) -> Result<Option<Timestamp>, Error> {
-        let Credentials { config, certificate } = match self.load().await {
+        let Credentials {
+            config,
+            certificate,
+        } = match self.load().await {
             Ok(credentials) => credentials,
             Err(error) => {
-                let bootstrap = self.bootstrap_kubeconfig.as_deref().filter(|path| path.exists());
+                let bootstrap = self
+                    .bootstrap_kubeconfig
+                    .as_deref()
+                    .filter(|path| path.exists());
                 // With a client at hand, a file that cannot be read is more likely being replaced than lost.
                 let is_lost = matches!(error, Error::Expired(_)) || self.published.is_null();
-                self.bootstrap(bootstrap.filter(|_| is_lost).ok_or(error)?).await?;
+                self.bootstrap(bootstrap.filter(|_| is_lost).ok_or(error)?)
+                    .await?;
                 self.load().await?
             }
         };
         self.publish(config).await?;
-        let Some(certificate) = certificate else { return Ok(self.plugin_expiry()) };
-        let Some(time_to_live) = &self.time_to_live else { return Ok(Some(certificate.not_after)) };
+        let Some(certificate) = certificate else {
+            return Ok(self.plugin_expiry());
+        };
+        let Some(time_to_live) = &self.time_to_live else {
+            return Ok(Some(certificate.not_after));
+        };
         time_to_live.follow(&certificate);
         if certificate.renew_at() > Timestamp::now() {
             return Ok(Some(certificate.renew_at()));
         }
         let patience = time_until(certificate.not_after).min(PATIENCE);
-        let renewed = request(self.connection.clone(), &self.node_name, Purpose::Client, patience).await;
-        self.store.save(&renewed.inspect_err(|_| RENEWAL_ERRORS.inc())?)?;
+        let renewed = request(
+            self.connection.clone(),
+            &self.node_name,
+            Purpose::Client,
+            patience,
+        )
+        .await;
+        self.store
+            .save(&renewed.inspect_err(|_| RENEWAL_ERRORS.inc())?)?;
         // The pause keeps a signer whose certificates are born old from being asked without end.
         Ok(Some(Timestamp::now() + std::time::Duration::from_secs(1)))
     }
@@ -125,32 +154,51 @@ impl Keeper {
             config.auth_info.client_key_data = Some(pem.clone().into());
             config.auth_info.client_certificate_data = Some(pem);
         }
-        Ok(Credentials { config, certificate })
+        Ok(Credentials {
+            config,
+            certificate,
+        })
     }
 
     fn named_certificate(&self, config: &kube::Config) -> Result<Option<Certificate>, Error> {
         let user = json!(config.auth_info);
-        let part = |field: &str| match (user[format!("{field}-data")].as_str(), user[field].as_str()) {
-            (Some(data), _) => Some(BASE64_STANDARD.decode(data.trim()).map_err(|error| Error::Certificate {
-                path: self.kubeconfig.clone(),
-                cause: format!("{field}-data: {error}"),
-            })),
-            (None, Some(file)) => {
-                watch(&self.files, Path::new(file));
-                Some(read(Path::new(file)))
-            }
-            (None, None) => None,
+        let part =
+            |field: &str| match (user[format!("{field}-data")].as_str(), user[field].as_str()) {
+                (Some(data), _) => {
+                    Some(
+                        BASE64_STANDARD
+                            .decode(data.trim())
+                            .map_err(|error| Error::Certificate {
+                                path: self.kubeconfig.clone(),
+                                cause: format!("{field}-data: {error}"),
+                            }),
+                    )
+                }
+                (None, Some(file)) => {
+                    watch(&self.files, Path::new(file));
+                    Some(read(Path::new(file)))
+                }
+                (None, None) => None,
+            };
+        let (Some(chain), Some(key)) = (part("client-certificate"), part("client-key")) else {
+            return Ok(None);
         };
-        let (Some(chain), Some(key)) = (part("client-certificate"), part("client-key")) else { return Ok(None) };
-        let file = user["client-certificate"].as_str().filter(|_| user["client-certificate-data"].is_null());
+        let file = user["client-certificate"]
+            .as_str()
+            .filter(|_| user["client-certificate-data"].is_null());
         Certificate::parse(&chain?, &key?, file.map_or(&self.kubeconfig, Path::new)).map(Some)
     }
 
     /// Renewals go to the store, whatever the kubeconfig names. `kubeadm init` looks there for the first one too.
     fn newest(&self, named: Option<Certificate>) -> Result<Option<Certificate>, Error> {
-        let Some(named) = named.as_ref().filter(|_| self.rotates) else { return Ok(named) };
+        let Some(named) = named.as_ref().filter(|_| self.rotates) else {
+            return Ok(named);
+        };
         match self.store.current() {
-            Some(stored) if named.has_expired() || !stored.has_expired() && stored.not_before >= named.not_before => {
+            Some(stored)
+                if named.has_expired()
+                    || !stored.has_expired() && stored.not_before >= named.not_before =>
+            {
                 Ok(Some(stored))
             }
             _ => self.store.save(named).map(|()| Some(named.clone())),
@@ -158,9 +206,17 @@ impl Keeper {
     }
 
     async fn publish(&mut self, config: kube::Config) -> Result<(), Error> {
-        let inputs =
-            json!([config.cluster_url.to_string(), config.root_cert, config.tls_server_name, config.auth_info]);
-        if inputs != self.published || self.plugin_expiry().is_some_and(|expiry| expiry <= Timestamp::now()) {
+        let inputs = json!([
+            config.cluster_url.to_string(),
+            config.root_cert,
+            config.tls_server_name,
+            config.auth_info
+        ]);
+        if inputs != self.published
+            || self
+                .plugin_expiry()
+                .is_some_and(|expiry| expiry <= Timestamp::now())
+        {
             let server = config.cluster_url.clone();
             self.publisher.publish(make_client(config).await?);
             self.published = inputs;
@@ -175,20 +231,41 @@ impl Keeper {
     }
 
     async fn bootstrap(&self, bootstrap_kubeconfig: &Path) -> Result<(), Error> {
-        if self.store.current().is_none_or(|stored| stored.has_expired()) {
-            let connection = Connection::fixed(make_client(read_kubeconfig(bootstrap_kubeconfig).await?).await?);
-            self.store.save(&request(connection, &self.node_name, Purpose::Client, PATIENCE).await?)?;
+        if self
+            .store
+            .current()
+            .is_none_or(|stored| stored.has_expired())
+        {
+            let connection =
+                Connection::fixed(make_client(read_kubeconfig(bootstrap_kubeconfig).await?).await?);
+            self.store
+                .save(&request(connection, &self.node_name, Purpose::Client, PATIENCE).await?)?;
         }
-        write_whole(&self.kubeconfig, self.kubeconfig_for(bootstrap_kubeconfig)?.as_bytes(), 0o600)
+        write_whole(
+            &self.kubeconfig,
+            self.kubeconfig_for(bootstrap_kubeconfig)?.as_bytes(),
+            0o600,
+        )
     }
 
     /// The bootstrap kubeconfig's cluster, with our certificate as the user.
     fn kubeconfig_for(&self, bootstrap: &Path) -> Result<String, Error> {
-        let describe = |source| connection::Error::Kubeconfig { path: bootstrap.to_owned(), source };
+        let describe = |source| connection::Error::Kubeconfig {
+            path: bootstrap.to_owned(),
+            source,
+        };
         let file = kube::config::Kubeconfig::read_from(bootstrap).map_err(describe)?;
-        let context = file.contexts.iter().find(|context| Some(&context.name) == file.current_context.as_ref());
-        let name = context.and_then(|named| named.context.as_ref()).map(|context| &context.cluster);
-        let cluster = file.clusters.iter().find(|cluster| Some(&cluster.name) == name);
+        let context = file
+            .contexts
+            .iter()
+            .find(|context| Some(&context.name) == file.current_context.as_ref());
+        let name = context
+            .and_then(|named| named.context.as_ref())
+            .map(|context| &context.cluster);
+        let cluster = file
+            .clusters
+            .iter()
+            .find(|cluster| Some(&cluster.name) == name);
         let pem = self.store.current_path();
         let kubeconfig = json!({
             "apiVersion": "v1",
@@ -210,5 +287,9 @@ impl Keeper {
 /// An exec plugin runs, and blocks, while the client is made.
 async fn make_client(config: kube::Config) -> Result<Client, Error> {
     let made = tokio::task::spawn_blocking(|| connection::client(config, "kubelet")).await;
-    Ok(made.unwrap_or_else(|error| Err(connection::Error::Client(kube::Error::Service(error.into()))))?)
+    Ok(made.unwrap_or_else(|error| {
+        Err(connection::Error::Client(kube::Error::Service(
+            error.into(),
+        )))
+    })?)
 }

@@ -28,12 +28,18 @@ const RECHECK: Duration = Duration::from_secs(60);
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("cannot {action} {}", path.display())]
-    File { action: &'static str, path: PathBuf, source: io::Error },
+    File {
+        action: &'static str,
+        path: PathBuf,
+        source: io::Error,
+    },
     #[error("cannot use the certificate of {}: {cause}", path.display())]
     Certificate { path: PathBuf, cause: String },
     #[error(transparent)]
     Kubeconfig(#[from] component::connection::Error),
-    #[error("the client certificate expired at {0}, and there is no bootstrap kubeconfig to ask for a new one with")]
+    #[error(
+        "the client certificate expired at {0}, and there is no bootstrap kubeconfig to ask for a new one with"
+    )]
     Expired(Timestamp),
     #[error("cannot make a key or a certificate")]
     Generate(#[from] rcgen::Error),
@@ -43,13 +49,20 @@ pub(crate) enum Error {
     NotIssued { name: String, outcome: String },
 }
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but the API client is built on it already")]
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but the API client is built on it already"
+)]
 pub(crate) fn crypto() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
 fn cannot(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |source| Error::File { action, path: path.to_owned(), source }
+    move |source| Error::File {
+        action,
+        path: path.to_owned(),
+        source,
+    }
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, Error> {
@@ -70,7 +83,9 @@ fn keep_loaded<T: Send + Sync + 'static>(
             wait_for_change(&files, None).await;
             match load() {
                 Ok(loaded) => drop(current.send_replace(Some(loaded))),
-                Err(error) => tracing::warn!(error = %component::Causes(&error), "keeping what was loaded before"),
+                Err(error) => {
+                    tracing::warn!(error = %component::Causes(&error), "keeping what was loaded before")
+                }
             }
         }
     });
@@ -94,5 +109,8 @@ fn watch(files: &Subscription, path: &Path) {
 }
 
 fn time_until(moment: Timestamp) -> Duration {
-    Timestamp::now().duration_until(moment).try_into().unwrap_or_default()
+    Timestamp::now()
+        .duration_until(moment)
+        .try_into()
+        .unwrap_or_default()
 }

@@ -7,7 +7,9 @@ use component::watch::{self, Event};
 use component::{Connection, connection};
 use futures::StreamExt;
 use k8s_openapi::ByteString;
-use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestSpec};
+use k8s_openapi::api::certificates::v1::{
+    CertificateSigningRequest, CertificateSigningRequestSpec,
+};
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, ResourceExt};
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
@@ -32,9 +34,15 @@ pub(super) async fn request(
     let key = KeyPair::generate()?;
     let wanted = signing_request(node_name, purpose, &key)?;
     let api = Api::<CertificateSigningRequest>::all(connection.client().await);
-    let name =
-        connection::bounded(api.create(&PostParams::default(), &wanted)).await.map_err(Error::Request)?.name_any();
-    tracing::info!(name, signer = wanted.spec.signer_name, "waiting for a certificate signing request to be approved");
+    let name = connection::bounded(api.create(&PostParams::default(), &wanted))
+        .await
+        .map_err(Error::Request)?
+        .name_any();
+    tracing::info!(
+        name,
+        signer = wanted.spec.signer_name,
+        "waiting for a certificate signing request to be approved"
+    );
     let issued = tokio::time::timeout(patience, issued(connection, &name)).await;
     match issued.unwrap_or_else(|_| Err("was not approved in time".to_owned())) {
         Ok(chain) => Certificate::parse(&chain, key.serialize_pem().as_bytes(), Path::new(&name)),
@@ -42,17 +50,32 @@ pub(super) async fn request(
     }
 }
 
-fn signing_request(node_name: &str, purpose: Purpose, key: &KeyPair) -> Result<CertificateSigningRequest, Error> {
+fn signing_request(
+    node_name: &str,
+    purpose: Purpose,
+    key: &KeyPair,
+) -> Result<CertificateSigningRequest, Error> {
     let (signer, usage, names) = match purpose {
-        Purpose::Client => ("kubernetes.io/kube-apiserver-client-kubelet", "client auth", Vec::new()),
+        Purpose::Client => (
+            "kubernetes.io/kube-apiserver-client-kubelet",
+            "client auth",
+            Vec::new(),
+        ),
         Purpose::Serving { names } => ("kubernetes.io/kubelet-serving", "server auth", names),
     };
     let mut subject = CertificateParams::new(names)?;
     subject.distinguished_name = DistinguishedName::new();
-    subject.distinguished_name.push(DnType::OrganizationName, "system:nodes");
-    subject.distinguished_name.push(DnType::CommonName, format!("system:node:{node_name}"));
+    subject
+        .distinguished_name
+        .push(DnType::OrganizationName, "system:nodes");
+    subject
+        .distinguished_name
+        .push(DnType::CommonName, format!("system:node:{node_name}"));
     Ok(CertificateSigningRequest {
-        metadata: ObjectMeta { generate_name: Some("csr-".into()), ..Default::default() },
+        metadata: ObjectMeta {
+            generate_name: Some("csr-".into()),
+            ..Default::default()
+        },
         spec: CertificateSigningRequestSpec {
             request: ByteString(subject.serialize_request(key)?.pem()?.into_bytes()),
             signer_name: signer.into(),
@@ -73,8 +96,17 @@ async fn issued(connection: Connection, name: &str) -> Result<Vec<u8>, String> {
             Event::Delete(_) => break,
             Event::Init | Event::InitDone => continue,
         };
-        if let Some(end) = status.conditions.iter().flatten().find(|end| ["Denied", "Failed"].contains(&&*end.type_)) {
-            return Err(format!("ended as {}: {}", end.type_, end.message.as_deref().unwrap_or("no reason is given")));
+        if let Some(end) = status
+            .conditions
+            .iter()
+            .flatten()
+            .find(|end| ["Denied", "Failed"].contains(&&*end.type_))
+        {
+            return Err(format!(
+                "ended as {}: {}",
+                end.type_,
+                end.message.as_deref().unwrap_or("no reason is given")
+            ));
         }
         if let Some(ByteString(chain)) = status.certificate.filter(|chain| !chain.0.is_empty()) {
             return Ok(chain);

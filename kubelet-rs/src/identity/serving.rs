@@ -26,8 +26,12 @@ use crate::file_watch::{FileWatcher, Subscription};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-static RENEWAL_ERRORS: LazyLock<IntCounter> =
-    LazyLock::new(|| register(IntCounter::new("kubelet_server_expiration_renew_errors", "Failed renewals.")));
+static RENEWAL_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
+    register(IntCounter::new(
+        "kubelet_server_expiration_renew_errors",
+        "Failed renewals.",
+    ))
+});
 
 type Current = Option<Arc<CertifiedKey>>;
 
@@ -42,19 +46,40 @@ impl ResolvesServerCert for ServingCertificate {
 }
 
 impl ServingCertificate {
-    pub(crate) fn start(config: &Config, connection: &Connection, watcher: &FileWatcher) -> Result<Self, Error> {
+    pub(crate) fn start(
+        config: &Config,
+        connection: &Connection,
+        watcher: &FileWatcher,
+    ) -> Result<Self, Error> {
         if config.server_tls_bootstrap {
             let (current, receiver) = channel(None);
-            let (store, files) = (Store::new(&config.cert_dir, "kubelet-server"), watcher.subscribe());
-            let issuer = Issuer { store, node_name: config.node_name.clone(), connection: connection.clone(), files };
+            let (store, files) = (
+                Store::new(&config.cert_dir, "kubelet-server"),
+                watcher.subscribe(),
+            );
+            let issuer = Issuer {
+                store,
+                node_name: config.node_name.clone(),
+                connection: connection.clone(),
+                files,
+            };
             tokio::spawn(issuer.run(current));
             return Ok(Self(receiver));
         }
-        let pair = match config.tls_cert_file.clone().zip(config.tls_private_key_file.clone()) {
+        let pair = match config
+            .tls_cert_file
+            .clone()
+            .zip(config.tls_private_key_file.clone())
+        {
             Some((chain, key)) => Pair { chain, key },
             None => Pair::self_signed(config.self_signed_files(), &config.node_name)?,
         };
-        keep_loaded(watcher, &[&pair.chain.clone(), &pair.key.clone()], move || Ok(pair.load()?.signer)).map(Self)
+        keep_loaded(
+            watcher,
+            &[&pair.chain.clone(), &pair.key.clone()],
+            move || Ok(pair.load()?.signer),
+        )
+        .map(Self)
     }
 }
 
@@ -72,17 +97,30 @@ impl Pair {
         }
         let midnight = |moment: Timestamp| {
             let date = moment.to_zoned(TimeZone::UTC).date();
-            rcgen::date_time_ymd(date.year().into(), date.month().unsigned_abs(), date.day().unsigned_abs())
+            rcgen::date_time_ymd(
+                date.year().into(),
+                date.month().unsigned_abs(),
+                date.day().unsigned_abs(),
+            )
         };
         let (now, key) = (Timestamp::now(), KeyPair::generate()?);
         let mut subject = CertificateParams::new([node_name.to_owned()])?;
-        subject.distinguished_name.push(DnType::CommonName, format!("{node_name}@{}", now.as_second()));
-        subject.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+        subject.distinguished_name.push(
+            DnType::CommonName,
+            format!("{node_name}@{}", now.as_second()),
+        );
+        subject
+            .extended_key_usages
+            .push(ExtendedKeyUsagePurpose::ServerAuth);
         (subject.not_before, subject.not_after) = (midnight(now - DAY), midnight(now + 365 * DAY));
         // Without its certificate, a key that a crash leaves behind is made again.
         std::fs::remove_file(&pair.chain).ok();
         write_whole(&pair.key, key.serialize_pem().as_bytes(), 0o600)?;
-        write_whole(&pair.chain, subject.self_signed(&key)?.pem().as_bytes(), 0o644)?;
+        write_whole(
+            &pair.chain,
+            subject.self_signed(&key)?.pem().as_bytes(),
+            0o644,
+        )?;
         Ok(pair)
     }
 
@@ -112,8 +150,11 @@ impl Issuer {
                 current.send_replace(Some(certificate.signer.clone()));
             }
             let names = addresses.borrow_and_update().clone();
-            let covering = stored.filter(|certificate| names.iter().all(|name| certificate.names.contains(name)));
-            let renew_at = covering.map(|certificate| certificate.renew_at()).filter(|time| *time > Timestamp::now());
+            let covering = stored
+                .filter(|certificate| names.iter().all(|name| certificate.names.contains(name)));
+            let renew_at = covering
+                .map(|certificate| certificate.renew_at())
+                .filter(|time| *time > Timestamp::now());
             if renew_at.is_some() || names.is_empty() {
                 retries.reset();
                 tokio::select! {
@@ -122,7 +163,13 @@ impl Issuer {
                 }
                 continue;
             }
-            let issued = request(self.connection.clone(), &self.node_name, Purpose::Serving { names }, PATIENCE).await;
+            let issued = request(
+                self.connection.clone(),
+                &self.node_name,
+                Purpose::Serving { names },
+                PATIENCE,
+            )
+            .await;
             if let Err(error) = issued.and_then(|certificate| self.store.save(&certificate)) {
                 RENEWAL_ERRORS.inc();
                 tracing::error!(error = %Causes(&error), "cannot get a serving certificate");
@@ -134,12 +181,21 @@ impl Issuer {
     /// The names and addresses in the Node's status, which a cloud controller may write.
     fn addresses(&self) -> Receiver<Vec<String>> {
         let (sender, receiver) = channel(Vec::new());
-        let only_ours = component::watch::Config::default().fields(&format!("metadata.name={}", self.node_name));
+        let only_ours = component::watch::Config::default()
+            .fields(&format!("metadata.name={}", self.node_name));
         let nodes = component::watch::all::<Node>(self.connection.clone(), only_ours);
         tokio::spawn(nodes.for_each(move |event| {
             if let Event::Apply(node) | Event::InitApply(node) = event {
-                let addresses = node.status.and_then(|status| status.addresses).unwrap_or_default();
-                sender.send_replace(addresses.into_iter().map(|address| address.address).collect());
+                let addresses = node
+                    .status
+                    .and_then(|status| status.addresses)
+                    .unwrap_or_default();
+                sender.send_replace(
+                    addresses
+                        .into_iter()
+                        .map(|address| address.address)
+                        .collect(),
+                );
             }
             std::future::ready(())
         }));

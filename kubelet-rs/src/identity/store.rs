@@ -17,7 +17,10 @@ pub(super) struct Store {
 impl Store {
     pub(super) fn new(folder: &Path, prefix: &'static str) -> Self {
         // Links and the kubeconfig name these files from elsewhere.
-        Self { folder: std::path::absolute(folder).unwrap_or_else(|_| folder.to_owned()), prefix }
+        Self {
+            folder: std::path::absolute(folder).unwrap_or_else(|_| folder.to_owned()),
+            prefix,
+        }
     }
 
     pub(super) fn current_path(&self) -> PathBuf {
@@ -28,7 +31,9 @@ impl Store {
     pub(super) fn current(&self) -> Option<Certificate> {
         let path = Some(self.current_path()).filter(|path| path.exists())?;
         let loaded = read(&path).and_then(|pem| Certificate::parse(&pem, &pem, &path));
-        loaded.inspect_err(|error| tracing::warn!("{}", component::Causes(error))).ok()
+        loaded
+            .inspect_err(|error| tracing::warn!("{}", component::Causes(error)))
+            .ok()
     }
 
     pub(super) fn save(&self, certificate: &Certificate) -> Result<(), Error> {
@@ -37,7 +42,9 @@ impl Store {
         let (updated, current) = (self.path("updated"), self.current_path());
         // A crash may have left one.
         fs::remove_file(&updated).ok();
-        symlink(&dated, &updated).and_then(|()| fs::rename(&updated, &current)).map_err(cannot("link", &current))
+        symlink(&dated, &updated)
+            .and_then(|()| fs::rename(&updated, &current))
+            .map_err(cannot("link", &current))
     }
 
     fn path(&self, suffix: &str) -> PathBuf {

@@ -23,12 +23,21 @@ const TUNABLES: [(&str, &str); 6] = [
 
 /// Blocks while another kubelet holds the lock, which is ours for as long as the file is open.
 pub(crate) fn lock(path: &Path) -> Result<File> {
-    let open = || File::options().create(true).append(true).open(path).and_then(|file| file.lock().map(|()| file));
+    let open = || {
+        File::options()
+            .create(true)
+            .append(true)
+            .open(path)
+            .and_then(|file| file.lock().map(|()| file))
+    };
     open().with_context(|| format!("--lock-file: cannot lock {}", path.display()))
 }
 
 pub(crate) fn prepare(config: &Config) -> Result<Machine> {
-    ensure!(nix::unistd::geteuid().is_root(), "the kubelet has to run as root");
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "the kubelet has to run as root"
+    );
     let folders = [
         (PodFolder::parent(&config.root_dir), 0o750),
         (config.pod_logs_dir.clone(), 0o755),
@@ -54,7 +63,11 @@ pub(crate) fn prepare(config: &Config) -> Result<Machine> {
     if let Err(error) = fs::write("/proc/self/oom_score_adj", config.oom_score_adj.to_string()) {
         tracing::warn!(%error, "cannot apply oomScoreAdj");
     }
-    if let Err(error) = setrlimit(Resource::RLIMIT_NOFILE, config.max_open_files, config.max_open_files) {
+    if let Err(error) = setrlimit(
+        Resource::RLIMIT_NOFILE,
+        config.max_open_files,
+        config.max_open_files,
+    ) {
         tracing::warn!(%error, "cannot apply maxOpenFiles");
     }
     Ok(machine)
@@ -63,13 +76,25 @@ pub(crate) fn prepare(config: &Config) -> Result<Machine> {
 /// Each way in which the configuration forbids running on this machine.
 pub(crate) fn objections(config: &Config, machine: &Machine) -> Vec<String> {
     let rules = [
-        (machine.swap > 0 && config.fail_swap_on, "failSwapOn: swap is on; turn it off, or set failSwapOn to false"),
-        (!machine.cgroup_v2 && config.fail_cgroup_v1, "failCgroupV1: this machine has cgroup v1"),
+        (
+            machine.swap > 0 && config.fail_swap_on,
+            "failSwapOn: swap is on; turn it off, or set failSwapOn to false",
+        ),
+        (
+            !machine.cgroup_v2 && config.fail_cgroup_v1,
+            "failCgroupV1: this machine has cgroup v1",
+        ),
     ];
     let protected = untuned().filter(|_| config.protect_kernel_defaults);
-    let protected = protected
-        .map(|(path, actual, wanted)| format!("protectKernelDefaults: {path} is {actual}, and must be {wanted}"));
-    rules.into_iter().filter(|(applies, _)| *applies).map(|(_, rule)| rule.to_owned()).chain(protected).collect()
+    let protected = protected.map(|(path, actual, wanted)| {
+        format!("protectKernelDefaults: {path} is {actual}, and must be {wanted}")
+    });
+    rules
+        .into_iter()
+        .filter(|(applies, _)| *applies)
+        .map(|(_, rule)| rule.to_owned())
+        .chain(protected)
+        .collect()
 }
 
 /// The path, value and wanted value of each tunable that differs.
@@ -85,15 +110,30 @@ fn untuned() -> impl Iterator<Item = (String, String, &'static str)> {
 fn share_mounts(folder: &Path) -> Result<()> {
     let folder = folder.canonicalize()?;
     let table = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
-    let mounts = table
-        .lines()
-        .filter_map(|line| Some((line.split(' ').nth(4)?, line.split(" - ").next()?.contains(" shared:"))));
+    let mounts = table.lines().filter_map(|line| {
+        Some((
+            line.split(' ').nth(4)?,
+            line.split(" - ").next()?.contains(" shared:"),
+        ))
+    });
     let holder = mounts
         .filter(|(point, _)| folder.starts_with(point.replace("\\040", " ")))
         .max_by_key(|(point, _)| point.len());
     if holder.is_some_and(|(_, is_shared)| !is_shared) {
-        mount(Some(&folder), &folder, None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REC, None::<&str>)?;
-        mount(None::<&str>, &folder, None::<&str>, MsFlags::MS_SHARED | MsFlags::MS_REC, None::<&str>)?;
+        mount(
+            Some(&folder),
+            &folder,
+            None::<&str>,
+            MsFlags::MS_BIND | MsFlags::MS_REC,
+            None::<&str>,
+        )?;
+        mount(
+            None::<&str>,
+            &folder,
+            None::<&str>,
+            MsFlags::MS_SHARED | MsFlags::MS_REC,
+            None::<&str>,
+        )?;
     }
     Ok(())
 }

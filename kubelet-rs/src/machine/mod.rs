@@ -39,7 +39,13 @@ impl Machine {
         let bytes = |key| {
             meminfo
                 .lines()
-                .find_map(|line| line.strip_prefix(key)?.trim().strip_suffix(" kB")?.parse().ok())
+                .find_map(|line| {
+                    line.strip_prefix(key)?
+                        .trim()
+                        .strip_suffix(" kB")?
+                        .parse()
+                        .ok()
+                })
                 .map_or(0, |kib: i64| kib << 10)
         };
         let cores = fs::read_to_string("/proc/stat")?
@@ -48,9 +54,13 @@ impl Machine {
             .count() as i64;
         let by_cores = Some(i64::from(config.pods_per_core) * cores).filter(|pods| *pods > 0);
         let pods = by_cores.unwrap_or(i64::MAX).min(config.max_pods.into());
-        let mut capacity: Amounts = [("cpu", cores * 1000), ("memory", bytes("MemTotal:")), ("pods", pods)]
-            .map(|(k, v)| (k.to_owned(), v))
-            .into();
+        let mut capacity: Amounts = [
+            ("cpu", cores * 1000),
+            ("memory", bytes("MemTotal:")),
+            ("pods", pods),
+        ]
+        .map(|(k, v)| (k.to_owned(), v))
+        .into();
         capacity.extend(huge_pages());
         if config.local_storage_capacity_isolation {
             let disk = rustix::fs::statvfs(&config.root_dir)?;
@@ -87,9 +97,12 @@ impl Machine {
 
     /// Each such resource's name, and the size of its pages.
     pub(crate) fn huge_page_sizes(&self) -> impl Iterator<Item = (&str, i64)> {
-        self.capacity
-            .keys()
-            .filter_map(|name| Some((name.as_str(), quantity::parse(name.strip_prefix("hugepages-")?).ok()?)))
+        self.capacity.keys().filter_map(|name| {
+            Some((
+                name.as_str(),
+                quantity::parse(name.strip_prefix("hugepages-")?).ok()?,
+            ))
+        })
     }
 
     pub(crate) fn allocatable_quantities(&self) -> ResourceList {
@@ -98,7 +111,10 @@ impl Machine {
 }
 
 pub(crate) fn quantities(amounts: &Amounts) -> ResourceList {
-    amounts.iter().map(|(name, amount)| (name.clone(), quantity::from_amount(name, *amount))).collect()
+    amounts
+        .iter()
+        .map(|(name, amount)| (name.clone(), quantity::from_amount(name, *amount)))
+        .collect()
 }
 
 /// What is set aside for the system and for Kubernetes' own daemons.
@@ -111,7 +127,10 @@ pub(crate) fn reserved(config: &Config, resource: &str) -> i64 {
 
 /// An eviction threshold, which is a quantity or a percentage of `capacity`. 100% means off, as 0% does.
 pub(crate) fn threshold(text: &str, capacity: i64) -> i64 {
-    match text.strip_suffix('%').and_then(|percent| percent.parse::<f32>().ok()) {
+    match text
+        .strip_suffix('%')
+        .and_then(|percent| percent.parse::<f32>().ok())
+    {
         Some(percent) if percent >= 100.0 => 0,
         Some(percent) => (capacity as f64 * f64::from(percent / 100.0)) as i64,
         None => quantity::parse(text).unwrap_or(0),
@@ -119,10 +138,18 @@ pub(crate) fn threshold(text: &str, capacity: i64) -> i64 {
 }
 
 fn allocatable(capacity: &Amounts, config: &Config) -> Amounts {
-    let in_huge_pages: i64 =
-        capacity.iter().filter(|(name, _)| name.starts_with("hugepages-")).map(|(_, bytes)| bytes).sum();
+    let in_huge_pages: i64 = capacity
+        .iter()
+        .filter(|(name, _)| name.starts_with("hugepages-"))
+        .map(|(_, bytes)| bytes)
+        .sum();
     let left = |name: &str, capacity: i64| {
-        let kept_free = |signal| config.eviction_hard.get(signal).map_or(0, |text| threshold(text, capacity));
+        let kept_free = |signal| {
+            config
+                .eviction_hard
+                .get(signal)
+                .map_or(0, |text| threshold(text, capacity))
+        };
         let unusable = match name {
             "memory" => kept_free("memory.available") + in_huge_pages,
             "ephemeral-storage" => kept_free("nodefs.available"),
@@ -130,21 +157,40 @@ fn allocatable(capacity: &Amounts, config: &Config) -> Amounts {
         };
         (capacity - reserved(config, name) - unusable).max(0)
     };
-    capacity.iter().map(|(name, capacity)| (name.clone(), left(name, *capacity))).collect()
+    capacity
+        .iter()
+        .map(|(name, capacity)| (name.clone(), left(name, *capacity)))
+        .collect()
 }
 
 fn huge_pages() -> impl Iterator<Item = (String, i64)> {
-    fs::read_dir("/sys/kernel/mm/hugepages").into_iter().flatten().flatten().filter_map(|pool| {
-        let size =
-            pool.file_name().to_str()?.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse::<i64>().ok()? << 10;
-        let count: i64 = text(pool.path().join("nr_hugepages")).parse().ok()?;
-        Some((format!("hugepages-{}", quantity::from_amount("memory", size).0), size * count))
-    })
+    fs::read_dir("/sys/kernel/mm/hugepages")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|pool| {
+            let size = pool
+                .file_name()
+                .to_str()?
+                .strip_prefix("hugepages-")?
+                .strip_suffix("kB")?
+                .parse::<i64>()
+                .ok()?
+                << 10;
+            let count: i64 = text(pool.path().join("nr_hugepages")).parse().ok()?;
+            Some((
+                format!("hugepages-{}", quantity::from_amount("memory", size).0),
+                size * count,
+            ))
+        })
 }
 
 fn system_info(swap: i64) -> NodeSystemInfo {
     let release = [text("/etc/os-release"), text("/usr/lib/os-release")].join("\n");
-    let os_image = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Unknown");
+    let os_image = release
+        .lines()
+        .find_map(|line| line.strip_prefix("PRETTY_NAME="))
+        .unwrap_or("Unknown");
     let machine_id = text("/etc/machine-id");
     let product = Some(text("/sys/class/dmi/id/product_uuid")).filter(|uuid| !uuid.is_empty());
     NodeSystemInfo {
@@ -156,7 +202,9 @@ fn system_info(swap: i64) -> NodeSystemInfo {
         machine_id,
         operating_system: "linux".to_owned(),
         os_image: os_image.trim_matches('"').to_owned(),
-        swap: (swap > 0).then_some(NodeSwapStatus { capacity: Some(swap) }),
+        swap: (swap > 0).then_some(NodeSwapStatus {
+            capacity: Some(swap),
+        }),
         container_runtime_version: String::new(),
         kube_proxy_version: String::new(),
     }
@@ -174,7 +222,10 @@ pub(crate) fn architecture() -> &'static str {
 
 /// Empty if the machine has no such file.
 fn text(path: impl AsRef<Path>) -> String {
-    fs::read_to_string(path).unwrap_or_default().trim().to_owned()
+    fs::read_to_string(path)
+        .unwrap_or_default()
+        .trim()
+        .to_owned()
 }
 
 #[cfg(test)]
@@ -183,10 +234,23 @@ mod tests {
 
     #[test]
     fn allocatable_leaves_out_reservations_thresholds_and_huge_pages() {
-        let config = Config::for_test(&["--kube-reserved=cpu=100m,memory=1Gi", "--eviction-hard=memory.available<25%"]);
-        let capacity =
-            [("cpu", 2000), ("memory", 8 << 30), ("hugepages-1Gi", 1 << 30)].map(|(k, v)| (k.to_owned(), v)).into();
+        let config = Config::for_test(&[
+            "--kube-reserved=cpu=100m,memory=1Gi",
+            "--eviction-hard=memory.available<25%",
+        ]);
+        let capacity = [
+            ("cpu", 2000),
+            ("memory", 8 << 30),
+            ("hugepages-1Gi", 1 << 30),
+        ]
+        .map(|(k, v)| (k.to_owned(), v))
+        .into();
         let left = quantities(&allocatable(&capacity, &config));
-        assert_eq!(left.values().map(|amount| amount.0.as_str()).collect::<Vec<_>>(), ["1900m", "1Gi", "4Gi"]);
+        assert_eq!(
+            left.values()
+                .map(|amount| amount.0.as_str())
+                .collect::<Vec<_>>(),
+            ["1900m", "1Gi", "4Gi"]
+        );
     }
 }

@@ -30,11 +30,16 @@ impl Error {
 }
 
 /// A connection per call: one that stays open is sent every unit's every change, and dies when systemd is upgraded.
-pub(crate) async fn call(method: &str, arguments: &(impl serde::Serialize + DynamicType)) -> Result<(), Error> {
-    let request =
-        Message::method_call("/org/freedesktop/systemd1", method).interface("org.freedesktop.systemd1.Manager");
+pub(crate) async fn call(
+    method: &str,
+    arguments: &(impl serde::Serialize + DynamicType),
+) -> Result<(), Error> {
+    let request = Message::method_call("/org/freedesktop/systemd1", method)
+        .interface("org.freedesktop.systemd1.Manager");
     let request = request.build(arguments).map_err(io::Error::other)?;
-    tokio::time::timeout(PATIENCE, exchange(request.data())).await.map_err(io::Error::from)?
+    tokio::time::timeout(PATIENCE, exchange(request.data()))
+        .await
+        .map_err(io::Error::from)?
 }
 
 async fn exchange(request: &[u8]) -> Result<(), Error> {
@@ -44,7 +49,9 @@ async fn exchange(request: &[u8]) -> Result<(), Error> {
     let mut greeting = String::new();
     socket.read_line(&mut greeting).await?;
     if !greeting.starts_with("OK ") {
-        return Err(io::Error::other(format!("systemd answered {greeting:?} to our credentials")).into());
+        return Err(
+            io::Error::other(format!("systemd answered {greeting:?} to our credentials")).into(),
+        );
     }
     socket.write_all(request).await?;
     loop {
@@ -60,9 +67,13 @@ async fn exchange(request: &[u8]) -> Result<(), Error> {
             METHOD_RETURN => return Ok(()),
             ERROR => {
                 // The body is a string after its length.
-                let message =
-                    String::from_utf8_lossy(body.get(4..).unwrap_or_default()).trim_end_matches('\0').to_owned();
-                return Err(Error::Refused { header: String::from_utf8_lossy(&fields).into_owned(), message });
+                let message = String::from_utf8_lossy(body.get(4..).unwrap_or_default())
+                    .trim_end_matches('\0')
+                    .to_owned();
+                return Err(Error::Refused {
+                    header: String::from_utf8_lossy(&fields).into_owned(),
+                    message,
+                });
             }
             _signal => {}
         }

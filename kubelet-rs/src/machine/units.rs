@@ -17,10 +17,13 @@ pub(crate) struct CpuQuota {
 impl CpuQuota {
     /// None if the node does not enforce CPU limits.
     pub(crate) fn new(millicores: Option<i64>, config: &Config) -> Option<Self> {
-        let period = i64::try_from(config.cpu_cfs_quota_period.as_micros()).ok().filter(|_| config.cpu_cfs_quota)?;
+        let period = i64::try_from(config.cpu_cfs_quota_period.as_micros())
+            .ok()
+            .filter(|_| config.cpu_cfs_quota)?;
         Some(Self {
             period,
-            runtime: millicores.map(|limit| (limit.saturating_mul(period) / 1000).max(SHORTEST_QUOTA)),
+            runtime: millicores
+                .map(|limit| (limit.saturating_mul(period) / 1000).max(SHORTEST_QUOTA)),
         })
     }
 }
@@ -31,7 +34,9 @@ pub(crate) fn cpu_shares(millicores: i64) -> i64 {
 
 /// As the kernel names it, such as `2MB`.
 pub(crate) fn page_size_name(bytes: i64) -> String {
-    let (shift, unit) =
-        [(30, "GB"), (20, "MB")].into_iter().find(|(shift, _)| bytes >> shift > 0).unwrap_or((10, "KB"));
+    let (shift, unit) = [(30, "GB"), (20, "MB")]
+        .into_iter()
+        .find(|(shift, _)| bytes >> shift > 0)
+        .unwrap_or((10, "KB"));
     format!("{}{unit}", bytes >> shift)
 }

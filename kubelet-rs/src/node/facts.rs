@@ -37,7 +37,11 @@ pub(crate) struct RuntimeFacts {
 
 impl RuntimeFacts {
     pub(crate) fn features(&self, handler: &str) -> cri::RuntimeHandlerFeatures {
-        self.handlers.iter().find(|known| known.name == handler).and_then(|known| known.features).unwrap_or_default()
+        self.handlers
+            .iter()
+            .find(|known| known.name == handler)
+            .and_then(|known| known.features)
+            .unwrap_or_default()
     }
 }
 
@@ -59,16 +63,29 @@ pub(crate) async fn watch_facts(
         }
         backoff.wait().await;
     };
-    let (sender, receiver) = watch::channel(Arc::new(Facts { ips, runtime: first }));
+    let (sender, receiver) = watch::channel(Arc::new(Facts {
+        ips,
+        runtime: first,
+    }));
     tokio::spawn(follow(config, runtime, sender, node));
     receiver
 }
 
 /// The runtime's own driver where it can say, which containerd does from 2.0 on.
 pub(crate) async fn cgroup_driver(runtime: &Runtime, configured: CgroupDriver) -> CgroupDriver {
-    let answer =
-        runtime.call("runtime_config", runtime.containers().runtime_config(cri::RuntimeConfigRequest {})).await;
-    match answer.ok().and_then(|answer| answer.linux).map(|linux| linux.cgroup_driver()) {
+    let answer = runtime
+        .call(
+            "runtime_config",
+            runtime
+                .containers()
+                .runtime_config(cri::RuntimeConfigRequest {}),
+        )
+        .await;
+    match answer
+        .ok()
+        .and_then(|answer| answer.linux)
+        .map(|linux| linux.cgroup_driver())
+    {
         Some(cri::CgroupDriver::Systemd) => CgroupDriver::Systemd,
         Some(cri::CgroupDriver::Cgroupfs) => CgroupDriver::Cgroupfs,
         None => configured,
@@ -106,8 +123,12 @@ async fn follow(
         }
         match ask_runtime(&runtime).await {
             Ok(answer) => {
-                let reconnections = facts.runtime.reconnections + u32::from(silent_since.take().is_some());
-                facts.runtime = RuntimeFacts { reconnections, ..answer };
+                let reconnections =
+                    facts.runtime.reconnections + u32::from(silent_since.take().is_some());
+                facts.runtime = RuntimeFacts {
+                    reconnections,
+                    ..answer
+                };
             }
             Err(error) => {
                 told_cidrs = None;
@@ -116,8 +137,9 @@ async fn follow(
                 }
             }
         }
-        let is_well =
-            silent_since.is_none() && facts.runtime.problem.is_none() && facts.runtime.network_problem.is_none();
+        let is_well = silent_since.is_none()
+            && facts.runtime.problem.is_none()
+            && facts.runtime.network_problem.is_none();
         sender.send_if_modified(|known| *std::mem::replace(known, Arc::new(facts)) != **known);
         if is_well {
             backoff.reset();
@@ -135,23 +157,39 @@ async fn follow(
 pub(crate) async fn ask_runtime(runtime: &Runtime) -> Result<RuntimeFacts, Error> {
     let questions = async {
         let version = runtime
-            .call("version", runtime.containers().version(cri::VersionRequest { version: "0.1.0".to_owned() }))
+            .call(
+                "version",
+                runtime.containers().version(cri::VersionRequest {
+                    version: "0.1.0".to_owned(),
+                }),
+            )
             .await?;
         Ok::<_, Error>((
             version,
-            runtime.call("status", runtime.containers().status(cri::StatusRequest { verbose: false })).await?,
+            runtime
+                .call(
+                    "status",
+                    runtime
+                        .containers()
+                        .status(cri::StatusRequest { verbose: false }),
+                )
+                .await?,
         ))
     };
     let late = |_| Err(tonic::Status::deadline_exceeded("it does not answer").into());
-    let (version, status) = tokio::time::timeout(2 * CHECK_PERIOD, questions).await.unwrap_or_else(late)?;
+    let (version, status) = tokio::time::timeout(2 * CHECK_PERIOD, questions)
+        .await
+        .unwrap_or_else(late)?;
     let conditions = status.status.unwrap_or_default().conditions;
-    let problem = |kind: &str, summary| match conditions.iter().find(|condition| condition.r#type == kind) {
-        Some(condition) if condition.status => None,
-        Some(condition) => {
-            Some(format!("{summary}: {kind}=false reason:{} message:{}", condition.reason, condition.message))
-        }
-        None => Some(format!("{summary}: it does not report {kind}")),
-    };
+    let problem =
+        |kind: &str, summary| match conditions.iter().find(|condition| condition.r#type == kind) {
+            Some(condition) if condition.status => None,
+            Some(condition) => Some(format!(
+                "{summary}: {kind}=false reason:{} message:{}",
+                condition.reason, condition.message
+            )),
+            None => Some(format!("{summary}: it does not report {kind}")),
+        };
     let mut handlers = status.runtime_handlers;
     handlers.sort_by(|one, other| one.name.cmp(&other.name));
     Ok(RuntimeFacts {
@@ -159,14 +197,26 @@ pub(crate) async fn ask_runtime(runtime: &Runtime) -> Result<RuntimeFacts, Error
         version: version.runtime_version,
         problem: problem("RuntimeReady", "container runtime not ready"),
         network_problem: problem("NetworkReady", "container runtime network not ready"),
-        has_supplemental_groups_policy: status.features.is_some_and(|features| features.supplemental_groups_policy),
+        has_supplemental_groups_policy: status
+            .features
+            .is_some_and(|features| features.supplemental_groups_policy),
         handlers,
         reconnections: 0,
     })
 }
 
 async fn tell_cidrs(runtime: &Runtime, cidrs: &str) -> Result<(), Error> {
-    let network_config = Some(cri::NetworkConfig { pod_cidr: cidrs.to_owned() });
-    let request = cri::UpdateRuntimeConfigRequest { runtime_config: Some(cri::RuntimeConfig { network_config }) };
-    runtime.call("update_runtime_config", runtime.containers().update_runtime_config(request)).await.map(drop)
+    let network_config = Some(cri::NetworkConfig {
+        pod_cidr: cidrs.to_owned(),
+    });
+    let request = cri::UpdateRuntimeConfigRequest {
+        runtime_config: Some(cri::RuntimeConfig { network_config }),
+    };
+    runtime
+        .call(
+            "update_runtime_config",
+            runtime.containers().update_runtime_config(request),
+        )
+        .await
+        .map(drop)
 }

@@ -56,21 +56,33 @@ async fn ensure_chains() -> io::Result<()> {
         run("iptables", &["-t", "mangle", "-N", HINT]).await?;
         run("iptables", &["-N", LOOPBACK_GUARD[0]]).await?;
         for (verb, rule) in RULES {
-            if !run("iptables", &[&["-C"], rule].concat()).await? && !run("iptables", &[&[verb], rule].concat()).await?
+            if !run("iptables", &[&["-C"], rule].concat()).await?
+                && !run("iptables", &[&[verb], rule].concat()).await?
             {
-                return Err(io::Error::other(format!("iptables refused the rule {}", rule.join(" "))));
+                return Err(io::Error::other(format!(
+                    "iptables refused the rule {}",
+                    rule.join(" ")
+                )));
             }
         }
     }
-    run("ip6tables", &["-t", "mangle", "-N", HINT]).await.map(drop)
+    run("ip6tables", &["-t", "mangle", "-N", HINT])
+        .await
+        .map(drop)
 }
 
 /// In one process, since starting one is much of what an idle kubelet costs.
 async fn is_all_there() -> io::Result<bool> {
-    let checks = RULES.map(|(_, rule)| format!("-C \"{}\"\n", rule.join("\" \""))).concat();
+    let checks = RULES
+        .map(|(_, rule)| format!("-C \"{}\"\n", rule.join("\" \"")))
+        .concat();
     let script = format!("*filter\n{checks}COMMIT\n*mangle\n-S {HINT}\nCOMMIT\n");
     let mut command = Command::new("iptables-restore");
-    command.args(["-w", "5", "--noflush"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+        .args(["-w", "5", "--noflush"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
     let mut child = command.spawn()?;
     if let Some(mut input) = child.stdin.take() {
         input.write_all(script.as_bytes()).await?;
@@ -79,5 +91,11 @@ async fn is_all_there() -> io::Result<bool> {
 }
 
 async fn run(program: &str, arguments: &[&str]) -> io::Result<bool> {
-    Ok(Command::new(program).args(["-w", "5"]).args(arguments).output().await?.status.success())
+    Ok(Command::new(program)
+        .args(["-w", "5"])
+        .args(arguments)
+        .output()
+        .await?
+        .status
+        .success())
 }

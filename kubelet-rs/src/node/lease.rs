@@ -21,9 +21,21 @@ pub(crate) async fn keep_lease(
     let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(7));
     loop {
         // The lease belongs to the Node and goes with it, so it is not renewed while there is none.
-        let Ok(Some(owner)) = node.wait_for(Option::is_some).await.map(|node| node.clone()) else { return };
-        let renewal = renew(Api::namespaced(connection.client().await, "kube-node-lease"), &owner, duration_seconds);
-        match tokio::time::timeout(period, renewal).await.unwrap_or_else(|late| Err(kube::Error::Service(late.into())))
+        let Ok(Some(owner)) = node
+            .wait_for(Option::is_some)
+            .await
+            .map(|node| node.clone())
+        else {
+            return;
+        };
+        let renewal = renew(
+            Api::namespaced(connection.client().await, "kube-node-lease"),
+            &owner,
+            duration_seconds,
+        );
+        match tokio::time::timeout(period, renewal)
+            .await
+            .unwrap_or_else(|late| Err(kube::Error::Service(late.into())))
         {
             Ok(()) => {
                 backoff.reset();
@@ -52,5 +64,11 @@ async fn renew(api: Api<Lease>, node: &Node, duration_seconds: u32) -> kube::Res
             ..Default::default()
         }),
     };
-    api.patch(&name, &PatchParams::apply("kubelet").force(), &Patch::Apply(lease)).await.map(drop)
+    api.patch(
+        &name,
+        &PatchParams::apply("kubelet").force(),
+        &Patch::Apply(lease),
+    )
+    .await
+    .map(drop)
 }

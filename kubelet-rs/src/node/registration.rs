@@ -16,14 +16,23 @@ use crate::config::Config;
 use crate::machine::architecture;
 
 /// None while there is no such object, or it has not been read yet.
-pub(crate) fn watch_object(connection: Connection, name: &str) -> watch::Receiver<Option<Arc<Node>>> {
+pub(crate) fn watch_object(
+    connection: Connection,
+    name: &str,
+) -> watch::Receiver<Option<Arc<Node>>> {
     let (sender, receiver) = watch::channel(None);
     let selection = component::watch::Config::default().fields(&format!("metadata.name={name}"));
     let mut events = component::watch::all::<Node>(connection, selection);
     tokio::spawn(async move {
         let mut listed = None;
         let reduced = |node: Node| {
-            Some(Arc::new(Node { metadata: ObjectMeta { managed_fields: None, ..node.metadata }, ..node }))
+            Some(Arc::new(Node {
+                metadata: ObjectMeta {
+                    managed_fields: None,
+                    ..node.metadata
+                },
+                ..node
+            }))
         };
         while let Some(event) = events.next().await {
             match event {
@@ -47,7 +56,12 @@ pub(crate) fn initial_object(config: &Config) -> Node {
     let mut taints = config.register_with_taints.clone();
     if config.external_cloud_provider {
         let key = "node.cloudprovider.kubernetes.io/uninitialized".to_owned();
-        taints.push(Taint { key, value: Some("true".to_owned()), effect: "NoSchedule".to_owned(), time_added: None });
+        taints.push(Taint {
+            key,
+            value: Some("true".to_owned()),
+            effect: "NoSchedule".to_owned(),
+            time_added: None,
+        });
     }
     Node {
         metadata: ObjectMeta {
@@ -56,17 +70,27 @@ pub(crate) fn initial_object(config: &Config) -> Node {
             annotations: Some(annotations(config).collect()),
             ..Default::default()
         },
-        spec: Some(NodeSpec { taints: Some(taints), provider_id: config.provider_id.clone(), ..Default::default() }),
+        spec: Some(NodeSpec {
+            taints: Some(taints),
+            provider_id: config.provider_id.clone(),
+            ..Default::default()
+        }),
         status: None,
     }
 }
 
-pub(super) async fn register(connection: &Connection, config: &Config, status: impl Fn() -> NodeStatus) {
+pub(super) async fn register(
+    connection: &Connection,
+    config: &Config,
+    status: impl Fn() -> NodeStatus,
+) {
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(7));
     let mut last_error = String::new();
     loop {
         let api = Api::<Node>::all(connection.client().await);
-        let Err(error) = create_or_update(&api, config, status()).await else { break };
+        let Err(error) = create_or_update(&api, config, status()).await else {
+            break;
+        };
         let error = Causes(&error).to_string();
         if error != last_error {
             tracing::warn!(error, "cannot register the node; retrying");
@@ -78,30 +102,64 @@ pub(super) async fn register(connection: &Connection, config: &Config, status: i
 }
 
 /// Labels and taints from flags apply to a new Node only, as upstream has it: an operator may have changed them since.
-async fn create_or_update(api: &Api<Node>, config: &Config, status: NodeStatus) -> kube::Result<()> {
-    let node = Node { status: Some(status), ..initial_object(config) };
+async fn create_or_update(
+    api: &Api<Node>,
+    config: &Config,
+    status: NodeStatus,
+) -> kube::Result<()> {
+    let node = Node {
+        status: Some(status),
+        ..initial_object(config)
+    };
     match bounded(api.create(&PostParams::default(), &node)).await {
         Err(error) if status_code(&error) == Some(409) => {}
         outcome => return outcome.map(drop),
     }
-    let given = |(key, value): (String, String)| (key.clone(), json!(config.node_labels.get(&key).unwrap_or(&value)));
+    let given = |(key, value): (String, String)| {
+        (
+            key.clone(),
+            json!(config.node_labels.get(&key).unwrap_or(&value)),
+        )
+    };
     let labels: serde_json::Map<_, _> = standard_labels(config).map(given).collect();
     let patch = json!({"metadata": {"labels": labels, "annotations": node.metadata.annotations}});
-    bounded(api.patch(&config.node_name, &PatchParams::default(), &Patch::Strategic(patch))).await.map(drop)
+    bounded(api.patch(
+        &config.node_name,
+        &PatchParams::default(),
+        &Patch::Strategic(patch),
+    ))
+    .await
+    .map(drop)
 }
 
 fn standard_labels(config: &Config) -> impl Iterator<Item = (String, String)> {
-    let platform = ["kubernetes.io", "beta.kubernetes.io"].into_iter().flat_map(|prefix| {
-        [("os", "linux"), ("arch", architecture())].map(|(name, value)| (format!("{prefix}/{name}"), value.to_owned()))
-    });
-    platform.chain([("kubernetes.io/hostname".to_owned(), config.node_name.clone())])
+    let platform = ["kubernetes.io", "beta.kubernetes.io"]
+        .into_iter()
+        .flat_map(|prefix| {
+            [("os", "linux"), ("arch", architecture())]
+                .map(|(name, value)| (format!("{prefix}/{name}"), value.to_owned()))
+        });
+    platform.chain([(
+        "kubernetes.io/hostname".to_owned(),
+        config.node_name.clone(),
+    )])
 }
 
 fn annotations(config: &Config) -> impl Iterator<Item = (String, String)> {
-    let given: Vec<_> = config.node_ips.iter().filter(|ip| !ip.is_unspecified()).map(ToString::to_string).collect();
-    let for_cloud = (config.external_cloud_provider && !given.is_empty())
-        .then(|| ("alpha.kubernetes.io/provided-node-ip".to_owned(), given.join(",")));
-    for_cloud
-        .into_iter()
-        .chain([("volumes.kubernetes.io/controller-managed-attach-detach".to_owned(), "true".to_owned())])
+    let given: Vec<_> = config
+        .node_ips
+        .iter()
+        .filter(|ip| !ip.is_unspecified())
+        .map(ToString::to_string)
+        .collect();
+    let for_cloud = (config.external_cloud_provider && !given.is_empty()).then(|| {
+        (
+            "alpha.kubernetes.io/provided-node-ip".to_owned(),
+            given.join(","),
+        )
+    });
+    for_cloud.into_iter().chain([(
+        "volumes.kubernetes.io/controller-managed-attach-detach".to_owned(),
+        "true".to_owned(),
+    )])
 }

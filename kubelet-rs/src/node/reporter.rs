@@ -39,20 +39,35 @@ impl Reporter {
     pub(crate) async fn run(mut self) {
         let mut images = watch_images(self.runtime.clone()).await;
         let mut in_use = self.volumes.in_use();
-        self.recorder.node(Severity::Normal, "Starting", "Starting kubelet.");
+        self.recorder
+            .node(Severity::Normal, "Starting", "Starting kubelet.");
         if self.config.register_node {
-            let first = || status::with_times(self.status(&images.borrow(), None), None, Timestamp::now());
+            let first =
+                || status::with_times(self.status(&images.borrow(), None), None, Timestamp::now());
             registration::register(&self.connection, &self.config, first).await;
         }
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(7));
         let (mut posted, mut due) = (None, Instant::now());
         loop {
             // As upstream, a Node that was deleted is not made again before a restart.
-            let Ok(Some(node)) = self.object.wait_for(Option::is_some).await.map(|node| node.clone()) else { return };
-            let wanted =
-                (self.status(&images.borrow_and_update(), Some(&node)), self.facts.borrow().runtime.reconnections);
-            let is_contradicted =
-                wanted.0.conditions.iter().flatten().any(|own| status::published_condition(Some(&node), own).is_none());
+            let Ok(Some(node)) = self
+                .object
+                .wait_for(Option::is_some)
+                .await
+                .map(|node| node.clone())
+            else {
+                return;
+            };
+            let wanted = (
+                self.status(&images.borrow_and_update(), Some(&node)),
+                self.facts.borrow().runtime.reconnections,
+            );
+            let is_contradicted = wanted
+                .0
+                .conditions
+                .iter()
+                .flatten()
+                .any(|own| status::published_condition(Some(&node), own).is_none());
             if posted.as_ref() != Some(&wanted) || is_contradicted || due <= Instant::now() {
                 if let Err(error) = self.post(&wanted.0, &node).await {
                     tracing::warn!(error = %Causes(&error), "cannot post the node's status");
@@ -61,7 +76,10 @@ impl Reporter {
                 }
                 self.tell_of_changes(posted.as_ref().map(|(status, _)| status), &wanted.0);
                 backoff.reset();
-                (posted, due) = (Some(wanted), Instant::now() + self.config.node_status_report_frequency);
+                (posted, due) = (
+                    Some(wanted),
+                    Instant::now() + self.config.node_status_report_frequency,
+                );
             }
             tokio::select! {
                 () = tokio::time::sleep_until(due) => {}
@@ -91,18 +109,32 @@ impl Reporter {
     }
 
     async fn post(&self, wanted: &NodeStatus, published: &Node) -> kube::Result<()> {
-        let patch =
-            Patch::Strategic(status::patch(&status::with_times(wanted.clone(), Some(published), Timestamp::now())));
+        let patch = Patch::Strategic(status::patch(&status::with_times(
+            wanted.clone(),
+            Some(published),
+            Timestamp::now(),
+        )));
         let api = Api::<Node>::all(self.connection.client().await);
-        bounded(api.patch_status(&self.config.node_name, &PatchParams::default(), &patch)).await.map(drop)
+        bounded(api.patch_status(&self.config.node_name, &PatchParams::default(), &patch))
+            .await
+            .map(drop)
     }
 
     fn tell_of_changes(&self, before: Option<&NodeStatus>, now: &NodeStatus) {
-        let before = before.and_then(|status| status.conditions.as_deref()).unwrap_or_default();
-        for condition in
-            now.conditions.iter().flatten().filter(|new| !before.iter().any(|old| old.reason == new.reason))
+        let before = before
+            .and_then(|status| status.conditions.as_deref())
+            .unwrap_or_default();
+        for condition in now
+            .conditions
+            .iter()
+            .flatten()
+            .filter(|new| !before.iter().any(|old| old.reason == new.reason))
         {
-            let reason = condition.reason.as_deref().unwrap_or_default().replace("Kubelet", "Node");
+            let reason = condition
+                .reason
+                .as_deref()
+                .unwrap_or_default()
+                .replace("Kubelet", "Node");
             if condition.type_ == "Ready" {
                 tracing::info!(detail = condition.message, "the node's status is {reason}");
             }
@@ -120,14 +152,22 @@ async fn watch_images(runtime: Runtime) -> watch::Receiver<Vec<cri::Image>> {
     let (sender, mut receiver) = watch::channel(Vec::new());
     tokio::spawn(async move {
         loop {
-            if let Ok(listed) =
-                runtime.call("list_images", runtime.images().list_images(cri::ListImagesRequest::default())).await
+            if let Ok(listed) = runtime
+                .call(
+                    "list_images",
+                    runtime
+                        .images()
+                        .list_images(cri::ListImagesRequest::default()),
+                )
+                .await
             {
                 sender.send_replace(listed.images);
             }
             tokio::time::sleep(IMAGES_PERIOD).await;
         }
     });
-    tokio::time::timeout(Duration::from_secs(1), receiver.changed()).await.ok();
+    tokio::time::timeout(Duration::from_secs(1), receiver.changed())
+        .await
+        .ok();
     receiver
 }

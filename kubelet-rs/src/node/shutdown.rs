@@ -43,13 +43,18 @@ pub(crate) struct Shutdown {
 impl Shutdown {
     pub(crate) async fn run(self) {
         let periods = periods(&self.config);
-        let total: u64 = periods.iter().map(|period| period.shutdown_grace_period_seconds).sum();
+        let total: u64 = periods
+            .iter()
+            .map(|period| period.shutdown_grace_period_seconds)
+            .sum();
         let mut last_error = String::new();
         if total == 0 {
             return;
         }
         loop {
-            let Err(error) = self.watch(&periods, Duration::from_secs(total)).await else { continue };
+            let Err(error) = self.watch(&periods, Duration::from_secs(total)).await else {
+                continue;
+            };
             let error = format!("{error:#}");
             if error != last_error {
                 tracing::warn!(error, "pods will not be stopped gracefully at a shutdown");
@@ -60,17 +65,29 @@ impl Shutdown {
     }
 
     async fn watch(&self, periods: &[ShutdownPeriod], total: Duration) -> Result<()> {
-        let bus = zbus::Connection::system().await.context("cannot reach the system bus")?;
+        let bus = zbus::Connection::system()
+            .await
+            .context("cannot reach the system bus")?;
         let logind = LogindProxy::new(&bus).await?;
         if Duration::from_micros(logind.longest_delay_microseconds().await?) < total {
-            allow_delay(total).await.context("cannot raise logind's InhibitDelayMaxSec")?;
+            allow_delay(total)
+                .await
+                .context("cannot raise logind's InhibitDelayMaxSec")?;
         }
         let mut announcements = logind.receive_prepare_for_shutdown().await?;
-        let inhibit = || logind.inhibit("shutdown", "kubelet", "Kubelet needs time to handle node shutdown", "delay");
+        let inhibit = || {
+            logind.inhibit(
+                "shutdown",
+                "kubelet",
+                "Kubelet needs time to handle node shutdown",
+                "delay",
+            )
+        };
         let mut lock = Some(inhibit().await?);
         while let Some(announcement) = announcements.next().await {
             let has_begun = announcement.args()?.has_begun;
-            self.strain.send_modify(|strain| strain.is_shutting_down = has_begun);
+            self.strain
+                .send_modify(|strain| strain.is_shutting_down = has_begun);
             if has_begun {
                 self.stop_pods(periods).await;
                 drop(lock.take());
@@ -92,11 +109,19 @@ impl Shutdown {
             });
             let seconds = period.shutdown_grace_period_seconds;
             let message = "Pod was terminated in response to imminent node shutdown.".to_owned();
-            let failure =
-                Failure { reason: "Terminated", message, grace_seconds: seconds.try_into().ok(), is_disruption: true };
-            let stops = pods
-                .iter()
-                .map(|snapshot| self.orders.end(snapshot.pod.pod_uid(), failure.clone(), Duration::from_secs(seconds)));
+            let failure = Failure {
+                reason: "Terminated",
+                message,
+                grace_seconds: seconds.try_into().ok(),
+                is_disruption: true,
+            };
+            let stops = pods.iter().map(|snapshot| {
+                self.orders.end(
+                    snapshot.pod.pod_uid(),
+                    failure.clone(),
+                    Duration::from_secs(seconds),
+                )
+            });
             join_all(stops.collect::<Vec<_>>()).await;
         }
         tokio::time::sleep(LAST_WORDS).await;
@@ -108,10 +133,14 @@ fn periods(config: &Config) -> Vec<ShutdownPeriod> {
     let mut periods = config.shutdown_grace_period_by_pod_priority.clone();
     if periods.is_empty() {
         let critical = config.shutdown_grace_period_critical_pods;
-        let parts = [(0, config.shutdown_grace_period.saturating_sub(critical)), (SYSTEM_CRITICAL_PRIORITY, critical)];
-        periods.extend(
-            parts.map(|(priority, time)| ShutdownPeriod { priority, shutdown_grace_period_seconds: time.as_secs() }),
-        );
+        let parts = [
+            (0, config.shutdown_grace_period.saturating_sub(critical)),
+            (SYSTEM_CRITICAL_PRIORITY, critical),
+        ];
+        periods.extend(parts.map(|(priority, time)| ShutdownPeriod {
+            priority,
+            shutdown_grace_period_seconds: time.as_secs(),
+        }));
     }
     periods.sort_by_key(|period| period.priority);
     periods

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{
-    ContainerImage, DaemonEndpoint, Node, NodeAddress, NodeCondition, NodeDaemonEndpoints, NodeFeatures,
-    NodeRuntimeHandler, NodeRuntimeHandlerFeatures, NodeStatus, NodeSystemInfo,
+    ContainerImage, DaemonEndpoint, Node, NodeAddress, NodeCondition, NodeDaemonEndpoints,
+    NodeFeatures, NodeRuntimeHandler, NodeRuntimeHandlerFeatures, NodeStatus, NodeSystemInfo,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
@@ -32,7 +32,12 @@ pub(super) struct Known<'a> {
 
 /// Its conditions have no times yet, so that it compares equal until something has really changed.
 pub(super) fn status(known: &Known<'_>) -> NodeStatus {
-    let Known { config, machine, facts, .. } = known;
+    let Known {
+        config,
+        machine,
+        facts,
+        ..
+    } = known;
     let published = known.published.and_then(|node| node.status.as_ref());
     // Others add extended resources to the capacity, and all of those can be allocated.
     let extended = published
@@ -53,16 +58,21 @@ pub(super) fn status(known: &Known<'_>) -> NodeStatus {
             user_namespaces: Some(features.user_namespaces),
         }),
     });
-    let cloud_has_spoken = config.external_cloud_provider && published.is_some_and(|status| status.addresses.is_some());
+    let cloud_has_spoken = config.external_cloud_provider
+        && published.is_some_and(|status| status.addresses.is_some());
     NodeStatus {
         addresses: (!cloud_has_spoken).then(|| addresses(config, facts)),
         allocatable: Some(extended.chain(quantities(&allocatable)).collect()),
         capacity: Some(quantities(&capacity)),
         conditions: Some(conditions(known)),
         daemon_endpoints: Some(NodeDaemonEndpoints {
-            kubelet_endpoint: Some(DaemonEndpoint { port: config.port.into() }),
+            kubelet_endpoint: Some(DaemonEndpoint {
+                port: config.port.into(),
+            }),
         }),
-        features: Some(NodeFeatures { supplemental_groups_policy: Some(runtime.has_supplemental_groups_policy) }),
+        features: Some(NodeFeatures {
+            supplemental_groups_policy: Some(runtime.has_supplemental_groups_policy),
+        }),
         images: Some(images(known.images, config.node_status_max_images)),
         node_info: Some(NodeSystemInfo {
             container_runtime_version: format!("{}://{}", runtime.name, runtime.version),
@@ -74,13 +84,27 @@ pub(super) fn status(known: &Known<'_>) -> NodeStatus {
     }
 }
 
-pub(super) fn published_condition<'a>(node: Option<&'a Node>, like: &NodeCondition) -> Option<&'a NodeCondition> {
-    node?.status.as_ref()?.conditions.as_ref()?.iter().find(|old| old.type_ == like.type_ && old.status == like.status)
+pub(super) fn published_condition<'a>(
+    node: Option<&'a Node>,
+    like: &NodeCondition,
+) -> Option<&'a NodeCondition> {
+    node?
+        .status
+        .as_ref()?
+        .conditions
+        .as_ref()?
+        .iter()
+        .find(|old| old.type_ == like.type_ && old.status == like.status)
 }
 
-pub(super) fn with_times(mut status: NodeStatus, published: Option<&Node>, now: Timestamp) -> NodeStatus {
+pub(super) fn with_times(
+    mut status: NodeStatus,
+    published: Option<&Node>,
+    now: Timestamp,
+) -> NodeStatus {
     for condition in status.conditions.iter_mut().flatten() {
-        let since = published_condition(published, condition).and_then(|old| old.last_transition_time.clone());
+        let since = published_condition(published, condition)
+            .and_then(|old| old.last_transition_time.clone());
         condition.last_transition_time = since.or(Some(Time(now)));
         condition.last_heartbeat_time = Some(Time(now));
     }
@@ -97,8 +121,16 @@ pub(super) fn patch(status: &NodeStatus) -> Value {
 }
 
 fn addresses(config: &Config, facts: &Facts) -> Vec<NodeAddress> {
-    let internal = facts.ips.iter().map(|ip| NodeAddress { type_: "InternalIP".to_owned(), address: ip.to_string() });
-    internal.chain([NodeAddress { type_: "Hostname".to_owned(), address: config.node_name.clone() }]).collect()
+    let internal = facts.ips.iter().map(|ip| NodeAddress {
+        type_: "InternalIP".to_owned(),
+        address: ip.to_string(),
+    });
+    internal
+        .chain([NodeAddress {
+            type_: "Hostname".to_owned(),
+            address: config.node_name.clone(),
+        }])
+        .collect()
 }
 
 fn conditions(known: &Known<'_>) -> Vec<NodeCondition> {
@@ -111,7 +143,10 @@ fn conditions(known: &Known<'_>) -> Vec<NodeCondition> {
     };
     let either = |kind, holds, yes, no| condition(kind, holds, if holds { yes } else { no });
     let (Pressure { memory, disk, pids }, runtime) = (known.strain.pressure, &known.facts.runtime);
-    let shutdown = known.strain.is_shutting_down.then(|| "node is shutting down".to_owned());
+    let shutdown = known
+        .strain
+        .is_shutting_down
+        .then(|| "node is shutting down".to_owned());
     let problems = [&runtime.problem, &runtime.network_problem, &shutdown]
         .into_iter()
         .flatten()
@@ -122,8 +157,14 @@ fn conditions(known: &Known<'_>) -> Vec<NodeCondition> {
         either(
             "MemoryPressure",
             memory,
-            ("KubeletHasInsufficientMemory", "kubelet has insufficient memory available"),
-            ("KubeletHasSufficientMemory", "kubelet has sufficient memory available"),
+            (
+                "KubeletHasInsufficientMemory",
+                "kubelet has insufficient memory available",
+            ),
+            (
+                "KubeletHasSufficientMemory",
+                "kubelet has sufficient memory available",
+            ),
         ),
         either(
             "DiskPressure",
@@ -134,8 +175,14 @@ fn conditions(known: &Known<'_>) -> Vec<NodeCondition> {
         either(
             "PIDPressure",
             pids,
-            ("KubeletHasInsufficientPID", "kubelet has insufficient PID available"),
-            ("KubeletHasSufficientPID", "kubelet has sufficient PID available"),
+            (
+                "KubeletHasInsufficientPID",
+                "kubelet has insufficient PID available",
+            ),
+            (
+                "KubeletHasSufficientPID",
+                "kubelet has sufficient PID available",
+            ),
         ),
         either(
             "Ready",
@@ -150,10 +197,19 @@ fn conditions(known: &Known<'_>) -> Vec<NodeCondition> {
 fn images(images: &[cri::Image], most: i32) -> Vec<ContainerImage> {
     let mut images: Vec<_> = images.iter().collect();
     images.sort_by_key(|image| (std::cmp::Reverse(image.size), &image.id));
-    let listed = images.into_iter().take(usize::try_from(most).unwrap_or(usize::MAX)).map(|image| {
-        let sorted = |names: &[String]| names.iter().cloned().collect::<BTreeSet<_>>();
-        let names = sorted(&image.repo_digests).into_iter().chain(sorted(&image.repo_tags)).take(MOST_NAMES_PER_IMAGE);
-        ContainerImage { names: Some(names.collect()), size_bytes: image.size.try_into().ok() }
-    });
+    let listed = images
+        .into_iter()
+        .take(usize::try_from(most).unwrap_or(usize::MAX))
+        .map(|image| {
+            let sorted = |names: &[String]| names.iter().cloned().collect::<BTreeSet<_>>();
+            let names = sorted(&image.repo_digests)
+                .into_iter()
+                .chain(sorted(&image.repo_tags))
+                .take(MOST_NAMES_PER_IMAGE);
+            ContainerImage {
+                names: Some(names.collect()),
+                size_bytes: image.size.try_into().ok(),
+            }
+        });
     listed.collect()
 }

@@ -42,6 +42,10 @@ impl Context {
     }
 
     pub(super) fn host<'a>(&'a self, facts: &'a Facts) -> Host<'a> {
-        Host { config: &self.config, machine: &self.machine, ips: &facts.ips }
+        Host {
+            config: &self.config,
+            machine: &self.machine,
+            ips: &facts.ips,
+        }
     }
 }

@@ -39,7 +39,11 @@ pub(super) struct Plan {
 }
 
 pub(super) fn plan(state: &PodState, now: Timestamp) -> Plan {
-    let mut planner = Planner { state, now, plan: Plan::default() };
+    let mut planner = Planner {
+        state,
+        now,
+        plan: Plan::default(),
+    };
     if state.stale {
         return planner.plan;
     }
@@ -65,15 +69,32 @@ impl Planner<'_> {
     fn run_in(&mut self, sandbox: &Sandbox) {
         let state = self.state;
         self.cancel_starts(|slot, starting| starting.hash != slot.hash);
-        for run in state.observed.instances.iter().filter(|run| run.may_be_running()) {
-            let slot = state.slots.iter().find(|slot| slot.latest.as_ref().is_some_and(|latest| latest.id == run.id));
-            match slot.filter(|_| run.sandbox_id == sandbox.id).map(|slot| &slot.verdict) {
+        for run in state
+            .observed
+            .instances
+            .iter()
+            .filter(|run| run.may_be_running())
+        {
+            let slot = state.slots.iter().find(|slot| {
+                slot.latest
+                    .as_ref()
+                    .is_some_and(|latest| latest.id == run.id)
+            });
+            match slot
+                .filter(|_| run.sandbox_id == sandbox.id)
+                .map(|slot| &slot.verdict)
+            {
                 Some(None) => {}
                 Some(Some(verdict)) => {
-                    let deadline = after_seconds(self.now, verdict.grace_seconds.unwrap_or(state.grace_seconds()));
+                    let deadline = after_seconds(
+                        self.now,
+                        verdict.grace_seconds.unwrap_or(state.grace_seconds()),
+                    );
                     self.stop(run, deadline, true, verdict.message.clone());
                 }
-                None => self.stop_plainly(run, after_seconds(self.now, state.grace_seconds()), true),
+                None => {
+                    self.stop_plainly(run, after_seconds(self.now, state.grace_seconds()), true)
+                }
             }
         }
 
@@ -91,7 +112,9 @@ impl Planner<'_> {
             let wanted = match slot.role {
                 Role::Init => index == progress && (is_first_run_here || restarts),
                 Role::Sidecar => index <= progress,
-                Role::Regular => initialized && restarts && !(is_first_run_here && earlier_is_starting),
+                Role::Regular => {
+                    initialized && restarts && !(is_first_run_here && earlier_is_starting)
+                }
                 Role::Ephemeral => restarts,
             };
             let starts = (wanted && self.start(slot)) || slot.starting.is_some();
@@ -101,18 +124,33 @@ impl Planner<'_> {
 
     fn start(&mut self, slot: &Slot) -> bool {
         let state = self.state;
-        if let Some(moment) = slot.blocked.as_ref().and_then(|blocked| blocked.shows_back_off_from()) {
+        if let Some(moment) = slot
+            .blocked
+            .as_ref()
+            .and_then(|blocked| blocked.shows_back_off_from())
+        {
             self.has_come(moment);
         }
-        let in_the_way =
-            state.observed.runs(&slot.spec.name).any(|run| !run.has_exited() || state.stops.contains_key(&run.id));
+        let in_the_way = state
+            .observed
+            .runs(&slot.spec.name)
+            .any(|run| !run.has_exited() || state.stops.contains_key(&run.id));
         if !state.prepared || in_the_way || slot.starting.is_some() || slot.is_resizing() {
             return false;
         }
-        let starts = slot.start_due(state.longest_back_off).is_none_or(|due| self.pause_is_over(due));
+        let starts = slot
+            .start_due(state.longest_back_off)
+            .is_none_or(|due| self.pause_is_over(due));
         if starts {
-            let (restart_count, back_off) = (slot.next_restart_count(), slot.next_back_off(state.longest_back_off));
-            self.plan.actions.push(Action::Start { name: slot.spec.name.clone(), restart_count, back_off });
+            let (restart_count, back_off) = (
+                slot.next_restart_count(),
+                slot.next_back_off(state.longest_back_off),
+            );
+            self.plan.actions.push(Action::Start {
+                name: slot.spec.name.clone(),
+                restart_count,
+                back_off,
+            });
         }
         starts
     }
@@ -120,7 +158,10 @@ impl Planner<'_> {
     fn replace_sandbox(&mut self) {
         let state = self.state;
         let network_allows = state.network_ready || state.pod.uses_host_network();
-        if self.wind_down(after_seconds(self.now, state.grace_seconds())) && state.prepared && network_allows {
+        if self.wind_down(after_seconds(self.now, state.grace_seconds()))
+            && state.prepared
+            && network_allows
+        {
             self.chore(Chore::CreateSandbox);
         }
     }
@@ -129,16 +170,32 @@ impl Planner<'_> {
     fn wind_down(&mut self, deadline: Timestamp) -> bool {
         let state = self.state;
         self.cancel_starts(|_, _| true);
-        let is_alive =
-            |slot: &Slot| slot.starting.is_some() || slot.latest.as_ref().is_some_and(|run| run.may_be_running());
-        for run in state.observed.instances.iter().filter(|run| run.may_be_running()) {
-            let sidecar = state.slots.iter().position(|slot| slot.role == Role::Sidecar && slot.spec.name == run.name);
+        let is_alive = |slot: &Slot| {
+            slot.starting.is_some() || slot.latest.as_ref().is_some_and(|run| run.may_be_running())
+        };
+        for run in state
+            .observed
+            .instances
+            .iter()
+            .filter(|run| run.may_be_running())
+        {
+            let sidecar = state
+                .slots
+                .iter()
+                .position(|slot| slot.role == Role::Sidecar && slot.spec.name == run.name);
             let dependants = sidecar.map_or(&[][..], |index| &state.slots[index + 1..]);
-            let may_signal = !dependants.iter().any(|slot| slot.role != Role::Ephemeral && is_alive(slot));
+            let may_signal = !dependants
+                .iter()
+                .any(|slot| slot.role != Role::Ephemeral && is_alive(slot));
             self.stop_plainly(run, deadline, may_signal);
         }
         // A sidecar that has exited by itself need not wait for its turn.
-        for run in state.observed.instances.iter().filter(|run| run.has_exited() && state.stops.contains_key(&run.id)) {
+        for run in state
+            .observed
+            .instances
+            .iter()
+            .filter(|run| run.has_exited() && state.stops.contains_key(&run.id))
+        {
             self.stop_plainly(run, deadline, true);
         }
         state.is_quiet() && self.stop_sandboxes(&state.observed.sandboxes)
@@ -146,9 +203,17 @@ impl Planner<'_> {
 
     fn stop_sandboxes(&mut self, sandboxes: &[Sandbox]) -> bool {
         let state = self.state;
-        let unstopped: Vec<_> = sandboxes.iter().filter(|sandbox| !state.chores.has_stopped(sandbox)).collect();
+        let unstopped: Vec<_> = sandboxes
+            .iter()
+            .filter(|sandbox| !state.chores.has_stopped(sandbox))
+            .collect();
         for sandbox in &unstopped {
-            if !state.observed.instances.iter().any(|run| run.sandbox_id == sandbox.id && run.may_be_running()) {
+            if !state
+                .observed
+                .instances
+                .iter()
+                .any(|run| run.sandbox_id == sandbox.id && run.may_be_running())
+            {
                 self.chore(Chore::StopSandbox(sandbox.id.clone()));
             }
         }
@@ -163,7 +228,10 @@ impl Planner<'_> {
             let is_leftover = match run.state {
                 ContainerState::ContainerCreated => slot.is_none_or(|slot| slot.starting.is_none()),
                 ContainerState::ContainerExited => slot.is_none_or(|slot| {
-                    ![&slot.latest, &slot.previous].into_iter().flatten().any(|kept| kept.id == run.id)
+                    ![&slot.latest, &slot.previous]
+                        .into_iter()
+                        .flatten()
+                        .any(|kept| kept.id == run.id)
                 }),
                 ContainerState::ContainerRunning | ContainerState::ContainerUnknown => false,
             };
@@ -175,8 +243,16 @@ impl Planner<'_> {
         if state.ending.is_none() && state.sandbox().is_some() {
             self.stop_sandboxes(older);
         }
-        for sandbox in older.iter().filter(|sandbox| state.chores.has_stopped(sandbox)) {
-            if !state.observed.instances.iter().any(|run| run.sandbox_id == sandbox.id) {
+        for sandbox in older
+            .iter()
+            .filter(|sandbox| state.chores.has_stopped(sandbox))
+        {
+            if !state
+                .observed
+                .instances
+                .iter()
+                .any(|run| run.sandbox_id == sandbox.id)
+            {
                 self.chore(Chore::RemoveSandbox(sandbox.id.clone()));
             }
         }
@@ -184,30 +260,63 @@ impl Planner<'_> {
 
     fn cancel_starts(&mut self, is_unwanted: impl Fn(&Slot, &Starting) -> bool) {
         for slot in &self.state.slots {
-            if slot.starting.as_ref().is_some_and(|starting| !starting.cancelled && is_unwanted(slot, starting)) {
-                self.plan.actions.push(Action::CancelStart { name: slot.spec.name.clone() });
+            if slot
+                .starting
+                .as_ref()
+                .is_some_and(|starting| !starting.cancelled && is_unwanted(slot, starting))
+            {
+                self.plan.actions.push(Action::CancelStart {
+                    name: slot.spec.name.clone(),
+                });
             }
         }
     }
 
     fn stop_plainly(&mut self, run: &Arc<Instance>, deadline: Timestamp, may_signal: bool) {
-        self.stop(run, deadline, may_signal, format!("Stopping container {}", run.name));
+        self.stop(
+            run,
+            deadline,
+            may_signal,
+            format!("Stopping container {}", run.name),
+        );
     }
 
-    fn stop(&mut self, run: &Arc<Instance>, deadline: Timestamp, may_signal: bool, message: String) {
-        let mut terms = StopTerms { deadline, may_signal, is_urgent: self.state.is_urgent() };
+    fn stop(
+        &mut self,
+        run: &Arc<Instance>,
+        deadline: Timestamp,
+        may_signal: bool,
+        message: String,
+    ) {
+        let mut terms = StopTerms {
+            deadline,
+            may_signal,
+            is_urgent: self.state.is_urgent(),
+        };
         if let Some(stop) = self.state.stops.get(&run.id) {
             terms.deadline = deadline.min(stop.terms.deadline);
             terms.may_signal |= stop.terms.may_signal;
-            if !stop.retry_at.map_or(terms != stop.terms, |retry_at| self.pause_is_over(retry_at)) {
+            if !stop
+                .retry_at
+                .map_or(terms != stop.terms, |retry_at| self.pause_is_over(retry_at))
+            {
                 return;
             }
         }
-        self.plan.actions.push(Action::Stop { run: run.clone(), terms, message });
+        self.plan.actions.push(Action::Stop {
+            run: run.clone(),
+            terms,
+            message,
+        });
     }
 
     fn chore(&mut self, chore: Chore) {
-        if self.state.chores.due(&chore).is_some_and(|due| self.pause_is_over(due)) {
+        if self
+            .state
+            .chores
+            .due(&chore)
+            .is_some_and(|due| self.pause_is_over(due))
+        {
             self.plan.actions.push(Action::Chore(chore));
         }
     }

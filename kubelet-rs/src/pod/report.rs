@@ -37,7 +37,10 @@ impl Report {
     }
 }
 
-pub(super) async fn send_reports(connection: Connection, mut reports: watch::Receiver<Option<Report>>) {
+pub(super) async fn send_reports(
+    connection: Connection,
+    mut reports: watch::Receiver<Option<Report>>,
+) {
     // The answer to our last patch, which is newer than the watch for a moment, and the status that it was for.
     let mut last: Option<(Arc<Pod>, Arc<Pod>)> = None;
     let mut backoff = RETRIES;
@@ -46,7 +49,9 @@ pub(super) async fn send_reports(connection: Connection, mut reports: watch::Rec
         drop(tokio::time::timeout(LONGEST_HOLD, urgent).await);
         let report = reports.borrow_and_update().clone();
         let outcome = match report {
-            Some(report) => Box::pin(send(&connection, &report, &mut last)).await.map_err(|error| (report, error)),
+            Some(report) => Box::pin(send(&connection, &report, &mut last))
+                .await
+                .map_err(|error| (report, error)),
             None => Ok(()),
         };
         match outcome {
@@ -61,19 +66,49 @@ pub(super) async fn send_reports(connection: Connection, mut reports: watch::Rec
     }
 }
 
-async fn send(connection: &Connection, report: &Report, last: &mut Option<(Arc<Pod>, Arc<Pod>)>) -> kube::Result<()> {
-    let Report { published, wanted, then_delete } = report;
+async fn send(
+    connection: &Connection,
+    report: &Report,
+    last: &mut Option<(Arc<Pod>, Arc<Pod>)>,
+) -> kube::Result<()> {
+    let Report {
+        published,
+        wanted,
+        then_delete,
+    } = report;
     let api = Api::<Pod>::namespaced(connection.client().await, published.pod_namespace());
-    last.take_if(|(answer, _)| answer.pod_uid() != published.pod_uid() || version(answer) < version(published));
-    last.take_if(|(answer, _)| version(answer) == version(published) && published.status == wanted.status);
+    last.take_if(|(answer, _)| {
+        answer.pod_uid() != published.pod_uid() || version(answer) < version(published)
+    });
+    last.take_if(|(answer, _)| {
+        version(answer) == version(published) && published.status == wanted.status
+    });
     let base = last.as_ref().map_or(published, |(answer, _)| answer);
     // The API server may store a status a little differently, which must not make us send it for ever.
-    let was_sent = last.as_ref().is_some_and(|(_, sent)| sent.status == wanted.status);
-    if let Some(patch) = status::patch(base.pod_uid(), base.pod_status(), wanted.pod_status()).filter(|_| !was_sent) {
-        let answer =
-            bounded(api.patch_status(published.pod_name(), &PatchParams::default(), &Patch::Strategic(patch))).await?;
-        let metadata = kube::api::ObjectMeta { managed_fields: None, ..answer.metadata };
-        *last = Some((Arc::new(Pod { metadata, status: answer.status, spec: None }), wanted.clone()));
+    let was_sent = last
+        .as_ref()
+        .is_some_and(|(_, sent)| sent.status == wanted.status);
+    if let Some(patch) =
+        status::patch(base.pod_uid(), base.pod_status(), wanted.pod_status()).filter(|_| !was_sent)
+    {
+        let answer = bounded(api.patch_status(
+            published.pod_name(),
+            &PatchParams::default(),
+            &Patch::Strategic(patch),
+        ))
+        .await?;
+        let metadata = kube::api::ObjectMeta {
+            managed_fields: None,
+            ..answer.metadata
+        };
+        *last = Some((
+            Arc::new(Pod {
+                metadata,
+                status: answer.status,
+                spec: None,
+            }),
+            wanted.clone(),
+        ));
     }
     if *then_delete {
         delete_now(&api, published).await?;

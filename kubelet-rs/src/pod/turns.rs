@@ -19,7 +19,11 @@ impl Turns {
     }
 
     /// None if it was called off before its turn came. Work that has begun runs to its end.
-    pub(super) async fn run<T>(&self, called_off: &CancellationToken, work: impl Future<Output = T>) -> Option<T> {
+    pub(super) async fn run<T>(
+        &self,
+        called_off: &CancellationToken,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
         let turn = called_off.run_until_cancelled(self.0.acquire()).await?;
         let mut work = pin!(work);
         if let Ok(outcome) = timeout(LONGEST_TURN, &mut work).await {
@@ -39,7 +43,11 @@ mod tests {
 
     /// The milliseconds until each of six began, if it did.
     async fn beginnings(each_takes_ms: u64, called_off_at_ms: u64) -> Vec<Option<u128>> {
-        let (turns, called_off, start) = (Turns::for_cores(2), CancellationToken::new(), Instant::now());
+        let (turns, called_off, start) = (
+            Turns::for_cores(2),
+            CancellationToken::new(),
+            Instant::now(),
+        );
         let work = || async {
             let began = start.elapsed().as_millis();
             sleep(Duration::from_millis(each_takes_ms)).await;
@@ -49,21 +57,34 @@ mod tests {
             sleep(Duration::from_millis(called_off_at_ms)).await;
             called_off.cancel();
         };
-        tokio::join!(join_all((0..6).map(|_| turns.run(&called_off, work()))), call_off).0
+        tokio::join!(
+            join_all((0..6).map(|_| turns.run(&called_off, work()))),
+            call_off
+        )
+        .0
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_few_go_at_a_time_in_order() {
-        assert_eq!(beginnings(200, 9000).await, [0, 0, 0, 0, 200, 200].map(Some));
+        assert_eq!(
+            beginnings(200, 9000).await,
+            [0, 0, 0, 0, 200, 200].map(Some)
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn stuck_work_gives_up_its_turn() {
-        assert_eq!(beginnings(60_000, 9000).await, [0, 0, 0, 0, 1000, 1000].map(Some));
+        assert_eq!(
+            beginnings(60_000, 9000).await,
+            [0, 0, 0, 0, 1000, 1000].map(Some)
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn only_those_that_wait_can_be_called_off() {
-        assert_eq!(beginnings(200, 100).await, [Some(0), Some(0), Some(0), Some(0), None, None]);
+        assert_eq!(
+            beginnings(200, 100).await,
+            [Some(0), Some(0), Some(0), Some(0), None, None]
+        );
     }
 }

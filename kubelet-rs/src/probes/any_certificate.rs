@@ -11,9 +11,15 @@ struct AnyCertificate(Vec<SignatureScheme>);
 
 pub(super) fn client_config() -> Result<ClientConfig, Error> {
     let crypto = crate::identity::crypto();
-    let verifier = Arc::new(AnyCertificate(crypto.signature_verification_algorithms.supported_schemes()));
-    let builder = ClientConfig::builder_with_provider(Arc::new(crypto)).with_safe_default_protocol_versions()?;
-    let mut config = builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth();
+    let verifier = Arc::new(AnyCertificate(
+        crypto.signature_verification_algorithms.supported_schemes(),
+    ));
+    let builder = ClientConfig::builder_with_provider(Arc::new(crypto))
+        .with_safe_default_protocol_versions()?;
+    let mut config = builder
+        .dangerous()
+        .with_custom_certificate_verifier(verifier)
+        .with_no_client_auth();
     config.resumption = rustls::client::Resumption::disabled();
     Ok(config)
 }

@@ -58,36 +58,69 @@ pub(super) async fn run(target: &Target, probe: &Probe, timeout: Duration) -> Ou
     outcome.unwrap_or_else(Outcome::Unknown)
 }
 
-async fn by_exec(target: &Target, ExecAction { command }: &ExecAction, timeout: Duration) -> Result<Outcome, String> {
+async fn by_exec(
+    target: &Target,
+    ExecAction { command }: &ExecAction,
+    timeout: Duration,
+) -> Result<Outcome, String> {
     // As upstream, only variables with a literal value are known here.
     let literal = |name: &str| {
-        let variable = target.container.env.iter().flatten().rfind(|variable| variable.name == name)?;
+        let variable = target
+            .container
+            .env
+            .iter()
+            .flatten()
+            .rfind(|variable| variable.name == name)?;
         Some(variable.value.as_deref().unwrap_or_default())
     };
-    let command: Vec<_> = command.iter().flatten().map(|word| expand(word, literal)).collect();
-    match target.runtime.exec_sync(&target.container_id, command.clone(), Some(timeout)).await {
+    let command: Vec<_> = command
+        .iter()
+        .flatten()
+        .map(|word| expand(word, literal))
+        .collect();
+    match target
+        .runtime
+        .exec_sync(&target.container_id, command.clone(), Some(timeout))
+        .await
+    {
         Ok(reply) if reply.exit_code == 0 => Ok(Outcome::Passed),
         Ok(reply) => {
-            let output: Vec<u8> = reply.stdout.into_iter().chain(reply.stderr).take(LONGEST_OUTPUT).collect();
-            Ok(Outcome::Failed(String::from_utf8_lossy(&output).into_owned()))
+            let output: Vec<u8> = reply
+                .stdout
+                .into_iter()
+                .chain(reply.stderr)
+                .take(LONGEST_OUTPUT)
+                .collect();
+            Ok(Outcome::Failed(
+                String::from_utf8_lossy(&output).into_owned(),
+            ))
         }
-        Err(error) if error.code == Code::DeadlineExceeded => {
-            Ok(Outcome::Failed(format!("command timed out: {:?} timed out after {timeout:?}", command.join(" "))))
-        }
+        Err(error) if error.code == Code::DeadlineExceeded => Ok(Outcome::Failed(format!(
+            "command timed out: {:?} timed out after {timeout:?}",
+            command.join(" ")
+        ))),
         Err(error) => Err(error.to_string()),
     }
 }
 
-async fn by_http(target: &Target, action: &HTTPGetAction, timeout: Duration) -> Result<Outcome, String> {
+async fn by_http(
+    target: &Target,
+    action: &HTTPGetAction,
+    timeout: Duration,
+) -> Result<Outcome, String> {
     let get = Get::new(target, action, USER_AGENT)?;
     let reply = tokio::time::timeout(timeout, get.send()).await;
     Ok(match reply.unwrap_or_else(|_| Err(http::Error::TimedOut)) {
         Ok(reply) if reply.status.is_success() => Outcome::Passed,
-        Ok(reply) if reply.status.is_redirection() => {
-            Outcome::Warning(format!("Probe terminated redirects, Response body: {}", reply.body))
-        }
+        Ok(reply) if reply.status.is_redirection() => Outcome::Warning(format!(
+            "Probe terminated redirects, Response body: {}",
+            reply.body
+        )),
         // The body could hold anything, and an event is widely readable.
-        Ok(reply) => Outcome::Failed(format!("HTTP probe failed with statuscode: {}", reply.status.as_u16())),
+        Ok(reply) => Outcome::Failed(format!(
+            "HTTP probe failed with statuscode: {}",
+            reply.status.as_u16()
+        )),
         Err(error) => Outcome::Failed(format!("Get \"{}\": {error}", get.url)),
     })
 }
@@ -98,11 +131,18 @@ async fn by_tcp(
     timeout: Duration,
 ) -> Result<Outcome, String> {
     let address = Address::new(target, host.as_deref(), port)?;
-    Ok(match tokio::time::timeout(timeout, TcpStream::connect((address.host.as_str(), address.port))).await {
-        Ok(Ok(_)) => Outcome::Passed,
-        Ok(Err(error)) => Outcome::Failed(http::Error::Connect(address, error).to_string()),
-        Err(_) => Outcome::Failed(format!("dial tcp {address}: i/o timeout")),
-    })
+    Ok(
+        match tokio::time::timeout(
+            timeout,
+            TcpStream::connect((address.host.as_str(), address.port)),
+        )
+        .await
+        {
+            Ok(Ok(_)) => Outcome::Passed,
+            Ok(Err(error)) => Outcome::Failed(http::Error::Connect(address, error).to_string()),
+            Err(_) => Outcome::Failed(format!("dial tcp {address}: i/o timeout")),
+        },
+    )
 }
 
 async fn by_grpc(
@@ -112,20 +152,29 @@ async fn by_grpc(
 ) -> Result<Outcome, String> {
     use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
     let address = Address::new(target, None, &IntOrString::Int(*port))?;
-    let endpoint =
-        tonic::transport::Endpoint::from_shared(format!("http://{address}")).and_then(|to| to.user_agent(USER_AGENT));
+    let endpoint = tonic::transport::Endpoint::from_shared(format!("http://{address}"))
+        .and_then(|to| to.user_agent(USER_AGENT));
     let channel = endpoint.map_err(|error| error.to_string())?.connect_lazy();
     let mut client = HealthClient::new(channel).max_decoding_message_size(LONGEST_OUTPUT);
-    let check = client.check(HealthCheckRequest { service: service.clone().unwrap_or_default() });
+    let check = client.check(HealthCheckRequest {
+        service: service.clone().unwrap_or_default(),
+    });
     let problem = match tokio::time::timeout(timeout, check).await {
         Ok(Ok(reply)) => match reply.get_ref().status() {
             ServingStatus::Serving => return Ok(Outcome::Passed),
-            status => format!("service unhealthy (responded with {:?})", status.as_str_name()),
+            status => format!(
+                "service unhealthy (responded with {:?})",
+                status.as_str_name()
+            ),
         },
         Ok(Err(status)) if status.code() == Code::Unimplemented => {
-            "error: this server does not implement the grpc health protocol (grpc.health.v1.Health)".to_owned()
+            "error: this server does not implement the grpc health protocol (grpc.health.v1.Health)"
+                .to_owned()
         }
-        Ok(Err(status)) => format!("error: health rpc probe failed: {}", crate::runtime::Error::from(status)),
+        Ok(Err(status)) => format!(
+            "error: health rpc probe failed: {}",
+            crate::runtime::Error::from(status)
+        ),
         Err(_) => format!("timeout: health rpc did not complete within {timeout:?}"),
     };
     Ok(Outcome::Failed(problem))

@@ -63,37 +63,69 @@ pub(crate) struct Prober {
 
 impl Prober {
     pub(crate) fn is_needed(container: &Container) -> bool {
-        container.startup_probe.is_some() || container.liveness_probe.is_some() || container.readiness_probe.is_some()
+        container.startup_probe.is_some()
+            || container.liveness_probe.is_some()
+            || container.readiness_probe.is_some()
     }
 
     pub(crate) async fn run(self, report: impl Fn(Finding)) {
         let container = &self.target.container;
-        if let Some(probe) = container.startup_probe.as_ref().filter(|_| !self.health.started) {
+        if let Some(probe) = container
+            .startup_probe
+            .as_ref()
+            .filter(|_| !self.health.started)
+        {
             if self.is_stopping {
                 return;
             }
-            if !self.next_verdict(Kind::Startup, probe, &mut self.schedule(Kind::Startup, probe)).await {
+            if !self
+                .next_verdict(
+                    Kind::Startup,
+                    probe,
+                    &mut self.schedule(Kind::Startup, probe),
+                )
+                .await
+            {
                 return report(Finding::Failed {
                     kind: Kind::Startup,
                     grace_seconds: probe.termination_grace_period_seconds,
                 });
             }
-            report(Finding::Health(Health { started: true, ready: false }));
+            report(Finding::Health(Health {
+                started: true,
+                ready: false,
+            }));
         }
         let liveness = async {
-            let probe = container.liveness_probe.as_ref().filter(|_| !self.is_stopping)?;
+            let probe = container
+                .liveness_probe
+                .as_ref()
+                .filter(|_| !self.is_stopping)?;
             let mut schedule = self.schedule(Kind::Liveness, probe);
-            while self.next_verdict(Kind::Liveness, probe, &mut schedule).await {}
-            report(Finding::Failed { kind: Kind::Liveness, grace_seconds: probe.termination_grace_period_seconds });
+            while self
+                .next_verdict(Kind::Liveness, probe, &mut schedule)
+                .await
+            {}
+            report(Finding::Failed {
+                kind: Kind::Liveness,
+                grace_seconds: probe.termination_grace_period_seconds,
+            });
             Some(())
         };
         let readiness = async {
-            let Some(probe) = &container.readiness_probe else { return };
+            let Some(probe) = &container.readiness_probe else {
+                return;
+            };
             let (mut schedule, mut known) = (self.schedule(Kind::Readiness, probe), None);
             loop {
-                let ready = self.next_verdict(Kind::Readiness, probe, &mut schedule).await;
+                let ready = self
+                    .next_verdict(Kind::Readiness, probe, &mut schedule)
+                    .await;
                 if known.replace(ready) != Some(ready) {
-                    report(Finding::Health(Health { started: true, ready }));
+                    report(Finding::Health(Health {
+                        started: true,
+                        ready,
+                    }));
                 }
             }
         };
@@ -102,7 +134,8 @@ impl Prober {
 
     fn schedule(&self, kind: Kind, probe: &Probe) -> Schedule {
         let timing = Timing::of(probe);
-        let age = Duration::try_from(Timestamp::now().duration_since(self.started_at)).unwrap_or_default();
+        let age = Duration::try_from(Timestamp::now().duration_since(self.started_at))
+            .unwrap_or_default();
         let mut first = Instant::now() + timing.initial_delay.saturating_sub(age);
         if self.health.ready && !self.is_stopping {
             // After a restart of the daemon, the node's probes would otherwise all fall due together.
@@ -113,8 +146,15 @@ impl Prober {
 
     /// Probes until a threshold is reached, and says which.
     async fn next_verdict(&self, kind: Kind, probe: &Probe, schedule: &mut Schedule) -> bool {
-        let Target { reference, container, recorder, .. } = &self.target;
-        let warn = |reason, message| recorder.record(reference.clone(), Severity::Warning, reason, message);
+        let Target {
+            reference,
+            container,
+            recorder,
+            ..
+        } = &self.target;
+        let warn = |reason, message| {
+            recorder.record(reference.clone(), Severity::Warning, reason, message)
+        };
         loop {
             tokio::time::sleep_until(schedule.due()).await;
             let began = Instant::now();
@@ -126,12 +166,17 @@ impl Prober {
             }
             match outcome {
                 Outcome::Passed => {}
-                Outcome::Warning(output) => warn("ProbeWarning", format!("{kind:?} probe warning: {output}")),
-                _ if schedule.is_early() => {}
-                Outcome::Failed(output) => warn("Unhealthy", format!("{kind:?} probe failed: {output}")),
-                Outcome::Unknown(error) => {
-                    warn("Unhealthy", format!("{kind:?} probe errored and resulted in unknown state: {error}"))
+                Outcome::Warning(output) => {
+                    warn("ProbeWarning", format!("{kind:?} probe warning: {output}"))
                 }
+                _ if schedule.is_early() => {}
+                Outcome::Failed(output) => {
+                    warn("Unhealthy", format!("{kind:?} probe failed: {output}"))
+                }
+                Outcome::Unknown(error) => warn(
+                    "Unhealthy",
+                    format!("{kind:?} probe errored and resulted in unknown state: {error}"),
+                ),
             }
             if let Some(verdict) = schedule.record(passed, Instant::now()) {
                 return verdict;

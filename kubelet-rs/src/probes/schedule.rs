@@ -23,7 +23,11 @@ pub(super) struct Timing {
 
 impl Timing {
     pub(super) fn of(probe: &Probe) -> Self {
-        let or = |given: Option<i32>, default| given.filter(|number| *number > 0).map_or(default, i32::unsigned_abs);
+        let or = |given: Option<i32>, default| {
+            given
+                .filter(|number| *number > 0)
+                .map_or(default, i32::unsigned_abs)
+        };
         let seconds = |given, default| Duration::from_secs(or(given, default).into());
         Self {
             initial_delay: seconds(probe.initial_delay_seconds, 0),
@@ -87,7 +91,8 @@ impl Schedule {
                 self.regular = now + self.timing.period;
             }
             self.regular = on_the_beat(self.regular, self.first_beat);
-            (self.successes, self.failures, self.has_spare_failure) = (self.successes.saturating_add(1), 0, false);
+            (self.successes, self.failures, self.has_spare_failure) =
+                (self.successes.saturating_add(1), 0, false);
             return (self.successes >= self.timing.success_threshold).then_some(true);
         }
         if let Some(pause) = self.early_pause {
@@ -98,13 +103,19 @@ impl Schedule {
             return None;
         }
         (self.successes, self.failures) = (0, self.failures.saturating_add(1));
-        (self.failures >= self.timing.failure_threshold + u32::from(self.has_spare_failure)).then_some(false)
+        (self.failures >= self.timing.failure_threshold + u32::from(self.has_spare_failure))
+            .then_some(false)
     }
 }
 
 /// Waking up costs more than a probe, so those that are passing fall due together.
 fn on_the_beat(due: Instant, first_beat: Instant) -> Instant {
-    first_beat + Duration::from_nanos_u128((due - first_beat).as_nanos().next_multiple_of(BEAT.as_nanos()))
+    first_beat
+        + Duration::from_nanos_u128(
+            (due - first_beat)
+                .as_nanos()
+                .next_multiple_of(BEAT.as_nanos()),
+        )
 }
 
 #[cfg(test)]
@@ -114,10 +125,17 @@ mod tests {
     use super::*;
 
     /// The first verdict and its time, for a container that is healthy between two moments.
-    fn first_verdict(kind: Kind, probe: &Probe, healthy: std::ops::Range<f64>, wanted: bool) -> (f64, u32) {
+    fn first_verdict(
+        kind: Kind,
+        probe: &Probe,
+        healthy: std::ops::Range<f64>,
+        wanted: bool,
+    ) -> (f64, u32) {
         let (start, timing) = (Instant::now(), Timing::of(probe));
-        let mut schedule =
-            Schedule { first_beat: start, ..Schedule::new(kind, timing, start + timing.initial_delay, false) };
+        let mut schedule = Schedule {
+            first_beat: start,
+            ..Schedule::new(kind, timing, start + timing.initial_delay, false)
+        };
         for runs in 1..10_000 {
             let (now, age) = (schedule.due(), (schedule.due() - start).as_secs_f64());
             if schedule.record(Some(healthy.contains(&age)), now) == Some(wanted) {
@@ -135,20 +153,32 @@ mod tests {
 
     #[test]
     fn a_probe_that_has_passed_fails_after_exactly_its_threshold() {
-        assert_eq!(first_verdict(Kind::Liveness, &Probe::default(), 0.0..5.0, false), (30.0, 4));
+        assert_eq!(
+            first_verdict(Kind::Liveness, &Probe::default(), 0.0..5.0, false),
+            (30.0, 4)
+        );
     }
 
     #[test]
     fn further_successes_are_a_period_apart() {
-        let probe = Probe { success_threshold: Some(3), ..Default::default() };
-        assert_eq!(first_verdict(Kind::Readiness, &probe, 0.0..f64::MAX, true), (20.0, 3));
+        let probe = Probe {
+            success_threshold: Some(3),
+            ..Default::default()
+        };
+        assert_eq!(
+            first_verdict(Kind::Readiness, &probe, 0.0..f64::MAX, true),
+            (20.0, 3)
+        );
     }
 
     #[test]
     fn passing_probes_keep_their_period_and_fall_due_together() {
         let (start, timing) = (Instant::now(), Timing::of(&Probe::default()));
         for first in [10, 240].map(|millis| start + Duration::from_millis(millis)) {
-            let mut schedule = Schedule { first_beat: start, ..Schedule::new(Kind::Liveness, timing, first, false) };
+            let mut schedule = Schedule {
+                first_beat: start,
+                ..Schedule::new(Kind::Liveness, timing, first, false)
+            };
             for periods in 1..4 {
                 schedule.record(Some(true), schedule.due());
                 assert_eq!(schedule.due(), start + timing.period * periods + BEAT);

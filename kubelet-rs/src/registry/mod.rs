@@ -42,14 +42,21 @@ impl Registry {
     /// While an old pod of the same name is still being stopped, this is the new one.
     pub(crate) fn by_name(&self, namespace: &str, name: &str) -> Option<Arc<Snapshot>> {
         let pods = self.0.borrow();
-        let named =
-            pods.values().filter(|entry| entry.pod.pod_name() == name && entry.pod.pod_namespace() == namespace);
-        named.min_by_key(|entry| entry.pod.metadata.deletion_timestamp.is_some()).cloned()
+        let named = pods
+            .values()
+            .filter(|entry| entry.pod.pod_name() == name && entry.pod.pod_namespace() == namespace);
+        named
+            .min_by_key(|entry| entry.pod.metadata.deletion_timestamp.is_some())
+            .cloned()
     }
 
     pub(crate) fn running_containers(&self) -> Vec<Arc<Instance>> {
         let pods = self.0.borrow();
-        pods.values().flat_map(|pod| &pod.observed.instances).filter(|run| run.is_running()).cloned().collect()
+        pods.values()
+            .flat_map(|pod| &pod.observed.instances)
+            .filter(|run| run.is_running())
+            .cloned()
+            .collect()
     }
 
     /// Wakes whenever any pod publishes.
@@ -59,7 +66,9 @@ impl Registry {
 
     /// For the pod's own task alone, as is `withdraw`.
     pub(crate) fn publish(&self, snapshot: Snapshot) {
-        self.0.send_modify(|pods| drop(pods.insert(snapshot.pod.pod_uid().to_owned(), Arc::new(snapshot))));
+        self.0.send_modify(|pods| {
+            drop(pods.insert(snapshot.pod.pod_uid().to_owned(), Arc::new(snapshot)))
+        });
     }
 
     pub(crate) fn withdraw(&self, uid: &str) {

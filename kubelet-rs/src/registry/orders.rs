@@ -25,7 +25,9 @@ pub(crate) struct Orders {
 
 impl Orders {
     /// The receiver is the supervisor's.
-    pub(crate) fn channel(registry: Registry) -> (Self, mpsc::UnboundedReceiver<(String, Failure)>) {
+    pub(crate) fn channel(
+        registry: Registry,
+    ) -> (Self, mpsc::UnboundedReceiver<(String, Failure)>) {
         let (sender, receiver) = mpsc::unbounded_channel();
         (Self { sender, registry }, receiver)
     }
@@ -34,7 +36,11 @@ impl Orders {
     pub(crate) async fn end(&self, uid: &str, failure: Failure, patience: Duration) {
         self.sender.send((uid.to_owned(), failure)).ok();
         let mut pods = self.registry.subscribe();
-        let released = pods.wait_for(|pods| pods.get(uid).is_none_or(|snapshot| snapshot.is_released));
-        tokio::time::timeout(patience, released).await.map(drop).ok();
+        let released =
+            pods.wait_for(|pods| pods.get(uid).is_none_or(|snapshot| snapshot.is_released));
+        tokio::time::timeout(patience, released)
+            .await
+            .map(drop)
+            .ok();
     }
 }

@@ -19,7 +19,9 @@ const PAUSE: Duration = Duration::from_millis(250);
 type Source = for<'a> fn(&'a Pod, &'a Container) -> Option<&'a ResourceRequirements>;
 
 const FILES: [(&str, Source); 2] = [
-    ("allocated_pods_state", |_, container| container.resources.as_ref()),
+    ("allocated_pods_state", |_, container| {
+        container.resources.as_ref()
+    }),
     ("actuated_pods_state", |pod, container| {
         pod.container_status(&container.name)
             .and_then(|status| status.resources.as_ref())
@@ -36,8 +38,12 @@ pub(crate) async fn keep(root_dir: PathBuf, pods: Registry) {
             if content == *written {
                 continue;
             }
-            let write = move || whole_file::write(&path, content.as_bytes(), 0o600).map(|()| content);
-            match tokio::task::spawn_blocking(write).await.unwrap_or_else(|error| Err(error.into())) {
+            let write =
+                move || whole_file::write(&path, content.as_bytes(), 0o600).map(|()| content);
+            match tokio::task::spawn_blocking(write)
+                .await
+                .unwrap_or_else(|error| Err(error.into()))
+            {
                 Ok(content) => *written = content,
                 Err(error) => tracing::warn!(%error, "cannot write {name}"),
             }
@@ -51,11 +57,17 @@ fn encode(snapshots: &[Arc<Snapshot>], source: Source) -> String {
     let entries = snapshots.iter().filter_map(|snapshot| {
         let pod = &*snapshot.pod;
         let containers = pod.declared_containers().filter_map(|container| {
-            let resources = source(pod, container).filter(|own| own.requests.is_some() || own.limits.is_some())?;
+            let resources = source(pod, container)
+                .filter(|own| own.requests.is_some() || own.limits.is_some())?;
             Some((container.name.clone(), json!(resources)))
         });
         let containers: Map<_, _> = containers.collect();
-        (!containers.is_empty()).then(|| (pod.pod_uid().to_owned(), json!({"ContainerResources": containers})))
+        (!containers.is_empty()).then(|| {
+            (
+                pod.pod_uid().to_owned(),
+                json!({"ContainerResources": containers}),
+            )
+        })
     });
     let data = json!({"entries": entries.collect::<Map<_, _>>()}).to_string();
     json!({"checksum": fnv32(format!("(string){data}").as_bytes()), "data": data}).to_string()

@@ -33,20 +33,34 @@ struct Mapping {
 pub(crate) fn allocate(root_dir: &Path, uid: &str) -> io::Result<cri::IdMapping> {
     let _guard = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     let folder = PodFolder::new(root_dir, uid);
-    let Mapping { host_id, container_id, length } = match recorded(&folder)? {
+    let Mapping {
+        host_id,
+        container_id,
+        length,
+    } = match recorded(&folder)? {
         Some(mapping) => mapping,
         None => {
             let subordinate = std::fs::read_to_string("/etc/subuid").unwrap_or_default();
-            let mapping =
-                Mapping { host_id: first_free(root_dir, &subordinate)?, container_id: 0, length: IDS_PER_POD };
+            let mapping = Mapping {
+                host_id: first_free(root_dir, &subordinate)?,
+                container_id: 0,
+                length: IDS_PER_POD,
+            };
             let mut file = tempfile::NamedTempFile::new_in(folder.path())?;
-            file.write_all(&serde_json::to_vec(&Record { uid_mappings: [mapping], gid_mappings: [mapping] })?)?;
+            file.write_all(&serde_json::to_vec(&Record {
+                uid_mappings: [mapping],
+                gid_mappings: [mapping],
+            })?)?;
             file.as_file().sync_all()?;
             file.persist(folder.user_namespace_file())?;
             mapping
         }
     };
-    Ok(cri::IdMapping { host_id, container_id, length })
+    Ok(cri::IdMapping {
+        host_id,
+        container_id,
+        length,
+    })
 }
 
 fn recorded(folder: &PodFolder) -> io::Result<Option<Mapping>> {
@@ -65,7 +79,11 @@ fn first_free(root_dir: &Path, subordinate: &str) -> io::Result<u32> {
     let mut taken = HashSet::new();
     for entry in std::fs::read_dir(PodFolder::parent(root_dir))? {
         taken.extend(
-            recorded(&PodFolder::new(root_dir, &entry?.file_name().to_string_lossy()))?.map(|mapping| mapping.host_id),
+            recorded(&PodFolder::new(
+                root_dir,
+                &entry?.file_name().to_string_lossy(),
+            ))?
+            .map(|mapping| mapping.host_id),
         );
     }
     let granted = subordinate.lines().find_map(|line| {
@@ -73,8 +91,11 @@ fn first_free(root_dir: &Path, subordinate: &str) -> io::Result<u32> {
         Some((first.parse::<u32>().ok()?, count.parse::<u32>().ok()?))
     });
     let (first, count) = granted.unwrap_or((IDS_PER_POD, u32::MAX - IDS_PER_POD));
-    let mut starts = (0..count / IDS_PER_POD).filter_map(|index| first.checked_add(index * IDS_PER_POD));
-    starts.find(|start| !taken.contains(start)).ok_or_else(|| io::Error::other("no range of user IDs is free"))
+    let mut starts =
+        (0..count / IDS_PER_POD).filter_map(|index| first.checked_add(index * IDS_PER_POD));
+    starts
+        .find(|start| !taken.contains(start))
+        .ok_or_else(|| io::Error::other("no range of user IDs is free"))
 }
 
 #[cfg(test)]
@@ -90,7 +111,10 @@ mod tests {
         };
         let (one, other) = (range("one"), range("other"));
         assert_eq!((other - one, range("one")), (IDS_PER_POD, one));
-        assert_eq!(first_free(root.path(), "root:1:1\nkubelet:1000000:65536\n").unwrap(), 1_000_000);
+        assert_eq!(
+            first_free(root.path(), "root:1:1\nkubelet:1000000:65536\n").unwrap(),
+            1_000_000
+        );
         assert!(first_free(root.path(), &format!("kubelet:{one}:131072")).is_err());
     }
 }

@@ -13,49 +13,119 @@ impl Runtime {
         config: cri::PodSandboxConfig,
         runtime_handler: String,
     ) -> Result<(), Error> {
-        let request = cri::RunPodSandboxRequest { config: Some(config), runtime_handler };
+        let request = cri::RunPodSandboxRequest {
+            config: Some(config),
+            runtime_handler,
+        };
         // Upstream allows twice the usual time, for the network plugin.
         let usual = Duration::from_secs(120);
-        self.call_lasting(usual, "run_podsandbox", self.containers().run_pod_sandbox(request)).await.map(drop)
+        self.call_lasting(
+            usual,
+            "run_podsandbox",
+            self.containers().run_pod_sandbox(request),
+        )
+        .await
+        .map(drop)
     }
 
     pub(crate) async fn stop_sandbox(&self, id: &str) -> Result<(), Error> {
-        let request = cri::StopPodSandboxRequest { pod_sandbox_id: id.to_owned() };
-        unless_gone(self.call("stop_podsandbox", self.containers().stop_pod_sandbox(request)).await).map(drop)
+        let request = cri::StopPodSandboxRequest {
+            pod_sandbox_id: id.to_owned(),
+        };
+        unless_gone(
+            self.call(
+                "stop_podsandbox",
+                self.containers().stop_pod_sandbox(request),
+            )
+            .await,
+        )
+        .map(drop)
     }
 
     pub(crate) async fn remove_sandbox(&self, id: &str) -> Result<(), Error> {
-        let request = cri::RemovePodSandboxRequest { pod_sandbox_id: id.to_owned() };
-        unless_gone(self.call("remove_podsandbox", self.containers().remove_pod_sandbox(request)).await).map(drop)
+        let request = cri::RemovePodSandboxRequest {
+            pod_sandbox_id: id.to_owned(),
+        };
+        unless_gone(
+            self.call(
+                "remove_podsandbox",
+                self.containers().remove_pod_sandbox(request),
+            )
+            .await,
+        )
+        .map(drop)
     }
 
-    pub(crate) async fn create_container(&self, request: cri::CreateContainerRequest) -> Result<String, Error> {
-        Ok(self.call("create_container", self.containers().create_container(request)).await?.container_id)
+    pub(crate) async fn create_container(
+        &self,
+        request: cri::CreateContainerRequest,
+    ) -> Result<String, Error> {
+        Ok(self
+            .call(
+                "create_container",
+                self.containers().create_container(request),
+            )
+            .await?
+            .container_id)
     }
 
     pub(crate) async fn start_container(&self, id: &str) -> Result<(), Error> {
-        let request = cri::StartContainerRequest { container_id: id.to_owned() };
-        self.call("start_container", self.containers().start_container(request)).await.map(drop)
+        let request = cri::StartContainerRequest {
+            container_id: id.to_owned(),
+        };
+        self.call(
+            "start_container",
+            self.containers().start_container(request),
+        )
+        .await
+        .map(drop)
     }
 
     /// Signals the container, and kills it after `grace`, which is rounded up to seconds.
     pub(crate) async fn stop_container(&self, id: &str, grace: Duration) -> Result<(), Error> {
-        let request = cri::StopContainerRequest { container_id: id.to_owned(), timeout: whole_seconds(grace) };
-        unless_gone(self.call_lasting(grace, "stop_container", self.containers().stop_container(request)).await)
-            .map(drop)
+        let request = cri::StopContainerRequest {
+            container_id: id.to_owned(),
+            timeout: whole_seconds(grace),
+        };
+        unless_gone(
+            self.call_lasting(
+                grace,
+                "stop_container",
+                self.containers().stop_container(request),
+            )
+            .await,
+        )
+        .map(drop)
     }
 
     pub(crate) async fn remove_container(&self, id: &str) -> Result<(), Error> {
         let remove = || async {
-            let request = cri::RemoveContainerRequest { container_id: id.to_owned() };
-            unless_gone(self.call("remove_container", self.containers().remove_container(request)).await).map(drop)
+            let request = cri::RemoveContainerRequest {
+                container_id: id.to_owned(),
+            };
+            unless_gone(
+                self.call(
+                    "remove_container",
+                    self.containers().remove_container(request),
+                )
+                .await,
+            )
+            .map(drop)
         };
         match remove().await {
-            Err(Error { code: code @ Code::FailedPrecondition, message }) => {
-                self.delete_stranded_task(id).await.map_err(|refusal| Error {
-                    code,
-                    message: format!("{message}; its task cannot be deleted either: {}", refusal.message()),
-                })?;
+            Err(Error {
+                code: code @ Code::FailedPrecondition,
+                message,
+            }) => {
+                self.delete_stranded_task(id)
+                    .await
+                    .map_err(|refusal| Error {
+                        code,
+                        message: format!(
+                            "{message}; its task cannot be deleted either: {}",
+                            refusal.message()
+                        ),
+                    })?;
                 remove().await
             }
             outcome => outcome,
@@ -69,9 +139,17 @@ impl Runtime {
         command: Vec<String>,
         limit: Option<Duration>,
     ) -> Result<cri::ExecSyncResponse, Error> {
-        let request =
-            cri::ExecSyncRequest { container_id: id.to_owned(), cmd: command, timeout: limit.map_or(0, whole_seconds) };
-        self.call_lasting(limit.unwrap_or(Duration::MAX), "exec_sync", self.containers().exec_sync(request)).await
+        let request = cri::ExecSyncRequest {
+            container_id: id.to_owned(),
+            cmd: command,
+            timeout: limit.map_or(0, whole_seconds),
+        };
+        self.call_lasting(
+            limit.unwrap_or(Duration::MAX),
+            "exec_sync",
+            self.containers().exec_sync(request),
+        )
+        .await
     }
 }
 

@@ -21,15 +21,25 @@ use crate::grpc::unix_channel;
 const LARGEST_MESSAGE: usize = 16 << 20;
 
 static CALLS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    register(IntCounterVec::new(opts!("kubelet_runtime_operations_total", "Runtime calls."), &["operation_type"]))
+    register(IntCounterVec::new(
+        opts!("kubelet_runtime_operations_total", "Runtime calls."),
+        &["operation_type"],
+    ))
 });
 static FAILURES: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    let options = opts!("kubelet_runtime_operations_errors_total", "Runtime calls that failed.");
+    let options = opts!(
+        "kubelet_runtime_operations_errors_total",
+        "Runtime calls that failed."
+    );
     register(IntCounterVec::new(options, &["operation_type"]))
 });
 static DURATIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
     let buckets = (0..14).map(|step| 0.005 * 2.5f64.powi(step)).collect();
-    let options = histogram_opts!("kubelet_runtime_operations_duration_seconds", "Time of runtime calls.", buckets);
+    let options = histogram_opts!(
+        "kubelet_runtime_operations_duration_seconds",
+        "Time of runtime calls.",
+        buckets
+    );
     register(HistogramVec::new(options, &["operation_type"]))
 });
 
@@ -43,7 +53,10 @@ pub(crate) struct Error {
 
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
-        Self { code: status.code(), message: status.message().to_owned() }
+        Self {
+            code: status.code(),
+            message: status.message().to_owned(),
+        }
     }
 }
 
@@ -60,14 +73,29 @@ pub(crate) struct Runtime {
 impl Runtime {
     /// The endpoints are paths, with or without `unix://`. An empty image endpoint means the runtime's.
     pub(crate) fn new(endpoint: &str, image_endpoint: &str, timeout: Duration) -> Self {
-        let open = |endpoint: &str| unix_channel(Path::new(endpoint.strip_prefix("unix://").unwrap_or(endpoint)));
+        let open = |endpoint: &str| {
+            unix_channel(Path::new(
+                endpoint.strip_prefix("unix://").unwrap_or(endpoint),
+            ))
+        };
         let containers = open(endpoint);
-        let images = if image_endpoint.is_empty() { containers.clone() } else { open(image_endpoint) };
-        Self { containers, images, timeout, changes_under_way: TaskTracker::new(), disconnections: Arc::default() }
+        let images = if image_endpoint.is_empty() {
+            containers.clone()
+        } else {
+            open(image_endpoint)
+        };
+        Self {
+            containers,
+            images,
+            timeout,
+            changes_under_way: TaskTracker::new(),
+            disconnections: Arc::default(),
+        }
     }
 
     pub(crate) fn containers(&self) -> RuntimeServiceClient<Channel> {
-        RuntimeServiceClient::new(self.containers.clone()).max_decoding_message_size(LARGEST_MESSAGE)
+        RuntimeServiceClient::new(self.containers.clone())
+            .max_decoding_message_size(LARGEST_MESSAGE)
     }
 
     pub(crate) fn images(&self) -> ImageServiceClient<Channel> {
@@ -113,7 +141,8 @@ impl Runtime {
         operation: &'static str,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T, Error> {
-        self.call_within(self.timeout.saturating_add(expected), operation, call).await
+        self.call_within(self.timeout.saturating_add(expected), operation, call)
+            .await
     }
 
     async fn call_within<T>(
@@ -125,7 +154,9 @@ impl Runtime {
         CALLS.with_label_values(&[operation]).inc();
         let _timer = DURATIONS.with_label_values(&[operation]).start_timer();
         let late = |_| Err(Status::deadline_exceeded("context deadline exceeded"));
-        let reply = tokio::time::timeout(limit, Box::pin(call)).await.unwrap_or_else(late);
+        let reply = tokio::time::timeout(limit, Box::pin(call))
+            .await
+            .unwrap_or_else(late);
         reply.map(Response::into_inner).map_err(|status| {
             FAILURES.with_label_values(&[operation]).inc();
             status.into()
@@ -136,6 +167,8 @@ impl Runtime {
 /// A request to containerd's own API, about what it holds for CRI.
 pub(super) fn to_containerd<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
-    request.metadata_mut().insert("containerd-namespace", MetadataValue::from_static("k8s.io"));
+    request
+        .metadata_mut()
+        .insert("containerd-namespace", MetadataValue::from_static("k8s.io"));
     request
 }

@@ -8,7 +8,8 @@ pub(crate) const CONTAINER_NAME: &str = "io.kubernetes.container.name";
 pub(crate) const HASH: &str = "io.kubernetes.container.hash";
 pub(crate) const RESTART_COUNT: &str = "io.kubernetes.container.restartCount";
 pub(crate) const TERMINATION_MESSAGE_PATH: &str = "io.kubernetes.container.terminationMessagePath";
-pub(crate) const TERMINATION_MESSAGE_POLICY: &str = "io.kubernetes.container.terminationMessagePolicy";
+pub(crate) const TERMINATION_MESSAGE_POLICY: &str =
+    "io.kubernetes.container.terminationMessagePolicy";
 pub(crate) const PRE_STOP_HANDLER: &str = "io.kubernetes.container.preStopHandler";
 pub(crate) const PORTS: &str = "io.kubernetes.container.ports";
 pub(crate) const TERMINATION_GRACE_PERIOD: &str = "io.kubernetes.pod.terminationGracePeriod";
@@ -19,11 +20,16 @@ pub(crate) const BACK_OFF_SECONDS: &str = "kubelet-rs.backOffSeconds";
 pub(crate) fn container_hash(name: &str, image: &str) -> String {
     let json = serde_json::json!({"image": image, "name": name}).to_string();
     let bytes: Vec<_> = json.bytes().map(|byte| byte.to_string()).collect();
-    format!("{:x}", fnv32(format!("([]uint8)[{}]", bytes.join(" ")).as_bytes()))
+    format!(
+        "{:x}",
+        fnv32(format!("([]uint8)[{}]", bytes.join(" ")).as_bytes())
+    )
 }
 
 pub(crate) fn fnv32(bytes: &[u8]) -> u32 {
-    bytes.iter().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193))
+    bytes.iter().fold(0x811c_9dc5, |hash, byte| {
+        (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193)
+    })
 }
 
 #[cfg(test)]

@@ -57,7 +57,9 @@ pub(crate) struct Instance {
 impl Observed {
     /// The runs of one container, newest first.
     pub(crate) fn runs<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Arc<Instance>> {
-        self.instances.iter().filter(move |instance| instance.name == name)
+        self.instances
+            .iter()
+            .filter(move |instance| instance.name == name)
     }
 
     pub(crate) fn ready_sandbox(&self) -> Option<&Sandbox> {
@@ -83,17 +85,31 @@ impl Instance {
 impl Runtime {
     /// Reads a pod. What has not changed state since `before` is not asked for again.
     pub(crate) async fn observe(&self, uid: &str, before: &Observed) -> Result<Observed, Error> {
-        let (sandboxes, containers) = self.list([(labels::POD_UID.to_owned(), uid.to_owned())].into()).await?;
-        let sandboxes = try_join_all(sandboxes.iter().map(|listed| self.read_sandbox(listed, before)));
-        let instances = try_join_all(containers.iter().map(|listed| self.read_instance(listed, before)));
+        let (sandboxes, containers) = self
+            .list([(labels::POD_UID.to_owned(), uid.to_owned())].into())
+            .await?;
+        let sandboxes = try_join_all(
+            sandboxes
+                .iter()
+                .map(|listed| self.read_sandbox(listed, before)),
+        );
+        let instances = try_join_all(
+            containers
+                .iter()
+                .map(|listed| self.read_instance(listed, before)),
+        );
         let (sandboxes, instances) = tokio::try_join!(sandboxes, instances)?;
         let mut observed = Observed {
             sandboxes: sandboxes.into_iter().flatten().collect(),
             instances: instances.into_iter().flatten().collect(),
         };
         // Counts order runs even where the clock has jumped.
-        observed.sandboxes.sort_by_key(|sandbox| std::cmp::Reverse((sandbox.attempt, sandbox.created_at)));
-        observed.instances.sort_by_key(|instance| std::cmp::Reverse((instance.restart_count, instance.created_at)));
+        observed
+            .sandboxes
+            .sort_by_key(|sandbox| std::cmp::Reverse((sandbox.attempt, sandbox.created_at)));
+        observed.instances.sort_by_key(|instance| {
+            std::cmp::Reverse((instance.restart_count, instance.created_at))
+        });
         Ok(observed)
     }
 
@@ -101,10 +117,17 @@ impl Runtime {
         &self,
         label_selector: HashMap<String, String>,
     ) -> Result<(Vec<cri::PodSandbox>, Vec<cri::Container>), Error> {
-        let filter = Some(cri::PodSandboxFilter { label_selector: label_selector.clone(), ..Default::default() });
+        let filter = Some(cri::PodSandboxFilter {
+            label_selector: label_selector.clone(),
+            ..Default::default()
+        });
         let sandboxes = cri::ListPodSandboxRequest { filter };
-        let containers =
-            cri::ListContainersRequest { filter: Some(cri::ContainerFilter { label_selector, ..Default::default() }) };
+        let containers = cri::ListContainersRequest {
+            filter: Some(cri::ContainerFilter {
+                label_selector,
+                ..Default::default()
+            }),
+        };
         let (mut one, mut other) = (self.containers(), self.containers());
         let (sandboxes, containers) = tokio::try_join!(
             self.call("list_podsandbox", one.list_pod_sandbox(sandboxes)),
@@ -113,17 +136,35 @@ impl Runtime {
         Ok((sandboxes.items, containers.containers))
     }
 
-    async fn read_sandbox(&self, listed: &cri::PodSandbox, before: &Observed) -> Result<Option<Sandbox>, Error> {
+    async fn read_sandbox(
+        &self,
+        listed: &cri::PodSandbox,
+        before: &Observed,
+    ) -> Result<Option<Sandbox>, Error> {
         let ready = listed.state() == cri::PodSandboxState::SandboxReady;
-        if let Some(known) = before.sandboxes.iter().find(|known| known.id == listed.id && known.ready && ready) {
+        if let Some(known) = before
+            .sandboxes
+            .iter()
+            .find(|known| known.id == listed.id && known.ready && ready)
+        {
             return Ok(Some(known.clone()));
         }
-        let request = cri::PodSandboxStatusRequest { pod_sandbox_id: listed.id.clone(), verbose: false };
-        let reply = unless_gone(self.call("podsandbox_status", self.containers().pod_sandbox_status(request)).await)?;
+        let request = cri::PodSandboxStatusRequest {
+            pod_sandbox_id: listed.id.clone(),
+            verbose: false,
+        };
+        let reply = unless_gone(
+            self.call(
+                "podsandbox_status",
+                self.containers().pod_sandbox_status(request),
+            )
+            .await,
+        )?;
         Ok(reply.and_then(|reply| reply.status).map(|status| {
             let ready = status.state() == cri::PodSandboxState::SandboxReady;
             let network = status.network.unwrap_or_default();
-            let ips = std::iter::once(network.ip).chain(network.additional_ips.into_iter().map(|extra| extra.ip));
+            let ips = std::iter::once(network.ip)
+                .chain(network.additional_ips.into_iter().map(|extra| extra.ip));
             Sandbox {
                 id: status.id,
                 attempt: status.metadata.map_or(0, |metadata| metadata.attempt),
@@ -135,22 +176,47 @@ impl Runtime {
         }))
     }
 
-    async fn read_instance(&self, listed: &cri::Container, before: &Observed) -> Result<Option<Arc<Instance>>, Error> {
-        if let Some(known) =
-            before.instances.iter().find(|known| known.id == listed.id && known.state == listed.state())
+    async fn read_instance(
+        &self,
+        listed: &cri::Container,
+        before: &Observed,
+    ) -> Result<Option<Arc<Instance>>, Error> {
+        if let Some(known) = before
+            .instances
+            .iter()
+            .find(|known| known.id == listed.id && known.state == listed.state())
         {
             return Ok(Some(known.clone()));
         }
-        let request = cri::ContainerStatusRequest { container_id: listed.id.clone(), verbose: false };
-        let reply = unless_gone(self.call("container_status", self.containers().container_status(request)).await)?;
-        let Some(status) = reply.and_then(|reply| reply.status) else { return Ok(None) };
+        let request = cri::ContainerStatusRequest {
+            container_id: listed.id.clone(),
+            verbose: false,
+        };
+        let reply = unless_gone(
+            self.call(
+                "container_status",
+                self.containers().container_status(request),
+            )
+            .await,
+        )?;
+        let Some(status) = reply.and_then(|reply| reply.status) else {
+            return Ok(None);
+        };
         let message = super::termination::message(&status).await;
         let annotation = |key| status.annotations.get(key).cloned().unwrap_or_default();
         Ok(Some(Arc::new(Instance {
             sandbox_id: listed.pod_sandbox_id.clone(),
             termination_log: super::termination::file(&status),
-            name: status.labels.get(labels::CONTAINER_NAME).cloned().unwrap_or_default(),
-            state: if was_cut_short(&status) { ContainerState::ContainerCreated } else { status.state() },
+            name: status
+                .labels
+                .get(labels::CONTAINER_NAME)
+                .cloned()
+                .unwrap_or_default(),
+            state: if was_cut_short(&status) {
+                ContainerState::ContainerCreated
+            } else {
+                status.state()
+            },
             restart_count: annotation(labels::RESTART_COUNT).parse().unwrap_or(0),
             hash: annotation(labels::HASH),
             id: status.id,
@@ -172,7 +238,8 @@ impl Runtime {
 /// containerd fails a container whose starter died. If that was before its process could begin, it has not run at all.
 fn was_cut_short(status: &cri::ContainerStatus) -> bool {
     let says = |words| status.message.contains(words);
-    let lost_its_caller = says("context canceled") || (says("failed to start shim") && says("signal: killed"));
+    let lost_its_caller =
+        says("context canceled") || (says("failed to start shim") && says("signal: killed"));
     status.reason == "StartError" && lost_its_caller && !says("failed to start containerd task")
 }
 
@@ -195,15 +262,39 @@ mod tests {
     #[test]
     fn only_a_start_that_never_reached_its_process_is_made_again() {
         let cases = [
-            ("StartError", "failed to create containerd task: context canceled", true),
-            ("StartError", "failed to create containerd task: failed to start shim: signal: killed", true),
-            ("StartError", "failed to create containerd task: failed to get task pid: context canceled", true),
-            ("StartError", "failed to start containerd task \"1\": context canceled", false),
-            ("StartError", "failed to create containerd task: exec: no such file", false),
+            (
+                "StartError",
+                "failed to create containerd task: context canceled",
+                true,
+            ),
+            (
+                "StartError",
+                "failed to create containerd task: failed to start shim: signal: killed",
+                true,
+            ),
+            (
+                "StartError",
+                "failed to create containerd task: failed to get task pid: context canceled",
+                true,
+            ),
+            (
+                "StartError",
+                "failed to start containerd task \"1\": context canceled",
+                false,
+            ),
+            (
+                "StartError",
+                "failed to create containerd task: exec: no such file",
+                false,
+            ),
             ("Error", "context canceled", false),
         ];
         for (reason, message, expected) in cases {
-            let status = cri::ContainerStatus { reason: reason.into(), message: message.into(), ..Default::default() };
+            let status = cri::ContainerStatus {
+                reason: reason.into(),
+                message: message.into(),
+                ..Default::default()
+            };
             assert_eq!(was_cut_short(&status), expected, "{message}");
         }
     }

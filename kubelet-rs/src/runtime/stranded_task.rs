@@ -18,8 +18,16 @@ struct DeleteTask {
 impl Runtime {
     /// containerd refuses this if the task's process has begun and still runs.
     pub(super) async fn delete_stranded_task(&self, container_id: &str) -> Result<(), Status> {
-        let request = to_containerd(DeleteTask { container_id: container_id.to_owned() });
+        let request = to_containerd(DeleteTask {
+            container_id: container_id.to_owned(),
+        });
         let method = "/containerd.services.tasks.v1.Tasks/Delete".to_owned();
-        grpc::call(self.container_channel(), method, request, Duration::from_secs(30)).await
+        grpc::call(
+            self.container_channel(),
+            method,
+            request,
+            Duration::from_secs(30),
+        )
+        .await
     }
 }

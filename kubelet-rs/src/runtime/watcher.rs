@@ -40,7 +40,12 @@ pub(crate) struct Resident {
 /// Takes the first inventory, waiting for the runtime if need be, and then keeps watching.
 pub(crate) async fn watch(runtime: Runtime) -> (Inventory, mpsc::Receiver<News>) {
     let (news, receiver) = mpsc::channel(256);
-    let mut watcher = Watcher { runtime, news, hasher: RandomState::new(), known: Inventory::new() };
+    let mut watcher = Watcher {
+        runtime,
+        news,
+        hasher: RandomState::new(),
+        known: Inventory::new(),
+    };
     watcher.known = watcher.list().await;
     let inventory = watcher.known.clone();
     tokio::spawn(watcher.run());
@@ -66,7 +71,9 @@ impl Watcher {
             if error.code == Code::Unimplemented {
                 // Ask again now and then, since the runtime may be upgraded under us.
                 let listing = self.list_every(LISTING_PERIOD_WITHOUT_EVENTS);
-                tokio::time::timeout(Duration::from_secs(60), listing).await.ok();
+                tokio::time::timeout(Duration::from_secs(60), listing)
+                    .await
+                    .ok();
             } else {
                 self.runtime.disconnections.notify_one();
                 tokio::time::sleep(Duration::from_millis(200)).await;
@@ -78,9 +85,14 @@ impl Watcher {
         loop {
             let _interval = LISTING_INTERVAL.start_timer();
             let listed = self.list().await;
-            let fingerprint = |inventory: &Inventory, uid| inventory.get(uid).map(|resident| resident.fingerprint);
-            let uids = listed.keys().chain(self.known.keys().filter(|uid| !listed.contains_key(*uid)));
-            let changed = uids.filter(|uid| fingerprint(&listed, *uid) != fingerprint(&self.known, *uid));
+            let fingerprint = |inventory: &Inventory, uid| {
+                inventory.get(uid).map(|resident| resident.fingerprint)
+            };
+            let uids = listed
+                .keys()
+                .chain(self.known.keys().filter(|uid| !listed.contains_key(*uid)));
+            let changed =
+                uids.filter(|uid| fingerprint(&listed, *uid) != fingerprint(&self.known, *uid));
             let changed: Vec<_> = changed.cloned().map(News::Changed).collect();
             for news in changed.into_iter().chain([News::Listed(listed.clone())]) {
                 self.news.send(news).await.ok();
@@ -105,19 +117,28 @@ impl Watcher {
     fn inventory(&self, sandboxes: &[cri::PodSandbox], containers: &[cri::Container]) -> Inventory {
         let mut inventory = Inventory::new();
         // What has no such label was not made by a kubelet, and is not ours to touch.
-        for (uid, sandbox) in
-            sandboxes.iter().filter_map(|sandbox| Some((sandbox.labels.get(labels::POD_UID)?, sandbox)))
+        for (uid, sandbox) in sandboxes
+            .iter()
+            .filter_map(|sandbox| Some((sandbox.labels.get(labels::POD_UID)?, sandbox)))
         {
             let label = |key| sandbox.labels.get(key).cloned().unwrap_or_default();
             let resident = inventory.entry(uid.clone()).or_default();
-            (resident.namespace, resident.name) = (label(labels::POD_NAMESPACE), label(labels::POD_NAME));
-            resident.is_static = sandbox.annotations.get(CONFIG_SOURCE).is_some_and(|source| source != "api");
+            (resident.namespace, resident.name) =
+                (label(labels::POD_NAMESPACE), label(labels::POD_NAME));
+            resident.is_static = sandbox
+                .annotations
+                .get(CONFIG_SOURCE)
+                .is_some_and(|source| source != "api");
             resident.has_ready_sandbox |= sandbox.state() == cri::PodSandboxState::SandboxReady;
             resident.created_at = resident.created_at.max(sandbox.created_at);
             resident.fingerprint ^= self.hasher.hash_one((&sandbox.id, sandbox.state));
         }
         for container in containers {
-            if let Some(resident) = container.labels.get(labels::POD_UID).and_then(|uid| inventory.get_mut(uid)) {
+            if let Some(resident) = container
+                .labels
+                .get(labels::POD_UID)
+                .and_then(|uid| inventory.get_mut(uid))
+            {
                 resident.fingerprint ^= self.hasher.hash_one((&container.id, container.state));
             }
         }
@@ -127,15 +148,28 @@ impl Watcher {
 
 async fn forward_events(runtime: Runtime, news: mpsc::Sender<News>) -> Error {
     let forward = async {
-        let mut events = runtime.containers().get_container_events(cri::GetEventsRequest {}).await?.into_inner();
+        let mut events = runtime
+            .containers()
+            .get_container_events(cri::GetEventsRequest {})
+            .await?
+            .into_inner();
         while let Some(event) = events.message().await? {
             // Whoever creates a container goes on to start it, which is the news.
-            let is_news = event.container_event_type() != cri::ContainerEventType::ContainerCreatedEvent;
-            if let Some(pod) = event.pod_sandbox_status.and_then(|sandbox| sandbox.metadata).filter(|_| is_news) {
+            let is_news =
+                event.container_event_type() != cri::ContainerEventType::ContainerCreatedEvent;
+            if let Some(pod) = event
+                .pod_sandbox_status
+                .and_then(|sandbox| sandbox.metadata)
+                .filter(|_| is_news)
+            {
                 news.send(News::Changed(pod.uid)).await.ok();
             }
         }
         Ok(())
     };
-    forward.await.err().unwrap_or_else(|| tonic::Status::unavailable("the event stream ended")).into()
+    forward
+        .await
+        .err()
+        .unwrap_or_else(|| tonic::Status::unavailable("the event stream ended"))
+        .into()
 }

@@ -24,32 +24,62 @@ pub(super) async fn serve(
     let selection = selection(&parameters)?;
     let snapshot = find_pod(&node.pods, &format!("{namespace}/{pod}"))?;
     let id = container_id(&snapshot.pod, &container, parameters.is_on("previous"))?;
-    let Some(instance) = snapshot.observed.instances.iter().find(|instance| id.ends_with(&instance.id)) else {
-        return Err(Failure::bad_request(format!("unable to retrieve container logs for {id}")));
+    let Some(instance) = snapshot
+        .observed
+        .instances
+        .iter()
+        .find(|instance| id.ends_with(&instance.id))
+    else {
+        return Err(Failure::bad_request(format!(
+            "unable to retrieve container logs for {id}"
+        )));
     };
     let follow = parameters.is_on("follow").then(|| Follow {
         changes: node.watcher.subscribe(),
-        stopped: stopped(node.pods.clone(), snapshot.pod.pod_uid().to_owned(), instance.id.clone()).boxed(),
+        stopped: stopped(
+            node.pods.clone(),
+            snapshot.pod.pod_uid().to_owned(),
+            instance.id.clone(),
+        )
+        .boxed(),
     });
     let chunks = logs::read(instance.log_path.clone().into(), selection, follow).await;
-    let chunks = chunks.map_err(|error| Failure::internal(format!("cannot read {}: {error}", instance.log_path)))?;
-    Ok(([(header::CONTENT_TYPE, "text/plain")], Body::from_stream(chunks)).into_response())
+    let chunks = chunks.map_err(|error| {
+        Failure::internal(format!("cannot read {}: {error}", instance.log_path))
+    })?;
+    Ok((
+        [(header::CONTENT_TYPE, "text/plain")],
+        Body::from_stream(chunks),
+    )
+        .into_response())
 }
 
 async fn stopped(pods: Registry, uid: String, id: String) {
     let mut changes = pods.subscribe();
     let has_stopped = changes.wait_for(|pods| {
-        pods.get(&uid).is_none_or(|pod| !pod.observed.instances.iter().any(|run| run.id == id && run.is_running()))
+        pods.get(&uid).is_none_or(|pod| {
+            !pod.observed
+                .instances
+                .iter()
+                .any(|run| run.id == id && run.is_running())
+        })
     });
     has_stopped.await.ok();
 }
 
 fn selection(parameters: &Parameters) -> Result<Selection, Failure> {
     let invalid = |message| Err(Failure::new(StatusCode::UNPROCESSABLE_ENTITY, message));
-    let since = match (parameters.parsed::<i64>("sinceSeconds")?, parameters.parsed("sinceTime")?) {
-        (Some(_), Some(_)) => return invalid("at most one of sinceSeconds and sinceTime may be given"),
+    let since = match (
+        parameters.parsed::<i64>("sinceSeconds")?,
+        parameters.parsed("sinceTime")?,
+    ) {
+        (Some(_), Some(_)) => {
+            return invalid("at most one of sinceSeconds and sinceTime may be given");
+        }
         (Some(..1), None) => return invalid("sinceSeconds must be greater than 0"),
-        (Some(seconds), None) => Timestamp::now().checked_sub(SignedDuration::from_secs(seconds)).ok(),
+        (Some(seconds), None) => Timestamp::now()
+            .checked_sub(SignedDuration::from_secs(seconds))
+            .ok(),
         (None, time) => time,
     };
     let stream = match parameters.first("stream") {
@@ -58,31 +88,57 @@ fn selection(parameters: &Parameters) -> Result<Selection, Failure> {
         Some("Stderr") => Some("stderr"),
         Some(_) => return invalid("stream must be All, Stdout or Stderr"),
     };
-    let (tail_lines, limit_bytes) = (parameters.parsed("tailLines")?, parameters.parsed("limitBytes")?);
+    let (tail_lines, limit_bytes) = (
+        parameters.parsed("tailLines")?,
+        parameters.parsed("limitBytes")?,
+    );
     if limit_bytes == Some(0) {
         return invalid("limitBytes must be greater than 0");
     }
-    Ok(Selection { tail_lines, since, limit_bytes, stream, timestamps: parameters.is_on("timestamps") })
+    Ok(Selection {
+        tail_lines,
+        since,
+        limit_bytes,
+        stream,
+        timestamps: parameters.is_on("timestamps"),
+    })
 }
 
 /// The run that the pod's status shows, so that a log is the one that the user has just seen described.
 fn container_id<'a>(pod: &'a Pod, container: &str, previous: bool) -> Result<&'a str, Failure> {
     let subject = format!("container {container:?} in pod {:?}", pod.pod_name());
     let refuse = |problem: &str| Failure::bad_request(format!("{subject} {problem}"));
-    let status = pod.container_status(container).ok_or_else(|| refuse("is not available"))?;
-    let last = status.last_state.as_ref().and_then(|state| state.terminated.as_ref()?.container_id.as_deref());
+    let status = pod
+        .container_status(container)
+        .ok_or_else(|| refuse("is not available"))?;
+    let last = status
+        .last_state
+        .as_ref()
+        .and_then(|state| state.terminated.as_ref()?.container_id.as_deref());
     if previous {
-        return last.ok_or_else(|| Failure::bad_request(format!("previous terminated {subject} not found")));
+        return last.ok_or_else(|| {
+            Failure::bad_request(format!("previous terminated {subject} not found"))
+        });
     }
     let state = status.state.as_ref();
     if let Some(ended) = state.and_then(|state| state.terminated.as_ref()) {
-        return ended.container_id.as_deref().or(last).ok_or_else(|| refuse("is terminated"));
+        return ended
+            .container_id
+            .as_deref()
+            .or(last)
+            .ok_or_else(|| refuse("is terminated"));
     }
-    let running = state.and_then(|state| state.running.as_ref()).and(status.container_id.as_deref());
-    running.or(last).ok_or_else(|| match state.and_then(|state| state.waiting.as_ref()?.reason.as_deref()) {
-        Some("ErrImagePull") => refuse("is waiting to start: image can't be pulled"),
-        Some("ImagePullBackOff") => refuse("is waiting to start: trying and failing to pull image"),
-        Some(reason) => refuse(&format!("is waiting to start: {reason}")),
-        None => refuse("is waiting to start - no logs yet"),
+    let running = state
+        .and_then(|state| state.running.as_ref())
+        .and(status.container_id.as_deref());
+    running.or(last).ok_or_else(|| {
+        match state.and_then(|state| state.waiting.as_ref()?.reason.as_deref()) {
+            Some("ErrImagePull") => refuse("is waiting to start: image can't be pulled"),
+            Some("ImagePullBackOff") => {
+                refuse("is waiting to start: trying and failing to pull image")
+            }
+            Some(reason) => refuse(&format!("is waiting to start: {reason}")),
+            None => refuse("is waiting to start - no logs yet"),
+        }
     })
 }

@@ -37,15 +37,24 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 #[derive(Clone, Default)]
 pub(super) struct ClientChain(pub(super) Arc<[CertificateDer<'static>]>);
 
-pub(super) fn serve(address: SocketAddr, tls: Option<TlsAcceptor>, routes: Router) -> Result<(), Error> {
+pub(super) fn serve(
+    address: SocketAddr,
+    tls: Option<TlsAcceptor>,
+    routes: Router,
+) -> Result<(), Error> {
     let listener = listen(address).map_err(|source| Error::Listen { address, source })?;
     tokio::spawn(async move {
         let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
         while let Ok(place) = room.clone().acquire_owned().await {
             match listener.accept().await {
-                Ok((stream, _)) => {
-                    drop(tokio::spawn(greet(Counted { stream, _place: place }, tls.clone(), routes.clone())))
-                }
+                Ok((stream, _)) => drop(tokio::spawn(greet(
+                    Counted {
+                        stream,
+                        _place: place,
+                    },
+                    tls.clone(),
+                    routes.clone(),
+                ))),
                 Err(error) => {
                     tracing::warn!(%address, %error, "cannot accept a connection");
                     sleep(Duration::from_millis(100)).await;
@@ -76,17 +85,33 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 async fn greet(stream: Counted, tls: Option<TlsAcceptor>, routes: Router) {
-    let Some(tls) = tls else { return converse(stream, ClientChain::default(), routes).await };
-    match timeout(FIRST_REQUEST_TIMEOUT, tls.accept(stream)).await.unwrap_or_else(|late| Err(late.into())) {
+    let Some(tls) = tls else {
+        return converse(stream, ClientChain::default(), routes).await;
+    };
+    match timeout(FIRST_REQUEST_TIMEOUT, tls.accept(stream))
+        .await
+        .unwrap_or_else(|late| Err(late.into()))
+    {
         Ok(stream) => {
-            let chain = ClientChain(stream.get_ref().1.peer_certificates().unwrap_or_default().into());
+            let chain = ClientChain(
+                stream
+                    .get_ref()
+                    .1
+                    .peer_certificates()
+                    .unwrap_or_default()
+                    .into(),
+            );
             converse(stream, chain, routes).await;
         }
         Err(error) => tracing::debug!(%error, "a TLS handshake failed"),
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, chain: ClientChain, routes: Router) {
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    chain: ClientChain,
+    routes: Router,
+) {
     // Each request holds a receiver until its response has ended.
     let activity = watch::Sender::new(());
     let requests = activity.clone();
@@ -95,12 +120,24 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, 
         let in_flight = requests.subscribe();
         requests.send_replace(());
         request.extensions_mut().insert(chain.clone());
-        let holding = move |body: Body| Body::new(body.map_frame(move |frame| (frame, &in_flight).0));
-        routes.clone().into_service().map_response(|response: Response| response.map(holding)).oneshot(request)
+        let holding =
+            move |body: Body| Body::new(body.map_frame(move |frame| (frame, &in_flight).0));
+        routes
+            .clone()
+            .into_service()
+            .map_response(|response: Response| response.map(holding))
+            .oneshot(request)
     });
     let mut builder = Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(LARGEST_HEAD as usize);
-    builder.http2().max_header_list_size(LARGEST_HEAD).max_concurrent_streams(MOST_STREAMS_PER_CONNECTION);
+    builder
+        .http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_buf_size(LARGEST_HEAD as usize);
+    builder
+        .http2()
+        .max_header_list_size(LARGEST_HEAD)
+        .max_concurrent_streams(MOST_STREAMS_PER_CONNECTION);
     let idle = async {
         let mut patience = FIRST_REQUEST_TIMEOUT;
         while timeout(patience, begun.changed()).await.is_ok() {
@@ -109,7 +146,8 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, 
             (begun, patience) = (activity.subscribe(), IDLE_TIMEOUT);
         }
     };
-    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    let mut connection =
+        pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     tokio::select! {
         _ = &mut connection => return,
         () = idle => connection.as_mut().graceful_shutdown(),
@@ -124,13 +162,21 @@ struct Counted {
 }
 
 impl AsyncRead for Counted {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_read(cx, buffer)
     }
 }
 
 impl AsyncWrite for Counted {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(cx, bytes)
     }
 

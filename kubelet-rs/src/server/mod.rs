@@ -31,10 +31,15 @@ use crate::stats::Stats;
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("cannot listen on {address}")]
-    Listen { address: SocketAddr, source: std::io::Error },
+    Listen {
+        address: SocketAddr,
+        source: std::io::Error,
+    },
     #[error(transparent)]
     Identity(#[from] identity::Error),
-    #[error("tlsCipherSuites names no suite that is offered; those are ECDHE with AES-GCM or ChaCha20, and TLS 1.3's")]
+    #[error(
+        "tlsCipherSuites names no suite that is offered; those are ECDHE with AES-GCM or ChaCha20, and TLS 1.3's"
+    )]
     NoCipherSuite,
     #[error("cannot set up TLS")]
     Tls(#[from] rustls::Error),
@@ -65,29 +70,57 @@ pub(crate) fn spawn(node: Node, connection: &Connection) -> Result<(), Error> {
             "anyone who reaches this port can run commands in pods; set --anonymous-auth=false"
         );
     }
-    let tls = tls::acceptor(&config, ServingCertificate::start(&config, connection, &node.watcher)?)?;
-    let authorities = config.client_ca_file.clone().map(|path| ClientAuthorities::start(path, &node.watcher));
+    let tls = tls::acceptor(
+        &config,
+        ServingCertificate::start(&config, connection, &node.watcher)?,
+    )?;
+    let authorities = config
+        .client_ca_file
+        .clone()
+        .map(|path| ClientAuthorities::start(path, &node.watcher));
     let guard = auth::Guard::new(config.clone(), connection.clone(), authorities.transpose()?);
     // Around the router rather than in it, so that no route can be added outside the check.
-    let routes = read_only_routes().merge(debugging_routes(&config)).with_state(node);
-    let guarded =
-        Router::new().fallback_service(routes).layer(middleware::from_fn_with_state(Arc::new(guard), auth::check));
-    listener::serve(SocketAddr::new(config.address, config.port), Some(tls), guarded)
+    let routes = read_only_routes()
+        .merge(debugging_routes(&config))
+        .with_state(node);
+    let guarded = Router::new()
+        .fallback_service(routes)
+        .layer(middleware::from_fn_with_state(Arc::new(guard), auth::check));
+    listener::serve(
+        SocketAddr::new(config.address, config.port),
+        Some(tls),
+        guarded,
+    )
 }
 
 fn read_only_routes() -> Router<Arc<Node>> {
-    health::routes().merge(figures::routes()).route("/pods", get(views::pods)).route("/pods/", get(views::pods))
+    health::routes()
+        .merge(figures::routes())
+        .route("/pods", get(views::pods))
+        .route("/pods/", get(views::pods))
 }
 
 fn debugging_routes(config: &Config) -> Router<Arc<Node>> {
     let disabled = |what| any((StatusCode::METHOD_NOT_ALLOWED, what));
-    let node_logs =
-        if config.enable_system_log_handler { get(node_logs::serve) } else { disabled("logs endpoint is disabled.") };
+    let node_logs = if config.enable_system_log_handler {
+        get(node_logs::serve)
+    } else {
+        disabled("logs endpoint is disabled.")
+    };
     let routes: [(_, MethodRouter<_>); _] = [
-        ("/containerLogs/{namespace}/{pod}/{container}", get(container_logs::serve)),
+        (
+            "/containerLogs/{namespace}/{pod}/{container}",
+            get(container_logs::serve),
+        ),
         ("/exec/{*container}", get(streams::exec).post(streams::exec)),
-        ("/attach/{*container}", get(streams::attach).post(streams::attach)),
-        ("/portForward/{*pod}", get(streams::port_forward).post(streams::port_forward)),
+        (
+            "/attach/{*container}",
+            get(streams::attach).post(streams::attach),
+        ),
+        (
+            "/portForward/{*pod}",
+            get(streams::port_forward).post(streams::port_forward),
+        ),
         ("/run/{*container}", post(streams::run)),
         ("/runningpods", get(views::running_pods)),
         ("/runningpods/", get(views::running_pods)),
@@ -96,10 +129,16 @@ fn debugging_routes(config: &Config) -> Router<Arc<Node>> {
         ("/logs/", node_logs.clone()),
         ("/logs/{*path}", node_logs),
     ];
-    routes.into_iter().fold(Router::new(), |router, (path, handler)| {
-        router.route(
-            path,
-            if config.enable_debugging_handlers { handler } else { disabled("Debug endpoints are disabled.") },
-        )
-    })
+    routes
+        .into_iter()
+        .fold(Router::new(), |router, (path, handler)| {
+            router.route(
+                path,
+                if config.enable_debugging_handlers {
+                    handler
+                } else {
+                    disabled("Debug endpoints are disabled.")
+                },
+            )
+        })
 }

@@ -58,11 +58,18 @@ impl<S: Sync> FromRequestParts<S> for Parameters {
 
 impl Parameters {
     pub(super) fn parse(query: &str) -> Self {
-        Self(url::form_urlencoded::parse(query.as_bytes()).into_owned().collect())
+        Self(
+            url::form_urlencoded::parse(query.as_bytes())
+                .into_owned()
+                .collect(),
+        )
     }
 
     pub(super) fn all(&self, name: &str) -> impl Iterator<Item = &str> {
-        self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
+        self.0
+            .iter()
+            .filter(move |(key, _)| key == name)
+            .map(|(_, value)| value.as_str())
     }
 
     pub(super) fn first(&self, name: &str) -> Option<&str> {
@@ -71,12 +78,20 @@ impl Parameters {
 
     /// As the API reads a boolean: anything but `0` and `false` is true.
     pub(super) fn is_on(&self, name: &str) -> bool {
-        self.first(name).is_some_and(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
+        self.first(name)
+            .is_some_and(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
     }
 
     pub(super) fn parsed<T: FromStr>(&self, name: &str) -> Result<Option<T>, Failure> {
-        let parse = |value: &str| value.parse().map_err(|_| Failure::bad_request(format!("invalid {name}: {value:?}")));
-        self.first(name).filter(|value| !value.is_empty()).map(parse).transpose()
+        let parse = |value: &str| {
+            value
+                .parse()
+                .map_err(|_| Failure::bad_request(format!("invalid {name}: {value:?}")))
+        };
+        self.first(name)
+            .filter(|value| !value.is_empty())
+            .map(parse)
+            .transpose()
     }
 }
 
@@ -85,9 +100,9 @@ pub(super) fn find_pod(pods: &Registry, path: &str) -> Result<Arc<Snapshot>, Fai
     let found = match path.split('/').collect::<Vec<_>>()[..] {
         [namespace, name] => pods.by_name(namespace, name),
         // A static pod is also known by its mirror's UID, which is not recorded here.
-        [namespace, name, uid] => {
-            pods.by_name(namespace, name).filter(|found| found.pod.pod_uid() == uid || found.pod.is_static())
-        }
+        [namespace, name, uid] => pods
+            .by_name(namespace, name)
+            .filter(|found| found.pod.pod_uid() == uid || found.pod.is_static()),
         _ => None,
     };
     found.ok_or_else(|| Failure::not_found("pod does not exist"))
@@ -96,6 +111,10 @@ pub(super) fn find_pod(pods: &Registry, path: &str) -> Result<Arc<Snapshot>, Fai
 /// The running container of `NAMESPACE/NAME[/UID]/CONTAINER`.
 pub(super) fn find_running(pods: &Registry, path: &str) -> Result<Arc<Instance>, Failure> {
     let (pod, name) = path.rsplit_once('/').unwrap_or_default();
-    let running = find_pod(pods, pod)?.observed.runs(name).find(|run| run.is_running()).cloned();
+    let running = find_pod(pods, pod)?
+        .observed
+        .runs(name)
+        .find(|run| run.is_running())
+        .cloned();
     running.ok_or_else(|| Failure::internal(format!("container not found ({name:?})")))
 }

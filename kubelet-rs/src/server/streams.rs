@@ -31,30 +31,78 @@ struct Channels {
 
 impl Channels {
     fn of(parameters: &Parameters) -> Result<Self, Failure> {
-        let [stdin, stdout, stderr, tty] = ["input", "output", "error", "tty"].map(|name| parameters.is_on(name));
+        let [stdin, stdout, stderr, tty] =
+            ["input", "output", "error", "tty"].map(|name| parameters.is_on(name));
         // A terminal has one output.
         let stderr = stderr && !tty;
         if !(stdin || stdout || stderr) {
-            return Err(Failure::bad_request("you must specify at least 1 of stdin, stdout, stderr"));
+            return Err(Failure::bad_request(
+                "you must specify at least 1 of stdin, stdout, stderr",
+            ));
         }
-        Ok(Self { stdin, stdout, stderr, tty })
+        Ok(Self {
+            stdin,
+            stdout,
+            stderr,
+            tty,
+        })
     }
 }
 
-pub(super) async fn exec(node: State<Arc<Node>>, path: Path<String>, query: Parameters, request: Request) -> Reply {
-    let Channels { stdin, stdout, stderr, tty } = Channels::of(&query)?;
+pub(super) async fn exec(
+    node: State<Arc<Node>>,
+    path: Path<String>,
+    query: Parameters,
+    request: Request,
+) -> Reply {
+    let Channels {
+        stdin,
+        stdout,
+        stderr,
+        tty,
+    } = Channels::of(&query)?;
     let container_id = find_running(&node.pods, &path)?.id.clone();
     let cmd = query.all("command").map(str::to_owned).collect();
-    let wanted = cri::ExecRequest { container_id, cmd, tty, stdin, stdout, stderr };
-    let url = node.runtime.call("exec", node.runtime.containers().exec(wanted)).await?.url;
+    let wanted = cri::ExecRequest {
+        container_id,
+        cmd,
+        tty,
+        stdin,
+        stdout,
+        stderr,
+    };
+    let url = node
+        .runtime
+        .call("exec", node.runtime.containers().exec(wanted))
+        .await?
+        .url;
     forward(&node, &url, request).await
 }
 
-pub(super) async fn attach(node: State<Arc<Node>>, path: Path<String>, query: Parameters, request: Request) -> Reply {
-    let Channels { stdin, stdout, stderr, tty } = Channels::of(&query)?;
-    let wanted =
-        cri::AttachRequest { container_id: find_running(&node.pods, &path)?.id.clone(), stdin, tty, stdout, stderr };
-    let url = node.runtime.call("attach", node.runtime.containers().attach(wanted)).await?.url;
+pub(super) async fn attach(
+    node: State<Arc<Node>>,
+    path: Path<String>,
+    query: Parameters,
+    request: Request,
+) -> Reply {
+    let Channels {
+        stdin,
+        stdout,
+        stderr,
+        tty,
+    } = Channels::of(&query)?;
+    let wanted = cri::AttachRequest {
+        container_id: find_running(&node.pods, &path)?.id.clone(),
+        stdin,
+        tty,
+        stdout,
+        stderr,
+    };
+    let url = node
+        .runtime
+        .call("attach", node.runtime.containers().attach(wanted))
+        .await?
+        .url;
     forward(&node, &url, request).await
 }
 
@@ -68,25 +116,58 @@ pub(super) async fn port_forward(
         Ok(port @ 1..) => Ok(i32::from(port)),
         _ => Err(Failure::bad_request(format!("{port:?} is not a port"))),
     };
-    let port = query.all("port").flat_map(|ports| ports.split(',')).map(parse).collect::<Result<_, _>>()?;
+    let port = query
+        .all("port")
+        .flat_map(|ports| ports.split(','))
+        .map(parse)
+        .collect::<Result<_, _>>()?;
     let pod = find_pod(&node.pods, &path)?;
-    let sandbox = pod.observed.ready_sandbox().ok_or_else(|| Failure::internal("the pod has no running sandbox"))?;
-    let wanted = cri::PortForwardRequest { pod_sandbox_id: sandbox.id.clone(), port };
-    let url = node.runtime.call("port_forward", node.runtime.containers().port_forward(wanted)).await?.url;
+    let sandbox = pod
+        .observed
+        .ready_sandbox()
+        .ok_or_else(|| Failure::internal("the pod has no running sandbox"))?;
+    let wanted = cri::PortForwardRequest {
+        pod_sandbox_id: sandbox.id.clone(),
+        port,
+    };
+    let url = node
+        .runtime
+        .call(
+            "port_forward",
+            node.runtime.containers().port_forward(wanted),
+        )
+        .await?
+        .url;
     forward(&node, &url, request).await
 }
 
 /// `/run` runs a command to its end. The command is in the query or in a form, and is split at spaces.
-pub(super) async fn run(node: State<Arc<Node>>, path: Path<String>, query: Parameters, form: String) -> Reply {
+pub(super) async fn run(
+    node: State<Arc<Node>>,
+    path: Path<String>,
+    query: Parameters,
+    form: String,
+) -> Reply {
     let form = Parameters::parse(&form);
-    let command = form.first("cmd").or(query.first("cmd")).ok_or_else(|| Failure::bad_request("cmd is missing"))?;
+    let command = form
+        .first("cmd")
+        .or(query.first("cmd"))
+        .ok_or_else(|| Failure::bad_request("cmd is missing"))?;
     let container_id = find_running(&node.pods, &path)?.id.clone();
-    let wanted =
-        cri::ExecSyncRequest { container_id, cmd: command.split(' ').map(str::to_owned).collect(), timeout: 0 };
-    let ended = node.runtime.call("exec_sync", node.runtime.containers().exec_sync(wanted)).await?;
+    let wanted = cri::ExecSyncRequest {
+        container_id,
+        cmd: command.split(' ').map(str::to_owned).collect(),
+        timeout: 0,
+    };
+    let ended = node
+        .runtime
+        .call("exec_sync", node.runtime.containers().exec_sync(wanted))
+        .await?;
     if ended.exit_code != 0 {
         let (code, stderr) = (ended.exit_code, String::from_utf8_lossy(&ended.stderr));
-        return Err(Failure::internal(format!("command '{command}' exited with {code}: {stderr}")));
+        return Err(Failure::internal(format!(
+            "command '{command}' exited with {code}: {stderr}"
+        )));
     }
     Ok(Response::new([ended.stdout, ended.stderr].concat().into()))
 }
@@ -94,12 +175,24 @@ pub(super) async fn run(node: State<Arc<Node>>, path: Path<String>, query: Param
 /// Repeats the client's request at the runtime's URL, and the runtime's answer to the client.
 async fn forward(node: &Node, url: &str, mut request: Request) -> Reply {
     let client = hyper::upgrade::on(&mut request);
-    let answer = timeout(node.config.runtime_request_timeout, ask_runtime(url, request)).await;
-    let mut answer = answer.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
-        Failure::new(StatusCode::BAD_GATEWAY, format!("cannot reach the runtime's streaming server: {error}"))
-    })?;
+    let answer = timeout(
+        node.config.runtime_request_timeout,
+        ask_runtime(url, request),
+    )
+    .await;
+    let mut answer = answer
+        .unwrap_or_else(|late| Err(late.into()))
+        .map_err(|error| {
+            Failure::new(
+                StatusCode::BAD_GATEWAY,
+                format!("cannot reach the runtime's streaming server: {error}"),
+            )
+        })?;
     if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let (runtime, idle_limit) = (hyper::upgrade::on(&mut answer), node.config.streaming_connection_idle_timeout);
+        let (runtime, idle_limit) = (
+            hyper::upgrade::on(&mut answer),
+            node.config.streaming_connection_idle_timeout,
+        );
         tokio::spawn(async move {
             if let Err(error) = join(client, runtime, idle_limit).await {
                 tracing::debug!(%error, "a stream ended early");
@@ -111,15 +204,26 @@ async fn forward(node: &Node, url: &str, mut request: Request) -> Reply {
 
 async fn ask_runtime(url: &str, request: Request) -> Result<Response, axum::BoxError> {
     let url: Uri = url.parse()?;
-    let authority = url.authority().filter(|_| url.scheme_str() == Some("http")).ok_or("its URL is not plain HTTP")?;
+    let authority = url
+        .authority()
+        .filter(|_| url.scheme_str() == Some("http"))
+        .ok_or("its URL is not plain HTTP")?;
     let stream = TcpStream::connect(authority.as_str()).await?;
     stream.set_nodelay(true)?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());
-    let mut repeated = Request::builder().method(request.method()).uri(url.path()).body(Body::empty())?;
+    let mut repeated = Request::builder()
+        .method(request.method())
+        .uri(url.path())
+        .body(Body::empty())?;
     let headers = repeated.headers_mut();
     *headers = request.into_parts().0.headers;
-    for name in [header::AUTHORIZATION, header::CONTENT_LENGTH, header::TRANSFER_ENCODING] {
+    for name in [
+        header::AUTHORIZATION,
+        header::CONTENT_LENGTH,
+        header::TRANSFER_ENCODING,
+    ] {
         headers.remove(name);
     }
     headers.insert(header::HOST, authority.as_str().parse()?);
@@ -163,7 +267,10 @@ mod tests {
             sleep(9 * second).await;
             side.write_all(b"x").await.unwrap();
         }
-        assert_eq!(spliced.await.unwrap().unwrap_err().kind(), io::ErrorKind::TimedOut);
+        assert_eq!(
+            spliced.await.unwrap().unwrap_err().kind(),
+            io::ErrorKind::TimedOut
+        );
         assert_eq!(start.elapsed(), 28 * second);
     }
 }

@@ -6,14 +6,20 @@ use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::{DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, SupportedCipherSuite, version};
+use rustls::{
+    DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, SupportedCipherSuite,
+    version,
+};
 use tokio_rustls::TlsAcceptor;
 
 use super::Error;
 use crate::config::{Config, TlsVersion};
 use crate::identity::{ServingCertificate, crypto};
 
-pub(super) fn acceptor(config: &Config, certificate: ServingCertificate) -> Result<TlsAcceptor, Error> {
+pub(super) fn acceptor(
+    config: &Config,
+    certificate: ServingCertificate,
+) -> Result<TlsAcceptor, Error> {
     let mut provider = crypto();
     provider.cipher_suites = cipher_suites(&config.tls_cipher_suites, provider.cipher_suites)?;
     let proof = KeyHolder {
@@ -33,23 +39,32 @@ pub(super) fn acceptor(config: &Config, certificate: ServingCertificate) -> Resu
 }
 
 /// As in Go, the list chooses among TLS 1.2's suites only.
-fn cipher_suites(names: &[String], mut suites: Vec<SupportedCipherSuite>) -> Result<Vec<SupportedCipherSuite>, Error> {
+fn cipher_suites(
+    names: &[String],
+    mut suites: Vec<SupportedCipherSuite>,
+) -> Result<Vec<SupportedCipherSuite>, Error> {
     if names.is_empty() {
         return Ok(suites);
     }
     let is_named = |suite: &SupportedCipherSuite, name: &str| {
-        let ours = suite.suite().as_str().unwrap_or_default().replace("TLS13_", "TLS_");
+        let ours = suite
+            .suite()
+            .as_str()
+            .unwrap_or_default()
+            .replace("TLS13_", "TLS_");
         // Go also knows ChaCha20's suites without their hash.
         ours == name || name.ends_with("POLY1305") && ours == format!("{name}_SHA256")
     };
-    let (_, missing): (Vec<_>, Vec<_>) =
-        names.iter().partition(|name| suites.iter().any(|suite| is_named(suite, name)));
+    let (_, missing): (Vec<_>, Vec<_>) = names
+        .iter()
+        .partition(|name| suites.iter().any(|suite| is_named(suite, name)));
     if missing.len() == names.len() {
         return Err(Error::NoCipherSuite);
     } else if !missing.is_empty() {
         tracing::warn!(?missing, "some of tlsCipherSuites are not offered");
     }
-    suites.retain(|suite| suite.tls13().is_some() || names.iter().any(|name| is_named(suite, name)));
+    suites
+        .retain(|suite| suite.tls13().is_some() || names.iter().any(|name| is_named(suite, name)));
     Ok(suites)
 }
 

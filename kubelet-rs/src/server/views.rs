@@ -23,7 +23,13 @@ struct PodList<T> {
 
 fn pod_list(items: impl IntoIterator<Item = impl Serialize>) -> Response {
     let items = items.into_iter().collect();
-    Json(PodList { kind: "PodList", api_version: "v1", metadata: json!({}), items }).into_response()
+    Json(PodList {
+        kind: "PodList",
+        api_version: "v1",
+        metadata: json!({}),
+        items,
+    })
+    .into_response()
 }
 
 pub(super) async fn pods(State(node): State<Arc<Node>>) -> Response {
@@ -33,9 +39,13 @@ pub(super) async fn pods(State(node): State<Arc<Node>>) -> Response {
 /// What the runtime runs, whether or not it should.
 pub(super) async fn running_pods(State(node): State<Arc<Node>>) -> Result<Response, Failure> {
     let (sandboxes, containers) = node.runtime.list(Default::default()).await?;
-    let ready = sandboxes.iter().filter(|sandbox| sandbox.state() == cri::PodSandboxState::SandboxReady);
-    let by_uid: BTreeMap<_, _> =
-        ready.filter_map(|sandbox| sandbox.metadata.as_ref()).map(|pod| (&pod.uid, pod)).collect();
+    let ready = sandboxes
+        .iter()
+        .filter(|sandbox| sandbox.state() == cri::PodSandboxState::SandboxReady);
+    let by_uid: BTreeMap<_, _> = ready
+        .filter_map(|sandbox| sandbox.metadata.as_ref())
+        .map(|pod| (&pod.uid, pod))
+        .collect();
     Ok(pod_list(by_uid.into_values().map(|pod| {
         let running = containers.iter().filter(|container| {
             container.state() == cri::ContainerState::ContainerRunning

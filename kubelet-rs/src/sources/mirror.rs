@@ -39,7 +39,8 @@ pub(crate) fn is_mirror(pod: &Pod) -> bool {
 }
 
 pub(crate) fn mirrors(candidate: &Pod, original: &Pod) -> bool {
-    candidate.annotation(CONFIG_MIRROR) == Some(original.pod_uid()) && candidate.metadata.deletion_timestamp.is_none()
+    candidate.annotation(CONFIG_MIRROR) == Some(original.pod_uid())
+        && candidate.metadata.deletion_timestamp.is_none()
 }
 
 pub(crate) async fn keep(
@@ -51,13 +52,20 @@ pub(crate) async fn keep(
     let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
     loop {
         let owner = node.borrow_and_update().clone();
-        let changes = changes(&originals.borrow_and_update(), &api_pods.borrow_and_update());
+        let changes = changes(
+            &originals.borrow_and_update(),
+            &api_pods.borrow_and_update(),
+        );
         let mut has_failed = false;
         for change in changes {
             let Some(owner) = &owner else { break };
             let (Change::Create(pod) | Change::Delete(pod)) = &change;
-            if let Err(error) =
-                apply(&change, &Api::namespaced(connection.client().await, pod.pod_namespace()), owner).await
+            if let Err(error) = apply(
+                &change,
+                &Api::namespaced(connection.client().await, pod.pod_namespace()),
+                owner,
+            )
+            .await
             {
                 tracing::warn!(pod = pod.full_name(), error = %Causes(&error), "cannot update a mirror pod");
                 has_failed = true;
@@ -79,16 +87,22 @@ pub(crate) async fn keep(
 
 fn changes(originals: &Originals, api: &PodSet) -> Vec<Change> {
     let is_stale = |mirror: &Pod| match originals.by_name.get(&mirror.full_name()) {
-        Some(original) => !mirrors(mirror, &original.pod) || (mirror.has_finished() && !original.has_stopped),
+        Some(original) => {
+            !mirrors(mirror, &original.pod) || (mirror.has_finished() && !original.has_stopped)
+        }
         None => originals.is_complete,
     };
     let existing: Vec<_> = api.pods.values().filter(|pod| is_mirror(pod)).collect();
-    let stale = existing.iter().filter(|mirror| is_stale(mirror)).map(|mirror| Change::Delete(Arc::clone(mirror)));
-    let missing = originals
-        .by_name
+    let stale = existing
         .iter()
-        .filter(|(name, _)| api.is_complete && !existing.iter().any(|mirror| mirror.full_name() == **name));
-    stale.chain(missing.map(|(_, original)| Change::Create(original.pod.clone()))).collect()
+        .filter(|mirror| is_stale(mirror))
+        .map(|mirror| Change::Delete(Arc::clone(mirror)));
+    let missing = originals.by_name.iter().filter(|(name, _)| {
+        api.is_complete && !existing.iter().any(|mirror| mirror.full_name() == **name)
+    });
+    stale
+        .chain(missing.map(|(_, original)| Change::Create(original.pod.clone())))
+        .collect()
 }
 
 async fn apply(change: &Change, api: &Api<Pod>, node: &Node) -> kube::Result<()> {
@@ -98,10 +112,16 @@ async fn apply(change: &Change, api: &Api<Pod>, node: &Node) -> kube::Result<()>
     };
     let mut mirror = Pod::clone(original);
     let hash = mirror.metadata.uid.take().unwrap_or_default();
-    mirror.metadata.annotations.get_or_insert_default().insert(CONFIG_MIRROR.to_owned(), hash);
-    let owner = node.owner_ref(&()).map(|owner| k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference {
-        controller: Some(true),
-        ..owner
+    mirror
+        .metadata
+        .annotations
+        .get_or_insert_default()
+        .insert(CONFIG_MIRROR.to_owned(), hash);
+    let owner = node.owner_ref(&()).map(|owner| {
+        k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference {
+            controller: Some(true),
+            ..owner
+        }
     });
     mirror.metadata.owner_references = Some(owner.into_iter().collect());
     match bounded(api.create(&PostParams::default(), &mirror)).await {

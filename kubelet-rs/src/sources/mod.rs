@@ -26,5 +26,8 @@ pub(crate) struct PodSet {
 fn mark_source(pod: &mut Pod, source: &str, first_seen: Option<&str>) {
     let seen = first_seen.map_or_else(|| format!("{:.9}", jiff::Timestamp::now()), str::to_owned);
     let annotations = pod.metadata.annotations.get_or_insert_default();
-    annotations.extend([(CONFIG_SOURCE.to_owned(), source.to_owned()), (CONFIG_SEEN.to_owned(), seen)]);
+    annotations.extend([
+        (CONFIG_SOURCE.to_owned(), source.to_owned()),
+        (CONFIG_SEEN.to_owned(), seen),
+    ]);
 }

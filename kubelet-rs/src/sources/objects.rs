@@ -114,20 +114,37 @@ impl Objects {
     }
 
     fn watch<T: Object>(&self, watches: &Watches<T>, namespace: &str, name: &str) -> Watched<T> {
-        let key = Key { namespace: namespace.to_owned(), name: name.to_owned() };
+        let key = Key {
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+        };
         let mut watches = watches.lock().unwrap_or_else(PoisonError::into_inner);
         // The watch on an immutable object has ended. The object may have been deleted and made anew since,
         // so a later pod must read it again.
-        let running = watches.get(&key).and_then(Weak::upgrade).filter(|shared| !shared.task.is_finished());
+        let running = watches
+            .get(&key)
+            .and_then(Weak::upgrade)
+            .filter(|shared| !shared.task.is_finished());
         let shared = running.unwrap_or_else(|| {
             let (sender, state) = watch::channel(None);
-            let task = AbortOnDropHandle::new(tokio::spawn(follow(self.connection.clone(), key.clone(), sender)));
-            let shared = Arc::new(Shared { key: key.clone(), state, task });
+            let task = AbortOnDropHandle::new(tokio::spawn(follow(
+                self.connection.clone(),
+                key.clone(),
+                sender,
+            )));
+            let shared = Arc::new(Shared {
+                key: key.clone(),
+                state,
+                task,
+            });
             watches.retain(|_, watch| watch.strong_count() > 0);
             watches.insert(key, Arc::downgrade(&shared));
             shared
         });
-        Watched { state: shared.state.clone(), shared }
+        Watched {
+            state: shared.state.clone(),
+            shared,
+        }
     }
 }
 
@@ -142,10 +159,16 @@ impl<T: Object> Watched<T> {
     /// The object as last seen, or `None` if it does not exist. Waits for the first answer.
     pub(crate) async fn get(&mut self) -> Result<Option<Arc<T>>, Unreadable> {
         let answer = timeout(FIRST_ANSWER, self.state.wait_for(Option::is_some)).await;
-        let answer = answer.ok().and_then(Result::ok).and_then(|state| state.clone());
+        let answer = answer
+            .ok()
+            .and_then(Result::ok)
+            .and_then(|state| state.clone());
         answer
             .unwrap_or_else(|| Err("the API server does not answer".to_owned()))
-            .map_err(|cause| Unreadable { object: format!("{} {:?}", T::kind(&()), self.shared.key.name), cause })
+            .map_err(|cause| Unreadable {
+                object: format!("{} {:?}", T::kind(&()), self.shared.key.name),
+                cause,
+            })
     }
 
     /// Resolves when `get` has something new to give. Cancel-safe.
@@ -178,7 +201,9 @@ async fn follow<T: Object>(connection: Connection, key: Key, state: watch::Sende
     loop {
         let api = T::api(connection.client().await, &key.namespace);
         let started = Instant::now();
-        let Err(error) = relay(api, &key.name, &state).await else { return };
+        let Err(error) = relay(api, &key.name, &state).await else {
+            return;
+        };
         if started.elapsed() > STEADY {
             retries.reset();
         }
@@ -191,8 +216,16 @@ async fn follow<T: Object>(connection: Connection, key: Key, state: watch::Sende
 }
 
 /// Publishes each version of the object, until it is immutable.
-async fn relay<T: Object>(api: Api<T>, name: &str, state: &watch::Sender<State<T>>) -> Result<(), watcher::Error> {
-    let mut events = watcher(api, watcher::Config::default().fields(&format!("metadata.name={name}"))).boxed();
+async fn relay<T: Object>(
+    api: Api<T>,
+    name: &str,
+    state: &watch::Sender<State<T>>,
+) -> Result<(), watcher::Error> {
+    let mut events = watcher(
+        api,
+        watcher::Config::default().fields(&format!("metadata.name={name}")),
+    )
+    .boxed();
     let mut listed = None;
     while let Some(event) = events.next().await {
         let mut object = match event? {

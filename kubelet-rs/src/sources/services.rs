@@ -31,7 +31,10 @@ pub(crate) struct Services(watch::Receiver<Catalogue>);
 impl Services {
     pub(crate) fn watch(connection: Connection) -> Self {
         let (sender, receiver) = watch::channel(None);
-        let mut events = component::watch::all::<Service>(connection, Config::default().fields("spec.clusterIP!=None"));
+        let mut events = component::watch::all::<Service>(
+            connection,
+            Config::default().fields("spec.clusterIP!=None"),
+        );
         tokio::spawn(async move {
             let mut listing = BTreeMap::new();
             let change = |key, entry: Option<Entry>| {
@@ -44,8 +47,12 @@ impl Services {
             while let Some(event) = events.next().await {
                 match event {
                     Event::Init => listing.clear(),
-                    Event::InitApply(service) => listing.extend(entry(&service).map(|entry| (key(&service), entry))),
-                    Event::InitDone => drop(sender.send_replace(Some(std::mem::take(&mut listing)))),
+                    Event::InitApply(service) => {
+                        listing.extend(entry(&service).map(|entry| (key(&service), entry)))
+                    }
+                    Event::InitDone => {
+                        drop(sender.send_replace(Some(std::mem::take(&mut listing))))
+                    }
                     Event::Apply(service) => change(key(&service), entry(&service)),
                     Event::Delete(service) => change(key(&service), None),
                 }
@@ -60,46 +67,87 @@ impl Services {
             self.0.clone().wait_for(Option::is_some).await.ok();
         }
         let catalogue = self.0.borrow();
-        let Some(catalogue) = catalogue.as_ref() else { return BTreeMap::new() };
+        let Some(catalogue) = catalogue.as_ref() else {
+            return BTreeMap::new();
+        };
         let namespace = pod.pod_namespace();
-        let own =
-            catalogue.range((namespace.to_owned(), String::new())..).take_while(|((other, _), _)| other == namespace);
+        let own = catalogue
+            .range((namespace.to_owned(), String::new())..)
+            .take_while(|((other, _), _)| other == namespace);
         let own = own.filter(|_| pod.pod_spec().enable_service_links != Some(false));
         let api_server = catalogue.get_key_value(&("default".to_owned(), "kubernetes".to_owned()));
-        api_server.into_iter().chain(own).flat_map(|((_, name), entry)| entry.variables(name)).collect()
+        api_server
+            .into_iter()
+            .chain(own)
+            .flat_map(|((_, name), entry)| entry.variables(name))
+            .collect()
     }
 }
 
 fn key(service: &Service) -> (String, String) {
-    (service.metadata.namespace.clone().unwrap_or_default(), service.metadata.name.clone().unwrap_or_default())
+    (
+        service.metadata.namespace.clone().unwrap_or_default(),
+        service.metadata.name.clone().unwrap_or_default(),
+    )
 }
 
 fn entry(service: &Service) -> Option<Entry> {
     let spec = service.spec.as_ref()?;
     let ports = spec.ports.iter().flatten().filter_map(|port| {
         let protocol = port.protocol.as_deref().unwrap_or("TCP").to_lowercase();
-        Some(Port { name: port.name.clone().unwrap_or_default(), number: port.port.try_into().ok()?, protocol })
+        Some(Port {
+            name: port.name.clone().unwrap_or_default(),
+            number: port.port.try_into().ok()?,
+            protocol,
+        })
     });
-    Some(Entry { ip: spec.cluster_ip.as_ref()?.parse().ok()?, ports: ports.collect() })
+    Some(Entry {
+        ip: spec.cluster_ip.as_ref()?.parse().ok()?,
+        ports: ports.collect(),
+    })
 }
 
 impl Entry {
     fn variables(&self, service: &str) -> Vec<(String, String)> {
-        let url = |port: &Port| format!("{}://{}", port.protocol, SocketAddr::new(self.ip, port.number));
+        let url = |port: &Port| {
+            format!(
+                "{}://{}",
+                port.protocol,
+                SocketAddr::new(self.ip, port.number)
+            )
+        };
         let mut variables = vec![("SERVICE_HOST".to_owned(), self.ip.to_string())];
         if let Some(first) = self.ports.first() {
-            variables.extend([("SERVICE_PORT".to_owned(), first.number.to_string()), ("PORT".to_owned(), url(first))]);
+            variables.extend([
+                ("SERVICE_PORT".to_owned(), first.number.to_string()),
+                ("PORT".to_owned(), url(first)),
+            ]);
         }
         for port in &self.ports {
-            let (link, number) = (format!("PORT_{}_{}", port.number, port.protocol), port.number.to_string());
-            variables.extend((!port.name.is_empty()).then(|| (format!("SERVICE_PORT_{}", port.name), number.clone())));
-            let parts =
-                [("", url(port)), ("_PROTO", port.protocol.clone()), ("_PORT", number), ("_ADDR", self.ip.to_string())];
+            let (link, number) = (
+                format!("PORT_{}_{}", port.number, port.protocol),
+                port.number.to_string(),
+            );
+            variables.extend(
+                (!port.name.is_empty())
+                    .then(|| (format!("SERVICE_PORT_{}", port.name), number.clone())),
+            );
+            let parts = [
+                ("", url(port)),
+                ("_PROTO", port.protocol.clone()),
+                ("_PORT", number),
+                ("_ADDR", self.ip.to_string()),
+            ];
             variables.extend(parts.map(|(suffix, value)| (format!("{link}{suffix}"), value)));
         }
         variables
             .into_iter()
-            .map(|(name, value)| (format!("{service}_{name}").to_uppercase().replace('-', "_"), value))
+            .map(|(name, value)| {
+                (
+                    format!("{service}_{name}").to_uppercase().replace('-', "_"),
+                    value,
+                )
+            })
             .collect()
     }
 }

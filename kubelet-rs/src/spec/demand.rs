@@ -45,21 +45,35 @@ pub(crate) fn limits(pod: &Pod) -> Amounts {
 pub(crate) fn pod_limit(pod: &Pod, resource: &str) -> Option<i64> {
     let spec = pod.pod_spec();
     let is_limited = limit(spec.resources.as_ref(), resource).is_some()
-        || pod.declared_containers().all(|container| limit(container.resources.as_ref(), resource).is_some());
+        || pod
+            .declared_containers()
+            .all(|container| limit(container.resources.as_ref(), resource).is_some());
     let overhead = quantity::amount_in(spec.overhead.as_ref(), resource).unwrap_or(0);
-    limits(pod).get(resource).filter(|_| is_limited).map(|limit| limit.saturating_add(overhead))
+    limits(pod)
+        .get(resource)
+        .filter(|_| is_limited)
+        .map(|limit| limit.saturating_add(overhead))
 }
 
 pub(crate) fn qos(pod: &Pod) -> Qos {
     let is_set = |resources: Option<&ResourceRequirements>| {
-        ["cpu", "memory"].iter().any(|name| request(resources, name).or(limit(resources, name)).is_some())
+        ["cpu", "memory"].iter().any(|name| {
+            request(resources, name)
+                .or(limit(resources, name))
+                .is_some()
+        })
     };
     let is_fixed = |resources: Option<&ResourceRequirements>| {
-        ["cpu", "memory"].iter().all(|name| limit(resources, name).is_some_and(|l| Some(l) == request(resources, name)))
+        ["cpu", "memory"]
+            .iter()
+            .all(|name| limit(resources, name).is_some_and(|l| Some(l) == request(resources, name)))
     };
     let parts: Vec<_> = match pod.pod_spec().resources.as_ref() {
         whole if is_set(whole) => vec![whole],
-        _ => pod.declared_containers().map(|container| container.resources.as_ref()).collect(),
+        _ => pod
+            .declared_containers()
+            .map(|container| container.resources.as_ref())
+            .collect(),
     };
     if !parts.iter().copied().any(is_set) {
         Qos::BestEffort
@@ -71,7 +85,10 @@ pub(crate) fn qos(pod: &Pod) -> Qos {
 }
 
 pub(crate) fn amounts(list: Option<&ResourceList>) -> Amounts {
-    list.into_iter().flatten().map(|(name, amount)| (name.clone(), quantity::amount(name, amount))).collect()
+    list.into_iter()
+        .flatten()
+        .map(|(name, amount)| (name.clone(), quantity::amount(name, amount)))
+        .collect()
 }
 
 pub(crate) fn add(total: &mut Amounts, more: &Amounts) {
@@ -100,7 +117,10 @@ fn peak(pod: &Pod, side: Side) -> Amounts {
         }
         raise(stage);
     }
-    pod.pod_spec().containers.iter().for_each(|container| add(&mut running, &of(container)));
+    pod.pod_spec()
+        .containers
+        .iter()
+        .for_each(|container| add(&mut running, &of(container)));
     raise(running);
     peak.extend(amounts(pod.pod_spec().resources.as_ref().and_then(side)));
     peak
@@ -125,8 +145,14 @@ mod tests {
         let mut sidecar = asking("100m");
         sidecar["restartPolicy"] = json!("Always");
         let spec = |inits| json!({"initContainers": inits, "containers": [asking("200m")], "overhead": {"cpu": "5m"}});
-        assert_eq!(requests(&pod(spec(json!([sidecar, asking("1")]))))["cpu"], 1105);
-        assert_eq!(requests(&pod(spec(json!([asking("1"), sidecar]))))["cpu"], 1005);
+        assert_eq!(
+            requests(&pod(spec(json!([sidecar, asking("1")]))))["cpu"],
+            1105
+        );
+        assert_eq!(
+            requests(&pod(spec(json!([asking("1"), sidecar]))))["cpu"],
+            1005
+        );
         assert_eq!(requests(&pod(spec(json!([sidecar]))))["cpu"], 305);
     }
 
@@ -134,12 +160,27 @@ mod tests {
     fn quality_of_service_and_limits_need_every_container_or_the_pod_itself() {
         let both = json!({"cpu": "1", "memory": "1Gi"});
         let fixed = json!({"requests": both, "limits": both});
-        let (guaranteed, bare) = (json!({"name": "c", "resources": fixed}), json!({"name": "c"}));
+        let (guaranteed, bare) = (
+            json!({"name": "c", "resources": fixed}),
+            json!({"name": "c"}),
+        );
         let cases = [
             (json!({"containers": [bare]}), Qos::BestEffort, None),
-            (json!({"containers": [guaranteed, guaranteed]}), Qos::Guaranteed, Some(2000)),
-            (json!({"containers": [guaranteed, bare]}), Qos::Burstable, None),
-            (json!({"containers": [bare], "resources": fixed}), Qos::Guaranteed, Some(1000)),
+            (
+                json!({"containers": [guaranteed, guaranteed]}),
+                Qos::Guaranteed,
+                Some(2000),
+            ),
+            (
+                json!({"containers": [guaranteed, bare]}),
+                Qos::Burstable,
+                None,
+            ),
+            (
+                json!({"containers": [bare], "resources": fixed}),
+                Qos::Guaranteed,
+                Some(1000),
+            ),
         ];
         for (spec, class, cpu_limit) in cases {
             let pod = pod(spec);

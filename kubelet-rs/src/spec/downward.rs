@@ -20,7 +20,10 @@ pub(crate) enum Error {
 /// The value of a `fieldRef`. Addresses come from the pod's status.
 pub(crate) fn field(pod: &Pod, path: &str) -> Result<String, Error> {
     let (spec, status) = (pod.pod_spec(), pod.pod_status());
-    let (map_name, key) = match path.strip_suffix("']").and_then(|path| path.split_once("['")) {
+    let (map_name, key) = match path
+        .strip_suffix("']")
+        .and_then(|path| path.split_once("['"))
+    {
         Some((map_name, key)) => (map_name, Some(key)),
         None => (path, None),
     };
@@ -33,9 +36,25 @@ pub(crate) fn field(pod: &Pod, path: &str) -> Result<String, Error> {
         "spec.nodeName" => spec.node_name.clone(),
         "spec.serviceAccountName" => spec.service_account_name.clone(),
         "status.hostIP" => status.host_ip.clone(),
-        "status.hostIPs" => Some(status.host_ips.iter().flatten().map(|ip| &*ip.ip).collect::<Vec<_>>().join(",")),
+        "status.hostIPs" => Some(
+            status
+                .host_ips
+                .iter()
+                .flatten()
+                .map(|ip| &*ip.ip)
+                .collect::<Vec<_>>()
+                .join(","),
+        ),
         "status.podIP" => status.pod_ip.clone(),
-        "status.podIPs" => Some(status.pod_ips.iter().flatten().map(|ip| &*ip.ip).collect::<Vec<_>>().join(",")),
+        "status.podIPs" => Some(
+            status
+                .pod_ips
+                .iter()
+                .flatten()
+                .map(|ip| &*ip.ip)
+                .collect::<Vec<_>>()
+                .join(","),
+        ),
         _ => return Err(Error::Field(path.to_owned())),
     };
     Ok(value.unwrap_or_default())
@@ -44,7 +63,12 @@ pub(crate) fn field(pod: &Pod, path: &str) -> Result<String, Error> {
 fn entries(map: Option<&BTreeMap<String, String>>, key: Option<&str>) -> Option<String> {
     match key {
         Some(key) => map?.get(key).cloned(),
-        None => Some(map?.iter().map(|(key, value)| format!("{key}={}", quote(value))).collect::<Vec<_>>().join("\n")),
+        None => Some(
+            map?.iter()
+                .map(|(key, value)| format!("{key}={}", quote(value)))
+                .collect::<Vec<_>>()
+                .join("\n"),
+        ),
     }
 }
 
@@ -53,7 +77,9 @@ fn quote(text: &str) -> String {
     let escape = |c: char| match "\x07\x08\x0c\n\r\t\x0b\"\\".find(c) {
         Some(index) => format!("\\{}", &"abfnrtv\"\\"[index..=index]),
         None if c.is_ascii_control() => format!("\\x{:02x}", u32::from(c)),
-        None if c.is_control() || (c.is_whitespace() && c != ' ') => format!("\\u{:04x}", u32::from(c)),
+        None if c.is_control() || (c.is_whitespace() && c != ' ') => {
+            format!("\\u{:04x}", u32::from(c))
+        }
         None => c.to_string(),
     };
     format!("\"{}\"", text.chars().map(escape).collect::<String>())
@@ -67,24 +93,45 @@ pub(crate) fn resource(
     selector: &ResourceFieldSelector,
     allocatable: &ResourceList,
 ) -> Result<String, Error> {
-    let name = selector.container_name.as_deref().filter(|name| !name.is_empty()).unwrap_or(own_container);
-    let container = pod.declared_containers().find(|container| container.name == name);
-    let resources = container.ok_or_else(|| Error::Container(name.to_owned()))?.resources.as_ref();
+    let name = selector
+        .container_name
+        .as_deref()
+        .filter(|name| !name.is_empty())
+        .unwrap_or(own_container);
+    let container = pod
+        .declared_containers()
+        .find(|container| container.name == name);
+    let resources = container
+        .ok_or_else(|| Error::Container(name.to_owned()))?
+        .resources
+        .as_ref();
     let (resource, amount) = match selector.resource.split_once('.') {
-        Some(("requests", resource)) => {
-            (resource, quantity::amount_in(resources.and_then(|r| r.requests.as_ref()), resource))
-        }
+        Some(("requests", resource)) => (
+            resource,
+            quantity::amount_in(resources.and_then(|r| r.requests.as_ref()), resource),
+        ),
         Some(("limits", resource)) => {
-            let limits = [resources, pod.pod_spec().resources.as_ref()].map(|level| level?.limits.as_ref());
-            let mut amounts =
-                limits.into_iter().chain([Some(allocatable)]).filter_map(|list| quantity::amount_in(list, resource));
+            let limits =
+                [resources, pod.pod_spec().resources.as_ref()].map(|level| level?.limits.as_ref());
+            let mut amounts = limits
+                .into_iter()
+                .chain([Some(allocatable)])
+                .filter_map(|list| quantity::amount_in(list, resource));
             (resource, amounts.find(|amount| *amount != 0))
         }
         _ => return Err(Error::Resource(selector.resource.clone())),
     };
-    let divisor = selector.divisor.as_ref().map(|divisor| quantity::amount(resource, divisor)).filter(|d| *d > 0);
+    let divisor = selector
+        .divisor
+        .as_ref()
+        .map(|divisor| quantity::amount(resource, divisor))
+        .filter(|d| *d > 0);
     let divisor = divisor.unwrap_or(if resource == "cpu" { 1000 } else { 1 });
-    Ok(amount.unwrap_or(0).unsigned_abs().div_ceil(divisor.unsigned_abs()).to_string())
+    Ok(amount
+        .unwrap_or(0)
+        .unsigned_abs()
+        .div_ceil(divisor.unsigned_abs())
+        .to_string())
 }
 
 #[cfg(test)]
@@ -95,8 +142,12 @@ mod tests {
 
     #[test]
     fn maps_are_sorted_quoted_lines() {
-        let pod = from_value(json!({"metadata": {"labels": {"b": "two\n\"2\"", "a": "1"}}})).unwrap();
-        assert_eq!(field(&pod, "metadata.labels").unwrap(), "a=\"1\"\nb=\"two\\n\\\"2\\\"\"");
+        let pod =
+            from_value(json!({"metadata": {"labels": {"b": "two\n\"2\"", "a": "1"}}})).unwrap();
+        assert_eq!(
+            field(&pod, "metadata.labels").unwrap(),
+            "a=\"1\"\nb=\"two\\n\\\"2\\\"\""
+        );
         assert_eq!(field(&pod, "metadata.labels['a']").unwrap(), "1");
         assert_eq!(field(&pod, "metadata.annotations['absent']").unwrap(), "");
         assert!(field(&pod, "spec.priority").is_err());
@@ -105,12 +156,21 @@ mod tests {
     #[test]
     fn resources_round_up_and_limits_default_to_the_node() {
         let resources = json!({"requests": {"cpu": "250m"}, "limits": {"cpu": "1250m"}});
-        let pod = from_value(json!({"spec": {"containers": [{"name": "app", "resources": resources}]}})).unwrap();
+        let pod =
+            from_value(json!({"spec": {"containers": [{"name": "app", "resources": resources}]}}))
+                .unwrap();
         let allocatable = from_value(json!({"memory": "2Gi"})).unwrap();
-        let cases = [("limits.cpu", "0", "2"), ("requests.cpu", "1m", "250"), ("limits.memory", "1Mi", "2048")];
+        let cases = [
+            ("limits.cpu", "0", "2"),
+            ("requests.cpu", "1m", "250"),
+            ("limits.memory", "1Mi", "2048"),
+        ];
         for (name, divisor, expected) in cases {
             let selector = from_value(json!({"resource": name, "divisor": divisor})).unwrap();
-            assert_eq!(resource(&pod, "app", &selector, &allocatable).unwrap(), expected);
+            assert_eq!(
+                resource(&pod, "app", &selector, &allocatable).unwrap(),
+                expected
+            );
         }
     }
 }

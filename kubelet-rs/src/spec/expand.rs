@@ -14,7 +14,11 @@ pub(crate) fn expand<'a>(text: &str, lookup: impl Fn(&str) -> Option<&'a str>) -
     {
         expanded.push_str(before);
         let closes = last_close.is_some_and(|close| close >= text.len() - after.len());
-        if let Some((name, tail)) = after.strip_prefix('(').filter(|_| closes).and_then(|open| open.split_once(')')) {
+        if let Some((name, tail)) = after
+            .strip_prefix('(')
+            .filter(|_| closes)
+            .and_then(|open| open.split_once(')'))
+        {
             match lookup(name) {
                 Some(value) => expanded.push_str(value),
                 None => expanded.extend(["$(", name, ")"]),
@@ -56,7 +60,12 @@ mod tests {
             ("$(A $$", "$(A $"),
             ("$()", "$()"),
         ];
-        let lookup = |name: &str| [("A", "1"), ("B", "$(A)")].into_iter().find(|(key, _)| *key == name).map(|(_, v)| v);
+        let lookup = |name: &str| {
+            [("A", "1"), ("B", "$(A)")]
+                .into_iter()
+                .find(|(key, _)| *key == name)
+                .map(|(_, v)| v)
+        };
         for (text, expected) in cases {
             assert_eq!(expand(text, lookup), expected, "{text}");
         }

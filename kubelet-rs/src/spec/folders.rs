@@ -50,7 +50,12 @@ pub(crate) struct LogFolder(PathBuf);
 
 impl LogFolder {
     pub(crate) fn new(pod_logs_dir: &Path, pod: &Pod) -> Self {
-        Self(pod_logs_dir.join(format!("{}_{}_{}", pod.pod_namespace(), pod.pod_name(), pod.pod_uid())))
+        Self(pod_logs_dir.join(format!(
+            "{}_{}_{}",
+            pod.pod_namespace(),
+            pod.pod_name(),
+            pod.pod_uid()
+        )))
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -68,7 +73,11 @@ impl LogFolder {
     }
 
     pub(crate) fn link(pod: &Pod, container: &str, container_id: &str) -> PathBuf {
-        let name = format!("{}_{}_{container}-{container_id}", pod.pod_name(), pod.pod_namespace());
+        let name = format!(
+            "{}_{}_{container}-{container_id}",
+            pod.pod_name(),
+            pod.pod_namespace()
+        );
         let end = name.floor_char_boundary(LONGEST_FILE_NAME - ".log".len());
         Path::new(CONTAINER_LOG_LINKS).join(format!("{}.log", &name[..end]))
     }

@@ -32,7 +32,11 @@ pub(crate) trait PodExt {
     }
 
     fn pod_namespace(&self) -> &str {
-        self.object().metadata.namespace.as_deref().unwrap_or_default()
+        self.object()
+            .metadata
+            .namespace
+            .as_deref()
+            .unwrap_or_default()
     }
 
     fn pod_uid(&self) -> &str {
@@ -46,7 +50,12 @@ pub(crate) trait PodExt {
 
     /// `NAME_NAMESPACE(UID)`, as upstream's messages have it.
     fn log_name(&self) -> String {
-        format!("{}_{}({})", self.pod_name(), self.pod_namespace(), self.pod_uid())
+        format!(
+            "{}_{}({})",
+            self.pod_name(),
+            self.pod_namespace(),
+            self.pod_uid()
+        )
     }
 
     fn pod_spec(&self) -> &PodSpec {
@@ -58,15 +67,25 @@ pub(crate) trait PodExt {
     }
 
     fn annotation(&self, key: &str) -> Option<&str> {
-        self.object().metadata.annotations.as_ref()?.get(key).map(String::as_str)
+        self.object()
+            .metadata
+            .annotations
+            .as_ref()?
+            .get(key)
+            .map(String::as_str)
     }
 
     fn is_static(&self) -> bool {
-        self.annotation(CONFIG_SOURCE).is_some_and(|source| source != "api")
+        self.annotation(CONFIG_SOURCE)
+            .is_some_and(|source| source != "api")
     }
 
     fn is_critical(&self) -> bool {
-        self.is_static() || self.pod_spec().priority.is_some_and(|priority| priority >= SYSTEM_CRITICAL_PRIORITY)
+        self.is_static()
+            || self
+                .pod_spec()
+                .priority
+                .is_some_and(|priority| priority >= SYSTEM_CRITICAL_PRIORITY)
     }
 
     fn uses_host_network(&self) -> bool {
@@ -74,16 +93,24 @@ pub(crate) trait PodExt {
     }
 
     fn has_finished(&self) -> bool {
-        matches!(self.pod_status().phase.as_deref(), Some("Succeeded" | "Failed"))
+        matches!(
+            self.pod_status().phase.as_deref(),
+            Some("Succeeded" | "Failed")
+        )
     }
 
     fn init_containers(&self) -> &[Container] {
-        self.pod_spec().init_containers.as_deref().unwrap_or_default()
+        self.pod_spec()
+            .init_containers
+            .as_deref()
+            .unwrap_or_default()
     }
 
     /// Init containers, then regular ones.
     fn declared_containers(&self) -> impl Iterator<Item = &Container> {
-        self.init_containers().iter().chain(&self.pod_spec().containers)
+        self.init_containers()
+            .iter()
+            .chain(&self.pod_spec().containers)
     }
 
     fn container_status(&self, name: &str) -> Option<&ContainerStatus> {
@@ -99,10 +126,14 @@ impl PodExt for Pod {
 
 /// Those of init, regular and ephemeral containers.
 pub(crate) fn container_statuses(status: &PodStatus) -> impl Iterator<Item = &ContainerStatus> {
-    [&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses]
-        .into_iter()
-        .flatten()
-        .flatten()
+    [
+        &status.init_container_statuses,
+        &status.container_statuses,
+        &status.ephemeral_container_statuses,
+    ]
+    .into_iter()
+    .flatten()
+    .flatten()
 }
 
 /// Whether an init container goes on running beside the regular ones.
@@ -195,13 +226,25 @@ pub(crate) fn dotted_sysctl(name: &str) -> String {
 pub(crate) fn is_mid_resize(pod: &Pod) -> bool {
     let status = pod.pod_status();
     status.observed_generation != pod.metadata.generation
-        || status.conditions.iter().flatten().any(|condition| condition.type_.starts_with("PodResize"))
+        || status
+            .conditions
+            .iter()
+            .flatten()
+            .any(|condition| condition.type_.starts_with("PodResize"))
 }
 
-pub(crate) fn with_resources(pod: &Pod, of: impl Fn(&Container) -> Option<ResourceRequirements>) -> Pod {
+pub(crate) fn with_resources(
+    pod: &Pod,
+    of: impl Fn(&Container) -> Option<ResourceRequirements>,
+) -> Pod {
     let mut pod = pod.clone();
     if let Some(spec) = &mut pod.spec {
-        for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
+        for container in spec
+            .init_containers
+            .iter_mut()
+            .flatten()
+            .chain(&mut spec.containers)
+        {
             container.resources = of(container);
         }
     }

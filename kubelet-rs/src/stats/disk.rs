@@ -48,36 +48,58 @@ impl FsStats {
 
     /// One user's part of this file system.
     pub(super) fn with(self, Usage { bytes, inodes }: Usage) -> Self {
-        Self { used_bytes: bytes, inodes_used: inodes, ..self }
+        Self {
+            used_bytes: bytes,
+            inodes_used: inodes,
+            ..self
+        }
     }
 
     pub(super) fn usage(&self) -> Usage {
-        Usage { bytes: self.used_bytes, inodes: self.inodes_used }
+        Usage {
+            bytes: self.used_bytes,
+            inodes: self.inodes_used,
+        }
     }
 
     /// What the runtime has measured, on the file system that it names.
     pub(super) fn reported(usage: &cri::FilesystemUsage) -> Option<Self> {
         let number = |value: Option<cri::UInt64Value>| value.map_or(0, |value| value.value);
         let whole = Self::of(Path::new(&usage.fs_id.as_ref()?.mountpoint))?;
-        Some(whole.with(Usage { bytes: number(usage.used_bytes), inodes: number(usage.inodes_used) }))
+        Some(whole.with(Usage {
+            bytes: number(usage.used_bytes),
+            inodes: number(usage.inodes_used),
+        }))
     }
 }
 
 impl Usage {
     pub(super) fn of_file(path: &Path) -> Self {
-        fs::symlink_metadata(path)
-            .map_or_else(|_| Self::default(), |file| Self { bytes: file.blocks() * 512, inodes: 1 })
+        fs::symlink_metadata(path).map_or_else(
+            |_| Self::default(),
+            |file| Self {
+                bytes: file.blocks() * 512,
+                inodes: 1,
+            },
+        )
     }
 
     /// The files right in a folder.
     pub(super) fn of_files_in(folder: &Path) -> Self {
-        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| Self::of_file(&entry.path())).sum()
+        fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| Self::of_file(&entry.path()))
+            .sum()
     }
 }
 
 impl Sum for Usage {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts
-            .fold(Self::default(), |sum, part| Self { bytes: sum.bytes + part.bytes, inodes: sum.inodes + part.inodes })
+        parts.fold(Self::default(), |sum, part| Self {
+            bytes: sum.bytes + part.bytes,
+            inodes: sum.inodes + part.inodes,
+        })
     }
 }

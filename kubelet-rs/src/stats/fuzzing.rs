@@ -16,7 +16,11 @@ const FILES: &str = "cpu.stat cpu.max cpu.pressure cpu.cfs_quota_us cpuacct.usag
 static ROOT: LazyLock<TempDir> = LazyLock::new(|| {
     let root = tempfile::tempdir().expect("a temporary folder");
     let controllers = ["cpu", "cpuacct", "memory", "blkio"].map(|name| (".", name));
-    for (target, name) in FILES.split(' ').map(|name| ("text", name)).chain(controllers) {
+    for (target, name) in FILES
+        .split(' ')
+        .map(|name| ("text", name))
+        .chain(controllers)
+    {
         symlink(target, root.path().join(name)).expect("a link");
     }
     root
@@ -27,9 +31,17 @@ pub(crate) fn check(text: &[u8]) {
     for is_unified in [false, true] {
         let mut hierarchy = Hierarchy::at(ROOT.path());
         hierarchy.is_unified = is_unified;
-        let [usage, all] = [Extent::Usage, Extent::Everything].map(|extent| hierarchy.read("/", extent).expect("it"));
-        assert_eq!((usage.cpu.total, usage.memory.working_set()), (all.cpu.total, all.memory.working_set()));
+        let [usage, all] = [Extent::Usage, Extent::Everything]
+            .map(|extent| hierarchy.read("/", extent).expect("it"));
+        assert_eq!(
+            (usage.cpu.total, usage.memory.working_set()),
+            (all.cpu.total, all.memory.working_set())
+        );
     }
     let text = String::from_utf8_lossy(text);
-    assert!(text.lines().filter_map(network::interface).all(|interface| interface.name != "lo"));
+    assert!(
+        text.lines()
+            .filter_map(network::interface)
+            .all(|interface| interface.name != "lo")
+    );
 }

@@ -11,8 +11,12 @@ pub(crate) struct Headroom {
 
 impl Headroom {
     fn new(available: u64, capacity: u64) -> Self {
-        let [available, capacity] = [available, capacity].map(|amount| i64::try_from(amount).unwrap_or(i64::MAX));
-        Self { available, capacity }
+        let [available, capacity] =
+            [available, capacity].map(|amount| i64::try_from(amount).unwrap_or(i64::MAX));
+        Self {
+            available,
+            capacity,
+        }
     }
 
     pub(crate) fn of_bytes(disk: FsStats) -> Self {
@@ -24,25 +28,42 @@ impl Headroom {
     }
 
     pub(crate) fn of_process_ids() -> Option<Self> {
-        summarize::process_ids().map(|ids| Self::new(ids.maxpid.saturating_sub(ids.curproc), ids.maxpid))
+        summarize::process_ids()
+            .map(|ids| Self::new(ids.maxpid.saturating_sub(ids.curproc), ids.maxpid))
     }
 }
 
 impl Stats {
     /// That of the node, and that of all pods together.
-    pub(crate) fn memory_headroom(&self, machine_bytes: i64) -> (Option<Headroom>, Option<Headroom>) {
+    pub(crate) fn memory_headroom(
+        &self,
+        machine_bytes: i64,
+    ) -> (Option<Headroom>, Option<Headroom>) {
         let of = |path: &str| {
             let memory = self.0.cgroups.read(path, Extent::Usage)?.memory;
-            let capacity = memory.limit.unwrap_or(u64::MAX).min(machine_bytes.unsigned_abs());
-            Some(Headroom::new(capacity.saturating_sub(memory.working_set()), capacity))
+            let capacity = memory
+                .limit
+                .unwrap_or(u64::MAX)
+                .min(machine_bytes.unsigned_abs());
+            Some(Headroom::new(
+                capacity.saturating_sub(memory.working_set()),
+                capacity,
+            ))
         };
-        let pods = self.0.system_cgroups.iter().find(|(name, _)| *name == "pods");
+        let pods = self
+            .0
+            .system_cgroups
+            .iter()
+            .find(|(name, _)| *name == "pods");
         (of("/"), pods.and_then(|(_, path)| of(path)))
     }
 
     /// The one that holds the kubelet's folder, and the one that holds images.
     pub(crate) async fn file_systems(&self) -> (Option<FsStats>, Option<FsStats>) {
         let images = self.image_file_systems().await;
-        (FsStats::of(&self.0.config.root_dir), images.image_filesystems.first().and_then(FsStats::reported))
+        (
+            FsStats::of(&self.0.config.root_dir),
+            images.image_filesystems.first().and_then(FsStats::reported),
+        )
     }
 }

@@ -25,14 +25,22 @@ pub(super) struct LayerMeter {
 
 impl LayerMeter {
     pub(super) fn new(runtime: Runtime, pods: Registry) -> Self {
-        Self { runtime, pods, latest: Arc::new(Mutex::new((Instant::now(), Layers::default()))) }
+        Self {
+            runtime,
+            pods,
+            latest: Arc::new(Mutex::new((Instant::now(), Layers::default()))),
+        }
     }
 
     /// Gives the last answer, and asks for the next meanwhile, unless that is too old or lacks a running container.
     pub(super) async fn read(&self, oldest: Duration) -> Layers {
         let (asked_at, layers) = self.latest().clone();
         if asked_at.elapsed() >= oldest
-            || self.pods.running_containers().iter().any(|run| !layers.contains_key(&run.id))
+            || self
+                .pods
+                .running_containers()
+                .iter()
+                .any(|run| !layers.contains_key(&run.id))
         {
             return self.clone().ask().await;
         }
@@ -45,10 +53,19 @@ impl LayerMeter {
 
     async fn ask(self) -> Layers {
         let (runtime, all) = (&self.runtime, cri::ListContainerStatsRequest::default());
-        let reply = runtime.call("list_container_stats", runtime.containers().list_container_stats(all)).await;
-        let reply =
-            reply.inspect_err(|error| tracing::warn!(%error, "cannot measure containers' files")).unwrap_or_default();
-        let layers = reply.stats.into_iter().filter_map(|stats| Some((stats.attributes?.id, stats.writable_layer?)));
+        let reply = runtime
+            .call(
+                "list_container_stats",
+                runtime.containers().list_container_stats(all),
+            )
+            .await;
+        let reply = reply
+            .inspect_err(|error| tracing::warn!(%error, "cannot measure containers' files"))
+            .unwrap_or_default();
+        let layers = reply
+            .stats
+            .into_iter()
+            .filter_map(|stats| Some((stats.attributes?.id, stats.writable_layer?)));
         let layers = Layers::new(layers.collect());
         *self.latest() = (Instant::now(), layers.clone());
         layers

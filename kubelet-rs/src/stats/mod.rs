@@ -70,9 +70,14 @@ impl Stats {
         pods_cgroup: String,
     ) -> Self {
         let cgroups = Hierarchy::at(Path::new("/sys/fs/cgroup"));
-        let system =
-            [("pods", Some(pods_cgroup)), ("kubelet", cgroups.own_path()), ("runtime", config.runtime_cgroups.clone())];
-        let system = system.into_iter().filter_map(|(name, path)| Some((name, path.filter(|path| path != "/")?)));
+        let system = [
+            ("pods", Some(pods_cgroup)),
+            ("kubelet", cgroups.own_path()),
+            ("runtime", config.runtime_cgroups.clone()),
+        ];
+        let system = system
+            .into_iter()
+            .filter_map(|(name, path)| Some((name, path.filter(|path| path != "/")?)));
         Self(Arc::new(Sources {
             volumes: VolumeMeter::new(volumes, config.volume_stats_agg_period),
             layers: LayerMeter::new(runtime.clone(), pods.clone()),
@@ -95,15 +100,24 @@ impl Stats {
 
     /// What the runtime cannot say just now is left out.
     pub(crate) async fn summary(&self, reader: Reader) -> Summary {
-        let oldest = if reader == Reader::Monitoring { self.0.config.volume_stats_agg_period } else { Duration::ZERO };
+        let oldest = if reader == Reader::Monitoring {
+            self.0.config.volume_stats_agg_period
+        } else {
+            Duration::ZERO
+        };
         let (images, writable_layers, volumes, (sample, rates)) = tokio::join!(
             self.image_file_systems(),
             self.0.layers.read(oldest),
             self.0.volumes.read(&self.0.pods, |_| true),
             self.rated_sample(reader),
         );
-        let storage = Storage { images, writable_layers, volumes };
-        self.blocking(move |sources| sources.summarizer(&rates).full(&sample, storage)).await
+        let storage = Storage {
+            images,
+            writable_layers,
+            volumes,
+        };
+        self.blocking(move |sources| sources.summarizer(&rates).full(&sample, storage))
+            .await
     }
 
     async fn rated_sample(&self, reader: Reader) -> (Sample, Rates) {
@@ -114,14 +128,21 @@ impl Stats {
             (sample, rates.clone())
         };
         let (sample, rates) = self.blocking(take).await;
-        if reader == Reader::Eviction || sample.cgroups().all(|cgroup| rates.nanocores(cgroup).is_some()) {
+        if reader == Reader::Eviction
+            || sample
+                .cgroups()
+                .all(|cgroup| rates.nanocores(cgroup).is_some())
+        {
             return (sample, rates);
         }
         tokio::time::sleep(SHORTEST_SPAN).await;
         self.blocking(take).await
     }
 
-    async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Sources) -> T + Send + 'static) -> T {
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Sources) -> T + Send + 'static,
+    ) -> T {
         let sources = self.0.clone();
         let done = tokio::task::spawn_blocking(move || work(&sources)).await;
         done.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
@@ -129,8 +150,15 @@ impl Stats {
 
     async fn image_file_systems(&self) -> cri::ImageFsInfoResponse {
         let runtime = &self.0.runtime;
-        let reply = runtime.call("image_fs_info", runtime.images().image_fs_info(cri::ImageFsInfoRequest {})).await;
-        reply.inspect_err(|error| tracing::warn!(%error, "cannot measure the images")).unwrap_or_default()
+        let reply = runtime
+            .call(
+                "image_fs_info",
+                runtime.images().image_fs_info(cri::ImageFsInfoRequest {}),
+            )
+            .await;
+        reply
+            .inspect_err(|error| tracing::warn!(%error, "cannot measure the images"))
+            .unwrap_or_default()
     }
 }
 
@@ -140,6 +168,10 @@ impl Sources {
     }
 
     fn summarizer<'a>(&'a self, rates: &'a Rates) -> Summarizer<'a> {
-        Summarizer { config: &self.config, started_at: self.started_at, rates }
+        Summarizer {
+            config: &self.config,
+            started_at: self.started_at,
+            rates,
+        }
     }
 }

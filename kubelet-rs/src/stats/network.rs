@@ -22,7 +22,11 @@ pub(super) struct Traffic {
 
 /// Those of the namespace that a process is in.
 pub(super) fn interfaces(process: u32) -> Vec<Interface> {
-    Table::read(format!("/proc/{process}/net/dev")).0.lines().filter_map(interface).collect()
+    Table::read(format!("/proc/{process}/net/dev"))
+        .0
+        .lines()
+        .filter_map(interface)
+        .collect()
 }
 
 pub(super) fn interface(line: &str) -> Option<Interface> {
@@ -33,7 +37,16 @@ pub(super) fn interface(line: &str) -> Option<Interface> {
     let counters: Vec<u64> = counters.split_whitespace().flat_map(str::parse).collect();
     let traffic = |start: usize| {
         let [bytes, packets, errors, dropped] = *counters.get(start..)?.first_chunk()?;
-        Some(Traffic { bytes, packets, errors, dropped })
+        Some(Traffic {
+            bytes,
+            packets,
+            errors,
+            dropped,
+        })
     };
-    Some(Interface { name: name.to_owned(), received: traffic(0)?, sent: traffic(8)? })
+    Some(Interface {
+        name: name.to_owned(),
+        received: traffic(0)?,
+        sent: traffic(8)?,
+    })
 }

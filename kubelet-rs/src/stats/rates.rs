@@ -26,7 +26,9 @@ struct Baseline {
 impl Rates {
     /// Forgets the cgroups that are not among the readings.
     pub(super) fn update<'a>(&mut self, readings: impl Iterator<Item = &'a Reading>) {
-        self.0 = readings.map(|reading| (reading.path.clone(), self.advanced(reading))).collect();
+        self.0 = readings
+            .map(|reading| (reading.path.clone(), self.advanced(reading)))
+            .collect();
     }
 
     pub(super) fn nanocores(&self, reading: &Reading) -> Option<u64> {
@@ -34,14 +36,23 @@ impl Rates {
     }
 
     fn advanced(&self, reading: &Reading) -> Baseline {
-        let fresh = Baseline { time: reading.time, used: reading.cpu.total, nanocores: None };
-        let Some(&before) = self.0.get(&reading.path) else { return fresh };
+        let fresh = Baseline {
+            time: reading.time,
+            used: reading.cpu.total,
+            nanocores: None,
+        };
+        let Some(&before) = self.0.get(&reading.path) else {
+            return fresh;
+        };
         let span = before.time.duration_until(reading.time).unsigned_abs();
         match reading.cpu.total.checked_sub(before.used) {
             _ if span < SHORTEST_SPAN => before,
             Some(used) if span <= LONGEST_SPAN => {
                 let nanocores = Some((used.div_duration_f64(span) * 1e9) as u64);
-                Baseline { nanocores, ..if span < USUAL_SPAN { before } else { fresh } }
+                Baseline {
+                    nanocores,
+                    ..if span < USUAL_SPAN { before } else { fresh }
+                }
             }
             _ => fresh,
         }
@@ -55,13 +66,31 @@ mod tests {
     #[test]
     fn a_rate_needs_an_earlier_reading_that_is_neither_too_near_nor_too_old() {
         let mut rates = Rates::default();
-        let steps = [(0, 0, None), (100, 100, None), (1_000, 500, Some(500)), (10_000, 1_000, Some(100))];
-        let later = [(10_100, 1_100, Some(100)), (12_000, 3_000, Some(1_000)), (500_000, 4_000, None)];
+        let steps = [
+            (0, 0, None),
+            (100, 100, None),
+            (1_000, 500, Some(500)),
+            (10_000, 1_000, Some(100)),
+        ];
+        let later = [
+            (10_100, 1_100, Some(100)),
+            (12_000, 3_000, Some(1_000)),
+            (500_000, 4_000, None),
+        ];
         for (at, used, millicores) in steps.into_iter().chain(later) {
-            let mut reading = Reading { time: Timestamp::from_millisecond(at).unwrap(), ..Reading::default() };
+            let mut reading = Reading {
+                time: Timestamp::from_millisecond(at).unwrap(),
+                ..Reading::default()
+            };
             reading.cpu.total = Duration::from_millis(used);
             rates.update([&reading].into_iter());
-            assert_eq!(rates.nanocores(&reading).map(|nanocores| nanocores / 1_000_000), millicores, "at {at} ms");
+            assert_eq!(
+                rates
+                    .nanocores(&reading)
+                    .map(|nanocores| nanocores / 1_000_000),
+                millicores,
+                "at {at} ms"
+            );
         }
     }
 }

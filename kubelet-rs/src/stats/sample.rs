@@ -54,21 +54,38 @@ impl Sample {
         let machine = Machine::read();
         let mut root = cgroups.read("/", extent).unwrap_or_default();
         root.memory.limit = Some(machine.memory);
-        (root.memory.swap, root.memory.swap_limit) =
-            (machine.swap.saturating_sub(machine.free_swap), Some(machine.swap));
+        (root.memory.swap, root.memory.swap_limit) = (
+            machine.swap.saturating_sub(machine.free_swap),
+            Some(machine.swap),
+        );
         Self {
             machine,
             root,
             interfaces: network::interfaces(std::process::id()),
-            system: system.iter().filter_map(|(name, path)| Some((*name, cgroups.read(path, extent)?))).collect(),
-            pods: pods.into_iter().filter_map(|pod| PodSample::take(cgroups, pod, extent)).collect(),
+            system: system
+                .iter()
+                .filter_map(|(name, path)| Some((*name, cgroups.read(path, extent)?)))
+                .collect(),
+            pods: pods
+                .into_iter()
+                .filter_map(|pod| PodSample::take(cgroups, pod, extent))
+                .collect(),
         }
     }
 
     /// Those that have a rate of CPU use in the summary.
     pub(super) fn cgroups(&self) -> impl Iterator<Item = &Reading> {
-        let pods = self.pods.iter().flat_map(|pod| pod.containers.iter().map(|run| &run.cgroup).chain([&pod.cgroup]));
-        self.system.iter().map(|(_, cgroup)| cgroup).chain([&self.root]).chain(pods)
+        let pods = self.pods.iter().flat_map(|pod| {
+            pod.containers
+                .iter()
+                .map(|run| &run.cgroup)
+                .chain([&pod.cgroup])
+        });
+        self.system
+            .iter()
+            .map(|(_, cgroup)| cgroup)
+            .chain([&self.root])
+            .chain(pods)
     }
 }
 
@@ -77,7 +94,11 @@ impl Machine {
         let (memory, stat) = (Table::read("/proc/meminfo"), Table::read("/proc/stat"));
         Self {
             booted_at: Timestamp::from_second(stat.get("btime").cast_signed()).unwrap_or_default(),
-            cores: stat.0.lines().filter(|line| line.starts_with("cpu") && !line.starts_with("cpu ")).count(),
+            cores: stat
+                .0
+                .lines()
+                .filter(|line| line.starts_with("cpu") && !line.starts_with("cpu "))
+                .count(),
             memory: memory.get("MemTotal:") << 10,
             swap: memory.get("SwapTotal:") << 10,
             free_swap: memory.get("SwapFree:") << 10,
@@ -87,12 +108,23 @@ impl Machine {
 
 impl PodSample {
     fn take(cgroups: &Hierarchy, snapshot: Arc<Snapshot>, extent: Extent) -> Option<Self> {
-        let (path, sandbox) = (snapshot.cgroup.as_ref()?, snapshot.observed.ready_sandbox()?);
+        let (path, sandbox) = (
+            snapshot.cgroup.as_ref()?,
+            snapshot.observed.ready_sandbox()?,
+        );
         let children = cgroups.children(path);
         // Each runtime and driver wraps the ID in its own way. CRI-O's monitor has it in its name too.
-        let path_of = |id: &str| children.iter().find(|child| child.contains(id) && !child.contains("conmon"));
+        let path_of = |id: &str| {
+            children
+                .iter()
+                .find(|child| child.contains(id) && !child.contains("conmon"))
+        };
         let read = |id: &str| cgroups.read(path_of(id)?, extent);
-        let running = snapshot.observed.instances.iter().filter(|instance| instance.is_running());
+        let running = snapshot
+            .observed
+            .instances
+            .iter()
+            .filter(|instance| instance.is_running());
         let container = |instance: &Arc<Instance>| {
             let cgroup = read(&instance.id)?;
             Some(ContainerSample {
@@ -102,11 +134,19 @@ impl PodSample {
             })
         };
         let containers: Vec<_> = running.filter_map(container).collect();
-        let mut members = path_of(&sandbox.id).into_iter().chain(containers.iter().map(|run| &run.cgroup.path));
+        let mut members = path_of(&sandbox.id)
+            .into_iter()
+            .chain(containers.iter().map(|run| &run.cgroup.path));
         let process = members.find_map(|path| cgroups.processes(path).first().copied());
         let interfaces = process.map(network::interfaces).unwrap_or_default();
         let sandbox = Some(&sandbox.id).filter(|_| extent == Extent::Everything);
         let sandbox = sandbox.and_then(|id| Some((id.clone(), read(id)?)));
-        Some(Self { cgroup: cgroups.read(path, extent)?, sandbox, interfaces, containers, snapshot })
+        Some(Self {
+            cgroup: cgroups.read(path, extent)?,
+            sandbox,
+            interfaces,
+            containers,
+            snapshot,
+        })
     }
 }

@@ -179,6 +179,9 @@ pub(crate) struct ProcessStats {
     pub(crate) process_count: usize,
 }
 
-pub(super) fn whole_seconds<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok, S::Error> {
+pub(super) fn whole_seconds<S: Serializer>(
+    time: &Timestamp,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&format_args!("{time:.0}"))
 }

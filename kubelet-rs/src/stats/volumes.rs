@@ -42,25 +42,48 @@ struct Entry {
 
 impl VolumeMeter {
     pub(super) fn new(volumes: Volumes, period: Duration) -> Self {
-        Self { volumes, period, by_pod: Mutex::default() }
+        Self {
+            volumes,
+            period,
+            by_pod: Mutex::default(),
+        }
     }
 
     /// By UID, for those of the pods that are `wanted`.
-    pub(super) async fn read(&self, pods: &Registry, wanted: fn(&Pod) -> bool) -> HashMap<String, Vec<VolumeStats>> {
+    pub(super) async fn read(
+        &self,
+        pods: &Registry,
+        wanted: fn(&Pod) -> bool,
+    ) -> HashMap<String, Vec<VolumeStats>> {
         let entries = self.renew(pods, wanted);
-        timeout(PATIENCE, join_all(entries.iter().map(|(_, entry)| entry.newest.clone()))).await.ok();
-        entries.into_iter().map(|(uid, entry)| (uid, entry.newest.now_or_never().unwrap_or(entry.before))).collect()
+        timeout(
+            PATIENCE,
+            join_all(entries.iter().map(|(_, entry)| entry.newest.clone())),
+        )
+        .await
+        .ok();
+        entries
+            .into_iter()
+            .map(|(uid, entry)| (uid, entry.newest.now_or_never().unwrap_or(entry.before)))
+            .collect()
     }
 
     fn renew(&self, pods: &Registry, wanted: fn(&Pod) -> bool) -> Vec<(String, Entry)> {
         // Containers are made only once all volumes are mounted.
-        let is_mounted = |pod: &Snapshot| pod.observed.ready_sandbox().is_some() && !pod.observed.instances.is_empty();
+        let is_mounted = |pod: &Snapshot| {
+            pod.observed.ready_sandbox().is_some() && !pod.observed.instances.is_empty()
+        };
         let mut by_pod = self.by_pod.lock().unwrap_or_else(PoisonError::into_inner);
         by_pod.retain(|uid, _| pods.by_uid(uid).is_some());
-        let pods = pods.all().into_iter().filter(|pod| !self.period.is_zero() && is_mounted(pod) && wanted(&pod.pod));
+        let pods = pods
+            .all()
+            .into_iter()
+            .filter(|pod| !self.period.is_zero() && is_mounted(pod) && wanted(&pod.pod));
         let renew = |pod: Arc<Snapshot>| {
             let uid = pod.pod.pod_uid().to_owned();
-            let entry = by_pod.entry(uid.clone()).or_insert_with(|| self.begin(&pod.pod, Vec::new()));
+            let entry = by_pod
+                .entry(uid.clone())
+                .or_insert_with(|| self.begin(&pod.pod, Vec::new()));
             // A measure that hangs, as on a lost NFS server, is not joined by more.
             if entry.started.elapsed() >= self.period
                 && let Some(before) = entry.newest.clone().now_or_never()
@@ -76,19 +99,35 @@ impl VolumeMeter {
         let (volumes, pod) = (self.volumes.clone(), pod.clone());
         let task = tokio::spawn(async move {
             let figures = volumes.figures(&pod).await;
-            join_all(figures.into_iter().map(|volume| measure(&pod, volume))).await.into_iter().flatten().collect()
+            join_all(figures.into_iter().map(|volume| measure(&pod, volume)))
+                .await
+                .into_iter()
+                .flatten()
+                .collect()
         });
-        Entry { started: Instant::now(), newest: task.map(Result::unwrap_or_default).boxed().shared(), before }
+        Entry {
+            started: Instant::now(),
+            newest: task.map(Result::unwrap_or_default).boxed().shared(),
+            before,
+        }
     }
 }
 
-async fn measure(pod: &Pod, VolumeFigures { name, claim, measure }: VolumeFigures) -> Option<VolumeStats> {
+async fn measure(
+    pod: &Pod,
+    VolumeFigures {
+        name,
+        claim,
+        measure,
+    }: VolumeFigures,
+) -> Option<VolumeStats> {
     let is_ephemeral_storage = matches!(measure, Measure::Folder(_));
     let fs = match measure {
         Measure::Folder(path) => {
             let _turn = WALKS.acquire().await;
             let add_up = move || {
-                let usage = disk_usage(&path).inspect_err(|error| tracing::warn!(%error, "cannot measure a volume"));
+                let usage = disk_usage(&path)
+                    .inspect_err(|error| tracing::warn!(%error, "cannot measure a volume"));
                 let (bytes, inodes) = usage.ok()?;
                 Some(FsStats::of(&path)?.with(Usage { bytes, inodes }))
             };
@@ -96,8 +135,13 @@ async fn measure(pod: &Pod, VolumeFigures { name, claim, measure }: VolumeFigure
         }
         Measure::FileSystem(path) => spawn_blocking(move || FsStats::of(&path)).await.ok()??,
         Measure::Reported { bytes, inodes } => {
-            let [bytes, inodes] =
-                [bytes, inodes].map(|given| given.unwrap_or(Amounts { total: 0, used: 0, available: 0 }));
+            let [bytes, inodes] = [bytes, inodes].map(|given| {
+                given.unwrap_or(Amounts {
+                    total: 0,
+                    used: 0,
+                    available: 0,
+                })
+            });
             FsStats {
                 time: Timestamp::now(),
                 available_bytes: bytes.available,
@@ -109,6 +153,14 @@ async fn measure(pod: &Pod, VolumeFigures { name, claim, measure }: VolumeFigure
             }
         }
     };
-    let pvc_ref = claim.map(|name| ClaimReference { name, namespace: pod.pod_namespace().to_owned() });
-    Some(VolumeStats { fs, name, pvc_ref, is_ephemeral_storage })
+    let pvc_ref = claim.map(|name| ClaimReference {
+        name,
+        namespace: pod.pod_namespace().to_owned(),
+    });
+    Some(VolumeStats {
+        fs,
+        name,
+        pvc_ref,
+        is_ephemeral_storage,
+    })
 }

@@ -32,7 +32,12 @@ impl PodVolumes {
             let volume = self.mounted(&spec.name).await?;
             let mut mount = translate(spec, &volume, recursive_read_only)?;
             if let Some(inside) = sub_path_of(spec, env)? {
-                let target = self.paths().sub_paths().join(&volume.name).join(&container.name).join(index.to_string());
+                let target = self
+                    .paths()
+                    .sub_paths()
+                    .join(&volume.name)
+                    .join(&container.name)
+                    .join(index.to_string());
                 mount.host_path = target.to_string_lossy().into_owned();
                 blocking(move || sub_path::mount(&volume.path, &inside, &target)).await?;
             } else if volume.usage == Usage::Projection {
@@ -47,7 +52,10 @@ impl PodVolumes {
         for spec in container.volume_devices.iter().flatten() {
             let volume = self.mounted(&spec.name).await?;
             if volume.usage != Usage::Device {
-                unmet!("volume {:?} has volumeMode Filesystem, but is named in volumeDevices", spec.name);
+                unmet!(
+                    "volume {:?} has volumeMode Filesystem, but is named in volumeDevices",
+                    spec.name
+                );
             }
             result.devices.push(cri::Device {
                 container_path: spec.device_path.clone(),
@@ -62,23 +70,42 @@ impl PodVolumes {
 /// The volumes that the pod's containers of every kind name.
 pub(super) fn volume_names(pod: &Pod) -> impl Iterator<Item = &String> {
     pod.spec.iter().flat_map(|spec| {
-        let regular = spec.containers.iter().chain(spec.init_containers.iter().flatten());
-        let regular = regular.map(|container| (&container.volume_mounts, &container.volume_devices));
+        let regular = spec
+            .containers
+            .iter()
+            .chain(spec.init_containers.iter().flatten());
+        let regular =
+            regular.map(|container| (&container.volume_mounts, &container.volume_devices));
         let ephemeral = spec.ephemeral_containers.iter().flatten();
-        let ephemeral = ephemeral.map(|container| (&container.volume_mounts, &container.volume_devices));
+        let ephemeral =
+            ephemeral.map(|container| (&container.volume_mounts, &container.volume_devices));
         regular.chain(ephemeral).flat_map(|(mounts, devices)| {
-            mounts.iter().flatten().map(|mount| &mount.name).chain(devices.iter().flatten().map(|device| &device.name))
+            mounts
+                .iter()
+                .flatten()
+                .map(|mount| &mount.name)
+                .chain(devices.iter().flatten().map(|device| &device.name))
         })
     })
 }
 
-fn translate(spec: &VolumeMount, volume: &Mounted, has_recursive_read_only: bool) -> Result<cri::Mount, Error> {
+fn translate(
+    spec: &VolumeMount,
+    volume: &Mounted,
+    has_recursive_read_only: bool,
+) -> Result<cri::Mount, Error> {
     if volume.usage == Usage::Device {
-        unmet!("volume {:?} has volumeMode Block, but is named in volumeMounts", spec.name);
+        unmet!(
+            "volume {:?} has volumeMode Block, but is named in volumeMounts",
+            spec.name
+        );
     }
     let recursive_read_only = match spec.recursive_read_only.as_deref() {
         Some("Enabled") if !has_recursive_read_only => {
-            unmet!("volume {:?} asks for recursiveReadOnly, which the container runtime does not support", spec.name)
+            unmet!(
+                "volume {:?} asks for recursiveReadOnly, which the container runtime does not support",
+                spec.name
+            )
         }
         Some("Enabled" | "IfPossible") => has_recursive_read_only,
         _ => false,
@@ -87,7 +114,10 @@ fn translate(spec: &VolumeMount, volume: &Mounted, has_recursive_read_only: bool
         None | Some("None") => cri::MountPropagation::PropagationPrivate,
         Some("HostToContainer") => cri::MountPropagation::PropagationHostToContainer,
         Some("Bidirectional") => cri::MountPropagation::PropagationBidirectional,
-        Some(other) => unmet!("volume {:?} has the unknown mountPropagation {other:?}", spec.name),
+        Some(other) => unmet!(
+            "volume {:?} has the unknown mountPropagation {other:?}",
+            spec.name
+        ),
     };
     Ok(cri::Mount {
         container_path: mount_point(spec).to_string_lossy().into_owned(),
@@ -105,13 +135,24 @@ fn mount_point(spec: &VolumeMount) -> PathBuf {
 }
 
 fn sub_path_of(spec: &VolumeMount, env: &[(String, String)]) -> Result<Option<PathBuf>, Error> {
-    let Some(expression) = spec.sub_path_expr.as_ref().filter(|expression| !expression.is_empty()) else {
-        return Ok(spec.sub_path.as_ref().filter(|path| !path.is_empty()).map(PathBuf::from));
+    let Some(expression) = spec
+        .sub_path_expr
+        .as_ref()
+        .filter(|expression| !expression.is_empty())
+    else {
+        return Ok(spec
+            .sub_path
+            .as_ref()
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from));
     };
     // With an empty value the container would get more of the volume than was meant.
     let missing = std::cell::RefCell::new(Vec::new());
     let path = expand(expression, |name| {
-        let value = env.iter().rfind(|(key, _)| key == name).map(|(_, value)| value.as_str());
+        let value = env
+            .iter()
+            .rfind(|(key, _)| key == name)
+            .map(|(_, value)| value.as_str());
         if value.is_none_or(str::is_empty) {
             missing.borrow_mut().push(name.to_owned());
         }
@@ -119,15 +160,27 @@ fn sub_path_of(spec: &VolumeMount, env: &[(String, String)]) -> Result<Option<Pa
     });
     match missing.into_inner().join(", ") {
         names if names.is_empty() => Ok(Some(path.into())),
-        names => unmet!("subPathExpr of volume {:?}: missing value for {names}", spec.name),
+        names => unmet!(
+            "subPathExpr of volume {:?}: missing value for {names}",
+            spec.name
+        ),
     }
 }
 
 /// Where other mounts of the container lie directly on this one, relative to it.
 fn nested_points(outer: &VolumeMount, all: &[VolumeMount]) -> Vec<PathBuf> {
     let outer = mount_point(outer);
-    let below = |spec| mount_point(spec).strip_prefix(&outer).ok().map(Path::to_owned);
-    let mut points: Vec<_> = all.iter().filter_map(below).filter(|point| !point.as_os_str().is_empty()).collect();
+    let below = |spec| {
+        mount_point(spec)
+            .strip_prefix(&outer)
+            .ok()
+            .map(Path::to_owned)
+    };
+    let mut points: Vec<_> = all
+        .iter()
+        .filter_map(below)
+        .filter(|point| !point.as_os_str().is_empty())
+        .collect();
     points.sort();
     points.dedup_by(|later, earlier| later.starts_with(earlier));
     points
@@ -138,33 +191,75 @@ mod tests {
     use super::*;
 
     fn at(path: &str) -> VolumeMount {
-        VolumeMount { mount_path: path.into(), ..VolumeMount::default() }
+        VolumeMount {
+            mount_path: path.into(),
+            ..VolumeMount::default()
+        }
     }
 
     #[test]
     fn only_the_nearest_nested_mounts_need_a_point() {
-        let all = ["/etc/app", "/etc/app/a/b", "/etc/app/a/b/c", "etc/app/d/", "/etc/apple"].map(at);
-        assert_eq!(nested_points(&all[0], &all), [Path::new("a/b"), Path::new("d")]);
+        let all = [
+            "/etc/app",
+            "/etc/app/a/b",
+            "/etc/app/a/b/c",
+            "etc/app/d/",
+            "/etc/apple",
+        ]
+        .map(at);
+        assert_eq!(
+            nested_points(&all[0], &all),
+            [Path::new("a/b"), Path::new("d")]
+        );
     }
 
     #[test]
     fn a_sub_path_expression_needs_all_of_its_values() {
-        let spec = VolumeMount { sub_path_expr: Some("$(A)/$(B)".into()), ..at("/data") };
-        let env = |b: &str| [("A".to_owned(), "a".to_owned()), ("B".to_owned(), b.to_owned())];
+        let spec = VolumeMount {
+            sub_path_expr: Some("$(A)/$(B)".into()),
+            ..at("/data")
+        };
+        let env = |b: &str| {
+            [
+                ("A".to_owned(), "a".to_owned()),
+                ("B".to_owned(), b.to_owned()),
+            ]
+        };
         assert_eq!(sub_path_of(&spec, &env("b")).unwrap(), Some("a/b".into()));
-        assert!(sub_path_of(&spec, &env("")).unwrap_err().to_string().ends_with("missing value for B"));
+        assert!(
+            sub_path_of(&spec, &env(""))
+                .unwrap_err()
+                .to_string()
+                .ends_with("missing value for B")
+        );
     }
 
     #[test]
     fn recursive_read_only_follows_the_runtime() {
-        let volume =
-            Mounted { path: "/v".into(), name: "v".into(), read_only: false, usage: Usage::Foreign, group: None };
-        let outcome = |mode: &str, supported| {
-            let spec = VolumeMount { recursive_read_only: Some(mode.into()), ..at("/data") };
-            translate(&spec, &volume, supported).ok().map(|mount| mount.recursive_read_only)
+        let volume = Mounted {
+            path: "/v".into(),
+            name: "v".into(),
+            read_only: false,
+            usage: Usage::Foreign,
+            group: None,
         };
-        assert_eq!([outcome("Enabled", true), outcome("Enabled", false)], [Some(true), None]);
-        assert_eq!([outcome("IfPossible", true), outcome("IfPossible", false)], [Some(true), Some(false)]);
+        let outcome = |mode: &str, supported| {
+            let spec = VolumeMount {
+                recursive_read_only: Some(mode.into()),
+                ..at("/data")
+            };
+            translate(&spec, &volume, supported)
+                .ok()
+                .map(|mount| mount.recursive_read_only)
+        };
+        assert_eq!(
+            [outcome("Enabled", true), outcome("Enabled", false)],
+            [Some(true), None]
+        );
+        assert_eq!(
+            [outcome("IfPossible", true), outcome("IfPossible", false)],
+            [Some(true), Some(false)]
+        );
         assert_eq!(outcome("Disabled", true), Some(false));
     }
 }

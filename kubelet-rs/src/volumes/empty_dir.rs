@@ -22,11 +22,18 @@ impl Mounter for EmptyDir {
         let medium = match self.0.medium.as_deref().unwrap_or_default() {
             "" => Medium::Disk,
             "Memory" => Medium::memory(job, self.0.size_limit.as_ref()),
-            other => Medium::HugePages { page_size: huge_page_size(other, &job.pod())? },
+            other => Medium::HugePages {
+                page_size: huge_page_size(other, &job.pod())?,
+            },
         };
         let path = job.paths.volume(layout::EMPTY_DIR, &job.name);
         let marker = job.paths.ready_marker(&job.name);
-        let folder = Folder { path: path.clone(), marker, medium, group: FsGroup::of(&job.pod()) };
+        let folder = Folder {
+            path: path.clone(),
+            marker,
+            medium,
+            group: FsGroup::of(&job.pod()),
+        };
         blocking(move || folder.make()).await?;
         Ok(Mounted::new(job, path, Usage::Managed))
     }
@@ -41,8 +48,16 @@ pub(super) enum Medium {
 impl Medium {
     /// As large as the least of the volume's own limit, the pod's, and what the node has for pods.
     pub(super) fn memory(job: &Job, limit: Option<&Quantity>) -> Self {
-        let limits = [limit, job.node.context.allocatable.get("memory")].into_iter().flatten().filter_map(bytes);
-        Self::Memory { size: limits.chain(pod_memory_limit(&job.pod())).filter(|&size| size > 0).min() }
+        let limits = [limit, job.node.context.allocatable.get("memory")]
+            .into_iter()
+            .flatten()
+            .filter_map(bytes);
+        Self::Memory {
+            size: limits
+                .chain(pod_memory_limit(&job.pod()))
+                .filter(|&size| size > 0)
+                .min(),
+        }
     }
 }
 
@@ -72,7 +87,9 @@ impl Folder {
         if !matches!(self.medium, Medium::Memory { .. }) {
             host::set_mode(&self.path, 0o777)?;
         }
-        self.group.map(|group| group.apply(&self.path)).transpose()?;
+        self.group
+            .map(|group| group.apply(&self.path))
+            .transpose()?;
         host::make_file(&self.marker)
     }
 
@@ -100,24 +117,37 @@ fn bytes(quantity: &Quantity) -> Option<i64> {
 
 /// An upper bound, if every container has a limit. The pod's cgroup enforces the exact figure.
 fn pod_memory_limit(pod: &Pod) -> Option<i64> {
-    let limit =
-        |resources: &Option<ResourceRequirements>| quantity::amount_in(resources.as_ref()?.limits.as_ref(), "memory");
-    let sum =
-        || pod.declared_containers().try_fold(0, |sum: i64, each| Some(sum.saturating_add(limit(&each.resources)?)));
+    let limit = |resources: &Option<ResourceRequirements>| {
+        quantity::amount_in(resources.as_ref()?.limits.as_ref(), "memory")
+    };
+    let sum = || {
+        pod.declared_containers().try_fold(0, |sum: i64, each| {
+            Some(sum.saturating_add(limit(&each.resources)?))
+        })
+    };
     limit(&pod.pod_spec().resources).or_else(sum)
 }
 
 /// `HugePages-2Mi` names its size. Plain `HugePages` means the one size that the pod asks for.
 fn huge_page_size(medium: &str, pod: &Pod) -> Result<i64, Error> {
     let size_after = |prefix, text: &str| bytes(&Quantity(text.strip_prefix(prefix)?.to_owned()));
-    let resources = pod.declared_containers().map(|container| &container.resources).chain([&pod.pod_spec().resources]);
-    let names = resources.flatten().flat_map(|resources| resources.limits.iter().flat_map(|limits| limits.keys()));
-    let asked: BTreeSet<_> = names.filter_map(|name| size_after("hugepages-", name)).collect();
+    let resources = pod
+        .declared_containers()
+        .map(|container| &container.resources)
+        .chain([&pod.pod_spec().resources]);
+    let names = resources
+        .flatten()
+        .flat_map(|resources| resources.limits.iter().flat_map(|limits| limits.keys()));
+    let asked: BTreeSet<_> = names
+        .filter_map(|name| size_after("hugepages-", name))
+        .collect();
     match (size_after("HugePages-", medium), asked.first()) {
         (Some(size), _) if asked.contains(&size) => Ok(size),
         (None, _) if medium != "HugePages" => unmet!("emptyDir has the unknown medium {medium:?}"),
         (None, Some(&size)) if asked.len() == 1 => Ok(size),
-        (None, Some(_)) => unmet!("medium HugePages must name a size, since the pod asks for several"),
+        (None, Some(_)) => {
+            unmet!("medium HugePages must name a size, since the pod asks for several")
+        }
         _ => unmet!("medium {medium} needs a container that asks for such huge pages"),
     }
 }
@@ -131,10 +161,14 @@ mod tests {
     #[test]
     fn the_page_size_is_one_that_the_pod_asks_for() {
         let size = |medium, limits| {
-            let pod = json!({"spec": {"containers": [{"name": "a", "resources": {"limits": limits}}]}});
+            let pod =
+                json!({"spec": {"containers": [{"name": "a", "resources": {"limits": limits}}]}});
             huge_page_size(medium, &serde_json::from_value(pod).unwrap()).ok()
         };
-        let (one, two) = (json!({"hugepages-2Mi": "4Mi"}), json!({"hugepages-2Mi": "4Mi", "hugepages-1Gi": "1Gi"}));
+        let (one, two) = (
+            json!({"hugepages-2Mi": "4Mi"}),
+            json!({"hugepages-2Mi": "4Mi", "hugepages-1Gi": "1Gi"}),
+        );
         assert_eq!(size("HugePages", one.clone()), Some(2 << 20));
         assert_eq!(size("HugePages-1Gi", two.clone()), Some(1 << 30));
         assert_eq!(size("HugePages", two), None);

@@ -6,13 +6,24 @@ use crate::sources::objects::Unreadable;
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("cannot {action} {}: {cause}", path.display())]
-    File { action: &'static str, path: PathBuf, cause: io::Error },
+    File {
+        action: &'static str,
+        path: PathBuf,
+        cause: io::Error,
+    },
     #[error("cannot {action}: {}", describe(cause))]
-    Api { action: String, cause: Box<kube::Error> },
+    Api {
+        action: String,
+        cause: Box<kube::Error>,
+    },
     #[error(transparent)]
     Unreadable(#[from] Unreadable),
     #[error("{call} of CSI driver {driver} failed: {:?}: {}", status.code(), status.message())]
-    Driver { driver: String, call: &'static str, status: Box<tonic::Status> },
+    Driver {
+        driver: String,
+        call: &'static str,
+        status: Box<tonic::Status>,
+    },
     #[error("`{command}` failed: {output}")]
     Command { command: String, output: String },
     /// The pod, the cluster or the node is not as the volume needs it.
@@ -24,7 +35,10 @@ pub(crate) enum Error {
 
 impl Error {
     pub(super) fn api(action: String, cause: kube::Error) -> Self {
-        Self::Api { action, cause: Box::new(cause) }
+        Self::Api {
+            action,
+            cause: Box::new(cause),
+        }
     }
 }
 
@@ -58,6 +72,10 @@ pub(super) trait FileResult<T>: Sized {
 
 impl<T, E: Into<io::Error>> FileResult<T> for Result<T, E> {
     fn at(self, action: &'static str, path: &Path) -> Result<T, Error> {
-        self.map_err(|cause| Error::File { action, path: path.to_owned(), cause: cause.into() })
+        self.map_err(|cause| Error::File {
+            action,
+            path: path.to_owned(),
+            cause: cause.into(),
+        })
     }
 }

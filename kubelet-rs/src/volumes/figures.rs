@@ -42,32 +42,74 @@ pub(crate) struct Amounts {
 impl Volumes {
     /// Leaves out host paths, devices, and volumes that are not mounted or whose driver gives no figures.
     pub(crate) async fn figures(&self, pod: &Pod) -> Vec<VolumeFigures> {
-        let Some(volumes) = self.pods.get(pod.pod_uid()) else { return Vec::new() };
+        let Some(volumes) = self.pods.get(pod.pod_uid()) else {
+            return Vec::new();
+        };
         let figures = pod.pod_spec().volumes.iter().flatten().map(async |volume| {
-            let measure = self.measure(pod.pod_uid(), volume, volumes.if_mounted(&volume.name)?).await?;
+            let measure = self
+                .measure(pod.pod_uid(), volume, volumes.if_mounted(&volume.name)?)
+                .await?;
             let claim = persistent::claim_name(pod.pod_name(), volume);
-            Some(VolumeFigures { name: volume.name.clone(), claim, measure })
+            Some(VolumeFigures {
+                name: volume.name.clone(),
+                claim,
+                measure,
+            })
         });
-        futures::future::join_all(figures.collect::<Vec<_>>()).await.into_iter().flatten().collect()
+        futures::future::join_all(figures.collect::<Vec<_>>())
+            .await
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     /// The plugin of each volume that the pod needs, and whether it is mounted.
     pub(crate) fn census(&self, uid: &str) -> Vec<(String, bool)> {
-        let Some(volumes) = self.pods.get(uid) else { return Vec::new() };
-        volumes.places().map(|path| (layout::plugin_name(path.as_deref()), path.is_some())).collect()
+        let Some(volumes) = self.pods.get(uid) else {
+            return Vec::new();
+        };
+        volumes
+            .places()
+            .map(|path| (layout::plugin_name(path.as_deref()), path.is_some()))
+            .collect()
     }
 
-    async fn measure(&self, uid: &str, volume: &Volume, Mounted { path, name, .. }: Mounted) -> Option<Measure> {
+    async fn measure(
+        &self,
+        uid: &str,
+        volume: &Volume,
+        Mounted { path, name, .. }: Mounted,
+    ) -> Option<Measure> {
         let paths = PodPaths::new(&self.context.root_dir, uid);
-        let medium = volume.empty_dir.as_ref().and_then(|source| source.medium.as_deref()).unwrap_or_default();
-        match path.strip_prefix(paths.volumes()).ok()?.iter().next()?.to_str()? {
+        let medium = volume
+            .empty_dir
+            .as_ref()
+            .and_then(|source| source.medium.as_deref())
+            .unwrap_or_default();
+        match path
+            .strip_prefix(paths.volumes())
+            .ok()?
+            .iter()
+            .next()?
+            .to_str()?
+        {
             layout::CONFIG_MAP => Some(Measure::Folder(path)),
             layout::EMPTY_DIR if medium.is_empty() => Some(Measure::Folder(path)),
             plugin @ layout::CSI => {
-                let found =
-                    Found { plugin: plugin.to_owned(), path: paths.volume(plugin, &name), name, is_device: false };
-                let figures = tokio::time::timeout(DRIVER_TIMEOUT, csi::figures(self, uid, &found)).await.ok()?;
-                figures.inspect_err(|error| tracing::debug!(volume = found.name, "no figures: {error}")).ok()?
+                let found = Found {
+                    plugin: plugin.to_owned(),
+                    path: paths.volume(plugin, &name),
+                    name,
+                    is_device: false,
+                };
+                let figures = tokio::time::timeout(DRIVER_TIMEOUT, csi::figures(self, uid, &found))
+                    .await
+                    .ok()?;
+                figures
+                    .inspect_err(|error| {
+                        tracing::debug!(volume = found.name, "no figures: {error}")
+                    })
+                    .ok()?
             }
             _ => Some(Measure::FileSystem(path)),
         }

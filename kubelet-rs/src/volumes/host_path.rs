@@ -14,9 +14,13 @@ pub(super) struct HostPath(pub(super) HostPathVolumeSource);
 
 impl Mounter for HostPath {
     async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
-        let (path, kind) = (PathBuf::from(&self.0.path), self.0.type_.clone().unwrap_or_default());
+        let (path, kind) = (
+            PathBuf::from(&self.0.path),
+            self.0.type_.clone().unwrap_or_default(),
+        );
         let mounted = Mounted::new(job, path.clone(), Usage::Foreign);
-        job.unless_stopped(blocking(move || check(&path, &kind))).await??;
+        job.unless_stopped(blocking(move || check(&path, &kind)))
+            .await??;
         Ok(mounted)
     }
 }
@@ -36,10 +40,21 @@ fn check(path: &Path, kind: &str) -> Result<(), Error> {
     };
     match (fs::metadata(path).if_found("look at", path)?, kind) {
         (Some(found), _) if is_right(&found.file_type()) => Ok(()),
-        (None, "DirectoryOrCreate") => DirBuilder::new().recursive(true).mode(0o755).create(path).at("create", path),
-        (None, "FileOrCreate") => {
-            OpenOptions::new().append(true).create(true).mode(0o644).open(path).map(drop).at("create", path)
-        }
-        _ => unmet!("hostPath type check failed: {} is not a {noun}", path.display()),
+        (None, "DirectoryOrCreate") => DirBuilder::new()
+            .recursive(true)
+            .mode(0o755)
+            .create(path)
+            .at("create", path),
+        (None, "FileOrCreate") => OpenOptions::new()
+            .append(true)
+            .create(true)
+            .mode(0o644)
+            .open(path)
+            .map(drop)
+            .at("create", path),
+        _ => unmet!(
+            "hostPath type check failed: {} is not a {noun}",
+            path.display()
+        ),
     }
 }

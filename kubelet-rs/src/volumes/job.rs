@@ -46,7 +46,13 @@ pub(super) struct Mounted {
 
 impl Mounted {
     pub(super) fn new(job: &Job, path: PathBuf, usage: Usage) -> Self {
-        Self { path, name: job.name.clone(), read_only: usage == Usage::Projection, usage, group: None }
+        Self {
+            path,
+            name: job.name.clone(),
+            read_only: usage == Usage::Projection,
+            usage,
+            group: None,
+        }
     }
 }
 
@@ -91,17 +97,29 @@ impl Job {
         container_statuses(self.pod().pod_status()).any(|status| status.container_id.is_some())
     }
 
-    pub(super) async fn unless_stopped<T>(&self, wait: impl Future<Output = T>) -> Result<T, Error> {
-        self.stop.run_until_cancelled(wait).await.ok_or(Error::Stopped)
+    pub(super) async fn unless_stopped<T>(
+        &self,
+        wait: impl Future<Output = T>,
+    ) -> Result<T, Error> {
+        self.stop
+            .run_until_cancelled(wait)
+            .await
+            .ok_or(Error::Stopped)
     }
 
     /// Makes one request to the API server. `action` completes "cannot ...".
-    pub(super) async fn request<T, F>(&self, action: String, request: impl FnOnce(Client) -> F) -> Result<T, Error>
+    pub(super) async fn request<T, F>(
+        &self,
+        action: String,
+        request: impl FnOnce(Client) -> F,
+    ) -> Result<T, Error>
     where
         F: Future<Output = kube::Result<T>>,
     {
         let answer = async { request(self.node.context.connection.client().await).await };
-        self.unless_stopped(bounded(answer)).await?.map_err(|cause| Error::api(action, cause))
+        self.unless_stopped(bounded(answer))
+            .await?
+            .map_err(|cause| Error::api(action, cause))
     }
 
     /// Keeps the volume set up until the pod stops.
@@ -138,12 +156,19 @@ impl Job {
     }
 
     fn publish(&self, new: State) {
-        self.state.send_if_modified(|state| std::mem::replace(state, new.clone()) != new);
+        self.state
+            .send_if_modified(|state| std::mem::replace(state, new.clone()) != new);
     }
 
     fn report(&self, cause: String, left_over: Option<Mounted>) {
-        let message = format!("MountVolume.SetUp failed for volume {:?} : {cause}", self.name);
-        self.node.context.recorder.warning(&self.pod(), "FailedMount", message);
+        let message = format!(
+            "MountVolume.SetUp failed for volume {:?} : {cause}",
+            self.name
+        );
+        self.node
+            .context
+            .recorder
+            .warning(&self.pod(), "FailedMount", message);
         // A volume that works stays usable when a refresh fails.
         if !matches!(*self.state.borrow(), State::Ready(_)) {
             self.publish(left_over.map_or(State::Waiting(Some(cause)), State::Ready));

@@ -27,29 +27,61 @@ const UNSUPPORTED: [(&str, Instead); 22] = [
     ("scaleIO", Driver("csi-vxflexos.dellemc.com")),
     ("storageos", Driver("csi.storageos.com")),
     ("fc", Advice("use the CSI driver of the storage array")),
-    ("flexVolume", Advice("use the CSI driver that replaces the FlexVolume driver")),
-    ("flocker", Advice("Flocker is discontinued and has no CSI driver")),
-    ("glusterfs", Advice("use a CSI driver for Gluster, or export the volume over NFS")),
-    ("gitRepo", Advice("clone into an emptyDir from an init container")),
-    ("image", Advice("copy the files into an emptyDir from an init container")),
-    ("podCertificate", Advice("use a Secret, or a CSI driver that issues certificates")),
-    ("clusterTrustBundle", Advice("put the certificates into a ConfigMap")),
+    (
+        "flexVolume",
+        Advice("use the CSI driver that replaces the FlexVolume driver"),
+    ),
+    (
+        "flocker",
+        Advice("Flocker is discontinued and has no CSI driver"),
+    ),
+    (
+        "glusterfs",
+        Advice("use a CSI driver for Gluster, or export the volume over NFS"),
+    ),
+    (
+        "gitRepo",
+        Advice("clone into an emptyDir from an init container"),
+    ),
+    (
+        "image",
+        Advice("copy the files into an emptyDir from an init container"),
+    ),
+    (
+        "podCertificate",
+        Advice("use a Secret, or a CSI driver that issues certificates"),
+    ),
+    (
+        "clusterTrustBundle",
+        Advice("put the certificates into a ConfigMap"),
+    ),
 ];
 
 /// Why the pod cannot run here, if one of its volumes is of a kind that is not supported.
 pub(crate) fn refusal(pod: &Pod) -> Option<String> {
-    pod.spec.as_ref()?.volumes.iter().flatten().find_map(|volume| {
-        let field = format!("spec.volumes[{}]", volume.name);
-        let mut sources = volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten());
-        unsupported(&field, volume)
-            .or_else(|| sources.find_map(|source| unsupported(&format!("{field}.projected"), source)))
-    })
+    pod.spec
+        .as_ref()?
+        .volumes
+        .iter()
+        .flatten()
+        .find_map(|volume| {
+            let field = format!("spec.volumes[{}]", volume.name);
+            let mut sources = volume
+                .projected
+                .iter()
+                .flat_map(|projected| projected.sources.iter().flatten());
+            unsupported(&field, volume).or_else(|| {
+                sources.find_map(|source| unsupported(&format!("{field}.projected"), source))
+            })
+        })
 }
 
 /// Looks at the fields of a volume, a projection or a PersistentVolume's spec, which all name their kinds alike.
 pub(crate) fn unsupported(field: &str, source: &impl Serialize) -> Option<String> {
     let source = serde_json::to_value(source).ok()?;
-    let (kind, instead) = UNSUPPORTED.iter().find(|(kind, _)| source.get(kind).is_some())?;
+    let (kind, instead) = UNSUPPORTED
+        .iter()
+        .find(|(kind, _)| source.get(kind).is_some())?;
     let advice = match instead {
         Migrated(driver) => format!(
             "Kubernetes migrates this kind to the CSI driver {driver}; name that driver in a PersistentVolume's spec.csi"
@@ -57,7 +89,9 @@ pub(crate) fn unsupported(field: &str, source: &impl Serialize) -> Option<String
         Driver(driver) => format!("use the CSI driver {driver}"),
         Advice(advice) => (*advice).to_owned(),
     };
-    Some(format!("{field}.{kind} is not supported by kubelet-rs: {advice}"))
+    Some(format!(
+        "{field}.{kind} is not supported by kubelet-rs: {advice}"
+    ))
 }
 
 #[cfg(test)]
@@ -67,18 +101,31 @@ mod tests {
     use super::*;
 
     fn refusal_of(volume: Value) -> Option<String> {
-        refusal(&serde_json::from_value(json!({"spec": {"containers": [], "volumes": [volume]}})).unwrap())
+        refusal(
+            &serde_json::from_value(json!({"spec": {"containers": [], "volumes": [volume]}}))
+                .unwrap(),
+        )
     }
 
     #[test]
     fn a_refusal_names_the_field_and_the_driver() {
-        let message = refusal_of(json!({"name": "data", "gcePersistentDisk": {"pdName": "x"}})).unwrap();
-        assert!(message.starts_with("spec.volumes[data].gcePersistentDisk "), "{message}");
-        assert!(message.contains("migrates this kind to the CSI driver pd.csi.storage.gke.io"), "{message}");
+        let message =
+            refusal_of(json!({"name": "data", "gcePersistentDisk": {"pdName": "x"}})).unwrap();
+        assert!(
+            message.starts_with("spec.volumes[data].gcePersistentDisk "),
+            "{message}"
+        );
+        assert!(
+            message.contains("migrates this kind to the CSI driver pd.csi.storage.gke.io"),
+            "{message}"
+        );
 
         let sources = json!([{"secret": {"name": "x"}}, {"clusterTrustBundle": {"path": "x"}}]);
         let message = refusal_of(json!({"name": "ca", "projected": {"sources": sources}})).unwrap();
-        assert!(message.starts_with("spec.volumes[ca].projected.clusterTrustBundle "), "{message}");
+        assert!(
+            message.starts_with("spec.volumes[ca].projected.clusterTrustBundle "),
+            "{message}"
+        );
 
         assert_eq!(refusal_of(json!({"name": "scratch", "emptyDir": {}})), None);
     }

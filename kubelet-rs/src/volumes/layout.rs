@@ -14,14 +14,27 @@ pub(super) const LOCAL: &str = "kubernetes.io~local-volume";
 pub(super) const CSI: &str = "kubernetes.io~csi";
 
 /// The plugins whose folders hold nothing that outlives the pod.
-pub(super) const EPHEMERAL: [&str; 6] =
-    ["kubernetes.io~git-repo", EMPTY_DIR, CONFIG_MAP, SECRET, DOWNWARD_API, PROJECTED];
+pub(super) const EPHEMERAL: [&str; 6] = [
+    "kubernetes.io~git-repo",
+    EMPTY_DIR,
+    CONFIG_MAP,
+    SECRET,
+    DOWNWARD_API,
+    PROJECTED,
+];
 
 /// Upstream's name for the plugin of the volume at `path`, for metrics. One that is not mounted has no path to tell by.
 pub(super) fn plugin_name(path: Option<&Path>) -> String {
-    let Some(path) = path else { return "unknown".to_owned() };
-    let folder = path.iter().filter_map(|name| name.to_str()).find(|name| name.starts_with("kubernetes.io~"));
-    folder.unwrap_or("kubernetes.io/host-path").replace('~', "/")
+    let Some(path) = path else {
+        return "unknown".to_owned();
+    };
+    let folder = path
+        .iter()
+        .filter_map(|name| name.to_str())
+        .find(|name| name.starts_with("kubernetes.io~"));
+    folder
+        .unwrap_or("kubernetes.io/host-path")
+        .replace('~', "/")
 }
 
 /// Holds a mount point for each local volume that is a disk with a file system.
@@ -31,7 +44,12 @@ pub(super) fn local_disks(root_dir: &Path) -> PathBuf {
 
 /// The file through which a pod holds a local raw block device open.
 pub(super) fn local_hold(root_dir: &Path, volume: &str, uid: &str) -> PathBuf {
-    root_dir.join("plugins").join(LOCAL).join("volumeDevices").join(volume).join(uid)
+    root_dir
+        .join("plugins")
+        .join(LOCAL)
+        .join("volumeDevices")
+        .join(volume)
+        .join(uid)
 }
 
 #[derive(Clone)]
@@ -66,6 +84,10 @@ impl PodPaths {
 
     /// Says that an emptyDir has its mode and owner. Without it, they are set again.
     pub(super) fn ready_marker(&self, name: &str) -> PathBuf {
-        self.0.join("plugins").join(EMPTY_DIR).join(name).join("ready")
+        self.0
+            .join("plugins")
+            .join(EMPTY_DIR)
+            .join(name)
+            .join("ready")
     }
 }

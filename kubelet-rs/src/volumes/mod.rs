@@ -74,7 +74,12 @@ impl Volumes {
             let report = |cause| tracing::warn!("a volume that no pod uses stays staged: {cause}");
             retry::persist(|| sweeper.leave(NOBODY), report).await;
         });
-        Self { context, drivers, ledger, pods: pod_volumes::Index::default() }
+        Self {
+            context,
+            drivers,
+            ledger,
+            pods: pod_volumes::Index::default(),
+        }
     }
 
     /// Mounts the pod's volumes or adopts them, and keeps them current.

@@ -37,10 +37,21 @@ impl PodVolumes {
         let pod = updates.borrow().clone();
         let uid = pod.uid().unwrap_or_default();
         let paths = PodPaths::new(&node.context.root_dir, &uid);
-        let (stop, tasks, mut states) = (CancellationToken::new(), TaskTracker::new(), BTreeMap::new());
-        for volume in pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten()) {
-            let (state, receiver) =
-                watch::channel(if is_used(&pod, &volume.name) { State::Waiting(None) } else { State::Unused });
+        let (stop, tasks, mut states) = (
+            CancellationToken::new(),
+            TaskTracker::new(),
+            BTreeMap::new(),
+        );
+        for volume in pod
+            .spec
+            .iter()
+            .flat_map(|spec| spec.volumes.iter().flatten())
+        {
+            let (state, receiver) = watch::channel(if is_used(&pod, &volume.name) {
+                State::Waiting(None)
+            } else {
+                State::Unused
+            });
             states.insert(volume.name.clone(), receiver);
             let job = Job {
                 node: node.clone(),
@@ -55,7 +66,12 @@ impl PodVolumes {
             tasks.spawn(run(job, Box::new(volume.clone())));
         }
         tasks.close();
-        let inner = Arc::new(Inner { paths, states, tasks, stop: stop.drop_guard() });
+        let inner = Arc::new(Inner {
+            paths,
+            states,
+            tasks,
+            stop: stop.drop_guard(),
+        });
         node.pods.insert(uid, &inner);
         Self(inner)
     }
@@ -63,18 +79,28 @@ impl PodVolumes {
     /// Resolves once every volume that a container names is set up.
     pub(crate) async fn ready(&self) {
         for state in self.0.states.values() {
-            if state.clone().wait_for(|state| !matches!(state, State::Waiting(_))).await.is_err() {
+            if state
+                .clone()
+                .wait_for(|state| !matches!(state, State::Waiting(_)))
+                .await
+                .is_err()
+            {
                 std::future::pending().await
             }
         }
     }
 
     pub(super) fn waiting_for(&self) -> Option<String> {
-        self.0.states.iter().find_map(|(name, state)| match &*state.borrow() {
-            State::Waiting(Some(cause)) => Some(format!("volume {name:?} is not mounted: {cause}")),
-            State::Waiting(None) => Some(format!("volume {name:?} is not mounted yet")),
-            State::Unused | State::Ready(_) => None,
-        })
+        self.0
+            .states
+            .iter()
+            .find_map(|(name, state)| match &*state.borrow() {
+                State::Waiting(Some(cause)) => {
+                    Some(format!("volume {name:?} is not mounted: {cause}"))
+                }
+                State::Waiting(None) => Some(format!("volume {name:?} is not mounted yet")),
+                State::Unused | State::Ready(_) => None,
+            })
     }
 
     /// Ends the work. A mount or a call to a driver that is under way is waited for, since it may still succeed.
@@ -85,7 +111,11 @@ impl PodVolumes {
 
     /// The groups that PersistentVolumes name in `pv.beta.kubernetes.io/gid`. Complete once the volumes are ready.
     pub(crate) fn supplemental_groups(&self) -> Vec<i64> {
-        self.0.states.keys().filter_map(|name| self.if_mounted(name)?.group).collect()
+        self.0
+            .states
+            .keys()
+            .filter_map(|name| self.if_mounted(name)?.group)
+            .collect()
     }
 
     pub(super) fn if_mounted(&self, name: &str) -> Option<Mounted> {
@@ -97,7 +127,11 @@ impl PodVolumes {
 
     /// For each volume that a container names, where it is mounted if it is.
     pub(super) fn places(&self) -> impl Iterator<Item = Option<PathBuf>> {
-        let used = self.0.states.iter().filter(|(_, state)| *state.borrow() != State::Unused);
+        let used = self
+            .0
+            .states
+            .iter()
+            .filter(|(_, state)| *state.borrow() != State::Unused);
         used.map(|(name, _)| self.if_mounted(name).map(|mounted| mounted.path))
     }
 
@@ -107,8 +141,12 @@ impl PodVolumes {
 
     /// Waits, since a volume that only a new ephemeral container names is mounted at that moment.
     pub(super) async fn mounted(&self, name: &str) -> Result<Mounted, Error> {
-        let Some(mut state) = self.0.states.get(name).cloned() else { unmet!("the pod has no volume {name:?}") };
-        let settled = state.wait_for(|state| matches!(state, State::Ready(_) | State::Waiting(Some(_)))).await;
+        let Some(mut state) = self.0.states.get(name).cloned() else {
+            unmet!("the pod has no volume {name:?}")
+        };
+        let settled = state
+            .wait_for(|state| matches!(state, State::Ready(_) | State::Waiting(Some(_))))
+            .await;
         match settled.as_deref() {
             Ok(State::Ready(mounted)) => Ok(mounted.clone()),
             Ok(State::Waiting(Some(cause))) => unmet!("volume {name:?} is not mounted: {cause}"),
@@ -123,7 +161,12 @@ pub(super) struct Index(Arc<Mutex<BTreeMap<String, Weak<Inner>>>>);
 
 impl Index {
     pub(super) fn get(&self, uid: &str) -> Option<PodVolumes> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(uid)?.upgrade().map(PodVolumes)
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .get(uid)?
+            .upgrade()
+            .map(PodVolumes)
     }
 
     fn insert(&self, uid: String, volumes: &Arc<Inner>) {
@@ -140,7 +183,12 @@ fn is_used(pod: &Pod, name: &str) -> bool {
 /// The futures are boxed so that each task is only as large as its own kind needs.
 async fn run(job: Job, volume: Box<Volume>) {
     let mut updates = job.pod.clone();
-    let used = async { updates.wait_for(|pod| is_used(pod, &job.name)).await.is_ok() };
+    let used = async {
+        updates
+            .wait_for(|pod| is_used(pod, &job.name))
+            .await
+            .is_ok()
+    };
     if !job.unless_stopped(used).await.unwrap_or(false) {
         return;
     }
@@ -157,6 +205,7 @@ async fn run(job: Job, volume: Box<Volume>) {
         Box::pin(job.keep(Nfs::new(source, Terms::inline(&job)))).await;
     } else {
         // A volume with no source is an emptyDir too.
-        job.keep(EmptyDir(volume.empty_dir.unwrap_or_default())).await;
+        job.keep(EmptyDir(volume.empty_dir.unwrap_or_default()))
+            .await;
     }
 }

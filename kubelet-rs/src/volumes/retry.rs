@@ -22,13 +22,20 @@ pub(super) struct Retry {
 impl Retry {
     /// To be made just before the first attempt.
     pub(super) fn new() -> Self {
-        Self { started: Instant::now(), pauses: PAUSES, reported: None }
+        Self {
+            started: Instant::now(),
+            pauses: PAUSES,
+            reported: None,
+        }
     }
 
     /// The message to report, unless it is too early for one or the same was reported a short while ago.
     pub(super) fn news(&mut self, error: &Error) -> Option<String> {
         let message = error.to_string();
-        let is_known = self.reported.as_ref().is_some_and(|(last, at)| *last == message && at.elapsed() < REMINDER);
+        let is_known = self
+            .reported
+            .as_ref()
+            .is_some_and(|(last, at)| *last == message && at.elapsed() < REMINDER);
         if is_known || self.started.elapsed() < GRACE {
             return None;
         }
@@ -64,9 +71,16 @@ mod tests {
     async fn a_lasting_failure_is_reported_seldom() {
         let (mut retry, start, mut reports) = (Retry::new(), Instant::now(), Vec::new());
         while start.elapsed() < Duration::from_secs(300) {
-            reports.extend(retry.news(&Error::Stopped).map(|_| start.elapsed().as_secs()));
+            reports.extend(
+                retry
+                    .news(&Error::Stopped)
+                    .map(|_| start.elapsed().as_secs()),
+            );
             retry.pause().await;
         }
-        assert!(matches!(reports[..], [0..=1, 120..=131, 240..=262]), "{reports:?}");
+        assert!(
+            matches!(reports[..], [0..=1, 120..=131, 240..=262]),
+            "{reports:?}"
+        );
     }
 }

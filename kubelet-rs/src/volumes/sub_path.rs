@@ -24,13 +24,20 @@ pub(super) fn mount(volume: &Path, inside: &Path, target: &Path) -> Result<(), E
         mounts::unmount_all(target)?;
     }
     tree::remove(target)?;
-    if tree::is_folder(&wanted) { host::make_folder(target) } else { host::make_file(target) }?;
+    if tree::is_folder(&wanted) {
+        host::make_folder(target)
+    } else {
+        host::make_file(target)
+    }?;
     mounts::bind(&path_of(&source), target)
 }
 
 /// Opens `inside` within the volume. Folders that are missing are made, with the mode of the volume's root.
 pub(super) fn open_or_create(volume: &Path, inside: &Path) -> Result<OwnedFd, Error> {
-    if !inside.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+    if !inside
+        .components()
+        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+    {
         unmet!("subPath {inside:?} must be relative and must not contain \"..\"");
     }
     let volume = fs::canonicalize(volume).at("resolve", volume)?;
@@ -40,13 +47,18 @@ pub(super) fn open_or_create(volume: &Path, inside: &Path) -> Result<OwnedFd, Er
     let mut path = PathBuf::from(&volume);
     for part in inside.iter() {
         path.push(part);
-        if fs::symlink_metadata(&path).if_found("look at", &path)?.is_none() {
+        if fs::symlink_metadata(&path)
+            .if_found("look at", &path)?
+            .is_none()
+        {
             make_folder(&current, Path::new(part), mode).at("create", &path)?;
         }
         // Links are followed by name first, since one that is absolute may stay inside too. The kernel then refuses
         // every link, so a swap between the two steps makes it fail.
         let resolved = fs::canonicalize(&path).at("resolve", &path)?;
-        let Ok(relative) = resolved.strip_prefix(&volume) else { unmet!("subPath {inside:?} leads out of its volume") };
+        let Ok(relative) = resolved.strip_prefix(&volume) else {
+            unmet!("subPath {inside:?} leads out of its volume")
+        };
         current = open_beneath(&root, &Path::new(".").join(relative)).at("open", &path)?;
     }
     Ok(current)
@@ -54,7 +66,13 @@ pub(super) fn open_or_create(volume: &Path, inside: &Path) -> Result<OwnedFd, Er
 
 fn open_beneath(folder: &OwnedFd, path: &Path) -> Result<OwnedFd, Errno> {
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-    openat2(folder, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)
+    openat2(
+        folder,
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        resolve,
+    )
 }
 
 fn make_folder(parent: &OwnedFd, name: &Path, mode: Mode) -> Result<(), Errno> {
@@ -64,7 +82,11 @@ fn make_folder(parent: &OwnedFd, name: &Path, mode: Mode) -> Result<(), Errno> {
     }
     // The umask has taken bits away.
     let folder = open_beneath(parent, name)?;
-    if tree::is_folder(&fstat(&folder)?) { chmod(path_of(&folder), mode) } else { Err(Errno::NOTDIR) }
+    if tree::is_folder(&fstat(&folder)?) {
+        chmod(path_of(&folder), mode)
+    } else {
+        Err(Errno::NOTDIR)
+    }
 }
 
 #[cfg(test)]
@@ -116,7 +138,10 @@ mod tests {
                     renameat_with(CWD, &folder, CWD, &link, RenameFlags::EXCHANGE).unwrap();
                 }
             });
-            let paths = std::iter::repeat_with(|| opened(volume.path(), "a/inner")).flatten().take(500).collect();
+            let paths = std::iter::repeat_with(|| opened(volume.path(), "a/inner"))
+                .flatten()
+                .take(500)
+                .collect();
             done.store(true, Ordering::Relaxed);
             paths
         });

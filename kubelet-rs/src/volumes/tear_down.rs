@@ -49,8 +49,12 @@ impl Volumes {
         })
         .await?;
         // One volume that cannot be released does not hold back the others.
-        let outcomes =
-            futures::future::join_all(volumes.into_iter().map(|found| self.release_measured(uid, found))).await;
+        let outcomes = futures::future::join_all(
+            volumes
+                .into_iter()
+                .map(|found| self.release_measured(uid, found)),
+        )
+        .await;
         outcomes.into_iter().collect::<Result<(), _>>()?;
         self.ledger.leave(uid).await
     }
@@ -66,7 +70,12 @@ impl Volumes {
         match found.plugin.as_str() {
             layout::CSI => Box::pin(csi::unpublish(self, uid, found)).await,
             layout::LOCAL if found.is_device => {
-                block::release(&layout::local_hold(&self.context.root_dir, &found.name, uid)).await?;
+                block::release(&layout::local_hold(
+                    &self.context.root_dir,
+                    &found.name,
+                    uid,
+                ))
+                .await?;
                 blocking(move || tree::remove(&found.path)).await
             }
             plugin if found.is_device || layout::EPHEMERAL.contains(&plugin) => {
@@ -82,7 +91,12 @@ pub(super) fn find(paths: &PodPaths) -> Result<Vec<Found>, Error> {
     for (folder, is_device) in [(paths.volumes(), false), (paths.devices(), true)] {
         for plugin in names_in(&folder)? {
             for name in names_in(&folder.join(&plugin))? {
-                found.push(Found { path: folder.join(&plugin).join(&name), plugin: plugin.clone(), name, is_device });
+                found.push(Found {
+                    path: folder.join(&plugin).join(&name),
+                    plugin: plugin.clone(),
+                    name,
+                    is_device,
+                });
             }
         }
     }

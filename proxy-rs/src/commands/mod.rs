@@ -38,20 +38,30 @@ pub fn run() -> Result<ExitCode> {
 }
 
 fn command() -> Command {
-    let check = config::command().name("check").about("Say which modes this node can run with these flags");
+    let check = config::command()
+        .name("check")
+        .about("Say which modes this node can run with these flags");
     config::command()
         .after_help(EXAMPLES)
         .args_conflicts_with_subcommands(true)
         .disable_help_subcommand(true)
         .subcommands([
             check.arg(output_flag()),
-            question("services", "List the addresses that this node balances", None),
+            question(
+                "services",
+                "List the addresses that this node balances",
+                None,
+            ),
             question(
                 "explain",
                 "Say where a Service goes, and why not elsewhere",
                 Some("NAMESPACE/SERVICE|ADDRESS:PORT"),
             ),
-            question("verify", "Compare the kernel's rules and maps with what should be there", None),
+            question(
+                "verify",
+                "Compare the kernel's rules and maps with what should be there",
+                None,
+            ),
             console::log_level_question(),
             flags::completions_command(),
         ])
@@ -74,7 +84,10 @@ fn obey_flags(given: ArgMatches) -> Result<()> {
         }
         Action::Run(config) => {
             component::memory::use_one_heap();
-            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(daemon::run(config))?;
+            tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?
+                .block_on(daemon::run(config))?;
         }
     }
     Ok(())

@@ -118,7 +118,10 @@ impl Flags {
     }
 
     pub fn text(&self, name: &str) -> Option<String> {
-        self.get(name)?.as_str().filter(|text| !text.is_empty()).map(String::from)
+        self.get(name)?
+            .as_str()
+            .filter(|text| !text.is_empty())
+            .map(String::from)
     }
 
     pub fn is_on(&self, name: &str) -> bool {
@@ -126,15 +129,28 @@ impl Flags {
     }
 
     /// Writes the flags that were given into a configuration, and notes those that have no effect.
-    pub fn apply(&self, configuration: &mut Value, notices: &mut Vec<String>) -> Result<(), String> {
+    pub fn apply(
+        &self,
+        configuration: &mut Value,
+        notices: &mut Vec<String>,
+    ) -> Result<(), String> {
         let has_file = self.text("config").is_some();
         for (name, _, effect, reason) in FLAGS {
-            let Some(value) = self.get(name) else { continue };
+            let Some(value) = self.get(name) else {
+                continue;
+            };
             let mut set = |field: &str| {
-                document::merge(configuration, field.rsplit('.').fold(value.clone(), |inner, key| json!({key: inner})));
+                document::merge(
+                    configuration,
+                    field
+                        .rsplit('.')
+                        .fold(value.clone(), |inner, key| json!({key: inner})),
+                );
             };
             match effect {
-                Sets(_) if has_file => notices.push(format!("--{name} has no effect beside --config")),
+                Sets(_) if has_file => {
+                    notices.push(format!("--{name} has no effect beside --config"))
+                }
                 Sets(fields) => fields.iter().copied().for_each(set),
                 Overrides(_) if value == "" => {}
                 Overrides(field) => set(field),
@@ -157,10 +173,19 @@ pub(super) fn fields() -> impl Iterator<Item = &'static str> {
 }
 
 fn argument(&(name, form, effect, help): &Flag) -> Arg {
-    let argument = Arg::new(name).long(name).short((name == "v").then_some('v')).help(help);
-    let argument = argument.hide(matches!(effect, Ignored | Refused)).value_parser(move |text: &str| parse(form, text));
+    let argument = Arg::new(name)
+        .long(name)
+        .short((name == "v").then_some('v'))
+        .help(help);
+    let argument = argument
+        .hide(matches!(effect, Ignored | Refused))
+        .value_parser(move |text: &str| parse(form, text));
     match form {
-        Switch => argument.value_name("BOOLEAN").num_args(0..=1).require_equals(true).default_missing_value("true"),
+        Switch => argument
+            .value_name("BOOLEAN")
+            .num_args(0..=1)
+            .require_equals(true)
+            .default_missing_value("true"),
         Integer => argument.value_name("NUMBER").allow_negative_numbers(true),
         Duration => argument.value_name("DURATION"),
         List => argument.value_name("LIST").action(ArgAction::Append),
@@ -171,8 +196,14 @@ fn argument(&(name, form, effect, help): &Flag) -> Arg {
 fn parse(form: Form, text: &str) -> Result<Value, String> {
     match form {
         Text => Ok(text.into()),
-        Integer => text.parse::<i32>().map(Value::from).map_err(|error| error.to_string()),
-        Duration => text.parse::<GoDuration>().map(|_| text.into()).map_err(|error| error.to_string()),
+        Integer => text
+            .parse::<i32>()
+            .map(Value::from)
+            .map_err(|error| error.to_string()),
+        Duration => text
+            .parse::<GoDuration>()
+            .map(|_| text.into())
+            .map_err(|error| error.to_string()),
         List => Ok(flags::list(text).collect()),
         Switch => flags::boolean(text).map(Value::from),
     }
@@ -193,7 +224,10 @@ mod tests {
                 Refused => (Vec::new(), "refused"),
             };
             let fields: Vec<_> = fields.iter().map(|field| format!("`{field}`")).collect();
-            format!("| `--{name}` | {} | {support} | {note} |\n", fields.join(", "))
+            format!(
+                "| `--{name}` | {} | {support} | {note} |\n",
+                fields.join(", ")
+            )
         };
         let page = format!(
             "# The proxy's settings\n\nGenerated from `proxy-rs/src/config/flags.rs` by `UPDATE_DOCS=1 cargo test --lib`.\n\n\
@@ -205,6 +239,9 @@ mod tests {
         if std::env::var_os("UPDATE_DOCS").is_some() {
             std::fs::write(path, &page).unwrap();
         }
-        assert!(std::fs::read_to_string(path).unwrap() == page, "run the tests with UPDATE_DOCS=1");
+        assert!(
+            std::fs::read_to_string(path).unwrap() == page,
+            "run the tests with UPDATE_DOCS=1"
+        );
     }
 }

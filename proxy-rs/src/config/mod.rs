@@ -45,7 +45,14 @@ pub(crate) struct Invocation {
 impl Invocation {
     pub fn of(given: clap::ArgMatches) -> Result<Self, Error> {
         let flags = Flags(given);
-        let plain = |action| Ok(Self { action, verbosity: 0, log_format: Format::Text, notices: Vec::new() });
+        let plain = |action| {
+            Ok(Self {
+                action,
+                verbosity: 0,
+                log_format: Format::Text,
+                notices: Vec::new(),
+            })
+        };
         let ebpf = ebpf_options(&flags)?;
         if flags.is_on("version") {
             return plain(Action::PrintVersion);
@@ -58,7 +65,9 @@ impl Invocation {
             None => json!({}),
         };
         let mut notices = Vec::new();
-        flags.apply(&mut document, &mut notices).map_err(Error::Flags)?;
+        flags
+            .apply(&mut document, &mut notices)
+            .map_err(Error::Flags)?;
         Self::validate(document, &flags, ebpf, notices).map_err(|problem| match &path {
             Some(path) => problem.in_file(path).into(),
             None => Error::Flags(format!("the flags are wrong in the {problem}")),
@@ -71,20 +80,45 @@ impl Invocation {
         ebpf: ebpf::Options,
         mut notices: Vec<String>,
     ) -> Result<Self, Problem> {
-        let Decoded { value: file, unknown_fields } = document::decode::<File>(document.clone())?;
-        notices.extend(unknown_fields.iter().filter_map(|field| notice(field, &document)));
+        let Decoded {
+            value: file,
+            unknown_fields,
+        } = document::decode::<File>(document.clone())?;
+        notices.extend(
+            unknown_fields
+                .iter()
+                .filter_map(|field| notice(field, &document)),
+        );
         let log_format = match file.logging.format.as_str() {
             "" | "text" => Format::Text,
             "json" => Format::Json,
-            other => return Err(invalid("logging.format", format!("{other:?} is neither text nor json"))),
+            other => {
+                return Err(invalid(
+                    "logging.format",
+                    format!("{other:?} is neither text nor json"),
+                ));
+            }
         };
         let mut config = Config::new(&file, flags.text("master"), ebpf)?;
         // In a file, an empty address asks for the default. As a flag, it asks for none.
         let is_off = |flag| flags.text("config").is_none() && flags.get(flag) == Some("".into());
-        config.healthz_address.take_if(|_| is_off("healthz-bind-address"));
-        config.metrics_address.take_if(|_| is_off("metrics-bind-address"));
-        let action = if flags.is_on("init-only") { Action::Tune(config) } else { Action::Run(config) };
-        Ok(Self { action, verbosity: file.logging.verbosity, log_format, notices })
+        config
+            .healthz_address
+            .take_if(|_| is_off("healthz-bind-address"));
+        config
+            .metrics_address
+            .take_if(|_| is_off("metrics-bind-address"));
+        let action = if flags.is_on("init-only") {
+            Action::Tune(config)
+        } else {
+            Action::Run(config)
+        };
+        Ok(Self {
+            action,
+            verbosity: file.logging.verbosity,
+            log_format,
+            notices,
+        })
     }
 }
 
@@ -92,18 +126,31 @@ fn read(path: &Path) -> Result<Value, document::Error> {
     let document = document::read(path)?;
     for (field, wanted) in [("apiVersion", file::API_VERSION), ("kind", file::KIND)] {
         if document[field] != wanted {
-            return Err(invalid(field, format!("it is {}, and must be {wanted}", document[field])).in_file(path));
+            return Err(invalid(
+                field,
+                format!("it is {}, and must be {wanted}", document[field]),
+            )
+            .in_file(path));
         }
     }
     Ok(document)
 }
 
 fn ebpf_options(flags: &Flags) -> Result<ebpf::Options, Error> {
-    let path = |flag, default: &str| flags.text(flag).unwrap_or_else(|| default.to_owned()).into();
+    let path = |flag, default: &str| {
+        flags
+            .text(flag)
+            .unwrap_or_else(|| default.to_owned())
+            .into()
+    };
     let max_backends = match flags.get("ebpf-max-backends").map(|number| number.as_u64()) {
         None => DEFAULT_MAX_BACKENDS,
         Some(Some(number @ 1..)) => number as u32,
-        Some(_) => return Err(Error::Flags("--ebpf-max-backends must be at least 1".into())),
+        Some(_) => {
+            return Err(Error::Flags(
+                "--ebpf-max-backends must be at least 1".into(),
+            ));
+        }
     };
     Ok(ebpf::Options {
         cgroup_root: path("cgroup-root", "/sys/fs/cgroup"),
@@ -121,7 +168,9 @@ fn notice(field: &str, document: &Value) -> Option<String> {
     let guess = document::nearest(field, flags::fields().chain(file::IGNORED));
     Some(format!(
         "the field {field} is unknown{}",
-        guess.map(|name| format!("; did you mean {name}?")).unwrap_or_default()
+        guess
+            .map(|name| format!("; did you mean {name}?"))
+            .unwrap_or_default()
     ))
 }
 
@@ -135,5 +184,8 @@ fn is_blank(value: &Value) -> bool {
 }
 
 fn invalid(field: &str, cause: impl Into<String>) -> Problem {
-    Problem::Field { field: field.to_owned(), cause: cause.into() }
+    Problem::Field {
+        field: field.to_owned(),
+        cause: cause.into(),
+    }
 }

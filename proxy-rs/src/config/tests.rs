@@ -9,13 +9,22 @@ const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProx
 fn parse(flags: &str, file: Option<&str>) -> Result<(Config, Vec<String>), String> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("proxy.yaml");
-    let mut arguments: Vec<OsString> = format!("proxy-rs {flags}").split_whitespace().map(Into::into).collect();
+    let mut arguments: Vec<OsString> = format!("proxy-rs {flags}")
+        .split_whitespace()
+        .map(Into::into)
+        .collect();
     if let Some(text) = file {
         std::fs::write(&path, text).unwrap();
         arguments.extend(["--config".into(), path.into()]);
     }
-    match Invocation::of(command().get_matches_from(arguments)).map_err(|error| error.to_string())? {
-        Invocation { action: Action::Run(config), notices, .. } => Ok((config, notices)),
+    match Invocation::of(command().get_matches_from(arguments))
+        .map_err(|error| error.to_string())?
+    {
+        Invocation {
+            action: Action::Run(config),
+            notices,
+            ..
+        } => Ok((config, notices)),
         _ => panic!("{flags} does not run the proxy"),
     }
 }
@@ -26,13 +35,23 @@ fn kubeadms_empty_fields_mean_the_defaults_and_draw_no_notice() {
         conntrack: {maxPerCore: null, tcpCloseWaitTimeout: null, udpTimeout: 0s}\nhealthzBindAddress: ''\nmode: ''\n\
         iptables: {masqueradeBit: null, syncPeriod: 0s}\nipvs: {excludeCIDRs: null, strictARP: false}\n\
         logging: {flushFrequency: 0, options: {json: {infoBufferSize: '0'}}}\nnodePortAddresses: null\n";
-    let (config, notices) = parse("--hostname-override=NODE", Some(&format!("{HEAD}{fields}"))).unwrap();
+    let (config, notices) =
+        parse("--hostname-override=NODE", Some(&format!("{HEAD}{fields}"))).unwrap();
     assert_eq!(
         (config.mode, &*config.node_name, config.sync_period),
         (Mode::Iptables, "node", Duration::from_secs(30))
     );
-    assert_eq!((config.healthz_address.unwrap().port(), config.conntrack.max_per_core), (10256, 32768));
-    assert_eq!((config.network(&Node::default()).mark, notices), (0x4000, Vec::new()));
+    assert_eq!(
+        (
+            config.healthz_address.unwrap().port(),
+            config.conntrack.max_per_core
+        ),
+        (10256, 32768)
+    );
+    assert_eq!(
+        (config.network(&Node::default()).mark, notices),
+        (0x4000, Vec::new())
+    );
 }
 
 #[test]
@@ -53,25 +72,53 @@ fn flags_take_gos_forms() {
     let flags = "--proxy-mode nftables -v 2 --masquerade-all --iptables-sync-period=1m --oom-score-adj -5 \
         --nodeport-addresses=10.0.0.0/8 --nodeport-addresses=fd00::/8 --metrics-bind-address=";
     let (config, _) = parse(flags, None).unwrap();
-    assert_eq!((config.sync_period.as_secs(), config.oom_score_adj, config.metrics_address), (60, -5, None));
+    assert_eq!(
+        (
+            config.sync_period.as_secs(),
+            config.oom_score_adj,
+            config.metrics_address
+        ),
+        (60, -5, None)
+    );
     assert!(config.here(&Node::default()).masquerade_all);
-    assert_eq!(format!("{:?}", config.network(&Node::default()).node_port_ranges), "[10.0.0.0/8, fd00::/8]");
+    assert_eq!(
+        format!("{:?}", config.network(&Node::default()).node_port_ranges),
+        "[10.0.0.0/8, fd00::/8]"
+    );
 }
 
 #[test]
 fn each_mode_has_its_own_node_port_addresses() {
-    let node = Node { addresses: vec!["192.0.2.1".parse().unwrap()], ..Node::default() };
+    let node = Node {
+        addresses: vec!["192.0.2.1".parse().unwrap()],
+        ..Node::default()
+    };
     let cases = [
         ("--proxy-mode=nftables", "[192.0.2.1/32]", false),
-        ("--proxy-mode=nftables --nodeport-addresses=0.0.0.0/0", "[0.0.0.0/0, ::/0]", false),
+        (
+            "--proxy-mode=nftables --nodeport-addresses=0.0.0.0/0",
+            "[0.0.0.0/0, ::/0]",
+            false,
+        ),
         ("--proxy-mode=ebpf", "[0.0.0.0/0, ::/0]", true),
-        ("--iptables-localhost-nodeports=false", "[0.0.0.0/0, ::/0]", false),
-        ("--nodeport-addresses=primary --bind-address=192.0.2.9", "[192.0.2.9/32]", false),
+        (
+            "--iptables-localhost-nodeports=false",
+            "[0.0.0.0/0, ::/0]",
+            false,
+        ),
+        (
+            "--nodeport-addresses=primary --bind-address=192.0.2.9",
+            "[192.0.2.9/32]",
+            false,
+        ),
     ];
     for (flags, ranges, loopback) in cases {
         let network = parse(flags, None).unwrap().0.network(&node);
         assert_eq!(
-            (&*format!("{:?}", network.node_port_ranges), network.loopback_node_ports),
+            (
+                &*format!("{:?}", network.node_port_ranges),
+                network.loopback_node_ports
+            ),
             (ranges, loopback),
             "{flags}"
         );
@@ -81,18 +128,50 @@ fn each_mode_has_its_own_node_port_addresses() {
 #[test]
 fn errors_name_the_file_the_field_and_the_cause() {
     let cases = [
-        ("mode: ipvs", "field mode: there is no ipvs mode; use nftables"),
-        ("clusterCIDR: 10.0.0.0", "field clusterCIDR: \"10.0.0.0\" is not a range"),
-        ("clusterCIDR: 10.0.0.0/8,11.0.0.0/8", "field clusterCIDR: it may have only one"),
-        ("iptables: {syncPeriod: 30}", "field iptables.syncPeriod: invalid type"),
-        ("iptables: {masqueradeBit: 32}", "field iptables.masqueradeBit: it must be from 0 to 31"),
-        ("detectLocalMode: BridgeInterface", "field detectLocal.bridgeInterface"),
-        ("healthzBindAddress: localhost:1", "field healthzBindAddress"),
-        ("kind: KubeletConfiguration", "field kind: it is \"KubeletConfiguration\""),
+        (
+            "mode: ipvs",
+            "field mode: there is no ipvs mode; use nftables",
+        ),
+        (
+            "clusterCIDR: 10.0.0.0",
+            "field clusterCIDR: \"10.0.0.0\" is not a range",
+        ),
+        (
+            "clusterCIDR: 10.0.0.0/8,11.0.0.0/8",
+            "field clusterCIDR: it may have only one",
+        ),
+        (
+            "iptables: {syncPeriod: 30}",
+            "field iptables.syncPeriod: invalid type",
+        ),
+        (
+            "iptables: {masqueradeBit: 32}",
+            "field iptables.masqueradeBit: it must be from 0 to 31",
+        ),
+        (
+            "detectLocalMode: BridgeInterface",
+            "field detectLocal.bridgeInterface",
+        ),
+        (
+            "healthzBindAddress: localhost:1",
+            "field healthzBindAddress",
+        ),
+        (
+            "kind: KubeletConfiguration",
+            "field kind: it is \"KubeletConfiguration\"",
+        ),
     ];
     for (line, expected) in cases {
         let error = parse("", Some(&format!("{HEAD}{line}"))).err().unwrap();
-        assert!(error.contains(&format!("proxy.yaml: {expected}")), "{error}");
+        assert!(
+            error.contains(&format!("proxy.yaml: {expected}")),
+            "{error}"
+        );
     }
-    assert!(parse("", Some("[1]")).err().unwrap().contains("field apiVersion"));
+    assert!(
+        parse("", Some("[1]"))
+            .err()
+            .unwrap()
+            .contains("field apiVersion")
+    );
 }

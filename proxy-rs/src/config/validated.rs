@@ -34,8 +34,14 @@ impl Mode {
             "ebpf" => Ok(Self::Ebpf),
             "nftables" => Ok(Self::Nftables),
             "iptables" | "" => Ok(Self::Iptables),
-            "ipvs" => Err(invalid("mode", "there is no ipvs mode; use nftables, or ebpf")),
-            other => Err(invalid("mode", format!("{other:?} is none of ebpf, nftables and iptables"))),
+            "ipvs" => Err(invalid(
+                "mode",
+                "there is no ipvs mode; use nftables, or ebpf",
+            )),
+            other => Err(invalid(
+                "mode",
+                format!("{other:?} is none of ebpf, nftables and iptables"),
+            )),
         }
     }
 }
@@ -66,17 +72,32 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    pub(super) fn new(file: &File, master: Option<String>, ebpf: ebpf::Options) -> Result<Self, Problem> {
+    pub(super) fn new(
+        file: &File,
+        master: Option<String>,
+        ebpf: ebpf::Options,
+    ) -> Result<Self, Problem> {
         let mode = Mode::parse(&file.mode)?;
-        let (section, rules) =
-            if mode == Mode::Iptables { ("iptables", &file.iptables) } else { ("nftables", &file.nftables) };
+        let (section, rules) = if mode == Mode::Iptables {
+            ("iptables", &file.iptables)
+        } else {
+            ("nftables", &file.nftables)
+        };
         let mark = 1u32.checked_shl(rules.masquerade_bit.unwrap_or(14));
-        let oom_score_adj = Some(file.oom_score_adj.unwrap_or(-999)).filter(|score| (-1000..=1000).contains(score));
-        let primary_address = listener("bindAddress", &file.bind_address, (Ipv4Addr::UNSPECIFIED, 0))?.ip();
+        let oom_score_adj =
+            Some(file.oom_score_adj.unwrap_or(-999)).filter(|score| (-1000..=1000).contains(score));
+        let primary_address = listener(
+            "bindAddress",
+            &file.bind_address,
+            (Ipv4Addr::UNSPECIFIED, 0),
+        )?
+        .ip();
         Ok(Self {
             mode,
             node_name: node_name(&file.hostname_override)?,
-            kubeconfig: Some(&file.client_connection.kubeconfig).filter(|path| !path.is_empty()).map(PathBuf::from),
+            kubeconfig: Some(&file.client_connection.kubeconfig)
+                .filter(|path| !path.is_empty())
+                .map(PathBuf::from),
             master,
             healthz_address: Some(listener(
                 "healthzBindAddress",
@@ -92,29 +113,54 @@ impl Config {
             sync_period: rules.sync_period.or(Duration::from_secs(30)),
             min_sync_period: rules.min_sync_period.or(Duration::from_secs(1)),
             conntrack: file.conntrack.clone(),
-            oom_score_adj: oom_score_adj.ok_or_else(|| invalid("oomScoreAdj", "it must be from -1000 to 1000"))?,
+            oom_score_adj: oom_score_adj
+                .ok_or_else(|| invalid("oomScoreAdj", "it must be from -1000 to 1000"))?,
             ebpf,
             families: families(),
             primary_address: Some(primary_address).filter(|ip| !ip.is_unspecified()),
             pods: pod_traffic(file)?,
             node_port_ranges: node_port_ranges(&file.node_port_addresses, mode)?,
-            loopback_node_ports: mode != Mode::Nftables && file.iptables.localhost_node_ports != Some(false),
+            loopback_node_ports: mode != Mode::Nftables
+                && file.iptables.localhost_node_ports != Some(false),
             masquerade_all: rules.masquerade_all,
-            mark: mark.ok_or_else(|| invalid(&format!("{section}.masqueradeBit"), "it must be from 0 to 31"))?,
+            mark: mark.ok_or_else(|| {
+                invalid(
+                    &format!("{section}.masqueradeBit"),
+                    "it must be from 0 to 31",
+                )
+            })?,
         })
     }
 
     pub fn here(&self, node: &Node) -> Here {
         let (families, zone) = (self.families.clone(), node.zone.clone());
-        Here { families, zone, addresses: self.primary_addresses(node), masquerade_all: self.masquerade_all }
+        Here {
+            families,
+            zone,
+            addresses: self.primary_addresses(node),
+            masquerade_all: self.masquerade_all,
+        }
     }
 
     pub fn network(&self, node: &Node) -> Network {
-        let primary = || self.primary_addresses(node).into_iter().map(IpNet::from).collect();
+        let primary = || {
+            self.primary_addresses(node)
+                .into_iter()
+                .map(IpNet::from)
+                .collect()
+        };
         let node_port_ranges: Vec<IpNet> = self.node_port_ranges.clone().unwrap_or_else(primary);
-        let covers_loopback = node_port_ranges.iter().any(|range| range.contains(&IpAddr::V4(Ipv4Addr::LOCALHOST)));
+        let covers_loopback = node_port_ranges
+            .iter()
+            .any(|range| range.contains(&IpAddr::V4(Ipv4Addr::LOCALHOST)));
         Network {
-            pods: self.pods.clone().unwrap_or_else(|| node.pod_ranges.iter().copied().map(PodTraffic::Range).collect()),
+            pods: self.pods.clone().unwrap_or_else(|| {
+                node.pod_ranges
+                    .iter()
+                    .copied()
+                    .map(PodTraffic::Range)
+                    .collect()
+            }),
             loopback_node_ports: self.loopback_node_ports && covers_loopback,
             node_port_ranges,
             mark: self.mark,
@@ -124,13 +170,20 @@ impl Config {
 
     fn primary_addresses(&self, node: &Node) -> Vec<IpAddr> {
         let known = self.primary_address.iter().chain(&node.addresses).copied();
-        Family::BOTH.iter().filter_map(|family| known.clone().find(|ip| family.has(*ip))).collect()
+        Family::BOTH
+            .iter()
+            .filter_map(|family| known.clone().find(|ip| family.has(*ip)))
+            .collect()
     }
 }
 
 fn node_name(given: &str) -> Result<String, Problem> {
     let host = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
-    let name = if given.is_empty() { host().unwrap_or_default() } else { given.to_owned() };
+    let name = if given.is_empty() {
+        host().unwrap_or_default()
+    } else {
+        given.to_owned()
+    };
     let name = Some(name.trim().to_lowercase()).filter(|name| !name.is_empty());
     name.ok_or_else(|| invalid("hostnameOverride", "the node has no name"))
 }
@@ -140,31 +193,49 @@ fn listener(field: &str, text: &str, default: (Ipv4Addr, u16)) -> Result<SocketA
     if text.is_empty() {
         return Ok(default.into());
     }
-    let address = text.parse().or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, default.1)));
+    let address = text
+        .parse()
+        .or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, default.1)));
     address.map_err(|_| invalid(field, format!("{text:?} is not an IP address")))
 }
 
 fn ranges<'a>(field: &str, texts: impl Iterator<Item = &'a str>) -> Result<Vec<IpNet>, Problem> {
-    let range =
-        |text| parse_range(text).ok_or_else(|| invalid(field, format!("{text:?} is not a range such as 10.0.0.0/8")));
+    let range = |text| {
+        parse_range(text)
+            .ok_or_else(|| invalid(field, format!("{text:?} is not a range such as 10.0.0.0/8")))
+    };
     texts.map(range).collect()
 }
 
 fn pod_traffic(file: &File) -> Result<Option<Vec<PodTraffic>>, Problem> {
     let cluster = ranges("clusterCIDR", component::flags::list(&file.cluster_cidr))?;
-    if Family::BOTH.iter().any(|family| cluster.iter().filter(|range| family.has(range.addr())).count() > 1) {
-        return Err(invalid("clusterCIDR", "it may have only one range of each family"));
+    if Family::BOTH.iter().any(|family| {
+        cluster
+            .iter()
+            .filter(|range| family.has(range.addr()))
+            .count()
+            > 1
+    }) {
+        return Err(invalid(
+            "clusterCIDR",
+            "it may have only one range of each family",
+        ));
     }
     let interface = |field, name: &String| {
-        let fits = (1..libc::IFNAMSIZ).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic());
-        fits.then(|| name.clone()).ok_or_else(|| invalid(field, format!("{name:?} is not the name of an interface")))
+        let fits = (1..libc::IFNAMSIZ).contains(&name.len())
+            && name.bytes().all(|byte| byte.is_ascii_graphic());
+        fits.then(|| name.clone())
+            .ok_or_else(|| invalid(field, format!("{name:?} is not the name of an interface")))
     };
     let local = &file.detect_local;
     Ok(Some(match file.detect_local_mode.as_str() {
         "" | "ClusterCIDR" => cluster.into_iter().map(PodTraffic::Range).collect(),
         "NodeCIDR" => return Ok(None),
         "BridgeInterface" => {
-            vec![PodTraffic::Interface(interface("detectLocal.bridgeInterface", &local.bridge_interface)?)]
+            vec![PodTraffic::Interface(interface(
+                "detectLocal.bridgeInterface",
+                &local.bridge_interface,
+            )?)]
         }
         "InterfaceNamePrefix" => {
             vec![PodTraffic::InterfacePrefix(interface(
@@ -174,7 +245,10 @@ fn pod_traffic(file: &File) -> Result<Option<Vec<PodTraffic>>, Problem> {
         }
         other => {
             let known = "ClusterCIDR, NodeCIDR, BridgeInterface and InterfaceNamePrefix";
-            return Err(invalid("detectLocalMode", format!("{other:?} is none of {known}")));
+            return Err(invalid(
+                "detectLocalMode",
+                format!("{other:?} is none of {known}"),
+            ));
         }
     }))
 }

@@ -25,7 +25,9 @@ impl<T: Clone + Eq + Hash> Counted<T> {
     /// Gives those that have no user any more, in the order of their last release.
     pub fn release(&mut self, needs: impl Iterator<Item = T>) -> Vec<T> {
         let last_use = |need: &T| {
-            let Some(users) = self.0.get_mut(need) else { return false };
+            let Some(users) = self.0.get_mut(need) else {
+                return false;
+            };
             *users -= 1;
             *users == 0 && self.0.remove(need).is_some()
         };

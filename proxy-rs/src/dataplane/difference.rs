@@ -13,7 +13,11 @@ pub(crate) struct Difference {
 type Entries<T> = BTreeMap<(String, String), T>;
 
 impl Difference {
-    pub(super) fn between<T>(wanted: Entries<T>, mut found: Entries<T>, same: impl Fn(&T, &T) -> bool) -> Vec<Self> {
+    pub(super) fn between<T>(
+        wanted: Entries<T>,
+        mut found: Entries<T>,
+        same: impl Fn(&T, &T) -> bool,
+    ) -> Vec<Self> {
         let mut faults = Vec::new();
         for (key, value) in wanted {
             match found.remove(&key) {
@@ -23,6 +27,13 @@ impl Difference {
             }
         }
         faults.extend(found.into_keys().map(|key| (key, "should not be there")));
-        faults.into_iter().map(|((place, entry), fault)| Self { place, entry, fault }).collect()
+        faults
+            .into_iter()
+            .map(|((place, entry), fault)| Self {
+                place,
+                entry,
+                fault,
+            })
+            .collect()
     }
 }

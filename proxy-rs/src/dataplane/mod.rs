@@ -45,7 +45,11 @@ pub(crate) trait DataPlane {
     /// Whether what was written is still there.
     fn is_intact(&mut self, network: &Network) -> Result<bool, Error>;
     /// Reads everything back, which is more thorough and slower.
-    fn differences(&self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error>;
+    fn differences(
+        &self,
+        network: &Network,
+        frontends: &[Arc<Frontend>],
+    ) -> Result<Vec<Difference>, Error>;
 }
 
 /// The packet rules of one family are a data plane in themselves.
@@ -68,7 +72,9 @@ impl Kernel {
             mode: config.mode,
             netlink: Arc::new(nftables::Connection::open()?),
             rules: BTreeMap::new(),
-            sockets: (config.mode == Mode::Ebpf).then(|| sockets::Sockets::load(&config.ebpf)).transpose()?,
+            sockets: (config.mode == Mode::Ebpf)
+                .then(|| sockets::Sockets::load(&config.ebpf))
+                .transpose()?,
             takeover: Some(takeover::Takeover::new(config)),
         })
     }
@@ -81,11 +87,18 @@ impl Kernel {
     fn new_rules(&self, family: Family) -> Rules {
         match self.mode {
             Mode::Iptables => Box::new(iptables::Chains::new(family)),
-            Mode::Nftables | Mode::Ebpf => Box::new(nftables::Table::new(self.netlink.clone(), family)),
+            Mode::Nftables | Mode::Ebpf => {
+                Box::new(nftables::Table::new(self.netlink.clone(), family))
+            }
         }
     }
 
-    fn replace_family(&mut self, family: Family, network: &Network, all: &[Arc<Frontend>]) -> Result<(), Error> {
+    fn replace_family(
+        &mut self,
+        family: Family,
+        network: &Network,
+        all: &[Arc<Frontend>],
+    ) -> Result<(), Error> {
         let frontends = of_family(family, all);
         if let Some(rules) = self.rules.get_mut(&family) {
             return rules.replace(network, &frontends);
@@ -102,7 +115,9 @@ impl Kernel {
 
 impl DataPlane for Kernel {
     fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
-        Family::BOTH.into_iter().try_for_each(|family| self.replace_family(family, network, frontends))?;
+        Family::BOTH
+            .into_iter()
+            .try_for_each(|family| self.replace_family(family, network, frontends))?;
         if let Some(sockets) = &mut self.sockets {
             sockets.replace(network, frontends)?;
         }
@@ -119,7 +134,10 @@ impl DataPlane for Kernel {
             if let Some(rules) = self.rules.get_mut(&family) {
                 rules.update(network, changes)?;
             } else {
-                let first: Vec<_> = changes.iter().filter_map(|change| change.new.clone()).collect();
+                let first: Vec<_> = changes
+                    .iter()
+                    .filter_map(|change| change.new.clone())
+                    .collect();
                 self.replace_family(family, network, &first)?;
             }
         }
@@ -148,10 +166,25 @@ impl DataPlane for Kernel {
         Ok(intact)
     }
 
-    fn differences(&self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error> {
-        let rules = self.rules.iter().map(|(family, rules)| rules.differences(network, &of_family(*family, frontends)));
-        let all = rules.chain(self.sockets.iter().map(|sockets| sockets.differences(network, frontends)));
-        Ok(all.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+    fn differences(
+        &self,
+        network: &Network,
+        frontends: &[Arc<Frontend>],
+    ) -> Result<Vec<Difference>, Error> {
+        let rules = self
+            .rules
+            .iter()
+            .map(|(family, rules)| rules.differences(network, &of_family(*family, frontends)));
+        let all = rules.chain(
+            self.sockets
+                .iter()
+                .map(|sockets| sockets.differences(network, frontends)),
+        );
+        Ok(all
+            .collect::<Result<Vec<_>, _>>()?
+            .into_iter()
+            .flatten()
+            .collect())
     }
 }
 
@@ -167,7 +200,11 @@ pub(crate) fn probe(mode: Mode, config: &Config) -> Result<(), Error> {
 }
 
 fn of_family(family: Family, frontends: &[Arc<Frontend>]) -> Vec<Arc<Frontend>> {
-    frontends.iter().filter(|frontend| frontend.address.family() == family).cloned().collect()
+    frontends
+        .iter()
+        .filter(|frontend| frontend.address.family() == family)
+        .cloned()
+        .collect()
 }
 
 /// Waits for the packets that are passing through netfilter now, which follow the rules that they found on entering.

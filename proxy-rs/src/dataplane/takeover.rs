@@ -16,7 +16,10 @@ pub(super) struct Takeover {
 
 impl Takeover {
     pub fn new(config: &Config) -> Self {
-        Self { mode: config.mode, bpffs: config.ebpf.bpffs.clone() }
+        Self {
+            mode: config.mode,
+            bpffs: config.ebpf.bpffs.clone(),
+        }
     }
 
     /// Call this once our own rules serve. They come first, so what cannot be removed does little harm.

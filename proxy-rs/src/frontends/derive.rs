@@ -22,7 +22,11 @@ pub(crate) struct Here {
 /// A Service's frontends, one for each address, sorted by address.
 pub(crate) fn derive(service: &Service, slices: &[&Slice], here: &Here) -> Vec<Frontend> {
     let mut frontends = Vec::new();
-    for &cluster_ip in service.cluster_ips.iter().filter(|ip| here.families.contains(&Family::of(**ip))) {
+    for &cluster_ip in service
+        .cluster_ips
+        .iter()
+        .filter(|ip| here.families.contains(&Family::of(**ip)))
+    {
         let family = Family::of(cluster_ip);
         let mut ready_here = BTreeSet::new();
         for port in &service.ports {
@@ -39,18 +43,39 @@ pub(crate) fn derive(service: &Service, slices: &[&Slice], here: &Here) -> Vec<F
     frontends
 }
 
-fn internal(service: &Service, ip: IpAddr, port: &Port, candidates: &Candidates<'_>, here: &Here) -> Frontend {
-    let address = Address { ip, port: port.number, protocol: port.protocol };
+fn internal(
+    service: &Service,
+    ip: IpAddr,
+    port: &Port,
+    candidates: &Candidates<'_>,
+    here: &Here,
+) -> Frontend {
+    let address = Address {
+        ip,
+        port: port.number,
+        protocol: port.protocol,
+    };
     Frontend {
         service: service.identity.clone(),
         kind: Kind::ClusterIp,
         address,
         target: candidates.target(service.internal_policy),
         outside: None,
-        masquerade: if here.masquerade_all { Masquerade::Always } else { Masquerade::UnlessPod },
+        masquerade: if here.masquerade_all {
+            Masquerade::Always
+        } else {
+            Masquerade::UnlessPod
+        },
         sources: Arc::default(),
-        affinity: service.affinity_seconds.map(|seconds| Affinity { port: address, seconds }),
-        serving: if port.protocol == Protocol::Udp { candidates.serving() } else { Arc::default() },
+        affinity: service.affinity_seconds.map(|seconds| Affinity {
+            port: address,
+            seconds,
+        }),
+        serving: if port.protocol == Protocol::Udp {
+            candidates.serving()
+        } else {
+            Arc::default()
+        },
     }
 }
 
@@ -62,10 +87,22 @@ fn external(
     here: &Here,
 ) -> Vec<Frontend> {
     let family = internal.address.family();
-    let node_port = port.node_port.map(|number| (Kind::NodePort, family.unspecified(), number));
-    let balancers = service.load_balancer_ips.iter().map(|ip| (Kind::LoadBalancer, *ip, port.number));
-    let others = service.external_ips.iter().map(|ip| (Kind::ExternalIp, *ip, port.number));
-    let addresses: Vec<_> = balancers.chain(others).chain(node_port).filter(|(_, ip, _)| family.has(*ip)).collect();
+    let node_port = port
+        .node_port
+        .map(|number| (Kind::NodePort, family.unspecified(), number));
+    let balancers = service
+        .load_balancer_ips
+        .iter()
+        .map(|ip| (Kind::LoadBalancer, *ip, port.number));
+    let others = service
+        .external_ips
+        .iter()
+        .map(|ip| (Kind::ExternalIp, *ip, port.number));
+    let addresses: Vec<_> = balancers
+        .chain(others)
+        .chain(node_port)
+        .filter(|(_, ip, _)| family.has(*ip))
+        .collect();
     if addresses.is_empty() {
         return Vec::new();
     }
@@ -77,11 +114,19 @@ fn external(
     };
     let frontend = |(kind, ip, number)| Frontend {
         kind,
-        address: Address { ip, port: number, protocol: port.protocol },
+        address: Address {
+            ip,
+            port: number,
+            protocol: port.protocol,
+        },
         target: target.clone(),
         outside: outside.clone().filter(|outside| *outside != target),
         masquerade,
-        sources: if kind == Kind::LoadBalancer { allowed_sources(service, ip, here) } else { Arc::default() },
+        sources: if kind == Kind::LoadBalancer {
+            allowed_sources(service, ip, here)
+        } else {
+            Arc::default()
+        },
         ..internal.clone()
     };
     addresses.into_iter().map(frontend).collect()
@@ -89,22 +134,52 @@ fn external(
 
 fn allowed_sources(service: &Service, balancer: IpAddr, here: &Here) -> Arc<[IpNet]> {
     let family = Family::of(balancer);
-    let mut ranges: Vec<_> = service.source_ranges.iter().copied().filter(|range| family.has(range.addr())).collect();
+    let mut ranges: Vec<_> = service
+        .source_ranges
+        .iter()
+        .copied()
+        .filter(|range| family.has(range.addr()))
+        .collect();
     // Some clouds assign the balancer's address to the node, whose own connections to it then come from it.
-    if here.addresses.iter().any(|ip| ranges.iter().any(|range| range.contains(ip))) {
+    if here
+        .addresses
+        .iter()
+        .any(|ip| ranges.iter().any(|range| range.contains(ip)))
+    {
         ranges.push(balancer.into());
     }
     IpNet::aggregate(&ranges).into()
 }
 
-fn health_check(service: &Service, family: Family, ready_here: BTreeSet<IpAddr>) -> Option<Frontend> {
-    let port = service.health_check_port.filter(|_| service.external_policy == Policy::Local)?;
-    let backends: Arc<[_]> = ready_here.into_iter().map(|ip| Backend { ip, port: 0, hairpin: false }).collect();
+fn health_check(
+    service: &Service,
+    family: Family,
+    ready_here: BTreeSet<IpAddr>,
+) -> Option<Frontend> {
+    let port = service
+        .health_check_port
+        .filter(|_| service.external_policy == Policy::Local)?;
+    let backends: Arc<[_]> = ready_here
+        .into_iter()
+        .map(|ip| Backend {
+            ip,
+            port: 0,
+            hairpin: false,
+        })
+        .collect();
     Some(Frontend {
         service: service.identity.clone(),
         kind: Kind::HealthCheck,
-        address: Address { ip: family.unspecified(), port, protocol: Protocol::Tcp },
-        target: if backends.is_empty() { Target::Drop } else { Target::Backends(backends) },
+        address: Address {
+            ip: family.unspecified(),
+            port,
+            protocol: Protocol::Tcp,
+        },
+        target: if backends.is_empty() {
+            Target::Drop
+        } else {
+            Target::Backends(backends)
+        },
         outside: None,
         masquerade: Masquerade::FromNode,
         sources: Arc::default(),

@@ -92,18 +92,32 @@ pub(crate) struct Affinity {
 impl Frontend {
     /// The backends of every kind of client. One may come twice.
     pub fn backends(&self) -> impl Iterator<Item = &Backend> {
-        self.target.backends().iter().chain(self.outside.iter().flat_map(Target::backends))
+        self.target
+            .backends()
+            .iter()
+            .chain(self.outside.iter().flat_map(Target::backends))
     }
 
     /// Each kind of client, with its target and the policy that chose it.
     pub fn targets(&self, service: &Service) -> Vec<(&'static str, &Target, Policy)> {
-        let policy = if self.kind == Kind::ClusterIp { service.internal_policy } else { Policy::Cluster };
-        let outside = self.outside.iter().map(|target| ("clients from outside", target, Policy::Local));
-        std::iter::once(("connections", &self.target, policy)).chain(outside).collect()
+        let policy = if self.kind == Kind::ClusterIp {
+            service.internal_policy
+        } else {
+            Policy::Cluster
+        };
+        let outside = self
+            .outside
+            .iter()
+            .map(|target| ("clients from outside", target, Policy::Local));
+        std::iter::once(("connections", &self.target, policy))
+            .chain(outside)
+            .collect()
     }
 
     pub fn hairpins(&self) -> impl Iterator<Item = IpAddr> {
-        self.backends().filter(|backend| backend.hairpin).map(|backend| backend.ip)
+        self.backends()
+            .filter(|backend| backend.hairpin)
+            .map(|backend| backend.ip)
     }
 }
 

@@ -15,9 +15,21 @@ pub(super) struct Candidates<'a> {
 
 impl<'a> Candidates<'a> {
     pub fn new(slices: &[&'a Slice], port: &Port, family: Family, zone: Option<&'a str>) -> Self {
-        let offering = slices.iter().filter_map(|slice| Some((*slice, slice.target_port(port)?)));
-        let all = offering.flat_map(|(slice, number)| slice.endpoints.iter().map(move |endpoint| (endpoint, number)));
-        Self { endpoints: all.filter(|(endpoint, _)| family.has(endpoint.ip)).collect(), zone }
+        let offering = slices
+            .iter()
+            .filter_map(|slice| Some((*slice, slice.target_port(port)?)));
+        let all = offering.flat_map(|(slice, number)| {
+            slice
+                .endpoints
+                .iter()
+                .map(move |endpoint| (endpoint, number))
+        });
+        Self {
+            endpoints: all
+                .filter(|(endpoint, _)| family.has(endpoint.ip))
+                .collect(),
+            zone,
+        }
     }
 
     /// The ready endpoints that the policy allows, or else those that still serve while they terminate.
@@ -32,7 +44,11 @@ impl<'a> Candidates<'a> {
         }
         if !backends.is_empty() {
             Target::Backends(backends)
-        } else if self.endpoints.iter().any(|(endpoint, _)| endpoint.ready || is_draining(endpoint)) {
+        } else if self
+            .endpoints
+            .iter()
+            .any(|(endpoint, _)| endpoint.ready || is_draining(endpoint))
+        {
             Target::Drop
         } else {
             Target::Refuse
@@ -44,16 +60,26 @@ impl<'a> Candidates<'a> {
     }
 
     pub fn ready_here(&self) -> impl Iterator<Item = IpAddr> {
-        self.ready().filter(|endpoint| is_local(endpoint)).map(|endpoint| endpoint.ip)
+        self.ready()
+            .filter(|endpoint| is_local(endpoint))
+            .map(|endpoint| endpoint.ip)
     }
 
     /// Hints count only when every ready endpoint has one, and one of them is for us.
     fn nearest_ready(&self) -> Arc<[Backend]> {
         let for_node = |endpoint: &Endpoint| endpoint.hinted_here == Some(true);
-        let for_zone = |endpoint: &Endpoint| endpoint.zone_hints.iter().any(|zone| Some(&**zone) == self.zone);
-        if self.ready().all(|endpoint| endpoint.hinted_here.is_some()) && self.ready().any(for_node) {
+        let for_zone = |endpoint: &Endpoint| {
+            endpoint
+                .zone_hints
+                .iter()
+                .any(|zone| Some(&**zone) == self.zone)
+        };
+        if self.ready().all(|endpoint| endpoint.hinted_here.is_some()) && self.ready().any(for_node)
+        {
             self.select(|endpoint| endpoint.ready && for_node(endpoint))
-        } else if self.ready().all(|endpoint| !endpoint.zone_hints.is_empty()) && self.ready().any(for_zone) {
+        } else if self.ready().all(|endpoint| !endpoint.zone_hints.is_empty())
+            && self.ready().any(for_zone)
+        {
             self.select(|endpoint| endpoint.ready && for_zone(endpoint))
         } else {
             self.select(|endpoint| endpoint.ready)
@@ -61,14 +87,24 @@ impl<'a> Candidates<'a> {
     }
 
     fn ready(&self) -> impl Iterator<Item = &Endpoint> {
-        self.endpoints.iter().map(|(endpoint, _)| *endpoint).filter(|endpoint| endpoint.ready)
+        self.endpoints
+            .iter()
+            .map(|(endpoint, _)| *endpoint)
+            .filter(|endpoint| endpoint.ready)
     }
 
     /// An endpoint that is moving between slices is in both for a while, and must not get twice the traffic.
     fn select(&self, wanted: impl Fn(&Endpoint) -> bool) -> Arc<[Backend]> {
-        let chosen = self.endpoints.iter().filter(|(endpoint, _)| wanted(endpoint));
+        let chosen = self
+            .endpoints
+            .iter()
+            .filter(|(endpoint, _)| wanted(endpoint));
         let mut backends: Vec<_> = chosen
-            .map(|(endpoint, port)| Backend { ip: endpoint.ip, port: *port, hairpin: endpoint.local != Some(false) })
+            .map(|(endpoint, port)| Backend {
+                ip: endpoint.ip,
+                port: *port,
+                hairpin: endpoint.local != Some(false),
+            })
             .collect();
         backends.sort_unstable_by_key(|backend| (backend.ip, backend.port, !backend.hairpin));
         backends.dedup_by_key(|backend| backend.socket());
@@ -85,7 +121,10 @@ pub(crate) fn left_out(
     policy: Policy,
 ) -> Vec<(IpAddr, String)> {
     let reason = |slice: &Slice, endpoint: &Endpoint| match slice.target_port(port) {
-        None => format!("has no {} port for the Service's port {}", port.protocol, port.number),
+        None => format!(
+            "has no {} port for the Service's port {}",
+            port.protocol, port.number
+        ),
         _ if policy == Policy::Local && !is_local(endpoint) => {
             "is on another node, and the traffic policy is Local".into()
         }
@@ -94,9 +133,17 @@ pub(crate) fn left_out(
         _ => "is hinted for another node or zone".into(),
     };
     let used: HashSet<_> = target.backends().iter().map(|backend| backend.ip).collect();
-    let all = slices.iter().flat_map(|slice| slice.endpoints.iter().map(move |endpoint| (*slice, endpoint)));
-    let unused = all.filter(|(_, endpoint)| family.has(endpoint.ip) && !used.contains(&endpoint.ip));
-    unused.map(|(slice, endpoint)| (endpoint.ip, reason(slice, endpoint))).collect()
+    let all = slices.iter().flat_map(|slice| {
+        slice
+            .endpoints
+            .iter()
+            .map(move |endpoint| (*slice, endpoint))
+    });
+    let unused =
+        all.filter(|(_, endpoint)| family.has(endpoint.ip) && !used.contains(&endpoint.ip));
+    unused
+        .map(|(slice, endpoint)| (endpoint.ip, reason(slice, endpoint)))
+        .collect()
 }
 
 fn is_local(endpoint: &Endpoint) -> bool {

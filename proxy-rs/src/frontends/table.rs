@@ -17,7 +17,11 @@ pub(crate) struct Change {
 
 impl Change {
     pub fn adding(frontend: &Arc<Frontend>) -> Self {
-        Self { address: frontend.address, old: None, new: Some(frontend.clone()) }
+        Self {
+            address: frontend.address,
+            old: None,
+            new: Some(frontend.clone()),
+        }
     }
 }
 
@@ -33,10 +37,15 @@ pub(crate) struct Table {
 impl Table {
     pub fn set(&mut self, service: &Name, frontends: Vec<Frontend>) {
         for address in self.addresses_of.remove(service).into_iter().flatten() {
-            self.edit(address, |claims| claims.retain(|claim| claim.service.name != *service));
+            self.edit(address, |claims| {
+                claims.retain(|claim| claim.service.name != *service)
+            });
         }
         if !frontends.is_empty() {
-            self.addresses_of.insert(service.clone(), frontends.iter().map(|frontend| frontend.address).collect());
+            self.addresses_of.insert(
+                service.clone(),
+                frontends.iter().map(|frontend| frontend.address).collect(),
+            );
         }
         for frontend in frontends {
             self.edit(frontend.address, |claims| {
@@ -48,7 +57,9 @@ impl Table {
 
     fn edit(&mut self, address: Address, change: impl FnOnce(&mut Vec<Arc<Frontend>>)) {
         let mut claims = self.claims.remove(&address).unwrap_or_default();
-        self.before.entry(address).or_insert_with(|| claims.first().cloned());
+        self.before
+            .entry(address)
+            .or_insert_with(|| claims.first().cloned());
         change(&mut claims);
         if claims.len() > 1 {
             self.contested.insert(address);
@@ -61,19 +72,33 @@ impl Table {
     }
 
     pub fn take_changes(&mut self) -> Vec<Change> {
-        let served = |address| self.claims.get(&address).and_then(|claims| claims.first().cloned());
+        let served = |address| {
+            self.claims
+                .get(&address)
+                .and_then(|claims| claims.first().cloned())
+        };
         let edited = mem::take(&mut self.before).into_iter();
-        let changes = edited.map(|(address, old)| Change { address, old, new: served(address) });
+        let changes = edited.map(|(address, old)| Change {
+            address,
+            old,
+            new: served(address),
+        });
         changes.filter(|change| change.old != change.new).collect()
     }
 
     pub fn served(&self) -> Vec<Arc<Frontend>> {
-        self.claims.values().filter_map(|claims| claims.first().cloned()).collect()
+        self.claims
+            .values()
+            .filter_map(|claims| claims.first().cloned())
+            .collect()
     }
 
     /// Each frontend that is not served, with the one that has its address.
     pub fn conflicts(&self) -> impl Iterator<Item = (&Frontend, &Frontend)> {
-        let claims = self.contested.iter().filter_map(|address| self.claims.get(address)?.split_first());
+        let claims = self
+            .contested
+            .iter()
+            .filter_map(|address| self.claims.get(address)?.split_first());
         claims.flat_map(|(winner, losers)| losers.iter().map(|loser| (&**loser, &**winner)))
     }
 }

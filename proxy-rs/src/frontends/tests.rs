@@ -8,7 +8,12 @@ use crate::model::{Service, Slice};
 
 pub(crate) fn here() -> Here {
     let addresses = vec!["192.168.0.1".parse().unwrap()];
-    Here { families: Family::BOTH.into(), zone: Some("north".into()), addresses, masquerade_all: false }
+    Here {
+        families: Family::BOTH.into(),
+        zone: Some("north".into()),
+        addresses,
+        masquerade_all: false,
+    }
 }
 
 /// The field `status` of `spec` is the Service's.
@@ -36,13 +41,21 @@ fn slice(ports: Value, endpoints: &[&str]) -> Slice {
 /// An address, or the last number of one, and then words that describe it.
 fn endpoint(description: &str) -> Value {
     let mut words = description.split(' ');
-    let address = words.next().map(|word| if word.contains(':') { word.into() } else { format!("10.0.0.{word}") });
+    let address = words.next().map(|word| {
+        if word.contains(':') {
+            word.into()
+        } else {
+            format!("10.0.0.{word}")
+        }
+    });
     let mut endpoint = json!({"addresses": [address, "10.9.9.9"], "nodeName": "there"});
     for word in words {
         let patch = match word.split_once('=').unwrap_or((word, "")) {
             ("here", _) => json!({"nodeName": "here"}),
             ("unready", _) => json!({"conditions": {"ready": false, "serving": false}}),
-            ("draining", _) => json!({"conditions": {"ready": false, "serving": true, "terminating": true}}),
+            ("draining", _) => {
+                json!({"conditions": {"ready": false, "serving": true, "terminating": true}})
+            }
             ("zone", name) => json!({"hints": {"forZones": [{"name": name}]}}),
             ("node", name) => json!({"hints": {"forNodes": [{"name": name}]}}),
             _ => panic!("{word} describes no endpoint"),
@@ -53,11 +66,21 @@ fn endpoint(description: &str) -> Value {
 }
 
 fn frontends(spec: Value, endpoints: &[&str]) -> Vec<Frontend> {
-    derive(&service("s", spec), &[&slice(json!([{"port": 8080}]), endpoints)], &here())
+    derive(
+        &service("s", spec),
+        &[&slice(json!([{"port": 8080}]), endpoints)],
+        &here(),
+    )
 }
 
 fn show(target: &Target) -> String {
-    let short = |backend: &Backend| backend.socket().to_string().replace("10.0.0.", "").replace(":8080", "");
+    let short = |backend: &Backend| {
+        backend
+            .socket()
+            .to_string()
+            .replace("10.0.0.", "")
+            .replace(":8080", "")
+    };
     match target {
         Target::Backends(backends) => backends.iter().map(short).collect::<Vec<_>>().join(" "),
         other => format!("{other:?}"),
@@ -66,8 +89,17 @@ fn show(target: &Target) -> String {
 
 fn lines(frontends: &[Frontend]) -> Vec<String> {
     let line = |frontend: &Frontend| {
-        let outside = frontend.outside.as_ref().map(|target| format!(", outside {}", show(target))).unwrap_or_default();
-        format!("{:?} {} to {}{outside}", frontend.kind, frontend.address, show(&frontend.target))
+        let outside = frontend
+            .outside
+            .as_ref()
+            .map(|target| format!(", outside {}", show(target)))
+            .unwrap_or_default();
+        format!(
+            "{:?} {} to {}{outside}",
+            frontend.kind,
+            frontend.address,
+            show(&frontend.target)
+        )
     };
     frontends.iter().map(line).collect()
 }
@@ -77,14 +109,30 @@ fn chooses_endpoints_by_readiness_policy_and_hints() {
     let cases: [(&str, &[&str], &str); 15] = [
         ("Cluster", &[], "Refuse"),
         ("Cluster", &["1 unready"], "Refuse"),
-        ("Cluster", &["2", "1", "2 here", "3 draining", "4 unready"], "1 2"),
+        (
+            "Cluster",
+            &["2", "1", "2 here", "3 draining", "4 unready"],
+            "1 2",
+        ),
         ("Cluster", &["1 draining", "2 unready"], "1"),
-        ("Cluster", &["1 zone=north", "2 zone=south", "3 unready"], "1"),
+        (
+            "Cluster",
+            &["1 zone=north", "2 zone=south", "3 unready"],
+            "1",
+        ),
         ("Cluster", &["1 zone=north", "2"], "1 2"),
         ("Cluster", &["1 zone=east", "2 zone=south"], "1 2"),
         ("Cluster", &["1 zone=north draining", "2 zone=south"], "2"),
-        ("Cluster", &["1 zone=north node=there", "2 zone=south node=here"], "2"),
-        ("Cluster", &["1 zone=north node=there", "2 zone=south node=there"], "1"),
+        (
+            "Cluster",
+            &["1 zone=north node=there", "2 zone=south node=here"],
+            "2",
+        ),
+        (
+            "Cluster",
+            &["1 zone=north node=there", "2 zone=south node=there"],
+            "1",
+        ),
         ("Cluster", &["1 zone=north", "2 zone=south node=here"], "1"),
         ("Local", &["1 here zone=south", "2 zone=north"], "1"),
         ("Local", &["1 here draining", "2"], "1"),
@@ -119,21 +167,43 @@ fn source_ranges_guard_only_balancers_and_admit_the_nodes_own_connections() {
     let sources = |ranges: Value| -> Vec<String> {
         let status = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
         let spec = json!({"externalIPs": ["192.0.2.3"], "loadBalancerSourceRanges": ranges, "status": status});
-        frontends(spec, &["1"]).iter().map(|frontend| format!("{:?}", frontend.sources)).collect()
+        frontends(spec, &["1"])
+            .iter()
+            .map(|frontend| format!("{:?}", frontend.sources))
+            .collect()
     };
-    assert_eq!(sources(json!([" 10.0.0.0/8", "::/0"])), ["[]", "[10.0.0.0/8]", "[]"]);
-    assert_eq!(sources(json!(["192.168.0.0/16"]))[1], "[192.0.2.1/32, 192.168.0.0/16]");
-    assert_eq!(sources(json!(["nonsense"])).len(), 2, "the balancer must not be open to all");
+    assert_eq!(
+        sources(json!([" 10.0.0.0/8", "::/0"])),
+        ["[]", "[10.0.0.0/8]", "[]"]
+    );
+    assert_eq!(
+        sources(json!(["192.168.0.0/16"]))[1],
+        "[192.0.2.1/32, 192.168.0.0/16]"
+    );
+    assert_eq!(
+        sources(json!(["nonsense"])).len(),
+        2,
+        "the balancer must not be open to all"
+    );
 }
 
 #[test]
 fn ports_match_by_name_and_protocol_within_each_slice_and_family() {
     let ports = json!([{"name": "a", "port": 80}, {"name": "b", "port": 80, "protocol": "UDP"}]);
-    let service = service("s", json!({"clusterIPs": ["10.96.0.1", "fd00::1"], "ports": ports}));
+    let service = service(
+        "s",
+        json!({"clusterIPs": ["10.96.0.1", "fd00::1"], "ports": ports}),
+    );
     let slices = [
-        &slice(json!([{"name": "a", "port": 81}, {"name": "b", "port": 82}]), &["1"]),
+        &slice(
+            json!([{"name": "a", "port": 81}, {"name": "b", "port": 82}]),
+            &["1"],
+        ),
         &slice(json!([{"name": "a", "port": 83}]), &["2"]),
-        &slice(json!([{"name": "b", "port": 84, "protocol": "UDP"}]), &["fd01::1"]),
+        &slice(
+            json!([{"name": "b", "port": 84, "protocol": "UDP"}]),
+            &["fd01::1"],
+        ),
     ];
     let expected = [
         "ClusterIp 10.96.0.1:80/tcp to 1:81 2:83",
@@ -153,17 +223,33 @@ fn headless_services_and_external_names_are_left_alone() {
 #[test]
 fn a_cluster_ip_cannot_be_taken_and_passes_on_when_it_is_freed() {
     let owner = service("owner", json!({}));
-    let claimant = service("claimant", json!({"clusterIPs": ["10.96.0.2"], "externalIPs": ["10.96.0.1"]}));
+    let claimant = service(
+        "claimant",
+        json!({"clusterIPs": ["10.96.0.2"], "externalIPs": ["10.96.0.1"]}),
+    );
     let mut table = Table::default();
     for service in [&claimant, &owner] {
         table.set(&service.identity.name, derive(service, &[], &here()));
     }
-    let served =
-        |changes: Vec<Change>| -> Vec<_> { changes.into_iter().map(|change| change.new.unwrap().kind).collect() };
+    let served = |changes: Vec<Change>| -> Vec<_> {
+        changes
+            .into_iter()
+            .map(|change| change.new.unwrap().kind)
+            .collect()
+    };
     assert_eq!(served(table.take_changes()), [Kind::ClusterIp; 2]);
-    assert_eq!(table.conflicts().map(|(loser, _)| &loser.service).collect::<Vec<_>>(), [&claimant.identity]);
+    assert_eq!(
+        table
+            .conflicts()
+            .map(|(loser, _)| &loser.service)
+            .collect::<Vec<_>>(),
+        [&claimant.identity]
+    );
     table.set(&claimant.identity.name, derive(&claimant, &[], &here()));
     assert!(table.take_changes().is_empty());
     table.set(&owner.identity.name, Vec::new());
-    assert_eq!((served(table.take_changes()), table.conflicts().count()), (vec![Kind::ExternalIp], 0));
+    assert_eq!(
+        (served(table.take_changes()), table.conflicts().count()),
+        (vec![Kind::ExternalIp], 0)
+    );
 }

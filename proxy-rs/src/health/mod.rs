@@ -27,11 +27,18 @@ const BIND_RETRY: Duration = Duration::from_millis(250);
 
 pub(crate) fn health_routes(progress: Arc<Progress>) -> Router {
     let healthz = async |State(progress): State<Arc<Progress>>| {
-        answer(&progress, Some(progress.node_is_eligible()), &METRICS.healthz_answers)
+        answer(
+            &progress,
+            Some(progress.node_is_eligible()),
+            &METRICS.healthz_answers,
+        )
     };
-    let livez = async |State(progress): State<Arc<Progress>>| answer(&progress, None, &METRICS.livez_answers);
-    let readyz =
-        async |State(progress): State<Arc<Progress>>| status(progress.last_sync().is_some() && progress.is_live());
+    let livez = async |State(progress): State<Arc<Progress>>| {
+        answer(&progress, None, &METRICS.livez_answers)
+    };
+    let readyz = async |State(progress): State<Arc<Progress>>| {
+        status(progress.last_sync().is_some() && progress.is_live())
+    };
     Router::new()
         .route("/healthz", get(healthz))
         .route("/livez", get(livez))
@@ -46,7 +53,11 @@ pub(crate) fn metrics_routes(mode: Mode) -> Router {
         .route("/healthz", get(async || "ok"))
 }
 
-fn answer(progress: &Progress, eligible: Option<bool>, answers: &IntCounterVec) -> (StatusCode, Json<Value>) {
+fn answer(
+    progress: &Progress,
+    eligible: Option<bool>,
+    answers: &IntCounterVec,
+) -> (StatusCode, Json<Value>) {
     let healthy = progress.is_live();
     let code = status(healthy && eligible != Some(false));
     answers.with_label_values(&[code.as_str()]).inc();
@@ -59,15 +70,27 @@ fn answer(progress: &Progress, eligible: Option<bool>, answers: &IntCounterVec) 
 }
 
 fn status(healthy: bool) -> StatusCode {
-    if healthy { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+    if healthy {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    }
 }
 
 /// Serves for ever. As in Go, an unspecified address stands for both families.
-pub(crate) async fn serve(mut address: SocketAddr, routes: Router, must_bind: bool) -> io::Result<()> {
+pub(crate) async fn serve(
+    mut address: SocketAddr,
+    routes: Router,
+    must_bind: bool,
+) -> io::Result<()> {
     if address.ip().is_unspecified() && crate::network::families().contains(&Family::V6) {
         address.set_ip(Family::V6.unspecified());
     }
-    let listener = if must_bind { listen(address, false)? } else { listen_when_free(address, false).await };
+    let listener = if must_bind {
+        listen(address, false)?
+    } else {
+        listen_when_free(address, false).await
+    };
     axum::serve(listener, routes).await
 }
 
@@ -86,7 +109,11 @@ async fn listen_when_free(address: SocketAddr, one_family: bool) -> TcpListener 
 }
 
 fn listen(address: SocketAddr, one_family: bool) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()?
+    } else {
+        TcpSocket::new_v6()?
+    };
     if address.is_ipv6() {
         rustix::net::sockopt::set_ipv6_v6only(&socket, one_family)?;
     }

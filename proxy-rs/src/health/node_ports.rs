@@ -24,14 +24,23 @@ pub(crate) struct NodePorts {
 
 impl NodePorts {
     pub fn new(progress: Arc<Progress>) -> Self {
-        Self { runtime: Handle::current(), progress, checks: HashMap::new(), servers: HashMap::new() }
+        Self {
+            runtime: Handle::current(),
+            progress,
+            checks: HashMap::new(),
+            servers: HashMap::new(),
+        }
     }
 
     pub fn update(&mut self, network: &Network, changes: &[Change]) {
         let mut changed = false;
         for change in changes {
             changed |= self.checks.remove(&change.address).is_some();
-            if let Some(check) = change.new.as_ref().filter(|new| new.kind == Kind::HealthCheck) {
+            if let Some(check) = change
+                .new
+                .as_ref()
+                .filter(|new| new.kind == Kind::HealthCheck)
+            {
                 self.checks.insert(change.address, check.clone());
                 changed = true;
             }
@@ -43,14 +52,19 @@ impl NodePorts {
 
     /// Serves each check on the addresses that the node has now.
     pub fn refresh(&mut self, network: &Network) {
-        let ips = if self.checks.is_empty() { Vec::new() } else { listening_addresses(network) };
+        let ips = if self.checks.is_empty() {
+            Vec::new()
+        } else {
+            listening_addresses(network)
+        };
         let mut old_servers = std::mem::take(&mut self.servers);
         for (address, check) in &self.checks {
             for ip in ips.iter().filter(|ip| address.family().has(**ip)) {
                 let address = SocketAddr::new(*ip, address.port);
                 let server = old_servers.remove(&address).unwrap_or_else(|| {
                     let (sender, check) = watch::channel(check.clone());
-                    self.runtime.spawn(serve(address, check, self.progress.clone()));
+                    self.runtime
+                        .spawn(serve(address, check, self.progress.clone()));
                     sender
                 });
                 server.send_replace(check.clone());
@@ -61,11 +75,16 @@ impl NodePorts {
 }
 
 fn listening_addresses(network: &Network) -> Vec<IpAddr> {
-    let local = local_addresses().inspect_err(|error| tracing::warn!(%error, "cannot list the node's addresses"));
+    let local = local_addresses()
+        .inspect_err(|error| tracing::warn!(%error, "cannot list the node's addresses"));
     let local = local.unwrap_or_default();
     let within = |range: &ipnet::IpNet| match range.prefix_len() {
         0 => vec![range.network()],
-        _ => local.iter().copied().filter(|ip| range.contains(ip)).collect(),
+        _ => local
+            .iter()
+            .copied()
+            .filter(|ip| range.contains(ip))
+            .collect(),
     };
     let mut ips: Vec<_> = network.node_port_ranges.iter().flat_map(within).collect();
     ips.sort();
@@ -73,15 +92,24 @@ fn listening_addresses(network: &Network) -> Vec<IpAddr> {
     ips
 }
 
-async fn serve(address: SocketAddr, check: watch::Receiver<Arc<Frontend>>, progress: Arc<Progress>) {
-    let ended = |mut check: watch::Receiver<_>| async move { while check.changed().await.is_ok() {} };
+async fn serve(
+    address: SocketAddr,
+    check: watch::Receiver<Arc<Frontend>>,
+    progress: Arc<Progress>,
+) {
+    let ended =
+        |mut check: watch::Receiver<_>| async move { while check.changed().await.is_ok() {} };
     let listener = tokio::select! {
         listener = listen_when_free(address, true) => listener,
         () = ended(check.clone()) => return,
     };
     let stop = ended(check.clone());
-    let routes = Router::new().fallback(move || std::future::ready(answer(&check.borrow(), progress.is_live())));
-    if let Err(error) = axum::serve(listener, routes).with_graceful_shutdown(stop).await {
+    let routes = Router::new()
+        .fallback(move || std::future::ready(answer(&check.borrow(), progress.is_live())));
+    if let Err(error) = axum::serve(listener, routes)
+        .with_graceful_shutdown(stop)
+        .await
+    {
         tracing::warn!(%address, %error, "cannot serve a health check node port");
     }
 }
@@ -90,5 +118,10 @@ fn answer(check: &Frontend, live: bool) -> axum::response::Response {
     let ((namespace, name), count) = (check.service.name.parts(), check.target.backends().len());
     let service = json!({"namespace": namespace, "name": name});
     let body = json!({"service": service, "localEndpoints": count, "serviceProxyHealthy": live});
-    (status(live && count > 0), [("X-Load-Balancing-Endpoint-Weight", count.to_string())], Json(body)).into_response()
+    (
+        status(live && count > 0),
+        [("X-Load-Balancing-Endpoint-Weight", count.to_string())],
+        Json(body),
+    )
+        .into_response()
 }

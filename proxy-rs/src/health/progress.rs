@@ -22,19 +22,31 @@ struct State {
 
 impl Progress {
     pub fn new(sync_period: Duration) -> Self {
-        Self { patience: sync_period * 2, state: watch::Sender::default(), node_is_leaving: AtomicBool::new(false) }
+        Self {
+            patience: sync_period * 2,
+            state: watch::Sender::default(),
+            node_is_leaving: AtomicBool::new(false),
+        }
     }
 
     pub fn work_waits(&self) {
-        self.state.send_modify(|state| state.waiting_since = state.waiting_since.or_else(|| Some(Instant::now())));
+        self.state.send_modify(|state| {
+            state.waiting_since = state.waiting_since.or_else(|| Some(Instant::now()))
+        });
     }
 
     pub fn synced(&self) {
-        self.state.send_replace(State { waiting_since: None, last_sync: Some(Timestamp::now()) });
+        self.state.send_replace(State {
+            waiting_since: None,
+            last_sync: Some(Timestamp::now()),
+        });
     }
 
     pub fn is_live(&self) -> bool {
-        self.state.borrow().waiting_since.is_none_or(|since| since.elapsed() < self.patience)
+        self.state
+            .borrow()
+            .waiting_since
+            .is_none_or(|since| since.elapsed() < self.patience)
     }
 
     pub fn last_sync(&self) -> Option<Timestamp> {
@@ -43,7 +55,12 @@ impl Progress {
 
     pub async fn first_sync(&self) {
         // The sender is our own, so it cannot go away.
-        drop(self.state.subscribe().wait_for(|state| state.last_sync.is_some()).await);
+        drop(
+            self.state
+                .subscribe()
+                .wait_for(|state| state.last_sync.is_some())
+                .await,
+        );
     }
 
     pub fn set_node_leaving(&self, leaving: bool) {

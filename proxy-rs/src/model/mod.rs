@@ -26,7 +26,10 @@ impl Name {
     }
 
     pub fn of(metadata: &ObjectMeta) -> Self {
-        Self::new(metadata.namespace.as_deref().unwrap_or_default(), metadata.name.as_deref().unwrap_or_default())
+        Self::new(
+            metadata.namespace.as_deref().unwrap_or_default(),
+            metadata.name.as_deref().unwrap_or_default(),
+        )
     }
 
     pub fn parts(&self) -> (&str, &str) {
@@ -66,7 +69,10 @@ impl Family {
     }
 
     pub fn loopback(self) -> IpNet {
-        self.choose(IpNet::new_assert(Ipv4Addr::LOCALHOST.into(), 8).trunc(), IpAddr::V6(Ipv6Addr::LOCALHOST).into())
+        self.choose(
+            IpNet::new_assert(Ipv4Addr::LOCALHOST.into(), 8).trunc(),
+            IpAddr::V6(Ipv6Addr::LOCALHOST).into(),
+        )
     }
 
     pub fn choose<T>(self, v4: T, v6: T) -> T {
@@ -112,17 +118,31 @@ impl fmt::Display for Protocol {
 /// The API server admits leading zeros, which Kubernetes reads as decimal, and v4-mapped addresses.
 fn parse_ip(text: &str) -> Option<IpAddr> {
     let padded = || {
-        let octets: Vec<u8> = text.split('.').map(|octet| octet.parse().ok()).collect::<Option<_>>()?;
+        let octets: Vec<u8> = text
+            .split('.')
+            .map(|octet| octet.parse().ok())
+            .collect::<Option<_>>()?;
         <[u8; 4]>::try_from(octets).ok().map(IpAddr::from)
     };
-    text.parse().ok().or_else(padded).map(|ip: IpAddr| ip.to_canonical())
+    text.parse()
+        .ok()
+        .or_else(padded)
+        .map(|ip: IpAddr| ip.to_canonical())
 }
 
 pub(crate) fn parse_range(text: &str) -> Option<IpNet> {
     let (address, length) = text.trim().split_once('/')?;
     let (ip, length) = (parse_ip(address)?, length.parse::<u8>().ok()?);
-    let mapped_bits = if ip.is_ipv4() && address.contains(':') { 96 } else { 0 };
-    Some(IpNet::new(ip, length.checked_sub(mapped_bits)?).ok()?.trunc())
+    let mapped_bits = if ip.is_ipv4() && address.contains(':') {
+        96
+    } else {
+        0
+    };
+    Some(
+        IpNet::new(ip, length.checked_sub(mapped_bits)?)
+            .ok()?
+            .trunc(),
+    )
 }
 
 fn parse_port(number: Option<i32>) -> Option<u16> {
@@ -135,7 +155,12 @@ mod tests {
 
     #[test]
     fn reads_the_loose_forms_that_the_api_server_admits() {
-        for text in ["10.1.0.0/16", " 10.1.2.3/16 ", "010.001.000.000/16", "::ffff:10.1.0.0/112"] {
+        for text in [
+            "10.1.0.0/16",
+            " 10.1.2.3/16 ",
+            "010.001.000.000/16",
+            "::ffff:10.1.0.0/112",
+        ] {
             assert_eq!(parse_range(text), "10.1.0.0/16".parse().ok(), "{text}");
         }
         for text in ["", "10.1.0.0", "10.1.0/16", "10.1.0.0/33", "256.0.0.0/8"] {

@@ -23,14 +23,34 @@ pub(crate) struct Node {
 impl Node {
     pub fn reduce(node: api::Node) -> Self {
         let spec = node.spec.unwrap_or_default();
-        let listed = node.status.and_then(|status| status.addresses).unwrap_or_default();
+        let listed = node
+            .status
+            .and_then(|status| status.addresses)
+            .unwrap_or_default();
         let of_type = |kind| listed.iter().filter(move |address| address.type_ == kind);
-        let ips = of_type("InternalIP").chain(of_type("ExternalIP")).filter_map(|address| parse_ip(&address.address));
-        let tainted = spec.taints.iter().flatten().any(|taint| taint.key == AUTOSCALER_TAINT);
+        let ips = of_type("InternalIP")
+            .chain(of_type("ExternalIP"))
+            .filter_map(|address| parse_ip(&address.address));
+        let tainted = spec
+            .taints
+            .iter()
+            .flatten()
+            .any(|taint| taint.key == AUTOSCALER_TAINT);
         Self {
-            zone: node.metadata.labels.and_then(|mut labels| labels.remove(ZONE_LABEL)),
-            addresses: Family::BOTH.iter().filter_map(|family| ips.clone().find(|ip| family.has(*ip))).collect(),
-            pod_ranges: spec.pod_cidrs.iter().flatten().filter_map(|range| parse_range(range)).collect(),
+            zone: node
+                .metadata
+                .labels
+                .and_then(|mut labels| labels.remove(ZONE_LABEL)),
+            addresses: Family::BOTH
+                .iter()
+                .filter_map(|family| ips.clone().find(|ip| family.has(*ip)))
+                .collect(),
+            pod_ranges: spec
+                .pod_cidrs
+                .iter()
+                .flatten()
+                .filter_map(|range| parse_range(range))
+                .collect(),
             leaving: tainted || node.metadata.deletion_timestamp.is_some(),
         }
     }

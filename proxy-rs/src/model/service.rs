@@ -49,7 +49,9 @@ pub(crate) struct Service {
 impl Service {
     /// `None` for a Service with no cluster IP: a headless one, or an external name.
     pub fn reduce(service: api::Service) -> Option<Self> {
-        let spec = service.spec.filter(|spec| spec.type_.as_deref() != Some("ExternalName"))?;
+        let spec = service
+            .spec
+            .filter(|spec| spec.type_.as_deref() != Some("ExternalName"))?;
         let cluster_ips = addresses(spec.cluster_ips.iter().flatten());
         if cluster_ips.is_empty() {
             return None;
@@ -58,11 +60,19 @@ impl Service {
         let source_ranges: Option<Box<[IpNet]>> = ranges.map(|range| parse_range(range)).collect();
         // Without one of its ranges a load balancer might be open to all, so it gets no address instead.
         let status = service.status.filter(|_| source_ranges.is_some());
-        let ingress = status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
-        let routed_to_nodes = ingress.iter().filter(|ingress| ingress.ip_mode.as_deref() != Some("Proxy"));
+        let ingress = status
+            .and_then(|status| status.load_balancer?.ingress)
+            .unwrap_or_default();
+        let routed_to_nodes = ingress
+            .iter()
+            .filter(|ingress| ingress.ip_mode.as_deref() != Some("Proxy"));
         Some(Self {
             identity: Arc::new(Identity {
-                created: service.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
+                created: service
+                    .metadata
+                    .creation_timestamp
+                    .as_ref()
+                    .map_or(0, |time| time.0.as_second()),
                 name: Name::of(&service.metadata),
                 uid: service.metadata.uid.unwrap_or_default().into(),
             }),
@@ -80,7 +90,10 @@ impl Service {
 }
 
 fn addresses<'a>(texts: impl Iterator<Item = &'a String>) -> Box<[IpAddr]> {
-    texts.filter_map(|text| parse_ip(text)).filter(|ip| !ip.is_unspecified()).collect()
+    texts
+        .filter_map(|text| parse_ip(text))
+        .filter(|ip| !ip.is_unspecified())
+        .collect()
 }
 
 fn port(port: &api::ServicePort) -> Option<Port> {
@@ -93,10 +106,23 @@ fn port(port: &api::ServicePort) -> Option<Port> {
 }
 
 fn policy(name: Option<&str>) -> Policy {
-    if name == Some("Local") { Policy::Local } else { Policy::Cluster }
+    if name == Some("Local") {
+        Policy::Local
+    } else {
+        Policy::Cluster
+    }
 }
 
 fn affinity_seconds(spec: &api::ServiceSpec) -> Option<u32> {
-    let given = || spec.session_affinity_config.as_ref()?.client_ip.as_ref()?.timeout_seconds?.try_into().ok();
-    (spec.session_affinity.as_deref() == Some("ClientIP")).then(|| given().unwrap_or(DEFAULT_AFFINITY_SECONDS))
+    let given = || {
+        spec.session_affinity_config
+            .as_ref()?
+            .client_ip
+            .as_ref()?
+            .timeout_seconds?
+            .try_into()
+            .ok()
+    };
+    (spec.session_affinity.as_deref() == Some("ClientIP"))
+        .then(|| given().unwrap_or(DEFAULT_AFFINITY_SECONDS))
 }

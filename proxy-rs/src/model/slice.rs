@@ -36,23 +36,40 @@ impl Slice {
     /// `None` for a slice of host names, or of no Service.
     pub fn reduce(slice: api::EndpointSlice, node_name: &str) -> Option<Self> {
         let metadata = &slice.metadata;
-        let service = Name::new(metadata.namespace.as_deref()?, metadata.labels.as_ref()?.get(SERVICE_LABEL)?);
+        let service = Name::new(
+            metadata.namespace.as_deref()?,
+            metadata.labels.as_ref()?.get(SERVICE_LABEL)?,
+        );
         let port = |port: &api::EndpointPort| {
             let name = port.name.as_deref().unwrap_or_default();
-            Some((name.into(), Protocol::parse(port.protocol.as_deref())?, parse_port(port.port)?))
+            Some((
+                name.into(),
+                Protocol::parse(port.protocol.as_deref())?,
+                parse_port(port.port)?,
+            ))
         };
-        let trigger = metadata.annotations.as_ref().and_then(|annotations| annotations.get(TRIGGER_ANNOTATION));
+        let trigger = metadata
+            .annotations
+            .as_ref()
+            .and_then(|annotations| annotations.get(TRIGGER_ANNOTATION));
         (slice.address_type != "FQDN").then(|| Self {
             service,
             ports: slice.ports.iter().flatten().filter_map(port).collect(),
-            endpoints: slice.endpoints.iter().filter_map(|endpoint| Endpoint::reduce(endpoint, node_name)).collect(),
+            endpoints: slice
+                .endpoints
+                .iter()
+                .filter_map(|endpoint| Endpoint::reduce(endpoint, node_name))
+                .collect(),
             triggered: trigger.and_then(|time| time.parse().ok()),
         })
     }
 
     /// The number that this slice's endpoints give to a Service's port.
     pub fn target_port(&self, port: &Port) -> Option<u16> {
-        let found = self.ports.iter().find(|(name, protocol, _)| *name == port.name && *protocol == port.protocol);
+        let found = self
+            .ports
+            .iter()
+            .find(|(name, protocol, _)| *name == port.name && *protocol == port.protocol);
         found.map(|(_, _, number)| *number)
     }
 }
@@ -69,7 +86,12 @@ impl Endpoint {
             serving: conditions.serving.unwrap_or(true),
             terminating: conditions.terminating.unwrap_or(false),
             hinted_here: nodes.map(|nodes| nodes.iter().any(|node| node.name == node_name)),
-            zone_hints: hints.for_zones.into_iter().flatten().map(|zone| zone.name.into()).collect(),
+            zone_hints: hints
+                .for_zones
+                .into_iter()
+                .flatten()
+                .map(|zone| zone.name.into())
+                .collect(),
         })
     }
 }

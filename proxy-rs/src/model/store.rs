@@ -38,7 +38,9 @@ impl Store {
     pub fn apply(&mut self, update: Update) {
         match update {
             Update::Node(news) => drop(self.nodes.apply(news)),
-            Update::Service(news) => self.touched.extend(self.services.apply(news).into_iter().map(|(name, _)| name)),
+            Update::Service(news) => self
+                .touched
+                .extend(self.services.apply(news).into_iter().map(|(name, _)| name)),
             Update::Slice(news) => {
                 for (name, old) in self.slices.apply(news) {
                     self.index_slice(name, old);
@@ -58,9 +60,15 @@ impl Store {
             self.touched.insert(service);
         }
         if let Some(new) = self.slices.get(&name) {
-            self.triggers.extend(new.triggered.filter(|_| self.slices.listed && new.triggered != old_trigger));
+            self.triggers.extend(
+                new.triggered
+                    .filter(|_| self.slices.listed && new.triggered != old_trigger),
+            );
             self.touched.insert(new.service.clone());
-            self.slices_of.entry(new.service.clone()).or_default().push(name);
+            self.slices_of
+                .entry(new.service.clone())
+                .or_default()
+                .push(name);
         }
     }
 
@@ -74,7 +82,12 @@ impl Store {
     }
 
     pub fn service(&self, name: &Name) -> Option<(&Service, Vec<&Slice>)> {
-        let slices = self.slices_of.get(name).into_iter().flatten().filter_map(|slice| self.slices.get(slice));
+        let slices = self
+            .slices_of
+            .get(name)
+            .into_iter()
+            .flatten()
+            .filter_map(|slice| self.slices.get(slice));
         Some((self.services.get(name)?, slices.collect()))
     }
 
@@ -109,7 +122,11 @@ struct Objects<T> {
 
 impl<T> Default for Objects<T> {
     fn default() -> Self {
-        Self { by_name: HashMap::new(), list: 0, listed: false }
+        Self {
+            by_name: HashMap::new(),
+            list: 0,
+            listed: false,
+        }
     }
 }
 
@@ -127,7 +144,11 @@ impl<T: PartialEq> Objects<T> {
                     None => self.by_name.remove(&name),
                 };
                 let old = old.map(|(old, _)| old);
-                if old.as_ref() == self.get(&name) { Vec::new() } else { vec![(name, old)] }
+                if old.as_ref() == self.get(&name) {
+                    Vec::new()
+                } else {
+                    vec![(name, old)]
+                }
             }
             Watched::ListBegins => {
                 self.list += 1;
@@ -181,7 +202,10 @@ mod tests {
         store.take_touched();
         store.apply(slice("s", "b"));
         assert_eq!(touched(&mut store), ["n/a", "n/b"]);
-        assert_eq!(store.slices_of.keys().collect::<Vec<_>>(), [&Name::new("n", "b")]);
+        assert_eq!(
+            store.slices_of.keys().collect::<Vec<_>>(),
+            [&Name::new("n", "b")]
+        );
     }
 
     #[test]

@@ -48,7 +48,12 @@ pub(crate) struct Reconciler {
 }
 
 impl Reconciler {
-    pub fn new(config: Config, kernel: Kernel, progress: Arc<Progress>, reporter: Reporter) -> std::io::Result<Self> {
+    pub fn new(
+        config: Config,
+        kernel: Kernel,
+        progress: Arc<Progress>,
+        reporter: Reporter,
+    ) -> std::io::Result<Self> {
         Ok(Self {
             store: Store::default(),
             rules: Synchronizer::new(kernel),
@@ -62,9 +67,15 @@ impl Reconciler {
     }
 
     /// Runs until the inputs end. `alarm` must send [`Input::FirewallChanged`].
-    pub fn run(mut self, inputs: &Receiver<Input>, alarm: impl Fn() + Send + 'static) -> Result<(), Error> {
+    pub fn run(
+        mut self,
+        inputs: &Receiver<Input>,
+        alarm: impl Fn() + Send + 'static,
+    ) -> Result<(), Error> {
         while !self.store.is_complete() {
-            let Ok(input) = inputs.recv() else { return Ok(()) };
+            let Ok(input) = inputs.recv() else {
+                return Ok(());
+            };
             self.take(input);
         }
         self.sync_until_done(inputs);
@@ -84,7 +95,9 @@ impl Reconciler {
     fn take(&mut self, input: Input) {
         match input {
             Input::Cluster(update) => self.store.apply(update),
-            Input::FirewallChanged => self.next_check = self.next_check.min(Instant::now() + SETTLING_TIME),
+            Input::FirewallChanged => {
+                self.next_check = self.next_check.min(Instant::now() + SETTLING_TIME)
+            }
             Input::Question(question, asker) => drop(asker.send(self.answer(&question))),
         }
     }
@@ -95,21 +108,31 @@ impl Reconciler {
                 "the proxy has not heard from the API server since it started, and has left the rules alone".into()
             );
         }
-        let explainer =
-            Explainer { store: &self.store, here: self.rules.here(), problems: self.rules.problems().collect() };
+        let explainer = Explainer {
+            store: &self.store,
+            here: self.rules.here(),
+            problems: self.rules.problems().collect(),
+        };
         match topic.as_str() {
             "services" => Ok(explainer.services()),
             "explain" => explainer.explain(subject),
             "verify" => {
-                let differences = self.rules.differences().map_err(|error| Causes(&error).to_string())?;
+                let differences = self
+                    .rules
+                    .differences()
+                    .map_err(|error| Causes(&error).to_string())?;
                 let summary = match differences.len() {
                     0 => "The kernel holds what it should.".to_owned(),
                     count => {
-                        format!("The kernel differs in {count} places. A restart of the proxy writes everything again.")
+                        format!(
+                            "The kernel differs in {count} places. A restart of the proxy writes everything again."
+                        )
                     }
                 };
                 let is_well = differences.is_empty();
-                let rows = differences.into_iter().map(|found| [found.place, found.entry, found.fault.to_owned()]);
+                let rows = differences
+                    .into_iter()
+                    .map(|found| [found.place, found.entry, found.fault.to_owned()]);
                 Ok(Report {
                     is_well,
                     summary,
@@ -139,11 +162,18 @@ impl Reconciler {
 
     fn sync(&mut self) -> Result<(), Error> {
         // A Node that is deleted and comes back should find its rules as they were.
-        if let Some(node) =
-            self.store.node().cloned().or_else(|| self.progress.last_sync().is_none().then(Default::default))
+        if let Some(node) = self
+            .store
+            .node()
+            .cloned()
+            .or_else(|| self.progress.last_sync().is_none().then(Default::default))
         {
             self.progress.set_node_leaving(node.leaving);
-            self.rules.configure(&mut self.store, self.config.here(&node), self.config.network(&node));
+            self.rules.configure(
+                &mut self.store,
+                self.config.here(&node),
+                self.config.network(&node),
+            );
         } else {
             self.progress.set_node_leaving(true);
         }
@@ -153,9 +183,13 @@ impl Reconciler {
             self.next_check = Instant::now() + self.config.sync_period;
         }
         let begun = Instant::now();
-        let Written { changes, everything } = self.rules.sync(&mut self.store)?;
+        let Written {
+            changes,
+            everything,
+        } = self.rules.sync(&mut self.store)?;
         let took = begun.elapsed();
-        self.conntrack.sweep(&changes, everything.as_deref().unwrap_or_default());
+        self.conntrack
+            .sweep(&changes, everything.as_deref().unwrap_or_default());
         self.node_ports.update(self.rules.network(), &changes);
         if checking || everything.is_some() {
             self.node_ports.refresh(self.rules.network());
@@ -179,11 +213,17 @@ impl Reconciler {
         let now = Timestamp::now();
         METRICS.last_sync.set(now.as_duration().as_secs_f64());
         for trigger in self.store.take_triggers() {
-            METRICS.programming_duration.observe(now.duration_since(trigger).as_secs_f64().max(0.0));
+            METRICS
+                .programming_duration
+                .observe(now.duration_since(trigger).as_secs_f64().max(0.0));
         }
         if full || changes > 0 {
             tracing::debug!(changes, ?took, "wrote rules");
-            let by_kind = if full { &METRICS.full_sync_duration } else { &METRICS.partial_sync_duration };
+            let by_kind = if full {
+                &METRICS.full_sync_duration
+            } else {
+                &METRICS.partial_sync_duration
+            };
             by_kind.observe(took.as_secs_f64());
             METRICS.sync_duration.observe(took.as_secs_f64());
         }

@@ -28,15 +28,23 @@ pub(crate) struct Reporter {
 
 impl Reporter {
     pub fn new(client: kube::Client, node_name: &str) -> Self {
-        let source = events::Reporter { controller: "proxy-rs".into(), instance: Some(node_name.into()) };
-        Self { runtime: Handle::current(), recorder: Recorder::new(client, source), known: BTreeSet::new() }
+        let source = events::Reporter {
+            controller: "proxy-rs".into(),
+            instance: Some(node_name.into()),
+        };
+        Self {
+            runtime: Handle::current(),
+            recorder: Recorder::new(client, source),
+            known: BTreeSet::new(),
+        }
     }
 
     pub(super) fn report(&mut self, problems: impl Iterator<Item = Problem>) {
         let problems: BTreeSet<_> = problems.collect();
         for problem in problems.difference(&self.known) {
             tracing::warn!(service = %problem.service.name, problem.message, "cannot program a Service");
-            self.runtime.spawn(publish(self.recorder.clone(), problem.clone()));
+            self.runtime
+                .spawn(publish(self.recorder.clone(), problem.clone()));
         }
         let services: BTreeSet<_> = problems.iter().map(|problem| &problem.service).collect();
         METRICS.unprogrammed_services.set(services.len() as i64);
@@ -44,7 +52,13 @@ impl Reporter {
     }
 }
 
-async fn publish(recorder: Recorder, Problem { service, mut message }: Problem) {
+async fn publish(
+    recorder: Recorder,
+    Problem {
+        service,
+        mut message,
+    }: Problem,
+) {
     let (namespace, name) = service.name.parts();
     let subject = ObjectReference {
         api_version: Some("v1".into()),
@@ -56,7 +70,13 @@ async fn publish(recorder: Recorder, Problem { service, mut message }: Problem) 
     };
     message.truncate(message.floor_char_boundary(LONGEST_NOTE));
     let (reason, action) = ("FailedToProgram".into(), "Program".into());
-    let event = Event { type_: EventType::Warning, reason, action, note: Some(message), secondary: None };
+    let event = Event {
+        type_: EventType::Warning,
+        reason,
+        action,
+        note: Some(message),
+        secondary: None,
+    };
     if let Err(error) = component::connection::bounded(recorder.publish(&event, &subject)).await {
         tracing::warn!(service = %service.name, error = %Causes(&error), "cannot record an event");
     }

@@ -38,7 +38,15 @@ pub(super) struct Written {
 impl<P: DataPlane> Synchronizer<P> {
     pub fn new(plane: P) -> Self {
         let (table, here, network, unreported, refused) = Default::default();
-        Self { plane, table, here, network, in_step: false, unreported, refused }
+        Self {
+            plane,
+            table,
+            here,
+            network,
+            in_step: false,
+            unreported,
+            refused,
+        }
     }
 
     pub fn plane(&self) -> &P {
@@ -86,7 +94,9 @@ impl<P: DataPlane> Synchronizer<P> {
 
     pub fn sync(&mut self, store: &mut Store) -> Result<Written, Error> {
         for name in store.take_touched() {
-            let frontends = store.service(&name).map(|(service, slices)| derive(service, &slices, &self.here));
+            let frontends = store
+                .service(&name)
+                .map(|(service, slices)| derive(service, &slices, &self.here));
             self.set(&name, frontends.unwrap_or_default());
         }
         let changes = self.table.take_changes();
@@ -97,8 +107,15 @@ impl<P: DataPlane> Synchronizer<P> {
             self.repair(&Causes(&error));
         }
         self.unreported.extend(changes);
-        let everything = if self.in_step { None } else { Some(self.replace(store)?) };
-        Ok(Written { changes: mem::take(&mut self.unreported), everything })
+        let everything = if self.in_step {
+            None
+        } else {
+            Some(self.replace(store)?)
+        };
+        Ok(Written {
+            changes: mem::take(&mut self.unreported),
+            everything,
+        })
     }
 
     fn set(&mut self, name: &Name, mut frontends: Vec<Frontend>) {
@@ -117,12 +134,16 @@ impl<P: DataPlane> Synchronizer<P> {
         let mut frontends = self.table.served();
         if let Err(error) = self.plane.replace(&self.network, &frontends) {
             let refusals = self.find_refusals(&frontends).ok_or(error)?;
-            refusals.keys().for_each(|name| self.table.set(name, Vec::new()));
+            refusals
+                .keys()
+                .for_each(|name| self.table.set(name, Vec::new()));
             self.unreported.extend(self.table.take_changes());
             self.refused.extend(refusals);
             frontends = self.table.served();
             // If this fails too, they may have been blamed for a fault of the node's.
-            self.plane.replace(&self.network, &frontends).inspect_err(|_| store.touch(self.refused.keys().cloned()))?;
+            self.plane
+                .replace(&self.network, &frontends)
+                .inspect_err(|_| store.touch(self.refused.keys().cloned()))?;
         }
         self.in_step = true;
         Ok(frontends)
@@ -138,9 +159,18 @@ impl<P: DataPlane> Synchronizer<P> {
             match (self.plane.rehearse(&self.network, group), group) {
                 (Ok(()), _) | (_, []) => any_accepted = true,
                 (Err(error), [frontend]) => {
-                    let message = format!("The kernel refuses the rules for {}: {}", frontend.address, Causes(&error));
-                    refusals
-                        .insert(frontend.service.name.clone(), Problem { service: frontend.service.clone(), message });
+                    let message = format!(
+                        "The kernel refuses the rules for {}: {}",
+                        frontend.address,
+                        Causes(&error)
+                    );
+                    refusals.insert(
+                        frontend.service.name.clone(),
+                        Problem {
+                            service: frontend.service.clone(),
+                            message,
+                        },
+                    );
                 }
                 (Err(_), _) => groups.extend(<[_; 2]>::from(group.split_at(group.len() / 2))),
             }
@@ -151,7 +181,10 @@ impl<P: DataPlane> Synchronizer<P> {
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
         let conflicts = self.table.conflicts().map(|(loser, winner)| Problem {
             service: loser.service.clone(),
-            message: format!("The address {} belongs to the Service {}", loser.address, winner.service.name),
+            message: format!(
+                "The address {} belongs to the Service {}",
+                loser.address, winner.service.name
+            ),
         });
         self.refused.values().cloned().chain(conflicts)
     }
@@ -179,22 +212,37 @@ mod tests {
     impl DataPlane for Plane {
         fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
             self.rehearse(network, frontends)?;
-            self.ports = frontends.iter().map(|frontend| frontend.address.port).collect();
+            self.ports = frontends
+                .iter()
+                .map(|frontend| frontend.address.port)
+                .collect();
             self.replacements += 1;
             Ok(())
         }
 
         fn update(&mut self, network: &Network, changes: &[Change]) -> Result<(), Error> {
-            let new: Vec<_> = changes.iter().filter_map(|change| change.new.clone()).collect();
+            let new: Vec<_> = changes
+                .iter()
+                .filter_map(|change| change.new.clone())
+                .collect();
             self.rehearse(network, &new)?;
-            self.ports.retain(|port| changes.iter().all(|change| change.address.port != *port));
-            self.ports.extend(new.iter().map(|frontend| frontend.address.port));
+            self.ports
+                .retain(|port| changes.iter().all(|change| change.address.port != *port));
+            self.ports
+                .extend(new.iter().map(|frontend| frontend.address.port));
             Ok(())
         }
 
         fn rehearse(&mut self, _: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
-            if self.broken || frontends.iter().any(|frontend| self.refuses.contains(&frontend.address.port)) {
-                return Err(Error::Program { program: "plane".into(), message: "no".into() });
+            if self.broken
+                || frontends
+                    .iter()
+                    .any(|frontend| self.refuses.contains(&frontend.address.port))
+            {
+                return Err(Error::Program {
+                    program: "plane".into(),
+                    message: "no".into(),
+                });
             }
             Ok(())
         }
@@ -210,7 +258,10 @@ mod tests {
 
     fn add(store: &mut Store, port: u16) {
         let service = service(&port.to_string(), json!({"ports": [{"port": port}]}));
-        store.apply(Update::Service(Watched::Object(service.identity.name.clone(), Some(service))));
+        store.apply(Update::Service(Watched::Object(
+            service.identity.name.clone(),
+            Some(service),
+        )));
     }
 
     fn serving_three() -> (Synchronizer<Plane>, Store) {
@@ -225,7 +276,13 @@ mod tests {
     fn a_change_writes_only_itself_and_damage_writes_everything() {
         let (mut rules, mut store) = serving_three();
         add(&mut store, 4);
-        assert_eq!((rules.sync(&mut store).unwrap().changes.len(), rules.plane.replacements), (1, 1));
+        assert_eq!(
+            (
+                rules.sync(&mut store).unwrap().changes.len(),
+                rules.plane.replacements
+            ),
+            (1, 1)
+        );
         rules.plane.ports.clear();
         rules.check(&mut store);
         rules.sync(&mut store).unwrap();
@@ -239,7 +296,13 @@ mod tests {
         (4..=5).for_each(|port| add(&mut store, port));
         rules.sync(&mut store).unwrap();
         assert_eq!(rules.plane.ports, [1, 2, 3, 5].into());
-        assert_eq!(rules.problems().map(|problem| problem.service.name.to_string()).collect::<Vec<_>>(), ["n/4"]);
+        assert_eq!(
+            rules
+                .problems()
+                .map(|problem| problem.service.name.to_string())
+                .collect::<Vec<_>>(),
+            ["n/4"]
+        );
         rules.plane.refuses.clear();
         rules.check(&mut store);
         rules.sync(&mut store).unwrap();

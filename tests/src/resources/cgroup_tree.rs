@@ -24,8 +24,10 @@ pub fn compare_with_upstream(node: &Node, pod_pids_limit: u32) {
         "{resources: {limits: {cpu: 200m, memory: 80Mi}, requests: {cpu: 50m}}, containers: [{}]}",
     ];
     let run = |round: &str| {
-        let pods =
-            specs.iter().enumerate().map(|(number, spec)| test.pod(&format!("{round}{number}"), node.spec(spec)));
+        let pods = specs
+            .iter()
+            .enumerate()
+            .map(|(number, spec)| test.pod(&format!("{round}{number}"), node.spec(spec)));
         let pods: Vec<_> = pods.collect();
         pods.iter().for_each(|pod| drop(pod.until_ready()));
         pods
@@ -33,10 +35,17 @@ pub fn compare_with_upstream(node: &Node, pod_pids_limit: u32) {
     let pods = run("first");
     let first = limits(node);
     let pids = format!("pids.max:{pod_pids_limit}");
-    assert!(first.iter().any(|line| line.contains("podUID") && line.ends_with(&pids)), "{first:#?}");
+    assert!(
+        first
+            .iter()
+            .any(|line| line.contains("podUID") && line.ends_with(&pids)),
+        "{first:#?}"
+    );
     pods.iter().for_each(Pod::delete);
     pods.iter().for_each(Pod::until_gone);
-    eventually("the pods' cgroups to go", || !limits(node).iter().any(|line| line.contains("podUID")));
+    eventually("the pods' cgroups to go", || {
+        !limits(node).iter().any(|line| line.contains("podUID"))
+    });
 
     node.switch_kubelet(Daemon::Upstream);
     run("second");
@@ -64,15 +73,27 @@ pub fn check_enforced_reservations(node: &Node) {
     );
     let test = Test::new();
     test.pod("witness", node.spec("")).until_ready();
-    let capacity = node.until_ready()["status"]["capacity"]["memory"].text().trim_end_matches("Ki").parse::<u64>();
+    let capacity = node.until_ready()["status"]["capacity"]["memory"]
+        .text()
+        .trim_end_matches("Ki")
+        .parse::<u64>();
     let read = |slice: &str, [v1, v2]: [&str; 2]| {
-        node.sh(&format!("cd /sys/fs/cgroup; cat */{slice}/{v1} 2>/dev/null || cat {slice}/{v2}"))
+        node.sh(&format!(
+            "cd /sys/fs/cgroup; cat */{slice}/{v1} 2>/dev/null || cat {slice}/{v2}"
+        ))
     };
-    let memory = |slice| read(slice, ["memory.limit_in_bytes", "memory.max"]).parse().unwrap_or(u64::MAX);
+    let memory = |slice| {
+        read(slice, ["memory.limit_in_bytes", "memory.max"])
+            .parse()
+            .unwrap_or(u64::MAX)
+    };
     let cpu = |slice| read(slice, ["cpu.shares", "cpu.weight"]);
     assert_eq!(memory("kube.slice"), 100 << 20);
     assert!(memory("reserved.slice") > 1 << 60);
-    assert!(matches!([&*cpu("kube.slice"), &*cpu("reserved.slice")], ["256", "512"] | ["10", "20"]));
+    assert!(matches!(
+        [&*cpu("kube.slice"), &*cpu("reserved.slice")],
+        ["256", "512"] | ["10", "20"]
+    ));
     assert_eq!(
         memory("kubelet.slice/kubelet-kubepods.slice") >> 20,
         (capacity.expect("a capacity in KiB") >> 10) - 300

@@ -2,8 +2,8 @@
 
 use crate::wait::patience;
 use crate::{
-    BUSYBOX, Node, SERVER, Test, View, api, eventually, holds_for, json, metric_sum, pod_manifest, seconds,
-    upstream_kubelet_fails, within,
+    BUSYBOX, Node, SERVER, Test, View, api, eventually, holds_for, json, metric_sum, pod_manifest,
+    seconds, upstream_kubelet_fails, within,
 };
 
 /// The scheduler refills the node as fast as pods end. None is refused, and none leaves anything.
@@ -12,7 +12,10 @@ pub fn check_turnover(node: &Node, count: u64) {
     let tasks = || metric_sum(&node.metrics(), "go_goroutines");
     let idle = tasks();
     assert!(idle > 0.0);
-    let cores: u64 = node.get()["status"]["allocatable"]["cpu"].text().parse().expect("whole cores");
+    let cores: u64 = node.get()["status"]["allocatable"]["cpu"]
+        .text()
+        .parse()
+        .expect("whole cores");
     let spec = json!({
         "restartPolicy": "Never", "nodeName": null, "nodeSelector": {"kubernetes.io/hostname": node.name},
         "tolerations": [{"key": "lab/throwaway"}],
@@ -26,11 +29,20 @@ pub fn check_turnover(node: &Node, count: u64) {
     });
 
     let pods = api::list("Pod", &test.namespace, "");
-    assert_eq!(pods.iter().find(|pod| pod.phase() != "Succeeded").map(|pod| &pod["status"]), None);
+    assert_eq!(
+        pods.iter()
+            .find(|pod| pod.phase() != "Succeeded")
+            .map(|pod| &pod["status"]),
+        None
+    );
     assert_eq!(pods.len() as u64, count);
     test.delete("Job", "many");
     let uids: Vec<_> = pods.iter().map(|pod| pod.uid().to_owned()).collect();
-    within(patience() + seconds(count), "all that they had to go", || node.traces_of(&uids).is_empty());
+    within(
+        patience() + seconds(count),
+        "all that they had to go",
+        || node.traces_of(&uids).is_empty(),
+    );
     // Each connection that is kept for reuse is a task too.
     eventually("their tasks to end", || tasks() <= idle + 10.0);
 }
@@ -46,19 +58,28 @@ pub fn check_stray_process(node: &Node) {
     ));
     pod.delete();
     pod.until_gone();
-    eventually("the process to end", || !node.try_sh("pgrep -fx 'sleep 777'").success);
+    eventually("the process to end", || {
+        !node.try_sh("pgrep -fx 'sleep 777'").success
+    });
     node.until_rid_of(&[uid]);
 }
 
 pub fn check_images_on_a_full_disk(node: &Node) {
     let test = Test::new();
     use_both_images_and_free_one(&test, node);
-    eventually("its containers to go", || !node.sh("ctr -n k8s.io containers list").contains(SERVER));
+    eventually("its containers to go", || {
+        !node.sh("ctr -n k8s.io containers list").contains(SERVER)
+    });
 
     node.reconfigure_kubelet("{imageGCHighThresholdPercent: 1, imageGCLowThresholdPercent: 0}");
-    upstream_kubelet_fails("after a restart it waits five minutes before it first collects images", || {
-        within(seconds(30), "the unused image to go", || !images(node).contains(SERVER));
-    });
+    upstream_kubelet_fails(
+        "after a restart it waits five minutes before it first collects images",
+        || {
+            within(seconds(30), "the unused image to go", || {
+                !images(node).contains(SERVER)
+            });
+        },
+    );
     assert_used_images_stay(node);
 }
 
@@ -67,8 +88,12 @@ pub fn check_maximum_image_age(node: &Node) {
     node.reconfigure_kubelet("{imageMinimumGCAge: 1s, imageMaximumGCAge: 1m}");
     let test = Test::new();
     use_both_images_and_free_one(&test, node);
-    holds_for(seconds(55), "the image to stay", || images(node).contains(SERVER));
-    within(seconds(900), "the unused image to go", || !images(node).contains(SERVER));
+    holds_for(seconds(55), "the image to stay", || {
+        images(node).contains(SERVER)
+    });
+    within(seconds(900), "the unused image to go", || {
+        !images(node).contains(SERVER)
+    });
     assert_used_images_stay(node);
 }
 
@@ -77,7 +102,10 @@ fn images(node: &Node) -> String {
 }
 
 fn use_both_images_and_free_one(test: &Test, node: &Node) {
-    let (kept, gone) = (test.pod("kept", node.spec("")), test.pod("gone", node.spec("containers: [{image: server}]")));
+    let (kept, gone) = (
+        test.pod("kept", node.spec("")),
+        test.pod("gone", node.spec("containers: [{image: server}]")),
+    );
     kept.until_ready();
     gone.until_ready();
     gone.delete();
@@ -86,5 +114,8 @@ fn use_both_images_and_free_one(test: &Test, node: &Node) {
 
 fn assert_used_images_stay(node: &Node) {
     let images = images(node);
-    assert!(images.contains(BUSYBOX) && images.contains("pause"), "{images}");
+    assert!(
+        images.contains(BUSYBOX) && images.contains("pause"),
+        "{images}"
+    );
 }

@@ -10,7 +10,8 @@ pub const OVER_ITS_LIMIT: &str = "
     - sh: sleep 3; dd if=/dev/zero of=/dev/null bs=200M; code=$?; sleep 3; exit $code
       resources: {limits: {memory: 32Mi}}";
 
-const GUARANTEED: &str = "containers: [{image: server, resources: {limits: {cpu: 200m, memory: 48Mi}}}]";
+const GUARANTEED: &str =
+    "containers: [{image: server, resources: {limits: {cpu: 200m, memory: 48Mi}}}]";
 
 /// Upstream may call an evicted pod that exits with zero Succeeded, so these fail when they are asked to stop.
 pub const LINGER: &str = "trap 'exit 1' TERM; sleep 600 & wait";
@@ -25,9 +26,15 @@ pub fn filling(empty_dir: &str, mebibytes: u32) -> String {
 
 #[track_caller]
 pub fn assert_evicted(pod: &Pod, reason: &str, message: &str) -> Value {
-    let ended = pod.until("it to end", |pod| ["Failed", "Succeeded"].contains(&pod.phase()));
+    let ended = pod.until("it to end", |pod| {
+        ["Failed", "Succeeded"].contains(&pod.phase())
+    });
     assert_eq!(ended["status"]["reason"], reason);
-    assert!(ended["status"]["message"].text().contains(message), "{}", ended["status"]);
+    assert!(
+        ended["status"]["message"].text().contains(message),
+        "{}",
+        ended["status"]
+    );
     ended
 }
 
@@ -36,9 +43,19 @@ fn assert_protects(node: &Node, hog: &str, resource: &str, condition: &str) {
     let test = Test::new();
     let neighbour = test.pod("neighbour", node.spec(GUARANTEED));
     neighbour.until_ready();
-    let evicted = assert_evicted(&test.pod("hog", node.spec(hog)), "Evicted", &format!("low on resource: {resource}"));
-    assert_eq!(evicted.condition("DisruptionTarget")["reason"], "TerminationByKubelet");
-    assert!(node.until("its pressure to show", |node| node.is(condition)).is("Ready"));
+    let evicted = assert_evicted(
+        &test.pod("hog", node.spec(hog)),
+        "Evicted",
+        &format!("low on resource: {resource}"),
+    );
+    assert_eq!(
+        evicted.condition("DisruptionTarget")["reason"],
+        "TerminationByKubelet"
+    );
+    assert!(
+        node.until("its pressure to show", |node| node.is(condition))
+            .is("Ready")
+    );
 
     let mut late = node.spec("");
     late["tolerations"] = json!([{"effect": "NoExecute", "operator": "Exists"}]);
@@ -51,7 +68,10 @@ fn assert_protects(node: &Node, hog: &str, resource: &str, condition: &str) {
 /// Joins a node whose pods have 400 MiB of memory, 100 MiB of disk and 3000 files between them, and 256 processes each.
 pub fn join_capped(node: &Throwaway) {
     node.sh("mkdir -p /var/lib/kubelet && mount -t tmpfs -o size=100m,nr_inodes=3000 disk /var/lib/kubelet");
-    let kibibytes: u64 = node.sh("awk '/MemTotal/ {print $2}' /proc/meminfo").parse().expect("a number");
+    let kibibytes: u64 = node
+        .sh("awk '/MemTotal/ {print $2}' /proc/meminfo")
+        .parse()
+        .expect("a number");
     node.join(&format!(
         "{{systemReserved: {{memory: {}Ki}},
           evictionHard: {{memory.available: 150Mi, nodefs.available: 50Mi, nodefs.inodesFree: '1500', pid.available: '2000'}},
@@ -71,7 +91,12 @@ pub fn eat_memory(node: &Node) {
 }
 
 pub fn fill_the_disk(node: &Node) {
-    assert_protects(node, &filling("{}", 70), "ephemeral-storage", "DiskPressure");
+    assert_protects(
+        node,
+        &filling("{}", 70),
+        "ephemeral-storage",
+        "DiskPressure",
+    );
     assert_eq!(node.sh("find /var/lib/kubelet -name fill"), "");
 }
 
@@ -88,18 +113,32 @@ pub fn cross_a_soft_threshold(node: &Node) {
     let pressed = node.until("its pressure to show", |node| node.is("DiskPressure"));
     let [first, second] = [large, medium].map(|pod| {
         assert_evicted(&pod, "Evicted", "low on resource: ephemeral-storage");
-        let end = pod.seen("its end", |pod| pod.terminated("main").is_object()).terminated("main").clone();
+        let end = pod
+            .seen("its end", |pod| pod.terminated("main").is_object())
+            .terminated("main")
+            .clone();
         assert_eq!(end["exitCode"], 1, "it was killed without a grace period");
         end["finishedAt"].time()
     });
-    let waited = first.duration_since(pressed.condition("DiskPressure")["lastTransitionTime"].time());
-    assert!(waited.as_secs() >= 14 && first <= second, "after {waited:#}, at {first} and {second}");
-    holds_for(seconds(12), "the smallest to stay", || small.get().is("Ready"));
+    let waited =
+        first.duration_since(pressed.condition("DiskPressure")["lastTransitionTime"].time());
+    assert!(
+        waited.as_secs() >= 14 && first <= second,
+        "after {waited:#}, at {first} and {second}"
+    );
+    holds_for(seconds(12), "the smallest to stay", || {
+        small.get().is("Ready")
+    });
 }
 
 pub fn use_up_inodes(node: &Node) {
     let hog = json!({"containers": [{"sh": format!("cd /v; touch $(seq 2000); {LINGER}")}]});
-    assert_protects(node, &mounting("emptyDir: {}", hog).to_string(), "inodes", "DiskPressure");
+    assert_protects(
+        node,
+        &mounting("emptyDir: {}", hog).to_string(),
+        "inodes",
+        "DiskPressure",
+    );
 }
 
 /// Only for a virtual machine, since the limit that it lowers is the kernel's.
@@ -107,7 +146,9 @@ pub fn use_up_process_ids(node: &Node) {
     assert!(node.sh("systemd-detect-virt").contains("qemu"));
     let before = node.sh("sysctl -n kernel.threads-max");
     // systemd gives a container 15% of this, which must be enough for the hog.
-    node.sh("sysctl kernel.threads-max=$(($(awk -F'[/ ]' '{print $5}' /proc/loadavg) + 2000 + 130))");
+    node.sh(
+        "sysctl kernel.threads-max=$(($(awk -F'[/ ]' '{print $5}' /proc/loadavg) + 2000 + 130))",
+    );
     let hog = json!({"containers": [{"sh": format!("for _ in $(seq 220); do sleep 600 & done; {LINGER}")}]});
     assert_protects(node, &hog.to_string(), "pids", "PIDPressure");
     node.sh(&format!("sysctl kernel.threads-max={before}"));
@@ -117,10 +158,18 @@ pub fn keep_forking(node: &Node) {
     let test = Test::new();
     let neighbour = test.pod("neighbour", node.spec(GUARANTEED));
     neighbour.until_ready();
-    let forker = "containers: [{sh: 'for _ in $(seq 500); do sleep 600 & done; echo unbounded; wait'}]";
-    let forker = test.pod("forker", node.spec(format!("{{restartPolicy: Never, {forker}}}")));
+    let forker =
+        "containers: [{sh: 'for _ in $(seq 500); do sleep 600 & done; echo unbounded; wait'}]";
+    let forker = test.pod(
+        "forker",
+        node.spec(format!("{{restartPolicy: Never, {forker}}}")),
+    );
     forker.until_phase("Failed");
-    assert!(forker.logs("main").contains("can't fork"), "{}", forker.logs("main"));
+    assert!(
+        forker.logs("main").contains("can't fork"),
+        "{}",
+        forker.logs("main")
+    );
     neighbour.http("/");
     assert!(node.get().is("Ready") && neighbour.get().restarts("main") == 0);
 }
@@ -131,11 +180,16 @@ pub fn break_storage_limits(node: &Node) {
     let volume = test.pod("volume", node.spec(filling("{sizeLimit: 1Mi}", 4)));
     let limited = |name, file| {
         let script = format!("dd if=/dev/zero of={file} bs=1M count=4; {LINGER}");
-        let container = json!({"sh": script, "resources": {"limits": {"ephemeral-storage": "1Mi"}}});
+        let container =
+            json!({"sh": script, "resources": {"limits": {"ephemeral-storage": "1Mi"}}});
         test.pod(name, node.spec(json!({"containers": [container]})))
     };
     let others = [limited("layer", "/fill"), limited("hosts", "/etc/hosts")];
-    assert_evicted(&volume, "Evicted", "Usage of EmptyDir volume \"data\" exceeds the limit \"1Mi\"");
+    assert_evicted(
+        &volume,
+        "Evicted",
+        "Usage of EmptyDir volume \"data\" exceeds the limit \"1Mi\"",
+    );
     for pod in &others {
         assert_evicted(pod, "Evicted", "exceeds the total limit of containers 1Mi");
     }
@@ -152,6 +206,10 @@ pub fn hold_all_cores(node: &Node) {
     victim.until_ready();
     let spec = "{priorityClassName: system-node-critical, containers: [{resources: {requests: {cpu: 100m}}}]}";
     test.pod("critical", node.spec(spec)).until_ready();
-    assert_evicted(&victim, "Preempting", "Preempted in order to admit critical pod");
+    assert_evicted(
+        &victim,
+        "Preempting",
+        "Preempted in order to admit critical pod",
+    );
     assert!(bystander.get().is("Ready"));
 }

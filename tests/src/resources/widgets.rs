@@ -17,20 +17,32 @@ pub fn plugin_pod(test: &Test, node: &Node, name: &str, arguments: &str, policy:
 
 pub fn until_widgets(node: &Node, all: &str, healthy: &str) {
     node.until(&format!("{healthy} of {all} widgets"), |node| {
-        node["status"]["capacity"][WIDGET] == all && node["status"]["allocatable"][WIDGET] == healthy
+        node["status"]["capacity"][WIDGET] == all
+            && node["status"]["allocatable"][WIDGET] == healthy
     });
 }
 
 /// Starts the plugin, and waits for its three devices.
 pub fn offer(test: &Test, node: &Node) -> Pod {
     node.write("/etc/cdi/widget.json", CDI);
-    let plugin = plugin_pod(test, node, "plugin", &format!("[device, {WIDGET}]"), "Always");
+    let plugin = plugin_pod(
+        test,
+        node,
+        "plugin",
+        &format!("[device, {WIDGET}]"),
+        "Always",
+    );
     until_widgets(node, "3", "3");
     plugin
 }
 
 pub fn user(test: &Test, node: &Node, name: &str, count: u32) -> Pod {
-    test.pod(name, node.spec(format!("containers: [{{resources: {{limits: {{{WIDGET}: {count}}}}}}}]")))
+    test.pod(
+        name,
+        node.spec(format!(
+            "containers: [{{resources: {{limits: {{{WIDGET}: {count}}}}}}}]"
+        )),
+    )
 }
 
 /// Containers get the healthy devices that the plugin prefers, with all that it says they need.
@@ -42,7 +54,10 @@ pub fn check_allocation(node: &Node) {
 
     let first = user(&test, node, "first", 1);
     let script = "echo $WIDGETS $FROM_CDI $(cat /widget-library) $(head -c 3 /dev/widget | wc -c)";
-    assert_eq!(first.sh(script), format!("b yes {} 3", node.sh("cat /etc/hostname")));
+    assert_eq!(
+        first.sh(script),
+        format!("b yes {} 3", node.sh("cat /etc/hostname"))
+    );
     assert_eq!(plugin.logs("main"), "Allocate [b]\nPreStartContainer [b]\n");
     let holders = plugin_pod(&test, node, "holders", "[holders]", "Never");
     holders.until_phase("Succeeded");
@@ -59,7 +74,9 @@ pub fn check_allocation(node: &Node) {
 fn widgets_after_a_crash(pod: &Pod) -> String {
     let restarts = pod.get().restarts("main");
     pod.try_sh("main", "kill 1");
-    pod.until("another run", |pod| pod.restarts("main") > restarts && pod.running("main"));
+    pod.until("another run", |pod| {
+        pod.restarts("main") > restarts && pod.running("main")
+    });
     pod.sh("echo $WIDGETS")
 }
 
@@ -75,7 +92,13 @@ pub fn check_kept_through_restarts(node: &Node) {
     early.until_gone();
     plugin.delete();
     until_widgets(node, "3", "0");
-    let plugin = plugin_pod(&test, node, "successor", &format!("[device, {WIDGET}]"), "Always");
+    let plugin = plugin_pod(
+        &test,
+        node,
+        "successor",
+        &format!("[device, {WIDGET}]"),
+        "Always",
+    );
     until_widgets(node, "3", "3");
 
     for kubelet in [lab::kubelet().other(), lab::kubelet()] {
@@ -83,9 +106,15 @@ pub fn check_kept_through_restarts(node: &Node) {
         node.switch_kubelet(kubelet);
         // Upstream fails a pod with devices whose container is down while it starts, so the crash must come later.
         test.pod(kubelet.as_str(), node.spec("")).until_ready();
-        eventually("the plugin to register again", || node.exists("/var/lib/kubelet/device-plugins/widget.sock"));
+        eventually("the plugin to register again", || {
+            node.exists("/var/lib/kubelet/device-plugins/widget.sock")
+        });
         assert_eq!(holder.get().restarts("main"), restarts);
         assert_eq!(widgets_after_a_crash(&holder), "b");
     }
-    assert!(!plugin.logs("main").contains("Allocate"), "{}", plugin.logs("main"));
+    assert!(
+        !plugin.logs("main").contains("Allocate"),
+        "{}",
+        plugin.logs("main")
+    );
 }

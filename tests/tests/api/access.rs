@@ -31,39 +31,79 @@ const ROUTES: [(&str, &str, &[&str]); 20] = [
 #[test]
 fn every_route_refuses_a_caller_who_is_unknown_or_has_no_right() {
     let (test, node) = (Test::new(), Node::named("node1"));
-    let admin = |life| Certificate { user: "admin", group: "system:masters", life };
-    let nobody = Certificate { user: "nobody", group: "none", life: -60..3600 };
-    let files = [admin(-60..3600).foreign(), admin(-120..-60).issued(), nobody.issued()].map(|pem| file_with(&pem));
-    let [foreign, expired, nobody] =
-        files.each_ref().map(|file| Caller::anonymous().with(&["--cert", &file.path().to_string_lossy()]));
+    let admin = |life| Certificate {
+        user: "admin",
+        group: "system:masters",
+        life,
+    };
+    let nobody = Certificate {
+        user: "nobody",
+        group: "none",
+        life: -60..3600,
+    };
+    let files = [
+        admin(-60..3600).foreign(),
+        admin(-120..-60).issued(),
+        nobody.issued(),
+    ]
+    .map(|pem| file_with(&pem));
+    let [foreign, expired, nobody] = files
+        .each_ref()
+        .map(|file| Caller::anonymous().with(&["--cert", &file.path().to_string_lossy()]));
     let callers = [
         ("no credentials", Caller::anonymous(), 401),
         ("a wrong token", Caller::with_token("wrong"), 401),
         ("another authority's certificate", foreign, 401),
         ("an expired certificate", expired, 401),
         ("a certificate with no rights", nobody, 403),
-        ("a token with no rights", Caller::with_token(&test.kubectl(&["create", "token", "default"]).ok()), 403),
+        (
+            "a token with no rights",
+            Caller::with_token(&test.kubectl(&["create", "token", "default"]).ok()),
+            403,
+        ),
     ];
     for (who, caller, status) in callers {
         for (method, path, _) in ROUTES {
-            assert_eq!(caller.call(&node, method, path).status, status, "{method} {path} with {who}");
+            assert_eq!(
+                caller.call(&node, method, path).status,
+                status,
+                "{method} {path} with {who}"
+            );
         }
     }
-    upstream_kubelet_fails("it checks route by route, so it answers for paths that it lacks", || {
-        assert_eq!(Caller::anonymous().call(&node, "GET", "/no/such/route").status, 401);
-    });
+    upstream_kubelet_fails(
+        "it checks route by route, so it answers for paths that it lacks",
+        || {
+            assert_eq!(
+                Caller::anonymous()
+                    .call(&node, "GET", "/no/such/route")
+                    .status,
+                401
+            );
+        },
+    );
 }
 
 #[test]
 fn each_right_opens_its_own_routes_and_no_others() {
     let (test, node) = (Test::new(), Node::named("node1"));
-    let readers = ["healthz", "pods", "configz", "stats", "metrics", "log", "proxy"].map(|right| ("get", "GET", right));
+    let readers = [
+        "healthz", "pods", "configz", "stats", "metrics", "log", "proxy",
+    ]
+    .map(|right| ("get", "GET", right));
     for (verb, its_method, right) in readers.into_iter().chain([("create", "POST", "proxy")]) {
         let caller = Caller::with_token(&token_for(&test, verb, right));
         for (method, path, rights) in ROUTES {
-            let expected: &[u16] = if method == its_method && rights.contains(&right) { &[200, 404] } else { &[403] };
+            let expected: &[u16] = if method == its_method && rights.contains(&right) {
+                &[200, 404]
+            } else {
+                &[403]
+            };
             let reply = caller.call(&node, method, path);
-            assert!(expected.contains(&reply.status), "{method} {path} with {verb} on {right}: {reply:?}");
+            assert!(
+                expected.contains(&reply.status),
+                "{method} {path} with {verb} on {right}: {reply:?}"
+            );
         }
     }
 }
@@ -71,12 +111,24 @@ fn each_right_opens_its_own_routes_and_no_others() {
 #[test]
 fn opening_a_stream_needs_create_whatever_the_method() {
     let (test, node) = (Test::new(), Node::named("node1"));
-    let [reader, creator] = ["get", "create"].map(|verb| Caller::with_token(&token_for(&test, verb, "proxy")));
-    upstream_kubelet_fails("it takes the verb from the method, so a WebSocket needs only `get`", || {
-        for path in ["/exec/a/b/c?command=true&output=1", "/attach/a/b/c?output=1", "/portForward/a/b"] {
-            assert_eq!([&reader, &creator].map(|caller| caller.call(&node, "GET", path).status), [403, 404], "{path}");
-        }
-    });
+    let [reader, creator] =
+        ["get", "create"].map(|verb| Caller::with_token(&token_for(&test, verb, "proxy")));
+    upstream_kubelet_fails(
+        "it takes the verb from the method, so a WebSocket needs only `get`",
+        || {
+            for path in [
+                "/exec/a/b/c?command=true&output=1",
+                "/attach/a/b/c?output=1",
+                "/portForward/a/b",
+            ] {
+                assert_eq!(
+                    [&reader, &creator].map(|caller| caller.call(&node, "GET", path).status),
+                    [403, 404],
+                    "{path}"
+                );
+            }
+        },
+    );
 }
 
 #[test]
@@ -87,9 +139,14 @@ fn each_kind_of_answer_is_kept_as_long_as_configured() {
               authorization: {{webhook: {{cacheAuthorizedTTL: {yes}, cacheUnauthorizedTTL: {no}}}}}}}"
         ))
     };
-    let (test, forgets_yes, keeps_yes) = (Test::new(), keeping("1h", "1s", "1h"), keeping("1s", "1h", "1s"));
+    let (test, forgets_yes, keeps_yes) = (
+        Test::new(),
+        keeping("1h", "1s", "1h"),
+        keeping("1s", "1h", "1s"),
+    );
     let caller = Caller::with_token(&token_for(&test, "get", "metrics"));
-    let statuses = || [&forgets_yes, &keeps_yes].map(|node| caller.call(node, "GET", "/metrics/slis").status);
+    let statuses =
+        || [&forgets_yes, &keeps_yes].map(|node| caller.call(node, "GET", "/metrics/slis").status);
     // A minute is less than the default for a token or a yes.
     let settles_at = |what, expected| {
         within(seconds(60), what, || statuses() == expected);
@@ -109,7 +166,9 @@ fn each_kind_of_answer_is_kept_as_long_as_configured() {
 fn the_nodes_logs_are_confined_to_their_folder() {
     let (test, node) = (Test::new(), Node::named("node1"));
     let name = &test.namespace;
-    node.sh(&format!("cd /var/log; mkdir {name}; echo hello >{name}/file; ln -s $PWD/{name}/file {name}/in"));
+    node.sh(&format!(
+        "cd /var/log; mkdir {name}; echo hello >{name}/file; ln -s $PWD/{name}/file {name}/in"
+    ));
     node.sh(&format!("ln -s /etc/hostname /var/log/{name}/out"));
     assert!(get(&node, &format!("/logs/{name}/")).contains(r#"<a href="file">file</a>"#));
     assert_eq!(get(&node, &format!("/logs/{name}/in")), "hello\n");
@@ -119,6 +178,8 @@ fn the_nodes_logs_are_confined_to_their_folder() {
             && !leaks("/logs/%2e%2e/%2e%2e/etc/hostname")
             && !leaks("/logs//etc/hostname")
     );
-    upstream_kubelet_fails("it follows links anywhere", || assert!(!leaks(&format!("/logs/{name}/out"))));
+    upstream_kubelet_fails("it follows links anywhere", || {
+        assert!(!leaks(&format!("/logs/{name}/out")))
+    });
     node.sh(&format!("rm -r /var/log/{name}"));
 }

@@ -2,7 +2,10 @@
 
 use std::process::Command;
 
-use blackbox::{Node, Test, Throwaway, View, api, eventually, lab, run, upstream_kubelet_fails, wait_for, within};
+use blackbox::{
+    Node, Test, Throwaway, View, api, eventually, lab, run, upstream_kubelet_fails, wait_for,
+    within,
+};
 
 use crate::support::{Caller, Certificate, file_with, get, kubelet_pid};
 
@@ -10,26 +13,39 @@ const CURRENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 
 fn client_certificate(node: &Node, life: std::ops::Range<i64>) -> String {
-    Certificate { user: &format!("system:node:{}", node.name), group: "system:nodes", life }.issued()
+    Certificate {
+        user: &format!("system:node:{}", node.name),
+        group: "system:nodes",
+        life,
+    }
+    .issued()
 }
 
 fn restart_with_certificate(node: &Node, pem: &str) {
     node.sh("systemctl stop kubelet");
     node.write("/var/lib/kubelet/pki/short.pem", pem);
-    node.sh(&format!("ln -sf /var/lib/kubelet/pki/short.pem {CURRENT}; systemctl start --no-block kubelet"));
+    node.sh(&format!(
+        "ln -sf /var/lib/kubelet/pki/short.pem {CURRENT}; systemctl start --no-block kubelet"
+    ));
 }
 
 /// What openssl says of the certificate that the node serves, if it serves one.
 fn served(node: &Node) -> String {
-    let script =
-        format!("openssl s_client -servername {} -connect {}:10250 | openssl x509 -noout -text", node.name, node.ip());
+    let script = format!(
+        "openssl s_client -servername {} -connect {}:10250 | openssl x509 -noout -text",
+        node.name,
+        node.ip()
+    );
     run(Command::new("sh").args(["-c", &script]), b"").stdout
 }
 
 #[test]
 fn the_client_certificate_is_renewed_before_it_expires_and_replaced_after() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
-    let is_new = || node.sh(&format!("readlink {CURRENT}")).contains("kubelet-client-2");
+    let is_new = || {
+        node.sh(&format!("readlink {CURRENT}"))
+            .contains("kubelet-client-2")
+    };
 
     restart_with_certificate(&node, &client_certificate(&node, -900..100));
     get(&node, "/healthz");
@@ -37,8 +53,9 @@ fn the_client_certificate_is_renewed_before_it_expires_and_replaced_after() {
     eventually("a renewed certificate", is_new);
     eventually("the metrics to show its lifetime", || {
         let metrics = get(&node, "/metrics");
-        let left =
-            metrics.lines().find_map(|line| line.strip_prefix("kubelet_certificate_manager_client_ttl_seconds "));
+        let left = metrics
+            .lines()
+            .find_map(|line| line.strip_prefix("kubelet_certificate_manager_client_ttl_seconds "));
         left.is_some_and(|seconds| seconds.parse::<f64>().unwrap() > 86_400.0)
     });
     test.pod("renewed", node.spec("")).until_ready();
@@ -46,7 +63,9 @@ fn the_client_certificate_is_renewed_before_it_expires_and_replaced_after() {
 
     restart_with_certificate(&node, &client_certificate(&node, -900..-60));
     eventually("a line that says so", || {
-        node.journal("kubelet").lines().any(|line| line.contains("certificate") && line.contains("expired"))
+        node.journal("kubelet")
+            .lines()
+            .any(|line| line.contains("certificate") && line.contains("expired"))
     });
     node.sh(&format!(
         "token=$(grep -oP 'token: \"\\K[^\"]+' /etc/kubernetes/join.yaml)
@@ -62,27 +81,38 @@ fn the_serving_certificate_is_issued_for_the_nodes_addresses_and_renewed() {
     let (test, node) = (Test::new(), Throwaway::ready("serverTLSBootstrap: true"));
     let approve = || {
         let request = wait_for("a request", || {
-            api::list("CertificateSigningRequest", "", "").into_iter().find(|request| {
-                request["spec"]["signerName"] == "kubernetes.io/kubelet-serving"
-                    && request["spec"]["username"] == format!("system:node:{}", node.name)
-                    && request["status"]["conditions"].is_null()
-            })
+            api::list("CertificateSigningRequest", "", "")
+                .into_iter()
+                .find(|request| {
+                    request["spec"]["signerName"] == "kubernetes.io/kubelet-serving"
+                        && request["spec"]["username"] == format!("system:node:{}", node.name)
+                        && request["status"]["conditions"].is_null()
+                })
         });
-        test.kubectl(&["certificate", "approve", request.name()]).ok();
+        test.kubectl(&["certificate", "approve", request.name()])
+            .ok();
     };
     assert_eq!(served(&node), "");
     approve();
     let address = format!("IP Address:{}", node.ip());
-    eventually("a certificate for its address", || served(&node).contains(&address));
+    eventually("a certificate for its address", || {
+        served(&node).contains(&address)
+    });
     let authority = format!("{}/pki/ca.crt", lab::setting("STATE"));
     assert_eq!(
-        Caller::admin().with(&["--no-insecure", "--cacert", &authority]).call(&node, "GET", "/healthz").status,
+        Caller::admin()
+            .with(&["--no-insecure", "--cacert", &authority])
+            .call(&node, "GET", "/healthz")
+            .status,
         200
     );
 
     let first = served(&node);
     node.sh("systemctl stop kubelet");
-    node.write("/var/lib/kubelet/pki/short.pem", client_certificate(&node, -900..100));
+    node.write(
+        "/var/lib/kubelet/pki/short.pem",
+        client_certificate(&node, -900..100),
+    );
     node.sh("cd /var/lib/kubelet/pki; ln -sf short.pem kubelet-server-current.pem; systemctl start kubelet");
     approve();
     eventually("a renewed certificate", || {
@@ -93,22 +123,38 @@ fn the_serving_certificate_is_issued_for_the_nodes_addresses_and_renewed() {
 #[test]
 fn files_that_someone_else_replaces_are_reloaded() {
     let (test, node) = (Test::new(), Throwaway::boot());
-    let serving = |user| Certificate { user, group: "lab", life: -60..3600 }.issued();
+    let serving = |user| {
+        Certificate {
+            user,
+            group: "lab",
+            life: -60..3600,
+        }
+        .issued()
+    };
     node.write("/etc/serving.pem", serving("first"));
     node.join("{tlsCertFile: /etc/serving.pem, tlsPrivateKeyFile: /etc/serving.pem, rotateCertificates: false}");
     eventually("the given certificate", || served(&node).contains("first"));
     let pid = kubelet_pid(&node);
     node.write("/etc/serving.pem", serving("second"));
-    eventually("the replaced certificate", || served(&node).contains("second"));
+    eventually("the replaced certificate", || {
+        served(&node).contains("second")
+    });
 
     let script = "openssl req -x509 -newkey rsa:2048 -nodes -subj /O=system:masters/CN=new -keyout - \
                   -addext basicConstraints=CA:FALSE -config /dev/null";
     let newcomer = run(Command::new("sh").args(["-c", script]), b"").ok();
     let file = file_with(&newcomer);
-    let status =
-        || Caller::anonymous().with(&["--cert", &file.path().to_string_lossy()]).call(&node, "GET", "/pods").status;
+    let status = || {
+        Caller::anonymous()
+            .with(&["--cert", &file.path().to_string_lossy()])
+            .call(&node, "GET", "/pods")
+            .status
+    };
     assert_eq!(status(), 401);
-    node.write("/etc/kubernetes/pki/ca.crt", node.sh("cat /etc/kubernetes/pki/ca.crt") + "\n" + &newcomer);
+    node.write(
+        "/etc/kubernetes/pki/ca.crt",
+        node.sh("cat /etc/kubernetes/pki/ca.crt") + "\n" + &newcomer,
+    );
     eventually("the added authority to be trusted", || status() == 200);
 
     // An account with no rights shows which credentials are in use.
@@ -118,10 +164,16 @@ fn files_that_someone_else_replaces_are_reloaded() {
     );
     node.write("/etc/credential.json", plugin);
     let user = "exec: {apiVersion: client.authentication.k8s.io/v1, interactiveMode: Never, command: cat, args: [/etc/credential.json]}";
-    node.sh(&format!("sed -i -e '/client-key/d' -e 's#client-certificate:.*#{user}#' {KUBECONFIG}"));
+    node.sh(&format!(
+        "sed -i -e '/client-key/d' -e 's#client-certificate:.*#{user}#' {KUBECONFIG}"
+    ));
     upstream_kubelet_fails("it reads its kubeconfig once", || {
         let account = format!("system:serviceaccount:{}:default", test.namespace);
-        within(blackbox::seconds(30), "the plugin's token to be used", || node.journal("kubelet").contains(&account));
+        within(
+            blackbox::seconds(30),
+            "the plugin's token to be used",
+            || node.journal("kubelet").contains(&account),
+        );
     });
     assert_eq!(kubelet_pid(&node), pid);
 }

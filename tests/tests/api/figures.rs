@@ -33,7 +33,9 @@ impl Report {
     fn of(node: &Node, kubelet: Daemon) -> Self {
         if kubelet == Daemon::Upstream {
             // It answers 500 until cAdvisor has taken a first sample.
-            eventually("a first summary", || Caller::admin().call(node, "GET", "/stats/summary").status == 200);
+            eventually("a first summary", || {
+                Caller::admin().call(node, "GET", "/stats/summary").status == 200
+            });
         }
         let (summary, pod) = wait_for("figures of the whole load", || {
             let summary = summary_with_median_rate(node);
@@ -48,20 +50,32 @@ impl Report {
         });
         let mut series = BTreeMap::new();
         for endpoint in ["resource", "cadvisor"] {
-            for line in get(node, &format!("/metrics/{endpoint}")).lines().filter(|line| line.contains(r#"pod="load""#))
+            for line in get(node, &format!("/metrics/{endpoint}"))
+                .lines()
+                .filter(|line| line.contains(r#"pod="load""#))
             {
                 let (name, rest) = line.split_once("} ").expect("a series with labels");
                 series.insert(
                     format!("{name}}}"),
-                    rest.split(' ').next().and_then(|value| value.parse().ok()).expect("a value"),
+                    rest.split(' ')
+                        .next()
+                        .and_then(|value| value.parse().ok())
+                        .expect("a value"),
                 );
             }
         }
-        Self { node: summary["node"].clone(), pod, series }
+        Self {
+            node: summary["node"].clone(),
+            pod,
+            series,
+        }
     }
 
     fn page_cache(&self) -> f64 {
-        let caches = self.series.iter().filter(|(series, _)| series.starts_with("container_memory_cache{"));
+        let caches = self
+            .series
+            .iter()
+            .filter(|(series, _)| series.starts_with("container_memory_cache{"));
         caches.map(|(_, bytes)| *bytes).fold(0.0, f64::max)
     }
 
@@ -79,7 +93,9 @@ fn summary_with_median_rate(node: &Node) -> Value {
         sleep(seconds(1));
         get_json(node, "/stats/summary")
     });
-    summaries.sort_by_key(|summary| summary["pods"][0]["containers"][0]["cpu"]["usageNanoCores"].as_u64());
+    summaries.sort_by_key(|summary| {
+        summary["pods"][0]["containers"][0]["cpu"]["usageNanoCores"].as_u64()
+    });
     summaries[2].take()
 }
 
@@ -88,22 +104,31 @@ fn number(value: &Value) -> f64 {
 }
 
 fn volume<'a>(pod: &'a Value, name: &str) -> &'a Value {
-    pod["volume"].items().iter().find(|volume| volume["name"] == name).unwrap_or(&Value::Null)
+    pod["volume"]
+        .items()
+        .iter()
+        .find(|volume| volume["name"] == name)
+        .unwrap_or(&Value::Null)
 }
 
 fn collect_fields(path: &str, value: &Value, paths: &mut BTreeSet<String>) {
     match value {
-        Value::Object(fields) => {
-            fields.iter().for_each(|(name, field)| collect_fields(&format!("{path}.{name}"), field, paths))
-        }
-        Value::Array(items) => items.iter().for_each(|item| collect_fields(path, item, paths)),
+        Value::Object(fields) => fields
+            .iter()
+            .for_each(|(name, field)| collect_fields(&format!("{path}.{name}"), field, paths)),
+        Value::Array(items) => items
+            .iter()
+            .for_each(|item| collect_fields(path, item, paths)),
         _ => drop(paths.insert(path.to_owned())),
     }
 }
 
 #[track_caller]
 fn assert_near(what: &str, found: f64, expected: f64, margin: f64) {
-    assert!((found - expected).abs() <= margin, "{what}: {found} is not within {margin} of {expected}");
+    assert!(
+        (found - expected).abs() <= margin,
+        "{what}: {found} is not within {margin} of {expected}"
+    );
 }
 
 #[test]
@@ -118,29 +143,64 @@ fn the_same_fields_are_there_and_the_values_agree() {
         node.switch_kubelet(lab::kubelet());
         first = Report::of(&node, lab::kubelet());
     }
-    let (ours, theirs) = if lab::kubelet() == Daemon::Ours { (first, second) } else { (second, first) };
+    let (ours, theirs) = if lab::kubelet() == Daemon::Ours {
+        (first, second)
+    } else {
+        (second, first)
+    };
 
-    assert_eq!(theirs.fields().difference(&ours.fields()).collect::<Vec<_>>(), [""; 0]);
+    assert_eq!(
+        theirs
+            .fields()
+            .difference(&ours.fields())
+            .collect::<Vec<_>>(),
+        [""; 0]
+    );
     let known = [
         ("/containers/0/cpu/usageNanoCores", 50e6, 20e6),
         ("/containers/0/rootfs/usedBytes", 4.0 * MIB, 0.2 * MIB),
         ("/containers/0/logs/usedBytes", MIB, 0.1 * MIB),
         ("/ephemeral-storage/usedBytes", 13.0 * MIB, 0.3 * MIB),
-        ("/containers/0/memory/workingSetBytes", 40.0 * MIB, 12.0 * MIB),
+        (
+            "/containers/0/memory/workingSetBytes",
+            40.0 * MIB,
+            12.0 * MIB,
+        ),
         ("/memory/workingSetBytes", 40.0 * MIB, 12.0 * MIB),
     ];
     for (pointer, expected, margin) in known {
         for (whose, report) in [("ours", &ours), ("upstream's", &theirs)] {
-            assert_near(&format!("{whose} {pointer}"), number(report.pod.pointer(pointer).unwrap()), expected, margin);
+            assert_near(
+                &format!("{whose} {pointer}"),
+                number(report.pod.pointer(pointer).unwrap()),
+                expected,
+                margin,
+            );
         }
     }
-    for (name, field) in
-        [("disk", "usedBytes"), ("disk", "inodesUsed"), ("memory", "usedBytes"), ("memory", "capacityBytes")]
-    {
-        assert_eq!(volume(&ours.pod, name)[field], volume(&theirs.pod, name)[field], "{field} of {name}");
+    for (name, field) in [
+        ("disk", "usedBytes"),
+        ("disk", "inodesUsed"),
+        ("memory", "usedBytes"),
+        ("memory", "capacityBytes"),
+    ] {
+        assert_eq!(
+            volume(&ours.pod, name)[field],
+            volume(&theirs.pod, name)[field],
+            "{field} of {name}"
+        );
     }
-    for pointer in ["/fs/capacityBytes", "/runtime/imageFs/usedBytes", "/rlimit/maxpid", "/network/name"] {
-        assert_eq!(ours.node.pointer(pointer), theirs.node.pointer(pointer), "{pointer}");
+    for pointer in [
+        "/fs/capacityBytes",
+        "/runtime/imageFs/usedBytes",
+        "/rlimit/maxpid",
+        "/network/name",
+    ] {
+        assert_eq!(
+            ours.node.pointer(pointer),
+            theirs.node.pointer(pointer),
+            "{pointer}"
+        );
     }
     compare_series(&ours.series, &theirs.series);
 }
@@ -149,7 +209,9 @@ fn the_same_fields_are_there_and_the_values_agree() {
 fn compare_series(ours: &BTreeMap<String, f64>, theirs: &BTreeMap<String, f64>) {
     assert!(ours.len() > 70, "{ours:?}");
     for (series, value) in ours {
-        let expected = *theirs.get(series).unwrap_or_else(|| panic!("upstream has no {series}"));
+        let expected = *theirs
+            .get(series)
+            .unwrap_or_else(|| panic!("upstream has no {series}"));
         let name = series.split('{').next().unwrap_or_default();
         if name.starts_with("container_spec") {
             assert_near(series, *value, expected, 0.0);

@@ -14,11 +14,19 @@ use crate::support::{Background, Caller, get, kubelet_pid};
 fn a_client_that_says_nothing_or_too_much_is_dropped() {
     let (_test, node) = (Test::new(), Node::named("node1"));
     let is_served = |filler: usize| {
-        let mut stream = node.in_network(|| TcpStream::connect("127.0.0.1:10248")).unwrap();
-        let head = format!("GET /healthz HTTP/1.1\r\nHost: a\r\nX-Filler: {}\r\n\r\n", "x".repeat(filler));
+        let mut stream = node
+            .in_network(|| TcpStream::connect("127.0.0.1:10248"))
+            .unwrap();
+        let head = format!(
+            "GET /healthz HTTP/1.1\r\nHost: a\r\nX-Filler: {}\r\n\r\n",
+            "x".repeat(filler)
+        );
         let mut reply = [0; 12];
         // The server may close the connection before all is written.
-        stream.write_all(head.as_bytes()).and_then(|()| stream.read_exact(&mut reply)).is_ok()
+        stream
+            .write_all(head.as_bytes())
+            .and_then(|()| stream.read_exact(&mut reply))
+            .is_ok()
             && &reply == b"HTTP/1.1 200"
     };
     assert_eq!([200 << 10, 4 << 20].map(is_served), [true, false]);
@@ -38,23 +46,39 @@ fn connections_past_the_limit_wait_while_the_node_works() {
     let descriptors = node.path(&format!("/proc/{}/fd", kubelet_pid(&node)));
     let open = || std::fs::read_dir(&descriptors).unwrap().count();
 
-    let crowd: Vec<_> = (0..1500).map(|_| TcpStream::connect((node.ip(), 10250)).unwrap()).collect();
+    let crowd: Vec<_> = (0..1500)
+        .map(|_| TcpStream::connect((node.ip(), 10250)).unwrap())
+        .collect();
     eventually("a thousand to be accepted", || open() > 1000);
-    upstream_kubelet_fails("it accepts any number", || holds_for(seconds(2), "the limit", || open() < 1200));
+    upstream_kubelet_fails("it accepts any number", || {
+        holds_for(seconds(2), "the limit", || open() < 1200)
+    });
     test.pod("meanwhile", node.spec("")).until_ready();
     drop(crowd);
-    assert_eq!(test.kubectl(&["exec", "meanwhile", "--", "echo", "served"]).ok(), "served");
+    assert_eq!(
+        test.kubectl(&["exec", "meanwhile", "--", "echo", "served"])
+            .ok(),
+        "served"
+    );
 }
 
 /// kubectl sends a ping every five seconds, so the limit is less than that.
 #[test]
 fn a_stream_is_closed_only_once_it_is_idle() {
-    let (test, node) = (Test::new(), Throwaway::ready("streamingConnectionIdleTimeout: 4s"));
+    let (test, node) = (
+        Test::new(),
+        Throwaway::ready("streamingConnectionIdleTimeout: 4s"),
+    );
     test.pod("a", node.spec("")).until_ready();
     let script = "for line in $(seq 30); do echo $line; sleep 0.2; done; sleep 60";
-    let mut exec =
-        Background::start(test.kubectl_command().args(["exec", "a", "--", "sh", "-c", script]).stdout(Stdio::piped()));
-    let mut lines = BufReader::new(exec.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let mut exec = Background::start(
+        test.kubectl_command()
+            .args(["exec", "a", "--", "sh", "-c", script])
+            .stdout(Stdio::piped()),
+    );
+    let mut lines = BufReader::new(exec.0.stdout.take().unwrap())
+        .lines()
+        .map(Result::unwrap);
     assert_eq!(lines.nth(29).as_deref(), Some("30"));
     let silent_since = Instant::now();
     upstream_kubelet_fails("it ignores the setting", || {
@@ -64,15 +88,29 @@ fn a_stream_is_closed_only_once_it_is_idle() {
 
 #[test]
 fn the_open_ports_have_no_debugging_and_count_no_path() {
-    let (_test, node) = (Test::new(), Throwaway::ready("{readOnlyPort: 10255, healthzBindAddress: 0.0.0.0}"));
+    let (_test, node) = (
+        Test::new(),
+        Throwaway::ready("{readOnlyPort: 10255, healthzBindAddress: 0.0.0.0}"),
+    );
     get(&node, "/healthz");
     for port in [10248, 10255] {
-        let status =
-            |method, path| Caller::anonymous().fetch(method, &format!("http://{}:{port}{path}", node.ip())).status;
-        let asked = [("GET", "/healthz"), ("GET", "/debug/pprof/"), ("POST", "/checkpoint/a/b/c"), ("GET", "/made-up")];
+        let status = |method, path| {
+            Caller::anonymous()
+                .fetch(method, &format!("http://{}:{port}{path}", node.ip()))
+                .status
+        };
+        let asked = [
+            ("GET", "/healthz"),
+            ("GET", "/debug/pprof/"),
+            ("POST", "/checkpoint/a/b/c"),
+            ("GET", "/made-up"),
+        ];
         let answers = asked.map(|(method, path)| status(method, path));
         // Upstream's read-only port refuses the profiler as a disabled handler.
-        assert!(matches!(answers, [200, 404 | 405, 404, 404]), "{answers:?} on {port}");
+        assert!(
+            matches!(answers, [200, 404 | 405, 404, 404]),
+            "{answers:?} on {port}"
+        );
     }
     assert!(!get(&node, "/metrics").contains("made-up"));
 }

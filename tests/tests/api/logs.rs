@@ -3,13 +3,19 @@
 use std::io::{BufRead, BufReader, Read};
 use std::process::{ChildStdout, Stdio};
 
-use blackbox::{Node, Test, Throwaway, View, eventually, holds_for, seconds, upstream_kubelet_fails};
+use blackbox::{
+    Node, Test, Throwaway, View, eventually, holds_for, seconds, upstream_kubelet_fails,
+};
 
 use crate::support::{Background, kubelet_pid};
 
 /// `kubectl logs --follow`, which reads no faster than the test does.
 fn follow(test: &Test, pod: &str) -> (Background, BufReader<ChildStdout>) {
-    let mut kubectl = Background::start(test.kubectl_command().args(["logs", "--follow", pod]).stdout(Stdio::piped()));
+    let mut kubectl = Background::start(
+        test.kubectl_command()
+            .args(["logs", "--follow", pod])
+            .stdout(Stdio::piped()),
+    );
     let output = BufReader::new(kubectl.0.stdout.take().expect("a pipe"));
     (kubectl, output)
 }
@@ -17,17 +23,30 @@ fn follow(test: &Test, pod: &str) -> (Background, BufReader<ChildStdout>) {
 #[test]
 fn every_option_selects_what_it_should() {
     let test = Test::new();
-    let pod = test.pod("a", "{restartPolicy: Never, containers: [{sh: 'echo one; sleep 2; echo two; echo three'}]}");
+    let pod = test.pod(
+        "a",
+        "{restartPolicy: Never, containers: [{sh: 'echo one; sleep 2; echo two; echo three'}]}",
+    );
     pod.until_phase("Succeeded");
     let logs = |options: &[&str]| test.kubectl(&[&["logs", "a"], options].concat()).ok();
     assert_eq!(logs(&[]), "one\ntwo\nthree");
     assert_eq!(logs(&["--follow"]), "one\ntwo\nthree");
-    assert_eq!([logs(&["--tail=0"]), logs(&["--tail=2"]), logs(&["--tail=9"])], ["", "two\nthree", "one\ntwo\nthree"]);
+    assert_eq!(
+        [
+            logs(&["--tail=0"]),
+            logs(&["--tail=2"]),
+            logs(&["--tail=9"])
+        ],
+        ["", "two\nthree", "one\ntwo\nthree"]
+    );
     assert_eq!(logs(&["--limit-bytes=6"]), "one\ntw");
     assert_eq!(logs(&["--since=1h", "--tail=1"]), "three");
     let stamped = logs(&["--timestamps", "--tail=2"]);
     let (time, rest) = stamped.split_once(' ').unwrap();
-    assert!(time.len() == "2006-01-02T15:04:05.000000000Z".len() && rest.starts_with("two\n"), "{stamped}");
+    assert!(
+        time.len() == "2006-01-02T15:04:05.000000000Z".len() && rest.starts_with("two\n"),
+        "{stamped}"
+    );
     assert_eq!(logs(&["--since-time", time]), "two\nthree");
     eventually("the lines to grow old", || logs(&["--since=1s"]).is_empty());
 }
@@ -36,10 +55,20 @@ fn every_option_selects_what_it_should() {
 fn long_and_unfinished_lines_come_back_as_they_were_written() {
     let test = Test::new();
     let script = r#"echo first; head -c 3000000 /dev/zero | tr \\0 x; echo; printf unfinished"#;
-    test.pod("a", blackbox::json!({"restartPolicy": "Never", "containers": [{"sh": script}]})).until_phase("Succeeded");
+    test.pod(
+        "a",
+        blackbox::json!({"restartPolicy": "Never", "containers": [{"sh": script}]}),
+    )
+    .until_phase("Succeeded");
     let ending = format!("{}\nunfinished", "x".repeat(3_000_000));
     assert!(test.kubectl(&["logs", "a"]).ok() == format!("first\n{ending}"));
-    assert_eq!(test.kubectl(&["logs", "a", "--timestamps"]).ok().matches("Z ").count(), 3);
+    assert_eq!(
+        test.kubectl(&["logs", "a", "--timestamps"])
+            .ok()
+            .matches("Z ")
+            .count(),
+        3
+    );
     upstream_kubelet_fails("it counts the pieces of a long line as lines", || {
         assert!(test.kubectl(&["logs", "a", "--tail=2"]).ok() == ending);
     });
@@ -58,20 +87,31 @@ fn the_previous_run_is_kept_and_a_run_that_never_was_is_explained() {
         - {name: steady}
         - {name: stuck, image: no-such-image}",
     );
-    pod.until("a second run", |pod| pod.restarts("main") == 1 && pod.running("main") && pod.running("steady"));
+    pod.until("a second run", |pod| {
+        pod.restarts("main") == 1 && pod.running("main") && pod.running("steady")
+    });
     let logs = |options: &[&str]| test.kubectl(&[&["logs", "a", "-c"], options].concat());
     eventually("the second run's line", || logs(&["main"]).ok() == "second");
     assert_eq!(logs(&["main", "--previous"]).ok(), "first");
     let error = logs(&["steady", "--previous"]).stderr;
-    assert!(error.contains(r#"previous terminated container "steady" in pod "a" not found"#), "{error}");
+    assert!(
+        error.contains(r#"previous terminated container "steady" in pod "a" not found"#),
+        "{error}"
+    );
     let error = logs(&["stuck"]).stderr;
-    assert!(error.contains(r#"container "stuck" in pod "a" is waiting to start"#), "{error}");
+    assert!(
+        error.contains(r#"container "stuck" in pod "a" is waiting to start"#),
+        "{error}"
+    );
 }
 
 #[test]
 fn following_shows_lines_as_they_come_and_ends_with_the_container() {
     let test = Test::new();
-    let pod = test.pod("a", "{restartPolicy: Never, containers: [{sh: 'mkfifo /go; echo one; cat /go; echo three'}]}");
+    let pod = test.pod(
+        "a",
+        "{restartPolicy: Never, containers: [{sh: 'mkfifo /go; echo one; cat /go; echo three'}]}",
+    );
     pod.until_ready();
     let (_kubectl, output) = follow(&test, "a");
     let mut lines = output.lines().map(Result::unwrap);
@@ -83,21 +123,28 @@ fn following_shows_lines_as_they_come_and_ends_with_the_container() {
 #[test]
 fn rotation_bounds_the_files_and_a_follower_misses_no_line() {
     let test = Test::new();
-    let node =
-        Throwaway::ready("{containerLogMaxSize: 20Ki, containerLogMaxFiles: 4, containerLogMonitorInterval: 3s}");
-    let script =
-        "mkfifo /go; echo 0; cat /go; n=1; until [ -e /stop ]; do seq $n $((n+199)); n=$((n+200)); sleep 0.1; done";
-    let pod = test.pod("a", node.spec(format!("containers: [{{idle: '{script}; echo end'}}]")));
+    let node = Throwaway::ready(
+        "{containerLogMaxSize: 20Ki, containerLogMaxFiles: 4, containerLogMonitorInterval: 3s}",
+    );
+    let script = "mkfifo /go; echo 0; cat /go; n=1; until [ -e /stop ]; do seq $n $((n+199)); n=$((n+200)); sleep 0.1; done";
+    let pod = test.pod(
+        "a",
+        node.spec(format!("containers: [{{idle: '{script}; echo end'}}]")),
+    );
     pod.until_ready();
     let (_kubectl, output) = follow(&test, "a");
     let mut lines = output.lines().map(Result::unwrap);
     assert_eq!(lines.next().unwrap(), "0");
-    let reader = std::thread::spawn(move || lines.take_while(|line| line != "end").collect::<Vec<_>>());
+    let reader =
+        std::thread::spawn(move || lines.take_while(|line| line != "end").collect::<Vec<_>>());
     pod.sh(": >/go");
 
     let files = || node.sh(&format!("ls /var/log/pods/{}_a_*/main", test.namespace));
     let oldest = blackbox::wait_for("a compressed file", || {
-        files().lines().find(|name| name.ends_with(".gz")).map(String::from)
+        files()
+            .lines()
+            .find(|name| name.ends_with(".gz"))
+            .map(String::from)
     });
     eventually("the oldest file to go", || !files().contains(&oldest));
     pod.sh("touch /stop");
@@ -109,7 +156,10 @@ fn rotation_bounds_the_files_and_a_follower_misses_no_line() {
 
     eventually("the follower to reach the end", || reader.is_finished());
     let lines = reader.join().unwrap();
-    let gap = lines.iter().zip(1..).find(|(line, number)| **line != number.to_string());
+    let gap = lines
+        .iter()
+        .zip(1..)
+        .find(|(line, number)| **line != number.to_string());
     // Upstream may lose the lines around a rotation, but does not every time.
     if blackbox::lab::kubelet() == blackbox::Daemon::Ours {
         assert_eq!(gap, None);
@@ -127,11 +177,21 @@ fn a_large_log_and_a_reader_that_stalls_cost_no_memory() {
     let limit = heap_kibibytes(&node) + 20_000;
     let (_kubectl, mut output) = follow(&test, "a");
     output.read_exact(&mut [0]).unwrap();
-    holds_for(seconds(3), "little memory while the reader stalls", || heap_kibibytes(&node) < limit);
-    assert_eq!(std::io::copy(&mut output, &mut std::io::sink()).unwrap(), 99_999_999);
+    holds_for(seconds(3), "little memory while the reader stalls", || {
+        heap_kibibytes(&node) < limit
+    });
+    assert_eq!(
+        std::io::copy(&mut output, &mut std::io::sink()).unwrap(),
+        99_999_999
+    );
     assert!(heap_kibibytes(&node) < limit);
 }
 
 fn heap_kibibytes(node: &Node) -> u64 {
-    node.sh(&format!("awk '/RssAnon/ {{print $2}}' /proc/{}/status", kubelet_pid(node))).parse().expect("a number")
+    node.sh(&format!(
+        "awk '/RssAnon/ {{print $2}}' /proc/{}/status",
+        kubelet_pid(node)
+    ))
+    .parse()
+    .expect("a number")
 }

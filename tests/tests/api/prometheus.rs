@@ -4,7 +4,13 @@ use blackbox::{Node, Prometheus, Test, json, wait_for};
 
 use crate::support::token_for;
 
-const ENDPOINTS: [&str; 5] = ["/metrics", "/metrics/cadvisor", "/metrics/probes", "/metrics/resource", "/metrics/slis"];
+const ENDPOINTS: [&str; 5] = [
+    "/metrics",
+    "/metrics/cadvisor",
+    "/metrics/probes",
+    "/metrics/resource",
+    "/metrics/slis",
+];
 
 /// The series of the manual's list that a healthy node with one pod has, with the labels that the mixin selects by.
 const SERIES: &str = r#"
@@ -72,7 +78,9 @@ fn it_scrapes_every_endpoint_with_a_token_and_finds_the_mixins_series() {
     };
     let prometheus = Prometheus::scraping(&ENDPOINTS.map(job));
 
-    wait_for("every endpoint to be up", || (prometheus.query("up == 1").len() == ENDPOINTS.len()).then_some(()));
+    wait_for("every endpoint to be up", || {
+        (prometheus.query("up == 1").len() == ENDPOINTS.len()).then_some(())
+    });
     let ours = format!("namespace={:?}", test.namespace);
     for series in SERIES.replace("OURS", &ours).split_whitespace() {
         wait_for(series, || prometheus.query(series).pop());

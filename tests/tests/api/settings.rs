@@ -3,31 +3,56 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use blackbox::{Daemon, Node, Test, Throwaway, Value, View, eventually, json, lab, pod_manifest, run, wait_for};
+use blackbox::{
+    Daemon, Node, Test, Throwaway, Value, View, eventually, json, lab, pod_manifest, run, wait_for,
+};
 
 use crate::support::{Caller, get, get_json};
 
 fn help_flags(help: &str) -> BTreeSet<String> {
-    let options = help.lines().filter(|line| line.starts_with("      --") || line.starts_with("  -"));
-    options.filter_map(|line| Some(line.split_once("--")?.1.split([' ', '[']).next()?.to_owned())).collect()
+    let options = help
+        .lines()
+        .filter(|line| line.starts_with("      --") || line.starts_with("  -"));
+    options
+        .filter_map(|line| {
+            Some(
+                line.split_once("--")?
+                    .1
+                    .split([' ', '['])
+                    .next()?
+                    .to_owned(),
+            )
+        })
+        .collect()
 }
 
 #[test]
 fn the_flags_are_exactly_upstreams() {
     let ours = |flag| run(Command::new(lab::built("kubelet-rs")).arg(flag), b"").ok();
-    let (version, theirs) = (ours("--version"), Node::named("node1").sh("/opt/lab/bin/kubelet --help"));
-    assert!(version.starts_with(&format!("Kubernetes v{}+", lab::setting("KUBERNETES"))), "{version}");
+    let (version, theirs) = (
+        ours("--version"),
+        Node::named("node1").sh("/opt/lab/bin/kubelet --help"),
+    );
+    assert!(
+        version.starts_with(&format!("Kubernetes v{}+", lab::setting("KUBERNETES"))),
+        "{version}"
+    );
     let (ours, theirs) = (help_flags(&ours("--help")), help_flags(&theirs));
     assert!(theirs.len() > 100);
-    assert_eq!(ours.symmetric_difference(&theirs).collect::<Vec<_>>(), [""; 0]);
+    assert_eq!(
+        ours.symmetric_difference(&theirs).collect::<Vec<_>>(),
+        [""; 0]
+    );
 }
 
 #[test]
 fn the_proxys_table_has_all_of_upstreams_flags_and_fields() {
     let node = Throwaway::boot();
     let manual = std::fs::read_to_string(lab::repository().join("docs/proxy-settings.md")).unwrap();
-    let ours =
-        manual.lines().filter_map(|row| Some(row.strip_prefix("| `--")?.split_once('`')?.0.to_owned())).collect();
+    let ours = manual
+        .lines()
+        .filter_map(|row| Some(row.strip_prefix("| `--")?.split_once('`')?.0.to_owned()))
+        .collect();
     let theirs = help_flags(&node.sh("/opt/lab/bin/kube-proxy --help"));
     let apart: Vec<_> = theirs.symmetric_difference(&ours).collect();
     assert_eq!(apart, ["bpffs", "cgroup-root", "ebpf-max-backends", "help"]);
@@ -35,15 +60,19 @@ fn the_proxys_table_has_all_of_upstreams_flags_and_fields() {
     node.install("proxy-rs");
     node.sh("/opt/lab/bin/kube-proxy --write-config-to=/root/all.yaml");
     let (code, report) = node.ask("proxy-rs check --config=/root/all.yaml");
-    assert!(code == 0 && !report.to_string().contains("unknown"), "{report:#}");
+    assert!(
+        code == 0 && !report.to_string().contains("unknown"),
+        "{report:#}"
+    );
 }
 
 /// The paths at which `ours` lacks or contradicts something of `theirs`.
 fn differences(path: &str, ours: &Value, theirs: &Value) -> Vec<String> {
     match theirs {
-        Value::Object(fields) => {
-            fields.iter().flat_map(|(name, value)| differences(&format!("{path}.{name}"), &ours[name], value)).collect()
-        }
+        Value::Object(fields) => fields
+            .iter()
+            .flat_map(|(name, value)| differences(&format!("{path}.{name}"), &ours[name], value))
+            .collect(),
         _ if ours == theirs => Vec::new(),
         _ => vec![format!("{path}: {ours}, not {theirs}")],
     }
@@ -57,16 +86,29 @@ fn configz_agrees_with_upstream_on_the_same_files_and_flags() {
         "/etc/conf.d/10.conf",
         format!("{head}maxPods: 20\r\npodsPerCore: 30\r\nkubeReserved: {{cpu: 10m}}\r\n"),
     );
-    node.write("/etc/conf.d/sub/20.conf", format!("{head}maxPods: 21\r\nkubeReserved: {{memory: 1Mi}}\r\n"));
+    node.write(
+        "/etc/conf.d/sub/20.conf",
+        format!("{head}maxPods: 21\r\nkubeReserved: {{memory: 1Mi}}\r\n"),
+    );
     node.add_kubelet_flags(
         "--config-dir=/etc/conf.d --pods_per_core 31 --runtime-request-timeout=90s --cpu-cfs-quota=F",
     );
     node.join("{maxPods: 19, nodeStatusUpdateFrequency: 7s, maxParallelImagePulls: 2}");
     let first = get_json(&node, "/configz");
-    assert_eq!((&first["kubeletconfig"]["maxPods"], &first["kubeletconfig"]["podsPerCore"]), (&json!(21), &json!(31)));
+    assert_eq!(
+        (
+            &first["kubeletconfig"]["maxPods"],
+            &first["kubeletconfig"]["podsPerCore"]
+        ),
+        (&json!(21), &json!(31))
+    );
     node.switch_kubelet(lab::kubelet().other());
     let second = get_json(&node, "/configz");
-    let (ours, theirs) = if lab::kubelet() == Daemon::Ours { (first, second) } else { (second, first) };
+    let (ours, theirs) = if lab::kubelet() == Daemon::Ours {
+        (first, second)
+    } else {
+        (second, first)
+    };
     assert_eq!(differences("", &ours, &theirs), [""; 0]);
 }
 
@@ -80,23 +122,51 @@ fn the_servers_ports_handlers_and_tls_are_as_configured() {
         authentication: {anonymous: {enabled: true}}
         tlsCipherSuites: [TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256, TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256]",
     );
-    let plain = |path: &str| Caller::anonymous().fetch("GET", &format!("http://{}:10255{path}", node.ip())).status;
-    assert_eq!(["/healthz", "/pods", "/metrics", "/stats/summary"].map(plain), [200; 4]);
-    assert_eq!(["/configz", "/logs/", "/containerLogs/a/b/c", "/exec/a/b/c"].map(plain), [404; 4]);
+    let plain = |path: &str| {
+        Caller::anonymous()
+            .fetch("GET", &format!("http://{}:10255{path}", node.ip()))
+            .status
+    };
+    assert_eq!(
+        ["/healthz", "/pods", "/metrics", "/stats/summary"].map(plain),
+        [200; 4]
+    );
+    assert_eq!(
+        ["/configz", "/logs/", "/containerLogs/a/b/c", "/exec/a/b/c"].map(plain),
+        [404; 4]
+    );
     let status = |caller: Caller, path| caller.call(&node, "GET", path).status;
-    for path in ["/logs/", "/containerLogs/a/b/c", "/exec/a/b/c", "/runningpods/", "/configz"] {
+    for path in [
+        "/logs/",
+        "/containerLogs/a/b/c",
+        "/exec/a/b/c",
+        "/runningpods/",
+        "/configz",
+    ] {
         assert_eq!(status(Caller::admin(), path), 405, "{path}");
     }
-    assert_eq!([Caller::anonymous(), Caller::with_token("wrong")].map(|caller| status(caller, "/pods")), [403, 401]);
+    assert_eq!(
+        [Caller::anonymous(), Caller::with_token("wrong")].map(|caller| status(caller, "/pods")),
+        [403, 401]
+    );
 
     let old_tls = |bits| {
         let suites = format!("ECDHE-ECDSA-AES{bits}:ECDHE-RSA-AES{bits}");
-        status(Caller::admin().with(&["--tls-max", "1.2", "--ciphers", &suites]), "/healthz")
+        status(
+            Caller::admin().with(&["--tls-max", "1.2", "--ciphers", &suites]),
+            "/healthz",
+        )
     };
-    assert_eq!([old_tls("256-GCM-SHA384"), old_tls("128-GCM-SHA256")], [0, 200]);
+    assert_eq!(
+        [old_tls("256-GCM-SHA384"), old_tls("128-GCM-SHA256")],
+        [0, 200]
+    );
     node.add_kubelet_flags("--tls-min-version=VersionTLS13");
     node.sh("systemctl restart kubelet");
-    assert_eq!((get(&node, "/healthz").as_str(), old_tls("128-GCM-SHA256")), ("ok", 0));
+    assert_eq!(
+        (get(&node, "/healthz").as_str(), old_tls("128-GCM-SHA256")),
+        ("ok", 0)
+    );
 }
 
 #[test]
@@ -114,7 +184,9 @@ fn a_standalone_node_runs_static_pods_and_serves_their_logs() {
     node.write("/var/lib/kubelet/config.yaml", "");
     node.sh("systemctl daemon-reload; systemctl restart kubelet");
     let open = |path| Caller::anonymous().call(&node, "GET", path).body;
-    eventually("the pod's log", || open("/containerLogs/default/alone-upper/main") == "hello\n");
+    eventually("the pod's log", || {
+        open("/containerLogs/default/alone-upper/main") == "hello\n"
+    });
     let pods: Value = serde_json::from_str(&open("/pods")).unwrap();
     assert_eq!(pods["items"][0].name(), "alone-upper");
 }
@@ -124,8 +196,20 @@ fn pods_and_running_pods_list_what_runs() {
     let (test, node) = (Test::new(), Node::named("node1"));
     let pod = test.pod("a", "").until_ready();
     for path in ["/pods", "/runningpods/"] {
-        let find = || get_json(&node, path)["items"].items().iter().find(|item| item.uid() == pod.uid()).cloned();
+        let find = || {
+            get_json(&node, path)["items"]
+                .items()
+                .iter()
+                .find(|item| item.uid() == pod.uid())
+                .cloned()
+        };
         let listed = wait_for(path, find);
-        assert_eq!((listed.name(), listed["spec"]["containers"][0]["name"].text()), ("a", "main"));
+        assert_eq!(
+            (
+                listed.name(),
+                listed["spec"]["containers"][0]["name"].text()
+            ),
+            ("a", "main")
+        );
     }
 }

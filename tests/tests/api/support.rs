@@ -25,7 +25,12 @@ impl Caller {
 
     /// With the certificate that the API server shows.
     pub fn admin() -> Self {
-        let file = |extension| format!("{}/pki/apiserver-kubelet-client.{extension}", lab::setting("STATE"));
+        let file = |extension| {
+            format!(
+                "{}/pki/apiserver-kubelet-client.{extension}",
+                lab::setting("STATE")
+            )
+        };
         Self::anonymous().with(&["--cert", &file("crt"), "--key", &file("key")])
     }
 
@@ -34,7 +39,13 @@ impl Caller {
     }
 
     pub fn with(&self, arguments: &[&str]) -> Self {
-        Self(self.0.iter().cloned().chain(arguments.iter().map(ToString::to_string)).collect())
+        Self(
+            self.0
+                .iter()
+                .cloned()
+                .chain(arguments.iter().map(ToString::to_string))
+                .collect(),
+        )
     }
 
     pub fn call(&self, node: &Node, method: &str, path: &str) -> Reply {
@@ -44,17 +55,33 @@ impl Caller {
     pub fn fetch(&self, method: &str, url: &str) -> Reply {
         lab::enter();
         let mut curl = Command::new("curl");
-        curl.args(["-sk", "--noproxy", "*", "--path-as-is", "-m", "60", "-w", "\n%{http_code}", "-X", method, url]);
+        curl.args([
+            "-sk",
+            "--noproxy",
+            "*",
+            "--path-as-is",
+            "-m",
+            "60",
+            "-w",
+            "\n%{http_code}",
+            "-X",
+            method,
+            url,
+        ]);
         let output = run(curl.args(&self.0), b"").stdout;
         let (body, status) = output.rsplit_once('\n').expect("curl's status line");
-        Reply { status: status.parse().expect("a status"), body: body.to_owned() }
+        Reply {
+            status: status.parse().expect("a status"),
+            body: body.to_owned(),
+        }
     }
 }
 
 /// The body of a successful reply to the administrator.
 #[track_caller]
 pub fn get(node: &Node, path: &str) -> String {
-    let answered = || Some(Caller::admin().call(node, "GET", path)).filter(|reply| reply.status != 0);
+    let answered =
+        || Some(Caller::admin().call(node, "GET", path)).filter(|reply| reply.status != 0);
     let reply = wait_for("the kubelet to listen", answered);
     assert_eq!(reply.status, 200, "{path}: {}", reply.body);
     reply.body
@@ -81,8 +108,18 @@ pub fn token_for(test: &Test, verb: &str, subresource: &str) -> String {
     }));
     // A kubelet would keep a refusal that it got before the API server had seen the binding.
     let account = format!("--as=system:serviceaccount:{}:{name}", test.namespace);
-    let question = ["auth", "can-i", verb, "nodes", "--subresource", subresource, &account];
-    blackbox::eventually("the role to take effect", || test.kubectl(&question).success);
+    let question = [
+        "auth",
+        "can-i",
+        verb,
+        "nodes",
+        "--subresource",
+        subresource,
+        &account,
+    ];
+    blackbox::eventually("the role to take effect", || {
+        test.kubectl(&question).success
+    });
     test.kubectl(&["create", "token", &name]).ok()
 }
 
@@ -111,14 +148,24 @@ impl Certificate<'_> {
         let name = DnValue::PrintableString("kubernetes".try_into().expect("a printable name"));
         authority.distinguished_name.push(DnType::CommonName, name);
         let now = SystemTime::UNIX_EPOCH.elapsed().expect("a clock").as_secs();
-        let time = |offset| rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(now.saturating_add_signed(offset));
+        let time = |offset| {
+            rcgen::date_time_ymd(1970, 1, 1)
+                + Duration::from_secs(now.saturating_add_signed(offset))
+        };
         let mut subject = CertificateParams::default();
         (subject.not_before, subject.not_after) = (time(self.life.start), time(self.life.end));
         subject.distinguished_name = DistinguishedName::new();
-        subject.distinguished_name.push(DnType::OrganizationName, self.group);
-        subject.distinguished_name.push(DnType::CommonName, self.user);
+        subject
+            .distinguished_name
+            .push(DnType::OrganizationName, self.group);
+        subject
+            .distinguished_name
+            .push(DnType::CommonName, self.user);
         let key = KeyPair::generate().expect("a key");
-        subject.signed_by(&key, &Issuer::new(authority, authority_key)).expect("a certificate").pem()
+        subject
+            .signed_by(&key, &Issuer::new(authority, authority_key))
+            .expect("a certificate")
+            .pem()
             + &key.serialize_pem()
     }
 }

@@ -17,6 +17,10 @@ fn until_named(node: &Node, command: &str, words: &[&str]) -> Value {
             println!("{command}: {}", answer["summary"]);
         }
         last = answer.clone();
-        (code == 1 && words.iter().all(|word| answer["summary"].text().contains(word))).then_some(answer)
+        (code == 1
+            && words
+                .iter()
+                .all(|word| answer["summary"].text().contains(word)))
+        .then_some(answer)
     })
 }

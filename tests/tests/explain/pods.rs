@@ -6,7 +6,11 @@ use crate::until_named;
 
 /// Name, spec, and what the explanation must say.
 const BROKEN: [(&str, &str, &[&str]); 12] = [
-    ("image", "containers: [{image: 'absent:1'}]", &["absent:1", "not found"]),
+    (
+        "image",
+        "containers: [{image: 'absent:1'}]",
+        &["absent:1", "not found"],
+    ),
     (
         "secret",
         "volumes: [{name: v, secret: {secretName: keys}}]\ncontainers: [{volumeMounts: [{name: v, mountPath: /v}]}]",
@@ -17,8 +21,16 @@ const BROKEN: [(&str, &str, &[&str]); 12] = [
         "containers: [{env: [{name: A, valueFrom: {configMapKeyRef: {name: kube-root-ca.crt, key: colour}}}]}]",
         &["colour"],
     ),
-    ("crash", "containers: [{sh: exit 3}]", &["exited with code 3", "the next try is in"]),
-    ("command", "containers: [{command: [/absent]}]", &["/absent", "no such file"]),
+    (
+        "crash",
+        "containers: [{sh: exit 3}]",
+        &["exited with code 3", "the next try is in"],
+    ),
+    (
+        "command",
+        "containers: [{command: [/absent]}]",
+        &["/absent", "no such file"],
+    ),
     ("memory", hogs::OVER_ITS_LIMIT, &["memory limit"]),
     (
         "unready",
@@ -30,31 +42,67 @@ const BROKEN: [(&str, &str, &[&str]); 12] = [
         "containers: [{livenessProbe: {tcpSocket: {port: 1}, periodSeconds: 1, failureThreshold: 1}}]",
         &["Liveness probe failed"],
     ),
-    ("init", "initContainers: [{name: migrate}]", &["migrate", "has not finished"]),
-    ("root", "securityContext: {runAsNonRoot: true}", &["runAsNonRoot"]),
-    ("large", "containers: [{resources: {requests: {cpu: '999'}}}]", &["cpu", "999000"]),
-    ("gated", "readinessGates: [{conditionType: example.com/balancer}]", &["example.com/balancer"]),
+    (
+        "init",
+        "initContainers: [{name: migrate}]",
+        &["migrate", "has not finished"],
+    ),
+    (
+        "root",
+        "securityContext: {runAsNonRoot: true}",
+        &["runAsNonRoot"],
+    ),
+    (
+        "large",
+        "containers: [{resources: {requests: {cpu: '999'}}}]",
+        &["cpu", "999000"],
+    ),
+    (
+        "gated",
+        "readinessGates: [{conditionType: example.com/balancer}]",
+        &["example.com/balancer"],
+    ),
 ];
 
 #[test]
 fn each_broken_pod_is_explained_even_with_no_api_server() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
     let explain = |name: &str| format!("kubelet explain {}/{name}", test.namespace);
-    BROKEN.iter().for_each(|(name, spec, _)| drop(test.pod(name, node.spec(spec))));
+    BROKEN
+        .iter()
+        .for_each(|(name, spec, _)| drop(test.pod(name, node.spec(spec))));
     test.pod("well", node.spec("")).until_ready();
-    BROKEN.iter().for_each(|(name, _, words)| drop(until_named(&node, &explain(name), words)));
+    BROKEN
+        .iter()
+        .for_each(|(name, _, words)| drop(until_named(&node, &explain(name), words)));
 
     node.sh("iptables -I OUTPUT -p tcp --dport 6443 -j REJECT");
     let (code, well) = node.ask(&explain("well"));
-    let steps: Vec<_> = well["timeline"].items().iter().map(|entry| entry["step"].text()).collect();
-    assert!(code == 0 && steps.contains(&"Started") && steps.contains(&"Ready"), "{well}");
+    let steps: Vec<_> = well["timeline"]
+        .items()
+        .iter()
+        .map(|entry| entry["step"].text())
+        .collect();
+    assert!(
+        code == 0 && steps.contains(&"Started") && steps.contains(&"Ready"),
+        "{well}"
+    );
     let listed = until_named(&node, "kubelet pods", &["of 13 pods"]);
-    assert!(listed["pods"].items().iter().any(|pod| pod["cause"].text().contains("keys") && pod["for"] != ""));
+    assert!(
+        listed["pods"]
+            .items()
+            .iter()
+            .any(|pod| pod["cause"].text().contains("keys") && pod["for"] != "")
+    );
     assert_eq!(node.ask(&explain("absent")).0, 2);
     assert!(!node.try_sh("kubelet pods").stdout.contains('\x1b'));
     let on_terminal = node.try_sh("env -u NO_COLOR TERM=xterm script -qc 'kubelet pods' /dev/null");
     assert!(on_terminal.stdout.contains("\x1b[31m"), "{on_terminal:?}");
-    assert!(node.try_sh("setpriv --reuid=1 kubelet pods").stderr.contains("takes root"));
+    assert!(
+        node.try_sh("setpriv --reuid=1 kubelet pods")
+            .stderr
+            .contains("takes root")
+    );
 
     assert!(!node.journal("kubelet").contains("DEBUG"));
     assert_eq!(node.ask("kubelet log-level 4").0, 0);
@@ -65,9 +113,15 @@ fn each_broken_pod_is_explained_even_with_no_api_server() {
 fn a_long_pull_shows_its_progress() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
     test.pod("warm", node.spec("")).until_ready();
-    node.sh("nft 'add table ip stall; add chain ip stall in { type filter hook input priority 0; }
-        add rule ip stall in tcp sport 5000 quota over 3 mbytes drop'");
+    node.sh(
+        "nft 'add table ip stall; add chain ip stall in { type filter hook input priority 0; }
+        add rule ip stall in tcp sport 5000 quota over 3 mbytes drop'",
+    );
     let pod = test.pod("large", node.spec("containers: [{image: server}]"));
     pod.until_event("PullProgress", " MiB of the layers");
-    until_named(&node, &format!("kubelet explain {}/large", test.namespace), &[SERVER, " MiB of the layers"]);
+    until_named(
+        &node,
+        &format!("kubelet explain {}/large", test.namespace),
+        &[SERVER, " MiB of the layers"],
+    );
 }

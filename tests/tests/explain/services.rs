@@ -27,53 +27,135 @@ const UNREADY: &str = "{addresses: [10.244.99.2], conditions: {ready: false, ser
 #[test]
 fn each_broken_service_is_explained() {
     let (test, node) = (Test::new(), node_with_proxy("ebpf"));
-    let well = service(&test, "well", "externalIPs: [198.19.0.1]", "web", &format!("{ELSEWHERE}, {UNREADY}"));
+    let well = service(
+        &test,
+        "well",
+        "externalIPs: [198.19.0.1]",
+        "web",
+        &format!("{ELSEWHERE}, {UNREADY}"),
+    );
     let broken: [(_, _, _, _, &[_]); 6] = [
         ("empty", "", "web", "", &["refuses", "no endpoints"]),
         ("unready", "", "web", UNREADY, &["refuses", "is not ready"]),
-        ("misnamed", "", "http", ELSEWHERE, &["has no tcp port for the Service's port 80"]),
-        ("local", "internalTrafficPolicy: Local", "web", ELSEWHERE, &["drops", "on another node"]),
-        ("outside", "type: NodePort, externalTrafficPolicy: Local", "web", ELSEWHERE, &["drops clients from outside"]),
-        ("younger", "externalIPs: [198.19.0.1]", "web", ELSEWHERE, &["198.19.0.1:80/tcp belongs to", "/well"]),
+        (
+            "misnamed",
+            "",
+            "http",
+            ELSEWHERE,
+            &["has no tcp port for the Service's port 80"],
+        ),
+        (
+            "local",
+            "internalTrafficPolicy: Local",
+            "web",
+            ELSEWHERE,
+            &["drops", "on another node"],
+        ),
+        (
+            "outside",
+            "type: NodePort, externalTrafficPolicy: Local",
+            "web",
+            ELSEWHERE,
+            &["drops clients from outside"],
+        ),
+        (
+            "younger",
+            "externalIPs: [198.19.0.1]",
+            "web",
+            ELSEWHERE,
+            &["198.19.0.1:80/tcp belongs to", "/well"],
+        ),
     ];
     for (name, fields, port, endpoints, words) in broken {
         service(&test, name, fields, port, endpoints);
-        until_named(&node, &format!("kube-proxy explain {}/{name}", test.namespace), words);
+        until_named(
+            &node,
+            &format!("kube-proxy explain {}/{name}", test.namespace),
+            words,
+        );
     }
-    let (code, answer) = node.ask(&format!("kube-proxy explain {}:80", well["spec"]["clusterIP"].text()));
-    assert_eq!((code, answer["frontends"][0]["backends"].text()), (0, "10.244.99.1:81"), "{answer}");
-    assert_eq!([&answer["unused"][0]["endpoint"], &answer["unused"][0]["reason"]], ["10.244.99.2", "is not ready"]);
+    let (code, answer) = node.ask(&format!(
+        "kube-proxy explain {}:80",
+        well["spec"]["clusterIP"].text()
+    ));
+    assert_eq!(
+        (code, answer["frontends"][0]["backends"].text()),
+        (0, "10.244.99.1:81"),
+        "{answer}"
+    );
+    assert_eq!(
+        [
+            &answer["unused"][0]["endpoint"],
+            &answer["unused"][0]["reason"]
+        ],
+        ["10.244.99.2", "is not ready"]
+    );
     let listed = node.ask("kube-proxy services").1;
     assert_eq!(
-        listed["frontends"].items().iter().filter(|row| row["service"].text().starts_with(&test.namespace)).count(),
+        listed["frontends"]
+            .items()
+            .iter()
+            .filter(|row| row["service"].text().starts_with(&test.namespace))
+            .count(),
         10
     );
     assert_eq!(node.ask("kube-proxy explain 198.19.9.9:80").0, 2);
-    assert!(node.try_sh("setpriv --reuid=1 kube-proxy services").stderr.contains("takes root"));
+    assert!(
+        node.try_sh("setpriv --reuid=1 kube-proxy services")
+            .stderr
+            .contains("takes root")
+    );
 
     assert!(!node.journal("kube-proxy").contains("DEBUG"));
     assert_eq!(node.ask("kube-proxy log-level 4").0, 0);
     service(&test, "late", "", "web", ELSEWHERE);
-    eventually("a debug line", || node.journal("kube-proxy").contains("DEBUG"));
+    eventually("a debug line", || {
+        node.journal("kube-proxy").contains("DEBUG")
+    });
 }
 
 #[test]
 fn verify_finds_an_edit_in_every_mode_and_check_tells_which_can_run() {
     let (test, node) = (Test::new(), node_with_proxy("nftables"));
-    let both = format!("{ELSEWHERE}, {{addresses: [10.244.99.3], nodeName: {}}}", node.name);
-    service(&test, "sticky", "type: NodePort, sessionAffinity: ClientIP, externalTrafficPolicy: Local", "web", &both);
-    service(&test, "empty", "type: NodePort, ipFamilyPolicy: PreferDualStack", "web", "");
-    let ip = service(&test, "plain", "", "web", &both)["spec"]["clusterIP"].text().to_owned();
+    let both = format!(
+        "{ELSEWHERE}, {{addresses: [10.244.99.3], nodeName: {}}}",
+        node.name
+    );
+    service(
+        &test,
+        "sticky",
+        "type: NodePort, sessionAffinity: ClientIP, externalTrafficPolicy: Local",
+        "web",
+        &both,
+    );
+    service(
+        &test,
+        "empty",
+        "type: NodePort, ipFamilyPolicy: PreferDualStack",
+        "web",
+        "",
+    );
+    let ip = service(&test, "plain", "", "web", &both)["spec"]["clusterIP"]
+        .text()
+        .to_owned();
     // The edits keep the number of entries, or the proxy would mend them at once.
     let element = format!("element ip proxy-rs cluster-ips {{ {ip} }}");
-    let swap = format!("nft 'delete {element}; add {}'", element.replace(&ip, "198.19.1.1"));
+    let swap = format!(
+        "nft 'delete {element}; add {}'",
+        element.replace(&ip, "198.19.1.1")
+    );
     let reroute = "iptables-save -t nat | grep -m1 -e '-p tcp -j DNAT --to-destination 10.244.99.3:81' | cut -d' ' -f2";
-    let reroute =
-        format!("chain=$({reroute}); iptables -t nat -R $chain $(iptables -t nat -S $chain | grep -c ^-A) -j RETURN");
+    let reroute = format!(
+        "chain=$({reroute}); iptables -t nat -R $chain $(iptables -t nat -S $chain | grep -c ^-A) -j RETURN"
+    );
     let edits = [
         ("nftables", swap, ip.as_str()),
         ("iptables", reroute, "10.244.99.3:81"),
-        ("ebpf", "rm /sys/fs/bpf/proxy-rs/connect4".to_owned(), "connect4"),
+        (
+            "ebpf",
+            "rm /sys/fs/bpf/proxy-rs/connect4".to_owned(),
+            "connect4",
+        ),
     ];
     for (mode, edit, entry) in edits {
         node.switch_proxy(Daemon::Ours, mode);
@@ -81,16 +163,30 @@ fn verify_finds_an_edit_in_every_mode_and_check_tells_which_can_run() {
         assert_eq!(code, 0, "{mode}: {report:#}");
         node.sh(&edit);
         let (code, report) = node.ask("kube-proxy verify");
-        let is_named = |found: &Value| found["entry"].text().contains(entry) && found["fault"] == "is missing";
-        assert!(code == 1 && report["differences"].items().iter().any(is_named), "{mode}: {report:#}");
+        let is_named =
+            |found: &Value| found["entry"].text().contains(entry) && found["fault"] == "is missing";
+        assert!(
+            code == 1 && report["differences"].items().iter().any(is_named),
+            "{mode}: {report:#}"
+        );
     }
 
     let (code, report) = node.ask("kube-proxy check --config=/etc/kubernetes/kube-proxy.yaml");
     assert_eq!(
-        (code, report["findings"].items().iter().filter(|found| found["outcome"] == "ok").count()),
+        (
+            code,
+            report["findings"]
+                .items()
+                .iter()
+                .filter(|found| found["outcome"] == "ok")
+                .count()
+        ),
         (0, 3),
         "{report:#}"
     );
     let (code, report) = node.ask("kube-proxy check --proxy-mode=ebpf --cgroup-root=/tmp");
-    assert!(code == 1 && report.to_string().contains("no cgroup v2 tree"), "{report:#}");
+    assert!(
+        code == 1 && report.to_string().contains("no cgroup v2 tree"),
+        "{report:#}"
+    );
 }

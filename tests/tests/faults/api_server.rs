@@ -15,16 +15,27 @@ fn pods_are_probed_and_restarted_during_an_outage_and_retries_slow_down() {
     let uid = pod.until_ready().uid().to_owned();
     Fault::ApiRefuses.begin(&test, &node);
     pod.http("/off/good");
-    eventually("a second run", || node.try_sh(&format!("ls /var/log/pods/*{uid}/main/1.log")).success);
+    eventually("a second run", || {
+        node.try_sh(&format!("ls /var/log/pods/*{uid}/main/1.log"))
+            .success
+    });
 
     node.sh("nft insert rule inet fault out tcp dport 6443 tcp flags syn counter");
     let begun = Instant::now();
-    let attempts = || node.sh("nft list table inet fault | grep -oP 'packets \\K[0-9]+'").parse::<u64>().unwrap();
+    let attempts = || {
+        node.sh("nft list table inet fault | grep -oP 'packets \\K[0-9]+'")
+            .parse::<u64>()
+            .unwrap()
+    };
     eventually("retries", || attempts() >= 15);
     // The first pause is 0.1 s, and half a dozen things are waiting to be sent or watched.
-    holds_for(seconds(10), "few retries", || attempts() <= 40 + 3 * begun.elapsed().as_secs());
+    holds_for(seconds(10), "few retries", || {
+        attempts() <= 40 + 3 * begun.elapsed().as_secs()
+    });
     Fault::ApiRefuses.end(&test, &node);
-    pod.within(seconds(10), "the restart to be reported", |pod| pod.restarts("main") == 1);
+    pod.within(seconds(10), "the restart to be reported", |pod| {
+        pod.restarts("main") == 1
+    });
 }
 
 #[test]
@@ -32,17 +43,30 @@ fn a_throttled_request_waits_as_long_as_it_is_told() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
     let rejected = || {
         let metrics = test.kubectl(&["get", "--raw", "/metrics"]).ok();
-        let own: Vec<_> = metrics.lines().filter(|line| line.contains(&test.namespace)).collect();
-        metric_sum(&own.join("\n"), "apiserver_flowcontrol_rejected_requests_total")
+        let own: Vec<_> = metrics
+            .lines()
+            .filter(|line| line.contains(&test.namespace))
+            .collect();
+        metric_sum(
+            &own.join("\n"),
+            "apiserver_flowcontrol_rejected_requests_total",
+        )
     };
     Fault::ApiThrottles.begin(&test, &node);
     let (begun, before) = (Instant::now(), rejected());
     let rejected = || rejected() - before;
-    let pods = ["one", "two", "three"].map(|name| test.pod(name, node.spec("automountServiceAccountToken: false")));
+    let pods = ["one", "two", "three"]
+        .map(|name| test.pod(name, node.spec("automountServiceAccountToken: false")));
     eventually("a rejection", || rejected() > 0.0);
     // `Retry-After` is a second at least. Three statuses, an event, the lease and the node's status may be waiting.
-    holds_for(seconds(8), "a second between tries", || rejected() <= 6.0 * (begun.elapsed().as_secs_f64() + 1.0));
-    assert!(pods.iter().all(|pod| pod.get()["status"]["startTime"].is_null()), "a status got through");
+    holds_for(seconds(8), "a second between tries", || {
+        rejected() <= 6.0 * (begun.elapsed().as_secs_f64() + 1.0)
+    });
+    assert!(
+        pods.iter()
+            .all(|pod| pod.get()["status"]["startTime"].is_null()),
+        "a status got through"
+    );
     Fault::ApiThrottles.end(&test, &node);
     pods.iter().for_each(|pod| drop(pod.until_ready()));
 }

@@ -37,7 +37,17 @@ impl Fault {
             Self::ApiRefuses => firewall(node, "tcp dport 6443 reject with tcp reset"),
             Self::ApiCutOff => {
                 firewall(node, "tcp dport 6443 drop");
-                lab::script(&["run", "ss", "--kill", "sport", "=", "6443", "dst", &node.ip().to_string()]).ok();
+                lab::script(&[
+                    "run",
+                    "ss",
+                    "--kill",
+                    "sport",
+                    "=",
+                    "6443",
+                    "dst",
+                    &node.ip().to_string(),
+                ])
+                .ok();
             }
             Self::StartWithoutApi => {
                 Self::ApiRefuses.begin(test, node);
@@ -47,7 +57,9 @@ impl Fault {
             // Nothing listens on that port of the lab's hub, and nothing has that address of its network.
             Self::ApiFails => intercept_writes(test, node, &format!("{}:9", lab::HUB_IP), "Fail"),
             Self::ApiIsSlow => intercept_writes(test, node, "172.30.0.2", "Ignore"),
-            Self::RuntimeHangs => drop(node.sh("systemctl kill --kill-whom main --signal STOP containerd")),
+            Self::RuntimeHangs => {
+                drop(node.sh("systemctl kill --kill-whom main --signal STOP containerd"))
+            }
             Self::NetworkPluginFails => drop(node.sh("mv /opt/cni/bin/host-local /opt/cni/")),
             Self::DiskFull => drop(node.try_sh("cat /dev/zero >/var/lib/kubelet/ballast")),
             Self::DiskReadOnly => wait_for("the disk to be idle", || remount(node, "ro")),
@@ -56,13 +68,19 @@ impl Fault {
 
     pub fn end(self, test: &Test, node: &Node) {
         match self {
-            Self::ApiRefuses | Self::ApiCutOff | Self::StartWithoutApi => drop(node.sh("nft delete table inet fault")),
+            Self::ApiRefuses | Self::ApiCutOff | Self::StartWithoutApi => {
+                drop(node.sh("nft delete table inet fault"))
+            }
             Self::ApiThrottles => {
                 test.delete("FlowSchema", &test.namespace);
                 node.sh("systemctl stop seat-holder");
             }
-            Self::ApiFails | Self::ApiIsSlow => test.delete("ValidatingWebhookConfiguration", &test.namespace),
-            Self::RuntimeHangs => drop(node.sh("systemctl kill --kill-whom main --signal CONT containerd")),
+            Self::ApiFails | Self::ApiIsSlow => {
+                test.delete("ValidatingWebhookConfiguration", &test.namespace)
+            }
+            Self::RuntimeHangs => {
+                drop(node.sh("systemctl kill --kill-whom main --signal CONT containerd"))
+            }
             Self::NetworkPluginFails => drop(node.sh("mv /opt/cni/host-local /opt/cni/bin/")),
             Self::DiskFull => drop(node.sh("rm /var/lib/kubelet/ballast")),
             Self::DiskReadOnly => remount(node, "rw").expect("a writable disk"),
@@ -71,7 +89,9 @@ impl Fault {
 }
 
 fn remount(node: &Node, option: &str) -> Option<()> {
-    node.try_sh(&format!("mount -o remount,bind,{option} /var/lib/kubelet")).success.then_some(())
+    node.try_sh(&format!("mount -o remount,bind,{option} /var/lib/kubelet"))
+        .success
+        .then_some(())
 }
 
 fn firewall(node: &Node, rule: &str) {
@@ -102,7 +122,9 @@ fn throttle(test: &Test, node: &Node) {
             resourceRules: [{{verbs: ['*'], apiGroups: ['*'], resources: ['*'], namespaces: ['*'], clusterScope: true}}]",
         node.name
     ));
-    test.until("FlowSchema", &test.namespace, "in force", |schema| schema.condition("Dangling")["status"] == "False");
+    test.until("FlowSchema", &test.namespace, "in force", |schema| {
+        schema.condition("Dangling")["status"] == "False"
+    });
     // Even with no seats, one request at a time is let in. This one stays, since its body never ends.
     node.sh(&format!(
         "systemd-run --collect --unit seat-holder -p Restart=always -p StartLimitIntervalSec=0 \
@@ -110,7 +132,9 @@ fn throttle(test: &Test, node: &Node) {
             --json '{{' -H 'Content-Length: 2' -H 'Expect: 100-continue' https://{}:6443/api/v1/namespaces/default/events",
         lab::HUB_IP
     ));
-    eventually("that request to be let in", || node.try_sh("grep '100 Continue' /run/seat").success);
+    eventually("that request to be let in", || {
+        node.try_sh("grep '100 Continue' /run/seat").success
+    });
 }
 
 /// The API server waits for a webhook that it cannot reach, and then answers 500 or goes on, by this policy.

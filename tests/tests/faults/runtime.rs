@@ -8,7 +8,9 @@ fn a_container_whose_shim_is_killed_runs_again() {
     let pod = test.pod("victim", node.spec(""));
     pod.until_ready();
     node.sh("pkill -KILL -x containerd-shim");
-    pod.until("another run", |pod| pod.restarts("main") == 1 && pod.is("Ready"));
+    pod.until("another run", |pod| {
+        pod.restarts("main") == 1 && pod.is("Ready")
+    });
     assert_eq!(node.sh("pgrep -cfx 'sleep 86400'"), "1");
 }
 
@@ -17,14 +19,27 @@ fn the_node_says_that_its_runtime_is_down_and_catches_up_after() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
     node.run_expendable_first_pod(&test);
     let steady = test.pod("steady", node.spec(""));
-    let victim = test.pod("victim", node.spec("containers: [{command: [sleep, '777']}]"));
+    let victim = test.pod(
+        "victim",
+        node.spec("containers: [{command: [sleep, '777']}]"),
+    );
     let [before, _] = [&steady, &victim].map(Pod::until_ready);
     node.sh("systemctl stop containerd; pkill -KILL -fx 'sleep 777'");
-    node.until("the cause", |node| !node.is("Ready") && node.condition("Ready")["message"].text().contains("runtime"));
+    node.until("the cause", |node| {
+        !node.is("Ready")
+            && node.condition("Ready")["message"]
+                .text()
+                .contains("runtime")
+    });
     node.sh("systemctl start containerd");
     node.until_ready();
-    victim.until("another run", |pod| pod.restarts("main") == 1 && pod.running("main"));
-    assert_eq!(steady.get().container("main")["state"], before.container("main")["state"]);
+    victim.until("another run", |pod| {
+        pod.restarts("main") == 1 && pod.running("main")
+    });
+    assert_eq!(
+        steady.get().container("main")["state"],
+        before.container("main")["state"]
+    );
 }
 
 /// containerd 1.7 hands each event to only one of its subscribers.
@@ -34,19 +49,31 @@ fn an_exit_whose_event_is_lost_is_found_by_a_listing() {
     let subscribe = r"printf '\0\0\0\0\0' | curl -sN --data-binary @- --http2-prior-knowledge \
         --unix-socket /run/containerd/containerd.sock -H 'content-type: application/grpc' -H 'te: trailers' \
         http://localhost/runtime.v1.RuntimeService/GetContainerEvents";
-    node.write("/run/thieves", format!("for thief in 1 2 3; do {subscribe} >/run/stolen-$thief & done; wait"));
+    node.write(
+        "/run/thieves",
+        format!("for thief in 1 2 3; do {subscribe} >/run/stolen-$thief & done; wait"),
+    );
     node.sh("systemd-run bash /run/thieves");
     let once = |number| {
-        test.pod(&format!("try-{number}"), node.spec("{restartPolicy: Never, containers: [{command: [sleep, '777']}]}"))
+        test.pod(
+            &format!("try-{number}"),
+            node.spec("{restartPolicy: Never, containers: [{command: [sleep, '777']}]}"),
+        )
     };
     let was_stolen = |pod: Pod| {
         let id = pod.until_ready().container_id("main").to_owned();
         node.sh("pkill -KILL -fx 'sleep 777'");
-        pod.within(seconds(20), "its exit", |pod| pod.terminated("main").is_object());
+        pod.within(seconds(20), "its exit", |pod| {
+            pod.terminated("main").is_object()
+        });
         // The event's type, which is 2 for an exit, follows the ID.
-        node.try_sh(&format!(r"grep -qaP '{id}\x10\x02' /run/stolen-*")).success
+        node.try_sh(&format!(r"grep -qaP '{id}\x10\x02' /run/stolen-*"))
+            .success
     };
-    assert!((0..10).map(once).any(was_stolen), "no event of an exit was lost");
+    assert!(
+        (0..10).map(once).any(was_stolen),
+        "no event of an exit was lost"
+    );
 }
 
 fn wrap_runc(node: &Node, script: &str) {
@@ -67,10 +94,15 @@ fn strand_a_task(test: &Test, node: &Node) -> Pod {
         esac 2>/dev/null
         exec /usr/sbin/real-runc "$@""#;
     wrap_runc(node, runc);
-    let pod = test.pod("once", node.spec("{restartPolicy: Never, containers: [{sh: 'true'}]}"));
+    let pod = test.pod(
+        "once",
+        node.spec("{restartPolicy: Never, containers: [{sh: 'true'}]}"),
+    );
     eventually("the container's start", || node.exists("/run/held"));
     node.sh("systemctl kill --kill-whom main --signal KILL kubelet; systemctl stop kubelet");
-    eventually("that start to fail", || node.journal("containerd").contains("context canceled"));
+    eventually("that start to fail", || {
+        node.journal("containerd").contains("context canceled")
+    });
     let tasks = node.sh(r#"touch /run/no-starts; export CONTAINERD_NAMESPACE=k8s.io
         ctr tasks start --detach --null-io $(ctr containers list -q 'labels."io.kubernetes.container.name"==main') || true
         rm /run/no-starts; ctr tasks list"#);
@@ -102,7 +134,10 @@ fn a_task_that_a_start_left_behind_goes_with_a_pod_that_was_deleted_meanwhile() 
 /// Upstream fails it.
 #[test]
 fn calls_that_time_out_and_yet_succeed_leave_one_of_each_container() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, "runtimeRequestTimeout: 5s"));
+    let (test, node) = (
+        Test::new(),
+        Throwaway::running(Daemon::Ours, "runtimeRequestTimeout: 5s"),
+    );
     // runc lingers after its second start, which is the first after the sandbox's.
     let runc = r#"#!/bin/sh
         /usr/sbin/real-runc "$@" || exit
@@ -111,7 +146,9 @@ fn calls_that_time_out_and_yet_succeed_leave_one_of_each_container() {
     let pod = test.pod("slow", node.spec("containers: [{command: [sleep, '777']}]"));
     pod.until_event("Failed", "deadline exceeded");
     let uid = pod.until_ready().uid().to_owned();
-    holds_for(seconds(5), "one process", || node.sh("pgrep -cfx 'sleep 777' || true") == "1");
+    holds_for(seconds(5), "one process", || {
+        node.sh("pgrep -cfx 'sleep 777' || true") == "1"
+    });
     pod.delete_with_grace(1);
     node.until_rid_of(&[uid]);
 }

@@ -24,15 +24,26 @@ fn weather(storm: impl FnOnce(&Test, &Node, &mut Churn<'_>, &mut fastrand::Rng))
     node.join("");
     node.until_ready();
     node.switch_proxy(lab::proxy(), "");
-    let steady = ["one", "two"].map(|name| test.pod(name, node.spec(mounting("emptyDir: {}", STEADY))));
-    let before = steady.each_ref().map(|pod| (pod.until_ready(), pod.sh("echo kept >/v/data")).0);
-    let (mut churn, mut random) = (Churn::new(&test, &node), fastrand::Rng::with_seed(setting("SEED", 1)));
+    let steady =
+        ["one", "two"].map(|name| test.pod(name, node.spec(mounting("emptyDir: {}", STEADY))));
+    let before = steady
+        .each_ref()
+        .map(|pod| (pod.until_ready(), pod.sh("echo kept >/v/data")).0);
+    let (mut churn, mut random) = (
+        Churn::new(&test, &node),
+        fastrand::Rng::with_seed(setting("SEED", 1)),
+    );
 
-    let failures = failures_during(&node, test.expose("web", 8080), || storm(&test, &node, &mut churn, &mut random));
+    let failures = failures_during(&node, test.expose("web", 8080), || {
+        storm(&test, &node, &mut churn, &mut random)
+    });
     assert_eq!(failures, [""; 0]);
     println!("{} pods ran once each", churn.finish());
     for (pod, before) in steady.iter().zip(before) {
-        assert_eq!((pod.get().container("main"), pod.sh("cat /v/data").as_str()), (before.container("main"), "kept"));
+        assert_eq!(
+            (pod.get().container("main"), pod.sh("cat /v/data").as_str()),
+            (before.container("main"), "kept")
+        );
     }
 }
 
@@ -52,7 +63,11 @@ fn status_is_true_within_ten_seconds_of_each_faults_end() {
             witness.http(if is_good { "/on/good" } else { "/off/good" });
             sleep(Duration::from_millis(random.u64(2000..4000)));
             fault.end(test, node);
-            witness.within(seconds(10), &format!("its readiness after {fault:?}"), |pod| pod.is("Ready") == is_good);
+            witness.within(
+                seconds(10),
+                &format!("its readiness after {fault:?}"),
+                |pod| pod.is("Ready") == is_good,
+            );
             churn.reap(0);
         }
     });
@@ -64,8 +79,14 @@ fn daemons_that_are_killed_at_random_moments_lose_nothing() {
         for _ in 0..setting("KILLS", 16) {
             churn.add();
             sleep(Duration::from_millis(random.u64(..700)));
-            let unit = if random.u8(..4) == 0 { "kube-proxy" } else { "kubelet" };
-            node.sh(&format!("systemctl kill --kill-whom main --signal KILL {unit}; systemctl restart {unit}"));
+            let unit = if random.u8(..4) == 0 {
+                "kube-proxy"
+            } else {
+                "kubelet"
+            };
+            node.sh(&format!(
+                "systemctl kill --kill-whom main --signal KILL {unit}; systemctl restart {unit}"
+            ));
             churn.reap(2);
         }
     });
@@ -74,24 +95,34 @@ fn daemons_that_are_killed_at_random_moments_lose_nothing() {
 /// strace holds each call that changes a file for a moment, in which the kubelet is killed.
 #[test]
 fn a_kubelet_that_is_killed_between_the_steps_of_its_writes_loses_nothing() {
-    const CHANGES: &str = "/^(mkdir|rename|symlink|unlink|rmdir|f?chmod|f?chown|fsync|mount|move_mount|umount)";
+    const CHANGES: &str =
+        "/^(mkdir|rename|symlink|unlink|rmdir|f?chmod|f?chown|fsync|mount|move_mount|umount)";
     weather(|_, node, churn, _| {
         let stride = setting("STRIDE", 15);
         for step in (setting("SEED", 1) % stride + 1..).step_by(stride as usize) {
             let process = node.sh("systemctl show -P MainPID kubelet");
-            let trace =
-                format!("strace -qq -f -z -e signal=none -e trace='{CHANGES}' -e inject='{CHANGES}:delay_exit=20ms'");
-            let kill = format!("sed -n '{step}{{p;q}}' | grep . >/run/last-step && kill -9 {process}");
-            node.write("/run/killer", format!("{trace} -p {process} 2>&1 | {{ {kill}; }}"));
+            let trace = format!(
+                "strace -qq -f -z -e signal=none -e trace='{CHANGES}' -e inject='{CHANGES}:delay_exit=20ms'"
+            );
+            let kill =
+                format!("sed -n '{step}{{p;q}}' | grep . >/run/last-step && kill -9 {process}");
+            node.write(
+                "/run/killer",
+                format!("{trace} -p {process} 2>&1 | {{ {kill}; }}"),
+            );
             node.sh(": >/run/last-step; systemd-run --collect --unit killer sh /run/killer");
             let is_traced = format!("! grep -q 'TracerPid:.0' /proc/{process}/task/*/status");
             eventually("strace to attach", || node.try_sh(&is_traced).success);
             churn.add();
             churn.reap(0);
-            eventually("the pod's folder to go", || node.sh("ls /var/lib/kubelet/pods | wc -l") == "2");
+            eventually("the pod's folder to go", || {
+                node.sh("ls /var/lib/kubelet/pods | wc -l") == "2"
+            });
             node.try_sh("systemctl stop killer");
             match node.sh("cat /run/last-step; systemctl start kubelet") {
-                none if none.is_empty() => return assert!(step > 30, "a pod's life has more steps than {step}"),
+                none if none.is_empty() => {
+                    return assert!(step > 30, "a pod's life has more steps than {step}");
+                }
                 last => println!("killed after step {step}: {last}"),
             }
         }

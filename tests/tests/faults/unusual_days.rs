@@ -5,12 +5,19 @@ use blackbox::*;
 #[test]
 fn truncated_checkpoints_cost_no_pod() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
-    let pod = test.pod("survivor", node.spec("containers: [{resources: {requests: {cpu: 10m}}}]"));
+    let pod = test.pod(
+        "survivor",
+        node.spec("containers: [{resources: {requests: {cpu: 10m}}}]"),
+    );
     let before = pod.until_ready();
     node.sh("systemctl stop kubelet; cd /var/lib/kubelet
         truncate --no-create --size 20 allocated_pods_state actuated_pods_state; systemctl start kubelet");
     test.pod("later", node.spec("")).until_ready();
-    assert_eq!(test.kubectl(&["exec", "survivor", "--", "echo", "alive"]).ok(), "alive");
+    assert_eq!(
+        test.kubectl(&["exec", "survivor", "--", "echo", "alive"])
+            .ok(),
+        "alive"
+    );
     assert_eq!(pod.get().container("main"), before.container("main"));
 }
 
@@ -28,17 +35,25 @@ fn truncated_certificates_are_named_and_cost_no_pod() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
     let pod = test.pod("survivor", node.spec(""));
     let before = pod.until_ready();
-    for (number, name) in ["kubelet-client-current.pem", "kubelet.crt"].into_iter().enumerate() {
-        let (file, complaints) =
-            (format!("/var/lib/kubelet/pki/{name}"), || node.journal("kubelet").matches(name).count());
-        node.sh(&format!("cp {file} /root/whole; truncate --size 200 {file}"));
-        test.pod(&format!("meanwhile-{number}"), node.spec("")).until_ready();
+    for (number, name) in ["kubelet-client-current.pem", "kubelet.crt"]
+        .into_iter()
+        .enumerate()
+    {
+        let (file, complaints) = (format!("/var/lib/kubelet/pki/{name}"), || {
+            node.journal("kubelet").matches(name).count()
+        });
+        node.sh(&format!(
+            "cp {file} /root/whole; truncate --size 200 {file}"
+        ));
+        test.pod(&format!("meanwhile-{number}"), node.spec(""))
+            .until_ready();
         node.sh("systemctl stop kubelet");
         let so_far = complaints();
         node.try_sh("systemctl start kubelet");
         eventually("the file to be named", || complaints() > so_far);
         node.sh(&format!("cat /root/whole >{file}"));
-        test.pod(&format!("after-{number}"), node.spec("")).until_ready();
+        test.pod(&format!("after-{number}"), node.spec(""))
+            .until_ready();
     }
     assert_eq!(pod.get().container("main"), before.container("main"));
 }
@@ -60,8 +75,7 @@ fn a_pod_waits_for_an_address_and_gets_one_that_is_freed() {
 #[test]
 fn a_panic_in_a_pods_task_is_logged_and_counted_and_costs_the_pod_nothing() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
-    let probed =
-        "containers: [{image: server, readinessProbe: {httpGet: {port: 8080}, periodSeconds: 1, timeoutSeconds: 20}}]";
+    let probed = "containers: [{image: server, readinessProbe: {httpGet: {port: 8080}, periodSeconds: 1, timeoutSeconds: 20}}]";
     let pod = test.pod("unlucky", node.spec(probed));
     let before = pod.until_ready();
     let panics = || metric_sum(&node.metrics(), "kubelet_rs_pod_task_panics_total");
@@ -70,11 +84,15 @@ fn a_panic_in_a_pods_task_is_logged_and_counted_and_costs_the_pod_nothing() {
     pod.patch("metadata: {annotations: {debug.kubelet-rs/panic: now}}");
     eventually("a second panic", || panics() >= 2.0);
     eventually("a log line", || {
-        node.journal("kubelet").lines().any(|line| line.contains("panicked") && line.contains(before.uid()))
+        node.journal("kubelet")
+            .lines()
+            .any(|line| line.contains("panicked") && line.contains(before.uid()))
     });
     test.pod("bystander", node.spec("")).until_ready();
     pod.patch("metadata: {annotations: {debug.kubelet-rs/panic: null}}");
-    holds_for(seconds(3), "the same run, and ready", || pod.get().container("main") == before.container("main"));
+    holds_for(seconds(3), "the same run, and ready", || {
+        pod.get().container("main") == before.container("main")
+    });
 
     pod.delete();
     pod.until_gone();

@@ -27,17 +27,21 @@ fn lay_out_as_k3s(node: &Node) {
     ));
     let mut kubeconfig = yaml(&node.sh("cat /etc/kubernetes/kubelet.conf"));
     let file = |name: &str| format!("{FOLDER}/{name}");
-    kubeconfig["users"][0]["user"] =
-        json!({"client-certificate": file("client-kubelet.crt"), "client-key": file("client-kubelet.key")});
+    kubeconfig["users"][0]["user"] = json!({"client-certificate": file("client-kubelet.crt"), "client-key": file("client-kubelet.key")});
     node.write(&file("kubelet.kubeconfig"), kubeconfig.to_string());
     let mut config = yaml(&node.sh("cat /var/lib/kubelet/config.yaml"));
     config["authentication"]["x509"]["clientCAFile"] = file("client-ca.crt").into();
-    (config["tlsCertFile"], config["tlsPrivateKeyFile"]) =
-        (file("serving-kubelet.crt").into(), file("serving-kubelet.key").into());
+    (config["tlsCertFile"], config["tlsPrivateKeyFile"]) = (
+        file("serving-kubelet.crt").into(),
+        file("serving-kubelet.key").into(),
+    );
     config["containerRuntimeEndpoint"] = "unix:///run/k3s/containerd/containerd.sock".into();
     config["allowedUnsafeSysctls"] = json!(["net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"]);
     config["rotateCertificates"] = false.into();
-    node.write(&file("etc/kubelet.conf.d/00-k3s-defaults.conf"), config.to_string());
+    node.write(
+        &file("etc/kubelet.conf.d/00-k3s-defaults.conf"),
+        config.to_string(),
+    );
     node.write("/usr/local/bin/k3s", AGENT);
     // The slice keeps the lab's cgroup root alive.
     node.write(
@@ -52,15 +56,20 @@ fn an_agent_keeps_running_while_its_own_kubelet_waits() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Upstream, ""));
     lay_out_as_k3s(&node);
     node.install("kubelet-rs");
-    let balancer =
-        "{securityContext: {sysctls: [{name: net.ipv4.ip_forward, value: '1'}]}, containers: [{idle: echo up}]}";
+    let balancer = "{securityContext: {sysctls: [{name: net.ipv4.ip_forward, value: '1'}]}, containers: [{idle: echo up}]}";
     let pod = test.pod("balancer", node.spec(balancer));
     let before = pod.until_ready();
     let works = |step: &str, kubelet: Daemon| {
         until_served_by(&node, kubelet);
         test.pod(step, node.spec("")).until_ready();
-        eventually("its logs", || test.kubectl(&["logs", "balancer"]).stdout == "up\n");
-        assert_eq!(pod.until_ready().container_id("main"), before.container_id("main"), "{step}");
+        eventually("its logs", || {
+            test.kubectl(&["logs", "balancer"]).stdout == "up\n"
+        });
+        assert_eq!(
+            pod.until_ready().container_id("main"),
+            before.container_id("main"),
+            "{step}"
+        );
     };
 
     node.sh("kubelet-rs install; kubelet-rs install");

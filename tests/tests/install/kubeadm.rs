@@ -7,17 +7,32 @@ fn a_node_is_drained_upgraded_reset_and_joined_again() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
     let pod = test.pod("drained", node.spec("volumes: [{name: v, emptyDir: {}}]"));
     pod.until_ready();
-    test.kubectl(&["drain", &node.name, "--force", "--ignore-daemonsets", "--delete-emptydir-data"]).ok();
+    test.kubectl(&[
+        "drain",
+        &node.name,
+        "--force",
+        "--ignore-daemonsets",
+        "--delete-emptydir-data",
+    ])
+    .ok();
     assert!(pod.get().is_null());
 
     node.sh("kubeadm upgrade node --ignore-preflight-errors=all --skip-phases=addon; systemctl restart kubelet");
     test.kubectl(&["uncordon", &node.name]).ok();
     let mut scheduled = node.spec("tolerations: [{key: lab/throwaway}]");
-    (scheduled["nodeName"], scheduled["nodeSelector"]) = (Value::Null, json!({"kubernetes.io/hostname": node.name}));
-    let uid = test.pod("scheduled", scheduled).until_ready().uid().to_owned();
+    (scheduled["nodeName"], scheduled["nodeSelector"]) =
+        (Value::Null, json!({"kubernetes.io/hostname": node.name}));
+    let uid = test
+        .pod("scheduled", scheduled)
+        .until_ready()
+        .uid()
+        .to_owned();
 
     node.sh("kubeadm reset --force");
-    assert_eq!(node.sh("ctr -n k8s.io containers list -q; ls /var/lib/kubelet"), "");
+    assert_eq!(
+        node.sh("ctr -n k8s.io containers list -q; ls /var/lib/kubelet"),
+        ""
+    );
     assert!(!node.sh("cat /proc/mounts").contains(&uid));
     test.pod_named("scheduled").delete_with_grace(0);
     api::delete("Node", "", &node.name, None);
@@ -28,10 +43,19 @@ fn a_node_is_drained_upgraded_reset_and_joined_again() {
 #[test]
 fn a_node_behind_a_web_proxy_obeys_no_proxy_and_logs_json() {
     let (test, node) = (Test::new(), Throwaway::boot());
-    let variables = format!("[Service]\nEnvironment=HTTPS_PROXY=http://127.0.0.1:9 NO_PROXY={}/24\n", lab::HUB_IP);
-    node.write("/etc/systemd/system/kubelet.service.d/proxy.conf", variables);
+    let variables = format!(
+        "[Service]\nEnvironment=HTTPS_PROXY=http://127.0.0.1:9 NO_PROXY={}/24\n",
+        lab::HUB_IP
+    );
+    node.write(
+        "/etc/systemd/system/kubelet.service.d/proxy.conf",
+        variables,
+    );
     node.sh("systemctl daemon-reload");
-    node.add_kubelet_flags(&format!("--logging-format=json --hostname-override={}", node.name.to_uppercase()));
+    node.add_kubelet_flags(&format!(
+        "--logging-format=json --hostname-override={}",
+        node.name.to_uppercase()
+    ));
     node.join("");
     test.pod("plain", node.spec("")).until_ready();
     assert!(
@@ -54,16 +78,20 @@ fn credentials_may_be_a_token_or_come_from_a_program() {
     );
     let token = test.kubectl(&["create", "token", "default"]).ok();
     let version = "client.authentication.k8s.io/v1";
-    let credential = json!({"apiVersion": version, "kind": "ExecCredential", "status": {"token": token}});
+    let credential =
+        json!({"apiVersion": version, "kind": "ExecCredential", "status": {"token": token}});
     node.write("/etc/credential", credential.to_string());
-    let program =
-        json!({"apiVersion": version, "command": "cat", "args": ["/etc/credential"], "interactiveMode": "Never"});
+    let program = json!({"apiVersion": version, "command": "cat", "args": ["/etc/credential"], "interactiveMode": "Never"});
     let mut kubeconfig = yaml(&node.sh("cat /etc/kubernetes/kubelet.conf"));
-    for (name, user) in [("token", json!({"token": token})), ("program", json!({"exec": program}))] {
+    for (name, user) in [
+        ("token", json!({"token": token})),
+        ("program", json!({"exec": program})),
+    ] {
         kubeconfig["users"][0]["user"] = user;
         node.sh("systemctl stop kubelet; rm -f /var/lib/kubelet/pki/kubelet-client*");
         node.write("/etc/kubernetes/kubelet.conf", kubeconfig.to_string());
         node.sh("systemctl start kubelet");
-        test.pod(name, node.spec("automountServiceAccountToken: false")).until_ready();
+        test.pod(name, node.spec("automountServiceAccountToken: false"))
+            .until_ready();
     }
 }

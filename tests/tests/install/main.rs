@@ -21,6 +21,9 @@ fn upstream_node() -> Throwaway {
 fn until_served_by(node: &Node, kubelet: Daemon) {
     node.until(&format!("Ready on {kubelet:?}"), |node| {
         node.is("Ready")
-            && node["status"]["nodeInfo"]["kubeletVersion"].text().contains('+') == (kubelet == Daemon::Ours)
+            && node["status"]["nodeInfo"]["kubeletVersion"]
+                .text()
+                .contains('+')
+                == (kubelet == Daemon::Ours)
     });
 }

@@ -10,7 +10,10 @@ fn until_reported(node: &Node, version: &str) {
 }
 
 fn listings(node: &Node) -> f64 {
-    metric_sum(&node.metrics(), "kubelet_pleg_relist_duration_seconds_count")
+    metric_sum(
+        &node.metrics(),
+        "kubelet_pleg_relist_duration_seconds_count",
+    )
 }
 
 #[test]
@@ -24,16 +27,34 @@ fn pods_run_on_1_6_with_no_events_and_outlive_an_upgrade_to_2() {
     let pod = test.pod("steady", node.spec(spec));
     pod.until_ready();
     let before = listings(&node);
-    within(seconds(25), "a listing every second", || listings(&node) > before + 5.0);
+    within(seconds(25), "a listing every second", || {
+        listings(&node) > before + 5.0
+    });
     pod.try_sh("other", "kill 1");
-    let restarted = pod.until("another run", |pod| pod.restarts("other") == 1 && pod.is("Ready"));
+    let restarted = pod.until("another run", |pod| {
+        pod.restarts("other") == 1 && pod.is("Ready")
+    });
 
     node.switch_containerd("2");
     until_reported(&node, "2");
-    assert_eq!(test.kubectl(&["logs", "steady", "-c", "main"]).ok(), "hello");
-    assert_eq!(test.kubectl(&["exec", "steady", "-c", "main", "--", "hostname"]).ok(), "steady");
-    let uid = test.pod("later", node.spec(spec)).until_ready().uid().to_owned();
-    assert_eq!(pod.get().container_id("main"), restarted.container_id("main"));
+    assert_eq!(
+        test.kubectl(&["logs", "steady", "-c", "main"]).ok(),
+        "hello"
+    );
+    assert_eq!(
+        test.kubectl(&["exec", "steady", "-c", "main", "--", "hostname"])
+            .ok(),
+        "steady"
+    );
+    let uid = test
+        .pod("later", node.spec(spec))
+        .until_ready()
+        .uid()
+        .to_owned();
+    assert_eq!(
+        pod.get().container_id("main"),
+        restarted.container_id("main")
+    );
     for pod in [pod, test.pod_named("later")] {
         pod.delete();
     }

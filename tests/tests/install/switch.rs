@@ -27,14 +27,36 @@ fn special_pods(test: &Test, node: &Node, driver: &Driver<'_>) -> Vec<Pod> {
     let mut fixed = pod_manifest("static", "nodeName: null");
     fixed["metadata"]["namespace"] = test.namespace.as_str().into();
     node.write("/etc/kubernetes/manifests/static.json", fixed.to_string());
-    let resized = test.pod("resized", node.spec("containers: [{resources: {limits: {memory: 32Mi}}}]"));
+    let resized = test.pod(
+        "resized",
+        node.spec("containers: [{resources: {limits: {memory: 32Mi}}}]"),
+    );
     resized.until_ready();
     let larger = r#"{"spec": {"containers": [{"name": "main", "resources": {"limits": {"memory": "48Mi"}}}]}}"#;
-    test.kubectl(&["patch", "pod", "resized", "--subresource=resize", "-p", larger]).ok();
-    resized.until("its new size", |pod| pod.container("main")["resources"]["limits"]["memory"] == "48Mi");
+    test.kubectl(&[
+        "patch",
+        "pod",
+        "resized",
+        "--subresource=resize",
+        "-p",
+        larger,
+    ])
+    .ok();
+    resized.until("its new size", |pod| {
+        pod.container("main")["resources"]["limits"]["memory"] == "48Mi"
+    });
     vec![
-        test.pod("reader", node.spec(mounting("configMap: {name: words}", "containers: [{idle: echo hello}]"))),
-        test.pod("stored", node.spec(mounting(driver.claim("data", "", ""), ""))),
+        test.pod(
+            "reader",
+            node.spec(mounting(
+                "configMap: {name: words}",
+                "containers: [{idle: echo hello}]",
+            )),
+        ),
+        test.pod(
+            "stored",
+            node.spec(mounting(driver.claim("data", "", ""), "")),
+        ),
         test.pod_named(&format!("static-{}", node.name)),
         widgets::offer(test, node),
         widgets::user(test, node, "device", 1),
@@ -44,9 +66,15 @@ fn special_pods(test: &Test, node: &Node, driver: &Driver<'_>) -> Vec<Pod> {
 
 fn containers(pods: &[Pod]) -> Vec<Value> {
     let statuses = pods.iter().map(Pod::get).flat_map(|pod| {
-        [pod["status"]["initContainerStatuses"].items(), pod["status"]["containerStatuses"].items()].concat()
+        [
+            pod["status"]["initContainerStatuses"].items(),
+            pod["status"]["containerStatuses"].items(),
+        ]
+        .concat()
     });
-    statuses.map(|status| json!([status["containerID"], status["restartCount"]])).collect()
+    statuses
+        .map(|status| json!([status["containerID"], status["restartCount"]]))
+        .collect()
 }
 
 #[test]
@@ -59,12 +87,20 @@ fn thirty_mixed_pods_go_to_ours_and_back_with_no_restart() {
     let mut pods = special_pods(&test, &node, &driver);
     pods.push(test.pod_named("driver"));
     pods.extend(
-        KINDS.iter().cycle().zip(0..22).map(|(spec, number)| test.pod(&format!("pod-{number}"), node.spec(spec))),
+        KINDS
+            .iter()
+            .cycle()
+            .zip(0..22)
+            .map(|(spec, number)| test.pod(&format!("pod-{number}"), node.spec(spec))),
     );
     pods.iter().for_each(|pod| drop(pod.until_ready()));
     looping.until("a back-off", |pod| pod.restarts("main") > 0);
     let mounts = || node.sh("grep /var/lib/kubelet/ /proc/self/mountinfo | cut -d' ' -f1,5");
-    let before = (containers(&pods), mounts(), node.get().condition("Ready")["lastTransitionTime"].clone());
+    let before = (
+        containers(&pods),
+        mounts(),
+        node.get().condition("Ready")["lastTransitionTime"].clone(),
+    );
     assert!(!mounts_with(&node, "globalmount").is_empty());
 
     let check = |kubelet: Daemon| {
@@ -72,16 +108,28 @@ fn thirty_mixed_pods_go_to_ours_and_back_with_no_restart() {
         configure(&test, kubelet.as_str());
         eventually("the edit to reach its file", || {
             // Upstream looks at a pod's volumes when the pod changes.
-            test.pod_named("reader").patch(&format!("metadata: {{annotations: {{nudge: '{}'}}}}", fastrand::u32(..)));
-            test.kubectl(&["exec", "reader", "--", "cat", "/v/word"]).stdout == kubelet.as_str()
+            test.pod_named("reader").patch(&format!(
+                "metadata: {{annotations: {{nudge: '{}'}}}}",
+                fastrand::u32(..)
+            ));
+            test.kubectl(&["exec", "reader", "--", "cat", "/v/word"])
+                .stdout
+                == kubelet.as_str()
         });
         assert_eq!(test.kubectl(&["logs", "reader"]).ok(), "hello");
         let newcomer = widgets::user(&test, &node, kubelet.as_str(), 1);
-        assert_ne!(newcomer.sh("echo $WIDGETS"), test.pod_named("device").sh("echo $WIDGETS"));
+        assert_ne!(
+            newcomer.sh("echo $WIDGETS"),
+            test.pod_named("device").sh("echo $WIDGETS")
+        );
         newcomer.delete();
         newcomer.until_gone();
         pods.iter().for_each(|pod| drop(pod.until_ready()));
-        assert_eq!((containers(&pods), mounts()), (before.0.clone(), before.1.clone()), "on {kubelet:?}");
+        assert_eq!(
+            (containers(&pods), mounts()),
+            (before.0.clone(), before.1.clone()),
+            "on {kubelet:?}"
+        );
         assert!(looping.get().restarts("main") > 0 && looping.get().phase() == "Running");
     };
     let service = test.expose("web", 8080);
@@ -91,7 +139,10 @@ fn thirty_mixed_pods_go_to_ours_and_back_with_no_restart() {
         check(Daemon::Ours);
     });
     assert_eq!(failures, [""; 0]);
-    assert_eq!(node.get().condition("Ready")["lastTransitionTime"], before.2);
+    assert_eq!(
+        node.get().condition("Ready")["lastTransitionTime"],
+        before.2
+    );
 
     node.sh("kubelet-rs uninstall; kubelet-rs uninstall");
     until_served_by(&node, Daemon::Upstream);

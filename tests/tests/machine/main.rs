@@ -88,34 +88,56 @@ fn capped_machine_after(checks: &[fn(&Node)]) -> Throwaway {
 }
 
 fn until_empty(node: &Node) {
-    eventually("the node to be empty", || node.sh("ls /var/lib/kubelet/pods").is_empty());
+    eventually("the node to be empty", || {
+        node.sh("ls /var/lib/kubelet/pods").is_empty()
+    });
 }
 
 fn a_service_is_balanced_with_no_nat(node: &Node) {
     node.switch_proxy(Daemon::Ours, "ebpf");
     let test = Test::new();
-    test.pod("web", node.spec("{metadata: {labels: {app: web}}, containers: [{image: server}]}")).until_ready();
+    test.pod(
+        "web",
+        node.spec("{metadata: {labels: {app: web}}, containers: [{image: server}]}"),
+    )
+    .until_ready();
     let (client, service) = (test.pod("client", node.spec("")), test.expose("web", 8080));
     let fetch = format!("timeout 20 wget -qO- http://{service}");
     eventually("an answer", || client.try_sh("main", &fetch).success);
     node.sh("conntrack --flush");
     assert!(client.sh(&fetch).starts_with("web "));
-    assert_eq!(node.sh(&format!("curl -sw '%{{remote_ip}}' -o /dev/null {service}")), service.ip().to_string());
-    assert_eq!(node.sh(&format!("conntrack --dump --orig-dst {}", service.ip())), "");
+    assert_eq!(
+        node.sh(&format!("curl -sw '%{{remote_ip}}' -o /dev/null {service}")),
+        service.ip().to_string()
+    );
+    assert_eq!(
+        node.sh(&format!("conntrack --dump --orig-dst {}", service.ip())),
+        ""
+    );
     assert_eq!(node.ask("kube-proxy verify").0, 0);
 }
 
 fn a_pod_is_resized_in_place(node: &Node) {
     let test = Test::new();
-    let pod = test.pod("resized", node.spec("containers: [{resources: {limits: {cpu: 500m, memory: 32Mi}}}]"));
+    let pod = test.pod(
+        "resized",
+        node.spec("containers: [{resources: {limits: {cpu: 500m, memory: 32Mi}}}]"),
+    );
     pod.until_ready();
     let limits = json!({"cpu": "750m", "memory": "64Mi"});
-    let change =
-        json!({"spec": {"containers": [{"name": "main", "resources": {"limits": limits, "requests": limits}}]}});
+    let change = json!({"spec": {"containers": [{"name": "main", "resources": {"limits": limits, "requests": limits}}]}});
     test.patch("Pod", "resized/resize", change);
-    let resized = pod.until("its new size", |pod| pod.container("main")["resources"]["limits"] == limits);
+    let resized = pod.until("its new size", |pod| {
+        pod.container("main")["resources"]["limits"] == limits
+    });
     let expected = "75000 100000\n67108864";
-    assert_eq!((pod.sh("cd /sys/fs/cgroup; cat cpu.max memory.max").as_str(), resized.restarts("main")), (expected, 0));
+    assert_eq!(
+        (
+            pod.sh("cd /sys/fs/cgroup; cat cpu.max memory.max").as_str(),
+            resized.restarts("main")
+        ),
+        (expected, 0)
+    );
     let pods_own = format!(
         "cd $(find /sys/fs/cgroup -name '*pod{}.slice'); cat cpu.max memory.max",
         resized.uid().replace('-', "_")

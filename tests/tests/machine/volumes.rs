@@ -24,7 +24,10 @@ fn pod_with(test: &Test, node: &Node, name: &str, mut volume: blackbox::Value) -
     volume["name"] = "v".into();
     let limits = json!({"memory": "64Mi", "hugepages-2Mi": "4Mi"});
     let container = json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}], "resources": {"limits": limits}});
-    test.pod(name, node.spec(json!({"volumes": [volume], "containers": [container]})))
+    test.pod(
+        name,
+        node.spec(json!({"volumes": [volume], "containers": [container]})),
+    )
 }
 
 fn ready(pod: Pod) -> Pod {
@@ -44,8 +47,16 @@ fn share(node: &Node) -> blackbox::Value {
 }
 
 fn huge_pages_back_an_empty_dir(test: &Test, node: &Node) {
-    let pod = ready(pod_with(test, node, "pages", json!({"emptyDir": {"medium": "HugePages"}})));
-    assert_eq!(pod.sh("awk '$2 == \"/v\" {print $3}' /proc/mounts; stat -fc %S /v"), "hugetlbfs\n2097152");
+    let pod = ready(pod_with(
+        test,
+        node,
+        "pages",
+        json!({"emptyDir": {"medium": "HugePages"}}),
+    ));
+    assert_eq!(
+        pod.sh("awk '$2 == \"/v\" {print $3}' /proc/mounts; stat -fc %S /v"),
+        "hugetlbfs\n2097152"
+    );
     remove(&pod);
 }
 
@@ -69,7 +80,10 @@ fn nfs_is_mounted_inline_and_through_a_claim(test: &Test, node: &Node) {
     ));
     let claim = json!({"persistentVolumeClaim": {"claimName": "share", "readOnly": true}});
     let reader = ready(pod_with(test, node, "reader", claim));
-    assert_eq!(reader.sh("cat /v/file; grep -c ' /v nfs4 ro,.*vers=4.1' /proc/mounts"), "kept\n1");
+    assert_eq!(
+        reader.sh("cat /v/file; grep -c ' /v nfs4 ro,.*vers=4.1' /proc/mounts"),
+        "kept\n1"
+    );
     remove(&reader);
     assert_eq!(node.sh("cat /srv/share/file"), "kept");
 }
@@ -77,15 +91,24 @@ fn nfs_is_mounted_inline_and_through_a_claim(test: &Test, node: &Node) {
 fn a_silent_server_holds_up_its_own_pod_only(test: &Test, node: &Node) {
     node.sh("iptables -I INPUT -p tcp --dport 2049 -j DROP");
     let stuck = pod_with(test, node, "stuck", json!({"nfs": share(node)}));
-    eventually("the mount to hang", || node.try_sh("pgrep mount.nfs").success);
-    remove(&ready(pod_with(test, node, "other", json!({"emptyDir": {}}))));
+    eventually("the mount to hang", || {
+        node.try_sh("pgrep mount.nfs").success
+    });
+    remove(&ready(pod_with(
+        test,
+        node,
+        "other",
+        json!({"emptyDir": {}}),
+    )));
     assert_eq!(stuck.get().phase(), "Pending");
     remove(&stuck);
     node.sh("iptables -D INPUT -p tcp --dport 2049 -j DROP");
 }
 
 fn volumes_come_back_after_a_power_cut(test: &Test, node: &Node) {
-    test.apply("{apiVersion: v1, kind: Secret, metadata: {name: keys}, stringData: {file: secret}}");
+    test.apply(
+        "{apiVersion: v1, kind: Secret, metadata: {name: keys}, stringData: {file: secret}}",
+    );
     test.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: words}, data: {file: old}}");
     let volumes = [
         ("words", json!({"configMap": {"name": "words"}})),
@@ -93,15 +116,24 @@ fn volumes_come_back_after_a_power_cut(test: &Test, node: &Node) {
         ("secret", json!({"secret": {"secretName": "keys"}})),
         ("nfs", json!({"nfs": share(node)})),
     ];
-    let pods = volumes.map(|(name, volume)| pod_with(test, node, name, volume)).map(ready);
+    let pods = volumes
+        .map(|(name, volume)| pod_with(test, node, name, volume))
+        .map(ready);
     pods[1].sh("echo scratch >/v/file");
     node.sh("sync");
     // The cut comes before the edit has reached the disk. The connection ends with the machine.
-    let file = format!("/var/lib/kubelet/pods/{}/volumes/*/v/file", pods[0].get().uid());
+    let file = format!(
+        "/var/lib/kubelet/pods/{}/volumes/*/v/file",
+        pods[0].get().uid()
+    );
     test.patch("ConfigMap", "words", "data: {file: new}");
-    node.try_sh(&format!("until grep -q new {file}; do sleep 0.1; done; echo b >/proc/sysrq-trigger"));
+    node.try_sh(&format!(
+        "until grep -q new {file}; do sleep 0.1; done; echo b >/proc/sysrq-trigger"
+    ));
     let contents = pods.each_ref().map(|pod| {
-        pod.until("a second run", |pod| pod.restarts("main") > 0 && pod.running("main"));
+        pod.until("a second run", |pod| {
+            pod.restarts("main") > 0 && pod.running("main")
+        });
         pod.sh("cat /v/file")
     });
     assert_eq!(contents, ["new", "scratch", "secret", "kept"]);

@@ -13,8 +13,16 @@ fn joins_and_runs_a_pod(node: &Throwaway, file: &Path, place: &str, unpack: &str
     node.sh(&format!("{unpack}; kubelet-rs install"));
     node.join("");
     test.pod("first", node.spec("")).until_ready();
-    assert!(node.get()["status"]["nodeInfo"]["kubeletVersion"].text().contains('+'));
-    assert!(node.try_sh("kubelet-rs uninstall").stderr.contains("no other kubelet"));
+    assert!(
+        node.get()["status"]["nodeInfo"]["kubeletVersion"]
+            .text()
+            .contains('+')
+    );
+    assert!(
+        node.try_sh("kubelet-rs uninstall")
+            .stderr
+            .contains("no other kubelet")
+    );
 }
 
 /// Both machines boot first, since `cargo install` moves the program that the lab boots with out of the target folder.
@@ -28,24 +36,45 @@ fn a_node_joins_from_the_deb_and_one_from_cargo_install() {
 
 fn from_the_deb(node: &Throwaway) {
     let folder = lab::built("../dist");
-    let checked = run(Command::new("sha256sum").args(["--check", "SHA256SUMS"]).current_dir(&folder), b"").ok();
+    let checked = run(
+        Command::new("sha256sum")
+            .args(["--check", "SHA256SUMS"])
+            .current_dir(&folder),
+        b"",
+    )
+    .ok();
     let deb = checked
         .lines()
         .filter_map(|line| line.strip_suffix(": OK"))
         .find(|name| name.ends_with(".deb"))
         .expect("a package");
-    let unpack =
-        "dpkg --install /root/package.deb; source /usr/share/bash-completion/completions/kubelet-rs; proxy-rs check";
+    let unpack = "dpkg --install /root/package.deb; source /usr/share/bash-completion/completions/kubelet-rs; proxy-rs check";
     joins_and_runs_a_pod(node, &folder.join(deb), "/root/package.deb", unpack);
 }
 
 fn from_cargo_install(node: &Throwaway) {
     let (root, url) = (
         tempfile::tempdir().expect("a folder"),
-        format!("file://{}", lab::repository().canonicalize().expect("a path").display()),
+        format!(
+            "file://{}",
+            lab::repository().canonicalize().expect("a path").display()
+        ),
     );
-    let install = ["install", "--debug", "--locked", "--git", &url, "kubelet-rs", "--root"];
+    let install = [
+        "install",
+        "--debug",
+        "--locked",
+        "--git",
+        &url,
+        "kubelet-rs",
+        "--root",
+    ];
     run(Command::new("cargo").args(install).arg(root.path()), b"").ok();
     let place = "/usr/local/bin/kubelet-rs";
-    joins_and_runs_a_pod(node, &root.path().join("bin/kubelet-rs"), place, &format!("chmod +x {place}"));
+    joins_and_runs_a_pod(
+        node,
+        &root.path().join("bin/kubelet-rs"),
+        place,
+        &format!("chmod +x {place}"),
+    );
 }

@@ -16,19 +16,37 @@ fn pods_that_do_not_fit_are_refused_with_upstreams_reasons() {
         )
     };
     let cases = [
-        ("OutOfcpu", "containers: [{resources: {requests: {cpu: '9999'}}}]"),
-        ("OutOfcpu", "initContainers: [{name: init, resources: {requests: {cpu: '9999'}}}]"),
-        ("OutOfmemory", "containers: [{resources: {requests: {memory: 999Ti}}}]"),
-        ("OutOfephemeral-storage", "containers: [{resources: {requests: {ephemeral-storage: 999Ti}}}]"),
+        (
+            "OutOfcpu",
+            "containers: [{resources: {requests: {cpu: '9999'}}}]",
+        ),
+        (
+            "OutOfcpu",
+            "initContainers: [{name: init, resources: {requests: {cpu: '9999'}}}]",
+        ),
+        (
+            "OutOfmemory",
+            "containers: [{resources: {requests: {memory: 999Ti}}}]",
+        ),
+        (
+            "OutOfephemeral-storage",
+            "containers: [{resources: {requests: {ephemeral-storage: 999Ti}}}]",
+        ),
         ("NodeAffinity", "nodeSelector: {lab/absent: label}"),
         ("NodeAffinity", &affinity("NotIn")),
         ("PodOSNotSupported", "os: {name: windows}"),
     ];
-    let pods: Vec<_> =
-        cases.iter().enumerate().map(|(number, (_, spec))| test.pod(&format!("case{number}"), spec)).collect();
+    let pods: Vec<_> = cases
+        .iter()
+        .enumerate()
+        .map(|(number, (_, spec))| test.pod(&format!("case{number}"), spec))
+        .collect();
     let fitting = test.pod(
         "fitting",
-        format!("{{os: {{name: linux}}, nodeSelector: {{kubernetes.io/os: linux}}, {}}}", affinity("In")),
+        format!(
+            "{{os: {{name: linux}}, nodeSelector: {{kubernetes.io/os: linux}}, {}}}",
+            affinity("In")
+        ),
     );
     for (pod, (reason, _)) in pods.iter().zip(cases) {
         assert_refused(pod, reason);
@@ -40,12 +58,18 @@ fn pods_that_do_not_fit_are_refused_with_upstreams_reasons() {
 fn a_host_port_is_given_to_one_pod_for_each_protocol_and_address() {
     let test = Test::new();
     let pod = |name: &str, more: &str| {
-        test.pod(name, format!("containers: [{{ports: [{{containerPort: 80, hostPort: 20080, {more}}}]}}]"))
+        test.pod(
+            name,
+            format!("containers: [{{ports: [{{containerPort: 80, hostPort: 20080, {more}}}]}}]"),
+        )
     };
     let holder = pod("holder", "hostIP: 172.30.0.11");
     holder.until_ready();
     assert_refused(&pod("everywhere", ""), "NodePorts");
-    let others = [pod("udp", "protocol: UDP"), pod("elsewhere", "hostIP: 127.0.0.2")];
+    let others = [
+        pod("udp", "protocol: UDP"),
+        pod("elsewhere", "hostIP: 127.0.0.2"),
+    ];
     holder.delete();
     holder.until_gone();
     for pod in others.iter().chain([&pod("heir", "hostIP: 172.30.0.11")]) {
@@ -57,7 +81,11 @@ fn a_host_port_is_given_to_one_pod_for_each_protocol_and_address() {
 fn a_no_execute_taint_must_be_tolerated() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
     node.patch("spec: {taints: [{key: lab/throwaway, effect: NoSchedule}, {key: lab/closed, effect: NoExecute}]}");
-    test.pod("tolerant", node.spec("tolerations: [{key: lab/closed, operator: Exists}]")).until_ready();
+    test.pod(
+        "tolerant",
+        node.spec("tolerations: [{key: lab/closed, operator: Exists}]"),
+    )
+    .until_ready();
     // The taint controller would delete the next pod, perhaps before the kubelet's verdict.
     test.apply(
         "
@@ -75,11 +103,24 @@ fn a_no_execute_taint_must_be_tolerated() {
         metadata: {name: $NAMESPACE}
         spec: {policyName: $NAMESPACE, validationActions: [Deny]}",
     );
-    eventually("the policy to hold", || !test.kubectl(&["delete", "pod", "tolerant", "--dry-run=server"]).success);
+    eventually("the policy to hold", || {
+        !test
+            .kubectl(&["delete", "pod", "tolerant", "--dry-run=server"])
+            .success
+    });
     let pod = test.pod("intolerant", node.spec(""));
     pod.until_event("TaintToleration", "");
-    assert!(pod.history().iter().all(|pod| pod.container_id("main").is_empty()));
-    test.kubectl(&["delete", "validatingadmissionpolicybinding", &test.namespace]).ok();
+    assert!(
+        pod.history()
+            .iter()
+            .all(|pod| pod.container_id("main").is_empty())
+    );
+    test.kubectl(&[
+        "delete",
+        "validatingadmissionpolicybinding",
+        &test.namespace,
+    ])
+    .ok();
 }
 
 #[test]
@@ -95,7 +136,9 @@ fn room_is_taken_until_containers_stop_and_free_when_the_scheduler_hears_of_it()
     // The scheduler binds each of these the moment that the one before it has ended.
     let queued = json!({"nodeName": null, "nodeSelector": {"kubernetes.io/hostname": node.name}, "restartPolicy": "Never",
         "tolerations": [{"key": "lab/throwaway", "operator": "Exists"}], "containers": [{"sh": "true"}]});
-    let queue: Vec<_> = (0..5).map(|number| test.pod(&format!("queued{number}"), &queued)).collect();
+    let queue: Vec<_> = (0..5)
+        .map(|number| test.pod(&format!("queued{number}"), &queued))
+        .collect();
     notes.open("go");
     for pod in queue {
         pod.until_phase("Succeeded");
@@ -124,27 +167,51 @@ fn after_a_restart_running_pods_come_first_and_then_the_oldest() {
     let older = test.pod("z-older", with_host_port(2000, Some(&node.name)));
     let_a_second_pass();
     let younger = test.pod("a-younger", with_host_port(2000, Some(&node.name)));
-    let binding =
-        json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": "unbound"}, "target": {"name": node.name}});
-    run(test.kubectl_command().args(["create", "--validate=false", "-f-"]), binding.to_string().as_bytes()).ok();
+    let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": "unbound"}, "target": {"name": node.name}});
+    run(
+        test.kubectl_command()
+            .args(["create", "--validate=false", "-f-"]),
+        binding.to_string().as_bytes(),
+    )
+    .ok();
     node.sh("systemctl start kubelet");
 
     assert_refused(&younger, "NodePorts");
     older.until_ready();
-    upstream_kubelet_fails("it goes by age alone, and so evicts the running pod", || {
-        assert_refused(&unbound, "NodePorts");
-        assert!(running.get().is("Ready"));
-    });
+    upstream_kubelet_fails(
+        "it goes by age alone, and so evicts the running pod",
+        || {
+            assert_refused(&unbound, "NodePorts");
+            assert!(running.get().is("Ready"));
+        },
+    );
 }
 
 #[test]
 fn a_pod_that_needs_what_is_not_built_is_refused_by_the_name_of_the_field() {
     let test = Test::new();
-    let pod = test.pod("claimant", "resourceClaims: [{name: gpu, resourceClaimName: absent}]");
-    let warning = wait_for("a warning", || pod.events().into_iter().find(|event| event["type"] == "Warning"));
-    upstream_kubelet_fails("it has dynamic resource allocation, and waits for the claim", || {
-        assert!(warning["message"].text().contains("resourceClaims"), "{warning}");
-        assert!(pod.until_phase("Failed")["status"]["message"].text().contains("resourceClaims"));
+    let pod = test.pod(
+        "claimant",
+        "resourceClaims: [{name: gpu, resourceClaimName: absent}]",
+    );
+    let warning = wait_for("a warning", || {
+        pod.events()
+            .into_iter()
+            .find(|event| event["type"] == "Warning")
     });
+    upstream_kubelet_fails(
+        "it has dynamic resource allocation, and waits for the claim",
+        || {
+            assert!(
+                warning["message"].text().contains("resourceClaims"),
+                "{warning}"
+            );
+            assert!(
+                pod.until_phase("Failed")["status"]["message"]
+                    .text()
+                    .contains("resourceClaims")
+            );
+        },
+    );
     assert_eq!(pod.get().container_id("main"), "");
 }

@@ -7,7 +7,10 @@ use crate::support::{Notes, job, requests, running_containers};
 /// Returns once the kubelet has looked at each pod and reported on it, and has had time to act.
 fn let_it_look_at(pods: &[&Pod]) {
     for pod in pods {
-        let deadline = pod.get()["spec"]["activeDeadlineSeconds"].as_u64().unwrap_or(99999) - 1;
+        let deadline = pod.get()["spec"]["activeDeadlineSeconds"]
+            .as_u64()
+            .unwrap_or(99999)
+            - 1;
         let generation =
             pod.patch(&format!("spec: {{activeDeadlineSeconds: {deadline}}}"))["metadata"]["generation"].take();
         pod.until("the edit to be seen", |pod| {
@@ -18,7 +21,10 @@ fn let_it_look_at(pods: &[&Pod]) {
 
 /// The versions of the pod since that one.
 fn since(pod: &Pod, before: &Value) -> Vec<Value> {
-    pod.history().into_iter().skip_while(|version| version != before).collect()
+    pod.history()
+        .into_iter()
+        .skip_while(|version| version != before)
+        .collect()
 }
 
 #[test]
@@ -35,16 +41,21 @@ fn no_container_restarts_through_a_restart_a_crash_and_a_switch_both_ways() {
             ports: [{containerPort: 80, hostPort: 8000}]
         ",
     );
-    let (host, done) =
-        (test.pod("host", node.spec("hostNetwork: true")), job(&test, "done", node.spec("containers: [{sh: 'true'}]")));
+    let (host, done) = (
+        test.pod("host", node.spec("hostNetwork: true")),
+        job(&test, "done", node.spec("containers: [{sh: 'true'}]")),
+    );
     let fixed = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "static", "namespace": test.namespace},
         "spec": {"containers": [{"name": "main", "image": BUSYBOX, "command": ["sh", "-c", IDLE]}]}});
-    let before = full.until("its second run", |pod| pod.restarts("main") == 1 && pod.is("Ready"));
+    let before = full.until("its second run", |pod| {
+        pod.restarts("main") == 1 && pod.is("Ready")
+    });
     host.until_ready();
     let finished = done.until_phase("Succeeded");
     let of_the_api = running_containers(&node, &test.namespace);
     node.write("/etc/kubernetes/manifests/static.json", fixed.to_string());
-    test.pod_named(&format!("static-{}", node.name)).until_ready();
+    test.pod_named(&format!("static-{}", node.name))
+        .until_ready();
     let all = running_containers(&node, &test.namespace);
 
     let check = |step: &str, expected: &[String]| {
@@ -54,9 +65,20 @@ fn no_container_restarts_through_a_restart_a_crash_and_a_switch_both_ways() {
             expected.iter().all(|id| running.contains(id))
         });
         let now = full.until_ready();
-        assert_eq!((now.restarts("main"), &now["status"]["podIPs"]), (1, &before["status"]["podIPs"]), "{step}");
-        assert_eq!(now["status"]["startTime"], before["status"]["startTime"], "{step}");
-        assert_eq!(done.get().terminated("main"), finished.terminated("main"), "{step}");
+        assert_eq!(
+            (now.restarts("main"), &now["status"]["podIPs"]),
+            (1, &before["status"]["podIPs"]),
+            "{step}"
+        );
+        assert_eq!(
+            now["status"]["startTime"], before["status"]["startTime"],
+            "{step}"
+        );
+        assert_eq!(
+            done.get().terminated("main"),
+            finished.terminated("main"),
+            "{step}"
+        );
         assert_eq!(notes.read(), ["init", "main", "main"], "{step}");
     };
     node.sh("systemctl restart kubelet");
@@ -68,7 +90,11 @@ fn no_container_restarts_through_a_restart_a_crash_and_a_switch_both_ways() {
         node.switch_kubelet(kubelet);
         check(
             &format!("after a switch to {kubelet:?}"),
-            if lab::kubelet() == Daemon::Upstream { &all } else { &of_the_api },
+            if lab::kubelet() == Daemon::Upstream {
+                &all
+            } else {
+                &of_the_api
+            },
         );
     }
 }
@@ -76,7 +102,8 @@ fn no_container_restarts_through_a_restart_a_crash_and_a_switch_both_ways() {
 #[test]
 fn what_happened_while_the_daemon_was_down_is_caught_up() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
-    let [exited, deleted, forced] = ["exited", "deleted", "forced"].map(|name| test.pod(name, node.spec("")));
+    let [exited, deleted, forced] =
+        ["exited", "deleted", "forced"].map(|name| test.pod(name, node.spec("")));
     for pod in [&exited, &deleted, &forced] {
         pod.until_ready();
     }
@@ -87,10 +114,13 @@ fn what_happened_while_the_daemon_was_down_is_caught_up() {
     forced.delete_with_grace(0);
     node.sh("systemctl start kubelet");
 
-    let restarted = exited.until("a restart", |pod| pod.restarts("main") == 1 && pod.is("Ready"));
+    let restarted = exited.until("a restart", |pod| {
+        pod.restarts("main") == 1 && pod.is("Ready")
+    });
     deleted.until_gone();
     eventually("the orphan to go", || {
-        running_containers(&node, &test.namespace) == [restarted.container_id("main")] && !node.exists(&folder)
+        running_containers(&node, &test.namespace) == [restarted.container_id("main")]
+            && !node.exists(&folder)
     });
 }
 
@@ -101,9 +131,15 @@ fn a_restart_changes_neither_readiness_nor_startup_nor_admission() {
     let probed = |name: &str, kind: &str, switches: &[&str]| {
         let probe = json!({"httpGet": {"port": 8080, "path": "/check/good"}, "periodSeconds": 1, "timeoutSeconds": 20,
             "failureThreshold": 5, "successThreshold": if kind == "readinessProbe" { 3 } else { 1 }});
-        test.pod(name, node.spec(json!({"containers": [{"image": "server", "args": switches, kind: probe}]})))
+        test.pod(
+            name,
+            node.spec(json!({"containers": [{"image": "server", "args": switches, kind: probe}]})),
+        )
     };
-    let (ready, unready) = (probed("ready", "readinessProbe", &["good"]), probed("unready", "readinessProbe", &[]));
+    let (ready, unready) = (
+        probed("ready", "readinessProbe", &["good"]),
+        probed("unready", "readinessProbe", &[]),
+    );
     let started = probed("started", "startupProbe", &["good"]);
     unready.until_event("Unhealthy", "");
     let selective = test.pod("selective", node.spec("nodeSelector: {lab/pool: blue}"));
@@ -114,13 +150,24 @@ fn a_restart_changes_neither_readiness_nor_startup_nor_admission() {
     node.sh("systemctl restart kubelet");
     let_it_look_at(&[&ready, &unready, &started, &selective]);
     let probes = requests(&ready, "/check/good").len();
-    eventually("a few rounds of probes", || requests(&ready, "/check/good").len() > probes + 6);
+    eventually("a few rounds of probes", || {
+        requests(&ready, "/check/good").len() > probes + 6
+    });
     let unchanged = |pod: &Pod, before: &Value| {
         for version in since(pod, before) {
-            assert_eq!(version["status"]["containerStatuses"], before["status"]["containerStatuses"]);
             assert_eq!(
-                (version.phase(), version.condition("Ready")["lastTransitionTime"].text()),
-                ("Running", before.condition("Ready")["lastTransitionTime"].text())
+                version["status"]["containerStatuses"],
+                before["status"]["containerStatuses"]
+            );
+            assert_eq!(
+                (
+                    version.phase(),
+                    version.condition("Ready")["lastTransitionTime"].text()
+                ),
+                (
+                    "Running",
+                    before.condition("Ready")["lastTransitionTime"].text()
+                )
             );
         }
     };
@@ -129,5 +176,7 @@ fn a_restart_changes_neither_readiness_nor_startup_nor_admission() {
         unchanged(&started, &before[1]);
         assert!(!unready.history().iter().any(|pod| pod.is("Ready")));
     });
-    upstream_kubelet_fails("it admits running pods again", || unchanged(&selective, &before[2]));
+    upstream_kubelet_fails("it admits running pods again", || {
+        unchanged(&selective, &before[2])
+    });
 }

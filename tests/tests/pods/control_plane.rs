@@ -17,13 +17,20 @@ fn kubeadm_brings_up_a_control_plane_that_survives_a_broken_manifest_and_an_upgr
 }
 
 fn a_broken_manifest_is_mended(node: &Node) {
-    node.sh(&format!("sed -i 's/--allow-privileged=/--no-such-flag=/' {API_SERVER}"));
+    node.sh(&format!(
+        "sed -i 's/--allow-privileged=/--no-such-flag=/' {API_SERVER}"
+    ));
     eventually("the API server to fail on its flag", || {
-        node.try_sh("grep -r 'unknown flag: --no-such-flag' /var/log/pods/kube-system_kube-apiserver*").success
+        node.try_sh(
+            "grep -r 'unknown flag: --no-such-flag' /var/log/pods/kube-system_kube-apiserver*",
+        )
+        .success
     });
     assert!(!serves(node));
 
-    node.sh(&format!("sed -i 's/--no-such-flag=/--allow-privileged=/' {API_SERVER}"));
+    node.sh(&format!(
+        "sed -i 's/--no-such-flag=/--allow-privileged=/' {API_SERVER}"
+    ));
     eventually("the API server to come back", || serves(node));
     control_plane::until_ready(node);
 }
@@ -32,24 +39,43 @@ fn a_broken_manifest_is_mended(node: &Node) {
 fn a_kubelet_whose_place_in_history_is_gone_catches_up(node: &Node) {
     let create = |seconds: &str| {
         let spec = node.spec(json!({"containers": [{"command": ["sleep", seconds]}]}));
-        node.write("/root/pod", pod_manifest(&format!("sleep-{seconds}"), &spec.to_string()).to_string());
-        eventually("the pod to be accepted", || node.try_sh(&format!("{KUBECTL} apply -f /root/pod")).success);
+        node.write(
+            "/root/pod",
+            pod_manifest(&format!("sleep-{seconds}"), &spec.to_string()).to_string(),
+        );
+        eventually("the pod to be accepted", || {
+            node.try_sh(&format!("{KUBECTL} apply -f /root/pod"))
+                .success
+        });
     };
     let process = |seconds| node.try_sh(&format!("pgrep -fx 'sleep {seconds}'")).stdout;
     ["1001", "1002"].into_iter().for_each(create);
-    eventually("both pods to run", || !process("1001").is_empty() && !process("1002").is_empty());
+    eventually("both pods to run", || {
+        !process("1001").is_empty() && !process("1002").is_empty()
+    });
     let kept = process("1001");
 
-    let rule = format!("OUTPUT -d {} -p tcp --dport 6443 -j REJECT --reject-with tcp-reset", node.ip());
-    node.sh(&format!("iptables -A {rule}; ss --kill dst {}:6443", node.ip()));
+    let rule = format!(
+        "OUTPUT -d {} -p tcp --dport 6443 -j REJECT --reject-with tcp-reset",
+        node.ip()
+    );
+    node.sh(&format!(
+        "iptables -A {rule}; ss --kill dst {}:6443",
+        node.ip()
+    ));
     node.sh(&format!("{KUBECTL} delete pod sleep-1002 --force"));
     create("1003");
     node.sh("pkill -KILL -x kube-apiserver");
     eventually("the API server to come back", || serves(node));
-    assert!(!process("1002").is_empty() && process("1003").is_empty(), "the kubelet was not cut off");
+    assert!(
+        !process("1002").is_empty() && process("1003").is_empty(),
+        "the kubelet was not cut off"
+    );
     node.sh(&format!("iptables -D {rule}"));
 
-    eventually("the kubelet to catch up", || process("1002").is_empty() && !process("1003").is_empty());
+    eventually("the kubelet to catch up", || {
+        process("1002").is_empty() && !process("1003").is_empty()
+    });
     assert_eq!(process("1001"), kept);
     control_plane::until_ready(node);
 }
@@ -57,7 +83,10 @@ fn a_kubelet_whose_place_in_history_is_gone_catches_up(node: &Node) {
 /// The lab has one version, so a patch makes the manifests differ. kubeadm waits for each new mirror pod.
 fn kubeadm_upgrades_it(node: &Node) {
     let before = node.sh("pgrep -x kube-scheduler");
-    node.write("/root/patches/kube-scheduler.yaml", "metadata: {labels: {upgraded: 'yes'}}");
+    node.write(
+        "/root/patches/kube-scheduler.yaml",
+        "metadata: {labels: {upgraded: 'yes'}}",
+    );
     node.sh(&format!(
         "kubeadm upgrade apply v{} --yes --force --patches /root/patches --etcd-upgrade=false \
          --certificate-renewal=false --ignore-preflight-errors=all --skip-phases=preflight,addon
@@ -65,7 +94,9 @@ fn kubeadm_upgrades_it(node: &Node) {
         lab::setting("KUBERNETES")
     ));
     control_plane::until_ready(node);
-    let upgraded = node.sh(&format!("{KUBECTL} get pods --selector upgraded --output name"));
+    let upgraded = node.sh(&format!(
+        "{KUBECTL} get pods --selector upgraded --output name"
+    ));
     assert_eq!(upgraded, format!("pod/kube-scheduler-{}", node.name));
     assert_ne!(node.sh("pgrep -x kube-scheduler"), before);
 }

@@ -12,16 +12,25 @@ const AT_ONCE: std::time::Duration = seconds(20);
 #[test]
 fn a_deleted_pod_is_signalled_and_leaves_nothing_behind() {
     let test = Test::new();
-    let pod = test.pod("leaver", "{terminationGracePeriodSeconds: 600, volumes: [{name: scratch, emptyDir: {}}]}");
+    let pod = test.pod(
+        "leaver",
+        "{terminationGracePeriodSeconds: 600, volumes: [{name: scratch, emptyDir: {}}]}",
+    );
     let (uid, node) = (pod.until_ready().uid().to_owned(), pod.node());
     pod.sh("true");
     pod.delete();
     let last = last_words(&pod);
-    assert_eq!((last.phase(), &last.terminated("main")["exitCode"]), ("Succeeded", &json!(0)));
+    assert_eq!(
+        (last.phase(), &last.terminated("main")["exitCode"]),
+        ("Succeeded", &json!(0))
+    );
     pod.until_event("Killing", "Stopping container main");
     assert!(running_containers(&node, &test.namespace).is_empty());
     eventually("its folder and cgroup to go", || {
-        let cgroups = node.try_sh(&format!("find /sys/fs/cgroup -name '*{}*'", uid.replace('-', "_")));
+        let cgroups = node.try_sh(&format!(
+            "find /sys/fs/cgroup -name '*{}*'",
+            uid.replace('-', "_")
+        ));
         !node.exists(&format!("/var/lib/kubelet/pods/{uid}")) && cgroups.stdout.is_empty()
     });
 }
@@ -29,19 +38,28 @@ fn a_deleted_pod_is_signalled_and_leaves_nothing_behind() {
 #[test]
 fn a_container_that_ignores_the_signal_is_killed_when_the_grace_period_ends() {
     let test = Test::new();
-    let pod = test.pod("deaf", "{terminationGracePeriodSeconds: 600, containers: [{command: [sleep, '9999']}]}");
+    let pod = test.pod(
+        "deaf",
+        "{terminationGracePeriodSeconds: 600, containers: [{command: [sleep, '9999']}]}",
+    );
     pod.until_ready();
     let deleted = Instant::now();
     pod.delete_with_grace(4);
     let last = last_words(&pod);
     assert!(deleted.elapsed() >= seconds(4));
-    assert_eq!((last.phase(), &last.terminated("main")["exitCode"]), ("Failed", &json!(137)));
+    assert_eq!(
+        (last.phase(), &last.terminated("main")["exitCode"]),
+        ("Failed", &json!(137))
+    );
 }
 
 #[test]
 fn a_pod_that_replaces_one_deleted_by_force_is_not_confused_with_it() {
     let test = Test::new();
-    let old = test.pod("twin", "{terminationGracePeriodSeconds: 3, containers: [{command: [sleep, '9999']}]}");
+    let old = test.pod(
+        "twin",
+        "{terminationGracePeriodSeconds: 3, containers: [{command: [sleep, '9999']}]}",
+    );
     let before = old.until_ready();
     old.delete_with_grace(0);
     let new = test.pod("twin", "");
@@ -50,7 +68,9 @@ fn a_pod_that_replaces_one_deleted_by_force_is_not_confused_with_it() {
     eventually("the old container to stop", || {
         running_containers(&new.node(), &test.namespace) == [after.container_id("main")]
     });
-    holds_for(seconds(3), "the new pod is left alone", || new.get()["status"] == after["status"]);
+    holds_for(seconds(3), "the new pod is left alone", || {
+        new.get()["status"] == after["status"]
+    });
     for version in new.history().iter().filter(|pod| pod.uid() == after.uid()) {
         assert_ne!(version.container_id("main"), before.container_id("main"));
     }
@@ -62,7 +82,10 @@ fn a_pod_fails_at_its_active_deadline() {
     let pod = test.pod("late", "");
     pod.until_ready();
     pod.patch("spec: {activeDeadlineSeconds: 1}");
-    assert_eq!(pod.until_phase("Failed")["status"]["reason"], "DeadlineExceeded");
+    assert_eq!(
+        pod.until_phase("Failed")["status"]["reason"],
+        "DeadlineExceeded"
+    );
     pod.until_event("DeadlineExceeded", "");
     assert!(running_containers(&pod.node(), &test.namespace).is_empty());
 }
@@ -71,7 +94,9 @@ fn a_pod_fails_at_its_active_deadline() {
 fn an_active_deadline_counts_from_the_start() {
     let test = Test::new();
     let created = Instant::now();
-    let failed = test.pod("timed", "activeDeadlineSeconds: 6").until_phase("Failed");
+    let failed = test
+        .pod("timed", "activeDeadlineSeconds: 6")
+        .until_phase("Failed");
     assert_eq!(failed["status"]["reason"], "DeadlineExceeded");
     assert!(created.elapsed() >= seconds(5));
 }
@@ -80,10 +105,18 @@ fn an_active_deadline_counts_from_the_start() {
 fn deletion_does_not_wait_for_a_pull() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
     let registry = SlowRegistry::for_node(&node);
-    let pod = test.pod("puller", node.spec(format!("containers: [{{image: '{}'}}]", registry.image("held"))));
+    let pod = test.pod(
+        "puller",
+        node.spec(format!(
+            "containers: [{{image: '{}'}}]",
+            registry.image("held")
+        )),
+    );
     eventually("the pull to begin", || !registry.pulls().is_empty());
     pod.delete();
-    upstream_kubelet_fails("it finishes the pull first", || within(AT_ONCE, "the pod to go", || pod.get().is_null()));
+    upstream_kubelet_fails("it finishes the pull first", || {
+        within(AT_ONCE, "the pod to go", || pod.get().is_null())
+    });
     registry.release();
     pod.until_gone();
     assert!(running_containers(&node, &test.namespace).is_empty());
@@ -93,11 +126,15 @@ fn deletion_does_not_wait_for_a_pull() {
 fn deletion_does_not_wait_for_a_post_start_hook() {
     let test = Test::new();
     let notes = Notes::new(&test);
-    let pod =
-        notes.pod("hung", "containers: [{lifecycle: {postStart: {exec: {command: [sh, -c, note hook; gate go]}}}}]");
+    let pod = notes.pod(
+        "hung",
+        "containers: [{lifecycle: {postStart: {exec: {command: [sh, -c, note hook; gate go]}}}}]",
+    );
     notes.until(&["hook"]);
     pod.delete_with_grace(2);
-    upstream_kubelet_fails("it waits for the hook", || within(AT_ONCE, "the pod to go", || pod.get().is_null()));
+    upstream_kubelet_fails("it waits for the hook", || {
+        within(AT_ONCE, "the pod to go", || pod.get().is_null())
+    });
     notes.open("go");
     pod.until_gone();
 }
@@ -127,7 +164,9 @@ fn a_shorter_grace_period_cuts_pre_stop_short() {
     pod.delete();
     notes.until(&["hook"]);
     pod.delete_with_grace(1);
-    upstream_kubelet_fails("it lets the hook run on", || within(AT_ONCE, "the pod to go", || pod.get().is_null()));
+    upstream_kubelet_fails("it lets the hook run on", || {
+        within(AT_ONCE, "the pod to go", || pod.get().is_null())
+    });
     notes.open("go");
 }
 
@@ -148,11 +187,21 @@ fn status_stays_true_while_a_pod_terminates() {
     );
     pod.until_ready();
     pod.delete();
-    upstream_kubelet_fails("it reports exits only once all containers have stopped", || {
-        let now = pod.within(AT_ONCE, "the exit to show", |pod| pod.terminated("quick").is_object());
-        assert_eq!((now.phase(), &now.container("main")["ready"]), ("Running", &json!(true)));
-    });
+    upstream_kubelet_fails(
+        "it reports exits only once all containers have stopped",
+        || {
+            let now = pod.within(AT_ONCE, "the exit to show", |pod| {
+                pod.terminated("quick").is_object()
+            });
+            assert_eq!(
+                (now.phase(), &now.container("main")["ready"]),
+                ("Running", &json!(true))
+            );
+        },
+    );
     pod.http("/off/ready");
-    let now = pod.within(AT_ONCE, "the failed probe to show", |pod| pod.container("main")["ready"] == false);
+    let now = pod.within(AT_ONCE, "the failed probe to show", |pod| {
+        pod.container("main")["ready"] == false
+    });
     assert!(now.running("main") && !now.is("Ready"));
 }

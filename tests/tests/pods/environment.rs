@@ -7,7 +7,10 @@ use crate::support::{job, printed, until_waiting};
 #[track_caller]
 fn assert_has(environment: &[String], expected: &[&str]) {
     for variable in expected {
-        assert!(environment.iter().any(|line| line == variable), "{variable} in {environment:#?}");
+        assert!(
+            environment.iter().any(|line| line == variable),
+            "{variable} in {environment:#?}"
+        );
     }
 }
 
@@ -15,7 +18,10 @@ fn assert_has(environment: &[String], expected: &[&str]) {
 fn command_and_arguments_replace_those_of_the_image() {
     let test = Test::new();
     let image = format!("{}/echo:1", test.namespace);
-    lab::push_busybox(&json!({"Entrypoint": ["echo", "entry"], "Cmd": ["cmd"], "WorkingDir": "/root"}), &image);
+    lab::push_busybox(
+        &json!({"Entrypoint": ["echo", "entry"], "Cmd": ["cmd"], "WorkingDir": "/root"}),
+        &image,
+    );
     let cases = [
         ("", "entry cmd"),
         ("args: [argument]", "entry argument"),
@@ -24,9 +30,19 @@ fn command_and_arguments_replace_those_of_the_image() {
         ("command: [pwd]", "/root"),
         ("command: [pwd], workingDir: /var/run", "/var/run"),
     ];
-    let pods = cases.iter().enumerate().map(|(number, (fields, expected))| {
-        (job(&test, &format!("case{number}"), format!("containers: [{{image: '{image}', {fields}}}]")), expected)
-    });
+    let pods = cases
+        .iter()
+        .enumerate()
+        .map(|(number, (fields, expected))| {
+            (
+                job(
+                    &test,
+                    &format!("case{number}"),
+                    format!("containers: [{{image: '{image}', {fields}}}]"),
+                ),
+                expected,
+            )
+        });
     for (pod, expected) in pods.collect::<Vec<_>>() {
         assert_eq!(printed(&pod), [*expected]);
     }
@@ -61,19 +77,35 @@ fn variables_come_from_config_maps_and_secrets() {
     let environment = printed(&job(&test, "reader", spec));
     assert_has(
         &environment,
-        &["COLOUR=blue", "SIZE=medium", "MY_SIZE=small", "ONE=red", "TWO=a b=c", "1.odd-name=kept"],
+        &[
+            "COLOUR=blue",
+            "SIZE=medium",
+            "MY_SIZE=small",
+            "ONE=red",
+            "TWO=a b=c",
+            "1.odd-name=kept",
+        ],
     );
-    assert!(!environment.iter().any(|line| line.starts_with("UNSET")), "{environment:?}");
+    assert!(
+        !environment.iter().any(|line| line.starts_with("UNSET")),
+        "{environment:?}"
+    );
 }
 
 #[test]
 fn a_missing_object_or_key_is_a_configuration_error() {
     let test = Test::new();
     test.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}}");
-    let no_object = test.pod("no-object", "containers: [{envFrom: [{secretRef: {name: absent}}]}]");
+    let no_object = test.pod(
+        "no-object",
+        "containers: [{envFrom: [{secretRef: {name: absent}}]}]",
+    );
     let no_key = test
         .pod("no-key", "containers: [{env: [{name: A, valueFrom: {configMapKeyRef: {name: settings, key: lost}}}]}]");
-    assert_eq!(until_waiting(&no_object, "CreateContainerConfigError"), r#"secret "absent" not found"#);
+    assert_eq!(
+        until_waiting(&no_object, "CreateContainerConfigError"),
+        r#"secret "absent" not found"#
+    );
     assert!(until_waiting(&no_key, "CreateContainerConfigError").contains("lost"));
     no_key.until_event("Failed", "lost");
 }
@@ -94,10 +126,19 @@ fn the_downward_api_gives_fields_and_resources() {
         "status.podIP",
         "status.podIPs",
     ];
-    let resources = [("limits.cpu", "1"), ("requests.cpu", "1m"), ("requests.memory", "1Mi"), ("limits.memory", "1Ki")];
+    let resources = [
+        ("limits.cpu", "1"),
+        ("requests.cpu", "1m"),
+        ("requests.memory", "1Mi"),
+        ("limits.memory", "1Ki"),
+    ];
     let field = |path| json!({"name": path, "valueFrom": {"fieldRef": {"fieldPath": path}}});
     let resource = |(name, divisor)| json!({"name": name, "valueFrom": {"resourceFieldRef": {"resource": name, "divisor": divisor}}});
-    let env: Vec<_> = fields.map(field).into_iter().chain(resources.map(resource)).collect();
+    let env: Vec<_> = fields
+        .map(field)
+        .into_iter()
+        .chain(resources.map(resource))
+        .collect();
     let pod = test.pod(
         "mirror",
         json!({
@@ -107,9 +148,16 @@ fn the_downward_api_gives_fields_and_resources() {
         }),
     );
     let (object, node) = (pod.until_ready(), pod.node().get());
-    let log = wait_for("its variables", || Some(pod.logs("main")).filter(|log| log.ends_with("end\n")));
+    let log = wait_for("its variables", || {
+        Some(pod.logs("main")).filter(|log| log.ends_with("end\n"))
+    });
     let joined = |list: &str| {
-        object["status"][list].items().iter().map(|entry| entry["ip"].text()).collect::<Vec<_>>().join(",")
+        object["status"][list]
+            .items()
+            .iter()
+            .map(|entry| entry["ip"].text())
+            .collect::<Vec<_>>()
+            .join(",")
     };
     let expected = [
         "mirror",
@@ -126,10 +174,19 @@ fn the_downward_api_gives_fields_and_resources() {
         "2",
         "15",
         "20",
-        node["status"]["allocatable"]["memory"].text().trim_end_matches("Ki"),
+        node["status"]["allocatable"]["memory"]
+            .text()
+            .trim_end_matches("Ki"),
     ];
-    for (name, value) in fields.into_iter().chain(resources.map(|(name, _)| name)).zip(expected) {
-        assert!(log.lines().any(|line| line == format!("{name}={value}")), "{name}={value} in {log}");
+    for (name, value) in fields
+        .into_iter()
+        .chain(resources.map(|(name, _)| name))
+        .zip(expected)
+    {
+        assert!(
+            log.lines().any(|line| line == format!("{name}={value}")),
+            "{name}={value} in {log}"
+        );
     }
 }
 
@@ -144,7 +201,15 @@ fn references_to_earlier_variables_are_expanded() {
         "#;
     assert_eq!(
         printed(&job(&test, "expander", spec)),
-        ["one+$(C)", "one-three", "$(A)", "$(UNKNOWN)", "$(A", "$A", "443"]
+        [
+            "one+$(C)",
+            "one-three",
+            "$(A)",
+            "$(UNKNOWN)",
+            "$(A",
+            "$A",
+            "443"
+        ]
     );
 }
 
@@ -162,38 +227,86 @@ fn services_of_the_namespace_become_variables() {
     // Nothing orders a Service before a pod, so ask until the kubelet has heard of it.
     let mut attempts = 0..;
     let linked = wait_for("the Service's variables", || {
-        let environment =
-            printed(&job(&test, &format!("linked{}", attempts.next()?), "containers: [{command: [env]}]"));
-        environment.contains(&format!("MY_DB_SERVICE_HOST={ip}")).then_some(environment)
+        let environment = printed(&job(
+            &test,
+            &format!("linked{}", attempts.next()?),
+            "containers: [{command: [env]}]",
+        ));
+        environment
+            .contains(&format!("MY_DB_SERVICE_HOST={ip}"))
+            .then_some(environment)
     });
     assert_has(
         &linked,
-        &["MY_DB_SERVICE_PORT=5432", "MY_DB_SERVICE_PORT_SQL_PORT=5432", "MY_DB_PORT_5432_TCP_PROTO=tcp"],
+        &[
+            "MY_DB_SERVICE_PORT=5432",
+            "MY_DB_SERVICE_PORT_SQL_PORT=5432",
+            "MY_DB_PORT_5432_TCP_PROTO=tcp",
+        ],
     );
-    assert_has(&linked, &[&format!("MY_DB_PORT=tcp://{ip}:5432"), &format!("MY_DB_PORT_5432_TCP_ADDR={ip}")]);
-    assert!(!linked.iter().any(|line| line.starts_with("HEADLESS") || line.starts_with("KUBE_DNS")), "{linked:?}");
+    assert_has(
+        &linked,
+        &[
+            &format!("MY_DB_PORT=tcp://{ip}:5432"),
+            &format!("MY_DB_PORT_5432_TCP_ADDR={ip}"),
+        ],
+    );
+    assert!(
+        !linked
+            .iter()
+            .any(|line| line.starts_with("HEADLESS") || line.starts_with("KUBE_DNS")),
+        "{linked:?}"
+    );
 
-    let unlinked = printed(&job(&test, "unlinked", "{enableServiceLinks: false, containers: [{command: [env]}]}"));
-    assert_has(&unlinked, &["KUBERNETES_SERVICE_HOST=10.96.0.1", "KUBERNETES_SERVICE_PORT=443"]);
-    assert!(!unlinked.iter().any(|line| line.starts_with("MY_DB")), "{unlinked:?}");
+    let unlinked = printed(&job(
+        &test,
+        "unlinked",
+        "{enableServiceLinks: false, containers: [{command: [env]}]}",
+    ));
+    assert_has(
+        &unlinked,
+        &[
+            "KUBERNETES_SERVICE_HOST=10.96.0.1",
+            "KUBERNETES_SERVICE_PORT=443",
+        ],
+    );
+    assert!(
+        !unlinked.iter().any(|line| line.starts_with("MY_DB")),
+        "{unlinked:?}"
+    );
 }
 
 #[test]
 fn the_service_account_is_projected() {
     let test = Test::new();
     let pod = test.pod("holder", "");
-    let read = |file| pod.sh(&format!("cat /var/run/secrets/kubernetes.io/serviceaccount/{file}"));
+    let read = |file| {
+        pod.sh(&format!(
+            "cat /var/run/secrets/kubernetes.io/serviceaccount/{file}"
+        ))
+    };
     assert_eq!(read("namespace"), test.namespace);
-    assert_eq!(read("ca.crt"), test.get("ConfigMap", "kube-root-ca.crt")["data"]["ca.crt"].text().trim_end());
-    let review =
-        json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": read("token")}});
+    assert_eq!(
+        read("ca.crt"),
+        test.get("ConfigMap", "kube-root-ca.crt")["data"]["ca.crt"]
+            .text()
+            .trim_end()
+    );
+    let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": read("token")}});
     let verdict = run(
-        test.kubectl_command().args(["create", "-o=json", "--validate=false", "-f-"]),
+        test.kubectl_command()
+            .args(["create", "-o=json", "--validate=false", "-f-"]),
         review.to_string().as_bytes(),
     );
     let user = &yaml(&verdict.ok())["status"]["user"];
-    assert_eq!(user["username"], format!("system:serviceaccount:{}:default", test.namespace));
-    assert_eq!(user["extra"]["authentication.kubernetes.io/pod-uid"][0], pod.get().uid());
+    assert_eq!(
+        user["username"],
+        format!("system:serviceaccount:{}:default", test.namespace)
+    );
+    assert_eq!(
+        user["extra"]["authentication.kubernetes.io/pod-uid"][0],
+        pod.get().uid()
+    );
 }
 
 #[test]

@@ -9,9 +9,17 @@ fn an_ephemeral_container_sees_its_target_and_is_never_restarted() {
     pod.until_ready();
     let debugger = |name: &str, target: Option<&str>| json!({"name": name, "image": BUSYBOX, "command": ["sh", "-c", "ps; exit 5"], "targetContainerName": target});
     let containers = [debugger("aimed", Some("main")), debugger("apart", None)];
-    test.patch("Pod", "patient/ephemeralcontainers", json!({"spec": {"ephemeralContainers": containers}}));
+    test.patch(
+        "Pod",
+        "patient/ephemeralcontainers",
+        json!({"spec": {"ephemeralContainers": containers}}),
+    );
 
-    pod.until("both to end", |pod| ["aimed", "apart"].iter().all(|name| pod.terminated(name)["exitCode"] == 5));
+    pod.until("both to end", |pod| {
+        ["aimed", "apart"]
+            .iter()
+            .all(|name| pod.terminated(name)["exitCode"] == 5)
+    });
     assert!(pod.logs("aimed").contains("testserver"));
     assert!(!pod.logs("apart").contains("testserver"));
     holds_for(seconds(3), "the pod is as it was", || {

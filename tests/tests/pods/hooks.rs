@@ -21,7 +21,9 @@ fn exec_hooks_run_after_the_start_and_before_the_signal() {
         "#,
     );
     notes.until(&["post-start"]);
-    holds_for(seconds(2), "not ready while the hook runs", || !pod.get().is("Ready"));
+    holds_for(seconds(2), "not ready while the hook runs", || {
+        !pod.get().is("Ready")
+    });
     notes.open("go");
     pod.until_ready();
     pod.delete();
@@ -41,10 +43,19 @@ fn http_hooks_reach_their_host() {
     let hooks = json!({"postStart": hook("/on/started", 8080, "HTTP"), "preStop": hook("/on/stopping", 8443, "HTTPS")});
     let pod = test.pod("hooked", json!({"containers": [{"lifecycle": hooks}]}));
     pod.until_ready();
-    assert_eq!((requests(&listener, "/on/started").len(), requests(&listener, "/on/stopping").len()), (1, 0));
+    assert_eq!(
+        (
+            requests(&listener, "/on/started").len(),
+            requests(&listener, "/on/stopping").len()
+        ),
+        (1, 0)
+    );
     pod.delete();
     pod.until_gone();
-    assert_eq!(requests(&listener, "/on/stopping")[0]["headers"]["x-hook"], "/on/stopping");
+    assert_eq!(
+        requests(&listener, "/on/stopping")[0]["headers"]["x-hook"],
+        "/on/stopping"
+    );
 }
 
 #[test]
@@ -100,9 +111,14 @@ fn one_grace_period_covers_the_hook_and_the_signal() {
     pod.until_ready();
     pod.delete();
     let last = last_words(&pod);
-    let deadline = pod.seen("its deadline", |pod| pod["metadata"]["deletionGracePeriodSeconds"] == 20);
+    let deadline = pod.seen("its deadline", |pod| {
+        pod["metadata"]["deletionGracePeriodSeconds"] == 20
+    });
     let late = last.terminated("main")["finishedAt"].time().as_second()
         - deadline["metadata"]["deletionTimestamp"].time().as_second();
     assert_eq!(last.terminated("main")["exitCode"], 137);
-    assert!((-1..15).contains(&late), "killed {late} s after the grace period");
+    assert!(
+        (-1..15).contains(&late),
+        "killed {late} s after the grace period"
+    );
 }

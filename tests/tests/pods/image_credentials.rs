@@ -24,19 +24,39 @@ fn pull_secrets_of_both_formats_open_a_private_registry() {
         test.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name},
             "type": format!("kubernetes.io/{format}"), "stringData": {format!(".{format}"): content.to_string()}}));
     };
-    secret("new", "dockerconfigjson", json!({"auths": {PRIVATE_REGISTRY: login(PRIVATE_PASSWORD)}}));
+    secret(
+        "new",
+        "dockerconfigjson",
+        json!({"auths": {PRIVATE_REGISTRY: login(PRIVATE_PASSWORD)}}),
+    );
     secret(
         "old",
         "dockercfg",
         json!({format!("http://{PRIVATE_REGISTRY}"): {"username": PRIVATE_USER, "password": PRIVATE_PASSWORD}}),
     );
-    secret("wrong", "dockerconfigjson", json!({"auths": {PRIVATE_REGISTRY: login("wrong")}}));
-    secret("elsewhere", "dockerconfigjson", json!({"auths": {"registry.example": login(PRIVATE_PASSWORD)}}));
+    secret(
+        "wrong",
+        "dockerconfigjson",
+        json!({"auths": {PRIVATE_REGISTRY: login("wrong")}}),
+    );
+    secret(
+        "elsewhere",
+        "dockerconfigjson",
+        json!({"auths": {"registry.example": login(PRIVATE_PASSWORD)}}),
+    );
     let pod = |name: &str, secrets: &[&str]| {
         let secrets: Vec<_> = secrets.iter().map(|name| json!({"name": name})).collect();
-        job(&test, name, json!({"imagePullSecrets": secrets, "containers": [{"image": private_image(&test, name)}]}))
+        job(
+            &test,
+            name,
+            json!({"imagePullSecrets": secrets, "containers": [{"image": private_image(&test, name)}]}),
+        )
     };
-    let allowed = [pod("new", &["new"]), pod("old", &["old"]), pod("third-try", &["absent", "wrong", "new"])];
+    let allowed = [
+        pod("new", &["new"]),
+        pod("old", &["old"]),
+        pod("third-try", &["absent", "wrong", "new"]),
+    ];
     for refused in [pod("none", &[]), pod("wrong", &["wrong", "elsewhere"])] {
         until_waiting(&refused, "ErrImagePull");
     }
@@ -52,8 +72,13 @@ fn the_nodes_docker_configuration_opens_the_paths_that_it_names() {
     let auths = json!({"auths": {format!("{PRIVATE_REGISTRY}/named"): login(PRIVATE_PASSWORD)}});
     node.write("/var/lib/kubelet/config.json", auths.to_string());
     node.join("");
-    let [named, other] = ["named", "other"]
-        .map(|path| job(&test, path, node.spec(json!({"containers": [{"image": private_image(&test, path)}]}))));
+    let [named, other] = ["named", "other"].map(|path| {
+        job(
+            &test,
+            path,
+            node.spec(json!({"containers": [{"image": private_image(&test, path)}]})),
+        )
+    });
     named.until_phase("Succeeded");
     until_waiting(&other, "ErrImagePull");
 }
@@ -71,8 +96,7 @@ fn a_credential_provider_is_asked_for_its_images_and_its_answer_is_cached() {
     node.sh("chmod +x /opt/providers/cloud");
     let provider = json!({"name": "cloud", "apiVersion": version, "matchImages": [format!("{PRIVATE_REGISTRY}/cloud")],
         "defaultCacheDuration": "1h", "args": ["get-token"], "env": [{"name": "REGION", "value": "north"}]});
-    let config =
-        json!({"apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [provider]});
+    let config = json!({"apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [provider]});
     node.write("/etc/providers.json", config.to_string());
     node.add_kubelet_flags(
         "--image-credential-provider-config=/etc/providers.json --image-credential-provider-bin-dir=/opt/providers",
@@ -80,13 +104,28 @@ fn a_credential_provider_is_asked_for_its_images_and_its_answer_is_cached() {
     node.join("");
 
     let pod = |name: &str, path: &str| {
-        job(&test, name, node.spec(json!({"containers": [{"image": private_image(&test, path)}]})))
+        job(
+            &test,
+            name,
+            node.spec(json!({"containers": [{"image": private_image(&test, path)}]})),
+        )
     };
     until_waiting(&pod("unmatched", "other"), "ErrImagePull");
     pod("first", "cloud/first").until_phase("Succeeded");
     pod("second", "cloud/second").until_phase("Succeeded");
     let asked = node.sh("cat /run/asked");
-    let request = yaml(asked.strip_prefix("get-token north ").expect("its argument and variable"));
-    assert_eq!((asked.lines().count(), request["kind"].text()), (1, "CredentialProviderRequest"));
-    assert!(request["image"].text().starts_with(&format!("{PRIVATE_REGISTRY}/cloud/first/")));
+    let request = yaml(
+        asked
+            .strip_prefix("get-token north ")
+            .expect("its argument and variable"),
+    );
+    assert_eq!(
+        (asked.lines().count(), request["kind"].text()),
+        (1, "CredentialProviderRequest")
+    );
+    assert!(
+        request["image"]
+            .text()
+            .starts_with(&format!("{PRIVATE_REGISTRY}/cloud/first/"))
+    );
 }

@@ -13,10 +13,17 @@ fn the_pull_policy_decides_whether_a_moved_tag_is_followed() {
     let test = Test::new();
     let image = format!("{}/app:1", test.namespace);
     let run = |name: &str, image: &str, policy: &str| {
-        job(&test, name, json!({"containers": [{"image": image, "imagePullPolicy": policy}]}))
+        job(
+            &test,
+            name,
+            json!({"containers": [{"image": image, "imagePullPolicy": policy}]}),
+        )
     };
     push_saying("old", &image);
-    until_waiting(&run("absent", &format!("{image}0"), "Never"), "ErrImageNeverPull");
+    until_waiting(
+        &run("absent", &format!("{image}0"), "Never"),
+        "ErrImageNeverPull",
+    );
 
     let first = run("first", &image, "IfNotPresent");
     assert_eq!(printed(&first), ["old"]);
@@ -24,11 +31,21 @@ fn the_pull_policy_decides_whether_a_moved_tag_is_followed() {
     first.until_event("Pulled", "Successfully pulled");
 
     push_saying("new", &image);
-    let (present, never) = (run("present", &image, "IfNotPresent"), run("never", &image, "Never"));
+    let (present, never) = (
+        run("present", &image, "IfNotPresent"),
+        run("never", &image, "Never"),
+    );
     assert_eq!([printed(&present), printed(&never)], [["old"], ["old"]]);
     present.until_event("Pulled", "already present");
     assert_eq!(printed(&run("always", &image, "Always")), ["new"]);
-    assert_eq!(printed(&run("pinned", first.get().container("main")["imageID"].text(), "Always")), ["old"]);
+    assert_eq!(
+        printed(&run(
+            "pinned",
+            first.get().container("main")["imageID"].text(),
+            "Always"
+        )),
+        ["old"]
+    );
 }
 
 #[test]
@@ -48,23 +65,40 @@ fn a_failed_pull_backs_off_and_is_tried_again() {
 #[test]
 fn an_invalid_image_name_is_reported_and_can_be_mended() {
     let test = Test::new();
-    let pod = test.pod("typo", json!({"containers": [{"image": "No Such:Name", "sh": IDLE}]}));
+    let pod = test.pod(
+        "typo",
+        json!({"containers": [{"image": "No Such:Name", "sh": IDLE}]}),
+    );
     until_waiting(&pod, "InvalidImageName");
-    pod.patch(&format!("spec: {{containers: [{{name: main, image: '{BUSYBOX}'}}]}}"));
+    pod.patch(&format!(
+        "spec: {{containers: [{{name: main, image: '{BUSYBOX}'}}]}}"
+    ));
     pod.until_ready();
 }
 
 fn start(test: &Test, node: &Node, images: &[String]) -> Vec<Pod> {
-    let pod = |(number, image)| test.pod(&format!("pod{number}"), node.spec(json!({"containers": [{"image": image}]})));
+    let pod = |(number, image)| {
+        test.pod(
+            &format!("pod{number}"),
+            node.spec(json!({"containers": [{"image": image}]})),
+        )
+    };
     images.iter().enumerate().map(pod).collect()
 }
 
 #[test]
 fn parallel_pulls_are_bounded_and_hold_up_no_other_pod() {
-    let (test, node) = (Test::new(), Throwaway::ready("{serializeImagePulls: false, maxParallelImagePulls: 2}"));
+    let (test, node) = (
+        Test::new(),
+        Throwaway::ready("{serializeImagePulls: false, maxParallelImagePulls: 2}"),
+    );
     test.pod("warm", node.spec("")).until_ready();
     let registry = SlowRegistry::for_node(&node);
-    let pods = start(&test, &node, &["one", "two", "three"].map(|name| registry.image(name)));
+    let pods = start(
+        &test,
+        &node,
+        &["one", "two", "three"].map(|name| registry.image(name)),
+    );
     eventually("two pulls", || registry.pulls().len() >= 2);
     test.pod("bystander", node.spec("")).until_ready();
     holds_for(seconds(2), "no third pull", || registry.pulls().len() == 2);
@@ -86,5 +120,7 @@ fn pods_that_want_the_same_image_share_one_pull() {
     for pod in &pods {
         pod.until_ready();
     }
-    upstream_kubelet_fails("each pod pulls for itself", || assert_eq!(registry.pulls(), ["popular"]));
+    upstream_kubelet_fails("each pod pulls for itself", || {
+        assert_eq!(registry.pulls(), ["popular"])
+    });
 }

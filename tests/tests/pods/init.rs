@@ -17,11 +17,21 @@ fn init_containers_run_one_by_one_before_the_others() {
     );
     let early = pod.until("the first to run", |pod| pod.running("first"));
     assert_eq!(
-        (early.phase(), early.waiting("second"), early.waiting("main")),
+        (
+            early.phase(),
+            early.waiting("second"),
+            early.waiting("main")
+        ),
         ("Pending", "PodInitializing", "PodInitializing")
     );
-    assert_eq!(early.condition("Initialized")["reason"], "ContainersNotInitialized");
-    assert_eq!(early.condition("Initialized")["message"], "containers with incomplete status: [first second]");
+    assert_eq!(
+        early.condition("Initialized")["reason"],
+        "ContainersNotInitialized"
+    );
+    assert_eq!(
+        early.condition("Initialized")["message"],
+        "containers with incomplete status: [first second]"
+    );
 
     notes.open("go");
     let ready = pod.until_ready();
@@ -34,7 +44,12 @@ fn init_containers_run_one_by_one_before_the_others() {
 #[test]
 fn a_failed_init_container_fails_a_pod_that_never_restarts() {
     let test = Test::new();
-    let failed = job(&test, "doomed", "initContainers: [{name: init, sh: exit 7}]").until_phase("Failed");
+    let failed = job(
+        &test,
+        "doomed",
+        "initContainers: [{name: init, sh: exit 7}]",
+    )
+    .until_phase("Failed");
     assert_eq!(failed.terminated("init")["exitCode"], 7);
     assert_eq!(failed.container_id("main"), "");
     assert!(!failed.is("Initialized"));
@@ -57,7 +72,8 @@ fn a_failed_init_container_is_tried_again_without_those_before_it() {
     assert_eq!((ready.restarts("first"), ready.restarts("second")), (0, 1));
 }
 
-const ONE_INIT: &str = "{initContainers: [{name: init, sh: note init}], containers: [{idle: note main}]}";
+const ONE_INIT: &str =
+    "{initContainers: [{name: init, sh: note init}], containers: [{idle: note main}]}";
 
 #[test]
 fn a_lost_sandbox_is_rebuilt_and_init_containers_run_again() {
@@ -66,12 +82,20 @@ fn a_lost_sandbox_is_rebuilt_and_init_containers_run_again() {
     let pod = notes.pod("rebuilt", ONE_INIT);
     let (before, node) = (pod.until_ready(), pod.node());
     notes.until(&["init", "main"]);
-    node.sh(&format!("ctr --namespace k8s.io tasks kill --signal KILL {}", sandbox_id(&node, &before)));
+    node.sh(&format!(
+        "ctr --namespace k8s.io tasks kill --signal KILL {}",
+        sandbox_id(&node, &before)
+    ));
 
-    let after = pod.until("ready again", |pod| pod.restarts("main") == 1 && pod.is("Ready"));
+    let after = pod.until("ready again", |pod| {
+        pod.restarts("main") == 1 && pod.is("Ready")
+    });
     notes.until(&["init", "main", "init", "main"]);
     pod.until_event("SandboxChanged", "");
-    assert!(pod.sh("ip addr").contains(&format!("inet {}/", after["status"]["podIP"].text())));
+    assert!(
+        pod.sh("ip addr")
+            .contains(&format!("inet {}/", after["status"]["podIP"].text()))
+    );
 }
 
 #[test]
@@ -83,8 +107,12 @@ fn an_init_container_that_was_only_removed_does_not_run_again() {
     call_runtime(&pod.node(), "RemoveContainer", before.container_id("init"));
     // An edit makes sure that the kubelet has looked at the pod since.
     pod.patch("spec: {activeDeadlineSeconds: 9999}");
-    pod.until("the edit to be seen", |pod| pod["status"]["observedGeneration"] == 2);
-    holds_for(seconds(3), "init has run once", || notes.read() == ["init", "main"]);
+    pod.until("the edit to be seen", |pod| {
+        pod["status"]["observedGeneration"] == 2
+    });
+    holds_for(seconds(3), "init has run once", || {
+        notes.read() == ["init", "main"]
+    });
     let after = pod.get();
     assert!(after.is("Ready") && after.is("Initialized"));
     assert_eq!(after.container_id("main"), before.container_id("main"));

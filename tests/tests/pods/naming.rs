@@ -7,22 +7,40 @@ use crate::support::{job, printed};
 #[test]
 fn each_dns_policy_gives_its_resolver() {
     let test = Test::new();
-    let search = format!("search {}.svc.cluster.local svc.cluster.local cluster.local", test.namespace);
-    let (cluster, node) = (format!("{search}; nameserver 10.96.0.10; options ndots:5"), "nameserver 172.30.0.1");
+    let search = format!(
+        "search {}.svc.cluster.local svc.cluster.local cluster.local",
+        test.namespace
+    );
+    let (cluster, node) = (
+        format!("{search}; nameserver 10.96.0.10; options ndots:5"),
+        "nameserver 172.30.0.1",
+    );
     let extra = "dnsConfig: {nameservers: [10.9.9.9], searches: [shop.example], options: [{name: ndots, value: '2'}]}";
     let cases = [
         ("dnsPolicy: ClusterFirst", cluster.as_str()),
         ("dnsPolicy: Default", node),
         ("hostNetwork: true", node),
-        ("hostNetwork: true, dnsPolicy: ClusterFirstWithHostNet", &cluster),
+        (
+            "hostNetwork: true, dnsPolicy: ClusterFirstWithHostNet",
+            &cluster,
+        ),
         (
             "dnsPolicy: None, dnsConfig: {nameservers: [10.9.9.9], options: [{name: edns0}]}",
             "nameserver 10.9.9.9; options edns0",
         ),
-        (extra, &format!("{search} shop.example; nameserver 10.96.0.10; nameserver 10.9.9.9; options ndots:2")),
+        (
+            extra,
+            &format!(
+                "{search} shop.example; nameserver 10.96.0.10; nameserver 10.9.9.9; options ndots:2"
+            ),
+        ),
     ];
     let pod = |(number, (fields, _))| {
-        job(&test, &format!("case{number}"), format!("{{{fields}, containers: [{{sh: cat /etc/resolv.conf}}]}}"))
+        job(
+            &test,
+            &format!("case{number}"),
+            format!("{{{fields}, containers: [{{sh: cat /etc/resolv.conf}}]}}"),
+        )
     };
     let pods: Vec<_> = cases.into_iter().enumerate().map(pod).collect();
     for (pod, (fields, expected)) in pods.iter().zip(cases) {
@@ -39,14 +57,26 @@ fn the_host_name_follows_hostname_subdomain_and_fqdn() {
         ("plain", "", ["plain", "plain"]),
         (&format!("{long}-cut"), "", [&long, &long]),
         ("named", "hostname: db, subdomain: shop,", ["db", &full]),
-        ("full", "hostname: db, subdomain: shop, setHostnameAsFQDN: true,", [&full, &full]),
+        (
+            "full",
+            "hostname: db, subdomain: shop, setHostnameAsFQDN: true,",
+            [&full, &full],
+        ),
     ];
-    let pods = cases
-        .map(|(name, fields, _)| job(&test, name, format!("{{{fields} containers: [{{sh: hostname; hostname -f}}]}}")));
+    let pods = cases.map(|(name, fields, _)| {
+        job(
+            &test,
+            name,
+            format!("{{{fields} containers: [{{sh: hostname; hostname -f}}]}}"),
+        )
+    });
     for (pod, (_, _, expected)) in pods.iter().zip(cases) {
         assert_eq!(printed(pod), expected);
     }
-    let too_long = test.pod("too-long", json!({"hostname": long, "subdomain": "shop", "setHostnameAsFQDN": true}));
+    let too_long = test.pod(
+        "too-long",
+        json!({"hostname": long, "subdomain": "shop", "setHostnameAsFQDN": true}),
+    );
     too_long.until_event("FailedCreatePodSandBox", "too long");
 }
 
@@ -63,10 +93,23 @@ fn the_hosts_file_has_the_pods_addresses_and_aliases() {
     );
     let ready = pod.until_ready();
     let hosts = pod.sh("cat /etc/hosts");
-    let own = ready["status"]["podIPs"].items().iter().map(|entry| format!("{}\taliased", entry["ip"].text()));
-    let fixed = ["# Kubernetes-managed hosts file.", "127.0.0.1\tlocalhost", "10.9.9.9\tone.example\ttwo.example"];
+    let own = ready["status"]["podIPs"]
+        .items()
+        .iter()
+        .map(|entry| format!("{}\taliased", entry["ip"].text()));
+    let fixed = [
+        "# Kubernetes-managed hosts file.",
+        "127.0.0.1\tlocalhost",
+        "10.9.9.9\tone.example\ttwo.example",
+    ];
     for line in own.chain(fixed.map(String::from)) {
-        assert!(hosts.lines().any(|present| present == line), "{line} in {hosts}");
+        assert!(
+            hosts.lines().any(|present| present == line),
+            "{line} in {hosts}"
+        );
     }
-    assert_eq!(pod.try_sh("own", "cat /etc/hosts").ok(), pod.node().sh("cat /etc/hosts"));
+    assert_eq!(
+        pod.try_sh("own", "cat /etc/hosts").ok(),
+        pod.node().sh("cat /etc/hosts")
+    );
 }

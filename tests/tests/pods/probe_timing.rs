@@ -15,7 +15,13 @@ fn the_first_probe_runs_when_the_initial_delay_ends() {
     upstream_kubelet_fails("it probes only at multiples of the period", || {
         let ready = pod.within(seconds(25), "ready", |pod| pod.is("Ready"));
         let started = ready.container("main")["state"]["running"]["startedAt"].time();
-        assert!(ready.condition("Ready")["lastTransitionTime"].time().as_second() - started.as_second() >= 8);
+        assert!(
+            ready.condition("Ready")["lastTransitionTime"]
+                .time()
+                .as_second()
+                - started.as_second()
+                >= 8
+        );
     });
 }
 
@@ -33,9 +39,13 @@ fn readiness_is_probed_as_soon_as_startup_passes_and_both_are_retried_early() {
     );
     pod.http("/");
     upstream_kubelet_fails("each probe waits for its next period", || {
-        within(seconds(20), "a startup probe", || !requests(&pod, "/check/up").is_empty());
+        within(seconds(20), "a startup probe", || {
+            !requests(&pod, "/check/up").is_empty()
+        });
         pod.http("/on/up");
-        within(seconds(20), "a readiness probe", || !requests(&pod, "/check/ready").is_empty());
+        within(seconds(20), "a readiness probe", || {
+            !requests(&pod, "/check/ready").is_empty()
+        });
         pod.http("/on/ready");
         pod.within(seconds(20), "ready", |pod| pod.is("Ready"));
     });
@@ -46,14 +56,26 @@ fn early_retries_do_not_shorten_a_containers_time() {
     let test = Test::new();
     let (delay, threshold, period) = (2, 3, 3);
     let probe = json!({"tcpSocket": {"port": 1}, "initialDelaySeconds": delay, "failureThreshold": threshold, "periodSeconds": period});
-    let pods =
-        ["startup", "liveness"].map(|kind| test.pod(kind, json!({"containers": [{format!("{kind}Probe"): probe}]})));
+    let pods = ["startup", "liveness"].map(|kind| {
+        test.pod(
+            kind,
+            json!({"containers": [{format!("{kind}Probe"): probe}]}),
+        )
+    });
     // Upstream's first probe falls anywhere in the first period, so only we can promise all of it.
-    let periods = if lab::kubelet() == Daemon::Ours { threshold } else { threshold - 1 };
+    let periods = if lab::kubelet() == Daemon::Ours {
+        threshold
+    } else {
+        threshold - 1
+    };
     for pod in pods {
         let again = pod.seen("a restart", |pod| pod.restarts("main") == 1);
         let lived = run_seconds(&again.container("main")["lastState"]["terminated"]);
-        assert!(lived >= delay + periods * period, "{} lived for {lived} s", pod.name);
+        assert!(
+            lived >= delay + periods * period,
+            "{} lived for {lived} s",
+            pod.name
+        );
         pod.until_event("Killing", &format!("failed {} probe", pod.name));
     }
 }
@@ -72,11 +94,20 @@ fn a_pod_starts_as_soon_as_the_object_that_it_waits_for_appears() {
         ",
     );
     let mut waited = Duration::ZERO;
-    for (name, kind) in [("first", "ConfigMap"), ("second", "Secret"), ("third", "ConfigMap"), ("main", "Secret")] {
-        pod.until(&format!("{name} to wait"), |pod| pod.waiting(name) == "CreateContainerConfigError");
+    for (name, kind) in [
+        ("first", "ConfigMap"),
+        ("second", "Secret"),
+        ("third", "ConfigMap"),
+        ("main", "Secret"),
+    ] {
+        pod.until(&format!("{name} to wait"), |pod| {
+            pod.waiting(name) == "CreateContainerConfigError"
+        });
         test.apply(json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}}));
         let appeared = Instant::now();
-        pod.until(&format!("{name} to start"), |pod| !pod.container_id(name).is_empty());
+        pod.until(&format!("{name} to start"), |pod| {
+            !pod.container_id(name).is_empty()
+        });
         waited += appeared.elapsed();
     }
     upstream_kubelet_fails("it tries again every ten to fifteen seconds", || {

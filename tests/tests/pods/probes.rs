@@ -38,7 +38,10 @@ fn readiness_follows_each_mechanism_and_restarts_nothing() {
     }
     for pod in &pods {
         let unready = pod.until("unready", |pod| !pod.is("Ready"));
-        assert_eq!(unready.condition("Ready")["message"], "containers with unready status: [main]");
+        assert_eq!(
+            unready.condition("Ready")["message"],
+            "containers with unready status: [main]"
+        );
         assert_eq!(unready.restarts("main"), 0);
     }
 }
@@ -50,14 +53,19 @@ fn liveness_restarts_by_each_mechanism() {
     for pod in &pods {
         pod.http("/");
     }
-    holds_for(seconds(6), "healthy pods are left alone", || pods.iter().all(|pod| pod.get().restarts("main") == 0));
+    holds_for(seconds(6), "healthy pods are left alone", || {
+        pods.iter().all(|pod| pod.get().restarts("main") == 0)
+    });
     for pod in &pods {
         pod.http("/off/tcp");
     }
     for pod in &pods {
         pod.until("a restart", |pod| pod.restarts("main") == 1);
         pod.until_event("Unhealthy", "Liveness probe failed");
-        pod.until_event("Killing", "Container main failed liveness probe, will be restarted");
+        pod.until_event(
+            "Killing",
+            "Container main failed liveness probe, will be restarted",
+        );
     }
 }
 
@@ -67,7 +75,11 @@ fn startup_waits_for_each_mechanism() {
     let pods = MECHANISMS.map(|mechanism| probed(&test, "startupProbe", mechanism, false, 600));
     for pod in &pods {
         pod.until_event("Unhealthy", "Startup probe failed");
-        assert!(!pod.history().iter().any(|pod| pod.container("main")["started"] == true || pod.is("Ready")));
+        assert!(
+            !pod.history()
+                .iter()
+                .any(|pod| pod.container("main")["started"] == true || pod.is("Ready"))
+        );
         pod.http("/on/tcp");
     }
     for pod in &pods {
@@ -85,7 +97,13 @@ fn other_probes_wait_for_the_startup_probe_which_then_stops() {
         "livenessProbe": probe("/?live"), "readinessProbe": probe("/?ready")}]}),
     );
     eventually("startup probes", || requests(&pod, "/check/up").len() >= 3);
-    assert_eq!((requests(&pod, "/?live").len(), requests(&pod, "/?ready").len()), (0, 0));
+    assert_eq!(
+        (
+            requests(&pod, "/?live").len(),
+            requests(&pod, "/?ready").len()
+        ),
+        (0, 0)
+    );
     pod.http("/on/up");
     pod.until_ready();
     let startups = requests(&pod, "/check/up").len();
@@ -108,13 +126,24 @@ fn thresholds_count_results_in_a_row() {
             "periodSeconds": 1, "timeoutSeconds": 30, "successThreshold": 2, "failureThreshold": 3}}]}),
         )
     };
-    let (never, steady, lost) =
-        (scripted("never", "ynynyn"), scripted("steady", "yynnynny"), scripted("lost", "yyyyn"));
+    let (never, steady, lost) = (
+        scripted("never", "ynynyn"),
+        scripted("steady", "yynnynny"),
+        scripted("lost", "yyyyn"),
+    );
     for pod in [&never, &steady] {
-        eventually("nine probes", || pod.sh("cat /tmp/n | wc -l").parse().is_ok_and(|count: u32| count > 8));
+        eventually("nine probes", || {
+            pod.sh("cat /tmp/n | wc -l")
+                .parse()
+                .is_ok_and(|count: u32| count > 8)
+        });
     }
-    let changes =
-        |pod: &Pod| pod.history().windows(2).filter(|pair| pair[0].is("Ready") != pair[1].is("Ready")).count();
+    let changes = |pod: &Pod| {
+        pod.history()
+            .windows(2)
+            .filter(|pair| pair[0].is("Ready") != pair[1].is("Ready"))
+            .count()
+    };
     assert_eq!((changes(&never), changes(&steady)), (0, 1));
     eventually("readiness to come and go", || changes(&lost) == 2);
 }
@@ -126,13 +155,24 @@ fn a_probe_that_takes_too_long_fails() {
         "http",
         "containers: [{image: server, readinessProbe: {httpGet: {port: 8080, path: /sleep/3}, periodSeconds: 2}}]",
     );
-    let exec = test.pod("exec", "containers: [{readinessProbe: {exec: {command: [sleep, '3']}, periodSeconds: 2}}]");
-    let patient =
-        test.pod("patient", "containers: [{readinessProbe: {exec: {command: [sleep, '3']}, timeoutSeconds: 60}}]");
-    eventually("three slow answers", || requests(&http, "/sleep/3").len() > 3);
+    let exec = test.pod(
+        "exec",
+        "containers: [{readinessProbe: {exec: {command: [sleep, '3']}, periodSeconds: 2}}]",
+    );
+    let patient = test.pod(
+        "patient",
+        "containers: [{readinessProbe: {exec: {command: [sleep, '3']}, timeoutSeconds: 60}}]",
+    );
+    eventually("three slow answers", || {
+        requests(&http, "/sleep/3").len() > 3
+    });
     for pod in [http, exec] {
         pod.until_event("Unhealthy", "Readiness probe");
-        assert!(!pod.history().iter().any(|pod| pod.is("Ready")), "{}", pod.name);
+        assert!(
+            !pod.history().iter().any(|pod| pod.is("Ready")),
+            "{}",
+            pod.name
+        );
     }
     patient.until_ready();
 }
@@ -146,7 +186,9 @@ fn a_probe_has_its_own_grace_period() {
           - command: [sleep, '9999']
             livenessProbe: {tcpSocket: {port: 1}, periodSeconds: 1, failureThreshold: 1, terminationGracePeriodSeconds: 3}
         ";
-    let again = test.pod("deaf", spec).until("a restart", |pod| pod.restarts("main") > 0);
+    let again = test
+        .pod("deaf", spec)
+        .until("a restart", |pod| pod.restarts("main") > 0);
     let killed = &again.container("main")["lastState"]["terminated"];
     assert_eq!(killed["exitCode"], 137);
     assert!(run_seconds(killed) >= 3);
@@ -173,7 +215,10 @@ fn http_probes_use_named_ports_hosts_headers_and_https() {
     );
     server.until_ready();
     let headers = requests(&server, "/?own")[0]["headers"].take();
-    assert_eq!((headers["host"].text(), headers["x-probe"].text()), ("shop.example", "mine"));
+    assert_eq!(
+        (headers["host"].text(), headers["x-probe"].text()),
+        ("shop.example", "mine")
+    );
     assert!(headers["accept"].is_null());
 
     let host = server.ip();
@@ -186,7 +231,10 @@ fn http_probes_use_named_ports_hosts_headers_and_https() {
     );
     other.until_ready();
     let headers = requests(&server, "/?other")[0]["headers"].take();
-    assert_eq!((headers["user-agent"].text(), headers["accept"].text()), ("kube-probe/1.34", "*/*"));
+    assert_eq!(
+        (headers["user-agent"].text(), headers["accept"].text()),
+        ("kube-probe/1.34", "*/*")
+    );
 }
 
 #[test]
@@ -199,7 +247,11 @@ fn http_probes_judge_statuses_redirects_and_endless_replies() {
         ("error", "/status/400", false),
         ("followed", "/redirect?/status/204", true),
         ("followed-to-error", "/redirect?/status/500", false),
-        ("not-followed", "/redirect?http://elsewhere.invalid/status/500", true),
+        (
+            "not-followed",
+            "/redirect?http://elsewhere.invalid/status/500",
+            true,
+        ),
         ("endless", "/endless", true),
     ];
     let containers = cases.map(|(name, path, _)| {
@@ -208,8 +260,12 @@ fn http_probes_judge_statuses_redirects_and_endless_replies() {
     let pod = test.pod("prober", json!({"containers": containers}));
     pod.until_event("Unhealthy", "statuscode: 400");
     pod.until_event("ProbeWarning", "redirect");
-    eventually("two redirects to an error", || requests(&server, "/status/500").len() >= 2);
+    eventually("two redirects to an error", || {
+        requests(&server, "/status/500").len() >= 2
+    });
     pod.until("each verdict", |pod| {
-        cases.iter().all(|(name, _, ready)| pod.running(name) && pod.container(name)["ready"] == *ready)
+        cases
+            .iter()
+            .all(|(name, _, ready)| pod.running(name) && pod.container(name)["ready"] == *ready)
     });
 }

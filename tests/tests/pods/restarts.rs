@@ -16,17 +16,32 @@ fn the_restart_policy_decides_by_the_exit_code() {
     ];
     let pods = cases.map(|(policy, code, _)| {
         let name = format!("{}-{code}", policy.to_lowercase());
-        test.pod(&name, format!("{{restartPolicy: {policy}, containers: [{{sh: exit {code}}}]}}"))
+        test.pod(
+            &name,
+            format!("{{restartPolicy: {policy}, containers: [{{sh: exit {code}}}]}}"),
+        )
     });
     for (pod, (_, code, end)) in pods.iter().zip(cases) {
         if let Some(phase) = end {
             let ended = pod.until_phase(phase);
-            assert_eq!((ended.restarts("main"), &ended.terminated("main")["exitCode"]), (0, &json!(code)));
-            assert_eq!(ended.terminated("main")["reason"], if code == 0 { "Completed" } else { "Error" });
+            assert_eq!(
+                (
+                    ended.restarts("main"),
+                    &ended.terminated("main")["exitCode"]
+                ),
+                (0, &json!(code))
+            );
+            assert_eq!(
+                ended.terminated("main")["reason"],
+                if code == 0 { "Completed" } else { "Error" }
+            );
         } else {
             let again = pod.until("a restart", |pod| pod.restarts("main") > 0);
             assert_eq!(again.phase(), "Running");
-            assert_eq!(again.container("main")["lastState"]["terminated"]["exitCode"], code);
+            assert_eq!(
+                again.container("main")["lastState"]["terminated"]["exitCode"],
+                code
+            );
         }
     }
 }
@@ -35,8 +50,13 @@ fn the_restart_policy_decides_by_the_exit_code() {
 fn a_pod_runs_until_its_last_container_ends() {
     let test = Test::new();
     let notes = Notes::new(&test);
-    let pod = notes.pod("pair", "{restartPolicy: Never, containers: [{name: quick, sh: exit 1}, {sh: gate go}]}");
-    let half = pod.until("one to end", |pod| pod.terminated("quick").is_object() && pod.running("main"));
+    let pod = notes.pod(
+        "pair",
+        "{restartPolicy: Never, containers: [{name: quick, sh: exit 1}, {sh: gate go}]}",
+    );
+    let half = pod.until("one to end", |pod| {
+        pod.terminated("quick").is_object() && pod.running("main")
+    });
     assert_eq!((half.phase(), half.is("Ready")), ("Running", false));
     notes.open("go");
     assert_eq!(pod.until_phase("Failed").terminated("main")["exitCode"], 0);
@@ -47,23 +67,40 @@ fn restarts_back_off_by_doubling_from_ten_seconds() {
     let test = Test::new();
     let pod = test.pod("crasher", "containers: [{sh: exit 1}]");
     let run = |number: u64| {
-        let ended = |pod: &Value| pod.restarts("main") == number && pod.terminated("main").is_object();
-        let backing_off = |pod: &Value| pod.restarts("main") == number && pod.waiting("main") == "CrashLoopBackOff";
-        let version = pod.seen(&format!("the end of run {number}"), |pod| ended(pod) || backing_off(pod));
-        version.container("main")[if ended(&version) { "state" } else { "lastState" }]["terminated"].clone()
+        let ended =
+            |pod: &Value| pod.restarts("main") == number && pod.terminated("main").is_object();
+        let backing_off = |pod: &Value| {
+            pod.restarts("main") == number && pod.waiting("main") == "CrashLoopBackOff"
+        };
+        let version = pod.seen(&format!("the end of run {number}"), |pod| {
+            ended(pod) || backing_off(pod)
+        });
+        version.container("main")[if ended(&version) {
+            "state"
+        } else {
+            "lastState"
+        }]["terminated"]
+            .clone()
     };
     for (number, delay) in [(1, 10), (2, 20)] {
-        let pause = run(number + 1)["startedAt"].time().as_second() - run(number)["finishedAt"].time().as_second();
+        let pause = run(number + 1)["startedAt"].time().as_second()
+            - run(number)["finishedAt"].time().as_second();
         assert!(pause >= delay - 1, "only {pause} s after run {number}");
     }
     let mut steps: Vec<_> = pod
         .history()
         .iter()
-        .map(|pod| pod.container("main")["state"]["waiting"]["message"].text().to_owned())
+        .map(|pod| {
+            pod.container("main")["state"]["waiting"]["message"]
+                .text()
+                .to_owned()
+        })
         .collect();
     steps.retain(|message| !message.is_empty());
     assert!(
-        steps.iter().any(|message| message.starts_with("back-off 20s restarting failed container=main")),
+        steps
+            .iter()
+            .any(|message| message.starts_with("back-off 20s restarting failed container=main")),
         "{steps:?}"
     );
     pod.until_event("BackOff", "Back-off restarting failed container main");
@@ -75,7 +112,9 @@ fn a_changed_image_restarts_that_container_only() {
     let pod = test.pod("edited", "containers: [{}, {name: other}]");
     let before = pod.until_ready();
     pod.patch("spec: {containers: [{name: main, image: 'busybox:1.35'}]}");
-    let after = pod.until("a restart", |pod| pod.restarts("main") == 1 && pod.is("Ready"));
+    let after = pod.until("a restart", |pod| {
+        pod.restarts("main") == 1 && pod.is("Ready")
+    });
     assert_eq!(after.container_id("other"), before.container_id("other"));
     assert_eq!(after["status"]["podIP"], before["status"]["podIP"]);
     assert_eq!(
@@ -88,9 +127,13 @@ fn a_changed_image_restarts_that_container_only() {
 #[test]
 fn a_command_that_cannot_start_is_reported() {
     let test = Test::new();
-    let failed = job(&test, "typo", "containers: [{command: [/no/such/program]}]").until_phase("Failed");
+    let failed =
+        job(&test, "typo", "containers: [{command: [/no/such/program]}]").until_phase("Failed");
     let end = failed.terminated("main");
-    assert_eq!((end["reason"].text(), &end["exitCode"]), ("StartError", &json!(128)));
+    assert_eq!(
+        (end["reason"].text(), &end["exitCode"]),
+        ("StartError", &json!(128))
+    );
     assert!(end["message"].text().contains("/no/such/program"));
 }
 

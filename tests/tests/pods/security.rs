@@ -11,7 +11,11 @@ use crate::support::{assert_refused, container_config, job, printed, until_waiti
 fn assert_prints(script: &str, cases: &[(&str, &str)]) {
     let test = Test::new();
     let pod = |(number, (context, _)): (usize, &(&str, &str))| {
-        job(&test, &format!("case{number}"), json!({"containers": [{"sh": script, "securityContext": yaml(context)}]}))
+        job(
+            &test,
+            &format!("case{number}"),
+            json!({"containers": [{"sh": script, "securityContext": yaml(context)}]}),
+        )
     };
     let pods: Vec<_> = cases.iter().enumerate().map(pod).collect();
     for (pod, (context, expected)) in pods.iter().zip(cases) {
@@ -38,10 +42,15 @@ fn a_container_runs_as_its_images_user_at_every_start() {
     let test = Test::new();
     let image = format!("{}/as-nobody:1", test.namespace);
     lab::push_busybox(&json!({"User": "nobody"}), &image);
-    let pod = test.pod("twice", json!({"containers": [{"image": image, "sh": IDLE}]}));
+    let pod = test.pod(
+        "twice",
+        json!({"containers": [{"image": image, "sh": IDLE}]}),
+    );
     assert_eq!(pod.sh("id -u"), "65534");
     pod.try_sh("main", "kill 1");
-    pod.until("another run", |pod| pod.restarts("main") == 1 && pod.running("main"));
+    pod.until("another run", |pod| {
+        pod.restarts("main") == 1 && pod.running("main")
+    });
     assert_eq!(pod.sh("id -u"), "65534");
 }
 
@@ -58,9 +67,14 @@ fn run_as_non_root_needs_proof() {
         )
     };
     let (root, named, numbered) = (pod("0"), pod("nobody"), pod("1234"));
-    let explicit = test.pod("explicit", "containers: [{securityContext: {runAsNonRoot: true, runAsUser: 0}}]");
+    let explicit = test.pod(
+        "explicit",
+        "containers: [{securityContext: {runAsNonRoot: true, runAsUser: 0}}]",
+    );
     assert!(until_waiting(&root, "CreateContainerConfigError").contains("image will run as root"));
-    assert!(until_waiting(&named, "CreateContainerConfigError").contains("non-numeric user (nobody)"));
+    assert!(
+        until_waiting(&named, "CreateContainerConfigError").contains("non-numeric user (nobody)")
+    );
     assert!(until_waiting(&explicit, "CreateContainerConfigError").contains("non-root policy"));
     assert_eq!(printed(&numbered), ["1234"]);
 }
@@ -71,8 +85,14 @@ fn capabilities_are_added_and_dropped() {
         "awk '/CapEff/ {print $2}' /proc/self/status",
         &[
             ("{}", "00000000a80425fb"),
-            ("capabilities: {add: [NET_ADMIN], drop: [CHOWN]}", "00000000a80435fa"),
-            ("capabilities: {drop: [ALL], add: [KILL]}", "0000000000000020"),
+            (
+                "capabilities: {add: [NET_ADMIN], drop: [CHOWN]}",
+                "00000000a80435fa",
+            ),
+            (
+                "capabilities: {drop: [ALL], add: [KILL]}",
+                "0000000000000020",
+            ),
         ],
     );
 }
@@ -82,7 +102,10 @@ fn only_a_privileged_container_gets_devices_and_an_unmasked_proc() {
     assert_prints(
         "test -e /dev/kmsg && echo devices; grep -q ' /proc/keys ' /proc/mounts && echo masked
          grep -q ' /proc/sys proc ro' /proc/mounts && echo read-only; true",
-        &[("procMount: Default", "masked read-only"), ("privileged: true", "devices")],
+        &[
+            ("procMount: Default", "masked read-only"),
+            ("privileged: true", "devices"),
+        ],
     );
 }
 
@@ -90,7 +113,13 @@ fn only_a_privileged_container_gets_devices_and_an_unmasked_proc() {
 fn the_root_can_be_read_only_and_escalation_denied() {
     assert_prints(
         "touch /file 2>/dev/null && echo writable; awk '/NoNewPrivs/ {print $2}' /proc/self/status",
-        &[("{}", "writable 0"), ("{readOnlyRootFilesystem: true, allowPrivilegeEscalation: false}", "1")],
+        &[
+            ("{}", "writable 0"),
+            (
+                "{readOnlyRootFilesystem: true, allowPrivilegeEscalation: false}",
+                "1",
+            ),
+        ],
     );
 }
 
@@ -103,7 +132,10 @@ fn seccomp_profiles_apply() {
         &[
             ("{}", "unshare mkdir"),
             ("seccompProfile: {type: RuntimeDefault}", "mkdir"),
-            ("seccompProfile: {type: Localhost, localhostProfile: lab/no-mkdir.json}", "unshare"),
+            (
+                "seccompProfile: {type: Localhost, localhostProfile: lab/no-mkdir.json}",
+                "unshare",
+            ),
         ],
     );
 }
@@ -116,23 +148,39 @@ fn selinux_options_reach_the_runtime() {
     let options = |name| {
         container_config(&pod.node(), ready.container_id(name))["linux"]["security_context"]["selinux_options"].take()
     };
-    assert_eq!((options("main"), options("own")), (json!({"level": "s0:c1,c2"}), json!({"type": "spc_t"})));
+    assert_eq!(
+        (options("main"), options("own")),
+        (json!({"level": "s0:c1,c2"}), json!({"type": "spc_t"}))
+    );
 }
 
 /// The lab's containerd has AppArmor turned off, and is too old for the other two.
 #[test]
 fn isolation_that_the_node_lacks_is_never_left_out() {
     let test = Test::new();
-    let armoured =
-        test.pod("armoured", "securityContext: {appArmorProfile: {type: Localhost, localhostProfile: absent}}");
-    let strict = test.pod("strict", "securityContext: {supplementalGroupsPolicy: Strict}");
-    let mapped = test.pod("mapped", "{hostUsers: false, containers: [{securityContext: {procMount: Unmasked}}]}");
+    let armoured = test.pod(
+        "armoured",
+        "securityContext: {appArmorProfile: {type: Localhost, localhostProfile: absent}}",
+    );
+    let strict = test.pod(
+        "strict",
+        "securityContext: {supplementalGroupsPolicy: Strict}",
+    );
+    let mapped = test.pod(
+        "mapped",
+        "{hostUsers: false, containers: [{securityContext: {procMount: Unmasked}}]}",
+    );
     assert_refused(&strict, "SupplementalGroupsPolicyNotSupported");
-    for (pod, words) in [(armoured, ["apparmor"; 2]), (mapped, ["user namespace", "hostusers"])] {
+    for (pod, words) in [
+        (armoured, ["apparmor"; 2]),
+        (mapped, ["user namespace", "hostusers"]),
+    ] {
         eventually(&format!("a warning with one of {words:?}"), || {
-            pod.events()
-                .iter()
-                .any(|event| words.iter().any(|word| event["message"].text().to_lowercase().contains(word)))
+            pod.events().iter().any(|event| {
+                words
+                    .iter()
+                    .any(|word| event["message"].text().to_lowercase().contains(word))
+            })
         });
         assert!(!pod.history().iter().any(|pod| pod.running("main")));
     }
@@ -140,9 +188,18 @@ fn isolation_that_the_node_lacks_is_never_left_out() {
 
 /// An image whose user 1000 is in the group 5000 too.
 fn image_with_groups(test: &Test) -> String {
-    let (root, image) = (tempfile::tempdir().expect("a folder"), format!("{}/groups:1", test.namespace));
+    let (root, image) = (
+        tempfile::tempdir().expect("a folder"),
+        format!("{}/groups:1", test.namespace),
+    );
     let script = "cp -a $0/busybox/. .; echo app:x:1000:1000::/: >>etc/passwd; echo extra:x:5000:app >>etc/group";
-    run(Command::new("sh").args(["-ec", script, lab::setting("BASE_IMAGES")]).current_dir(&root), b"").ok();
+    run(
+        Command::new("sh")
+            .args(["-ec", script, lab::setting("BASE_IMAGES")])
+            .current_dir(&root),
+        b"",
+    )
+    .ok();
     lab::push(root.path(), &json!({}), &image);
     image
 }
@@ -154,38 +211,67 @@ fn containerd_2_gives_strict_groups_and_user_namespaces() {
     // A user namespace may mount /proc only where one is wholly visible, and the lab covers parts of the node's.
     node.sh("mount --mkdir -t proc proc /run/whole-proc");
     node.join("");
-    assert_eq!(node.until_ready()["status"]["features"]["supplementalGroupsPolicy"], true);
+    assert_eq!(
+        node.until_ready()["status"]["features"]["supplementalGroupsPolicy"],
+        true
+    );
 
     let image = image_with_groups(&test);
-    for (policy, groups) in [("Merge", json!([1000, 4000, 5000])), ("Strict", json!([1000, 4000]))] {
+    for (policy, groups) in [
+        ("Merge", json!([1000, 4000, 5000])),
+        ("Strict", json!([1000, 4000])),
+    ] {
         let context = json!({"runAsUser": 1000, "supplementalGroups": [4000], "supplementalGroupsPolicy": policy});
         let spec = json!({"securityContext": context, "containers": [{"image": image, "sh": "id -G | tr ' ' '\\n'"}]});
         let pod = job(&test, &policy.to_lowercase(), node.spec(spec));
-        assert_eq!(printed(&pod), groups.items().iter().map(Value::to_string).collect::<Vec<_>>());
-        assert_eq!(pod.get().container("main")["user"]["linux"]["supplementalGroups"], groups);
+        assert_eq!(
+            printed(&pod),
+            groups
+                .items()
+                .iter()
+                .map(Value::to_string)
+                .collect::<Vec<_>>()
+        );
+        assert_eq!(
+            pod.get().container("main")["user"]["linux"]["supplementalGroups"],
+            groups
+        );
     }
     each_pod_keeps_user_ids_of_its_own(&test, &node);
 }
 
 fn each_pod_keeps_user_ids_of_its_own(test: &Test, node: &Node) {
     let mapped = |name, proc_mount| {
-        let spec = format!("{{hostUsers: false, containers: [{{securityContext: {{procMount: {proc_mount}}}}}]}}");
+        let spec = format!(
+            "{{hostUsers: false, containers: [{{securityContext: {{procMount: {proc_mount}}}}}]}}"
+        );
         test.pod(name, node.spec(storage::mounting("emptyDir: {}", spec)))
     };
-    let range =
-        |pod: &Pod| pod.sh("awk '$1 == 0 && $3 == 65536 {print $2}' /proc/self/uid_map").parse::<u32>().expect("an ID");
+    let range = |pod: &Pod| {
+        pod.sh("awk '$1 == 0 && $3 == 65536 {print $2}' /proc/self/uid_map")
+            .parse::<u32>()
+            .expect("an ID")
+    };
     let (masked, unmasked) = (mapped("masked", "Default"), mapped("unmasked", "Unmasked"));
     let ranges = [&masked, &unmasked].map(range);
-    assert!(ranges[0] != ranges[1] && ranges.iter().all(|first| *first >= 65536), "{ranges:?}");
+    assert!(
+        ranges[0] != ranges[1] && ranges.iter().all(|first| *first >= 65536),
+        "{ranges:?}"
+    );
     let masks = |pod: &Pod| pod.sh("grep -cE ' /proc/(keys|sys) ' /proc/mounts || true");
     assert_eq!([&masked, &unmasked].map(masks), ["2", "0"]);
     let token = "/var/run/secrets/kubernetes.io/serviceaccount/token";
-    assert_eq!(masked.sh(&format!("touch /v/own; stat -Lc %u /v/own {token}")), "0\n0");
+    assert_eq!(
+        masked.sh(&format!("touch /v/own; stat -Lc %u /v/own {token}")),
+        "0\n0"
+    );
 
     node.switch_kubelet(lab::kubelet().other());
     assert!(!ranges.contains(&range(&mapped("later", "Default"))));
     masked.try_sh("main", "kill 1");
-    masked.until("another run", |pod| pod.restarts("main") == 1 && pod.running("main"));
+    masked.until("another run", |pod| {
+        pod.restarts("main") == 1 && pod.running("main")
+    });
     assert_eq!(range(&masked), ranges[0]);
 }
 
@@ -196,16 +282,29 @@ fn with_sysctl(name: &str, value: &str) -> Value {
 #[test]
 fn safe_sysctls_apply_and_others_are_refused() {
     let test = Test::new();
-    let safe = job(&test, "safe", with_sysctl("net.ipv4.ip_unprivileged_port_start", "77"));
-    assert_refused(&job(&test, "unsafe", with_sysctl("net.core.somaxconn", "777")), "SysctlForbidden");
+    let safe = job(
+        &test,
+        "safe",
+        with_sysctl("net.ipv4.ip_unprivileged_port_start", "77"),
+    );
+    assert_refused(
+        &job(&test, "unsafe", with_sysctl("net.core.somaxconn", "777")),
+        "SysctlForbidden",
+    );
     assert_eq!(printed(&safe), ["77"]);
 }
 
 #[test]
 fn the_allow_list_admits_more_sysctls() {
-    let (test, node) = (Test::new(), Throwaway::ready("allowedUnsafeSysctls: [net.core.somaxconn, kernel.msg*]"));
+    let (test, node) = (
+        Test::new(),
+        Throwaway::ready("allowedUnsafeSysctls: [net.core.somaxconn, kernel.msg*]"),
+    );
     let pod = |name, sysctl| job(&test, name, node.spec(with_sysctl(sysctl, "777")));
-    let (exact, pattern) = (pod("exact", "net.core.somaxconn"), pod("pattern", "kernel.msgmax"));
+    let (exact, pattern) = (
+        pod("exact", "net.core.somaxconn"),
+        pod("pattern", "kernel.msgmax"),
+    );
     assert_refused(&pod("unlisted", "kernel.shmmni"), "SysctlForbidden");
     assert_eq!([printed(&exact), printed(&pattern)], [["777"], ["777"]]);
 }

@@ -22,7 +22,10 @@ fn each_sidecar_starts_after_the_one_before_it_has_started() {
         ",
     );
     let early = pod.until("the first to run", |pod| pod.running("first"));
-    assert_eq!((early.phase(), &early.container("first")["started"]), ("Pending", &json!(false)));
+    assert_eq!(
+        (early.phase(), &early.container("first")["started"]),
+        ("Pending", &json!(false))
+    );
     pod.until_event("Unhealthy", "Startup probe failed");
     notes.open("go");
     let ready = pod.until_ready();
@@ -48,9 +51,15 @@ fn a_sidecar_is_probed_and_restarted_even_in_a_pod_that_never_restarts() {
     );
     pod.until_ready();
     pod.http("/off/ready");
-    assert_eq!(pod.until("unready", |pod| !pod.is("Ready")).container("main")["ready"], true);
+    assert_eq!(
+        pod.until("unready", |pod| !pod.is("Ready"))
+            .container("main")["ready"],
+        true
+    );
     pod.http("/off/live");
-    let mended = pod.until("a restart", |pod| pod.restarts("sidecar") == 1 && pod.is("Ready"));
+    let mended = pod.until("a restart", |pod| {
+        pod.restarts("sidecar") == 1 && pod.is("Ready")
+    });
     assert_eq!(mended.restarts("main"), 0);
 }
 
@@ -79,7 +88,10 @@ fn sidecars_stop_last_and_in_reverse() {
 fn sidecars_do_not_keep_a_job_from_finishing() {
     let test = Test::new();
     let notes = Notes::new(&test);
-    let pod = notes.pod("job", format!("{SIDECARS}    restartPolicy: Never\n    containers: [{{sh: note main}}]"));
+    let pod = notes.pod(
+        "job",
+        format!("{SIDECARS}    restartPolicy: Never\n    containers: [{{sh: note main}}]"),
+    );
     let done = pod.until_phase("Succeeded");
     assert!(done.terminated("first").is_object() && done.terminated("second").is_object());
     assert_eq!(notes.read(), ["main", "second", "first"]);

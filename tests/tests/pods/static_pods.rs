@@ -9,7 +9,10 @@ const FOLDER: &str = "/etc/kubernetes/manifests";
 fn manifest(test: &Test, name: &str, spec: impl ToString) -> String {
     let mut pod = pod_manifest(name, &spec.to_string());
     pod["metadata"]["namespace"] = test.namespace.as_str().into();
-    pod["spec"].as_object_mut().expect("a spec").remove("nodeName");
+    pod["spec"]
+        .as_object_mut()
+        .expect("a spec")
+        .remove("nodeName");
     format!("{pod:#}")
 }
 
@@ -25,23 +28,46 @@ fn annotation<'a>(pod: &'a Value, name: &str) -> &'a str {
 fn a_mirror_pod_follows_its_manifest() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
     let (path, pod) = (format!("{FOLDER}/web.json"), mirror(&test, &node, "web"));
-    node.write(&path, manifest(&test, "web", "containers: [{idle: echo one}]"));
+    node.write(
+        &path,
+        manifest(&test, "web", "containers: [{idle: echo one}]"),
+    );
     let first = pod.until_ready();
-    assert_eq!((annotation(&first, "source"), annotation(&first, "mirror")), ("file", annotation(&first, "hash")));
-    assert_eq!(first["metadata"]["ownerReferences"][0]["uid"], node.get().uid());
-    eventually("its log, in the folder that the hash names", || pod.logs("main") == "one\n");
+    assert_eq!(
+        (annotation(&first, "source"), annotation(&first, "mirror")),
+        ("file", annotation(&first, "hash"))
+    );
+    assert_eq!(
+        first["metadata"]["ownerReferences"][0]["uid"],
+        node.get().uid()
+    );
+    eventually("its log, in the folder that the hash names", || {
+        pod.logs("main") == "one\n"
+    });
 
     pod.delete();
-    let again = pod.until("a new mirror", |pod| pod.uid() != first.uid() && pod.is("Ready"));
+    let again = pod.until("a new mirror", |pod| {
+        pod.uid() != first.uid() && pod.is("Ready")
+    });
     assert_eq!(again.container_id("main"), first.container_id("main"));
 
-    node.write(&path, manifest(&test, "web", "containers: [{idle: echo two}]"));
-    let edited = pod.until("the edit", |pod| annotation(pod, "hash") != annotation(&first, "hash") && pod.is("Ready"));
-    assert_eq!(running_containers(&node, &test.namespace), [edited.container_id("main")]);
+    node.write(
+        &path,
+        manifest(&test, "web", "containers: [{idle: echo two}]"),
+    );
+    let edited = pod.until("the edit", |pod| {
+        annotation(pod, "hash") != annotation(&first, "hash") && pod.is("Ready")
+    });
+    assert_eq!(
+        running_containers(&node, &test.namespace),
+        [edited.container_id("main")]
+    );
 
     node.sh(&format!("rm {path}"));
     pod.until_gone();
-    eventually("its container to stop", || running_containers(&node, &test.namespace).is_empty());
+    eventually("its container to stop", || {
+        running_containers(&node, &test.namespace).is_empty()
+    });
 }
 
 #[test]
@@ -65,15 +91,31 @@ spec:
 "
     );
     lab::push_server();
-    node.write(&format!("{FOLDER}/.hidden.yaml"), manifest(&test, "hidden", ""));
-    node.write(&format!("{FOLDER}/windows.yaml"), saved_on_windows.replace('\n', "\r\n"));
-    node.write(&format!("{FOLDER}/no-extension"), manifest(&test, "json", ""));
+    node.write(
+        &format!("{FOLDER}/.hidden.yaml"),
+        manifest(&test, "hidden", ""),
+    );
+    node.write(
+        &format!("{FOLDER}/windows.yaml"),
+        saved_on_windows.replace('\n', "\r\n"),
+    );
+    node.write(
+        &format!("{FOLDER}/no-extension"),
+        manifest(&test, "json", ""),
+    );
 
     let windows = mirror(&test, &node, "windows");
     let ready = windows.until_ready();
-    assert_eq!((windows.sh("id -u").as_str(), windows.ip()), ("420", node.ip()));
+    assert_eq!(
+        (windows.sh("id -u").as_str(), windows.ip()),
+        ("420", node.ip())
+    );
     assert_eq!(ready["status"]["qosClass"], "Guaranteed");
-    assert!(ready["spec"]["tolerations"].items().contains(&json!({"operator": "Exists", "effect": "NoExecute"})));
+    assert!(
+        ready["spec"]["tolerations"]
+            .items()
+            .contains(&json!({"operator": "Exists", "effect": "NoExecute"}))
+    );
     let json = mirror(&test, &node, "json");
     json.until_ready();
     assert!(json.sh("cat /etc/resolv.conf").contains("10.96.0.10"));
@@ -88,27 +130,43 @@ fn a_broken_manifest_is_reported_and_leaves_its_pod_alone() {
     let (path, good) = (format!("{FOLDER}/web.yaml"), manifest(&test, "web", ""));
     node.write(&path, &good);
     let running = mirror(&test, &node, "web").until_ready();
-    let undisturbed = || running_containers(&node, &test.namespace) == [running.container_id("main")];
+    let undisturbed =
+        || running_containers(&node, &test.namespace) == [running.container_id("main")];
 
     node.write(&path, "apiVersion: v1\nkind: Pod\nmetadata: name: web\n");
     eventually("a report with the file and the line", || {
-        node.journal("kubelet").lines().any(|line| line.contains("web.yaml") && line.contains("line 3"))
+        node.journal("kubelet")
+            .lines()
+            .any(|line| line.contains("web.yaml") && line.contains("line 3"))
     });
-    upstream_kubelet_fails("it takes a file that it cannot read for one that was removed", || {
-        holds_for(seconds(8), "the pod runs on under a broken file", undisturbed);
-        for unfinished in ["", &good[..good.len() / 2], &good] {
-            node.write(&path, unfinished);
-            holds_for(seconds(2), "the pod runs on while the file is written again", undisturbed);
-        }
-    });
+    upstream_kubelet_fails(
+        "it takes a file that it cannot read for one that was removed",
+        || {
+            holds_for(
+                seconds(8),
+                "the pod runs on under a broken file",
+                undisturbed,
+            );
+            for unfinished in ["", &good[..good.len() / 2], &good] {
+                node.write(&path, unfinished);
+                holds_for(
+                    seconds(2),
+                    "the pod runs on while the file is written again",
+                    undisturbed,
+                );
+            }
+        },
+    );
 }
 
 #[test]
 fn a_static_pod_that_is_put_back_waits_for_its_predecessor() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
     let notes = Notes::on(&test, &node);
-    let script = "trap 'note stopping; gate go; note stopped; exit' TERM; note started; sleep 9999 & wait";
-    let spec = notes.spec(json!({"terminationGracePeriodSeconds": 600, "containers": [{"sh": script}]}));
+    let script =
+        "trap 'note stopping; gate go; note stopped; exit' TERM; note started; sleep 9999 & wait";
+    let spec =
+        notes.spec(json!({"terminationGracePeriodSeconds": 600, "containers": [{"sh": script}]}));
     node.write(&format!("{FOLDER}/db.json"), manifest(&test, "db", spec));
     notes.until(&["started"]);
     node.sh(&format!("mv {FOLDER}/db.json /root"));
@@ -128,17 +186,34 @@ fn static_pods_start_restart_and_stop_with_no_api_server() {
     node.sh(&format!("iptables -I {rule}; systemctl restart kubelet"));
 
     let path = format!("{FOLDER}/lonely.json");
-    let sick =
-        "containers: [{idle: note sick, livenessProbe: {tcpSocket: {port: 1}, periodSeconds: 1, failureThreshold: 2}}]";
+    let sick = "containers: [{idle: note sick, livenessProbe: {tcpSocket: {port: 1}, periodSeconds: 1, failureThreshold: 2}}]";
     node.write(&path, manifest(&test, "lonely", notes.spec(sick)));
     eventually("a restart by the probe", || notes.read().len() >= 2);
-    node.write(&path, manifest(&test, "lonely", notes.spec("containers: [{idle: note well}]")));
-    upstream_kubelet_fails("it stops no pod until it has heard from the API server", || {
-        within(seconds(30), "the edit", || notes.read().contains(&"well".into()));
-        assert_eq!(running_containers(&node, &test.namespace).len(), 1);
-    });
+    node.write(
+        &path,
+        manifest(
+            &test,
+            "lonely",
+            notes.spec("containers: [{idle: note well}]"),
+        ),
+    );
+    upstream_kubelet_fails(
+        "it stops no pod until it has heard from the API server",
+        || {
+            within(seconds(30), "the edit", || {
+                notes.read().contains(&"well".into())
+            });
+            assert_eq!(running_containers(&node, &test.namespace).len(), 1);
+        },
+    );
 
     node.sh(&format!("iptables -D {rule}"));
-    let edited = |pod: &Value| pod["spec"]["containers"][0]["livenessProbe"].is_null() && pod.is("Ready");
-    assert_eq!(mirror(&test, &node, "lonely").until("a mirror of the edit", edited).restarts("main"), 0);
+    let edited =
+        |pod: &Value| pod["spec"]["containers"][0]["livenessProbe"].is_null() && pod.is("Ready");
+    assert_eq!(
+        mirror(&test, &node, "lonely")
+            .until("a mirror of the edit", edited)
+            .restarts("main"),
+        0
+    );
 }

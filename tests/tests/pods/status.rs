@@ -10,34 +10,75 @@ fn a_running_pod_reports_its_conditions_addresses_and_containers() {
     let pod = test.pod("plain", "");
     let ready = pod.until_ready();
     let (status, node) = (&ready["status"], pod.node());
-    for kind in ["PodScheduled", "PodReadyToStartContainers", "Initialized", "ContainersReady", "Ready"] {
+    for kind in [
+        "PodScheduled",
+        "PodReadyToStartContainers",
+        "Initialized",
+        "ContainersReady",
+        "Ready",
+    ] {
         assert!(ready.is(kind), "{kind}");
-        assert!(ready.condition(kind)["lastTransitionTime"].time() >= ready["metadata"]["creationTimestamp"].time());
+        assert!(
+            ready.condition(kind)["lastTransitionTime"].time()
+                >= ready["metadata"]["creationTimestamp"].time()
+        );
         assert_eq!(ready.condition(kind)["observedGeneration"], 1, "{kind}");
     }
-    assert_eq!((ready.phase(), &status["observedGeneration"]), ("Running", &json!(1)));
+    assert_eq!(
+        (ready.phase(), &status["observedGeneration"]),
+        ("Running", &json!(1))
+    );
 
     let families = if lab::dual_stack() { 2 } else { 1 };
     assert_eq!(status["hostIP"], json!(node.ip()));
-    assert_eq!(status["hostIPs"].items(), &[json!({"ip": node.ip()}), json!({"ip": node.ip6()})][..families]);
-    assert_eq!((status["podIPs"].items().len(), &status["podIPs"][0]["ip"]), (families, &status["podIP"]));
+    assert_eq!(
+        status["hostIPs"].items(),
+        &[json!({"ip": node.ip()}), json!({"ip": node.ip6()})][..families]
+    );
+    assert_eq!(
+        (status["podIPs"].items().len(), &status["podIPs"][0]["ip"]),
+        (families, &status["podIP"])
+    );
     let interfaces = pod.sh("ip addr");
-    assert!(status["podIPs"].items().iter().all(|entry| interfaces.contains(&format!(" {}/", entry["ip"].text()))));
+    assert!(
+        status["podIPs"]
+            .items()
+            .iter()
+            .all(|entry| interfaces.contains(&format!(" {}/", entry["ip"].text())))
+    );
 
     let main = ready.container("main");
-    assert!(main["image"].text().starts_with("docker.io/library/busybox:"));
-    assert!(main["imageID"].text().starts_with("docker.io/library/busybox@sha256:"));
-    assert_eq!((&main["ready"], &main["started"], &main["restartCount"]), (&json!(true), &json!(true), &json!(0)));
+    assert!(
+        main["image"]
+            .text()
+            .starts_with("docker.io/library/busybox:")
+    );
+    assert!(
+        main["imageID"]
+            .text()
+            .starts_with("docker.io/library/busybox@sha256:")
+    );
+    assert_eq!(
+        (&main["ready"], &main["started"], &main["restartCount"]),
+        (&json!(true), &json!(true), &json!(0))
+    );
     assert!(main["state"]["running"]["startedAt"].time() >= status["startTime"].time());
     assert_eq!(main["volumeMounts"][0]["readOnly"], true);
 
-    for (reason, text) in [("Pulled", "busybox"), ("Created", "main"), ("Started", "main")] {
+    for (reason, text) in [
+        ("Pulled", "busybox"),
+        ("Created", "main"),
+        ("Started", "main"),
+    ] {
         let event = pod.until_event(reason, text);
         assert_eq!(
             (event["type"].text(), &event["source"]),
             ("Normal", &json!({"component": "kubelet", "host": "node1"}))
         );
-        assert_eq!(event["involvedObject"]["fieldPath"], "spec.containers{main}");
+        assert_eq!(
+            event["involvedObject"]["fieldPath"],
+            "spec.containers{main}"
+        );
     }
 }
 
@@ -60,7 +101,9 @@ fn transition_times_move_only_with_their_condition() {
 fn a_readiness_gate_holds_readiness_and_its_condition_is_left_alone() {
     let test = Test::new();
     let pod = test.pod("gated", "readinessGates: [{conditionType: lab/gate}]");
-    let held = pod.until("its containers to be ready", |pod| pod.is("ContainersReady"));
+    let held = pod.until("its containers to be ready", |pod| {
+        pod.is("ContainersReady")
+    });
     assert_eq!(held.condition("Ready")["reason"], "ReadinessGatesNotReady");
     for open in [true, false] {
         let gate = json!({"type": "lab/gate", "status": if open { "True" } else { "False" }, "message": "mine"});
@@ -71,7 +114,10 @@ fn a_readiness_gate_holds_readiness_and_its_condition_is_left_alone() {
         );
         let now = pod.until("readiness to follow", |pod| pod.is("Ready") == open);
         assert_eq!(
-            (now.condition("lab/gate")["message"].text(), now.condition("lab/other")["status"].text()),
+            (
+                now.condition("lab/gate")["message"].text(),
+                now.condition("lab/other")["status"].text()
+            ),
             ("mine", "Unknown")
         );
     }
@@ -81,11 +127,15 @@ fn a_readiness_gate_holds_readiness_and_its_condition_is_left_alone() {
 fn the_address_is_published_before_any_container_starts() {
     let test = Test::new();
     let notes = Notes::new(&test);
-    let pod =
-        notes.pod("hung", "containers: [{lifecycle: {postStart: {exec: {command: [sh, -c, note hook; gate go]}}}}]");
+    let pod = notes.pod(
+        "hung",
+        "containers: [{lifecycle: {postStart: {exec: {command: [sh, -c, note hook; gate go]}}}}]",
+    );
     notes.until(&["hook"]);
     upstream_kubelet_fails("it reports nothing until the hook returns", || {
-        let early = pod.within(seconds(15), "an address", |pod| pod["status"]["podIP"].is_string());
+        let early = pod.within(seconds(15), "an address", |pod| {
+            pod["status"]["podIP"].is_string()
+        });
         assert!(early.is("PodReadyToStartContainers") && !early.is("Ready"));
     });
     notes.open("go");
@@ -104,9 +154,18 @@ fn the_phase_never_goes_backwards_and_ends_only_when_nothing_runs() {
     let pod = notes.pod("retried", spec);
     let done = pod.until_phase("Succeeded");
     assert!(done.terminated("sidecar").is_object());
-    assert_eq!((done.is("Ready"), done.condition("Ready")["reason"].text()), (false, "PodCompleted"));
-    pod.until("its sandbox to stop", |pod| !pod.is("PodReadyToStartContainers"));
-    let mut phases: Vec<_> = pod.history().iter().map(|pod| pod.phase().to_owned()).collect();
+    assert_eq!(
+        (done.is("Ready"), done.condition("Ready")["reason"].text()),
+        (false, "PodCompleted")
+    );
+    pod.until("its sandbox to stop", |pod| {
+        !pod.is("PodReadyToStartContainers")
+    });
+    let mut phases: Vec<_> = pod
+        .history()
+        .iter()
+        .map(|pod| pod.phase().to_owned())
+        .collect();
     phases.dedup();
     assert_eq!(phases, ["Pending", "Running", "Succeeded"]);
 }
@@ -116,7 +175,10 @@ fn a_container_over_its_memory_limit_is_oom_killed() {
     let test = Test::new();
     let failed = job(&test, "greedy", hogs::OVER_ITS_LIMIT).until_phase("Failed");
     assert_eq!(
-        (failed.terminated("main")["reason"].text(), &failed.terminated("main")["exitCode"]),
+        (
+            failed.terminated("main")["reason"].text(),
+            &failed.terminated("main")["exitCode"]
+        ),
         ("OOMKilled", &json!(137))
     );
 }
@@ -133,8 +195,14 @@ fn termination_messages_come_from_the_file_or_else_the_log() {
           - {name: succeeded, sh: echo logged, terminationMessagePolicy: FallbackToLogsOnError}
           - {name: both, sh: echo logged; printf file >/dev/termination-log; exit 1, terminationMessagePolicy: FallbackToLogsOnError}
         ";
-    let (pod, long) =
-        (job(&test, "talkers", spec), job(&test, "long", "containers: [{sh: seq 9999 >/dev/termination-log}]"));
+    let (pod, long) = (
+        job(&test, "talkers", spec),
+        job(
+            &test,
+            "long",
+            "containers: [{sh: seq 9999 >/dev/termination-log}]",
+        ),
+    );
     let failed = pod.until_phase("Failed");
     let last_lines: String = (21..=100).map(|number| format!("{number}\n")).collect();
     let expected = [
@@ -148,8 +216,14 @@ fn termination_messages_come_from_the_file_or_else_the_log() {
     for (name, message) in expected {
         assert_eq!(failed.terminated(name)["message"].text(), message, "{name}");
     }
-    let cut = long.until_phase("Succeeded").terminated("main")["message"].text().to_owned();
-    assert!(cut.len() == 4096 && cut.ends_with("9999\n"), "{} bytes", cut.len());
+    let cut = long.until_phase("Succeeded").terminated("main")["message"]
+        .text()
+        .to_owned();
+    assert!(
+        cut.len() == 4096 && cut.ends_with("9999\n"),
+        "{} bytes",
+        cut.len()
+    );
 }
 
 #[test]
@@ -160,11 +234,25 @@ fn repeated_events_are_counted_and_then_limited() {
     let probe = json!({"httpGet": {"host": server.ip(), "port": 8080, "path": "/status/500"}, "periodSeconds": 1, "timeoutSeconds": 20});
     let containers = ["a", "b", "c"].map(|name| json!({"name": name, "readinessProbe": probe}));
     let pod = test.pod("noisy", json!({"containers": containers}));
-    let warnings = || pod.events().into_iter().filter(|event| event["reason"] == "Unhealthy").collect::<Vec<_>>();
-    eventually("an event that counts", || warnings().iter().any(|event| event["count"].as_u64() > Some(1)));
-    eventually("fifty failures", || requests(&server, "/status/500").len() >= 50);
+    let warnings = || {
+        pod.events()
+            .into_iter()
+            .filter(|event| event["reason"] == "Unhealthy")
+            .collect::<Vec<_>>()
+    };
+    eventually("an event that counts", || {
+        warnings()
+            .iter()
+            .any(|event| event["count"].as_u64() > Some(1))
+    });
+    eventually("fifty failures", || {
+        requests(&server, "/status/500").len() >= 50
+    });
     let warnings = warnings();
     assert!(warnings.len() <= 3, "{warnings:?}");
-    let told: u64 = warnings.iter().filter_map(|event| event["count"].as_u64()).sum();
+    let told: u64 = warnings
+        .iter()
+        .filter_map(|event| event["count"].as_u64())
+        .sum();
     assert!(told <= 25, "{told} failures were reported");
 }

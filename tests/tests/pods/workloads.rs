@@ -35,16 +35,19 @@ fn a_deployment_rolls_to_a_new_version_behind_its_service() {
         test.apply(deployment(version));
         let pods = test.ready_pods(&format!("version={version}"), 3);
         test.ready_pods("app=web", 3);
-        let mut expected: Vec<_> = pods.iter().map(|pod| format!("{version} {}", pod.name)).collect();
+        let mut expected: Vec<_> = pods
+            .iter()
+            .map(|pod| format!("{version} {}", pod.name))
+            .collect();
         expected.sort();
         eventually(&format!("answers from {expected:?} alone"), || {
-            let script =
-                "for i in $(seq 30); do timeout 3 wget -qO- http://web || { echo failed; break; }; done | sort -u";
+            let script = "for i in $(seq 30); do timeout 3 wget -qO- http://web || { echo failed; break; }; done | sort -u";
             client.sh(script).lines().eq(&expected)
         });
     }
     test.until("Deployment", "web", "rolled out", |web| {
-        web.condition("Progressing")["reason"] == "NewReplicaSetAvailable" && web["status"]["availableReplicas"] == 3
+        web.condition("Progressing")["reason"] == "NewReplicaSetAvailable"
+            && web["status"]["availableReplicas"] == 3
     });
 }
 
@@ -52,13 +55,23 @@ fn a_deployment_rolls_to_a_new_version_behind_its_service() {
 fn jobs_count_successes_and_failures() {
     let test = Test::new();
     for (name, script) in [("good", "true"), ("bad", "exit 3")] {
-        let pod =
-            pod_manifest("", &format!("{{nodeName: null, restartPolicy: Never, containers: [{{sh: {script}}}]}}"));
-        test.apply(json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name},
-            "spec": {"completions": 2, "backoffLimit": 0, "template": {"spec": pod["spec"]}}}));
+        let pod = pod_manifest(
+            "",
+            &format!("{{nodeName: null, restartPolicy: Never, containers: [{{sh: {script}}}]}}"),
+        );
+        test.apply(
+            json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name},
+            "spec": {"completions": 2, "backoffLimit": 0, "template": {"spec": pod["spec"]}}}),
+        );
     }
-    assert_eq!(test.until("Job", "good", "complete", |job| job.is("Complete"))["status"]["succeeded"], 2);
-    assert_eq!(test.until("Job", "bad", "failed", |job| job.is("Failed"))["status"]["failed"], 1);
+    assert_eq!(
+        test.until("Job", "good", "complete", |job| job.is("Complete"))["status"]["succeeded"],
+        2
+    );
+    assert_eq!(
+        test.until("Job", "bad", "failed", |job| job.is("Failed"))["status"]["failed"],
+        1
+    );
 }
 
 #[test]
@@ -80,7 +93,9 @@ fn endpoint_slices_follow_readiness_and_termination() {
         let conditions = json!({"ready": ready, "serving": serving, "terminating": terminating});
         eventually(&format!("an endpoint with {conditions}"), || {
             let slices = api::list("EndpointSlice", &test.namespace, "");
-            slices.iter().any(|slice| slice["endpoints"][0]["conditions"] == conditions)
+            slices
+                .iter()
+                .any(|slice| slice["endpoints"][0]["conditions"] == conditions)
         });
     };
     until_endpoint(false, false, false);

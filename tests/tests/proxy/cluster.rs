@@ -7,12 +7,20 @@ use crate::support::{Client, Family, Server};
 #[test]
 fn a_pod_finds_a_service_by_name_and_is_refused_once_it_is_empty() {
     let test = Test::new();
-    let [client, web] = Server::start(&test, [("client", &Node::named("node1")), ("web", &Node::named("node2"))]);
+    let [client, web] = Server::start(
+        &test,
+        [
+            ("client", &Node::named("node1")),
+            ("web", &Node::named("node2")),
+        ],
+    );
     let address = test.expose("web", 9000);
     assert_eq!(client.client.seen_by(address, &web), client.ip(Family::V4));
     let pod = test.pod_named("client");
     eventually("the name to lead to the pod", || {
-        pod.try_sh("main", "nc -w 2 web 80 </dev/null").stdout.starts_with("web ")
+        pod.try_sh("main", "nc -w 2 web 80 </dev/null")
+            .stdout
+            .starts_with("web ")
     });
     test.pod_named("web").delete();
     client.client.until_refused(address);
@@ -21,7 +29,10 @@ fn a_pod_finds_a_service_by_name_and_is_refused_once_it_is_empty() {
 #[test]
 fn only_a_pod_with_nat_rules_of_its_own_is_translated() {
     let (test, node) = (Test::new(), Node::named("node1"));
-    let [plain, meshed, host, web] = Server::start(&test, ["plain", "meshed", "host", "web"].map(|name| (name, &node)));
+    let [plain, meshed, host, web] = Server::start(
+        &test,
+        ["plain", "meshed", "host", "web"].map(|name| (name, &node)),
+    );
     let address = test.expose("web", 9000);
     meshed.in_network("iptables -t nat -A OUTPUT -p tcp --dport 1 -j REDIRECT");
     let is_translated = |client: &Client| {
@@ -32,8 +43,15 @@ fn only_a_pod_with_nat_rules_of_its_own_is_translated() {
     upstream_proxy_fails("it has no socket programs", || {
         assert!(!is_translated(&plain.client) && !is_translated(&host.client));
         // Only what systemd starts is in the node's cgroup.
-        let port = node.sh("systemd-run -qP curl -sk -o /dev/null -w '%{local_port}' https://10.96.0.1/livez");
-        let entries = node.sh(&format!("conntrack -L -p tcp --orig-src {} --orig-port-src {port}", node.ip()));
-        assert!(entries.contains(&format!("dst={} sport={port} dport=6443", lab::HUB_IP)), "{entries}");
+        let port = node
+            .sh("systemd-run -qP curl -sk -o /dev/null -w '%{local_port}' https://10.96.0.1/livez");
+        let entries = node.sh(&format!(
+            "conntrack -L -p tcp --orig-src {} --orig-port-src {port}",
+            node.ip()
+        ));
+        assert!(
+            entries.contains(&format!("dst={} sport={port} dport=6443", lab::HUB_IP)),
+            "{entries}"
+        );
     });
 }

@@ -13,7 +13,13 @@ use crate::support::{Rig, Service, under_load};
 static IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let archive = tempfile::NamedTempFile::new().expect("a temporary file");
     let script = lab::repository().join("proxy-rs/image/archive");
-    run(Command::new(script).arg(lab::built("proxy-rs")).arg(archive.path()), b"").ok();
+    run(
+        Command::new(script)
+            .arg(lab::built("proxy-rs"))
+            .arg(archive.path()),
+        b"",
+    )
+    .ok();
     std::fs::read(archive).expect("the archive")
 });
 
@@ -48,49 +54,116 @@ struct Release<'a> {
 impl Release<'_> {
     #[track_caller]
     fn run(&self, arguments: &[&str]) -> String {
-        run(lab::command().arg("run").args(arguments).current_dir(lab::repository()), self.values.as_bytes()).ok()
+        run(
+            lab::command()
+                .arg("run")
+                .args(arguments)
+                .current_dir(lab::repository()),
+            self.values.as_bytes(),
+        )
+        .ok()
     }
 
     /// Runs Helm, and waits until the node's proxy is the new one.
     #[track_caller]
     fn helm(&self, verb: &str, arguments: &[&str]) {
-        self.run(&[&["helm", "--namespace=kube-system", verb, &self.name], arguments].concat());
-        self.run(&["kubectl", "--namespace=kube-system", "rollout", "status", "--timeout=3m", "daemonset", &self.name]);
+        self.run(
+            &[
+                &["helm", "--namespace=kube-system", verb, &self.name],
+                arguments,
+            ]
+            .concat(),
+        );
+        self.run(&[
+            "kubectl",
+            "--namespace=kube-system",
+            "rollout",
+            "status",
+            "--timeout=3m",
+            "daemonset",
+            &self.name,
+        ]);
     }
 
     #[track_caller]
     fn upgrade(&self, setting: &str) {
-        self.helm("upgrade", &["helm/proxy-rs", "--install", "--values=-", "--set", setting]);
+        self.helm(
+            "upgrade",
+            &["helm/proxy-rs", "--install", "--values=-", "--set", setting],
+        );
     }
 
     /// Follows the PodMonitor to its targets as an operator does, and fetches their metrics from outside the node.
     fn monitored_metrics(&self) -> Vec<String> {
-        let monitor =
-            yaml(&self.run(&["kubectl", "--namespace=kube-system", "get", "podmonitor", &self.name, "-ojson"]));
-        let labels = monitor["spec"]["selector"]["matchLabels"].as_object().expect("labels").iter();
-        let selector: Vec<_> = labels.map(|(name, value)| format!("{name}={}", value.text())).collect();
+        let monitor = yaml(&self.run(&[
+            "kubectl",
+            "--namespace=kube-system",
+            "get",
+            "podmonitor",
+            &self.name,
+            "-ojson",
+        ]));
+        let labels = monitor["spec"]["selector"]["matchLabels"]
+            .as_object()
+            .expect("labels")
+            .iter();
+        let selector: Vec<_> = labels
+            .map(|(name, value)| format!("{name}={}", value.text()))
+            .collect();
         let scrape = |pod: &Value| {
-            assert_eq!(pod["metadata"]["labels"][monitor["spec"]["jobLabel"].text()], "kube-proxy");
+            assert_eq!(
+                pod["metadata"]["labels"][monitor["spec"]["jobLabel"].text()],
+                "kube-proxy"
+            );
             let mut ports = pod["spec"]["containers"][0]["ports"].items().iter();
-            let port = ports.find(|port| port["name"] == monitor["spec"]["podMetricsEndpoints"][0]["port"]);
-            let address = format!("{}:{}", pod["status"]["podIP"].text(), port.expect("the port")["containerPort"]);
+            let port = ports
+                .find(|port| port["name"] == monitor["spec"]["podMetricsEndpoints"][0]["port"]);
+            let address = format!(
+                "{}:{}",
+                pod["status"]["podIP"].text(),
+                port.expect("the port")["containerPort"]
+            );
             http_get(address.parse().expect("an address"), "/metrics").expect("an answer")
         };
-        api::list("Pod", "kube-system", &selector.join(",")).iter().map(scrape).collect()
+        api::list("Pod", "kube-system", &selector.join(","))
+            .iter()
+            .map(scrape)
+            .collect()
     }
 
     /// As kube-prometheus would find them.
     fn pods(&self) -> Vec<Value> {
-        api::list("Pod", "kube-system", &format!("k8s-app=kube-proxy,app.kubernetes.io/instance={}", self.name))
+        api::list(
+            "Pod",
+            "kube-system",
+            &format!(
+                "k8s-app=kube-proxy,app.kubernetes.io/instance={}",
+                self.name
+            ),
+        )
     }
 }
 
 impl Drop for Release<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.pods().iter().for_each(|pod| println!("{}: {}", pod.name(), pod["status"]));
-            println!("{}", self.rig.near.try_sh("tail -n 20 /var/log/pods/kube-system_*/*/*.log").stdout);
-            lab::script(&["run", "helm", "--namespace=kube-system", "uninstall", &self.name]);
+            self.pods()
+                .iter()
+                .for_each(|pod| println!("{}: {}", pod.name(), pod["status"]));
+            println!(
+                "{}",
+                self.rig
+                    .near
+                    .try_sh("tail -n 20 /var/log/pods/kube-system_*/*/*.log")
+                    .stdout
+            );
+            lab::script(&[
+                "run",
+                "helm",
+                "--namespace=kube-system",
+                "uninstall",
+                &self.name,
+            ]);
         }
     }
 }
@@ -102,7 +175,12 @@ fn life_cycle(kubelet: Daemon) {
         }
         node.switch_proxy(Daemon::Upstream, "iptables");
         node.sh("umount /sys/fs/bpf");
-        run(node.command().args(["ctr", "--namespace=k8s.io", "images", "import", "-"]), &IMAGE).ok();
+        run(
+            node.command()
+                .args(["ctr", "--namespace=k8s.io", "images", "import", "-"]),
+            &IMAGE,
+        )
+        .ok();
     });
     let node = &rig.near;
     api::apply("", &yaml(POD_MONITORS));
@@ -114,10 +192,21 @@ fn life_cycle(kubelet: Daemon) {
         // The size of the conntrack table is the whole kernel's, which the lab must leave alone.
         "config": {"conntrack": {"maxPerCore": 0}},
     });
-    let release = Release { rig: &rig, name: format!("proxy-{}", node.name), values: values.to_string() };
+    let release = Release {
+        rig: &rig,
+        name: format!("proxy-{}", node.name),
+        values: values.to_string(),
+    };
     let service = Service::serving(&rig.test, V4, "type: NodePort", &[&rig.near_server]);
-    let routes = [(&rig.pod.client, service.address()), (&Outside, service.node_port(node))];
-    let served_by = |server| routes.iter().for_each(|(client, address)| client.until_served_by(*address, &[server]));
+    let routes = [
+        (&rig.pod.client, service.address()),
+        (&Outside, service.node_port(node)),
+    ];
+    let served_by = |server| {
+        routes
+            .iter()
+            .for_each(|(client, address)| client.until_served_by(*address, &[server]))
+    };
     served_by(&rig.near_server);
 
     under_load(node, &routes, || {
@@ -126,7 +215,9 @@ fn life_cycle(kubelet: Daemon) {
         assert_eq!(release.pods().len(), 1);
         check_every_path(&rig);
         if kubelet == Daemon::Ours {
-            let [page] = &release.monitored_metrics()[..] else { panic!("not one target") };
+            let [page] = &release.monitored_metrics()[..] else {
+                panic!("not one target")
+            };
             assert!(metric_sum(page, "kubeproxy_sync_proxy_rules_duration_seconds_count") > 0.0);
         }
         // Each kubelet sees half of the variations.
@@ -139,16 +230,31 @@ fn life_cycle(kubelet: Daemon) {
             check_all_is_translated(&rig);
         }
         release.helm("rollback", &["1"]);
-        rig.pod.client.until_translated(node, service.address(), false);
+        rig.pod
+            .client
+            .until_translated(node, service.address(), false);
 
-        release.run(&["helm", "--namespace=kube-system", "uninstall", &release.name]);
+        release.run(&[
+            "helm",
+            "--namespace=kube-system",
+            "uninstall",
+            &release.name,
+        ]);
         eventually("the proxy to end", || release.pods().is_empty());
         node.sh("systemctl start kube-proxy");
         rig.until_synced();
-        eventually("kube-proxy's rules", || node.sh("iptables-save").contains(&service.address().ip().to_string()));
+        eventually("kube-proxy's rules", || {
+            node.sh("iptables-save")
+                .contains(&service.address().ip().to_string())
+        });
         release.run(&["helm/clean-nodes", "--values=-"]);
         service.serve_from(&[&rig.far_server]);
         served_by(&rig.far_server);
     });
-    assert!(!node.sh("nft list ruleset; ls /sys/fs/bpf").to_lowercase().contains("proxy-rs"));
+    assert!(
+        !node
+            .sh("nft list ruleset; ls /sys/fs/bpf")
+            .to_lowercase()
+            .contains("proxy-rs")
+    );
 }

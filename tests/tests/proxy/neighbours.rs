@@ -39,7 +39,11 @@ fn large_packets(rig: &Rig, service: &Service<'_>) {
     let routes = [
         (&rig.pod.client, service.address(), service.address()),
         (&rig.host.client, service.address(), service.address()),
-        (&Outside, service.node_port(&rig.near), service.node_port_of(1, &rig.near)),
+        (
+            &Outside,
+            service.node_port(&rig.near),
+            service.node_port_of(1, &rig.near),
+        ),
     ];
     for (client, tcp, udp) in routes {
         client.until_served_by(tcp, &[&rig.far_server]);
@@ -52,30 +56,45 @@ fn large_packets(rig: &Rig, service: &Service<'_>) {
         });
         assert!(echoed == sent);
         let flow = client.flow(udp);
-        eventually("a fragmented datagram to come back", || flow.exchange(9000).is_ok());
+        eventually("a fragmented datagram to come back", || {
+            flow.exchange(9000).is_ok()
+        });
     }
     // An outer packet that kept the mark would have been given a random source port.
-    let tunnels = rig.near.sh("conntrack -L -p udp --orig-port-dst 8472 --src-nat");
+    let tunnels = rig
+        .near
+        .sh("conntrack -L -p udp --orig-port-dst 8472 --src-nat");
     assert_eq!(tunnels, "");
 }
 
 /// k3s's load balancer addresses are the nodes' own, where host ports have the same numbers.
 fn host_ports(rig: &Rig, mode: Mode) {
     let address = SocketAddr::new(rig.near.ip(), 80);
-    let pod = rig
-        .test
-        .pod("host-port", rig.near.spec("containers: [{image: server, ports: [{containerPort: 9000, hostPort: 80}]}]"));
+    let pod = rig.test.pod(
+        "host-port",
+        rig.near
+            .spec("containers: [{image: server, ports: [{containerPort: 9000, hostPort: 80}]}]"),
+    );
     pod.until_ready();
-    eventually("the host port to answer", || Outside.ask(address).is_ok_and(|reply| reply.server == "host-port"));
+    eventually("the host port to answer", || {
+        Outside
+            .ask(address)
+            .is_ok_and(|reply| reply.server == "host-port")
+    });
     let service = Service::serving(&rig.test, V4, "type: LoadBalancer", &[&rig.far_server]);
     service.set_balancer(address.ip(), "VIP");
     let service_wins = || {
         within(seconds(20), "the Service to come first", || {
-            Outside.ask(address).is_ok_and(|reply| reply.server == "far")
+            Outside
+                .ask(address)
+                .is_ok_and(|reply| reply.server == "far")
         })
     };
     if mode == Mode::Nftables {
-        upstream_proxy_fails("its hook has the same priority as portmap's, and the later one wins", service_wins);
+        upstream_proxy_fails(
+            "its hook has the same priority as portmap's, and the later one wins",
+            service_wins,
+        );
     } else {
         service_wins();
     }
@@ -83,7 +102,12 @@ fn host_ports(rig: &Rig, mode: Mode) {
 
 /// NodeLocal DNSCache takes a cluster IP for itself, and keeps its packets from conntrack.
 fn local_dns_cache(rig: &Rig) {
-    let service = Service::serving(&rig.test, V4, "ports: [{name: tcp, port: 19000}]", &[&rig.far_server]);
+    let service = Service::serving(
+        &rig.test,
+        V4,
+        "ports: [{name: tcp, port: 19000}]",
+        &[&rig.far_server],
+    );
     let (address, ip) = (service.address(), service.address().ip());
     rig.pod.client.until_served_by(address, &[&rig.far_server]);
     rig.near.sh(&format!(
@@ -106,7 +130,9 @@ fn policy_engine(rig: &Rig, service: &Service<'_>, mode: Mode) {
     assert_eq!(rig.near.sh("iptables -S FORWARD 1"), "-A FORWARD -j ENGINE");
     for address in [service.address(), service.node_port(&rig.near)] {
         assert!(rig.pod.client.fails_with(address, ErrorKind::TimedOut));
-        rig.near_server.client.until_served_by(address, &[&rig.far_server]);
+        rig.near_server
+            .client
+            .until_served_by(address, &[&rig.far_server]);
     }
 }
 
@@ -114,7 +140,11 @@ fn policy_engine(rig: &Rig, service: &Service<'_>, mode: Mode) {
 fn closed_forward_chain(rig: &Rig, service: &Service<'_>, mode: Mode) {
     let address = service.node_port(&rig.near);
     rig.near.sh("iptables -P FORWARD DROP");
-    let is_served = || within(seconds(20), "a node port to answer", || Outside.ask(address).is_ok());
+    let is_served = || {
+        within(seconds(20), "a node port to answer", || {
+            Outside.ask(address).is_ok()
+        })
+    };
     if mode == Mode::Nftables {
         upstream_proxy_fails("its nftables mode adds no iptables rule", is_served);
     } else {

@@ -11,8 +11,13 @@ in_every_mode!(restarts_outages_and_flushes_are_survived);
 fn restarts_outages_and_flushes_are_survived(mode: Mode) {
     let rig = Rig::new(1, lab::proxy(), mode);
     let steady = Service::serving(&rig.test, V4, "type: NodePort", &[&rig.near_server]);
-    let routes = [(&rig.pod.client, steady.address()), (&Outside, steady.node_port(&rig.near))];
-    routes.iter().for_each(|(client, address)| client.until_served_by(*address, &[&rig.near_server]));
+    let routes = [
+        (&rig.pod.client, steady.address()),
+        (&Outside, steady.node_port(&rig.near)),
+    ];
+    routes
+        .iter()
+        .for_each(|(client, address)| client.until_served_by(*address, &[&rig.near_server]));
     under_load(&rig.near, &routes, || {
         restart(&rig);
         lose_the_api_server(&rig, mode);
@@ -24,8 +29,13 @@ fn restart(rig: &Rig) {
     let (client, near, far) = (&rig.pod.client, &rig.near_server, &rig.far_server);
     let [moved, deleted] = [(); 2].map(|()| Service::serving(&rig.test, V4, "", &[near]));
     let servers = [far, near, &rig.pod];
-    let sticky = [(); 4].map(|()| Service::serving(&rig.test, V4, "sessionAffinity: ClientIP", &servers));
-    let choices = || sticky.each_ref().map(|service| client.ask(service.address()).ok());
+    let sticky =
+        [(); 4].map(|()| Service::serving(&rig.test, V4, "sessionAffinity: ClientIP", &servers));
+    let choices = || {
+        sticky
+            .each_ref()
+            .map(|service| client.ask(service.address()).ok())
+    };
     let (flow, deleted_address) = (client.flow(moved.address()), deleted.address());
     flow.until_served_by(near);
     eventually("every Service to answer", || {
@@ -33,13 +43,16 @@ fn restart(rig: &Rig) {
     });
     let bound = choices();
 
-    rig.near.sh("systemctl kill --signal=KILL kube-proxy; systemctl stop kube-proxy");
+    rig.near
+        .sh("systemctl kill --signal=KILL kube-proxy; systemctl stop kube-proxy");
     moved.serve_from(&[far]);
     drop(deleted);
     rig.near.sh("systemctl start kube-proxy");
     client.until_served_by(moved.address(), &[far]);
     flow.until_served_by(far);
-    eventually("the deleted Service to go", || client.connect(deleted_address).is_err());
+    eventually("the deleted Service to go", || {
+        client.connect(deleted_address).is_err()
+    });
     assert_eq!(choices(), bound);
 }
 
@@ -56,7 +69,12 @@ fn lose_the_api_server(rig: &Rig, mode: Mode) {
         if restart {
             rig.near.sh("systemctl restart kube-proxy");
             let log = "journalctl -o cat _SYSTEMD_INVOCATION_ID=$(systemctl show -P InvocationID kube-proxy)";
-            eventually("the proxy to try", || rig.near.sh(log).to_lowercase().contains("connection refused"));
+            eventually("the proxy to try", || {
+                rig.near
+                    .sh(log)
+                    .to_lowercase()
+                    .contains("connection refused")
+            });
         }
         client.until_served_by(service.address(), &[old]);
         if mode.has_short_cut() {
@@ -101,7 +119,8 @@ fn legacy_iptables_is_repaired_and_a_refused_service_blocks_no_other() {
     eventually("an event", || {
         let events = api::list("Event", &rig.test.namespace, "");
         events.iter().any(|event| {
-            event["involvedObject"]["name"] == refused.object.name() && event["message"].text().contains("recent")
+            event["involvedObject"]["name"] == refused.object.name()
+                && event["message"].text().contains("recent")
         })
     });
     assert!(metric(&rig.near, "kubeproxy_unprogrammed_services") >= 1.0);
@@ -110,7 +129,8 @@ fn legacy_iptables_is_repaired_and_a_refused_service_blocks_no_other() {
     rig.near.sh("mv /root/libxt_recent.so /usr/lib/*/xtables/");
     client.until_served_by(refused.address(), &servers);
 
-    rig.near.sh("iptables-legacy -t nat -S PROXY-RS-SERVICES; iptables-legacy -w -t nat -F");
+    rig.near
+        .sh("iptables-legacy -t nat -S PROXY-RS-SERVICES; iptables-legacy -w -t nat -F");
     client.until_served_by(later.address(), &servers);
     assert!(!rig.near.sh("iptables-nft-save").contains("PROXY-RS"));
 }

@@ -24,10 +24,17 @@ fn each_setting_has_its_effect(mode: Mode) {
 fn health_and_metrics(node: &Node, mode: Mode) {
     let proxy_mode = node.in_network(|| http_get(([127, 0, 0, 1], 10249).into(), "/proxyMode"));
     assert_eq!(proxy_mode.expect("an answer"), mode.name(lab::proxy()));
-    let health = |path| http_get(SocketAddr::new(node.ip(), 10256), path).map_err(|reply| reply.to_string());
-    assert!(health("/healthz").expect("a healthy proxy").contains("lastUpdated"));
+    let health =
+        |path| http_get(SocketAddr::new(node.ip(), 10256), path).map_err(|reply| reply.to_string());
+    assert!(
+        health("/healthz")
+            .expect("a healthy proxy")
+            .contains("lastUpdated")
+    );
     node.patch("spec: {taints: [{key: lab/throwaway, effect: NoSchedule}, {key: ToBeDeletedByClusterAutoscaler, effect: NoSchedule}]}");
-    eventually("a leaving node to be unhealthy", || health("/healthz").is_err_and(|reply| reply.contains(" 503 ")));
+    eventually("a leaving node to be unhealthy", || {
+        health("/healthz").is_err_and(|reply| reply.contains(" 503 "))
+    });
     health("/livez").expect("a live proxy");
     for name in [
         "sync_proxy_rules_duration_seconds_count",
@@ -47,13 +54,17 @@ fn node_port_addresses(rig: &Rig, service: &Service<'_>, mode: Mode) {
     let second = SocketAddr::new(rig.external_ip(V4), primary.port());
     rig.near.sh(&format!("ip addr add {} dev lo", second.ip()));
     assert_eq!(Outside.ask(second).is_ok(), mode != Mode::Nftables);
-    for (ranges, served, refused) in
-        [(format!("{}/32", second.ip()), second, primary), ("primary".into(), primary, second)]
-    {
+    for (ranges, served, refused) in [
+        (format!("{}/32", second.ip()), second, primary),
+        ("primary".into(), primary, second),
+    ] {
         rig.configure(&format!("nodePortAddresses: [{ranges}]"));
         Outside.until_served_by(served, &[&rig.near_server]);
         Outside.until_refused(refused);
-        assert!(rig.host.client.fails_with(([127, 0, 0, 1], primary.port()).into(), ErrorKind::ConnectionRefused));
+        assert!(rig.host.client.fails_with(
+            ([127, 0, 0, 1], primary.port()).into(),
+            ErrorKind::ConnectionRefused
+        ));
     }
 }
 
@@ -61,14 +72,28 @@ fn node_port_addresses(rig: &Rig, service: &Service<'_>, mode: Mode) {
 fn masquerading(rig: &Rig, service: &Service<'_>, mode: Mode) {
     let route = rig.near.sh(&format!("ip -o route get {}", rig.pod.ip(V4)));
     let interface = route.split(' ').nth(2).expect("the pod's interface");
-    let by_name = |name| format!("{{detectLocalMode: BridgeInterface, detectLocal: {{bridgeInterface: {name}}}}}");
-    let by_prefix =
-        |name| format!("{{detectLocalMode: InterfaceNamePrefix, detectLocal: {{interfaceNamePrefix: {name}}}}}");
+    let by_name = |name| {
+        format!("{{detectLocalMode: BridgeInterface, detectLocal: {{bridgeInterface: {name}}}}}")
+    };
+    let by_prefix = |name| {
+        format!(
+            "{{detectLocalMode: InterfaceNamePrefix, detectLocal: {{interfaceNamePrefix: {name}}}}}"
+        )
+    };
     let cases = [
-        (format!("{}: {{masqueradeAll: true, masqueradeBit: 20}}", mode.section()), true),
+        (
+            format!(
+                "{}: {{masqueradeAll: true, masqueradeBit: 20}}",
+                mode.section()
+            ),
+            true,
+        ),
         ("clusterCIDR: ''".into(), false),
         ("clusterCIDR: 10.1.0.0/16".into(), true),
-        ("{clusterCIDR: 10.1.0.0/16, detectLocalMode: NodeCIDR}".into(), false),
+        (
+            "{clusterCIDR: 10.1.0.0/16, detectLocalMode: NodeCIDR}".into(),
+            false,
+        ),
         (by_name("veth"), true),
         (by_name(interface), false),
         (by_prefix("cali"), true),
@@ -76,9 +101,15 @@ fn masquerading(rig: &Rig, service: &Service<'_>, mode: Mode) {
     ];
     for (fields, masqueraded) in cases {
         rig.configure(&fields);
-        let source = if masqueraded { V4.gateway(&rig.near) } else { rig.pod.ip(V4) };
+        let source = if masqueraded {
+            V4.gateway(&rig.near)
+        } else {
+            rig.pod.ip(V4)
+        };
         let reply = || rig.pod.client.flow(service.address()).exchange(20);
-        eventually(&format!("the source {source} with {fields}"), || reply().is_ok_and(|reply| reply.client == source));
+        eventually(&format!("the source {source} with {fields}"), || {
+            reply().is_ok_and(|reply| reply.client == source)
+        });
     }
 }
 
@@ -86,5 +117,10 @@ fn masquerading(rig: &Rig, service: &Service<'_>, mode: Mode) {
 fn conntrack(rig: &Rig) {
     rig.configure("conntrack: {maxPerCore: 0, tcpBeLiberal: true, tcpEstablishedTimeout: 2h, udpTimeout: 45s, udpStreamTimeout: 3m}");
     let names = "{tcp_be_liberal,tcp_timeout_established,tcp_timeout_close_wait,udp_timeout,udp_timeout_stream}";
-    assert_eq!(rig.near.sh(&format!("echo $(sysctl -n net.netfilter.nf_conntrack_{names})")), "1 7200 3600 45 180");
+    assert_eq!(
+        rig.near.sh(&format!(
+            "echo $(sysctl -n net.netfilter.nf_conntrack_{names})"
+        )),
+        "1 7200 3600 45 180"
+    );
 }

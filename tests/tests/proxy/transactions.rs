@@ -13,12 +13,19 @@ use crate::support::{Mode, Rig, Service};
 fn no_packet_slips_through_a_restart_or_a_change_of_shape() {
     under_flood(|rig, service| {
         for round in 1..=20 {
-            service.set_slice(&format!("extra{round}"), 9000 + round, &[(&rig.near_server, "")]);
+            service.set_slice(
+                &format!("extra{round}"),
+                9000 + round,
+                &[(&rig.near_server, "")],
+            );
             let shape = format!("pick-{}-", round + 1);
             eventually("a chain of the new shape", || {
-                rig.near.sh("nft list map ip proxy-rs addresses").contains(&shape)
+                rig.near
+                    .sh("nft list map ip proxy-rs addresses")
+                    .contains(&shape)
             });
-            rig.near.sh("systemctl reset-failed kube-proxy; systemctl restart kube-proxy");
+            rig.near
+                .sh("systemctl reset-failed kube-proxy; systemctl restart kube-proxy");
             rig.until_synced();
         }
     });
@@ -30,7 +37,10 @@ fn no_packet_is_lost_with_the_rules_of_the_mode_before() {
         for mode in ["iptables", "nftables"].repeat(20) {
             rig.near.sh("systemctl reset-failed kube-proxy");
             rig.configure(&format!("mode: {mode}"));
-            assert_eq!(rig.near.try_sh("nft list table ip proxy-rs").success, mode == "nftables");
+            assert_eq!(
+                rig.near.try_sh("nft list table ip proxy-rs").success,
+                mode == "nftables"
+            );
         }
     });
 }
@@ -49,18 +59,26 @@ fn under_flood(disturbance: impl FnOnce(&Rig, &Service<'_>) + Send) {
             add rule ip tally out meta l4proto udp ct original ip daddr {ip} drop'",
         ip = address.ip()
     ));
-    let socket = rig.near.in_network(|| UdpSocket::bind("0.0.0.0:0")).expect("a socket");
+    let socket = rig
+        .near
+        .in_network(|| UdpSocket::bind("0.0.0.0:0"))
+        .expect("a socket");
     socket.connect(address).expect("a route");
 
     let done = AtomicBool::new(false);
     let sent = thread::scope(|scope| {
         let sender = scope.spawn(|| {
-            (0u64..).take_while(|_| !done.load(Ordering::Relaxed)).inspect(|_| _ = socket.send(b"?")).count()
+            (0u64..)
+                .take_while(|_| !done.load(Ordering::Relaxed))
+                .inspect(|_| _ = socket.send(b"?"))
+                .count()
         });
         let outcome = scope.spawn(|| disturbance(&rig, &service)).join();
         done.store(true, Ordering::Relaxed);
         outcome.and(sender.join()).expect("both to end well")
     });
-    let translated = rig.near.sh("nft list counter ip tally translated | awk '/packets/ {print $2}'");
+    let translated = rig
+        .near
+        .sh("nft list counter ip tally translated | awk '/packets/ {print $2}'");
     assert_eq!(translated, sent.to_string());
 }

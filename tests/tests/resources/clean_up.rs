@@ -4,7 +4,8 @@ use blackbox::*;
 
 #[test]
 fn short_job_pods_pass_through_a_full_node_and_leave_nothing() {
-    let count = std::env::var("JOB_PODS").map_or(40, |value| value.parse().expect("a whole number"));
+    let count =
+        std::env::var("JOB_PODS").map_or(40, |value| value.parse().expect("a whole number"));
     clean_up::check_turnover(&Throwaway::ready(""), count);
 }
 

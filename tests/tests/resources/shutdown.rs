@@ -5,7 +5,10 @@ use blackbox::*;
 /// The node shares its kernel, so the last step of a shutdown does nothing there.
 fn node_with(config: &str) -> Throwaway {
     let node = Throwaway::ready(config);
-    node.write("/etc/systemd/system/poweroff.target", "[Unit]\nDescription=Nothing\n");
+    node.write(
+        "/etc/systemd/system/poweroff.target",
+        "[Unit]\nDescription=Nothing\n",
+    );
     node.sh("systemctl daemon-reload");
     node
 }

@@ -33,38 +33,68 @@ fn cost_grows_no_faster_than_the_input() {
 }
 
 fn job(test: &Test, node: &Node, name: &str, container: Value) -> Value {
-    test.pod(name, node.spec(json!({"restartPolicy": "Never", "containers": [container]}))).until_phase("Succeeded")
+    test.pod(
+        name,
+        node.spec(json!({"restartPolicy": "Never", "containers": [container]})),
+    )
+    .until_phase("Succeeded")
 }
 
 fn chained_variables(test: &Test, node: &Node, name: &str, size: usize) {
-    let link = |number| json!({"name": format!("V{number}"), "value": format!("$(V{})", number - 1)});
-    job(test, node, name, json!({"sh": "true", "env": (1..=size).map(link).collect::<Vec<_>>()}));
+    let link =
+        |number| json!({"name": format!("V{number}"), "value": format!("$(V{})", number - 1)});
+    job(
+        test,
+        node,
+        name,
+        json!({"sh": "true", "env": (1..=size).map(link).collect::<Vec<_>>()}),
+    );
 }
 
 fn log_line(test: &Test, node: &Node, name: &str, size: usize) {
-    job(test, node, name, json!({"sh": format!("head -c {size} /dev/zero | tr '\\0' x")}));
+    job(
+        test,
+        node,
+        name,
+        json!({"sh": format!("head -c {size} /dev/zero | tr '\\0' x")}),
+    );
     assert_eq!(test.pod_named(name).logs("main").trim_end().len(), size);
 }
 
 fn probe_output(test: &Test, node: &Node, name: &str, size: usize) {
-    let probe =
-        json!({"exec": {"command": ["sh", "-c", format!("yes | head -c {size}; false")]}, "timeoutSeconds": 20});
-    let pod = test.pod(name, node.spec(json!({"containers": [{"readinessProbe": probe}]})));
+    let probe = json!({"exec": {"command": ["sh", "-c", format!("yes | head -c {size}; false")]}, "timeoutSeconds": 20});
+    let pod = test.pod(
+        name,
+        node.spec(json!({"containers": [{"readinessProbe": probe}]})),
+    );
     pod.until_event("Unhealthy", "y");
     pod.delete();
     pod.until_gone();
 }
 
 fn termination_message(test: &Test, node: &Node, name: &str, size: usize) {
-    let ended = job(test, node, name, json!({"sh": format!("yes | head -c {size} >/dev/termination-log")}));
+    let ended = job(
+        test,
+        node,
+        name,
+        json!({"sh": format!("yes | head -c {size} >/dev/termination-log")}),
+    );
     assert_eq!(ended.terminated("main")["message"].text().len(), size);
 }
 
 fn config_map_keys(test: &Test, node: &Node, name: &str, size: usize) {
-    let data: Value = (0..size).map(|number| (format!("key{number}"), "value")).collect();
-    test.apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data}));
+    let data: Value = (0..size)
+        .map(|number| (format!("key{number}"), "value"))
+        .collect();
+    test.apply(
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data}),
+    );
     let reader = json!({"restartPolicy": "Never", "containers": [{"sh": format!("[ $(ls /v | wc -l) = {size} ]")}]});
-    test.pod(name, node.spec(mounting(json!({"configMap": {"name": name}}), reader))).until_phase("Succeeded");
+    test.pod(
+        name,
+        node.spec(mounting(json!({"configMap": {"name": name}}), reader)),
+    )
+    .until_phase("Succeeded");
 }
 
 fn manifest_entries(test: &Test, node: &Node, name: &str, size: usize) {
@@ -75,5 +105,6 @@ fn manifest_entries(test: &Test, node: &Node, name: &str, size: usize) {
         test.namespace
     );
     node.write(&format!("/etc/kubernetes/manifests/{name}.yaml"), manifest);
-    test.pod_named(&format!("{name}-{}", node.name)).until_phase("Succeeded");
+    test.pod_named(&format!("{name}-{}", node.name))
+        .until_phase("Succeeded");
 }

@@ -13,14 +13,28 @@ fn figures(node: &Node) -> Vec<(String, f64, f64)> {
     let (kubelet, proxy) = (node.metrics(), node.sh("curl -s 127.0.0.1:10249/metrics"));
     let mut figures = Vec::new();
     for (unit, metrics) in [("kubelet", kubelet), ("kube-proxy", proxy)] {
-        let descriptors = node.sh(&format!("ls /proc/$(systemctl show -P MainPID {unit})/fd | wc -l"));
+        let descriptors = node.sh(&format!(
+            "ls /proc/$(systemctl show -P MainPID {unit})/fd | wc -l"
+        ));
         let tasks = metric_sum(&metrics, "go_goroutines");
         assert!(tasks > 0.0, "{unit} does not count its tasks");
         figures.extend([
             (format!("{unit} tasks"), tasks, 5.0),
-            (format!("{unit} heap in KiB"), node.process_figure(unit, "RssAnon"), 2048.0),
-            (format!("{unit} descriptors"), descriptors.parse().expect("a number"), 8.0),
-            (format!("{unit} series"), metrics.lines().count() as f64, 40.0),
+            (
+                format!("{unit} heap in KiB"),
+                node.process_figure(unit, "RssAnon"),
+                2048.0,
+            ),
+            (
+                format!("{unit} descriptors"),
+                descriptors.parse().expect("a number"),
+                8.0,
+            ),
+            (
+                format!("{unit} series"),
+                metrics.lines().count() as f64,
+                40.0,
+            ),
         ]);
     }
     figures
@@ -28,12 +42,20 @@ fn figures(node: &Node) -> Vec<(String, f64, f64)> {
 
 #[test]
 fn nothing_grows_under_churn() {
-    let minutes: u32 = std::env::var("MINUTES").map_or(60, |value| value.parse().expect("a whole number"));
+    let minutes: u32 =
+        std::env::var("MINUTES").map_or(60, |value| value.parse().expect("a whole number"));
     let (test, node) = (Test::new(), Throwaway::ready(""));
     node.switch_proxy(lab::proxy(), "");
-    test.apply("{apiVersion: v1, kind: Service, metadata: {name: moving}, spec: {ports: [{port: 80}]}}");
+    test.apply(
+        "{apiVersion: v1, kind: Service, metadata: {name: moving}, spec: {ports: [{port: 80}]}}",
+    );
     let processes = || node.sh("systemctl show -P MainPID kubelet kube-proxy");
-    let (mut churn, start, before, mut samples) = (Churn::new(&test, &node), Instant::now(), processes(), Vec::new());
+    let (mut churn, start, before, mut samples) = (
+        Churn::new(&test, &node),
+        Instant::now(),
+        processes(),
+        Vec::new(),
+    );
     for round in 1..=minutes * PODS_A_MINUTE {
         churn.add();
         for change in round * CHANGES_A_POD..(round + 1) * CHANGES_A_POD {
@@ -46,15 +68,29 @@ fn nothing_grows_under_churn() {
         churn.reap(3);
         if round % (minutes * PODS_A_MINUTE / 6) == 0 {
             churn.reap(0);
-            eventually("the node to be empty", || node.sh("ls /var/lib/kubelet/pods").is_empty());
+            eventually("the node to be empty", || {
+                node.sh("ls /var/lib/kubelet/pods").is_empty()
+            });
             samples.push(figures(&node));
-            println!("after {round} pods and {:.0?}: {:?}", start.elapsed(), samples.last());
+            println!(
+                "after {round} pods and {:.0?}: {:?}",
+                start.elapsed(),
+                samples.last()
+            );
         }
-        sleep((start + Duration::from_secs(60) * round / PODS_A_MINUTE).saturating_duration_since(Instant::now()));
+        sleep(
+            (start + Duration::from_secs(60) * round / PODS_A_MINUTE)
+                .saturating_duration_since(Instant::now()),
+        );
     }
     println!("{} pods ran once each", churn.finish());
     assert_eq!(processes(), before);
-    for ((name, first, allowance), (_, last, _)) in samples[0].iter().zip(&samples[samples.len() - 1]) {
-        assert!(last - first <= *allowance, "{name} went from {first} to {last}");
+    for ((name, first, allowance), (_, last, _)) in
+        samples[0].iter().zip(&samples[samples.len() - 1])
+    {
+        assert!(
+            last - first <= *allowance,
+            "{name} went from {first} to {last}"
+        );
     }
 }

@@ -2,7 +2,9 @@
 
 use blackbox::{Test, View, eventually, json, seconds, upstream_kubelet_fails, within};
 
-use crate::support::{claim, first_node, host_folder, host_path, local, merged, mounting, remove, volume_name};
+use crate::support::{
+    claim, first_node, host_folder, host_path, local, merged, mounting, remove, volume_name,
+};
 
 #[test]
 fn a_host_path_claim_keeps_its_data_and_can_be_read_only() {
@@ -19,7 +21,12 @@ fn a_host_path_claim_keeps_its_data_and_can_be_read_only() {
     );
     let reader = test.pod("reader", mounting(&volume, ""));
     assert_eq!(reader.sh("cat /v/file; id -G"), "kept\n0 777");
-    assert!(reader.try_sh("main", "touch /v/new").stderr.contains("Read-only file system"));
+    assert!(
+        reader
+            .try_sh("main", "touch /v/new")
+            .stderr
+            .contains("Read-only file system")
+    );
 }
 
 #[test]
@@ -27,7 +34,11 @@ fn a_local_folder_gets_its_options_and_its_group() {
     let (test, node) = (Test::new(), first_node());
     let folder = host_folder(&node, &test);
     node.sh(&format!("install -m600 /dev/null {folder}/file"));
-    let volume = claim(&test, "data", merged(local("node1", &folder), "mountOptions: [noexec]"));
+    let volume = claim(
+        &test,
+        "data",
+        merged(local("node1", &folder), "mountOptions: [noexec]"),
+    );
     let state_under = |policy: &str| {
         let spec = json!({"securityContext": {"fsGroup": 2000, "fsGroupChangePolicy": policy}});
         let pod = test.pod(&policy.to_lowercase(), mounting(&volume, spec));
@@ -44,7 +55,11 @@ fn a_local_folder_gets_its_options_and_its_group() {
 #[test]
 fn a_local_volume_of_another_node_is_not_mounted() {
     let test = Test::new();
-    let volume = claim(&test, "data", local("elsewhere", &host_folder(&first_node(), &test)));
+    let volume = claim(
+        &test,
+        "data",
+        local("elsewhere", &host_folder(&first_node(), &test)),
+    );
     let pod = test.pod("a", mounting(volume, ""));
     pod.until_event("FailedMount", "odeAffinity");
     assert_eq!(pod.get().phase(), "Pending");
@@ -53,9 +68,15 @@ fn a_local_volume_of_another_node_is_not_mounted() {
 #[test]
 fn a_generic_ephemeral_volume_uses_only_the_claim_made_for_its_pod() {
     let test = Test::new();
-    let (folder, name) = (host_folder(&first_node(), &test), volume_name(&test, "data"));
+    let (folder, name) = (
+        host_folder(&first_node(), &test),
+        volume_name(&test, "data"),
+    );
     let fields = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": name});
-    let spec = merged(merged(fields.clone(), "capacity: {storage: 1Gi}"), host_path(&folder));
+    let spec = merged(
+        merged(fields.clone(), "capacity: {storage: 1Gi}"),
+        host_path(&folder),
+    );
     test.apply(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}));
     let spec = merged(fields, "resources: {requests: {storage: 1Gi}}");
     let volume = json!({"ephemeral": {"volumeClaimTemplate": {"spec": spec}}});
@@ -64,7 +85,10 @@ fn a_generic_ephemeral_volume_uses_only_the_claim_made_for_its_pod() {
 
     let taken = claim(&test, "v", host_path(&folder));
     let stranger = test.pod(&test.namespace, mounting(&volume, ""));
-    assert_eq!(taken["persistentVolumeClaim"]["claimName"], format!("{}-v", stranger.name));
+    assert_eq!(
+        taken["persistentVolumeClaim"]["claimName"],
+        format!("{}-v", stranger.name)
+    );
     stranger.until_event("FailedMount", "was not created for");
     assert_eq!(stranger.get().phase(), "Pending");
 }
@@ -76,9 +100,14 @@ fn other_kinds_are_refused_with_the_driver_to_use() {
     let inline = test.pod("inline", mounting(source, ""));
     let claimed = test.pod("claimed", mounting(claim(&test, "data", source), ""));
     upstream_kubelet_fails("it leaves such pods pending, and names no driver", || {
-        within(seconds(30), "a refusal", || inline.get().phase() == "Failed");
+        within(seconds(30), "a refusal", || {
+            inline.get().phase() == "Failed"
+        });
         let message = inline.get()["status"]["message"].text().to_owned();
-        assert!(message.contains("spec.volumes[v].cephfs") && message.contains("cephfs.csi.ceph.com"), "{message}");
+        assert!(
+            message.contains("spec.volumes[v].cephfs") && message.contains("cephfs.csi.ceph.com"),
+            "{message}"
+        );
         claimed.until_event(
             "FailedMount",
             "spec.cephfs is not supported by kubelet-rs: use the CSI driver cephfs.csi.ceph.com",
@@ -89,11 +118,14 @@ fn other_kinds_are_refused_with_the_driver_to_use() {
 #[test]
 fn a_git_repository_is_never_cloned() {
     let test = Test::new();
-    let pod = test.pod("git", mounting("gitRepo: {repository: /var/lib/kubelet}", ""));
+    let pod = test.pod(
+        "git",
+        mounting("gitRepo: {repository: /var/lib/kubelet}", ""),
+    );
     eventually("a refusal", || {
-        pod.events()
-            .iter()
-            .any(|event| event["type"] == "Warning" && event["message"].text().to_lowercase().contains("git"))
+        pod.events().iter().any(|event| {
+            event["type"] == "Warning" && event["message"].text().to_lowercase().contains("git")
+        })
     });
     assert!(!pod.history().iter().any(|pod| pod.running("main")));
 }

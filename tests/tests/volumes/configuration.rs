@@ -12,7 +12,12 @@ const SETTINGS: &str = "configMap: {name: settings}";
 #[test]
 fn keys_become_files_with_their_modes() {
     let test = Test::new();
-    put(&test, "ConfigMap", "settings", "{data: {a: one, b: two}, binaryData: {raw: AP8K}}");
+    put(
+        &test,
+        "ConfigMap",
+        "settings",
+        "{data: {a: one, b: two}, binaryData: {raw: AP8K}}",
+    );
     let spec = "
         volumes:
         - name: some
@@ -21,17 +26,39 @@ fn keys_become_files_with_their_modes() {
         containers:
         - volumeMounts: [{name: v, mountPath: /v}, {name: some, mountPath: /some}, {name: nested, mountPath: /v/x/y}]";
     let pod = test.pod("a", mounting(SETTINGS, spec));
-    assert_eq!(pod.sh("cat /v/a /some/deep/first /some/run; xxd -p /v/raw"), "oneonetwo00ff0a");
-    assert_eq!(pod.sh("stat -Lc %a /v/a /some/deep /some/deep/first /some/run"), "644\n755\n400\n755");
-    assert_eq!(pod.sh("ls /some; readlink /v/a; touch /v/x/y/new"), "deep\nrun\n..data/a");
-    assert!(pod.try_sh("main", "touch /v/new").stderr.contains("Read-only file system"));
+    assert_eq!(
+        pod.sh("cat /v/a /some/deep/first /some/run; xxd -p /v/raw"),
+        "oneonetwo00ff0a"
+    );
+    assert_eq!(
+        pod.sh("stat -Lc %a /v/a /some/deep /some/deep/first /some/run"),
+        "644\n755\n400\n755"
+    );
+    assert_eq!(
+        pod.sh("ls /some; readlink /v/a; touch /v/x/y/new"),
+        "deep\nrun\n..data/a"
+    );
+    assert!(
+        pod.try_sh("main", "touch /v/new")
+            .stderr
+            .contains("Read-only file system")
+    );
 }
 
 #[test]
 fn a_pod_waits_for_what_it_requires_but_not_for_what_is_optional() {
     let test = Test::new();
-    let required = test.pod("required", mounting("configMap: {name: settings, items: [{key: b, path: b}]}", ""));
-    let optional = test.pod("optional", mounting("configMap: {name: settings, optional: true}", ""));
+    let required = test.pod(
+        "required",
+        mounting(
+            "configMap: {name: settings, items: [{key: b, path: b}]}",
+            "",
+        ),
+    );
+    let optional = test.pod(
+        "optional",
+        mounting("configMap: {name: settings, optional: true}", ""),
+    );
     assert_eq!(optional.sh("ls /v"), "");
     required.until_event("FailedMount", r#"configmap "settings" not found"#);
     put(&test, "ConfigMap", "settings", "data: {a: one}");
@@ -52,10 +79,18 @@ fn an_edit_reaches_the_file_within_a_second() {
     let pod = test.pod("a", mounting(SETTINGS, ""));
     pod.until_ready();
     // Read from outside, since running a command in the container takes longer than what is measured.
-    let file = pod.node().path(&format!("{}/volumes/kubernetes.io~configmap/v/a", pod_folder(&pod)));
+    let file = pod.node().path(&format!(
+        "{}/volumes/kubernetes.io~configmap/v/a",
+        pod_folder(&pod)
+    ));
     let delay_of = |round: u8| {
         let (value, start) = (format!("value {round}"), Instant::now());
-        put(&test, "ConfigMap", "settings", json!({"data": {"a": value}}));
+        put(
+            &test,
+            "ConfigMap",
+            "settings",
+            json!({"data": {"a": value}}),
+        );
         while std::fs::read_to_string(&file).unwrap_or_default() != value {
             assert!(start.elapsed() < seconds(15), "the edit has not arrived");
             std::thread::sleep(Duration::from_millis(2));
@@ -74,7 +109,12 @@ fn an_edit_reaches_the_file_within_a_second() {
 fn an_update_swaps_all_files_at_once() {
     let test = Test::new();
     let write = |round: u8| {
-        put(&test, "ConfigMap", "settings", json!({"data": {"a": format!("{round} "), "b": round.to_string()}}))
+        put(
+            &test,
+            "ConfigMap",
+            "settings",
+            json!({"data": {"a": format!("{round} "), "b": round.to_string()}}),
+        )
     };
     write(0);
     let reader = "containers: [{idle: 'while usleep 5000; do (cd -P /v/..data && both=$(cat a b) && echo $both) 2>/dev/null; done'}]";
@@ -84,7 +124,11 @@ fn an_update_swaps_all_files_at_once() {
     until_output(&pod, "cat /v/a /v/b; ls -A /v | wc -l", "20 204");
     let log = pod.logs("main");
     assert!(log.lines().count() > 0);
-    assert!(log.lines().all(|line| line.split_once(' ').is_some_and(|(a, b)| a == b)), "{log}");
+    assert!(
+        log.lines()
+            .all(|line| line.split_once(' ').is_some_and(|(a, b)| a == b)),
+        "{log}"
+    );
     remove(&pod);
 }
 
@@ -93,7 +137,10 @@ fn a_secret_stays_in_memory_and_belongs_to_the_group() {
     let test = Test::new();
     put(&test, "Secret", "keys", "stringData: {key: old}");
     let spec = "securityContext: {runAsUser: 1000, fsGroup: 2000}";
-    let pod = test.pod("a", mounting("secret: {secretName: keys, defaultMode: 256}", spec));
+    let pod = test.pod(
+        "a",
+        mounting("secret: {secretName: keys, defaultMode: 256}", spec),
+    );
     let describe = "stat -fc %T /v; stat -Lc %a:%u:%g /v/key; cat /v/key";
     assert_eq!(pod.sh(describe), "tmpfs\n440:0:2000\nold");
     put(&test, "Secret", "keys", "stringData: {key: new}");
@@ -104,14 +151,26 @@ fn a_secret_stays_in_memory_and_belongs_to_the_group() {
 #[test]
 fn an_immutable_object_is_not_watched() {
     let test = Test::new();
-    put(&test, "ConfigMap", "settings", "{immutable: true, data: {a: old}}");
+    put(
+        &test,
+        "ConfigMap",
+        "settings",
+        "{immutable: true, data: {a: old}}",
+    );
     let early = test.pod("early", mounting(SETTINGS, ""));
     assert_eq!(early.sh("cat /v/a"), "old");
     test.delete("ConfigMap", "settings");
-    put(&test, "ConfigMap", "settings", "{immutable: true, data: {a: new}}");
+    put(
+        &test,
+        "ConfigMap",
+        "settings",
+        "{immutable: true, data: {a: new}}",
+    );
     let late = test.pod("late", mounting(SETTINGS, "")).sh("cat /v/a");
     assert_eq!(early.sh("cat /v/a"), "old");
-    upstream_kubelet_fails("it gives a new pod the deleted object", || assert_eq!(late, "new"));
+    upstream_kubelet_fails("it gives a new pod the deleted object", || {
+        assert_eq!(late, "new")
+    });
 }
 
 #[test]
@@ -123,15 +182,20 @@ fn the_downward_api_follows_the_pod() {
           - {path: name, fieldRef: {fieldPath: metadata.name}}
           - {path: labels, fieldRef: {fieldPath: metadata.labels}}
           - {path: memory, resourceFieldRef: {containerName: main, resource: limits.memory, divisor: 1Mi}}";
-    let spec = "{metadata: {labels: {tier: web}}, containers: [{resources: {limits: {memory: 64Mi}}}]}";
+    let spec =
+        "{metadata: {labels: {tier: web}}, containers: [{resources: {limits: {memory: 64Mi}}}]}";
     let pod = test.pod("a", mounting(volume, spec));
-    assert_eq!(pod.sh("cat /v/name /v/labels /v/memory"), r#"atier="web"64"#);
+    assert_eq!(
+        pod.sh("cat /v/name /v/labels /v/memory"),
+        r#"atier="web"64"#
+    );
     pod.patch("metadata: {labels: {app: shop}}");
     until_output(&pod, "cat /v/labels", "app=\"shop\"\ntier=\"web\"");
 }
 
 fn claims_of(token: &str) -> Value {
-    let payload = base64::prelude::BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1).expect("a JWT"));
+    let payload =
+        base64::prelude::BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1).expect("a JWT"));
     serde_json::from_slice(&payload.expect("base64")).expect("JSON")
 }
 
@@ -148,10 +212,19 @@ fn a_projection_joins_sources_and_its_token_is_bound_to_the_pod() {
           - secret: {name: absent, optional: true}
           - serviceAccountToken: {path: token, audience: vault, expirationSeconds: 700}";
     let pod = test.pod("a", mounting(volume, "securityContext: {runAsUser: 1000}"));
-    assert_eq!(pod.sh("cat /v/a /v/b; stat -Lc ' %a:%u' /v/token"), "onetwo 600:1000");
+    assert_eq!(
+        pod.sh("cat /v/a /v/b; stat -Lc ' %a:%u' /v/token"),
+        "onetwo 600:1000"
+    );
     let claims = claims_of(&pod.sh("cat /v/token"));
     assert_eq!(claims["aud"], json!(["vault"]));
-    assert_eq!(claims["exp"].as_i64().zip(claims["iat"].as_i64()).map(|(end, start)| end - start), Some(700));
+    assert_eq!(
+        claims["exp"]
+            .as_i64()
+            .zip(claims["iat"].as_i64())
+            .map(|(end, start)| end - start),
+        Some(700)
+    );
     assert_eq!(claims["kubernetes.io"]["pod"]["uid"], pod.get().uid());
 }
 
@@ -159,13 +232,24 @@ fn a_projection_joins_sources_and_its_token_is_bound_to_the_pod() {
 fn the_service_account_volume_signs_the_pod_in() {
     let test = Test::new();
     let pod = test.pod("a", "");
-    let read = |name| pod.sh(&format!("cat /var/run/secrets/kubernetes.io/serviceaccount/{name}"));
+    let read = |name| {
+        pod.sh(&format!(
+            "cat /var/run/secrets/kubernetes.io/serviceaccount/{name}"
+        ))
+    };
     assert_eq!(read("namespace"), test.namespace);
-    assert_eq!(read("ca.crt"), test.get("ConfigMap", "kube-root-ca.crt")["data"]["ca.crt"].text().trim_end());
-    let review =
-        json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": read("token")}});
+    assert_eq!(
+        read("ca.crt"),
+        test.get("ConfigMap", "kube-root-ca.crt")["data"]["ca.crt"]
+            .text()
+            .trim_end()
+    );
+    let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": read("token")}});
     let mut create = test.kubectl_command();
     create.args(["create", "-f-", "-ojsonpath={.status.user.username}"]);
     let user = blackbox::run(&mut create, review.to_string().as_bytes()).ok();
-    assert_eq!(user, format!("system:serviceaccount:{}:default", test.namespace));
+    assert_eq!(
+        user,
+        format!("system:serviceaccount:{}:default", test.namespace)
+    );
 }

@@ -22,33 +22,75 @@ fn a_volume_is_staged_once_and_published_for_each_pod() {
         "nodeStageSecretRef": stage_secret, "nodePublishSecretRef": publish_secret,
     });
     let volume = driver.claim("data", source, "mountOptions: [noatime]");
-    let first = test.pod("first", mounting(&volume, "securityContext: {fsGroup: 2000}"));
-    assert_eq!(first.sh("echo shared >/v/file; stat -c %a:%g /v"), "2775:2000");
+    let first = test.pod(
+        "first",
+        mounting(&volume, "securityContext: {fsGroup: 2000}"),
+    );
+    assert_eq!(
+        first.sh("echo shared >/v/file; stat -c %a:%g /v"),
+        "2775:2000"
+    );
 
-    let (stage, publish) = (driver.next_call("NodeStageVolume", 0), driver.next_call("NodePublishVolume", 0));
-    let capability =
-        json!({"mount": {"fsType": "ext4", "mountFlags": ["noatime"]}, "accessMode": {"mode": "SINGLE_NODE_WRITER"}});
+    let (stage, publish) = (
+        driver.next_call("NodeStageVolume", 0),
+        driver.next_call("NodePublishVolume", 0),
+    );
+    let capability = json!({"mount": {"fsType": "ext4", "mountFlags": ["noatime"]}, "accessMode": {"mode": "SINGLE_NODE_WRITER"}});
     let digest = node.sh("printf data | sha256sum | cut -c-64");
-    let staging = format!("/var/lib/kubelet/plugins/kubernetes.io/csi/{}/{digest}/globalmount", driver.name);
+    let staging = format!(
+        "/var/lib/kubelet/plugins/kubernetes.io/csi/{}/{digest}/globalmount",
+        driver.name
+    );
     let expected = json!({
         "volumeId": "data", "stagingTargetPath": staging, "volumeCapability": capability,
         "secrets": {"for": "stage"}, "volumeContext": {"tier": "fast"},
     });
     assert_eq!(stage, expected);
-    assert_eq!([&publish["secrets"], &publish["volumeCapability"]], [&json!({"for": "publish"}), &capability]);
-    let target = format!("{}/volumes/kubernetes.io~csi/{}/mount", pod_folder(&first), volume_name(&test, "data"));
+    assert_eq!(
+        [&publish["secrets"], &publish["volumeCapability"]],
+        [&json!({"for": "publish"}), &capability]
+    );
+    let target = format!(
+        "{}/volumes/kubernetes.io~csi/{}/mount",
+        pod_folder(&first),
+        volume_name(&test, "data")
+    );
     assert_eq!(publish["targetPath"], target);
-    let pod_info = ["pod.name", "pod.namespace", "pod.uid", "serviceAccount.name", "ephemeral"]
-        .map(|key| attribute(&publish, key));
-    assert_eq!(pod_info, ["first", &test.namespace, first.get().uid(), "default", "false"]);
+    let pod_info = [
+        "pod.name",
+        "pod.namespace",
+        "pod.uid",
+        "serviceAccount.name",
+        "ephemeral",
+    ]
+    .map(|key| attribute(&publish, key));
+    assert_eq!(
+        pod_info,
+        [
+            "first",
+            &test.namespace,
+            first.get().uid(),
+            "default",
+            "false"
+        ]
+    );
 
     let second = test.pod("second", mounting(&volume, ""));
     assert_eq!(second.sh("cat /v/file"), "shared");
     remove(&first);
-    assert_eq!([driver.calls("NodeStageVolume").len(), driver.calls("NodeUnstageVolume").len()], [1, 0]);
+    assert_eq!(
+        [
+            driver.calls("NodeStageVolume").len(),
+            driver.calls("NodeUnstageVolume").len()
+        ],
+        [1, 0]
+    );
     remove(&second);
     eventually("the staging folder to go", || !node.exists(&staging));
-    assert_eq!(node.sh(&format!("cat {}/volumes/data/file", driver.folder)), "shared");
+    assert_eq!(
+        node.sh(&format!("cat {}/volumes/data/file", driver.folder)),
+        "shared"
+    );
 }
 
 #[test]
@@ -56,19 +98,31 @@ fn a_volume_is_in_use_from_before_it_is_staged_until_it_is_unstaged() {
     let (test, node) = (Test::new(), first_node());
     let driver = Driver::running(&test, &node, "attachRequired: true", &[STAGES]);
     let name = format!("kubernetes.io/csi/{}^data", driver.name);
-    let is_in_use = |node: &Value| node["status"]["volumesInUse"].items().iter().any(|each| *each == name);
+    let is_in_use = |node: &Value| {
+        node["status"]["volumesInUse"]
+            .items()
+            .iter()
+            .any(|each| *each == name)
+    };
     let pod = test.pod("a", mounting(driver.claim("data", "", ""), ""));
     node.until("the volume in use", is_in_use);
-    holds_for(seconds(2), "no staging before attachment", || driver.calls("NodeStageVolume").is_empty());
+    holds_for(seconds(2), "no staging before attachment", || {
+        driver.calls("NodeStageVolume").is_empty()
+    });
     driver.attach();
     pod.until_ready();
     for method in ["NodeStageVolume", "NodePublishVolume"] {
-        assert_eq!(driver.next_call(method, 0)["publishContext"], json!({"lun": "3"}));
+        assert_eq!(
+            driver.next_call(method, 0)["publishContext"],
+            json!({"lun": "3"})
+        );
     }
     driver.set("hold-NodeUnstageVolume");
     pod.delete();
     driver.next_call("NodeUnstageVolume", 0);
-    holds_for(seconds(2), "in use while it is staged", || is_in_use(&node.get()));
+    holds_for(seconds(2), "in use while it is staged", || {
+        is_in_use(&node.get())
+    });
     driver.clear("hold-NodeUnstageVolume");
     node.until("the volume no longer in use", |node| !is_in_use(node));
 }
@@ -85,12 +139,23 @@ fn an_inline_volume_gets_tokens_and_is_published_again() {
     put(&test, "Secret", "keys", "stringData: {key: old}");
     let volume = json!({"csi": {"driver": driver.name, "readOnly": true, "nodePublishSecretRef": {"name": "keys"}}});
     let pod = test.pod("a", mounting(volume, ""));
-    assert!(pod.try_sh("main", "touch /v/new").stderr.contains("Read-only file system"));
+    assert!(
+        pod.try_sh("main", "touch /v/new")
+            .stderr
+            .contains("Read-only file system")
+    );
     let publish = driver.next_call("NodePublishVolume", 0);
-    let digest = node.sh(&format!("printf {}v | sha256sum | cut -c-64", pod.get().uid()));
-    assert_eq!([&publish["volumeId"], &publish["readonly"]], [&json!(format!("csi-{digest}")), &json!(true)]);
+    let digest = node.sh(&format!(
+        "printf {}v | sha256sum | cut -c-64",
+        pod.get().uid()
+    ));
+    assert_eq!(
+        [&publish["volumeId"], &publish["readonly"]],
+        [&json!(format!("csi-{digest}")), &json!(true)]
+    );
     assert_eq!(attribute(&publish, "ephemeral"), "true");
-    let tokens: Value = serde_json::from_str(attribute(&publish, "serviceAccount.tokens")).expect("JSON");
+    let tokens: Value =
+        serde_json::from_str(attribute(&publish, "serviceAccount.tokens")).expect("JSON");
     assert_eq!(tokens["vault"]["token"].text().split('.').count(), 3);
     assert!(tokens["vault"]["expirationTimestamp"].time() > jiff::Timestamp::now());
 
@@ -116,7 +181,13 @@ fn the_group_is_left_to_a_driver_that_takes_it_or_forbids_it() {
     let group_with = |settings, abilities: &[&str]| {
         let (test, node) = (Test::new(), first_node());
         let driver = Driver::running(&test, &node, settings, abilities);
-        let pod = test.pod("a", mounting(driver.claim("data", "", ""), "securityContext: {fsGroup: 2000}"));
+        let pod = test.pod(
+            "a",
+            mounting(
+                driver.claim("data", "", ""),
+                "securityContext: {fsGroup: 2000}",
+            ),
+        );
         let applied = pod.sh("stat -c %g /v");
         [
             applied,
@@ -125,7 +196,10 @@ fn the_group_is_left_to_a_driver_that_takes_it_or_forbids_it() {
     };
     assert_eq!(group_with("fsGroupPolicy: File", &[]), ["2000", ""]);
     assert_eq!(group_with("fsGroupPolicy: None", &[]), ["0", ""]);
-    assert_eq!(group_with("fsGroupPolicy: File", &["VOLUME_MOUNT_GROUP"]), ["0", "2000"]);
+    assert_eq!(
+        group_with("fsGroupPolicy: File", &["VOLUME_MOUNT_GROUP"]),
+        ["0", "2000"]
+    );
 }
 
 #[test]
@@ -136,9 +210,17 @@ fn a_read_write_once_pod_volume_has_one_pod_at_a_time() {
     let first = test.pod("first", mounting(&volume, ""));
     first.until_ready();
     let second = test.pod("second", mounting(&volume, ""));
-    second.until_event("FailedMount", "ReadWriteOncePod access mode and is already in use by another pod");
-    let [publish] = &driver.calls("NodePublishVolume")[..] else { panic!("published twice") };
-    assert_eq!(publish["volumeCapability"]["accessMode"]["mode"], "SINGLE_NODE_SINGLE_WRITER");
+    second.until_event(
+        "FailedMount",
+        "ReadWriteOncePod access mode and is already in use by another pod",
+    );
+    let [publish] = &driver.calls("NodePublishVolume")[..] else {
+        panic!("published twice")
+    };
+    assert_eq!(
+        publish["volumeCapability"]["accessMode"]["mode"],
+        "SINGLE_NODE_SINGLE_WRITER"
+    );
     first.delete();
     second.until_ready();
 }
@@ -150,13 +232,27 @@ fn a_mounted_volume_is_expanded() {
     test.apply("{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: $NAMESPACE}, provisioner: $NAMESPACE, allowVolumeExpansion: true}");
     put(&test, "Secret", "keys", "stringData: {for: expand}");
     let source = json!({"nodeExpandSecretRef": {"name": "keys", "namespace": test.namespace}});
-    let pod = test.pod("a", mounting(driver.claim("data", source, json!({"storageClassName": test.namespace})), ""));
+    let pod = test.pod(
+        "a",
+        mounting(
+            driver.claim("data", source, json!({"storageClassName": test.namespace})),
+            "",
+        ),
+    );
     pod.until_ready();
 
     // The user asks, and the driver's controller does its part.
     let name = volume_name(&test, "data");
-    test.patch("PersistentVolumeClaim", &name, "spec: {resources: {requests: {storage: 2Gi}}}");
-    test.patch("PersistentVolume", &name, "spec: {capacity: {storage: 2Gi}}");
+    test.patch(
+        "PersistentVolumeClaim",
+        &name,
+        "spec: {resources: {requests: {storage: 2Gi}}}",
+    );
+    test.patch(
+        "PersistentVolume",
+        &name,
+        "spec: {capacity: {storage: 2Gi}}",
+    );
     let pending = "
         status:
           allocatedResources: {storage: 2Gi}
@@ -166,11 +262,27 @@ fn a_mounted_volume_is_expanded() {
     // Nodes may not watch claims. Both kubelets look once a minute, or when the pod changes.
     pod.patch("metadata: {annotations: {look: now}}");
 
-    let claim = test
-        .until("PersistentVolumeClaim", &name, "the new size", |claim| claim["status"]["capacity"]["storage"] == "2Gi");
-    assert_eq!([&claim["status"]["conditions"], &claim["status"]["allocatedResourceStatuses"]], [&Value::Null; 2]);
-    let (expand, publish) = (driver.next_call("NodeExpandVolume", 0), driver.next_call("NodePublishVolume", 0));
-    assert_eq!([&expand["capacityRange"]["requiredBytes"], &expand["secrets"]["for"]], ["2147483648", "expand"]);
+    let claim = test.until("PersistentVolumeClaim", &name, "the new size", |claim| {
+        claim["status"]["capacity"]["storage"] == "2Gi"
+    });
+    assert_eq!(
+        [
+            &claim["status"]["conditions"],
+            &claim["status"]["allocatedResourceStatuses"]
+        ],
+        [&Value::Null; 2]
+    );
+    let (expand, publish) = (
+        driver.next_call("NodeExpandVolume", 0),
+        driver.next_call("NodePublishVolume", 0),
+    );
+    assert_eq!(
+        [
+            &expand["capacityRange"]["requiredBytes"],
+            &expand["secrets"]["for"]
+        ],
+        ["2147483648", "expand"]
+    );
     assert_eq!(
         [&expand["volumePath"], &expand["stagingTargetPath"]],
         [&publish["targetPath"], &publish["stagingTargetPath"]]

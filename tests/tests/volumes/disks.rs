@@ -19,20 +19,31 @@ impl<'a> Disks<'a> {
 
     fn add(&self, name: &str) -> String {
         let file = format!("/var/tmp/{}-{name}", self.test.namespace);
-        self.node.sh(&format!("truncate -s 32M {file}; losetup --find --show {file}"))
+        self.node.sh(&format!(
+            "truncate -s 32M {file}; losetup --find --show {file}"
+        ))
     }
 
     /// The test's disks, and the loop devices by which the kubelet holds them open.
     fn loops(&self) -> Vec<String> {
-        let list = self.node.try_sh("losetup --list --noheadings --output NAME,BACK-FILE").stdout;
-        let own = list.lines().filter(|line| line.contains(&self.test.namespace));
-        own.filter_map(|line| Some(line.split_once(' ')?.0.to_owned())).collect()
+        let list = self
+            .node
+            .try_sh("losetup --list --noheadings --output NAME,BACK-FILE")
+            .stdout;
+        let own = list
+            .lines()
+            .filter(|line| line.contains(&self.test.namespace));
+        own.filter_map(|line| Some(line.split_once(' ')?.0.to_owned()))
+            .collect()
     }
 }
 
 impl Drop for Disks<'_> {
     fn drop(&mut self) {
-        self.node.try_sh(&format!("systemctl stop kubelet; losetup --detach {}", self.loops().join(" ")));
+        self.node.try_sh(&format!(
+            "systemctl stop kubelet; losetup --detach {}",
+            self.loops().join(" ")
+        ));
     }
 }
 
@@ -43,9 +54,18 @@ fn a_local_disk_is_formatted_only_if_it_is_blank() {
     let [blank, taken] = ["blank", "taken"].map(|name| disks.add(name));
     let checksum = format!("cksum <{taken}");
     let before = node.sh(&format!("mkswap -q {taken}; {checksum}"));
-    let refused = test.pod("refused", node.spec(mounting(claim(&test, "taken", local(&node.name, &taken)), "")));
+    let refused = test.pod(
+        "refused",
+        node.spec(mounting(
+            claim(&test, "taken", local(&node.name, &taken)),
+            "",
+        )),
+    );
 
-    let spec = node.spec(mounting(claim(&test, "blank", local(&node.name, &blank)), ""));
+    let spec = node.spec(mounting(
+        claim(&test, "blank", local(&node.name, &blank)),
+        "",
+    ));
     for (name, expected) in [("first", "ext4 x"), ("second", "ext4 xx")] {
         let pod = test.pod(name, &spec);
         assert_eq!(
@@ -53,7 +73,9 @@ fn a_local_disk_is_formatted_only_if_it_is_blank() {
             expected
         );
         remove(&pod);
-        eventually("the disk to be unmounted", || mounts_with(&node, &format!("{blank} ")).is_empty());
+        eventually("the disk to be unmounted", || {
+            mounts_with(&node, &format!("{blank} ")).is_empty()
+        });
     }
     refused.until_event("FailedMount", &taken);
     assert_eq!(node.sh(&checksum), before);
@@ -65,21 +87,42 @@ fn raw_devices_are_mapped_and_either_kubelet_releases_them() {
     let disks = Disks::new(&test, &node);
     let [own, driven] = ["own", "driven"].map(|name| disks.add(name));
     let driver = Driver::running(&test, &node, "", &[STAGES]);
-    let by_driver = driver.claim("driven", json!({"volumeAttributes": {"device": driven}}), "volumeMode: Block");
+    let by_driver = driver.claim(
+        "driven",
+        json!({"volumeAttributes": {"device": driven}}),
+        "volumeMode: Block",
+    );
     let devices = json!([{"name": "v", "devicePath": "/dev/own"}, {"name": "csi", "devicePath": "/dev/driven"}]);
     let spec = json!({"volumes": [merged(by_driver, "name: csi")], "containers": [{"volumeDevices": devices}]});
-    let spec = node.spec(mounting(claim(&test, "own", merged(local(&node.name, &own), "volumeMode: Block")), spec));
+    let spec = node.spec(mounting(
+        claim(
+            &test,
+            "own",
+            merged(local(&node.name, &own), "volumeMode: Block"),
+        ),
+        spec,
+    ));
 
     for successor in [lab::kubelet().other(), lab::kubelet()] {
         let word = &successor.as_str()[..4];
         let pod = test.pod(word, &spec);
-        pod.sh(&format!("for disk in own driven; do printf {word} | dd of=/dev/$disk conv=fsync; done"));
-        assert_eq!(node.sh(&format!("head -qc4 {own} {driven}")), word.repeat(2));
+        pod.sh(&format!(
+            "for disk in own driven; do printf {word} | dd of=/dev/$disk conv=fsync; done"
+        ));
+        assert_eq!(
+            node.sh(&format!("head -qc4 {own} {driven}")),
+            word.repeat(2)
+        );
         assert_eq!(disks.loops().len(), 4);
-        let (publications, unstagings) =
-            (driver.calls("NodePublishVolume").len(), driver.calls("NodeUnstageVolume").len());
+        let (publications, unstagings) = (
+            driver.calls("NodePublishVolume").len(),
+            driver.calls("NodeUnstageVolume").len(),
+        );
         node.switch_kubelet(successor);
-        assert_eq!(driver.next_call("NodePublishVolume", publications)["volumeCapability"]["block"], json!({}));
+        assert_eq!(
+            driver.next_call("NodePublishVolume", publications)["volumeCapability"]["block"],
+            json!({})
+        );
         remove(&pod);
         driver.next_call("NodeUnstageVolume", unstagings);
         assert_eq!(disks.loops().len(), 2);

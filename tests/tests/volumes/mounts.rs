@@ -2,13 +2,17 @@
 
 use blackbox::{Test, View, json};
 
-use crate::support::{first_node, host_folder, host_path, mounting, put, remove, until_output, until_refused};
+use crate::support::{
+    first_node, host_folder, host_path, mounting, put, remove, until_output, until_refused,
+};
 
 #[test]
 fn a_sub_path_shows_one_part_of_a_volume() {
     let (test, node) = (Test::new(), first_node());
     let folder = host_folder(&node, &test);
-    node.sh(&format!("cd {folder}; chmod 775 .; mkdir real; echo text >real/file; ln -s real link"));
+    node.sh(&format!(
+        "cd {folder}; chmod 775 .; mkdir real; echo text >real/file; ln -s real link"
+    ));
     let spec = "
         containers:
         - env: [{name: POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}]
@@ -16,10 +20,20 @@ fn a_sub_path_shows_one_part_of_a_volume() {
           - {name: v, mountPath: /own, subPathExpr: logs/$(POD)}
           - {name: v, mountPath: /file, subPath: link/file, readOnly: true}";
     let pod = test.pod("web", mounting(host_path(&folder), spec));
-    assert_eq!(pod.sh("echo line >/own/log; cat /file; stat -c %a /own"), "text\n775");
-    assert!(pod.try_sh("main", "echo >/file").stderr.contains("Read-only file system"));
+    assert_eq!(
+        pod.sh("echo line >/own/log; cat /file; stat -c %a /own"),
+        "text\n775"
+    );
+    assert!(
+        pod.try_sh("main", "echo >/file")
+            .stderr
+            .contains("Read-only file system")
+    );
     remove(&pod);
-    assert_eq!(node.sh(&format!("cat {folder}/logs/web/log {folder}/real/file")), "line\ntext");
+    assert_eq!(
+        node.sh(&format!("cat {folder}/logs/web/log {folder}/real/file")),
+        "line\ntext"
+    );
 }
 
 #[test]
@@ -51,7 +65,9 @@ fn a_container_with_a_sub_path_restarts_after_its_config_map_was_edited() {
     put(&test, "ConfigMap", "settings", "data: {key: new}");
     until_output(&pod, "cat /whole/key /part", "newold");
     pod.try_sh("main", "touch /tmp/stop");
-    pod.until("a second run", |pod| pod.restarts("main") == 1 && pod.running("main"));
+    pod.until("a second run", |pod| {
+        pod.restarts("main") == 1 && pod.running("main")
+    });
     assert_eq!(pod.sh("cat /part"), "new");
     remove(&pod);
 }
@@ -68,27 +84,51 @@ fn mounts_propagate_as_asked() {
           volumeMounts: [{name: v, mountPath: /v, mountPropagation: Bidirectional}]";
     let pod = test.pod("a", mounting(host_path(&folder), spec));
     pod.until_ready();
-    let mount = |path: &str| format!("mkdir {path}; mount -t tmpfs tmpfs {path}; touch {path}/mark");
+    let mount =
+        |path: &str| format!("mkdir {path}; mount -t tmpfs tmpfs {path}; touch {path}/mark");
     node.sh(&mount(&format!("{folder}/node")));
     pod.sh(&mount("/v/pod"));
-    let marks = |container| pod.try_sh(container, "cd /v; find . -name mark | sort | xargs").ok();
-    assert_eq!(["private", "follower", "main"].map(marks), ["", "./node/mark ./pod/mark", "./node/mark ./pod/mark"]);
-    node.sh(&format!("test -e {folder}/pod/mark; umount {folder}/node {folder}/pod"));
+    let marks = |container| {
+        pod.try_sh(container, "cd /v; find . -name mark | sort | xargs")
+            .ok()
+    };
+    assert_eq!(
+        ["private", "follower", "main"].map(marks),
+        ["", "./node/mark ./pod/mark", "./node/mark ./pod/mark"]
+    );
+    node.sh(&format!(
+        "test -e {folder}/pod/mark; umount {folder}/node {folder}/pod"
+    ));
 }
 
 #[test]
 fn recursive_read_only_is_honoured_or_refused_but_never_dropped() {
     let (test, node) = (Test::new(), first_node());
     let folder = host_folder(&node, &test);
-    node.sh(&format!("mkdir {folder}/inner; mount -t tmpfs tmpfs {folder}/inner"));
+    node.sh(&format!(
+        "mkdir {folder}/inner; mount -t tmpfs tmpfs {folder}/inner"
+    ));
     let [wishing, insisting] = ["IfPossible", "Enabled"].map(|mode| {
-        let mount = json!({"name": "v", "mountPath": "/v", "readOnly": true, "recursiveReadOnly": mode});
-        test.pod(&mode.to_lowercase(), mounting(host_path(&folder), json!({"containers": [{"volumeMounts": [mount]}]})))
+        let mount =
+            json!({"name": "v", "mountPath": "/v", "readOnly": true, "recursiveReadOnly": mode});
+        test.pod(
+            &mode.to_lowercase(),
+            mounting(
+                host_path(&folder),
+                json!({"containers": [{"volumeMounts": [mount]}]}),
+            ),
+        )
     });
     let handlers = node.get()["status"]["runtimeHandlers"].clone();
-    let is_supported = handlers.items().iter().any(|handler| handler["features"]["recursiveReadOnlyMounts"] == true);
+    let is_supported = handlers
+        .items()
+        .iter()
+        .any(|handler| handler["features"]["recursiveReadOnlyMounts"] == true);
     assert!(!wishing.try_sh("main", "touch /v/new").success);
-    assert_eq!(wishing.try_sh("main", "touch /v/inner/new").success, !is_supported);
+    assert_eq!(
+        wishing.try_sh("main", "touch /v/inner/new").success,
+        !is_supported
+    );
     if is_supported {
         assert!(!insisting.try_sh("main", "touch /v/inner/new").success);
     } else {

@@ -11,21 +11,33 @@ fn the_cluster_learns_of_a_driver_and_forgets_it() {
     let driver = Driver::declare(&test, &node, "");
     node.write(&format!("{}/topology", driver.folder), "r7");
     driver.start(&[]);
-    let (id, label) = (format!("id-of-{}", driver.name), format!("{}/rack", driver.name));
+    let (id, label) = (
+        format!("id-of-{}", driver.name),
+        format!("{}/rack", driver.name),
+    );
     let entry = json!({"name": driver.name, "nodeID": id, "topologyKeys": [label], "allocatable": {"count": 7}});
     assert_eq!(driver.entry(), entry);
-    assert_eq!(driver.next_call("NotifyRegistrationStatus", 0), json!({"pluginRegistered": true}));
-    let ids = |node: &Value| node["metadata"]["annotations"]["csi.volume.kubernetes.io/nodeid"].clone();
+    assert_eq!(
+        driver.next_call("NotifyRegistrationStatus", 0),
+        json!({"pluginRegistered": true})
+    );
+    let ids =
+        |node: &Value| node["metadata"]["annotations"]["csi.volume.kubernetes.io/nodeid"].clone();
     assert_eq!(node.get()["metadata"]["labels"][&label], "r7");
     assert_eq!(ids(&node.get()), json!({&driver.name: id}).to_string());
-    assert_eq!(test.get("CSINode", &node.name)["metadata"]["ownerReferences"][0]["uid"], node.get().uid());
+    assert_eq!(
+        test.get("CSINode", &node.name)["metadata"]["ownerReferences"][0]["uid"],
+        node.get().uid()
+    );
 
     kill_kubelet(&node);
     driver.next_call("NotifyRegistrationStatus", 1);
     assert_eq!(driver.entry(), entry);
 
     driver.stop();
-    eventually("the driver to leave the CSINode", || driver.entry().is_null());
+    eventually("the driver to leave the CSINode", || {
+        driver.entry().is_null()
+    });
     node.until("no driver in the annotation", |node| ids(node).is_null());
 }
 
@@ -49,12 +61,20 @@ fn a_driver_may_come_late_and_restart() {
 fn a_drivers_figures_reach_the_summary() {
     let (test, node) = (Test::new(), first_node());
     let driver = Driver::running(&test, &node, "", &["GET_VOLUME_STATS"]);
-    test.pod("a", mounting(driver.claim("data", "", ""), "")).until_ready();
+    test.pod("a", mounting(driver.claim("data", "", ""), ""))
+        .until_ready();
     let figures = wait_for("the volume in the summary", || {
-        let summary = test.kubectl(&["get", "--raw", "/api/v1/nodes/node1/proxy/stats/summary"]).stdout;
+        let summary = test
+            .kubectl(&["get", "--raw", "/api/v1/nodes/node1/proxy/stats/summary"])
+            .stdout;
         let summary: Value = serde_json::from_str(&summary).ok()?;
-        let mut volumes = summary["pods"].items().iter().flat_map(|pod| pod["volume"].items());
-        volumes.find(|volume| volume["pvcRef"]["namespace"] == *test.namespace).cloned()
+        let mut volumes = summary["pods"]
+            .items()
+            .iter()
+            .flat_map(|pod| pod["volume"].items());
+        volumes
+            .find(|volume| volume["pvcRef"]["namespace"] == *test.namespace)
+            .cloned()
     });
     assert_eq!(
         ["capacityBytes", "usedBytes", "availableBytes", "inodes"].map(|key| &figures[key]),

@@ -22,16 +22,29 @@ impl Database {
     /// Waits for the server, checks that all rows are there, and commits more.
     fn check_and_write(&mut self) {
         let sql = |statement: &str| self.pod.try_sh("main", &format!("{PSQL} -c '{statement}'"));
-        let ready =
-            self.pod.until("a ready server", |pod| pod.is("Ready") && pod["metadata"]["deletionTimestamp"].is_null());
-        eventually("the table", || sql("create table if not exists rows (id int primary key)").success);
-        assert_eq!(sql("select count(*), coalesce(max(id), 0) from rows").ok(), format!("{0}|{0}", self.rows));
-        sql(&format!("insert into rows select generate_series({}, {})", self.rows + 1, self.rows + 1000)).ok();
+        let ready = self.pod.until("a ready server", |pod| {
+            pod.is("Ready") && pod["metadata"]["deletionTimestamp"].is_null()
+        });
+        eventually("the table", || {
+            sql("create table if not exists rows (id int primary key)").success
+        });
+        assert_eq!(
+            sql("select count(*), coalesce(max(id), 0) from rows").ok(),
+            format!("{0}|{0}", self.rows)
+        );
+        sql(&format!(
+            "insert into rows select generate_series({}, {})",
+            self.rows + 1,
+            self.rows + 1000
+        ))
+        .ok();
         (self.rows, self.uid) = (self.rows + 1000, ready.uid().to_owned());
     }
 
     fn check_successor(&mut self) {
-        wait_for("a new pod", || Some(self.pod.get()).filter(|pod| pod.is_object() && pod.uid() != self.uid));
+        wait_for("a new pod", || {
+            Some(self.pod.get()).filter(|pod| pod.is_object() && pod.uid() != self.uid)
+        });
         self.check_and_write();
     }
 }
@@ -55,15 +68,25 @@ fn rows_survive_deletion_crashes_and_a_change_of_kubelet() {
         "apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": "db"},
         "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec}},
     }));
-    let mut database = Database { pod: test.pod_named("db-0"), uid: String::new(), rows: 0 };
+    let mut database = Database {
+        pod: test.pod_named("db-0"),
+        uid: String::new(),
+        rows: 0,
+    };
     database.check_and_write();
     database.pod.delete();
     database.check_successor();
 
-    for method in ["NodeStageVolume", "NodePublishVolume", "NodeUnpublishVolume", "NodeUnstageVolume"] {
+    for method in [
+        "NodeStageVolume",
+        "NodePublishVolume",
+        "NodeUnpublishVolume",
+        "NodeUnstageVolume",
+    ] {
         let (hold, seen) = (format!("hold-{method}"), driver.calls(method).len());
         driver.set(&hold);
-        let scale = |replicas: u8| test.patch("StatefulSet", "db", json!({"spec": {"replicas": replicas}}));
+        let scale =
+            |replicas: u8| test.patch("StatefulSet", "db", json!({"spec": {"replicas": replicas}}));
         scale(0);
         if !method.starts_with("NodeUn") {
             database.pod.until_gone();
@@ -78,12 +101,18 @@ fn rows_survive_deletion_crashes_and_a_change_of_kubelet() {
     }
 
     for kubelet in [lab::kubelet().other(), lab::kubelet()] {
-        let (seen, container) =
-            (driver.calls("NodePublishVolume").len(), database.pod.get().container_id("main").to_owned());
+        let (seen, container) = (
+            driver.calls("NodePublishVolume").len(),
+            database.pod.get().container_id("main").to_owned(),
+        );
         node.switch_kubelet(kubelet);
         driver.next_call("NodePublishVolume", seen);
         database.check_and_write();
-        assert_eq!(database.pod.get().container_id("main"), container, "the server went on running");
+        assert_eq!(
+            database.pod.get().container_id("main"),
+            container,
+            "the server went on running"
+        );
         database.pod.delete();
         database.check_successor();
     }

@@ -4,12 +4,13 @@ use std::process::Stdio;
 
 use blackbox::driver::{Driver, STAGES};
 use blackbox::{
-    Daemon, Test, Throwaway, View, eventually, holds_for, json, lab, seconds, upstream_kubelet_fails, within,
+    Daemon, Test, Throwaway, View, eventually, holds_for, json, lab, seconds,
+    upstream_kubelet_fails, within,
 };
 
 use crate::support::{
-    PODS, claim, first_node, host_folder, kill_kubelet, local, mounting, mounts_with, pod_folder, put, remove,
-    until_output, volume_name,
+    PODS, claim, first_node, host_folder, kill_kubelet, local, mounting, mounts_with, pod_folder,
+    put, remove, until_output, volume_name,
 };
 
 #[test]
@@ -19,7 +20,10 @@ fn removal_does_not_cross_a_bind_mount() {
     let pod = test.pod("a", mounting("emptyDir: {}", ""));
     pod.until_ready();
     // As a privileged container with bidirectional propagation can leave behind.
-    let inside = format!("{}/volumes/kubernetes.io~empty-dir/v/inside", pod_folder(&pod));
+    let inside = format!(
+        "{}/volumes/kubernetes.io~empty-dir/v/inside",
+        pod_folder(&pod)
+    );
     node.sh(&format!(
         "cd {data}; mkdir inner {inside}; mount -t tmpfs tmpfs inner; echo kept | tee file >inner/file; mount --rbind . {inside}"
     ));
@@ -28,9 +32,14 @@ fn removal_does_not_cross_a_bind_mount() {
         within(seconds(60), "the pod to go, or the data", || {
             pod.get().is_null() || !node.exists(&format!("{data}/file"))
         });
-        assert_eq!(node.sh(&format!("cat {data}/file {data}/inner/file")), "kept\nkept");
+        assert_eq!(
+            node.sh(&format!("cat {data}/file {data}/inner/file")),
+            "kept\nkept"
+        );
     });
-    node.sh(&format!("umount {data}/inner; ! mountpoint -q {inside} || umount {inside}"));
+    node.sh(&format!(
+        "umount {data}/inner; ! mountpoint -q {inside} || umount {inside}"
+    ));
     pod.until_gone();
 }
 
@@ -38,19 +47,32 @@ fn removal_does_not_cross_a_bind_mount() {
 fn a_volume_that_cannot_be_unmounted_keeps_its_data_and_its_pod() {
     let (test, node) = (Test::new(), first_node());
     let data = host_folder(&node, &test);
-    let pod = test.pod("a", mounting(claim(&test, "data", local("node1", &data)), ""));
+    let pod = test.pod(
+        "a",
+        mounting(claim(&test, "data", local("node1", &data)), ""),
+    );
     pod.sh("echo kept >/v/file");
-    let mount = format!("{}/volumes/kubernetes.io~local-volume/{}", pod_folder(&pod), volume_name(&test, "data"));
+    let mount = format!(
+        "{}/volumes/kubernetes.io~local-volume/{}",
+        pod_folder(&pod),
+        volume_name(&test, "data")
+    );
     let script = format!("cd {mount}; touch busy; exec cat");
-    let mut user =
-        node.command().args(["sh", "-ec", &script]).stdin(Stdio::piped()).spawn().expect("a process on the node");
-    eventually("the mount to be busy", || node.exists(&format!("{data}/busy")));
+    let mut user = node
+        .command()
+        .args(["sh", "-ec", &script])
+        .stdin(Stdio::piped())
+        .spawn()
+        .expect("a process on the node");
+    eventually("the mount to be busy", || {
+        node.exists(&format!("{data}/busy"))
+    });
     pod.delete();
     upstream_kubelet_fails("it only logs the cause", || {
         let says_busy = || {
-            pod.events()
-                .iter()
-                .any(|event| event["reason"] == "FailedUnmount" && event["message"].text().contains("busy"))
+            pod.events().iter().any(|event| {
+                event["reason"] == "FailedUnmount" && event["message"].text().contains("busy")
+            })
         };
         within(seconds(30), "an event with the cause", says_busy);
     });
@@ -65,7 +87,8 @@ fn a_volume_that_cannot_be_unmounted_keeps_its_data_and_its_pod() {
 fn a_driver_that_hangs_or_fails_delays_its_own_pod_only() {
     let (test, node) = (Test::new(), first_node());
     let driver = Driver::running(&test, &node, "", &[STAGES]);
-    let [healthy, stuck] = ["healthy", "stuck"].map(|handle| mounting(driver.claim(handle, "", ""), ""));
+    let [healthy, stuck] =
+        ["healthy", "stuck"].map(|handle| mounting(driver.claim(handle, "", ""), ""));
     let neighbour = test.pod("neighbour", &healthy);
     neighbour.until_ready();
     driver.set("hold-NodeStageVolume");
@@ -81,14 +104,21 @@ fn a_driver_that_hangs_or_fails_delays_its_own_pod_only() {
     // The call that was under way when the pod was deleted succeeds, and must be undone.
     pod.delete();
     driver.clear("hold-NodeStageVolume");
-    assert_eq!(driver.next_call("NodeUnstageVolume", 0)["volumeId"], "stuck");
+    assert_eq!(
+        driver.next_call("NodeUnstageVolume", 0)["volumeId"],
+        "stuck"
+    );
 
     pod.until_gone();
     let seen = driver.calls("NodeUnpublishVolume").len();
     driver.set("fail-NodeUnpublishVolume");
     neighbour.delete();
     driver.next_call("NodeUnpublishVolume", seen + 1);
-    holds_for(seconds(1), "the pod stays while its volume is published", || neighbour.get().is_object());
+    holds_for(
+        seconds(1),
+        "the pod stays while its volume is published",
+        || neighbour.get().is_object(),
+    );
     driver.clear("fail-NodeUnpublishVolume");
 }
 
@@ -97,8 +127,11 @@ fn pods_that_went_while_the_kubelet_was_down_are_cleaned_up() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
     let driver = Driver::running(&test, &node, "", &[STAGES]);
     let spec = "containers: [{idle: echo kept >/v/file, volumeMounts: [{name: v, mountPath: /v, subPath: part}]}]";
-    let pods = ["whole", "damaged"].map(|name| test.pod(name, node.spec(mounting(driver.claim(name, "", ""), spec))));
-    let folders = pods.each_ref().map(|pod| format!("{PODS}/{}", pod.until_ready().uid()));
+    let pods = ["whole", "damaged"]
+        .map(|name| test.pod(name, node.spec(mounting(driver.claim(name, "", ""), spec))));
+    let folders = pods
+        .each_ref()
+        .map(|pod| format!("{PODS}/{}", pod.until_ready().uid()));
     node.sh("systemctl stop kubelet");
     pods.iter().for_each(|pod| pod.delete_with_grace(0));
     // A power cut can leave these files empty.
@@ -109,13 +142,24 @@ fn pods_that_went_while_the_kubelet_was_down_are_cleaned_up() {
         systemctl start kubelet",
         folders[1]
     ));
-    eventually("the folder with a whole record to go", || !node.exists(&folders[0]));
+    eventually("the folder with a whole record to go", || {
+        !node.exists(&folders[0])
+    });
     upstream_kubelet_fails("it never gets past an empty vol_data.json", || {
-        within(seconds(30), "the other folders to go", || !node.exists(&folders[1]) && !node.exists(&unmounted));
-        let lines = node.journal("kubelet").lines().filter(|line| line.contains("11111111-2222")).count();
+        within(seconds(30), "the other folders to go", || {
+            !node.exists(&folders[1]) && !node.exists(&unmounted)
+        });
+        let lines = node
+            .journal("kubelet")
+            .lines()
+            .filter(|line| line.contains("11111111-2222"))
+            .count();
         assert_eq!(lines, 1);
     });
-    assert_eq!(node.sh(&format!("cat {}/volumes/*/part/file", driver.folder)), "kept\nkept");
+    assert_eq!(
+        node.sh(&format!("cat {}/volumes/*/part/file", driver.folder)),
+        "kept\nkept"
+    );
     if lab::kubelet() == Daemon::Upstream {
         // Its leftovers go with the node.
         std::mem::forget(driver);
@@ -125,14 +169,23 @@ fn pods_that_went_while_the_kubelet_was_down_are_cleaned_up() {
 #[test]
 fn volumes_pass_unchanged_through_a_crash_and_to_the_other_kubelet() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
-    let driver = Driver::running(&test, &node, "volumeLifecycleModes: [Persistent, Ephemeral]", &[STAGES]);
+    let driver = Driver::running(
+        &test,
+        &node,
+        "volumeLifecycleModes: [Persistent, Ephemeral]",
+        &[STAGES],
+    );
     put(&test, "ConfigMap", "settings", "data: {key: old}");
     let mut volumes = [
         json!({"emptyDir": {}}),
         json!({"emptyDir": {"medium": "Memory"}}),
         json!({"csi": {"driver": driver.name}}),
         driver.claim("csi", "", ""),
-        claim(&test, "local", local(&node.name, &host_folder(&node, &test))),
+        claim(
+            &test,
+            "local",
+            local(&node.name, &host_folder(&node, &test)),
+        ),
     ];
     let mut mounts = vec![json!({"name": "v", "mountPath": "/v"})];
     for (index, volume) in volumes.iter_mut().enumerate() {
@@ -152,13 +205,24 @@ fn volumes_pass_unchanged_through_a_crash_and_to_the_other_kubelet() {
     let state = "cat /whole/*/part/file; stat -c %i /v /whole/*";
 
     let mut pod = start("first");
-    for (round, successor) in [lab::kubelet().other(), lab::kubelet()].into_iter().enumerate() {
+    for (round, successor) in [lab::kubelet().other(), lab::kubelet()]
+        .into_iter()
+        .enumerate()
+    {
         let (before, mounts) = (pod.sh(state), mounts_with(&node, "/var/lib/kubelet/"));
         kill_kubelet(&node);
         node.switch_kubelet(successor);
-        put(&test, "ConfigMap", "settings", json!({"data": {"key": successor.as_str()}}));
+        put(
+            &test,
+            "ConfigMap",
+            "settings",
+            json!({"data": {"key": successor.as_str()}}),
+        );
         eventually("the new kubelet to refresh the ConfigMap", || {
-            pod.patch(&json!({"metadata": {"annotations": {"nudge": fastrand::u64(..).to_string()}}}).to_string());
+            pod.patch(
+                &json!({"metadata": {"annotations": {"nudge": fastrand::u64(..).to_string()}}})
+                    .to_string(),
+            );
             pod.sh("cat /v/key") == successor.as_str()
         });
         until_output(&pod, state, &before);

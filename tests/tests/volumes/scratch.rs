@@ -13,12 +13,21 @@ fn an_empty_dir_is_shared_and_outlives_containers_but_not_the_pod() {
         - idle: echo run >>/v/runs; [ $(wc -l </v/runs) = 2 ] || exit 1
         - name: reader";
     let pod = test.pod("a", mounting("emptyDir: {}", spec));
-    pod.until("a second run", |pod| pod.restarts("main") == 1 && pod.is("Ready"));
+    pod.until("a second run", |pod| {
+        pod.restarts("main") == 1 && pod.is("Ready")
+    });
     assert_eq!(
-        pod.try_sh("reader", "until [ $(wc -l </v/runs) = 2 ]; do sleep 0.1; done; stat -c %a:%g /v /v/runs").ok(),
+        pod.try_sh(
+            "reader",
+            "until [ $(wc -l </v/runs) = 2 ]; do sleep 0.1; done; stat -c %a:%g /v /v/runs"
+        )
+        .ok(),
         "2777:2000\n644:2000"
     );
-    assert!(pod.node().exists(&format!("{}/volumes/kubernetes.io~empty-dir/v/runs", pod_folder(&pod))));
+    assert!(pod.node().exists(&format!(
+        "{}/volumes/kubernetes.io~empty-dir/v/runs",
+        pod_folder(&pod)
+    )));
     remove(&pod);
 }
 
@@ -26,11 +35,21 @@ fn an_empty_dir_is_shared_and_outlives_containers_but_not_the_pod() {
 fn a_memory_empty_dir_is_as_large_as_the_smaller_limit() {
     let test = Test::new();
     let limited = "containers: [{resources: {limits: {memory: 64Mi}}}]";
-    let own = test.pod("own", mounting("emptyDir: {medium: Memory, sizeLimit: 2Mi}", limited));
+    let own = test.pod(
+        "own",
+        mounting("emptyDir: {medium: Memory, sizeLimit: 2Mi}", limited),
+    );
     let inherited = test.pod("inherited", mounting("emptyDir: {medium: Memory}", limited));
     let size = "df -k /v | awk 'END {print $1, $2}'";
-    assert_eq!([own.sh(size), inherited.sh(size)], ["tmpfs 2048", "tmpfs 65536"]);
-    assert!(own.try_sh("main", "dd if=/dev/zero of=/v/big bs=1M count=3").stderr.contains("No space left"));
+    assert_eq!(
+        [own.sh(size), inherited.sh(size)],
+        ["tmpfs 2048", "tmpfs 65536"]
+    );
+    assert!(
+        own.try_sh("main", "dd if=/dev/zero of=/v/big bs=1M count=3")
+            .stderr
+            .contains("No space left")
+    );
     let folder = pod_folder(&own);
     remove(&own);
     assert_eq!(mounts_with(&first_node(), &folder), [""; 0]);
@@ -42,22 +61,50 @@ fn a_host_path_of_the_declared_type_is_mounted() {
     let folder = host_folder(&node, &test);
     node.sh(&format!("cd {folder}; echo text >file; mknod disk b 7 200"));
     let cases = [
-        ("DirectoryOrCreate", format!("{folder}/new/folder"), "directory 755"),
+        (
+            "DirectoryOrCreate",
+            format!("{folder}/new/folder"),
+            "directory 755",
+        ),
         ("Directory", folder.clone(), "directory 755"),
-        ("FileOrCreate", format!("{folder}/new-file"), "regular empty file 644"),
+        (
+            "FileOrCreate",
+            format!("{folder}/new-file"),
+            "regular empty file 644",
+        ),
         ("File", format!("{folder}/file"), "regular file 644"),
-        ("Socket", "/run/containerd/containerd.sock".into(), "socket 660"),
-        ("CharDevice", "/dev/null".into(), "character special file 666"),
-        ("BlockDevice", format!("{folder}/disk"), "block special file 644"),
+        (
+            "Socket",
+            "/run/containerd/containerd.sock".into(),
+            "socket 660",
+        ),
+        (
+            "CharDevice",
+            "/dev/null".into(),
+            "character special file 666",
+        ),
+        (
+            "BlockDevice",
+            format!("{folder}/disk"),
+            "block special file 644",
+        ),
     ];
     let volumes = cases
         .each_ref()
         .map(|(kind, path, _)| json!({"name": kind.to_lowercase(), "hostPath": {"path": path, "type": kind}}));
-    let mounts =
-        cases.each_ref().map(|(kind, ..)| json!({"name": kind.to_lowercase(), "mountPath": format!("/{kind}")}));
-    let pod = test.pod("a", json!({"volumes": volumes, "containers": [{"volumeMounts": mounts}]}));
+    let mounts = cases
+        .each_ref()
+        .map(|(kind, ..)| json!({"name": kind.to_lowercase(), "mountPath": format!("/{kind}")}));
+    let pod = test.pod(
+        "a",
+        json!({"volumes": volumes, "containers": [{"volumeMounts": mounts}]}),
+    );
     for (kind, _, expected) in cases {
-        assert_eq!(pod.sh(&format!("stat -c '%F %a' /{kind}")), expected, "{kind}");
+        assert_eq!(
+            pod.sh(&format!("stat -c '%F %a' /{kind}")),
+            expected,
+            "{kind}"
+        );
     }
     pod.sh("echo more >>/File");
     remove(&pod);
@@ -68,16 +115,30 @@ fn a_host_path_of_the_declared_type_is_mounted() {
 fn a_host_path_of_another_type_keeps_the_pod_waiting() {
     let (test, node) = (Test::new(), first_node());
     let path = format!("{}/late", host_folder(&node, &test));
-    let with = |name, kind, path: &str| test.pod(name, mounting(json!({"hostPath": {"path": path, "type": kind}}), ""));
+    let with = |name, kind, path: &str| {
+        test.pod(
+            name,
+            mounting(json!({"hostPath": {"path": path, "type": kind}}), ""),
+        )
+    };
     let late = with("late", "File", &path);
     let wrong = [
-        (with("a", "DirectoryOrCreate", "/dev/null"), "is not a directory"),
+        (
+            with("a", "DirectoryOrCreate", "/dev/null"),
+            "is not a directory",
+        ),
         (with("b", "FileOrCreate", "/etc"), "is not a file"),
         (with("c", "Socket", "/etc"), "is not a socket file"),
         (with("d", "CharDevice", "/etc"), "is not a character device"),
-        (with("e", "BlockDevice", "/dev/null"), "is not a block device"),
+        (
+            with("e", "BlockDevice", "/dev/null"),
+            "is not a block device",
+        ),
     ];
-    late.until_event("FailedMount", &format!("hostPath type check failed: {path} is not a file"));
+    late.until_event(
+        "FailedMount",
+        &format!("hostPath type check failed: {path} is not a file"),
+    );
     node.write(&path, "here");
     for (pod, message) in wrong {
         pod.until_event("FailedMount", message);

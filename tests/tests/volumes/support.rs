@@ -22,7 +22,10 @@ pub fn first_node() -> Node {
 
 /// Creates or updates a ConfigMap or a Secret.
 pub fn put(test: &Test, kind: &str, name: &str, fields: impl Display) {
-    test.apply(merged(json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}}), fields));
+    test.apply(merged(
+        json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}}),
+        fields,
+    ));
 }
 
 pub fn pod_folder(pod: &Pod) -> String {
@@ -40,7 +43,10 @@ pub fn remove(pod: &Pod) {
 /// The ConfigMap or pod has changed. Upstream looks at volumes only once a minute, or when the pod changes.
 pub fn nudge_upstream(pod: &Pod) {
     if lab::kubelet() == lab::Daemon::Upstream {
-        pod.patch(&json!({"metadata": {"annotations": {"nudge": fastrand::u64(..).to_string()}}}).to_string());
+        pod.patch(
+            &json!({"metadata": {"annotations": {"nudge": fastrand::u64(..).to_string()}}})
+                .to_string(),
+        );
     }
 }
 
@@ -54,7 +60,9 @@ pub fn until_output(pod: &Pod, script: &str, expected: &str) {
 /// Waits until the container cannot be made, for this reason.
 pub fn until_refused(pod: &Pod, text: &str) {
     pod.until(&format!("a waiting container that says {text:?}"), |pod| {
-        pod.container("main")["state"]["waiting"]["message"].text().contains(text)
+        pod.container("main")["state"]["waiting"]["message"]
+            .text()
+            .contains(text)
     });
 }
 

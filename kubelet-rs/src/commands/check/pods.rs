@@ -20,18 +20,25 @@ use crate::{admission, volumes};
 pub(super) async fn all(config: &Config, runtime: &Runtime) -> Vec<Finding> {
     let (mut pods, mut findings) = (Vec::new(), Vec::new());
     for manifest in static_pods::read_all(config) {
-        manifest.map_or_else(|problem| findings.push(Blocks.of("static pods", problem)), |pod| pods.push(pod));
+        manifest.map_or_else(
+            |problem| findings.push(Blocks.of("static pods", problem)),
+            |pod| pods.push(pod),
+        );
     }
     if !pods.is_empty() {
-        findings
-            .push(Note.of("going back", "upstream's kubelet will restart the static pods that kubelet-rs has created"));
+        findings.push(Note.of(
+            "going back",
+            "upstream's kubelet will restart the static pods that kubelet-rs has created",
+        ));
     }
     if let Err(error) = add_api_pods(config, &mut pods, &mut findings).await {
         findings.push(Blocks.of("API server", Causes(error.as_ref())));
     }
     let containers = runtime.list(HashMap::new()).await.unwrap_or_default().1;
     for pod in &pods {
-        let problems = admission::unsupported(pod).into_iter().chain(would_restart(pod, &containers));
+        let problems = admission::unsupported(pod)
+            .into_iter()
+            .chain(would_restart(pod, &containers));
         findings.extend(problems.map(|problem| Blocks.of(pod.full_name(), problem)));
     }
     if findings.iter().all(|finding| finding.outcome != Blocks) {
@@ -50,22 +57,35 @@ pub(super) async fn all(config: &Config, runtime: &Runtime) -> Vec<Finding> {
     findings
 }
 
-async fn add_api_pods(config: &Config, pods: &mut Vec<Pod>, findings: &mut Vec<Finding>) -> Result<()> {
-    let Some(client) = present::client(config).await? else { return Ok(()) };
+async fn add_api_pods(
+    config: &Config,
+    pods: &mut Vec<Pod>,
+    findings: &mut Vec<Finding>,
+) -> Result<()> {
+    let Some(client) = present::client(config).await? else {
+        return Ok(());
+    };
     let bound_here = ListParams::default().fields(&format!("spec.nodeName={}", config.node_name));
     for pod in bounded(Api::<Pod>::all(client.clone()).list(&bound_here)).await? {
         if pod.has_finished() || mirror::is_mirror(&pod) {
             continue;
         }
         for volume in pod.pod_spec().volumes.iter().flatten() {
-            let generic = volume.ephemeral.as_ref().map(|_| format!("{}-{}", pod.pod_name(), volume.name));
-            let Some(claim) =
-                generic.or(volume.persistent_volume_claim.as_ref().map(|source| source.claim_name.clone()))
+            let generic = volume
+                .ephemeral
+                .as_ref()
+                .map(|_| format!("{}-{}", pod.pod_name(), volume.name));
+            let Some(claim) = generic.or(volume
+                .persistent_volume_claim
+                .as_ref()
+                .map(|source| source.claim_name.clone()))
             else {
                 continue;
             };
             findings.extend(
-                claim_refusal(&client, pod.pod_namespace(), &claim).await?.map(|why| Blocks.of(pod.full_name(), why)),
+                claim_refusal(&client, pod.pod_namespace(), &claim)
+                    .await?
+                    .map(|why| Blocks.of(pod.full_name(), why)),
             );
         }
         pods.push(pod);
@@ -73,18 +93,35 @@ async fn add_api_pods(config: &Config, pods: &mut Vec<Pod>, findings: &mut Vec<F
     Ok(())
 }
 
-async fn claim_refusal(client: &kube::Client, namespace: &str, claim: &str) -> Result<Option<String>> {
-    let claim = bounded(Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace).get_opt(claim)).await?;
-    let bound =
-        claim.filter(|claim| claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Bound")));
-    let Some(name) = bound.and_then(|claim| claim.spec?.volume_name) else { return Ok(None) };
+async fn claim_refusal(
+    client: &kube::Client,
+    namespace: &str,
+    claim: &str,
+) -> Result<Option<String>> {
+    let claim =
+        bounded(Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace).get_opt(claim))
+            .await?;
+    let bound = claim.filter(|claim| {
+        claim
+            .status
+            .as_ref()
+            .is_some_and(|status| status.phase.as_deref() == Some("Bound"))
+    });
+    let Some(name) = bound.and_then(|claim| claim.spec?.volume_name) else {
+        return Ok(None);
+    };
     let volume = bounded(Api::<PersistentVolume>::all(client.clone()).get(&name)).await?;
-    Ok(volumes::unsupported(&format!("PersistentVolume {name}: spec"), &volume.spec))
+    Ok(volumes::unsupported(
+        &format!("PersistentVolume {name}: spec"),
+        &volume.spec,
+    ))
 }
 
 /// Kubelets before 1.31 hashed a container differently, and a manifest may have changed under its pod.
 fn would_restart(pod: &Pod, containers: &[cri::Container]) -> Option<String> {
-    let mut running = containers.iter().filter(|container| container.state() == cri::ContainerState::ContainerRunning);
+    let mut running = containers
+        .iter()
+        .filter(|container| container.state() == cri::ContainerState::ContainerRunning);
     running.find_map(|container| {
         let label = |key| container.labels.get(key).map_or("", String::as_str);
         let is_own = label(labels::POD_NAME) == pod.pod_name() && label(labels::POD_NAMESPACE) == pod.pod_namespace();

@@ -32,8 +32,7 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let outcome =
-        prop_oneof![8 => Just(Outcome::Succeeds), 1 => Just(Outcome::Fails), 1 => Just(Outcome::FailsHalfway)];
+    let outcome = prop_oneof![8 => Just(Outcome::Succeeds), 1 => Just(Outcome::Fails), 1 => Just(Outcome::FailsHalfway)];
     prop_oneof![
         40 => (0..4usize, outcome).prop_map(|(index, outcome)| Step::FinishWork(index, outcome)),
         12 => (0..4usize, prop_oneof![2 => Just(0), 1 => Just(1)]).prop_map(|(index, code)| Step::Exit(index, code)),
@@ -75,9 +74,16 @@ fn after(pod: Pod, history: Vec<Step>) -> Node {
 }
 
 fn config() -> ProptestConfig {
-    let config = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
+    let config = ProptestConfig {
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
     if config.rng_seed == RngSeed::Random {
-        ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..config }
+        ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            cases: 2000,
+            ..config
+        }
     } else {
         config
     }

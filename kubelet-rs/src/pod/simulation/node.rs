@@ -54,7 +54,14 @@ impl Node {
     pub(super) fn new(api: Arc<Pod>) -> Self {
         let now = Timestamp::from_second(1_000_000).unwrap();
         let state = PodState::new(api.clone(), Arc::default(), LONGEST_BACK_OFF, now);
-        let mut node = Self { api, world: World::default(), state, now, doomed: Vec::new(), work: Vec::new() };
+        let mut node = Self {
+            api,
+            world: World::default(),
+            state,
+            now,
+            doomed: Vec::new(),
+            work: Vec::new(),
+        };
         node.react();
         node
     }
@@ -63,14 +70,21 @@ impl Node {
         let running = self.world.running();
         match step {
             Step::FinishWork(index, outcome) => self.finish(index, outcome),
-            Step::Exit(index, code) => {
-                pick(running, index).into_iter().for_each(|run| self.world.exit(&run.id, code, self.now))
-            }
-            Step::PassProbes(index) => pick(running, index)
+            Step::Exit(index, code) => pick(running, index)
                 .into_iter()
-                .for_each(|run| self.state.probed(&run.id, Health { started: true, ready: true })),
+                .for_each(|run| self.world.exit(&run.id, code, self.now)),
+            Step::PassProbes(index) => pick(running, index).into_iter().for_each(|run| {
+                self.state.probed(
+                    &run.id,
+                    Health {
+                        started: true,
+                        ready: true,
+                    },
+                )
+            }),
             Step::FailLiveness(index) => {
-                if let Some(run) = pick(running, index).filter(|run| rules::role(&self.state, &run.name) != Role::Init)
+                if let Some(run) = pick(running, index)
+                    .filter(|run| rules::role(&self.state, &run.name) != Role::Init)
                 {
                     self.state.probe_failed(&run.id, Kind::Liveness, None);
                     self.doomed.push(run.id);
@@ -78,14 +92,23 @@ impl Node {
             }
             Step::EditImage(index) => self.edit(|pod, _| {
                 let containers = pod.spec.as_mut().unwrap().containers.iter_mut().collect();
-                pick(containers, index).unwrap().image.as_mut().unwrap().push('0');
+                pick(containers, index)
+                    .unwrap()
+                    .image
+                    .as_mut()
+                    .unwrap()
+                    .push('0');
             }),
             Step::Delete(grace) => self.edit(|pod, now| {
                 pod.metadata.deletion_timestamp = Some(Time(now));
                 pod.metadata.deletion_grace_period_seconds =
                     Some(grace.min(pod.metadata.deletion_grace_period_seconds.unwrap_or(grace)));
             }),
-            Step::LoseSandbox => self.world.sandboxes.iter_mut().for_each(|sandbox| sandbox.ready = false),
+            Step::LoseSandbox => self
+                .world
+                .sandboxes
+                .iter_mut()
+                .for_each(|sandbox| sandbox.ready = false),
             Step::RemoveFromRuntime(index) => self.remove_published_run(index),
             Step::ReachApiServer => {
                 let status = self.state.status.clone();
@@ -93,8 +116,12 @@ impl Node {
             }
             Step::RestartDaemon => {
                 self.work.clear();
-                self.state =
-                    PodState::new(self.api.clone(), Arc::new(self.world.observed()), LONGEST_BACK_OFF, self.now);
+                self.state = PodState::new(
+                    self.api.clone(),
+                    Arc::new(self.world.observed()),
+                    LONGEST_BACK_OFF,
+                    self.now,
+                );
             }
             Step::Wait(seconds) => self.now += SignedDuration::from_secs(seconds),
         }
@@ -112,7 +139,11 @@ impl Node {
     }
 
     pub(super) fn touches_containers(&self) -> bool {
-        let is_in_status = |id: &str| serde_json::json!(self.api.status).to_string().contains(&format!("://{id}\""));
+        let is_in_status = |id: &str| {
+            serde_json::json!(self.api.status)
+                .to_string()
+                .contains(&format!("://{id}\""))
+        };
         self.work.iter().any(|work| match work {
             Work::Chore(Chore::StopSandbox(_)) => false,
             // The task that saw the pod end leaves what is outdated to its tear-down, which is not simulated.
@@ -128,7 +159,13 @@ impl Node {
         for _ in 0..12 {
             self.finish_all_work();
             for run in self.world.running() {
-                self.state.probed(&run.id, Health { started: true, ready: true });
+                self.state.probed(
+                    &run.id,
+                    Health {
+                        started: true,
+                        ready: true,
+                    },
+                );
                 if rules::role(&self.state, &run.name) == Role::Init {
                     self.world.exit(&run.id, 0, self.now);
                 }
@@ -145,14 +182,24 @@ impl Node {
 
     /// What neither the runtime nor the API server has a record of, no daemon can know after a restart.
     fn remove_published_run(&mut self, index: usize) {
-        let ended = container_statuses(self.api.pod_status())
-            .filter_map(|status| status.state.as_ref()?.terminated.as_ref()?.container_id.as_ref());
-        let ids = ended.map(|id| id.trim_start_matches("://").to_owned()).collect();
+        let ended = container_statuses(self.api.pod_status()).filter_map(|status| {
+            status
+                .state
+                .as_ref()?
+                .terminated
+                .as_ref()?
+                .container_id
+                .as_ref()
+        });
+        let ids = ended
+            .map(|id| id.trim_start_matches("://").to_owned())
+            .collect();
         self.world.removed.extend(pick(ids, index));
     }
 
     fn react(&mut self) {
-        self.state.observe(Arc::new(self.world.observed()), self.now);
+        self.state
+            .observe(Arc::new(self.world.observed()), self.now);
         (self.state.prepared, self.state.network_ready) = (true, true);
         self.state.advance(self.now);
         let status = status(&self.state, &Facts::default(), self.now);
@@ -166,16 +213,35 @@ impl Node {
             self.begin(&action);
             self.state.begin(&action);
         }
-        assert_eq!(plan(&self.state, self.now).actions, [], "nothing is asked for twice");
+        assert_eq!(
+            plan(&self.state, self.now).actions,
+            [],
+            "nothing is asked for twice"
+        );
     }
 
     fn begin(&mut self, action: &Action) {
         match action.clone() {
             Action::Chore(chore) => self.work.push(Work::Chore(chore)),
-            Action::Start { name, restart_count, back_off } => self.work.push(Work::Start(Instance {
+            Action::Start {
+                name,
+                restart_count,
+                back_off,
+            } => self.work.push(Work::Start(Instance {
                 sandbox_id: self.state.sandbox().unwrap().id.clone(),
-                hash: self.state.slots.iter().find(|slot| slot.spec.name == name).unwrap().hash.clone(),
-                annotations: [(labels::BACK_OFF_SECONDS.to_owned(), back_off.as_secs().to_string())].into(),
+                hash: self
+                    .state
+                    .slots
+                    .iter()
+                    .find(|slot| slot.spec.name == name)
+                    .unwrap()
+                    .hash
+                    .clone(),
+                annotations: [(
+                    labels::BACK_OFF_SECONDS.to_owned(),
+                    back_off.as_secs().to_string(),
+                )]
+                .into(),
                 name,
                 restart_count,
                 ..Default::default()
@@ -183,15 +249,22 @@ impl Node {
             // The start may be past the point where it can be cancelled, so it goes on and may yet succeed.
             Action::CancelStart { .. } => {}
             Action::Stop { run, .. }
-                if self.work.iter().any(|work| matches!(work, Work::Stop(id) if *id == run.id)) => {}
+                if self
+                    .work
+                    .iter()
+                    .any(|work| matches!(work, Work::Stop(id) if *id == run.id)) => {}
             Action::Stop { run, .. } => self.work.push(Work::Stop(run.id.clone())),
         }
     }
 
     fn finish(&mut self, index: usize, outcome: Outcome) {
         let is_held = |work: &Work| matches!(work, Work::Stop(id) if !self.state.stops[id].terms.may_signal && self.now < self.state.stops[id].terms.deadline);
-        let Some(index) = pick((0..self.work.len()).filter(|index| !is_held(&self.work[*index])).collect(), index)
-        else {
+        let Some(index) = pick(
+            (0..self.work.len())
+                .filter(|index| !is_held(&self.work[*index]))
+                .collect(),
+            index,
+        ) else {
             return;
         };
         // So that times, which the API keeps in seconds, tell what came first.
@@ -204,15 +277,28 @@ impl Node {
                     Chore::CreateSandbox => self.world.add_sandbox(now),
                     Chore::Resize => unreachable!("no step changes resources"),
                     Chore::StopSandbox(id) => self.world.stop_sandbox(id),
-                    Chore::RemoveSandbox(id) | Chore::RemoveContainer(id) => self.world.removed.push(id.clone()),
+                    Chore::RemoveSandbox(id) | Chore::RemoveContainer(id) => {
+                        self.world.removed.push(id.clone())
+                    }
                 }
                 self.state.chore_ended(
                     &chore,
-                    if outcome == Outcome::Succeeds { Ok(()) } else { Err(String::new()) },
+                    if outcome == Outcome::Succeeds {
+                        Ok(())
+                    } else {
+                        Err(String::new())
+                    },
                     now,
                 );
             }
-            Work::Start(run) => self.finish_start(Instance { created_at: now, started_at: now, ..run }, outcome),
+            Work::Start(run) => self.finish_start(
+                Instance {
+                    created_at: now,
+                    started_at: now,
+                    ..run
+                },
+                outcome,
+            ),
             Work::Hook { name, id } => {
                 self.state.start_ended(&name, None, now);
                 if outcome != Outcome::Succeeds {
@@ -233,16 +319,29 @@ impl Node {
         let name = run.name.clone();
         if outcome != Outcome::Succeeds {
             if outcome == Outcome::FailsHalfway {
-                self.world.add_run(Instance { state: ContainerState::ContainerCreated, ..run });
+                self.world.add_run(Instance {
+                    state: ContainerState::ContainerCreated,
+                    ..run
+                });
             }
             return self.state.start_ended(
                 &name,
-                Some(Obstacle { reason: "RunContainerError", message: String::new() }),
+                Some(Obstacle {
+                    reason: "RunContainerError",
+                    message: String::new(),
+                }),
                 self.now,
             );
         }
-        let id = self.world.add_run(Instance { state: ContainerState::ContainerRunning, ..run });
-        if self.api.declared_containers().any(|container| container.name == name && container.lifecycle.is_some()) {
+        let id = self.world.add_run(Instance {
+            state: ContainerState::ContainerRunning,
+            ..run
+        });
+        if self
+            .api
+            .declared_containers()
+            .any(|container| container.name == name && container.lifecycle.is_some())
+        {
             self.work.push(Work::Hook { name, id });
         } else {
             self.state.start_ended(&name, None, self.now);

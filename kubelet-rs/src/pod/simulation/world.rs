@@ -19,8 +19,21 @@ impl World {
     pub(super) fn observed(&self) -> Observed {
         let is_present = |id| !self.removed.contains(id);
         Observed {
-            sandboxes: self.sandboxes.iter().rev().filter(|sandbox| is_present(&sandbox.id)).cloned().collect(),
-            instances: self.runs.iter().rev().filter(|run| is_present(&run.id)).cloned().map(Arc::new).collect(),
+            sandboxes: self
+                .sandboxes
+                .iter()
+                .rev()
+                .filter(|sandbox| is_present(&sandbox.id))
+                .cloned()
+                .collect(),
+            instances: self
+                .runs
+                .iter()
+                .rev()
+                .filter(|run| is_present(&run.id))
+                .cloned()
+                .map(Arc::new)
+                .collect(),
         }
     }
 
@@ -29,12 +42,21 @@ impl World {
     }
 
     pub(super) fn running(&self) -> Vec<Instance> {
-        self.runs.iter().filter(|run| run.is_running()).cloned().collect()
+        self.runs
+            .iter()
+            .filter(|run| run.is_running())
+            .cloned()
+            .collect()
     }
 
     /// The runs of a container that were really started.
-    pub(super) fn history<'a>(&'a self, name: &'a str) -> impl DoubleEndedIterator<Item = &'a Instance> {
-        self.runs.iter().filter(move |run| run.name == name && run.state != ContainerState::ContainerCreated)
+    pub(super) fn history<'a>(
+        &'a self,
+        name: &'a str,
+    ) -> impl DoubleEndedIterator<Item = &'a Instance> {
+        self.runs
+            .iter()
+            .filter(move |run| run.name == name && run.state != ContainerState::ContainerCreated)
     }
 
     pub(super) fn add_sandbox(&mut self, now: Timestamp) {
@@ -52,17 +74,28 @@ impl World {
 
     pub(super) fn add_run(&mut self, run: Instance) -> String {
         let id = format!("run{}", self.runs.len());
-        self.runs.push(Instance { id: id.clone(), ..run });
+        self.runs.push(Instance {
+            id: id.clone(),
+            ..run
+        });
         id
     }
 
     pub(super) fn exit(&mut self, id: &str, exit_code: i32, now: Timestamp) {
-        if let Some(run) = self.runs.iter_mut().find(|run| run.id == id && run.is_running()) {
-            (run.state, run.exit_code, run.finished_at) = (ContainerState::ContainerExited, exit_code, now);
+        if let Some(run) = self
+            .runs
+            .iter_mut()
+            .find(|run| run.id == id && run.is_running())
+        {
+            (run.state, run.exit_code, run.finished_at) =
+                (ContainerState::ContainerExited, exit_code, now);
         }
     }
 
     pub(super) fn stop_sandbox(&mut self, id: &str) {
-        self.sandboxes.iter_mut().filter(|sandbox| sandbox.id == id).for_each(|sandbox| sandbox.ready = false);
+        self.sandboxes
+            .iter_mut()
+            .filter(|sandbox| sandbox.id == id)
+            .for_each(|sandbox| sandbox.ready = false);
     }
 }

@@ -15,7 +15,11 @@ impl PodState {
     /// The runtime does not record probe results, times of conditions, or runs that were removed from it.
     pub(in crate::pod) fn adopt(&mut self, published: &PodStatus, now: Timestamp) {
         for status in container_statuses(published) {
-            if let Some(slot) = self.slots.iter_mut().find(|slot| slot.spec.name == status.name) {
+            if let Some(slot) = self
+                .slots
+                .iter_mut()
+                .find(|slot| slot.spec.name == status.name)
+            {
                 adopt_container(slot, status, &self.observed, now);
                 if status.resources.is_some() && is_mid_resize(&self.pod) {
                     slot.applied = status.resources.clone();
@@ -33,8 +37,19 @@ fn adopt_container(slot: &mut Slot, status: &ContainerStatus, observed: &Observe
     let count = u32::try_from(status.restart_count).unwrap_or(0);
     let current = published_run(slot, status, status.state.as_ref(), count, observed);
     let last_count = count.saturating_sub(u32::from(current.is_some()));
-    let last = published_run(slot, status, status.last_state.as_ref(), last_count, observed);
-    let known = [slot.latest.clone(), slot.previous.clone(), current.clone(), last.clone()];
+    let last = published_run(
+        slot,
+        status,
+        status.last_state.as_ref(),
+        last_count,
+        observed,
+    );
+    let known = [
+        slot.latest.clone(),
+        slot.previous.clone(),
+        current.clone(),
+        last.clone(),
+    ];
     slot.merge_runs(observed, known.into_iter().flatten(), now);
 
     let is_current = slot.latest.as_ref().map(|run| &run.id) == last.as_ref().map(|run| &run.id);
@@ -42,24 +57,44 @@ fn adopt_container(slot: &mut Slot, status: &ContainerStatus, observed: &Observe
         slot.recall(obstacle, now);
     }
 
-    let Some(latest) = slot.latest.clone() else { return };
-    let is_latest = |run: &Option<Arc<Instance>>| run.as_ref().is_some_and(|run| run.id == latest.id);
+    let Some(latest) = slot.latest.clone() else {
+        return;
+    };
+    let is_latest =
+        |run: &Option<Arc<Instance>>| run.as_ref().is_some_and(|run| run.id == latest.id);
     let was_running = is_latest(&current) && current.as_ref().is_some_and(|run| run.is_running());
     if was_running && slot.health.is_none() {
-        slot.health = Some(Health { started: status.started == Some(true), ready: status.ready });
+        slot.health = Some(Health {
+            started: status.started == Some(true),
+            ready: status.ready,
+        });
     }
-    let awaited_restart = current.is_none() && is_latest(&last) && latest.reason != "ContainerStatusUnknown";
+    let awaited_restart =
+        current.is_none() && is_latest(&last) && latest.reason != "ContainerStatusUnknown";
     if latest.has_exited() && (awaited_restart || (was_running && latest.hash != slot.hash)) {
-        slot.verdict =
-            Some(Verdict { id: latest.id.clone(), message: String::new(), grace_seconds: None, restart: true });
+        slot.verdict = Some(Verdict {
+            id: latest.id.clone(),
+            message: String::new(),
+            grace_seconds: None,
+            restart: true,
+        });
     }
 }
 
 fn published_obstacle(status: &ContainerStatus) -> Option<Obstacle> {
     let waiting = status.state.as_ref()?.waiting.as_ref()?;
-    let known = ["CreateContainerConfigError", "CreateContainerError", "RunContainerError"];
-    let reason = known.into_iter().find(|reason| waiting.reason.as_deref() == Some(reason))?;
-    Some(Obstacle { reason, message: waiting.message.clone().unwrap_or_default() })
+    let known = [
+        "CreateContainerConfigError",
+        "CreateContainerError",
+        "RunContainerError",
+    ];
+    let reason = known
+        .into_iter()
+        .find(|reason| waiting.reason.as_deref() == Some(reason))?;
+    Some(Obstacle {
+        reason,
+        message: waiting.message.clone().unwrap_or_default(),
+    })
 }
 
 fn published_run(
@@ -90,14 +125,22 @@ fn published_run(
         },
         (None, None) => return None,
     };
-    let sandbox =
-        observed.sandboxes.iter().find(|sandbox| sandbox.created_at.as_second() <= run.started_at.as_second());
+    let sandbox = observed
+        .sandboxes
+        .iter()
+        .find(|sandbox| sandbox.created_at.as_second() <= run.started_at.as_second());
     // An ended run that is not shown as backing off may have had another image, and must not start to back off now.
     let is_shown_as_ended = run.has_exited() && state == status.state.as_ref();
     Some(Arc::new(Instance {
-        sandbox_id: sandbox.map(|sandbox| sandbox.id.clone()).unwrap_or_default(),
+        sandbox_id: sandbox
+            .map(|sandbox| sandbox.id.clone())
+            .unwrap_or_default(),
         name: status.name.clone(),
-        hash: if is_shown_as_ended { String::new() } else { slot.hash.clone() },
+        hash: if is_shown_as_ended {
+            String::new()
+        } else {
+            slot.hash.clone()
+        },
         image: status.image.clone(),
         image_ref: status.image_id.clone(),
         created_at: run.started_at,

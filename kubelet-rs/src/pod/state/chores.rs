@@ -32,7 +32,9 @@ pub(in crate::pod) struct Chores(BTreeMap<Chore, Progress>);
 impl Chores {
     /// When the chore may next be tried, or None while it is under way.
     pub(in crate::pod) fn due(&self, chore: &Chore) -> Option<Timestamp> {
-        self.0.get(chore).map_or(Some(Timestamp::MIN), |progress| (!progress.busy).then_some(progress.retry_at))
+        self.0.get(chore).map_or(Some(Timestamp::MIN), |progress| {
+            (!progress.busy).then_some(progress.retry_at)
+        })
     }
 
     pub(in crate::pod) fn is_creating_sandbox(&self) -> bool {
@@ -41,7 +43,11 @@ impl Chores {
 
     /// A sandbox that died by itself keeps its address until it is stopped.
     pub(in crate::pod) fn has_stopped(&self, sandbox: &Sandbox) -> bool {
-        !sandbox.ready && self.0.get(&Chore::StopSandbox(sandbox.id.clone())).is_some_and(|progress| progress.succeeded)
+        !sandbox.ready
+            && self
+                .0
+                .get(&Chore::StopSandbox(sandbox.id.clone()))
+                .is_some_and(|progress| progress.succeeded)
     }
 
     pub(super) fn begin(&mut self, chore: &Chore) {
@@ -51,8 +57,17 @@ impl Chores {
     /// There is a pause after a success too, in case the runtime goes on asking for the same chore.
     pub(super) fn end(&mut self, chore: &Chore, succeeded: bool, now: Timestamp) {
         let progress = self.0.entry(chore.clone()).or_default();
-        let pause = if succeeded { FIRST_PAUSE } else { (progress.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
-        *progress = Progress { busy: false, succeeded, pause, retry_at: now + pause };
+        let pause = if succeeded {
+            FIRST_PAUSE
+        } else {
+            (progress.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE)
+        };
+        *progress = Progress {
+            busy: false,
+            succeeded,
+            pause,
+            retry_at: now + pause,
+        };
     }
 
     pub(super) fn forget_absent(&mut self, observed: &Observed) {
@@ -60,8 +75,12 @@ impl Chores {
             progress.busy
                 || match chore {
                     Chore::CreateSandbox | Chore::Resize => true,
-                    Chore::StopSandbox(id) | Chore::RemoveSandbox(id) => observed.sandboxes.iter().any(|s| s.id == *id),
-                    Chore::RemoveContainer(id) => observed.instances.iter().any(|run| run.id == *id),
+                    Chore::StopSandbox(id) | Chore::RemoveSandbox(id) => {
+                        observed.sandboxes.iter().any(|s| s.id == *id)
+                    }
+                    Chore::RemoveContainer(id) => {
+                        observed.instances.iter().any(|run| run.id == *id)
+                    }
                 }
         });
     }

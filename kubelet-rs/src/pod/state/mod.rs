@@ -81,7 +81,8 @@ pub(super) struct Stop {
 }
 
 pub(super) fn after_seconds(time: Timestamp, seconds: i64) -> Timestamp {
-    time.checked_add(SignedDuration::from_secs(seconds.max(0))).unwrap_or(Timestamp::MAX)
+    time.checked_add(SignedDuration::from_secs(seconds.max(0)))
+        .unwrap_or(Timestamp::MAX)
 }
 
 impl PodState {
@@ -118,7 +119,11 @@ impl PodState {
 
     pub(super) fn update_pod(&mut self, pod: Arc<Pod>, now: Timestamp) {
         self.slots = Slot::for_pod(&pod, std::mem::take(&mut self.slots));
-        let deletion = pod.metadata.deletion_timestamp.is_some().then_some(pod.metadata.deletion_grace_period_seconds);
+        let deletion = pod
+            .metadata
+            .deletion_timestamp
+            .is_some()
+            .then_some(pod.metadata.deletion_grace_period_seconds);
         self.pod = pod;
         if let Some(grace) = deletion {
             self.end(Cause::Over, grace.unwrap_or(self.grace_seconds()), now);
@@ -130,7 +135,11 @@ impl PodState {
             slot.observe(&observed, now);
         }
         self.stops.retain(|id, stop| {
-            stop.retry_at.is_none() || observed.instances.iter().any(|run| run.id == *id && run.may_be_running())
+            stop.retry_at.is_none()
+                || observed
+                    .instances
+                    .iter()
+                    .any(|run| run.id == *id && run.may_be_running())
         });
         self.chores.forget_absent(&observed);
         self.observed = observed;
@@ -145,7 +154,9 @@ impl PodState {
     }
 
     pub(super) fn fail(&mut self, failure: Failure, now: Timestamp) {
-        let grace = self.grace_seconds().min(failure.grace_seconds.unwrap_or(i64::MAX));
+        let grace = self
+            .grace_seconds()
+            .min(failure.grace_seconds.unwrap_or(i64::MAX));
         self.end(Cause::Failed(failure), grace, now);
     }
 
@@ -158,15 +169,28 @@ impl PodState {
             self.slots.iter_mut().for_each(Slot::condemn_if_outdated);
             if self.pod.has_finished() || self.is_done() {
                 self.end(Cause::Over, self.grace_seconds(), now);
-            } else if self.active_deadline().is_some_and(|deadline| deadline <= now) {
-                let message = "Pod was active on the node longer than the specified deadline".to_owned();
+            } else if self
+                .active_deadline()
+                .is_some_and(|deadline| deadline <= now)
+            {
+                let message =
+                    "Pod was active on the node longer than the specified deadline".to_owned();
                 self.fail(
-                    Failure { reason: "DeadlineExceeded", message, grace_seconds: None, is_disruption: false },
+                    Failure {
+                        reason: "DeadlineExceeded",
+                        message,
+                        grace_seconds: None,
+                        is_disruption: false,
+                    },
                     now,
                 );
             }
         }
-        let sandboxes_stopped = self.observed.sandboxes.iter().all(|sandbox| self.chores.has_stopped(sandbox));
+        let sandboxes_stopped = self
+            .observed
+            .sandboxes
+            .iter()
+            .all(|sandbox| self.chores.has_stopped(sandbox));
         self.stopped |= self.ending.is_some() && self.is_quiet() && sandboxes_stopped;
     }
 
@@ -184,24 +208,37 @@ impl PodState {
                 }
             }
             Action::CancelStart { name } => {
-                if let Some(starting) = self.slot_mut(name).and_then(|slot| slot.starting.as_mut()) {
+                if let Some(starting) = self.slot_mut(name).and_then(|slot| slot.starting.as_mut())
+                {
                     starting.cancelled = true;
                 }
             }
             Action::Stop { run, terms, .. } => {
-                self.stops.insert(run.id.clone(), Stop { terms: *terms, retry_at: None });
+                self.stops.insert(
+                    run.id.clone(),
+                    Stop {
+                        terms: *terms,
+                        retry_at: None,
+                    },
+                );
             }
         }
     }
 
-    pub(super) fn chore_ended(&mut self, chore: &Chore, outcome: Result<(), String>, now: Timestamp) {
+    pub(super) fn chore_ended(
+        &mut self,
+        chore: &Chore,
+        outcome: Result<(), String>,
+        now: Timestamp,
+    ) {
         self.chores.end(chore, outcome.is_ok(), now);
         if *chore == Chore::Resize {
             self.resize_ended(outcome.err());
         } else if *chore == Chore::CreateSandbox {
             // A start that failed in the sandbox before says nothing of this one. A pull still backs off.
             for slot in &mut self.slots {
-                slot.blocked.take_if(|blocked| blocked.shows_back_off_from().is_none());
+                slot.blocked
+                    .take_if(|blocked| blocked.shows_back_off_from().is_none());
             }
         }
         self.stale = true;
@@ -223,15 +260,23 @@ impl PodState {
     }
 
     pub(super) fn retry_starts(&mut self, now: Timestamp) {
-        for blocked in self.slots.iter_mut().filter_map(|slot| slot.blocked.as_mut()) {
+        for blocked in self
+            .slots
+            .iter_mut()
+            .filter_map(|slot| slot.blocked.as_mut())
+        {
             blocked.retry_at = now;
         }
     }
 
     pub(super) fn hook_failed(&mut self, name: &str, id: String) {
         if let Some(slot) = self.slot_mut(name) {
-            slot.verdict =
-                Some(Verdict { id, message: slot::HOOK_FAILED.to_owned(), grace_seconds: None, restart: false });
+            slot.verdict = Some(Verdict {
+                id,
+                message: slot::HOOK_FAILED.to_owned(),
+                grace_seconds: None,
+                restart: false,
+            });
         }
     }
 
@@ -241,12 +286,25 @@ impl PodState {
         }
     }
 
-    pub(super) fn probe_failed(&mut self, id: &str, kind: probes::Kind, grace_seconds: Option<i64>) {
+    pub(super) fn probe_failed(
+        &mut self,
+        id: &str,
+        kind: probes::Kind,
+        grace_seconds: Option<i64>,
+    ) {
         let restart = self.policy() != Policy::Never;
         if let Some(slot) = self.slot_running(id) {
-            let (kind, sequel) = (format!("{kind:?}").to_lowercase(), if restart { ", will be restarted" } else { "" });
+            let (kind, sequel) = (
+                format!("{kind:?}").to_lowercase(),
+                if restart { ", will be restarted" } else { "" },
+            );
             let message = format!("Container {} failed {kind} probe{sequel}", slot.spec.name);
-            slot.verdict.get_or_insert(Verdict { id: id.to_owned(), message, grace_seconds, restart });
+            slot.verdict.get_or_insert(Verdict {
+                id: id.to_owned(),
+                message,
+                grace_seconds,
+                restart,
+            });
         }
     }
 
@@ -255,7 +313,9 @@ impl PodState {
     }
 
     fn slot_running(&mut self, id: &str) -> Option<&mut Slot> {
-        self.slots.iter_mut().find(|slot| slot.running().is_some_and(|run| run.id == id))
+        self.slots
+            .iter_mut()
+            .find(|slot| slot.running().is_some_and(|run| run.id == id))
     }
 
     pub(super) fn in_role(&self, role: Role) -> impl Iterator<Item = &Slot> {
@@ -271,24 +331,41 @@ impl PodState {
     }
 
     pub(super) fn is_urgent(&self) -> bool {
-        matches!(&self.ending, Some(Ending { cause: Cause::Failed(Failure { grace_seconds: Some(0), .. }), .. }))
+        matches!(
+            &self.ending,
+            Some(Ending {
+                cause: Cause::Failed(Failure {
+                    grace_seconds: Some(0),
+                    ..
+                }),
+                ..
+            })
+        )
     }
 
     pub(super) fn grace_seconds(&self) -> i64 {
-        self.pod.pod_spec().termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE_SECONDS)
+        self.pod
+            .pod_spec()
+            .termination_grace_period_seconds
+            .unwrap_or(DEFAULT_GRACE_SECONDS)
     }
 
     pub(super) fn active_deadline(&self) -> Option<Timestamp> {
-        Some(after_seconds(self.accepted_at, self.pod.pod_spec().active_deadline_seconds?))
+        Some(after_seconds(
+            self.accepted_at,
+            self.pod.pod_spec().active_deadline_seconds?,
+        ))
     }
 
     /// When a start or a sandbox that has failed is next due, which may have passed.
     pub(super) fn next_try(&self) -> Option<Timestamp> {
-        let waiting = self
-            .slots
-            .iter()
-            .filter(|slot| slot.running().is_none() && (slot.latest.is_none() || slot.restarts(self.policy())));
-        let sandbox = self.chores.due(&Chore::CreateSandbox).filter(|_| self.sandbox().is_none());
+        let waiting = self.slots.iter().filter(|slot| {
+            slot.running().is_none() && (slot.latest.is_none() || slot.restarts(self.policy()))
+        });
+        let sandbox = self
+            .chores
+            .due(&Chore::CreateSandbox)
+            .filter(|_| self.sandbox().is_none());
         waiting
             .filter_map(|slot| slot.start_due(self.longest_back_off))
             .chain(sandbox)
@@ -298,26 +375,37 @@ impl PodState {
 
     /// The sandbox that containers can be started in.
     pub(super) fn sandbox(&self) -> Option<&Sandbox> {
-        self.observed.ready_sandbox().filter(|sandbox| self.pod.uses_host_network() || !sandbox.ips.is_empty())
+        self.observed
+            .ready_sandbox()
+            .filter(|sandbox| self.pod.uses_host_network() || !sandbox.ips.is_empty())
     }
 
     /// How many init containers have done their part in this sandbox. It goes by the furthest container that has run,
     /// so an init container that was removed from the runtime is not run again.
     pub(super) fn init_progress(&self, sandbox: &Sandbox) -> usize {
         let inits = self.pod.init_containers().len();
-        let reached = |slot: &Slot| slot.role != Role::Ephemeral && (slot.starting.is_some() || slot.ran_in(sandbox));
+        let reached = |slot: &Slot| {
+            slot.role != Role::Ephemeral && (slot.starting.is_some() || slot.ran_in(sandbox))
+        };
         match self.slots.iter().rposition(reached) {
             None => 0,
             Some(index) if index >= inits => inits,
             Some(index) => {
-                index + usize::from(self.slots[index].ran_in(sandbox) && self.slots[index].lets_next_start())
+                index
+                    + usize::from(
+                        self.slots[index].ran_in(sandbox) && self.slots[index].lets_next_start(),
+                    )
             }
         }
     }
 
     /// No container runs, and no call is under way that could leave one running.
     pub(super) fn is_quiet(&self) -> bool {
-        !self.observed.instances.iter().any(|run| run.may_be_running())
+        !self
+            .observed
+            .instances
+            .iter()
+            .any(|run| run.may_be_running())
             && self.slots.iter().all(|slot| slot.starting.is_none())
             && self.stops.is_empty()
             && !self.chores.is_creating_sandbox()
@@ -327,7 +415,9 @@ impl PodState {
     fn is_done(&self) -> bool {
         let policy = self.policy();
         let is_over = |slot: &Slot| slot.has_ended() && !slot.restarts(policy);
-        let init_failed = self.in_role(Role::Init).any(|slot| is_over(slot) && !slot.has_succeeded());
+        let init_failed = self
+            .in_role(Role::Init)
+            .any(|slot| is_over(slot) && !slot.has_succeeded());
         // A new sandbox would run the init containers a second time.
         let cannot_go_on = policy == Policy::Never
             && self.sandbox().is_none()

@@ -21,18 +21,23 @@ impl Slot {
     pub(super) fn must_restart_to_resize(&self) -> bool {
         let policies = self.spec.resize_policy.as_deref().unwrap_or_default();
         self.changed_resources().any(|name| {
-            policies.iter().any(|policy| policy.resource_name == name && policy.restart_policy == "RestartContainer")
+            policies.iter().any(|policy| {
+                policy.resource_name == name && policy.restart_policy == "RestartContainer"
+            })
         })
     }
 
     fn changed_resources(&self) -> impl Iterator<Item = &'static str> {
         let amounts = |resources: &Option<ResourceRequirements>, name| {
-            (demand::request(resources.as_ref(), name), demand::limit(resources.as_ref(), name))
+            (
+                demand::request(resources.as_ref(), name),
+                demand::limit(resources.as_ref(), name),
+            )
         };
         let can_change = matches!(self.role, Role::Regular | Role::Sidecar);
-        ["cpu", "memory"]
-            .into_iter()
-            .filter(move |name| can_change && amounts(&self.applied, name) != amounts(&self.spec.resources, name))
+        ["cpu", "memory"].into_iter().filter(move |name| {
+            can_change && amounts(&self.applied, name) != amounts(&self.spec.resources, name)
+        })
     }
 }
 
@@ -47,12 +52,18 @@ impl PodState {
         self.slots
             .iter()
             .filter(is_due)
-            .map(|slot| Resize { container: slot.spec.clone(), from: slot.applied.clone() })
+            .map(|slot| Resize {
+                container: slot.spec.clone(),
+                from: slot.applied.clone(),
+            })
             .collect()
     }
 
     pub(super) fn resize_ended(&mut self, problem: Option<String>) {
-        for resize in std::mem::take(&mut self.resizing).into_iter().filter(|_| problem.is_none()) {
+        for resize in std::mem::take(&mut self.resizing)
+            .into_iter()
+            .filter(|_| problem.is_none())
+        {
             if let Some(slot) = self.slot_mut(&resize.container.name) {
                 slot.applied = resize.container.resources.clone();
             }

@@ -93,19 +93,44 @@ impl Slot {
     /// The slots of a pod's spec, which keep what `old` knew.
     pub(super) fn for_pod(pod: &Pod, mut old: Vec<Slot>) -> Vec<Slot> {
         let spec = pod.pod_spec();
-        let inits =
-            pod.init_containers().iter().map(|c| (if is_sidecar(c) { Role::Sidecar } else { Role::Init }, c.clone()));
-        let regular = spec.containers.iter().map(|container| (Role::Regular, container.clone()));
-        let ephemeral = spec.ephemeral_containers.iter().flatten().map(|c| (Role::Ephemeral, plain_container(c)));
+        let inits = pod.init_containers().iter().map(|c| {
+            (
+                if is_sidecar(c) {
+                    Role::Sidecar
+                } else {
+                    Role::Init
+                },
+                c.clone(),
+            )
+        });
+        let regular = spec
+            .containers
+            .iter()
+            .map(|container| (Role::Regular, container.clone()));
+        let ephemeral = spec
+            .ephemeral_containers
+            .iter()
+            .flatten()
+            .map(|c| (Role::Ephemeral, plain_container(c)));
         let carry_over = |(role, container): (Role, Container)| {
-            let hash = labels::container_hash(&container.name, container.image.as_deref().unwrap_or_default());
-            let known =
-                old.iter().position(|slot| slot.spec.name == container.name).map(|index| old.swap_remove(index));
+            let hash = labels::container_hash(
+                &container.name,
+                container.image.as_deref().unwrap_or_default(),
+            );
+            let known = old
+                .iter()
+                .position(|slot| slot.spec.name == container.name)
+                .map(|index| old.swap_remove(index));
             // Its prober holds the old one.
             let unchanged = known.as_ref().filter(|known| *known.spec == container);
             let spec = unchanged.map_or_else(|| Arc::new(container), |known| known.spec.clone());
             match known {
-                Some(known) => Slot { blocked: known.blocked.filter(|_| known.hash == hash), spec, hash, ..known },
+                Some(known) => Slot {
+                    blocked: known.blocked.filter(|_| known.hash == hash),
+                    spec,
+                    hash,
+                    ..known
+                },
                 None => {
                     let (latest, previous, health, verdict, starting, blocked) = Default::default();
                     Slot {
@@ -123,7 +148,12 @@ impl Slot {
                 }
             }
         };
-        inits.chain(regular).chain(ephemeral).map(carry_over).collect::<Box<[_]>>().into_vec()
+        inits
+            .chain(regular)
+            .chain(ephemeral)
+            .map(carry_over)
+            .collect::<Box<[_]>>()
+            .into_vec()
     }
 
     pub(super) fn observe(&mut self, observed: &Observed, now: Timestamp) {
@@ -137,21 +167,36 @@ impl Slot {
         remembered: impl Iterator<Item = Arc<Instance>>,
         now: Timestamp,
     ) {
-        let lost = remembered.filter(|run| !observed.instances.iter().any(|present| present.id == run.id));
-        let present = observed.runs(&self.spec.name).filter(|run| run.state != ContainerState::ContainerCreated);
-        let mut runs: Vec<_> = present.cloned().chain(lost.map(|run| as_lost(run, now))).collect();
+        let lost = remembered.filter(|run| {
+            !observed
+                .instances
+                .iter()
+                .any(|present| present.id == run.id)
+        });
+        let present = observed
+            .runs(&self.spec.name)
+            .filter(|run| run.state != ContainerState::ContainerCreated);
+        let mut runs: Vec<_> = present
+            .cloned()
+            .chain(lost.map(|run| as_lost(run, now)))
+            .collect();
         runs.sort_by_key(|run| std::cmp::Reverse((run.restart_count, run.created_at)));
         runs.dedup_by(|one, other| one.id == other.id);
         if runs.first().map(|run| &run.id) != self.latest.as_ref().map(|run| &run.id) {
             (self.health, self.blocked) = (None, None);
-            self.verdict.take_if(|verdict| runs.first().is_none_or(|run| run.id != verdict.id));
+            self.verdict
+                .take_if(|verdict| runs.first().is_none_or(|run| run.id != verdict.id));
         }
         let mut runs = runs.into_iter();
         (self.latest, self.previous) = (runs.next(), runs.next());
     }
 
     pub(super) fn condemn_if_outdated(&mut self) {
-        let Some(run) = self.latest.as_ref().filter(|run| run.may_be_running() && self.verdict.is_none()) else {
+        let Some(run) = self
+            .latest
+            .as_ref()
+            .filter(|run| run.may_be_running() && self.verdict.is_none())
+        else {
             return;
         };
         let problem = match self.role {
@@ -161,56 +206,96 @@ impl Slot {
             _ => return,
         };
         let message = format!("Container {} {problem}, will be restarted", self.spec.name);
-        self.verdict = Some(Verdict { id: run.id.clone(), message, grace_seconds: None, restart: run.is_running() });
+        self.verdict = Some(Verdict {
+            id: run.id.clone(),
+            message,
+            grace_seconds: None,
+            restart: run.is_running(),
+        });
     }
 
     pub(super) fn begin_start(&mut self) {
-        self.starting =
-            Some(Starting { hash: self.hash.clone(), restart_count: self.next_restart_count(), cancelled: false });
+        self.starting = Some(Starting {
+            hash: self.hash.clone(),
+            restart_count: self.next_restart_count(),
+            cancelled: false,
+        });
     }
 
     /// Goes on showing an obstacle that an earlier daemon met, until the next try, which is due at once.
     pub(super) fn recall(&mut self, obstacle: Obstacle, now: Timestamp) {
-        self.blocked.get_or_insert(Blocked { obstacle, since: now, retry_at: now, pause: SignedDuration::ZERO });
+        self.blocked.get_or_insert(Blocked {
+            obstacle,
+            since: now,
+            retry_at: now,
+            pause: SignedDuration::ZERO,
+        });
     }
 
     pub(super) fn end_start(&mut self, obstacle: Option<Obstacle>, now: Timestamp) {
-        let is_current = self.starting.take().is_some_and(|starting| starting.hash == self.hash);
-        let last_pause = self.blocked.take().map_or(SignedDuration::ZERO, |blocked| blocked.pause);
+        let is_current = self
+            .starting
+            .take()
+            .is_some_and(|starting| starting.hash == self.hash);
+        let last_pause = self
+            .blocked
+            .take()
+            .map_or(SignedDuration::ZERO, |blocked| blocked.pause);
         self.blocked = obstacle.filter(|_| is_current).map(|obstacle| {
             let pause = match obstacle.reason {
                 "ErrImagePull" => (last_pause * 2).clamp(FIRST_BACK_OFF, LONGEST_PULL_BACK_OFF),
                 _ => (last_pause * 2).clamp(SignedDuration::from_secs(1), FIRST_BACK_OFF),
             };
-            Blocked { obstacle, since: now, retry_at: now + pause, pause }
+            Blocked {
+                obstacle,
+                since: now,
+                retry_at: now + pause,
+                pause,
+            }
         });
     }
 
     pub(in crate::pod) fn next_restart_count(&self) -> u32 {
-        self.latest.as_ref().map_or(0, |run| run.restart_count.saturating_add(1))
+        self.latest
+            .as_ref()
+            .map_or(0, |run| run.restart_count.saturating_add(1))
     }
 
     pub(in crate::pod) fn ran_in(&self, sandbox: &Sandbox) -> bool {
-        self.latest.as_ref().is_some_and(|run| run.sandbox_id == sandbox.id)
+        self.latest
+            .as_ref()
+            .is_some_and(|run| run.sandbox_id == sandbox.id)
     }
 
     /// The latest run exists, but its start has not returned: a `postStart` hook holds it.
     pub(in crate::pod) fn is_in_hook(&self) -> bool {
-        let (Some(starting), Some(run)) = (&self.starting, &self.latest) else { return false };
-        let has_hook = self.spec.lifecycle.as_ref().is_some_and(|lifecycle| lifecycle.post_start.is_some());
+        let (Some(starting), Some(run)) = (&self.starting, &self.latest) else {
+            return false;
+        };
+        let has_hook = self
+            .spec
+            .lifecycle
+            .as_ref()
+            .is_some_and(|lifecycle| lifecycle.post_start.is_some());
         has_hook && run.is_running() && run.restart_count >= starting.restart_count
     }
 
     /// The latest run, if it is up and past its hook.
     pub(in crate::pod) fn running(&self) -> Option<&Arc<Instance>> {
-        self.latest.as_ref().filter(|run| run.is_running() && !self.is_in_hook())
+        self.latest
+            .as_ref()
+            .filter(|run| run.is_running() && !self.is_in_hook())
     }
 
     pub(in crate::pod) fn is_started(&self) -> bool {
-        let hook_failed = self.verdict.as_ref().is_some_and(|verdict| verdict.message == HOOK_FAILED);
+        let hook_failed = self
+            .verdict
+            .as_ref()
+            .is_some_and(|verdict| verdict.message == HOOK_FAILED);
         !hook_failed
             && self.running().is_some()
-            && (self.spec.startup_probe.is_none() || self.health.is_some_and(|health| health.started))
+            && (self.spec.startup_probe.is_none()
+                || self.health.is_some_and(|health| health.started))
     }
 
     pub(in crate::pod) fn is_ready(&self) -> bool {
@@ -219,7 +304,8 @@ impl Slot {
             Role::Ephemeral => false,
             _ => {
                 self.is_started()
-                    && (self.spec.readiness_probe.is_none() || self.health.is_some_and(|health| health.ready))
+                    && (self.spec.readiness_probe.is_none()
+                        || self.health.is_some_and(|health| health.ready))
             }
         }
     }
@@ -229,12 +315,19 @@ impl Slot {
     }
 
     pub(in crate::pod) fn has_succeeded(&self) -> bool {
-        let ran_out_of_memory = |run: &Instance| self.role == Role::Init && run.reason == "OOMKilled";
-        self.latest.as_ref().is_some_and(|run| run.has_exited() && run.exit_code == 0 && !ran_out_of_memory(run))
+        let ran_out_of_memory =
+            |run: &Instance| self.role == Role::Init && run.reason == "OOMKilled";
+        self.latest
+            .as_ref()
+            .is_some_and(|run| run.has_exited() && run.exit_code == 0 && !ran_out_of_memory(run))
     }
 
     pub(in crate::pod) fn lets_next_start(&self) -> bool {
-        if self.role == Role::Sidecar { self.is_started() && self.verdict.is_none() } else { self.has_succeeded() }
+        if self.role == Role::Sidecar {
+            self.is_started() && self.verdict.is_none()
+        } else {
+            self.has_succeeded()
+        }
     }
 
     /// Whether the latest run, once it has exited, is followed by another in the same sandbox.
@@ -242,7 +335,9 @@ impl Slot {
         match (self.role, policy) {
             (Role::Ephemeral, _) => false,
             (Role::Sidecar, _) | (Role::Regular, Policy::Always) => true,
-            (Role::Regular, _) if self.verdict.as_ref().is_some_and(|verdict| verdict.restart) => true,
+            (Role::Regular, _) if self.verdict.as_ref().is_some_and(|verdict| verdict.restart) => {
+                true
+            }
             (_, Policy::Never) => false,
             _ => !self.has_succeeded(),
         }
@@ -250,20 +345,38 @@ impl Slot {
 
     /// The pause between the end of the latest run and the next. It is stored with the run, so it outlives the daemon.
     pub(in crate::pod) fn back_off(&self, longest: SignedDuration) -> SignedDuration {
-        let Some(run) = self.latest.as_ref().filter(|run| run.hash == self.hash) else { return SignedDuration::ZERO };
-        if run.finished_at.duration_since(run.started_at.max(run.created_at)) > STABLE_RUN {
+        let Some(run) = self.latest.as_ref().filter(|run| run.hash == self.hash) else {
+            return SignedDuration::ZERO;
+        };
+        if run
+            .finished_at
+            .duration_since(run.started_at.max(run.created_at))
+            > STABLE_RUN
+        {
             return SignedDuration::ZERO;
         }
-        let stored = run.annotations.get(labels::BACK_OFF_SECONDS).and_then(|seconds| seconds.parse().ok());
-        let by_count =
-            || run.restart_count.checked_sub(1).map_or(0, |doublings| FIRST_BACK_OFF.as_secs() << doublings.min(8));
-        SignedDuration::from_secs(stored.unwrap_or_else(by_count)).clamp(SignedDuration::ZERO, longest)
+        let stored = run
+            .annotations
+            .get(labels::BACK_OFF_SECONDS)
+            .and_then(|seconds| seconds.parse().ok());
+        let by_count = || {
+            run.restart_count
+                .checked_sub(1)
+                .map_or(0, |doublings| FIRST_BACK_OFF.as_secs() << doublings.min(8))
+        };
+        SignedDuration::from_secs(stored.unwrap_or_else(by_count))
+            .clamp(SignedDuration::ZERO, longest)
     }
 
     /// None if nothing holds the next start back.
     pub(in crate::pod) fn start_due(&self, longest_back_off: SignedDuration) -> Option<Timestamp> {
-        let backed_off = self.latest.as_ref().map(|run| (run.finished_at, self.back_off(longest_back_off)));
-        let backed_off = backed_off.filter(|(_, pause)| !pause.is_zero()).map(|(end, pause)| end + pause);
+        let backed_off = self
+            .latest
+            .as_ref()
+            .map(|run| (run.finished_at, self.back_off(longest_back_off)));
+        let backed_off = backed_off
+            .filter(|(_, pause)| !pause.is_zero())
+            .map(|(end, pause)| end + pause);
         backed_off.max(self.blocked.as_ref().map(|blocked| blocked.retry_at))
     }
 
@@ -271,7 +384,9 @@ impl Slot {
     pub(in crate::pod) fn next_back_off(&self, longest: SignedDuration) -> SignedDuration {
         match self.latest {
             None => SignedDuration::ZERO,
-            Some(_) => (self.back_off(longest) * 2).max(FIRST_BACK_OFF).min(longest),
+            Some(_) => (self.back_off(longest) * 2)
+                .max(FIRST_BACK_OFF)
+                .min(longest),
         }
     }
 }

@@ -16,15 +16,27 @@ struct Finding {
 
 impl Finding {
     fn plain(holds: bool) -> Self {
-        Self { holds, reason: None, message: None }
+        Self {
+            holds,
+            reason: None,
+            message: None,
+        }
     }
 
     fn because(holds: bool, reason: &str) -> Self {
-        Self { holds, reason: Some(reason.to_owned()), message: None }
+        Self {
+            holds,
+            reason: Some(reason.to_owned()),
+            message: None,
+        }
     }
 
     fn explained(holds: bool, reason: &str, message: String) -> Self {
-        Self { holds, reason: Some(reason.to_owned()), message: Some(message) }
+        Self {
+            holds,
+            reason: Some(reason.to_owned()),
+            message: Some(message),
+        }
     }
 
     /// Holds unless some containers are `lacking`.
@@ -33,40 +45,63 @@ impl Finding {
         if names.is_empty() {
             return Self::plain(true);
         }
-        Self::explained(false, reason, format!("containers with {lack} status: [{}]", names.join(" ")))
+        Self::explained(
+            false,
+            reason,
+            format!("containers with {lack} status: [{}]", names.join(" ")),
+        )
     }
 }
 
 pub(super) fn add(status: &mut PodStatus, state: &PodState, now: Timestamp) {
     let phase = status.phase.as_deref().unwrap_or_default();
     let containers_ready = containers_ready(state, phase);
-    let ready = if containers_ready.holds { readiness_gates(state) } else { containers_ready.clone() };
+    let ready = if containers_ready.holds {
+        readiness_gates(state)
+    } else {
+        containers_ready.clone()
+    };
     let findings = [
         ("DisruptionTarget", disruption(state)),
         (
             "PodResizePending",
-            state.pending_resize.as_ref().map(|why| Finding::explained(true, &why.reason, why.message.clone())),
+            state
+                .pending_resize
+                .as_ref()
+                .map(|why| Finding::explained(true, &why.reason, why.message.clone())),
         ),
         ("PodResizeInProgress", resize_in_progress(state)),
-        ("PodReadyToStartContainers", Some(Finding::plain(state.sandbox().is_some()))),
+        (
+            "PodReadyToStartContainers",
+            Some(Finding::plain(state.sandbox().is_some())),
+        ),
         ("Initialized", Some(initialized(state, phase))),
         ("Ready", Some(ready)),
         ("ContainersReady", Some(containers_ready)),
         ("PodScheduled", Some(Finding::plain(true))),
     ];
-    let conditions = findings.into_iter().filter_map(|(kind, finding)| Some(condition(state, kind, finding?, now)));
+    let conditions = findings
+        .into_iter()
+        .filter_map(|(kind, finding)| Some(condition(state, kind, finding?, now)));
     status.conditions = Some(conditions.collect());
 }
 
 fn condition(state: &PodState, kind: &str, finding: Finding, now: Timestamp) -> PodCondition {
     let status = if finding.holds { "True" } else { "False" };
-    let unchanged = state.status.conditions.iter().flatten().find(|old| old.type_ == kind && old.status == status);
+    let unchanged = state
+        .status
+        .conditions
+        .iter()
+        .flatten()
+        .find(|old| old.type_ == kind && old.status == status);
     PodCondition {
         type_: kind.to_owned(),
         status: status.to_owned(),
         reason: finding.reason,
         message: finding.message,
-        last_transition_time: unchanged.and_then(|old| old.last_transition_time.clone()).or(Some(whole_seconds(now))),
+        last_transition_time: unchanged
+            .and_then(|old| old.last_transition_time.clone())
+            .or(Some(whole_seconds(now))),
         last_probe_time: None,
         observed_generation: state.pod.metadata.generation,
     }
@@ -76,13 +111,26 @@ fn initialized(state: &PodState, phase: &str) -> Finding {
     if phase == "Succeeded" {
         return Finding::because(true, "PodCompleted");
     }
-    let has_passed_init = state.in_role(Role::Regular).any(|slot| slot.latest.is_some());
-    let inits = state.slots.iter().take(if has_passed_init { 0 } else { state.pod.init_containers().len() });
-    Finding::unless(inits.filter(|slot| !slot.lets_next_start()), "ContainersNotInitialized", "incomplete")
+    let has_passed_init = state
+        .in_role(Role::Regular)
+        .any(|slot| slot.latest.is_some());
+    let inits = state.slots.iter().take(if has_passed_init {
+        0
+    } else {
+        state.pod.init_containers().len()
+    });
+    Finding::unless(
+        inits.filter(|slot| !slot.lets_next_start()),
+        "ContainersNotInitialized",
+        "incomplete",
+    )
 }
 
 fn containers_ready(state: &PodState, phase: &str) -> Finding {
-    let serving = state.slots.iter().filter(|slot| matches!(slot.role, Role::Sidecar | Role::Regular));
+    let serving = state
+        .slots
+        .iter()
+        .filter(|slot| matches!(slot.role, Role::Sidecar | Role::Regular));
     match phase {
         "Succeeded" => Finding::because(false, "PodCompleted"),
         "Failed" => Finding::because(false, "PodFailed"),
@@ -97,15 +145,24 @@ fn containers_ready(state: &PodState, phase: &str) -> Finding {
 
 fn readiness_gates(state: &PodState) -> Finding {
     let published = &state.pod.pod_status().conditions;
-    let complaint = |gate: &str| match published.iter().flatten().find(|condition| condition.type_ == gate) {
-        None => Some(format!("corresponding condition of pod readiness gate {gate:?} does not exist.")),
+    let complaint = |gate: &str| match published
+        .iter()
+        .flatten()
+        .find(|condition| condition.type_ == gate)
+    {
+        None => Some(format!(
+            "corresponding condition of pod readiness gate {gate:?} does not exist."
+        )),
         Some(condition) if condition.status == "True" => None,
-        Some(condition) => {
-            Some(format!("the status of pod readiness gate {gate:?} is not \"True\", but {}", condition.status))
-        }
+        Some(condition) => Some(format!(
+            "the status of pod readiness gate {gate:?} is not \"True\", but {}",
+            condition.status
+        )),
     };
     let gates = state.pod.pod_spec().readiness_gates.iter().flatten();
-    let complaints: Vec<_> = gates.filter_map(|gate| complaint(&gate.condition_type)).collect();
+    let complaints: Vec<_> = gates
+        .filter_map(|gate| complaint(&gate.condition_type))
+        .collect();
     if complaints.is_empty() {
         Finding::plain(true)
     } else {
@@ -115,7 +172,12 @@ fn readiness_gates(state: &PodState) -> Finding {
 
 fn resize_in_progress(state: &PodState) -> Option<Finding> {
     let finding = || {
-        state.resize_problem.clone().map_or(Finding::plain(true), |problem| Finding::explained(true, "Error", problem))
+        state
+            .resize_problem
+            .clone()
+            .map_or(Finding::plain(true), |problem| {
+                Finding::explained(true, "Error", problem)
+            })
     };
     (state.ending.is_none() && state.slots.iter().any(Slot::is_resizing)).then(finding)
 }
@@ -123,9 +185,9 @@ fn resize_in_progress(state: &PodState) -> Option<Finding> {
 /// Controllers take this condition as final, so it comes with the terminal phase.
 fn disruption(state: &PodState) -> Option<Finding> {
     match cause(state)? {
-        Cause::Failed(failure) if failure.is_disruption && state.stopped => {
-            Some(Finding::explained(true, "TerminationByKubelet", failure.message.clone()))
-        }
+        Cause::Failed(failure) if failure.is_disruption && state.stopped => Some(
+            Finding::explained(true, "TerminationByKubelet", failure.message.clone()),
+        ),
         _ => None,
     }
 }

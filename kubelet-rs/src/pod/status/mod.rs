@@ -63,17 +63,31 @@ fn has_ended_before(state: &PodState) -> bool {
 
 fn phase(state: &PodState) -> &'static str {
     // Another controller may have declared the pod ended, and that cannot be taken back either.
-    let published = if state.pod.has_finished() { state.pod.pod_status() } else { &state.status };
+    let published = if state.pod.has_finished() {
+        state.pod.pod_status()
+    } else {
+        &state.status
+    };
     let mut regular = state.in_role(Role::Regular);
     match (published.phase.as_deref(), cause(state)) {
         (Some("Succeeded"), _) => "Succeeded",
         (Some("Failed"), _) => "Failed",
-        (_, Some(Cause::Over)) if state.stopped && state.in_role(Role::Regular).all(|slot| slot.has_succeeded()) => {
+        (_, Some(Cause::Over))
+            if state.stopped
+                && state
+                    .in_role(Role::Regular)
+                    .all(|slot| slot.has_succeeded()) =>
+        {
             "Succeeded"
         }
         _ if state.stopped => "Failed",
         (Some("Running"), _) => "Running",
-        _ if regular.all(|slot| slot.previous.is_some() || (slot.latest.is_some() && !slot.is_in_hook())) => "Running",
+        _ if regular.all(|slot| {
+            slot.previous.is_some() || (slot.latest.is_some() && !slot.is_in_hook())
+        }) =>
+        {
+            "Running"
+        }
         _ => "Pending",
     }
 }
@@ -81,27 +95,45 @@ fn phase(state: &PodState) -> &'static str {
 fn explanation(state: &PodState) -> (Option<String>, Option<String>) {
     match cause(state) {
         _ if has_ended_before(state) => (state.status.reason.clone(), state.status.message.clone()),
-        Some(Cause::Rejected(rejection)) => {
-            (Some(rejection.reason.clone()), Some(format!("Pod was rejected: {}", rejection.message)))
-        }
-        Some(Cause::Failed(failure)) if state.stopped => {
-            (Some(failure.reason.to_owned()), Some(failure.message.clone()))
-        }
+        Some(Cause::Rejected(rejection)) => (
+            Some(rejection.reason.clone()),
+            Some(format!("Pod was rejected: {}", rejection.message)),
+        ),
+        Some(Cause::Failed(failure)) if state.stopped => (
+            Some(failure.reason.to_owned()),
+            Some(failure.message.clone()),
+        ),
         _ => (None, None),
     }
 }
 
 fn add_addresses(status: &mut PodStatus, state: &PodState, node_ips: &[IpAddr]) {
-    let own =
-        if state.pod.uses_host_network() { node_ips } else { state.sandbox().map_or(&[][..], |sandbox| &sandbox.ips) };
+    let own = if state.pod.uses_host_network() {
+        node_ips
+    } else {
+        state.sandbox().map_or(&[][..], |sandbox| &sandbox.ips)
+    };
     // One of each family, the node's own first.
     let first_is_ipv6 = node_ips.first().is_some_and(IpAddr::is_ipv6);
-    let own = [first_is_ipv6, !first_is_ipv6].into_iter().filter_map(|ipv6| own.iter().find(|ip| ip.is_ipv6() == ipv6));
-    status.pod_ips = unless_empty(own.map(|ip| PodIP { ip: ip.to_string() })).or_else(|| state.status.pod_ips.clone());
-    status.pod_ip = status.pod_ips.iter().flatten().next().map(|first| first.ip.clone());
-    status.host_ips =
-        unless_empty(node_ips.iter().map(|ip| HostIP { ip: ip.to_string() })).or_else(|| state.status.host_ips.clone());
-    status.host_ip = status.host_ips.iter().flatten().next().map(|first| first.ip.clone());
+    let own = [first_is_ipv6, !first_is_ipv6]
+        .into_iter()
+        .filter_map(|ipv6| own.iter().find(|ip| ip.is_ipv6() == ipv6));
+    status.pod_ips = unless_empty(own.map(|ip| PodIP { ip: ip.to_string() }))
+        .or_else(|| state.status.pod_ips.clone());
+    status.pod_ip = status
+        .pod_ips
+        .iter()
+        .flatten()
+        .next()
+        .map(|first| first.ip.clone());
+    status.host_ips = unless_empty(node_ips.iter().map(|ip| HostIP { ip: ip.to_string() }))
+        .or_else(|| state.status.host_ips.clone());
+    status.host_ip = status
+        .host_ips
+        .iter()
+        .flatten()
+        .next()
+        .map(|first| first.ip.clone());
 }
 
 /// The API server drops empty lists and parts of a second. A status that had them would never match its copy.

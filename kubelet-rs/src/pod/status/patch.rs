@@ -29,13 +29,22 @@ pub(in crate::pod) fn patch(uid: &str, published: &PodStatus, wanted: &PodStatus
         }
     }
     let published_conditions = published.conditions.as_deref().unwrap_or_default();
-    let changed = wanted.conditions.iter().flatten().filter(|condition| !published_conditions.contains(condition));
-    let lapsed = published_conditions.iter().filter(|condition| has_lapsed(condition, wanted));
+    let changed = wanted
+        .conditions
+        .iter()
+        .flatten()
+        .filter(|condition| !published_conditions.contains(condition));
+    let lapsed = published_conditions
+        .iter()
+        .filter(|condition| has_lapsed(condition, wanted));
     let lapsed = lapsed.map(|condition| json!({"type": condition.type_, "$patch": "delete"}));
     let conditions: Vec<_> = changed.map(with_explicit_nulls).chain(lapsed).collect();
     if !conditions.is_empty() {
         changes.insert("conditions".to_owned(), conditions.into());
-        changes.insert("$setElementOrder/conditions".to_owned(), order(published_conditions, wanted));
+        changes.insert(
+            "$setElementOrder/conditions".to_owned(),
+            order(published_conditions, wanted),
+        );
     }
     (!changes.is_empty()).then(|| json!({"metadata": {"uid": uid}, "status": changes}))
 }
@@ -43,11 +52,16 @@ pub(in crate::pod) fn patch(uid: &str, published: &PodStatus, wanted: &PodStatus
 /// The conditions of a resize are there only while they hold.
 fn has_lapsed(published: &PodCondition, wanted: &PodStatus) -> bool {
     published.type_.starts_with("PodResize")
-        && wanted.conditions.iter().flatten().all(|own| own.type_ != published.type_)
+        && wanted
+            .conditions
+            .iter()
+            .flatten()
+            .all(|own| own.type_ != published.type_)
 }
 
 fn with_explicit_nulls(condition: &PodCondition) -> Value {
-    let mut fields = json!({"reason": null, "message": null, "lastProbeTime": null, "observedGeneration": null});
+    let mut fields =
+        json!({"reason": null, "message": null, "lastProbeTime": null, "observedGeneration": null});
     component::document::merge(&mut fields, json!(condition));
     fields
 }
@@ -55,7 +69,9 @@ fn with_explicit_nulls(condition: &PodCondition) -> Value {
 /// Others' conditions first, then ours, as upstream lists them.
 fn order(published: &[PodCondition], wanted: &PodStatus) -> Value {
     let ours = wanted.conditions.as_deref().unwrap_or_default();
-    let others = published.iter().filter(|condition| ours.iter().all(|own| own.type_ != condition.type_));
+    let others = published
+        .iter()
+        .filter(|condition| ours.iter().all(|own| own.type_ != condition.type_));
     others
         .filter(|condition| !has_lapsed(condition, wanted))
         .chain(ours)
@@ -79,7 +95,10 @@ mod tests {
         let wanted = json!({"phase": "Pending", "podIPs": [{"ip": "10.0.0.2"}], "conditions": [{"type": "Ready", "status": "True"}]});
         let wanted = from_value(wanted).unwrap();
         let status = patch("uid", &published, &wanted).unwrap()["status"].take();
-        assert_eq!(status["podIPs"], json!([{"ip": "10.0.0.2"}, {"$patch": "replace"}]));
+        assert_eq!(
+            status["podIPs"],
+            json!([{"ip": "10.0.0.2"}, {"$patch": "replace"}])
+        );
         assert_eq!(status["conditions"].as_array().unwrap().len(), 1);
         assert_eq!(status["conditions"][0].get("reason"), Some(&Value::Null));
         assert!(status.get("phase").is_none() && status.get("nominatedNodeName").is_none());

@@ -12,10 +12,16 @@ use crate::sources::PodSet;
 use crate::spec::{LogFolder, PodExt, PodFolder};
 
 impl Supervisor {
-    pub(super) fn adopt_orphans(&mut self, wanted: &BTreeMap<&String, &Arc<Pod>>, api: &PodSet, manifests: &PodSet) {
+    pub(super) fn adopt_orphans(
+        &mut self,
+        wanted: &BTreeMap<&String, &Arc<Pod>>,
+        api: &PodSet,
+        manifests: &PodSet,
+    ) {
         let is_known_gone = |resident: &Resident| {
-            let has_successor =
-                |pod: &Arc<Pod>| pod.pod_name() == resident.name && pod.pod_namespace() == resident.namespace;
+            let has_successor = |pod: &Arc<Pod>| {
+                pod.pod_name() == resident.name && pod.pod_namespace() == resident.namespace
+            };
             if resident.is_static {
                 manifests.is_complete || manifests.pods.values().any(has_successor)
             } else {
@@ -40,16 +46,23 @@ impl Supervisor {
     pub(super) async fn sweep(&mut self) {
         let config = self.context.config.clone();
         let folders = tokio::task::spawn_blocking(move || {
-            let own = uids_in(&PodFolder::parent(&config.root_dir), |folder| folder.file_name()?.to_str());
-            own.chain(uids_in(&config.pod_logs_dir, LogFolder::uid_of)).collect::<HashSet<_>>()
+            let own = uids_in(&PodFolder::parent(&config.root_dir), |folder| {
+                folder.file_name()?.to_str()
+            });
+            own.chain(uids_in(&config.pod_logs_dir, LogFolder::uid_of))
+                .collect::<HashSet<_>>()
         });
         let mut uids = folders.await.unwrap_or_default();
         uids.extend(self.context.cgroups.pods().await.unwrap_or_default());
         uids.extend(self.context.devices.holders());
-        let (api, manifests) = (self.inputs.api_pods.borrow().clone(), self.inputs.static_pods.borrow().clone());
+        let (api, manifests) = (
+            self.inputs.api_pods.borrow().clone(),
+            self.inputs.static_pods.borrow().clone(),
+        );
         for uid in uids {
-            let is_claimed =
-                api.pods.contains_key(&uid) || manifests.pods.contains_key(&uid) || self.entries.contains_key(&uid);
+            let is_claimed = api.pods.contains_key(&uid)
+                || manifests.pods.contains_key(&uid)
+                || self.entries.contains_key(&uid);
             if !is_claimed && !uid.is_empty() && !self.inputs.inventory.contains_key(&uid) {
                 self.spawn_orphan(&uid, "", "");
             }
@@ -57,7 +70,10 @@ impl Supervisor {
     }
 }
 
-fn uids_in(parent: &Path, uid_of: fn(&Path) -> Option<&str>) -> impl Iterator<Item = String> + use<> {
+fn uids_in(
+    parent: &Path,
+    uid_of: fn(&Path) -> Option<&str>,
+) -> impl Iterator<Item = String> + use<> {
     let folders = std::fs::read_dir(parent)
         .into_iter()
         .flatten()

@@ -47,7 +47,10 @@ pub(crate) struct Supervisor {
     /// By UID.
     entries: HashMap<String, Entry>,
     tasks: JoinSet<String>,
-    stopped: (mpsc::UnboundedSender<String>, mpsc::UnboundedReceiver<String>),
+    stopped: (
+        mpsc::UnboundedSender<String>,
+        mpsc::UnboundedReceiver<String>,
+    ),
 }
 
 impl Supervisor {
@@ -74,7 +77,8 @@ impl Supervisor {
         let mut next_sweep = Instant::now();
         loop {
             let reconsider_at = self.reconcile();
-            let knows_all = self.inputs.api_pods.borrow().is_complete && self.inputs.static_pods.borrow().is_complete;
+            let knows_all = self.inputs.api_pods.borrow().is_complete
+                && self.inputs.static_pods.borrow().is_complete;
             loop {
                 tokio::select! {
                     Some(uid) = self.stopped.1.recv() => self.pod_stopped(&uid),
@@ -116,14 +120,27 @@ impl Supervisor {
         while let Ok(uid) = self.stopped.1.try_recv() {
             self.pod_stopped(&uid);
         }
-        let wanted: BTreeMap<_, _> =
-            api.pods.iter().chain(&manifests.pods).filter(|(_, pod)| !mirror::is_mirror(pod)).collect();
-        for (_, entry) in self.entries.iter().filter(|(uid, _)| !wanted.contains_key(uid)) {
-            entry.assignment.send_if_modified(|assignment| !std::mem::replace(&mut assignment.removed, true));
+        let wanted: BTreeMap<_, _> = api
+            .pods
+            .iter()
+            .chain(&manifests.pods)
+            .filter(|(_, pod)| !mirror::is_mirror(pod))
+            .collect();
+        for (_, entry) in self
+            .entries
+            .iter()
+            .filter(|(uid, _)| !wanted.contains_key(uid))
+        {
+            entry
+                .assignment
+                .send_if_modified(|assignment| !std::mem::replace(&mut assignment.removed, true));
         }
         self.adopt_orphans(&wanted, &api, &manifests);
         let reconsider_at = self.admit(&wanted, &api);
-        for (entry, pod) in wanted.iter().filter_map(|(uid, pod)| Some((self.entries.get(*uid)?, *pod))) {
+        for (entry, pod) in wanted
+            .iter()
+            .filter_map(|(uid, pod)| Some((self.entries.get(*uid)?, *pod)))
+        {
             // A pod that was removed stays so. If it is back, it gets a new task once the old one has ended.
             entry.assignment.send_if_modified(|known| {
                 !known.removed && update(known, self.admission.allocate(pod), published(pod, &api))
@@ -135,12 +152,21 @@ impl Supervisor {
 
     fn admit(&mut self, wanted: &BTreeMap<&String, &Arc<Pod>>, api: &PodSet) -> Option<Instant> {
         let node = self.inputs.node.borrow_and_update().clone();
-        let was_admitted =
-            |pod: &Pod| pod.pod_status().start_time.is_some() || self.inputs.inventory.contains_key(pod.pod_uid());
-        let new = wanted.iter().filter(|(uid, _)| !self.entries.contains_key(**uid));
-        let mut new: Vec<_> = new.map(|(_, pod)| (was_admitted(pod), Arc::clone(pod))).collect();
-        new.sort_by_key(|(was_admitted, pod)| (!was_admitted, pod.metadata.creation_timestamp.clone()));
-        self.admission.forget_all_but(|uid| wanted.contains_key(&uid.to_owned()));
+        let was_admitted = |pod: &Pod| {
+            pod.pod_status().start_time.is_some()
+                || self.inputs.inventory.contains_key(pod.pod_uid())
+        };
+        let new = wanted
+            .iter()
+            .filter(|(uid, _)| !self.entries.contains_key(**uid));
+        let mut new: Vec<_> = new
+            .map(|(_, pod)| (was_admitted(pod), Arc::clone(pod)))
+            .collect();
+        new.sort_by_key(|(was_admitted, pod)| {
+            (!was_admitted, pod.metadata.creation_timestamp.clone())
+        });
+        self.admission
+            .forget_all_but(|uid| wanted.contains_key(&uid.to_owned()));
 
         let mut reconsider_at = None;
         for (was_admitted, pod) in new {
@@ -151,29 +177,46 @@ impl Supervisor {
             } else if self.has_running_namesake(&pod) {
                 continue;
             }
-            let is_leaving = |assignment: &Assignment| assignment.removed || assignment.failure.is_some();
-            let room_is_coming =
-                self.entries.values().any(|entry| !entry.has_stopped && is_leaving(&entry.assignment.borrow()));
-            match self.admission.consider(&pod, node.as_deref(), &self.context.facts(), room_is_coming) {
-                Decision::Preempt(victims) => victims.iter().for_each(|uid| self.fail(uid, preemption())),
+            let is_leaving =
+                |assignment: &Assignment| assignment.removed || assignment.failure.is_some();
+            let room_is_coming = self
+                .entries
+                .values()
+                .any(|entry| !entry.has_stopped && is_leaving(&entry.assignment.borrow()));
+            match self.admission.consider(
+                &pod,
+                node.as_deref(),
+                &self.context.facts(),
+                room_is_coming,
+            ) {
+                Decision::Preempt(victims) => {
+                    victims.iter().for_each(|uid| self.fail(uid, preemption()))
+                }
                 Decision::Admit => self.spawn_wanted(pod, None, api),
                 Decision::Reject(rejection) => self.spawn_wanted(pod, Some(rejection), api),
-                Decision::Wait(until) => reconsider_at = reconsider_at.into_iter().chain(until).min(),
+                Decision::Wait(until) => {
+                    reconsider_at = reconsider_at.into_iter().chain(until).min()
+                }
             }
         }
         reconsider_at
     }
 
     fn has_running_namesake(&self, pod: &Pod) -> bool {
-        self.entries.values().filter(|entry| !entry.has_stopped).any(|entry| {
-            let other = &entry.assignment.borrow().pod;
-            other.pod_name() == pod.pod_name() && other.pod_namespace() == pod.pod_namespace()
-        })
+        self.entries
+            .values()
+            .filter(|entry| !entry.has_stopped)
+            .any(|entry| {
+                let other = &entry.assignment.borrow().pod;
+                other.pod_name() == pod.pod_name() && other.pod_namespace() == pod.pod_namespace()
+            })
     }
 
     fn fail(&self, uid: &str, failure: Failure) {
         if let Some(entry) = self.entries.get(uid) {
-            entry.assignment.send_modify(|assignment| assignment.failure = Some(failure));
+            entry
+                .assignment
+                .send_modify(|assignment| assignment.failure = Some(failure));
         }
     }
 
@@ -188,14 +231,22 @@ impl Supervisor {
     fn announce_originals(&self, manifests: &PodSet) {
         let original = |entry: &Entry| {
             let Assignment { pod, removed, .. } = &*entry.assignment.borrow();
-            (pod.is_static() && !(*removed && entry.has_stopped))
-                .then(|| (pod.full_name(), Original { pod: pod.clone(), has_stopped: entry.has_stopped }))
+            (pod.is_static() && !(*removed && entry.has_stopped)).then(|| {
+                (
+                    pod.full_name(),
+                    Original {
+                        pod: pod.clone(),
+                        has_stopped: entry.has_stopped,
+                    },
+                )
+            })
         };
         let originals = mirror::Originals {
             by_name: self.entries.values().filter_map(original).collect(),
             is_complete: manifests.is_complete,
         };
-        self.originals.send_if_modified(|known| std::mem::replace(known, originals) != *known);
+        self.originals
+            .send_if_modified(|known| std::mem::replace(known, originals) != *known);
     }
 
     fn spawn_wanted(&mut self, pod: Arc<Pod>, rejection: Option<Rejection>, api: &PodSet) {
@@ -210,7 +261,12 @@ impl Supervisor {
     }
 
     fn spawn_orphan(&mut self, uid: &str, namespace: &str, name: &str) {
-        tracing::info!(uid, namespace, name, "removing what is left of a pod that no source names");
+        tracing::info!(
+            uid,
+            namespace,
+            name,
+            "removing what is left of a pod that no source names"
+        );
         let pod = Arc::new(orphan::stub(uid, namespace, name));
         self.spawn(Assignment {
             pod,
@@ -224,7 +280,11 @@ impl Supervisor {
 
     fn spawn(&mut self, assignment: Assignment) {
         let (uid, context) = (assignment.pod.pod_uid().to_owned(), self.context.clone());
-        let entry = Entry { assignment: watch::Sender::new(assignment), nudge: Arc::default(), has_stopped: false };
+        let entry = Entry {
+            assignment: watch::Sender::new(assignment),
+            nudge: Arc::default(),
+            has_stopped: false,
+        };
         let ties = Ties {
             assignment: entry.assignment.subscribe(),
             nudge: entry.nudge.clone(),
@@ -256,13 +316,20 @@ fn update(
     let is_same = Arc::ptr_eq(&pod, &assignment.pod)
         && published.as_ref().map(Arc::as_ptr) == assignment.published.as_ref().map(Arc::as_ptr)
         && pending_resize == assignment.pending_resize;
-    (assignment.pod, assignment.published, assignment.pending_resize) = (pod, published, pending_resize);
+    (
+        assignment.pod,
+        assignment.published,
+        assignment.pending_resize,
+    ) = (pod, published, pending_resize);
     !is_same
 }
 
 fn published(pod: &Arc<Pod>, api: &PodSet) -> Option<Arc<Pod>> {
     if pod.is_static() {
-        api.pods.values().find(|candidate| mirror::mirrors(candidate, pod)).cloned()
+        api.pods
+            .values()
+            .find(|candidate| mirror::mirrors(candidate, pod))
+            .cloned()
     } else {
         Some(pod.clone())
     }

@@ -33,7 +33,13 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_task_that_panics_is_counted_and_run_again_after_a_pause() {
         let (runs, start) = (Cell::new(0), tokio::time::Instant::now());
-        until_done("uid", || async { assert_eq!(runs.replace(runs.get() + 1), 2) }).await;
-        assert_eq!((runs.get(), PANICS.get(), start.elapsed()), (3, 2, 2 * PAUSE));
+        until_done("uid", || async {
+            assert_eq!(runs.replace(runs.get() + 1), 2)
+        })
+        .await;
+        assert_eq!(
+            (runs.get(), PANICS.get(), start.elapsed()),
+            (3, 2, 2 * PAUSE)
+        );
     }
 }

@@ -40,14 +40,26 @@ pub(super) struct Activities {
     /// By container ID, and whether that container is being stopped.
     probers: HashMap<(String, bool), AbortHandle>,
     /// Boxed, since a channel sets room for 32 aside.
-    findings: (mpsc::UnboundedSender<Box<News>>, mpsc::UnboundedReceiver<Box<News>>),
+    findings: (
+        mpsc::UnboundedSender<Box<News>>,
+        mpsc::UnboundedReceiver<Box<News>>,
+    ),
     volumes: Option<(PodVolumes, watch::Sender<Arc<Pod>>)>,
 }
 
 impl Activities {
     pub(super) fn new() -> Self {
         let (work, ending, starts, retry_triggers, stops, probers, volumes) = Default::default();
-        Self { work, ending, starts, retry_triggers, stops, probers, volumes, findings: mpsc::unbounded_channel() }
+        Self {
+            work,
+            ending,
+            starts,
+            retry_triggers,
+            stops,
+            probers,
+            volumes,
+            findings: mpsc::unbounded_channel(),
+        }
     }
 
     /// Call it before the state learns of the action.
@@ -64,10 +76,17 @@ impl Activities {
                     News::ChoreEnded(chore, outcome)
                 });
             }
-            Action::Start { name, restart_count, back_off } => {
-                let (Some(own), Some(sandbox), Some((volumes, _))) = (slot(&name), state.sandbox(), &self.volumes)
+            Action::Start {
+                name,
+                restart_count,
+                back_off,
+            } => {
+                let (Some(own), Some(sandbox), Some((volumes, _))) =
+                    (slot(&name), state.sandbox(), &self.volumes)
                 else {
-                    unreachable!("a start is planned only for a container of a prepared pod with a sandbox");
+                    unreachable!(
+                        "a start is planned only for a container of a prepared pod with a sandbox"
+                    );
                 };
                 let start = Start {
                     container: own.spec.clone(),
@@ -75,7 +94,10 @@ impl Activities {
                     restart_count,
                     back_off_seconds: back_off.as_secs(),
                     target_id: target_of(&state.pod, &name).map(|target| {
-                        slot(target).and_then(|slot| slot.latest.as_ref()).map_or(target, |run| &run.id).to_owned()
+                        slot(target)
+                            .and_then(|slot| slot.latest.as_ref())
+                            .map_or(target, |run| &run.id)
+                            .to_owned()
                     }),
                     volumes: volumes.clone(),
                 };
@@ -85,13 +107,27 @@ impl Activities {
                     News::StartEnded(name, worker.start(start, cancel).await)
                 });
             }
-            Action::CancelStart { name } => self.starts.get(&name).into_iter().for_each(CancellationToken::cancel),
-            Action::Stop { run, terms, message } => match self.stops.get(&run.id) {
+            Action::CancelStart { name } => self
+                .starts
+                .get(&name)
+                .into_iter()
+                .for_each(CancellationToken::cancel),
+            Action::Stop {
+                run,
+                terms,
+                message,
+            } => match self.stops.get(&run.id) {
                 Some(under_way) => under_way.send_modify(|known| *known = terms),
                 None => {
                     let is_retry = state.stops.contains_key(&run.id);
-                    let with_hook = slot(&run.name).filter(|_| !is_retry).map(|slot| slot.spec.clone());
-                    let terms = self.stops.entry(run.id.clone()).or_insert(watch::Sender::new(terms)).subscribe();
+                    let with_hook = slot(&run.name)
+                        .filter(|_| !is_retry)
+                        .map(|slot| slot.spec.clone());
+                    let terms = self
+                        .stops
+                        .entry(run.id.clone())
+                        .or_insert(watch::Sender::new(terms))
+                        .subscribe();
                     self.work.spawn(async move {
                         worker.stop(&run, with_hook, message, terms).await;
                         News::StopEnded(run.id.clone())
@@ -108,7 +144,9 @@ impl Activities {
         }
         match &self.volumes {
             Some((_, pod)) => {
-                pod.send_if_modified(|known| !Arc::ptr_eq(&std::mem::replace(known, worker.pod.clone()), known));
+                pod.send_if_modified(|known| {
+                    !Arc::ptr_eq(&std::mem::replace(known, worker.pod.clone()), known)
+                });
             }
             None if state.ending.is_some() => {}
             None => {
@@ -123,16 +161,32 @@ impl Activities {
         }
 
         let mut unwanted = std::mem::take(&mut self.probers);
-        for slot in state.slots.iter().filter(|slot| Prober::is_needed(&slot.spec)) {
+        for slot in state
+            .slots
+            .iter()
+            .filter(|slot| Prober::is_needed(&slot.spec))
+        {
             let Some(run) = slot.running() else { continue };
             let is_stopping = state.ending.is_some() || slot.verdict.is_some();
             let key = (run.id.clone(), is_stopping);
             let prober = unwanted.remove(&key).unwrap_or_else(|| {
                 let (id, findings) = (run.id.clone(), self.findings.0.clone());
-                let (target, health) = (worker.target(&slot.spec, &id), slot.health.unwrap_or_default());
-                let prober = Prober { target, started_at: run.started_at, health, is_stopping };
+                let (target, health) = (
+                    worker.target(&slot.spec, &id),
+                    slot.health.unwrap_or_default(),
+                );
+                let prober = Prober {
+                    target,
+                    started_at: run.started_at,
+                    health,
+                    is_stopping,
+                };
                 self.work.spawn(async move {
-                    prober.run(|finding| drop(findings.send(Box::new(News::Probed(id.clone(), finding))))).await;
+                    prober
+                        .run(|finding| {
+                            drop(findings.send(Box::new(News::Probed(id.clone(), finding))))
+                        })
+                        .await;
                     News::Nothing
                 })
             });
@@ -171,15 +225,29 @@ impl Activities {
             }
             News::WorthRetrying => state.retry_starts(now),
             News::Probed(id, Finding::Health(health)) => state.probed(&id, health),
-            News::Probed(id, Finding::Failed { kind, grace_seconds }) => state.probe_failed(&id, kind, grace_seconds),
+            News::Probed(
+                id,
+                Finding::Failed {
+                    kind,
+                    grace_seconds,
+                },
+            ) => state.probe_failed(&id, kind, grace_seconds),
             News::Nothing => {}
         }
     }
 
-    fn start_ended(&mut self, name: String, outcome: StartOutcome, state: &mut PodState, now: Timestamp) {
+    fn start_ended(
+        &mut self,
+        name: String,
+        outcome: StartOutcome,
+        state: &mut PodState,
+        now: Timestamp,
+    ) {
         self.starts.remove(&name);
         // Only now, so that the start could use the watches that the old trigger holds.
-        self.retry_triggers.remove(&name).inspect(|trigger| trigger.abort());
+        self.retry_triggers
+            .remove(&name)
+            .inspect(|trigger| trigger.abort());
         match outcome {
             StartOutcome::Done => state.start_ended(&name, None, now),
             StartOutcome::HookFailed(id) => {

@@ -72,7 +72,11 @@ impl Task {
         let mut pod = ties.assignment.borrow().pod.clone();
         let mut backoff = READ_RETRIES;
         let observed = loop {
-            match context.runtime.observe(pod.pod_uid(), &Observed::default()).await {
+            match context
+                .runtime
+                .observe(pod.pod_uid(), &Observed::default())
+                .await
+            {
                 Ok(observed) => break Arc::new(observed),
                 Err(_) => backoff.wait().await,
             }
@@ -81,7 +85,11 @@ impl Task {
         if is_orphan {
             pod = Arc::new(orphan::reconstruct(&pod, &observed));
         }
-        let longest_back_off = context.config.max_container_restart_period.try_into().unwrap_or_default();
+        let longest_back_off = context
+            .config
+            .max_container_restart_period
+            .try_into()
+            .unwrap_or_default();
         let mut task = Self {
             awaits_mirror: pod.is_static() && !observed.instances.is_empty(),
             publisher: Publisher::new(context.clone(), pod.pod_uid(), is_orphan),
@@ -100,7 +108,12 @@ impl Task {
         loop {
             let mut wake = None;
             if self.state.stale {
-                match self.context.runtime.observe(self.state.pod.pod_uid(), &self.state.observed).await {
+                match self
+                    .context
+                    .runtime
+                    .observe(self.state.pod.pod_uid(), &self.state.observed)
+                    .await
+                {
                     Ok(observed) => {
                         self.state.observe(Arc::new(observed), Timestamp::now());
                         read_retries.reset();
@@ -136,7 +149,10 @@ impl Task {
     async fn finish(mut self) {
         self.context.devices.release(self.state.pod.pod_uid()).await;
         // Before the status, so that the scheduler never fills room that admission still counts as taken.
-        self.ties.stopped.send(self.state.pod.pod_uid().to_owned()).ok();
+        self.ties
+            .stopped
+            .send(self.state.pod.pod_uid().to_owned())
+            .ok();
         let worker = self.publish(Timestamp::now());
         self.activities.stop().await;
         Box::pin(worker.release()).await;
@@ -156,15 +172,29 @@ impl Task {
     }
 
     fn follow_assignment(&mut self) {
-        let Assignment { pod, published, removed, rejection, failure, pending_resize } =
-            self.ties.assignment.borrow_and_update().clone();
-        debug_assert!(!pod.metadata.annotations.iter().any(|all| all.contains_key(PANIC_ANNOTATION)));
+        let Assignment {
+            pod,
+            published,
+            removed,
+            rejection,
+            failure,
+            pending_resize,
+        } = self.ties.assignment.borrow_and_update().clone();
+        debug_assert!(
+            !pod.metadata
+                .annotations
+                .iter()
+                .any(|all| all.contains_key(PANIC_ANNOTATION))
+        );
         let (state, now) = (&mut self.state, Timestamp::now());
         let is_from_api = pod.spec.is_some() && !pod.is_static();
         if pod.spec.is_some() && !Arc::ptr_eq(&pod, &state.pod) {
             state.update_pod(pod, now);
         }
-        if let Some(mirror) = published.as_ref().filter(|mirror| self.awaits_mirror && !mirror.has_finished()) {
+        if let Some(mirror) = published
+            .as_ref()
+            .filter(|mirror| self.awaits_mirror && !mirror.has_finished())
+        {
             self.awaits_mirror = false;
             if mirror.pod_status().container_statuses.is_some() {
                 state.adopt(mirror.pod_status(), now);
@@ -180,13 +210,24 @@ impl Task {
         }
         if removed {
             // An object leaves the API before we are done with it only when it is deleted by force.
-            state.end(Cause::Over, if is_from_api { 0 } else { state.grace_seconds() }, now);
+            state.end(
+                Cause::Over,
+                if is_from_api {
+                    0
+                } else {
+                    state.grace_seconds()
+                },
+                now,
+            );
         }
         // A manifest that is put back finds the same mirror, which could not leave a terminal phase.
         self.publisher.published = published.filter(|_| !removed);
     }
 
     fn publish(&mut self, now: Timestamp) -> Worker {
-        Worker { pod: self.publisher.publish(&mut self.state, now), context: self.context.clone() }
+        Worker {
+            pod: self.publisher.publish(&mut self.state, now),
+            context: self.context.clone(),
+        }
     }
 }

@@ -37,7 +37,10 @@ impl Publisher {
     pub(super) fn new(context: Arc<Context>, uid: &str, is_hidden: bool) -> Self {
         context.recorder.journal.open(uid);
         let (reports, receiver) = watch::channel(None);
-        let _reporter = AbortOnDropHandle::new(tokio::spawn(send_reports(context.connection.clone(), receiver)));
+        let _reporter = AbortOnDropHandle::new(tokio::spawn(send_reports(
+            context.connection.clone(),
+            receiver,
+        )));
         Self {
             published: None,
             context,
@@ -61,10 +64,16 @@ impl Publisher {
         let status = status(state, &facts, now);
         self.tell_of_network(state, &facts);
         let pod = match &self.latest {
-            Some((source, pod)) if Arc::ptr_eq(source, &state.pod) && *pod.pod_status() == status => pod.clone(),
+            Some((source, pod))
+                if Arc::ptr_eq(source, &state.pod) && *pod.pod_status() == status =>
+            {
+                pod.clone()
+            }
             _ => {
                 self.tell_of_changes(state, &status);
-                if (state.status.phase.as_deref(), status.phase.as_deref()) == (Some("Pending"), Some("Running")) {
+                if (state.status.phase.as_deref(), status.phase.as_deref())
+                    == (Some("Pending"), Some("Running"))
+                {
                     metrics::POD_START.observe(self.first_seen.elapsed().as_secs_f64());
                 }
                 state.status = status.clone();
@@ -83,58 +92,104 @@ impl Publisher {
             });
         }
         // With no grace left, only a finalizer can be holding the object.
-        let is_awaited =
-            pod.metadata.deletion_timestamp.is_some() && pod.metadata.deletion_grace_period_seconds != Some(0);
+        let is_awaited = pod.metadata.deletion_timestamp.is_some()
+            && pod.metadata.deletion_grace_period_seconds != Some(0);
         let then_delete = self.is_released && is_awaited;
-        self.reports.send_replace(self.published.clone().map(|published| Report {
-            published,
-            wanted: pod.clone(),
-            then_delete,
-        }));
+        self.reports
+            .send_replace(self.published.clone().map(|published| Report {
+                published,
+                wanted: pod.clone(),
+                then_delete,
+            }));
         pod
     }
 
     fn tell_of_network(&mut self, state: &PodState, facts: &Facts) {
-        let waits = state.ending.is_none() && state.sandbox().is_none() && !state.pod.uses_host_network();
+        let waits =
+            state.ending.is_none() && state.sandbox().is_none() && !state.pod.uses_host_network();
         let problem = facts.runtime.network_problem.as_ref().filter(|_| waits);
-        if let (Some(problem), false) = (problem, std::mem::replace(&mut self.told_of_network, problem.is_some())) {
-            self.context.recorder.warning(&state.pod, "NetworkNotReady", format!("network is not ready: {problem}"));
+        if let (Some(problem), false) = (
+            problem,
+            std::mem::replace(&mut self.told_of_network, problem.is_some()),
+        ) {
+            self.context.recorder.warning(
+                &state.pod,
+                "NetworkNotReady",
+                format!("network is not ready: {problem}"),
+            );
         }
     }
 
     fn tell_of_changes(&self, state: &PodState, new: &PodStatus) {
         let (pod, recorder) = (&state.pod, &self.context.recorder);
-        match state.ending.as_ref().map(|ending| &ending.cause).filter(|_| new.reason != state.status.reason) {
-            Some(Cause::Rejected(rejection)) => recorder.warning(pod, &rejection.reason, &rejection.message),
+        match state
+            .ending
+            .as_ref()
+            .map(|ending| &ending.cause)
+            .filter(|_| new.reason != state.status.reason)
+        {
+            Some(Cause::Rejected(rejection)) => {
+                recorder.warning(pod, &rejection.reason, &rejection.message)
+            }
             Some(Cause::Failed(failure)) if failure.is_disruption => {
                 recorder.warning(pod, failure.reason, &failure.message)
             }
             Some(Cause::Failed(failure)) => recorder.normal(pod, failure.reason, &failure.message),
             _ => {}
         }
-        for condition in new.conditions.iter().flatten().filter(|condition| condition.status == "True") {
-            if !state.status.conditions.iter().flatten().any(|old| old.type_ == condition.type_ && old.status == "True")
+        for condition in new
+            .conditions
+            .iter()
+            .flatten()
+            .filter(|condition| condition.status == "True")
+        {
+            if !state
+                .status
+                .conditions
+                .iter()
+                .flatten()
+                .any(|old| old.type_ == condition.type_ && old.status == "True")
             {
-                recorder.journal.add(pod.pod_uid(), None, &condition.type_, "The condition became true");
+                recorder.journal.add(
+                    pod.pod_uid(),
+                    None,
+                    &condition.type_,
+                    "The condition became true",
+                );
             }
         }
         for container in container_statuses(new) {
             let (name, reason) = (&container.name, waiting_reason(container));
             if container_statuses(&state.status).any(|old| {
-                old.name == *name && waiting_reason(old) == reason && old.restart_count == container.restart_count
+                old.name == *name
+                    && waiting_reason(old) == reason
+                    && old.restart_count == container.restart_count
             }) {
                 continue;
             }
-            let event = |severity, reason, message: String| recorder.container(pod, name, severity, reason, message);
+            let event = |severity, reason, message: String| {
+                recorder.container(pod, name, severity, reason, message)
+            };
             if reason == Some("CrashLoopBackOff") {
                 event(
                     Severity::Warning,
                     "BackOff",
-                    format!("Back-off restarting failed container {name} in pod {}", pod.log_name()),
+                    format!(
+                        "Back-off restarting failed container {name} in pod {}",
+                        pod.log_name()
+                    ),
                 );
             } else if reason == Some("ImagePullBackOff") {
-                event(Severity::Normal, "BackOff", format!("Back-off pulling image {:?}", container.image));
-                event(Severity::Warning, "Failed", "Error: ImagePullBackOff".to_owned());
+                event(
+                    Severity::Normal,
+                    "BackOff",
+                    format!("Back-off pulling image {:?}", container.image),
+                );
+                event(
+                    Severity::Warning,
+                    "Failed",
+                    "Error: ImagePullBackOff".to_owned(),
+                );
             }
         }
     }
@@ -155,9 +210,19 @@ fn with_status(pod: &Arc<Pod>, status: PodStatus) -> Arc<Pod> {
     if *pod.pod_status() == status {
         return pod.clone();
     }
-    Arc::new(Pod { metadata: pod.metadata.clone(), spec: pod.spec.clone(), status: Some(status) })
+    Arc::new(Pod {
+        metadata: pod.metadata.clone(),
+        spec: pod.spec.clone(),
+        status: Some(status),
+    })
 }
 
 fn waiting_reason(container: &ContainerStatus) -> Option<&str> {
-    container.state.as_ref()?.waiting.as_ref()?.reason.as_deref()
+    container
+        .state
+        .as_ref()?
+        .waiting
+        .as_ref()?
+        .reason
+        .as_deref()
 }

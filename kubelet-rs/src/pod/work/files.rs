@@ -26,20 +26,32 @@ impl Worker {
         let prepare = move || {
             let logs = worker.log_folder().path().join(&container.name);
             fs::create_dir_all(&logs)?;
-            let restart_count = if restart_count == 0 { runs_logged(&logs)? } else { restart_count };
+            let restart_count = if restart_count == 0 {
+                runs_logged(&logs)?
+            } else {
+                restart_count
+            };
             Ok((
-                worker.hosts_file(&container)?.into_iter().chain(worker.termination_log(&container)?).collect(),
+                worker
+                    .hosts_file(&container)?
+                    .into_iter()
+                    .chain(worker.termination_log(&container)?)
+                    .collect(),
                 restart_count,
             ))
         };
-        blocking(prepare)
-            .await
-            .map_err(|error| format!("cannot prepare the files in {}: {error}", self.folder().path().display()))
+        blocking(prepare).await.map_err(|error| {
+            format!(
+                "cannot prepare the files in {}: {error}",
+                self.folder().path().display()
+            )
+        })
     }
 
     pub(super) async fn link_log(&self, container: &str, id: &str, log_file: &str) {
         let link = LogFolder::link(&self.pod, container, id);
-        if let Err(error) = tokio::fs::symlink(self.log_folder().path().join(log_file), &link).await {
+        if let Err(error) = tokio::fs::symlink(self.log_folder().path().join(log_file), &link).await
+        {
             tracing::warn!(link = %link.display(), %error, "cannot link a container's log");
         }
     }
@@ -49,12 +61,23 @@ impl Worker {
     }
 
     fn hosts_file(&self, container: &Container) -> io::Result<Option<cri::Mount>> {
-        if container.volume_mounts.iter().flatten().any(|mount| mount.mount_path == HOSTS) {
+        if container
+            .volume_mounts
+            .iter()
+            .flatten()
+            .any(|mount| mount.mount_path == HOSTS)
+        {
             return Ok(None);
         }
-        let node_file = if self.pod.uses_host_network() { fs::read_to_string(HOSTS)? } else { String::new() };
-        let (path, text) =
-            (self.folder().hosts_file(), hosts::file(&self.pod, &self.context.config.cluster_domain, &node_file));
+        let node_file = if self.pod.uses_host_network() {
+            fs::read_to_string(HOSTS)?
+        } else {
+            String::new()
+        };
+        let (path, text) = (
+            self.folder().hosts_file(),
+            hosts::file(&self.pod, &self.context.config.cluster_domain, &node_file),
+        );
         // Running containers have this very file mounted, so it is rewritten in place, and only when it must be.
         let is_current = fs::metadata(&path).is_ok_and(|file| file.len() == text.len() as u64)
             && fs::read(&path)? == text.as_bytes();
@@ -66,7 +89,11 @@ impl Worker {
     }
 
     fn termination_log(&self, container: &Container) -> io::Result<Option<cri::Mount>> {
-        let Some(inside) = container.termination_message_path.as_deref().filter(|path| !path.is_empty()) else {
+        let Some(inside) = container
+            .termination_message_path
+            .as_deref()
+            .filter(|path| !path.is_empty())
+        else {
             return Ok(None);
         };
         let folder = self.folder().container(&container.name);
@@ -89,6 +116,18 @@ fn mount(host_path: &Path, container_path: &str) -> cri::Mount {
 }
 
 fn runs_logged(folder: &Path) -> io::Result<u32> {
-    let run = |entry: fs::DirEntry| entry.file_name().to_str()?.split_once(".log")?.0.parse::<u32>().ok();
-    Ok(fs::read_dir(folder)?.flatten().filter_map(run).max().map_or(0, |last| last.saturating_add(1)))
+    let run = |entry: fs::DirEntry| {
+        entry
+            .file_name()
+            .to_str()?
+            .split_once(".log")?
+            .0
+            .parse::<u32>()
+            .ok()
+    };
+    Ok(fs::read_dir(folder)?
+        .flatten()
+        .filter_map(run)
+        .max()
+        .map_or(0, |last| last.saturating_add(1)))
 }

@@ -19,36 +19,71 @@ impl Worker {
         hook: &LifecycleHandler,
     ) -> bool {
         let outcome = match hook {
-            LifecycleHandler { exec: Some(action), .. } => {
-                self.exec_hook(id, action.command.clone().unwrap_or_default()).await
+            LifecycleHandler {
+                exec: Some(action), ..
+            } => {
+                self.exec_hook(id, action.command.clone().unwrap_or_default())
+                    .await
             }
-            LifecycleHandler { http_get: Some(action), .. } => Box::pin(self.http_hook(container, id, action)).await,
-            LifecycleHandler { sleep: Some(action), .. } => {
+            LifecycleHandler {
+                http_get: Some(action),
+                ..
+            } => Box::pin(self.http_hook(container, id, action)).await,
+            LifecycleHandler {
+                sleep: Some(action),
+                ..
+            } => {
                 tokio::time::sleep(Duration::from_secs(action.seconds.unsigned_abs())).await;
                 Ok(())
             }
-            LifecycleHandler { exec: None, http_get: None, sleep: None, tcp_socket: _ } => {
-                Err("a hook must be exec, httpGet or sleep".to_owned())
-            }
+            LifecycleHandler {
+                exec: None,
+                http_get: None,
+                sleep: None,
+                tcp_socket: _,
+            } => Err("a hook must be exec, httpGet or sleep".to_owned()),
         };
         if let Err(problem) = &outcome {
-            tracing::info!(pod = self.pod.log_name(), container = container.name, problem, "a {kind} hook failed");
-            self.warning(&container.name, &format!("Failed{kind}Hook"), format!("{kind}Hook failed"));
+            tracing::info!(
+                pod = self.pod.log_name(),
+                container = container.name,
+                problem,
+                "a {kind} hook failed"
+            );
+            self.warning(
+                &container.name,
+                &format!("Failed{kind}Hook"),
+                format!("{kind}Hook failed"),
+            );
         }
         outcome.is_ok()
     }
 
     async fn exec_hook(&self, id: &str, command: Vec<String>) -> Result<(), String> {
-        match self.context.runtime.exec_sync(id, command, None).await.map_err(|error| error.to_string())?.exit_code {
+        match self
+            .context
+            .runtime
+            .exec_sync(id, command, None)
+            .await
+            .map_err(|error| error.to_string())?
+            .exit_code
+        {
             0 => Ok(()),
             code => Err(format!("its command exited with {code}")),
         }
     }
 
     /// Any answer counts as success, as it does upstream.
-    async fn http_hook(&self, container: &Arc<Container>, id: &str, action: &HTTPGetAction) -> Result<(), String> {
+    async fn http_hook(
+        &self,
+        container: &Arc<Container>,
+        id: &str,
+        action: &HTTPGetAction,
+    ) -> Result<(), String> {
         let get = Get::new(&self.target(container, id), action, "kube-lifecycle/1.34")?;
-        let Err(error) = get.send().await else { return Ok(()) };
+        let Err(error) = get.send().await else {
+            return Ok(());
+        };
         // Old kubelets ignored a hook's scheme, and there are manifests that rely on it.
         if let (http::Error::Tls(_), Some(plain)) = (&error, get.in_plain_text())
             && plain.send().await.is_ok()
@@ -57,7 +92,9 @@ impl Worker {
                 "request to HTTPS lifecycle hook {} got HTTP response, retry with HTTP succeeded",
                 get.url.authority()
             );
-            self.context.recorder.warning(&self.pod, "LifecycleHTTPFallback", message);
+            self.context
+                .recorder
+                .warning(&self.pod, "LifecycleHTTPFallback", message);
             return Ok(());
         }
         Err(format!("Get \"{}\": {error}", get.url))

@@ -36,13 +36,22 @@ impl Worker {
         let policy = container.image_pull_policy.as_deref();
         if policy != Some("Always") {
             let uninspected = |error| {
-                refuse("InspectFailed", "ImageInspectError", format!("Failed to inspect image {image:?}: {error}"))
+                refuse(
+                    "InspectFailed",
+                    "ImageInspectError",
+                    format!("Failed to inspect image {image:?}: {error}"),
+                )
             };
             if let Some(present) = images.find(&reference).await.map_err(uninspected)? {
-                self.normal(name, "Pulled", format!("Container image {image:?} already present on machine"));
+                self.normal(
+                    name,
+                    "Pulled",
+                    format!("Container image {image:?} already present on machine"),
+                );
                 return Ok(present);
             } else if policy == Some("Never") {
-                let message = format!("Container image {image:?} is not present with pull policy of Never");
+                let message =
+                    format!("Container image {image:?} is not present with pull policy of Never");
                 return Err(refuse("ErrImageNeverPull", "ErrImageNeverPull", message));
             }
         }
@@ -55,14 +64,24 @@ impl Worker {
             never = self.tell_of_progress(name, image) => match never {},
         };
         let pulled = pulled.map_err(|error| {
-            self.warning(name, "Failed", format!("Failed to pull image {image:?}: {error}"));
-            Obstacle { reason: "ErrImagePull", message: error.to_string() }
+            self.warning(
+                name,
+                "Failed",
+                format!("Failed to pull image {image:?}: {error}"),
+            );
+            Obstacle {
+                reason: "ErrImagePull",
+                message: error.to_string(),
+            }
         })?;
         let took = GoDuration(Duration::from_millis(began.elapsed().as_millis() as u64));
         self.normal(
             name,
             "Pulled",
-            format!("Successfully pulled image {image:?} in {took}. Image size: {} bytes.", pulled.size),
+            format!(
+                "Successfully pulled image {image:?} in {took}. Image size: {} bytes.",
+                pulled.size
+            ),
         );
         Ok(pulled)
     }
@@ -73,7 +92,11 @@ impl Worker {
         loop {
             tokio::time::sleep(pause).await;
             if let Some(progress) = self.context.runtime.download_progress().await {
-                self.normal(container, "PullProgress", format!("Pulling image {image:?}: {progress}"));
+                self.normal(
+                    container,
+                    "PullProgress",
+                    format!("Pulling image {image:?}: {progress}"),
+                );
                 pause = (pause * 2).min(Duration::from_secs(300));
             }
         }
@@ -82,12 +105,24 @@ impl Worker {
     /// A secret that is missing or malformed is reported and left out, since the pull may work without it.
     async fn pull_secrets(&self, changes: &mut Changes) -> Vec<Keyring> {
         let (mut keyrings, mut unusable) = (Vec::new(), Vec::new());
-        for LocalObjectReference { name } in self.pod.pod_spec().image_pull_secrets.as_deref().unwrap_or_default() {
+        for LocalObjectReference { name } in self
+            .pod
+            .pod_spec()
+            .image_pull_secrets
+            .as_deref()
+            .unwrap_or_default()
+        {
             if name.is_empty() {
                 continue;
             }
             let mut watched = self.context.objects.secret(self.pod.pod_namespace(), name);
-            match watched.get().await.ok().flatten().map(|secret| Keyring::from_secret(&secret)) {
+            match watched
+                .get()
+                .await
+                .ok()
+                .flatten()
+                .map(|secret| Keyring::from_secret(&secret))
+            {
                 Some(Ok(keyring)) => keyrings.push(keyring),
                 Some(Err(problem)) => unusable.push(format!("{name}: {problem}")),
                 None => unusable.push(name.clone()),
@@ -99,7 +134,9 @@ impl Worker {
             let message = format!(
                 "Unable to retrieve some image pull secrets ({names}); attempting to pull the image may not succeed."
             );
-            self.context.recorder.warning(&self.pod, "FailedToRetrieveImagePullSecret", message);
+            self.context
+                .recorder
+                .warning(&self.pod, "FailedToRetrieveImagePullSecret", message);
         }
         keyrings
     }

@@ -43,17 +43,36 @@ impl Worker {
         let outcome = match chore {
             Chore::CreateSandbox => Box::pin(self.create_sandbox_in_turn(observed, ending)).await,
             Chore::Resize => Box::pin(self.resize(resizes, observed)).await,
-            Chore::StopSandbox(id) => runtime.stop_sandbox(id).await.map_err(|error| error.to_string()),
-            Chore::RemoveSandbox(id) => runtime.remove_sandbox(id).await.map_err(|error| error.to_string()),
-            Chore::RemoveContainer(id) => self.remove_container(id, observed).await.map_err(|error| error.to_string()),
+            Chore::StopSandbox(id) => runtime
+                .stop_sandbox(id)
+                .await
+                .map_err(|error| error.to_string()),
+            Chore::RemoveSandbox(id) => runtime
+                .remove_sandbox(id)
+                .await
+                .map_err(|error| error.to_string()),
+            Chore::RemoveContainer(id) => self
+                .remove_container(id, observed)
+                .await
+                .map_err(|error| error.to_string()),
         };
         let warn = |reason, summary: &str, problem: &String| {
-            self.context.recorder.warning(&self.pod, reason, format!("{summary}: {problem}"))
+            self.context
+                .recorder
+                .warning(&self.pod, reason, format!("{summary}: {problem}"))
         };
         outcome.inspect_err(|problem| match chore {
-            Chore::CreateSandbox => warn("FailedCreatePodSandBox", "Failed to create pod sandbox", problem),
+            Chore::CreateSandbox => warn(
+                "FailedCreatePodSandBox",
+                "Failed to create pod sandbox",
+                problem,
+            ),
             Chore::Resize => warn("ResizeError", "Pod resize error", problem),
-            Chore::StopSandbox(_) => warn("FailedKillPod", "error killing pod: failed to stop its sandbox", problem),
+            Chore::StopSandbox(_) => warn(
+                "FailedKillPod",
+                "error killing pod: failed to stop its sandbox",
+                problem,
+            ),
             Chore::RemoveSandbox(id) | Chore::RemoveContainer(id) => self.log(id, problem),
         })
     }
@@ -74,11 +93,15 @@ impl Worker {
     }
 
     fn normal(&self, container: &str, reason: &str, message: String) {
-        self.context.recorder.container(&self.pod, container, Severity::Normal, reason, message);
+        self.context
+            .recorder
+            .container(&self.pod, container, Severity::Normal, reason, message);
     }
 
     fn warning(&self, container: &str, reason: &str, message: String) {
-        self.context.recorder.container(&self.pod, container, Severity::Warning, reason, message);
+        self.context
+            .recorder
+            .container(&self.pod, container, Severity::Warning, reason, message);
     }
 
     fn log(&self, what: &str, error: &dyn std::fmt::Display) {
@@ -87,6 +110,8 @@ impl Worker {
 }
 
 /// Runs file work off the async threads.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> std::io::Result<T> + Send + 'static) -> std::io::Result<T> {
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
+) -> std::io::Result<T> {
     tokio::task::spawn_blocking(work).await?
 }

@@ -23,16 +23,26 @@ impl Worker {
         if self.pod.is_critical() {
             return creation.await;
         }
-        self.context.sandbox_turns.run(ending, creation).await.unwrap_or(Ok(()))
+        self.context
+            .sandbox_turns
+            .run(ending, creation)
+            .await
+            .unwrap_or(Ok(()))
     }
 
     async fn create_sandbox(&self, observed: &Observed) -> Result<(), String> {
         let (context, pod) = (&self.context, &self.pod);
         if !observed.sandboxes.is_empty() {
-            context.recorder.normal(pod, "SandboxChanged", "Pod sandbox changed, it will be killed and re-created.");
+            context.recorder.normal(
+                pod,
+                "SandboxChanged",
+                "Pod sandbox changed, it will be killed and re-created.",
+            );
         }
         let handler = self.runtime_handler().await?;
-        if pod.pod_spec().host_users == Some(false) && !context.facts().runtime.features(&handler).user_namespaces {
+        if pod.pod_spec().host_users == Some(false)
+            && !context.facts().runtime.features(&handler).user_namespaces
+        {
             return Err(
                 "spec.hostUsers is false, but the container runtime does not support user namespaces".to_owned()
             );
@@ -42,8 +52,15 @@ impl Worker {
                 .await
                 .map_err(|error| format!("cannot create {}: {error}", folder.display()))?;
         }
-        context.cgroups.ensure_pod(pod).await.map_err(|error| error.to_string())?;
-        let attempt = observed.sandboxes.first().map_or(0, |last| last.attempt.saturating_add(1));
+        context
+            .cgroups
+            .ensure_pod(pod)
+            .await
+            .map_err(|error| error.to_string())?;
+        let attempt = observed
+            .sandboxes
+            .first()
+            .map_or(0, |last| last.attempt.saturating_add(1));
         let (config, warnings) = self.sandbox_config(attempt).await?;
         for (reason, message) in warnings {
             context.recorder.warning(pod, reason, message);
@@ -61,9 +78,9 @@ impl Worker {
     ) -> Result<(cri::PodSandboxConfig, Vec<translate::dns::Warning>), String> {
         let context = &self.context;
         let host_resolv_conf = match &context.config.resolv_conf {
-            Some(path) => {
-                tokio::fs::read(path).await.map_err(|error| format!("cannot read {}: {error}", path.display()))?
-            }
+            Some(path) => tokio::fs::read(path)
+                .await
+                .map_err(|error| format!("cannot read {}: {error}", path.display()))?,
             None => Vec::new(),
         };
         let placement = Placement {
@@ -79,13 +96,24 @@ impl Worker {
         if self.pod.pod_spec().host_users != Some(false) {
             return Ok(None);
         }
-        let (root_dir, uid) = (self.context.config.root_dir.clone(), self.pod.pod_uid().to_owned());
+        let (root_dir, uid) = (
+            self.context.config.root_dir.clone(),
+            self.pod.pod_uid().to_owned(),
+        );
         let allocated = blocking(move || user_namespaces::allocate(&root_dir, &uid)).await;
-        allocated.map(Some).map_err(|error| format!("cannot give the pod a user namespace: {error}"))
+        allocated
+            .map(Some)
+            .map_err(|error| format!("cannot give the pod a user namespace: {error}"))
     }
 
     async fn runtime_handler(&self) -> Result<String, String> {
-        let Some(name) = self.pod.pod_spec().runtime_class_name.as_deref().filter(|name| !name.is_empty()) else {
+        let Some(name) = self
+            .pod
+            .pod_spec()
+            .runtime_class_name
+            .as_deref()
+            .filter(|name| !name.is_empty())
+        else {
             return Ok(String::new());
         };
         let client = self
@@ -95,8 +123,13 @@ impl Worker {
             .ok_or_else(|| format!("no API server to read the RuntimeClass {name:?} from"))?;
         match bounded(Api::<RuntimeClass>::all(client).get(name)).await {
             Ok(class) => Ok(class.handler),
-            Err(error) if status_code(&error) == Some(404) => Err(format!("RuntimeClass {name:?} not found")),
-            Err(error) => Err(format!("cannot read the RuntimeClass {name:?}: {}", Causes(&error))),
+            Err(error) if status_code(&error) == Some(404) => {
+                Err(format!("RuntimeClass {name:?} not found"))
+            }
+            Err(error) => Err(format!(
+                "cannot read the RuntimeClass {name:?}: {}",
+                Causes(&error)
+            )),
         }
     }
 }

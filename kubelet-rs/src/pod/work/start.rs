@@ -39,13 +39,25 @@ pub(in crate::pod) enum StartOutcome {
 
 impl Worker {
     /// Cancelling interrupts all but the calls that create and start the container, whose outcome must be known.
-    pub(in crate::pod) async fn start(&self, start: Start, cancel: CancellationToken) -> StartOutcome {
+    pub(in crate::pod) async fn start(
+        &self,
+        start: Start,
+        cancel: CancellationToken,
+    ) -> StartOutcome {
         let name = &start.container.name;
         let mut changes = Changes::new();
-        let launched = match cancel.run_until_cancelled(Box::pin(self.prepare(&start, &mut changes))).await {
+        let launched = match cancel
+            .run_until_cancelled(Box::pin(self.prepare(&start, &mut changes)))
+            .await
+        {
             None => return StartOutcome::Done,
             Some(Err(obstacle)) => Err(obstacle),
-            Some(Ok(request)) => self.context.runtime.uninterrupted(self.launch(&start, request)).await,
+            Some(Ok(request)) => {
+                self.context
+                    .runtime
+                    .uninterrupted(self.launch(&start, request))
+                    .await
+            }
         };
         let id = match launched {
             Ok(id) => id,
@@ -54,40 +66,83 @@ impl Worker {
                 self.warning(
                     name,
                     "Failed",
-                    format!("Error: {}", if is_about_image { obstacle.reason } else { &obstacle.message }),
+                    format!(
+                        "Error: {}",
+                        if is_about_image {
+                            obstacle.reason
+                        } else {
+                            &obstacle.message
+                        }
+                    ),
                 );
                 return StartOutcome::Blocked(obstacle, changes);
             }
         };
-        let Some(hook) = start.container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.post_start.as_ref()) else {
+        let Some(hook) = start
+            .container
+            .lifecycle
+            .as_ref()
+            .and_then(|lifecycle| lifecycle.post_start.as_ref())
+        else {
             return StartOutcome::Done;
         };
-        match cancel.run_until_cancelled(self.run_hook(&start.container, &id, "PostStart", hook)).await {
+        match cancel
+            .run_until_cancelled(self.run_hook(&start.container, &id, "PostStart", hook))
+            .await
+        {
             Some(false) => StartOutcome::HookFailed(id),
             _ => StartOutcome::Done,
         }
     }
 
-    async fn prepare(&self, start: &Start, changes: &mut Changes) -> Result<cri::CreateContainerRequest, Obstacle> {
+    async fn prepare(
+        &self,
+        start: &Start,
+        changes: &mut Changes,
+    ) -> Result<cri::CreateContainerRequest, Obstacle> {
         let (context, container) = (&self.context, &start.container);
-        let misconfigured = |message| Obstacle { reason: "CreateContainerConfigError", message };
+        let misconfigured = |message| Obstacle {
+            reason: "CreateContainerConfigError",
+            message,
+        };
         // A pod that was adopted, or has gained an ephemeral container, has not been through admission like this.
-        admission::unsupported(&self.pod).map_or(Ok(()), Err).map_err(misconfigured)?;
-        let (sandbox_config, _) = self.sandbox_config(start.sandbox.attempt).await.map_err(misconfigured)?;
-        let image = self.ensure_image(container, &sandbox_config, &start.sandbox.handler, changes).await?;
+        admission::unsupported(&self.pod)
+            .map_or(Ok(()), Err)
+            .map_err(misconfigured)?;
+        let (sandbox_config, _) = self
+            .sandbox_config(start.sandbox.attempt)
+            .await
+            .map_err(misconfigured)?;
+        let image = self
+            .ensure_image(container, &sandbox_config, &start.sandbox.handler, changes)
+            .await?;
         let mut ledger = context.devices.subscribe();
         let equipment = context.devices.equip(&self.pod, container).await;
         let equipment = equipment.map_err(misconfigured).inspect_err(|_| {
             changes.push(async move { ledger.changed().await.unwrap_or_default() }.boxed());
         })?;
-        let environment = self.environment(container, &equipment, changes).await.map_err(misconfigured)?;
+        let environment = self
+            .environment(container, &equipment, changes)
+            .await
+            .map_err(misconfigured)?;
 
         let facts = context.facts();
-        let recursive_read_only = facts.runtime.features(&start.sandbox.handler).recursive_read_only_mounts;
-        let mounts = start.volumes.container_mounts(container, environment.pairs(), recursive_read_only).await;
-        let ContainerMounts { mut mounts, devices } = mounts.map_err(|error| misconfigured(error.to_string()))?;
-        let (own_mounts, restart_count) =
-            self.prepare_files(container, start.restart_count).await.map_err(misconfigured)?;
+        let recursive_read_only = facts
+            .runtime
+            .features(&start.sandbox.handler)
+            .recursive_read_only_mounts;
+        let mounts = start
+            .volumes
+            .container_mounts(container, environment.pairs(), recursive_read_only)
+            .await;
+        let ContainerMounts {
+            mut mounts,
+            devices,
+        } = mounts.map_err(|error| misconfigured(error.to_string()))?;
+        let (own_mounts, restart_count) = self
+            .prepare_files(container, start.restart_count)
+            .await
+            .map_err(misconfigured)?;
         mounts.extend(own_mounts);
         let run = Run {
             restart_count,
@@ -103,7 +158,10 @@ impl Worker {
         };
         Ok(cri::CreateContainerRequest {
             pod_sandbox_id: start.sandbox.id.clone(),
-            config: Some(translate::container(&self.pod, container, context.host(&facts), run).map_err(misconfigured)?),
+            config: Some(
+                translate::container(&self.pod, container, context.host(&facts), run)
+                    .map_err(misconfigured)?,
+            ),
             sandbox_config: Some(sandbox_config),
         })
     }
@@ -121,9 +179,11 @@ impl Worker {
                 let mut watched = context.objects.$watch(namespace, $name);
                 let found = watched.get().await;
                 changes.push(async move { watched.changed().await }.boxed());
-                referenced
-                    .$into
-                    .extend(found.map_err(|error| error.to_string())?.map(|object| ($name.to_owned(), object)));
+                referenced.$into.extend(
+                    found
+                        .map_err(|error| error.to_string())?
+                        .map(|object| ($name.to_owned(), object)),
+                );
             }};
         }
         let wanted: BTreeSet<_> = environment::references(container).collect();
@@ -135,17 +195,42 @@ impl Worker {
         }
         let mut defaults = context.services.variables(&self.pod).await;
         defaults.extend(equipment.variables.clone());
-        environment::build(&self.pod, container, &referenced, defaults, &context.machine.allocatable_quantities())
+        environment::build(
+            &self.pod,
+            container,
+            &referenced,
+            defaults,
+            &context.machine.allocatable_quantities(),
+        )
     }
 
-    async fn launch(&self, start: &Start, request: cri::CreateContainerRequest) -> Result<String, Obstacle> {
+    async fn launch(
+        &self,
+        start: &Start,
+        request: cri::CreateContainerRequest,
+    ) -> Result<String, Obstacle> {
         let (runtime, name) = (&self.context.runtime, &start.container.name);
-        let failed = |reason| move |error: crate::runtime::Error| Obstacle { reason, message: error.message };
-        let log_file = request.config.as_ref().map(|config| config.log_path.clone()).unwrap_or_default();
-        let id = runtime.create_container(request).await.map_err(failed("CreateContainerError"))?;
+        let failed = |reason| {
+            move |error: crate::runtime::Error| Obstacle {
+                reason,
+                message: error.message,
+            }
+        };
+        let log_file = request
+            .config
+            .as_ref()
+            .map(|config| config.log_path.clone())
+            .unwrap_or_default();
+        let id = runtime
+            .create_container(request)
+            .await
+            .map_err(failed("CreateContainerError"))?;
         self.normal(name, "Created", format!("Created container: {name}"));
         self.link_log(name, &id, &log_file).await;
-        runtime.start_container(&id).await.map_err(failed("RunContainerError"))?;
+        runtime
+            .start_container(&id)
+            .await
+            .map_err(failed("RunContainerError"))?;
         self.normal(name, "Started", format!("Started container {name}"));
         Ok(id)
     }

@@ -27,7 +27,10 @@ impl Worker {
         self.normal(&run.name, "Killing", message);
         let hook_and_turn = async {
             if let Some(container) = &container
-                && let Some(hook) = container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.pre_stop.as_ref())
+                && let Some(hook) = container
+                    .lifecycle
+                    .as_ref()
+                    .and_then(|lifecycle| lifecycle.pre_stop.as_ref())
             {
                 self.run_hook(container, &run.id, "PreStop", hook).await;
             }
@@ -64,7 +67,11 @@ impl Worker {
 async fn deadline(mut terms: watch::Receiver<StopTerms>, at_least: Duration) {
     let earliest = Instant::now() + at_least;
     loop {
-        let StopTerms { deadline, is_urgent, may_signal: _ } = *terms.borrow_and_update();
+        let StopTerms {
+            deadline,
+            is_urgent,
+            may_signal: _,
+        } = *terms.borrow_and_update();
         if is_urgent {
             return;
         }

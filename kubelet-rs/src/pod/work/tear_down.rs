@@ -23,7 +23,9 @@ impl Worker {
     /// Gives back the volumes and the cgroup of a pod that has stopped. Its containers and their logs stay.
     pub(in crate::pod) async fn release(&self) {
         let (context, uid) = (&self.context, self.pod.pod_uid());
-        let cgroup = self.insist("its cgroup", || async { Ok(context.cgroups.remove_pod(uid).await?) });
+        let cgroup = self.insist("its cgroup", || async {
+            Ok(context.cgroups.remove_pod(uid).await?)
+        });
         tokio::join!(context.volumes.tear_down(uid, Some(&self.pod)), cgroup);
     }
 
@@ -31,9 +33,15 @@ impl Worker {
     pub(in crate::pod) async fn purge(&self) {
         let (context, uid) = (&self.context, self.pod.pod_uid());
         let sandboxes = || async {
-            let Observed { sandboxes, instances } = context.runtime.observe(uid, &Observed::default()).await?;
+            let Observed {
+                sandboxes,
+                instances,
+            } = context.runtime.observe(uid, &Observed::default()).await?;
             // A sandbox takes its containers with it, but not one whose start has left a task behind.
-            for unstarted in instances.iter().filter(|run| run.state == ContainerState::ContainerCreated) {
+            for unstarted in instances
+                .iter()
+                .filter(|run| run.state == ContainerState::ContainerCreated)
+            {
                 context.runtime.remove_container(&unstarted.id).await?;
             }
             for sandbox in sandboxes {
@@ -48,18 +56,27 @@ impl Worker {
             Ok(blocking(move || remove_pod_logs(&parent, &uid)).await?)
         };
         self.insist("its logs", logs).await;
-        self.insist("its folder", || async { Ok(context.volumes.remove_pod_folder(uid).await?) }).await;
+        self.insist("its folder", || async {
+            Ok(context.volumes.remove_pod_folder(uid).await?)
+        })
+        .await;
     }
 
     pub(super) async fn remove_container(&self, id: &str, observed: &Observed) -> Outcome {
         self.context.runtime.remove_container(id).await?;
-        let Some(run) = observed.instances.iter().find(|run| run.id == id).cloned() else { return Ok(()) };
-        let (link, logs) = (LogFolder::link(&self.pod, &run.name, id), self.log_folder().path().join(&run.name));
+        let Some(run) = observed.instances.iter().find(|run| run.id == id).cloned() else {
+            return Ok(());
+        };
+        let (link, logs) = (
+            LogFolder::link(&self.pod, &run.name, id),
+            self.log_folder().path().join(&run.name),
+        );
         let remove = move || {
             let own = format!("{}.log", run.restart_count);
             let logs = fs::read_dir(logs).into_iter().flatten().flatten();
-            let logs =
-                logs.filter(|entry| entry.file_name().to_string_lossy().starts_with(&own)).map(|entry| entry.path());
+            let logs = logs
+                .filter(|entry| entry.file_name().to_string_lossy().starts_with(&own))
+                .map(|entry| entry.path());
             logs.chain([link])
                 .chain(run.termination_log.clone())
                 .try_for_each(|file| unless_absent(fs::remove_file(file)))
@@ -82,15 +99,29 @@ impl Worker {
 /// Goes by the UID alone, since the name of a pod that went while we were down is not known.
 fn remove_pod_logs(parent: &Path, uid: &str) -> io::Result<()> {
     let is_own = |folder: &Path| LogFolder::uid_of(folder) == Some(uid);
-    let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let entries = |folder: &Path| {
+        fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
+    };
     for link in entries(Path::new(CONTAINER_LOG_LINKS)) {
         if fs::read_link(&link).is_ok_and(|log| log.ancestors().nth(2).is_some_and(is_own)) {
             unless_absent(fs::remove_file(link))?;
         }
     }
-    entries(parent).filter(|folder| is_own(folder)).try_for_each(|folder| unless_absent(fs::remove_dir_all(folder)))
+    entries(parent)
+        .filter(|folder| is_own(folder))
+        .try_for_each(|folder| unless_absent(fs::remove_dir_all(folder)))
 }
 
 fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
-    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    outcome.or_else(|error| {
+        if error.kind() == ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }

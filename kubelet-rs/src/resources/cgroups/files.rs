@@ -22,12 +22,21 @@ impl Tree {
             fs::create_dir_all(&folder).map_err(naming(&folder))?;
         }
         if self.is_v2 {
-            let mut parents: Vec<_> = Path::new(path.trim_start_matches('/')).ancestors().skip(1).collect();
+            let mut parents: Vec<_> = Path::new(path.trim_start_matches('/'))
+                .ancestors()
+                .skip(1)
+                .collect();
             parents.reverse();
             for parent in parents.into_iter().map(|parent| self.mount.join(parent)) {
-                for controller in fs::read_to_string(parent.join("cgroup.controllers"))?.split_whitespace() {
+                for controller in
+                    fs::read_to_string(parent.join("cgroup.controllers"))?.split_whitespace()
+                {
                     // One that cannot be handed down shows when its limit is written.
-                    fs::write(parent.join("cgroup.subtree_control"), format!("+{controller}")).ok();
+                    fs::write(
+                        parent.join("cgroup.subtree_control"),
+                        format!("+{controller}"),
+                    )
+                    .ok();
                 }
             }
         }
@@ -36,8 +45,16 @@ impl Tree {
 
     pub(super) fn write(&self, path: &str, limits: &Limits) -> io::Result<()> {
         for (file, value) in self.settings(limits) {
-            let controller = file.split('.').next().filter(|_| !self.is_v2).unwrap_or_default();
-            let file = self.mount.join(controller).join(path.trim_start_matches('/')).join(&file);
+            let controller = file
+                .split('.')
+                .next()
+                .filter(|_| !self.is_v2)
+                .unwrap_or_default();
+            let file = self
+                .mount
+                .join(controller)
+                .join(path.trim_start_matches('/'))
+                .join(&file);
             // Without that controller no page can be counted, and the kernel is often built without it.
             let is_optional = file.to_string_lossy().contains("/hugetlb.");
             if !is_optional || file.exists() {
@@ -49,7 +66,10 @@ impl Tree {
 
     /// If a process is in the way, it is killed, so that a later try succeeds.
     pub(super) fn remove(&self, path: &str) -> io::Result<()> {
-        let folders = self.folders(path)?.into_iter().flat_map(|top| walkdir::WalkDir::new(top).contents_first(true));
+        let folders = self
+            .folders(path)?
+            .into_iter()
+            .flat_map(|top| walkdir::WalkDir::new(top).contents_first(true));
         for folder in folders.flatten().filter(|entry| entry.file_type().is_dir()) {
             match fs::remove_dir(folder.path()) {
                 Err(error) if error.kind() != ErrorKind::NotFound => {
@@ -64,9 +84,16 @@ impl Tree {
 
     /// The names of the cgroups directly below, in any hierarchy.
     pub(super) fn children(&self, path: &str) -> io::Result<Vec<String>> {
-        let entries = self.folders(path)?.into_iter().flat_map(fs::read_dir).flatten().flatten();
+        let entries = self
+            .folders(path)?
+            .into_iter()
+            .flat_map(fs::read_dir)
+            .flatten()
+            .flatten();
         let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        Ok(folders.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
+        Ok(folders
+            .map(|entry| entry.file_name().to_string_lossy().into_owned())
+            .collect())
     }
 
     fn folders(&self, path: &str) -> io::Result<Vec<PathBuf>> {
@@ -74,8 +101,9 @@ impl Tree {
         if self.is_v2 {
             return Ok(vec![self.mount.join(path)]);
         }
-        let hierarchies =
-            fs::read_dir(&self.mount)?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        let hierarchies = fs::read_dir(&self.mount)?
+            .flatten()
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
         Ok(hierarchies
             .map(|entry| entry.path())
             .filter(|top| top.join("cgroup.procs").exists())
@@ -87,8 +115,13 @@ impl Tree {
         let text = |number: Option<i64>| number.map(|number| number.to_string());
         let quota = limits.cpu_quota;
         let (fixed, huge_page_file) = if self.is_v2 {
-            let maximum =
-                quota.map(|quota| format!("{} {}", text(quota.runtime).unwrap_or("max".to_owned()), quota.period));
+            let maximum = quota.map(|quota| {
+                format!(
+                    "{} {}",
+                    text(quota.runtime).unwrap_or("max".to_owned()),
+                    quota.period
+                )
+            });
             (
                 vec![
                     ("cpu.weight", text(limits.cpu_weight())),
@@ -101,7 +134,10 @@ impl Tree {
             let cpu_and_memory = vec![
                 ("cpu.shares", text(limits.cpu_shares)),
                 ("cpu.cfs_period_us", text(quota.map(|quota| quota.period))),
-                ("cpu.cfs_quota_us", text(quota.map(|quota| quota.runtime.unwrap_or(-1)))),
+                (
+                    "cpu.cfs_quota_us",
+                    text(quota.map(|quota| quota.runtime.unwrap_or(-1))),
+                ),
                 ("memory.limit_in_bytes", text(limits.memory)),
             ];
             (cpu_and_memory, "limit_in_bytes")
@@ -110,10 +146,12 @@ impl Tree {
             .into_iter()
             .chain([("pids.max", text(limits.pids))])
             .filter_map(|(file, value)| Some((file.to_owned(), value?)));
-        let huge_pages = limits
-            .huge_pages
-            .iter()
-            .map(|(size, bytes)| (format!("hugetlb.{}.{huge_page_file}", page_size_name(*size)), bytes.to_string()));
+        let huge_pages = limits.huge_pages.iter().map(|(size, bytes)| {
+            (
+                format!("hugetlb.{}.{huge_page_file}", page_size_name(*size)),
+                bytes.to_string(),
+            )
+        });
         fixed.chain(huge_pages).collect()
     }
 }
@@ -121,7 +159,10 @@ impl Tree {
 /// A start that times out can leave a process of runc's behind, which the runtime no longer knows.
 fn kill_processes(cgroup: &Path) {
     let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-    for process in listed.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)) {
+    for process in listed
+        .lines()
+        .filter_map(|line| Pid::from_raw(line.parse().ok()?))
+    {
         kill_process(process, Signal::KILL).ok();
     }
 }
@@ -137,16 +178,39 @@ mod tests {
 
     #[test]
     fn each_version_has_its_own_files_and_scale() {
-        let cpu_quota = Some(CpuQuota { period: 100_000, runtime: Some(50_000) });
-        let limits = Limits { cpu_shares: Some(1024), cpu_quota, huge_pages: vec![(2 << 20, 0)], ..Limits::default() };
-        let settings = |is_v2| {
-            let pairs = Tree { mount: PathBuf::new(), is_v2 }.settings(&limits);
-            pairs.into_iter().map(|(file, value)| format!("{file}={value}")).collect::<Vec<_>>()
+        let cpu_quota = Some(CpuQuota {
+            period: 100_000,
+            runtime: Some(50_000),
+        });
+        let limits = Limits {
+            cpu_shares: Some(1024),
+            cpu_quota,
+            huge_pages: vec![(2 << 20, 0)],
+            ..Limits::default()
         };
-        assert_eq!(settings(true), ["cpu.weight=39", "cpu.max=50000 100000", "hugetlb.2MB.max=0"]);
+        let settings = |is_v2| {
+            let pairs = Tree {
+                mount: PathBuf::new(),
+                is_v2,
+            }
+            .settings(&limits);
+            pairs
+                .into_iter()
+                .map(|(file, value)| format!("{file}={value}"))
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(
+            settings(true),
+            ["cpu.weight=39", "cpu.max=50000 100000", "hugetlb.2MB.max=0"]
+        );
         assert_eq!(
             settings(false),
-            ["cpu.shares=1024", "cpu.cfs_period_us=100000", "cpu.cfs_quota_us=50000", "hugetlb.2MB.limit_in_bytes=0"]
+            [
+                "cpu.shares=1024",
+                "cpu.cfs_period_us=100000",
+                "cpu.cfs_quota_us=50000",
+                "hugetlb.2MB.limit_in_bytes=0"
+            ]
         );
     }
 }

@@ -26,7 +26,10 @@ use crate::spec::demand::{self, Qos};
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("systemd refused the slice {slice}: {cause}")]
-    Systemd { slice: String, cause: crate::machine::systemd::Error },
+    Systemd {
+        slice: String,
+        cause: crate::machine::systemd::Error,
+    },
     #[error("cannot change a cgroup: {0}")]
     Files(#[from] io::Error),
 }
@@ -45,11 +48,31 @@ impl Cgroups {
         machine: Arc<Machine>,
         driver: CgroupDriver,
     ) -> Result<Self, Error> {
-        let tree = Tree { mount: CGROUP_MOUNT.into(), is_v2: machine.cgroup_v2 };
-        let cgroups = Self { config, machine, driver, tree };
-        cgroups.ensure(&cgroups.tier(Qos::Guaranteed), Limits::of_all_pods(&cgroups.config, &cgroups.machine)).await?;
-        cgroups.ensure(&cgroups.tier(Qos::Burstable), Limits::default()).await?;
-        cgroups.ensure(&cgroups.tier(Qos::BestEffort), Limits::shares(FEWEST_SHARES)).await?;
+        let tree = Tree {
+            mount: CGROUP_MOUNT.into(),
+            is_v2: machine.cgroup_v2,
+        };
+        let cgroups = Self {
+            config,
+            machine,
+            driver,
+            tree,
+        };
+        cgroups
+            .ensure(
+                &cgroups.tier(Qos::Guaranteed),
+                Limits::of_all_pods(&cgroups.config, &cgroups.machine),
+            )
+            .await?;
+        cgroups
+            .ensure(&cgroups.tier(Qos::Burstable), Limits::default())
+            .await?;
+        cgroups
+            .ensure(
+                &cgroups.tier(Qos::BestEffort),
+                Limits::shares(FEWEST_SHARES),
+            )
+            .await?;
         cgroups.limit_daemons()?;
         Ok(cgroups)
     }
@@ -74,12 +97,21 @@ impl Cgroups {
     }
 
     pub(crate) async fn ensure_pod(&self, pod: &Pod) -> Result<(), Error> {
-        self.ensure(&self.pod(demand::qos(pod), pod.pod_uid()), Limits::of_pod(pod, &self.config, &self.machine)).await
+        self.ensure(
+            &self.pod(demand::qos(pod), pod.pod_uid()),
+            Limits::of_pod(pod, &self.config, &self.machine),
+        )
+        .await
     }
 
     pub(crate) async fn ensure_room_for_both(&self, one: &Pod, other: &Pod) -> Result<(), Error> {
-        let [limits, others] = [one, other].map(|pod| Limits::of_pod(pod, &self.config, &self.machine));
-        self.ensure(&self.pod(demand::qos(other), other.pod_uid()), limits.widened_by(&others)).await
+        let [limits, others] =
+            [one, other].map(|pod| Limits::of_pod(pod, &self.config, &self.machine));
+        self.ensure(
+            &self.pod(demand::qos(other), other.pod_uid()),
+            limits.widened_by(&others),
+        )
+        .await
     }
 
     /// Looks in every tier, since the pod's spec may be gone.
@@ -108,14 +140,27 @@ impl Cgroups {
 
     /// The operator makes these cgroups, and `enforceNodeAllocatable` holds them to what is reserved for them.
     fn limit_daemons(&self) -> io::Result<()> {
-        let Config { system_reserved, system_reserved_cgroup, kube_reserved, kube_reserved_cgroup, .. } = &*self.config;
+        let Config {
+            system_reserved,
+            system_reserved_cgroup,
+            kube_reserved,
+            kube_reserved_cgroup,
+            ..
+        } = &*self.config;
         for (key, reserved, path) in [
             ("system-reserved", system_reserved, system_reserved_cgroup),
             ("kube-reserved", kube_reserved, kube_reserved_cgroup),
         ] {
-            let mut levels = self.config.enforce_node_allocatable.iter().filter_map(|what| what.strip_prefix(key));
+            let mut levels = self
+                .config
+                .enforce_node_allocatable
+                .iter()
+                .filter_map(|what| what.strip_prefix(key));
             if let Some((level, path)) = levels.next().zip(path.as_ref()) {
-                self.tree.write(path, &Limits::of_daemons(reserved, level == "-compressible"))?;
+                self.tree.write(
+                    path,
+                    &Limits::of_daemons(reserved, level == "-compressible"),
+                )?;
             }
         }
         Ok(())
@@ -133,10 +178,15 @@ impl Cgroups {
     async fn ensure(&self, name: &Name, limits: Limits) -> Result<(), Error> {
         let _timer = CGROUP_WORK.with_label_values(&["update"]).start_timer();
         if self.driver == CgroupDriver::Systemd {
-            systemd::ensure(&name.slice(), &limits, self.tree.is_v2).await.map_err(refused(name))?;
+            systemd::ensure(&name.slice(), &limits, self.tree.is_v2)
+                .await
+                .map_err(refused(name))?;
         }
         // systemd applies its values a moment later, and knows nothing of huge pages.
-        self.with_tree(name, move |tree, path| tree.create(path).and_then(|()| tree.write(path, &limits))).await
+        self.with_tree(name, move |tree, path| {
+            tree.create(path).and_then(|()| tree.write(path, &limits))
+        })
+        .await
     }
 
     async fn with_tree<T: Send + 'static>(
@@ -145,7 +195,9 @@ impl Cgroups {
         work: impl FnOnce(&Tree, &str) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
         let (tree, path) = (self.tree.clone(), name.path(self.driver));
-        Ok(tokio::task::spawn_blocking(move || work(&tree, &path)).await.map_err(io::Error::from)??)
+        Ok(tokio::task::spawn_blocking(move || work(&tree, &path))
+            .await
+            .map_err(io::Error::from)??)
     }
 
     fn tier(&self, qos: Qos) -> Name {
@@ -163,5 +215,8 @@ impl Cgroups {
 }
 
 fn refused(name: &Name) -> impl Fn(crate::machine::systemd::Error) -> Error {
-    move |cause| Error::Systemd { slice: name.slice(), cause }
+    move |cause| Error::Systemd {
+        slice: name.slice(),
+        cause,
+    }
 }

@@ -7,7 +7,12 @@ pub(super) struct Name(Vec<String>);
 
 impl Name {
     pub(super) fn parse(path: &str) -> Self {
-        Self(path.split('/').filter(|part| !part.is_empty()).map(str::to_owned).collect())
+        Self(
+            path.split('/')
+                .filter(|part| !part.is_empty())
+                .map(str::to_owned)
+                .collect(),
+        )
     }
 
     pub(super) fn child(&self, name: &str) -> Self {
@@ -30,13 +35,24 @@ impl Name {
 }
 
 fn slice(parts: &[String]) -> String {
-    parts.iter().map(|part| part.replace('-', "_")).collect::<Vec<_>>().join("-") + ".slice"
+    parts
+        .iter()
+        .map(|part| part.replace('-', "_"))
+        .collect::<Vec<_>>()
+        .join("-")
+        + ".slice"
 }
 
 /// The UID of the pod that a folder of either driver belongs to.
 pub(super) fn pod_uid(folder: &str) -> Option<String> {
     match folder.strip_suffix(".slice") {
-        Some(slice) => Some(slice.rsplit('-').next()?.strip_prefix("pod")?.replace('_', "-")),
+        Some(slice) => Some(
+            slice
+                .rsplit('-')
+                .next()?
+                .strip_prefix("pod")?
+                .replace('_', "-"),
+        ),
         None => folder.strip_prefix("pod").map(str::to_owned),
     }
 }
@@ -49,12 +65,18 @@ mod tests {
     fn both_drivers_spell_a_pod_as_upstream_does() {
         let name = Name::parse("/kubelet").child("kubepods").child("pod1-a");
         let cases = [
-            (CgroupDriver::Systemd, "/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod1_a.slice"),
+            (
+                CgroupDriver::Systemd,
+                "/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod1_a.slice",
+            ),
             (CgroupDriver::Cgroupfs, "/kubelet/kubepods/pod1-a"),
         ];
         for (driver, path) in cases {
             assert_eq!(name.path(driver), path);
-            assert_eq!(pod_uid(path.rsplit('/').next().unwrap()).as_deref(), Some("1-a"));
+            assert_eq!(
+                pod_uid(path.rsplit('/').next().unwrap()).as_deref(),
+                Some("1-a")
+            );
         }
         assert_eq!(pod_uid("kubepods-burstable.slice"), None);
     }

@@ -13,9 +13,18 @@ pub(super) async fn ensure(slice: &str, limits: &Limits, is_v2: bool) -> Result<
     let mut settings = properties(limits, is_v2);
     settings.push(("DefaultDependencies", false.into()));
     let no_helpers = Vec::<(&str, Properties)>::new();
-    match call("StartTransientUnit", &(slice, "replace", settings, no_helpers)).await {
+    match call(
+        "StartTransientUnit",
+        &(slice, "replace", settings, no_helpers),
+    )
+    .await
+    {
         Err(error) if error.is("UnitExists") => {
-            call("SetUnitProperties", &(slice, true, properties(limits, is_v2))).await
+            call(
+                "SetUnitProperties",
+                &(slice, true, properties(limits, is_v2)),
+            )
+            .await
         }
         outcome => outcome,
     }
@@ -29,22 +38,43 @@ pub(super) async fn stop(slice: &str) -> Result<(), Error> {
 }
 
 fn properties(limits: &Limits, is_v2: bool) -> Properties {
-    let per_second =
-        |quota: CpuQuota| quota.runtime.map_or(-1, |runtime| runtime.saturating_mul(1_000_000) / quota.period);
+    let per_second = |quota: CpuQuota| {
+        quota.runtime.map_or(-1, |runtime| {
+            runtime.saturating_mul(1_000_000) / quota.period
+        })
+    };
     let numbers = [
-        if is_v2 { ("CPUWeight", limits.cpu_weight()) } else { ("CPUShares", limits.cpu_shares) },
-        (if is_v2 { "MemoryMax" } else { "MemoryLimit" }, limits.memory),
-        ("CPUQuotaPeriodUSec", limits.cpu_quota.map(|quota| quota.period)),
+        if is_v2 {
+            ("CPUWeight", limits.cpu_weight())
+        } else {
+            ("CPUShares", limits.cpu_shares)
+        },
+        (
+            if is_v2 { "MemoryMax" } else { "MemoryLimit" },
+            limits.memory,
+        ),
+        (
+            "CPUQuotaPeriodUSec",
+            limits.cpu_quota.map(|quota| quota.period),
+        ),
         ("CPUQuotaPerSecUSec", limits.cpu_quota.map(per_second)),
         ("TasksMax", limits.pids),
     ];
     // -1 becomes the largest number, which to systemd means no limit.
-    let numbers = numbers.into_iter().filter_map(|(name, number)| Some((name, number?.cast_unsigned().into())));
+    let numbers = numbers
+        .into_iter()
+        .filter_map(|(name, number)| Some((name, number?.cast_unsigned().into())));
     let accounting = [
         "CPUAccounting",
         "MemoryAccounting",
         "TasksAccounting",
-        if is_v2 { "IOAccounting" } else { "BlockIOAccounting" },
+        if is_v2 {
+            "IOAccounting"
+        } else {
+            "BlockIOAccounting"
+        },
     ];
-    numbers.chain(accounting.map(|name| (name, true.into()))).collect()
+    numbers
+        .chain(accounting.map(|name| (name, true.into())))
+        .collect()
 }

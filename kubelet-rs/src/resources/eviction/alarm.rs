@@ -19,8 +19,10 @@ pub(super) struct Alarm {
 impl Alarm {
     pub(super) fn set(cgroup: &str, is_v2: bool) -> io::Result<Self> {
         let (file, interest) = if is_v2 {
-            let mut stalls =
-                File::options().read(true).write(true).open(format!("{CGROUP_MOUNT}{cgroup}/memory.pressure"))?;
+            let mut stalls = File::options()
+                .read(true)
+                .write(true)
+                .open(format!("{CGROUP_MOUNT}{cgroup}/memory.pressure"))?;
             // Tasks have waited 20 ms for memory within 2 s, the shortest window that needs no privilege.
             stalls.write_all(b"some 20000 2000000\0")?;
             (stalls, Interest::PRIORITY)
@@ -39,7 +41,9 @@ impl Alarm {
     }
 
     pub(super) async fn rings(&self) {
-        let Ok(mut ready) = self.file.ready(self.interest).await else { return std::future::pending().await };
+        let Ok(mut ready) = self.file.ready(self.interest).await else {
+            return std::future::pending().await;
+        };
         ready.clear_ready();
         if self.interest == Interest::READABLE {
             self.file.get_ref().read_exact(&mut [0; 8]).ok();

@@ -32,7 +32,10 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
 const PATIENCE: Duration = Duration::from_secs(30);
 
 static EVICTIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    component::metrics::register(IntCounterVec::new(opts!("kubelet_evictions", "Pods evicted."), &["eviction_signal"]))
+    component::metrics::register(IntCounterVec::new(
+        opts!("kubelet_evictions", "Pods evicted."),
+        &["eviction_signal"],
+    ))
 });
 
 pub(crate) struct Evictor {
@@ -50,7 +53,11 @@ pub(crate) struct Evictor {
 impl Evictor {
     /// Memory has a loop of its own, so that it never waits for a disk or for the runtime.
     pub(crate) async fn run(self) {
-        tokio::join!(self.guard_memory(), self.guard_disks_and_pids(), self.enforce_storage_limits());
+        tokio::join!(
+            self.guard_memory(),
+            self.guard_disks_and_pids(),
+            self.enforce_storage_limits()
+        );
     }
 
     async fn guard_memory(&self) {
@@ -62,18 +69,25 @@ impl Evictor {
         let mut thresholds = Thresholds::new(&self.config);
         loop {
             let (node, pods) = self.stats.memory_headroom(self.machine.memory());
-            let readings: Readings =
-                [(Signal::Memory, node), (Signal::PodsMemory, pods)].into_iter().filter_map(known).collect();
+            let readings: Readings = [(Signal::Memory, node), (Signal::PodsMemory, pods)]
+                .into_iter()
+                .filter_map(known)
+                .collect();
             let breach = thresholds.update(&readings, Instant::now());
             let memory = thresholds.pressure(Instant::now()).memory;
-            self.strain.send_if_modified(|strain| std::mem::replace(&mut strain.pressure.memory, memory) != memory);
+            self.strain.send_if_modified(|strain| {
+                std::mem::replace(&mut strain.pressure.memory, memory) != memory
+            });
             let pause = match (breach, thresholds.memory_margin(&readings)) {
                 (Some(breach), _) if self.evict_for(breach).await => SHORTEST_PAUSE,
                 (Some(_), _) | (None, None) => PERIOD,
-                (None, Some(margin)) => Duration::from_secs_f64(margin.max(0) as f64 / FASTEST_GROWTH),
+                (None, Some(margin)) => {
+                    Duration::from_secs_f64(margin.max(0) as f64 / FASTEST_GROWTH)
+                }
             };
             tokio::time::sleep(SHORTEST_PAUSE).await;
-            let mut ringing: FuturesUnordered<_> = alarms.iter().flatten().map(Alarm::rings).collect();
+            let mut ringing: FuturesUnordered<_> =
+                alarms.iter().flatten().map(Alarm::rings).collect();
             tokio::select! {
                 () = tokio::time::sleep(pause.min(PERIOD).saturating_sub(SHORTEST_PAUSE)) => {}
                 Some(()) = ringing.next() => {}
@@ -105,7 +119,10 @@ impl Evictor {
             (Signal::ImageInodes, images.map(Headroom::of_inodes)),
             (Signal::Pids, Headroom::of_process_ids()),
         ];
-        let breach = thresholds.update(&readings.into_iter().filter_map(known).collect(), Instant::now());
+        let breach = thresholds.update(
+            &readings.into_iter().filter_map(known).collect(),
+            Instant::now(),
+        );
         let found = thresholds.pressure(Instant::now());
         self.strain.send_if_modified(|strain| {
             let before = strain.pressure;
@@ -128,16 +145,24 @@ impl Evictor {
         } else {
             self.stats.brief_summary(Reader::Eviction).await
         };
-        let snapshots: Vec<_> =
-            summary.pods.iter().filter_map(|stats| Some((self.pods.by_uid(&stats.pod_ref.uid)?, stats))).collect();
-        let candidates = snapshots.iter().map(|(snapshot, stats)| (&*snapshot.pod, victims::usage(signal, stats)));
-        let Some(pod) = victims::choose(signal, candidates) else { return false };
+        let snapshots: Vec<_> = summary
+            .pods
+            .iter()
+            .filter_map(|stats| Some((self.pods.by_uid(&stats.pod_ref.uid)?, stats)))
+            .collect();
+        let candidates = snapshots
+            .iter()
+            .map(|(snapshot, stats)| (&*snapshot.pod, victims::usage(signal, stats)));
+        let Some(pod) = victims::choose(signal, candidates) else {
+            return false;
+        };
         let grace = if breach.is_hard {
             Some(0)
         } else {
             Some(self.config.eviction_max_pod_grace_period).filter(|grace| *grace >= 0)
         };
-        self.evict(pod, signal.name(), victims::explain(breach), grace, true).await;
+        self.evict(pod, signal.name(), victims::explain(breach), grace, true)
+            .await;
         true
     }
 
@@ -158,19 +183,44 @@ impl Evictor {
             }
             let summary = self.stats.summary(Reader::Eviction).await;
             let evictions = limited.iter().filter_map(|snapshot| {
-                let stats = summary.pods.iter().find(|stats| stats.pod_ref.uid == snapshot.pod.pod_uid())?;
+                let stats = summary
+                    .pods
+                    .iter()
+                    .find(|stats| stats.pod_ref.uid == snapshot.pod.pod_uid())?;
                 let message = victims::broken_storage_limit(&snapshot.pod, stats)?;
-                Some(self.evict(&snapshot.pod, "ephemeralpodfs.limit", message, Some(1), false))
+                Some(self.evict(
+                    &snapshot.pod,
+                    "ephemeralpodfs.limit",
+                    message,
+                    Some(1),
+                    false,
+                ))
             });
             futures::future::join_all(evictions.collect::<Vec<_>>()).await;
         }
     }
 
-    async fn evict(&self, pod: &Pod, signal: &str, message: String, grace_seconds: Option<i64>, is_disruption: bool) {
+    async fn evict(
+        &self,
+        pod: &Pod,
+        signal: &str,
+        message: String,
+        grace_seconds: Option<i64>,
+        is_disruption: bool,
+    ) {
         tracing::warn!(pod = pod.full_name(), signal, "evicting a pod: {message}");
         EVICTIONS.with_label_values(&[signal]).inc();
         self.orders
-            .end(pod.pod_uid(), Failure { reason: "Evicted", message, grace_seconds, is_disruption }, PATIENCE)
+            .end(
+                pod.pod_uid(),
+                Failure {
+                    reason: "Evicted",
+                    message,
+                    grace_seconds,
+                    is_disruption,
+                },
+                PATIENCE,
+            )
             .await;
         self.collector.remove_remains(pod).await;
     }

@@ -86,13 +86,30 @@ pub(super) struct Thresholds {
 
 impl Thresholds {
     pub(super) fn new(config: &Config) -> Self {
-        let limits_pods = config.enforce_node_allocatable.iter().any(|what| what == "pods");
+        let limits_pods = config
+            .enforce_node_allocatable
+            .iter()
+            .any(|what| what == "pods");
         let of_signal = |signal: Signal| {
-            let key = if signal == Signal::PodsMemory { Signal::Memory.name() } else { signal.name() };
-            let grace = config.eviction_soft_grace_period.get(key).map_or(Duration::ZERO, |grace| grace.0);
-            let levels = [(config.eviction_hard.get(key), None), (config.eviction_soft.get(key), Some(grace))];
+            let key = if signal == Signal::PodsMemory {
+                Signal::Memory.name()
+            } else {
+                signal.name()
+            };
+            let grace = config
+                .eviction_soft_grace_period
+                .get(key)
+                .map_or(Duration::ZERO, |grace| grace.0);
+            let levels = [
+                (config.eviction_hard.get(key), None),
+                (config.eviction_soft.get(key), Some(grace)),
+            ];
             levels.into_iter().filter_map(move |(level, grace)| {
-                let minimum_reclaim = config.eviction_minimum_reclaim.get(key).cloned().unwrap_or_default();
+                let minimum_reclaim = config
+                    .eviction_minimum_reclaim
+                    .get(key)
+                    .cloned()
+                    .unwrap_or_default();
                 Some(Threshold {
                     signal,
                     level: level?.clone(),
@@ -103,7 +120,9 @@ impl Thresholds {
                 })
             })
         };
-        let signals = Signal::ALL.into_iter().filter(|signal| limits_pods || *signal != Signal::PodsMemory);
+        let signals = Signal::ALL
+            .into_iter()
+            .filter(|signal| limits_pods || *signal != Signal::PodsMemory);
         Self {
             all: signals.flat_map(of_signal).collect(),
             transition_period: config.eviction_pressure_transition_period,
@@ -114,11 +133,21 @@ impl Thresholds {
     pub(super) fn update(&mut self, readings: &Readings, now: Instant) -> Option<Breach> {
         let mut breaches = Vec::new();
         for each in &mut self.all {
-            let Some(Headroom { available, capacity }) = readings.get(&each.signal).copied() else { continue };
+            let Some(Headroom {
+                available,
+                capacity,
+            }) = readings.get(&each.signal).copied()
+            else {
+                continue;
+            };
             let level = threshold(&each.level, capacity);
             let grace = each.grace.unwrap_or_default();
             let is_acted_on = each.crossed_since.is_some_and(|since| now >= since + grace);
-            let margin = if is_acted_on { threshold(&each.minimum_reclaim, capacity) } else { 0 };
+            let margin = if is_acted_on {
+                threshold(&each.minimum_reclaim, capacity)
+            } else {
+                0
+            };
             if level == 0 || available >= level.saturating_add(margin) {
                 each.crossed_since = None;
                 continue;
@@ -138,9 +167,17 @@ impl Thresholds {
 
     pub(super) fn pressure(&self, now: Instant) -> Pressure {
         let is_recent = |each: &&Threshold| {
-            each.crossed_since.is_some() || each.last_crossed.is_some_and(|last| now < last + self.transition_period)
+            each.crossed_since.is_some()
+                || each
+                    .last_crossed
+                    .is_some_and(|last| now < last + self.transition_period)
         };
-        let any = |is_kind: fn(Signal) -> bool| self.all.iter().filter(is_recent).any(|each| is_kind(each.signal));
+        let any = |is_kind: fn(Signal) -> bool| {
+            self.all
+                .iter()
+                .filter(is_recent)
+                .any(|each| is_kind(each.signal))
+        };
         Pressure {
             memory: any(|signal| signal.resource() == "memory"),
             disk: any(Signal::is_disk),
@@ -150,9 +187,14 @@ impl Thresholds {
 
     /// The bytes that can still be taken before a hard memory threshold is crossed.
     pub(super) fn memory_margin(&self, readings: &Readings) -> Option<i64> {
-        let hard = self.all.iter().filter(|each| each.grace.is_none() && each.signal.resource() == "memory");
+        let hard = self
+            .all
+            .iter()
+            .filter(|each| each.grace.is_none() && each.signal.resource() == "memory");
         hard.filter_map(|each| {
-            readings.get(&each.signal).map(|left| left.available - threshold(&each.level, left.capacity))
+            readings
+                .get(&each.signal)
+                .map(|left| left.available - threshold(&each.level, left.capacity))
         })
         .min()
     }
@@ -183,9 +225,22 @@ mod tests {
         ];
         for (second, available, evicts, pressure) in history {
             let now = start + Duration::from_secs(second);
-            let breach = thresholds.update(&[(Signal::NodeBytes, Headroom { available, capacity: 100 })].into(), now);
+            let breach = thresholds.update(
+                &[(
+                    Signal::NodeBytes,
+                    Headroom {
+                        available,
+                        capacity: 100,
+                    },
+                )]
+                .into(),
+                now,
+            );
             assert_eq!(
-                (breach.map(|breach| breach.is_hard), thresholds.pressure(now).disk),
+                (
+                    breach.map(|breach| breach.is_hard),
+                    thresholds.pressure(now).disk
+                ),
                 (evicts, pressure),
                 "at {second} s"
             );

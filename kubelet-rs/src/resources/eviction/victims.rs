@@ -22,27 +22,48 @@ pub(super) fn usage(signal: Signal, stats: &PodStats) -> u64 {
 }
 
 /// Those that use more than they requested go first, then those of lower priority, then the largest excess.
-pub(super) fn choose<'a>(signal: Signal, pods: impl Iterator<Item = (&'a Pod, u64)>) -> Option<&'a Pod> {
+pub(super) fn choose<'a>(
+    signal: Signal,
+    pods: impl Iterator<Item = (&'a Pod, u64)>,
+) -> Option<&'a Pod> {
     let rank = |(pod, used): &(&Pod, u64)| {
-        let excess = i128::from(*used) - i128::from(demand::requests(pod).get(signal.resource()).copied().unwrap_or(0));
-        (excess <= 0, pod.pod_spec().priority.unwrap_or(0), Reverse(excess))
+        let excess = i128::from(*used)
+            - i128::from(
+                demand::requests(pod)
+                    .get(signal.resource())
+                    .copied()
+                    .unwrap_or(0),
+            );
+        (
+            excess <= 0,
+            pod.pod_spec().priority.unwrap_or(0),
+            Reverse(excess),
+        )
     };
-    pods.filter(|(pod, _)| !pod.is_critical() && !pod.has_finished()).min_by_key(rank).map(|(pod, _)| pod)
+    pods.filter(|(pod, _)| !pod.is_critical() && !pod.has_finished())
+        .min_by_key(rank)
+        .map(|(pod, _)| pod)
 }
 
 pub(super) fn explain(breach: Breach) -> String {
     let resource = breach.signal.resource();
-    let [threshold, available] =
-        [breach.threshold, breach.available].map(|amount| quantity::from_amount(resource, amount).0);
-    format!("The node was low on resource: {resource}. Threshold quantity: {threshold}, available: {available}. ")
+    let [threshold, available] = [breach.threshold, breach.available]
+        .map(|amount| quantity::from_amount(resource, amount).0);
+    format!(
+        "The node was low on resource: {resource}. Threshold quantity: {threshold}, available: {available}. "
+    )
 }
 
 pub(super) fn has_storage_limits(pod: &Pod) -> bool {
     let mut volumes = pod.pod_spec().volumes.iter().flatten();
-    volumes.any(|volume| volume.empty_dir.as_ref().is_some_and(|empty| empty.size_limit.is_some()))
-        || pod
-            .declared_containers()
-            .any(|container| demand::limit(container.resources.as_ref(), "ephemeral-storage").is_some())
+    volumes.any(|volume| {
+        volume
+            .empty_dir
+            .as_ref()
+            .is_some_and(|empty| empty.size_limit.is_some())
+    }) || pod
+        .declared_containers()
+        .any(|container| demand::limit(container.resources.as_ref(), "ephemeral-storage").is_some())
 }
 
 /// Which of its own limits on storage a pod has broken.
@@ -52,25 +73,48 @@ pub(super) fn broken_storage_limit(pod: &Pod, stats: &PodStats) -> Option<String
     let of_volume = || {
         pod.pod_spec().volumes.iter().flatten().find_map(|volume| {
             let limit = volume.empty_dir.as_ref()?.size_limit.as_ref()?;
-            let used = stats.volume.iter().find(|figures| figures.name == volume.name)?.fs.used_bytes;
-            exceeds(used, quantity::amount(STORAGE, limit))
-                .then(|| format!("Usage of EmptyDir volume {:?} exceeds the limit {:?}. ", volume.name, limit.0))
+            let used = stats
+                .volume
+                .iter()
+                .find(|figures| figures.name == volume.name)?
+                .fs
+                .used_bytes;
+            exceeds(used, quantity::amount(STORAGE, limit)).then(|| {
+                format!(
+                    "Usage of EmptyDir volume {:?} exceeds the limit {:?}. ",
+                    volume.name, limit.0
+                )
+            })
         })
     };
     let of_pod = || {
         let limit = *demand::limits(pod).get(STORAGE)?;
         let text = quantity::from_amount(STORAGE, limit).0;
-        exceeds(stats.ephemeral_storage?.used_bytes, limit)
-            .then(|| format!("Pod ephemeral local storage usage exceeds the total limit of containers {text}. "))
+        exceeds(stats.ephemeral_storage?.used_bytes, limit).then(|| {
+            format!(
+                "Pod ephemeral local storage usage exceeds the total limit of containers {text}. "
+            )
+        })
     };
     let of_container = || {
         pod.declared_containers().find_map(|container| {
             let limit = demand::limit(container.resources.as_ref(), STORAGE)?;
-            let figures = stats.containers.iter().find(|figures| figures.name == container.name)?;
-            let used = [figures.rootfs, figures.logs].into_iter().flatten().map(|disk| disk.used_bytes).sum();
+            let figures = stats
+                .containers
+                .iter()
+                .find(|figures| figures.name == container.name)?;
+            let used = [figures.rootfs, figures.logs]
+                .into_iter()
+                .flatten()
+                .map(|disk| disk.used_bytes)
+                .sum();
             let text = quantity::from_amount(STORAGE, limit).0;
-            exceeds(used, limit)
-                .then(|| format!("Container {} exceeded its local ephemeral storage limit {text:?}. ", container.name))
+            exceeds(used, limit).then(|| {
+                format!(
+                    "Container {} exceeded its local ephemeral storage limit {text:?}. ",
+                    container.name
+                )
+            })
         })
     };
     of_volume().or_else(of_pod).or_else(of_container)
@@ -86,7 +130,10 @@ mod tests {
     fn pods_go_by_excess_over_request_then_priority_and_critical_ones_never() {
         let pod = |(name, priority, request, used): (&str, i32, &str, u64)| {
             let spec = json!({"priority": priority, "containers": [{"resources": {"requests": {"memory": request}}}]});
-            (from_value::<Pod>(json!({"metadata": {"name": name}, "spec": spec})).unwrap(), used)
+            (
+                from_value::<Pod>(json!({"metadata": {"name": name}, "spec": spec})).unwrap(),
+                used,
+            )
         };
         let pods = [
             ("within", 0, "900", 800),
@@ -96,8 +143,8 @@ mod tests {
             ("critical", 2_000_000_000, "0", 999),
         ];
         let (mut left, mut order) = (pods.map(pod).to_vec(), Vec::new());
-        while let Some(name) =
-            choose(Signal::Memory, left.iter().map(|(pod, used)| (pod, *used))).map(|pod| pod.pod_name().to_owned())
+        while let Some(name) = choose(Signal::Memory, left.iter().map(|(pod, used)| (pod, *used)))
+            .map(|pod| pod.pod_name().to_owned())
         {
             left.retain(|(pod, _)| pod.pod_name() != name);
             order.push(name);

@@ -34,8 +34,18 @@ struct DockerConfig {
 impl Keyring {
     /// A Secret of another type is an empty keyring.
     pub(crate) fn from_secret(secret: &Secret) -> Result<Self, String> {
-        let entry = |key| secret.data.as_ref().and_then(|data| data.get(key)).map(|bytes| &bytes.0[..]);
-        match (secret.type_.as_deref(), entry(".dockerconfigjson"), entry(".dockercfg")) {
+        let entry = |key| {
+            secret
+                .data
+                .as_ref()
+                .and_then(|data| data.get(key))
+                .map(|bytes| &bytes.0[..])
+        };
+        match (
+            secret.type_.as_deref(),
+            entry(".dockerconfigjson"),
+            entry(".dockercfg"),
+        ) {
             (Some("kubernetes.io/dockerconfigjson"), Some(bytes), _) => Self::parse(bytes, false),
             (Some("kubernetes.io/dockercfg"), _, Some(bytes)) => Self::parse(bytes, true),
             _ => Ok(Self::default()),
@@ -45,15 +55,24 @@ impl Keyring {
     /// The first file in the places where upstream looks.
     pub(super) async fn from_node(root_dir: &Path) -> Self {
         let home = std::env::home_dir().unwrap_or_default();
-        let current = [root_dir.to_owned(), PathBuf::new(), home.join(".docker"), "/.docker".into()]
-            .map(|d| (d.join("config.json"), false));
-        let legacy =
-            [root_dir.to_owned(), PathBuf::new(), home, "/".into()].map(|folder| (folder.join(".dockercfg"), true));
+        let current = [
+            root_dir.to_owned(),
+            PathBuf::new(),
+            home.join(".docker"),
+            "/.docker".into(),
+        ]
+        .map(|d| (d.join("config.json"), false));
+        let legacy = [root_dir.to_owned(), PathBuf::new(), home, "/".into()]
+            .map(|folder| (folder.join(".dockercfg"), true));
         for (path, is_legacy) in current.into_iter().chain(legacy) {
-            let Ok(bytes) = tokio::fs::read(&path).await else { continue };
+            let Ok(bytes) = tokio::fs::read(&path).await else {
+                continue;
+            };
             match Self::parse(&bytes, is_legacy) {
                 Ok(keyring) => return keyring,
-                Err(problem) => tracing::warn!(file = %path.display(), "cannot use the registry logins: {problem}"),
+                Err(problem) => {
+                    tracing::warn!(file = %path.display(), "cannot use the registry logins: {problem}")
+                }
             }
         }
         Self::default()
@@ -67,22 +86,38 @@ impl Keyring {
             serde_json::from_slice(bytes).map(|file: DockerConfig| file.auths)
         };
         // serde's own message could quote a password.
-        let mut keyring: Self =
-            parsed.map_err(|error| format!("not a Docker configuration, at line {}", error.line()))?;
-        for (registry, login) in keyring.0.iter_mut().filter(|(_, login)| !login.auth.is_empty()) {
-            let decoded = BASE64_STANDARD_NO_PAD.decode(login.auth.trim().trim_end_matches('=')).ok();
-            let text = decoded.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();
-            let (username, password) = text
-                .split_once(':')
-                .ok_or_else(|| format!("the auth of {registry} is not USERNAME:PASSWORD in base 64"))?;
-            *login = Login { username: username.to_owned(), password: password.to_owned(), auth: String::new() };
+        let mut keyring: Self = parsed
+            .map_err(|error| format!("not a Docker configuration, at line {}", error.line()))?;
+        for (registry, login) in keyring
+            .0
+            .iter_mut()
+            .filter(|(_, login)| !login.auth.is_empty())
+        {
+            let decoded = BASE64_STANDARD_NO_PAD
+                .decode(login.auth.trim().trim_end_matches('='))
+                .ok();
+            let text = decoded
+                .and_then(|bytes| String::from_utf8(bytes).ok())
+                .unwrap_or_default();
+            let (username, password) = text.split_once(':').ok_or_else(|| {
+                format!("the auth of {registry} is not USERNAME:PASSWORD in base 64")
+            })?;
+            *login = Login {
+                username: username.to_owned(),
+                password: password.to_owned(),
+                auth: String::new(),
+            };
         }
         Ok(keyring)
     }
 
     /// The more specific ones first.
     pub(super) fn logins<'a>(&'a self, image: &'a Reference) -> impl Iterator<Item = Login> + 'a {
-        self.0.iter().rev().filter(|(pattern, _)| image.matches(pattern)).map(|(_, login)| login.clone())
+        self.0
+            .iter()
+            .rev()
+            .filter(|(pattern, _)| image.matches(pattern))
+            .map(|(_, login)| login.clone())
     }
 }
 
@@ -92,21 +127,29 @@ mod tests {
 
     #[test]
     fn both_formats_give_the_most_specific_login_first() {
-        let entries =
-            r#"{"example.com": {"username": "all", "password": "p"}, "example.com/team": {"auth": "dGVhbTpwOnc="}}"#;
+        let entries = r#"{"example.com": {"username": "all", "password": "p"}, "example.com/team": {"auth": "dGVhbTpwOnc="}}"#;
         let image = Reference::parse("example.com/team/app").unwrap();
-        for (text, is_legacy) in [(entries.to_owned(), true), (format!("\u{feff}{{\"auths\": {entries}}}\r\n"), false)]
-        {
+        for (text, is_legacy) in [
+            (entries.to_owned(), true),
+            (format!("\u{feff}{{\"auths\": {entries}}}\r\n"), false),
+        ] {
             let keyring = Keyring::parse(text.as_bytes(), is_legacy).unwrap();
-            let logins: Vec<_> =
-                keyring.logins(&image).map(|login| format!("{}/{}", login.username, login.password)).collect();
+            let logins: Vec<_> = keyring
+                .logins(&image)
+                .map(|login| format!("{}/{}", login.username, login.password))
+                .collect();
             assert_eq!(logins, ["team/p:w", "all/p"]);
         }
     }
 
     #[test]
     fn an_error_does_not_show_the_secret() {
-        let error = Keyring::parse(br#"{"auths": {"example.com": "hunter2"}}"#, false).err().unwrap();
-        assert!(!error.contains("hunter2") && error.contains("line 1"), "{error}");
+        let error = Keyring::parse(br#"{"auths": {"example.com": "hunter2"}}"#, false)
+            .err()
+            .unwrap();
+        assert!(
+            !error.contains("hunter2") && error.contains("line 1"),
+            "{error}"
+        );
     }
 }

@@ -43,15 +43,30 @@ pub(crate) struct Images {
 }
 
 impl Images {
-    pub(crate) fn new(runtime: Runtime, config: &Config) -> Result<Self, component::document::Error> {
-        let programs = config.image_credential_provider_bin_dir.as_deref().unwrap_or(Path::new(""));
-        let providers = config.image_credential_provider_config.as_ref().map(|file| providers::load(file, programs));
-        let at_once = if config.serialize_image_pulls { Some(1) } else { config.max_parallel_image_pulls };
+    pub(crate) fn new(
+        runtime: Runtime,
+        config: &Config,
+    ) -> Result<Self, component::document::Error> {
+        let programs = config
+            .image_credential_provider_bin_dir
+            .as_deref()
+            .unwrap_or(Path::new(""));
+        let providers = config
+            .image_credential_provider_config
+            .as_ref()
+            .map(|file| providers::load(file, programs));
+        let at_once = if config.serialize_image_pulls {
+            Some(1)
+        } else {
+            config.max_parallel_image_pulls
+        };
         Ok(Self {
             runtime,
             root_dir: config.root_dir.clone(),
             providers: providers.transpose()?.unwrap_or_default(),
-            turns: Arc::new(Semaphore::new(at_once.map_or(Semaphore::MAX_PERMITS, |pulls| pulls as usize))),
+            turns: Arc::new(Semaphore::new(
+                at_once.map_or(Semaphore::MAX_PERMITS, |pulls| pulls as usize),
+            )),
             rate: Arc::new(Rate::new(config.registry_pull_qps, config.registry_burst)),
             pulls: Mutex::default(),
         })
@@ -73,27 +88,52 @@ impl Images {
         for provider in &self.providers {
             node_keyrings.push(provider.keyring(image).await);
         }
-        let logins = secrets.iter().chain(&node_keyrings).flat_map(|keyring| keyring.logins(image)).collect();
-        let key = PullKey { image: image.tagged.clone(), runtime_handler: runtime_handler.to_owned(), logins };
+        let logins = secrets
+            .iter()
+            .chain(&node_keyrings)
+            .flat_map(|keyring| keyring.logins(image))
+            .collect();
+        let key = PullKey {
+            image: image.tagged.clone(),
+            runtime_handler: runtime_handler.to_owned(),
+            logins,
+        };
         let pull = {
             let mut pulls = self.pulls.lock().unwrap_or_else(PoisonError::into_inner);
             pulls.retain(|_, pull| pull.upgrade().is_some_and(|pull| pull.peek().is_none()));
-            pulls.get(&key).and_then(WeakShared::upgrade).unwrap_or_else(|| {
-                let pull =
-                    pull(self.runtime.clone(), self.turns.clone(), self.rate.clone(), key.clone(), sandbox.clone())
-                        .boxed()
-                        .shared();
-                pulls.extend(pull.downgrade().map(|weak| (key, weak)));
-                pull
-            })
+            pulls
+                .get(&key)
+                .and_then(WeakShared::upgrade)
+                .unwrap_or_else(|| {
+                    let pull = pull(
+                        self.runtime.clone(),
+                        self.turns.clone(),
+                        self.rate.clone(),
+                        key.clone(),
+                        sandbox.clone(),
+                    )
+                    .boxed()
+                    .shared();
+                    pulls.extend(pull.downgrade().map(|weak| (key, weak)));
+                    pull
+                })
         };
         let pulled = self.status(&pull.await?).await?;
-        pulled.ok_or_else(|| tonic::Status::not_found("the image was removed right after its pull").into())
+        pulled.ok_or_else(|| {
+            tonic::Status::not_found("the image was removed right after its pull").into()
+        })
     }
 
     async fn status(&self, image: &str) -> Result<Option<cri::Image>, Error> {
-        let request = cri::ImageStatusRequest { image: Some(spec(image)), verbose: false };
-        Ok(self.runtime.call("image_status", self.runtime.images().image_status(request)).await?.image)
+        let request = cri::ImageStatusRequest {
+            image: Some(spec(image)),
+            verbose: false,
+        };
+        Ok(self
+            .runtime
+            .call("image_status", self.runtime.images().image_status(request))
+            .await?
+            .image)
     }
 }
 
@@ -108,15 +148,28 @@ async fn pull(
     rate.admit().await;
     let mut logins = key.logins.into_iter();
     loop {
-        let auth = logins.next().map(|Login { username, password, .. }| cri::AuthConfig {
-            username,
-            password,
-            ..Default::default()
-        });
-        let request =
-            cri::PullImageRequest { image: Some(spec(&key.image)), auth, sandbox_config: Some(sandbox.clone()) };
+        let auth = logins.next().map(
+            |Login {
+                 username, password, ..
+             }| cri::AuthConfig {
+                username,
+                password,
+                ..Default::default()
+            },
+        );
+        let request = cri::PullImageRequest {
+            image: Some(spec(&key.image)),
+            auth,
+            sandbox_config: Some(sandbox.clone()),
+        };
         // A large image takes as long as it takes; the runtime gives up on a pull that makes no progress.
-        let outcome = runtime.call_lasting(Duration::MAX, "pull_image", runtime.images().pull_image(request)).await;
+        let outcome = runtime
+            .call_lasting(
+                Duration::MAX,
+                "pull_image",
+                runtime.images().pull_image(request),
+            )
+            .await;
         if outcome.is_ok() || logins.len() == 0 {
             return outcome.map(|reply| reply.image_ref);
         }
@@ -124,5 +177,9 @@ async fn pull(
 }
 
 fn spec(image: &str) -> cri::ImageSpec {
-    cri::ImageSpec { image: image.to_owned(), user_specified_image: image.to_owned(), ..Default::default() }
+    cri::ImageSpec {
+        image: image.to_owned(),
+        user_specified_image: image.to_owned(),
+        ..Default::default()
+    }
 }

@@ -65,19 +65,31 @@ enum CacheKey {
 /// `config` is a file, or a folder of them.
 pub(super) fn load(config: &Path, programs: &Path) -> Result<Vec<Provider>, document::Error> {
     let is_document = |path: &PathBuf| {
-        path.extension().is_some_and(|ending| ["json", "yaml", "yml"].iter().any(|known| ending == *known))
+        path.extension()
+            .is_some_and(|ending| ["json", "yaml", "yml"].iter().any(|known| ending == *known))
     };
     let mut paths = match std::fs::read_dir(config) {
-        Ok(entries) => entries.flatten().map(|entry| entry.path()).filter(is_document).collect(),
+        Ok(entries) => entries
+            .flatten()
+            .map(|entry| entry.path())
+            .filter(is_document)
+            .collect(),
         Err(_) => vec![config.to_owned()],
     };
     paths.sort();
     let mut all = Vec::new();
     for path in paths {
-        let file = document::decode::<File>(document::read(&path)?).map_err(|problem| problem.in_file(&path))?.value;
+        let file = document::decode::<File>(document::read(&path)?)
+            .map_err(|problem| problem.in_file(&path))?
+            .value;
         for (index, mut provider) in file.providers.into_iter().enumerate() {
-            let refuse =
-                |field, cause| Problem::Field { field: format!("providers[{index}].{field}"), cause }.in_file(&path);
+            let refuse = |field, cause| {
+                Problem::Field {
+                    field: format!("providers[{index}].{field}"),
+                    cause,
+                }
+                .in_file(&path)
+            };
             provider.program = programs.join(&provider.name);
             if provider.token_attributes.is_some() {
                 return Err(refuse(
@@ -87,7 +99,11 @@ pub(super) fn load(config: &Path, programs: &Path) -> Result<Vec<Provider>, docu
             } else if provider.name.contains('/') || !provider.program.is_file() {
                 return Err(refuse(
                     "name",
-                    format!("there is no plugin {:?} in {}", provider.name, programs.display()),
+                    format!(
+                        "there is no plugin {:?} in {}",
+                        provider.name,
+                        programs.display()
+                    ),
                 ));
             }
             all.push(provider);
@@ -99,17 +115,24 @@ pub(super) fn load(config: &Path, programs: &Path) -> Result<Vec<Provider>, docu
 impl Provider {
     /// A plugin that fails is logged and gives no logins, since the pull may work without them.
     pub(super) async fn keyring(&self, image: &Reference) -> Keyring {
-        if !self.match_images.iter().any(|pattern| image.matches(pattern)) {
+        if !self
+            .match_images
+            .iter()
+            .any(|pattern| image.matches(pattern))
+        {
             return Keyring::default();
         }
         let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         cache().retain(|_, (expiry, _)| *expiry > Instant::now());
-        if let Some((_, keyring)) =
-            [&image.repository, image.registry(), ""].iter().find_map(|key| cache().get(*key).cloned())
+        if let Some((_, keyring)) = [&image.repository, image.registry(), ""]
+            .iter()
+            .find_map(|key| cache().get(*key).cloned())
         {
             return keyring;
         }
-        let answer = match tokio::time::timeout(PATIENCE, self.ask(image)).await.unwrap_or_else(|late| Err(late.into()))
+        let answer = match tokio::time::timeout(PATIENCE, self.ask(image))
+            .await
+            .unwrap_or_else(|late| Err(late.into()))
         {
             Ok(answer) => answer,
             Err(error) => {
@@ -123,7 +146,11 @@ impl Provider {
             CacheKey::Global => "",
         };
         let keyring = answer.auth.unwrap_or_default();
-        let expiry = Instant::now() + answer.cache_duration.unwrap_or(self.default_cache_duration).0;
+        let expiry = Instant::now()
+            + answer
+                .cache_duration
+                .unwrap_or(self.default_cache_duration)
+                .0;
         cache().insert(key.to_owned(), (expiry, keyring.clone()));
         keyring
     }
@@ -131,12 +158,23 @@ impl Provider {
     async fn ask(&self, image: &Reference) -> std::io::Result<Answer> {
         let request = serde_json::json!({"apiVersion": self.api_version, "kind": "CredentialProviderRequest", "image": image.repository});
         let mut command = tokio::process::Command::new(&self.program);
-        command.args(&self.args).envs(self.env.iter().map(|variable| (&variable.name, &variable.value)));
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
+        command.args(&self.args).envs(
+            self.env
+                .iter()
+                .map(|variable| (&variable.name, &variable.value)),
+        );
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()?;
         if let Some(mut input) = child.stdin.take() {
             // A plugin may answer without reading.
-            input.write_all(format!("{request}\n").as_bytes()).await.ok();
+            input
+                .write_all(format!("{request}\n").as_bytes())
+                .await
+                .ok();
         }
         let output = child.wait_with_output().await?;
         if !output.status.success() {

@@ -12,33 +12,66 @@ pub(crate) struct Reference {
 
 impl Reference {
     pub(crate) fn parse(image: &str) -> Result<Self, String> {
-        let (named, digest) = image.split_once('@').map_or((image, None), |(named, digest)| (named, Some(digest)));
-        let (name, tag) =
-            named.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or((named, None), |(n, t)| (n, Some(t)));
-        let is_registry =
-            |first: &str| first == "localhost" || first.contains(['.', ':']) || first.contains(char::is_uppercase);
-        let (registry, path) =
-            name.split_once('/').filter(|(first, _)| is_registry(first)).unwrap_or((DEFAULT_REGISTRY, name));
+        let (named, digest) = image
+            .split_once('@')
+            .map_or((image, None), |(named, digest)| (named, Some(digest)));
+        let (name, tag) = named
+            .rsplit_once(':')
+            .filter(|(_, tag)| !tag.contains('/'))
+            .map_or((named, None), |(n, t)| (n, Some(t)));
+        let is_registry = |first: &str| {
+            first == "localhost" || first.contains(['.', ':']) || first.contains(char::is_uppercase)
+        };
+        let (registry, path) = name
+            .split_once('/')
+            .filter(|(first, _)| is_registry(first))
+            .unwrap_or((DEFAULT_REGISTRY, name));
         if path.contains(char::is_uppercase) {
-            return Err(format!("invalid reference format: repository name ({path}) must be lowercase"));
+            return Err(format!(
+                "invalid reference format: repository name ({path}) must be lowercase"
+            ));
         }
         let is_valid = made_of(registry, ".-:[]")
-            && path.split('/').all(|part| made_of(part, "._-") && part.trim_matches(['.', '_', '-']) == part)
-            && tag.is_none_or(|tag| made_of(tag, "._-") && tag.len() <= 128 && !tag.starts_with(['.', '-']))
+            && path
+                .split('/')
+                .all(|part| made_of(part, "._-") && part.trim_matches(['.', '_', '-']) == part)
+            && tag.is_none_or(|tag| {
+                made_of(tag, "._-") && tag.len() <= 128 && !tag.starts_with(['.', '-'])
+            })
             && digest.is_none_or(|digest| {
-                digest.split_once(':').is_some_and(|(_, hex)| hex.len() >= 32 && made_of(hex, ""))
+                digest
+                    .split_once(':')
+                    .is_some_and(|(_, hex)| hex.len() >= 32 && made_of(hex, ""))
             });
         if !is_valid {
             return Err("invalid reference format".to_owned());
         }
-        let registry = if registry == "index.docker.io" { DEFAULT_REGISTRY } else { registry };
-        let library = if registry == DEFAULT_REGISTRY && !path.contains('/') { "library/" } else { "" };
-        let latest = if tag.or(digest).is_none() { ":latest" } else { "" };
-        Ok(Self { tagged: format!("{image}{latest}"), repository: format!("{registry}/{library}{path}") })
+        let registry = if registry == "index.docker.io" {
+            DEFAULT_REGISTRY
+        } else {
+            registry
+        };
+        let library = if registry == DEFAULT_REGISTRY && !path.contains('/') {
+            "library/"
+        } else {
+            ""
+        };
+        let latest = if tag.or(digest).is_none() {
+            ":latest"
+        } else {
+            ""
+        };
+        Ok(Self {
+            tagged: format!("{image}{latest}"),
+            repository: format!("{registry}/{library}{path}"),
+        })
     }
 
     pub(crate) fn is_latest(&self) -> bool {
-        self.tagged.split('@').next().is_some_and(|named| named.ends_with(":latest"))
+        self.tagged
+            .split('@')
+            .next()
+            .is_some_and(|named| named.ends_with(":latest"))
     }
 
     pub(super) fn registry(&self) -> &str {
@@ -47,21 +80,38 @@ impl Reference {
 
     /// A pattern's host has as many labels as the registry's, each of which may hold `*`. Its path is a prefix.
     pub(super) fn matches(&self, pattern: &str) -> bool {
-        let (host, path) =
-            split_host(pattern.strip_prefix("https://").or(pattern.strip_prefix("http://")).unwrap_or(pattern));
-        let path = path.strip_prefix("v1/").or(path.strip_prefix("v2/")).unwrap_or(path);
-        let host = if host == "index.docker.io" { DEFAULT_REGISTRY } else { host };
+        let (host, path) = split_host(
+            pattern
+                .strip_prefix("https://")
+                .or(pattern.strip_prefix("http://"))
+                .unwrap_or(pattern),
+        );
+        let path = path
+            .strip_prefix("v1/")
+            .or(path.strip_prefix("v2/"))
+            .unwrap_or(path);
+        let host = if host == "index.docker.io" {
+            DEFAULT_REGISTRY
+        } else {
+            host
+        };
         let (own_host, own_path) = split_host(&self.repository);
         let ((name, port), (own_name, own_port)) = (split_port(host), split_port(own_host));
         port == own_port
             && own_path.starts_with(path)
             && name.split('.').count() == own_name.split('.').count()
-            && name.split('.').zip(own_name.split('.')).all(|(pattern, label)| glob(pattern, label))
+            && name
+                .split('.')
+                .zip(own_name.split('.'))
+                .all(|(pattern, label)| glob(pattern, label))
     }
 }
 
 fn made_of(text: &str, punctuation: &str) -> bool {
-    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+    !text.is_empty()
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
 }
 
 fn split_host(name: &str) -> (&str, &str) {
@@ -73,10 +123,20 @@ fn split_port(host: &str) -> (&str, &str) {
 }
 
 fn glob(pattern: &str, label: &str) -> bool {
-    let Some((head, rest)) = pattern.split_once('*') else { return pattern == label };
+    let Some((head, rest)) = pattern.split_once('*') else {
+        return pattern == label;
+    };
     let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inner = label.strip_prefix(head).and_then(|label| label.strip_suffix(tail));
-    inner.and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))).is_some()
+    let inner = label
+        .strip_prefix(head)
+        .and_then(|label| label.strip_suffix(tail));
+    inner
+        .and_then(|inner| {
+            middle
+                .split('*')
+                .try_fold(inner, |left, part| Some(left.split_once(part)?.1))
+        })
+        .is_some()
 }
 
 #[cfg(test)]
@@ -88,15 +148,29 @@ mod tests {
         let cases = [
             ("busybox", "busybox:latest", "docker.io/library/busybox"),
             ("team/app:1", "team/app:1", "docker.io/team/app"),
-            ("localhost:5000/app", "localhost:5000/app:latest", "localhost:5000/app"),
+            (
+                "localhost:5000/app",
+                "localhost:5000/app:latest",
+                "localhost:5000/app",
+            ),
         ];
         for (image, tagged, repository) in cases {
             assert_eq!(
                 Reference::parse(image).unwrap(),
-                Reference { tagged: tagged.into(), repository: repository.into() }
+                Reference {
+                    tagged: tagged.into(),
+                    repository: repository.into()
+                }
             );
         }
-        for image in ["", "App", "app:", "app name", "app@sha256:short", "example.com//app"] {
+        for image in [
+            "",
+            "App",
+            "app:",
+            "app name",
+            "app@sha256:short",
+            "example.com//app",
+        ] {
             assert!(Reference::parse(image).is_err(), "{image}");
         }
     }
@@ -113,7 +187,11 @@ mod tests {
             ("example.com.evil.test/app", "example.com", false),
         ];
         for (image, pattern, expected) in cases {
-            assert_eq!(Reference::parse(image).unwrap().matches(pattern), expected, "{image} {pattern}");
+            assert_eq!(
+                Reference::parse(image).unwrap().matches(pattern),
+                expected,
+                "{image} {pattern}"
+            );
         }
     }
 }

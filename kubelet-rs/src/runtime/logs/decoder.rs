@@ -26,9 +26,15 @@ pub(super) struct Header<'a> {
 
 impl<'a> Header<'a> {
     pub(super) fn parse(record: &'a [u8]) -> Option<Self> {
-        let mut words = record.splitn(4, |byte| *byte == b' ').map(|word| str::from_utf8(word).ok());
+        let mut words = record
+            .splitn(4, |byte| *byte == b' ')
+            .map(|word| str::from_utf8(word).ok());
         let (time, stream, tags) = (words.next()??, words.next()??, words.next()??);
-        matches!(stream, "stdout" | "stderr").then(|| Self { time, stream, is_partial: tags.starts_with('P') })
+        matches!(stream, "stdout" | "stderr").then(|| Self {
+            time,
+            stream,
+            is_partial: tags.starts_with('P'),
+        })
     }
 }
 
@@ -47,7 +53,12 @@ pub(super) struct Decoder {
 
 impl Decoder {
     pub(super) fn new(selection: Selection) -> Self {
-        Self { selection, state: State::Header, header: Vec::new(), at_line_start: true }
+        Self {
+            selection,
+            state: State::Header,
+            header: Vec::new(),
+            at_line_start: true,
+        }
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -58,7 +69,9 @@ impl Decoder {
     pub(super) fn decode(&mut self, input: &[u8]) -> Vec<u8> {
         let mut output = Vec::with_capacity(input.len());
         for piece in input.split_inclusive(|byte| *byte == b'\n') {
-            let (piece, ends) = piece.strip_suffix(b"\n").map_or((piece, false), |piece| (piece, true));
+            let (piece, ends) = piece
+                .strip_suffix(b"\n")
+                .map_or((piece, false), |piece| (piece, true));
             let text = self.take_header(piece, &mut output);
             if let State::Text { is_partial } = self.state {
                 output.extend_from_slice(text);
@@ -79,7 +92,10 @@ impl Decoder {
 
     /// Returns what follows the header.
     fn take_header<'a>(&mut self, mut piece: &'a [u8], output: &mut Vec<u8>) -> &'a [u8] {
-        while let (State::Header, Some(word)) = (&self.state, piece.split_inclusive(|byte| *byte == b' ').next()) {
+        while let (State::Header, Some(word)) = (
+            &self.state,
+            piece.split_inclusive(|byte| *byte == b' ').next(),
+        ) {
             piece = &piece[word.len()..];
             if self.header.len() + word.len() > LONGEST_HEADER {
                 self.state = State::Skipping;
@@ -94,24 +110,43 @@ impl Decoder {
     }
 
     fn begin_record(&self, output: &mut Vec<u8>) -> State {
-        let Selection { since, stream, timestamps, .. } = &self.selection;
+        let Selection {
+            since,
+            stream,
+            timestamps,
+            ..
+        } = &self.selection;
         let wanted = |header: &Header<'_>| {
             stream.is_none_or(|stream| stream == header.stream)
-                && since.is_none_or(|since| header.time.parse().is_ok_and(|time: Timestamp| time >= since))
+                && since.is_none_or(|since| {
+                    header
+                        .time
+                        .parse()
+                        .is_ok_and(|time: Timestamp| time >= since)
+                })
         };
-        let Some(header) = Header::parse(&self.header).filter(wanted) else { return State::Skipping };
+        let Some(header) = Header::parse(&self.header).filter(wanted) else {
+            return State::Skipping;
+        };
         if *timestamps && self.at_line_start {
             output.extend_from_slice(with_nine_digits(header.time).as_bytes());
         }
-        State::Text { is_partial: header.is_partial }
+        State::Text {
+            is_partial: header.is_partial,
+        }
     }
 }
 
 /// The runtime drops a fraction's trailing zeros, and upstream puts them back.
 fn with_nine_digits(time: &str) -> String {
-    let (seconds, rest) = time.split_at_checked("2006-01-02T15:04:05".len()).unwrap_or((time, ""));
+    let (seconds, rest) = time
+        .split_at_checked("2006-01-02T15:04:05".len())
+        .unwrap_or((time, ""));
     let rest = rest.trim_start_matches('.');
-    let (fraction, zone) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit()).unwrap_or(rest.len()));
+    let (fraction, zone) = rest.split_at(
+        rest.find(|c: char| !c.is_ascii_digit())
+            .unwrap_or(rest.len()),
+    );
     format!("{seconds}.{fraction:0<9}{zone} ")
 }
 
@@ -135,12 +170,36 @@ mod tests {
     fn joins_partial_lines_and_applies_each_option() {
         let all = Selection::default;
         assert_eq!(decoded(all()), "one  two\na b\n\n");
-        assert_eq!(decoded(Selection { limit_bytes: Some(5), ..all() }), "one  ");
-        assert_eq!(decoded(Selection { stream: Some("stderr"), ..all() }), "a b\n");
-        assert_eq!(decoded(Selection { since: "2026-01-01T00:00:02Z".parse().ok(), ..all() }), "a b\n\n");
+        assert_eq!(
+            decoded(Selection {
+                limit_bytes: Some(5),
+                ..all()
+            }),
+            "one  "
+        );
+        assert_eq!(
+            decoded(Selection {
+                stream: Some("stderr"),
+                ..all()
+            }),
+            "a b\n"
+        );
+        assert_eq!(
+            decoded(Selection {
+                since: "2026-01-01T00:00:02Z".parse().ok(),
+                ..all()
+            }),
+            "a b\n\n"
+        );
         let stamped = "2026-01-01T00:00:01.500000000Z one  two\n2026-01-01T00:00:02.000000000Z a b\n\
                        2026-01-01T01:00:04.000000000+01:00 \n";
-        assert_eq!(decoded(Selection { timestamps: true, ..all() }), stamped);
+        assert_eq!(
+            decoded(Selection {
+                timestamps: true,
+                ..all()
+            }),
+            stamped
+        );
     }
 
     proptest! {

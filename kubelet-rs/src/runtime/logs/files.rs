@@ -20,7 +20,8 @@ pub(super) fn rotated(log: &Path) -> io::Result<Vec<PathBuf>> {
     let prefix = format!("{}.", log.display());
     let mut files = Vec::new();
     for entry in fs::read_dir(log.parent().unwrap_or(log))? {
-        files.extend(Some(entry?.path()).filter(|path| path.to_string_lossy().starts_with(&prefix)));
+        files
+            .extend(Some(entry?.path()).filter(|path| path.to_string_lossy().starts_with(&prefix)));
     }
     files.sort();
     Ok(files)
@@ -43,7 +44,9 @@ impl Part {
     /// The file that is being written. Between a rename and the runtime's reopening, that is the last rotated one.
     pub(super) fn newest(log: &Path) -> io::Result<File> {
         File::open(log).or_else(|error| {
-            let last = rotated(log)?.pop().filter(|path| !has_extension(path, COMPRESSED));
+            let last = rotated(log)?
+                .pop()
+                .filter(|path| !has_extension(path, COMPRESSED));
             File::open(last.ok_or(error)?)
         })
     }
@@ -53,12 +56,16 @@ impl Part {
     pub(super) fn next(&self, log: &Path) -> io::Result<Option<Self>> {
         let ours = self.file().metadata()?;
         // Opened before the listing, so that a rotation in between skips nothing.
-        let Some(current) = unless_missing(File::open(log))? else { return Ok(None) };
+        let Some(current) = unless_missing(File::open(log))? else {
+            return Ok(None);
+        };
         if current.metadata()?.ino() == ours.ino() {
             return Ok(None);
         }
         for path in unless_missing(rotated(log))?.unwrap_or_default() {
-            let Some(part) = Self::open_rotated(&path)? else { continue };
+            let Some(part) = Self::open_rotated(&path)? else {
+                continue;
+            };
             let theirs = part.file().metadata()?;
             if theirs.ino() != ours.ino() && theirs.modified()? > ours.modified()? {
                 return Ok(Some(part));
@@ -68,14 +75,18 @@ impl Part {
     }
 
     fn open_rotated(path: &Path) -> io::Result<Option<Self>> {
-        let compressed = |path: &Path| File::open(path).map(|file| Self::Compressed(Box::new(GzDecoder::new(file))));
+        let compressed = |path: &Path| {
+            File::open(path).map(|file| Self::Compressed(Box::new(GzDecoder::new(file))))
+        };
         if has_extension(path, UNFINISHED) {
             Ok(None)
         } else if has_extension(path, COMPRESSED) {
             unless_missing(compressed(path))
         } else {
             unless_missing(
-                File::open(path).map(Self::Plain).or_else(|_| compressed(&path.with_added_extension(COMPRESSED))),
+                File::open(path)
+                    .map(Self::Plain)
+                    .or_else(|_| compressed(&path.with_added_extension(COMPRESSED))),
             )
         }
     }
@@ -83,7 +94,10 @@ impl Part {
     /// When it was last written or renamed.
     pub(super) fn changed_at(&self) -> io::Result<SystemTime> {
         let metadata = self.file().metadata()?;
-        let since_epoch = std::time::Duration::new(metadata.ctime().unsigned_abs(), metadata.ctime_nsec() as u32);
+        let since_epoch = std::time::Duration::new(
+            metadata.ctime().unsigned_abs(),
+            metadata.ctime_nsec() as u32,
+        );
         Ok(SystemTime::UNIX_EPOCH + since_epoch)
     }
 

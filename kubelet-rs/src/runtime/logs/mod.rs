@@ -14,6 +14,8 @@ pub(crate) use decoder::Selection;
 pub(crate) use reader::{Follow, read};
 pub(crate) use rotation::rotate_logs;
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?
 }

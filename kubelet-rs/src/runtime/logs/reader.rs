@@ -98,7 +98,11 @@ impl Cursor {
         if length > 0 {
             return Ok(Step::Output(self.decoder.decode(&chunk[..length])));
         }
-        let next = if self.crosses_rotations { self.part.next(&self.log)? } else { None };
+        let next = if self.crosses_rotations {
+            self.part.next(&self.log)?
+        } else {
+            None
+        };
         match next {
             None => Ok(Step::CaughtUp),
             Some(next) if was_settled => {
@@ -107,7 +111,9 @@ impl Cursor {
             }
             Some(_) => {
                 self.is_settled = true;
-                Ok(Step::Settling(QUIET.saturating_sub(self.part.changed_at()?.elapsed().unwrap_or_default())))
+                Ok(Step::Settling(QUIET.saturating_sub(
+                    self.part.changed_at()?.elapsed().unwrap_or_default(),
+                )))
             }
         }
     }
@@ -132,15 +138,27 @@ mod tests {
         let write = |number: u64| {
             let mut file = File::create(&log).unwrap();
             writeln!(file, "T stdout F {number}").unwrap();
-            file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(number)).unwrap();
+            file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(number))
+                .unwrap();
         };
         write(1);
         let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-        let follow = Follow { changes: FileWatcher::start().unwrap().subscribe(), stopped: stopped.map(drop).boxed() };
-        let mut lines = read(log.clone(), Selection::default(), Some(follow)).await.unwrap().boxed();
+        let follow = Follow {
+            changes: FileWatcher::start().unwrap().subscribe(),
+            stopped: stopped.map(drop).boxed(),
+        };
+        let mut lines = read(log.clone(), Selection::default(), Some(follow))
+            .await
+            .unwrap()
+            .boxed();
         assert_eq!(lines.try_next().await.unwrap().unwrap(), b"1\n");
         for number in 2..=5 {
-            set_aside(&log, &log.with_added_extension(format!("2026010{number}-000000")), 4).unwrap();
+            set_aside(
+                &log,
+                &log.with_added_extension(format!("2026010{number}-000000")),
+                4,
+            )
+            .unwrap();
             write(number);
         }
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 4);

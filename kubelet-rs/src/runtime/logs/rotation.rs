@@ -16,13 +16,18 @@ use super::files::{self, COMPRESSED, UNFINISHED, has_extension, unless_missing};
 use crate::config::Config;
 use crate::runtime::{Instance, Runtime, cri};
 
-pub(crate) async fn rotate_logs(config: Arc<Config>, runtime: Runtime, running: impl Fn() -> Vec<Arc<Instance>>) {
+pub(crate) async fn rotate_logs(
+    config: Arc<Config>,
+    runtime: Runtime,
+    running: impl Fn() -> Vec<Arc<Instance>>,
+) {
     loop {
         tokio::time::sleep(config.container_log_monitor_interval).await;
         let (mut due, limit) = (running(), config.container_log_max_size);
         // All in one trip to another thread, which costs more than a look at a file.
         let select = move || {
-            let is_small = |log: &str| fs::metadata(log).is_ok_and(|metadata| metadata.len() < limit);
+            let is_small =
+                |log: &str| fs::metadata(log).is_ok_and(|metadata| metadata.len() < limit);
             due.retain(|run| !run.log_path.is_empty() && !is_small(&run.log_path));
             Ok(due)
         };
@@ -32,19 +37,30 @@ pub(crate) async fn rotate_logs(config: Arc<Config>, runtime: Runtime, running: 
                 tracing::warn!(log = instance.log_path, %error, "cannot rotate a container's log");
             }
         };
-        futures::stream::iter(due).for_each_concurrent(config.container_log_max_workers, check).await;
+        futures::stream::iter(due)
+            .for_each_concurrent(config.container_log_max_workers, check)
+            .await;
     }
 }
 
 async fn rotate(config: &Config, runtime: &Runtime, instance: &Instance) -> io::Result<()> {
     let reopen = async || {
-        let request = cri::ReopenContainerLogRequest { container_id: instance.id.clone() };
-        let reply = runtime.call("reopen_container_log", runtime.containers().reopen_container_log(request)).await;
+        let request = cri::ReopenContainerLogRequest {
+            container_id: instance.id.clone(),
+        };
+        let reply = runtime
+            .call(
+                "reopen_container_log",
+                runtime.containers().reopen_container_log(request),
+            )
+            .await;
         reply.map(drop).map_err(io::Error::other)
     };
     let log = PathBuf::from(&instance.log_path);
     // Someone removed the file, or a kubelet died in the middle of a rotation.
-    let Some(metadata) = unless_missing(tokio::fs::metadata(&log).await)? else { return reopen().await };
+    let Some(metadata) = unless_missing(tokio::fs::metadata(&log).await)? else {
+        return reopen().await;
+    };
     if metadata.len() < config.container_log_max_size {
         return Ok(());
     }
@@ -61,11 +77,16 @@ async fn rotate(config: &Config, runtime: &Runtime, instance: &Instance) -> io::
 
 /// Makes room and renames the log. That file stays uncompressed until the next time, as log shippers still read it.
 pub(super) fn set_aside(log: &Path, aside: &Path, most_files: usize) -> io::Result<()> {
-    let is_leftover =
-        |path: &PathBuf| has_extension(path, UNFINISHED) || path.with_added_extension(COMPRESSED).exists();
-    let (leftovers, earlier): (Vec<_>, Vec<_>) = files::rotated(log)?.into_iter().partition(is_leftover);
+    let is_leftover = |path: &PathBuf| {
+        has_extension(path, UNFINISHED) || path.with_added_extension(COMPRESSED).exists()
+    };
+    let (leftovers, earlier): (Vec<_>, Vec<_>) =
+        files::rotated(log)?.into_iter().partition(is_leftover);
     let (excess, kept) = earlier.split_at(earlier.len().saturating_sub(most_files - 2));
-    leftovers.iter().chain(excess).try_for_each(fs::remove_file)?;
+    leftovers
+        .iter()
+        .chain(excess)
+        .try_for_each(fs::remove_file)?;
     for path in kept.iter().filter(|path| !has_extension(path, COMPRESSED)) {
         // On a full disk it is rotation that frees space, so that goes on.
         if let Err(error) = compress(path) {
@@ -101,12 +122,32 @@ mod tests {
     #[test]
     fn leftovers_and_the_oldest_go_and_other_runs_stay() {
         let folder = tempfile::tempdir().unwrap();
-        for name in ["1.log", "1.log.1.gz", "1.log.2", "1.log.2.gz", "1.log.3", "1.log.3.tmp", "0.log.1", "11.log"] {
+        for name in [
+            "1.log",
+            "1.log.1.gz",
+            "1.log.2",
+            "1.log.2.gz",
+            "1.log.3",
+            "1.log.3.tmp",
+            "0.log.1",
+            "11.log",
+        ] {
             fs::write(folder.path().join(name), name).unwrap();
         }
-        set_aside(&folder.path().join("1.log"), &folder.path().join("1.log.4"), 4).unwrap();
-        let mut names: Vec<_> = fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+        set_aside(
+            &folder.path().join("1.log"),
+            &folder.path().join("1.log.4"),
+            4,
+        )
+        .unwrap();
+        let mut names: Vec<_> = fs::read_dir(folder.path())
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name())
+            .collect();
         names.sort();
-        assert_eq!(names, ["0.log.1", "1.log.2.gz", "1.log.3.gz", "1.log.4", "11.log"]);
+        assert_eq!(
+            names,
+            ["0.log.1", "1.log.2.gz", "1.log.3.gz", "1.log.4", "11.log"]
+        );
     }
 }

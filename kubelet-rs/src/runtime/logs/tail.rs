@@ -11,14 +11,20 @@ const BLOCK: u64 = 32 << 10;
 /// The offset of the last `lines` lines. A line that the runtime split into records counts once.
 pub(super) fn start_of_last(file: &File, lines: u64) -> io::Result<u64> {
     let length = file.metadata()?.len();
-    let mut search = Search { wanted: lines, seen: 0, record_end: None };
+    let mut search = Search {
+        wanted: lines,
+        seen: 0,
+        record_end: None,
+    };
     let mut end = length;
     while end > 0 {
         let start = end.saturating_sub(BLOCK);
         // The header of a record that begins at the block's end lies beyond it.
         let mut block = vec![0; ((end + LONGEST_HEADER as u64).min(length) - start) as usize];
         file.read_exact_at(&mut block, start)?;
-        let after_newlines = (1..=(end - start) as usize).rev().filter(|index| block[index - 1] == b'\n');
+        let after_newlines = (1..=(end - start) as usize)
+            .rev()
+            .filter(|index| block[index - 1] == b'\n');
         for index in after_newlines.chain((start == 0).then_some(0)) {
             if let Some(offset) = search.step_back(start + index as u64, &block[index..]) {
                 return Ok(offset);
@@ -57,12 +63,21 @@ mod tests {
     #[test]
     fn counts_whole_lines_across_blocks() {
         let long = format!("T stdout P {}\n", "x".repeat(16_380)).repeat(5) + "T stdout F x\n";
-        let lines = ["T stdout F first\n", &long, "T stderr F \n", "T stdout P no newline yet\n"];
+        let lines = [
+            "T stdout F first\n",
+            &long,
+            "T stderr F \n",
+            "T stdout P no newline yet\n",
+        ];
         let mut file = tempfile::tempfile().unwrap();
         write!(file, "{}T std", lines.concat()).unwrap();
         for count in 0..6 {
             let expected = lines[..lines.len().saturating_sub(count)].concat().len();
-            assert_eq!(start_of_last(&file, count as u64).unwrap(), expected as u64, "{count} lines");
+            assert_eq!(
+                start_of_last(&file, count as u64).unwrap(),
+                expected as u64,
+                "{count} lines"
+            );
         }
     }
 }

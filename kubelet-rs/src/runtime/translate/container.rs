@@ -73,15 +73,27 @@ pub(crate) fn container(
         // Refused at admission.
         restart_policy_rules: _,
     } = container;
-    let expanded = |words: &Option<Vec<String>>| run.environment.expand_all(words.as_deref().unwrap_or_default());
+    let expanded = |words: &Option<Vec<String>>| {
+        run.environment
+            .expand_all(words.as_deref().unwrap_or_default())
+    };
     let mappings: Vec<_> = run.user_ids.into_iter().collect();
-    let id_mapped = |mount| cri::Mount { uid_mappings: mappings.clone(), gid_mappings: mappings.clone(), ..mount };
+    let id_mapped = |mount| cri::Mount {
+        uid_mappings: mappings.clone(),
+        gid_mappings: mappings.clone(),
+        ..mount
+    };
     Ok(cri::ContainerConfig {
-        metadata: Some(cri::ContainerMetadata { name: name.clone(), attempt: run.restart_count }),
+        metadata: Some(cri::ContainerMetadata {
+            name: name.clone(),
+            attempt: run.restart_count,
+        }),
         command: expanded(command)?,
         args: expanded(args)?,
         working_dir: working_dir.clone().unwrap_or_default(),
-        labels: identity(pod).chain(strings([(labels::CONTAINER_NAME, name)])).collect(),
+        labels: identity(pod)
+            .chain(strings([(labels::CONTAINER_NAME, name)]))
+            .collect(),
         annotations: annotations(pod, container, &run),
         log_path: LogFolder::file_name(name, run.restart_count),
         stdin: *stdin == Some(true),
@@ -98,31 +110,88 @@ pub(crate) fn container(
             user_specified_image: image.clone().unwrap_or_default(),
             ..Default::default()
         }),
-        envs: run.environment.into_pairs().into_iter().map(|(key, value)| cri::KeyValue { key, value }).collect(),
-        mounts: run.equipment.mounts.into_iter().chain(run.mounts).map(id_mapped).collect(),
+        envs: run
+            .environment
+            .into_pairs()
+            .into_iter()
+            .map(|(key, value)| cri::KeyValue { key, value })
+            .collect(),
+        mounts: run
+            .equipment
+            .mounts
+            .into_iter()
+            .chain(run.mounts)
+            .map(id_mapped)
+            .collect(),
         devices: [run.equipment.devices, run.devices].concat(),
     })
 }
 
 /// Enough to stop the container properly when its pod's spec is gone.
 fn annotations(pod: &Pod, container: &Container, run: &Run) -> HashMap<String, String> {
-    let pre_stop = container
-        .lifecycle
-        .as_ref()
-        .and_then(|Lifecycle { pre_stop, post_start: _, stop_signal: _ }| pre_stop.as_ref());
+    let pre_stop = container.lifecycle.as_ref().and_then(
+        |Lifecycle {
+             pre_stop,
+             post_start: _,
+             stop_signal: _,
+         }| pre_stop.as_ref(),
+    );
     let entries = [
-        (labels::HASH, Some(labels::container_hash(&container.name, container.image.as_deref().unwrap_or_default()))),
+        (
+            labels::HASH,
+            Some(labels::container_hash(
+                &container.name,
+                container.image.as_deref().unwrap_or_default(),
+            )),
+        ),
         (labels::RESTART_COUNT, Some(run.restart_count.to_string())),
-        (labels::BACK_OFF_SECONDS, Some(run.back_off_seconds.to_string())),
-        (labels::TERMINATION_MESSAGE_PATH, Some(container.termination_message_path.clone().unwrap_or_default())),
-        (labels::TERMINATION_MESSAGE_POLICY, Some(container.termination_message_policy.clone().unwrap_or_default())),
+        (
+            labels::BACK_OFF_SECONDS,
+            Some(run.back_off_seconds.to_string()),
+        ),
+        (
+            labels::TERMINATION_MESSAGE_PATH,
+            Some(
+                container
+                    .termination_message_path
+                    .clone()
+                    .unwrap_or_default(),
+            ),
+        ),
+        (
+            labels::TERMINATION_MESSAGE_POLICY,
+            Some(
+                container
+                    .termination_message_policy
+                    .clone()
+                    .unwrap_or_default(),
+            ),
+        ),
         (
             labels::TERMINATION_GRACE_PERIOD,
-            pod.pod_spec().termination_grace_period_seconds.map(|grace| grace.to_string()),
+            pod.pod_spec()
+                .termination_grace_period_seconds
+                .map(|grace| grace.to_string()),
         ),
-        (labels::PRE_STOP_HANDLER, pre_stop.map(|handler| json!(handler).to_string())),
-        (labels::PORTS, container.ports.as_ref().map(|ports| json!(ports).to_string())),
+        (
+            labels::PRE_STOP_HANDLER,
+            pre_stop.map(|handler| json!(handler).to_string()),
+        ),
+        (
+            labels::PORTS,
+            container
+                .ports
+                .as_ref()
+                .map(|ports| json!(ports).to_string()),
+        ),
     ];
-    let own = entries.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
-    run.equipment.annotations.clone().into_iter().chain(own).collect()
+    let own = entries
+        .into_iter()
+        .filter_map(|(key, value)| Some((key.to_owned(), value?)));
+    run.equipment
+        .annotations
+        .clone()
+        .into_iter()
+        .chain(own)
+        .collect()
 }

@@ -16,64 +16,120 @@ const LONGEST_DOMAIN: usize = 253;
 /// An event's reason and message.
 pub(crate) type Warning = (&'static str, String);
 
-pub(super) fn config(pod: &Pod, config: &Config, node_ips: &[IpAddr], host_file: &str) -> (DnsConfig, Vec<Warning>) {
+pub(super) fn config(
+    pod: &Pod,
+    config: &Config,
+    node_ips: &[IpAddr],
+    host_file: &str,
+) -> (DnsConfig, Vec<Warning>) {
     let mut warnings = Vec::new();
-    let policy = pod.pod_spec().dns_policy.as_deref().unwrap_or("ClusterFirst");
-    let wants_cluster = policy == "ClusterFirstWithHostNet" || (policy == "ClusterFirst" && !pod.uses_host_network());
+    let policy = pod
+        .pod_spec()
+        .dns_policy
+        .as_deref()
+        .unwrap_or("ClusterFirst");
+    let wants_cluster = policy == "ClusterFirstWithHostNet"
+        || (policy == "ClusterFirst" && !pod.uses_host_network());
     if wants_cluster && config.cluster_dns.is_empty() {
-        let problem =
-            "kubelet does not have ClusterDNS IP configured and cannot create Pod using \"ClusterFirst\" policy";
+        let problem = "kubelet does not have ClusterDNS IP configured and cannot create Pod using \"ClusterFirst\" policy";
         warnings.push((
             "MissingClusterDNS",
-            format!("pod: {:?}. {problem}. Falling back to \"Default\" policy.", pod.log_name()),
+            format!(
+                "pod: {:?}. {problem}. Falling back to \"Default\" policy.",
+                pod.log_name()
+            ),
         ));
     }
     let mut dns = match policy {
         "None" => DnsConfig::default(),
-        _ if wants_cluster && !config.cluster_dns.is_empty() => cluster(pod, config, parse(host_file)),
+        _ if wants_cluster && !config.cluster_dns.is_empty() => {
+            cluster(pod, config, parse(host_file))
+        }
         _ if config.resolv_conf.is_none() => loopback(node_ips),
         _ => parse(host_file),
     };
-    if let Some(PodDNSConfig { nameservers, options, searches }) = &pod.pod_spec().dns_config {
+    if let Some(PodDNSConfig {
+        nameservers,
+        options,
+        searches,
+    }) = &pod.pod_spec().dns_config
+    {
         dns.servers.extend(nameservers.iter().flatten().cloned());
         dns.searches.extend(searches.iter().flatten().cloned());
         for PodDNSConfigOption { name, value } in options.iter().flatten() {
-            let value = value.as_ref().filter(|value| !value.is_empty()).map(|value| format!(":{value}"));
-            set_option(&mut dns.options, name.clone().unwrap_or_default() + &value.unwrap_or_default());
+            let value = value
+                .as_ref()
+                .filter(|value| !value.is_empty())
+                .map(|value| format!(":{value}"));
+            set_option(
+                &mut dns.options,
+                name.clone().unwrap_or_default() + &value.unwrap_or_default(),
+            );
         }
     }
-    warnings.extend(fit(&mut dns).into_iter().map(|message| ("DNSConfigForming", message)));
+    warnings.extend(
+        fit(&mut dns)
+            .into_iter()
+            .map(|message| ("DNSConfigForming", message)),
+    );
     (dns, warnings)
 }
 
 fn cluster(pod: &Pod, config: &Config, host: DnsConfig) -> DnsConfig {
     let domain = &config.cluster_domain;
-    let own = [format!("{}.svc.{domain}", pod.pod_namespace()), format!("svc.{domain}"), domain.clone()];
+    let own = [
+        format!("{}.svc.{domain}", pod.pod_namespace()),
+        format!("svc.{domain}"),
+        domain.clone(),
+    ];
     DnsConfig {
         servers: config.cluster_dns.iter().map(IpAddr::to_string).collect(),
-        searches: own.into_iter().filter(|_| !domain.is_empty()).chain(host.searches).collect(),
+        searches: own
+            .into_iter()
+            .filter(|_| !domain.is_empty())
+            .chain(host.searches)
+            .collect(),
         options: vec!["ndots:5".to_owned()],
     }
 }
 
 fn loopback(node_ips: &[IpAddr]) -> DnsConfig {
-    let of_family =
-        |ip: &IpAddr| if ip.is_ipv6() { Ipv6Addr::LOCALHOST.to_string() } else { Ipv4Addr::LOCALHOST.to_string() };
-    let ips = if node_ips.is_empty() { &[Ipv4Addr::LOCALHOST.into()] } else { node_ips };
-    DnsConfig { servers: ips.iter().map(of_family).collect(), searches: vec![".".to_owned()], options: Vec::new() }
+    let of_family = |ip: &IpAddr| {
+        if ip.is_ipv6() {
+            Ipv6Addr::LOCALHOST.to_string()
+        } else {
+            Ipv4Addr::LOCALHOST.to_string()
+        }
+    };
+    let ips = if node_ips.is_empty() {
+        &[Ipv4Addr::LOCALHOST.into()]
+    } else {
+        node_ips
+    };
+    DnsConfig {
+        servers: ips.iter().map(of_family).collect(),
+        searches: vec![".".to_owned()],
+        options: Vec::new(),
+    }
 }
 
 fn parse(file: &str) -> DnsConfig {
     let mut dns = DnsConfig::default();
     for line in file.trim_start_matches('\u{feff}').lines() {
-        let mut words = line.split_whitespace().take_while(|word| !word.starts_with(['#', ';']));
+        let mut words = line
+            .split_whitespace()
+            .take_while(|word| !word.starts_with(['#', ';']));
         match words.next() {
             Some("nameserver") => dns.servers.extend(words.next().map(str::to_owned)),
             Some("search") => {
-                dns.searches =
-                    words.filter(|word| *word != ".").map(|word| word.trim_end_matches('.').to_owned()).collect()
+                dns.searches = words
+                    .filter(|word| *word != ".")
+                    .map(|word| word.trim_end_matches('.').to_owned())
+                    .collect()
             }
-            Some("options") => words.for_each(|option| set_option(&mut dns.options, option.to_owned())),
+            Some("options") => {
+                words.for_each(|option| set_option(&mut dns.options, option.to_owned()))
+            }
             _ => {}
         }
     }
@@ -120,17 +176,22 @@ mod tests {
 
     use super::*;
 
-    const HOST: &str =
-        "\u{feff}# note\r\nnameserver 10.0.0.1 # ours\r\nsearch old\r\nsearch corp. .\r\noptions ndots:1 rotate\r\n";
+    const HOST: &str = "\u{feff}# note\r\nnameserver 10.0.0.1 # ours\r\nsearch old\r\nsearch corp. .\r\noptions ndots:1 rotate\r\n";
 
     fn resolve(spec: serde_json::Value) -> (DnsConfig, Vec<Warning>) {
         let pod = from_value(json!({"metadata": {"namespace": "web"}, "spec": spec})).unwrap();
-        config(&pod, &Config::for_test(&["--cluster-dns=10.96.0.10", "--cluster-domain=k8s"]), &[], HOST)
+        config(
+            &pod,
+            &Config::for_test(&["--cluster-dns=10.96.0.10", "--cluster-domain=k8s"]),
+            &[],
+            HOST,
+        )
     }
 
     #[test]
     fn cluster_first_searches_the_cluster_and_then_the_hosts_domains() {
-        let (dns, _) = resolve(json!({"dnsConfig": {"options": [{"name": "ndots", "value": "2"}]}}));
+        let (dns, _) =
+            resolve(json!({"dnsConfig": {"options": [{"name": "ndots", "value": "2"}]}}));
         assert_eq!(dns.servers, ["10.96.0.10"]);
         assert_eq!(dns.searches, ["web.svc.k8s", "svc.k8s", "k8s", "corp"]);
         assert_eq!(dns.options, ["ndots:2"]);
@@ -138,8 +199,9 @@ mod tests {
 
     #[test]
     fn a_host_network_pod_gets_the_hosts_servers_up_to_three() {
-        let (dns, warnings) =
-            resolve(json!({"hostNetwork": true, "dnsConfig": {"nameservers": ["10.0.0.1", "a", "b", "c"]}}));
+        let (dns, warnings) = resolve(
+            json!({"hostNetwork": true, "dnsConfig": {"nameservers": ["10.0.0.1", "a", "b", "c"]}}),
+        );
         assert_eq!(dns.servers, ["10.0.0.1", "a", "b"]);
         assert_eq!(warnings[0].0, "DNSConfigForming");
     }

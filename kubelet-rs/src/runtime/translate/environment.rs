@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{ConfigMap, Container, EnvFromSource, EnvVar, EnvVarSource, Pod, Secret};
+use k8s_openapi::api::core::v1::{
+    ConfigMap, Container, EnvFromSource, EnvVar, EnvVarSource, Pod, Secret,
+};
 
 use crate::quantity::ResourceList;
 use crate::spec::expand::{LONGEST_EXPANSION, expand};
@@ -32,8 +34,17 @@ pub(crate) struct Environment {
 
 /// The objects to fetch before [`build`].
 pub(crate) fn references(container: &Container) -> impl Iterator<Item = (Kind, &str)> {
-    let whole = container.env_from.iter().flatten().filter_map(whole_object).map(|(kind, name, _)| (kind, name));
-    let keys = container.env.iter().flatten().filter_map(|variable| variable.value_from.as_ref().and_then(one_key));
+    let whole = container
+        .env_from
+        .iter()
+        .flatten()
+        .filter_map(whole_object)
+        .map(|(kind, name, _)| (kind, name));
+    let keys = container
+        .env
+        .iter()
+        .flatten()
+        .filter_map(|variable| variable.value_from.as_ref().and_then(one_key));
     whole.chain(keys.map(|key| (key.kind, key.object)))
 }
 
@@ -49,13 +60,20 @@ pub(crate) fn build(
         environment.set(name, value)?;
     }
     for source in container.env_from.iter().flatten() {
-        let Some((kind, name, optional)) = whole_object(source) else { continue };
+        let Some((kind, name, optional)) = whole_object(source) else {
+            continue;
+        };
         for (key, value) in objects.entries(kind, name, optional)?.into_iter().flatten() {
             let name = format!("{}{key}", source.prefix.as_deref().unwrap_or_default());
             environment.set(name, String::from_utf8_lossy(value).into_owned())?;
         }
     }
-    for EnvVar { name, value, value_from } in container.env.iter().flatten() {
+    for EnvVar {
+        name,
+        value,
+        value_from,
+    } in container.env.iter().flatten()
+    {
         let value = match (value.as_deref().unwrap_or_default(), value_from) {
             ("", Some(source)) => looked_up(pod, container, source, objects, allocatable)?,
             (text, _) => Some(environment.expand(text)),
@@ -75,19 +93,40 @@ fn looked_up(
     allocatable: &ResourceList,
 ) -> Result<Option<String>, String> {
     // The last is refused at admission.
-    let EnvVarSource { field_ref, resource_field_ref, config_map_key_ref: _, secret_key_ref: _, file_key_ref: _ } =
-        source;
+    let EnvVarSource {
+        field_ref,
+        resource_field_ref,
+        config_map_key_ref: _,
+        secret_key_ref: _,
+        file_key_ref: _,
+    } = source;
     if let Some(selector) = field_ref {
-        return downward::field(pod, &selector.field_path).map(Some).map_err(|error| error.to_string());
+        return downward::field(pod, &selector.field_path)
+            .map(Some)
+            .map_err(|error| error.to_string());
     }
     if let Some(selector) = resource_field_ref {
         return downward::resource(pod, &container.name, selector, allocatable)
             .map(Some)
             .map_err(|error| error.to_string());
     }
-    let Some(Key { kind, object, key, optional }) = one_key(source) else { return Ok(Some(String::new())) };
-    match objects.entries(kind, object, optional)?.and_then(|entries| entries.get(key).copied()) {
-        None if !optional => Err(format!("couldn't find key {key} in {kind:?} {}/{object}", pod.pod_namespace())),
+    let Some(Key {
+        kind,
+        object,
+        key,
+        optional,
+    }) = one_key(source)
+    else {
+        return Ok(Some(String::new()));
+    };
+    match objects
+        .entries(kind, object, optional)?
+        .and_then(|entries| entries.get(key).copied())
+    {
+        None if !optional => Err(format!(
+            "couldn't find key {key} in {kind:?} {}/{object}",
+            pod.pod_namespace()
+        )),
         value => Ok(value.map(|value| String::from_utf8_lossy(value).into_owned())),
     }
 }
@@ -101,33 +140,76 @@ struct Key<'a> {
 
 fn one_key(source: &EnvVarSource) -> Option<Key<'_>> {
     let (kind, object, key, optional) = match (&source.config_map_key_ref, &source.secret_key_ref) {
-        (Some(selector), _) => (Kind::ConfigMap, &selector.name, &selector.key, selector.optional),
-        (_, Some(selector)) => (Kind::Secret, &selector.name, &selector.key, selector.optional),
+        (Some(selector), _) => (
+            Kind::ConfigMap,
+            &selector.name,
+            &selector.key,
+            selector.optional,
+        ),
+        (_, Some(selector)) => (
+            Kind::Secret,
+            &selector.name,
+            &selector.key,
+            selector.optional,
+        ),
         (None, None) => return None,
     };
-    Some(Key { kind, object, key, optional: optional == Some(true) })
+    Some(Key {
+        kind,
+        object,
+        key,
+        optional: optional == Some(true),
+    })
 }
 
-fn whole_object(EnvFromSource { config_map_ref, secret_ref, prefix: _ }: &EnvFromSource) -> Option<(Kind, &str, bool)> {
-    let config_map =
-        config_map_ref.as_ref().map(|source| (Kind::ConfigMap, &*source.name, source.optional == Some(true)));
-    config_map.or(secret_ref.as_ref().map(|source| (Kind::Secret, &*source.name, source.optional == Some(true))))
+fn whole_object(
+    EnvFromSource {
+        config_map_ref,
+        secret_ref,
+        prefix: _,
+    }: &EnvFromSource,
+) -> Option<(Kind, &str, bool)> {
+    let config_map = config_map_ref.as_ref().map(|source| {
+        (
+            Kind::ConfigMap,
+            &*source.name,
+            source.optional == Some(true),
+        )
+    });
+    config_map.or(secret_ref
+        .as_ref()
+        .map(|source| (Kind::Secret, &*source.name, source.optional == Some(true))))
 }
 
 impl Referenced {
-    fn entries(&self, kind: Kind, name: &str, optional: bool) -> Result<Option<BTreeMap<&str, &[u8]>>, String> {
+    fn entries(
+        &self,
+        kind: Kind,
+        name: &str,
+        optional: bool,
+    ) -> Result<Option<BTreeMap<&str, &[u8]>>, String> {
         let entries = match kind {
-            Kind::ConfigMap => self
-                .config_maps
-                .get(name)
-                .map(|map| map.data.iter().flatten().map(|(k, v)| (&**k, v.as_bytes())).collect()),
-            Kind::Secret => self
-                .secrets
-                .get(name)
-                .map(|secret| secret.data.iter().flatten().map(|(k, v)| (&**k, &v.0[..])).collect()),
+            Kind::ConfigMap => self.config_maps.get(name).map(|map| {
+                map.data
+                    .iter()
+                    .flatten()
+                    .map(|(k, v)| (&**k, v.as_bytes()))
+                    .collect()
+            }),
+            Kind::Secret => self.secrets.get(name).map(|secret| {
+                secret
+                    .data
+                    .iter()
+                    .flatten()
+                    .map(|(k, v)| (&**k, &v.0[..]))
+                    .collect()
+            }),
         };
         if entries.is_none() && !optional {
-            return Err(format!("{} {name:?} not found", format!("{kind:?}").to_lowercase()));
+            return Err(format!(
+                "{} {name:?} not found",
+                format!("{kind:?}").to_lowercase()
+            ));
         }
         Ok(entries)
     }
@@ -153,13 +235,19 @@ impl Environment {
     }
 
     fn expand(&self, text: &str) -> String {
-        expand(text, |name| self.positions.get(name).map(|position| self.pairs[*position].1.as_str()))
+        expand(text, |name| {
+            self.positions
+                .get(name)
+                .map(|position| self.pairs[*position].1.as_str())
+        })
     }
 
     fn set(&mut self, name: String, value: String) -> Result<(), String> {
         // The runtime would refuse it too, in a message that shows the value.
         if value.contains('\0') {
-            return Err(format!("the value of the environment variable {name} contains a NUL byte"));
+            return Err(format!(
+                "the value of the environment variable {name} contains a NUL byte"
+            ));
         }
         self.size += name.len() + value.len();
         within_limit(self.size, "the environment")?;
@@ -176,7 +264,10 @@ impl Environment {
 
 fn within_limit(size: usize, what: &str) -> Result<(), String> {
     if size > LONGEST_EXPANSION {
-        Err(format!("{what} is larger than {} MiB once expanded", LONGEST_EXPANSION >> 20))
+        Err(format!(
+            "{what} is larger than {} MiB once expanded",
+            LONGEST_EXPANSION >> 20
+        ))
     } else {
         Ok(())
     }
@@ -190,31 +281,57 @@ mod tests {
 
     fn built(container: Value) -> Result<Vec<(String, String)>, String> {
         let settings = Arc::new(from_value(json!({"data": {"A": "from-map"}})).unwrap());
-        let objects = Referenced { config_maps: [("settings".to_owned(), settings)].into(), ..Default::default() };
+        let objects = Referenced {
+            config_maps: [("settings".to_owned(), settings)].into(),
+            ..Default::default()
+        };
         let services = [("HOST".to_owned(), "10.96.0.1".to_owned())].into();
         let container = from_value(container).unwrap();
-        build(&Pod::default(), &container, &objects, services, &ResourceList::new()).map(Environment::into_pairs)
+        build(
+            &Pod::default(),
+            &container,
+            &objects,
+            services,
+            &ResourceList::new(),
+        )
+        .map(Environment::into_pairs)
     }
 
     #[test]
     fn later_definitions_win_and_see_only_earlier_ones() {
         let env = json!([{"name": "A", "value": "$(A) $(HOST) $(B)"}, {"name": "B", "value": "b"}]);
-        let pairs = built(json!({"envFrom": [{"configMapRef": {"name": "settings"}}], "env": env})).unwrap();
-        assert_eq!(pairs[1], ("A".to_owned(), "from-map 10.96.0.1 $(B)".to_owned()));
+        let pairs = built(json!({"envFrom": [{"configMapRef": {"name": "settings"}}], "env": env}))
+            .unwrap();
+        assert_eq!(
+            pairs[1],
+            ("A".to_owned(), "from-map 10.96.0.1 $(B)".to_owned())
+        );
     }
 
     #[test]
     fn what_is_missing_is_named_unless_optional() {
         let key = |object, optional| json!({"env": [{"name": "X", "valueFrom": {"configMapKeyRef": {"name": object, "key": "k", "optional": optional}}}]});
-        assert_eq!(built(key("absent", false)).unwrap_err(), "configmap \"absent\" not found");
-        assert!(built(key("settings", false)).unwrap_err().starts_with("couldn't find key k in ConfigMap"));
+        assert_eq!(
+            built(key("absent", false)).unwrap_err(),
+            "configmap \"absent\" not found"
+        );
+        assert!(
+            built(key("settings", false))
+                .unwrap_err()
+                .starts_with("couldn't find key k in ConfigMap")
+        );
         assert_eq!(built(key("absent", true)).unwrap().len(), 1);
     }
 
     #[test]
     fn variables_that_double_one_another_are_refused() {
-        let env: Vec<_> =
-            (0..5000).map(|n| json!({"name": format!("V{}", n + 1), "value": format!("$(V{n})$(V{n})")})).collect();
-        assert!(built(json!({"env": env})).unwrap_err().contains("larger than 2 MiB"));
+        let env: Vec<_> = (0..5000)
+            .map(|n| json!({"name": format!("V{}", n + 1), "value": format!("$(V{n})$(V{n})")}))
+            .collect();
+        assert!(
+            built(json!({"env": env}))
+                .unwrap_err()
+                .contains("larger than 2 MiB")
+        );
     }
 }

@@ -11,17 +11,32 @@ const LOOPBACK: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-l
     fe00::0\tip6-mcastprefix\nfe00::1\tip6-allnodes\nfe00::2\tip6-allrouters\n";
 
 fn short_name(pod: &Pod) -> &str {
-    let name = pod.pod_spec().hostname.as_deref().filter(|name| !name.is_empty()).unwrap_or(pod.pod_name());
+    let name = pod
+        .pod_spec()
+        .hostname
+        .as_deref()
+        .filter(|name| !name.is_empty())
+        .unwrap_or(pod.pod_name());
     name[..name.floor_char_boundary(LONGEST_LABEL)].trim_end_matches(['-', '.'])
 }
 
 fn qualified_name(pod: &Pod, cluster_domain: &str) -> Option<String> {
-    let subdomain = pod.pod_spec().subdomain.as_deref().filter(|subdomain| !subdomain.is_empty())?;
-    Some(format!("{}.{subdomain}.{}.svc.{cluster_domain}", short_name(pod), pod.pod_namespace()))
+    let subdomain = pod
+        .pod_spec()
+        .subdomain
+        .as_deref()
+        .filter(|subdomain| !subdomain.is_empty())?;
+    Some(format!(
+        "{}.{subdomain}.{}.svc.{cluster_domain}",
+        short_name(pod),
+        pod.pod_namespace()
+    ))
 }
 
 pub(super) fn kernel_hostname(pod: &Pod, cluster_domain: &str) -> Result<String, String> {
-    match qualified_name(pod, cluster_domain).filter(|_| pod.pod_spec().set_hostname_as_fqdn == Some(true)) {
+    match qualified_name(pod, cluster_domain)
+        .filter(|_| pod.pod_spec().set_hostname_as_fqdn == Some(true))
+    {
         Some(name) if name.len() > LONGEST_KERNEL_NAME => Err(format!(
             "failed to construct FQDN from pod hostname and cluster domain, FQDN {name} is too long \
              ({LONGEST_KERNEL_NAME} characters is the max, {} characters requested)",
@@ -36,15 +51,32 @@ pub(crate) fn file(pod: &Pod, cluster_domain: &str, node_file: &str) -> String {
     let mut text = if pod.uses_host_network() {
         format!("# Kubernetes-managed hosts file (host network).\n{node_file}")
     } else {
-        let names = qualified_name(pod, cluster_domain).map(|name| name + "\t").unwrap_or_default() + short_name(pod);
-        let own: String =
-            pod.pod_status().pod_ips.iter().flatten().map(|own| format!("{}\t{names}\n", own.ip)).collect();
+        let names = qualified_name(pod, cluster_domain)
+            .map(|name| name + "\t")
+            .unwrap_or_default()
+            + short_name(pod);
+        let own: String = pod
+            .pod_status()
+            .pod_ips
+            .iter()
+            .flatten()
+            .map(|own| format!("{}\t{names}\n", own.ip))
+            .collect();
         format!("# Kubernetes-managed hosts file.\n{LOOPBACK}{own}")
     };
     let line = |HostAlias { ip, hostnames }: &HostAlias| {
-        format!("{ip}\t{}\n", hostnames.as_deref().unwrap_or_default().join("\t"))
+        format!(
+            "{ip}\t{}\n",
+            hostnames.as_deref().unwrap_or_default().join("\t")
+        )
     };
-    let aliases: String = pod.pod_spec().host_aliases.iter().flatten().map(line).collect();
+    let aliases: String = pod
+        .pod_spec()
+        .host_aliases
+        .iter()
+        .flatten()
+        .map(line)
+        .collect();
     if !aliases.is_empty() {
         text = text + "\n# Entries added by HostAliases.\n" + &aliases;
     }
@@ -60,9 +92,14 @@ mod tests {
     #[test]
     fn a_long_name_is_cut_but_a_long_qualified_name_is_refused() {
         let name = format!("{}-b", "a".repeat(62));
-        let mut pod: Pod = from_value(json!({"metadata": {"name": name}, "spec": {"subdomain": "db"}})).unwrap();
+        let mut pod: Pod =
+            from_value(json!({"metadata": {"name": name}, "spec": {"subdomain": "db"}})).unwrap();
         assert_eq!(kernel_hostname(&pod, "k8s").unwrap(), "a".repeat(62));
         pod.spec.as_mut().unwrap().set_hostname_as_fqdn = Some(true);
-        assert!(kernel_hostname(&pod, "k8s").unwrap_err().contains("is too long"));
+        assert!(
+            kernel_hostname(&pod, "k8s")
+                .unwrap_err()
+                .contains("is too long")
+        );
     }
 }

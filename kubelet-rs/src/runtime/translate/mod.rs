@@ -26,6 +26,10 @@ pub(crate) struct Host<'a> {
     pub(crate) ips: &'a [IpAddr],
 }
 
-fn strings<'a, const N: usize>(pairs: [(&'a str, &'a str); N]) -> impl Iterator<Item = (String, String)> {
-    pairs.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned()))
+fn strings<'a, const N: usize>(
+    pairs: [(&'a str, &'a str); N],
+) -> impl Iterator<Item = (String, String)> {
+    pairs
+        .into_iter()
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
 }

@@ -13,10 +13,18 @@ use crate::spec::{PodExt, is_sidecar};
 const GUARANTEED_OOM_SCORE: i64 = -997;
 const BEST_EFFORT_OOM_SCORE: i64 = 1000;
 
-pub(crate) fn container(pod: &Pod, container: &Container, host: Host<'_>) -> cri::LinuxContainerResources {
-    let (own, shared) = (container.resources.as_ref(), pod.pod_spec().resources.as_ref());
+pub(crate) fn container(
+    pod: &Pod,
+    container: &Container,
+    host: Host<'_>,
+) -> cri::LinuxContainerResources {
+    let (own, shared) = (
+        container.resources.as_ref(),
+        pod.pod_spec().resources.as_ref(),
+    );
     let limit = |resource: &str| demand::limit(own, resource).or(demand::limit(shared, resource));
-    let cpu_request = quantity::amount_in(own.and_then(|own| own.requests.as_ref()), "cpu").or(limit("cpu"));
+    let cpu_request =
+        quantity::amount_in(own.and_then(|own| own.requests.as_ref()), "cpu").or(limit("cpu"));
     let mut resources = basic(host, cpu_request, limit("cpu"), limit("memory"));
     resources.oom_score_adj = oom_score(pod, container, host.machine.memory());
     resources.hugepage_limits = host
@@ -28,10 +36,15 @@ pub(crate) fn container(pod: &Pod, container: &Container, host: Host<'_>) -> cri
         })
         .collect();
     if host.machine.cgroup_v2 && !host.config.single_process_oom_kill {
-        resources.unified.insert("memory.oom.group".to_owned(), "1".to_owned());
+        resources
+            .unified
+            .insert("memory.oom.group".to_owned(), "1".to_owned());
     }
     if host.machine.accounts_swap && host.machine.cgroup_v2 {
-        resources.unified.insert("memory.swap.max".to_owned(), swap(pod, container, host).to_string());
+        resources.unified.insert(
+            "memory.swap.max".to_owned(),
+            swap(pod, container, host).to_string(),
+        );
     } else if host.machine.accounts_swap {
         resources.memory_swap_limit_in_bytes = resources.memory_limit_in_bytes;
     }
@@ -40,14 +53,25 @@ pub(crate) fn container(pod: &Pod, container: &Container, host: Host<'_>) -> cri
 
 /// What the containers need together. Runtimes that are virtual machines size themselves by it.
 pub(super) fn sandbox(pod: &Pod, host: Host<'_>) -> cri::LinuxContainerResources {
-    let less_overhead = |resource, amount: Option<i64>| Some(amount? - overhead_of(pod, resource).unwrap_or(0));
+    let less_overhead =
+        |resource, amount: Option<i64>| Some(amount? - overhead_of(pod, resource).unwrap_or(0));
     let limit = |resource| less_overhead(resource, demand::pod_limit(pod, resource));
-    basic(host, less_overhead("cpu", demand::requests(pod).get("cpu").copied()), limit("cpu"), limit("memory"))
+    basic(
+        host,
+        less_overhead("cpu", demand::requests(pod).get("cpu").copied()),
+        limit("cpu"),
+        limit("memory"),
+    )
 }
 
 pub(super) fn overhead(pod: &Pod, host: Host<'_>) -> cri::LinuxContainerResources {
     match pod.pod_spec().overhead {
-        Some(_) => basic(host, overhead_of(pod, "cpu"), overhead_of(pod, "cpu"), overhead_of(pod, "memory")),
+        Some(_) => basic(
+            host,
+            overhead_of(pod, "cpu"),
+            overhead_of(pod, "cpu"),
+            overhead_of(pod, "memory"),
+        ),
         None => cri::LinuxContainerResources::default(),
     }
 }
@@ -74,20 +98,31 @@ fn basic(
 
 /// The less of the node's memory a burstable container asked for, the sooner the kernel kills it.
 fn oom_score(pod: &Pod, container: &Container, node_memory: i64) -> i64 {
-    let is_node_critical =
-        pod.is_critical() && pod.pod_spec().priority_class_name.as_deref() == Some("system-node-critical");
-    let request = |container: &Container| demand::request(container.resources.as_ref(), "memory").unwrap_or(0);
+    let is_node_critical = pod.is_critical()
+        && pod.pod_spec().priority_class_name.as_deref() == Some("system-node-critical");
+    let request = |container: &Container| {
+        demand::request(container.resources.as_ref(), "memory").unwrap_or(0)
+    };
     match demand::qos(pod) {
         _ if is_node_critical => GUARANTEED_OOM_SCORE,
         Qos::Guaranteed => GUARANTEED_OOM_SCORE,
         Qos::BestEffort => BEST_EFFORT_OOM_SCORE,
         Qos::Burstable => {
-            let claimed = pod.declared_containers().map(request).fold(0, i64::saturating_add);
-            let unclaimed =
-                demand::request(pod.pod_spec().resources.as_ref(), "memory").map_or(0, |all| (all - claimed).max(0));
+            let claimed = pod
+                .declared_containers()
+                .map(request)
+                .fold(0, i64::saturating_add);
+            let unclaimed = demand::request(pod.pod_spec().resources.as_ref(), "memory")
+                .map_or(0, |all| (all - claimed).max(0));
             // A sidecar must not go before the containers that depend on it.
-            let floor =
-                pod.pod_spec().containers.iter().map(request).min().filter(|_| is_sidecar(container)).unwrap_or(0);
+            let floor = pod
+                .pod_spec()
+                .containers
+                .iter()
+                .map(request)
+                .min()
+                .filter(|_| is_sidecar(container))
+                .unwrap_or(0);
             let share = i128::from(request(container).max(floor))
                 + i128::from(unclaimed) / pod.declared_containers().count().max(1) as i128;
             let thousandths = (1000 * share / i128::from(node_memory.max(1))).min(1000) as i64;
@@ -99,8 +134,8 @@ fn oom_score(pod: &Pod, container: &Container, node_memory: i64) -> i64 {
 /// Under `LimitedSwap`, a burstable container may swap in proportion to its memory request.
 fn swap(pod: &Pod, container: &Container, host: Host<'_>) -> i128 {
     let resources = container.resources.as_ref();
-    let request =
-        demand::request(resources, "memory").filter(|request| Some(*request) != demand::limit(resources, "memory"));
+    let request = demand::request(resources, "memory")
+        .filter(|request| Some(*request) != demand::limit(resources, "memory"));
     let may_swap = host.config.swap_behavior == SwapBehavior::LimitedSwap
         && demand::qos(pod) == Qos::Burstable
         && !pod.is_critical();
@@ -119,7 +154,11 @@ mod tests {
         for (request, expected) in [("0", 1000), ("1", 999), ("1Gi", 750), ("8Gi", 3)] {
             let container = json!({"name": "app", "resources": {"requests": {"memory": request}}});
             let pod: Pod = from_value(json!({"spec": {"containers": [container]}})).unwrap();
-            assert_eq!(oom_score(&pod, &pod.pod_spec().containers[0], 4 << 30), expected, "{request}");
+            assert_eq!(
+                oom_score(&pod, &pod.pod_spec().containers[0], 4 << 30),
+                expected,
+                "{request}"
+            );
         }
     }
 }

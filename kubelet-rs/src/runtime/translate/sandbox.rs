@@ -68,8 +68,11 @@ pub(crate) fn sandbox(
         service_account: _,
         topology_spread_constraints: _,
     } = pod.pod_spec();
-    let (dns_config, warnings) = dns::config(pod, host.config, host.ips, placement.host_resolv_conf);
-    let sysctls = security_context.iter().flat_map(|context| context.sysctls.iter().flatten());
+    let (dns_config, warnings) =
+        dns::config(pod, host.config, host.ips, placement.host_resolv_conf);
+    let sysctls = security_context
+        .iter()
+        .flat_map(|context| context.sysctls.iter().flatten());
     let config = cri::PodSandboxConfig {
         metadata: Some(cri::PodSandboxMetadata {
             name: pod.pod_name().to_owned(),
@@ -82,15 +85,38 @@ pub(crate) fn sandbox(
         } else {
             hosts::kernel_hostname(pod, &host.config.cluster_domain)?
         },
-        log_directory: LogFolder::new(&host.config.pod_logs_dir, pod).path().display().to_string(),
+        log_directory: LogFolder::new(&host.config.pod_logs_dir, pod)
+            .path()
+            .display()
+            .to_string(),
         dns_config: Some(dns_config),
         port_mappings: port_mappings(pod),
-        labels: pod.metadata.labels.clone().into_iter().flatten().chain(identity(pod)).collect(),
-        annotations: pod.metadata.annotations.clone().into_iter().flatten().collect(),
+        labels: pod
+            .metadata
+            .labels
+            .clone()
+            .into_iter()
+            .flatten()
+            .chain(identity(pod))
+            .collect(),
+        annotations: pod
+            .metadata
+            .annotations
+            .clone()
+            .into_iter()
+            .flatten()
+            .collect(),
         linux: Some(cri::LinuxPodSandboxConfig {
             cgroup_parent: placement.cgroup.to_owned(),
             security_context: Some(security::sandbox(pod, placement.user_ids)),
-            sysctls: sysctls.map(|sysctl| (crate::spec::dotted_sysctl(&sysctl.name), sysctl.value.clone())).collect(),
+            sysctls: sysctls
+                .map(|sysctl| {
+                    (
+                        crate::spec::dotted_sysctl(&sysctl.name),
+                        sysctl.value.clone(),
+                    )
+                })
+                .collect(),
             overhead: Some(resources::overhead(pod, host)),
             resources: Some(resources::sandbox(pod, host)),
         }),
@@ -109,9 +135,23 @@ pub(super) fn identity(pod: &Pod) -> impl Iterator<Item = (String, String)> {
 
 fn port_mappings(pod: &Pod) -> Vec<cri::PortMapping> {
     let mut mappings = Vec::new();
-    for port in pod.pod_spec().containers.iter().flat_map(|container| container.ports.iter().flatten()) {
-        let ContainerPort { container_port, host_ip, host_port, protocol, name: _ } = port;
-        let protocol = protocol.as_deref().and_then(cri::Protocol::from_str_name).unwrap_or(cri::Protocol::Tcp);
+    for port in pod
+        .pod_spec()
+        .containers
+        .iter()
+        .flat_map(|container| container.ports.iter().flatten())
+    {
+        let ContainerPort {
+            container_port,
+            host_ip,
+            host_port,
+            protocol,
+            name: _,
+        } = port;
+        let protocol = protocol
+            .as_deref()
+            .and_then(cri::Protocol::from_str_name)
+            .unwrap_or(cri::Protocol::Tcp);
         let mapping = cri::PortMapping {
             protocol: protocol.into(),
             container_port: *container_port,

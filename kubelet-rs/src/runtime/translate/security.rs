@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use k8s_openapi::api::core::v1::{
-    AppArmorProfile, Container, Pod, PodSecurityContext, SELinuxOptions, SeccompProfile, SecurityContext,
+    AppArmorProfile, Container, Pod, PodSecurityContext, SELinuxOptions, SeccompProfile,
+    SecurityContext,
 };
 
 use super::Run;
@@ -26,19 +27,39 @@ const MASKED_PATHS: [&str; 12] = [
     "/sys/firmware",
     "/sys/devices/virtual/powercap",
 ];
-const READ_ONLY_PATHS: [&str; 5] = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
+const READ_ONLY_PATHS: [&str; 5] = [
+    "/proc/bus",
+    "/proc/fs",
+    "/proc/irq",
+    "/proc/sys",
+    "/proc/sysrq-trigger",
+];
 const APPARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
 
-pub(super) fn sandbox(pod: &Pod, user_ids: Option<cri::IdMapping>) -> cri::LinuxSandboxSecurityContext {
+pub(super) fn sandbox(
+    pod: &Pod,
+    user_ids: Option<cri::IdMapping>,
+) -> cri::LinuxSandboxSecurityContext {
     let context = pod.pod_spec().security_context.clone().unwrap_or_default();
-    let ephemeral = pod.pod_spec().ephemeral_containers.iter().flatten().map(|container| &container.security_context);
-    let mut containers =
-        pod.declared_containers().map(|container| &container.security_context).chain(ephemeral).flatten();
+    let ephemeral = pod
+        .pod_spec()
+        .ephemeral_containers
+        .iter()
+        .flatten()
+        .map(|container| &container.security_context);
+    let mut containers = pod
+        .declared_containers()
+        .map(|container| &container.security_context)
+        .chain(ephemeral)
+        .flatten();
     cri::LinuxSandboxSecurityContext {
         namespace_options: Some(namespaces(pod, None, user_ids)),
         selinux_options: context.se_linux_options.clone().map(selinux),
         run_as_user: context.run_as_user.map(id),
-        run_as_group: context.run_as_group.filter(|_| context.run_as_user.is_some()).map(id),
+        run_as_group: context
+            .run_as_group
+            .filter(|_| context.run_as_user.is_some())
+            .map(id),
         supplemental_groups: groups(&context),
         supplemental_groups_policy: groups_policy(&context),
         privileged: containers.any(|container| container.privileged == Some(true)),
@@ -55,8 +76,10 @@ pub(super) fn container(
     run: &Run,
 ) -> Result<cri::LinuxContainerSecurityContext, String> {
     let shared = pod.pod_spec().security_context.clone().unwrap_or_default();
-    let (supplemental_groups, supplemental_groups_policy) =
-        ([groups(&shared), run.volume_groups.clone()].concat(), groups_policy(&shared));
+    let (supplemental_groups, supplemental_groups_policy) = (
+        [groups(&shared), run.volume_groups.clone()].concat(),
+        groups_policy(&shared),
+    );
     let PodSecurityContext {
         app_armor_profile: pod_apparmor,
         run_as_group: pod_group,
@@ -95,8 +118,16 @@ pub(super) fn container(
         user.check_not_root(run_as_user.or(pod_user).is_some(), pod, &container.name)?;
     }
     let is_masked = proc_mount.as_deref() != Some("Unmasked");
-    let paths = |paths: &[&str]| paths.iter().filter(|_| is_masked).map(|path| path.to_string()).collect();
-    let apparmor = app_armor_profile.or_else(|| apparmor_annotation(pod, &container.name)).or(pod_apparmor);
+    let paths = |paths: &[&str]| {
+        paths
+            .iter()
+            .filter(|_| is_masked)
+            .map(|path| path.to_string())
+            .collect()
+    };
+    let apparmor = app_armor_profile
+        .or_else(|| apparmor_annotation(pod, &container.name))
+        .or(pod_apparmor);
     Ok(cri::LinuxContainerSecurityContext {
         capabilities: capabilities.map(|capabilities| cri::Capability {
             add_capabilities: capabilities.add.unwrap_or_default(),
@@ -116,7 +147,9 @@ pub(super) fn container(
         masked_paths: paths(&MASKED_PATHS),
         readonly_paths: paths(&READ_ONLY_PATHS),
         seccomp: Some(seccomp(seccomp_profile.or(pod_seccomp), config)?),
-        apparmor: apparmor.map(|given| named_profile(&given.type_, given.localhost_profile)).transpose()?,
+        apparmor: apparmor
+            .map(|given| named_profile(&given.type_, given.localhost_profile))
+            .transpose()?,
         ..Default::default()
     })
 }
@@ -129,8 +162,14 @@ struct User {
 impl User {
     fn of(given: Option<i64>, image: &cri::Image) -> Self {
         match given.or(image.uid.map(|uid| uid.value)) {
-            None if !image.username.is_empty() => Self { id: None, name: image.username.clone() },
-            id => Self { id: Some(id.unwrap_or(0)), name: String::new() },
+            None if !image.username.is_empty() => Self {
+                id: None,
+                name: image.username.clone(),
+            },
+            id => Self {
+                id: Some(id.unwrap_or(0)),
+                name: String::new(),
+            },
         }
     }
 
@@ -148,14 +187,26 @@ impl User {
                 self.name
             ),
         };
-        Err(format!("{problem} (pod: \"{}\", container: {container})", pod.log_name()))
+        Err(format!(
+            "{problem} (pod: \"{}\", container: {container})",
+            pod.log_name()
+        ))
     }
 }
 
-fn namespaces(pod: &Pod, target_id: Option<String>, user_ids: Option<cri::IdMapping>) -> cri::NamespaceOption {
+fn namespaces(
+    pod: &Pod,
+    target_id: Option<String>,
+    user_ids: Option<cri::IdMapping>,
+) -> cri::NamespaceOption {
     let spec = pod.pod_spec();
-    let node_or_pod =
-        |on_node: Option<bool>| if on_node == Some(true) { NamespaceMode::Node } else { NamespaceMode::Pod };
+    let node_or_pod = |on_node: Option<bool>| {
+        if on_node == Some(true) {
+            NamespaceMode::Node
+        } else {
+            NamespaceMode::Pod
+        }
+    };
     let pid = match (spec.host_pid, spec.share_process_namespace) {
         _ if target_id.is_some() => NamespaceMode::Target,
         (Some(true), _) => NamespaceMode::Node,
@@ -169,52 +220,103 @@ fn namespaces(pod: &Pod, target_id: Option<String>, user_ids: Option<cri::IdMapp
         ipc: node_or_pod(spec.host_ipc).into(),
         pid: pid.into(),
         target_id: target_id.unwrap_or_default(),
-        userns_options: Some(cri::UserNamespace { mode: users.into(), uids: mappings.clone(), gids: mappings }),
+        userns_options: Some(cri::UserNamespace {
+            mode: users.into(),
+            uids: mappings.clone(),
+            gids: mappings,
+        }),
     }
 }
 
 fn seccomp(given: Option<SeccompProfile>, config: &Config) -> Result<cri::SecurityProfile, String> {
-    let Some(SeccompProfile { type_, localhost_profile }) = given else {
+    let Some(SeccompProfile {
+        type_,
+        localhost_profile,
+    }) = given
+    else {
         return Ok(profile(
-            if config.seccomp_default { ProfileType::RuntimeDefault } else { ProfileType::Unconfined },
+            if config.seccomp_default {
+                ProfileType::RuntimeDefault
+            } else {
+                ProfileType::Unconfined
+            },
             String::new(),
         ));
     };
-    let path = |name: String| Path::new(&config.root_dir).join("seccomp").join(name).display().to_string();
-    named_profile(&type_, localhost_profile.filter(|name| !name.is_empty()).map(path))
+    let path = |name: String| {
+        Path::new(&config.root_dir)
+            .join("seccomp")
+            .join(name)
+            .display()
+            .to_string()
+    };
+    named_profile(
+        &type_,
+        localhost_profile.filter(|name| !name.is_empty()).map(path),
+    )
 }
 
 fn apparmor_annotation(pod: &Pod, container: &str) -> Option<AppArmorProfile> {
     let (kind, name) = match pod.annotation(&format!("{APPARMOR_ANNOTATION}{container}"))? {
         "runtime/default" => ("RuntimeDefault", None),
         "unconfined" => ("Unconfined", None),
-        other => ("Localhost", Some(other.strip_prefix("localhost/")?.to_owned())),
+        other => (
+            "Localhost",
+            Some(other.strip_prefix("localhost/")?.to_owned()),
+        ),
     };
-    Some(AppArmorProfile { type_: kind.to_owned(), localhost_profile: name })
+    Some(AppArmorProfile {
+        type_: kind.to_owned(),
+        localhost_profile: name,
+    })
 }
 
 fn named_profile(kind: &str, reference: Option<String>) -> Result<cri::SecurityProfile, String> {
-    match (ProfileType::from_str_name(kind), reference.filter(|name| !name.is_empty())) {
+    match (
+        ProfileType::from_str_name(kind),
+        reference.filter(|name| !name.is_empty()),
+    ) {
         (Some(ProfileType::Localhost), None) => {
             Err("localhostProfile must be set if the profile's type is Localhost".to_owned())
         }
-        (Some(ProfileType::Localhost), Some(reference)) => Ok(profile(ProfileType::Localhost, reference)),
+        (Some(ProfileType::Localhost), Some(reference)) => {
+            Ok(profile(ProfileType::Localhost, reference))
+        }
         (Some(kind), _) => Ok(profile(kind, String::new())),
         (None, _) => Err(format!("unknown profile type {kind:?}")),
     }
 }
 
 fn profile(kind: ProfileType, localhost_ref: String) -> cri::SecurityProfile {
-    cri::SecurityProfile { profile_type: kind.into(), localhost_ref }
+    cri::SecurityProfile {
+        profile_type: kind.into(),
+        localhost_ref,
+    }
 }
 
-fn selinux(SELinuxOptions { level, role, type_, user }: SELinuxOptions) -> cri::SeLinuxOption {
+fn selinux(
+    SELinuxOptions {
+        level,
+        role,
+        type_,
+        user,
+    }: SELinuxOptions,
+) -> cri::SeLinuxOption {
     let [level, role, r#type, user] = [level, role, type_, user].map(Option::unwrap_or_default);
-    cri::SeLinuxOption { user, role, r#type, level }
+    cri::SeLinuxOption {
+        user,
+        role,
+        r#type,
+        level,
+    }
 }
 
 fn groups(context: &PodSecurityContext) -> Vec<i64> {
-    context.fs_group.into_iter().chain(context.supplemental_groups.iter().flatten().copied()).collect()
+    context
+        .fs_group
+        .into_iter()
+        .chain(context.supplemental_groups.iter().flatten().copied())
+        .collect()
 }
 
 fn groups_policy(context: &PodSecurityContext) -> i32 {
@@ -237,27 +339,43 @@ mod tests {
     /// A runtime may take an empty name for no profile at all.
     #[test]
     fn a_local_profile_must_have_a_name() {
-        let nameless = SeccompProfile { type_: "Localhost".into(), localhost_profile: Some(String::new()) };
+        let nameless = SeccompProfile {
+            type_: "Localhost".into(),
+            localhost_profile: Some(String::new()),
+        };
         assert!(seccomp(Some(nameless), &Config::for_test(&[])).is_err());
         assert!(named_profile("Localhost", Some(String::new())).is_err());
     }
 
     #[test]
     fn only_a_numeric_user_other_than_root_is_known_not_to_be_root() {
-        let image =
-            |uid: Option<i64>, name: &str| cri::Image { uid: uid.map(id), username: name.into(), ..Default::default() };
+        let image = |uid: Option<i64>, name: &str| cri::Image {
+            uid: uid.map(id),
+            username: name.into(),
+            ..Default::default()
+        };
         let cases = [
             (None, image(None, ""), Some("will run as root")),
             (None, image(None, "app"), Some("non-numeric user (app)")),
             (None, image(Some(1 << 32), ""), Some("invalid user id")),
-            (Some(0), image(Some(1000), ""), Some("breaks non-root policy")),
+            (
+                Some(0),
+                image(Some(1000), ""),
+                Some("breaks non-root policy"),
+            ),
             (Some(1000), image(None, "root"), None),
             (None, image(Some(1000), ""), None),
         ];
         for (given, image, expected) in cases {
-            let refusal = User::of(given, &image).check_not_root(given.is_some(), &Pod::default(), "app").err();
+            let refusal = User::of(given, &image)
+                .check_not_root(given.is_some(), &Pod::default(), "app")
+                .err();
             assert_eq!(refusal.is_some(), expected.is_some());
-            assert!(refusal.unwrap_or_default().contains(expected.unwrap_or_default()));
+            assert!(
+                refusal
+                    .unwrap_or_default()
+                    .contains(expected.unwrap_or_default())
+            );
         }
     }
 }

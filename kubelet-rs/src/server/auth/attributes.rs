@@ -42,10 +42,26 @@ mod tests {
 
     #[test]
     fn only_a_whole_first_segment_earns_a_narrower_right() {
-        for path in ["/metricsx", "//metrics", "/", "*", "/containerLogs/metrics/a/b"] {
-            assert_eq!(Attributes::of(&Method::GET, path, true).subresources, ["proxy"], "{path}");
+        for path in [
+            "/metricsx",
+            "//metrics",
+            "/",
+            "*",
+            "/containerLogs/metrics/a/b",
+        ] {
+            assert_eq!(
+                Attributes::of(&Method::GET, path, true).subresources,
+                ["proxy"],
+                "{path}"
+            );
         }
-        assert_eq!(Attributes::of(&Method::GET, "/pods", true).subresources, ["pods", "proxy"]);
-        assert_eq!(Attributes::of(&Method::GET, "/pods", false).subresources, ["proxy"]);
+        assert_eq!(
+            Attributes::of(&Method::GET, "/pods", true).subresources,
+            ["pods", "proxy"]
+        );
+        assert_eq!(
+            Attributes::of(&Method::GET, "/pods", false).subresources,
+            ["proxy"]
+        );
     }
 }

@@ -27,7 +27,11 @@ impl<T: Clone> Cache<T> {
         ask: impl Future<Output = Option<(T, Duration)>>,
     ) -> Option<T> {
         let key = Sha256::digest(serde_json::to_vec(question).ok()?).into();
-        if let Some((answer, _)) = self.entries().get(&key).filter(|(_, expiry)| *expiry > Instant::now()) {
+        if let Some((answer, _)) = self
+            .entries()
+            .get(&key)
+            .filter(|(_, expiry)| *expiry > Instant::now())
+        {
             return Some(answer.clone());
         }
         let (answer, lifetime) = ask.await?;

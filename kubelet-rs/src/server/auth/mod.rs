@@ -12,7 +12,9 @@ use axum::middleware::Next;
 use axum::response::Response;
 use component::{Causes, Connection, connection};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
-use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec,
+};
 use kube::api::PostParams;
 use kube::{Api, Resource};
 use serde::Serialize;
@@ -46,19 +48,46 @@ pub(super) struct Guard {
     decisions: Cache<bool>,
 }
 
-pub(super) async fn check(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Result<Response, Failure> {
-    let chain = request.extensions().get::<ClientChain>().cloned().unwrap_or_default();
+pub(super) async fn check(
+    State(guard): State<Arc<Guard>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Failure> {
+    let chain = request
+        .extensions()
+        .get::<ClientChain>()
+        .cloned()
+        .unwrap_or_default();
     let user = guard.authenticate(&chain, request.headers()).await;
     let user = user.ok_or_else(|| Failure::new(StatusCode::UNAUTHORIZED, "Unauthorized"))?;
-    let fine_grained = guard.config.feature_gates.enabled("KubeletFineGrainedAuthz");
-    guard.authorize(&user, Attributes::of(request.method(), request.uri().path(), fine_grained)).await?;
+    let fine_grained = guard
+        .config
+        .feature_gates
+        .enabled("KubeletFineGrainedAuthz");
+    guard
+        .authorize(
+            &user,
+            Attributes::of(request.method(), request.uri().path(), fine_grained),
+        )
+        .await?;
     Ok(next.run(request).await)
 }
 
 impl Guard {
-    pub(super) fn new(config: Arc<Config>, connection: Connection, authorities: Option<ClientAuthorities>) -> Self {
+    pub(super) fn new(
+        config: Arc<Config>,
+        connection: Connection,
+        authorities: Option<ClientAuthorities>,
+    ) -> Self {
         let token_reviews = Semaphore::new(MOST_TOKEN_REVIEWS);
-        Self { config, connection, authorities, token_reviews, users: Cache::new(), decisions: Cache::new() }
+        Self {
+            config,
+            connection,
+            authorities,
+            token_reviews,
+            users: Cache::new(),
+            decisions: Cache::new(),
+        }
     }
 
     /// Credentials that fail never make their bearer anonymous.
@@ -76,7 +105,11 @@ impl Guard {
             Some(user) => user,
             None => self.token_user(token?).await?,
         };
-        if !user.groups.iter().any(|group| ["system:authenticated", "system:unauthenticated"].contains(&&**group)) {
+        if !user
+            .groups
+            .iter()
+            .any(|group| ["system:authenticated", "system:unauthenticated"].contains(&&**group))
+        {
             user.groups.push("system:authenticated".into());
         }
         Some(user)
@@ -85,49 +118,97 @@ impl Guard {
     fn certificate_user(&self, ClientChain(chain): &ClientChain) -> Option<User> {
         let leaf = chain.first()?;
         let vouched = self.authorities.as_ref()?.vouch_for(chain);
-        vouched.inspect_err(|error| tracing::debug!(%error, "refused a client certificate")).ok()?;
+        vouched
+            .inspect_err(|error| tracing::debug!(%error, "refused a client certificate"))
+            .ok()?;
         let (_, certificate) = x509_parser::parse_x509_certificate(leaf).ok()?;
-        let name = certificate.subject().iter_common_name().last()?.as_str().ok().filter(|name| !name.is_empty())?;
-        let groups = certificate.subject().iter_organization().filter_map(|group| group.as_str().ok());
-        Some(User { name: name.to_owned(), groups: groups.map(str::to_owned).collect(), ..User::default() })
+        let name = certificate
+            .subject()
+            .iter_common_name()
+            .last()?
+            .as_str()
+            .ok()
+            .filter(|name| !name.is_empty())?;
+        let groups = certificate
+            .subject()
+            .iter_organization()
+            .filter_map(|group| group.as_str().ok());
+        Some(User {
+            name: name.to_owned(),
+            groups: groups.map(str::to_owned).collect(),
+            ..User::default()
+        })
     }
 
     async fn token_user(&self, token: &str) -> Option<User> {
         let review = async {
             let _turn = self.token_reviews.acquire().await;
-            let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: None };
-            let status = self.ask(TokenReview { spec, ..Default::default() }).await?.status.unwrap_or_default();
-            let user = status.user.filter(|_| status.authenticated == Some(true)).and_then(|user| {
-                Some(User {
-                    name: user.username?,
-                    uid: user.uid,
-                    groups: user.groups.unwrap_or_default(),
-                    extra: user.extra,
+            let spec = TokenReviewSpec {
+                token: Some(token.to_owned()),
+                audiences: None,
+            };
+            let status = self
+                .ask(TokenReview {
+                    spec,
+                    ..Default::default()
                 })
-            });
+                .await?
+                .status
+                .unwrap_or_default();
+            let user = status
+                .user
+                .filter(|_| status.authenticated == Some(true))
+                .and_then(|user| {
+                    Some(User {
+                        name: user.username?,
+                        uid: user.uid,
+                        groups: user.groups.unwrap_or_default(),
+                        extra: user.extra,
+                    })
+                });
             Some((user, self.config.token_cache_ttl))
         };
         self.users.get_or(&token, review).await?
     }
 
-    async fn authorize(&self, user: &User, Attributes { verb, subresources }: Attributes) -> Result<(), Failure> {
+    async fn authorize(
+        &self,
+        user: &User,
+        Attributes { verb, subresources }: Attributes,
+    ) -> Result<(), Failure> {
         if self.config.authorization_mode == AuthorizationMode::AlwaysAllow {
             return Ok(());
         }
         let (mut status, mut verdict) = (StatusCode::FORBIDDEN, "Forbidden");
         for subresource in subresources {
-            match self.decisions.get_or(&(user, verb, subresource), self.review_access(user, verb, subresource)).await {
+            match self
+                .decisions
+                .get_or(
+                    &(user, verb, subresource),
+                    self.review_access(user, verb, subresource),
+                )
+                .await
+            {
                 Some(true) => return Ok(()),
                 Some(false) => {}
-                None => (status, verdict) = (StatusCode::INTERNAL_SERVER_ERROR, "Authorization error"),
+                None => {
+                    (status, verdict) = (StatusCode::INTERNAL_SERVER_ERROR, "Authorization error")
+                }
             }
         }
         let (name, subresources) = (&user.name, subresources.join(" "));
-        let message = format!("{verdict} (user={name}, verb={verb}, resource=nodes, subresource(s)=[{subresources}])");
+        let message = format!(
+            "{verdict} (user={name}, verb={verb}, resource=nodes, subresource(s)=[{subresources}])"
+        );
         Err(Failure::new(status, message))
     }
 
-    async fn review_access(&self, user: &User, verb: &str, subresource: &str) -> Option<(bool, std::time::Duration)> {
+    async fn review_access(
+        &self,
+        user: &User,
+        verb: &str,
+        subresource: &str,
+    ) -> Option<(bool, std::time::Duration)> {
         let spec = SubjectAccessReviewSpec {
             user: Some(user.name.clone()),
             uid: user.uid.clone(),
@@ -143,9 +224,22 @@ impl Guard {
             }),
             non_resource_attributes: None,
         };
-        let status = self.ask(SubjectAccessReview { spec, ..Default::default() }).await?.status?;
+        let status = self
+            .ask(SubjectAccessReview {
+                spec,
+                ..Default::default()
+            })
+            .await?
+            .status?;
         let allowed = status.allowed && status.denied != Some(true);
-        Some((allowed, if allowed { self.config.authorized_cache_ttl } else { self.config.unauthorized_cache_ttl }))
+        Some((
+            allowed,
+            if allowed {
+                self.config.authorized_cache_ttl
+            } else {
+                self.config.unauthorized_cache_ttl
+            },
+        ))
     }
 
     /// Nothing, if the API server cannot be asked.
@@ -155,11 +249,19 @@ impl Guard {
     {
         let api = Api::all(self.connection.current()?);
         let answer = connection::bounded(api.create(&PostParams::default(), &review)).await;
-        answer.inspect_err(|error| tracing::warn!(error = %Causes(error), "cannot create a {}", R::kind(&()))).ok()
+        answer
+            .inspect_err(
+                |error| tracing::warn!(error = %Causes(error), "cannot create a {}", R::kind(&())),
+            )
+            .ok()
     }
 }
 
 fn bearer_token(headers: &HeaderMap) -> Option<&str> {
-    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    let (scheme, token) = headers
+        .get(header::AUTHORIZATION)?
+        .to_str()
+        .ok()?
+        .split_once(' ')?;
     Some(token.trim()).filter(|token| scheme.eq_ignore_ascii_case("bearer") && !token.is_empty())
 }

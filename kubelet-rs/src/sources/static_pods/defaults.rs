@@ -7,7 +7,9 @@ use crate::quantity::{self, Quantity};
 use crate::runtime::Reference;
 
 pub(super) fn apply(pod: &mut Value) {
-    let Some(spec) = pod.get_mut("spec") else { return };
+    let Some(spec) = pod.get_mut("spec") else {
+        return;
+    };
     fill(
         spec,
         json!({"restartPolicy": "Always", "dnsPolicy": "ClusterFirst", "terminationGracePeriodSeconds": 30, "enableServiceLinks": true}),
@@ -16,9 +18,11 @@ pub(super) fn apply(pod: &mut Value) {
     for list in ["initContainers", "containers"] {
         items(spec, list).for_each(|item| container(item, is_on_host));
     }
-    for volume in items(spec, "volumes")
-        .filter(|volume| volume.as_object().is_some_and(|fields| fields.values().filter(|v| !v.is_null()).count() == 1))
-    {
+    for volume in items(spec, "volumes").filter(|volume| {
+        volume
+            .as_object()
+            .is_some_and(|fields| fields.values().filter(|v| !v.is_null()).count() == 1)
+    }) {
         fill(volume, json!({"emptyDir": {}}));
     }
 }
@@ -34,18 +38,31 @@ fn container(container: &mut Value, is_on_host: bool) {
         json!({"imagePullPolicy": policy, "terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "File"}),
     );
     for port in items(container, "ports") {
-        fill(port, json!({"protocol": "TCP", "hostPort": is_on_host.then(|| port["containerPort"].clone())}));
+        fill(
+            port,
+            json!({"protocol": "TCP", "hostPort": is_on_host.then(|| port["containerPort"].clone())}),
+        );
     }
-    let Some(resources) = container.get_mut("resources") else { return };
+    let Some(resources) = container.get_mut("resources") else {
+        return;
+    };
     for side in ["limits", "requests"] {
-        for (name, amount) in resources.get_mut(side).and_then(Value::as_object_mut).into_iter().flatten() {
+        for (name, amount) in resources
+            .get_mut(side)
+            .and_then(Value::as_object_mut)
+            .into_iter()
+            .flatten()
+        {
             canonicalize(name, amount);
         }
     }
     let limits = resources["limits"].clone();
     if limits.is_object() {
         fill(resources, json!({"requests": {}}));
-        resources.get_mut("requests").into_iter().for_each(|requests| fill(requests, limits.clone()));
+        resources
+            .get_mut("requests")
+            .into_iter()
+            .for_each(|requests| fill(requests, limits.clone()));
     }
 }
 
@@ -63,7 +80,9 @@ fn canonicalize(resource: &str, amount: &mut Value) {
 }
 
 fn fill(target: &mut Value, defaults: Value) {
-    let (Value::Object(target), Value::Object(defaults)) = (target, defaults) else { return };
+    let (Value::Object(target), Value::Object(defaults)) = (target, defaults) else {
+        return;
+    };
     for (key, default) in defaults {
         let given = target.entry(key).or_insert(Value::Null);
         if given.is_null() || *given == "" {
@@ -73,5 +92,9 @@ fn fill(target: &mut Value, defaults: Value) {
 }
 
 fn items<'a>(parent: &'a mut Value, key: &str) -> impl Iterator<Item = &'a mut Value> + use<'a> {
-    parent.get_mut(key).and_then(Value::as_array_mut).into_iter().flatten()
+    parent
+        .get_mut(key)
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
 }

@@ -23,21 +23,43 @@ pub(super) struct Manifest {
 
 pub(super) fn read(path: &Path, node_name: &str) -> Result<Manifest, document::Error> {
     if path.metadata().is_ok_and(|file| file.len() > LARGEST_FILE) {
-        return Err(Problem::Syntax(format!("the file is larger than {} MiB", LARGEST_FILE >> 20)).in_file(path));
+        return Err(Problem::Syntax(format!(
+            "the file is larger than {} MiB",
+            LARGEST_FILE >> 20
+        ))
+        .in_file(path));
     }
     from_document(document::read(path)?, node_name).map_err(|problem| problem.in_file(path))
 }
 
 fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, Problem> {
-    require(written["kind"] == "Pod" && written["apiVersion"] == "v1", "kind", "must be Pod, with apiVersion v1")?;
+    require(
+        written["kind"] == "Pod" && written["apiVersion"] == "v1",
+        "kind",
+        "must be Pod, with apiVersion v1",
+    )?;
     let digest = uid::digest(&written, node_name);
     defaults::apply(&mut written);
-    let document::Decoded { value: Pod { metadata, spec, status: _ }, unknown_fields } = document::decode(written)?;
+    let document::Decoded {
+        value: Pod {
+            metadata,
+            spec,
+            status: _,
+        },
+        unknown_fields,
+    } = document::decode(written)?;
     let name = metadata.name.unwrap_or_default();
-    require(name.split('.').all(is_label), "metadata.name", "must be a DNS name in lower case")?;
+    require(
+        name.split('.').all(is_label),
+        "metadata.name",
+        "must be a DNS name in lower case",
+    )?;
     let metadata = ObjectMeta {
         name: Some(format!("{name}-{node_name}")),
-        namespace: metadata.namespace.filter(|namespace| !namespace.is_empty()).or(Some("default".to_owned())),
+        namespace: metadata
+            .namespace
+            .filter(|namespace| !namespace.is_empty())
+            .or(Some("default".to_owned())),
         labels: metadata.labels,
         annotations: metadata.annotations,
         ..Default::default()
@@ -45,30 +67,68 @@ fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, Proble
     let mut spec = spec.unwrap_or_default();
     spec.node_name = Some(node_name.to_owned());
     // Or the taint of an unreachable node would have the mirror evicted.
-    let stays =
-        Toleration { operator: Some("Exists".to_owned()), effect: Some("NoExecute".to_owned()), ..Default::default() };
+    let stays = Toleration {
+        operator: Some("Exists".to_owned()),
+        effect: Some("NoExecute".to_owned()),
+        ..Default::default()
+    };
     let tolerations = spec.tolerations.get_or_insert_default();
     if !tolerations.contains(&stays) {
         tolerations.push(stays);
     }
-    let pod = Pod { metadata, spec: Some(spec), status: None };
+    let pod = Pod {
+        metadata,
+        spec: Some(spec),
+        status: None,
+    };
     validate(&pod)?;
-    Ok(Manifest { pod, digest, unknown_fields })
+    Ok(Manifest {
+        pod,
+        digest,
+        unknown_fields,
+    })
 }
 
 fn validate(pod: &Pod) -> Result<(), Problem> {
     let spec = pod.pod_spec();
-    require(is_label(pod.pod_namespace()), "metadata.namespace", "must be a DNS label")?;
-    require(!spec.containers.is_empty(), "spec.containers", "a pod needs at least one")?;
-    require(spec.ephemeral_containers.is_none(), "spec.ephemeralContainers", "a static pod cannot have any")?;
-    one_of(&spec.restart_policy, "spec.restartPolicy", &["Always", "OnFailure", "Never"])?;
-    one_of(&spec.dns_policy, "spec.dnsPolicy", &["ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"])?;
     require(
-        spec.service_account_name.as_deref().unwrap_or_default().is_empty(),
+        is_label(pod.pod_namespace()),
+        "metadata.namespace",
+        "must be a DNS label",
+    )?;
+    require(
+        !spec.containers.is_empty(),
+        "spec.containers",
+        "a pod needs at least one",
+    )?;
+    require(
+        spec.ephemeral_containers.is_none(),
+        "spec.ephemeralContainers",
+        "a static pod cannot have any",
+    )?;
+    one_of(
+        &spec.restart_policy,
+        "spec.restartPolicy",
+        &["Always", "OnFailure", "Never"],
+    )?;
+    one_of(
+        &spec.dns_policy,
+        "spec.dnsPolicy",
+        &["ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"],
+    )?;
+    require(
+        spec.service_account_name
+            .as_deref()
+            .unwrap_or_default()
+            .is_empty(),
         "spec.serviceAccountName",
         NO_API_OBJECTS,
     )?;
-    require(spec.image_pull_secrets.iter().flatten().next().is_none(), "spec.imagePullSecrets", NO_API_OBJECTS)?;
+    require(
+        spec.image_pull_secrets.iter().flatten().next().is_none(),
+        "spec.imagePullSecrets",
+        NO_API_OBJECTS,
+    )?;
 
     let mut volumes = HashSet::new();
     for (index, volume) in spec.volumes.iter().flatten().enumerate() {
@@ -81,7 +141,10 @@ fn validate(pod: &Pod) -> Result<(), Problem> {
         require(!names_api_object(volume), &field, NO_API_OBJECTS)?;
     }
     let mut names = HashSet::new();
-    for (list, containers) in [("initContainers", pod.init_containers()), ("containers", &spec.containers)] {
+    for (list, containers) in [
+        ("initContainers", pod.init_containers()),
+        ("containers", &spec.containers),
+    ] {
         for (index, container) in containers.iter().enumerate() {
             let field = format!("spec.{list}[{index}]");
             require(
@@ -98,30 +161,63 @@ fn validate(pod: &Pod) -> Result<(), Problem> {
 const NO_API_OBJECTS: &str = "a static pod may not refer to API objects";
 const UNIQUE_LABEL: &str = "must be a DNS label, and unique in the pod";
 
-fn validate_container(container: &Container, field: &str, volumes: &HashSet<&str>) -> Result<(), Problem> {
+fn validate_container(
+    container: &Container,
+    field: &str,
+    volumes: &HashSet<&str>,
+) -> Result<(), Problem> {
     let field = |name: &str| format!("{field}.{name}");
-    require(container.image.as_ref().is_some_and(|image| !image.is_empty()), &field("image"), "is required")?;
-    one_of(&container.image_pull_policy, &field("imagePullPolicy"), &["Always", "IfNotPresent", "Never"])?;
-    require(environment::references(container).next().is_none(), &field("env"), NO_API_OBJECTS)?;
+    require(
+        container
+            .image
+            .as_ref()
+            .is_some_and(|image| !image.is_empty()),
+        &field("image"),
+        "is required",
+    )?;
+    one_of(
+        &container.image_pull_policy,
+        &field("imagePullPolicy"),
+        &["Always", "IfNotPresent", "Never"],
+    )?;
+    require(
+        environment::references(container).next().is_none(),
+        &field("env"),
+        NO_API_OBJECTS,
+    )?;
     for mount in container.volume_mounts.iter().flatten() {
         require(
             volumes.contains(mount.name.as_str()),
             &field("volumeMounts"),
             &format!("there is no volume {:?}", mount.name),
         )?;
-        require(!mount.mount_path.is_empty(), &field("volumeMounts"), "mountPath is required")?;
+        require(
+            !mount.mount_path.is_empty(),
+            &field("volumeMounts"),
+            "mountPath is required",
+        )?;
     }
-    let lists = container.resources.iter().flat_map(|resources| [&resources.requests, &resources.limits]);
+    let lists = container
+        .resources
+        .iter()
+        .flat_map(|resources| [&resources.requests, &resources.limits]);
     for (name, amount) in lists.flatten().flatten() {
-        let parsed =
-            quantity::parse(&amount.0).map_err(|error| invalid(&field("resources"), &format!("{name}: {error}")))?;
-        require(parsed >= 0, &field("resources"), &format!("{name} is negative"))?;
+        let parsed = quantity::parse(&amount.0)
+            .map_err(|error| invalid(&field("resources"), &format!("{name}: {error}")))?;
+        require(
+            parsed >= 0,
+            &field("resources"),
+            &format!("{name} is negative"),
+        )?;
     }
     Ok(())
 }
 
 fn names_api_object(volume: &Volume) -> bool {
-    let mut projections = volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten());
+    let mut projections = volume
+        .projected
+        .iter()
+        .flat_map(|projected| projected.sources.iter().flatten());
     volume.config_map.is_some()
         || volume.secret.is_some()
         || volume.persistent_volume_claim.is_some()
@@ -144,18 +240,26 @@ fn one_of(given: &Option<String>, field: &str, known: &[&str]) -> Result<(), Pro
 }
 
 fn require(holds: bool, field: &str, cause: &str) -> Result<(), Problem> {
-    if holds { Ok(()) } else { Err(invalid(field, cause)) }
+    if holds {
+        Ok(())
+    } else {
+        Err(invalid(field, cause))
+    }
 }
 
 fn invalid(field: &str, cause: &str) -> Problem {
-    Problem::Field { field: field.to_owned(), cause: cause.to_owned() }
+    Problem::Field {
+        field: field.to_owned(),
+        cause: cause.to_owned(),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const HEAD: &str = "apiVersion: v1\nkind: Pod\nmetadata: {name: web, creationTimestamp: null}\n";
+    const HEAD: &str =
+        "apiVersion: v1\nkind: Pod\nmetadata: {name: web, creationTimestamp: null}\n";
 
     fn parse(text: &str) -> Result<Manifest, String> {
         document::parse(text.as_bytes())
@@ -165,12 +269,12 @@ mod tests {
 
     #[test]
     fn a_manifest_gets_the_nodes_name_and_the_apis_defaults() {
-        let container =
-            "{name: a, image: app, ports: [{containerPort: 80}], resources: {limits: {cpu: 0.5, memory: 1024}}}";
-        let pod =
-            parse(&format!("{HEAD}spec: {{hostNetwork: yes, containers: [{container}], volumes: [{{name: v}}]}}"))
-                .unwrap()
-                .pod;
+        let container = "{name: a, image: app, ports: [{containerPort: 80}], resources: {limits: {cpu: 0.5, memory: 1024}}}";
+        let pod = parse(&format!(
+            "{HEAD}spec: {{hostNetwork: yes, containers: [{container}], volumes: [{{name: v}}]}}"
+        ))
+        .unwrap()
+        .pod;
         assert_eq!(pod.full_name(), "default/web-node1");
         let spec = serde_json::json!(pod.spec);
         assert_eq!(spec["containers"][0]["imagePullPolicy"], "Always");
@@ -193,9 +297,18 @@ mod tests {
     fn a_problem_names_its_field() {
         let cases = [
             ("spec: {}", "spec.containers"),
-            ("spec: {containers: [{name: ../a, image: app}]}", "spec.containers[0].name"),
-            ("spec: {containers: [{name: a}]}", "spec.containers[0].image"),
-            ("spec: {containers: [{name: a, image: app, args: [1]}]}", "spec.containers[0].args[0]"),
+            (
+                "spec: {containers: [{name: ../a, image: app}]}",
+                "spec.containers[0].name",
+            ),
+            (
+                "spec: {containers: [{name: a}]}",
+                "spec.containers[0].image",
+            ),
+            (
+                "spec: {containers: [{name: a, image: app, args: [1]}]}",
+                "spec.containers[0].args[0]",
+            ),
             (
                 "spec: {containers: [{name: a, image: app, resources: {limits: {memory: 1GB}}}]}",
                 "\"1GB\" is not a quantity",

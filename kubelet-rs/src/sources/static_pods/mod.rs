@@ -24,19 +24,38 @@ use crate::spec::{CONFIG_HASH, PodExt};
 const SETTLING: Duration = Duration::from_millis(100);
 const MOST_SETTLING_ROUNDS: u32 = 20;
 
-pub(crate) fn watch_pods(config: Arc<Config>, files: &FileWatcher, inventory: Inventory) -> watch::Receiver<PodSet> {
+pub(crate) fn watch_pods(
+    config: Arc<Config>,
+    files: &FileWatcher,
+    inventory: Inventory,
+) -> watch::Receiver<PodSet> {
     let Some(path) = config.static_pod_path.clone() else {
-        return watch::channel(PodSet { pods: BTreeMap::new(), is_complete: true }).1;
+        return watch::channel(PodSet {
+            pods: BTreeMap::new(),
+            is_complete: true,
+        })
+        .1;
     };
-    let mut folder =
-        Folder { path, config, changes: files.subscribe(), inventory, files: BTreeMap::new(), problem: None };
+    let mut folder = Folder {
+        path,
+        config,
+        changes: files.subscribe(),
+        inventory,
+        files: BTreeMap::new(),
+        problem: None,
+    };
     let (sender, receiver) = watch::channel(folder.scan());
     tokio::spawn(async move {
         loop {
             // The timer finds what inotify does not see, such as an edit to a link's target.
-            tokio::time::timeout(folder.config.file_check_frequency, folder.changes.changed()).await.ok();
+            tokio::time::timeout(folder.config.file_check_frequency, folder.changes.changed())
+                .await
+                .ok();
             for _ in 0..MOST_SETTLING_ROUNDS {
-                if tokio::time::timeout(SETTLING, folder.changes.changed()).await.is_err() {
+                if tokio::time::timeout(SETTLING, folder.changes.changed())
+                    .await
+                    .is_err()
+                {
                     break;
                 }
             }
@@ -50,7 +69,9 @@ pub(crate) fn watch_pods(config: Arc<Config>, files: &FileWatcher, inventory: In
 /// Each manifest's pod or problem, with nothing recorded.
 pub(crate) fn read_all(config: &Config) -> Vec<Result<Pod, String>> {
     let read = |path: &PathBuf| {
-        manifest::read(path, &config.node_name).map(|manifest| manifest.pod).map_err(|error| error.to_string())
+        manifest::read(path, &config.node_name)
+            .map(|manifest| manifest.pod)
+            .map_err(|error| error.to_string())
     };
     match config.static_pod_path.as_deref().map(list).transpose() {
         Ok(paths) => paths.iter().flatten().map(read).collect(),
@@ -82,7 +103,13 @@ impl Folder {
         self.changes.watch_beside(&self.path).ok();
         self.changes.watch_beside(&self.path.join("*")).ok();
         let listed = list(&self.path);
-        report(&mut self.problem, listed.as_ref().err().map(|error| format!("{}: {error}", self.path.display())));
+        report(
+            &mut self.problem,
+            listed
+                .as_ref()
+                .err()
+                .map(|error| format!("{}: {error}", self.path.display())),
+        );
         if let Ok(paths) = &listed {
             let mut before = std::mem::take(&mut self.files);
             for path in paths {
@@ -98,29 +125,69 @@ impl Folder {
         }
         // A file that was never readable may be the manifest of a pod that is running.
         let is_complete = listed.is_ok() && self.files.values().all(|file| file.good.is_some());
-        PodSet { pods: by_name.into_values().map(|pod| (pod.pod_uid().to_owned(), pod.clone())).collect(), is_complete }
+        PodSet {
+            pods: by_name
+                .into_values()
+                .map(|pod| (pod.pod_uid().to_owned(), pod.clone()))
+                .collect(),
+            is_complete,
+        }
     }
 
-    fn read(&mut self, path: &Path, file: &mut File, unread: &BTreeMap<PathBuf, File>) -> Result<(), String> {
-        let Manifest { mut pod, digest, unknown_fields } =
-            manifest::read(path, &self.config.node_name).map_err(|error| error.to_string())?;
+    fn read(
+        &mut self,
+        path: &Path,
+        file: &mut File,
+        unread: &BTreeMap<PathBuf, File>,
+    ) -> Result<(), String> {
+        let Manifest {
+            mut pod,
+            digest,
+            unknown_fields,
+        } = manifest::read(path, &self.config.node_name).map_err(|error| error.to_string())?;
         let name = pod.full_name();
-        let has_name = |other: &File| other.good.as_ref().is_some_and(|(_, pod)| pod.full_name() == name);
-        let rival = self.files.iter().find(|(_, other)| has_name(other)).map(|(path, _)| path.clone());
+        let has_name = |other: &File| {
+            other
+                .good
+                .as_ref()
+                .is_some_and(|(_, pod)| pod.full_name() == name)
+        };
+        let rival = self
+            .files
+            .iter()
+            .find(|(_, other)| has_name(other))
+            .map(|(path, _)| path.clone());
         // A file that was renamed is still the same pod.
-        let files = [&*file].into_iter().chain(self.files.values()).chain(unread.values());
-        let known = files.filter_map(|file| file.good.as_ref()).find(|(known, _)| *known == digest).cloned();
+        let files = [&*file]
+            .into_iter()
+            .chain(self.files.values())
+            .chain(unread.values());
+        let known = files
+            .filter_map(|file| file.good.as_ref())
+            .find(|(known, _)| *known == digest)
+            .cloned();
         file.good = Some(known.unwrap_or_else(|| {
             let uid = uid::choose(&pod, &digest, &mut self.inventory, &self.config.root_dir);
             mark_source(&mut pod, "file", None);
-            pod.metadata.annotations.get_or_insert_default().insert(CONFIG_HASH.to_owned(), uid.clone());
+            pod.metadata
+                .annotations
+                .get_or_insert_default()
+                .insert(CONFIG_HASH.to_owned(), uid.clone());
             pod.metadata.uid = Some(uid);
             (digest, Arc::new(pod))
         }));
         match rival {
-            Some(rival) => Err(format!("{}: ignored, since {} defines {name} too", path.display(), rival.display())),
+            Some(rival) => Err(format!(
+                "{}: ignored, since {} defines {name} too",
+                path.display(),
+                rival.display()
+            )),
             None if unknown_fields.is_empty() => Ok(()),
-            None => Err(format!("{}: ignored the unknown fields {}", path.display(), unknown_fields.join(", "))),
+            None => Err(format!(
+                "{}: ignored the unknown fields {}",
+                path.display(),
+                unknown_fields.join(", ")
+            )),
         }
     }
 }
@@ -132,8 +199,13 @@ fn list(path: &Path) -> io::Result<Vec<PathBuf>> {
         Err(error) if error.kind() == ErrorKind::NotADirectory => return Ok(vec![path.to_owned()]),
         entries => entries?.collect::<io::Result<Vec<_>>>()?,
     };
-    let visible = entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-    let mut paths: Vec<_> = visible.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
+    let visible = entries
+        .iter()
+        .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut paths: Vec<_> = visible
+        .map(|entry| entry.path())
+        .filter(|path| path.is_file())
+        .collect();
     paths.sort();
     Ok(paths)
 }

@@ -20,13 +20,23 @@ pub(super) fn digest(written: &serde_json::Value, node_name: &str) -> String {
     hex::encode(Sha256::digest(format!("{node_name}\n{written}")))[..DIGEST_DIGITS].to_owned()
 }
 
-pub(super) fn choose(pod: &Pod, digest: &str, inventory: &mut Inventory, root_dir: &Path) -> String {
+pub(super) fn choose(
+    pod: &Pod,
+    digest: &str,
+    inventory: &mut Inventory,
+    root_dir: &Path,
+) -> String {
     let namesakes = inventory.extract_if(|_, resident| {
-        resident.is_static && resident.name == pod.pod_name() && resident.namespace == pod.pod_namespace()
+        resident.is_static
+            && resident.name == pod.pod_name()
+            && resident.namespace == pod.pod_namespace()
     });
-    let newest =
-        namesakes.max_by_key(|(_, resident)| (resident.has_ready_sandbox, resident.created_at)).map(|(uid, _)| uid);
-    newest.filter(|uid| !is_own(uid) && is_for(uid, digest, root_dir)).unwrap_or_else(|| own(digest))
+    let newest = namesakes
+        .max_by_key(|(_, resident)| (resident.has_ready_sandbox, resident.created_at))
+        .map(|(uid, _)| uid);
+    newest
+        .filter(|uid| !is_own(uid) && is_for(uid, digest, root_dir))
+        .unwrap_or_else(|| own(digest))
 }
 
 fn own(digest: &str) -> String {
@@ -34,13 +44,17 @@ fn own(digest: &str) -> String {
 }
 
 fn is_own(uid: &str) -> bool {
-    uid.get(..DIGEST_DIGITS).is_some_and(|digest| own(digest) == uid)
+    uid.get(..DIGEST_DIGITS)
+        .is_some_and(|digest| own(digest) == uid)
 }
 
 /// A pod that has no record yet is taken to be the manifest's.
 fn is_for(uid: &str, digest: &str, root_dir: &Path) -> bool {
     let record = PodFolder::new(root_dir, uid).manifest_digest_file();
-    if let Some(recorded) = std::fs::read_to_string(&record).ok().filter(|recorded| recorded.len() == digest.len()) {
+    if let Some(recorded) = std::fs::read_to_string(&record)
+        .ok()
+        .filter(|recorded| recorded.len() == digest.len())
+    {
         return recorded == digest;
     }
     if let Err(error) = std::fs::write(&record, digest) {
@@ -64,7 +78,12 @@ mod tests {
         let chosen = |running: &str, digest| {
             let mut resident = Resident::default();
             resident.is_static = true;
-            choose(&Pod::default(), digest, &mut [(running.to_owned(), resident)].into(), root.path())
+            choose(
+                &Pod::default(),
+                digest,
+                &mut [(running.to_owned(), resident)].into(),
+                root.path(),
+            )
         };
         assert_eq!(chosen("upstream", &first), "upstream");
         assert_eq!(chosen("upstream", &first), "upstream");

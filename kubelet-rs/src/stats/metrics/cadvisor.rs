@@ -48,21 +48,63 @@ const THROTTLING: [Column<Reading>; 4] = [
 ];
 
 const DISK: [Column<DiskTraffic>; 4] = [
-    ("container_fs_reads_total", "Reads completed.", |disk| disk.reads as f64),
-    ("container_fs_reads_bytes_total", "Bytes read.", |disk| disk.read_bytes as f64),
-    ("container_fs_writes_total", "Writes completed.", |disk| disk.writes as f64),
-    ("container_fs_writes_bytes_total", "Bytes written.", |disk| disk.written_bytes as f64),
+    ("container_fs_reads_total", "Reads completed.", |disk| {
+        disk.reads as f64
+    }),
+    ("container_fs_reads_bytes_total", "Bytes read.", |disk| {
+        disk.read_bytes as f64
+    }),
+    ("container_fs_writes_total", "Writes completed.", |disk| {
+        disk.writes as f64
+    }),
+    (
+        "container_fs_writes_bytes_total",
+        "Bytes written.",
+        |disk| disk.written_bytes as f64,
+    ),
 ];
 
 const NETWORK: [Column<Interface>; 8] = [
-    ("container_network_receive_bytes_total", "Bytes received.", |link| link.received.bytes as f64),
-    ("container_network_receive_errors_total", "Errors in receiving.", |link| link.received.errors as f64),
-    ("container_network_receive_packets_dropped_total", "Packets dropped.", |link| link.received.dropped as f64),
-    ("container_network_receive_packets_total", "Packets received.", |link| link.received.packets as f64),
-    ("container_network_transmit_bytes_total", "Bytes sent.", |link| link.sent.bytes as f64),
-    ("container_network_transmit_errors_total", "Errors in sending.", |link| link.sent.errors as f64),
-    ("container_network_transmit_packets_dropped_total", "Packets dropped.", |link| link.sent.dropped as f64),
-    ("container_network_transmit_packets_total", "Packets sent.", |link| link.sent.packets as f64),
+    (
+        "container_network_receive_bytes_total",
+        "Bytes received.",
+        |link| link.received.bytes as f64,
+    ),
+    (
+        "container_network_receive_errors_total",
+        "Errors in receiving.",
+        |link| link.received.errors as f64,
+    ),
+    (
+        "container_network_receive_packets_dropped_total",
+        "Packets dropped.",
+        |link| link.received.dropped as f64,
+    ),
+    (
+        "container_network_receive_packets_total",
+        "Packets received.",
+        |link| link.received.packets as f64,
+    ),
+    (
+        "container_network_transmit_bytes_total",
+        "Bytes sent.",
+        |link| link.sent.bytes as f64,
+    ),
+    (
+        "container_network_transmit_errors_total",
+        "Errors in sending.",
+        |link| link.sent.errors as f64,
+    ),
+    (
+        "container_network_transmit_packets_dropped_total",
+        "Packets dropped.",
+        |link| link.sent.dropped as f64,
+    ),
+    (
+        "container_network_transmit_packets_total",
+        "Packets sent.",
+        |link| link.sent.packets as f64,
+    ),
 ];
 
 /// A cgroup, and whose it is. A pod's has no image, and a sandbox's no container: queries tell them apart by that.
@@ -78,80 +120,211 @@ struct Subject<'a> {
 
 impl Stats {
     pub(crate) async fn cadvisor_metrics(&self) -> Vec<MetricFamily> {
-        let known = self.0.sandbox_image.get_or_try_init(|| async { self.ask_sandbox_image().await.ok_or(()) }).await;
+        let known = self
+            .0
+            .sandbox_image
+            .get_or_try_init(|| async { self.ask_sandbox_image().await.ok_or(()) })
+            .await;
         let sandbox_image = known.cloned().unwrap_or_else(|()| "pause".to_owned());
-        self.blocking(move |sources| families(&sources.sample(Extent::Everything), &sandbox_image)).await
+        self.blocking(move |sources| families(&sources.sample(Extent::Everything), &sandbox_image))
+            .await
     }
 
     async fn ask_sandbox_image(&self) -> Option<String> {
-        let pod_sandbox_id = self.0.pods.all().iter().find_map(|pod| Some(pod.observed.ready_sandbox()?.id.clone()))?;
-        let (runtime, request) = (&self.0.runtime, cri::PodSandboxStatusRequest { pod_sandbox_id, verbose: true });
-        let reply = runtime.call("podsandbox_status", runtime.containers().pod_sandbox_status(request)).await.ok()?;
+        let pod_sandbox_id = self
+            .0
+            .pods
+            .all()
+            .iter()
+            .find_map(|pod| Some(pod.observed.ready_sandbox()?.id.clone()))?;
+        let (runtime, request) = (
+            &self.0.runtime,
+            cri::PodSandboxStatusRequest {
+                pod_sandbox_id,
+                verbose: true,
+            },
+        );
+        let reply = runtime
+            .call(
+                "podsandbox_status",
+                runtime.containers().pod_sandbox_status(request),
+            )
+            .await
+            .ok()?;
         let info: serde_json::Value = serde_json::from_str(reply.info.get("info")?).ok()?;
-        info["image"].as_str().filter(|image| !image.is_empty()).map(str::to_owned)
+        info["image"]
+            .as_str()
+            .filter(|image| !image.is_empty())
+            .map(str::to_owned)
     }
 }
 
 fn families(sample: &Sample, sandbox_image: &str) -> Vec<MetricFamily> {
     let mut families = Families::default();
     let machine = [
-        (("machine_cpu_cores", "Logical cores."), sample.machine.cores as f64),
-        (("machine_memory_bytes", "Memory installed."), sample.machine.memory as f64),
-        (("machine_swap_bytes", "Swap installed."), sample.machine.swap as f64),
+        (
+            ("machine_cpu_cores", "Logical cores."),
+            sample.machine.cores as f64,
+        ),
+        (
+            ("machine_memory_bytes", "Memory installed."),
+            sample.machine.memory as f64,
+        ),
+        (
+            ("machine_swap_bytes", "Swap installed."),
+            sample.machine.swap as f64,
+        ),
     ];
-    machine.into_iter().for_each(|(series, value)| families.add(series, &[], value, None));
+    machine
+        .into_iter()
+        .for_each(|(series, value)| families.add(series, &[], value, None));
     Subject::of_node(&sample.root).add_all(&mut families, &sample.interfaces);
-    sample.system.iter().for_each(|(_, cgroup)| Subject::of_node(cgroup).add_all(&mut families, &[]));
-    sample.pods.iter().for_each(|pod| add_pod(&mut families, pod, sandbox_image));
+    sample
+        .system
+        .iter()
+        .for_each(|(_, cgroup)| Subject::of_node(cgroup).add_all(&mut families, &[]));
+    sample
+        .pods
+        .iter()
+        .for_each(|pod| add_pod(&mut families, pod, sandbox_image));
     families.finish()
 }
 
 fn add_pod(families: &mut Families, sample: &PodSample, sandbox_image: &str) {
-    let (namespace, pod) = (sample.snapshot.pod.pod_namespace(), sample.snapshot.pod.pod_name());
-    let whole = Subject { namespace, pod, ..Subject::of_node(&sample.cgroup) };
-    whole.add_all(families, if sample.sandbox.is_none() { &sample.interfaces } else { &[] });
+    let (namespace, pod) = (
+        sample.snapshot.pod.pod_namespace(),
+        sample.snapshot.pod.pod_name(),
+    );
+    let whole = Subject {
+        namespace,
+        pod,
+        ..Subject::of_node(&sample.cgroup)
+    };
+    whole.add_all(
+        families,
+        if sample.sandbox.is_none() {
+            &sample.interfaces
+        } else {
+            &[]
+        },
+    );
     if let Some((runtime_id, cgroup)) = &sample.sandbox {
-        Subject { cgroup, runtime_id, image: sandbox_image, ..whole }.add_all(families, &sample.interfaces);
+        Subject {
+            cgroup,
+            runtime_id,
+            image: sandbox_image,
+            ..whole
+        }
+        .add_all(families, &sample.interfaces);
     }
-    for ContainerSample { instance, cgroup, processes } in &sample.containers {
-        let subject =
-            Subject { cgroup, container: &instance.name, image: &instance.image, runtime_id: &instance.id, ..whole };
+    for ContainerSample {
+        instance,
+        cgroup,
+        processes,
+    } in &sample.containers
+    {
+        let subject = Subject {
+            cgroup,
+            container: &instance.name,
+            image: &instance.image,
+            runtime_id: &instance.id,
+            ..whole
+        };
         subject.add_all(families, &[]);
-        subject.add(families, ("container_processes", "Processes."), None, *processes as f64);
+        subject.add(
+            families,
+            ("container_processes", "Processes."),
+            None,
+            *processes as f64,
+        );
         let started = seconds_since_epoch(instance.started_at).floor();
-        subject.add(families, ("container_start_time_seconds", "When the container started."), None, started);
+        subject.add(
+            families,
+            (
+                "container_start_time_seconds",
+                "When the container started.",
+            ),
+            None,
+            started,
+        );
     }
 }
 
 impl<'a> Subject<'a> {
     fn of_node(cgroup: &'a Reading) -> Self {
-        Self { cgroup, namespace: "", pod: "", container: "", image: "", runtime_id: "" }
+        Self {
+            cgroup,
+            namespace: "",
+            pod: "",
+            container: "",
+            image: "",
+            runtime_id: "",
+        }
     }
 
     fn add_all(self, families: &mut Families, interfaces: &[Interface]) {
         let Reading { cpu, disks, .. } = self.cgroup;
         let used = cpu.total.as_secs_f64();
-        self.add(families, ("container_cpu_usage_seconds_total", "CPU time used."), Some(("cpu", "total")), used);
+        self.add(
+            families,
+            ("container_cpu_usage_seconds_total", "CPU time used."),
+            Some(("cpu", "total")),
+            used,
+        );
         self.add_columns(families, &CGROUP, None, self.cgroup);
         if cpu.quota_microseconds.is_some() {
             self.add_columns(families, &THROTTLING, None, self.cgroup);
         }
         for (numbers, traffic) in disks {
-            self.add_columns(families, &DISK, Some(("device", &device_name(numbers))), traffic);
+            self.add_columns(
+                families,
+                &DISK,
+                Some(("device", &device_name(numbers))),
+                traffic,
+            );
         }
         for interface in interfaces {
-            self.add_columns(families, &NETWORK, Some(("interface", &interface.name)), interface);
+            self.add_columns(
+                families,
+                &NETWORK,
+                Some(("interface", &interface.name)),
+                interface,
+            );
         }
     }
 
-    fn add_columns<T>(self, families: &mut Families, columns: &[Column<T>], extra: Option<(&str, &str)>, source: &T) {
-        columns.iter().for_each(|(name, help, value)| self.add(families, (name, help), extra, value(source)));
+    fn add_columns<T>(
+        self,
+        families: &mut Families,
+        columns: &[Column<T>],
+        extra: Option<(&str, &str)>,
+        source: &T,
+    ) {
+        columns
+            .iter()
+            .for_each(|(name, help, value)| self.add(families, (name, help), extra, value(source)));
     }
 
     fn add(self, families: &mut Families, series: Series, extra: Option<(&str, &str)>, value: f64) {
-        let Self { cgroup, namespace, pod, container, image, runtime_id } = self;
-        let own = [("container", container), ("id", &cgroup.path), ("image", image), ("name", runtime_id)];
-        let mut labels: Vec<_> = own.into_iter().chain([("namespace", namespace), ("pod", pod)]).chain(extra).collect();
+        let Self {
+            cgroup,
+            namespace,
+            pod,
+            container,
+            image,
+            runtime_id,
+        } = self;
+        let own = [
+            ("container", container),
+            ("id", &cgroup.path),
+            ("image", image),
+            ("name", runtime_id),
+        ];
+        let mut labels: Vec<_> = own
+            .into_iter()
+            .chain([("namespace", namespace), ("pod", pod)])
+            .chain(extra)
+            .collect();
         labels.sort_unstable();
         families.add(series, &labels, value, Some(cgroup.time));
     }
@@ -159,5 +332,6 @@ impl<'a> Subject<'a> {
 
 fn device_name(numbers: &str) -> String {
     let link = std::fs::read_link(format!("/sys/dev/block/{numbers}")).ok();
-    link.and_then(|link| Some(format!("/dev/{}", link.file_name()?.display()))).unwrap_or_else(|| numbers.to_owned())
+    link.and_then(|link| Some(format!("/dev/{}", link.file_name()?.display())))
+        .unwrap_or_else(|| numbers.to_owned())
 }

@@ -16,7 +16,13 @@ type Series = (&'static str, &'static str);
 struct Families(BTreeMap<&'static str, MetricFamily>);
 
 impl Families {
-    fn add(&mut self, (name, help): Series, labels: &[(&str, &str)], value: f64, time: Option<Timestamp>) {
+    fn add(
+        &mut self,
+        (name, help): Series,
+        labels: &[(&str, &str)],
+        value: f64,
+        time: Option<Timestamp>,
+    ) {
         let is_counter = name.ends_with("_total");
         let mut metric = Metric::from_label(labels.iter().map(label).collect());
         if is_counter {
@@ -33,7 +39,11 @@ impl Families {
             let mut family = MetricFamily::default();
             family.set_name(name.to_owned());
             family.set_help(help.to_owned());
-            family.set_field_type(if is_counter { MetricType::COUNTER } else { MetricType::GAUGE });
+            family.set_field_type(if is_counter {
+                MetricType::COUNTER
+            } else {
+                MetricType::GAUGE
+            });
             family
         });
         family.mut_metric().push(metric);

@@ -20,13 +20,21 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// detach one that is in `volumesInUse`. So one that is attached after it was reported in use stays attached.
 pub(super) async fn wait(job: &Job, volume: &Record) -> Result<Map, Error> {
     let name = volume.ledger_name();
-    match job.unless_stopped(tokio::time::timeout(PATIENCE, listed_as_attached(job, &name))).await? {
+    match job
+        .unless_stopped(tokio::time::timeout(
+            PATIENCE,
+            listed_as_attached(job, &name),
+        ))
+        .await?
+    {
         Ok(listed) => listed?,
         Err(_) => unmet!("{name} is not attached to this node yet"),
     }
     let id = &volume.attachment;
     let get = |client| async { Api::<VolumeAttachment>::all(client).get(id).await };
-    let attachment = job.request(format!("read VolumeAttachment {id}"), get).await?;
+    let attachment = job
+        .request(format!("read VolumeAttachment {id}"), get)
+        .await?;
     match attachment.status {
         _ if attachment.metadata.deletion_timestamp.is_some() => unmet!("{name} is being detached"),
         Some(status) if status.attached => Ok(status.attachment_metadata.unwrap_or_default()),
@@ -38,8 +46,17 @@ pub(super) async fn wait(job: &Job, volume: &Record) -> Result<Map, Error> {
 async fn listed_as_attached(job: &Job, name: &str) -> Result<(), Error> {
     let is_listed = |node: &Node| {
         node.status.as_ref().is_some_and(|status| {
-            let is_in_use = status.volumes_in_use.iter().flatten().any(|volume| volume == name);
-            is_in_use && status.volumes_attached.iter().flatten().any(|volume| volume.name == name)
+            let is_in_use = status
+                .volumes_in_use
+                .iter()
+                .flatten()
+                .any(|volume| volume == name);
+            is_in_use
+                && status
+                    .volumes_attached
+                    .iter()
+                    .flatten()
+                    .any(|volume| volume.name == name)
         })
     };
     let mut node = job.node.context.objects.node(&job.node.context.node_name);

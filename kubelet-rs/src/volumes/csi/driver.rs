@@ -29,8 +29,18 @@ impl Driver {
         call: &'static str,
         request: impl Message + 'static,
     ) -> Result<Answer, Error> {
-        let answer = unary(&self.channel, format!("/csi.v1.Node/{call}"), request, CALL_TIMEOUT).await;
-        answer.map_err(|status| Error::Driver { driver: self.name.clone(), call, status: Box::new(status) })
+        let answer = unary(
+            &self.channel,
+            format!("/csi.v1.Node/{call}"),
+            request,
+            CALL_TIMEOUT,
+        )
+        .await;
+        answer.map_err(|status| Error::Driver {
+            driver: self.name.clone(),
+            call,
+            status: Box::new(status),
+        })
     }
 
     /// Asked each time, since a driver can be upgraded behind a registration that stays.
@@ -45,9 +55,19 @@ pub(crate) struct Drivers(watch::Sender<Vec<Arc<Driver>>>);
 
 impl Drivers {
     pub(super) async fn get(&self, name: &str) -> Result<Arc<Driver>, Error> {
-        let find = |drivers: &Vec<Arc<Driver>>| drivers.iter().rfind(|driver| driver.name == name).cloned();
-        drop(timeout(REGISTRATION_WAIT, self.subscribe().wait_for(|drivers| find(drivers).is_some())).await);
-        let Some(driver) = find(&self.0.borrow()) else { unmet!("CSI driver {name} is not registered on this node") };
+        let find = |drivers: &Vec<Arc<Driver>>| {
+            drivers.iter().rfind(|driver| driver.name == name).cloned()
+        };
+        drop(
+            timeout(
+                REGISTRATION_WAIT,
+                self.subscribe().wait_for(|drivers| find(drivers).is_some()),
+            )
+            .await,
+        );
+        let Some(driver) = find(&self.0.borrow()) else {
+            unmet!("CSI driver {name} is not registered on this node")
+        };
         Ok(driver)
     }
 
@@ -59,7 +79,10 @@ impl Drivers {
     pub(super) fn add(&self, driver: Driver) -> Registered {
         let driver = Arc::new(driver);
         self.0.send_modify(|drivers| drivers.push(driver.clone()));
-        Registered { drivers: self.clone(), driver }
+        Registered {
+            drivers: self.clone(),
+            driver,
+        }
     }
 }
 
@@ -70,6 +93,8 @@ pub(super) struct Registered {
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        self.drivers.0.send_modify(|drivers| drivers.retain(|driver| !Arc::ptr_eq(driver, &self.driver)));
+        self.drivers
+            .0
+            .send_modify(|drivers| drivers.retain(|driver| !Arc::ptr_eq(driver, &self.driver)));
     }
 }

@@ -15,8 +15,12 @@ use crate::volumes::job::Job;
 use crate::volumes::persistent::{get_claim, get_volume};
 
 const STORAGE: &str = "storage";
-const RESIZE_CONDITIONS: [&str; 4] =
-    ["Resizing", "FileSystemResizePending", "ControllerResizeError", "NodeResizeError"];
+const RESIZE_CONDITIONS: [&str; 4] = [
+    "Resizing",
+    "FileSystemResizePending",
+    "ControllerResizeError",
+    "NodeResizeError",
+];
 
 pub(super) struct Expansion {
     claim: String,
@@ -26,39 +30,72 @@ pub(super) struct Expansion {
 
 impl Expansion {
     pub(super) fn new(claim: &str) -> Self {
-        Self { claim: claim.to_owned(), size: None }
+        Self {
+            claim: claim.to_owned(),
+            size: None,
+        }
     }
 
     /// A failure is an event only: the volume still works at its old size.
-    pub(super) async fn check(&mut self, job: &Job, driver: &Driver, volume: &str, request: Expand) {
+    pub(super) async fn check(
+        &mut self,
+        job: &Job,
+        driver: &Driver,
+        volume: &str,
+        request: Expand,
+    ) {
         let recorder = &job.node.context.recorder;
         match self.grow(job, driver, volume, request).await {
             Ok(true) => {
-                let message = format!("MountVolume.NodeExpandVolume succeeded for volume {volume:?}");
+                let message =
+                    format!("MountVolume.NodeExpandVolume succeeded for volume {volume:?}");
                 recorder.normal(&job.pod(), "FileSystemResizeSuccessful", message);
             }
             Ok(false) | Err(Error::Stopped) => {}
-            Err(error @ Error::Api { .. }) => tracing::debug!(volume, "cannot check for a new size: {error}"),
+            Err(error @ Error::Api { .. }) => {
+                tracing::debug!(volume, "cannot check for a new size: {error}")
+            }
             Err(error) => {
-                let message = format!("MountVolume.NodeExpandVolume failed for volume {volume:?} : {error}");
+                let message =
+                    format!("MountVolume.NodeExpandVolume failed for volume {volume:?} : {error}");
                 recorder.warning(&job.pod(), "FileSystemResizeFailed", message);
             }
         }
     }
 
-    async fn grow(&mut self, job: &Job, driver: &Driver, volume: &str, mut request: Expand) -> Result<bool, Error> {
+    async fn grow(
+        &mut self,
+        job: &Job,
+        driver: &Driver,
+        volume: &str,
+        mut request: Expand,
+    ) -> Result<bool, Error> {
         let claim = get_claim(job, &self.claim).await?;
         let status = claim.status.clone().unwrap_or_default();
         let size = *self.size.get_or_insert(storage(status.capacity.as_ref()));
-        let requested = claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref());
+        let requested = claim
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.resources.as_ref()?.requests.as_ref());
         // An older resizer sets no step at all.
-        let step = status.allocated_resource_statuses.as_ref().and_then(|steps| steps.get(STORAGE)).map(String::as_str);
-        let is_our_turn = matches!(step, None | Some("NodeResizePending" | "NodeResizeInProgress"));
+        let step = status
+            .allocated_resource_statuses
+            .as_ref()
+            .and_then(|steps| steps.get(STORAGE))
+            .map(String::as_str);
+        let is_our_turn = matches!(
+            step,
+            None | Some("NodeResizePending" | "NodeResizeInProgress")
+        );
         if !is_our_turn || (step.is_none() && storage(requested) <= size) {
             return Ok(false);
         }
         let spec = get_volume(job, volume).await?.spec.unwrap_or_default();
-        let Some(capacity) = spec.capacity.as_ref().and_then(|capacity| capacity.get(STORAGE)) else {
+        let Some(capacity) = spec
+            .capacity
+            .as_ref()
+            .and_then(|capacity| capacity.get(STORAGE))
+        else {
             return Ok(false);
         };
         let required_bytes = quantity::amount(STORAGE, capacity);
@@ -66,9 +103,17 @@ impl Expansion {
             return Ok(false);
         }
         if step == Some("NodeResizePending") {
-            self.patch(job, json!({"allocatedResourceStatuses": {STORAGE: "NodeResizeInProgress"}})).await?;
+            self.patch(
+                job,
+                json!({"allocatedResourceStatuses": {STORAGE: "NodeResizeInProgress"}}),
+            )
+            .await?;
         }
-        request.secrets = DriverSecret::read(job, spec.csi.and_then(|csi| csi.node_expand_secret_ref).as_ref()).await?;
+        request.secrets = DriverSecret::read(
+            job,
+            spec.csi.and_then(|csi| csi.node_expand_secret_ref).as_ref(),
+        )
+        .await?;
         request.capacity_range = Some(CapacityRange { required_bytes });
         if let Err(error) = driver.call::<()>("NodeExpandVolume", request).await {
             self.patch(job, failed(&error, step.is_some())).await?;
@@ -83,10 +128,19 @@ impl Expansion {
         let patch = |client| async {
             let claims = Api::<PersistentVolumeClaim>::namespaced(client, &job.namespace);
             claims
-                .patch_status(&self.claim, &PatchParams::default(), &Patch::Strategic(json!({"status": status})))
+                .patch_status(
+                    &self.claim,
+                    &PatchParams::default(),
+                    &Patch::Strategic(json!({"status": status})),
+                )
                 .await
         };
-        job.request(format!("update PersistentVolumeClaim {:?}", self.claim), patch).await.map(drop)
+        job.request(
+            format!("update PersistentVolumeClaim {:?}", self.claim),
+            patch,
+        )
+        .await
+        .map(drop)
     }
 }
 
@@ -100,9 +154,13 @@ fn finished(capacity: &Quantity) -> Value {
 }
 
 fn failed(error: &Error, has_steps: bool) -> Value {
-    let mut status =
-        json!({"conditions": [{"type": "NodeResizeError", "status": "True", "message": error.to_string()}]});
-    let is_final = |code| matches!(code, Code::InvalidArgument | Code::OutOfRange | Code::NotFound);
+    let mut status = json!({"conditions": [{"type": "NodeResizeError", "status": "True", "message": error.to_string()}]});
+    let is_final = |code| {
+        matches!(
+            code,
+            Code::InvalidArgument | Code::OutOfRange | Code::NotFound
+        )
+    };
     if has_steps && matches!(error, Error::Driver { status, .. } if is_final(status.code())) {
         status["allocatedResourceStatuses"] = json!({STORAGE: "NodeResizeInfeasible"});
     }

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, select_all};
-use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, CSIVolumeSource, Pod, SecretReference};
+use k8s_openapi::api::core::v1::{
+    CSIPersistentVolumeSource, CSIVolumeSource, Pod, SecretReference,
+};
 use k8s_openapi::api::storage::v1::CSIDriverSpec;
 use tokio::sync::watch;
 
@@ -58,25 +60,40 @@ struct Published {
 }
 
 impl Csi {
-    pub(crate) fn claimed(job: &Job, source: CSIPersistentVolumeSource, terms: Terms, claim: &str) -> Self {
+    pub(crate) fn claimed(
+        job: &Job,
+        source: CSIPersistentVolumeSource,
+        terms: Terms,
+        claim: &str,
+    ) -> Self {
         Self::new(job, source, terms, Some(Expansion::new(claim)))
     }
 
     pub(crate) fn inline(job: &Job, source: CSIVolumeSource) -> Self {
-        let secret = |name| SecretReference { name: Some(name), namespace: Some(job.namespace.clone()) };
+        let secret = |name| SecretReference {
+            name: Some(name),
+            namespace: Some(job.namespace.clone()),
+        };
         let source = CSIPersistentVolumeSource {
             driver: source.driver,
             volume_handle: format!("csi-{}", digest(&[&job.uid, &job.name])),
             fs_type: source.fs_type,
             read_only: source.read_only,
             volume_attributes: source.volume_attributes,
-            node_publish_secret_ref: source.node_publish_secret_ref.map(|reference| secret(reference.name)),
+            node_publish_secret_ref: source
+                .node_publish_secret_ref
+                .map(|reference| secret(reference.name)),
             ..CSIPersistentVolumeSource::default()
         };
         Self::new(job, source, Terms::inline(job), None)
     }
 
-    fn new(job: &Job, source: CSIPersistentVolumeSource, mut terms: Terms, expansion: Option<Expansion>) -> Self {
+    fn new(
+        job: &Job,
+        source: CSIPersistentVolumeSource,
+        mut terms: Terms,
+        expansion: Option<Expansion>,
+    ) -> Self {
         terms.read_only |= source.read_only == Some(true);
         let context = &job.node.context;
         let record = Record {
@@ -84,25 +101,58 @@ impl Csi {
             volume_handle: source.volume_handle.clone(),
             name: terms.name.clone(),
             node_name: context.node_name.clone(),
-            attachment: format!("csi-{}", digest(&[&source.volume_handle, &source.driver, &context.node_name])),
-            volume_lifecycle_mode: if expansion.is_some() { PERSISTENT } else { INLINE }.to_owned(),
+            attachment: format!(
+                "csi-{}",
+                digest(&[&source.volume_handle, &source.driver, &context.node_name])
+            ),
+            volume_lifecycle_mode: if expansion.is_some() {
+                PERSISTENT
+            } else {
+                INLINE
+            }
+            .to_owned(),
         };
         let (target, mounted) = if terms.is_block {
             let target = DevicePaths::new(&context.root_dir, &terms.name).target(&job.uid);
-            (target, Mounted::new(job, job.paths.device(layout::CSI, &terms.name), Usage::Device))
+            (
+                target,
+                Mounted::new(
+                    job,
+                    job.paths.device(layout::CSI, &terms.name),
+                    Usage::Device,
+                ),
+            )
         } else {
             let target = target_in(&job.paths.volume(layout::CSI, &terms.name));
             (target.clone(), Mounted::new(job, target, Usage::Foreign))
         };
-        let mounted = Mounted { read_only: terms.read_only, ..mounted };
+        let mounted = Mounted {
+            read_only: terms.read_only,
+            ..mounted
+        };
         let (drivers, pod) = (job.node.drivers.subscribe(), job.pod.clone());
         let (is_usable, published, tokens, secret) = (None, None, Vec::new(), None);
-        Self { source, terms, record, target, mounted, expansion, is_usable, published, tokens, secret, drivers, pod }
+        Self {
+            source,
+            terms,
+            record,
+            target,
+            mounted,
+            expansion,
+            is_usable,
+            published,
+            tokens,
+            secret,
+            drivers,
+            pod,
+        }
     }
 
     /// All that comes before the first publication.
     async fn prepare(&mut self, job: &Job, driver: &Arc<Driver>) -> Result<Published, Error> {
-        let object = job.unless_stopped(job.node.context.objects.csi_driver(&driver.name).get()).await??;
+        let object = job
+            .unless_stopped(job.node.context.objects.csi_driver(&driver.name).get())
+            .await??;
         let settings = object.map(|object| object.spec.clone()).unwrap_or_default();
         options::check_lifecycle(&settings, &self.record)?;
         self.tokens = options::tokens(&settings);
@@ -110,22 +160,38 @@ impl Csi {
         let mut request = Publish {
             volume_id: self.record.volume_handle.clone(),
             target_path: text(&self.target),
-            volume_capability: Some(options::capability(&self.source, &self.terms, &abilities, &job.pod())),
+            volume_capability: Some(options::capability(
+                &self.source,
+                &self.terms,
+                &abilities,
+                &job.pod(),
+            )),
             readonly: self.terms.read_only,
             volume_context: self.source.volume_attributes.clone().unwrap_or_default(),
             ..Publish::default()
         };
         if self.expansion.is_some() {
-            job.unless_stopped(job.node.ledger.join(&self.record.ledger_name(), &job.uid, &self.terms)).await??;
+            job.unless_stopped(job.node.ledger.join(
+                &self.record.ledger_name(),
+                &job.uid,
+                &self.terms,
+            ))
+            .await??;
             if settings.attach_required != Some(false) {
                 request.publish_context = attachment::wait(job, &self.record).await?;
             }
             request.staging_target_path = self.stage(job, driver, &abilities, &request).await?;
         }
         if settings.pod_info_on_mount == Some(true) {
-            request.volume_context.extend(options::pod_info(&job.pod(), &self.record));
+            request
+                .volume_context
+                .extend(options::pod_info(&job.pod(), &self.record));
         }
-        Ok(Published { settings, abilities, request })
+        Ok(Published {
+            settings,
+            abilities,
+            request,
+        })
     }
 
     /// Returns the staging path, which is empty if the driver does not stage.
@@ -136,33 +202,73 @@ impl Csi {
         abilities: &NodeCapabilities,
         publish: &Publish,
     ) -> Result<String, Error> {
-        let staged = Staged::new(&job.node.context.root_dir, self.record.clone(), self.terms.is_block);
+        let staged = Staged::new(
+            &job.node.context.root_dir,
+            self.record.clone(),
+            self.terms.is_block,
+        );
         let does_stage = abilities.has(Ability::Stage);
         let request = Stage {
             volume_id: publish.volume_id.clone(),
             publish_context: publish.publish_context.clone(),
-            staging_target_path: if does_stage { text(&staged.path) } else { String::new() },
+            staging_target_path: if does_stage {
+                text(&staged.path)
+            } else {
+                String::new()
+            },
             volume_capability: publish.volume_capability.clone(),
-            secrets: DriverSecret::read(job, self.source.node_stage_secret_ref.as_ref().filter(|_| does_stage)).await?,
+            secrets: DriverSecret::read(
+                job,
+                self.source
+                    .node_stage_secret_ref
+                    .as_ref()
+                    .filter(|_| does_stage),
+            )
+            .await?,
             volume_context: publish.volume_context.clone(),
         };
-        let (path, driver, on_disk) = (request.staging_target_path.clone(), driver.clone(), staged.clone());
+        let (path, driver, on_disk) = (
+            request.staging_target_path.clone(),
+            driver.clone(),
+            staged.clone(),
+        );
         let stage = async move {
-            blocking(move || on_disk.volume.write(&on_disk.record_folder).and_then(|()| make_folder(&on_disk.path)))
-                .await?;
-            if does_stage { driver.call("NodeStageVolume", request).await } else { Ok(()) }
+            blocking(move || {
+                on_disk
+                    .volume
+                    .write(&on_disk.record_folder)
+                    .and_then(|()| make_folder(&on_disk.path))
+            })
+            .await?;
+            if does_stage {
+                driver.call("NodeStageVolume", request).await
+            } else {
+                Ok(())
+            }
         };
-        job.node.ledger.stage(&self.record.ledger_name(), Staging::Csi(staged), stage).await?;
+        job.node
+            .ledger
+            .stage(&self.record.ledger_name(), Staging::Csi(staged), stage)
+            .await?;
         Ok(path)
     }
 
-    async fn publish(&mut self, job: &Job, driver: &Driver, published: &Published) -> Result<(), Error> {
+    async fn publish(
+        &mut self,
+        job: &Job,
+        driver: &Driver,
+        published: &Published,
+    ) -> Result<(), Error> {
         let mut request = published.request.clone();
         if let Some(reference) = &self.source.node_publish_secret_ref {
-            let secret = self.secret.get_or_insert_with(|| DriverSecret::watch(job, reference));
+            let secret = self
+                .secret
+                .get_or_insert_with(|| DriverSecret::watch(job, reference));
             request.secrets = secret.values(job).await?;
         }
-        request.volume_context.extend(options::token_attribute(job, &mut self.tokens).await?);
+        request
+            .volume_context
+            .extend(options::token_attribute(job, &mut self.tokens).await?);
         if job.stop.is_cancelled() {
             return Err(Error::Stopped);
         }
@@ -171,7 +277,10 @@ impl Csi {
         }
         let folder = self.target.parent().map(Path::to_owned).unwrap_or_default();
         let record = (!self.terms.is_block).then(|| self.record.clone());
-        blocking(move || record.map_or_else(|| make_folder(&folder), |record| record.write(&folder))).await?;
+        blocking(move || {
+            record.map_or_else(|| make_folder(&folder), |record| record.write(&folder))
+        })
+        .await?;
         driver.call::<()>("NodePublishVolume", request).await?;
         if published.settings.requires_republish != Some(true) {
             (self.secret, self.tokens) = (None, Vec::new());
@@ -189,15 +298,25 @@ impl Csi {
             .await;
         }
         // Files are not given to the group again under containers that run: a database would refuse its own folder.
-        let is_ours = options::we_apply_group(&published.settings, &published.abilities, &self.source, &self.terms);
+        let is_ours = options::we_apply_group(
+            &published.settings,
+            &published.abilities,
+            &self.source,
+            &self.terms,
+        );
         let group = FsGroup::of(&job.pod()).filter(|_| is_ours && self.is_usable != Some(true));
         let target = self.target.clone();
         self.mounted.usage = blocking(move || {
             group.map(|group| group.apply(&target)).transpose()?;
             let point = mounts::spelled_as_in_table(&target)?;
-            let has_labels =
-                mounts::table()?.iter().any(|mount| mount.has_selinux_labels && Some(&mount.point) == point.as_ref());
-            Ok(if has_labels { Usage::Managed } else { Usage::Foreign })
+            let has_labels = mounts::table()?
+                .iter()
+                .any(|mount| mount.has_selinux_labels && Some(&mount.point) == point.as_ref());
+            Ok(if has_labels {
+                Usage::Managed
+            } else {
+                Usage::Foreign
+            })
         })
         .await?;
         Ok(())
@@ -211,11 +330,16 @@ impl Mounter for Csi {
         }
         self.drivers.mark_unchanged();
         self.pod.mark_unchanged();
-        let driver = job.unless_stopped(job.node.drivers.get(&self.record.driver_name)).await??;
+        let driver = job
+            .unless_stopped(job.node.drivers.get(&self.record.driver_name))
+            .await??;
         // After a restart every call is made once more, since any of them may have been cut short.
         let published = match self.published.clone() {
             Some(published) if published.settings.requires_republish != Some(true) => published,
-            Some(published) => self.publish(job, &driver, &published).await.map(|()| published)?,
+            Some(published) => self
+                .publish(job, &driver, &published)
+                .await
+                .map(|()| published)?,
             None => {
                 let published = self.prepare(job, &driver).await?;
                 self.publish(job, &driver, &published).await?;
@@ -225,7 +349,13 @@ impl Mounter for Csi {
             }
         };
         if let Some(expansion) = self.expansion.as_mut().filter(|_| published.can_expand()) {
-            let Publish { volume_id, target_path, staging_target_path, volume_capability, .. } = published.request;
+            let Publish {
+                volume_id,
+                target_path,
+                staging_target_path,
+                volume_capability,
+                ..
+            } = published.request;
             let request = Expand {
                 volume_id,
                 volume_path: target_path,
@@ -233,19 +363,31 @@ impl Mounter for Csi {
                 volume_capability,
                 ..Expand::default()
             };
-            expansion.check(job, &driver, &self.terms.name, request).await;
+            expansion
+                .check(job, &driver, &self.terms.name, request)
+                .await;
         }
         Ok(self.mounted.clone())
     }
 
     async fn stale(&mut self) {
         let mut reasons: Vec<BoxFuture<()>> = vec![changed(&mut self.drivers).boxed()];
-        reasons.extend(self.secret.as_mut().map(|secret| secret.watched.changed().boxed()));
+        reasons.extend(
+            self.secret
+                .as_mut()
+                .map(|secret| secret.watched.changed().boxed()),
+        );
         reasons.extend(self.tokens.iter().map(|token| token.due().boxed()));
         match &self.published {
             None => {}
-            Some(published) if published.can_expand() || published.settings.requires_republish == Some(true) => {
-                reasons.extend([tokio::time::sleep(REFRESH).boxed(), changed(&mut self.pod).boxed()]);
+            Some(published)
+                if published.can_expand()
+                    || published.settings.requires_republish == Some(true) =>
+            {
+                reasons.extend([
+                    tokio::time::sleep(REFRESH).boxed(),
+                    changed(&mut self.pod).boxed(),
+                ]);
             }
             Some(_) => return std::future::pending().await,
         }

@@ -72,7 +72,10 @@ pub(super) enum Ability {
 
 impl NodeCapabilities {
     pub(super) fn has(&self, ability: Ability) -> bool {
-        self.capabilities.iter().filter_map(|each| each.rpc.as_ref()).any(|rpc| rpc.value == ability as i32)
+        self.capabilities
+            .iter()
+            .filter_map(|each| each.rpc.as_ref())
+            .any(|rpc| rpc.value == ability as i32)
     }
 }
 

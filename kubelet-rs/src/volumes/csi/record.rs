@@ -78,10 +78,17 @@ impl Record {
                 table.iter().rfind(|mount| mount.point == point)
             };
             let published = mount_at(&target_in(&found.path))?;
-            let is_source = |mount: &mounts::Mount| mount.device == published.device && mount.root == published.root;
-            let mut sources =
-                Staged::all(root_dir).ok()?.into_iter().filter(|each| mount_at(&each.path).is_some_and(is_source));
-            sources.next().filter(|_| sources.next().is_none()).map(|staged| staged.volume)
+            let is_source = |mount: &mounts::Mount| {
+                mount.device == published.device && mount.root == published.root
+            };
+            let mut sources = Staged::all(root_dir)
+                .ok()?
+                .into_iter()
+                .filter(|each| mount_at(&each.path).is_some_and(is_source));
+            sources
+                .next()
+                .filter(|_| sources.next().is_none())
+                .map(|staged| staged.volume)
         })
     }
 }
@@ -103,7 +110,10 @@ pub(super) struct DevicePaths {
 
 impl DevicePaths {
     pub(super) fn new(root_dir: &Path, name: &str) -> Self {
-        Self { devices: plugin_folder(root_dir).join(DEVICES), name: name.to_owned() }
+        Self {
+            devices: plugin_folder(root_dir).join(DEVICES),
+            name: name.to_owned(),
+        }
     }
 
     pub(super) fn target(&self, uid: &str) -> PathBuf {
@@ -116,8 +126,14 @@ impl DevicePaths {
 
     /// Those that are still in use are not empty, and stay.
     pub(super) fn remove_empty_folders(staged: &Staged) {
-        let Some(own) = staged.record_folder.parent() else { return };
-        for folder in [own.with_file_name("publish").join(&staged.volume.name), own.join("dev"), own.to_owned()] {
+        let Some(own) = staged.record_folder.parent() else {
+            return;
+        };
+        for folder in [
+            own.with_file_name("publish").join(&staged.volume.name),
+            own.join("dev"),
+            own.to_owned(),
+        ] {
             std::fs::remove_dir(folder).ok();
         }
     }
@@ -140,17 +156,28 @@ impl Staged {
     pub(super) fn new(root_dir: &Path, volume: Record, is_device: bool) -> Self {
         let (path, record_folder) = if is_device {
             let paths = DevicePaths::new(root_dir, &volume.name);
-            (paths.devices.join("staging").join(&volume.name), paths.record_folder())
+            (
+                paths.devices.join("staging").join(&volume.name),
+                paths.record_folder(),
+            )
         } else {
-            let folder = plugin_folder(root_dir).join(&volume.driver_name).join(digest(&[&volume.volume_handle]));
+            let folder = plugin_folder(root_dir)
+                .join(&volume.driver_name)
+                .join(digest(&[&volume.volume_handle]));
             (folder.join("globalmount"), folder)
         };
-        Self { volume, path, record_folder, is_device }
+        Self {
+            volume,
+            path,
+            record_folder,
+            is_device,
+        }
     }
 
     /// `None` for an inline volume, which is never staged.
     pub(crate) fn behind(root_dir: &Path, found: &Found) -> Option<Self> {
-        let volume = Record::of(root_dir, found).filter(|volume| volume.volume_lifecycle_mode != INLINE)?;
+        let volume =
+            Record::of(root_dir, found).filter(|volume| volume.volume_lifecycle_mode != INLINE)?;
         Some(Self::new(root_dir, volume, found.is_device))
     }
 
@@ -159,9 +186,13 @@ impl Staged {
         for group in names_in(&plugin_folder(root_dir))? {
             let (folder, is_device) = (plugin_folder(root_dir).join(&group), group == DEVICES);
             for name in names_in(&folder)? {
-                let place =
-                    if is_device { DevicePaths::new(root_dir, &name).record_folder() } else { folder.join(name) };
-                let staged = Record::read(&place).map(|volume| Self::new(root_dir, volume, is_device));
+                let place = if is_device {
+                    DevicePaths::new(root_dir, &name).record_folder()
+                } else {
+                    folder.join(name)
+                };
+                let staged =
+                    Record::read(&place).map(|volume| Self::new(root_dir, volume, is_device));
                 all.extend(staged.filter(|staged| staged.record_folder == place));
             }
         }

@@ -18,12 +18,21 @@ use crate::volumes::persistent::block;
 use crate::volumes::tear_down::Found;
 
 pub(crate) async fn unpublish(node: &Volumes, uid: &str, found: Found) -> Result<(), Error> {
-    let (volume, target) = (read_record(node, &found).await?, target_of(node, uid, &found));
+    let (volume, target) = (
+        read_record(node, &found).await?,
+        target_of(node, uid, &found),
+    );
     if found.is_device {
         block::release(&DevicePaths::new(&node.context.root_dir, &found.name).hold(uid)).await?;
     }
     if let Some(volume) = &volume {
-        undo(&*node.drivers.get(&volume.driver_name).await?, "NodeUnpublishVolume", volume, &target).await?;
+        undo(
+            &*node.drivers.get(&volume.driver_name).await?,
+            "NodeUnpublishVolume",
+            volume,
+            &target,
+        )
+        .await?;
     } else if is_mounted(&target).await? {
         tracing::warn!(path = %target.display(), "unmounting a CSI volume without its driver: it has no usable record");
     }
@@ -58,18 +67,36 @@ impl Staged {
 }
 
 /// What the driver says of a file system that it has published, if it says anything.
-pub(crate) async fn figures(node: &Volumes, uid: &str, found: &Found) -> Result<Option<Measure>, Error> {
-    let Some(volume) = read_record(node, found).await? else { return Ok(None) };
+pub(crate) async fn figures(
+    node: &Volumes,
+    uid: &str,
+    found: &Found,
+) -> Result<Option<Measure>, Error> {
+    let Some(volume) = read_record(node, found).await? else {
+        return Ok(None);
+    };
     let driver = node.drivers.get(&volume.driver_name).await?;
     if !driver.abilities().await?.has(Ability::Stats) {
         return Ok(None);
     }
-    let stats: VolumeStats = driver.call("NodeGetVolumeStats", request(&volume, &target_of(node, uid, found))).await?;
+    let stats: VolumeStats = driver
+        .call(
+            "NodeGetVolumeStats",
+            request(&volume, &target_of(node, uid, found)),
+        )
+        .await?;
     let amounts = |unit| {
         let usage = stats.usage.iter().find(|usage| usage.unit == unit)?;
-        Some(Amounts { total: usage.total, used: usage.used, available: usage.available })
+        Some(Amounts {
+            total: usage.total,
+            used: usage.used,
+            available: usage.available,
+        })
     };
-    Ok(Some(Measure::Reported { bytes: amounts(UNIT_BYTES), inodes: amounts(UNIT_INODES) }))
+    Ok(Some(Measure::Reported {
+        bytes: amounts(UNIT_BYTES),
+        inodes: amounts(UNIT_INODES),
+    }))
 }
 
 async fn read_record(node: &Volumes, found: &Found) -> Result<Option<Record>, Error> {
@@ -86,13 +113,25 @@ fn target_of(node: &Volumes, uid: &str, found: &Found) -> std::path::PathBuf {
 }
 
 fn request(volume: &Record, path: &Path) -> VolumeAtPath {
-    VolumeAtPath { volume_id: volume.volume_handle.clone(), path: path.to_string_lossy().into_owned() }
+    VolumeAtPath {
+        volume_id: volume.volume_handle.clone(),
+        path: path.to_string_lossy().into_owned(),
+    }
 }
 
-async fn undo(driver: &Driver, call: &'static str, volume: &Record, path: &Path) -> Result<(), Error> {
+async fn undo(
+    driver: &Driver,
+    call: &'static str,
+    volume: &Record,
+    path: &Path,
+) -> Result<(), Error> {
     let outcome = driver.call::<()>(call, request(volume, path)).await;
     match (outcome, is_mounted(path).await?) {
-        (Ok(()), true) => unmet!("{call} of CSI driver {} left {} mounted", driver.name, path.display()),
+        (Ok(()), true) => unmet!(
+            "{call} of CSI driver {} left {} mounted",
+            driver.name,
+            path.display()
+        ),
         // A volume that the driver has never known, because its handle is wrong, must not keep the pod for ever.
         (Err(Error::Driver { status, .. }), false)
             if matches!(status.code(), Code::NotFound | Code::InvalidArgument) =>
@@ -105,6 +144,13 @@ async fn undo(driver: &Driver, call: &'static str, volume: &Record, path: &Path)
 
 /// Removes what was mounted on. Files that are left in it are someone's data, so then this fails.
 fn remove_target(path: &Path) -> Result<(), Error> {
-    let Some(target) = fs::symlink_metadata(path).if_found("look at", path)? else { return Ok(()) };
-    if target.is_dir() { fs::remove_dir(path) } else { fs::remove_file(path) }.at("remove", path)
+    let Some(target) = fs::symlink_metadata(path).if_found("look at", path)? else {
+        return Ok(());
+    };
+    if target.is_dir() {
+        fs::remove_dir(path)
+    } else {
+        fs::remove_file(path)
+    }
+    .at("remove", path)
 }

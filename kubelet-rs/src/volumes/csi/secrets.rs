@@ -14,17 +14,26 @@ pub(super) struct DriverSecret {
 
 impl DriverSecret {
     pub(super) fn watch(job: &Job, reference: &SecretReference) -> Self {
-        let [namespace, name] = [&reference.namespace, &reference.name].map(|part| part.clone().unwrap_or_default());
-        Self { watched: job.node.context.objects.secret(&namespace, &name), name }
+        let [namespace, name] =
+            [&reference.namespace, &reference.name].map(|part| part.clone().unwrap_or_default());
+        Self {
+            watched: job.node.context.objects.secret(&namespace, &name),
+            name,
+        }
     }
 
     pub(super) async fn values(&mut self, job: &Job) -> Result<Map, Error> {
         let Some(secret) = job.unless_stopped(self.watched.get()).await?? else {
             unmet!("secret {:?} not found", self.name)
         };
-        let entries = secret.data.iter().flatten().map(|(key, value)| match String::from_utf8(value.0.clone()) {
-            Ok(text) => Ok((key.clone(), text)),
-            Err(_) => unmet!("key {key:?} of secret {:?} is not text, which is all that CSI can carry", self.name),
+        let entries = secret.data.iter().flatten().map(|(key, value)| {
+            match String::from_utf8(value.0.clone()) {
+                Ok(text) => Ok((key.clone(), text)),
+                Err(_) => unmet!(
+                    "key {key:?} of secret {:?} is not text, which is all that CSI can carry",
+                    self.name
+                ),
+            }
         });
         entries.collect()
     }

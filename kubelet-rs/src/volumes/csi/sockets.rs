@@ -23,14 +23,22 @@ struct Socket {
 }
 
 /// Keeps a registration going for each socket.
-pub(super) async fn watch(folder: PathBuf, files: Subscription, drivers: Drivers, devices: Devices) {
+pub(super) async fn watch(
+    folder: PathBuf,
+    files: Subscription,
+    drivers: Drivers,
+    devices: Devices,
+) {
     let (files, mut plugins) = (Arc::new(files), HashMap::new());
     let look = || {
         let (folder, files) = (folder.clone(), files.clone());
         blocking(move || scan(&folder, &files))
     };
     loop {
-        let sockets = persist(look, |cause| tracing::error!("plugins cannot register: {cause}")).await;
+        let sockets = persist(look, |cause| {
+            tracing::error!("plugins cannot register: {cause}")
+        })
+        .await;
         plugins.retain(|socket, _| sockets.contains(socket));
         for socket in sockets {
             plugins.entry(socket).or_insert_with_key(|socket: &Socket| {
@@ -50,12 +58,21 @@ fn scan(root: &Path, files: &Subscription) -> Result<Vec<Socket>, Error> {
     make_folder(root)?;
     let (mut folders, mut sockets) = (vec![root.to_owned()], Vec::new());
     while let Some(folder) = folders.pop() {
-        files.watch_beside(&folder.join("socket")).if_found("watch", &folder)?;
-        for name in names_in(&folder)?.iter().filter(|name| !name.starts_with('.')) {
+        files
+            .watch_beside(&folder.join("socket"))
+            .if_found("watch", &folder)?;
+        for name in names_in(&folder)?
+            .iter()
+            .filter(|name| !name.starts_with('.'))
+        {
             let path = folder.join(name);
             match std::fs::metadata(&path) {
                 Ok(file) if file.file_type().is_socket() => {
-                    sockets.push(Socket { path, inode: file.ino(), made: (file.mtime(), file.mtime_nsec()) });
+                    sockets.push(Socket {
+                        path,
+                        inode: file.ino(),
+                        made: (file.mtime(), file.mtime_nsec()),
+                    });
                 }
                 Ok(file) if file.is_dir() && !path.is_symlink() => folders.push(path),
                 _ => {}

@@ -14,9 +14,17 @@ use crate::volumes::error::{Error, FileResult};
 pub(crate) struct Tool(Command);
 
 impl Tool {
-    pub(crate) fn new(program: &str, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+    pub(crate) fn new(
+        program: &str,
+        arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
+    ) -> Self {
         let mut command = Command::new(program);
-        command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        command
+            .args(arguments)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0);
         Self(command)
     }
 
@@ -37,7 +45,9 @@ impl Tool {
         let group = child.id().and_then(|id| Pid::from_raw(id.cast_signed()));
         let mut ended = std::pin::pin!(child.wait_with_output());
         if let Some(output) = stop.run_until_cancelled(&mut ended).await {
-            return self.judge(&output.at("run", self.program())?, &[]).map(drop);
+            return self
+                .judge(&output.at("run", self.program())?, &[])
+                .map(drop);
         }
         if let Some(Err(error)) = group.map(|group| kill_process_group(group, Signal::KILL)) {
             tracing::debug!(%error, "the tool has ended by itself");
@@ -51,13 +61,29 @@ impl Tool {
     }
 
     fn judge(&self, output: &Output, accepted: &[i32]) -> Result<String, Error> {
-        if output.status.success() || output.status.code().is_some_and(|code| accepted.contains(&code)) {
+        if output.status.success()
+            || output
+                .status
+                .code()
+                .is_some_and(|code| accepted.contains(&code))
+        {
             return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
         }
         // The arguments are left out, since mount options can hold passwords.
-        let printed = String::from_utf8_lossy(if output.stderr.is_empty() { &output.stdout } else { &output.stderr });
-        let output = format!("{}: {}", output.status, printed.split_whitespace().collect::<Vec<_>>().join(" "));
-        Err(Error::Command { command: self.program().display().to_string(), output })
+        let printed = String::from_utf8_lossy(if output.stderr.is_empty() {
+            &output.stdout
+        } else {
+            &output.stderr
+        });
+        let output = format!(
+            "{}: {}",
+            output.status,
+            printed.split_whitespace().collect::<Vec<_>>().join(" ")
+        );
+        Err(Error::Command {
+            command: self.program().display().to_string(),
+            output,
+        })
     }
 }
 
@@ -92,8 +118,16 @@ mod tests {
 
     #[tokio::test]
     async fn a_failure_carries_what_the_tool_said() {
-        let failing = || Tool::new("sh", ["-c", "echo fine; echo 'no such\nshare' >&2; exit 32"]);
-        assert_eq!(failing().run(&[]).await.unwrap_err().to_string(), "`sh` failed: exit status: 32: no such share");
+        let failing = || {
+            Tool::new(
+                "sh",
+                ["-c", "echo fine; echo 'no such\nshare' >&2; exit 32"],
+            )
+        };
+        assert_eq!(
+            failing().run(&[]).await.unwrap_err().to_string(),
+            "`sh` failed: exit status: 32: no such share"
+        );
         assert_eq!(failing().run(&[32]).await.unwrap(), "fine\n");
     }
 
@@ -101,7 +135,10 @@ mod tests {
     async fn stopping_ends_the_helpers_of_a_tool_too() {
         let stop = CancellationToken::new();
         let pause = std::time::Duration::from_millis(100);
-        let running = tokio::time::timeout(pause * 300, Tool::new("sh", ["-c", "sleep 600; true"]).run_until(&stop));
+        let running = tokio::time::timeout(
+            pause * 300,
+            Tool::new("sh", ["-c", "sleep 600; true"]).run_until(&stop),
+        );
         let (result, ()) = tokio::join!(running, async {
             tokio::time::sleep(pause).await;
             stop.cancel();

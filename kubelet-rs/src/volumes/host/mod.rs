@@ -15,12 +15,18 @@ use super::error::{Error, FileResult};
 pub(super) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(Error::Unmet(error.to_string())))
+    tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|error| Err(Error::Unmet(error.to_string())))
 }
 
 /// Makes a folder and its parents, closed to the node's other users.
 pub(super) fn make_folder(path: &Path) -> Result<(), Error> {
-    DirBuilder::new().recursive(true).mode(0o750).create(path).at("create", path)
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o750)
+        .create(path)
+        .at("create", path)
 }
 
 /// Makes an empty file, and its folder. One that exists is left as it is.
@@ -38,8 +44,19 @@ pub(super) fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {
 
 /// The names in a folder; none if it does not exist.
 pub(super) fn names_in(folder: &Path) -> Result<Vec<String>, Error> {
-    let entries = fs::read_dir(folder).if_found("list", folder)?.into_iter().flatten();
-    entries.map(|entry| Ok(entry.at("list", folder)?.file_name().to_string_lossy().into_owned())).collect()
+    let entries = fs::read_dir(folder)
+        .if_found("list", folder)?
+        .into_iter()
+        .flatten();
+    entries
+        .map(|entry| {
+            Ok(entry
+                .at("list", folder)?
+                .file_name()
+                .to_string_lossy()
+                .into_owned())
+        })
+        .collect()
 }
 
 /// A path that leads to this very file, whatever has happened to its name since it was opened.

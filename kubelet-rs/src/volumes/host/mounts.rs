@@ -25,17 +25,25 @@ pub(crate) struct Mount {
 
 pub(crate) fn table() -> Result<Vec<Mount>, Error> {
     let path = Path::new("/proc/self/mountinfo");
-    Ok(fs::read(path).at("read", path)?.split(|&byte| byte == b'\n').filter_map(parse).collect())
+    Ok(fs::read(path)
+        .at("read", path)?
+        .split(|&byte| byte == b'\n')
+        .filter_map(parse)
+        .collect())
 }
 
 fn parse(line: &[u8]) -> Option<Mount> {
     let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
-    let [_, _, device, root, point, .., options] = fields[..] else { return None };
+    let [_, _, device, root, point, .., options] = fields[..] else {
+        return None;
+    };
     Some(Mount {
         device: String::from_utf8_lossy(device).into_owned(),
         root: unescape(root),
         point: unescape(point),
-        has_selinux_labels: options.split(|&byte| byte == b',').any(|option| option == b"seclabel"),
+        has_selinux_labels: options
+            .split(|&byte| byte == b',')
+            .any(|option| option == b"seclabel"),
     })
 }
 
@@ -44,7 +52,9 @@ fn unescape(mut field: &[u8]) -> PathBuf {
     let mut path = Vec::with_capacity(field.len());
     loop {
         let (byte, rest) = match field {
-            [b'\\', high, middle, low, rest @ ..] => ((high & 3) << 6 | (middle & 7) << 3 | low & 7, rest),
+            [b'\\', high, middle, low, rest @ ..] => {
+                ((high & 3) << 6 | (middle & 7) << 3 | low & 7, rest)
+            }
             [byte, rest @ ..] => (*byte, rest),
             [] => return OsString::from_vec(path).into(),
         };
@@ -57,7 +67,9 @@ fn unescape(mut field: &[u8]) -> PathBuf {
 /// The last part is not looked at, because it may be a mount whose server is gone.
 pub(crate) fn spelled_as_in_table(path: &Path) -> Result<Option<PathBuf>, Error> {
     let (folder, name) = tree::split(path)?;
-    Ok(fs::canonicalize(folder).if_found("resolve", folder)?.map(|folder| folder.join(name)))
+    Ok(fs::canonicalize(folder)
+        .if_found("resolve", folder)?
+        .map(|folder| folder.join(name)))
 }
 
 /// True for bind mounts within one device too. Does not enter the mount.
@@ -71,7 +83,13 @@ pub(crate) fn is_mount_point(path: &Path) -> Result<bool, Error> {
 
 /// Mounts a file system that has no device.
 pub(crate) fn mount_virtual(file_system: &str, target: &Path, options: &str) -> nix::Result<()> {
-    mount(Some(file_system), target, Some(file_system), MsFlags::empty(), Some(options))
+    mount(
+        Some(file_system),
+        target,
+        Some(file_system),
+        MsFlags::empty(),
+        Some(options),
+    )
 }
 
 pub(crate) fn bind(source: &Path, target: &Path) -> Result<(), Error> {
@@ -80,20 +98,38 @@ pub(crate) fn bind(source: &Path, target: &Path) -> Result<(), Error> {
 
 /// Unmounts all that is at or below `path`. Never lazily: a file system in use must not look released.
 pub(crate) fn unmount_all(path: &Path) -> Result<(), Error> {
-    let Some(path) = spelled_as_in_table(path)? else { return Ok(()) };
+    let Some(path) = spelled_as_in_table(path)? else {
+        return Ok(());
+    };
     loop {
         let mut points: Vec<_> = table()?.into_iter().map(|mount| mount.point).collect();
         points.retain(|point| point.starts_with(&path));
         points.sort();
-        let Some(outer) = points.first() else { return Ok(()) };
-        let inner = points.iter().rfind(|point| point.starts_with(outer)).unwrap_or(outer);
+        let Some(outer) = points.first() else {
+            return Ok(());
+        };
+        let inner = points
+            .iter()
+            .rfind(|point| point.starts_with(outer))
+            .unwrap_or(outer);
         if inner != outer {
             // `outer` may be a recursive bind of a folder of the node. While the two are peers, unmounting
             // something inside the copy would unmount the original too.
-            mount(NONE, outer, NONE, MsFlags::MS_PRIVATE | MsFlags::MS_REC, NONE).at("isolate", outer)?;
+            mount(
+                NONE,
+                outer,
+                NONE,
+                MsFlags::MS_PRIVATE | MsFlags::MS_REC,
+                NONE,
+            )
+            .at("isolate", outer)?;
         }
         // A mount that is covered by a later one can be reached only once the cover is gone.
-        let reachable = if is_mount_point(inner).unwrap_or(true) { inner } else { outer };
+        let reachable = if is_mount_point(inner).unwrap_or(true) {
+            inner
+        } else {
+            outer
+        };
         umount2(reachable, MntFlags::UMOUNT_NOFOLLOW).at("unmount", reachable)?;
     }
 }
@@ -104,7 +140,8 @@ mod tests {
 
     #[test]
     fn a_line_of_the_table_is_unescaped() {
-        let line = br"36 35 98:0 /a\134b /mnt/my\040disk rw,noatime master:1 - ext4 /dev/sda rw,seclabel";
+        let line =
+            br"36 35 98:0 /a\134b /mnt/my\040disk rw,noatime master:1 - ext4 /dev/sda rw,seclabel";
         let expected = Mount {
             device: "98:0".into(),
             root: r"/a\b".into(),

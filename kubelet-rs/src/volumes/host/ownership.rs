@@ -26,13 +26,18 @@ impl FsGroup {
         Some(Self {
             id: context.fs_group?.try_into().ok()?,
             access: 0o660,
-            only_on_root_mismatch: context.fs_group_change_policy.as_deref() == Some("OnRootMismatch"),
+            only_on_root_mismatch: context.fs_group_change_policy.as_deref()
+                == Some("OnRootMismatch"),
         })
     }
 
     /// For volumes whose files we write ourselves.
     pub(crate) fn read_only(self) -> Self {
-        Self { access: 0o440, only_on_root_mismatch: false, ..self }
+        Self {
+            access: 0o440,
+            only_on_root_mismatch: false,
+            ..self
+        }
     }
 
     /// The root comes last, so a root that matches proves that an earlier run was complete.
@@ -44,7 +49,9 @@ impl FsGroup {
                 return Ok(());
             }
             tree::walk(root.try_clone()?, tree::list(&root)?, |entry| {
-                entry.file.map_or(Ok(()), |(file, stat)| self.change(file, stat))
+                entry
+                    .file
+                    .map_or(Ok(()), |(file, stat)| self.change(file, stat))
             })?;
             self.change(&root, &stat)
         };
@@ -52,7 +59,13 @@ impl FsGroup {
     }
 
     fn mode_for(self, stat: &Stat) -> u32 {
-        stat.st_mode | self.access | if tree::is_folder(stat) { FOLDER_BITS } else { 0 }
+        stat.st_mode
+            | self.access
+            | if tree::is_folder(stat) {
+                FOLDER_BITS
+            } else {
+                0
+            }
     }
 
     fn matches(self, stat: &Stat) -> bool {
@@ -63,13 +76,26 @@ impl FsGroup {
         if self.matches(stat) {
             return Ok(());
         }
-        let mut result = chownat(file, "", None, Some(Gid::from_raw(self.id)), AtFlags::EMPTY_PATH);
+        let mut result = chownat(
+            file,
+            "",
+            None,
+            Some(Gid::from_raw(self.id)),
+            AtFlags::EMPTY_PATH,
+        );
         if FileType::from_raw_mode(stat.st_mode) != FileType::Symlink {
-            result = result.and(chmod(path_of(file), Mode::from_raw_mode(self.mode_for(stat))));
+            result = result.and(chmod(
+                path_of(file),
+                Mode::from_raw_mode(self.mode_for(stat)),
+            ));
         }
         match result {
             // Some file systems have no owners, or hold read-only snapshots. Upstream runs the pod all the same.
-            Err(error @ (rustix::io::Errno::PERM | rustix::io::Errno::ROFS | rustix::io::Errno::NOTSUP)) => {
+            Err(
+                error @ (rustix::io::Errno::PERM
+                | rustix::io::Errno::ROFS
+                | rustix::io::Errno::NOTSUP),
+            ) => {
                 tracing::debug!(%error, "a file keeps its group");
                 Ok(())
             }
@@ -92,16 +118,26 @@ mod tests {
 
     #[test]
     fn the_group_gains_access_inside_the_volume_only() {
-        let (volume, outside) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+        let (volume, outside) = (
+            tempfile::tempdir().unwrap(),
+            tempfile::NamedTempFile::new().unwrap(),
+        );
         let file = volume.path().join("file");
         fs::write(&file, "").unwrap();
         set_mode(&file, 0o600).unwrap();
         set_mode(volume.path(), 0o700).unwrap();
         symlink(outside.path(), volume.path().join("link")).unwrap();
-        let group = FsGroup { id: rustix::process::getgid().as_raw(), access: 0o660, only_on_root_mismatch: true };
+        let group = FsGroup {
+            id: rustix::process::getgid().as_raw(),
+            access: 0o660,
+            only_on_root_mismatch: true,
+        };
 
         group.apply(volume.path()).unwrap();
-        assert_eq!((mode(volume.path()), mode(&file), mode(outside.path())), (0o2770, 0o660, 0o600));
+        assert_eq!(
+            (mode(volume.path()), mode(&file), mode(outside.path())),
+            (0o2770, 0o660, 0o600)
+        );
 
         set_mode(&file, 0o600).unwrap();
         group.apply(volume.path()).unwrap();

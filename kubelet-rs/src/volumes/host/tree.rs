@@ -10,7 +10,9 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat, openat2, unlinkat};
+use rustix::fs::{
+    AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat, openat2, unlinkat,
+};
 use rustix::io::Errno;
 
 use crate::volumes::error::{Error, FileResult, unmet};
@@ -31,7 +33,9 @@ struct Level {
 }
 
 pub(super) fn split(path: &Path) -> Result<(&Path, &OsStr), Error> {
-    let Some(parts) = path.parent().zip(path.file_name()) else { unmet!("{} names no file", path.display()) };
+    let Some(parts) = path.parent().zip(path.file_name()) else {
+        unmet!("{} names no file", path.display())
+    };
     Ok(parts)
 }
 
@@ -41,7 +45,13 @@ pub(crate) fn open_folder(path: &Path) -> Result<OwnedFd, Errno> {
 
 /// Opens the entry itself, even if it is a link. Fails with `EXDEV` on a mount point.
 pub(super) fn open_entry(folder: &OwnedFd, name: &OsStr) -> Result<OwnedFd, Errno> {
-    openat2(folder, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_XDEV)
+    openat2(
+        folder,
+        name,
+        OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_XDEV,
+    )
 }
 
 pub(crate) fn is_folder(stat: &Stat) -> bool {
@@ -58,26 +68,54 @@ pub(super) fn walk(
     names: Vec<OsString>,
     mut visit: impl FnMut(Entry) -> io::Result<()>,
 ) -> io::Result<()> {
-    let mut level = Level { name: OsString::new(), stat: fstat(&folder)?, unvisited: names };
+    let mut level = Level {
+        name: OsString::new(),
+        stat: fstat(&folder)?,
+        unvisited: names,
+    };
     let mut above = Vec::new();
     loop {
         let Some(name) = level.unvisited.pop() else {
-            let Some(upper): Option<Level> = above.pop() else { return Ok(()) };
+            let Some(upper): Option<Level> = above.pop() else {
+                return Ok(());
+            };
             let parent = openat(&folder, "..", FOLDER | OFlags::PATH, Mode::empty())?;
             if !is_same_file(&fstat(&parent)?, &upper.stat) {
-                return Err(io::Error::other(format!("{:?} was moved meanwhile", level.name)));
+                return Err(io::Error::other(format!(
+                    "{:?} was moved meanwhile",
+                    level.name
+                )));
             }
-            visit(Entry { parent: &parent, name: &level.name, file: Some((&folder, &level.stat)) })?;
+            visit(Entry {
+                parent: &parent,
+                name: &level.name,
+                file: Some((&folder, &level.stat)),
+            })?;
             (folder, level) = (parent, upper);
             continue;
         };
         match open_entry(&folder, &name).and_then(|file| Ok((fstat(&file)?, file))) {
             Ok((stat, file)) if is_folder(&stat) => {
-                above.push(std::mem::replace(&mut level, Level { name, stat, unvisited: list(&file)? }));
+                above.push(std::mem::replace(
+                    &mut level,
+                    Level {
+                        name,
+                        stat,
+                        unvisited: list(&file)?,
+                    },
+                ));
                 folder = file;
             }
-            Ok((stat, file)) => visit(Entry { parent: &folder, name: &name, file: Some((&file, &stat)) })?,
-            Err(Errno::XDEV) => visit(Entry { parent: &folder, name: &name, file: None })?,
+            Ok((stat, file)) => visit(Entry {
+                parent: &folder,
+                name: &name,
+                file: Some((&file, &stat)),
+            })?,
+            Err(Errno::XDEV) => visit(Entry {
+                parent: &folder,
+                name: &name,
+                file: None,
+            })?,
             Err(Errno::NOENT) => {}
             Err(error) => return Err(error.into()),
         }
@@ -98,11 +136,18 @@ pub(super) fn list(folder: &OwnedFd) -> io::Result<Vec<OsString>> {
 /// Removes a file or a tree, if it exists. Stops with an error at a mount point.
 pub(crate) fn remove(path: &Path) -> Result<(), Error> {
     let (folder, name) = split(path)?;
-    let Some(folder) = open_folder(folder).if_found("open", folder)? else { return Ok(()) };
+    let Some(folder) = open_folder(folder).if_found("open", folder)? else {
+        return Ok(());
+    };
     let unlink = |entry: Entry| match entry.file {
-        Some((_, stat)) if is_folder(stat) => Ok(unlinkat(entry.parent, entry.name, AtFlags::REMOVEDIR)?),
+        Some((_, stat)) if is_folder(stat) => {
+            Ok(unlinkat(entry.parent, entry.name, AtFlags::REMOVEDIR)?)
+        }
         Some(_) => Ok(unlinkat(entry.parent, entry.name, AtFlags::empty())?),
-        None => Err(io::Error::other(format!("something is still mounted on {:?}", entry.name))),
+        None => Err(io::Error::other(format!(
+            "something is still mounted on {:?}",
+            entry.name
+        ))),
     };
     walk(folder, vec![name.to_owned()], unlink).at("remove", path)
 }
@@ -120,7 +165,12 @@ pub(crate) fn disk_usage(path: &Path) -> Result<(u64, u64), Error> {
         }
         Ok(())
     };
-    walk(open_folder(folder).at("open", folder)?, vec![name.to_owned()], count).at("measure", path)?;
+    walk(
+        open_folder(folder).at("open", folder)?,
+        vec![name.to_owned()],
+        count,
+    )
+    .at("measure", path)?;
     Ok((bytes, inodes))
 }
 

@@ -41,7 +41,10 @@ pub(crate) async fn hold(device: &Path, file: &Path) -> Result<(), Error> {
 pub(crate) async fn release(file: &Path) -> Result<(), Error> {
     let (held, file) = (file.to_owned(), file.to_owned());
     for device in blocking(move || loops_on(&held)).await? {
-        Tool::new("losetup", ["--detach"]).arg(device).run(&[]).await?;
+        Tool::new("losetup", ["--detach"])
+            .arg(device)
+            .run(&[])
+            .await?;
     }
     blocking(move || {
         mounts::unmount_all(&file)?;
@@ -55,11 +58,18 @@ pub(crate) async fn release(file: &Path) -> Result<(), Error> {
 
 /// By path, since `losetup --associated` goes by inode and would find those of other pods too.
 fn loops_on(file: &Path) -> Result<Vec<PathBuf>, Error> {
-    let Some(file) = mounts::spelled_as_in_table(file)? else { return Ok(Vec::new()) };
+    let Some(file) = mounts::spelled_as_in_table(file)? else {
+        return Ok(Vec::new());
+    };
     let disks = Path::new("/sys/block");
     let is_on_file = |disk: &String| {
-        let backing = fs::read_to_string(disks.join(disk).join("loop/backing_file")).unwrap_or_default();
+        let backing =
+            fs::read_to_string(disks.join(disk).join("loop/backing_file")).unwrap_or_default();
         Path::new(backing.trim_end().trim_end_matches(" (deleted)")) == file
     };
-    Ok(names_in(disks)?.into_iter().filter(is_on_file).map(|disk| Path::new("/dev").join(disk)).collect())
+    Ok(names_in(disks)?
+        .into_iter()
+        .filter(is_on_file)
+        .map(|disk| Path::new("/dev").join(disk))
+        .collect())
 }

@@ -60,7 +60,11 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     pub(crate) fn new(drivers: Drivers, found: BTreeMap<String, Account>) -> Self {
-        let ledger = Self { entries: Arc::default(), drivers, in_use: Default::default() };
+        let ledger = Self {
+            entries: Arc::default(),
+            drivers,
+            in_use: Default::default(),
+        };
         for (name, account) in found {
             let mut entries = ledger.entries();
             entries.insert(name.clone(), ledger.open(name, account));
@@ -70,7 +74,14 @@ impl Ledger {
 
     /// Returns whether the pod is the only user.
     pub(crate) async fn join(&self, name: &str, uid: &str, terms: &Terms) -> Result<bool, Error> {
-        self.ask(name, Request::Join { user: uid.to_owned(), is_exclusive: terms.allows("ReadWriteOncePod") }).await
+        self.ask(
+            name,
+            Request::Join {
+                user: uid.to_owned(),
+                is_exclusive: terms.allows("ReadWriteOncePod"),
+            },
+        )
+        .await
     }
 
     /// Runs `stage`, unless the volume has been staged since our start. The caller must have joined.
@@ -80,7 +91,9 @@ impl Ledger {
         staging: Staging,
         stage: impl Future<Output = Result<(), Error>> + Send + 'static,
     ) -> Result<(), Error> {
-        self.ask(name, Request::Stage(staging, Box::pin(stage))).await.map(drop)
+        self.ask(name, Request::Stage(staging, Box::pin(stage)))
+            .await
+            .map(drop)
     }
 
     /// Takes a pod off all of its volumes, and unstages those that it was the last to use.
@@ -91,8 +104,18 @@ impl Ledger {
             .filter(|(_, entry)| entry.askers.contains(uid))
             .map(|(name, _)| name.clone())
             .collect();
-        let requests = names.iter().map(|name| self.ask(name, Request::Leave { user: uid.to_owned() }));
-        futures::future::join_all(requests).await.into_iter().try_for_each(|answer| answer.map(drop))
+        let requests = names.iter().map(|name| {
+            self.ask(
+                name,
+                Request::Leave {
+                    user: uid.to_owned(),
+                },
+            )
+        });
+        futures::future::join_all(requests)
+            .await
+            .into_iter()
+            .try_for_each(|answer| answer.map(drop))
     }
 
     fn entries(&self) -> MutexGuard<'_, BTreeMap<String, Entry>> {
@@ -103,19 +126,24 @@ impl Ledger {
         let (reply, answer) = oneshot::channel();
         {
             let mut entries = self.entries();
-            let entry =
-                entries.entry(name.to_owned()).or_insert_with(|| self.open(name.to_owned(), Account::default()));
+            let entry = entries
+                .entry(name.to_owned())
+                .or_insert_with(|| self.open(name.to_owned(), Account::default()));
             if let Request::Join { user, .. } = &request {
                 entry.askers.insert(user.clone());
             }
-            entry.queue.send((request, reply)).map_err(|_| Error::Stopped)?;
+            entry
+                .queue
+                .send((request, reply))
+                .map_err(|_| Error::Stopped)?;
         }
         answer.await.map_err(|_| Error::Stopped)?
     }
 
     fn open(&self, name: String, account: Account) -> Entry {
         if name.starts_with(csi::NAME_PREFIX) {
-            self.in_use.send_if_modified(|names| names.insert(name.clone()));
+            self.in_use
+                .send_if_modified(|names| names.insert(name.clone()));
         }
         let (queue, requests) = mpsc::unbounded_channel();
         let askers = account.users.clone();
@@ -123,9 +151,18 @@ impl Ledger {
         Entry { queue, askers }
     }
 
-    async fn serve(self, name: String, mut account: Account, mut requests: mpsc::UnboundedReceiver<Message>) {
+    async fn serve(
+        self,
+        name: String,
+        mut account: Account,
+        mut requests: mpsc::UnboundedReceiver<Message>,
+    ) {
         while let Some((request, reply)) = requests.recv().await {
-            let leaver = if let Request::Leave { user } = &request { Some(user.clone()) } else { None };
+            let leaver = if let Request::Leave { user } = &request {
+                Some(user.clone())
+            } else {
+                None
+            };
             let outcome = account.apply(request, &self.drivers).await;
             let mut entries = self.entries();
             if let (Some(user), Ok(()), Some(entry)) = (leaver, &outcome, entries.get_mut(&name)) {
@@ -136,7 +173,9 @@ impl Ledger {
                 entries.remove(&name);
                 self.in_use.send_if_modified(|names| names.remove(&name));
             }
-            drop(reply.send(outcome.map(|()| account.users.iter().filter(|user| *user != NOBODY).count() <= 1)));
+            drop(reply.send(
+                outcome.map(|()| account.users.iter().filter(|user| *user != NOBODY).count() <= 1),
+            ));
         }
     }
 }
@@ -145,7 +184,11 @@ impl Account {
     async fn apply(&mut self, request: Request, drivers: &Drivers) -> Result<(), Error> {
         match request {
             Request::Join { user, is_exclusive } => {
-                let other = self.users.iter().find(|other| *other != NOBODY).filter(|_| !self.users.contains(&user));
+                let other = self
+                    .users
+                    .iter()
+                    .find(|other| *other != NOBODY)
+                    .filter(|_| !self.users.contains(&user));
                 if let Some(other) = other.filter(|_| is_exclusive) {
                     unmet!(
                         "volume uses the ReadWriteOncePod access mode and is already in use by another pod ({other})"
@@ -160,7 +203,11 @@ impl Account {
                 self.is_staged = true;
             }
             Request::Leave { user } => {
-                if let Some(staging) = self.staging.as_ref().filter(|_| self.users.iter().all(|other| *other == user)) {
+                if let Some(staging) = self
+                    .staging
+                    .as_ref()
+                    .filter(|_| self.users.iter().all(|other| *other == user))
+                {
                     self.is_staged = false;
                     staging.undo(drivers).await?;
                     self.staging = None;
@@ -191,18 +238,42 @@ mod tests {
     const NAME: &str = "kubernetes.io/csi/driver^handle";
 
     fn terms(access_mode: &str) -> Terms {
-        Terms { access_modes: vec![access_mode.to_owned()], ..Terms::default() }
+        Terms {
+            access_modes: vec![access_mode.to_owned()],
+            ..Terms::default()
+        }
     }
 
     #[tokio::test]
     async fn a_volume_is_in_use_until_its_last_user_has_unstaged_it() {
-        let (ledger, root) = (Ledger::new(Drivers::default(), BTreeMap::new()), tempfile::tempdir().unwrap());
+        let (ledger, root) = (
+            Ledger::new(Drivers::default(), BTreeMap::new()),
+            tempfile::tempdir().unwrap(),
+        );
         let folder = root.path().join("staged");
-        assert!(ledger.join(NAME, "a", &terms("ReadWriteOnce")).await.unwrap());
-        assert!(!ledger.join(NAME, "b", &terms("ReadWriteOnce")).await.unwrap());
+        assert!(
+            ledger
+                .join(NAME, "a", &terms("ReadWriteOnce"))
+                .await
+                .unwrap()
+        );
+        assert!(
+            !ledger
+                .join(NAME, "b", &terms("ReadWriteOnce"))
+                .await
+                .unwrap()
+        );
         std::fs::create_dir_all(folder.join("data")).unwrap();
-        ledger.stage(NAME, Staging::Disk(folder.clone()), async { Ok(()) }).await.unwrap();
-        ledger.stage(NAME, Staging::Disk(folder.clone()), async { unmet!("staged twice") }).await.unwrap();
+        ledger
+            .stage(NAME, Staging::Disk(folder.clone()), async { Ok(()) })
+            .await
+            .unwrap();
+        ledger
+            .stage(NAME, Staging::Disk(folder.clone()), async {
+                unmet!("staged twice")
+            })
+            .await
+            .unwrap();
 
         ledger.leave("a").await.unwrap();
         assert!(ledger.leave("b").await.is_err(), "the folder holds data");
@@ -215,7 +286,10 @@ mod tests {
 
     #[tokio::test]
     async fn an_exclusive_volume_has_one_user_at_a_time() {
-        let (ledger, once) = (Ledger::new(Drivers::default(), BTreeMap::new()), terms("ReadWriteOncePod"));
+        let (ledger, once) = (
+            Ledger::new(Drivers::default(), BTreeMap::new()),
+            terms("ReadWriteOncePod"),
+        );
         ledger.join(NAME, "a", &once).await.unwrap();
         ledger.join(NAME, "a", &once).await.unwrap();
         assert!(ledger.join(NAME, "b", &once).await.is_err());

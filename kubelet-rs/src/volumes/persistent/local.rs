@@ -35,8 +35,16 @@ pub(crate) fn ledger_name(volume: &str) -> String {
 
 impl Local {
     pub(super) fn new(source: LocalVolumeSource, terms: Terms) -> Self {
-        let file_system = source.fs_type.filter(|name| !name.is_empty()).unwrap_or_else(|| "ext4".to_owned());
-        Self { path: source.path.into(), file_system, terms, needs_group: None }
+        let file_system = source
+            .fs_type
+            .filter(|name| !name.is_empty())
+            .unwrap_or_else(|| "ext4".to_owned());
+        Self {
+            path: source.path.into(),
+            file_system,
+            terms,
+            needs_group: None,
+        }
     }
 
     /// The folder to show to the pod. A disk is mounted once for all pods.
@@ -45,8 +53,20 @@ impl Local {
             return Ok(self.path.clone());
         }
         let target = layout::local_disks(&job.node.context.root_dir).join(&self.terms.name);
-        let stage = mount_disk(self.path.clone(), self.file_system.clone(), target.clone(), self.terms.clone());
-        job.node.ledger.stage(&ledger_name(&self.terms.name), Staging::Disk(target.clone()), stage).await?;
+        let stage = mount_disk(
+            self.path.clone(),
+            self.file_system.clone(),
+            target.clone(),
+            self.terms.clone(),
+        );
+        job.node
+            .ledger
+            .stage(
+                &ledger_name(&self.terms.name),
+                Staging::Disk(target.clone()),
+                stage,
+            )
+            .await?;
         Ok(target)
     }
 }
@@ -54,27 +74,49 @@ impl Local {
 impl Mounter for Local {
     async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
         let source = self.path.clone();
-        let kind =
-            job.unless_stopped(blocking(move || std::fs::metadata(&source).at("use", &source))).await??.file_type();
+        let kind = job
+            .unless_stopped(blocking(move || {
+                std::fs::metadata(&source).at("use", &source)
+            }))
+            .await??
+            .file_type();
         if !kind.is_block_device() && (self.terms.is_block || !kind.is_dir()) {
-            let expected = if self.terms.is_block { "a block device" } else { "a folder or a block device" };
+            let expected = if self.terms.is_block {
+                "a block device"
+            } else {
+                "a folder or a block device"
+            };
             unmet!("{} is not {expected}", self.path.display());
         }
         let name = ledger_name(&self.terms.name);
-        let is_alone = job.unless_stopped(job.node.ledger.join(&name, &job.uid, &self.terms)).await??;
+        let is_alone = job
+            .unless_stopped(job.node.ledger.join(&name, &job.uid, &self.terms))
+            .await??;
         if self.terms.is_block {
             let link = job.paths.device(layout::LOCAL, &self.terms.name);
             block::link(&self.path, &link).await?;
-            block::hold(&self.path, &layout::local_hold(&job.node.context.root_dir, &self.terms.name, &job.uid))
-                .await?;
+            block::hold(
+                &self.path,
+                &layout::local_hold(&job.node.context.root_dir, &self.terms.name, &job.uid),
+            )
+            .await?;
             return Ok(Mounted::new(job, link, Usage::Device));
         }
         let path = job.paths.volume(layout::LOCAL, &self.terms.name);
         // Files are not given to another group under a pod that runs, whether it is this one or another.
         let is_adopted = job.has_started() && command::is_mounted(&path).await?;
-        let needs_group = *self.needs_group.get_or_insert(is_alone && !is_adopted && !self.terms.read_only);
+        let needs_group = *self
+            .needs_group
+            .get_or_insert(is_alone && !is_adopted && !self.terms.read_only);
         let options = [vec!["bind".to_owned()], self.terms.options()].concat();
-        command::mount("none", self.folder(job, kind.is_block_device()).await?, &path, &options, &job.stop).await?;
+        command::mount(
+            "none",
+            self.folder(job, kind.is_block_device()).await?,
+            &path,
+            &options,
+            &job.stop,
+        )
+        .await?;
         if let Some(group) = FsGroup::of(&job.pod()).filter(|_| needs_group) {
             let path = path.clone();
             blocking(move || group.apply(&path)).await?;
@@ -84,30 +126,61 @@ impl Mounter for Local {
 }
 
 /// Formats the disk only if it bears no signature of any kind.
-async fn mount_disk(disk: PathBuf, file_system: String, target: PathBuf, terms: Terms) -> Result<(), Error> {
+async fn mount_disk(
+    disk: PathBuf,
+    file_system: String,
+    target: PathBuf,
+    terms: Terms,
+) -> Result<(), Error> {
     if command::is_mounted(&target).await? {
         return Ok(());
     }
     // `blkid` says the same of a disk that it cannot read as of a blank one.
     let readable = disk.clone();
     blocking(move || {
-        std::fs::File::open(&readable).and_then(|mut file| file.read_exact(&mut [0; 4096])).at("read", &readable)
+        std::fs::File::open(&readable)
+            .and_then(|mut file| file.read_exact(&mut [0; 4096]))
+            .at("read", &readable)
     })
     .await?;
-    let probe = Tool::new("blkid", ["-p", "-s", "TYPE", "-s", "PTTYPE", "-o", "export"]).arg(&disk);
+    let probe = Tool::new(
+        "blkid",
+        ["-p", "-s", "TYPE", "-s", "PTTYPE", "-o", "export"],
+    )
+    .arg(&disk);
     let signatures = probe.run(&[BLKID_FOUND_NOTHING]).await?;
     let signature = |key| signatures.lines().find_map(|line| line.strip_prefix(key));
     match signature("TYPE=") {
-        Some(found) if found != file_system && !(found.starts_with("ext") && file_system.starts_with("ext")) => {
-            unmet!("{} holds {found}, not {file_system}; it is left as it is", disk.display())
+        Some(found)
+            if found != file_system
+                && !(found.starts_with("ext") && file_system.starts_with("ext")) =>
+        {
+            unmet!(
+                "{} holds {found}, not {file_system}; it is left as it is",
+                disk.display()
+            )
         }
         Some(_) if terms.read_only => {}
-        Some(_) => drop(Tool::new("fsck", ["-a"]).arg(&disk).run(&FSCK_MAY_MOUNT).await?),
-        None if signature("PTTYPE=").is_some() => unmet!("{} has partitions; it is left as it is", disk.display()),
+        Some(_) => drop(
+            Tool::new("fsck", ["-a"])
+                .arg(&disk)
+                .run(&FSCK_MAY_MOUNT)
+                .await?,
+        ),
+        None if signature("PTTYPE=").is_some() => {
+            unmet!("{} has partitions; it is left as it is", disk.display())
+        }
         None if terms.read_only => unmet!("{} is blank and read-only", disk.display()),
         None => format(&disk, &file_system).await?,
     }
-    command::mount(&file_system, &disk, &target, &terms.options(), &CancellationToken::new()).await
+    command::mount(
+        &file_system,
+        &disk,
+        &target,
+        &terms.options(),
+        &CancellationToken::new(),
+    )
+    .await
 }
 
 async fn format(disk: &Path, file_system: &str) -> Result<(), Error> {
@@ -117,6 +190,14 @@ async fn format(disk: &Path, file_system: &str) -> Result<(), Error> {
     }
     tracing::info!(disk = %disk.display(), file_system, "formatting a blank disk");
     // Nothing is reserved for root, which has no special need of the volume.
-    let options: &[&str] = if file_system.starts_with("ext") { &["-m0"] } else { &[] };
-    Tool::new(&format!("mkfs.{file_system}"), options).arg(disk).run(&[]).await.map(drop)
+    let options: &[&str] = if file_system.starts_with("ext") {
+        &["-m0"]
+    } else {
+        &[]
+    };
+    Tool::new(&format!("mkfs.{file_system}"), options)
+        .arg(disk)
+        .run(&[])
+        .await
+        .map(drop)
 }

@@ -5,7 +5,9 @@ pub(super) mod ledger;
 pub(super) mod local;
 pub(super) mod nfs;
 
-use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec, Volume};
+use k8s_openapi::api::core::v1::{
+    Node, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec, Volume,
+};
 use kube::{Api, ResourceExt};
 
 use self::local::Local;
@@ -34,7 +36,11 @@ pub(super) struct Terms {
 impl Terms {
     /// For a volume that is written into the pod's spec.
     pub(super) fn inline(job: &Job) -> Self {
-        Self { name: job.name.clone(), access_modes: vec!["ReadWriteOnce".to_owned()], ..Self::default() }
+        Self {
+            name: job.name.clone(),
+            access_modes: vec!["ReadWriteOnce".to_owned()],
+            ..Self::default()
+        }
     }
 
     pub(super) fn allows(&self, access_mode: &str) -> bool {
@@ -43,7 +49,11 @@ impl Terms {
 
     /// The options for `mount`.
     fn options(&self) -> Vec<String> {
-        self.mount_options.iter().cloned().chain(self.read_only.then(|| "ro".to_owned())).collect()
+        self.mount_options
+            .iter()
+            .cloned()
+            .chain(self.read_only.then(|| "ro".to_owned()))
+            .collect()
     }
 }
 
@@ -70,17 +80,29 @@ enum Backing {
 
 /// The claim that a volume of the pod `pod_name` stands for.
 pub(super) fn claim_name(pod_name: &str, volume: &Volume) -> Option<String> {
-    let named = volume.persistent_volume_claim.as_ref().map(|source| source.claim_name.clone());
-    named.or_else(|| volume.ephemeral.as_ref().map(|_| format!("{pod_name}-{}", volume.name)))
+    let named = volume
+        .persistent_volume_claim
+        .as_ref()
+        .map(|source| source.claim_name.clone());
+    named.or_else(|| {
+        volume
+            .ephemeral
+            .as_ref()
+            .map(|_| format!("{pod_name}-{}", volume.name))
+    })
 }
 
 pub(super) async fn get_claim(job: &Job, name: &str) -> Result<PersistentVolumeClaim, Error> {
     let get = |client| async move { Api::namespaced(client, &job.namespace).get(name).await };
-    job.request(format!("read PersistentVolumeClaim {name:?}"), get).await
+    job.request(format!("read PersistentVolumeClaim {name:?}"), get)
+        .await
 }
 
 pub(super) async fn get_volume(job: &Job, name: &str) -> Result<PersistentVolume, Error> {
-    job.request(format!("read PersistentVolume {name:?}"), |client| async { Api::all(client).get(name).await }).await
+    job.request(format!("read PersistentVolume {name:?}"), |client| async {
+        Api::all(client).get(name).await
+    })
+    .await
 }
 
 impl Claim {
@@ -88,7 +110,10 @@ impl Claim {
     pub(super) fn new(job: &Job, volume: &Volume) -> Option<Self> {
         Some(Self {
             name: claim_name(&job.pod().name_any(), volume)?,
-            read_only: volume.persistent_volume_claim.as_ref().is_some_and(|source| source.read_only == Some(true)),
+            read_only: volume
+                .persistent_volume_claim
+                .as_ref()
+                .is_some_and(|source| source.read_only == Some(true)),
             is_ephemeral: volume.ephemeral.is_some(),
             bound: None,
         })
@@ -98,33 +123,65 @@ impl Claim {
         let claim = get_claim(job, &self.name).await?;
         let mut volume = get_volume(job, self.volume_name(job, &claim)?).await?;
         let (name, spec) = (volume.name_any(), volume.spec.take().unwrap_or_default());
-        if spec.claim_ref.as_ref().is_none_or(|bound| bound.uid != claim.metadata.uid) {
-            unmet!("PersistentVolume {name:?} is not bound to PersistentVolumeClaim {:?}", self.name);
+        if spec
+            .claim_ref
+            .as_ref()
+            .is_none_or(|bound| bound.uid != claim.metadata.uid)
+        {
+            unmet!(
+                "PersistentVolume {name:?} is not bound to PersistentVolumeClaim {:?}",
+                self.name
+            );
         }
         // A pod that runs keeps its volume, even if the node's labels have changed since.
         if !job.has_started() {
             check_affinity(job, &name, &spec).await?;
         }
         let legacy_options = volume.annotations().get(OPTIONS_ANNOTATION);
-        let legacy_options = legacy_options.map(|list| list.split(',').map(|each| each.trim().to_owned()).collect());
+        let legacy_options =
+            legacy_options.map(|list| list.split(',').map(|each| each.trim().to_owned()).collect());
         let terms = Terms {
             name,
             read_only: self.read_only,
             is_block: spec.volume_mode.as_deref() == Some("Block"),
             access_modes: spec.access_modes.clone().unwrap_or_default(),
-            mount_options: legacy_options.or_else(|| spec.mount_options.clone()).unwrap_or_default(),
+            mount_options: legacy_options
+                .or_else(|| spec.mount_options.clone())
+                .unwrap_or_default(),
         };
-        let group = volume.annotations().get(GROUP_ANNOTATION).and_then(|group| group.parse().ok());
-        Ok(Bound { backing: Backing::new(job, spec, terms.clone(), &self.name)?, terms, group })
+        let group = volume
+            .annotations()
+            .get(GROUP_ANNOTATION)
+            .and_then(|group| group.parse().ok());
+        Ok(Bound {
+            backing: Backing::new(job, spec, terms.clone(), &self.name)?,
+            terms,
+            group,
+        })
     }
 
-    fn volume_name<'a>(&self, job: &Job, claim: &'a PersistentVolumeClaim) -> Result<&'a str, Error> {
-        let is_ours =
-            claim.owner_references().iter().any(|owner| owner.controller == Some(true) && owner.uid == job.uid);
-        let is_bound = claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Bound"));
-        let problem = match claim.spec.as_ref().and_then(|spec| spec.volume_name.as_deref()) {
+    fn volume_name<'a>(
+        &self,
+        job: &Job,
+        claim: &'a PersistentVolumeClaim,
+    ) -> Result<&'a str, Error> {
+        let is_ours = claim
+            .owner_references()
+            .iter()
+            .any(|owner| owner.controller == Some(true) && owner.uid == job.uid);
+        let is_bound = claim
+            .status
+            .as_ref()
+            .is_some_and(|status| status.phase.as_deref() == Some("Bound"));
+        let problem = match claim
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.volume_name.as_deref())
+        {
             _ if self.is_ephemeral && !is_ours => "was not created for this pod",
-            _ if claim.metadata.deletion_timestamp.is_some() && !job.has_started() => "is being deleted",
+            _ if claim.metadata.deletion_timestamp.is_some() && !job.has_started() => {
+                "is being deleted"
+            }
             Some(name) if is_bound => return Ok(name),
             _ => "is not bound",
         };
@@ -149,13 +206,22 @@ impl Mounter for Claim {
 
     async fn stale(&mut self) {
         match &mut self.bound {
-            Some(Bound { backing: Backing::Csi(csi), .. }) => csi.stale().await,
+            Some(Bound {
+                backing: Backing::Csi(csi),
+                ..
+            }) => csi.stale().await,
             _ => std::future::pending().await,
         }
     }
 
     fn left_over(&self) -> Option<Mounted> {
-        let bound @ Bound { backing: Backing::Csi(csi), .. } = self.bound.as_ref()? else { return None };
+        let bound @ Bound {
+            backing: Backing::Csi(csi),
+            ..
+        } = self.bound.as_ref()?
+        else {
+            return None;
+        };
         Some(bound.complete(csi.left_over()?))
     }
 }
@@ -163,23 +229,47 @@ impl Mounter for Claim {
 impl Bound {
     fn complete(&self, mounted: Mounted) -> Mounted {
         let read_only = mounted.read_only || self.terms.read_only;
-        Mounted { name: self.terms.name.clone(), read_only, group: self.group, ..mounted }
+        Mounted {
+            name: self.terms.name.clone(),
+            read_only,
+            group: self.group,
+            ..mounted
+        }
     }
 }
 
 impl Backing {
-    fn new(job: &Job, spec: PersistentVolumeSpec, terms: Terms, claim: &str) -> Result<Self, Error> {
+    fn new(
+        job: &Job,
+        spec: PersistentVolumeSpec,
+        terms: Terms,
+        claim: &str,
+    ) -> Result<Self, Error> {
         let volume = format!("PersistentVolume {:?}", terms.name);
         if let Some(refusal) = kind::unsupported(&format!("{volume}: spec"), &spec) {
             return Err(Error::Unmet(refusal));
         }
         Ok(match spec {
-            PersistentVolumeSpec { csi: Some(source), .. } => Self::Csi(Csi::claimed(job, source, terms, claim).into()),
-            PersistentVolumeSpec { local: Some(source), .. } => Self::Local(Local::new(source, terms)),
-            _ if terms.is_block => unmet!("{volume} has volumeMode Block, which needs spec.local or spec.csi"),
-            PersistentVolumeSpec { nfs: Some(source), .. } => Self::Nfs(Nfs::new(source, terms)),
-            _ if !terms.mount_options.is_empty() => unmet!("{volume} has mountOptions, which hostPath cannot honour"),
-            PersistentVolumeSpec { host_path: Some(source), .. } => Self::HostPath(HostPath(source)),
+            PersistentVolumeSpec {
+                csi: Some(source), ..
+            } => Self::Csi(Csi::claimed(job, source, terms, claim).into()),
+            PersistentVolumeSpec {
+                local: Some(source),
+                ..
+            } => Self::Local(Local::new(source, terms)),
+            _ if terms.is_block => {
+                unmet!("{volume} has volumeMode Block, which needs spec.local or spec.csi")
+            }
+            PersistentVolumeSpec {
+                nfs: Some(source), ..
+            } => Self::Nfs(Nfs::new(source, terms)),
+            _ if !terms.mount_options.is_empty() => {
+                unmet!("{volume} has mountOptions, which hostPath cannot honour")
+            }
+            PersistentVolumeSpec {
+                host_path: Some(source),
+                ..
+            } => Self::HostPath(HostPath(source)),
             _ => unmet!("{volume} is of no known kind"),
         })
     }
@@ -187,7 +277,11 @@ impl Backing {
 
 /// The scheduler checks this too, but a pod can name its node. It would then get another node's empty folder.
 async fn check_affinity(job: &Job, name: &str, spec: &PersistentVolumeSpec) -> Result<(), Error> {
-    let Some(required) = spec.node_affinity.as_ref().and_then(|affinity| affinity.required.as_ref()) else {
+    let Some(required) = spec
+        .node_affinity
+        .as_ref()
+        .and_then(|affinity| affinity.required.as_ref())
+    else {
         return Ok(());
     };
     let node_name = &job.node.context.node_name;

@@ -18,7 +18,14 @@ impl Nfs {
         terms.read_only |= source.read_only == Some(true);
         let NFSVolumeSource { server, path, .. } = source;
         let is_ipv6 = server.parse::<std::net::Ipv6Addr>().is_ok();
-        Self { export: if is_ipv6 { format!("[{server}]:{path}") } else { format!("{server}:{path}") }, terms }
+        Self {
+            export: if is_ipv6 {
+                format!("[{server}]:{path}")
+            } else {
+                format!("{server}:{path}")
+            },
+            terms,
+        }
     }
 }
 
@@ -26,6 +33,9 @@ impl Mounter for Nfs {
     async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
         let path = job.paths.volume(layout::NFS, &self.terms.name);
         command::mount("nfs", &self.export, &path, &self.terms.options(), &job.stop).await?;
-        Ok(Mounted { read_only: self.terms.read_only, ..Mounted::new(job, path, Usage::Foreign) })
+        Ok(Mounted {
+            read_only: self.terms.read_only,
+            ..Mounted::new(job, path, Usage::Foreign)
+        })
     }
 }

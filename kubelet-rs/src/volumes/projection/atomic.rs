@@ -29,7 +29,11 @@ pub(super) struct File {
 
 impl File {
     pub(super) fn new(data: Vec<u8>, mode: i32) -> Self {
-        Self { data, mode: mode.cast_unsigned() & 0o777, user: None }
+        Self {
+            data,
+            mode: mode.cast_unsigned() & 0o777,
+            user: None,
+        }
     }
 }
 
@@ -39,7 +43,10 @@ pub(super) fn is_written(volume: &Path) -> bool {
 
 /// Writes nothing if the files are there already, and completes whatever a crash interrupted.
 pub(super) fn write(volume: &Path, files: &Files, group: Option<FsGroup>) -> Result<(), Error> {
-    let top_names = files.keys().map(|path| top_name(path)).collect::<Result<BTreeSet<_>, _>>()?;
+    let top_names = files
+        .keys()
+        .map(|path| top_name(path))
+        .collect::<Result<BTreeSet<_>, _>>()?;
     let current = volume.join(CURRENT);
     let version = match fs::read_link(&current).if_found("read", &current)? {
         Some(version) if holds(&volume.join(&version), files) => version,
@@ -53,11 +60,17 @@ pub(super) fn write(volume: &Path, files: &Files, group: Option<FsGroup>) -> Res
         }
     };
     let present = names_in(volume)?;
-    for name in top_names.iter().filter(|name| !present.iter().any(|other| other == *name)) {
+    for name in top_names
+        .iter()
+        .filter(|name| !present.iter().any(|other| other == *name))
+    {
         let link = volume.join(name);
         symlink(Path::new(CURRENT).join(name), &link).at("create", &link)?;
     }
-    for name in present.iter().filter(|name| *name != CURRENT && version != Path::new(name)) {
+    for name in present
+        .iter()
+        .filter(|name| *name != CURRENT && version != Path::new(name))
+    {
         let path = volume.join(name);
         // Real folders among the links are the mount points of nested volumes.
         if name.starts_with("..") || (path.is_symlink() && !top_names.contains(name.as_str())) {
@@ -68,34 +81,67 @@ pub(super) fn write(volume: &Path, files: &Files, group: Option<FsGroup>) -> Res
 }
 
 fn top_name(path: &Path) -> Result<&str, Error> {
-    let is_inside = path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    match path.iter().find(|part| *part != ".").and_then(|part| part.to_str()) {
+    let is_inside = path
+        .components()
+        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    match path
+        .iter()
+        .find(|part| *part != ".")
+        .and_then(|part| part.to_str())
+    {
         Some(name) if is_inside && !name.starts_with("..") => Ok(name),
-        _ => unmet!("the path {path:?} must be relative, and must not contain or start with \"..\""),
+        _ => {
+            unmet!("the path {path:?} must be relative, and must not contain or start with \"..\"")
+        }
     }
 }
 
 fn holds(version: &Path, files: &Files) -> bool {
-    let on_disk = walkdir::WalkDir::new(version).into_iter().flatten().filter(|entry| entry.file_type().is_file());
+    let on_disk = walkdir::WalkDir::new(version)
+        .into_iter()
+        .flatten()
+        .filter(|entry| entry.file_type().is_file());
     version.is_dir()
         && on_disk.count() == files.len()
-        && files.iter().all(|(path, file)| fs::read(version.join(path)).is_ok_and(|data| data == file.data))
+        && files
+            .iter()
+            .all(|(path, file)| fs::read(version.join(path)).is_ok_and(|data| data == file.data))
 }
 
 /// The folder stays closed until its files have their modes and owners.
 fn write_version(volume: &Path, files: &Files, group: Option<FsGroup>) -> Result<PathBuf, Error> {
-    let prefix = jiff::Timestamp::now().strftime("..%Y_%m_%d_%H_%M_%S.").to_string();
-    let version = tempfile::Builder::new().prefix(&prefix).tempdir_in(volume).at("create a folder in", volume)?;
+    let prefix = jiff::Timestamp::now()
+        .strftime("..%Y_%m_%d_%H_%M_%S.")
+        .to_string();
+    let version = tempfile::Builder::new()
+        .prefix(&prefix)
+        .tempdir_in(volume)
+        .at("create a folder in", volume)?;
     set_mode(version.path(), 0o700)?;
     for (name, file) in files {
         let path = version.path().join(name);
-        let folders = path.ancestors().skip(1).take_while(|folder| *folder != version.path());
-        for folder in folders.collect::<Vec<_>>().into_iter().rev().filter(|folder| !folder.exists()) {
+        let folders = path
+            .ancestors()
+            .skip(1)
+            .take_while(|folder| *folder != version.path());
+        for folder in folders
+            .collect::<Vec<_>>()
+            .into_iter()
+            .rev()
+            .filter(|folder| !folder.exists())
+        {
             fs::create_dir(folder).at("create", folder)?;
             set_mode(folder, 0o755)?;
         }
-        let opened = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&path);
-        opened.and_then(|mut opened| opened.write_all(&file.data)).at("write", &path)?;
+        let opened = OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&path);
+        opened
+            .and_then(|mut opened| opened.write_all(&file.data))
+            .at("write", &path)?;
         if file.user.is_some() {
             chown(&path, file.user, None).at("set the owner of", &path)?;
         }
@@ -113,13 +159,23 @@ mod tests {
     use super::*;
 
     fn put(volume: &Path, files: &[(&str, &str)]) -> Result<(), Error> {
-        write(volume, &files.iter().map(|&(path, data)| (path.into(), File::new(data.into(), 0o640))).collect(), None)
+        write(
+            volume,
+            &files
+                .iter()
+                .map(|&(path, data)| (path.into(), File::new(data.into(), 0o640)))
+                .collect(),
+            None,
+        )
     }
 
     fn visible(volume: &Path) -> Vec<String> {
         let mut names = names_in(volume).unwrap();
         names.sort();
-        assert_eq!(volume.join(CURRENT).read_link().unwrap(), Path::new(&names[0]));
+        assert_eq!(
+            volume.join(CURRENT).read_link().unwrap(),
+            Path::new(&names[0])
+        );
         names.split_off(2)
     }
 
@@ -128,7 +184,10 @@ mod tests {
         let volume = tempfile::tempdir().unwrap();
         let volume = volume.path();
         put(volume, &[("a", "1"), ("./deep/er/b", "2")]).unwrap();
-        assert_eq!(fs::metadata(volume.join("deep/er/b")).unwrap().mode() & 0o777, 0o640);
+        assert_eq!(
+            fs::metadata(volume.join("deep/er/b")).unwrap().mode() & 0o777,
+            0o640
+        );
         fs::create_dir(volume.join("nested")).unwrap();
         put(volume, &[("a", "3"), ("c", "4")]).unwrap();
         assert_eq!(visible(volume), ["a", "c", "nested"]);

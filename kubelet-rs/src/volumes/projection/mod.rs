@@ -34,7 +34,10 @@ impl Projection {
         let path = job.paths.volume(plugin, &job.name);
         Some(Self {
             plugin,
-            sources: sources.into_iter().filter_map(|source| Source::new(job, source)).collect(),
+            sources: sources
+                .into_iter()
+                .filter_map(|source| Source::new(job, source))
+                .collect(),
             default_mode: default_mode.unwrap_or(DEFAULT_MODE),
             mounted: Mounted::new(job, path, Usage::Projection),
         })
@@ -43,7 +46,10 @@ impl Projection {
 
 impl Mounter for Projection {
     async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
-        let parts = self.sources.iter_mut().map(|source| source.files(job, self.default_mode));
+        let parts = self
+            .sources
+            .iter_mut()
+            .map(|source| source.files(job, self.default_mode));
         // Of two sources that give the same path, the later wins.
         let mut files = Files::new();
         for part in job.unless_stopped(futures::future::join_all(parts)).await? {
@@ -52,7 +58,11 @@ impl Mounter for Projection {
         let folder = Folder {
             path: self.mounted.path.clone(),
             marker: job.paths.ready_marker(&format!("wrapped_{}", job.name)),
-            medium: if self.plugin == layout::CONFIG_MAP { Medium::Disk } else { Medium::memory(job, None) },
+            medium: if self.plugin == layout::CONFIG_MAP {
+                Medium::Disk
+            } else {
+                Medium::memory(job, None)
+            },
             group: FsGroup::of(&job.pod()).map(FsGroup::read_only),
         };
         blocking(move || {
@@ -67,7 +77,12 @@ impl Mounter for Projection {
         if self.sources.is_empty() {
             return std::future::pending().await;
         }
-        futures::future::select_all(self.sources.iter_mut().map(|source| Box::pin(source.changed()))).await;
+        futures::future::select_all(
+            self.sources
+                .iter_mut()
+                .map(|source| Box::pin(source.changed())),
+        )
+        .await;
     }
 
     fn left_over(&self) -> Option<Mounted> {
@@ -79,28 +94,54 @@ impl Mounter for Projection {
 fn as_projected(volume: Volume) -> Option<(&'static str, Option<i32>, Vec<VolumeProjection>)> {
     let mut only = VolumeProjection::default();
     let (plugin, default_mode) = if let Some(source) = volume.config_map {
-        only.config_map =
-            Some(ConfigMapProjection { name: source.name, items: source.items, optional: source.optional });
+        only.config_map = Some(ConfigMapProjection {
+            name: source.name,
+            items: source.items,
+            optional: source.optional,
+        });
         (layout::CONFIG_MAP, source.default_mode)
     } else if let Some(source) = volume.secret {
         let name = source.secret_name.unwrap_or_default();
-        only.secret = Some(SecretProjection { name, items: source.items, optional: source.optional });
+        only.secret = Some(SecretProjection {
+            name,
+            items: source.items,
+            optional: source.optional,
+        });
         (layout::SECRET, source.default_mode)
     } else if let Some(source) = volume.downward_api {
-        only.downward_api = Some(DownwardAPIProjection { items: source.items });
+        only.downward_api = Some(DownwardAPIProjection {
+            items: source.items,
+        });
         (layout::DOWNWARD_API, source.default_mode)
     } else {
         let source = volume.projected?;
-        return Some((layout::PROJECTED, source.default_mode, source.sources.unwrap_or_default()));
+        return Some((
+            layout::PROJECTED,
+            source.default_mode,
+            source.sources.unwrap_or_default(),
+        ));
     };
     Some((plugin, default_mode, vec![only]))
 }
 
 /// The user that all of the pod's containers run as, if the spec says so.
 fn sole_user(pod: &Pod) -> Option<u32> {
-    let default = pod.pod_spec().security_context.as_ref().and_then(|context| context.run_as_user);
+    let default = pod
+        .pod_spec()
+        .security_context
+        .as_ref()
+        .and_then(|context| context.run_as_user);
     let containers = pod.declared_containers();
-    let mut users = containers.map(|each| each.security_context.as_ref().and_then(|own| own.run_as_user).or(default));
+    let mut users = containers.map(|each| {
+        each.security_context
+            .as_ref()
+            .and_then(|own| own.run_as_user)
+            .or(default)
+    });
     let first = users.next()??;
-    users.all(|user| user == Some(first)).then_some(first)?.try_into().ok()
+    users
+        .all(|user| user == Some(first))
+        .then_some(first)?
+        .try_into()
+        .ok()
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{ConfigMap, DownwardAPIVolumeFile, KeyToPath, Pod, Secret, VolumeProjection};
+use k8s_openapi::api::core::v1::{
+    ConfigMap, DownwardAPIVolumeFile, KeyToPath, Pod, Secret, VolumeProjection,
+};
 use tokio::sync::watch;
 
 use super::atomic::{File, Files};
@@ -50,27 +52,45 @@ impl Source {
             Self::Downward(job.pod.clone(), spec.items.unwrap_or_default())
         } else {
             let spec = spec.service_account_token?;
-            Self::Token(Token::new(spec.audience.unwrap_or_default(), spec.expiration_seconds), spec.path)
+            Self::Token(
+                Token::new(spec.audience.unwrap_or_default(), spec.expiration_seconds),
+                spec.path,
+            )
         })
     }
 
     pub(super) async fn files(&mut self, job: &Job, default_mode: i32) -> Result<Files, Error> {
         match self {
-            Self::ConfigMap(watched, keys) => keys.select(watched.get().await?.as_deref().map(map_data), default_mode),
-            Self::Secret(watched, keys) => keys.select(watched.get().await?.as_deref().map(secret_data), default_mode),
+            Self::ConfigMap(watched, keys) => {
+                keys.select(watched.get().await?.as_deref().map(map_data), default_mode)
+            }
+            Self::Secret(watched, keys) => keys.select(
+                watched.get().await?.as_deref().map(secret_data),
+                default_mode,
+            ),
             Self::Downward(pod, items) => {
                 let pod = pod.borrow_and_update().clone();
                 let file = |item: &DownwardAPIVolumeFile| {
                     let data = downward_value(job, &pod, item)?.into_bytes();
-                    Ok((item.path.as_str().into(), File::new(data, item.mode.unwrap_or(default_mode))))
+                    Ok((
+                        item.path.as_str().into(),
+                        File::new(data, item.mode.unwrap_or(default_mode)),
+                    ))
                 };
                 items.iter().map(file).collect()
             }
             Self::Token(token, path) => {
                 let (user, group) = (sole_user(&job.pod()), FsGroup::of(&job.pod()));
                 // When it is known who will read the token, nobody else may.
-                let mode = if user.is_some() || group.is_some() { 0o600 } else { default_mode };
-                let file = File { user, ..File::new(token.get(job).await?.token.into_bytes(), mode) };
+                let mode = if user.is_some() || group.is_some() {
+                    0o600
+                } else {
+                    default_mode
+                };
+                let file = File {
+                    user,
+                    ..File::new(token.get(job).await?.token.into_bytes(), mode)
+                };
                 Ok([(path.as_str().into(), file)].into())
             }
         }
@@ -90,12 +110,27 @@ impl Source {
 type Data<'a> = BTreeMap<&'a str, &'a [u8]>;
 
 fn map_data(map: &ConfigMap) -> Data<'_> {
-    let text = map.data.iter().flatten().map(|(key, value)| (key.as_str(), value.as_bytes()));
-    text.chain(map.binary_data.iter().flatten().map(|(key, value)| (key.as_str(), &value.0[..]))).collect()
+    let text = map
+        .data
+        .iter()
+        .flatten()
+        .map(|(key, value)| (key.as_str(), value.as_bytes()));
+    text.chain(
+        map.binary_data
+            .iter()
+            .flatten()
+            .map(|(key, value)| (key.as_str(), &value.0[..])),
+    )
+    .collect()
 }
 
 fn secret_data(secret: &Secret) -> Data<'_> {
-    secret.data.iter().flatten().map(|(key, value)| (key.as_str(), &value.0[..])).collect()
+    secret
+        .data
+        .iter()
+        .flatten()
+        .map(|(key, value)| (key.as_str(), &value.0[..]))
+        .collect()
 }
 
 impl Keys {
@@ -106,7 +141,10 @@ impl Keys {
             None => unmet!("{} not found", self.object),
         };
         if self.items.is_empty() {
-            return Ok(data.iter().map(|(key, value)| (key.into(), File::new(value.to_vec(), default_mode))).collect());
+            return Ok(data
+                .iter()
+                .map(|(key, value)| (key.into(), File::new(value.to_vec(), default_mode)))
+                .collect());
         }
         let mut files = Files::new();
         for item in &self.items {
@@ -128,14 +166,21 @@ impl Keys {
 /// Every pod's service account volume holds its namespace, which need not be looked at on each status update.
 fn can_change(item: &DownwardAPIVolumeFile) -> bool {
     let fixed = ["metadata.name", "metadata.namespace", "metadata.uid"];
-    item.field_ref.as_ref().is_none_or(|field| !fixed.contains(&field.field_path.as_str()))
+    item.field_ref
+        .as_ref()
+        .is_none_or(|field| !fixed.contains(&field.field_path.as_str()))
 }
 
 fn downward_value(job: &Job, pod: &Pod, item: &DownwardAPIVolumeFile) -> Result<String, Error> {
     let value = match (&item.field_ref, &item.resource_field_ref) {
         (Some(field), _) => downward::field(pod, &field.field_path),
-        (None, Some(resource)) => downward::resource(pod, "", resource, &job.node.context.allocatable),
-        (None, None) => unmet!("the file {:?} has neither fieldRef nor resourceFieldRef", item.path),
+        (None, Some(resource)) => {
+            downward::resource(pod, "", resource, &job.node.context.allocatable)
+        }
+        (None, None) => unmet!(
+            "the file {:?} has neither fieldRef nor resourceFieldRef",
+            item.path
+        ),
     };
     value.map_err(|error| Error::Unmet(format!("the file {:?}: {error}", item.path)))
 }

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec, TokenRequestStatus};
+use k8s_openapi::api::authentication::v1::{
+    BoundObjectReference, TokenRequest, TokenRequestSpec, TokenRequestStatus,
+};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::Api;
 use kube::api::PostParams;
@@ -26,27 +28,45 @@ pub(crate) struct Token {
 
 impl Token {
     pub(crate) fn new(audience: String, lifetime_seconds: Option<i64>) -> Self {
-        Self { audience, lifetime_seconds, current: None, renew_at: None }
+        Self {
+            audience,
+            lifetime_seconds,
+            current: None,
+            renew_at: None,
+        }
     }
 
     /// The token, renewed first if that is due.
     pub(crate) async fn get(&mut self, job: &Job) -> Result<TokenRequestStatus, Error> {
-        if let Some(current) = self.current.as_ref().filter(|_| self.renew_at > Some(Timestamp::now())) {
+        if let Some(current) = self
+            .current
+            .as_ref()
+            .filter(|_| self.renew_at > Some(Timestamp::now()))
+        {
             return Ok(current.clone());
         }
         self.renew_at = None;
-        let TokenRequest { spec, status: Some(status), .. } = self.request(job).await? else {
+        let TokenRequest {
+            spec,
+            status: Some(status),
+            ..
+        } = self.request(job).await?
+        else {
             unmet!("the API server answered a token request with no token")
         };
         // The lifetime that was granted, not the time of expiry: the API server's clock may differ from ours.
         let lifetime = SignedDuration::from_secs(spec.expiration_seconds.unwrap_or(3600));
-        self.renew_at = Timestamp::now().checked_add(renewal_age(lifetime, fastrand::i64(0..10))).ok();
+        self.renew_at = Timestamp::now()
+            .checked_add(renewal_age(lifetime, fastrand::i64(0..10)))
+            .ok();
         Ok(self.current.insert(status).clone())
     }
 
     /// Resolves when it is time to renew. Cancel-safe.
     pub(crate) async fn due(&self) {
-        let Some(renew_at) = self.renew_at else { return std::future::pending().await };
+        let Some(renew_at) = self.renew_at else {
+            return std::future::pending().await;
+        };
         while let Ok(left) = Duration::try_from(renew_at.duration_since(Timestamp::now())) {
             tokio::time::sleep(left.min(CLOCK_CHECK)).await;
         }
@@ -54,11 +74,18 @@ impl Token {
 
     async fn request(&self, job: &Job) -> Result<TokenRequest, Error> {
         let pod = job.pod();
-        let Some(account) = pod.spec.as_ref().and_then(|spec| spec.service_account_name.as_ref()) else {
+        let Some(account) = pod
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.service_account_name.as_ref())
+        else {
             unmet!("the pod has no service account to get a token for")
         };
         let spec = TokenRequestSpec {
-            audiences: [self.audience.clone()].into_iter().filter(|audience| !audience.is_empty()).collect(),
+            audiences: [self.audience.clone()]
+                .into_iter()
+                .filter(|audience| !audience.is_empty())
+                .collect(),
             expiration_seconds: self.lifetime_seconds,
             bound_object_ref: Some(BoundObjectReference {
                 api_version: Some("v1".to_owned()),
@@ -67,11 +94,19 @@ impl Token {
                 uid: pod.metadata.uid.clone(),
             }),
         };
-        job.request(format!("get a token for service account {account:?}"), |client| async move {
-            let request = TokenRequest { spec, ..TokenRequest::default() };
-            let accounts = Api::<ServiceAccount>::namespaced(client, &job.namespace);
-            accounts.create_token_request(account, &PostParams::default(), &request).await
-        })
+        job.request(
+            format!("get a token for service account {account:?}"),
+            |client| async move {
+                let request = TokenRequest {
+                    spec,
+                    ..TokenRequest::default()
+                };
+                let accounts = Api::<ServiceAccount>::namespaced(client, &job.namespace);
+                accounts
+                    .create_token_request(account, &PostParams::default(), &request)
+                    .await
+            },
+        )
         .await
     }
 }
@@ -87,7 +122,10 @@ mod tests {
 
     #[test]
     fn a_token_is_renewed_at_four_fifths_of_its_life_or_after_a_day() {
-        assert_eq!(renewal_age(SignedDuration::from_secs(600), 3).as_secs(), 477);
+        assert_eq!(
+            renewal_age(SignedDuration::from_secs(600), 3).as_secs(),
+            477
+        );
         assert_eq!(renewal_age(SignedDuration::from_hours(1000), 0), OLDEST);
     }
 }

@@ -14,28 +14,50 @@ pub(super) type ChainRules = BTreeMap<String, Vec<String>>;
 
 /// Rules that send `clients` to the backend that they are bound to, or else to any with equal chance.
 /// The chains that they lead to are added to `chains`.
-pub(super) fn choose(frontend: &Frontend, clients: &str, backends: &[Backend], chains: &mut ChainRules) -> Vec<String> {
+pub(super) fn choose(
+    frontend: &Frontend,
+    clients: &str,
+    backends: &[Backend],
+    chains: &mut ChainRules,
+) -> Vec<String> {
     let protocol = format!("-p {}", frontend.address.protocol);
     let clients = format!("{protocol} {clients}");
     let mut rules = Vec::new();
     if let Some(affinity) = frontend.affinity {
         rules.extend(backends.iter().map(|backend| {
             let list = client_list(&affinity.key(backend));
-            format!("{clients} {list} --update --seconds {} --reap {}", affinity.seconds, translate(backend))
+            format!(
+                "{clients} {list} --update --seconds {} --reap {}",
+                affinity.seconds,
+                translate(backend)
+            )
         }));
     }
     let any_of = |clients: &str, backends: &[Backend]| {
         let action = |backend| match frontend.affinity {
-            Some(affinity) => format!("{} --set {}", client_list(&affinity.key(backend)), translate(backend)),
+            Some(affinity) => format!(
+                "{} --set {}",
+                client_list(&affinity.key(backend)),
+                translate(backend)
+            ),
             None => translate(backend),
         };
-        by_chance(clients, backends.iter().map(|backend| (1, action(backend))).collect())
+        by_chance(
+            clients,
+            backends
+                .iter()
+                .map(|backend| (1, action(backend)))
+                .collect(),
+        )
     };
     if backends.len() <= MOST_UNGROUPED {
         return [rules, any_of(&clients, backends)].concat();
     }
     let jumps = groups(backends).into_iter().map(|(number, group)| {
-        let chain = format!("{PREFIX}{}", digest(&format!("{} {clients} {number}", frontend.address)));
+        let chain = format!(
+            "{PREFIX}{}",
+            digest(&format!("{} {clients} {number}", frontend.address))
+        );
         let jump = (group.len(), format!("-j {chain}"));
         chains.insert(chain, any_of(&protocol, &group));
         jump
@@ -62,7 +84,9 @@ fn by_chance(clients: &str, actions: Vec<(usize, String)>) -> Vec<String> {
         remaining -= weight;
         match remaining {
             0 => format!("{clients} {action}"),
-            _ => format!("{clients} -m statistic --mode random --probability {chance:.10} {action}"),
+            _ => {
+                format!("{clients} -m statistic --mode random --probability {chance:.10} {action}")
+            }
         }
     };
     actions.into_iter().map(rule).collect()
@@ -82,17 +106,39 @@ mod tests {
 
     #[test]
     fn each_action_is_as_likely_as_its_weight() {
-        let rules = by_chance("", [(1, "a"), (6, "b"), (2, "c")].map(|(weight, name)| (weight, name.into())).into());
+        let rules = by_chance(
+            "",
+            [(1, "a"), (6, "b"), (2, "c")]
+                .map(|(weight, name)| (weight, name.into()))
+                .into(),
+        );
         let random = " -m statistic --mode random --probability";
-        assert_eq!(rules, [format!("{random} 0.1111111111 a"), format!("{random} 0.7500000000 b"), " c".into()]);
+        assert_eq!(
+            rules,
+            [
+                format!("{random} 0.1111111111 a"),
+                format!("{random} 0.7500000000 b"),
+                " c".into()
+            ]
+        );
     }
 
     #[test]
     fn groups_are_small_and_a_change_touches_one() {
-        let backend = |number| Backend { ip: std::net::Ipv4Addr::from_bits(number).into(), port: 80, hairpin: false };
+        let backend = |number| Backend {
+            ip: std::net::Ipv4Addr::from_bits(number).into(),
+            port: 80,
+            hairpin: false,
+        };
         let backends: Vec<_> = (0..5000).map(backend).collect();
         let (before, after) = (groups(&backends), groups(&backends[1..]));
         assert!(before.len() <= 128 && before.values().all(|group| group.len() < 100));
-        assert_eq!(before.iter().filter(|(number, group)| after.get(number) != Some(group)).count(), 1);
+        assert_eq!(
+            before
+                .iter()
+                .filter(|(number, group)| after.get(number) != Some(group))
+                .count(),
+            1
+        );
     }
 }

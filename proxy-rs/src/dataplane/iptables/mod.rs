@@ -30,7 +30,12 @@ pub(super) struct Chains {
 
 impl Chains {
     pub fn new(family: Family) -> Self {
-        Self { tool: Tool::in_use(family), family, shared: Counted::default(), size: 0 }
+        Self {
+            tool: Tool::in_use(family),
+            family,
+            shared: Counted::default(),
+            size: 0,
+        }
     }
 
     fn fill(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Script {
@@ -40,24 +45,37 @@ impl Chains {
             self.size += rules.len();
             script.set_chain(table, chain, &rules);
         }
-        self.write(&mut script, &writer, &frontends.iter().map(Change::adding).collect::<Vec<_>>());
+        self.write(
+            &mut script,
+            &writer,
+            &frontends.iter().map(Change::adding).collect::<Vec<_>>(),
+        );
         script
     }
 
     fn write(&mut self, script: &mut Script, writer: &Writer<'_>, changes: &[Change]) {
         let olds = changes.iter().filter_map(|change| change.old.as_deref());
         let news = changes.iter().filter_map(|change| change.new.as_deref());
-        for rule in self.shared.acquire(news.flat_map(|new| writer.shared_rules(new))) {
+        for rule in self
+            .shared
+            .acquire(news.flat_map(|new| writer.shared_rules(new)))
+        {
             self.size += 1;
             script.append(&rule);
         }
-        for rule in self.shared.release(olds.flat_map(|old| writer.shared_rules(old))) {
+        for rule in self
+            .shared
+            .release(olds.flat_map(|old| writer.shared_rules(old)))
+        {
             self.size -= 1;
             script.delete(&rule);
         }
         for change in changes {
-            let [mut old, new] = [&change.old, &change.new]
-                .map(|side| side.as_ref().map(|frontend| writer.own_chains(frontend)).unwrap_or_default());
+            let [mut old, new] = [&change.old, &change.new].map(|side| {
+                side.as_ref()
+                    .map(|frontend| writer.own_chains(frontend))
+                    .unwrap_or_default()
+            });
             self.size -= old.values().map(Vec::len).sum::<usize>();
             for (chain, rules) in new {
                 self.size += rules.len();
@@ -65,7 +83,8 @@ impl Chains {
                     script.set_chain("nat", &chain, &rules);
                 }
             }
-            old.keys().for_each(|chain| script.remove_chain("nat", chain));
+            old.keys()
+                .for_each(|chain| script.remove_chain("nat", chain));
         }
     }
 }
@@ -93,7 +112,10 @@ impl DataPlane for Chains {
     /// `--test` would not ask the kernel, so the rules go into a chain that nothing leads to.
     fn rehearse(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
         let writer = Writer::new(self.family, network);
-        let rules: Vec<_> = frontends.iter().flat_map(|frontend| writer.rehearsal(frontend)).collect();
+        let rules: Vec<_> = frontends
+            .iter()
+            .flat_map(|frontend| writer.rehearsal(frontend))
+            .collect();
         let (mut trial, mut undo) = (Script::default(), Script::default());
         trial.set_chain("nat", rules::REHEARSAL, &rules);
         undo.remove_chain("nat", rules::REHEARSAL);
@@ -103,19 +125,37 @@ impl DataPlane for Chains {
 
     fn is_intact(&mut self, _: &Network) -> Result<bool, Error> {
         let saved = self.tool.save()?;
-        let size = saved.rules().filter(|rule| rules::is_ours(rule.chain)).count();
+        let size = saved
+            .rules()
+            .filter(|rule| rules::is_ours(rule.chain))
+            .count();
         Ok(size == self.size && missing_jumps(&saved).next().is_none())
     }
 
-    fn differences(&self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error> {
-        let mut blank = Self { tool: self.tool.clone(), family: self.family, shared: Counted::default(), size: 0 };
+    fn differences(
+        &self,
+        network: &Network,
+        frontends: &[Arc<Frontend>],
+    ) -> Result<Vec<Difference>, Error> {
+        let mut blank = Self {
+            tool: self.tool.clone(),
+            family: self.family,
+            shared: Counted::default(),
+            size: 0,
+        };
         let saved = self.tool.save()?;
-        let mut differences = audit::differences(self.family, &blank.fill(network, frontends).into_saved(), &saved);
-        differences.extend(missing_jumps(&saved).map(|Rule { table, chain, text }| Difference {
-            place: format!("{} {table} {chain}", self.family),
-            entry: text,
-            fault: "is missing",
-        }));
+        let mut differences = audit::differences(
+            self.family,
+            &blank.fill(network, frontends).into_saved(),
+            &saved,
+        );
+        differences.extend(
+            missing_jumps(&saved).map(|Rule { table, chain, text }| Difference {
+                place: format!("{} {table} {chain}", self.family),
+                entry: text,
+                fault: "is missing",
+            }),
+        );
         Ok(differences)
     }
 }
@@ -125,8 +165,17 @@ pub(super) fn probe() -> Result<(), Error> {
 }
 
 fn missing_jumps(saved: &Saved) -> impl Iterator<Item = Rule> {
-    let is_there =
-        |table, from, to| saved.rules().any(|rule| (rule.table, rule.chain, rule.target()) == (table, from, to));
-    let missing = rules::JUMPS.into_iter().filter(move |(table, from, to)| !is_there(*table, *from, *to));
-    missing.map(|(table, chain, to)| Rule { table, chain, text: format!("-j {to}") })
+    let is_there = |table, from, to| {
+        saved
+            .rules()
+            .any(|rule| (rule.table, rule.chain, rule.target()) == (table, from, to))
+    };
+    let missing = rules::JUMPS
+        .into_iter()
+        .filter(move |(table, from, to)| !is_there(*table, *from, *to));
+    missing.map(|(table, chain, to)| Rule {
+        table,
+        chain,
+        text: format!("-j {to}"),
+    })
 }

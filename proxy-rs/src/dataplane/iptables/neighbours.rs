@@ -19,7 +19,14 @@ const UPSTREAM_CHAINS: [&str; 7] = [
     "KUBE-PROXY-FIREWALL",
     "KUBE-PROXY-CANARY",
 ];
-const UPSTREAM_PREFIXES: [&str; 6] = ["KUBE-SVC-", "KUBE-SVL-", "KUBE-EXT-", "KUBE-FW-", "KUBE-SEP-", "KUBE-XLB-"];
+const UPSTREAM_PREFIXES: [&str; 6] = [
+    "KUBE-SVC-",
+    "KUBE-SVL-",
+    "KUBE-EXT-",
+    "KUBE-FW-",
+    "KUBE-SEP-",
+    "KUBE-XLB-",
+];
 
 /// Accepts masqueraded Service traffic where the policy of `FORWARD` would drop it, which no other table can undo.
 /// The rule goes last, so that it overrides no one's drop.
@@ -31,19 +38,32 @@ pub(crate) fn admit_forwarding(family: Family, mark: u32) {
         }
         let marked = format!("-m mark --mark {mark:#x}/{mark:#x} -j ACCEPT");
         let mut script = Script::default();
-        if !tool.list("filter", ACCEPT).is_ok_and(|present| present.contains(&marked)) {
+        if !tool
+            .list("filter", ACCEPT)
+            .is_ok_and(|present| present.contains(&marked))
+        {
             script.set_chain(
                 "filter",
                 ACCEPT,
-                &[marked, "-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT".into()],
+                &[
+                    marked,
+                    "-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT".into(),
+                ],
             );
         }
         if !forward.contains(ACCEPT) {
-            script.append(&Rule { table: "filter", chain: "FORWARD", text: format!("-j {ACCEPT}") });
+            script.append(&Rule {
+                table: "filter",
+                chain: "FORWARD",
+                text: format!("-j {ACCEPT}"),
+            });
         }
         tool.restore(&script)
     };
-    for error in Tool::holding(family, "filter").iter().filter_map(|tool| admit(tool).err()) {
+    for error in Tool::holding(family, "filter")
+        .iter()
+        .filter_map(|tool| admit(tool).err())
+    {
         tracing::warn!(error = %Causes(&error), "cannot make sure that the FORWARD chain lets Services through");
     }
 }
@@ -51,9 +71,14 @@ pub(crate) fn admit_forwarding(family: Family, mark: u32) {
 /// Removes kube-proxy's chains, and those of our `iptables` mode unless it is running.
 pub(crate) fn retire(family: Family, keep_ours: bool) -> Result<(), Error> {
     let is_upstream = |chain: &str| {
-        UPSTREAM_CHAINS.contains(&chain) || UPSTREAM_PREFIXES.iter().any(|prefix| chain.starts_with(prefix))
+        UPSTREAM_CHAINS.contains(&chain)
+            || UPSTREAM_PREFIXES
+                .iter()
+                .any(|prefix| chain.starts_with(prefix))
     };
-    purge(family, |chain| is_upstream(chain) || (!keep_ours && rules::is_ours(chain)))
+    purge(family, |chain| {
+        is_upstream(chain) || (!keep_ours && rules::is_ours(chain))
+    })
 }
 
 pub(crate) fn remove_ours(family: Family) -> Result<(), Error> {
@@ -66,7 +91,10 @@ fn purge(family: Family, doomed: impl Fn(&str) -> bool) -> Result<(), Error> {
         let saved = tool.save()?;
         let mut script = Script::default();
         let mut needed = HashSet::new();
-        for jump in saved.rules().filter(|rule| !doomed(rule.chain) && doomed(rule.target())) {
+        for jump in saved
+            .rules()
+            .filter(|rule| !doomed(rule.chain) && doomed(rule.target()))
+        {
             if is_built_in(jump.chain) {
                 script.delete(&jump);
             } else {
@@ -82,6 +110,9 @@ fn purge(family: Family, doomed: impl Fn(&str) -> bool) -> Result<(), Error> {
         }
         tool.restore(&script)
     };
-    let outcomes: Vec<_> = Tool::holding(family, "filter").iter().map(purge_with).collect();
+    let outcomes: Vec<_> = Tool::holding(family, "filter")
+        .iter()
+        .map(purge_with)
+        .collect();
     outcomes.into_iter().collect()
 }

@@ -58,7 +58,12 @@ impl<'a> Writer<'a> {
             PodTraffic::Interface(name) => format!("! -i {name}"),
             PodTraffic::InterfacePrefix(prefix) => format!("! -i {prefix}+"),
         });
-        Self { family, network, stranger, set_mark: format!("-j MARK --or-mark {:#x}", network.mark) }
+        Self {
+            family,
+            network,
+            stranger,
+            set_mark: format!("-j MARK --or-mark {:#x}", network.mark),
+        }
     }
 
     pub fn fixed_chains(&self) -> Vec<(&'static str, &'static str, Vec<String>)> {
@@ -67,7 +72,9 @@ impl<'a> Writer<'a> {
         let mut services = vec![format!("-j {ADDRESSES}")];
         services.extend((!on_loopback).then(|| format!("-d {loopback} -j RETURN")));
         let ranges = self.network.node_port_ranges(self.family);
-        services.extend(ranges.map(|range| format!("-d {range} -m addrtype --dst-type LOCAL -j {NODE_PORTS}")));
+        services.extend(
+            ranges.map(|range| format!("-d {range} -m addrtype --dst-type LOCAL -j {NODE_PORTS}")),
+        );
 
         let postrouting = vec![
             format!("-m conntrack --ctstate DNAT -j {HAIRPINS}"),
@@ -77,11 +84,15 @@ impl<'a> Writer<'a> {
             "-j MASQUERADE --random-fully".to_owned(),
         ];
         let screen = |first: Option<String>| {
-            first.into_iter().chain([format!("-m conntrack --ctstate NEW -j {SERVICES}")]).collect()
+            first
+                .into_iter()
+                .chain([format!("-m conntrack --ctstate NEW -j {SERVICES}")])
+                .collect()
         };
         // `route_localnet` would otherwise let neighbours reach whatever listens on loopback.
-        let martians =
-            format!("! -s {loopback} -d {loopback} -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP");
+        let martians = format!(
+            "! -s {loopback} -d {loopback} -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP"
+        );
         // Such a packet would go on untranslated, and be answered with a reset.
         let invalid = "-m conntrack --ctstate INVALID -j DROP".to_owned();
         vec![
@@ -94,31 +105,62 @@ impl<'a> Writer<'a> {
             ("filter", NODE_PORTS, Vec::new()),
             ("filter", SERVICES, services),
             ("filter", INPUT, screen(on_loopback.then_some(martians))),
-            ("filter", FORWARD, screen((!self.network.tcp_is_liberal).then_some(invalid))),
+            (
+                "filter",
+                FORWARD,
+                screen((!self.network.tcp_is_liberal).then_some(invalid)),
+            ),
             ("filter", OUTPUT, screen(None)),
         ]
     }
 
     /// The frontend's rules in the fixed chains.
     pub fn shared_rules(&self, frontend: &Frontend) -> Vec<Rule> {
-        let chain = if frontend.address.is_node_port() { NODE_PORTS } else { ADDRESSES };
-        let matching = format!("{} -m comment --comment {}", destination(frontend.address), frontend.service.name);
-        let filter = untranslated_verdict(frontend).map(|verdict| format!("{matching} -j {verdict}"));
-        let mut rules: Vec<_> = filter.map(|text| Rule { table: "filter", chain, text }).into_iter().collect();
+        let chain = if frontend.address.is_node_port() {
+            NODE_PORTS
+        } else {
+            ADDRESSES
+        };
+        let matching = format!(
+            "{} -m comment --comment {}",
+            destination(frontend.address),
+            frontend.service.name
+        );
+        let filter =
+            untranslated_verdict(frontend).map(|verdict| format!("{matching} -j {verdict}"));
+        let mut rules: Vec<_> = filter
+            .map(|text| Rule {
+                table: "filter",
+                chain,
+                text,
+            })
+            .into_iter()
+            .collect();
         if is_translated(frontend) {
             let jump = format!("{matching} -j {}", chain_of(frontend.address));
             let jumps = match &*frontend.sources {
                 [] => vec![jump],
-                sources => sources.iter().map(|range| format!("-s {range} {jump}")).collect(),
+                sources => sources
+                    .iter()
+                    .map(|range| format!("-s {range} {jump}"))
+                    .collect(),
             };
-            rules.extend(jumps.into_iter().map(|text| Rule { table: "nat", chain, text }));
+            rules.extend(jumps.into_iter().map(|text| Rule {
+                table: "nat",
+                chain,
+                text,
+            }));
             rules.extend(frontend.hairpins().map(|ip| self.hairpin(ip)));
         }
         rules
     }
 
     fn hairpin(&self, ip: IpAddr) -> Rule {
-        Rule { table: "nat", chain: HAIRPINS, text: format!("-s {ip} -d {ip} {}", self.set_mark) }
+        Rule {
+            table: "nat",
+            chain: HAIRPINS,
+            text: format!("-s {ip} -d {ip} {}", self.set_mark),
+        }
     }
 
     /// The chains that are the frontend's alone.
@@ -139,7 +181,12 @@ impl<'a> Writer<'a> {
             Masquerade::FromNode => Some(format!("{no_pod} -m addrtype --src-type LOCAL")),
         };
         rules.extend(masqueraded.map(|clients| format!("{clients} {}", self.set_mark)));
-        rules.extend(choose(frontend, "", frontend.target.backends(), &mut chains));
+        rules.extend(choose(
+            frontend,
+            "",
+            frontend.target.backends(),
+            &mut chains,
+        ));
         chains.insert(chain_of(frontend.address), rules);
         chains
     }
@@ -148,7 +195,10 @@ impl<'a> Writer<'a> {
     pub fn rehearsal(&self, frontend: &Frontend) -> Vec<String> {
         let rules = self.own_chains(frontend).into_values().flatten();
         let leads_nowhere = |rule: &String| !rule.contains(&format!("-j {PREFIX}"));
-        rules.filter(leads_nowhere).chain([format!("{} -j RETURN", destination(frontend.address))]).collect()
+        rules
+            .filter(leads_nowhere)
+            .chain([format!("{} -j RETURN", destination(frontend.address))])
+            .collect()
     }
 }
 
@@ -161,7 +211,9 @@ fn untranslated_verdict(frontend: &Frontend) -> Option<&'static str> {
     match frontend.target {
         _ if frontend.kind == Kind::HealthCheck => Some("ACCEPT"),
         // The kernel limits the rate of ICMP errors, but not of resets.
-        Target::Refuse if frontend.address.protocol == Protocol::Tcp => Some("REJECT --reject-with tcp-reset"),
+        Target::Refuse if frontend.address.protocol == Protocol::Tcp => {
+            Some("REJECT --reject-with tcp-reset")
+        }
         Target::Refuse => Some("REJECT"),
         Target::Drop => Some("DROP"),
         Target::Backends(_) => drops_some.then_some("DROP"),
@@ -170,6 +222,10 @@ fn untranslated_verdict(frontend: &Frontend) -> Option<&'static str> {
 
 fn destination(address: Address) -> String {
     let Address { ip, port, protocol } = address;
-    let host = if address.is_node_port() { String::new() } else { format!("-d {ip} ") };
+    let host = if address.is_node_port() {
+        String::new()
+    } else {
+        format!("-d {ip} ")
+    };
     format!("{host}-p {protocol} -m {protocol} --dport {port}")
 }

@@ -21,22 +21,42 @@ pub(super) struct Tool(String);
 
 impl Tool {
     pub fn in_use(family: Family) -> Self {
-        let hinted = Self::holding(family, "mangle").into_iter().find(|tool| tool.list("mangle", HINT_CHAIN).is_ok());
+        let hinted = Self::holding(family, "mangle")
+            .into_iter()
+            .find(|tool| tool.list("mangle", HINT_CHAIN).is_ok());
         hinted.unwrap_or_else(|| Self(family.choose("iptables", "ip6tables").to_owned()))
     }
 
     /// The installed back ends that may have this table. To ask the legacy one would create the table.
     pub fn holding(family: Family, table: &str) -> Vec<Self> {
-        let (program, names) = family.choose(("iptables", "ip_tables_names"), ("ip6tables", "ip6_tables_names"));
-        let legacy_tables = std::fs::read_to_string(format!("/proc/net/{names}")).unwrap_or_default();
-        let legacy = legacy_tables.lines().any(|name| name == table).then_some("legacy");
-        let tools = ["nft"].into_iter().chain(legacy).map(|back_end| Self(format!("{program}-{back_end}")));
+        let (program, names) = family.choose(
+            ("iptables", "ip_tables_names"),
+            ("ip6tables", "ip6_tables_names"),
+        );
+        let legacy_tables =
+            std::fs::read_to_string(format!("/proc/net/{names}")).unwrap_or_default();
+        let legacy = legacy_tables
+            .lines()
+            .any(|name| name == table)
+            .then_some("legacy");
+        let tools = ["nft"]
+            .into_iter()
+            .chain(legacy)
+            .map(|back_end| Self(format!("{program}-{back_end}")));
         let folders = std::env::var_os("PATH").unwrap_or_default();
-        tools.filter(|tool| std::env::split_paths(&folders).any(|folder| folder.join(&tool.0).exists())).collect()
+        tools
+            .filter(|tool| {
+                std::env::split_paths(&folders).any(|folder| folder.join(&tool.0).exists())
+            })
+            .collect()
     }
 
     pub fn list(&self, table: &str, chain: &str) -> Result<String, Error> {
-        run(self.0.clone(), &[&LOCK_WAIT[..], &["-t", table, "-S", chain]].concat(), "")
+        run(
+            self.0.clone(),
+            &[&LOCK_WAIT[..], &["-t", table, "-S", chain]].concat(),
+            "",
+        )
     }
 
     pub fn save(&self) -> Result<Saved, Error> {
@@ -45,7 +65,11 @@ impl Tool {
 
     pub fn restore(&self, script: &Script) -> Result<(), Error> {
         if !script.0.is_empty() {
-            run(format!("{}-restore", self.0), &[&LOCK_WAIT[..], &["--noflush"]].concat(), &script.text())?;
+            run(
+                format!("{}-restore", self.0),
+                &[&LOCK_WAIT[..], &["--noflush"]].concat(),
+                &script.text(),
+            )?;
         }
         Ok(())
     }
@@ -53,7 +77,11 @@ impl Tool {
 
 fn run(program: String, arguments: &[&str], input: &str) -> Result<String, Error> {
     let mut command = Command::new(&program);
-    command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     let output = command.spawn().and_then(|mut child| {
         let stdin = child.stdin.take();
         std::thread::scope(|scope| {
@@ -63,10 +91,15 @@ fn run(program: String, arguments: &[&str], input: &str) -> Result<String, Error
         })
     });
     match output {
-        Ok(output) if output.status.success() => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+        Ok(output) if output.status.success() => {
+            Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+        }
         Ok(output) => {
             let complaint = String::from_utf8_lossy(&output.stderr);
-            Err(Error::Program { program, message: complaint.lines().take(3).collect::<Vec<_>>().join(" ") })
+            Err(Error::Program {
+                program,
+                message: complaint.lines().take(3).collect::<Vec<_>>().join(" "),
+            })
         }
         Err(error) => Err(Error::Spawn(program, error)),
     }
@@ -81,7 +114,10 @@ pub(super) struct Rule<Name = &'static str, Text = String> {
 
 impl<'a> Rule<&'a str, &'a str> {
     pub fn target(&self) -> &'a str {
-        self.text.rsplit_once("-j ").or_else(|| self.text.rsplit_once("-g ")).map_or("", |(_, target)| target)
+        self.text
+            .rsplit_once("-j ")
+            .or_else(|| self.text.rsplit_once("-g "))
+            .map_or("", |(_, target)| target)
     }
 }
 
@@ -95,7 +131,8 @@ impl Saved {
     }
 
     pub fn rules(&self) -> impl Iterator<Item = Rule<&str, &str>> {
-        self.lines("-A ").map(|(table, chain, text)| Rule { table, chain, text })
+        self.lines("-A ")
+            .map(|(table, chain, text)| Rule { table, chain, text })
     }
 
     fn lines(&self, prefix: &'static str) -> impl Iterator<Item = (&str, &str, &str)> {
@@ -125,11 +162,15 @@ impl Script {
     pub fn set_chain(&mut self, table: &str, chain: &str, rules: &[String]) {
         let section = self.section(table);
         section.declared.insert(chain.to_owned());
-        section.additions.extend(rules.iter().map(|rule| format!("-A {chain} {rule}\n")));
+        section
+            .additions
+            .extend(rules.iter().map(|rule| format!("-A {chain} {rule}\n")));
     }
 
     pub fn sets(&self, table: &str, chain: &str) -> bool {
-        self.0.get(table).is_some_and(|section| section.declared.contains(chain))
+        self.0
+            .get(table)
+            .is_some_and(|section| section.declared.contains(chain))
     }
 
     pub fn remove_chain(&mut self, table: &str, chain: &str) {
@@ -162,8 +203,20 @@ impl Script {
     /// what `filter` loses goes last.
     fn text(&self) -> String {
         let (mut first, mut last) = (String::new(), String::new());
-        for (table, Section { declared, additions, deletions, removals }) in &self.0 {
-            let declarations: String = declared.iter().map(|chain| format!(":{chain} - [0:0]\n")).collect();
+        for (
+            table,
+            Section {
+                declared,
+                additions,
+                deletions,
+                removals,
+            },
+        ) in &self.0
+        {
+            let declarations: String = declared
+                .iter()
+                .map(|chain| format!(":{chain} - [0:0]\n"))
+                .collect();
             let (gains, losses) = (declarations + additions, format!("{deletions}{removals}"));
             let transaction = |lines: &str| match lines {
                 "" => String::new(),

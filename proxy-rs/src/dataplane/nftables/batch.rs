@@ -56,12 +56,21 @@ impl Batch {
     pub fn new(family: Family, table: &'static str) -> Self {
         let mut messages = Writer::default();
         messages.batch_mark(libc::NFNL_MSG_BATCH_BEGIN, SUBSYSTEM);
-        Self { family, table, messages, count: 0, growth: 0, kept_sets: BTreeSet::new(), names: BTreeSet::new() }
+        Self {
+            family,
+            table,
+            messages,
+            count: 0,
+            growth: 0,
+            kept_sets: BTreeSet::new(),
+            names: BTreeSet::new(),
+        }
     }
 
     /// `None` if there is nothing to do.
     pub fn finish(mut self) -> Option<Writer> {
-        self.messages.batch_mark(libc::NFNL_MSG_BATCH_END, SUBSYSTEM);
+        self.messages
+            .batch_mark(libc::NFNL_MSG_BATCH_END, SUBSYSTEM);
         (self.count > 0).then_some(self.messages)
     }
 
@@ -80,9 +89,10 @@ impl Batch {
 
     fn push(&mut self, request: i32, flags: i32, body: impl FnOnce(&mut Writer) -> &mut Writer) {
         self.count += 1;
-        self.messages.message(message_type(request), flags, self.family, |message| {
-            body(message.text(TABLE_NAME, self.table));
-        });
+        self.messages
+            .message(message_type(request), flags, self.family, |message| {
+                body(message.text(TABLE_NAME, self.table));
+            });
     }
 
     pub fn add_table(&mut self) {
@@ -99,15 +109,22 @@ impl Batch {
 
     /// A chain that exists gets these rules in place of its own.
     pub fn add_chain(&mut self, name: &str, rules: &[Rule]) {
-        self.push(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, |chain| chain.text(CHAIN_NAME, name));
+        self.push(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, |chain| {
+            chain.text(CHAIN_NAME, name)
+        });
         self.set_rules(name, rules);
     }
 
     pub fn add_nat_hook(&mut self, name: &str, hook: i32, priority: i32, rules: &[Rule]) {
         self.push(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, |chain| {
-            chain.text(CHAIN_NAME, name).text(CHAIN_TYPE, "nat").nested(CHAIN_HOOK, |place| {
-                place.number(HOOK_NUMBER, hook.cast_unsigned()).number(HOOK_PRIORITY, priority.cast_unsigned())
-            })
+            chain
+                .text(CHAIN_NAME, name)
+                .text(CHAIN_TYPE, "nat")
+                .nested(CHAIN_HOOK, |place| {
+                    place
+                        .number(HOOK_NUMBER, hook.cast_unsigned())
+                        .number(HOOK_PRIORITY, priority.cast_unsigned())
+                })
         });
         self.set_rules(name, rules);
     }
@@ -117,16 +134,24 @@ impl Batch {
         self.flush_chain(chain);
         self.growth += rules.len() as isize;
         for rule in rules {
-            self.push(libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND, |message| {
-                message.text(RULE_CHAIN, chain).nested(RULE_EXPRESSIONS, |list| list.raw(rule.as_bytes()))
-            });
+            self.push(
+                libc::NFT_MSG_NEWRULE,
+                NLM_F_CREATE | NLM_F_APPEND,
+                |message| {
+                    message
+                        .text(RULE_CHAIN, chain)
+                        .nested(RULE_EXPRESSIONS, |list| list.raw(rule.as_bytes()))
+                },
+            );
         }
     }
 
     /// Its rules go with it.
     pub fn delete_chain(&mut self, name: &str, rules: usize) {
         self.growth -= rules as isize;
-        self.push(libc::NFT_MSG_DELCHAIN, 0, |chain| chain.text(CHAIN_NAME, name));
+        self.push(libc::NFT_MSG_DELCHAIN, 0, |chain| {
+            chain.text(CHAIN_NAME, name)
+        });
     }
 
     pub fn add_set(&mut self, set: Set) {
@@ -146,9 +171,13 @@ impl Batch {
 
     /// A set of addresses that rules fill, and that forgets each after a time.
     pub fn add_client_set(&mut self, name: &str, seconds: u32) {
-        let (flags, milliseconds) = (libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL, u64::from(seconds) * 1000);
+        let (flags, milliseconds) = (
+            libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL,
+            u64::from(seconds) * 1000,
+        );
         self.declare_set(name, &[Field::Source], |set| {
-            set.number(SET_FLAGS, flags as u32).bytes(SET_TIMEOUT, &milliseconds.to_be_bytes())
+            set.number(SET_FLAGS, flags as u32)
+                .bytes(SET_TIMEOUT, &milliseconds.to_be_bytes())
         });
     }
 
@@ -157,19 +186,35 @@ impl Batch {
         self.kept_sets.extend(names.iter().cloned());
     }
 
-    fn declare_set(&mut self, name: &str, key: &[Field], rest: impl FnOnce(&mut Writer) -> &mut Writer) {
+    fn declare_set(
+        &mut self,
+        name: &str,
+        key: &[Field],
+        rest: impl FnOnce(&mut Writer) -> &mut Writer,
+    ) {
         self.names.insert(name.to_owned());
         if self.kept_sets.contains(name) {
             return;
         }
-        let (id, kind, length) = (self.count, Field::type_of(key, self.family), Field::length_of(key, self.family));
+        let (id, kind, length) = (
+            self.count,
+            Field::type_of(key, self.family),
+            Field::length_of(key, self.family),
+        );
         self.push(libc::NFT_MSG_NEWSET, NLM_F_CREATE, |set| {
-            rest(set.text(SET_NAME, name).number(SET_ID, id).number(SET_KEY_TYPE, kind).number(SET_KEY_LENGTH, length))
+            rest(
+                set.text(SET_NAME, name)
+                    .number(SET_ID, id)
+                    .number(SET_KEY_TYPE, kind)
+                    .number(SET_KEY_LENGTH, length),
+            )
         });
     }
 
     pub fn flush_set(&mut self, set: Set) {
-        self.push(libc::NFT_MSG_DELSETELEM, 0, |elements| elements.text(ELEMENT_SET, set.name()));
+        self.push(libc::NFT_MSG_DELSETELEM, 0, |elements| {
+            elements.text(ELEMENT_SET, set.name())
+        });
     }
 
     pub fn delete_set(&mut self, name: &str) {
@@ -183,13 +228,18 @@ impl Batch {
 
     pub fn delete_elements(&mut self, mut elements: Vec<Element>) {
         self.growth -= elements.len() as isize;
-        elements.iter_mut().for_each(|element| element.data = Data::None);
+        elements
+            .iter_mut()
+            .for_each(|element| element.data = Data::None);
         self.push_elements(libc::NFT_MSG_DELSETELEM, 0, elements);
     }
 
     fn push_elements(&mut self, request: i32, flags: i32, mut elements: Vec<Element>) {
         elements.sort_unstable_by_key(|element| element.set);
-        for run in elements.chunk_by(|a, b| a.set == b.set).flat_map(|set| set.chunks(ELEMENTS_PER_MESSAGE)) {
+        for run in elements
+            .chunk_by(|a, b| a.set == b.set)
+            .flat_map(|set| set.chunks(ELEMENTS_PER_MESSAGE))
+        {
             self.push(request, flags, |message| {
                 message.text(ELEMENT_SET, run[0].set.name());
                 message.nested(ELEMENT_LIST, |list| run.iter().fold(list, write_element))

@@ -50,28 +50,39 @@ pub(super) struct Sticky {
 }
 
 fn stickies(frontend: &Frontend) -> impl Iterator<Item = Sticky> {
-    frontend
-        .affinity
-        .into_iter()
-        .flat_map(|affinity| frontend.backends().map(move |backend| Sticky::new(affinity, backend)))
+    frontend.affinity.into_iter().flat_map(|affinity| {
+        frontend
+            .backends()
+            .map(move |backend| Sticky::new(affinity, backend))
+    })
 }
 
 impl Chain {
     /// The chain that the frontend's address leads to.
     pub fn entry(frontend: &Frontend) -> Self {
         let route = Route::new(frontend);
-        if frontend.sources.is_empty() { Self::Route(route) } else { Self::Guard(frontend.sources.clone(), route) }
+        if frontend.sources.is_empty() {
+            Self::Route(route)
+        } else {
+            Self::Guard(frontend.sources.clone(), route)
+        }
     }
 
     /// Each comes after those that it leads to.
     pub fn needed_by(frontend: &Frontend) -> Vec<Self> {
         let guard = (!frontend.sources.is_empty()).then(|| Self::entry(frontend));
-        stickies(frontend).map(Self::Sticky).chain([Self::Route(Route::new(frontend))]).chain(guard).collect()
+        stickies(frontend)
+            .map(Self::Sticky)
+            .chain([Self::Route(Route::new(frontend))])
+            .chain(guard)
+            .collect()
     }
 
     pub fn name(&self) -> String {
         match self {
-            Self::Guard(sources, route) => format!("guard-{}", digest(&format!("{sources:?} {route}"))),
+            Self::Guard(sources, route) => {
+                format!("guard-{}", digest(&format!("{sources:?} {route}")))
+            }
             Self::Route(route) => route.to_string(),
             Self::Sticky(sticky) => sticky.name.clone(),
         }
@@ -96,13 +107,19 @@ impl Chain {
         match self {
             Self::Guard(sources, route) => {
                 let route = route.to_string();
-                let allowed =
-                    sources.iter().map(|range| rule().within(Field::Source, *range).then(Verdict::Goto(&route)));
+                let allowed = sources.iter().map(|range| {
+                    rule()
+                        .within(Field::Source, *range)
+                        .then(Verdict::Goto(&route))
+                });
                 allowed.chain([rule().then(Verdict::Drop)]).collect()
             }
             Self::Route(route) => route.rules(family, network),
             // Apart, since a full set ends the rule that updates it.
-            Self::Sticky(sticky) => vec![rule().remember_client(&sticky.name), rule().translate_to(sticky.backend)],
+            Self::Sticky(sticky) => vec![
+                rule().remember_client(&sticky.name),
+                rule().translate_to(sticky.backend),
+            ],
         }
     }
 }
@@ -111,9 +128,12 @@ impl Route {
     fn new(frontend: &Frontend) -> Self {
         let choice = |target: &Target| match (target, frontend.affinity) {
             (Target::Backends(backends), None) => Choice::Random(backends.len() as u32),
-            (Target::Backends(backends), Some(affinity)) => {
-                Choice::Sticky(backends.iter().map(|backend| Sticky::new(affinity, backend)).collect())
-            }
+            (Target::Backends(backends), Some(affinity)) => Choice::Sticky(
+                backends
+                    .iter()
+                    .map(|backend| Sticky::new(affinity, backend))
+                    .collect(),
+            ),
             (Target::Drop, _) => Choice::Drop,
             (Target::Refuse, _) => Choice::Refuse,
         };
@@ -127,14 +147,19 @@ impl Route {
 
     fn rules(&self, family: Family, network: &Network) -> Vec<Rule> {
         let anyone = Rule::new(family);
-        let stranger = network.pod_traffic(family).map(|pods| anyone.clone().not_from(pods));
+        let stranger = network
+            .pod_traffic(family)
+            .map(|pods| anyone.clone().not_from(pods));
         let no_pod = stranger.clone().unwrap_or_else(|| anyone.clone());
         let masqueraded = match self.masquerade {
             Masquerade::Always => Some(anyone.clone()),
             Masquerade::UnlessPod => stranger,
             Masquerade::FromNode => Some(no_pod.clone().if_local(Field::Source, true)),
         };
-        let backends = |outside| Set::Backends { node_port: self.node_port, outside };
+        let backends = |outside| Set::Backends {
+            node_port: self.node_port,
+            outside,
+        };
         let mut rules = Vec::new();
         if let Some(choice) = &self.outside {
             rules.extend(choice.rules(&no_pod.if_local(Field::Source, false), backends(true)));
@@ -154,8 +179,19 @@ impl fmt::Display for Route {
             Masquerade::UnlessPod => "strangers",
             Masquerade::FromNode => "node",
         };
-        write!(f, "{}-{}-masq-{masqueraded}", if self.node_port { "node-port" } else { "address" }, self.choice)?;
-        self.outside.iter().try_for_each(|choice| write!(f, "-outside-{choice}"))
+        write!(
+            f,
+            "{}-{}-masq-{masqueraded}",
+            if self.node_port {
+                "node-port"
+            } else {
+                "address"
+            },
+            self.choice
+        )?;
+        self.outside
+            .iter()
+            .try_for_each(|choice| write!(f, "-outside-{choice}"))
     }
 }
 
@@ -173,8 +209,12 @@ impl Choice {
                 rule().then(Verdict::Drop),
             ],
             Self::Sticky(stickies) => {
-                let known = stickies.iter().map(|sticky| (rule().client_is_in(&sticky.name), sticky));
-                let chances = (1..=stickies.len() as u32).rev().map(|remaining| rule().one_time_in(remaining));
+                let known = stickies
+                    .iter()
+                    .map(|sticky| (rule().client_is_in(&sticky.name), sticky));
+                let chances = (1..=stickies.len() as u32)
+                    .rev()
+                    .map(|remaining| rule().one_time_in(remaining));
                 known
                     .chain(chances.zip(stickies))
                     .map(|(rule, sticky)| rule.then(Verdict::Goto(&sticky.name)))
@@ -188,9 +228,12 @@ impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Random(count) => write!(f, "pick-{count}"),
-            Self::Sticky(stickies) => {
-                f.write_str(&digest(&stickies.iter().map(|sticky| &*sticky.name).collect::<String>()))
-            }
+            Self::Sticky(stickies) => f.write_str(&digest(
+                &stickies
+                    .iter()
+                    .map(|sticky| &*sticky.name)
+                    .collect::<String>(),
+            )),
             Self::Drop => f.write_str("drop"),
             Self::Refuse => f.write_str("refuse"),
         }
@@ -200,6 +243,10 @@ impl fmt::Display for Choice {
 impl Sticky {
     fn new(affinity: Affinity, backend: &Backend) -> Self {
         let name = format!("sticky-{}", digest(&affinity.key(backend)));
-        Self { name, backend: backend.socket(), seconds: affinity.seconds }
+        Self {
+            name,
+            backend: backend.socket(),
+            seconds: affinity.seconds,
+        }
     }
 }

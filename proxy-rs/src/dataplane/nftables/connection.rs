@@ -18,7 +18,10 @@ pub(crate) struct Connection {
 impl Connection {
     pub fn open() -> Result<Self, Error> {
         let socket = Socket::open(0).map_err(|error| Error::Netlink("reach netfilter", error))?;
-        Ok(Self { socket, own_transactions: AtomicU32::new(0) })
+        Ok(Self {
+            socket,
+            own_transactions: AtomicU32::new(0),
+        })
     }
 
     pub(super) fn port(&self) -> io::Result<u32> {
@@ -27,7 +30,9 @@ impl Connection {
 
     pub(super) fn commit(&self, batch: Batch) -> Result<(), Error> {
         if let Some(messages) = batch.finish() {
-            self.socket.execute(&messages).map_err(|error| Error::Netlink("write nftables rules", error))?;
+            self.socket
+                .execute(&messages)
+                .map_err(|error| Error::Netlink("write nftables rules", error))?;
             self.own_transactions.fetch_add(1, Ordering::Relaxed);
         }
         Ok(())
@@ -35,15 +40,24 @@ impl Connection {
 
     /// The kernel checks a transaction that has no end as it does any other, and then undoes it.
     pub(super) fn rehearse(&self, batch: Batch) -> Result<(), Error> {
-        self.socket.execute(batch.unfinished()).map_err(|error| Error::Netlink("write nftables rules", error))
+        self.socket
+            .execute(batch.unfinished())
+            .map_err(|error| Error::Netlink("write nftables rules", error))
     }
 
     /// A number that changes when anyone else changes any table.
     pub(super) fn foreign_transactions(&self) -> Result<u32, Error> {
         let mut request = Writer::default();
-        request.message(message_type(libc::NFT_MSG_GETGEN), libc::NLM_F_ACK, Family::V4, |_| {});
+        request.message(
+            message_type(libc::NFT_MSG_GETGEN),
+            libc::NLM_F_ACK,
+            Family::V4,
+            |_| {},
+        );
         let mut generation = 0;
-        self.query(&request, |answer| generation = answer.array(GENERATION_ID).map_or(0, u32::from_be_bytes))?;
+        self.query(&request, |answer| {
+            generation = answer.array(GENERATION_ID).map_or(0, u32::from_be_bytes)
+        })?;
         Ok(generation.wrapping_sub(self.own_transactions.load(Ordering::Relaxed)))
     }
 
@@ -55,7 +69,12 @@ impl Connection {
         self.names(libc::NFT_MSG_GETSET, SET_NAME, family, table)
     }
 
-    pub(super) fn visit_rules(&self, family: Family, table: &str, visit: impl FnMut(Value<'_>)) -> Result<(), Error> {
+    pub(super) fn visit_rules(
+        &self,
+        family: Family,
+        table: &str,
+        visit: impl FnMut(Value<'_>),
+    ) -> Result<(), Error> {
         self.query(&dump(libc::NFT_MSG_GETRULE, family, table, None), visit)
     }
 
@@ -67,13 +86,27 @@ impl Connection {
         set: &str,
         visit: impl FnMut(Value<'_>),
     ) -> Result<(), Error> {
-        self.query(&dump(libc::NFT_MSG_GETSETELEM, family, table, Some(set)), visit)
+        self.query(
+            &dump(libc::NFT_MSG_GETSETELEM, family, table, Some(set)),
+            visit,
+        )
     }
 
-    fn names(&self, request: i32, attribute: u16, family: Family, table: &str) -> Result<Vec<String>, Error> {
+    fn names(
+        &self,
+        request: i32,
+        attribute: u16,
+        family: Family,
+        table: &str,
+    ) -> Result<Vec<String>, Error> {
         let mut names = Vec::new();
         self.query(&dump(request, family, table, None), |answer| {
-            names.extend(answer.text(attribute).filter(|_| answer.text(TABLE_NAME) == Some(table)).map(String::from));
+            names.extend(
+                answer
+                    .text(attribute)
+                    .filter(|_| answer.text(TABLE_NAME) == Some(table))
+                    .map(String::from),
+            );
         })?;
         Ok(names)
     }
@@ -81,7 +114,9 @@ impl Connection {
     /// A table or a set that does not exist holds nothing.
     fn query(&self, request: &Writer, visit: impl FnMut(Value<'_>)) -> Result<(), Error> {
         match self.socket.query(request, visit) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::Netlink("read nftables rules", error)),
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(Error::Netlink("read nftables rules", error))
+            }
             _ => Ok(()),
         }
     }

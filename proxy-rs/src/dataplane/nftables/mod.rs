@@ -46,12 +46,22 @@ pub(super) struct Table {
 impl Table {
     pub fn new(connection: Arc<Connection>, family: Family) -> Self {
         let (chains, shared_elements) = Default::default();
-        Self { connection, family, chains, shared_elements, size: 0, checked_at: None }
+        Self {
+            connection,
+            family,
+            chains,
+            shared_elements,
+            size: 0,
+            checked_at: None,
+        }
     }
 
     /// All of the table in one transaction, which must not be committed under traffic.
     fn draft(&self, name: &'static str, network: &Network, frontends: &[Arc<Frontend>]) -> Batch {
-        let (mut table, mut batch) = (Self::new(self.connection.clone(), self.family), Batch::new(self.family, name));
+        let (mut table, mut batch) = (
+            Self::new(self.connection.clone(), self.family),
+            Batch::new(self.family, name),
+        );
         let changes: Vec<_> = frontends.iter().map(Change::adding).collect();
         skeleton::add_base(&mut batch);
         table.add_chains(&mut batch, network, &changes);
@@ -71,30 +81,42 @@ impl Table {
     fn write_elements(&mut self, batch: &mut Batch, network: &Network, changes: &[Change]) {
         let olds = || changes.iter().filter_map(|change| translated(&change.old));
         let news = || changes.iter().filter_map(|change| translated(&change.new));
-        let mut added = self.shared_elements.acquire(news().flat_map(sets::shared_elements));
-        let mut deleted = self.shared_elements.release(olds().flat_map(sets::shared_elements));
+        let mut added = self
+            .shared_elements
+            .acquire(news().flat_map(sets::shared_elements));
+        let mut deleted = self
+            .shared_elements
+            .release(olds().flat_map(sets::shared_elements));
         for change in changes {
-            let [old, new] = [&change.old, &change.new].map(|side| translated(side).map(sets::own_elements));
+            let [old, new] =
+                [&change.old, &change.new].map(|side| translated(side).map(sets::own_elements));
             let (old, new) = (old.unwrap_or_default(), new.unwrap_or_default());
             deleted.extend(old.difference(&new).cloned());
             added.extend(new.difference(&old).cloned());
         }
         batch.delete_elements(deleted);
         batch.add_elements(added);
-        for chain in self.chains.release(olds().flat_map(|old| Chain::needed_by(old).into_iter().rev())) {
+        for chain in self
+            .chains
+            .release(olds().flat_map(|old| Chain::needed_by(old).into_iter().rev()))
+        {
             chain.delete(batch, network);
         }
     }
 
     fn commit(&mut self, batches: [Batch; 2]) -> Result<(), Error> {
         self.size += batches.iter().map(Batch::growth).sum::<isize>();
-        batches.into_iter().try_for_each(|batch| self.connection.commit(batch))
+        batches
+            .into_iter()
+            .try_for_each(|batch| self.connection.commit(batch))
     }
 }
 
 /// Packets to a health check port are for the proxy itself.
 fn translated(frontend: &Option<Arc<Frontend>>) -> Option<&Frontend> {
-    frontend.as_deref().filter(|frontend| frontend.kind != Kind::HealthCheck)
+    frontend
+        .as_deref()
+        .filter(|frontend| frontend.kind != Kind::HealthCheck)
 }
 
 impl DataPlane for Table {
@@ -115,9 +137,13 @@ impl DataPlane for Table {
             names.retain(|name| !first.names().contains(name) && !second.names().contains(name));
         }
         // Their rules may refer to one another, and to the sets.
-        old_chains.iter().for_each(|chain| second.flush_chain(chain));
+        old_chains
+            .iter()
+            .for_each(|chain| second.flush_chain(chain));
         old_sets.iter().for_each(|set| second.delete_set(set));
-        old_chains.iter().for_each(|chain| second.delete_chain(chain, 0));
+        old_chains
+            .iter()
+            .for_each(|chain| second.delete_chain(chain, 0));
         self.write_elements(&mut second, network, &changes);
         self.commit([first, second])
     }
@@ -130,7 +156,8 @@ impl DataPlane for Table {
     }
 
     fn rehearse(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
-        self.connection.rehearse(self.draft("proxy-rs-rehearsal", network, frontends))
+        self.connection
+            .rehearse(self.draft("proxy-rs-rehearsal", network, frontends))
     }
 
     fn is_intact(&mut self, _: &Network) -> Result<bool, Error> {
@@ -139,16 +166,24 @@ impl DataPlane for Table {
             return Ok(true);
         }
         let mut size = 0;
-        self.connection.visit_rules(self.family, TABLE, |_| size += 1)?;
+        self.connection
+            .visit_rules(self.family, TABLE, |_| size += 1)?;
         for set in Set::ALL {
-            self.connection.visit_elements(self.family, TABLE, set.name(), |elements| {
-                size += elements.get(batch::ELEMENT_LIST).map_or(0, |list| list.attributes().count());
-            })?;
+            self.connection
+                .visit_elements(self.family, TABLE, set.name(), |elements| {
+                    size += elements
+                        .get(batch::ELEMENT_LIST)
+                        .map_or(0, |list| list.attributes().count());
+                })?;
         }
         Ok(size as isize == self.size)
     }
 
-    fn differences(&self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error> {
+    fn differences(
+        &self,
+        network: &Network,
+        frontends: &[Arc<Frontend>],
+    ) -> Result<Vec<Difference>, Error> {
         audit::differences(&self.connection, &self.draft(TABLE, network, frontends))
     }
 }

@@ -22,7 +22,10 @@ pub(crate) fn remove_table(connection: &Connection, family: Family) -> Result<()
         return Ok(());
     }
     let mut closing = Batch::new(family, TABLE);
-    chains.iter().filter(|chain| ENTRANCES.contains(&chain.as_str())).for_each(|chain| closing.flush_chain(chain));
+    chains
+        .iter()
+        .filter(|chain| ENTRANCES.contains(&chain.as_str()))
+        .for_each(|chain| closing.flush_chain(chain));
     connection.commit(closing)?;
     let_packets_pass();
     delete(connection, family, TABLE)
@@ -30,11 +33,19 @@ pub(crate) fn remove_table(connection: &Connection, family: Family) -> Result<()
 
 pub(crate) fn remove_placeholder(connection: &Connection, family: Family) -> Result<(), Error> {
     let is_ours = chains(connection, family, UPSTREAM_TABLE)? == [PLACEHOLDER];
-    if is_ours { delete(connection, family, UPSTREAM_TABLE) } else { Ok(()) }
+    if is_ours {
+        delete(connection, family, UPSTREAM_TABLE)
+    } else {
+        Ok(())
+    }
 }
 
 /// Removes kube-proxy's rules. Its table stays where kube-proxy would have one in this mode, or had one until now.
-pub(crate) fn retire_upstream(connection: &Connection, family: Family, mode: Mode) -> Result<(), Error> {
+pub(crate) fn retire_upstream(
+    connection: &Connection,
+    family: Family,
+    mode: Mode,
+) -> Result<(), Error> {
     let existed = !chains(connection, family, UPSTREAM_TABLE)?.is_empty();
     let mut batch = Batch::new(family, UPSTREAM_TABLE);
     if existed {
@@ -50,7 +61,9 @@ pub(crate) fn retire_upstream(connection: &Connection, family: Family, mode: Mod
 /// A kernel without nftables, where `iptables` mode may run, calls every request invalid.
 fn chains(connection: &Connection, family: Family, table: &str) -> Result<Vec<String>, Error> {
     match connection.chains(family, table) {
-        Err(Error::Netlink(_, error)) if error.kind() == io::ErrorKind::InvalidInput => Ok(Vec::new()),
+        Err(Error::Netlink(_, error)) if error.kind() == io::ErrorKind::InvalidInput => {
+            Ok(Vec::new())
+        }
         outcome => outcome,
     }
 }
@@ -62,25 +75,38 @@ fn delete(connection: &Connection, family: Family, table: &'static str) -> Resul
 }
 
 /// Calls `alarm`, from a thread of its own, when someone else makes a change that may have harmed our rules.
-pub(crate) fn watch(connection: &Connection, alarm: impl Fn() + Send + 'static) -> Result<(), Error> {
+pub(crate) fn watch(
+    connection: &Connection,
+    alarm: impl Fn() + Send + 'static,
+) -> Result<(), Error> {
     let start = || {
-        let (socket, own_port) = (Socket::open(1 << (libc::NFNLGRP_NFTABLES - 1))?, connection.port()?);
-        std::thread::Builder::new().name("firewall".into()).spawn(move || {
-            loop {
-                let mut harmed = false;
-                let outcome = socket.receive(|change| harmed |= change.sender != own_port && may_harm(&change));
-                // The one error to expect says that notifications were lost.
-                if harmed || outcome.is_err() {
-                    alarm();
+        let (socket, own_port) = (
+            Socket::open(1 << (libc::NFNLGRP_NFTABLES - 1))?,
+            connection.port()?,
+        );
+        std::thread::Builder::new()
+            .name("firewall".into())
+            .spawn(move || {
+                loop {
+                    let mut harmed = false;
+                    let outcome = socket
+                        .receive(|change| harmed |= change.sender != own_port && may_harm(&change));
+                    // The one error to expect says that notifications were lost.
+                    if harmed || outcome.is_err() {
+                        alarm();
+                    }
                 }
-            }
-        })
+            })
     };
-    start().map(drop).map_err(|error| Error::Netlink("watch nftables", error))
+    start()
+        .map(drop)
+        .map_err(|error| Error::Netlink("watch nftables", error))
 }
 
 fn may_harm(change: &Message<'_>) -> bool {
-    let (body, is) = (change.body(), |request| change.kind == message_type(request));
+    let (body, is) = (change.body(), |request| {
+        change.kind == message_type(request)
+    });
     body.text(TABLE_NAME) == Some(TABLE)
         || is(libc::NFT_MSG_DELTABLE)
         || (is(libc::NFT_MSG_DELRULE) && body.text(RULE_CHAIN).is_some_and(iptables::is_built_in))

@@ -39,10 +39,22 @@ impl Set {
     pub const ALL: [Self; 8] = [
         Self::Frontends { node_port: false },
         Self::Frontends { node_port: true },
-        Self::Backends { node_port: false, outside: false },
-        Self::Backends { node_port: false, outside: true },
-        Self::Backends { node_port: true, outside: false },
-        Self::Backends { node_port: true, outside: true },
+        Self::Backends {
+            node_port: false,
+            outside: false,
+        },
+        Self::Backends {
+            node_port: false,
+            outside: true,
+        },
+        Self::Backends {
+            node_port: true,
+            outside: false,
+        },
+        Self::Backends {
+            node_port: true,
+            outside: true,
+        },
         Self::ClusterIps,
         Self::Hairpins,
     ];
@@ -51,10 +63,22 @@ impl Set {
         match self {
             Self::Frontends { node_port: false } => "addresses",
             Self::Frontends { node_port: true } => "node-ports",
-            Self::Backends { node_port: false, outside: false } => "address-backends",
-            Self::Backends { node_port: false, outside: true } => "address-outside-backends",
-            Self::Backends { node_port: true, outside: false } => "node-port-backends",
-            Self::Backends { node_port: true, outside: true } => "node-port-outside-backends",
+            Self::Backends {
+                node_port: false,
+                outside: false,
+            } => "address-backends",
+            Self::Backends {
+                node_port: false,
+                outside: true,
+            } => "address-outside-backends",
+            Self::Backends {
+                node_port: true,
+                outside: false,
+            } => "node-port-backends",
+            Self::Backends {
+                node_port: true,
+                outside: true,
+            } => "node-port-outside-backends",
             Self::ClusterIps => "cluster-ips",
             Self::Hairpins => "hairpins",
         }
@@ -65,8 +89,12 @@ impl Set {
         match self {
             Self::Frontends { node_port: false } => &[Destination, Protocol, Port],
             Self::Frontends { node_port: true } => &[Protocol, Port],
-            Self::Backends { node_port: false, .. } => &[Destination, Protocol, Port, Index],
-            Self::Backends { node_port: true, .. } => &[Protocol, Port, Index],
+            Self::Backends {
+                node_port: false, ..
+            } => &[Destination, Protocol, Port, Index],
+            Self::Backends {
+                node_port: true, ..
+            } => &[Protocol, Port, Index],
             Self::ClusterIps => &[Destination],
             Self::Hairpins => &[Source, Destination],
         }
@@ -93,7 +121,11 @@ impl Set {
                 (_, Err(_)) => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?).to_string(),
             })
         };
-        self.key().iter().map_while(describe).collect::<Vec<_>>().join(" . ")
+        self.key()
+            .iter()
+            .map_while(describe)
+            .collect::<Vec<_>>()
+            .join(" . ")
     }
 
     /// A map's `typeof`, as the `nft` program records it. A random number has no named type, so it cannot list or
@@ -103,11 +135,17 @@ impl Set {
         const DATA: u8 = 4;
         const CONCATENATION: u32 = 13;
         let concatenation = |fields: &[Field]| {
-            let parts = fields.iter().zip(0..).flat_map(|(field, index)| record(index, &field.description(family)));
+            let parts = fields
+                .iter()
+                .zip(0..)
+                .flat_map(|(field, index)| record(index, &field.description(family)));
             expression(CONCATENATION, &parts.collect::<Vec<_>>())
         };
-        [record(KEY, &concatenation(self.key())), record(DATA, &concatenation(self.data().unwrap_or_default()))]
-            .concat()
+        [
+            record(KEY, &concatenation(self.key())),
+            record(DATA, &concatenation(self.data().unwrap_or_default())),
+        ]
+        .concat()
     }
 }
 
@@ -115,7 +153,16 @@ impl Field {
     /// In a concatenation, each field takes up whole 32-bit registers.
     pub fn length_of(fields: &[Self], family: Family) -> u32 {
         let is_address = |field: &Self| matches!(field, Self::Source | Self::Destination);
-        fields.iter().map(|field| if is_address(field) { family.choose(4, 16) } else { 4 }).sum()
+        fields
+            .iter()
+            .map(|field| {
+                if is_address(field) {
+                    family.choose(4, 16)
+                } else {
+                    4
+                }
+            })
+            .sum()
     }
 
     /// The number that the `nft` program gives to the type of these fields. The kernel only stores it.
@@ -126,7 +173,9 @@ impl Field {
             Self::Port => 13,
             Self::Index => 4,
         };
-        fields.iter().fold(0, |kind, field| kind << 6 | number(field))
+        fields
+            .iter()
+            .fold(0, |kind, field| kind << 6 | number(field))
     }
 
     fn description(self, family: Family) -> Vec<u8> {
@@ -140,7 +189,10 @@ impl Field {
             Self::Port => (PAYLOAD, &[11, 2]),
             Self::Index => (NUMGEN, &[libc::NFT_NG_RANDOM as u32, 1, 0]),
         };
-        let records = arguments.iter().zip(0..).flat_map(|(argument, index)| record(index, &argument.to_ne_bytes()));
+        let records = arguments
+            .iter()
+            .zip(0..)
+            .flat_map(|(argument, index)| record(index, &argument.to_ne_bytes()));
         expression(kind, &records.collect::<Vec<_>>())
     }
 }
@@ -171,11 +223,23 @@ pub(super) enum Data {
 pub(super) fn own_elements(frontend: &Frontend) -> BTreeSet<Element> {
     let address = frontend.address;
     let node_port = address.is_node_port();
-    let ip = if node_port { Vec::new() } else { octets(address.ip) };
-    let key = [&ip[..], &[address.protocol as u8, 0, 0, 0], &port_field(address.port)].concat();
+    let ip = if node_port {
+        Vec::new()
+    } else {
+        octets(address.ip)
+    };
+    let key = [
+        &ip[..],
+        &[address.protocol as u8, 0, 0, 0],
+        &port_field(address.port),
+    ]
+    .concat();
     let mut elements = BTreeSet::new();
     // With affinity, the frontend's chain names the backends itself.
-    let targets = [(false, Some(&frontend.target)), (true, frontend.outside.as_ref())];
+    let targets = [
+        (false, Some(&frontend.target)),
+        (true, frontend.outside.as_ref()),
+    ];
     for (outside, target) in targets.into_iter().filter(|_| frontend.affinity.is_none()) {
         let backends = target.into_iter().flat_map(|target| target.backends());
         elements.extend(backends.zip(0u32..).map(|(backend, index)| Element {
@@ -194,9 +258,16 @@ pub(super) fn own_elements(frontend: &Frontend) -> BTreeSet<Element> {
 
 /// The elements that other frontends may need too.
 pub(super) fn shared_elements(frontend: &Frontend) -> impl Iterator<Item = Element> {
-    let cluster_ip = (frontend.kind == Kind::ClusterIp).then(|| (Set::ClusterIps, octets(frontend.address.ip)));
-    let hairpins = frontend.hairpins().map(|ip| (Set::Hairpins, octets(ip).repeat(2)));
-    hairpins.chain(cluster_ip).map(|(set, key)| Element { set, key, data: Data::None })
+    let cluster_ip =
+        (frontend.kind == Kind::ClusterIp).then(|| (Set::ClusterIps, octets(frontend.address.ip)));
+    let hairpins = frontend
+        .hairpins()
+        .map(|ip| (Set::Hairpins, octets(ip).repeat(2)));
+    hairpins.chain(cluster_ip).map(|(set, key)| Element {
+        set,
+        key,
+        data: Data::None,
+    })
 }
 
 fn port_field(port: u16) -> [u8; 4] {

@@ -33,21 +33,47 @@ pub(super) fn add_hooks(batch: &mut Batch, network: &Network) {
     let rule = || Rule::new(family);
     let mut services = vec![
         rule().dispatch(Set::Frontends { node_port: false }),
-        rule().if_in(Set::ClusterIps).if_local(Field::Destination, false).then(Verdict::Goto(REFUSE)),
+        rule()
+            .if_in(Set::ClusterIps)
+            .if_local(Field::Destination, false)
+            .then(Verdict::Goto(REFUSE)),
     ];
     services.extend(network.node_port_ranges(family).map(|range| {
-        let to_node = rule().within(Field::Destination, range).if_local(Field::Destination, true);
-        to_node.not_within(Field::Destination, family.loopback()).dispatch(Set::Frontends { node_port: true })
+        let to_node = rule()
+            .within(Field::Destination, range)
+            .if_local(Field::Destination, true);
+        to_node
+            .not_within(Field::Destination, family.loopback())
+            .dispatch(Set::Frontends { node_port: true })
     }));
     batch.add_chain(SERVICES, &services);
-    for (name, hook) in [(PREROUTING, libc::NF_INET_PRE_ROUTING), (OUTPUT, libc::NF_INET_LOCAL_OUT)] {
-        batch.add_nat_hook(name, hook, DESTINATION_PRIORITY, &[rule().then(Verdict::Goto(SERVICES))]);
+    for (name, hook) in [
+        (PREROUTING, libc::NF_INET_PRE_ROUTING),
+        (OUTPUT, libc::NF_INET_LOCAL_OUT),
+    ] {
+        batch.add_nat_hook(
+            name,
+            hook,
+            DESTINATION_PRIORITY,
+            &[rule().then(Verdict::Goto(SERVICES))],
+        );
     }
 
     // A tunnel's outer packet inherits the mark, and would be masqueraded too if it were left set.
     let masquerading = [
-        rule().if_translated().if_in(Set::Hairpins).set_mark(network.mark, true),
-        rule().has_mark(network.mark).set_mark(network.mark, false).masquerade(),
+        rule()
+            .if_translated()
+            .if_in(Set::Hairpins)
+            .set_mark(network.mark, true),
+        rule()
+            .has_mark(network.mark)
+            .set_mark(network.mark, false)
+            .masquerade(),
     ];
-    batch.add_nat_hook(POSTROUTING, libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC, &masquerading);
+    batch.add_nat_hook(
+        POSTROUTING,
+        libc::NF_INET_POST_ROUTING,
+        libc::NF_IP_PRI_NAT_SRC,
+        &masquerading,
+    );
 }

@@ -26,14 +26,31 @@ pub(super) struct Sockets {
 
 impl Sockets {
     pub fn load(options: &ebpf::Options) -> Result<Self, Error> {
-        let ebpf::Loaded { programs, backends, surroundings } = ebpf::load(options)?;
+        let ebpf::Loaded {
+            programs,
+            backends,
+            surroundings,
+        } = ebpf::load(options)?;
         surroundings::follow(surroundings)?;
-        Ok(Self { backends, waiting: Some(programs), left_out: HashSet::new(), bpffs: options.bpffs.clone() })
+        Ok(Self {
+            backends,
+            waiting: Some(programs),
+            left_out: HashSet::new(),
+            bpffs: options.bpffs.clone(),
+        })
     }
 
     pub fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
-        let mut stale: HashSet<_> = self.backends.frontends()?.into_iter().chain(self.left_out.drain()).collect();
-        for (address, backends) in frontends.iter().filter_map(|frontend| short_cut(frontend, network)) {
+        let mut stale: HashSet<_> = self
+            .backends
+            .frontends()?
+            .into_iter()
+            .chain(self.left_out.drain())
+            .collect();
+        for (address, backends) in frontends
+            .iter()
+            .filter_map(|frontend| short_cut(frontend, network))
+        {
             stale.remove(&address);
             self.set(address, &backends);
         }
@@ -55,14 +72,34 @@ impl Sockets {
         }
     }
 
-    pub fn differences(&self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error> {
-        let entry = |address: SocketAddr, backends| (("eBPF map frontends".to_owned(), address.to_string()), backends);
-        let wanted = frontends.iter().filter_map(|frontend| short_cut(frontend, network));
-        let wanted = wanted.filter(|(address, backends)| !backends.is_empty() && !self.left_out.contains(address));
-        let found = self.backends.frontends()?.into_iter().map(|address| entry(address, self.backends.of(address)));
+    pub fn differences(
+        &self,
+        network: &Network,
+        frontends: &[Arc<Frontend>],
+    ) -> Result<Vec<Difference>, Error> {
+        let entry = |address: SocketAddr, backends| {
+            (
+                ("eBPF map frontends".to_owned(), address.to_string()),
+                backends,
+            )
+        };
+        let wanted = frontends
+            .iter()
+            .filter_map(|frontend| short_cut(frontend, network));
+        let wanted = wanted
+            .filter(|(address, backends)| !backends.is_empty() && !self.left_out.contains(address));
+        let found = self
+            .backends
+            .frontends()?
+            .into_iter()
+            .map(|address| entry(address, self.backends.of(address)));
         let wanted = wanted.map(|(address, backends)| entry(address, backends));
         let mut differences = Difference::between(wanted.collect(), found.collect(), Vec::eq);
-        let unpinned = |link: &str| Difference { place: "eBPF links".into(), entry: link.into(), fault: "is missing" };
+        let unpinned = |link: &str| Difference {
+            place: "eBPF links".into(),
+            entry: link.into(),
+            fault: "is missing",
+        };
         differences.extend(ebpf::missing_links(&self.bpffs).map(unpinned));
         Ok(differences)
     }
@@ -78,22 +115,35 @@ impl Sockets {
                 self.left_out.insert(address);
             }
         }
-        METRICS.frontends_left_to_table.set(self.left_out.len() as i64);
+        METRICS
+            .frontends_left_to_table
+            .set(self.left_out.len() as i64);
     }
 }
 
 /// The address that the programs change for this frontend, and what to.
 fn short_cut(frontend: &Frontend, network: &Network) -> Option<(SocketAddr, Vec<SocketAddr>)> {
     let address = frontend.address;
-    let backends = || frontend.target.backends().iter().map(Backend::socket).collect();
+    let backends = || {
+        frontend
+            .target
+            .backends()
+            .iter()
+            .map(Backend::socket)
+            .collect()
+    };
     match frontend.kind {
         _ if address.protocol != Protocol::Tcp => None,
-        Kind::ClusterIp if frontend.affinity.is_none() && frontend.masquerade != Masquerade::Always => {
+        Kind::ClusterIp
+            if frontend.affinity.is_none() && frontend.masquerade != Masquerade::Always =>
+        {
             Some((address.socket(), backends()))
         }
         // The table cannot serve loopback, but it alone knows affinities, and does serve the cluster IP.
         Kind::NodePort if network.loopback_node_ports && address.family() == Family::V4 => {
-            let targets = frontend.affinity.map_or_else(backends, |affinity| vec![affinity.port.socket()]);
+            let targets = frontend
+                .affinity
+                .map_or_else(backends, |affinity| vec![affinity.port.socket()]);
             Some(((Ipv4Addr::LOCALHOST, address.port).into(), targets))
         }
         _ => None,

@@ -27,8 +27,14 @@ struct Follower {
 /// Fills the maps now, and keeps them so from a task.
 pub(super) fn follow(maps: ebpf::Surroundings) -> Result<(), Error> {
     let mounts = File::open(MOUNTS).and_then(|file| register(file.into(), Interest::PRIORITY));
-    let (mounts, addresses) = (mounts.map_err(Error::Surroundings)?, address_changes().map_err(Error::Surroundings)?);
-    let mut follower = Follower { maps, namespaces: BTreeSet::new() };
+    let (mounts, addresses) = (
+        mounts.map_err(Error::Surroundings)?,
+        address_changes().map_err(Error::Surroundings)?,
+    );
+    let mut follower = Follower {
+        maps,
+        namespaces: BTreeSet::new(),
+    };
     follower.read_addresses()?;
     follower.read_namespaces()?;
     tokio::spawn(async move {
@@ -56,7 +62,13 @@ pub(super) fn follow(maps: ebpf::Surroundings) -> Result<(), Error> {
 fn address_changes() -> io::Result<AsyncFd<OwnedFd>> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
-    net::bind(&socket, &SocketAddrNetlink::new(0, (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32))?;
+    net::bind(
+        &socket,
+        &SocketAddrNetlink::new(
+            0,
+            (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32,
+        ),
+    )?;
     register(socket, Interest::READABLE)
 }
 
@@ -68,13 +80,21 @@ fn register(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<Owned
 
 impl Follower {
     fn read_addresses(&mut self) -> Result<(), Error> {
-        Ok(self.maps.set_node_addresses(&local_addresses().map_err(Error::Surroundings)?)?)
+        Ok(self
+            .maps
+            .set_node_addresses(&local_addresses().map_err(Error::Surroundings)?)?)
     }
 
     fn read_namespaces(&mut self) -> Result<(), Error> {
         let mounts = fs::read(MOUNTS).map_err(Error::Surroundings)?;
-        let present: BTreeSet<_> = String::from_utf8_lossy(&mounts).lines().filter_map(pod_namespace).collect();
-        for (inode, _) in self.namespaces.extract_if(.., |known| !present.contains(known)) {
+        let present: BTreeSet<_> = String::from_utf8_lossy(&mounts)
+            .lines()
+            .filter_map(pod_namespace)
+            .collect();
+        for (inode, _) in self
+            .namespaces
+            .extract_if(.., |known| !present.contains(known))
+        {
             self.maps.remove_pod_namespace(inode)?;
         }
         for namespace in present {
@@ -90,10 +110,18 @@ impl Follower {
 /// A runtime mounts each pod's namespace in a folder called `netns`: containerd as `cni-UUID`, CRI-O as `UUID`.
 fn pod_namespace(mount: &str) -> Option<Namespace> {
     let mut fields = mount.split(' ').skip(3);
-    let inode = fields.next()?.strip_prefix("net:[")?.strip_suffix(']')?.parse().ok()?;
+    let inode = fields
+        .next()?
+        .strip_prefix("net:[")?
+        .strip_suffix(']')?
+        .parse()
+        .ok()?;
     let (_, name) = fields.next()?.rsplit_once("/netns/")?;
     let id = name.strip_prefix("cni-").unwrap_or(name);
-    id.split('-').map(str::len).eq([8, 4, 4, 4, 12]).then(|| (inode, id.to_owned()))
+    id.split('-')
+        .map(str::len)
+        .eq([8, 4, 4, 4, 12])
+        .then(|| (inode, id.to_owned()))
 }
 
 #[cfg(test)]
@@ -106,7 +134,10 @@ mod tests {
         let inode = |root: &str, path: &str| {
             pod_namespace(&format!("9 8 0:4 {root} {path} rw - nsfs nsfs rw")).map(|found| found.0)
         };
-        assert_eq!(inode("net:[4026532001]", &format!("/run/netns/cni-{id}")), Some(4026532001));
+        assert_eq!(
+            inode("net:[4026532001]", &format!("/run/netns/cni-{id}")),
+            Some(4026532001)
+        );
         assert_eq!(inode("net:[7]", &format!("/var/run/netns/{id}")), Some(7));
         assert_eq!(inode("net:[7]", "/run/netns/blue"), None);
         assert_eq!(inode("net:[7]", "/run/docker/netns/0a1b2c3d4e5f"), None);

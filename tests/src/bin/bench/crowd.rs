@@ -18,20 +18,35 @@ pub(crate) fn measure(kubelet: Daemon, count: u32, figures: &mut Figures) {
     let ((test, node), who) = (warm_node(kubelet), kubelet.as_str());
     let pods = burst(&test, &node, count, who, figures);
     rest::measure(&node, &format!("{count} probed pods"), who, figures);
-    figures.add(&format!("/stats/summary, {count} pods, s"), who, (0..5).map(|_| summary_time(&node)));
+    figures.add(
+        &format!("/stats/summary, {count} pods, s"),
+        who,
+        (0..5).map(|_| summary_time(&node)),
+    );
 
     let restarted = Instant::now();
     node.sh("systemctl restart kubelet");
     sleep(seconds(20));
-    let went_unready = |pod: &&Pod| pod.timeline().iter().any(|(at, pod)| *at > restarted && !pod.is("Ready"));
+    let went_unready = |pod: &&Pod| {
+        pod.timeline()
+            .iter()
+            .any(|(at, pod)| *at > restarted && !pod.is("Ready"))
+    };
     let unready = pods.iter().filter(went_unready).count();
-    figures.add(&format!("Of {count} pods, those that go unready at a restart"), who, [unready as f64]);
+    figures.add(
+        &format!("Of {count} pods, those that go unready at a restart"),
+        who,
+        [unready as f64],
+    );
     clear(&node, &pods);
 }
 
 pub(crate) fn measure_burst(kubelet: Daemon, count: u32, figures: &mut Figures) {
     let (test, node) = warm_node(kubelet);
-    clear(&node, &burst(&test, &node, count, kubelet.as_str(), figures));
+    clear(
+        &node,
+        &burst(&test, &node, count, kubelet.as_str(), figures),
+    );
 }
 
 fn clear(node: &Node, pods: &[Pod]) {
@@ -41,23 +56,61 @@ fn clear(node: &Node, pods: &[Pod]) {
 
 pub(crate) fn measure_floor(count: u32, figures: &mut Figures) {
     let (_test, node) = warm_node(Daemon::Ours);
-    figures.add(&burst_name(count), "floor", [floor::start_at_once(&node, count)]);
+    figures.add(
+        &burst_name(count),
+        "floor",
+        [floor::start_at_once(&node, count)],
+    );
 }
 
 fn burst(test: &Test, node: &Node, count: u32, who: &str, figures: &mut Figures) -> Vec<Pod> {
-    let totals = || [node.cpu_seconds("kubelet"), api_server_cpu_seconds(), rest::api_requests(node)];
-    let spec = node.spec(serving(["readinessProbe", "livenessProbe"])).to_string();
+    let totals = || {
+        [
+            node.cpu_seconds("kubelet"),
+            api_server_cpu_seconds(),
+            rest::api_requests(node),
+        ]
+    };
+    let spec = node
+        .spec(serving(["readinessProbe", "livenessProbe"]))
+        .to_string();
     let (before, begun) = (totals(), Instant::now());
-    (0..count).for_each(|number| drop(api::apply(&test.namespace, &pod_manifest(&format!("p{number}"), &spec))));
-    let pods: Vec<_> = (0..count).map(|number| test.pod_named(&format!("p{number}"))).collect();
-    let waits: Vec<_> = pods.iter().map(|pod| (ready_at(pod) - begun).as_secs_f64()).collect();
-    figures.add(&burst_name(count), who, waits.iter().copied().reduce(f64::max));
-    figures.add(&format!("{count} pods at once: each one's wait, s"), who, waits);
+    (0..count).for_each(|number| {
+        drop(api::apply(
+            &test.namespace,
+            &pod_manifest(&format!("p{number}"), &spec),
+        ))
+    });
+    let pods: Vec<_> = (0..count)
+        .map(|number| test.pod_named(&format!("p{number}")))
+        .collect();
+    let waits: Vec<_> = pods
+        .iter()
+        .map(|pod| (ready_at(pod) - begun).as_secs_f64())
+        .collect();
+    figures.add(
+        &burst_name(count),
+        who,
+        waits.iter().copied().reduce(f64::max),
+    );
+    figures.add(
+        &format!("{count} pods at once: each one's wait, s"),
+        who,
+        waits,
+    );
     // Events are sent at a limited rate.
     sleep(seconds(5));
-    let names = ["the kubelet's CPU, s", "the API server's CPU, s", "API requests"];
+    let names = [
+        "the kubelet's CPU, s",
+        "the API server's CPU, s",
+        "API requests",
+    ];
     for ((name, before), after) in names.into_iter().zip(before).zip(totals()) {
-        figures.add(&format!("{count} pods at once: {name}"), who, [after - before]);
+        figures.add(
+            &format!("{count} pods at once: {name}"),
+            who,
+            [after - before],
+        );
     }
     pods
 }

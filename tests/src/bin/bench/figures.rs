@@ -43,7 +43,12 @@ impl Figure {
             )
         };
         match self.samples[..] {
-            [least, .., most] => format!("{} ({} to {})", round(self.median()), round(least), round(most)),
+            [least, .., most] => format!(
+                "{} ({} to {})",
+                round(self.median()),
+                round(least),
+                round(most)
+            ),
             _ => round(self.median()),
         }
     }
@@ -51,12 +56,25 @@ impl Figure {
 
 impl Figures {
     /// A figure that is measured again gains samples. Each measurement is also printed alone.
-    pub(crate) fn add(&mut self, name: &str, subject: &str, samples: impl IntoIterator<Item = f64>) {
+    pub(crate) fn add(
+        &mut self,
+        name: &str,
+        subject: &str,
+        samples: impl IntoIterator<Item = f64>,
+    ) {
         let mut samples: Vec<_> = samples.into_iter().collect();
         samples.sort_by(f64::total_cmp);
-        let figure = Figure { name: name.into(), subject: subject.into(), samples };
+        let figure = Figure {
+            name: name.into(),
+            subject: subject.into(),
+            samples,
+        };
         eprintln!("{name}, {subject}: {}", figure.text());
-        match self.0.iter_mut().find(|known| known.name == name && known.subject == subject) {
+        match self
+            .0
+            .iter_mut()
+            .find(|known| known.name == name && known.subject == subject)
+        {
             Some(known) => {
                 known.samples.extend(figure.samples);
                 known.samples.sort_by(f64::total_cmp);
@@ -67,10 +85,23 @@ impl Figures {
 
     /// Ours over the best of upstream's.
     fn ratio(&self, figure: &Figure) -> Option<f64> {
-        let theirs = self.0.iter().filter(|other| other.name == figure.name && other.subject.starts_with("upstream"));
-        let better = if figure.name.ends_with("a second") { f64::max } else { f64::min };
-        let best = theirs.map(Figure::median).reduce(better).filter(|best| *best > 0.0)?;
-        figure.subject.starts_with("ours").then(|| figure.median() / best)
+        let theirs = self
+            .0
+            .iter()
+            .filter(|other| other.name == figure.name && other.subject.starts_with("upstream"));
+        let better = if figure.name.ends_with("a second") {
+            f64::max
+        } else {
+            f64::min
+        };
+        let best = theirs
+            .map(Figure::median)
+            .reduce(better)
+            .filter(|best| *best > 0.0)?;
+        figure
+            .subject
+            .starts_with("ours")
+            .then(|| figure.median() / best)
     }
 
     fn by_name(&self) -> Vec<&Figure> {
@@ -81,17 +112,30 @@ impl Figures {
 
     pub(crate) fn table(&self) -> String {
         let row = |figure: &Figure| {
-            let ratio = self.ratio(figure).map(|ratio| format!("{ratio:.3}")).unwrap_or_default();
-            format!("| {} | {} | {} | {ratio} |\n", figure.name, figure.subject, figure.text())
+            let ratio = self
+                .ratio(figure)
+                .map(|ratio| format!("{ratio:.3}"))
+                .unwrap_or_default();
+            format!(
+                "| {} | {} | {} | {ratio} |\n",
+                figure.name,
+                figure.subject,
+                figure.text()
+            )
         };
         let rows: String = self.by_name().into_iter().map(row).collect();
-        format!("| Figure | Of | Median (least to most) | Ours ÷ upstream |\n|---|---|---|---|\n{rows}")
+        format!(
+            "| Figure | Of | Median (least to most) | Ours ÷ upstream |\n|---|---|---|---|\n{rows}"
+        )
     }
 
     pub(crate) fn chart(&self) -> String {
         let is_charted = |figure: &&Figure| CHARTED.iter().any(|words| figure.name.contains(words));
-        let ratios =
-            self.by_name().into_iter().filter(is_charted).filter_map(|figure| Some((figure, self.ratio(figure)?)));
+        let ratios = self
+            .by_name()
+            .into_iter()
+            .filter(is_charted)
+            .filter_map(|figure| Some((figure, self.ratio(figure)?)));
         let bar = |((figure, ratio), row): ((&Figure, f64), u32)| {
             let (y, width) = (row * 18, ratio.min(1.2) * 300.0);
             format!(

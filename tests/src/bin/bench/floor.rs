@@ -16,16 +16,24 @@ struct Sandbox {
     config: PodSandboxConfig,
 }
 
-pub(crate) fn start_and_stop(node: &Node, init_containers: u32, rounds: u32) -> (Vec<f64>, Vec<f64>) {
+pub(crate) fn start_and_stop(
+    node: &Node,
+    init_containers: u32,
+    rounds: u32,
+) -> (Vec<f64>, Vec<f64>) {
     let runtime = take_over(node);
-    let round = |number| api::block_on(round(runtime.clone(), number, init_containers)).expect("the runtime to work");
+    let round = |number| {
+        api::block_on(round(runtime.clone(), number, init_containers)).expect("the runtime to work")
+    };
     (0..rounds).map(round).unzip()
 }
 
 pub(crate) fn start_at_once(node: &Node, count: u32) -> f64 {
     let (runtime, begun) = (take_over(node), Instant::now());
-    api::block_on(try_join_all((0..count).map(|number| start(runtime.clone(), number, 0))))
-        .expect("the runtime to work");
+    api::block_on(try_join_all(
+        (0..count).map(|number| start(runtime.clone(), number, 0)),
+    ))
+    .expect("the runtime to work");
     begun.elapsed().as_secs_f64()
 }
 
@@ -42,48 +50,105 @@ async fn round(mut runtime: Runtime, number: u32, init_containers: u32) -> Resul
 
     tokio::time::sleep(started).await;
     let begun = Instant::now();
-    runtime.stop_container(StopContainerRequest { container_id, timeout: 30 }).await?;
-    runtime.stop_pod_sandbox(StopPodSandboxRequest { pod_sandbox_id: pod_sandbox_id.clone() }).await?;
+    runtime
+        .stop_container(StopContainerRequest {
+            container_id,
+            timeout: 30,
+        })
+        .await?;
+    runtime
+        .stop_pod_sandbox(StopPodSandboxRequest {
+            pod_sandbox_id: pod_sandbox_id.clone(),
+        })
+        .await?;
     let stopped = begun.elapsed();
-    runtime.remove_pod_sandbox(RemovePodSandboxRequest { pod_sandbox_id }).await?;
+    runtime
+        .remove_pod_sandbox(RemovePodSandboxRequest { pod_sandbox_id })
+        .await?;
     Ok((started.as_secs_f64(), stopped.as_secs_f64()))
 }
 
 /// Returns the IDs of the sandbox and of the last container.
-async fn start(mut runtime: Runtime, number: u32, init_containers: u32) -> Result<(String, String)> {
+async fn start(
+    mut runtime: Runtime,
+    number: u32,
+    init_containers: u32,
+) -> Result<(String, String)> {
     let name = || format!("floor-{init_containers}-{number}");
     let config = PodSandboxConfig {
-        metadata: Some(PodSandboxMetadata { name: name(), uid: name(), namespace: name(), attempt: 0 }),
-        linux: Some(LinuxPodSandboxConfig { cgroup_parent: "/kubelet.slice".into(), ..Default::default() }),
+        metadata: Some(PodSandboxMetadata {
+            name: name(),
+            uid: name(),
+            namespace: name(),
+            attempt: 0,
+        }),
+        linux: Some(LinuxPodSandboxConfig {
+            cgroup_parent: "/kubelet.slice".into(),
+            ..Default::default()
+        }),
         ..Default::default()
     };
-    let request = RunPodSandboxRequest { config: Some(config.clone()), ..Default::default() };
-    let sandbox = Sandbox { id: runtime.run_pod_sandbox(request).await?.into_inner().pod_sandbox_id, config };
+    let request = RunPodSandboxRequest {
+        config: Some(config.clone()),
+        ..Default::default()
+    };
+    let sandbox = Sandbox {
+        id: runtime
+            .run_pod_sandbox(request)
+            .await?
+            .into_inner()
+            .pod_sandbox_id,
+        config,
+    };
     for number in 0..init_containers {
-        let container_id = start_container(&mut runtime, &sandbox, format!("init-{number}"), "true").await?;
+        let container_id =
+            start_container(&mut runtime, &sandbox, format!("init-{number}"), "true").await?;
         until_exited(&mut runtime, container_id).await?;
     }
     let container_id = start_container(&mut runtime, &sandbox, "main".into(), IDLE).await?;
     Ok((sandbox.id, container_id))
 }
 
-async fn start_container(runtime: &mut Runtime, sandbox: &Sandbox, name: String, script: &str) -> Result<String> {
+async fn start_container(
+    runtime: &mut Runtime,
+    sandbox: &Sandbox,
+    name: String,
+    script: &str,
+) -> Result<String> {
     let config = Some(ContainerConfig {
         metadata: Some(ContainerMetadata { name, attempt: 0 }),
-        image: Some(ImageSpec { image: BUSYBOX.into(), ..Default::default() }),
+        image: Some(ImageSpec {
+            image: BUSYBOX.into(),
+            ..Default::default()
+        }),
         command: ["sh", "-c", script].map(Into::into).into(),
         ..Default::default()
     });
     let (pod_sandbox_id, sandbox_config) = (sandbox.id.clone(), Some(sandbox.config.clone()));
-    let request = CreateContainerRequest { pod_sandbox_id, config, sandbox_config };
-    let container_id = runtime.create_container(request).await?.into_inner().container_id;
-    runtime.start_container(StartContainerRequest { container_id: container_id.clone() }).await?;
+    let request = CreateContainerRequest {
+        pod_sandbox_id,
+        config,
+        sandbox_config,
+    };
+    let container_id = runtime
+        .create_container(request)
+        .await?
+        .into_inner()
+        .container_id;
+    runtime
+        .start_container(StartContainerRequest {
+            container_id: container_id.clone(),
+        })
+        .await?;
     Ok(container_id)
 }
 
 async fn until_exited(runtime: &mut Runtime, container_id: String) -> Result<()> {
     loop {
-        let request = ContainerStatusRequest { container_id: container_id.clone(), verbose: false };
+        let request = ContainerStatusRequest {
+            container_id: container_id.clone(),
+            verbose: false,
+        };
         let status = runtime.container_status(request).await?.into_inner().status;
         if status.is_some_and(|status| status.state() == ContainerState::ContainerExited) {
             return Ok(());

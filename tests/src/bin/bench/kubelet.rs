@@ -23,7 +23,11 @@ pub(crate) fn serving(probes: [&str; 2]) -> Value {
 pub(crate) fn ready_at(pod: &Pod) -> Instant {
     let mut seen = None;
     within(seconds(900), "the pod to be ready", || {
-        seen = pod.timeline().into_iter().find(|(_, pod)| pod.is("Ready")).map(|(at, _)| at);
+        seen = pod
+            .timeline()
+            .into_iter()
+            .find(|(_, pod)| pod.is("Ready"))
+            .map(|(at, _)| at);
         seen.is_some()
     });
     seen.expect("it was seen ready")
@@ -42,7 +46,10 @@ fn start_and_stop(test: &Test, node: &Node, spec: &str, rounds: usize) -> (Vec<f
         pod.delete();
         pod.until_gone();
         sleep(Duration::from_millis(50));
-        (ready.as_secs_f64(), (pod.timeline().last().expect("its end").0 - deleted).as_secs_f64())
+        (
+            ready.as_secs_f64(),
+            (pod.timeline().last().expect("its end").0 - deleted).as_secs_f64(),
+        )
     };
     (0..rounds).map(round).unzip()
 }
@@ -55,7 +62,11 @@ pub(crate) fn warm_node(kubelet: Daemon) -> (Test, Throwaway) {
 
 pub(crate) fn startup(kubelet: Daemon, figures: &mut Figures) {
     let (test, node) = warm_node(kubelet);
-    figures.add(PLAIN, kubelet.as_str(), start_and_stop(&test, &node, "", 15).0);
+    figures.add(
+        PLAIN,
+        kubelet.as_str(),
+        start_and_stop(&test, &node, "", 15).0,
+    );
 }
 
 pub(crate) fn measure(kubelet: Daemon, figures: &mut Figures) {
@@ -67,8 +78,16 @@ pub(crate) fn measure(kubelet: Daemon, figures: &mut Figures) {
     let inits = "initContainers: [{name: a, sh: true}, {name: b, sh: true}, {name: c, sh: true}]";
     figures.add(WITH_INITS, who, start_and_stop(&test, &node, inits, 5).0);
     let probed = serving(["startupProbe", "readinessProbe"]).to_string();
-    figures.add("The same with startup and readiness probes, s", who, start_and_stop(&test, &node, &probed, 5).0);
-    figures.add("ConfigMap edit to file, s", who, [edit_to_file(&test, &node)]);
+    figures.add(
+        "The same with startup and readiness probes, s",
+        who,
+        start_and_stop(&test, &node, &probed, 5).0,
+    );
+    figures.add(
+        "ConfigMap edit to file, s",
+        who,
+        [edit_to_file(&test, &node)],
+    );
 }
 
 pub(crate) fn measure_floor(figures: &mut Figures) {
@@ -82,8 +101,13 @@ pub(crate) fn measure_floor(figures: &mut Figures) {
 fn edit_to_file(test: &Test, node: &Node) -> f64 {
     let page = |text| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "page"}, "data": {"index.html": text}});
     test.apply(page("old"));
-    let reader =
-        test.pod("reader", node.spec(mounting("configMap: {name: page}", "containers: [{idle: httpd -p 80 -h /v}]")));
+    let reader = test.pod(
+        "reader",
+        node.spec(mounting(
+            "configMap: {name: page}",
+            "containers: [{idle: httpd -p 80 -h /v}]",
+        )),
+    );
     let address = SocketAddr::new(reader.ip(), 80);
     sleep(seconds(5));
     let edited = Instant::now();

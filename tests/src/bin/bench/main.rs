@@ -46,7 +46,10 @@ fn main() {
             _ => panic!("{part:?} is none of startup, kubelet, pods, burst, endpoints and proxy"),
         }
         // After each part, so that a run that is cut short leaves what it has.
-        for (name, content) in [("../bench.svg", figures.chart()), ("../bench.md", figures.table())] {
+        for (name, content) in [
+            ("../bench.svg", figures.chart()),
+            ("../bench.md", figures.table()),
+        ] {
             std::fs::write(blackbox::lab::built(name), content).expect("room for the results");
         }
     }

@@ -26,7 +26,9 @@ const PROXIES: [(Daemon, &str); 5] = [
 ];
 
 fn proxies() -> impl Iterator<Item = (Daemon, &'static str)> {
-    PROXIES.into_iter().filter(|(daemon, _)| crate::daemons().any(|wanted| wanted == *daemon))
+    PROXIES
+        .into_iter()
+        .filter(|(daemon, _)| crate::daemons().any(|wanted| wanted == *daemon))
 }
 
 fn frontend(index: u32) -> String {
@@ -49,9 +51,14 @@ fn set_endpoints(index: u32, slice: u32, backends: impl Iterator<Item = u32>) {
 }
 
 fn create_service(index: u32) {
-    let (metadata, spec) =
-        (json!({"name": format!("s{index}")}), json!({"clusterIP": frontend(index), "ports": [{"port": 80}]}));
-    api::apply("default", &json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}));
+    let (metadata, spec) = (
+        json!({"name": format!("s{index}")}),
+        json!({"clusterIP": frontend(index), "ports": [{"port": 80}]}),
+    );
+    api::apply(
+        "default",
+        &json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}),
+    );
 }
 
 /// They stay, for a larger run to build on.
@@ -63,7 +70,9 @@ fn create_services(count: u32) {
         set_endpoints(index, 0, index * 5..index * 5 + 5);
     };
     thread::scope(|scope| {
-        (0..4).for_each(|first| drop(scope.spawn(move || (known + first..count).step_by(4).for_each(create))))
+        (0..4).for_each(|first| {
+            drop(scope.spawn(move || (known + first..count).step_by(4).for_each(create)))
+        })
     });
 }
 
@@ -81,38 +90,85 @@ struct Client<'a> {
 
 impl<'a> Client<'a> {
     fn start(test: &Test, node: &'a Node) -> Self {
-        assert!(node.name["node".len()..].parse().is_ok_and(|number: u8| number < 48), "too many parts for one lab");
+        assert!(
+            node.name["node".len()..]
+                .parse()
+                .is_ok_and(|number: u8| number < 48),
+            "too many parts for one lab"
+        );
         let mut compiler = Command::new("gcc");
-        compiler.args(["-O2", "-static", "-xc", "-", "-o", &node.path("/var/netprobe")]);
+        compiler.args([
+            "-O2",
+            "-static",
+            "-xc",
+            "-",
+            "-o",
+            &node.path("/var/netprobe"),
+        ]);
         run(&mut compiler, include_bytes!("netprobe.c")).ok();
         let pod = |name, script: String| {
             let container = json!({"sh": script, "securityContext": {"capabilities": {"add": ["NET_ADMIN"]}},
                 "volumeMounts": [{"name": "v", "mountPath": "/netprobe"}]});
             test.pod(
                 name,
-                node.spec(storage::mounting("hostPath: {path: /var/netprobe}", json!({"containers": [container]}))),
+                node.spec(storage::mounting(
+                    "hostPath: {path: /var/netprobe}",
+                    json!({"containers": [container]}),
+                )),
             )
         };
-        let addresses = BACKENDS.map(|range| format!("ip addr add {range} dev lo; ")).concat();
+        let addresses = BACKENDS
+            .map(|range| format!("ip addr add {range} dev lo; "))
+            .concat();
         let server = pod("server", format!("{addresses}exec /netprobe serve")).ip();
         let device = format!("$(ip -o route get {server} | cut -d' ' -f3)");
-        node.sh(&BACKENDS.map(|range| format!("ip route add {range} via {server} dev {device}")).join("\n"));
-        Self { node, container: pod("client", IDLE.into()).until_ready().container_id("main").to_owned() }
+        node.sh(&BACKENDS
+            .map(|range| format!("ip route add {range} via {server} dev {device}"))
+            .join("\n"));
+        Self {
+            node,
+            container: pod("client", IDLE.into())
+                .until_ready()
+                .container_id("main")
+                .to_owned(),
+        }
     }
 
     fn probe(&self, arguments: &str) -> Command {
-        let (mut command, id) = (self.node.command(), format!("--exec-id={}", fastrand::u64(..)));
+        let (mut command, id) = (
+            self.node.command(),
+            format!("--exec-id={}", fastrand::u64(..)),
+        );
         command
-            .args(["ctr", "-n", "k8s.io", "tasks", "exec", &id, &self.container, "/netprobe"])
+            .args([
+                "ctr",
+                "-n",
+                "k8s.io",
+                "tasks",
+                "exec",
+                &id,
+                &self.container,
+                "/netprobe",
+            ])
             .args(arguments.split(' '));
         command
     }
 
     /// None if a connection failed.
     fn connect(&self, times: u32, patience_ms: u32, addresses: &str) -> Option<Series> {
-        let output = run(&mut self.probe(&format!("rate {times} {patience_ms} {addresses}")), b"\n").stdout;
-        let mut numbers = output.split_whitespace().map_while(|number| number.parse().ok());
-        Some(Series { through: numbers.next()?, direct: numbers.next()?, requests_a_second: numbers.next()? })
+        let output = run(
+            &mut self.probe(&format!("rate {times} {patience_ms} {addresses}")),
+            b"\n",
+        )
+        .stdout;
+        let mut numbers = output
+            .split_whitespace()
+            .map_while(|number| number.parse().ok());
+        Some(Series {
+            through: numbers.next()?,
+            direct: numbers.next()?,
+            requests_a_second: numbers.next()?,
+        })
     }
 
     fn series(&self, addresses: &str) -> Series {
@@ -122,20 +178,34 @@ impl<'a> Client<'a> {
             }
             self.connect(3000, 900, addresses)
         };
-        (0..3).find_map(attempt).expect("a series in which every connection works")
+        (0..3)
+            .find_map(attempt)
+            .expect("a series in which every connection works")
     }
 
     /// The seconds from the change, which gives the Service this backend, to a connection that reaches it.
     fn time_change(&self, index: u32, target: u32, change: impl FnOnce()) -> f64 {
         let mut waiting = self.probe(&format!("await {} {}", frontend(index), backend(target)));
-        let mut waiting = waiting.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("the client");
-        let mut lines = BufReader::new(waiting.stdout.take().expect("its output")).lines().map_while(Result::ok);
+        let mut waiting = waiting
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .expect("the client");
+        let mut lines = BufReader::new(waiting.stdout.take().expect("its output"))
+            .lines()
+            .map_while(Result::ok);
         writeln!(waiting.stdin.as_ref().expect("its input")).expect("the client to read");
         lines.next();
         sleep(seconds(3) / 2);
-        let asked = SystemTime::now().duration_since(UNIX_EPOCH).expect("a clock").as_secs_f64();
+        let asked = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .expect("a clock")
+            .as_secs_f64();
         change();
-        let reached: f64 = lines.next().and_then(|time| time.parse().ok()).expect("the new backend to answer");
+        let reached: f64 = lines
+            .next()
+            .and_then(|time| time.parse().ok())
+            .expect("the new backend to answer");
         waiting.wait().expect("the client to end");
         reached - asked
     }
@@ -143,14 +213,23 @@ impl<'a> Client<'a> {
 
 pub(crate) fn many_services(count: u32, figures: &mut Figures) {
     create_services(count);
-    let sample = (0..50).map(|_| frontend(fastrand::u32(..count))).collect::<Vec<_>>().join(" ");
+    let sample = (0..50)
+        .map(|_| frontend(fastrand::u32(..count)))
+        .collect::<Vec<_>>()
+        .join(" ");
     let move_endpoint = |client: &Client<'_>| {
         let (index, target) = (fastrand::u32(..count), fastrand::u32(SPARE_BACKENDS));
         client.time_change(index, target, || set_endpoints(index, 0, once(target)))
     };
     // Past that size, iptables would take hours.
     for proxy in proxies().filter(|(_, mode)| *mode != "iptables" || count <= 2000) {
-        measure(proxy, &format!("{count} Services"), &sample, move_endpoint, figures);
+        measure(
+            proxy,
+            &format!("{count} Services"),
+            &sample,
+            move_endpoint,
+            figures,
+        );
     }
 }
 
@@ -158,7 +237,9 @@ pub(crate) fn many_services(count: u32, figures: &mut Figures) {
 pub(crate) fn one_wide_service(endpoints: u32, figures: &mut Figures) {
     let (index, slices) = (50_000, endpoints.div_ceil(100));
     create_service(index);
-    (0..slices).for_each(|slice| set_endpoints(index, slice, slice * 100..endpoints.min(slice * 100 + 100)));
+    (0..slices).for_each(|slice| {
+        set_endpoints(index, slice, slice * 100..endpoints.min(slice * 100 + 100))
+    });
     // A connection would seldom reach one new endpoint among so many, so a small Service changes right after it.
     create_service(index + 1);
     let move_endpoint = |client: &Client<'_>| {
@@ -169,10 +250,21 @@ pub(crate) fn one_wide_service(endpoints: u32, figures: &mut Figures) {
         })
     };
     for proxy in proxies() {
-        measure(proxy, &format!("One Service of {endpoints} endpoints"), &frontend(index), move_endpoint, figures);
+        measure(
+            proxy,
+            &format!("One Service of {endpoints} endpoints"),
+            &frontend(index),
+            move_endpoint,
+            figures,
+        );
     }
-    [index, index + 1].into_iter().for_each(|index| api::delete("Service", "default", &format!("s{index}"), None));
-    for name in (0..slices).map(|slice| format!("s{index}-{slice}")).chain([format!("s{}-0", index + 1)]) {
+    [index, index + 1]
+        .into_iter()
+        .for_each(|index| api::delete("Service", "default", &format!("s{index}"), None));
+    for name in (0..slices)
+        .map(|slice| format!("s{index}-{slice}"))
+        .chain([format!("s{}-0", index + 1)])
+    {
         api::delete("EndpointSlice", "default", &name, None);
     }
 }
@@ -185,30 +277,77 @@ fn measure(
     figures: &mut Figures,
 ) {
     let (test, node) = (Test::new(), Throwaway::ready(""));
-    let (client, who) = (Client::start(&test, &node), format!("{} {mode}", daemon.as_str()));
-    let mut add = |name: &str, samples: Vec<f64>| figures.add(&format!("{load}: {name}"), &who, samples);
+    let (client, who) = (
+        Client::start(&test, &node),
+        format!("{} {mode}", daemon.as_str()),
+    );
+    let mut add =
+        |name: &str, samples: Vec<f64>| figures.add(&format!("{load}: {name}"), &who, samples);
     let mut switch = lab::command();
-    run(switch.args(["proxy", &node.name, daemon.as_str(), mode]).env("NO_START", "1"), b"").ok();
+    run(
+        switch
+            .args(["proxy", &node.name, daemon.as_str(), mode])
+            .env("NO_START", "1"),
+        b"",
+    )
+    .ok();
 
-    let (bytes, server_cpu, begun) = (network_bytes(&node), api_server_cpu_seconds(), Instant::now());
+    let (bytes, server_cpu, begun) = (
+        network_bytes(&node),
+        api_server_cpu_seconds(),
+        Instant::now(),
+    );
     node.sh("systemctl start kube-proxy");
     while client.connect(50, 50, frontends).is_none() {
-        assert!(begun.elapsed() < seconds(900), "the Services never answered");
+        assert!(
+            begun.elapsed() < seconds(900),
+            "the Services never answered"
+        );
     }
     add("start to serving, s", vec![begun.elapsed().as_secs_f64()]);
-    add("API traffic of the start, MiB", vec![(network_bytes(&node) - bytes) / MEBIBYTE]);
-    add("the API server's CPU in the start, s", vec![api_server_cpu_seconds() - server_cpu]);
+    add(
+        "API traffic of the start, MiB",
+        vec![(network_bytes(&node) - bytes) / MEBIBYTE],
+    );
+    add(
+        "the API server's CPU in the start, s",
+        vec![api_server_cpu_seconds() - server_cpu],
+    );
     // The tries that came before the rules left untranslated entries, which a reused port would meet.
     node.sh("conntrack -F");
     sleep(seconds(5));
     let series: Vec<_> = (0..15).map(|_| client.series(frontends)).collect();
-    add("a connection ÷ a direct one", series.iter().map(|one| one.through / one.direct).collect());
-    add("a direct connection, µs", series.iter().map(|one| one.direct).collect());
-    add("requests a second", series.iter().map(|one| one.requests_a_second).collect());
-    add("endpoint change to traffic, s", (0..7).map(|_| move_endpoint(&client)).collect());
-    add("resident memory, MiB", vec![resident_mebibytes(&node, "kube-proxy")]);
-    add("kernel memory, MiB", vec![kernel_mebibytes(&node, "kube-proxy")]);
-    add("API connections", vec![api_connections(&node, "kube-proxy")]);
+    add(
+        "a connection ÷ a direct one",
+        series.iter().map(|one| one.through / one.direct).collect(),
+    );
+    add(
+        "a direct connection, µs",
+        series.iter().map(|one| one.direct).collect(),
+    );
+    add(
+        "requests a second",
+        series.iter().map(|one| one.requests_a_second).collect(),
+    );
+    add(
+        "endpoint change to traffic, s",
+        (0..7).map(|_| move_endpoint(&client)).collect(),
+    );
+    add(
+        "resident memory, MiB",
+        vec![resident_mebibytes(&node, "kube-proxy")],
+    );
+    add(
+        "kernel memory, MiB",
+        vec![kernel_mebibytes(&node, "kube-proxy")],
+    );
+    add(
+        "API connections",
+        vec![api_connections(&node, "kube-proxy")],
+    );
     let metrics = node.sh("curl -s 127.0.0.1:10249/metrics");
-    add("API requests since the start", vec![metric_sum(&metrics, "rest_client_requests_total")]);
+    add(
+        "API requests since the start",
+        vec![metric_sum(&metrics, "rest_client_requests_total")],
+    );
 }

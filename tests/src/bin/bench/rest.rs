@@ -14,14 +14,25 @@ pub(crate) fn api_requests(node: &Node) -> f64 {
 
 /// Over a minute, so that most of either daemon's periodic work falls in it.
 pub(crate) fn measure(node: &Node, load: &str, who: &str, figures: &mut Figures) {
-    let mut add = |name: &str, unit: &str, value| figures.add(&format!("{name}, {load}{unit}"), who, [value]);
-    let totals = || [unit_cpu_seconds(node, "kubelet"), node.cpu_seconds("containerd"), network_bytes(node)];
+    let mut add =
+        |name: &str, unit: &str, value| figures.add(&format!("{name}, {load}{unit}"), who, [value]);
+    let totals = || {
+        [
+            unit_cpu_seconds(node, "kubelet"),
+            node.cpu_seconds("containerd"),
+            network_bytes(node),
+        ]
+    };
     sleep(seconds(10));
     let (requests, before, begun) = (api_requests(node), totals(), Instant::now());
     sleep(seconds(60));
     let (after, took) = (totals(), begun.elapsed().as_secs_f64());
     let [own, runtime, bytes] = [0, 1, 2].map(|total| (after[total] - before[total]) / took);
-    add("Resident memory", ", MiB", resident_mebibytes(node, "kubelet"));
+    add(
+        "Resident memory",
+        ", MiB",
+        resident_mebibytes(node, "kubelet"),
+    );
     add("CPU at rest", ", millicores", own * 1000.0);
     add("containerd's CPU at rest", ", millicores", runtime * 1000.0);
     add("API connections", "", api_connections(node, "kubelet"));

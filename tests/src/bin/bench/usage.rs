@@ -32,7 +32,12 @@ pub(crate) fn network_bytes(node: &Node) -> f64 {
 }
 
 pub(crate) fn api_connections(node: &Node, unit: &str) -> f64 {
-    number(node, &format!("ss -Htnp state established dport 6443 | grep -c pid=$(systemctl show -P MainPID {unit}),"))
+    number(
+        node,
+        &format!(
+            "ss -Htnp state established dport 6443 | grep -c pid=$(systemctl show -P MainPID {unit}),"
+        ),
+    )
 }
 
 pub(crate) fn api_server_cpu_seconds() -> f64 {
@@ -40,7 +45,9 @@ pub(crate) fn api_server_cpu_seconds() -> f64 {
 }
 
 pub(crate) fn api_text(path: &str) -> String {
-    let request = http::Request::get(path).body(Vec::new()).expect("a request");
+    let request = http::Request::get(path)
+        .body(Vec::new())
+        .expect("a request");
     api::block_on(api::client().request_text(request)).expect("an answer")
 }
 

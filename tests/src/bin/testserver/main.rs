@@ -27,16 +27,26 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::switches::Switches;
 
 fn number(variable: &str) -> u16 {
-    env::var(variable).ok().and_then(|value| value.parse().ok()).unwrap_or_default()
+    env::var(variable)
+        .ok()
+        .and_then(|value| value.parse().ok())
+        .unwrap_or_default()
 }
 
 fn address(port: u16) -> SocketAddr {
-    let any: IpAddr = if Path::new("/proc/sys/net/ipv6").exists() { [0u8; 16].into() } else { [0u8; 4].into() };
+    let any: IpAddr = if Path::new("/proc/sys/net/ipv6").exists() {
+        [0u8; 16].into()
+    } else {
+        [0u8; 4].into()
+    };
     SocketAddr::new(any, port + number("PORT_OFFSET"))
 }
 
 fn hostname() -> String {
-    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+    nix::unistd::gethostname()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 fn greeting(client: SocketAddr) -> String {
@@ -59,7 +69,13 @@ async fn echo_udp(socket: UdpSocket) -> Result<()> {
     let mut buffer = vec![0; 65536];
     loop {
         let (length, client) = socket.recv_from(&mut buffer).await?;
-        if let Err(error) = socket.send_to(&[greeting(client).as_bytes(), &buffer[..length]].concat(), client).await {
+        if let Err(error) = socket
+            .send_to(
+                &[greeting(client).as_bytes(), &buffer[..length]].concat(),
+                client,
+            )
+            .await
+        {
             eprintln!("cannot answer {client}: {error}");
         }
     }
@@ -73,7 +89,10 @@ async fn main() -> Result<()> {
     for name in env::args().skip(1) {
         switches.set(&name, true).await?;
     }
-    let (tcp, udp) = (TcpListener::bind(address(9000)).await?, UdpSocket::bind(address(9000)).await?);
+    let (tcp, udp) = (
+        TcpListener::bind(address(9000)).await?,
+        UdpSocket::bind(address(9000)).await?,
+    );
     if let Ok(path) = env::var("SOCKETS") {
         sockets::serve(&path)?;
     }

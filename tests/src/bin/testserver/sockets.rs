@@ -8,12 +8,17 @@ use std::num::NonZero;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use rustix::net::{self, AddressFamily, Protocol, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketType};
+use rustix::net::{
+    self, AddressFamily, Protocol, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketType,
+};
 
 pub fn serve(path: &str) -> io::Result<()> {
     let listener = UnixListener::bind(path)?;
     std::thread::spawn(move || {
-        for error in listener.incoming().filter_map(|request| request.and_then(hand_out).err()) {
+        for error in listener
+            .incoming()
+            .filter_map(|request| request.and_then(hand_out).err())
+        {
             eprintln!("cannot hand out a socket: {error}");
         }
     });
@@ -28,10 +33,22 @@ fn hand_out(mut stream: UnixStream) -> io::Result<()> {
         255 => Some(net::ipproto::MPTCP),
         number => NonZero::new(number.into()).map(Protocol::from_raw),
     };
-    let socket = net::socket(AddressFamily::from_raw(family.into()), SocketType::from_raw(kind.into()), protocol)?;
-    let (sockets, mut space) = ([socket.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let socket = net::socket(
+        AddressFamily::from_raw(family.into()),
+        SocketType::from_raw(kind.into()),
+        protocol,
+    )?;
+    let (sockets, mut space) = (
+        [socket.as_fd()],
+        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+    );
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&sockets));
-    net::sendmsg(stream, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    net::sendmsg(
+        stream,
+        &[IoSlice::new(&[0])],
+        &mut control,
+        SendFlags::empty(),
+    )?;
     Ok(())
 }

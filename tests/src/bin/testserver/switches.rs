@@ -22,7 +22,10 @@ pub(crate) fn file(name: &str) -> PathBuf {
 
 impl Switches {
     pub(crate) fn new(grpc: HealthReporter) -> Self {
-        Self { grpc, tcp: Arc::default() }
+        Self {
+            grpc,
+            tcp: Arc::default(),
+        }
     }
 
     pub(crate) async fn set(&self, name: &str, on: bool) -> Result<()> {
@@ -31,10 +34,23 @@ impl Switches {
             (true, false) => fs::remove_file(file(name))?,
             _ => return Ok(()),
         }
-        self.grpc.set_service_status(name, if on { ServingStatus::Serving } else { ServingStatus::NotServing }).await;
+        self.grpc
+            .set_service_status(
+                name,
+                if on {
+                    ServingStatus::Serving
+                } else {
+                    ServingStatus::NotServing
+                },
+            )
+            .await;
         if name == "tcp" {
             // The kernel's backlog answers for longer than any test probes.
-            *self.tcp.lock().await = if on { Some(TcpListener::bind(crate::address(9001)).await?) } else { None };
+            *self.tcp.lock().await = if on {
+                Some(TcpListener::bind(crate::address(9001)).await?)
+            } else {
+                None
+            };
         }
         Ok(())
     }

@@ -31,7 +31,10 @@ use crate::{address, greeting};
 
 pub(crate) async fn serve(switches: Switches) -> Result<()> {
     let service = routes(switches).into_make_service_with_connect_info::<SocketAddr>();
-    let (plain, secure) = (TcpListener::bind(address(8080)).await?, TcpListener::bind(address(8443)).await?);
+    let (plain, secure) = (
+        TcpListener::bind(address(8080)).await?,
+        TcpListener::bind(address(8443)).await?,
+    );
     tokio::select! {
         result = axum::serve(plain, service) => Ok(result?),
         result = terminate_tls(secure) => result,
@@ -42,7 +45,9 @@ fn routes(switches: Switches) -> Router {
     let (start, log) = (Instant::now(), Arc::new(Mutex::new(Vec::new())));
     let reader = log.clone();
     let record = move |request: Request| {
-        log.lock().expect("no panic under the lock").push(describe(&request, start));
+        log.lock()
+            .expect("no panic under the lock")
+            .push(describe(&request, start));
         async { request }
     };
     let endless = || futures::stream::repeat(Ok::<_, Infallible>([b'x'; 4096].as_slice()));
@@ -62,13 +67,20 @@ fn routes(switches: Switches) -> Router {
 }
 
 fn describe(request: &Request, start: Instant) -> Value {
-    let headers: Map<_, _> =
-        request.headers().iter().map(|(name, value)| (name.to_string(), json!(value.to_str().ok()))).collect();
+    let headers: Map<_, _> = request
+        .headers()
+        .iter()
+        .map(|(name, value)| (name.to_string(), json!(value.to_str().ok())))
+        .collect();
     json!({"seconds": start.elapsed().as_secs_f64(), "uri": request.uri().to_string(), "headers": headers})
 }
 
 fn status(good: bool) -> StatusCode {
-    if good { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+    if good {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    }
 }
 
 async fn set(switches: Switches, name: String, on: bool) -> StatusCode {
@@ -76,12 +88,21 @@ async fn set(switches: Switches, name: String, on: bool) -> StatusCode {
 }
 
 /// Passes HTTPS on to the plain port, under a certificate that no one trusts.
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, which a test server does not need")]
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, which a test server does not need"
+)]
 async fn terminate_tls(listener: TcpListener) -> Result<()> {
     let identity = rcgen::generate_simple_self_signed(["testserver".to_owned()])?;
-    let (chain, key) = (vec![identity.cert.der().clone()], identity.signing_key.into());
+    let (chain, key) = (
+        vec![identity.cert.der().clone()],
+        identity.signing_key.into(),
+    );
     let config = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()));
-    let config = config.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, key)?;
+    let config = config
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, key)?;
     let acceptor = TlsAcceptor::from(Arc::new(config));
     loop {
         let handshake = acceptor.accept(listener.accept().await?.0);

@@ -5,7 +5,12 @@ use blackbox::{Node, Throwaway, eventually, lab};
 /// On that node. It goes through loopback, so that it works while a test keeps the kubelet from the API server.
 pub(crate) const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/admin.conf --request-timeout 5s --namespace kube-system \
     --server https://127.0.0.1:6443 --tls-server-name kubernetes";
-const PARTS: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
+const PARTS: [&str; 4] = [
+    "etcd",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-scheduler",
+];
 
 /// Runs `kubeadm init` on a new node, and waits until all is ready.
 #[track_caller]
@@ -20,13 +25,21 @@ pub(crate) fn init() -> Throwaway {
 
 #[track_caller]
 pub(crate) fn until_ready(node: &Node) {
-    let pods = PARTS.map(|name| format!("pod/{name}-{}", node.name)).join(" ");
-    let ready = format!("{KUBECTL} wait --for condition=Ready --timeout 0 node/{} {pods}", node.name);
-    eventually("the node and its four mirror pods", || node.try_sh(&ready).success);
+    let pods = PARTS
+        .map(|name| format!("pod/{name}-{}", node.name))
+        .join(" ");
+    let ready = format!(
+        "{KUBECTL} wait --for condition=Ready --timeout 0 node/{} {pods}",
+        node.name
+    );
+    eventually("the node and its four mirror pods", || {
+        node.try_sh(&ready).success
+    });
 }
 
 pub(crate) fn serves(node: &Node) -> bool {
-    node.try_sh("curl -fsk -m 5 https://127.0.0.1:6443/readyz").success
+    node.try_sh("curl -fsk -m 5 https://127.0.0.1:6443/readyz")
+        .success
 }
 
 fn kubeadm_config(node: &Node) -> String {

@@ -10,7 +10,9 @@ use std::fmt::Display;
 use blackbox::{Pod, Test, Value, View, yaml};
 
 pub(crate) use notes::Notes;
-pub(crate) use runtime::{call_runtime, cgroup_file, container_config, running_containers, sandbox_id};
+pub(crate) use runtime::{
+    call_runtime, cgroup_file, container_config, running_containers, sandbox_id,
+};
 pub(crate) use slow_registry::SlowRegistry;
 
 /// Creates a pod that runs once.
@@ -32,7 +34,12 @@ pub(crate) fn printed(pod: &Pod) -> Vec<String> {
 #[track_caller]
 pub(crate) fn assert_refused(pod: &Pod, reason: &str) {
     let refused = pod.until("a verdict", |pod| pod.phase() != "Pending");
-    assert_eq!((refused.phase(), refused["status"]["reason"].text()), ("Failed", reason), "{}", pod.name);
+    assert_eq!(
+        (refused.phase(), refused["status"]["reason"].text()),
+        ("Failed", reason),
+        "{}",
+        pod.name
+    );
     assert_eq!(refused.container_id("main"), "");
     assert_eq!(pod.until_event(reason, "")["type"], "Warning");
 }
@@ -40,7 +47,9 @@ pub(crate) fn assert_refused(pod: &Pod, reason: &str) {
 #[track_caller]
 pub(crate) fn until_waiting(pod: &Pod, reason: &str) -> String {
     let waiting = pod.seen(reason, |pod| pod.waiting("main") == reason);
-    waiting.container("main")["state"]["waiting"]["message"].text().to_owned()
+    waiting.container("main")["state"]["waiting"]["message"]
+        .text()
+        .to_owned()
 }
 
 /// For how many seconds a terminated container ran. Both ends are rounded down.
@@ -53,11 +62,15 @@ pub(crate) fn run_seconds(terminated: &Value) -> i64 {
 #[track_caller]
 pub(crate) fn last_words(pod: &Pod) -> Value {
     pod.until_gone();
-    pod.seen("a final phase", |pod| ["Succeeded", "Failed"].contains(&pod.phase()))
+    pod.seen("a final phase", |pod| {
+        ["Succeeded", "Failed"].contains(&pod.phase())
+    })
 }
 
 /// The test server's record of the requests for one path.
 pub(crate) fn requests(pod: &Pod, uri: &str) -> Vec<Value> {
     let all: Vec<Value> = serde_json::from_str(&pod.http("/requests")).expect("a list of requests");
-    all.into_iter().filter(|request| request["uri"] == uri).collect()
+    all.into_iter()
+        .filter(|request| request["uri"] == uri)
+        .collect()
 }

@@ -24,7 +24,11 @@ impl<'a> Notes<'a> {
             printf '#!/bin/sh\nuntil [ -e /usr/local/bin/$1.open ]; do sleep 0.3; done' >gate
             touch notes; chmod +x note gate"#
         ));
-        Self { test, node: node.clone(), folder }
+        Self {
+            test,
+            node: node.clone(),
+            folder,
+        }
     }
 
     /// The spec, bound to this node, with the commands in every container.
@@ -33,8 +37,14 @@ impl<'a> Notes<'a> {
         let mut spec = self.node.spec(spec);
         spec["volumes"] = json!([{"name": "notes", "hostPath": {"path": self.folder}}]);
         for list in ["initContainers", "containers"] {
-            for container in spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
-                container["volumeMounts"] = json!([{"name": "notes", "mountPath": "/usr/local/bin"}]);
+            for container in spec
+                .get_mut(list)
+                .and_then(Value::as_array_mut)
+                .into_iter()
+                .flatten()
+            {
+                container["volumeMounts"] =
+                    json!([{"name": "notes", "mountPath": "/usr/local/bin"}]);
             }
         }
         spec
@@ -50,13 +60,19 @@ impl<'a> Notes<'a> {
     }
 
     pub(crate) fn read(&self) -> Vec<String> {
-        self.node.sh(&format!("cat {}/notes", self.folder)).lines().map(Into::into).collect()
+        self.node
+            .sh(&format!("cat {}/notes", self.folder))
+            .lines()
+            .map(Into::into)
+            .collect()
     }
 
     /// Waits until there are as many notes as these, which they must then be.
     #[track_caller]
     pub(crate) fn until(&self, expected: &[&str]) {
-        eventually(&format!("the notes {expected:?}"), || self.read().len() >= expected.len());
+        eventually(&format!("the notes {expected:?}"), || {
+            self.read().len() >= expected.len()
+        });
         assert_eq!(self.read(), expected);
     }
 }

@@ -7,8 +7,13 @@ use blackbox::{Node, Value, View};
 const CTR: &str = "ctr --namespace k8s.io";
 
 fn find(node: &Node, kind: &str, label: &str, value: &str) -> Vec<String> {
-    let filter = format!(r#"labels."io.cri-containerd.kind"=={kind},labels."io.kubernetes.pod.{label}"=={value}"#);
-    node.sh(&format!("{CTR} containers list --quiet '{filter}'")).lines().map(Into::into).collect()
+    let filter = format!(
+        r#"labels."io.cri-containerd.kind"=={kind},labels."io.kubernetes.pod.{label}"=={value}"#
+    );
+    node.sh(&format!("{CTR} containers list --quiet '{filter}'"))
+        .lines()
+        .map(Into::into)
+        .collect()
 }
 
 #[track_caller]
@@ -25,15 +30,26 @@ pub(crate) fn running_containers(node: &Node, namespace: &str) -> Vec<String> {
         Some(node.try_sh(&format!("{CTR} tasks list"))).filter(|list| list.success)
     });
     let mut containers = find(node, "container", "namespace", namespace);
-    containers.retain(|id| tasks.stdout.lines().any(|task| task.starts_with(id) && task.contains("RUNNING")));
+    containers.retain(|id| {
+        tasks
+            .stdout
+            .lines()
+            .any(|task| task.starts_with(id) && task.contains("RUNNING"))
+    });
     containers
 }
 
 /// The CRI configuration that the kubelet gave for a container or a sandbox.
 pub(crate) fn container_config(node: &Node, id: &str) -> Value {
-    let record: Value = serde_json::from_str(&node.sh(&format!("{CTR} containers info {id}"))).expect("JSON");
-    let extension = record["Extensions"].as_object().and_then(|all| all.values().next()).expect("CRI's record");
-    let metadata = BASE64_STANDARD.decode(extension["value"].text()).expect("Base64");
+    let record: Value =
+        serde_json::from_str(&node.sh(&format!("{CTR} containers info {id}"))).expect("JSON");
+    let extension = record["Extensions"]
+        .as_object()
+        .and_then(|all| all.values().next())
+        .expect("CRI's record");
+    let metadata = BASE64_STANDARD
+        .decode(extension["value"].text())
+        .expect("Base64");
     serde_json::from_slice::<Value>(&metadata).expect("JSON")["Metadata"]["Config"].take()
 }
 
@@ -52,6 +68,7 @@ pub(crate) fn call_runtime(node: &Node, method: &str, id: &str) {
 /// The first word of a file in the cgroup whose name ends so. The file has one name in v1 and one in v2.
 #[track_caller]
 pub(crate) fn cgroup_file(node: &Node, ending: &str, [v1, v2]: [&str; 2]) -> String {
-    let files = format!("find /sys/fs/cgroup -path '*{ending}/{v1}' -o -path '*{ending}/{v2}' 2>/dev/null");
+    let files =
+        format!("find /sys/fs/cgroup -path '*{ending}/{v1}' -o -path '*{ending}/{v2}' 2>/dev/null");
     node.sh(&format!("cut -d' ' -f1 $({files})"))
 }

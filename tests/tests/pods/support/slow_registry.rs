@@ -23,8 +23,14 @@ impl SlowRegistry {
         let listener = TcpListener::bind((lab::HUB_IP, 0)).expect("a free port");
         let address = listener.local_addr().expect("its address").to_string();
         let hosts = format!("server = \"http://{address}\"\n[host.\"http://{address}\"]\n");
-        node.write(&format!("/etc/containerd/certs.d/{address}/hosts.toml"), hosts);
-        let registry = Self { address, shared: Arc::default() };
+        node.write(
+            &format!("/etc/containerd/certs.d/{address}/hosts.toml"),
+            hosts,
+        );
+        let registry = Self {
+            address,
+            shared: Arc::default(),
+        };
         let shared = registry.shared.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -46,7 +52,11 @@ impl SlowRegistry {
 
     /// The image's name, for each pull that has begun.
     pub(crate) fn pulls(&self) -> Vec<String> {
-        self.shared.pulls.lock().expect("no panic under the lock").clone()
+        self.shared
+            .pulls
+            .lock()
+            .expect("no panic under the lock")
+            .clone()
     }
 
     pub(crate) fn release(&self) {
@@ -62,8 +72,15 @@ fn relay(mut client: TcpStream, shared: &Shared) -> io::Result<()> {
     while let length @ 1.. = client.read(&mut buffer)? {
         // A pull begins by resolving the tag.
         let request = String::from_utf8_lossy(&buffer[..length]);
-        if let Some((name, _)) = request.strip_prefix("HEAD /v2/").and_then(|path| path.split_once("/manifests/1")) {
-            shared.pulls.lock().expect("no panic under the lock").push(name.into());
+        if let Some((name, _)) = request
+            .strip_prefix("HEAD /v2/")
+            .and_then(|path| path.split_once("/manifests/1"))
+        {
+            shared
+                .pulls
+                .lock()
+                .expect("no panic under the lock")
+                .push(name.into());
         }
         shared.released.wait();
         registry.write_all(&buffer[..length])?;

@@ -10,7 +10,10 @@ use std::time::Duration;
 
 use blackbox::{Node, eventually, lab, seconds, wait_for};
 use rustix::net::sockopt::{self, Timeout};
-use rustix::net::{self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags, SocketType};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags,
+    SocketType,
+};
 
 use super::Server;
 
@@ -37,7 +40,10 @@ impl Reply {
     fn parse(line: &str) -> io::Result<Self> {
         let reply = || {
             let (server, client) = line.lines().next()?.split_once(' ')?;
-            Some(Self { server: server.into(), client: client.parse().ok()? })
+            Some(Self {
+                server: server.into(),
+                client: client.parse().ok()?,
+            })
         };
         reply().ok_or_else(|| io::Error::other(format!("{line:?} is no greeting")))
     }
@@ -52,18 +58,32 @@ pub fn greet(stream: &TcpStream) -> io::Result<Reply> {
 
 impl Client {
     pub fn socket(&self, peer: IpAddr, kind: SocketType, protocol: u8) -> OwnedFd {
-        let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let family = if peer.is_ipv4() {
+            AddressFamily::INET
+        } else {
+            AddressFamily::INET6
+        };
         let Self::At(path) = self else {
             lab::enter();
             let protocol = std::num::NonZero::new(protocol.into()).map(net::Protocol::from_raw);
-            return net::socket_with(family, kind, SocketFlags::CLOEXEC, protocol).expect("a socket");
+            return net::socket_with(family, kind, SocketFlags::CLOEXEC, protocol)
+                .expect("a socket");
         };
-        let mut server = wait_for("the test server to listen", || UnixStream::connect(path).ok());
-        server.write_all(&[family.as_raw() as u8, kind.as_raw() as u8, protocol]).expect("a running test server");
+        let mut server = wait_for("the test server to listen", || {
+            UnixStream::connect(path).ok()
+        });
+        server
+            .write_all(&[family.as_raw() as u8, kind.as_raw() as u8, protocol])
+            .expect("a running test server");
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        net::recvmsg(server, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
-            .expect("an answer");
+        net::recvmsg(
+            server,
+            &mut [IoSliceMut::new(&mut [0])],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+        .expect("an answer");
         let Some(RecvAncillaryMessage::ScmRights(mut sockets)) = control.drain().next() else {
             panic!("no socket came")
         };
@@ -78,7 +98,11 @@ impl Client {
         Self::connect_within(CONNECT_LIMIT, socket, address)
     }
 
-    fn connect_within(limit: Duration, socket: OwnedFd, address: SocketAddr) -> io::Result<TcpStream> {
+    fn connect_within(
+        limit: Duration,
+        socket: OwnedFd,
+        address: SocketAddr,
+    ) -> io::Result<TcpStream> {
         sockopt::set_socket_timeout(&socket, Timeout::Send, Some(limit))?;
         // With a reset at the end, no port waits to be reused.
         sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
@@ -108,18 +132,24 @@ impl Client {
     pub fn until_served_by(&self, address: SocketAddr, servers: &[&Server]) {
         let wanted: BTreeSet<_> = servers.iter().map(|server| server.name.clone()).collect();
         let mut reported = BTreeSet::new();
-        eventually(&format!("{self:?} to reach just {wanted:?} at {address}"), || {
-            let mut seen = BTreeSet::new();
-            let only_wanted = (0..40).all(|_| {
-                seen.insert(self.ask(address).map_or_else(|error| error.to_string(), |reply| reply.server));
-                seen.is_subset(&wanted)
-            });
-            if seen != reported {
-                println!("{address}: {seen:?}");
-            }
-            reported = seen;
-            only_wanted && reported == wanted
-        });
+        eventually(
+            &format!("{self:?} to reach just {wanted:?} at {address}"),
+            || {
+                let mut seen = BTreeSet::new();
+                let only_wanted = (0..40).all(|_| {
+                    seen.insert(
+                        self.ask(address)
+                            .map_or_else(|error| error.to_string(), |reply| reply.server),
+                    );
+                    seen.is_subset(&wanted)
+                });
+                if seen != reported {
+                    println!("{address}: {seen:?}");
+                }
+                reported = seen;
+                only_wanted && reported == wanted
+            },
+        );
     }
 
     /// The address that `server`, the only one behind `address`, sees this client come from.
@@ -130,14 +160,19 @@ impl Client {
     }
 
     pub fn fails_with(&self, address: SocketAddr, kind: ErrorKind) -> bool {
-        self.connect(address).is_err_and(|error| error.kind() == kind)
+        self.connect(address)
+            .is_err_and(|error| error.kind() == kind)
     }
 
     /// A refusal by ICMP may count only when it answers a retransmission.
     #[track_caller]
     pub fn until_refused(&self, address: SocketAddr) {
         eventually(&format!("{address} to refuse {self:?}"), || {
-            let outcome = Self::connect_within(seconds(4), self.socket(address.ip(), SocketType::STREAM, 0), address);
+            let outcome = Self::connect_within(
+                seconds(4),
+                self.socket(address.ip(), SocketType::STREAM, 0),
+                address,
+            );
             outcome.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
         });
     }
@@ -145,25 +180,35 @@ impl Client {
     /// An address that has no rules yet drops too, so reach it first.
     #[track_caller]
     pub fn until_dropped(&self, address: SocketAddr) {
-        eventually(&format!("{address} to drop {self:?}"), || self.fails_with(address, ErrorKind::TimedOut));
+        eventually(&format!("{address} to drop {self:?}"), || {
+            self.fails_with(address, ErrorKind::TimedOut)
+        });
     }
 
     /// Waits until a new connection is, or is not, translated by the node's packet rules.
     #[track_caller]
     pub fn until_translated(&self, node: &Node, address: SocketAddr, translated: bool) {
-        eventually(&format!("NAT of {self:?} to {address} to be {translated}"), || {
-            self.connect(address).is_ok_and(|stream| Self::is_translated(node, &stream) == translated)
-        });
+        eventually(
+            &format!("NAT of {self:?} to {address} to be {translated}"),
+            || {
+                self.connect(address)
+                    .is_ok_and(|stream| Self::is_translated(node, &stream) == translated)
+            },
+        );
     }
 
     /// Whether the node saw the connection's first packet go to the address that the program believes it reached.
     #[track_caller]
     pub fn is_translated(node: &Node, stream: &TcpStream) -> bool {
         greet(stream).expect("an answer");
-        let (local, peer) = (stream.local_addr().expect("an address"), stream.peer_addr().expect("a peer"));
+        let (local, peer) = (
+            stream.local_addr().expect("an address"),
+            stream.peer_addr().expect("a peer"),
+        );
         let (source, port) = (local.ip().to_canonical(), local.port());
-        let entries =
-            node.sh(&format!("conntrack -L -p tcp --orig-src {source} --orig-port-src {port} --state ESTABLISHED"));
+        let entries = node.sh(&format!(
+            "conntrack -L -p tcp --orig-src {source} --orig-port-src {port} --state ESTABLISHED"
+        ));
         assert!(!entries.is_empty(), "conntrack has not seen {local}");
         entries.contains(&format!("dst={} sport={port} ", peer.ip().to_canonical()))
     }
@@ -174,14 +219,18 @@ pub struct Flow(UdpSocket);
 impl Flow {
     /// Sends a datagram, and checks that it comes back whole.
     pub fn exchange(&self, length: usize) -> io::Result<Reply> {
-        let payload: String = std::iter::repeat_with(fastrand::lowercase).take(length).collect();
+        let payload: String = std::iter::repeat_with(fastrand::lowercase)
+            .take(length)
+            .collect();
         let mut buffer = vec![0; length + 100];
         self.0.set_read_timeout(Some(seconds(1)))?;
         self.0.send(payload.as_bytes())?;
         loop {
             let received = self.0.recv(&mut buffer)?;
             // Anything else is a late answer to an earlier datagram.
-            if let Some(greeting) = String::from_utf8_lossy(&buffer[..received]).strip_suffix(&payload) {
+            if let Some(greeting) =
+                String::from_utf8_lossy(&buffer[..received]).strip_suffix(&payload)
+            {
                 return Reply::parse(greeting);
             }
         }
@@ -189,15 +238,29 @@ impl Flow {
 
     #[track_caller]
     pub fn until_served_by(&self, server: &Server) {
-        let what = format!("the flow to {:?} to reach {}", self.0.peer_addr(), server.name);
-        eventually(&what, || self.exchange(20).is_ok_and(|reply| reply.server == server.name));
+        let what = format!(
+            "the flow to {:?} to reach {}",
+            self.0.peer_addr(),
+            server.name
+        );
+        eventually(&what, || {
+            self.exchange(20)
+                .is_ok_and(|reply| reply.server == server.name)
+        });
     }
 }
 
 fn connected_at_first_try(socket: &OwnedFd) -> bool {
     use nix::{getsockopt_impl, libc, sockopt_impl};
-    sockopt_impl!(TcpInfo, GetOnly, libc::IPPROTO_TCP, libc::TCP_INFO, [u32; 26]);
+    sockopt_impl!(
+        TcpInfo,
+        GetOnly,
+        libc::IPPROTO_TCP,
+        libc::TCP_INFO,
+        [u32; 26]
+    );
     // The last field of `tcp_info` as every kernel has it.
     net::getpeername(socket).is_ok()
-        && nix::sys::socket::getsockopt(socket, TcpInfo).is_ok_and(|[.., retransmissions]| retransmissions == 0)
+        && nix::sys::socket::getsockopt(socket, TcpInfo)
+            .is_ok_and(|[.., retransmissions]| retransmissions == 0)
 }

@@ -17,17 +17,27 @@ const PAUSE: Duration = Duration::from_millis(20);
 /// Runs `disturbance` while each client keeps opening connections through `node`, and holds one open throughout.
 #[track_caller]
 pub fn under_load(node: &Node, routes: &[(&Client, SocketAddr)], disturbance: impl FnOnce()) {
-    routes.iter().for_each(|(_, address)| node.forget_early_tries(*address));
+    routes
+        .iter()
+        .for_each(|(_, address)| node.forget_early_tries(*address));
     let done = AtomicBool::new(false);
     let keep_asking = |client: &Client, address| {
-        let mut lasting = client.connect(address).expect("a connection before the disturbance");
+        let mut lasting = client
+            .connect(address)
+            .expect("a connection before the disturbance");
         greet(&lasting).expect("an answer before the disturbance");
         let (mut count, mut failures) = (0, Vec::new());
         while !done.load(Ordering::Relaxed) {
-            let echo = lasting.write_all(b"?").and_then(|()| lasting.read_exact(&mut [0]));
+            let echo = lasting
+                .write_all(b"?")
+                .and_then(|()| lasting.read_exact(&mut [0]));
             let errors = [("new", client.ask(address).err()), ("lasting", echo.err())];
             failures.extend(errors.iter().filter_map(|(kind, error)| {
-                Some(format!("{}: {kind} connection of {client:?} to {address}: {}", Timestamp::now(), error.as_ref()?))
+                Some(format!(
+                    "{}: {kind} connection of {client:?} to {address}: {}",
+                    Timestamp::now(),
+                    error.as_ref()?
+                ))
             }));
             count += 1;
             thread::sleep(PAUSE);
@@ -36,15 +46,31 @@ pub fn under_load(node: &Node, routes: &[(&Client, SocketAddr)], disturbance: im
         (count, failures)
     };
     let (counts, failures): (Vec<u32>, Vec<_>) = thread::scope(|scope| {
-        let clients: Vec<_> =
-            routes.iter().map(|(client, address)| scope.spawn(|| keep_asking(client, *address))).collect();
+        let clients: Vec<_> = routes
+            .iter()
+            .map(|(client, address)| scope.spawn(|| keep_asking(client, *address)))
+            .collect();
         let outcome = catch_unwind(AssertUnwindSafe(disturbance));
         done.store(true, Ordering::Relaxed);
         outcome.unwrap_or_else(|panic| resume_unwind(panic));
-        clients.into_iter().map(|client| client.join().expect("a client that ran to the end")).unzip()
+        clients
+            .into_iter()
+            .map(|client| client.join().expect("a client that ran to the end"))
+            .unzip()
     });
     let failures = failures.concat();
-    println!("{} requests, {} failed", counts.iter().sum::<u32>(), failures.len());
-    assert!(counts.iter().all(|count| *count > 0), "a client made no request");
-    assert!(failures.is_empty(), "{:#?}", &failures[..failures.len().min(10)]);
+    println!(
+        "{} requests, {} failed",
+        counts.iter().sum::<u32>(),
+        failures.len()
+    );
+    assert!(
+        counts.iter().all(|count| *count > 0),
+        "a client made no request"
+    );
+    assert!(
+        failures.is_empty(),
+        "{:#?}",
+        &failures[..failures.len().min(10)]
+    );
 }

@@ -30,7 +30,11 @@ impl Mode {
 
     /// The section of the configuration that holds this mode's settings.
     pub fn section(self) -> &'static str {
-        if self.name(lab::proxy()) == "iptables" { "iptables" } else { "nftables" }
+        if self.name(lab::proxy()) == "iptables" {
+            "iptables"
+        } else {
+            "nftables"
+        }
     }
 
     /// Whether plain TCP connections to a cluster IP are balanced in the socket.

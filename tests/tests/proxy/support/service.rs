@@ -15,7 +15,9 @@ pub enum Family {
 impl Family {
     /// Those that the lab has.
     pub fn all() -> impl Iterator<Item = Self> {
-        [Self::V4].into_iter().chain(lab::dual_stack().then_some(Self::V6))
+        [Self::V4]
+            .into_iter()
+            .chain(lab::dual_stack().then_some(Self::V6))
     }
 
     pub fn choose<T>(self, v4: T, v6: T) -> T {
@@ -31,16 +33,22 @@ impl Family {
     }
 
     pub fn outside_ip(self) -> IpAddr {
-        self.choose(lab::HUB_IP, lab::HUB_IP6).parse().expect("an IP address")
+        self.choose(lab::HUB_IP, lab::HUB_IP6)
+            .parse()
+            .expect("an IP address")
     }
 
     pub fn pod_range(self, node: &Node) -> String {
-        self.choose("10.244.N.0/24", "fd00:244:0:N::/64").replace('N', &node.number().to_string())
+        self.choose("10.244.N.0/24", "fd00:244:0:N::/64")
+            .replace('N', &node.number().to_string())
     }
 
     /// The node's address towards its own pods.
     pub fn gateway(self, node: &Node) -> IpAddr {
-        self.choose("10.244.N.1", "fd00:244:0:N::1").replace('N', &node.number().to_string()).parse().expect("an IP")
+        self.choose("10.244.N.1", "fd00:244:0:N::1")
+            .replace('N', &node.number().to_string())
+            .parse()
+            .expect("an IP")
     }
 }
 
@@ -63,11 +71,19 @@ impl<'a> Service<'a> {
         let mut spec = yaml(&format!("{{{fields}}}"));
         spec["ipFamilies"] = json!([family.choose("IPv4", "IPv6")]);
         if spec["ports"].is_null() {
-            spec["ports"] = yaml("[{name: tcp, port: 80, protocol: TCP}, {name: udp, port: 80, protocol: UDP}]");
+            spec["ports"] = yaml(
+                "[{name: tcp, port: 80, protocol: TCP}, {name: udp, port: 80, protocol: UDP}]",
+            );
         }
         let metadata = json!({"name": format!("s{}", fastrand::u32(..)), "labels": yaml(&format!("{{{labels}}}"))});
-        let object = test.apply(json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}));
-        Self { test, family, object }
+        let object = test.apply(
+            json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}),
+        );
+        Self {
+            test,
+            family,
+            object,
+        }
     }
 
     #[track_caller]
@@ -79,7 +95,12 @@ impl<'a> Service<'a> {
 
     #[track_caller]
     pub fn serve_from(&self, servers: &[&Server]) {
-        self.set_endpoints(&servers.iter().map(|server| (*server, "")).collect::<Vec<_>>());
+        self.set_endpoints(
+            &servers
+                .iter()
+                .map(|server| (*server, ""))
+                .collect::<Vec<_>>(),
+        );
     }
 
     /// Each server comes with more fields of its endpoint.
@@ -90,7 +111,9 @@ impl<'a> Service<'a> {
 
     #[track_caller]
     pub fn set_slice(&self, suffix: &str, number: u16, endpoints: &[(&Server, &str)]) {
-        let endpoints = endpoints.iter().map(|(server, fields)| server.endpoint(self.family, fields));
+        let endpoints = endpoints
+            .iter()
+            .map(|(server, fields)| server.endpoint(self.family, fields));
         self.write_slice(suffix, number, endpoints.collect());
     }
 
@@ -111,20 +134,25 @@ impl<'a> Service<'a> {
 
     #[track_caller]
     pub fn patch(&self, fields: &str) {
-        self.test.patch("Service", self.object.name(), format!("spec: {{{fields}}}"));
+        self.test
+            .patch("Service", self.object.name(), format!("spec: {{{fields}}}"));
     }
 
     /// Does what a cloud's controller does, and gives the balancer's address.
     #[track_caller]
     pub fn set_balancer(&self, ip: IpAddr, mode: &str) -> SocketAddr {
         let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": ip, "ipMode": mode}]}}});
-        self.test.patch("Service", &format!("{}/status", self.object.name()), status);
+        self.test
+            .patch("Service", &format!("{}/status", self.object.name()), status);
         SocketAddr::new(ip, self.address().port())
     }
 
     pub fn address(&self) -> SocketAddr {
         let spec = &self.object["spec"];
-        SocketAddr::new(spec["clusterIP"].text().parse().expect("a cluster IP"), number(&spec["ports"][0]["port"]))
+        SocketAddr::new(
+            spec["clusterIP"].text().parse().expect("a cluster IP"),
+            number(&spec["ports"][0]["port"]),
+        )
     }
 
     /// The node port of the Service's first port, which is TCP's.
@@ -133,11 +161,17 @@ impl<'a> Service<'a> {
     }
 
     pub fn node_port_of(&self, index: usize, node: &Node) -> SocketAddr {
-        SocketAddr::new(self.family.node_ip(node), number(&self.object["spec"]["ports"][index]["nodePort"]))
+        SocketAddr::new(
+            self.family.node_ip(node),
+            number(&self.object["spec"]["ports"][index]["nodePort"]),
+        )
     }
 
     pub fn health_port(&self, node: &Node) -> SocketAddr {
-        SocketAddr::new(self.family.node_ip(node), number(&self.object["spec"]["healthCheckNodePort"]))
+        SocketAddr::new(
+            self.family.node_ip(node),
+            number(&self.object["spec"]["healthCheckNodePort"]),
+        )
     }
 }
 

@@ -18,8 +18,16 @@ pub fn udp_flows_follow_their_backends(mode: Mode) {
         let external = SocketAddr::new(rig.external_ip(family), 80);
         let early = Outside.flow(external);
         assert!(early.exchange(20).is_err());
-        let service = Service::new(&rig.test, family, &format!("type: NodePort, externalIPs: ['{}']", external.ip()));
-        let flows = [early, rig.pod.client.flow(service.address()), Outside.flow(service.node_port_of(1, &rig.near))];
+        let service = Service::new(
+            &rig.test,
+            family,
+            &format!("type: NodePort, externalIPs: ['{}']", external.ip()),
+        );
+        let flows = [
+            early,
+            rig.pod.client.flow(service.address()),
+            Outside.flow(service.node_port_of(1, &rig.near)),
+        ];
         assert!(flows.iter().all(|flow| flow.exchange(20).is_err()));
         for server in [near, far] {
             service.serve_from(&[server]);
@@ -42,23 +50,39 @@ pub fn a_connection_that_came_before_its_service_gets_through_later(mode: Mode) 
         let service = Service::labelled(&rig.test, family, &format!("{label}: other"), "");
         service.serve_from(&[&rig.near_server]);
         let connects = |client: &Server| {
-            let socket = client.client.socket(client.ip(family), SocketType::STREAM, 0);
+            let socket = client
+                .client
+                .socket(client.ip(family), SocketType::STREAM, 0);
             // Below the ports that the kernel picks, which tests that run beside this one may hold.
-            rustix::net::bind(&socket, &SocketAddr::new(client.ip(family), 20_000)).expect("a free port");
+            rustix::net::bind(&socket, &SocketAddr::new(client.ip(family), 20_000))
+                .expect("a free port");
             Client::connect_socket(socket, service.address()).is_ok()
         };
         assert!(!connects(&rig.pod) && !connects(&rig.host));
-        rig.test.patch("Service", service.object.name(), json!({"metadata": {"labels": {label: null}}}));
-        rig.pod.client.until_served_by(service.address(), &[&rig.near_server]);
+        rig.test.patch(
+            "Service",
+            service.object.name(),
+            json!({"metadata": {"labels": {label: null}}}),
+        );
+        rig.pod
+            .client
+            .until_served_by(service.address(), &[&rig.near_server]);
         let get_through = || {
             for client in [&rig.pod, &rig.host] {
-                within(seconds(20), &format!("{} to connect from the same port", client.name), || connects(client));
+                within(
+                    seconds(20),
+                    &format!("{} to connect from the same port", client.name),
+                    || connects(client),
+                );
             }
         };
         if mode == Mode::Nftables {
             get_through();
         } else {
-            upstream_proxy_fails("its iptables mode leaves the untranslated entry for two minutes", get_through);
+            upstream_proxy_fails(
+                "its iptables mode leaves the untranslated entry for two minutes",
+                get_through,
+            );
         }
     }
 }
@@ -67,7 +91,10 @@ pub fn connections_outlive_every_update(mode: Mode) {
     let rig = Rig::shared(mode);
     let (near, far, client) = (&rig.near_server, &rig.far_server, &rig.pod.client);
     let service = Service::serving(&rig.test, V4, "type: NodePort", &[near]);
-    let routes = [(client, service.address()), (&Outside, service.node_port(&rig.near))];
+    let routes = [
+        (client, service.address()),
+        (&Outside, service.node_port(&rig.near)),
+    ];
     client.until_served_by(service.address(), &[near]);
     Outside.until_served_by(routes[1].1, &[near]);
     let streams = routes.map(|(client, address)| client.connect(address).expect("a connection"));
@@ -81,7 +108,10 @@ pub fn connections_outlive_every_update(mode: Mode) {
     client.until_refused(service.address());
     for mut stream in streams {
         assert_eq!(greet(&stream).expect("a greeting").server, "near");
-        stream.write_all(b"?").and_then(|()| stream.read_exact(&mut [0])).expect("an echo");
+        stream
+            .write_all(b"?")
+            .and_then(|()| stream.read_exact(&mut [0]))
+            .expect("an echo");
     }
 }
 
@@ -91,26 +121,45 @@ pub fn sctp_packets_are_translated(mode: Mode) {
     let rig = Rig::shared(mode);
     let fields = "type: NodePort, ports: [{name: sctp, port: 80, protocol: SCTP}]";
     let service = Service::serving(&rig.test, V4, fields, &[&rig.far_server]);
-    let raw = |client: &Client| UdpSocket::from(client.socket(rig.near.ip(), SocketType::RAW, SCTP));
+    let raw =
+        |client: &Client| UdpSocket::from(client.socket(rig.near.ip(), SocketType::RAW, SCTP));
     let listener = raw(&rig.far_server.client);
-    listener.set_read_timeout(Some(seconds(1))).expect("a timeout");
-    let cases =
-        [(&rig.pod.client, service.address(), rig.pod.ip(V4)), (&Outside, service.node_port(&rig.near), rig.near.ip())];
+    listener
+        .set_read_timeout(Some(seconds(1)))
+        .expect("a timeout");
+    let cases = [
+        (&rig.pod.client, service.address(), rig.pod.ip(V4)),
+        (&Outside, service.node_port(&rig.near), rig.near.ip()),
+    ];
     for (client, address, source) in cases {
-        eventually(&format!("an INIT to {address} to come from {source}"), || {
-            raw(client).send_to(&sctp_init(address.port()), (address.ip(), 0)).expect("a route");
-            let mut packet = [0; 100];
-            let is_expected = |(_, from): (usize, SocketAddr)| from.ip() == source;
-            listener.recv_from(&mut packet).is_ok_and(is_expected) && packet[22..24] == 9000u16.to_be_bytes()
-        });
+        eventually(
+            &format!("an INIT to {address} to come from {source}"),
+            || {
+                raw(client)
+                    .send_to(&sctp_init(address.port()), (address.ip(), 0))
+                    .expect("a route");
+                let mut packet = [0; 100];
+                let is_expected = |(_, from): (usize, SocketAddr)| from.ip() == source;
+                listener.recv_from(&mut packet).is_ok_and(is_expected)
+                    && packet[22..24] == 9000u16.to_be_bytes()
+            },
+        );
     }
 }
 
 fn sctp_init(port: u16) -> Vec<u8> {
     let chunk = [1, 0, 0, 20, 0, 0, 0, 7, 0, 1, 0, 0, 0, 1, 0, 1, 0, 0, 0, 1];
-    let mut packet = [&fastrand::u16(1024..).to_be_bytes()[..], &port.to_be_bytes(), &[0; 8], &chunk].concat();
+    let mut packet = [
+        &fastrand::u16(1024..).to_be_bytes()[..],
+        &port.to_be_bytes(),
+        &[0; 8],
+        &chunk,
+    ]
+    .concat();
     let shift = |crc: u32, _| (crc >> 1) ^ (0x82f6_3b78 * (crc & 1));
-    let crc32c = !packet.iter().fold(!0, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), shift));
+    let crc32c = !packet
+        .iter()
+        .fold(!0, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), shift));
     packet[8..12].copy_from_slice(&crc32c.to_le_bytes());
     packet
 }
