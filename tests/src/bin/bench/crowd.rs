@@ -38,18 +38,6 @@ pub(crate) fn measure(kubelet: Daemon, count: u32, figures: &mut Figures) {
         who,
         [unready as f64],
     );
-    clear(&node, &pods);
-}
-
-pub(crate) fn measure_burst(kubelet: Daemon, count: u32, figures: &mut Figures) {
-    let (test, node) = warm_node(kubelet);
-    clear(
-        &node,
-        &burst(&test, &node, count, kubelet.as_str(), figures),
-    );
-}
-
-fn clear(node: &Node, pods: &[Pod]) {
     node.sh("systemctl stop kubelet");
     pods.iter().for_each(|pod| pod.delete_with_grace(0));
 }

@@ -2,7 +2,7 @@
 
 /// The figures of the chart, by words of their names: the daemons' own memory and CPU time, and how long users wait.
 const CHARTED: [&str; 9] = [
-    "esident memory",
+    "rivate memory",
     "CPU at rest",
     "Ready",
     "The same",

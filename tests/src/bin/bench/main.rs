@@ -1,6 +1,6 @@
 //! Measures upstream's daemons and ours in turn, in a lab that is up and has no other work.
 //!
-//! Usage: `bench [startup] [kubelet[=PODS]] [pods=PODS] [burst=PODS] [endpoints=COUNT] [proxy=SERVICES]...`. It prints a
+//! Usage: `bench [startup] [kubelet[=PODS]] [pods=PODS] [endpoints=COUNT] [proxy=SERVICES]...`. It prints a
 //! table, and draws `bench.svg`. `ONLY=ours` or `ONLY=upstream` leaves the other out.
 
 mod crowd;
@@ -37,13 +37,9 @@ fn main() {
                 daemons().for_each(|one| crowd::measure(one, size, &mut figures));
                 crowd::measure_floor(size, &mut figures);
             }
-            "burst" => {
-                daemons().for_each(|one| crowd::measure_burst(one, size, &mut figures));
-                crowd::measure_floor(size, &mut figures);
-            }
             "endpoints" => proxy::one_wide_service(size, &mut figures),
             "proxy" => proxy::many_services(size, &mut figures),
-            _ => panic!("{part:?} is none of startup, kubelet, pods, burst, endpoints and proxy"),
+            _ => panic!("{part:?} is none of startup, kubelet, pods, endpoints and proxy"),
         }
         // After each part, so that a run that is cut short leaves what it has.
         for (name, content) in [

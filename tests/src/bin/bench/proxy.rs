@@ -316,14 +316,10 @@ fn measure(
     // The tries that came before the rules left untranslated entries, which a reused port would meet.
     node.sh("conntrack -F");
     sleep(seconds(5));
-    let series: Vec<_> = (0..15).map(|_| client.series(frontends)).collect();
+    let series: Vec<_> = (0..5).map(|_| client.series(frontends)).collect();
     add(
         "a connection ÷ a direct one",
         series.iter().map(|one| one.through / one.direct).collect(),
-    );
-    add(
-        "a direct connection, µs",
-        series.iter().map(|one| one.direct).collect(),
     );
     add(
         "requests a second",
@@ -332,6 +328,10 @@ fn measure(
     add(
         "endpoint change to traffic, s",
         (0..7).map(|_| move_endpoint(&client)).collect(),
+    );
+    add(
+        "private memory, MiB",
+        vec![private_mebibytes(&node, "kube-proxy")],
     );
     add(
         "resident memory, MiB",

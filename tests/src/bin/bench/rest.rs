@@ -6,7 +6,9 @@ use std::time::Instant;
 use blackbox::{Node, metric_sum, seconds};
 
 use crate::figures::Figures;
-use crate::usage::{api_connections, network_bytes, resident_mebibytes, unit_cpu_seconds};
+use crate::usage::{
+    api_connections, network_bytes, private_mebibytes, resident_mebibytes, unit_cpu_seconds,
+};
 
 pub(crate) fn api_requests(node: &Node) -> f64 {
     metric_sum(&node.metrics(), "rest_client_requests_total")
@@ -28,6 +30,11 @@ pub(crate) fn measure(node: &Node, load: &str, who: &str, figures: &mut Figures)
     sleep(seconds(60));
     let (after, took) = (totals(), begun.elapsed().as_secs_f64());
     let [own, runtime, bytes] = [0, 1, 2].map(|total| (after[total] - before[total]) / took);
+    add(
+        "Private memory",
+        ", MiB",
+        private_mebibytes(node, "kubelet"),
+    );
     add(
         "Resident memory",
         ", MiB",

@@ -4,6 +4,15 @@ use blackbox::{Node, api, metric_sum};
 
 pub(crate) const MEBIBYTE: f64 = (1 << 20) as f64;
 
+/// The process's anonymous memory, in RAM or in swap. Pages of files are left out, since the kernel can drop them.
+/// `Private_Dirty` would count those of a program that was just installed, until they are written back.
+pub(crate) fn private_mebibytes(node: &Node, unit: &str) -> f64 {
+    let script = format!(
+        "awk '/^(Anonymous|Swap):/ {{sum += $2}} END {{print sum}}' /proc/$(systemctl show -P MainPID {unit})/smaps_rollup"
+    );
+    number(node, &script) / 1024.0
+}
+
 pub(crate) fn resident_mebibytes(node: &Node, unit: &str) -> f64 {
     node.process_figure(unit, "VmRSS") / 1024.0
 }
