@@ -85,6 +85,15 @@ pub fn get(kind: &str, namespace: &str, name: &str) -> Value {
     ))
 }
 
+/// A page that is not an object, such as `/metrics`.
+#[track_caller]
+pub fn page(path: &str) -> String {
+    let request = http::Request::get(path)
+        .body(Vec::new())
+        .expect("a valid path");
+    answer("get", "the page", path, client().request_text(request))
+}
+
 /// The objects that match a label selector, which may be empty.
 #[track_caller]
 pub fn list(kind: &str, namespace: &str, labels: &str) -> Vec<Value> {

@@ -8,6 +8,8 @@ use std::process::{Command, Stdio};
 pub struct Output {
     pub command: String,
     pub success: bool,
+    /// None if a signal ended it.
+    pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
@@ -18,9 +20,18 @@ impl Output {
         Self {
             command: format!("{command:?}"),
             success: output.status.success(),
+            code: output.status.code(),
             stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
             stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
         }
+    }
+
+    /// The answer of a program such as `test`, `grep` or `pgrep`. Panics if it broke, which must not pass for a no.
+    #[track_caller]
+    pub fn says_yes(&self) -> bool {
+        let says_no = self.code == Some(1) && self.stderr.is_empty();
+        assert!(self.success || says_no, "neither yes nor no: {self:?}");
+        self.success
     }
 
     /// The standard output, without its last line break. Panics if the program failed.

@@ -7,6 +7,17 @@ use crate::{Node, Pod, Test, Value, View, api, eventually, json, lab, wait_for};
 
 pub const STAGES: &str = "STAGE_UNSTAGE_VOLUME";
 
+/// The calls that tests may ask about. A misspelt one would seem never to have been made.
+const METHODS: [&str; 7] = [
+    "NodeExpandVolume",
+    "NodeGetVolumeStats",
+    "NodePublishVolume",
+    "NodeStageVolume",
+    "NodeUnpublishVolume",
+    "NodeUnstageVolume",
+    "NotifyRegistrationStatus",
+];
+
 pub struct Driver<'a> {
     test: &'a Test,
     node: &'a Node,
@@ -86,7 +97,9 @@ impl<'a> Driver<'a> {
         claim(self.test, handle, merged(json!({"csi": source}), spec))
     }
 
+    #[track_caller]
     pub fn calls(&self, method: &str) -> Vec<Value> {
+        assert!(METHODS.contains(&method), "no method is called {method:?}");
         let log = self
             .node
             .try_sh(&format!("cat {}/calls", self.folder))

@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Once};
@@ -65,30 +64,6 @@ pub fn proxy() -> Daemon {
 
 pub fn dual_stack() -> bool {
     Path::new("/proc/sys/net/ipv6").exists()
-}
-
-/// Marks the part of a test in which our kubelet differs. On upstream's it must fail, or the mark is wrong.
-#[track_caller]
-pub fn upstream_kubelet_fails(reason: &str, check: impl FnOnce()) {
-    expect(kubelet(), reason, check);
-}
-
-/// As [`upstream_kubelet_fails`], for the proxy.
-#[track_caller]
-pub fn upstream_proxy_fails(reason: &str, check: impl FnOnce()) {
-    expect(proxy(), reason, check);
-}
-
-#[track_caller]
-fn expect(daemon: Daemon, reason: &str, check: impl FnOnce()) {
-    if daemon == Daemon::Ours {
-        return check();
-    }
-    assert!(
-        catch_unwind(AssertUnwindSafe(check)).is_err(),
-        "upstream passed, but is meant to fail: {reason}"
-    );
-    println!("upstream failed as it is meant to: {reason}");
 }
 
 pub fn repository() -> &'static Path {

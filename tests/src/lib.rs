@@ -9,11 +9,14 @@
 //!
 //! Everything blocks, and panics with the cause when it fails. API objects are plain JSON values.
 
+mod absent;
 pub mod api;
 mod churn;
 mod command;
 pub mod driver;
+mod expected_failure;
 mod http;
+mod knob;
 pub mod lab;
 mod load;
 mod node;
@@ -28,8 +31,10 @@ mod wait;
 
 pub use churn::Churn;
 pub use command::{Output, run};
+pub use expected_failure::{assert_that, must_fail, upstream_kubelet_fails, upstream_proxy_fails};
 pub use http::http_get;
-pub use lab::{Daemon, upstream_kubelet_fails, upstream_proxy_fails};
+pub use knob::knob;
+pub use lab::Daemon;
 pub use load::failures_during;
 pub use node::{Node, Throwaway};
 pub use pod::Pod;
@@ -39,4 +44,4 @@ pub use serde_json::{Value, json};
 pub use spec::{BUSYBOX, IDLE, SERVER, pod_manifest, yaml};
 pub use test::Test;
 pub use view::View;
-pub use wait::{eventually, holds_for, seconds, wait_for, within};
+pub use wait::{eventually, holds_for, patience, seconds, wait_for, within};

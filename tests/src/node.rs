@@ -183,6 +183,7 @@ impl Node {
 
     /// All that the node still has of these pods: containers, cgroups, mounts, folders and logs.
     pub(crate) fn traces_of(&self, uids: &[impl AsRef<str>]) -> Vec<String> {
+        assert!(!uids.is_empty(), "no pods to look for");
         let uids: Vec<_> = uids.iter().map(AsRef::as_ref).collect();
         let all = self.sh("find /sys/fs/cgroup -type d -name '*pod*' 2>/dev/null || true
             find /var/lib/kubelet/pods /var/log/pods /var/log/containers -maxdepth 1 -printf '%p %l\\n' 2>/dev/null || true
@@ -215,7 +216,7 @@ impl Node {
     }
 
     pub fn exists(&self, path: &str) -> bool {
-        run(self.command().args(["test", "-e", path]), b"").success
+        run(self.command().args(["test", "-e", path]), b"").says_yes()
     }
 
     /// Runs code in the node's network namespace. Sockets that it opens stay there.
@@ -268,20 +269,13 @@ impl Node {
     /// The kubelet's `/metrics`.
     #[track_caller]
     pub fn metrics(&self) -> String {
-        lab::script(&[
-            "run",
-            "kubectl",
-            "get",
-            "--raw",
-            &format!("/api/v1/nodes/{}/proxy/metrics", self.name),
-        ])
-        .ok()
+        api::page(&format!("/api/v1/nodes/{}/proxy/metrics", self.name))
     }
 
     /// The log of a unit, such as `kubelet` or `kube-proxy`.
+    #[track_caller]
     pub fn journal(&self, unit: &str) -> String {
-        self.try_sh(&format!("journalctl --unit {unit} --output cat"))
-            .stdout
+        self.sh(&format!("journalctl --unit {unit} --output cat"))
     }
 
     /// Swaps the kubelet under the running pods.

@@ -9,14 +9,14 @@ use kube::runtime::{WatchStreamExt, watcher};
 use serde_json::{Value, json};
 use tokio::task::AbortHandle;
 
-use crate::wait::patience;
-use crate::wait::poll;
+use crate::absent::unless_absent;
+use crate::wait::{SHORTEST_PAUSE, await_answer, patience, prerequisite};
 use crate::{Node, Output, View, api, eventually, wait_for, yaml};
 
 /// The versions of a namespace's pods, with the time at which each arrived.
 #[derive(Default)]
 pub(crate) struct History {
-    versions: Mutex<Vec<(Instant, Value)>>,
+    versions: Mutex<Vec<(Instant, Arc<Value>)>>,
     recorder: OnceLock<AbortHandle>,
 }
 
@@ -32,7 +32,7 @@ impl History {
             let task = tokio::spawn(events.touched_objects().for_each(move |pod| {
                 writer
                     .versions()
-                    .extend(pod.map(|pod| (Instant::now(), json!(pod))));
+                    .extend(pod.map(|pod| (Instant::now(), Arc::new(json!(pod)))));
                 async {}
             }));
             history.recorder.get_or_init(|| task.abort_handle());
@@ -45,14 +45,16 @@ impl History {
     }
 
     pub(crate) fn await_version(&self, pod: &Value) {
-        eventually("the watch to catch up", || {
-            self.versions()
+        prerequisite("the watch's copy of a new pod", || {
+            let versions = self.versions();
+            versions
                 .iter()
                 .any(|(_, seen)| version(seen) >= version(pod))
+                .then_some(())
         });
     }
 
-    fn versions(&self) -> MutexGuard<'_, Vec<(Instant, Value)>> {
+    fn versions(&self) -> MutexGuard<'_, Vec<(Instant, Arc<Value>)>> {
         self.versions.lock().expect("no panic under the lock")
     }
 }
@@ -91,7 +93,7 @@ impl Pod {
             .versions()
             .iter()
             .filter(|(_, pod)| pod.name() == self.name)
-            .cloned()
+            .map(|(time, pod)| (*time, Value::clone(pod)))
             .collect()
     }
 
@@ -107,24 +109,46 @@ impl Pod {
 
     #[track_caller]
     pub fn within(&self, limit: Duration, what: &str, check: impl Fn(&Value) -> bool) -> Value {
-        let since = match self.get() {
+        let ask = self.search(self.present_version(), check);
+        await_answer(
+            limit,
+            SHORTEST_PAUSE,
+            &format!("pod {}: {what}", self.name),
+            ask,
+        )
+    }
+
+    /// The pod's resource version, or for one that is gone the lowest that a successor can have.
+    fn present_version(&self) -> u64 {
+        match self.get() {
             Value::Null => self.history().last().map_or(0, |last| version(last) + 1),
             present => version(&present),
-        };
-        let find = || {
-            self.history()
-                .into_iter()
-                .find(|pod| version(pod) >= since && check(pod))
-        };
-        poll(limit, &format!("pod {}: {what}", self.name), find)
+        }
+    }
+
+    /// Each call looks at the versions that have arrived since the last, so that asking often is cheap.
+    fn search(&self, since: u64, check: impl Fn(&Value) -> bool) -> impl FnMut() -> Option<Value> {
+        let mut searched = 0;
+        move || {
+            let news = self.history.versions()[searched..].to_vec();
+            searched += news.len();
+            news.iter()
+                .map(|(_, pod)| &**pod)
+                .filter(|pod| pod.name() == self.name && version(pod) >= since)
+                .find_map(|pod| unless_absent(|| check(pod).then(|| pod.clone())))
+        }
     }
 
     /// As [`Self::until`], but past versions count too.
     #[track_caller]
     pub fn seen(&self, what: &str, check: impl Fn(&Value) -> bool) -> Value {
-        wait_for(&format!("pod {}: {what}", self.name), || {
-            self.history().into_iter().find(&check)
-        })
+        let ask = self.search(0, check);
+        await_answer(
+            patience(),
+            SHORTEST_PAUSE,
+            &format!("pod {}: {what}", self.name),
+            ask,
+        )
     }
 
     #[track_caller]
@@ -142,8 +166,13 @@ impl Pod {
         pod
     }
 
+    /// A pod that never was has not gone.
     #[track_caller]
     pub fn until_gone(&self) {
+        prerequisite(
+            &format!("a pod called {}", self.name),
+            self.search(0, |_| true),
+        );
         eventually(&format!("pod {} to go", self.name), || self.get().is_null());
     }
 
@@ -198,7 +227,7 @@ impl Pod {
     #[track_caller]
     pub fn http(&self, path: &str) -> String {
         let address = SocketAddr::new(self.ip(), 8080);
-        wait_for(&format!("an answer from {address}{path}"), || {
+        prerequisite(&format!("an answer from {address}{path}"), || {
             crate::http_get(address, path).ok()
         })
     }
@@ -212,13 +241,20 @@ impl Pod {
     /// Runs a script in a container, once that runs. It asks the runtime, so the kubelet may be down.
     #[track_caller]
     pub fn try_sh(&self, container: &str, script: &str) -> Output {
-        let pod = self.until(&format!("{container} to run"), |pod| pod.running(container));
+        let running = self.search(self.present_version(), |pod| pod.running(container));
+        let pod = prerequisite(
+            &format!("a running {container} in pod {}", self.name),
+            running,
+        );
         Node::named(pod["spec"]["nodeName"].text()).exec(pod.container_id(container), script)
     }
 
     /// What the container's latest run has printed so far, from the node's log folder.
+    #[track_caller]
     pub fn logs(&self, container: &str) -> String {
         let pod = self.get();
+        // This panics for a misspelt name, whose log would read as empty.
+        pod.container(container);
         let uid = pod["metadata"]["annotations"]["kubernetes.io/config.mirror"]
             .as_str()
             .unwrap_or(pod.uid());

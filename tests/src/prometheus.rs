@@ -5,6 +5,7 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
+use crate::absent::required;
 use crate::{Value, View, json, lab, run};
 
 pub struct Prometheus {
@@ -69,13 +70,14 @@ impl Drop for Prometheus {
     }
 }
 
-/// The sum of a metric's series on a page of metrics.
+/// The sum of a metric's series on a page of metrics. A metric with no series is absent, and not zero.
+#[track_caller]
 pub fn metric_sum(page: &str, name: &str) -> f64 {
     let series = page.lines().filter(|line| {
         line.strip_prefix(name)
             .is_some_and(|rest| rest.starts_with([' ', '{']))
     });
-    series
-        .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
-        .sum()
+    let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
+    let sum = values.reduce(|sum, value| sum + value);
+    required(sum, format_args!("the metric {name}"))
 }

@@ -9,7 +9,8 @@ use std::{iter, thread};
 use serde_json::{Value, json};
 
 use crate::pod::{History, Pod};
-use crate::{Node, Output, View, api, eventually, lab, pod_manifest, run, spec, wait_for, yaml};
+use crate::wait::prerequisite;
+use crate::{Node, Output, View, api, lab, pod_manifest, run, spec, wait_for, yaml};
 
 /// A namespace of its own. When dropped it is deleted, after a report on it if the test has failed.
 pub struct Test {
@@ -39,13 +40,16 @@ impl Test {
             namespace,
             cluster_objects: Mutex::default(),
         };
-        eventually(
-            "the namespace's service account and root certificate",
-            || {
-                test.get("ServiceAccount", "default").is_object()
-                    && test.get("ConfigMap", "kube-root-ca.crt").is_object()
-            },
-        );
+        prerequisite("the namespace's service account", || {
+            test.get("ServiceAccount", "default")
+                .is_object()
+                .then_some(())
+        });
+        prerequisite("the namespace's root certificate", || {
+            test.get("ConfigMap", "kube-root-ca.crt")
+                .is_object()
+                .then_some(())
+        });
         test
     }
 

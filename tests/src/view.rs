@@ -1,20 +1,56 @@
-//! Short ways to read API objects. What is absent reads as null, empty or false.
+//! Short ways to read API objects.
+//!
+//! A name that cannot be right panics. So does reading an ID, a count or a phase that is absent, except in a wait,
+//! where it means "not yet".
 
 use jiff::Timestamp;
 use serde_json::Value;
 
+use crate::absent::required;
+
+/// The conditions that an object may lack. Any other name is taken for a misspelling, unless it has a domain.
+const CONDITIONS: [&str; 18] = [
+    "Available",
+    "Complete",
+    "ContainersReady",
+    "Dangling",
+    "DiskPressure",
+    "DisruptionTarget",
+    "Established",
+    "Failed",
+    "Initialized",
+    "MemoryPressure",
+    "NetworkUnavailable",
+    "PIDPressure",
+    "PodReadyToStartContainers",
+    "PodResizeInProgress",
+    "PodResizePending",
+    "PodScheduled",
+    "Progressing",
+    "Ready",
+];
+
+/// The lists of a pod's spec, each with its list in the status.
+const CONTAINER_LISTS: [(&str, &str); 3] = [
+    ("containers", "containerStatuses"),
+    ("initContainers", "initContainerStatuses"),
+    ("ephemeralContainers", "ephemeralContainerStatuses"),
+];
+
 pub trait View {
+    /// Null reads as empty, since the API leaves empty strings out. Any other type panics.
     fn text(&self) -> &str;
+    /// Null reads as empty, since the API leaves empty lists out. Any other type panics.
     fn items(&self) -> &[Value];
     fn time(&self) -> Timestamp;
     fn name(&self) -> &str;
     fn uid(&self) -> &str;
     fn phase(&self) -> &str;
-    /// The entry of `status.conditions`.
+    /// The entry of `status.conditions`, or null.
     fn condition(&self, kind: &str) -> &Value;
     /// Whether that condition is true.
     fn is(&self, condition: &str) -> bool;
-    /// The status of a pod's container, whether regular, init or ephemeral.
+    /// The status of a pod's container, whether regular, init or ephemeral. It is null until the kubelet reports one.
     fn container(&self, name: &str) -> &Value;
     /// The reason for which that container waits.
     fn waiting(&self, container: &str) -> &str;
@@ -22,17 +58,29 @@ pub trait View {
     /// `state.terminated` of that container.
     fn terminated(&self, container: &str) -> &Value;
     fn restarts(&self, container: &str) -> u64;
+    /// Whether that container has an ID.
+    fn was_created(&self, container: &str) -> bool;
     /// The runtime's ID of that container, without its scheme.
     fn container_id(&self, container: &str) -> &str;
 }
 
 impl View for Value {
+    #[track_caller]
     fn text(&self) -> &str {
-        self.as_str().unwrap_or_default()
+        match self {
+            Self::String(text) => text,
+            Self::Null => "",
+            other => panic!("{other} is not a string"),
+        }
     }
 
+    #[track_caller]
     fn items(&self) -> &[Value] {
-        self.as_array().map_or(&[], Vec::as_slice)
+        match self {
+            Self::Array(items) => items,
+            Self::Null => &[],
+            other => panic!("{other} is not a list"),
+        }
     }
 
     #[track_caller]
@@ -40,65 +88,84 @@ impl View for Value {
         self.text().parse().expect("a time")
     }
 
+    #[track_caller]
     fn name(&self) -> &str {
-        self["metadata"]["name"].text()
+        required(self["metadata"]["name"].as_str(), "the object's name")
     }
 
+    #[track_caller]
     fn uid(&self) -> &str {
-        self["metadata"]["uid"].text()
+        required(self["metadata"]["uid"].as_str(), "the object's UID")
     }
 
+    #[track_caller]
     fn phase(&self) -> &str {
-        self["status"]["phase"].text()
+        required(self["status"]["phase"].as_str(), "the object's phase")
     }
 
+    #[track_caller]
     fn condition(&self, kind: &str) -> &Value {
-        self["status"]["conditions"]
-            .items()
-            .iter()
-            .find(|entry| entry["type"] == kind)
-            .unwrap_or(&Value::Null)
+        required(self.is_object().then_some(()), "the object");
+        match find(&self["status"]["conditions"], "type", kind) {
+            Some(condition) => condition,
+            None if CONDITIONS.contains(&kind) || kind.contains('/') => &Value::Null,
+            None => panic!("no condition is called {kind:?}"),
+        }
     }
 
+    #[track_caller]
     fn is(&self, condition: &str) -> bool {
         self.condition(condition)["status"] == "True"
     }
 
+    #[track_caller]
     fn container(&self, name: &str) -> &Value {
-        let lists = [
-            "containerStatuses",
-            "initContainerStatuses",
-            "ephemeralContainerStatuses",
-        ];
-        let mut statuses = lists
-            .into_iter()
-            .flat_map(|list| self["status"][list].items());
-        statuses
-            .find(|status| status["name"] == name)
-            .unwrap_or(&Value::Null)
+        if self.is_null() {
+            required(None::<()>, "the pod");
+            return self;
+        }
+        for (specs, statuses) in CONTAINER_LISTS {
+            if find(&self["spec"][specs], "name", name).is_some() {
+                return find(&self["status"][statuses], "name", name).unwrap_or(&Value::Null);
+            }
+        }
+        panic!("pod {} has no container {name:?}", self["metadata"]["name"]);
     }
 
+    #[track_caller]
     fn waiting(&self, container: &str) -> &str {
         self.container(container)["state"]["waiting"]["reason"].text()
     }
 
+    #[track_caller]
     fn running(&self, container: &str) -> bool {
         self.container(container)["state"]["running"].is_object()
     }
 
+    #[track_caller]
     fn terminated(&self, container: &str) -> &Value {
         &self.container(container)["state"]["terminated"]
     }
 
+    #[track_caller]
     fn restarts(&self, container: &str) -> u64 {
-        self.container(container)["restartCount"]
-            .as_u64()
-            .unwrap_or_default()
+        let count = self.container(container)["restartCount"].as_u64();
+        required(count, format_args!("the restart count of {container}"))
     }
 
-    fn container_id(&self, container: &str) -> &str {
-        self.container(container)["containerID"]
-            .text()
-            .trim_start_matches("containerd://")
+    #[track_caller]
+    fn was_created(&self, container: &str) -> bool {
+        !self.container(container)["containerID"].text().is_empty()
     }
+
+    #[track_caller]
+    fn container_id(&self, container: &str) -> &str {
+        let id = self.container(container)["containerID"].as_str();
+        let id = id.filter(|id| !id.is_empty());
+        required(id, format_args!("the ID of {container}")).trim_start_matches("containerd://")
+    }
+}
+
+fn find<'a>(list: &'a Value, key: &str, value: &str) -> Option<&'a Value> {
+    list.items().iter().find(|entry| entry[key] == value)
 }

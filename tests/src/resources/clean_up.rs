@@ -56,11 +56,11 @@ pub fn check_stray_process(node: &Node) {
         "setsid sleep 777 </dev/null &>/dev/null &
         cd $(find /sys/fs/cgroup -name pod{uid} | grep -v cpuset | head -n 1); mkdir lost; echo $! >lost/cgroup.procs"
     ));
+    let is_running = || node.try_sh("pgrep -fx 'sleep 777'").says_yes();
+    eventually("the process to start", is_running);
     pod.delete();
     pod.until_gone();
-    eventually("the process to end", || {
-        !node.try_sh("pgrep -fx 'sleep 777'").success
-    });
+    eventually("the process to end", || !is_running());
     node.until_rid_of(&[uid]);
 }
 
@@ -75,9 +75,7 @@ pub fn check_images_on_a_full_disk(node: &Node) {
     upstream_kubelet_fails(
         "after a restart it waits five minutes before it first collects images",
         || {
-            within(seconds(30), "the unused image to go", || {
-                !images(node).contains(SERVER)
-            });
+            eventually("the unused image to go", || !images(node).contains(SERVER));
         },
     );
     assert_used_images_stay(node);

@@ -43,23 +43,19 @@ fn assert_protects(node: &Node, hog: &str, resource: &str, condition: &str) {
     let test = Test::new();
     let neighbour = test.pod("neighbour", node.spec(GUARANTEED));
     neighbour.until_ready();
-    let evicted = assert_evicted(
-        &test.pod("hog", node.spec(hog)),
-        "Evicted",
-        &format!("low on resource: {resource}"),
-    );
+    let hog = test.pod("hog", node.spec(hog));
+    // The pressure lasts for the transition period only, so the late pod does not wait for the hog's end.
+    let pressed = node.until("its pressure to show", |node| node.is(condition));
+    let mut late = node.spec("");
+    late["tolerations"] = json!([{"effect": "NoExecute", "operator": "Exists"}]);
+    assert_evicted(&test.pod("late", late), "Evicted", condition);
+    assert!(pressed.is("Ready"));
+
+    let evicted = assert_evicted(&hog, "Evicted", &format!("low on resource: {resource}"));
     assert_eq!(
         evicted.condition("DisruptionTarget")["reason"],
         "TerminationByKubelet"
     );
-    assert!(
-        node.until("its pressure to show", |node| node.is(condition))
-            .is("Ready")
-    );
-
-    let mut late = node.spec("");
-    late["tolerations"] = json!([{"effect": "NoExecute", "operator": "Exists"}]);
-    assert_evicted(&test.pod("late", late), "Evicted", condition);
     neighbour.http("/");
     assert!(neighbour.get().is("Ready") && neighbour.get().restarts("main") == 0);
     node.until("its pressure to end", |node| !node.is(condition));
@@ -110,7 +106,9 @@ pub fn cross_a_soft_threshold(node: &Node) {
     // Without the largest, the node is back above the threshold, but not by the minimum reclaim.
     let [small, medium, large] =
         [2, 25, 35].map(|size| test.pod(&format!("of-{size}"), node.spec(filling("{}", size))));
-    let pressed = node.until("its pressure to show", |node| node.is("DiskPressure"));
+    node.until("its pressure to show", |node| node.is("DiskPressure"));
+    // The threshold cannot be crossed before this. The condition's own time comes later on a busy node.
+    let admitted = large.until("a start time", |pod| pod["status"]["startTime"].is_string());
     let [first, second] = [large, medium].map(|pod| {
         assert_evicted(&pod, "Evicted", "low on resource: ephemeral-storage");
         let end = pod
@@ -120,10 +118,9 @@ pub fn cross_a_soft_threshold(node: &Node) {
         assert_eq!(end["exitCode"], 1, "it was killed without a grace period");
         end["finishedAt"].time()
     });
-    let waited =
-        first.duration_since(pressed.condition("DiskPressure")["lastTransitionTime"].time());
+    let waited = first.duration_since(admitted["status"]["startTime"].time());
     assert!(
-        waited.as_secs() >= 14 && first <= second,
+        waited.as_secs() >= 25 && first <= second,
         "after {waited:#}, at {first} and {second}"
     );
     holds_for(seconds(12), "the smallest to stay", || {

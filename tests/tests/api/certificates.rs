@@ -4,7 +4,6 @@ use std::process::Command;
 
 use blackbox::{
     Node, Test, Throwaway, View, api, eventually, lab, run, upstream_kubelet_fails, wait_for,
-    within,
 };
 
 use crate::support::{Caller, Certificate, file_with, get, kubelet_pid};
@@ -169,11 +168,9 @@ fn files_that_someone_else_replaces_are_reloaded() {
     ));
     upstream_kubelet_fails("it reads its kubeconfig once", || {
         let account = format!("system:serviceaccount:{}:default", test.namespace);
-        within(
-            blackbox::seconds(30),
-            "the plugin's token to be used",
-            || node.journal("kubelet").contains(&account),
-        );
+        eventually("the plugin's token to be used", || {
+            node.journal("kubelet").contains(&account)
+        });
     });
     assert_eq!(kubelet_pid(&node), pid);
 }

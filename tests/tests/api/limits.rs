@@ -3,7 +3,6 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::Stdio;
-use std::time::Instant;
 
 use blackbox::*;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -32,8 +31,8 @@ fn a_client_that_says_nothing_or_too_much_is_dropped() {
     assert_eq!([200 << 10, 4 << 20].map(is_served), [true, false]);
     upstream_kubelet_fails("it waits four hours for a handshake", || {
         let mut silent = TcpStream::connect((node.ip(), 10250)).unwrap();
-        silent.set_read_timeout(Some(seconds(30))).unwrap();
-        assert_eq!(silent.read(&mut [0]).unwrap(), 0);
+        silent.set_read_timeout(Some(patience())).unwrap();
+        assert_eq!(silent.read(&mut [0]).ok(), Some(0));
     });
 }
 
@@ -70,7 +69,7 @@ fn a_stream_is_closed_only_once_it_is_idle() {
         Throwaway::ready("streamingConnectionIdleTimeout: 4s"),
     );
     test.pod("a", node.spec("")).until_ready();
-    let script = "for line in $(seq 30); do echo $line; sleep 0.2; done; sleep 60";
+    let script = "for line in $(seq 30); do echo $line; sleep 0.2; done; sleep 9999";
     let mut exec = Background::start(
         test.kubectl_command()
             .args(["exec", "a", "--", "sh", "-c", script])
@@ -80,9 +79,10 @@ fn a_stream_is_closed_only_once_it_is_idle() {
         .lines()
         .map(Result::unwrap);
     assert_eq!(lines.nth(29).as_deref(), Some("30"));
-    let silent_since = Instant::now();
     upstream_kubelet_fails("it ignores the setting", || {
-        assert!(lines.next().is_none() && silent_since.elapsed() < seconds(30));
+        eventually("the stream to be closed", || {
+            exec.0.try_wait().unwrap().is_some()
+        });
     });
 }
 

@@ -171,7 +171,7 @@ fn rotation_bounds_the_files_and_a_follower_misses_no_line() {
 fn a_large_log_and_a_reader_that_stalls_cost_no_memory() {
     let test = Test::new();
     let node = Throwaway::ready("containerLogMaxSize: 1Gi");
-    let spec = "{restartPolicy: Never, containers: [{sh: 'head -c 100000000 /dev/zero'}]}";
+    let spec = "{restartPolicy: Never, containers: [{sh: 'head -c 50000000 /dev/zero'}]}";
     test.pod("a", node.spec(spec)).until_phase("Succeeded");
     test.kubectl(&["logs", "a", "--limit-bytes=1000000"]).ok();
     let limit = heap_kibibytes(&node) + 20_000;
@@ -182,7 +182,7 @@ fn a_large_log_and_a_reader_that_stalls_cost_no_memory() {
     });
     assert_eq!(
         std::io::copy(&mut output, &mut std::io::sink()).unwrap(),
-        99_999_999
+        49_999_999
     );
     assert!(heap_kibibytes(&node) < limit);
 }

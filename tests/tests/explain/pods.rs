@@ -76,7 +76,7 @@ fn each_broken_pod_is_explained_even_with_no_api_server() {
         .iter()
         .for_each(|(name, _, words)| drop(until_named(&node, &explain(name), words)));
 
-    node.sh("iptables -I OUTPUT -p tcp --dport 6443 -j REJECT");
+    node.sh("iptables -w -I OUTPUT -p tcp --dport 6443 -j REJECT");
     let (code, well) = node.ask(&explain("well"));
     let steps: Vec<_> = well["timeline"]
         .items()
@@ -92,10 +92,11 @@ fn each_broken_pod_is_explained_even_with_no_api_server() {
         listed["pods"]
             .items()
             .iter()
-            .any(|pod| pod["cause"].text().contains("keys") && pod["for"] != "")
+            .any(|pod| pod["cause"].text().contains("keys") && !pod["for"].text().is_empty())
     );
     assert_eq!(node.ask(&explain("absent")).0, 2);
-    assert!(!node.try_sh("kubelet pods").stdout.contains('\x1b'));
+    let piped = node.try_sh("kubelet pods").stdout;
+    assert!(piped.contains("keys") && !piped.contains('\x1b'), "{piped}");
     let on_terminal = node.try_sh("env -u NO_COLOR TERM=xterm script -qc 'kubelet pods' /dev/null");
     assert!(on_terminal.stdout.contains("\x1b[31m"), "{on_terminal:?}");
     assert!(

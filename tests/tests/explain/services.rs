@@ -146,7 +146,7 @@ fn verify_finds_an_edit_in_every_mode_and_check_tells_which_can_run() {
     );
     let reroute = "iptables-save -t nat | grep -m1 -e '-p tcp -j DNAT --to-destination 10.244.99.3:81' | cut -d' ' -f2";
     let reroute = format!(
-        "chain=$({reroute}); iptables -t nat -R $chain $(iptables -t nat -S $chain | grep -c ^-A) -j RETURN"
+        "chain=$({reroute}); iptables -w -t nat -R $chain $(iptables -w -t nat -S $chain | grep -c ^-A) -j RETURN"
     );
     let edits = [
         ("nftables", swap, ip.as_str()),

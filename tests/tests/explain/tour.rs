@@ -183,6 +183,10 @@ fn a_rule_that_selects_pods_holds_through_a_service_in_every_mode() {
         eventually("the friend to get through", || {
             friend.try_sh("main", &fetch).success
         });
-        assert!(!stranger.try_sh("main", &fetch).success, "{mode}");
+        assert_eq!(
+            stranger.sh(&format!("{fetch} || echo kept out")),
+            "kept out",
+            "{mode}"
+        );
     }
 }

@@ -1,5 +1,6 @@
 //! What a kubelet does while its API server is away or overloaded.
 
+use std::thread::sleep;
 use std::time::Instant;
 
 use blackbox::*;
@@ -10,14 +11,17 @@ use crate::catalogue::Fault;
 fn pods_are_probed_and_restarted_during_an_outage_and_retries_slow_down() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
     let spec = "{terminationGracePeriodSeconds: 1, containers: [{image: server, args: [good],
+        startupProbe: {httpGet: {port: 8080}, periodSeconds: 1, failureThreshold: 600, timeoutSeconds: 20},
         livenessProbe: {httpGet: {port: 8080, path: /check/good}, periodSeconds: 1, failureThreshold: 1, timeoutSeconds: 20}}]}";
     let pod = test.pod("sick", node.spec(spec));
     let uid = pod.until_ready().uid().to_owned();
     Fault::ApiRefuses.begin(&test, &node);
     pod.http("/off/good");
     eventually("a second run", || {
-        node.try_sh(&format!("ls /var/log/pods/*{uid}/main/1.log"))
-            .success
+        node.exists(&format!(
+            "/var/log/pods/{}_sick_{uid}/main/1.log",
+            test.namespace
+        ))
     });
 
     node.sh("nft insert rule inet fault out tcp dport 6443 tcp flags syn counter");
@@ -29,11 +33,11 @@ fn pods_are_probed_and_restarted_during_an_outage_and_retries_slow_down() {
     };
     eventually("retries", || attempts() >= 15);
     // The first pause is 0.1 s, and half a dozen things are waiting to be sent or watched.
-    holds_for(seconds(10), "few retries", || {
+    holds_for(seconds(5), "few retries", || {
         attempts() <= 40 + 3 * begun.elapsed().as_secs()
     });
     Fault::ApiRefuses.end(&test, &node);
-    pod.within(seconds(10), "the restart to be reported", |pod| {
+    pod.until("the restart to be reported", |pod| {
         pod.restarts("main") == 1
     });
 }
@@ -42,15 +46,13 @@ fn pods_are_probed_and_restarted_during_an_outage_and_retries_slow_down() {
 fn a_throttled_request_waits_as_long_as_it_is_told() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
     let rejected = || {
-        let metrics = test.kubectl(&["get", "--raw", "/metrics"]).ok();
-        let own: Vec<_> = metrics
-            .lines()
-            .filter(|line| line.contains(&test.namespace))
-            .collect();
-        metric_sum(
-            &own.join("\n"),
-            "apiserver_flowcontrol_rejected_requests_total",
-        )
+        // The series appears with the first rejection.
+        let name = "apiserver_flowcontrol_rejected_requests_total";
+        let page = api::page("/metrics");
+        page.lines()
+            .filter(|line| line.starts_with(name) && line.contains(&test.namespace))
+            .map(|line| metric_sum(line, name))
+            .sum::<f64>()
     };
     Fault::ApiThrottles.begin(&test, &node);
     let (begun, before) = (Instant::now(), rejected());
@@ -59,9 +61,14 @@ fn a_throttled_request_waits_as_long_as_it_is_told() {
         .map(|name| test.pod(name, node.spec("automountServiceAccountToken: false")));
     eventually("a rejection", || rejected() > 0.0);
     // `Retry-After` is a second at least. Three statuses, an event, the lease and the node's status may be waiting.
-    holds_for(seconds(8), "a second between tries", || {
-        rejected() <= 6.0 * (begun.elapsed().as_secs_f64() + 1.0)
-    });
+    // The count only grows and its page is large, so it is read once.
+    sleep(seconds(5));
+    let count = rejected();
+    let elapsed = begun.elapsed().as_secs_f64();
+    assert!(
+        count <= 6.0 * (elapsed + 1.0),
+        "{count} tries in {elapsed} s"
+    );
     assert!(
         pods.iter()
             .all(|pod| pod.get()["status"]["startTime"].is_null()),

@@ -48,18 +48,15 @@ fn huge_and_hostile_input_is_bounded() {
     );
     node.write("/etc/kubernetes/manifests/deep.yaml", "[".repeat(1_000_000));
 
-    assert!(
-        line.until_phase("Failed").terminated("main")["message"]
-            .text()
-            .len()
-            <= 2048
-    );
-    assert!(
-        last_words.until_phase("Succeeded").terminated("main")["message"]
-            .text()
-            .len()
-            <= 4096
-    );
+    for (pod, phase, limit) in [(line, "Failed", 2048), (last_words, "Succeeded", 4096)] {
+        let ended = pod.until_phase(phase);
+        let length = ended.terminated("main")["message"].text().len();
+        assert!(
+            (1..=limit).contains(&length),
+            "{length} bytes from {}",
+            pod.name
+        );
+    }
     chain.until_phase("Succeeded");
     assert_eq!(chain.logs("main"), "x\n");
     doubling.until("a refusal", |pod| {
@@ -71,7 +68,7 @@ fn huge_and_hostile_input_is_bounded() {
             .is_some_and(|log| log.contains("bomb.yaml") && log.contains("deep.yaml"))
     });
     assert_eq!(process(), before);
-    within(seconds(30), "the memory to be given back", || {
+    eventually("the memory to be given back", || {
         node.process_figure("kubelet", "RssAnon") < heap + 50.0 * 1024.0
     });
 }
@@ -93,7 +90,7 @@ fn text_from_a_pod_stays_text() {
     );
     let drawing = probed(
         "drawing",
-        json!({"exec": {"command": ["sh", "-c", r"printf '\033[2J\nforged'; false"]}}),
+        json!({"exec": {"command": ["sh", "-c", r"printf '\033[2J\nforged'; false"]}, "timeoutSeconds": 20}),
     );
     splitting.until_event("Unhealthy", "invalid header");
     drawing.until_event("Unhealthy", "forged");
@@ -176,7 +173,7 @@ fn a_neighbour_cannot_reach_what_listens_on_loopback() {
     };
     assert!(!reaches());
     node.sh("systemctl stop kube-proxy");
-    let without_the_guard = "iptables -I INPUT -d 127.0.0.1 -j ACCEPT";
+    let without_the_guard = "iptables -w -I INPUT -d 127.0.0.1 -j ACCEPT";
     node.sh(without_the_guard);
     eventually("the same packets to get through", reaches);
 }

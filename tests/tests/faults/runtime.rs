@@ -63,12 +63,10 @@ fn an_exit_whose_event_is_lost_is_found_by_a_listing() {
     let was_stolen = |pod: Pod| {
         let id = pod.until_ready().container_id("main").to_owned();
         node.sh("pkill -KILL -fx 'sleep 777'");
-        pod.within(seconds(20), "its exit", |pod| {
-            pod.terminated("main").is_object()
-        });
+        pod.until("its exit", |pod| pod.terminated("main").is_object());
         // The event's type, which is 2 for an exit, follows the ID.
         node.try_sh(&format!(r"grep -qaP '{id}\x10\x02' /run/stolen-*"))
-            .success
+            .says_yes()
     };
     assert!(
         (0..10).map(once).any(was_stolen),
@@ -136,12 +134,12 @@ fn a_task_that_a_start_left_behind_goes_with_a_pod_that_was_deleted_meanwhile() 
 fn calls_that_time_out_and_yet_succeed_leave_one_of_each_container() {
     let (test, node) = (
         Test::new(),
-        Throwaway::running(Daemon::Ours, "runtimeRequestTimeout: 5s"),
+        Throwaway::running(Daemon::Ours, "runtimeRequestTimeout: 10s"),
     );
     // runc lingers after its second start, which is the first after the sandbox's.
     let runc = r#"#!/bin/sh
         /usr/sbin/real-runc "$@" || exit
-        case "$*" in *" start "*) if ! mkdir /run/sandbox-started && mkdir /run/lingered; then sleep 8; fi ;; esac 2>/dev/null"#;
+        case "$*" in *" start "*) if ! mkdir /run/sandbox-started && mkdir /run/lingered; then sleep 13; fi ;; esac 2>/dev/null"#;
     wrap_runc(&node, runc);
     let pod = test.pod("slow", node.spec("containers: [{command: [sleep, '777']}]"));
     pod.until_event("Failed", "deadline exceeded");
@@ -155,7 +153,7 @@ fn calls_that_time_out_and_yet_succeed_leave_one_of_each_container() {
 
 #[test]
 fn one_container_that_cannot_be_stopped_leaves_the_node_working() {
-    let (test, node) = (Test::new(), Throwaway::ready("runtimeRequestTimeout: 5s"));
+    let (test, node) = (Test::new(), Throwaway::ready("runtimeRequestTimeout: 10s"));
     let stuck = test.pod("stuck", node.spec("terminationGracePeriodSeconds: 1"));
     let uid = stuck.until_ready().uid().to_owned();
     let shim = node.sh("pgrep -x containerd-shim");

@@ -51,7 +51,7 @@ fn the_process_has_upstreams_name_and_a_restart_never_shows_not_ready() {
             jiff::Timestamp::now().as_second() > heartbeat(&after).as_second() + 1
         });
         node.sh("systemctl restart containerd");
-        within(seconds(30), "a heartbeat after the runtime is back", || {
+        eventually("a heartbeat after the runtime is back", || {
             Some(node.get())
                 .is_some_and(|node| node.is("Ready") && heartbeat(&node) > heartbeat(&after))
         });

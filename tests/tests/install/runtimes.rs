@@ -27,13 +27,14 @@ fn pods_run_on_1_6_with_no_events_and_outlive_an_upgrade_to_2() {
     let pod = test.pod("steady", node.spec(spec));
     pod.until_ready();
     let before = listings(&node);
-    within(seconds(25), "a listing every second", || {
-        listings(&node) > before + 5.0
-    });
+
     pod.try_sh("other", "kill 1");
     let restarted = pod.until("another run", |pod| {
         pod.restarts("other") == 1 && pod.is("Ready")
     });
+
+    // At the period of ten seconds that backs events up, these would take longer than the wait lasts.
+    eventually("a listing every second", || listings(&node) > before + 14.0);
 
     node.switch_containerd("2");
     until_reported(&node, "2");

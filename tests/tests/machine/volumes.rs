@@ -89,7 +89,7 @@ fn nfs_is_mounted_inline_and_through_a_claim(test: &Test, node: &Node) {
 }
 
 fn a_silent_server_holds_up_its_own_pod_only(test: &Test, node: &Node) {
-    node.sh("iptables -I INPUT -p tcp --dport 2049 -j DROP");
+    node.sh("iptables -w -I INPUT -p tcp --dport 2049 -j DROP");
     let stuck = pod_with(test, node, "stuck", json!({"nfs": share(node)}));
     eventually("the mount to hang", || {
         node.try_sh("pgrep mount.nfs").success
@@ -102,7 +102,7 @@ fn a_silent_server_holds_up_its_own_pod_only(test: &Test, node: &Node) {
     )));
     assert_eq!(stuck.get().phase(), "Pending");
     remove(&stuck);
-    node.sh("iptables -D INPUT -p tcp --dport 2049 -j DROP");
+    node.sh("iptables -w -D INPUT -p tcp --dport 2049 -j DROP");
 }
 
 fn volumes_come_back_after_a_power_cut(test: &Test, node: &Node) {

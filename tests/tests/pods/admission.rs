@@ -1,6 +1,6 @@
 //! Which pods a node takes. They are bound to it directly, so that the scheduler does not refuse them first.
 
-use std::time::Instant;
+use std::thread::sleep;
 
 use blackbox::*;
 
@@ -104,17 +104,13 @@ fn a_no_execute_taint_must_be_tolerated() {
         spec: {policyName: $NAMESPACE, validationActions: [Deny]}",
     );
     eventually("the policy to hold", || {
-        !test
-            .kubectl(&["delete", "pod", "tolerant", "--dry-run=server"])
-            .success
+        test.kubectl(&["delete", "pod", "tolerant", "--dry-run=server"])
+            .stderr
+            .contains("denied request")
     });
     let pod = test.pod("intolerant", node.spec(""));
     pod.until_event("TaintToleration", "");
-    assert!(
-        pod.history()
-            .iter()
-            .all(|pod| pod.container_id("main").is_empty())
-    );
+    assert!(!pod.history().iter().any(|pod| pod.was_created("main")));
     test.kubectl(&[
         "delete",
         "validatingadmissionpolicybinding",
@@ -151,8 +147,7 @@ fn with_host_port(port: u16, node: Option<&str>) -> Value {
 
 /// Creation times count whole seconds.
 fn let_a_second_pass() {
-    let start = Instant::now();
-    eventually("a second to pass", || start.elapsed() > seconds(1));
+    sleep(seconds(1));
 }
 
 #[test]
@@ -202,9 +197,9 @@ fn a_pod_that_needs_what_is_not_built_is_refused_by_the_name_of_the_field() {
     upstream_kubelet_fails(
         "it has dynamic resource allocation, and waits for the claim",
         || {
-            assert!(
+            assert_that(
                 warning["message"].text().contains("resourceClaims"),
-                "{warning}"
+                &warning,
             );
             assert!(
                 pod.until_phase("Failed")["status"]["message"]
@@ -213,5 +208,5 @@ fn a_pod_that_needs_what_is_not_built_is_refused_by_the_name_of_the_field() {
             );
         },
     );
-    assert_eq!(pod.get().container_id("main"), "");
+    assert!(!pod.get().was_created("main"));
 }

@@ -130,7 +130,7 @@ fn a_restart_changes_neither_readiness_nor_startup_nor_admission() {
     node.patch("metadata: {labels: {lab/pool: blue}}");
     let probed = |name: &str, kind: &str, switches: &[&str]| {
         let probe = json!({"httpGet": {"port": 8080, "path": "/check/good"}, "periodSeconds": 1, "timeoutSeconds": 20,
-            "failureThreshold": 5, "successThreshold": if kind == "readinessProbe" { 3 } else { 1 }});
+            "failureThreshold": 60, "successThreshold": if kind == "readinessProbe" { 3 } else { 1 }});
         test.pod(
             name,
             node.spec(json!({"containers": [{"image": "server", "args": switches, kind: probe}]})),

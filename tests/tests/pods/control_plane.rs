@@ -60,7 +60,7 @@ fn a_kubelet_whose_place_in_history_is_gone_catches_up(node: &Node) {
         node.ip()
     );
     node.sh(&format!(
-        "iptables -A {rule}; ss --kill dst {}:6443",
+        "iptables -w -A {rule}; ss --kill dst {}:6443",
         node.ip()
     ));
     node.sh(&format!("{KUBECTL} delete pod sleep-1002 --force"));
@@ -71,7 +71,7 @@ fn a_kubelet_whose_place_in_history_is_gone_catches_up(node: &Node) {
         !process("1002").is_empty() && process("1003").is_empty(),
         "the kubelet was not cut off"
     );
-    node.sh(&format!("iptables -D {rule}"));
+    node.sh(&format!("iptables -w -D {rule}"));
 
     eventually("the kubelet to catch up", || {
         process("1002").is_empty() && !process("1003").is_empty()

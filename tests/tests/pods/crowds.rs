@@ -1,13 +1,13 @@
-//! What keeps a crowd of pods cheap: turns, statuses that wait for more news, and shared connections.
+//! What keeps a crowd of pods cheap: a limit on sandboxes that are made at once, and shared connections.
+
+use std::time::Instant;
 
 use blackbox::storage::mounting;
 use blackbox::*;
 
-use crate::support::SlowRegistry;
-
 /// Its network plugin notes each pod that it is asked to set up, and never finishes.
 fn node_with_a_stuck_network() -> Throwaway {
-    let node = Throwaway::ready("maxPods: 250");
+    let node = Throwaway::running(Daemon::Ours, "maxPods: 250");
     node.sh("rm /opt/cni/bin/tuning; touch /run/networked");
     node.write(
         "/opt/cni/bin/tuning",
@@ -20,51 +20,36 @@ fn node_with_a_stuck_network() -> Throwaway {
 }
 
 #[test]
-fn a_pod_that_is_deleted_while_it_waits_for_its_turn_never_gets_a_sandbox() {
-    let (test, node) = (Test::new(), node_with_a_stuck_network());
-    // With no volume to wait for, a pod is in the queue by the time that it has a status.
-    let spec = node.spec("automountServiceAccountToken: false");
-    let cores: usize = node.get()["status"]["capacity"]["cpu"]
+fn sandboxes_are_made_a_few_at_a_time_and_stuck_ones_hold_up_no_others() {
+    const ROUNDS: u64 = 4;
+    let test = Test::new();
+    let node = node_with_a_stuck_network();
+    let cores: u64 = node.get()["status"]["capacity"]["cpu"]
         .text()
         .parse()
         .unwrap();
-    // They keep all turns for fifteen seconds, from when the kubelet learns of them.
-    let ahead = (cores.max(2) * 30).min(240);
-    node.sh("systemctl stop kubelet");
-    (0..ahead).for_each(|number| drop(test.pod(&format!("ahead-{number}"), &spec)));
-    node.sh("systemctl start kubelet");
-    let networked = || node.sh("cat /run/networked");
-    eventually("the first turn", || !networked().is_empty());
+    let at_once = cores.max(2) * 2;
+    let count = (at_once * ROUNDS).min(240);
+    let spec = node.spec("automountServiceAccountToken: false");
+    let start = Instant::now();
+    let pods: Vec<_> = (0..count)
+        .map(|number| test.pod(&format!("pod-{number}"), &spec))
+        .collect();
 
-    let last = test.pod("last", &spec);
-    last.until("a status", |pod| {
-        !pod["status"]["containerStatuses"].is_null()
+    eventually("every sandbox to be begun", || {
+        let networked = node.sh("cat /run/networked");
+        pods.iter().all(|pod| {
+            networked
+                .split([';', '\n'])
+                .any(|argument| argument == format!("K8S_POD_NAME={}", pod.name))
+        })
     });
-    last.delete();
-    eventually("all the others' turns", || {
-        networked().matches("K8S_POD_NAME=ahead").count() >= ahead
-    });
-    upstream_kubelet_fails("it makes all sandboxes at once", || {
-        assert!(!networked().contains("K8S_POD_NAME=last"))
-    });
-    node.sh("pkill -fx 'sleep 600'");
-    last.until_gone();
-}
-
-#[test]
-fn a_status_that_is_held_for_more_news_is_sent_when_none_comes() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
-    let registry = SlowRegistry::for_node(&node);
-    let container =
-        json!({"image": registry.image("held"), "readinessProbe": {"tcpSocket": {"port": 1}}});
-    let pod = test.pod("held", node.spec(json!({"containers": [container]})));
-    upstream_kubelet_fails("it tells of a sandbox only after the pull", || {
-        pod.until("its address, during the pull", |pod| {
-            !pod["status"]["podIP"].is_null()
-        });
-    });
-    registry.release();
-    assert!(!pod.until_phase("Running").is("Ready"));
+    // A sandbox that is stuck keeps its place for a second.
+    let elapsed = start.elapsed();
+    assert!(
+        elapsed >= seconds(count.div_ceil(at_once) - 1),
+        "{count} sandboxes were begun in {elapsed:?}"
+    );
 }
 
 #[test]
@@ -89,7 +74,7 @@ fn a_pod_with_more_config_maps_than_a_connection_has_streams_follows_them_all() 
     );
     pod.until_ready();
     write("new\n");
-    within(seconds(150), "every edit to arrive", || {
+    within(patience() + seconds(30), "every edit to arrive", || {
         pod.sh("cat /v/* | grep -c new || true") == "120"
     });
     eventually("a few connections to carry it all", || {

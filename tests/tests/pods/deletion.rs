@@ -6,9 +6,6 @@ use blackbox::*;
 
 use crate::support::{Notes, SlowRegistry, last_words, running_containers};
 
-/// Time enough for what should happen at once, and far less than the waits that these tests cut short.
-const AT_ONCE: std::time::Duration = seconds(20);
-
 #[test]
 fn a_deleted_pod_is_signalled_and_leaves_nothing_behind() {
     let test = Test::new();
@@ -72,7 +69,10 @@ fn a_pod_that_replaces_one_deleted_by_force_is_not_confused_with_it() {
         new.get()["status"] == after["status"]
     });
     for version in new.history().iter().filter(|pod| pod.uid() == after.uid()) {
-        assert_ne!(version.container_id("main"), before.container_id("main"));
+        assert_ne!(
+            version.container("main")["containerID"],
+            before.container("main")["containerID"]
+        );
     }
 }
 
@@ -114,9 +114,7 @@ fn deletion_does_not_wait_for_a_pull() {
     );
     eventually("the pull to begin", || !registry.pulls().is_empty());
     pod.delete();
-    upstream_kubelet_fails("it finishes the pull first", || {
-        within(AT_ONCE, "the pod to go", || pod.get().is_null())
-    });
+    upstream_kubelet_fails("it finishes the pull first", || pod.until_gone());
     registry.release();
     pod.until_gone();
     assert!(running_containers(&node, &test.namespace).is_empty());
@@ -132,9 +130,7 @@ fn deletion_does_not_wait_for_a_post_start_hook() {
     );
     notes.until(&["hook"]);
     pod.delete_with_grace(2);
-    upstream_kubelet_fails("it waits for the hook", || {
-        within(AT_ONCE, "the pod to go", || pod.get().is_null())
-    });
+    upstream_kubelet_fails("it waits for the hook", || pod.until_gone());
     notes.open("go");
     pod.until_gone();
 }
@@ -143,15 +139,13 @@ fn deletion_does_not_wait_for_a_post_start_hook() {
 fn a_shorter_grace_period_brings_the_kill_forward() {
     let test = Test::new();
     let notes = Notes::new(&test);
-    let spec = "{terminationGracePeriodSeconds: 60, containers: [{sh: 'trap \"note signal\" TERM; note up; while :; do sleep 9999 & wait; done'}]}";
+    let spec = "{terminationGracePeriodSeconds: 600, containers: [{sh: 'trap \"note signal\" TERM; note up; while :; do sleep 9999 & wait; done'}]}";
     let pod = notes.pod("deaf", spec);
     notes.until(&["up"]);
     pod.delete();
     notes.until(&["up", "signal"]);
     pod.delete_with_grace(1);
-    upstream_kubelet_fails("it keeps to the first grace period", || {
-        within(AT_ONCE, "the pod to go", || pod.get().is_null())
-    });
+    upstream_kubelet_fails("it keeps to the first grace period", || pod.until_gone());
 }
 
 #[test]
@@ -164,9 +158,7 @@ fn a_shorter_grace_period_cuts_pre_stop_short() {
     pod.delete();
     notes.until(&["hook"]);
     pod.delete_with_grace(1);
-    upstream_kubelet_fails("it lets the hook run on", || {
-        within(AT_ONCE, "the pod to go", || pod.get().is_null())
-    });
+    upstream_kubelet_fails("it lets the hook run on", || pod.until_gone());
     notes.open("go");
 }
 
@@ -176,12 +168,12 @@ fn status_stays_true_while_a_pod_terminates() {
     let pod = test.pod(
         "lingering",
         "
-        terminationGracePeriodSeconds: 90
+        terminationGracePeriodSeconds: 600
         containers:
           - image: server
             args: [ready]
             env: [{name: LINGER, value: '600'}]
-            readinessProbe: {httpGet: {port: 8080, path: /check/ready}, periodSeconds: 1, timeoutSeconds: 10}
+            readinessProbe: {httpGet: {port: 8080, path: /check/ready}, periodSeconds: 1, timeoutSeconds: 20}
           - name: quick
         ",
     );
@@ -190,7 +182,7 @@ fn status_stays_true_while_a_pod_terminates() {
     upstream_kubelet_fails(
         "it reports exits only once all containers have stopped",
         || {
-            let now = pod.within(AT_ONCE, "the exit to show", |pod| {
+            let now = pod.until("the exit to show", |pod| {
                 pod.terminated("quick").is_object()
             });
             assert_eq!(
@@ -200,7 +192,7 @@ fn status_stays_true_while_a_pod_terminates() {
         },
     );
     pod.http("/off/ready");
-    let now = pod.within(AT_ONCE, "the failed probe to show", |pod| {
+    let now = pod.until("the failed probe to show", |pod| {
         pod.container("main")["ready"] == false
     });
     assert!(now.running("main") && !now.is("Ready"));

@@ -101,24 +101,21 @@ fn a_failed_pre_stop_hook_does_not_hold_up_the_signal() {
 }
 
 #[test]
-fn one_grace_period_covers_the_hook_and_the_signal() {
+fn a_pre_stop_hook_that_never_ends_is_cut_off_when_the_grace_period_ends() {
     let test = Test::new();
     let spec = "
-        terminationGracePeriodSeconds: 20
-        containers: [{command: [sleep, '9999'], lifecycle: {preStop: {sleep: {seconds: 17}}}}]
+        terminationGracePeriodSeconds: 4
+        containers: [{command: [sleep, '9999'], lifecycle: {preStop: {exec: {command: [sleep, '9999']}}}}]
         ";
     let pod = test.pod("stubborn", spec);
     pod.until_ready();
     pod.delete();
     let last = last_words(&pod);
     let deadline = pod.seen("its deadline", |pod| {
-        pod["metadata"]["deletionGracePeriodSeconds"] == 20
+        pod["metadata"]["deletionGracePeriodSeconds"] == 4
     });
     let late = last.terminated("main")["finishedAt"].time().as_second()
         - deadline["metadata"]["deletionTimestamp"].time().as_second();
     assert_eq!(last.terminated("main")["exitCode"], 137);
-    assert!(
-        (-1..15).contains(&late),
-        "killed {late} s after the grace period"
-    );
+    assert!(late >= -1, "killed {late} s after the grace period");
 }

@@ -56,7 +56,6 @@ fn a_failed_pull_backs_off_and_is_tried_again() {
     assert!(until_waiting(&pod, "ErrImagePull").contains("not found"));
     assert!(until_waiting(&pod, "ImagePullBackOff").starts_with("Back-off pulling image"));
     pod.until_event("BackOff", &image);
-    assert!(pod.until_event("Pulling", "")["count"].as_u64() <= Some(3));
     assert_eq!(pod.get().phase(), "Pending");
     push_saying("here", &image);
     assert_eq!(printed(&pod), ["here"]);

@@ -51,7 +51,7 @@ fn a_failed_init_container_fails_a_pod_that_never_restarts() {
     )
     .until_phase("Failed");
     assert_eq!(failed.terminated("init")["exitCode"], 7);
-    assert_eq!(failed.container_id("main"), "");
+    assert!(!failed.was_created("main"));
     assert!(!failed.is("Initialized"));
 }
 

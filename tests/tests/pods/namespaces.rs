@@ -39,6 +39,7 @@ fn a_host_network_pod_has_the_nodes_addresses_and_name() {
     let test = Test::new();
     let pod = test.pod("resident", "hostNetwork: true");
     let status = pod.until_ready()["status"].take();
+    assert_eq!(status["podIP"], json!(pod.node().ip()));
     assert_eq!(
         (&status["podIP"], &status["podIPs"]),
         (&status["hostIP"], &status["hostIPs"])

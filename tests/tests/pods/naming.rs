@@ -92,6 +92,7 @@ fn the_hosts_file_has_the_pods_addresses_and_aliases() {
         ",
     );
     let ready = pod.until_ready();
+    assert!(!ready["status"]["podIPs"].items().is_empty());
     let hosts = pod.sh("cat /etc/hosts");
     let own = ready["status"]["podIPs"]
         .items()

@@ -15,10 +15,15 @@ fn probed(test: &Test, kind: &str, mechanism: &str, starts_on: bool, threshold: 
     probe["periodSeconds"] = 1.into();
     probe["timeoutSeconds"] = 20.into();
     probe["failureThreshold"] = threshold.into();
-    test.pod(
-        mechanism,
-        json!({"containers": [{"image": "server", "args": Vec::from_iter(starts_on.then_some("tcp")), kind: probe}]}),
-    )
+    let mut container =
+        json!({"image": "server", "args": Vec::from_iter(starts_on.then_some("tcp")), kind: probe});
+    if kind == "livenessProbe" {
+        // A server that is slow to listen must not be taken for dead.
+        container["startupProbe"] = yaml(
+            "{httpGet: {port: 8080}, periodSeconds: 1, timeoutSeconds: 20, failureThreshold: 600}",
+        );
+    }
+    test.pod(mechanism, json!({"containers": [container]}))
 }
 
 const MECHANISMS: [&str; 4] = ["http", "tcp", "grpc", "exec"];
@@ -138,6 +143,7 @@ fn thresholds_count_results_in_a_row() {
                 .is_ok_and(|count: u32| count > 8)
         });
     }
+    steady.until_ready();
     let changes = |pod: &Pod| {
         pod.history()
             .windows(2)
@@ -153,18 +159,18 @@ fn a_probe_that_takes_too_long_fails() {
     let test = Test::new();
     let http = test.pod(
         "http",
-        "containers: [{image: server, readinessProbe: {httpGet: {port: 8080, path: /sleep/3}, periodSeconds: 2}}]",
+        "containers: [{image: server, readinessProbe: {httpGet: {port: 8080, path: /sleep/60}, periodSeconds: 2}}]",
     );
     let exec = test.pod(
         "exec",
-        "containers: [{readinessProbe: {exec: {command: [sleep, '3']}, periodSeconds: 2}}]",
+        "containers: [{readinessProbe: {exec: {command: [sleep, '60']}, periodSeconds: 2}}]",
     );
     let patient = test.pod(
         "patient",
         "containers: [{readinessProbe: {exec: {command: [sleep, '3']}, timeoutSeconds: 60}}]",
     );
-    eventually("three slow answers", || {
-        requests(&http, "/sleep/3").len() > 3
+    eventually("three probes to be given up", || {
+        requests(&http, "/sleep/60").len() > 3
     });
     for pod in [http, exec] {
         pod.until_event("Unhealthy", "Readiness probe");
@@ -225,8 +231,8 @@ fn http_probes_use_named_ports_hosts_headers_and_https() {
     let other = test.pod(
         "other",
         json!({"containers": [
-            {"readinessProbe": {"httpGet": {"host": host, "port": 8080, "path": "/?other"}, "periodSeconds": 1}},
-            {"name": "tcp", "readinessProbe": {"tcpSocket": {"host": host, "port": 9000}, "periodSeconds": 1}},
+            {"readinessProbe": {"httpGet": {"host": host, "port": 8080, "path": "/?other"}, "periodSeconds": 1, "timeoutSeconds": 20}},
+            {"name": "tcp", "readinessProbe": {"tcpSocket": {"host": host, "port": 9000}, "periodSeconds": 1, "timeoutSeconds": 20}},
         ]}),
     );
     other.until_ready();

@@ -45,8 +45,9 @@ fn a_sidecar_is_probed_and_restarted_even_in_a_pod_that_never_restarts() {
             restartPolicy: Always
             image: server
             args: [ready, live]
-            readinessProbe: {httpGet: {port: 8080, path: /check/ready}, periodSeconds: 1, timeoutSeconds: 10}
-            livenessProbe: {httpGet: {port: 8080, path: /check/live}, periodSeconds: 1, timeoutSeconds: 10, failureThreshold: 5}
+            startupProbe: {httpGet: {port: 8080}, periodSeconds: 1, timeoutSeconds: 20, failureThreshold: 600}
+            readinessProbe: {httpGet: {port: 8080, path: /check/ready}, periodSeconds: 1, timeoutSeconds: 20}
+            livenessProbe: {httpGet: {port: 8080, path: /check/live}, periodSeconds: 1, timeoutSeconds: 20, failureThreshold: 5}
         ",
     );
     pod.until_ready();

@@ -143,7 +143,7 @@ fn a_broken_manifest_is_reported_and_leaves_its_pod_alone() {
         "it takes a file that it cannot read for one that was removed",
         || {
             holds_for(
-                seconds(8),
+                seconds(4),
                 "the pod runs on under a broken file",
                 undisturbed,
             );
@@ -183,7 +183,7 @@ fn static_pods_start_restart_and_stop_with_no_api_server() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
     let notes = Notes::on(&test, &node);
     let rule = "OUTPUT -p tcp --dport 6443 -j REJECT --reject-with tcp-reset";
-    node.sh(&format!("iptables -I {rule}; systemctl restart kubelet"));
+    node.sh(&format!("iptables -w -I {rule}; systemctl restart kubelet"));
 
     let path = format!("{FOLDER}/lonely.json");
     let sick = "containers: [{idle: note sick, livenessProbe: {tcpSocket: {port: 1}, periodSeconds: 1, failureThreshold: 2}}]";
@@ -200,14 +200,12 @@ fn static_pods_start_restart_and_stop_with_no_api_server() {
     upstream_kubelet_fails(
         "it stops no pod until it has heard from the API server",
         || {
-            within(seconds(30), "the edit", || {
-                notes.read().contains(&"well".into())
-            });
+            eventually("the edit", || notes.read().contains(&"well".into()));
             assert_eq!(running_containers(&node, &test.namespace).len(), 1);
         },
     );
 
-    node.sh(&format!("iptables -D {rule}"));
+    node.sh(&format!("iptables -w -D {rule}"));
     let edited =
         |pod: &Value| pod["spec"]["containers"][0]["livenessProbe"].is_null() && pod.is("Ready");
     assert_eq!(

@@ -126,6 +126,45 @@ fn a_readiness_gate_holds_readiness_and_its_condition_is_left_alone() {
 #[test]
 fn the_address_is_published_before_any_container_starts() {
     let test = Test::new();
+    // The second one's status changes right after its sandbox is up, so even a brief hold would merge the two.
+    let containers = [
+        ("starting", "{}"),
+        ("failing", "{image: 'absent:1', imagePullPolicy: Never}"),
+    ];
+    let pods = containers.map(|(name, container)| {
+        let spec = format!("containers: [{container}]");
+        test.pod(name, storage::mounting("configMap: {name: gate}", spec))
+    });
+    // The sandboxes wait for the volume, so that no earlier status is still on its way when they are up.
+    for pod in &pods {
+        pod.until("a status", |pod| pod.waiting("main") == "ContainerCreating");
+        pod.until_event("FailedMount", "gate");
+    }
+    test.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: gate}}");
+
+    let addressed = pods
+        .each_ref()
+        .map(|pod| pod.seen("an address", |pod| pod["status"]["podIP"].is_string()));
+    upstream_kubelet_fails("it reports a sandbox together with its containers", || {
+        for pod in &addressed {
+            assert_eq!(
+                pod.waiting("main"),
+                "ContainerCreating",
+                "{}",
+                pod["status"]
+            );
+            assert!(pod.is("PodReadyToStartContainers"));
+        }
+    });
+    pods[0].until_ready();
+    pods[1].seen("its failure", |pod| {
+        pod.waiting("main") == "ErrImageNeverPull"
+    });
+}
+
+#[test]
+fn the_address_is_published_while_a_post_start_hook_runs() {
+    let test = Test::new();
     let notes = Notes::new(&test);
     let pod = notes.pod(
         "hung",
@@ -133,9 +172,7 @@ fn the_address_is_published_before_any_container_starts() {
     );
     notes.until(&["hook"]);
     upstream_kubelet_fails("it reports nothing until the hook returns", || {
-        let early = pod.within(seconds(15), "an address", |pod| {
-            pod["status"]["podIP"].is_string()
-        });
+        let early = pod.until("an address", |pod| pod["status"]["podIP"].is_string());
         assert!(early.is("PodReadyToStartContainers") && !early.is("Ready"));
     });
     notes.open("go");
@@ -254,5 +291,5 @@ fn repeated_events_are_counted_and_then_limited() {
         .iter()
         .filter_map(|event| event["count"].as_u64())
         .sum();
-    assert!(told <= 25, "{told} failures were reported");
+    assert!((2..=25).contains(&told), "{told} failures were reported");
 }

@@ -18,7 +18,7 @@ fn deployment(version: &str) -> String {
                 - name: main
                   image: {BUSYBOX}
                   command: [sh, -c, 'echo {version} $(hostname) >/tmp/index.html; httpd -p 8080 -h /tmp; trap exit TERM; sleep 9999 & wait']
-                  readinessProbe: {{httpGet: {{port: 8080}}, periodSeconds: 2}}
+                  readinessProbe: {{httpGet: {{port: 8080}}, periodSeconds: 2, timeoutSeconds: 20}}
         "
     )
 }
@@ -86,7 +86,7 @@ fn endpoint_slices_follow_readiness_and_termination() {
         containers:
           - image: server
             env: [{name: LINGER, value: '600'}]
-            readinessProbe: {httpGet: {port: 8080, path: /check/ready}, periodSeconds: 1, timeoutSeconds: 10}
+            readinessProbe: {httpGet: {port: 8080, path: /check/ready}, periodSeconds: 1, timeoutSeconds: 20}
         ",
     );
     let until_endpoint = |ready: bool, serving: bool, terminating: bool| {

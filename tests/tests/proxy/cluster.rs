@@ -34,7 +34,7 @@ fn only_a_pod_with_nat_rules_of_its_own_is_translated() {
         ["plain", "meshed", "host", "web"].map(|name| (name, &node)),
     );
     let address = test.expose("web", 9000);
-    meshed.in_network("iptables -t nat -A OUTPUT -p tcp --dport 1 -j REDIRECT");
+    meshed.in_network("iptables -w -t nat -A OUTPUT -p tcp --dport 1 -j REDIRECT");
     let is_translated = |client: &Client| {
         client.until_served_by(address, &[&web]);
         Client::is_translated(&node, &client.connect(address).expect("a connection"))

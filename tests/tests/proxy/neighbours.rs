@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::SocketAddr;
 use std::thread;
 
-use blackbox::{Node, eventually, lab, seconds, upstream_proxy_fails, within};
+use blackbox::{Node, eventually, lab, upstream_proxy_fails};
 
 use crate::support::Client::Outside;
 use crate::support::Family::V4;
@@ -84,7 +84,7 @@ fn host_ports(rig: &Rig, mode: Mode) {
     let service = Service::serving(&rig.test, V4, "type: LoadBalancer", &[&rig.far_server]);
     service.set_balancer(address.ip(), "VIP");
     let service_wins = || {
-        within(seconds(20), "the Service to come first", || {
+        eventually("the Service to come first", || {
             Outside
                 .ask(address)
                 .is_ok_and(|reply| reply.server == "far")
@@ -112,8 +112,8 @@ fn local_dns_cache(rig: &Rig) {
     rig.pod.client.until_served_by(address, &[&rig.far_server]);
     rig.near.sh(&format!(
         "ip addr add {ip} dev lo
-        iptables -t raw -A PREROUTING -d {ip} -j NOTRACK
-        iptables -t raw -A OUTPUT -s {ip} -j NOTRACK"
+        iptables -w -t raw -A PREROUTING -d {ip} -j NOTRACK
+        iptables -w -t raw -A OUTPUT -s {ip} -j NOTRACK"
     ));
     rig.pod.client.until_served_by(address, &[&rig.host]);
 }
@@ -122,12 +122,15 @@ fn local_dns_cache(rig: &Rig) {
 fn policy_engine(rig: &Rig, service: &Service<'_>, mode: Mode) {
     let (client, server) = (rig.pod.ip(V4), rig.far_server.ip(V4));
     rig.near.sh(&format!(
-        "iptables -N ENGINE
-        iptables -A ENGINE -s {client} -d {server} -j DROP
-        iptables -I FORWARD -j ENGINE"
+        "iptables -w -N ENGINE
+        iptables -w -A ENGINE -s {client} -d {server} -j DROP
+        iptables -w -I FORWARD -j ENGINE"
     ));
     rig.configure(&format!("{}: {{syncPeriod: 5s}}", mode.section()));
-    assert_eq!(rig.near.sh("iptables -S FORWARD 1"), "-A FORWARD -j ENGINE");
+    assert_eq!(
+        rig.near.sh("iptables -w -S FORWARD 1"),
+        "-A FORWARD -j ENGINE"
+    );
     for address in [service.address(), service.node_port(&rig.near)] {
         assert!(rig.pod.client.fails_with(address, ErrorKind::TimedOut));
         rig.near_server
@@ -139,12 +142,8 @@ fn policy_engine(rig: &Rig, service: &Service<'_>, mode: Mode) {
 /// Docker leaves the policy so. The engine's drop must still hold.
 fn closed_forward_chain(rig: &Rig, service: &Service<'_>, mode: Mode) {
     let address = service.node_port(&rig.near);
-    rig.near.sh("iptables -P FORWARD DROP");
-    let is_served = || {
-        within(seconds(20), "a node port to answer", || {
-            Outside.ask(address).is_ok()
-        })
-    };
+    rig.near.sh("iptables -w -P FORWARD DROP");
+    let is_served = || eventually("a node port to answer", || Outside.ask(address).is_ok());
     if mode == Mode::Nftables {
         upstream_proxy_fails("its nftables mode adds no iptables rule", is_served);
     } else {

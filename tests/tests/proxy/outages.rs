@@ -1,6 +1,6 @@
 //! Traffic flows, and changes are caught up, whatever happens to the proxy, the API server or the firewall.
 
-use blackbox::{Daemon, View, api, eventually, lab, seconds, upstream_proxy_fails, within};
+use blackbox::{Daemon, View, api, eventually, lab, upstream_proxy_fails};
 
 use crate::support::Client::Outside;
 use crate::support::Family::V4;
@@ -88,7 +88,7 @@ fn lose_the_api_server(rig: &Rig, mode: Mode) {
 fn flush(rig: &Rig, service: &Service<'_>, mode: Mode) {
     let is_served = || Outside.ask(service.node_port(&rig.near)).is_ok();
     let partial = match (lab::proxy(), mode.section()) {
-        (_, "iptables") => "iptables -t nat -F",
+        (_, "iptables") => "iptables -w -t nat -F",
         (Daemon::Ours, _) => "nft flush map ip proxy-rs node-ports",
         (Daemon::Upstream, _) => "nft flush map ip kube-proxy service-nodeports",
     };
@@ -97,8 +97,10 @@ fn flush(rig: &Rig, service: &Service<'_>, mode: Mode) {
         for (count, damage) in [(1.0, "nft flush ruleset"), (2.0, partial)] {
             eventually("the Service to answer", is_served);
             rig.near.sh(damage);
-            within(seconds(20), &format!("a repair after {damage}"), is_served);
-            assert!(metric(&rig.near, "kubeproxy_rule_repairs_total") >= count);
+            eventually(&format!("a repair after {damage}"), is_served);
+            eventually("the repair to be counted", || {
+                metric(&rig.near, "kubeproxy_rule_repairs_total") >= count
+            });
         }
     });
 }
@@ -123,14 +125,16 @@ fn legacy_iptables_is_repaired_and_a_refused_service_blocks_no_other() {
                 && event["message"].text().contains("recent")
         })
     });
-    assert!(metric(&rig.near, "kubeproxy_unprogrammed_services") >= 1.0);
+    eventually("the Service to be counted", || {
+        metric(&rig.near, "kubeproxy_unprogrammed_services") >= 1.0
+    });
     let later = Service::serving(&rig.test, V4, "", &servers);
     client.until_served_by(later.address(), &servers);
     rig.near.sh("mv /root/libxt_recent.so /usr/lib/*/xtables/");
     client.until_served_by(refused.address(), &servers);
 
     rig.near
-        .sh("iptables-legacy -t nat -S PROXY-RS-SERVICES; iptables-legacy -w -t nat -F");
+        .sh("iptables-legacy -w -t nat -S PROXY-RS-SERVICES; iptables-legacy -w -t nat -F");
     client.until_served_by(later.address(), &servers);
     assert!(!rig.near.sh("iptables-nft-save").contains("PROXY-RS"));
 }

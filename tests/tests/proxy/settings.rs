@@ -45,7 +45,7 @@ fn health_and_metrics(node: &Node, mode: Mode) {
         "proxy_healthz_total",
         "proxy_livez_total",
     ] {
-        assert!(metric(node, &format!("kubeproxy_{name}")) > 0.0, "{name}");
+        eventually(name, || metric(node, &format!("kubeproxy_{name}")) > 0.0);
     }
 }
 
@@ -53,7 +53,11 @@ fn node_port_addresses(rig: &Rig, service: &Service<'_>, mode: Mode) {
     let primary = service.node_port(&rig.near);
     let second = SocketAddr::new(rig.external_ip(V4), primary.port());
     rig.near.sh(&format!("ip addr add {} dev lo", second.ip()));
-    assert_eq!(Outside.ask(second).is_ok(), mode != Mode::Nftables);
+    if mode == Mode::Nftables {
+        Outside.until_refused(second);
+    } else {
+        Outside.until_served_by(second, &[&rig.near_server]);
+    }
     for (ranges, served, refused) in [
         (format!("{}/32", second.ip()), second, primary),
         ("primary".into(), primary, second),

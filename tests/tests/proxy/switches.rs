@@ -62,8 +62,8 @@ fn no_switch_loses_a_request() {
         include_str!("../../../systemd/proxy-rs.service"),
     );
     node.sh("chmod +x /usr/bin/proxy-rs; systemctl daemon-reload
-        iptables -t nat -N NEIGHBOUR; iptables -t nat -A NEIGHBOUR -j KUBE-MARK-MASQ
-        iptables -t nat -A PREROUTING -d 192.0.2.1 -j NEIGHBOUR
+        iptables -w -t nat -N NEIGHBOUR; iptables -w -t nat -A NEIGHBOUR -j KUBE-MARK-MASQ
+        iptables -w -t nat -A PREROUTING -d 192.0.2.1 -j NEIGHBOUR
         nft 'add table ip neighbour; add chain ip neighbour theirs'");
     let others = || {
         node.sh("iptables-save | grep -E 'NEIGHBOUR|^-A KUBE-FIREWALL|HINT' | sort; nft list table ip neighbour")

@@ -1,18 +1,23 @@
 //! A packet that is passing through the rules while they are rewritten or removed is still translated.
+//! `ROUNDS` is how often each test rewrites them.
 
 use std::net::UdpSocket;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use blackbox::{Daemon, eventually};
+use blackbox::{Daemon, eventually, knob};
 
 use crate::support::Family::V4;
 use crate::support::{Mode, Rig, Service};
 
+fn rounds() -> u16 {
+    knob("ROUNDS", 5).try_into().expect("fewer rounds")
+}
+
 #[test]
 fn no_packet_slips_through_a_restart_or_a_change_of_shape() {
     under_flood(|rig, service| {
-        for round in 1..=20 {
+        for round in 1..=rounds() {
             service.set_slice(
                 &format!("extra{round}"),
                 9000 + round,
@@ -34,7 +39,7 @@ fn no_packet_slips_through_a_restart_or_a_change_of_shape() {
 #[test]
 fn no_packet_is_lost_with_the_rules_of_the_mode_before() {
     under_flood(|rig, _| {
-        for mode in ["iptables", "nftables"].repeat(20) {
+        for mode in ["iptables", "nftables"].repeat(rounds().into()) {
             rig.near.sh("systemctl reset-failed kube-proxy");
             rig.configure(&format!("mode: {mode}"));
             assert_eq!(

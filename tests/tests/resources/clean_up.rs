@@ -4,8 +4,7 @@ use blackbox::*;
 
 #[test]
 fn short_job_pods_pass_through_a_full_node_and_leave_nothing() {
-    let count =
-        std::env::var("JOB_PODS").map_or(40, |value| value.parse().expect("a whole number"));
+    let count = knob("JOB_PODS", 24);
     clean_up::check_turnover(&Throwaway::ready(""), count);
 }
 

@@ -22,9 +22,7 @@ fn a_run_of_ten_minutes_resets_the_back_off() {
             pod.restarts("main") == number && pod.container("main")["lastState"] != json!({})
         };
         let id = pod
-            .seen("the run", |pod| {
-                ends(pod) && !pod.container_id("main").is_empty()
-            })
+            .seen("the run", |pod| ends(pod) && pod.was_created("main"))
             .container("main")["containerID"]
             .clone();
         let state = |pod: &Value| {
@@ -61,7 +59,7 @@ fn an_idle_connection_is_closed_after_ninety_seconds() {
         .unwrap();
     let (asked, mut reply) = (Instant::now(), String::new());
     upstream_kubelet_fails("its health port has no such limit", || {
-        _ = stream.read_to_string(&mut reply).unwrap()
+        assert!(stream.read_to_string(&mut reply).is_ok())
     });
     assert!(
         reply.starts_with("HTTP/1.1 200") && asked.elapsed() >= seconds(89),

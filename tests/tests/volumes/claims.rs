@@ -1,6 +1,6 @@
 //! Claims on folders of the node, and the kinds that are refused.
 
-use blackbox::{Test, View, eventually, json, seconds, upstream_kubelet_fails, within};
+use blackbox::{Test, View, eventually, json, upstream_kubelet_fails};
 
 use crate::support::{
     claim, first_node, host_folder, host_path, local, merged, mounting, remove, volume_name,
@@ -100,9 +100,7 @@ fn other_kinds_are_refused_with_the_driver_to_use() {
     let inline = test.pod("inline", mounting(source, ""));
     let claimed = test.pod("claimed", mounting(claim(&test, "data", source), ""));
     upstream_kubelet_fails("it leaves such pods pending, and names no driver", || {
-        within(seconds(30), "a refusal", || {
-            inline.get().phase() == "Failed"
-        });
+        eventually("a refusal", || inline.get().phase() == "Failed");
         let message = inline.get()["status"]["message"].text().to_owned();
         assert!(
             message.contains("spec.volumes[v].cephfs") && message.contains("cephfs.csi.ceph.com"),

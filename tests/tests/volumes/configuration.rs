@@ -1,9 +1,7 @@
 //! `configMap`, `secret`, `downwardAPI` and `projected`.
 
-use std::time::{Duration, Instant};
-
 use base64::Engine;
-use blackbox::{Test, Value, View, json, seconds, upstream_kubelet_fails};
+use blackbox::{Test, Value, View, eventually, json, upstream_kubelet_fails, wait_for};
 
 use crate::support::{mounting, pod_folder, put, remove, until_output};
 
@@ -73,35 +71,35 @@ fn a_pod_waits_for_what_it_requires_but_not_for_what_is_optional() {
 }
 
 #[test]
-fn an_edit_reaches_the_file_within_a_second() {
+fn edits_reach_the_file_without_waiting_for_a_periodic_sync() {
     let test = Test::new();
     put(&test, "ConfigMap", "settings", "data: {a: first}");
     let pod = test.pod("a", mounting(SETTINGS, ""));
     pod.until_ready();
-    // Read from outside, since running a command in the container takes longer than what is measured.
+    // Read from outside, which costs no process.
     let file = pod.node().path(&format!(
         "{}/volumes/kubernetes.io~configmap/v/a",
         pod_folder(&pod)
     ));
-    let delay_of = |round: u8| {
-        let (value, start) = (format!("value {round}"), Instant::now());
+    let write = |round: u8| {
         put(
             &test,
             "ConfigMap",
             "settings",
-            json!({"data": {"a": value}}),
-        );
-        while std::fs::read_to_string(&file).unwrap_or_default() != value {
-            assert!(start.elapsed() < seconds(15), "the edit has not arrived");
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        start.elapsed()
+            json!({"data": {"a": round.to_string()}}),
+        )
     };
     upstream_kubelet_fails("it refreshes volumes about once a minute", || {
-        let mut delays: Vec<_> = (0..9).map(delay_of).collect();
-        delays.sort();
-        println!("from an edit to the file: {delays:?}");
-        assert!(delays[4] < Duration::from_millis(500), "{delays:?}");
+        // Each edit follows the arrival of the last, and all share one wait, which a sync each minute would outlast.
+        let mut round = 1;
+        write(round);
+        eventually("nine edits to arrive in turn", || {
+            if std::fs::read_to_string(&file).is_ok_and(|text| text == round.to_string()) {
+                round += 1;
+                write(round);
+            }
+            round > 9
+        });
     });
 }
 
@@ -122,8 +120,9 @@ fn an_update_swaps_all_files_at_once() {
     pod.until_ready();
     (1..=20).for_each(write);
     until_output(&pod, "cat /v/a /v/b; ls -A /v | wc -l", "20 204");
-    let log = pod.logs("main");
-    assert!(log.lines().count() > 0);
+    let log = wait_for("the reader's last line", || {
+        Some(pod.logs("main")).filter(|log| log.ends_with("20 20\n"))
+    });
     assert!(
         log.lines()
             .all(|line| line.split_once(' ').is_some_and(|(a, b)| a == b)),

@@ -1,6 +1,6 @@
 //! What a container can ask of a mount: a sub-path, read-only, propagation.
 
-use blackbox::{Test, View, json};
+use blackbox::{Pod, Test, View, json};
 
 use crate::support::{
     first_node, host_folder, host_path, mounting, put, remove, until_output, until_refused,
@@ -124,13 +124,18 @@ fn recursive_read_only_is_honoured_or_refused_but_never_dropped() {
         .items()
         .iter()
         .any(|handler| handler["features"]["recursiveReadOnlyMounts"] == true);
-    assert!(!wishing.try_sh("main", "touch /v/new").success);
-    assert_eq!(
-        wishing.try_sh("main", "touch /v/inner/new").success,
-        !is_supported
-    );
+    let is_read_only = |pod: &Pod, folder: &str| {
+        let touch = pod.try_sh("main", &format!("touch {folder}/new"));
+        assert!(
+            touch.success || touch.stderr.contains("Read-only file system"),
+            "{touch:?}"
+        );
+        !touch.success
+    };
+    assert!(is_read_only(&wishing, "/v"));
+    assert_eq!(is_read_only(&wishing, "/v/inner"), is_supported);
     if is_supported {
-        assert!(!insisting.try_sh("main", "touch /v/inner/new").success);
+        assert!(is_read_only(&insisting, "/v/inner"));
     } else {
         until_refused(&insisting, "ecursive");
     }

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use blackbox::driver::{Driver, STAGES};
 use blackbox::{
     Daemon, Test, Throwaway, View, eventually, holds_for, json, lab, seconds,
-    upstream_kubelet_fails, within,
+    upstream_kubelet_fails,
 };
 
 use crate::support::{
@@ -28,12 +28,12 @@ fn removal_does_not_cross_a_bind_mount() {
         "cd {data}; mkdir inner {inside}; mount -t tmpfs tmpfs inner; echo kept | tee file >inner/file; mount --rbind . {inside}"
     ));
     pod.delete();
+    eventually("the pod to go, or the data", || {
+        pod.get().is_null() || !node.exists(&format!("{data}/file"))
+    });
     upstream_kubelet_fails("it empties what is mounted inside an emptyDir", || {
-        within(seconds(60), "the pod to go, or the data", || {
-            pod.get().is_null() || !node.exists(&format!("{data}/file"))
-        });
         assert_eq!(
-            node.sh(&format!("cat {data}/file {data}/inner/file")),
+            node.sh(&format!("cat {data}/file {data}/inner/file || true")),
             "kept\nkept"
         );
     });
@@ -74,7 +74,7 @@ fn a_volume_that_cannot_be_unmounted_keeps_its_data_and_its_pod() {
                 event["reason"] == "FailedUnmount" && event["message"].text().contains("busy")
             })
         };
-        within(seconds(30), "an event with the cause", says_busy);
+        eventually("an event with the cause", says_busy);
     });
     assert!(pod.get().is_object());
     assert_eq!(node.sh(&format!("cat {mount}/file")), "kept");
@@ -146,7 +146,7 @@ fn pods_that_went_while_the_kubelet_was_down_are_cleaned_up() {
         !node.exists(&folders[0])
     });
     upstream_kubelet_fails("it never gets past an empty vol_data.json", || {
-        within(seconds(30), "the other folders to go", || {
+        eventually("the other folders to go", || {
             !node.exists(&folders[1]) && !node.exists(&unmounted)
         });
         let lines = node

@@ -53,7 +53,8 @@ pub fn nudge_upstream(pod: &Pod) {
 pub fn until_output(pod: &Pod, script: &str, expected: &str) {
     eventually(&format!("`{script}` to print {expected:?}"), || {
         nudge_upstream(pod);
-        pod.try_sh("main", script).stdout.trim_end() == expected
+        let output = pod.try_sh("main", script);
+        output.success && output.stdout.trim_end() == expected
     });
 }
 

@@ -40,7 +40,7 @@ pub(crate) fn assert_refused(pod: &Pod, reason: &str) {
         "{}",
         pod.name
     );
-    assert_eq!(refused.container_id("main"), "");
+    assert!(!refused.was_created("main"));
     assert_eq!(pod.until_event(reason, "")["type"], "Warning");
 }
 

@@ -225,7 +225,8 @@ fn route_pods(from: &Node, to: &Node) {
     }
 }
 
-/// The sum of a metric's series, or zero if the proxy does not answer.
+/// The sum of a metric's series. It is absent while the proxy does not answer.
+#[track_caller]
 pub fn metric(node: &Node, name: &str) -> f64 {
     let text = node
         .in_network(|| blackbox::http_get(([127, 0, 0, 1], 10249).into(), "/metrics"))

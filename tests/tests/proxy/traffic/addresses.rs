@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr};
 
-use blackbox::{View, api, eventually, holds_for, json, seconds, upstream_proxy_fails, within};
+use blackbox::{View, api, eventually, holds_for, json, seconds, upstream_proxy_fails};
 
 use crate::support::Client::Outside;
 use crate::support::Family::{self, V4};
@@ -250,7 +250,7 @@ pub fn a_contested_address_blocks_no_other_service(mode: Mode) {
         &[&rig.far_server],
     );
     upstream_proxy_fails("it reports no conflict", || {
-        within(seconds(20), "an event from this node", || {
+        eventually("an event from this node", || {
             api::list("Event", &rig.test.namespace, "")
                 .iter()
                 .any(|event| {
@@ -259,7 +259,9 @@ pub fn a_contested_address_blocks_no_other_service(mode: Mode) {
                         && event["message"].text().contains(owner.object.name())
                 })
         });
-        assert!(metric(&rig.near, "kubeproxy_unprogrammed_services") >= 1.0);
+        eventually("the Service to be counted", || {
+            metric(&rig.near, "kubeproxy_unprogrammed_services") >= 1.0
+        });
         rig.pod
             .client
             .until_served_by(claimant.address(), &[&rig.far_server]);

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, UdpSocket};
 
-use blackbox::{View, eventually, json, seconds, upstream_proxy_fails, within};
+use blackbox::{View, eventually, json, patience, seconds, upstream_proxy_fails, within};
 use rustix::net::SocketType;
 
 use super::policies::DRAINING;
@@ -69,8 +69,9 @@ pub fn a_connection_that_came_before_its_service_gets_through_later(mode: Mode) 
             .until_served_by(service.address(), &[&rig.near_server]);
         let get_through = || {
             for client in [&rig.pod, &rig.host] {
+                // The entry would expire by itself after two minutes.
                 within(
-                    seconds(20),
+                    patience().min(seconds(90)),
                     &format!("{} to connect from the same port", client.name),
                     || connects(client),
                 );

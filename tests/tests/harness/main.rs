@@ -1,0 +1,6 @@
+//! The harness itself: a check that is wrong must not pass. These tests need no lab.
+
+mod commands;
+mod expected_failures;
+mod views;
+mod waits;
