@@ -11,10 +11,11 @@ with_lab = export LAB_NAME=$${LAB_NAME:-$(1)}; trap '$(LAB) down' EXIT; trap 'ex
 
 TARGET := $${CARGO_TARGET_DIR:-target}
 
-.PHONY: build release demo dist image test test-vm test-dist test-kind soak fuzz lint conformance startup-time bench
+.PHONY: build release demo dist image test test-vm test-dist test-kind test-upgrade verify soak fuzz lint conformance startup-time bench
 .NOTPARALLEL:
 
-build:
+# The tests' own programs are always of the debug build.
+build: $(if $(filter release,$(LAB_PROFILE)),release)
 	tests/lab/prerequisites build
 	cargo build --locked
 
@@ -49,6 +50,16 @@ test-dist: build dist
 
 test-kind: dist image
 	tests/kind/run
+
+test-upgrade: build
+	$(LAB) setup-storage
+	tests/upgrade/build-releases
+	export NODES=1; $(call with_lab,test-upgrade,cargo test --locked --test upgrade)
+
+# PARTS chooses some, such as PARTS='upgrade kind'. A part that has passed on this very tree is not run again.
+verify:
+	tests/verify/self-test
+	tests/verify/run $(PARTS)
 
 soak: build
 	$(call with_lab,soak,for seed in 1 2 3 4 5; do SEED=$$seed KILLS=40 STRIDE=5 cargo test --locked --test faults || exit; done && \
@@ -87,6 +98,6 @@ startup-time: build
 	$(call with_lab,startup-time,cargo run --locked --quiet --bin bench startup)
 
 # See docs/performance.md.
-BENCH ?= kubelet=100 burst=100 burst=100 pods=10 pods=250 endpoints=5000 proxy=100 proxy=1000 proxy=10000
+BENCH ?= kubelet=100 pods=10 pods=250 endpoints=5000 proxy=100 proxy=1000 proxy=10000
 bench: build release
 	export LAB_PROFILE=release PROXY=none NODES=1; $(call with_lab,bench,cargo run --locked --quiet --bin bench $(BENCH))
