@@ -1,13 +1,17 @@
-//! Both kubelets measure the same pod under a known load.
+//! Both kubelets measure the same pod under a known load. What moves is compared with the kernel's own figures from
+//! before and after, and never between the two.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::thread::sleep;
 
-use blackbox::{Daemon, Node, Test, Throwaway, Value, View, eventually, lab, seconds, wait_for};
+use blackbox::{Daemon, Node, Test, Throwaway, Value, View, eventually, lab, wait_for};
 
+use crate::cgroup::{self, Cgroup, Figures};
 use crate::support::{Caller, get, get_json};
 
 const MIB: f64 = 1024.0 * 1024.0;
+const CPU: &str = "cpu_usage_seconds_total";
+/// Of CPU time, in seconds.
+const ROUNDING: f64 = 0.001;
 
 /// 32 MiB of memory, 8 MiB in a volume, 4 MiB in its own layer, 1 MiB of log, and all the CPU that it may have.
 const LOAD: &str = "
@@ -15,10 +19,9 @@ const LOAD: &str = "
     containers:
     - resources: {limits: {cpu: 50m, memory: 128Mi}}
       volumeMounts: [{name: disk, mountPath: /disk}, {name: memory, mountPath: /memory}]
-      readinessProbe: {exec: {command: [test, -e, /tmp/done]}, periodSeconds: 2, timeoutSeconds: 20}
       sh: |
         fill() { dd if=/dev/zero of=$1 bs=1M count=$2 conv=fsync 2>/dev/null; }
-        fill /memory/f 32; fill /disk/f 8; fill /tmp/f 4; head -c 1048576 /dev/zero; touch /tmp/done
+        fill /memory/f 32; fill /disk/f 8; fill /tmp/f 4; head -c 1048576 /dev/zero; echo done
         while :; do :; done";
 
 /// What one kubelet reports.
@@ -30,53 +33,77 @@ struct Report {
 }
 
 impl Report {
-    fn of(node: &Node, kubelet: Daemon) -> Self {
+    /// Takes a report, and checks it against the load and the kernel.
+    fn checked(node: &Node, pod: &Value, kubelet: Daemon) -> Self {
+        let before = cgroup::read(node, pod);
         if kubelet == Daemon::Upstream {
             // It answers 500 until cAdvisor has taken a first sample.
             eventually("a first summary", || {
                 Caller::admin().call(node, "GET", "/stats/summary").status == 200
             });
         }
-        let (summary, pod) = wait_for("figures of the whole load", || {
-            let summary = summary_with_median_rate(node);
-            let pod = summary["pods"][0].clone();
-            let container = &pod["containers"][0];
-            // The runtime may measure the layer between the two calls that give its size and the sum of all.
-            let is_whole = number(&container["rootfs"]["usedBytes"]) > 4.0 * MIB
-                && number(&summary["node"]["runtime"]["imageFs"]["usedBytes"]) > 4.0 * MIB
-                && number(&volume(&pod, "disk")["usedBytes"]) > 8.0 * MIB
-                && number(&container["cpu"]["usageNanoCores"]) > 30e6;
-            is_whole.then_some((summary, pod))
+        let summary = wait_for("figures of the whole load", || {
+            Some(get_json(node, "/stats/summary")).filter(has_whole_load)
         });
-        let mut series = BTreeMap::new();
-        for endpoint in ["resource", "cadvisor"] {
-            for line in get(node, &format!("/metrics/{endpoint}"))
-                .lines()
-                .filter(|line| line.contains(r#"pod="load""#))
-            {
-                let (name, rest) = line.split_once("} ").expect("a series with labels");
-                series.insert(
-                    format!("{name}}}"),
-                    rest.split(' ')
-                        .next()
-                        .and_then(|value| value.parse().ok())
-                        .expect("a value"),
-                );
-            }
-        }
-        Self {
+        // A kubelet may answer from an older sample. The load never rests, so its CPU time tells a sample's age.
+        let series = wait_for("a new sample", || {
+            Some(series_of_the_load(node)).filter(|series| is_newer(series, &before))
+        });
+        let after = cgroup::read(node, pod);
+
+        let report = Self {
             node: summary["node"].clone(),
-            pod,
+            pod: summary["pods"][0].clone(),
             series,
+        };
+        report.assert_matches_the_load(kubelet);
+        report.assert_between(&before, &after, kubelet);
+        report
+    }
+
+    fn assert_matches_the_load(&self, kubelet: Daemon) {
+        // The 12 MiB of files count towards the working set only while the kernel keeps them active.
+        let known = [
+            ("/containers/0/rootfs/usedBytes", 4.0 * MIB, 0.2 * MIB),
+            ("/containers/0/logs/usedBytes", MIB, 0.1 * MIB),
+            ("/ephemeral-storage/usedBytes", 13.0 * MIB, 0.3 * MIB),
+            (
+                "/containers/0/memory/workingSetBytes",
+                40.0 * MIB,
+                12.0 * MIB,
+            ),
+            ("/memory/workingSetBytes", 40.0 * MIB, 12.0 * MIB),
+        ];
+        for (pointer, expected, margin) in known {
+            let found = self
+                .pod
+                .pointer(pointer)
+                .and_then(Value::as_f64)
+                .expect(pointer);
+            assert!(
+                (found - expected).abs() <= margin,
+                "{kubelet:?} {pointer}: {found} is not within {margin} of {expected}"
+            );
         }
     }
 
-    fn page_cache(&self) -> f64 {
-        let caches = self
-            .series
-            .iter()
-            .filter(|(series, _)| series.starts_with("container_memory_cache{"));
-        caches.map(|(_, bytes)| *bytes).fold(0.0, f64::max)
+    fn assert_between(&self, before: &Figures, after: &Figures, kubelet: Daemon) {
+        let mut compared = BTreeSet::new();
+        for (series, value) in &self.series {
+            let key = key_of(series);
+            let Some((key, first)) = before.iter().find(|(known, _)| **known == key) else {
+                continue;
+            };
+            // The kernel charges memory in batches for each CPU.
+            let margin = if key.1 == CPU { ROUNDING } else { 2.0 * MIB };
+            let range = first.min(after[key]) - margin..=first.max(after[key]) + margin;
+            assert!(
+                range.contains(value),
+                "{kubelet:?} {series}: {value} is not in {range:?}"
+            );
+            compared.insert(key);
+        }
+        assert_eq!(compared, before.keys().collect(), "{kubelet:?}");
     }
 
     fn fields(&self) -> BTreeSet<String> {
@@ -87,20 +114,63 @@ impl Report {
     }
 }
 
-/// Upstream's rate of CPU use spans only the time since anyone last asked, which may be less than a period of the limit.
-fn summary_with_median_rate(node: &Node) -> Value {
-    let mut summaries = [(); 5].map(|()| {
-        sleep(seconds(1));
-        get_json(node, "/stats/summary")
-    });
-    summaries.sort_by_key(|summary| {
-        summary["pods"][0]["containers"][0]["cpu"]["usageNanoCores"].as_u64()
-    });
-    summaries[2].take()
+/// Sizes are measured now and then, and a rate over a short span is uneven, so a summary shows the load only in time.
+fn has_whole_load(summary: &Value) -> bool {
+    let pod = &summary["pods"][0];
+    let container = &pod["containers"][0];
+    let exceeds =
+        |bytes: &Value, mebibytes: f64| bytes.as_f64().is_some_and(|bytes| bytes > mebibytes * MIB);
+    let rate = container["cpu"]["usageNanoCores"].as_f64();
+    // The runtime may measure the layer between the two calls that give its size and the sum of all.
+    exceeds(&container["rootfs"]["usedBytes"], 4.0)
+        && exceeds(&summary["node"]["runtime"]["imageFs"]["usedBytes"], 4.0)
+        && exceeds(&container["logs"]["usedBytes"], 1.0)
+        && exceeds(&volume(pod, "disk")["usedBytes"], 8.0)
+        && exceeds(&volume(pod, "memory")["usedBytes"], 31.9)
+        && exceeds(&container["memory"]["workingSetBytes"], 32.0)
+        && exceeds(&pod["memory"]["workingSetBytes"], 32.0)
+        && rate.is_some_and(|rate| (30e6..70e6).contains(&rate))
 }
 
-fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap_or_default()
+fn series_of_the_load(node: &Node) -> BTreeMap<String, f64> {
+    let pages = get(node, "/metrics/resource") + &get(node, "/metrics/cadvisor");
+    let parse = |line: &str| {
+        let (name, rest) = line.split_once("} ").expect("a series with labels");
+        let value = rest.split(' ').next().and_then(|value| value.parse().ok());
+        (format!("{name}}}"), value.expect("a value"))
+    };
+    pages
+        .lines()
+        .filter(|line| line.contains(r#"pod="load""#))
+        .map(parse)
+        .collect()
+}
+
+/// The cgroup that a series describes, and its name without the first word.
+fn key_of(series: &str) -> (Cgroup, &str) {
+    let (name, labels) = series.split_once('{').expect("a series with labels");
+    let (scope, figure) = name.split_once('_').expect("a name of several words");
+    let cgroup = if labels.contains(r#"container="main""#) {
+        Cgroup::Container
+    } else if scope == "pod" || labels.contains(r#"image="""#) {
+        Cgroup::Pod
+    } else {
+        Cgroup::Sandbox
+    };
+    (cgroup, figure)
+}
+
+fn is_newer(series: &BTreeMap<String, f64>, before: &Figures) -> bool {
+    let times: Vec<_> = series
+        .iter()
+        .map(|(series, value)| (key_of(series), value))
+        .filter(|((_, name), _)| *name == CPU)
+        .collect();
+    // Three cgroups on cAdvisor's page, and the pod and its container on the other.
+    times.len() >= 5
+        && times
+            .iter()
+            .all(|((cgroup, _), seconds)| **seconds >= before[&(*cgroup, CPU)] - ROUNDING)
 }
 
 fn volume<'a>(pod: &'a Value, name: &str) -> &'a Value {
@@ -123,26 +193,16 @@ fn collect_fields(path: &str, value: &Value, paths: &mut BTreeSet<String>) {
     }
 }
 
-#[track_caller]
-fn assert_near(what: &str, found: f64, expected: f64, margin: f64) {
-    assert!(
-        (found - expected).abs() <= margin,
-        "{what}: {found} is not within {margin} of {expected}"
-    );
-}
-
 #[test]
 fn the_same_fields_are_there_and_the_values_agree() {
     let (test, node) = (Test::new(), Throwaway::ready("volumeStatsAggPeriod: 2s"));
-    test.pod("load", node.spec(LOAD)).until_ready();
-    let mut first = Report::of(&node, lab::kubelet());
+    let pod = test.pod("load", node.spec(LOAD)).until_ready();
+    eventually("the load to be written", || {
+        node.sh("tail -c 5 /var/log/pods/*_load_*/main/0.log") == "done"
+    });
+    let first = Report::checked(&node, &pod, lab::kubelet());
     node.switch_kubelet(lab::kubelet().other());
-    let second = Report::of(&node, lab::kubelet().other());
-    // The kernel may have reclaimed the files' pages in between. They do not come back, so one more reading will do.
-    if first.page_cache() - second.page_cache() > 4.0 * MIB {
-        node.switch_kubelet(lab::kubelet());
-        first = Report::of(&node, lab::kubelet());
-    }
+    let second = Report::checked(&node, &pod, lab::kubelet().other());
     let (ours, theirs) = if lab::kubelet() == Daemon::Ours {
         (first, second)
     } else {
@@ -156,34 +216,16 @@ fn the_same_fields_are_there_and_the_values_agree() {
             .collect::<Vec<_>>(),
         [""; 0]
     );
-    let known = [
-        ("/containers/0/cpu/usageNanoCores", 50e6, 20e6),
-        ("/containers/0/rootfs/usedBytes", 4.0 * MIB, 0.2 * MIB),
-        ("/containers/0/logs/usedBytes", MIB, 0.1 * MIB),
-        ("/ephemeral-storage/usedBytes", 13.0 * MIB, 0.3 * MIB),
-        (
-            "/containers/0/memory/workingSetBytes",
-            40.0 * MIB,
-            12.0 * MIB,
-        ),
-        ("/memory/workingSetBytes", 40.0 * MIB, 12.0 * MIB),
-    ];
-    for (pointer, expected, margin) in known {
-        for (whose, report) in [("ours", &ours), ("upstream's", &theirs)] {
-            assert_near(
-                &format!("{whose} {pointer}"),
-                number(report.pod.pointer(pointer).unwrap()),
-                expected,
-                margin,
-            );
-        }
-    }
     for (name, field) in [
         ("disk", "usedBytes"),
         ("disk", "inodesUsed"),
         ("memory", "usedBytes"),
         ("memory", "capacityBytes"),
     ] {
+        assert!(
+            volume(&ours.pod, name)[field].is_number(),
+            "{field} of {name}"
+        );
         assert_eq!(
             volume(&ours.pod, name)[field],
             volume(&theirs.pod, name)[field],
@@ -196,6 +238,7 @@ fn the_same_fields_are_there_and_the_values_agree() {
         "/rlimit/maxpid",
         "/network/name",
     ] {
+        assert!(ours.node.pointer(pointer).is_some(), "{pointer}");
         assert_eq!(
             ours.node.pointer(pointer),
             theirs.node.pointer(pointer),
@@ -205,21 +248,15 @@ fn the_same_fields_are_there_and_the_values_agree() {
     compare_series(&ours.series, &theirs.series);
 }
 
-/// Each of our series has upstream's name and labels.
+/// Each of our series has upstream's name and labels, and the limits have upstream's values.
 fn compare_series(ours: &BTreeMap<String, f64>, theirs: &BTreeMap<String, f64>) {
     assert!(ours.len() > 70, "{ours:?}");
     for (series, value) in ours {
         let expected = *theirs
             .get(series)
             .unwrap_or_else(|| panic!("upstream has no {series}"));
-        let name = series.split('{').next().unwrap_or_default();
-        if name.starts_with("container_spec") {
-            assert_near(series, *value, expected, 0.0);
-        } else if name.contains("_memory_") && !name.contains("pressure") {
-            assert_near(series, *value, expected, 8.0 * MIB);
-        } else if name.ends_with("cpu_usage_seconds_total") {
-            // The pod runs on between the two readings, for two minutes at most.
-            assert_near(series, *value, expected, 6.0);
+        if series.starts_with("container_spec") {
+            assert_eq!(*value, expected, "{series}");
         }
     }
 }

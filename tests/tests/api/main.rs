@@ -2,6 +2,7 @@
 
 mod access;
 mod certificates;
+mod cgroup;
 mod figures;
 mod limits;
 mod logs;
