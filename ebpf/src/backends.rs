@@ -2,25 +2,32 @@
 
 use std::net::SocketAddr;
 
-use aya::maps::{HashMap, MapData, MapError};
-
-use crate::Error;
 use crate::layout::{Address, Pool, Slot};
+use crate::{Error, Map};
 
 pub struct Backends {
-    pub(crate) pools: HashMap<MapData, Address, Pool>,
-    pub(crate) slots: HashMap<MapData, Slot, Address>,
-    pub(crate) last_pool: u32,
+    pools: Box<dyn Map<Address, Pool>>,
+    slots: Box<dyn Map<Slot, Address>>,
+    last_pool: u32,
 }
 
 impl Backends {
+    /// Takes two empty maps.
+    pub fn new(
+        pools: impl Map<Address, Pool> + 'static,
+        slots: impl Map<Slot, Address> + 'static,
+    ) -> Self {
+        Self {
+            pools: Box::new(pools),
+            slots: Box::new(slots),
+            last_pool: 0,
+        }
+    }
+
     /// Gives a frontend new backends in one step. With none, or if they do not fit, the programs forget the frontend.
     pub fn set(&mut self, frontend: SocketAddr, backends: &[SocketAddr]) -> Result<(), Error> {
         let frontend = Address::from(frontend);
-        let old = match self.pools.get(&frontend, 0) {
-            Err(MapError::KeyNotFound) => None,
-            found => Some(found?),
-        };
+        let old = self.pools.get(&frontend)?;
         let outcome = if backends.is_empty() {
             Ok(())
         } else {
@@ -32,27 +39,24 @@ impl Backends {
             }
             self.empty(old);
         }
-        Ok(outcome?)
+        outcome
     }
 
     pub fn frontends(&self) -> Result<Vec<SocketAddr>, Error> {
-        self.pools.keys().map(|key| Ok(key?.into())).collect()
+        Ok(self.pools.keys()?.into_iter().map(Into::into).collect())
     }
 
     /// What the maps hold for a frontend.
     pub fn of(&self, frontend: SocketAddr) -> Vec<SocketAddr> {
-        let slots = self
-            .pools
-            .get(&frontend.into(), 0)
-            .into_iter()
-            .flat_map(Pool::slots);
-        slots
-            .map_while(|slot| self.slots.get(&slot, 0).ok())
+        let pool = self.pools.get(&frontend.into()).ok().flatten();
+        pool.into_iter()
+            .flat_map(Pool::slots)
+            .map_while(|slot| self.slots.get(&slot).ok().flatten())
             .map(SocketAddr::from)
             .collect()
     }
 
-    fn switch(&mut self, frontend: Address, backends: &[SocketAddr]) -> Result<(), MapError> {
+    fn switch(&mut self, frontend: Address, backends: &[SocketAddr]) -> Result<(), Error> {
         self.last_pool = self.last_pool.wrapping_add(1);
         let pool = Pool {
             id: self.last_pool,
@@ -60,8 +64,8 @@ impl Backends {
         };
         let mut entries = pool.slots().zip(backends);
         entries
-            .try_for_each(|(slot, backend)| self.slots.insert(slot, Address::from(*backend), 0))
-            .and_then(|()| self.pools.insert(frontend, pool, 0))
+            .try_for_each(|(slot, backend)| self.slots.insert(slot, Address::from(*backend)))
+            .and_then(|()| self.pools.insert(frontend, pool))
             .inspect_err(|_| self.empty(pool))
     }
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Address {
+pub struct Address {
     ip: [u8; 16],
     port: u32,
 }
@@ -12,14 +12,14 @@ pub(crate) struct Address {
 /// A frontend's backends, which fill the slots `0..size` of pool `id`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(crate) struct Pool {
+pub struct Pool {
     pub id: u32,
     pub size: u32,
 }
 
 #[repr(C)]
-#[derive(Clone, Copy)]
-pub(crate) struct Slot {
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Slot {
     pub pool: u32,
     pub index: u32,
 }

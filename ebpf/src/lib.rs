@@ -5,6 +5,7 @@
 
 mod backends;
 mod layout;
+mod map;
 mod programs;
 mod surroundings;
 
@@ -12,6 +13,8 @@ use std::io;
 use std::path::PathBuf;
 
 pub use backends::Backends;
+pub use layout::{Address, Pool, Slot};
+pub use map::Map;
 pub use programs::{Loaded, Options, Programs, load, missing_links, mount_bpffs, probe, remove};
 pub use surroundings::Surroundings;
 

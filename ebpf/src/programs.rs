@@ -41,6 +41,12 @@ pub struct Options {
     pub max_backends: u32,
 }
 
+impl Options {
+    pub fn max_frontends(&self) -> u32 {
+        self.max_backends.div_ceil(2)
+    }
+}
+
 pub struct Loaded {
     pub programs: Programs,
     pub backends: Backends,
@@ -69,11 +75,7 @@ pub fn load(options: &Options) -> Result<Loaded, Error> {
         pins,
     };
     Ok(Loaded {
-        backends: Backends {
-            pools: programs.take(frontends)?,
-            slots: programs.take(backends)?,
-            last_pool: 0,
-        },
+        backends: Backends::new(programs.take(frontends)?, programs.take(backends)?),
         surroundings: Surroundings {
             addresses: programs.take(addresses)?,
             namespaces: programs.take(namespaces)?,
@@ -94,7 +96,7 @@ fn load_object(options: &Options, pins: Option<&Path>) -> Result<Ebpf, Error> {
     let mut loader = EbpfLoader::new();
     loader
         .override_global("node_namespace", &namespace, true)
-        .map_max_entries("frontends", options.max_backends.div_ceil(2))
+        .map_max_entries("frontends", options.max_frontends())
         .map_max_entries("backends", options.max_backends);
     if let Some(pins) = pins {
         for name in LASTING_MAPS {

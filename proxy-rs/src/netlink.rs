@@ -164,6 +164,11 @@ impl<'a> Message<'a> {
         Value(self.payload.get(NETFILTER_HEADER..).unwrap_or_default())
     }
 
+    #[cfg(test)]
+    pub fn family(&self) -> Option<u8> {
+        self.payload.first().copied()
+    }
+
     fn is_last(&self) -> bool {
         [libc::NLMSG_DONE, libc::NLMSG_ERROR].contains(&self.kind.into())
     }

@@ -3,32 +3,47 @@
 use component::Connection;
 use component::watch::{self, Config, Event};
 use futures::{Stream, StreamExt};
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::Resource;
 
 use crate::metrics::METRICS;
 use crate::model::{Name, Node, Service, Slice, Update, Watched};
 
-const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
-const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+/// A Service with this label is another proxy's.
+pub(crate) const SERVICE_SELECTOR: &str = "!service.kubernetes.io/service-proxy-name";
+pub(crate) const SLICE_SELECTOR: &str = "!service.kubernetes.io/headless";
 
 pub(crate) fn updates(connection: Connection, node_name: String) -> impl Stream<Item = Update> {
-    let without = |label| Config::default().labels(&format!("!{label}"));
+    let selecting = |selector| Config::default().labels(selector);
     let nodes = watch::all(
         connection.clone(),
         Config::default().fields(&format!("metadata.name={node_name}")),
     )
-    .map(|event| Update::Node(reduce(event, |node| Some(Node::reduce(node)))));
-    let services = watch::all(connection.clone(), without(OTHER_PROXY_LABEL))
+    .map(node_update);
+    let services = watch::all(connection.clone(), selecting(SERVICE_SELECTOR))
         .inspect(|event| METRICS.service_changes.inc_by(is_change(event).into()))
-        .map(|event| Update::Service(reduce(event, Service::reduce)));
-    let slices = watch::all(connection, without(HEADLESS_LABEL))
+        .map(service_update);
+    let slices = watch::all(connection, selecting(SLICE_SELECTOR))
         .inspect(|event| METRICS.endpoint_changes.inc_by(is_change(event).into()))
-        .map(move |event| Update::Slice(reduce(event, |slice| Slice::reduce(slice, &node_name))));
+        .map(move |event| slice_update(event, &node_name));
     futures::stream::select_all([nodes.boxed(), services.boxed(), slices.boxed()]).inspect(|_| {
         METRICS
             .last_queued
             .set(jiff::Timestamp::now().as_duration().as_secs_f64())
     })
+}
+
+pub(crate) fn node_update(event: Event<core::Node>) -> Update {
+    Update::Node(reduce(event, |node| Some(Node::reduce(node))))
+}
+
+pub(crate) fn service_update(event: Event<core::Service>) -> Update {
+    Update::Service(reduce(event, Service::reduce))
+}
+
+pub(crate) fn slice_update(event: Event<EndpointSlice>, node_name: &str) -> Update {
+    Update::Slice(reduce(event, |slice| Slice::reduce(slice, node_name)))
 }
 
 fn is_change<K>(event: &Event<K>) -> bool {

@@ -2,6 +2,8 @@
 
 mod counted;
 mod difference;
+#[cfg(test)]
+pub(crate) mod fake;
 mod iptables;
 mod nftables;
 mod sockets;
@@ -59,6 +61,7 @@ type Rules = Box<dyn DataPlane + Send>;
 pub(crate) struct Kernel {
     mode: Mode,
     netlink: Arc<nftables::Connection>,
+    iptables: Box<dyn iptables::Installation>,
     rules: BTreeMap<Family, Rules>,
     sockets: Option<sockets::Sockets>,
     /// Until the first `replace`, whatever served before us still does.
@@ -71,6 +74,7 @@ impl Kernel {
         Ok(Self {
             mode: config.mode,
             netlink: Arc::new(nftables::Connection::open()?),
+            iptables: Box::new(iptables::Installed),
             rules: BTreeMap::new(),
             sockets: (config.mode == Mode::Ebpf)
                 .then(|| sockets::Sockets::load(&config.ebpf))
@@ -86,7 +90,7 @@ impl Kernel {
 
     fn new_rules(&self, family: Family) -> Rules {
         match self.mode {
-            Mode::Iptables => Box::new(iptables::Chains::new(family)),
+            Mode::Iptables => Box::new(iptables::Chains::new(self.iptables.tables(family), family)),
             Mode::Nftables | Mode::Ebpf => {
                 Box::new(nftables::Table::new(self.netlink.clone(), family))
             }
@@ -107,7 +111,7 @@ impl Kernel {
             let mut rules = self.new_rules(family);
             rules.replace(network, &frontends)?;
             self.rules.insert(family, rules);
-            iptables::admit_forwarding(family, network.mark);
+            self.iptables.admit_forwarding(family, network.mark);
         }
         Ok(())
     }
@@ -160,7 +164,7 @@ impl DataPlane for Kernel {
     fn is_intact(&mut self, network: &Network) -> Result<bool, Error> {
         let mut intact = true;
         for (family, rules) in &mut self.rules {
-            iptables::admit_forwarding(*family, network.mark);
+            self.iptables.admit_forwarding(*family, network.mark);
             intact = intact && rules.is_intact(network)?;
         }
         Ok(intact)

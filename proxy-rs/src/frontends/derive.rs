@@ -69,6 +69,7 @@ fn internal(
         sources: Arc::default(),
         affinity: service.affinity_seconds.map(|seconds| Affinity {
             port: address,
+            internal_policy: service.internal_policy,
             seconds,
         }),
         serving: if port.protocol == Protocol::Udp {

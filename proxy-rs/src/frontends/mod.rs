@@ -82,10 +82,12 @@ pub(crate) enum Masquerade {
 }
 
 /// A client keeps its backend across all the frontends of one Service port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Affinity {
     /// The Service port's cluster address.
     pub port: Address,
+    /// The traffic policy of that address.
+    pub internal_policy: Policy,
     pub seconds: u32,
 }
 

@@ -2,6 +2,8 @@
 
 mod explain;
 mod problems;
+#[cfg(test)]
+mod scenarios;
 mod sync;
 
 use std::sync::Arc;

@@ -1,11 +1,13 @@
 //! The rules that choose a backend. A packet tries rules one by one, so many backends are split into groups.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use sha2::{Digest, Sha256};
 
 use super::rules::PREFIX;
 use crate::dataplane::digest;
 use crate::frontends::{Backend, Frontend};
+use crate::netlink::octets;
 
 const MOST_UNGROUPED: usize = 32;
 
@@ -70,7 +72,12 @@ fn groups(backends: &[Backend]) -> BTreeMap<u64, Vec<Backend>> {
     let count = backends.len().isqrt().next_power_of_two() as u64;
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for backend in backends {
-        let number = BuildHasherDefault::<DefaultHasher>::new().hash_one(backend.socket()) % count;
+        // The standard library's hash may change with the compiler, and the rules with it.
+        let hash = Sha256::new()
+            .chain_update(octets(backend.ip))
+            .chain_update(backend.port.to_be_bytes())
+            .finalize();
+        let number = u64::from(u16::from_be_bytes([hash[0], hash[1]])) % count;
         groups.entry(number).or_default().push(*backend);
     }
     groups

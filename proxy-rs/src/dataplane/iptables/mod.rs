@@ -2,16 +2,18 @@
 
 mod audit;
 mod choice;
+#[cfg(test)]
+pub(super) mod fake;
 mod neighbours;
 mod rules;
 mod tool;
 
 use std::sync::Arc;
 
-pub(super) use neighbours::{admit_forwarding, remove_ours, retire};
+pub(super) use neighbours::{remove_ours, retire};
 use rules::Writer;
 pub(super) use tool::is_built_in;
-use tool::{Rule, Saved, Script, Tool};
+use tool::{Rule, Saved, Script, Tables, Tool};
 
 use super::counted::Counted;
 use super::{DataPlane, Difference, Error};
@@ -19,8 +21,28 @@ use crate::frontends::{Change, Frontend};
 use crate::model::Family;
 use crate::network::Network;
 
+/// The node's iptables, so that tests can stand in for it.
+pub(super) trait Installation: Send {
+    fn tables(&self, family: Family) -> Arc<dyn Tables>;
+    /// Lets Services' traffic pass a `FORWARD` policy of drop.
+    fn admit_forwarding(&self, family: Family, mark: u32);
+}
+
+/// The programs in `PATH`.
+pub(super) struct Installed;
+
+impl Installation for Installed {
+    fn tables(&self, family: Family) -> Arc<dyn Tables> {
+        Arc::new(Tool::in_use(family))
+    }
+
+    fn admit_forwarding(&self, family: Family, mark: u32) {
+        neighbours::admit_forwarding(family, mark);
+    }
+}
+
 pub(super) struct Chains {
-    tool: Tool,
+    tool: Arc<dyn Tables>,
     family: Family,
     /// The rules that frontends put in the fixed chains.
     shared: Counted<Rule>,
@@ -29,9 +51,9 @@ pub(super) struct Chains {
 }
 
 impl Chains {
-    pub fn new(family: Family) -> Self {
+    pub fn new(tool: Arc<dyn Tables>, family: Family) -> Self {
         Self {
-            tool: Tool::in_use(family),
+            tool,
             family,
             shared: Counted::default(),
             size: 0,
@@ -137,12 +159,7 @@ impl DataPlane for Chains {
         network: &Network,
         frontends: &[Arc<Frontend>],
     ) -> Result<Vec<Difference>, Error> {
-        let mut blank = Self {
-            tool: self.tool.clone(),
-            family: self.family,
-            shared: Counted::default(),
-            size: 0,
-        };
+        let mut blank = Self::new(self.tool.clone(), self.family);
         let saved = self.tool.save()?;
         let mut differences = audit::differences(
             self.family,

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use component::Causes;
 
 use super::rules::{self, ACCEPT};
-use super::tool::{Rule, Script, Tool, is_built_in};
+use super::tool::{Rule, Script, Tables, Tool, is_built_in};
 use crate::dataplane::Error;
 use crate::model::Family;
 

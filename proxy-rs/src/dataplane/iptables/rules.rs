@@ -14,9 +14,9 @@ use crate::network::{Network, PodTraffic};
 
 pub(super) const PREFIX: &str = "PROXY-RS-";
 const SERVICES: &str = "PROXY-RS-SERVICES";
-const ADDRESSES: &str = "PROXY-RS-ADDRESSES";
-const NODE_PORTS: &str = "PROXY-RS-NODE-PORTS";
-const HAIRPINS: &str = "PROXY-RS-HAIRPINS";
+pub(super) const ADDRESSES: &str = "PROXY-RS-ADDRESSES";
+pub(super) const NODE_PORTS: &str = "PROXY-RS-NODE-PORTS";
+pub(super) const HAIRPINS: &str = "PROXY-RS-HAIRPINS";
 const POSTROUTING: &str = "PROXY-RS-POSTROUTING";
 const INPUT: &str = "PROXY-RS-INPUT";
 const FORWARD: &str = "PROXY-RS-FORWARD";

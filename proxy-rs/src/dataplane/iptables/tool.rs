@@ -58,20 +58,33 @@ impl Tool {
             "",
         )
     }
+}
 
-    pub fn save(&self) -> Result<Saved, Error> {
-        run(format!("{}-save", self.0), &[], "").map(Saved)
+/// The tables of one family, as `iptables-save` and `iptables-restore --noflush` reach them.
+pub(in crate::dataplane) trait Tables: Send + Sync {
+    fn save_text(&self) -> Result<String, Error>;
+    fn restore_text(&self, script: &str) -> Result<(), Error>;
+
+    fn save(&self) -> Result<Saved, Error> {
+        self.save_text().map(Saved)
     }
 
-    pub fn restore(&self, script: &Script) -> Result<(), Error> {
-        if !script.0.is_empty() {
-            run(
-                format!("{}-restore", self.0),
-                &[&LOCK_WAIT[..], &["--noflush"]].concat(),
-                &script.text(),
-            )?;
+    fn restore(&self, script: &Script) -> Result<(), Error> {
+        match script.text().as_str() {
+            "" => Ok(()),
+            text => self.restore_text(text),
         }
-        Ok(())
+    }
+}
+
+impl Tables for Tool {
+    fn save_text(&self) -> Result<String, Error> {
+        run(format!("{}-save", self.0), &[], "")
+    }
+
+    fn restore_text(&self, script: &str) -> Result<(), Error> {
+        let arguments = [&LOCK_WAIT[..], &["--noflush"]].concat();
+        run(format!("{}-restore", self.0), &arguments, script).map(drop)
     }
 }
 
@@ -106,7 +119,7 @@ fn run(program: String, arguments: &[&str], input: &str) -> Result<String, Error
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Rule<Name = &'static str, Text = String> {
+pub(in crate::dataplane) struct Rule<Name = &'static str, Text = String> {
     pub table: Name,
     pub chain: Name,
     pub text: Text,
@@ -122,7 +135,7 @@ impl<'a> Rule<&'a str, &'a str> {
 }
 
 /// The output of `iptables-save`.
-pub(super) struct Saved(String);
+pub(in crate::dataplane) struct Saved(String);
 
 impl Saved {
     /// Each chain, after its table.
@@ -147,7 +160,7 @@ impl Saved {
 
 /// Input for `iptables-restore --noflush`, by table.
 #[derive(Default)]
-pub(super) struct Script(BTreeMap<String, Section>);
+pub(in crate::dataplane) struct Script(BTreeMap<String, Section>);
 
 #[derive(Default)]
 struct Section {

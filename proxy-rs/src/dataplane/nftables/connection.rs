@@ -8,20 +8,45 @@ use crate::dataplane::Error;
 use crate::model::Family;
 use crate::netlink::{Socket, Value, Writer};
 
-const GENERATION_ID: u16 = 1;
+pub(super) const GENERATION_ID: u16 = 1;
+
+/// What a connection needs of a [`Socket`], so that tests can stand in for the kernel.
+pub(crate) trait Transport: Send + Sync {
+    fn port(&self) -> io::Result<u32>;
+    fn execute(&self, requests: &Writer) -> io::Result<()>;
+    fn query(&self, request: &Writer, visit: &mut dyn FnMut(Value<'_>)) -> io::Result<()>;
+}
+
+impl Transport for Socket {
+    fn port(&self) -> io::Result<u32> {
+        Socket::port(self)
+    }
+
+    fn execute(&self, requests: &Writer) -> io::Result<()> {
+        Socket::execute(self, requests)
+    }
+
+    fn query(&self, request: &Writer, visit: &mut dyn FnMut(Value<'_>)) -> io::Result<()> {
+        Socket::query(self, request, visit)
+    }
+}
 
 pub(crate) struct Connection {
-    socket: Socket,
+    socket: Box<dyn Transport>,
     own_transactions: AtomicU32,
 }
 
 impl Connection {
     pub fn open() -> Result<Self, Error> {
         let socket = Socket::open(0).map_err(|error| Error::Netlink("reach netfilter", error))?;
-        Ok(Self {
-            socket,
+        Ok(Self::over(socket))
+    }
+
+    pub fn over(socket: impl Transport + 'static) -> Self {
+        Self {
+            socket: Box::new(socket),
             own_transactions: AtomicU32::new(0),
-        })
+        }
     }
 
     pub(super) fn port(&self) -> io::Result<u32> {
@@ -112,8 +137,8 @@ impl Connection {
     }
 
     /// A table or a set that does not exist holds nothing.
-    fn query(&self, request: &Writer, visit: impl FnMut(Value<'_>)) -> Result<(), Error> {
-        match self.socket.query(request, visit) {
+    fn query(&self, request: &Writer, mut visit: impl FnMut(Value<'_>)) -> Result<(), Error> {
+        match self.socket.query(request, &mut visit) {
             Err(error) if error.kind() != ErrorKind::NotFound => {
                 Err(Error::Netlink("read nftables rules", error))
             }

@@ -11,6 +11,8 @@ mod audit;
 mod batch;
 mod chains;
 mod connection;
+#[cfg(test)]
+pub(super) mod fake;
 mod neighbours;
 mod rule;
 mod sets;

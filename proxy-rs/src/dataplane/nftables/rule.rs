@@ -15,7 +15,7 @@ use crate::network::PodTraffic;
 use Argument::{Absent, Bytes, Data, Number, Text};
 
 pub(super) const DATA_VALUE: u16 = 1;
-const DATA_VERDICT: u16 = 2;
+pub(super) const DATA_VERDICT: u16 = 2;
 const VERDICT_REGISTER: i32 = libc::NFT_REG_VERDICT;
 /// The first of the 32-bit registers.
 const REGISTER: i32 = libc::NFT_REG32_00;

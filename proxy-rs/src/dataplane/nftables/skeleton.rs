@@ -8,7 +8,7 @@ use super::sets::{Field, Set};
 use crate::network::Network;
 
 pub(super) const REFUSE: &str = "refuse";
-const SERVICES: &str = "services";
+pub(super) const SERVICES: &str = "services";
 const PREROUTING: &str = "prerouting";
 const OUTPUT: &str = "output";
 const POSTROUTING: &str = "postrouting";

@@ -1,5 +1,7 @@
 //! The short cut of `ebpf` mode: which frontends the socket programs serve, ahead of the nftables table.
 
+#[cfg(test)]
+pub(super) mod fake;
 mod surroundings;
 
 use std::collections::HashSet;
@@ -12,7 +14,7 @@ use component::Causes;
 use super::{Difference, Error};
 use crate::frontends::{Backend, Change, Frontend, Kind, Masquerade};
 use crate::metrics::METRICS;
-use crate::model::{Family, Protocol};
+use crate::model::{Family, Policy, Protocol};
 use crate::network::Network;
 
 pub(super) struct Sockets {
@@ -139,11 +141,18 @@ fn short_cut(frontend: &Frontend, network: &Network) -> Option<(SocketAddr, Vec<
         {
             Some((address.socket(), backends()))
         }
-        // The table cannot serve loopback, but it alone knows affinities, and does serve the cluster IP.
+        // The table cannot serve loopback.
         Kind::NodePort if network.loopback_node_ports && address.family() == Family::V4 => {
-            let targets = frontend
-                .affinity
-                .map_or_else(backends, |affinity| vec![affinity.port.socket()]);
+            let mut targets: Vec<_> = backends();
+            match frontend.affinity {
+                None => {}
+                // The table alone knows affinities, and does serve the cluster IP.
+                Some(affinity) if affinity.internal_policy == Policy::Cluster => {
+                    targets = vec![affinity.port.socket()];
+                }
+                // The cluster IP may have no endpoint here. Loopback has one client, so one backend will do.
+                Some(_) => targets.truncate(1),
+            }
             Some(((Ipv4Addr::LOCALHOST, address.port).into(), targets))
         }
         _ => None,

@@ -1,0 +1,36 @@
+//! What [`Backends`](crate::Backends) needs of a hash map in the kernel.
+
+use aya::Pod;
+use aya::maps::{HashMap, MapData, MapError};
+
+use crate::Error;
+
+pub trait Map<K, V>: Send {
+    fn get(&self, key: &K) -> Result<Option<V>, Error>;
+    fn keys(&self) -> Result<Vec<K>, Error>;
+    /// Fails if the key is new and the map is full.
+    fn insert(&mut self, key: K, value: V) -> Result<(), Error>;
+    /// Fails if the key is not there.
+    fn remove(&mut self, key: &K) -> Result<(), Error>;
+}
+
+impl<K: Pod + Send, V: Pod + Send> Map<K, V> for HashMap<MapData, K, V> {
+    fn get(&self, key: &K) -> Result<Option<V>, Error> {
+        match HashMap::get(self, key, 0) {
+            Err(MapError::KeyNotFound) => Ok(None),
+            found => Ok(Some(found?)),
+        }
+    }
+
+    fn keys(&self) -> Result<Vec<K>, Error> {
+        Ok(HashMap::keys(self).collect::<Result<_, _>>()?)
+    }
+
+    fn insert(&mut self, key: K, value: V) -> Result<(), Error> {
+        Ok(HashMap::insert(self, key, value, 0)?)
+    }
+
+    fn remove(&mut self, key: &K) -> Result<(), Error> {
+        Ok(HashMap::remove(self, key)?)
+    }
+}

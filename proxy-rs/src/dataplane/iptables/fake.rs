@@ -1,0 +1,126 @@
+//! `iptables-restore --noflush` and `iptables-save`, on tables in memory.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use super::rules::{ADDRESSES, HAIRPINS, JUMPS, NODE_PORTS, PREFIX};
+use super::{Installation, Tables, is_built_in};
+use crate::dataplane::Error;
+use crate::dataplane::fake::{Listing, Section};
+use crate::model::Family;
+
+const LONGEST_CHAIN_NAME: usize = 28;
+
+/// The rules of each chain.
+type Table = BTreeMap<String, Vec<String>>;
+
+#[derive(Clone, Default)]
+pub(crate) struct FakeInstallation {
+    v4: Arc<FakeTables>,
+    v6: Arc<FakeTables>,
+}
+
+#[derive(Default)]
+struct FakeTables(Mutex<BTreeMap<String, Table>>);
+
+impl Installation for FakeInstallation {
+    fn tables(&self, family: Family) -> Arc<dyn Tables> {
+        family.choose(&self.v4, &self.v6).clone()
+    }
+
+    /// There is no `FORWARD` policy of drop here.
+    fn admit_forwarding(&self, _: Family, _: u32) {}
+}
+
+impl FakeInstallation {
+    pub fn list(&self) -> Listing {
+        let mut listing = Listing::new();
+        for (family, tables) in [("ip", &self.v4), ("ip6", &self.v6)] {
+            for (name, table) in tables.0.lock().unwrap().iter() {
+                for (chain, rules) in table {
+                    let title = format!("{family} {name} {chain}");
+                    listing.extend(section(chain, rules).map(|section| (title, section)));
+                }
+            }
+        }
+        listing
+    }
+}
+
+fn section(chain: &str, rules: &[String]) -> Option<Section> {
+    let mut lines = rules.to_vec();
+    // These have rules for one address each, so their order means nothing.
+    if [ADDRESSES, NODE_PORTS, HAIRPINS].contains(&chain) {
+        if lines.is_empty() {
+            return None;
+        }
+        lines.sort();
+    }
+    let is_skeleton = JUMPS
+        .iter()
+        .any(|(_, from, to)| [*from, *to].contains(&chain));
+    Some(Section { lines, is_skeleton })
+}
+
+impl Tables for FakeTables {
+    fn save_text(&self) -> Result<String, Error> {
+        let mut lines = Vec::new();
+        for (name, table) in self.0.lock().unwrap().iter() {
+            lines.push(format!("*{name}"));
+            lines.extend(table.keys().map(|chain| format!(":{chain} - [0:0]")));
+            for (chain, rules) in table {
+                lines.extend(rules.iter().map(|rule| format!("-A {chain} {rule}")));
+            }
+            lines.push("COMMIT".into());
+        }
+        Ok(lines.join("\n"))
+    }
+
+    fn restore_text(&self, script: &str) -> Result<(), Error> {
+        assert!(script.ends_with("COMMIT\n"), "no COMMIT ends:\n{script}");
+        let mut tables = self.0.lock().unwrap();
+        for transaction in script.split_terminator("COMMIT\n") {
+            let mut lines = transaction.lines();
+            let name = lines.next().and_then(|line| line.strip_prefix('*'));
+            let name = name.expect("a transaction names its table");
+            let table = tables.entry(name.to_owned()).or_default();
+            lines.for_each(|line| execute(table, line));
+        }
+        Ok(())
+    }
+}
+
+fn execute(table: &mut Table, line: &str) {
+    let words: Vec<_> = line.split_whitespace().collect();
+    match words[..] {
+        [declaration, "-", "[0:0]"] => {
+            let chain = declaration.strip_prefix(':').expect("a declaration");
+            assert!(!is_built_in(chain), "{line}: empties a built-in chain");
+            assert!(chain.len() <= LONGEST_CHAIN_NAME, "{line}: too long");
+            table.insert(chain.to_owned(), Vec::new());
+        }
+        ["-X", chain] => {
+            assert_eq!(table.remove(chain), Some(Vec::new()), "{line}");
+            let is_used = table.values().flatten().any(|rule| rule.ends_with(chain));
+            assert!(!is_used, "{line}: a rule still leads there");
+        }
+        [command, chain, ref rule @ ..] => {
+            if let [.., "-j", target] = rule
+                && target.starts_with(PREFIX)
+            {
+                assert!(table.contains_key(*target), "{line}: no such target");
+            }
+            let exists = is_built_in(chain) || table.contains_key(chain);
+            assert!(exists, "{line}: no such chain");
+            let rules = table.entry(chain.to_owned()).or_default();
+            let rule = rule.join(" ");
+            match (command, rules.iter().position(|other| *other == rule)) {
+                ("-A", _) => rules.push(rule),
+                ("-I", _) => rules.insert(0, rule),
+                ("-D", Some(position)) => drop(rules.remove(position)),
+                _ => panic!("{line}: no such rule or command"),
+            }
+        }
+        _ => panic!("{line}: not a command"),
+    }
+}
