@@ -16,6 +16,33 @@ fn manifest(test: &Test, name: &str, spec: impl ToString) -> String {
     format!("{pod:#}")
 }
 
+/// A shared node's manifest folder. The files that are named after the test go with it.
+struct SharedFolder<'a> {
+    test: &'a Test,
+    node: Node,
+}
+
+impl<'a> SharedFolder<'a> {
+    fn new(test: &'a Test) -> Self {
+        Self {
+            test,
+            node: Node::named("node2"),
+        }
+    }
+
+    /// `NAME` stands for the test's namespace.
+    fn path(&self, name: &str) -> String {
+        format!("{FOLDER}/{name}").replace("NAME", &self.test.namespace)
+    }
+}
+
+impl Drop for SharedFolder<'_> {
+    fn drop(&mut self) {
+        self.node
+            .try_sh(&format!("rm -f {}", self.path("{.,}NAME*")));
+    }
+}
+
 fn mirror(test: &Test, node: &Node, name: &str) -> Pod {
     test.pod_named(&format!("{name}-{}", node.name))
 }
@@ -26,8 +53,11 @@ fn annotation<'a>(pod: &'a Value, name: &str) -> &'a str {
 
 #[test]
 fn a_mirror_pod_follows_its_manifest() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
-    let (path, pod) = (format!("{FOLDER}/web.json"), mirror(&test, &node, "web"));
+    let test = Test::new();
+    let folder = SharedFolder::new(&test);
+    let node = folder.node.clone();
+    let path = folder.path("NAME.json");
+    let pod = mirror(&test, &node, "web");
     node.write(
         &path,
         manifest(&test, "web", "containers: [{idle: echo one}]"),
@@ -72,7 +102,9 @@ fn a_mirror_pod_follows_its_manifest() {
 
 #[test]
 fn manifests_are_read_as_go_reads_them_and_get_defaults() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let folder = SharedFolder::new(&test);
+    let node = folder.node.clone();
     let namespace = &test.namespace;
     let saved_on_windows = format!(
         "\u{feff}# A comment
@@ -91,16 +123,13 @@ spec:
 "
     );
     lab::push_server();
+    node.write(&folder.path(".NAME.yaml"), manifest(&test, "hidden", ""));
     node.write(
-        &format!("{FOLDER}/.hidden.yaml"),
-        manifest(&test, "hidden", ""),
-    );
-    node.write(
-        &format!("{FOLDER}/windows.yaml"),
+        &folder.path("NAME.yaml"),
         saved_on_windows.replace('\n', "\r\n"),
     );
     node.write(
-        &format!("{FOLDER}/no-extension"),
+        &folder.path("NAME-no-extension"),
         manifest(&test, "json", ""),
     );
 
@@ -161,17 +190,21 @@ fn a_broken_manifest_is_reported_and_leaves_its_pod_alone() {
 
 #[test]
 fn a_static_pod_that_is_put_back_waits_for_its_predecessor() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let folder = SharedFolder::new(&test);
+    let node = folder.node.clone();
+    let path = folder.path("NAME.json");
+    let aside = format!("/root/{}.json", test.namespace);
     let notes = Notes::on(&test, &node);
     let script =
         "trap 'note stopping; gate go; note stopped; exit' TERM; note started; sleep 9999 & wait";
     let spec =
         notes.spec(json!({"terminationGracePeriodSeconds": 600, "containers": [{"sh": script}]}));
-    node.write(&format!("{FOLDER}/db.json"), manifest(&test, "db", spec));
+    node.write(&path, manifest(&test, "db", spec));
     notes.until(&["started"]);
-    node.sh(&format!("mv {FOLDER}/db.json /root"));
+    node.sh(&format!("mv {path} {aside}"));
     notes.until(&["started", "stopping"]);
-    node.sh(&format!("mv /root/db.json {FOLDER}"));
+    node.sh(&format!("mv {aside} {path}"));
     holds_for(seconds(4), "no second copy", || notes.read().len() == 2);
     notes.open("go");
     notes.until(&["started", "stopping", "stopped", "started"]);
