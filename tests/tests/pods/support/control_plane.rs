@@ -55,6 +55,9 @@ apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
 kubernetesVersion: v{}
 etcd: {{local: {{imageTag: lab}}}}
+# A leader whose lease lapses exits, and its successor waits out a back-off and the lease.
+controllerManager: {{extraArgs: [{{name: leader-elect, value: 'false'}}]}}
+scheduler: {{extraArgs: [{{name: leader-elect, value: 'false'}}]}}
 ---
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
