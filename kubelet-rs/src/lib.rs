@@ -1,6 +1,7 @@
 //! A Kubernetes node agent that replaces the kubelet. `ARCHITECTURE.md` says how its parts fit.
 
 mod admission;
+mod clock;
 mod commands;
 mod config;
 mod daemon;
@@ -24,6 +25,8 @@ mod registry;
 mod resources;
 mod runtime;
 mod server;
+#[cfg(test)]
+mod simulation;
 mod sources;
 mod spec;
 mod stats;

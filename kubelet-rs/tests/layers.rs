@@ -4,9 +4,9 @@ use walkdir::WalkDir;
 
 /// From the bottom up, as in `ARCHITECTURE.md`. A module uses only those before it.
 const ORDER: &str =
-    "quantity rate whole_file file_watch grpc metrics config spec machine events identity
+    "clock quantity rate whole_file file_watch grpc metrics config spec machine events identity
     runtime registry sources probes devices volumes stats resources node admission
-    pod server explain daemon commands fuzzing";
+    pod server explain daemon commands fuzzing simulation";
 
 #[test]
 fn no_module_uses_one_above_it() {

@@ -42,19 +42,20 @@ pub(crate) struct Devices {
 }
 
 impl Devices {
-    pub(crate) fn start(root_dir: &Path, pods: Registry) -> anyhow::Result<Self> {
-        let devices = Self {
-            ledger: watch::Sender::new(load()?),
+    pub(crate) fn new(ledger: Ledger) -> Self {
+        Self {
+            ledger: watch::Sender::new(ledger),
             plugins: watch::Sender::default(),
             saving: Arc::default(),
-        };
-        devices
-            .accept_registrations()
+        }
+    }
+
+    /// Opens the sockets for device plugins, and for those who ask which pod has which device.
+    pub(crate) fn serve(&self, root_dir: &Path, pods: Registry) -> anyhow::Result<()> {
+        self.accept_registrations()
             .with_context(|| format!("cannot serve device plugins in {FOLDER}"))?;
-        devices
-            .serve_pod_resources(root_dir, pods)
-            .context("cannot serve the pod resources API")?;
-        Ok(devices)
+        self.serve_pod_resources(root_dir, pods)
+            .context("cannot serve the pod resources API")
     }
 
     pub(crate) fn subscribe(&self) -> watch::Receiver<Ledger> {

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use component::connection::{bounded, status_code};
 use component::{Backoff, Causes, Connection};
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, ObjectReference, Pod};
 use kube::Resource;
 use kube::api::{Api, Patch, PatchParams, PostParams};
@@ -15,6 +14,7 @@ use tokio::sync::mpsc;
 
 use self::correlator::{Correlator, Report};
 pub(crate) use self::journal::{Entry, Journal};
+use crate::clock::Clock;
 use crate::rate::Rate;
 use crate::spec::PodExt;
 
@@ -24,6 +24,7 @@ const ATTEMPTS: u32 = 12;
 #[derive(Clone)]
 pub(crate) struct Recorder {
     node_name: std::sync::Arc<str>,
+    clock: Clock,
     queue: mpsc::Sender<Report>,
     pub(crate) journal: Journal,
 }
@@ -31,6 +32,7 @@ pub(crate) struct Recorder {
 impl Recorder {
     pub(crate) fn spawn(
         connection: Connection,
+        clock: Clock,
         node_name: &str,
         per_second: u32,
         burst: u32,
@@ -44,6 +46,7 @@ impl Recorder {
         ));
         Self {
             node_name: node_name.into(),
+            clock,
             queue,
             journal: Journal::default(),
         }
@@ -122,7 +125,7 @@ impl Recorder {
             severity,
             reason: reason.to_owned(),
             message,
-            at: Timestamp::now(),
+            at: self.clock.now(),
         };
         if self.queue.try_send(report).is_err() {
             tracing::debug!(reason, "dropped an event: too many are waiting");

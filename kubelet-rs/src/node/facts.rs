@@ -73,14 +73,7 @@ pub(crate) async fn watch_facts(
 
 /// The runtime's own driver where it can say, which containerd does from 2.0 on.
 pub(crate) async fn cgroup_driver(runtime: &Runtime, configured: CgroupDriver) -> CgroupDriver {
-    let answer = runtime
-        .call(
-            "runtime_config",
-            runtime
-                .containers()
-                .runtime_config(cri::RuntimeConfigRequest {}),
-        )
-        .await;
+    let answer = runtime.call(cri::RuntimeConfigRequest {}).await;
     match answer
         .ok()
         .and_then(|answer| answer.linux)
@@ -157,23 +150,13 @@ async fn follow(
 pub(crate) async fn ask_runtime(runtime: &Runtime) -> Result<RuntimeFacts, Error> {
     let questions = async {
         let version = runtime
-            .call(
-                "version",
-                runtime.containers().version(cri::VersionRequest {
-                    version: "0.1.0".to_owned(),
-                }),
-            )
+            .call(cri::VersionRequest {
+                version: "0.1.0".to_owned(),
+            })
             .await?;
         Ok::<_, Error>((
             version,
-            runtime
-                .call(
-                    "status",
-                    runtime
-                        .containers()
-                        .status(cri::StatusRequest { verbose: false }),
-                )
-                .await?,
+            runtime.call(cri::StatusRequest { verbose: false }).await?,
         ))
     };
     let late = |_| Err(tonic::Status::deadline_exceeded("it does not answer").into());
@@ -212,11 +195,5 @@ async fn tell_cidrs(runtime: &Runtime, cidrs: &str) -> Result<(), Error> {
     let request = cri::UpdateRuntimeConfigRequest {
         runtime_config: Some(cri::RuntimeConfig { network_config }),
     };
-    runtime
-        .call(
-            "update_runtime_config",
-            runtime.containers().update_runtime_config(request),
-        )
-        .await
-        .map(drop)
+    runtime.call(request).await.map(drop)
 }

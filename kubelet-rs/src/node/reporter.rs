@@ -152,15 +152,7 @@ async fn watch_images(runtime: Runtime) -> watch::Receiver<Vec<cri::Image>> {
     let (sender, mut receiver) = watch::channel(Vec::new());
     tokio::spawn(async move {
         loop {
-            if let Ok(listed) = runtime
-                .call(
-                    "list_images",
-                    runtime
-                        .images()
-                        .list_images(cri::ListImagesRequest::default()),
-                )
-                .await
-            {
+            if let Ok(listed) = runtime.call(cri::ListImagesRequest::default()).await {
                 sender.send_replace(listed.images);
             }
             tokio::time::sleep(IMAGES_PERIOD).await;

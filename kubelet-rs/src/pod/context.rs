@@ -1,11 +1,13 @@
 //! The node's shared parts that a pod's task calls on. Each has an owner of its own; these are only handles.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use component::Connection;
 use tokio::sync::watch;
 
 use super::Turns;
+use crate::clock::Clock;
 use crate::config::Config;
 use crate::devices::Devices;
 use crate::events::Recorder;
@@ -22,6 +24,9 @@ use crate::volumes::Volumes;
 pub(crate) struct Context {
     pub(crate) config: Arc<Config>,
     pub(crate) machine: Arc<Machine>,
+    pub(crate) clock: Clock,
+    /// The folder of the links that log shippers follow.
+    pub(crate) log_links_dir: PathBuf,
     pub(crate) facts: watch::Receiver<Arc<Facts>>,
     pub(crate) connection: Connection,
     pub(crate) objects: Objects,

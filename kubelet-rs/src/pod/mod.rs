@@ -5,8 +5,6 @@ mod context;
 mod orphan;
 mod plan;
 mod report;
-#[cfg(test)]
-mod simulation;
 mod state;
 mod status;
 mod supervisor;

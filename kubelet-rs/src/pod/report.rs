@@ -14,7 +14,6 @@ use crate::sources::api::delete_now;
 use crate::spec::PodExt;
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
-const LONGEST_HOLD: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub(super) struct Report {
@@ -26,17 +25,6 @@ pub(super) struct Report {
     pub(super) then_delete: bool,
 }
 
-impl Report {
-    /// Such as that a new pod's sandbox is up. News of a container is about to follow, and one request can carry both.
-    fn can_wait(&self) -> bool {
-        let (published, wanted) = (self.published.pod_status(), self.wanted.pod_status());
-        !self.then_delete
-            && wanted.phase.as_deref() == Some("Pending")
-            && wanted.container_statuses == published.container_statuses
-            && wanted.init_container_statuses == published.init_container_statuses
-    }
-}
-
 pub(super) async fn send_reports(
     connection: Connection,
     mut reports: watch::Receiver<Option<Report>>,
@@ -45,8 +33,6 @@ pub(super) async fn send_reports(
     let mut last: Option<(Arc<Pod>, Arc<Pod>)> = None;
     let mut backoff = RETRIES;
     loop {
-        let urgent = reports.wait_for(|report| !report.as_ref().is_some_and(Report::can_wait));
-        drop(tokio::time::timeout(LONGEST_HOLD, urgent).await);
         let report = reports.borrow_and_update().clone();
         let outcome = match report {
             Some(report) => Box::pin(send(&connection, &report, &mut last))

@@ -7,7 +7,6 @@ pub(crate) mod metrics;
 mod schedule;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, ObjectReference, Probe};
@@ -15,6 +14,7 @@ use tokio::time::Instant;
 
 use self::check::Outcome;
 use self::schedule::{Schedule, Timing};
+use crate::clock::Clock;
 use crate::events::{Recorder, Severity};
 use crate::runtime::Runtime;
 
@@ -54,6 +54,7 @@ pub(crate) struct Target {
 
 pub(crate) struct Prober {
     pub(crate) target: Target,
+    pub(crate) clock: Clock,
     pub(crate) started_at: Timestamp,
     /// What is known already, of a container that was adopted or is being stopped.
     pub(crate) health: Health,
@@ -134,14 +135,13 @@ impl Prober {
 
     fn schedule(&self, kind: Kind, probe: &Probe) -> Schedule {
         let timing = Timing::of(probe);
-        let age = Duration::try_from(Timestamp::now().duration_since(self.started_at))
-            .unwrap_or_default();
+        let age = self.clock.since(self.started_at);
         let mut first = Instant::now() + timing.initial_delay.saturating_sub(age);
         if self.health.ready && !self.is_stopping {
             // After a restart of the daemon, the node's probes would otherwise all fall due together.
             first += timing.period.mul_f64(fastrand::f64());
         }
-        Schedule::new(kind, timing, first, self.health.ready)
+        Schedule::new(kind, timing, first, self.clock.started(), self.health.ready)
     }
 
     /// Probes until a threshold is reached, and says which.

@@ -1,6 +1,5 @@
 //! When a probe runs, and when its results amount to a verdict.
 
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Probe;
@@ -54,12 +53,17 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    pub(super) fn new(kind: Kind, timing: Timing, first: Instant, was_ready: bool) -> Self {
-        static FIRST_BEAT: LazyLock<Instant> = LazyLock::new(Instant::now);
+    pub(super) fn new(
+        kind: Kind,
+        timing: Timing,
+        first: Instant,
+        first_beat: Instant,
+        was_ready: bool,
+    ) -> Self {
         Self {
             timing,
             regular: first,
-            first_beat: *FIRST_BEAT,
+            first_beat,
             early: None,
             early_pause: (kind != Kind::Liveness && !was_ready).then_some(FIRST_EARLY_PAUSE),
             has_spare_failure: kind != Kind::Readiness,
@@ -132,10 +136,7 @@ mod tests {
         wanted: bool,
     ) -> (f64, u32) {
         let (start, timing) = (Instant::now(), Timing::of(probe));
-        let mut schedule = Schedule {
-            first_beat: start,
-            ..Schedule::new(kind, timing, start + timing.initial_delay, false)
-        };
+        let mut schedule = Schedule::new(kind, timing, start + timing.initial_delay, start, false);
         for runs in 1..10_000 {
             let (now, age) = (schedule.due(), (schedule.due() - start).as_secs_f64());
             if schedule.record(Some(healthy.contains(&age)), now) == Some(wanted) {
@@ -175,10 +176,7 @@ mod tests {
     fn passing_probes_keep_their_period_and_fall_due_together() {
         let (start, timing) = (Instant::now(), Timing::of(&Probe::default()));
         for first in [10, 240].map(|millis| start + Duration::from_millis(millis)) {
-            let mut schedule = Schedule {
-                first_beat: start,
-                ..Schedule::new(Kind::Liveness, timing, first, false)
-            };
+            let mut schedule = Schedule::new(Kind::Liveness, timing, first, start, false);
             for periods in 1..4 {
                 schedule.record(Some(true), schedule.due());
                 assert_eq!(schedule.due(), start + timing.period * periods + BEAT);

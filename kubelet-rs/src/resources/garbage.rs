@@ -116,12 +116,7 @@ impl Collector {
     async fn remove_images(&self, wanted: u64) -> Result<u64, Error> {
         let runtime = &self.runtime;
         let images = runtime
-            .call(
-                "list_images",
-                runtime
-                    .images()
-                    .list_images(cri::ListImagesRequest::default()),
-            )
+            .call(cri::ListImagesRequest::default())
             .await?
             .images;
         let (_, containers) = runtime.list(HashMap::new()).await?;
@@ -152,9 +147,7 @@ impl Collector {
                     ..Default::default()
                 }),
             };
-            runtime
-                .call("remove_image", runtime.images().remove_image(request))
-                .await?;
+            runtime.call(request).await?;
             freed += image.size;
         }
         Ok(freed)

@@ -19,66 +19,35 @@ impl Runtime {
         };
         // Upstream allows twice the usual time, for the network plugin.
         let usual = Duration::from_secs(120);
-        self.call_lasting(
-            usual,
-            "run_podsandbox",
-            self.containers().run_pod_sandbox(request),
-        )
-        .await
-        .map(drop)
+        self.call_lasting(usual, request).await.map(drop)
     }
 
     pub(crate) async fn stop_sandbox(&self, id: &str) -> Result<(), Error> {
         let request = cri::StopPodSandboxRequest {
             pod_sandbox_id: id.to_owned(),
         };
-        unless_gone(
-            self.call(
-                "stop_podsandbox",
-                self.containers().stop_pod_sandbox(request),
-            )
-            .await,
-        )
-        .map(drop)
+        unless_gone(self.call(request).await).map(drop)
     }
 
     pub(crate) async fn remove_sandbox(&self, id: &str) -> Result<(), Error> {
         let request = cri::RemovePodSandboxRequest {
             pod_sandbox_id: id.to_owned(),
         };
-        unless_gone(
-            self.call(
-                "remove_podsandbox",
-                self.containers().remove_pod_sandbox(request),
-            )
-            .await,
-        )
-        .map(drop)
+        unless_gone(self.call(request).await).map(drop)
     }
 
     pub(crate) async fn create_container(
         &self,
         request: cri::CreateContainerRequest,
     ) -> Result<String, Error> {
-        Ok(self
-            .call(
-                "create_container",
-                self.containers().create_container(request),
-            )
-            .await?
-            .container_id)
+        Ok(self.call(request).await?.container_id)
     }
 
     pub(crate) async fn start_container(&self, id: &str) -> Result<(), Error> {
         let request = cri::StartContainerRequest {
             container_id: id.to_owned(),
         };
-        self.call(
-            "start_container",
-            self.containers().start_container(request),
-        )
-        .await
-        .map(drop)
+        self.call(request).await.map(drop)
     }
 
     /// Signals the container, and kills it after `grace`, which is rounded up to seconds.
@@ -87,15 +56,7 @@ impl Runtime {
             container_id: id.to_owned(),
             timeout: whole_seconds(grace),
         };
-        unless_gone(
-            self.call_lasting(
-                grace,
-                "stop_container",
-                self.containers().stop_container(request),
-            )
-            .await,
-        )
-        .map(drop)
+        unless_gone(self.call_lasting(grace, request).await).map(drop)
     }
 
     pub(crate) async fn remove_container(&self, id: &str) -> Result<(), Error> {
@@ -103,21 +64,16 @@ impl Runtime {
             let request = cri::RemoveContainerRequest {
                 container_id: id.to_owned(),
             };
-            unless_gone(
-                self.call(
-                    "remove_container",
-                    self.containers().remove_container(request),
-                )
-                .await,
-            )
-            .map(drop)
+            unless_gone(self.call(request).await).map(drop)
         };
         match remove().await {
             Err(Error {
                 code: code @ Code::FailedPrecondition,
                 message,
             }) => {
-                self.delete_stranded_task(id)
+                // A start whose caller died at the wrong moment has left a task that no CRI call removes.
+                self.service
+                    .delete_task(id.to_owned())
                     .await
                     .map_err(|refusal| Error {
                         code,
@@ -144,12 +100,8 @@ impl Runtime {
             cmd: command,
             timeout: limit.map_or(0, whole_seconds),
         };
-        self.call_lasting(
-            limit.unwrap_or(Duration::MAX),
-            "exec_sync",
-            self.containers().exec_sync(request),
-        )
-        .await
+        self.call_lasting(limit.unwrap_or(Duration::MAX), request)
+            .await
     }
 }
 

@@ -1,6 +1,5 @@
-//! The connection to the runtime, and the deadline, metrics and error that every call gets.
+//! The deadline, metrics and error that every call to the runtime gets.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -9,16 +8,11 @@ use component::metrics::register;
 use prometheus::{HistogramVec, IntCounterVec, histogram_opts, opts};
 use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
-use tonic::metadata::MetadataValue;
-use tonic::transport::Channel;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Code, Status};
 
-use super::cri::image_service_client::ImageServiceClient;
-use super::cri::runtime_service_client::RuntimeServiceClient;
-use crate::grpc::unix_channel;
-
-/// containerd's own bound on a reply.
-const LARGEST_MESSAGE: usize = 16 << 20;
+use super::remote::RemoteRuntime;
+use super::service::{ContainerEvents, Request, RuntimeService};
+use crate::config::Config;
 
 static CALLS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     register(IntCounterVec::new(
@@ -62,8 +56,7 @@ impl From<Status> for Error {
 
 #[derive(Clone)]
 pub(crate) struct Runtime {
-    containers: Channel,
-    images: Channel,
+    pub(super) service: Arc<dyn RuntimeService>,
     timeout: Duration,
     changes_under_way: TaskTracker,
     /// Told when the event stream breaks, which is the only sign of a quick restart.
@@ -71,53 +64,48 @@ pub(crate) struct Runtime {
 }
 
 impl Runtime {
-    /// The endpoints are paths, with or without `unix://`. An empty image endpoint means the runtime's.
-    pub(crate) fn new(endpoint: &str, image_endpoint: &str, timeout: Duration) -> Self {
-        let open = |endpoint: &str| {
-            unix_channel(Path::new(
-                endpoint.strip_prefix("unix://").unwrap_or(endpoint),
-            ))
-        };
-        let containers = open(endpoint);
-        let images = if image_endpoint.is_empty() {
-            containers.clone()
-        } else {
-            open(image_endpoint)
-        };
+    pub(crate) fn new(service: Arc<dyn RuntimeService>, timeout: Duration) -> Self {
         Self {
-            containers,
-            images,
+            service,
             timeout,
             changes_under_way: TaskTracker::new(),
             disconnections: Arc::default(),
         }
     }
 
-    pub(crate) fn containers(&self) -> RuntimeServiceClient<Channel> {
-        RuntimeServiceClient::new(self.containers.clone())
-            .max_decoding_message_size(LARGEST_MESSAGE)
+    /// The runtime at the configured sockets. It is connected on first use.
+    pub(crate) fn remote(config: &Config, timeout: Duration) -> Self {
+        let remote = RemoteRuntime::new(
+            &config.container_runtime_endpoint,
+            &config.image_service_endpoint,
+        );
+        Self::new(Arc::new(remote), timeout)
     }
 
-    pub(crate) fn images(&self) -> ImageServiceClient<Channel> {
-        ImageServiceClient::new(self.images.clone()).max_decoding_message_size(LARGEST_MESSAGE)
+    pub(crate) async fn call<R: Request>(&self, request: R) -> Result<R::Response, Error> {
+        self.call_lasting(Duration::ZERO, request).await
     }
 
-    pub(super) fn container_channel(&self) -> &Channel {
-        &self.containers
-    }
-
-    pub(super) fn image_channel(&self) -> &Channel {
-        &self.images
-    }
-
-    /// Runs one call, as in `runtime.call("version", runtime.containers().version(request))`.
-    /// `operation` is upstream's label for it in metrics.
-    pub(crate) async fn call<T>(
+    /// For a call that is expected to take `expected`, such as a stop with a grace period.
+    pub(crate) async fn call_lasting<R: Request>(
         &self,
-        operation: &'static str,
-        call: impl Future<Output = Result<Response<T>, Status>>,
-    ) -> Result<T, Error> {
-        self.call_within(self.timeout, operation, call).await
+        expected: Duration,
+        request: R,
+    ) -> Result<R::Response, Error> {
+        CALLS.with_label_values(&[R::OPERATION]).inc();
+        let _timer = DURATIONS.with_label_values(&[R::OPERATION]).start_timer();
+        let limit = self.timeout.saturating_add(expected);
+        let late = |_| Err(Status::deadline_exceeded("context deadline exceeded"));
+        let reply = tokio::time::timeout(limit, request.send(&*self.service)).await;
+        reply.unwrap_or_else(late).map_err(|status| {
+            FAILURES.with_label_values(&[R::OPERATION]).inc();
+            status.into()
+        })
+    }
+
+    /// It has no deadline: containerd does not answer until its first event.
+    pub(crate) async fn container_events(&self) -> Result<ContainerEvents, Status> {
+        self.service.get_container_events().await
     }
 
     /// For the calls that make a sandbox or a container. The runtime fails such a thing if its caller goes away.
@@ -133,42 +121,4 @@ impl Runtime {
         self.changes_under_way.close();
         self.changes_under_way.wait().await;
     }
-
-    /// For a call that is expected to take `expected`, such as a stop with a grace period.
-    pub(crate) async fn call_lasting<T>(
-        &self,
-        expected: Duration,
-        operation: &'static str,
-        call: impl Future<Output = Result<Response<T>, Status>>,
-    ) -> Result<T, Error> {
-        self.call_within(self.timeout.saturating_add(expected), operation, call)
-            .await
-    }
-
-    async fn call_within<T>(
-        &self,
-        limit: Duration,
-        operation: &'static str,
-        call: impl Future<Output = Result<Response<T>, Status>>,
-    ) -> Result<T, Error> {
-        CALLS.with_label_values(&[operation]).inc();
-        let _timer = DURATIONS.with_label_values(&[operation]).start_timer();
-        let late = |_| Err(Status::deadline_exceeded("context deadline exceeded"));
-        let reply = tokio::time::timeout(limit, Box::pin(call))
-            .await
-            .unwrap_or_else(late);
-        reply.map(Response::into_inner).map_err(|status| {
-            FAILURES.with_label_values(&[operation]).inc();
-            status.into()
-        })
-    }
-}
-
-/// A request to containerd's own API, about what it holds for CRI.
-pub(super) fn to_containerd<T>(message: T) -> Request<T> {
-    let mut request = Request::new(message);
-    request
-        .metadata_mut()
-        .insert("containerd-namespace", MetadataValue::from_static("k8s.io"));
-    request
 }

@@ -2,11 +2,13 @@
 
 mod calls;
 mod client;
+mod containerd;
 mod images;
 pub(crate) mod labels;
 pub(crate) mod logs;
 mod observed;
-mod stranded_task;
+mod remote;
+pub(crate) mod service;
 mod termination;
 pub(crate) mod translate;
 mod watcher;

@@ -128,11 +128,8 @@ impl Runtime {
                 ..Default::default()
             }),
         };
-        let (mut one, mut other) = (self.containers(), self.containers());
-        let (sandboxes, containers) = tokio::try_join!(
-            self.call("list_podsandbox", one.list_pod_sandbox(sandboxes)),
-            self.call("list_containers", other.list_containers(containers)),
-        )?;
+        let (sandboxes, containers) =
+            tokio::try_join!(self.call(sandboxes), self.call(containers),)?;
         Ok((sandboxes.items, containers.containers))
     }
 
@@ -153,13 +150,7 @@ impl Runtime {
             pod_sandbox_id: listed.id.clone(),
             verbose: false,
         };
-        let reply = unless_gone(
-            self.call(
-                "podsandbox_status",
-                self.containers().pod_sandbox_status(request),
-            )
-            .await,
-        )?;
+        let reply = unless_gone(self.call(request).await)?;
         Ok(reply.and_then(|reply| reply.status).map(|status| {
             let ready = status.state() == cri::PodSandboxState::SandboxReady;
             let network = status.network.unwrap_or_default();
@@ -192,13 +183,7 @@ impl Runtime {
             container_id: listed.id.clone(),
             verbose: false,
         };
-        let reply = unless_gone(
-            self.call(
-                "container_status",
-                self.containers().container_status(request),
-            )
-            .await,
-        )?;
+        let reply = unless_gone(self.call(request).await)?;
         let Some(status) = reply.and_then(|reply| reply.status) else {
             return Ok(None);
         };

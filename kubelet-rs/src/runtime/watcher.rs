@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use component::Backoff;
+use futures::TryStreamExt;
 use tokio::sync::mpsc;
 use tonic::Code;
 
@@ -148,12 +149,8 @@ impl Watcher {
 
 async fn forward_events(runtime: Runtime, news: mpsc::Sender<News>) -> Error {
     let forward = async {
-        let mut events = runtime
-            .containers()
-            .get_container_events(cri::GetEventsRequest {})
-            .await?
-            .into_inner();
-        while let Some(event) = events.message().await? {
+        let mut events = runtime.container_events().await?;
+        while let Some(event) = events.try_next().await? {
             // Whoever creates a container goes on to start it, which is the news.
             let is_news =
                 event.container_event_type() != cri::ContainerEventType::ContainerCreatedEvent;

@@ -71,11 +71,7 @@ pub(super) async fn exec(
         stdout,
         stderr,
     };
-    let url = node
-        .runtime
-        .call("exec", node.runtime.containers().exec(wanted))
-        .await?
-        .url;
+    let url = node.runtime.call(wanted).await?.url;
     forward(&node, &url, request).await
 }
 
@@ -98,11 +94,7 @@ pub(super) async fn attach(
         stdout,
         stderr,
     };
-    let url = node
-        .runtime
-        .call("attach", node.runtime.containers().attach(wanted))
-        .await?
-        .url;
+    let url = node.runtime.call(wanted).await?.url;
     forward(&node, &url, request).await
 }
 
@@ -130,14 +122,7 @@ pub(super) async fn port_forward(
         pod_sandbox_id: sandbox.id.clone(),
         port,
     };
-    let url = node
-        .runtime
-        .call(
-            "port_forward",
-            node.runtime.containers().port_forward(wanted),
-        )
-        .await?
-        .url;
+    let url = node.runtime.call(wanted).await?.url;
     forward(&node, &url, request).await
 }
 
@@ -159,10 +144,7 @@ pub(super) async fn run(
         cmd: command.split(' ').map(str::to_owned).collect(),
         timeout: 0,
     };
-    let ended = node
-        .runtime
-        .call("exec_sync", node.runtime.containers().exec_sync(wanted))
-        .await?;
+    let ended = node.runtime.call(wanted).await?;
     if ended.exit_code != 0 {
         let (code, stderr) = (ended.exit_code, String::from_utf8_lossy(&ended.stderr));
         return Err(Failure::internal(format!(

@@ -72,13 +72,18 @@ impl LogFolder {
         format!("{container}/{restart_count}.log")
     }
 
-    pub(crate) fn link(pod: &Pod, container: &str, container_id: &str) -> PathBuf {
+    pub(crate) fn link(
+        links_dir: &Path,
+        pod: &Pod,
+        container: &str,
+        container_id: &str,
+    ) -> PathBuf {
         let name = format!(
             "{}_{}_{container}-{container_id}",
             pod.pod_name(),
             pod.pod_namespace()
         );
         let end = name.floor_char_boundary(LONGEST_FILE_NAME - ".log".len());
-        Path::new(CONTAINER_LOG_LINKS).join(format!("{}.log", &name[..end]))
+        links_dir.join(format!("{}.log", &name[..end]))
     }
 }

@@ -53,12 +53,7 @@ impl LayerMeter {
 
     async fn ask(self) -> Layers {
         let (runtime, all) = (&self.runtime, cri::ListContainerStatsRequest::default());
-        let reply = runtime
-            .call(
-                "list_container_stats",
-                runtime.containers().list_container_stats(all),
-            )
-            .await;
+        let reply = runtime.call(all).await;
         let reply = reply
             .inspect_err(|error| tracing::warn!(%error, "cannot measure containers' files"))
             .unwrap_or_default();

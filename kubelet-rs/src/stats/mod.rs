@@ -150,12 +150,7 @@ impl Stats {
 
     async fn image_file_systems(&self) -> cri::ImageFsInfoResponse {
         let runtime = &self.0.runtime;
-        let reply = runtime
-            .call(
-                "image_fs_info",
-                runtime.images().image_fs_info(cri::ImageFsInfoRequest {}),
-            )
-            .await;
+        let reply = runtime.call(cri::ImageFsInfoRequest {}).await;
         reply
             .inspect_err(|error| tracing::warn!(%error, "cannot measure the images"))
             .unwrap_or_default()

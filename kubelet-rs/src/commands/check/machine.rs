@@ -10,7 +10,7 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use crate::config::Config;
 use crate::machine::{CGROUP_MOUNT, Machine, host};
-use crate::runtime::{Runtime, cri};
+use crate::runtime::Runtime;
 use crate::{devices, node};
 
 pub(super) fn kernel_and_files(config: &Config) -> Vec<Finding> {
@@ -86,11 +86,7 @@ pub(super) async fn runtime(config: &Config, runtime: &Runtime) -> Vec<Finding> 
             .map(|why| Blocks.of("runtime", why)),
     );
     // A runtime that has the stream says nothing until its first event.
-    let mut client = runtime.containers();
-    let events = tokio::time::timeout(
-        Duration::from_millis(300),
-        client.get_container_events(cri::GetEventsRequest {}),
-    );
+    let events = tokio::time::timeout(Duration::from_millis(300), runtime.container_events());
     if events.await.is_ok_and(|stream| stream.is_err()) {
         findings.push(Note.of(
             "runtime",

@@ -22,11 +22,7 @@ pub(super) async fn run(given: &ArgMatches) -> Result<Report> {
     );
     let mut findings = Vec::new();
     if let Some(config) = configuration(&present::flags(given)?, &mut findings) {
-        let runtime = Runtime::new(
-            &config.container_runtime_endpoint,
-            "",
-            Duration::from_secs(10),
-        );
+        let runtime = Runtime::remote(&config, Duration::from_secs(10));
         findings.extend(machine::kernel_and_files(&config));
         findings.extend(machine::runtime(&config, &runtime).await);
         findings.extend(pods::all(&config, &runtime).await);

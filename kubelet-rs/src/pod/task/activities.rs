@@ -177,6 +177,7 @@ impl Activities {
                 );
                 let prober = Prober {
                     target,
+                    clock: worker.context.clock.clone(),
                     started_at: run.started_at,
                     health,
                     is_stopping,
@@ -213,8 +214,7 @@ impl Activities {
         }
     }
 
-    pub(super) fn apply(&mut self, news: News, state: &mut PodState) {
-        let now = Timestamp::now();
+    pub(super) fn apply(&mut self, news: News, state: &mut PodState, now: Timestamp) {
         match news {
             News::VolumesReady => state.prepared = true,
             News::ChoreEnded(chore, outcome) => state.chore_ended(&chore, outcome, now),

@@ -15,7 +15,7 @@ use self::activities::Activities;
 use self::publish::Publisher;
 use super::plan::plan;
 use super::state::{Cause, PodState};
-use super::work::{Worker, time_until};
+use super::work::Worker;
 use super::{Context, orphan};
 use crate::admission::Rejection;
 use crate::registry::Failure;
@@ -93,7 +93,7 @@ impl Task {
         let mut task = Self {
             awaits_mirror: pod.is_static() && !observed.instances.is_empty(),
             publisher: Publisher::new(context.clone(), pod.pod_uid(), is_orphan),
-            state: PodState::new(pod, observed, longest_back_off, Timestamp::now()),
+            state: PodState::new(pod, observed, longest_back_off, context.clock.now()),
             activities: Activities::new(),
             context,
             ties,
@@ -115,13 +115,14 @@ impl Task {
                     .await
                 {
                     Ok(observed) => {
-                        self.state.observe(Arc::new(observed), Timestamp::now());
+                        self.state
+                            .observe(Arc::new(observed), self.context.clock.now());
                         read_retries.reset();
                     }
                     Err(_) => wake = Some(read_retries.next_pause()),
                 }
             }
-            let now = Timestamp::now();
+            let now = self.context.clock.now();
             self.state.network_ready = facts.borrow_and_update().runtime.network_problem.is_none();
             self.state.advance(now);
             if self.state.stopped {
@@ -134,10 +135,12 @@ impl Task {
                 self.state.begin(&action);
             }
             self.activities.follow(&self.state, &worker);
-            let wake = wake.or(plan.wake.map(time_until));
+            let wake = wake.or(plan.wake.map(|time| self.context.clock.until(time)));
 
             tokio::select! {
-                news = self.activities.news() => self.activities.apply(news, &mut self.state),
+                news = self.activities.news() => {
+                    self.activities.apply(news, &mut self.state, self.context.clock.now());
+                }
                 Ok(()) = self.ties.assignment.changed() => self.follow_assignment(),
                 () = self.ties.nudge.notified() => self.state.stale = true,
                 Ok(()) = facts.changed() => {}
@@ -153,7 +156,7 @@ impl Task {
             .stopped
             .send(self.state.pod.pod_uid().to_owned())
             .ok();
-        let worker = self.publish(Timestamp::now());
+        let worker = self.publish(self.context.clock.now());
         self.activities.stop().await;
         Box::pin(worker.release()).await;
         self.publisher.mark_released();
@@ -162,7 +165,7 @@ impl Task {
             if self.ties.assignment.borrow().removed {
                 break;
             }
-            self.publish(Timestamp::now());
+            self.publish(self.context.clock.now());
             if self.ties.assignment.changed().await.is_err() {
                 return;
             }
@@ -186,7 +189,7 @@ impl Task {
                 .iter()
                 .any(|all| all.contains_key(PANIC_ANNOTATION))
         );
-        let (state, now) = (&mut self.state, Timestamp::now());
+        let (state, now) = (&mut self.state, self.context.clock.now());
         let is_from_api = pod.spec.is_some() && !pod.is_static();
         if pod.spec.is_some() && !Arc::ptr_eq(&pod, &state.pod) {
             state.update_pod(pod, now);

@@ -1,11 +1,11 @@
 //! Hands a pod's status to those who read it: the API server, the registry, and events about changes in it.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use tokio::sync::watch;
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::events::Severity;

@@ -49,7 +49,7 @@ impl Worker {
     }
 
     pub(super) async fn link_log(&self, container: &str, id: &str, log_file: &str) {
-        let link = LogFolder::link(&self.pod, container, id);
+        let link = LogFolder::link(&self.context.log_links_dir, &self.pod, container, id);
         if let Err(error) = tokio::fs::symlink(self.log_folder().path().join(log_file), &link).await
         {
             tracing::warn!(link = %link.display(), %error, "cannot link a container's log");

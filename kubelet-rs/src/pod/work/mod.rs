@@ -15,7 +15,6 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use tokio_util::sync::CancellationToken;
 
 pub(super) use self::start::{Start, StartOutcome};
-pub(super) use self::stop::time_until;
 use super::Context;
 use super::state::{Chore, Resize};
 use crate::events::{Severity, container_reference};

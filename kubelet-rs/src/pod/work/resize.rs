@@ -56,10 +56,7 @@ impl Worker {
                 container_id: container_id.clone(),
             };
             let reply = runtime
-                .call(
-                    "container_stats",
-                    runtime.containers().container_stats(request),
-                )
+                .call(request)
                 .await
                 .map_err(|error| error.to_string())?;
             let used = reply
@@ -83,12 +80,7 @@ impl Worker {
             linux,
             ..Default::default()
         };
-        let updated = runtime
-            .call(
-                "update_container",
-                runtime.containers().update_container_resources(request),
-            )
-            .await;
+        let updated = runtime.call(request).await;
         updated.map(drop).map_err(|error| error.to_string())
     }
 }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Container;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Worker;
+use crate::clock::Clock;
 use crate::pod::state::StopTerms;
 use crate::runtime::Instance;
 
@@ -25,6 +25,7 @@ impl Worker {
         terms: watch::Receiver<StopTerms>,
     ) {
         self.normal(&run.name, "Killing", message);
+        let clock = &self.context.clock;
         let hook_and_turn = async {
             if let Some(container) = &container
                 && let Some(hook) = container
@@ -39,14 +40,14 @@ impl Worker {
         // Upstream lets a hook run for a second even when there is no grace at all.
         tokio::select! {
             biased;
-            () = deadline(terms.clone(), Duration::from_secs(1)) => {}
+            () = deadline(clock, terms.clone(), Duration::from_secs(1)) => {}
             () = hook_and_turn => {}
         }
 
         let runtime = &self.context.runtime;
-        let grace = time_until(terms.borrow().deadline).max(SHORTEST_GRACE);
+        let grace = clock.until(terms.borrow().deadline).max(SHORTEST_GRACE);
         let kill = async {
-            deadline(terms, SHORTEST_GRACE).await;
+            deadline(clock, terms, SHORTEST_GRACE).await;
             runtime.stop_container(&run.id, Duration::ZERO).await
         };
         let outcome = tokio::select! {
@@ -64,7 +65,7 @@ impl Worker {
 }
 
 /// Resolves at the terms' deadline, wherever that has moved to, but not before `at_least` has passed.
-async fn deadline(mut terms: watch::Receiver<StopTerms>, at_least: Duration) {
+async fn deadline(clock: &Clock, mut terms: watch::Receiver<StopTerms>, at_least: Duration) {
     let earliest = Instant::now() + at_least;
     loop {
         let StopTerms {
@@ -75,14 +76,12 @@ async fn deadline(mut terms: watch::Receiver<StopTerms>, at_least: Duration) {
         if is_urgent {
             return;
         }
-        let left = time_until(deadline).max(earliest.saturating_duration_since(Instant::now()));
+        let left = clock
+            .until(deadline)
+            .max(earliest.saturating_duration_since(Instant::now()));
         tokio::select! {
             () = tokio::time::sleep(left) => return,
             Ok(()) = terms.changed() => {}
         }
     }
-}
-
-pub(in crate::pod) fn time_until(time: Timestamp) -> Duration {
-    Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default()
 }

@@ -11,7 +11,7 @@ use component::Backoff;
 use super::{Worker, blocking};
 use crate::runtime::Observed;
 use crate::runtime::cri::ContainerState;
-use crate::spec::{CONTAINER_LOG_LINKS, LogFolder, PodExt};
+use crate::spec::{LogFolder, PodExt};
 
 type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
 
@@ -52,8 +52,11 @@ impl Worker {
         };
         self.insist("its sandboxes", sandboxes).await;
         let logs = || async {
-            let (parent, uid) = (context.config.pod_logs_dir.clone(), uid.to_owned());
-            Ok(blocking(move || remove_pod_logs(&parent, &uid)).await?)
+            let context = context.clone();
+            let uid = uid.to_owned();
+            let remove =
+                move || remove_pod_logs(&context.config.pod_logs_dir, &context.log_links_dir, &uid);
+            Ok(blocking(remove).await?)
         };
         self.insist("its logs", logs).await;
         self.insist("its folder", || async {
@@ -68,7 +71,7 @@ impl Worker {
             return Ok(());
         };
         let (link, logs) = (
-            LogFolder::link(&self.pod, &run.name, id),
+            LogFolder::link(&self.context.log_links_dir, &self.pod, &run.name, id),
             self.log_folder().path().join(&run.name),
         );
         let remove = move || {
@@ -97,7 +100,7 @@ impl Worker {
 }
 
 /// Goes by the UID alone, since the name of a pod that went while we were down is not known.
-fn remove_pod_logs(parent: &Path, uid: &str) -> io::Result<()> {
+fn remove_pod_logs(parent: &Path, links_dir: &Path, uid: &str) -> io::Result<()> {
     let is_own = |folder: &Path| LogFolder::uid_of(folder) == Some(uid);
     let entries = |folder: &Path| {
         fs::read_dir(folder)
@@ -106,7 +109,7 @@ fn remove_pod_logs(parent: &Path, uid: &str) -> io::Result<()> {
             .flatten()
             .map(|entry| entry.path())
     };
-    for link in entries(Path::new(CONTAINER_LOG_LINKS)) {
+    for link in entries(links_dir) {
         if fs::read_link(&link).is_ok_and(|log| log.ancestors().nth(2).is_some_and(is_own)) {
             unless_absent(fs::remove_file(link))?;
         }

@@ -6,18 +6,18 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::limits::Limits;
+use super::{Limits, Tree};
 use crate::machine::units::page_size_name;
+use crate::machine::{CGROUP_MOUNT, Machine};
 
-#[derive(Clone)]
-pub(super) struct Tree {
-    pub(super) mount: PathBuf,
-    pub(super) is_v2: bool,
+pub(crate) struct Cgroupfs {
+    mount: PathBuf,
+    is_v2: bool,
 }
 
-impl Tree {
+impl Tree for Cgroupfs {
     /// Makes the folder in every hierarchy: upstream restarts a pod whose cgroup is missing from any.
-    pub(super) fn create(&self, path: &str) -> io::Result<()> {
+    fn create(&self, path: &str) -> io::Result<()> {
         for folder in self.folders(path)? {
             fs::create_dir_all(&folder).map_err(naming(&folder))?;
         }
@@ -43,7 +43,7 @@ impl Tree {
         Ok(())
     }
 
-    pub(super) fn write(&self, path: &str, limits: &Limits) -> io::Result<()> {
+    fn write(&self, path: &str, limits: &Limits) -> io::Result<()> {
         for (file, value) in self.settings(limits) {
             let controller = file
                 .split('.')
@@ -65,7 +65,7 @@ impl Tree {
     }
 
     /// If a process is in the way, it is killed, so that a later try succeeds.
-    pub(super) fn remove(&self, path: &str) -> io::Result<()> {
+    fn remove(&self, path: &str) -> io::Result<()> {
         let folders = self
             .folders(path)?
             .into_iter()
@@ -82,8 +82,7 @@ impl Tree {
         Ok(())
     }
 
-    /// The names of the cgroups directly below, in any hierarchy.
-    pub(super) fn children(&self, path: &str) -> io::Result<Vec<String>> {
+    fn children(&self, path: &str) -> io::Result<Vec<String>> {
         let entries = self
             .folders(path)?
             .into_iter()
@@ -94,6 +93,15 @@ impl Tree {
         Ok(folders
             .map(|entry| entry.file_name().to_string_lossy().into_owned())
             .collect())
+    }
+}
+
+impl Cgroupfs {
+    pub(crate) fn of(machine: &Machine) -> Self {
+        Self {
+            mount: CGROUP_MOUNT.into(),
+            is_v2: machine.cgroup_v2,
+        }
     }
 
     fn folders(&self, path: &str) -> io::Result<Vec<PathBuf>> {
@@ -189,7 +197,7 @@ mod tests {
             ..Limits::default()
         };
         let settings = |is_v2| {
-            let pairs = Tree {
+            let pairs = Cgroupfs {
                 mount: PathBuf::new(),
                 is_v2,
             }

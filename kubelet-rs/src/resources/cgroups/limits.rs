@@ -10,10 +10,10 @@ use crate::spec::demand;
 
 /// What is None is left as it is.
 #[derive(Debug, Default)]
-pub(super) struct Limits {
+pub(crate) struct Limits {
     pub(super) cpu_shares: Option<i64>,
     pub(super) cpu_quota: Option<CpuQuota>,
-    pub(super) memory: Option<i64>,
+    pub(crate) memory: Option<i64>,
     pub(super) pids: Option<i64>,
     /// Bytes, by the size of a page.
     pub(super) huge_pages: Vec<(i64, i64)>,

@@ -13,12 +13,12 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
-use self::files::Tree;
-use self::limits::Limits;
+pub(crate) use self::files::Cgroupfs;
+pub(crate) use self::limits::Limits;
 use self::name::Name;
 use crate::config::{CgroupDriver, Config};
+use crate::machine::Machine;
 use crate::machine::units::{FEWEST_SHARES, cpu_shares};
-use crate::machine::{CGROUP_MOUNT, Machine};
 use crate::metrics::CGROUP_WORK;
 use crate::spec::PodExt;
 use crate::spec::demand::{self, Qos};
@@ -34,12 +34,21 @@ pub(crate) enum Error {
     Files(#[from] io::Error),
 }
 
+/// Where cgroups are kept, by their paths below a hierarchy's mount point. Each call blocks.
+pub(crate) trait Tree: Send + Sync {
+    fn create(&self, path: &str) -> io::Result<()>;
+    fn write(&self, path: &str, limits: &Limits) -> io::Result<()>;
+    fn remove(&self, path: &str) -> io::Result<()>;
+    /// The names of the cgroups directly below, in any hierarchy.
+    fn children(&self, path: &str) -> io::Result<Vec<String>>;
+}
+
 #[derive(Clone)]
 pub(crate) struct Cgroups {
     config: Arc<Config>,
     machine: Arc<Machine>,
     driver: CgroupDriver,
-    tree: Tree,
+    tree: Arc<dyn Tree>,
 }
 
 impl Cgroups {
@@ -47,11 +56,8 @@ impl Cgroups {
         config: Arc<Config>,
         machine: Arc<Machine>,
         driver: CgroupDriver,
+        tree: Arc<dyn Tree>,
     ) -> Result<Self, Error> {
-        let tree = Tree {
-            mount: CGROUP_MOUNT.into(),
-            is_v2: machine.cgroup_v2,
-        };
         let cgroups = Self {
             config,
             machine,
@@ -125,7 +131,8 @@ impl Cgroups {
             if self.driver == CgroupDriver::Systemd {
                 systemd::stop(&name.slice()).await.map_err(refused(&name))?;
             }
-            self.with_tree(&name, Tree::remove).await?;
+            self.with_tree(&name, |tree, path| tree.remove(path))
+                .await?;
         }
         Ok(())
     }
@@ -168,7 +175,7 @@ impl Cgroups {
 
     async fn pods_in(&self, qos: Qos) -> Result<HashSet<String>, Error> {
         Ok(self
-            .with_tree(&self.tier(qos), Tree::children)
+            .with_tree(&self.tier(qos), |tree, path| tree.children(path))
             .await?
             .iter()
             .filter_map(|folder| name::pod_uid(folder))
@@ -178,7 +185,7 @@ impl Cgroups {
     async fn ensure(&self, name: &Name, limits: Limits) -> Result<(), Error> {
         let _timer = CGROUP_WORK.with_label_values(&["update"]).start_timer();
         if self.driver == CgroupDriver::Systemd {
-            systemd::ensure(&name.slice(), &limits, self.tree.is_v2)
+            systemd::ensure(&name.slice(), &limits, self.machine.cgroup_v2)
                 .await
                 .map_err(refused(name))?;
         }
@@ -192,10 +199,10 @@ impl Cgroups {
     async fn with_tree<T: Send + 'static>(
         &self,
         name: &Name,
-        work: impl FnOnce(&Tree, &str) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(&dyn Tree, &str) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
         let (tree, path) = (self.tree.clone(), name.path(self.driver));
-        Ok(tokio::task::spawn_blocking(move || work(&tree, &path))
+        Ok(tokio::task::spawn_blocking(move || work(&*tree, &path))
             .await
             .map_err(io::Error::from)??)
     }

@@ -129,11 +129,7 @@ impl Images {
             image: Some(spec(image)),
             verbose: false,
         };
-        Ok(self
-            .runtime
-            .call("image_status", self.runtime.images().image_status(request))
-            .await?
-            .image)
+        Ok(self.runtime.call(request).await?.image)
     }
 }
 
@@ -163,13 +159,7 @@ async fn pull(
             sandbox_config: Some(sandbox.clone()),
         };
         // A large image takes as long as it takes; the runtime gives up on a pull that makes no progress.
-        let outcome = runtime
-            .call_lasting(
-                Duration::MAX,
-                "pull_image",
-                runtime.images().pull_image(request),
-            )
-            .await;
+        let outcome = runtime.call_lasting(Duration::MAX, request).await;
         if outcome.is_ok() || logins.len() == 0 {
             return outcome.map(|reply| reply.image_ref);
         }

@@ -48,12 +48,7 @@ async fn rotate(config: &Config, runtime: &Runtime, instance: &Instance) -> io::
         let request = cri::ReopenContainerLogRequest {
             container_id: instance.id.clone(),
         };
-        let reply = runtime
-            .call(
-                "reopen_container_log",
-                runtime.containers().reopen_container_log(request),
-            )
-            .await;
+        let reply = runtime.call(request).await;
         reply.map(drop).map_err(io::Error::other)
     };
     let log = PathBuf::from(&instance.log_path);

@@ -144,13 +144,7 @@ impl Stats {
                 verbose: true,
             },
         );
-        let reply = runtime
-            .call(
-                "podsandbox_status",
-                runtime.containers().pod_sandbox_status(request),
-            )
-            .await
-            .ok()?;
+        let reply = runtime.call(request).await.ok()?;
         let info: serde_json::Value = serde_json::from_str(reply.info.get("info")?).ok()?;
         info["image"]
             .as_str()

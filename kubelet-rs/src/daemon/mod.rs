@@ -1,33 +1,34 @@
 //! Starts the parts and connects them. Nothing is decided here.
 
+pub(crate) mod pods;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use component::Connection;
 use component::service::{self, Watchdog};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use tokio::sync::watch;
 
-use crate::admission::Admission;
+use self::pods::{Edges, Pods};
+use crate::clock::Clock;
 use crate::config::Config;
-use crate::devices::Devices;
-use crate::events::Recorder;
+use crate::devices::{self, Devices};
 use crate::explain::{CONSOLE, Explainer};
 use crate::file_watch::FileWatcher;
 use crate::machine::{Machine, Strain, addresses, host};
 use crate::pod::{self, Supervisor};
-use crate::registry::{Orders, Registry};
-use crate::resources::cgroups::Cgroups;
+use crate::registry::Orders;
+use crate::resources::cgroups::Cgroupfs;
 use crate::resources::checkpoints;
 use crate::resources::eviction::Evictor;
 use crate::resources::garbage::Collector;
 use crate::runtime::{self, Images, Runtime};
-use crate::sources::objects::Objects;
-use crate::sources::services::Services;
+use crate::spec::CONTAINER_LOG_LINKS;
 use crate::stats::Stats;
-use crate::volumes::{self, Volumes};
-use crate::{identity, node, server, sources};
+use crate::{identity, node, server};
 
 /// How long a stop waits for containers that are just being started.
 const SETTLING: Duration = Duration::from_secs(5);
@@ -55,11 +56,7 @@ pub(crate) fn run(config: Config) -> Result<()> {
 }
 
 async fn serve(config: Arc<Config>, machine: Arc<Machine>) -> Result<()> {
-    let runtime = Runtime::new(
-        &config.container_runtime_endpoint,
-        &config.image_service_endpoint,
-        config.runtime_request_timeout,
-    );
+    let runtime = Runtime::remote(&config, config.runtime_request_timeout);
     let images = Images::new(runtime.clone(), &config)?;
     let files = FileWatcher::start().context("cannot watch files")?;
     let connection = identity::connect(&config, &files)?;
@@ -95,95 +92,36 @@ async fn assemble(
     files: FileWatcher,
     connection: Connection,
 ) -> Result<Supervisor> {
-    let node_object = node::watch_object(connection.clone(), &config.node_name);
-    let api_pods = sources::api::watch_pods(connection.clone(), &config.node_name);
-    let services = Services::watch(connection.clone());
-    let ips = addresses::find(&config).await?;
-    let facts = node::watch_facts(config.clone(), runtime.clone(), ips, node_object.clone()).await;
-    let driver = node::cgroup_driver(&runtime, config.cgroup_driver).await;
-    let cgroups = Cgroups::create_tiers(config.clone(), machine.clone(), driver).await?;
-    let (inventory, runtime_news) = runtime::watch(runtime.clone()).await;
-    let static_pods = sources::static_pods::watch_pods(config.clone(), &files, inventory.clone());
-
-    let recorder = Recorder::spawn(
-        connection.clone(),
-        &config.node_name,
-        config.event_record_qps,
-        config.event_burst,
-    );
-    let objects = Objects::new(connection.clone());
-    let registry = Registry::default();
-    let devices = Devices::start(&config.root_dir, registry.clone())?;
-    let volumes = Volumes::new(volumes::Context {
-        root_dir: config.root_dir.clone(),
-        node_name: config.node_name.clone(),
-        connection: connection.clone(),
-        objects: objects.clone(),
+    let edges = Edges {
+        node_ips: addresses::find(&config).await?,
+        clock: Clock::new(Timestamp::now),
+        cgroup_tree: Arc::new(Cgroupfs::of(&machine)),
+        log_links_dir: CONTAINER_LOG_LINKS.into(),
+        devices: Devices::new(devices::load()?),
         files: files.clone(),
-        recorder: recorder.clone(),
-        devices: devices.clone(),
-        allocatable: machine.allocatable_quantities(),
-    });
-    let strain = watch::Sender::default();
-    let admission = Admission::new(
-        config.clone(),
-        machine.clone(),
-        strain.subscribe(),
-        connection.is_standalone(),
-    );
-    let cores = usize::try_from(machine.capacity["cpu"] / 1000)?;
-    let context = pod::Context {
         config,
         machine,
-        facts,
         connection,
-        objects,
-        services,
-        recorder,
-        registry,
         runtime,
         images,
-        volumes,
-        cgroups,
-        devices,
-        sandbox_turns: pod::Turns::for_cores(cores),
     };
-
+    let Pods {
+        supervisor,
+        context,
+        node_object,
+        strain,
+        orders,
+    } = pods::start(edges).await?;
+    let root_dir = &context.config.root_dir;
+    context.devices.serve(root_dir, context.registry.clone())?;
     spawn_node_duties(&context, &node_object, strain.subscribe());
     let stats = spawn_server(&context, files)?;
-    let (orders, orders_given) = Orders::channel(context.registry.clone());
     spawn_protection(&context, stats, orders, strain);
-    tokio::spawn(
-        context
-            .cgroups
-            .clone()
-            .follow_burstable_requests(admission.burstable_millicores()),
-    );
     tokio::spawn(checkpoints::keep(
-        context.config.root_dir.clone(),
+        root_dir.clone(),
         context.registry.clone(),
     ));
-    let originals = watch::Sender::default();
-    tokio::spawn(sources::mirror::keep(
-        context.connection.clone(),
-        originals.subscribe(),
-        api_pods.clone(),
-        node_object.clone(),
-    ));
-    let inputs = pod::Inputs {
-        api_pods,
-        static_pods,
-        node: node_object,
-        inventory,
-        runtime_news,
-        orders: orders_given,
-    };
-    Ok(Supervisor::new(
-        Arc::new(context),
-        inputs,
-        admission,
-        originals,
-    ))
+    Ok(supervisor)
 }
 
 fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {

@@ -1,0 +1,36 @@
+//! Cgroups in memory, so that the machine's own are left alone.
+
+use std::io;
+
+use super::world::SharedWorld;
+use crate::resources::cgroups::{Limits, Tree};
+
+impl Tree for SharedWorld {
+    fn create(&self, path: &str) -> io::Result<()> {
+        self.lock().cgroups.entry(path.to_owned()).or_default();
+        Ok(())
+    }
+
+    fn write(&self, path: &str, limits: &Limits) -> io::Result<()> {
+        let mut world = self.lock();
+        let memory_limits = world.cgroups.get_mut(path).ok_or(io::ErrorKind::NotFound)?;
+        memory_limits.extend(limits.memory);
+        memory_limits.dedup();
+        Ok(())
+    }
+
+    fn remove(&self, path: &str) -> io::Result<()> {
+        self.lock().cgroups.remove(path);
+        Ok(())
+    }
+
+    fn children(&self, path: &str) -> io::Result<Vec<String>> {
+        let world = self.lock();
+        let split = world
+            .cgroups
+            .keys()
+            .filter_map(|cgroup| cgroup.rsplit_once('/'));
+        let children = split.filter(|(parent, _)| *parent == path);
+        Ok(children.map(|(_, name)| name.to_owned()).collect())
+    }
+}

@@ -1,0 +1,392 @@
+//! Random pods meet random histories. Besides the rules, which judge every call, each test checks how it all ends.
+//! The seed is fixed; `PROPTEST_RNG_SEED` with `PROPTEST_CASES` explores further.
+
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+use super::faults::{Fault, Operation};
+use super::node::Node;
+use super::rules::{Role, role};
+use super::runtime_service::READY;
+use super::runtime_state::{Container, Events};
+use crate::spec::{PodExt, container_statuses, demand};
+
+const POD: &str = "web";
+const CASES: u32 = 48;
+/// Longer than any call's deadline, and than any back-off.
+const LONGEST_WAIT_SECONDS: u32 = 310;
+
+#[derive(Clone, Debug)]
+enum Step {
+    Exit(Index, i32),
+    PassProbes(Index),
+    FailLiveness(Index),
+    IgnoreSignal(Index),
+    EditImage(Index),
+    /// In MiB.
+    Resize(Index, u32),
+    AddEphemeralContainer,
+    Delete(i64),
+    Evict(i64),
+    LoseSandbox,
+    RemoveFromRuntime(Index),
+    Inject(Operation, Fault),
+    SetEvents(Events),
+    EndEventStream,
+    SetApiReachable(bool),
+    /// After so many seconds without it.
+    RestartDaemon(u32),
+}
+
+/// Steps, each with the seconds until the next. Many are shorter than a call takes, so that steps fall inside calls.
+type History = Vec<(Step, f64)>;
+
+fn fault() -> impl Strategy<Value = Step> {
+    use Operation::*;
+    let operation = select(
+        &[
+            RunSandbox,
+            StopSandbox,
+            RemoveSandbox,
+            Pull,
+            Create,
+            Start,
+            Stop,
+            Remove,
+            Resize,
+        ][..],
+    );
+    let fault = prop_oneof![
+        3 => Just(Fault::Fails),
+        3 => Just(Fault::FailsAfterEffect),
+        2 => (1..20u64).prop_map(Fault::IsSlow),
+        2 => prop_oneof![1..20u64, Just(300)].prop_map(Fault::AnswersLate),
+        1 => Just(Fault::IsSlow(300)),
+    ];
+    prop_oneof![
+        8 => (operation, fault).prop_map(|(operation, fault)| Step::Inject(operation, fault)),
+        2 => select(&[List, Exec][..]).prop_map(|operation| Step::Inject(operation, Fault::Fails)),
+    ]
+}
+
+fn history() -> impl Strategy<Value = History> {
+    let index = any::<Index>;
+    let step = prop_oneof![
+        36 => (index(), select(&[0, 0, 1][..])).prop_map(|(index, code)| Step::Exit(index, code)),
+        24 => index().prop_map(Step::PassProbes),
+        4 => index().prop_map(Step::FailLiveness),
+        4 => index().prop_map(Step::IgnoreSignal),
+        4 => index().prop_map(Step::EditImage),
+        8 => (index(), 32..256u32).prop_map(|(index, memory)| Step::Resize(index, memory)),
+        3 => Just(Step::AddEphemeralContainer),
+        1 => (0..60i64).prop_map(Step::Delete),
+        1 => select(&[0, 5, 60][..]).prop_map(Step::Evict),
+        4 => Just(Step::LoseSandbox),
+        6 => index().prop_map(Step::RemoveFromRuntime),
+        20 => fault(),
+        4 => select(&[Events::Delivered, Events::Delivered, Events::Lost][..]).prop_map(Step::SetEvents),
+        2 => Just(Step::EndEventStream),
+        4 => prop::bool::weighted(0.7).prop_map(Step::SetApiReachable),
+        10 => select(&[0, 0, 5, 60][..]).prop_map(Step::RestartDaemon),
+    ];
+    let tenths = prop_oneof![30 => 0..6u32, 30 => 6..50u32, 15 => 50..300u32, 1 => 3000..7000u32];
+    prop::collection::vec(
+        (step, tenths.prop_map(|tenths| f64::from(tenths) / 10.0)),
+        0..50,
+    )
+}
+
+fn container(name: String, [is_probed, has_hooks, restarts_to_resize]: [bool; 3]) -> Value {
+    let run = |command: &[&str]| json!({"exec": {"command": command}, "failureThreshold": 2});
+    let mut container = json!({"name": name, "resources": resources(64)});
+    if is_probed {
+        container["startupProbe"] = run(&["test", "-e", "started"]);
+        container["readinessProbe"] = run(&["test", "-e", READY]);
+        container["livenessProbe"] = run(&["test", "!", "-e", "broken"]);
+    }
+    if has_hooks {
+        container["lifecycle"] = json!({"postStart": {"exec": {"command": ["true"]}}, "preStop": {"sleep": {"seconds": 3}}});
+    }
+    if restarts_to_resize {
+        container["resizePolicy"] =
+            json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
+    }
+    container
+}
+
+fn resources(mebibytes: u32) -> Value {
+    let amounts = json!({"memory": format!("{mebibytes}Mi")});
+    json!({"requests": amounts, "limits": amounts})
+}
+
+fn spec() -> impl Strategy<Value = String> {
+    let inits = prop::collection::vec(any::<Option<[bool; 3]>>(), 0..4);
+    let regular = prop::collection::vec(any::<[bool; 3]>(), 1..3);
+    (
+        select(&["Always", "OnFailure", "Never"][..]),
+        inits,
+        regular,
+    )
+        .prop_map(|(policy, inits, regular)| {
+            // The API allows no restart for a resize in a pod that never restarts.
+            let allowed = |[is_probed, has_hooks, restarts]: [bool; 3]| {
+                [is_probed, has_hooks, restarts && policy != "Never"]
+            };
+            let inits = inits.into_iter().enumerate().map(|(index, sidecar)| {
+                let mut init =
+                    container(format!("init{index}"), allowed(sidecar.unwrap_or_default()));
+                init["restartPolicy"] = json!(sidecar.map(|_| "Always"));
+                init
+            });
+            let regular = regular.into_iter().enumerate();
+            let regular =
+                regular.map(|(index, traits)| container(format!("app{index}"), allowed(traits)));
+            let inits: Vec<_> = inits.collect();
+            let regular: Vec<_> = regular.collect();
+            json!({"restartPolicy": policy, "initContainers": inits, "containers": regular})
+                .to_string()
+        })
+}
+
+fn pick<T>(items: impl IntoIterator<Item = T>, index: Index) -> Option<T> {
+    let mut items: Vec<_> = items.into_iter().collect();
+    (!items.is_empty()).then(|| items.swap_remove(index.index(items.len())))
+}
+
+fn running(node: &Node) -> Vec<Container> {
+    node.world().runtime.running().cloned().collect()
+}
+
+fn pass_probes(node: &Node, container: &str) {
+    node.set_file(container, "started", true);
+    node.set_file(container, READY, true);
+}
+
+fn take(node: &mut Node, step: Step) {
+    let any_running = |index| pick(running(node), index).map(|run| run.name).into_iter();
+    match step {
+        Step::Exit(index, code) => any_running(index).for_each(|name| node.exit(&name, code)),
+        Step::PassProbes(index) => any_running(index).for_each(|name| pass_probes(node, &name)),
+        Step::FailLiveness(index) => {
+            any_running(index).for_each(|name| node.set_file(&name, "broken", true))
+        }
+        Step::IgnoreSignal(index) => {
+            any_running(index).for_each(|name| node.shuts_down_in(&name, 3600))
+        }
+        Step::EditImage(index) => node.edit_pod(POD, |pod| {
+            let container = pick(pod["spec"]["containers"].as_array_mut().unwrap(), index).unwrap();
+            container["image"] = format!("{}0", container["image"].as_str().unwrap()).into();
+        }),
+        Step::Resize(index, mebibytes) => resize(node, index, mebibytes),
+        Step::AddEphemeralContainer => node.edit_pod(POD, |pod| {
+            let mut containers = pod["spec"]["ephemeralContainers"]
+                .as_array()
+                .cloned()
+                .unwrap_or_default();
+            containers
+                .push(json!({"name": format!("debug{}", containers.len()), "image": "app:0"}));
+            pod["spec"]["ephemeralContainers"] = containers.into();
+        }),
+        Step::Delete(grace) => node.delete_pod(POD, grace),
+        Step::Evict(grace) => node.evict(POD, grace),
+        Step::LoseSandbox => {
+            let runtime = &mut node.world().runtime;
+            if let Some(sandbox) = runtime
+                .sandboxes
+                .last()
+                .filter(|sandbox| sandbox.is_ready())
+                .cloned()
+            {
+                runtime.kill_sandbox(&sandbox.id).unwrap();
+            }
+        }
+        Step::RemoveFromRuntime(index) => remove_published_run(node, index),
+        Step::Inject(operation, fault) => node.inject(operation, fault),
+        Step::SetEvents(events) => node.world().runtime.events = events,
+        Step::EndEventStream => node.world().runtime.subscribers.clear(),
+        Step::SetApiReachable(is_reachable) => node.set_api_reachable(is_reachable),
+        Step::RestartDaemon(after) => {
+            node.kill_daemon();
+            node.wait(after);
+            node.start_daemon();
+        }
+    }
+}
+
+fn resize(node: &Node, index: Index, mebibytes: u32) {
+    let pod = node.pod(POD);
+    let resizable = pod
+        .declared_containers()
+        .filter(|container| role(&pod, &container.name) != Role::Init);
+    let resized = pick(resizable, index).unwrap();
+    let list = if role(&pod, &resized.name) == Role::Sidecar {
+        "initContainers"
+    } else {
+        "containers"
+    };
+    node.edit_pod(POD, |pod| {
+        let mut containers = pod["spec"][list].as_array_mut().unwrap().iter_mut();
+        containers
+            .find(|container| container["name"] == *resized.name)
+            .unwrap()["resources"] = resources(mebibytes);
+    });
+}
+
+/// What neither the runtime nor the API server has a record of, no daemon can know after a restart.
+fn remove_published_run(node: &Node, index: Index) {
+    let pod = node.pod(POD);
+    let states = container_statuses(pod.pod_status()).filter_map(|status| status.state.as_ref());
+    let ended = states.filter_map(|state| state.terminated.as_ref()?.container_id.as_ref());
+    if let Some(id) = pick(ended, index) {
+        // It may have been removed before.
+        node.world()
+            .runtime
+            .remove_container(id.trim_start_matches("fake://"))
+            .ok();
+    }
+}
+
+fn after(spec: &str, history: History) -> Node {
+    let mut node = Node::new();
+    node.world().faults.latency = Duration::from_millis(100);
+    node.create_pod(POD, spec);
+    node.wait(0.5);
+    for (step, seconds) in history {
+        take(&mut node, step);
+        node.wait(seconds);
+    }
+    node
+}
+
+/// From here on every call works at once, and every container ends when it is asked to.
+fn end_faults(node: &Node) {
+    node.set_api_reachable(true);
+    let mut world = node.world();
+    world.faults.pending.clear();
+    world.faults.latency = Duration::ZERO;
+    world.runtime.events = Events::Delivered;
+    world.runtime.programs.clear();
+}
+
+/// Whether the API shows a pod that has ended, or one in which all runs as its spec says.
+fn is_settled(node: &Node) -> bool {
+    let pod = node.pod(POD);
+    let world = node.world();
+    if pod.has_finished() || world.api.get("pods", POD).is_none() {
+        return world.runtime.is_idle(POD);
+    }
+    let last_run = |name: &str| world.runtime.started(POD).rfind(|run| run.name == name);
+    let is_as_specified = pod.declared_containers().all(|spec| {
+        let (Some(run), Some(status)) = (last_run(&spec.name), pod.container_status(&spec.name))
+        else {
+            return false;
+        };
+        if !run.is_running() {
+            return status
+                .state
+                .as_ref()
+                .is_some_and(|state| state.terminated.is_some());
+        }
+        status.ready
+            && status.container_id == Some(format!("fake://{}", run.id))
+            && status.resources == spec.resources
+            && spec.image.as_deref() == Some(run.image())
+            && demand::limit(spec.resources.as_ref(), "memory") == Some(run.memory_limit)
+    });
+    let mut ephemeral = pod.pod_spec().ephemeral_containers.iter().flatten();
+    let sandbox = world
+        .runtime
+        .sandboxes
+        .last()
+        .filter(|sandbox| sandbox.is_ready());
+    is_as_specified
+        && ephemeral.all(|spec| last_run(&spec.name).is_some())
+        && sandbox.is_some_and(|sandbox| sandbox.ip == pod.pod_status().pod_ip)
+        && pod.pod_status().observed_generation == pod.metadata.generation
+        && pod.metadata.deletion_timestamp.is_none()
+}
+
+/// Lets every probe pass and every init container succeed, for as long as one wait for each container can take.
+fn settles(node: &Node) -> bool {
+    const ROUND_SECONDS: u32 = 5;
+    (0..8 * LONGEST_WAIT_SECONDS / ROUND_SECONDS).any(|_| {
+        for run in running(node) {
+            pass_probes(node, &run.name);
+            if role(&node.pod(POD), &run.name) == Role::Init {
+                node.exit(&run.name, 0);
+            }
+        }
+        node.wait(ROUND_SECONDS);
+        is_settled(node)
+    })
+}
+
+fn config() -> ProptestConfig {
+    let config = ProptestConfig {
+        failure_persistence: None,
+        max_shrink_time: 60_000,
+        ..ProptestConfig::default()
+    };
+    if config.rng_seed != RngSeed::Random {
+        return config;
+    }
+    ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        cases: CASES,
+        ..config
+    }
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn a_deleted_pod_always_ends_and_leaves_nothing(spec in spec(), history in history()) {
+        let node = after(&spec, history);
+        node.delete_pod(POD, 30);
+        end_faults(&node);
+        let is_gone = (0..LONGEST_WAIT_SECONDS).any(|_| {
+            node.wait(2);
+            node.traces(POD).is_empty()
+        });
+        prop_assert!(is_gone, "{:?}\n{}", node.traces(POD), node.story());
+    }
+
+    #[test]
+    fn a_pod_left_in_peace_runs_as_its_spec_says_or_ends(spec in spec(), history in history()) {
+        let node = after(&spec, history);
+        end_faults(&node);
+        prop_assert!(settles(&node), "{}\n{}", json!(node.pod(POD).status), node.story());
+    }
+
+    #[test]
+    fn a_restart_of_the_daemon_changes_nothing(spec in spec(), history in history()) {
+        let mut node = after(&spec, history);
+        end_faults(&node);
+        node.wait(LONGEST_WAIT_SECONDS);
+        // No back-off ends while the time of day stands still, and what was under way can finish.
+        node.world().clock.stand_still();
+        node.wait(60);
+        let before = node.pod(POD);
+        let calls_before = node.world().faults.calls.len();
+        node.kill_daemon();
+        node.world().clock.stand_still();
+        node.start_daemon();
+        node.wait(5);
+
+        prop_assert_eq!(json!(node.pod(POD).status), json!(before.status), "{}", node.story());
+        let calls = node.world().faults.calls[calls_before..].to_vec();
+        let mut operations = calls.iter().map(|call| call.operation);
+        let changes_containers = operations.any(|operation| match operation {
+            Operation::Exec | Operation::StopSandbox => false,
+            // The task that saw the pod end leaves what is outdated to its deletion.
+            Operation::Remove | Operation::RemoveSandbox => !before.has_finished(),
+            _ => true,
+        });
+        prop_assert!(!changes_containers, "{:?}\n{}", calls, node.story());
+    }
+}

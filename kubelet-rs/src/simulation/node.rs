@@ -1,0 +1,399 @@
+//! A node as a test sees it: pods go in, time passes, and calls and statuses come out. Times are in seconds.
+
+use std::cell::Cell;
+use std::sync::{Arc, MutexGuard, Once};
+use std::time::Duration;
+
+use component::Connection;
+use component::service::Watchdog;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::faults::{Fault, Operation};
+use super::runtime_state::{Container, Program, run_processes};
+use super::world::{SharedWorld, WallClock, World, age};
+use crate::clock::Clock;
+use crate::config::Config;
+use crate::daemon::pods::{self, Edges};
+use crate::devices::{Devices, Ledger};
+use crate::file_watch::FileWatcher;
+use crate::machine::Machine;
+use crate::registry::{Failure, Orders};
+use crate::runtime::{Images, Runtime};
+use crate::spec::{PodExt, PodFolder};
+
+/// A watch is back this long after the API server is.
+const RECONNECT: Duration = Duration::from_secs(6);
+
+thread_local!(static PANICS: Cell<usize> = const { Cell::new(0) });
+
+pub(super) struct Node {
+    /// Dropping it ends all of the daemon's tasks where they stand, as `kill -9` does.
+    executor: tokio::runtime::Runtime,
+    orders: Option<Orders>,
+    world: SharedWorld,
+    config: Arc<Config>,
+    machine: Arc<Machine>,
+    folder: TempDir,
+}
+
+impl Node {
+    /// It has two cores and 4 GiB for pods, and its daemon runs.
+    pub(super) fn new() -> Self {
+        count_panics();
+        fastrand::seed(1);
+        let folder = TempDir::new().unwrap();
+        let mut config = Config::for_test(&["--hostname-override=node"]);
+        config.root_dir = folder.path().to_owned();
+        config.pod_logs_dir = folder.path().join("logs");
+        config.resolv_conf = None;
+        let mut machine = Machine::read(&config).unwrap();
+        let amounts = [("cpu", 2000), ("memory", 4 << 30), ("pods", 110)];
+        machine.capacity = amounts
+            .map(|(name, amount)| (name.to_owned(), amount))
+            .into();
+        machine.allocatable = machine.capacity.clone();
+        let world = SharedWorld::new(WallClock::new());
+        world.lock().api.put(
+            "nodes",
+            json!({"metadata": {"name": "node", "uid": "node"}}),
+        );
+        let mut node = Self {
+            executor: new_executor(&world),
+            orders: None,
+            world,
+            config: Arc::new(config),
+            machine: Arc::new(machine),
+            folder,
+        };
+        node.start_daemon();
+        node
+    }
+
+    pub(super) fn start_daemon(&mut self) {
+        let _entered = self.executor.enter();
+        let wall_clock = self.world().clock.clone();
+        let world = Arc::new(self.world.clone());
+        let runtime = Runtime::new(world.clone(), self.config.runtime_request_timeout);
+        let edges = Edges {
+            config: self.config.clone(),
+            machine: self.machine.clone(),
+            node_ips: vec![[192, 0, 2, 1].into()],
+            clock: Clock::new(move || wall_clock.now()),
+            connection: Connection::fixed(self.world.api_client()),
+            images: Images::new(runtime.clone(), &self.config).unwrap(),
+            runtime,
+            cgroup_tree: world,
+            devices: Devices::new(Ledger::default()),
+            files: FileWatcher::start().unwrap(),
+            log_links_dir: self.folder.path().to_owned(),
+        };
+        let pods = self.executor.block_on(pods::start(edges)).unwrap();
+        self.orders = Some(pods.orders);
+        tokio::spawn(pods.supervisor.run(Watchdog::from_environment()));
+    }
+
+    pub(super) fn kill_daemon(&mut self) {
+        self.executor = new_executor(&self.world);
+        self.orders = None;
+    }
+
+    pub(super) fn restart_daemon(&mut self) {
+        self.kill_daemon();
+        self.start_daemon();
+    }
+
+    /// The daemon acts only during this call. It fails if a rule was broken meanwhile, or a task panicked.
+    #[track_caller]
+    pub(super) fn wait(&self, seconds: impl Into<f64>) {
+        let duration = Duration::from_millis((seconds.into() * 1000.0).round() as u64);
+        let panics = PANICS.get();
+        self.executor
+            .block_on(async { tokio::time::sleep(duration).await });
+        assert_eq!(PANICS.get(), panics, "a task panicked\n{}", self.story());
+        let violations = self.world().violations.join("\n");
+        assert!(violations.is_empty(), "{violations}\n{}", self.story());
+    }
+
+    pub(super) fn world(&self) -> MutexGuard<'_, World> {
+        self.world.lock()
+    }
+
+    /// Takes the spec in YAML or JSON. Its containers get the image `app:0`, which is present, unless they name one.
+    pub(super) fn create_pod(&self, name: &str, spec: &str) {
+        let mut pod = json!({
+            "metadata": {"name": name, "namespace": "default", "uid": name, "generation": 1},
+            "spec": {"nodeName": "node", "restartPolicy": "Always", "terminationGracePeriodSeconds": 30},
+            "status": {"phase": "Pending"},
+        });
+        component::document::merge(&mut pod["spec"], serde_saphyr::from_str(spec).unwrap());
+        for list in ["initContainers", "containers"] {
+            let containers = pod["spec"].get_mut(list).and_then(Value::as_array_mut);
+            for container in containers
+                .into_iter()
+                .flatten()
+                .filter(|container| container["image"].is_null())
+            {
+                container["image"] = "app:0".into();
+            }
+        }
+        let mut world = self.world();
+        pod["metadata"]["creationTimestamp"] = json!(world.clock.now());
+        world.api.put("pods", pod);
+    }
+
+    /// Does nothing to a pod that is gone.
+    pub(super) fn edit_pod(&self, name: &str, edit: impl FnOnce(&mut Value)) {
+        let api = &mut self.world().api;
+        let Some(mut pod) = api.get("pods", name).cloned() else {
+            return;
+        };
+        edit(&mut pod);
+        pod["metadata"]["generation"] =
+            (pod["metadata"]["generation"].as_i64().unwrap() + 1).into();
+        api.put("pods", pod);
+    }
+
+    /// As the API server does it: a grace period can only shrink, and with none, or after its end, a pod goes at once.
+    pub(super) fn delete_pod(&self, name: &str, grace_seconds: i64) {
+        let pod = self.pod(name);
+        let grace_seconds = grace_seconds.min(
+            pod.metadata
+                .deletion_grace_period_seconds
+                .unwrap_or(i64::MAX),
+        );
+        let deadline = self.allow_kill(name, grace_seconds);
+        self.edit_pod(name, |pod| {
+            pod["metadata"]["deletionTimestamp"] = json!(deadline);
+            pod["metadata"]["deletionGracePeriodSeconds"] = grace_seconds.into();
+        });
+        if grace_seconds == 0 || pod.has_finished() {
+            self.world().api.remove("pods", name);
+        }
+    }
+
+    /// Gives the order that the eviction manager gives.
+    pub(super) fn evict(&self, name: &str, grace_seconds: i64) {
+        let own_grace = self
+            .pod(name)
+            .pod_spec()
+            .termination_grace_period_seconds
+            .unwrap();
+        self.allow_kill(name, grace_seconds.min(own_grace));
+        let failure = Failure {
+            reason: "Evicted",
+            message: "The node was low on resource: memory.".to_owned(),
+            grace_seconds: Some(grace_seconds),
+            is_disruption: true,
+        };
+        let orders = self.orders.clone().unwrap();
+        let uid = name.to_owned();
+        self.executor
+            .spawn(async move { orders.end(&uid, failure, Duration::ZERO).await });
+    }
+
+    /// Tells the rules that the pod has to stop, and returns when its grace period ends.
+    pub(super) fn allow_kill(&self, uid: &str, grace_seconds: i64) -> Timestamp {
+        let mut world = self.world();
+        let deadline = world.clock.now() + Duration::from_secs(grace_seconds.unsigned_abs());
+        let earliest = world
+            .kill_deadlines
+            .entry(uid.to_owned())
+            .or_insert(deadline);
+        *earliest = deadline.min(*earliest);
+        deadline
+    }
+
+    pub(super) fn set_api_reachable(&self, is_reachable: bool) {
+        let mut world = self.world();
+        world.api.set_reachable(is_reachable);
+        world.faults.blind_until = if is_reachable {
+            world.clock.now() + RECONNECT
+        } else {
+            Timestamp::MAX
+        };
+    }
+
+    pub(super) fn inject(&self, operation: Operation, fault: Fault) {
+        self.world().faults.pending.push((operation, fault));
+    }
+
+    /// From its next start on, the container exits with this code after so long.
+    pub(super) fn exits_after(&self, container: &str, seconds: u64, code: i32) {
+        self.program(container, |program| {
+            program.exit = Some((Duration::from_secs(seconds), code))
+        });
+    }
+
+    /// The container ends so long after it is signalled.
+    pub(super) fn shuts_down_in(&self, container: &str, seconds: u64) {
+        self.program(container, |program| {
+            program.shutdown_takes = Duration::from_secs(seconds)
+        });
+    }
+
+    fn program(&self, container: &str, change: impl FnOnce(&mut Program)) {
+        change(
+            self.world()
+                .runtime
+                .programs
+                .entry(container.to_owned())
+                .or_default(),
+        );
+    }
+
+    #[track_caller]
+    pub(super) fn running(&self, container: &str) -> Container {
+        let found = self
+            .world()
+            .runtime
+            .running()
+            .find(|run| run.name == container)
+            .cloned();
+        found.unwrap_or_else(|| panic!("{container} does not run\n{}", self.story()))
+    }
+
+    #[track_caller]
+    pub(super) fn exit(&self, container: &str, code: i32) {
+        let id = self.running(container).id;
+        self.world().runtime.exit(&id, code);
+    }
+
+    /// Makes or removes a file in the running container, for its probes.
+    #[track_caller]
+    pub(super) fn set_file(&self, container: &str, file: &str, exists: bool) {
+        let id = self.running(container).id;
+        let mut world = self.world();
+        let files = &mut world.runtime.container(&id).unwrap().files;
+        files.retain(|other| other != file);
+        files.extend(exists.then(|| file.to_owned()));
+    }
+
+    /// When each such call reached the runtime.
+    pub(super) fn times(&self, operation: Operation, subject: &str) -> Vec<f64> {
+        let world = self.world();
+        let calls = world
+            .faults
+            .calls
+            .iter()
+            .filter(|call| call.operation == operation && call.subject == subject);
+        calls.map(|call| age(call.at)).collect()
+    }
+
+    /// When each run of the container ended, and its exit code.
+    pub(super) fn exits(&self, container: &str) -> Vec<(f64, i32)> {
+        let world = self.world();
+        let runs = world
+            .runtime
+            .containers
+            .iter()
+            .filter(|run| run.name == container);
+        let ended = runs.filter(|run| run.finished_at != Timestamp::default());
+        ended
+            .map(|run| (age(run.finished_at), run.exit_code))
+            .collect()
+    }
+
+    /// Its last version in the API, also if it is gone.
+    pub(super) fn pod(&self, name: &str) -> Arc<Pod> {
+        self.world().api.pod(name).clone()
+    }
+
+    pub(super) fn phase(&self, pod: &str) -> String {
+        self.pod(pod).pod_status().phase.clone().unwrap()
+    }
+
+    #[track_caller]
+    pub(super) fn container_status(&self, pod: &str, container: &str) -> ContainerStatus {
+        self.pod(pod)
+            .container_status(container)
+            .expect("a status")
+            .clone()
+    }
+
+    /// When the API first showed the pod like this.
+    pub(super) fn first_shown(&self, name: &str, check: impl Fn(&Pod) -> bool) -> Option<f64> {
+        let world = self.world();
+        let mut versions = world.api.pod_versions.iter();
+        versions
+            .find(|(_, pod)| pod.pod_uid() == name && check(pod))
+            .map(|(time, _)| age(*time))
+    }
+
+    pub(super) fn has_event(&self, reason: &str) -> bool {
+        self.world()
+            .api
+            .all("events")
+            .any(|event| event["reason"] == reason)
+    }
+
+    /// All that the API and the node still have of a pod.
+    pub(super) fn traces(&self, name: &str) -> Vec<String> {
+        let world = self.world();
+        let object = world.api.get("pods", name).map(|_| "its object".to_owned());
+        let sandboxes = world
+            .runtime
+            .sandboxes_of(name)
+            .filter(|sandbox| !sandbox.is_removed);
+        let cgroups = world
+            .cgroups
+            .keys()
+            .filter(|path| path.ends_with(&format!("/pod{name}")));
+        let folders = [
+            PodFolder::new(&self.config.root_dir, name)
+                .path()
+                .to_owned(),
+            self.config
+                .pod_logs_dir
+                .join(format!("default_{name}_{name}")),
+        ];
+        let folders = folders.iter().filter(|folder| folder.exists());
+        object
+            .into_iter()
+            .chain(sandboxes.map(|sandbox| sandbox.id.clone()))
+            .chain(cgroups.cloned())
+            .chain(folders.map(|folder| folder.display().to_string()))
+            .collect()
+    }
+
+    /// The calls so far, without the probes', for the message of a test that fails.
+    pub(super) fn story(&self) -> String {
+        let world = self.world();
+        let calls = world
+            .faults
+            .calls
+            .iter()
+            .filter(|call| call.operation != Operation::Exec);
+        let lines: Vec<_> = calls
+            .map(|call| format!("{:9.3} {:?} {}", age(call.at), call.operation, call.subject))
+            .collect();
+        lines.join("\n")
+    }
+}
+
+/// Its clock jumps to the next timer whenever no task can run, but never while a file operation is under way.
+fn new_executor(world: &SharedWorld) -> tokio::runtime::Runtime {
+    let executor = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .start_paused(true)
+        .max_blocking_threads(1)
+        .build()
+        .unwrap();
+    world.lock().clock.follow(executor.handle());
+    executor.spawn(run_processes(world.clone()));
+    executor
+}
+
+/// The daemon recovers from a panic in a task, so a test would not notice one. Its tasks run on the test's own thread.
+fn count_panics() {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            PANICS.set(PANICS.get() + 1);
+            report(panic);
+        }));
+    });
+}

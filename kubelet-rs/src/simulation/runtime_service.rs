@@ -1,0 +1,452 @@
+//! The fake runtime's side of CRI.
+//!
+//! A container knows these commands: `test -e FILE`, `test ! -e FILE`, `sleep SECONDS`, `true` and `false`.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use futures::{FutureExt, StreamExt};
+use jiff::Timestamp;
+use tonic::Status;
+
+use super::faults::Operation;
+use super::rules;
+use super::runtime_state::{Container, Events, KILLED, Sandbox};
+use super::world::SharedWorld;
+use crate::runtime::cri;
+use crate::runtime::service::{ContainerEvents, Reply, RuntimeService};
+
+/// What every container uses.
+pub(super) const WORKING_SET_BYTES: u64 = 10 << 20;
+/// The file that readiness probes look for. A command that fails on any other is a reason to stop its container.
+pub(super) const READY: &str = "ready";
+
+fn answer<T: Send + 'static>(outcome: Result<T, Status>) -> Reply<'static, T> {
+    std::future::ready(outcome).boxed()
+}
+
+impl RuntimeService for SharedWorld {
+    fn version(&self, _: cri::VersionRequest) -> Reply<'_, cri::VersionResponse> {
+        answer(Ok(cri::VersionResponse {
+            runtime_name: "fake".to_owned(),
+            ..Default::default()
+        }))
+    }
+
+    fn status(&self, _: cri::StatusRequest) -> Reply<'_, cri::StatusResponse> {
+        let holds = |kind: &str| cri::RuntimeCondition {
+            r#type: kind.to_owned(),
+            status: true,
+            ..Default::default()
+        };
+        let conditions = vec![holds("RuntimeReady"), holds("NetworkReady")];
+        answer(Ok(cri::StatusResponse {
+            status: Some(cri::RuntimeStatus { conditions }),
+            ..Default::default()
+        }))
+    }
+
+    fn get_container_events(&self) -> Reply<'_, ContainerEvents> {
+        let runtime = &mut self.lock().runtime;
+        if runtime.events == Events::Unimplemented {
+            return answer(Err(Status::unimplemented("unknown method")));
+        }
+        let (sender, events) = futures::channel::mpsc::unbounded();
+        runtime.subscribers.push(sender);
+        answer(Ok(events.map(Ok).boxed()))
+    }
+
+    fn run_pod_sandbox(
+        &self,
+        request: cri::RunPodSandboxRequest,
+    ) -> Reply<'_, cri::RunPodSandboxResponse> {
+        let config = request.config.unwrap();
+        let pod = config.metadata.clone().unwrap();
+        self.judge(|world| rules::new_sandbox(world, &pod.uid));
+        let effect = async move {
+            let pod_sandbox_id = self.lock().runtime.run_sandbox(config)?;
+            Ok(cri::RunPodSandboxResponse { pod_sandbox_id })
+        };
+        self.serve(Operation::RunSandbox, pod.name, effect).boxed()
+    }
+
+    fn stop_pod_sandbox(
+        &self,
+        request: cri::StopPodSandboxRequest,
+    ) -> Reply<'_, cri::StopPodSandboxResponse> {
+        let id = request.pod_sandbox_id;
+        self.judge(|world| rules::removal(world, &id));
+        let name = self.name_of(&id);
+        let effect = async move {
+            self.lock().runtime.stop_sandbox(&id)?;
+            Ok(Default::default())
+        };
+        self.serve(Operation::StopSandbox, name, effect).boxed()
+    }
+
+    fn remove_pod_sandbox(
+        &self,
+        request: cri::RemovePodSandboxRequest,
+    ) -> Reply<'_, cri::RemovePodSandboxResponse> {
+        let id = request.pod_sandbox_id;
+        self.judge(|world| rules::removal(world, &id));
+        let name = self.name_of(&id);
+        let effect = async move {
+            self.lock().runtime.remove_sandbox(&id)?;
+            Ok(Default::default())
+        };
+        self.serve(Operation::RemoveSandbox, name, effect).boxed()
+    }
+
+    fn list_pod_sandbox(
+        &self,
+        request: cri::ListPodSandboxRequest,
+    ) -> Reply<'_, cri::ListPodSandboxResponse> {
+        let selector = request.filter.unwrap_or_default().label_selector;
+        let effect = async move {
+            let world = self.lock();
+            let present = world
+                .runtime
+                .sandboxes
+                .iter()
+                .filter(|sandbox| !sandbox.is_removed);
+            let selected = present.filter(|sandbox| selects(&selector, &sandbox.config.labels));
+            Ok(cri::ListPodSandboxResponse {
+                items: selected.map(listed_sandbox).collect(),
+            })
+        };
+        self.serve(Operation::List, String::new(), effect).boxed()
+    }
+
+    fn pod_sandbox_status(
+        &self,
+        request: cri::PodSandboxStatusRequest,
+    ) -> Reply<'_, cri::PodSandboxStatusResponse> {
+        let runtime = &mut self.lock().runtime;
+        answer(runtime.sandbox(&request.pod_sandbox_id).map(|sandbox| {
+            cri::PodSandboxStatusResponse {
+                status: Some(sandbox_status(sandbox)),
+                ..Default::default()
+            }
+        }))
+    }
+
+    fn create_container(
+        &self,
+        request: cri::CreateContainerRequest,
+    ) -> Reply<'_, cri::CreateContainerResponse> {
+        let config = request.config.unwrap();
+        self.judge(|world| rules::new_container(world, &request.pod_sandbox_id, &config));
+        let name = config.metadata.clone().unwrap().name;
+        let effect = async move {
+            let container_id = self
+                .lock()
+                .runtime
+                .create_container(&request.pod_sandbox_id, config)?;
+            Ok(cri::CreateContainerResponse { container_id })
+        };
+        self.serve(Operation::Create, name, effect).boxed()
+    }
+
+    fn start_container(
+        &self,
+        request: cri::StartContainerRequest,
+    ) -> Reply<'_, cri::StartContainerResponse> {
+        let name = self.name_of(&request.container_id);
+        let effect = async move {
+            self.lock().runtime.start_container(&request.container_id)?;
+            Ok(Default::default())
+        };
+        self.serve(Operation::Start, name, effect).boxed()
+    }
+
+    fn stop_container(
+        &self,
+        request: cri::StopContainerRequest,
+    ) -> Reply<'_, cri::StopContainerResponse> {
+        let id = request.container_id;
+        self.judge(|world| rules::stop(world, &id, request.timeout));
+        let name = self.name_of(&id);
+        let effect = async move {
+            if request.timeout > 0 {
+                self.lock().runtime.signal(&id)?;
+                let grace = Duration::from_secs(request.timeout.unsigned_abs());
+                tokio::time::timeout(grace, self.until_exit(&id)).await.ok();
+            }
+            self.lock().runtime.exit(&id, KILLED);
+            Ok(Default::default())
+        };
+        self.serve(Operation::Stop, name, effect).boxed()
+    }
+
+    fn remove_container(
+        &self,
+        request: cri::RemoveContainerRequest,
+    ) -> Reply<'_, cri::RemoveContainerResponse> {
+        let id = request.container_id;
+        self.judge(|world| rules::removal(world, &id));
+        let name = self.name_of(&id);
+        let effect = async move {
+            self.lock().runtime.remove_container(&id)?;
+            Ok(Default::default())
+        };
+        self.serve(Operation::Remove, name, effect).boxed()
+    }
+
+    fn list_containers(
+        &self,
+        request: cri::ListContainersRequest,
+    ) -> Reply<'_, cri::ListContainersResponse> {
+        let selector = request.filter.unwrap_or_default().label_selector;
+        let world = self.lock();
+        let present = world
+            .runtime
+            .containers
+            .iter()
+            .filter(|container| !container.is_removed);
+        let selected = present.filter(|container| selects(&selector, &container.config.labels));
+        answer(Ok(cri::ListContainersResponse {
+            containers: selected.map(listed_container).collect(),
+        }))
+    }
+
+    fn container_status(
+        &self,
+        request: cri::ContainerStatusRequest,
+    ) -> Reply<'_, cri::ContainerStatusResponse> {
+        let runtime = &mut self.lock().runtime;
+        answer(runtime.container(&request.container_id).map(|container| {
+            cri::ContainerStatusResponse {
+                status: Some(container_status(container)),
+                ..Default::default()
+            }
+        }))
+    }
+
+    fn update_container_resources(
+        &self,
+        request: cri::UpdateContainerResourcesRequest,
+    ) -> Reply<'_, cri::UpdateContainerResourcesResponse> {
+        let name = self.name_of(&request.container_id);
+        let effect = async move {
+            let limit = request.linux.unwrap().memory_limit_in_bytes;
+            self.lock()
+                .runtime
+                .container(&request.container_id)?
+                .memory_limit = limit;
+            Ok(Default::default())
+        };
+        self.serve(Operation::Resize, name, effect).boxed()
+    }
+
+    fn container_stats(
+        &self,
+        _: cri::ContainerStatsRequest,
+    ) -> Reply<'_, cri::ContainerStatsResponse> {
+        let working_set_bytes = Some(cri::UInt64Value {
+            value: WORKING_SET_BYTES,
+        });
+        let memory = Some(cri::MemoryUsage {
+            working_set_bytes,
+            ..Default::default()
+        });
+        answer(Ok(cri::ContainerStatsResponse {
+            stats: Some(cri::ContainerStats {
+                memory,
+                ..Default::default()
+            }),
+        }))
+    }
+
+    fn exec_sync(&self, request: cri::ExecSyncRequest) -> Reply<'_, cri::ExecSyncResponse> {
+        async move {
+            let subject = request.cmd.last().unwrap().clone();
+            let may_condemn = subject != READY;
+            let outcome = self
+                .serve(Operation::Exec, subject, self.run_command(&request))
+                .await;
+            if let Ok(container) = self.lock().runtime.container(&request.container_id) {
+                container.deserves_a_stop |= may_condemn && !matches!(outcome, Ok(0));
+            }
+            Ok(cri::ExecSyncResponse {
+                exit_code: outcome?,
+                ..Default::default()
+            })
+        }
+        .boxed()
+    }
+
+    fn image_status(
+        &self,
+        request: cri::ImageStatusRequest,
+    ) -> Reply<'_, cri::ImageStatusResponse> {
+        let id = request.image.unwrap().image;
+        let is_present = self.lock().runtime.images.contains(&id);
+        let image = is_present.then(|| cri::Image {
+            id,
+            ..Default::default()
+        });
+        answer(Ok(cri::ImageStatusResponse {
+            image,
+            ..Default::default()
+        }))
+    }
+
+    /// The registry has every image whose name does not begin with "absent".
+    fn pull_image(&self, request: cri::PullImageRequest) -> Reply<'_, cri::PullImageResponse> {
+        let image_ref = request.image.unwrap().image;
+        let name = image_ref.clone();
+        let effect = async move {
+            if image_ref.starts_with("absent") {
+                return Err(Status::not_found("no such image"));
+            }
+            self.lock().runtime.images.insert(image_ref.clone());
+            Ok(cri::PullImageResponse { image_ref })
+        };
+        self.serve(Operation::Pull, name, effect).boxed()
+    }
+}
+
+impl SharedWorld {
+    /// A container's name, or that of a sandbox's pod.
+    fn name_of(&self, id: &str) -> String {
+        let runtime = &mut self.lock().runtime;
+        let container = runtime
+            .container(id)
+            .map(|container| container.name.clone());
+        container
+            .or_else(|_| {
+                runtime
+                    .sandbox(id)
+                    .map(|sandbox| sandbox.metadata.name.clone())
+            })
+            .unwrap_or_default()
+    }
+
+    async fn until_exit(&self, id: &str) {
+        let mut changes = self.lock().runtime.changes.subscribe();
+        while self
+            .lock()
+            .runtime
+            .running()
+            .any(|container| container.id == id)
+        {
+            changes.changed().await.unwrap();
+        }
+    }
+
+    async fn run_command(&self, request: &cri::ExecSyncRequest) -> Result<i32, Status> {
+        let container = self
+            .lock()
+            .runtime
+            .container(&request.container_id)?
+            .clone();
+        if !container.is_running() {
+            return Err(Status::unknown("the container is not running"));
+        }
+        let words: Vec<_> = request.cmd.iter().map(String::as_str).collect();
+        let succeeds = match words[..] {
+            ["true"] => true,
+            ["false"] => false,
+            ["test", "-e", file] => container.files.contains(file),
+            ["test", "!", "-e", file] => !container.files.contains(file),
+            ["sleep", seconds] => {
+                return self
+                    .sleep_in(&container, seconds.parse().unwrap(), request.timeout)
+                    .await;
+            }
+            _ => panic!("no such command: {words:?}"),
+        };
+        Ok(i32::from(!succeeds))
+    }
+
+    async fn sleep_in(
+        &self,
+        container: &Container,
+        seconds: u64,
+        timeout: i64,
+    ) -> Result<i32, Status> {
+        let limit = Some(timeout.unsigned_abs()).filter(|limit| (1..seconds).contains(limit));
+        let duration = Duration::from_secs(limit.unwrap_or(seconds));
+        match tokio::time::timeout(duration, self.until_exit(&container.id)).await {
+            Ok(()) => Ok(KILLED),
+            Err(_) if limit.is_some() => Err(Status::deadline_exceeded("timeout exceeded")),
+            Err(_) => Ok(0),
+        }
+    }
+}
+
+fn selects(selector: &HashMap<String, String>, labels: &HashMap<String, String>) -> bool {
+    selector
+        .iter()
+        .all(|(key, value)| labels.get(key) == Some(value))
+}
+
+fn nanoseconds(time: Timestamp) -> i64 {
+    time.as_nanosecond().try_into().unwrap()
+}
+
+fn sandbox_state(sandbox: &Sandbox) -> i32 {
+    if sandbox.is_ready() {
+        cri::PodSandboxState::SandboxReady.into()
+    } else {
+        cri::PodSandboxState::SandboxNotready.into()
+    }
+}
+
+fn listed_sandbox(sandbox: &Sandbox) -> cri::PodSandbox {
+    cri::PodSandbox {
+        id: sandbox.id.clone(),
+        state: sandbox_state(sandbox),
+        created_at: nanoseconds(sandbox.created_at),
+        labels: sandbox.config.labels.clone(),
+        annotations: sandbox.config.annotations.clone(),
+        ..Default::default()
+    }
+}
+
+fn sandbox_status(sandbox: &Sandbox) -> cri::PodSandboxStatus {
+    cri::PodSandboxStatus {
+        id: sandbox.id.clone(),
+        metadata: Some(sandbox.metadata.clone()),
+        state: sandbox_state(sandbox),
+        created_at: nanoseconds(sandbox.created_at),
+        network: sandbox.ip.clone().map(|ip| cri::PodSandboxNetworkStatus {
+            ip,
+            ..Default::default()
+        }),
+        ..Default::default()
+    }
+}
+
+fn listed_container(container: &Container) -> cri::Container {
+    cri::Container {
+        id: container.id.clone(),
+        pod_sandbox_id: container.sandbox_id.clone(),
+        state: container.state.into(),
+        labels: container.config.labels.clone(),
+        ..Default::default()
+    }
+}
+
+fn container_status(container: &Container) -> cri::ContainerStatus {
+    let reason = match container.state {
+        _ if container.has_succeeded() => "Completed",
+        cri::ContainerState::ContainerExited => "Error",
+        _ => "",
+    };
+    cri::ContainerStatus {
+        id: container.id.clone(),
+        state: container.state.into(),
+        created_at: nanoseconds(container.created_at),
+        started_at: nanoseconds(container.started_at),
+        finished_at: nanoseconds(container.finished_at),
+        exit_code: container.exit_code,
+        reason: reason.to_owned(),
+        image: container.config.image.clone(),
+        image_ref: container.image().to_owned(),
+        labels: container.config.labels.clone(),
+        annotations: container.config.annotations.clone(),
+        ..Default::default()
+    }
+}

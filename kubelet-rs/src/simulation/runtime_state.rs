@@ -1,0 +1,360 @@
+//! The fake runtime's sandboxes and containers. It also remembers those that were removed, for the rules.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use futures::channel::mpsc::UnboundedSender;
+use jiff::Timestamp;
+use tokio::sync::watch;
+use tonic::Status;
+
+use super::world::{SharedWorld, WallClock};
+use crate::runtime::cri::{self, ContainerEventType, ContainerState};
+
+pub(super) const TERMINATED: i32 = 143;
+pub(super) const KILLED: i32 = 137;
+
+pub(super) struct RuntimeState {
+    clock: WallClock,
+    /// Oldest first, as are the containers.
+    pub(super) sandboxes: Vec<Sandbox>,
+    pub(super) containers: Vec<Container>,
+    pub(super) images: BTreeSet<String>,
+    /// By container name.
+    pub(super) programs: HashMap<String, Program>,
+    pub(super) events: Events,
+    pub(super) subscribers: Vec<UnboundedSender<cri::ContainerEventResponse>>,
+    pub(super) changes: watch::Sender<()>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Events {
+    Delivered,
+    Lost,
+    /// As containerd 1.6.
+    Unimplemented,
+}
+
+/// What a container's process does. By default it runs until it is signalled, and then ends at once.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Program {
+    /// How long it runs, and its exit code.
+    pub(super) exit: Option<(Duration, i32)>,
+    pub(super) shutdown_takes: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Sandbox {
+    pub(super) id: String,
+    pub(super) config: cri::PodSandboxConfig,
+    pub(super) metadata: cri::PodSandboxMetadata,
+    pub(super) created_at: Timestamp,
+    /// When it died or was stopped.
+    pub(super) ended_at: Option<Timestamp>,
+    /// A sandbox that has died keeps it until it is stopped.
+    pub(super) ip: Option<String>,
+    pub(super) is_removed: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Container {
+    pub(super) id: String,
+    pub(super) sandbox_id: String,
+    pub(super) pod_uid: String,
+    pub(super) name: String,
+    pub(super) config: cri::ContainerConfig,
+    pub(super) state: ContainerState,
+    pub(super) created_at: Timestamp,
+    pub(super) started_at: Timestamp,
+    pub(super) finished_at: Timestamp,
+    pub(super) exit_code: i32,
+    /// When its process will end by itself, and with which code.
+    pub(super) coming_exit: Option<(Timestamp, i32)>,
+    /// What `test -e` finds in it.
+    pub(super) files: BTreeSet<String>,
+    pub(super) memory_limit: i64,
+    /// A probe or hook has failed, so the kubelet has a reason to stop it.
+    pub(super) deserves_a_stop: bool,
+    pub(super) is_removed: bool,
+}
+
+impl Sandbox {
+    pub(super) fn is_ready(&self) -> bool {
+        self.ended_at.is_none()
+    }
+}
+
+impl Container {
+    pub(super) fn is_running(&self) -> bool {
+        self.state == ContainerState::ContainerRunning
+    }
+
+    pub(super) fn has_succeeded(&self) -> bool {
+        self.state == ContainerState::ContainerExited && self.exit_code == 0
+    }
+
+    /// As the pod's spec names it.
+    pub(super) fn image(&self) -> &str {
+        &self.config.image.as_ref().unwrap().user_specified_image
+    }
+
+    pub(super) fn exit_by(&mut self, time: Timestamp, code: i32) {
+        if self.coming_exit.is_none_or(|(earlier, _)| time < earlier) {
+            self.coming_exit = Some((time, code));
+        }
+    }
+}
+
+impl RuntimeState {
+    pub(super) fn new(clock: WallClock) -> Self {
+        Self {
+            clock,
+            sandboxes: Vec::new(),
+            containers: Vec::new(),
+            images: BTreeSet::from(["app:0".to_owned()]),
+            programs: HashMap::new(),
+            events: Events::Delivered,
+            subscribers: Vec::new(),
+            changes: watch::Sender::new(()),
+        }
+    }
+
+    pub(super) fn sandbox(&mut self, id: &str) -> Result<&mut Sandbox, Status> {
+        let mut present = self
+            .sandboxes
+            .iter_mut()
+            .filter(|sandbox| !sandbox.is_removed);
+        present
+            .find(|sandbox| sandbox.id == id)
+            .ok_or_else(|| Status::not_found(id))
+    }
+
+    pub(super) fn container(&mut self, id: &str) -> Result<&mut Container, Status> {
+        let mut present = self
+            .containers
+            .iter_mut()
+            .filter(|container| !container.is_removed);
+        present
+            .find(|container| container.id == id)
+            .ok_or_else(|| Status::not_found(id))
+    }
+
+    pub(super) fn sandboxes_of(&self, uid: &str) -> impl DoubleEndedIterator<Item = &Sandbox> {
+        self.sandboxes
+            .iter()
+            .filter(move |sandbox| sandbox.metadata.uid == uid)
+    }
+
+    /// The containers of a pod that were really started.
+    pub(super) fn started(&self, uid: &str) -> impl DoubleEndedIterator<Item = &Container> {
+        let own = self
+            .containers
+            .iter()
+            .filter(move |container| container.pod_uid == uid);
+        own.filter(|container| container.state != ContainerState::ContainerCreated)
+    }
+
+    pub(super) fn running(&self) -> impl Iterator<Item = &Container> {
+        self.containers
+            .iter()
+            .filter(|container| container.is_running())
+    }
+
+    pub(super) fn is_idle(&self, uid: &str) -> bool {
+        !self.started(uid).any(Container::is_running)
+            && !self.sandboxes_of(uid).any(Sandbox::is_ready)
+    }
+
+    pub(super) fn run_sandbox(&mut self, config: cri::PodSandboxConfig) -> Result<String, Status> {
+        let metadata = config.metadata.clone().unwrap();
+        let mut present = self.sandboxes.iter().filter(|sandbox| !sandbox.is_removed);
+        if present.any(|sandbox| sandbox.metadata == metadata) {
+            return Err(Status::unknown("the sandbox's name is reserved"));
+        }
+        let number = self.sandboxes.len() + 1;
+        let id = format!("sandbox{number}");
+        self.sandboxes.push(Sandbox {
+            id: id.clone(),
+            config,
+            metadata,
+            created_at: self.clock.now(),
+            ended_at: None,
+            ip: Some(format!("10.0.0.{number}")),
+            is_removed: false,
+        });
+        self.announce(&id, ContainerEventType::ContainerStartedEvent);
+        Ok(id)
+    }
+
+    /// Its containers go on running, as they do when only its pause process dies.
+    pub(super) fn kill_sandbox(&mut self, id: &str) -> Result<(), Status> {
+        let now = self.clock.now();
+        self.sandbox(id)?.ended_at.get_or_insert(now);
+        self.announce(id, ContainerEventType::ContainerStoppedEvent);
+        Ok(())
+    }
+
+    pub(super) fn stop_sandbox(&mut self, id: &str) -> Result<(), Status> {
+        let inside = self
+            .running()
+            .filter(|container| container.sandbox_id == id);
+        for container in inside
+            .map(|container| container.id.clone())
+            .collect::<Vec<_>>()
+        {
+            self.exit(&container, KILLED);
+        }
+        self.sandbox(id)?.ip = None;
+        self.kill_sandbox(id)
+    }
+
+    pub(super) fn remove_sandbox(&mut self, id: &str) -> Result<(), Status> {
+        self.stop_sandbox(id)?;
+        self.sandbox(id)?.is_removed = true;
+        for container in &mut self.containers {
+            container.is_removed |= container.sandbox_id == id;
+        }
+        Ok(())
+    }
+
+    pub(super) fn create_container(
+        &mut self,
+        sandbox_id: &str,
+        config: cri::ContainerConfig,
+    ) -> Result<String, Status> {
+        let pod_uid = self.ready_sandbox(sandbox_id)?.metadata.uid.clone();
+        let mut present = self
+            .containers
+            .iter()
+            .filter(|container| !container.is_removed);
+        if present.any(|other| other.pod_uid == pod_uid && other.config.metadata == config.metadata)
+        {
+            return Err(Status::unknown("the container's name is reserved"));
+        }
+        let id = format!("container{}", self.containers.len() + 1);
+        let resources = config
+            .linux
+            .as_ref()
+            .and_then(|linux| linux.resources.as_ref());
+        self.containers.push(Container {
+            id: id.clone(),
+            sandbox_id: sandbox_id.to_owned(),
+            pod_uid,
+            name: config.metadata.clone().unwrap().name,
+            memory_limit: resources.unwrap().memory_limit_in_bytes,
+            config,
+            state: ContainerState::ContainerCreated,
+            created_at: self.clock.now(),
+            ..Container::default()
+        });
+        self.announce(sandbox_id, ContainerEventType::ContainerCreatedEvent);
+        Ok(id)
+    }
+
+    pub(super) fn start_container(&mut self, id: &str) -> Result<(), Status> {
+        let Container {
+            sandbox_id, name, ..
+        } = self.container(id)?.clone();
+        self.ready_sandbox(&sandbox_id)?;
+        let now = self.clock.now();
+        let exit = self.programs.get(&name).and_then(|program| program.exit);
+        let container = self.container(id)?;
+        container.state = ContainerState::ContainerRunning;
+        container.started_at = now;
+        container.coming_exit = exit.map(|(after, code)| (now + after, code));
+        self.announce(&sandbox_id, ContainerEventType::ContainerStartedEvent);
+        Ok(())
+    }
+
+    pub(super) fn signal(&mut self, id: &str) -> Result<(), Status> {
+        let name = self.container(id)?.name.clone();
+        let program = self.programs.get(&name).cloned().unwrap_or_default();
+        let ends_at = self.clock.now() + program.shutdown_takes;
+        self.container(id)?.exit_by(ends_at, TERMINATED);
+        if program.shutdown_takes.is_zero() {
+            self.exit(id, TERMINATED);
+        }
+        self.changes.send_replace(());
+        Ok(())
+    }
+
+    /// Ends the container's process, if it has one.
+    pub(super) fn exit(&mut self, id: &str, code: i32) {
+        let now = self.clock.now();
+        let Some(container) = self
+            .container(id)
+            .ok()
+            .filter(|container| container.is_running())
+        else {
+            return;
+        };
+        container.state = ContainerState::ContainerExited;
+        container.exit_code = code;
+        container.finished_at = now;
+        let sandbox_id = container.sandbox_id.clone();
+        self.announce(&sandbox_id, ContainerEventType::ContainerStoppedEvent);
+    }
+
+    pub(super) fn remove_container(&mut self, id: &str) -> Result<(), Status> {
+        self.exit(id, KILLED);
+        let container = self.container(id)?;
+        container.is_removed = true;
+        let sandbox_id = container.sandbox_id.clone();
+        self.announce(&sandbox_id, ContainerEventType::ContainerDeletedEvent);
+        Ok(())
+    }
+
+    fn ready_sandbox(&mut self, id: &str) -> Result<&mut Sandbox, Status> {
+        let sandbox = Some(self.sandbox(id)?).filter(|sandbox| sandbox.is_ready());
+        sandbox.ok_or_else(|| Status::unknown("the sandbox is not running"))
+    }
+
+    fn announce(&mut self, sandbox_id: &str, kind: ContainerEventType) {
+        self.changes.send_replace(());
+        if self.events != Events::Delivered {
+            return;
+        }
+        let sandbox = self
+            .sandbox(sandbox_id)
+            .ok()
+            .map(|sandbox| cri::PodSandboxStatus {
+                metadata: Some(sandbox.metadata.clone()),
+                ..Default::default()
+            });
+        let event = cri::ContainerEventResponse {
+            container_event_type: kind.into(),
+            pod_sandbox_status: sandbox,
+            ..Default::default()
+        };
+        self.subscribers
+            .retain(|subscriber| subscriber.unbounded_send(event.clone()).is_ok());
+    }
+
+    /// Ends the processes whose time has come, and says how long it is until the next one's.
+    fn end_due_processes(&mut self) -> Option<Duration> {
+        let now = self.clock.now();
+        let coming = self
+            .running()
+            .filter_map(|container| Some((container.id.clone(), container.coming_exit?)));
+        let (due, later): (Vec<_>, Vec<_>) = coming.partition(|(_, (time, _))| *time <= now);
+        for (id, (_, code)) in due {
+            self.exit(&id, code);
+        }
+        later
+            .iter()
+            .map(|(_, (time, _))| time.duration_since(now).unsigned_abs())
+            .min()
+    }
+}
+
+/// Processes end on time, whether a daemon runs or not.
+pub(super) async fn run_processes(world: SharedWorld) {
+    let mut changes = world.lock().runtime.changes.subscribe();
+    loop {
+        let next = world.lock().runtime.end_due_processes();
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = tokio::time::sleep(next.unwrap_or_default()), if next.is_some() => {}
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! One behaviour each, with its exact times. The lab has a test of each too, which only awaits it.
+
+mod faults;
+mod probes;
+mod resize;
+mod restarts;
+mod starts;
+mod stops;
+
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::spec::PodExt;
+
+const PLAIN: &str = "containers: [{name: main}]";
+
+fn has_condition(pod: &Pod, kind: &str) -> bool {
+    let mut conditions = pod.pod_status().conditions.iter().flatten();
+    conditions.any(|condition| condition.type_ == kind && condition.status == "True")
+}
+
+fn is_ready(pod: &Pod) -> bool {
+    has_condition(pod, "Ready")
+}
+
+/// Why the container `main` waits, if it does.
+fn waiting_reason(pod: &Pod) -> Option<&str> {
+    pod.container_status("main")?
+        .state
+        .as_ref()?
+        .waiting
+        .as_ref()?
+        .reason
+        .as_deref()
+}

@@ -1,0 +1,106 @@
+//! New resources for a running pod.
+
+use serde_json::{Value, json};
+
+use super::has_condition;
+use crate::simulation::faults::{Fault, Operation::*};
+use crate::simulation::node::Node;
+use crate::simulation::runtime_service::WORKING_SET_BYTES;
+
+const MIB: i64 = 1 << 20;
+
+fn memory(mebibytes: i64) -> Value {
+    let amounts = json!({"memory": format!("{mebibytes}Mi")});
+    json!({"requests": amounts, "limits": amounts})
+}
+
+/// The pod `web` has run for ten seconds with 100 MiB.
+fn running(resize_policy: &str) -> Node {
+    let node = Node::new();
+    let policy = json!([{"resourceName": "memory", "restartPolicy": resize_policy}]);
+    let container = json!({"name": "main", "resources": memory(100), "resizePolicy": policy});
+    node.create_pod("web", &json!({"containers": [container]}).to_string());
+    node.wait(10);
+    node
+}
+
+fn resize(node: &Node, mebibytes: i64) {
+    node.edit_pod("web", |pod| {
+        pod["spec"]["containers"][0]["resources"] = memory(mebibytes)
+    });
+}
+
+/// The limits of the pod's cgroup and of its container, in MiB.
+fn limits(node: &Node) -> [i64; 2] {
+    let pod = *node.world().cgroups["/kubepods/burstable/podweb"]
+        .last()
+        .unwrap();
+    [pod / MIB, node.running("main").memory_limit / MIB]
+}
+
+#[test]
+fn the_pods_cgroup_grows_before_its_container_and_shrinks_after_it() {
+    for (wanted, meanwhile) in [(200, [200, 100]), (50, [100, 100])] {
+        let node = running("NotRequired");
+        node.inject(Resize, Fault::IsSlow(2));
+        resize(&node, wanted);
+        node.wait(1);
+        assert_eq!(limits(&node), meanwhile);
+        assert!(has_condition(&node.pod("web"), "PodResizeInProgress"));
+        node.wait(1.1);
+        assert_eq!(limits(&node), [wanted; 2]);
+        assert!(!has_condition(&node.pod("web"), "PodResizeInProgress"));
+        assert_eq!(
+            json!(node.container_status("web", "main").resources),
+            memory(wanted)
+        );
+        assert_eq!(node.times(Start, "main"), [0.0]);
+    }
+}
+
+#[test]
+fn a_container_restarts_to_resize_if_its_policy_says_so() {
+    let node = running("RestartContainer");
+    resize(&node, 200);
+    node.wait(1);
+    assert_eq!(node.times(Start, "main"), [0.0, 10.0]);
+    assert_eq!(limits(&node), [200; 2]);
+}
+
+#[test]
+fn a_failed_resize_is_tried_again_also_by_the_next_daemon() {
+    let mut node = running("NotRequired");
+    (0..3).for_each(|_| node.inject(Resize, Fault::Fails));
+    resize(&node, 200);
+    node.wait(5);
+    node.restart_daemon();
+    node.wait(5);
+    assert_eq!(node.times(Resize, "main"), [10.0, 11.0, 13.0, 15.0]);
+    assert_eq!(limits(&node), [200; 2]);
+}
+
+#[test]
+fn a_limit_below_what_is_in_use_is_not_set() {
+    let node = running("NotRequired");
+    resize(&node, WORKING_SET_BYTES.cast_signed() / MIB - 1);
+    node.wait(60);
+    assert_eq!(limits(&node), [100; 2]);
+    assert!(node.has_event("ResizeError"));
+}
+
+#[test]
+fn a_deferred_resize_is_applied_as_soon_as_there_is_room() {
+    let node = running("NotRequired");
+    node.create_pod(
+        "large",
+        &json!({"containers": [{"name": "large", "resources": memory(3000)}]}).to_string(),
+    );
+    node.wait(1);
+    resize(&node, 2000);
+    node.wait(100);
+    assert!(has_condition(&node.pod("web"), "PodResizePending"));
+    node.delete_pod("large", 30);
+    node.wait(1);
+    assert_eq!(node.times(Resize, "main"), [111.0]);
+    assert!(!has_condition(&node.pod("web"), "PodResizePending"));
+}

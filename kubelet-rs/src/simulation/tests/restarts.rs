@@ -1,0 +1,120 @@
+//! Restart policies and the back-off.
+
+use std::time::Duration;
+
+use super::{PLAIN, waiting_reason};
+use crate::simulation::faults::Operation::*;
+use crate::simulation::node::Node;
+
+const CRASH_LOOP: [f64; 9] = [0.0, 1.0, 12.0, 33.0, 74.0, 155.0, 316.0, 617.0, 918.0];
+
+fn crashing_every_second() -> Node {
+    let node = Node::new();
+    node.exits_after("main", 1, 1);
+    node.create_pod("web", PLAIN);
+    node
+}
+
+#[test]
+fn the_first_restart_is_at_once_and_later_ones_back_off_up_to_five_minutes() {
+    let node = crashing_every_second();
+    node.wait(1000);
+    assert_eq!(node.times(Start, "main"), CRASH_LOOP);
+    assert_eq!(
+        node.first_shown("web", |pod| waiting_reason(pod) == Some("CrashLoopBackOff")),
+        Some(2.0)
+    );
+    assert_eq!(node.container_status("web", "main").restart_count, 8);
+}
+
+#[test]
+fn the_back_off_outlives_the_daemon() {
+    let mut node = crashing_every_second();
+    for _ in 0..20 {
+        node.wait(50);
+        node.restart_daemon();
+    }
+    assert_eq!(node.times(Start, "main"), CRASH_LOOP);
+}
+
+#[test]
+fn only_a_run_of_over_ten_minutes_resets_the_back_off() {
+    for (run, pauses) in [(599, [40.0, 80.0]), (601, [0.0, 10.0])] {
+        let node = crashing_every_second();
+        node.wait(20);
+        node.exits_after("main", run, 1);
+        node.wait(20);
+        node.exits_after("main", 1, 1);
+        node.wait(800);
+        let starts = node.times(Start, "main");
+        let exits = node.exits("main");
+        assert_eq!(
+            [3, 4].map(|index| starts[index + 1] - exits[index].0),
+            pauses,
+            "after {run} s"
+        );
+    }
+}
+
+#[test]
+fn a_clock_that_is_set_back_does_not_lengthen_the_back_off() {
+    let node = crashing_every_second();
+    node.wait(5);
+    node.world().clock.set_back(Duration::from_hours(1));
+    node.wait(7.5);
+    assert_eq!(node.container_status("web", "main").restart_count, 2);
+}
+
+#[test]
+fn the_policy_and_the_exit_code_decide() {
+    let cases = [
+        ("Always", 0, "Running", 3),
+        ("Always", 1, "Running", 3),
+        ("OnFailure", 0, "Succeeded", 1),
+        ("OnFailure", 1, "Running", 3),
+        ("Never", 0, "Succeeded", 1),
+        ("Never", 1, "Failed", 1),
+    ];
+    for (policy, code, phase, starts) in cases {
+        let node = Node::new();
+        node.exits_after("main", 1, code);
+        node.create_pod("web", &format!("{{restartPolicy: {policy}, {PLAIN}}}"));
+        node.wait(20);
+        assert_eq!(node.phase("web"), phase, "{policy} and {code}");
+        assert_eq!(
+            node.times(Start, "main").len(),
+            starts,
+            "{policy} and {code}"
+        );
+    }
+}
+
+#[test]
+fn a_failing_init_container_backs_off_too() {
+    let node = Node::new();
+    node.exits_after("init", 1, 1);
+    node.create_pod(
+        "web",
+        &format!("{{initContainers: [{{name: init}}], {PLAIN}}}"),
+    );
+    node.wait(1000);
+    assert_eq!(node.times(Start, "init"), CRASH_LOOP);
+    assert_eq!(node.phase("web"), "Pending");
+}
+
+#[test]
+fn a_lost_sandbox_is_replaced_at_once_and_its_init_containers_run_again() {
+    let node = Node::new();
+    node.exits_after("init", 2, 0);
+    node.create_pod(
+        "web",
+        &format!("{{initContainers: [{{name: init}}], {PLAIN}}}"),
+    );
+    node.wait(25);
+    let sandbox = node.running("main").sandbox_id;
+    node.world().runtime.kill_sandbox(&sandbox).unwrap();
+    node.wait(25);
+    assert_eq!(node.times(RunSandbox, "web"), [0.0, 25.0]);
+    assert_eq!(node.times(Start, "init"), [0.0, 25.0]);
+    assert_eq!(node.times(Start, "main"), [2.0, 27.0]);
+}
