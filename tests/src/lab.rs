@@ -97,9 +97,13 @@ pub fn setting(name: &str) -> &'static str {
     &SETTINGS[name]
 }
 
-/// A program that cargo has built.
+/// A program that cargo has built. Our daemons are those of `LAB_PROFILE`, and the others of the debug build.
 pub fn built(name: &str) -> PathBuf {
-    Path::new(setting("BUILT")).join(name)
+    let folder = match name {
+        "kubelet-rs" | "proxy-rs" => setting("OUR_DAEMONS"),
+        _ => setting("BUILT"),
+    };
+    Path::new(folder).join(name)
 }
 
 pub(crate) fn state(file: &str) -> String {
