@@ -1,6 +1,7 @@
 //! Random pods meet random histories. Besides the rules, which judge every call, each test checks how it all ends.
 //! The seed is fixed; `PROPTEST_RNG_SEED` with `PROPTEST_CASES` explores further.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use proptest::prelude::*;
@@ -294,7 +295,7 @@ fn is_settled(node: &Node) -> bool {
         status.ready
             && status.container_id == Some(format!("fake://{}", run.id))
             && status.resources == spec.resources
-            && spec.image.as_deref() == Some(run.image())
+            && spec.image.as_deref() == Some(run.image_name())
             && demand::limit(spec.resources.as_ref(), "memory") == Some(run.memory_limit)
     });
     let mut ephemeral = pod.pod_spec().ephemeral_containers.iter().flatten();
@@ -325,10 +326,27 @@ fn settles(node: &Node) -> bool {
     })
 }
 
+fn differences(path: &str, old: &Value, new: &Value) -> Vec<String> {
+    match (old, new) {
+        _ if old == new => Vec::new(),
+        (Value::Object(olds), Value::Object(news)) => {
+            let keys: BTreeSet<_> = olds.keys().chain(news.keys()).collect();
+            let of_key = |key| differences(&format!("{path}.{key}"), &old[key], &new[key]);
+            keys.into_iter().flat_map(of_key).collect()
+        }
+        (Value::Array(olds), Value::Array(news)) if olds.len() == news.len() => {
+            let of_item =
+                |index| differences(&format!("{path}[{index}]"), &old[index], &new[index]);
+            (0..olds.len()).flat_map(of_item).collect()
+        }
+        _ => vec![format!("{path} was {old}, and is {new}")],
+    }
+}
+
 fn config() -> ProptestConfig {
     let config = ProptestConfig {
         failure_persistence: None,
-        max_shrink_time: 60_000,
+        max_shrink_time: 15_000,
         ..ProptestConfig::default()
     };
     if config.rng_seed != RngSeed::Random {
@@ -372,13 +390,16 @@ proptest! {
         node.world().clock.stand_still();
         node.wait(60);
         let before = node.pod(POD);
+        // As upstream's, a new daemon knows of no failed pull until it has tried for itself.
+        prop_assume!(!json!(before.status).to_string().contains("ImagePullBackOff"));
         let calls_before = node.world().faults.calls.len();
         node.kill_daemon();
         node.world().clock.stand_still();
         node.start_daemon();
         node.wait(5);
 
-        prop_assert_eq!(json!(node.pod(POD).status), json!(before.status), "{}", node.story());
+        let changes = differences("", &json!(before.status), &json!(node.pod(POD).status));
+        prop_assert!(changes.is_empty(), "{:#?}\n{}", changes, node.story());
         let calls = node.world().faults.calls[calls_before..].to_vec();
         let mut operations = calls.iter().map(|call| call.operation);
         let changes_containers = operations.any(|operation| match operation {

@@ -328,7 +328,7 @@ fn is_outdated(pod: &Pod, run: &Container) -> bool {
             .any(|policy| policy.restart_policy == "RestartContainer");
         let memory_limit =
             crate::spec::demand::limit(spec.resources.as_ref(), "memory").unwrap_or(0);
-        spec.image.as_deref() != Some(run.image())
+        spec.image.as_deref() != Some(run.image_name())
             || (restarts_to_resize && memory_limit != run.memory_limit)
     })
 }

@@ -444,7 +444,7 @@ fn container_status(container: &Container) -> cri::ContainerStatus {
         exit_code: container.exit_code,
         reason: reason.to_owned(),
         image: container.config.image.clone(),
-        image_ref: container.image().to_owned(),
+        image_ref: container.image_name().to_owned(),
         labels: container.config.labels.clone(),
         annotations: container.config.annotations.clone(),
         ..Default::default()

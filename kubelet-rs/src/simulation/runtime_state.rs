@@ -94,7 +94,7 @@ impl Container {
     }
 
     /// As the pod's spec names it.
-    pub(super) fn image(&self) -> &str {
+    pub(super) fn image_name(&self) -> &str {
         &self.config.image.as_ref().unwrap().user_specified_image
     }
 

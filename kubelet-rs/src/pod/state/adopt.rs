@@ -9,11 +9,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use super::{Obstacle, PodState, Slot, Verdict};
 use crate::probes::Health;
 use crate::runtime::{Instance, Observed, cri};
-use crate::spec::{container_statuses, is_mid_resize};
+use crate::spec::{PodExt, container_statuses, is_mid_resize};
 
 impl PodState {
     /// The runtime does not record probe results, times of conditions, or runs that were removed from it.
     pub(in crate::pod) fn adopt(&mut self, published: &PodStatus, now: Timestamp) {
+        // A pod that has ended shows no resize as in progress, though one may never have been applied.
+        let may_differ_from_spec = is_mid_resize(&self.pod) || self.pod.has_finished();
         for status in container_statuses(published) {
             if let Some(slot) = self
                 .slots
@@ -21,7 +23,7 @@ impl PodState {
                 .find(|slot| slot.spec.name == status.name)
             {
                 adopt_container(slot, status, &self.observed, now);
-                if status.resources.is_some() && is_mid_resize(&self.pod) {
+                if status.resources.is_some() && may_differ_from_spec {
                     slot.applied = status.resources.clone();
                 }
             }

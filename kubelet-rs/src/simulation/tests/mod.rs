@@ -1,4 +1,4 @@
-//! One behaviour each, with its exact times. The lab has a test of each too, which only awaits it.
+//! One behaviour each, with its exact times. The lab's tests await the same behaviours, and do not time them.
 
 mod faults;
 mod probes;

@@ -104,3 +104,18 @@ fn a_deferred_resize_is_applied_as_soon_as_there_is_room() {
     assert_eq!(node.times(Resize, "main"), [111.0]);
     assert!(!has_condition(&node.pod("web"), "PodResizePending"));
 }
+
+#[test]
+fn a_pod_that_ended_before_its_resize_goes_on_showing_what_it_had() {
+    let mut node = running("NotRequired");
+    node.evict("web", 0);
+    node.wait(1);
+    resize(&node, 200);
+    node.wait(1);
+    node.restart_daemon();
+    node.wait(1);
+    assert_eq!(
+        json!(node.container_status("web", "main").resources),
+        memory(100)
+    );
+}

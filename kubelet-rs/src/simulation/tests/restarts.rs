@@ -25,6 +25,14 @@ fn the_first_restart_is_at_once_and_later_ones_back_off_up_to_five_minutes() {
         Some(2.0)
     );
     assert_eq!(node.container_status("web", "main").restart_count, 8);
+    let waiting = node
+        .container_status("web", "main")
+        .state
+        .unwrap()
+        .waiting
+        .unwrap();
+    let message = "back-off 5m0s restarting failed container=main pod=web_default(web)";
+    assert_eq!(waiting.message.as_deref(), Some(message));
 }
 
 #[test]

@@ -156,3 +156,28 @@ fn an_ephemeral_container_starts_at_once_and_never_again() {
     );
     assert!(is_ready(&node.pod("web")));
 }
+
+#[test]
+fn an_edit_of_a_config_map_reaches_its_file_at_once() {
+    let node = Node::new();
+    let write = |text: &str| {
+        let config_map = json!({"metadata": {"name": "settings"}, "data": {"key": text}});
+        node.world().api.put("configmaps", config_map);
+    };
+    write("old");
+    let spec = "
+volumes: [{name: settings, configMap: {name: settings}}]
+containers: [{name: main, volumeMounts: [{name: settings, mountPath: /settings}]}]";
+    node.create_pod("web", spec);
+    node.wait(10);
+    let mounts = node.running("main").config.mounts;
+    let volume = mounts
+        .iter()
+        .find(|mount| mount.container_path == "/settings")
+        .unwrap();
+    let read = || std::fs::read_to_string(format!("{}/key", volume.host_path)).unwrap();
+    assert_eq!(read(), "old");
+    write("new");
+    node.wait(0.001);
+    assert_eq!(read(), "new");
+}

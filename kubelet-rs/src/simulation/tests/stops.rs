@@ -168,3 +168,26 @@ fn a_pod_that_went_while_the_daemon_was_down_still_gets_its_hook() {
     assert_eq!(node.exits("main"), [(25.0, TERMINATED)]);
     assert_eq!(node.traces("web"), [""; 0]);
 }
+
+#[test]
+fn a_second_deletion_cuts_a_hook_short() {
+    let node = running(&with_pre_stop(600), 0);
+    node.delete_pod("web", 600);
+    node.wait(10);
+    node.delete_pod("web", 5);
+    node.wait(60);
+    assert_eq!(node.exits("main"), [(25.0, TERMINATED)]);
+}
+
+#[test]
+fn what_has_no_pod_and_no_sandbox_goes_as_soon_as_a_daemon_starts() {
+    let mut node = running(PLAIN, 0);
+    node.kill_daemon();
+    node.world().api.remove("pods", "web");
+    let sandbox = node.running("main").sandbox_id;
+    node.world().runtime.remove_sandbox(&sandbox).unwrap();
+    assert_eq!(node.traces("web").len(), 3, "its cgroup and two folders");
+    node.start_daemon();
+    node.wait(0.1);
+    assert_eq!(node.traces("web"), [""; 0]);
+}
