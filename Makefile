@@ -62,7 +62,9 @@ verify:
 	tests/verify/run $(PARTS)
 
 soak: build
+	PROPTEST_RNG_SEED=$$(date +%s) PROPTEST_CASES=2000 cargo test --locked --lib histories
 	$(call with_lab,soak,for seed in 1 2 3 4 5; do SEED=$$seed KILLS=40 STRIDE=5 cargo test --locked --test faults || exit; done && \
+	  ROUNDS=20 cargo test --locked --test proxy transactions && \
 	  JOB_PODS=500 cargo test --locked --test resources short_job_pods && cargo test --locked --test soak -- --nocapture)
 
 # What it finds is left in fuzz/artifacts. Sanitizers need a nightly compiler, and these parsers have no unsafe code.
