@@ -38,7 +38,7 @@ test: build
 	$(LAB) setup-storage
 	$(LAB) setup-runtimes
 	cargo test --locked --no-run $(TESTS)
-	$(call with_lab,test,cargo test --locked --no-fail-fast $(TESTS))
+	$(call with_lab,test,$(if $(TESTS),cargo test --locked --no-fail-fast $(TESTS),tests/run))
 
 test-vm: build
 	$(LAB) setup-storage

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # The hub: a bridge for the nodes, and beside it etcd, the API server, the controllers, the scheduler and CoreDNS.
 
-# daemon NAME COMMAND...
-daemon() { hub setsid --fork "${@:2}" </dev/null >"$STATE/$1.log" 2>&1; }
+# daemon NAME COMMAND...: the lab is short of CPU and not of memory, so Go collects garbage less often.
+daemon() { GOGC=400 hub setsid --fork "${@:2}" </dev/null >"$STATE/$1.log" 2>&1; }
 
 make_hub() {
   ip netns add "$HUB"

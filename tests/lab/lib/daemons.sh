@@ -29,6 +29,17 @@ install_kubelet() {
   on_node "$1" systemctl daemon-reload
 }
 
+copy_our_kubelet() { cp "$OUR_DAEMONS/kubelet-rs" "$1"; }
+
+# preinstall_our_kubelet ROOT: the same for a node that has not booted. A build is large, so its nodes share one copy.
+preinstall_our_kubelet() {
+  local copy
+  copy=$STATE/kubelet-rs-$(stat -c %i-%Y "$OUR_DAEMONS/kubelet-rs")
+  once "$copy" copy_our_kubelet
+  ln -f "$copy" "$1/usr/bin/kubelet"
+  cp -r "$REPO"/systemd/kubelet.service* "$1/etc/systemd/system/"
+}
+
 # switch_kubelet NODE CHOICE: the pods keep running.
 switch_kubelet() {
   on_node "$1" systemctl stop kubelet

@@ -78,6 +78,19 @@ mask_host_units() {
   done
 }
 
+# trim_boot ROOT: leaves out what a container has no use for. The tests boot over a hundred nodes, and reload each often.
+trim_boot() {
+  local unit generator
+  for unit in {ldconfig,systemd-{journal-catalog-update,journal-flush,remount-fs,sysusers,update-done}}.service \
+    systemd-tmpfiles-setup-dev{,-early}.service {dev-hugepages,dev-mqueue,sys-fs-fuse-connections,sys-kernel-{debug,tracing}}.mount; do
+    ln -s /dev/null "$1/etc/systemd/system/$unit"
+  done
+  mkdir "$1"/etc/systemd/{system-generators,journald.conf.d}
+  for generator in "$ROOTFS"/usr/lib/systemd/system-generators/*; do : >"$1/etc/systemd/system-generators/${generator##*/}"; done
+  # The kernel's log is the host's, and tells of every other node.
+  printf '[Journal]\nReadKMsg=no\n' >"$1/etc/systemd/journald.conf.d/lab.conf"
+}
+
 # Writes what a node has beyond Debian's packages. The tools appear on it at /opt/lab.
 write_node_files() {
   local node=$1 files=$STATE/$1/files plugin
@@ -98,14 +111,23 @@ write_node_files() {
   render hosts.toml "REGISTRY=$PRIVATE_REGISTRY" >"$files/etc/containerd/certs.d/$PRIVATE_REGISTRY/hosts.toml"
 }
 
-# boot_node NODE [container|vm]: starts systemd and containerd, and installs the lab's kubelet, which waits for kubeadm.
+# Asking systemd costs several processes, so a container is asked only once containerd has made its socket.
+is_booted() {
+  if [[ ! -e $STATE/$1/key ]]; then
+    [[ -s $STATE/$1/pid && -S /proc/$(<"$STATE/$1/pid")/root/run/containerd/containerd.sock ]] || return
+  fi
+  on_node "$1" systemctl is-active containerd
+}
+
+# boot_node NODE [container|vm]: starts systemd and containerd, with the lab's kubelet, which waits for kubeadm.
 boot_node() {
   connect_node "$1"
   write_node_files "$1"
+  [[ ${2:-container} != container ]] || trim_boot "$STATE/$1/files"
+  [[ $(<"$STATE/kubelet") != ours ]] || preinstall_our_kubelet "$STATE/$1/files"
   setsid --fork nsenter --net="/run/netns/$HUB.$1" "$LAB/boot-${2:-container}" "$1" </dev/null >"$STATE/$1/console.log" 2>&1
-  (await on_node "$1" systemctl is-active containerd) || die "$1 did not boot: $(<"$STATE/$1/console.log")"
+  (await is_booted "$1") || die "$1 did not boot: $(<"$STATE/$1/console.log")"
   [[ -z ${CONTAINERD:-} ]] || switch_containerd "$1" "$CONTAINERD"
-  install_kubelet "$1" "$(<"$STATE/kubelet")"
 }
 
 # join_node NODE: any but the shared nodes is tainted, so that only the pods that name it run there.

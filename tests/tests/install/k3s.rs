@@ -43,10 +43,10 @@ fn lay_out_as_k3s(node: &Node) {
         config.to_string(),
     );
     node.write("/usr/local/bin/k3s", AGENT);
-    // The slice keeps the lab's cgroup root alive.
+    // The slice keeps the lab's cgroup root alive. A kubelet that waits for its lock ignores SIGTERM, so it is killed soon.
     node.write(
         "/etc/systemd/system/k3s-agent.service",
-        "[Service]\nSlice=kubelet.slice\nExecStart=bash /usr/local/bin/k3s\n",
+        "[Service]\nSlice=kubelet.slice\nTimeoutStopSec=3\nExecStart=bash /usr/local/bin/k3s\n",
     );
     node.sh("systemctl daemon-reload; systemctl start k3s-agent");
 }
