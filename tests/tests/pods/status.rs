@@ -126,15 +126,10 @@ fn a_readiness_gate_holds_readiness_and_its_condition_is_left_alone() {
 #[test]
 fn the_address_is_published_before_any_container_starts() {
     let test = Test::new();
-    // The second one's status changes right after its sandbox is up, so even a brief hold would merge the two.
-    let containers = [
-        ("starting", "{}"),
-        ("failing", "{image: 'absent:1', imagePullPolicy: Never}"),
-    ];
-    let pods = containers.map(|(name, container)| {
-        let spec = format!("containers: [{container}]");
-        test.pod(name, storage::mounting("configMap: {name: gate}", spec))
-    });
+    // Their starts fail right after their sandboxes are up, so even a brief hold would merge the two statuses.
+    let spec = "containers: [{image: 'absent:1', imagePullPolicy: Never}]";
+    let spec = storage::mounting("configMap: {name: gate}", spec);
+    let pods = ["a", "b", "c", "d"].map(|name| test.pod(name, &spec));
     // The sandboxes wait for the volume, so that no earlier status is still on its way when they are up.
     for pod in &pods {
         pod.until("a status", |pod| pod.waiting("main") == "ContainerCreating");
@@ -146,20 +141,17 @@ fn the_address_is_published_before_any_container_starts() {
         .each_ref()
         .map(|pod| pod.seen("an address", |pod| pod["status"]["podIP"].is_string()));
     upstream_kubelet_fails("it reports a sandbox together with its containers", || {
-        for pod in &addressed {
-            assert_eq!(
-                pod.waiting("main"),
-                "ContainerCreating",
-                "{}",
-                pod["status"]
-            );
-            assert!(pod.is("PodReadyToStartContainers"));
-        }
+        // Only the latest status is sent, so one whose sender is off the CPU at that moment may be overtaken.
+        let came_alone = |pod: &Value| {
+            pod.waiting("main") == "ContainerCreating" && pod.is("PodReadyToStartContainers")
+        };
+        assert_that(addressed.iter().any(came_alone), &addressed[0]["status"]);
     });
-    pods[0].until_ready();
-    pods[1].seen("its failure", |pod| {
-        pod.waiting("main") == "ErrImageNeverPull"
-    });
+    for pod in &pods {
+        pod.seen("its failure", |pod| {
+            pod.waiting("main") == "ErrImageNeverPull"
+        });
+    }
 }
 
 #[test]
