@@ -101,10 +101,8 @@ impl Collector {
         else {
             return;
         };
-        for sandbox in &snapshot.observed.sandboxes {
-            if let Err(error) = self.runtime.remove_sandbox(&sandbox.id).await {
-                return tracing::warn!(pod = pod.full_name(), %error, "cannot remove a finished pod's sandbox");
-            }
+        if let Err(error) = self.runtime.remove_all(&snapshot.observed).await {
+            return tracing::warn!(pod = pod.full_name(), %error, "cannot remove a finished pod's sandbox");
         }
         // What stays is tried again when the pod is deleted.
         tokio::fs::remove_dir_all(LogFolder::new(&self.config.pod_logs_dir, pod).path())

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tonic::Code;
 
 use super::observed::unless_gone;
-use super::{Error, Runtime, cri};
+use super::{Error, Observed, Runtime, cri};
 
 impl Runtime {
     pub(crate) async fn run_sandbox(
@@ -34,6 +34,21 @@ impl Runtime {
             pod_sandbox_id: id.to_owned(),
         };
         unless_gone(self.call(request).await).map(drop)
+    }
+
+    /// Removes a pod's sandboxes and containers.
+    pub(crate) async fn remove_all(&self, observed: &Observed) -> Result<(), Error> {
+        // A sandbox takes its containers with it, but not one whose start has left a task behind.
+        for instance in &observed.instances {
+            if instance.state == cri::ContainerState::ContainerCreated {
+                self.remove_container(&instance.id).await?;
+            }
+        }
+        for sandbox in &observed.sandboxes {
+            self.stop_sandbox(&sandbox.id).await?;
+            self.remove_sandbox(&sandbox.id).await?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn create_container(

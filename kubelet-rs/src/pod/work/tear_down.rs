@@ -10,7 +10,6 @@ use component::Backoff;
 
 use super::{Worker, blocking};
 use crate::runtime::Observed;
-use crate::runtime::cri::ContainerState;
 use crate::spec::{LogFolder, PodExt};
 
 type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
@@ -33,22 +32,8 @@ impl Worker {
     pub(in crate::pod) async fn purge(&self) {
         let (context, uid) = (&self.context, self.pod.pod_uid());
         let sandboxes = || async {
-            let Observed {
-                sandboxes,
-                instances,
-            } = context.runtime.observe(uid, &Observed::default()).await?;
-            // A sandbox takes its containers with it, but not one whose start has left a task behind.
-            for unstarted in instances
-                .iter()
-                .filter(|run| run.state == ContainerState::ContainerCreated)
-            {
-                context.runtime.remove_container(&unstarted.id).await?;
-            }
-            for sandbox in sandboxes {
-                context.runtime.stop_sandbox(&sandbox.id).await?;
-                context.runtime.remove_sandbox(&sandbox.id).await?;
-            }
-            Ok(())
+            let observed = context.runtime.observe(uid, &Observed::default()).await?;
+            Ok(context.runtime.remove_all(&observed).await?)
         };
         self.insist("its sandboxes", sandboxes).await;
         let logs = || async {
