@@ -4,13 +4,19 @@ kind: Pod
 metadata: {name: sidecar}
 spec:
   restartPolicy: Never
-  terminationGracePeriodSeconds: 2
   volumes: [{name: logs, emptyDir: {}}]
   initContainers:
     - name: shipper
       image: busybox:1.36
       restartPolicy: Always
-      command: [sh, -c, 'touch /logs/app; tail -n +1 -f /logs/app']
+      command:
+        - sh
+        - -c
+        - |
+          touch /logs/app
+          exec </logs/app
+          trap 'cat; exit' TERM # ships the rest when it is asked to stop
+          while cat; do sleep 1; done
       volumeMounts: [{name: logs, mountPath: /logs}]
   containers:
     - name: main

@@ -10,6 +10,7 @@ use kube::discovery::{ApiResource, Discovery, Scope};
 use serde_json::{Value, json};
 use tokio::runtime::{Builder, Runtime};
 
+use crate::wait::prerequisite;
 use crate::{View, lab};
 
 /// Runs asynchronous code, such as calls on [`client`], in the lab's network.
@@ -42,8 +43,12 @@ pub fn client() -> Client {
 }
 
 fn discover() -> HashMap<String, (ApiResource, Scope)> {
-    let discovery = block_on(Discovery::new(client()).exclude(&["events.k8s.io"]).run())
-        .expect("the API's kinds");
+    // A group that another test has just defined is listed before it is served.
+    let discovery = prerequisite("the API's kinds", || {
+        block_on(Discovery::new(client()).exclude(&["events.k8s.io"]).run())
+            .inspect_err(|error| eprintln!("cannot discover the API: {error}"))
+            .ok()
+    });
     let resources = discovery
         .groups()
         .flat_map(|group| group.recommended_resources());

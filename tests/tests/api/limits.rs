@@ -72,13 +72,23 @@ fn a_stream_is_closed_only_once_it_is_idle() {
     let script = "for line in $(seq 30); do echo $line; sleep 0.2; done; sleep 9999";
     let mut exec = Background::start(
         test.kubectl_command()
-            .args(["exec", "a", "--", "sh", "-c", script])
+            .args(["exec", "--stdin", "a", "--", "sh", "-c", script])
+            .stdin(Stdio::piped())
             .stdout(Stdio::piped()),
     );
+    let mut input = exec.0.stdin.take().unwrap();
     let mut lines = BufReader::new(exec.0.stdout.take().unwrap())
         .lines()
         .map(Result::unwrap);
-    assert_eq!(lines.nth(29).as_deref(), Some("30"));
+    // Input keeps the stream in use however long the shell takes to start. From then on its output alone must.
+    let reader = std::thread::spawn(move || (lines.next(), lines));
+    eventually("the first line", || {
+        input.write_all(b"\n").unwrap();
+        reader.is_finished()
+    });
+    let (first, mut rest) = reader.join().unwrap();
+    assert_eq!(first.as_deref(), Some("1"));
+    assert_eq!(rest.nth(28).as_deref(), Some("30"));
     upstream_kubelet_fails("it ignores the setting", || {
         eventually("the stream to be closed", || {
             exec.0.try_wait().unwrap().is_some()

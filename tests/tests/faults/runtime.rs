@@ -2,6 +2,13 @@
 
 use blackbox::*;
 
+/// A container counts as running a moment before its command does.
+fn until_process(node: &Node, command: &str) {
+    eventually(command, || {
+        node.try_sh(&format!("pgrep -fx '{command}'")).says_yes()
+    });
+}
+
 #[test]
 fn a_container_whose_shim_is_killed_runs_again() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
@@ -11,6 +18,7 @@ fn a_container_whose_shim_is_killed_runs_again() {
     pod.until("another run", |pod| {
         pod.restarts("main") == 1 && pod.is("Ready")
     });
+    until_process(&node, "sleep 86400");
     assert_eq!(node.sh("pgrep -cfx 'sleep 86400'"), "1");
 }
 
@@ -24,6 +32,7 @@ fn the_node_says_that_its_runtime_is_down_and_catches_up_after() {
         node.spec("containers: [{command: [sleep, '777']}]"),
     );
     let [before, _] = [&steady, &victim].map(Pod::until_ready);
+    until_process(&node, "sleep 777");
     node.sh("systemctl stop containerd; pkill -KILL -fx 'sleep 777'");
     node.until("the cause", |node| {
         !node.is("Ready")
@@ -62,6 +71,7 @@ fn an_exit_whose_event_is_lost_is_found_by_a_listing() {
     };
     let was_stolen = |pod: Pod| {
         let id = pod.until_ready().container_id("main").to_owned();
+        until_process(&node, "sleep 777");
         node.sh("pkill -KILL -fx 'sleep 777'");
         pod.until("its exit", |pod| pod.terminated("main").is_object());
         // The event's type, which is 2 for an exit, follows the ID.
@@ -144,6 +154,7 @@ fn calls_that_time_out_and_yet_succeed_leave_one_of_each_container() {
     let pod = test.pod("slow", node.spec("containers: [{command: [sleep, '777']}]"));
     pod.until_event("Failed", "deadline exceeded");
     let uid = pod.until_ready().uid().to_owned();
+    until_process(&node, "sleep 777");
     holds_for(seconds(5), "one process", || {
         node.sh("pgrep -cfx 'sleep 777' || true") == "1"
     });

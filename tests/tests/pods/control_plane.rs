@@ -63,7 +63,9 @@ fn a_kubelet_whose_place_in_history_is_gone_catches_up(node: &Node) {
         "iptables -w -A {rule}; ss --kill dst {}:6443",
         node.ip()
     ));
-    node.sh(&format!("{KUBECTL} delete pod sleep-1002 --force"));
+    node.sh(&format!(
+        "{KUBECTL} --request-timeout 2m delete pod sleep-1002 --force"
+    ));
     create("1003");
     node.sh("pkill -KILL -x kube-apiserver");
     eventually("the API server to come back", || serves(node));
@@ -95,7 +97,7 @@ fn kubeadm_upgrades_it(node: &Node) {
     ));
     control_plane::until_ready(node);
     let upgraded = node.sh(&format!(
-        "{KUBECTL} get pods --selector upgraded --output name"
+        "{KUBECTL} --request-timeout 2m get pods --selector upgraded --output name"
     ));
     assert_eq!(upgraded, format!("pod/kube-scheduler-{}", node.name));
     assert_ne!(node.sh("pgrep -x kube-scheduler"), before);
