@@ -148,13 +148,18 @@ fn rotation_bounds_the_files_and_a_follower_misses_no_line() {
     });
     eventually("the oldest file to go", || !files().contains(&oldest));
     pod.sh("touch /stop");
+    eventually("the follower to reach the end", || reader.is_finished());
+    // The files change until the last lines have been rotated, if they are enough for that.
+    eventually("a log within its limit", || {
+        node.try_sh("[ $(stat -c %s /var/log/pods/*/main/0.log) -lt 20480 ]")
+            .success
+    });
     eventually("four files, two of them compressed", || {
         let files = files();
         (files.lines().count(), files.matches(".gz").count()) == (4, 2)
     });
     node.sh("gzip --test /var/log/pods/*/main/*.gz");
 
-    eventually("the follower to reach the end", || reader.is_finished());
     let lines = reader.join().unwrap();
     let gap = lines
         .iter()
