@@ -111,6 +111,27 @@ pub fn list(kind: &str, namespace: &str, labels: &str) -> Vec<Value> {
     objects.iter().map(|object| json!(object)).collect()
 }
 
+/// An object's resource version, or for one that is absent the lowest that it can get.
+/// One request tells both, since the object may appear between two.
+#[track_caller]
+pub(crate) fn present_version(kind: &str, namespace: &str, name: &str) -> u64 {
+    let only_this = ListParams::default().fields(&format!("metadata.name={name}"));
+    let list = answer(
+        "list",
+        kind,
+        name,
+        endpoint(kind, namespace).list(&only_this),
+    );
+    let number = |version: &Option<String>| -> u64 {
+        let number = version.as_deref().and_then(|text| text.parse().ok());
+        number.expect("a resource version")
+    };
+    match list.items.first() {
+        Some(object) => number(&object.metadata.resource_version),
+        None => number(&list.metadata.resource_version) + 1,
+    }
+}
+
 /// Creates or updates an object. Its own namespace, if it has one, comes before the given one.
 #[track_caller]
 pub fn apply(namespace: &str, object: &Value) -> Value {

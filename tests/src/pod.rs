@@ -118,12 +118,8 @@ impl Pod {
         )
     }
 
-    /// The pod's resource version, or for one that is gone the lowest that a successor can have.
     fn present_version(&self) -> u64 {
-        match self.get() {
-            Value::Null => self.history().last().map_or(0, |last| version(last) + 1),
-            present => version(&present),
-        }
+        api::present_version("Pod", &self.namespace, &self.name)
     }
 
     /// Each call looks at the versions that have arrived since the last, so that asking often is cheap.
