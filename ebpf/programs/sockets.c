@@ -40,11 +40,10 @@ struct detour {
 	struct address backend;
 };
 
-// Where the first release kept a socket's detour. See src/seats.rs.
 struct seat {
 	__u64 cookie; // of the socket that has it, or zero
 	struct detour detour;
-	__u32 lock;
+	struct bpf_spin_lock lock;
 };
 
 #define SEATS 8192
@@ -63,15 +62,15 @@ MAP(backends, BPF_MAP_TYPE_HASH, struct slot, struct address, 1);  // sized by t
 MAP(node_addresses, BPF_MAP_TYPE_HASH, struct address, __u8, 16384);
 // From a namespace's inode number to its cookie, which is zero until its first connection.
 MAP(pod_namespaces, BPF_MAP_TYPE_HASH, __u32, __u64, 4096);
-// This outlives the programs, so that getpeername() is right across an upgrade. A new layout needs a new name.
-MAP(detours_v1, BPF_MAP_TYPE_SK_STORAGE, int, struct detour, 0);
-// Only read. The loader puts the first release's map in the place of this empty one, where that is still pinned.
+// These two outlive the programs, so that getpeername() is right across an upgrade. A new layout needs a new name.
+// A socket's cookie picks its seat. If that is taken it uses the second, which has no limit but costs far more to add to.
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, 1);
+	__uint(max_entries, SEATS);
 	__type(key, __u32);
 	__type(value, struct seat);
 } seats_v1 SEC(".maps");
+MAP(detours_v1, BPF_MAP_TYPE_SK_STORAGE, int, struct detour, 0);
 
 static __always_inline struct address address4(struct bpf_sock_addr *ctx)
 {
@@ -156,8 +155,29 @@ static __always_inline bool may_take_short_cut(struct bpf_sock_addr *ctx, const 
 	return is_ipv4(frontend) ? !hooks4 : !hooks6;
 }
 
+static __always_inline struct seat *seat_for(__u64 cookie)
+{
+	__u32 index = cookie % SEATS;
+	return bpf_map_lookup_elem(&seats_v1, &index);
+}
+
+static __always_inline bool take_seat(struct seat *seat, __u64 cookie)
+{
+	bpf_spin_lock(&seat->lock);
+	if (!seat->cookie)
+		seat->cookie = cookie;
+	bpf_spin_unlock(&seat->lock);
+	return seat->cookie == cookie;
+}
+
 static __always_inline bool remember(struct bpf_sock_addr *ctx, const struct detour *detour)
 {
+	__u64 cookie = bpf_get_socket_cookie(ctx);
+	struct seat *seat = seat_for(cookie);
+	if (seat && take_seat(seat, cookie)) {
+		seat->detour = *detour;
+		return true;
+	}
 	struct detour *stored = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, BPF_SK_STORAGE_GET_F_CREATE);
 	if (stored)
 		*stored = *detour;
@@ -190,20 +210,13 @@ static __always_inline bool leads_to(const struct detour *detour, const struct a
 	return true;
 }
 
-static __always_inline const struct detour *detour_in_seat(struct bpf_sock_addr *ctx)
-{
-	__u64 cookie = bpf_get_socket_cookie(ctx);
-	__u32 index = cookie % SEATS;
-	struct seat *seat = bpf_map_lookup_elem(&seats_v1, &index);
-	return seat && seat->cookie == cookie ? &seat->detour : 0;
-}
-
 static __always_inline const struct address *frontend_of(struct bpf_sock_addr *ctx, struct address peer)
 {
-	const struct detour *detour = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, 0);
-	if (leads_to(detour, &peer))
-		return &detour->frontend;
-	detour = detour_in_seat(ctx);
+	__u64 cookie = bpf_get_socket_cookie(ctx);
+	struct seat *seat = seat_for(cookie);
+	if (seat && seat->cookie == cookie && leads_to(&seat->detour, &peer))
+		return &seat->detour.frontend;
+	struct detour *detour = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, 0);
 	return leads_to(detour, &peer) ? &detour->frontend : 0;
 }
 
@@ -222,6 +235,18 @@ int connect6(struct bpf_sock_addr *ctx)
 	struct detour detour = {.frontend = address6(ctx)};
 	if (choose_backend(ctx, &detour))
 		set_address6(ctx, &detour.backend);
+	return PROCEED;
+}
+
+SEC("cgroup/sock_release")
+int release(struct bpf_sock *socket)
+{
+	if (socket->protocol != IPPROTO_TCP)
+		return PROCEED;
+	__u64 cookie = bpf_get_socket_cookie(socket);
+	struct seat *seat = seat_for(cookie);
+	if (seat && seat->cookie == cookie)
+		seat->cookie = 0;
 	return PROCEED;
 }
 

@@ -7,7 +7,6 @@ mod backends;
 mod layout;
 mod map;
 mod programs;
-mod seats;
 mod surroundings;
 
 use std::io;
@@ -17,7 +16,6 @@ pub use backends::Backends;
 pub use layout::{Address, Pool, Slot};
 pub use map::Map;
 pub use programs::{Loaded, Options, Programs, load, missing_links, mount_bpffs, probe, remove};
-pub use seats::retire_seats;
 pub use surroundings::Surroundings;
 
 #[derive(Debug, thiserror::Error)]

@@ -15,14 +15,20 @@ use aya::{Ebpf, EbpfLoader, Pod};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
 
-use crate::{Backends, Error, Surroundings, seats};
+use crate::{Backends, Error, Surroundings};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sockets.o"));
-pub(crate) const PIN_FOLDER: &str = "proxy-rs";
-const LASTING_MAP: &str = "detours_v1";
+const PIN_FOLDER: &str = "proxy-rs";
+const LASTING_MAPS: [&str; 2] = ["seats_v1", "detours_v1"];
 const MAPS: [&str; 4] = ["frontends", "backends", "node_addresses", "pod_namespaces"];
 /// In the order of attaching: no connection may be redirected before its peer's name can be put right.
-const PROGRAMS: [&str; 4] = ["getpeername4", "getpeername6", "connect4", "connect6"];
+const PROGRAMS: [&str; 5] = [
+    "release",
+    "getpeername4",
+    "getpeername6",
+    "connect4",
+    "connect6",
+];
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -93,11 +99,8 @@ fn load_object(options: &Options, pins: Option<&Path>) -> Result<Ebpf, Error> {
         .map_max_entries("frontends", options.max_frontends())
         .map_max_entries("backends", options.max_backends);
     if let Some(pins) = pins {
-        loader.map_pin_path(LASTING_MAP, pins.join(LASTING_MAP));
-        // The loader would otherwise pin the empty stand-in, which the first release could take for its own.
-        let seats = pins.join(seats::MAP);
-        if seats.exists() {
-            loader.map_pin_path(seats::MAP, seats);
+        for name in LASTING_MAPS {
+            loader.map_pin_path(name, pins.join(name));
         }
     }
     let mut object = loader
@@ -172,6 +175,10 @@ impl Programs {
         // A link always lives beside other people's programs, and takes no flag to say so.
         let (cgroup, mode) = (&self.cgroup, CgroupAttachMode::Single);
         let link: FdLink = match program {
+            Program::CgroupSock(one) => one
+                .attach(cgroup, mode)
+                .and_then(|id| one.take_link(id))?
+                .try_into()?,
             Program::CgroupSockAddr(one) => one
                 .attach(cgroup, mode)
                 .and_then(|id| one.take_link(id))?
@@ -202,6 +209,7 @@ fn program<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Program, Caus
 
 fn load_program(program: &mut Program) -> Result<(), ProgramError> {
     match program {
+        Program::CgroupSock(program) => program.load(),
         Program::CgroupSockAddr(program) => program.load(),
         _ => Err(ProgramError::UnexpectedProgramType),
     }
@@ -234,7 +242,7 @@ fn update_link(pin: &Path, program: BorrowedFd<'_>) -> io::Result<()> {
     bpf(BPF_LINK_UPDATE, &[link.as_raw_fd(), program.as_raw_fd()]).map(drop)
 }
 
-pub(crate) fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
+fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
     outcome.or_else(|error| {
         if error.kind() == ErrorKind::NotFound {
             Ok(())
@@ -244,7 +252,7 @@ pub(crate) fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
     })
 }
 
-pub(crate) fn at(path: &Path) -> impl Fn(io::Error) -> Error {
+fn at(path: &Path) -> impl Fn(io::Error) -> Error {
     move |source| Error::File {
         path: path.to_owned(),
         source,

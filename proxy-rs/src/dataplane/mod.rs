@@ -162,9 +162,6 @@ impl DataPlane for Kernel {
     }
 
     fn is_intact(&mut self, network: &Network) -> Result<bool, Error> {
-        if let Some(sockets) = &self.sockets {
-            sockets.retire_old_pins();
-        }
         let mut intact = true;
         for (family, rules) in &mut self.rules {
             self.iptables.admit_forwarding(*family, network.mark);

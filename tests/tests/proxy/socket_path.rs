@@ -2,8 +2,11 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
 
-use blackbox::{Daemon, eventually, lab};
+use blackbox::{Daemon, eventually, lab, wait_for};
+use rustix::net::sockopt::socket_cookie;
 use rustix::net::{self, SocketType};
 
 use crate::support::Family::{self, V4};
@@ -13,7 +16,7 @@ use crate::support::{Client, Mode, Rig, Server, Service, metric};
 fn each_connection_takes_its_path() {
     let rig = Rig::new(1, Daemon::Ours, Mode::Ebpf);
     check_every_path(&rig);
-    check_peer_names(&rig);
+    check_rivals_for_a_seat(&rig);
 
     rig.configure("nftables: {masqueradeAll: true}");
     check_all_is_translated(&rig);
@@ -37,42 +40,45 @@ fn each_connection_takes_its_path() {
     }
 }
 
-/// Two Services have one backend, so only what each socket remembers tells them apart. That outlives the programs.
-fn check_peer_names(rig: &Rig) {
-    let client = &rig.pod.client;
+/// Two sockets whose cookies pick the same entry of the map that `getpeername` reads, with one backend between them.
+fn check_rivals_for_a_seat(rig: &Rig) {
+    let (client, cookie) = (&rig.pod.client, |socket: &dyn AsFd| {
+        socket_cookie(socket).expect("a cookie")
+    });
+    let seat = |socket: &dyn AsFd| cookie(socket) % 8192;
     let services = [(); 2].map(|()| Service::serving(&rig.test, V4, "", &[&rig.near_server]));
     let addresses = services.each_ref().map(Service::address);
-    let streams = addresses.map(|address| {
-        client.until_translated(&rig.near, address, false);
-        let stream = client.connect(address).expect("a connection");
-        assert!(!Client::is_translated(&rig.near, &stream));
-        stream
-    });
-    let peers = || {
-        streams
-            .each_ref()
-            .map(|stream| stream.peer_addr().expect("a peer"))
-    };
-    assert_eq!(peers(), addresses);
-    rig.configure("{}");
-    assert_eq!(peers(), addresses);
+    addresses
+        .iter()
+        .for_each(|address| client.until_translated(&rig.near, *address, false));
 
-    // A node that never ran the first release has neither its array nor its link.
-    let pins = rig.near.sh("LC_ALL=C ls /sys/fs/bpf/proxy-rs");
-    assert_eq!(
-        pins.split_whitespace().collect::<Vec<_>>(),
-        [
-            "backends",
-            "connect4",
-            "connect6",
-            "detours_v1",
-            "frontends",
-            "getpeername4",
-            "getpeername6",
-            "node_addresses",
-            "pod_namespaces"
-        ]
-    );
+    let first = client.connect(addresses[0]).expect("a connection");
+    // Each processor hands out cookies in sequence, when they are first asked for.
+    let second = wait_for("a cookie that picks the same seat", || {
+        let socket = client.socket(addresses[1].ip(), SocketType::STREAM, 0);
+        (0..20_000).find(|_| {
+            (seat(&UnixDatagram::unbound().expect("a socket")) + 1) % 8192 == seat(&first)
+        })?;
+        (seat(&socket) == seat(&first)).then_some(socket)
+    });
+    let second = Client::connect_socket(second, addresses[1]).expect("a connection");
+    for (stream, address) in [&first, &second].into_iter().zip(addresses) {
+        assert!(!Client::is_translated(&rig.near, stream));
+        assert_eq!(stream.peer_addr().ok(), Some(address));
+    }
+
+    let is_held_by = |cookie| {
+        rig.near
+            .sh(&format!(
+                "grep '^{}:' /sys/fs/bpf/proxy-rs/seats_v1",
+                seat(&second)
+            ))
+            .contains(&format!(": {{{cookie},"))
+    };
+    assert!(is_held_by(cookie(&first)));
+    drop(first);
+    eventually("the seat to be given up", || is_held_by(0));
+    assert_eq!(second.peer_addr().ok(), Some(addresses[1]));
 }
 
 pub fn check_all_is_translated(rig: &Rig) {

@@ -74,15 +74,6 @@ impl Sockets {
         }
     }
 
-    /// Removes the pins of the first release that no socket needs any more. They do no harm if they stay.
-    pub fn retire_old_pins(&self) {
-        if self.waiting.is_none()
-            && let Err(error) = ebpf::retire_seats(&self.bpffs)
-        {
-            tracing::warn!(error = %Causes(&error), "cannot remove the eBPF pins of an earlier release");
-        }
-    }
-
     pub fn differences(
         &self,
         network: &Network,
