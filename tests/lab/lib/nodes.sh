@@ -148,15 +148,21 @@ remove_namespace() {
   ip netns del "$1"
 }
 
-remove_cgroup() { [[ ! -d $1 ]] || find "$1" -depth -type d -delete; }
+# remove_cgroups FILE: those that it lists. runc freezes a container for a moment, and on cgroup v1 that outlasts a kill.
+remove_cgroups() {
+  local group status=0
+  while read -r group; do
+    [[ -d $group ]] || continue
+    find "$group" -name freezer.state -exec sh -c 'echo THAWED | tee "$@"' thaw {} + >/dev/null
+    find "$group" -depth -type d -delete || status=1
+  done <"$1"
+  return "$status"
+}
 
 # destroy_node NODE: its empty folder stays, to keep the name taken.
 destroy_node() {
-  local group
   remove_namespace "$HUB.$1"
-  if [[ -e $STATE/$1/cgroups ]]; then
-    while read -r group; do await remove_cgroup "$group"; done <"$STATE/$1/cgroups"
-  fi
+  [[ ! -e $STATE/$1/cgroups ]] || await remove_cgroups "$STATE/$1/cgroups"
   find "${STATE:?}/$1" -xdev -mindepth 1 -delete
 }
 

@@ -1,5 +1,7 @@
 //! Faults with an outcome of their own.
 
+use std::path::Path;
+
 use blackbox::*;
 
 #[test]
@@ -103,4 +105,19 @@ fn a_panic_in_a_pods_task_is_logged_and_counted_and_costs_the_pod_nothing() {
     pod.delete();
     pod.until_gone();
     node.until_rid_of(&[before.uid()]);
+}
+
+/// A test may end in the instant for which runc freezes a container that it starts.
+#[test]
+fn the_lab_removes_a_node_that_has_a_frozen_process() {
+    let node = Throwaway::boot();
+    node.sh("cd /sys/fs/cgroup; [ ! -d freezer ] || cd freezer; mkdir cold
+        sleep 600 &>/dev/null & echo $! >cold/cgroup.procs
+        if [ -e cold/freezer.state ]; then echo FROZEN >cold/freezer.state; else echo 1 >cold/cgroup.freeze; fi");
+    let list = format!("{}/{}/cgroups", lab::setting("STATE"), node.name);
+    let cgroups = std::fs::read_to_string(list).unwrap();
+    let left = || cgroups.lines().filter(|path| Path::new(path).exists());
+    assert_ne!(left().count(), 0);
+    drop(node);
+    assert_eq!(left().count(), 0);
 }
