@@ -14,8 +14,8 @@ use super::table::{self, SETTINGS, Setting};
 const API_VERSION: &str = "kubelet.config.k8s.io/v1beta1";
 const KIND: &str = "KubeletConfiguration";
 
-/// Upstream keeps these older defaults when it is given no `--config`.
-const DEFAULTS_WITHOUT_A_FILE: [(&str, &str); 4] = [
+/// With no `--config`, upstream has these defaults, which let anyone run commands in any container. We do not.
+const UPSTREAM_DEFAULTS_WITHOUT_A_FILE: [(&str, &str); 4] = [
     ("authentication.anonymous.enabled", "true"),
     ("authentication.webhook.enabled", "false"),
     ("authorization.mode", "AlwaysAllow"),
@@ -44,9 +44,8 @@ impl Layers {
                 .filter(|path| !path.is_empty())
                 .map(Path::new)
         };
-        match path("config") {
-            Some(file) => layers.read_main_file(file)?,
-            None => layers.keep_older_defaults(),
+        if let Some(file) = path("config") {
+            layers.read_main_file(file)?;
         }
         for file in path("config-dir")
             .map(drop_ins)
@@ -56,6 +55,9 @@ impl Layers {
             layers.read_file(&file)?;
         }
         layers.read_flags(flags)?;
+        if path("config").is_none() {
+            layers.tell_of_stricter_defaults();
+        }
         Ok(layers)
     }
 
@@ -106,13 +108,17 @@ impl Layers {
         });
     }
 
-    fn keep_older_defaults(&mut self) {
-        for (key, text) in DEFAULTS_WITHOUT_A_FILE {
-            if let Some(value) =
-                table::find(key).and_then(|setting| setting.kind.read_flag(&[text]).ok())
-            {
-                self.imply(key, value);
-            }
+    fn tell_of_stricter_defaults(&mut self) {
+        let flags: Vec<_> = UPSTREAM_DEFAULTS_WITHOUT_A_FILE
+            .into_iter()
+            .filter(|(key, _)| !self.is_given(key))
+            .filter_map(|(key, value)| Some(format!("--{}={value}", table::find(key)?.flag?)))
+            .collect();
+        if !flags.is_empty() {
+            self.notices.push(format!(
+                "with no --config, upstream's kubelet is open to anyone, and kubelet-rs is not. To have it open, pass {}",
+                flags.join(" ")
+            ));
         }
     }
 

@@ -101,16 +101,28 @@ fn a_files_zeros_mean_the_default_where_they_do_upstream() {
 }
 
 #[test]
+fn the_server_is_closed_to_strangers_with_or_without_a_file() {
+    let access = |config: &Config| {
+        let is_open = config.authorization_mode == AuthorizationMode::AlwaysAllow;
+        (config.anonymous_auth, is_open, config.read_only_port)
+    };
+    let without = load(&[]).unwrap();
+    assert_eq!(
+        access(&load_files("", &[], &[]).unwrap()),
+        (false, false, 0)
+    );
+    assert_eq!(access(&without), (false, false, 0));
+
+    let (_, flags) = without.notices[0].split_once("pass ").unwrap();
+    let opened = load(&flags.split(' ').collect::<Vec<_>>()).unwrap();
+    assert_eq!(
+        (access(&opened), opened.notices.len()),
+        ((true, true, 10255), 0)
+    );
+}
+
+#[test]
 fn some_defaults_depend_on_other_settings() {
-    let (with_file, without) = (load_files("", &[], &[]).unwrap(), load(&[]).unwrap());
-    assert_eq!(
-        (with_file.anonymous_auth, with_file.read_only_port),
-        (false, 0)
-    );
-    assert_eq!(
-        (without.anonymous_auth, without.read_only_port),
-        (true, 10255)
-    );
     let config = load_files(
         "maxParallelImagePulls: 3\nnodeStatusUpdateFrequency: 4s",
         &[],

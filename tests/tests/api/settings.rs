@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use blackbox::{
-    Daemon, Node, Test, Throwaway, Value, View, eventually, json, lab, pod_manifest, run, wait_for,
+    Daemon, Node, Test, Throwaway, Value, View, eventually, json, lab, pod_manifest, run,
+    upstream_kubelet_fails, wait_for,
 };
 
 use crate::support::{Caller, get, get_json};
@@ -170,19 +171,42 @@ fn the_servers_ports_handlers_and_tls_are_as_configured() {
 }
 
 #[test]
-fn a_standalone_node_runs_static_pods_and_serves_their_logs() {
+fn a_standalone_node_runs_static_pods_and_is_open_only_when_told() {
     let (_test, node) = (Test::new(), Throwaway::boot());
     let mut manifest = pod_manifest("alone", "containers: [{idle: echo hello}]");
     manifest["spec"]["nodeName"].take();
     node.write("/etc/kubernetes/manifests/alone.json", manifest.to_string());
     let flags = "--pod-manifest-path=/etc/kubernetes/manifests --cgroup-driver=systemd --cgroup-root=/kubelet \
                  --fail-swap-on=false --hostname-override=UPPER --eviction-hard= --image-gc-high-threshold=100";
-    node.write(
-        "/etc/systemd/system/kubelet.service.d/zz.conf",
-        format!("[Service]\nExecStart=\nExecStart=/usr/bin/kubelet {flags}\n"),
-    );
     node.write("/var/lib/kubelet/config.yaml", "");
-    node.sh("systemctl daemon-reload; systemctl restart kubelet");
+    let start_with = |more: &str| {
+        node.write(
+            "/etc/systemd/system/kubelet.service.d/zz.conf",
+            format!("[Service]\nExecStart=\nExecStart=/usr/bin/kubelet {flags} {more}\n"),
+        );
+        node.sh("systemctl daemon-reload; systemctl restart kubelet");
+    };
+    let opening = "--anonymous-auth=true --authentication-token-webhook=false --authorization-mode=AlwaysAllow \
+                   --read-only-port=10255";
+    let statuses = || {
+        let read_only =
+            Caller::anonymous().fetch("GET", &format!("http://{}:10255/pods", node.ip()));
+        [
+            Caller::anonymous().call(&node, "GET", "/pods").status,
+            read_only.status,
+        ]
+    };
+    start_with("");
+    eventually("its server", || statuses()[0] != 0);
+    upstream_kubelet_fails("with no --config it is open to anyone", || {
+        assert_eq!(statuses(), [401, 0]);
+        node.install("kubelet-rs");
+        let (_, report) = node.ask("kubelet-rs check");
+        assert!(report.to_string().contains(opening), "{report}");
+    });
+
+    start_with(opening);
+    eventually("both ports to open", || statuses() == [200, 200]);
     let open = |path| Caller::anonymous().call(&node, "GET", path).body;
     eventually("the pod's log", || {
         open("/containerLogs/default/alone-upper/main") == "hello\n"
