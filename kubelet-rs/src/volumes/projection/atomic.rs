@@ -42,13 +42,15 @@ pub(super) fn is_written(volume: &Path) -> bool {
 }
 
 /// Writes nothing if the files are there already, and completes whatever a crash interrupted.
-pub(super) fn write(volume: &Path, files: &Files, group: Option<FsGroup>) -> Result<(), Error> {
+/// Returns whether it has replaced other files.
+pub(super) fn write(volume: &Path, files: &Files, group: Option<FsGroup>) -> Result<bool, Error> {
     let top_names = files
         .keys()
         .map(|path| top_name(path))
         .collect::<Result<BTreeSet<_>, _>>()?;
     let current = volume.join(CURRENT);
-    let version = match fs::read_link(&current).if_found("read", &current)? {
+    let before = fs::read_link(&current).if_found("read", &current)?;
+    let version = match before.clone() {
         Some(version) if holds(&volume.join(&version), files) => version,
         _ => {
             let version = write_version(volume, files, group)?;
@@ -77,7 +79,7 @@ pub(super) fn write(volume: &Path, files: &Files, group: Option<FsGroup>) -> Res
             tree::remove(&path)?;
         }
     }
-    Ok(())
+    Ok(before.is_some_and(|before| before != version))
 }
 
 fn top_name(path: &Path) -> Result<&str, Error> {
@@ -158,7 +160,7 @@ mod tests {
 
     use super::*;
 
-    fn put(volume: &Path, files: &[(&str, &str)]) -> Result<(), Error> {
+    fn put(volume: &Path, files: &[(&str, &str)]) -> Result<bool, Error> {
         write(
             volume,
             &files

@@ -1,6 +1,7 @@
 //! `configMap`, `secret`, `downwardAPI` and `projected`: files made from API objects, and kept current.
 
 mod atomic;
+mod pace;
 mod sources;
 pub(super) mod token;
 
@@ -9,6 +10,7 @@ use k8s_openapi::api::core::v1::{
 };
 
 use self::atomic::Files;
+use self::pace::Pace;
 use self::sources::Source;
 use super::empty_dir::{Folder, Medium};
 use super::error::Error;
@@ -25,6 +27,9 @@ pub(super) struct Projection {
     sources: Box<[Source]>,
     default_mode: i32,
     mounted: Mounted,
+    pace: Pace,
+    /// A source has changed since the files were last worked out.
+    is_outdated: bool,
 }
 
 impl Projection {
@@ -40,12 +45,15 @@ impl Projection {
                 .collect(),
             default_mode: default_mode.unwrap_or(DEFAULT_MODE),
             mounted: Mounted::new(job, path, Usage::Projection),
+            pace: Pace::new(),
+            is_outdated: false,
         })
     }
 }
 
 impl Mounter for Projection {
     async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
+        self.is_outdated = false;
         let parts = self
             .sources
             .iter_mut()
@@ -65,11 +73,14 @@ impl Mounter for Projection {
             },
             group: FsGroup::of(&job.pod()).map(FsGroup::read_only),
         };
-        blocking(move || {
+        let has_replaced = blocking(move || {
             folder.make()?;
             atomic::write(&folder.path, &files, folder.group)
         })
         .await?;
+        if has_replaced {
+            self.pace.note_update();
+        }
         Ok(self.mounted.clone())
     }
 
@@ -77,12 +88,12 @@ impl Mounter for Projection {
         if self.sources.is_empty() {
             return std::future::pending().await;
         }
-        futures::future::select_all(
-            self.sources
-                .iter_mut()
-                .map(|source| Box::pin(source.changed())),
-        )
-        .await;
+        if !self.is_outdated {
+            let sources = self.sources.iter_mut();
+            futures::future::select_all(sources.map(|source| Box::pin(source.changed()))).await;
+            self.is_outdated = true;
+        }
+        self.pace.until_next_update().await;
     }
 
     fn left_over(&self) -> Option<Mounted> {
