@@ -8,6 +8,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 const CHECK_PERIOD: Duration = Duration::from_secs(60);
+/// For all the programs of one check. One that is still running then is killed.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 const HINT: &str = "KUBE-IPTABLES-HINT";
 
 /// kube-proxy's iptables mode sets `route_localnet`, which would let neighbours reach what listens on loopback.
@@ -41,7 +43,8 @@ const RULES: [(&str, &[&str]); 3] = [
 pub(crate) async fn keep_chains() {
     let mut has_complained = false;
     loop {
-        if let Err(error) = ensure_chains().await
+        let outcome = tokio::time::timeout(CHECK_TIMEOUT, ensure_chains()).await;
+        if let Err(error) = outcome.unwrap_or_else(|late| Err(late.into()))
             && !std::mem::replace(&mut has_complained, true)
         {
             tracing::warn!(%error, "makeIPTablesUtilChains: cannot make the chains");
@@ -82,7 +85,8 @@ async fn is_all_there() -> io::Result<bool> {
         .args(["-w", "5", "--noflush"])
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
-        .stderr(Stdio::null());
+        .stderr(Stdio::null())
+        .kill_on_drop(true);
     let mut child = command.spawn()?;
     if let Some(mut input) = child.stdin.take() {
         input.write_all(script.as_bytes()).await?;
@@ -94,6 +98,7 @@ async fn run(program: &str, arguments: &[&str]) -> io::Result<bool> {
     Ok(Command::new(program)
         .args(["-w", "5"])
         .args(arguments)
+        .kill_on_drop(true)
         .output()
         .await?
         .status

@@ -5,6 +5,7 @@ mod choice;
 #[cfg(test)]
 pub(super) mod fake;
 mod neighbours;
+mod program;
 mod rules;
 mod tool;
 

@@ -1,9 +1,8 @@
 //! The iptables programs: what they are called, what they are told, and what they say.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
-use std::process::{Command, Stdio};
 
+use super::program::run;
 use crate::dataplane::Error;
 use crate::model::Family;
 
@@ -85,36 +84,6 @@ impl Tables for Tool {
     fn restore_text(&self, script: &str) -> Result<(), Error> {
         let arguments = [&LOCK_WAIT[..], &["--noflush"]].concat();
         run(format!("{}-restore", self.0), &arguments, script).map(drop)
-    }
-}
-
-fn run(program: String, arguments: &[&str], input: &str) -> Result<String, Error> {
-    let mut command = Command::new(&program);
-    command
-        .args(arguments)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let output = command.spawn().and_then(|mut child| {
-        let stdin = child.stdin.take();
-        std::thread::scope(|scope| {
-            // A program that stops reading has failed, and says why.
-            scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(input.as_bytes())));
-            child.wait_with_output()
-        })
-    });
-    match output {
-        Ok(output) if output.status.success() => {
-            Ok(String::from_utf8_lossy(&output.stdout).into_owned())
-        }
-        Ok(output) => {
-            let complaint = String::from_utf8_lossy(&output.stderr);
-            Err(Error::Program {
-                program,
-                message: complaint.lines().take(3).collect::<Vec<_>>().join(" "),
-            })
-        }
-        Err(error) => Err(Error::Spawn(program, error)),
     }
 }
 
