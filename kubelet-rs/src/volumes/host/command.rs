@@ -3,7 +3,9 @@
 use std::ffi::OsStr;
 use std::path::Path;
 use std::process::{Output, Stdio};
+use std::time::Duration;
 
+use component::GoDuration;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
@@ -11,7 +13,15 @@ use tokio_util::sync::CancellationToken;
 use super::{blocking, make_folder, mounts};
 use crate::volumes::error::{Error, FileResult};
 
-pub(crate) struct Tool(Command);
+/// An NFS mount goes on trying for two minutes by default.
+const USUAL_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+/// For a tool whose time grows with the size of the disk.
+pub(crate) const WHOLE_DISK_TIMEOUT: Duration = Duration::from_secs(6 * 60 * 60);
+
+pub(crate) struct Tool {
+    command: Command,
+    timeout: Duration,
+}
 
 impl Tool {
     pub(crate) fn new(
@@ -25,39 +35,52 @@ impl Tool {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .process_group(0);
-        Self(command)
+        Self {
+            command,
+            timeout: USUAL_TIMEOUT,
+        }
+    }
+
+    pub(crate) fn limited_to(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     pub(crate) fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
-        self.0.arg(argument);
+        self.command.arg(argument);
         self
     }
 
     /// What the tool printed, if it ends with success or with one of the `accepted` codes.
-    pub(crate) async fn run(mut self, accepted: &[i32]) -> Result<String, Error> {
-        let output = self.0.output().await.at("run", self.program())?;
-        self.judge(&output, accepted)
+    pub(crate) async fn run(self, accepted: &[i32]) -> Result<String, Error> {
+        self.run_until(&CancellationToken::new(), accepted).await
     }
 
-    /// Kills the tool and its helpers on `stop`, and returns only once they are gone.
-    async fn run_until(mut self, stop: &CancellationToken) -> Result<(), Error> {
-        let child = self.0.spawn().at("run", self.program())?;
+    /// Kills the tool and its helpers on `stop` or at its time limit, and returns only once they are gone.
+    async fn run_until(
+        mut self,
+        stop: &CancellationToken,
+        accepted: &[i32],
+    ) -> Result<String, Error> {
+        let child = self.command.spawn().at("run", self.program())?;
         let group = child.id().and_then(|id| Pid::from_raw(id.cast_signed()));
         let mut ended = std::pin::pin!(child.wait_with_output());
-        if let Some(output) = stop.run_until_cancelled(&mut ended).await {
-            return self
-                .judge(&output.at("run", self.program())?, &[])
-                .map(drop);
-        }
+        let error = tokio::select! {
+            output = &mut ended => return self.judge(&output.at("run", self.program())?, accepted),
+            () = stop.cancelled() => Error::Stopped,
+            () = tokio::time::sleep(self.timeout) => Error::Command {
+                command: self.program().display().to_string(),
+                output: format!("it was killed after {}", GoDuration(self.timeout)),
+            },
+        };
         if let Some(Err(error)) = group.map(|group| kill_process_group(group, Signal::KILL)) {
             tracing::debug!(%error, "the tool has ended by itself");
         }
         ended.await.at("wait for", self.program())?;
-        Err(Error::Stopped)
+        Err(error)
     }
 
     fn program(&self) -> &Path {
-        Path::new(self.0.as_std().get_program())
+        Path::new(self.command.as_std().get_program())
     }
 
     fn judge(&self, output: &Output, accepted: &[i32]) -> Result<String, Error> {
@@ -109,7 +132,12 @@ pub(crate) async fn mount(
     if !options.is_empty() {
         tool = tool.arg("-o").arg(options.join(","));
     }
-    tool.arg("--").arg(source).arg(target).run_until(stop).await
+    tool.arg("--")
+        .arg(source)
+        .arg(target)
+        .run_until(stop, &[])
+        .await
+        .map(drop)
 }
 
 #[cfg(test)]
@@ -132,12 +160,22 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_tool_that_hangs_is_killed_with_its_helpers() {
+        let tool = Tool::new("sh", ["-c", "sleep 600; true"]);
+        let outcome = tool.limited_to(Duration::from_millis(100)).run(&[]).await;
+        assert_eq!(
+            outcome.unwrap_err().to_string(),
+            "`sh` failed: it was killed after 100ms"
+        );
+    }
+
+    #[tokio::test]
     async fn stopping_ends_the_helpers_of_a_tool_too() {
         let stop = CancellationToken::new();
-        let pause = std::time::Duration::from_millis(100);
+        let pause = Duration::from_millis(100);
         let running = tokio::time::timeout(
             pause * 300,
-            Tool::new("sh", ["-c", "sleep 600; true"]).run_until(&stop),
+            Tool::new("sh", ["-c", "sleep 600; true"]).run_until(&stop, &[]),
         );
         let (result, ()) = tokio::join!(running, async {
             tokio::time::sleep(pause).await;
