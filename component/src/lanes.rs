@@ -2,10 +2,11 @@
 //! limit waiting until another ends.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
-use tokio::time::error::Elapsed;
+use tower::BoxError;
 
 /// The API server allows 100 unless told otherwise.
 const STREAMS: usize = 90;
@@ -21,7 +22,21 @@ pub(crate) struct Lanes<C> {
 struct Lane<C> {
     client: C,
     places: Arc<Semaphore>,
-    is_new: Arc<Mutex<bool>>,
+    /// False from the end of a stream, which may have been the connection's, until another has begun.
+    is_connected: Arc<AtomicBool>,
+    connecting: Arc<Mutex<()>>,
+}
+
+/// A stream's place in its lane, which is free again when this is dropped.
+pub(crate) struct Place {
+    permit: OwnedSemaphorePermit,
+    is_connected: Arc<AtomicBool>,
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.is_connected.store(false, Ordering::Relaxed);
+    }
 }
 
 impl<C: Clone> Lanes<C> {
@@ -32,14 +47,19 @@ impl<C: Clone> Lanes<C> {
         }
     }
 
-    /// Begins a stream on a client that has room. Its place is free again when the permit is dropped.
-    pub(crate) async fn open<F: Future>(
+    /// Begins a stream on a client that has room.
+    pub(crate) async fn open<T, E: Into<BoxError>, F: Future<Output = Result<T, E>>>(
         &self,
         begin: impl FnOnce(C) -> F,
-    ) -> Result<(F::Output, OwnedSemaphorePermit), Elapsed> {
-        let (lane, place) = self.take_place().await;
+    ) -> Result<(T, Place), BoxError> {
+        let (lane, permit) = self.take_place().await;
+        let place = Place {
+            permit,
+            is_connected: lane.is_connected.clone(),
+        };
         let begun = tokio::time::timeout(PATIENCE, lane.open(begin)).await;
-        Ok((begun.inspect_err(|_| place.semaphore().close())?, place))
+        let begun = begun.inspect_err(|_| place.permit.semaphore().close())?;
+        Ok((begun.map_err(Into::into)?, place))
     }
 
     async fn take_place(&self) -> (Lane<C>, OwnedSemaphorePermit) {
@@ -55,24 +75,30 @@ impl<C: Clone> Lanes<C> {
             lanes.push(Lane {
                 client,
                 places,
-                is_new: Arc::new(Mutex::new(true)),
+                is_connected: Arc::default(),
+                connecting: Arc::default(),
             });
         }
     }
 }
 
 impl<C> Lane<C> {
-    /// The first stream begins alone. Until hyper has a connection, each would make its own, and some keep them.
-    async fn open<F: Future>(self, begin: impl FnOnce(C) -> F) -> F::Output {
-        let mut is_new = self.is_new.lock().await;
-        let _alone = std::mem::take(&mut *is_new).then_some(is_new);
-        begin(self.client).await
+    /// Until hyper has a connection, each stream would make its own, so they begin one at a time.
+    async fn open<T, E, F: Future<Output = Result<T, E>>>(
+        self,
+        begin: impl FnOnce(C) -> F,
+    ) -> Result<T, E> {
+        let turn = self.connecting.lock().await;
+        let _alone = (!self.is_connected.load(Ordering::Relaxed)).then_some(turn);
+        let begun = begin(self.client).await;
+        self.is_connected.store(begun.is_ok(), Ordering::Relaxed);
+        begun
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicUsize, Ordering};
+    use std::sync::atomic::AtomicUsize;
 
     use super::*;
 
@@ -81,8 +107,11 @@ mod tests {
         Lanes::new(move || made.fetch_add(1, Ordering::Relaxed))
     }
 
-    async fn open(lanes: &Lanes<usize>) -> (usize, OwnedSemaphorePermit) {
-        lanes.open(std::future::ready).await.unwrap()
+    async fn open(lanes: &Lanes<usize>) -> (usize, Place) {
+        lanes
+            .open(async |lane| Ok::<_, BoxError>(lane))
+            .await
+            .unwrap()
     }
 
     #[tokio::test]
@@ -96,25 +125,30 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn the_first_stream_of_a_lane_begins_alone_and_the_others_together() {
+    async fn the_first_stream_of_a_connection_begins_alone_and_the_others_together() {
         let (lanes, start) = (numbered(), tokio::time::Instant::now());
         let begin = async |_| {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            start.elapsed().as_secs()
+            Ok::<_, BoxError>(start.elapsed().as_secs())
         };
-        let streams = futures::future::try_join_all((0..4).map(|_| lanes.open(begin)))
-            .await
-            .unwrap();
-        assert_eq!(
-            streams.iter().map(|(begun, _)| *begun).collect::<Vec<_>>(),
-            [1, 2, 2, 2]
-        );
+        // All streams end between the rounds, as when their connection breaks.
+        for expected in [[1, 2, 2, 2], [3, 4, 4, 4]] {
+            let streams = futures::future::try_join_all((0..4).map(|_| lanes.open(begin)));
+            let streams = streams.await.unwrap();
+            let times: Vec<_> = streams.iter().map(|(begun, _)| *begun).collect();
+            assert_eq!(times, expected);
+        }
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_watch_that_does_not_begin_fails_and_its_retry_takes_another_lane() {
         let lanes = numbered();
-        assert!(lanes.open(|_| std::future::pending::<()>()).await.is_err());
+        assert!(
+            lanes
+                .open(|_| std::future::pending::<Result<(), BoxError>>())
+                .await
+                .is_err()
+        );
         assert_eq!(open(&lanes).await.0, 1);
     }
 }

@@ -21,8 +21,9 @@ use crate::lanes::Lanes;
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection is probed after so long a silence, and given up after half as long again.
 const SILENCE: Duration = Duration::from_secs(10);
-/// The same for HTTP/2's pings, which alone reach through a load balancer.
-const SILENCE_BEFORE_PING: Duration = Duration::from_secs(30);
+/// Only HTTP/2's pings reach through a load balancer. With the timeout, this stays below the lease's 40 s.
+const SILENCE_BEFORE_PING: Duration = Duration::from_secs(20);
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
 /// With HTTP/1.1 a burst opens dozens, and each holds buffers here and in the API server.
 const MOST_IDLE_CONNECTIONS: usize = 4;
 /// What one answer may buffer here before it is read.
@@ -91,7 +92,7 @@ impl Service<Request<Body>> for Transport {
                 let _until_the_body_goes = &place;
                 frame
             };
-            Ok(answer?.map(|body| BodyExt::boxed(body.map_frame(holding_place))))
+            Ok(answer.map(|body| BodyExt::boxed(body.map_frame(holding_place))))
         };
         watch.boxed()
     }
@@ -107,7 +108,7 @@ fn client(connector: &HttpsConnector<HttpConnector>) -> Client {
         .http2_initial_stream_window_size(STREAM_WINDOW)
         .http2_initial_connection_window_size(CONNECTION_WINDOW)
         .http2_keep_alive_interval(SILENCE_BEFORE_PING)
-        .http2_keep_alive_timeout(SILENCE_BEFORE_PING / 2)
+        .http2_keep_alive_timeout(PING_TIMEOUT)
         .http2_keep_alive_while_idle(true)
         .build(connector.clone())
 }
