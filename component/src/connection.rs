@@ -1,19 +1,19 @@
 //! The API client, which may come late (TLS bootstrap), be replaced (rotation), or never exist (standalone).
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use kube::Client;
-use kube::client::retry::RetryPolicy;
 use kube::client::{ClientBuilder, ConfigExt};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use tokio::sync::watch;
 use tower_http::decompression::DecompressionLayer;
 
 use crate::request_metrics::Measuring;
+use crate::retry_after::RetryAfter;
 use crate::transport::{CONNECT_TIMEOUT, Transport};
 
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+/// kube sets no limit on a kubeconfig's exec plugin, so that is run through `timeout`.
+const PLUGIN_TIMEOUT: [&str; 2] = ["--signal=KILL", "60"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -94,6 +94,17 @@ pub async fn read_kubeconfig(path: &Path) -> Result<kube::Config, Error> {
 /// A client that names itself `program` to the API server, which records that as the manager of the fields it writes.
 pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> {
     config.connect_timeout = Some(CONNECT_TIMEOUT);
+    // Its pauses grow to minutes.
+    config.default_retry = false;
+    if let Some(plugin) = &mut config.auth_info.exec
+        && let Some(program) = plugin.command.replace("timeout".to_owned())
+    {
+        let limited = PLUGIN_TIMEOUT
+            .map(str::to_owned)
+            .into_iter()
+            .chain([program]);
+        plugin.args.get_or_insert_default().splice(..0, limited);
+    }
     if let Ok(agent) = format!("{program}/{}", crate::VERSION).parse() {
         config.headers.push((http::header::USER_AGENT, agent));
     }
@@ -108,7 +119,14 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
         .with_layer(&measured)
         .build();
     if config.proxy_url.is_some() {
-        return Ok(usual);
+        let valid_until = *usual.valid_until();
+        let service = tower::ServiceBuilder::new()
+            .retry(RetryAfter::default())
+            .service_fn(move |request| {
+                let usual = usual.clone();
+                async move { usual.send(request).await }
+            });
+        return Ok(Client::new(service, &config.default_namespace).with_valid_until(valid_until));
     }
     // kube's own connections carry one watch each, and are never probed: one that was cut off would lie for five minutes.
     // Its client is still needed, since nothing else tells when an exec plugin's certificate expires.
@@ -117,26 +135,11 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
             .layer(&measured)
             .layer(config.base_uri_layer())
             .layer(DecompressionLayer::new().gzip(!config.disable_compression))
-            .retry(RetryPolicy::server_retry())
+            .retry(RetryAfter::default())
             .option_layer(config.auth_layer()?)
             .layer(config.extra_headers_layer()?)
             .service(Transport::new(&config)?);
         Ok(Client::new(service, &config.default_namespace).with_valid_until(*usual.valid_until()))
     };
     probed().map_err(Error::Client)
-}
-
-/// Bounds one request, since a connection that was cut off with no reset would hold it for many minutes.
-pub async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
-    tokio::time::timeout(REQUEST_TIMEOUT, request)
-        .await
-        .map_err(|elapsed| kube::Error::Service(elapsed.into()))?
-}
-
-/// The HTTP status of an error that the API server itself gave.
-pub fn status_code(error: &kube::Error) -> Option<u16> {
-    match error {
-        kube::Error::Api(status) => Some(status.code),
-        _ => None,
-    }
 }

@@ -8,7 +8,9 @@ use std::time::Duration;
 use clap::{Arg, ArgMatches, Command};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::task::JoinSet;
 
+use crate::Tasks;
 use crate::report::{Report, output_flag};
 
 const LONGEST_QUESTION: u64 = 4096;
@@ -82,6 +84,7 @@ pub fn ask(socket: &str, topic: &str, flags: &ArgMatches) -> io::Result<Report> 
 
 /// A daemon that cannot have the socket does its work without.
 pub fn serve<F: Future<Output = Answer> + Send>(
+    tasks: &Tasks,
     socket: &str,
     answer: impl Fn(Question) -> F + Clone + Send + 'static,
 ) {
@@ -91,10 +94,12 @@ pub fn serve<F: Future<Output = Answer> + Send>(
             return tracing::warn!(socket, %error, "cannot listen for an operator's questions");
         }
     };
-    tokio::spawn(async move {
+    tasks.spawn("console", async move {
+        let mut sessions = JoinSet::new();
         loop {
             let (mut operator, answer) = (crate::socket::accept(&listener).await, answer.clone());
-            tokio::spawn(async move {
+            while sessions.try_join_next().is_some() {}
+            sessions.spawn(async move {
                 let mut line = String::new();
                 BufReader::new((&mut operator).take(LONGEST_QUESTION))
                     .read_line(&mut line)

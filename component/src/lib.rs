@@ -1,8 +1,10 @@
 //! What kubelet-rs and proxy-rs both need: the conventions of a Kubernetes component.
 
+pub mod api;
 pub mod backoff;
 pub mod connection;
 pub mod console;
+pub mod decode;
 pub mod document;
 pub mod duration;
 pub mod flags;
@@ -12,15 +14,19 @@ pub mod memory;
 pub mod metrics;
 pub mod report;
 mod request_metrics;
+mod retry_after;
 pub mod service;
 pub mod socket;
+pub mod tasks;
 mod transport;
 pub mod watch;
 
+pub use api::Api;
 pub use backoff::Backoff;
 pub use connection::Connection;
 pub use duration::GoDuration;
 pub use logging::Causes;
+pub use tasks::Tasks;
 
 /// The Kubernetes release that the daemons stand in for, with our own version as build metadata.
 pub const VERSION: &str = concat!("v1.34.3+rs.", env!("CARGO_PKG_VERSION"));

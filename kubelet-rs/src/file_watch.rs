@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use component::Tasks;
 use futures::StreamExt;
 use inotify::{EventMask, EventStream, Inotify, WatchDescriptor, WatchMask, Watches};
 use tokio::sync::Notify;
@@ -30,13 +31,13 @@ pub(crate) struct Subscription {
 }
 
 impl FileWatcher {
-    pub(crate) fn start() -> io::Result<Self> {
+    pub(crate) fn start(tasks: &Tasks) -> io::Result<Self> {
         let events = Inotify::init()?.into_event_stream([0; 4096])?;
         let watcher = Self(Arc::new(Mutex::new(Subscribers {
             watches: events.watches(),
             by_folder: HashMap::new(),
         })));
-        tokio::spawn(watcher.clone().dispatch(events));
+        tasks.spawn("file-watch", watcher.clone().dispatch(events));
         Ok(watcher)
     }
 

@@ -4,7 +4,7 @@ use walkdir::WalkDir;
 
 /// From the bottom up, as in `ARCHITECTURE.md`. A module uses only those before it.
 const ORDER: &str =
-    "clock quantity rate whole_file file_watch grpc metrics config spec machine events identity
+    "clock overdue quantity rate recovery whole_file file_watch grpc metrics config spec machine events identity
     runtime registry sources probes devices volumes stats resources node admission
     pod server explain daemon commands fuzzing simulation";
 

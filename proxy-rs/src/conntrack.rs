@@ -10,6 +10,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use component::Tasks;
+
 use crate::frontends::{Address, Backend, Change, Frontend};
 use crate::metrics::METRICS;
 use crate::model::{Family, Protocol};
@@ -38,6 +40,8 @@ const DESTINATION: [u16; 3] = [2, 4, 3];
 
 /// However few entries it holds, the table takes milliseconds to read, so constant change would fill a core.
 const REST_PER_WORK: u32 = 20;
+const TASK: &str = "conntrack";
+const STALL_LIMIT: Duration = Duration::from_secs(5 * 60);
 
 /// For each address to be swept, the backends that may keep their flows.
 type Sweep = HashMap<Address, Arc<[Backend]>>;
@@ -45,11 +49,12 @@ type Sweep = HashMap<Address, Arc<[Backend]>>;
 pub(crate) struct Sweeper(mpsc::Sender<Sweep>);
 
 impl Sweeper {
-    pub fn start(longest_rest: Duration) -> io::Result<Self> {
+    pub fn start(longest_rest: Duration, tasks: &Tasks) -> io::Result<Self> {
         let socket = Socket::open(0)?;
         let (sender, requests) = mpsc::channel::<Sweep>();
-        std::thread::Builder::new().name("conntrack".into()).spawn(move || {
-            while let Ok(mut sweep) = requests.recv() {
+        let heartbeat = tasks.heartbeat(TASK, STALL_LIMIT);
+        tasks.spawn_thread(TASK, move || {
+            while let Ok(mut sweep) = heartbeat.block(|| requests.recv()) {
                 sweep.extend(requests.try_iter().flatten());
                 let begun = Instant::now();
                 if let Err(error) = run(&socket, &sweep) {
@@ -58,8 +63,10 @@ impl Sweeper {
                 // After a full write it has named every frontend.
                 drop(sweep);
                 component::memory::release_free();
-                std::thread::sleep(longest_rest.min(begun.elapsed() * REST_PER_WORK));
+                let rest = longest_rest.min(begun.elapsed() * REST_PER_WORK);
+                heartbeat.block(|| std::thread::sleep(rest));
             }
+            Ok(())
         })?;
         Ok(Self(sender))
     }

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result};
-use component::service::{Watchdog, notify_ready, stop_requested};
-use component::{Causes, Connection, connection};
+use component::service::{Watchdog, limit_open_files, notify_ready, stop_requested};
+use component::{Causes, Connection, Tasks, connection};
 use futures::StreamExt;
 use tokio::sync::oneshot;
 
@@ -16,6 +16,8 @@ use crate::reconciler::{Input, Reconciler, Reporter};
 use crate::{tuning, watches};
 
 pub(crate) const CONSOLE: &str = "/run/proxy-rs/console.sock";
+/// As the kubelet's default. Each health check node port takes one for each address, and one for each client.
+const OPEN_FILES: u64 = 1_000_000;
 
 pub(crate) async fn run(config: Config) -> Result<()> {
     tracing::info!(
@@ -24,8 +26,12 @@ pub(crate) async fn run(config: Config) -> Result<()> {
         node = config.node_name,
         "starting"
     );
+    if let Err((limit, error)) = limit_open_files(OPEN_FILES) {
+        tracing::debug!(limit, %error, "cannot raise the limit on open files further");
+    }
+    let tasks = Tasks::on_this_runtime();
     let client = api_client(&config).await?;
-    let kernel = Kernel::open(&config).with_context(|| match config.mode {
+    let kernel = Kernel::open(&config, &tasks).with_context(|| match config.mode {
         Mode::Ebpf => "mode ebpf cannot run on this node, where mode nftables may",
         Mode::Nftables => "mode nftables cannot run on this node, where mode iptables may",
         Mode::Iptables => "mode iptables cannot run on this node, where mode nftables may",
@@ -37,21 +43,18 @@ pub(crate) async fn run(config: Config) -> Result<()> {
         tracing::warn!(error = %Causes(&error), "going on without a setting");
     }
 
-    let progress = Arc::new(Progress::new(config.sync_period));
-    let reporter = Reporter::new(client.clone(), &config.node_name);
-    let reconciler = Reconciler::new(config.clone(), kernel, progress.clone(), reporter)
+    let progress = Arc::new(Progress::new(config.sync_period, tasks.stalled()));
+    let reporter = Reporter::new(client.clone(), &config.node_name, tasks.clone());
+    let reconciler = Reconciler::new(config.clone(), kernel, progress.clone(), reporter, &tasks)
         .context("cannot start")?;
     let (inputs, receiver) = mpsc::channel();
-    let (report_end, reconciler_ended) = oneshot::channel();
     let alarms = inputs.clone();
-    std::thread::Builder::new()
-        .name("reconciler".into())
-        .spawn(move || {
-            report_end
-                .send(reconciler.run(&receiver, move || drop(alarms.send(Input::FirewallChanged))))
-        })?;
+    tasks.spawn_thread(Reconciler::TASK, move || {
+        let alarm = move || drop(alarms.send(Input::FirewallChanged));
+        Ok(reconciler.run(&receiver, alarm)?)
+    })?;
     let questions = inputs.clone();
-    component::console::serve(CONSOLE, move |question| {
+    component::console::serve(&tasks, CONSOLE, move |question| {
         let (asker, answer) = oneshot::channel();
         drop(questions.send(Input::Question(question, asker)));
         async {
@@ -60,19 +63,24 @@ pub(crate) async fn run(config: Config) -> Result<()> {
                 .map_err(|_| "the proxy is stopping".to_owned())?
         }
     });
-    let watching = watches::updates(Connection::fixed(client), config.node_name.clone()).for_each(
-        async |update| {
-            // If the reconciler has ended, the branch below says why.
-            drop(inputs.send(Input::Cluster(update)));
-        },
-    );
+    let updates = watches::updates(Connection::fixed(client), config.node_name.clone());
+    // If the reconciler has ended, the supervision says why.
+    let forward = move |update| {
+        inputs.send(Input::Cluster(update)).ok();
+        std::future::ready(())
+    };
+    tasks.spawn("watches", updates.for_each(forward));
+    let first_sync = progress.clone();
+    tasks.spawn_finite("readiness", async move {
+        first_sync.first_sync().await;
+        notify_ready();
+    });
 
     tokio::select! {
         stop = stop_requested() => stop.context("cannot wait for signals"),
-        ended = reconciler_ended => Ok(ended.context("the reconciler has crashed")??),
-        failure = serve(config.healthz_address, health::health_routes(progress.clone()), &config) => failure,
+        ended = tasks.supervise(Watchdog::from_environment()) => Err(ended.into()),
+        failure = serve(config.healthz_address, health::health_routes(progress), &config) => failure,
         failure = serve(config.metrics_address, health::metrics_routes(config.mode), &config) => failure,
-        _ = futures::future::join(watching, keep_systemd_informed(&progress)) => Ok(()),
     }
 }
 
@@ -103,13 +111,4 @@ async fn serve(address: Option<SocketAddr>, routes: axum::Router, config: &Confi
     health::serve(address, routes, config.must_bind)
         .await
         .with_context(|| format!("cannot serve on {address}"))
-}
-
-async fn keep_systemd_informed(progress: &Progress) {
-    progress.first_sync().await;
-    notify_ready();
-    let mut watchdog = Watchdog::from_environment();
-    loop {
-        watchdog.feed().await;
-    }
 }

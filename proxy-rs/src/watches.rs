@@ -1,7 +1,7 @@
 //! Watches the API, and reduces each object to the model as it arrives.
 
 use component::Connection;
-use component::watch::{self, Config, Event};
+use component::watch::{self, Event, Selection};
 use futures::{Stream, StreamExt};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
@@ -15,16 +15,12 @@ pub(crate) const SERVICE_SELECTOR: &str = "!service.kubernetes.io/service-proxy-
 pub(crate) const SLICE_SELECTOR: &str = "!service.kubernetes.io/headless";
 
 pub(crate) fn updates(connection: Connection, node_name: String) -> impl Stream<Item = Update> {
-    let selecting = |selector| Config::default().labels(selector);
-    let nodes = watch::all(
-        connection.clone(),
-        Config::default().fields(&format!("metadata.name={node_name}")),
-    )
-    .map(node_update);
-    let services = watch::all(connection.clone(), selecting(SERVICE_SELECTOR))
+    let nodes =
+        watch::all(connection.clone(), Selection::by_name(None, &node_name)).map(node_update);
+    let services = watch::all(connection.clone(), Selection::by_labels(SERVICE_SELECTOR))
         .inspect(|event| METRICS.service_changes.inc_by(is_change(event).into()))
         .map(service_update);
-    let slices = watch::all(connection, selecting(SLICE_SELECTOR))
+    let slices = watch::all(connection, Selection::by_labels(SLICE_SELECTOR))
         .inspect(|event| METRICS.endpoint_changes.inc_by(is_change(event).into()))
         .map(move |event| slice_update(event, &node_name));
     futures::stream::select_all([nodes.boxed(), services.boxed(), slices.boxed()]).inspect(|_| {
@@ -55,7 +51,8 @@ fn reduce<K: Resource, T>(event: Event<K>, model: impl FnOnce(K) -> Option<T>) -
         Event::Apply(object) | Event::InitApply(object) => {
             Watched::Object(Name::of(object.meta()), model(object))
         }
-        Event::Delete(object) => Watched::Object(Name::of(object.meta()), None),
+        Event::Delete(object) => Watched::Object(Name::of(&object), None),
+        Event::Unreadable(object) => Watched::Unreadable(Name::of(&object)),
         Event::Init => Watched::ListBegins,
         Event::InitDone => Watched::ListEnds,
     }

@@ -37,8 +37,10 @@ pub(crate) enum Decision {
     Reject(Rejection),
     /// Stop the pods with these UIDs, and ask again.
     Preempt(Vec<String>),
-    /// Ask again when anything changes, or at this time.
-    Wait(Option<Instant>),
+    WaitForNode,
+    /// Ask again when a pod has stopped.
+    WaitForRoom,
+    AskAgainAt(Instant),
 }
 
 pub(crate) struct Admission {
@@ -99,7 +101,7 @@ impl Admission {
         // Static pods never wait for the API server, and go by the node as it would register.
         let own = crate::node::initial_object(&self.config);
         let Some(node) = node.or((pod.is_static() || self.is_standalone).then_some(&own)) else {
-            return Decision::Wait(None);
+            return Decision::WaitForNode;
         };
         let (claim, allocatable) = (Claim::of(pod), self.allocatable(node));
         let (room, placement) = (
@@ -108,7 +110,7 @@ impl Admission {
         );
         if room.is_err() && placement.is_ok() {
             if room_is_coming {
-                return Decision::Wait(None);
+                return Decision::WaitForRoom;
             } else if let Some(victims) = preemption::victims(&claim, &self.claims, &allocatable) {
                 return Decision::Preempt(victims);
             }
@@ -124,7 +126,7 @@ impl Admission {
             .or_insert_with(Instant::now)
             + SECOND_THOUGHTS;
         if Instant::now() < until {
-            Decision::Wait(Some(until))
+            Decision::AskAgainAt(until)
         } else {
             Decision::Reject(rejection)
         }

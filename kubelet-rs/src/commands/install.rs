@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ArgMatches;
-use component::connection::bounded;
+use component::Api;
 use k8s_openapi::api::core::v1::Node;
-use kube::Api;
 
 use super::present;
 use crate::config::{self, Config};
@@ -53,7 +52,8 @@ async fn is_ready(config: &Config, since: i64) -> Result<()> {
             .map(drop)
             .context("it has not started");
     };
-    let status = bounded(Api::<Node>::all(client).get(&config.node_name))
+    let status = Api::<Node>::all(client)
+        .get(&config.node_name)
         .await?
         .status
         .unwrap_or_default();

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use component::Connection;
 use component::service::{self, Watchdog};
+use component::{Connection, Tasks};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use tokio::sync::watch;
@@ -19,7 +19,7 @@ use crate::devices::{self, Devices};
 use crate::explain::{CONSOLE, Explainer};
 use crate::file_watch::FileWatcher;
 use crate::machine::{Machine, Strain, addresses, host};
-use crate::pod::{self, Supervisor};
+use crate::pod;
 use crate::registry::Orders;
 use crate::resources::cgroups::Cgroupfs;
 use crate::resources::checkpoints;
@@ -33,7 +33,7 @@ use crate::{identity, node, server};
 /// How long a stop waits for containers that are just being started.
 const SETTLING: Duration = Duration::from_secs(5);
 
-/// Runs the kubelet until it is told to stop. Pods keep running then.
+/// Runs the kubelet until it is told to stop, or one of its tasks ends. Pods keep running then.
 pub(crate) fn run(config: Config) -> Result<()> {
     component::memory::use_one_heap();
     let config = Arc::new(config);
@@ -58,46 +58,47 @@ pub(crate) fn run(config: Config) -> Result<()> {
 async fn serve(config: Arc<Config>, machine: Arc<Machine>) -> Result<()> {
     let runtime = Runtime::remote(&config, config.runtime_request_timeout);
     let images = Images::new(runtime.clone(), &config)?;
-    let files = FileWatcher::start().context("cannot watch files")?;
-    let connection = identity::connect(&config, &files)?;
-    server::spawn_healthz(&config)?;
+    let tasks = Tasks::on_this_runtime();
+    let files = FileWatcher::start(&tasks).context("cannot watch files")?;
+    let connection = identity::connect(&tasks, &config, &files)?;
+    server::spawn_healthz(&tasks, &config)?;
     service::notify_ready();
 
-    let work = async {
-        let mut watchdog = Watchdog::from_environment();
-        let supervisor = tokio::select! {
-            supervisor = Box::pin(assemble(config, machine, runtime.clone(), images, files, connection)) => supervisor?,
-            () = async { loop { watchdog.feed().await } } => unreachable!("the loop never ends"),
-        };
-        supervisor.run(watchdog).await;
-        Ok(())
+    let start = Box::pin(assemble(
+        &tasks,
+        config,
+        machine,
+        runtime.clone(),
+        images,
+        files,
+        connection,
+    ));
+    let outcome = tokio::select! {
+        Err(error) = start => Err(error),
+        ended = tasks.supervise(Watchdog::from_environment()) => Err(ended.into()),
+        stop = service::stop_requested() => stop.context("cannot wait for signals"),
     };
-    let stop = async {
-        service::stop_requested().await?;
-        tokio::time::timeout(SETTLING, runtime.settle()).await.ok();
-        Ok(())
-    };
-    tokio::select! {
-        outcome = work => outcome,
-        outcome = stop => outcome,
-    }
+    tokio::time::timeout(SETTLING, runtime.settle()).await.ok();
+    outcome
 }
 
 /// Waits for the runtime, but never for the API server.
 async fn assemble(
+    tasks: &Tasks,
     config: Arc<Config>,
     machine: Arc<Machine>,
     runtime: Runtime,
     images: Images,
     files: FileWatcher,
     connection: Connection,
-) -> Result<Supervisor> {
+) -> Result<()> {
     let edges = Edges {
+        tasks: tasks.clone(),
         node_ips: addresses::find(&config).await?,
         clock: Clock::new(Timestamp::now),
         cgroup_tree: Arc::new(Cgroupfs::of(&machine)),
         log_links_dir: CONTAINER_LOG_LINKS.into(),
-        devices: Devices::new(devices::load()?),
+        devices: Devices::new(tasks.clone(), devices::load()?),
         files: files.clone(),
         config,
         machine,
@@ -107,6 +108,7 @@ async fn assemble(
     };
     let Pods {
         supervisor,
+        sources,
         context,
         node_object,
         strain,
@@ -117,11 +119,10 @@ async fn assemble(
     spawn_node_duties(&context, &node_object, strain.subscribe());
     let stats = spawn_server(&context, files)?;
     spawn_protection(&context, stats, orders, strain);
-    tokio::spawn(checkpoints::keep(
-        root_dir.clone(),
-        context.registry.clone(),
-    ));
-    Ok(supervisor)
+    let checkpoints = checkpoints::keep(root_dir.clone(), context.registry.clone(), sources);
+    tasks.spawn("checkpoints", checkpoints);
+    tasks.spawn(pod::SYNC_LOOP, supervisor);
+    Ok(())
 }
 
 fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {
@@ -130,21 +131,23 @@ fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {
         context.registry.clone(),
         context.runtime.clone(),
     );
-    let logging = pods.clone();
-    tokio::spawn(runtime::logs::rotate_logs(
-        config.clone(),
-        runtime.clone(),
-        move || logging.running_containers(),
-    ));
+    let (tasks, logging) = (&context.tasks, pods.clone());
+    tasks.spawn(
+        "log-rotation",
+        runtime::logs::rotate_logs(config.clone(), runtime.clone(), move || {
+            logging.running_containers()
+        }),
+    );
     let explainer = Explainer {
         pods: pods.clone(),
         recorder: context.recorder.clone(),
         volumes: context.volumes.clone(),
     };
-    component::console::serve(CONSOLE, move |question| {
+    component::console::serve(tasks, CONSOLE, move |question| {
         std::future::ready(explainer.answer(&question))
     });
     let stats = Stats::new(
+        tasks,
         config.clone(),
         pods.clone(),
         runtime.clone(),
@@ -153,6 +156,7 @@ fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {
     );
     server::spawn(
         server::Node {
+            tasks: tasks.clone(),
             config,
             pods,
             runtime,
@@ -183,31 +187,27 @@ fn spawn_protection(
         recorder: recorder.clone(),
         history: Arc::default(),
     };
-    tokio::spawn(collector.clone().run());
-    tokio::spawn(
-        node::Shutdown {
-            config: config.clone(),
-            pods: pods.clone(),
-            orders: orders.clone(),
-            strain: strain.clone(),
-        }
-        .run(),
-    );
+    collector.clone().spawn(&context.tasks);
+    node::Shutdown {
+        config: config.clone(),
+        pods: pods.clone(),
+        orders: orders.clone(),
+        strain: strain.clone(),
+    }
+    .spawn(&context.tasks);
     let (machine, all_pods_cgroup) = (context.machine.clone(), context.cgroups.all_pods_path());
-    tokio::spawn(
-        Evictor {
-            config,
-            machine,
-            all_pods_cgroup,
-            stats,
-            pods,
-            orders,
-            recorder,
-            collector,
-            strain,
-        }
-        .run(),
-    );
+    Evictor {
+        config,
+        machine,
+        all_pods_cgroup,
+        stats,
+        pods,
+        orders,
+        recorder,
+        collector,
+        strain,
+    }
+    .spawn(&context.tasks);
 }
 
 fn spawn_node_duties(
@@ -216,6 +216,7 @@ fn spawn_node_duties(
     strain: watch::Receiver<Strain>,
 ) {
     let pod::Context {
+        tasks,
         config,
         machine,
         connection,
@@ -232,14 +233,16 @@ fn spawn_node_duties(
         devices: context.devices.subscribe(),
         strain,
         object: object.clone(),
+        stalled_tasks: tasks.stalled(),
     };
-    tokio::spawn(reporter.run());
-    tokio::spawn(node::keep_lease(
+    reporter.spawn(tasks);
+    node::keep_lease(
+        tasks,
         connection.clone(),
         object.clone(),
         config.node_lease_duration_seconds,
-    ));
+    );
     if config.make_iptables_util_chains {
-        tokio::spawn(node::iptables::keep_chains());
+        tasks.spawn("iptables-chains", node::iptables::keep_chains());
     }
 }

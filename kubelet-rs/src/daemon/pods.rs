@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use component::Connection;
+use component::tasks::STALL_LIMIT;
+use component::{Connection, Tasks};
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Node;
 use tokio::sync::watch;
 
@@ -20,12 +23,14 @@ use crate::pod::{self, Supervisor};
 use crate::registry::{Orders, Registry};
 use crate::resources::cgroups::{Cgroups, Tree};
 use crate::runtime::{self, Images, Runtime};
+use crate::sources::PodSet;
 use crate::sources::objects::Objects;
 use crate::sources::services::Services;
 use crate::volumes::{self, Volumes};
 use crate::{node, sources};
 
 pub(crate) struct Edges {
+    pub(crate) tasks: Tasks,
     pub(crate) config: Arc<Config>,
     pub(crate) machine: Arc<Machine>,
     pub(crate) node_ips: Vec<IpAddr>,
@@ -41,8 +46,11 @@ pub(crate) struct Edges {
 
 /// The supervisor, which does not run yet, and what the rest of the daemon shares with it.
 pub(crate) struct Pods {
-    pub(crate) supervisor: Supervisor,
-    pub(super) context: Arc<pod::Context>,
+    /// To be spawned as [`pod::SYNC_LOOP`].
+    pub(crate) supervisor: BoxFuture<'static, ()>,
+    /// The pods of the API, and of the manifests.
+    pub(super) sources: [watch::Receiver<PodSet>; 2],
+    pub(crate) context: Arc<pod::Context>,
     pub(super) node_object: watch::Receiver<Option<Arc<Node>>>,
     pub(super) strain: watch::Sender<Strain>,
     pub(crate) orders: Orders,
@@ -51,6 +59,7 @@ pub(crate) struct Pods {
 /// Waits for the runtime, but never for the API server.
 pub(crate) async fn start(edges: Edges) -> Result<Pods> {
     let Edges {
+        tasks,
         config,
         machine,
         node_ips,
@@ -63,36 +72,42 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
         files,
         log_links_dir,
     } = edges;
-    let node_object = node::watch_object(connection.clone(), &config.node_name);
-    let api_pods = sources::api::watch_pods(connection.clone(), &config.node_name);
-    let services = Services::watch(connection.clone());
-    let facts = node::watch_facts(
-        config.clone(),
-        runtime.clone(),
-        node_ips,
-        node_object.clone(),
-    )
-    .await;
+    let node_object = node::watch_object(&tasks, connection.clone(), &config.node_name);
+    let api_pods = sources::api::watch_pods(&tasks, connection.clone(), &config.node_name);
+    let services = Services::watch(&tasks, connection.clone());
+    let first_facts = node::first_facts(&config, &runtime, node_ips).await;
     let driver = node::cgroup_driver(&runtime, config.cgroup_driver).await;
     let cgroups =
         Cgroups::create_tiers(config.clone(), machine.clone(), driver, cgroup_tree).await?;
-    let (inventory, runtime_news) = runtime::watch(runtime.clone()).await;
-    let static_pods = sources::static_pods::watch_pods(config.clone(), &files, inventory.clone());
+    let runtime::Watch {
+        news: runtime_news,
+        mut first_inventory,
+        problem: listing_problem,
+    } = runtime::watch(&tasks, runtime.clone()).await;
+    let facts_watcher = node::FactsWatcher {
+        config: config.clone(),
+        runtime: runtime.clone(),
+        node: node_object.clone(),
+        listing_problem,
+    };
+    let facts = facts_watcher.spawn(&tasks, first_facts);
 
     let recorder = Recorder::spawn(
+        &tasks,
         connection.clone(),
         clock.clone(),
         &config.node_name,
         config.event_record_qps,
         config.event_burst,
     );
-    let objects = Objects::new(connection.clone());
+    let objects = Objects::new(tasks.clone(), connection.clone());
     let volumes = Volumes::new(volumes::Context {
+        tasks: tasks.clone(),
         root_dir: config.root_dir.clone(),
         node_name: config.node_name.clone(),
         connection: connection.clone(),
         objects: objects.clone(),
-        files,
+        files: files.clone(),
         recorder: recorder.clone(),
         devices: devices.clone(),
         allocatable: machine.allocatable_quantities(),
@@ -104,22 +119,27 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
         strain.subscribe(),
         connection.is_standalone(),
     );
-    tokio::spawn(
+    tasks.spawn(
+        "qos-cgroups",
         cgroups
             .clone()
             .follow_burstable_requests(admission.burstable_millicores()),
     );
     let originals = watch::Sender::default();
-    tokio::spawn(sources::mirror::keep(
-        connection.clone(),
-        originals.subscribe(),
-        api_pods.clone(),
-        node_object.clone(),
-    ));
+    tasks.spawn(
+        "mirror-pods",
+        sources::mirror::keep(
+            connection.clone(),
+            originals.subscribe(),
+            api_pods.clone(),
+            node_object.clone(),
+        ),
+    );
 
     let cores = usize::try_from(machine.capacity["cpu"] / 1000)?;
     let context = Arc::new(pod::Context {
-        config,
+        tasks: tasks.clone(),
+        config: config.clone(),
         machine,
         clock,
         log_links_dir,
@@ -137,17 +157,34 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
         sandbox_turns: pod::Turns::for_cores(cores),
     });
     let (orders, orders_given) = Orders::channel(context.registry.clone());
-    let inputs = pod::Inputs {
-        api_pods,
-        static_pods,
-        node: node_object.clone(),
-        inventory,
-        runtime_news,
-        orders: orders_given,
+    let (manifests, static_pods) = watch::channel(PodSet::default());
+    let sources = [api_pods.clone(), static_pods.clone()];
+    let (own_context, node) = (context.clone(), node_object.clone());
+    let heartbeat = tasks.heartbeat(pod::SYNC_LOOP, STALL_LIMIT);
+    // No pod can be told from a new one before the runtime has been listed.
+    let supervisor = async move {
+        let listed = heartbeat
+            .wait(first_inventory.wait_for(Option::is_some))
+            .await;
+        let Ok(Some(inventory)) = listed.map(|listed| listed.as_deref().cloned()) else {
+            return;
+        };
+        drop(first_inventory);
+        sources::static_pods::watch_pods(&tasks, config, &files, inventory.clone(), manifests);
+        let inputs = pod::Inputs {
+            api_pods,
+            static_pods,
+            node,
+            inventory,
+            runtime_news,
+            orders: orders_given,
+        };
+        let supervisor = Supervisor::new(own_context, inputs, admission, originals);
+        supervisor.run(heartbeat).await;
     };
-    let supervisor = Supervisor::new(context.clone(), inputs, admission, originals);
     Ok(Pods {
-        supervisor,
+        supervisor: supervisor.boxed(),
+        sources,
         context,
         node_object,
         strain,

@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
 use anyhow::Context;
+use component::Tasks;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use prost::Message;
 use tokio::sync::watch;
@@ -39,14 +40,16 @@ pub(crate) struct Devices {
     plugins: watch::Sender<BTreeMap<String, Arc<Plugin>>>,
     /// Keeps an older checkpoint from overtaking a newer one.
     saving: Arc<Mutex<()>>,
+    tasks: Tasks,
 }
 
 impl Devices {
-    pub(crate) fn new(ledger: Ledger) -> Self {
+    pub(crate) fn new(tasks: Tasks, ledger: Ledger) -> Self {
         Self {
             ledger: watch::Sender::new(ledger),
             plugins: watch::Sender::default(),
             saving: Arc::default(),
+            tasks,
         }
     }
 

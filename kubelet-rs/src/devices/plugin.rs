@@ -61,25 +61,30 @@ impl Devices {
             }
         }
         let devices = self.clone();
-        grpc::serve(&Path::new(FOLDER).join("kubelet.sock"), move |call| {
-            let devices = devices.clone();
-            let register = move |Registration {
-                                     version,
-                                     endpoint,
-                                     resource,
-                                 }| {
-                devices
-                    .register(&resource, &[version], Path::new(FOLDER).join(endpoint))
-                    .map_err(Status::invalid_argument)
-            };
-            async {
-                if call.method() == "/v1beta1.Registration/Register" {
-                    call.answer(register).await
-                } else {
-                    call.unknown()
+        grpc::serve(
+            &self.tasks,
+            "device-registration",
+            &Path::new(FOLDER).join("kubelet.sock"),
+            move |call| {
+                let devices = devices.clone();
+                let register = move |Registration {
+                                         version,
+                                         endpoint,
+                                         resource,
+                                     }| {
+                    devices
+                        .register(&resource, &[version], Path::new(FOLDER).join(endpoint))
+                        .map_err(Status::invalid_argument)
+                };
+                async {
+                    if call.method() == "/v1beta1.Registration/Register" {
+                        call.answer(register).await
+                    } else {
+                        call.unknown()
+                    }
                 }
-            }
-        })
+            },
+        )
     }
 
     /// The plugin replaces any earlier one for its resource.
@@ -106,7 +111,7 @@ impl Devices {
         self.plugins
             .send_modify(|plugins| drop(plugins.insert(resource.to_owned(), plugin.clone())));
         let (devices, mut plugins) = (self.clone(), self.plugins.subscribe());
-        tokio::spawn(async move {
+        self.tasks.spawn_finite("device-plugin", async move {
             let replaced = plugins.wait_for(|all| {
                 all.get(&plugin.resource)
                     .is_none_or(|one| !Arc::ptr_eq(one, &plugin))

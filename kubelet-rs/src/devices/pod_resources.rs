@@ -19,40 +19,45 @@ use crate::spec::{PodExt, is_sidecar};
 impl Devices {
     pub(super) fn serve_pod_resources(&self, root_dir: &Path, pods: Registry) -> io::Result<()> {
         let ledger = self.ledger.clone();
-        grpc::serve(&root_dir.join("pod-resources/kubelet.sock"), move |call| {
-            let (ledger, pods) = (ledger.clone(), pods.clone());
-            async move {
-                let list = |(): ()| {
-                    let active = pods
-                        .all()
-                        .into_iter()
-                        .filter(|snapshot| !snapshot.pod.has_finished());
-                    Ok(PodList {
-                        pods: active
-                            .map(|snapshot| held_by(&snapshot.pod, &ledger.borrow()))
-                            .collect(),
-                    })
-                };
-                // On the wire, a list of one is the answer's single field.
-                let get = |PodName { name, namespace }| match pods.by_name(&namespace, &name) {
-                    Some(snapshot) => Ok(PodList {
-                        pods: vec![held_by(&snapshot.pod, &ledger.borrow())],
-                    }),
-                    None => Err(Status::not_found(format!(
-                        "pod {name} in namespace {namespace} not found"
-                    ))),
-                };
-                match call.method().strip_prefix("/v1.PodResourcesLister/") {
-                    Some("List") => call.answer(list).await,
-                    Some("Get") => call.answer(get).await,
-                    Some("GetAllocatableResources") => {
-                        call.answer(|(): ()| Ok(allocatable(&ledger.borrow())))
-                            .await
+        grpc::serve(
+            &self.tasks,
+            "pod-resources",
+            &root_dir.join("pod-resources/kubelet.sock"),
+            move |call| {
+                let (ledger, pods) = (ledger.clone(), pods.clone());
+                async move {
+                    let list = |(): ()| {
+                        let active = pods
+                            .all()
+                            .into_iter()
+                            .filter(|snapshot| !snapshot.pod.has_finished());
+                        Ok(PodList {
+                            pods: active
+                                .map(|snapshot| held_by(&snapshot.pod, &ledger.borrow()))
+                                .collect(),
+                        })
+                    };
+                    // On the wire, a list of one is the answer's single field.
+                    let get = |PodName { name, namespace }| match pods.by_name(&namespace, &name) {
+                        Some(snapshot) => Ok(PodList {
+                            pods: vec![held_by(&snapshot.pod, &ledger.borrow())],
+                        }),
+                        None => Err(Status::not_found(format!(
+                            "pod {name} in namespace {namespace} not found"
+                        ))),
+                    };
+                    match call.method().strip_prefix("/v1.PodResourcesLister/") {
+                        Some("List") => call.answer(list).await,
+                        Some("Get") => call.answer(get).await,
+                        Some("GetAllocatableResources") => {
+                            call.answer(|(): ()| Ok(allocatable(&ledger.borrow())))
+                                .await
+                        }
+                        _ => call.unknown(),
                     }
-                    _ => call.unknown(),
                 }
-            }
-        })
+            },
+        )
     }
 }
 

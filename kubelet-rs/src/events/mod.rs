@@ -5,11 +5,10 @@ mod journal;
 
 use std::time::Duration;
 
-use component::connection::{bounded, status_code};
-use component::{Backoff, Causes, Connection};
+use component::api::status_code;
+use component::{Api, Backoff, Causes, Connection, Tasks};
 use k8s_openapi::api::core::v1::{Event, ObjectReference, Pod};
 use kube::Resource;
-use kube::api::{Api, Patch, PatchParams, PostParams};
 use tokio::sync::mpsc;
 
 use self::correlator::{Correlator, Report};
@@ -31,6 +30,7 @@ pub(crate) struct Recorder {
 
 impl Recorder {
     pub(crate) fn spawn(
+        tasks: &Tasks,
         connection: Connection,
         clock: Clock,
         node_name: &str,
@@ -38,12 +38,15 @@ impl Recorder {
         burst: u32,
     ) -> Self {
         let (queue, reports) = mpsc::channel(QUEUE_LENGTH);
-        tokio::spawn(send_all(
-            connection,
-            Correlator::new(node_name),
-            reports,
-            Rate::new(per_second, burst),
-        ));
+        tasks.spawn(
+            "events",
+            send_all(
+                connection,
+                Correlator::new(node_name),
+                reports,
+                Rate::new(per_second, burst),
+            ),
+        );
         Self {
             node_name: node_name.into(),
             clock,
@@ -195,12 +198,10 @@ async fn send(client: kube::Client, event: &Event) -> kube::Result<()> {
     if event.count > Some(1) {
         let repeat = serde_json::json!({"count": event.count, "lastTimestamp": event.last_timestamp, "message": event.message});
         let name = event.metadata.name.as_deref().unwrap_or_default();
-        match bounded(api.patch(name, &PatchParams::default(), &Patch::Strategic(repeat))).await {
+        match api.patch(name, &repeat).await {
             Err(error) if status_code(&error) == Some(404) => {}
-            outcome => return outcome.map(drop),
+            outcome => return outcome,
         }
     }
-    bounded(api.create(&PostParams::default(), event))
-        .await
-        .map(drop)
+    api.create(event).await.map(drop)
 }

@@ -41,6 +41,11 @@ pub(super) fn trouble(pod: &Pod, journal: &[Entry], volume: Option<String>) -> O
             .or(failed.map(|(own, end)| format!("container {} {}", own.name, exit(end))));
         return (status.phase.as_deref() == Some("Failed"))
             .then(|| format!("it has failed{}", after(": ", cause.as_deref())));
+    } else if status.start_time.is_none() {
+        return Some(format!(
+            "it waits{}",
+            after(": ", status.message.as_deref())
+        ));
     }
     let not_ready = lacking("Ready")?;
     if lacking("PodReadyToStartContainers").is_some() {

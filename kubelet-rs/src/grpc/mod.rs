@@ -95,9 +95,12 @@ mod tests {
     async fn a_long_error_arrives_whole() {
         let folder = tempfile::tempdir().unwrap();
         let socket = folder.path().join("socket");
-        serve(&socket, |call| {
-            call.answer(|(): ()| Err::<(), _>(Status::not_found("x".repeat(100_000))))
-        })
+        serve(
+            &component::Tasks::on_this_runtime(),
+            "test",
+            &socket,
+            |call| call.answer(|(): ()| Err::<(), _>(Status::not_found("x".repeat(100_000)))),
+        )
         .unwrap();
         let answer = unary::<()>(
             &unix_channel(socket),

@@ -4,12 +4,14 @@ use std::convert::Infallible;
 use std::io;
 use std::path::Path;
 
+use component::Tasks;
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 use tokio::net::UnixStream;
+use tokio::task::JoinSet;
 use tonic::Status;
 
 use super::authority;
@@ -45,8 +47,10 @@ impl Call {
     }
 }
 
-/// Makes the socket anew, and serves it from a task.
+/// Makes the socket anew, and serves it from a task of the given name.
 pub(crate) fn serve<F>(
+    tasks: &Tasks,
+    task: &'static str,
     socket: &Path,
     route: impl Fn(Call) -> F + Clone + Send + Sync + 'static,
 ) -> io::Result<()>
@@ -54,12 +58,12 @@ where
     F: Future<Output = Reply> + Send + 'static,
 {
     let listener = component::socket::listen(socket)?;
-    tokio::spawn(async move {
+    tasks.spawn(task, async move {
+        let mut clients = JoinSet::new();
         loop {
-            tokio::spawn(converse(
-                component::socket::accept(&listener).await,
-                route.clone(),
-            ));
+            let client = component::socket::accept(&listener).await;
+            while clients.try_join_next().is_some() {}
+            clients.spawn(converse(client, route.clone()));
         }
     });
     Ok(())

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use component::Tasks;
 use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, UnixTime};
@@ -17,8 +18,19 @@ use crate::file_watch::FileWatcher;
 pub(crate) struct ClientAuthorities(Receiver<Option<Arc<dyn ClientCertVerifier>>>);
 
 impl ClientAuthorities {
-    pub(crate) fn start(path: PathBuf, watcher: &FileWatcher) -> Result<Self, Error> {
-        keep_loaded(watcher, &[&path.clone()], move || load(&path)).map(Self)
+    pub(crate) fn start(
+        tasks: &Tasks,
+        path: PathBuf,
+        watcher: &FileWatcher,
+    ) -> Result<Self, Error> {
+        keep_loaded(
+            tasks,
+            "client-authorities",
+            watcher,
+            &[&path.clone()],
+            move || load(&path),
+        )
+        .map(Self)
     }
 
     /// Whether the chain is valid for a client, now.

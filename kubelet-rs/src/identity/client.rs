@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use component::connection::{self, Publisher, read_kubeconfig};
 use component::metrics::register;
-use component::{Causes, Connection};
+use component::{Causes, Connection, Tasks};
 use jiff::Timestamp;
 use kube::Client;
 use prometheus::IntCounter;
@@ -27,7 +27,11 @@ static RENEWAL_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
 });
 
 /// Returns at once. The connection gets its client when there are credentials, and never on a standalone node.
-pub(crate) fn connect(config: &Config, watcher: &FileWatcher) -> Result<Connection, Error> {
+pub(crate) fn connect(
+    tasks: &Tasks,
+    config: &Config,
+    watcher: &FileWatcher,
+) -> Result<Connection, Error> {
     let (publisher, connection) = Connection::channel();
     let Some(kubeconfig) = config.kubeconfig.clone() else {
         return Ok(connection);
@@ -56,7 +60,7 @@ pub(crate) fn connect(config: &Config, watcher: &FileWatcher) -> Result<Connecti
         connection: connection.clone(),
         published: Value::Null,
     };
-    tokio::spawn(keeper.run());
+    tasks.spawn("client-certificate", keeper.run());
     Ok(connection)
 }
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 pub(crate) use authorities::ClientAuthorities;
 pub(crate) use client::connect;
-use component::Backoff;
+use component::{Backoff, Tasks};
 use jiff::Timestamp;
 pub(crate) use serving::ServingCertificate;
 use tokio::sync::watch::{Receiver, channel};
@@ -71,6 +71,8 @@ fn read(path: &Path) -> Result<Vec<u8>, Error> {
 
 /// Loads something now, and again whenever its files are replaced by ones that load.
 fn keep_loaded<T: Send + Sync + 'static>(
+    tasks: &Tasks,
+    task: &'static str,
     watcher: &FileWatcher,
     paths: &[&Path],
     load: impl Fn() -> Result<T, Error> + Send + 'static,
@@ -78,7 +80,7 @@ fn keep_loaded<T: Send + Sync + 'static>(
     let files = watcher.subscribe();
     paths.iter().for_each(|path| watch(&files, path));
     let (current, receiver) = channel(Some(load()?));
-    tokio::spawn(async move {
+    tasks.spawn(task, async move {
         loop {
             wait_for_change(&files, None).await;
             match load() {

@@ -3,15 +3,14 @@
 use std::path::Path;
 use std::time::Duration;
 
-use component::watch::{self, Event};
-use component::{Connection, connection};
+use component::{Api, Connection, watch};
 use futures::StreamExt;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::certificates::v1::{
     CertificateSigningRequest, CertificateSigningRequestSpec,
 };
-use kube::api::{ObjectMeta, PostParams};
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
+use kube::api::ObjectMeta;
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 
 use super::Error;
@@ -34,7 +33,8 @@ pub(super) async fn request(
     let key = KeyPair::generate()?;
     let wanted = signing_request(node_name, purpose, &key)?;
     let api = Api::<CertificateSigningRequest>::all(connection.client().await);
-    let name = connection::bounded(api.create(&PostParams::default(), &wanted))
+    let name = api
+        .create(&wanted)
         .await
         .map_err(Error::Request)?
         .name_any();
@@ -88,13 +88,12 @@ fn signing_request(
 
 /// The chain, or what became of the request instead.
 async fn issued(connection: Connection, name: &str) -> Result<Vec<u8>, String> {
-    let only_ours = watch::Config::default().fields(&format!("metadata.name={name}"));
-    let mut events = watch::all::<CertificateSigningRequest>(connection, only_ours);
-    while let Some(event) = events.next().await {
-        let status = match event {
-            Event::Apply(request) | Event::InitApply(request) => request.status.unwrap_or_default(),
-            Event::Delete(_) => break,
-            Event::Init | Event::InitDone => continue,
+    let mut versions = watch::named::<CertificateSigningRequest>(connection, None, name);
+    while let Some(version) = versions.next().await {
+        let status = match version {
+            Ok(Some(request)) => request.status.unwrap_or_default(),
+            Ok(None) => break,
+            Err(_) => continue,
         };
         if let Some(end) = status
             .conditions

@@ -5,8 +5,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use component::metrics::register;
-use component::watch::Event;
-use component::{Causes, Connection};
+use component::{Causes, Connection, Tasks};
 use futures::StreamExt;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -24,6 +23,7 @@ use super::{Error, RETRIES, keep_loaded, read, wait_for_change, watch};
 use crate::config::Config;
 use crate::file_watch::{FileWatcher, Subscription};
 
+const TASK: &str = "serving-certificate";
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 static RENEWAL_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
@@ -47,6 +47,7 @@ impl ResolvesServerCert for ServingCertificate {
 
 impl ServingCertificate {
     pub(crate) fn start(
+        tasks: &Tasks,
         config: &Config,
         connection: &Connection,
         watcher: &FileWatcher,
@@ -63,7 +64,8 @@ impl ServingCertificate {
                 connection: connection.clone(),
                 files,
             };
-            tokio::spawn(issuer.run(current));
+            let addresses = issuer.addresses(tasks);
+            tasks.spawn(TASK, issuer.run(current, addresses));
             return Ok(Self(receiver));
         }
         let pair = match config
@@ -75,6 +77,8 @@ impl ServingCertificate {
             None => Pair::self_signed(config.self_signed_files(), &config.node_name)?,
         };
         keep_loaded(
+            tasks,
+            TASK,
             watcher,
             &[&pair.chain.clone(), &pair.key.clone()],
             move || Ok(pair.load()?.signer),
@@ -137,10 +141,9 @@ struct Issuer {
 }
 
 impl Issuer {
-    async fn run(self, current: Sender<Current>) {
+    async fn run(self, current: Sender<Current>, mut addresses: Receiver<Vec<String>>) {
         let time_to_live = TimeToLive::register("kubelet_certificate_manager_server_ttl_seconds");
         LazyLock::force(&RENEWAL_ERRORS);
-        let mut addresses = self.addresses();
         let mut retries = RETRIES;
         loop {
             watch(&self.files, &self.store.current_path());
@@ -179,26 +182,27 @@ impl Issuer {
     }
 
     /// The names and addresses in the Node's status, which a cloud controller may write.
-    fn addresses(&self) -> Receiver<Vec<String>> {
+    fn addresses(&self, tasks: &Tasks) -> Receiver<Vec<String>> {
         let (sender, receiver) = channel(Vec::new());
-        let only_ours = component::watch::Config::default()
-            .fields(&format!("metadata.name={}", self.node_name));
-        let nodes = component::watch::all::<Node>(self.connection.clone(), only_ours);
-        tokio::spawn(nodes.for_each(move |event| {
-            if let Event::Apply(node) | Event::InitApply(node) = event {
-                let addresses = node
-                    .status
-                    .and_then(|status| status.addresses)
-                    .unwrap_or_default();
-                sender.send_replace(
-                    addresses
-                        .into_iter()
-                        .map(|address| address.address)
-                        .collect(),
-                );
-            }
-            std::future::ready(())
-        }));
+        let nodes = component::watch::named::<Node>(self.connection.clone(), None, &self.node_name);
+        tasks.spawn(
+            "serving-addresses",
+            nodes.for_each(move |version| {
+                if let Ok(Some(node)) = version {
+                    let addresses = node
+                        .status
+                        .and_then(|status| status.addresses)
+                        .unwrap_or_default();
+                    sender.send_replace(
+                        addresses
+                            .into_iter()
+                            .map(|address| address.address)
+                            .collect(),
+                    );
+                }
+                std::future::ready(())
+            }),
+        );
         receiver
     }
 }

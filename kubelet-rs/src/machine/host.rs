@@ -6,7 +6,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::mount::{MsFlags, mount};
-use nix::sys::resource::{Resource, setrlimit};
 
 use super::Machine;
 use crate::config::Config;
@@ -63,12 +62,8 @@ pub(crate) fn prepare(config: &Config) -> Result<Machine> {
     if let Err(error) = fs::write("/proc/self/oom_score_adj", config.oom_score_adj.to_string()) {
         tracing::warn!(%error, "cannot apply oomScoreAdj");
     }
-    if let Err(error) = setrlimit(
-        Resource::RLIMIT_NOFILE,
-        config.max_open_files,
-        config.max_open_files,
-    ) {
-        tracing::warn!(%error, "cannot apply maxOpenFiles");
+    if let Err((limit, error)) = component::service::limit_open_files(config.max_open_files) {
+        tracing::warn!(limit, %error, "cannot apply maxOpenFiles in full");
     }
     Ok(machine)
 }

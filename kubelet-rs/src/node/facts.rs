@@ -4,18 +4,20 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use component::Backoff;
+use component::tasks::{Heartbeat, STALL_LIMIT};
+use component::{Backoff, Tasks};
 use k8s_openapi::api::core::v1::Node;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::config::{CgroupDriver, Config};
-use crate::runtime::{Error, Runtime, cri};
+use crate::machine::addresses;
+use crate::runtime::{Error, Outage, Runtime, cri};
 
+const TASK: &str = "runtime-status";
 const CHECK_PERIOD: Duration = Duration::from_secs(5);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 const WHILE_NOT_READY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
-/// A restart of the runtime does not make the node NotReady.
-const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Facts {
@@ -45,16 +47,11 @@ impl RuntimeFacts {
     }
 }
 
-/// Waits for the runtime's first answer, and then keeps the facts current and tells the runtime the pod CIDRs.
-pub(crate) async fn watch_facts(
-    config: Arc<Config>,
-    runtime: Runtime,
-    ips: Vec<IpAddr>,
-    node: watch::Receiver<Option<Arc<Node>>>,
-) -> watch::Receiver<Arc<Facts>> {
+/// Waits for the runtime's first answer.
+pub(crate) async fn first_facts(config: &Config, runtime: &Runtime, ips: Vec<IpAddr>) -> Facts {
     let (mut backoff, mut complained) = (WHILE_NOT_READY, false);
     let first = loop {
-        match ask_runtime(&runtime).await {
+        match ask_runtime(runtime).await {
             Ok(facts) => break facts,
             Err(_) if std::mem::replace(&mut complained, true) => {}
             Err(error) => {
@@ -63,12 +60,10 @@ pub(crate) async fn watch_facts(
         }
         backoff.wait().await;
     };
-    let (sender, receiver) = watch::channel(Arc::new(Facts {
+    Facts {
         ips,
         runtime: first,
-    }));
-    tokio::spawn(follow(config, runtime, sender, node));
-    receiver
+    }
 }
 
 /// The runtime's own driver where it can say, which containerd does from 2.0 on.
@@ -85,64 +80,106 @@ pub(crate) async fn cgroup_driver(runtime: &Runtime, configured: CgroupDriver) -
     }
 }
 
-async fn follow(
-    config: Arc<Config>,
-    runtime: Runtime,
-    sender: watch::Sender<Arc<Facts>>,
-    mut node: watch::Receiver<Option<Arc<Node>>>,
-) {
-    let (mut backoff, mut silent_since, mut told_cidrs) = (WHILE_NOT_READY, None, None);
-    loop {
-        let object = node.borrow_and_update().clone();
-        let cidrs = object
-            .as_ref()
-            .and_then(|node| Some(node.spec.as_ref()?.pod_cidrs.as_ref()?.join(",")))
-            .or(config.pod_cidr.clone());
-        if cidrs != told_cidrs
-            && let Some(cidrs) = cidrs
-        {
-            told_cidrs = tell_cidrs(&runtime, &cidrs)
-                .await
-                .map(|()| cidrs)
-                .inspect_err(|error| tracing::debug!(%error, "cannot pass on the pod CIDRs"))
-                .ok();
-        }
-        let mut facts = Facts::clone(&sender.borrow());
-        if let Some(ips) = object
-            .filter(|_| config.external_cloud_provider)
-            .and_then(|node| crate::machine::addresses::given_by_cloud(&node))
-        {
-            facts.ips = ips;
-        }
-        match ask_runtime(&runtime).await {
-            Ok(answer) => {
-                let reconnections =
-                    facts.runtime.reconnections + u32::from(silent_since.take().is_some());
-                facts.runtime = RuntimeFacts {
-                    reconnections,
-                    ..answer
-                };
+/// Keeps the facts current, and tells the runtime the pod CIDRs.
+pub(crate) struct FactsWatcher {
+    pub(crate) config: Arc<Config>,
+    pub(crate) runtime: Runtime,
+    pub(crate) node: watch::Receiver<Option<Arc<Node>>>,
+    /// Why the runtime's pods cannot be listed, once that has lasted.
+    pub(crate) listing_problem: watch::Receiver<Option<String>>,
+}
+
+impl FactsWatcher {
+    pub(crate) fn spawn(self, tasks: &Tasks, mut first: Facts) -> watch::Receiver<Arc<Facts>> {
+        let answer = first.runtime.clone();
+        first.runtime.problem = self.problem(&answer);
+        let (sender, receiver) = watch::channel(Arc::new(first));
+        let heartbeat = tasks.heartbeat(TASK, STALL_LIMIT);
+        tasks.spawn(TASK, self.run(sender, answer, heartbeat));
+        receiver
+    }
+
+    async fn run(
+        mut self,
+        sender: watch::Sender<Arc<Facts>>,
+        mut answer: RuntimeFacts,
+        heartbeat: Heartbeat,
+    ) {
+        let (mut backoff, mut outage, mut told_cidrs) = (WHILE_NOT_READY, Outage::default(), None);
+        let mut was_disconnected = false;
+        loop {
+            let node = self.node.borrow_and_update().clone();
+            let asked_at = Instant::now();
+            let (_, outcome) = tokio::join!(
+                self.tell_cidrs(node.as_deref(), &mut told_cidrs),
+                ask_runtime(&self.runtime)
+            );
+            let has_answered = outcome.is_ok();
+            match outcome {
+                Ok(new) => {
+                    let reconnections =
+                        answer.reconnections + u32::from(std::mem::take(&mut was_disconnected));
+                    answer = RuntimeFacts {
+                        reconnections,
+                        ..new
+                    };
+                    outage.end();
+                }
+                Err(error) => {
+                    (was_disconnected, told_cidrs) = (true, None);
+                    if outage.has_lasted(asked_at) {
+                        answer.problem = Some(format!("container runtime is down: {error}"));
+                    }
+                }
             }
-            Err(error) => {
-                told_cidrs = None;
-                if silent_since.get_or_insert_with(Instant::now).elapsed() >= PATIENCE {
-                    facts.runtime.problem = Some(format!("container runtime is down: {error}"));
+            let from_cloud = node.filter(|_| self.config.external_cloud_provider);
+            let ips = from_cloud.and_then(|node| addresses::given_by_cloud(&node));
+            let facts = Arc::new(Facts {
+                ips: ips.unwrap_or_else(|| sender.borrow().ips.clone()),
+                runtime: RuntimeFacts {
+                    problem: self.problem(&answer),
+                    ..answer.clone()
+                },
+            });
+            sender.send_if_modified(|known| std::mem::replace(known, facts) != *known);
+
+            let is_well =
+                has_answered && answer.problem.is_none() && answer.network_problem.is_none();
+            if is_well {
+                backoff.reset();
+            }
+            let _waiting = heartbeat.waiting();
+            tokio::select! {
+                () = tokio::time::sleep(if is_well { CHECK_PERIOD } else { backoff.next_pause() }) => {}
+                Ok(()) = self.node.changed() => backoff.reset(),
+                Ok(()) = self.listing_problem.changed() => {}
+                () = self.runtime.disconnections.notified(), if !was_disconnected => {
+                    (was_disconnected, told_cidrs) = (true, None);
                 }
             }
         }
-        let is_well = silent_since.is_none()
-            && facts.runtime.problem.is_none()
-            && facts.runtime.network_problem.is_none();
-        sender.send_if_modified(|known| *std::mem::replace(known, Arc::new(facts)) != **known);
-        if is_well {
-            backoff.reset();
-        }
-        tokio::select! {
-            () = tokio::time::sleep(if is_well { CHECK_PERIOD } else { backoff.next_pause() }) => {}
-            Ok(()) = node.changed() => backoff.reset(),
-            () = runtime.disconnections.notified(), if silent_since.is_none() => {
-                (silent_since, told_cidrs) = (Some(Instant::now()), None);
-            }
+    }
+
+    fn problem(&self, answer: &RuntimeFacts) -> Option<String> {
+        let listing_problem = || self.listing_problem.borrow().clone();
+        answer.problem.clone().or_else(listing_problem)
+    }
+
+    async fn tell_cidrs(&self, node: Option<&Node>, told: &mut Option<String>) {
+        let of_node = node.and_then(|node| Some(node.spec.as_ref()?.pod_cidrs.as_ref()?.join(",")));
+        let cidrs = of_node.or(self.config.pod_cidr.clone());
+        let Some(cidrs) = cidrs.filter(|cidrs| told.as_ref() != Some(cidrs)) else {
+            return;
+        };
+        let network_config = Some(cri::NetworkConfig {
+            pod_cidr: cidrs.clone(),
+        });
+        let request = cri::UpdateRuntimeConfigRequest {
+            runtime_config: Some(cri::RuntimeConfig { network_config }),
+        };
+        match self.runtime.call_within(CHECK_TIMEOUT, request).await {
+            Ok(_) => *told = Some(cidrs),
+            Err(error) => tracing::debug!(%error, "cannot pass on the pod CIDRs"),
         }
     }
 }
@@ -160,7 +197,7 @@ pub(crate) async fn ask_runtime(runtime: &Runtime) -> Result<RuntimeFacts, Error
         ))
     };
     let late = |_| Err(tonic::Status::deadline_exceeded("it does not answer").into());
-    let (version, status) = tokio::time::timeout(2 * CHECK_PERIOD, questions)
+    let (version, status) = tokio::time::timeout(CHECK_TIMEOUT, questions)
         .await
         .unwrap_or_else(late)?;
     let conditions = status.status.unwrap_or_default().conditions;
@@ -186,14 +223,4 @@ pub(crate) async fn ask_runtime(runtime: &Runtime) -> Result<RuntimeFacts, Error
         handlers,
         reconnections: 0,
     })
-}
-
-async fn tell_cidrs(runtime: &Runtime, cidrs: &str) -> Result<(), Error> {
-    let network_config = Some(cri::NetworkConfig {
-        pod_cidr: cidrs.to_owned(),
-    });
-    let request = cri::UpdateRuntimeConfigRequest {
-        runtime_config: Some(cri::RuntimeConfig { network_config }),
-    };
-    runtime.call(request).await.map(drop)
 }

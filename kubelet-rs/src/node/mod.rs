@@ -8,7 +8,9 @@ mod reporter;
 mod shutdown;
 mod status;
 
-pub(crate) use facts::{Facts, RuntimeFacts, ask_runtime, cgroup_driver, watch_facts};
+pub(crate) use facts::{
+    Facts, FactsWatcher, RuntimeFacts, ask_runtime, cgroup_driver, first_facts,
+};
 pub(crate) use lease::keep_lease;
 pub(crate) use registration::{initial_object, watch_object};
 pub(crate) use reporter::Reporter;

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use component::connection::{bounded, status_code};
-use component::watch::Event;
-use component::{Backoff, Causes, Connection};
+use component::api::status_code;
+use component::{Api, Backoff, Causes, Connection, Tasks};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, NodeSpec, NodeStatus, Taint};
-use kube::api::{Api, ObjectMeta, Patch, PatchParams, PostParams};
+use kube::api::ObjectMeta;
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -17,34 +16,27 @@ use crate::machine::architecture;
 
 /// None while there is no such object, or it has not been read yet.
 pub(crate) fn watch_object(
+    tasks: &Tasks,
     connection: Connection,
     name: &str,
 ) -> watch::Receiver<Option<Arc<Node>>> {
     let (sender, receiver) = watch::channel(None);
-    let selection = component::watch::Config::default().fields(&format!("metadata.name={name}"));
-    let mut events = component::watch::all::<Node>(connection, selection);
-    tokio::spawn(async move {
-        let mut listed = None;
-        let reduced = |node: Node| {
-            Some(Arc::new(Node {
-                metadata: ObjectMeta {
-                    managed_fields: None,
-                    ..node.metadata
-                },
-                ..node
-            }))
-        };
-        while let Some(event) = events.next().await {
-            match event {
-                Event::Init => listed = None,
-                Event::InitApply(node) => listed = reduced(node),
-                Event::InitDone => drop(sender.send_replace(listed.take())),
-                Event::Apply(node) => drop(sender.send_replace(reduced(node))),
-                Event::Delete(_) => drop(sender.send_replace(None)),
-            }
+    let mut versions = component::watch::named::<Node>(connection, None, name);
+    tasks.spawn("node-watch", async move {
+        while let Some(version) = versions.next().await {
+            let Ok(node) = version else { continue };
+            sender.send_replace(node.map(|mut node| {
+                node.metadata.managed_fields = None;
+                Arc::new(node)
+            }));
         }
     });
     receiver
+}
+
+/// Waits until there is a Node. None if its watch has ended.
+pub(super) async fn existing(node: &mut watch::Receiver<Option<Arc<Node>>>) -> Option<Arc<Node>> {
+    node.wait_for(Option::is_some).await.ok()?.clone()
 }
 
 /// The node as it registers, without a status.
@@ -84,7 +76,7 @@ pub(super) async fn register(
     config: &Config,
     status: impl Fn() -> NodeStatus,
 ) {
-    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(7));
+    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
     let mut last_error = String::new();
     loop {
         let api = Api::<Node>::all(connection.client().await);
@@ -111,7 +103,7 @@ async fn create_or_update(
         status: Some(status),
         ..initial_object(config)
     };
-    match bounded(api.create(&PostParams::default(), &node)).await {
+    match api.create(&node).await {
         Err(error) if status_code(&error) == Some(409) => {}
         outcome => return outcome.map(drop),
     }
@@ -123,13 +115,7 @@ async fn create_or_update(
     };
     let labels: serde_json::Map<_, _> = standard_labels(config).map(given).collect();
     let patch = json!({"metadata": {"labels": labels, "annotations": node.metadata.annotations}});
-    bounded(api.patch(
-        &config.node_name,
-        &PatchParams::default(),
-        &Patch::Strategic(patch),
-    ))
-    .await
-    .map(drop)
+    api.patch(&config.node_name, &patch).await
 }
 
 fn standard_labels(config: &Config) -> impl Iterator<Item = (String, String)> {

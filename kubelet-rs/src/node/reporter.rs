@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use component::connection::bounded;
-use component::{Backoff, Causes, Connection};
+use component::tasks::{Heartbeat, STALL_LIMIT};
+use component::{Api, Backoff, Causes, Connection, Tasks};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, NodeStatus};
-use kube::api::{Api, Patch, PatchParams};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -20,6 +19,7 @@ use crate::machine::{Machine, Strain};
 use crate::runtime::{Runtime, cri};
 use crate::volumes::Volumes;
 
+const TASK: &str = "node-status";
 const IMAGES_PERIOD: Duration = Duration::from_secs(30);
 
 pub(crate) struct Reporter {
@@ -33,31 +33,41 @@ pub(crate) struct Reporter {
     pub(crate) devices: watch::Receiver<Ledger>,
     pub(crate) strain: watch::Receiver<Strain>,
     pub(crate) object: watch::Receiver<Option<Arc<Node>>>,
+    pub(crate) stalled_tasks: watch::Receiver<Vec<&'static str>>,
 }
 
 impl Reporter {
-    pub(crate) async fn run(mut self) {
-        let mut images = watch_images(self.runtime.clone()).await;
+    pub(crate) fn spawn(self, tasks: &Tasks) {
+        let images = watch_images(tasks, self.runtime.clone());
+        tasks.spawn(TASK, self.run(images, tasks.heartbeat(TASK, STALL_LIMIT)));
+    }
+
+    async fn run(mut self, mut images: watch::Receiver<Vec<cri::Image>>, heartbeat: Heartbeat) {
+        // The first status should have the images, but must not wait long for them.
+        tokio::time::timeout(Duration::from_secs(1), images.changed())
+            .await
+            .ok();
         let mut in_use = self.volumes.in_use();
         self.recorder
             .node(Severity::Normal, "Starting", "Starting kubelet.");
         if self.config.register_node {
             let first =
                 || status::with_times(self.status(&images.borrow(), None), None, Timestamp::now());
-            registration::register(&self.connection, &self.config, first).await;
+            heartbeat
+                .wait(registration::register(
+                    &self.connection,
+                    &self.config,
+                    first,
+                ))
+                .await;
         }
-        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(7));
+        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
         let (mut posted, mut due) = (None, Instant::now());
-        loop {
-            // As upstream, a Node that was deleted is not made again before a restart.
-            let Ok(Some(node)) = self
-                .object
-                .wait_for(Option::is_some)
-                .await
-                .map(|node| node.clone())
-            else {
-                return;
-            };
+        // As upstream, a Node that was deleted is not made again before a restart.
+        while let Some(node) = heartbeat
+            .wait(registration::existing(&mut self.object))
+            .await
+        {
             let wanted = (
                 self.status(&images.borrow_and_update(), Some(&node)),
                 self.facts.borrow().runtime.reconnections,
@@ -71,7 +81,7 @@ impl Reporter {
             if posted.as_ref() != Some(&wanted) || is_contradicted || due <= Instant::now() {
                 if let Err(error) = self.post(&wanted.0, &node).await {
                     tracing::warn!(error = %Causes(&error), "cannot post the node's status");
-                    backoff.wait().await;
+                    heartbeat.wait(backoff.wait()).await;
                     continue;
                 }
                 self.tell_of_changes(posted.as_ref().map(|(status, _)| status), &wanted.0);
@@ -81,6 +91,7 @@ impl Reporter {
                     Instant::now() + self.config.node_status_report_frequency,
                 );
             }
+            let _waiting = heartbeat.waiting();
             tokio::select! {
                 () = tokio::time::sleep_until(due) => {}
                 // k3s waits for a newer heartbeat after it has replaced the certificates.
@@ -91,6 +102,7 @@ impl Reporter {
                 Ok(()) = self.devices.changed() => {}
                 Ok(()) = in_use.changed() => {}
                 Ok(()) = images.changed() => {}
+                Ok(()) = self.stalled_tasks.changed() => {}
             }
         }
     }
@@ -101,6 +113,7 @@ impl Reporter {
             machine: &self.machine,
             facts: &self.facts.borrow(),
             strain: *self.strain.borrow(),
+            stalled_tasks: &self.stalled_tasks.borrow(),
             devices: &self.devices.borrow(),
             images,
             volumes_in_use: &self.volumes.in_use().borrow(),
@@ -109,13 +122,9 @@ impl Reporter {
     }
 
     async fn post(&self, wanted: &NodeStatus, published: &Node) -> kube::Result<()> {
-        let patch = Patch::Strategic(status::patch(&status::with_times(
-            wanted.clone(),
-            Some(published),
-            Timestamp::now(),
-        )));
+        let status = status::with_times(wanted.clone(), Some(published), Timestamp::now());
         let api = Api::<Node>::all(self.connection.client().await);
-        bounded(api.patch_status(&self.config.node_name, &PatchParams::default(), &patch))
+        api.patch_status(&self.config.node_name, &status::patch(&status))
             .await
             .map(drop)
     }
@@ -148,9 +157,9 @@ impl Reporter {
 }
 
 /// In a task of its own, so that a runtime that hangs cannot hold up the status that says so.
-async fn watch_images(runtime: Runtime) -> watch::Receiver<Vec<cri::Image>> {
-    let (sender, mut receiver) = watch::channel(Vec::new());
-    tokio::spawn(async move {
+fn watch_images(tasks: &Tasks, runtime: Runtime) -> watch::Receiver<Vec<cri::Image>> {
+    let (sender, receiver) = watch::channel(Vec::new());
+    tasks.spawn("image-list", async move {
         loop {
             if let Ok(listed) = runtime.call(cri::ListImagesRequest::default()).await {
                 sender.send_replace(listed.images);
@@ -158,8 +167,5 @@ async fn watch_images(runtime: Runtime) -> watch::Receiver<Vec<cri::Image>> {
             tokio::time::sleep(IMAGES_PERIOD).await;
         }
     });
-    tokio::time::timeout(Duration::from_secs(1), receiver.changed())
-        .await
-        .ok();
     receiver
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use component::Tasks;
 use futures::StreamExt;
 use futures::future::join_all;
 use tokio::sync::watch;
@@ -41,18 +42,22 @@ pub(crate) struct Shutdown {
 }
 
 impl Shutdown {
-    pub(crate) async fn run(self) {
+    /// Does nothing unless a period is configured.
+    pub(crate) fn spawn(self, tasks: &Tasks) {
         let periods = periods(&self.config);
         let total: u64 = periods
             .iter()
             .map(|period| period.shutdown_grace_period_seconds)
             .sum();
-        let mut last_error = String::new();
-        if total == 0 {
-            return;
+        if total > 0 {
+            tasks.spawn("shutdown", self.run(periods, Duration::from_secs(total)));
         }
+    }
+
+    async fn run(self, periods: Vec<ShutdownPeriod>, total: Duration) {
+        let mut last_error = String::new();
         loop {
-            let Err(error) = self.watch(&periods, Duration::from_secs(total)).await else {
+            let Err(error) = self.watch(&periods, total).await else {
                 continue;
             };
             let error = format!("{error:#}");

@@ -24,6 +24,7 @@ pub(super) struct Known<'a> {
     pub(super) machine: &'a Machine,
     pub(super) facts: &'a Facts,
     pub(super) strain: Strain,
+    pub(super) stalled_tasks: &'a [&'static str],
     pub(super) devices: &'a Ledger,
     pub(super) images: &'a [cri::Image],
     pub(super) volumes_in_use: &'a BTreeSet<String>,
@@ -147,12 +148,23 @@ fn conditions(known: &Known<'_>) -> Vec<NodeCondition> {
         .strain
         .is_shutting_down
         .then(|| "node is shutting down".to_owned());
-    let problems = [&runtime.problem, &runtime.network_problem, &shutdown]
-        .into_iter()
-        .flatten()
-        .cloned()
-        .collect::<Vec<_>>()
-        .join(", ");
+    let stall = (!known.stalled_tasks.is_empty()).then(|| {
+        format!(
+            "the kubelet has stalled in {}",
+            known.stalled_tasks.join(" and ")
+        )
+    });
+    let problems = [
+        &runtime.problem,
+        &runtime.network_problem,
+        &stall,
+        &shutdown,
+    ]
+    .into_iter()
+    .flatten()
+    .cloned()
+    .collect::<Vec<_>>()
+    .join(", ");
     vec![
         either(
             "MemoryPressure",

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use component::Connection;
+use component::{Connection, Tasks};
 use tokio::sync::watch;
 
 use super::Turns;
@@ -22,6 +22,7 @@ use crate::sources::services::Services;
 use crate::volumes::Volumes;
 
 pub(crate) struct Context {
+    pub(crate) tasks: Tasks,
     pub(crate) config: Arc<Config>,
     pub(crate) machine: Arc<Machine>,
     pub(crate) clock: Clock,

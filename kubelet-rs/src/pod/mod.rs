@@ -10,8 +10,9 @@ mod status;
 mod supervisor;
 mod task;
 mod turns;
+mod waiting;
 mod work;
 
 pub(crate) use context::Context;
-pub(crate) use supervisor::{Inputs, Supervisor};
+pub(crate) use supervisor::{Inputs, SYNC_LOOP, Supervisor};
 pub(crate) use turns::Turns;

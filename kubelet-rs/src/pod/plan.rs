@@ -88,13 +88,15 @@ impl Planner<'_> {
                 Some(Some(verdict)) => {
                     let deadline = after_seconds(
                         self.now,
-                        verdict.grace_seconds.unwrap_or(state.grace_seconds()),
+                        verdict.grace_seconds.unwrap_or(state.pod.grace_seconds()),
                     );
                     self.stop(run, deadline, true, verdict.message.clone());
                 }
-                None => {
-                    self.stop_plainly(run, after_seconds(self.now, state.grace_seconds()), true)
-                }
+                None => self.stop_plainly(
+                    run,
+                    after_seconds(self.now, state.pod.grace_seconds()),
+                    true,
+                ),
             }
         }
 
@@ -158,7 +160,7 @@ impl Planner<'_> {
     fn replace_sandbox(&mut self) {
         let state = self.state;
         let network_allows = state.network_ready || state.pod.uses_host_network();
-        if self.wind_down(after_seconds(self.now, state.grace_seconds()))
+        if self.wind_down(after_seconds(self.now, state.pod.grace_seconds()))
             && state.prepared
             && network_allows
         {

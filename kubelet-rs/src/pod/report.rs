@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use component::connection::{bounded, status_code};
-use component::{Backoff, Causes, Connection};
+use component::api::status_code;
+use component::{Api, Backoff, Causes, Connection};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{Api, Patch, PatchParams};
 use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::status;
+use super::{Context, status};
+use crate::recovery;
 use crate::sources::api::delete_now;
 use crate::spec::PodExt;
 
@@ -25,17 +26,41 @@ pub(super) struct Report {
     pub(super) then_delete: bool,
 }
 
-pub(super) async fn send_reports(
-    connection: Connection,
-    mut reports: watch::Receiver<Option<Report>>,
-) {
+/// Its task ends with it.
+pub(super) struct Reporter {
+    reports: watch::Sender<Option<Report>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Reporter {
+    pub(super) fn spawn(context: &Context, uid: &str) -> Self {
+        let (reports, receiver) = watch::channel(None);
+        let (connection, uid) = (context.connection.clone(), uid.to_owned());
+        let task = context.tasks.spawn_finite("pod-status", async move {
+            recovery::until_done(&uid, || send_reports(connection.clone(), receiver.clone())).await;
+        });
+        Self {
+            reports,
+            _task: AbortOnDropHandle::new(task),
+        }
+    }
+
+    /// None while the pod has no object in the API.
+    pub(super) fn send(&self, report: Option<Report>) {
+        self.reports.send_replace(report);
+    }
+}
+
+async fn send_reports(connection: Connection, mut reports: watch::Receiver<Option<Report>>) {
     // The answer to our last patch, which is newer than the watch for a moment, and the status that it was for.
     let mut last: Option<(Arc<Pod>, Arc<Pod>)> = None;
+    // The UID of the object that a DELETE has succeeded on. A finalizer may hold it still.
+    let mut deleted = None;
     let mut backoff = RETRIES;
     loop {
         let report = reports.borrow_and_update().clone();
         let outcome = match report {
-            Some(report) => Box::pin(send(&connection, &report, &mut last))
+            Some(report) => Box::pin(send(&connection, &report, &mut last, &mut deleted))
                 .await
                 .map_err(|error| (report, error)),
             None => Ok(()),
@@ -56,6 +81,7 @@ async fn send(
     connection: &Connection,
     report: &Report,
     last: &mut Option<(Arc<Pod>, Arc<Pod>)>,
+    deleted: &mut Option<String>,
 ) -> kube::Result<()> {
     let Report {
         published,
@@ -77,12 +103,7 @@ async fn send(
     if let Some(patch) =
         status::patch(base.pod_uid(), base.pod_status(), wanted.pod_status()).filter(|_| !was_sent)
     {
-        let answer = bounded(api.patch_status(
-            published.pod_name(),
-            &PatchParams::default(),
-            &Patch::Strategic(patch),
-        ))
-        .await?;
+        let answer = api.patch_status(published.pod_name(), &patch).await?;
         let metadata = kube::api::ObjectMeta {
             managed_fields: None,
             ..answer.metadata
@@ -96,8 +117,9 @@ async fn send(
             wanted.clone(),
         ));
     }
-    if *then_delete {
+    if *then_delete && *deleted != published.metadata.uid {
         delete_now(&api, published).await?;
+        deleted.clone_from(&published.metadata.uid);
     }
     Ok(())
 }

@@ -21,8 +21,10 @@ pub(crate) struct Snapshot {
     pub(crate) observed: Arc<Observed>,
     /// The path of its cgroup below a hierarchy's mount point, such as `/kubepods.slice/kubepods-pod….slice`.
     pub(crate) cgroup: Option<String>,
-    /// It has ended, and given back its volumes and its cgroup.
+    /// It holds no volumes and no cgroup: it has ended and given them back, or waits to be taken up.
     pub(crate) is_released: bool,
+    /// Its source no longer has it.
+    pub(crate) is_removed: bool,
     /// When a start or a sandbox that has failed is next tried.
     pub(crate) next_try: Option<Timestamp>,
 }
@@ -45,9 +47,7 @@ impl Registry {
         let named = pods
             .values()
             .filter(|entry| entry.pod.pod_name() == name && entry.pod.pod_namespace() == namespace);
-        named
-            .min_by_key(|entry| entry.pod.metadata.deletion_timestamp.is_some())
-            .cloned()
+        named.min_by_key(|entry| entry.is_removed).cloned()
     }
 
     pub(crate) fn running_containers(&self) -> Vec<Arc<Instance>> {
@@ -64,7 +64,7 @@ impl Registry {
         self.0.subscribe()
     }
 
-    /// For the pod's own task alone, as is `withdraw`.
+    /// For the pod's owner alone, as is `withdraw`.
     pub(crate) fn publish(&self, snapshot: Snapshot) {
         self.0.send_modify(|pods| {
             drop(pods.insert(snapshot.pod.pod_uid().to_owned(), Arc::new(snapshot)))

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use component::Tasks;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::Instant;
 
@@ -40,10 +41,17 @@ struct Sighting {
 }
 
 impl Collector {
-    pub(crate) async fn run(self) {
+    /// Does nothing if the configuration has image collection off.
+    pub(crate) fn spawn(self, tasks: &Tasks) {
         let config = &self.config;
-        while config.image_gc_high_threshold_percent < 100 || !config.image_maximum_gc_age.is_zero()
-        {
+        if config.image_gc_high_threshold_percent < 100 || !config.image_maximum_gc_age.is_zero() {
+            tasks.spawn("image-gc", self.run());
+        }
+    }
+
+    async fn run(self) {
+        let config = &self.config;
+        loop {
             let disk = self
                 .stats
                 .file_systems()
@@ -125,43 +133,56 @@ impl Collector {
                 container.image.unwrap_or_default().image,
             ]
         });
-        let doomed = self
+        let candidates = self
             .history
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .choose(
-                images,
-                &in_use.collect(),
-                wanted,
-                &self.config,
-                Instant::now(),
-            );
-        let mut freed = 0;
-        for image in doomed {
-            tracing::info!(id = image.id, names = ?image.repo_tags, bytes = image.size, "removing an unused image");
-            let request = cri::RemoveImageRequest {
-                image: Some(cri::ImageSpec {
-                    image: image.id,
-                    ..Default::default()
-                }),
-            };
-            runtime.call(request).await?;
-            freed += image.size;
-        }
-        Ok(freed)
+            .candidates(images, &in_use.collect(), &self.config, Instant::now());
+        remove(runtime, candidates, wanted).await
     }
 }
 
+struct Candidate {
+    image: cri::Image,
+    /// It goes even if no room is wanted.
+    is_too_old: bool,
+}
+
+/// As upstream's `freeSpace`, an image that cannot be removed makes way for the next. The last such error is returned.
+async fn remove(runtime: &Runtime, candidates: Vec<Candidate>, wanted: u64) -> Result<u64, Error> {
+    let (mut freed, mut failure) = (0, None);
+    for Candidate { image, is_too_old } in candidates {
+        if freed >= wanted && !is_too_old {
+            continue;
+        }
+        tracing::info!(id = image.id, names = ?image.repo_tags, bytes = image.size, "removing an unused image");
+        let request = cri::RemoveImageRequest {
+            image: Some(cri::ImageSpec {
+                image: image.id.clone(),
+                ..Default::default()
+            }),
+        };
+        match runtime.call(request).await {
+            Ok(_) => freed += image.size,
+            Err(error) => {
+                tracing::warn!(id = image.id, %error, "cannot remove an unused image");
+                let message = format!("cannot remove the image {}: {}", image.id, error.message);
+                failure = Some(Error { message, ..error });
+            }
+        }
+    }
+    failure.map_or(Ok(freed), Err)
+}
+
 impl History {
-    /// Those unused for too long, and then the least recently used until `wanted` bytes are reached.
-    fn choose(
+    /// The images that may go, the least recently used first.
+    fn candidates(
         &mut self,
         mut images: Vec<cri::Image>,
         in_use: &HashSet<String>,
-        wanted: u64,
         config: &Config,
         now: Instant,
-    ) -> Vec<cri::Image> {
+    ) -> Vec<Candidate> {
         let is_used = |image: &cri::Image| {
             in_use.contains(&image.id)
                 || image
@@ -199,53 +220,86 @@ impl History {
                 .unwrap_or(self.0[&image.id].first)
         };
         images.sort_by_key(idle_since);
-        let mut freed = 0u64;
-        images.retain(|image| {
-            let is_too_old = !config.image_maximum_gc_age.is_zero()
-                && now > idle_since(image) + config.image_maximum_gc_age;
-            let goes = is_too_old || freed < wanted;
-            freed += if goes { image.size } else { 0 };
-            goes
-        });
-        images
+        let most_age = config.image_maximum_gc_age;
+        let candidate = |image| Candidate {
+            is_too_old: !most_age.is_zero() && now > idle_since(&image) + most_age,
+            image,
+        };
+        images.into_iter().map(candidate).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use futures::FutureExt;
+    use tonic::Status;
 
-    #[test]
-    fn the_least_recently_used_go_first_but_never_a_young_pinned_or_used_one() {
-        let image = |id: &str| cri::Image {
+    use super::*;
+    use crate::runtime::service::{ContainerEvents, Reply, RuntimeService};
+
+    fn image(id: &str) -> cri::Image {
+        cri::Image {
             id: id.to_owned(),
             size: 10,
             pinned: id == "pinned",
             ..Default::default()
-        };
-        let (config, start, mut history) =
-            (Config::for_test(&[]), Instant::now(), History::default());
-        let mut chosen = |minute: u64, images: &[&str], in_use: &[&str], wanted| {
-            let (images, in_use) = (
-                images.iter().copied().map(image).collect(),
-                in_use.iter().map(ToString::to_string).collect(),
-            );
-            history
-                .choose(
-                    images,
-                    &in_use,
-                    wanted,
-                    &config,
-                    start + Duration::from_secs(60 * minute),
-                )
+        }
+    }
+
+    #[test]
+    fn the_least_recently_used_go_first_but_never_a_young_pinned_or_used_one() {
+        let (config, start) = (Config::for_test(&[]), Instant::now());
+        let mut history = History::default();
+        let mut candidates = |minute: u64, images: &[&str], in_use: &[&str]| {
+            let images = images.iter().copied().map(image).collect();
+            let in_use = in_use.iter().map(ToString::to_string).collect();
+            let now = start + Duration::from_secs(60 * minute);
+            let found = history.candidates(images, &in_use, &config, now);
+            assert!(found.iter().all(|candidate| !candidate.is_too_old));
+            found
                 .into_iter()
-                .map(|image| image.id)
+                .map(|candidate| candidate.image.id)
                 .collect::<Vec<_>>()
         };
         let all = ["recent", "old", "pinned", "used", "young"];
-        assert!(chosen(0, &all[..4], &[], 0).is_empty());
-        assert!(chosen(5, &all[..4], &["recent"], 0).is_empty());
-        assert_eq!(chosen(10, &all, &["used"], 1), ["old"]);
-        assert_eq!(chosen(11, &all, &["used"], u64::MAX), ["old", "recent"]);
+        candidates(0, &all[..4], &[]);
+        candidates(5, &all[..4], &["recent"]);
+        assert_eq!(candidates(10, &all, &["used"]), ["old", "recent"]);
+        assert_eq!(candidates(11, &all, &["used"]), ["old", "recent"]);
+    }
+
+    /// It removes any image but `stuck`, and records those.
+    #[derive(Default)]
+    struct ImageStore(Mutex<Vec<String>>);
+
+    impl RuntimeService for ImageStore {
+        fn remove_image(
+            &self,
+            request: cri::RemoveImageRequest,
+        ) -> Reply<'_, cri::RemoveImageResponse> {
+            let id = request.image.unwrap().image;
+            if id == "stuck" {
+                return std::future::ready(Err(Status::unknown("it is busy"))).boxed();
+            }
+            self.0.lock().unwrap().push(id);
+            std::future::ready(Ok(cri::RemoveImageResponse {})).boxed()
+        }
+
+        fn get_container_events(&self) -> Reply<'_, ContainerEvents> {
+            std::future::pending().boxed()
+        }
+    }
+
+    #[tokio::test]
+    async fn removal_goes_on_past_an_image_that_cannot_be_removed_until_enough_is_free() {
+        let store = Arc::new(ImageStore::default());
+        let runtime = Runtime::new(store.clone(), Duration::from_secs(60));
+        let candidates = ["stuck", "a", "b", "spare", "ancient"].map(|id| Candidate {
+            image: image(id),
+            is_too_old: id == "ancient",
+        });
+        let error = remove(&runtime, candidates.into(), 20).await.unwrap_err();
+        assert_eq!(error.message, "cannot remove the image stuck: it is busy");
+        assert_eq!(*store.0.lock().unwrap(), ["a", "b", "ancient"]);
     }
 }

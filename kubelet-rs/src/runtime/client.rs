@@ -92,9 +92,18 @@ impl Runtime {
         expected: Duration,
         request: R,
     ) -> Result<R::Response, Error> {
+        self.call_within(self.timeout.saturating_add(expected), request)
+            .await
+    }
+
+    /// For a caller who cannot wait for as long as `runtimeRequestTimeout`.
+    pub(crate) async fn call_within<R: Request>(
+        &self,
+        limit: Duration,
+        request: R,
+    ) -> Result<R::Response, Error> {
         CALLS.with_label_values(&[R::OPERATION]).inc();
         let _timer = DURATIONS.with_label_values(&[R::OPERATION]).start_timer();
-        let limit = self.timeout.saturating_add(expected);
         let late = |_| Err(Status::deadline_exceeded("context deadline exceeded"));
         let reply = tokio::time::timeout(limit, request.send(&*self.service)).await;
         reply.unwrap_or_else(late).map_err(|status| {

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::Duration;
 
-use component::Backoff;
-use futures::TryStreamExt;
-use tokio::sync::mpsc;
-use tonic::Code;
+use component::{Backoff, Tasks};
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
 
-use super::{Error, Runtime, cri, labels};
+use super::{Outage, Runtime, cri, event_stream, labels};
 use crate::metrics::{LISTING, LISTING_INTERVAL};
 use crate::spec::CONFIG_SOURCE;
 
@@ -38,80 +38,114 @@ pub(crate) struct Resident {
     fingerprint: u64,
 }
 
-/// Takes the first inventory, waiting for the runtime if need be, and then keeps watching.
-pub(crate) async fn watch(runtime: Runtime) -> (Inventory, mpsc::Receiver<News>) {
-    let (news, receiver) = mpsc::channel(256);
-    let mut watcher = Watcher {
-        runtime,
-        news,
+pub(crate) struct Watch {
+    pub(crate) news: mpsc::Receiver<News>,
+    /// The first listing, once there is one.
+    pub(crate) first_inventory: watch::Receiver<Option<Arc<Inventory>>>,
+    /// Why the pods cannot be listed, once that has lasted.
+    pub(crate) problem: watch::Receiver<Option<String>>,
+}
+
+/// Returns once the runtime's pods have been listed, or it is clear that they cannot be.
+pub(crate) async fn watch(tasks: &Tasks, runtime: Runtime) -> Watch {
+    let (news, news_receiver) = mpsc::channel(256);
+    let watcher = Watcher {
+        runtime: runtime.clone(),
+        news: news.clone(),
+        problem: watch::Sender::default(),
         hasher: RandomState::new(),
-        known: Inventory::new(),
     };
-    watcher.known = watcher.list().await;
-    let inventory = watcher.known.clone();
-    tokio::spawn(watcher.run());
-    (inventory, receiver)
+    let (first_inventory, is_streaming) = (watch::Sender::default(), watch::Sender::new(true));
+    let mut watch = Watch {
+        news: news_receiver,
+        first_inventory: first_inventory.subscribe(),
+        problem: watcher.problem.subscribe(),
+    };
+    tasks.spawn(
+        "runtime-listing",
+        watcher.run(first_inventory, is_streaming.subscribe()),
+    );
+    tasks.spawn(
+        "runtime-events",
+        event_stream::follow(runtime, news, is_streaming),
+    );
+    tokio::select! {
+        _ = watch.first_inventory.wait_for(Option::is_some) => {}
+        _ = watch.problem.wait_for(Option::is_some) => {}
+    }
+    watch
 }
 
 struct Watcher {
     runtime: Runtime,
     news: mpsc::Sender<News>,
+    problem: watch::Sender<Option<String>>,
     hasher: RandomState,
-    known: Inventory,
 }
 
 impl Watcher {
-    async fn run(mut self) {
-        loop {
-            let events = forward_events(self.runtime.clone(), self.news.clone());
-            let error = tokio::select! {
-                error = events => error,
-                never = self.list_every(LISTING_PERIOD) => never,
-            };
-            tracing::debug!(%error, "no events from the runtime");
-            if error.code == Code::Unimplemented {
-                // Ask again now and then, since the runtime may be upgraded under us.
-                let listing = self.list_every(LISTING_PERIOD_WITHOUT_EVENTS);
-                tokio::time::timeout(Duration::from_secs(60), listing)
-                    .await
-                    .ok();
-            } else {
-                self.runtime.disconnections.notify_one();
-                tokio::time::sleep(Duration::from_millis(200)).await;
-            }
-        }
-    }
-
-    async fn list_every(&mut self, period: Duration) -> Error {
+    async fn run(
+        self,
+        first_inventory: watch::Sender<Option<Arc<Inventory>>>,
+        mut is_streaming: watch::Receiver<bool>,
+    ) {
+        let mut known = self.list().await;
+        first_inventory.send_replace(Some(Arc::new(known.clone())));
+        drop(first_inventory);
         loop {
             let _interval = LISTING_INTERVAL.start_timer();
+            let period = if *is_streaming.borrow() {
+                LISTING_PERIOD
+            } else {
+                LISTING_PERIOD_WITHOUT_EVENTS
+            };
+            // Events may have been missed whenever the stream has begun or ended.
+            tokio::select! {
+                () = tokio::time::sleep(period) => {}
+                Ok(()) = is_streaming.changed() => {}
+            }
             let listed = self.list().await;
             let fingerprint = |inventory: &Inventory, uid| {
                 inventory.get(uid).map(|resident| resident.fingerprint)
             };
             let uids = listed
                 .keys()
-                .chain(self.known.keys().filter(|uid| !listed.contains_key(*uid)));
+                .chain(known.keys().filter(|uid| !listed.contains_key(*uid)));
             let changed =
-                uids.filter(|uid| fingerprint(&listed, *uid) != fingerprint(&self.known, *uid));
+                uids.filter(|uid| fingerprint(&listed, *uid) != fingerprint(&known, *uid));
             let changed: Vec<_> = changed.cloned().map(News::Changed).collect();
             for news in changed.into_iter().chain([News::Listed(listed.clone())]) {
                 self.news.send(news).await.ok();
             }
-            self.known = listed;
-            tokio::time::sleep(period).await;
+            known = listed;
         }
     }
 
     async fn list(&self) -> Inventory {
-        let (mut backoff, _timer) = (RETRIES, LISTING.start_timer());
+        let (mut backoff, mut outage) = (RETRIES, Outage::default());
+        let _timer = LISTING.start_timer();
         loop {
+            let called_at = Instant::now();
             match self.runtime.list(HashMap::new()).await {
-                Ok((sandboxes, containers)) => return self.inventory(&sandboxes, &containers),
-                // The node's Ready condition reports it.
+                Ok((sandboxes, containers)) => {
+                    self.problem
+                        .send_if_modified(|known| known.take().is_some());
+                    return self.inventory(&sandboxes, &containers);
+                }
+                Err(error) if outage.has_lasted(called_at) => self.report(&error),
                 Err(error) => tracing::debug!(%error, "cannot list the runtime's pods"),
             }
             backoff.wait().await;
+        }
+    }
+
+    /// Only the first cause, so that errors which differ each time do not each cost a Node status.
+    fn report(&self, error: &super::Error) {
+        if self.problem.borrow().is_none() {
+            tracing::error!(%error, "cannot list the runtime's pods");
+            // Alerts and runbooks know this fault by upstream's first words.
+            let problem = format!("PLEG is not healthy: cannot list the runtime's pods: {error}");
+            self.problem.send_replace(Some(problem));
         }
     }
 
@@ -145,28 +179,4 @@ impl Watcher {
         }
         inventory
     }
-}
-
-async fn forward_events(runtime: Runtime, news: mpsc::Sender<News>) -> Error {
-    let forward = async {
-        let mut events = runtime.container_events().await?;
-        while let Some(event) = events.try_next().await? {
-            // Whoever creates a container goes on to start it, which is the news.
-            let is_news =
-                event.container_event_type() != cri::ContainerEventType::ContainerCreatedEvent;
-            if let Some(pod) = event
-                .pod_sandbox_status
-                .and_then(|sandbox| sandbox.metadata)
-                .filter(|_| is_news)
-            {
-                news.send(News::Changed(pod.uid)).await.ok();
-            }
-        }
-        Ok(())
-    };
-    forward
-        .await
-        .err()
-        .unwrap_or_else(|| tonic::Status::unavailable("the event stream ended"))
-        .into()
 }

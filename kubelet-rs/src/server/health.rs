@@ -1,16 +1,23 @@
-//! `/healthz`. It answers for the process; the runtime's health is in the Node's conditions.
+//! `/healthz`. It answers for the process and its tasks; the runtime's health is in the Node's conditions.
 
+use std::fmt::Write;
 use std::net::SocketAddr;
 use std::sync::LazyLock;
 
 use axum::Router;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
 use axum::routing::get;
+use component::Tasks;
 use component::metrics::register;
 use prometheus::{IntCounterVec, IntGaugeVec, opts};
 
 use super::request::Parameters;
 use super::{Error, listener};
 use crate::config::Config;
+
+/// Every task with a heartbeat is a check too.
+const UPSTREAM_CHECKS: [&str; 3] = ["ping", "log", crate::pod::SYNC_LOOP];
 
 static HEALTHY: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     register(IntGaugeVec::new(
@@ -29,31 +36,72 @@ static CHECKS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     register(IntCounterVec::new(options, &["name", "status", "type"]))
 });
 
-pub(crate) fn spawn_healthz(config: &Config) -> Result<(), Error> {
-    if config.healthz_port != 0 {
-        listener::serve(
-            SocketAddr::new(config.healthz_bind_address, config.healthz_port),
-            None,
-            routes(),
-        )?;
+pub(crate) fn spawn_healthz(tasks: &Tasks, config: &Config) -> Result<(), Error> {
+    if config.healthz_port == 0 {
+        return Ok(());
     }
-    Ok(())
+    let address = SocketAddr::new(config.healthz_bind_address, config.healthz_port);
+    listener::serve(tasks, "healthz-server", address, None, routes(tasks))
 }
 
-pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
+pub(super) fn routes<S: Clone + Send + Sync + 'static>(tasks: &Tasks) -> Router<S> {
     Router::new()
-        .route("/healthz", get(ping))
-        .route("/healthz/ping", get(ping))
+        .route("/healthz", get(all_checks))
+        .route("/healthz/{check}", get(one_check))
+        .with_state(tasks.clone())
 }
 
-async fn ping(parameters: Parameters) -> &'static str {
-    HEALTHY.with_label_values(&["ping", "healthz"]).set(1);
-    CHECKS
-        .with_label_values(&["ping", "success", "healthz"])
-        .inc();
-    if parameters.is_on("verbose") {
-        "[+]ping ok\nhealthz check passed\n"
+/// Each check, and whether it passes.
+fn checks(tasks: &Tasks) -> Vec<(&'static str, bool)> {
+    let stalled = tasks.stalled().borrow().clone();
+    let mut own = tasks.with_heartbeat();
+    own.retain(|name| !UPSTREAM_CHECKS.contains(name));
+    let names = UPSTREAM_CHECKS.into_iter().chain(own);
+    names.map(|name| (name, !stalled.contains(&name))).collect()
+}
+
+/// As upstream's `handleRootHealth`.
+async fn all_checks(State(tasks): State<Tasks>, query: Parameters) -> (StatusCode, String) {
+    let (mut lines, mut is_healthy) = (String::new(), true);
+    for (name, passes) in checks(&tasks) {
+        if query.all("exclude").any(|excluded| excluded == name) {
+            writeln!(lines, "[+]{name} excluded: ok").ok();
+            continue;
+        }
+        let (status, line) = if passes {
+            ("success", format!("[+]{name} ok\n"))
+        } else {
+            ("error", format!("[-]{name} failed: it has stalled\n"))
+        };
+        HEALTHY
+            .with_label_values(&[name, "healthz"])
+            .set(passes.into());
+        CHECKS.with_label_values(&[name, status, "healthz"]).inc();
+        lines += &line;
+        is_healthy &= passes;
+    }
+    if !is_healthy {
+        (
+            StatusCode::INTERNAL_SERVER_ERROR,
+            lines + "healthz check failed\n",
+        )
+    } else if query.first("verbose").is_some() {
+        (StatusCode::OK, lines + "healthz check passed\n")
     } else {
-        "ok"
+        (StatusCode::OK, "ok".to_owned())
+    }
+}
+
+async fn one_check(
+    State(tasks): State<Tasks>,
+    Path(check): Path<String>,
+) -> (StatusCode, &'static str) {
+    match checks(&tasks).into_iter().find(|(name, _)| *name == check) {
+        Some((_, true)) => (StatusCode::OK, "ok"),
+        Some((_, false)) => (
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "internal server error: it has stalled\n",
+        ),
+        None => (StatusCode::NOT_FOUND, "404 page not found\n"),
     }
 }

@@ -11,6 +11,7 @@ use axum::Router;
 use axum::body::Body;
 use axum::http::Request;
 use axum::response::Response;
+use component::Tasks;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -19,6 +20,7 @@ use rustls::pki_types::CertificateDer;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
@@ -38,16 +40,20 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 pub(super) struct ClientChain(pub(super) Arc<[CertificateDer<'static>]>);
 
 pub(super) fn serve(
+    tasks: &Tasks,
+    task: &'static str,
     address: SocketAddr,
     tls: Option<TlsAcceptor>,
     routes: Router,
 ) -> Result<(), Error> {
     let listener = listen(address).map_err(|source| Error::Listen { address, source })?;
-    tokio::spawn(async move {
+    tasks.spawn(task, async move {
+        let mut connections = JoinSet::new();
         let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
         while let Ok(place) = room.clone().acquire_owned().await {
+            while connections.try_join_next().is_some() {}
             match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(greet(
+                Ok((stream, _)) => drop(connections.spawn(greet(
                     Counted {
                         stream,
                         _place: place,

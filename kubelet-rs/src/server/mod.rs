@@ -17,7 +17,7 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use axum::routing::{MethodRouter, any, get, post};
 use axum::{Router, middleware};
-use component::Connection;
+use component::{Connection, Tasks};
 pub(crate) use health::spawn_healthz;
 use request::Failure;
 
@@ -47,6 +47,7 @@ pub(crate) enum Error {
 
 /// What the handlers read.
 pub(crate) struct Node {
+    pub(crate) tasks: Tasks,
     pub(crate) config: Arc<Config>,
     pub(crate) pods: Registry,
     pub(crate) runtime: Runtime,
@@ -56,10 +57,12 @@ pub(crate) struct Node {
 
 /// Starts the HTTPS API and the read-only port, as far as they are enabled.
 pub(crate) fn spawn(node: Node, connection: &Connection) -> Result<(), Error> {
+    let tasks = &node.tasks.clone();
     let (config, node) = (node.config.clone(), Arc::new(node));
     if config.read_only_port != 0 {
         let address = SocketAddr::new(config.address, config.read_only_port);
-        listener::serve(address, None, read_only_routes().with_state(node.clone()))?;
+        let routes = read_only_routes(tasks).with_state(node.clone());
+        listener::serve(tasks, "read-only-server", address, None, routes)?;
     }
     if !config.enable_server {
         return Ok(());
@@ -72,29 +75,31 @@ pub(crate) fn spawn(node: Node, connection: &Connection) -> Result<(), Error> {
     }
     let tls = tls::acceptor(
         &config,
-        ServingCertificate::start(&config, connection, &node.watcher)?,
+        ServingCertificate::start(tasks, &config, connection, &node.watcher)?,
     )?;
     let authorities = config
         .client_ca_file
         .clone()
-        .map(|path| ClientAuthorities::start(path, &node.watcher));
+        .map(|path| ClientAuthorities::start(tasks, path, &node.watcher));
     let guard = auth::Guard::new(config.clone(), connection.clone(), authorities.transpose()?);
     // Around the router rather than in it, so that no route can be added outside the check.
-    let routes = read_only_routes()
+    let routes = read_only_routes(tasks)
         .merge(debugging_routes(&config))
         .with_state(node);
     let guarded = Router::new()
         .fallback_service(routes)
         .layer(middleware::from_fn_with_state(Arc::new(guard), auth::check));
     listener::serve(
+        tasks,
+        "https-server",
         SocketAddr::new(config.address, config.port),
         Some(tls),
         guarded,
     )
 }
 
-fn read_only_routes() -> Router<Arc<Node>> {
-    health::routes()
+fn read_only_routes(tasks: &Tasks) -> Router<Arc<Node>> {
+    health::routes(tasks)
         .merge(figures::routes())
         .route("/pods", get(views::pods))
         .route("/pods/", get(views::pods))

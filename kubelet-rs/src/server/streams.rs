@@ -8,9 +8,11 @@ use axum::body::Body;
 use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, Uri, header};
 use axum::response::Response;
+use component::Tasks;
+use futures::FutureExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, split};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::time::timeout;
@@ -19,6 +21,9 @@ use tokio_util::io::{InspectReader, InspectWriter};
 use super::request::{Parameters, find_pod, find_running};
 use super::{Failure, Node};
 use crate::runtime::cri;
+
+/// A close with input unread would reset the connection and lose the last output, so the client gets time to close first.
+const LINGER: Duration = Duration::from_secs(5);
 
 type Reply = Result<Response, Failure>;
 
@@ -159,7 +164,7 @@ async fn forward(node: &Node, url: &str, mut request: Request) -> Reply {
     let client = hyper::upgrade::on(&mut request);
     let answer = timeout(
         node.config.runtime_request_timeout,
-        ask_runtime(url, request),
+        ask_runtime(&node.tasks, url, request),
     )
     .await;
     let mut answer = answer
@@ -175,7 +180,7 @@ async fn forward(node: &Node, url: &str, mut request: Request) -> Reply {
             hyper::upgrade::on(&mut answer),
             node.config.streaming_connection_idle_timeout,
         );
-        tokio::spawn(async move {
+        node.tasks.spawn_finite("stream", async move {
             if let Err(error) = join(client, runtime, idle_limit).await {
                 tracing::debug!(%error, "a stream ended early");
             }
@@ -184,7 +189,11 @@ async fn forward(node: &Node, url: &str, mut request: Request) -> Reply {
     Ok(answer)
 }
 
-async fn ask_runtime(url: &str, request: Request) -> Result<Response, axum::BoxError> {
+async fn ask_runtime(
+    tasks: &Tasks,
+    url: &str,
+    request: Request,
+) -> Result<Response, axum::BoxError> {
     let url: Uri = url.parse()?;
     let authority = url
         .authority()
@@ -194,7 +203,7 @@ async fn ask_runtime(url: &str, request: Request) -> Result<Response, axum::BoxE
     stream.set_nodelay(true)?;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection.with_upgrades());
+    tasks.spawn_finite("stream", connection.with_upgrades().map(drop));
     let mut repeated = Request::builder()
         .method(request.method())
         .uri(url.path())
@@ -217,25 +226,43 @@ async fn join(client: OnUpgrade, runtime: OnUpgrade, idle_limit: Duration) -> io
     splice(TokioIo::new(client), TokioIo::new(runtime), idle_limit).await
 }
 
-/// Copies both ways until both have ended, or nothing has moved for `idle_limit`, unless that is zero.
+/// Copies both ways until either side ends, or nothing has moved for `idle_limit`, unless that is zero.
+///
+/// Neither protocol half-closes its connection, and the runtime keeps its side open for as long as the command runs.
 async fn splice(
     client: impl AsyncRead + AsyncWrite + Unpin,
-    mut runtime: impl AsyncRead + AsyncWrite + Unpin,
+    runtime: impl AsyncRead + AsyncWrite + Unpin,
     idle_limit: Duration,
 ) -> io::Result<()> {
     let moved = Notify::new();
     let note = |_: &[u8]| moved.notify_one();
-    let mut client = InspectWriter::new(InspectReader::new(client, note), note);
+    let client = InspectWriter::new(InspectReader::new(client, note), note);
+    let (mut from_client, mut to_client) = split(client);
+    let (mut from_runtime, mut to_runtime) = split(runtime);
+    let input = async {
+        if copy(&mut from_client, &mut to_runtime).await.is_err() {
+            // The runtime may have gone with output still on its way.
+            copy(&mut from_client, &mut tokio::io::sink()).await?;
+        }
+        Ok(())
+    };
+    let output = async {
+        copy(&mut from_runtime, &mut to_client).await?;
+        to_client.shutdown().await?;
+        tokio::time::sleep(LINGER).await;
+        Ok(())
+    };
     let idle = async { while timeout(idle_limit, moved.notified()).await.is_ok() {} };
     tokio::select! {
-        copied = tokio::io::copy_bidirectional(&mut client, &mut runtime) => copied.map(drop),
+        outcome = input => outcome,
+        outcome = output => outcome,
         () = idle, if !idle_limit.is_zero() => Err(io::ErrorKind::TimedOut.into()),
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncWriteExt, duplex};
+    use tokio::io::{AsyncReadExt, duplex};
     use tokio::time::{Instant, sleep};
 
     use super::*;
@@ -244,15 +271,33 @@ mod tests {
     async fn a_stream_is_closed_once_both_sides_have_been_silent() {
         let ((mut client, near), (far, mut runtime)) = (duplex(64), duplex(64));
         let (start, second) = (Instant::now(), Duration::from_secs(1));
-        let spliced = tokio::spawn(splice(near, far, 10 * second));
-        for side in [&mut client, &mut runtime] {
-            sleep(9 * second).await;
-            side.write_all(b"x").await.unwrap();
-        }
-        assert_eq!(
-            spliced.await.unwrap().unwrap_err().kind(),
-            io::ErrorKind::TimedOut
-        );
+        let talk = async {
+            for side in [&mut client, &mut runtime] {
+                sleep(9 * second).await;
+                side.write_all(b"x").await.unwrap();
+            }
+        };
+        let (outcome, ()) = tokio::join!(splice(near, far, 10 * second), talk);
+        assert_eq!(outcome.unwrap_err().kind(), io::ErrorKind::TimedOut);
         assert_eq!(start.elapsed(), 28 * second);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_end_of_either_side_ends_the_stream_and_loses_no_output() {
+        let ((client, near), (far, _runtime)) = (duplex(64), duplex(64));
+        let start = Instant::now();
+        drop(client);
+        splice(near, far, 10 * LINGER).await.unwrap();
+        assert_eq!(start.elapsed(), Duration::ZERO);
+
+        let ((mut client, near), (far, mut runtime)) = (duplex(64), duplex(64));
+        runtime.write_all(b"last words").await.unwrap();
+        drop(runtime);
+        client.write_all(b"unwanted").await.unwrap();
+        splice(near, far, 10 * LINGER).await.unwrap();
+        assert_eq!(start.elapsed(), LINGER);
+        let mut output = String::new();
+        client.read_to_string(&mut output).await.unwrap();
+        assert_eq!(output, "last words");
     }
 }

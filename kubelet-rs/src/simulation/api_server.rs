@@ -34,6 +34,12 @@ pub(super) struct ApiServer {
     /// Every version of every pod, oldest first.
     pub(super) pod_versions: Vec<(Timestamp, Arc<Pod>)>,
     is_reachable: bool,
+    /// A watch cannot resume from before this version.
+    compacted: usize,
+    /// A resource that the daemon may not read.
+    pub(super) refused: Option<&'static str>,
+    /// So many DELETEs fail between their two steps: when the grace period is stored, and the object not yet removed.
+    pub(super) deletes_to_fail: u32,
 }
 
 struct Selection {
@@ -56,6 +62,9 @@ impl ApiServer {
             watches: Vec::new(),
             pod_versions: Vec::new(),
             is_reachable: true,
+            compacted: 0,
+            refused: None,
+            deletes_to_fail: 0,
         }
     }
 
@@ -88,12 +97,22 @@ impl ApiServer {
             "ADDED"
         };
         self.announce(&key, kind, &mut object);
-        if resource == "pods" {
-            let pod = serde_json::from_value(object.clone()).unwrap();
+        if resource == "pods"
+            && let Ok(pod) = component::decode::object(&object.to_string())
+        {
             self.pod_versions.push((self.clock.now(), pod));
         }
         self.objects.insert(key, object.clone());
         object
+    }
+
+    /// An event is named after its time, and here many have the same.
+    fn add_event(&mut self, mut event: Value) -> Value {
+        let name = event["metadata"]["name"].as_str().unwrap();
+        if self.get("events", name).is_some() {
+            event["metadata"]["name"] = format!("{name}.{}", self.changes.len()).into();
+        }
+        self.put("events", event)
     }
 
     pub(super) fn remove(&mut self, resource: &str, name: &str) -> Option<Value> {
@@ -109,6 +128,13 @@ impl ApiServer {
         if !is_reachable {
             self.watches.clear();
         }
+    }
+
+    /// Ends all watches, and has the daemon list again.
+    pub(super) fn compact(&mut self) {
+        self.put("leases", json!({"metadata": {"name": "unwatched"}}));
+        self.compacted = self.changes.len();
+        self.watches.clear();
     }
 
     fn announce(&mut self, key: &Key, kind: &str, object: &mut Value) {
@@ -127,6 +153,9 @@ impl ApiServer {
     }
 
     fn watch(&mut self, selection: Selection, version: usize) -> Answer {
+        if version < self.compacted {
+            return failure(StatusCode::GONE);
+        }
         let (sender, lines) = mpsc::unbounded();
         for (_, line) in self.changes[version..]
             .iter()
@@ -163,6 +192,9 @@ impl SharedWorld {
         let path = head.uri.path().split_once("/v1/").unwrap().1;
         let mut segments = path.trim_start_matches("namespaces/default/").split('/');
         let resource = segments.next().unwrap();
+        if self.lock().api.refused == Some(resource) {
+            return failure(StatusCode::FORBIDDEN);
+        }
         let object = match (head.method.as_str(), segments.next()) {
             ("GET", None) => {
                 let name = query
@@ -181,13 +213,22 @@ impl SharedWorld {
                 Some(self.lock().api.list(&selection))
             }
             ("GET", Some(name)) => self.lock().api.get(resource, name).cloned(),
+            ("POST", _) if resource == "events" => Some(self.lock().api.add_event(body)),
             ("POST" | "PUT", _) => Some(self.lock().api.put(resource, body)),
             ("PATCH", Some(name)) => self.patch(resource, name, &body),
             ("DELETE", Some(name)) => {
                 self.judge(|world| {
                     rules::deletion(world, body["preconditions"]["uid"].as_str().unwrap())
                 });
-                self.lock().api.remove(resource, name)
+                let api = &mut self.lock().api;
+                if api.deletes_to_fail > 0 {
+                    api.deletes_to_fail -= 1;
+                    let mut object = api.get(resource, name).unwrap().clone();
+                    object["metadata"]["deletionGracePeriodSeconds"] = 0.into();
+                    api.put(resource, object);
+                    return failure(StatusCode::INTERNAL_SERVER_ERROR);
+                }
+                api.remove(resource, name)
             }
             _ => panic!("no such request: {} {}", head.method, head.uri),
         };
@@ -198,7 +239,7 @@ impl SharedWorld {
         let mut object = self.lock().api.get(resource, name)?.clone();
         merge(&mut object, patch);
         if resource == "pods" {
-            let pod = serde_json::from_value(object.clone()).unwrap();
+            let pod = component::decode::object(&object.to_string()).unwrap();
             self.judge(|world| rules::status(world, &pod));
         }
         Some(self.lock().api.put(resource, object))

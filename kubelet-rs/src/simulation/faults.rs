@@ -12,6 +12,8 @@ const READ_RETRY: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Operation {
+    /// The calls about the runtime itself.
+    Status,
     List,
     RunSandbox,
     StopSandbox,
@@ -49,9 +51,11 @@ pub(super) struct Call {
 pub(super) struct Faults {
     /// Each is for the next call of its operation.
     pub(super) pending: Vec<(Operation, Fault)>,
+    /// Each is for every call of its operation.
+    pub(super) lasting: Vec<(Operation, Fault)>,
     /// What every call but a listing takes before its effect, and again after it.
     pub(super) latency: Duration,
-    /// Every call but the listings.
+    /// Every call but those that only read.
     pub(super) calls: Vec<Call>,
     /// Until then a fault may keep news from the daemon.
     pub(super) blind_until: Timestamp,
@@ -91,8 +95,15 @@ impl SharedWorld {
             .pending
             .iter()
             .position(|(pending, _)| *pending == operation);
-        let fault = index.map(|index| faults.pending.remove(index).1);
-        if operation != Operation::List {
+        let lasting = faults
+            .lasting
+            .iter()
+            .find(|(failing, _)| *failing == operation);
+        let lasting = lasting.map(|(_, fault)| *fault);
+        let fault = index
+            .map(|index| faults.pending.remove(index).1)
+            .or(lasting);
+        if ![Operation::Status, Operation::List].contains(&operation) {
             faults.calls.push(Call {
                 at,
                 operation,

@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::sync::{Arc, MutexGuard, Once};
 use std::time::Duration;
 
-use component::Connection;
-use component::service::Watchdog;
+use component::{Connection, Tasks};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::sync::watch;
 
 use super::faults::{Fault, Operation};
 use super::runtime_state::{Container, Program, run_processes};
@@ -20,6 +20,7 @@ use crate::daemon::pods::{self, Edges};
 use crate::devices::{Devices, Ledger};
 use crate::file_watch::FileWatcher;
 use crate::machine::Machine;
+use crate::node::Facts;
 use crate::registry::{Failure, Orders};
 use crate::runtime::{Images, Runtime};
 use crate::spec::{PodExt, PodFolder};
@@ -33,6 +34,7 @@ pub(super) struct Node {
     /// Dropping it ends all of the daemon's tasks where they stand, as `kill -9` does.
     executor: tokio::runtime::Runtime,
     orders: Option<Orders>,
+    facts: Option<watch::Receiver<Arc<Facts>>>,
     world: SharedWorld,
     config: Arc<Config>,
     machine: Arc<Machine>,
@@ -63,6 +65,7 @@ impl Node {
         let mut node = Self {
             executor: new_executor(&world),
             orders: None,
+            facts: None,
             world,
             config: Arc::new(config),
             machine: Arc::new(machine),
@@ -77,7 +80,9 @@ impl Node {
         let wall_clock = self.world().clock.clone();
         let world = Arc::new(self.world.clone());
         let runtime = Runtime::new(world.clone(), self.config.runtime_request_timeout);
+        let tasks = Tasks::on_this_runtime();
         let edges = Edges {
+            tasks: tasks.clone(),
             config: self.config.clone(),
             machine: self.machine.clone(),
             node_ips: vec![[192, 0, 2, 1].into()],
@@ -86,13 +91,14 @@ impl Node {
             images: Images::new(runtime.clone(), &self.config).unwrap(),
             runtime,
             cgroup_tree: world,
-            devices: Devices::new(Ledger::default()),
-            files: FileWatcher::start().unwrap(),
+            devices: Devices::new(tasks.clone(), Ledger::default()),
+            files: FileWatcher::start(&tasks).unwrap(),
             log_links_dir: self.folder.path().to_owned(),
         };
         let pods = self.executor.block_on(pods::start(edges)).unwrap();
         self.orders = Some(pods.orders);
-        tokio::spawn(pods.supervisor.run(Watchdog::from_environment()));
+        self.facts = Some(pods.context.facts.clone());
+        tasks.spawn(crate::pod::SYNC_LOOP, pods.supervisor);
     }
 
     pub(super) fn kill_daemon(&mut self) {
@@ -121,10 +127,19 @@ impl Node {
         self.world.lock()
     }
 
+    /// What the Node's status is made from. It counts as changed if it has since the daemon started.
+    pub(super) fn facts(&self) -> &watch::Receiver<Arc<Facts>> {
+        self.facts.as_ref().unwrap()
+    }
+
     /// Takes the spec in YAML or JSON. Its containers get the image `app:0`, which is present, unless they name one.
     pub(super) fn create_pod(&self, name: &str, spec: &str) {
+        self.create_pod_with_uid(name, name, spec);
+    }
+
+    pub(super) fn create_pod_with_uid(&self, name: &str, uid: &str, spec: &str) {
         let mut pod = json!({
-            "metadata": {"name": name, "namespace": "default", "uid": name, "generation": 1},
+            "metadata": {"name": name, "namespace": "default", "uid": uid, "generation": 1},
             "spec": {"nodeName": "node", "restartPolicy": "Always", "terminationGracePeriodSeconds": 30},
             "status": {"phase": "Pending"},
         });

@@ -27,10 +27,20 @@ fn answer<T: Send + 'static>(outcome: Result<T, Status>) -> Reply<'static, T> {
 
 impl RuntimeService for SharedWorld {
     fn version(&self, _: cri::VersionRequest) -> Reply<'_, cri::VersionResponse> {
-        answer(Ok(cri::VersionResponse {
+        let version = answer(Ok(cri::VersionResponse {
             runtime_name: "fake".to_owned(),
             ..Default::default()
-        }))
+        }));
+        self.serve(Operation::Status, String::new(), version)
+            .boxed()
+    }
+
+    fn update_runtime_config(
+        &self,
+        _: cri::UpdateRuntimeConfigRequest,
+    ) -> Reply<'_, cri::UpdateRuntimeConfigResponse> {
+        let done = answer(Ok(Default::default()));
+        self.serve(Operation::Status, String::new(), done).boxed()
     }
 
     fn status(&self, _: cri::StatusRequest) -> Reply<'_, cri::StatusResponse> {
@@ -50,6 +60,9 @@ impl RuntimeService for SharedWorld {
         let runtime = &mut self.lock().runtime;
         if runtime.events == Events::Unimplemented {
             return answer(Err(Status::unimplemented("unknown method")));
+        } else if runtime.events == Events::EndsAtOnce {
+            runtime.subscriptions += 1;
+            return answer(Ok(futures::stream::empty().boxed()));
         }
         let (sender, events) = futures::channel::mpsc::unbounded();
         runtime.subscribers.push(sender);

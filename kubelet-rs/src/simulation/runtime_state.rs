@@ -23,6 +23,8 @@ pub(super) struct RuntimeState {
     /// By container name.
     pub(super) programs: HashMap<String, Program>,
     pub(super) events: Events,
+    /// How often a stream has been ended at once.
+    pub(super) subscriptions: usize,
     pub(super) subscribers: Vec<UnboundedSender<cri::ContainerEventResponse>>,
     pub(super) changes: watch::Sender<()>,
 }
@@ -33,6 +35,8 @@ pub(super) enum Events {
     Lost,
     /// As containerd 1.6.
     Unimplemented,
+    /// As CRI-O, unless it is told to send events.
+    EndsAtOnce,
 }
 
 /// What a container's process does. By default it runs until it is signalled, and then ends at once.
@@ -114,6 +118,7 @@ impl RuntimeState {
             images: BTreeSet::from(["app:0".to_owned()]),
             programs: HashMap::new(),
             events: Events::Delivered,
+            subscriptions: 0,
             subscribers: Vec::new(),
             changes: watch::Sender::new(()),
         }

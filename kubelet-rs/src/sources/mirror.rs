@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use component::connection::{bounded, status_code};
-use component::{Backoff, Causes, Connection};
+use component::api::status_code;
+use component::{Api, Backoff, Causes, Connection};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::Resource;
-use kube::api::{Api, PostParams};
 use tokio::sync::watch;
 
 use super::PodSet;
@@ -49,7 +48,7 @@ pub(crate) async fn keep(
     mut api_pods: watch::Receiver<PodSet>,
     mut node: watch::Receiver<Option<Arc<Node>>>,
 ) {
-    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
+    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
     loop {
         let owner = node.borrow_and_update().clone();
         let changes = changes(
@@ -124,7 +123,7 @@ async fn apply(change: &Change, api: &Api<Pod>, node: &Node) -> kube::Result<()>
         }
     });
     mirror.metadata.owner_references = Some(owner.into_iter().collect());
-    match bounded(api.create(&PostParams::default(), &mirror)).await {
+    match api.create(&mirror).await {
         // Our own, which the watch has yet to show.
         Err(error) if status_code(&error) == Some(409) => Ok(()),
         outcome => outcome.map(drop),

@@ -3,71 +3,46 @@
 //! A node may read only the objects that its own pods use, so each has a watch of its own, which those pods share.
 
 use std::collections::HashMap;
-use std::fmt::Debug;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
-use component::{Backoff, Connection};
+use component::api::Kind;
+use component::{Connection, Tasks};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Secret};
+use k8s_openapi::api::node::v1::RuntimeClass;
 use k8s_openapi::api::storage::v1::CSIDriver;
-use kube::runtime::watcher::{self, Event, watcher};
-use kube::{Api, Client, Resource};
-use serde::de::DeserializeOwned;
+use kube::Resource;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-/// The node authorizer learns of a binding a moment after we do, and refuses until then.
-const RETRIES: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_secs(10));
-/// A watch that lasted this long was healthy.
-const STEADY: Duration = Duration::from_secs(30);
-/// Failures that pass sooner than this are not reported.
+/// Failures that pass sooner are not reported, such as the node authorizer's refusals of a pod that is new to it.
 const GRACE: Duration = Duration::from_secs(1);
 const FIRST_ANSWER: Duration = Duration::from_secs(15);
 
 /// A kind of object that can be watched by name.
-pub(crate) trait Object:
-    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
-{
-    fn api(client: Client, namespace: &str) -> Api<Self>;
-
+pub(crate) trait Object: Kind + Sync {
     fn is_immutable(&self) -> bool {
         false
     }
 }
 
 impl Object for ConfigMap {
-    fn api(client: Client, namespace: &str) -> Api<Self> {
-        Api::namespaced(client, namespace)
-    }
-
     fn is_immutable(&self) -> bool {
         self.immutable == Some(true)
     }
 }
 
 impl Object for Secret {
-    fn api(client: Client, namespace: &str) -> Api<Self> {
-        Api::namespaced(client, namespace)
-    }
-
     fn is_immutable(&self) -> bool {
         self.immutable == Some(true)
     }
 }
 
-impl Object for Node {
-    fn api(client: Client, _: &str) -> Api<Self> {
-        Api::all(client)
-    }
-}
-
-impl Object for CSIDriver {
-    fn api(client: Client, _: &str) -> Api<Self> {
-        Api::all(client)
-    }
-}
+impl Object for Node {}
+impl Object for CSIDriver {}
+impl Object for RuntimeClass {}
 
 /// An object of which nothing is known, because the API server refuses or cannot be reached.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -79,43 +54,56 @@ pub(crate) struct Unreadable {
 
 #[derive(Clone)]
 pub(crate) struct Objects {
+    tasks: Tasks,
     connection: Connection,
     config_maps: Arc<Watches<ConfigMap>>,
     secrets: Arc<Watches<Secret>>,
     nodes: Arc<Watches<Node>>,
     csi_drivers: Arc<Watches<CSIDriver>>,
+    runtime_classes: Arc<Watches<RuntimeClass>>,
 }
 
 impl Objects {
-    pub(crate) fn new(connection: Connection) -> Self {
+    pub(crate) fn new(tasks: Tasks, connection: Connection) -> Self {
         Self {
+            tasks,
             connection,
             config_maps: Arc::default(),
             secrets: Arc::default(),
             nodes: Arc::default(),
             csi_drivers: Arc::default(),
+            runtime_classes: Arc::default(),
         }
     }
 
     pub(crate) fn config_map(&self, namespace: &str, name: &str) -> Watched<ConfigMap> {
-        self.watch(&self.config_maps, namespace, name)
+        self.watch(&self.config_maps, Some(namespace), name)
     }
 
     pub(crate) fn secret(&self, namespace: &str, name: &str) -> Watched<Secret> {
-        self.watch(&self.secrets, namespace, name)
+        self.watch(&self.secrets, Some(namespace), name)
     }
 
     pub(crate) fn node(&self, name: &str) -> Watched<Node> {
-        self.watch(&self.nodes, "", name)
+        self.watch(&self.nodes, None, name)
     }
 
     pub(crate) fn csi_driver(&self, name: &str) -> Watched<CSIDriver> {
-        self.watch(&self.csi_drivers, "", name)
+        self.watch(&self.csi_drivers, None, name)
     }
 
-    fn watch<T: Object>(&self, watches: &Watches<T>, namespace: &str, name: &str) -> Watched<T> {
+    pub(crate) fn runtime_class(&self, name: &str) -> Watched<RuntimeClass> {
+        self.watch(&self.runtime_classes, None, name)
+    }
+
+    fn watch<T: Object>(
+        &self,
+        watches: &Watches<T>,
+        namespace: Option<&str>,
+        name: &str,
+    ) -> Watched<T> {
         let key = Key {
-            namespace: namespace.to_owned(),
+            namespace: namespace.map(str::to_owned),
             name: name.to_owned(),
         };
         let mut watches = watches.lock().unwrap_or_else(PoisonError::into_inner);
@@ -127,11 +115,10 @@ impl Objects {
             .filter(|shared| !shared.task.is_finished());
         let shared = running.unwrap_or_else(|| {
             let (sender, state) = watch::channel(None);
-            let task = AbortOnDropHandle::new(tokio::spawn(follow(
-                self.connection.clone(),
-                key.clone(),
-                sender,
-            )));
+            let task = AbortOnDropHandle::new(self.tasks.spawn_finite(
+                "object-watch",
+                follow(self.connection.clone(), key.clone(), sender),
+            ));
             let shared = Arc::new(Shared {
                 key: key.clone(),
                 state,
@@ -171,6 +158,11 @@ impl<T: Object> Watched<T> {
             })
     }
 
+    /// The object, if it has been seen and still exists.
+    pub(super) fn known(&self) -> Option<Arc<T>> {
+        self.state.borrow().clone()?.ok()?
+    }
+
     /// Resolves when `get` has something new to give. Cancel-safe.
     pub(crate) async fn changed(&mut self) {
         if self.state.changed().await.is_err() {
@@ -186,7 +178,7 @@ type State<T> = Option<Result<Option<Arc<T>>, String>>;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
-    namespace: String,
+    namespace: Option<String>,
     name: String,
 }
 
@@ -196,47 +188,24 @@ struct Shared<T> {
     task: AbortOnDropHandle<()>,
 }
 
-async fn follow<T: Object>(connection: Connection, key: Key, state: watch::Sender<State<T>>) {
-    let (mut retries, wanted) = (RETRIES, Instant::now());
-    loop {
-        let api = T::api(connection.client().await, &key.namespace);
-        let started = Instant::now();
-        let Err(error) = relay(api, &key.name, &state).await else {
-            return;
-        };
-        if started.elapsed() > STEADY {
-            retries.reset();
-        }
-        tracing::debug!(kind = %T::kind(&()), key.namespace, key.name, %error, "watch failed");
-        if wanted.elapsed() > GRACE && !matches!(*state.borrow(), Some(Ok(_))) {
-            state.send_replace(Some(Err(error.to_string())));
-        }
-        retries.wait().await;
-    }
-}
-
 /// Publishes each version of the object, until it is immutable.
-async fn relay<T: Object>(
-    api: Api<T>,
-    name: &str,
-    state: &watch::Sender<State<T>>,
-) -> Result<(), watcher::Error> {
-    let mut events = watcher(
-        api,
-        watcher::Config::default().fields(&format!("metadata.name={name}")),
-    )
-    .boxed();
-    let mut listed = None;
-    while let Some(event) = events.next().await {
-        let mut object = match event? {
-            Event::Init => continue,
-            Event::InitApply(object) => {
-                listed = Some(object);
+async fn follow<T: Object>(connection: Connection, key: Key, state: watch::Sender<State<T>>) {
+    if connection.is_standalone() {
+        state.send_replace(Some(Err("this node has no API server".to_owned())));
+        return;
+    }
+    let wanted_at = Instant::now();
+    let mut versions =
+        component::watch::named::<T>(connection, key.namespace.as_deref(), &key.name);
+    while let Some(version) = versions.next().await {
+        let mut object = match version {
+            Ok(object) => object,
+            Err(cause) => {
+                if wanted_at.elapsed() > GRACE && !matches!(*state.borrow(), Some(Ok(_))) {
+                    state.send_replace(Some(Err(cause)));
+                }
                 continue;
             }
-            Event::InitDone => listed.take(),
-            Event::Apply(object) => Some(object),
-            Event::Delete(_) => None,
         };
         if let Some(metadata) = object.as_mut().map(Resource::meta_mut) {
             // `kubectl apply` keeps a second copy of the data in an annotation.
@@ -246,8 +215,7 @@ async fn relay<T: Object>(
         let is_final = object.as_ref().is_some_and(T::is_immutable);
         state.send_replace(Some(Ok(object.map(Arc::new))));
         if is_final {
-            break;
+            return;
         }
     }
-    Ok(())
 }

@@ -2,23 +2,30 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
-use component::Connection;
-use component::watch::{Config, Event};
+use component::watch::{Event, Selection};
+use component::{Connection, Tasks};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Pod, Service};
+use kube::api::ObjectMeta;
 use tokio::sync::watch;
 
 use crate::spec::PodExt;
 
+/// How long a start waits for the first listing before it says so.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(15);
+
 /// By namespace and name. None until they have been listed.
 type Catalogue = Option<BTreeMap<(String, String), Entry>>;
 
+#[derive(Clone)]
 struct Entry {
     ip: IpAddr,
     ports: Vec<Port>,
 }
 
+#[derive(Clone)]
 struct Port {
     name: String,
     number: u16,
@@ -29,13 +36,13 @@ struct Port {
 pub(crate) struct Services(watch::Receiver<Catalogue>);
 
 impl Services {
-    pub(crate) fn watch(connection: Connection) -> Self {
+    pub(crate) fn watch(tasks: &Tasks, connection: Connection) -> Self {
         let (sender, receiver) = watch::channel(None);
         let mut events = component::watch::all::<Service>(
             connection,
-            Config::default().fields("spec.clusterIP!=None"),
+            Selection::by_fields("spec.clusterIP!=None"),
         );
-        tokio::spawn(async move {
+        tasks.spawn("service-watch", async move {
             let mut listing = BTreeMap::new();
             let change = |key, entry: Option<Entry>| {
                 sender.send_modify(|catalogue: &mut Catalogue| {
@@ -48,27 +55,39 @@ impl Services {
                 match event {
                     Event::Init => listing.clear(),
                     Event::InitApply(service) => {
-                        listing.extend(entry(&service).map(|entry| (key(&service), entry)))
+                        listing.extend(entry(&service).map(|entry| (key(&service.metadata), entry)))
                     }
                     Event::InitDone => {
                         drop(sender.send_replace(Some(std::mem::take(&mut listing))))
                     }
-                    Event::Apply(service) => change(key(&service), entry(&service)),
+                    Event::Apply(service) => change(key(&service.metadata), entry(&service)),
                     Event::Delete(service) => change(key(&service), None),
+                    Event::Unreadable(service) => {
+                        let (key, catalogue) = (key(&service), sender.borrow());
+                        let last_version =
+                            catalogue.as_ref().and_then(|all| all.get(&key)).cloned();
+                        listing.extend(last_version.map(|entry| (key, entry)));
+                    }
                 }
             }
         });
         Self(receiver)
     }
 
-    /// Waits for the first listing, except for a static pod, which may be the API server itself.
-    pub(crate) async fn variables(&self, pod: &Pod) -> BTreeMap<String, String> {
+    pub(super) async fn until_listed(mut self) {
+        self.0.wait_for(Option::is_some).await.ok();
+    }
+
+    /// Needs the first listing, except for a static pod, which may be the API server itself.
+    pub(super) async fn variables(&self, pod: &Pod) -> Result<BTreeMap<String, String>, String> {
         if !pod.is_static() {
-            self.0.clone().wait_for(Option::is_some).await.ok();
+            let listed = tokio::time::timeout(LISTING_TIMEOUT, self.clone().until_listed());
+            let too_late = "the Services have not been listed yet, so its variables are not known";
+            listed.await.map_err(|_| too_late.to_owned())?;
         }
         let catalogue = self.0.borrow();
         let Some(catalogue) = catalogue.as_ref() else {
-            return BTreeMap::new();
+            return Ok(BTreeMap::new());
         };
         let namespace = pod.pod_namespace();
         let own = catalogue
@@ -76,18 +95,18 @@ impl Services {
             .take_while(|((other, _), _)| other == namespace);
         let own = own.filter(|_| pod.pod_spec().enable_service_links != Some(false));
         let api_server = catalogue.get_key_value(&("default".to_owned(), "kubernetes".to_owned()));
-        api_server
+        Ok(api_server
             .into_iter()
             .chain(own)
             .flat_map(|((_, name), entry)| entry.variables(name))
-            .collect()
+            .collect())
     }
 }
 
-fn key(service: &Service) -> (String, String) {
+fn key(service: &ObjectMeta) -> (String, String) {
     (
-        service.metadata.namespace.clone().unwrap_or_default(),
-        service.metadata.name.clone().unwrap_or_default(),
+        service.namespace.clone().unwrap_or_default(),
+        service.name.clone().unwrap_or_default(),
     )
 }
 

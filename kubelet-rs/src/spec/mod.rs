@@ -20,6 +20,7 @@ pub(crate) const CONFIG_HASH: &str = "kubernetes.io/config.hash";
 pub(crate) const CONFIG_MIRROR: &str = "kubernetes.io/config.mirror";
 
 pub(crate) const SYSTEM_CRITICAL_PRIORITY: i32 = 2_000_000_000;
+const DEFAULT_GRACE_SECONDS: i64 = 30;
 
 static EMPTY_SPEC: LazyLock<PodSpec> = LazyLock::new(PodSpec::default);
 static EMPTY_STATUS: LazyLock<PodStatus> = LazyLock::new(PodStatus::default);
@@ -78,6 +79,11 @@ pub(crate) trait PodExt {
     fn is_static(&self) -> bool {
         self.annotation(CONFIG_SOURCE)
             .is_some_and(|source| source != "api")
+    }
+
+    fn grace_seconds(&self) -> i64 {
+        let own = self.pod_spec().termination_grace_period_seconds;
+        own.unwrap_or(DEFAULT_GRACE_SECONDS)
     }
 
     fn is_critical(&self) -> bool {

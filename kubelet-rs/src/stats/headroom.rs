@@ -61,9 +61,13 @@ impl Stats {
     /// The one that holds the kubelet's folder, and the one that holds images.
     pub(crate) async fn file_systems(&self) -> (Option<FsStats>, Option<FsStats>) {
         let images = self.image_file_systems().await;
-        (
-            FsStats::of(&self.0.config.root_dir),
-            images.image_filesystems.first().and_then(FsStats::reported),
-        )
+        self.blocking(move |sources| {
+            let images = images.image_filesystems.first();
+            (
+                FsStats::of(&sources.config.root_dir),
+                images.and_then(FsStats::reported),
+            )
+        })
+        .await
     }
 }

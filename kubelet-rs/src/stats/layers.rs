@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use component::Tasks;
+use futures::FutureExt;
 use tokio::time::Instant;
 
 use crate::registry::Registry;
@@ -11,12 +13,15 @@ use crate::runtime::{Runtime, cri};
 
 /// containerd measures them no more often.
 const RUNTIMES_PERIOD: Duration = Duration::from_secs(10);
+/// After that, the last answer has to do.
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// By container ID.
 pub(super) type Layers = Arc<HashMap<String, cri::FilesystemUsage>>;
 
 #[derive(Clone)]
 pub(super) struct LayerMeter {
+    tasks: Tasks,
     runtime: Runtime,
     pods: Registry,
     /// With the time at which the runtime was last asked.
@@ -24,8 +29,9 @@ pub(super) struct LayerMeter {
 }
 
 impl LayerMeter {
-    pub(super) fn new(runtime: Runtime, pods: Registry) -> Self {
+    pub(super) fn new(tasks: Tasks, runtime: Runtime, pods: Registry) -> Self {
         Self {
+            tasks,
             runtime,
             pods,
             latest: Arc::new(Mutex::new((Instant::now(), Layers::default()))),
@@ -46,17 +52,21 @@ impl LayerMeter {
         }
         if asked_at.elapsed() >= RUNTIMES_PERIOD {
             self.latest().0 = Instant::now();
-            tokio::spawn(self.clone().ask());
+            self.tasks
+                .spawn_finite("layer-stats", self.clone().ask().map(drop));
         }
         layers
     }
 
     async fn ask(self) -> Layers {
         let (runtime, all) = (&self.runtime, cri::ListContainerStatsRequest::default());
-        let reply = runtime.call(all).await;
-        let reply = reply
-            .inspect_err(|error| tracing::warn!(%error, "cannot measure containers' files"))
-            .unwrap_or_default();
+        let reply = match runtime.call_within(TIMEOUT, all).await {
+            Ok(reply) => reply,
+            Err(error) => {
+                tracing::warn!(%error, "cannot measure containers' files");
+                return self.latest().1.clone();
+            }
+        };
         let layers = reply
             .stats
             .into_iter()

@@ -19,6 +19,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use component::Tasks;
 use jiff::Timestamp;
 use tokio::sync::OnceCell;
 
@@ -35,6 +36,8 @@ use crate::config::Config;
 use crate::registry::Registry;
 use crate::runtime::{Runtime, cri};
 use crate::volumes::Volumes;
+
+const IMAGE_FS_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub(crate) struct Stats(Arc<Sources>);
@@ -57,12 +60,15 @@ struct Sources {
     system_cgroups: Vec<(&'static str, String)>,
     started_at: Timestamp,
     rates: Mutex<Rates>,
+    /// The runtime's last answer.
+    image_file_systems: Mutex<cri::ImageFsInfoResponse>,
     sandbox_image: OnceCell<String>,
 }
 
 impl Stats {
     /// `pods_cgroup` is the path of the cgroup that holds all pods.
     pub(crate) fn new(
+        tasks: &Tasks,
         config: Arc<Config>,
         pods: Registry,
         runtime: Runtime,
@@ -79,8 +85,8 @@ impl Stats {
             .into_iter()
             .filter_map(|(name, path)| Some((name, path.filter(|path| path != "/")?)));
         Self(Arc::new(Sources {
-            volumes: VolumeMeter::new(volumes, config.volume_stats_agg_period),
-            layers: LayerMeter::new(runtime.clone(), pods.clone()),
+            volumes: VolumeMeter::new(tasks.clone(), volumes, config.volume_stats_agg_period),
+            layers: LayerMeter::new(tasks.clone(), runtime.clone(), pods.clone()),
             config,
             pods,
             runtime,
@@ -88,6 +94,7 @@ impl Stats {
             system_cgroups: system.collect(),
             started_at: Timestamp::now(),
             rates: Mutex::default(),
+            image_file_systems: Mutex::default(),
             sandbox_image: OnceCell::new(),
         }))
     }
@@ -148,12 +155,17 @@ impl Stats {
         done.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
     }
 
+    /// With the runtime down, its last answer still says which disk to look at.
     async fn image_file_systems(&self) -> cri::ImageFsInfoResponse {
-        let runtime = &self.0.runtime;
-        let reply = runtime.call(cri::ImageFsInfoRequest {}).await;
-        reply
-            .inspect_err(|error| tracing::warn!(%error, "cannot measure the images"))
-            .unwrap_or_default()
+        let (runtime, request) = (&self.0.runtime, cri::ImageFsInfoRequest {});
+        let reply = runtime.call_within(IMAGE_FS_TIMEOUT, request).await;
+        let known = self.0.image_file_systems.lock();
+        let mut known = known.unwrap_or_else(PoisonError::into_inner);
+        match reply {
+            Ok(reply) => *known = reply,
+            Err(error) => tracing::warn!(%error, "cannot measure the images"),
+        }
+        known.clone()
     }
 }
 

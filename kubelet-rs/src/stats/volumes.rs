@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use component::Tasks;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared, join_all};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 
@@ -16,7 +17,7 @@ use super::disk::{FsStats, Usage};
 use super::summary::{ClaimReference, VolumeStats};
 use crate::registry::{Registry, Snapshot};
 use crate::spec::PodExt;
-use crate::volumes::{Amounts, Measure, VolumeFigures, Volumes, disk_usage};
+use crate::volumes::{Amounts, Measure, VolumeFigures, Volumes, disk_usage, may_hang};
 
 /// How long a request waits for new measures before it takes the old ones.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -25,6 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 static WALKS: Semaphore = Semaphore::const_new(2);
 
 pub(super) struct VolumeMeter {
+    tasks: Tasks,
     pub(super) volumes: Volumes,
     /// Zero switches measuring off.
     period: Duration,
@@ -41,8 +43,9 @@ struct Entry {
 }
 
 impl VolumeMeter {
-    pub(super) fn new(volumes: Volumes, period: Duration) -> Self {
+    pub(super) fn new(tasks: Tasks, volumes: Volumes, period: Duration) -> Self {
         Self {
+            tasks,
             volumes,
             period,
             by_pod: Mutex::default(),
@@ -97,17 +100,15 @@ impl VolumeMeter {
 
     fn begin(&self, pod: &Arc<Pod>, before: Vec<VolumeStats>) -> Entry {
         let (volumes, pod) = (self.volumes.clone(), pod.clone());
-        let task = tokio::spawn(async move {
+        let (sender, measures) = oneshot::channel();
+        self.tasks.spawn_finite("volume-stats", async move {
             let figures = volumes.figures(&pod).await;
-            join_all(figures.into_iter().map(|volume| measure(&pod, volume)))
-                .await
-                .into_iter()
-                .flatten()
-                .collect()
+            let all = join_all(figures.into_iter().map(|volume| measure(&pod, volume))).await;
+            sender.send(all.into_iter().flatten().collect()).ok();
         });
         Entry {
             started: Instant::now(),
-            newest: task.map(Result::unwrap_or_default).boxed().shared(),
+            newest: measures.map(Result::unwrap_or_default).boxed().shared(),
             before,
         }
     }
@@ -133,7 +134,7 @@ async fn measure(
             };
             spawn_blocking(add_up).await.ok()??
         }
-        Measure::FileSystem(path) => spawn_blocking(move || FsStats::of(&path)).await.ok()??,
+        Measure::FileSystem(path) => may_hang(move || Ok(FsStats::of(&path))).await.ok()??,
         Measure::Reported { bytes, inodes } => {
             let [bytes, inodes] = [bytes, inodes].map(|given| {
                 given.unwrap_or(Amounts {

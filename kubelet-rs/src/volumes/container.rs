@@ -6,7 +6,7 @@ use k8s_cri::v1 as cri;
 use k8s_openapi::api::core::v1::{Container, Pod, VolumeMount};
 
 use super::error::{Error, unmet};
-use super::host::blocking;
+use super::host::{blocking, may_hang_on};
 use super::job::{Mounted, Usage};
 use super::{PodVolumes, sub_path};
 use crate::spec::expand::expand;
@@ -39,12 +39,21 @@ impl PodVolumes {
                     .join(&container.name)
                     .join(index.to_string());
                 mount.host_path = target.to_string_lossy().into_owned();
-                blocking(move || sub_path::mount(&volume.path, &inside, &target)).await?;
+                let (root, hold) = (volume.path.clone(), self.hold());
+                may_hang_on(&volume.path, move || {
+                    let _hold = hold;
+                    sub_path::mount(&root, &inside, &target)
+                })
+                .await?;
             } else if volume.usage == Usage::Projection {
                 // The runtime cannot make a mount point inside a read-only volume.
                 for point in nested_points(spec, specs) {
-                    let root = volume.path.clone();
-                    blocking(move || sub_path::open_or_create(&root, &point).map(drop)).await?;
+                    let (root, hold) = (volume.path.clone(), self.hold());
+                    blocking(move || {
+                        let _hold = hold;
+                        sub_path::open_or_create(&root, &point).map(drop)
+                    })
+                    .await?;
                 }
             }
             result.mounts.push(mount);

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use k8s_openapi::api::core::v1::HostPathVolumeSource;
 
 use super::error::{Error, FileResult, unmet};
-use super::host::blocking;
+use super::host::may_hang_on;
 use super::job::{Job, Mounted, Mounter, Usage};
 
 pub(super) struct HostPath(pub(super) HostPathVolumeSource);
@@ -19,8 +19,8 @@ impl Mounter for HostPath {
             self.0.type_.clone().unwrap_or_default(),
         );
         let mounted = Mounted::new(job, path.clone(), Usage::Foreign);
-        job.unless_stopped(blocking(move || check(&path, &kind)))
-            .await??;
+        let checked = may_hang_on(&mounted.path, move || check(&path, &kind));
+        job.unless_stopped(checked).await??;
         Ok(mounted)
     }
 }

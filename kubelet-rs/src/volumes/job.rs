@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use component::connection::bounded;
+use component::api::bounded;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
 use tokio::sync::watch;
@@ -14,6 +14,7 @@ use super::layout::{PodPaths, plugin_name};
 use super::retry::Retry;
 use super::{Error, Volumes};
 use crate::metrics::record_storage_work;
+use crate::overdue::with_reminders;
 use crate::spec::{PodExt, container_statuses};
 
 pub(super) trait Mounter: Send {
@@ -147,7 +148,14 @@ impl Job {
 
     async fn set_up_measured(&self, mounter: &mut impl Mounter) -> Result<Mounted, Error> {
         let began = Instant::now();
-        let outcome = mounter.set_up(self).await;
+        let remind = |time| {
+            let name = &self.name;
+            let message =
+                format!("MountVolume.SetUp has not finished for volume {name:?} after {time}");
+            let recorder = &self.node.context.recorder;
+            recorder.warning(&self.pod(), "FailedMount", message);
+        };
+        let outcome = with_reminders(mounter.set_up(self), remind).await;
         if !matches!(outcome, Err(Error::Stopped)) {
             let plugin = plugin_name(outcome.as_ref().ok().map(|mounted| &*mounted.path));
             record_storage_work("volume_mount", &plugin, outcome.is_ok(), began.elapsed());

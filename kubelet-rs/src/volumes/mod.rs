@@ -25,13 +25,14 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use component::Connection;
+use component::{Connection, Tasks};
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
 pub(crate) use self::container::ContainerMounts;
 pub(crate) use self::error::Error;
 pub(crate) use self::figures::{Amounts, Measure, VolumeFigures};
+pub(crate) use self::host::may_hang;
 pub(crate) use self::host::tree::disk_usage;
 pub(crate) use self::kind::{refusal, unsupported};
 use self::persistent::ledger::{Ledger, NOBODY};
@@ -43,6 +44,7 @@ use crate::quantity::ResourceList;
 use crate::sources::objects::Objects;
 
 pub(crate) struct Context {
+    pub(crate) tasks: Tasks,
     pub(crate) root_dir: PathBuf,
     pub(crate) node_name: String,
     pub(crate) connection: Connection,
@@ -68,9 +70,13 @@ impl Volumes {
     pub(crate) fn new(context: Context) -> Self {
         let context = Arc::new(context);
         let drivers = csi::spawn(&context);
-        let ledger = Ledger::new(drivers.clone(), recovery::accounts(&context.root_dir));
+        let ledger = Ledger::new(
+            context.tasks.clone(),
+            drivers.clone(),
+            recovery::accounts(&context.root_dir),
+        );
         let sweeper = ledger.clone();
-        tokio::spawn(async move {
+        context.tasks.spawn_finite("volume-sweep", async move {
             let report = |cause| tracing::warn!("a volume that no pod uses stays staged: {cause}");
             retry::persist(|| sweeper.leave(NOBODY), report).await;
         });

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use k8s_openapi::api::core::v1::{Pod, Volume};
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::csi::Csi;
 use super::empty_dir::EmptyDir;
@@ -20,6 +21,8 @@ use super::persistent::nfs::Nfs;
 use super::persistent::{Claim, Terms};
 use super::projection::Projection;
 use super::{Volumes, container};
+use crate::recovery;
+use crate::spec::PodExt;
 
 /// The work ends with `stop`, or when the last clone is dropped. Nothing is unmounted then.
 #[derive(Clone)]
@@ -63,7 +66,10 @@ impl PodVolumes {
                 stop: stop.clone(),
                 state,
             };
-            tasks.spawn(run(job, Box::new(volume.clone())));
+            let keep = async move { recovery::until_done(&job.uid, || run(&job)).await };
+            node.context
+                .tasks
+                .spawn_finite("volume", tasks.track_future(keep));
         }
         tasks.close();
         let inner = Arc::new(Inner {
@@ -107,6 +113,12 @@ impl PodVolumes {
     pub(crate) async fn stop(&self) {
         self.0.stop.token().cancel();
         self.0.tasks.wait().await;
+    }
+
+    /// `stop` waits until this is dropped. Work in the pod's folder that may outlive its caller takes one, so that it
+    /// cannot leave a mount or a file behind the pod's removal.
+    pub(crate) fn hold(&self) -> TaskTrackerToken {
+        self.0.tasks.token()
     }
 
     /// The groups that PersistentVolumes name in `pv.beta.kubernetes.io/gid`. Complete once the volumes are ready.
@@ -181,7 +193,7 @@ fn is_used(pod: &Pod, name: &str) -> bool {
 }
 
 /// The futures are boxed so that each task is only as large as its own kind needs.
-async fn run(job: Job, volume: Box<Volume>) {
+async fn run(job: &Job) {
     let mut updates = job.pod.clone();
     let used = async {
         updates
@@ -192,17 +204,27 @@ async fn run(job: Job, volume: Box<Volume>) {
     if !job.unless_stopped(used).await.unwrap_or(false) {
         return;
     }
-    if let Some(projection) = Projection::new(&job, &volume) {
+    let declared = |pod: Arc<Pod>| {
+        let mut volumes = pod.pod_spec().volumes.iter().flatten();
+        volumes
+            .find(|volume| volume.name == job.name)
+            .cloned()
+            .map(Box::new)
+    };
+    let Some(volume) = declared(job.pod()) else {
+        return;
+    };
+    if let Some(projection) = Projection::new(job, &volume) {
         drop(volume);
         Box::pin(job.keep(projection)).await;
     } else if let Some(source) = volume.host_path {
         job.keep(HostPath(source)).await;
-    } else if let Some(claim) = Claim::new(&job, &volume) {
+    } else if let Some(claim) = Claim::new(job, &volume) {
         Box::pin(job.keep(claim)).await;
     } else if let Some(source) = volume.csi {
-        Box::pin(job.keep(Csi::inline(&job, source))).await;
+        Box::pin(job.keep(Csi::inline(job, source))).await;
     } else if let Some(source) = volume.nfs {
-        Box::pin(job.keep(Nfs::new(source, Terms::inline(&job)))).await;
+        Box::pin(job.keep(Nfs::new(source, Terms::inline(job)))).await;
     } else {
         // A volume with no source is an emptyDir too.
         job.keep(EmptyDir(volume.empty_dir.unwrap_or_default()))

@@ -6,12 +6,13 @@ use std::time::Instant;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::error::{Error, FileResult};
-use super::host::{blocking, mounts, names_in, tree};
+use super::host::{blocking, may_hang, mounts, names_in, tree};
 use super::layout::{self, PodPaths};
 use super::persistent::block;
 use super::retry::persist;
 use super::{Volumes, csi};
 use crate::metrics::record_storage_work;
+use crate::overdue::with_reminders;
 
 /// A volume or a device in a pod's folder.
 #[derive(Clone)]
@@ -29,7 +30,12 @@ impl Volumes {
             Some(pod) => self.context.recorder.warning(pod, "FailedUnmount", cause),
             None => tracing::warn!(uid, "the volumes of a pod that is gone stay: {cause}"),
         };
-        persist(|| self.try_tear_down(uid), report).await;
+        let remind = |time| {
+            report(format!(
+                "Its volumes are still being unmounted after {time}"
+            ))
+        };
+        persist(|| with_reminders(self.try_tear_down(uid), remind), report).await;
     }
 
     /// Fails rather than enter a mount.
@@ -40,14 +46,13 @@ impl Volumes {
 
     async fn try_tear_down(&self, uid: &str) -> Result<(), Error> {
         let paths = PodPaths::new(&self.context.root_dir, uid);
-        let volumes = blocking(move || {
-            // These keep their volumes' file systems busy, so they go first.
-            if paths.sub_paths().exists() {
-                discard(&paths.sub_paths())?;
-            }
-            find(&paths)
-        })
-        .await?;
+        let sub_paths = paths.sub_paths();
+        let (volumes, has_sub_paths) =
+            blocking(move || Ok((find(&paths)?, paths.sub_paths().exists()))).await?;
+        // These keep their volumes' file systems busy, so they go first.
+        if has_sub_paths {
+            may_hang(move || discard(&sub_paths)).await?;
+        }
         // One volume that cannot be released does not hold back the others.
         let outcomes = futures::future::join_all(
             volumes
@@ -79,9 +84,9 @@ impl Volumes {
                 blocking(move || tree::remove(&found.path)).await
             }
             plugin if found.is_device || layout::EPHEMERAL.contains(&plugin) => {
-                blocking(move || discard(&found.path)).await
+                may_hang(move || discard(&found.path)).await
             }
-            _ => blocking(move || detach(&found.path)).await,
+            _ => may_hang(move || detach(&found.path)).await,
         }
     }
 }

@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
+use component::Tasks;
 pub(crate) use difference::Difference;
 use rustix::thread::{MembarrierCommand, membarrier};
 use sha2::{Digest, Sha256};
@@ -70,22 +71,26 @@ pub(crate) struct Kernel {
 
 impl Kernel {
     /// Changes nothing that traffic can notice.
-    pub fn open(config: &Config) -> Result<Self, Error> {
+    pub fn open(config: &Config, tasks: &Tasks) -> Result<Self, Error> {
         Ok(Self {
             mode: config.mode,
             netlink: Arc::new(nftables::Connection::open()?),
             iptables: Box::new(iptables::Installed),
             rules: BTreeMap::new(),
             sockets: (config.mode == Mode::Ebpf)
-                .then(|| sockets::Sockets::load(&config.ebpf))
+                .then(|| sockets::Sockets::load(&config.ebpf, tasks))
                 .transpose()?,
             takeover: Some(takeover::Takeover::new(config)),
         })
     }
 
     /// Calls `alarm` whenever someone else may have removed rules.
-    pub fn watch_firewall(&self, alarm: impl Fn() + Send + 'static) -> Result<(), Error> {
-        nftables::watch(&self.netlink, alarm)
+    pub fn watch_firewall(
+        &self,
+        tasks: &Tasks,
+        alarm: impl Fn() + Send + 'static,
+    ) -> Result<(), Error> {
+        nftables::watch(&self.netlink, tasks, alarm)
     }
 
     fn new_rules(&self, family: Family) -> Rules {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use axum::response::IntoResponse;
 use axum::{Json, Router};
+use component::Tasks;
 use serde_json::json;
-use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::{Progress, listen_when_free, status};
@@ -15,7 +15,7 @@ use crate::frontends::{Address, Change, Frontend, Kind};
 use crate::network::{Network, local_addresses};
 
 pub(crate) struct NodePorts {
-    runtime: Handle,
+    tasks: Tasks,
     progress: Arc<Progress>,
     checks: HashMap<Address, Arc<Frontend>>,
     /// A server ends when its sender is dropped.
@@ -23,9 +23,9 @@ pub(crate) struct NodePorts {
 }
 
 impl NodePorts {
-    pub fn new(progress: Arc<Progress>) -> Self {
+    pub fn new(progress: Arc<Progress>, tasks: Tasks) -> Self {
         Self {
-            runtime: Handle::current(),
+            tasks,
             progress,
             checks: HashMap::new(),
             servers: HashMap::new(),
@@ -63,8 +63,8 @@ impl NodePorts {
                 let address = SocketAddr::new(*ip, address.port);
                 let server = old_servers.remove(&address).unwrap_or_else(|| {
                     let (sender, check) = watch::channel(check.clone());
-                    self.runtime
-                        .spawn(serve(address, check, self.progress.clone()));
+                    let server = serve(address, check, self.progress.clone());
+                    self.tasks.spawn_finite("health-check-node-port", server);
                     sender
                 });
                 server.send_replace(check.clone());

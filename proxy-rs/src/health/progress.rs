@@ -11,6 +11,7 @@ pub(crate) struct Progress {
     /// How long a change may wait before the proxy counts as stuck.
     patience: Duration,
     state: watch::Sender<State>,
+    stalled_tasks: watch::Receiver<Vec<&'static str>>,
     node_is_leaving: AtomicBool,
 }
 
@@ -21,10 +22,11 @@ struct State {
 }
 
 impl Progress {
-    pub fn new(sync_period: Duration) -> Self {
+    pub fn new(sync_period: Duration, stalled_tasks: watch::Receiver<Vec<&'static str>>) -> Self {
         Self {
             patience: sync_period * 2,
             state: watch::Sender::default(),
+            stalled_tasks,
             node_is_leaving: AtomicBool::new(false),
         }
     }
@@ -43,10 +45,9 @@ impl Progress {
     }
 
     pub fn is_live(&self) -> bool {
-        self.state
-            .borrow()
-            .waiting_since
-            .is_none_or(|since| since.elapsed() < self.patience)
+        let waiting_since = self.state.borrow().waiting_since;
+        waiting_since.is_none_or(|since| since.elapsed() < self.patience)
+            && self.stalled_tasks.borrow().is_empty()
     }
 
     pub fn last_sync(&self) -> Option<Timestamp> {
@@ -78,7 +79,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn is_stuck_once_the_oldest_change_has_waited_two_periods() {
-        let progress = Progress::new(Duration::from_secs(30));
+        let progress = Progress::new(Duration::from_secs(30), watch::channel(Vec::new()).1);
         tokio::time::advance(Duration::from_secs(600)).await;
         progress.work_waits();
         tokio::time::advance(Duration::from_secs(59)).await;

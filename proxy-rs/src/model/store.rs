@@ -12,6 +12,8 @@ use super::{Name, Node, Service, Slice};
 pub(crate) enum Watched<T> {
     /// With `None`, the object is gone or is of no concern.
     Object(Name, Option<T>),
+    /// The object exists, so what was last heard of it stands.
+    Unreadable(Name),
     ListBegins,
     /// Objects that were not reported since the list began are gone.
     ListEnds,
@@ -150,6 +152,12 @@ impl<T: PartialEq> Objects<T> {
                     vec![(name, old)]
                 }
             }
+            Watched::Unreadable(name) => {
+                if let Some((_, list)) = self.by_name.get_mut(&name) {
+                    *list = self.list;
+                }
+                Vec::new()
+            }
             Watched::ListBegins => {
                 self.list += 1;
                 Vec::new()
@@ -193,6 +201,18 @@ mod tests {
         assert_eq!(touched(&mut store), [""; 0]);
         store.apply(Update::Slice(Watched::ListEnds));
         assert_eq!(touched(&mut store), ["n/b"]);
+    }
+
+    #[test]
+    fn an_object_that_cannot_be_read_is_not_taken_for_deleted() {
+        let mut store = Store::default();
+        store.apply(slice("s", "a"));
+        store.take_touched();
+        store.apply(Update::Slice(Watched::ListBegins));
+        store.apply(Update::Slice(Watched::Unreadable(Name::new("n", "s"))));
+        store.apply(Update::Slice(Watched::ListEnds));
+        assert_eq!(touched(&mut store), [""; 0]);
+        assert!(store.slices.get(&Name::new("n", "s")).is_some());
     }
 
     #[test]

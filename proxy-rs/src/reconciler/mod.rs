@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 
 use component::console::{Answer, Question};
 use component::report::{Report, Table};
-use component::{Backoff, Causes};
+use component::tasks::Heartbeat;
+use component::{Backoff, Causes, Tasks};
 use explain::Explainer;
 use jiff::Timestamp;
 pub(crate) use problems::Reporter;
@@ -29,6 +30,8 @@ use crate::model::{Store, Update};
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 /// A flush is several transactions, and whoever made it may not have finished.
 const SETTLING_TIME: Duration = Duration::from_millis(100);
+/// Longer than iptables may take, which is the slowest way to write all rules.
+const STALL_LIMIT: Duration = Duration::from_secs(6 * 60);
 
 pub(crate) enum Input {
     Cluster(Update),
@@ -47,24 +50,31 @@ pub(crate) struct Reconciler {
     reporter: Reporter,
     /// When the rules are next compared with the kernel's.
     next_check: Instant,
+    tasks: Tasks,
+    heartbeat: Heartbeat,
 }
 
 impl Reconciler {
+    pub const TASK: &str = "reconciler";
+
     pub fn new(
         config: Config,
         kernel: Kernel,
         progress: Arc<Progress>,
         reporter: Reporter,
+        tasks: &Tasks,
     ) -> std::io::Result<Self> {
         Ok(Self {
             store: Store::default(),
             rules: Synchronizer::new(kernel),
-            node_ports: NodePorts::new(progress.clone()),
+            node_ports: NodePorts::new(progress.clone(), tasks.clone()),
             progress,
-            conntrack: Sweeper::start(config.min_sync_period)?,
+            conntrack: Sweeper::start(config.min_sync_period, tasks)?,
             reporter,
             next_check: Instant::now() + config.sync_period,
             config,
+            tasks: tasks.clone(),
+            heartbeat: tasks.heartbeat(Self::TASK, STALL_LIMIT),
         })
     }
 
@@ -75,17 +85,18 @@ impl Reconciler {
         alarm: impl Fn() + Send + 'static,
     ) -> Result<(), Error> {
         while !self.store.is_complete() {
-            let Ok(input) = inputs.recv() else {
+            let Ok(input) = self.heartbeat.block(|| inputs.recv()) else {
                 return Ok(());
             };
             self.take(input);
         }
         self.sync_until_done(inputs);
         // Only now, or the kernel would send us news of every element that we load.
-        self.rules.plane().watch_firewall(alarm)?;
+        self.rules.plane().watch_firewall(&self.tasks, alarm)?;
         self.next_check = Instant::now() + SETTLING_TIME;
         loop {
-            match inputs.recv_timeout(self.next_check.saturating_duration_since(Instant::now())) {
+            let until_check = self.next_check.saturating_duration_since(Instant::now());
+            match self.heartbeat.block(|| inputs.recv_timeout(until_check)) {
                 Ok(input) => self.take(input),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
@@ -158,7 +169,8 @@ impl Reconciler {
                 &METRICS.nftables_failures
             };
             failures.inc();
-            std::thread::sleep(retries.next_pause());
+            self.heartbeat
+                .block(|| std::thread::sleep(retries.next_pause()));
         }
     }
 

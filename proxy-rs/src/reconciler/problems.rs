@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use component::Causes;
+use component::{Causes, Tasks};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::runtime::events::{self, Event, EventType, Recorder};
-use tokio::runtime::Handle;
 
 use crate::metrics::METRICS;
 use crate::model::Identity;
@@ -21,19 +20,19 @@ pub(super) struct Problem {
 }
 
 pub(crate) struct Reporter {
-    runtime: Handle,
+    tasks: Tasks,
     recorder: Recorder,
     known: BTreeSet<Problem>,
 }
 
 impl Reporter {
-    pub fn new(client: kube::Client, node_name: &str) -> Self {
+    pub fn new(client: kube::Client, node_name: &str, tasks: Tasks) -> Self {
         let source = events::Reporter {
             controller: "proxy-rs".into(),
             instance: Some(node_name.into()),
         };
         Self {
-            runtime: Handle::current(),
+            tasks,
             recorder: Recorder::new(client, source),
             known: BTreeSet::new(),
         }
@@ -43,8 +42,8 @@ impl Reporter {
         let problems: BTreeSet<_> = problems.collect();
         for problem in problems.difference(&self.known) {
             tracing::warn!(service = %problem.service.name, problem.message, "cannot program a Service");
-            self.runtime
-                .spawn(publish(self.recorder.clone(), problem.clone()));
+            self.tasks
+                .spawn_finite("event", publish(self.recorder.clone(), problem.clone()));
         }
         let services: BTreeSet<_> = problems.iter().map(|problem| &problem.service).collect();
         METRICS.unprogrammed_services.set(services.len() as i64);
@@ -77,7 +76,7 @@ async fn publish(
         note: Some(message),
         secondary: None,
     };
-    if let Err(error) = component::connection::bounded(recorder.publish(&event, &subject)).await {
+    if let Err(error) = component::api::bounded(recorder.publish(&event, &subject)).await {
         tracing::warn!(service = %service.name, error = %Causes(&error), "cannot record an event");
     }
 }

@@ -3,12 +3,10 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use component::Causes;
-use component::connection::bounded;
 use component::report::Finding;
 use component::report::Outcome::{Blocks, Note, Ok as Fine};
+use component::{Api, Causes};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
-use kube::api::{Api, ListParams};
 
 use crate::commands::present;
 use crate::config::Config;
@@ -65,8 +63,8 @@ async fn add_api_pods(
     let Some(client) = present::client(config).await? else {
         return Ok(());
     };
-    let bound_here = ListParams::default().fields(&format!("spec.nodeName={}", config.node_name));
-    for pod in bounded(Api::<Pod>::all(client.clone()).list(&bound_here)).await? {
+    let bound_here = format!("spec.nodeName={}", config.node_name);
+    for pod in Api::<Pod>::all(client.clone()).list(&bound_here).await? {
         if pod.has_finished() || mirror::is_mirror(&pod) {
             continue;
         }
@@ -98,9 +96,9 @@ async fn claim_refusal(
     namespace: &str,
     claim: &str,
 ) -> Result<Option<String>> {
-    let claim =
-        bounded(Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace).get_opt(claim))
-            .await?;
+    let claim = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace)
+        .get_opt(claim)
+        .await?;
     let bound = claim.filter(|claim| {
         claim
             .status
@@ -110,7 +108,9 @@ async fn claim_refusal(
     let Some(name) = bound.and_then(|claim| claim.spec?.volume_name) else {
         return Ok(None);
     };
-    let volume = bounded(Api::<PersistentVolume>::all(client.clone()).get(&name)).await?;
+    let volume = Api::<PersistentVolume>::all(client.clone())
+        .get(&name)
+        .await?;
     Ok(volumes::unsupported(
         &format!("PersistentVolume {name}: spec"),
         &volume.spec,

@@ -21,7 +21,6 @@ use crate::registry::Failure;
 use crate::runtime::{Observed, Sandbox};
 use crate::spec::PodExt;
 
-const DEFAULT_GRACE_SECONDS: i64 = 30;
 const STOP_RETRY: SignedDuration = SignedDuration::from_secs(1);
 
 pub(super) struct PodState {
@@ -126,7 +125,7 @@ impl PodState {
             .then_some(pod.metadata.deletion_grace_period_seconds);
         self.pod = pod;
         if let Some(grace) = deletion {
-            self.end(Cause::Over, grace.unwrap_or(self.grace_seconds()), now);
+            self.end(Cause::Over, grace.unwrap_or(self.pod.grace_seconds()), now);
         }
     }
 
@@ -155,6 +154,7 @@ impl PodState {
 
     pub(super) fn fail(&mut self, failure: Failure, now: Timestamp) {
         let grace = self
+            .pod
             .grace_seconds()
             .min(failure.grace_seconds.unwrap_or(i64::MAX));
         self.end(Cause::Failed(failure), grace, now);
@@ -168,7 +168,7 @@ impl PodState {
         if self.ending.is_none() {
             self.slots.iter_mut().for_each(Slot::condemn_if_outdated);
             if self.pod.has_finished() || self.is_done() {
-                self.end(Cause::Over, self.grace_seconds(), now);
+                self.end(Cause::Over, self.pod.grace_seconds(), now);
             } else if self
                 .active_deadline()
                 .is_some_and(|deadline| deadline <= now)
@@ -341,13 +341,6 @@ impl PodState {
                 ..
             })
         )
-    }
-
-    pub(super) fn grace_seconds(&self) -> i64 {
-        self.pod
-            .pod_spec()
-            .termination_grace_period_seconds
-            .unwrap_or(DEFAULT_GRACE_SECONDS)
     }
 
     pub(super) fn active_deadline(&self) -> Option<Timestamp> {

@@ -28,11 +28,11 @@ impl Supervisor {
                 api.is_complete
             }
         };
-        let unclaimed = self
-            .inputs
-            .inventory
-            .iter()
-            .filter(|(uid, _)| !wanted.contains_key(uid) && !self.entries.contains_key(*uid));
+        let unclaimed = self.inputs.inventory.iter().filter(|(uid, _)| {
+            !wanted.contains_key(uid)
+                && !api.unreadable.contains(*uid)
+                && !self.entries.contains_key(*uid)
+        });
         let orphans: Vec<_> = unclaimed
             .filter(|(_, resident)| is_known_gone(resident))
             .map(|(uid, r)| (uid.clone(), r.clone()))
@@ -60,9 +60,8 @@ impl Supervisor {
             self.inputs.static_pods.borrow().clone(),
         );
         for uid in uids {
-            let is_claimed = api.pods.contains_key(&uid)
-                || manifests.pods.contains_key(&uid)
-                || self.entries.contains_key(&uid);
+            let is_claimed =
+                api.has(&uid) || manifests.has(&uid) || self.entries.contains_key(&uid);
             if !is_claimed && !uid.is_empty() && !self.inputs.inventory.contains_key(&uid) {
                 self.spawn_orphan(&uid, "", "");
             }

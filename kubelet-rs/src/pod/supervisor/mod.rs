@@ -1,27 +1,33 @@
 //! Gives every pod its task: it admits what the sources want, retires what they drop, and adopts what is left over.
 
+mod arrivals;
+mod entry;
 mod leftovers;
-mod recovery;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use component::service::Watchdog;
+use component::tasks::Heartbeat;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
+use self::arrivals::WaitingPod;
+use self::entry::{Entry, Stage};
 use super::task::{self, Assignment, Ties};
 use super::{Context, orphan};
-use crate::admission::{Admission, Decision, Rejection};
+use crate::admission::{Admission, Rejection};
+use crate::recovery;
 use crate::registry::Failure;
 use crate::runtime::{Inventory, News};
 use crate::sources::PodSet;
 use crate::sources::mirror::{self, Original};
 use crate::spec::PodExt;
 
+/// The name of the supervisor's task, which is upstream's name for its check in `/healthz`.
+pub(crate) const SYNC_LOOP: &str = "syncloop";
 const SWEEP_PERIOD: Duration = Duration::from_secs(60);
 
 pub(crate) struct Inputs {
@@ -33,12 +39,6 @@ pub(crate) struct Inputs {
     pub(crate) orders: mpsc::UnboundedReceiver<(String, Failure)>,
 }
 
-struct Entry {
-    assignment: watch::Sender<Assignment>,
-    nudge: Arc<Notify>,
-    has_stopped: bool,
-}
-
 pub(crate) struct Supervisor {
     context: Arc<Context>,
     inputs: Inputs,
@@ -46,6 +46,8 @@ pub(crate) struct Supervisor {
     originals: watch::Sender<mirror::Originals>,
     /// By UID.
     entries: HashMap<String, Entry>,
+    /// By UID, the pods that have no task yet.
+    waiting: HashMap<String, WaitingPod>,
     tasks: JoinSet<String>,
     stopped: (
         mpsc::UnboundedSender<String>,
@@ -66,12 +68,13 @@ impl Supervisor {
             admission,
             originals,
             entries: HashMap::new(),
+            waiting: HashMap::new(),
             tasks: JoinSet::new(),
             stopped: mpsc::unbounded_channel(),
         }
     }
 
-    pub(crate) async fn run(mut self, mut watchdog: Watchdog) {
+    pub(crate) async fn run(mut self, heartbeat: Heartbeat) {
         // An alert on its increase needs to have seen it at zero.
         LazyLock::force(&recovery::PANICS);
         let mut next_sweep = Instant::now();
@@ -80,6 +83,7 @@ impl Supervisor {
             let knows_all = self.inputs.api_pods.borrow().is_complete
                 && self.inputs.static_pods.borrow().is_complete;
             loop {
+                let waiting = heartbeat.waiting();
                 tokio::select! {
                     Some(uid) = self.stopped.1.recv() => self.pod_stopped(&uid),
                     Some((uid, failure)) = self.inputs.orders.recv() => self.fail(&uid, failure),
@@ -102,10 +106,10 @@ impl Supervisor {
                     },
                     () = tokio::time::sleep_until(reconsider_at.unwrap_or(next_sweep)), if reconsider_at.is_some() => {}
                     () = tokio::time::sleep_until(next_sweep), if knows_all => {
+                        drop(waiting);
                         self.sweep().await;
                         next_sweep = Instant::now() + SWEEP_PERIOD;
                     }
-                    () = watchdog.feed() => continue,
                 }
                 break;
             }
@@ -126,14 +130,10 @@ impl Supervisor {
             .chain(&manifests.pods)
             .filter(|(_, pod)| !mirror::is_mirror(pod))
             .collect();
-        for (_, entry) in self
-            .entries
-            .iter()
-            .filter(|(uid, _)| !wanted.contains_key(uid))
-        {
-            entry
-                .assignment
-                .send_if_modified(|assignment| !std::mem::replace(&mut assignment.removed, true));
+        for (uid, entry) in &mut self.entries {
+            if !wanted.contains_key(uid) {
+                entry.remove();
+            }
         }
         self.adopt_orphans(&wanted, &api, &manifests);
         let reconsider_at = self.admit(&wanted, &api);
@@ -150,101 +150,37 @@ impl Supervisor {
         reconsider_at
     }
 
-    fn admit(&mut self, wanted: &BTreeMap<&String, &Arc<Pod>>, api: &PodSet) -> Option<Instant> {
-        let node = self.inputs.node.borrow_and_update().clone();
-        let was_admitted = |pod: &Pod| {
-            pod.pod_status().start_time.is_some()
-                || self.inputs.inventory.contains_key(pod.pod_uid())
-        };
-        let new = wanted
-            .iter()
-            .filter(|(uid, _)| !self.entries.contains_key(**uid));
-        let mut new: Vec<_> = new
-            .map(|(_, pod)| (was_admitted(pod), Arc::clone(pod)))
-            .collect();
-        new.sort_by_key(|(was_admitted, pod)| {
-            (!was_admitted, pod.metadata.creation_timestamp.clone())
-        });
-        self.admission
-            .forget_all_but(|uid| wanted.contains_key(&uid.to_owned()));
-
-        let mut reconsider_at = None;
-        for (was_admitted, pod) in new {
-            if was_admitted || pod.has_finished() || pod.metadata.deletion_timestamp.is_some() {
-                let granted = self.admission.readmit(&pod);
-                self.spawn_wanted(granted, None, api);
-                continue;
-            } else if self.has_running_namesake(&pod) {
-                continue;
-            }
-            let is_leaving =
-                |assignment: &Assignment| assignment.removed || assignment.failure.is_some();
-            let room_is_coming = self
-                .entries
-                .values()
-                .any(|entry| !entry.has_stopped && is_leaving(&entry.assignment.borrow()));
-            match self.admission.consider(
-                &pod,
-                node.as_deref(),
-                &self.context.facts(),
-                room_is_coming,
-            ) {
-                Decision::Preempt(victims) => {
-                    victims.iter().for_each(|uid| self.fail(uid, preemption()))
-                }
-                Decision::Admit => self.spawn_wanted(pod, None, api),
-                Decision::Reject(rejection) => self.spawn_wanted(pod, Some(rejection), api),
-                Decision::Wait(until) => {
-                    reconsider_at = reconsider_at.into_iter().chain(until).min()
-                }
-            }
-        }
-        reconsider_at
-    }
-
-    fn has_running_namesake(&self, pod: &Pod) -> bool {
-        self.entries
-            .values()
-            .filter(|entry| !entry.has_stopped)
-            .any(|entry| {
-                let other = &entry.assignment.borrow().pod;
-                other.pod_name() == pod.pod_name() && other.pod_namespace() == pod.pod_namespace()
-            })
-    }
-
-    fn fail(&self, uid: &str, failure: Failure) {
-        if let Some(entry) = self.entries.get(uid) {
-            entry
-                .assignment
-                .send_modify(|assignment| assignment.failure = Some(failure));
+    fn fail(&mut self, uid: &str, failure: Failure) {
+        if let Some(entry) = self.entries.get_mut(uid) {
+            entry.fail(failure);
         }
     }
 
     fn pod_stopped(&mut self, uid: &str) {
         self.admission.release(uid);
         if let Some(entry) = self.entries.get_mut(uid) {
-            entry.has_stopped = true;
+            entry.stage = Stage::Stopped;
         }
     }
 
     /// A mirror stays until its pod has stopped, so that `kubectl` does not show a pod as gone that still runs.
+    /// One that is overdue makes way for its successor's.
     fn announce_originals(&self, manifests: &PodSet) {
-        let original = |entry: &Entry| {
-            let Assignment { pod, removed, .. } = &*entry.assignment.borrow();
-            (pod.is_static() && !(*removed && entry.has_stopped)).then(|| {
-                (
-                    pod.full_name(),
-                    Original {
-                        pod: pod.clone(),
-                        has_stopped: entry.has_stopped,
-                    },
-                )
-            })
-        };
-        let originals = mirror::Originals {
-            by_name: self.entries.values().filter_map(original).collect(),
+        let mut originals = mirror::Originals {
+            by_name: BTreeMap::new(),
             is_complete: manifests.is_complete,
         };
+        for entry in self.entries.values() {
+            let Assignment { pod, removed, .. } = &*entry.assignment.borrow();
+            let is_given_up = *removed && entry.overdue_at().is_none();
+            if pod.is_static() && !is_given_up {
+                let original = Original {
+                    pod: pod.clone(),
+                    has_stopped: entry.stage == Stage::Stopped,
+                };
+                originals.by_name.insert(pod.full_name(), original);
+            }
+        }
         self.originals
             .send_if_modified(|known| std::mem::replace(known, originals) != *known);
     }
@@ -280,11 +216,12 @@ impl Supervisor {
 
     fn spawn(&mut self, assignment: Assignment) {
         let (uid, context) = (assignment.pod.pod_uid().to_owned(), self.context.clone());
-        let entry = Entry {
-            assignment: watch::Sender::new(assignment),
-            nudge: Arc::default(),
-            has_stopped: false,
-        };
+        self.waiting.remove(&uid);
+        let is_removed = assignment.removed;
+        let mut entry = Entry::new(assignment);
+        if is_removed {
+            entry.remove();
+        }
         let ties = Ties {
             assignment: entry.assignment.subscribe(),
             nudge: entry.nudge.clone(),
@@ -296,15 +233,6 @@ impl Supervisor {
             recovery::until_done(&uid, || task::run(context.clone(), ties.clone())).await;
             uid
         });
-    }
-}
-
-fn preemption() -> Failure {
-    Failure {
-        reason: "Preempting",
-        message: "Preempted in order to admit critical pod".to_owned(),
-        grace_seconds: None,
-        is_disruption: true,
     }
 }
 

@@ -200,6 +200,11 @@ impl Activities {
         self.probers.drain().for_each(|(_, prober)| prober.abort());
     }
 
+    /// The next news from a probe alone. Cancel-safe.
+    pub(super) async fn finding(&mut self) -> Option<News> {
+        self.findings.1.recv().await.map(|news| *news)
+    }
+
     /// Cancel-safe. A panic in any activity becomes the task's own.
     pub(super) async fn news(&mut self) -> News {
         loop {

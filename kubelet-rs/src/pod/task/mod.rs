@@ -2,27 +2,26 @@
 
 mod activities;
 mod publish;
+mod reading;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use component::Backoff;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::{Notify, mpsc, watch};
 
 use self::activities::Activities;
 use self::publish::Publisher;
+use self::reading::READ_RETRIES;
 use super::plan::plan;
 use super::state::{Cause, PodState};
 use super::work::Worker;
 use super::{Context, orphan};
 use crate::admission::Rejection;
 use crate::registry::Failure;
-use crate::runtime::Observed;
+use crate::sources::inputs::PodInputs;
 use crate::spec::PodExt;
 
-const READ_RETRIES: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
 /// In a debug build only, it makes its pod's task panic, so that the recovery can be tested.
 const PANIC_ANNOTATION: &str = "debug.kubelet-rs/panic";
 
@@ -63,6 +62,9 @@ struct Task {
     state: PodState,
     activities: Activities,
     publisher: Publisher,
+    inputs: Arc<PodInputs>,
+    /// How many of the pod's containers `inputs` keeps objects for.
+    containers_with_inputs: usize,
     /// A static pod that was running before us learns of its published status only when its mirror is listed.
     awaits_mirror: bool,
 }
@@ -70,17 +72,7 @@ struct Task {
 impl Task {
     async fn new(context: Arc<Context>, ties: Ties) -> Self {
         let mut pod = ties.assignment.borrow().pod.clone();
-        let mut backoff = READ_RETRIES;
-        let observed = loop {
-            match context
-                .runtime
-                .observe(pod.pod_uid(), &Observed::default())
-                .await
-            {
-                Ok(observed) => break Arc::new(observed),
-                Err(_) => backoff.wait().await,
-            }
-        };
+        let observed = Arc::new(reading::first(&context, &pod).await);
         let is_orphan = pod.spec.is_none();
         if is_orphan {
             pod = Arc::new(orphan::reconstruct(&pod, &observed));
@@ -93,6 +85,8 @@ impl Task {
         let mut task = Self {
             awaits_mirror: pod.is_static() && !observed.instances.is_empty(),
             publisher: Publisher::new(context.clone(), pod.pod_uid(), is_orphan),
+            inputs: Arc::new(no_inputs(&context, &pod)),
+            containers_with_inputs: 0,
             state: PodState::new(pod, observed, longest_back_off, context.clock.now()),
             activities: Activities::new(),
             context,
@@ -108,12 +102,7 @@ impl Task {
         loop {
             let mut wake = None;
             if self.state.stale {
-                match self
-                    .context
-                    .runtime
-                    .observe(self.state.pod.pod_uid(), &self.state.observed)
-                    .await
-                {
+                match self.read_runtime().await {
                     Ok(observed) => {
                         self.state
                             .observe(Arc::new(observed), self.context.clock.now());
@@ -218,19 +207,40 @@ impl Task {
                 if is_from_api {
                     0
                 } else {
-                    state.grace_seconds()
+                    state.pod.grace_seconds()
                 },
                 now,
             );
         }
         // A manifest that is put back finds the same mirror, which could not leave a terminal phase.
         self.publisher.published = published.filter(|_| !removed);
+        self.publisher.is_removed = removed;
+    }
+
+    /// A pod can gain ephemeral containers, and one that is ending starts none.
+    fn follow_inputs(&mut self) {
+        let (pod, is_ending) = (&self.state.pod, self.state.ending.is_some());
+        let count = if is_ending { 0 } else { self.state.slots.len() };
+        if std::mem::replace(&mut self.containers_with_inputs, count) == count {
+            return;
+        }
+        let mut inputs = no_inputs(&self.context, pod);
+        if !is_ending {
+            inputs = inputs.keeping(pod, self.state.slots.iter().map(|slot| &*slot.spec));
+        }
+        self.inputs = Arc::new(inputs);
     }
 
     fn publish(&mut self, now: Timestamp) -> Worker {
+        self.follow_inputs();
         Worker {
             pod: self.publisher.publish(&mut self.state, now),
             context: self.context.clone(),
+            inputs: self.inputs.clone(),
         }
     }
+}
+
+fn no_inputs(context: &Context, pod: &Pod) -> PodInputs {
+    PodInputs::new(context.objects.clone(), context.services.clone(), pod)
 }

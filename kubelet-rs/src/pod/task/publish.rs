@@ -4,15 +4,13 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
-use tokio::sync::watch;
 use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::events::Severity;
 use crate::metrics;
 use crate::node::Facts;
 use crate::pod::Context;
-use crate::pod::report::{Report, send_reports};
+use crate::pod::report::{Report, Reporter};
 use crate::pod::state::{Cause, PodState};
 use crate::pod::status::status;
 use crate::probes;
@@ -21,6 +19,8 @@ use crate::spec::{PodExt, container_statuses};
 
 pub(super) struct Publisher {
     pub(super) published: Option<Arc<Pod>>,
+    /// Its source no longer has it.
+    pub(super) is_removed: bool,
     context: Arc<Context>,
     /// An orphan is nobody's pod.
     is_hidden: bool,
@@ -29,28 +29,22 @@ pub(super) struct Publisher {
     first_seen: Instant,
     /// The pod as its source gave it, and the same with our status.
     latest: Option<(Arc<Pod>, Arc<Pod>)>,
-    reports: watch::Sender<Option<Report>>,
-    _reporter: AbortOnDropHandle<()>,
+    reporter: Reporter,
 }
 
 impl Publisher {
     pub(super) fn new(context: Arc<Context>, uid: &str, is_hidden: bool) -> Self {
         context.recorder.journal.open(uid);
-        let (reports, receiver) = watch::channel(None);
-        let _reporter = AbortOnDropHandle::new(tokio::spawn(send_reports(
-            context.connection.clone(),
-            receiver,
-        )));
         Self {
             published: None,
+            is_removed: false,
+            reporter: Reporter::spawn(&context, uid),
             context,
             is_hidden,
             is_released: false,
             told_of_network: false,
             first_seen: Instant::now(),
             latest: None,
-            reports,
-            _reporter,
         }
     }
 
@@ -88,15 +82,13 @@ impl Publisher {
                 observed: state.observed.clone(),
                 cgroup,
                 is_released: self.is_released,
+                is_removed: self.is_removed,
                 next_try: state.next_try(),
             });
         }
-        // With no grace left, only a finalizer can be holding the object.
-        let is_awaited = pod.metadata.deletion_timestamp.is_some()
-            && pod.metadata.deletion_grace_period_seconds != Some(0);
-        let then_delete = self.is_released && is_awaited;
-        self.reports
-            .send_replace(self.published.clone().map(|published| Report {
+        let then_delete = self.is_released && pod.metadata.deletion_timestamp.is_some();
+        self.reporter
+            .send(self.published.clone().map(|published| Report {
                 published,
                 wanted: pod.clone(),
                 then_delete,

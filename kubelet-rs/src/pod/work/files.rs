@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use k8s_openapi::api::core::v1::Container;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Worker, blocking};
 use crate::runtime::cri;
@@ -21,9 +22,11 @@ impl Worker {
         &self,
         container: &Container,
         restart_count: u32,
+        hold: TaskTrackerToken,
     ) -> Result<(Vec<cri::Mount>, u32), String> {
         let (worker, container) = (self.clone(), container.clone());
         let prepare = move || {
+            let _hold = hold;
             let logs = worker.log_folder().path().join(&container.name);
             fs::create_dir_all(&logs)?;
             let restart_count = if restart_count == 0 {

@@ -4,15 +4,13 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use component::GoDuration;
-use futures::FutureExt;
-use k8s_openapi::api::core::v1::{Container, LocalObjectReference};
+use k8s_openapi::api::core::v1::Container;
 use tokio::time::Instant;
 
 use super::Worker;
-use super::start::Changes;
 use crate::pod::state::Obstacle;
 use crate::runtime::{Keyring, Reference, cri};
-use crate::spec::PodExt;
+use crate::sources::inputs::{Changes, pull_secret_names};
 
 impl Worker {
     pub(super) async fn ensure_image(
@@ -105,29 +103,13 @@ impl Worker {
     /// A secret that is missing or malformed is reported and left out, since the pull may work without it.
     async fn pull_secrets(&self, changes: &mut Changes) -> Vec<Keyring> {
         let (mut keyrings, mut unusable) = (Vec::new(), Vec::new());
-        for LocalObjectReference { name } in self
-            .pod
-            .pod_spec()
-            .image_pull_secrets
-            .as_deref()
-            .unwrap_or_default()
-        {
-            if name.is_empty() {
-                continue;
-            }
-            let mut watched = self.context.objects.secret(self.pod.pod_namespace(), name);
-            match watched
-                .get()
-                .await
-                .ok()
-                .flatten()
-                .map(|secret| Keyring::from_secret(&secret))
-            {
+        for name in pull_secret_names(&self.pod) {
+            let secret = self.inputs.secret(name, changes).await.ok().flatten();
+            match secret.map(|secret| Keyring::from_secret(&secret)) {
                 Some(Ok(keyring)) => keyrings.push(keyring),
                 Some(Err(problem)) => unusable.push(format!("{name}: {problem}")),
-                None => unusable.push(name.clone()),
+                None => unusable.push(name.to_owned()),
             }
-            changes.push(async move { watched.changed().await }.boxed());
         }
         if !unusable.is_empty() {
             let names = unusable.join(", ");

@@ -20,11 +20,13 @@ use super::state::{Chore, Resize};
 use crate::events::{Severity, container_reference};
 use crate::probes::Target;
 use crate::runtime::Observed;
+use crate::sources::inputs::PodInputs;
 use crate::spec::{PodExt, PodFolder};
 
 #[derive(Clone)]
 pub(super) struct Worker {
     pub(super) context: Arc<Context>,
+    pub(super) inputs: Arc<PodInputs>,
     /// With the status that it had when the work began.
     pub(super) pod: Arc<Pod>,
 }

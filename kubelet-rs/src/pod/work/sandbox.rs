@@ -1,9 +1,5 @@
 //! Makes a pod's sandbox, with the cgroup and the folders that it needs.
 
-use component::Causes;
-use component::connection::{bounded, status_code};
-use k8s_openapi::api::node::v1::RuntimeClass;
-use kube::Api;
 use tokio_util::sync::CancellationToken;
 
 use super::{Worker, blocking};
@@ -39,7 +35,7 @@ impl Worker {
                 "Pod sandbox changed, it will be killed and re-created.",
             );
         }
-        let handler = self.runtime_handler().await?;
+        let handler = self.inputs.runtime_handler(pod).await?;
         if pod.pod_spec().host_users == Some(false)
             && !context.facts().runtime.features(&handler).user_namespaces
         {
@@ -104,32 +100,5 @@ impl Worker {
         allocated
             .map(Some)
             .map_err(|error| format!("cannot give the pod a user namespace: {error}"))
-    }
-
-    async fn runtime_handler(&self) -> Result<String, String> {
-        let Some(name) = self
-            .pod
-            .pod_spec()
-            .runtime_class_name
-            .as_deref()
-            .filter(|name| !name.is_empty())
-        else {
-            return Ok(String::new());
-        };
-        let client = self
-            .context
-            .connection
-            .current()
-            .ok_or_else(|| format!("no API server to read the RuntimeClass {name:?} from"))?;
-        match bounded(Api::<RuntimeClass>::all(client).get(name)).await {
-            Ok(class) => Ok(class.handler),
-            Err(error) if status_code(&error) == Some(404) => {
-                Err(format!("RuntimeClass {name:?} not found"))
-            }
-            Err(error) => Err(format!(
-                "cannot read the RuntimeClass {name:?}: {}",
-                Causes(&error)
-            )),
-        }
     }
 }

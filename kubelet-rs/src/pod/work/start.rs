@@ -4,21 +4,18 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::FutureExt;
-use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Container;
 use tokio_util::sync::CancellationToken;
 
 use super::Worker;
 use crate::admission;
+use crate::overdue::with_reminders;
 use crate::pod::state::Obstacle;
 use crate::runtime::translate::environment::{self, Environment, Kind, Referenced};
 use crate::runtime::translate::{self, Equipment, Run};
 use crate::runtime::{Sandbox, cri};
-use crate::spec::PodExt;
+use crate::sources::inputs::Changes;
 use crate::volumes::{ContainerMounts, PodVolumes};
-
-/// Each resolves when an object that a start depended on changes.
-pub(in crate::pod) type Changes = Vec<BoxFuture<'static, ()>>;
 
 pub(in crate::pod) struct Start {
     pub(in crate::pod) container: Arc<Container>,
@@ -131,16 +128,21 @@ impl Worker {
             .runtime
             .features(&start.sandbox.handler)
             .recursive_read_only_mounts;
-        let mounts = start
-            .volumes
-            .container_mounts(container, environment.pairs(), recursive_read_only)
-            .await;
+        let mounts =
+            start
+                .volumes
+                .container_mounts(container, environment.pairs(), recursive_read_only);
+        let mounts = with_reminders(mounts, |time| {
+            let message = format!("The container's mounts are still being prepared after {time}");
+            self.warning(&container.name, "FailedMount", message);
+        })
+        .await;
         let ContainerMounts {
             mut mounts,
             devices,
         } = mounts.map_err(|error| misconfigured(error.to_string()))?;
         let (own_mounts, restart_count) = self
-            .prepare_files(container, start.restart_count)
+            .prepare_files(container, start.restart_count, start.volumes.hold())
             .await
             .map_err(misconfigured)?;
         mounts.extend(own_mounts);
@@ -172,28 +174,23 @@ impl Worker {
         equipment: &Equipment,
         changes: &mut Changes,
     ) -> Result<Environment, String> {
-        let (context, namespace) = (&self.context, self.pod.pod_namespace());
+        let (context, inputs) = (&self.context, &self.inputs);
         let mut referenced = Referenced::default();
-        macro_rules! fetch {
-            ($watch:ident, $name:ident, $into:ident) => {{
-                let mut watched = context.objects.$watch(namespace, $name);
-                let found = watched.get().await;
-                changes.push(async move { watched.changed().await }.boxed());
-                referenced.$into.extend(
-                    found
-                        .map_err(|error| error.to_string())?
-                        .map(|object| ($name.to_owned(), object)),
-                );
-            }};
-        }
         let wanted: BTreeSet<_> = environment::references(container).collect();
         for (kind, name) in wanted {
-            match kind {
-                Kind::ConfigMap => fetch!(config_map, name, config_maps),
-                Kind::Secret => fetch!(secret, name, secrets),
-            }
+            let outcome = match kind {
+                Kind::ConfigMap => inputs.config_map(name, changes).await.map(|found| {
+                    let found = found.map(|object| (name.to_owned(), object));
+                    referenced.config_maps.extend(found)
+                }),
+                Kind::Secret => inputs.secret(name, changes).await.map(|found| {
+                    let found = found.map(|object| (name.to_owned(), object));
+                    referenced.secrets.extend(found)
+                }),
+            };
+            outcome.map_err(|error| error.to_string())?;
         }
-        let mut defaults = context.services.variables(&self.pod).await;
+        let mut defaults = inputs.service_variables(&self.pod, changes).await?;
         defaults.extend(equipment.variables.clone());
         environment::build(
             &self.pod,

@@ -7,6 +7,8 @@ mod victims;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use component::Tasks;
+use component::tasks::{Heartbeat, STALL_LIMIT};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use k8s_openapi::api::core::v1::Pod;
@@ -19,7 +21,7 @@ use self::thresholds::{Breach, Readings, Signal, Thresholds};
 use super::garbage::Collector;
 use crate::config::Config;
 use crate::events::{Recorder, Severity};
-use crate::machine::{Machine, Strain};
+use crate::machine::{Machine, Pressure, Strain};
 use crate::registry::{Failure, Orders, Registry};
 use crate::spec::PodExt;
 use crate::stats::{Headroom, Reader, Stats};
@@ -51,16 +53,22 @@ pub(crate) struct Evictor {
 }
 
 impl Evictor {
-    /// Memory has a loop of its own, so that it never waits for a disk or for the runtime.
-    pub(crate) async fn run(self) {
-        tokio::join!(
-            self.guard_memory(),
-            self.guard_disks_and_pids(),
-            self.enforce_storage_limits()
-        );
+    /// Each resource has a task of its own, so that memory and process IDs never wait for a disk or for the runtime.
+    pub(crate) fn spawn(self, tasks: &Tasks) {
+        let evictor = Arc::new(self);
+        let heartbeat = |name| (name, tasks.heartbeat(name, STALL_LIMIT));
+        let (name, memory) = heartbeat("memory-eviction");
+        tasks.spawn(name, evictor.clone().guard_memory(memory));
+        let (name, pids) = heartbeat("pid-eviction");
+        tasks.spawn(name, evictor.clone().guard_pids(pids));
+        let (name, disks) = heartbeat("disk-eviction");
+        tasks.spawn(name, evictor.clone().guard_disks(disks));
+        if evictor.config.local_storage_capacity_isolation {
+            tasks.spawn("storage-limits", evictor.enforce_storage_limits());
+        }
     }
 
-    async fn guard_memory(&self) {
+    async fn guard_memory(self: Arc<Self>, heartbeat: Heartbeat) {
         let alarms = ["/", &self.all_pods_cgroup].map(|cgroup| {
             let unset =
                 |error: &std::io::Error| tracing::info!(cgroup, %error, "the kernel will not tell of memory pressure");
@@ -73,11 +81,8 @@ impl Evictor {
                 .into_iter()
                 .filter_map(known)
                 .collect();
-            let breach = thresholds.update(&readings, Instant::now());
-            let memory = thresholds.pressure(Instant::now()).memory;
-            self.strain.send_if_modified(|strain| {
-                std::mem::replace(&mut strain.pressure.memory, memory) != memory
-            });
+            let breach = self.judge(&mut thresholds, &readings, |pressure| &mut pressure.memory);
+            let _waiting = heartbeat.waiting();
             let pause = match (breach, thresholds.memory_margin(&readings)) {
                 (Some(breach), _) if self.evict_for(breach).await => SHORTEST_PAUSE,
                 (Some(_), _) | (None, None) => PERIOD,
@@ -95,41 +100,61 @@ impl Evictor {
         }
     }
 
-    async fn guard_disks_and_pids(&self) {
+    async fn guard_pids(self: Arc<Self>, heartbeat: Heartbeat) {
         let mut thresholds = Thresholds::new(&self.config);
         loop {
-            let mut breach = self.check_disks_and_pids(&mut thresholds).await;
-            if breach.is_some_and(|breach| breach.signal.is_disk()) {
-                self.collector.reclaim_all().await;
-                breach = self.check_disks_and_pids(&mut thresholds).await;
-            }
-            match breach {
-                Some(breach) if self.evict_for(breach).await => {}
-                _ => tokio::time::sleep(PERIOD).await,
-            }
+            let readings = known((Signal::Pids, Headroom::of_process_ids()))
+                .into_iter()
+                .collect();
+            let breach = self.judge(&mut thresholds, &readings, |pressure| &mut pressure.pids);
+            heartbeat.wait(self.evict_or_rest(breach)).await;
         }
     }
 
-    async fn check_disks_and_pids(&self, thresholds: &mut Thresholds) -> Option<Breach> {
+    async fn guard_disks(self: Arc<Self>, heartbeat: Heartbeat) {
+        let mut thresholds = Thresholds::new(&self.config);
+        loop {
+            let mut breach = self.check_disks(&mut thresholds).await;
+            if breach.is_some() {
+                heartbeat.wait(self.collector.reclaim_all()).await;
+                breach = self.check_disks(&mut thresholds).await;
+            }
+            heartbeat.wait(self.evict_or_rest(breach)).await;
+        }
+    }
+
+    async fn check_disks(&self, thresholds: &mut Thresholds) -> Option<Breach> {
         let (node, images) = self.stats.file_systems().await;
         let readings = [
             (Signal::NodeBytes, node.map(Headroom::of_bytes)),
             (Signal::NodeInodes, node.map(Headroom::of_inodes)),
             (Signal::ImageBytes, images.map(Headroom::of_bytes)),
             (Signal::ImageInodes, images.map(Headroom::of_inodes)),
-            (Signal::Pids, Headroom::of_process_ids()),
         ];
-        let breach = thresholds.update(
-            &readings.into_iter().filter_map(known).collect(),
-            Instant::now(),
-        );
-        let found = thresholds.pressure(Instant::now());
+        let readings = readings.into_iter().filter_map(known).collect();
+        self.judge(thresholds, &readings, |pressure| &mut pressure.disk)
+    }
+
+    /// Also publishes the one kind of pressure that the readings are about.
+    fn judge(
+        &self,
+        thresholds: &mut Thresholds,
+        readings: &Readings,
+        kind: fn(&mut Pressure) -> &mut bool,
+    ) -> Option<Breach> {
+        let breach = thresholds.update(readings, Instant::now());
+        let holds = *kind(&mut thresholds.pressure(Instant::now()));
         self.strain.send_if_modified(|strain| {
-            let before = strain.pressure;
-            (strain.pressure.disk, strain.pressure.pids) = (found.disk, found.pids);
-            before != strain.pressure
+            std::mem::replace(kind(&mut strain.pressure), holds) != holds
         });
         breach
+    }
+
+    async fn evict_or_rest(&self, breach: Option<Breach>) {
+        match breach {
+            Some(breach) if self.evict_for(breach).await => {}
+            _ => tokio::time::sleep(PERIOD).await,
+        }
     }
 
     /// Whether there was a pod to evict.
@@ -166,10 +191,7 @@ impl Evictor {
         true
     }
 
-    async fn enforce_storage_limits(&self) {
-        if !self.config.local_storage_capacity_isolation {
-            return;
-        }
+    async fn enforce_storage_limits(self: Arc<Self>) {
         loop {
             tokio::time::sleep(PERIOD).await;
             let mut limited = self.pods.all();
@@ -222,7 +244,10 @@ impl Evictor {
                 PATIENCE,
             )
             .await;
-        self.collector.remove_remains(pod).await;
+        // What a slow runtime leaves goes when the pod is deleted, or under disk pressure.
+        tokio::time::timeout(PATIENCE, self.collector.remove_remains(pod))
+            .await
+            .ok();
     }
 }
 

@@ -144,7 +144,9 @@ mod tests {
         write(1);
         let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
         let follow = Follow {
-            changes: FileWatcher::start().unwrap().subscribe(),
+            changes: FileWatcher::start(&component::Tasks::on_this_runtime())
+                .unwrap()
+                .subscribe(),
             stopped: stopped.map(drop).boxed(),
         };
         let mut lines = read(log.clone(), Selection::default(), Some(follow))

@@ -10,15 +10,13 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use component::{Causes, Connection, connection};
+use component::api::Kind;
+use component::{Api, Causes, Connection};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec,
 };
-use kube::api::PostParams;
-use kube::{Api, Resource};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
 use self::attributes::Attributes;
@@ -245,10 +243,10 @@ impl Guard {
     /// Nothing, if the API server cannot be asked.
     async fn ask<R>(&self, review: R) -> Option<R>
     where
-        R: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned + std::fmt::Debug,
+        R: Kind + Serialize,
     {
         let api = Api::all(self.connection.current()?);
-        let answer = connection::bounded(api.create(&PostParams::default(), &review)).await;
+        let answer = api.create(&review).await;
         answer
             .inspect_err(
                 |error| tracing::warn!(error = %Causes(error), "cannot create a {}", R::kind(&())),

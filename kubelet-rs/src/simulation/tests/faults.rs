@@ -1,16 +1,9 @@
 //! A runtime or an API server that fails, hangs or keeps silent.
 
-use super::{PLAIN, is_ready};
+use super::{PLAIN, is_ready, running};
 use crate::simulation::faults::{Fault, Operation::*};
 use crate::simulation::node::Node;
 use crate::simulation::runtime_state::Events;
-
-fn running() -> Node {
-    let node = Node::new();
-    node.create_pod("web", PLAIN);
-    node.wait(3.5);
-    node
-}
 
 #[test]
 fn an_exit_whose_event_is_lost_is_found_by_the_next_listing() {
@@ -29,7 +22,7 @@ fn a_stream_that_ends_is_opened_again_and_what_it_missed_is_listed() {
     node.wait(0.5);
     node.exit("main", 1);
     node.wait(0.1);
-    assert_eq!(node.times(Start, "main"), [0.0, 3.7]);
+    assert_eq!(node.times(Start, "main"), [0.0, 3.5]);
     let waiting = node
         .container_status("web", "main")
         .state

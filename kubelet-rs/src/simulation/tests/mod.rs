@@ -1,17 +1,29 @@
 //! One behaviour each, with its exact times. The lab's tests await the same behaviours, and do not time them.
 
+mod api_faults;
 mod faults;
+mod health;
 mod probes;
 mod resize;
 mod restarts;
 mod starts;
 mod stops;
+mod successors;
 
 use k8s_openapi::api::core::v1::Pod;
 
+use super::node::Node;
 use crate::spec::PodExt;
 
 const PLAIN: &str = "containers: [{name: main}]";
+
+/// A node that has run the pod `web` for 3.5 s.
+fn running() -> Node {
+    let node = Node::new();
+    node.create_pod("web", PLAIN);
+    node.wait(3.5);
+    node
+}
 
 fn has_condition(pod: &Pod, kind: &str) -> bool {
     let mut conditions = pod.pod_status().conditions.iter().flatten();

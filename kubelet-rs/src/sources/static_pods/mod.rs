@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use component::Tasks;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
@@ -24,17 +25,16 @@ use crate::spec::{CONFIG_HASH, PodExt};
 const SETTLING: Duration = Duration::from_millis(100);
 const MOST_SETTLING_ROUNDS: u32 = 20;
 
+/// Reads the folder once before it returns. `inventory` is what ran when the daemon started.
 pub(crate) fn watch_pods(
+    tasks: &Tasks,
     config: Arc<Config>,
     files: &FileWatcher,
     inventory: Inventory,
-) -> watch::Receiver<PodSet> {
+    sender: watch::Sender<PodSet>,
+) {
     let Some(path) = config.static_pod_path.clone() else {
-        return watch::channel(PodSet {
-            pods: BTreeMap::new(),
-            is_complete: true,
-        })
-        .1;
+        return sender.send_modify(|set| set.is_complete = true);
     };
     let mut folder = Folder {
         path,
@@ -44,8 +44,8 @@ pub(crate) fn watch_pods(
         files: BTreeMap::new(),
         problem: None,
     };
-    let (sender, receiver) = watch::channel(folder.scan());
-    tokio::spawn(async move {
+    sender.send_replace(folder.scan());
+    tasks.spawn("static-pods", async move {
         loop {
             // The timer finds what inotify does not see, such as an edit to a link's target.
             tokio::time::timeout(folder.config.file_check_frequency, folder.changes.changed())
@@ -59,11 +59,14 @@ pub(crate) fn watch_pods(
                     break;
                 }
             }
-            let set = folder.scan();
+            let scan = tokio::task::spawn_blocking(move || (folder.scan(), folder));
+            let Ok((set, scanned)) = scan.await else {
+                return;
+            };
+            folder = scanned;
             sender.send_if_modified(|known| std::mem::replace(known, set) != *known);
         }
     });
-    receiver
 }
 
 /// Each manifest's pod or problem, with nothing recorded.
@@ -131,6 +134,7 @@ impl Folder {
                 .map(|pod| (pod.pod_uid().to_owned(), pod.clone()))
                 .collect(),
             is_complete,
+            ..PodSet::default()
         }
     }
 

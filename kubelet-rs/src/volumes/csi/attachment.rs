@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use component::Api;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::storage::v1::VolumeAttachment;
-use kube::Api;
 
 use super::protocol::Map;
 use super::record::Record;

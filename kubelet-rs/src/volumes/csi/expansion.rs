@@ -1,8 +1,7 @@
 //! The node's part in growing a volume: once the PersistentVolume is larger, the driver grows its file system.
 
+use component::Api;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use kube::Api;
-use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 use tonic::Code;
 
@@ -127,13 +126,8 @@ impl Expansion {
     async fn patch(&self, job: &Job, status: Value) -> Result<(), Error> {
         let patch = |client| async {
             let claims = Api::<PersistentVolumeClaim>::namespaced(client, &job.namespace);
-            claims
-                .patch_status(
-                    &self.claim,
-                    &PatchParams::default(),
-                    &Patch::Strategic(json!({"status": status})),
-                )
-                .await
+            let patch = json!({"status": status});
+            claims.patch_status(&self.claim, &patch).await
         };
         job.request(
             format!("update PersistentVolumeClaim {:?}", self.claim),

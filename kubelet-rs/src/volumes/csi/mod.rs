@@ -24,12 +24,19 @@ use super::Context;
 /// Starts looking for drivers, and telling the cluster of them.
 pub(super) fn spawn(context: &Arc<Context>) -> Drivers {
     let drivers = Drivers::default();
-    tokio::spawn(sockets::watch(
-        context.root_dir.join("plugins_registry"),
-        context.files.subscribe(),
-        drivers.clone(),
-        context.devices.clone(),
-    ));
-    tokio::spawn(node_info::publish(context.clone(), drivers.clone()));
+    context.tasks.spawn(
+        "plugin-watch",
+        sockets::watch(
+            context.tasks.clone(),
+            context.root_dir.join("plugins_registry"),
+            context.files.subscribe(),
+            drivers.clone(),
+            context.devices.clone(),
+        ),
+    );
+    context.tasks.spawn(
+        "csi-node",
+        node_info::publish(context.clone(), drivers.clone()),
+    );
     drivers
 }

@@ -21,7 +21,7 @@ use super::{attachment, options};
 use crate::volumes::error::Error;
 use crate::volumes::host::command::is_mounted;
 use crate::volumes::host::ownership::FsGroup;
-use crate::volumes::host::{blocking, make_folder, mounts};
+use crate::volumes::host::{make_folder, may_hang, mounts};
 use crate::volumes::job::{Job, Mounted, Mounter, Usage, changed};
 use crate::volumes::layout;
 use crate::volumes::persistent::ledger::Staging;
@@ -233,7 +233,7 @@ impl Csi {
             staged.clone(),
         );
         let stage = async move {
-            blocking(move || {
+            may_hang(move || {
                 on_disk
                     .volume
                     .write(&on_disk.record_folder)
@@ -277,7 +277,7 @@ impl Csi {
         }
         let folder = self.target.parent().map(Path::to_owned).unwrap_or_default();
         let record = (!self.terms.is_block).then(|| self.record.clone());
-        blocking(move || {
+        may_hang(move || {
             record.map_or_else(|| make_folder(&folder), |record| record.write(&folder))
         })
         .await?;
@@ -306,7 +306,7 @@ impl Csi {
         );
         let group = FsGroup::of(&job.pod()).filter(|_| is_ours && self.is_usable != Some(true));
         let target = self.target.clone();
-        self.mounted.usage = blocking(move || {
+        self.mounted.usage = may_hang(move || {
             group.map(|group| group.apply(&target)).transpose()?;
             let point = mounts::spelled_as_in_table(&target)?;
             let has_labels = mounts::table()?

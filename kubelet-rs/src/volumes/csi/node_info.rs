@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use component::connection::bounded;
+use component::Api;
 use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::storage::v1::{CSINode, CSINodeDriver, VolumeNodeResources};
-use kube::api::{Patch, PatchParams, PostParams};
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Client, Resource, ResourceExt};
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
@@ -41,7 +40,7 @@ pub(super) async fn publish(context: Arc<Context>, drivers: Drivers) {
         // A node with no driver has no use for a second watch on itself.
         node = (!infos.is_empty())
             .then(|| node.unwrap_or_else(|| context.objects.node(&context.node_name)));
-        match bounded(write(&context, client, infos, is_complete)).await {
+        match write(&context, client, infos, is_complete).await {
             Ok(uid) => {
                 tokio::select! {
                     () = changed(&mut drivers) => {}
@@ -118,9 +117,7 @@ async fn write(
     if labels != *node.labels() || ids.as_ref() != node.annotations().get(ID_ANNOTATION) {
         let labels: BTreeMap<_, _> = infos.values().flat_map(topology).collect();
         let patch = json!({"metadata": {"labels": labels, "annotations": {ID_ANNOTATION: ids}}});
-        nodes
-            .patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch))
-            .await?;
+        nodes.patch(name, &patch).await?;
     }
 
     // An entry cannot be changed, only removed and added again.
@@ -131,9 +128,7 @@ async fn write(
         .any(|old| wanted.iter().any(|new| new.name == old.name && new != old))
     {
         csi_node.spec.drivers.retain(|old| wanted.contains(old));
-        csi_node = csi_nodes
-            .replace(name, &PostParams::default(), &csi_node)
-            .await?;
+        csi_node = csi_nodes.replace(name, &csi_node).await?;
     }
     let is_owned = csi_node
         .owner_references()
@@ -143,12 +138,8 @@ async fn write(
         csi_node.spec.drivers = wanted;
         csi_node.metadata.owner_references = Some(node.owner_ref(&()).into_iter().collect());
         match csi_node.metadata.name.replace(name.clone()) {
-            Some(_) => {
-                csi_nodes
-                    .replace(name, &PostParams::default(), &csi_node)
-                    .await?
-            }
-            None => csi_nodes.create(&PostParams::default(), &csi_node).await?,
+            Some(_) => csi_nodes.replace(name, &csi_node).await?,
+            None => csi_nodes.create(&csi_node).await?,
         };
     }
     Ok(node.metadata.uid)

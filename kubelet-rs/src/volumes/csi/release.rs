@@ -13,7 +13,7 @@ use crate::volumes::Volumes;
 use crate::volumes::error::{Error, FileResult, unmet};
 use crate::volumes::figures::{Amounts, Measure};
 use crate::volumes::host::command::is_mounted;
-use crate::volumes::host::{blocking, mounts, tree};
+use crate::volumes::host::{blocking, may_hang, mounts, tree};
 use crate::volumes::persistent::block;
 use crate::volumes::tear_down::Found;
 
@@ -36,7 +36,7 @@ pub(crate) async fn unpublish(node: &Volumes, uid: &str, found: Found) -> Result
     } else if is_mounted(&target).await? {
         tracing::warn!(path = %target.display(), "unmounting a CSI volume without its driver: it has no usable record");
     }
-    blocking(move || {
+    may_hang(move || {
         if volume.is_none() {
             mounts::unmount_all(&target)?;
         }
@@ -54,7 +54,7 @@ impl Staged {
             undo(&driver, "NodeUnstageVolume", &self.volume, &self.path).await?;
         }
         let staged = self.clone();
-        blocking(move || {
+        may_hang(move || {
             remove_target(&staged.path)?;
             tree::remove(&staged.record_folder)?;
             if staged.is_device {

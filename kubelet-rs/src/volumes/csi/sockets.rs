@@ -5,6 +5,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use component::Tasks;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Drivers, registration};
@@ -24,6 +25,7 @@ struct Socket {
 
 /// Keeps a registration going for each socket.
 pub(super) async fn watch(
+    tasks: Tasks,
     folder: PathBuf,
     files: Subscription,
     drivers: Drivers,
@@ -42,11 +44,10 @@ pub(super) async fn watch(
         plugins.retain(|socket, _| sockets.contains(socket));
         for socket in sockets {
             plugins.entry(socket).or_insert_with_key(|socket: &Socket| {
-                AbortOnDropHandle::new(tokio::spawn(registration::keep(
-                    socket.path.clone(),
-                    drivers.clone(),
-                    devices.clone(),
-                )))
+                AbortOnDropHandle::new(tasks.spawn_finite(
+                    "plugin-registration",
+                    registration::keep(socket.path.clone(), drivers.clone(), devices.clone()),
+                ))
             });
         }
         files.changed().await;

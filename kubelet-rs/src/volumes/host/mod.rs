@@ -1,6 +1,8 @@
-//! The node's files and mounts. All of it may block, so tasks call it through `blocking`.
+//! The node's files and mounts. All of it may block, so tasks call it through `blocking`, or through `may_hang` where it
+//! can reach a file system that is not the kubelet's own.
 
 pub(super) mod command;
+mod hanging;
 pub(super) mod mounts;
 pub(super) mod ownership;
 pub(super) mod tree;
@@ -10,6 +12,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+pub(crate) use self::hanging::{may_hang, may_hang_on};
 use super::error::{Error, FileResult};
 
 pub(super) async fn blocking<T: Send + 'static>(

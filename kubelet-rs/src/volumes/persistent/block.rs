@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 
 use crate::volumes::error::{Error, FileResult};
 use crate::volumes::host::command::Tool;
-use crate::volumes::host::{self, blocking, mounts, names_in};
+use crate::volumes::host::{self, may_hang, mounts, names_in};
 
 /// The link is also the record that the pod uses the device, so it is made first and removed last.
 pub(crate) async fn link(device: &Path, link: &Path) -> Result<(), Error> {
     let (device, link) = (device.to_owned(), link.to_owned());
-    blocking(move || {
+    may_hang(move || {
         if !link.is_symlink() {
             link.parent().map(host::make_folder).transpose()?;
             std::os::unix::fs::symlink(device, &link).at("create", &link)?;
@@ -25,7 +25,7 @@ pub(crate) async fn link(device: &Path, link: &Path) -> Result<(), Error> {
 
 pub(crate) async fn hold(device: &Path, file: &Path) -> Result<(), Error> {
     let (device, target) = (device.to_owned(), file.to_owned());
-    let loops = blocking(move || {
+    let loops = may_hang(move || {
         if !mounts::is_mount_point(&target)? {
             host::make_file(&target)?;
             mounts::bind(&device, &target)?;
@@ -40,13 +40,13 @@ pub(crate) async fn hold(device: &Path, file: &Path) -> Result<(), Error> {
 
 pub(crate) async fn release(file: &Path) -> Result<(), Error> {
     let (held, file) = (file.to_owned(), file.to_owned());
-    for device in blocking(move || loops_on(&held)).await? {
+    for device in may_hang(move || loops_on(&held)).await? {
         Tool::new("losetup", ["--detach"])
             .arg(device)
             .run(&[])
             .await?;
     }
-    blocking(move || {
+    may_hang(move || {
         mounts::unmount_all(&file)?;
         fs::remove_file(&file).if_found("remove", &file)?;
         // The folder stays while other pods have a file in it.

@@ -7,13 +7,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use component::Tasks;
 use futures::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::Terms;
 use crate::volumes::csi::{self, Drivers};
 use crate::volumes::error::{Error, unmet};
-use crate::volumes::host::blocking;
+use crate::volumes::host::may_hang;
 use crate::volumes::tear_down;
 
 /// Stands in as the user of a staged volume whose pods have all gone.
@@ -53,15 +54,17 @@ struct Entry {
 #[derive(Clone)]
 pub(crate) struct Ledger {
     entries: Arc<Mutex<BTreeMap<String, Entry>>>,
+    tasks: Tasks,
     drivers: Drivers,
     /// The CSI volumes among the entries.
     pub(crate) in_use: watch::Sender<BTreeSet<String>>,
 }
 
 impl Ledger {
-    pub(crate) fn new(drivers: Drivers, found: BTreeMap<String, Account>) -> Self {
+    pub(crate) fn new(tasks: Tasks, drivers: Drivers, found: BTreeMap<String, Account>) -> Self {
         let ledger = Self {
             entries: Arc::default(),
+            tasks,
             drivers,
             in_use: Default::default(),
         };
@@ -147,7 +150,10 @@ impl Ledger {
         }
         let (queue, requests) = mpsc::unbounded_channel();
         let askers = account.users.clone();
-        tokio::spawn(self.clone().serve(name, account, requests));
+        self.tasks.spawn_finite(
+            "persistent-volume",
+            self.clone().serve(name, account, requests),
+        );
         Entry { queue, askers }
     }
 
@@ -225,7 +231,7 @@ impl Staging {
             Self::Csi(staged) => staged.unstage(drivers).await,
             Self::Disk(path) => {
                 let path = path.clone();
-                blocking(move || tear_down::detach(&path)).await
+                may_hang(move || tear_down::detach(&path)).await
             }
         }
     }
@@ -247,7 +253,11 @@ mod tests {
     #[tokio::test]
     async fn a_volume_is_in_use_until_its_last_user_has_unstaged_it() {
         let (ledger, root) = (
-            Ledger::new(Drivers::default(), BTreeMap::new()),
+            Ledger::new(
+                Tasks::on_this_runtime(),
+                Drivers::default(),
+                BTreeMap::new(),
+            ),
             tempfile::tempdir().unwrap(),
         );
         let folder = root.path().join("staged");
@@ -287,7 +297,11 @@ mod tests {
     #[tokio::test]
     async fn an_exclusive_volume_has_one_user_at_a_time() {
         let (ledger, once) = (
-            Ledger::new(Drivers::default(), BTreeMap::new()),
+            Ledger::new(
+                Tasks::on_this_runtime(),
+                Drivers::default(),
+                BTreeMap::new(),
+            ),
             terms("ReadWriteOncePod"),
         );
         ledger.join(NAME, "a", &once).await.unwrap();

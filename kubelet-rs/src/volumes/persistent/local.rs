@@ -10,9 +10,9 @@ use tokio_util::sync::CancellationToken;
 use super::ledger::Staging;
 use super::{Terms, block};
 use crate::volumes::error::{Error, FileResult, unmet};
-use crate::volumes::host::blocking;
-use crate::volumes::host::command::{self, Tool};
+use crate::volumes::host::command::{self, Tool, WHOLE_DISK_TIMEOUT};
 use crate::volumes::host::ownership::FsGroup;
+use crate::volumes::host::{may_hang, may_hang_on};
 use crate::volumes::job::{Job, Mounted, Mounter, Usage};
 use crate::volumes::layout;
 
@@ -75,7 +75,7 @@ impl Mounter for Local {
     async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
         let source = self.path.clone();
         let kind = job
-            .unless_stopped(blocking(move || {
+            .unless_stopped(may_hang_on(&self.path, move || {
                 std::fs::metadata(&source).at("use", &source)
             }))
             .await??
@@ -119,7 +119,7 @@ impl Mounter for Local {
         .await?;
         if let Some(group) = FsGroup::of(&job.pod()).filter(|_| needs_group) {
             let path = path.clone();
-            blocking(move || group.apply(&path)).await?;
+            may_hang(move || group.apply(&path)).await?;
         }
         Ok(Mounted::new(job, path, Usage::Managed))
     }
@@ -137,7 +137,7 @@ async fn mount_disk(
     }
     // `blkid` says the same of a disk that it cannot read as of a blank one.
     let readable = disk.clone();
-    blocking(move || {
+    may_hang(move || {
         std::fs::File::open(&readable)
             .and_then(|mut file| file.read_exact(&mut [0; 4096]))
             .at("read", &readable)
@@ -163,6 +163,7 @@ async fn mount_disk(
         Some(_) if terms.read_only => {}
         Some(_) => drop(
             Tool::new("fsck", ["-a"])
+                .limited_to(WHOLE_DISK_TIMEOUT)
                 .arg(&disk)
                 .run(&FSCK_MAY_MOUNT)
                 .await?,
@@ -196,6 +197,7 @@ async fn format(disk: &Path, file_system: &str) -> Result<(), Error> {
         &[]
     };
     Tool::new(&format!("mkfs.{file_system}"), options)
+        .limited_to(WHOLE_DISK_TIMEOUT)
         .arg(disk)
         .run(&[])
         .await

@@ -5,10 +5,11 @@ pub(super) mod ledger;
 pub(super) mod local;
 pub(super) mod nfs;
 
+use component::Api;
 use k8s_openapi::api::core::v1::{
     Node, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec, Volume,
 };
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 
 use self::local::Local;
 use self::nfs::Nfs;
@@ -285,7 +286,7 @@ async fn check_affinity(job: &Job, name: &str, spec: &PersistentVolumeSpec) -> R
         return Ok(());
     };
     let node_name = &job.node.context.node_name;
-    let get = |client| async { Api::<Node>::all(client).get_metadata(node_name).await };
+    let get = |client| async { Api::<Node>::all(client).get(node_name).await };
     let node = job.request("read this Node".to_owned(), get).await?;
     if !selector::matches(required, node_name, node.labels()) {
         unmet!("the nodeAffinity of PersistentVolume {name:?} does not match this node");

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
+use component::Api;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::authentication::v1::{
     BoundObjectReference, TokenRequest, TokenRequestSpec, TokenRequestStatus,
 };
 use k8s_openapi::api::core::v1::ServiceAccount;
-use kube::Api;
-use kube::api::PostParams;
 
 use crate::volumes::error::{Error, unmet};
 use crate::volumes::job::Job;
@@ -103,7 +102,7 @@ impl Token {
                 };
                 let accounts = Api::<ServiceAccount>::namespaced(client, &job.namespace);
                 accounts
-                    .create_token_request(account, &PostParams::default(), &request)
+                    .create_subresource("token", account, &request)
                     .await
             },
         )

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use component::Tasks;
+
 use super::batch::{Batch, CHAIN_NAME, RULE_CHAIN, TABLE_NAME, message_type};
 use super::skeleton::ENTRANCES;
 use super::{Connection, TABLE};
@@ -77,6 +79,7 @@ fn delete(connection: &Connection, family: Family, table: &'static str) -> Resul
 /// Calls `alarm`, from a thread of its own, when someone else makes a change that may have harmed our rules.
 pub(crate) fn watch(
     connection: &Connection,
+    tasks: &Tasks,
     alarm: impl Fn() + Send + 'static,
 ) -> Result<(), Error> {
     let start = || {
@@ -84,23 +87,19 @@ pub(crate) fn watch(
             Socket::open(1 << (libc::NFNLGRP_NFTABLES - 1))?,
             connection.port()?,
         );
-        std::thread::Builder::new()
-            .name("firewall".into())
-            .spawn(move || {
-                loop {
-                    let mut harmed = false;
-                    let outcome = socket
-                        .receive(|change| harmed |= change.sender != own_port && may_harm(&change));
-                    // The one error to expect says that notifications were lost.
-                    if harmed || outcome.is_err() {
-                        alarm();
-                    }
+        tasks.spawn_thread("firewall", move || {
+            loop {
+                let mut harmed = false;
+                let outcome = socket
+                    .receive(|change| harmed |= change.sender != own_port && may_harm(&change));
+                // The one error to expect says that notifications were lost.
+                if harmed || outcome.is_err() {
+                    alarm();
                 }
-            })
+            }
+        })
     };
-    start()
-        .map(drop)
-        .map_err(|error| Error::Netlink("watch nftables", error))
+    start().map_err(|error| Error::Netlink("watch nftables", error))
 }
 
 fn may_harm(change: &Message<'_>) -> bool {

@@ -9,7 +9,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use component::Causes;
+use component::{Causes, Tasks};
 
 use super::{Difference, Error};
 use crate::frontends::{Backend, Change, Frontend, Kind, Masquerade};
@@ -27,13 +27,13 @@ pub(super) struct Sockets {
 }
 
 impl Sockets {
-    pub fn load(options: &ebpf::Options) -> Result<Self, Error> {
+    pub fn load(options: &ebpf::Options, tasks: &Tasks) -> Result<Self, Error> {
         let ebpf::Loaded {
             programs,
             backends,
             surroundings,
         } = ebpf::load(options)?;
-        surroundings::follow(surroundings)?;
+        surroundings::follow(surroundings, tasks)?;
         Ok(Self {
             backends,
             waiting: Some(programs),

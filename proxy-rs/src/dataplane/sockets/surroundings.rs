@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
 
-use component::Causes;
+use component::{Causes, Tasks};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 use tokio::io::Interest;
@@ -25,7 +25,7 @@ struct Follower {
 }
 
 /// Fills the maps now, and keeps them so from a task.
-pub(super) fn follow(maps: ebpf::Surroundings) -> Result<(), Error> {
+pub(super) fn follow(maps: ebpf::Surroundings, tasks: &Tasks) -> Result<(), Error> {
     let mounts = File::open(MOUNTS).and_then(|file| register(file.into(), Interest::PRIORITY));
     let (mounts, addresses) = (
         mounts.map_err(Error::Surroundings)?,
@@ -37,7 +37,7 @@ pub(super) fn follow(maps: ebpf::Surroundings) -> Result<(), Error> {
     };
     follower.read_addresses()?;
     follower.read_namespaces()?;
-    tokio::spawn(async move {
+    tasks.spawn("socket-maps", async move {
         loop {
             let outcome = tokio::select! {
                 Ok(mut changed) = mounts.ready(Interest::PRIORITY) => {

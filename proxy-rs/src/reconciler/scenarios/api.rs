@@ -89,10 +89,10 @@ fn selects(selector: &str, object: &impl Resource) -> bool {
     !object.labels().contains_key(label)
 }
 
-fn event<K>(object: K, is_seen: bool) -> Event<K> {
+fn event<K: Resource>(object: K, is_seen: bool) -> Event<K> {
     if is_seen {
         Event::Apply(object)
     } else {
-        Event::Delete(object)
+        Event::Delete(Box::new(object.meta().clone()))
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps a panic in one pod's task from costing more than that task.
+//! Keeps a panic in one of a pod's tasks from costing more than that task.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::LazyLock;
@@ -9,14 +9,14 @@ use prometheus::IntCounter;
 
 const PAUSE: Duration = Duration::from_secs(1);
 
-pub(super) static PANICS: LazyLock<IntCounter> = LazyLock::new(|| {
+pub(crate) static PANICS: LazyLock<IntCounter> = LazyLock::new(|| {
     component::metrics::register(IntCounter::new(
         "kubelet_rs_pod_task_panics_total",
         "Panics in pods' tasks, each recovered from.",
     ))
 });
 
-pub(super) async fn until_done<F: Future<Output = ()>>(uid: &str, task: impl Fn() -> F) {
+pub(crate) async fn until_done<F: Future<Output = ()>>(uid: &str, task: impl Fn() -> F) {
     while AssertUnwindSafe(task()).catch_unwind().await.is_err() {
         tracing::error!(uid, "a pod's task panicked, and starts again");
         PANICS.inc();

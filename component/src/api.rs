@@ -1,0 +1,178 @@
+//! Requests for API objects. Unlike kube's own, each has a time limit, and its answer is read by [`crate::decode`].
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use kube::api::{DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams};
+use kube::core::{Request, request};
+use kube::{Client, Error, Resource, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::decode;
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+/// As long as the API server itself allows.
+const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A built-in kind of object.
+pub trait Kind: Resource<DynamicType = ()> + DeserializeOwned + Send + 'static {}
+
+impl<K: Resource<DynamicType = ()> + DeserializeOwned + Send + 'static> Kind for K {}
+
+pub struct Api<K> {
+    pub(crate) client: Client,
+    pub(crate) requests: Request,
+    kind: PhantomData<fn() -> K>,
+}
+
+/// Its objects are read one by one, so that none can spoil the others.
+#[derive(Deserialize)]
+pub(crate) struct Page {
+    pub(crate) metadata: ListMeta,
+    pub(crate) items: Option<Vec<Box<RawValue>>>,
+}
+
+impl<K: Kind> Api<K> {
+    /// The objects of all namespaces, or of a kind that has none.
+    pub fn all(client: Client) -> Self {
+        Self::new(client, None)
+    }
+
+    pub fn namespaced(client: Client, namespace: &str) -> Self {
+        Self::new(client, Some(namespace))
+    }
+
+    pub(crate) fn new(client: Client, namespace: Option<&str>) -> Self {
+        Self {
+            client,
+            requests: Request::new(K::url_path(&(), namespace)),
+            kind: PhantomData,
+        }
+    }
+
+    pub async fn get(&self, name: &str) -> Result<K> {
+        let request = self.requests.get(name, &GetParams::default());
+        read(&self.send(request).await?)
+    }
+
+    pub async fn get_opt(&self, name: &str) -> Result<Option<K>> {
+        match self.get(name).await {
+            Err(error) if status_code(&error) == Some(404) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// All that match a field selector, in one page.
+    pub async fn list(&self, fields: &str) -> Result<Vec<K>> {
+        let page = self.page(&ListParams::default().fields(fields)).await?;
+        let items = page.items.iter().flatten();
+        items.map(|item| read(item.get())).collect()
+    }
+
+    pub(crate) async fn page(&self, wanted: &ListParams) -> Result<Page> {
+        let request = self.requests.list(wanted).map_err(Error::BuildRequest)?;
+        let text = within(PAGE_TIMEOUT, self.client.request_text(request)).await?;
+        serde_json::from_str(&text).map_err(Error::SerdeError)
+    }
+
+    pub async fn create(&self, object: &K) -> Result<K>
+    where
+        K: Serialize,
+    {
+        let request = self.requests.create(&PostParams::default(), body(object)?);
+        read(&self.send(request).await?)
+    }
+
+    /// Posts to a subresource that answers in kind, such as a service account's `token`.
+    pub async fn create_subresource<T: Serialize + DeserializeOwned>(
+        &self,
+        subresource: &str,
+        name: &str,
+        object: &T,
+    ) -> Result<T> {
+        let params = PostParams::default();
+        let request = self
+            .requests
+            .create_subresource(subresource, name, &params, body(object)?);
+        read(&self.send(request).await?)
+    }
+
+    pub async fn replace(&self, name: &str, object: &K) -> Result<K>
+    where
+        K: Serialize,
+    {
+        let params = PostParams::default();
+        let request = self.requests.replace(name, &params, body(object)?);
+        read(&self.send(request).await?)
+    }
+
+    /// A strategic merge patch.
+    pub async fn patch(&self, name: &str, patch: &Value) -> Result<()> {
+        let params = PatchParams::default();
+        let request = self.requests.patch(name, &params, &Patch::Strategic(patch));
+        self.send(request).await.map(drop)
+    }
+
+    /// A strategic merge patch.
+    pub async fn patch_status(&self, name: &str, patch: &Value) -> Result<K> {
+        let params = PatchParams::default();
+        let request =
+            self.requests
+                .patch_subresource("status", name, &params, &Patch::Strategic(patch));
+        read(&self.send(request).await?)
+    }
+
+    /// Applies the object on the server, and takes its fields from any other manager.
+    pub async fn apply(&self, name: &str, manager: &str, object: &K) -> Result<()>
+    where
+        K: Serialize,
+    {
+        let params = PatchParams::apply(manager).force();
+        let request = self.requests.patch(name, &params, &Patch::Apply(object));
+        self.send(request).await.map(drop)
+    }
+
+    pub async fn delete(&self, name: &str, params: &DeleteParams) -> Result<()> {
+        let request = self.requests.delete(name, params);
+        self.send(request).await.map(drop)
+    }
+
+    async fn send(
+        &self,
+        request: Result<http::Request<Vec<u8>>, request::Error>,
+    ) -> Result<String> {
+        let request = request.map_err(Error::BuildRequest)?;
+        bounded(self.client.request_text(request)).await
+    }
+}
+
+fn body(object: &impl Serialize) -> Result<Vec<u8>> {
+    serde_json::to_vec(object).map_err(Error::SerdeError)
+}
+
+fn read<T: DeserializeOwned>(json: &str) -> Result<T> {
+    decode::object(json).map_err(Error::SerdeError)
+}
+
+/// Bounds one request, since a connection that was cut off with no reset would hold it for many minutes.
+pub async fn bounded<T>(request: impl Future<Output = Result<T>>) -> Result<T> {
+    within(REQUEST_TIMEOUT, request).await
+}
+
+async fn within<T>(limit: Duration, request: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(limit, request)
+        .await
+        .map_err(|elapsed| Error::Service(elapsed.into()))?
+}
+
+/// The HTTP status of an error that the API server itself gave.
+pub fn status_code(error: &Error) -> Option<u16> {
+    match error {
+        Error::Api(status) => Some(status.code),
+        _ => None,
+    }
+}

@@ -1,0 +1,113 @@
+//! What the node says of its runtime, and what pods say meanwhile.
+
+use super::{PLAIN, is_ready, running};
+use crate::simulation::faults::{Fault, Operation::*};
+use crate::simulation::node::Node;
+use crate::simulation::runtime_state::Events;
+use crate::spec::PodExt;
+
+fn problem(node: &Node) -> Option<String> {
+    node.facts().borrow().runtime.problem.clone()
+}
+
+#[test]
+fn listings_that_fail_for_thirty_seconds_make_the_node_not_ready() {
+    let node = running();
+    node.world().faults.lasting = vec![(List, Fault::Fails)];
+    // The next listing is at 10 s.
+    node.wait(36);
+    assert_eq!(problem(&node), None);
+    node.wait(2);
+    let problem_now = problem(&node).unwrap();
+    assert!(problem_now.starts_with("PLEG is not healthy") && problem_now.ends_with("injected"));
+    node.world().faults.lasting.clear();
+    node.wait(1.1);
+    assert_eq!(problem(&node), None);
+}
+
+#[test]
+fn a_daemon_that_cannot_list_at_its_start_says_so_and_touches_no_pod() {
+    let mut node = running();
+    let calls = node.story();
+    node.world().faults.lasting = vec![(List, Fault::Fails)];
+    node.restart_daemon();
+    assert!(problem(&node).unwrap().starts_with("PLEG is not healthy"));
+    node.wait(600);
+    node.world().faults.lasting.clear();
+    node.wait(60);
+    assert_eq!((problem(&node), node.story()), (None, calls));
+    node.exit("main", 1);
+    node.wait(1);
+    assert_eq!(node.container_status("web", "main").restart_count, 1);
+}
+
+#[test]
+fn a_runtime_that_hangs_makes_the_node_not_ready_after_thirty_seconds() {
+    let node = running();
+    let object =
+        serde_json::json!({"metadata": {"name": "node"}, "spec": {"podCIDRs": ["10.1.0.0/24"]}});
+    node.world().api.put("nodes", object);
+    node.wait(1);
+    node.world().faults.lasting = vec![(Status, Fault::Hangs), (List, Fault::Hangs)];
+    node.wait(30);
+    assert_eq!(problem(&node), None);
+    node.wait(6);
+    assert!(
+        problem(&node)
+            .unwrap()
+            .starts_with("container runtime is down")
+    );
+}
+
+#[test]
+fn a_runtime_that_ends_its_stream_at_once_is_listed_quietly() {
+    let mut node = Node::new();
+    node.world().runtime.events = Events::EndsAtOnce;
+    node.restart_daemon();
+    node.create_pod("web", PLAIN);
+    node.wait(3.5);
+    node.exit("main", 1);
+    node.wait(296);
+    assert_eq!(node.times(Start, "main"), [0.0, 4.0]);
+    // Each change of the facts would be a Node status.
+    assert!(!node.facts().has_changed().unwrap());
+    assert_eq!(node.world().runtime.subscriptions, 5);
+}
+
+#[test]
+fn probes_are_published_while_a_reading_of_the_pod_hangs() {
+    let node = Node::new();
+    let probe = "{exec: {command: [test, '!', -e, broken]}, periodSeconds: 1, failureThreshold: 1}";
+    let spec = format!("containers: [{{name: main, readinessProbe: {probe}}}, {{name: other}}]");
+    node.create_pod("web", &spec);
+    node.wait(3.5);
+    node.world().faults.lasting = vec![(List, Fault::Hangs)];
+    node.exit("other", 1);
+    node.wait(10);
+    assert!(node.container_status("web", "main").ready);
+    node.set_file("main", "broken", true);
+    node.wait(1);
+    assert!(!node.container_status("web", "main").ready);
+}
+
+#[test]
+fn a_new_pod_that_waits_for_the_runtime_says_so() {
+    let node = Node::new();
+    node.world().faults.lasting = vec![(List, Fault::Fails)];
+    node.create_pod("web", PLAIN);
+    node.wait(11);
+    let status = node.pod("web").pod_status().clone();
+    assert_eq!(
+        (status.reason.as_deref(), status.start_time),
+        (Some("WaitingForRuntime"), None)
+    );
+    assert!(node.has_event("WaitingForRuntime"));
+    node.world().faults.lasting.clear();
+    node.wait(3);
+    let pod = node.pod("web");
+    assert!(is_ready(&pod));
+    assert_eq!(
+        (&pod.pod_status().reason, &pod.pod_status().message),
+        (&None, &None)
+    );
+}
