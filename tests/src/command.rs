@@ -79,3 +79,18 @@ pub(crate) fn run_after_greeting(command: &mut Command) -> Output {
     });
     Output::of(command, ended)
 }
+
+/// A program that is ended with the test.
+pub struct Background(pub std::process::Child);
+
+impl Background {
+    pub fn start(command: &mut Command) -> Self {
+        Self(command.spawn().expect("a program"))
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).ok();
+    }
+}

@@ -30,7 +30,7 @@ mod view;
 mod wait;
 
 pub use churn::Churn;
-pub use command::{Output, run};
+pub use command::{Background, Output, run};
 pub use expected_failure::{assert_that, must_fail, upstream_kubelet_fails, upstream_proxy_fails};
 pub use http::http_get;
 pub use knob::knob;

@@ -338,6 +338,18 @@ impl Throwaway {
         node
     }
 
+    /// As [`Self::ready`], with our kubelet's debug build whatever the lab's profile is. Only that has faults on request.
+    #[track_caller]
+    pub fn with_debug_build(config: &str) -> Self {
+        let node = Self::boot();
+        let mut switch = lab::command();
+        switch.args(["kubelet", &node.name, "ours"]);
+        run(switch.env("LAB_PROFILE", "debug"), b"").ok();
+        node.join(config);
+        node.until_ready();
+        node
+    }
+
     /// A machine with containerd, outside the cluster: change its files, then [`Self::join`].
     #[track_caller]
     pub fn boot() -> Self {

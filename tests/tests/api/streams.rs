@@ -3,9 +3,9 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
-use blackbox::{BUSYBOX, Node, Test, View, eventually, http_get, run};
+use blackbox::{BUSYBOX, Node, Test, Throwaway, View, eventually, http_get, run};
 
-use crate::support::{Background, Caller, file_with};
+use crate::support::{Background, Caller, file_with, kubelet_pid};
 
 /// Runs the check with a kubectl that speaks WebSocket, and one that speaks SPDY.
 fn with_both_protocols(test: &Test, check: impl Fn(&dyn Fn(&[&str]) -> Command)) {
@@ -60,6 +60,32 @@ fn cp_moves_a_large_file_both_ways() {
         )
         .ok();
         assert!(std::fs::read_to_string(received).unwrap() == content);
+    });
+}
+
+#[test]
+fn both_sides_of_a_stream_close_when_its_client_is_killed() {
+    let (test, node) = (Test::new(), Throwaway::ready(""));
+    test.pod("a", node.spec("containers: [{stdin: true}]"))
+        .until_ready();
+    let kubelet = kubelet_pid(&node);
+    let connections_to_runtime = || {
+        let open = node.sh("ss --tcp --processes --no-header state connected dst 127.0.0.1");
+        open.matches(&format!("pid={kubelet},")).count()
+    };
+    with_both_protocols(&test, |kubectl| {
+        for arguments in [&["exec", "a", "--", "sleep", "777"][..], &["attach", "a"]] {
+            let client = Background::start(kubectl(arguments).stderr(Stdio::null()));
+            eventually("a stream", || connections_to_runtime() == 1);
+            if arguments[0] == "exec" {
+                eventually("its command", || {
+                    node.try_sh("pgrep -fx 'sleep 777'").says_yes()
+                });
+            }
+            drop(client);
+            eventually("its end", || connections_to_runtime() == 0);
+            node.try_sh("pkill -fx 'sleep 777'");
+        }
     });
 }
 

@@ -1,8 +1,9 @@
 //! Calling a kubelet directly.
 
-use std::process::{Child, Command};
+use std::process::Command;
 use std::time::{Duration, SystemTime};
 
+pub use blackbox::Background;
 use blackbox::{Node, Test, Value, json, lab, run, wait_for};
 use rcgen::{CertificateParams, DistinguishedName, DnType, DnValue, Issuer, KeyPair};
 use tempfile::NamedTempFile;
@@ -174,21 +175,6 @@ pub fn file_with(content: &str) -> NamedTempFile {
     let file = NamedTempFile::new().expect("a temporary file");
     std::fs::write(&file, content).expect("room for it");
     file
-}
-
-/// A program that is ended with the test.
-pub struct Background(pub Child);
-
-impl Background {
-    pub fn start(command: &mut Command) -> Self {
-        Self(command.spawn().expect("a program"))
-    }
-}
-
-impl Drop for Background {
-    fn drop(&mut self) {
-        self.0.kill().and_then(|()| self.0.wait()).ok();
-    }
 }
 
 pub fn kubelet_pid(node: &Node) -> String {

@@ -76,13 +76,7 @@ fn a_pod_waits_for_an_address_and_gets_one_that_is_freed() {
 
 #[test]
 fn a_panic_in_a_pods_task_is_logged_and_counted_and_costs_the_pod_nothing() {
-    let (test, node) = (Test::new(), Throwaway::boot());
-    // Only a debug build can be made to panic, so this takes one whatever the lab's profile is.
-    let mut switch = lab::command();
-    switch.args(["kubelet", &node.name, "ours"]);
-    run(switch.env("LAB_PROFILE", "debug"), b"").ok();
-    node.join("");
-    node.until_ready();
+    let (test, node) = (Test::new(), Throwaway::with_debug_build(""));
     let probed = "containers: [{image: server, readinessProbe: {httpGet: {port: 8080}, periodSeconds: 1, timeoutSeconds: 20}}]";
     let pod = test.pod("unlucky", node.spec(probed));
     let before = pod.until_ready();

@@ -1,0 +1,164 @@
+//! One thing that hangs, or cannot be undone, holds up nothing else.
+
+use blackbox::storage::mounting;
+use blackbox::*;
+
+use crate::catalogue::Fault;
+use crate::put_static_pod;
+
+#[test]
+fn only_the_pods_on_a_mount_that_hangs_wait_for_it() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    // A FUSE server that never answers.
+    node.write(
+        "/run/hang",
+        "exec 3<>/dev/fuse; mount -ci -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 hung /srv/hung; exec sleep inf",
+    );
+    node.sh("mkdir /srv/hung /srv/fine; ln -s hung /srv/link; systemd-run --unit hang bash -e /run/hang");
+    eventually("the mount", || {
+        node.try_sh("grep /srv/hung /proc/mounts").says_yes()
+    });
+    let stuck: Vec<_> = (0..20)
+        .map(|pod| {
+            let folder = if pod % 2 == 0 { "hung" } else { "link" };
+            let volume = |number| {
+                let source = json!({"path": format!("/srv/{folder}/{pod}-{number}"), "type": "Directory"});
+                let name = format!("v{number}");
+                (json!({"name": name, "hostPath": source}), json!({"name": name, "mountPath": format!("/{name}")}))
+            };
+            let (volumes, mounts): (Vec<_>, Vec<_>) = (0..30).map(volume).unzip();
+            let spec = json!({"automountServiceAccountToken": false, "volumes": volumes, "containers": [{"volumeMounts": mounts}]});
+            test.pod(&format!("stuck-{pod}"), node.spec(spec))
+        })
+        .collect();
+    for pod in &stuck {
+        pod.until("a status", |pod| pod.waiting("main") == "ContainerCreating");
+    }
+
+    let fine = mounting(
+        "hostPath: {path: /srv/fine, type: Directory}",
+        "containers: [{idle: echo hello}]",
+    );
+    test.pod("fine", node.spec(fine)).until_ready();
+    eventually("its log", || {
+        test.kubectl(&["logs", "fine"]).stdout.trim() == "hello"
+    });
+    let threads =
+        node.sh("cat /proc/$(systemctl show -P MainPID kubelet)/task/*/comm 2>/dev/null || true");
+    assert_eq!(threads.matches("volume-io").count(), 4);
+    let (_, explanation) = node.ask(&format!("kubelet explain {}/stuck-0", test.namespace));
+    assert!(
+        explanation["summary"].text().contains("is not mounted yet"),
+        "{explanation}"
+    );
+    stuck[0].until_event("FailedMount", "has not finished");
+    stuck[0].delete();
+    stuck[0].until_gone();
+}
+
+#[test]
+fn a_sub_path_that_is_being_mounted_when_its_pod_is_deleted_is_unmounted_again() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let kubelet = node.sh("systemctl show -P MainPID kubelet");
+    node.sh(&format!(
+        "mkdir /srv/data; systemd-run --unit slow strace -f -p {kubelet} -o /run/calls -P /srv/data \
+            -e trace=mkdirat -e inject=mkdirat:delay_enter=8s"
+    ));
+    eventually("strace", || node.journal("slow").contains("attached"));
+    let spec = "containers: [{volumeMounts: [{name: v, mountPath: /v, subPath: part}]}]";
+    let pod = test.pod(
+        "brief",
+        node.spec(mounting("hostPath: {path: /srv/data}", spec)),
+    );
+    let uid = pod.get().uid().to_owned();
+    eventually("the mount to begin", || {
+        node.sh("cat /run/calls").contains("\"part\"")
+    });
+    pod.delete();
+    pod.until_gone();
+    assert!(
+        node.exists("/srv/data/part"),
+        "the pod went before its mount had ended"
+    );
+    assert!(!node.sh("cat /proc/mounts").contains(&uid));
+    node.until_rid_of(&[uid]);
+}
+
+#[test]
+fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let static_spec = |version| {
+        format!("{{terminationGracePeriodSeconds: 1, containers: [{{idle: echo {version}}}]}}")
+    };
+    let mirror = put_static_pod(&test, &node, &static_spec(1));
+    let old_mirror = mirror.until_ready();
+    let pod = test.pod("web-0", node.spec(""));
+    let old = pod.until_ready();
+    node.sh("mv /opt/cni/bin/portmap /opt/cni/");
+    node.write(
+        "/opt/cni/bin/portmap",
+        "#!/bin/sh\n[ $CNI_COMMAND != DEL ] || { echo '{\"code\": 100, \"msg\": \"stuck\"}'; exit 1; }\nexec /opt/cni/portmap",
+    );
+    node.sh("chmod +x /opt/cni/bin/portmap");
+
+    put_static_pod(&test, &node, &static_spec(2));
+    mirror.until_event("WaitingForPod", "static pod that it replaces");
+    let (_, explanation) = node.ask(&format!(
+        "kubelet explain {}/{}",
+        test.namespace, mirror.name
+    ));
+    assert!(
+        explanation["summary"]
+            .text()
+            .contains("has not stopped yet"),
+        "{explanation}"
+    );
+
+    pod.delete_with_grace(0);
+    pod.until_gone();
+    test.pod("web-0", node.spec("containers: [{idle: echo second}]"))
+        .until_ready();
+    eventually("the new pod's log", || {
+        test.kubectl(&["logs", "web-0"]).stdout.trim() == "second"
+    });
+    assert!(
+        pod.events()
+            .iter()
+            .all(|event| event["reason"] != "WaitingForPod")
+    );
+    mirror.until("its successor", |pod| {
+        pod.uid() != old_mirror.uid() && pod.is("Ready")
+    });
+
+    node.sh("mv /opt/cni/portmap /opt/cni/bin/");
+    node.until_rid_of(&[old.uid()]);
+}
+
+#[test]
+fn a_paused_runtime_is_reported_and_holds_up_neither_probes_nor_disk_pressure() {
+    let (test, node) = (Test::new(), Throwaway::boot());
+    node.sh("mkdir -p /var/lib/kubelet && mount -t tmpfs -o size=20m disk /var/lib/kubelet");
+    node.switch_kubelet(Daemon::Ours);
+    node.join("evictionHard: {nodefs.available: 5Mi}");
+    let spec = "{priorityClassName: system-node-critical, containers: [{image: server, args: [good],
+        readinessProbe: {httpGet: {port: 8080, path: /check/good}, periodSeconds: 1, failureThreshold: 1, timeoutSeconds: 20}}]}";
+    let pod = test.pod("probed", node.spec(spec));
+    pod.until_ready();
+
+    Fault::RuntimeHangs.begin(&test, &node);
+    node.sh("head -c 17m /dev/zero >/var/lib/kubelet/ballast");
+    pod.http("/off/good");
+    pod.until("its probe's failure", |pod| {
+        pod.container("main")["ready"] == false
+    });
+    // The exact time is checked in paused time. This is well short of a call's own time limit.
+    within(seconds(75), "both conditions", || {
+        let node = node.get();
+        node.is("DiskPressure")
+            && node.condition("Ready")["message"]
+                .text()
+                .contains("runtime is down")
+    });
+    Fault::RuntimeHangs.end(&test, &node);
+    node.until_ready();
+}

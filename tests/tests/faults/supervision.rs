@@ -1,0 +1,124 @@
+//! No task of either daemon can end or stall unseen.
+
+use std::collections::BTreeSet;
+
+use blackbox::*;
+
+/// Those of a node with one pod, and with every setting that adds a task.
+const KUBELET_TASKS: &str = "checkpoints client-authorities client-certificate console csi-node device-registration
+    disk-eviction events file-watch healthz-server https-server image-gc image-list iptables-chains lease log-rotation
+    memory-eviction mirror-pods node-status node-watch object-watch pid-eviction plugin-watch pod-resources pod-status
+    pod-watch qos-cgroups read-only-server runtime-events runtime-listing runtime-status service-watch serving-addresses
+    serving-certificate shutdown static-pods storage-limits syncloop volume";
+const PROXY_TASKS: &str = "conntrack console firewall reconciler socket-maps watches";
+
+/// The daemon's next starts have this fault, or none.
+fn provoke(node: &Node, unit: &str, fault: &str, settings: &str) {
+    node.write(
+        &format!("/run/systemd/system/{unit}.service.d/fault.conf"),
+        format!(
+            "[Service]\nEnvironment=DEBUG_TASK_FAULT={fault}\nWatchdogSignal=SIGKILL\n{settings}\n"
+        ),
+    );
+    node.sh(&format!(
+        "systemctl daemon-reload; systemctl restart --no-block {unit}"
+    ));
+}
+
+fn status_of(node: &Node, url: &str) -> String {
+    node.try_sh(&format!(
+        "curl -s -m 20 -o /dev/null -w '%{{http_code}}' {url}"
+    ))
+    .stdout
+}
+
+fn assert_each_panic_ends_the_daemon(node: &Node, unit: &str, metrics_port: u16, tasks: &str) {
+    let tasks: BTreeSet<_> = tasks.split_whitespace().collect();
+    eventually("just these tasks to run", || {
+        let page = node
+            .try_sh(&format!("curl -s 127.0.0.1:{metrics_port}/metrics"))
+            .stdout;
+        let counts = page.lines().filter_map(|line| {
+            line.strip_prefix("daemon_tasks{task=\"")?
+                .split_once("\"} ")
+        });
+        let running: BTreeSet<_> = counts
+            .filter(|(_, count)| *count != "0")
+            .map(|(task, _)| task)
+            .collect();
+        println!("differences: {:?}", running.symmetric_difference(&tasks));
+        running == tasks
+    });
+    let exits_over = |task: &str| {
+        node.journal(unit)
+            .matches(&format!("-rs: the task {task} has panicked"))
+            .count()
+    };
+    for task in &tasks {
+        provoke(node, unit, &format!("panic:{task}"), "");
+        eventually(&format!("an exit over {task}"), || exits_over(task) >= 1);
+    }
+    eventually("systemd to start it again", || {
+        exits_over(tasks.last().expect("a task")) >= 2
+    });
+    provoke(node, unit, "", "");
+}
+
+#[test]
+fn a_panic_in_any_task_of_the_kubelet_has_it_restarted_and_costs_no_pod() {
+    let config = "{readOnlyPort: 10255, serverTLSBootstrap: true, imageMaximumGCAge: 1h,
+        shutdownGracePeriodByPodPriority: [{priority: 0, shutdownGracePeriodSeconds: 1}]}";
+    let (test, node) = (Test::new(), Throwaway::with_debug_build(config));
+    let pod = test.pod("steady", node.spec(""));
+    let before = pod.until_ready();
+    assert_each_panic_ends_the_daemon(&node, "kubelet", 10255, KUBELET_TASKS);
+    test.pod("later", node.spec("")).until_ready();
+    assert_eq!(pod.get().container("main"), before.container("main"));
+}
+
+#[test]
+fn a_kubelet_with_a_stalled_task_is_not_ready_not_healthy_and_restarted() {
+    let node = Throwaway::with_debug_build("");
+    let health = |path| status_of(&node, &format!("127.0.0.1:10248/healthz{path}"));
+    assert_eq!(
+        ["", "/syncloop", "/lease", "/nothing"].map(health),
+        ["200", "200", "200", "404"]
+    );
+    provoke(&node, "kubelet", "stall:syncloop", "WatchdogSec=1h");
+    node.until("the cause", |node| {
+        !node.is("Ready")
+            && node.condition("Ready")["message"]
+                .text()
+                .contains("stalled in syncloop")
+    });
+    let paths = ["", "/syncloop", "/lease", "?exclude=syncloop"];
+    assert_eq!(paths.map(health), ["500", "500", "200", "200"]);
+    provoke(&node, "kubelet", "stall:syncloop", "WatchdogSec=2");
+    eventually("the watchdog", || {
+        node.journal("kubelet").contains("Watchdog timeout")
+    });
+    provoke(&node, "kubelet", "", "");
+    node.until_ready();
+}
+
+#[test]
+fn a_proxy_whose_task_panics_or_stalls_is_restarted() {
+    let node = Throwaway::with_debug_build("");
+    let mut start = lab::command();
+    start.args(["proxy", &node.name, "ours", "ebpf"]);
+    run(start.env("LAB_PROFILE", "debug"), b"").ok();
+    assert_each_panic_ends_the_daemon(&node, "kube-proxy", 10249, PROXY_TASKS);
+    let liveness = || status_of(&node, "127.0.0.1:10256/livez");
+    eventually("a live proxy", || liveness() == "200");
+    provoke(&node, "kube-proxy", "stall:conntrack", "");
+    eventually("the stall to show", || liveness() == "503");
+    provoke(
+        &node,
+        "kube-proxy",
+        "stall:conntrack",
+        "Type=notify\nWatchdogSec=2",
+    );
+    eventually("the watchdog", || {
+        node.journal("kube-proxy").contains("Watchdog timeout")
+    });
+}
