@@ -6,14 +6,14 @@ use kube::Client;
 use kube::client::{ClientBuilder, ConfigExt};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use tokio::sync::watch;
+use tower::filter::AsyncFilterLayer;
+use tower::{BoxError, Layer, ServiceExt};
 use tower_http::decompression::DecompressionLayer;
 
+use crate::credentials;
 use crate::request_metrics::Measuring;
 use crate::retry_after::RetryAfter;
 use crate::transport::{CONNECT_TIMEOUT, Transport};
-
-/// kube sets no limit on a kubeconfig's exec plugin, so that is run through `timeout`.
-const PLUGIN_TIMEOUT: [&str; 2] = ["--signal=KILL", "60"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -96,14 +96,8 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
     config.connect_timeout = Some(CONNECT_TIMEOUT);
     // Its pauses grow to minutes.
     config.default_retry = false;
-    if let Some(plugin) = &mut config.auth_info.exec
-        && let Some(program) = plugin.command.replace("timeout".to_owned())
-    {
-        let limited = PLUGIN_TIMEOUT
-            .map(str::to_owned)
-            .into_iter()
-            .chain([program]);
-        plugin.args.get_or_insert_default().splice(..0, limited);
+    if let Some(plugin) = &mut config.auth_info.exec {
+        credentials::limit_time(plugin);
     }
     if let Ok(agent) = format!("{program}/{}", crate::VERSION).parse() {
         config.headers.push((http::header::USER_AGENT, agent));
@@ -131,12 +125,20 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
     // kube's own connections carry one watch each, and are never probed: one that was cut off would lie for five minutes.
     // Its client is still needed, since nothing else tells when an exec plugin's certificate expires.
     let probed = || {
+        let authorizer = config.auth_layer()?.map(|layer| {
+            // The layer wants a server behind it. This one hands the request back.
+            let echo = tower::service_fn(|request| {
+                std::future::ready(Ok::<_, BoxError>(http::Response::new(request)))
+            });
+            let authorizer = layer.layer(echo).map_response(http::Response::into_body);
+            AsyncFilterLayer::new(credentials::one_at_a_time(authorizer))
+        });
         let service = tower::ServiceBuilder::new()
             .layer(&measured)
             .layer(config.base_uri_layer())
             .layer(DecompressionLayer::new().gzip(!config.disable_compression))
             .retry(RetryAfter::default())
-            .option_layer(config.auth_layer()?)
+            .option_layer(authorizer)
             .layer(config.extra_headers_layer()?)
             .service(Transport::new(&config)?);
         Ok(Client::new(service, &config.default_namespace).with_valid_until(*usual.valid_until()))

@@ -4,6 +4,7 @@ pub mod api;
 pub mod backoff;
 pub mod connection;
 pub mod console;
+mod credentials;
 pub mod decode;
 pub mod document;
 pub mod duration;
