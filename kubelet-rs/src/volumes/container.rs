@@ -6,7 +6,7 @@ use k8s_cri::v1 as cri;
 use k8s_openapi::api::core::v1::{Container, Pod, VolumeMount};
 
 use super::error::{Error, unmet};
-use super::host::{blocking, may_hang_on};
+use super::host::{blocking, may_hang};
 use super::job::{Mounted, Usage};
 use super::{PodVolumes, sub_path};
 use crate::spec::expand::expand;
@@ -39,10 +39,10 @@ impl PodVolumes {
                     .join(&container.name)
                     .join(index.to_string());
                 mount.host_path = target.to_string_lossy().into_owned();
-                let (root, hold) = (volume.path.clone(), self.hold());
-                may_hang_on(&volume.path, move || {
+                let hold = self.hold();
+                may_hang(move || {
                     let _hold = hold;
-                    sub_path::mount(&root, &inside, &target)
+                    sub_path::mount(&volume.path, &inside, &target)
                 })
                 .await?;
             } else if volume.usage == Usage::Projection {

@@ -19,6 +19,10 @@ impl Mounter for HostPath {
             self.0.type_.clone().unwrap_or_default(),
         );
         let mounted = Mounted::new(job, path.clone(), Usage::Foreign);
+        if kind.is_empty() {
+            // That check looks at no file.
+            return check(&path, &kind).map(|()| mounted);
+        }
         let checked = may_hang_on(&mounted.path, move || check(&path, &kind));
         job.unless_stopped(checked).await??;
         Ok(mounted)

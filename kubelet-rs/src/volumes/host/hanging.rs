@@ -12,10 +12,10 @@ use super::{blocking, mounts};
 use crate::volumes::error::Error;
 
 const THREADS_PER_MOUNT: usize = 4;
-/// As many as the kernel follows.
-const MOST_LINKS: usize = 40;
+/// Enough for the 40 links that the kernel follows.
+const MOST_STEPS: usize = 128;
 
-/// For work that is always awaited to its end. Each volume then has one thread at most, which bounds them.
+/// For work that its pod is not removed without. The node's volumes and containers then bound the threads.
 pub(crate) async fn may_hang<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
@@ -33,15 +33,25 @@ pub(crate) async fn may_hang_on<T: Send + 'static>(
     path: &Path,
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
-    let path = path.to_owned();
-    let mount = blocking(move || {
-        let points: Vec<_> = mounts::table()?
-            .into_iter()
-            .map(|mount| mount.point)
-            .collect();
-        Ok(mount_holding(path, &points))
-    });
-    let permit = permits_of(mount.await?).acquire_owned().await;
+    let table = blocking(mounts::table).await?;
+    let mount_points: Arc<[_]> = table.into_iter().map(|mount| mount.point).collect();
+    let mut place = Place::at_root(path);
+    // A look at a mount can hang too, so each is searched by one of its own threads.
+    for _ in 0..MOST_STEPS {
+        let (here, mount_points) = (place.clone(), mount_points.clone());
+        match on_mount(&place.mount, move || Ok(here.next(&mount_points))).await? {
+            Some(next) => place = next,
+            None => break,
+        }
+    }
+    on_mount(&place.mount, work).await
+}
+
+async fn on_mount<T: Send + 'static>(
+    mount: &Path,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let permit = permits_of(mount.to_owned()).acquire_owned().await;
     may_hang(move || {
         let _permit = permit;
         work()
@@ -61,27 +71,41 @@ fn permits_of(mount: PathBuf) -> Arc<Semaphore> {
     })
 }
 
-/// It follows only the links on the root file system, since a look at any other could hang too.
-fn mount_holding(mut path: PathBuf, mount_points: &[PathBuf]) -> PathBuf {
-    let is_other_mount = |folder: &Path| {
-        folder.parent().is_some() && mount_points.iter().any(|point| point == folder)
-    };
-    for _ in 0..MOST_LINKS {
-        path = without_dots(&path);
-        let downwards: Vec<_> = path.ancestors().collect();
-        let mut on_root = downwards
-            .into_iter()
-            .rev()
-            .take_while(|part| !is_other_mount(part));
-        let resolved = on_root.find_map(|link| {
-            let target = link.parent()?.join(fs::read_link(link).ok()?);
-            Some(target.join(path.strip_prefix(link).ok()?))
-        });
-        let Some(resolved) = resolved else { break };
-        path = resolved;
+/// A path, and the mount that it has been followed to.
+#[derive(Clone)]
+struct Place {
+    path: PathBuf,
+    mount: PathBuf,
+}
+
+impl Place {
+    fn at_root(path: &Path) -> Self {
+        Self {
+            path: without_dots(&Path::new("/").join(path)),
+            mount: "/".into(),
+        }
     }
-    let holder = path.ancestors().find(|folder| is_other_mount(folder));
-    holder.unwrap_or(Path::new("/")).to_owned()
+
+    /// Where the path leaves this mount, by a link or into another mount. It touches no other.
+    fn next(self, mount_points: &[PathBuf]) -> Option<Self> {
+        let below: Vec<_> = self
+            .path
+            .ancestors()
+            .take_while(|part| *part != self.mount)
+            .collect();
+        below.into_iter().rev().find_map(|part| {
+            if mount_points.iter().any(|point| point == part) {
+                return Some(Self {
+                    path: self.path.clone(),
+                    mount: part.to_owned(),
+                });
+            }
+            let target = part.parent()?.join(fs::read_link(part).ok()?);
+            Some(Self::at_root(
+                &target.join(self.path.strip_prefix(part).ok()?),
+            ))
+        })
+    }
 }
 
 fn without_dots(path: &Path) -> PathBuf {
@@ -106,17 +130,22 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let at = |name: &str| folder.path().join(name);
         fs::create_dir(at("links")).unwrap();
+        fs::create_dir(at("var")).unwrap();
         symlink("../nfs/share", at("links/data")).unwrap();
-        symlink("loop", at("loop")).unwrap();
-        let points = ["/".into(), at("nfs"), at("nfs/share/inner")];
+        symlink(at("links/data"), at("var/data")).unwrap();
+        let points = ["/".into(), at("var"), at("nfs"), at("nfs/share/inner")];
         for (path, mount) in [
             ("nfs/a/b", at("nfs")),
             ("links/data/file", at("nfs")),
             ("links/data/inner/file", at("nfs/share/inner")),
             ("links/other", "/".into()),
-            ("loop/file", "/".into()),
+            ("var/data/file", at("nfs")),
+            ("var/other", at("var")),
         ] {
-            assert_eq!(mount_holding(at(path), &points), mount, "{path}");
+            let steps = std::iter::successors(Some(Place::at_root(&at(path))), |place| {
+                place.clone().next(&points)
+            });
+            assert_eq!(steps.last().unwrap().mount, mount, "{path}");
         }
     }
 }
