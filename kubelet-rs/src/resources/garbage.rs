@@ -17,6 +17,7 @@ use crate::spec::{LogFolder, PodExt};
 use crate::stats::Stats;
 
 const PERIOD: Duration = Duration::from_secs(5 * 60);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(crate) struct Collector {
@@ -90,8 +91,32 @@ impl Collector {
         }
     }
 
-    /// All that can go without stopping a pod.
-    pub(super) async fn reclaim_all(&self) {
+    /// Removes all that can go without stopping a pod. Fails as soon as the runtime is found not to answer.
+    pub(super) async fn reclaim_all(&self) -> Result<(), Error> {
+        tokio::select! {
+            error = self.until_runtime_is_silent() => Err(error),
+            () = self.remove_all_unused() => self.ask_runtime().await,
+        }
+    }
+
+    async fn until_runtime_is_silent(&self) -> Error {
+        loop {
+            if let Err(error) = self.ask_runtime().await {
+                return error;
+            }
+            tokio::time::sleep(ANSWER_TIMEOUT).await;
+        }
+    }
+
+    async fn ask_runtime(&self) -> Result<(), Error> {
+        let request = cri::VersionRequest::default();
+        self.runtime
+            .call_within(ANSWER_TIMEOUT, request)
+            .await
+            .map(drop)
+    }
+
+    async fn remove_all_unused(&self) {
         for snapshot in self.pods.all() {
             self.remove_remains(&snapshot.pod).await;
         }
@@ -105,7 +130,7 @@ impl Collector {
         let Some(snapshot) = self
             .pods
             .by_uid(pod.pod_uid())
-            .filter(|snapshot| snapshot.is_released)
+            .filter(|snapshot| snapshot.is_released && snapshot.pod.has_finished())
         else {
             return;
         };

@@ -116,8 +116,14 @@ impl Evictor {
         loop {
             let mut breach = self.check_disks(&mut thresholds).await;
             if breach.is_some() {
-                heartbeat.wait(self.collector.reclaim_all()).await;
-                breach = self.check_disks(&mut thresholds).await;
+                breach = match heartbeat.wait(self.collector.reclaim_all()).await {
+                    Ok(()) => self.check_disks(&mut thresholds).await,
+                    // No pod could be stopped now, and unused images may be enough once the runtime is back.
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot reclaim disk space");
+                        None
+                    }
+                };
             }
             heartbeat.wait(self.evict_or_rest(breach)).await;
         }
