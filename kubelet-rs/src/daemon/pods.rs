@@ -163,10 +163,18 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
     let heartbeat = tasks.heartbeat(pod::SYNC_LOOP, STALL_LIMIT);
     // No pod can be told from a new one before the runtime has been listed.
     let supervisor = async move {
-        let listed = heartbeat
-            .wait(first_inventory.wait_for(Option::is_some))
-            .await;
-        let Ok(Some(inventory)) = listed.map(|listed| listed.as_deref().cloned()) else {
+        let listed = async {
+            let listed = first_inventory.wait_for(Option::is_some).await;
+            listed.ok()?.as_deref().cloned()
+        };
+        let announcing = async {
+            tokio::select! {
+                biased;
+                inventory = listed => inventory,
+                never = pod::announce_new_pods(&own_context, api_pods.clone()) => match never {},
+            }
+        };
+        let Some(inventory) = heartbeat.wait(announcing).await else {
             return;
         };
         drop(first_inventory);

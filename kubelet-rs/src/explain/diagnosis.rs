@@ -3,10 +3,16 @@
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod};
 
 use crate::events::Entry;
+use crate::registry::Snapshot;
 use crate::spec::{PodExt, container_statuses};
 
 /// None if it is ready, or has succeeded. `volume` says which volume is not mounted yet.
-pub(super) fn trouble(pod: &Pod, journal: &[Entry], volume: Option<String>) -> Option<String> {
+pub(super) fn trouble(
+    snapshot: &Snapshot,
+    journal: &[Entry],
+    volume: Option<String>,
+) -> Option<String> {
+    let pod = &*snapshot.pod;
     let status = pod.pod_status();
     let lacking = |kind: &str| {
         status
@@ -21,7 +27,7 @@ pub(super) fn trouble(pod: &Pod, journal: &[Entry], volume: Option<String>) -> O
             .rfind(|entry| reasons.contains(&&*entry.reason))
             .map(|entry| entry.message.clone())
     };
-    if pod.metadata.deletion_timestamp.is_some() {
+    if pod.metadata.deletion_timestamp.is_some() || snapshot.is_removed {
         let step = last(&[
             "Killing",
             "FailedKillPod",

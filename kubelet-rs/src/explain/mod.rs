@@ -41,7 +41,7 @@ impl Explainer {
     fn trouble(&self, snapshot: &Snapshot) -> Option<String> {
         let uid = snapshot.pod.pod_uid();
         let trouble = diagnosis::trouble(
-            &snapshot.pod,
+            snapshot,
             &self.recorder.journal.of(uid),
             self.volumes.waiting_for(uid),
         )?;

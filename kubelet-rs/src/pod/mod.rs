@@ -16,3 +16,4 @@ mod work;
 pub(crate) use context::Context;
 pub(crate) use supervisor::{Inputs, SYNC_LOOP, Supervisor};
 pub(crate) use turns::Turns;
+pub(crate) use waiting::announce_new_pods;

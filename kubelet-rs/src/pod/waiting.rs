@@ -1,12 +1,16 @@
 //! Tells of a pod that has not been taken up yet: by its status, by an event, and to `explain`.
 
+use std::collections::HashMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use tokio::sync::watch;
 
 use super::Context;
 use super::report::{Report, Reporter};
 use crate::registry::Snapshot;
+use crate::sources::{PodSet, mirror};
 use crate::spec::PodExt;
 
 /// Why a pod waits.
@@ -14,6 +18,39 @@ use crate::spec::PodExt;
 pub(super) struct Wait {
     pub(super) reason: &'static str,
     pub(super) message: String,
+}
+
+impl Wait {
+    pub(super) fn for_runtime() -> Self {
+        Self {
+            reason: "WaitingForRuntime",
+            message: "The container runtime does not say what it has of the pod".to_owned(),
+        }
+    }
+}
+
+/// Tells of the API's new pods for as long as the runtime cannot be listed, and so none gets a task.
+pub(crate) async fn announce_new_pods(
+    context: &Arc<Context>,
+    mut pods: watch::Receiver<PodSet>,
+) -> Infallible {
+    let mut announcements = HashMap::new();
+    loop {
+        let mut new = pods.borrow_and_update().pods.clone();
+        new.retain(|_, pod| {
+            pod.pod_status().start_time.is_none() && !pod.has_finished() && !mirror::is_mirror(pod)
+        });
+        announcements.retain(|uid, _| new.contains_key(uid));
+        for (uid, pod) in new {
+            let announcement = announcements
+                .entry(uid)
+                .or_insert_with(|| Announcement::new(context.clone(), &pod));
+            announcement.tell(&pod, Wait::for_runtime());
+        }
+        if pods.changed().await.is_err() {
+            return std::future::pending().await;
+        }
+    }
 }
 
 /// Dropping it withdraws the pod. Its task then replaces the status.

@@ -56,6 +56,7 @@ impl Supervisor {
             .forget_all_but(|uid| wanted.contains_key(&uid.to_owned()));
         self.waiting.retain(|uid, _| wanted.contains_key(uid));
         self.give_up_on_overdue_pods();
+        self.tell_of_returned_pods(wanted);
 
         let mut times = Vec::new();
         for (was_admitted, pod) in new {
@@ -94,6 +95,19 @@ impl Supervisor {
                 );
                 entry.stage = Stage::Overdue;
                 self.admission.release(uid);
+            }
+        }
+    }
+
+    /// A manifest that is put back gives the same UID, and so the same folder and cgroup. Those must go first.
+    fn tell_of_returned_pods(&mut self, wanted: &BTreeMap<&String, &Arc<Pod>>) {
+        for (uid, entry) in &mut self.entries {
+            if let Some(pod) = wanted.get(uid)
+                && entry.assignment.borrow().removed
+                && !std::mem::replace(&mut entry.is_wanted_back, true)
+            {
+                let message = "It starts again once its last run has been taken down";
+                self.context.recorder.normal(pod, "WaitingForPod", message);
             }
         }
     }

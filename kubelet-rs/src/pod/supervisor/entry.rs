@@ -17,6 +17,8 @@ pub(super) struct Entry {
     pub(super) assignment: watch::Sender<Assignment>,
     pub(super) nudge: Arc<Notify>,
     pub(super) stage: Stage,
+    /// Its source has it again, and has been told that it must be taken down first.
+    pub(super) is_wanted_back: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,6 +40,7 @@ impl Entry {
             assignment: watch::Sender::new(assignment),
             nudge: Arc::default(),
             stage: Stage::Active,
+            is_wanted_back: false,
         }
     }
 

@@ -117,6 +117,10 @@ impl Task {
             if self.state.stopped {
                 return;
             }
+            if self.publisher.is_removed && !self.state.stale && self.state.is_quiet() {
+                // As upstream. A sandbox that cannot be stopped must not keep them from the pod's successor.
+                self.context.devices.release(self.state.pod.pod_uid()).await;
+            }
             let worker = self.publish(now);
             let plan = plan(&self.state, now);
             for action in plan.actions {

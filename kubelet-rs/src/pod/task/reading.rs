@@ -44,11 +44,7 @@ pub(super) async fn first(context: &Arc<Context>, pod: &Arc<Pod>) -> Observed {
 async fn announce_wait(context: &Arc<Context>, pod: &Arc<Pod>) -> Infallible {
     sleep(ANNOUNCEMENT_DELAY).await;
     let mut announcement = Announcement::new(context.clone(), pod);
-    let wait = Wait {
-        reason: "WaitingForRuntime",
-        message: "The container runtime does not say what it has of the pod".to_owned(),
-    };
-    announcement.tell(pod, wait);
+    announcement.tell(pod, Wait::for_runtime());
     std::future::pending().await
 }
 

@@ -32,10 +32,19 @@ fn a_daemon_that_cannot_list_at_its_start_says_so_and_touches_no_pod() {
     node.world().faults.lasting = vec![(List, Fault::Fails)];
     node.restart_daemon();
     assert!(problem(&node).unwrap().starts_with("PLEG is not healthy"));
+    node.create_pod("new", "containers: [{name: new}]");
     node.wait(600);
+    assert_eq!(
+        node.pod("new").pod_status().reason.as_deref(),
+        Some("WaitingForRuntime")
+    );
+    assert_eq!(
+        (node.pod("web").pod_status().reason.as_ref(), node.story()),
+        (None, calls)
+    );
     node.world().faults.lasting.clear();
     node.wait(60);
-    assert_eq!((problem(&node), node.story()), (None, calls));
+    assert!(problem(&node).is_none() && is_ready(&node.pod("new")));
     node.exit("main", 1);
     node.wait(1);
     assert_eq!(node.container_status("web", "main").restart_count, 1);
