@@ -14,15 +14,15 @@ fn only_the_pods_on_a_mount_that_hangs_wait_for_it() {
         "/run/hang",
         "exec 3<>/dev/fuse; mount -ci -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 hung /srv/hung; exec sleep inf",
     );
-    node.sh("mkdir /srv/hung /srv/fine; ln -s hung /srv/link; systemd-run --unit hang bash -e /run/hang");
+    node.sh("mkdir /srv/hung /var/fine; ln -s /srv/hung /var/link; systemd-run --unit hang bash -e /run/hang");
     eventually("the mount", || {
         node.try_sh("grep /srv/hung /proc/mounts").says_yes()
     });
     let stuck: Vec<_> = (0..20)
         .map(|pod| {
-            let folder = if pod % 2 == 0 { "hung" } else { "link" };
+            let folder = if pod % 2 == 0 { "/srv/hung" } else { "/var/link" };
             let volume = |number| {
-                let source = json!({"path": format!("/srv/{folder}/{pod}-{number}"), "type": "Directory"});
+                let source = json!({"path": format!("{folder}/{pod}-{number}"), "type": "Directory"});
                 let name = format!("v{number}");
                 (json!({"name": name, "hostPath": source}), json!({"name": name, "mountPath": format!("/{name}")}))
             };
@@ -36,7 +36,7 @@ fn only_the_pods_on_a_mount_that_hangs_wait_for_it() {
     }
 
     let fine = mounting(
-        "hostPath: {path: /srv/fine, type: Directory}",
+        "hostPath: {path: /var/fine, type: Directory}",
         "containers: [{idle: echo hello}]",
     );
     test.pod("fine", node.spec(fine)).until_ready();
@@ -92,7 +92,8 @@ fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
     };
     let mirror = put_static_pod(&test, &node, &static_spec(1));
     let old_mirror = mirror.until_ready();
-    let pod = test.pod("web-0", node.spec(""));
+    widgets::offer(&test, &node);
+    let pod = widgets::user(&test, &node, "web-0", 1);
     let old = pod.until_ready();
     node.sh("mv /opt/cni/bin/portmap /opt/cni/");
     node.write(
@@ -114,23 +115,44 @@ fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
         "{explanation}"
     );
 
+    // The successor needs every device of the node, and so the old pod's too.
     pod.delete_with_grace(0);
     pod.until_gone();
-    test.pod("web-0", node.spec("containers: [{idle: echo second}]"))
-        .until_ready();
+    test.pod(
+        "web-0",
+        node.spec(format!(
+            "containers: [{{idle: echo second, resources: {{limits: {{{}: 3}}}}}}]",
+            widgets::WIDGET
+        )),
+    )
+    .until_ready();
     eventually("the new pod's log", || {
         test.kubectl(&["logs", "web-0"]).stdout.trim() == "second"
     });
-    assert!(
-        pod.events()
-            .iter()
-            .all(|event| event["reason"] != "WaitingForPod")
-    );
-    mirror.until("its successor", |pod| {
+    let last_mirror = mirror.until("its successor", |pod| {
         pod.uid() != old_mirror.uid() && pod.is("Ready")
     });
 
+    // A manifest that is put back names the very same pod, which can only start again once it has gone.
+    let explanation = || {
+        node.ask(&format!(
+            "kubelet explain {}/{}",
+            test.namespace, mirror.name
+        ))
+        .1
+        .to_string()
+    };
+    node.sh("mv /etc/kubernetes/manifests/static.json /root/");
+    eventually("its removal", || {
+        explanation().contains("it is being deleted")
+    });
+    node.sh("mv /root/static.json /etc/kubernetes/manifests/");
+    mirror.until_event("WaitingForPod", "its last run");
+
     node.sh("mv /opt/cni/portmap /opt/cni/bin/");
+    mirror.until("its return", |pod| {
+        pod.is("Ready") && pod.container_id("main") != last_mirror.container_id("main")
+    });
     node.until_rid_of(&[old.uid()]);
 }
 
@@ -139,7 +161,7 @@ fn a_paused_runtime_is_reported_and_holds_up_neither_probes_nor_disk_pressure() 
     let (test, node) = (Test::new(), Throwaway::boot());
     node.sh("mkdir -p /var/lib/kubelet && mount -t tmpfs -o size=20m disk /var/lib/kubelet");
     node.switch_kubelet(Daemon::Ours);
-    node.join("evictionHard: {nodefs.available: 5Mi}");
+    node.join("{evictionHard: {nodefs.available: 5Mi}, evictionPressureTransitionPeriod: 1s}");
     let spec = "{priorityClassName: system-node-critical, containers: [{image: server, args: [good],
         readinessProbe: {httpGet: {port: 8080, path: /check/good}, periodSeconds: 1, failureThreshold: 1, timeoutSeconds: 20}}]}";
     let pod = test.pod("probed", node.spec(spec));
@@ -158,6 +180,10 @@ fn a_paused_runtime_is_reported_and_holds_up_neither_probes_nor_disk_pressure() 
             && node.condition("Ready")["message"]
                 .text()
                 .contains("runtime is down")
+    });
+    node.sh("rm /var/lib/kubelet/ballast");
+    within(seconds(60), "the pressure to pass", || {
+        !node.get().is("DiskPressure")
     });
     Fault::RuntimeHangs.end(&test, &node);
     node.until_ready();

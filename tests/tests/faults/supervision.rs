@@ -2,15 +2,19 @@
 
 use std::collections::BTreeSet;
 
+use blackbox::driver::Driver;
+use blackbox::storage::{claim, local, mounting};
 use blackbox::*;
 
-/// Those of a node with one pod, and with every setting that adds a task.
+/// Those of a node with a claim, a CSI driver, a device plugin, and every setting that adds a task.
 const KUBELET_TASKS: &str = "checkpoints client-authorities client-certificate console csi-node device-registration
     disk-eviction events file-watch healthz-server https-server image-gc image-list iptables-chains lease log-rotation
     memory-eviction mirror-pods node-status node-watch object-watch pid-eviction plugin-watch pod-resources pod-status
     pod-watch qos-cgroups read-only-server runtime-events runtime-listing runtime-status service-watch serving-addresses
-    serving-certificate shutdown static-pods storage-limits syncloop volume";
-const PROXY_TASKS: &str = "conntrack console firewall reconciler socket-maps watches";
+    serving-certificate shutdown static-pods storage-limits syncloop volume
+    device-plugin persistent-volume plugin-registration";
+const PROXY_TASKS: &str =
+    "conntrack console firewall health-check-node-port reconciler socket-maps watches";
 
 /// The daemon's next starts have this fault, or none.
 fn provoke(node: &Node, unit: &str, fault: &str, settings: &str) {
@@ -69,7 +73,11 @@ fn a_panic_in_any_task_of_the_kubelet_has_it_restarted_and_costs_no_pod() {
     let config = "{readOnlyPort: 10255, serverTLSBootstrap: true, imageMaximumGCAge: 1h,
         shutdownGracePeriodByPodPriority: [{priority: 0, shutdownGracePeriodSeconds: 1}]}";
     let (test, node) = (Test::new(), Throwaway::with_debug_build(config));
-    let pod = test.pod("steady", node.spec(""));
+    Driver::running(&test, &node, "", &[]);
+    widgets::offer(&test, &node);
+    node.sh("mkdir /srv/data");
+    let volume = claim(&test, "data", local(&node.name, "/srv/data"));
+    let pod = test.pod("steady", node.spec(mounting(volume, "")));
     let before = pod.until_ready();
     assert_each_panic_ends_the_daemon(&node, "kubelet", 10255, KUBELET_TASKS);
     test.pod("later", node.spec("")).until_ready();
@@ -103,7 +111,11 @@ fn a_kubelet_with_a_stalled_task_is_not_ready_not_healthy_and_restarted() {
 
 #[test]
 fn a_proxy_whose_task_panics_or_stalls_is_restarted() {
-    let node = Throwaway::with_debug_build("");
+    let (test, node) = (Test::new(), Throwaway::with_debug_build(""));
+    test.apply(
+        "{apiVersion: v1, kind: Service, metadata: {name: checked},
+          spec: {type: LoadBalancer, externalTrafficPolicy: Local, ports: [{port: 80}]}}",
+    );
     let mut start = lab::command();
     start.args(["proxy", &node.name, "ours", "ebpf"]);
     run(start.env("LAB_PROFILE", "debug"), b"").ok();

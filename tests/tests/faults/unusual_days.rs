@@ -106,7 +106,7 @@ fn a_panic_in_a_pods_task_is_logged_and_counted_and_costs_the_pod_nothing() {
 fn the_lab_removes_a_node_that_has_a_frozen_process() {
     let node = Throwaway::boot();
     node.sh("cd /sys/fs/cgroup; [ ! -d freezer ] || cd freezer; mkdir cold
-        sleep 600 &>/dev/null & echo $! >cold/cgroup.procs
+        systemd-run --unit cold --service-type exec sleep 600; systemctl show -P MainPID cold >cold/cgroup.procs
         if [ -e cold/freezer.state ]; then echo FROZEN >cold/freezer.state; else echo 1 >cold/cgroup.freeze; fi");
     let list = format!("{}/{}/cgroups", lab::setting("STATE"), node.name);
     let cgroups = std::fs::read_to_string(list).unwrap();
