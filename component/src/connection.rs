@@ -145,3 +145,60 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
     };
     probed().map_err(Error::Client)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    use k8s_openapi::api::core::v1::Node;
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+    use tokio::net::{TcpListener, TcpStream};
+
+    use super::*;
+    use crate::api::{Api, status_code};
+
+    /// It is a web proxy too. It asks for one retry, and is unavailable from then on.
+    async fn serve(mut connection: TcpStream, requests: Arc<AtomicUsize>) {
+        let (from, mut to) = connection.split();
+        let mut lines = BufReader::new(from).lines();
+        while let Ok(Some(request)) = lines.next_line().await {
+            while lines
+                .next_line()
+                .await
+                .unwrap()
+                .is_some_and(|line| !line.is_empty())
+            {}
+            let answer = if request.starts_with("CONNECT") {
+                "200 OK"
+            } else if requests.fetch_add(1, Relaxed) == 0 {
+                "429 Too Many Requests\r\nRetry-After: 1\r\nContent-Length: 0"
+            } else {
+                "503 Service Unavailable\r\nContent-Length: 0"
+            };
+            let answer = format!("HTTP/1.1 {answer}\r\n\r\n");
+            to.write_all(answer.as_bytes()).await.unwrap();
+        }
+    }
+
+    #[tokio::test]
+    async fn a_client_repeats_a_request_only_when_it_is_told_to() {
+        for is_proxied in [false, true] {
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let url = format!("http://{}", listener.local_addr().unwrap());
+            let requests = Arc::new(AtomicUsize::new(0));
+            let count = requests.clone();
+            tokio::spawn(async move {
+                while let Ok((connection, _)) = listener.accept().await {
+                    tokio::spawn(serve(connection, count.clone()));
+                }
+            });
+            let mut config = kube::Config::new(url.parse().unwrap());
+            config.proxy_url = is_proxied.then(|| url.parse().unwrap());
+            let nodes = Api::<Node>::all(client(config, "test").unwrap());
+            let error = nodes.get("node").await.unwrap_err();
+            let outcome = (status_code(&error), requests.load(Relaxed));
+            assert_eq!(outcome, (Some(503), 2), "{error}");
+        }
+    }
+}
