@@ -8,7 +8,6 @@ use std::time::Duration;
 use clap::{Arg, ArgMatches, Command};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::task::JoinSet;
 
 use crate::Tasks;
 use crate::report::{Report, output_flag};
@@ -94,26 +93,23 @@ pub fn serve<F: Future<Output = Answer> + Send>(
             return tracing::warn!(socket, %error, "cannot listen for an operator's questions");
         }
     };
-    tasks.spawn("console", async move {
-        let mut sessions = JoinSet::new();
-        loop {
-            let (mut operator, answer) = (crate::socket::accept(&listener).await, answer.clone());
-            while sessions.try_join_next().is_some() {}
-            sessions.spawn(async move {
-                let mut line = String::new();
-                BufReader::new((&mut operator).take(LONGEST_QUESTION))
-                    .read_line(&mut line)
-                    .await?;
-                let question: Question = serde_json::from_str(&line)?;
-                let answer = if question.topic == "log-level" {
-                    set_log_level(&question.subject)
-                } else {
-                    answer(question).await
-                };
-                operator.write_all(&serde_json::to_vec(&answer)?).await
-            });
+    let converse = move |mut operator: tokio::net::UnixStream| {
+        let answer = answer.clone();
+        async move {
+            let mut line = String::new();
+            BufReader::new((&mut operator).take(LONGEST_QUESTION))
+                .read_line(&mut line)
+                .await?;
+            let question: Question = serde_json::from_str(&line)?;
+            let answer = if question.topic == "log-level" {
+                set_log_level(&question.subject)
+            } else {
+                answer(question).await
+            };
+            operator.write_all(&serde_json::to_vec(&answer)?).await
         }
-    });
+    };
+    tasks.spawn("console", crate::socket::serve(listener, converse));
 }
 
 fn set_log_level(level: &str) -> Answer {

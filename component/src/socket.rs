@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use tokio::net::{UnixListener, UnixStream};
+use tokio::task::JoinSet;
 
 /// Replaces any socket that an earlier daemon left at the path.
 pub fn listen(path: &Path) -> io::Result<UnixListener> {
@@ -20,8 +21,21 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
+/// Gives each client a task of its own, for ever.
+pub async fn serve<F>(listener: UnixListener, converse: impl Fn(UnixStream) -> F)
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    let mut clients = JoinSet::new();
+    loop {
+        let client = accept(&listener).await;
+        while clients.try_join_next().is_some() {}
+        clients.spawn(converse(client));
+    }
+}
+
 /// Waits out a lack of descriptors.
-pub async fn accept(listener: &UnixListener) -> UnixStream {
+async fn accept(listener: &UnixListener) -> UnixStream {
     loop {
         match listener.accept().await {
             Ok((client, _)) => return client,

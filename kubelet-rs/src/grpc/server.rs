@@ -11,7 +11,6 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 use tokio::net::UnixStream;
-use tokio::task::JoinSet;
 use tonic::Status;
 
 use super::authority;
@@ -58,14 +57,8 @@ where
     F: Future<Output = Reply> + Send + 'static,
 {
     let listener = component::socket::listen(socket)?;
-    tasks.spawn(task, async move {
-        let mut clients = JoinSet::new();
-        loop {
-            let client = component::socket::accept(&listener).await;
-            while clients.try_join_next().is_some() {}
-            clients.spawn(converse(client, route.clone()));
-        }
-    });
+    let clients = component::socket::serve(listener, move |client| converse(client, route.clone()));
+    tasks.spawn(task, clients);
     Ok(())
 }
 
