@@ -48,10 +48,8 @@ impl Entry {
     pub(super) fn remove(&mut self) {
         self.assignment
             .send_if_modified(|assignment| !std::mem::replace(&mut assignment.removed, true));
-        let pod = self.assignment.borrow().pod.clone();
-        // An object leaves the API before we are done with it only when it is deleted by force.
-        let is_from_api = pod.spec.is_some() && !pod.is_static();
-        self.leave(is_from_api.then_some(0));
+        let is_forced = self.assignment.borrow().is_removed_by_force();
+        self.leave(is_forced.then_some(0));
     }
 
     pub(super) fn fail(&mut self, failure: Failure) {

@@ -40,6 +40,13 @@ pub(super) struct Assignment {
     pub(super) pending_resize: Option<Rejection>,
 }
 
+impl Assignment {
+    /// An object leaves the API before we are done with it only when it is deleted by force, with no grace period.
+    pub(super) fn is_removed_by_force(&self) -> bool {
+        self.removed && self.pod.spec.is_some() && !self.pod.is_static()
+    }
+}
+
 /// A task's ties to the supervisor.
 #[derive(Clone)]
 pub(super) struct Ties {
@@ -168,6 +175,8 @@ impl Task {
     }
 
     fn follow_assignment(&mut self) {
+        let assignment = self.ties.assignment.borrow_and_update().clone();
+        let is_forced = assignment.is_removed_by_force();
         let Assignment {
             pod,
             published,
@@ -175,7 +184,7 @@ impl Task {
             rejection,
             failure,
             pending_resize,
-        } = self.ties.assignment.borrow_and_update().clone();
+        } = assignment;
         debug_assert!(
             !pod.metadata
                 .annotations
@@ -183,7 +192,6 @@ impl Task {
                 .any(|all| all.contains_key(PANIC_ANNOTATION))
         );
         let (state, now) = (&mut self.state, self.context.clock.now());
-        let is_from_api = pod.spec.is_some() && !pod.is_static();
         if pod.spec.is_some() && !Arc::ptr_eq(&pod, &state.pod) {
             state.update_pod(pod, now);
         }
@@ -205,16 +213,12 @@ impl Task {
             state.fail(failure, now);
         }
         if removed {
-            // An object leaves the API before we are done with it only when it is deleted by force.
-            state.end(
-                Cause::Over,
-                if is_from_api {
-                    0
-                } else {
-                    state.pod.grace_seconds()
-                },
-                now,
-            );
+            let grace = if is_forced {
+                0
+            } else {
+                state.pod.grace_seconds()
+            };
+            state.end(Cause::Over, grace, now);
         }
         // A manifest that is put back finds the same mirror, which could not leave a terminal phase.
         self.publisher.published = published.filter(|_| !removed);
