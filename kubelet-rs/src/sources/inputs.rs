@@ -9,7 +9,7 @@ use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::{ConfigMap, Container, Pod, Secret};
 use k8s_openapi::api::node::v1::RuntimeClass;
 
-use super::objects::{Object, Objects, Unreadable, Watched};
+use super::objects::{Object, Objects, Watched};
 use super::services::Services;
 use crate::runtime::translate::environment::{self, Kind};
 use crate::spec::PodExt;
@@ -17,7 +17,7 @@ use crate::spec::PodExt;
 /// Each resolves when something that a start depended on changes.
 pub(crate) type Changes = Vec<BoxFuture<'static, ()>>;
 
-type Reading<T> = Result<Option<Arc<T>>, Unreadable>;
+type Reading<T> = Result<Option<Arc<T>>, String>;
 
 pub(crate) struct PodInputs {
     objects: Objects,
@@ -119,5 +119,9 @@ async fn read<T: Object>(
 ) -> Reading<T> {
     let reading = watched.get().await;
     changes.push(async move { watched.changed().await }.boxed());
-    reading.or_else(|error| kept.and_then(Watched::known).map(Some).ok_or(error))
+    reading.or_else(|error| {
+        kept.and_then(Watched::known)
+            .map(Some)
+            .ok_or_else(|| error.to_string())
+    })
 }

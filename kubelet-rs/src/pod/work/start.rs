@@ -178,17 +178,18 @@ impl Worker {
         let mut referenced = Referenced::default();
         let wanted: BTreeSet<_> = environment::references(container).collect();
         for (kind, name) in wanted {
-            let outcome = match kind {
-                Kind::ConfigMap => inputs.config_map(name, changes).await.map(|found| {
-                    let found = found.map(|object| (name.to_owned(), object));
-                    referenced.config_maps.extend(found)
-                }),
-                Kind::Secret => inputs.secret(name, changes).await.map(|found| {
-                    let found = found.map(|object| (name.to_owned(), object));
-                    referenced.secrets.extend(found)
-                }),
-            };
-            outcome.map_err(|error| error.to_string())?;
+            match kind {
+                Kind::ConfigMap => {
+                    if let Some(found) = inputs.config_map(name, changes).await? {
+                        referenced.config_maps.insert(name.to_owned(), found);
+                    }
+                }
+                Kind::Secret => {
+                    if let Some(found) = inputs.secret(name, changes).await? {
+                        referenced.secrets.insert(name.to_owned(), found);
+                    }
+                }
+            }
         }
         let mut defaults = inputs.service_variables(&self.pod, changes).await?;
         defaults.extend(equipment.variables.clone());
