@@ -1,5 +1,6 @@
 //! One thing that hangs, or cannot be undone, holds up nothing else.
 
+use blackbox::driver::{Driver, STAGES};
 use blackbox::storage::mounting;
 use blackbox::*;
 
@@ -93,7 +94,17 @@ fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
     let mirror = put_static_pod(&test, &node, &static_spec(1));
     let old_mirror = mirror.until_ready();
     widgets::offer(&test, &node);
-    let pod = widgets::user(&test, &node, "web-0", 1);
+    let driver = Driver::running(&test, &node, "", &[STAGES]);
+    let claim = driver.claim("data", "", "accessModes: [ReadWriteOncePod]");
+    let web = |script: &str, widgets: u32| {
+        let container =
+            json!({"idle": script, "resources": {"limits": {widgets::WIDGET: widgets}}});
+        test.pod(
+            "web-0",
+            node.spec(mounting(&claim, json!({"containers": [container]}))),
+        )
+    };
+    let pod = web("echo first", 1);
     let old = pod.until_ready();
     node.sh("mv /opt/cni/bin/portmap /opt/cni/");
     node.write(
@@ -115,17 +126,10 @@ fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
         "{explanation}"
     );
 
-    // The successor needs every device of the node, and so the old pod's too.
+    // The successor needs the old pod's claim, and every device of the node.
     pod.delete_with_grace(0);
     pod.until_gone();
-    test.pod(
-        "web-0",
-        node.spec(format!(
-            "containers: [{{idle: echo second, resources: {{limits: {{{}: 3}}}}}}]",
-            widgets::WIDGET
-        )),
-    )
-    .until_ready();
+    web("echo second", 3).until_ready();
     eventually("the new pod's log", || {
         test.kubectl(&["logs", "web-0"]).stdout.trim() == "second"
     });

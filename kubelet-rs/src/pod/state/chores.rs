@@ -50,6 +50,14 @@ impl Chores {
                 .is_some_and(|progress| progress.succeeded)
     }
 
+    pub(super) fn has_failed_to_stop_a_sandbox(&self) -> bool {
+        self.0.iter().any(|(chore, progress)| {
+            matches!(chore, Chore::StopSandbox(_))
+                && !progress.succeeded
+                && !progress.pause.is_zero()
+        })
+    }
+
     pub(super) fn begin(&mut self, chore: &Chore) {
         self.0.entry(chore.clone()).or_default().busy = true;
     }

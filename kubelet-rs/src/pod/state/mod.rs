@@ -405,6 +405,14 @@ impl PodState {
             && self.resizing.is_empty()
     }
 
+    /// The pod has ended, and all that is left to stop is a sandbox that has failed to, as when CNI DEL fails.
+    pub(super) fn is_stuck_on_its_sandbox(&self) -> bool {
+        self.ending.is_some()
+            && !self.stale
+            && self.is_quiet()
+            && self.chores.has_failed_to_stop_a_sandbox()
+    }
+
     fn is_done(&self) -> bool {
         let policy = self.policy();
         let is_over = |slot: &Slot| slot.has_ended() && !slot.restarts(policy);

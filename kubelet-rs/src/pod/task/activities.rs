@@ -45,6 +45,8 @@ pub(super) struct Activities {
         mpsc::UnboundedReceiver<Box<News>>,
     ),
     volumes: Option<(PodVolumes, watch::Sender<Arc<Pod>>)>,
+    /// Apart from `work`, since an unmount is waited for and not aborted.
+    early_unmount: JoinSet<()>,
 }
 
 impl Activities {
@@ -59,6 +61,7 @@ impl Activities {
             probers,
             volumes,
             findings: mpsc::unbounded_channel(),
+            early_unmount: JoinSet::new(),
         }
     }
 
@@ -142,6 +145,9 @@ impl Activities {
         if state.ending.is_some() {
             self.ending.cancel();
         }
+        if state.is_stuck_on_its_sandbox() && self.early_unmount.is_empty() {
+            self.unmount_early(worker.clone());
+        }
         match &self.volumes {
             Some((_, pod)) => {
                 pod.send_if_modified(|known| {
@@ -194,6 +200,17 @@ impl Activities {
             self.probers.insert(key, prober);
         }
         unwanted.values().for_each(AbortHandle::abort);
+    }
+
+    /// A sandbox uses no volume, and another pod may be waiting for one that is `ReadWriteOncePod`.
+    fn unmount_early(&mut self, worker: Worker) {
+        let volumes = self.volumes.take();
+        self.early_unmount.spawn(async move {
+            if let Some((volumes, _)) = volumes {
+                volumes.stop().await;
+            }
+            worker.unmount_volumes().await;
+        });
     }
 
     pub(super) fn restart_probes(&mut self) {
@@ -275,6 +292,7 @@ impl Activities {
     /// Ends what is left once the pod has stopped. A mount that is under way is waited for.
     pub(super) async fn stop(&mut self) {
         self.work.shutdown().await;
+        std::mem::take(&mut self.early_unmount).join_all().await;
         if let Some((volumes, _)) = self.volumes.take() {
             volumes.stop().await;
         }

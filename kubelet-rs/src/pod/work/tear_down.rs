@@ -25,7 +25,12 @@ impl Worker {
         let cgroup = self.insist("its cgroup", || async {
             Ok(context.cgroups.remove_pod(uid).await?)
         });
-        tokio::join!(context.volumes.tear_down(uid, Some(&self.pod)), cgroup);
+        tokio::join!(self.unmount_volumes(), cgroup);
+    }
+
+    pub(in crate::pod) async fn unmount_volumes(&self) {
+        let volumes = &self.context.volumes;
+        volumes.tear_down(self.pod.pod_uid(), Some(&self.pod)).await;
     }
 
     /// Removes all that is left of a pod that is gone from its source.
