@@ -2,9 +2,9 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+
 use std::time::Duration;
 
 use axum::Router;
@@ -17,15 +17,16 @@ use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use rustls::pki_types::CertificateDer;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 
 use super::Error;
+use super::connection::{Connection, Hangup};
 
 const MOST_CONNECTIONS: usize = 1024;
 const MOST_STREAMS_PER_CONNECTION: u32 = 250;
@@ -54,10 +55,7 @@ pub(super) fn serve(
             while connections.try_join_next().is_some() {}
             match listener.accept().await {
                 Ok((stream, _)) => drop(connections.spawn(greet(
-                    Counted {
-                        stream,
-                        _place: place,
-                    },
+                    Connection::new(stream, place),
                     tls.clone(),
                     routes.clone(),
                 ))),
@@ -90,9 +88,10 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(MOST_CONNECTIONS as u32)
 }
 
-async fn greet(stream: Counted, tls: Option<TlsAcceptor>, routes: Router) {
+async fn greet(stream: Connection, tls: Option<TlsAcceptor>, routes: Router) {
+    let hangup = stream.hangup();
     let Some(tls) = tls else {
-        return converse(stream, ClientChain::default(), routes).await;
+        return converse(stream, ClientChain::default(), hangup, routes).await;
     };
     match timeout(FIRST_REQUEST_TIMEOUT, tls.accept(stream))
         .await
@@ -107,7 +106,7 @@ async fn greet(stream: Counted, tls: Option<TlsAcceptor>, routes: Router) {
                     .unwrap_or_default()
                     .into(),
             );
-            converse(stream, chain, routes).await;
+            converse(stream, chain, hangup, routes).await;
         }
         Err(error) => tracing::debug!(%error, "a TLS handshake failed"),
     }
@@ -116,6 +115,7 @@ async fn greet(stream: Counted, tls: Option<TlsAcceptor>, routes: Router) {
 async fn converse(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     chain: ClientChain,
+    hangup: Hangup,
     routes: Router,
 ) {
     // Each request holds a receiver until its response has ended.
@@ -126,6 +126,7 @@ async fn converse(
         let in_flight = requests.subscribe();
         requests.send_replace(());
         request.extensions_mut().insert(chain.clone());
+        request.extensions_mut().insert(hangup.clone());
         let holding =
             move |body: Body| Body::new(body.map_frame(move |frame| (frame, &in_flight).0));
         routes
@@ -159,38 +160,4 @@ async fn converse(
         () = idle => connection.as_mut().graceful_shutdown(),
     }
     timeout(FIRST_REQUEST_TIMEOUT, connection).await.ok();
-}
-
-/// A connection that counts against the limit for as long as it is open, upgraded or not.
-struct Counted {
-    stream: TcpStream,
-    _place: OwnedSemaphorePermit,
-}
-
-impl AsyncRead for Counted {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buffer)
-    }
-}
-
-impl AsyncWrite for Counted {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
-    }
 }

@@ -1,6 +1,7 @@
 //! The node's HTTP endpoints: health, the HTTPS API, and the read-only port.
 
 mod auth;
+mod connection;
 mod container_logs;
 mod figures;
 mod health;

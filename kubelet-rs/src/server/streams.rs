@@ -18,6 +18,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::io::{InspectReader, InspectWriter};
 
+use super::connection::Hangup;
 use super::request::{Parameters, find_pod, find_running};
 use super::{Failure, Node};
 use crate::runtime::cri;
@@ -162,6 +163,7 @@ pub(super) async fn run(
 /// Repeats the client's request at the runtime's URL, and the runtime's answer to the client.
 async fn forward(node: &Node, url: &str, mut request: Request) -> Reply {
     let client = hyper::upgrade::on(&mut request);
+    let hangup: Hangup = request.extensions_mut().remove().unwrap_or_default();
     let answer = timeout(
         node.config.runtime_request_timeout,
         ask_runtime(&node.tasks, url, request),
@@ -181,8 +183,11 @@ async fn forward(node: &Node, url: &str, mut request: Request) -> Reply {
             node.config.streaming_connection_idle_timeout,
         );
         node.tasks.spawn_finite("stream", async move {
-            if let Err(error) = join(client, runtime, idle_limit).await {
-                tracing::debug!(%error, "a stream ended early");
+            tokio::select! {
+                outcome = join(client, runtime, idle_limit) => if let Err(error) = outcome {
+                    tracing::debug!(%error, "a stream ended early");
+                },
+                () = hangup.wait() => tracing::debug!("a stream's client went with its input unread"),
             }
         });
     }
