@@ -26,3 +26,16 @@ async fn keep_reminding(remind: impl Fn(GoDuration)) -> Infallible {
         pause = REMINDER_PERIOD;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn reminders_come_after_half_a_minute_and_then_every_two() {
+        let times = std::cell::RefCell::new(Vec::new());
+        let work = tokio::time::sleep(Duration::from_secs(300));
+        with_reminders(work, |time| times.borrow_mut().push(time.to_string())).await;
+        assert_eq!(*times.borrow(), ["30s", "2m30s", "4m30s"]);
+    }
+}

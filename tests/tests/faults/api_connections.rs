@@ -2,7 +2,6 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
-use std::time::Instant;
 
 use blackbox::storage::mounting;
 use blackbox::*;
@@ -19,15 +18,19 @@ fn connections_that_go_silent_behind_a_load_balancer_are_given_up() {
     let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
     let balancer = LoadBalancer::in_front_of(&node);
     test.pod("before", node.spec("")).until_ready();
-    let (silent, silenced_at) = (balancer.open(), Instant::now());
+    let silent = balancer.open();
+    let silenced_at = jiff::Timestamp::now();
     assert_eq!(silent.len(), 2);
     silent.iter().for_each(|connection| connection.silence());
     let pod = test.pod("after", node.spec(""));
     within(seconds(45), "the kubelet to close them", || {
         silent.iter().all(|connection| !connection.is_open())
     });
-    pod.until_ready();
-    println!("a new pod ran after {:?}", silenced_at.elapsed());
+    let taken_up_at = pod.until_ready()["status"]["startTime"].time();
+    assert!(
+        taken_up_at < silenced_at + seconds(45),
+        "silent from {silenced_at} until {taken_up_at}"
+    );
 }
 
 /// The API server allows 100 streams on a connection, so these watches need six, and requests have another.

@@ -63,7 +63,7 @@ fn a_sub_path_that_is_being_mounted_when_its_pod_is_deleted_is_unmounted_again()
     let kubelet = node.sh("systemctl show -P MainPID kubelet");
     node.sh(&format!(
         "mkdir /srv/data; systemd-run --unit slow strace -f -p {kubelet} -o /run/calls -P /srv/data \
-            -e trace=mkdirat -e inject=mkdirat:delay_enter=8s"
+            -e trace=mkdirat -e inject=mkdirat:delay_enter=40s"
     ));
     eventually("strace", || node.journal("slow").contains("attached"));
     let spec = "containers: [{volumeMounts: [{name: v, mountPath: /v, subPath: part}]}]";
@@ -75,6 +75,7 @@ fn a_sub_path_that_is_being_mounted_when_its_pod_is_deleted_is_unmounted_again()
     eventually("the mount to begin", || {
         node.sh("cat /run/calls").contains("\"part\"")
     });
+    pod.until_event("FailedMount", "still being prepared");
     pod.delete();
     pod.until_gone();
     assert!(
@@ -161,11 +162,11 @@ fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
 }
 
 #[test]
-fn a_paused_runtime_is_reported_and_holds_up_neither_probes_nor_disk_pressure() {
+fn a_paused_runtime_is_reported_and_holds_up_neither_probes_nor_pressure() {
     let (test, node) = (Test::new(), Throwaway::boot());
     node.sh("mkdir -p /var/lib/kubelet && mount -t tmpfs -o size=20m disk /var/lib/kubelet");
     node.switch_kubelet(Daemon::Ours);
-    node.join("{evictionHard: {nodefs.available: 5Mi}, evictionPressureTransitionPeriod: 1s}");
+    node.join("{evictionHard: {nodefs.available: 5Mi, pid.available: '100'}, evictionPressureTransitionPeriod: 1s}");
     let spec = "{priorityClassName: system-node-critical, containers: [{image: server, args: [good],
         readinessProbe: {httpGet: {port: 8080, path: /check/good}, periodSeconds: 1, failureThreshold: 1, timeoutSeconds: 20}}]}";
     let pod = test.pod("probed", node.spec(spec));
@@ -173,22 +174,57 @@ fn a_paused_runtime_is_reported_and_holds_up_neither_probes_nor_disk_pressure() 
 
     Fault::RuntimeHangs.begin(&test, &node);
     node.sh("head -c 17m /dev/zero >/var/lib/kubelet/ballast");
+    // The kernel's own limit is the whole machine's, so only this node is shown a lower one.
+    node.sh("echo 50 >/run/pid_max; mount --bind /run/pid_max /proc/sys/kernel/pid_max");
     pod.http("/off/good");
     pod.until("its probe's failure", |pod| {
         pod.container("main")["ready"] == false
     });
     // The exact time is checked in paused time. This is well short of a call's own time limit.
-    within(seconds(75), "both conditions", || {
+    within(seconds(75), "all three conditions", || {
         let node = node.get();
         node.is("DiskPressure")
+            && node.is("PIDPressure")
             && node.condition("Ready")["message"]
                 .text()
                 .contains("runtime is down")
     });
-    node.sh("rm /var/lib/kubelet/ballast");
+    node.sh("rm /var/lib/kubelet/ballast; umount /proc/sys/kernel/pid_max");
     within(seconds(60), "the pressure to pass", || {
         !node.get().is("DiskPressure")
     });
     Fault::RuntimeHangs.end(&test, &node);
     node.until_ready();
+}
+
+#[test]
+fn programs_that_hang_are_killed() {
+    let node = Throwaway::running(Daemon::Ours, "");
+    let hang_once = |name: &str, seconds: u32, afterwards: &str| {
+        let path = format!("/usr/local/bin/{name}");
+        node.write(
+            &path,
+            format!(
+                "#!/bin/sh\n! mkdir /run/{name} 2>/dev/null || exec sleep {seconds}\n{afterwards}"
+            ),
+        );
+        node.sh(&format!("chmod +x {path}"));
+    };
+    hang_once(
+        "iptables-restore",
+        771,
+        r#"exec /usr/sbin/iptables-restore "$@""#,
+    );
+    hang_once("login", 772, "exit 1");
+    let plugin = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "/usr/local/bin/login", "interactiveMode": "Never"});
+    let mut kubeconfig = yaml(&node.sh("cat /etc/kubernetes/kubelet.conf"));
+    kubeconfig["users"][0]["user"] = json!({"exec": plugin});
+    node.write("/etc/kubernetes/kubelet.conf", kubeconfig.to_string());
+    node.sh("systemctl restart kubelet");
+    let kubelet = || node.sh("systemctl show -P MainPID kubelet");
+    let hanging = || node.sh("pgrep -cfx 'sleep 77[12]' || true");
+    let before = kubelet();
+    eventually("both to hang", || hanging() == "2");
+    eventually("both to be killed", || hanging() == "0");
+    assert_eq!(kubelet(), before);
 }

@@ -142,3 +142,29 @@ fn a_delete_that_fails_after_it_has_stored_no_grace_is_made_again() {
     assert_eq!(node.world().api.deletes_to_fail, 0);
     assert_eq!(node.traces("web"), [""; 0]);
 }
+
+#[test]
+fn a_service_that_cannot_be_decoded_keeps_its_variables_and_holds_up_no_pod() {
+    let mut node = Node::new();
+    let service =
+        |port: Value| json!({"spec": {"clusterIP": "10.96.0.7", "ports": [{"port": port}]}});
+    let has_variable = |node: &Node, container: &str| {
+        let variables = node.running(container).config.envs;
+        variables
+            .iter()
+            .any(|variable| variable.key == "DB_SERVICE_HOST")
+    };
+    put(&node, "services", "db", service(5432.into()));
+    node.wait(1);
+    put(&node, "services", "db", service("many".into()));
+    node.world().api.compact();
+    node.wait(60);
+    node.create_pod("web", PLAIN);
+    node.wait(1);
+    assert!(has_variable(&node, "main"));
+
+    node.restart_daemon();
+    node.create_pod("other", "containers: [{name: other}]");
+    node.wait(1);
+    assert!(!has_variable(&node, "other"));
+}
