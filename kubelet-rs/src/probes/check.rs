@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ExecAction, GRPCAction, HTTPGetAction, Probe, TCPSocketAction};
 use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout_at};
 use tonic::Code;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
@@ -109,19 +110,33 @@ async fn by_http(
     timeout: Duration,
 ) -> Result<Outcome, String> {
     let get = Get::new(target, action, USER_AGENT)?;
-    let reply = tokio::time::timeout(timeout, get.send()).await;
-    Ok(match reply.unwrap_or_else(|_| Err(http::Error::TimedOut)) {
-        Ok(reply) if reply.status.is_success() => Outcome::Passed,
-        Ok(reply) if reply.status.is_redirection() => Outcome::Warning(format!(
-            "Probe terminated redirects, Response body: {}",
-            reply.body
-        )),
+    let deadline = Instant::now() + timeout;
+    let reply = match timeout_at(deadline, get.send())
+        .await
+        .unwrap_or(Err(http::Error::TimedOut))
+    {
+        Ok(reply) => reply,
+        Err(error) => return Ok(Outcome::Failed(format!("Get \"{}\": {error}", get.url))),
+    };
+    let status = reply.status();
+    // As upstream's `DoHTTPProbe`: a body that cannot be read says nothing about the container.
+    let body = match timeout_at(deadline, reply.body()).await {
+        Ok(body) => body.map_err(|error| error.to_string())?,
+        Err(_) => return Err(
+            "context deadline exceeded (Client.Timeout or context cancellation while reading body)"
+                .to_owned(),
+        ),
+    };
+    Ok(if status.is_success() {
+        Outcome::Passed
+    } else if status.is_redirection() {
+        Outcome::Warning(format!("Probe terminated redirects, Response body: {body}"))
+    } else {
         // The body could hold anything, and an event is widely readable.
-        Ok(reply) => Outcome::Failed(format!(
+        Outcome::Failed(format!(
             "HTTP probe failed with statuscode: {}",
-            reply.status.as_u16()
-        )),
-        Err(error) => Outcome::Failed(format!("Get \"{}\": {error}", get.url)),
+            status.as_u16()
+        ))
     })
 }
 

@@ -1,28 +1,17 @@
 //! The HTTP request of a probe or a hook.
 
 use std::fmt;
-use std::sync::{Arc, LazyLock};
 
-use bytes::Bytes;
-use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, HOST, LOCATION, USER_AGENT};
-use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode};
-use http_body_util::{BodyExt, Empty};
-use hyper_util::rt::TokioIo;
+use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, LOCATION, USER_AGENT};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use k8s_openapi::api::core::v1::{HTTPGetAction, HTTPHeader};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
-use url::{Position, Url};
+use url::Url;
 
 use super::Target;
+use super::exchange::{self, Reply};
 
-const LONGEST_BODY: usize = 10 << 10;
 const MOST_REDIRECTS: usize = 10;
-
-static TLS: LazyLock<Result<TlsConnector, rustls::Error>> =
-    LazyLock::new(|| super::any_certificate::client_config().map(|config| Arc::new(config).into()));
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -38,6 +27,15 @@ pub(crate) enum Error {
     TimedOut,
     #[error("stopped after {MOST_REDIRECTS} redirects")]
     Redirects,
+}
+
+impl Error {
+    /// The server answered the TLS handshake in something else than TLS.
+    pub(crate) fn is_plain_text_answer(&self) -> bool {
+        let Self::Tls(error) = self else { return false };
+        let not_tls = rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType);
+        error.get_ref().and_then(|cause| cause.downcast_ref()) == Some(&not_tls)
+    }
 }
 
 #[derive(Debug)]
@@ -96,12 +94,6 @@ pub(crate) struct Get {
     headers: HeaderMap,
 }
 
-pub(crate) struct Reply {
-    pub(super) status: StatusCode,
-    pub(super) body: String,
-    location: Option<Url>,
-}
-
 impl Get {
     pub(crate) fn new(
         target: &Target,
@@ -121,7 +113,7 @@ impl Get {
         } else {
             "http"
         };
-        let path = path.as_deref().unwrap_or_default();
+        let path = without_origin(path.as_deref().unwrap_or_default());
         let url = format!(
             "{scheme}://{address}/{}",
             path.strip_prefix('/').unwrap_or(path)
@@ -168,99 +160,55 @@ impl Get {
     pub(crate) async fn send(&self) -> Result<Reply, Error> {
         let mut url = self.url.clone();
         for _ in 0..MOST_REDIRECTS {
-            let mut reply = self.send_to(&url).await?;
-            match reply
-                .location
-                .take()
-                .filter(|next| next.host() == self.url.host())
-            {
+            let reply = exchange::get(&url, self.headers.clone()).await?;
+            match redirection(&url, &reply).filter(|next| next.host() == self.url.host()) {
                 Some(next) => url = next,
                 None => return Ok(reply),
             }
         }
         Err(Error::Redirects)
     }
-
-    async fn send_to(&self, url: &Url) -> Result<Reply, Error> {
-        let mut request = Request::get(&url[Position::BeforePath..Position::AfterQuery])
-            .body(Empty::<Bytes>::new())?;
-        *request.headers_mut() = self.headers.clone();
-        let authority = HeaderValue::from_str(&url[Position::BeforeHost..Position::AfterPort])
-            .map_err(http::Error::from)?;
-        request.headers_mut().entry(HOST).or_insert(authority);
-
-        let host = url
-            .host_str()
-            .unwrap_or_default()
-            .trim_matches(['[', ']'])
-            .to_owned();
-        let port = url.port_or_known_default().unwrap_or_default();
-        let connected = TcpStream::connect((host.as_str(), port)).await;
-        let stream = connected.map_err(|error| {
-            Error::Connect(
-                Address {
-                    host: host.clone(),
-                    port,
-                },
-                error,
-            )
-        })?;
-        if url.scheme() != "https" {
-            return exchange(stream, request, url).await;
-        }
-        let handshake = async {
-            let name = ServerName::try_from(host).map_err(std::io::Error::other)?;
-            TLS.clone()
-                .map_err(std::io::Error::other)?
-                .connect(name, stream)
-                .await
-        };
-        Box::pin(async { exchange(handshake.await.map_err(Error::Tls)?, request, url).await }).await
-    }
 }
 
-async fn exchange(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
-    request: Request<Empty<Bytes>>,
-    url: &Url,
-) -> Result<Reply, Error> {
-    let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
-        .title_case_headers(true)
-        .handshake(TokioIo::new(stream))
-        .await?;
-    let read = async {
-        let (head, mut frames) = sender.send_request(request).await?.into_parts();
-        let mut body = Vec::new();
-        while body.len() < LONGEST_BODY
-            && let Some(frame) = frames.frame().await
-        {
-            body.extend(
-                frame?
-                    .into_data()
-                    .unwrap_or_default()
-                    .iter()
-                    .take(LONGEST_BODY - body.len()),
-            );
+fn redirection(from: &Url, reply: &Reply) -> Option<Url> {
+    let is_redirect = matches!(reply.status().as_u16(), 301..=303 | 307 | 308);
+    let location = reply.headers().get(LOCATION).filter(|_| is_redirect)?;
+    from.join(&String::from_utf8_lossy(location.as_bytes()))
+        .ok()
+}
+
+/// As upstream's `formatURL`: a `path` may be a whole URL, of which the scheme and the host are ignored.
+fn without_origin(path: &str) -> &str {
+    let is_scheme = |text: &str| {
+        text.chars()
+            .all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
+    };
+    let after_scheme = match path.split_once("://") {
+        Some((scheme, rest)) if is_scheme(scheme) => Some(rest),
+        _ => path
+            .strip_prefix("//")
+            .filter(|rest| !rest.starts_with('/')),
+    };
+    after_scheme.map_or(path, |rest| {
+        rest.find(['/', '?']).map_or("", |start| &rest[start..])
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_that_is_a_url_counts_from_its_own_path_on() {
+        for (given, asked) in [
+            ("http://localhost:8001/healthz?full", "/healthz?full"),
+            ("https://localhost", ""),
+            ("//host/healthz", "/healthz"),
+            ("///healthz", "///healthz"),
+            ("/check?url=http://other/", "/check?url=http://other/"),
+            ("healthz", "healthz"),
+        ] {
+            assert_eq!(without_origin(given), asked);
         }
-        let is_redirect = matches!(head.status.as_u16(), 301..=303 | 307 | 308);
-        let location = head
-            .headers
-            .get(LOCATION)
-            .filter(|_| is_redirect)
-            .and_then(|to| url.join(to.to_str().ok()?).ok());
-        Ok(Reply {
-            status: head.status,
-            body: String::from_utf8_lossy(&body).into_owned(),
-            location,
-        })
-    };
-    // The connection's errors reach the request too.
-    let drive = async {
-        connection.await.ok();
-        std::future::pending().await
-    };
-    tokio::select! {
-        reply = read => reply,
-        never = drive => never,
     }
 }

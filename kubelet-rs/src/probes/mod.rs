@@ -1,10 +1,11 @@
 //! Startup, liveness and readiness probes of one run of a container.
 
-mod any_certificate;
 mod check;
+mod exchange;
 pub(crate) mod http;
 pub(crate) mod metrics;
 mod schedule;
+mod tls;
 
 use std::sync::Arc;
 

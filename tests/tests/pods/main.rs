@@ -14,6 +14,7 @@ mod init;
 mod namespaces;
 mod naming;
 mod node;
+mod probe_servers;
 mod probe_timing;
 mod probes;
 mod restarts;

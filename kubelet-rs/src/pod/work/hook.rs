@@ -6,7 +6,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{Container, HTTPGetAction, LifecycleHandler};
 
 use super::Worker;
-use crate::probes::http::{self, Get};
+use crate::probes::http::Get;
 use crate::spec::PodExt;
 
 impl Worker {
@@ -81,11 +81,17 @@ impl Worker {
         action: &HTTPGetAction,
     ) -> Result<(), String> {
         let get = Get::new(&self.target(container, id), action, "kube-lifecycle/1.34")?;
-        let Err(error) = get.send().await else {
-            return Ok(());
+        let error = match get.send().await {
+            Ok(reply) => {
+                // A server may send its headers first and do the hook's work after them.
+                reply.body().await.ok();
+                return Ok(());
+            }
+            Err(error) => error,
         };
         // Old kubelets ignored a hook's scheme, and there are manifests that rely on it.
-        if let (http::Error::Tls(_), Some(plain)) = (&error, get.in_plain_text())
+        if error.is_plain_text_answer()
+            && let Some(plain) = get.in_plain_text()
             && plain.send().await.is_ok()
         {
             let message = format!(

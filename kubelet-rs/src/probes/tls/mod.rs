@@ -1,26 +1,54 @@
 //! TLS for probes and hooks, which by the API's definition accept any certificate.
+//!
+//! A healthy container is killed if the handshake fails, so this offers all that Go's client does. Nothing here
+//! authenticates the server, and none of it is for any other connection.
+
+mod cbc;
+mod p521;
 
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme, SupportedCipherSuite};
+
+pub(super) const HTTP2: &[u8] = b"h2";
+
+const RSA_SCHEMES: &[SignatureScheme] = &[
+    SignatureScheme::RSA_PSS_SHA256,
+    SignatureScheme::RSA_PSS_SHA384,
+    SignatureScheme::RSA_PSS_SHA512,
+    SignatureScheme::RSA_PKCS1_SHA256,
+    SignatureScheme::RSA_PKCS1_SHA384,
+    SignatureScheme::RSA_PKCS1_SHA512,
+    SignatureScheme::RSA_PKCS1_SHA1,
+];
+const ECDSA_SCHEMES: &[SignatureScheme] = &[
+    SignatureScheme::ECDSA_NISTP256_SHA256,
+    SignatureScheme::ECDSA_NISTP384_SHA384,
+    SignatureScheme::ECDSA_NISTP521_SHA512,
+    SignatureScheme::ED25519,
+    SignatureScheme::ECDSA_SHA1_Legacy,
+];
 
 #[derive(Debug)]
-struct AnyCertificate(Vec<SignatureScheme>);
+struct AnyCertificate;
 
 pub(super) fn client_config() -> Result<ClientConfig, Error> {
-    let crypto = crate::identity::crypto();
-    let verifier = Arc::new(AnyCertificate(
-        crypto.signature_verification_algorithms.supported_schemes(),
-    ));
+    let mut crypto = crate::identity::crypto();
+    crypto
+        .cipher_suites
+        .extend(cbc::SUITES.iter().map(SupportedCipherSuite::Tls12));
+    // A server of TLS 1.2 shows a certificate only if its curve is among these.
+    crypto.kx_groups.push(&p521::P521);
     let builder = ClientConfig::builder_with_provider(Arc::new(crypto))
         .with_safe_default_protocol_versions()?;
     let mut config = builder
         .dangerous()
-        .with_custom_certificate_verifier(verifier)
+        .with_custom_certificate_verifier(Arc::new(AnyCertificate))
         .with_no_client_auth();
     config.resumption = rustls::client::Resumption::disabled();
+    config.alpn_protocols = vec![HTTP2.to_vec(), b"http/1.1".to_vec()];
     Ok(config)
 }
 
@@ -55,6 +83,6 @@ impl ServerCertVerifier for AnyCertificate {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.clone()
+        [RSA_SCHEMES, ECDSA_SCHEMES].concat()
     }
 }
