@@ -7,7 +7,10 @@ use tokio::time::Instant;
 
 use super::Kind;
 
-const FIRST_EARLY_PAUSE: Duration = Duration::from_millis(25);
+const FIRST_EARLY_PAUSE: Duration = Duration::from_millis(50);
+const EARLY_PAUSE_GROWTH: f64 = 1.7;
+/// They reach about 14 s past the first run.
+const MOST_EARLY_RUNS: i32 = 10;
 /// Every period is a multiple of it.
 const BEAT: Duration = Duration::from_millis(250);
 
@@ -45,9 +48,8 @@ pub(super) struct Schedule {
     regular: Instant,
     first_beat: Instant,
     early: Option<Instant>,
-    early_pause: Option<Duration>,
-    /// Upstream's first run comes up to a period after ours. So a probe that has never passed gets one more failure.
-    has_spare_failure: bool,
+    /// How many early runs there have been. None once no more are to come.
+    early_runs: Option<i32>,
     successes: u32,
     failures: u32,
 }
@@ -60,13 +62,18 @@ impl Schedule {
         first_beat: Instant,
         was_ready: bool,
     ) -> Self {
+        // Upstream's first run comes up to a period after ours, so a failure of ours must neither warn nor count.
+        let begins_early = kind != Kind::Readiness;
         Self {
             timing,
-            regular: first,
+            regular: if begins_early {
+                first + timing.period
+            } else {
+                first
+            },
             first_beat,
-            early: None,
-            early_pause: (kind != Kind::Liveness && !was_ready).then_some(FIRST_EARLY_PAUSE),
-            has_spare_failure: kind != Kind::Readiness,
+            early: begins_early.then_some(first),
+            early_runs: (kind != Kind::Liveness && !was_ready).then_some(0),
             successes: 0,
             failures: 0,
         }
@@ -91,24 +98,25 @@ impl Schedule {
             self.regular = (self.regular + self.timing.period).max(now);
         }
         if passed == Some(true) {
-            if self.early_pause.take().is_some() {
+            self.early_runs = None;
+            if was_early {
                 self.regular = now + self.timing.period;
             }
             self.regular = on_the_beat(self.regular, self.first_beat);
-            (self.successes, self.failures, self.has_spare_failure) =
-                (self.successes.saturating_add(1), 0, false);
+            self.successes = self.successes.saturating_add(1);
+            self.failures = 0;
             return (self.successes >= self.timing.success_threshold).then_some(true);
         }
-        if let Some(pause) = self.early_pause {
-            self.early = Some(now + pause).filter(|early| *early < self.regular);
-            self.early_pause = Some(pause.mul_f64(1.5).min(self.timing.period));
+        if let Some(runs) = &mut self.early_runs {
+            *runs += i32::from(was_early);
+            let next = now + FIRST_EARLY_PAUSE.mul_f64(EARLY_PAUSE_GROWTH.powi(*runs));
+            self.early = Some(next).filter(|next| *next < self.regular && *runs < MOST_EARLY_RUNS);
         }
         if was_early || passed.is_none() {
             return None;
         }
         (self.successes, self.failures) = (0, self.failures.saturating_add(1));
-        (self.failures >= self.timing.failure_threshold + u32::from(self.has_spare_failure))
-            .then_some(false)
+        (self.failures >= self.timing.failure_threshold).then_some(false)
     }
 }
 

@@ -15,7 +15,7 @@ use crate::pod::plan::Action;
 use crate::pod::state::{Chore, PodState, StopTerms};
 use crate::pod::work::{Start, StartOutcome, Worker};
 use crate::probes::{Finding, Prober};
-use crate::spec::target_of;
+use crate::spec::{PodExt, target_of};
 use crate::volumes::PodVolumes;
 
 pub(super) enum News {
@@ -29,6 +29,14 @@ pub(super) enum News {
     Nothing,
 }
 
+/// A prober is replaced when any of this changes.
+#[derive(PartialEq, Eq, Hash)]
+struct ProberKey {
+    container_id: String,
+    is_stopping: bool,
+    pod_ip: Option<String>,
+}
+
 pub(super) struct Activities {
     work: JoinSet<News>,
     ending: CancellationToken,
@@ -37,8 +45,7 @@ pub(super) struct Activities {
     retry_triggers: HashMap<String, AbortHandle>,
     /// By container ID.
     stops: HashMap<String, watch::Sender<StopTerms>>,
-    /// By container ID, and whether that container is being stopped.
-    probers: HashMap<(String, bool), AbortHandle>,
+    probers: HashMap<ProberKey, AbortHandle>,
     /// Boxed, since a channel sets room for 32 aside.
     findings: (
         mpsc::UnboundedSender<Box<News>>,
@@ -174,7 +181,11 @@ impl Activities {
         {
             let Some(run) = slot.running() else { continue };
             let is_stopping = state.ending.is_some() || slot.verdict.is_some();
-            let key = (run.id.clone(), is_stopping);
+            let key = ProberKey {
+                container_id: run.id.clone(),
+                is_stopping,
+                pod_ip: worker.pod.pod_status().pod_ip.clone(),
+            };
             let prober = unwanted.remove(&key).unwrap_or_else(|| {
                 let (id, findings) = (run.id.clone(), self.findings.0.clone());
                 let (target, health) = (

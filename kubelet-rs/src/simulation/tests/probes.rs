@@ -178,3 +178,23 @@ fn a_new_daemon_keeps_a_pod_ready_and_goes_on_probing_it() {
     assert_eq!(node.pod("web"), before);
     assert!(node.times(Exec, "true").len() > 1);
 }
+
+#[test]
+fn a_slow_start_gets_no_warning_in_its_first_period() {
+    for kind in ["liveness", "startup"] {
+        let node = probed(kind, "test, -e, up", "periodSeconds: 10");
+        node.wait(1);
+        node.set_file("main", "up", true);
+        node.wait(60);
+        assert!(!node.has_event("Unhealthy"), "{kind}");
+    }
+}
+
+#[test]
+fn a_probe_that_keeps_failing_is_tried_early_ten_times_and_then_once_a_period() {
+    let node = probed("readiness", "test, -e, ready", "periodSeconds: 60");
+    node.wait(200);
+    let times = node.times(Exec, "ready");
+    assert_eq!(times[11..], [60.0, 120.0, 180.0]);
+    assert!(times[10] < 15.0, "{times:?}");
+}
