@@ -119,12 +119,12 @@ impl Planner<'_> {
                 }
                 Role::Ephemeral => restarts,
             };
-            let starts = (wanted && self.start(slot)) || slot.starting.is_some();
+            let starts = (wanted && self.start(slot, sandbox)) || slot.starting.is_some();
             earlier_is_starting |= starts && slot.role == Role::Regular;
         }
     }
 
-    fn start(&mut self, slot: &Slot) -> bool {
+    fn start(&mut self, slot: &Slot, sandbox: &Sandbox) -> bool {
         let state = self.state;
         if let Some(moment) = slot
             .blocked
@@ -142,6 +142,7 @@ impl Planner<'_> {
         }
         let starts = slot
             .start_due(state.longest_back_off)
+            .max(slot.sandbox_in_doubt_until(sandbox))
             .is_none_or(|due| self.pause_is_over(due));
         if starts {
             let (restart_count, back_off) = (

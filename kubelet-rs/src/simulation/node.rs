@@ -249,7 +249,7 @@ impl Node {
         });
     }
 
-    fn program(&self, container: &str, change: impl FnOnce(&mut Program)) {
+    pub(super) fn program(&self, container: &str, change: impl FnOnce(&mut Program)) {
         change(
             self.world()
                 .runtime

@@ -182,7 +182,9 @@ fn restart(world: &World, pod: &Pod, last: &Container) -> Result<()> {
     let name = &last.name;
     let policy_allows = match policy(pod) {
         "Always" => true,
-        "OnFailure" => last.exit_code != 0 || last.deserves_a_stop,
+        "OnFailure" => {
+            last.exit_code != 0 || last.deserves_a_stop || has_lost_its_sandbox(world, last)
+        }
         _ => false,
     };
     ensure!(
@@ -209,6 +211,13 @@ fn restart(world: &World, pod: &Pod, last: &Container) -> Result<()> {
         "{name} restarts before its back-off ends"
     );
     Ok(())
+}
+
+fn has_lost_its_sandbox(world: &World, run: &Container) -> bool {
+    let mut sandboxes = world.runtime.sandboxes_of(&run.pod_uid);
+    sandboxes.any(|sandbox| {
+        sandbox.id == run.sandbox_id && sandbox.ended_at.is_some_and(|end| end <= run.finished_at)
+    })
 }
 
 pub(super) fn stop(world: &World, id: &str, grace_seconds: i64) -> Result<()> {

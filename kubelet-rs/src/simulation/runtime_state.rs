@@ -45,6 +45,8 @@ pub(super) struct Program {
     /// How long it runs, and its exit code.
     pub(super) exit: Option<(Duration, i32)>,
     pub(super) shutdown_takes: Duration,
+    /// It exits with 0 when it is signalled.
+    pub(super) shuts_down_cleanly: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -79,6 +81,7 @@ pub(super) struct Container {
     pub(super) memory_limit: i64,
     /// A probe or hook has failed, so the kubelet has a reason to stop it.
     pub(super) deserves_a_stop: bool,
+
     pub(super) is_removed: bool,
 }
 
@@ -275,9 +278,15 @@ impl RuntimeState {
         let name = self.container(id)?.name.clone();
         let program = self.programs.get(&name).cloned().unwrap_or_default();
         let ends_at = self.clock.now() + program.shutdown_takes;
-        self.container(id)?.exit_by(ends_at, TERMINATED);
+        let code = if program.shuts_down_cleanly {
+            0
+        } else {
+            TERMINATED
+        };
+
+        self.container(id)?.exit_by(ends_at, code);
         if program.shutdown_takes.is_zero() {
-            self.exit(id, TERMINATED);
+            self.exit(id, code);
         }
         self.changes.send_replace(());
         Ok(())

@@ -167,6 +167,9 @@ impl PodState {
         }
         if self.ending.is_none() {
             self.slots.iter_mut().for_each(Slot::condemn_if_outdated);
+            if self.sandbox().is_none() && self.policy() == Policy::OnFailure {
+                self.slots.iter_mut().for_each(Slot::interrupt);
+            }
             if self.pod.has_finished() || self.is_done() {
                 self.end(Cause::Over, self.pod.grace_seconds(), now);
             } else if self

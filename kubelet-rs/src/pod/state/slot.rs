@@ -16,6 +16,9 @@ const FIRST_BACK_OFF: SignedDuration = SignedDuration::from_secs(10);
 /// A run this long resets the back-off.
 const STABLE_RUN: SignedDuration = SignedDuration::from_mins(10);
 const LONGEST_PULL_BACK_OFF: SignedDuration = SignedDuration::from_mins(5);
+const KILLED: i32 = 137;
+/// As long as upstream may take to see an exit.
+const SANDBOX_STOP_TIME: SignedDuration = SignedDuration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::pod) enum Role {
@@ -214,6 +217,33 @@ impl Slot {
         });
     }
 
+    /// The run is about to be stopped with its sandbox. Its work is not done, whatever code it then exits with.
+    pub(super) fn interrupt(&mut self) {
+        if let Some(run) = self
+            .latest
+            .as_ref()
+            .filter(|run| self.role == Role::Regular && run.is_running())
+        {
+            self.verdict.get_or_insert_with(|| Verdict {
+                id: run.id.clone(),
+                message: format!("Stopping container {}", run.name),
+                grace_seconds: None,
+                restart: true,
+            });
+        }
+    }
+
+    /// A runtime that is told to stop a sandbox kills its containers first, and says nothing of the sandbox meanwhile.
+    /// So a run that someone else has killed is not followed by another in that sandbox until this time.
+    pub(in crate::pod) fn sandbox_in_doubt_until(&self, sandbox: &Sandbox) -> Option<Timestamp> {
+        let run = self
+            .latest
+            .as_ref()
+            .filter(|_| self.ran_in(sandbox) && self.verdict.is_none())?;
+        let was_killed = run.has_exited() && run.exit_code == KILLED && run.reason != "OOMKilled";
+        was_killed.then(|| run.finished_at.checked_add(SANDBOX_STOP_TIME).ok())?
+    }
+
     pub(super) fn begin_start(&mut self) {
         self.starting = Some(Starting {
             hash: self.hash.clone(),
@@ -397,7 +427,7 @@ fn as_lost(run: Arc<Instance>, now: Timestamp) -> Arc<Instance> {
     }
     Arc::new(Instance {
         state: ContainerState::ContainerExited,
-        exit_code: 137,
+        exit_code: KILLED,
         reason: "ContainerStatusUnknown".to_owned(),
         message: "The container could not be located when the pod was deleted.  The container used to be Running"
             .to_owned(),

@@ -118,8 +118,16 @@ fn add_addresses(status: &mut PodStatus, state: &PodState, node_ips: &[IpAddr]) 
     let own = [first_is_ipv6, !first_is_ipv6]
         .into_iter()
         .filter_map(|ipv6| own.iter().find(|ip| ip.is_ipv6() == ipv6));
-    status.pod_ips = unless_empty(own.map(|ip| PodIP { ip: ip.to_string() }))
-        .or_else(|| state.status.pod_ips.clone());
+    // A pod that will get a new sandbox must not claim an address that another pod may have by now.
+    let is_over = state.ending.is_some() || has_ended_before(state);
+    let last_known = || {
+        state
+            .status
+            .pod_ips
+            .clone()
+            .filter(|_| is_over || state.pod.uses_host_network())
+    };
+    status.pod_ips = unless_empty(own.map(|ip| PodIP { ip: ip.to_string() })).or_else(last_known);
     status.pod_ip = status
         .pod_ips
         .iter()

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use super::{PLAIN, waiting_reason};
-use crate::simulation::faults::Operation::*;
+use super::{PLAIN, running, waiting_reason};
+use crate::simulation::faults::{Fault, Operation::*};
 use crate::simulation::node::Node;
+use crate::simulation::runtime_state::KILLED;
+use crate::spec::PodExt;
 
 const CRASH_LOOP: [f64; 9] = [0.0, 1.0, 12.0, 33.0, 74.0, 155.0, 316.0, 617.0, 918.0];
 
@@ -125,4 +127,44 @@ fn a_lost_sandbox_is_replaced_at_once_and_its_init_containers_run_again() {
     assert_eq!(node.times(RunSandbox, "web"), [0.0, 25.0]);
     assert_eq!(node.times(Start, "init"), [0.0, 25.0]);
     assert_eq!(node.times(Start, "main"), [2.0, 27.0]);
+}
+
+#[test]
+fn a_job_that_is_stopped_for_its_lost_sandbox_runs_again_though_it_exits_with_zero() {
+    let node = Node::new();
+    node.program("main", |program| program.shuts_down_cleanly = true);
+    node.create_pod("web", &format!("{{restartPolicy: OnFailure, {PLAIN}}}"));
+    node.wait(5);
+    let sandbox = node.running("main").sandbox_id;
+    node.world().runtime.kill_sandbox(&sandbox).unwrap();
+    node.wait(5);
+    assert_eq!(node.exits("main"), [(5.0, 0)]);
+    assert_eq!(node.times(Start, "main"), [0.0, 5.0]);
+    assert_eq!(node.phase("web"), "Running");
+}
+
+#[test]
+fn no_container_is_started_in_a_sandbox_that_someone_else_is_stopping() {
+    let node = running();
+    let sandbox = node.running("main").sandbox_id;
+    node.exit("main", KILLED);
+    node.wait(0.5);
+    node.world().runtime.stop_sandbox(&sandbox).unwrap();
+    node.wait(6);
+    assert_eq!(node.times(Create, "main"), [0.0, 4.0]);
+
+    node.wait(700);
+    node.exit("main", KILLED);
+    node.wait(5);
+    assert_eq!(node.times(Create, "main"), [0.0, 4.0, 711.0]);
+}
+
+#[test]
+fn a_pod_without_a_sandbox_gives_up_its_address() {
+    let node = running();
+    node.world().faults.lasting = vec![(RunSandbox, Fault::Fails)];
+    let sandbox = node.running("main").sandbox_id;
+    node.world().runtime.kill_sandbox(&sandbox).unwrap();
+    node.wait(5);
+    assert_eq!(node.pod("web").pod_status().pod_ip, None);
 }
