@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Pod;
 use super::runtime_state::Container;
 use super::world::{SharedWorld, World, age};
 use crate::runtime::{cri, labels};
-use crate::spec::{PodExt, container_statuses, is_sidecar};
+use crate::spec::{PodExt, container_statuses, demand, is_sidecar};
 
 /// A run this long resets the back-off.
 const STABLE_RUN: Duration = Duration::from_mins(10);
@@ -207,10 +207,30 @@ fn restart(world: &World, pod: &Pod, last: &Container) -> Result<()> {
     let has_waited =
         !(0..back_off).contains(&world.clock.now().duration_since(last.finished_at).as_secs());
     ensure!(
-        has_waited || was_stable || last.is_removed,
+        has_waited || was_stable || last.is_removed || was_resized(world, last),
         "{name} restarts before its back-off ends"
     );
     Ok(())
+}
+
+/// Since the run was made, its pod has asked for another memory limit than the run was made with.
+fn was_resized(world: &World, run: &Container) -> bool {
+    let linux = run.config.linux.as_ref().unwrap();
+    let first_limit = linux.resources.as_ref().unwrap().memory_limit_in_bytes;
+    let versions = world
+        .api
+        .pod_versions
+        .iter()
+        .filter(|(_, pod)| pod.pod_uid() == run.pod_uid);
+    let before = versions.clone().rfind(|(time, _)| *time < run.created_at);
+    let since = before
+        .into_iter()
+        .chain(versions.filter(|(time, _)| *time >= run.created_at));
+    let mut specs = since.flat_map(|(_, pod)| pod.declared_containers());
+    specs.any(|spec| {
+        spec.name == run.name
+            && demand::limit(spec.resources.as_ref(), "memory").unwrap_or(0) != first_limit
+    })
 }
 
 fn has_lost_its_sandbox(world: &World, run: &Container) -> bool {
@@ -335,8 +355,7 @@ fn is_outdated(pod: &Pod, run: &Container) -> bool {
             .iter()
             .flatten()
             .any(|policy| policy.restart_policy == "RestartContainer");
-        let memory_limit =
-            crate::spec::demand::limit(spec.resources.as_ref(), "memory").unwrap_or(0);
+        let memory_limit = demand::limit(spec.resources.as_ref(), "memory").unwrap_or(0);
         spec.image.as_deref() != Some(run.image_name())
             || (restarts_to_resize && memory_limit != run.memory_limit)
     })

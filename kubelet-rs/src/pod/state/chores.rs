@@ -18,6 +18,22 @@ pub(in crate::pod) enum Chore {
     RemoveContainer(String),
 }
 
+#[derive(Debug)]
+pub(in crate::pod) struct ChoreFailure {
+    pub(in crate::pod) message: String,
+    /// The containers that a resize has changed all the same.
+    pub(in crate::pod) resized: Vec<String>,
+}
+
+impl<E: std::fmt::Display> From<E> for ChoreFailure {
+    fn from(cause: E) -> Self {
+        Self {
+            message: cause.to_string(),
+            resized: Vec::new(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 struct Progress {
     busy: bool,

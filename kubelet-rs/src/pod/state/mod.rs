@@ -11,7 +11,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 
-pub(super) use self::chores::{Chore, Chores};
+pub(super) use self::chores::{Chore, ChoreFailure, Chores};
 pub(super) use self::resize::Resize;
 pub(super) use self::slot::{Obstacle, Policy, Role, Slot, Starting, Verdict};
 use super::plan::Action;
@@ -231,7 +231,7 @@ impl PodState {
     pub(super) fn chore_ended(
         &mut self,
         chore: &Chore,
-        outcome: Result<(), String>,
+        outcome: Result<(), ChoreFailure>,
         now: Timestamp,
     ) {
         self.chores.end(chore, outcome.is_ok(), now);

@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Container, ResourceRequirements};
 
-use super::{PodState, Role, Slot};
+use super::{ChoreFailure, PodState, Role, Slot};
 use crate::spec::demand;
 
 #[derive(Clone, Debug)]
 pub(in crate::pod) struct Resize {
     pub(in crate::pod) container: Arc<Container>,
     pub(in crate::pod) from: Option<ResourceRequirements>,
+    /// A container that has to restart for it is resized between its two runs.
+    pub(in crate::pod) is_due: bool,
 }
 
 impl Slot {
@@ -42,32 +44,37 @@ impl Slot {
 }
 
 impl PodState {
-    /// What can be resized now. A container that has to restart for it is resized between its two runs.
-    pub(in crate::pod) fn due_resizes(&self) -> Vec<Resize> {
-        let is_due = |slot: &&Slot| {
-            slot.is_resizing()
-                && slot.starting.is_none()
-                && !(slot.running().is_some() && slot.must_restart_to_resize())
+    pub(in crate::pod) fn resizes(&self) -> Vec<Resize> {
+        let resize = |slot: &Slot| Resize {
+            container: slot.spec.clone(),
+            from: slot.applied.clone(),
+            is_due: slot.starting.is_none()
+                && !(slot.running().is_some() && slot.must_restart_to_resize()),
         };
         self.slots
             .iter()
-            .filter(is_due)
-            .map(|slot| Resize {
-                container: slot.spec.clone(),
-                from: slot.applied.clone(),
-            })
+            .filter(|slot| slot.is_resizing())
+            .map(resize)
             .collect()
     }
 
-    pub(super) fn resize_ended(&mut self, problem: Option<String>) {
-        for resize in std::mem::take(&mut self.resizing)
+    pub(in crate::pod) fn due_resizes(&self) -> Vec<Resize> {
+        self.resizes()
             .into_iter()
-            .filter(|_| problem.is_none())
-        {
-            if let Some(slot) = self.slot_mut(&resize.container.name) {
-                slot.applied = resize.container.resources.clone();
+            .filter(|resize| resize.is_due)
+            .collect()
+    }
+
+    pub(super) fn resize_ended(&mut self, failure: Option<ChoreFailure>) {
+        for Resize { container, .. } in std::mem::take(&mut self.resizing) {
+            let is_done = failure
+                .as_ref()
+                .is_none_or(|failure| failure.resized.contains(&container.name));
+            if let Some(slot) = self.slot_mut(&container.name).filter(|_| is_done) {
+                slot.applied = container.resources.clone();
+                slot.resized_run = slot.latest.as_ref().map(|run| run.id.clone());
             }
         }
-        self.resize_problem = problem;
+        self.resize_problem = failure.map(|failure| failure.message);
     }
 }

@@ -42,6 +42,8 @@ pub(in crate::pod) struct Slot {
     pub(in crate::pod) hash: String,
     /// The resources that the container and the pod's cgroup really have.
     pub(in crate::pod) applied: Option<ResourceRequirements>,
+    /// The ID of the run that was the latest when those last changed.
+    pub(super) resized_run: Option<String>,
     /// The last two runs, remembered even when the runtime has lost them.
     pub(in crate::pod) latest: Option<Arc<Instance>>,
     pub(in crate::pod) previous: Option<Arc<Instance>>,
@@ -139,6 +141,7 @@ impl Slot {
                     Slot {
                         role,
                         applied: spec.resources.clone(),
+                        resized_run: None,
                         spec,
                         hash,
                         latest,
@@ -375,7 +378,11 @@ impl Slot {
 
     /// The pause between the end of the latest run and the next. It is stored with the run, so it outlives the daemon.
     pub(in crate::pod) fn back_off(&self, longest: SignedDuration) -> SignedDuration {
-        let Some(run) = self.latest.as_ref().filter(|run| run.hash == self.hash) else {
+        // As upstream's `GetBackoffKey`: another image or other resources may be the cure.
+        let is_as_before = |run: &&Arc<Instance>| {
+            run.hash == self.hash && self.resized_run.as_ref() != Some(&run.id)
+        };
+        let Some(run) = self.latest.as_ref().filter(is_as_before) else {
             return SignedDuration::ZERO;
         };
         if run

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::metrics::POD_WORK;
 use crate::pod::plan::Action;
-use crate::pod::state::{Chore, PodState, StopTerms};
+use crate::pod::state::{Chore, ChoreFailure, PodState, StopTerms};
 use crate::pod::work::{Start, StartOutcome, Worker};
 use crate::probes::{Finding, Prober};
 use crate::spec::{PodExt, target_of};
@@ -20,7 +20,7 @@ use crate::volumes::PodVolumes;
 
 pub(super) enum News {
     VolumesReady,
-    ChoreEnded(Chore, Result<(), String>),
+    ChoreEnded(Chore, Result<(), ChoreFailure>),
     StartEnded(String, StartOutcome),
     StopEnded(String),
     /// Something that a failed start depended on has changed.
@@ -78,7 +78,7 @@ impl Activities {
         let slot = |name: &str| state.slots.iter().find(|slot| slot.spec.name == name);
         match action.clone() {
             Action::Chore(chore) => {
-                let (observed, resizes) = (state.observed.clone(), state.due_resizes());
+                let (observed, resizes) = (state.observed.clone(), state.resizes());
                 let ending = self.ending.clone();
                 self.work.spawn(async move {
                     let _timer = POD_WORK.with_label_values(&["sync"]).start_timer();

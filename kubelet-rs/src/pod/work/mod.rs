@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(super) use self::start::{Start, StartOutcome};
 use super::Context;
-use super::state::{Chore, Resize};
+use super::state::{Chore, ChoreFailure, Resize};
 use crate::events::{Severity, container_reference};
 use crate::probes::Target;
 use crate::runtime::Observed;
@@ -39,42 +39,35 @@ impl Worker {
         observed: &Observed,
         resizes: &[Resize],
         ending: &CancellationToken,
-    ) -> Result<(), String> {
+    ) -> Result<(), ChoreFailure> {
         let runtime = &self.context.runtime;
         let outcome = match chore {
-            Chore::CreateSandbox => Box::pin(self.create_sandbox_in_turn(observed, ending)).await,
+            Chore::CreateSandbox => Box::pin(self.create_sandbox_in_turn(observed, ending))
+                .await
+                .map_err(Into::into),
             Chore::Resize => Box::pin(self.resize(resizes, observed)).await,
-            Chore::StopSandbox(id) => runtime
-                .stop_sandbox(id)
-                .await
-                .map_err(|error| error.to_string()),
-            Chore::RemoveSandbox(id) => runtime
-                .remove_sandbox(id)
-                .await
-                .map_err(|error| error.to_string()),
+            Chore::StopSandbox(id) => runtime.stop_sandbox(id).await.map_err(Into::into),
+            Chore::RemoveSandbox(id) => runtime.remove_sandbox(id).await.map_err(Into::into),
             Chore::RemoveContainer(id) => self
                 .remove_container(id, observed)
                 .await
-                .map_err(|error| error.to_string()),
+                .map_err(Into::into),
         };
-        let warn = |reason, summary: &str, problem: &String| {
+        outcome.inspect_err(|ChoreFailure { message, .. }| {
+            let (reason, summary) = match chore {
+                Chore::CreateSandbox => ("FailedCreatePodSandBox", "Failed to create pod sandbox"),
+                Chore::Resize => ("ResizeError", "Pod resize error"),
+                Chore::StopSandbox(_) => (
+                    "FailedKillPod",
+                    "error killing pod: failed to stop its sandbox",
+                ),
+                Chore::RemoveSandbox(id) | Chore::RemoveContainer(id) => {
+                    return self.log(id, message);
+                }
+            };
             self.context
                 .recorder
-                .warning(&self.pod, reason, format!("{summary}: {problem}"))
-        };
-        outcome.inspect_err(|problem| match chore {
-            Chore::CreateSandbox => warn(
-                "FailedCreatePodSandBox",
-                "Failed to create pod sandbox",
-                problem,
-            ),
-            Chore::Resize => warn("ResizeError", "Pod resize error", problem),
-            Chore::StopSandbox(_) => warn(
-                "FailedKillPod",
-                "error killing pod: failed to stop its sandbox",
-                problem,
-            ),
-            Chore::RemoveSandbox(id) | Chore::RemoveContainer(id) => self.log(id, problem),
+                .warning(&self.pod, reason, format!("{summary}: {message}"));
         })
     }
 

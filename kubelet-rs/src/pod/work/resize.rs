@@ -1,50 +1,68 @@
 //! Gives running containers, and the pod's cgroup, new amounts of CPU and memory.
 
-use k8s_openapi::api::core::v1::Container;
+use k8s_openapi::api::core::v1::Pod;
 
 use super::Worker;
-use crate::pod::state::Resize;
+use crate::pod::state::{ChoreFailure, Resize};
 use crate::runtime::{Observed, cri, translate};
-use crate::spec::demand;
+use crate::spec::{demand, with_resources};
 
 impl Worker {
-    /// The pod's cgroup grows first and shrinks last, so that it is never smaller than what it holds.
+    /// The pod's cgroup grows first and shrinks last, so that it is never smaller than what it holds. One container
+    /// that cannot be resized holds up no other.
     pub(super) async fn resize(
         &self,
         resizes: &[Resize],
         observed: &Observed,
-    ) -> Result<(), String> {
+    ) -> Result<(), ChoreFailure> {
         let cgroups = &self.context.cgroups;
-        let before = |container: &Container| {
-            resizes
-                .iter()
-                .find(|resize| resize.container.name == container.name)
-                .map(|resize| resize.from.clone())
-        };
-        let old_pod = crate::spec::with_resources(&self.pod, |container| {
-            before(container).unwrap_or(container.resources.clone())
-        });
         cgroups
-            .ensure_room_for_both(&old_pod, &self.pod)
-            .await
-            .map_err(|error| error.to_string())?;
-        for resize in resizes {
-            if let Some(run) = observed
-                .runs(&resize.container.name)
-                .find(|run| run.is_running())
-            {
-                self.resize_container(resize, &run.id).await?;
+            .ensure_room_for_both(&self.as_applied(resizes, &[]), &self.pod)
+            .await?;
+        let mut resized = Vec::new();
+        let mut problems = Vec::new();
+        for resize in resizes.iter().filter(|resize| resize.is_due) {
+            let name = &resize.container.name;
+            let outcome = match observed.runs(name).find(|run| run.is_running()) {
+                Some(run) => self.resize_container(resize, &run.id).await,
+                None => Ok(()),
+            };
+            match outcome {
+                Ok(()) => resized.push(name.clone()),
+                Err(problem) => problems.push(problem),
             }
         }
         cgroups
-            .ensure_pod(&self.pod)
-            .await
-            .map_err(|error| error.to_string())
+            .ensure_pod(&self.as_applied(resizes, &resized))
+            .await?;
+        if problems.is_empty() {
+            return Ok(());
+        }
+        Err(ChoreFailure {
+            message: problems.join("; "),
+            resized,
+        })
+    }
+
+    /// The pod with the resources that its containers really have, once these have been resized.
+    fn as_applied(&self, resizes: &[Resize], resized: &[String]) -> Pod {
+        with_resources(&self.pod, |container| {
+            let is_pending = |resize: &&Resize| {
+                resize.container.name == container.name && !resized.contains(&container.name)
+            };
+            resizes
+                .iter()
+                .find(is_pending)
+                .map_or(&container.resources, |resize| &resize.from)
+                .clone()
+        })
     }
 
     async fn resize_container(
         &self,
-        Resize { container, from }: &Resize,
+        Resize {
+            container, from, ..
+        }: &Resize,
         id: &str,
     ) -> Result<(), String> {
         let (runtime, container_id) = (&self.context.runtime, id.to_owned());

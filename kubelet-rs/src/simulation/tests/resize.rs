@@ -32,10 +32,7 @@ fn resize(node: &Node, mebibytes: i64) {
 
 /// The limits of the pod's cgroup and of its container, in MiB.
 fn limits(node: &Node) -> [i64; 2] {
-    let pod = *node.world().cgroups["/kubepods/burstable/podweb"]
-        .last()
-        .unwrap();
-    [pod / MIB, node.running("main").memory_limit / MIB]
+    [pod_limit(node), node.running("main").memory_limit / MIB]
 }
 
 #[test]
@@ -118,4 +115,56 @@ fn a_pod_that_ended_before_its_resize_goes_on_showing_what_it_had() {
         json!(node.container_status("web", "main").resources),
         memory(100)
     );
+}
+
+/// `a` is resized in place and `b` by a restart, which takes it 5 s. Both have run for ten seconds with 100 MiB.
+fn resized_together(a: i64, b: i64) -> Node {
+    let node = Node::new();
+    node.shuts_down_in("b", 5);
+    let restarts = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
+    let containers = json!([{"name": "a", "resources": memory(100)}, {"name": "b", "resources": memory(100), "resizePolicy": restarts}]);
+    node.create_pod("web", &json!({"containers": containers}).to_string());
+    node.wait(10);
+    node.edit_pod("web", |pod| {
+        pod["spec"]["containers"][0]["resources"] = memory(a);
+        pod["spec"]["containers"][1]["resources"] = memory(b);
+    });
+    node
+}
+
+fn pod_limit(node: &Node) -> i64 {
+    node.world().cgroups["/kubepods/burstable/podweb"]
+        .last()
+        .unwrap()
+        / MIB
+}
+
+#[test]
+fn the_pods_cgroup_keeps_room_for_a_container_that_is_still_stopping_to_shrink() {
+    let node = resized_together(90, 30);
+    node.wait(4);
+    assert_eq!(node.running("a").memory_limit, 90 * MIB);
+    assert_eq!(pod_limit(&node), 190);
+    node.wait(2);
+    assert_eq!(pod_limit(&node), 120);
+}
+
+#[test]
+fn one_container_that_cannot_be_resized_keeps_no_other_down() {
+    let node = resized_together(WORKING_SET_BYTES.cast_signed() / MIB - 1, 200);
+    node.wait(20);
+    assert_eq!(node.running("b").memory_limit, 200 * MIB);
+    assert_eq!(pod_limit(&node), 300);
+    assert!(has_condition(&node.pod("web"), "PodResizeInProgress"));
+}
+
+#[test]
+fn new_resources_end_a_crash_back_off() {
+    let node = running("NotRequired");
+    node.exits_after("main", 1, 1);
+    node.exit("main", 1);
+    node.wait(190);
+    resize(&node, 200);
+    node.wait(0.5);
+    assert_eq!(node.times(Start, "main").last(), Some(&200.0));
 }
