@@ -117,7 +117,8 @@ impl Shutdown {
             let failure = Failure {
                 reason: "Terminated",
                 message,
-                grace_seconds: seconds.try_into().ok(),
+                // With none at all, the containers would not even be signalled.
+                grace_seconds: seconds.max(1).try_into().ok(),
                 is_disruption: true,
             };
             let stops = pods.iter().map(|snapshot| {

@@ -21,6 +21,7 @@ use crate::registry::Failure;
 use crate::runtime::{Observed, Sandbox};
 use crate::spec::PodExt;
 
+pub(super) const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
 const STOP_RETRY: SignedDuration = SignedDuration::from_secs(1);
 
 pub(super) struct PodState {
@@ -180,7 +181,7 @@ impl PodState {
                     "Pod was active on the node longer than the specified deadline".to_owned();
                 self.fail(
                     Failure {
-                        reason: "DeadlineExceeded",
+                        reason: DEADLINE_EXCEEDED,
                         message,
                         grace_seconds: None,
                         is_disruption: false,

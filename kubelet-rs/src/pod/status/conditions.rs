@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 
 use super::{cause, whole_seconds};
-use crate::pod::state::{Cause, PodState, Role, Slot};
+use crate::pod::state::{Cause, DEADLINE_EXCEEDED, PodState, Role, Slot};
 use crate::spec::PodExt;
 
 #[derive(Clone)]
@@ -131,9 +131,12 @@ fn containers_ready(state: &PodState, phase: &str) -> Finding {
         .slots
         .iter()
         .filter(|slot| matches!(slot.role, Role::Sidecar | Role::Regular));
+    let is_past_deadline =
+        matches!(cause(state), Some(Cause::Failed(failure)) if failure.reason == DEADLINE_EXCEEDED);
     match phase {
         "Succeeded" => Finding::because(false, "PodCompleted"),
-        "Failed" => Finding::because(false, "PodFailed"),
+        // Such a pod is not being deleted, so only this takes it out of its Services while it stops.
+        _ if phase == "Failed" || is_past_deadline => Finding::because(false, "PodFailed"),
         // Containers can outlive their sandbox for a moment, but nothing reaches them.
         _ => Finding::unless(
             serving.filter(|slot| !slot.is_ready() || state.sandbox().is_none()),

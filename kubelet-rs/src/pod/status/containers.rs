@@ -116,7 +116,7 @@ impl View<'_> {
     ) -> (ContainerState, Option<&'s Instance>) {
         let previous = slot.previous.as_deref();
         match slot.latest.as_deref() {
-            None => (self.never_ran(slot), None),
+            None => (self.never_ran(index, slot), None),
             Some(_) if slot.is_in_hook() => (self.creating(), previous),
             Some(run) if run.may_be_running() => {
                 let running = ContainerStateRunning {
@@ -137,14 +137,27 @@ impl View<'_> {
         }
     }
 
-    fn never_ran(&self, slot: &Slot) -> ContainerState {
-        let was_due =
-            slot.role != Role::Regular || self.state.in_role(Role::Init).all(Slot::has_succeeded);
-        let init_failed = self
-            .state
-            .in_role(Role::Init)
-            .any(|init| init.has_ended() && !init.has_succeeded());
-        if !((self.state.stopped || has_ended_before(self.state)) && was_due && !init_failed) {
+    /// As upstream's `TerminatePod`, which shows only the containers that were next to run as ended.
+    fn was_due(&self, index: usize, slot: &Slot) -> bool {
+        let state = self.state;
+        let inits = &state.slots[..state.pod.init_containers().len()];
+        match slot.role {
+            Role::Init | Role::Sidecar => index == 0,
+            Role::Regular => {
+                inits
+                    .last()
+                    .is_none_or(|last| last.role == Role::Init && last.has_succeeded())
+                    || state
+                        .in_role(Role::Regular)
+                        .any(|other| other.latest.is_some())
+            }
+            Role::Ephemeral => false,
+        }
+    }
+
+    fn never_ran(&self, index: usize, slot: &Slot) -> ContainerState {
+        let is_over = self.state.stopped || has_ended_before(self.state);
+        if !(is_over && self.was_due(index, slot)) {
             return self.obstacle(slot).unwrap_or_else(|| self.creating());
         }
         let terminated = ContainerStateTerminated {

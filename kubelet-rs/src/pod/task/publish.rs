@@ -11,7 +11,7 @@ use crate::metrics;
 use crate::node::Facts;
 use crate::pod::Context;
 use crate::pod::report::{Report, Reporter};
-use crate::pod::state::{Cause, PodState};
+use crate::pod::state::{Cause, DEADLINE_EXCEEDED, PodState};
 use crate::pod::status::status;
 use crate::probes;
 use crate::registry::Snapshot;
@@ -26,6 +26,7 @@ pub(super) struct Publisher {
     is_hidden: bool,
     is_released: bool,
     told_of_network: bool,
+    told_of_failure: bool,
     first_seen: Instant,
     /// The pod as its source gave it, and the same with our status.
     latest: Option<(Arc<Pod>, Arc<Pod>)>,
@@ -43,6 +44,7 @@ impl Publisher {
             is_hidden,
             is_released: false,
             told_of_network: false,
+            told_of_failure: false,
             first_seen: Instant::now(),
             latest: None,
         }
@@ -57,6 +59,7 @@ impl Publisher {
         let facts = self.context.facts();
         let status = status(state, &facts, now);
         self.tell_of_network(state, &facts);
+        self.tell_of_failure(state);
         let pod = match &self.latest {
             Some((source, pod))
                 if Arc::ptr_eq(source, &state.pod) && *pod.pod_status() == status =>
@@ -112,22 +115,25 @@ impl Publisher {
         }
     }
 
+    /// As the stop begins, since it may take long.
+    fn tell_of_failure(&mut self, state: &PodState) {
+        if let Some(Cause::Failed(failure)) = state.ending.as_ref().map(|ending| &ending.cause)
+            && !std::mem::replace(&mut self.told_of_failure, true)
+        {
+            let recorder = &self.context.recorder;
+            match failure.reason {
+                DEADLINE_EXCEEDED => recorder.normal(&state.pod, failure.reason, &failure.message),
+                reason => recorder.warning(&state.pod, reason, &failure.message),
+            }
+        }
+    }
+
     fn tell_of_changes(&self, state: &PodState, new: &PodStatus) {
         let (pod, recorder) = (&state.pod, &self.context.recorder);
-        match state
-            .ending
-            .as_ref()
-            .map(|ending| &ending.cause)
-            .filter(|_| new.reason != state.status.reason)
+        if let Some(Cause::Rejected(rejection)) = state.ending.as_ref().map(|ending| &ending.cause)
+            && new.reason != state.status.reason
         {
-            Some(Cause::Rejected(rejection)) => {
-                recorder.warning(pod, &rejection.reason, &rejection.message)
-            }
-            Some(Cause::Failed(failure)) if failure.is_disruption => {
-                recorder.warning(pod, failure.reason, &failure.message)
-            }
-            Some(Cause::Failed(failure)) => recorder.normal(pod, failure.reason, &failure.message),
-            _ => {}
+            recorder.warning(pod, &rejection.reason, &rejection.message);
         }
         for condition in new
             .conditions
@@ -172,10 +178,15 @@ impl Publisher {
                     ),
                 );
             } else if reason == Some("ImagePullBackOff") {
+                // The status names the image of the last run.
+                let slot = state.slots.iter().find(|slot| slot.spec.name == *name);
+                let image = slot
+                    .and_then(|slot| slot.spec.image.as_deref())
+                    .unwrap_or_default();
                 event(
                     Severity::Normal,
                     "BackOff",
-                    format!("Back-off pulling image {:?}", container.image),
+                    format!("Back-off pulling image {image:?}"),
                 );
                 event(
                     Severity::Warning,

@@ -191,3 +191,33 @@ fn what_has_no_pod_and_no_sandbox_goes_as_soon_as_a_daemon_starts() {
     node.wait(0.1);
     assert_eq!(node.traces("web"), [""; 0]);
 }
+
+#[test]
+fn a_pod_past_its_deadline_is_unready_and_says_why_while_it_stops() {
+    let node = running(&format!("{{activeDeadlineSeconds: 20, {PLAIN}}}"), STUBBORN);
+    node.wait(11);
+    assert_eq!(node.phase("web"), "Running");
+    assert!(!has_condition(&node.pod("web"), "Ready"));
+    assert!(node.has_event("DeadlineExceeded"));
+}
+
+#[test]
+fn containers_that_were_never_due_are_not_shown_as_killed() {
+    let node = running(
+        &format!("{{initContainers: [{{name: first}}, {{name: second}}], {PLAIN}}}"),
+        0,
+    );
+    node.evict("web", 0);
+    node.wait(1);
+    let has_ended = |name| {
+        node.container_status("web", name)
+            .state
+            .unwrap()
+            .terminated
+            .is_some()
+    };
+    assert_eq!(
+        ["first", "second", "main"].map(has_ended),
+        [true, false, false]
+    );
+}
