@@ -4,8 +4,10 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use component::GoDuration;
+use futures::FutureExt;
 use k8s_openapi::api::core::v1::Container;
 use tokio::time::Instant;
+use tonic::Code;
 
 use super::Worker;
 use crate::pod::state::Obstacle;
@@ -62,6 +64,15 @@ impl Worker {
             never = self.tell_of_progress(name, image) => match never {},
         };
         let pulled = pulled.map_err(|error| {
+            if policy != Some("Always") {
+                changes.push(images.until_present(&reference).boxed());
+            }
+            // As upstream's `pullImageV1`, which drops a code that says nothing.
+            let error = if error.code == Code::Unknown {
+                error.message
+            } else {
+                error.to_string()
+            };
             self.warning(
                 name,
                 "Failed",
@@ -69,7 +80,7 @@ impl Worker {
             );
             Obstacle {
                 reason: "ErrImagePull",
-                message: error.to_string(),
+                message: error,
             }
         })?;
         let took = GoDuration(Duration::from_millis(began.elapsed().as_millis() as u64));

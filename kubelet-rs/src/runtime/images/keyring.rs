@@ -6,30 +6,48 @@ use std::path::{Path, PathBuf};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use k8s_openapi::api::core::v1::Secret;
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use super::Reference;
 
-#[derive(Clone, Default, PartialEq, Eq, Hash, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Login {
-    #[serde(alias = "Username")]
     pub(super) username: String,
-    #[serde(alias = "Password")]
     pub(super) password: String,
     /// `USERNAME:PASSWORD` in base 64, which wins over the two fields.
     auth: String,
 }
 
+/// A JSON object as Go reads it into a struct: names match in any case, and null is the same as absent.
+#[derive(Deserialize)]
+struct Fields(Option<BTreeMap<String, Value>>);
+
+impl Fields {
+    fn get<T: DeserializeOwned + Default, E: serde::de::Error>(&self, name: &str) -> Result<T, E> {
+        let mut fields = self.0.iter().flatten();
+        match fields.find(|(key, value)| key.eq_ignore_ascii_case(name) && !value.is_null()) {
+            Some((_, value)) => T::deserialize(value).map_err(E::custom),
+            None => Ok(T::default()),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Login {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let fields = Fields::deserialize(deserializer)?;
+        Ok(Self {
+            username: fields.get("username")?,
+            password: fields.get("password")?,
+            auth: fields.get("auth")?,
+        })
+    }
+}
+
 /// By registry pattern.
 #[derive(Clone, Default, Deserialize)]
 pub(crate) struct Keyring(BTreeMap<String, Login>);
-
-#[derive(Deserialize)]
-struct DockerConfig {
-    #[serde(default)]
-    auths: Keyring,
-}
 
 impl Keyring {
     /// A Secret of another type is an empty keyring.
@@ -83,18 +101,22 @@ impl Keyring {
         let parsed = if is_legacy {
             serde_json::from_slice(bytes)
         } else {
-            serde_json::from_slice(bytes).map(|file: DockerConfig| file.auths)
+            serde_json::from_slice(bytes).and_then(|file: Fields| file.get("auths"))
         };
         // serde's own message could quote a password.
-        let mut keyring: Self = parsed
-            .map_err(|error| format!("not a Docker configuration, at line {}", error.line()))?;
+        let mut keyring: Self = parsed.map_err(|error| match error.line() {
+            0 => "not a Docker configuration: a login has the wrong form".to_owned(),
+            line => format!("not a Docker configuration, at line {line}"),
+        })?;
         for (registry, login) in keyring
             .0
             .iter_mut()
             .filter(|(_, login)| !login.auth.is_empty())
         {
+            // `base64` wraps its output at 76 columns.
+            let unwrapped: String = login.auth.split_whitespace().collect();
             let decoded = BASE64_STANDARD_NO_PAD
-                .decode(login.auth.trim().trim_end_matches('='))
+                .decode(unwrapped.trim_end_matches('='))
                 .ok();
             let text = decoded
                 .and_then(|bytes| String::from_utf8(bytes).ok())
@@ -144,12 +166,29 @@ mod tests {
 
     #[test]
     fn an_error_does_not_show_the_secret() {
-        let error = Keyring::parse(br#"{"auths": {"example.com": "hunter2"}}"#, false)
-            .err()
-            .unwrap();
-        assert!(
-            !error.contains("hunter2") && error.contains("line 1"),
-            "{error}"
-        );
+        for (text, hint) in [
+            (r#"{"auths": {"example.com": "hunter2"}}"#, "wrong form"),
+            (r#"{"auths": hunter2}"#, "line 1"),
+        ] {
+            let error = Keyring::parse(text.as_bytes(), false).err().unwrap();
+            assert!(
+                !error.contains("hunter2") && error.contains(hint),
+                "{error}"
+            );
+        }
+    }
+
+    #[test]
+    fn what_go_reads_is_read() {
+        let image = Reference::parse("example.com/app").unwrap();
+        for login in [
+            r#"{"auth": "dXNl\ncjpw\r\ndw==\n"}"#,
+            r#"{"auth": null, "userName": "user", "PASSWORD": "pw", "email": null}"#,
+        ] {
+            let text = format!(r#"{{"Auths": {{"other": null, "example.com": {login}}}}}"#);
+            let keyring = Keyring::parse(text.as_bytes(), false).unwrap();
+            let found = keyring.logins(&image).next().unwrap();
+            assert_eq!([found.username, found.password], ["user", "pw"], "{login}");
+        }
     }
 }

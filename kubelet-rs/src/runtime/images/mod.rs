@@ -22,6 +22,8 @@ use super::{Error, Runtime, cri};
 use crate::config::Config;
 use crate::rate::Rate;
 
+const PRESENCE_CHECK_PERIOD: Duration = Duration::from_secs(10);
+
 type Pull = BoxFuture<'static, Result<String, Error>>;
 
 /// Pods share a pull only if all of this is the same, so that none gets an image through another's login.
@@ -73,7 +75,21 @@ impl Images {
     }
 
     pub(crate) async fn find(&self, image: &Reference) -> Result<Option<cri::Image>, Error> {
-        self.status(&image.tagged).await
+        status(&self.runtime, &image.tagged).await
+    }
+
+    /// Resolves once someone has put the image on the node, as by `ctr images import`.
+    pub(crate) fn until_present(&self, image: &Reference) -> impl Future<Output = ()> + use<> {
+        let runtime = self.runtime.clone();
+        let name = image.tagged.clone();
+        async move {
+            loop {
+                tokio::time::sleep(PRESENCE_CHECK_PERIOD).await;
+                if let Ok(Some(_)) = status(&runtime, &name).await {
+                    return;
+                }
+            }
+        }
     }
 
     /// Tries the pod's logins, then the node's, or none if there are none.
@@ -118,19 +134,19 @@ impl Images {
                     pull
                 })
         };
-        let pulled = self.status(&pull.await?).await?;
+        let pulled = status(&self.runtime, &pull.await?).await?;
         pulled.ok_or_else(|| {
             tonic::Status::not_found("the image was removed right after its pull").into()
         })
     }
+}
 
-    async fn status(&self, image: &str) -> Result<Option<cri::Image>, Error> {
-        let request = cri::ImageStatusRequest {
-            image: Some(spec(image)),
-            verbose: false,
-        };
-        Ok(self.runtime.call(request).await?.image)
-    }
+async fn status(runtime: &Runtime, image: &str) -> Result<Option<cri::Image>, Error> {
+    let request = cri::ImageStatusRequest {
+        image: Some(spec(image)),
+        verbose: false,
+    };
+    Ok(runtime.call(request).await?.image)
 }
 
 async fn pull(
@@ -143,6 +159,7 @@ async fn pull(
     let _turn = turns.acquire().await;
     rate.admit().await;
     let mut logins = key.logins.into_iter();
+    let mut causes = Vec::new();
     loop {
         let auth = logins.next().map(
             |Login {
@@ -159,9 +176,19 @@ async fn pull(
             sandbox_config: Some(sandbox.clone()),
         };
         // A large image takes as long as it takes; the runtime gives up on a pull that makes no progress.
-        let outcome = runtime.call_lasting(Duration::MAX, request).await;
-        if outcome.is_ok() || logins.len() == 0 {
-            return outcome.map(|reply| reply.image_ref);
+        let error = match runtime.call_lasting(Duration::MAX, request).await {
+            Ok(reply) => return Ok(reply.image_ref),
+            Err(error) => error,
+        };
+        // A stale login's "unauthorized" must not hide a good one's "not found".
+        if !causes.contains(&error.message) {
+            causes.push(error.message);
+        }
+        if logins.len() == 0 {
+            return Err(Error {
+                code: error.code,
+                message: causes.join("; "),
+            });
         }
     }
 }

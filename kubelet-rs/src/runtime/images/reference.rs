@@ -31,7 +31,7 @@ impl Reference {
                 "invalid reference format: repository name ({path}) must be lowercase"
             ));
         }
-        let is_valid = made_of(registry, ".-:[]")
+        let is_valid = made_of(registry, "._-:[]")
             && path
                 .split('/')
                 .all(|part| made_of(part, "._-") && part.trim_matches(['.', '_', '-']) == part)
@@ -193,5 +193,10 @@ mod tests {
                 "{image} {pattern}"
             );
         }
+    }
+
+    #[test]
+    fn the_first_part_of_a_name_may_hold_an_underscore() {
+        assert!(Reference::parse("my_team.dev/app:1").is_ok());
     }
 }

@@ -181,3 +181,13 @@ containers: [{name: main, volumeMounts: [{name: settings, mountPath: /settings}]
     node.wait(0.001);
     assert_eq!(read(), "new");
 }
+
+#[test]
+fn an_image_that_is_loaded_by_hand_ends_the_back_off_of_its_pull() {
+    let node = Node::new();
+    node.create_pod("web", "containers: [{name: main, image: 'absent:1'}]");
+    node.wait(321);
+    node.world().runtime.images.insert("absent:1".to_owned());
+    node.wait(20);
+    assert_eq!(node.times(Start, "main"), [330.0]);
+}
