@@ -5,8 +5,8 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::{Rejection, reject};
+use crate::spec::PodExt;
 use crate::spec::demand::{self, Amounts, Qos};
-use crate::spec::{PodExt, is_sidecar};
 
 /// What a pod holds from its admission until it has stopped.
 pub(super) struct Claim {
@@ -26,12 +26,8 @@ struct HostPort {
 
 impl Claim {
     pub(super) fn of(pod: &Arc<Pod>) -> Self {
-        let lasting = pod
-            .init_containers()
-            .iter()
-            .filter(|container| is_sidecar(container))
-            .chain(&pod.pod_spec().containers);
-        let host_ports = lasting
+        let host_ports = pod
+            .lasting_containers()
             .flat_map(|container| container.ports.iter().flatten())
             .filter_map(|port| {
                 Some(HostPort {

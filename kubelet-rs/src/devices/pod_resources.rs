@@ -14,7 +14,7 @@ use super::protocol::{
 };
 use crate::grpc;
 use crate::registry::Registry;
-use crate::spec::{PodExt, is_sidecar};
+use crate::spec::PodExt;
 
 impl Devices {
     pub(super) fn serve_pod_resources(&self, root_dir: &Path, pods: Registry) -> io::Result<()> {
@@ -62,12 +62,7 @@ impl Devices {
 }
 
 fn held_by(pod: &Pod, ledger: &Ledger) -> PodResources {
-    let lasting = pod
-        .init_containers()
-        .iter()
-        .filter(|container| is_sidecar(container))
-        .chain(&pod.pod_spec().containers);
-    let containers = lasting.map(|container| {
+    let containers = pod.lasting_containers().map(|container| {
         let own = ledger.holdings.iter().filter(|(holder, _)| {
             holder.pod_uid == pod.pod_uid() && holder.container == container.name
         });

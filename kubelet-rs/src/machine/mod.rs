@@ -29,6 +29,8 @@ pub(crate) struct Machine {
     pub(crate) cgroup_v2: bool,
     pub(crate) accounts_swap: bool,
     pub(crate) has_apparmor: bool,
+    /// The CPUs' `thermal_throttle` folders, whose counters are a side channel between containers.
+    pub(crate) thermal_paths: Vec<String>,
     /// Without the runtime's version.
     pub(super) info: NodeSystemInfo,
 }
@@ -87,6 +89,7 @@ impl Machine {
             accounts_swap: Path::new(&swap_file).exists(),
             has_apparmor: Path::new("/sys/kernel/security/apparmor").exists()
                 && text("/sys/module/apparmor/parameters/enabled") == "Y",
+            thermal_paths: thermal_paths(Path::new("/sys/devices/system/cpu")),
             info: system_info(bytes("SwapTotal:")),
         })
     }
@@ -161,6 +164,16 @@ fn allocatable(capacity: &Amounts, config: &Config) -> Amounts {
         .iter()
         .map(|(name, capacity)| (name.clone(), left(name, *capacity)))
         .collect()
+}
+
+fn thermal_paths(cpus: &Path) -> Vec<String> {
+    let entries = fs::read_dir(cpus).into_iter().flatten().flatten();
+    let paths = entries
+        .map(|cpu| cpu.path().join("thermal_throttle"))
+        .filter(|path| path.exists());
+    let mut paths: Vec<_> = paths.map(|path| path.display().to_string()).collect();
+    paths.sort();
+    paths
 }
 
 fn huge_pages() -> impl Iterator<Item = (String, i64)> {
@@ -251,6 +264,18 @@ mod tests {
                 .map(|amount| amount.0.as_str())
                 .collect::<Vec<_>>(),
             ["1900m", "1Gi", "4Gi"]
+        );
+    }
+
+    #[test]
+    fn only_thermal_counters_that_exist_are_listed() {
+        let cpus = tempfile::tempdir().unwrap();
+        for folder in ["cpu0/thermal_throttle", "cpu1", "cpufreq"] {
+            fs::create_dir_all(cpus.path().join(folder)).unwrap();
+        }
+        assert_eq!(
+            thermal_paths(cpus.path()),
+            [format!("{}/cpu0/thermal_throttle", cpus.path().display())]
         );
     }
 }

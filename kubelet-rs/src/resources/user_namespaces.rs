@@ -1,7 +1,7 @@
 //! Gives each pod with `hostUsers: false` a range of host IDs of its own. The pods' folders are the record.
 
 use std::collections::HashSet;
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
@@ -63,10 +63,18 @@ pub(crate) fn allocate(root_dir: &Path, uid: &str) -> io::Result<cri::IdMapping>
     })
 }
 
+/// Call it once the pod has ended. Its folder stays until it is deleted, which may be never. Blocks.
+pub(crate) fn release(root_dir: &Path, uid: &str) -> io::Result<()> {
+    std::fs::remove_file(PodFolder::new(root_dir, uid).user_namespace_file())
+}
+
 fn recorded(folder: &PodFolder) -> io::Result<Option<Mapping>> {
     let path = folder.user_namespace_file();
     let bytes = match std::fs::read(&path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(None);
+        }
+        Ok(bytes) if bytes.is_empty() => return Ok(None),
         bytes => bytes?,
     };
     let record = serde_json::from_slice::<Record>(&bytes)
@@ -109,7 +117,9 @@ mod tests {
             std::fs::create_dir_all(PodFolder::new(root.path(), uid).path()).unwrap();
             allocate(root.path(), uid).unwrap().host_id
         };
-        let (one, other) = (range("one"), range("other"));
+        let one = range("one");
+        std::fs::write(PodFolder::parent(root.path()).join("stray"), "").unwrap();
+        let other = range("other");
         assert_eq!((other - one, range("one")), (IDS_PER_POD, one));
         assert_eq!(
             first_free(root.path(), "root:1:1\nkubelet:1000000:65536\n").unwrap(),

@@ -44,6 +44,7 @@ pub(super) async fn message(status: &ContainerStatus) -> String {
 /// The host's side of the container's termination log. A volume may be mounted at the same path, and is passed over.
 pub(super) fn file(status: &ContainerStatus) -> Option<PathBuf> {
     let inside = status.annotations.get(labels::TERMINATION_MESSAGE_PATH)?;
+    let root = Path::new("/");
     let own = format!(
         "{}/containers/{}",
         status.labels.get(labels::POD_UID)?,
@@ -52,7 +53,7 @@ pub(super) fn file(status: &ContainerStatus) -> Option<PathBuf> {
     let files = status
         .mounts
         .iter()
-        .filter(|mount| mount.container_path == *inside)
+        .filter(|mount| root.join(&mount.container_path) == root.join(inside))
         .map(|mount| Path::new(&mount.host_path));
     files
         .rev()

@@ -57,6 +57,7 @@ impl Node {
             .map(|(name, amount)| (name.to_owned(), amount))
             .into();
         machine.allocatable = machine.capacity.clone();
+        machine.thermal_paths = vec!["/sys/devices/system/cpu/cpu0/thermal_throttle".to_owned()];
         let world = SharedWorld::new(WallClock::new());
         world.lock().api.put(
             "nodes",
@@ -125,6 +126,10 @@ impl Node {
 
     pub(super) fn world(&self) -> MutexGuard<'_, World> {
         self.world.lock()
+    }
+
+    pub(super) fn pod_folder(&self, uid: &str) -> PodFolder {
+        PodFolder::new(&self.config.root_dir, uid)
     }
 
     /// What the Node's status is made from. It counts as changed if it has since the daemon started.
@@ -357,9 +362,7 @@ impl Node {
             .keys()
             .filter(|path| path.ends_with(&format!("/pod{name}")));
         let folders = [
-            PodFolder::new(&self.config.root_dir, name)
-                .path()
-                .to_owned(),
+            self.pod_folder(name).path().to_owned(),
             self.config
                 .pod_logs_dir
                 .join(format!("default_{name}_{name}")),

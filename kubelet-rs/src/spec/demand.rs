@@ -36,6 +36,11 @@ pub(crate) fn requests(pod: &Pod) -> Amounts {
     total
 }
 
+/// Without the pod's own requests and its overhead.
+pub(crate) fn container_requests(pod: &Pod) -> Amounts {
+    container_peak(pod, REQUESTS)
+}
+
 /// The sum of the limits that are set.
 pub(crate) fn limits(pod: &Pod) -> Amounts {
     peak(pod, LIMITS)
@@ -55,7 +60,17 @@ pub(crate) fn pod_limit(pod: &Pod, resource: &str) -> Option<i64> {
         .map(|limit| limit.saturating_add(overhead))
 }
 
+/// The API server decides it once, by the rules of its own release.
 pub(crate) fn qos(pod: &Pod) -> Qos {
+    match pod.pod_status().qos_class.as_deref() {
+        Some("Guaranteed") => Qos::Guaranteed,
+        Some("Burstable") => Qos::Burstable,
+        Some("BestEffort") => Qos::BestEffort,
+        _ => qos_by_spec(pod),
+    }
+}
+
+fn qos_by_spec(pod: &Pod) -> Qos {
     let is_set = |resources: Option<&ResourceRequirements>| {
         ["cpu", "memory"].iter().any(|name| {
             request(resources, name)
@@ -101,6 +116,12 @@ pub(crate) fn add(total: &mut Amounts, more: &Amounts) {
 /// The most that runs at one time: an init container with the sidecars before it, or all sidecars with all regular
 /// containers. Pod-level resources replace that sum.
 fn peak(pod: &Pod, side: Side) -> Amounts {
+    let mut peak = container_peak(pod, side);
+    peak.extend(amounts(pod.pod_spec().resources.as_ref().and_then(side)));
+    peak
+}
+
+fn container_peak(pod: &Pod, side: Side) -> Amounts {
     let of = |container: &Container| amounts(container.resources.as_ref().and_then(side));
     let (mut peak, mut running) = (Amounts::new(), Amounts::new());
     let mut raise = |stage: Amounts| {
@@ -122,7 +143,6 @@ fn peak(pod: &Pod, side: Side) -> Amounts {
         .iter()
         .for_each(|container| add(&mut running, &of(container)));
     raise(running);
-    peak.extend(amounts(pod.pod_spec().resources.as_ref().and_then(side)));
     peak
 }
 

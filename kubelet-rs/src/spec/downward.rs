@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Pod, ResourceFieldSelector};
 
-use super::PodExt;
+use super::{PodExt, demand};
 use crate::quantity::{self, ResourceList};
 
 #[derive(Debug, thiserror::Error)]
@@ -33,7 +33,7 @@ pub(crate) fn field(pod: &Pod, path: &str) -> Result<String, Error> {
         "metadata.name" => pod.metadata.name.clone(),
         "metadata.namespace" => pod.metadata.namespace.clone(),
         "metadata.uid" => pod.metadata.uid.clone(),
-        "spec.nodeName" => spec.node_name.clone(),
+        "spec.nodeName" | "spec.host" => spec.node_name.clone(),
         "spec.serviceAccountName" => spec.service_account_name.clone(),
         "status.hostIP" => status.host_ip.clone(),
         "status.hostIPs" => Some(
@@ -101,15 +101,19 @@ pub(crate) fn resource(
     let container = pod
         .declared_containers()
         .find(|container| container.name == name);
-    let resources = container
-        .ok_or_else(|| Error::Container(name.to_owned()))?
-        .resources
-        .as_ref();
+    // An ephemeral container is not among those, and has no resources.
+    if container.is_none() && name != own_container {
+        return Err(Error::Container(name.to_owned()));
+    }
+    let resources = container.and_then(|container| container.resources.as_ref());
     let (resource, amount) = match selector.resource.split_once('.') {
         Some(("requests", resource)) => (
             resource,
             quantity::amount_in(resources.and_then(|r| r.requests.as_ref()), resource),
         ),
+        Some(("limits", resource)) if resource.starts_with("hugepages-") => {
+            (resource, demand::limit(resources, resource))
+        }
         Some(("limits", resource)) => {
             let limits =
                 [resources, pod.pod_spec().resources.as_ref()].map(|level| level?.limits.as_ref());

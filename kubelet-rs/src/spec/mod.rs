@@ -119,6 +119,15 @@ pub(crate) trait PodExt {
             .chain(&self.pod_spec().containers)
     }
 
+    /// Sidecars, then regular containers.
+    fn lasting_containers(&self) -> impl Iterator<Item = &Container> {
+        let sidecars = self
+            .init_containers()
+            .iter()
+            .filter(|container| is_sidecar(container));
+        sidecars.chain(&self.pod_spec().containers)
+    }
+
     fn container_status(&self, name: &str) -> Option<&ContainerStatus> {
         container_statuses(self.pod_status()).find(|status| status.name == name)
     }

@@ -97,3 +97,15 @@ fn sidecars_do_not_keep_a_job_from_finishing() {
     assert!(done.terminated("first").is_object() && done.terminated("second").is_object());
     assert_eq!(notes.read(), ["main", "second", "first"]);
 }
+
+#[test]
+fn a_sidecars_host_port_answers() {
+    let test = Test::new();
+    let sidecar = "{name: front, image: server, restartPolicy: Always, ports: [{containerPort: 8080, hostPort: 18431}]}";
+    let pod = test.pod("web", format!("initContainers: [{sidecar}]"));
+    pod.http("/");
+    let address = (pod.node().ip(), 18431).into();
+    upstream_kubelet_fails("it reserves the port, and does not map it", || {
+        eventually("an answer", || http_get(address, "/").is_ok());
+    });
+}

@@ -103,11 +103,10 @@ impl Activities {
                     sandbox: sandbox.clone(),
                     restart_count,
                     back_off_seconds: back_off.as_secs(),
-                    target_id: target_of(&state.pod, &name).map(|target| {
-                        slot(target)
-                            .and_then(|slot| slot.latest.as_ref())
-                            .map_or(target, |run| &run.id)
-                            .to_owned()
+                    target: target_of(&state.pod, &name).map(|target| {
+                        let run = slot(target).and_then(|slot| slot.latest.as_ref());
+                        run.map(|run| run.id.clone())
+                            .ok_or_else(|| target.to_owned())
                     }),
                     volumes: volumes.clone(),
                 };

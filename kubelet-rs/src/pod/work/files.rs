@@ -73,7 +73,7 @@ impl Worker {
             return Ok(None);
         }
         let node_file = if self.pod.uses_host_network() {
-            fs::read_to_string(HOSTS)?
+            String::from_utf8_lossy(&fs::read(HOSTS)?).into_owned()
         } else {
             String::new()
         };
@@ -104,7 +104,10 @@ impl Worker {
         fs::create_dir_all(folder)?;
         // The container may run as any user.
         fs::File::create(&path)?.set_permissions(Permissions::from_mode(0o666))?;
-        Ok(Some(mount(&path, inside)))
+        Ok(Some(mount(
+            &path,
+            &Path::new("/").join(inside).to_string_lossy(),
+        )))
     }
 }
 

@@ -22,7 +22,8 @@ pub(in crate::pod) struct Start {
     pub(in crate::pod) sandbox: Sandbox,
     pub(in crate::pod) restart_count: u32,
     pub(in crate::pod) back_off_seconds: i64,
-    pub(in crate::pod) target_id: Option<String>,
+    /// The ID of an ephemeral container's target, or its name if it has never run.
+    pub(in crate::pod) target: Option<Result<String, String>>,
     pub(in crate::pod) volumes: PodVolumes,
 }
 
@@ -146,18 +147,21 @@ impl Worker {
             .await
             .map_err(misconfigured)?;
         mounts.extend(own_mounts);
-        let run = Run {
-            restart_count,
-            back_off_seconds: start.back_off_seconds,
-            target_id: start.target_id.clone(),
-            user_ids: self.user_ids().await.map_err(misconfigured)?,
-            volume_groups: start.volumes.supplemental_groups(),
-            image,
-            environment,
-            mounts,
-            devices,
-            equipment,
-        };
+        let run =
+            Run {
+                restart_count,
+                back_off_seconds: start.back_off_seconds,
+                target_id: start.target.clone().transpose().map_err(|name| {
+                    misconfigured(format!("unable to find target container {name}"))
+                })?,
+                user_ids: self.user_ids().await.map_err(misconfigured)?,
+                volume_groups: start.volumes.supplemental_groups(),
+                image,
+                environment,
+                mounts,
+                devices,
+                equipment,
+            };
         Ok(cri::CreateContainerRequest {
             pod_sandbox_id: start.sandbox.id.clone(),
             config: Some(

@@ -9,6 +9,7 @@ use std::time::Duration;
 use component::Backoff;
 
 use super::{Worker, blocking};
+use crate::resources::user_namespaces;
 use crate::runtime::Observed;
 use crate::spec::{LogFolder, PodExt};
 
@@ -19,13 +20,19 @@ const RETRIES: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_
 const QUIET_ATTEMPTS: u32 = 5;
 
 impl Worker {
-    /// Gives back the volumes and the cgroup of a pod that has stopped. Its containers and their logs stay.
+    /// Gives back the volumes, the cgroup and the user IDs of a pod that has stopped. Its containers and their logs stay.
     pub(in crate::pod) async fn release(&self) {
         let (context, uid) = (&self.context, self.pod.pod_uid());
         let cgroup = self.insist("its cgroup", || async {
             Ok(context.cgroups.remove_pod(uid).await?)
         });
         tokio::join!(self.unmount_volumes(), cgroup);
+        let user_range = || async {
+            let root_dir = context.config.root_dir.clone();
+            let uid = uid.to_owned();
+            Ok(blocking(move || unless_absent(user_namespaces::release(&root_dir, &uid))).await?)
+        };
+        self.insist("its range of user IDs", user_range).await;
     }
 
     pub(in crate::pod) async fn unmount_volumes(&self) {

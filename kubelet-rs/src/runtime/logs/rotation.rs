@@ -8,7 +8,7 @@ use std::sync::Arc;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use futures::StreamExt;
-use jiff::Timestamp;
+use jiff::Zoned;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::blocking;
@@ -59,7 +59,8 @@ async fn rotate(config: &Config, runtime: &Runtime, instance: &Instance) -> io::
     if metadata.len() < config.container_log_max_size {
         return Ok(());
     }
-    let aside = log.with_added_extension(Timestamp::now().strftime("%Y%m%d-%H%M%S").to_string());
+    // In local time, as upstream: after a switch, the names of both must sort by age.
+    let aside = log.with_added_extension(Zoned::now().strftime("%Y%m%d-%H%M%S").to_string());
     let (from, to, most_files) = (log.clone(), aside.clone(), config.container_log_max_files);
     blocking(move || set_aside(&from, &to, most_files)).await?;
     if let Err(error) = reopen().await {
@@ -86,6 +87,7 @@ pub(super) fn set_aside(log: &Path, aside: &Path, most_files: usize) -> io::Resu
         // On a full disk it is rotation that frees space, so that goes on.
         if let Err(error) = compress(path) {
             tracing::warn!(log = %path.display(), %error, "cannot compress a container's log");
+            fs::remove_file(path.with_added_extension(UNFINISHED)).ok();
         }
     }
     rename_unless_taken(log, aside)

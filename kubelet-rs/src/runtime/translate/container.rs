@@ -101,7 +101,7 @@ pub(crate) fn container(
         tty: *tty == Some(true),
         linux: Some(cri::LinuxContainerConfig {
             resources: Some(resources::container(pod, container, host)),
-            security_context: Some(security::container(pod, container, host.config, &run)?),
+            security_context: Some(security::container(pod, container, host, &run)?),
         }),
         windows: None,
         cdi_devices: run.equipment.cdi_devices,

@@ -60,12 +60,16 @@ pub(crate) fn build(
         environment.set(name, value)?;
     }
     for source in container.env_from.iter().flatten() {
-        let Some((kind, name, optional)) = whole_object(source) else {
+        let Some((kind, source_name, optional)) = whole_object(source) else {
             continue;
         };
-        for (key, value) in objects.entries(kind, name, optional)?.into_iter().flatten() {
+        for (key, value) in objects
+            .entries(kind, source_name, optional)?
+            .into_iter()
+            .flatten()
+        {
             let name = format!("{}{key}", source.prefix.as_deref().unwrap_or_default());
-            environment.set(name, String::from_utf8_lossy(value).into_owned())?;
+            environment.set(name, as_text(value, source_name, key)?)?;
         }
     }
     for EnvVar {
@@ -127,8 +131,15 @@ fn looked_up(
             "couldn't find key {key} in {kind:?} {}/{object}",
             pod.pod_namespace()
         )),
-        value => Ok(value.map(|value| String::from_utf8_lossy(value).into_owned())),
+        value => value.map(|value| as_text(value, object, key)).transpose(),
     }
+}
+
+/// CRI carries variables as text. Only a Secret can hold anything else.
+fn as_text(value: &[u8], secret: &str, key: &str) -> Result<String, String> {
+    String::from_utf8(value.to_vec()).map_err(|_| {
+        format!("key {key} of Secret {secret:?} is not UTF-8, and so cannot be an environment variable; mount it as a file")
+    })
 }
 
 struct Key<'a> {
@@ -283,7 +294,11 @@ mod tests {
         let settings = Arc::new(from_value(json!({"data": {"A": "from-map"}})).unwrap());
         let objects = Referenced {
             config_maps: [("settings".to_owned(), settings)].into(),
-            ..Default::default()
+            secrets: [(
+                "keys".to_owned(),
+                Arc::new(from_value(json!({"data": {"raw": "Qf/+Qg=="}})).unwrap()),
+            )]
+            .into(),
         };
         let services = [("HOST".to_owned(), "10.96.0.1".to_owned())].into();
         let container = from_value(container).unwrap();
@@ -333,5 +348,21 @@ mod tests {
                 .unwrap_err()
                 .contains("larger than 2 MiB")
         );
+    }
+
+    #[test]
+    fn bytes_that_are_not_text_are_refused_and_never_changed() {
+        let one_key =
+            json!({"name": "X", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "raw"}}});
+        for container in [
+            json!({"env": [one_key]}),
+            json!({"envFrom": [{"secretRef": {"name": "keys"}}]}),
+        ] {
+            let error = built(container).unwrap_err();
+            assert!(
+                error.starts_with(r#"key raw of Secret "keys" is not UTF-8"#),
+                "{error}"
+            );
+        }
     }
 }

@@ -55,7 +55,7 @@ pub(crate) fn container(
 pub(super) fn sandbox(pod: &Pod, host: Host<'_>) -> cri::LinuxContainerResources {
     let less_overhead =
         |resource, amount: Option<i64>| Some(amount? - overhead_of(pod, resource).unwrap_or(0));
-    let limit = |resource| less_overhead(resource, demand::pod_limit(pod, resource));
+    let limit = |resource: &str| demand::limits(pod).get(resource).copied();
     basic(
         host,
         less_overhead("cpu", demand::requests(pod).get("cpu").copied()),
@@ -108,10 +108,10 @@ fn oom_score(pod: &Pod, container: &Container, node_memory: i64) -> i64 {
         Qos::Guaranteed => GUARANTEED_OOM_SCORE,
         Qos::BestEffort => BEST_EFFORT_OOM_SCORE,
         Qos::Burstable => {
-            let claimed = pod
-                .declared_containers()
-                .map(request)
-                .fold(0, i64::saturating_add);
+            let claimed = demand::container_requests(pod)
+                .get("memory")
+                .copied()
+                .unwrap_or(0);
             let unclaimed = demand::request(pod.pod_spec().resources.as_ref(), "memory")
                 .map_or(0, |all| (all - claimed).max(0));
             // A sidecar must not go before the containers that depend on it.

@@ -135,10 +135,9 @@ pub(super) fn identity(pod: &Pod) -> impl Iterator<Item = (String, String)> {
 
 fn port_mappings(pod: &Pod) -> Vec<cri::PortMapping> {
     let mut mappings = Vec::new();
+    // Upstream leaves out the sidecars' ports, though it reserves them.
     for port in pod
-        .pod_spec()
-        .containers
-        .iter()
+        .lasting_containers()
         .flat_map(|container| container.ports.iter().flatten())
     {
         let ContainerPort {

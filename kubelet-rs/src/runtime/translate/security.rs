@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{
     SecurityContext,
 };
 
-use super::Run;
+use super::{Host, Run};
 use crate::config::Config;
 use crate::runtime::cri::security_profile::ProfileType;
 use crate::runtime::cri::{self, NamespaceMode};
@@ -72,7 +72,7 @@ pub(super) fn sandbox(
 pub(super) fn container(
     pod: &Pod,
     container: &Container,
-    config: &Config,
+    host: Host<'_>,
     run: &Run,
 ) -> Result<cri::LinuxContainerSecurityContext, String> {
     let shared = pod.pod_spec().security_context.clone().unwrap_or_default();
@@ -118,12 +118,12 @@ pub(super) fn container(
         user.check_not_root(run_as_user.or(pod_user).is_some(), pod, &container.name)?;
     }
     let is_masked = proc_mount.as_deref() != Some("Unmasked");
-    let paths = |paths: &[&str]| {
-        paths
+    let paths = |fixed: &[&str], found: &[String]| {
+        let all = fixed
             .iter()
-            .filter(|_| is_masked)
             .map(|path| path.to_string())
-            .collect()
+            .chain(found.iter().cloned());
+        all.filter(|_| is_masked).collect()
     };
     let apparmor = app_armor_profile
         .or_else(|| apparmor_annotation(pod, &container.name))
@@ -144,9 +144,9 @@ pub(super) fn container(
         supplemental_groups,
         supplemental_groups_policy,
         no_new_privs: allow_privilege_escalation == Some(false),
-        masked_paths: paths(&MASKED_PATHS),
-        readonly_paths: paths(&READ_ONLY_PATHS),
-        seccomp: Some(seccomp(seccomp_profile.or(pod_seccomp), config)?),
+        masked_paths: paths(&MASKED_PATHS, &host.machine.thermal_paths),
+        readonly_paths: paths(&READ_ONLY_PATHS, &[]),
+        seccomp: Some(seccomp(seccomp_profile.or(pod_seccomp), host.config)?),
         apparmor: apparmor
             .map(|given| named_profile(&given.type_, given.localhost_profile))
             .transpose()?,
@@ -208,9 +208,9 @@ fn namespaces(
         }
     };
     let pid = match (spec.host_pid, spec.share_process_namespace) {
-        _ if target_id.is_some() => NamespaceMode::Target,
         (Some(true), _) => NamespaceMode::Node,
         (_, Some(true)) => NamespaceMode::Pod,
+        _ if target_id.is_some() => NamespaceMode::Target,
         _ => NamespaceMode::Container,
     };
     let mappings: Vec<_> = user_ids.into_iter().collect();
@@ -219,7 +219,9 @@ fn namespaces(
         network: node_or_pod(spec.host_network).into(),
         ipc: node_or_pod(spec.host_ipc).into(),
         pid: pid.into(),
-        target_id: target_id.unwrap_or_default(),
+        target_id: target_id
+            .filter(|_| pid == NamespaceMode::Target)
+            .unwrap_or_default(),
         userns_options: Some(cri::UserNamespace {
             mode: users.into(),
             uids: mappings.clone(),

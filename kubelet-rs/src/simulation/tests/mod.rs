@@ -4,6 +4,7 @@ mod api_faults;
 mod faults;
 mod health;
 mod probes;
+mod requests;
 mod resize;
 mod restarts;
 mod starts;
