@@ -58,6 +58,14 @@ impl HostPort {
     }
 }
 
+/// None for an extended resource that the node does not list, which is managed for the whole cluster.
+pub(super) fn capacity(allocatable: &Amounts, resource: &str) -> Option<i64> {
+    allocatable
+        .get(resource)
+        .copied()
+        .or((!resource.contains('/')).then_some(0))
+}
+
 pub(super) fn check_resources<'a>(
     claim: &Claim,
     held: impl Iterator<Item = &'a Claim> + Clone,
@@ -75,12 +83,7 @@ pub(super) fn check_resources<'a>(
             .unwrap_or(usize::MAX)
     });
     for (name, requested) in requests {
-        // An extended resource that the node does not list is managed for the whole cluster.
-        let Some(capacity) = allocatable
-            .get(name)
-            .copied()
-            .or((!name.contains('/')).then_some(0))
-        else {
+        let Some(capacity) = capacity(allocatable, name) else {
             continue;
         };
         let used = held
@@ -104,6 +107,13 @@ pub(super) fn check<'a>(
     allocatable: &Amounts,
 ) -> Result<(), Rejection> {
     check_resources(claim, held.clone(), allocatable)?;
+    check_ports(claim, held)
+}
+
+pub(super) fn check_ports<'a>(
+    claim: &Claim,
+    held: impl Iterator<Item = &'a Claim>,
+) -> Result<(), Rejection> {
     if held.flat_map(|other| &other.host_ports).any(|taken| {
         claim
             .host_ports

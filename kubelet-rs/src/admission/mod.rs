@@ -35,6 +35,8 @@ pub(crate) struct Rejection {
 pub(crate) enum Decision {
     Admit,
     Reject(Rejection),
+    /// It asks for what is not built. If it failed for that, its controller would make new ones without end.
+    Unsupported(String),
     /// Stop the pods with these UIDs, and ask again.
     Preempt(Vec<String>),
     WaitForNode,
@@ -92,6 +94,9 @@ impl Admission {
         facts: &Facts,
         room_is_coming: bool,
     ) -> Decision {
+        if let Some(problem) = unsupported(pod) {
+            return Decision::Unsupported(problem);
+        }
         let strain = *self.strain.borrow();
         if let Err(rejection) = support::check(pod, &self.config, &self.machine, facts)
             .and_then(|()| strain::check(pod, strain))
@@ -111,7 +116,9 @@ impl Admission {
         if room.is_err() && placement.is_ok() {
             if room_is_coming {
                 return Decision::WaitForRoom;
-            } else if let Some(victims) = preemption::victims(&claim, &self.claims, &allocatable) {
+            } else if fit::check_ports(&claim, self.claims.values()).is_ok()
+                && let Some(victims) = preemption::victims(&claim, &self.claims, &allocatable)
+            {
                 return Decision::Preempt(victims);
             }
         }

@@ -31,9 +31,7 @@ pub(super) fn check(
     facts: &Facts,
 ) -> Result<(), Rejection> {
     let spec = pod.pod_spec();
-    if let Some(problem) = unsupported(pod) {
-        return reject("UnsupportedField", problem);
-    }
+
     if pod
         .metadata
         .labels
@@ -194,9 +192,9 @@ fn check_sysctl(name: &str, pod: &Pod, allowed_unsafe: &[String]) -> Result<(), 
     {
         "not allowlisted"
     } else if is_network && pod.uses_host_network() {
-        "not allowed with host net enabled"
+        "not allowed with host Net enabled"
     } else if is_ipc && pod.pod_spec().host_ipc == Some(true) {
-        "not allowed with host ipc enabled"
+        "not allowed with host IPC enabled"
     } else {
         return Ok(());
     };

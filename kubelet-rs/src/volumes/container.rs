@@ -76,8 +76,12 @@ impl PodVolumes {
     }
 }
 
+pub(super) fn is_used(pod: &Pod, volume: &str) -> bool {
+    volume_names(pod).any(|used| used == volume)
+}
+
 /// The volumes that the pod's containers of every kind name.
-pub(super) fn volume_names(pod: &Pod) -> impl Iterator<Item = &String> {
+fn volume_names(pod: &Pod) -> impl Iterator<Item = &String> {
     pod.spec.iter().flat_map(|spec| {
         let regular = spec
             .containers

@@ -11,6 +11,8 @@ enum Instead {
 }
 use Instead::{Advice, Driver, Migrated};
 
+use super::container::is_used;
+
 const UNSUPPORTED: [(&str, Instead); 22] = [
     ("awsElasticBlockStore", Migrated("ebs.csi.aws.com")),
     ("azureDisk", Migrated("disk.csi.azure.com")),
@@ -57,13 +59,14 @@ const UNSUPPORTED: [(&str, Instead); 22] = [
     ),
 ];
 
-/// Why the pod cannot run here, if one of its volumes is of a kind that is not supported.
+/// Why the pod cannot run here, if a container names a volume of a kind that is not supported.
 pub(crate) fn refusal(pod: &Pod) -> Option<String> {
     pod.spec
         .as_ref()?
         .volumes
         .iter()
         .flatten()
+        .filter(|volume| is_used(pod, &volume.name))
         .find_map(|volume| {
             let field = format!("spec.volumes[{}]", volume.name);
             let mut sources = volume
@@ -101,10 +104,10 @@ mod tests {
     use super::*;
 
     fn refusal_of(volume: Value) -> Option<String> {
-        refusal(
-            &serde_json::from_value(json!({"spec": {"containers": [], "volumes": [volume]}}))
-                .unwrap(),
-        )
+        let container = json!({"volumeMounts": [{"name": volume["name"], "mountPath": "/v"}]});
+        let unused = json!({"name": "unused", "gitRepo": {"repository": "x"}});
+        let pod = json!({"spec": {"containers": [container], "volumes": [unused, volume]}});
+        refusal(&serde_json::from_value(pod).unwrap())
     }
 
     #[test]

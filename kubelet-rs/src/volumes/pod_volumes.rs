@@ -11,6 +11,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::Volumes;
+use super::container::is_used;
 use super::csi::Csi;
 use super::empty_dir::EmptyDir;
 use super::error::{Error, unmet};
@@ -20,7 +22,6 @@ use super::layout::PodPaths;
 use super::persistent::nfs::Nfs;
 use super::persistent::{Claim, Terms};
 use super::projection::Projection;
-use super::{Volumes, container};
 use crate::recovery;
 use crate::spec::PodExt;
 
@@ -186,10 +187,6 @@ impl Index {
         pods.retain(|_, volumes| volumes.strong_count() > 0);
         pods.insert(uid, Arc::downgrade(volumes));
     }
-}
-
-fn is_used(pod: &Pod, name: &str) -> bool {
-    container::volume_names(pod).any(|used| used == name)
 }
 
 /// The futures are boxed so that each task is only as large as its own kind needs.

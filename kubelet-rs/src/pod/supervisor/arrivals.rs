@@ -143,6 +143,7 @@ impl Supervisor {
         match self.admission.consider(pod, node, &facts, room_is_coming) {
             Decision::Admit => Verdict::TakeUp(None),
             Decision::Reject(rejection) => Verdict::TakeUp(Some(rejection)),
+            Decision::Unsupported(problem) => wait("UnsupportedField", &problem),
             Decision::Preempt(victims) => {
                 victims.iter().for_each(|uid| self.fail(uid, preemption()));
                 self.waiting_pod(pod).room_deadline = None;

@@ -191,3 +191,38 @@ fn an_image_that_is_loaded_by_hand_ends_the_back_off_of_its_pull() {
     node.wait(20);
     assert_eq!(node.times(Start, "main"), [330.0]);
 }
+
+#[test]
+fn a_pod_with_a_field_that_is_not_built_stays_pending_with_the_reason() {
+    let node = Node::new();
+    node.create_pod("web", &format!("{{hostnameOverride: other, {PLAIN}}}"));
+    node.wait(600);
+    assert_eq!(node.phase("web"), "Pending");
+    assert_eq!(
+        node.pod("web").pod_status().reason.as_deref(),
+        Some("UnsupportedField")
+    );
+    assert_eq!(node.times(RunSandbox, "web"), [0.0; 0]);
+    node.delete_pod("web", 30);
+    node.wait(1);
+    assert_eq!(node.traces("web"), [""; 0]);
+}
+
+#[test]
+fn a_critical_pod_whose_port_is_taken_preempts_nobody() {
+    let node = Node::new();
+    let port = "ports: [{containerPort: 80, hostPort: 80}]";
+    let cores = "resources: {requests: {cpu: '2'}}";
+    node.create_pod("porter", &format!("containers: [{{name: porter, {port}}}]"));
+    node.create_pod("large", &format!("containers: [{{name: large, {cores}}}]"));
+    node.wait(1);
+    node.create_pod(
+        "critical",
+        &format!("{{priority: 2000000000, containers: [{{name: main, {port}, {cores}}}]}}"),
+    );
+    node.wait(60);
+    assert_eq!(
+        ["large", "critical"].map(|pod| node.phase(pod)),
+        ["Running", "Failed"]
+    );
+}
