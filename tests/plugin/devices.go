@@ -1,7 +1,8 @@
 package main
 
 // The device plugin offers the devices a, b and c, and prefers the last ones. A device is unhealthy while the file
-// sick-ID exists beside the plugin's socket. It prints the devices of each Allocate and PreStartContainer.
+// sick-ID exists beside the plugin's socket. It prints the devices of each Allocate and PreStartContainer,
+// and why it was not registered. Calls fail while the file fail-METHOD exists there.
 
 import (
 	"context"
@@ -27,12 +28,18 @@ func runDevicePlugin(resource string) {
 	for registered := false; ; time.Sleep(100 * time.Millisecond) {
 		if _, err := os.Stat(deviceFolder + socket); err != nil || !registered {
 			serve(deviceFolder+socket, answerForDevices).(*net.UnixListener).SetUnlinkOnClose(false)
-			registered = call(deviceFolder+"kubelet.sock", "/v1beta1.Registration/Register", request, &Empty{}) == nil
+			err := call(deviceFolder+"kubelet.sock", "/v1beta1.Registration/Register", request, &Empty{})
+			if registered = err == nil; !registered {
+				fmt.Println(err)
+			}
 		}
 	}
 }
 
 func answerForDevices(method string, stream grpc.ServerStream) error {
+	if exists(deviceFolder + "fail-" + method) {
+		return fmt.Errorf("told to fail")
+	}
 	switch method {
 	case "GetDevicePluginOptions":
 		return stream.SendMsg(&DeviceOptions{PreStartRequired: true, GetPreferredAllocationAvailable: true})
@@ -79,9 +86,9 @@ func listDevices(stream grpc.ServerStream) error {
 	return nil
 }
 
-func printHolders() {
+func printHolders(version string) {
 	answer := &PodResources{}
-	check(call(kubeletFolder+"/pod-resources/kubelet.sock", "/v1.PodResourcesLister/List", &Empty{}, answer))
+	check(call(kubeletFolder+"/pod-resources/kubelet.sock", "/"+version+".PodResourcesLister/List", &Empty{}, answer))
 	for _, pod := range answer.Pods {
 		for _, container := range pod.Containers {
 			for _, devices := range container.Devices {

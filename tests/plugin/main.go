@@ -2,7 +2,7 @@
 //
 //	plugin csi NAME [ABILITY...]   a CSI driver and its registrar; see driver.go
 //	plugin device RESOURCE         a device plugin; see devices.go
-//	plugin holders                 prints what the pod resources API lists
+//	plugin holders VERSION         prints what the pod resources API lists
 package main
 
 import (
@@ -29,11 +29,11 @@ func main() {
 		go runDevicePlugin(os.Args[2])
 		<-stop
 		return
-	case len(os.Args) == 2 && os.Args[1] == "holders":
-		printHolders()
+	case len(os.Args) == 3 && os.Args[1] == "holders":
+		printHolders(os.Args[2])
 		return
 	default:
-		log.Fatal("usage: plugin csi NAME [ABILITY...] | plugin device RESOURCE | plugin holders")
+		log.Fatal("usage: plugin csi NAME [ABILITY...] | plugin device RESOURCE | plugin holders VERSION")
 	}
 	<-stop
 	// Closing removes the socket, which is how a plugin deregisters.

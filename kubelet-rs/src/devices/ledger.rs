@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::protocol::{Choice, Device};
+use super::protocol::{Choice, Device, Ids};
 use crate::spec::{PodExt, is_sidecar};
 
 /// Upstream's key for devices that name no NUMA node.
@@ -59,6 +59,12 @@ impl Device {
 impl Holding {
     pub(super) fn ids(&self) -> BTreeSet<&String> {
         self.by_numa_node.values().flatten().collect()
+    }
+
+    pub(super) fn id_list(&self) -> Ids {
+        Ids {
+            ids: self.ids().into_iter().cloned().collect(),
+        }
     }
 }
 

@@ -22,7 +22,7 @@ use tokio::sync::watch;
 pub(crate) use self::ledger::Ledger;
 use self::ledger::{Holder, Holding};
 use self::plugin::Plugin;
-use self::protocol::{Access, Allocations, Choices, Ids, IdsByContainer};
+use self::protocol::{Access, Allocations, Choices, IdsByContainer};
 use crate::registry::Registry;
 use crate::runtime::cri;
 use crate::runtime::translate::Equipment;
@@ -75,42 +75,65 @@ impl Devices {
             .collect()
     }
 
-    /// Readies a container's devices for one run. It gets the same ones for as long as its pod lasts.
+    /// Chooses the devices of all of a pod's containers. A CNI plugin such as Multus asks for them during its ADD.
+    pub(crate) async fn allocate(&self, pod: &Pod) -> Result<(), String> {
+        for container in pod.declared_containers() {
+            for (holder, size) in self.needs(pod, container) {
+                self.holding(pod, &holder, size).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Readies a container's devices for one run. It gets the same ones for as long as its pod lasts, healthy or not.
     pub(crate) async fn equip(
         &self,
         pod: &Pod,
         container: &Container,
     ) -> Result<Equipment, String> {
         let mut equipment = Equipment::default();
-        for (resource, size) in demand::amounts(
+        for (holder, size) in self.needs(pod, container) {
+            let access = Box::pin(self.access(pod, holder, size)).await?;
+            equipment.variables.extend(access.variables);
+            equipment.annotations.extend(access.annotations);
+            extend_unique(&mut equipment.devices, access.devices, |device| {
+                &device.container_path
+            });
+            extend_unique(&mut equipment.cdi_devices, access.cdi_devices, |device| {
+                &device.name
+            });
+            let mounts = access.mounts.into_iter().map(|mount| cri::Mount {
+                container_path: mount.container_path,
+                host_path: mount.host_path,
+                readonly: mount.read_only,
+                ..Default::default()
+            });
+            extend_unique(&mut equipment.mounts, mounts, |mount| &mount.container_path);
+        }
+        Ok(equipment)
+    }
+
+    /// How many the container asks for, of each resource that a plugin offers.
+    fn needs(&self, pod: &Pod, container: &Container) -> Vec<(Holder, usize)> {
+        let limits = demand::amounts(
             container
                 .resources
                 .as_ref()
                 .and_then(|own| own.limits.as_ref()),
-        ) {
-            if size <= 0 || !self.ledger.borrow().devices.contains_key(&resource) {
-                continue;
-            }
+        );
+        let ledger = self.ledger.borrow();
+        let of_plugins = limits
+            .into_iter()
+            .filter(|(resource, size)| *size > 0 && ledger.devices.contains_key(resource));
+        let need = |(resource, size): (String, i64)| {
             let holder = Holder {
                 pod_uid: pod.pod_uid().to_owned(),
                 container: container.name.clone(),
                 resource,
             };
-            let access = Box::pin(self.access(pod, holder, size.unsigned_abs() as usize)).await?;
-            equipment.variables.extend(access.variables);
-            equipment.annotations.extend(access.annotations);
-            equipment.devices.extend(access.devices);
-            equipment.cdi_devices.extend(access.cdi_devices);
-            equipment
-                .mounts
-                .extend(access.mounts.into_iter().map(|mount| cri::Mount {
-                    container_path: mount.container_path,
-                    host_path: mount.host_path,
-                    readonly: mount.read_only,
-                    ..Default::default()
-                }));
-        }
-        Ok(equipment)
+            (holder, size.unsigned_abs() as usize)
+        };
+        of_plugins.map(need).collect()
     }
 
     /// Call it once nothing of the pod runs.
@@ -127,60 +150,56 @@ impl Devices {
         }
     }
 
+    fn plugin(&self, resource: &str) -> Result<Arc<Plugin>, String> {
+        let plugin = self.plugins.borrow().get(resource).cloned();
+        plugin.ok_or_else(|| format!("the device plugin for {resource} has not registered"))
+    }
+
     async fn access(&self, pod: &Pod, holder: Holder, size: usize) -> Result<Access, String> {
         let resource = &holder.resource;
-        let plugin = self.plugins.borrow().get(resource).cloned();
-        let plugin =
-            plugin.ok_or_else(|| format!("the device plugin for {resource} has not registered"))?;
-        let options = plugin.options().await?;
-        let held = self.ledger.borrow().holdings.get(&holder).cloned();
-        let mut holding = match held {
-            Some(holding) => holding,
-            None => {
-                self.reserve(
-                    pod,
-                    &holder,
-                    size,
-                    options.has_preferences.then_some(&plugin),
-                )
-                .await?
-            }
-        };
-        let ids = Ids {
-            ids: holding.ids().into_iter().cloned().collect(),
-        };
-        let is_healthy = |id: &&String| {
-            self.ledger
-                .borrow()
-                .healthy(resource)
-                .any(|device| device.id == **id)
-        };
-        if let Some(sick) = ids.ids.iter().find(|id| !is_healthy(id)) {
-            return Err(format!("its device {sick} of {resource} is not healthy"));
-        }
-        if holding.access.is_none() {
-            let answer: Allocations = plugin
-                .call(
-                    "Allocate",
-                    IdsByContainer {
-                        containers: vec![ids.clone()],
-                    },
-                )
+        let plugin = self.plugin(resource)?;
+        let holding = self.holding(pod, &holder, size).await?;
+        if plugin.options.needs_pre_start {
+            plugin
+                .call::<()>("PreStartContainer", holding.id_list())
                 .await?;
-            holding.access = answer.containers.into_iter().next();
-            self.ledger.send_if_modified(|ledger| {
-                ledger.holdings.insert(holder.clone(), holding.clone());
-                false
-            });
-        }
-        self.save().await?;
-        if options.needs_pre_start {
-            plugin.call::<()>("PreStartContainer", ids).await?;
         }
         let access = holding
             .access
             .and_then(|access| Access::decode(&access[..]).ok());
         access.ok_or_else(|| format!("the plugin for {resource} gave no usable answer to Allocate"))
+    }
+
+    /// The container's devices, which are allocated now if it has none. They are in the checkpoint by then.
+    async fn holding(&self, pod: &Pod, holder: &Holder, size: usize) -> Result<Holding, String> {
+        let held = self.ledger.borrow().holdings.get(holder).cloned();
+        if let Some(holding) = held.filter(|holding| holding.access.is_some()) {
+            return self.save().await.map(|()| holding);
+        }
+        // Those of an attempt that was cut short.
+        self.set_holding(holder, None);
+        let plugin = self.plugin(&holder.resource)?;
+        let adviser = plugin.options.has_preferences.then_some(&plugin);
+        let mut holding = self.reserve(pod, holder, size, adviser).await?;
+        let request = IdsByContainer {
+            containers: vec![holding.id_list()],
+        };
+        let answer = plugin.call::<Allocations>("Allocate", request).await;
+        let answer = answer.inspect_err(|_| self.set_holding(holder, None))?;
+        holding.access = answer.containers.into_iter().next();
+        self.set_holding(holder, Some(holding.clone()));
+        self.save().await.map(|()| holding)
+    }
+
+    /// The Node's status does not follow holdings, so nobody is woken.
+    fn set_holding(&self, holder: &Holder, holding: Option<Holding>) {
+        self.ledger.send_if_modified(|ledger| {
+            ledger.holdings.remove(holder);
+            ledger
+                .holdings
+                .extend(holding.map(|holding| (holder.clone(), holding)));
+            false
+        });
     }
 
     async fn reserve(
@@ -234,6 +253,15 @@ impl Devices {
             .await
             .unwrap_or_else(|error| Err(error.into()))
             .map_err(|error| format!("cannot write {CHECKPOINT}: {error}"))
+    }
+}
+
+/// Two plugins may both name something that they share, such as `/dev/vfio/vfio`. The first stands.
+fn extend_unique<T>(list: &mut Vec<T>, more: impl IntoIterator<Item = T>, key: fn(&T) -> &String) {
+    for item in more {
+        if list.iter().all(|known| key(known) != key(&item)) {
+            list.push(item);
+        }
     }
 }
 

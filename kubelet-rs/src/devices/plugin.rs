@@ -8,14 +8,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use prost::Message;
-use tonic::Status;
+use tokio::time::{Instant, sleep};
 use tonic::transport::Channel;
+use tonic::{Code, Status};
 
 use super::protocol::{DeviceList, Options, Registration, VERSION};
 use super::{Devices, FOLDER};
 use crate::grpc;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECT_PAUSE: Duration = Duration::from_millis(200);
 /// The API sets no limit on `Allocate`, in which a plugin may reset or program a device.
 const ALLOCATION_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long the devices of a plugin that has gone stay in the node's capacity, as unhealthy.
@@ -24,6 +27,8 @@ const ABSENCE: Duration = Duration::from_secs(300);
 pub(super) struct Plugin {
     resource: String,
     channel: Channel,
+    /// As of its registration, so that a container can restart while the plugin is away.
+    pub(super) options: Options,
 }
 
 impl Plugin {
@@ -47,8 +52,30 @@ impl Plugin {
         })
     }
 
-    pub(super) async fn options(&self) -> Result<Options, String> {
-        self.call("GetDevicePluginOptions", ()).await
+    async fn connect(resource: &str, socket: PathBuf) -> Result<Self, String> {
+        let channel = grpc::unix_channel(socket);
+        let deadline = Instant::now() + CONNECT_TIMEOUT;
+        loop {
+            match grpc::unary(&channel, path("GetDevicePluginOptions"), (), CALL_TIMEOUT).await {
+                Ok(options) => {
+                    return Ok(Self {
+                        resource: resource.to_owned(),
+                        channel,
+                        options,
+                    });
+                }
+                // A plugin may register a moment before it listens.
+                Err(status) if status.code() == Code::Unavailable && Instant::now() < deadline => {
+                    sleep(CONNECT_PAUSE).await
+                }
+                Err(status) => {
+                    return Err(format!(
+                        "failed to get device plugin options: {}",
+                        crate::runtime::Error::from(status)
+                    ));
+                }
+            }
+        }
     }
 }
 
@@ -72,13 +99,18 @@ impl Devices {
                                          endpoint,
                                          resource,
                                      }| {
-                    devices
-                        .register(&resource, &[version], Path::new(FOLDER).join(endpoint))
-                        .map_err(Status::invalid_argument)
+                    let devices = devices.clone();
+                    async move {
+                        let socket = Path::new(FOLDER).join(endpoint);
+                        devices
+                            .register(&resource, &[version], socket)
+                            .await
+                            .map_err(Status::unknown)
+                    }
                 };
                 async {
                     if call.method() == "/v1beta1.Registration/Register" {
-                        call.answer(register).await
+                        call.answer_later(register).await
                     } else {
                         call.unknown()
                     }
@@ -88,7 +120,7 @@ impl Devices {
     }
 
     /// The plugin replaces any earlier one for its resource.
-    pub(crate) fn register(
+    pub(crate) async fn register(
         &self,
         resource: &str,
         versions: &[String],
@@ -103,11 +135,8 @@ impl Devices {
                 "{resource:?} is not the name of an extended resource, such as example.com/widget"
             ));
         }
+        let plugin = Arc::new(Plugin::connect(resource, socket).await?);
         tracing::info!(resource, "a device plugin has registered");
-        let plugin = Arc::new(Plugin {
-            resource: resource.to_owned(),
-            channel: grpc::unix_channel(socket),
-        });
         self.plugins
             .send_modify(|plugins| drop(plugins.insert(resource.to_owned(), plugin.clone())));
         let (devices, mut plugins) = (self.clone(), self.plugins.subscribe());
@@ -138,14 +167,10 @@ impl Devices {
             "a device plugin has gone"
         );
         self.ledger.send_modify(|ledger| {
-            ledger
-                .devices
-                .get_mut(resource)
-                .into_iter()
-                .flatten()
-                .for_each(|device| device.health.clear());
+            let devices = ledger.devices.entry(resource.clone()).or_default();
+            devices.iter_mut().for_each(|device| device.health.clear());
         });
-        tokio::time::sleep(ABSENCE).await;
+        sleep(ABSENCE).await;
         self.ledger.send_modify(|ledger| {
             ledger
                 .devices
@@ -156,13 +181,6 @@ impl Devices {
     }
 
     async fn follow_lists(&self, plugin: &Plugin) -> Result<(), Status> {
-        // A plugin may register a moment before it listens.
-        for _ in 0..50 {
-            if plugin.options().await.is_ok() {
-                break;
-            }
-            tokio::time::sleep(Duration::from_millis(200)).await;
-        }
         let mut lists = grpc::subscribe(&plugin.channel, path("ListAndWatch")).await?;
         while let Some(DeviceList { mut devices }) = lists.message().await? {
             devices.sort_by(|one, other| one.id.cmp(&other.id));

@@ -46,10 +46,13 @@ impl Devices {
                             "pod {name} in namespace {namespace} not found"
                         ))),
                     };
-                    match call.method().strip_prefix("/v1.PodResourcesLister/") {
-                        Some("List") => call.answer(list).await,
-                        Some("Get") => call.answer(get).await,
-                        Some("GetAllocatableResources") => {
+                    match call.method() {
+                        // The older version has the same fields, as far as it goes.
+                        "/v1.PodResourcesLister/List" | "/v1alpha1.PodResourcesLister/List" => {
+                            call.answer(list).await
+                        }
+                        "/v1.PodResourcesLister/Get" => call.answer(get).await,
+                        "/v1.PodResourcesLister/GetAllocatableResources" => {
                             call.answer(|(): ()| Ok(allocatable(&ledger.borrow())))
                                 .await
                         }

@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 
 use component::Tasks;
+use futures::TryFutureExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
@@ -33,8 +34,21 @@ impl Call {
         Question: Message + Default + 'static,
         Answer: Message + 'static,
     {
+        self.answer_later(|question| std::future::ready(with(question)))
+            .await
+    }
+
+    pub(crate) async fn answer_later<Question, Answer, F>(
+        self,
+        with: impl Fn(Question) -> F,
+    ) -> Reply
+    where
+        Question: Message + Default + 'static,
+        Answer: Message + 'static,
+        F: Future<Output = Result<Answer, Status>>,
+    {
         let service = tower::service_fn(|request: tonic::Request<Question>| {
-            std::future::ready(with(request.into_inner()).map(tonic::Response::new))
+            with(request.into_inner()).map_ok(tonic::Response::new)
         });
         tonic::server::Grpc::new(tonic_prost::ProstCodec::default())
             .unary(service, self.0)

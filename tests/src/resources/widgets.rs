@@ -1,6 +1,6 @@
 //! The device plugin of `tests/plugin`, as a pod.
 
-use crate::{Node, Pod, Test, View, eventually, lab};
+use crate::{Node, Pod, Test, View, eventually, lab, upstream_kubelet_fails};
 
 pub const WIDGET: &str = "example.com/widget";
 const CDI: &str = r#"{"cdiVersion": "0.5.0", "kind": "example.com/widget",
@@ -59,7 +59,7 @@ pub fn check_allocation(node: &Node) {
         format!("b yes {} 3", node.sh("cat /etc/hostname"))
     );
     assert_eq!(plugin.logs("main"), "Allocate [b]\nPreStartContainer [b]\n");
-    let holders = plugin_pod(&test, node, "holders", "[holders]", "Never");
+    let holders = plugin_pod(&test, node, "holders", "[holders, v1]", "Never");
     holders.until_phase("Succeeded");
     assert_eq!(holders.logs("main"), format!("first main {WIDGET} [b]\n"));
 
@@ -117,4 +117,56 @@ pub fn check_kept_through_restarts(node: &Node) {
         "{}",
         plugin.logs("main")
     );
+}
+
+/// A CNI plugin such as Multus asks during its ADD which devices the pod has.
+pub fn check_chosen_before_the_sandbox(node: &Node) {
+    let test = Test::new();
+    offer(&test, node);
+    let holders = r#"/proc/$(pgrep -x plugin)/exe holders v1alpha1"#;
+    node.sh("mv /opt/cni/bin/portmap /opt/cni/");
+    node.write(
+        "/opt/cni/bin/portmap",
+        format!(
+            "#!/bin/sh\n[ $CNI_COMMAND != ADD ] || {holders} >/run/holders\nexec /opt/cni/portmap"
+        ),
+    );
+    node.sh("chmod +x /opt/cni/bin/portmap");
+    let pod = user(&test, node, "first", 1);
+    pod.until_ready();
+    assert_eq!(
+        node.sh("cat /run/holders"),
+        format!("first main {WIDGET} [c]")
+    );
+
+    node.sh("touch /var/lib/kubelet/device-plugins/sick-c");
+    until_widgets(node, "3", "2");
+    assert_eq!(widgets_after_a_crash(&pod), "c");
+}
+
+pub fn check_failing_plugin(node: &Node) {
+    let test = Test::new();
+    let switch = |command: &str, method: &str| {
+        node.sh(&format!(
+            "{command} /var/lib/kubelet/device-plugins/fail-{method}"
+        ))
+    };
+    switch("touch", "GetDevicePluginOptions");
+    switch("touch", "ListAndWatch");
+    let plugin = plugin_pod(
+        &test,
+        node,
+        "plugin",
+        &format!("[device, {WIDGET}]"),
+        "Always",
+    );
+    eventually("its refusal", || {
+        plugin
+            .logs("main")
+            .contains("failed to get device plugin options")
+    });
+    switch("rm", "GetDevicePluginOptions");
+    upstream_kubelet_fails("1.34 leaves such a resource out", || {
+        until_widgets(node, "0", "0")
+    });
 }

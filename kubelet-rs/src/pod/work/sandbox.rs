@@ -15,6 +15,15 @@ impl Worker {
         observed: &Observed,
         ending: &CancellationToken,
     ) -> Result<(), String> {
+        match ending
+            .run_until_cancelled(self.context.devices.allocate(&self.pod))
+            .await
+        {
+            Some(allocated) => {
+                allocated.map_err(|problem| format!("cannot allocate devices: {problem}"))?
+            }
+            None => return Ok(()),
+        }
         let creation = self.create_sandbox(observed);
         if self.pod.is_critical() {
             return creation.await;

@@ -47,6 +47,7 @@ async fn register(
                 &plugin.supported_versions,
                 endpoint.to_owned(),
             )
+            .await
             .map(|()| None)
             .map_err(Error::Unmet)
     } else {
