@@ -4,7 +4,7 @@ package main
 //
 //	calls         a line of JSON for each call, written when the call arrives
 //	hold-METHOD   while it exists, such calls wait; they then go on even if the kubelet has died
-//	fail-METHOD   while it exists, such calls fail
+//	fail-METHOD   while it exists, such calls fail; with -HANDLE at its end, only for that volume
 //	topology      the value of the node's topology label, NAME/rack
 //	faults        a line for each call that came in an order that CSI forbids
 
@@ -58,6 +58,7 @@ func (d *driver) handle(method string, stream grpc.ServerStream) error {
 	case "NodeGetCapabilities":
 		return stream.SendMsg(&d.abilities)
 	case "NodeGetVolumeStats":
+		d.hold(method)
 		size, inodes := &VolumeStats_Usage{Available: 700, Total: 1000, Used: 300, Unit: 1}, &VolumeStats_Usage{Total: 9, Unit: 2}
 		return stream.SendMsg(&VolumeStats{Usage: []*VolumeStats_Usage{size, inodes}})
 	case "NotifyRegistrationStatus":
@@ -83,22 +84,28 @@ func perform[R proto.Message](d *driver, method string, stream grpc.ServerStream
 	text, err := protojson.Marshal(request)
 	check(err)
 	d.note("calls", fmt.Sprintf(`{"method": %q, "request": %s}`, method, text))
+	handle := ""
 	if volume, ok := any(request).(interface{ GetVolumeId() string }); ok {
+		handle = volume.GetVolumeId()
 		if _, taken := d.busy.LoadOrStore(volume.GetVolumeId(), true); taken {
 			return status.Error(codes.Aborted, "an operation on this volume is pending")
 		}
 		defer d.busy.Delete(volume.GetVolumeId())
 	}
-	for exists(d.folder + "/hold-" + method) {
-		time.Sleep(50 * time.Millisecond)
-	}
-	if exists(d.folder + "/fail-" + method) {
+	d.hold(method)
+	if exists(d.folder+"/fail-"+method) || exists(d.folder+"/fail-"+method+"-"+handle) {
 		return status.Error(codes.Internal, "told to fail")
 	}
 	if err := act(request); err != nil {
 		return err
 	}
 	return stream.SendMsg(&Empty{})
+}
+
+func (d *driver) hold(method string) {
+	for exists(d.folder + "/hold-" + method) {
+		time.Sleep(50 * time.Millisecond)
+	}
 }
 
 func (d *driver) stage(request *Stage) error {

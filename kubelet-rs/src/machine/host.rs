@@ -39,6 +39,8 @@ pub(crate) fn prepare(config: &Config) -> Result<Machine> {
     );
     let folders = [
         (PodFolder::parent(&config.root_dir), 0o750),
+        // Drivers' manifests name it as a host path that must exist.
+        (config.root_dir.join("plugins"), 0o750),
         (config.pod_logs_dir.clone(), 0o755),
         (CONTAINER_LOG_LINKS.into(), 0o755),
     ];

@@ -21,6 +21,7 @@ type Shared = State<Arc<Node>>;
 pub(super) fn routes() -> Router<Arc<Node>> {
     Router::new()
         .route("/stats/summary", get(summary).post(summary))
+        .route("/stats/summary/", get(summary).post(summary))
         .route("/metrics", get(metrics))
         .route(
             "/metrics/cadvisor",

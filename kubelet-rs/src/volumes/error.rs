@@ -40,6 +40,19 @@ impl Error {
             cause: Box::new(cause),
         }
     }
+
+    /// As upstream's `isFinalError`: the driver has refused the call, and is known not to be still at work on it.
+    pub(super) fn is_final(&self) -> bool {
+        let may_go_on = [
+            Code::Cancelled,
+            Code::DeadlineExceeded,
+            Code::Unavailable,
+            Code::ResourceExhausted,
+            Code::Aborted,
+        ];
+        // A status with a source was made on our side, of a connection that broke.
+        matches!(self, Self::Driver { status, .. } if !may_go_on.contains(&status.code()) && std::error::Error::source(status).is_none())
+    }
 }
 
 fn describe(error: &kube::Error) -> String {
@@ -55,6 +68,7 @@ macro_rules! unmet {
         return Err($crate::volumes::Error::Unmet(format!($($message)*)))
     };
 }
+use tonic::Code;
 pub(super) use unmet;
 
 pub(super) trait FileResult<T>: Sized {

@@ -1,7 +1,6 @@
 //! How the use of each volume of a pod can be measured.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Pod, Volume};
 
@@ -10,9 +9,6 @@ use super::layout::{self, PodPaths};
 use super::tear_down::Found;
 use super::{Volumes, csi, persistent};
 use crate::spec::PodExt;
-
-/// A driver that hangs must not hold up the figures of the whole node.
-const DRIVER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) struct VolumeFigures {
     /// The name in the pod's spec.
@@ -102,10 +98,8 @@ impl Volumes {
                     name,
                     is_device: false,
                 };
-                let figures = tokio::time::timeout(DRIVER_TIMEOUT, csi::figures(self, uid, &found))
+                csi::figures(self, uid, &found)
                     .await
-                    .ok()?;
-                figures
                     .inspect_err(|error| {
                         tracing::debug!(volume = found.name, "no figures: {error}")
                     })

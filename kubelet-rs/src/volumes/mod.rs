@@ -13,6 +13,7 @@ mod host_path;
 mod job;
 mod kind;
 mod layout;
+mod limiter;
 mod persistent;
 mod pod_volumes;
 mod projection;
@@ -35,7 +36,7 @@ pub(crate) use self::figures::{Amounts, Measure, VolumeFigures};
 pub(crate) use self::host::may_hang;
 pub(crate) use self::host::tree::disk_usage;
 pub(crate) use self::kind::{refusal, unsupported};
-use self::persistent::ledger::{Ledger, NOBODY};
+use self::persistent::ledger::Ledger;
 pub(crate) use self::pod_volumes::PodVolumes;
 use crate::devices::Devices;
 use crate::events::Recorder;
@@ -75,11 +76,6 @@ impl Volumes {
             drivers.clone(),
             recovery::accounts(&context.root_dir),
         );
-        let sweeper = ledger.clone();
-        context.tasks.spawn_finite("volume-sweep", async move {
-            let report = |cause| tracing::warn!("a volume that no pod uses stays staged: {cause}");
-            retry::persist(|| sweeper.leave(NOBODY), report).await;
-        });
         Self {
             context,
             drivers,

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use super::error::{Error, FileResult};
 use super::host::{blocking, may_hang, mounts, names_in, tree};
 use super::layout::{self, PodPaths};
-use super::persistent::block;
+use super::persistent::{block, local};
 use super::retry::persist;
 use super::{Volumes, csi};
 use crate::metrics::record_storage_work;
@@ -21,6 +21,17 @@ pub(super) struct Found {
     pub(super) name: String,
     pub(super) path: PathBuf,
     pub(super) is_device: bool,
+}
+
+impl Found {
+    /// None unless it is a persistent volume that pods can share.
+    fn ledger_name(&self, root_dir: &Path) -> Option<String> {
+        match self.plugin.as_str() {
+            layout::LOCAL => Some(local::ledger_name(&self.name)),
+            layout::CSI => Some(csi::Staged::behind(root_dir, self)?.volume.ledger_name()),
+            _ => None,
+        }
+    }
 }
 
 impl Volumes {
@@ -61,13 +72,20 @@ impl Volumes {
         )
         .await;
         outcomes.into_iter().collect::<Result<(), _>>()?;
-        self.ledger.leave(uid).await
+        // Those that were staged for it, and never published.
+        self.ledger.leave_all(uid).await;
+        Ok(())
     }
 
     async fn release_measured(&self, uid: &str, found: Found) -> Result<(), Error> {
         let (began, plugin) = (Instant::now(), layout::plugin_name(Some(&found.path)));
+        let (root_dir, entry) = (self.context.root_dir.clone(), found.clone());
+        let shared_as = blocking(move || Ok(entry.ledger_name(&root_dir))).await?;
         let outcome = self.release(uid, found).await;
         record_storage_work("volume_unmount", &plugin, outcome.is_ok(), began.elapsed());
+        if let (Ok(()), Some(name)) = (&outcome, shared_as) {
+            self.ledger.leave(&name, uid).await;
+        }
         outcome
     }
 

@@ -3,6 +3,7 @@
 mod claims;
 mod configuration;
 mod csi;
+mod csi_faults;
 mod disks;
 mod mounts;
 mod plugins;

@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use prost::Message;
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::timeout;
 use tonic::transport::Channel;
 
 use super::protocol::{NodeCapabilities, NodeInfo};
+use super::record::Record;
 use crate::grpc::unary;
 use crate::volumes::error::{Error, unmet};
+use crate::volumes::limiter::Limiter;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// Drivers register again within moments of our own start, which is not worth an event.
@@ -49,36 +51,48 @@ impl Driver {
     }
 }
 
-/// In the order of registration. During an upgrade a name may be there twice; the later one counts.
 #[derive(Clone, Default)]
-pub(crate) struct Drivers(watch::Sender<Vec<Arc<Driver>>>);
+pub(crate) struct Drivers {
+    /// In the order of registration. During an upgrade a name may be there twice; the later one counts.
+    registered: watch::Sender<Vec<Arc<Driver>>>,
+    /// By a volume's name in the ledger.
+    calls: Arc<Limiter<String, 1>>,
+}
 
 impl Drivers {
+    pub(super) fn find(&self, name: &str) -> Option<Arc<Driver>> {
+        self.registered
+            .borrow()
+            .iter()
+            .rfind(|driver| driver.name == name)
+            .cloned()
+    }
+
     pub(super) async fn get(&self, name: &str) -> Result<Arc<Driver>, Error> {
-        let find = |drivers: &Vec<Arc<Driver>>| {
-            drivers.iter().rfind(|driver| driver.name == name).cloned()
-        };
-        drop(
-            timeout(
-                REGISTRATION_WAIT,
-                self.subscribe().wait_for(|drivers| find(drivers).is_some()),
-            )
-            .await,
-        );
-        let Some(driver) = find(&self.0.borrow()) else {
+        let mut drivers = self.subscribe();
+        let registered =
+            drivers.wait_for(|drivers| drivers.iter().any(|driver| driver.name == name));
+        timeout(REGISTRATION_WAIT, registered).await.map(drop).ok();
+        let Some(driver) = self.find(name) else {
             unmet!("CSI driver {name} is not registered on this node")
         };
         Ok(driver)
     }
 
+    /// CSI allows one call at a time for a volume. Hold this during each that changes it.
+    pub(super) async fn lock(&self, volume: &Record) -> Option<OwnedSemaphorePermit> {
+        self.calls.acquire(volume.ledger_name()).await
+    }
+
     pub(super) fn subscribe(&self) -> watch::Receiver<Vec<Arc<Driver>>> {
-        self.0.subscribe()
+        self.registered.subscribe()
     }
 
     /// The driver is registered until the result is dropped.
     pub(super) fn add(&self, driver: Driver) -> Registered {
         let driver = Arc::new(driver);
-        self.0.send_modify(|drivers| drivers.push(driver.clone()));
+        self.registered
+            .send_modify(|drivers| drivers.push(driver.clone()));
         Registered {
             drivers: self.clone(),
             driver,
@@ -94,7 +108,7 @@ pub(super) struct Registered {
 impl Drop for Registered {
     fn drop(&mut self) {
         self.drivers
-            .0
+            .registered
             .send_modify(|drivers| drivers.retain(|driver| !Arc::ptr_eq(driver, &self.driver)));
     }
 }

@@ -2,11 +2,13 @@
 
 use component::Api;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::ResourceExt;
 use serde_json::{Value, json};
 use tonic::Code;
 
 use super::driver::Driver;
 use super::protocol::{CapacityRange, Expand};
+use super::record::Record;
 use super::secrets::DriverSecret;
 use crate::quantity::{self, Quantity, ResourceList};
 use crate::volumes::error::Error;
@@ -14,6 +16,7 @@ use crate::volumes::job::Job;
 use crate::volumes::persistent::{get_claim, get_volume};
 
 const STORAGE: &str = "storage";
+const NODE_NOT_REQUIRED: &str = "volume.kubernetes.io/node-expansion-not-required";
 const RESIZE_CONDITIONS: [&str; 4] = [
     "Resizing",
     "FileSystemResizePending",
@@ -40,11 +43,12 @@ impl Expansion {
         &mut self,
         job: &Job,
         driver: &Driver,
-        volume: &str,
+        record: &Record,
         request: Expand,
     ) {
+        let volume = &record.name;
         let recorder = &job.node.context.recorder;
-        match self.grow(job, driver, volume, request).await {
+        match self.grow(job, driver, record, request).await {
             Ok(true) => {
                 let message =
                     format!("MountVolume.NodeExpandVolume succeeded for volume {volume:?}");
@@ -66,7 +70,7 @@ impl Expansion {
         &mut self,
         job: &Job,
         driver: &Driver,
-        volume: &str,
+        record: &Record,
         mut request: Expand,
     ) -> Result<bool, Error> {
         let claim = get_claim(job, &self.claim).await?;
@@ -89,7 +93,10 @@ impl Expansion {
         if !is_our_turn || (step.is_none() && storage(requested) <= size) {
             return Ok(false);
         }
-        let spec = get_volume(job, volume).await?.spec.unwrap_or_default();
+        let spec = get_volume(job, &record.name)
+            .await?
+            .spec
+            .unwrap_or_default();
         let Some(capacity) = spec
             .capacity
             .as_ref()
@@ -99,6 +106,9 @@ impl Expansion {
         };
         let required_bytes = quantity::amount(STORAGE, capacity);
         if required_bytes <= size {
+            return Ok(false);
+        }
+        if step.is_none() && !needs_node_without_a_step(&claim, required_bytes) {
             return Ok(false);
         }
         if step == Some("NodeResizePending") {
@@ -114,7 +124,10 @@ impl Expansion {
         )
         .await?;
         request.capacity_range = Some(CapacityRange { required_bytes });
-        if let Err(error) = driver.call::<()>("NodeExpandVolume", request).await {
+        let lock = job.unless_stopped(job.node.drivers.lock(record)).await?;
+        let outcome = driver.call::<()>("NodeExpandVolume", request).await;
+        drop(lock);
+        if let Err(error) = outcome {
             self.patch(job, failed(&error, step.is_some())).await?;
             return Err(error);
         }
@@ -138,6 +151,22 @@ impl Expansion {
     }
 }
 
+/// As upstream's `runPreCheck`, for a claim whose status names no step.
+fn needs_node_without_a_step(claim: &PersistentVolumeClaim, required_bytes: i64) -> bool {
+    let status = claim.status.clone().unwrap_or_default();
+    if storage(status.capacity.as_ref()) < required_bytes {
+        // Only an older resizer leaves the rest to the node without saying so.
+        return status.allocated_resources.is_none();
+    }
+    // The controller has done it all, or else another node has done its own part of a shared volume.
+    let mut modes = claim
+        .spec
+        .iter()
+        .flat_map(|spec| spec.access_modes.iter().flatten());
+    modes.any(|mode| mode == "ReadWriteMany")
+        && !claim.annotations().contains_key(NODE_NOT_REQUIRED)
+}
+
 fn storage(list: Option<&ResourceList>) -> i64 {
     quantity::amount_in(list, STORAGE).unwrap_or(0)
 }
@@ -159,4 +188,30 @@ fn failed(error: &Error, has_steps: bool) -> Value {
         status["allocatedResourceStatuses"] = json!({STORAGE: "NodeResizeInfeasible"});
     }
     status
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_node_expands_nothing_where_the_controller_has_said_that_it_need_not() {
+        let is_needed = |mode: &str, annotations: Value, status: Value| {
+            let claim = json!({"metadata": {"annotations": annotations}, "spec": {"accessModes": [mode]}, "status": status});
+            needs_node_without_a_step(&serde_json::from_value(claim).unwrap(), 2)
+        };
+        let grown = || json!({"capacity": {STORAGE: "2"}});
+        assert!(!is_needed("ReadWriteOnce", json!({}), grown()));
+        assert!(!is_needed(
+            "ReadWriteMany",
+            json!({NODE_NOT_REQUIRED: "true"}),
+            grown()
+        ));
+        assert!(is_needed("ReadWriteMany", json!({}), grown()));
+        assert!(is_needed(
+            "ReadWriteOnce",
+            json!({}),
+            json!({"capacity": {STORAGE: "1"}})
+        ));
+    }
 }

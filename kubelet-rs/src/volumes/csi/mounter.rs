@@ -9,19 +9,21 @@ use futures::future::{BoxFuture, select_all};
 use k8s_openapi::api::core::v1::{
     CSIPersistentVolumeSource, CSIVolumeSource, Pod, SecretReference,
 };
-use k8s_openapi::api::storage::v1::CSIDriverSpec;
+use k8s_openapi::api::storage::v1::{CSIDriver, CSIDriverSpec};
 use tokio::sync::watch;
 
 use super::driver::Driver;
 use super::expansion::Expansion;
 use super::protocol::{Ability, Expand, NodeCapabilities, Publish, Stage};
 use super::record::{DevicePaths, INLINE, PERSISTENT, Record, Staged, digest, target_in};
+use super::release::remove_target;
 use super::secrets::DriverSecret;
 use super::{attachment, options};
+use crate::sources::objects::Watched;
 use crate::volumes::error::Error;
 use crate::volumes::host::command::is_mounted;
 use crate::volumes::host::ownership::FsGroup;
-use crate::volumes::host::{make_folder, may_hang, mounts};
+use crate::volumes::host::{blocking, make_folder, may_hang, mounts, tree};
 use crate::volumes::job::{Job, Mounted, Mounter, Usage, changed};
 use crate::volumes::layout;
 use crate::volumes::persistent::ledger::Staging;
@@ -47,6 +49,7 @@ pub(crate) struct Csi {
     tokens: Vec<Token>,
     /// Held while the driver wants to be called again.
     secret: Option<DriverSecret>,
+    driver_object: Watched<CSIDriver>,
     drivers: watch::Receiver<Vec<Arc<Driver>>>,
     pod: watch::Receiver<Arc<Pod>>,
 }
@@ -133,6 +136,7 @@ impl Csi {
         let (drivers, pod) = (job.node.drivers.subscribe(), job.pod.clone());
         let (is_usable, published, tokens, secret) = (None, None, Vec::new(), None);
         Self {
+            driver_object: context.objects.csi_driver(&source.driver),
             source,
             terms,
             record,
@@ -150,10 +154,7 @@ impl Csi {
 
     /// All that comes before the first publication.
     async fn prepare(&mut self, job: &Job, driver: &Arc<Driver>) -> Result<Published, Error> {
-        let object = job
-            .unless_stopped(job.node.context.objects.csi_driver(&driver.name).get())
-            .await??;
-        let settings = object.map(|object| object.spec.clone()).unwrap_or_default();
+        let settings = self.settings(job).await?;
         options::check_lifecycle(&settings, &self.record)?;
         self.tokens = options::tokens(&settings);
         let abilities = job.unless_stopped(driver.abilities()).await??;
@@ -232,7 +233,9 @@ impl Csi {
             driver.clone(),
             staged.clone(),
         );
+        let drivers = job.node.drivers.clone();
         let stage = async move {
+            let _lock = drivers.lock(&on_disk.volume).await;
             may_hang(move || {
                 on_disk
                     .volume
@@ -269,9 +272,36 @@ impl Csi {
         request
             .volume_context
             .extend(options::token_attribute(job, &mut self.tokens).await?);
+        let _lock = job
+            .unless_stopped(job.node.drivers.lock(&self.record))
+            .await?;
         if job.stop.is_cancelled() {
             return Err(Error::Stopped);
         }
+        let is_first_trace = self.record_publication().await?;
+        if let Err(error) = driver.call::<()>("NodePublishVolume", request).await {
+            // Some drivers, such as cert-manager's, fail for good to unpublish what they have refused.
+            if is_first_trace && error.is_final() {
+                self.remove_record().await.ok();
+            }
+            return Err(error);
+        }
+        if published.settings.requires_republish != Some(true) {
+            (self.secret, self.tokens) = (None, Vec::new());
+        }
+        Ok(())
+    }
+
+    /// The volume's entry in the pod's folder, from which it is later unpublished: a link, or a folder with the record.
+    fn entry(&self) -> PathBuf {
+        let folder = self.target.parent().filter(|_| !self.terms.is_block);
+        folder.unwrap_or(&self.mounted.path).to_owned()
+    }
+
+    /// Returns whether the entry is new, and so no earlier call can have had an effect.
+    async fn record_publication(&self) -> Result<bool, Error> {
+        let entry = self.entry();
+        let is_new = blocking(move || Ok(entry.symlink_metadata().is_err())).await?;
         if self.terms.is_block {
             block::link(&self.target, &self.mounted.path).await?;
         }
@@ -281,11 +311,41 @@ impl Csi {
             record.map_or_else(|| make_folder(&folder), |record| record.write(&folder))
         })
         .await?;
-        driver.call::<()>("NodePublishVolume", request).await?;
-        if published.settings.requires_republish != Some(true) {
-            (self.secret, self.tokens) = (None, Vec::new());
+        Ok(is_new)
+    }
+
+    /// It stays if the driver has left a mount or a file behind.
+    async fn remove_record(&self) -> Result<(), Error> {
+        let target = self.target.clone();
+        let entry = self.entry();
+        may_hang(move || remove_target(&target).and_then(|()| tree::remove(&entry))).await
+    }
+
+    /// An upgrade of the driver may have changed its `CSIDriver` or its abilities.
+    async fn refresh(
+        &mut self,
+        job: &Job,
+        driver: &Driver,
+        mut published: Published,
+    ) -> Result<Published, Error> {
+        let settings = self.settings(job).await?;
+        if settings != published.settings {
+            self.tokens = options::tokens(&settings);
+            published.settings = settings;
         }
-        Ok(())
+        if let Ok(abilities) = job.unless_stopped(driver.abilities()).await? {
+            published.abilities = abilities;
+        }
+        self.published = Some(published.clone());
+        if published.settings.requires_republish == Some(true) {
+            self.publish(job, driver, &published).await?;
+        }
+        Ok(published)
+    }
+
+    async fn settings(&mut self, job: &Job) -> Result<CSIDriverSpec, Error> {
+        let object = job.unless_stopped(self.driver_object.get()).await??;
+        Ok(object.map(|object| object.spec.clone()).unwrap_or_default())
     }
 
     /// What is left for us to do once the driver has published.
@@ -330,16 +390,16 @@ impl Mounter for Csi {
         }
         self.drivers.mark_unchanged();
         self.pod.mark_unchanged();
+        // A volume works on while its driver restarts, and the driver's return prompts the next look.
+        if self.published.is_some() && job.node.drivers.find(&self.record.driver_name).is_none() {
+            return Ok(self.mounted.clone());
+        }
         let driver = job
             .unless_stopped(job.node.drivers.get(&self.record.driver_name))
             .await??;
         // After a restart every call is made once more, since any of them may have been cut short.
         let published = match self.published.clone() {
-            Some(published) if published.settings.requires_republish != Some(true) => published,
-            Some(published) => self
-                .publish(job, &driver, &published)
-                .await
-                .map(|()| published)?,
+            Some(published) => self.refresh(job, &driver, published).await?,
             None => {
                 let published = self.prepare(job, &driver).await?;
                 self.publish(job, &driver, &published).await?;
@@ -363,33 +423,41 @@ impl Mounter for Csi {
                 volume_capability,
                 ..Expand::default()
             };
-            expansion
-                .check(job, &driver, &self.terms.name, request)
-                .await;
+            expansion.check(job, &driver, &self.record, request).await;
         }
         Ok(self.mounted.clone())
     }
 
     async fn stale(&mut self) {
-        let mut reasons: Vec<BoxFuture<()>> = vec![changed(&mut self.drivers).boxed()];
+        // A token that is due cannot be used until the driver is back.
+        let has_driver = self
+            .drivers
+            .borrow()
+            .iter()
+            .any(|driver| driver.name == self.record.driver_name);
+        let mut reasons: Vec<BoxFuture<()>> = vec![
+            changed(&mut self.drivers).boxed(),
+            self.driver_object.changed().boxed(),
+        ];
         reasons.extend(
             self.secret
                 .as_mut()
                 .map(|secret| secret.watched.changed().boxed()),
         );
-        reasons.extend(self.tokens.iter().map(|token| token.due().boxed()));
-        match &self.published {
-            None => {}
-            Some(published)
-                if published.can_expand()
-                    || published.settings.requires_republish == Some(true) =>
-            {
-                reasons.extend([
-                    tokio::time::sleep(REFRESH).boxed(),
-                    changed(&mut self.pod).boxed(),
-                ]);
-            }
-            Some(_) => return std::future::pending().await,
+        reasons.extend(
+            self.tokens
+                .iter()
+                .filter(|_| has_driver)
+                .map(|token| token.due().boxed()),
+        );
+        let is_periodic = |published: &Published| {
+            published.can_expand() || published.settings.requires_republish == Some(true)
+        };
+        if self.published.as_ref().is_some_and(is_periodic) {
+            reasons.extend([
+                tokio::time::sleep(REFRESH).boxed(),
+                changed(&mut self.pod).boxed(),
+            ]);
         }
         select_all(reasons).await;
     }

@@ -26,6 +26,7 @@ pub(crate) async fn unpublish(node: &Volumes, uid: &str, found: Found) -> Result
         block::release(&DevicePaths::new(&node.context.root_dir, &found.name).hold(uid)).await?;
     }
     if let Some(volume) = &volume {
+        let _lock = node.drivers.lock(volume).await;
         undo(
             &*node.drivers.get(&volume.driver_name).await?,
             "NodeUnpublishVolume",
@@ -51,8 +52,15 @@ impl Staged {
     pub(crate) async fn unstage(&self, drivers: &Drivers) -> Result<(), Error> {
         let driver = drivers.get(&self.volume.driver_name).await?;
         if driver.abilities().await?.has(Ability::Stage) {
+            let path = self.path.clone();
+            blocking(move || check_unused(&path)).await?;
+            let _lock = drivers.lock(&self.volume).await;
             undo(&driver, "NodeUnstageVolume", &self.volume, &self.path).await?;
         }
+        self.remove_folders().await
+    }
+
+    pub(crate) async fn remove_folders(&self) -> Result<(), Error> {
         let staged = self.clone();
         may_hang(move || {
             remove_target(&staged.path)?;
@@ -63,6 +71,34 @@ impl Staged {
             Ok(())
         })
         .await
+    }
+}
+
+/// As upstream's `HasMountRefs`. Once it is unstaged, the disk is detached, whoever still writes to it.
+fn check_unused(staging_path: &Path) -> Result<(), Error> {
+    let table = mounts::table()?;
+    let point = mounts::spelled_as_in_table(staging_path)?;
+    let Some(staged) = table
+        .iter()
+        .rfind(|mount| Some(&mount.point) == point.as_ref())
+    else {
+        return Ok(());
+    };
+    // Where the kubelet's folder is itself a bind mount, the staging path shows up twice.
+    let is_staging_path = |path: &Path| {
+        path.iter()
+            .rev()
+            .take(3)
+            .eq(staged.point.iter().rev().take(3))
+    };
+    let mut others = table.iter().filter(|mount| !is_staging_path(&mount.point));
+    match others.find(|mount| mount.device == staged.device && mount.root == staged.root) {
+        Some(other) => unmet!(
+            "the volume at {} is still mounted on {}",
+            staging_path.display(),
+            other.point.display()
+        ),
+        None => Ok(()),
     }
 }
 
@@ -143,7 +179,7 @@ async fn undo(
 }
 
 /// Removes what was mounted on. Files that are left in it are someone's data, so then this fails.
-fn remove_target(path: &Path) -> Result<(), Error> {
+pub(super) fn remove_target(path: &Path) -> Result<(), Error> {
     let Some(target) = fs::symlink_metadata(path).if_found("look at", path)? else {
         return Ok(());
     };

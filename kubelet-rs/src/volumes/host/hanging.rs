@@ -1,15 +1,15 @@
 //! Work on file systems that are not the kubelet's own. It can hang in the kernel for ever, as when an NFS server is
 //! gone, so it has threads of its own.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Arc;
 
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 
 use super::{blocking, mounts};
 use crate::volumes::error::Error;
+use crate::volumes::limiter::Limiter;
 
 const THREADS_PER_MOUNT: usize = 4;
 /// Enough for the 40 links that the kernel follows.
@@ -51,24 +51,13 @@ async fn on_mount<T: Send + 'static>(
     mount: &Path,
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
-    let permit = permits_of(mount.to_owned()).acquire_owned().await;
+    static THREADS: Limiter<PathBuf, THREADS_PER_MOUNT> = Limiter::new();
+    let permit = THREADS.acquire(mount.to_owned()).await;
     may_hang(move || {
         let _permit = permit;
         work()
     })
     .await
-}
-
-fn permits_of(mount: PathBuf) -> Arc<Semaphore> {
-    static BY_MOUNT: Mutex<BTreeMap<PathBuf, Weak<Semaphore>>> = Mutex::new(BTreeMap::new());
-    let mut by_mount = BY_MOUNT.lock().unwrap_or_else(PoisonError::into_inner);
-    by_mount.retain(|_, permits| permits.strong_count() > 0);
-    let entry = by_mount.entry(mount).or_default();
-    entry.upgrade().unwrap_or_else(|| {
-        let permits = Arc::new(Semaphore::new(THREADS_PER_MOUNT));
-        *entry = Arc::downgrade(&permits);
-        permits
-    })
 }
 
 /// A path, and the mount that it has been followed to.

@@ -15,6 +15,7 @@ use super::Terms;
 use crate::volumes::csi::{self, Drivers};
 use crate::volumes::error::{Error, unmet};
 use crate::volumes::host::may_hang;
+use crate::volumes::retry::persist;
 use crate::volumes::tear_down;
 
 /// Stands in as the user of a staged volume whose pods have all gone.
@@ -37,9 +38,18 @@ pub(crate) struct Account {
 }
 
 enum Request {
-    Join { user: String, is_exclusive: bool },
+    Join {
+        user: String,
+        is_exclusive: bool,
+    },
     Stage(Staging, BoxFuture<'static, Result<(), Error>>),
-    Leave { user: String },
+    Leave {
+        user: String,
+    },
+    /// Leaves without unstaging, and has [`NOBODY`] take the user's place.
+    Abandon {
+        user: String,
+    },
 }
 
 /// The answer says whether the volume now has at most one user.
@@ -72,6 +82,9 @@ impl Ledger {
             let mut entries = ledger.entries();
             entries.insert(name.clone(), ledger.open(name, account));
         }
+        for name in ledger.volumes_of(NOBODY) {
+            ledger.unstage_unused(name);
+        }
         ledger
     }
 
@@ -99,26 +112,53 @@ impl Ledger {
             .map(drop)
     }
 
-    /// Takes a pod off all of its volumes, and unstages those that it was the last to use.
-    pub(crate) async fn leave(&self, uid: &str) -> Result<(), Error> {
-        let names: Vec<_> = self
-            .entries()
-            .iter()
-            .filter(|(_, entry)| entry.askers.contains(uid))
-            .map(|(name, _)| name.clone())
-            .collect();
-        let requests = names.iter().map(|name| {
-            self.ask(
-                name,
-                Request::Leave {
-                    user: uid.to_owned(),
-                },
-            )
-        });
-        futures::future::join_all(requests)
+    /// Takes a pod off all of its volumes.
+    pub(crate) async fn leave_all(&self, uid: &str) {
+        let names = self.volumes_of(uid);
+        futures::future::join_all(names.iter().map(|name| self.leave(name, uid))).await;
+    }
+
+    /// Unstages the volume if the pod was the last to use it. If that fails, it goes on without the pod, whose
+    /// successor may be waiting for it to go.
+    pub(crate) async fn leave(&self, name: &str, uid: &str) {
+        let user = uid.to_owned();
+        if self
+            .ask(name, Request::Leave { user: user.clone() })
             .await
-            .into_iter()
-            .try_for_each(|answer| answer.map(drop))
+            .is_err()
+        {
+            self.ask(name, Request::Abandon { user }).await.ok();
+            self.unstage_unused(name.to_owned());
+        }
+    }
+
+    fn unstage_unused(&self, name: String) {
+        let ledger = self.clone();
+        self.tasks.spawn_finite("volume-sweep", async move {
+            let leave = || {
+                ledger.ask(
+                    &name,
+                    Request::Leave {
+                        user: NOBODY.to_owned(),
+                    },
+                )
+            };
+            persist(leave, |cause| {
+                tracing::warn!(
+                    volume = name,
+                    "a volume that no pod uses stays staged: {cause}"
+                )
+            })
+            .await;
+        });
+    }
+
+    fn volumes_of(&self, uid: &str) -> Vec<String> {
+        let entries = self.entries();
+        let used = entries
+            .iter()
+            .filter(|(_, entry)| entry.askers.contains(uid));
+        used.map(|(name, _)| name.clone()).collect()
     }
 
     fn entries(&self) -> MutexGuard<'_, BTreeMap<String, Entry>> {
@@ -164,7 +204,7 @@ impl Ledger {
         mut requests: mpsc::UnboundedReceiver<Message>,
     ) {
         while let Some((request, reply)) = requests.recv().await {
-            let leaver = if let Request::Leave { user } = &request {
+            let leaver = if let Request::Leave { user } | Request::Abandon { user } = &request {
                 Some(user.clone())
             } else {
                 None
@@ -204,9 +244,18 @@ impl Account {
             }
             Request::Stage(_, _) if self.is_staged => {}
             Request::Stage(staging, stage) => {
-                self.staging = Some(staging);
-                stage.await?;
-                self.is_staged = true;
+                let is_first_trace = self.staging.replace(staging).is_none();
+                let outcome = stage.await;
+                self.is_staged = outcome.is_ok();
+                // What a driver has refused is not unstaged.
+                if let (Err(error), Some(Staging::Csi(staged))) = (&outcome, &self.staging)
+                    && is_first_trace
+                    && error.is_final()
+                    && staged.remove_folders().await.is_ok()
+                {
+                    self.staging = None;
+                }
+                outcome?;
             }
             Request::Leave { user } => {
                 if let Some(staging) = self
@@ -219,6 +268,10 @@ impl Account {
                     self.staging = None;
                 }
                 self.users.remove(&user);
+            }
+            Request::Abandon { user } => {
+                self.users.remove(&user);
+                self.users.insert(NOBODY.to_owned());
             }
         }
         Ok(())
@@ -285,11 +338,19 @@ mod tests {
             .await
             .unwrap();
 
-        ledger.leave("a").await.unwrap();
-        assert!(ledger.leave("b").await.is_err(), "the folder holds data");
-        assert!(ledger.in_use.borrow().contains(NAME));
+        ledger.leave_all("a").await;
+        ledger.leave_all("b").await;
+        assert!(
+            ledger.in_use.borrow().contains(NAME),
+            "the folder holds data"
+        );
         std::fs::remove_dir(folder.join("data")).unwrap();
-        ledger.leave("b").await.unwrap();
+        ledger
+            .in_use
+            .subscribe()
+            .wait_for(BTreeSet::is_empty)
+            .await
+            .unwrap();
         assert!(!folder.exists());
         assert!(ledger.in_use.borrow().is_empty() && ledger.entries().is_empty());
     }
@@ -307,9 +368,9 @@ mod tests {
         ledger.join(NAME, "a", &once).await.unwrap();
         ledger.join(NAME, "a", &once).await.unwrap();
         assert!(ledger.join(NAME, "b", &once).await.is_err());
-        ledger.leave("b").await.unwrap();
+        ledger.leave_all("b").await;
         assert!(ledger.join(NAME, "b", &once).await.is_err());
-        ledger.leave("a").await.unwrap();
+        ledger.leave_all("a").await;
         ledger.join(NAME, "b", &once).await.unwrap();
     }
 }

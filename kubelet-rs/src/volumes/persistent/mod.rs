@@ -7,18 +7,19 @@ pub(super) mod nfs;
 
 use component::Api;
 use k8s_openapi::api::core::v1::{
-    Node, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec, Volume,
+    Node, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec, Pod, Volume,
 };
 use kube::ResourceExt;
 
 use self::local::Local;
 use self::nfs::Nfs;
+use super::container::{is_used, is_used_as};
 use super::csi::Csi;
 use super::error::{Error, unmet};
 use super::host_path::HostPath;
 use super::job::{Job, Mounted, Mounter};
 use super::kind;
-use crate::spec::selector;
+use crate::spec::{PodExt, selector};
 
 const GROUP_ANNOTATION: &str = "pv.beta.kubernetes.io/gid";
 const OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";
@@ -68,6 +69,8 @@ pub(super) struct Claim {
 
 struct Bound {
     terms: Terms,
+    /// For the containers that mount it by this name.
+    read_only: bool,
     group: Option<i64>,
     backing: Backing,
 }
@@ -143,7 +146,7 @@ impl Claim {
             legacy_options.map(|list| list.split(',').map(|each| each.trim().to_owned()).collect());
         let terms = Terms {
             name,
-            read_only: self.read_only,
+            read_only: self.is_only_read(&job.pod()),
             is_block: spec.volume_mode.as_deref() == Some("Block"),
             access_modes: spec.access_modes.clone().unwrap_or_default(),
             mount_options: legacy_options
@@ -158,7 +161,22 @@ impl Claim {
             backing: Backing::new(job, spec, terms.clone(), &self.name)?,
             terms,
             group,
+            read_only: self.read_only,
         })
+    }
+
+    /// A pod may name one claim twice. It is mounted once, and so writable if either asks for that.
+    fn is_only_read(&self, pod: &Pod) -> bool {
+        let used = pod
+            .pod_spec()
+            .volumes
+            .iter()
+            .flatten()
+            .filter(|volume| is_used(pod, &volume.name));
+        let mut sources = used.filter_map(|volume| volume.persistent_volume_claim.as_ref());
+        self.read_only
+            && sources
+                .all(|source| source.claim_name != self.name || source.read_only == Some(true))
     }
 
     fn volume_name<'a>(
@@ -229,7 +247,7 @@ impl Mounter for Claim {
 
 impl Bound {
     fn complete(&self, mounted: Mounted) -> Mounted {
-        let read_only = mounted.read_only || self.terms.read_only;
+        let read_only = mounted.read_only || self.read_only;
         Mounted {
             name: self.terms.name.clone(),
             read_only,
