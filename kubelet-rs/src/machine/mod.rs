@@ -223,6 +223,10 @@ fn system_info(swap: i64) -> NodeSystemInfo {
     }
 }
 
+pub(crate) fn has_selinux() -> bool {
+    Path::new("/sys/fs/selinux/enforce").exists()
+}
+
 /// By Go's name for it.
 pub(crate) fn architecture() -> &'static str {
     match std::env::consts::ARCH {

@@ -3,12 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use k8s_cri::v1 as cri;
-use k8s_openapi::api::core::v1::{Container, Pod, VolumeMount};
+use k8s_openapi::api::core::v1::{Container, Pod, VolumeDevice, VolumeMount};
 
 use super::error::{Error, unmet};
 use super::host::{blocking, may_hang};
 use super::job::{Mounted, Usage};
 use super::{PodVolumes, sub_path};
+use crate::machine::has_selinux;
+use crate::spec::PodExt;
 use crate::spec::expand::expand;
 
 #[derive(Default)]
@@ -44,7 +46,13 @@ impl PodVolumes {
                     let _hold = hold;
                     sub_path::mount(&volume.path, &inside, &target)
                 })
-                .await?;
+                .await
+                .map_err(|error| {
+                    Error::Unmet(format!(
+                        "failed to prepare subPath for volumeMount {:?} of container {:?}: {error}",
+                        spec.name, container.name
+                    ))
+                })?;
             } else if volume.usage == Usage::Projection {
                 // The runtime cannot make a mount point inside a read-only volume.
                 for point in nested_points(spec, specs) {
@@ -77,28 +85,52 @@ impl PodVolumes {
 }
 
 pub(super) fn is_used(pod: &Pod, volume: &str) -> bool {
-    volume_names(pod).any(|used| used == volume)
+    is_used_as(pod, volume, false) || is_used_as(pod, volume, true)
 }
 
-/// The volumes that the pod's containers of every kind name.
-fn volume_names(pod: &Pod) -> impl Iterator<Item = &String> {
-    pod.spec.iter().flat_map(|spec| {
-        let regular = spec
-            .containers
-            .iter()
-            .chain(spec.init_containers.iter().flatten());
-        let regular =
-            regular.map(|container| (&container.volume_mounts, &container.volume_devices));
-        let ephemeral = spec.ephemeral_containers.iter().flatten();
-        let ephemeral =
-            ephemeral.map(|container| (&container.volume_mounts, &container.volume_devices));
-        regular.chain(ephemeral).flat_map(|(mounts, devices)| {
-            mounts
-                .iter()
+/// Whether a container of any kind names it among its devices, or else among its mounts.
+pub(super) fn is_used_as(pod: &Pod, volume: &str, as_device: bool) -> bool {
+    uses(pod).any(|(mounts, devices)| {
+        if as_device {
+            devices.iter().any(|device| device.name == volume)
+        } else {
+            mounts.iter().any(|mount| mount.name == volume)
+        }
+    })
+}
+
+/// Where containers mount other volumes inside this one, relative to it.
+pub(super) fn points_inside(pod: &Pod, volume: &str) -> Vec<PathBuf> {
+    let of_container = |mounts: &[VolumeMount]| -> Vec<_> {
+        let is_whole = |mount: &&VolumeMount| {
+            [&mount.sub_path, &mount.sub_path_expr]
+                .into_iter()
                 .flatten()
-                .map(|mount| &mount.name)
-                .chain(devices.iter().flatten().map(|device| &device.name))
-        })
+                .all(String::is_empty)
+        };
+        let own = mounts
+            .iter()
+            .filter(|mount| mount.name == volume)
+            .filter(is_whole);
+        own.flat_map(|outer| nested_points(outer, mounts)).collect()
+    };
+    uses(pod)
+        .flat_map(|(mounts, _)| of_container(mounts))
+        .collect()
+}
+
+fn uses(pod: &Pod) -> impl Iterator<Item = (&[VolumeMount], &[VolumeDevice])> {
+    let declared = pod
+        .declared_containers()
+        .map(|container| (&container.volume_mounts, &container.volume_devices));
+    let ephemeral = pod.pod_spec().ephemeral_containers.iter().flatten();
+    let ephemeral =
+        ephemeral.map(|container| (&container.volume_mounts, &container.volume_devices));
+    declared.chain(ephemeral).map(|(mounts, devices)| {
+        (
+            mounts.as_deref().unwrap_or_default(),
+            devices.as_deref().unwrap_or_default(),
+        )
     })
 }
 
@@ -116,7 +148,7 @@ fn translate(
     let recursive_read_only = match spec.recursive_read_only.as_deref() {
         Some("Enabled") if !has_recursive_read_only => {
             unmet!(
-                "volume {:?} asks for recursiveReadOnly, which the container runtime does not support",
+                "failed to resolve recursive read-only mode: volume {:?} requested recursive read-only mode, but it is not supported by the runtime",
                 spec.name
             )
         }
@@ -136,11 +168,16 @@ fn translate(
         container_path: mount_point(spec).to_string_lossy().into_owned(),
         host_path: volume.path.to_string_lossy().into_owned(),
         readonly: volume.read_only || spec.read_only == Some(true),
-        selinux_relabel: volume.usage != Usage::Foreign,
+        selinux_relabel: has_selinux() && may_relabel(volume),
         propagation: propagation.into(),
         recursive_read_only,
         ..cri::Mount::default()
     })
+}
+
+/// A runtime cannot write labels to a file system that is mounted read-only.
+fn may_relabel(volume: &Mounted) -> bool {
+    volume.usage == Usage::Projection || (volume.usage == Usage::Managed && !volume.read_only)
 }
 
 fn mount_point(spec: &VolumeMount) -> PathBuf {
@@ -274,5 +311,24 @@ mod tests {
             [Some(true), Some(false)]
         );
         assert_eq!(outcome("Disabled", true), Some(false));
+    }
+
+    #[test]
+    fn a_read_only_volume_is_not_relabelled_unless_we_wrote_it() {
+        let volume = |usage, read_only| Mounted {
+            path: "/v".into(),
+            name: "v".into(),
+            read_only,
+            usage,
+            group: None,
+        };
+        assert!(
+            may_relabel(&volume(Usage::Managed, false))
+                && may_relabel(&volume(Usage::Projection, true))
+        );
+        assert!(
+            !may_relabel(&volume(Usage::Managed, true))
+                && !may_relabel(&volume(Usage::Foreign, false))
+        );
     }
 }

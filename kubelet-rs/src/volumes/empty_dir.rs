@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use k8s_openapi::api::core::v1::{EmptyDirVolumeSource, Pod, ResourceRequirements};
+use k8s_openapi::api::core::v1::{EmptyDirVolumeSource, Pod};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use nix::errno::Errno;
 
@@ -13,7 +13,7 @@ use super::host::{self, blocking, mounts};
 use super::job::{Job, Mounted, Mounter, Usage};
 use super::layout;
 use crate::quantity;
-use crate::spec::PodExt;
+use crate::spec::{PodExt, demand};
 
 pub(super) struct EmptyDir(pub(super) EmptyDirVolumeSource);
 
@@ -54,7 +54,7 @@ impl Medium {
             .filter_map(bytes);
         Self::Memory {
             size: limits
-                .chain(pod_memory_limit(&job.pod()))
+                .chain(demand::pod_limit(&job.pod(), "memory"))
                 .filter(|&size| size > 0)
                 .min(),
         }
@@ -113,19 +113,6 @@ impl Folder {
 
 fn bytes(quantity: &Quantity) -> Option<i64> {
     quantity::parse(&quantity.0).ok()
-}
-
-/// An upper bound, if every container has a limit. The pod's cgroup enforces the exact figure.
-fn pod_memory_limit(pod: &Pod) -> Option<i64> {
-    let limit = |resources: &Option<ResourceRequirements>| {
-        quantity::amount_in(resources.as_ref()?.limits.as_ref(), "memory")
-    };
-    let sum = || {
-        pod.declared_containers().try_fold(0, |sum: i64, each| {
-            Some(sum.saturating_add(limit(&each.resources)?))
-        })
-    };
-    limit(&pod.pod_spec().resources).or_else(sum)
 }
 
 /// `HugePages-2Mi` names its size. Plain `HugePages` means the one size that the pod asks for.

@@ -252,3 +252,18 @@ fn the_service_account_volume_signs_the_pod_in() {
         format!("system:serviceaccount:{}:default", test.namespace)
     );
 }
+
+#[test]
+fn a_volume_that_is_mounted_over_an_items_folder_outlasts_an_edit() {
+    let test = Test::new();
+    put(&test, "ConfigMap", "settings", "data: {a: old}");
+    let volume =
+        "configMap: {name: settings, items: [{key: a, path: conf.d/a}, {key: a, path: top/}]}";
+    let spec = "
+        volumes: [{name: extra, emptyDir: {}}]
+        containers: [{volumeMounts: [{name: v, mountPath: /v}, {name: extra, mountPath: /v/conf.d/extra}]}]";
+    let pod = test.pod("a", mounting(volume, spec));
+    pod.sh("echo kept >/v/conf.d/extra/file");
+    put(&test, "ConfigMap", "settings", "data: {a: new}");
+    until_output(&pod, "cat /v/top /v/conf.d/extra/file", "newkept");
+}

@@ -3,7 +3,7 @@
 use blackbox::driver::{Driver, STAGES};
 use blackbox::*;
 
-use crate::support::{first_node, mounting, remove};
+use crate::support::{first_node, mounting, nudge_upstream, remove, volume_name};
 
 #[test]
 fn a_volume_has_one_call_in_flight_at_a_time() {
@@ -147,4 +147,33 @@ fn a_claim_that_is_named_read_only_and_writable_is_both() {
             );
         },
     );
+}
+
+#[test]
+fn a_claim_of_the_wrong_mode_is_left_untouched_and_a_mended_volume_is_read_again() {
+    let (test, node) = (Test::new(), first_node());
+    let driver = Driver::running(&test, &node, "", &[STAGES]);
+    let volume = driver.claim("data", "", "mountOptions: [wrong]");
+    let as_device = "containers: [{volumeDevices: [{name: v, devicePath: /dev/data}]}]";
+    test.pod("raw", mounting(&volume, as_device))
+        .until_event("FailedMount", "has volumeMode Filesystem");
+    assert_eq!(driver.calls("NodeStageVolume").len(), 0);
+
+    driver.set("fail-NodeStageVolume");
+    let pod = test.pod("files", mounting(&volume, ""));
+    driver.next_call("NodeStageVolume", 0);
+    // The finalizer holds the claim for this pod.
+    test.delete("PersistentVolumeClaim", &volume_name(&test, "data"));
+    test.patch(
+        "PersistentVolume",
+        &volume_name(&test, "data"),
+        "spec: {mountOptions: [noatime]}",
+    );
+    eventually("the new options", || {
+        nudge_upstream(&pod);
+        driver.next_call("NodeStageVolume", 0)["volumeCapability"]["mount"]["mountFlags"]
+            == json!(["noatime"])
+    });
+    driver.clear("fail-NodeStageVolume");
+    pod.until_ready();
 }

@@ -146,3 +146,18 @@ fn a_host_path_of_another_type_keeps_the_pod_waiting() {
     }
     assert_eq!(late.sh("cat /v"), "here");
 }
+
+#[test]
+fn a_group_that_the_file_system_refuses_does_not_keep_the_pod_from_running() {
+    let (test, node) = (Test::new(), blackbox::Throwaway::ready(""));
+    node.sh(
+        "systemd-run --unit refuse strace -f -p $(systemctl show -P MainPID kubelet) -o /dev/null \
+        -e trace=fchownat -e inject=fchownat:error=EINVAL",
+    );
+    blackbox::eventually("strace", || node.journal("refuse").contains("attached"));
+    let pod = test.pod(
+        "a",
+        node.spec(mounting("emptyDir: {}", "securityContext: {fsGroup: 2000}")),
+    );
+    assert_eq!(pod.sh("stat -c %g /v"), "0");
+}

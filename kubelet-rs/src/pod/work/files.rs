@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::Container;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Worker, blocking};
+use crate::machine::has_selinux;
 use crate::runtime::cri;
 use crate::runtime::translate::hosts;
 use crate::spec::{LogFolder, PodExt};
@@ -116,7 +117,7 @@ fn mount(host_path: &Path, container_path: &str) -> cri::Mount {
     cri::Mount {
         host_path,
         container_path,
-        selinux_relabel: Path::new("/sys/fs/selinux/enforce").exists(),
+        selinux_relabel: has_selinux(),
         ..Default::default()
     }
 }

@@ -48,12 +48,20 @@ impl FsGroup {
             if self.only_on_root_mismatch && self.matches(&stat) {
                 return Ok(());
             }
+            let mut failures = 0;
             tree::walk(root.try_clone()?, tree::list(&root)?, |entry| {
-                entry
-                    .file
-                    .map_or(Ok(()), |(file, stat)| self.change(file, stat))
+                failures += u64::from(
+                    entry
+                        .file
+                        .is_some_and(|(file, stat)| !self.change(file, stat)),
+                );
+                Ok(())
             })?;
-            self.change(&root, &stat)
+            failures += u64::from(!self.change(&root, &stat));
+            if failures > 0 {
+                tracing::warn!(volume = %volume.display(), failures, "fsGroup could not be applied to every file");
+            }
+            io::Result::Ok(())
         };
         apply().at("apply fsGroup to", volume)
     }
@@ -72,9 +80,10 @@ impl FsGroup {
         stat.st_gid == self.id && stat.st_mode == self.mode_for(stat)
     }
 
-    fn change(self, file: &OwnedFd, stat: &Stat) -> io::Result<()> {
+    /// Whether it worked.
+    fn change(self, file: &OwnedFd, stat: &Stat) -> bool {
         if self.matches(stat) {
-            return Ok(());
+            return true;
         }
         let mut result = chownat(
             file,
@@ -89,18 +98,10 @@ impl FsGroup {
                 Mode::from_raw_mode(self.mode_for(stat)),
             ));
         }
-        match result {
-            // Some file systems have no owners, or hold read-only snapshots. Upstream runs the pod all the same.
-            Err(
-                error @ (rustix::io::Errno::PERM
-                | rustix::io::Errno::ROFS
-                | rustix::io::Errno::NOTSUP),
-            ) => {
-                tracing::debug!(%error, "a file keeps its group");
-                Ok(())
-            }
-            other => Ok(other?),
-        }
+        // Some file systems have no owners, no room for this one, or read-only snapshots. Upstream runs the pod all the same.
+        result
+            .inspect_err(|error| tracing::debug!(%error, "a file keeps its group or its mode"))
+            .is_ok()
     }
 }
 

@@ -14,9 +14,13 @@ use crate::volumes::host::{self, may_hang, mounts, names_in};
 pub(crate) async fn link(device: &Path, link: &Path) -> Result<(), Error> {
     let (device, link) = (device.to_owned(), link.to_owned());
     may_hang(move || {
-        if !link.is_symlink() {
+        // Upstream's link holds a name such as `/dev/sdb`, which after a reboot may be another disk's.
+        if fs::read_link(&link).ok().as_ref() != Some(&device) {
             link.parent().map(host::make_folder).transpose()?;
-            std::os::unix::fs::symlink(device, &link).at("create", &link)?;
+            let new = link.with_added_extension("new~");
+            fs::remove_file(&new).if_found("remove", &new)?;
+            std::os::unix::fs::symlink(device, &new).at("create", &new)?;
+            fs::rename(&new, &link).at("replace", &link)?;
         }
         Ok(())
     })
@@ -72,4 +76,18 @@ fn loops_on(file: &Path) -> Result<Vec<PathBuf>, Error> {
         .filter(is_on_file)
         .map(|disk| Path::new("/dev").join(disk))
         .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_link_to_another_device_is_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("disk");
+        std::os::unix::fs::symlink("/dev/sdb", &path).unwrap();
+        link(Path::new("/dev/disk/by-id/x"), &path).await.unwrap();
+        assert_eq!(fs::read_link(path).unwrap(), Path::new("/dev/disk/by-id/x"));
+    }
 }

@@ -160,7 +160,7 @@ async fn mount_disk(
                 disk.display()
             )
         }
-        Some(_) if terms.read_only => {}
+        Some(_) if terms.forbids_writing() => {}
         Some(_) => drop(
             Tool::new("fsck", ["-a"])
                 .limited_to(WHOLE_DISK_TIMEOUT)
@@ -171,7 +171,7 @@ async fn mount_disk(
         None if signature("PTTYPE=").is_some() => {
             unmet!("{} has partitions; it is left as it is", disk.display())
         }
-        None if terms.read_only => unmet!("{} is blank and read-only", disk.display()),
+        None if terms.forbids_writing() => unmet!("{} is blank and read-only", disk.display()),
         None => format(&disk, &file_system).await?,
     }
     command::mount(

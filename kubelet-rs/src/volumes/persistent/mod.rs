@@ -49,6 +49,10 @@ impl Terms {
         self.access_modes.iter().any(|mode| mode == access_mode)
     }
 
+    fn forbids_writing(&self) -> bool {
+        self.options().iter().any(|option| option == "ro")
+    }
+
     /// The options for `mount`.
     fn options(&self) -> Vec<String> {
         self.mount_options
@@ -65,6 +69,7 @@ pub(super) struct Claim {
     read_only: bool,
     is_ephemeral: bool,
     bound: Option<Bound>,
+    has_worked: bool,
 }
 
 struct Bound {
@@ -120,6 +125,7 @@ impl Claim {
                 .is_some_and(|source| source.read_only == Some(true)),
             is_ephemeral: volume.ephemeral.is_some(),
             bound: None,
+            has_worked: false,
         })
     }
 
@@ -153,6 +159,18 @@ impl Claim {
                 .or_else(|| spec.mount_options.clone())
                 .unwrap_or_default(),
         };
+        // Before anything is done to the volume: a file system would be made on a disk that holds raw data.
+        let (mode, other_list) = if terms.is_block {
+            ("Block", "volumeMounts")
+        } else {
+            ("Filesystem", "volumeDevices")
+        };
+        if is_used_as(&job.pod(), &job.name, !terms.is_block) {
+            unmet!(
+                "volume {} has volumeMode {mode}, but is specified in {other_list}",
+                job.name
+            );
+        }
         let group = volume
             .annotations()
             .get(GROUP_ANNOTATION)
@@ -192,13 +210,21 @@ impl Claim {
             .status
             .as_ref()
             .is_some_and(|status| status.phase.as_deref() == Some("Bound"));
+        // Such a claim stays for as long as this pod does, so to wait for it to go would be endless.
+        let is_protected = claim
+            .finalizers()
+            .iter()
+            .any(|name| name == "kubernetes.io/pvc-protection");
         let problem = match claim
             .spec
             .as_ref()
             .and_then(|spec| spec.volume_name.as_deref())
         {
             _ if self.is_ephemeral && !is_ours => "was not created for this pod",
-            _ if claim.metadata.deletion_timestamp.is_some() && !job.has_started() => {
+            _ if claim.metadata.deletion_timestamp.is_some()
+                && !is_protected
+                && !job.has_started() =>
+            {
                 "is being deleted"
             }
             Some(name) if is_bound => return Ok(name),
@@ -220,7 +246,20 @@ impl Mounter for Claim {
             Backing::Local(mounter) => mounter.set_up(job).await,
             Backing::Csi(mounter) => Box::pin(mounter.set_up(job)).await,
         };
-        Ok(bound.complete(mounted?))
+        match mounted {
+            Ok(mounted) => {
+                self.has_worked = true;
+                Ok(bound.complete(mounted))
+            }
+            Err(error) => {
+                // Someone may mend the PersistentVolume, such as its mount options.
+                let may_be_its_fault = error.is_final() || matches!(error, Error::Command { .. });
+                if may_be_its_fault && !self.has_worked && !job.has_started() {
+                    self.bound = None;
+                }
+                Err(error)
+            }
+        }
     }
 
     async fn stale(&mut self) {

@@ -105,9 +105,9 @@ fn holds(version: &Path, files: &Files) -> bool {
         .filter(|entry| entry.file_type().is_file());
     version.is_dir()
         && on_disk.count() == files.len()
-        && files
-            .iter()
-            .all(|(path, file)| fs::read(version.join(path)).is_ok_and(|data| data == file.data))
+        && files.iter().all(|(path, file)| {
+            fs::read(version.join(path).components().as_path()).is_ok_and(|data| data == file.data)
+        })
 }
 
 /// The folder stays closed until its files have their modes and owners.
@@ -121,7 +121,8 @@ fn write_version(volume: &Path, files: &Files, group: Option<FsGroup>) -> Result
         .at("create a folder in", volume)?;
     set_mode(version.path(), 0o700)?;
     for (name, file) in files {
-        let path = version.path().join(name);
+        // Without a slash at its end, which the API allows.
+        let path: PathBuf = version.path().join(name).components().collect();
         let folders = path
             .ancestors()
             .skip(1)

@@ -12,12 +12,13 @@ use k8s_openapi::api::core::v1::{
 use self::atomic::Files;
 use self::pace::Pace;
 use self::sources::Source;
+use super::container::points_inside;
 use super::empty_dir::{Folder, Medium};
 use super::error::Error;
 use super::host::blocking;
 use super::host::ownership::FsGroup;
 use super::job::{Job, Mounted, Mounter, Usage};
-use super::layout;
+use super::{layout, sub_path};
 use crate::spec::PodExt;
 
 const DEFAULT_MODE: i32 = 0o644;
@@ -73,8 +74,16 @@ impl Mounter for Projection {
             },
             group: FsGroup::of(&job.pod()).map(FsGroup::read_only),
         };
+        let nested_points = points_inside(&job.pod(), &job.name);
         let has_replaced = blocking(move || {
             folder.make()?;
+            // Before the files, or a point could lie behind one of their links, in a version that an edit removes.
+            for point in nested_points
+                .iter()
+                .filter(|_| !atomic::is_written(&folder.path))
+            {
+                sub_path::open_or_create(&folder.path, point)?;
+            }
             atomic::write(&folder.path, &files, folder.group)
         })
         .await?;

@@ -9,10 +9,12 @@ use k8s_openapi::api::authentication::v1::{
 };
 use k8s_openapi::api::core::v1::ServiceAccount;
 
+use crate::spec::PodExt;
 use crate::volumes::error::{Error, unmet};
 use crate::volumes::job::Job;
 
 const OLDEST: SignedDuration = SignedDuration::from_hours(24);
+const RENEWAL_RETRY: Duration = Duration::from_secs(10);
 /// Timers stand still while the machine is suspended, but tokens go on ageing.
 const CLOCK_CHECK: Duration = Duration::from_secs(60);
 
@@ -45,6 +47,25 @@ impl Token {
             return Ok(current.clone());
         }
         self.renew_at = None;
+        let error = match self.renew(job).await {
+            Err(error @ Error::Api { .. }) => error,
+            outcome => return outcome,
+        };
+        // As upstream's `GetServiceAccountToken`. The volume's other files must go on following their sources.
+        let now = Timestamp::now();
+        let is_valid = |token: &TokenRequestStatus| token.expiration_timestamp.0 > now;
+        let Some(current) = self.current.clone().filter(is_valid) else {
+            return Err(error);
+        };
+        tracing::warn!(
+            pod = job.pod().log_name(),
+            "a token is still valid, but {error}"
+        );
+        self.renew_at = Some(now + RENEWAL_RETRY);
+        Ok(current)
+    }
+
+    async fn renew(&mut self, job: &Job) -> Result<TokenRequestStatus, Error> {
         let TokenRequest {
             spec,
             status: Some(status),
