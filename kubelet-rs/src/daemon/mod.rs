@@ -187,7 +187,7 @@ fn spawn_protection(
         recorder: recorder.clone(),
         history: Arc::default(),
     };
-    collector.clone().spawn(&context.tasks);
+    context.tasks.spawn("image-gc", collector.clone().run());
     node::Shutdown {
         config: config.clone(),
         pods: pods.clone(),

@@ -5,7 +5,6 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use component::Tasks;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::Instant;
 
@@ -14,7 +13,7 @@ use crate::events::{Recorder, Severity};
 use crate::registry::Registry;
 use crate::runtime::{Error, Runtime, cri};
 use crate::spec::{LogFolder, PodExt};
-use crate::stats::Stats;
+use crate::stats::{FsStats, Stats};
 
 const PERIOD: Duration = Duration::from_secs(5 * 60);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,48 +30,40 @@ pub(crate) struct Collector {
 
 /// When each image was first seen and last used. The runtime records neither.
 #[derive(Default)]
-pub(crate) struct History(HashMap<String, Sighting>);
+pub(crate) struct History(Option<HashMap<String, Sighting>>);
 
 #[derive(Clone, Copy)]
 struct Sighting {
     first: Instant,
-    /// Those that were there at the first look are of unknown age, and count as old.
-    is_of_age_at: Instant,
+    /// It was there at the first look, and so may be of any age.
+    is_inherited: bool,
     last_use: Option<Instant>,
 }
 
-impl Collector {
-    /// Does nothing if the configuration has image collection off.
-    pub(crate) fn spawn(self, tasks: &Tasks) {
-        let config = &self.config;
-        if config.image_gc_high_threshold_percent < 100 || !config.image_maximum_gc_age.is_zero() {
-            tasks.spawn("image-gc", self.run());
-        }
-    }
+/// How much room is wanted.
+#[derive(Clone, Copy, PartialEq)]
+enum Demand {
+    Bytes(u64),
+    /// Pods are evicted otherwise.
+    Everything,
+}
 
-    async fn run(self) {
-        let config = &self.config;
+impl Collector {
+    /// With image collection off it still notes when images are used, which eviction goes by.
+    pub(crate) async fn run(self) {
+        let mut is_first_look = true;
         loop {
-            let disk = self
+            let wanted = self
                 .stats
-                .file_systems()
+                .disks()
                 .await
-                .1
-                .filter(|_| config.image_gc_high_threshold_percent < 100);
-            let wanted = disk.map_or(0, |disk| {
-                let free_at =
-                    |percent: u32| disk.capacity_bytes / 100 * u64::from(100 - percent.min(100));
-                let is_full =
-                    disk.available_bytes <= free_at(config.image_gc_high_threshold_percent);
-                if is_full {
-                    free_at(config.image_gc_low_threshold_percent)
-                        .saturating_sub(disk.available_bytes)
-                } else {
-                    0
-                }
-            });
-            match self.remove_images(wanted).await {
+                .images
+                .map_or(0, |disk| bytes_to_free(disk, &self.config));
+            let mut pause = PERIOD;
+            match self.remove_images(Demand::Bytes(wanted)).await {
                 Ok(freed) if freed >= wanted => {}
+                // All images count as new then, since a new node's pods have yet to use those that it came with.
+                Ok(_) if is_first_look => pause = PERIOD.min(self.config.image_minimum_gc_age),
                 Ok(freed) => {
                     let figures = format!(
                         "Attempted to free {wanted} bytes, but only found {freed} bytes eligible to free."
@@ -87,15 +78,16 @@ impl Collector {
                         .node(Severity::Warning, "ImageGCFailed", error.to_string())
                 }
             }
-            tokio::time::sleep(PERIOD).await;
+            is_first_look = false;
+            tokio::time::sleep(pause).await;
         }
     }
 
     /// Removes all that can go without stopping a pod. Fails as soon as the runtime is found not to answer.
-    pub(super) async fn reclaim_all(&self) -> Result<(), Error> {
+    pub(super) async fn reclaim(&self, with_images: bool) -> Result<(), Error> {
         tokio::select! {
             error = self.until_runtime_is_silent() => Err(error),
-            () = self.remove_all_unused() => self.ask_runtime().await,
+            () = self.remove_all_unused(with_images) => self.ask_runtime().await,
         }
     }
 
@@ -116,11 +108,11 @@ impl Collector {
             .map(drop)
     }
 
-    async fn remove_all_unused(&self) {
+    async fn remove_all_unused(&self, with_images: bool) {
         for snapshot in self.pods.all() {
             self.remove_remains(&snapshot.pod).await;
         }
-        if let Err(error) = self.remove_images(u64::MAX).await {
+        if with_images && let Err(error) = self.remove_images(Demand::Everything).await {
             tracing::warn!(%error, "cannot remove unused images");
         }
     }
@@ -144,7 +136,7 @@ impl Collector {
     }
 
     /// Returns the bytes freed.
-    async fn remove_images(&self, wanted: u64) -> Result<u64, Error> {
+    async fn remove_images(&self, demand: Demand) -> Result<u64, Error> {
         let runtime = &self.runtime;
         let images = runtime
             .call(cri::ListImagesRequest::default())
@@ -162,9 +154,35 @@ impl Collector {
             .history
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .candidates(images, &in_use.collect(), &self.config, Instant::now());
+            .candidates(
+                images,
+                &in_use.collect(),
+                &self.config,
+                demand,
+                Instant::now(),
+            );
+        let wanted = if let Demand::Bytes(bytes) = demand {
+            bytes
+        } else {
+            u64::MAX
+        };
         remove(runtime, candidates, wanted).await
     }
+}
+
+/// As upstream's `GarbageCollect`, which rounds the use up. So by default it begins a percent before eviction would.
+fn bytes_to_free(disk: FsStats, config: &Config) -> u64 {
+    let high = u64::from(config.image_gc_high_threshold_percent);
+    let low = u64::from(config.image_gc_low_threshold_percent.min(100));
+    let free_percent = disk
+        .available_bytes
+        .saturating_mul(100)
+        .checked_div(disk.capacity_bytes)
+        .unwrap_or(100);
+    if high >= 100 || 100 - free_percent.min(100) < high {
+        return 0;
+    }
+    (disk.capacity_bytes / 100 * (100 - low)).saturating_sub(disk.available_bytes)
 }
 
 struct Candidate {
@@ -200,12 +218,13 @@ async fn remove(runtime: &Runtime, candidates: Vec<Candidate>, wanted: u64) -> R
 }
 
 impl History {
-    /// The images that may go, the least recently used first.
+    /// The images that may go: those that were never used first, and then the least recently used.
     fn candidates(
         &mut self,
         mut images: Vec<cri::Image>,
         in_use: &HashSet<String>,
         config: &Config,
+        demand: Demand,
         now: Instant,
     ) -> Vec<Candidate> {
         let is_used = |image: &cri::Image| {
@@ -215,36 +234,28 @@ impl History {
                     .iter()
                     .any(|digest| in_use.contains(digest))
         };
-        let is_of_age_at = if self.0.is_empty() {
-            now
-        } else {
-            now + config.image_minimum_gc_age
-        };
+        let is_inherited = self.0.is_none();
+        let before = self.0.take().unwrap_or_default();
         let sighting = |image: &cri::Image| {
-            let known = self.0.get(&image.id).copied().unwrap_or(Sighting {
+            let new = Sighting {
                 first: now,
-                is_of_age_at,
+                is_inherited,
                 last_use: None,
-            });
-            (
-                image.id.clone(),
-                Sighting {
-                    last_use: is_used(image).then_some(now).or(known.last_use),
-                    ..known
-                },
-            )
+            };
+            let known = before.get(&image.id).copied().unwrap_or(new);
+            let last_use = is_used(image).then_some(now).or(known.last_use);
+            (image.id.clone(), Sighting { last_use, ..known })
         };
-        self.0 = images.iter().map(sighting).collect();
+        let seen = &*self.0.insert(images.iter().map(sighting).collect());
         // A young image may just have been pulled for a container that is about to be created.
-        images.retain(|image| {
-            !image.pinned && !is_used(image) && now >= self.0[&image.id].is_of_age_at
-        });
-        let idle_since = |image: &cri::Image| {
-            self.0[&image.id]
-                .last_use
-                .unwrap_or(self.0[&image.id].first)
+        let is_of_age = |sighting: Sighting| {
+            now >= sighting.first + config.image_minimum_gc_age
+                || (sighting.is_inherited && demand == Demand::Everything)
         };
-        images.sort_by_key(idle_since);
+        images.retain(|image| !image.pinned && !is_used(image) && is_of_age(seen[&image.id]));
+        images.sort_by_key(|image| (seen[&image.id].last_use, seen[&image.id].first));
+        let idle_since =
+            |image: &cri::Image| seen[&image.id].last_use.unwrap_or(seen[&image.id].first);
         let most_age = config.image_maximum_gc_age;
         let candidate = |image| Candidate {
             is_too_old: !most_age.is_zero() && now > idle_since(&image) + most_age,
@@ -279,7 +290,7 @@ mod tests {
             let images = images.iter().copied().map(image).collect();
             let in_use = in_use.iter().map(ToString::to_string).collect();
             let now = start + Duration::from_secs(60 * minute);
-            let found = history.candidates(images, &in_use, &config, now);
+            let found = history.candidates(images, &in_use, &config, Demand::Bytes(1), now);
             assert!(found.iter().all(|candidate| !candidate.is_too_old));
             found
                 .into_iter()
@@ -287,10 +298,11 @@ mod tests {
                 .collect::<Vec<_>>()
         };
         let all = ["recent", "old", "pinned", "used", "young"];
-        candidates(0, &all[..4], &[]);
+        assert_eq!(candidates(0, &all[..4], &[]), [""; 0]);
         candidates(5, &all[..4], &["recent"]);
         assert_eq!(candidates(10, &all, &["used"]), ["old", "recent"]);
         assert_eq!(candidates(11, &all, &["used"]), ["old", "recent"]);
+        assert_eq!(candidates(15, &all, &["used"]), ["old", "young", "recent"]);
     }
 
     /// It removes any image but `stuck`, and records those.
@@ -326,5 +338,18 @@ mod tests {
         let error = remove(&runtime, candidates.into(), 20).await.unwrap_err();
         assert_eq!(error.message, "cannot remove the image stuck: it is busy");
         assert_eq!(*store.0.lock().unwrap(), ["a", "b", "ancient"]);
+    }
+
+    #[test]
+    fn collection_begins_before_eviction_would() {
+        let wanted = |available_bytes| {
+            let disk = FsStats {
+                available_bytes,
+                capacity_bytes: 1000,
+                ..FsStats::default()
+            };
+            bytes_to_free(disk, &Config::for_test(&[]))
+        };
+        assert_eq!([wanted(160), wanted(159)], [0, 41]);
     }
 }

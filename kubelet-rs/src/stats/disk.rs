@@ -26,9 +26,9 @@ pub(crate) struct FsStats {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Usage {
-    pub(super) bytes: u64,
-    pub(super) inodes: u64,
+pub(crate) struct Usage {
+    pub(crate) bytes: u64,
+    pub(crate) inodes: u64,
 }
 
 impl FsStats {
@@ -64,16 +64,20 @@ impl FsStats {
 
     /// What the runtime has measured, on the file system that it names.
     pub(super) fn reported(usage: &cri::FilesystemUsage) -> Option<Self> {
-        let number = |value: Option<cri::UInt64Value>| value.map_or(0, |value| value.value);
         let whole = Self::of(Path::new(&usage.fs_id.as_ref()?.mountpoint))?;
-        Some(whole.with(Usage {
-            bytes: number(usage.used_bytes),
-            inodes: number(usage.inodes_used),
-        }))
+        Some(whole.with(Usage::of_layer(usage)))
     }
 }
 
 impl Usage {
+    pub(super) fn of_layer(reported: &cri::FilesystemUsage) -> Self {
+        let number = |value: Option<cri::UInt64Value>| value.map_or(0, |value| value.value);
+        Self {
+            bytes: number(reported.used_bytes),
+            inodes: number(reported.inodes_used),
+        }
+    }
+
     pub(super) fn of_file(path: &Path) -> Self {
         fs::symlink_metadata(path).map_or_else(
             |_| Self::default(),

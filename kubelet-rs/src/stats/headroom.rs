@@ -1,7 +1,19 @@
 //! How much of the node is left, read cheaply enough for eviction to ask often.
 
+use std::path::Path;
+
 use super::cgroup::Extent;
 use super::{FsStats, Stats, summarize};
+use crate::volumes::share_a_file_system;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Disks {
+    /// It holds the kubelet's folder.
+    pub(crate) node: Option<FsStats>,
+    /// It holds the images, and containers' writable layers.
+    pub(crate) images: Option<FsStats>,
+    pub(crate) are_one: bool,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Headroom {
@@ -58,15 +70,21 @@ impl Stats {
         (of("/"), pods.and_then(|(_, path)| of(path)))
     }
 
-    /// The one that holds the kubelet's folder, and the one that holds images.
-    pub(crate) async fn file_systems(&self) -> (Option<FsStats>, Option<FsStats>) {
+    pub(crate) async fn disks(&self) -> Disks {
         let images = self.image_file_systems().await;
         self.blocking(move |sources| {
+            let root_dir = &sources.config.root_dir;
             let images = images.image_filesystems.first();
-            (
-                FsStats::of(&sources.config.root_dir),
-                images.and_then(FsStats::reported),
-            )
+            let images_dir = images
+                .and_then(|usage| usage.fs_id.as_ref())
+                .map(|id| Path::new(&id.mountpoint));
+            Disks {
+                node: FsStats::of(root_dir),
+                images: images.and_then(FsStats::reported),
+                are_one: images_dir.is_none_or(|images_dir| {
+                    share_a_file_system(root_dir, images_dir).unwrap_or(true)
+                }),
+            }
         })
         .await
     }

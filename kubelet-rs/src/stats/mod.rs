@@ -8,6 +8,7 @@ mod headroom;
 mod layers;
 pub(crate) mod metrics;
 mod network;
+mod pod_disks;
 mod rates;
 mod reading;
 mod sample;
@@ -24,8 +25,8 @@ use jiff::Timestamp;
 use tokio::sync::OnceCell;
 
 use self::cgroup::{Extent, Hierarchy};
-pub(crate) use self::disk::FsStats;
-pub(crate) use self::headroom::Headroom;
+pub(crate) use self::disk::{FsStats, Usage};
+pub(crate) use self::headroom::{Disks, Headroom};
 use self::layers::LayerMeter;
 use self::rates::{Rates, SHORTEST_SPAN};
 use self::sample::Sample;

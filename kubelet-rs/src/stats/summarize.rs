@@ -15,7 +15,7 @@ use super::sample::{ContainerSample, PodSample, Sample};
 use super::summary::*;
 use crate::config::Config;
 use crate::runtime::cri;
-use crate::spec::{LogFolder, PodExt, PodFolder, container_statuses};
+use crate::spec::{LogFolder, PodExt, PodFolder};
 
 /// What had to be asked for.
 pub(super) struct Storage {
@@ -91,30 +91,28 @@ impl Summarizer<'_> {
                 .unwrap_or_default();
             stats.ephemeral_storage = node
                 .fs
-                .map(|whole| whole.with(self.ephemeral_storage(pod, stats, logs.path())));
+                .map(|whole| whole.with(self.ephemeral_storage(stats)));
         }
         Summary { node, pods }
     }
 
-    /// The logs of containers that have ended count too.
-    fn ephemeral_storage(&self, pod: &PodSample, stats: &PodStats, logs: &Path) -> Usage {
-        let layers = stats
+    /// As upstream's `calcEphemeralStorage`, without the logs of containers that have ended.
+    fn ephemeral_storage(&self, stats: &PodStats) -> Usage {
+        let containers = stats
             .containers
             .iter()
-            .filter_map(|container| container.rootfs);
+            .flat_map(|container| [container.rootfs, container.logs])
+            .flatten();
         let volumes = stats
             .volume
             .iter()
             .filter(|volume| volume.is_ephemeral_storage)
             .map(|volume| volume.fs);
-        let logs = container_statuses(pod.snapshot.pod.pod_status())
-            .map(|run| Usage::of_files_in(&logs.join(&run.name)));
         let hosts =
             Usage::of_file(&PodFolder::new(&self.config.root_dir, &stats.pod_ref.uid).hosts_file());
-        layers
+        containers
             .chain(volumes)
             .map(|fs| fs.usage())
-            .chain(logs)
             .chain([hosts])
             .sum()
     }

@@ -34,6 +34,7 @@ pub(crate) use self::container::ContainerMounts;
 pub(crate) use self::error::Error;
 pub(crate) use self::figures::{Amounts, Measure, VolumeFigures};
 pub(crate) use self::host::may_hang;
+pub(crate) use self::host::mounts::share_a_file_system;
 pub(crate) use self::host::tree::disk_usage;
 pub(crate) use self::kind::{refusal, unsupported};
 use self::persistent::ledger::Ledger;

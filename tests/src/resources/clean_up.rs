@@ -71,7 +71,9 @@ pub fn check_images_on_a_full_disk(node: &Node) {
         !node.sh("ctr -n k8s.io containers list").contains(SERVER)
     });
 
-    node.reconfigure_kubelet("{imageGCHighThresholdPercent: 1, imageGCLowThresholdPercent: 0}");
+    node.reconfigure_kubelet(
+        "{imageGCHighThresholdPercent: 1, imageGCLowThresholdPercent: 0, imageMinimumGCAge: 1s}",
+    );
     upstream_kubelet_fails(
         "after a restart it waits five minutes before it first collects images",
         || {

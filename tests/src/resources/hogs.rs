@@ -174,6 +174,14 @@ pub fn keep_forking(node: &Node) {
 pub fn break_storage_limits(node: &Node) {
     let test = Test::new();
     let modest = test.pod("modest", node.spec(filling("{sizeLimit: 8Mi}", 2)));
+    let limit = json!({"limits": {"ephemeral-storage": "5Mi"}});
+    let talker =
+        json!({"name": "init", "sh": "head -c 7m /dev/zero | tr '\\0' x", "resources": limit});
+    let talked = test.pod(
+        "talked",
+        node.spec(json!({"initContainers": [talker], "containers": [{"resources": limit}]})),
+    );
+    talked.until_ready();
     let volume = test.pod("volume", node.spec(filling("{sizeLimit: 1Mi}", 4)));
     let limited = |name, file| {
         let script = format!("dd if=/dev/zero of={file} bs=1M count=4; {LINGER}");
@@ -190,7 +198,7 @@ pub fn break_storage_limits(node: &Node) {
     for pod in &others {
         assert_evicted(pod, "Evicted", "exceeds the total limit of containers 1Mi");
     }
-    assert!(modest.get().is("Ready"));
+    assert!(modest.get().is("Ready") && talked.get().is("Ready"));
 }
 
 pub fn hold_all_cores(node: &Node) {

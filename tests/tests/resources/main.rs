@@ -4,5 +4,6 @@ mod cgroups;
 mod clean_up;
 mod devices;
 mod eviction;
+mod eviction_order;
 mod resize;
 mod shutdown;

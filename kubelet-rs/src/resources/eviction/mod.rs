@@ -1,6 +1,7 @@
 //! Evicts pods before the node runs out of memory, disk, inodes or process IDs, and those that break their own limits.
 
 mod alarm;
+mod disks;
 mod thresholds;
 mod victims;
 
@@ -111,36 +112,6 @@ impl Evictor {
         }
     }
 
-    async fn guard_disks(self: Arc<Self>, heartbeat: Heartbeat) {
-        let mut thresholds = Thresholds::new(&self.config);
-        loop {
-            let mut breach = self.check_disks(&mut thresholds).await;
-            if breach.is_some() {
-                breach = match heartbeat.wait(self.collector.reclaim_all()).await {
-                    Ok(()) => self.check_disks(&mut thresholds).await,
-                    // No pod could be stopped now, and unused images may be enough once the runtime is back.
-                    Err(error) => {
-                        tracing::warn!(%error, "cannot reclaim disk space");
-                        None
-                    }
-                };
-            }
-            heartbeat.wait(self.evict_or_rest(breach)).await;
-        }
-    }
-
-    async fn check_disks(&self, thresholds: &mut Thresholds) -> Option<Breach> {
-        let (node, images) = self.stats.file_systems().await;
-        let readings = [
-            (Signal::NodeBytes, node.map(Headroom::of_bytes)),
-            (Signal::NodeInodes, node.map(Headroom::of_inodes)),
-            (Signal::ImageBytes, images.map(Headroom::of_bytes)),
-            (Signal::ImageInodes, images.map(Headroom::of_inodes)),
-        ];
-        let readings = readings.into_iter().filter_map(known).collect();
-        self.judge(thresholds, &readings, |pressure| &mut pressure.disk)
-    }
-
     /// Also publishes the one kind of pressure that the readings are about.
     fn judge(
         &self,
@@ -163,19 +134,17 @@ impl Evictor {
         }
     }
 
-    /// Whether there was a pod to evict.
+    fn announce(&self, signal: Signal) {
+        let message = format!("Attempting to reclaim {}", signal.resource());
+        self.recorder
+            .node(Severity::Warning, "EvictionThresholdMet", message);
+    }
+
+    /// For memory or process IDs. Whether there was a pod to evict.
     async fn evict_for(&self, breach: Breach) -> bool {
         let signal = breach.signal;
-        self.recorder.node(
-            Severity::Warning,
-            "EvictionThresholdMet",
-            format!("Attempting to reclaim {}", signal.resource()),
-        );
-        let summary = if signal.is_disk() {
-            self.stats.summary(Reader::Eviction).await
-        } else {
-            self.stats.brief_summary(Reader::Eviction).await
-        };
+        self.announce(signal);
+        let summary = self.stats.brief_summary(Reader::Eviction).await;
         let snapshots: Vec<_> = summary
             .pods
             .iter()
@@ -187,14 +156,25 @@ impl Evictor {
         let Some(pod) = victims::choose(signal, candidates) else {
             return false;
         };
-        let grace = if breach.is_hard {
-            Some(0)
-        } else {
-            Some(self.config.eviction_max_pod_grace_period).filter(|grace| *grace >= 0)
-        };
-        self.evict(pod, signal.name(), victims::explain(breach), grace, true)
-            .await;
+        self.evict_victim(pod, breach).await;
         true
+    }
+
+    async fn evict_victim(&self, pod: &Pod, breach: Breach) {
+        let grace = match self.config.eviction_max_pod_grace_period {
+            _ if breach.is_hard => Some(0),
+            ..0 => None,
+            // With none at all, which is the default, the containers would not even be signalled.
+            most => Some(most.max(1)),
+        };
+        self.evict(
+            pod,
+            breach.signal.name(),
+            victims::explain(breach),
+            grace,
+            true,
+        )
+        .await;
     }
 
     async fn enforce_storage_limits(self: Arc<Self>) {
@@ -210,19 +190,15 @@ impl Evictor {
                 continue;
             }
             let summary = self.stats.summary(Reader::Eviction).await;
+            let disks = self.stats.disks().await;
             let evictions = limited.iter().filter_map(|snapshot| {
                 let stats = summary
                     .pods
                     .iter()
                     .find(|stats| stats.pod_ref.uid == snapshot.pod.pod_uid())?;
-                let message = victims::broken_storage_limit(&snapshot.pod, stats)?;
-                Some(self.evict(
-                    &snapshot.pod,
-                    "ephemeralpodfs.limit",
-                    message,
-                    Some(1),
-                    false,
-                ))
+                let (signal, message) =
+                    victims::broken_storage_limit(&snapshot.pod, stats, disks.are_one)?;
+                Some(self.evict(&snapshot.pod, signal, message, Some(1), false))
             });
             futures::future::join_all(evictions.collect::<Vec<_>>()).await;
         }

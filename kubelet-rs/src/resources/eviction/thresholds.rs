@@ -13,7 +13,7 @@ use crate::stats::Headroom;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Signal {
     Memory,
-    /// What all pods together have left, which has the same thresholds as the node's memory.
+    /// What all pods together have left, which has the hard threshold of the node's memory.
     PodsMemory,
     NodeBytes,
     NodeInodes,
@@ -59,6 +59,10 @@ impl Signal {
     pub(super) fn is_disk(self) -> bool {
         matches!(self.resource(), "ephemeral-storage" | "inodes")
     }
+
+    pub(super) fn is_image_disk(self) -> bool {
+        matches!(self, Self::ImageBytes | Self::ImageInodes)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,20 +95,21 @@ impl Thresholds {
             .iter()
             .any(|what| what == "pods");
         let of_signal = |signal: Signal| {
-            let key = if signal == Signal::PodsMemory {
-                Signal::Memory.name()
-            } else {
-                signal.name()
-            };
+            let key = signal.name();
             let grace = config
                 .eviction_soft_grace_period
                 .get(key)
                 .map_or(Duration::ZERO, |grace| grace.0);
-            let levels = [
-                (config.eviction_hard.get(key), None),
-                (config.eviction_soft.get(key), Some(grace)),
+            let mut levels = vec![
+                (key, config.eviction_hard.get(key), None),
+                (key, config.eviction_soft.get(key), Some(grace)),
             ];
-            levels.into_iter().filter_map(move |(level, grace)| {
+            // As upstream's `addAllocatableThresholds`, which leaves the soft one out.
+            if signal == Signal::PodsMemory && limits_pods {
+                let key = Signal::Memory.name();
+                levels.insert(0, (key, config.eviction_hard.get(key), None));
+            }
+            levels.into_iter().filter_map(move |(key, level, grace)| {
                 let minimum_reclaim = config
                     .eviction_minimum_reclaim
                     .get(key)
@@ -120,11 +125,8 @@ impl Thresholds {
                 })
             })
         };
-        let signals = Signal::ALL
-            .into_iter()
-            .filter(|signal| limits_pods || *signal != Signal::PodsMemory);
         Self {
-            all: signals.flat_map(of_signal).collect(),
+            all: Signal::ALL.into_iter().flat_map(of_signal).collect(),
             transition_period: config.eviction_pressure_transition_period,
         }
     }
@@ -245,5 +247,28 @@ mod tests {
                 "at {second} s"
             );
         }
+    }
+
+    #[test]
+    fn only_the_hard_memory_threshold_applies_to_all_pods_together() {
+        let flags = [
+            "--eviction-hard=memory.available<10",
+            "--eviction-soft=memory.available<50",
+            "--eviction-soft-grace-period=memory.available=1s",
+        ];
+        let mut thresholds = Thresholds::new(&Config::for_test(&flags));
+        let mut is_pressed = |available| {
+            let readings = [(
+                Signal::PodsMemory,
+                Headroom {
+                    available,
+                    capacity: 100,
+                },
+            )]
+            .into();
+            thresholds.update(&readings, Instant::now());
+            thresholds.pressure(Instant::now()).memory
+        };
+        assert_eq!([is_pressed(20), is_pressed(5)], [false, true]);
     }
 }

@@ -7,17 +7,14 @@ use k8s_openapi::api::core::v1::Pod;
 use super::thresholds::{Breach, Signal};
 use crate::quantity;
 use crate::spec::{PodExt, demand};
-use crate::stats::FsStats;
+
 use crate::stats::summary::PodStats;
 
-/// How much of what is short a pod uses.
+/// How much memory or how many process IDs a pod uses.
 pub(super) fn usage(signal: Signal, stats: &PodStats) -> u64 {
-    let storage = |figure: fn(FsStats) -> u64| stats.ephemeral_storage.map_or(0, figure);
     match signal {
-        Signal::Memory | Signal::PodsMemory => stats.usage.memory.working_set_bytes,
-        Signal::NodeBytes | Signal::ImageBytes => storage(|disk| disk.used_bytes),
-        Signal::NodeInodes | Signal::ImageInodes => storage(|disk| disk.inodes_used),
         Signal::Pids => stats.process_stats.process_count as u64,
+        _ => stats.usage.memory.working_set_bytes,
     }
 }
 
@@ -66,8 +63,12 @@ pub(super) fn has_storage_limits(pod: &Pod) -> bool {
         .any(|container| demand::limit(container.resources.as_ref(), "ephemeral-storage").is_some())
 }
 
-/// Which of its own limits on storage a pod has broken.
-pub(super) fn broken_storage_limit(pod: &Pod, stats: &PodStats) -> Option<String> {
+/// Which of its own limits on storage a pod has broken: the signal for the metric, and the message.
+pub(super) fn broken_storage_limit(
+    pod: &Pod,
+    stats: &PodStats,
+    disks_are_one: bool,
+) -> Option<(&'static str, String)> {
     const STORAGE: &str = "ephemeral-storage";
     let exceeds = |used: u64, limit: i64| limit > 0 && used > limit.unsigned_abs();
     let of_volume = || {
@@ -96,14 +97,15 @@ pub(super) fn broken_storage_limit(pod: &Pod, stats: &PodStats) -> Option<String
             )
         })
     };
+    // As upstream's `containerEphemeralStorageLimitEviction`: not for sidecars, nor for a layer on a disk of its own.
     let of_container = || {
-        pod.declared_containers().find_map(|container| {
+        pod.pod_spec().containers.iter().find_map(|container| {
             let limit = demand::limit(container.resources.as_ref(), STORAGE)?;
             let figures = stats
                 .containers
                 .iter()
                 .find(|figures| figures.name == container.name)?;
-            let used = [figures.rootfs, figures.logs]
+            let used = [figures.rootfs.filter(|_| disks_are_one), figures.logs]
                 .into_iter()
                 .flatten()
                 .map(|disk| disk.used_bytes)
@@ -117,7 +119,14 @@ pub(super) fn broken_storage_limit(pod: &Pod, stats: &PodStats) -> Option<String
             })
         })
     };
-    of_volume().or_else(of_pod).or_else(of_container)
+    let broken = [
+        ("emptydirfs.limit", of_volume()),
+        ("ephemeralpodfs.limit", of_pod()),
+        ("ephemeralcontainerfs.limit", of_container()),
+    ];
+    broken
+        .into_iter()
+        .find_map(|(signal, message)| Some((signal, message?)))
 }
 
 #[cfg(test)]

@@ -72,6 +72,19 @@ pub(crate) fn spelled_as_in_table(path: &Path) -> Result<Option<PathBuf>, Error>
         .map(|folder| folder.join(name)))
 }
 
+/// By the mount table, since the subvolumes of one Btrfs each show a device of their own to `stat`.
+pub(crate) fn share_a_file_system(one: &Path, other: &Path) -> Result<bool, Error> {
+    let table = table()?;
+    let device = |path: &Path| -> Result<_, Error> {
+        let path = fs::canonicalize(path).at("resolve", path)?;
+        let above = table.iter().filter(|mount| path.starts_with(&mount.point));
+        Ok(above
+            .max_by_key(|mount| mount.point.as_os_str().len())
+            .map(|mount| &mount.device))
+    };
+    Ok(device(one)? == device(other)?)
+}
+
 /// True for bind mounts within one device too. Does not enter the mount.
 pub(crate) fn is_mount_point(path: &Path) -> Result<bool, Error> {
     let (folder, name) = tree::split(path)?;

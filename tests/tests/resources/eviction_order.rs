@@ -1,0 +1,62 @@
+//! Which pods go when a disk is short, and which stay.
+
+use blackbox::hogs::{LINGER, assert_evicted};
+use blackbox::storage::mounting;
+use blackbox::*;
+
+fn bystanders(test: &Test, node: &Node, script: &str) -> Vec<Pod> {
+    let spec = node.spec(mounting(
+        "emptyDir: {}",
+        json!({"containers": [{"idle": script}]}),
+    ));
+    let pods: Vec<_> = (0..4)
+        .map(|number| test.pod(&format!("idle-{number}"), &spec))
+        .collect();
+    pods.iter().for_each(|pod| drop(pod.until_ready()));
+    pods
+}
+
+fn assert_only_the_hog_goes(node: &Node, hog: &Pod, bystanders: &[Pod]) {
+    assert_evicted(hog, "Evicted", "low on resource");
+    node.until("its pressure to end", |node| !node.is("DiskPressure"));
+    for pod in bystanders {
+        assert!(pod.get().is("Ready"), "{}", pod.name);
+    }
+}
+
+/// The bystanders use more than the hog, but of the other disk.
+#[test]
+fn only_the_pod_that_fills_containerds_own_disk_goes() {
+    let (test, node) = (Test::new(), Throwaway::boot());
+    node.sh("systemctl stop containerd; mount -t tmpfs -o size=60m images /var/lib/containerd; systemctl start containerd");
+    node.join("{evictionHard: {imagefs.available: 35Mi}, evictionPressureTransitionPeriod: 1s}");
+    let bystanders = bystanders(&test, &node, "head -c 40m /dev/zero >/v/file");
+    let hog = json!({"containers": [{"sh": format!("head -c 30m /dev/zero >/fill; {LINGER}")}]});
+    let hog = test.pod("hog", node.spec(hog));
+    assert_only_the_hog_goes(&node, &hog, &bystanders);
+}
+
+#[test]
+fn a_pod_whose_files_take_long_to_count_goes_first_and_no_image_goes_for_another_disk() {
+    let (test, node) = (Test::new(), Throwaway::boot());
+    node.sh(
+        "mkdir -p /var/lib/kubelet && mount -t tmpfs -o nr_inodes=400000 disk /var/lib/kubelet",
+    );
+    node.join("{evictionHard: {nodefs.inodesFree: '150000'}, evictionPressureTransitionPeriod: 1s, imageMinimumGCAge: 1s}");
+    let unused = test.pod("unused", node.spec("containers: [{image: server}]"));
+    unused.until_ready();
+    unused.delete();
+    let bystanders = bystanders(&test, &node, "touch /v/file");
+    // A node that has just started notes its images, which can then come of age.
+    node.sh("systemctl restart kubelet");
+    let script = format!("cd /v; seq 300000 | xargs touch; {LINGER}");
+    let hog = test.pod(
+        "hog",
+        node.spec(mounting(
+            "emptyDir: {}",
+            json!({"containers": [{"sh": script}]}),
+        )),
+    );
+    assert_only_the_hog_goes(&node, &hog, &bystanders);
+    assert!(node.sh("ctr -n k8s.io images list -q").contains(SERVER));
+}
