@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
+use walkdir::WalkDir;
 
 use super::reading::{Cpu, DiskTraffic, Memory, Pressure, Reading, Stalls};
 
@@ -80,17 +81,21 @@ impl Hierarchy {
             .collect()
     }
 
-    /// The processes in this very cgroup.
+    /// The processes in this cgroup and below it. crun puts a container's into a child of its cgroup.
     pub(super) fn processes(&self, path: &str) -> Vec<u32> {
-        Files {
-            hierarchy: self,
-            path,
+        let folders = WalkDir::new(self.folder("memory", path))
+            .into_iter()
+            .flatten();
+        let mut processes = Vec::new();
+        for folder in folders.filter(|entry| entry.file_type().is_dir()) {
+            processes.extend(
+                Table::read(folder.path().join("cgroup.procs"))
+                    .0
+                    .lines()
+                    .flat_map(str::parse::<u32>),
+            );
         }
-        .text("memory", "cgroup.procs")
-        .0
-        .lines()
-        .flat_map(str::parse)
-        .collect()
+        processes
     }
 
     /// The cgroup of this process.

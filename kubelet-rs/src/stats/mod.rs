@@ -38,7 +38,7 @@ use crate::registry::Registry;
 use crate::runtime::{Runtime, cri};
 use crate::volumes::Volumes;
 
-const IMAGE_FS_TIMEOUT: Duration = Duration::from_secs(3);
+const RUNTIME_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub(crate) struct Stats(Arc<Sources>);
@@ -100,7 +100,7 @@ impl Stats {
         }))
     }
 
-    /// CPU and memory alone, from cgroup files: it waits for neither the runtime nor a disk.
+    /// CPU and memory alone. It waits for no disk.
     pub(crate) async fn brief_summary(&self, reader: Reader) -> Summary {
         let (sample, rates) = self.rated_sample(reader).await;
         self.0.summarizer(&rates).brief(&sample)
@@ -129,13 +129,7 @@ impl Stats {
     }
 
     async fn rated_sample(&self, reader: Reader) -> (Sample, Rates) {
-        let take = |sources: &Sources| {
-            let sample = sources.sample(Extent::Usage);
-            let mut rates = sources.rates.lock().unwrap_or_else(PoisonError::into_inner);
-            rates.update(sample.cgroups());
-            (sample, rates.clone())
-        };
-        let (sample, rates) = self.blocking(take).await;
+        let (sample, rates) = self.sample_with_rates(reader).await;
         if reader == Reader::Eviction
             || sample
                 .cgroups()
@@ -144,7 +138,24 @@ impl Stats {
             return (sample, rates);
         }
         tokio::time::sleep(SHORTEST_SPAN).await;
-        self.blocking(take).await
+        self.sample_with_rates(reader).await
+    }
+
+    async fn sample_with_rates(&self, reader: Reader) -> (Sample, Rates) {
+        let mut sample = self.blocking(|sources| sources.sample(Extent::Usage)).await;
+        // Eviction goes by the pods' own cgroups, and must not wait for the runtime.
+        if reader == Reader::Monitoring && sample.lacks_containers() {
+            let request = cri::ListContainerStatsRequest::default();
+            match self.0.runtime.call_within(RUNTIME_TIMEOUT, request).await {
+                Ok(reply) => sample.complete(&reply.stats),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot measure the containers that have no cgroup")
+                }
+            }
+        }
+        let mut rates = self.0.rates.lock().unwrap_or_else(PoisonError::into_inner);
+        rates.update(sample.cgroups());
+        (sample, rates.clone())
     }
 
     async fn blocking<T: Send + 'static>(
@@ -159,7 +170,7 @@ impl Stats {
     /// With the runtime down, its last answer still says which disk to look at.
     async fn image_file_systems(&self) -> cri::ImageFsInfoResponse {
         let (runtime, request) = (&self.0.runtime, cri::ImageFsInfoRequest {});
-        let reply = runtime.call_within(IMAGE_FS_TIMEOUT, request).await;
+        let reply = runtime.call_within(RUNTIME_TIMEOUT, request).await;
         let known = self.0.image_file_systems.lock();
         let mut known = known.unwrap_or_else(PoisonError::into_inner);
         match reply {

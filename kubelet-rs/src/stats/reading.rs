@@ -6,6 +6,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use crate::runtime::cri;
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Reading {
     /// Below the hierarchy's root, with a leading slash.
@@ -70,6 +72,35 @@ pub(super) struct Stalls {
     pub(super) avg10: f64,
     pub(super) avg60: f64,
     pub(super) avg300: f64,
+}
+
+impl Reading {
+    /// What the runtime says of a container, whose ID stands in for the path.
+    pub(super) fn reported(id: &str, stats: &cri::ContainerStats) -> Option<Self> {
+        let (cpu, memory) = stats.cpu.as_ref().zip(stats.memory.as_ref())?;
+        let number = |value: Option<cri::UInt64Value>| value.map_or(0, |value| value.value);
+        let working_set = number(memory.working_set_bytes);
+        let usage = number(memory.usage_bytes).max(working_set);
+        let available = Some(number(memory.available_bytes)).filter(|bytes| *bytes > 0);
+        Some(Self {
+            path: id.to_owned(),
+            time: Timestamp::from_nanosecond(cpu.timestamp.into()).ok()?,
+            cpu: Cpu {
+                total: Duration::from_nanos(number(cpu.usage_core_nano_seconds)),
+                ..Cpu::default()
+            },
+            memory: Memory {
+                usage,
+                inactive_file: usage - working_set,
+                rss: number(memory.rss_bytes),
+                page_faults: number(memory.page_faults),
+                major_page_faults: number(memory.major_page_faults),
+                limit: available.map(|bytes| bytes.saturating_add(working_set)),
+                ..Memory::default()
+            },
+            ..Self::default()
+        })
+    }
 }
 
 impl Stalls {

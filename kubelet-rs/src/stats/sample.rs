@@ -8,7 +8,7 @@ use super::cgroup::{Extent, Hierarchy, Table};
 use super::network::{self, Interface};
 use super::reading::Reading;
 use crate::registry::Snapshot;
-use crate::runtime::Instance;
+use crate::runtime::{Instance, cri};
 
 pub(super) struct Sample {
     pub(super) machine: Machine,
@@ -73,6 +73,33 @@ impl Sample {
         }
     }
 
+    pub(super) fn lacks_containers(&self) -> bool {
+        self.pods
+            .iter()
+            .any(|pod| pod.without_cgroup().next().is_some())
+    }
+
+    /// A container in a sandbox such as gVisor's or Kata's has no cgroup on the host, and only the runtime can measure it.
+    pub(super) fn complete(&mut self, reported: &[cri::ContainerStats]) {
+        for pod in &mut self.pods {
+            let measure = |instance: &Arc<Instance>| {
+                let is_own = |stats: &&cri::ContainerStats| {
+                    stats
+                        .attributes
+                        .as_ref()
+                        .is_some_and(|own| own.id == instance.id)
+                };
+                Some(ContainerSample {
+                    cgroup: Reading::reported(&instance.id, reported.iter().find(is_own)?)?,
+                    instance: instance.clone(),
+                    processes: 0,
+                })
+            };
+            let measured: Vec<_> = pod.without_cgroup().filter_map(measure).collect();
+            pod.containers.extend(measured);
+        }
+    }
+
     /// Those that have a rate of CPU use in the summary.
     pub(super) fn cgroups(&self) -> impl Iterator<Item = &Reading> {
         let pods = self.pods.iter().flat_map(|pod| {
@@ -107,6 +134,20 @@ impl Machine {
 }
 
 impl PodSample {
+    fn without_cgroup(&self) -> impl Iterator<Item = &Arc<Instance>> {
+        let running = self
+            .snapshot
+            .observed
+            .instances
+            .iter()
+            .filter(|instance| instance.is_running());
+        running.filter(|instance| {
+            self.containers
+                .iter()
+                .all(|known| known.instance.id != instance.id)
+        })
+    }
+
     fn take(cgroups: &Hierarchy, snapshot: Arc<Snapshot>, extent: Extent) -> Option<Self> {
         let (path, sandbox) = (
             snapshot.cgroup.as_ref()?,
