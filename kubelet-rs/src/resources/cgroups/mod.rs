@@ -79,7 +79,7 @@ impl Cgroups {
                 Limits::shares(FEWEST_SHARES),
             )
             .await?;
-        cgroups.limit_daemons()?;
+        cgroups.limit_daemons().await?;
         Ok(cgroups)
     }
 
@@ -146,7 +146,7 @@ impl Cgroups {
     }
 
     /// The operator makes these cgroups, and `enforceNodeAllocatable` holds them to what is reserved for them.
-    fn limit_daemons(&self) -> io::Result<()> {
+    async fn limit_daemons(&self) -> Result<(), Error> {
         let Config {
             system_reserved,
             system_reserved_cgroup,
@@ -164,10 +164,11 @@ impl Cgroups {
                 .iter()
                 .filter_map(|what| what.strip_prefix(key));
             if let Some((level, path)) = levels.next().zip(path.as_ref()) {
-                self.tree.write(
-                    path,
-                    &Limits::of_daemons(reserved, level == "-compressible"),
-                )?;
+                let limits = Limits::of_daemons(reserved, level == "-compressible");
+                match Name::of_slice(path).filter(|_| self.driver == CgroupDriver::Systemd) {
+                    Some(slice) => self.ensure(&slice, limits).await?,
+                    None => self.tree.write(path, &limits)?,
+                }
             }
         }
         Ok(())
@@ -182,9 +183,10 @@ impl Cgroups {
             .collect())
     }
 
-    async fn ensure(&self, name: &Name, limits: Limits) -> Result<(), Error> {
+    async fn ensure(&self, name: &Name, mut limits: Limits) -> Result<(), Error> {
         let _timer = CGROUP_WORK.with_label_values(&["update"]).start_timer();
         if self.driver == CgroupDriver::Systemd {
+            limits.cpu_quota = limits.cpu_quota.map(systemd::in_whole_percent);
             systemd::ensure(&name.slice(), &limits, self.machine.cgroup_v2)
                 .await
                 .map_err(refused(name))?;

@@ -15,6 +15,16 @@ impl Name {
         )
     }
 
+    /// As upstream's `ParseSystemdToCgroupName`: the last part names a slice, so `/runtime` is `runtime.slice`.
+    /// None for a unit of another kind, such as a service.
+    pub(super) fn of_slice(path: &str) -> Option<Self> {
+        let unit = path.trim_end_matches('/').rsplit('/').next()?;
+        let slice = unit
+            .strip_suffix(".slice")
+            .or(Some(unit).filter(|unit| !unit.contains('.')))?;
+        (!slice.is_empty()).then(|| Self(slice.split('-').map(str::to_owned).collect()))
+    }
+
     pub(super) fn child(&self, name: &str) -> Self {
         Self([&self.0[..], &[name.to_owned()]].concat())
     }
@@ -79,5 +89,13 @@ mod tests {
             );
         }
         assert_eq!(pod_uid("kubepods-burstable.slice"), None);
+    }
+
+    #[test]
+    fn a_reserved_cgroup_names_a_slice() {
+        let path = |given| Name::of_slice(given).map(|name| name.path(CgroupDriver::Systemd));
+        assert_eq!(path("/runtime").unwrap(), "/runtime.slice");
+        assert_eq!(path("kube-a.slice").unwrap(), "/kube.slice/kube-a.slice");
+        assert_eq!(path("/system.slice/kubelet.service"), None);
     }
 }

@@ -37,6 +37,18 @@ pub(super) async fn stop(slice: &str) -> Result<(), Error> {
     }
 }
 
+/// systemd keeps whole percents of a core and rounds down, to below what the pod's containers have between them.
+pub(super) fn in_whole_percent(quota: CpuQuota) -> CpuQuota {
+    let round_up = |runtime: i64| {
+        let percent = runtime.saturating_mul(100).saturating_add(quota.period - 1) / quota.period;
+        runtime.max(percent.saturating_mul(quota.period) / 100)
+    };
+    CpuQuota {
+        runtime: quota.runtime.map(round_up),
+        ..quota
+    }
+}
+
 fn properties(limits: &Limits, is_v2: bool) -> Properties {
     let per_second = |quota: CpuQuota| {
         quota.runtime.map_or(-1, |runtime| {
@@ -77,4 +89,21 @@ fn properties(limits: &Limits, is_v2: bool) -> Properties {
     numbers
         .chain(accounting.map(|name| (name, true.into())))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quota_is_rounded_up_to_a_whole_percent() {
+        let rounded = |runtime| {
+            in_whole_percent(CpuQuota {
+                period: 100_000,
+                runtime: Some(runtime),
+            })
+            .runtime
+        };
+        assert_eq!([rounded(12_500), rounded(13_000)], [Some(13_000); 2]);
+    }
 }
