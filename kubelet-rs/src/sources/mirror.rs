@@ -1,6 +1,6 @@
 //! Keeps a mirror pod in the API for each static pod, and for no other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +18,8 @@ use crate::spec::{CONFIG_MIRROR, PodExt};
 pub(crate) struct Originals {
     /// By `NAMESPACE/NAME`.
     pub(crate) by_name: BTreeMap<String, Original>,
+    /// The UIDs of static pods whose manifests may be broken.
+    pub(crate) unreadable: BTreeSet<String>,
     /// A mirror with no original is known to be stale only then.
     pub(crate) is_complete: bool,
 }
@@ -89,7 +91,12 @@ fn changes(originals: &Originals, api: &PodSet) -> Vec<Change> {
         Some(original) => {
             !mirrors(mirror, &original.pod) || (mirror.has_finished() && !original.has_stopped)
         }
-        None => originals.is_complete,
+        None => {
+            originals.is_complete
+                && !mirror
+                    .annotation(CONFIG_MIRROR)
+                    .is_some_and(|uid| originals.unreadable.contains(uid))
+        }
     };
     let existing: Vec<_> = api.pods.values().filter(|pod| is_mirror(pod)).collect();
     let stale = existing

@@ -19,7 +19,7 @@ use crate::spec::{CONFIG_SEEN, CONFIG_SOURCE};
 pub(crate) struct PodSet {
     /// By UID.
     pub(crate) pods: BTreeMap<String, Arc<Pod>>,
-    /// The UIDs of pods that exist, but of which no version could be decoded.
+    /// The UIDs of pods that exist or may, but of which no version could be decoded.
     pub(crate) unreadable: BTreeSet<String>,
     /// A pod that is not in the set is known to be gone only then.
     pub(crate) is_complete: bool,

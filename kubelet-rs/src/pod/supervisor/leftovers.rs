@@ -18,12 +18,13 @@ impl Supervisor {
         api: &PodSet,
         manifests: &PodSet,
     ) {
-        let is_known_gone = |resident: &Resident| {
+        let is_known_gone = |uid: &str, resident: &Resident| {
             let has_successor = |pod: &Arc<Pod>| {
                 pod.pod_name() == resident.name && pod.pod_namespace() == resident.namespace
             };
             if resident.is_static {
-                manifests.is_complete || manifests.pods.values().any(has_successor)
+                (manifests.is_complete && !manifests.has(uid))
+                    || manifests.pods.values().any(has_successor)
             } else {
                 api.is_complete
             }
@@ -34,7 +35,7 @@ impl Supervisor {
                 && !self.entries.contains_key(*uid)
         });
         let orphans: Vec<_> = unclaimed
-            .filter(|(_, resident)| is_known_gone(resident))
+            .filter(|(uid, resident)| is_known_gone(uid, resident))
             .map(|(uid, r)| (uid.clone(), r.clone()))
             .collect();
         for (uid, resident) in orphans {

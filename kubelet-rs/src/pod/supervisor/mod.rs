@@ -168,6 +168,7 @@ impl Supervisor {
     fn announce_originals(&self, manifests: &PodSet) {
         let mut originals = mirror::Originals {
             by_name: BTreeMap::new(),
+            unreadable: manifests.unreadable.clone(),
             is_complete: manifests.is_complete,
         };
         for entry in self.entries.values() {

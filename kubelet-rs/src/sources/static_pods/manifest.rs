@@ -1,6 +1,8 @@
 //! Reads one manifest, and checks what the API server would have checked and the node relies on.
 
 use std::collections::HashSet;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use component::document::{self, Problem};
@@ -14,6 +16,7 @@ use crate::runtime::translate::environment;
 use crate::spec::PodExt;
 
 const LARGEST_FILE: u64 = 10 << 20;
+const LONGEST_UID: usize = 128;
 
 pub(super) struct Manifest {
     pub(super) pod: Pod,
@@ -30,6 +33,21 @@ pub(super) fn read(path: &Path, node_name: &str) -> Result<Manifest, document::E
         .in_file(path));
     }
     from_document(document::read(path)?, node_name).map_err(|problem| problem.in_file(path))
+}
+
+/// Whether a file that cannot be used could be a pod's manifest that is broken, or is just being written.
+pub(super) fn may_be_one(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut start));
+    let text = String::from_utf8_lossy(&start);
+    let has_word = |word| {
+        text.split(|c: char| !c.is_ascii_alphabetic())
+            .any(|other| other == word)
+    };
+    read.is_err()
+        || !text.contains(char::is_alphabetic)
+        || (has_word("kind") && has_word("Pod"))
+        || text.contains("containers:")
 }
 
 fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, Problem> {
@@ -54,7 +72,18 @@ fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, Proble
         "metadata.name",
         "must be a DNS name in lower case",
     )?;
+    // It becomes part of the names of folders and cgroups.
+    let uid = metadata.uid.filter(|uid| !uid.is_empty());
+    let is_safe = |uid: &String| {
+        uid.len() <= LONGEST_UID && uid.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+    };
+    require(
+        uid.as_ref().is_none_or(is_safe),
+        "metadata.uid",
+        "must be at most 128 letters, digits and hyphens",
+    )?;
     let metadata = ObjectMeta {
+        uid,
         name: Some(format!("{name}-{node_name}")),
         namespace: metadata
             .namespace

@@ -126,15 +126,22 @@ impl Folder {
         for (_, pod) in self.files.values().filter_map(|file| file.good.as_ref()) {
             by_name.entry(pod.full_name()).or_insert(pod);
         }
-        // A file that was never readable may be the manifest of a pod that is running.
-        let is_complete = listed.is_ok() && self.files.values().all(|file| file.good.is_some());
+        // A file that was never readable may be the manifest of a pod that was running when we started.
+        let has_broken_manifest = self
+            .files
+            .iter()
+            .any(|(path, file)| file.good.is_none() && manifest::may_be_one(path));
+        let unclaimed = self
+            .inventory
+            .iter()
+            .filter(|(_, resident)| resident.is_static && has_broken_manifest);
         PodSet {
             pods: by_name
                 .into_values()
                 .map(|pod| (pod.pod_uid().to_owned(), pod.clone()))
                 .collect(),
-            is_complete,
-            ..PodSet::default()
+            unreadable: unclaimed.map(|(uid, _)| uid.clone()).collect(),
+            is_complete: listed.is_ok(),
         }
     }
 

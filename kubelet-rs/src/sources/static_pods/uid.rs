@@ -1,4 +1,4 @@
-//! A static pod's UID, which changes when its manifest does.
+//! A static pod's UID, which changes when its manifest does, unless the manifest names one.
 //!
 //! Upstream's is a hash of Go's own structures, which cannot be reproduced. So a pod that it started keeps its UID, and
 //! the manifest's digest is recorded beside it. Our own UIDs are the digest, with check digits that mark them as ours.
@@ -34,8 +34,11 @@ pub(super) fn choose(
     let newest = namesakes
         .max_by_key(|(_, resident)| (resident.has_ready_sandbox, resident.created_at))
         .map(|(uid, _)| uid);
-    newest
-        .filter(|uid| !is_own(uid) && is_for(uid, digest, root_dir))
+    // A pod that runs under the digest's UID keeps that, although its manifest names another.
+    let running_as_own = newest.clone().filter(|uid| *uid == own(digest));
+    running_as_own
+        .or(pod.metadata.uid.clone())
+        .or_else(|| newest.filter(|uid| !is_own(uid) && is_for(uid, digest, root_dir)))
         .unwrap_or_else(|| own(digest))
 }
 
@@ -97,5 +100,16 @@ mod tests {
             own(&digest(&json!({"kind": "Pod", "apiVersion": "v1"}), "node")),
             "ca77727691a4a5ecbc0d64e9ab8b6a89"
         );
+    }
+
+    #[test]
+    fn a_manifests_own_uid_is_used_but_restarts_no_pod() {
+        let pod = serde_json::from_value(json!({"metadata": {"uid": "given"}})).unwrap();
+        let digest = digest(&json!({}), "node");
+        let mut resident = Resident::default();
+        resident.is_static = true;
+        let chosen = |mut inventory| choose(&pod, &digest, &mut inventory, Path::new("/absent"));
+        assert_eq!(chosen(Inventory::new()), "given");
+        assert_eq!(chosen([(own(&digest), resident)].into()), own(&digest));
     }
 }
