@@ -94,7 +94,7 @@ async fn assemble(
 ) -> Result<()> {
     let edges = Edges {
         tasks: tasks.clone(),
-        node_ips: addresses::find(&config).await?,
+        node_ips: addresses::watch(tasks, config.clone()).await,
         clock: Clock::new(Timestamp::now),
         cgroup_tree: Arc::new(Cgroupfs::of(&machine)),
         log_links_dir: CONTAINER_LOG_LINKS.into(),

@@ -33,7 +33,7 @@ pub(crate) struct Edges {
     pub(crate) tasks: Tasks,
     pub(crate) config: Arc<Config>,
     pub(crate) machine: Arc<Machine>,
-    pub(crate) node_ips: Vec<IpAddr>,
+    pub(crate) node_ips: watch::Receiver<Vec<IpAddr>>,
     pub(crate) clock: Clock,
     pub(crate) connection: Connection,
     pub(crate) runtime: Runtime,
@@ -75,7 +75,8 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
     let node_object = node::watch_object(&tasks, connection.clone(), &config.node_name);
     let api_pods = sources::api::watch_pods(&tasks, connection.clone(), &config.node_name);
     let services = Services::watch(&tasks, connection.clone());
-    let first_facts = node::first_facts(&config, &runtime, node_ips).await;
+    let first_ips = node_ips.borrow().clone();
+    let first_facts = node::first_facts(&config, &runtime, first_ips).await;
     let driver = node::cgroup_driver(&runtime, config.cgroup_driver).await;
     let cgroups =
         Cgroups::create_tiers(config.clone(), machine.clone(), driver, cgroup_tree).await?;
@@ -88,6 +89,7 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
         config: config.clone(),
         runtime: runtime.clone(),
         node: node_object.clone(),
+        own_ips: node_ips,
         listing_problem,
     };
     let facts = facts_watcher.spawn(&tasks, first_facts);

@@ -1,18 +1,19 @@
 //! The node's own IP addresses.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
 
+use component::Tasks;
 use k8s_openapi::api::core::v1::Node;
+use nix::net::if_::InterfaceFlags;
+use tokio::sync::watch;
 
 use crate::config::Config;
 
-/// Addresses that are reserved for documentation, and so are reached by the default route. Nothing is sent to them.
-const ELSEWHERE: [IpAddr; 2] = [
-    IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)),
-    IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1)),
-];
+const CHECK_PERIOD: Duration = Duration::from_secs(10);
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Error {
     #[error("--node-ip: {0} is not an address of this machine, or is a loopback or link-local one")]
     NotOurs(IpAddr),
@@ -22,35 +23,70 @@ pub(crate) enum Error {
     Unknown,
 }
 
-/// Those given, else the one that the node's name resolves to, else that of the default route.
+/// Looks again and again, since DHCP may bring an address late or change it. While there is none, the last stands.
+pub(crate) async fn watch(tasks: &Tasks, config: Arc<Config>) -> watch::Receiver<Vec<IpAddr>> {
+    let mut last = find(&config).await;
+    let (sender, receiver) = watch::channel(last.clone().unwrap_or_default());
+    tasks.spawn("node-addresses", async move {
+        loop {
+            match &last {
+                Ok(ips) => _ = sender.send_replace(ips.clone()),
+                Err(error) => tracing::warn!("{error}"),
+            }
+            last = loop {
+                tokio::time::sleep(CHECK_PERIOD).await;
+                let found = find(&config).await;
+                if found != last {
+                    break found;
+                }
+            };
+        }
+    });
+    receiver
+}
+
+/// Those given, else the one that the node's name is or resolves to, else that of the default route.
 /// An unspecified `--node-ip` only says which family to prefer.
 pub(crate) async fn find(config: &Config) -> Result<Vec<IpAddr>, Error> {
+    let own = tokio::task::spawn_blocking(global_addresses)
+        .await
+        .unwrap_or_default();
+    let is_ours = |ip: &IpAddr| own.iter().any(|(_, own)| own == ip);
     let given: Vec<_> = config
         .node_ips
         .iter()
         .copied()
         .filter(|ip| !ip.is_unspecified())
         .collect();
-    if !given.is_empty() {
-        return given
-            .iter()
-            .find(|ip| !is_ours(**ip))
-            .map_or(Ok(given.clone()), |ip| Err(Error::NotOurs(*ip)));
+    if let Some(foreign) = given.iter().find(|ip| !is_ours(ip)) {
+        return Err(Error::NotOurs(*foreign));
+    } else if !given.is_empty() {
+        return Ok(given);
+    } else if let Ok(ip) = config.node_name.parse() {
+        return Ok(vec![ip]);
     }
     let prefers_ipv6 = config.node_ips.first().is_some_and(IpAddr::is_ipv6);
-    let preferred = |ips: Vec<IpAddr>| {
-        ips.into_iter()
-            .filter(|ip| is_ours(*ip))
-            .min_by_key(|ip| ip.is_ipv6() != prefers_ipv6)
-    };
-    let by_name = tokio::net::lookup_host((config.node_name.as_str(), 0))
-        .await
+    let resolved = tokio::net::lookup_host((config.node_name.as_str(), 0)).await;
+    let by_name = resolved
         .into_iter()
         .flatten()
-        .map(|address| address.ip());
-    let found = preferred(by_name.collect())
-        .or_else(|| preferred(ELSEWHERE.into_iter().filter_map(source_for).collect()));
-    Ok(vec![found.ok_or(Error::Unknown)?])
+        .map(|address| address.ip())
+        .filter(is_ours);
+    if let Some(ip) = by_name.min_by_key(|ip| ip.is_ipv6() != prefers_ipv6) {
+        return Ok(vec![ip]);
+    }
+    for is_ipv6 in [prefers_ipv6, !prefers_ipv6] {
+        let table = if is_ipv6 {
+            "/proc/net/ipv6_route"
+        } else {
+            "/proc/net/route"
+        };
+        let routes = tokio::fs::read_to_string(table).await.unwrap_or_default();
+        if let Some(ip) = by_default_route(&own, &routes, is_ipv6) {
+            return Ok(vec![ip]);
+        }
+    }
+    Err(Error::Unknown)
 }
 
 /// The first internal address, else the first external one, and then the first of the other family.
@@ -72,33 +108,64 @@ pub(crate) fn given_by_cloud(node: &Node) -> Option<Vec<IpAddr>> {
     )
 }
 
-fn is_ours(ip: IpAddr) -> bool {
-    let is_link_local = match ip {
-        IpAddr::V4(ip) => ip.is_link_local(),
-        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+/// The addresses of interfaces that are up, each with its interface's name. None is only for loopback or its link.
+fn global_addresses() -> Vec<(String, IpAddr)> {
+    let is_global = |ip: &IpAddr| match ip {
+        IpAddr::V4(ip) => !ip.is_loopback() && !ip.is_link_local(),
+        IpAddr::V6(ip) => !ip.is_loopback() && !ip.is_unicast_link_local(),
     };
-    let interfaces = nix::ifaddrs::getifaddrs()
-        .into_iter()
-        .flatten()
-        .filter_map(|interface| interface.address);
-    let mut own = interfaces.filter_map(|own| {
-        own.as_sockaddr_in()
-            .map(|v4| IpAddr::from(v4.ip()))
-            .or(own.as_sockaddr_in6().map(|v6| v6.ip().into()))
-    });
-    !ip.is_loopback() && !is_link_local && own.any(|own| own == ip)
+    let entries = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    let global = entries
+        .filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP))
+        .filter_map(|entry| {
+            let address = entry.address?;
+            let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
+            let ip = v4
+                .or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+                .filter(is_global)?;
+            Some((entry.interface_name, ip))
+        });
+    global.collect()
 }
 
-fn source_for(destination: IpAddr) -> Option<IpAddr> {
-    let socket = UdpSocket::bind(if destination.is_ipv6() {
-        "[::]:0"
-    } else {
-        "0.0.0.0:0"
-    })
-    .ok()?;
-    socket
-        .connect((destination, 9))
-        .and_then(|()| socket.local_addr())
-        .ok()
-        .map(|address| address.ip())
+/// As upstream's `chooseHostInterfaceFromRoute`: the first address of a default route's interface, or else of
+/// loopback, where routed fabrics keep it. A route's source and policy routing, as of a VPN, do not count.
+fn by_default_route(own: &[(String, IpAddr)], routes: &str, is_ipv6: bool) -> Option<IpAddr> {
+    let is_zero = |field: &str| field.bytes().all(|digit| digit == b'0');
+    let interface = |route: &str| match route.split_whitespace().collect::<Vec<_>>()[..] {
+        [destination, _, _, _, gateway, .., name] if is_ipv6 => {
+            (is_zero(destination) && !is_zero(gateway)).then(|| name.to_owned())
+        }
+        [name, destination, ..] => is_zero(destination).then(|| name.to_owned()),
+        _ => None,
+    };
+    let address_of = |name: &str| {
+        own.iter()
+            .find(|(owner, ip)| owner == name && ip.is_ipv6() == is_ipv6)
+            .map(|(_, ip)| *ip)
+    };
+    routes
+        .lines()
+        .filter_map(interface)
+        .find_map(|name| address_of(&name).or_else(|| address_of("lo")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_routes_interface_gives_the_address_or_else_loopback() {
+        let own = [
+            ("wg0", "10.0.0.9"),
+            ("eth0", "192.0.2.7"),
+            ("lo", "2001:db8::1"),
+        ];
+        let own = own.map(|(name, ip)| (name.to_owned(), ip.parse().unwrap()));
+        let v4 = "Iface\tDestination\tGateway\nwg0\t0000000A\t00000000\neth0\t00000000\t010200C0\n";
+        assert_eq!(by_default_route(&own, v4, false), Some(own[1].1));
+        let v6 = "00 00 00 00 fe8001 00000400 00000001 00000000 00000003 eth0\n";
+        assert_eq!(by_default_route(&own, v6, true), Some(own[2].1));
+        assert_eq!(by_default_route(&own, "Iface\tDestination\n", false), None);
+    }
 }

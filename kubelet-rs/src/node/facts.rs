@@ -85,6 +85,8 @@ pub(crate) struct FactsWatcher {
     pub(crate) config: Arc<Config>,
     pub(crate) runtime: Runtime,
     pub(crate) node: watch::Receiver<Option<Arc<Node>>>,
+    /// Those of the machine, which a cloud controller may overrule.
+    pub(crate) own_ips: watch::Receiver<Vec<IpAddr>>,
     /// Why the runtime's pods cannot be listed, once that has lasted.
     pub(crate) listing_problem: watch::Receiver<Option<String>>,
 }
@@ -135,7 +137,7 @@ impl FactsWatcher {
             let from_cloud = node.filter(|_| self.config.external_cloud_provider);
             let ips = from_cloud.and_then(|node| addresses::given_by_cloud(&node));
             let facts = Arc::new(Facts {
-                ips: ips.unwrap_or_else(|| sender.borrow().ips.clone()),
+                ips: ips.unwrap_or_else(|| self.own_ips.borrow_and_update().clone()),
                 runtime: RuntimeFacts {
                     problem: self.problem(&answer),
                     ..answer.clone()
@@ -150,13 +152,14 @@ impl FactsWatcher {
             }
             let _waiting = heartbeat.waiting();
             tokio::select! {
-                () = tokio::time::sleep(if is_well { CHECK_PERIOD } else { backoff.next_pause() }) => {}
-                Ok(()) = self.node.changed() => backoff.reset(),
-                Ok(()) = self.listing_problem.changed() => {}
-                () = self.runtime.disconnections.notified(), if !was_disconnected => {
-                    (was_disconnected, told_cidrs) = (true, None);
-                }
-            }
+                            () = tokio::time::sleep(if is_well { CHECK_PERIOD } else { backoff.next_pause() }) => {}
+                            Ok(()) = self.node.changed() => backoff.reset(),
+                            Ok(()) = self.own_ips.changed() => {}
+            Ok(()) = self.listing_problem.changed() => {}
+                            () = self.runtime.disconnections.notified(), if !was_disconnected => {
+                                (was_disconnected, told_cidrs) = (true, None);
+                            }
+                        }
         }
     }
 

@@ -1,5 +1,6 @@
 //! Creates the Node object, or finds the one that is there, and watches it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,12 +8,23 @@ use component::api::status_code;
 use component::{Api, Backoff, Causes, Connection, Tasks};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, NodeSpec, NodeStatus, Taint};
+use kube::ResourceExt;
 use kube::api::ObjectMeta;
 use serde_json::json;
 use tokio::sync::watch;
 
 use crate::config::Config;
 use crate::machine::architecture;
+
+const PROVIDED_IP: &str = "alpha.kubernetes.io/provided-node-ip";
+const PLACE_LABELS: [&str; 6] = [
+    "topology.kubernetes.io/zone",
+    "topology.kubernetes.io/region",
+    "node.kubernetes.io/instance-type",
+    "failure-domain.beta.kubernetes.io/zone",
+    "failure-domain.beta.kubernetes.io/region",
+    "beta.kubernetes.io/instance-type",
+];
 
 /// None while there is no such object, or it has not been read yet.
 pub(crate) fn watch_object(
@@ -93,7 +105,8 @@ pub(super) async fn register(
     tracing::info!(node = config.node_name, "registered the node");
 }
 
-/// Labels and taints from flags apply to a new Node only, as upstream has it: an operator may have changed them since.
+/// As upstream's `updateDefaultLabels`. Other labels and taints from flags apply to a new Node only, since an operator
+/// may have changed them.
 async fn create_or_update(
     api: &Api<Node>,
     config: &Config,
@@ -105,16 +118,22 @@ async fn create_or_update(
     };
     match api.create(&node).await {
         Err(error) if status_code(&error) == Some(409) => {}
+        // A kubelet may be forbidden to make a Node that someone else has made for it.
+        Err(error) if status_code(&error) == Some(403) => {
+            _ = api.get(&config.node_name).await.map_err(|_| error)?
+        }
         outcome => return outcome.map(drop),
     }
-    let given = |(key, value): (String, String)| {
-        (
-            key.clone(),
-            json!(config.node_labels.get(&key).unwrap_or(&value)),
-        )
+    let is_kept_current = |key: &String| {
+        PLACE_LABELS.contains(&key.as_str())
+            || standard_labels(config).any(|(standard, _)| standard == *key)
     };
-    let labels: serde_json::Map<_, _> = standard_labels(config).map(given).collect();
-    let patch = json!({"metadata": {"labels": labels, "annotations": node.metadata.annotations}});
+    let kept = node.labels().iter().filter(|(key, _)| is_kept_current(key));
+    let labels: BTreeMap<_, _> = kept
+        .map(|(key, value)| (key, Some(value).filter(|value| !value.is_empty())))
+        .collect();
+    let mut patch = json!({"metadata": {"labels": labels, "annotations": node.annotations()}});
+    patch["metadata"]["annotations"][PROVIDED_IP] = json!(node.annotations().get(PROVIDED_IP));
     api.patch(&config.node_name, &patch).await
 }
 
@@ -138,12 +157,8 @@ fn annotations(config: &Config) -> impl Iterator<Item = (String, String)> {
         .filter(|ip| !ip.is_unspecified())
         .map(ToString::to_string)
         .collect();
-    let for_cloud = (config.external_cloud_provider && !given.is_empty()).then(|| {
-        (
-            "alpha.kubernetes.io/provided-node-ip".to_owned(),
-            given.join(","),
-        )
-    });
+    let for_cloud = (config.external_cloud_provider && !given.is_empty())
+        .then(|| (PROVIDED_IP.to_owned(), given.join(",")));
     for_cloud.into_iter().chain([(
         "volumes.kubernetes.io/controller-managed-attach-detach".to_owned(),
         "true".to_owned(),

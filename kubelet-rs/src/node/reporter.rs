@@ -20,6 +20,7 @@ use crate::runtime::{Runtime, cri};
 use crate::volumes::Volumes;
 
 const TASK: &str = "node-status";
+const DRIFT_PAUSE: Duration = Duration::from_secs(10);
 const IMAGES_PERIOD: Duration = Duration::from_secs(30);
 
 pub(crate) struct Reporter {
@@ -63,6 +64,8 @@ impl Reporter {
         }
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
         let (mut posted, mut due) = (None, Instant::now());
+        let mut posted_at = Instant::now();
+        let mut last_seen = None;
         // As upstream, a Node that was deleted is not made again before a restart.
         while let Some(node) = heartbeat
             .wait(registration::existing(&mut self.object))
@@ -78,7 +81,11 @@ impl Reporter {
                 .iter()
                 .flatten()
                 .any(|own| status::published_condition(Some(&node), own).is_none());
-            if posted.as_ref() != Some(&wanted) || is_contradicted || due <= Instant::now() {
+            self.tell_of_node(last_seen.replace(node.clone()).as_deref(), &node);
+            // The watch may only be behind our last patch, and a fight with another writer must stay slow.
+            let recheck_at = status::has_drifted(&wanted.0, &node).then(|| posted_at + DRIFT_PAUSE);
+            let is_due = due.min(recheck_at.unwrap_or(due)) <= Instant::now();
+            if posted.as_ref() != Some(&wanted) || is_contradicted || is_due {
                 if let Err(error) = self.post(&wanted.0, &node).await {
                     tracing::warn!(error = %Causes(&error), "cannot post the node's status");
                     heartbeat.wait(backoff.wait()).await;
@@ -86,6 +93,7 @@ impl Reporter {
                 }
                 self.tell_of_changes(posted.as_ref().map(|(status, _)| status), &wanted.0);
                 backoff.reset();
+                posted_at = Instant::now();
                 (posted, due) = (
                     Some(wanted),
                     Instant::now() + self.config.node_status_report_frequency,
@@ -93,17 +101,18 @@ impl Reporter {
             }
             let _waiting = heartbeat.waiting();
             tokio::select! {
-                () = tokio::time::sleep_until(due) => {}
-                // k3s waits for a newer heartbeat after it has replaced the certificates.
-                () = self.connection.replaced() => due = Instant::now(),
-                Ok(()) = self.object.changed() => {}
-                Ok(()) = self.facts.changed() => {}
-                Ok(()) = self.strain.changed() => {}
-                Ok(()) = self.devices.changed() => {}
-                Ok(()) = in_use.changed() => {}
-                Ok(()) = images.changed() => {}
-                Ok(()) = self.stalled_tasks.changed() => {}
-            }
+                            () = tokio::time::sleep_until(due) => {}
+            () = tokio::time::sleep_until(posted_at + DRIFT_PAUSE), if recheck_at.is_some() => {}
+                            // k3s waits for a newer heartbeat after it has replaced the certificates.
+                            () = self.connection.replaced() => due = Instant::now(),
+                            Ok(()) = self.object.changed() => {}
+                            Ok(()) = self.facts.changed() => {}
+                            Ok(()) = self.strain.changed() => {}
+                            Ok(()) = self.devices.changed() => {}
+                            Ok(()) = in_use.changed() => {}
+                            Ok(()) = images.changed() => {}
+                            Ok(()) = self.stalled_tasks.changed() => {}
+                        }
         }
     }
 
@@ -124,9 +133,42 @@ impl Reporter {
     async fn post(&self, wanted: &NodeStatus, published: &Node) -> kube::Result<()> {
         let status = status::with_times(wanted.clone(), Some(published), Timestamp::now());
         let api = Api::<Node>::all(self.connection.client().await);
-        api.patch_status(&self.config.node_name, &status::patch(&status))
+        api.patch_status(&self.config.node_name, &status::patch(&status, published))
             .await
             .map(drop)
+    }
+
+    /// Of a reboot, by the first version that is seen, and of cordoning.
+    fn tell_of_node(&self, before: Option<&Node>, now: &Node) {
+        let name = &self.config.node_name;
+        let boot_id = &self.machine.info.boot_id;
+        let published = now
+            .status
+            .as_ref()
+            .and_then(|status| status.node_info.as_ref());
+        if before.is_none()
+            && published.is_some_and(|info| !info.boot_id.is_empty() && info.boot_id != *boot_id)
+        {
+            let message = format!("Node {name} has been rebooted, boot id: {boot_id}");
+            self.recorder.node(Severity::Warning, "Rebooted", message);
+        }
+        let is_cordoned = |node: &Node| {
+            node.spec
+                .as_ref()
+                .is_some_and(|spec| spec.unschedulable == Some(true))
+        };
+        if before.is_some_and(is_cordoned) != is_cordoned(now) {
+            let reason = if is_cordoned(now) {
+                "NodeNotSchedulable"
+            } else {
+                "NodeSchedulable"
+            };
+            self.recorder.node(
+                Severity::Normal,
+                reason,
+                format!("Node {name} status is now: {reason}"),
+            );
+        }
     }
 
     fn tell_of_changes(&self, before: Option<&NodeStatus>, now: &NodeStatus) {

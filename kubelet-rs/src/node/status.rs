@@ -1,6 +1,6 @@
 //! The Node's status, as a function of what is known.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{
@@ -8,13 +8,16 @@ use k8s_openapi::api::core::v1::{
     NodeFeatures, NodeRuntimeHandler, NodeRuntimeHandlerFeatures, NodeStatus, NodeSystemInfo,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::Facts;
 use crate::config::Config;
 use crate::devices::Ledger;
-use crate::machine::quantities;
-use crate::machine::{Machine, Pressure, Strain};
+use crate::quantity::ResourceList;
+use crate::spec::demand;
+
+use crate::machine::{Machine, Pressure, Strain, architecture, quantities};
 use crate::runtime::cri;
 
 const MOST_NAMES_PER_IMAGE: usize = 5;
@@ -59,10 +62,10 @@ pub(super) fn status(known: &Known<'_>) -> NodeStatus {
             user_namespaces: Some(features.user_namespaces),
         }),
     });
-    let cloud_has_spoken = config.external_cloud_provider
-        && published.is_some_and(|status| status.addresses.is_some());
+    let is_decided_by_others = published.is_some_and(|status| status.addresses.is_some())
+        && (config.external_cloud_provider || facts.ips.is_empty());
     NodeStatus {
-        addresses: (!cloud_has_spoken).then(|| addresses(config, facts)),
+        addresses: (!is_decided_by_others).then(|| addresses(config, facts)),
         allocatable: Some(extended.chain(quantities(&allocatable)).collect()),
         capacity: Some(quantities(&capacity)),
         conditions: Some(conditions(known)),
@@ -112,20 +115,87 @@ pub(super) fn with_times(
     status
 }
 
+/// Whether someone else has changed what is ours to say.
+pub(super) fn has_drifted(wanted: &NodeStatus, node: &Node) -> bool {
+    let published = node.status.clone().unwrap_or_default();
+    let has_all = |wanted: &Option<ResourceList>, published: &Option<ResourceList>| {
+        let published = demand::amounts(published.as_ref());
+        demand::amounts(wanted.as_ref())
+            .iter()
+            .all(|(name, amount)| published.get(name) == Some(amount))
+    };
+    !has_all(&wanted.capacity, &published.capacity)
+        || !has_all(&wanted.allocatable, &published.allocatable)
+        || lapsed_resources(wanted, node).next().is_some()
+        || wanted
+            .addresses
+            .as_ref()
+            .is_some_and(|own| Some(own) != published.addresses.as_ref())
+        || wanted
+            .volumes_in_use
+            .iter()
+            .flatten()
+            .ne(published.volumes_in_use.iter().flatten())
+        || platform_labels()
+            .iter()
+            .any(|(key, value)| node.labels().get(*key).map(String::as_str) != Some(value))
+}
+
+/// Extended resources that have been taken out of the capacity, and sizes of huge pages that the machine has lost.
+fn lapsed_resources<'a>(
+    wanted: &'a NodeStatus,
+    node: &'a Node,
+) -> impl Iterator<Item = &'a String> {
+    let published = node
+        .status
+        .iter()
+        .flat_map(|status| status.allocatable.iter().flatten());
+    let is_wanted = |name: &String| {
+        wanted
+            .allocatable
+            .as_ref()
+            .is_some_and(|all| all.contains_key(name))
+    };
+    published.map(|(name, _)| name).filter(move |name| {
+        (name.contains('/') || name.starts_with("hugepages-")) && !is_wanted(name)
+    })
+}
+
+/// Most pods select on these, so upstream puts them back when they are changed.
+fn platform_labels() -> BTreeMap<&'static str, &'static str> {
+    [
+        ("kubernetes.io/os", "linux"),
+        ("kubernetes.io/arch", architecture()),
+    ]
+    .into()
+}
+
 /// A strategic merge patch, which leaves the conditions and resources of others as they are.
-pub(super) fn patch(status: &NodeStatus) -> Value {
-    let mut status = json!(status);
+pub(super) fn patch(wanted: &NodeStatus, node: &Node) -> Value {
+    let mut status = json!(wanted);
     if let Some(Value::Array(addresses)) = status.get_mut("addresses") {
         addresses.push(json!({"$patch": "replace"}));
     }
-    json!({"status": status})
+    for resource in lapsed_resources(wanted, node) {
+        status["allocatable"][resource] = Value::Null;
+        if resource.starts_with("hugepages-") {
+            status["capacity"][resource] = Value::Null;
+        }
+    }
+    json!({"metadata": {"labels": platform_labels()}, "status": status})
 }
 
 fn addresses(config: &Config, facts: &Facts) -> Vec<NodeAddress> {
-    let internal = facts.ips.iter().map(|ip| NodeAddress {
-        type_: "InternalIP".to_owned(),
-        address: ip.to_string(),
-    });
+    // A cloud controller is left to find them, unless `--node-ip` says otherwise.
+    let is_guess = config.external_cloud_provider && config.node_ips.is_empty();
+    let internal = facts
+        .ips
+        .iter()
+        .filter(|_| !is_guess)
+        .map(|ip| NodeAddress {
+            type_: "InternalIP".to_owned(),
+            address: ip.to_string(),
+        });
     internal
         .chain([NodeAddress {
             type_: "Hostname".to_owned(),

@@ -86,7 +86,7 @@ impl Node {
             tasks: tasks.clone(),
             config: self.config.clone(),
             machine: self.machine.clone(),
-            node_ips: vec![[192, 0, 2, 1].into()],
+            node_ips: watch::channel(vec![[192, 0, 2, 1].into()]).1,
             clock: Clock::new(move || wall_clock.now()),
             connection: Connection::fixed(self.world.api_client()),
             images: Images::new(runtime.clone(), &self.config).unwrap(),

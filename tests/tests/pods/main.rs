@@ -14,6 +14,7 @@ mod init;
 mod namespaces;
 mod naming;
 mod node;
+mod node_changes;
 mod probe_servers;
 mod probe_timing;
 mod probes;
