@@ -1,5 +1,7 @@
 //! The certificate that the HTTPS server shows: given in files, self-signed, or issued by the cluster.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -58,7 +60,12 @@ impl ServingCertificate {
                 Store::new(&config.cert_dir, "kubelet-server"),
                 watcher.subscribe(),
             );
+            let given = config
+                .tls_cert_file
+                .clone()
+                .zip(config.tls_private_key_file.clone());
             let issuer = Issuer {
+                given: given.map(|(chain, key)| Pair { chain, key }),
                 store,
                 node_name: config.node_name.clone(),
                 connection: connection.clone(),
@@ -134,6 +141,8 @@ impl Pair {
 }
 
 struct Issuer {
+    /// Shown until the cluster has issued one.
+    given: Option<Pair>,
     store: Store,
     node_name: String,
     connection: Connection,
@@ -147,7 +156,10 @@ impl Issuer {
         let mut retries = RETRIES;
         loop {
             watch(&self.files, &self.store.current_path());
-            let stored = self.store.current();
+            let stored = self
+                .store
+                .current()
+                .or_else(|| self.given.as_ref()?.load().ok());
             if let Some(certificate) = &stored {
                 time_to_live.follow(certificate);
                 current.send_replace(Some(certificate.signer.clone()));
@@ -158,7 +170,8 @@ impl Issuer {
             let renew_at = covering
                 .map(|certificate| certificate.renew_at())
                 .filter(|time| *time > Timestamp::now());
-            if renew_at.is_some() || names.is_empty() {
+            let has_address = names.iter().any(|name| name.parse::<IpAddr>().is_ok());
+            if renew_at.is_some() || !has_address {
                 retries.reset();
                 tokio::select! {
                     () = wait_for_change(&self.files, renew_at) => {}
@@ -166,13 +179,17 @@ impl Issuer {
                 }
                 continue;
             }
-            let issued = request(
+            let asked = request(
                 self.connection.clone(),
                 &self.node_name,
                 Purpose::Serving { names },
                 PATIENCE,
-            )
-            .await;
+            );
+            // An approver may leave a request for the old addresses pending.
+            let issued = tokio::select! {
+                issued = asked => issued,
+                Ok(()) = addresses.changed() => continue,
+            };
             if let Err(error) = issued.and_then(|certificate| self.store.save(&certificate)) {
                 RENEWAL_ERRORS.inc();
                 tracing::error!(error = %Causes(&error), "cannot get a serving certificate");
@@ -189,20 +206,46 @@ impl Issuer {
             "serving-addresses",
             nodes.for_each(move |version| {
                 if let Ok(Some(node)) = version {
-                    let addresses = node
-                        .status
-                        .and_then(|status| status.addresses)
-                        .unwrap_or_default();
-                    sender.send_replace(
-                        addresses
-                            .into_iter()
-                            .map(|address| address.address)
-                            .collect(),
-                    );
+                    let names = names_of(node);
+                    sender.send_if_modified(|known| std::mem::replace(known, names) != *known);
                 }
                 std::future::ready(())
             }),
         );
         receiver
+    }
+}
+
+/// Each once, and an IP address in the form that a certificate gives it back in.
+fn names_of(node: Node) -> Vec<String> {
+    let addresses = node
+        .status
+        .and_then(|status| status.addresses)
+        .unwrap_or_default();
+    let canonical = |name: String| name.parse::<IpAddr>().map_or(name, |ip| ip.to_string());
+    let names: BTreeSet<_> = addresses
+        .into_iter()
+        .map(|address| canonical(address.address))
+        .collect();
+    names.into_iter().filter(|name| !name.is_empty()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_has_each_name_once() {
+        let addresses = [
+            ("InternalIP", "fd00:0::1"),
+            ("ExternalIP", "fd00::1"),
+            ("Hostname", "node"),
+            ("InternalDNS", "node"),
+        ];
+        let addresses =
+            addresses.map(|(kind, address)| serde_json::json!({"type": kind, "address": address}));
+        let node = serde_json::from_value(serde_json::json!({"status": {"addresses": addresses}}))
+            .unwrap();
+        assert_eq!(names_of(node), ["fd00::1", "node"]);
     }
 }
