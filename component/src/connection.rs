@@ -1,19 +1,26 @@
 //! The API client, which may come late (TLS bootstrap), be replaced (rotation), or never exist (standalone).
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use kube::Client;
 use kube::client::{ClientBuilder, ConfigExt};
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::config::{Cluster, KubeConfigOptions, Kubeconfig, KubeconfigError};
+use rustls::ClientConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::SingleCertAndKey;
 use tokio::sync::watch;
 use tower::filter::AsyncFilterLayer;
 use tower::{BoxError, Layer, ServiceExt};
 use tower_http::decompression::DecompressionLayer;
 
-use crate::credentials;
+use crate::client_certificate::{self, ClientCertificate};
 use crate::request_metrics::Measuring;
 use crate::retry_after::RetryAfter;
+use crate::tls::{self, ServerVerifier};
 use crate::transport::{CONNECT_TIMEOUT, Transport};
+use crate::{credentials, web_proxy};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -23,7 +30,15 @@ pub enum Error {
         source: KubeconfigError,
     },
     #[error("cannot make an API client")]
-    Client(#[source] kube::Error),
+    Client(#[from] kube::Error),
+    #[error(transparent)]
+    ClientCertificate(#[from] client_certificate::Error),
+    #[error("the kubeconfig's client certificate or its key is not valid PEM")]
+    Pem,
+    #[error("cannot use the kubeconfig's certificates")]
+    Tls(#[from] rustls::Error),
+    #[error("the web proxy's URL must be one of HTTP or HTTPS")]
+    WebProxy,
 }
 
 #[derive(Clone)]
@@ -86,9 +101,31 @@ pub async fn read_kubeconfig(path: &Path) -> Result<kube::Config, Error> {
         source,
     };
     let file = Kubeconfig::read_from(path).map_err(describe)?;
-    kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+    let names_proxy = current_cluster(&file).is_some_and(|cluster| {
+        cluster
+            .proxy_url
+            .as_ref()
+            .is_some_and(|url| !url.is_empty())
+    });
+    let mut config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
         .await
-        .map_err(describe)
+        .map_err(describe)?;
+    // kube has also looked at the environment, by other rules than Go's.
+    config.proxy_url.take_if(|_| !names_proxy);
+    Ok(config)
+}
+
+pub fn current_cluster(file: &Kubeconfig) -> Option<&Cluster> {
+    let context = file
+        .contexts
+        .iter()
+        .find(|context| Some(&context.name) == file.current_context.as_ref())?;
+    let name = &context.context.as_ref()?.cluster;
+    file.clusters
+        .iter()
+        .find(|cluster| cluster.name == *name)?
+        .cluster
+        .as_ref()
 }
 
 /// A client that names itself `program` to the API server, which records that as the manager of the fields it writes.
@@ -108,47 +145,68 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
         .map(ToString::to_string)
         .unwrap_or_default();
     let measured = Measuring(host);
-    let usual = ClientBuilder::try_from(config.clone())
-        .map_err(Error::Client)?
-        .with_layer(&measured)
-        .build();
-    if config.proxy_url.is_some() {
-        let valid_until = *usual.valid_until();
-        let service = tower::ServiceBuilder::new()
-            .retry(RetryAfter::default())
-            .service_fn(move |request| {
-                let usual = usual.clone();
-                async move { usual.send(request).await }
-            });
-        return Ok(Client::new(service, &config.default_namespace).with_valid_until(valid_until));
-    }
+    let web_proxy = config.proxy_url.take().map(|url| url.to_string());
+    let web_proxy = web_proxy.or_else(|| web_proxy::from_environment(&config.cluster_url));
+    let tls = tls_settings(&mut config)?;
     // kube's own connections carry one watch each, and are never probed: one that was cut off would lie for five minutes.
     // Its client is still needed, since nothing else tells when an exec plugin's certificate expires.
-    let probed = || {
-        let authorizer = config.auth_layer()?.map(|layer| {
-            // The layer wants a server behind it. This one hands the request back.
-            let echo = tower::service_fn(|request| {
-                std::future::ready(Ok::<_, BoxError>(http::Response::new(request)))
-            });
-            let authorizer = layer.layer(echo).map_response(http::Response::into_body);
-            AsyncFilterLayer::new(credentials::one_at_a_time(authorizer))
+    let valid_until = *ClientBuilder::try_from(config.clone())?
+        .build()
+        .valid_until();
+    let authorizer = config.auth_layer()?.map(|layer| {
+        // The layer wants a server behind it. This one hands the request back.
+        let echo = tower::service_fn(|request| {
+            std::future::ready(Ok::<_, BoxError>(http::Response::new(request)))
         });
-        let service = tower::ServiceBuilder::new()
-            .layer(&measured)
-            .layer(config.base_uri_layer())
-            .layer(DecompressionLayer::new().gzip(!config.disable_compression))
-            .retry(RetryAfter::default())
-            .option_layer(authorizer)
-            .layer(config.extra_headers_layer()?)
-            .service(Transport::new(&config)?);
-        Ok(Client::new(service, &config.default_namespace).with_valid_until(*usual.valid_until()))
-    };
-    probed().map_err(Error::Client)
+        let authorizer = layer.layer(echo).map_response(http::Response::into_body);
+        AsyncFilterLayer::new(credentials::one_at_a_time(authorizer))
+    });
+    let service = tower::ServiceBuilder::new()
+        .layer(&measured)
+        .layer(config.base_uri_layer())
+        .layer(DecompressionLayer::new().gzip(!config.disable_compression))
+        .retry(RetryAfter::default())
+        .option_layer(authorizer)
+        .layer(config.extra_headers_layer()?)
+        .service(Transport::new(&config, tls, web_proxy)?);
+    Ok(Client::new(service, &config.default_namespace).with_valid_until(valid_until))
+}
+
+/// Takes the client certificate out of the configuration, since kube would refuse one of version 1.
+fn tls_settings(config: &mut kube::Config) -> Result<ClientConfig, Error> {
+    let user = &mut config.auth_info;
+    let certificate = ClientCertificate::read(user)?;
+    user.client_certificate = None;
+    user.client_certificate_data = None;
+    user.client_key = None;
+    user.client_key_data = None;
+    let mut settings = config.rustls_client_config()?;
+    if let Some(ClientCertificate { chain, key }) =
+        certificate.filter(|_| !settings.client_auth_cert_resolver.has_certs())
+    {
+        let chain = CertificateDer::pem_slice_iter(&chain)
+            .collect::<Result<_, _>>()
+            .map_err(|_| Error::Pem)?;
+        let key = PrivateKeyDer::from_pem_slice(&key).map_err(|_| Error::Pem)?;
+        settings.client_auth_cert_resolver =
+            Arc::new(SingleCertAndKey::from(tls::certified_key(chain, key)?));
+    }
+    // In a pod, kube follows the file of the authorities itself.
+    if let Some(trusted) = config
+        .root_cert
+        .clone()
+        .filter(|_| !config.accept_invalid_certs && config.root_cert_file.is_none())
+    {
+        let verifier = ServerVerifier::new(trusted.into_iter().map(Into::into).collect())?;
+        settings
+            .dangerous()
+            .set_certificate_verifier(Arc::new(verifier));
+    }
+    Ok(settings)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
     use k8s_openapi::api::core::v1::Node;

@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod backoff;
+pub mod client_certificate;
 pub mod connection;
 pub mod console;
 mod credentials;
@@ -19,8 +20,10 @@ mod retry_after;
 pub mod service;
 pub mod socket;
 pub mod tasks;
+pub mod tls;
 mod transport;
 pub mod watch;
+mod web_proxy;
 
 pub use api::Api;
 pub use backoff::Backoff;

@@ -6,16 +6,24 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
-use http::{Request, Response};
+use http::{Request, Response, Uri};
 use http_body_util::BodyExt;
 use http_body_util::combinators::BoxBody;
 use hyper::body::Bytes;
-use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::{
+    FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream,
+};
+use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::client::legacy::{self, connect::HttpConnector};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
-use kube::client::{Body, ConfigExt};
-use tower::{BoxError, Service};
+use hyper_util::client::proxy::matcher::Matcher;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use kube::client::Body;
+use rustls::ClientConfig;
+use tokio::net::TcpStream;
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, Service, ServiceExt};
 
+use crate::connection::Error;
 use crate::lanes::Lanes;
 
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,7 +39,9 @@ const STREAM_WINDOW: u32 = 256 << 10;
 /// More than all streams can fill, so that none that is left unread holds up the others.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 
-type Client = legacy::Client<HttpsConnector<HttpConnector>, Body>;
+/// Opens a connection that leads to the API server, directly or through a web proxy.
+type Dialer = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
+type Client = legacy::Client<HttpsConnector<Dialer>, Body>;
 
 /// Watches keep their streams for minutes, so they never share a connection with requests, which would wait for them.
 #[derive(Clone)]
@@ -41,9 +51,21 @@ pub(crate) struct Transport {
 }
 
 impl Transport {
-    pub(crate) fn new(config: &kube::Config) -> Result<Self, kube::Error> {
+    pub(crate) fn new(
+        config: &kube::Config,
+        tls: ClientConfig,
+        web_proxy: Option<String>,
+    ) -> Result<Self, Error> {
+        let dialer = match web_proxy {
+            Some(proxy) => tunnel(proxy, &config.cluster_url, tls.clone())?,
+            None => Dialer::new(
+                probing_connector()
+                    .map_response(MaybeHttpsStream::Http)
+                    .map_err(Into::into),
+            ),
+        };
         let mut tls = HttpsConnectorBuilder::new()
-            .with_tls_config(config.rustls_client_config()?)
+            .with_tls_config(tls)
             .https_or_http();
         if let Some(name) = config.tls_server_name.clone() {
             let name = name
@@ -53,9 +75,7 @@ impl Transport {
                 name.map_err(kube::Error::RustlsTls)?,
             ));
         }
-        let connector = tls
-            .enable_all_versions()
-            .wrap_connector(probing_connector());
+        let connector = tls.enable_all_versions().wrap_connector(dialer);
         Ok(Self {
             requests: client(&connector),
             watches: Arc::new(Lanes::new(move || client(&connector))),
@@ -98,7 +118,7 @@ impl Service<Request<Body>> for Transport {
     }
 }
 
-fn client(connector: &HttpsConnector<HttpConnector>) -> Client {
+fn client(connector: &HttpsConnector<Dialer>) -> Client {
     legacy::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
@@ -111,6 +131,26 @@ fn client(connector: &HttpsConnector<HttpConnector>) -> Client {
         .http2_keep_alive_timeout(PING_TIMEOUT)
         .http2_keep_alive_while_idle(true)
         .build(connector.clone())
+}
+
+fn tunnel(proxy: String, server: &Uri, tls: ClientConfig) -> Result<Dialer, Error> {
+    // The matcher takes a URL with no scheme, and turns its user and password into a header.
+    let proxy = Matcher::builder().all(proxy).build().intercept(server);
+    let proxy = proxy
+        .filter(|proxy| matches!(proxy.uri().scheme_str(), Some("http" | "https")))
+        .ok_or(Error::WebProxy)?;
+    let to_proxy = HttpsConnectorBuilder::new()
+        .with_tls_config(tls)
+        .https_or_http()
+        .enable_http1();
+    let mut tunnel = Tunnel::new(
+        proxy.uri().clone(),
+        to_proxy.wrap_connector(probing_connector()),
+    );
+    if let Some(login) = proxy.basic_auth() {
+        tunnel = tunnel.with_auth(login.clone());
+    }
+    Ok(Dialer::new(tunnel.map_err(Into::into)))
 }
 
 fn probing_connector() -> HttpConnector {

@@ -59,7 +59,7 @@ impl Certificate {
             .flat_map(|names| &names.value.general_names)
             .filter_map(name)
             .collect();
-        let signer = CertifiedKey::from_der(chain, key, &super::crypto()).map_err(describe)?;
+        let signer = component::tls::certified_key(chain, key).map_err(describe)?;
         Ok(Self {
             pem,
             signer: Arc::new(signer),

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use component::client_certificate::ClientCertificate;
 use component::connection::{self, Publisher, read_kubeconfig};
 use component::metrics::register;
 use component::{Causes, Connection, Tasks};
@@ -15,7 +16,7 @@ use serde_json::{Value, json};
 use super::certificate::{Certificate, TimeToLive};
 use super::request::{PATIENCE, Purpose, request};
 use super::store::{Store, write_whole};
-use super::{Error, RETRIES, cannot, read, time_until, wait_for_change, watch};
+use super::{Error, RETRIES, cannot, time_until, wait_for_change, watch};
 use crate::config::Config;
 use crate::file_watch::{FileWatcher, Subscription};
 
@@ -165,32 +166,24 @@ impl Keeper {
     }
 
     fn named_certificate(&self, config: &kube::Config) -> Result<Option<Certificate>, Error> {
-        let user = json!(config.auth_info);
-        let part =
-            |field: &str| match (user[format!("{field}-data")].as_str(), user[field].as_str()) {
-                (Some(data), _) => {
-                    Some(
-                        BASE64_STANDARD
-                            .decode(data.trim())
-                            .map_err(|error| Error::Certificate {
-                                path: self.kubeconfig.clone(),
-                                cause: format!("{field}-data: {error}"),
-                            }),
-                    )
-                }
-                (None, Some(file)) => {
-                    watch(&self.files, Path::new(file));
-                    Some(read(Path::new(file)))
-                }
-                (None, None) => None,
-            };
-        let (Some(chain), Some(key)) = (part("client-certificate"), part("client-key")) else {
-            return Ok(None);
+        let user = &config.auth_info;
+        for file in [&user.client_certificate, &user.client_key]
+            .into_iter()
+            .flatten()
+        {
+            watch(&self.files, Path::new(file));
+        }
+        let file = user
+            .client_certificate
+            .as_ref()
+            .filter(|_| user.client_certificate_data.is_none());
+        let parse = |ClientCertificate { chain, key }| {
+            Certificate::parse(&chain, &key, file.map_or(&self.kubeconfig, Path::new))
         };
-        let file = user["client-certificate"]
-            .as_str()
-            .filter(|_| user["client-certificate-data"].is_null());
-        Certificate::parse(&chain?, &key?, file.map_or(&self.kubeconfig, Path::new)).map(Some)
+        ClientCertificate::read(user)
+            .map_err(connection::Error::from)?
+            .map(parse)
+            .transpose()
     }
 
     /// Renewals go to the store, whatever the kubeconfig names. `kubeadm init` looks there for the first one too.
@@ -259,22 +252,11 @@ impl Keeper {
             source,
         };
         let file = kube::config::Kubeconfig::read_from(bootstrap).map_err(describe)?;
-        let context = file
-            .contexts
-            .iter()
-            .find(|context| Some(&context.name) == file.current_context.as_ref());
-        let name = context
-            .and_then(|named| named.context.as_ref())
-            .map(|context| &context.cluster);
-        let cluster = file
-            .clusters
-            .iter()
-            .find(|cluster| Some(&cluster.name) == name);
         let pem = self.store.current_path();
         let kubeconfig = json!({
             "apiVersion": "v1",
             "kind": "Config",
-            "clusters": [{"name": "default-cluster", "cluster": cluster.map(|named| &named.cluster)}],
+            "clusters": [{"name": "default-cluster", "cluster": connection::current_cluster(&file)}],
             "users": [{"name": "default-auth", "user": {"client-certificate": pem, "client-key": pem}}],
             "contexts": [{
                 "name": "default-context",

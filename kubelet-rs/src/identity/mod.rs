@@ -13,6 +13,7 @@ use std::time::Duration;
 
 pub(crate) use authorities::ClientAuthorities;
 pub(crate) use client::connect;
+pub(crate) use component::tls::crypto;
 use component::{Backoff, Tasks};
 use jiff::Timestamp;
 pub(crate) use serving::ServingCertificate;
@@ -47,14 +48,6 @@ pub(crate) enum Error {
     Request(#[source] kube::Error),
     #[error("the certificate signing request {name} {outcome}")]
     NotIssued { name: String, outcome: String },
-}
-
-#[expect(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but the API client is built on it already"
-)]
-pub(crate) fn crypto() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
 }
 
 fn cannot(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{
-    DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, SupportedCipherSuite,
-    version,
+    CertificateError, DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme,
+    SupportedCipherSuite, version,
 };
 use tokio_rustls::TlsAcceptor;
 
@@ -70,6 +70,7 @@ fn cipher_suites(
 
 /// Checks only that a client holds its certificate's key. Each request checks who signed it, so that a certificate
 /// stops working when it expires, and a caller with a wrong one is told so or may use a token.
+/// It takes the key out by itself, since rustls cannot read a certificate of version 1.
 #[derive(Debug)]
 struct KeyHolder {
     algorithms: WebPkiSupportedAlgorithms,
@@ -106,7 +107,23 @@ impl ClientCertVerifier for KeyHolder {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Verified<HandshakeSignatureValid> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        // In this version a scheme does not name the curve, so each algorithm that it may mean is tried.
+        let leaf = component::tls::parse(certificate)?;
+        let key = &leaf.public_key().subject_public_key.data;
+        let of_scheme = self
+            .algorithms
+            .mapping
+            .iter()
+            .filter(|(scheme, _)| *scheme == signature.scheme);
+        let mut algorithms = of_scheme.flat_map(|(_, algorithms)| algorithms.iter());
+        if !algorithms.any(|algorithm| {
+            algorithm
+                .verify_signature(key, message, signature.signature())
+                .is_ok()
+        }) {
+            return Err(CertificateError::BadSignature.into());
+        }
+        Ok(HandshakeSignatureValid::assertion())
     }
 
     fn verify_tls13_signature(
@@ -115,7 +132,13 @@ impl ClientCertVerifier for KeyHolder {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Verified<HandshakeSignatureValid> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        let leaf = component::tls::parse(certificate)?;
+        verify_tls13_signature_with_raw_key(
+            message,
+            &leaf.public_key().raw.into(),
+            signature,
+            &self.algorithms,
+        )
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

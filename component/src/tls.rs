@@ -1,0 +1,147 @@
+//! Certificates that Go takes and webpki does not: those of X.509 version 1, and one that is itself trusted.
+
+use std::sync::Arc;
+
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::sign::CertifiedKey;
+use rustls::{
+    CertificateError, DigitallySignedStruct, Error, InconsistentKeys, RootCertStore,
+    SignatureScheme,
+};
+use x509_parser::certificate::X509Certificate;
+
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but the API client is built on it already"
+)]
+pub fn crypto() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+pub fn parse<'a>(certificate: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, Error> {
+    let parsed = x509_parser::parse_x509_certificate(certificate);
+    Ok(parsed.map_err(|_| CertificateError::BadEncoding)?.1)
+}
+
+/// A chain with the key of its first certificate, which may be of any version.
+pub fn certified_key(
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+) -> Result<CertifiedKey, Error> {
+    let key = crypto().key_provider.load_private_key(key)?;
+    let leaf = parse(chain.first().ok_or(Error::NoCertificatesPresented)?)?;
+    if key
+        .public_key()
+        .is_some_and(|own| *own != *leaf.public_key().raw)
+    {
+        return Err(InconsistentKeys::KeyMismatch.into());
+    }
+    Ok(CertifiedKey::new(chain, key))
+}
+
+pub fn check_dates(certificate: &X509Certificate<'_>, now: UnixTime) -> Result<(), Error> {
+    let validity = certificate.validity();
+    match now.as_secs().cast_signed() {
+        now if now < validity.not_before.timestamp() => Err(CertificateError::NotValidYet.into()),
+        now if now > validity.not_after.timestamp() => Err(CertificateError::Expired.into()),
+        _ => Ok(()),
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Client,
+    Server,
+}
+
+/// For a certificate that needs no signer, since it is among the trusted ones byte for byte.
+pub fn check_trusted_leaf(
+    leaf: &CertificateDer<'_>,
+    purpose: Purpose,
+    now: UnixTime,
+) -> Result<(), Error> {
+    let leaf = parse(leaf)?;
+    let usages = leaf
+        .extended_key_usage()
+        .map_err(|_| CertificateError::BadEncoding)?;
+    let is_allowed = usages.is_none_or(|usages| match purpose {
+        Purpose::Client => usages.value.any || usages.value.client_auth,
+        Purpose::Server => usages.value.any || usages.value.server_auth,
+    });
+    if !is_allowed {
+        return Err(CertificateError::InvalidPurpose.into());
+    }
+    check_dates(&leaf, now)
+}
+
+/// Verifies the API server by a kubeconfig's authorities, among which may be the server's own certificate.
+#[derive(Debug)]
+pub(crate) struct ServerVerifier {
+    trusted: Vec<CertificateDer<'static>>,
+    by_signer: Arc<WebPkiServerVerifier>,
+}
+
+impl ServerVerifier {
+    pub(crate) fn new(trusted: Vec<CertificateDer<'static>>) -> Result<Self, Error> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(trusted.iter().cloned());
+        let by_signer =
+            WebPkiServerVerifier::builder_with_provider(roots.into(), crypto().into()).build();
+        Ok(Self {
+            trusted,
+            by_signer: by_signer.map_err(|error| Error::General(error.to_string()))?,
+        })
+    }
+}
+
+impl ServerCertVerifier for ServerVerifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp_response: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        if !self.trusted.iter().any(|trusted| trusted == leaf) {
+            return self.by_signer.verify_server_cert(
+                leaf,
+                intermediates,
+                name,
+                ocsp_response,
+                now,
+            );
+        }
+        check_trusted_leaf(leaf, Purpose::Server, now)?;
+        rustls::client::verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.by_signer
+            .verify_tls12_signature(message, leaf, signature)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.by_signer
+            .verify_tls13_signature(message, leaf, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.by_signer.supported_verify_schemes()
+    }
+}
