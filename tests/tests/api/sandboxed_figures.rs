@@ -1,0 +1,58 @@
+//! Figures of containers whose cgroups are not where runc keeps them.
+
+use blackbox::*;
+
+use crate::support::get_json;
+
+fn figures(node: &Node, pod: &str) -> Option<Value> {
+    let summary = get_json(node, "/stats/summary");
+    summary["pods"]
+        .items()
+        .iter()
+        .find(|stats| stats["podRef"]["name"] == pod)
+        .cloned()
+}
+
+#[test]
+fn containers_in_a_child_cgroup_or_in_none_of_their_pods_have_figures() {
+    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    // As crun does it.
+    let uid = test
+        .pod("nested", node.spec(""))
+        .until_ready()
+        .uid()
+        .replace('-', "_");
+    node.sh(&format!(
+        "for scope in $(find /sys/fs/cgroup -path '*{uid}*.scope' | grep -E '^/sys/fs/cgroup/(memory|kubepods)'); do
+          mkdir $scope/container; while read -r pid <$scope/cgroup.procs; do echo $pid >$scope/container/cgroup.procs; done
+        done"
+    ));
+    eventually("its network's figures", || {
+        figures(&node, "nested").is_some_and(|pod| {
+            pod["network"]["rxBytes"].is_u64() && pod["process_stats"]["process_count"] == 2
+        })
+    });
+
+    // As under gVisor or Kata, the pod's cgroup has none for the container.
+    let runc = r#"#!/bin/sh
+        case "$*" in *" create "*) sed -i 's/"cgroupsPath":"[^:]*/"cgroupsPath":"elsewhere.slice/' config.json ;; esac
+        exec /usr/sbin/real-runc "$@""#;
+    node.sh("mv /usr/sbin/runc /usr/sbin/real-runc");
+    node.write("/usr/sbin/runc", runc);
+    node.sh("chmod +x /usr/sbin/runc");
+    let id = test
+        .pod("elsewhere", node.spec(""))
+        .until_ready()
+        .container_id("main")
+        .to_owned();
+    assert!(
+        node.sh(&format!(
+            "find /sys/fs/cgroup -name '*{id}*' 2>/dev/null || true"
+        ))
+        .contains("elsewhere.slice")
+    );
+    eventually("its container's figures", || {
+        figures(&node, "elsewhere")
+            .is_some_and(|pod| pod["containers"][0]["memory"]["workingSetBytes"].as_u64() > Some(0))
+    });
+}
