@@ -26,7 +26,7 @@ use tokio::sync::OnceCell;
 
 use self::cgroup::{Extent, Hierarchy};
 pub(crate) use self::disk::{FsStats, Usage};
-pub(crate) use self::headroom::{Disks, Headroom};
+pub(crate) use self::headroom::Headroom;
 use self::layers::LayerMeter;
 use self::rates::{Rates, SHORTEST_SPAN};
 use self::sample::Sample;

@@ -8,6 +8,7 @@ use std::thread;
 
 use blackbox::*;
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 const OK: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
@@ -41,10 +42,17 @@ fn answer(client: &mut (impl Read + Write), wanted: &str, reply: &str) {
     }
 }
 
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, which a test server does not need"
+)]
 fn tls_settings(protocol: &str) -> Arc<ServerConfig> {
     let made = rcgen::generate_simple_self_signed([]).expect("a certificate");
     let key = made.signing_key.serialize_der().try_into().expect("a key");
-    let builder = ServerConfig::builder().with_no_client_auth();
+    let builder = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()))
+        .with_safe_default_protocol_versions()
+        .expect("versions")
+        .with_no_client_auth();
     let mut settings = builder
         .with_single_cert(vec![made.cert.into()], key)
         .expect("a pair");
