@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::{Obstacle, PodState, Slot, Verdict};
+use super::{Obstacle, PodState, Role, Slot, Verdict};
 use crate::probes::Health;
 use crate::runtime::{Instance, Observed, cri};
 use crate::spec::{PodExt, container_statuses, is_mid_resize};
@@ -73,6 +73,15 @@ fn adopt_container(slot: &mut Slot, status: &ContainerStatus, observed: &Observe
     }
     let awaited_restart =
         current.is_none() && is_latest(&last) && latest.reason != "ContainerStatusUnknown";
+    // Only the status remembers that a resize has ended the back-off.
+    let shows_no_back_off =
+        (is_latest(&current) && !was_running) || (awaited_restart && is_creating(status));
+    if latest.has_exited()
+        && shows_no_back_off
+        && !(slot.role == Role::Init && slot.has_succeeded())
+    {
+        slot.spared_run = Some(latest.id.clone());
+    }
     if latest.has_exited() && (awaited_restart || (was_running && latest.hash != slot.hash)) {
         slot.verdict = Some(Verdict {
             id: latest.id.clone(),
@@ -81,6 +90,15 @@ fn adopt_container(slot: &mut Slot, status: &ContainerStatus, observed: &Observe
             restart: true,
         });
     }
+}
+
+fn is_creating(status: &ContainerStatus) -> bool {
+    let waiting = status
+        .state
+        .as_ref()
+        .and_then(|state| state.waiting.as_ref());
+    let reason = waiting.and_then(|waiting| waiting.reason.as_deref());
+    matches!(reason, Some("ContainerCreating" | "PodInitializing"))
 }
 
 fn published_obstacle(status: &ContainerStatus) -> Option<Obstacle> {

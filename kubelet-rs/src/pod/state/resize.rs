@@ -72,7 +72,7 @@ impl PodState {
                 .is_none_or(|failure| failure.resized.contains(&container.name));
             if let Some(slot) = self.slot_mut(&container.name).filter(|_| is_done) {
                 slot.applied = container.resources.clone();
-                slot.resized_run = slot.latest.as_ref().map(|run| run.id.clone());
+                slot.spared_run = slot.latest.as_ref().map(|run| run.id.clone());
             }
         }
         self.resize_problem = failure.map(|failure| failure.message);

@@ -42,8 +42,8 @@ pub(in crate::pod) struct Slot {
     pub(in crate::pod) hash: String,
     /// The resources that the container and the pod's cgroup really have.
     pub(in crate::pod) applied: Option<ResourceRequirements>,
-    /// The ID of the run that was the latest when those last changed.
-    pub(super) resized_run: Option<String>,
+    /// The ID of a run that no back-off follows, since those resources have changed after its start.
+    pub(super) spared_run: Option<String>,
     /// The last two runs, remembered even when the runtime has lost them.
     pub(in crate::pod) latest: Option<Arc<Instance>>,
     pub(in crate::pod) previous: Option<Arc<Instance>>,
@@ -141,7 +141,7 @@ impl Slot {
                     Slot {
                         role,
                         applied: spec.resources.clone(),
-                        resized_run: None,
+                        spared_run: None,
                         spec,
                         hash,
                         latest,
@@ -380,7 +380,7 @@ impl Slot {
     pub(in crate::pod) fn back_off(&self, longest: SignedDuration) -> SignedDuration {
         // As upstream's `GetBackoffKey`: another image or other resources may be the cure.
         let is_as_before = |run: &&Arc<Instance>| {
-            run.hash == self.hash && self.resized_run.as_ref() != Some(&run.id)
+            run.hash == self.hash && self.spared_run.as_ref() != Some(&run.id)
         };
         let Some(run) = self.latest.as_ref().filter(is_as_before) else {
             return SignedDuration::ZERO;
