@@ -201,8 +201,12 @@ fn a_pod_that_needs_what_is_not_built_is_refused_by_the_name_of_the_field() {
                 warning["message"].text().contains("resourceClaims"),
                 &warning,
             );
+            let refused = pod.until("the reason", |pod| {
+                pod["status"]["reason"] == "UnsupportedField"
+            });
+            assert_eq!(refused.phase(), "Pending");
             assert!(
-                pod.until_phase("Failed")["status"]["message"]
+                refused["status"]["message"]
                     .text()
                     .contains("resourceClaims")
             );
