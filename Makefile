@@ -11,7 +11,7 @@ with_lab = export LAB_NAME=$${LAB_NAME:-$(1)}; trap '$(LAB) down' EXIT; trap 'ex
 
 TARGET := $${CARGO_TARGET_DIR:-target}
 
-.PHONY: build release demo dist image test test-vm test-dist test-kind test-upgrade verify soak fuzz lint conformance startup-time bench
+.PHONY: build release demo dist image test test-vm test-dist test-kind test-upgrade verify soak compare fuzz lint conformance startup-time bench
 .NOTPARALLEL:
 
 # The tests' own programs are always of the debug build.
@@ -66,6 +66,11 @@ soak: build
 	$(call with_lab,soak,for seed in 1 2 3 4 5; do SEED=$$seed KILLS=40 STRIDE=5 cargo test --locked --test faults || exit; done && \
 	  ROUNDS=20 cargo test --locked --test proxy transactions && \
 	  JOB_PODS=500 cargo test --locked --test resources short_job_pods && cargo test --locked --test soak -- --nocapture)
+
+# SEED, PODS and HISTORIES choose the work. See docs/testing.md.
+compare: build
+	$(LAB) setup-storage
+	export PROXY=none NODES=1; $(call with_lab,compare,cargo run --locked --quiet --bin compare)
 
 # What it finds is left in fuzz/artifacts. Sanitizers need a nightly compiler, and these parsers have no unsafe code.
 FUZZ_SECONDS ?= 60

@@ -1,0 +1,185 @@
+//! Takes many cases through their steps together, on both sides, and compares them after each.
+
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use blackbox::{Value, View, seconds};
+
+use crate::case::{Case, Step};
+use crate::facts::{Difference, differences};
+use crate::observe::Snapshot;
+use crate::on_purpose::{Judgement, OnPurpose};
+use crate::side::Side;
+
+/// A status that has not changed for this long has settled. It is longer than any probe that a step switches.
+const QUIET: Duration = seconds(5);
+/// How long a difference must last, with nothing changing on either node, before it counts.
+/// Upstream looks again at each pod within 15 s.
+const LASTING: Duration = seconds(20);
+/// Longer than the back-off after any step.
+const LONGEST_STEP: Duration = seconds(150);
+
+/// The differences of one case, at the first step that showed any.
+pub(crate) struct Finding {
+    pub(crate) case: Case,
+    pub(crate) step: usize,
+    pub(crate) differences: Vec<Difference>,
+}
+
+#[derive(Default)]
+pub(crate) struct Outcome {
+    pub(crate) findings: Vec<Finding>,
+    /// The cases that were followed only until they differed on purpose.
+    pub(crate) parted_ways: usize,
+    pub(crate) facts: usize,
+}
+
+pub(crate) struct Pair<'a> {
+    pub(crate) ours: Side<'a>,
+    pub(crate) upstream: Side<'a>,
+    pub(crate) on_purpose: OnPurpose,
+    pub(crate) cases_so_far: usize,
+}
+
+struct Run<'a> {
+    number: usize,
+    case: &'a Case,
+    /// The manifest, and the steps that have been taken.
+    story: String,
+    is_compared: bool,
+}
+
+impl Pair<'_> {
+    pub(crate) fn run(&mut self, cases: &[Case]) -> Outcome {
+        let numbered = cases.iter().zip(self.cases_so_far..);
+        let mut runs: Vec<_> = numbered
+            .map(|(case, number)| Run {
+                number,
+                case,
+                story: case.manifest().to_string(),
+                is_compared: true,
+            })
+            .collect();
+        self.cases_so_far += cases.len();
+        self.on_both_sides(&runs, |side, run| side.prepare(run.number, run.case));
+
+        let mut outcome = Outcome::default();
+        let rounds = cases
+            .iter()
+            .map(|case| case.steps.len())
+            .max()
+            .unwrap_or_default();
+        for round in 0..rounds {
+            self.take_steps(&mut runs, round);
+            self.settle(&runs);
+            self.compare(&mut runs, round, &mut outcome);
+        }
+        outcome
+    }
+
+    fn take_steps(&self, runs: &mut [Run<'_>], round: usize) {
+        let step = |run: &Run<'_>| run.case.steps.get(round).cloned().unwrap_or(Step::Nothing);
+        for side in [&self.ours, &self.upstream] {
+            side.mend_driver();
+            if runs.iter().any(|run| step(run) == Step::RestartKubelet) {
+                side.node.sh("systemctl restart kubelet");
+            }
+        }
+        self.on_both_sides(runs, |side, run| {
+            side.take(run.number, run.case, &step(run))
+        });
+        for run in runs {
+            run.story += &format!("\n{:?}", step(run));
+        }
+    }
+
+    fn on_both_sides(&self, runs: &[Run<'_>], action: impl Fn(&Side<'_>, &Run<'_>) + Sync) {
+        thread::scope(|scope| {
+            for run in runs {
+                for side in [&self.ours, &self.upstream] {
+                    scope.spawn(|| action(side, run));
+                }
+            }
+        });
+    }
+
+    /// Waits until no status changes, and either all agree or those that do not have had their time.
+    fn settle(&self, runs: &[Run<'_>]) {
+        let (began, mut changed, mut last) = (Instant::now(), Instant::now(), Vec::new());
+        while began.elapsed() < LONGEST_STEP {
+            sleep(seconds(1));
+            let (ours, upstream) = (Snapshot::of(&self.ours), Snapshot::of(&self.upstream));
+            let pods = runs
+                .iter()
+                .flat_map(|run| [ours.pod(run.number), upstream.pod(run.number)]);
+            let versions: Vec<_> = pods
+                .map(|pod| pod["metadata"]["resourceVersion"].clone())
+                .collect();
+            if versions != last {
+                (changed, last) = (Instant::now(), versions);
+            }
+            if changed.elapsed() < QUIET {
+                continue;
+            }
+            let mut compared = runs.iter().filter(|run| run.is_compared);
+            if compared.clone().any(|run| {
+                awaits_restart(ours.pod(run.number)) || awaits_restart(upstream.pod(run.number))
+            }) {
+                continue;
+            }
+            let agree = compared.all(|run| {
+                let found = differences(&ours.status(run.number), &upstream.status(run.number));
+                !matches!(self.on_purpose.judge(&run.story, found), Judgement::Unlisted(left) if !left.is_empty())
+            });
+            if agree || changed.elapsed() > LASTING {
+                return;
+            }
+        }
+    }
+
+    /// Files, events and clean-up may follow the status by a while, so a case that differs is looked at again.
+    fn compare(&self, runs: &mut [Run<'_>], round: usize, outcome: &mut Outcome) {
+        let mut open: Vec<_> = runs.iter_mut().filter(|run| run.is_compared).collect();
+        let (mut improved, mut fewest) = (Instant::now(), usize::MAX);
+        while !open.is_empty() {
+            let is_last_look = improved.elapsed() > LASTING;
+            let (ours, upstream) = (Snapshot::of(&self.ours), Snapshot::of(&self.upstream));
+            let (our_node, upstream_node) = (ours.details(), upstream.details());
+            open.retain_mut(|run| {
+                let facts = ours.everything(run.number, &our_node);
+                let found = differences(&facts, &upstream.everything(run.number, &upstream_node));
+                match self.on_purpose.judge(&run.story, found) {
+                    Judgement::Unlisted(differences) if differences.is_empty() => {
+                        outcome.facts += facts.len()
+                    }
+                    Judgement::Unlisted(_) if !is_last_look => return true,
+                    Judgement::Unlisted(differences) => {
+                        run.is_compared = false;
+                        outcome.findings.push(Finding {
+                            case: run.case.clone(),
+                            step: round,
+                            differences,
+                        });
+                    }
+                    Judgement::PartedWays => {
+                        run.is_compared = false;
+                        outcome.parted_ways += 1;
+                    }
+                }
+                false
+            });
+            if open.len() < fewest {
+                (improved, fewest) = (Instant::now(), open.len());
+            }
+            if !open.is_empty() {
+                sleep(seconds(3));
+            }
+        }
+    }
+}
+
+fn awaits_restart(pod: &Value) -> bool {
+    let lists = ["initContainerStatuses", "containerStatuses"];
+    let mut statuses = lists.iter().flat_map(|list| pod["status"][list].items());
+    statuses.any(|status| status["state"]["waiting"]["reason"] == "CrashLoopBackOff")
+}

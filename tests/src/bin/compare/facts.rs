@@ -1,0 +1,150 @@
+//! What is known of a pod, as paths with values, in which nothing names the side.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
+
+use blackbox::{Value, View};
+use regex::Regex;
+
+pub(crate) type Facts = BTreeMap<String, String>;
+
+/// A list whose items all have one of these fields is compared by that field, whatever its order.
+const KEYS: [&str; 4] = ["container_path", "key", "type", "name"];
+
+/// What differs between any two runs, and the word that stands for it.
+static CHANCE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
+    let patterns = [
+        (r"eyJ[\w-]+\.[\w-]+\.[\w-]+", "TOKEN"),
+        (r"(sha256:)?[0-9a-f]{64}", "${1}ID"),
+        (r"[0-9a-f]{8}([-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}", "UID"),
+        (r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z", "TIME"),
+        (r"\.\.\d{4}(_\d\d){5}\.\d+", "..TIME"),
+        (r"kube-api-access-\w{5}", "kube-api-access"),
+        (r"(containers/[\w-]+/)[0-9a-f]{8}\b", "${1}RANDOM"),
+        (r"10\.244\.\d+\.\d+|fd00:244:[0-9a-f:]+[0-9a-f]", "POD_IP"),
+        (r"10\.96\.\d+\.\d+", "SERVICE_IP"),
+        (r" in [\d.]+[mµ]?s \([\dm.µ]+s including waiting\)", ""),
+    ];
+    patterns
+        .map(|(pattern, word)| (Regex::new(pattern).expect("a pattern"), word))
+        .into()
+});
+
+pub(crate) struct Collector<'a> {
+    /// The side's own names, and the word for each.
+    names: &'a [(String, &'static str)],
+    pub(crate) facts: Facts,
+}
+
+impl<'a> Collector<'a> {
+    pub(crate) fn new(names: &'a [(String, &'static str)]) -> Self {
+        Self {
+            names,
+            facts: Facts::new(),
+        }
+    }
+
+    fn neutral(&self, text: &str) -> String {
+        let text = self
+            .names
+            .iter()
+            .fold(text.to_owned(), |text, (name, word)| {
+                text.replace(name, word)
+            });
+        CHANCE.iter().fold(text, |text, (pattern, word)| {
+            pattern.replace_all(&text, *word).into_owned()
+        })
+    }
+
+    /// A path that is added again has all its values, each once, in sorted order.
+    pub(crate) fn add(&mut self, path: &str, value: &str) {
+        const SEPARATOR: &str = " | ";
+        let (path, value) = (self.neutral(path), self.neutral(value));
+        let known = self.facts.remove(&path);
+        let mut values: BTreeSet<_> = known
+            .iter()
+            .flat_map(|known| known.split(SEPARATOR))
+            .collect();
+        values.insert(&value);
+        self.facts
+            .insert(path, Vec::from_iter(values).join(SEPARATOR));
+    }
+
+    /// Adds each leaf. An empty map or list is the same as none.
+    pub(crate) fn add_tree(&mut self, path: &str, value: &Value) {
+        match value {
+            Value::Null => {}
+            Value::String(text) => self.add(path, text),
+            Value::Object(fields) => {
+                fields
+                    .iter()
+                    .for_each(|(name, field)| self.add_tree(&format!("{path}.{name}"), field));
+            }
+            Value::Array(items) => {
+                let key = KEYS
+                    .iter()
+                    .find(|key| items.iter().all(|item| item[key].is_string()));
+                for (index, item) in items.iter().enumerate() {
+                    let name =
+                        key.map_or_else(|| index.to_string(), |key| item[key].text().to_owned());
+                    self.add_tree(&format!("{path}[{name}]"), item);
+                }
+            }
+            plain => self.add(path, &plain.to_string()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Difference {
+    pub(crate) path: String,
+    pub(crate) ours: Option<String>,
+    pub(crate) upstream: Option<String>,
+}
+
+impl Difference {
+    /// The same for the same difference in another pod, container or volume.
+    pub(crate) fn kind(&self) -> String {
+        static NAMES: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r"\b(case-\d+|v\d+|main|second|sidecar|init|job|debugger)\b")
+                .expect("a pattern")
+        });
+        NAMES.replace_all(&self.path, "*").into_owned()
+    }
+}
+
+/// A branch that only one side has is one difference, however many leaves it has.
+pub(crate) fn differences(ours: &Facts, upstream: &Facts) -> Vec<Difference> {
+    let paths: BTreeSet<_> = ours.keys().chain(upstream.keys()).collect();
+    let mut found: Vec<Difference> = Vec::new();
+    for path in paths {
+        let (our_value, upstream_value) = (ours.get(path), upstream.get(path));
+        let difference = match (our_value, upstream_value) {
+            _ if our_value == upstream_value => continue,
+            (Some(_), Some(_)) => path.as_str(),
+            (Some(_), None) => first_absent_branch(path, upstream),
+            (None, _) => first_absent_branch(path, ours),
+        };
+        if found.last().is_none_or(|last| last.path != *difference) {
+            found.push(Difference {
+                path: difference.into(),
+                ours: our_value.cloned(),
+                upstream: upstream_value.cloned(),
+            });
+        }
+    }
+    found
+}
+
+fn first_absent_branch<'a>(path: &'a str, facts: &Facts) -> &'a str {
+    let is_absent = |branch: &&str| {
+        let mut later = facts.range(branch.to_string()..);
+        later
+            .next()
+            .is_none_or(|(known, _)| !known.starts_with(*branch))
+    };
+    let ends = path
+        .match_indices([']', '/'])
+        .map(|(index, _)| &path[..=index]);
+    ends.into_iter().find(is_absent).unwrap_or(path)
+}

@@ -1,0 +1,208 @@
+//! Reads the facts of a side's pods.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use blackbox::{Value, View, api, json};
+use walkdir::WalkDir;
+
+use crate::facts::{Collector, Facts};
+use crate::side::{Side, pod_name};
+
+/// The limits of a cgroup, in v1 and in v2.
+const CGROUP_FILES: &str = "cpu.shares cpu.cfs_quota_us cpu.cfs_period_us cpu.weight cpu.max memory.limit_in_bytes \
+    memory.memsw.limit_in_bytes memory.max memory.swap.max memory.oom.group pids.max";
+
+/// What has to be read for all pods at once.
+pub(crate) struct Snapshot<'a> {
+    side: &'a Side<'a>,
+    names: Vec<(String, &'static str)>,
+    pods: HashMap<String, Value>,
+}
+
+/// The rest of it, which takes longer to read.
+pub(crate) struct Details {
+    events: Vec<Value>,
+    mounts: String,
+    cgroups: String,
+    log_links: String,
+    driver_calls: String,
+}
+
+impl<'a> Snapshot<'a> {
+    pub(crate) fn of(side: &'a Side<'a>) -> Self {
+        let pods = api::list("Pod", &side.test.namespace, "");
+        let names = vec![
+            (side.test.namespace.clone(), "NAMESPACE"),
+            (side.node.name.clone(), "NODE"),
+            (side.node.ip().to_string(), "NODE_IP"),
+            (side.node.ip6().to_string(), "NODE_IP"),
+        ];
+        Self {
+            side,
+            names,
+            pods: pods
+                .into_iter()
+                .map(|pod| (pod.name().to_owned(), pod))
+                .collect(),
+        }
+    }
+
+    /// Null once it has gone.
+    pub(crate) fn pod(&self, number: usize) -> &Value {
+        self.pods.get(&pod_name(number)).unwrap_or(&Value::Null)
+    }
+
+    pub(crate) fn status(&self, number: usize) -> Facts {
+        let mut collector = Collector::new(&self.names);
+        collector.add_tree("status", &self.pod(number)["status"]);
+        collector.facts
+    }
+
+    pub(crate) fn details(&self) -> Details {
+        let node = self.side.node;
+        let files = CGROUP_FILES.replace(' ', " -o -name ");
+        let limits = format!(
+            r"cd /sys/fs/cgroup; find . -path '*-pod*' \( -name {files} \) -exec grep -H . {{}} +"
+        );
+        Details {
+            events: api::list("Event", &self.side.test.namespace, ""),
+            mounts: node.sh("cat /proc/self/mounts"),
+            // A cgroup may go while it is read.
+            cgroups: node.try_sh(&limits).stdout,
+            log_links: node
+                .try_sh(r"find /var/log/containers -type l -printf '%f %l\n'")
+                .stdout,
+            driver_calls: node.sh(&format!("cat {}/calls", self.side.driver.folder)),
+        }
+    }
+
+    pub(crate) fn everything(&self, number: usize, details: &Details) -> Facts {
+        let (side, uid, name) = (self.side, self.side.uid(number), pod_name(number));
+        let mut collector = Collector::new(&self.names);
+        collector.facts = self.status(number);
+        add_events(&mut collector, &uid, &details.events);
+        add_driver_calls(&mut collector, [&uid, &name], &details.driver_calls);
+        let requests = side
+            .endpoint
+            .with_record(&side.pod_path(number), |record| json!(record.requests));
+        collector.add_tree("request", &requests);
+
+        let mut instances = side.runtime.containers(&uid);
+        instances.extend(
+            side.runtime
+                .sandbox(&uid)
+                .map(|sandbox| ("SANDBOX".into(), sandbox)),
+        );
+        let mut cgroups = details.cgroups.clone();
+        for (name, instance) in &instances {
+            collector.add_tree(&format!("runtime[{name}]"), &instance.config);
+            collector.add(
+                &format!("runtime[{name}].running"),
+                &instance.is_running.to_string(),
+            );
+            cgroups = cgroups.replace(&instance.id, name);
+        }
+        let limits = cgroups
+            .lines()
+            .filter(|line| line.contains(&uid.replace('-', "_")));
+        for (file, value) in limits.filter_map(|line| line.rsplit_once(':')) {
+            collector.add(&format!("cgroup {file}"), value);
+        }
+
+        for mount in details.mounts.lines().filter(|line| line.contains(&uid)) {
+            if let [_, point, kind, options, ..] = mount.split(' ').collect::<Vec<_>>()[..] {
+                // A bind mount of the node's own file system shows the folders that it is made of.
+                let options = options.split(",lowerdir").next().unwrap_or_default();
+                collector.add(&format!("mount {point}"), &format!("{kind} {options}"));
+            }
+        }
+        let links = details.log_links.lines().filter(|line| line.contains(&uid));
+        for (link, target) in links.filter_map(|line| line.split_once(' ')) {
+            collector.add(&format!("link {link}"), target);
+        }
+        add_files(
+            &mut collector,
+            "file",
+            &side.node.path(&format!("/var/lib/kubelet/pods/{uid}")),
+        );
+        let logs = format!("/var/log/pods/{}_{name}_{uid}", side.test.namespace);
+        add_files(&mut collector, "log", &side.node.path(&logs));
+        collector.facts
+    }
+}
+
+/// How often an event came is a matter of timing, and is left out.
+fn add_events(collector: &mut Collector<'_>, uid: &str, events: &[Value]) {
+    for event in events
+        .iter()
+        .filter(|event| event["involvedObject"]["uid"] == uid)
+    {
+        let path = format!(
+            "event {} {} {}",
+            event["type"].text(),
+            event["reason"].text(),
+            event["involvedObject"]["fieldPath"].text()
+        );
+        collector.add(path.trim_end(), event["message"].text());
+    }
+}
+
+fn add_driver_calls(collector: &mut Collector<'_>, marks: [&str; 2], calls: &str) {
+    let about_pod = calls
+        .lines()
+        .filter(|line| marks.iter().any(|mark| line.contains(mark)));
+    for call in about_pod.filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
+        collector.add_tree(
+            &format!("call[{}]", call["method"].text()),
+            &call["request"],
+        );
+    }
+}
+
+/// What goes while it is read is left out.
+fn add_files(collector: &mut Collector<'_>, label: &str, root: &str) {
+    let mut entries = WalkDir::new(root).into_iter();
+    while let Some(entry) = entries.next() {
+        let Ok(entry) = entry else { continue };
+        let Ok(metadata) = entry.path().symlink_metadata() else {
+            continue;
+        };
+        let path = entry
+            .path()
+            .strip_prefix(root)
+            .expect("a path under the root");
+        // What lies under the mount of a subPath is seen in its volume.
+        if metadata.is_dir()
+            && path.starts_with("volume-subpaths")
+            && path.components().count() == 4
+        {
+            entries.skip_current_dir();
+        }
+        let description = format!(
+            "{:o} {}:{} {}",
+            metadata.mode(),
+            metadata.uid(),
+            metadata.gid(),
+            content(entry.path())
+        );
+        collector.add(&format!("{label} /{}", path.display()), &description);
+    }
+}
+
+fn content(path: &Path) -> String {
+    if let Ok(target) = fs::read_link(path) {
+        return format!("-> {}", target.display());
+    }
+    let bytes = path
+        .is_file()
+        .then(|| fs::read(path).unwrap_or_default())
+        .unwrap_or_default();
+    match serde_json::from_slice::<Value>(&bytes) {
+        // The order of fields and the space between them mean nothing.
+        Ok(json) if json.is_object() => json.to_string(),
+        _ => String::from_utf8_lossy(&bytes).into_owned(),
+    }
+}

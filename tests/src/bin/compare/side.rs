@@ -1,0 +1,230 @@
+//! One of the two nodes, with its namespace and plugins, and what each step does there.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use blackbox::driver::{Driver, STAGES};
+use blackbox::{Daemon, Node, Test, Throwaway, Value, View, api, json, lab, widgets};
+use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
+use kube::api::{Patch, PatchParams, PostParams};
+
+use crate::case::{Case, Step};
+use crate::endpoint::{Endpoint, POD_HEADER};
+use crate::features::complete;
+use crate::runtime::{Instance, Runtime};
+
+/// Upstream's limits on its own pace are lifted, so that a batch settles soon. The rest is the lab's.
+const SETTINGS: &str = "{syncFrequency: 10s, kubeAPIQPS: 500, kubeAPIBurst: 1000, eventRecordQPS: 0, registryPullQPS: 0}";
+
+const FIXTURES: &str = r#"
+    {apiVersion: v1, kind: ConfigMap, metadata: {name: config}, data: {plain: "127.0.0.1 text\n", "1.odd-key": ""}, binaryData: {binary: Qf/+Qg==}}
+    ---
+    {apiVersion: v1, kind: Secret, metadata: {name: secret}, stringData: {plain: "127.0.0.1 secret", .hidden: "$(PLAIN)"}}
+    ---
+    {apiVersion: v1, kind: Service, metadata: {name: a-link}, spec: {ports: [{name: web-ui, port: 80}, {name: dns, port: 53, protocol: UDP}]}}
+    ---
+    {apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: $NAMESPACE}, handler: runc, overhead: {podFixed: {cpu: 3m, memory: 5Mi}}}"#;
+
+pub(crate) fn boot(kubelet: Daemon) -> Throwaway {
+    let node = Throwaway::running(kubelet, SETTINGS);
+    node.write(
+        "/var/lib/kubelet/seccomp/allow.json",
+        r#"{"defaultAction": "SCMP_ACT_ALLOW"}"#,
+    );
+    node
+}
+
+pub(crate) struct Side<'a> {
+    pub(crate) node: &'a Node,
+    pub(crate) test: &'a Test,
+    pub(crate) driver: Driver<'a>,
+    pub(crate) runtime: Runtime,
+    pub(crate) endpoint: &'a Endpoint,
+    uids: Mutex<HashMap<usize, String>>,
+}
+
+/// Cases are numbered through the whole run. Both sides call a pod the same.
+pub(crate) fn pod_name(number: usize) -> String {
+    format!("case-{number:05}")
+}
+
+impl<'a> Side<'a> {
+    pub(crate) fn new(node: &'a Node, test: &'a Test, endpoint: &'a Endpoint) -> Self {
+        test.apply(FIXTURES);
+        widgets::offer(test, node);
+        let settings = "{podInfoOnMount: true, fsGroupPolicy: File, volumeLifecycleModes: [Persistent, Ephemeral]}";
+        let driver = Driver::running(test, node, settings, &[STAGES]);
+        Self {
+            node,
+            test,
+            driver,
+            runtime: Runtime::of(node),
+            endpoint,
+            uids: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn uid(&self, number: usize) -> String {
+        self.uids.lock().expect("no panic under the lock")[&number].clone()
+    }
+
+    /// What the endpoint knows the pod by.
+    pub(crate) fn pod_path(&self, number: usize) -> String {
+        format!("{}/{}", self.test.namespace, pod_name(number))
+    }
+
+    pub(crate) fn accepts(&self, manifest: &Value) -> bool {
+        let params = PostParams {
+            dry_run: true,
+            ..Default::default()
+        };
+        let (pods, pod) = (self.pods(), self.placed(0, manifest));
+        unless_refused(api::block_on(pods.create(&params, &pod))).is_some()
+    }
+
+    pub(crate) fn prepare(&self, number: usize, case: &Case) {
+        if case.has_claim() {
+            let source = "{fsType: ext4, volumeAttributes: {a: b}}";
+            self.driver
+                .claim(&pod_name(number), source, "mountOptions: [noatime]");
+        }
+    }
+
+    /// A step that the API server refuses, or that is for something that does not run, does nothing.
+    pub(crate) fn take(&self, number: usize, case: &Case, step: &Step) {
+        let name = pod_name(number);
+        let signal = |target: Option<&Instance>, signal: &str| {
+            if let Some(target) = target.filter(|target| target.is_running) {
+                self.node.try_sh(&format!("kill -{signal} {}", target.pid));
+            }
+        };
+        let containers = || self.runtime.containers(&self.uid(number));
+        let sandbox = || self.runtime.sandbox(&self.uid(number));
+        match step {
+            Step::Create => self.create(number, case),
+            Step::CreateWhileDriverFails(method) => {
+                self.driver.set(&format!("fail-{method}-{name}"));
+                self.create(number, case);
+            }
+            Step::Nothing | Step::RestartKubelet => {}
+            Step::Exit {
+                container,
+                succeeds,
+            } => signal(
+                containers().get(container),
+                if *succeeds { "USR1" } else { "USR2" },
+            ),
+            Step::Kill { container } => signal(containers().get(container), "KILL"),
+            Step::KillSandbox => signal(sandbox().as_ref(), "KILL"),
+            Step::StopSandbox => sandbox()
+                .iter()
+                .for_each(|sandbox| self.runtime.stop_sandbox(&sandbox.id)),
+            Step::FailLivenessOnce => self.endpoint.with_record(&self.pod_path(number), |record| {
+                record.failing_once = ["/live"].into()
+            }),
+            Step::SetReadiness(ready) => {
+                self.endpoint.with_record(&self.pod_path(number), |record| {
+                    record.failing = (!ready).then_some("/ready").into_iter().collect();
+                })
+            }
+            Step::Resize(change) => self.patch(&name, Some("resize"), change),
+            Step::Edit(change) => self.patch(&name, None, change),
+            Step::AddEphemeralContainer(container) => {
+                let mut container = container.clone();
+                complete(&mut container);
+                self.patch(
+                    &name,
+                    Some("ephemeralcontainers"),
+                    &json!({"spec": {"ephemeralContainers": [container]}}),
+                );
+            }
+            Step::Delete { grace_seconds } => {
+                api::delete("Pod", &self.test.namespace, &name, *grace_seconds)
+            }
+            Step::DeleteWhileDriverFails(method) => {
+                self.driver.set(&format!("fail-{method}-{name}"));
+                self.test.delete("Pod", &name);
+            }
+        }
+    }
+
+    pub(crate) fn mend_driver(&self) {
+        self.node
+            .sh(&format!("rm -f {}/fail-*", self.driver.folder));
+    }
+
+    fn create(&self, number: usize, case: &Case) {
+        let (pods, pod) = (self.pods(), self.placed(number, &case.manifest()));
+        let created =
+            api::block_on(pods.create(&PostParams::default(), &pod)).expect("a valid pod");
+        let uid = created.metadata.uid.expect("a UID");
+        self.uids
+            .lock()
+            .expect("no panic under the lock")
+            .insert(number, uid);
+    }
+
+    fn patch(&self, name: &str, subresource: Option<&str>, change: &Value) {
+        let (pods, params, change) = (
+            self.pods(),
+            PatchParams::default(),
+            Patch::Strategic(change),
+        );
+        unless_refused(match subresource {
+            Some(part) => api::block_on(pods.patch_subresource(part, name, &params, &change)),
+            None => api::block_on(pods.patch(name, &params, &change)),
+        });
+    }
+
+    fn pods(&self) -> Api<Pod> {
+        Api::namespaced(api::client(), &self.test.namespace)
+    }
+
+    /// The manifest with this side's names in it.
+    fn placed(&self, number: usize, manifest: &Value) -> Pod {
+        let port = (20_000 + number % 10_000).to_string();
+        let text = manifest
+            .to_string()
+            .replace("\"$PORT\"", &port)
+            .replace("$PORT", &port)
+            .replace("$HUB", lab::HUB_IP)
+            .replace(
+                "$CLAIM",
+                &blackbox::storage::volume_name(self.test, &pod_name(number)),
+            )
+            .replace("$NAMESPACE", &self.test.namespace);
+        let mut pod: Value = serde_json::from_str(&text).expect("JSON");
+        sign_requests(
+            &mut pod,
+            &json!({"name": POD_HEADER, "value": self.pod_path(number)}),
+        );
+        pod["metadata"]["name"] = pod_name(number).into();
+        pod["spec"]["nodeName"] = self.node.name.as_str().into();
+        serde_json::from_value(pod).expect("a pod")
+    }
+}
+
+fn sign_requests(value: &mut Value, header: &Value) {
+    if let Some(request) = value.get_mut("httpGet") {
+        request["httpHeaders"] = [request["httpHeaders"].items(), std::slice::from_ref(header)]
+            .concat()
+            .into();
+    }
+    match value {
+        Value::Object(fields) => fields
+            .values_mut()
+            .for_each(|field| sign_requests(field, header)),
+        Value::Array(items) => items
+            .iter_mut()
+            .for_each(|item| sign_requests(item, header)),
+        _ => {}
+    }
+}
+
+fn unless_refused(answer: kube::Result<Pod>) -> Option<Pod> {
+    match answer {
+        Err(kube::Error::Api(status)) if [403, 422].contains(&status.code) => None,
+        answer => Some(answer.expect("the API server to answer")),
+    }
+}
