@@ -40,6 +40,8 @@ fn apply(event: Event<Pod>, listing: &mut Option<PodSet>, current: &watch::Sende
         Event::InitDone => {
             let mut listed = listing.take().unwrap_or_default();
             listed.is_complete = true;
+            let known: Vec<_> = current.borrow().pods.keys().cloned().collect();
+            listed.vanished = known.into_iter().filter(|uid| !listed.has(uid)).collect();
             return drop(current.send_replace(listed));
         }
         Event::Delete(pod) => {

@@ -21,6 +21,8 @@ pub(crate) struct PodSet {
     pub(crate) pods: BTreeMap<String, Arc<Pod>>,
     /// The UIDs of pods that exist or may, but of which no version could be decoded.
     pub(crate) unreadable: BTreeSet<String>,
+    /// The UIDs of pods that the last listing lacked, and whose deletion was never seen.
+    pub(crate) vanished: BTreeSet<String>,
     /// A pod that is not in the set is known to be gone only then.
     pub(crate) is_complete: bool,
 }

@@ -44,11 +44,19 @@ impl Entry {
         }
     }
 
-    /// Its source no longer has it.
-    pub(super) fn remove(&mut self) {
-        self.assignment
-            .send_if_modified(|assignment| !std::mem::replace(&mut assignment.removed, true));
-        let is_forced = self.assignment.borrow().is_removed_by_force();
+    /// Its source no longer has it. An object that we see leave the API before we are done with it was deleted by force.
+    /// One that has `vanished` while we were cut off keeps its grace period, as upstream's does.
+    pub(super) fn remove(&mut self, vanished: bool) {
+        self.assignment.send_if_modified(|assignment| {
+            if assignment.removed {
+                return false;
+            }
+            let is_from_api = assignment.pod.spec.is_some() && !assignment.pod.is_static();
+            assignment.is_forced = is_from_api && !vanished;
+            assignment.removed = true;
+            true
+        });
+        let is_forced = self.assignment.borrow().is_forced;
         self.leave(is_forced.then_some(0));
     }
 

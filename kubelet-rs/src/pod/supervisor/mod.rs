@@ -132,7 +132,7 @@ impl Supervisor {
             .collect();
         for (uid, entry) in &mut self.entries {
             if !wanted.contains_key(uid) {
-                entry.remove();
+                entry.remove(api.vanished.contains(uid));
             }
         }
         self.adopt_orphans(&wanted, &api, &manifests);
@@ -191,6 +191,7 @@ impl Supervisor {
             published: published(&pod, api),
             pod,
             removed: false,
+            is_forced: false,
             rejection,
             failure: None,
             pending_resize: None,
@@ -209,6 +210,7 @@ impl Supervisor {
             pod,
             published: None,
             removed: true,
+            is_forced: false,
             rejection: None,
             failure: None,
             pending_resize: None,
@@ -221,7 +223,7 @@ impl Supervisor {
         let is_removed = assignment.removed;
         let mut entry = Entry::new(assignment);
         if is_removed {
-            entry.remove();
+            entry.remove(false);
         }
         let ties = Ties {
             assignment: entry.assignment.subscribe(),

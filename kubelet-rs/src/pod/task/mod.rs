@@ -34,17 +34,12 @@ pub(super) struct Assignment {
     pub(super) published: Option<Arc<Pod>>,
     /// Its source no longer has it.
     pub(super) removed: bool,
+    /// It was deleted with no grace period.
+    pub(super) is_forced: bool,
     pub(super) rejection: Option<Rejection>,
     pub(super) failure: Option<Failure>,
     /// Why `pod` has other resources than its source asks for.
     pub(super) pending_resize: Option<Rejection>,
-}
-
-impl Assignment {
-    /// An object leaves the API before we are done with it only when it is deleted by force, with no grace period.
-    pub(super) fn is_removed_by_force(&self) -> bool {
-        self.removed && self.pod.spec.is_some() && !self.pod.is_static()
-    }
 }
 
 /// A task's ties to the supervisor.
@@ -176,11 +171,12 @@ impl Task {
 
     fn follow_assignment(&mut self) {
         let assignment = self.ties.assignment.borrow_and_update().clone();
-        let is_forced = assignment.is_removed_by_force();
+
         let Assignment {
             pod,
             published,
             removed,
+            is_forced,
             rejection,
             failure,
             pending_resize,

@@ -221,3 +221,20 @@ fn containers_that_were_never_due_are_not_shown_as_killed() {
         [true, false, false]
     );
 }
+
+#[test]
+fn a_pod_that_went_while_the_node_was_cut_off_gets_its_grace_period() {
+    let node = running(PLAIN, 20);
+    node.set_api_reachable(false);
+    node.allow_kill("web", 30);
+    node.world().api.remove("pods", "web");
+    node.world().api.compact();
+    node.set_api_reachable(true);
+    node.wait(60);
+    let codes: Vec<_> = node
+        .exits("main")
+        .into_iter()
+        .map(|(_, code)| code)
+        .collect();
+    assert_eq!(codes, [TERMINATED]);
+}

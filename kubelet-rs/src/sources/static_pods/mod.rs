@@ -141,6 +141,7 @@ impl Folder {
                 .map(|pod| (pod.pod_uid().to_owned(), pod.clone()))
                 .collect(),
             unreadable: unclaimed.map(|(uid, _)| uid.clone()).collect(),
+            vanished: Default::default(),
             is_complete: listed.is_ok(),
         }
     }
