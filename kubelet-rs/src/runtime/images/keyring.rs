@@ -1,5 +1,6 @@
 //! Registry logins, from pull secrets and from the node's own Docker configuration.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +12,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::Reference;
+use super::reference::plain_pattern;
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Login {
@@ -132,15 +134,21 @@ impl Keyring {
         }
         Ok(keyring)
     }
+}
 
-    /// The more specific ones first.
-    pub(super) fn logins<'a>(&'a self, image: &'a Reference) -> impl Iterator<Item = Login> + 'a {
-        self.0
-            .iter()
-            .rev()
-            .filter(|(pattern, _)| image.matches(pattern))
-            .map(|(_, login)| login.clone())
-    }
+/// As upstream's `BasicDockerKeyring`: the logins of all the keyrings together, the more specific ones first.
+pub(super) fn logins(keyrings: &[Keyring], image: &Reference) -> Vec<Login> {
+    let entries = keyrings.iter().flat_map(|keyring| &keyring.0);
+    let mut matching: Vec<_> = entries
+        .filter(|(pattern, _)| image.matches(pattern))
+        .map(|(pattern, login)| (plain_pattern(pattern), login))
+        .collect();
+    // Docker Hub's old name is the last resort.
+    matching.sort_by_key(|(pattern, _)| (pattern == "index.docker.io", Reverse(pattern.clone())));
+    matching
+        .into_iter()
+        .map(|(_, login)| login.clone())
+        .collect()
 }
 
 #[cfg(test)]
@@ -156,8 +164,8 @@ mod tests {
             (format!("\u{feff}{{\"auths\": {entries}}}\r\n"), false),
         ] {
             let keyring = Keyring::parse(text.as_bytes(), is_legacy).unwrap();
-            let logins: Vec<_> = keyring
-                .logins(&image)
+            let logins: Vec<_> = logins(&[keyring], &image)
+                .into_iter()
                 .map(|login| format!("{}/{}", login.username, login.password))
                 .collect();
             assert_eq!(logins, ["team/p:w", "all/p"]);
@@ -187,8 +195,26 @@ mod tests {
         ] {
             let text = format!(r#"{{"Auths": {{"other": null, "example.com": {login}}}}}"#);
             let keyring = Keyring::parse(text.as_bytes(), false).unwrap();
-            let found = keyring.logins(&image).next().unwrap();
+            let found = logins(&[keyring], &image).remove(0);
             assert_eq!([found.username, found.password], ["user", "pw"], "{login}");
+        }
+    }
+
+    #[test]
+    fn the_most_specific_login_of_all_secrets_is_first() {
+        let keyring = |pattern: &str| {
+            let text = format!(r#"{{"{pattern}": {{"username": "{pattern}"}}}}"#);
+            Keyring::parse(text.as_bytes(), true).unwrap()
+        };
+        for (image, patterns) in [
+            (
+                "example.com/team/app",
+                ["https://example.com", "example.com/team"],
+            ),
+            ("busybox", ["https://index.docker.io/v1/", "docker.io"]),
+        ] {
+            let found = logins(&patterns.map(keyring), &Reference::parse(image).unwrap());
+            assert_eq!([&found[1].username, &found[0].username], patterns);
         }
     }
 }

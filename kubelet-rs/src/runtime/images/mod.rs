@@ -100,14 +100,14 @@ impl Images {
         sandbox: &cri::PodSandboxConfig,
         runtime_handler: &str,
     ) -> Result<cri::Image, Error> {
-        let mut node_keyrings = vec![Keyring::from_node(&self.root_dir).await];
+        let mut provided = Vec::new();
         for provider in &self.providers {
-            node_keyrings.push(provider.keyring(image).await);
+            provided.push(provider.keyring(image).await);
         }
-        let logins = secrets
-            .iter()
-            .chain(&node_keyrings)
-            .flat_map(|keyring| keyring.logins(image))
+        let of_node = [Keyring::from_node(&self.root_dir).await];
+        let logins = [secrets, &of_node, &provided]
+            .into_iter()
+            .flat_map(|keyrings| keyring::logins(keyrings, image))
             .collect();
         let key = PullKey {
             image: image.tagged.clone(),

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use component::GoDuration;
 use component::document::{self, Problem};
 use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
+use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
 use super::{Keyring, Reference};
@@ -38,6 +39,9 @@ pub(super) struct Provider {
     /// By repository, by registry, or under the empty key, as the plugin says.
     #[serde(skip)]
     cache: Mutex<HashMap<String, (Instant, Keyring)>>,
+    /// The runs that are under way, by repository. Pods that arrive together share one.
+    #[serde(skip)]
+    runs: Mutex<HashMap<String, Weak<OnceCell<Keyring>>>>,
 }
 
 #[derive(Deserialize)]
@@ -122,6 +126,22 @@ impl Provider {
         {
             return Keyring::default();
         }
+        let run = self.shared_run(&image.repository);
+        run.get_or_init(|| self.cached_or_new(image)).await.clone()
+    }
+
+    fn shared_run(&self, repository: &str) -> Arc<OnceCell<Keyring>> {
+        let mut runs = self.runs.lock().unwrap_or_else(PoisonError::into_inner);
+        runs.retain(|_, run| run.strong_count() > 0);
+        let run = runs
+            .get(repository)
+            .and_then(Weak::upgrade)
+            .unwrap_or_default();
+        runs.insert(repository.to_owned(), Arc::downgrade(&run));
+        run
+    }
+
+    async fn cached_or_new(&self, image: &Reference) -> Keyring {
         let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         cache().retain(|_, (expiry, _)| *expiry > Instant::now());
         if let Some((_, keyring)) = [&image.repository, image.registry(), ""]
@@ -186,5 +206,28 @@ impl Provider {
         }
         serde_json::from_slice(&output.stdout)
             .map_err(|_| std::io::Error::other("its output is no CredentialProviderResponse"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn pods_that_arrive_together_share_one_run() {
+        let runs = tempfile::NamedTempFile::new().unwrap();
+        let script = r#"echo run >>"$0"; echo '{"cacheKeyType": "Image"}'"#;
+        let settings = serde_json::json!({
+            "name": "sh", "matchImages": ["example.com"], "defaultCacheDuration": "0s", "apiVersion": "v1",
+            "args": ["-c", script, runs.path()],
+        });
+        let provider = Provider {
+            program: "/bin/sh".into(),
+            ..serde_json::from_value(settings).unwrap()
+        };
+        let image = Reference::parse("example.com/app").unwrap();
+        futures::future::join_all([(); 20].map(|()| provider.keyring(&image))).await;
+        provider.keyring(&image).await;
+        assert_eq!(std::fs::read_to_string(runs.path()).unwrap(), "run\nrun\n");
     }
 }

@@ -80,16 +80,8 @@ impl Reference {
 
     /// A pattern's host has as many labels as the registry's, each of which may hold `*`. Its path is a prefix.
     pub(super) fn matches(&self, pattern: &str) -> bool {
-        let (host, path) = split_host(
-            pattern
-                .strip_prefix("https://")
-                .or(pattern.strip_prefix("http://"))
-                .unwrap_or(pattern),
-        );
-        let path = path
-            .strip_prefix("v1/")
-            .or(path.strip_prefix("v2/"))
-            .unwrap_or(path);
+        let pattern = plain_pattern(pattern);
+        let (host, path) = split_host(&pattern);
         let host = if host == "index.docker.io" {
             DEFAULT_REGISTRY
         } else {
@@ -104,6 +96,22 @@ impl Reference {
                 .split('.')
                 .zip(own_name.split('.'))
                 .all(|(pattern, label)| glob(pattern, label))
+    }
+}
+
+/// Without a scheme, or the API's version at the start of its path.
+pub(super) fn plain_pattern(pattern: &str) -> String {
+    let without_scheme = pattern
+        .strip_prefix("https://")
+        .or(pattern.strip_prefix("http://"));
+    let (host, path) = split_host(without_scheme.unwrap_or(pattern));
+    match path
+        .strip_prefix("v1/")
+        .or(path.strip_prefix("v2/"))
+        .unwrap_or(path)
+    {
+        "" => host.to_owned(),
+        path => format!("{host}/{path}"),
     }
 }
 
