@@ -53,6 +53,18 @@ fn a_local_folder_gets_its_options_and_its_group() {
 }
 
 #[test]
+fn pods_that_arrive_together_both_find_a_local_folder_given_to_their_group() {
+    let (test, node) = (Test::new(), first_node());
+    let folder = host_folder(&node, &test);
+    node.sh(&format!("cd {folder}; seq 30000 | xargs touch"));
+    let volume = claim(&test, "data", local("node1", &folder));
+    let spec = "{restartPolicy: Never, securityContext: {fsGroup: 2000}, containers: [{sh: 'test $(stat -c %g /v /v/$(ls -U /v | tail -n 1) | sort -u) = 2000'}]}";
+    for pod in ["a", "b"].map(|name| test.pod(name, mounting(&volume, spec))) {
+        pod.until_phase("Succeeded");
+    }
+}
+
+#[test]
 fn a_local_volume_of_another_node_is_not_mounted() {
     let test = Test::new();
     let volume = claim(
@@ -100,7 +112,10 @@ fn other_kinds_are_refused_with_the_driver_to_use() {
     let inline = test.pod("inline", mounting(source, ""));
     let claimed = test.pod("claimed", mounting(claim(&test, "data", source), ""));
     upstream_kubelet_fails("it leaves such pods pending, and names no driver", || {
-        eventually("a refusal", || inline.get().phase() == "Failed");
+        eventually("a refusal", || {
+            inline.get()["status"]["reason"] == "UnsupportedField"
+        });
+        assert_eq!(inline.get().phase(), "Pending");
         let message = inline.get()["status"]["message"].text().to_owned();
         assert!(
             message.contains("spec.volumes[v].cephfs") && message.contains("cephfs.csi.ceph.com"),

@@ -1,5 +1,6 @@
 //! `local`: a folder or a disk of this node.
 
+use std::ffi::OsStr;
 use std::io::Read;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -12,13 +13,17 @@ use super::{Terms, block};
 use crate::volumes::error::{Error, FileResult, unmet};
 use crate::volumes::host::command::{self, Tool, WHOLE_DISK_TIMEOUT};
 use crate::volumes::host::ownership::FsGroup;
-use crate::volumes::host::{may_hang, may_hang_on};
+use crate::volumes::host::{may_hang, may_hang_on, mounts};
 use crate::volumes::job::{Job, Mounted, Mounter, Usage};
 use crate::volumes::layout;
+use crate::volumes::limiter::Limiter;
 
 const BLKID_FOUND_NOTHING: i32 = 2;
 /// All that `fsck` can say short of "errors remain": it repaired, or it has no checker for this file system.
 const FSCK_MAY_MOUNT: [i32; 4] = [1, 2, 3, 8];
+
+/// By a volume's name in the ledger. A second pod must not start while the first is giving the files to their group.
+static SET_UPS: Limiter<String, 1> = Limiter::new();
 
 pub(crate) struct Local {
     path: PathBuf,
@@ -104,10 +109,12 @@ impl Mounter for Local {
         }
         let path = job.paths.volume(layout::LOCAL, &self.terms.name);
         // Files are not given to another group under a pod that runs, whether it is this one or another.
+        let _one_at_a_time = job.unless_stopped(SET_UPS.acquire(name)).await?;
         let is_adopted = job.has_started() && command::is_mounted(&path).await?;
+        let is_first = is_alone || !is_mounted_for_another_pod(&path).await?;
         let needs_group = *self
             .needs_group
-            .get_or_insert(is_alone && !is_adopted && !self.terms.read_only);
+            .get_or_insert(is_first && !is_adopted && !self.terms.read_only);
         let options = [vec!["bind".to_owned()], self.terms.options()].concat();
         command::mount(
             "none",
@@ -123,6 +130,17 @@ impl Mounter for Local {
         }
         Ok(Mounted::new(job, path, Usage::Managed))
     }
+}
+
+async fn is_mounted_for_another_pod(own: &Path) -> Result<bool, Error> {
+    /// The pod's UID, `volumes`, the plugin and the volume.
+    fn last_parts(path: &Path) -> Vec<&OsStr> {
+        path.iter().rev().take(4).collect()
+    }
+    let table = may_hang(mounts::table).await?;
+    let own = last_parts(own);
+    let mut points = table.iter().map(|mount| last_parts(&mount.point));
+    Ok(points.any(|other| other != own && other.get(..3) == own.get(..3)))
 }
 
 /// Formats the disk only if it bears no signature of any kind.
