@@ -1,10 +1,12 @@
 //! The defaults that the API server gives a pod, for a manifest that never passes through it.
 //! A part of the wrong type is left alone here, and reported when the manifest is decoded.
 
+use k8s_openapi::api::core::v1::{Pod, ResourceRequirements};
 use serde_json::{Value, json};
 
 use crate::quantity::{self, Quantity};
 use crate::runtime::Reference;
+use crate::spec::demand;
 
 pub(super) fn apply(pod: &mut Value) {
     let Some(spec) = pod.get_mut("spec") else {
@@ -18,6 +20,7 @@ pub(super) fn apply(pod: &mut Value) {
     for list in ["initContainers", "containers"] {
         items(spec, list).for_each(|item| container(item, is_on_host));
     }
+    canonicalize_all(spec);
     for volume in items(spec, "volumes").filter(|volume| {
         volume
             .as_object()
@@ -43,19 +46,10 @@ fn container(container: &mut Value, is_on_host: bool) {
             json!({"protocol": "TCP", "hostPort": is_on_host.then(|| port["containerPort"].clone())}),
         );
     }
+    canonicalize_all(container);
     let Some(resources) = container.get_mut("resources") else {
         return;
     };
-    for side in ["limits", "requests"] {
-        for (name, amount) in resources
-            .get_mut(side)
-            .and_then(Value::as_object_mut)
-            .into_iter()
-            .flatten()
-        {
-            canonicalize(name, amount);
-        }
-    }
     let limits = resources["limits"].clone();
     if limits.is_object() {
         fill(resources, json!({"requests": {}}));
@@ -63,6 +57,41 @@ fn container(container: &mut Value, is_on_host: bool) {
             .get_mut("requests")
             .into_iter()
             .for_each(|requests| fill(requests, limits.clone()));
+    }
+}
+
+/// As upstream's `defaultPodRequests`: a pod with limits of its own requests what its containers do, or else those limits.
+pub(super) fn pod_requests(pod: &mut Pod) {
+    let of_containers = demand::container_requests(pod);
+    let Some(ResourceRequirements {
+        limits: Some(limits),
+        requests,
+        ..
+    }) = pod.spec.as_mut().and_then(|spec| spec.resources.as_mut())
+    else {
+        return;
+    };
+    let sums = ["cpu", "memory"].into_iter().filter_map(|name| {
+        Some((
+            name.to_owned(),
+            quantity::from_amount(name, *of_containers.get(name)?),
+        ))
+    });
+    for (name, amount) in sums.chain(limits.clone()) {
+        requests
+            .get_or_insert_default()
+            .entry(name)
+            .or_insert(amount);
+    }
+}
+
+fn canonicalize_all(owner: &mut Value) {
+    for side in ["/resources/limits", "/resources/requests"] {
+        let amounts = owner.pointer_mut(side).and_then(Value::as_object_mut);
+        amounts
+            .into_iter()
+            .flatten()
+            .for_each(|(name, amount)| canonicalize(name, amount));
     }
 }
 

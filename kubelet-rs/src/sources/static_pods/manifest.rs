@@ -105,11 +105,12 @@ fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, Proble
     if !tolerations.contains(&stays) {
         tolerations.push(stays);
     }
-    let pod = Pod {
+    let mut pod = Pod {
         metadata,
         spec: Some(spec),
         status: None,
     };
+    defaults::pod_requests(&mut pod);
     validate(&pod)?;
     Ok(Manifest {
         pod,
@@ -353,5 +354,19 @@ mod tests {
             let problem = parse(&format!("{HEAD}{spec}")).err().unwrap();
             assert!(problem.contains(expected), "{problem}");
         }
+    }
+
+    #[test]
+    fn a_pod_with_limits_of_its_own_gets_requests() {
+        let container = "{name: a, image: app, resources: {requests: {cpu: 100m}}}";
+        let spec = format!(
+            "{{resources: {{limits: {{cpu: 1, memory: 1Gi}}}}, containers: [{container}]}}"
+        );
+        let pod = parse(&format!("{HEAD}spec: {spec}")).unwrap().pod;
+        let requests = serde_json::json!({"cpu": "100m", "memory": "1Gi"});
+        assert_eq!(
+            serde_json::json!(pod.spec)["resources"]["requests"],
+            requests
+        );
     }
 }
