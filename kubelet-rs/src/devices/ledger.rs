@@ -81,6 +81,16 @@ impl Ledger {
         })
     }
 
+    /// Whether it did. A resource stays while it has devices, or a pod holds one.
+    pub(super) fn forget(&mut self, resource: &str) -> bool {
+        let is_held = self
+            .holdings
+            .keys()
+            .any(|holder| holder.resource == resource);
+        let is_absent = self.devices.get(resource).is_some_and(Vec::is_empty);
+        is_absent && !is_held && self.devices.remove(resource).is_some()
+    }
+
     pub(super) fn healthy(&self, resource: &str) -> impl Iterator<Item = &Device> + use<'_> {
         self.devices
             .get(resource)
@@ -221,5 +231,22 @@ mod tests {
             take(&mut ledger, "three", "main", 2, "").unwrap_err(),
             "it needs 2 of a/b, and 1 are healthy and free"
         );
+    }
+
+    #[test]
+    fn a_resource_is_forgotten_only_once_no_pod_holds_it() {
+        let holder = Holder {
+            pod_uid: "a".into(),
+            container: "main".into(),
+            resource: "a.io/gpu".into(),
+        };
+        let mut ledger = Ledger {
+            devices: [("a.io/gpu".into(), Vec::new())].into(),
+            holdings: [(holder, Holding::default())].into(),
+        };
+        assert!(!ledger.forget("a.io/gpu"));
+        ledger.holdings.clear();
+        assert!(ledger.forget("a.io/gpu"));
+        assert_eq!(ledger.counts().count(), 0);
     }
 }

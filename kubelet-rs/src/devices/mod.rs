@@ -55,10 +55,31 @@ impl Devices {
 
     /// Opens the sockets for device plugins, and for those who ask which pod has which device.
     pub(crate) fn serve(&self, root_dir: &Path, pods: Registry) -> anyhow::Result<()> {
+        self.forget_absent_plugins();
         self.accept_registrations()
             .with_context(|| format!("cannot serve device plugins in {FOLDER}"))?;
         self.serve_pod_resources(root_dir, pods)
             .context("cannot serve the pod resources API")
+    }
+
+    /// The checkpoint names resources whose plugins may never come back.
+    fn forget_absent_plugins(&self) {
+        let resources: Vec<_> = self.ledger.borrow().devices.keys().cloned().collect();
+        for resource in resources {
+            let (devices, mut plugins) = (self.clone(), self.plugins.subscribe());
+            self.tasks.spawn_finite("device-plugin", async move {
+                let is_back = async {
+                    plugins
+                        .wait_for(|all| all.contains_key(&resource))
+                        .await
+                        .is_ok()
+                };
+                tokio::select! {
+                    _ = is_back => {}
+                    () = devices.forget(&resource) => {}
+                }
+            });
+        }
     }
 
     pub(crate) fn subscribe(&self) -> watch::Receiver<Ledger> {

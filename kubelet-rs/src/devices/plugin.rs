@@ -178,6 +178,22 @@ impl Devices {
                 .into_iter()
                 .for_each(Vec::clear)
         });
+        self.forget(resource).await;
+    }
+
+    /// Forgets a resource once the Node has shown it as 0 and no pod holds it, since its name may be put to other use.
+    pub(super) async fn forget(&self, resource: &str) {
+        sleep(ABSENCE).await;
+        let mut changes = self.subscribe();
+        while !self
+            .ledger
+            .send_if_modified(|ledger| ledger.forget(resource))
+        {
+            changes.changed().await.ok();
+        }
+        if let Err(problem) = self.save().await {
+            tracing::warn!("{problem}");
+        }
     }
 
     async fn follow_lists(&self, plugin: &Plugin) -> Result<(), Status> {

@@ -66,7 +66,11 @@ pub fn check_allocation(node: &Node) {
     user(&test, node, "greedy", 2).until_phase("Failed");
     first.delete();
     first.until_gone();
-    assert_eq!(user(&test, node, "second", 2).sh("echo $WIDGETS"), "ab");
+    let container = format!(
+        "{{env: [{{name: COPY, value: $(WIDGETS)}}], resources: {{limits: {{{WIDGET}: 2}}}}}}"
+    );
+    let second = test.pod("second", node.spec(format!("containers: [{container}]")));
+    assert_eq!(second.sh("echo $WIDGETS $COPY"), "ab $(WIDGETS)");
     plugin.delete();
     until_widgets(node, "3", "0");
 }

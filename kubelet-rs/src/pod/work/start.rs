@@ -195,15 +195,14 @@ impl Worker {
                 }
             }
         }
-        let mut defaults = inputs.service_variables(&self.pod, changes).await?;
-        defaults.extend(equipment.variables.clone());
-        environment::build(
-            &self.pod,
-            container,
-            &referenced,
-            defaults,
-            &context.machine.allocatable_quantities(),
-        )
+        let defaults = inputs.service_variables(&self.pod, changes).await?;
+        let allocatable = context.machine.allocatable_quantities();
+        let mut environment =
+            environment::build(&self.pod, container, &referenced, defaults, &allocatable)?;
+        for (name, value) in &equipment.variables {
+            environment.add_if_unset(name, value)?;
+        }
+        Ok(environment)
     }
 
     async fn launch(
@@ -232,7 +231,12 @@ impl Worker {
         runtime
             .start_container(&id)
             .await
-            .map_err(failed("RunContainerError"))?;
+            .map_err(failed("RunContainerError"))
+            // As upstream's `recordContainerEvent`, so that the events of one failure are counted together.
+            .map_err(|obstacle| Obstacle {
+                message: obstacle.message.replace(&id, name),
+                ..obstacle
+            })?;
         self.normal(name, "Started", format!("Started container {name}"));
         Ok(id)
     }

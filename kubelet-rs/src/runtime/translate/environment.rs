@@ -231,6 +231,14 @@ impl Environment {
         &self.pairs
     }
 
+    /// For a device plugin's variables, which yield to all others and take no part in their expansion.
+    pub(crate) fn add_if_unset(&mut self, name: &str, value: &str) -> Result<(), String> {
+        if self.positions.contains_key(name) {
+            return Ok(());
+        }
+        self.set(name.to_owned(), value.to_owned())
+    }
+
     pub(super) fn into_pairs(self) -> Vec<(String, String)> {
         self.pairs
     }
