@@ -88,22 +88,24 @@ pub(super) fn add(status: &mut PodStatus, state: &PodState, now: Timestamp) {
 
 fn condition(state: &PodState, kind: &str, finding: Finding, now: Timestamp) -> PodCondition {
     let status = if finding.holds { "True" } else { "False" };
-    let unchanged = state
-        .status
-        .conditions
-        .iter()
-        .flatten()
-        .find(|old| old.type_ == kind && old.status == status);
+    let is_about_resize = kind.starts_with("PodResize");
+    let mut published = state.status.conditions.iter().flatten();
+    let old = published.find(|old| old.type_ == kind && old.status == status);
+    let unchanged = old.filter(|old| !is_about_resize || old.reason == finding.reason);
+    let since = unchanged
+        .and_then(|old| old.last_transition_time.clone())
+        .unwrap_or(whole_seconds(now));
+    // While a later resize is pending, the one in progress is still that of an earlier generation.
+    let earlier = old.filter(|_| kind == "PodResizeInProgress" && state.pending_resize.is_some());
     PodCondition {
         type_: kind.to_owned(),
         status: status.to_owned(),
         reason: finding.reason,
         message: finding.message,
-        last_transition_time: unchanged
-            .and_then(|old| old.last_transition_time.clone())
-            .or(Some(whole_seconds(now))),
-        last_probe_time: None,
-        observed_generation: state.pod.metadata.generation,
+        last_probe_time: is_about_resize.then(|| since.clone()),
+        last_transition_time: Some(since),
+        observed_generation: earlier
+            .map_or(state.pod.metadata.generation, |old| old.observed_generation),
     }
 }
 

@@ -6,6 +6,7 @@ use super::has_condition;
 use crate::simulation::faults::{Fault, Operation::*};
 use crate::simulation::node::Node;
 use crate::simulation::runtime_service::WORKING_SET_BYTES;
+use crate::spec::PodExt;
 
 const MIB: i64 = 1 << 20;
 
@@ -100,6 +101,28 @@ fn a_deferred_resize_is_applied_as_soon_as_there_is_room() {
     node.wait(1);
     assert_eq!(node.times(Resize, "main"), [111.0]);
     assert!(!has_condition(&node.pod("web"), "PodResizePending"));
+}
+
+#[test]
+fn a_resize_in_progress_keeps_its_generation_while_a_later_one_is_pending() {
+    let node = running("NotRequired");
+    node.inject(Resize, Fault::IsSlow(20));
+    for mebibytes in [200, 1 << 20] {
+        resize(&node, mebibytes);
+        node.wait(1);
+    }
+    let conditions = node.pod("web").pod_status().conditions.clone().unwrap();
+    let generation = |kind: &str| {
+        conditions
+            .iter()
+            .find(|each| each.type_ == kind)
+            .unwrap()
+            .observed_generation
+    };
+    assert_eq!(
+        ["PodResizeInProgress", "PodResizePending"].map(generation),
+        [Some(2), Some(3)]
+    );
 }
 
 #[test]
