@@ -35,7 +35,8 @@ fn containers_in_a_child_cgroup_or_in_none_of_their_pods_have_figures() {
 
     // As under gVisor or Kata, the pod's cgroup has none for the container.
     let runc = r#"#!/bin/sh
-        case "$*" in *" create "*) sed -i 's/"cgroupsPath":"[^:]*/"cgroupsPath":"elsewhere.slice/' config.json ;; esac
+        bundle=$(echo "$*" | sed -n 's/.* create .*--bundle \([^ ]*\).*/\1/p')
+        [ -z "$bundle" ] || sed -i 's/"cgroupsPath":"[^:]*/"cgroupsPath":"elsewhere.slice/' "$bundle/config.json"
         exec /usr/sbin/real-runc "$@""#;
     node.sh("mv /usr/sbin/runc /usr/sbin/real-runc");
     node.write("/usr/sbin/runc", runc);

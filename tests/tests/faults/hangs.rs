@@ -159,6 +159,8 @@ fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
         pod.is("Ready") && pod.container_id("main") != last_mirror.container_id("main")
     });
     node.until_rid_of(&[old.uid()]);
+    // The driver waits for all pods of its namespace to go.
+    node.sh("rm /etc/kubernetes/manifests/static.json");
 }
 
 #[test]
@@ -200,6 +202,8 @@ fn a_paused_runtime_is_reported_and_holds_up_neither_probes_nor_pressure() {
 #[test]
 fn programs_that_hang_are_killed() {
     let node = Throwaway::running(Daemon::Ours, "");
+    // Or this kubelet would run the plugin, and use up its one hang.
+    node.sh("systemctl stop kubelet");
     let hang_once = |name: &str, seconds: u32, afterwards: &str| {
         let path = format!("/usr/local/bin/{name}");
         node.write(
@@ -220,7 +224,7 @@ fn programs_that_hang_are_killed() {
     let mut kubeconfig = yaml(&node.sh("cat /etc/kubernetes/kubelet.conf"));
     kubeconfig["users"][0]["user"] = json!({"exec": plugin});
     node.write("/etc/kubernetes/kubelet.conf", kubeconfig.to_string());
-    node.sh("systemctl restart kubelet");
+    node.sh("systemctl start kubelet");
     let kubelet = || node.sh("systemctl show -P MainPID kubelet");
     let hanging = || node.sh("pgrep -cfx 'sleep 77[12]' || true");
     let before = kubelet();

@@ -196,10 +196,10 @@ fn content(path: &Path) -> String {
     if let Ok(target) = fs::read_link(path) {
         return format!("-> {}", target.display());
     }
-    let bytes = path
-        .is_file()
-        .then(|| fs::read(path).unwrap_or_default())
-        .unwrap_or_default();
+    if !path.is_file() {
+        return String::new();
+    }
+    let bytes = fs::read(path).unwrap_or_default();
     match serde_json::from_slice::<Value>(&bytes) {
         // The order of fields and the space between them mean nothing.
         Ok(json) if json.is_object() => json.to_string(),
