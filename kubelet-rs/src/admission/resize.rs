@@ -54,16 +54,23 @@ impl Admission {
             .iter()
             .filter(|(uid, _)| *uid != wanted.pod_uid())
             .map(|(_, claim)| claim);
-        let never =
-            fit::check_resources(&claim, [].iter(), allocatable).map_err(|why| ("Infeasible", why));
-        let not_now =
-            || fit::check_resources(&claim, others, allocatable).map_err(|why| ("Deferred", why));
-        never
-            .and_then(|()| not_now())
-            .err()
-            .map(|(reason, why)| Rejection {
-                reason: reason.to_owned(),
-                message: why.message,
+        let exceeds_node = |name: &str| {
+            let (requested, capacity) = (claim.requests.get(name)?, allocatable.get(name)?);
+            (requested > capacity).then(|| Rejection {
+reason: "Infeasible".to_owned(),
+message: format!("Node didn't have enough capacity: {name}, requested: {requested}, capacity: {capacity}"),
+})
+        };
+        ["memory", "cpu"]
+            .into_iter()
+            .find_map(exceeds_node)
+            .or_else(|| {
+                let Rejection { message, .. } =
+                    fit::check_resources(&claim, others, allocatable).err()?;
+                Some(Rejection {
+                    reason: "Deferred".to_owned(),
+                    message,
+                })
             })
     }
 }

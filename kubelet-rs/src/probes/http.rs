@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, LOCATION, USER_AGENT};
+use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, LOCATION, REFERER, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use k8s_openapi::api::core::v1::{HTTPGetAction, HTTPHeader};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -158,11 +158,20 @@ impl Get {
 
     /// Follows redirects, but only on the same host: a container must not steer the node's requests elsewhere.
     pub(crate) async fn send(&self) -> Result<Reply, Error> {
-        let mut url = self.url.clone();
+        let (mut url, mut headers) = (self.url.clone(), self.headers.clone());
         for _ in 0..MOST_REDIRECTS {
-            let reply = exchange::get(&url, self.headers.clone()).await?;
+            let reply = exchange::get(&url, headers).await?;
             match redirection(&url, &reply).filter(|next| next.host() == self.url.host()) {
-                Some(next) => url = next,
+                Some(next) => {
+                    headers = self.headers.clone();
+                    // As Go's client, which keeps a secure address from a plain one.
+                    if let Ok(referer) = HeaderValue::from_str(url.as_str())
+                        && (url.scheme(), next.scheme()) != ("https", "http")
+                    {
+                        headers.entry(REFERER).or_insert(referer);
+                    }
+                    url = next;
+                }
                 None => return Ok(reply),
             }
         }

@@ -1,5 +1,6 @@
 //! Turns a container's `volumeMounts` and `volumeDevices` into what the runtime takes.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use k8s_cri::v1 as cri;
@@ -197,23 +198,20 @@ fn sub_path_of(spec: &VolumeMount, env: &[(String, String)]) -> Result<Option<Pa
             .map(PathBuf::from));
     };
     // With an empty value the container would get more of the volume than was meant.
-    let missing = std::cell::RefCell::new(Vec::new());
+    let missing = std::cell::RefCell::new(BTreeSet::new());
     let path = expand(expression, |name| {
         let value = env
             .iter()
             .rfind(|(key, _)| key == name)
             .map(|(_, value)| value.as_str());
         if value.is_none_or(str::is_empty) {
-            missing.borrow_mut().push(name.to_owned());
+            missing.borrow_mut().insert(name.to_owned());
         }
         value
     });
-    match missing.into_inner().join(", ") {
+    match Vec::from_iter(missing.into_inner()).join(", ") {
         names if names.is_empty() => Ok(Some(path.into())),
-        names => unmet!(
-            "subPathExpr of volume {:?}: missing value for {names}",
-            spec.name
-        ),
+        names => unmet!("missing value for {names}"),
     }
 }
 

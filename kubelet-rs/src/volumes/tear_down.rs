@@ -102,7 +102,17 @@ impl Volumes {
                 blocking(move || tree::remove(&found.path)).await
             }
             plugin if found.is_device || layout::EPHEMERAL.contains(&plugin) => {
-                may_hang(move || discard(&found.path)).await
+                // First, so that no volume is ever taken for ready that is not there.
+                let paths = PodPaths::new(&self.context.root_dir, uid);
+                let marker = match plugin {
+                    layout::EMPTY_DIR => paths.ready_marker(&found.name),
+                    _ => paths.ready_marker(&format!("wrapped_{}", found.name)),
+                };
+                may_hang(move || {
+                    marker.parent().map_or(Ok(()), tree::remove)?;
+                    discard(&found.path)
+                })
+                .await
             }
             _ => may_hang(move || detach(&found.path)).await,
         }

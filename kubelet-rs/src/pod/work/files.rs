@@ -1,8 +1,8 @@
 //! The files that the kubelet itself gives a container: its hosts file, its termination log and its log's link.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, DirBuilder, Permissions};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use k8s_openapi::api::core::v1::Container;
@@ -39,7 +39,7 @@ impl Worker {
                 worker
                     .hosts_file(&container)?
                     .into_iter()
-                    .chain(worker.termination_log(&container)?)
+                    .chain(worker.termination_log(&container, restart_count)?)
                     .collect(),
                 restart_count,
             ))
@@ -92,7 +92,12 @@ impl Worker {
         Ok(Some(mount(&path, HOSTS)))
     }
 
-    fn termination_log(&self, container: &Container) -> io::Result<Option<cri::Mount>> {
+    /// It is named after its run, so that a start that keeps failing leaves one file and not one for each try.
+    fn termination_log(
+        &self,
+        container: &Container,
+        restart_count: u32,
+    ) -> io::Result<Option<cri::Mount>> {
         let Some(inside) = container
             .termination_message_path
             .as_deref()
@@ -101,8 +106,11 @@ impl Worker {
             return Ok(None);
         };
         let folder = self.folder().container(&container.name);
-        let path = folder.join(format!("{:08x}", fastrand::u32(..)));
-        fs::create_dir_all(folder)?;
+        let path = folder.join(format!("{restart_count:08x}"));
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o750)
+            .create(folder)?;
         // The container may run as any user.
         fs::File::create(&path)?.set_permissions(Permissions::from_mode(0o666))?;
         Ok(Some(mount(

@@ -63,7 +63,7 @@ impl Worker {
             pulled = images.pull(&reference, &secrets, sandbox, runtime_handler) => pulled,
             never = self.tell_of_progress(name, image) => match never {},
         };
-        let pulled = pulled.map_err(|error| {
+        let (pulled, took) = pulled.map_err(|error| {
             if policy != Some("Always") {
                 changes.push(images.until_present(&reference).boxed());
             }
@@ -83,12 +83,15 @@ impl Worker {
                 message: error,
             }
         })?;
-        let took = GoDuration(Duration::from_millis(began.elapsed().as_millis() as u64));
+        // A pod may have joined a pull that was under way.
+        let waited = began.elapsed();
+        let [took, waited] = [took.min(waited), waited]
+            .map(|time| GoDuration(Duration::from_millis(time.as_millis() as u64)));
         self.normal(
             name,
             "Pulled",
             format!(
-                "Successfully pulled image {image:?} in {took}. Image size: {} bytes.",
+                "Successfully pulled image {image:?} in {took} ({waited} including waiting). Image size: {} bytes.",
                 pulled.size
             ),
         );

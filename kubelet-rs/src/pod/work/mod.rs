@@ -45,7 +45,9 @@ impl Worker {
             Chore::CreateSandbox => Box::pin(self.create_sandbox_in_turn(observed, ending))
                 .await
                 .map_err(Into::into),
-            Chore::Resize => Box::pin(self.resize(resizes, observed)).await,
+            Chore::Resize => Box::pin(self.resize(resizes, observed))
+                .await
+                .inspect(|()| self.tell_if_resized(resizes, observed)),
             Chore::StopSandbox(id) => runtime.stop_sandbox(id).await.map_err(Into::into),
             Chore::RemoveSandbox(id) => runtime.remove_sandbox(id).await.map_err(Into::into),
             Chore::RemoveContainer(id) => self

@@ -1,13 +1,33 @@
 //! Gives running containers, and the pod's cgroup, new amounts of CPU and memory.
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Container, Pod};
+use serde_json::{Value, json};
 
 use super::Worker;
 use crate::pod::state::{ChoreFailure, Resize};
 use crate::runtime::{Observed, cri, translate};
-use crate::spec::{demand, with_resources};
+use crate::spec::{PodExt, demand, with_resources};
 
 impl Worker {
+    /// Once no container is left to resize. As upstream, there is no event for a pod that has never run.
+    pub(super) fn tell_if_resized(&self, resizes: &[Resize], observed: &Observed) {
+        if resizes.iter().any(|resize| !resize.is_due) || observed.instances.is_empty() {
+            return;
+        }
+        let list = |containers: &[Container]| -> Value {
+            containers.iter().map(|each| json!({"name": each.name, "resources": each.resources.clone().unwrap_or_default()})).collect()
+        };
+        let inits = match self.pod.init_containers() {
+            [] => String::new(),
+            inits => format!(r#""initContainers":{},"#, list(inits)),
+        };
+        let regular = list(&self.pod.pod_spec().containers);
+        let message = format!(r#"Pod resize completed: {{{inits}"containers":{regular}}}"#);
+        self.context
+            .recorder
+            .normal(&self.pod, "ResizeCompleted", message);
+    }
+
     /// The pod's cgroup grows first and shrinks last, so that it is never smaller than what it holds. One container
     /// that cannot be resized holds up no other.
     pub(super) async fn resize(

@@ -52,8 +52,14 @@ impl Worker {
                 "spec.hostUsers is false, but the container runtime does not support user namespaces".to_owned()
             );
         }
-        for folder in [self.folder().path(), self.log_folder().path()] {
-            tokio::fs::create_dir_all(folder)
+        for (folder, mode) in [
+            (self.folder().path(), 0o750),
+            (self.log_folder().path(), 0o755),
+        ] {
+            tokio::fs::DirBuilder::new()
+                .recursive(true)
+                .mode(mode)
+                .create(folder)
                 .await
                 .map_err(|error| format!("cannot create {}: {error}", folder.display()))?;
         }

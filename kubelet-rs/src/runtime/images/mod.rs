@@ -13,6 +13,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{BoxFuture, WeakShared};
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
 pub(crate) use self::keyring::Keyring;
 use self::keyring::Login;
@@ -24,7 +25,8 @@ use crate::rate::Rate;
 
 const PRESENCE_CHECK_PERIOD: Duration = Duration::from_secs(10);
 
-type Pull = BoxFuture<'static, Result<String, Error>>;
+/// It gives the image's reference, and how long it took once its turn had come.
+type Pull = BoxFuture<'static, Result<(String, Duration), Error>>;
 
 /// Pods share a pull only if all of this is the same, so that none gets an image through another's login.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -99,7 +101,7 @@ impl Images {
         secrets: &[Keyring],
         sandbox: &cri::PodSandboxConfig,
         runtime_handler: &str,
-    ) -> Result<cri::Image, Error> {
+    ) -> Result<(cri::Image, Duration), Error> {
         let mut provided = Vec::new();
         for provider in &self.providers {
             provided.push(provider.keyring(image).await);
@@ -134,8 +136,9 @@ impl Images {
                     pull
                 })
         };
-        let pulled = status(&self.runtime, &pull.await?).await?;
-        pulled.ok_or_else(|| {
+        let (reference, took) = pull.await?;
+        let pulled = status(&self.runtime, &reference).await?;
+        pulled.map(|image| (image, took)).ok_or_else(|| {
             tonic::Status::not_found("the image was removed right after its pull").into()
         })
     }
@@ -155,9 +158,10 @@ async fn pull(
     rate: Arc<Rate>,
     key: PullKey,
     sandbox: cri::PodSandboxConfig,
-) -> Result<String, Error> {
+) -> Result<(String, Duration), Error> {
     let _turn = turns.acquire().await;
     rate.admit().await;
+    let began = Instant::now();
     let mut logins = key.logins.into_iter();
     let mut causes = Vec::new();
     loop {
@@ -177,7 +181,7 @@ async fn pull(
         };
         // A large image takes as long as it takes; the runtime gives up on a pull that makes no progress.
         let error = match runtime.call_lasting(Duration::MAX, request).await {
-            Ok(reply) => return Ok(reply.image_ref),
+            Ok(reply) => return Ok((reply.image_ref, began.elapsed())),
             Err(error) => error,
         };
         // A stale login's "unauthorized" must not hide a good one's "not found".

@@ -147,6 +147,8 @@ pub(super) fn container(
         masked_paths: paths(&MASKED_PATHS, &host.machine.thermal_paths),
         readonly_paths: paths(&READ_ONLY_PATHS, &[]),
         seccomp: Some(seccomp(seccomp_profile.or(pod_seccomp), host.config)?),
+        #[expect(deprecated, reason = "older runtimes read only this")]
+        apparmor_profile: apparmor.as_ref().map(apparmor_name).unwrap_or_default(),
         apparmor: apparmor
             .map(|given| named_profile(&given.type_, given.localhost_profile))
             .transpose()?,
@@ -256,6 +258,18 @@ fn seccomp(given: Option<SeccompProfile>, config: &Config) -> Result<cri::Securi
         &type_,
         localhost_profile.filter(|name| !name.is_empty()).map(path),
     )
+}
+
+/// As the annotation spells it.
+fn apparmor_name(profile: &AppArmorProfile) -> String {
+    match profile.type_.as_str() {
+        "RuntimeDefault" => "runtime/default".to_owned(),
+        "Unconfined" => "unconfined".to_owned(),
+        _ => format!(
+            "localhost/{}",
+            profile.localhost_profile.as_deref().unwrap_or_default()
+        ),
+    }
 }
 
 fn apparmor_annotation(pod: &Pod, container: &str) -> Option<AppArmorProfile> {

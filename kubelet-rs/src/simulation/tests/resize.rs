@@ -63,6 +63,7 @@ fn a_container_restarts_to_resize_if_its_policy_says_so() {
     node.wait(1);
     assert_eq!(node.times(Start, "main"), [0.0, 10.0]);
     assert_eq!(limits(&node), [200; 2]);
+    assert!(node.has_event("ResizeCompleted"));
 }
 
 #[test]
