@@ -70,9 +70,15 @@ impl Pair<'_> {
             .max()
             .unwrap_or_default();
         for round in 0..rounds {
+            let began = Instant::now();
             self.take_steps(&mut runs, round);
             self.settle(&runs);
+            let settled = began.elapsed().as_secs();
             self.compare(&mut runs, round, &mut outcome);
+            eprintln!(
+                "step {round}: settled after {settled} s, compared after {} s",
+                began.elapsed().as_secs()
+            );
         }
         outcome
     }
@@ -85,9 +91,23 @@ impl Pair<'_> {
                 side.node.sh("systemctl restart kubelet");
             }
         }
+        // A sandbox takes a while to stop, and what a kubelet does meanwhile is chance.
+        let stops_sandbox = runs.iter().any(|run| step(run) == Step::StopSandbox);
+        let signal_kubelets = |signal: &str| {
+            for side in [&self.ours, &self.upstream]
+                .into_iter()
+                .filter(|_| stops_sandbox)
+            {
+                side.node.sh(&format!(
+                    "systemctl kill --kill-whom=main --signal={signal} kubelet"
+                ));
+            }
+        };
+        signal_kubelets("STOP");
         self.on_both_sides(runs, |side, run| {
             side.take(run.number, run.case, &step(run))
         });
+        signal_kubelets("CONT");
         for run in runs {
             run.story += &format!("\n{:?}", step(run));
         }
@@ -101,6 +121,14 @@ impl Pair<'_> {
                 }
             }
         });
+    }
+
+    fn judge(&self, run: &Run<'_>, upstream: &Snapshot<'_>, found: Vec<Difference>) -> Judgement {
+        let phase = upstream.pod(run.number)["status"]["phase"]
+            .as_str()
+            .unwrap_or("gone");
+        self.on_purpose
+            .judge(&format!("{}\nupstream's is {phase}", run.story), found)
     }
 
     /// Waits until no status changes, and either all agree or those that do not have had their time.
@@ -129,7 +157,7 @@ impl Pair<'_> {
             }
             let agree = compared.all(|run| {
                 let found = differences(&ours.status(run.number), &upstream.status(run.number));
-                !matches!(self.on_purpose.judge(&run.story, found), Judgement::Unlisted(left) if !left.is_empty())
+                !matches!(self.judge(run, &upstream, found), Judgement::Unlisted(left) if !left.is_empty())
             });
             if agree || changed.elapsed() > LASTING {
                 return;
@@ -148,7 +176,7 @@ impl Pair<'_> {
             open.retain_mut(|run| {
                 let facts = ours.everything(run.number, &our_node);
                 let found = differences(&facts, &upstream.everything(run.number, &upstream_node));
-                match self.on_purpose.judge(&run.story, found) {
+                match self.judge(run, &upstream, found) {
                     Judgement::Unlisted(differences) if differences.is_empty() => {
                         outcome.facts += facts.len()
                     }

@@ -6,6 +6,7 @@ use fastrand::Rng;
 use crate::endpoint::PORT;
 use crate::features::{Catalogue, Feature, containers, manifest, obeys_signals};
 
+pub(crate) const IMAGES: [&str; 3] = [blackbox::BUSYBOX, "busybox:1.35", "busybox:latest"];
 /// Between a history's first step and its last. Each more could double a back-off, and so the time of a batch.
 const STEPS_BETWEEN: usize = 3;
 
@@ -202,7 +203,7 @@ impl<'a> Generator<'a> {
         } else {
             "containers"
         };
-        let image = self.pick(["busybox:1.35", "busybox:latest"]);
+        let image = self.pick(IMAGES);
         self.pick([
             json!({"spec": {list: [{"name": container, "image": image}]}}),
             json!({"metadata": {"labels": {"app": "edited"}, "annotations": {"note": "edited"}}}),

@@ -1,6 +1,7 @@
 //! What is known of a pod, as paths with values, in which nothing names the side.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::LazyLock;
 
 use blackbox::{Value, View};
@@ -9,7 +10,7 @@ use regex::Regex;
 pub(crate) type Facts = BTreeMap<String, String>;
 
 /// A list whose items all have one of these fields is compared by that field, whatever its order.
-const KEYS: [&str; 4] = ["container_path", "key", "type", "name"];
+const KEYS: [&str; 5] = ["container_path", "page_size", "key", "type", "name"];
 
 /// What differs between any two runs, and the word that stands for it.
 static CHANCE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
@@ -18,12 +19,16 @@ static CHANCE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
         (r"(sha256:)?[0-9a-f]{64}", "${1}ID"),
         (r"[0-9a-f]{8}([-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}", "UID"),
         (r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z", "TIME"),
-        (r"\.\.\d{4}(_\d\d){5}\.\d+", "..TIME"),
+        (r"\.\.\d{4}(_\d\d){5}\.\w+", "..TIME"),
         (r"kube-api-access-\w{5}", "kube-api-access"),
         (r"(containers/[\w-]+/)[0-9a-f]{8}\b", "${1}RANDOM"),
         (r"10\.244\.\d+\.\d+|fd00:244:[0-9a-f:]+[0-9a-f]", "POD_IP"),
         (r"10\.96\.\d+\.\d+", "SERVICE_IP"),
-        (r" in [\d.]+[mµ]?s \([\dm.µ]+s including waiting\)", ""),
+        (r"used: \d+", "used: SOME"),
+        (
+            r" in [\dm.]+s \([\dm.]+s including",
+            " in TIME (TIME including",
+        ),
     ];
     patterns
         .map(|(pattern, word)| (Regex::new(pattern).expect("a pattern"), word))
@@ -51,9 +56,14 @@ impl<'a> Collector<'a> {
             .fold(text.to_owned(), |text, (name, word)| {
                 text.replace(name, word)
             });
-        CHANCE.iter().fold(text, |text, (pattern, word)| {
-            pattern.replace_all(&text, *word).into_owned()
-        })
+        // Most texts come again in every pod, and a debug build matches slowly.
+        thread_local!(static KNOWN: RefCell<HashMap<String, String>> = RefCell::default());
+        let replace = |text: &String| {
+            CHANCE.iter().fold(text.clone(), |text, (pattern, word)| {
+                pattern.replace_all(&text, *word).into_owned()
+            })
+        };
+        KNOWN.with_borrow_mut(|known| known.entry(text).or_insert_with_key(replace).clone())
     }
 
     /// A path that is added again has all its values, each once, in sorted order.
@@ -74,7 +84,11 @@ impl<'a> Collector<'a> {
     pub(crate) fn add_tree(&mut self, path: &str, value: &Value) {
         match value {
             Value::Null => {}
-            Value::String(text) => self.add(path, text),
+            Value::String(text) => self.add(path, &canonical(text)),
+            // Upstream takes these from a map.
+            Value::Array(items) if path.ends_with("dns_config.options") => {
+                items.iter().for_each(|item| self.add_tree(path, item))
+            }
             Value::Object(fields) => {
                 fields
                     .iter()
@@ -92,6 +106,14 @@ impl<'a> Collector<'a> {
             }
             plain => self.add(path, &plain.to_string()),
         }
+    }
+}
+
+/// In JSON, the order of fields and the space between them mean nothing.
+pub(crate) fn canonical(text: &str) -> String {
+    match serde_json::from_str::<Value>(text) {
+        Ok(json) if json.is_object() || json.is_array() => json.to_string(),
+        _ => text.to_owned(),
     }
 }
 

@@ -60,7 +60,15 @@ impl Catalogue {
             return None;
         }
         let containers = containers(pod);
-        let target = random.choice(containers)?["name"].text();
+        let target = random.choice(containers)?;
+        // Whether a probe or a hook reaches a container that ends at once is chance.
+        let mut fields = entry["container"].as_object().into_iter().flatten();
+        if !obeys_signals(target)
+            && fields.any(|(name, _)| name.ends_with("Probe") || name == "lifecycle")
+        {
+            return None;
+        }
+        let target = target["name"].text();
         if entry["volume"].is_null() {
             return Some(Feature::new(
                 entry["pod"].clone(),

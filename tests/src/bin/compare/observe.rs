@@ -4,16 +4,24 @@ use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use blackbox::{Value, View, api, json};
+use regex::Regex;
 use walkdir::WalkDir;
 
-use crate::facts::{Collector, Facts};
+use crate::facts::{Collector, Facts, canonical};
 use crate::side::{Side, pod_name};
 
 /// The limits of a cgroup, in v1 and in v2.
 const CGROUP_FILES: &str = "cpu.shares cpu.cfs_quota_us cpu.cfs_period_us cpu.weight cpu.max memory.limit_in_bytes \
     memory.memsw.limit_in_bytes memory.max memory.swap.max memory.oom.group pids.max";
+
+/// A busy API server may not know of a new pod at first, whichever kubelet asks.
+static API_LAG: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"pod "case-\d+" not found|no relationship found|failed to sync \w+ cache"#)
+        .expect("a pattern")
+});
 
 /// What has to be read for all pods at once.
 pub(crate) struct Snapshot<'a> {
@@ -119,8 +127,21 @@ impl<'a> Snapshot<'a> {
                 collector.add(&format!("mount {point}"), &format!("{kind} {options}"));
             }
         }
+        // When the logs of earlier runs go is up to each kubelet's garbage collection.
+        let latest_logs: Vec<_> = instances
+            .values()
+            .filter_map(|instance| instance.config["log_path"].as_str())
+            .collect();
+        let is_outdated = |path: &str| {
+            path.contains(".log")
+                && !latest_logs.is_empty()
+                && !latest_logs.iter().any(|latest| path.contains(latest))
+        };
         let links = details.log_links.lines().filter(|line| line.contains(&uid));
-        for (link, target) in links.filter_map(|line| line.split_once(' ')) {
+        for (link, target) in links
+            .filter_map(|line| line.split_once(' '))
+            .filter(|(_, target)| !is_outdated(target))
+        {
             collector.add(&format!("link {link}"), target);
         }
         add_files(
@@ -130,16 +151,19 @@ impl<'a> Snapshot<'a> {
         );
         let logs = format!("/var/log/pods/{}_{name}_{uid}", side.test.namespace);
         add_files(&mut collector, "log", &side.node.path(&logs));
+        collector
+            .facts
+            .retain(|path, _| !(path.starts_with("log /") && is_outdated(path)));
         collector.facts
     }
 }
 
 /// How often an event came is a matter of timing, and is left out.
 fn add_events(collector: &mut Collector<'_>, uid: &str, events: &[Value]) {
-    for event in events
+    let of_pod = events
         .iter()
-        .filter(|event| event["involvedObject"]["uid"] == uid)
-    {
+        .filter(|event| event["involvedObject"]["uid"] == uid);
+    for event in of_pod.filter(|event| !API_LAG.is_match(event["message"].text())) {
         let path = format!(
             "event {} {} {}",
             event["type"].text(),
@@ -181,28 +205,23 @@ fn add_files(collector: &mut Collector<'_>, label: &str, root: &str) {
         {
             entries.skip_current_dir();
         }
-        let description = format!(
-            "{:o} {}:{} {}",
+        let access = format!(
+            "{:o} {}:{}",
             metadata.mode(),
             metadata.uid(),
-            metadata.gid(),
-            content(entry.path())
+            metadata.gid()
         );
-        collector.add(&format!("{label} /{}", path.display()), &description);
+        collector.add(&format!("{label} /{}", path.display()), &access);
+        if let Some(content) = content(entry.path()) {
+            collector.add(&format!("{label} /{} holds", path.display()), &content);
+        }
     }
 }
 
-fn content(path: &Path) -> String {
+fn content(path: &Path) -> Option<String> {
     if let Ok(target) = fs::read_link(path) {
-        return format!("-> {}", target.display());
+        return Some(format!("-> {}", target.display()));
     }
-    if !path.is_file() {
-        return String::new();
-    }
-    let bytes = fs::read(path).unwrap_or_default();
-    match serde_json::from_slice::<Value>(&bytes) {
-        // The order of fields and the space between them mean nothing.
-        Ok(json) if json.is_object() => json.to_string(),
-        _ => String::from_utf8_lossy(&bytes).into_owned(),
-    }
+    let bytes = fs::read(Some(path).filter(|path| path.is_file())?).ok()?;
+    Some(canonical(&String::from_utf8_lossy(&bytes)))
 }

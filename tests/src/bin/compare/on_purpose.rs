@@ -43,7 +43,7 @@ impl OnPurpose {
         Self(rules.collect())
     }
 
-    /// `story` is the pod's manifest and its steps so far.
+    /// `story` is the pod's manifest, its steps so far, and its phase on upstream's node.
     pub(crate) fn judge(&self, story: &str, differences: Vec<Difference>) -> Judgement {
         let mut unlisted = Vec::new();
         for difference in differences {

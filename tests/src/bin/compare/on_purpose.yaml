@@ -1,1 +1,103 @@
-- ours: placeholder
+# Where kubelet-rs differs from upstream's kubelet on purpose. docs/differences.md has a row for each entry.
+#
+# `shows` says how `make compare` may see it. `fact`, `ours` and `upstream` are regular expressions on a fact's path and
+# values, and `when` is one on the pod's manifest, its steps and its phase on upstream's node.
+# With `partsWays`, the pod is compared no further.
+
+- ours: "A restart of the daemon changes no pod: not its readiness, a passed startup probe, or its admission."
+  upstream: It forgets probe results, and admits running pods again.
+  shows: [{fact: ^status, when: "RestartKubelet.*upstream's is (Failed|Succeeded)", partsWays: true}]
+- ours: A deletion acts at once, even during a pull or a `postStart` hook. A shorter grace period brings the kill forward, and cuts `preStop` short.
+  upstream: It waits for those, and keeps to the first grace period.
+- ours: Status stays true while a pod terminates.
+  upstream: It reports exits once all containers have stopped.
+- ours: Probes start [as early as they may](pods.md#timing).
+  upstream: Each waits for its next period.
+- ours: A pod that waits for a ConfigMap or Secret starts when that appears.
+  upstream: It starts at a later retry.
+- ours: An edit of a ConfigMap or Secret reaches its file at once.
+  upstream: It takes about a minute.
+- ours: A broken manifest leaves its static pod running.
+  upstream: It may stop the pod.
+- ours: Of two manifests for one static pod, the first by name counts, so `etcd.yaml` wins over `etcd.yaml.bak`.
+  upstream: The last counts.
+- ours: Pods that want one image share a pull, and a long one has `PullProgress` events.
+  upstream: Each pulls for itself, in silence.
+  shows: [{fact: ^event Normal PullProgress}]
+- ours: A back-off outlives the daemon, in the container annotation `kubelet-rs.backOffSeconds`.
+  upstream: A restart of the kubelet ends every back-off.
+  shows: [{fact: annotations.kubelet-rs.backOffSeconds$}]
+- ours: A sidecar's `hostPort` answers.
+  upstream: It is reserved, and not mapped.
+  shows: [{fact: '^runtime\[SANDBOX\].port_mappings', when: '"name":"sidecar","ports"'}]
+- ours: A claim that a pod names twice is mounted once, and the pod runs.
+  upstream: The pod never starts.
+  shows: [{fact: ^status, when: '\$CLAIM.*\$CLAIM', partsWays: true}]
+- ours: A `FailedMount` event is about one volume, and comes as soon as that fails.
+  upstream: For a missing claim it lists all of the pod's volumes.
+  shows: [{fact: ^event Warning FailedMount$, ours: cannot read PersistentVolumeClaim}]
+- ours: A pod's cgroup is made with its sandbox, and each of its folders when it is needed.
+  upstream: They are made first.
+  shows: [{fact: '^(cgroup \./|file /(plugins|volumes)?)$', ours: absent}]
+- ours: The folders above a volume, and `vol_data.json`, are closed to other users.
+  upstream: Some can be read by all.
+  shows:
+    - {fact: '^file /(volumes(/[^/]+)?|plugins(/[^/]+)?)?$', ours: ^40750 0:0$, upstream: ^40755 0:0$}
+    - {fact: /vol_data.json$, ours: ^100600 0:0$, upstream: ^100644 0:0$}
+- ours: A container that is refused for `runAsNonRoot`, or for a target that has never run, has its folders already.
+  upstream: They are made after those checks.
+  shows: [{fact: '^(file /(containers|etc-hosts)|log /)', upstream: absent, when: '"runAsNonRoot":true|targetContainerName": String'}]
+- ours: A container's log is linked in `/var/log/containers` before it starts, so that shippers find the shortest run.
+  upstream: It is linked after a start that succeeds.
+  shows: [{fact: '^link ', upstream: absent, when: /no/such/program}]
+- ours: An HTTP hook asks for no compression, and closes its connection, as a probe does.
+  upstream: It asks for gzip, and keeps the connection.
+  shows: [{fact: '^request.*\.(accept-encoding|connection)\[0\]$', when: '"lifecycle":.*httpGet'}]
+- ours: A missing pull secret is reported when an image is pulled.
+  upstream: It is reported at each sync, also if nothing is pulled.
+  shows: [{fact: ^event Warning FailedToRetrieveImagePullSecret$, ours: absent}]
+- ours: An error's cause is in plain words, such as `port "web" not found`.
+  upstream: It may be that of a Go function, such as `strconv.Atoi`.
+  shows: [{fact: ^event Warning Unhealthy, ours: port .* not found$, upstream: strconv.Atoi}]
+- ours: A container's status shows the resources of its spec that are in force.
+  upstream: It shows what the runtime reports, which may be the pod's limit, or a value that the kernel has rounded.
+  shows: [{fact: '^status\.\w+\[\w+\]\.resources\.limits\.(cpu|memory)$', ours: absent}]
+- ours: With `OnFailure`, a container that is stopped because its sandbox died is run again, whatever it exits with.
+  upstream: If it exits with 0, the pod may be called Succeeded with its work not done.
+  shows: [{fact: ^status, when: "OnFailure.*KillSandbox.*upstream's is Succeeded", partsWays: true}]
+- ours: Status follows an edit also while a pod waits for its volumes, or after it has ended.
+  upstream: It keeps the last status until it next syncs the pod.
+  shows: [{fact: ^status.observedGeneration$, when: "upstream's is (Pending|Failed|Succeeded)", partsWays: true}]
+- ours: An init container keeps its last two runs, with their logs, also through a new sandbox.
+  upstream: It keeps one, and so has no `lastState`.
+  shows: [{fact: '^status.initContainerStatuses.*lastState', upstream: absent}]
+- ours: A deleted pod's sandbox, logs, folder and cgroup go with it.
+  upstream: Some stay until the next garbage collection.
+  shows: [{fact: '^(runtime|log|link|file|cgroup)', ours: absent, when: "upstream's is gone"}]
+- ours: A space in a probe's query is encoded.
+  upstream: It is sent as it is, which servers refuse.
+  shows: [{fact: '^(request|event Warning Unhealthy|status)', when: '/ok\?a=b c', partsWays: true}]
+- ours: Devices are allocated just before the sandbox is made. If the plugin is away, the pod waits.
+  upstream: They are allocated at admission, and the pod fails with `UnexpectedAdmissionError`.
+- ours: A pod that needs the room of one that is still stopping [waits for a while](pods.md#refused-fields).
+  upstream: It starts at once if that one was deleted by force, and otherwise may be rejected.
+- ours: An evicted or preempted pod is always Failed.
+  upstream: It may be Succeeded if its containers exit with zero.
+- ours: A hard eviction threshold kills at once, with no `preStop` hook and no SIGTERM.
+  upstream: It gives a second or two.
+- ours: A pod that has been Running stays so while its init containers run again in a new sandbox.
+  upstream: It is Pending meanwhile.
+- ours: A sidecar stops after a later init container that still runs.
+  upstream: It waits only for regular containers and later sidecars.
+- ours: A pod that is found on the node, and that no source has, gets its `preStop` hook and its grace period.
+  upstream: It gets one second.
+- ours: A pod's cgroup has no limit that one of its init containers lacks.
+  upstream: If a sidecar before it has one, the pod has one too.
+- ours: A container whose start or `postStart` hook has failed waits with `CrashLoopBackOff`. The cause is in an event.
+  upstream: It shows `RunContainerError` or `PostStartHookError` first.
+- ours: A kubeconfig that has a token or an exec plugin is used as it is.
+  upstream: With a bootstrap kubeconfig, it is replaced by one with a certificate.
+- ours: The Node's `kubeletVersion` has build metadata, as in `v1.34.3+rs.0.1.0`.
+  upstream: It has none.
+- ours: Logs have their own wording, and `--v` turns on debug lines from 4.
+  upstream: Each level of `--v` adds lines.

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
 
-use crate::case::{Case, Step};
+use crate::case::{Case, IMAGES, Step};
 use crate::endpoint::{Endpoint, POD_HEADER};
 use crate::features::complete;
 use crate::runtime::{Instance, Runtime};
@@ -53,6 +53,12 @@ impl<'a> Side<'a> {
     pub(crate) fn new(node: &'a Node, test: &'a Test, endpoint: &'a Endpoint) -> Self {
         test.apply(FIXTURES);
         widgets::offer(test, node);
+        // Or the pod that happens to be first would pull.
+        let images = IMAGES.iter().enumerate().map(
+            |(index, image)| json!({"name": format!("c{index}"), "image": image, "sh": "true"}),
+        );
+        let spec = json!({"restartPolicy": "Never", "containers": Vec::from_iter(images)});
+        test.pod("images", node.spec(spec)).until_phase("Succeeded");
         let settings = "{podInfoOnMount: true, fsGroupPolicy: File, volumeLifecycleModes: [Persistent, Ephemeral]}";
         let driver = Driver::running(test, node, settings, &[STAGES]);
         Self {

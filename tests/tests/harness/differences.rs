@@ -1,0 +1,24 @@
+//! The manual's table of differences is the list that `make compare` goes by.
+
+use blackbox::{View, lab, yaml};
+
+#[test]
+fn the_manual_has_the_differences_on_purpose_and_no_others() {
+    let read = |path: &str| std::fs::read_to_string(lab::repository().join(path)).unwrap();
+    let listed = yaml(&read("tests/src/bin/compare/on_purpose.yaml"));
+    let rows = listed.items().iter().map(|entry| {
+        format!(
+            "| {} | {} |\n",
+            entry["ours"].text(),
+            entry["upstream"].text()
+        )
+    });
+    let table = format!(
+        "| kubelet-rs | Upstream |\n|---|---|\n{}\n",
+        String::from_iter(rows)
+    );
+    assert!(
+        read("docs/differences.md").contains(&table),
+        "docs/differences.md should have:\n{table}"
+    );
+}
