@@ -206,8 +206,19 @@ fn restart(world: &World, pod: &Pod, last: &Container) -> Result<()> {
     // A clock that was set back cuts a back-off short.
     let has_waited =
         !(0..back_off).contains(&world.clock.now().duration_since(last.finished_at).as_secs());
+    // After a probe's verdict, the back-off counts from the end of the run before.
+    let runs = world
+        .runtime
+        .containers
+        .iter()
+        .filter(|run| run.pod_uid == last.pod_uid && run.name == *name);
+    let before = runs.take_while(|run| run.id != last.id).last();
+    let is_served = last.deserves_a_stop
+        && before.is_some_and(|run| {
+            last.finished_at.duration_since(run.finished_at).as_secs() >= back_off
+        });
     ensure!(
-        has_waited || was_stable || last.is_removed || was_resized(world, last),
+        has_waited || is_served || was_stable || last.is_removed || was_resized(world, last),
         "{name} restarts before its back-off ends"
     );
     Ok(())

@@ -88,6 +88,7 @@ fn adopt_container(slot: &mut Slot, status: &ContainerStatus, observed: &Observe
             message: String::new(),
             grace_seconds: None,
             restart: true,
+            is_from_probe: false,
         });
     }
 }

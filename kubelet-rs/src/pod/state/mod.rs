@@ -280,6 +280,7 @@ impl PodState {
                 message: slot::HOOK_FAILED.to_owned(),
                 grace_seconds: None,
                 restart: false,
+                is_from_probe: false,
             });
         }
     }
@@ -302,12 +303,16 @@ impl PodState {
                 format!("{kind:?}").to_lowercase(),
                 if restart { ", will be restarted" } else { "" },
             );
-            let message = format!("Container {} failed {kind} probe{sequel}", slot.spec.name);
+            let message = match slot.role {
+                Role::Sidecar => format!("Init container {} failed {kind} probe", slot.spec.name),
+                _ => format!("Container {} failed {kind} probe{sequel}", slot.spec.name),
+            };
             slot.verdict.get_or_insert(Verdict {
                 id: id.to_owned(),
                 message,
                 grace_seconds,
                 restart,
+                is_from_probe: true,
             });
         }
     }

@@ -63,6 +63,7 @@ pub(in crate::pod) struct Verdict {
     pub(in crate::pod) grace_seconds: Option<i64>,
     /// Restart it whatever its exit code.
     pub(in crate::pod) restart: bool,
+    pub(in crate::pod) is_from_probe: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -211,12 +212,21 @@ impl Slot {
             _ if self.must_restart_to_resize() => "resize requires restart",
             _ => return,
         };
-        let message = format!("Container {} {problem}, will be restarted", self.spec.name);
+        let message = match self.role {
+            Role::Sidecar if run.hash != self.hash => {
+                format!("Init container {} {problem}", self.spec.name)
+            }
+            _ if run.is_running() && run.hash == self.hash => {
+                format!("Container {} {problem}", self.spec.name)
+            }
+            _ => format!("Container {} {problem}, will be restarted", self.spec.name),
+        };
         self.verdict = Some(Verdict {
             id: run.id.clone(),
             message,
             grace_seconds: None,
             restart: run.is_running(),
+            is_from_probe: false,
         });
     }
 
@@ -232,6 +242,7 @@ impl Slot {
                 message: format!("Stopping container {}", run.name),
                 grace_seconds: None,
                 restart: true,
+                is_from_probe: false,
             });
         }
     }
@@ -377,7 +388,7 @@ impl Slot {
     }
 
     /// The pause between the end of the latest run and the next. It is stored with the run, so it outlives the daemon.
-    pub(in crate::pod) fn back_off(&self, longest: SignedDuration) -> SignedDuration {
+    fn back_off(&self, longest: SignedDuration) -> SignedDuration {
         // As upstream's `GetBackoffKey`: another image or other resources may be the cure.
         let is_as_before = |run: &&Arc<Instance>| {
             run.hash == self.hash && self.spared_run.as_ref() != Some(&run.id)
@@ -405,12 +416,31 @@ impl Slot {
             .clamp(SignedDuration::ZERO, longest)
     }
 
+    /// How much of the back-off is really waited. Upstream restarts a container in the same sync in which it kills it for a
+    /// probe, so `doBackOff` counts from the end of the run before.
+    pub(in crate::pod) fn pause(&self, longest: SignedDuration) -> SignedDuration {
+        let back_off = self.back_off(longest);
+        let was_probed_out = self
+            .verdict
+            .as_ref()
+            .is_some_and(|verdict| verdict.is_from_probe);
+        match (&self.latest, &self.previous) {
+            (Some(latest), Some(previous))
+                if was_probed_out
+                    && latest.finished_at.duration_since(previous.finished_at) >= back_off =>
+            {
+                SignedDuration::ZERO
+            }
+            _ => back_off,
+        }
+    }
+
     /// None if nothing holds the next start back.
     pub(in crate::pod) fn start_due(&self, longest_back_off: SignedDuration) -> Option<Timestamp> {
         let backed_off = self
             .latest
             .as_ref()
-            .map(|run| (run.finished_at, self.back_off(longest_back_off)));
+            .map(|run| (run.finished_at, self.pause(longest_back_off)));
         let backed_off = backed_off
             .filter(|(_, pause)| !pause.is_zero())
             .map(|(end, pause)| end + pause);

@@ -191,7 +191,7 @@ impl View<'_> {
         } else if !slot.restarts(state.policy()) {
             return None;
         }
-        let back_off = slot.back_off(state.longest_back_off).unsigned_abs();
+        let back_off = slot.pause(state.longest_back_off).unsigned_abs();
         if let Some(obstacle) = self.obstacle(slot) {
             Some(obstacle)
         } else if !back_off.is_zero() {

@@ -41,6 +41,24 @@ fn a_container_is_stopped_at_the_liveness_threshold() {
 }
 
 #[test]
+fn a_run_that_fails_its_probe_after_longer_than_its_back_off_is_followed_at_once() {
+    let node = probed(
+        "liveness",
+        "test, '!', -e, broken",
+        "periodSeconds: 5, failureThreshold: 1",
+    );
+    node.wait(28);
+    for _ in 0..4 {
+        node.set_file("main", "broken", true);
+        node.wait(30);
+    }
+    node.wait(60);
+    assert_eq!(node.times(Stop, "main"), [30.0, 60.0, 90.0, 120.0]);
+    // The back-offs are 0, 10, 20 and 40 s.
+    assert_eq!(node.times(Start, "main"), [0.0, 30.0, 60.0, 90.0, 160.0]);
+}
+
+#[test]
 fn a_success_resets_the_count_of_failures() {
     let node = probed(
         "liveness",
