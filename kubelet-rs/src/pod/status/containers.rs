@@ -62,6 +62,8 @@ impl View<'_> {
             .resources
             .as_ref()
             .filter(|_| slot.role != Role::Ephemeral);
+        // While a resize is pending, only the status tells the next daemon what was granted.
+        let shows_resources = run.is_some() || self.state.pending_resize.is_some();
         ContainerStatus {
             name: slot.spec.name.clone(),
             state: Some(state),
@@ -82,11 +84,11 @@ impl View<'_> {
                 .or(slot.spec.image.clone())
                 .unwrap_or_default(),
             image_id: run.map(|run| run.image_ref.clone()).unwrap_or_default(),
-            allocated_resources: run
-                .and(resources)
+            allocated_resources: resources
+                .filter(|_| shows_resources)
                 .and_then(|r| r.requests.clone())
                 .filter(|list| !list.is_empty()),
-            resources: run.map(|_| slot.applied.clone().unwrap_or_default()),
+            resources: shows_resources.then(|| slot.applied.clone().unwrap_or_default()),
             user: run
                 .and_then(|run| run.user.as_ref())
                 .map(|user| ContainerUser {

@@ -127,6 +127,20 @@ fn a_resize_in_progress_keeps_its_generation_while_a_later_one_is_pending() {
 }
 
 #[test]
+fn an_infeasible_resize_of_a_container_that_has_never_run_is_not_granted_by_a_restart() {
+    let mut node = Node::new();
+    let env = json!([{"name": "A", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "a"}}}]);
+    let container = json!({"name": "main", "resources": memory(100), "env": env});
+    node.create_pod("web", &json!({"containers": [container]}).to_string());
+    node.wait(1);
+    resize(&node, 1 << 20);
+    node.wait(1);
+    node.restart_daemon();
+    node.wait(5);
+    assert!(has_condition(&node.pod("web"), "PodResizePending"));
+}
+
+#[test]
 fn a_pod_that_ended_before_its_resize_goes_on_showing_what_it_had() {
     let mut node = running("NotRequired");
     node.evict("web", 0);
