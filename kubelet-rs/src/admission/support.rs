@@ -31,7 +31,18 @@ pub(super) fn check(
     facts: &Facts,
 ) -> Result<(), Rejection> {
     let spec = pod.pod_spec();
-
+    // In upstream's order, so that a pod with two faults is refused for the same one.
+    for sysctl in spec
+        .security_context
+        .iter()
+        .flat_map(|context| context.sysctls.iter().flatten())
+    {
+        check_sysctl(
+            &dotted_sysctl(&sysctl.name),
+            pod,
+            &config.allowed_unsafe_sysctls,
+        )?;
+    }
     if pod
         .metadata
         .labels
@@ -66,17 +77,7 @@ pub(super) fn check(
             "Cannot enforce AppArmor: AppArmor is not enabled on the host",
         );
     }
-    let mut sysctls = spec
-        .security_context
-        .iter()
-        .flat_map(|context| context.sysctls.iter().flatten());
-    sysctls.try_for_each(|sysctl| {
-        check_sysctl(
-            &dotted_sysctl(&sysctl.name),
-            pod,
-            &config.allowed_unsafe_sysctls,
-        )
-    })
+    Ok(())
 }
 
 /// Names a field that kubelet-rs does not implement. All but resource claims and some volumes are behind alpha gates.

@@ -18,7 +18,7 @@ pub(crate) enum Error {
     },
     #[error(transparent)]
     Unreadable(#[from] Unreadable),
-    #[error("{call} of CSI driver {driver} failed: {:?}: {}", status.code(), status.message())]
+    #[error("rpc error: code = {:?} desc = {} ({call} of CSI driver {driver})", status.code(), status.message())]
     Driver {
         driver: String,
         call: &'static str,

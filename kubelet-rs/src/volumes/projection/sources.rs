@@ -27,6 +27,8 @@ pub(super) enum Source {
 /// Which keys of an object become files.
 pub(super) struct Keys {
     object: String,
+    /// Upstream's words for a key that it lacks.
+    lack: &'static str,
     /// Empty for all of them.
     items: Vec<KeyToPath>,
     optional: bool,
@@ -37,6 +39,10 @@ impl Source {
         let objects = &job.node.context.objects;
         let keys = |kind, name: &str, items: Option<_>, optional| Keys {
             object: format!("{kind} {name:?}"),
+            lack: match kind {
+                "secret" => "references non-existent secret key",
+                _ => "configmap references non-existent config key",
+            },
             items: items.unwrap_or_default(),
             optional: optional == Some(true),
         };
@@ -156,7 +162,7 @@ impl Keys {
                     );
                 }
                 None if self.optional => {}
-                None => unmet!("{} has no key {:?}", self.object, item.key),
+                None => unmet!("{}: {}", self.lack, item.key),
             }
         }
         Ok(files)
