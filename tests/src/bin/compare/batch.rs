@@ -175,7 +175,13 @@ impl Pair<'_> {
             let (our_node, upstream_node) = (ours.details(), upstream.details());
             open.retain_mut(|run| {
                 let facts = ours.everything(run.number, &our_node);
-                let found = differences(&facts, &upstream.everything(run.number, &upstream_node));
+                let mut found =
+                    differences(&facts, &upstream.everything(run.number, &upstream_node));
+                if ours.may_lack_events(run.number, &our_node)
+                    || upstream.may_lack_events(run.number, &upstream_node)
+                {
+                    found.retain(|difference| !difference.path.starts_with("event"));
+                }
                 match self.judge(run, &upstream, found) {
                     Judgement::Unlisted(differences) if differences.is_empty() => {
                         outcome.facts += facts.len()

@@ -131,7 +131,13 @@ impl Difference {
             Regex::new(r"\b(case-\d+|v\d+|main|second|sidecar|init|job|debugger)\b")
                 .expect("a pattern")
         });
-        NAMES.replace_all(&self.path, "*").into_owned()
+        // One reason has many messages.
+        let messages = [&self.ours, &self.upstream]
+            .into_iter()
+            .flatten()
+            .filter(|_| self.path.starts_with("event"));
+        let text = messages.fold(self.path.clone(), |text, message| text + message);
+        NAMES.replace_all(&text, "*").into_owned()
     }
 }
 

@@ -132,12 +132,12 @@
 - container: {envFrom: [{prefix: {$one: ["", S_]}, secretRef: {name: {$one: [secret, secret, absent]}, optional: {$one: [true, false]}}}]}
 
 # Probes and hooks
-- container: {readinessProbe: {httpGet: {host: $HUB, port: 8099, path: {$one: [/ok, ok, "/ok?a=b c", "/ok#part", "/o k/é", /redirect, /fail]}}, periodSeconds: 3}}
+- container: {readinessProbe: {httpGet: {host: $HUB, port: 8099, path: {$one: [/ok, ok, "/ok?a=b c", "/ok#part", "/o k/é", /redirect, /fail]}}, periodSeconds: 3, timeoutSeconds: 20}}
   weight: 2
 - container: {livenessProbe: {httpGet: {host: $HUB, port: 8099, path: /ok, httpHeaders: {$one: [[{name: Host, value: a.test}], [{name: accept, value: ""}], [{name: User-Agent, value: mine}, {name: X-Twice, value: a}, {name: x-twice, value: b}]]}}, periodSeconds: 3, timeoutSeconds: 20}}
 - container: {startupProbe: {tcpSocket: {host: $HUB, port: 8099}, periodSeconds: 2, timeoutSeconds: 20}}
 - container: {readinessProbe: {exec: {command: {$one: [["true"], ["false"], [sh, -c, "echo $(PLAIN); exit 1"]]}}, periodSeconds: 15, timeoutSeconds: 20}}
-- container: {readinessProbe: {tcpSocket: {host: $HUB, port: {$one: [1, absent]}}, periodSeconds: 3}}
+- container: {readinessProbe: {tcpSocket: {host: $HUB, port: {$one: [1, absent]}}, periodSeconds: 3, timeoutSeconds: 20}}
 - container: {lifecycle: {postStart: {$one: [{exec: {command: ["true"]}}, {sleep: {seconds: 1}}, {httpGet: {host: $HUB, port: 8099, path: /ok}}]}}}
   weight: 2
 - container: {lifecycle: {preStop: {$one: [{exec: {command: ["true"]}}, {exec: {command: ["false"]}}, {sleep: {seconds: 0}}, {httpGet: {host: $HUB, port: 8099, path: /fail}}]}}}

@@ -17,6 +17,8 @@ use crate::side::{Side, pod_name};
 const CGROUP_FILES: &str = "cpu.shares cpu.cfs_quota_us cpu.cfs_period_us cpu.weight cpu.max memory.limit_in_bytes \
     memory.memsw.limit_in_bytes memory.max memory.swap.max memory.oom.group pids.max";
 
+const EVENT_BURST: u64 = 25;
+
 /// A busy API server may not know of a new pod at first, whichever kubelet asks.
 static API_LAG: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"pod "case-\d+" not found|no relationship found|failed to sync \w+ cache"#)
@@ -85,6 +87,19 @@ impl<'a> Snapshot<'a> {
                 .stdout,
             driver_calls: node.sh(&format!("cat {}/calls", self.side.driver.folder)),
         }
+    }
+
+    /// Both kubelets drop events of a pod that has had many, and which ones is chance.
+    pub(crate) fn may_lack_events(&self, number: usize, details: &Details) -> bool {
+        let uid = self.side.uid(number);
+        let events = details
+            .events
+            .iter()
+            .filter(|event| event["involvedObject"]["uid"] == *uid);
+        events
+            .filter_map(|event| event["count"].as_u64())
+            .sum::<u64>()
+            >= EVENT_BURST
     }
 
     pub(crate) fn everything(&self, number: usize, details: &Details) -> Facts {

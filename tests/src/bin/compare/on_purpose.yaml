@@ -33,9 +33,9 @@
 - ours: A claim that a pod names twice is mounted once, and the pod runs.
   upstream: The pod never starts.
   shows: [{fact: ^status, when: '\$CLAIM.*\$CLAIM', partsWays: true}]
-- ours: A `FailedMount` event is about one volume, and comes as soon as that fails.
-  upstream: For a missing claim it lists all of the pod's volumes.
-  shows: [{fact: ^event Warning FailedMount$, ours: cannot read PersistentVolumeClaim}]
+- ours: A `FailedMount` event is about one volume, by the pod's name for it, and names the CSI call that failed.
+  upstream: It names the PersistentVolume, and for a missing claim all of the pod's volumes.
+  shows: [{fact: ^event Warning FailedMount$, ours: cannot read PersistentVolumeClaim|of CSI driver}]
 - ours: A pod's cgroup is made with its sandbox, and each of its folders when it is needed.
   upstream: They are made first.
   shows: [{fact: '^(cgroup \./|file /(plugins|volumes)?)$', ours: absent}]
@@ -68,9 +68,9 @@
 - ours: Status follows an edit also while a pod waits for its volumes, or after it has ended.
   upstream: It keeps the last status until it next syncs the pod.
   shows: [{fact: ^status.observedGeneration$, when: "upstream's is (Pending|Failed|Succeeded)", partsWays: true}]
-- ours: An init container keeps its last two runs, with their logs, also through a new sandbox.
-  upstream: It keeps one, and so has no `lastState`.
-  shows: [{fact: '^status.initContainerStatuses.*lastState', upstream: absent}]
+- ours: Every container keeps its last two runs, with their logs, also through a new sandbox.
+  upstream: It may remove the one before the last, and then shows no `lastState`.
+  shows: [{fact: '^status.*lastState', upstream: absent}]
 - ours: A deleted pod's sandbox, logs, folder and cgroup go with it.
   upstream: Some stay until the next garbage collection.
   shows: [{fact: '^(runtime|log|link|file|cgroup)', ours: absent, when: "upstream's is gone"}]
@@ -101,3 +101,12 @@
   upstream: It has none.
 - ours: Logs have their own wording, and `--v` turns on debug lines from 4.
   upstream: Each level of `--v` adds lines.
+- ours: A rejected pod's status stays its phase, reason and message.
+  upstream: An edit of the pod fills in the rest.
+  shows: [{fact: '^status.conditions\[PodScheduled\]$', ours: absent, when: "(Edit|Resize|Ephemeral).*upstream's is Failed", partsWays: true}]
+- ours: While a resize is pending, a container that has never run shows the resources that it was granted.
+  upstream: It shows none.
+  shows: [{fact: '^status.\w+\[\w+\]\.(allocatedResources|resources)', upstream: absent, when: Resize}]
+- ours: AppArmor is checked before the pod's fit.
+  upstream: It is checked after, so a pod with both faults has another reason.
+  shows: [{fact: ^status.reason$, ours: ^AppArmor$, upstream: ^(OutOf|Node), partsWays: true}]
