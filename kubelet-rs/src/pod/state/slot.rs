@@ -391,7 +391,9 @@ impl Slot {
     fn back_off(&self, longest: SignedDuration) -> SignedDuration {
         // As upstream's `GetBackoffKey`: another image or other resources may be the cure.
         let is_as_before = |run: &&Arc<Instance>| {
-            run.hash == self.hash && self.spared_run.as_ref() != Some(&run.id)
+            run.hash == self.hash
+                && !self.is_resizing()
+                && self.spared_run.as_ref() != Some(&run.id)
         };
         let Some(run) = self.latest.as_ref().filter(is_as_before) else {
             return SignedDuration::ZERO;

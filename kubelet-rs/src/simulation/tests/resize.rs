@@ -67,6 +67,18 @@ fn a_container_restarts_to_resize_if_its_policy_says_so() {
 }
 
 #[test]
+fn a_restart_for_a_resize_is_never_shown_as_a_back_off() {
+    let node = running("RestartContainer");
+    node.exit("main", 1);
+    node.wait(1);
+    node.inject(Resize, Fault::IsSlow(2));
+    resize(&node, 200);
+    node.wait(5);
+    assert_eq!(limits(&node), [200; 2]);
+    assert!(!node.has_event("BackOff"));
+}
+
+#[test]
 fn a_failed_resize_is_tried_again_also_by_the_next_daemon() {
     let mut node = running("NotRequired");
     (0..3).for_each(|_| node.inject(Resize, Fault::Fails));
