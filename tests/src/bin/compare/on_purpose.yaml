@@ -110,3 +110,12 @@
 - ours: AppArmor is checked before the pod's fit.
   upstream: It is checked after, so a pod with both faults has another reason.
   shows: [{fact: ^status.reason$, ours: ^AppArmor$, upstream: ^(OutOf|Node), partsWays: true}]
+- ours: Every back-off has its event.
+  upstream: One has none if it ends before the pod's next sync.
+  shows: [{fact: ^event Warning BackOff, upstream: absent}]
+- ours: After a restart, a staged volume that no pod has published is unstaged, and staged again if it is needed.
+  upstream: It is left staged.
+  shows: [{fact: '^call\[NodeUnstageVolume\]$', upstream: absent, when: CreateWhileDriverFails.*RestartKubelet}]
+- ours: A `Never` pod whose sandbox dies after some of its containers have run fails.
+  upstream: It stays Pending if another has never run.
+  shows: [{fact: ^status.phase$, ours: Failed, upstream: Pending, when: '"restartPolicy":"Never".*Sandbox', partsWays: true}]
