@@ -192,6 +192,7 @@ fn spawn_protection(
         config: config.clone(),
         pods: pods.clone(),
         orders: orders.clone(),
+        recorder: recorder.clone(),
         strain: strain.clone(),
     }
     .spawn(&context.tasks);

@@ -10,6 +10,7 @@ use futures::future::join_all;
 use tokio::sync::watch;
 
 use crate::config::{Config, ShutdownPeriod};
+use crate::events::{Recorder, Severity};
 use crate::machine::Strain;
 use crate::registry::{Failure, Orders, Registry};
 use crate::spec::{PodExt, SYSTEM_CRITICAL_PRIORITY};
@@ -38,6 +39,7 @@ pub(crate) struct Shutdown {
     pub(crate) config: Arc<Config>,
     pub(crate) pods: Registry,
     pub(crate) orders: Orders,
+    pub(crate) recorder: Recorder,
     pub(crate) strain: watch::Sender<Strain>,
 }
 
@@ -93,6 +95,12 @@ impl Shutdown {
             let has_begun = announcement.args()?.has_begun;
             self.strain
                 .send_modify(|strain| strain.is_shutting_down = has_begun);
+            let what = if has_begun { "event" } else { "cancellation" };
+            self.recorder.node(
+                Severity::Normal,
+                "Shutdown",
+                format!("Shutdown manager detected shutdown {what}"),
+            );
             if has_begun {
                 self.stop_pods(periods).await;
                 drop(lock.take());

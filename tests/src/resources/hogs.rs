@@ -56,6 +56,11 @@ fn assert_protects(node: &Node, hog: &str, resource: &str, condition: &str) {
         evicted.condition("DisruptionTarget")["reason"],
         "TerminationByKubelet"
     );
+    let message = evicted["status"]["message"].text();
+    assert!(
+        resource != "memory" || message.contains("Container main was using"),
+        "{message}"
+    );
     neighbour.http("/");
     assert!(neighbour.get().is("Ready") && neighbour.get().restarts("main") == 0);
     node.until("its pressure to end", |node| !node.is(condition));

@@ -24,6 +24,12 @@ pub fn power_off(test: &Test, node: &Node, class: &str) {
     node.sh(
         "busctl call org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager PowerOff b false",
     );
+    eventually("its event", || {
+        let events = crate::api::list("Event", "default", "");
+        events.iter().any(|event| {
+            event["involvedObject"]["name"] == *node.name && event["reason"] == "Shutdown"
+        })
+    });
     node.until("it to say so", |node| {
         node.condition("Ready")["message"]
             .text()

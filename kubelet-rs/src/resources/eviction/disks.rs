@@ -94,7 +94,7 @@ impl Evictor {
         let (_, used) = usage
             .iter()
             .find(|(snapshot, _)| snapshot.pod.pod_uid() == victim.pod_uid())?;
-        self.evict_victim(victim, breach).await;
+        self.evict_victim(victim, breach, "").await;
 
         // containerd frees a layer some time after its container has gone. Until then the next pod would go for nothing.
         let expected = breach.available.saturating_add_unsigned(used / 10 * 9);

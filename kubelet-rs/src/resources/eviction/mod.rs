@@ -156,11 +156,19 @@ impl Evictor {
         let Some(pod) = victims::choose(signal, candidates) else {
             return false;
         };
-        self.evict_victim(pod, breach).await;
+        let stats = summary
+            .pods
+            .iter()
+            .find(|stats| stats.pod_ref.uid == pod.pod_uid());
+        let blame = stats
+            .filter(|_| signal != Signal::Pids)
+            .map(|stats| victims::blame_for_memory(pod, stats));
+        self.evict_victim(pod, breach, &blame.unwrap_or_default())
+            .await;
         true
     }
 
-    async fn evict_victim(&self, pod: &Pod, breach: Breach) {
+    async fn evict_victim(&self, pod: &Pod, breach: Breach, blame: &str) {
         let grace = match self.config.eviction_max_pod_grace_period {
             _ if breach.is_hard => Some(0),
             ..0 => None,
@@ -170,7 +178,7 @@ impl Evictor {
         self.evict(
             pod,
             breach.signal.name(),
-            victims::explain(breach),
+            victims::explain(breach) + blame,
             grace,
             true,
         )

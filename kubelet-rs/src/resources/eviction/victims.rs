@@ -8,7 +8,7 @@ use super::thresholds::{Breach, Signal};
 use crate::quantity;
 use crate::spec::{PodExt, demand};
 
-use crate::stats::summary::PodStats;
+use crate::stats::summary::{ContainerStats, PodStats};
 
 /// How much memory or how many process IDs a pod uses.
 pub(super) fn usage(signal: Signal, stats: &PodStats) -> u64 {
@@ -49,6 +49,21 @@ pub(super) fn explain(breach: Breach) -> String {
     format!(
         "The node was low on resource: {resource}. Threshold quantity: {threshold}, available: {available}. "
     )
+}
+
+/// As upstream's `evictionMessage`, a sentence for each container that used more memory than it requested.
+pub(super) fn blame_for_memory(pod: &Pod, stats: &PodStats) -> String {
+    let sentence = |figures: &ContainerStats| {
+        let container = pod
+            .declared_containers()
+            .find(|container| container.name == figures.name)?;
+        let used = i64::try_from(figures.usage.memory.working_set_bytes).ok()?;
+        let requested = demand::request(container.resources.as_ref(), "memory").unwrap_or(0);
+        let [used_text, requested_text] =
+            [used, requested].map(|amount| quantity::from_amount("memory", amount).0);
+        (used > requested).then(|| format!("Container {} was using {used_text}, request is {requested_text}, has larger consumption of memory. ", container.name))
+    };
+    stats.containers.iter().filter_map(sentence).collect()
 }
 
 pub(super) fn has_storage_limits(pod: &Pod) -> bool {
