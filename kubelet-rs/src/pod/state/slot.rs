@@ -16,6 +16,11 @@ const FIRST_BACK_OFF: SignedDuration = SignedDuration::from_secs(10);
 /// A run this long resets the back-off.
 const STABLE_RUN: SignedDuration = SignedDuration::from_mins(10);
 const LONGEST_PULL_BACK_OFF: SignedDuration = SignedDuration::from_mins(5);
+const PULL_FAILURES: [&str; 3] = [
+    "ErrImagePull",
+    "RegistryUnavailable",
+    "SignatureValidationFailed",
+];
 const KILLED: i32 = 137;
 /// As long as upstream may take to see an exit.
 const SANDBOX_STOP_TIME: SignedDuration = SignedDuration::from_secs(1);
@@ -80,6 +85,23 @@ pub(in crate::pod) struct Obstacle {
     pub(in crate::pod) message: String,
 }
 
+impl Obstacle {
+    /// As upstream's `evalCRIPullErr`: a runtime can give two causes a reason of their own.
+    pub(in crate::pod) fn of_pull(message: String) -> Self {
+        let named = PULL_FAILURES
+            .into_iter()
+            .find(|reason| message.starts_with(reason));
+        Self {
+            reason: named.unwrap_or("ErrImagePull"),
+            message,
+        }
+    }
+
+    pub(in crate::pod) fn is_failed_pull(&self) -> bool {
+        PULL_FAILURES.contains(&self.reason)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(in crate::pod) struct Blocked {
     pub(in crate::pod) obstacle: Obstacle,
@@ -91,7 +113,9 @@ pub(in crate::pod) struct Blocked {
 impl Blocked {
     /// A failed pull shows its error for a moment, and then that it is backing off.
     pub(in crate::pod) fn shows_back_off_from(&self) -> Option<Timestamp> {
-        (self.obstacle.reason == "ErrImagePull").then(|| self.since + SignedDuration::from_secs(3))
+        self.obstacle
+            .is_failed_pull()
+            .then(|| self.since + SignedDuration::from_secs(3))
     }
 }
 
@@ -286,9 +310,10 @@ impl Slot {
             .take()
             .map_or(SignedDuration::ZERO, |blocked| blocked.pause);
         self.blocked = obstacle.filter(|_| is_current).map(|obstacle| {
-            let pause = match obstacle.reason {
-                "ErrImagePull" => (last_pause * 2).clamp(FIRST_BACK_OFF, LONGEST_PULL_BACK_OFF),
-                _ => (last_pause * 2).clamp(SignedDuration::from_secs(1), FIRST_BACK_OFF),
+            let pause = if obstacle.is_failed_pull() {
+                (last_pause * 2).clamp(FIRST_BACK_OFF, LONGEST_PULL_BACK_OFF)
+            } else {
+                (last_pause * 2).clamp(SignedDuration::from_secs(1), FIRST_BACK_OFF)
             };
             Blocked {
                 obstacle,
@@ -473,4 +498,23 @@ fn as_lost(run: Arc<Instance>, now: Timestamp) -> Arc<Instance> {
         finished_at: now,
         ..Instance::clone(&run)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pull_that_the_runtime_has_a_reason_for_has_that_reason_and_backs_off() {
+        for (message, reason) in [
+            (
+                "SignatureValidationFailed: unsigned",
+                "SignatureValidationFailed",
+            ),
+            ("not found", "ErrImagePull"),
+        ] {
+            let obstacle = Obstacle::of_pull(message.to_owned());
+            assert_eq!((obstacle.reason, obstacle.is_failed_pull()), (reason, true));
+        }
+    }
 }

@@ -78,10 +78,7 @@ impl Worker {
                 "Failed",
                 format!("Failed to pull image {image:?}: {error}"),
             );
-            Obstacle {
-                reason: "ErrImagePull",
-                message: error,
-            }
+            Obstacle::of_pull(error)
         })?;
         // A pod may have joined a pull that was under way.
         let waited = began.elapsed();

@@ -60,7 +60,7 @@ impl Worker {
         let id = match launched {
             Ok(id) => id,
             Err(obstacle) => {
-                let is_about_image = obstacle.reason.contains("Image");
+                let is_about_image = obstacle.is_failed_pull() || obstacle.reason.contains("Image");
                 self.warning(
                     name,
                     "Failed",
