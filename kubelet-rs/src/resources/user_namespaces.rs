@@ -99,6 +99,11 @@ fn first_free(root_dir: &Path, subordinate: &str) -> io::Result<u32> {
         Some((first.parse::<u32>().ok()?, count.parse::<u32>().ok()?))
     });
     let (first, count) = granted.unwrap_or((IDS_PER_POD, u32::MAX - IDS_PER_POD));
+    if first < IDS_PER_POD {
+        return Err(io::Error::other(format!(
+            "the range of the user kubelet in /etc/subuid starts at {first}, among the host's own users"
+        )));
+    }
     let mut starts =
         (0..count / IDS_PER_POD).filter_map(|index| first.checked_add(index * IDS_PER_POD));
     starts
@@ -125,6 +130,7 @@ mod tests {
             first_free(root.path(), "root:1:1\nkubelet:1000000:65536\n").unwrap(),
             1_000_000
         );
+        assert!(first_free(root.path(), "kubelet:0:655360").is_err());
         assert!(first_free(root.path(), &format!("kubelet:{one}:131072")).is_err());
     }
 }
