@@ -1,8 +1,10 @@
 //! How the use of each volume of a pod can be measured.
 
+use std::io::SeekFrom;
 use std::path::PathBuf;
 
 use k8s_openapi::api::core::v1::{Pod, Volume};
+use tokio::io::AsyncSeekExt;
 
 use super::job::Mounted;
 use super::layout::{self, PodPaths};
@@ -36,7 +38,7 @@ pub(crate) struct Amounts {
 }
 
 impl Volumes {
-    /// Leaves out host paths, devices, and volumes that are not mounted or whose driver gives no figures.
+    /// Leaves out host paths, and volumes that are not mounted or whose driver gives no figures.
     pub(crate) async fn figures(&self, pod: &Pod) -> Vec<VolumeFigures> {
         let Some(volumes) = self.pods.get(pod.pod_uid()) else {
             return Vec::new();
@@ -77,6 +79,21 @@ impl Volumes {
         Mounted { path, name, .. }: Mounted,
     ) -> Option<Measure> {
         let paths = PodPaths::new(&self.context.root_dir, uid);
+        if let Ok(device) = path.strip_prefix(paths.devices()) {
+            let plugin = device.iter().next()?.to_str()?.to_owned();
+            let name = device.file_name()?.to_str()?.to_owned();
+            return self
+                .measure_device(
+                    uid,
+                    Found {
+                        plugin,
+                        path,
+                        name,
+                        is_device: true,
+                    },
+                )
+                .await;
+        }
         let medium = volume
             .empty_dir
             .as_ref()
@@ -98,14 +115,33 @@ impl Volumes {
                     name,
                     is_device: false,
                 };
-                csi::figures(self, uid, &found)
-                    .await
-                    .inspect_err(|error| {
-                        tracing::debug!(volume = found.name, "no figures: {error}")
-                    })
-                    .ok()?
+                self.ask_driver(uid, &found).await
             }
             _ => Some(Measure::FileSystem(path)),
         }
+    }
+
+    /// Of a local device, only the size is known.
+    async fn measure_device(&self, uid: &str, found: Found) -> Option<Measure> {
+        if found.plugin == layout::CSI {
+            return self.ask_driver(uid, &found).await;
+        }
+        let mut device = tokio::fs::File::open(&found.path).await.ok()?;
+        let total = device.seek(SeekFrom::End(0)).await.ok()?;
+        Some(Measure::Reported {
+            bytes: Some(Amounts {
+                total,
+                used: 0,
+                available: 0,
+            }),
+            inodes: None,
+        })
+    }
+
+    async fn ask_driver(&self, uid: &str, found: &Found) -> Option<Measure> {
+        csi::figures(self, uid, found)
+            .await
+            .inspect_err(|error| tracing::debug!(volume = found.name, "no figures: {error}"))
+            .ok()?
     }
 }

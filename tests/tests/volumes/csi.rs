@@ -288,4 +288,11 @@ fn a_mounted_volume_is_expanded() {
         [&publish["targetPath"], &publish["stagingTargetPath"]]
     );
     pod.until_event("FileSystemResizeSuccessful", "");
+    eventually("the claim's event", || {
+        let events = blackbox::api::list("Event", &test.namespace, "");
+        events.iter().any(|event| {
+            event["involvedObject"]["name"] == *name
+                && event["reason"] == "FileSystemResizeSuccessful"
+        })
+    });
 }

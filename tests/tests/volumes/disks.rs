@@ -86,7 +86,7 @@ fn raw_devices_are_mapped_and_either_kubelet_releases_them() {
     let (test, node) = (Test::new(), Throwaway::ready(""));
     let disks = Disks::new(&test, &node);
     let [own, driven] = ["own", "driven"].map(|name| disks.add(name));
-    let driver = Driver::running(&test, &node, "", &[STAGES]);
+    let driver = Driver::running(&test, &node, "", &[STAGES, "GET_VOLUME_STATS"]);
     let by_driver = driver.claim(
         "driven",
         json!({"volumeAttributes": {"device": driven}}),
@@ -114,6 +114,16 @@ fn raw_devices_are_mapped_and_either_kubelet_releases_them() {
             word.repeat(2)
         );
         assert_eq!(disks.loops().len(), 4);
+        if successor != lab::kubelet() {
+            eventually("the sizes of both", || {
+                let metrics = node.metrics();
+                let sizes = metrics.lines().filter(|line| {
+                    line.starts_with("kubelet_volume_stats_capacity_bytes{")
+                        && !line.ends_with(" 0")
+                });
+                sizes.count() == 2
+            });
+        }
         let (publications, unstagings) = (
             driver.calls("NodePublishVolume").len(),
             driver.calls("NodeUnstageVolume").len(),

@@ -1,8 +1,8 @@
 //! The node's part in growing a volume: once the PersistentVolume is larger, the driver grows its file system.
 
 use component::Api;
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolumeClaim};
+use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 use tonic::Code;
 
@@ -10,6 +10,7 @@ use super::driver::Driver;
 use super::protocol::{CapacityRange, Expand};
 use super::record::Record;
 use super::secrets::DriverSecret;
+use crate::events::Severity;
 use crate::quantity::{self, Quantity, ResourceList};
 use crate::volumes::error::Error;
 use crate::volumes::job::Job;
@@ -49,30 +50,37 @@ impl Expansion {
         let volume = &record.name;
         let recorder = &job.node.context.recorder;
         match self.grow(job, driver, record, request).await {
-            Ok(true) => {
+            Ok(Some(claim)) => {
                 let message =
                     format!("MountVolume.NodeExpandVolume succeeded for volume {volume:?}");
-                recorder.normal(&job.pod(), "FileSystemResizeSuccessful", message);
+                recorder.normal(&job.pod(), "FileSystemResizeSuccessful", &message);
+                recorder.record(
+                    claim,
+                    Severity::Normal,
+                    "FileSystemResizeSuccessful",
+                    message,
+                );
             }
-            Ok(false) | Err(Error::Stopped) => {}
+            Ok(None) | Err(Error::Stopped) => {}
             Err(error @ Error::Api { .. }) => {
                 tracing::debug!(volume, "cannot check for a new size: {error}")
             }
             Err(error) => {
                 let message =
                     format!("MountVolume.NodeExpandVolume failed for volume {volume:?} : {error}");
-                recorder.warning(&job.pod(), "FileSystemResizeFailed", message);
+                recorder.warning(&job.pod(), "VolumeResizeFailed", message);
             }
         }
     }
 
+    /// The claim, if its volume was grown.
     async fn grow(
         &mut self,
         job: &Job,
         driver: &Driver,
         record: &Record,
         mut request: Expand,
-    ) -> Result<bool, Error> {
+    ) -> Result<Option<ObjectReference>, Error> {
         let claim = get_claim(job, &self.claim).await?;
         let status = claim.status.clone().unwrap_or_default();
         let size = *self.size.get_or_insert(storage(status.capacity.as_ref()));
@@ -91,7 +99,7 @@ impl Expansion {
             None | Some("NodeResizePending" | "NodeResizeInProgress")
         );
         if !is_our_turn || (step.is_none() && storage(requested) <= size) {
-            return Ok(false);
+            return Ok(None);
         }
         let spec = get_volume(job, &record.name)
             .await?
@@ -102,14 +110,14 @@ impl Expansion {
             .as_ref()
             .and_then(|capacity| capacity.get(STORAGE))
         else {
-            return Ok(false);
+            return Ok(None);
         };
         let required_bytes = quantity::amount(STORAGE, capacity);
         if required_bytes <= size {
-            return Ok(false);
+            return Ok(None);
         }
         if step.is_none() && !needs_node_without_a_step(&claim, required_bytes) {
-            return Ok(false);
+            return Ok(None);
         }
         if step == Some("NodeResizePending") {
             self.patch(
@@ -133,7 +141,7 @@ impl Expansion {
         }
         self.patch(job, finished(capacity)).await?;
         self.size = Some(required_bytes);
-        Ok(true)
+        Ok(Some(claim.object_ref(&())))
     }
 
     async fn patch(&self, job: &Job, status: Value) -> Result<(), Error> {

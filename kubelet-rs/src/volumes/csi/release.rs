@@ -102,7 +102,7 @@ fn check_unused(staging_path: &Path) -> Result<(), Error> {
     }
 }
 
-/// What the driver says of a file system that it has published, if it says anything.
+/// What the driver says of a volume that it has published, if it says anything.
 pub(crate) async fn figures(
     node: &Volumes,
     uid: &str,
