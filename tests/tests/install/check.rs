@@ -30,7 +30,7 @@ fn the_check_names_each_obstacle_and_the_installer_then_changes_nothing() {
 
     test.pod(
         "old",
-        node.spec("volumes: [{name: v, flexVolume: {driver: a/b}}]"),
+        node.spec(storage::mounting("flexVolume: {driver: a/b}", "")),
     );
     node.sh(
         "sed -i '/^cpuManagerPolicy/d; $a cpuManagerPolicy: static' /var/lib/kubelet/config.yaml",
