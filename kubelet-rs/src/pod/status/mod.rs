@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::{HostIP, PodIP, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 pub(super) use self::patch::patch;
-use super::state::{Cause, PodState, Role};
+use super::state::{Cause, PodState, Policy, Role};
 use crate::node::Facts;
 use crate::spec::{PodExt, demand};
 
@@ -119,7 +119,9 @@ fn add_addresses(status: &mut PodStatus, state: &PodState, node_ips: &[IpAddr]) 
         .into_iter()
         .filter_map(|ipv6| own.iter().find(|ip| ip.is_ipv6() == ipv6));
     // A pod that will get a new sandbox must not claim an address that another pod may have by now.
-    let is_over = state.ending.is_some() || has_ended_before(state);
+    let gets_no_other =
+        state.policy() == Policy::Never && state.slots.iter().any(|slot| slot.latest.is_some());
+    let is_over = state.ending.is_some() || has_ended_before(state) || gets_no_other;
     let last_known = || {
         state
             .status

@@ -168,3 +168,16 @@ fn a_pod_without_a_sandbox_gives_up_its_address() {
     node.wait(5);
     assert_eq!(node.pod("web").pod_status().pod_ip, None);
 }
+
+#[test]
+fn a_pod_that_ends_with_its_sandbox_keeps_its_last_address() {
+    let node = Node::new();
+    node.shuts_down_in("main", 2);
+    node.create_pod("web", "{restartPolicy: Never, containers: [{name: main}]}");
+    node.wait(1);
+    let sandbox = node.running("main").sandbox_id;
+    node.world().runtime.kill_sandbox(&sandbox).unwrap();
+    node.wait(5);
+    assert_eq!(node.phase("web"), "Failed");
+    assert!(node.pod("web").pod_status().pod_ip.is_some());
+}
