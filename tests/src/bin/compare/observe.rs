@@ -19,9 +19,9 @@ const CGROUP_FILES: &str = "cpu.shares cpu.cfs_quota_us cpu.cfs_period_us cpu.we
 
 const EVENT_BURST: u64 = 25;
 
-/// A busy API server may not know of a new pod at first, whichever kubelet asks.
-static API_LAG: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"pod "case-\d+" not found|no relationship found|failed to sync \w+ cache"#)
+/// Whichever kubelet asks, a busy API server may not know of a new pod at first, and a probe may meet a stopping container.
+static BY_CHANCE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"pod "case-\d+" not found|no relationship found|failed to sync \w+ cache|failed to exec in"#)
         .expect("a pattern")
 });
 
@@ -178,7 +178,7 @@ fn add_events(collector: &mut Collector<'_>, uid: &str, events: &[Value]) {
     let of_pod = events
         .iter()
         .filter(|event| event["involvedObject"]["uid"] == uid);
-    for event in of_pod.filter(|event| !API_LAG.is_match(event["message"].text())) {
+    for event in of_pod.filter(|event| !BY_CHANCE.is_match(event["message"].text())) {
         let path = format!(
             "event {} {} {}",
             event["type"].text(),

@@ -61,7 +61,7 @@
   shows: [{fact: ^event Warning Unhealthy, ours: port .* not found$, upstream: strconv.Atoi}]
 - ours: A container's status shows the resources of its spec that are in force.
   upstream: It shows what the runtime reports, which may be the pod's limit, or a value that the kernel has rounded.
-  shows: [{fact: '^status\.\w+\[\w+\]\.resources\.limits\.(cpu|memory)$', ours: absent}]
+  shows: [{fact: '^status\.\w+\[\w+\]\.resources\.(limits|requests)\.(cpu|memory)$', ours: absent}]
 - ours: With `OnFailure`, a container that is stopped because its sandbox died is run again, whatever it exits with.
   upstream: If it exits with 0, the pod may be called Succeeded with its work not done.
   shows: [{fact: ^status, when: "OnFailure.*KillSandbox.*upstream's is Succeeded", partsWays: true}]
@@ -119,3 +119,6 @@
 - ours: A `Never` pod whose sandbox dies after some of its containers have run fails.
   upstream: It stays Pending if another has never run.
   shows: [{fact: ^status.phase$, ours: Failed, upstream: Pending, when: '"restartPolicy":"Never".*Sandbox', partsWays: true}]
+- ours: A critical pod that no preemption could make room for is rejected for what it lacks, as with `OutOfcpu`.
+  upstream: It is rejected with `UnexpectedAdmissionError`.
+  shows: [{fact: ^status.reason$, ours: ^OutOf, upstream: UnexpectedAdmissionError, when: priorityClassName, partsWays: true}]
