@@ -1,19 +1,16 @@
-//! Reads one manifest, and checks what the API server would have checked and the node relies on.
+//! Reads one manifest, and makes a pod of it.
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use component::document::{self, Problem};
-use k8s_openapi::api::core::v1::{Container, Pod, Toleration, Volume};
+use k8s_openapi::api::core::v1::{Pod, Toleration};
 use kube::api::ObjectMeta;
 use serde_json::Value;
 
+use super::validation::{is_subdomain, require, validate};
 use super::{defaults, uid};
-use crate::quantity;
-use crate::runtime::translate::environment;
-use crate::spec::PodExt;
 
 const LARGEST_FILE: u64 = 10 << 20;
 const LONGEST_UID: usize = 128;
@@ -68,7 +65,7 @@ fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, Proble
     } = document::decode(written)?;
     let name = metadata.name.unwrap_or_default();
     require(
-        name.split('.').all(is_label),
+        is_subdomain(&name),
         "metadata.name",
         "must be a DNS name in lower case",
     )?;
@@ -119,174 +116,10 @@ fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, Proble
     })
 }
 
-fn validate(pod: &Pod) -> Result<(), Problem> {
-    let spec = pod.pod_spec();
-    require(
-        is_label(pod.pod_namespace()),
-        "metadata.namespace",
-        "must be a DNS label",
-    )?;
-    require(
-        !spec.containers.is_empty(),
-        "spec.containers",
-        "a pod needs at least one",
-    )?;
-    require(
-        spec.ephemeral_containers.is_none(),
-        "spec.ephemeralContainers",
-        "a static pod cannot have any",
-    )?;
-    one_of(
-        &spec.restart_policy,
-        "spec.restartPolicy",
-        &["Always", "OnFailure", "Never"],
-    )?;
-    one_of(
-        &spec.dns_policy,
-        "spec.dnsPolicy",
-        &["ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"],
-    )?;
-    require(
-        spec.service_account_name
-            .as_deref()
-            .unwrap_or_default()
-            .is_empty(),
-        "spec.serviceAccountName",
-        NO_API_OBJECTS,
-    )?;
-    require(
-        spec.image_pull_secrets.iter().flatten().next().is_none(),
-        "spec.imagePullSecrets",
-        NO_API_OBJECTS,
-    )?;
-
-    let mut volumes = HashSet::new();
-    for (index, volume) in spec.volumes.iter().flatten().enumerate() {
-        let field = format!("spec.volumes[{index}]");
-        require(
-            is_label(&volume.name) && volumes.insert(volume.name.as_str()),
-            &format!("{field}.name"),
-            UNIQUE_LABEL,
-        )?;
-        require(!names_api_object(volume), &field, NO_API_OBJECTS)?;
-    }
-    let mut names = HashSet::new();
-    for (list, containers) in [
-        ("initContainers", pod.init_containers()),
-        ("containers", &spec.containers),
-    ] {
-        for (index, container) in containers.iter().enumerate() {
-            let field = format!("spec.{list}[{index}]");
-            require(
-                is_label(&container.name) && names.insert(&container.name),
-                &format!("{field}.name"),
-                UNIQUE_LABEL,
-            )?;
-            validate_container(container, &field, &volumes)?;
-        }
-    }
-    Ok(())
-}
-
-const NO_API_OBJECTS: &str = "a static pod may not refer to API objects";
-const UNIQUE_LABEL: &str = "must be a DNS label, and unique in the pod";
-
-fn validate_container(
-    container: &Container,
-    field: &str,
-    volumes: &HashSet<&str>,
-) -> Result<(), Problem> {
-    let field = |name: &str| format!("{field}.{name}");
-    require(
-        container
-            .image
-            .as_ref()
-            .is_some_and(|image| !image.is_empty()),
-        &field("image"),
-        "is required",
-    )?;
-    one_of(
-        &container.image_pull_policy,
-        &field("imagePullPolicy"),
-        &["Always", "IfNotPresent", "Never"],
-    )?;
-    require(
-        environment::references(container).next().is_none(),
-        &field("env"),
-        NO_API_OBJECTS,
-    )?;
-    for mount in container.volume_mounts.iter().flatten() {
-        require(
-            volumes.contains(mount.name.as_str()),
-            &field("volumeMounts"),
-            &format!("there is no volume {:?}", mount.name),
-        )?;
-        require(
-            !mount.mount_path.is_empty(),
-            &field("volumeMounts"),
-            "mountPath is required",
-        )?;
-    }
-    let lists = container
-        .resources
-        .iter()
-        .flat_map(|resources| [&resources.requests, &resources.limits]);
-    for (name, amount) in lists.flatten().flatten() {
-        let parsed = quantity::parse(&amount.0)
-            .map_err(|error| invalid(&field("resources"), &format!("{name}: {error}")))?;
-        require(
-            parsed >= 0,
-            &field("resources"),
-            &format!("{name} is negative"),
-        )?;
-    }
-    Ok(())
-}
-
-fn names_api_object(volume: &Volume) -> bool {
-    let mut projections = volume
-        .projected
-        .iter()
-        .flat_map(|projected| projected.sources.iter().flatten());
-    volume.config_map.is_some()
-        || volume.secret.is_some()
-        || volume.persistent_volume_claim.is_some()
-        || volume.ephemeral.is_some()
-        || volume.csi.is_some()
-        || projections.any(|source| source.downward_api.is_none())
-}
-
-fn is_label(text: &str) -> bool {
-    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    (1..=63).contains(&text.len()) && text.chars().all(is_allowed) && text.trim_matches('-') == text
-}
-
-fn one_of(given: &Option<String>, field: &str, known: &[&str]) -> Result<(), Problem> {
-    require(
-        given.as_deref().is_none_or(|given| known.contains(&given)),
-        field,
-        &format!("must be one of {}", known.join(", ")),
-    )
-}
-
-fn require(holds: bool, field: &str, cause: &str) -> Result<(), Problem> {
-    if holds {
-        Ok(())
-    } else {
-        Err(invalid(field, cause))
-    }
-}
-
-fn invalid(field: &str, cause: &str) -> Problem {
-    Problem::Field {
-        field: field.to_owned(),
-        cause: cause.to_owned(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::spec::PodExt;
 
     const HEAD: &str =
         "apiVersion: v1\nkind: Pod\nmetadata: {name: web, creationTimestamp: null}\n";
@@ -353,6 +186,128 @@ mod tests {
         for (spec, expected) in cases {
             let problem = parse(&format!("{HEAD}{spec}")).err().unwrap();
             assert!(problem.contains(expected), "{problem}");
+        }
+    }
+
+    #[test]
+    fn what_the_api_server_would_refuse_is_refused() {
+        let of_pod = [
+            ("hostname: Web", "spec.hostname"),
+            ("subdomain: a.b", "spec.subdomain"),
+            ("dnsPolicy: None", "spec.dnsConfig"),
+            ("hostUsers: false, hostPID: true", "spec.hostUsers"),
+            (
+                "hostPID: true, shareProcessNamespace: true",
+                "spec.shareProcessNamespace",
+            ),
+            ("hostAliases: [{ip: nowhere}]", "spec.hostAliases[0].ip"),
+            (
+                r#"hostAliases: [{ip: '::1', hostnames: ["a\nb"]}]"#,
+                "spec.hostAliases[0].hostnames",
+            ),
+            (
+                "volumes: [{name: v, hostPath: {path: /a/../b}}]",
+                "spec.volumes[0].hostPath.path",
+            ),
+            (
+                "volumes: [{name: v, hostPath: {path: /a, type: Folder}}]",
+                "spec.volumes[0].hostPath.type",
+            ),
+            (
+                "initContainers: [{name: i, image: app, lifecycle: {}}]",
+                "spec.initContainers[0]: ",
+            ),
+            (
+                "hostNetwork: true, containers: [{name: a, image: app, ports: [{containerPort: 1, hostPort: 2}]}]",
+                "spec.containers[0].ports[0].hostPort",
+            ),
+        ];
+        let of_container = [
+            ("ports: [{containerPort: 65536}]", "ports[0].containerPort"),
+            (
+                "ports: [{containerPort: 1, hostPort: -1}]",
+                "ports[0].hostPort",
+            ),
+            (
+                "ports: [{containerPort: 1, protocol: tcp}]",
+                "ports[0].protocol",
+            ),
+            (
+                "ports: [{containerPort: 1, hostPort: 9}, {containerPort: 2, hostPort: 9}]",
+                "ports[1].hostPort",
+            ),
+            (
+                "volumeMounts: [{name: v, mountPath: /a}, {name: v, mountPath: /a}]",
+                "volumeMounts[1].mountPath",
+            ),
+            (
+                "volumeMounts: [{name: v, mountPath: /a, subPath: ../b}]",
+                "volumeMounts[0].subPath",
+            ),
+            (
+                "volumeMounts: [{name: v, mountPath: /a, subPath: b, subPathExpr: c}]",
+                "volumeMounts[0].subPath",
+            ),
+            (
+                "volumeMounts: [{name: v, mountPath: /a, mountPropagation: Bidirectional}]",
+                "volumeMounts[0].mountPropagation",
+            ),
+            (
+                "resources: {requests: {cpu: 2}, limits: {cpu: 1}}",
+                "resources.requests",
+            ),
+            ("livenessProbe: {periodSeconds: 1}", "livenessProbe: "),
+            (
+                "livenessProbe: {exec: {command: [a]}, tcpSocket: {port: 1}}",
+                "livenessProbe: ",
+            ),
+            (
+                "livenessProbe: {tcpSocket: {port: 1}, successThreshold: 2}",
+                "livenessProbe.successThreshold",
+            ),
+            (
+                "readinessProbe: {tcpSocket: {port: 1}, periodSeconds: -1}",
+                "readinessProbe.periodSeconds",
+            ),
+            (
+                "startupProbe: {httpGet: {port: 1, scheme: https}}",
+                "startupProbe.httpGet.scheme",
+            ),
+            (
+                "securityContext: {privileged: true, allowPrivilegeEscalation: false}",
+                "securityContext",
+            ),
+        ];
+        let pod = |fields: &str| match fields.contains(" containers:") {
+            true => format!("{HEAD}spec: {{{fields}}}"),
+            false => format!("{HEAD}spec: {{{fields}, containers: [{{name: a, image: app}}]}}"),
+        };
+        let container = |fields: &str| {
+            pod(&format!(
+                "volumes: [{{name: v}}], containers: [{{name: a, image: app, {fields}}}]"
+            ))
+        };
+        let cases = (of_pod
+            .map(|(fields, field)| (pod(fields), field))
+            .into_iter())
+        .chain(of_container.map(|(fields, field)| (container(fields), field)));
+        for (manifest, field) in cases {
+            let problem = parse(&manifest).err().expect(&manifest);
+            assert!(problem.contains(field), "{problem}");
+        }
+
+        let valid = [
+            pod("hostname: '', hostAliases: [{ip: 010.0.0.1, hostnames: [a.test]}]"),
+            pod("volumes: [{name: v, hostPath: {path: /a/..b, type: ''}}]"),
+            pod("initContainers: [{name: i, image: app, restartPolicy: Always, lifecycle: {}}]"),
+            container(
+                "ports: [{containerPort: 1, hostPort: 9}, {containerPort: 1, hostPort: 9, protocol: UDP}]",
+            ),
+            container("livenessProbe: {httpGet: {port: web, scheme: ''}, successThreshold: 0}"),
+            container("volumeMounts: [{name: v, mountPath: /a, subPath: '', subPathExpr: b}]"),
+        ];
+        for manifest in valid {
+            assert_eq!(parse(&manifest).err(), None, "{manifest}");
         }
     }
 

@@ -3,6 +3,7 @@
 mod defaults;
 mod manifest;
 mod uid;
+mod validation;
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};

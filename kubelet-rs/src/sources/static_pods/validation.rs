@@ -1,0 +1,443 @@
+//! The checks of upstream's `ValidatePodSpec` that the node relies on, for a pod that no API server has seen.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+
+use component::document::Problem;
+use k8s_openapi::api::core::v1::{Container, HostPathVolumeSource, Pod, PodSpec, Probe, Volume};
+
+use crate::quantity::{self, Quantity};
+use crate::runtime::translate::environment;
+use crate::spec::PodExt;
+
+const NO_API_OBJECTS: &str = "a static pod may not refer to API objects";
+const UNIQUE_LABEL: &str = "must be a DNS label, and unique in the pod";
+const PORT_RANGE: &str = "must be between 1 and 65535";
+const READINESS_PROBE: &str = "readinessProbe";
+
+pub(super) fn validate(pod: &Pod) -> Result<(), Problem> {
+    let spec = pod.pod_spec();
+    require(
+        is_label(pod.pod_namespace()),
+        "metadata.namespace",
+        "must be a DNS label",
+    )?;
+    require(
+        !spec.containers.is_empty(),
+        "spec.containers",
+        "a pod needs at least one",
+    )?;
+    require(
+        spec.ephemeral_containers.is_none(),
+        "spec.ephemeralContainers",
+        "a static pod cannot have any",
+    )?;
+    one_of(
+        &spec.restart_policy,
+        "spec.restartPolicy",
+        &["Always", "OnFailure", "Never"],
+    )?;
+    one_of(
+        &spec.dns_policy,
+        "spec.dnsPolicy",
+        &["ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"],
+    )?;
+    require(
+        spec.service_account_name
+            .as_deref()
+            .unwrap_or_default()
+            .is_empty(),
+        "spec.serviceAccountName",
+        NO_API_OBJECTS,
+    )?;
+    require(
+        spec.image_pull_secrets.iter().flatten().next().is_none(),
+        "spec.imagePullSecrets",
+        NO_API_OBJECTS,
+    )?;
+    validate_names(spec)?;
+    validate_namespaces(spec)?;
+
+    let mut volumes = HashSet::new();
+    for (index, volume) in spec.volumes.iter().flatten().enumerate() {
+        let field = format!("spec.volumes[{index}]");
+        require(
+            is_label(&volume.name) && volumes.insert(volume.name.as_str()),
+            &format!("{field}.name"),
+            UNIQUE_LABEL,
+        )?;
+        require(!names_api_object(volume), &field, NO_API_OBJECTS)?;
+        if let Some(source) = &volume.host_path {
+            validate_host_path(source, &format!("{field}.hostPath"))?;
+        }
+    }
+    let mut names = HashSet::new();
+    for (list, containers) in [
+        ("initContainers", pod.init_containers()),
+        ("containers", &spec.containers),
+    ] {
+        for (index, container) in containers.iter().enumerate() {
+            let field = format!("spec.{list}[{index}]");
+            require(
+                is_label(&container.name) && names.insert(&container.name),
+                &format!("{field}.name"),
+                UNIQUE_LABEL,
+            )?;
+            validate_container(container, &field)?;
+            validate_mounts(container, &field, &volumes)?;
+            validate_ports(container, &field)?;
+            validate_resources(container, &field)?;
+        }
+    }
+    for (index, container) in pod.init_containers().iter().enumerate() {
+        let is_sidecar = container.restart_policy.as_deref() == Some("Always");
+        require(
+            is_sidecar || (container.lifecycle.is_none() && probes(container).next().is_none()),
+            &format!("spec.initContainers[{index}]"),
+            "may have probes and hooks only with restartPolicy Always",
+        )?;
+    }
+    validate_host_ports(pod)
+}
+
+/// These are written into the pod's `/etc/hosts` and `resolv.conf`.
+fn validate_names(spec: &PodSpec) -> Result<(), Problem> {
+    for (field, name) in [
+        ("spec.hostname", &spec.hostname),
+        ("spec.subdomain", &spec.subdomain),
+    ] {
+        require(
+            given(name).is_none_or(is_label),
+            field,
+            "must be a DNS label",
+        )?;
+    }
+    for (index, alias) in spec.host_aliases.iter().flatten().enumerate() {
+        let field = format!("spec.hostAliases[{index}]");
+        require(
+            is_address(&alias.ip),
+            &format!("{field}.ip"),
+            "must be an IP address",
+        )?;
+        require(
+            alias
+                .hostnames
+                .iter()
+                .flatten()
+                .all(|name| is_subdomain(name)),
+            &format!("{field}.hostnames"),
+            "must be DNS names in lower case",
+        )?;
+    }
+    let servers = spec
+        .dns_config
+        .as_ref()
+        .and_then(|config| config.nameservers.as_ref());
+    require(
+        spec.dns_policy.as_deref() != Some("None")
+            || servers.is_some_and(|servers| !servers.is_empty()),
+        "spec.dnsConfig",
+        "needs a name server when dnsPolicy is None",
+    )
+}
+
+fn validate_namespaces(spec: &PodSpec) -> Result<(), Problem> {
+    let shares_with_host = [spec.host_network, spec.host_pid, spec.host_ipc].contains(&Some(true));
+    require(
+        spec.host_users != Some(false) || !shares_with_host,
+        "spec.hostUsers",
+        "cannot be false with hostNetwork, hostPID or hostIPC",
+    )?;
+    require(
+        spec.share_process_namespace != Some(true) || spec.host_pid != Some(true),
+        "spec.shareProcessNamespace",
+        "cannot be true with hostPID",
+    )
+}
+
+fn validate_host_path(source: &HostPathVolumeSource, field: &str) -> Result<(), Problem> {
+    require(
+        !source.path.is_empty() && !steps_back(&source.path),
+        &format!("{field}.path"),
+        "is required, and must not contain '..'",
+    )?;
+    one_of(
+        &source.type_,
+        &format!("{field}.type"),
+        &[
+            "Directory",
+            "DirectoryOrCreate",
+            "File",
+            "FileOrCreate",
+            "Socket",
+            "CharDevice",
+            "BlockDevice",
+        ],
+    )
+}
+
+fn validate_container(container: &Container, field: &str) -> Result<(), Problem> {
+    let field = |name: &str| format!("{field}.{name}");
+    require(
+        container
+            .image
+            .as_ref()
+            .is_some_and(|image| !image.is_empty()),
+        &field("image"),
+        "is required",
+    )?;
+    one_of(
+        &container.image_pull_policy,
+        &field("imagePullPolicy"),
+        &["Always", "IfNotPresent", "Never"],
+    )?;
+    require(
+        environment::references(container).next().is_none(),
+        &field("env"),
+        NO_API_OBJECTS,
+    )?;
+    let forbids_escalation = container
+        .security_context
+        .as_ref()
+        .is_some_and(|context| context.allow_privilege_escalation == Some(false));
+    require(
+        !(forbids_escalation && is_privileged(container)),
+        &field("securityContext"),
+        "allowPrivilegeEscalation cannot be false in a privileged container",
+    )?;
+    probes(container).try_for_each(|(name, probe)| validate_probe(probe, &field(name)))
+}
+
+fn validate_probe(probe: &Probe, field: &str) -> Result<(), Problem> {
+    let handlers = [
+        probe.exec.is_some(),
+        probe.http_get.is_some(),
+        probe.tcp_socket.is_some(),
+        probe.grpc.is_some(),
+    ];
+    require(
+        handlers.into_iter().filter(|is_set| *is_set).count() == 1,
+        field,
+        "needs exactly one of exec, httpGet, tcpSocket and grpc",
+    )?;
+    if let Some(request) = &probe.http_get {
+        one_of(
+            &request.scheme,
+            &format!("{field}.httpGet.scheme"),
+            &["HTTP", "HTTPS"],
+        )?;
+    }
+    for (name, number) in [
+        ("initialDelaySeconds", probe.initial_delay_seconds),
+        ("timeoutSeconds", probe.timeout_seconds),
+        ("periodSeconds", probe.period_seconds),
+        ("successThreshold", probe.success_threshold),
+        ("failureThreshold", probe.failure_threshold),
+    ] {
+        require(
+            number.unwrap_or_default() >= 0,
+            &format!("{field}.{name}"),
+            "is negative",
+        )?;
+    }
+    require(
+        field.ends_with(READINESS_PROBE) || probe.success_threshold.unwrap_or_default() <= 1,
+        &format!("{field}.successThreshold"),
+        "must be 1",
+    )
+}
+
+fn validate_mounts(
+    container: &Container,
+    field: &str,
+    volumes: &HashSet<&str>,
+) -> Result<(), Problem> {
+    let mut paths = HashSet::new();
+    for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
+        let field = |name: &str| format!("{field}.volumeMounts[{index}].{name}");
+        require(
+            volumes.contains(mount.name.as_str()),
+            &field("name"),
+            &format!("there is no volume {:?}", mount.name),
+        )?;
+        require(
+            !mount.mount_path.is_empty() && paths.insert(&mount.mount_path),
+            &field("mountPath"),
+            "is required, and must be unique in the container",
+        )?;
+        let (plain, expression) = (given(&mount.sub_path), given(&mount.sub_path_expr));
+        require(
+            plain.is_none() || expression.is_none(),
+            &field("subPath"),
+            "cannot be set with subPathExpr",
+        )?;
+        require(
+            plain
+                .or(expression)
+                .is_none_or(|path| !path.starts_with('/') && !steps_back(path)),
+            &field("subPath"),
+            "must be a relative path, and must not contain '..'",
+        )?;
+        one_of(
+            &mount.mount_propagation,
+            &field("mountPropagation"),
+            &["None", "HostToContainer", "Bidirectional"],
+        )?;
+        require(
+            mount.mount_propagation.as_deref() != Some("Bidirectional") || is_privileged(container),
+            &field("mountPropagation"),
+            "can be Bidirectional only in a privileged container",
+        )?;
+    }
+    Ok(())
+}
+
+fn validate_ports(container: &Container, field: &str) -> Result<(), Problem> {
+    let is_port = |number: i32| u16::try_from(number).is_ok();
+    for (index, port) in container.ports.iter().flatten().enumerate() {
+        let field = |name: &str| format!("{field}.ports[{index}].{name}");
+        require(
+            port.container_port != 0 && is_port(port.container_port),
+            &field("containerPort"),
+            PORT_RANGE,
+        )?;
+        require(
+            port.host_port.is_none_or(is_port),
+            &field("hostPort"),
+            PORT_RANGE,
+        )?;
+        one_of(&port.protocol, &field("protocol"), &["TCP", "UDP", "SCTP"])?;
+    }
+    Ok(())
+}
+
+fn validate_host_ports(pod: &Pod) -> Result<(), Problem> {
+    let mut taken = HashSet::new();
+    for (position, container) in pod.pod_spec().containers.iter().enumerate() {
+        for (index, port) in container.ports.iter().flatten().enumerate() {
+            let Some(number) = port.host_port.filter(|number| *number != 0) else {
+                continue;
+            };
+            let field = format!("spec.containers[{position}].ports[{index}].hostPort");
+            require(
+                !pod.uses_host_network() || number == port.container_port,
+                &field,
+                "must match containerPort with hostNetwork",
+            )?;
+            require(
+                taken.insert((&port.protocol, given(&port.host_ip), number)),
+                &field,
+                "is used twice",
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn validate_resources(container: &Container, field: &str) -> Result<(), Problem> {
+    let Some(resources) = &container.resources else {
+        return Ok(());
+    };
+    let field = format!("{field}.resources");
+    let parse = |name: &str, amount: &Quantity| {
+        let parsed = quantity::parse(&amount.0)
+            .map_err(|error| invalid(&field, &format!("{name}: {error}")))?;
+        require(parsed >= 0, &field, &format!("{name} is negative")).map(|()| parsed)
+    };
+    // Each limit has a request, since it is that request's default.
+    for (name, request) in resources.requests.iter().flatten() {
+        let request = parse(name, request)?;
+        if let Some(limit) = resources
+            .limits
+            .as_ref()
+            .and_then(|limits| limits.get(name))
+        {
+            require(
+                request <= parse(name, limit)?,
+                &format!("{field}.requests"),
+                &format!("{name} is above its limit"),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn probes(container: &Container) -> impl Iterator<Item = (&'static str, &Probe)> {
+    let probes = [
+        ("livenessProbe", &container.liveness_probe),
+        (READINESS_PROBE, &container.readiness_probe),
+        ("startupProbe", &container.startup_probe),
+    ];
+    probes
+        .into_iter()
+        .filter_map(|(name, probe)| Some((name, probe.as_ref()?)))
+}
+
+fn is_privileged(container: &Container) -> bool {
+    container
+        .security_context
+        .as_ref()
+        .is_some_and(|context| context.privileged == Some(true))
+}
+
+fn steps_back(path: &str) -> bool {
+    path.split('/').any(|part| part == "..")
+}
+
+/// The API takes leading zeros here, which the standard library does not.
+fn is_address(text: &str) -> bool {
+    let is_octet =
+        |part: &str| part.bytes().all(|byte| byte.is_ascii_digit()) && part.parse::<u8>().is_ok();
+    text.parse::<IpAddr>().is_ok()
+        || (text.split('.').count() == 4 && text.split('.').all(is_octet))
+}
+
+pub(super) fn is_subdomain(text: &str) -> bool {
+    text.split('.').all(is_label)
+}
+
+/// To the API, an empty text is the same as none.
+fn given(text: &Option<String>) -> Option<&str> {
+    text.as_deref().filter(|text| !text.is_empty())
+}
+
+fn names_api_object(volume: &Volume) -> bool {
+    let mut projections = volume
+        .projected
+        .iter()
+        .flat_map(|projected| projected.sources.iter().flatten());
+    volume.config_map.is_some()
+        || volume.secret.is_some()
+        || volume.persistent_volume_claim.is_some()
+        || volume.ephemeral.is_some()
+        || volume.csi.is_some()
+        || projections.any(|source| source.downward_api.is_none())
+}
+
+fn is_label(text: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    (1..=63).contains(&text.len()) && text.chars().all(is_allowed) && text.trim_matches('-') == text
+}
+
+fn one_of(text: &Option<String>, field: &str, known: &[&str]) -> Result<(), Problem> {
+    require(
+        given(text).is_none_or(|text| known.contains(&text)),
+        field,
+        &format!("must be one of {}", known.join(", ")),
+    )
+}
+
+pub(super) fn require(holds: bool, field: &str, cause: &str) -> Result<(), Problem> {
+    if holds {
+        Ok(())
+    } else {
+        Err(invalid(field, cause))
+    }
+}
+
+fn invalid(field: &str, cause: &str) -> Problem {
+    Problem::Field {
+        field: field.to_owned(),
+        cause: cause.to_owned(),
+    }
+}
