@@ -16,6 +16,7 @@ use crate::config::Config;
 use crate::devices::Ledger;
 use crate::events::{Recorder, Severity};
 use crate::machine::{Machine, Strain};
+use crate::runtime::translate::dns;
 use crate::runtime::{Runtime, cri};
 use crate::volumes::Volumes;
 
@@ -43,6 +44,21 @@ impl Reporter {
         tasks.spawn(TASK, self.run(images, tasks.heartbeat(TASK, STALL_LIMIT)));
     }
 
+    async fn check_resolv_conf(&self) {
+        let Some(path) = &self.config.resolv_conf else {
+            return;
+        };
+        let problem = match tokio::fs::read(path).await {
+            Ok(file) => dns::excess_searches(&self.config, &String::from_utf8_lossy(&file))
+                .map(|excess| format!("Resolv.conf file '{}' contains {excess}", path.display())),
+            Err(error) => Some(format!("cannot read {}: {error}", path.display())),
+        };
+        if let Some(message) = problem {
+            self.recorder
+                .node(Severity::Warning, "CheckLimitsForResolvConf", message);
+        }
+    }
+
     async fn run(mut self, mut images: watch::Receiver<Vec<cri::Image>>, heartbeat: Heartbeat) {
         // The first status should have the images, but must not wait long for them.
         tokio::time::timeout(Duration::from_secs(1), images.changed())
@@ -51,6 +67,7 @@ impl Reporter {
         let mut in_use = self.volumes.in_use();
         self.recorder
             .node(Severity::Normal, "Starting", "Starting kubelet.");
+        self.check_resolv_conf().await;
         if self.config.register_node {
             let first =
                 || status::with_times(self.status(&images.borrow(), None), None, Timestamp::now());

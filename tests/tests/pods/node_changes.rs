@@ -7,6 +7,15 @@ fn internal_ip(node: &Value) -> Option<&str> {
     Some(addresses.find(|address| address["type"] == "InternalIP")?["address"].text())
 }
 
+fn until_node_event(node: &Node, reason: &str) {
+    eventually(&format!("the Node's event {reason}"), || {
+        let events = api::list("Event", "default", "");
+        events
+            .iter()
+            .any(|event| event["reason"] == reason && event["involvedObject"]["name"] == *node.name)
+    });
+}
+
 fn put_manifest(test: &Test, node: &Node, name: &str, uid: &str) -> Pod {
     let mut manifest = pod_manifest(name, "hostNetwork: true");
     manifest["metadata"]["namespace"] = test.namespace.as_str().into();
@@ -66,12 +75,7 @@ fn the_node_object_is_kept_true() {
             && node["status"]["capacity"]["pods"] == "110"
             && node["metadata"]["labels"]["kubernetes.io/os"] == "linux"
     });
-    eventually("an event of the cordon", || {
-        let events = api::list("Event", "default", "");
-        events.iter().any(|event| {
-            event["reason"] == "NodeNotSchedulable" && event["involvedObject"]["name"] == *node.name
-        })
-    });
+    until_node_event(&node, "NodeNotSchedulable");
 
     node.add_kubelet_flags("--node-labels=topology.kubernetes.io/zone=new,example.com/other=new");
     node.sh("systemctl restart kubelet");
@@ -95,4 +99,19 @@ fn a_file_that_is_no_pod_is_only_left_out_and_a_manifests_uid_is_used() {
     node.sh("systemctl stop kubelet; rm /etc/kubernetes/manifests/web.json; mkdir /var/lib/kubelet/pods/leftover; systemctl start kubelet");
     mirror.until_gone();
     node.until_rid_of(&[&uid, "leftover"]);
+}
+
+#[test]
+fn the_node_is_told_of_dns_settings_that_harm_its_pods() {
+    let (test, node) = (Test::new(), Throwaway::boot());
+    let domains: String = (0..30).map(|index| format!(" d{index}.test")).collect();
+    node.write(
+        "/etc/long.conf",
+        format!("nameserver 192.0.2.1\nsearch{domains}\n"),
+    );
+    node.join("{clusterDNS: [], resolvConf: /etc/long.conf}");
+    until_node_event(&node, "CheckLimitsForResolvConf");
+    test.pod("plain", node.spec(""))
+        .until_event("MissingClusterDNS", "Falling back");
+    until_node_event(&node, "MissingClusterDNS");
 }

@@ -3,8 +3,9 @@
 use tokio_util::sync::CancellationToken;
 
 use super::{Worker, blocking};
+use crate::events::Severity;
 use crate::resources::user_namespaces;
-use crate::runtime::translate::{self, Placement};
+use crate::runtime::translate::{self, Placement, dns};
 use crate::runtime::{Observed, cri};
 use crate::spec::PodExt;
 
@@ -75,6 +76,11 @@ impl Worker {
         let (config, warnings) = self.sandbox_config(attempt).await?;
         for (reason, message) in warnings {
             context.recorder.warning(pod, reason, message);
+            if reason == dns::MISSING_CLUSTER_DNS {
+                context
+                    .recorder
+                    .node(Severity::Warning, reason, dns::NO_CLUSTER_DNS);
+            }
         }
         context
             .runtime
@@ -86,7 +92,7 @@ impl Worker {
     pub(super) async fn sandbox_config(
         &self,
         attempt: u32,
-    ) -> Result<(cri::PodSandboxConfig, Vec<translate::dns::Warning>), String> {
+    ) -> Result<(cri::PodSandboxConfig, Vec<dns::Warning>), String> {
         let context = &self.context;
         let host_resolv_conf = match &context.config.resolv_conf {
             Some(path) => tokio::fs::read(path)

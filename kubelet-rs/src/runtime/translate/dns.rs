@@ -12,6 +12,12 @@ const MOST_SERVERS: usize = 3;
 const MOST_SEARCHES: usize = 32;
 const LONGEST_SEARCH_LINE: usize = 2048;
 const LONGEST_DOMAIN: usize = 253;
+/// The search domains that `ClusterFirst` puts before the host's.
+const CLUSTER_SEARCHES: usize = 3;
+
+/// The reason and the message of an event that the Node gets as well as the pod.
+pub(crate) const MISSING_CLUSTER_DNS: &str = "MissingClusterDNS";
+pub(crate) const NO_CLUSTER_DNS: &str = "kubelet does not have ClusterDNS IP configured and cannot create Pod using \"ClusterFirst\" policy. Falling back to \"Default\" policy.";
 
 /// An event's reason and message.
 pub(crate) type Warning = (&'static str, String);
@@ -31,14 +37,8 @@ pub(super) fn config(
     let wants_cluster = policy == "ClusterFirstWithHostNet"
         || (policy == "ClusterFirst" && !pod.uses_host_network());
     if wants_cluster && config.cluster_dns.is_empty() {
-        let problem = "kubelet does not have ClusterDNS IP configured and cannot create Pod using \"ClusterFirst\" policy";
-        warnings.push((
-            "MissingClusterDNS",
-            format!(
-                "pod: {:?}. {problem}. Falling back to \"Default\" policy.",
-                pod.log_name()
-            ),
-        ));
+        let message = format!("pod: {:?}. {NO_CLUSTER_DNS}", pod.log_name());
+        warnings.push((MISSING_CLUSTER_DNS, message));
     }
     let mut dns = match policy {
         "None" => DnsConfig::default(),
@@ -73,6 +73,30 @@ pub(super) fn config(
             .map(|message| ("DNSConfigForming", message)),
     );
     (dns, warnings)
+}
+
+/// Why pods would lose some of the host's search domains, as upstream's `CheckLimitsForResolvConf` finds it.
+pub(crate) fn excess_searches(config: &Config, host_file: &str) -> Option<String> {
+    let searches = parse(host_file).searches;
+    let most = match config.cluster_domain.is_empty() {
+        true => MOST_SEARCHES,
+        false => MOST_SEARCHES - CLUSTER_SEARCHES,
+    };
+    if searches.len() > most {
+        Some(format!(
+            "search line consisting of more than {most} domains!"
+        ))
+    } else if searches.iter().any(|domain| domain.len() > LONGEST_DOMAIN) {
+        Some(format!(
+            "a search path which length is more than allowed {LONGEST_DOMAIN} chars!"
+        ))
+    } else if searches.join(" ").len() > LONGEST_SEARCH_LINE {
+        Some(format!(
+            "search line which length is more than allowed {LONGEST_SEARCH_LINE} chars!"
+        ))
+    } else {
+        None
+    }
 }
 
 fn cluster(pod: &Pod, config: &Config, host: DnsConfig) -> DnsConfig {
@@ -195,6 +219,21 @@ mod tests {
         assert_eq!(dns.servers, ["10.96.0.10"]);
         assert_eq!(dns.searches, ["web.svc.k8s", "svc.k8s", "k8s", "corp"]);
         assert_eq!(dns.options, ["ndots:2"]);
+    }
+
+    #[test]
+    fn the_hosts_search_line_must_leave_room_for_the_clusters() {
+        let config = Config::for_test(&["--cluster-domain=k8s"]);
+        let excess = |domain: &str, count| {
+            excess_searches(
+                &config,
+                &format!("search {}", format!("{domain} ").repeat(count)),
+            )
+        };
+        assert_eq!(excess("a", 29), None);
+        assert!(excess("a", 30).unwrap().contains("29 domains"));
+        assert!(excess(&"a".repeat(254), 1).unwrap().contains("253 chars"));
+        assert!(excess(&"a".repeat(250), 9).unwrap().contains("2048 chars"));
     }
 
     #[test]
