@@ -31,6 +31,11 @@ pub(super) trait Mounter: Send {
     fn left_over(&self) -> Option<Mounted> {
         None
     }
+
+    /// Whether the volume is known to be a raw block device, whose events have other names.
+    fn is_block(&self) -> bool {
+        false
+    }
 }
 
 /// A volume that containers can use.
@@ -129,11 +134,14 @@ impl Job {
         while !self.stop.is_cancelled() {
             let mut retry = failing.take().unwrap_or_else(Retry::new);
             match self.set_up_measured(&mut mounter).await {
-                Ok(mounted) => self.publish(State::Ready(mounted)),
+                Ok(mounted) => {
+                    self.tell_if_mapped(&mounted);
+                    self.publish(State::Ready(mounted));
+                }
                 Err(Error::Stopped) => return,
                 Err(error) => {
                     if let Some(message) = retry.news(&error) {
-                        self.report(message, mounter.left_over());
+                        self.report(message, &mounter);
                     }
                     failing = Some(retry);
                 }
@@ -168,17 +176,35 @@ impl Job {
             .send_if_modified(|state| std::mem::replace(state, new.clone()) != new);
     }
 
-    fn report(&self, cause: String, left_over: Option<Mounted>) {
+    /// As upstream, only a raw block device has an event for its success.
+    fn tell_if_mapped(&self, mounted: &Mounted) {
+        let is_new = !matches!(*self.state.borrow(), State::Ready(_));
+        if mounted.usage == Usage::Device && is_new && !self.has_started() {
+            let message = format!(
+                "MapVolume.MapPodDevice succeeded for volume {:?}",
+                mounted.name
+            );
+            let recorder = &self.node.context.recorder;
+            recorder.normal(&self.pod(), "SuccessfulMountVolume", message);
+        }
+    }
+
+    fn report(&self, cause: String, mounter: &impl Mounter) {
+        let (reason, operation) = match mounter.is_block() {
+            true => ("FailedMapVolume", "MapVolume"),
+            false => ("FailedMount", "MountVolume"),
+        };
         let message = format!(
-            "MountVolume.SetUp failed for volume {:?} : {cause}",
+            "{operation}.SetUp failed for volume {:?} : {cause}",
             self.name
         );
         self.node
             .context
             .recorder
-            .warning(&self.pod(), "FailedMount", message);
+            .warning(&self.pod(), reason, message);
         // A volume that works stays usable when a refresh fails.
         if !matches!(*self.state.borrow(), State::Ready(_)) {
+            let left_over = mounter.left_over();
             self.publish(left_over.map_or(State::Waiting(Some(cause)), State::Ready));
         }
     }

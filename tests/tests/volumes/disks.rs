@@ -105,7 +105,11 @@ fn raw_devices_are_mapped_and_either_kubelet_releases_them() {
 
     for successor in [lab::kubelet().other(), lab::kubelet()] {
         let word = &successor.as_str()[..4];
+        driver.set("fail-NodePublishVolume");
         let pod = test.pod(word, &spec);
+        pod.until_event("FailedMapVolume", "MapVolume.");
+        driver.clear("fail-NodePublishVolume");
+        pod.until_event("SuccessfulMountVolume", "MapVolume.MapPodDevice succeeded");
         pod.sh(&format!(
             "for disk in own driven; do printf {word} | dd of=/dev/$disk conv=fsync; done"
         ));

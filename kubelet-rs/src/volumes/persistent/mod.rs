@@ -70,6 +70,8 @@ pub(super) struct Claim {
     is_ephemeral: bool,
     bound: Option<Bound>,
     has_worked: bool,
+    /// Kept when a failure has the volume read again.
+    is_block: bool,
 }
 
 struct Bound {
@@ -126,6 +128,7 @@ impl Claim {
             is_ephemeral: volume.ephemeral.is_some(),
             bound: None,
             has_worked: false,
+            is_block: false,
         })
     }
 
@@ -240,6 +243,7 @@ impl Mounter for Claim {
             Some(bound) => self.bound.insert(bound),
             None => self.bound.insert(self.resolve(job).await?),
         };
+        self.is_block = bound.terms.is_block;
         let mounted = match &mut bound.backing {
             Backing::HostPath(mounter) => mounter.set_up(job).await,
             Backing::Nfs(mounter) => mounter.set_up(job).await,
@@ -281,6 +285,10 @@ impl Mounter for Claim {
             return None;
         };
         Some(bound.complete(csi.left_over()?))
+    }
+
+    fn is_block(&self) -> bool {
+        self.is_block
     }
 }
 
