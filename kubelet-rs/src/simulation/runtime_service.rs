@@ -307,6 +307,7 @@ impl RuntimeService for SharedWorld {
 
     /// The registry has every image whose name does not begin with "absent".
     fn pull_image(&self, request: cri::PullImageRequest) -> Reply<'_, cri::PullImageResponse> {
+        self.lock().runtime.last_pull = request.image.clone();
         let image_ref = request.image.unwrap().image;
         let name = image_ref.clone();
         let effect = async move {

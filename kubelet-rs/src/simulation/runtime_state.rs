@@ -20,6 +20,7 @@ pub(super) struct RuntimeState {
     pub(super) sandboxes: Vec<Sandbox>,
     pub(super) containers: Vec<Container>,
     pub(super) images: BTreeSet<String>,
+    pub(super) last_pull: Option<cri::ImageSpec>,
     /// By container name.
     pub(super) programs: HashMap<String, Program>,
     pub(super) events: Events,
@@ -119,6 +120,7 @@ impl RuntimeState {
             sandboxes: Vec::new(),
             containers: Vec::new(),
             images: BTreeSet::from(["app:0".to_owned()]),
+            last_pull: None,
             programs: HashMap::new(),
             events: Events::Delivered,
             subscriptions: 0,

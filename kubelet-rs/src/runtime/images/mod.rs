@@ -175,7 +175,10 @@ async fn pull(
             },
         );
         let request = cri::PullImageRequest {
-            image: Some(spec(&key.image)),
+            image: Some(cri::ImageSpec {
+                annotations: sandbox.annotations.clone(),
+                ..spec(&key.image)
+            }),
             auth,
             sandbox_config: Some(sandbox.clone()),
         };

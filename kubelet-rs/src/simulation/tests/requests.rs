@@ -45,6 +45,18 @@ fn a_sandbox_is_as_large_as_the_limits_that_are_set() {
 }
 
 #[test]
+fn a_pull_carries_the_pods_annotations() {
+    let node = Node::new();
+    node.create_pod("web", "containers: [{name: main, image: 'app:1'}]");
+    node.edit_pod("web", |pod| {
+        pod["metadata"]["annotations"] = json!({"lazy": "yes"})
+    });
+    node.wait(1);
+    let pull = node.world().runtime.last_pull.clone().unwrap();
+    assert_eq!(pull.annotations["lazy"], "yes");
+}
+
+#[test]
 fn the_class_that_the_api_server_has_recorded_stands() {
     let node = Node::new();
     node.create_pod(
