@@ -160,11 +160,14 @@ impl Planner<'_> {
 
     fn replace_sandbox(&mut self) {
         let state = self.state;
+        if !self.wind_down(after_seconds(self.now, state.pod.grace_seconds())) {
+            return;
+        }
         let network_allows = state.network_ready || state.pod.uses_host_network();
-        if self.wind_down(after_seconds(self.now, state.pod.grace_seconds()))
-            && state.prepared
-            && network_allows
-        {
+        // A pod may wait long for its volumes or its network, and a resize needs neither.
+        if !state.due_resizes().is_empty() && self.is_due(&Chore::Resize) {
+            self.chore(Chore::Resize);
+        } else if state.prepared && network_allows {
             self.chore(Chore::CreateSandbox);
         }
     }
@@ -314,14 +317,14 @@ impl Planner<'_> {
     }
 
     fn chore(&mut self, chore: Chore) {
-        if self
-            .state
-            .chores
-            .due(&chore)
-            .is_some_and(|due| self.pause_is_over(due))
-        {
+        if self.is_due(&chore) {
             self.plan.actions.push(Action::Chore(chore));
         }
+    }
+
+    fn is_due(&mut self, chore: &Chore) -> bool {
+        let due = self.state.chores.due(chore);
+        due.is_some_and(|due| self.pause_is_over(due))
     }
 
     /// One that ends later than any could was begun before the clock was set back.

@@ -47,7 +47,7 @@ impl Worker {
                 .map_err(Into::into),
             Chore::Resize => Box::pin(self.resize(resizes, observed))
                 .await
-                .inspect(|()| self.tell_if_resized(resizes, observed)),
+                .inspect(|()| self.tell_if_resized(resizes)),
             Chore::StopSandbox(id) => runtime.stop_sandbox(id).await.map_err(Into::into),
             Chore::RemoveSandbox(id) => runtime.remove_sandbox(id).await.map_err(Into::into),
             Chore::RemoveContainer(id) => self

@@ -9,9 +9,9 @@ use crate::runtime::{Observed, cri, translate};
 use crate::spec::{PodExt, demand, with_resources};
 
 impl Worker {
-    /// Once no container is left to resize. As upstream, there is no event for a pod that has never run.
-    pub(super) fn tell_if_resized(&self, resizes: &[Resize], observed: &Observed) {
-        if resizes.iter().any(|resize| !resize.is_due) || observed.instances.is_empty() {
+    /// Once no container is left to resize.
+    pub(super) fn tell_if_resized(&self, resizes: &[Resize]) {
+        if resizes.iter().any(|resize| !resize.is_due) {
             return;
         }
         let list = |containers: &[Container]| -> Value {

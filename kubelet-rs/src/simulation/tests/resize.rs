@@ -67,6 +67,22 @@ fn a_container_restarts_to_resize_if_its_policy_says_so() {
 }
 
 #[test]
+fn a_resize_completes_while_the_pod_waits_for_a_volume() {
+    let node = Node::new();
+    let spec = json!({
+        "containers": [{"name": "main", "resources": memory(100), "volumeMounts": [{"name": "v", "mountPath": "/v"}]}],
+        "volumes": [{"name": "v", "configMap": {"name": "absent"}}],
+    });
+    node.create_pod("web", &spec.to_string());
+    node.wait(10);
+    resize(&node, 200);
+    node.wait(1);
+    assert_eq!(node.phase("web"), "Pending");
+    assert!(!has_condition(&node.pod("web"), "PodResizeInProgress"));
+    assert!(node.has_event("ResizeCompleted"));
+}
+
+#[test]
 fn a_restart_for_a_resize_is_never_shown_as_a_back_off() {
     let node = running("RestartContainer");
     node.exit("main", 1);
