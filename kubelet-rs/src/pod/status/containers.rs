@@ -57,11 +57,12 @@ impl View<'_> {
             .as_deref()
             .filter(|_| !slot.is_in_hook())
             .or(slot.previous.as_deref());
-        let resources = slot
-            .spec
-            .resources
-            .as_ref()
-            .filter(|_| slot.role != Role::Ephemeral);
+        // Admission no longer judges a pod that has ended, so its spec may hold what was never granted.
+        let granted = match self.is_over() {
+            true => &slot.applied,
+            false => &slot.spec.resources,
+        };
+        let resources = granted.as_ref().filter(|_| slot.role != Role::Ephemeral);
         // While a resize is pending, only the status tells the next daemon what was granted.
         let shows_resources = run.is_some() || self.state.pending_resize.is_some();
         ContainerStatus {
@@ -111,6 +112,10 @@ impl View<'_> {
         }
     }
 
+    fn is_over(&self) -> bool {
+        self.state.stopped || has_ended_before(self.state)
+    }
+
     fn state_and_last_run<'s>(
         &self,
         index: usize,
@@ -158,8 +163,7 @@ impl View<'_> {
     }
 
     fn never_ran(&self, index: usize, slot: &Slot) -> ContainerState {
-        let is_over = self.state.stopped || has_ended_before(self.state);
-        if !(is_over && self.was_due(index, slot)) {
+        if !(self.is_over() && self.was_due(index, slot)) {
             return self.obstacle(slot).unwrap_or_else(|| self.creating());
         }
         let terminated = ContainerStateTerminated {

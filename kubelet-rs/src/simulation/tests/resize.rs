@@ -183,6 +183,20 @@ fn a_pod_that_ended_before_its_resize_goes_on_showing_what_it_had() {
     );
 }
 
+#[test]
+fn an_infeasible_resize_is_not_shown_as_granted_once_the_pod_has_ended() {
+    let mut node = running("NotRequired");
+    let granted = |node: &Node| json!(node.container_status("web", "main").allocated_resources);
+    resize(&node, 1 << 20);
+    node.wait(1);
+    node.evict("web", 0);
+    node.wait(5);
+    assert_eq!(granted(&node), memory(100)["requests"]);
+    node.restart_daemon();
+    node.wait(5);
+    assert_eq!(granted(&node), memory(100)["requests"]);
+}
+
 /// `a` is resized in place and `b` by a restart, which takes it 5 s. Both have run for ten seconds with 100 MiB.
 fn resized_together(a: i64, b: i64) -> Node {
     let node = Node::new();
