@@ -158,6 +158,19 @@ mod tests {
     }
 
     #[test]
+    fn an_absent_limit_is_the_pods_before_it_is_the_nodes() {
+        let spec =
+            json!({"resources": {"limits": {"memory": "1k"}}, "containers": [{"name": "app"}]});
+        let pod = from_value(json!({"spec": spec})).unwrap();
+        let allocatable = from_value(json!({"memory": "2Gi"})).unwrap();
+        let selector = from_value(json!({"resource": "limits.memory"})).unwrap();
+        assert_eq!(
+            resource(&pod, "app", &selector, &allocatable).unwrap(),
+            "1000"
+        );
+    }
+
+    #[test]
     fn resources_round_up_and_limits_default_to_the_node() {
         let resources = json!({"requests": {"cpu": "250m"}, "limits": {"cpu": "1250m"}});
         let pod =

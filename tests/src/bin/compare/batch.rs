@@ -1,5 +1,6 @@
 //! Takes many cases through their steps together, on both sides, and compares them after each.
 
+use std::path::PathBuf;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
@@ -24,13 +25,15 @@ pub(crate) struct Finding {
     pub(crate) case: Case,
     pub(crate) step: usize,
     pub(crate) differences: Vec<Difference>,
+    /// A file for each side, ours first.
+    pub(crate) evidence: [PathBuf; 2],
 }
 
 #[derive(Default)]
 pub(crate) struct Outcome {
     pub(crate) findings: Vec<Finding>,
-    /// The cases that were followed only until they differed on purpose.
-    pub(crate) parted_ways: usize,
+    /// Why each case was followed only so far: a difference on purpose, or a failure of the runtime.
+    pub(crate) cut_short: Vec<String>,
     pub(crate) facts: usize,
 }
 
@@ -46,6 +49,8 @@ struct Run<'a> {
     case: &'a Case,
     /// The manifest, and the steps that have been taken.
     story: String,
+    /// On upstream's node, after the last step.
+    main_runs: bool,
     is_compared: bool,
 }
 
@@ -56,7 +61,8 @@ impl Pair<'_> {
             .map(|(case, number)| Run {
                 number,
                 case,
-                story: case.manifest().to_string(),
+                story: introduction(&case.manifest()),
+                main_runs: false,
                 is_compared: true,
             })
             .collect();
@@ -80,6 +86,8 @@ impl Pair<'_> {
                 began.elapsed().as_secs()
             );
         }
+        self.ours.forget_batch();
+        self.upstream.forget_batch();
         outcome
     }
 
@@ -110,6 +118,9 @@ impl Pair<'_> {
         signal_kubelets("CONT");
         for run in runs {
             run.story += &format!("\n{:?}", step(run));
+            if !run.main_runs {
+                run.story += " while main does not run";
+            }
         }
     }
 
@@ -124,11 +135,13 @@ impl Pair<'_> {
     }
 
     fn judge(&self, run: &Run<'_>, upstream: &Snapshot<'_>, found: Vec<Difference>) -> Judgement {
-        let phase = upstream.pod(run.number)["status"]["phase"]
-            .as_str()
-            .unwrap_or("gone");
-        self.on_purpose
-            .judge(&format!("{}\nupstream's is {phase}", run.story), found)
+        let status = &upstream.pod(run.number)["status"];
+        let phase = status["phase"].as_str().unwrap_or("gone");
+        let message = status["message"].text();
+        self.on_purpose.judge(
+            &format!("{}\nupstream's is {phase}: {message}", run.story),
+            found,
+        )
     }
 
     /// Waits until no status changes, and either all agree or those that do not have had their time.
@@ -174,6 +187,16 @@ impl Pair<'_> {
             let (ours, upstream) = (Snapshot::of(&self.ours), Snapshot::of(&self.upstream));
             let (our_node, upstream_node) = (ours.details(), upstream.details());
             open.retain_mut(|run| {
+                if ours.met_runtime_fault(run.number, &our_node)
+                    || upstream.met_runtime_fault(run.number, &upstream_node)
+                {
+                    run.is_compared = false;
+                    outcome
+                        .cut_short
+                        .push("runc failed on a busy machine.".to_owned());
+                    return false;
+                }
+                run.main_runs = main_runs(upstream.pod(run.number));
                 let facts = ours.everything(run.number, &our_node);
                 let mut found =
                     differences(&facts, &upstream.everything(run.number, &upstream_node));
@@ -193,11 +216,15 @@ impl Pair<'_> {
                             case: run.case.clone(),
                             step: round,
                             differences,
+                            evidence: [
+                                ours.save_evidence(run.number, &our_node),
+                                upstream.save_evidence(run.number, &upstream_node),
+                            ],
                         });
                     }
-                    Judgement::PartedWays => {
+                    Judgement::PartedWays(entry) => {
                         run.is_compared = false;
-                        outcome.parted_ways += 1;
+                        outcome.cut_short.push(entry);
                     }
                 }
                 false
@@ -210,6 +237,18 @@ impl Pair<'_> {
             }
         }
     }
+}
+
+/// The spec's own fields are named apart, since a container has fields of the same names.
+fn introduction(manifest: &Value) -> String {
+    let fields = manifest["spec"].as_object().into_iter().flatten();
+    let names: Vec<_> = fields.map(|(name, _)| name.as_str()).collect();
+    format!("{manifest}\nits spec has {}", names.join(" "))
+}
+
+fn main_runs(pod: &Value) -> bool {
+    let mut statuses = pod["status"]["containerStatuses"].items().iter();
+    statuses.any(|status| status["name"] == "main" && status["state"]["running"].is_object())
 }
 
 fn awaits_restart(pod: &Value) -> bool {

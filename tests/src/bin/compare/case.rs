@@ -142,7 +142,11 @@ impl<'a> Generator<'a> {
                 ),
                 false => Step::Create,
             });
-        for _ in 0..STEPS_BETWEEN {
+        // The pod starts once the driver works again, and a step would race with that.
+        if case.steps != [Step::Create] {
+            case.steps.push(Step::Nothing);
+        }
+        while case.steps.len() <= STEPS_BETWEEN {
             let step = self.step(&pod);
             case.steps.push(step);
         }

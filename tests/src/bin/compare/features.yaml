@@ -111,7 +111,8 @@
   perBatch: 4
   weight: 3
 - container: {resizePolicy: [{resourceName: {$one: [cpu, memory]}, restartPolicy: RestartContainer}]}
-- pod: {spec: {resources: {requests: {cpu: 15m, memory: 30Mi}, limits: {$one: [{cpu: "2"}, {memory: 2Gi}, {cpu: "2", memory: 2Gi}]}}}}
+# No container has a higher limit: it would fail to start for ever, and the two sides would count its tries apart.
+- pod: {spec: {resources: {requests: {cpu: 15m, memory: 30Mi}, limits: {$one: [{cpu: "64"}, {memory: 2Gi}, {cpu: "64", memory: 2Gi}]}}}}
   weight: 2
 - pod: {spec: {resources: {requests: {memory: 50Mi}}}}
 

@@ -13,7 +13,7 @@ mod runtime;
 mod shrink;
 mod side;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -43,6 +43,7 @@ fn main() -> ExitCode {
 
     let mut seeds = fastrand::Rng::with_seed(seed);
     let (mut kinds, mut examples, mut differing) = (HashSet::new(), Vec::new(), 0);
+    let mut cut_short = BTreeMap::<String, usize>::new();
     for (what, total) in [
         ("pods", knob("PODS", 100)),
         ("histories", knob("HISTORIES", 50)),
@@ -58,12 +59,15 @@ fn main() -> ExitCode {
             };
             let outcome = pair.run(&cases);
             println!(
-                "{count} {what} in {} s: {} differ, {} parted ways on purpose, {} facts compared",
+                "{count} {what} in {} s: {} differ, {} cut short, {} facts compared",
                 began.elapsed().as_secs(),
                 outcome.findings.len(),
-                outcome.parted_ways,
+                outcome.cut_short.len(),
                 outcome.facts
             );
+            for cause in outcome.cut_short {
+                *cut_short.entry(cause).or_default() += 1;
+            }
             differing += outcome.findings.len();
             for mut finding in outcome.findings {
                 finding
@@ -84,6 +88,9 @@ fn main() -> ExitCode {
         );
         report(&shrink::shrink(&mut pair, finding));
     }
+    for (cause, count) in cut_short {
+        println!("{count} cut short: {cause}");
+    }
     println!("{differing} cases differ in ways that are not listed. SEED={seed}");
     if differing == 0 {
         ExitCode::SUCCESS
@@ -98,6 +105,7 @@ fn report(finding: &Finding) {
         "    steps: {:?}",
         &finding.case.steps[..=finding.step.min(finding.case.steps.len() - 1)]
     );
+    println!("    evidence: {:?}", finding.evidence);
     for difference in &finding.differences {
         println!("  {}", difference.path);
         println!(

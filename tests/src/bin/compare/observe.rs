@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use blackbox::{Value, View, api, json};
@@ -100,6 +100,34 @@ impl<'a> Snapshot<'a> {
             .filter_map(|event| event["count"].as_u64())
             .sum::<u64>()
             >= EVENT_BURST
+    }
+
+    /// On cgroup v1, runc gives up freezing a new container if the machine is busy. That costs the pod a try or a restart.
+    pub(crate) fn met_runtime_fault(&self, number: usize, details: &Details) -> bool {
+        let uid = self.side.uid(number);
+        details.events.iter().any(|event| {
+            event["involvedObject"]["uid"] == *uid
+                && event["message"].text().contains("unable to freeze")
+        })
+    }
+
+    /// Keeps the pod, its events and the kubelet's lines about it, since a rare difference may not come again.
+    pub(crate) fn save_evidence(&self, number: usize, details: &Details) -> PathBuf {
+        let (side, uid, name) = (self.side, self.side.uid(number), pod_name(number));
+        let mut lines = vec![self.pod(number).to_string()];
+        let events = details.events.iter();
+        lines.extend(
+            events
+                .filter(|event| event["involvedObject"]["uid"] == *uid)
+                .map(Value::to_string),
+        );
+        let log = format!(
+            "journalctl -o short-iso-precise -u kubelet -u containerd | grep -F -e {name} -e {uid}"
+        );
+        lines.push(side.node.try_sh(&log).stdout);
+        let path = std::env::temp_dir().join(format!("{}-{name}.txt", side.test.namespace));
+        fs::write(&path, lines.join("\n")).expect("room for the evidence");
+        path
     }
 
     pub(crate) fn everything(&self, number: usize, details: &Details) -> Facts {

@@ -14,6 +14,8 @@ struct Rule {
     upstream: Regex,
     when: Regex,
     parts_ways: bool,
+    /// The entry's words for what we do.
+    entry: String,
 }
 
 pub(crate) struct OnPurpose(Vec<Rule>);
@@ -21,7 +23,8 @@ pub(crate) struct OnPurpose(Vec<Rule>);
 pub(crate) enum Judgement {
     Unlisted(Vec<Difference>),
     /// The two pods now differ on purpose in a way that all else may follow from.
-    PartedWays,
+    /// It names the entry, and the fact that showed it.
+    PartedWays(String),
 }
 
 impl OnPurpose {
@@ -32,8 +35,9 @@ impl OnPurpose {
         let rules = entries
             .items()
             .iter()
-            .flat_map(|entry| entry["shows"].items())
-            .map(|rule| Rule {
+            .flat_map(|entry| entry["shows"].items().iter().map(move |rule| (entry, rule)))
+            .map(|(entry, rule)| Rule {
+                entry: entry["ours"].text().to_owned(),
                 fact: pattern(&rule["fact"]),
                 ours: pattern(&rule["ours"]),
                 upstream: pattern(&rule["upstream"]),
@@ -54,8 +58,8 @@ impl OnPurpose {
                 .peekable();
             if rules.peek().is_none() {
                 unlisted.push(difference.clone());
-            } else if rules.any(|rule| rule.parts_ways) {
-                return Judgement::PartedWays;
+            } else if let Some(rule) = rules.find(|rule| rule.parts_ways) {
+                return Judgement::PartedWays(format!("{} ({})", rule.entry, difference.kind()));
             }
         }
         Judgement::Unlisted(unlisted)

@@ -1,12 +1,17 @@
 # Where kubelet-rs differs from upstream's kubelet on purpose. docs/differences.md has a row for each entry.
 #
 # `shows` says how `make compare` may see it. `fact`, `ours` and `upstream` are regular expressions on a fact's path and
-# values, and `when` is one on the pod's manifest, its steps and its phase on upstream's node.
+# values, and `when` is one on the pod's manifest, the fields of its spec, its steps, and its phase and message on upstream's node.
 # With `partsWays`, the pod is compared no further.
 
 - ours: "A restart of the daemon changes no pod: not its readiness, a passed startup probe, or its admission."
-  upstream: It forgets probe results, and admits running pods again.
-  shows: [{fact: ^status, when: "RestartKubelet.*upstream's is (Failed|Succeeded)", partsWays: true}]
+  upstream: It forgets probe results and the address of a pod that has ended, admits running pods again, and holds an ended one to its deadline.
+  shows:
+    - {fact: ^status.podIP, upstream: absent, when: "RestartKubelet.*upstream's is (Failed|Succeeded)"}
+    - fact: ^(status.reason|status.message|event Normal DeadlineExceeded)$
+      ours: absent
+      upstream: ^DeadlineExceeded$|specified deadline$
+      when: "activeDeadlineSeconds[^\\n]* while main does not run.*RestartKubelet"
 - ours: A deletion acts at once, even during a pull or a `postStart` hook. A shorter grace period brings the kill forward, and cuts `preStop` short.
   upstream: It waits for those, and keeps to the first grace period.
 - ours: Status stays true while a pod terminates.
@@ -32,7 +37,7 @@
   shows: [{fact: '^runtime\[SANDBOX\].port_mappings', when: '"name":"sidecar","ports"'}]
 - ours: A claim that a pod names twice is mounted once, and the pod runs.
   upstream: The pod never starts.
-  shows: [{fact: ^status, when: '\$CLAIM.*\$CLAIM', partsWays: true}]
+  shows: [{fact: ^(status|call), when: '\$CLAIM.*\$CLAIM', partsWays: true}]
 - ours: A `FailedMount` event is about one volume, by the pod's name for it, and names the CSI call that failed.
   upstream: It names the PersistentVolume, and for a missing claim all of the pod's volumes.
   shows: [{fact: ^event Warning FailedMount$, ours: cannot read PersistentVolumeClaim|of CSI driver}]
@@ -61,13 +66,17 @@
   shows: [{fact: ^event Warning Unhealthy, ours: port .* not found$, upstream: strconv.Atoi}]
 - ours: A container's status shows the resources of its spec that are in force.
   upstream: It shows what the runtime reports, which may be the pod's limit, or a value that the kernel has rounded.
-  shows: [{fact: '^status\.\w+\[\w+\]\.resources\.(limits|requests)\.(cpu|memory)$', ours: absent}]
+  shows: [{fact: '^status\.\w+\[\w+\]\.resources\.(limits|requests)\.(cpu|memory)$', ours: absent, when: 'its spec has[^\n]* resources'}]
 - ours: With `OnFailure`, a container that is stopped because its sandbox died is run again, whatever it exits with.
   upstream: If it exits with 0, the pod may be called Succeeded with its work not done.
   shows: [{fact: ^status, when: "OnFailure.*KillSandbox.*upstream's is Succeeded", partsWays: true}]
 - ours: Status follows an edit also while a pod waits for its volumes, or after it has ended.
   upstream: It keeps the last status until it next syncs the pod.
-  shows: [{fact: ^status.observedGeneration$, when: "upstream's is (Pending|Failed|Succeeded)", partsWays: true}]
+  shows:
+    - {fact: ^status.observedGeneration$, when: "upstream's is Pending", partsWays: true}
+    - {fact: ^status.*observedGeneration$, when: "upstream's is (Failed|Succeeded)"}
+    - {fact: '^status.ephemeralContainerStatuses\[\w+\]$', upstream: absent, when: "upstream's is (Failed|Succeeded)"}
+    - {fact: '^status.\w+\[\w+\].image$', when: "Edit[^\\n]*image[^\\n]* while main does not run.*upstream's is (Failed|Succeeded)"}
 - ours: Every container keeps its last two runs, with their logs, also through a new sandbox.
   upstream: It may remove the one before the last, and then shows no `lastState`.
   shows: [{fact: '^status.*lastState', upstream: absent}]
@@ -102,8 +111,10 @@
 - ours: Logs have their own wording, and `--v` turns on debug lines from 4.
   upstream: Each level of `--v` adds lines.
 - ours: A rejected pod's status stays its phase, reason and message.
-  upstream: An edit of the pod fills in the rest.
-  shows: [{fact: '^status.conditions\[PodScheduled\]$', ours: absent, when: "(Edit|Resize|Ephemeral).*upstream's is Failed", partsWays: true}]
+  upstream: An edit of the pod, or a restart of the kubelet, fills in the rest, and a deadline replaces the reason.
+  shows:
+    - {fact: '^status.(conditions|\w*[cC]ontainerStatuses|hostIP|podIP)', ours: absent, when: "(Edit|Resize|Ephemeral|Restart).*: Pod was rejected"}
+    - {fact: ^status.message$, ours: ^Pod was rejected, upstream: specified deadline$, partsWays: true}
 - ours: While a resize is pending, a container that has never run shows the resources that it was granted.
   upstream: It shows none.
   shows: [{fact: '^status.\w+\[\w+\]\.(allocatedResources|resources)', upstream: absent, when: Resize}]
@@ -122,3 +133,45 @@
 - ours: A critical pod that no preemption could make room for is rejected for what it lacks, as with `OutOfcpu`.
   upstream: It is rejected with `UnexpectedAdmissionError`.
   shows: [{fact: ^status.reason$, ours: ^OutOf, upstream: UnexpectedAdmissionError, when: priorityClassName, partsWays: true}]
+- ours: In a `downwardAPI` volume, a limit that a container lacks is the pod's, as it is in a variable.
+  upstream: It is all that the node can allocate, even if the pod has a limit.
+  shows: [{fact: /amount holds$, when: '"resource":"limits.*its spec has[^\n]* resources'}]
+- ours: A resize reaches the pod's cgroup also if the container does not run.
+  upstream: The cgroup keeps its old size.
+  shows: [{fact: '^cgroup .*podUID.slice/[^/]+$', when: 'Resize[^\n]* while main does not run'}]
+- ours: "`PodResizePending` has the pod's present generation, since each edit is judged again."
+  upstream: It keeps the generation of the resize.
+  shows: [{fact: '^status.conditions\[PodResizePending\].observedGeneration$', when: Resize.*(Edit|Ephemeral)}]
+- ours: An ephemeral container does not change who may read the pod's tokens.
+  upstream: If it has another user than the rest, the next token can be read by all.
+  shows: [{fact: /token$, ours: ^100600, when: AddEphemeralContainer}]
+- ours: The `Killing` event names the probe that failed, also if the pod ends with that.
+  upstream: It then says only that the container is stopping.
+  shows: [{fact: ^event Normal Killing, ours: failed liveness probe$, upstream: ^Stopping container \w+$, when: '"restartPolicy":"Never".*FailLivenessOnce'}]
+- ours: An init container's restart count and logs go on through a new sandbox.
+  upstream: They begin again at zero, unless the container starts in the same sync.
+  shows:
+    - fact: '^(status.initContainerStatuses.*restartCount|runtime\[(init|sidecar)\].*(restartCount|log_path|attempt)|log /(init|sidecar)/.*|link .*_(init|sidecar)-ID.log)$'
+      when: (Kill|Stop)Sandbox
+- ours: A deleted pod whose volumes cannot be released yet shows its last phase, and keeps its logs.
+  upstream: It stays Pending if a container has never run, and its logs go at the next garbage collection.
+  shows:
+    - {fact: ^status, when: "DeleteWhileDriverFails[^\\n]*\\nupstream's is Pending"}
+    - {fact: ^(runtime|log|link), upstream: absent, when: "DeleteWhileDriverFails[^\\n]*\\nupstream's is"}
+- ours: A resize of a pod that has ended changes nothing in its status.
+  upstream: It may show the new resources.
+  shows: [{fact: '^status.\w+\[\w+\]\.(allocatedResources|resources)', when: "Resize[^\\n]* while main does not run.*upstream's is (Failed|Succeeded)"}]
+- ours: "`ResizeCompleted` comes once, and has the new resources."
+  upstream: It may come too early, with the old ones.
+  shows:
+    - {fact: ^event Normal ResizeCompleted$, ours: ^Pod, upstream: ' \| '}
+    - {fact: ^event Normal ResizeCompleted$, ours: ^Pod, upstream: ^Pod, when: 'Resize[^\n]* while main does not run'}
+- ours: Under the systemd driver, a pod's CPU quota is rounded up to a whole percent after a resize too.
+  upstream: It is rounded up only at the start.
+  shows: [{fact: podUID.slice/cpu.cfs_quota_us$, ours: 000$, upstream: '[1-9]00$', when: Resize}]
+- ours: A volume that cannot be released has `FailedUnmount` events.
+  upstream: It is only logged.
+  shows: [{fact: ^event Warning FailedUnmount$, upstream: absent, when: DeleteWhileDriverFails}]
+- ours: A `downwardAPI` volume shows the resources that were granted.
+  upstream: It shows those of the spec, also of a resize that is pending.
+  shows: [{fact: /amount holds$, upstream: ^900$, when: Resize}]

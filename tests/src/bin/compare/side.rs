@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use blackbox::driver::{Driver, STAGES};
 use blackbox::{Daemon, Node, Test, Throwaway, Value, View, api, json, lab, widgets};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
 
@@ -16,6 +16,9 @@ use crate::runtime::{Instance, Runtime};
 
 /// Upstream's limits on its own pace are lifted, so that a batch settles soon. The rest is the lab's.
 const SETTINGS: &str = "{syncFrequency: 10s, kubeAPIQPS: 500, kubeAPIBurst: 1000, eventRecordQPS: 0, registryPullQPS: 0}";
+
+/// It may be killed with its target before it is told to stop, so both ends give one exit code.
+const DEBUGGER: &str = "trap 'exit 137' TERM; sleep 86400 & wait";
 
 const FIXTURES: &str = r#"
     {apiVersion: v1, kind: ConfigMap, metadata: {name: config}, data: {plain: "127.0.0.1 text\n", "1.odd-key": ""}, binaryData: {binary: Qf/+Qg==}}
@@ -138,6 +141,7 @@ impl<'a> Side<'a> {
             Step::Edit(change) => self.patch(&name, None, change),
             Step::AddEphemeralContainer(container) => {
                 let mut container = container.clone();
+                container["command"] = json!(["sh", "-c", DEBUGGER]);
                 complete(&mut container);
                 self.patch(
                     &name,
@@ -158,6 +162,14 @@ impl<'a> Side<'a> {
     pub(crate) fn mend_driver(&self) {
         self.node
             .sh(&format!("rm -f {}/fail-*", self.driver.folder));
+    }
+
+    /// Every look reads all events and calls, so those of earlier batches would slow a long run down.
+    pub(crate) fn forget_batch(&self) {
+        let events = Api::<Event>::namespaced(api::client(), &self.test.namespace);
+        api::block_on(events.delete_collection(&Default::default(), &Default::default()))
+            .expect("the API server to answer");
+        self.node.sh(&format!(": >{}/calls", self.driver.folder));
     }
 
     fn create(&self, number: usize, case: &Case) {
