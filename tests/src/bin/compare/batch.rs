@@ -1,10 +1,12 @@
 //! Takes many cases through their steps together, on both sides, and compares them after each.
 
 use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use blackbox::{Value, View, seconds};
+use regex::Regex;
 
 use crate::case::{Case, Step};
 use crate::facts::{Difference, differences};
@@ -19,6 +21,15 @@ const QUIET: Duration = seconds(5);
 const LASTING: Duration = seconds(20);
 /// Longer than the back-off after any step.
 const LONGEST_STEP: Duration = seconds(150);
+
+/// Both kubelets give a `preStop` hook at least a second, and on a busy machine how far it gets in that is chance.
+static SHORT_GRACE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"grace_seconds: Some\(0\)|"terminationGracePeriodSeconds":1\b"#)
+        .expect("a pattern")
+});
+static OF_PRE_STOP_HOOK: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^event Warning FailedPreStopHook|^request\./(fail|$)").expect("a pattern")
+});
 
 /// The differences of one case, at the first step that showed any.
 pub(crate) struct Finding {
@@ -204,6 +215,9 @@ impl Pair<'_> {
                     || upstream.may_lack_events(run.number, &upstream_node)
                 {
                     found.retain(|difference| !difference.path.starts_with("event"));
+                }
+                if SHORT_GRACE.is_match(&run.story) {
+                    found.retain(|difference| !OF_PRE_STOP_HOOK.is_match(&difference.path));
                 }
                 match self.judge(run, &upstream, found) {
                     Judgement::Unlisted(differences) if differences.is_empty() => {

@@ -5,9 +5,10 @@
 # With `partsWays`, the pod is compared no further.
 
 - ours: "A restart of the daemon changes no pod: not its readiness, a passed startup probe, or its admission."
-  upstream: It forgets probe results and the address of a pod that has ended, admits running pods again, and holds an ended one to its deadline.
+  upstream: It forgets probe results, the address of a pod that has ended, and for a while a pending resize. It admits running pods again, and holds an ended one to its deadline.
   shows:
     - {fact: ^status.podIP, upstream: absent, when: "RestartKubelet.*upstream's is (Failed|Succeeded)"}
+    - {fact: '^status.conditions\[PodResizePending\]$', upstream: absent, when: "RestartKubelet.*upstream's is Pending"}
     - fact: ^(status.reason|status.message|event Normal DeadlineExceeded)$
       ours: absent
       upstream: ^DeadlineExceeded$|specified deadline$
@@ -68,8 +69,8 @@
   upstream: It shows what the runtime reports, which may be the pod's limit, or a value that the kernel has rounded.
   shows: [{fact: '^status\.\w+\[\w+\]\.resources\.(limits|requests)\.(cpu|memory)$', ours: absent, when: 'its spec has[^\n]* resources'}]
 - ours: With `OnFailure`, a container that is stopped because its sandbox died is run again, whatever it exits with.
-  upstream: If it exits with 0, the pod may be called Succeeded with its work not done.
-  shows: [{fact: ^status, when: "OnFailure.*KillSandbox.*upstream's is Succeeded", partsWays: true}]
+  upstream: If it exits with 0 it stays stopped, and the pod may be called Succeeded with its work not done.
+  shows: [{fact: '^status.containerStatuses.*\.state.terminated.reason$', ours: absent, upstream: Completed, when: OnFailure.*KillSandbox, partsWays: true}]
 - ours: Status follows an edit also while a pod waits for its volumes, or after it has ended.
   upstream: It keeps the last status until it next syncs the pod.
   shows:
