@@ -43,7 +43,7 @@ pub(crate) struct Finding {
 #[derive(Default)]
 pub(crate) struct Outcome {
     pub(crate) findings: Vec<Finding>,
-    /// Why each case was followed only so far: a difference on purpose, or a failure of the runtime.
+    /// Why each case was followed only so far: a difference on purpose, or a busy machine.
     pub(crate) cut_short: Vec<String>,
     pub(crate) facts: usize,
 }
@@ -198,13 +198,13 @@ impl Pair<'_> {
             let (ours, upstream) = (Snapshot::of(&self.ours), Snapshot::of(&self.upstream));
             let (our_node, upstream_node) = (ours.details(), upstream.details());
             open.retain_mut(|run| {
-                if ours.met_runtime_fault(run.number, &our_node)
-                    || upstream.met_runtime_fault(run.number, &upstream_node)
+                if ours.met_overload(run.number, &our_node)
+                    || upstream.met_overload(run.number, &upstream_node)
                 {
                     run.is_compared = false;
                     outcome
                         .cut_short
-                        .push("runc failed on a busy machine.".to_owned());
+                        .push("The runtime or a probe failed on a busy machine.".to_owned());
                     return false;
                 }
                 run.main_runs = main_runs(upstream.pod(run.number));

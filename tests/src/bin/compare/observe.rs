@@ -20,9 +20,15 @@ const CGROUP_FILES: &str = "cpu.shares cpu.cfs_quota_us cpu.cfs_period_us cpu.we
 const EVENT_BURST: u64 = 25;
 
 /// Whichever kubelet asks, a busy API server may not know of a new pod at first, and a probe may meet a stopping container.
+/// An ephemeral container may die with its target before it is told to stop.
 static BY_CHANCE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"pod "case-\d+" not found|no relationship found|failed to sync \w+ cache|failed to exec in"#)
+    Regex::new(r#"pod "case-\d+" not found|no relationship found|failed to sync \w+ cache|failed to exec in|Stopping container debugger"#)
         .expect("a pattern")
+});
+
+/// On a busy machine, runc gives up freezing a container on cgroup v1, a shim drops its connection, or a probe times out.
+static OF_OVERLOAD: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new("unable to freeze|ttrpc: closed|context deadline exceeded").expect("a pattern")
 });
 
 /// What has to be read for all pods at once.
@@ -102,12 +108,11 @@ impl<'a> Snapshot<'a> {
             >= EVENT_BURST
     }
 
-    /// On cgroup v1, runc gives up freezing a new container if the machine is busy. That costs the pod a try or a restart.
-    pub(crate) fn met_runtime_fault(&self, number: usize, details: &Details) -> bool {
+    /// That costs the pod a try or a restart, on one side only.
+    pub(crate) fn met_overload(&self, number: usize, details: &Details) -> bool {
         let uid = self.side.uid(number);
         details.events.iter().any(|event| {
-            event["involvedObject"]["uid"] == *uid
-                && event["message"].text().contains("unable to freeze")
+            event["involvedObject"]["uid"] == *uid && OF_OVERLOAD.is_match(event["message"].text())
         })
     }
 

@@ -5,10 +5,11 @@
 # With `partsWays`, the pod is compared no further.
 
 - ours: "A restart of the daemon changes no pod: not its readiness, a passed startup probe, or its admission."
-  upstream: It forgets probe results, the address of a pod that has ended, and for a while a pending resize. It admits running pods again, and holds an ended one to its deadline.
+  upstream: It forgets probe results, the address of a pod that has ended, and for a while a pending resize. It admits running pods again, and judges ended ones anew, such as by their deadline.
   shows:
     - {fact: ^status.podIP, upstream: absent, when: "RestartKubelet.*upstream's is (Failed|Succeeded)"}
     - {fact: '^status.conditions\[PodResizePending\]$', upstream: absent, when: "RestartKubelet.*upstream's is Pending"}
+    - {fact: '^status.conditions\[Initialized\]\.', when: "RestartKubelet while main does not run.*upstream's is Failed"}
     - fact: ^(status.reason|status.message|event Normal DeadlineExceeded)$
       ours: absent
       upstream: ^DeadlineExceeded$|specified deadline$
@@ -71,10 +72,11 @@
 - ours: With `OnFailure`, a container that is stopped because its sandbox died is run again, whatever it exits with.
   upstream: If it exits with 0 it stays stopped, and the pod may be called Succeeded with its work not done.
   shows: [{fact: '^status.containerStatuses.*\.state.terminated.reason$', ours: absent, upstream: Completed, when: OnFailure.*KillSandbox, partsWays: true}]
-- ours: Status follows an edit also while a pod waits for its volumes, or after it has ended.
-  upstream: It keeps the last status until it next syncs the pod.
+- ours: Status and `downwardAPI` files follow an edit also while a pod waits for its volumes, or after it has ended.
+  upstream: They stay as they are until it next syncs the pod.
   shows:
     - {fact: ^status.observedGeneration$, when: "upstream's is Pending", partsWays: true}
+    - {fact: downward-api/.* holds$, when: "(Edit|Resize).*upstream's is Pending"}
     - {fact: ^status.*observedGeneration$, when: "upstream's is (Failed|Succeeded)"}
     - {fact: '^status.ephemeralContainerStatuses\[\w+\]$', upstream: absent, when: "upstream's is (Failed|Succeeded)"}
     - {fact: '^status.\w+\[\w+\].image$', when: "Edit[^\\n]*image[^\\n]* while main does not run.*upstream's is (Failed|Succeeded)"}
