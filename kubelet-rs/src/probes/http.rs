@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use http::header::{ACCEPT, AUTHORIZATION, CONNECTION, LOCATION, REFERER, USER_AGENT};
+use http::header::{
+    ACCEPT, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HOST, LOCATION, REFERER, TRAILER,
+    TRANSFER_ENCODING, USER_AGENT,
+};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use k8s_openapi::api::core::v1::{HTTPGetAction, HTTPHeader};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -124,7 +127,14 @@ impl Get {
                 .ok()
                 .zip(HeaderValue::from_bytes(value.as_bytes()).ok());
             let (name, value) = header.ok_or_else(|| format!("invalid header {name:?}"))?;
-            headers.append(name, value);
+            // As Go's `Request.write`. A server would refuse two hosts, and wait for a body that has a length.
+            let is_repeated = [HOST, USER_AGENT].contains(&name) && headers.contains_key(&name);
+            if !is_repeated && ![CONTENT_LENGTH, TRANSFER_ENCODING, TRAILER].contains(&name) {
+                headers.append(name, value);
+            }
+        }
+        if headers.get(HOST).is_some_and(HeaderValue::is_empty) {
+            headers.remove(HOST);
         }
         // An empty value asks for the header to be left out.
         for (name, default) in [

@@ -216,7 +216,12 @@ fn http_probes_use_named_ports_hosts_headers_and_https() {
                 port: secure
                 scheme: HTTPS
                 path: /?own
-                httpHeaders: [{name: Host, value: shop.example}, {name: X-Probe, value: mine}, {name: Accept, value: ''}]
+                httpHeaders:
+                  - {name: Host, value: shop.example}
+                  - {name: host, value: second.example}
+                  - {name: X-Probe, value: mine}
+                  - {name: Accept, value: ''}
+                  - {name: Content-Length, value: '5'}
         ",
     );
     server.until_ready();
@@ -225,13 +230,13 @@ fn http_probes_use_named_ports_hosts_headers_and_https() {
         (headers["host"].text(), headers["x-probe"].text()),
         ("shop.example", "mine")
     );
-    assert!(headers["accept"].is_null());
+    assert!(headers["accept"].is_null() && headers["content-length"].is_null());
 
     let host = server.ip();
     let other = test.pod(
         "other",
         json!({"containers": [
-            {"readinessProbe": {"httpGet": {"host": host, "port": 8080, "path": "/?other"}, "periodSeconds": 1, "timeoutSeconds": 20}},
+            {"readinessProbe": {"httpGet": {"host": host, "port": 8080, "path": "/?other", "httpHeaders": [{"name": "Host", "value": ""}]}, "periodSeconds": 1, "timeoutSeconds": 20}},
             {"name": "tcp", "readinessProbe": {"tcpSocket": {"host": host, "port": 9000}, "periodSeconds": 1, "timeoutSeconds": 20}},
         ]}),
     );
@@ -241,6 +246,7 @@ fn http_probes_use_named_ports_hosts_headers_and_https() {
         (headers["user-agent"].text(), headers["accept"].text()),
         ("kube-probe/1.34", "*/*")
     );
+    assert_eq!(headers["host"], format!("{host}:8080"));
 }
 
 #[test]
