@@ -104,7 +104,10 @@
 - ours: A pod that is found on the node, and that no source has, gets its `preStop` hook and its grace period.
   upstream: It gets one second.
 - ours: A pod's cgroup has no limit that one of its init containers lacks.
-  upstream: If a sidecar before it has one, the pod has one too.
+  upstream: If a sidecar before it has one, the pod has one too, and so have its volumes in memory.
+  shows:
+    - {fact: '^cgroup .*podUID.slice/[^/]+$', ours: ^(-1|max.*|9223372036854771712)$, when: &limited '"name":"sidecar"[^\n]*"limits"[^\n]*"name":"init"'}
+    - {fact: '^mount ', ours: ^tmpfs .*size=, upstream: ^tmpfs .*size=, when: *limited}
 - ours: A container whose start or `postStart` hook has failed waits with `CrashLoopBackOff`. The cause is in an event.
   upstream: It shows `RunContainerError` or `PostStartHookError` first.
 - ours: A kubeconfig that has a token or an exec plugin is used as it is.
@@ -150,7 +153,7 @@
   shows: [{fact: /token$, ours: ^100600, when: AddEphemeralContainer}]
 - ours: The `Killing` event names the probe that failed, also if the pod ends with that.
   upstream: It then says only that the container is stopping.
-  shows: [{fact: ^event Normal Killing, ours: failed liveness probe$, upstream: ^Stopping container \w+$, when: '"restartPolicy":"Never".*FailLivenessOnce'}]
+  shows: [{fact: ^event Normal Killing, ours: failed liveness probe$, upstream: Stopping container \w+$, when: '"restartPolicy":"Never".*FailLivenessOnce'}]
 - ours: An init container's restart count and logs go on through a new sandbox.
   upstream: They begin again at zero, unless the container starts in the same sync.
   shows:
