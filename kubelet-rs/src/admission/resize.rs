@@ -57,9 +57,12 @@ impl Admission {
         let exceeds_node = |name: &str| {
             let (requested, capacity) = (claim.requests.get(name)?, allocatable.get(name)?);
             (requested > capacity).then(|| Rejection {
-reason: "Infeasible".to_owned(),
-message: format!("Node didn't have enough capacity: {name}, requested: {requested}, capacity: {capacity}"),
-})
+                reason: "Infeasible".to_owned(),
+                message: format!(
+                    "Node didn't have enough capacity: {name}, requested: {requested}, \
+                     capacity: {capacity}"
+                ),
+            })
         };
         ["memory", "cpu"]
             .into_iter()

@@ -166,7 +166,7 @@ impl Planner<'_> {
         let network_allows = state.network_ready || state.pod.uses_host_network();
         // A pod may wait long for its volumes or its network, and a resize needs neither.
         if !state.due_resizes().is_empty() && self.is_due(&Chore::Resize) {
-            self.chore(Chore::Resize);
+            self.plan.actions.push(Action::Chore(Chore::Resize));
         } else if state.prepared && network_allows {
             self.chore(Chore::CreateSandbox);
         }

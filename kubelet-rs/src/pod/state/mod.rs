@@ -2,6 +2,7 @@
 
 mod adopt;
 mod chores;
+mod obstacle;
 mod resize;
 mod slot;
 
@@ -12,8 +13,9 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 
 pub(super) use self::chores::{Chore, ChoreFailure, Chores};
+pub(super) use self::obstacle::Obstacle;
 pub(super) use self::resize::Resize;
-pub(super) use self::slot::{Obstacle, Policy, Role, Slot, Starting, Verdict};
+pub(super) use self::slot::{Policy, Role, Slot, Starting, Verdict};
 use super::plan::Action;
 use crate::admission::Rejection;
 use crate::probes::{self, Health};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
+use super::obstacle::{Blocked, Obstacle};
 use crate::probes::Health;
 use crate::runtime::cri::ContainerState;
 use crate::runtime::{Instance, Observed, Sandbox, labels};
@@ -16,11 +17,6 @@ const FIRST_BACK_OFF: SignedDuration = SignedDuration::from_secs(10);
 /// A run this long resets the back-off.
 const STABLE_RUN: SignedDuration = SignedDuration::from_mins(10);
 const LONGEST_PULL_BACK_OFF: SignedDuration = SignedDuration::from_mins(5);
-const PULL_FAILURES: [&str; 3] = [
-    "ErrImagePull",
-    "RegistryUnavailable",
-    "SignatureValidationFailed",
-];
 const KILLED: i32 = 137;
 /// As long as upstream may take to see an exit.
 const SANDBOX_STOP_TIME: SignedDuration = SignedDuration::from_secs(1);
@@ -76,47 +72,6 @@ pub(in crate::pod) struct Starting {
     pub(in crate::pod) hash: String,
     pub(in crate::pod) restart_count: u32,
     pub(in crate::pod) cancelled: bool,
-}
-
-/// Why a start failed, as the reason and message of a waiting container.
-#[derive(Clone, Debug, PartialEq)]
-pub(in crate::pod) struct Obstacle {
-    pub(in crate::pod) reason: &'static str,
-    pub(in crate::pod) message: String,
-}
-
-impl Obstacle {
-    /// As upstream's `evalCRIPullErr`: a runtime can give two causes a reason of their own.
-    pub(in crate::pod) fn of_pull(message: String) -> Self {
-        let named = PULL_FAILURES
-            .into_iter()
-            .find(|reason| message.starts_with(reason));
-        Self {
-            reason: named.unwrap_or("ErrImagePull"),
-            message,
-        }
-    }
-
-    pub(in crate::pod) fn is_failed_pull(&self) -> bool {
-        PULL_FAILURES.contains(&self.reason)
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(in crate::pod) struct Blocked {
-    pub(in crate::pod) obstacle: Obstacle,
-    pub(in crate::pod) since: Timestamp,
-    pub(in crate::pod) retry_at: Timestamp,
-    pause: SignedDuration,
-}
-
-impl Blocked {
-    /// A failed pull shows its error for a moment, and then that it is backing off.
-    pub(in crate::pod) fn shows_back_off_from(&self) -> Option<Timestamp> {
-        self.obstacle
-            .is_failed_pull()
-            .then(|| self.since + SignedDuration::from_secs(3))
-    }
 }
 
 impl Slot {
@@ -498,23 +453,4 @@ fn as_lost(run: Arc<Instance>, now: Timestamp) -> Arc<Instance> {
         finished_at: now,
         ..Instance::clone(&run)
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_pull_that_the_runtime_has_a_reason_for_has_that_reason_and_backs_off() {
-        for (message, reason) in [
-            (
-                "SignatureValidationFailed: unsigned",
-                "SignatureValidationFailed",
-            ),
-            ("not found", "ErrImagePull"),
-        ] {
-            let obstacle = Obstacle::of_pull(message.to_owned());
-            assert_eq!((obstacle.reason, obstacle.is_failed_pull()), (reason, true));
-        }
-    }
 }

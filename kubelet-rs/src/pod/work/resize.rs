@@ -14,9 +14,11 @@ impl Worker {
         if resizes.iter().any(|resize| !resize.is_due) {
             return;
         }
-        let list = |containers: &[Container]| -> Value {
-            containers.iter().map(|each| json!({"name": each.name, "resources": each.resources.clone().unwrap_or_default()})).collect()
+        let describe = |container: &Container| {
+            let resources = container.resources.clone().unwrap_or_default();
+            json!({"name": container.name, "resources": resources})
         };
+        let list = |containers: &[Container]| Value::from_iter(containers.iter().map(describe));
         let inits = match self.pod.init_containers() {
             [] => String::new(),
             inits => format!(r#""initContainers":{},"#, list(inits)),

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{Container, HostPathVolumeSource, Pod, PodSpec, 
 
 use crate::quantity::{self, Quantity};
 use crate::runtime::translate::environment;
-use crate::spec::PodExt;
+use crate::spec::{PodExt, is_sidecar};
 
 const NO_API_OBJECTS: &str = "a static pod may not refer to API objects";
 const UNIQUE_LABEL: &str = "must be a DNS label, and unique in the pod";
@@ -90,9 +90,9 @@ pub(super) fn validate(pod: &Pod) -> Result<(), Problem> {
         }
     }
     for (index, container) in pod.init_containers().iter().enumerate() {
-        let is_sidecar = container.restart_policy.as_deref() == Some("Always");
         require(
-            is_sidecar || (container.lifecycle.is_none() && probes(container).next().is_none()),
+            is_sidecar(container)
+                || (container.lifecycle.is_none() && probes(container).next().is_none()),
             &format!("spec.initContainers[{index}]"),
             "may have probes and hooks only with restartPolicy Always",
         )?;
