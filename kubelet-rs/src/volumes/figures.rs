@@ -1,15 +1,15 @@
 //! How the use of each volume of a pod can be measured.
 
-use std::io::SeekFrom;
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
 use std::path::PathBuf;
 
 use k8s_openapi::api::core::v1::{Pod, Volume};
-use tokio::io::AsyncSeekExt;
 
 use super::job::Mounted;
 use super::layout::{self, PodPaths};
 use super::tear_down::Found;
-use super::{Volumes, csi, persistent};
+use super::{Volumes, csi, may_hang, persistent};
 use crate::spec::PodExt;
 
 pub(crate) struct VolumeFigures {
@@ -126,8 +126,7 @@ impl Volumes {
         if found.plugin == layout::CSI {
             return self.ask_driver(uid, &found).await;
         }
-        let mut device = tokio::fs::File::open(&found.path).await.ok()?;
-        let total = device.seek(SeekFrom::End(0)).await.ok()?;
+        let total = device_size(found.path).await?;
         Some(Measure::Reported {
             bytes: Some(Amounts {
                 total,
@@ -143,5 +142,39 @@ impl Volumes {
             .await
             .inspect_err(|error| tracing::debug!(volume = found.name, "no figures: {error}"))
             .ok()?
+    }
+}
+
+/// Opening a device hangs if its disk does. A pod has one measurement at a time, which bounds the threads.
+async fn device_size(path: PathBuf) -> Option<u64> {
+    let size = move || File::open(path)?.seek(SeekFrom::End(0));
+    may_hang(move || Ok(size().ok())).await.ok()?
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_device_that_hangs_holds_no_thread_of_the_shared_pool() {
+        let folder = tempfile::tempdir().unwrap();
+        let device = folder.path().join("device");
+        // Opening a FIFO hangs until its other end is opened.
+        nix::unistd::mkfifo(&device, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .max_blocking_threads(1)
+            .build()
+            .unwrap();
+        let other_work = runtime.block_on(async {
+            let mut size = Box::pin(device_size(device.clone()));
+            assert!(futures::poll!(&mut size).is_pending());
+            let other_work = tokio::task::spawn_blocking(|| ());
+            tokio::time::timeout(Duration::from_secs(30), other_work).await
+        });
+        File::create(&device).unwrap();
+        assert!(other_work.is_ok());
     }
 }
