@@ -2,12 +2,17 @@
 
 use blackbox::*;
 
-/// The node shares its kernel, so the last step of a shutdown does nothing there.
+/// The node shares its kernel, so the last step of a shutdown only waits there. If that step ended, logind
+/// would cancel the shutdown, and the node could be Ready again before the test has looked.
 fn node_with(config: &str) -> Throwaway {
     let node = Throwaway::ready(config);
     node.write(
         "/etc/systemd/system/poweroff.target",
-        "[Unit]\nDescription=Nothing\n",
+        "[Unit]\nRequires=endless.service\nAfter=endless.service\n",
+    );
+    node.write(
+        "/etc/systemd/system/endless.service",
+        "[Service]\nType=oneshot\nExecStart=sleep infinity\n",
     );
     node.sh("systemctl daemon-reload");
     node
