@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod backoff;
+mod blocking;
 pub mod client_certificate;
 pub mod connection;
 pub mod console;
@@ -27,6 +28,7 @@ mod web_proxy;
 
 pub use api::Api;
 pub use backoff::Backoff;
+pub use blocking::blocking;
 pub use connection::Connection;
 pub use duration::GoDuration;
 pub use logging::Causes;
