@@ -15,6 +15,7 @@ mod lanes;
 pub mod logging;
 pub mod memory;
 pub mod metrics;
+pub mod mountinfo;
 pub mod report;
 mod request_metrics;
 mod retry_after;
