@@ -1,17 +1,19 @@
-//! What a kubelet checks and changes on its machine before it runs anything.
+//! Checks and prepares the host before the kubelet starts. Everything here blocks.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use component::mountinfo;
 use nix::mount::{MsFlags, mount};
 
 use super::Machine;
 use crate::config::Config;
 use crate::spec::{CONTAINER_LOG_LINKS, PodFolder};
 
-const TUNABLES: [(&str, &str); 6] = [
+/// The sysctls that upstream's `setupKernelTunables` sets.
+const KERNEL_TUNABLES: [(&str, &str); 6] = [
     ("vm/overcommit_memory", "1"),
     ("vm/panic_on_oom", "0"),
     ("kernel/panic", "10"),
@@ -20,7 +22,7 @@ const TUNABLES: [(&str, &str); 6] = [
     ("kernel/keys/root_maxbytes", "25000000"),
 ];
 
-/// Blocks while another kubelet holds the lock, which is ours for as long as the file is open.
+/// Waits for `--lock-file`, which another kubelet may hold. The lock is held until the returned file is closed.
 pub(crate) fn lock(path: &Path) -> Result<File> {
     let open = || {
         File::options()
@@ -37,40 +39,40 @@ pub(crate) fn prepare(config: &Config) -> Result<Machine> {
         nix::unistd::geteuid().is_root(),
         "the kubelet has to run as root"
     );
-    let folders = [
+    let directories = [
         (PodFolder::parent(&config.root_dir), 0o750),
-        // Drivers' manifests name it as a host path that must exist.
+        // The manifests of CSI drivers mount this as a `hostPath` that must exist.
         (config.root_dir.join("plugins"), 0o750),
         (config.pod_logs_dir.clone(), 0o755),
         (CONTAINER_LOG_LINKS.into(), 0o755),
     ];
-    for (folder, mode) in folders {
+    for (directory, mode) in directories {
         DirBuilder::new()
             .recursive(true)
             .mode(mode)
-            .create(&folder)
-            .with_context(|| format!("cannot create {}", folder.display()))?;
+            .create(&directory)
+            .with_context(|| format!("cannot create {}", directory.display()))?;
     }
     let machine = Machine::read(config).context("cannot read what this machine has")?;
-    if let Some(objection) = objections(config, &machine).into_iter().next() {
-        bail!(objection);
+    if let Some(message) = objections(config, &machine).into_iter().next() {
+        bail!(message);
     }
-    for (path, _, wanted) in untuned() {
+    for TunableMismatch { path, wanted, .. } in mismatched_tunables() {
         fs::write(&path, wanted).with_context(|| format!("cannot set {path} to {wanted}"))?;
     }
-    share_mounts(&config.root_dir)
+    ensure_shared_mount(&config.root_dir)
         .with_context(|| format!("cannot make {} a shared mount", config.root_dir.display()))?;
-    // A node in a container may not be allowed either of these, and works without them.
+    // A node that runs in a container may lack the privileges for these two, and works without them.
     if let Err(error) = fs::write("/proc/self/oom_score_adj", config.oom_score_adj.to_string()) {
         tracing::warn!(%error, "cannot apply oomScoreAdj");
     }
-    if let Err((limit, error)) = component::service::limit_open_files(config.max_open_files) {
-        tracing::warn!(limit, %error, "cannot apply maxOpenFiles in full");
+    if let Err(error) = component::service::limit_open_files(config.max_open_files) {
+        tracing::warn!(limit = error.limit, %error, "cannot apply maxOpenFiles in full");
     }
     Ok(machine)
 }
 
-/// Each way in which the configuration forbids running on this machine.
+/// A message for each setting that forbids running on this machine.
 pub(crate) fn objections(config: &Config, machine: &Machine) -> Vec<String> {
     let rules = [
         (
@@ -82,8 +84,13 @@ pub(crate) fn objections(config: &Config, machine: &Machine) -> Vec<String> {
             "failCgroupV1: this machine has cgroup v1",
         ),
     ];
-    let protected = untuned().filter(|_| config.protect_kernel_defaults);
-    let protected = protected.map(|(path, actual, wanted)| {
+    let protected = mismatched_tunables().filter(|_| config.protect_kernel_defaults);
+    let protected = protected.map(|mismatch| {
+        let TunableMismatch {
+            path,
+            actual,
+            wanted,
+        } = mismatch;
         format!("protectKernelDefaults: {path} is {actual}, and must be {wanted}")
     });
     rules
@@ -94,39 +101,41 @@ pub(crate) fn objections(config: &Config, machine: &Machine) -> Vec<String> {
         .collect()
 }
 
-/// The path, value and wanted value of each tunable that differs.
-fn untuned() -> impl Iterator<Item = (String, String, &'static str)> {
-    TUNABLES.into_iter().filter_map(|(name, wanted)| {
+/// A kernel tunable that does not have the value that the kubelet needs.
+struct TunableMismatch {
+    path: String,
+    actual: String,
+    wanted: &'static str,
+}
+
+fn mismatched_tunables() -> impl Iterator<Item = TunableMismatch> {
+    KERNEL_TUNABLES.into_iter().filter_map(|(name, wanted)| {
         let path = format!("/proc/sys/{name}");
         let actual = fs::read_to_string(&path).ok()?.trim().to_owned();
-        (actual != wanted).then_some((path, actual, wanted))
+        (actual != wanted).then_some(TunableMismatch {
+            path,
+            actual,
+            wanted,
+        })
     })
 }
 
-/// Mounts that a CSI driver's container makes below the folder must reach the host, and from there other containers.
-fn share_mounts(folder: &Path) -> Result<()> {
-    let folder = folder.canonicalize()?;
-    let table = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
-    let mounts = table.lines().filter_map(|line| {
-        Some((
-            line.split(' ').nth(4)?,
-            line.split(" - ").next()?.contains(" shared:"),
-        ))
-    });
-    let holder = mounts
-        .filter(|(point, _)| folder.starts_with(point.replace("\\040", " ")))
-        .max_by_key(|(point, _)| point.len());
-    if holder.is_some_and(|(_, is_shared)| !is_shared) {
+/// Makes `directory` a shared mount unless it is on one, so that a CSI driver's mounts below it propagate to the host
+/// and from there to other containers.
+fn ensure_shared_mount(directory: &Path) -> Result<()> {
+    let directory = directory.canonicalize()?;
+    let mounts = mountinfo::read()?;
+    if mountinfo::containing(&mounts, &directory).is_some_and(|mount| !mount.is_shared) {
         mount(
-            Some(&folder),
-            &folder,
+            Some(&directory),
+            &directory,
             None::<&str>,
             MsFlags::MS_BIND | MsFlags::MS_REC,
             None::<&str>,
         )?;
         mount(
             None::<&str>,
-            &folder,
+            &directory,
             None::<&str>,
             MsFlags::MS_SHARED | MsFlags::MS_REC,
             None::<&str>,

@@ -1,7 +1,7 @@
-//! Calls to systemd through its own socket, since a node need not have a D-Bus daemon.
+//! Calls systemd through its private socket, since a node need not have a D-Bus daemon.
 //!
-//! zbus encodes the call but cannot read the answer: on this socket systemd signs its messages with a well-known name,
-//! which zbus refuses. So the little that matters of an answer is read here.
+//! zbus encodes the call but cannot parse the reply: on this socket systemd gives a well-known name as the sender,
+//! which zbus rejects. So this module parses the few parts of a reply that it needs.
 
 use std::io;
 use std::time::Duration;
@@ -11,25 +11,45 @@ use tokio::net::UnixStream;
 use zbus::{DynamicType, Message};
 
 const SOCKET: &str = "/run/systemd/private";
-const PATIENCE: Duration = Duration::from_secs(30);
-const METHOD_RETURN: u8 = 2;
-const ERROR: u8 = 3;
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+const MESSAGE_TYPE_METHOD_RETURN: u8 = 2;
+const MESSAGE_TYPE_ERROR: u8 = 3;
+/// A D-Bus header is padded to a multiple of this.
+const HEADER_ALIGNMENT: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("{SOCKET}: {0}")]
     Socket(#[from] io::Error),
     #[error("{message}")]
-    Refused { header: String, message: String },
+    UnitExists { message: String },
+    #[error("{message}")]
+    NoSuchUnit { message: String },
+    /// Any other error reply.
+    #[error("{message}")]
+    Refused { message: String },
 }
 
 impl Error {
-    pub(crate) fn is(&self, name: &str) -> bool {
-        matches!(self, Self::Refused { header, .. } if header.contains(&format!("org.freedesktop.systemd1.{name}\0")))
+    /// The error's name is one of the header's fields. The body is its message, after the message's length.
+    fn from_reply(header_fields: &[u8], body: &[u8]) -> Self {
+        let text = body.get(size_of::<u32>()..).unwrap_or_default();
+        let message = String::from_utf8_lossy(text)
+            .trim_end_matches('\0')
+            .to_owned();
+        let header_fields = String::from_utf8_lossy(header_fields);
+        if header_fields.contains("org.freedesktop.systemd1.UnitExists\0") {
+            Self::UnitExists { message }
+        } else if header_fields.contains("org.freedesktop.systemd1.NoSuchUnit\0") {
+            Self::NoSuchUnit { message }
+        } else {
+            Self::Refused { message }
+        }
     }
 }
 
-/// A connection per call: one that stays open is sent every unit's every change, and dies when systemd is upgraded.
+/// Calls a method of systemd's manager on a new connection. A lasting connection would receive a signal for every
+/// change of every unit, and would break when systemd is upgraded.
 pub(crate) async fn call(
     method: &str,
     arguments: &(impl serde::Serialize + DynamicType),
@@ -37,7 +57,7 @@ pub(crate) async fn call(
     let request = Message::method_call("/org/freedesktop/systemd1", method)
         .interface("org.freedesktop.systemd1.Manager");
     let request = request.build(arguments).map_err(io::Error::other)?;
-    tokio::time::timeout(PATIENCE, exchange(request.data()))
+    tokio::time::timeout(CALL_TIMEOUT, exchange(request.data()))
         .await
         .map_err(io::Error::from)?
 }
@@ -56,25 +76,20 @@ async fn exchange(request: &[u8]) -> Result<(), Error> {
     socket.write_all(request).await?;
     loop {
         // Byte order, type, flags and version; the body's length; a serial number; the length of the header's fields.
-        let mut fixed = [[0; 4]; 4];
-        socket.read_exact(fixed.as_flattened_mut()).await?;
-        let [[_, kind, _, _], body_length, _, fields_length] = fixed;
-        let mut fields = vec![0; (u32::from_ne_bytes(fields_length) as usize).next_multiple_of(8)];
+        let mut fixed_header = [[0; 4]; 4];
+        socket.read_exact(fixed_header.as_flattened_mut()).await?;
+        let [[_, message_type, _, _], body_length, _, fields_length] = fixed_header;
+        let mut fields = vec![
+            0;
+            (u32::from_ne_bytes(fields_length) as usize)
+                .next_multiple_of(HEADER_ALIGNMENT)
+        ];
         let mut body = vec![0; u32::from_ne_bytes(body_length) as usize];
         socket.read_exact(&mut fields).await?;
         socket.read_exact(&mut body).await?;
-        match kind {
-            METHOD_RETURN => return Ok(()),
-            ERROR => {
-                // The body is a string after its length.
-                let message = String::from_utf8_lossy(body.get(4..).unwrap_or_default())
-                    .trim_end_matches('\0')
-                    .to_owned();
-                return Err(Error::Refused {
-                    header: String::from_utf8_lossy(&fields).into_owned(),
-                    message,
-                });
-            }
+        match message_type {
+            MESSAGE_TYPE_METHOD_RETURN => return Ok(()),
+            MESSAGE_TYPE_ERROR => return Err(Error::from_reply(&fields, &body)),
             _signal => {}
         }
     }

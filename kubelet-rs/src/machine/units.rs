@@ -4,39 +4,47 @@ use crate::config::Config;
 
 pub(crate) const FEWEST_SHARES: i64 = 2;
 pub(crate) const MOST_SHARES: i64 = 262_144;
-const SHORTEST_QUOTA: i64 = 1000;
+const SHARES_PER_CORE: i64 = 1024;
+pub(super) const MILLICORES_PER_CORE: i64 = 1000;
+/// The kernel refuses a smaller CFS quota.
+const MIN_QUOTA_MICROSECONDS: i64 = 1000;
+const KIB: i64 = 1 << 10;
+const MIB: i64 = 1 << 20;
+const GIB: i64 = 1 << 30;
 
-/// In microseconds.
+/// A CFS bandwidth limit, in microseconds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CpuQuota {
     pub(crate) period: i64,
-    /// None for no limit.
+    /// The CPU time allowed in each period, or `None` for no limit.
     pub(crate) runtime: Option<i64>,
 }
 
 impl CpuQuota {
-    /// None if the node does not enforce CPU limits.
+    /// Returns `None` if `cpuCFSQuota` is off.
     pub(crate) fn new(millicores: Option<i64>, config: &Config) -> Option<Self> {
         let period = i64::try_from(config.cpu_cfs_quota_period.as_micros())
             .ok()
             .filter(|_| config.cpu_cfs_quota)?;
         Some(Self {
             period,
-            runtime: millicores
-                .map(|limit| (limit.saturating_mul(period) / 1000).max(SHORTEST_QUOTA)),
+            runtime: millicores.map(|limit| {
+                (limit.saturating_mul(period) / MILLICORES_PER_CORE).max(MIN_QUOTA_MICROSECONDS)
+            }),
         })
     }
 }
 
 pub(crate) fn cpu_shares(millicores: i64) -> i64 {
-    (millicores.saturating_mul(1024) / 1000).clamp(FEWEST_SHARES, MOST_SHARES)
+    (millicores.saturating_mul(SHARES_PER_CORE) / MILLICORES_PER_CORE)
+        .clamp(FEWEST_SHARES, MOST_SHARES)
 }
 
-/// As the kernel names it, such as `2MB`.
+/// A huge page size as the hugetlb cgroup controller names it, such as `2MB`.
 pub(crate) fn page_size_name(bytes: i64) -> String {
-    let (shift, unit) = [(30, "GB"), (20, "MB")]
-        .into_iter()
-        .find(|(shift, _)| bytes >> shift > 0)
-        .unwrap_or((10, "KB"));
-    format!("{}{unit}", bytes >> shift)
+    match bytes {
+        GIB.. => format!("{}GB", bytes / GIB),
+        MIB.. => format!("{}MB", bytes / MIB),
+        _ => format!("{}KB", bytes / KIB),
+    }
 }

@@ -1,0 +1,86 @@
+//! Node Allocatable: the part of the capacity that pods may use.
+
+use crate::config::Config;
+use crate::quantity::{self, ResourceList};
+use crate::spec::demand::Amounts;
+
+pub(crate) fn quantities(amounts: &Amounts) -> ResourceList {
+    amounts
+        .iter()
+        .map(|(name, amount)| (name.clone(), quantity::from_amount(name, *amount)))
+        .collect()
+}
+
+/// The sum of `systemReserved` and `kubeReserved`.
+pub(crate) fn reserved(config: &Config, resource: &str) -> i64 {
+    [&config.system_reserved, &config.kube_reserved]
+        .into_iter()
+        .filter_map(|list| quantity::amount_in(Some(list), resource))
+        .sum()
+}
+
+/// Resolves an eviction threshold, which is a quantity or a percentage of `capacity`. Both 0% and 100% disable it.
+pub(crate) fn threshold(text: &str, capacity: i64) -> i64 {
+    match text
+        .strip_suffix('%')
+        .and_then(|percent| percent.parse::<f32>().ok())
+    {
+        Some(percent) if percent >= 100.0 => 0,
+        Some(percent) => (capacity as f64 * f64::from(percent / 100.0)) as i64,
+        None => quantity::parse(text).unwrap_or(0),
+    }
+}
+
+pub(super) fn from_capacity(capacity: &Amounts, config: &Config) -> Amounts {
+    let huge_page_bytes: i64 = capacity
+        .iter()
+        .filter(|(name, _)| name.starts_with("hugepages-"))
+        .map(|(_, bytes)| bytes)
+        .sum();
+    let allocatable = |name: &str, capacity: i64| {
+        let hard_threshold = |signal| {
+            config
+                .eviction_hard
+                .get(signal)
+                .map_or(0, |text| threshold(text, capacity))
+        };
+        let unusable = match name {
+            "memory" => hard_threshold("memory.available") + huge_page_bytes,
+            "ephemeral-storage" => hard_threshold("nodefs.available"),
+            _ => 0,
+        };
+        (capacity - reserved(config, name) - unusable).max(0)
+    };
+    capacity
+        .iter()
+        .map(|(name, capacity)| (name.clone(), allocatable(name, *capacity)))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn allocatable_leaves_out_reservations_thresholds_and_huge_pages() {
+        let config = Config::for_test(&[
+            "--kube-reserved=cpu=100m,memory=1Gi",
+            "--eviction-hard=memory.available<25%",
+        ]);
+        let capacity = [
+            ("cpu", 2000),
+            ("memory", 8 << 30),
+            ("hugepages-1Gi", 1 << 30),
+        ]
+        .map(|(name, amount)| (name.to_owned(), amount))
+        .into();
+        let allocatable = quantities(&from_capacity(&capacity, &config));
+        assert_eq!(
+            allocatable
+                .values()
+                .map(|amount| amount.0.as_str())
+                .collect::<Vec<_>>(),
+            ["1900m", "1Gi", "4Gi"]
+        );
+    }
+}

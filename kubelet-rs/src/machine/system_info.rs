@@ -1,0 +1,46 @@
+//! The Node's `status.nodeInfo`.
+
+use k8s_openapi::api::core::v1::{NodeSwapStatus, NodeSystemInfo};
+
+use super::kernel_file::read_trimmed;
+
+/// Leaves the runtime's version empty. Blocks.
+pub(super) fn read(swap: i64) -> NodeSystemInfo {
+    let release = [
+        read_trimmed("/etc/os-release"),
+        read_trimmed("/usr/lib/os-release"),
+    ]
+    .join("\n");
+    let os_image = release
+        .lines()
+        .find_map(|line| line.strip_prefix("PRETTY_NAME="))
+        .unwrap_or("Unknown");
+    let machine_id = read_trimmed("/etc/machine-id");
+    let product_uuid =
+        Some(read_trimmed("/sys/class/dmi/id/product_uuid")).filter(|uuid| !uuid.is_empty());
+    NodeSystemInfo {
+        architecture: architecture().to_owned(),
+        boot_id: read_trimmed("/proc/sys/kernel/random/boot_id"),
+        kernel_version: read_trimmed("/proc/sys/kernel/osrelease"),
+        kubelet_version: component::VERSION.to_owned(),
+        system_uuid: product_uuid.unwrap_or_else(|| machine_id.clone()),
+        machine_id,
+        operating_system: "linux".to_owned(),
+        os_image: os_image.trim_matches('"').to_owned(),
+        swap: (swap > 0).then_some(NodeSwapStatus {
+            capacity: Some(swap),
+        }),
+        container_runtime_version: String::new(),
+        kube_proxy_version: String::new(),
+    }
+}
+
+/// The CPU architecture, as Go's `GOARCH` names it.
+pub(crate) fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        "powerpc64" => "ppc64le",
+        other => other,
+    }
+}
