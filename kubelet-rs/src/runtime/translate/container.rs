@@ -1,48 +1,31 @@
-//! The configuration of one run of a container.
+//! Builds the CRI `ContainerConfig` of one container instance.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use k8s_openapi::api::core::v1::{Container, Lifecycle, Pod};
 use serde_json::json;
 
-use super::environment::Environment;
-use super::sandbox::identity;
-use super::{Host, resources, security, strings};
+use super::options::{Host, Run};
+use super::sandbox::pod_labels;
+use super::{environment, resources, security};
 use crate::runtime::{cri, labels};
 use crate::spec::{LogFolder, PodExt};
 
-/// What device plugins add to a container.
-#[derive(Default)]
-pub(crate) struct Equipment {
-    pub(crate) variables: BTreeMap<String, String>,
-    pub(crate) mounts: Vec<cri::Mount>,
-    pub(crate) devices: Vec<cri::Device>,
-    pub(crate) annotations: BTreeMap<String, String>,
-    pub(crate) cdi_devices: Vec<cri::CdiDevice>,
-}
-
-/// What has been looked up or prepared for a run.
-pub(crate) struct Run {
-    pub(crate) restart_count: u32,
-    pub(crate) back_off_seconds: i64,
-    pub(crate) image: cri::Image,
-    pub(crate) environment: Environment,
-    pub(crate) mounts: Vec<cri::Mount>,
-    pub(crate) devices: Vec<cri::Device>,
-    pub(crate) equipment: Equipment,
-    /// The container whose processes an ephemeral one sees.
-    pub(crate) target_id: Option<String>,
-    pub(crate) user_ids: Option<cri::IdMapping>,
-    /// The groups that its persistent volumes ask for.
-    pub(crate) volume_groups: Vec<i64>,
+/// The cause of a `CreateContainerConfigError`.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ContainerConfigError {
+    #[error(transparent)]
+    Command(#[from] environment::Error),
+    #[error(transparent)]
+    SecurityContext(#[from] security::Error),
 }
 
 pub(crate) fn container(
     pod: &Pod,
     container: &Container,
     host: Host<'_>,
-    run: Run,
-) -> Result<cri::ContainerConfig, String> {
+    options: Run,
+) -> Result<cri::ContainerConfig, ContainerConfigError> {
     let Container {
         name,
         image,
@@ -52,7 +35,7 @@ pub(crate) fn container(
         stdin,
         stdin_once,
         tty,
-        // Read by `annotations` and the modules beside this one.
+        // Read by `annotations` and the other modules of `translate`.
         env: _,
         env_from: _,
         lifecycle: _,
@@ -61,7 +44,7 @@ pub(crate) fn container(
         security_context: _,
         termination_message_path: _,
         termination_message_policy: _,
-        // The pod task's, the probes' and the volumes'.
+        // Handled by `pod`, `probes` and `volumes`.
         image_pull_policy: _,
         resize_policy: _,
         restart_policy: _,
@@ -74,11 +57,12 @@ pub(crate) fn container(
         restart_policy_rules: _,
     } = container;
     let expanded = |words: &Option<Vec<String>>| {
-        run.environment
+        options
+            .environment
             .expand_all(words.as_deref().unwrap_or_default())
     };
-    let mappings: Vec<_> = run.user_ids.into_iter().collect();
-    let id_mapped = |mount| cri::Mount {
+    let mappings: Vec<_> = options.user_ids.into_iter().collect();
+    let with_id_mappings = |mount| cri::Mount {
         uid_mappings: mappings.clone(),
         gid_mappings: mappings.clone(),
         ..mount
@@ -86,49 +70,49 @@ pub(crate) fn container(
     Ok(cri::ContainerConfig {
         metadata: Some(cri::ContainerMetadata {
             name: name.clone(),
-            attempt: run.restart_count,
+            attempt: options.restart_count,
         }),
         command: expanded(command)?,
         args: expanded(args)?,
         working_dir: working_dir.clone().unwrap_or_default(),
-        labels: identity(pod)
-            .chain(strings([(labels::CONTAINER_NAME, name)]))
+        labels: pod_labels(pod)
+            .chain([(labels::CONTAINER_NAME.to_owned(), name.clone())])
             .collect(),
-        annotations: annotations(pod, container, &run),
-        log_path: LogFolder::file_name(name, run.restart_count),
+        annotations: annotations(pod, container, &options),
+        log_path: LogFolder::file_name(name, options.restart_count),
         stdin: *stdin == Some(true),
         stdin_once: *stdin_once == Some(true),
         tty: *tty == Some(true),
         linux: Some(cri::LinuxContainerConfig {
             resources: Some(resources::container(pod, container, host)),
-            security_context: Some(security::container(pod, container, host, &run)?),
+            security_context: Some(security::container(pod, container, host, &options)?),
         }),
         windows: None,
-        cdi_devices: run.equipment.cdi_devices,
+        cdi_devices: options.equipment.cdi_devices,
         image: Some(cri::ImageSpec {
-            image: run.image.id,
+            image: options.image.id,
             user_specified_image: image.clone().unwrap_or_default(),
             ..Default::default()
         }),
-        envs: run
+        envs: options
             .environment
             .into_pairs()
             .into_iter()
             .map(|(key, value)| cri::KeyValue { key, value })
             .collect(),
-        mounts: run
+        mounts: options
             .equipment
             .mounts
             .into_iter()
-            .chain(run.mounts)
-            .map(id_mapped)
+            .chain(options.mounts)
+            .map(with_id_mappings)
             .collect(),
-        devices: [run.equipment.devices, run.devices].concat(),
+        devices: [options.equipment.devices, options.devices].concat(),
     })
 }
 
-/// Enough to stop the container properly when its pod's spec is gone.
-fn annotations(pod: &Pod, container: &Container, run: &Run) -> HashMap<String, String> {
+/// Records enough of the spec to stop the container properly after its Pod object is gone.
+fn annotations(pod: &Pod, container: &Container, options: &Run) -> HashMap<String, String> {
     let pre_stop = container.lifecycle.as_ref().and_then(
         |Lifecycle {
              pre_stop,
@@ -144,10 +128,13 @@ fn annotations(pod: &Pod, container: &Container, run: &Run) -> HashMap<String, S
                 container.image.as_deref().unwrap_or_default(),
             )),
         ),
-        (labels::RESTART_COUNT, Some(run.restart_count.to_string())),
+        (
+            labels::RESTART_COUNT,
+            Some(options.restart_count.to_string()),
+        ),
         (
             labels::BACK_OFF_SECONDS,
-            Some(run.back_off_seconds.to_string()),
+            Some(options.back_off_seconds.to_string()),
         ),
         (
             labels::TERMINATION_MESSAGE_PATH,
@@ -185,13 +172,14 @@ fn annotations(pod: &Pod, container: &Container, run: &Run) -> HashMap<String, S
                 .map(|ports| json!(ports).to_string()),
         ),
     ];
-    let own = entries
+    let kubelet_annotations = entries
         .into_iter()
         .filter_map(|(key, value)| Some((key.to_owned(), value?)));
-    run.equipment
+    options
+        .equipment
         .annotations
         .clone()
         .into_iter()
-        .chain(own)
+        .chain(kubelet_annotations)
         .collect()
 }

@@ -7,46 +7,60 @@ use k8s_openapi::api::core::v1::{Pod, PodDNSConfig, PodDNSConfigOption};
 use crate::config::Config;
 use crate::runtime::cri::DnsConfig;
 use crate::spec::PodExt;
+use crate::spec::validation::MAX_DNS_SUBDOMAIN_LENGTH;
 
-const MOST_SERVERS: usize = 3;
-const MOST_SEARCHES: usize = 32;
-const LONGEST_SEARCH_LINE: usize = 2048;
-const LONGEST_DOMAIN: usize = 253;
-/// The search domains that `ClusterFirst` puts before the host's.
-const CLUSTER_SEARCHES: usize = 3;
+const MAX_NAMESERVERS: usize = 3;
+const MAX_SEARCH_DOMAINS: usize = 32;
+const MAX_SEARCH_LINE_LENGTH: usize = 2048;
+/// The number of search domains that `ClusterFirst` puts before the host's.
+const CLUSTER_SEARCH_DOMAINS: usize = 3;
 
-/// The reason and the message of an event that the Node gets as well as the pod.
+/// The reason of an event that is recorded on the Node as well as on the pod.
 pub(crate) const MISSING_CLUSTER_DNS: &str = "MissingClusterDNS";
+/// The message of that event.
 pub(crate) const NO_CLUSTER_DNS: &str = "kubelet does not have ClusterDNS IP configured and cannot create Pod using \"ClusterFirst\" policy. Falling back to \"Default\" policy.";
 
 /// An event's reason and message.
 pub(crate) type Warning = (&'static str, String);
 
+/// Where a pod's DNS settings come from, before its `dnsConfig` is added. Upstream's `podDNSType`.
+#[derive(Clone, Copy, PartialEq)]
+enum DnsType {
+    Cluster,
+    Host,
+    None,
+}
+
+impl DnsType {
+    fn of(pod: &Pod) -> Self {
+        match pod.pod_spec().dns_policy.as_deref() {
+            Some("None") => Self::None,
+            Some("ClusterFirstWithHostNet") => Self::Cluster,
+            Some("ClusterFirst") | None if !pod.uses_host_network() => Self::Cluster,
+            _ => Self::Host,
+        }
+    }
+}
+
+/// As upstream's `GetPodDNS`.
 pub(super) fn config(
     pod: &Pod,
     config: &Config,
     node_ips: &[IpAddr],
-    host_file: &str,
+    host_resolv_conf: &str,
 ) -> (DnsConfig, Vec<Warning>) {
     let mut warnings = Vec::new();
-    let policy = pod
-        .pod_spec()
-        .dns_policy
-        .as_deref()
-        .unwrap_or("ClusterFirst");
-    let wants_cluster = policy == "ClusterFirstWithHostNet"
-        || (policy == "ClusterFirst" && !pod.uses_host_network());
-    if wants_cluster && config.cluster_dns.is_empty() {
+    let mut dns_type = DnsType::of(pod);
+    if dns_type == DnsType::Cluster && config.cluster_dns.is_empty() {
         let message = format!("pod: {:?}. {NO_CLUSTER_DNS}", pod.log_name());
         warnings.push((MISSING_CLUSTER_DNS, message));
+        dns_type = DnsType::Host;
     }
-    let mut dns = match policy {
-        "None" => DnsConfig::default(),
-        _ if wants_cluster && !config.cluster_dns.is_empty() => {
-            cluster(pod, config, parse(host_file))
-        }
-        _ if config.resolv_conf.is_none() => loopback(node_ips),
-        _ => parse(host_file),
+    let mut dns = match dns_type {
+        DnsType::None => DnsConfig::default(),
+        DnsType::Cluster => cluster_first(pod, config, parse_resolv_conf(host_resolv_conf)),
+        DnsType::Host if config.resolv_conf.is_none() => localhost_resolver(node_ips),
+        DnsType::Host => parse_resolv_conf(host_resolv_conf),
     };
     if let Some(PodDNSConfig {
         nameservers,
@@ -68,47 +82,50 @@ pub(super) fn config(
         }
     }
     warnings.extend(
-        fit(&mut dns)
+        apply_limits(&mut dns)
             .into_iter()
             .map(|message| ("DNSConfigForming", message)),
     );
     (dns, warnings)
 }
 
-/// Why pods would lose some of the host's search domains, as upstream's `CheckLimitsForResolvConf` finds it.
-pub(crate) fn excess_searches(config: &Config, host_file: &str) -> Option<String> {
-    let searches = parse(host_file).searches;
-    let most = match config.cluster_domain.is_empty() {
-        true => MOST_SEARCHES,
-        false => MOST_SEARCHES - CLUSTER_SEARCHES,
+/// As upstream's `CheckLimitsForResolvConf`: names the limit that the host's search line exceeds, if any.
+pub(crate) fn excess_searches(config: &Config, host_resolv_conf: &str) -> Option<String> {
+    let searches = parse_resolv_conf(host_resolv_conf).searches;
+    let max_domains = match config.cluster_domain.is_empty() {
+        true => MAX_SEARCH_DOMAINS,
+        false => MAX_SEARCH_DOMAINS - CLUSTER_SEARCH_DOMAINS,
     };
-    if searches.len() > most {
+    if searches.len() > max_domains {
         Some(format!(
-            "search line consisting of more than {most} domains!"
+            "search line consisting of more than {max_domains} domains!"
         ))
-    } else if searches.iter().any(|domain| domain.len() > LONGEST_DOMAIN) {
+    } else if searches
+        .iter()
+        .any(|domain| domain.len() > MAX_DNS_SUBDOMAIN_LENGTH)
+    {
         Some(format!(
-            "a search path which length is more than allowed {LONGEST_DOMAIN} chars!"
+            "a search path which length is more than allowed {MAX_DNS_SUBDOMAIN_LENGTH} chars!"
         ))
-    } else if searches.join(" ").len() > LONGEST_SEARCH_LINE {
+    } else if searches.join(" ").len() > MAX_SEARCH_LINE_LENGTH {
         Some(format!(
-            "search line which length is more than allowed {LONGEST_SEARCH_LINE} chars!"
+            "search line which length is more than allowed {MAX_SEARCH_LINE_LENGTH} chars!"
         ))
     } else {
         None
     }
 }
 
-fn cluster(pod: &Pod, config: &Config, host: DnsConfig) -> DnsConfig {
+fn cluster_first(pod: &Pod, config: &Config, host: DnsConfig) -> DnsConfig {
     let domain = &config.cluster_domain;
-    let own = [
+    let cluster_searches = [
         format!("{}.svc.{domain}", pod.pod_namespace()),
         format!("svc.{domain}"),
         domain.clone(),
     ];
     DnsConfig {
         servers: config.cluster_dns.iter().map(IpAddr::to_string).collect(),
-        searches: own
+        searches: cluster_searches
             .into_iter()
             .filter(|_| !domain.is_empty())
             .chain(host.searches)
@@ -117,8 +134,9 @@ fn cluster(pod: &Pod, config: &Config, host: DnsConfig) -> DnsConfig {
     }
 }
 
-fn loopback(node_ips: &[IpAddr]) -> DnsConfig {
-    let of_family = |ip: &IpAddr| {
+/// With `resolvConf` empty, pods use a resolver on localhost, in each of the node's IP families.
+fn localhost_resolver(node_ips: &[IpAddr]) -> DnsConfig {
+    let localhost_in_family_of = |ip: &IpAddr| {
         if ip.is_ipv6() {
             Ipv6Addr::LOCALHOST.to_string()
         } else {
@@ -131,13 +149,13 @@ fn loopback(node_ips: &[IpAddr]) -> DnsConfig {
         node_ips
     };
     DnsConfig {
-        servers: ips.iter().map(of_family).collect(),
+        servers: ips.iter().map(localhost_in_family_of).collect(),
         searches: vec![".".to_owned()],
         options: Vec::new(),
     }
 }
 
-fn parse(file: &str) -> DnsConfig {
+fn parse_resolv_conf(file: &str) -> DnsConfig {
     let mut dns = DnsConfig::default();
     for line in file.trim_start_matches('\u{feff}').lines() {
         let mut words = line
@@ -160,6 +178,7 @@ fn parse(file: &str) -> DnsConfig {
     dns
 }
 
+/// Adds `option`, replacing an earlier one of the same name.
 fn set_option(options: &mut Vec<String>, option: String) {
     // The API does not validate options, and a line break in one would start a line of its own.
     let option = option.replace(char::is_control, " ");
@@ -167,25 +186,26 @@ fn set_option(options: &mut Vec<String>, option: String) {
     options.push(option);
 }
 
-/// Drops duplicates, and what resolvers could not take.
-fn fit(dns: &mut DnsConfig) -> Vec<String> {
+/// Removes duplicates and whatever exceeds the resolvers' limits. Returns a warning for each limit that was exceeded.
+fn apply_limits(dns: &mut DnsConfig) -> Vec<String> {
     for list in [&mut dns.servers, &mut dns.searches] {
         let mut seen = std::collections::HashSet::new();
         list.retain(|item| seen.insert(item.clone()));
     }
     let mut warnings = Vec::new();
-    if dns.servers.len() > MOST_SERVERS {
-        dns.servers.truncate(MOST_SERVERS);
+    if dns.servers.len() > MAX_NAMESERVERS {
+        dns.servers.truncate(MAX_NAMESERVERS);
         let line = dns.servers.join(" ");
         warnings.push(format!("Nameserver limits were exceeded, some nameservers have been omitted, the applied nameserver line is: {line}"));
     }
-    let given = dns.searches.len();
-    dns.searches.truncate(MOST_SEARCHES);
-    dns.searches.retain(|domain| domain.len() <= LONGEST_DOMAIN);
-    while dns.searches.join(" ").len() > LONGEST_SEARCH_LINE {
+    let search_count = dns.searches.len();
+    dns.searches.truncate(MAX_SEARCH_DOMAINS);
+    dns.searches
+        .retain(|domain| domain.len() <= MAX_DNS_SUBDOMAIN_LENGTH);
+    while dns.searches.join(" ").len() > MAX_SEARCH_LINE_LENGTH {
         dns.searches.pop();
     }
-    if dns.searches.len() < given {
+    if dns.searches.len() < search_count {
         let line = dns.searches.join(" ");
         warnings.push(format!(
             "Search Line limits were exceeded, some search paths have been omitted, the applied search line is: {line}"

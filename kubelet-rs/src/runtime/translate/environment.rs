@@ -11,65 +11,103 @@ use crate::quantity::ResourceList;
 use crate::spec::expand::{LONGEST_EXPANSION, expand};
 use crate::spec::{PodExt, downward};
 
-/// The objects that a container's variables name, by name. One that does not exist is left out.
+const MAX_EXPANDED_MIB: usize = LONGEST_EXPANSION >> 20;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("{} {name:?} not found", .kind.lowercase_name())]
+    ObjectNotFound { kind: Kind, name: String },
+    #[error("couldn't find key {key} in {kind:?} {namespace}/{name}")]
+    KeyNotFound {
+        kind: Kind,
+        namespace: String,
+        name: String,
+        key: String,
+    },
+    #[error(
+        "key {key} of Secret {secret:?} is not UTF-8, and so cannot be an environment variable; mount it as a file"
+    )]
+    NotUtf8 { secret: String, key: String },
+    #[error("the value of the environment variable {variable} contains a NUL byte")]
+    NulByte { variable: String },
+    #[error("the environment is larger than {MAX_EXPANDED_MIB} MiB once expanded")]
+    EnvironmentTooLarge,
+    #[error("the command is larger than {MAX_EXPANDED_MIB} MiB once expanded")]
+    CommandTooLarge,
+    #[error(transparent)]
+    DownwardApi(#[from] downward::Error),
+}
+
+/// The ConfigMaps and Secrets that a container's variables refer to, by name. Those that do not exist are absent.
 #[derive(Default)]
 pub(crate) struct Referenced {
     pub(crate) config_maps: HashMap<String, Arc<ConfigMap>>,
     pub(crate) secrets: HashMap<String, Arc<Secret>>,
 }
 
+/// The kind of object that a variable refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
     ConfigMap,
     Secret,
 }
 
-/// In the order of definition, a later value replacing an earlier one.
+impl Kind {
+    fn lowercase_name(self) -> &'static str {
+        match self {
+            Self::ConfigMap => "configmap",
+            Self::Secret => "secret",
+        }
+    }
+}
+
+/// Variables in the order of their first definition. A later definition replaces the value.
 #[derive(Default)]
 pub(crate) struct Environment {
     pairs: Vec<(String, String)>,
+    /// Each variable's index in `pairs`.
     positions: HashMap<String, usize>,
+    /// The bytes of all definitions so far, including replaced ones.
     size: usize,
 }
 
 /// The objects to fetch before [`build`].
 pub(crate) fn references(container: &Container) -> impl Iterator<Item = (Kind, &str)> {
-    let whole = container
+    let env_from = container
         .env_from
         .iter()
         .flatten()
-        .filter_map(whole_object)
-        .map(|(kind, name, _)| (kind, name));
-    let keys = container
+        .filter_map(ObjectRef::of_env_from);
+    let value_from = container
         .env
         .iter()
         .flatten()
-        .filter_map(|variable| variable.value_from.as_ref().and_then(one_key));
-    whole.chain(keys.map(|key| (key.kind, key.object)))
+        .filter_map(|variable| variable.value_from.as_ref().and_then(KeySelector::of))
+        .map(|selector| selector.object);
+    env_from
+        .chain(value_from)
+        .map(|object| (object.kind, object.name))
 }
 
+/// As upstream's `makeEnvironmentVariables`: `envFrom` overrides `service_variables`, and `env` overrides both.
 pub(crate) fn build(
     pod: &Pod,
     container: &Container,
     objects: &Referenced,
-    defaults: BTreeMap<String, String>,
+    service_variables: BTreeMap<String, String>,
     allocatable: &ResourceList,
-) -> Result<Environment, String> {
+) -> Result<Environment, Error> {
     let mut environment = Environment::default();
-    for (name, value) in defaults {
+    for (name, value) in service_variables {
         environment.set(name, value)?;
     }
     for source in container.env_from.iter().flatten() {
-        let Some((kind, source_name, optional)) = whole_object(source) else {
+        let Some(object) = ObjectRef::of_env_from(source) else {
             continue;
         };
-        for (key, value) in objects
-            .entries(kind, source_name, optional)?
-            .into_iter()
-            .flatten()
-        {
+        for (key, value) in objects.data(object)?.into_iter().flatten() {
             let name = format!("{}{key}", source.prefix.as_deref().unwrap_or_default());
-            environment.set(name, as_text(value, source_name, key)?)?;
+            environment.set(name, as_text(value, object.name, key)?)?;
         }
     }
     for EnvVar {
@@ -79,7 +117,7 @@ pub(crate) fn build(
     } in container.env.iter().flatten()
     {
         let value = match (value.as_deref().unwrap_or_default(), value_from) {
-            ("", Some(source)) => looked_up(pod, container, source, objects, allocatable)?,
+            ("", Some(source)) => resolve_value_from(pod, container, source, objects, allocatable)?,
             (text, _) => Some(environment.expand(text)),
         };
         if let Some(value) = value {
@@ -89,14 +127,15 @@ pub(crate) fn build(
     Ok(environment)
 }
 
-fn looked_up(
+/// Returns `None` for an optional key or object that does not exist.
+fn resolve_value_from(
     pod: &Pod,
     container: &Container,
     source: &EnvVarSource,
     objects: &Referenced,
     allocatable: &ResourceList,
-) -> Result<Option<String>, String> {
-    // The last is refused at admission.
+) -> Result<Option<String>, Error> {
+    // `fileKeyRef` is refused at admission.
     let EnvVarSource {
         field_ref,
         resource_field_ref,
@@ -105,124 +144,123 @@ fn looked_up(
         file_key_ref: _,
     } = source;
     if let Some(selector) = field_ref {
-        return downward::field(pod, &selector.field_path)
-            .map(Some)
-            .map_err(|error| error.to_string());
+        return Ok(Some(downward::field(pod, &selector.field_path)?));
     }
     if let Some(selector) = resource_field_ref {
-        return downward::resource(pod, &container.name, selector, allocatable)
-            .map(Some)
-            .map_err(|error| error.to_string());
+        return Ok(Some(downward::resource(
+            pod,
+            &container.name,
+            selector,
+            allocatable,
+        )?));
     }
-    let Some(Key {
-        kind,
-        object,
-        key,
-        optional,
-    }) = one_key(source)
-    else {
+    let Some(KeySelector { object, key }) = KeySelector::of(source) else {
         return Ok(Some(String::new()));
     };
     match objects
-        .entries(kind, object, optional)?
-        .and_then(|entries| entries.get(key).copied())
+        .data(object)?
+        .and_then(|data| data.get(key).copied())
     {
-        None if !optional => Err(format!(
-            "couldn't find key {key} in {kind:?} {}/{object}",
-            pod.pod_namespace()
-        )),
-        value => value.map(|value| as_text(value, object, key)).transpose(),
+        Some(value) => as_text(value, object.name, key).map(Some),
+        None if object.is_optional => Ok(None),
+        None => Err(Error::KeyNotFound {
+            kind: object.kind,
+            namespace: pod.pod_namespace().to_owned(),
+            name: object.name.to_owned(),
+            key: key.to_owned(),
+        }),
     }
 }
 
-/// CRI carries variables as text. Only a Secret can hold anything else.
-fn as_text(value: &[u8], secret: &str, key: &str) -> Result<String, String> {
-    String::from_utf8(value.to_vec()).map_err(|_| {
-        format!("key {key} of Secret {secret:?} is not UTF-8, and so cannot be an environment variable; mount it as a file")
+/// CRI carries variables as UTF-8. Only a Secret can hold other bytes.
+fn as_text(value: &[u8], secret: &str, key: &str) -> Result<String, Error> {
+    String::from_utf8(value.to_vec()).map_err(|_| Error::NotUtf8 {
+        secret: secret.to_owned(),
+        key: key.to_owned(),
     })
 }
 
-struct Key<'a> {
+/// A reference to a ConfigMap or Secret in the pod's namespace.
+#[derive(Clone, Copy)]
+struct ObjectRef<'a> {
     kind: Kind,
-    object: &'a str,
+    name: &'a str,
+    is_optional: bool,
+}
+
+impl<'a> ObjectRef<'a> {
+    fn new(kind: Kind, name: &'a str, optional: Option<bool>) -> Self {
+        Self {
+            kind,
+            name,
+            is_optional: optional == Some(true),
+        }
+    }
+
+    fn of_env_from(source: &'a EnvFromSource) -> Option<Self> {
+        let EnvFromSource {
+            config_map_ref,
+            secret_ref,
+            prefix: _,
+        } = source;
+        if let Some(config_map) = config_map_ref {
+            return Some(Self::new(
+                Kind::ConfigMap,
+                &config_map.name,
+                config_map.optional,
+            ));
+        }
+        let secret = secret_ref.as_ref()?;
+        Some(Self::new(Kind::Secret, &secret.name, secret.optional))
+    }
+}
+
+/// A `configMapKeyRef` or a `secretKeyRef`.
+struct KeySelector<'a> {
+    object: ObjectRef<'a>,
     key: &'a str,
-    optional: bool,
 }
 
-fn one_key(source: &EnvVarSource) -> Option<Key<'_>> {
-    let (kind, object, key, optional) = match (&source.config_map_key_ref, &source.secret_key_ref) {
-        (Some(selector), _) => (
-            Kind::ConfigMap,
-            &selector.name,
-            &selector.key,
-            selector.optional,
-        ),
-        (_, Some(selector)) => (
-            Kind::Secret,
-            &selector.name,
-            &selector.key,
-            selector.optional,
-        ),
-        (None, None) => return None,
-    };
-    Some(Key {
-        kind,
-        object,
-        key,
-        optional: optional == Some(true),
-    })
-}
-
-fn whole_object(
-    EnvFromSource {
-        config_map_ref,
-        secret_ref,
-        prefix: _,
-    }: &EnvFromSource,
-) -> Option<(Kind, &str, bool)> {
-    let config_map = config_map_ref.as_ref().map(|source| {
-        (
-            Kind::ConfigMap,
-            &*source.name,
-            source.optional == Some(true),
-        )
-    });
-    config_map.or(secret_ref
-        .as_ref()
-        .map(|source| (Kind::Secret, &*source.name, source.optional == Some(true))))
+impl<'a> KeySelector<'a> {
+    fn of(source: &'a EnvVarSource) -> Option<Self> {
+        if let Some(selector) = &source.config_map_key_ref {
+            return Some(Self {
+                object: ObjectRef::new(Kind::ConfigMap, &selector.name, selector.optional),
+                key: &selector.key,
+            });
+        }
+        let selector = source.secret_key_ref.as_ref()?;
+        Some(Self {
+            object: ObjectRef::new(Kind::Secret, &selector.name, selector.optional),
+            key: &selector.key,
+        })
+    }
 }
 
 impl Referenced {
-    fn entries(
-        &self,
-        kind: Kind,
-        name: &str,
-        optional: bool,
-    ) -> Result<Option<BTreeMap<&str, &[u8]>>, String> {
-        let entries = match kind {
-            Kind::ConfigMap => self.config_maps.get(name).map(|map| {
-                map.data
-                    .iter()
-                    .flatten()
-                    .map(|(k, v)| (&**k, v.as_bytes()))
+    /// Returns `None` for an optional object that does not exist.
+    fn data(&self, object: ObjectRef<'_>) -> Result<Option<BTreeMap<&str, &[u8]>>, Error> {
+        let data = match object.kind {
+            Kind::ConfigMap => self.config_maps.get(object.name).map(|config_map| {
+                let entries = config_map.data.iter().flatten();
+                entries
+                    .map(|(key, value)| (key.as_str(), value.as_bytes()))
                     .collect()
             }),
-            Kind::Secret => self.secrets.get(name).map(|secret| {
-                secret
-                    .data
-                    .iter()
-                    .flatten()
-                    .map(|(k, v)| (&**k, &v.0[..]))
+            Kind::Secret => self.secrets.get(object.name).map(|secret| {
+                let entries = secret.data.iter().flatten();
+                entries
+                    .map(|(key, value)| (key.as_str(), value.0.as_slice()))
                     .collect()
             }),
         };
-        if entries.is_none() && !optional {
-            return Err(format!(
-                "{} {name:?} not found",
-                format!("{kind:?}").to_lowercase()
-            ));
+        if data.is_none() && !object.is_optional {
+            return Err(Error::ObjectNotFound {
+                kind: object.kind,
+                name: object.name.to_owned(),
+            });
         }
-        Ok(entries)
+        Ok(data)
     }
 }
 
@@ -231,8 +269,8 @@ impl Environment {
         &self.pairs
     }
 
-    /// For a device plugin's variables, which yield to all others and take no part in their expansion.
-    pub(crate) fn add_if_unset(&mut self, name: &str, value: &str) -> Result<(), String> {
+    /// Adds a device plugin's variable. The container's own variables take precedence, and cannot refer to it.
+    pub(crate) fn add_if_unset(&mut self, name: &str, value: &str) -> Result<(), Error> {
         if self.positions.contains_key(name) {
             return Ok(());
         }
@@ -243,12 +281,16 @@ impl Environment {
         self.pairs
     }
 
-    pub(super) fn expand_all(&self, words: &[String]) -> Result<Vec<String>, String> {
+    /// Expands the `$(VAR)` references in a command or its arguments.
+    pub(super) fn expand_all(&self, words: &[String]) -> Result<Vec<String>, Error> {
         let mut size = 0;
         let expand = |word: &String| {
             let word = self.expand(word);
             size += word.len();
-            within_limit(size, "the command").map(|()| word)
+            if size > LONGEST_EXPANSION {
+                return Err(Error::CommandTooLarge);
+            }
+            Ok(word)
         };
         words.iter().map(expand).collect()
     }
@@ -261,15 +303,15 @@ impl Environment {
         })
     }
 
-    fn set(&mut self, name: String, value: String) -> Result<(), String> {
+    fn set(&mut self, name: String, value: String) -> Result<(), Error> {
         // The runtime would refuse it too, in a message that shows the value.
         if value.contains('\0') {
-            return Err(format!(
-                "the value of the environment variable {name} contains a NUL byte"
-            ));
+            return Err(Error::NulByte { variable: name });
         }
         self.size += name.len() + value.len();
-        within_limit(self.size, "the environment")?;
+        if self.size > LONGEST_EXPANSION {
+            return Err(Error::EnvironmentTooLarge);
+        }
         match self.positions.get(&name) {
             Some(position) => self.pairs[*position].1 = value,
             None => {
@@ -281,24 +323,13 @@ impl Environment {
     }
 }
 
-fn within_limit(size: usize, what: &str) -> Result<(), String> {
-    if size > LONGEST_EXPANSION {
-        Err(format!(
-            "{what} is larger than {} MiB once expanded",
-            LONGEST_EXPANSION >> 20
-        ))
-    } else {
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
 
-    fn built(container: Value) -> Result<Vec<(String, String)>, String> {
+    fn built(container: Value) -> Result<Vec<(String, String)>, Error> {
         let settings = Arc::new(from_value(json!({"data": {"A": "from-map"}})).unwrap());
         let objects = Referenced {
             config_maps: [("settings".to_owned(), settings)].into(),
@@ -332,41 +363,43 @@ mod tests {
     }
 
     #[test]
-    fn what_is_missing_is_named_unless_optional() {
+    fn a_missing_object_or_key_is_an_error_unless_optional() {
         let key = |object, optional| json!({"env": [{"name": "X", "valueFrom": {"configMapKeyRef": {"name": object, "key": "k", "optional": optional}}}]});
         assert_eq!(
-            built(key("absent", false)).unwrap_err(),
+            built(key("absent", false)).unwrap_err().to_string(),
             "configmap \"absent\" not found"
         );
         assert!(
             built(key("settings", false))
                 .unwrap_err()
+                .to_string()
                 .starts_with("couldn't find key k in ConfigMap")
         );
         assert_eq!(built(key("absent", true)).unwrap().len(), 1);
     }
 
     #[test]
-    fn variables_that_double_one_another_are_refused() {
+    fn exponential_expansion_is_refused() {
         let env: Vec<_> = (0..5000)
             .map(|n| json!({"name": format!("V{}", n + 1), "value": format!("$(V{n})$(V{n})")}))
             .collect();
         assert!(
             built(json!({"env": env}))
                 .unwrap_err()
+                .to_string()
                 .contains("larger than 2 MiB")
         );
     }
 
     #[test]
-    fn bytes_that_are_not_text_are_refused_and_never_changed() {
+    fn secret_values_that_are_not_utf8_are_refused() {
         let one_key =
             json!({"name": "X", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "raw"}}});
         for container in [
             json!({"env": [one_key]}),
             json!({"envFrom": [{"secretRef": {"name": "keys"}}]}),
         ] {
-            let error = built(container).unwrap_err();
+            let error = built(container).unwrap_err().to_string();
             assert!(
                 error.starts_with(r#"key raw of Secret "keys" is not UTF-8"#),
                 "{error}"

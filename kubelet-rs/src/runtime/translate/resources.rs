@@ -1,8 +1,8 @@
-//! Requests and limits as the runtime takes them.
+//! Translates requests and limits into CRI's `LinuxContainerResources`.
 
 use k8s_openapi::api::core::v1::{Container, Pod};
 
-use super::Host;
+use super::options::Host;
 use crate::config::SwapBehavior;
 use crate::machine::units::{CpuQuota, cpu_shares, page_size_name};
 use crate::quantity;
@@ -10,23 +10,25 @@ use crate::runtime::cri;
 use crate::spec::demand::{self, Qos};
 use crate::spec::{PodExt, is_sidecar};
 
-const GUARANTEED_OOM_SCORE: i64 = -997;
-const BEST_EFFORT_OOM_SCORE: i64 = 1000;
+const GUARANTEED_OOM_SCORE_ADJ: i64 = -997;
+const BEST_EFFORT_OOM_SCORE_ADJ: i64 = 1000;
+/// The kernel counts OOM scores in thousandths of the node's memory.
+const OOM_SCORE_SCALE: i64 = 1000;
 
 pub(crate) fn container(
     pod: &Pod,
     container: &Container,
     host: Host<'_>,
 ) -> cri::LinuxContainerResources {
-    let (own, shared) = (
-        container.resources.as_ref(),
-        pod.pod_spec().resources.as_ref(),
-    );
-    let limit = |resource: &str| demand::limit(own, resource).or(demand::limit(shared, resource));
-    let cpu_request =
-        quantity::amount_in(own.and_then(|own| own.requests.as_ref()), "cpu").or(limit("cpu"));
-    let mut resources = basic(host, cpu_request, limit("cpu"), limit("memory"));
-    resources.oom_score_adj = oom_score(pod, container, host.machine.memory());
+    let container_level = container.resources.as_ref();
+    let pod_level = pod.pod_spec().resources.as_ref();
+    let limit = |resource: &str| {
+        demand::limit(container_level, resource).or(demand::limit(pod_level, resource))
+    };
+    let requests = container_level.and_then(|resources| resources.requests.as_ref());
+    let cpu_request = quantity::amount_in(requests, "cpu").or(limit("cpu"));
+    let mut resources = cpu_and_memory(host, cpu_request, limit("cpu"), limit("memory"));
+    resources.oom_score_adj = oom_score_adj(pod, container, host.machine.memory());
     resources.hugepage_limits = host
         .machine
         .huge_page_sizes()
@@ -40,25 +42,25 @@ pub(crate) fn container(
             .unified
             .insert("memory.oom.group".to_owned(), "1".to_owned());
     }
-    if host.machine.accounts_swap && host.machine.cgroup_v2 {
+    if host.machine.has_swap_controller && host.machine.cgroup_v2 {
         resources.unified.insert(
             "memory.swap.max".to_owned(),
-            swap(pod, container, host).to_string(),
+            swap_limit(pod, container, host).to_string(),
         );
-    } else if host.machine.accounts_swap {
+    } else if host.machine.has_swap_controller {
         resources.memory_swap_limit_in_bytes = resources.memory_limit_in_bytes;
     }
     resources
 }
 
-/// What the containers need together. Runtimes that are virtual machines size themselves by it.
+/// The sum of the containers' resources. Runtimes that start a virtual machine take its size from this.
 pub(super) fn sandbox(pod: &Pod, host: Host<'_>) -> cri::LinuxContainerResources {
-    let less_overhead =
+    let without_overhead =
         |resource, amount: Option<i64>| Some(amount? - overhead_of(pod, resource).unwrap_or(0));
     let limit = |resource: &str| demand::limits(pod).get(resource).copied();
-    basic(
+    cpu_and_memory(
         host,
-        less_overhead("cpu", demand::requests(pod).get("cpu").copied()),
+        without_overhead("cpu", demand::requests(pod).get("cpu").copied()),
         limit("cpu"),
         limit("memory"),
     )
@@ -66,7 +68,7 @@ pub(super) fn sandbox(pod: &Pod, host: Host<'_>) -> cri::LinuxContainerResources
 
 pub(super) fn overhead(pod: &Pod, host: Host<'_>) -> cri::LinuxContainerResources {
     match pod.pod_spec().overhead {
-        Some(_) => basic(
+        Some(_) => cpu_and_memory(
             host,
             overhead_of(pod, "cpu"),
             overhead_of(pod, "cpu"),
@@ -80,7 +82,7 @@ fn overhead_of(pod: &Pod, resource: &str) -> Option<i64> {
     quantity::amount_in(pod.pod_spec().overhead.as_ref(), resource)
 }
 
-fn basic(
+fn cpu_and_memory(
     host: Host<'_>,
     cpu_request: Option<i64>,
     cpu_limit: Option<i64>,
@@ -96,26 +98,27 @@ fn basic(
     }
 }
 
-/// The less of the node's memory a burstable container asked for, the sooner the kernel kills it.
-fn oom_score(pod: &Pod, container: &Container, node_memory: i64) -> i64 {
+/// As upstream's `GetContainerOOMScoreAdjust`. Among burstable containers, the OOM killer prefers those with smaller
+/// memory requests.
+fn oom_score_adj(pod: &Pod, container: &Container, node_memory: i64) -> i64 {
     let is_node_critical = pod.is_critical()
         && pod.pod_spec().priority_class_name.as_deref() == Some("system-node-critical");
     let request = |container: &Container| {
         demand::request(container.resources.as_ref(), "memory").unwrap_or(0)
     };
     match demand::qos(pod) {
-        _ if is_node_critical => GUARANTEED_OOM_SCORE,
-        Qos::Guaranteed => GUARANTEED_OOM_SCORE,
-        Qos::BestEffort => BEST_EFFORT_OOM_SCORE,
+        _ if is_node_critical => GUARANTEED_OOM_SCORE_ADJ,
+        Qos::Guaranteed => GUARANTEED_OOM_SCORE_ADJ,
+        Qos::BestEffort => BEST_EFFORT_OOM_SCORE_ADJ,
         Qos::Burstable => {
-            let claimed = demand::container_requests(pod)
+            let containers_request = demand::container_requests(pod)
                 .get("memory")
                 .copied()
                 .unwrap_or(0);
-            let unclaimed = demand::request(pod.pod_spec().resources.as_ref(), "memory")
-                .map_or(0, |all| (all - claimed).max(0));
-            // A sidecar must not go before the containers that depend on it.
-            let floor = pod
+            let pod_level_surplus = demand::request(pod.pod_spec().resources.as_ref(), "memory")
+                .map_or(0, |pod_request| (pod_request - containers_request).max(0));
+            // A sidecar must not be killed before the containers that depend on it.
+            let sidecar_minimum = pod
                 .pod_spec()
                 .containers
                 .iter()
@@ -123,16 +126,22 @@ fn oom_score(pod: &Pod, container: &Container, node_memory: i64) -> i64 {
                 .min()
                 .filter(|_| is_sidecar(container))
                 .unwrap_or(0);
-            let share = i128::from(request(container).max(floor))
-                + i128::from(unclaimed) / pod.declared_containers().count().max(1) as i128;
-            let thousandths = (1000 * share / i128::from(node_memory.max(1))).min(1000) as i64;
-            (1000 - thousandths).clamp(1000 + GUARANTEED_OOM_SCORE, BEST_EFFORT_OOM_SCORE - 1)
+            let effective_request = i128::from(request(container).max(sidecar_minimum))
+                + i128::from(pod_level_surplus) / pod.declared_containers().count().max(1) as i128;
+            let scale = i128::from(OOM_SCORE_SCALE);
+            let thousandths =
+                (scale * effective_request / i128::from(node_memory.max(1))).min(scale) as i64;
+            // Stay between a guaranteed container that uses all memory and a best-effort one.
+            (OOM_SCORE_SCALE - thousandths).clamp(
+                OOM_SCORE_SCALE + GUARANTEED_OOM_SCORE_ADJ,
+                BEST_EFFORT_OOM_SCORE_ADJ - 1,
+            )
         }
     }
 }
 
 /// Under `LimitedSwap`, a burstable container may swap in proportion to its memory request.
-fn swap(pod: &Pod, container: &Container, host: Host<'_>) -> i128 {
+fn swap_limit(pod: &Pod, container: &Container, host: Host<'_>) -> i128 {
     let resources = container.resources.as_ref();
     let request = demand::request(resources, "memory")
         .filter(|request| Some(*request) != demand::limit(resources, "memory"));
@@ -155,7 +164,7 @@ mod tests {
             let container = json!({"name": "app", "resources": {"requests": {"memory": request}}});
             let pod: Pod = from_value(json!({"spec": {"containers": [container]}})).unwrap();
             assert_eq!(
-                oom_score(&pod, &pod.pod_spec().containers[0], 4 << 30),
+                oom_score_adj(&pod, &pod.pod_spec().containers[0], 4 << 30),
                 expected,
                 "{request}"
             );

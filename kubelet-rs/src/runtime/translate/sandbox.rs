@@ -1,28 +1,22 @@
-//! The configuration of a pod's sandbox.
+//! Builds the CRI `PodSandboxConfig` of a pod.
 
 use k8s_openapi::api::core::v1::{ContainerPort, Pod, PodSpec};
 
-use super::{Host, dns, hosts, resources, security, strings};
+use super::hosts::{self, FqdnTooLongError};
+use super::options::{Host, Placement};
+use super::{dns, resources, security};
 use crate::runtime::{cri, labels};
 use crate::spec::{LogFolder, PodExt};
 
-/// What the node has chosen or found for a sandbox.
-pub(crate) struct Placement<'a> {
-    pub(crate) attempt: u32,
-    pub(crate) cgroup: &'a str,
-    pub(crate) host_resolv_conf: &'a str,
-    pub(crate) user_ids: Option<cri::IdMapping>,
-}
-
-/// The configuration, and warnings about what had to be left out of it.
+/// Also returns warnings about DNS settings that could not be applied.
 pub(crate) fn sandbox(
     pod: &Pod,
     host: Host<'_>,
-    placement: &Placement<'_>,
-) -> Result<(cri::PodSandboxConfig, Vec<dns::Warning>), String> {
+    options: &Placement<'_>,
+) -> Result<(cri::PodSandboxConfig, Vec<dns::Warning>), FqdnTooLongError> {
     let PodSpec {
         security_context,
-        // Read by the modules beside this one.
+        // Read by the other modules of `translate`.
         containers: _,
         init_containers: _,
         ephemeral_containers: _,
@@ -40,14 +34,14 @@ pub(crate) fn sandbox(
         subdomain: _,
         overhead: _,
         resources: _,
-        // The pod task's.
+        // Handled by `pod`.
         active_deadline_seconds: _,
         image_pull_secrets: _,
         readiness_gates: _,
         restart_policy: _,
         runtime_class_name: _,
         termination_grace_period_seconds: _,
-        // Admission's, which refuses the last two.
+        // Handled by `admission`, which refuses the last two.
         affinity: _,
         node_name: _,
         node_selector: _,
@@ -56,10 +50,10 @@ pub(crate) fn sandbox(
         tolerations: _,
         hostname_override: _,
         resource_claims: _,
-        // The volumes'.
+        // Handled by `volumes`.
         service_account_name: _,
         volumes: _,
-        // The API server's and the scheduler's.
+        // Handled by the API server and the scheduler.
         automount_service_account_token: _,
         preemption_policy: _,
         priority_class_name: _,
@@ -68,8 +62,7 @@ pub(crate) fn sandbox(
         service_account: _,
         topology_spread_constraints: _,
     } = pod.pod_spec();
-    let (dns_config, warnings) =
-        dns::config(pod, host.config, host.ips, placement.host_resolv_conf);
+    let (dns_config, warnings) = dns::config(pod, host.config, host.ips, options.host_resolv_conf);
     let sysctls = security_context
         .iter()
         .flat_map(|context| context.sysctls.iter().flatten());
@@ -78,7 +71,7 @@ pub(crate) fn sandbox(
             name: pod.pod_name().to_owned(),
             uid: pod.pod_uid().to_owned(),
             namespace: pod.pod_namespace().to_owned(),
-            attempt: placement.attempt,
+            attempt: options.attempt,
         }),
         hostname: if pod.uses_host_network() {
             String::new()
@@ -97,7 +90,7 @@ pub(crate) fn sandbox(
             .clone()
             .into_iter()
             .flatten()
-            .chain(identity(pod))
+            .chain(pod_labels(pod))
             .collect(),
         annotations: pod
             .metadata
@@ -107,8 +100,8 @@ pub(crate) fn sandbox(
             .flatten()
             .collect(),
         linux: Some(cri::LinuxPodSandboxConfig {
-            cgroup_parent: placement.cgroup.to_owned(),
-            security_context: Some(security::sandbox(pod, placement.user_ids)),
+            cgroup_parent: options.cgroup.to_owned(),
+            security_context: Some(security::sandbox(pod, options.user_ids)),
             sysctls: sysctls
                 .map(|sysctl| {
                     (
@@ -125,17 +118,21 @@ pub(crate) fn sandbox(
     Ok((config, warnings))
 }
 
-pub(super) fn identity(pod: &Pod) -> impl Iterator<Item = (String, String)> {
-    strings([
+/// The labels that say which pod a sandbox or container belongs to.
+pub(super) fn pod_labels(pod: &Pod) -> impl Iterator<Item = (String, String)> {
+    let labels = [
         (labels::POD_NAME, pod.pod_name()),
         (labels::POD_NAMESPACE, pod.pod_namespace()),
         (labels::POD_UID, pod.pod_uid()),
-    ])
+    ];
+    labels
+        .into_iter()
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
 }
 
 fn port_mappings(pod: &Pod) -> Vec<cri::PortMapping> {
     let mut mappings = Vec::new();
-    // Upstream leaves out the sidecars' ports, though it reserves them.
+    // Sidecars' ports are mapped too. Upstream reserves them, but does not map them.
     for port in pod
         .lasting_containers()
         .flat_map(|container| container.ports.iter().flatten())

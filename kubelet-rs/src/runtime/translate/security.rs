@@ -1,4 +1,4 @@
-//! Who a container runs as, what it may do, and which namespaces it shares.
+//! The CRI security contexts of sandboxes and containers: user, capabilities, profiles and namespaces.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{
     SecurityContext,
 };
 
-use super::{Host, Run};
+use super::options::{Host, Run};
 use crate::config::Config;
 use crate::runtime::cri::security_profile::ProfileType;
 use crate::runtime::cri::{self, NamespaceMode};
@@ -34,11 +34,41 @@ const READ_ONLY_PATHS: [&str; 5] = [
     "/proc/sys",
     "/proc/sysrq-trigger",
 ];
-const APPARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
+const ROOT_UID: i64 = 0;
+const APPARMOR_ANNOTATION_PREFIX: &str = "container.apparmor.security.beta.kubernetes.io/";
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("{violation} (pod: \"{pod}\", container: {container})")]
+    RunAsNonRoot {
+        pod: String,
+        container: String,
+        violation: NonRootViolation,
+    },
+    #[error("localhostProfile must be set if the profile's type is Localhost")]
+    MissingLocalhostProfile,
+    #[error("unknown profile type {0:?}")]
+    UnknownProfileType(String),
+}
+
+/// Why a container does not satisfy `runAsNonRoot`.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum NonRootViolation {
+    #[error("container's runAsUser breaks non-root policy")]
+    RunAsUserIsRoot,
+    #[error("container has runAsNonRoot and image will run as root")]
+    ImageUserIsRoot,
+    #[error("container has runAsNonRoot and image has an invalid user id {0}")]
+    InvalidUid(i64),
+    #[error(
+        "container has runAsNonRoot and image has non-numeric user ({0}), cannot verify user is non-root"
+    )]
+    NonNumericUser(String),
+}
 
 pub(super) fn sandbox(
     pod: &Pod,
-    user_ids: Option<cri::IdMapping>,
+    id_mapping: Option<cri::IdMapping>,
 ) -> cri::LinuxSandboxSecurityContext {
     let context = pod.pod_spec().security_context.clone().unwrap_or_default();
     let ephemeral = pod
@@ -53,17 +83,17 @@ pub(super) fn sandbox(
         .chain(ephemeral)
         .flatten();
     cri::LinuxSandboxSecurityContext {
-        namespace_options: Some(namespaces(pod, None, user_ids)),
+        namespace_options: Some(namespace_options(pod, None, id_mapping)),
         selinux_options: context.se_linux_options.clone().map(selinux),
-        run_as_user: context.run_as_user.map(id),
+        run_as_user: context.run_as_user.map(int64_value),
         run_as_group: context
             .run_as_group
             .filter(|_| context.run_as_user.is_some())
-            .map(id),
+            .map(int64_value),
         supplemental_groups: groups(&context),
         supplemental_groups_policy: groups_policy(&context),
         privileged: containers.any(|container| container.privileged == Some(true)),
-        // A pod's own profile need not allow what the pause process does.
+        // Not the pod's own profile, which may forbid system calls that the pause process needs.
         seccomp: Some(profile(ProfileType::RuntimeDefault, String::new())),
         ..Default::default()
     }
@@ -73,13 +103,11 @@ pub(super) fn container(
     pod: &Pod,
     container: &Container,
     host: Host<'_>,
-    run: &Run,
-) -> Result<cri::LinuxContainerSecurityContext, String> {
-    let shared = pod.pod_spec().security_context.clone().unwrap_or_default();
-    let (supplemental_groups, supplemental_groups_policy) = (
-        [groups(&shared), run.volume_groups.clone()].concat(),
-        groups_policy(&shared),
-    );
+    options: &Run,
+) -> Result<cri::LinuxContainerSecurityContext, Error> {
+    let pod_context = pod.pod_spec().security_context.clone().unwrap_or_default();
+    let supplemental_groups = [groups(&pod_context), options.volume_groups.clone()].concat();
+    let supplemental_groups_policy = groups_policy(&pod_context);
     let PodSecurityContext {
         app_armor_profile: pod_apparmor,
         run_as_group: pod_group,
@@ -92,12 +120,12 @@ pub(super) fn container(
         supplemental_groups: _,
         supplemental_groups_policy: _,
         sysctls: _,
-        // The volumes', which are always relabelled recursively.
+        // These concern volumes, which are always relabelled recursively.
         fs_group_change_policy: _,
         se_linux_change_policy: _,
-        // Linux has no use for it.
+        // Ignored on Linux.
         windows_options: _,
-    } = shared;
+    } = pod_context;
     let SecurityContext {
         allow_privilege_escalation,
         app_armor_profile,
@@ -113,16 +141,22 @@ pub(super) fn container(
         windows_options: _,
     } = container.security_context.clone().unwrap_or_default();
 
-    let user = User::of(run_as_user.or(pod_user), &run.image);
+    let run_as_user = run_as_user.or(pod_user);
+    let user = User::of(run_as_user, &options.image);
     if run_as_non_root.or(pod_non_root) == Some(true) {
-        user.check_not_root(run_as_user.or(pod_user).is_some(), pod, &container.name)?;
+        user.verify_non_root(run_as_user.is_some())
+            .map_err(|violation| Error::RunAsNonRoot {
+                pod: pod.log_name(),
+                container: container.name.clone(),
+                violation,
+            })?;
     }
     let is_masked = proc_mount.as_deref() != Some("Unmasked");
-    let paths = |fixed: &[&str], found: &[String]| {
-        let all = fixed
+    let unless_unmasked = |defaults: &[&str], extra: &[String]| {
+        let all = defaults
             .iter()
             .map(|path| path.to_string())
-            .chain(found.iter().cloned());
+            .chain(extra.iter().cloned());
         all.filter(|_| is_masked).collect()
     };
     let apparmor = app_armor_profile
@@ -135,71 +169,70 @@ pub(super) fn container(
             add_ambient_capabilities: Vec::new(),
         }),
         privileged: privileged == Some(true),
-        namespace_options: Some(namespaces(pod, run.target_id.clone(), run.user_ids)),
+        namespace_options: Some(namespace_options(
+            pod,
+            options.target_id.clone(),
+            options.user_ids,
+        )),
         selinux_options: se_linux_options.or(pod_selinux).map(selinux),
-        run_as_user: user.id.map(id),
+        run_as_user: user.uid.map(int64_value),
         run_as_username: user.name,
-        run_as_group: run_as_group.or(pod_group).map(id),
+        run_as_group: run_as_group.or(pod_group).map(int64_value),
         readonly_rootfs: read_only_root_filesystem == Some(true),
         supplemental_groups,
         supplemental_groups_policy,
         no_new_privs: allow_privilege_escalation == Some(false),
-        masked_paths: paths(&MASKED_PATHS, &host.machine.thermal_paths),
-        readonly_paths: paths(&READ_ONLY_PATHS, &[]),
+        masked_paths: unless_unmasked(&MASKED_PATHS, &host.machine.thermal_paths),
+        readonly_paths: unless_unmasked(&READ_ONLY_PATHS, &[]),
         seccomp: Some(seccomp(seccomp_profile.or(pod_seccomp), host.config)?),
         #[expect(deprecated, reason = "older runtimes read only this")]
         apparmor_profile: apparmor.as_ref().map(apparmor_name).unwrap_or_default(),
         apparmor: apparmor
-            .map(|given| named_profile(&given.type_, given.localhost_profile))
+            .map(|apparmor| named_profile(&apparmor.type_, apparmor.localhost_profile))
             .transpose()?,
         ..Default::default()
     })
 }
 
+/// The user that a container runs as: a UID, or else a name from its image.
 struct User {
-    id: Option<i64>,
+    uid: Option<i64>,
     name: String,
 }
 
 impl User {
-    fn of(given: Option<i64>, image: &cri::Image) -> Self {
-        match given.or(image.uid.map(|uid| uid.value)) {
+    fn of(run_as_user: Option<i64>, image: &cri::Image) -> Self {
+        match run_as_user.or(image.uid.map(|uid| uid.value)) {
             None if !image.username.is_empty() => Self {
-                id: None,
+                uid: None,
                 name: image.username.clone(),
             },
-            id => Self {
-                id: Some(id.unwrap_or(0)),
+            uid => Self {
+                uid: Some(uid.unwrap_or(ROOT_UID)),
                 name: String::new(),
             },
         }
     }
 
-    fn check_not_root(&self, is_given: bool, pod: &Pod, container: &str) -> Result<(), String> {
-        let problem = match self.id {
-            Some(0) if is_given => "container's runAsUser breaks non-root policy".to_owned(),
-            Some(0) => "container has runAsNonRoot and image will run as root".to_owned(),
+    /// As upstream's `verifyRunAsNonRoot`.
+    fn verify_non_root(&self, has_run_as_user: bool) -> Result<(), NonRootViolation> {
+        match self.uid {
+            Some(ROOT_UID) if has_run_as_user => Err(NonRootViolation::RunAsUserIsRoot),
+            Some(ROOT_UID) => Err(NonRootViolation::ImageUserIsRoot),
             // A larger number wraps around in the runtime, possibly to zero.
-            Some(id) if !(1..=i32::MAX.into()).contains(&id) => {
-                format!("container has runAsNonRoot and image has an invalid user id {id}")
+            Some(uid) if !(1..=i32::MAX.into()).contains(&uid) => {
+                Err(NonRootViolation::InvalidUid(uid))
             }
-            Some(_) => return Ok(()),
-            None => format!(
-                "container has runAsNonRoot and image has non-numeric user ({}), cannot verify user is non-root",
-                self.name
-            ),
-        };
-        Err(format!(
-            "{problem} (pod: \"{}\", container: {container})",
-            pod.log_name()
-        ))
+            Some(_) => Ok(()),
+            None => Err(NonRootViolation::NonNumericUser(self.name.clone())),
+        }
     }
 }
 
-fn namespaces(
+fn namespace_options(
     pod: &Pod,
     target_id: Option<String>,
-    user_ids: Option<cri::IdMapping>,
+    id_mapping: Option<cri::IdMapping>,
 ) -> cri::NamespaceOption {
     let spec = pod.pod_spec();
     let node_or_pod = |on_node: Option<bool>| {
@@ -215,8 +248,8 @@ fn namespaces(
         _ if target_id.is_some() => NamespaceMode::Target,
         _ => NamespaceMode::Container,
     };
-    let mappings: Vec<_> = user_ids.into_iter().collect();
-    let users = node_or_pod(Some(user_ids.is_none()));
+    let mappings: Vec<_> = id_mapping.into_iter().collect();
+    let userns_mode = node_or_pod(Some(id_mapping.is_none()));
     cri::NamespaceOption {
         network: node_or_pod(spec.host_network).into(),
         ipc: node_or_pod(spec.host_ipc).into(),
@@ -225,18 +258,21 @@ fn namespaces(
             .filter(|_| pid == NamespaceMode::Target)
             .unwrap_or_default(),
         userns_options: Some(cri::UserNamespace {
-            mode: users.into(),
+            mode: userns_mode.into(),
             uids: mappings.clone(),
             gids: mappings,
         }),
     }
 }
 
-fn seccomp(given: Option<SeccompProfile>, config: &Config) -> Result<cri::SecurityProfile, String> {
+fn seccomp(
+    requested: Option<SeccompProfile>,
+    config: &Config,
+) -> Result<cri::SecurityProfile, Error> {
     let Some(SeccompProfile {
         type_,
         localhost_profile,
-    }) = given
+    }) = requested
     else {
         return Ok(profile(
             if config.seccomp_default {
@@ -260,7 +296,7 @@ fn seccomp(given: Option<SeccompProfile>, config: &Config) -> Result<cri::Securi
     )
 }
 
-/// As the annotation spells it.
+/// The profile's name in the form of the deprecated AppArmor annotation.
 fn apparmor_name(profile: &AppArmorProfile) -> String {
     match profile.type_.as_str() {
         "RuntimeDefault" => "runtime/default".to_owned(),
@@ -273,33 +309,33 @@ fn apparmor_name(profile: &AppArmorProfile) -> String {
 }
 
 fn apparmor_annotation(pod: &Pod, container: &str) -> Option<AppArmorProfile> {
-    let (kind, name) = match pod.annotation(&format!("{APPARMOR_ANNOTATION}{container}"))? {
-        "runtime/default" => ("RuntimeDefault", None),
-        "unconfined" => ("Unconfined", None),
-        other => (
-            "Localhost",
-            Some(other.strip_prefix("localhost/")?.to_owned()),
-        ),
-    };
+    let (profile_type, name) =
+        match pod.annotation(&format!("{APPARMOR_ANNOTATION_PREFIX}{container}"))? {
+            "runtime/default" => ("RuntimeDefault", None),
+            "unconfined" => ("Unconfined", None),
+            other => (
+                "Localhost",
+                Some(other.strip_prefix("localhost/")?.to_owned()),
+            ),
+        };
     Some(AppArmorProfile {
-        type_: kind.to_owned(),
+        type_: profile_type.to_owned(),
         localhost_profile: name,
     })
 }
 
-fn named_profile(kind: &str, reference: Option<String>) -> Result<cri::SecurityProfile, String> {
+/// Translates a seccomp or AppArmor profile, whose types have the same names in the API and in CRI.
+fn named_profile(kind: &str, reference: Option<String>) -> Result<cri::SecurityProfile, Error> {
     match (
         ProfileType::from_str_name(kind),
         reference.filter(|name| !name.is_empty()),
     ) {
-        (Some(ProfileType::Localhost), None) => {
-            Err("localhostProfile must be set if the profile's type is Localhost".to_owned())
-        }
+        (Some(ProfileType::Localhost), None) => Err(Error::MissingLocalhostProfile),
         (Some(ProfileType::Localhost), Some(reference)) => {
             Ok(profile(ProfileType::Localhost, reference))
         }
         (Some(kind), _) => Ok(profile(kind, String::new())),
-        (None, _) => Err(format!("unknown profile type {kind:?}")),
+        (None, _) => Err(Error::UnknownProfileType(kind.to_owned())),
     }
 }
 
@@ -318,12 +354,11 @@ fn selinux(
         user,
     }: SELinuxOptions,
 ) -> cri::SeLinuxOption {
-    let [level, role, r#type, user] = [level, role, type_, user].map(Option::unwrap_or_default);
     cri::SeLinuxOption {
-        user,
-        role,
-        r#type,
-        level,
+        user: user.unwrap_or_default(),
+        role: role.unwrap_or_default(),
+        r#type: type_.unwrap_or_default(),
+        level: level.unwrap_or_default(),
     }
 }
 
@@ -344,7 +379,7 @@ fn groups_policy(context: &PodSecurityContext) -> i32 {
         .into()
 }
 
-fn id(value: i64) -> cri::Int64Value {
+fn int64_value(value: i64) -> cri::Int64Value {
     cri::Int64Value { value }
 }
 
@@ -354,7 +389,7 @@ mod tests {
 
     /// A runtime may take an empty name for no profile at all.
     #[test]
-    fn a_local_profile_must_have_a_name() {
+    fn a_localhost_profile_must_have_a_name() {
         let nameless = SeccompProfile {
             type_: "Localhost".into(),
             localhost_profile: Some(String::new()),
@@ -364,9 +399,9 @@ mod tests {
     }
 
     #[test]
-    fn only_a_numeric_user_other_than_root_is_known_not_to_be_root() {
+    fn run_as_non_root_requires_a_numeric_user_other_than_root() {
         let image = |uid: Option<i64>, name: &str| cri::Image {
-            uid: uid.map(id),
+            uid: uid.map(int64_value),
             username: name.into(),
             ..Default::default()
         };
@@ -382,10 +417,11 @@ mod tests {
             (Some(1000), image(None, "root"), None),
             (None, image(Some(1000), ""), None),
         ];
-        for (given, image, expected) in cases {
-            let refusal = User::of(given, &image)
-                .check_not_root(given.is_some(), &Pod::default(), "app")
-                .err();
+        for (run_as_user, image, expected) in cases {
+            let refusal = User::of(run_as_user, &image)
+                .verify_non_root(run_as_user.is_some())
+                .err()
+                .map(|violation| violation.to_string());
             assert_eq!(refusal.is_some(), expected.is_some());
             assert!(
                 refusal
