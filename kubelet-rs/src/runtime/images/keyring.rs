@@ -1,4 +1,4 @@
-//! Registry logins, from pull secrets and from the node's own Docker configuration.
+//! Registry credentials, from image pull secrets and from the node's own Docker configuration.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -11,22 +11,40 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use super::Reference;
-use super::reference::plain_pattern;
+use super::reference::{LEGACY_DEFAULT_REGISTRY, Reference, normalize_pattern};
+
+/// Why a Docker configuration cannot be used. It never includes serde's message, which could quote a password.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum KeyringError {
+    #[error("not a Docker configuration: a login has the wrong form")]
+    MalformedCredential,
+    #[error("not a Docker configuration, at line {line}")]
+    Syntax { line: usize },
+    #[error("the auth of {registry} is not USERNAME:PASSWORD in base 64")]
+    InvalidAuth { registry: String },
+}
+
+#[derive(Clone, Copy)]
+enum Format {
+    /// `config.json`, which has the credentials under `auths`.
+    DockerConfigJson,
+    /// The legacy `.dockercfg`, which has them at the top level.
+    Dockercfg,
+}
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct Login {
+pub(super) struct Credential {
     pub(super) username: String,
     pub(super) password: String,
-    /// `USERNAME:PASSWORD` in base 64, which wins over the two fields.
+    /// `USERNAME:PASSWORD` in base 64, which overrides the other two fields.
     auth: String,
 }
 
 /// A JSON object as Go reads it into a struct: names match in any case, and null is the same as absent.
 #[derive(Deserialize)]
-struct Fields(Option<BTreeMap<String, Value>>);
+struct GoJsonObject(Option<BTreeMap<String, Value>>);
 
-impl Fields {
+impl GoJsonObject {
     fn get<T: DeserializeOwned + Default, E: serde::de::Error>(&self, name: &str) -> Result<T, E> {
         let mut fields = self.0.iter().flatten();
         match fields.find(|(key, value)| key.eq_ignore_ascii_case(name) && !value.is_null()) {
@@ -36,9 +54,9 @@ impl Fields {
     }
 }
 
-impl<'de> Deserialize<'de> for Login {
+impl<'de> Deserialize<'de> for Credential {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let fields = Fields::deserialize(deserializer)?;
+        let fields = GoJsonObject::deserialize(deserializer)?;
         Ok(Self {
             username: fields.get("username")?,
             password: fields.get("password")?,
@@ -47,13 +65,13 @@ impl<'de> Deserialize<'de> for Login {
     }
 }
 
-/// By registry pattern.
+/// Credentials by registry pattern.
 #[derive(Clone, Default, Deserialize)]
-pub(crate) struct Keyring(BTreeMap<String, Login>);
+pub(crate) struct Keyring(BTreeMap<String, Credential>);
 
 impl Keyring {
-    /// A Secret of another type is an empty keyring.
-    pub(crate) fn from_secret(secret: &Secret) -> Result<Self, String> {
+    /// A Secret that is not a Docker configuration gives an empty keyring.
+    pub(crate) fn from_secret(secret: &Secret) -> Result<Self, KeyringError> {
         let entry = |key| {
             secret
                 .data
@@ -66,88 +84,94 @@ impl Keyring {
             entry(".dockerconfigjson"),
             entry(".dockercfg"),
         ) {
-            (Some("kubernetes.io/dockerconfigjson"), Some(bytes), _) => Self::parse(bytes, false),
-            (Some("kubernetes.io/dockercfg"), _, Some(bytes)) => Self::parse(bytes, true),
+            (Some("kubernetes.io/dockerconfigjson"), Some(bytes), _) => {
+                Self::parse(bytes, Format::DockerConfigJson)
+            }
+            (Some("kubernetes.io/dockercfg"), _, Some(bytes)) => {
+                Self::parse(bytes, Format::Dockercfg)
+            }
             _ => Ok(Self::default()),
         }
     }
 
-    /// The first file in the places where upstream looks.
-    pub(super) async fn from_node(root_dir: &Path) -> Self {
+    /// Reads the first usable Docker configuration in the directories that upstream searches. Blocks.
+    pub(super) fn from_node(root_dir: &Path) -> Self {
         let home = std::env::home_dir().unwrap_or_default();
+        let working_dir = PathBuf::new();
         let current = [
-            root_dir.to_owned(),
-            PathBuf::new(),
-            home.join(".docker"),
-            "/.docker".into(),
+            root_dir,
+            &working_dir,
+            &home.join(".docker"),
+            Path::new("/.docker"),
         ]
-        .map(|d| (d.join("config.json"), false));
-        let legacy = [root_dir.to_owned(), PathBuf::new(), home, "/".into()]
-            .map(|folder| (folder.join(".dockercfg"), true));
-        for (path, is_legacy) in current.into_iter().chain(legacy) {
-            let Ok(bytes) = tokio::fs::read(&path).await else {
+        .map(|directory| (directory.join("config.json"), Format::DockerConfigJson));
+        let legacy = [root_dir, &working_dir, &home, Path::new("/")]
+            .map(|directory| (directory.join(".dockercfg"), Format::Dockercfg));
+        for (path, format) in current.into_iter().chain(legacy) {
+            let Ok(bytes) = std::fs::read(&path) else {
                 continue;
             };
-            match Self::parse(&bytes, is_legacy) {
+            match Self::parse(&bytes, format) {
                 Ok(keyring) => return keyring,
-                Err(problem) => {
-                    tracing::warn!(file = %path.display(), "cannot use the registry logins: {problem}")
+                Err(error) => {
+                    tracing::warn!(file = %path.display(), "cannot use the registry logins: {error}")
                 }
             }
         }
         Self::default()
     }
 
-    fn parse(bytes: &[u8], is_legacy: bool) -> Result<Self, String> {
+    fn parse(bytes: &[u8], format: Format) -> Result<Self, KeyringError> {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let parsed = if is_legacy {
-            serde_json::from_slice(bytes)
-        } else {
-            serde_json::from_slice(bytes).and_then(|file: Fields| file.get("auths"))
+        let parsed = match format {
+            Format::Dockercfg => serde_json::from_slice(bytes),
+            Format::DockerConfigJson => {
+                serde_json::from_slice(bytes).and_then(|file: GoJsonObject| file.get("auths"))
+            }
         };
-        // serde's own message could quote a password.
         let mut keyring: Self = parsed.map_err(|error| match error.line() {
-            0 => "not a Docker configuration: a login has the wrong form".to_owned(),
-            line => format!("not a Docker configuration, at line {line}"),
+            0 => KeyringError::MalformedCredential,
+            line => KeyringError::Syntax { line },
         })?;
-        for (registry, login) in keyring
-            .0
-            .iter_mut()
-            .filter(|(_, login)| !login.auth.is_empty())
-        {
-            // `base64` wraps its output at 76 columns.
-            let unwrapped: String = login.auth.split_whitespace().collect();
-            let decoded = BASE64_STANDARD_NO_PAD
-                .decode(unwrapped.trim_end_matches('='))
-                .ok();
-            let text = decoded
-                .and_then(|bytes| String::from_utf8(bytes).ok())
-                .unwrap_or_default();
-            let (username, password) = text.split_once(':').ok_or_else(|| {
-                format!("the auth of {registry} is not USERNAME:PASSWORD in base 64")
-            })?;
-            *login = Login {
-                username: username.to_owned(),
-                password: password.to_owned(),
-                auth: String::new(),
-            };
+        for (registry, credential) in &mut keyring.0 {
+            if !credential.auth.is_empty() {
+                *credential =
+                    decode_auth(&credential.auth).ok_or_else(|| KeyringError::InvalidAuth {
+                        registry: registry.clone(),
+                    })?;
+            }
         }
         Ok(keyring)
     }
 }
 
-/// As upstream's `BasicDockerKeyring`: the logins of all the keyrings together, the more specific ones first.
-pub(super) fn logins(keyrings: &[Keyring], image: &Reference) -> Vec<Login> {
+fn decode_auth(auth: &str) -> Option<Credential> {
+    // The `base64` program wraps its output at 76 columns.
+    let unwrapped: String = auth.split_whitespace().collect();
+    let decoded = BASE64_STANDARD_NO_PAD
+        .decode(unwrapped.trim_end_matches('='))
+        .ok()?;
+    let (username, password) = str::from_utf8(&decoded).ok()?.split_once(':')?;
+    Some(Credential {
+        username: username.to_owned(),
+        password: password.to_owned(),
+        auth: String::new(),
+    })
+}
+
+/// As upstream's `BasicDockerKeyring`: the credentials of all keyrings that match `image`, most specific first.
+pub(super) fn lookup(keyrings: &[Keyring], image: &Reference) -> Vec<Credential> {
     let entries = keyrings.iter().flat_map(|keyring| &keyring.0);
     let mut matching: Vec<_> = entries
         .filter(|(pattern, _)| image.matches(pattern))
-        .map(|(pattern, login)| (plain_pattern(pattern), login))
+        .map(|(pattern, credential)| (normalize_pattern(pattern), credential))
         .collect();
-    // Docker Hub's old name is the last resort.
-    matching.sort_by_key(|(pattern, _)| (pattern == "index.docker.io", Reverse(pattern.clone())));
+    // Docker Hub's old name is tried last.
+    matching
+        .sort_by_key(|(pattern, _)| (pattern == LEGACY_DEFAULT_REGISTRY, Reverse(pattern.clone())));
     matching
         .into_iter()
-        .map(|(_, login)| login.clone())
+        .map(|(_, credential)| credential.clone())
         .collect()
 }
 
@@ -156,15 +180,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_formats_give_the_most_specific_login_first() {
+    fn both_formats_give_the_most_specific_credential_first() {
         let entries = r#"{"example.com": {"username": "all", "password": "p"}, "example.com/team": {"auth": "dGVhbTpwOnc="}}"#;
         let image = Reference::parse("example.com/team/app").unwrap();
-        for (text, is_legacy) in [
-            (entries.to_owned(), true),
-            (format!("\u{feff}{{\"auths\": {entries}}}\r\n"), false),
+        for (text, format) in [
+            (entries.to_owned(), Format::Dockercfg),
+            (
+                format!("\u{feff}{{\"auths\": {entries}}}\r\n"),
+                Format::DockerConfigJson,
+            ),
         ] {
-            let keyring = Keyring::parse(text.as_bytes(), is_legacy).unwrap();
-            let logins: Vec<_> = logins(&[keyring], &image)
+            let keyring = Keyring::parse(text.as_bytes(), format).unwrap();
+            let logins: Vec<_> = lookup(&[keyring], &image)
                 .into_iter()
                 .map(|login| format!("{}/{}", login.username, login.password))
                 .collect();
@@ -178,7 +205,10 @@ mod tests {
             (r#"{"auths": {"example.com": "hunter2"}}"#, "wrong form"),
             (r#"{"auths": hunter2}"#, "line 1"),
         ] {
-            let error = Keyring::parse(text.as_bytes(), false).err().unwrap();
+            let error = Keyring::parse(text.as_bytes(), Format::DockerConfigJson)
+                .err()
+                .unwrap()
+                .to_string();
             assert!(
                 !error.contains("hunter2") && error.contains(hint),
                 "{error}"
@@ -187,24 +217,24 @@ mod tests {
     }
 
     #[test]
-    fn what_go_reads_is_read() {
+    fn wrapped_base64_nulls_and_any_case_are_accepted_as_in_go() {
         let image = Reference::parse("example.com/app").unwrap();
         for login in [
             r#"{"auth": "dXNl\ncjpw\r\ndw==\n"}"#,
             r#"{"auth": null, "userName": "user", "PASSWORD": "pw", "email": null}"#,
         ] {
             let text = format!(r#"{{"Auths": {{"other": null, "example.com": {login}}}}}"#);
-            let keyring = Keyring::parse(text.as_bytes(), false).unwrap();
-            let found = logins(&[keyring], &image).remove(0);
+            let keyring = Keyring::parse(text.as_bytes(), Format::DockerConfigJson).unwrap();
+            let found = lookup(&[keyring], &image).remove(0);
             assert_eq!([found.username, found.password], ["user", "pw"], "{login}");
         }
     }
 
     #[test]
-    fn the_most_specific_login_of_all_secrets_is_first() {
+    fn the_most_specific_credential_of_all_secrets_is_first() {
         let keyring = |pattern: &str| {
             let text = format!(r#"{{"{pattern}": {{"username": "{pattern}"}}}}"#);
-            Keyring::parse(text.as_bytes(), true).unwrap()
+            Keyring::parse(text.as_bytes(), Format::Dockercfg).unwrap()
         };
         for (image, patterns) in [
             (
@@ -213,7 +243,7 @@ mod tests {
             ),
             ("busybox", ["https://index.docker.io/v1/", "docker.io"]),
         ] {
-            let found = logins(&patterns.map(keyring), &Reference::parse(image).unwrap());
+            let found = lookup(&patterns.map(keyring), &Reference::parse(image).unwrap());
             assert_eq!([&found[1].username, &found[0].username], patterns);
         }
     }

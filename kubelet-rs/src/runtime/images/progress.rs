@@ -1,19 +1,21 @@
-//! How far downloads have come.
+//! Reports the progress of image pulls.
 
-use crate::runtime::Runtime;
-use crate::runtime::containerd::Download;
+use crate::runtime::client::Runtime;
+
+const BYTES_PER_MIB: f64 = 1024.0 * 1024.0;
 
 impl Runtime {
-    /// It covers every layer that the node is fetching. None with no download, or with another runtime than containerd.
+    /// Sums all layers that the node is downloading, for any image. Returns `None` if there are none, or if the
+    /// runtime is not containerd.
     pub(crate) async fn download_progress(&self) -> Option<String> {
-        let layers = self.service.list_downloads().await.ok()?;
-        let mebibytes = |of: fn(&Download) -> i64| {
-            layers.iter().map(|layer| of(layer) as f64).sum::<f64>() / f64::from(1 << 20)
-        };
-        let done = mebibytes(|layer| layer.done);
-        let size = mebibytes(|layer| layer.size);
-        (!layers.is_empty()).then(|| {
-            format!("the node has {done:.1} of {size:.1} MiB of the layers that it is fetching")
-        })
+        let layers = self.service.list_content_statuses().await.ok()?;
+        if layers.is_empty() {
+            return None;
+        }
+        let done = layers.iter().map(|layer| layer.offset as f64).sum::<f64>() / BYTES_PER_MIB;
+        let total = layers.iter().map(|layer| layer.total as f64).sum::<f64>() / BYTES_PER_MIB;
+        Some(format!(
+            "the node has {done:.1} of {total:.1} MiB of the layers that it is fetching"
+        ))
     }
 }

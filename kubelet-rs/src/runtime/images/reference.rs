@@ -1,24 +1,37 @@
-//! Image names, and the patterns that credentials are filed under.
+//! Parses image references, and matches them against the registry patterns of credentials.
 
 const DEFAULT_REGISTRY: &str = "docker.io";
+/// The old name of [`DEFAULT_REGISTRY`].
+pub(super) const LEGACY_DEFAULT_REGISTRY: &str = "index.docker.io";
+const MAX_TAG_LENGTH: usize = 128;
+const MIN_DIGEST_LENGTH: usize = 32;
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ReferenceError {
+    #[error("invalid reference format: repository name ({0}) must be lowercase")]
+    UppercaseRepository(String),
+    #[error("invalid reference format")]
+    InvalidFormat,
+}
+
+/// A valid image reference.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Reference {
     /// The name as given, with `:latest` if it had neither tag nor digest.
-    pub(super) tagged: String,
+    pub(super) with_default_tag: String,
     /// Registry and path in full, such as `docker.io/library/busybox`.
     pub(super) repository: String,
 }
 
 impl Reference {
-    pub(crate) fn parse(image: &str) -> Result<Self, String> {
+    pub(crate) fn parse(image: &str) -> Result<Self, ReferenceError> {
         let (named, digest) = image
             .split_once('@')
             .map_or((image, None), |(named, digest)| (named, Some(digest)));
         let (name, tag) = named
             .rsplit_once(':')
             .filter(|(_, tag)| !tag.contains('/'))
-            .map_or((named, None), |(n, t)| (n, Some(t)));
+            .map_or((named, None), |(name, tag)| (name, Some(tag)));
         let is_registry = |first: &str| {
             first == "localhost" || first.contains(['.', ':']) || first.contains(char::is_uppercase)
         };
@@ -27,26 +40,26 @@ impl Reference {
             .filter(|(first, _)| is_registry(first))
             .unwrap_or((DEFAULT_REGISTRY, name));
         if path.contains(char::is_uppercase) {
-            return Err(format!(
-                "invalid reference format: repository name ({path}) must be lowercase"
-            ));
+            return Err(ReferenceError::UppercaseRepository(path.to_owned()));
         }
-        let is_valid = made_of(registry, "._-:[]")
-            && path
-                .split('/')
-                .all(|part| made_of(part, "._-") && part.trim_matches(['.', '_', '-']) == part)
+        let is_valid = is_alphanumeric_or(registry, "._-:[]")
+            && path.split('/').all(|part| {
+                is_alphanumeric_or(part, "._-") && part.trim_matches(['.', '_', '-']) == part
+            })
             && tag.is_none_or(|tag| {
-                made_of(tag, "._-") && tag.len() <= 128 && !tag.starts_with(['.', '-'])
+                is_alphanumeric_or(tag, "._-")
+                    && tag.len() <= MAX_TAG_LENGTH
+                    && !tag.starts_with(['.', '-'])
             })
             && digest.is_none_or(|digest| {
-                digest
-                    .split_once(':')
-                    .is_some_and(|(_, hex)| hex.len() >= 32 && made_of(hex, ""))
+                digest.split_once(':').is_some_and(|(_, hex)| {
+                    hex.len() >= MIN_DIGEST_LENGTH && is_alphanumeric_or(hex, "")
+                })
             });
         if !is_valid {
-            return Err("invalid reference format".to_owned());
+            return Err(ReferenceError::InvalidFormat);
         }
-        let registry = if registry == "index.docker.io" {
+        let registry = if registry == LEGACY_DEFAULT_REGISTRY {
             DEFAULT_REGISTRY
         } else {
             registry
@@ -62,13 +75,13 @@ impl Reference {
             ""
         };
         Ok(Self {
-            tagged: format!("{image}{latest}"),
+            with_default_tag: format!("{image}{latest}"),
             repository: format!("{registry}/{library}{path}"),
         })
     }
 
     pub(crate) fn is_latest(&self) -> bool {
-        self.tagged
+        self.with_default_tag
             .split('@')
             .next()
             .is_some_and(|named| named.ends_with(":latest"))
@@ -78,29 +91,31 @@ impl Reference {
         split_host(&self.repository).0
     }
 
-    /// A pattern's host has as many labels as the registry's, each of which may hold `*`. Its path is a prefix.
+    /// As upstream's `URLsMatch`. The ports must be equal, and the hosts must match label by label, with `*` as a
+    /// wildcard. The pattern's path must be a prefix of the image's.
     pub(super) fn matches(&self, pattern: &str) -> bool {
-        let pattern = plain_pattern(pattern);
+        let pattern = normalize_pattern(pattern);
         let (host, path) = split_host(&pattern);
-        let host = if host == "index.docker.io" {
+        let host = if host == LEGACY_DEFAULT_REGISTRY {
             DEFAULT_REGISTRY
         } else {
             host
         };
-        let (own_host, own_path) = split_host(&self.repository);
-        let ((name, port), (own_name, own_port)) = (split_port(host), split_port(own_host));
-        port == own_port
-            && own_path.starts_with(path)
-            && name.split('.').count() == own_name.split('.').count()
-            && name
+        let (image_host, image_path) = split_host(&self.repository);
+        let (domain, port) = split_port(host);
+        let (image_domain, image_port) = split_port(image_host);
+        port == image_port
+            && image_path.starts_with(path)
+            && domain.split('.').count() == image_domain.split('.').count()
+            && domain
                 .split('.')
-                .zip(own_name.split('.'))
-                .all(|(pattern, label)| glob(pattern, label))
+                .zip(image_domain.split('.'))
+                .all(|(pattern, label)| matches_glob(pattern, label))
     }
 }
 
-/// Without a scheme, or the API's version at the start of its path.
-pub(super) fn plain_pattern(pattern: &str) -> String {
+/// Removes the scheme, and a leading `v1/` or `v2/` from the path.
+pub(super) fn normalize_pattern(pattern: &str) -> String {
     let without_scheme = pattern
         .strip_prefix("https://")
         .or(pattern.strip_prefix("http://"));
@@ -115,7 +130,7 @@ pub(super) fn plain_pattern(pattern: &str) -> String {
     }
 }
 
-fn made_of(text: &str, punctuation: &str) -> bool {
+fn is_alphanumeric_or(text: &str, punctuation: &str) -> bool {
     !text.is_empty()
         && text
             .chars()
@@ -130,7 +145,7 @@ fn split_port(host: &str) -> (&str, &str) {
     host.rsplit_once(':').unwrap_or((host, ""))
 }
 
-fn glob(pattern: &str, label: &str) -> bool {
+fn matches_glob(pattern: &str, label: &str) -> bool {
     let Some((head, rest)) = pattern.split_once('*') else {
         return pattern == label;
     };
@@ -152,7 +167,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn names_get_their_defaults() {
+    fn the_registry_and_tag_are_defaulted() {
         let cases = [
             ("busybox", "busybox:latest", "docker.io/library/busybox"),
             ("team/app:1", "team/app:1", "docker.io/team/app"),
@@ -162,11 +177,11 @@ mod tests {
                 "localhost:5000/app",
             ),
         ];
-        for (image, tagged, repository) in cases {
+        for (image, with_default_tag, repository) in cases {
             assert_eq!(
                 Reference::parse(image).unwrap(),
                 Reference {
-                    tagged: tagged.into(),
+                    with_default_tag: with_default_tag.into(),
                     repository: repository.into()
                 }
             );
@@ -204,7 +219,7 @@ mod tests {
     }
 
     #[test]
-    fn the_first_part_of_a_name_may_hold_an_underscore() {
+    fn a_registry_name_may_contain_an_underscore() {
         assert!(Reference::parse("my_team.dev/app:1").is_ok());
     }
 }

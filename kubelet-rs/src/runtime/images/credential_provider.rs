@@ -1,8 +1,9 @@
-//! Credential provider plugins: programs that hand out registry logins.
+//! Credential provider plugins: programs that the kubelet runs to get registry credentials.
 
 use std::collections::HashMap;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
@@ -13,18 +14,34 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use super::{Keyring, Reference};
+use super::keyring::Keyring;
+use super::reference::Reference;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const EXEC_TIMEOUT: Duration = Duration::from_secs(60);
+const GLOBAL_CACHE_KEY: &str = "";
+
+/// Why running a plugin gave no response.
+#[derive(Debug, thiserror::Error)]
+enum ExecError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("timed out")]
+    TimedOut,
+    #[error("{status}: {stderr}")]
+    Failed { status: ExitStatus, stderr: String },
+    /// It omits serde's message, which could quote a password.
+    #[error("its output is no CredentialProviderResponse")]
+    InvalidResponse,
+}
 
 #[derive(Deserialize)]
-struct File {
-    providers: Vec<Provider>,
+struct CredentialProviderConfig {
+    providers: Vec<CredentialProvider>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Provider {
+pub(super) struct CredentialProvider {
     name: String,
     match_images: Vec<String>,
     default_cache_duration: GoDuration,
@@ -32,20 +49,25 @@ pub(super) struct Provider {
     #[serde(default)]
     args: Vec<String>,
     #[serde(default)]
-    env: Vec<Variable>,
+    env: Vec<ExecEnvVar>,
     token_attributes: Option<serde_json::Value>,
     #[serde(skip)]
     program: PathBuf,
-    /// By repository, by registry, or under the empty key, as the plugin says.
+    /// By repository, by registry or under [`GLOBAL_CACHE_KEY`], according to the response's `cacheKeyType`.
     #[serde(skip)]
-    cache: Mutex<HashMap<String, (Instant, Keyring)>>,
-    /// The runs that are under way, by repository. Pods that arrive together share one.
+    cache: Mutex<HashMap<String, CacheEntry>>,
+    /// The requests in flight, by repository. Concurrent pulls share one.
     #[serde(skip)]
-    runs: Mutex<HashMap<String, Weak<OnceCell<Keyring>>>>,
+    in_flight: Mutex<HashMap<String, Weak<OnceCell<Keyring>>>>,
+}
+
+struct CacheEntry {
+    keyring: Keyring,
+    expires_at: Instant,
 }
 
 #[derive(Deserialize)]
-struct Variable {
+struct ExecEnvVar {
     name: String,
     #[serde(default)]
     value: String,
@@ -53,24 +75,30 @@ struct Variable {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Answer {
-    cache_key_type: CacheKey,
+struct CredentialProviderResponse {
+    cache_key_type: CacheKeyType,
     cache_duration: Option<GoDuration>,
     auth: Option<Keyring>,
 }
 
 #[derive(Deserialize)]
-enum CacheKey {
+enum CacheKeyType {
     Image,
     Registry,
     Global,
 }
 
-/// `config` is a file, or a folder of them.
-pub(super) fn load(config: &Path, programs: &Path) -> Result<Vec<Provider>, document::Error> {
+/// `config` is a file or a directory of files. `bin_dir` holds the plugins. Blocks.
+pub(super) fn load(
+    config: &Path,
+    bin_dir: &Path,
+) -> Result<Vec<CredentialProvider>, document::Error> {
     let is_document = |path: &PathBuf| {
-        path.extension()
-            .is_some_and(|ending| ["json", "yaml", "yml"].iter().any(|known| ending == *known))
+        path.extension().is_some_and(|extension| {
+            ["json", "yaml", "yml"]
+                .iter()
+                .any(|known| extension == *known)
+        })
     };
     let mut paths = match std::fs::read_dir(config) {
         Ok(entries) => entries
@@ -81,43 +109,43 @@ pub(super) fn load(config: &Path, programs: &Path) -> Result<Vec<Provider>, docu
         Err(_) => vec![config.to_owned()],
     };
     paths.sort();
-    let mut all = Vec::new();
+    let mut providers = Vec::new();
     for path in paths {
-        let file = document::decode::<File>(document::read(&path)?)
+        let file = document::decode::<CredentialProviderConfig>(document::read(&path)?)
             .map_err(|problem| problem.in_file(&path))?
             .value;
         for (index, mut provider) in file.providers.into_iter().enumerate() {
-            let refuse = |field, cause| {
+            let invalid_field = |field, cause| {
                 Problem::Field {
                     field: format!("providers[{index}].{field}"),
                     cause,
                 }
                 .in_file(&path)
             };
-            provider.program = programs.join(&provider.name);
+            provider.program = bin_dir.join(&provider.name);
             if provider.token_attributes.is_some() {
-                return Err(refuse(
+                return Err(invalid_field(
                     "tokenAttributes",
                     "kubelet-rs does not give service account tokens to plugins".to_owned(),
                 ));
             } else if provider.name.contains('/') || !provider.program.is_file() {
-                return Err(refuse(
+                return Err(invalid_field(
                     "name",
                     format!(
                         "there is no plugin {:?} in {}",
                         provider.name,
-                        programs.display()
+                        bin_dir.display()
                     ),
                 ));
             }
-            all.push(provider);
+            providers.push(provider);
         }
     }
-    Ok(all)
+    Ok(providers)
 }
 
-impl Provider {
-    /// A plugin that fails is logged and gives no logins, since the pull may work without them.
+impl CredentialProvider {
+    /// A plugin that fails is logged and gives no credentials, since the pull may work without them.
     pub(super) async fn keyring(&self, image: &Reference) -> Keyring {
         if !self
             .match_images
@@ -126,56 +154,62 @@ impl Provider {
         {
             return Keyring::default();
         }
-        let run = self.shared_run(&image.repository);
-        run.get_or_init(|| self.cached_or_new(image)).await.clone()
+        let request = self.shared_request(&image.repository);
+        request
+            .get_or_init(|| self.cached_or_exec(image))
+            .await
+            .clone()
     }
 
-    fn shared_run(&self, repository: &str) -> Arc<OnceCell<Keyring>> {
-        let mut runs = self.runs.lock().unwrap_or_else(PoisonError::into_inner);
-        runs.retain(|_, run| run.strong_count() > 0);
-        let run = runs
+    fn shared_request(&self, repository: &str) -> Arc<OnceCell<Keyring>> {
+        let mut in_flight = self
+            .in_flight
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        in_flight.retain(|_, request| request.strong_count() > 0);
+        let request = in_flight
             .get(repository)
             .and_then(Weak::upgrade)
             .unwrap_or_default();
-        runs.insert(repository.to_owned(), Arc::downgrade(&run));
-        run
+        in_flight.insert(repository.to_owned(), Arc::downgrade(&request));
+        request
     }
 
-    async fn cached_or_new(&self, image: &Reference) -> Keyring {
+    async fn cached_or_exec(&self, image: &Reference) -> Keyring {
         let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-        cache().retain(|_, (expiry, _)| *expiry > Instant::now());
-        if let Some((_, keyring)) = [&image.repository, image.registry(), ""]
+        cache().retain(|_, entry| entry.expires_at > Instant::now());
+        let cached = [&image.repository, image.registry(), GLOBAL_CACHE_KEY]
             .iter()
-            .find_map(|key| cache().get(*key).cloned())
-        {
+            .find_map(|key| cache().get(*key).map(|entry| entry.keyring.clone()));
+        if let Some(keyring) = cached {
             return keyring;
         }
-        let answer = match tokio::time::timeout(PATIENCE, self.ask(image))
-            .await
-            .unwrap_or_else(|late| Err(late.into()))
-        {
-            Ok(answer) => answer,
+        let result = tokio::time::timeout(EXEC_TIMEOUT, self.exec(image)).await;
+        let response = match result.unwrap_or(Err(ExecError::TimedOut)) {
+            Ok(response) => response,
             Err(error) => {
                 tracing::warn!(plugin = self.name, image = image.repository, %error, "the credential provider failed");
                 return Keyring::default();
             }
         };
-        let key = match answer.cache_key_type {
-            CacheKey::Image => &image.repository,
-            CacheKey::Registry => image.registry(),
-            CacheKey::Global => "",
+        let key = match response.cache_key_type {
+            CacheKeyType::Image => &image.repository,
+            CacheKeyType::Registry => image.registry(),
+            CacheKeyType::Global => GLOBAL_CACHE_KEY,
         };
-        let keyring = answer.auth.unwrap_or_default();
-        let expiry = Instant::now()
-            + answer
-                .cache_duration
-                .unwrap_or(self.default_cache_duration)
-                .0;
-        cache().insert(key.to_owned(), (expiry, keyring.clone()));
+        let keyring = response.auth.unwrap_or_default();
+        let cache_duration = response
+            .cache_duration
+            .unwrap_or(self.default_cache_duration);
+        let entry = CacheEntry {
+            keyring: keyring.clone(),
+            expires_at: Instant::now() + cache_duration.0,
+        };
+        cache().insert(key.to_owned(), entry);
         keyring
     }
 
-    async fn ask(&self, image: &Reference) -> std::io::Result<Answer> {
+    async fn exec(&self, image: &Reference) -> Result<CredentialProviderResponse, ExecError> {
         let request = serde_json::json!({"apiVersion": self.api_version, "kind": "CredentialProviderRequest", "image": image.repository});
         let mut command = tokio::process::Command::new(&self.program);
         command.args(&self.args).envs(
@@ -189,23 +223,21 @@ impl Provider {
             .stderr(Stdio::piped())
             .kill_on_drop(true)
             .spawn()?;
-        if let Some(mut input) = child.stdin.take() {
-            // A plugin may answer without reading.
-            input
+        if let Some(mut stdin) = child.stdin.take() {
+            // A plugin may respond and exit without reading the request.
+            stdin
                 .write_all(format!("{request}\n").as_bytes())
                 .await
                 .ok();
         }
         let output = child.wait_with_output().await?;
         if !output.status.success() {
-            return Err(std::io::Error::other(format!(
-                "{}: {}",
-                output.status,
-                String::from_utf8_lossy(&output.stderr).trim()
-            )));
+            return Err(ExecError::Failed {
+                status: output.status,
+                stderr: String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+            });
         }
-        serde_json::from_slice(&output.stdout)
-            .map_err(|_| std::io::Error::other("its output is no CredentialProviderResponse"))
+        serde_json::from_slice(&output.stdout).map_err(|_| ExecError::InvalidResponse)
     }
 }
 
@@ -214,14 +246,14 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn pods_that_arrive_together_share_one_run() {
+    async fn concurrent_pulls_run_the_plugin_once() {
         let runs = tempfile::NamedTempFile::new().unwrap();
         let script = r#"echo run >>"$0"; echo '{"cacheKeyType": "Image"}'"#;
         let settings = serde_json::json!({
             "name": "sh", "matchImages": ["example.com"], "defaultCacheDuration": "0s", "apiVersion": "v1",
             "args": ["-c", script, runs.path()],
         });
-        let provider = Provider {
+        let provider = CredentialProvider {
             program: "/bin/sh".into(),
             ..serde_json::from_value(settings).unwrap()
         };
