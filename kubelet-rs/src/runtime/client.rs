@@ -1,34 +1,40 @@
-//! The deadline, metrics and error that every call to the runtime gets.
+//! The CRI client, which adds a timeout and metrics to every call.
 
-use std::sync::Arc;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use component::metrics::register;
 use prometheus::{HistogramVec, IntCounterVec, histogram_opts, opts};
 use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
-use tonic::{Code, Status};
+use tonic::Status;
 
+use super::error::Error;
 use super::remote::RemoteRuntime;
 use super::service::{ContainerEvents, Request, RuntimeService};
 use crate::config::Config;
 
-static CALLS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+static OPERATIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     register(IntCounterVec::new(
         opts!("kubelet_runtime_operations_total", "Runtime calls."),
         &["operation_type"],
     ))
 });
-static FAILURES: LazyLock<IntCounterVec> = LazyLock::new(|| {
+static OPERATION_ERRORS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let options = opts!(
         "kubelet_runtime_operations_errors_total",
         "Runtime calls that failed."
     );
     register(IntCounterVec::new(options, &["operation_type"]))
 });
-static DURATIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
-    let buckets = (0..14).map(|step| 0.005 * 2.5f64.powi(step)).collect();
+static OPERATION_DURATIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
+    // The same buckets as upstream's.
+    const FIRST_BUCKET_SECONDS: f64 = 0.005;
+    const BUCKET_FACTOR: f64 = 2.5;
+    const BUCKET_COUNT: i32 = 14;
+    let buckets = (0..BUCKET_COUNT)
+        .map(|step| FIRST_BUCKET_SECONDS * BUCKET_FACTOR.powi(step))
+        .collect();
     let options = histogram_opts!(
         "kubelet_runtime_operations_duration_seconds",
         "Time of runtime calls.",
@@ -37,97 +43,85 @@ static DURATIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
     register(HistogramVec::new(options, &["operation_type"]))
 });
 
-/// Worded as Go's gRPC words it, since alerts and tests match on that.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("rpc error: code = {code:?} desc = {message}")]
-pub(crate) struct Error {
-    pub(crate) code: Code,
-    pub(crate) message: String,
-}
-
-impl From<Status> for Error {
-    fn from(status: Status) -> Self {
-        Self {
-            code: status.code(),
-            message: status.message().to_owned(),
-        }
-    }
-}
-
 #[derive(Clone)]
 pub(crate) struct Runtime {
     pub(super) service: Arc<dyn RuntimeService>,
-    timeout: Duration,
-    changes_under_way: TaskTracker,
-    /// Told when the event stream breaks, which is the only sign of a quick restart.
+    /// `runtimeRequestTimeout`.
+    request_timeout: Duration,
+    /// The calls that were made through [`Self::uninterrupted`].
+    creations_in_flight: TaskTracker,
+    /// Notified when the event stream breaks, which is the only sign that the runtime restarted quickly.
     pub(crate) disconnections: Arc<Notify>,
 }
 
 impl Runtime {
-    pub(crate) fn new(service: Arc<dyn RuntimeService>, timeout: Duration) -> Self {
+    pub(crate) fn new(service: Arc<dyn RuntimeService>, request_timeout: Duration) -> Self {
         Self {
             service,
-            timeout,
-            changes_under_way: TaskTracker::new(),
+            request_timeout,
+            creations_in_flight: TaskTracker::new(),
             disconnections: Arc::default(),
         }
     }
 
     /// The runtime at the configured sockets. It is connected on first use.
-    pub(crate) fn remote(config: &Config, timeout: Duration) -> Self {
+    pub(crate) fn remote(config: &Config, request_timeout: Duration) -> Self {
         let remote = RemoteRuntime::new(
             &config.container_runtime_endpoint,
             &config.image_service_endpoint,
         );
-        Self::new(Arc::new(remote), timeout)
+        Self::new(Arc::new(remote), request_timeout)
     }
 
     pub(crate) async fn call<R: Request>(&self, request: R) -> Result<R::Response, Error> {
-        self.call_lasting(Duration::ZERO, request).await
+        self.call_with_extra_time(Duration::ZERO, request).await
     }
 
-    /// For a call that is expected to take `expected`, such as a stop with a grace period.
-    pub(crate) async fn call_lasting<R: Request>(
+    /// Allows `extra_time` on top of `runtimeRequestTimeout`, such as the grace period of a stop.
+    pub(crate) async fn call_with_extra_time<R: Request>(
         &self,
-        expected: Duration,
+        extra_time: Duration,
         request: R,
     ) -> Result<R::Response, Error> {
-        self.call_within(self.timeout.saturating_add(expected), request)
+        self.call_within(self.request_timeout.saturating_add(extra_time), request)
             .await
     }
 
-    /// For a caller who cannot wait for as long as `runtimeRequestTimeout`.
+    /// Uses `timeout` instead of `runtimeRequestTimeout`.
     pub(crate) async fn call_within<R: Request>(
         &self,
-        limit: Duration,
+        timeout: Duration,
         request: R,
     ) -> Result<R::Response, Error> {
-        CALLS.with_label_values(&[R::OPERATION]).inc();
-        let _timer = DURATIONS.with_label_values(&[R::OPERATION]).start_timer();
-        let late = |_| Err(Status::deadline_exceeded("context deadline exceeded"));
-        let reply = tokio::time::timeout(limit, request.send(&*self.service)).await;
-        reply.unwrap_or_else(late).map_err(|status| {
-            FAILURES.with_label_values(&[R::OPERATION]).inc();
+        OPERATIONS.with_label_values(&[R::OPERATION]).inc();
+        let _timer = OPERATION_DURATIONS
+            .with_label_values(&[R::OPERATION])
+            .start_timer();
+        let timed_out = |_| Err(Status::deadline_exceeded("context deadline exceeded"));
+        let result = tokio::time::timeout(timeout, request.send(&*self.service)).await;
+        result.unwrap_or_else(timed_out).map_err(|status| {
+            OPERATION_ERRORS.with_label_values(&[R::OPERATION]).inc();
             status.into()
         })
     }
 
-    /// It has no deadline: containerd does not answer until its first event.
+    /// This has no timeout, because containerd does not respond until its first event.
     pub(crate) async fn container_events(&self) -> Result<ContainerEvents, Status> {
         self.service.get_container_events().await
     }
 
-    /// For the calls that make a sandbox or a container. The runtime fails such a thing if its caller goes away.
+    /// Runs calls that create a sandbox or a container, and has [`Self::settle`] wait for them. The runtime fails the
+    /// sandbox or container if the kubelet exits in the middle.
     pub(crate) async fn uninterrupted<T>(&self, calls: impl Future<Output = T>) -> T {
-        if self.changes_under_way.is_closed() {
+        if self.creations_in_flight.is_closed() {
             std::future::pending::<()>().await;
         }
-        self.changes_under_way.track_future(calls).await
+        self.creations_in_flight.track_future(calls).await
     }
 
-    /// Before the daemon exits: waits for the [`Self::uninterrupted`] calls under way, and lets no more begin.
+    /// Before the daemon exits: waits for the [`Self::uninterrupted`] calls in flight, and blocks new ones.
     pub(crate) async fn settle(&self) {
-        self.changes_under_way.close();
-        self.changes_under_way.wait().await;
+        self.creations_in_flight.close();
+        self.creations_in_flight.wait().await;
     }
 }

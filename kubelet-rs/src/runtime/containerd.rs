@@ -1,8 +1,11 @@
-//! The two calls to containerd's own API, for which CRI has none.
+//! The two calls to containerd's own API that have no equivalent in CRI.
 
 use std::time::Duration;
 
-use prost::Message;
+pub(super) use containerd_client::services::v1::Status as ContentStatus;
+use containerd_client::services::v1::content_client::ContentClient;
+use containerd_client::services::v1::tasks_client::TasksClient;
+use containerd_client::services::v1::{DeleteTaskRequest, ListStatusesRequest};
 use tonic::metadata::MetadataValue;
 use tonic::transport::Channel;
 use tonic::{Request, Status};
@@ -11,44 +14,32 @@ use crate::grpc;
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(2);
 const DELETE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The containerd namespace that holds everything created through CRI.
+const CRI_NAMESPACE: &str = "k8s.io";
 
-#[derive(Clone, Message)]
-struct Downloads {
-    #[prost(message, repeated, tag = "1")]
-    layers: Vec<Download>,
+/// The status of each layer that is being written to the content store.
+pub(super) async fn list_content_statuses(channel: Channel) -> Result<Vec<ContentStatus>, Status> {
+    let mut client = ContentClient::new(channel);
+    let response = grpc::with_timeout(LIST_TIMEOUT, ListStatusesRequest::default(), |request| {
+        client.list_statuses(in_cri_namespace(request))
+    })
+    .await?;
+    Ok(response.statuses)
 }
 
-/// One layer, in bytes.
-#[derive(Clone, Message)]
-pub(crate) struct Download {
-    #[prost(int64, tag = "4")]
-    pub(super) done: i64,
-    #[prost(int64, tag = "5")]
-    pub(super) size: i64,
+pub(super) async fn delete_task(channel: Channel, container_id: String) -> Result<(), Status> {
+    let mut client = TasksClient::new(channel);
+    grpc::with_timeout(
+        DELETE_TIMEOUT,
+        DeleteTaskRequest { container_id },
+        |request| client.delete(in_cri_namespace(request)),
+    )
+    .await?;
+    Ok(())
 }
 
-#[derive(Clone, Message)]
-struct DeleteTask {
-    #[prost(string, tag = "1")]
-    container_id: String,
-}
-
-pub(super) async fn list_downloads(channel: &Channel) -> Result<Vec<Download>, Status> {
-    let method = "/containerd.services.content.v1.Content/ListStatuses".to_owned();
-    let Downloads { layers } = grpc::call(channel, method, for_cri(()), LIST_TIMEOUT).await?;
-    Ok(layers)
-}
-
-pub(super) async fn delete_task(channel: &Channel, container_id: String) -> Result<(), Status> {
-    let method = "/containerd.services.tasks.v1.Tasks/Delete".to_owned();
-    let request = for_cri(DeleteTask { container_id });
-    grpc::call(channel, method, request, DELETE_TIMEOUT).await
-}
-
-/// containerd keeps all that it holds for CRI in one namespace.
-fn for_cri<T>(message: T) -> Request<T> {
-    let mut request = Request::new(message);
-    let namespace = MetadataValue::from_static("k8s.io");
+fn in_cri_namespace<T>(mut request: Request<T>) -> Request<T> {
+    let namespace = MetadataValue::from_static(CRI_NAMESPACE);
     request
         .metadata_mut()
         .insert("containerd-namespace", namespace);

@@ -1,4 +1,4 @@
-//! The labels and annotations by which either kubelet recognises sandboxes and containers.
+//! The labels and annotations on sandboxes and containers. They are upstream's, so that either kubelet can take over.
 
 pub(crate) const POD_NAME: &str = "io.kubernetes.pod.name";
 pub(crate) const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
@@ -13,10 +13,12 @@ pub(crate) const TERMINATION_MESSAGE_POLICY: &str =
 pub(crate) const PRE_STOP_HANDLER: &str = "io.kubernetes.container.preStopHandler";
 pub(crate) const PORTS: &str = "io.kubernetes.container.ports";
 pub(crate) const TERMINATION_GRACE_PERIOD: &str = "io.kubernetes.pod.terminationGracePeriod";
-/// Ours alone: the pause that follows this run if it ends early.
+/// The back-off that applies if this container instance crashes. Upstream has no such annotation.
 pub(crate) const BACK_OFF_SECONDS: &str = "kubelet-rs.backOffSeconds";
 
-/// Upstream's digest of what makes a container need a restart: its name and image, as Go prints their JSON.
+/// As upstream's `HashContainer`. A container is restarted when this changes.
+///
+/// It hashes the JSON of the name and image, in the form in which Go prints a byte slice.
 pub(crate) fn container_hash(name: &str, image: &str) -> String {
     let json = serde_json::json!({"image": image, "name": name}).to_string();
     let bytes: Vec<_> = json.bytes().map(|byte| byte.to_string()).collect();
@@ -26,16 +28,19 @@ pub(crate) fn container_hash(name: &str, image: &str) -> String {
     )
 }
 
+/// The 32-bit FNV-1a hash.
 pub(crate) fn fnv32(bytes: &[u8]) -> u32 {
-    bytes.iter().fold(0x811c_9dc5, |hash, byte| {
-        (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193)
+    const OFFSET_BASIS: u32 = 0x811c_9dc5;
+    const PRIME: u32 = 0x0100_0193;
+    bytes.iter().fold(OFFSET_BASIS, |hash, byte| {
+        (hash ^ u32::from(*byte)).wrapping_mul(PRIME)
     })
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn the_container_hash_is_upstreams() {
+    fn the_container_hash_matches_upstream() {
         assert_eq!(super::container_hash("busybox", "busybox"), "8f4f3c6c");
     }
 }

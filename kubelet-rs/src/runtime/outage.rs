@@ -1,4 +1,4 @@
-//! Tells a restart of the runtime, which leaves the node Ready, from an outage.
+//! Distinguishes a restart of the runtime, which leaves the node Ready, from an outage.
 
 use std::time::Duration;
 
@@ -6,21 +6,26 @@ use tokio::time::Instant;
 
 const GRACE_PERIOD: Duration = Duration::from_secs(30);
 
-/// A run of failures of one kind of call.
+/// Tracks consecutive failures of one kind of call.
 #[derive(Default)]
 pub(crate) struct Outage {
-    began_at: Option<Instant>,
+    first_failure_at: Option<Instant>,
 }
 
 impl Outage {
-    /// Records a failed call. One alone is no outage, however long it took: we may have been paused ourselves.
+    /// Records a failed call, and returns whether calls have been failing for [`GRACE_PERIOD`].
+    ///
+    /// A single failure never counts, however long the call took, because the kubelet itself may have been paused.
     pub(crate) fn has_lasted(&mut self, called_at: Instant) -> bool {
-        let before = self.began_at;
-        self.began_at = before.or(Some(called_at));
-        before.is_some_and(|began_at| began_at.elapsed() >= GRACE_PERIOD)
+        let Some(first_failure_at) = self.first_failure_at else {
+            self.first_failure_at = Some(called_at);
+            return false;
+        };
+        first_failure_at.elapsed() >= GRACE_PERIOD
     }
 
+    /// Records a successful call.
     pub(crate) fn end(&mut self) {
-        self.began_at = None;
+        self.first_failure_at = None;
     }
 }

@@ -1,51 +1,54 @@
-//! What a container said as it ended.
+//! Reads the termination message of a container.
 
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use super::cri::{ContainerState, ContainerStatus};
 use super::labels;
+use super::logs::record::Header;
 
-const LONGEST_MESSAGE: u64 = 4096;
-const LOG_LINES: usize = 80;
-const LOG_BYTES: usize = 2048;
-/// Holds [`LOG_BYTES`] of text or [`LOG_LINES`] lines, with each record's time and stream, and a record cut in two.
-const LOG_WINDOW: u64 = 64 << 10;
+const MAX_MESSAGE_BYTES: u64 = 4096;
+const MAX_FALLBACK_LOG_LINES: usize = 80;
+const MAX_FALLBACK_LOG_BYTES: usize = 2048;
+/// How much of the log's end is read. It has room for either limit above, with the records' headers and a first
+/// record that is cut off.
+const MAX_LOG_READ_BYTES: u64 = 64 << 10;
 
-/// The runtime's message, followed by the termination message or, by the container's policy, the end of its log.
+/// The runtime's message, followed by the container's termination message. With `FallbackToLogsOnError`, the end of
+/// the log replaces an empty termination message.
 pub(super) async fn message(status: &ContainerStatus) -> String {
     if status.state() != ContainerState::ContainerExited {
         return status.message.clone();
     }
-    let file = file(status);
+    let termination_log = log_path(status);
     let policy = status.annotations.get(labels::TERMINATION_MESSAGE_POLICY);
     let falls_back =
         policy.is_some_and(|policy| policy == "FallbackToLogsOnError") && status.exit_code != 0;
-    let log = falls_back.then(|| status.log_path.clone());
+    let fallback_log = falls_back.then(|| status.log_path.clone());
     let read = move || {
-        let written = file
-            .and_then(|file| tail(file, LONGEST_MESSAGE).ok())
+        let written = termination_log
+            .and_then(|path| read_end(path, MAX_MESSAGE_BYTES).ok())
             .filter(|text| !text.is_empty());
-        written.or_else(|| Some(last_lines(&tail(log?, LOG_WINDOW).ok()?)))
+        written.or_else(|| {
+            Some(last_lines(
+                &read_end(fallback_log?, MAX_LOG_READ_BYTES).ok()?,
+            ))
+        })
     };
-    let own = tokio::task::spawn_blocking(read)
-        .await
-        .ok()
-        .flatten()
-        .unwrap_or_default();
-    let separator = if own.is_empty() || status.message.is_empty() {
+    let termination_message = component::blocking(read).await.unwrap_or_default();
+    let separator = if termination_message.is_empty() || status.message.is_empty() {
         ""
     } else {
         ": "
     };
-    [&status.message, separator, &own].concat()
+    [&status.message, separator, &termination_message].concat()
 }
 
-/// The host's side of the container's termination log. A volume may be mounted at the same path, and is passed over.
-pub(super) fn file(status: &ContainerStatus) -> Option<PathBuf> {
-    let inside = status.annotations.get(labels::TERMINATION_MESSAGE_PATH)?;
+/// The host path of the container's termination log. A volume that is mounted at the same container path is ignored.
+pub(super) fn log_path(status: &ContainerStatus) -> Option<PathBuf> {
+    let container_path = status.annotations.get(labels::TERMINATION_MESSAGE_PATH)?;
     let root = Path::new("/");
-    let own = format!(
+    let container_dir = format!(
         "{}/containers/{}",
         status.labels.get(labels::POD_UID)?,
         status.labels.get(labels::CONTAINER_NAME)?
@@ -53,40 +56,39 @@ pub(super) fn file(status: &ContainerStatus) -> Option<PathBuf> {
     let files = status
         .mounts
         .iter()
-        .filter(|mount| root.join(&mount.container_path) == root.join(inside))
+        .filter(|mount| root.join(&mount.container_path) == root.join(container_path))
         .map(|mount| Path::new(&mount.host_path));
     files
         .rev()
-        .find(|file| file.parent().is_some_and(|folder| folder.ends_with(&own)))
+        .find(|file| {
+            file.parent()
+                .is_some_and(|directory| directory.ends_with(&container_dir))
+        })
         .map(Path::to_owned)
 }
 
-fn tail(path: impl AsRef<Path>, limit: u64) -> io::Result<String> {
+fn read_end(path: impl AsRef<Path>, max_bytes: u64) -> io::Result<String> {
     let mut file = std::fs::File::open(path)?;
     file.seek(SeekFrom::Start(
-        file.metadata()?.len().saturating_sub(limit),
+        file.metadata()?.len().saturating_sub(max_bytes),
     ))?;
     let mut bytes = Vec::new();
-    file.take(limit).read_to_end(&mut bytes)?;
+    file.take(max_bytes).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// The text of CRI log records, which are `TIME STREAM F|P TEXT`.
+/// The text of the last records of a container log.
 fn last_lines(records: &str) -> String {
     let text_of = |record: &str| {
-        let [_, "stdout" | "stderr", tag, text] = record.splitn(4, ' ').collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
-        Some(if tag == "P" {
-            text.to_owned()
-        } else {
-            format!("{text}\n")
-        })
+        let header = Header::parse(record.as_bytes())?;
+        let text = record.get(header.length..)?;
+        let newline = if header.is_partial { "" } else { "\n" };
+        Some([text, newline].concat())
     };
     let lines: Vec<String> = records.split('\n').filter_map(text_of).collect();
-    let text = lines[lines.len().saturating_sub(LOG_LINES)..].concat();
-    text[text.ceil_char_boundary(text.len().saturating_sub(LOG_BYTES))..].to_owned()
+    let text = lines[lines.len().saturating_sub(MAX_FALLBACK_LOG_LINES)..].concat();
+    let start = text.ceil_char_boundary(text.len().saturating_sub(MAX_FALLBACK_LOG_BYTES));
+    text[start..].to_owned()
 }
 
 #[cfg(test)]
@@ -94,18 +96,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_end_of_a_log_is_joined_and_bounded() {
+    fn the_fallback_message_joins_partial_lines_and_is_limited() {
         assert_eq!(
             last_lines("cut off\nT stdout P a b\nT stdout F c\nT stderr F \n"),
             "a bc\n\n"
         );
         assert_eq!(
             last_lines(&"T stdout F x\n".repeat(100)),
-            "x\n".repeat(LOG_LINES)
+            "x\n".repeat(MAX_FALLBACK_LOG_LINES)
         );
         assert_eq!(
             last_lines(&format!("T stdout F {}\n", "x".repeat(5000))).len(),
-            LOG_BYTES
+            MAX_FALLBACK_LOG_BYTES
         );
     }
 }

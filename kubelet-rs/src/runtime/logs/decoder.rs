@@ -1,108 +1,90 @@
-//! Turns CRI log records, which are `TIME STREAM F|P TEXT`, into what the container wrote. It holds no record's text,
-//! so a line may be of any length.
+//! Turns a stream of CRI log records into the container's output. It buffers only a record's header, so a line may be
+//! of any length.
 
 use jiff::Timestamp;
 
-/// Far more than a time, a stream and a tag take.
-pub(super) const LONGEST_HEADER: usize = 96;
+use super::record::{HEADER_FIELDS, Header, MAX_HEADER_LENGTH};
 
-/// What a reader wants of a log.
+/// The options of a log request, as in `PodLogOptions`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Selection {
     pub(crate) tail_lines: Option<u64>,
     pub(crate) since: Option<Timestamp>,
     pub(crate) limit_bytes: Option<u64>,
-    /// `stdout` or `stderr`, for one of them alone.
+    /// `stdout` or `stderr`, to select only that stream.
     pub(crate) stream: Option<&'static str>,
     pub(crate) timestamps: bool,
 }
 
-pub(super) struct Header<'a> {
-    time: &'a str,
-    stream: &'a str,
-    /// The line goes on in the next record.
-    pub(super) is_partial: bool,
-}
-
-impl<'a> Header<'a> {
-    pub(super) fn parse(record: &'a [u8]) -> Option<Self> {
-        let mut words = record
-            .splitn(4, |byte| *byte == b' ')
-            .map(|word| str::from_utf8(word).ok());
-        let (time, stream, tags) = (words.next()??, words.next()??, words.next()??);
-        matches!(stream, "stdout" | "stderr").then(|| Self {
-            time,
-            stream,
-            is_partial: tags.starts_with('P'),
-        })
-    }
-}
-
+/// The part of a record that the next byte belongs to.
 enum State {
     Header,
-    Text { is_partial: bool },
+    Text {
+        is_partial: bool,
+    },
+    /// The rest of a record that is malformed or not selected.
     Skipping,
 }
 
 pub(super) struct Decoder {
-    selection: Selection,
+    /// Its `limit_bytes` counts down as output is produced.
+    options: Selection,
     state: State,
     header: Vec<u8>,
     at_line_start: bool,
 }
 
 impl Decoder {
-    pub(super) fn new(selection: Selection) -> Self {
+    pub(super) fn new(options: Selection) -> Self {
         Self {
-            selection,
+            options,
             state: State::Header,
             header: Vec::new(),
             at_line_start: true,
         }
     }
 
-    pub(super) fn is_full(&self) -> bool {
-        self.selection.limit_bytes == Some(0)
+    pub(super) fn has_reached_limit(&self) -> bool {
+        self.options.limit_bytes == Some(0)
     }
 
-    /// Takes the next bytes of the file, cut anywhere.
+    /// Decodes the next bytes of the file. They may begin and end in the middle of a record.
     pub(super) fn decode(&mut self, input: &[u8]) -> Vec<u8> {
         let mut output = Vec::with_capacity(input.len());
         for piece in input.split_inclusive(|byte| *byte == b'\n') {
-            let (piece, ends) = piece
+            let (piece, ends_record) = piece
                 .strip_suffix(b"\n")
                 .map_or((piece, false), |piece| (piece, true));
             let text = self.take_header(piece, &mut output);
             if let State::Text { is_partial } = self.state {
                 output.extend_from_slice(text);
-                self.at_line_start = ends && !is_partial;
+                self.at_line_start = ends_record && !is_partial;
                 output.extend(self.at_line_start.then_some(b'\n'));
             }
-            if ends {
+            if ends_record {
                 self.state = State::Header;
                 self.header.clear();
             }
         }
-        if let Some(room) = &mut self.selection.limit_bytes {
-            output.truncate(usize::try_from(*room).unwrap_or(usize::MAX));
-            *room -= output.len() as u64;
+        if let Some(remaining) = &mut self.options.limit_bytes {
+            output.truncate(usize::try_from(*remaining).unwrap_or(usize::MAX));
+            *remaining -= output.len() as u64;
         }
         output
     }
 
-    /// Returns what follows the header.
+    /// Consumes the part of `piece` that belongs to the record's header, and returns the rest.
     fn take_header<'a>(&mut self, mut piece: &'a [u8], output: &mut Vec<u8>) -> &'a [u8] {
-        while let (State::Header, Some(word)) = (
-            &self.state,
-            piece.split_inclusive(|byte| *byte == b' ').next(),
-        ) {
-            piece = &piece[word.len()..];
-            if self.header.len() + word.len() > LONGEST_HEADER {
+        while let State::Header = self.state
+            && let Some(field) = piece.split_inclusive(|byte| *byte == b' ').next()
+        {
+            piece = &piece[field.len()..];
+            if self.header.len() + field.len() > MAX_HEADER_LENGTH {
                 self.state = State::Skipping;
                 break;
             }
-            self.header.extend_from_slice(word);
-            if self.header.iter().filter(|byte| **byte == b' ').count() == 3 {
+            self.header.extend_from_slice(field);
+            if self.header.iter().filter(|byte| **byte == b' ').count() == HEADER_FIELDS {
                 self.state = self.begin_record(output);
             }
         }
@@ -115,21 +97,21 @@ impl Decoder {
             stream,
             timestamps,
             ..
-        } = &self.selection;
-        let wanted = |header: &Header<'_>| {
+        } = &self.options;
+        let is_selected = |header: &Header<'_>| {
             stream.is_none_or(|stream| stream == header.stream)
                 && since.is_none_or(|since| {
                     header
-                        .time
+                        .timestamp
                         .parse()
                         .is_ok_and(|time: Timestamp| time >= since)
                 })
         };
-        let Some(header) = Header::parse(&self.header).filter(wanted) else {
+        let Some(header) = Header::parse(&self.header).filter(is_selected) else {
             return State::Skipping;
         };
         if *timestamps && self.at_line_start {
-            output.extend_from_slice(with_nine_digits(header.time).as_bytes());
+            output.extend_from_slice(with_nanoseconds(header.timestamp).as_bytes());
         }
         State::Text {
             is_partial: header.is_partial,
@@ -137,8 +119,8 @@ impl Decoder {
     }
 }
 
-/// The runtime drops a fraction's trailing zeros, and upstream puts them back.
-fn with_nine_digits(time: &str) -> String {
+/// Pads the fraction of a second to nine digits, as upstream does, and appends a space.
+fn with_nanoseconds(time: &str) -> String {
     let (seconds, rest) = time
         .split_at_checked("2006-01-02T15:04:05".len())
         .unwrap_or((time, ""));
@@ -204,8 +186,9 @@ mod tests {
 
     proptest! {
         #[test]
-        fn it_does_not_matter_where_reads_end(size in 1..LOG.len(), noise in "[ a-z\n]{0,300}") {
-            let (log, selection) = (format!("{noise}\n{LOG}"), Selection { timestamps: true, ..Default::default() });
+        fn the_output_does_not_depend_on_chunk_boundaries(size in 1..LOG.len(), noise in "[ a-z\n]{0,300}") {
+            let log = format!("{noise}\n{LOG}");
+            let selection = Selection { timestamps: true, ..Default::default() };
             let mut decoder = Decoder::new(selection.clone());
             let pieces: Vec<u8> = log.as_bytes().chunks(size).flat_map(|chunk| decoder.decode(chunk)).collect();
             prop_assert_eq!(pieces, decoded(selection).into_bytes());

@@ -1,4 +1,4 @@
-//! The files of one log: `0.log`, and before it `0.log.TIME` and `0.log.TIME.gz`.
+//! The files of one container log: the current `0.log`, and the rotated `0.log.TIME` and `0.log.TIME.gz`.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -8,26 +8,28 @@ use std::time::SystemTime;
 
 use flate2::read::GzDecoder;
 
-pub(super) const COMPRESSED: &str = "gz";
-pub(super) const UNFINISHED: &str = "tmp";
+pub(super) const GZIP_EXTENSION: &str = "gz";
+pub(super) const TEMPORARY_EXTENSION: &str = "tmp";
 
 pub(super) fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|found| found == extension)
 }
 
-/// Everything that rotation has made of `log`, oldest first.
+/// The rotated files of `log`, including temporary ones, oldest first.
 pub(super) fn rotated(log: &Path) -> io::Result<Vec<PathBuf>> {
     let prefix = format!("{}.", log.display());
     let mut files = Vec::new();
     for entry in fs::read_dir(log.parent().unwrap_or(log))? {
-        files
-            .extend(Some(entry?.path()).filter(|path| path.to_string_lossy().starts_with(&prefix)));
+        let path = entry?.path();
+        if path.to_string_lossy().starts_with(&prefix) {
+            files.push(path);
+        }
     }
     files.sort();
     Ok(files)
 }
 
-pub(super) fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub(super) fn ignore_not_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         result => result.map(Some),
@@ -35,40 +37,41 @@ pub(super) fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> 
 }
 
 /// One open file of a log. It stays readable when it is renamed or removed.
-pub(super) enum Part {
+pub(super) enum LogFile {
     Plain(File),
     Compressed(Box<GzDecoder<File>>),
 }
 
-impl Part {
-    /// The file that is being written. Between a rename and the runtime's reopening, that is the last rotated one.
-    pub(super) fn newest(log: &Path) -> io::Result<File> {
+impl LogFile {
+    /// Opens the file that the runtime writes to. During a rotation, until `ReopenContainerLog`, that is the last
+    /// rotated one.
+    pub(super) fn open_newest(log: &Path) -> io::Result<File> {
         File::open(log).or_else(|error| {
             let last = rotated(log)?
                 .pop()
-                .filter(|path| !has_extension(path, COMPRESSED));
+                .filter(|path| !has_extension(path, GZIP_EXTENSION));
             File::open(last.ok_or(error)?)
         })
     }
 
-    /// The file that was written after this one, if there is one yet. Only the time of its last write, which
-    /// compression keeps, still identifies a file that a slow reader holds.
-    pub(super) fn next(&self, log: &Path) -> io::Result<Option<Self>> {
-        let ours = self.file().metadata()?;
-        // Opened before the listing, so that a rotation in between skips nothing.
-        let Some(current) = unless_missing(File::open(log))? else {
+    /// Opens the file that follows this one, if there is one yet. This file may have been renamed, compressed or
+    /// removed meanwhile, so the order comes from modification times, which compression preserves.
+    pub(super) fn open_next(&self, log: &Path) -> io::Result<Option<Self>> {
+        let this_file = self.file().metadata()?;
+        // Open the current file before listing the rotated ones, so that a rotation in between skips no file.
+        let Some(current) = ignore_not_found(File::open(log))? else {
             return Ok(None);
         };
-        if current.metadata()?.ino() == ours.ino() {
+        if current.metadata()?.ino() == this_file.ino() {
             return Ok(None);
         }
-        for path in unless_missing(rotated(log))?.unwrap_or_default() {
-            let Some(part) = Self::open_rotated(&path)? else {
+        for path in ignore_not_found(rotated(log))?.unwrap_or_default() {
+            let Some(candidate) = Self::open_rotated(&path)? else {
                 continue;
             };
-            let theirs = part.file().metadata()?;
-            if theirs.ino() != ours.ino() && theirs.modified()? > ours.modified()? {
-                return Ok(Some(part));
+            let metadata = candidate.file().metadata()?;
+            if metadata.ino() != this_file.ino() && metadata.modified()? > this_file.modified()? {
+                return Ok(Some(candidate));
             }
         }
         Ok(Some(Self::Plain(current)))
@@ -78,15 +81,15 @@ impl Part {
         let compressed = |path: &Path| {
             File::open(path).map(|file| Self::Compressed(Box::new(GzDecoder::new(file))))
         };
-        if has_extension(path, UNFINISHED) {
+        if has_extension(path, TEMPORARY_EXTENSION) {
             Ok(None)
-        } else if has_extension(path, COMPRESSED) {
-            unless_missing(compressed(path))
+        } else if has_extension(path, GZIP_EXTENSION) {
+            ignore_not_found(compressed(path))
         } else {
-            unless_missing(
+            ignore_not_found(
                 File::open(path)
                     .map(Self::Plain)
-                    .or_else(|_| compressed(&path.with_added_extension(COMPRESSED))),
+                    .or_else(|_| compressed(&path.with_added_extension(GZIP_EXTENSION))),
             )
         }
     }
@@ -109,7 +112,7 @@ impl Part {
     }
 }
 
-impl Read for Part {
+impl Read for LogFile {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self {
             Self::Plain(file) => file.read(buffer),

@@ -1,31 +1,31 @@
-//! A log reads the same wherever the reads end, and never past its limit.
+//! Checks that the decoder's output does not depend on chunk boundaries, and never exceeds `limitBytes`.
 
 use super::decoder::{Decoder, Selection};
 
 pub(crate) fn check(log: &[u8]) {
     let since = "2026-01-01T00:00:02Z".parse().ok();
-    let choosy = Selection {
+    let filtered = Selection {
         since,
         stream: Some("stderr"),
         limit_bytes: Some(40),
         ..Selection::default()
     };
-    for selection in [
+    for options in [
         Selection {
             timestamps: true,
             ..Selection::default()
         },
-        choosy,
+        filtered,
     ] {
-        let [whole, in_pieces] = [usize::MAX, 1 + log.len() % 7].map(|size| {
-            let mut decoder = Decoder::new(selection.clone());
+        let [whole, in_chunks] = [usize::MAX, 1 + log.len() % 7].map(|size| {
+            let mut decoder = Decoder::new(options.clone());
             log.chunks(size)
-                .flat_map(|piece| decoder.decode(piece))
+                .flat_map(|chunk| decoder.decode(chunk))
                 .collect::<Vec<_>>()
         });
-        assert_eq!(whole, in_pieces);
+        assert_eq!(whole, in_chunks);
         assert!(
-            selection
+            options
                 .limit_bytes
                 .is_none_or(|limit| whole.len() as u64 <= limit)
         );

@@ -5,17 +5,10 @@ mod files;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod reader;
+pub(super) mod record;
 mod rotation;
 mod tail;
-
-use std::io;
 
 pub(crate) use decoder::Selection;
 pub(crate) use reader::{Follow, read};
 pub(crate) use rotation::rotate_logs;
-
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
-}

@@ -1,22 +1,25 @@
-//! Reads a log as a stream. Nothing is read ahead, so a slow client costs one chunk.
+//! Reads a log as a stream. Nothing is read ahead, so a slow client holds only one chunk in memory.
 
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use component::blocking;
 use futures::Stream;
 use futures::future::BoxFuture;
 
 use super::decoder::{Decoder, Selection};
-use super::files::Part;
-use super::{blocking, tail};
+use super::files::LogFile;
+use super::tail;
 use crate::file_watch::Subscription;
 
-const CHUNK: usize = 64 << 10;
+const CHUNK_SIZE: usize = 64 << 10;
 
-/// The runtime opens the new file before it has written the last of the old one, so that must first be quiet this long.
-const QUIET: Duration = Duration::from_secs(1);
+/// After a rotation the runtime may still write to the old file. A follower moves on to the new file only when the
+/// old one has been unchanged for this long.
+const ROTATION_QUIET_PERIOD: Duration = Duration::from_secs(1);
 
+/// What `kubectl logs --follow` waits on at the end of the log.
 pub(crate) struct Follow {
     pub(crate) changes: Subscription,
     /// Resolves when the container has stopped.
@@ -25,31 +28,39 @@ pub(crate) struct Follow {
 
 pub(crate) async fn read(
     log: PathBuf,
-    selection: Selection,
+    options: Selection,
     follow: Option<Follow>,
 ) -> io::Result<impl Stream<Item = io::Result<Vec<u8>>>> {
-    if let Some(follow) = &follow {
-        follow.changes.watch_beside(&log)?;
-    }
-    let follows = follow.is_some();
-    let cursor = blocking(move || Cursor::open(log, selection, follows)).await?;
-    Ok(futures::stream::try_unfold((cursor, follow), next_chunk))
+    let open = move || -> io::Result<StreamState> {
+        if let Some(follow) = &follow {
+            follow.changes.watch_beside(&log)?;
+        }
+        let cursor = Cursor::open(log, options, follow.is_some())?;
+        Ok((cursor, follow))
+    };
+    Ok(futures::stream::try_unfold(
+        blocking(open).await?,
+        next_chunk,
+    ))
 }
 
-type State = (Cursor, Option<Follow>);
+type StreamState = (Cursor, Option<Follow>);
 
-async fn next_chunk((mut cursor, mut follow): State) -> io::Result<Option<(Vec<u8>, State)>> {
+async fn next_chunk(
+    (mut cursor, mut follow): StreamState,
+) -> io::Result<Option<(Vec<u8>, StreamState)>> {
     loop {
+        // The cursor moves to the blocking thread and back.
         let step;
-        (step, cursor) = blocking(move || Ok((cursor.step()?, cursor))).await?;
-        match (step, &mut follow) {
+        (step, cursor) = blocking(move || (cursor.step(), cursor)).await;
+        match (step?, &mut follow) {
             (Step::Output(bytes), _) if bytes.is_empty() => {}
             (Step::Output(bytes), _) => return Ok(Some((bytes, (cursor, follow)))),
-            (Step::Settling(pause), _) => tokio::time::sleep(pause).await,
-            (Step::Full, _) | (Step::CaughtUp, None) => return Ok(None),
-            (Step::CaughtUp, Some(Follow { changes, stopped })) => tokio::select! {
+            (Step::AwaitQuiet(delay), _) => tokio::time::sleep(delay).await,
+            (Step::LimitReached, _) | (Step::EndOfLog, None) => return Ok(None),
+            (Step::EndOfLog, Some(Follow { changes, stopped })) => tokio::select! {
                 () = changes.changed() => {}
-                // What it wrote last is still read, up to the next `CaughtUp`.
+                // Read to the end once more, for the container's last output.
                 () = stopped => follow = None,
             },
         }
@@ -58,61 +69,62 @@ async fn next_chunk((mut cursor, mut follow): State) -> io::Result<Option<(Vec<u
 
 enum Step {
     Output(Vec<u8>),
-    /// There is a newer file, but this one may yet grow.
-    Settling(Duration),
-    CaughtUp,
-    Full,
+    /// There is a newer file, but this one may still grow. Try again after the delay.
+    AwaitQuiet(Duration),
+    EndOfLog,
+    LimitReached,
 }
 
+/// A position in a container log. Its methods block.
 struct Cursor {
     log: PathBuf,
-    part: Part,
+    file: LogFile,
     decoder: Decoder,
-    crosses_rotations: bool,
-    /// Whether the part had been quiet before the last read, which was thus sure to see its end.
-    is_settled: bool,
+    follows_rotations: bool,
+    /// Whether the quiet period has passed. If the next read then finds nothing, the file is complete.
+    was_quiet: bool,
 }
 
 impl Cursor {
-    fn open(log: PathBuf, selection: Selection, crosses_rotations: bool) -> io::Result<Self> {
-        let mut file = Part::newest(&log)?;
-        if let Some(lines) = selection.tail_lines {
-            file.seek(SeekFrom::Start(tail::start_of_last(&file, lines)?))?;
+    fn open(log: PathBuf, options: Selection, follows_rotations: bool) -> io::Result<Self> {
+        let mut file = LogFile::open_newest(&log)?;
+        if let Some(lines) = options.tail_lines {
+            file.seek(SeekFrom::Start(tail::start_of_last_lines(&file, lines)?))?;
         }
         Ok(Self {
             log,
-            part: Part::Plain(file),
-            decoder: Decoder::new(selection),
-            crosses_rotations,
-            is_settled: false,
+            file: LogFile::Plain(file),
+            decoder: Decoder::new(options),
+            follows_rotations,
+            was_quiet: false,
         })
     }
 
     fn step(&mut self) -> io::Result<Step> {
-        if self.decoder.is_full() {
-            return Ok(Step::Full);
+        if self.decoder.has_reached_limit() {
+            return Ok(Step::LimitReached);
         }
-        let mut chunk = vec![0; CHUNK];
-        let length = self.part.read(&mut chunk)?;
-        let was_settled = std::mem::take(&mut self.is_settled);
+        let mut chunk = vec![0; CHUNK_SIZE];
+        let length = self.file.read(&mut chunk)?;
+        let was_quiet = std::mem::take(&mut self.was_quiet);
         if length > 0 {
             return Ok(Step::Output(self.decoder.decode(&chunk[..length])));
         }
-        let next = if self.crosses_rotations {
-            self.part.next(&self.log)?
+        let next = if self.follows_rotations {
+            self.file.open_next(&self.log)?
         } else {
             None
         };
         match next {
-            None => Ok(Step::CaughtUp),
-            Some(next) if was_settled => {
-                self.part = next;
+            None => Ok(Step::EndOfLog),
+            Some(next) if was_quiet => {
+                self.file = next;
                 Ok(Step::Output(Vec::new()))
             }
             Some(_) => {
-                self.is_settled = true;
-                Ok(Step::Settling(QUIET.saturating_sub(
-                    self.part.changed_at()?.elapsed().unwrap_or_default(),
+                self.was_quiet = true;
+                Ok(Step::AwaitQuiet(ROTATION_QUIET_PERIOD.saturating_sub(
+                    self.file.changed_at()?.elapsed().unwrap_or_default(),
                 )))
             }
         }
@@ -129,12 +141,12 @@ mod tests {
 
     use super::*;
     use crate::file_watch::FileWatcher;
-    use crate::runtime::logs::rotation::set_aside;
+    use crate::runtime::logs::rotation::rotate_file;
 
     #[tokio::test]
     async fn a_slow_follower_gets_every_line_of_files_that_were_compressed_meanwhile() {
-        let folder = tempfile::tempdir().unwrap();
-        let log = folder.path().join("0.log");
+        let directory = tempfile::tempdir().unwrap();
+        let log = directory.path().join("0.log");
         let write = |number: u64| {
             let mut file = File::create(&log).unwrap();
             writeln!(file, "T stdout F {number}").unwrap();
@@ -147,7 +159,7 @@ mod tests {
             changes: FileWatcher::start(&component::Tasks::on_this_runtime())
                 .unwrap()
                 .subscribe(),
-            stopped: stopped.map(drop).boxed(),
+            stopped: async { stopped.await.unwrap_or_default() }.boxed(),
         };
         let mut lines = read(log.clone(), Selection::default(), Some(follow))
             .await
@@ -155,7 +167,7 @@ mod tests {
             .boxed();
         assert_eq!(lines.try_next().await.unwrap().unwrap(), b"1\n");
         for number in 2..=5 {
-            set_aside(
+            rotate_file(
                 &log,
                 &log.with_added_extension(format!("2026010{number}-000000")),
                 4,
@@ -163,7 +175,7 @@ mod tests {
             .unwrap();
             write(number);
         }
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 4);
+        assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 4);
         drop(stop);
         assert_eq!(lines.try_concat().await.unwrap(), b"2\n3\n4\n5\n");
     }

@@ -1,40 +1,52 @@
-//! Keeps each running container's log within its size and its number of files.
+//! Rotates the logs of running containers, according to `containerLogMaxSize` and `containerLogMaxFiles`.
 
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use component::blocking;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use futures::StreamExt;
 use jiff::Zoned;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
+use tracing::{Instrument, Span};
 
-use super::blocking;
-use super::files::{self, COMPRESSED, UNFINISHED, has_extension, unless_missing};
+use super::files::{self, GZIP_EXTENSION, TEMPORARY_EXTENSION, has_extension, ignore_not_found};
 use crate::config::Config;
-use crate::runtime::{Instance, Runtime, cri};
+use crate::runtime::client::Runtime;
+use crate::runtime::cri;
+use crate::runtime::observed::Instance;
+
+/// The file that is being rotated and the new current file, which both count towards `containerLogMaxFiles`.
+const NEWEST_FILES: usize = 2;
 
 pub(crate) async fn rotate_logs(
     config: Arc<Config>,
     runtime: Runtime,
-    running: impl Fn() -> Vec<Arc<Instance>>,
+    running_containers: impl Fn() -> Vec<Arc<Instance>>,
 ) {
     loop {
         tokio::time::sleep(config.container_log_monitor_interval).await;
-        let (mut due, limit) = (running(), config.container_log_max_size);
-        // All in one trip to another thread, which costs more than a look at a file.
-        let select = move || {
+        let mut containers = running_containers();
+        let max_size = config.container_log_max_size;
+        // Check all sizes in one blocking call, since a switch of threads costs more than a `stat`.
+        let due = blocking(move || {
             let is_small =
-                |log: &str| fs::metadata(log).is_ok_and(|metadata| metadata.len() < limit);
-            due.retain(|run| !run.log_path.is_empty() && !is_small(&run.log_path));
-            Ok(due)
-        };
-        let due = blocking(select).await.unwrap_or_default();
+                |log: &str| fs::metadata(log).is_ok_and(|metadata| metadata.len() < max_size);
+            containers
+                .retain(|instance| !instance.log_path.is_empty() && !is_small(&instance.log_path));
+            containers
+        })
+        .await;
         let check = async |instance: Arc<Instance>| {
-            if let Err(error) = rotate(&config, &runtime, &instance).await {
-                tracing::warn!(log = instance.log_path, %error, "cannot rotate a container's log");
+            let span = pod_span(Path::new(&instance.log_path)).unwrap_or_else(Span::none);
+            let rotation = rotate(&config, &runtime, &instance);
+            if let Err(error) = rotation.instrument(span.clone()).await {
+                span.in_scope(|| {
+                    tracing::warn!(log = instance.log_path, %error, "cannot rotate a container's log");
+                });
             }
         };
         futures::stream::iter(due)
@@ -43,72 +55,95 @@ pub(crate) async fn rotate_logs(
     }
 }
 
-async fn rotate(config: &Config, runtime: &Runtime, instance: &Instance) -> io::Result<()> {
-    let reopen = async || {
-        let request = cri::ReopenContainerLogRequest {
-            container_id: instance.id.clone(),
-        };
-        let reply = runtime.call(request).await;
-        reply.map(drop).map_err(io::Error::other)
+/// The span of the pod that a log belongs to, from its path: `NAMESPACE_NAME_UID/CONTAINER/N.log`.
+fn pod_span(log: &Path) -> Option<Span> {
+    let pod_directory = log.parent()?.parent()?.file_name()?.to_str()?;
+    let (namespace, rest) = pod_directory.split_once('_')?;
+    let (name, uid) = rest.split_once('_')?;
+    Some(tracing::info_span!(
+        "pod",
+        pod = format!("{namespace}/{name}"),
+        uid
+    ))
+}
+
+async fn reopen(runtime: &Runtime, instance: &Instance) -> io::Result<()> {
+    let request = cri::ReopenContainerLogRequest {
+        container_id: instance.id.clone(),
     };
+    runtime.call(request).await.map_err(io::Error::other)?;
+    Ok(())
+}
+
+async fn rotate(config: &Config, runtime: &Runtime, instance: &Instance) -> io::Result<()> {
     let log = PathBuf::from(&instance.log_path);
-    // Someone removed the file, or a kubelet died in the middle of a rotation.
-    let Some(metadata) = unless_missing(tokio::fs::metadata(&log).await)? else {
-        return reopen().await;
+    // The file is missing if someone removed it, or if a kubelet died in the middle of a rotation.
+    let Some(metadata) = ignore_not_found(tokio::fs::metadata(&log).await)? else {
+        return reopen(runtime, instance).await;
     };
     if metadata.len() < config.container_log_max_size {
         return Ok(());
     }
-    // In local time, as upstream: after a switch, the names of both must sort by age.
-    let aside = log.with_added_extension(Zoned::now().strftime("%Y%m%d-%H%M%S").to_string());
-    let (from, to, most_files) = (log.clone(), aside.clone(), config.container_log_max_files);
-    blocking(move || set_aside(&from, &to, most_files)).await?;
-    if let Err(error) = reopen().await {
-        // The container may have just ended, and its last lines must stay where readers look.
-        blocking(move || rename_unless_taken(&aside, &log)).await?;
+    // Use local time as upstream does, so that the files of both kubelets sort by age after a takeover.
+    let rotated = log.with_added_extension(Zoned::now().strftime("%Y%m%d-%H%M%S").to_string());
+    blocking({
+        let log = log.clone();
+        let rotated = rotated.clone();
+        let max_files = config.container_log_max_files;
+        move || rotate_file(&log, &rotated, max_files)
+    })
+    .await?;
+    if let Err(error) = reopen(runtime, instance).await {
+        // The container may have just exited. Undo the rename, so that readers still find its last lines.
+        blocking(move || rename_no_replace(&rotated, &log)).await?;
         return Err(error);
     }
     Ok(())
 }
 
-/// Makes room and renames the log. That file stays uncompressed until the next time, as log shippers still read it.
-pub(super) fn set_aside(log: &Path, aside: &Path, most_files: usize) -> io::Result<()> {
+/// Removes the oldest rotated files, compresses the others, and renames `log` to `rotated`. That file stays
+/// uncompressed until the next rotation, because log shippers may still be reading it.
+pub(super) fn rotate_file(log: &Path, rotated: &Path, max_files: usize) -> io::Result<()> {
     let is_leftover = |path: &PathBuf| {
-        has_extension(path, UNFINISHED) || path.with_added_extension(COMPRESSED).exists()
+        has_extension(path, TEMPORARY_EXTENSION)
+            || path.with_added_extension(GZIP_EXTENSION).exists()
     };
     let (leftovers, earlier): (Vec<_>, Vec<_>) =
         files::rotated(log)?.into_iter().partition(is_leftover);
-    let (excess, kept) = earlier.split_at(earlier.len().saturating_sub(most_files - 2));
+    let (excess, kept) = earlier.split_at(earlier.len().saturating_sub(max_files - NEWEST_FILES));
     leftovers
         .iter()
         .chain(excess)
         .try_for_each(fs::remove_file)?;
-    for path in kept.iter().filter(|path| !has_extension(path, COMPRESSED)) {
-        // On a full disk it is rotation that frees space, so that goes on.
+    for path in kept
+        .iter()
+        .filter(|path| !has_extension(path, GZIP_EXTENSION))
+    {
+        // Continue after an error: on a full disk compression fails, and only rotation frees space.
         if let Err(error) = compress(path) {
             tracing::warn!(log = %path.display(), %error, "cannot compress a container's log");
-            fs::remove_file(path.with_added_extension(UNFINISHED)).ok();
+            fs::remove_file(path.with_added_extension(TEMPORARY_EXTENSION)).ok();
         }
     }
-    rename_unless_taken(log, aside)
+    rename_no_replace(log, rotated)
 }
 
 fn compress(path: &Path) -> io::Result<()> {
     let mut plain = File::open(path)?;
     let metadata = plain.metadata()?;
-    let unfinished = path.with_added_extension(UNFINISHED);
-    let file = File::create(&unfinished)?;
+    let temporary = path.with_added_extension(TEMPORARY_EXTENSION);
+    let file = File::create(&temporary)?;
     file.set_permissions(metadata.permissions())?;
     let mut encoder = GzEncoder::new(file, Compression::fast());
     io::copy(&mut plain, &mut encoder)?;
     let file = encoder.finish()?;
     file.set_modified(metadata.modified()?)?;
     file.sync_all()?;
-    fs::rename(unfinished, path.with_added_extension(COMPRESSED))?;
+    fs::rename(temporary, path.with_added_extension(GZIP_EXTENSION))?;
     fs::remove_file(path)
 }
 
-fn rename_unless_taken(from: &Path, to: &Path) -> io::Result<()> {
+fn rename_no_replace(from: &Path, to: &Path) -> io::Result<()> {
     Ok(renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
 }
 
@@ -117,8 +152,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn leftovers_and_the_oldest_go_and_other_runs_stay() {
-        let folder = tempfile::tempdir().unwrap();
+    fn rotation_removes_only_leftovers_and_the_oldest_files_of_the_same_log() {
+        let directory = tempfile::tempdir().unwrap();
         for name in [
             "1.log",
             "1.log.1.gz",
@@ -129,15 +164,15 @@ mod tests {
             "0.log.1",
             "11.log",
         ] {
-            fs::write(folder.path().join(name), name).unwrap();
+            fs::write(directory.path().join(name), name).unwrap();
         }
-        set_aside(
-            &folder.path().join("1.log"),
-            &folder.path().join("1.log.4"),
+        rotate_file(
+            &directory.path().join("1.log"),
+            &directory.path().join("1.log.4"),
             4,
         )
         .unwrap();
-        let mut names: Vec<_> = fs::read_dir(folder.path())
+        let mut names: Vec<_> = fs::read_dir(directory.path())
             .unwrap()
             .map(|entry| entry.unwrap().file_name())
             .collect();

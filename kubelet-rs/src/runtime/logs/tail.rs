@@ -4,23 +4,23 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use super::decoder::{Header, LONGEST_HEADER};
+use super::record::{Header, MAX_HEADER_LENGTH};
 
-const BLOCK: u64 = 32 << 10;
+const BLOCK_SIZE: u64 = 32 << 10;
 
 /// The offset of the last `lines` lines. A line that the runtime split into records counts once.
-pub(super) fn start_of_last(file: &File, lines: u64) -> io::Result<u64> {
+pub(super) fn start_of_last_lines(file: &File, lines: u64) -> io::Result<u64> {
     let length = file.metadata()?.len();
-    let mut search = Search {
-        wanted: lines,
-        seen: 0,
+    let mut search = BackwardSearch {
+        lines_wanted: lines,
+        lines_seen: 0,
         record_end: None,
     };
     let mut end = length;
     while end > 0 {
-        let start = end.saturating_sub(BLOCK);
-        // The header of a record that begins at the block's end lies beyond it.
-        let mut block = vec![0; ((end + LONGEST_HEADER as u64).min(length) - start) as usize];
+        let start = end.saturating_sub(BLOCK_SIZE);
+        // Read a little more, to include the header of a record that begins at the end of the block.
+        let mut block = vec![0; ((end + MAX_HEADER_LENGTH as u64).min(length) - start) as usize];
         file.read_exact_at(&mut block, start)?;
         let after_newlines = (1..=(end - start) as usize)
             .rev()
@@ -35,22 +35,22 @@ pub(super) fn start_of_last(file: &File, lines: u64) -> io::Result<u64> {
     Ok(0)
 }
 
-struct Search {
-    wanted: u64,
-    seen: u64,
-    /// Nothing at first: what follows the last newline is still being written.
+struct BackwardSearch {
+    lines_wanted: u64,
+    lines_seen: u64,
+    /// Where the next record to visit ends. `None` at first, which skips the unfinished record after the last newline.
     record_end: Option<u64>,
 }
 
-impl Search {
-    /// Takes the record before the previous one, and gives its end if it belongs to a line too many.
+impl BackwardSearch {
+    /// Visits the records from last to first. Returns the end of the first one that is not part of the wanted lines.
     fn step_back(&mut self, offset: u64, record: &[u8]) -> Option<u64> {
         let end = self.record_end.replace(offset)?;
-        let header = Header::parse(&record[..record.len().min(LONGEST_HEADER)]);
-        if self.seen == 0 || header.is_none_or(|header| !header.is_partial) {
-            self.seen += 1;
+        let header = Header::parse(&record[..record.len().min(MAX_HEADER_LENGTH)]);
+        if self.lines_seen == 0 || header.is_none_or(|header| !header.is_partial) {
+            self.lines_seen += 1;
         }
-        (self.seen > self.wanted).then_some(end)
+        (self.lines_seen > self.lines_wanted).then_some(end)
     }
 }
 
@@ -74,7 +74,7 @@ mod tests {
         for count in 0..6 {
             let expected = lines[..lines.len().saturating_sub(count)].concat().len();
             assert_eq!(
-                start_of_last(&file, count as u64).unwrap(),
+                start_of_last_lines(&file, count as u64).unwrap(),
                 expected as u64,
                 "{count} lines"
             );

@@ -1,11 +1,17 @@
-//! The calls that change sandboxes and containers, or run something in them.
+//! The CRI calls that create, start, stop and remove sandboxes and containers, or run a command in one.
 
 use std::time::Duration;
 
 use tonic::Code;
 
-use super::observed::unless_gone;
-use super::{Error, Observed, Runtime, cri};
+use super::client::Runtime;
+use super::cri;
+use super::error::{Error, ignore_not_found};
+use super::observed::Observed;
+
+/// Added to `runtimeRequestTimeout` for `RunPodSandbox`. Upstream doubles the default for the network plugin.
+const SANDBOX_NETWORK_TIMEOUT: Duration = Duration::from_secs(120);
+const MILLISECONDS_PER_SECOND: u128 = 1000;
 
 impl Runtime {
     pub(crate) async fn run_sandbox(
@@ -17,28 +23,30 @@ impl Runtime {
             config: Some(config),
             runtime_handler,
         };
-        // Upstream allows twice the usual time, for the network plugin.
-        let usual = Duration::from_secs(120);
-        self.call_lasting(usual, request).await.map(drop)
+        self.call_with_extra_time(SANDBOX_NETWORK_TIMEOUT, request)
+            .await?;
+        Ok(())
     }
 
     pub(crate) async fn stop_sandbox(&self, id: &str) -> Result<(), Error> {
         let request = cri::StopPodSandboxRequest {
             pod_sandbox_id: id.to_owned(),
         };
-        unless_gone(self.call(request).await).map(drop)
+        ignore_not_found(self.call(request).await)?;
+        Ok(())
     }
 
     pub(crate) async fn remove_sandbox(&self, id: &str) -> Result<(), Error> {
         let request = cri::RemovePodSandboxRequest {
             pod_sandbox_id: id.to_owned(),
         };
-        unless_gone(self.call(request).await).map(drop)
+        ignore_not_found(self.call(request).await)?;
+        Ok(())
     }
 
     /// Removes a pod's sandboxes and containers.
     pub(crate) async fn remove_all(&self, observed: &Observed) -> Result<(), Error> {
-        // A sandbox takes its containers with it, but not one whose start has left a task behind.
+        // Removing a sandbox removes its containers, but fails if an interrupted start has left a task behind.
         for instance in &observed.instances {
             if instance.state == cri::ContainerState::ContainerCreated {
                 self.remove_container(&instance.id).await?;
@@ -62,16 +70,22 @@ impl Runtime {
         let request = cri::StartContainerRequest {
             container_id: id.to_owned(),
         };
-        self.call(request).await.map(drop)
+        self.call(request).await?;
+        Ok(())
     }
 
-    /// Signals the container, and kills it after `grace`, which is rounded up to seconds.
-    pub(crate) async fn stop_container(&self, id: &str, grace: Duration) -> Result<(), Error> {
+    /// Signals the container, and kills it after `grace_period`, which is rounded up to seconds.
+    pub(crate) async fn stop_container(
+        &self,
+        id: &str,
+        grace_period: Duration,
+    ) -> Result<(), Error> {
         let request = cri::StopContainerRequest {
             container_id: id.to_owned(),
-            timeout: whole_seconds(grace),
+            timeout: timeout_seconds(grace_period),
         };
-        unless_gone(self.call_lasting(grace, request).await).map(drop)
+        ignore_not_found(self.call_with_extra_time(grace_period, request).await)?;
+        Ok(())
     }
 
     pub(crate) async fn remove_container(&self, id: &str) -> Result<(), Error> {
@@ -79,48 +93,53 @@ impl Runtime {
             let request = cri::RemoveContainerRequest {
                 container_id: id.to_owned(),
             };
-            unless_gone(self.call(request).await).map(drop)
+            ignore_not_found(self.call(request).await)?;
+            Ok(())
         };
         match remove().await {
             Err(Error {
                 code: code @ Code::FailedPrecondition,
                 message,
             }) => {
-                // A start whose caller died at the wrong moment has left a task that no CRI call removes.
+                // If the kubelet died during `StartContainer`, containerd may hold a task that no CRI call removes.
                 self.service
                     .delete_task(id.to_owned())
                     .await
-                    .map_err(|refusal| Error {
+                    .map_err(|status| Error {
                         code,
                         message: format!(
                             "{message}; its task cannot be deleted either: {}",
-                            refusal.message()
+                            status.message()
                         ),
                     })?;
                 remove().await
             }
-            outcome => outcome,
+            result => result,
         }
     }
 
-    /// With no limit, the command runs until the call is dropped.
+    /// Without a timeout, the command runs until the call is dropped.
     pub(crate) async fn exec_sync(
         &self,
         id: &str,
         command: Vec<String>,
-        limit: Option<Duration>,
+        timeout: Option<Duration>,
     ) -> Result<cri::ExecSyncResponse, Error> {
         let request = cri::ExecSyncRequest {
             container_id: id.to_owned(),
             cmd: command,
-            timeout: limit.map_or(0, whole_seconds),
+            timeout: timeout.map_or(0, timeout_seconds),
         };
-        self.call_lasting(limit.unwrap_or(Duration::MAX), request)
+        self.call_with_extra_time(timeout.unwrap_or(Duration::MAX), request)
             .await
     }
 }
 
-fn whole_seconds(duration: Duration) -> i64 {
+/// Rounds up.
+fn timeout_seconds(duration: Duration) -> i64 {
     // The runtime turns this into nanoseconds, which must not overflow.
-    duration.as_millis().div_ceil(1000).min(i32::MAX as u128) as i64
+    duration
+        .as_millis()
+        .div_ceil(MILLISECONDS_PER_SECOND)
+        .min(i32::MAX as u128) as i64
 }

@@ -1,0 +1,213 @@
+//! Reads the status of a pod's sandboxes and containers from the runtime.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use jiff::Timestamp;
+
+use super::client::Runtime;
+use super::cri::{self, ContainerState};
+use super::error::{Error, ignore_not_found};
+use super::observed::{Instance, Observed, Sandbox};
+use super::{labels, termination};
+
+impl Runtime {
+    /// As upstream's `GetPodStatus`. A sandbox or container whose state is the same as in `previous` is not read again.
+    pub(crate) async fn observe(&self, uid: &str, previous: &Observed) -> Result<Observed, Error> {
+        let (sandboxes, containers) = self
+            .list([(labels::POD_UID.to_owned(), uid.to_owned())].into())
+            .await?;
+        let sandboxes = try_join_all(
+            sandboxes
+                .iter()
+                .map(|listed| self.sandbox_status(listed, previous)),
+        );
+        let instances = try_join_all(
+            containers
+                .iter()
+                .map(|listed| self.container_status(listed, previous)),
+        );
+        let (sandboxes, instances) = tokio::try_join!(sandboxes, instances)?;
+        let mut observed = Observed {
+            sandboxes: sandboxes.into_iter().flatten().collect(),
+            instances: instances.into_iter().flatten().collect(),
+        };
+        // Sort by attempt first, so that the order is right even if the clock was set back.
+        observed
+            .sandboxes
+            .sort_by_key(|sandbox| Reverse((sandbox.attempt, sandbox.created_at)));
+        observed
+            .instances
+            .sort_by_key(|instance| Reverse((instance.restart_count, instance.created_at)));
+        Ok(observed)
+    }
+
+    /// Lists the sandboxes and containers that have all the given labels.
+    pub(crate) async fn list(
+        &self,
+        label_selector: HashMap<String, String>,
+    ) -> Result<(Vec<cri::PodSandbox>, Vec<cri::Container>), Error> {
+        let filter = Some(cri::PodSandboxFilter {
+            label_selector: label_selector.clone(),
+            ..Default::default()
+        });
+        let sandboxes = cri::ListPodSandboxRequest { filter };
+        let containers = cri::ListContainersRequest {
+            filter: Some(cri::ContainerFilter {
+                label_selector,
+                ..Default::default()
+            }),
+        };
+        let (sandboxes, containers) =
+            tokio::try_join!(self.call(sandboxes), self.call(containers))?;
+        Ok((sandboxes.items, containers.containers))
+    }
+
+    async fn sandbox_status(
+        &self,
+        listed: &cri::PodSandbox,
+        previous: &Observed,
+    ) -> Result<Option<Sandbox>, Error> {
+        let ready = listed.state() == cri::PodSandboxState::SandboxReady;
+        if let Some(cached) = previous
+            .sandboxes
+            .iter()
+            .find(|cached| cached.id == listed.id && cached.ready && ready)
+        {
+            return Ok(Some(cached.clone()));
+        }
+        let request = cri::PodSandboxStatusRequest {
+            pod_sandbox_id: listed.id.clone(),
+            verbose: false,
+        };
+        let response = ignore_not_found(self.call(request).await)?;
+        Ok(response.and_then(|response| response.status).map(|status| {
+            let ready = status.state() == cri::PodSandboxState::SandboxReady;
+            let network = status.network.unwrap_or_default();
+            let ips = std::iter::once(network.ip)
+                .chain(network.additional_ips.into_iter().map(|extra| extra.ip));
+            Sandbox {
+                id: status.id,
+                attempt: status.metadata.map_or(0, |metadata| metadata.attempt),
+                ready,
+                created_at: timestamp(status.created_at),
+                ips: ips.filter_map(|ip| ip.parse().ok()).collect(),
+                handler: status.runtime_handler,
+            }
+        }))
+    }
+
+    async fn container_status(
+        &self,
+        listed: &cri::Container,
+        previous: &Observed,
+    ) -> Result<Option<Arc<Instance>>, Error> {
+        if let Some(cached) = previous
+            .instances
+            .iter()
+            .find(|cached| cached.id == listed.id && cached.state == listed.state())
+        {
+            return Ok(Some(cached.clone()));
+        }
+        let request = cri::ContainerStatusRequest {
+            container_id: listed.id.clone(),
+            verbose: false,
+        };
+        let response = ignore_not_found(self.call(request).await)?;
+        let Some(status) = response.and_then(|response| response.status) else {
+            return Ok(None);
+        };
+        let message = termination::message(&status).await;
+        let annotation = |key| status.annotations.get(key).cloned().unwrap_or_default();
+        Ok(Some(Arc::new(Instance {
+            sandbox_id: listed.pod_sandbox_id.clone(),
+            termination_log: termination::log_path(&status),
+            name: status
+                .labels
+                .get(labels::CONTAINER_NAME)
+                .cloned()
+                .unwrap_or_default(),
+            state: if start_was_interrupted(&status) {
+                ContainerState::ContainerCreated
+            } else {
+                status.state()
+            },
+            restart_count: annotation(labels::RESTART_COUNT).parse().unwrap_or(0),
+            hash: annotation(labels::HASH),
+            id: status.id,
+            image: status.image.unwrap_or_default().image,
+            image_ref: status.image_ref,
+            created_at: timestamp(status.created_at),
+            started_at: timestamp(status.started_at),
+            finished_at: timestamp(status.finished_at),
+            exit_code: status.exit_code,
+            reason: status.reason,
+            message,
+            log_path: status.log_path,
+            user: status.user.and_then(|user| user.linux),
+            annotations: status.annotations,
+        })))
+    }
+}
+
+/// Whether the container failed only because the kubelet died during `StartContainer`, before its process began.
+/// containerd reports it as exited, but it has never run and should not count as a restart.
+fn start_was_interrupted(status: &cri::ContainerStatus) -> bool {
+    let message_contains = |text| status.message.contains(text);
+    let was_cancelled = message_contains("context canceled")
+        || (message_contains("failed to start shim") && message_contains("signal: killed"));
+    status.reason == "StartError"
+        && was_cancelled
+        && !message_contains("failed to start containerd task")
+}
+
+fn timestamp(nanoseconds: i64) -> Timestamp {
+    Timestamp::from_nanosecond(nanoseconds.max(0).into()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_start_counts_as_interrupted_only_before_the_process_began() {
+        let cases = [
+            (
+                "StartError",
+                "failed to create containerd task: context canceled",
+                true,
+            ),
+            (
+                "StartError",
+                "failed to create containerd task: failed to start shim: signal: killed",
+                true,
+            ),
+            (
+                "StartError",
+                "failed to create containerd task: failed to get task pid: context canceled",
+                true,
+            ),
+            (
+                "StartError",
+                "failed to start containerd task \"1\": context canceled",
+                false,
+            ),
+            (
+                "StartError",
+                "failed to create containerd task: exec: no such file",
+                false,
+            ),
+            ("Error", "context canceled", false),
+        ];
+        for (reason, message, expected) in cases {
+            let status = cri::ContainerStatus {
+                reason: reason.into(),
+                message: message.into(),
+                ..Default::default()
+            };
+            assert_eq!(start_was_interrupted(&status), expected, "{message}");
+        }
+    }
+}

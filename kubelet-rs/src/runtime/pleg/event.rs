@@ -1,0 +1,27 @@
+//! The events that the PLEG sends.
+
+use std::collections::HashMap;
+
+pub(crate) enum News {
+    /// The UID of a pod whose sandboxes or containers have changed.
+    Changed(String),
+    /// The result of a relist. It follows the `Changed` events of that relist.
+    Listed(Inventory),
+}
+
+/// The pods that have a sandbox in the runtime, by UID.
+pub(crate) type Inventory = HashMap<String, Resident>;
+
+/// What a relist shows of one pod.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Resident {
+    pub(crate) namespace: String,
+    pub(crate) name: String,
+    /// Whether it came from a static manifest rather than the API server.
+    pub(crate) is_static: bool,
+    pub(crate) has_ready_sandbox: bool,
+    /// When its newest sandbox was created, in nanoseconds since the epoch.
+    pub(crate) created_at: i64,
+    /// A hash of the IDs and states of all its sandboxes and containers.
+    pub(super) state_hash: u64,
+}

@@ -1,0 +1,150 @@
+//! Lists all sandboxes and containers periodically, and reports the pods that differ from the previous list.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use component::Backoff;
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
+
+use super::event::{Inventory, News};
+use crate::metrics::{LISTING, LISTING_INTERVAL};
+use crate::runtime::client::Runtime;
+use crate::runtime::error::Error;
+use crate::runtime::outage::Outage;
+use crate::runtime::{cri, labels};
+use crate::spec::CONFIG_SOURCE;
+
+/// While the event stream works.
+const EVENTED_RELIST_PERIOD: Duration = Duration::from_secs(10);
+/// While there is no event stream.
+const GENERIC_RELIST_PERIOD: Duration = Duration::from_secs(1);
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
+
+pub(super) struct Relister {
+    runtime: Runtime,
+    events: mpsc::Sender<News>,
+    health_error: watch::Sender<Option<String>>,
+    hasher: RandomState,
+}
+
+impl Relister {
+    pub(super) fn new(
+        runtime: Runtime,
+        events: mpsc::Sender<News>,
+        health_error: watch::Sender<Option<String>>,
+    ) -> Self {
+        Self {
+            runtime,
+            events,
+            health_error,
+            hasher: RandomState::new(),
+        }
+    }
+
+    pub(super) async fn run(
+        self,
+        first_relist: watch::Sender<Option<Arc<Inventory>>>,
+        mut is_streaming: watch::Receiver<bool>,
+    ) {
+        let mut previous = self.relist().await;
+        first_relist.send_replace(Some(Arc::new(previous.clone())));
+        // Lets the first list be freed once its receivers are gone.
+        drop(first_relist);
+        loop {
+            let _interval_timer = LISTING_INTERVAL.start_timer();
+            let period = if *is_streaming.borrow() {
+                EVENTED_RELIST_PERIOD
+            } else {
+                GENERIC_RELIST_PERIOD
+            };
+            // Relist at once when the stream starts or stops, since events may have been missed.
+            tokio::select! {
+                () = tokio::time::sleep(period) => {}
+                Ok(()) = is_streaming.changed() => {}
+            }
+            let current = self.relist().await;
+            for uid in changed_pods(&previous, &current) {
+                self.events.send(News::Changed(uid)).await.ok();
+            }
+            self.events.send(News::Listed(current.clone())).await.ok();
+            previous = current;
+        }
+    }
+
+    /// Retries until the runtime responds.
+    async fn relist(&self) -> Inventory {
+        let mut backoff = RETRY_BACKOFF;
+        let mut outage = Outage::default();
+        let _timer = LISTING.start_timer();
+        loop {
+            let called_at = Instant::now();
+            match self.runtime.list(HashMap::new()).await {
+                Ok((sandboxes, containers)) => {
+                    self.health_error
+                        .send_if_modified(|error| error.take().is_some());
+                    return self.group_by_pod(&sandboxes, &containers);
+                }
+                Err(error) if outage.has_lasted(called_at) => self.report_unhealthy(&error),
+                Err(error) => tracing::debug!(%error, "cannot list the runtime's pods"),
+            }
+            backoff.wait().await;
+        }
+    }
+
+    /// Reports only the first error of an outage, because each new message would cause a Node status update.
+    fn report_unhealthy(&self, error: &Error) {
+        if self.health_error.borrow().is_none() {
+            tracing::error!(%error, "cannot list the runtime's pods");
+            // Alerts and runbooks match the start of upstream's message.
+            let message = format!("PLEG is not healthy: cannot list the runtime's pods: {error}");
+            self.health_error.send_replace(Some(message));
+        }
+    }
+
+    fn group_by_pod(
+        &self,
+        sandboxes: &[cri::PodSandbox],
+        containers: &[cri::Container],
+    ) -> Inventory {
+        let mut pods = Inventory::new();
+        for sandbox in sandboxes {
+            // A sandbox without this label was not created by a kubelet, and must be left alone.
+            let Some(uid) = sandbox.labels.get(labels::POD_UID) else {
+                continue;
+            };
+            let label = |key| sandbox.labels.get(key).cloned().unwrap_or_default();
+            let pod = pods.entry(uid.clone()).or_default();
+            pod.namespace = label(labels::POD_NAMESPACE);
+            pod.name = label(labels::POD_NAME);
+            pod.is_static = sandbox
+                .annotations
+                .get(CONFIG_SOURCE)
+                .is_some_and(|source| source != "api");
+            pod.has_ready_sandbox |= sandbox.state() == cri::PodSandboxState::SandboxReady;
+            pod.created_at = pod.created_at.max(sandbox.created_at);
+            pod.state_hash ^= self.hasher.hash_one((&sandbox.id, sandbox.state));
+        }
+        for container in containers {
+            let uid = container.labels.get(labels::POD_UID);
+            if let Some(pod) = uid.and_then(|uid| pods.get_mut(uid)) {
+                pod.state_hash ^= self.hasher.hash_one((&container.id, container.state));
+            }
+        }
+        pods
+    }
+}
+
+/// The UIDs of the pods that were added, changed or removed.
+fn changed_pods(previous: &Inventory, current: &Inventory) -> Vec<String> {
+    let state_hash = |pods: &Inventory, uid: &str| pods.get(uid).map(|pod| pod.state_hash);
+    let removed = previous.keys().filter(|uid| !current.contains_key(*uid));
+    current
+        .keys()
+        .chain(removed)
+        .filter(|uid| state_hash(current, uid) != state_hash(previous, uid))
+        .cloned()
+        .collect()
+}
