@@ -1,16 +1,16 @@
-//! Whether there is room for a pod: resources, the count of pods, and host ports.
+//! Checks that a pod fits on the node: its resource requests, the number of pods, and its host ports.
 
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::{Rejection, reject};
+use super::rejection::{Rejection, reject};
 use crate::spec::PodExt;
 use crate::spec::demand::{self, Amounts, Qos};
 
-/// What a pod holds from its admission until it has stopped.
-pub(super) struct Claim {
-    /// With the resources that it was granted.
+/// What a pod holds from its admission until it has terminated.
+pub(super) struct Allocation {
+    /// The pod with the resources that are allocated to it, which differ from its spec while a resize is pending.
     pub(super) pod: Arc<Pod>,
     pub(super) requests: Amounts,
     pub(super) qos: Qos,
@@ -20,11 +20,11 @@ pub(super) struct Claim {
 struct HostPort {
     port: i32,
     protocol: String,
-    /// None for all addresses.
+    /// `None` means all addresses.
     address: Option<String>,
 }
 
-impl Claim {
+impl Allocation {
     pub(super) fn of(pod: &Arc<Pod>) -> Self {
         let host_ports = pod
             .lasting_containers()
@@ -51,14 +51,14 @@ impl Claim {
 }
 
 impl HostPort {
-    fn clashes_with(&self, other: &Self) -> bool {
+    fn conflicts_with(&self, other: &Self) -> bool {
         let shares_address =
             self.address.is_none() || other.address.is_none() || self.address == other.address;
         self.port == other.port && self.protocol == other.protocol && shares_address
     }
 }
 
-/// None for an extended resource that the node does not list, which is managed for the whole cluster.
+/// Returns `None` for an extended resource that the node does not list, since that is managed for the whole cluster.
 pub(super) fn capacity(allocatable: &Amounts, resource: &str) -> Option<i64> {
     allocatable
         .get(resource)
@@ -67,15 +67,16 @@ pub(super) fn capacity(allocatable: &Amounts, resource: &str) -> Option<i64> {
 }
 
 pub(super) fn check_resources<'a>(
-    claim: &Claim,
-    held: impl Iterator<Item = &'a Claim> + Clone,
+    allocation: &Allocation,
+    allocated: impl Iterator<Item = &'a Allocation> + Clone,
     allocatable: &Amounts,
 ) -> Result<(), Rejection> {
-    let mut requests: Vec<_> = claim
+    let mut requests: Vec<_> = allocation
         .requests
         .iter()
         .filter(|(_, amount)| **amount > 0)
         .collect();
+    // In upstream's order, so that a pod that lacks two resources is rejected for the same one.
     requests.sort_by_key(|(name, _)| {
         ["pods", "cpu", "memory"]
             .iter()
@@ -86,15 +87,15 @@ pub(super) fn check_resources<'a>(
         let Some(capacity) = capacity(allocatable, name) else {
             continue;
         };
-        let used = held
+        let used = allocated
             .clone()
             .filter_map(|other| other.requests.get(name).copied())
             .fold(0, i64::saturating_add);
         if *requested > capacity.saturating_sub(used) {
-            let figures = format!("requested: {requested}, used: {used}, capacity: {capacity}");
+            let amounts = format!("requested: {requested}, used: {used}, capacity: {capacity}");
             return reject(
                 &format!("OutOf{name}"),
-                format!("Node didn't have enough resource: {name}, {figures}"),
+                format!("Node didn't have enough resource: {name}, {amounts}"),
             );
         }
     }
@@ -102,23 +103,23 @@ pub(super) fn check_resources<'a>(
 }
 
 pub(super) fn check<'a>(
-    claim: &Claim,
-    held: impl Iterator<Item = &'a Claim> + Clone,
+    allocation: &Allocation,
+    allocated: impl Iterator<Item = &'a Allocation> + Clone,
     allocatable: &Amounts,
 ) -> Result<(), Rejection> {
-    check_resources(claim, held.clone(), allocatable)?;
-    check_ports(claim, held)
+    check_resources(allocation, allocated.clone(), allocatable)?;
+    check_ports(allocation, allocated)
 }
 
 pub(super) fn check_ports<'a>(
-    claim: &Claim,
-    held: impl Iterator<Item = &'a Claim>,
+    allocation: &Allocation,
+    allocated: impl Iterator<Item = &'a Allocation>,
 ) -> Result<(), Rejection> {
-    if held.flat_map(|other| &other.host_ports).any(|taken| {
-        claim
+    if allocated.flat_map(|other| &other.host_ports).any(|taken| {
+        allocation
             .host_ports
             .iter()
-            .any(|wanted| wanted.clashes_with(taken))
+            .any(|wanted| wanted.conflicts_with(taken))
     }) {
         return reject(
             "NodePorts",
@@ -134,44 +135,54 @@ mod tests {
 
     use super::*;
 
-    fn verdict(held: Value, new: Value) -> Option<String> {
-        let claim = |container| {
-            Claim::of(&Arc::new(
+    fn rejection_reason(allocated: Value, new: Value) -> Option<String> {
+        let allocation = |container| {
+            Allocation::of(&Arc::new(
                 from_value(json!({"spec": {"containers": [container]}})).unwrap(),
             ))
         };
         let allocatable = [("pods".to_owned(), 2), ("cpu".to_owned(), 1000)].into();
-        check(&claim(new), [claim(held)].iter(), &allocatable)
-            .err()
-            .map(|rejection| rejection.reason)
+        check(
+            &allocation(new),
+            [allocation(allocated)].iter(),
+            &allocatable,
+        )
+        .err()
+        .map(|rejection| rejection.reason)
     }
 
     #[test]
     fn resources_fit_up_to_the_last_unit() {
         let asking = |name: &str, amount| json!({"resources": {"requests": {name: amount}}});
-        assert_eq!(verdict(asking("cpu", "600m"), asking("cpu", "400m")), None);
         assert_eq!(
-            verdict(asking("cpu", "600m"), asking("cpu", "401m")).unwrap(),
+            rejection_reason(asking("cpu", "600m"), asking("cpu", "400m")),
+            None
+        );
+        assert_eq!(
+            rejection_reason(asking("cpu", "600m"), asking("cpu", "401m")).unwrap(),
             "OutOfcpu"
         );
         assert_eq!(
-            verdict(json!({}), asking("hugepages-2Mi", "2Mi")).unwrap(),
+            rejection_reason(json!({}), asking("hugepages-2Mi", "2Mi")).unwrap(),
             "OutOfhugepages-2Mi"
         );
-        assert_eq!(verdict(json!({}), asking("example.com/licence", "1")), None);
+        assert_eq!(
+            rejection_reason(json!({}), asking("example.com/licence", "1")),
+            None
+        );
     }
 
     #[test]
-    fn host_ports_clash_on_a_shared_address_and_protocol() {
+    fn host_ports_conflict_on_the_same_address_and_protocol() {
         let port = |address, protocol| json!({"ports": [{"hostPort": 80, "hostIP": address, "protocol": protocol}]});
         assert_eq!(
-            verdict(port("0.0.0.0", "TCP"), port("10.0.0.1", "TCP")).unwrap(),
+            rejection_reason(port("0.0.0.0", "TCP"), port("10.0.0.1", "TCP")).unwrap(),
             "NodePorts"
         );
         assert_eq!(
-            verdict(port("10.0.0.2", "TCP"), port("10.0.0.1", "TCP")),
+            rejection_reason(port("10.0.0.2", "TCP"), port("10.0.0.1", "TCP")),
             None
         );
-        assert_eq!(verdict(port("", "UDP"), port("", "TCP")), None);
+        assert_eq!(rejection_reason(port("", "UDP"), port("", "TCP")), None);
     }
 }

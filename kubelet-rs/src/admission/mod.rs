@@ -1,10 +1,11 @@
-//! Whether a new pod may run here. This is the only writer of what is allocated.
+//! Decides whether a new pod may run on this node, and keeps track of the resources allocated to each pod.
 
 mod fit;
 mod placement;
 mod preemption;
+mod pressure;
+mod rejection;
 mod resize;
-mod strain;
 mod support;
 
 use std::collections::HashMap;
@@ -15,7 +16,8 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use self::fit::Claim;
+use self::fit::Allocation;
+pub(crate) use self::rejection::Rejection;
 pub(crate) use self::support::unsupported;
 use crate::config::Config;
 use crate::machine::{Machine, Strain};
@@ -23,62 +25,54 @@ use crate::node::Facts;
 use crate::spec::PodExt;
 use crate::spec::demand::{self, Amounts, Qos};
 
-/// The scheduler may have seen a change to the Node a moment before we do.
-const SECOND_THOUGHTS: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Rejection {
-    pub(crate) reason: String,
-    pub(crate) message: String,
-}
+/// The scheduler may see a change to the Node a moment before the kubelet does, so a pod that does not fit is checked
+/// again after this delay.
+const REJECTION_DELAY: Duration = Duration::from_millis(500);
+/// No real total is negative, so the first one always counts as a change.
+const UNKNOWN_MILLICORES: i64 = -1;
 
 pub(crate) enum Decision {
     Admit,
     Reject(Rejection),
-    /// It asks for what is not built. If it failed for that, its controller would make new ones without end.
+    /// The pod uses a field that is not implemented, which the message names. It stays pending, because its
+    /// controller would replace a failed pod endlessly.
     Unsupported(String),
-    /// Stop the pods with these UIDs, and ask again.
+    /// Kill the pods with these UIDs, and try again.
     Preempt(Vec<String>),
     WaitForNode,
-    /// Ask again when a pod has stopped.
-    WaitForRoom,
-    AskAgainAt(Instant),
+    /// Try again when a terminating pod has released its resources.
+    WaitForResources,
+    RetryAt(Instant),
 }
 
 pub(crate) struct Admission {
     config: Arc<Config>,
     machine: Arc<Machine>,
-    strain: watch::Receiver<Strain>,
+    node_pressure: watch::Receiver<Strain>,
     is_standalone: bool,
-    /// By UID.
-    claims: HashMap<String, Claim>,
-    doubted_since: HashMap<String, Instant>,
+    /// By pod UID.
+    allocations: HashMap<String, Allocation>,
+    /// By pod UID, when a pod first failed to fit. See [`REJECTION_DELAY`].
+    first_failed_at: HashMap<String, Instant>,
+    /// The total CPU requests of Burstable pods, which sets the weight of their QoS cgroup.
     burstable_millicores: watch::Sender<i64>,
-}
-
-fn reject(reason: &str, message: impl Into<String>) -> Result<(), Rejection> {
-    Err(Rejection {
-        reason: reason.to_owned(),
-        message: message.into(),
-    })
 }
 
 impl Admission {
     pub(crate) fn new(
         config: Arc<Config>,
         machine: Arc<Machine>,
-        strain: watch::Receiver<Strain>,
+        node_pressure: watch::Receiver<Strain>,
         is_standalone: bool,
     ) -> Self {
-        let (claims, doubted_since) = Default::default();
         Self {
             config,
             machine,
-            strain,
+            node_pressure,
             is_standalone,
-            claims,
-            doubted_since,
-            burstable_millicores: watch::Sender::new(-1),
+            allocations: HashMap::new(),
+            first_failed_at: HashMap::new(),
+            burstable_millicores: watch::Sender::new(UNKNOWN_MILLICORES),
         }
     }
 
@@ -86,83 +80,86 @@ impl Admission {
         self.burstable_millicores.subscribe()
     }
 
-    /// `room_is_coming` says that a pod is stopping which the scheduler already counts as gone.
-    pub(crate) fn consider(
+    /// Checks a new pod, and allocates its resources if it is admitted. With `may_wait`, a pod that does not fit
+    /// waits for a terminating pod that the scheduler already counts as gone.
+    pub(crate) fn admit(
         &mut self,
         pod: &Arc<Pod>,
         node: Option<&Node>,
         facts: &Facts,
-        room_is_coming: bool,
+        may_wait: bool,
     ) -> Decision {
-        if let Some(problem) = unsupported(pod) {
-            return Decision::Unsupported(problem);
+        if let Some(message) = unsupported(pod) {
+            return Decision::Unsupported(message);
         }
-        let strain = *self.strain.borrow();
+        let node_pressure = *self.node_pressure.borrow();
         if let Err(rejection) = support::check(pod, &self.config, &self.machine, facts)
-            .and_then(|()| strain::check(pod, strain))
+            .and_then(|()| pressure::check(pod, node_pressure))
         {
             return Decision::Reject(rejection);
         }
-        // Static pods never wait for the API server, and go by the node as it would register.
-        let own = crate::node::initial_object(&self.config);
-        let Some(node) = node.or((pod.is_static() || self.is_standalone).then_some(&own)) else {
+        // Static pods never wait for the API server, so they are checked against the Node that the kubelet would
+        // register.
+        let initial_node = crate::node::initial_object(&self.config);
+        let Some(node) = node.or((pod.is_static() || self.is_standalone).then_some(&initial_node))
+        else {
             return Decision::WaitForNode;
         };
-        let (claim, allocatable) = (Claim::of(pod), self.allocatable(node));
-        let (room, placement) = (
-            fit::check(&claim, self.claims.values(), &allocatable),
-            placement::check(pod, node),
-        );
-        if room.is_err() && placement.is_ok() {
-            if room_is_coming {
-                return Decision::WaitForRoom;
-            } else if fit::check_ports(&claim, self.claims.values()).is_ok()
-                && let Some(victims) = preemption::victims(&claim, &self.claims, &allocatable)
+        let allocation = Allocation::of(pod);
+        let allocatable = self.allocatable(node);
+        let fit = fit::check(&allocation, self.allocations.values(), &allocatable);
+        let placement = placement::check(pod, node);
+        if fit.is_err() && placement.is_ok() {
+            if may_wait {
+                return Decision::WaitForResources;
+            }
+            if fit::check_ports(&allocation, self.allocations.values()).is_ok()
+                && let Some(victims) =
+                    preemption::victims(&allocation, &self.allocations, &allocatable)
             {
                 return Decision::Preempt(victims);
             }
         }
-        let outcome = room.and(placement);
-        let Err(rejection) = outcome else {
-            self.hold(pod);
+        let Err(rejection) = fit.and(placement) else {
+            self.set_allocation(pod);
             return Decision::Admit;
         };
-        let until = *self
-            .doubted_since
-            .entry(pod.pod_uid().to_owned())
-            .or_insert_with(Instant::now)
-            + SECOND_THOUGHTS;
-        if Instant::now() < until {
-            Decision::AskAgainAt(until)
+        let first_failure = self.first_failed_at.entry(pod.pod_uid().to_owned());
+        let reject_at = *first_failure.or_insert_with(Instant::now) + REJECTION_DELAY;
+        if Instant::now() < reject_at {
+            Decision::RetryAt(reject_at)
         } else {
             Decision::Reject(rejection)
         }
     }
 
-    /// Counts a pod that was admitted before, whatever has changed since.
+    /// Allocates the resources of a pod that the previous kubelet admitted, even if it no longer fits. Returns the pod
+    /// with those resources.
     pub(crate) fn readmit(&mut self, pod: &Arc<Pod>) -> Arc<Pod> {
-        let pod = resize::as_last_granted(pod);
+        let pod = resize::as_last_allocated(pod);
         if !pod.has_finished() {
-            self.hold(&pod);
+            self.set_allocation(&pod);
         }
         pod
     }
 
-    fn hold(&mut self, pod: &Arc<Pod>) {
-        self.claims.insert(pod.pod_uid().to_owned(), Claim::of(pod));
-        self.claims_changed();
+    fn set_allocation(&mut self, pod: &Arc<Pod>) {
+        self.allocations
+            .insert(pod.pod_uid().to_owned(), Allocation::of(pod));
+        self.update_burstable_millicores();
     }
 
     pub(crate) fn release(&mut self, uid: &str) {
-        self.claims.remove(uid);
-        self.claims_changed();
+        self.allocations.remove(uid);
+        self.update_burstable_millicores();
     }
 
-    pub(crate) fn forget_all_but(&mut self, is_wanted: impl Fn(&str) -> bool) {
-        self.doubted_since.retain(|uid, _| is_wanted(uid));
+    /// Forgets the failed attempts of pods that are no longer desired.
+    pub(crate) fn retain_candidates(&mut self, is_desired: impl Fn(&str) -> bool) {
+        self.first_failed_at.retain(|uid, _| is_desired(uid));
     }
 
-    /// Our own figures, and the extended resources that others have put in the Node.
+    /// The machine's allocatable resources, plus the extended resources in the Node's status.
     fn allocatable(&self, node: &Node) -> Amounts {
         let mut allocatable = demand::amounts(
             node.status
@@ -173,15 +170,18 @@ impl Admission {
         allocatable
     }
 
-    fn claims_changed(&self) {
+    fn update_burstable_millicores(&self) {
         let burstable = self
-            .claims
+            .allocations
             .values()
-            .filter(|claim| claim.qos == Qos::Burstable);
+            .filter(|allocation| allocation.qos == Qos::Burstable);
         let total = burstable
-            .filter_map(|claim| claim.requests.get("cpu").copied())
+            .filter_map(|allocation| allocation.requests.get("cpu").copied())
             .fold(0, i64::saturating_add);
-        self.burstable_millicores
-            .send_if_modified(|known| std::mem::replace(known, total) != total);
+        self.burstable_millicores.send_if_modified(|known| {
+            let has_changed = *known != total;
+            *known = total;
+            has_changed
+        });
     }
 }

@@ -1,9 +1,9 @@
-//! Whether a pod belongs on this node: its selector, its affinity and the node's taints.
+//! Checks a pod's node selector and node affinity, and the node's `NoExecute` taints.
 
 use k8s_openapi::api::core::v1::{Node, Pod, Taint, Toleration};
 use kube::ResourceExt;
 
-use super::{Rejection, reject};
+use super::rejection::{Rejection, reject};
 use crate::spec::{PodExt, selector};
 
 pub(super) fn check(pod: &Pod, node: &Node) -> Result<(), Rejection> {
@@ -15,10 +15,8 @@ pub(super) fn check(pod: &Pod, node: &Node) -> Result<(), Rejection> {
             .required_during_scheduling_ignored_during_execution
             .as_ref()
     });
-    let (name, labels) = (
-        node.metadata.name.as_deref().unwrap_or_default(),
-        node.labels(),
-    );
+    let name = node.metadata.name.as_deref().unwrap_or_default();
+    let labels = node.labels();
     let is_selected = spec
         .node_selector
         .iter()
@@ -34,8 +32,8 @@ pub(super) fn check(pod: &Pod, node: &Node) -> Result<(), Rejection> {
         .spec
         .iter()
         .flat_map(|spec| spec.taints.iter().flatten());
-    let mut evicting = taints.filter(|taint| taint.effect == "NoExecute" && !pod.is_static());
-    if evicting.any(|taint| !tolerates(pod, taint)) {
+    let mut no_execute = taints.filter(|taint| taint.effect == "NoExecute" && !pod.is_static());
+    if no_execute.any(|taint| !tolerates(pod, taint)) {
         return reject(
             "TaintToleration",
             "Predicate TaintToleration failed: node(s) had taints that the pod didn't tolerate",
@@ -53,15 +51,15 @@ pub(super) fn tolerates(pod: &Pod, taint: &Taint) -> bool {
              value,
              toleration_seconds: _,
          }| {
-            let any_or = |given: &Option<String>, actual: &str| {
+            let is_empty_or_equal = |given: &Option<String>, actual: &str| {
                 given
                     .as_deref()
                     .is_none_or(|given| given.is_empty() || given == actual)
             };
             let is_equal =
                 value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
-            any_or(effect, &taint.effect)
-                && any_or(key, &taint.key)
+            is_empty_or_equal(effect, &taint.effect)
+                && is_empty_or_equal(key, &taint.key)
                 && (operator.as_deref() == Some("Exists") || is_equal)
         },
     )
@@ -73,7 +71,7 @@ mod tests {
 
     use super::*;
 
-    fn verdict(spec: Value, taints: Value) -> Option<String> {
+    fn rejection_reason(spec: Value, taints: Value) -> Option<String> {
         let node = json!({"metadata": {"name": "n1", "labels": {"cores": "8"}}, "spec": {"taints": taints}});
         check(
             &from_value(json!({"spec": spec})).unwrap(),
@@ -86,9 +84,9 @@ mod tests {
     #[test]
     fn only_no_execute_taints_need_tolerating() {
         let taint = |effect| json!([{"key": "k", "value": "v", "effect": effect}]);
-        assert_eq!(verdict(json!({}), taint("NoSchedule")), None);
+        assert_eq!(rejection_reason(json!({}), taint("NoSchedule")), None);
         assert_eq!(
-            verdict(
+            rejection_reason(
                 json!({"tolerations": [{"key": "k", "value": "w"}]}),
                 taint("NoExecute")
             )
@@ -96,7 +94,7 @@ mod tests {
             "TaintToleration"
         );
         assert_eq!(
-            verdict(
+            rejection_reason(
                 json!({"tolerations": [{"operator": "Exists"}]}),
                 taint("NoExecute")
             ),

@@ -1,43 +1,52 @@
-//! Which pods make room for a critical one.
+//! Chooses the pods to preempt for a critical pod.
 
 use std::collections::HashMap;
 
-use super::fit::{self, Claim};
+use super::fit::{self, Allocation};
 use crate::spec::PodExt;
 use crate::spec::demand::{Amounts, Qos};
 
-/// The UIDs of pods without which the claim fits. As upstream's `getPodsToPreempt`: a class is touched only if all
-/// lower ones would not be enough, and within it those go that come nearest to what is lacking.
+/// Returns the UIDs of the pods that have to go for `allocation` to fit. As upstream's `getPodsToPreempt`: pods of a
+/// QoS class are taken only if all lower classes would not be enough, and within a class those that best match the
+/// shortfall.
 pub(super) fn victims(
-    claim: &Claim,
-    held: &HashMap<String, Claim>,
+    allocation: &Allocation,
+    allocated: &HashMap<String, Allocation>,
     allocatable: &Amounts,
 ) -> Option<Vec<String>> {
-    if !claim.pod.is_critical() || fit::check_resources(claim, held.values(), allocatable).is_ok() {
+    if !allocation.pod.is_critical()
+        || fit::check_resources(allocation, allocated.values(), allocatable).is_ok()
+    {
         return None;
     }
-    let priority = |claim: &Claim| claim.pod.pod_spec().priority;
-    let yields = |other: &Claim| {
+    let priority = |allocation: &Allocation| allocation.pod.pod_spec().priority;
+    let is_preemptible = |other: &Allocation| {
         !other.pod.is_critical()
             || priority(other)
-                .zip(priority(claim))
+                .zip(priority(allocation))
                 .is_some_and(|(theirs, ours)| theirs < ours)
     };
     let mut chosen: Vec<&String> = Vec::new();
     for class in [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort] {
-        let is_lower = |other: &Claim| other.qos > class && yields(other);
+        let is_lower = |other: &Allocation| other.qos > class && is_preemptible(other);
         loop {
-            let staying = held
+            let staying = allocated
                 .iter()
                 .filter(|(uid, other)| !chosen.contains(uid) && !is_lower(other));
-            let lacking = lack(claim, staying.clone().map(|(_, other)| other), allocatable);
-            if lacking.is_empty() {
+            let missing = shortfall(
+                allocation,
+                staying.clone().map(|(_, other)| other),
+                allocatable,
+            );
+            if missing.is_empty() {
                 break;
             }
-            let candidates = staying.filter(|(_, other)| other.qos == class && yields(other));
-            let size = |other: &Claim| ["memory", "cpu"].map(|resource| requested(other, resource));
+            let candidates =
+                staying.filter(|(_, other)| other.qos == class && is_preemptible(other));
+            let size =
+                |other: &Allocation| ["memory", "cpu"].map(|resource| requested(other, resource));
             let (uid, _) = candidates.min_by(|(one_uid, one), (other_uid, other)| {
-                let by_distance = distance(&lacking, one).total_cmp(&distance(&lacking, other));
+                let by_distance = distance(&missing, one).total_cmp(&distance(&missing, other));
                 by_distance.then((size(one), one_uid).cmp(&(size(other), other_uid)))
             })?;
             chosen.push(uid);
@@ -46,30 +55,34 @@ pub(super) fn victims(
     Some(chosen.into_iter().cloned().collect())
 }
 
-fn requested(claim: &Claim, resource: &str) -> i64 {
-    claim.requests.get(resource).copied().unwrap_or(0)
+fn requested(allocation: &Allocation, resource: &str) -> i64 {
+    allocation.requests.get(resource).copied().unwrap_or(0)
 }
 
-fn lack<'a>(
-    claim: &Claim,
-    held: impl Iterator<Item = &'a Claim> + Clone,
+fn shortfall<'a>(
+    allocation: &Allocation,
+    allocated: impl Iterator<Item = &'a Allocation> + Clone,
     allocatable: &Amounts,
 ) -> Amounts {
-    let lack_of = |(resource, wanted): (&String, &i64)| {
-        let used = held.clone().map(|other| requested(other, resource));
-        let lacking =
+    let shortfall_of = |(resource, wanted): (&String, &i64)| {
+        let used = allocated.clone().map(|other| requested(other, resource));
+        let missing =
             used.fold(*wanted, i64::saturating_add) - fit::capacity(allocatable, resource)?;
-        (*wanted > 0 && lacking > 0).then(|| (resource.clone(), lacking))
+        (*wanted > 0 && missing > 0).then(|| (resource.clone(), missing))
     };
-    claim.requests.iter().filter_map(lack_of).collect()
+    allocation
+        .requests
+        .iter()
+        .filter_map(shortfall_of)
+        .collect()
 }
 
-/// How much of what is lacking would still be lacking without this pod.
-fn distance(lacking: &Amounts, victim: &Claim) -> f64 {
+/// How much of the shortfall would remain without this pod, as a sum of squared fractions.
+fn distance(missing: &Amounts, victim: &Allocation) -> f64 {
     let share_left = |(resource, amount): (&String, &i64)| {
         (amount - requested(victim, resource)).max(0) as f64 / *amount as f64
     };
-    lacking.iter().map(|entry| share_left(entry).powi(2)).sum()
+    missing.iter().map(|entry| share_left(entry).powi(2)).sum()
 }
 
 #[cfg(test)]
@@ -81,52 +94,50 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_fewest_pods_of_the_lowest_class_go_and_only_for_a_critical_pod() {
-        let claim = |priority: i32, resources| {
-            Claim::of(&Arc::new(
+    fn only_a_critical_pod_preempts_and_it_takes_the_fewest_pods_of_the_lowest_class() {
+        let allocation = |priority: i32, resources| {
+            Allocation::of(&Arc::new(
                 from_value(json!({"spec": {"priority": priority, "containers": [{"resources": resources}]}})).unwrap(),
             ))
         };
-        let (all, asking) = (
-            json!({"cpu": "400m", "memory": "1"}),
-            |cpu| json!({"requests": {"cpu": cpu}}),
-        );
-        let held = [
+        let all = json!({"cpu": "400m", "memory": "1"});
+        let asking = |cpu| json!({"requests": {"cpu": cpu}});
+        let allocated = [
             ("guaranteed", json!({"requests": all, "limits": all})),
             ("burstable", asking("400m")),
             ("idle", json!({})),
         ];
-        let held = held
-            .map(|(uid, resources)| (uid.to_owned(), claim(0, resources)))
+        let allocated = allocated
+            .map(|(uid, resources)| (uid.to_owned(), allocation(0, resources)))
             .into();
         let allocatable = [("cpu", 1000), ("memory", 9), ("pods", 9)]
             .map(|(name, amount)| (name.to_owned(), amount))
             .into();
-        let victims = |priority, cpu| victims(&claim(priority, asking(cpu)), &held, &allocatable);
+        let victims =
+            |priority, cpu| victims(&allocation(priority, asking(cpu)), &allocated, &allocatable);
         assert_eq!(victims(2_000_000_000, "500m").unwrap(), ["burstable"]);
         assert_eq!(
             victims(2_000_000_000, "900m").unwrap(),
             ["guaranteed", "burstable"]
         );
-        assert_eq!(
-            (victims(2_000_000_000, "2"), victims(1000, "500m")),
-            (None, None)
-        );
+        assert_eq!(victims(2_000_000_000, "2"), None);
+        assert_eq!(victims(1000, "500m"), None);
     }
 
     #[test]
-    fn within_a_class_the_fewest_and_smallest_go() {
-        let claim = |priority: i32, memory: u32| {
+    fn within_a_class_the_fewest_and_smallest_pods_are_preempted() {
+        let allocation = |priority: i32, memory: u32| {
             let resources = json!({"requests": {"memory": memory.to_string()}});
             let pod =
                 json!({"spec": {"priority": priority, "containers": [{"resources": resources}]}});
-            Claim::of(&Arc::new(from_value(pod).unwrap()))
+            Allocation::of(&Arc::new(from_value(pod).unwrap()))
         };
-        let held = [("a", 80), ("b", 10), ("c", 5), ("d", 5)]
-            .map(|(uid, memory)| (uid.to_owned(), claim(0, memory)))
+        let allocated = [("a", 80), ("b", 10), ("c", 5), ("d", 5)]
+            .map(|(uid, memory)| (uid.to_owned(), allocation(0, memory)))
             .into();
         let allocatable = [("memory".to_owned(), 100), ("pods".to_owned(), 9)].into();
-        let victims = |memory| victims(&claim(2_000_000_000, memory), &held, &allocatable).unwrap();
+        let victims =
+            |memory| victims(&allocation(2_000_000_000, memory), &allocated, &allocatable).unwrap();
         assert_eq!(
             [victims(10), victims(3), victims(50)],
             [["b"], ["c"], ["a"]]

@@ -1,61 +1,71 @@
-//! Whether an admitted pod may have the resources that its spec now asks for.
+//! Decides whether an admitted pod may be resized to what its spec now asks for.
 
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
-use super::fit::{self, Claim};
-use super::{Admission, Rejection};
+use super::Admission;
+use super::fit::{self, Allocation};
+use super::rejection::Rejection;
 use crate::spec::{PodExt, is_mid_resize, with_resources};
 
 impl Admission {
-    /// The pod with the resources that it is granted, and why those are not what it asks for.
-    pub(crate) fn allocate(&mut self, wanted: &Arc<Pod>) -> (Arc<Pod>, Option<Rejection>) {
-        let uid = wanted.pod_uid();
-        let Some(granted) = self.claims.get(uid).map(|claim| claim.pod.clone()) else {
-            return (wanted.clone(), None);
+    /// Allocates the desired resources if they fit. Returns the pod with the resources that it then has, and why the
+    /// resize is pending if they do not fit.
+    pub(crate) fn allocate(&mut self, desired: &Arc<Pod>) -> (Arc<Pod>, Option<Rejection>) {
+        let uid = desired.pod_uid();
+        let Some(allocated) = self
+            .allocations
+            .get(uid)
+            .map(|allocation| allocation.pod.clone())
+        else {
+            return (desired.clone(), None);
         };
-        if Arc::ptr_eq(&granted, wanted) {
-            return (granted, None);
+        if Arc::ptr_eq(&allocated, desired) {
+            return (allocated, None);
         }
-        let is_unchanged = granted
+        let is_unchanged = allocated
             .declared_containers()
-            .map(|c| &c.resources)
-            .eq(wanted.declared_containers().map(|c| &c.resources));
-        let refusal = if is_unchanged {
+            .map(|container| &container.resources)
+            .eq(desired
+                .declared_containers()
+                .map(|container| &container.resources));
+        let rejection = if is_unchanged {
             None
         } else {
-            self.refusal(wanted)
+            self.check_resize(desired)
         };
-        let pod = match refusal {
-            None => wanted.clone(),
+        let pod = match rejection {
+            None => desired.clone(),
             Some(_) => {
-                let of = |container: &Container| {
-                    granted
+                let allocated_resources = |container: &Container| {
+                    allocated
                         .declared_containers()
                         .find(|old| old.name == container.name)?
                         .resources
                         .clone()
                 };
-                Some(with_resources(wanted, of))
-                    .filter(|pod| *pod != *granted)
-                    .map_or_else(|| granted.clone(), Arc::new)
+                Some(with_resources(desired, allocated_resources))
+                    .filter(|pod| *pod != *allocated)
+                    .map_or_else(|| allocated.clone(), Arc::new)
             }
         };
-        self.hold(&pod);
-        (pod, refusal)
+        self.set_allocation(&pod);
+        (pod, rejection)
     }
 
-    /// Only CPU and memory can change, so the machine's own figures decide.
-    fn refusal(&self, wanted: &Arc<Pod>) -> Option<Rejection> {
-        let (claim, allocatable) = (Claim::of(wanted), &self.machine.allocatable);
+    /// Only CPU and memory can be resized, so the Node's extended resources are not needed.
+    fn check_resize(&self, desired: &Arc<Pod>) -> Option<Rejection> {
+        let allocation = Allocation::of(desired);
+        let allocatable = &self.machine.allocatable;
         let others = self
-            .claims
+            .allocations
             .iter()
-            .filter(|(uid, _)| *uid != wanted.pod_uid())
-            .map(|(_, claim)| claim);
+            .filter(|(uid, _)| *uid != desired.pod_uid())
+            .map(|(_, allocation)| allocation);
         let exceeds_node = |name: &str| {
-            let (requested, capacity) = (claim.requests.get(name)?, allocatable.get(name)?);
+            let requested = allocation.requests.get(name)?;
+            let capacity = allocatable.get(name)?;
             (requested > capacity).then(|| Rejection {
                 reason: "Infeasible".to_owned(),
                 message: format!(
@@ -69,7 +79,7 @@ impl Admission {
             .find_map(exceeds_node)
             .or_else(|| {
                 let Rejection { message, .. } =
-                    fit::check_resources(&claim, others, allocatable).err()?;
+                    fit::check_resources(&allocation, others, allocatable).err()?;
                 Some(Rejection {
                     reason: "Deferred".to_owned(),
                     message,
@@ -78,9 +88,9 @@ impl Admission {
     }
 }
 
-/// The pod with what an earlier daemon had granted it, by its status.
-pub(super) fn as_last_granted(pod: &Arc<Pod>) -> Arc<Pod> {
-    let granted = |container: &Container| {
+/// The pod with the resources that the previous kubelet allocated, as its status shows them.
+pub(super) fn as_last_allocated(pod: &Arc<Pod>) -> Arc<Pod> {
+    let allocated = |container: &Container| {
         let status = pod.container_status(&container.name)?;
         Some(ResourceRequirements {
             requests: status.allocated_resources.clone(),
@@ -89,7 +99,7 @@ pub(super) fn as_last_granted(pod: &Arc<Pod>) -> Arc<Pod> {
     };
     if is_mid_resize(pod) {
         Arc::new(with_resources(pod, |container| {
-            granted(container).or(container.resources.clone())
+            allocated(container).or(container.resources.clone())
         }))
     } else {
         pod.clone()

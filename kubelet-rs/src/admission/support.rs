@@ -1,8 +1,8 @@
-//! Whether this node can do, and allows, all that a pod asks for. A pod is never run without a part of its spec.
+//! Checks that the node supports and allows everything that a pod asks for. No part of a spec is silently ignored.
 
 use k8s_openapi::api::core::v1::{Container, Pod};
 
-use super::{Rejection, reject};
+use super::rejection::{Rejection, reject};
 use crate::config::Config;
 use crate::machine::Machine;
 use crate::node::Facts;
@@ -22,7 +22,7 @@ const SAFE_SYSCTLS: [&str; 12] = [
     "net.ipv4.tcp_syncookies",
     "net.ipv4.tcp_wmem",
 ];
-const IPC_SYSCTLS: [&str; 4] = ["kernel.shm", "kernel.msg", "kernel.sem", "fs.mqueue."];
+const IPC_SYSCTL_PREFIXES: [&str; 4] = ["kernel.shm", "kernel.msg", "kernel.sem", "fs.mqueue."];
 
 pub(super) fn check(
     pod: &Pod,
@@ -80,7 +80,8 @@ pub(super) fn check(
     Ok(())
 }
 
-/// Names a field that kubelet-rs does not implement. All but resource claims and some volumes are behind alpha gates.
+/// Returns a message that names a field of the pod that kubelet-rs does not implement. Apart from resource claims and
+/// some volume types, all such fields are behind alpha feature gates.
 pub(crate) fn unsupported(pod: &Pod) -> Option<String> {
     let spec = pod.pod_spec();
     let ephemeral: Vec<_> = spec
@@ -89,20 +90,18 @@ pub(crate) fn unsupported(pod: &Pod) -> Option<String> {
         .flatten()
         .map(plain_container)
         .collect();
-    let lists = [
-        ("initContainers", pod.init_containers()),
-        ("containers", &spec.containers),
-        ("ephemeralContainers", &ephemeral),
-    ];
-    let in_container = lists.into_iter().find_map(|(list, containers)| {
-        let found = |(index, container)| {
-            Some(format!(
-                "{list}[{index}].{}",
-                unsupported_in(container, list == "initContainers")?
-            ))
-        };
-        containers.iter().enumerate().find_map(found)
-    });
+    let first_in = |list: &str, containers: &[Container], is_init| {
+        containers
+            .iter()
+            .enumerate()
+            .find_map(|(index, container)| {
+                let field = unsupported_in(container, is_init)?;
+                Some(format!("{list}[{index}].{field}"))
+            })
+    };
+    let in_container = first_in("initContainers", pod.init_containers(), true)
+        .or_else(|| first_in("containers", &spec.containers, false))
+        .or_else(|| first_in("ephemeralContainers", &ephemeral, false));
     let field = match spec {
         _ if spec.resource_claims.iter().flatten().next().is_some() => {
             Some("resourceClaims".to_owned())
@@ -157,18 +156,18 @@ fn unsupported_in(container: &Container, is_init: bool) -> Option<&'static str> 
 }
 
 fn needs_apparmor(pod: &Pod) -> bool {
-    let shared = pod
+    let pod_profile = pod
         .pod_spec()
         .security_context
         .iter()
         .map(|context| &context.app_armor_profile);
-    let own = pod
+    let container_profiles = pod
         .declared_containers()
         .flat_map(|container| &container.security_context)
         .map(|context| &context.app_armor_profile);
     let mut annotations = pod.metadata.annotations.iter().flatten();
-    shared
-        .chain(own)
+    pod_profile
+        .chain(container_profiles)
         .flatten()
         .any(|profile| profile.type_ != "Unconfined")
         || annotations.any(|(key, value)| {
@@ -184,10 +183,10 @@ fn check_sysctl(name: &str, pod: &Pod, allowed_unsafe: &[String]) -> Result<(), 
             .strip_suffix('*')
             .map_or(pattern == name, |prefix| name.starts_with(prefix))
     };
-    let (is_network, is_ipc) = (
-        name.starts_with("net."),
-        IPC_SYSCTLS.iter().any(|prefix| name.starts_with(prefix)),
-    );
+    let is_network = name.starts_with("net.");
+    let is_ipc = IPC_SYSCTL_PREFIXES
+        .iter()
+        .any(|prefix| name.starts_with(prefix));
     let problem = if !(is_network || is_ipc)
         || !(SAFE_SYSCTLS.contains(&name) || allowed_unsafe.iter().any(allows))
     {
@@ -212,7 +211,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_refusal_names_the_field() {
+    fn the_message_names_the_unsupported_field() {
         let pod = |spec| from_value::<Pod>(json!({"spec": spec})).unwrap();
         let second = pod(json!({"containers": [{}, {"lifecycle": {"stopSignal": "SIGINT"}}]}));
         assert!(

@@ -1,27 +1,29 @@
-//! Which pods a node under strain still takes.
+//! Rejects pods while the node is under memory, disk or PID pressure, or is shutting down.
 
 use k8s_openapi::api::core::v1::{Pod, Taint};
 
-use super::{Rejection, placement, reject};
+use super::placement;
+use super::rejection::{Rejection, reject};
 use crate::machine::{Pressure, Strain};
 use crate::spec::PodExt;
 use crate::spec::demand::{self, Qos};
 
-pub(super) fn check(pod: &Pod, strain: Strain) -> Result<(), Rejection> {
-    if strain.is_shutting_down {
+pub(super) fn check(pod: &Pod, node_pressure: Strain) -> Result<(), Rejection> {
+    if node_pressure.is_shutting_down {
         return reject(
             "NodeShutdown",
             "Pod was rejected as the node is shutting down.",
         );
     }
-    let Pressure { memory, disk, pids } = strain.pressure;
+    let Pressure { memory, disk, pids } = node_pressure.pressure;
     let taint = Taint {
         key: "node.kubernetes.io/memory-pressure".to_owned(),
         effect: "NoSchedule".to_owned(),
         ..Default::default()
     };
-    let minds_memory = || demand::qos(pod) == Qos::BestEffort && !placement::tolerates(pod, &taint);
-    if pod.is_critical() || !(disk || pids || (memory && minds_memory())) {
+    let is_unfit_for_memory_pressure =
+        || demand::qos(pod) == Qos::BestEffort && !placement::tolerates(pod, &taint);
+    if pod.is_critical() || !(disk || pids || (memory && is_unfit_for_memory_pressure())) {
         return Ok(());
     }
     let conditions = [
@@ -31,7 +33,7 @@ pub(super) fn check(pod: &Pod, strain: Strain) -> Result<(), Rejection> {
     ];
     let names: Vec<_> = conditions
         .into_iter()
-        .filter(|(holds, _)| *holds)
+        .filter(|(is_set, _)| *is_set)
         .map(|(_, name)| name)
         .collect();
     reject(
@@ -47,12 +49,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn memory_pressure_keeps_out_best_effort_pods_and_disk_pressure_all_but_critical_ones() {
+    fn memory_pressure_rejects_best_effort_pods_and_disk_pressure_all_but_critical_ones() {
         let burstable = json!({"containers": [{"resources": {"requests": {"cpu": "1"}}}]});
         let pods = [json!({}), burstable, json!({"priority": 2_000_000_000})]
             .map(|spec| from_value::<Pod>(json!({"spec": spec})).unwrap());
         let admitted = |memory, disk| {
-            let strain = Strain {
+            let node_pressure = Strain {
                 pressure: Pressure {
                     memory,
                     disk,
@@ -60,7 +62,7 @@ mod tests {
                 },
                 is_shutting_down: false,
             };
-            pods.each_ref().map(|pod| check(pod, strain).is_ok())
+            pods.each_ref().map(|pod| check(pod, node_pressure).is_ok())
         };
         assert_eq!(admitted(true, false), [false, true, true]);
         assert_eq!(admitted(false, true), [false, false, true]);
