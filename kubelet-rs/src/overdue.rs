@@ -1,14 +1,14 @@
-//! Keeps work that has no time limit from waiting unseen.
+//! Periodic warnings about slow work that has no timeout, so that it does not hang unnoticed.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use component::GoDuration;
 
-const FIRST_REMINDER: Duration = Duration::from_secs(30);
-const REMINDER_PERIOD: Duration = Duration::from_secs(120);
+const FIRST_REMINDER_DELAY: Duration = Duration::from_secs(30);
+const REMINDER_INTERVAL: Duration = Duration::from_secs(120);
 
-/// Runs `work` to its end. While that is overdue, `remind` is called now and then with the time that it has taken.
+/// Runs `work` to its end. If it is slow, `remind` is called periodically with the elapsed time.
 pub(crate) async fn with_reminders<F: Future>(work: F, remind: impl Fn(GoDuration)) -> F::Output {
     tokio::select! {
         biased;
@@ -18,12 +18,13 @@ pub(crate) async fn with_reminders<F: Future>(work: F, remind: impl Fn(GoDuratio
 }
 
 async fn keep_reminding(remind: impl Fn(GoDuration)) -> Infallible {
-    let (mut pause, mut total) = (FIRST_REMINDER, Duration::ZERO);
+    let mut delay = FIRST_REMINDER_DELAY;
+    let mut elapsed = Duration::ZERO;
     loop {
-        tokio::time::sleep(pause).await;
-        total += pause;
-        remind(GoDuration(total));
-        pause = REMINDER_PERIOD;
+        tokio::time::sleep(delay).await;
+        elapsed += delay;
+        remind(GoDuration(elapsed));
+        delay = REMINDER_INTERVAL;
     }
 }
 
@@ -32,7 +33,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn reminders_come_after_half_a_minute_and_then_every_two() {
+    async fn reminders_come_after_thirty_seconds_and_then_every_two_minutes() {
         let times = std::cell::RefCell::new(Vec::new());
         let work = tokio::time::sleep(Duration::from_secs(300));
         with_reminders(work, |time| times.borrow_mut().push(time.to_string())).await;

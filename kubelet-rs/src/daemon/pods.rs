@@ -1,4 +1,5 @@
-//! Connects the parts that run pods. They reach the world only through [`Edges`] and the configured folders.
+//! Wires up the parts that run pods. They reach the outside world only through [`Edges`] and the configured
+//! directories, so the simulation can replace all of it.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -29,6 +30,9 @@ use crate::sources::services::Services;
 use crate::volumes::{self, Volumes};
 use crate::{node, sources};
 
+const MILLICORES_PER_CORE: i64 = 1000;
+
+/// Everything outside the process that the pods' tasks depend on.
 pub(crate) struct Edges {
     pub(crate) tasks: Tasks,
     pub(crate) config: Arc<Config>,
@@ -48,7 +52,7 @@ pub(crate) struct Edges {
 pub(crate) struct Pods {
     /// To be spawned as [`pod::SYNC_LOOP`].
     pub(crate) supervisor: BoxFuture<'static, ()>,
-    /// The pods of the API, and of the manifests.
+    /// The API server's pods and the static pods.
     pub(super) sources: [watch::Receiver<PodSet>; 2],
     pub(crate) context: Arc<pod::Context>,
     pub(super) node_object: watch::Receiver<Option<Arc<Node>>>,
@@ -81,7 +85,7 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
     let cgroups =
         Cgroups::create_tiers(config.clone(), machine.clone(), driver, cgroup_tree).await?;
     let runtime::Watch {
-        news: runtime_news,
+        news: runtime_events,
         mut first_inventory,
         problem: listing_problem,
     } = runtime::watch(&tasks, runtime.clone()).await;
@@ -127,18 +131,18 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
             .clone()
             .follow_burstable_requests(admission.burstable_millicores()),
     );
-    let originals = watch::Sender::default();
+    let mirrored_pods = watch::Sender::default();
     tasks.spawn(
         "mirror-pods",
         sources::mirror::keep(
             connection.clone(),
-            originals.subscribe(),
+            mirrored_pods.subscribe(),
             api_pods.clone(),
             node_object.clone(),
         ),
     );
 
-    let cores = usize::try_from(machine.capacity["cpu"] / 1000)?;
+    let cores = usize::try_from(machine.capacity["cpu"] / MILLICORES_PER_CORE)?;
     let context = Arc::new(pod::Context {
         tasks: tasks.clone(),
         config: config.clone(),
@@ -156,40 +160,49 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
         volumes,
         cgroups,
         devices,
-        sandbox_turns: pod::Turns::for_cores(cores),
+        sandbox_limiter: pod::SandboxLimiter::for_cores(cores),
     });
-    let (orders, orders_given) = Orders::channel(context.registry.clone());
-    let (manifests, static_pods) = watch::channel(PodSet::default());
+    let (orders, kill_requests) = Orders::channel(context.registry.clone());
+    let (static_pods_sender, static_pods) = watch::channel(PodSet::default());
     let sources = [api_pods.clone(), static_pods.clone()];
-    let (own_context, node) = (context.clone(), node_object.clone());
+    let supervisor_context = context.clone();
+    let node = node_object.clone();
     let heartbeat = tasks.heartbeat(pod::SYNC_LOOP, STALL_LIMIT);
-    // No pod can be told from a new one before the runtime has been listed.
+    // The supervisor cannot tell running pods from new ones until the runtime has been listed.
     let supervisor = async move {
         let listed = async {
             let listed = first_inventory.wait_for(Option::is_some).await;
             listed.ok()?.as_deref().cloned()
         };
-        let announcing = async {
+        let first_listing = async {
             tokio::select! {
                 biased;
                 inventory = listed => inventory,
-                never = pod::announce_new_pods(&own_context, api_pods.clone()) => match never {},
+                never = pod::report_waiting_for_runtime(&supervisor_context, api_pods.clone()) => match never {},
             }
         };
-        let Some(inventory) = heartbeat.wait(announcing).await else {
+        let Some(inventory) = heartbeat.wait(first_listing).await else {
             return;
         };
+        // Frees the channel's copy of the inventory.
         drop(first_inventory);
-        sources::static_pods::watch_pods(&tasks, config, &files, inventory.clone(), manifests);
-        let inputs = pod::Inputs {
+        sources::static_pods::watch_pods(
+            &tasks,
+            config,
+            &files,
+            inventory.clone(),
+            static_pods_sender,
+        )
+        .await;
+        let inputs = pod::SupervisorInputs {
             api_pods,
             static_pods,
             node,
             inventory,
-            runtime_news,
-            orders: orders_given,
+            runtime_events,
+            kill_requests,
         };
-        let supervisor = Supervisor::new(own_context, inputs, admission, originals);
+        let supervisor = Supervisor::new(supervisor_context, inputs, admission, mirrored_pods);
         supervisor.run(heartbeat).await;
     };
     Ok(Pods {

@@ -1,156 +1,179 @@
-//! Why a pod is not ready, in a sentence.
+//! Explains in one sentence why a pod is not ready.
 
-use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod};
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodStatus};
 
 use crate::events::Entry;
+use crate::pod::{ConditionType, EventReason, PodPhase, TerminatedReason, WaitingReason};
 use crate::registry::Snapshot;
 use crate::spec::{PodExt, container_statuses};
 
-/// None if it is ready, or has succeeded. `volume` says which volume is not mounted yet.
-pub(super) fn trouble(
+/// Returns `None` if the pod is ready or has succeeded. `pending_volume` describes a volume that is not mounted yet.
+pub(super) fn diagnose(
     snapshot: &Snapshot,
     journal: &[Entry],
-    volume: Option<String>,
+    pending_volume: Option<String>,
 ) -> Option<String> {
     let pod = &*snapshot.pod;
     let status = pod.pod_status();
-    let lacking = |kind: &str| {
-        status
-            .conditions
-            .iter()
-            .flatten()
-            .find(|one| one.type_ == kind && one.status != "True")
-    };
-    let last = |reasons: &[&str]| {
-        journal
-            .iter()
-            .rfind(|entry| reasons.contains(&&*entry.reason))
-            .map(|entry| entry.message.clone())
+    let last_message = |reasons: &[EventReason]| {
+        let entry = journal.iter().rfind(|entry| has_reason(entry, reasons))?;
+        Some(entry.message.clone())
     };
     if pod.metadata.deletion_timestamp.is_some() || snapshot.is_removed {
-        let step = last(&[
-            "Killing",
-            "FailedKillPod",
-            "FailedPreStopHook",
-            "FailedUnmount",
+        let step = last_message(&[
+            EventReason::Killing,
+            EventReason::FailedKillPod,
+            EventReason::FailedPreStopHook,
+            EventReason::FailedUnmount,
         ]);
         return Some(format!(
             "it is being deleted{}",
-            after(": ", step.as_deref())
+            suffix(": ", step.as_deref())
         ));
-    } else if pod.has_finished() {
-        let failed = container_statuses(status)
-            .find_map(|own| Some((own, ended(own).filter(|end| end.exit_code != 0)?)));
-        let cause = status
-            .message
-            .clone()
-            .or(failed.map(|(own, end)| format!("container {} {}", own.name, exit(end))));
-        return (status.phase.as_deref() == Some("Failed"))
-            .then(|| format!("it has failed{}", after(": ", cause.as_deref())));
-    } else if status.start_time.is_none() {
+    }
+    match PodPhase::of(status) {
+        Some(PodPhase::Succeeded) => return None,
+        Some(PodPhase::Failed) => {
+            let cause = failure_cause(status);
+            return Some(format!("it has failed{}", suffix(": ", cause.as_deref())));
+        }
+        Some(PodPhase::Pending | PodPhase::Running) | None => {}
+    }
+    if status.start_time.is_none() {
         return Some(format!(
             "it waits{}",
-            after(": ", status.message.as_deref())
+            suffix(": ", status.message.as_deref())
         ));
     }
-    let not_ready = lacking("Ready")?;
-    if lacking("PodReadyToStartContainers").is_some() {
-        let cause = volume.or(last(&["FailedCreatePodSandBox", "NetworkNotReady"]));
+    let unmet = |kind: ConditionType| {
+        kind.find_in(status)
+            .filter(|condition| condition.status != "True")
+    };
+    let not_ready = unmet(ConditionType::Ready)?;
+    if unmet(ConditionType::PodReadyToStartContainers).is_some() {
+        let sandbox_failures = [
+            EventReason::FailedCreatePodSandBox,
+            EventReason::NetworkNotReady,
+        ];
+        let cause = pending_volume.or(last_message(&sandbox_failures));
         return Some(cause.unwrap_or_else(|| "its sandbox is being created".to_owned()));
     }
-    let lists = status
+    let container_cause = status
         .init_container_statuses
         .iter()
-        .chain(&status.container_statuses);
-    let causes: Vec<_> = lists
+        .chain(&status.container_statuses)
         .flatten()
-        .filter(|own| !own.ready)
-        .map(|own| of_container(pod, own, journal))
-        .collect();
-    // Containers that only wait for their turn say nothing of the cause.
-    let cause = causes.into_iter().flatten().next().or(volume);
-    Some(cause.or(not_ready.message.clone()).unwrap_or_default())
+        .filter(|container| !container.ready)
+        .find_map(|container| diagnose_container(pod, container, journal));
+    let cause = container_cause
+        .or(pending_volume)
+        .or(not_ready.message.clone());
+    Some(cause.unwrap_or_default())
 }
 
-fn of_container(pod: &Pod, status: &ContainerStatus, journal: &[Entry]) -> Option<String> {
-    let (name, state) = (&status.name, status.state.as_ref()?);
-    let own = journal
+fn failure_cause(status: &PodStatus) -> Option<String> {
+    let failed_container = |container: &ContainerStatus| {
+        let exit = terminated(container).filter(|exit| exit.exit_code != 0)?;
+        Some(format!(
+            "container {} {}",
+            container.name,
+            describe_exit(exit)
+        ))
+    };
+    status
+        .message
+        .clone()
+        .or_else(|| container_statuses(status).find_map(failed_container))
+}
+
+/// Returns `None` for a container that only waits for the containers before it.
+fn diagnose_container(pod: &Pod, status: &ContainerStatus, journal: &[Entry]) -> Option<String> {
+    let name = &status.name;
+    let state = status.state.as_ref()?;
+    let mut newest_first = journal
         .iter()
+        .rev()
         .filter(|entry| entry.container.as_ref() == Some(name));
     let last_exit = status
         .last_state
         .as_ref()
         .and_then(|state| state.terminated.as_ref());
-    let cause = match (
-        state
-            .waiting
-            .as_ref()
-            .map(|waiting| (waiting.reason.as_deref(), &waiting.message)),
-        last_exit,
-    ) {
-        (Some((Some("CrashLoopBackOff"), _)), Some(end)) => {
-            let killer = own
-                .clone()
-                .rfind(|entry| ["Unhealthy", "FailedPostStartHook"].contains(&&*entry.reason));
-            format!(
-                "{}, and is backing off{}",
-                exit(end),
-                after("; earlier: ", killer.map(|entry| &*entry.message))
-            )
+    let cause = if let Some(last_exit) = last_exit
+        && WaitingReason::of(status) == Some(WaitingReason::CrashLoopBackOff)
+    {
+        let kill_reasons = [EventReason::Unhealthy, EventReason::FailedPostStartHook];
+        let kill = newest_first.find(|entry| has_reason(entry, &kill_reasons));
+        let earlier = suffix("; earlier: ", kill.map(|entry| &*entry.message));
+        format!("{}, and is backing off{earlier}", describe_exit(last_exit))
+    } else if let Some(waiting) = &state.waiting {
+        match &waiting.message {
+            Some(message) => format!("cannot start: {message}"),
+            None => describe_start(newest_first.next()?),
         }
-        (Some((_, Some(message))), _) => format!("cannot start: {message}"),
-        (Some(_), _) => match own.clone().next_back()? {
-            step if step.reason == "Started" => "is in its postStart hook".to_owned(),
-            step => format!("is starting: {}", step.message),
-        },
-        (None, _) if state.running.is_some() => {
-            let this_run = own.rev().take_while(|entry| entry.reason != "Started");
-            match this_run
-                .into_iter()
-                .find(|entry| entry.reason == "Unhealthy")
-            {
-                Some(failure) => format!("is not ready: {}", failure.message),
-                None if pod
-                    .init_containers()
-                    .iter()
-                    .any(|init| init.name == *name && init.restart_policy.is_none()) =>
-                {
-                    "is an init container that has not finished".to_owned()
-                }
-                None => "has not passed its probes yet".to_owned(),
+    } else if state.running.is_some() {
+        let mut since_start =
+            newest_first.take_while(|entry| !has_reason(entry, &[EventReason::Started]));
+        match since_start.find(|entry| has_reason(entry, &[EventReason::Unhealthy])) {
+            Some(failure) => format!("is not ready: {}", failure.message),
+            None if is_init_container(pod, name) => {
+                "is an init container that has not finished".to_owned()
             }
+            None => "has not passed its probes yet".to_owned(),
         }
-        (None, _) => exit(ended(status)?),
+    } else {
+        describe_exit(terminated(status)?)
     };
     Some(format!("container {name} {cause}"))
 }
 
+/// The container's state in one word, as `kubectl get pods` shows it.
 pub(super) fn container_state(status: &ContainerStatus) -> String {
     let waiting = status
         .state
         .as_ref()
         .and_then(|state| state.waiting.as_ref()?.reason.clone());
     waiting
-        .or(ended(status).and_then(|end| end.reason.clone()))
+        .or(terminated(status).and_then(|exit| exit.reason.clone()))
         .unwrap_or_else(|| "Running".to_owned())
 }
 
-fn ended(status: &ContainerStatus) -> Option<&ContainerStateTerminated> {
+fn has_reason(entry: &Entry, reasons: &[EventReason]) -> bool {
+    EventReason::parse(&entry.reason).is_some_and(|reason| reasons.contains(&reason))
+}
+
+/// False for a sidecar.
+fn is_init_container(pod: &Pod, name: &str) -> bool {
+    let mut inits = pod.init_containers().iter();
+    inits.any(|init| init.name == name && init.restart_policy.is_none())
+}
+
+fn terminated(status: &ContainerStatus) -> Option<&ContainerStateTerminated> {
     status.state.as_ref()?.terminated.as_ref()
 }
 
-fn exit(end: &ContainerStateTerminated) -> String {
-    match end.reason.as_deref() {
-        Some("OOMKilled") => "was killed for going over its memory limit".to_owned(),
+fn describe_start(last_step: &Entry) -> String {
+    if has_reason(last_step, &[EventReason::Started]) {
+        "is in its postStart hook".to_owned()
+    } else {
+        format!("is starting: {}", last_step.message)
+    }
+}
+
+fn describe_exit(exit: &ContainerStateTerminated) -> String {
+    match exit.reason.as_deref().and_then(TerminatedReason::parse) {
+        Some(TerminatedReason::OOMKilled) => {
+            "was killed for going over its memory limit".to_owned()
+        }
         _ => format!(
             "exited with code {}{}",
-            end.exit_code,
-            after(": ", end.message.as_deref())
+            exit.exit_code,
+            suffix(": ", exit.message.as_deref())
         ),
     }
 }
 
-fn after(joint: &str, text: Option<&str>) -> String {
-    text.map(|text| format!("{joint}{}", text.trim()))
+/// Returns the separator and the text, or nothing if there is no text.
+fn suffix(separator: &str, text: Option<&str>) -> String {
+    text.map(|text| format!("{separator}{}", text.trim()))
         .unwrap_or_default()
 }

@@ -1,20 +1,29 @@
-//! The daemon's answers to `pods` and `explain`.
+//! Answers the `kubelet pods` and `kubelet explain` commands on the operator's socket.
 
 mod diagnosis;
 
 use std::time::Duration;
 
 use component::GoDuration;
-use component::console::{Answer, Question};
+use component::console::{Question, UnknownTopic};
 use component::report::{Report, Table};
 use jiff::Timestamp;
 
 use crate::events::Recorder;
+use crate::pod::{ConditionType, PodPhase};
 use crate::registry::{Registry, Snapshot};
 use crate::spec::{PodExt, container_statuses};
 use crate::volumes::Volumes;
 
 pub(crate) const CONSOLE: &str = "/run/kubelet-rs/console.sock";
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("this node has no pod {namespace}/{name}")]
+    PodNotFound { namespace: String, name: String },
+    #[error(transparent)]
+    UnknownTopic(#[from] UnknownTopic),
+}
 
 #[derive(Clone)]
 pub(crate) struct Explainer {
@@ -24,23 +33,26 @@ pub(crate) struct Explainer {
 }
 
 impl Explainer {
-    pub(crate) fn answer(&self, Question { topic, subject }: &Question) -> Answer {
+    pub(crate) fn answer(&self, Question { topic, subject }: &Question) -> Result<Report, Error> {
         match topic.as_str() {
             "pods" => Ok(self.list()),
             "explain" => {
                 let (namespace, name) = subject.split_once('/').unwrap_or(("default", subject));
                 let found = self.pods.by_name(namespace, name);
-                let snapshot =
-                    found.ok_or_else(|| format!("this node has no pod {namespace}/{name}"))?;
+                let snapshot = found.ok_or_else(|| Error::PodNotFound {
+                    namespace: namespace.to_owned(),
+                    name: name.to_owned(),
+                })?;
                 Ok(self.explain(&snapshot))
             }
-            _ => component::console::unknown(topic),
+            _ => Err(UnknownTopic(topic.clone()).into()),
         }
     }
 
-    fn trouble(&self, snapshot: &Snapshot) -> Option<String> {
+    /// Why the pod is not ready, or `None` if it is ready or has succeeded.
+    fn diagnose(&self, snapshot: &Snapshot) -> Option<String> {
         let uid = snapshot.pod.pod_uid();
-        let trouble = diagnosis::trouble(
+        let problem = diagnosis::diagnose(
             snapshot,
             &self.recorder.journal.of(uid),
             self.volumes.waiting_for(uid),
@@ -48,39 +60,36 @@ impl Explainer {
         Some(
             match snapshot.next_try.filter(|due| *due > Timestamp::now()) {
                 Some(due) => format!(
-                    "{trouble}; the next try is in {}",
-                    span(Timestamp::now(), due)
+                    "{problem}; the next try is in {}",
+                    format_interval(Timestamp::now(), due)
                 ),
-                None => trouble,
+                None => problem,
             },
         )
     }
 
     fn list(&self) -> Report {
         let row = |snapshot: &Snapshot| {
-            let (pod, trouble) = (&snapshot.pod, self.trouble(snapshot));
-            let ready = pod
-                .pod_status()
-                .conditions
-                .iter()
-                .flatten()
-                .find(|condition| condition.type_ == "Ready");
+            let pod = &snapshot.pod;
+            let problem = self.diagnose(snapshot);
+            let status = pod.pod_status();
+            let ready = ConditionType::Ready.find_in(status);
             let since = ready
                 .and_then(|ready| ready.last_transition_time.as_ref())
-                .or(pod.pod_status().start_time.as_ref());
-            let state = match pod.pod_status().phase.as_deref() {
+                .or(status.start_time.as_ref());
+            let state = match PodPhase::of(status) {
                 _ if pod.metadata.deletion_timestamp.is_some() => "Terminating",
-                Some("Running") if trouble.is_none() => "Ready",
-                phase => phase.unwrap_or_default(),
+                Some(PodPhase::Running) if problem.is_none() => "Ready",
+                _ => status.phase.as_deref().unwrap_or_default(),
             };
             let since = since
-                .map(|time| span(time.0, Timestamp::now()))
+                .map(|time| format_interval(time.0, Timestamp::now()))
                 .unwrap_or_default();
             [
                 pod.full_name(),
                 state.to_owned(),
                 since,
-                trouble.unwrap_or_default(),
+                problem.unwrap_or_default(),
             ]
         };
         let mut rows: Vec<_> = self
@@ -90,23 +99,24 @@ impl Explainer {
             .map(|snapshot| row(snapshot))
             .collect();
         rows.sort();
-        let troubled = rows
+        let with_problems = rows
             .iter()
-            .filter(|[.., trouble]| !trouble.is_empty())
+            .filter(|[.., problem]| !problem.is_empty())
             .count();
         let summary = format!(
-            "{troubled} of {} pods are waiting or have failed.",
+            "{with_problems} of {} pods are waiting or have failed.",
             rows.len()
         );
         Report {
-            is_well: troubled == 0,
+            is_well: with_problems == 0,
             summary,
             tables: vec![Table::new("pods", ["pod", "state", "for", "cause"], rows)],
         }
     }
 
     fn explain(&self, snapshot: &Snapshot) -> Report {
-        let (pod, trouble) = (&snapshot.pod, self.trouble(snapshot));
+        let pod = &snapshot.pod;
+        let problem = self.diagnose(snapshot);
         let containers = container_statuses(pod.pod_status()).map(|status| {
             [
                 status.name.clone(),
@@ -124,17 +134,17 @@ impl Explainer {
                 entry.message,
             ]
         });
-        let verdict = if pod.has_finished() {
+        let no_problem = if pod.has_finished() {
             "it has succeeded"
         } else {
             "it is ready"
         };
         Report {
-            is_well: trouble.is_none(),
+            is_well: problem.is_none(),
             summary: format!(
                 "{}: {}",
                 pod.full_name(),
-                trouble.as_deref().unwrap_or(verdict)
+                problem.as_deref().unwrap_or(no_problem)
             ),
             tables: vec![
                 Table::new(
@@ -148,7 +158,7 @@ impl Explainer {
     }
 }
 
-fn span(from: Timestamp, to: Timestamp) -> String {
+fn format_interval(from: Timestamp, to: Timestamp) -> String {
     GoDuration(Duration::from_secs(
         to.duration_since(from).as_secs().max(0).unsigned_abs(),
     ))

@@ -1,4 +1,4 @@
-//! The node's shared parts that a pod's task calls on. Each has an owner of its own; these are only handles.
+//! Handles to the parts of the node that all pods' tasks share. Each part has an owner of its own.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use component::{Connection, Tasks};
 use tokio::sync::watch;
 
-use super::Turns;
+use super::sandbox_limiter::SandboxLimiter;
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::devices::Devices;
@@ -26,7 +26,7 @@ pub(crate) struct Context {
     pub(crate) config: Arc<Config>,
     pub(crate) machine: Arc<Machine>,
     pub(crate) clock: Clock,
-    /// The folder of the links that log shippers follow.
+    /// The directory of the links to container logs, normally `/var/log/containers`.
     pub(crate) log_links_dir: PathBuf,
     pub(crate) facts: watch::Receiver<Arc<Facts>>,
     pub(crate) connection: Connection,
@@ -39,7 +39,7 @@ pub(crate) struct Context {
     pub(crate) volumes: Volumes,
     pub(crate) cgroups: Cgroups,
     pub(crate) devices: Devices,
-    pub(crate) sandbox_turns: Turns,
+    pub(crate) sandbox_limiter: SandboxLimiter,
 }
 
 impl Context {

@@ -1,19 +1,27 @@
-//! One pod's life. `state` holds what is known, `plan` and `status` are pure functions of it, `work` acts, and `task`
-//! drives the four. `supervisor` gives each pod its task.
+//! The lifecycle of a pod.
+//!
+//! `state` holds what is known of one pod. `plan` and `status` are pure functions of it, `executor` carries out the
+//! planned actions, and `task` drives all four. `supervisor` gives each pod its task.
 
+mod action;
+mod api_values;
 mod context;
+mod executor;
 mod orphan;
+mod pending;
 mod plan;
-mod report;
+mod sandbox_limiter;
+mod span;
 mod state;
 mod status;
+mod status_reporter;
 mod supervisor;
 mod task;
-mod turns;
-mod waiting;
-mod work;
 
+pub(crate) use api_values::{
+    ConditionType, EventReason, PodPhase, TerminatedReason, WaitingReason,
+};
 pub(crate) use context::Context;
-pub(crate) use supervisor::{Inputs, SYNC_LOOP, Supervisor};
-pub(crate) use turns::Turns;
-pub(crate) use waiting::announce_new_pods;
+pub(crate) use pending::report_waiting_for_runtime;
+pub(crate) use sandbox_limiter::SandboxLimiter;
+pub(crate) use supervisor::{SYNC_LOOP, Supervisor, SupervisorInputs};

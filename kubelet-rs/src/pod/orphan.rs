@@ -1,20 +1,19 @@
-//! Pods that the node holds something of, but that no source names.
+//! Pod objects for orphans: pods that have left something on the node, but that no source lists.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Container, Lifecycle, Pod, PodSpec};
 use kube::api::ObjectMeta;
 
-use crate::runtime::{Observed, labels};
+use crate::runtime::{Instance, Observed, labels};
 
-/// All that is known of such a pod before the runtime is read.
+/// A pod with only metadata, which is all that is known of an orphan before the runtime is read.
 pub(super) fn stub(uid: &str, namespace: &str, name: &str) -> Pod {
-    let [uid, namespace, name] = [uid, namespace, name].map(|text| Some(text.to_owned()));
     Pod {
         metadata: ObjectMeta {
-            uid,
-            namespace,
-            name,
+            uid: Some(uid.to_owned()),
+            namespace: Some(namespace.to_owned()),
+            name: Some(name.to_owned()),
             ..Default::default()
         },
         spec: None,
@@ -22,48 +21,43 @@ pub(super) fn stub(uid: &str, namespace: &str, name: &str) -> Pod {
     }
 }
 
-/// Enough of its spec to stop it properly, from its containers' annotations.
+/// Rebuilds, from the containers' annotations, as much of the spec as a graceful stop needs.
 pub(super) fn reconstruct(stub: &Pod, observed: &Observed) -> Pod {
+    // The newest instance of each container is collected last, and so wins.
     let oldest_first = observed.instances.iter().rev();
-    let containers = oldest_first.map(|run| {
-        let json = |key| run.annotations.get(key).map_or("", String::as_str);
-        let lifecycle = Lifecycle {
-            pre_stop: serde_json::from_str(json(labels::PRE_STOP_HANDLER)).ok(),
-            ..Default::default()
-        };
-        let ports = serde_json::from_str(json(labels::PORTS)).ok();
-        (
-            &run.name,
-            Container {
-                name: run.name.clone(),
-                lifecycle: Some(lifecycle),
-                ports,
-                ..Default::default()
-            },
-        )
+    let containers: BTreeMap<_, _> = oldest_first
+        .map(|instance| (&instance.name, container_spec(instance)))
+        .collect();
+    let grace_periods = observed.instances.iter().filter_map(|instance| {
+        let seconds = instance.annotations.get(labels::TERMINATION_GRACE_PERIOD)?;
+        seconds.parse().ok()
     });
-    let graces = observed.instances.iter().filter_map(|run| {
-        run.annotations
-            .get(labels::TERMINATION_GRACE_PERIOD)?
-            .parse()
-            .ok()
-    });
+    let has_no_ip = observed
+        .sandboxes
+        .iter()
+        .all(|sandbox| sandbox.ips.is_empty());
     let spec = PodSpec {
-        containers: containers
-            .collect::<BTreeMap<_, _>>()
-            .into_values()
-            .collect(),
-        termination_grace_period_seconds: graces.max(),
-        host_network: Some(
-            observed
-                .sandboxes
-                .iter()
-                .all(|sandbox| sandbox.ips.is_empty()),
-        ),
+        containers: containers.into_values().collect(),
+        termination_grace_period_seconds: grace_periods.max(),
+        host_network: Some(has_no_ip),
         ..Default::default()
     };
     Pod {
         spec: Some(spec),
         ..stub.clone()
+    }
+}
+
+fn container_spec(instance: &Instance) -> Container {
+    let annotation = |key| instance.annotations.get(key).map_or("", String::as_str);
+    let lifecycle = Lifecycle {
+        pre_stop: serde_json::from_str(annotation(labels::PRE_STOP_HANDLER)).ok(),
+        ..Default::default()
+    };
+    Container {
+        name: instance.name.clone(),
+        lifecycle: Some(lifecycle),
+        ports: serde_json::from_str(annotation(labels::PORTS)).ok(),
+        ..Default::default()
     }
 }

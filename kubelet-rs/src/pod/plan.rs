@@ -1,41 +1,27 @@
-//! What to do next for a pod, as values. This is the only place that decides to start, stop or remove anything.
+//! Computes the next actions for a pod, like upstream's `computePodActions`. Only this module decides to start, stop
+//! or remove a container or a sandbox.
 
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::state::{Chore, PodState, Role, Slot, Starting, StopTerms, after_seconds};
+use super::action::{Action, RuntimeOperation, StopOptions};
+use super::state::{
+    ContainerKind, ContainerRecord, PodState, Prerequisites, Stage, StartBackoff, StartInProgress,
+    after_seconds,
+};
 use crate::runtime::cri::ContainerState;
 use crate::runtime::{Instance, Sandbox};
 use crate::spec::PodExt;
 
-/// No back-off or retry is longer.
-const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(5);
-
-#[derive(Clone, Debug, PartialEq)]
-pub(super) enum Action {
-    Chore(Chore),
-    Start {
-        name: String,
-        restart_count: u32,
-        back_off: SignedDuration,
-    },
-    CancelStart {
-        name: String,
-    },
-    /// Begins a stop, or changes the terms of one that is under way.
-    Stop {
-        run: Arc<Instance>,
-        terms: StopTerms,
-        message: String,
-    },
-}
+/// The upper bound of every back-off and retry delay.
+const MAX_BACKOFF: SignedDuration = SignedDuration::from_mins(5);
 
 #[derive(Debug, Default)]
 pub(super) struct Plan {
     pub(super) actions: Vec<Action>,
-    /// When to plan again if nothing happens before.
-    pub(super) wake: Option<Timestamp>,
+    /// When to plan again if nothing else happens first.
+    pub(super) replan_at: Option<Timestamp>,
 }
 
 pub(super) fn plan(state: &PodState, now: Timestamp) -> Plan {
@@ -44,18 +30,26 @@ pub(super) fn plan(state: &PodState, now: Timestamp) -> Plan {
         now,
         plan: Plan::default(),
     };
-    if state.stale {
+    if state.is_stale() {
         return planner.plan;
     }
-    match (&state.ending, state.sandbox()) {
-        (Some(ending), _) => _ = planner.wind_down(ending.deadline),
-        (None, Some(sandbox)) => planner.run_in(sandbox),
-        (None, None) => planner.replace_sandbox(),
+    match state.stage() {
+        Stage::Active(prerequisites) => {
+            match state.ready_sandbox() {
+                Some(sandbox) => planner.sync_containers(sandbox, *prerequisites),
+                None => planner.replace_sandbox(*prerequisites),
+            }
+            if let Some(deadline) = state.active_deadline() {
+                planner.replan_at(deadline);
+            }
+        }
+        Stage::Terminating { deadline, .. } => {
+            planner.stop_pod(*deadline);
+        }
+        Stage::Terminated { .. } => return planner.plan,
     }
-    if let Some(deadline) = state.active_deadline().filter(|_| state.ending.is_none()) {
-        planner.has_come(deadline);
-    }
-    planner.remove_leftovers();
+    planner.remove_dead_containers();
+    planner.remove_old_sandboxes();
     planner.plan
 }
 
@@ -66,277 +60,288 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    fn run_in(&mut self, sandbox: &Sandbox) {
+    fn sync_containers(&mut self, sandbox: &Sandbox, prerequisites: Prerequisites) {
+        self.cancel_starts(|container, starting| starting.hash != container.hash);
+        self.stop_unwanted_instances(sandbox);
+        if !self.state.due_resizes().is_empty() {
+            self.add_if_due(RuntimeOperation::Resize);
+        }
+        self.start_containers(sandbox, prerequisites);
+    }
+
+    /// Stops the instances that are marked to be killed, are superseded, or are in an old sandbox.
+    fn stop_unwanted_instances(&mut self, sandbox: &Sandbox) {
         let state = self.state;
-        self.cancel_starts(|slot, starting| starting.hash != slot.hash);
-        for run in state
-            .observed
-            .instances
-            .iter()
-            .filter(|run| run.may_be_running())
-        {
-            let slot = state.slots.iter().find(|slot| {
-                slot.latest
-                    .as_ref()
-                    .is_some_and(|latest| latest.id == run.id)
-            });
-            match slot
-                .filter(|_| run.sandbox_id == sandbox.id)
-                .map(|slot| &slot.verdict)
-            {
-                Some(None) => {}
-                Some(Some(verdict)) => {
-                    let deadline = after_seconds(
-                        self.now,
-                        verdict.grace_seconds.unwrap_or(state.pod.grace_seconds()),
-                    );
-                    self.stop(run, deadline, true, verdict.message.clone());
-                }
-                None => self.stop_plainly(
-                    run,
-                    after_seconds(self.now, state.pod.grace_seconds()),
-                    true,
-                ),
-            }
-        }
-
-        if !state.due_resizes().is_empty() {
-            self.chore(Chore::Resize);
-        }
-
-        let progress = state.init_progress(sandbox);
-        let initialized = progress == state.pod.init_containers().len();
-        // First starts go in the spec's order, so that a `postStart` hook holds back the containers after it.
-        let mut earlier_is_starting = false;
-        for (index, slot) in state.slots.iter().enumerate() {
-            let is_first_run_here = !slot.ran_in(sandbox);
-            let restarts = slot.latest.is_none() || slot.restarts(state.policy());
-            let wanted = match slot.role {
-                Role::Init => index == progress && (is_first_run_here || restarts),
-                Role::Sidecar => index <= progress,
-                Role::Regular => {
-                    initialized && restarts && !(is_first_run_here && earlier_is_starting)
-                }
-                Role::Ephemeral => restarts,
+        let pod_grace = state.pod().grace_seconds();
+        for instance in state.live_instances() {
+            let mut containers = state.containers().iter();
+            let owner = containers
+                .find(|container| container.is_latest(&instance.id))
+                .filter(|_| instance.sandbox_id == sandbox.id);
+            let Some(container) = owner else {
+                self.stop_with_default_message(instance, after_seconds(self.now, pod_grace), true);
+                continue;
             };
-            let starts = (wanted && self.start(slot, sandbox)) || slot.starting.is_some();
-            earlier_is_starting |= starts && slot.role == Role::Regular;
+            if let Some(kill) = &container.kill {
+                let deadline = after_seconds(self.now, kill.grace_seconds().unwrap_or(pod_grace));
+                self.stop(instance, deadline, true, kill.message.clone());
+            }
         }
     }
 
-    fn start(&mut self, slot: &Slot, sandbox: &Sandbox) -> bool {
+    fn start_containers(&mut self, sandbox: &Sandbox, prerequisites: Prerequisites) {
         let state = self.state;
-        if let Some(moment) = slot
-            .blocked
-            .as_ref()
-            .and_then(|blocked| blocked.shows_back_off_from())
-        {
-            self.has_come(moment);
+        let init_progress = state.init_progress(sandbox);
+        let is_initialized = init_progress == state.pod().init_containers().len();
+        // First starts follow the spec's order, so that a `postStart` hook delays the containers after it.
+        let mut earlier_is_starting = false;
+        for (index, container) in state.containers().iter().enumerate() {
+            let is_new_in_sandbox = !container.ran_in(sandbox);
+            let should_run =
+                container.latest.is_none() || container.should_restart(state.restart_policy());
+            let is_wanted = match container.kind {
+                ContainerKind::Init => index == init_progress && (is_new_in_sandbox || should_run),
+                ContainerKind::Sidecar => index <= init_progress,
+                ContainerKind::Regular => {
+                    is_initialized && should_run && !(is_new_in_sandbox && earlier_is_starting)
+                }
+                ContainerKind::Ephemeral => should_run,
+            };
+            let starts_now = is_wanted && self.start_if_due(container, sandbox, prerequisites);
+            let is_starting = starts_now || container.starting.is_some();
+            earlier_is_starting |= is_starting && container.kind == ContainerKind::Regular;
         }
-        let in_the_way = state
-            .observed
-            .runs(&slot.spec.name)
-            .any(|run| !run.has_exited() || state.stops.contains_key(&run.id));
-        if !state.prepared || in_the_way || slot.starting.is_some() || slot.is_resizing() {
+    }
+
+    /// Returns whether a start was planned.
+    fn start_if_due(
+        &mut self,
+        container: &ContainerRecord,
+        sandbox: &Sandbox,
+        prerequisites: Prerequisites,
+    ) -> bool {
+        let state = self.state;
+        let start_backoff = container.start_backoff.as_ref();
+        // The status changes at that time, with no event to wake the task.
+        if let Some(time) = start_backoff.and_then(StartBackoff::pull_backoff_shown_at) {
+            self.replan_at(time);
+        }
+        let old_instance_remains = state
+            .observed()
+            .runs(&container.spec.name)
+            .any(|instance| !instance.has_exited() || state.stop_of(&instance.id).is_some());
+        if !prerequisites.volumes_ready
+            || old_instance_remains
+            || container.starting.is_some()
+            || container.is_resizing()
+        {
             return false;
         }
-        let starts = slot
-            .start_due(state.longest_back_off)
-            .max(slot.sandbox_in_doubt_until(sandbox))
-            .is_none_or(|due| self.pause_is_over(due));
-        if starts {
-            let (restart_count, back_off) = (
-                slot.next_restart_count(),
-                slot.next_back_off(state.longest_back_off),
-            );
-            self.plan.actions.push(Action::Start {
-                name: slot.spec.name.clone(),
-                restart_count,
-                back_off,
+        let is_due = container
+            .next_start_at(state.max_crash_backoff())
+            .max(container.sandbox_may_be_stopping_until(sandbox))
+            .is_none_or(|due| self.backoff_is_over(due));
+        if is_due {
+            self.plan.actions.push(Action::StartContainer {
+                name: container.spec.name.clone(),
+                restart_count: container.next_restart_count(),
+                backoff: container.next_crash_backoff(state.max_crash_backoff()),
             });
         }
-        starts
+        is_due
     }
 
-    fn replace_sandbox(&mut self) {
+    fn replace_sandbox(&mut self, prerequisites: Prerequisites) {
         let state = self.state;
-        if !self.wind_down(after_seconds(self.now, state.pod.grace_seconds())) {
+        if !self.stop_pod(after_seconds(self.now, state.pod().grace_seconds())) {
             return;
         }
-        let network_allows = state.network_ready || state.pod.uses_host_network();
-        // A pod may wait long for its volumes or its network, and a resize needs neither.
-        if !state.due_resizes().is_empty() && self.is_due(&Chore::Resize) {
-            self.plan.actions.push(Action::Chore(Chore::Resize));
-        } else if state.prepared && network_allows {
-            self.chore(Chore::CreateSandbox);
+        let network_allows = prerequisites.network_ready || state.pod().uses_host_network();
+        // A pod may wait a long time for its volumes or its network, and a resize needs neither.
+        if !state.due_resizes().is_empty() && self.is_due(&RuntimeOperation::Resize) {
+            self.plan
+                .actions
+                .push(Action::Operation(RuntimeOperation::Resize));
+        } else if prerequisites.volumes_ready && network_allows {
+            self.add_if_due(RuntimeOperation::CreateSandbox);
         }
     }
 
-    /// Stops all containers, sidecars last and in reverse, and then all sandboxes. True once that is done.
-    fn wind_down(&mut self, deadline: Timestamp) -> bool {
+    /// Stops all containers, sidecars last and in reverse order, and then all sandboxes. Returns true once all of
+    /// them have stopped.
+    fn stop_pod(&mut self, deadline: Timestamp) -> bool {
         let state = self.state;
         self.cancel_starts(|_, _| true);
-        let is_alive = |slot: &Slot| {
-            slot.starting.is_some() || slot.latest.as_ref().is_some_and(|run| run.may_be_running())
-        };
-        for run in state
-            .observed
-            .instances
-            .iter()
-            .filter(|run| run.may_be_running())
-        {
-            let sidecar = state
-                .slots
-                .iter()
-                .position(|slot| slot.role == Role::Sidecar && slot.spec.name == run.name);
-            let dependants = sidecar.map_or(&[][..], |index| &state.slots[index + 1..]);
-            let may_signal = !dependants
-                .iter()
-                .any(|slot| slot.role != Role::Ephemeral && is_alive(slot));
-            self.stop_plainly(run, deadline, may_signal);
+        for instance in state.live_instances() {
+            let may_signal = !self.is_needed_sidecar(&instance.name);
+            self.stop_with_default_message(instance, deadline, may_signal);
         }
-        // A sidecar that has exited by itself need not wait for its turn.
-        for run in state
-            .observed
-            .instances
-            .iter()
-            .filter(|run| run.has_exited() && state.stops.contains_key(&run.id))
-        {
-            self.stop_plainly(run, deadline, true);
-        }
-        state.is_quiet() && self.stop_sandboxes(&state.observed.sandboxes)
-    }
-
-    fn stop_sandboxes(&mut self, sandboxes: &[Sandbox]) -> bool {
-        let state = self.state;
-        let unstopped: Vec<_> = sandboxes
-            .iter()
-            .filter(|sandbox| !state.chores.has_stopped(sandbox))
-            .collect();
-        for sandbox in &unstopped {
-            if !state
-                .observed
-                .instances
-                .iter()
-                .any(|run| run.sandbox_id == sandbox.id && run.may_be_running())
-            {
-                self.chore(Chore::StopSandbox(sandbox.id.clone()));
+        // A sidecar that has exited by itself no longer has to wait for the containers after it.
+        for instance in &state.observed().instances {
+            if instance.has_exited() && state.stop_of(&instance.id).is_some() {
+                self.stop_with_default_message(instance, deadline, true);
             }
         }
-        unstopped.is_empty()
+        state.is_idle() && self.stop_sandboxes(&state.observed().sandboxes)
     }
 
-    /// Keeps the last two runs of each container for their logs, and the sandboxes that hold them.
-    fn remove_leftovers(&mut self) {
+    /// Whether `name` is a sidecar, and a container after it in the spec is still starting or running.
+    fn is_needed_sidecar(&self, name: &str) -> bool {
+        let is_this_sidecar = |container: &ContainerRecord| {
+            container.kind == ContainerKind::Sidecar && container.spec.name == name
+        };
+        let is_alive = |container: &ContainerRecord| {
+            container.starting.is_some()
+                || container
+                    .latest
+                    .as_deref()
+                    .is_some_and(Instance::may_be_running)
+        };
+        let containers = self.state.containers().iter();
+        let mut later = containers
+            .skip_while(|container| !is_this_sidecar(container))
+            .skip(1);
+        later.any(|container| container.kind != ContainerKind::Ephemeral && is_alive(container))
+    }
+
+    /// Stops each sandbox in which nothing runs. Returns true if all were stopped already.
+    fn stop_sandboxes(&mut self, sandboxes: &[Sandbox]) -> bool {
         let state = self.state;
-        for run in &state.observed.instances {
-            let slot = state.slots.iter().find(|slot| slot.spec.name == run.name);
-            let is_leftover = match run.state {
-                ContainerState::ContainerCreated => slot.is_none_or(|slot| slot.starting.is_none()),
-                ContainerState::ContainerExited => slot.is_none_or(|slot| {
-                    ![&slot.latest, &slot.previous]
-                        .into_iter()
-                        .flatten()
-                        .any(|kept| kept.id == run.id)
+        let mut all_stopped = true;
+        for sandbox in sandboxes {
+            if state.operations().has_stopped(sandbox) {
+                continue;
+            }
+            all_stopped = false;
+            if !state
+                .live_instances()
+                .any(|instance| instance.sandbox_id == sandbox.id)
+            {
+                self.add_if_due(RuntimeOperation::StopSandbox(sandbox.id.clone()));
+            }
+        }
+        all_stopped
+    }
+
+    /// Keeps the last two instances of each container, for `kubectl logs` and `kubectl logs --previous`.
+    fn remove_dead_containers(&mut self) {
+        let state = self.state;
+        for instance in &state.observed().instances {
+            let container = state.container(&instance.name);
+            let is_garbage = match instance.state {
+                ContainerState::ContainerCreated => {
+                    container.is_none_or(|container| container.starting.is_none())
+                }
+                ContainerState::ContainerExited => container.is_none_or(|container| {
+                    let mut kept = container.latest.iter().chain(&container.previous);
+                    !kept.any(|kept| kept.id == instance.id)
                 }),
                 ContainerState::ContainerRunning | ContainerState::ContainerUnknown => false,
             };
-            if is_leftover {
-                self.chore(Chore::RemoveContainer(run.id.clone()));
-            }
-        }
-        let older = state.observed.sandboxes.get(1..).unwrap_or_default();
-        if state.ending.is_none() && state.sandbox().is_some() {
-            self.stop_sandboxes(older);
-        }
-        for sandbox in older
-            .iter()
-            .filter(|sandbox| state.chores.has_stopped(sandbox))
-        {
-            if !state
-                .observed
-                .instances
-                .iter()
-                .any(|run| run.sandbox_id == sandbox.id)
-            {
-                self.chore(Chore::RemoveSandbox(sandbox.id.clone()));
+            if is_garbage {
+                self.add_if_due(RuntimeOperation::RemoveContainer(instance.id.clone()));
             }
         }
     }
 
-    fn cancel_starts(&mut self, is_unwanted: impl Fn(&Slot, &Starting) -> bool) {
-        for slot in &self.state.slots {
-            if slot
-                .starting
-                .as_ref()
-                .is_some_and(|starting| !starting.cancelled && is_unwanted(slot, starting))
+    /// Stops all sandboxes but the newest, and removes those that hold no container.
+    fn remove_old_sandboxes(&mut self) {
+        let state = self.state;
+        let observed = state.observed();
+        let older = observed.sandboxes.get(1..).unwrap_or_default();
+        if state.is_active() && state.ready_sandbox().is_some() {
+            self.stop_sandboxes(older);
+        }
+        for sandbox in older {
+            let is_empty = observed
+                .instances
+                .iter()
+                .all(|instance| instance.sandbox_id != sandbox.id);
+            if is_empty && state.operations().has_stopped(sandbox) {
+                self.add_if_due(RuntimeOperation::RemoveSandbox(sandbox.id.clone()));
+            }
+        }
+    }
+
+    fn cancel_starts(&mut self, is_unwanted: impl Fn(&ContainerRecord, &StartInProgress) -> bool) {
+        for container in self.state.containers() {
+            if let Some(starting) = &container.starting
+                && !starting.is_cancelled
+                && is_unwanted(container, starting)
             {
                 self.plan.actions.push(Action::CancelStart {
-                    name: slot.spec.name.clone(),
+                    name: container.spec.name.clone(),
                 });
             }
         }
     }
 
-    fn stop_plainly(&mut self, run: &Arc<Instance>, deadline: Timestamp, may_signal: bool) {
-        self.stop(
-            run,
-            deadline,
-            may_signal,
-            format!("Stopping container {}", run.name),
-        );
+    fn stop_with_default_message(
+        &mut self,
+        instance: &Arc<Instance>,
+        deadline: Timestamp,
+        may_signal: bool,
+    ) {
+        let message = format!("Stopping container {}", instance.name);
+        self.stop(instance, deadline, may_signal, message);
     }
 
     fn stop(
         &mut self,
-        run: &Arc<Instance>,
+        instance: &Arc<Instance>,
         deadline: Timestamp,
         may_signal: bool,
         message: String,
     ) {
-        let mut terms = StopTerms {
+        let mut options = StopOptions {
             deadline,
             may_signal,
-            is_urgent: self.state.is_urgent(),
+            kill_immediately: self.state.must_kill_immediately(),
         };
-        if let Some(stop) = self.state.stops.get(&run.id) {
-            terms.deadline = deadline.min(stop.terms.deadline);
-            terms.may_signal |= stop.terms.may_signal;
-            if !stop
-                .retry_at
-                .map_or(terms != stop.terms, |retry_at| self.pause_is_over(retry_at))
-            {
+        if let Some(stop) = self.state.stop_of(&instance.id) {
+            options.deadline = deadline.min(stop.options.deadline);
+            options.may_signal |= stop.options.may_signal;
+            let needs_action = match stop.retry_at {
+                Some(retry_at) => self.backoff_is_over(retry_at),
+                None => options != stop.options,
+            };
+            if !needs_action {
                 return;
             }
         }
-        self.plan.actions.push(Action::Stop {
-            run: run.clone(),
-            terms,
+        self.plan.actions.push(Action::StopContainer {
+            instance: instance.clone(),
+            options,
             message,
         });
     }
 
-    fn chore(&mut self, chore: Chore) {
-        if self.is_due(&chore) {
-            self.plan.actions.push(Action::Chore(chore));
+    fn add_if_due(&mut self, operation: RuntimeOperation) {
+        if self.is_due(&operation) {
+            self.plan.actions.push(Action::Operation(operation));
         }
     }
 
-    fn is_due(&mut self, chore: &Chore) -> bool {
-        let due = self.state.chores.due(chore);
-        due.is_some_and(|due| self.pause_is_over(due))
+    fn is_due(&mut self, operation: &RuntimeOperation) -> bool {
+        let due = self.state.operations().next_attempt_at(operation);
+        due.is_some_and(|due| self.backoff_is_over(due))
     }
 
-    /// One that ends later than any could was begun before the clock was set back.
-    fn pause_is_over(&mut self, end: Timestamp) -> bool {
-        end.duration_since(self.now) > LONGEST_PAUSE || self.has_come(end)
+    /// If the back-off is not over, this also schedules a new plan for its end.
+    fn backoff_is_over(&mut self, end: Timestamp) -> bool {
+        // A back-off never exceeds `MAX_BACKOFF`. If this one does, the clock was set back, so treat it as over.
+        if end.duration_since(self.now) > MAX_BACKOFF {
+            return true;
+        }
+        self.replan_at(end);
+        end <= self.now
     }
 
-    /// Asks to be woken at a time that has not come yet.
-    fn has_come(&mut self, time: Timestamp) -> bool {
+    /// Schedules a new plan no later than `time`. A time in the past is ignored.
+    fn replan_at(&mut self, time: Timestamp) {
         if time > self.now {
-            self.plan.wake = Some(self.plan.wake.map_or(time, |wake| wake.min(time)));
+            let earliest = self.plan.replan_at.map_or(time, |known| known.min(time));
+            self.plan.replan_at = Some(earliest);
         }
-        time <= self.now
     }
 }

@@ -1,6 +1,6 @@
-//! What each pod's task has published, for those who only read: the server, statistics and eviction.
+//! The latest snapshot of each pod. The pods' tasks write it, and the server, statistics and eviction read it.
 
-mod orders;
+mod kill_requests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,23 +9,23 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
-pub(crate) use self::orders::{Failure, Orders};
+pub(crate) use self::kill_requests::{Failure, Orders};
 use crate::runtime::{Instance, Observed};
 use crate::spec::PodExt;
 
 #[derive(Debug)]
 pub(crate) struct Snapshot {
-    /// The pod with the status that we hold to be true, which the API server may not have yet.
+    /// The pod with its current status, which the API server may not have yet.
     pub(crate) pod: Arc<Pod>,
     /// Its sandboxes and containers, as last read from the runtime.
     pub(crate) observed: Arc<Observed>,
     /// The path of its cgroup below a hierarchy's mount point, such as `/kubepods.slice/kubepods-pod….slice`.
     pub(crate) cgroup: Option<String>,
-    /// It holds no volumes and no cgroup: it has ended and given them back, or waits to be taken up.
+    /// The pod has no volumes and no cgroup, because it has released them or has not been admitted yet.
     pub(crate) is_released: bool,
-    /// Its source no longer has it.
+    /// The pod is gone from its source.
     pub(crate) is_removed: bool,
-    /// When a start or a sandbox that has failed is next tried.
+    /// When a failed container start or sandbox creation is next retried.
     pub(crate) next_try: Option<Timestamp>,
 }
 
@@ -41,37 +41,39 @@ impl Registry {
         self.0.borrow().get(uid).cloned()
     }
 
-    /// While an old pod of the same name is still being stopped, this is the new one.
+    /// If an old pod of the same name is still terminating, this returns the new one.
     pub(crate) fn by_name(&self, namespace: &str, name: &str) -> Option<Arc<Snapshot>> {
         let pods = self.0.borrow();
-        let named = pods
-            .values()
-            .filter(|entry| entry.pod.pod_name() == name && entry.pod.pod_namespace() == namespace);
-        named.min_by_key(|entry| entry.is_removed).cloned()
+        let named = pods.values().filter(|snapshot| {
+            snapshot.pod.pod_name() == name && snapshot.pod.pod_namespace() == namespace
+        });
+        named.min_by_key(|snapshot| snapshot.is_removed).cloned()
     }
 
     pub(crate) fn running_containers(&self) -> Vec<Arc<Instance>> {
         let pods = self.0.borrow();
         pods.values()
             .flat_map(|pod| &pod.observed.instances)
-            .filter(|run| run.is_running())
+            .filter(|instance| instance.is_running())
             .cloned()
             .collect()
     }
 
-    /// Wakes whenever any pod publishes.
+    /// The receiver is notified whenever any pod's snapshot changes.
     pub(crate) fn subscribe(&self) -> watch::Receiver<BTreeMap<String, Arc<Snapshot>>> {
         self.0.subscribe()
     }
 
-    /// For the pod's owner alone, as is `withdraw`.
+    /// Only the pod's own task, or its pending reporter, may call this and [`Self::withdraw`].
     pub(crate) fn publish(&self, snapshot: Snapshot) {
         self.0.send_modify(|pods| {
-            drop(pods.insert(snapshot.pod.pod_uid().to_owned(), Arc::new(snapshot)))
+            pods.insert(snapshot.pod.pod_uid().to_owned(), Arc::new(snapshot));
         });
     }
 
     pub(crate) fn withdraw(&self, uid: &str) {
-        self.0.send_modify(|pods| drop(pods.remove(uid)));
+        self.0.send_modify(|pods| {
+            pods.remove(uid);
+        });
     }
 }

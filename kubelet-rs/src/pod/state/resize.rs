@@ -1,23 +1,39 @@
-//! Which containers have other resources than the pod was granted.
+//! Finds the containers whose actual resources differ from those that admission has allocated.
 
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Container, ResourceRequirements};
 
-use super::{ChoreFailure, PodState, Role, Slot};
+use super::container::{ContainerKind, ContainerRecord};
 use crate::spec::demand;
 
 #[derive(Clone, Debug)]
-pub(in crate::pod) struct Resize {
-    pub(in crate::pod) container: Arc<Container>,
-    pub(in crate::pod) from: Option<ResourceRequirements>,
-    /// A container that has to restart for it is resized between its two runs.
+pub(in crate::pod) struct ContainerResize {
+    /// The container's spec, with the new resources.
+    pub(in crate::pod) spec: Arc<Container>,
+    pub(in crate::pod) old_resources: Option<ResourceRequirements>,
+    /// False while the container is starting, or has to stop first because of its `resizePolicy`.
     pub(in crate::pod) is_due: bool,
 }
 
-impl Slot {
+impl ContainerRecord {
     pub(in crate::pod) fn is_resizing(&self) -> bool {
         self.changed_resources().next().is_some()
+    }
+
+    /// The resize that the container needs, if any.
+    pub(super) fn resize(&self) -> Option<ContainerResize> {
+        let must_stop_first = || self.running().is_some() && self.must_restart_to_resize();
+        self.is_resizing().then(|| ContainerResize {
+            spec: self.spec.clone(),
+            old_resources: self.actuated_resources.clone(),
+            is_due: self.starting.is_none() && !must_stop_first(),
+        })
+    }
+
+    pub(super) fn resize_succeeded(&mut self, resize: &ContainerResize) {
+        self.actuated_resources = resize.spec.resources.clone();
+        self.backoff_exempt_id = self.latest.as_ref().map(|instance| instance.id.clone());
     }
 
     pub(super) fn must_restart_to_resize(&self) -> bool {
@@ -30,51 +46,15 @@ impl Slot {
     }
 
     fn changed_resources(&self) -> impl Iterator<Item = &'static str> {
-        let amounts = |resources: &Option<ResourceRequirements>, name| {
-            (
-                demand::request(resources.as_ref(), name),
-                demand::limit(resources.as_ref(), name),
-            )
+        let actuated = self.actuated_resources.as_ref();
+        let allocated = self.spec.resources.as_ref();
+        let is_resizable = matches!(self.kind, ContainerKind::Regular | ContainerKind::Sidecar);
+        let differs = move |name: &str| {
+            demand::request(actuated, name) != demand::request(allocated, name)
+                || demand::limit(actuated, name) != demand::limit(allocated, name)
         };
-        let can_change = matches!(self.role, Role::Regular | Role::Sidecar);
-        ["cpu", "memory"].into_iter().filter(move |name| {
-            can_change && amounts(&self.applied, name) != amounts(&self.spec.resources, name)
-        })
-    }
-}
-
-impl PodState {
-    pub(in crate::pod) fn resizes(&self) -> Vec<Resize> {
-        let resize = |slot: &Slot| Resize {
-            container: slot.spec.clone(),
-            from: slot.applied.clone(),
-            is_due: slot.starting.is_none()
-                && !(slot.running().is_some() && slot.must_restart_to_resize()),
-        };
-        self.slots
-            .iter()
-            .filter(|slot| slot.is_resizing())
-            .map(resize)
-            .collect()
-    }
-
-    pub(in crate::pod) fn due_resizes(&self) -> Vec<Resize> {
-        self.resizes()
+        ["cpu", "memory"]
             .into_iter()
-            .filter(|resize| resize.is_due)
-            .collect()
-    }
-
-    pub(super) fn resize_ended(&mut self, failure: Option<ChoreFailure>) {
-        for Resize { container, .. } in std::mem::take(&mut self.resizing) {
-            let is_done = failure
-                .as_ref()
-                .is_none_or(|failure| failure.resized.contains(&container.name));
-            if let Some(slot) = self.slot_mut(&container.name).filter(|_| is_done) {
-                slot.applied = container.resources.clone();
-                slot.spared_run = slot.latest.as_ref().map(|run| run.id.clone());
-            }
-        }
-        self.resize_problem = failure.map(|failure| failure.message);
+            .filter(move |name| is_resizable && differs(name))
     }
 }

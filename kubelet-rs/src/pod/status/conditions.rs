@@ -1,198 +1,219 @@
-//! The conditions that a kubelet owns. Those of other owners are neither read into a status nor patched.
+//! Computes the pod conditions that the kubelet owns. Conditions of other owners are never copied or patched.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 
-use super::{cause, whole_seconds};
-use crate::pod::state::{Cause, DEADLINE_EXCEEDED, PodState, Role, Slot};
+use super::normalize::whole_seconds;
+use crate::pod::api_values::{ConditionType, PodPhase};
+use crate::pod::state::{ContainerKind, ContainerRecord, PodState, Stage, TerminationCause};
 use crate::spec::PodExt;
 
+/// A condition without its type and its times.
 #[derive(Clone)]
-struct Finding {
-    holds: bool,
+struct ConditionValue {
+    is_true: bool,
     reason: Option<String>,
     message: Option<String>,
 }
 
-impl Finding {
-    fn plain(holds: bool) -> Self {
+impl ConditionValue {
+    fn new(is_true: bool) -> Self {
         Self {
-            holds,
+            is_true,
             reason: None,
             message: None,
         }
     }
 
-    fn because(holds: bool, reason: &str) -> Self {
+    fn with_reason(is_true: bool, reason: &str) -> Self {
         Self {
-            holds,
+            is_true,
             reason: Some(reason.to_owned()),
             message: None,
         }
     }
 
-    fn explained(holds: bool, reason: &str, message: String) -> Self {
+    fn with_message(is_true: bool, reason: &str, message: String) -> Self {
         Self {
-            holds,
+            is_true,
             reason: Some(reason.to_owned()),
             message: Some(message),
         }
     }
 
-    /// Holds unless some containers are `lacking`.
-    fn unless<'a>(lacking: impl Iterator<Item = &'a Slot>, reason: &str, lack: &str) -> Self {
-        let names: Vec<_> = lacking.map(|slot| slot.spec.name.as_str()).collect();
+    /// True if `failing` is empty. Otherwise the message lists those containers as having this `status`.
+    fn true_unless<'a>(
+        failing: impl Iterator<Item = &'a ContainerRecord>,
+        reason: &str,
+        status: &str,
+    ) -> Self {
+        let names: Vec<_> = failing
+            .map(|container| container.spec.name.as_str())
+            .collect();
         if names.is_empty() {
-            return Self::plain(true);
+            return Self::new(true);
         }
-        Self::explained(
-            false,
-            reason,
-            format!("containers with {lack} status: [{}]", names.join(" ")),
-        )
+        let message = format!("containers with {status} status: [{}]", names.join(" "));
+        Self::with_message(false, reason, message)
     }
 }
 
-pub(super) fn add(status: &mut PodStatus, state: &PodState, now: Timestamp) {
-    let phase = status.phase.as_deref().unwrap_or_default();
+pub(super) fn add(status: &mut PodStatus, state: &PodState, phase: PodPhase, now: Timestamp) {
     let containers_ready = containers_ready(state, phase);
-    let ready = if containers_ready.holds {
+    let ready = if containers_ready.is_true {
         readiness_gates(state)
     } else {
         containers_ready.clone()
     };
-    let findings = [
-        ("DisruptionTarget", disruption(state)),
+    let has_sandbox = ConditionValue::new(state.ready_sandbox().is_some());
+    let values = [
+        (ConditionType::DisruptionTarget, disruption_target(state)),
+        (ConditionType::PodResizePending, resize_pending(state)),
         (
-            "PodResizePending",
-            state
-                .pending_resize
-                .as_ref()
-                .map(|why| Finding::explained(true, &why.reason, why.message.clone())),
+            ConditionType::PodResizeInProgress,
+            resize_in_progress(state),
         ),
-        ("PodResizeInProgress", resize_in_progress(state)),
-        (
-            "PodReadyToStartContainers",
-            Some(Finding::plain(state.sandbox().is_some())),
-        ),
-        ("Initialized", Some(initialized(state, phase))),
-        ("Ready", Some(ready)),
-        ("ContainersReady", Some(containers_ready)),
-        ("PodScheduled", Some(Finding::plain(true))),
+        (ConditionType::PodReadyToStartContainers, Some(has_sandbox)),
+        (ConditionType::Initialized, Some(initialized(state, phase))),
+        (ConditionType::Ready, Some(ready)),
+        (ConditionType::ContainersReady, Some(containers_ready)),
+        (ConditionType::PodScheduled, Some(ConditionValue::new(true))),
     ];
-    let conditions = findings
+    let conditions = values
         .into_iter()
-        .filter_map(|(kind, finding)| Some(condition(state, kind, finding?, now)));
+        .filter_map(|(kind, value)| Some(condition(state, kind, value?, now)));
     status.conditions = Some(conditions.collect());
 }
 
-fn condition(state: &PodState, kind: &str, finding: Finding, now: Timestamp) -> PodCondition {
-    let status = if finding.holds { "True" } else { "False" };
-    let is_about_resize = kind.starts_with("PodResize");
-    let mut published = state.status.conditions.iter().flatten();
-    let old = published.find(|old| old.type_ == kind && old.status == status);
-    let unchanged = old.filter(|old| !is_about_resize || old.reason == finding.reason);
+fn condition(
+    state: &PodState,
+    kind: ConditionType,
+    value: ConditionValue,
+    now: Timestamp,
+) -> PodCondition {
+    let status = if value.is_true { "True" } else { "False" };
+    let old = kind
+        .find_in(state.last_status())
+        .filter(|old| old.status == status);
+    let unchanged = old.filter(|old| !kind.is_about_resize() || old.reason == value.reason);
     let since = unchanged
         .and_then(|old| old.last_transition_time.clone())
         .unwrap_or(whole_seconds(now));
-    // While a later resize is pending, the one in progress is still that of an earlier generation.
-    let earlier = old.filter(|_| kind == "PodResizeInProgress" && state.pending_resize.is_some());
+    // While a later resize is pending, the resize in progress still belongs to an earlier generation.
+    let keeps_generation =
+        kind == ConditionType::PodResizeInProgress && state.pending_resize().is_some();
+    let observed_generation = match old {
+        Some(old) if keeps_generation => old.observed_generation,
+        _ => state.pod().metadata.generation,
+    };
     PodCondition {
-        type_: kind.to_owned(),
+        type_: kind.to_string(),
         status: status.to_owned(),
-        reason: finding.reason,
-        message: finding.message,
-        last_probe_time: is_about_resize.then(|| since.clone()),
+        reason: value.reason,
+        message: value.message,
+        last_probe_time: kind.is_about_resize().then(|| since.clone()),
         last_transition_time: Some(since),
-        observed_generation: earlier
-            .map_or(state.pod.metadata.generation, |old| old.observed_generation),
+        observed_generation,
     }
 }
 
-fn initialized(state: &PodState, phase: &str) -> Finding {
-    if phase == "Succeeded" {
-        return Finding::because(true, "PodCompleted");
+fn initialized(state: &PodState, phase: PodPhase) -> ConditionValue {
+    if phase == PodPhase::Succeeded {
+        return ConditionValue::with_reason(true, "PodCompleted");
     }
-    let has_passed_init = state
-        .in_role(Role::Regular)
-        .any(|slot| slot.latest.is_some());
-    let inits = state.slots.iter().take(if has_passed_init {
-        0
-    } else {
-        state.pod.init_containers().len()
-    });
-    Finding::unless(
-        inits.filter(|slot| !slot.lets_next_start()),
-        "ContainersNotInitialized",
-        "incomplete",
-    )
-}
-
-fn containers_ready(state: &PodState, phase: &str) -> Finding {
-    let serving = state
-        .slots
+    let mut regular = state.containers_of_kind(ContainerKind::Regular);
+    if regular.any(|container| container.latest.is_some()) {
+        return ConditionValue::new(true);
+    }
+    let inits = state
+        .containers()
         .iter()
-        .filter(|slot| matches!(slot.role, Role::Sidecar | Role::Regular));
-    let is_past_deadline =
-        matches!(cause(state), Some(Cause::Failed(failure)) if failure.reason == DEADLINE_EXCEEDED);
-    match phase {
-        "Succeeded" => Finding::because(false, "PodCompleted"),
-        // Such a pod is not being deleted, so only this takes it out of its Services while it stops.
-        _ if phase == "Failed" || is_past_deadline => Finding::because(false, "PodFailed"),
-        // Containers can outlive their sandbox for a moment, but nothing reaches them.
-        _ => Finding::unless(
-            serving.filter(|slot| !slot.is_ready() || state.sandbox().is_none()),
-            "ContainersNotReady",
-            "unready",
-        ),
-    }
+        .take(state.pod().init_containers().len());
+    let incomplete = inits.filter(|container| !container.is_initialized());
+    ConditionValue::true_unless(incomplete, "ContainersNotInitialized", "incomplete")
 }
 
-fn readiness_gates(state: &PodState) -> Finding {
-    let published = &state.pod.pod_status().conditions;
-    let complaint = |gate: &str| match published
+fn containers_ready(state: &PodState, phase: PodPhase) -> ConditionValue {
+    if phase == PodPhase::Succeeded {
+        return ConditionValue::with_reason(false, "PodCompleted");
+    }
+    // A pod past its deadline is not being deleted, so only this condition takes it out of its Services while it stops.
+    let is_past_deadline = matches!(
+        state.termination_cause(),
+        Some(TerminationCause::DeadlineExceeded)
+    );
+    if phase == PodPhase::Failed || is_past_deadline {
+        return ConditionValue::with_reason(false, "PodFailed");
+    }
+    // Containers can outlive their sandbox for a moment, but no traffic reaches them.
+    let unready = state
+        .containers()
         .iter()
-        .flatten()
-        .find(|condition| condition.type_ == gate)
-    {
-        None => Some(format!(
-            "corresponding condition of pod readiness gate {gate:?} does not exist."
-        )),
-        Some(condition) if condition.status == "True" => None,
-        Some(condition) => Some(format!(
-            "the status of pod readiness gate {gate:?} is not \"True\", but {}",
-            condition.status
-        )),
+        .filter(|container| {
+            matches!(
+                container.kind,
+                ContainerKind::Sidecar | ContainerKind::Regular
+            )
+        })
+        .filter(|container| !container.is_ready() || state.ready_sandbox().is_none());
+    ConditionValue::true_unless(unready, "ContainersNotReady", "unready")
+}
+
+fn readiness_gates(state: &PodState) -> ConditionValue {
+    let published = &state.pod().pod_status().conditions;
+    let problem = |gate: &str| {
+        let mut conditions = published.iter().flatten();
+        match conditions.find(|condition| condition.type_ == gate) {
+            None => Some(format!(
+                "corresponding condition of pod readiness gate {gate:?} does not exist."
+            )),
+            Some(condition) if condition.status == "True" => None,
+            Some(condition) => Some(format!(
+                "the status of pod readiness gate {gate:?} is not \"True\", but {}",
+                condition.status
+            )),
+        }
     };
-    let gates = state.pod.pod_spec().readiness_gates.iter().flatten();
-    let complaints: Vec<_> = gates
-        .filter_map(|gate| complaint(&gate.condition_type))
+    let gates = state.pod().pod_spec().readiness_gates.iter().flatten();
+    let problems: Vec<_> = gates
+        .filter_map(|gate| problem(&gate.condition_type))
         .collect();
-    if complaints.is_empty() {
-        Finding::plain(true)
+    if problems.is_empty() {
+        ConditionValue::new(true)
     } else {
-        Finding::explained(false, "ReadinessGatesNotReady", complaints.join(", "))
+        ConditionValue::with_message(false, "ReadinessGatesNotReady", problems.join(", "))
     }
 }
 
-fn resize_in_progress(state: &PodState) -> Option<Finding> {
-    let finding = || {
-        state
-            .resize_problem
-            .clone()
-            .map_or(Finding::plain(true), |problem| {
-                Finding::explained(true, "Error", problem)
-            })
-    };
-    (state.ending.is_none() && state.slots.iter().any(Slot::is_resizing)).then(finding)
+fn resize_pending(state: &PodState) -> Option<ConditionValue> {
+    let rejection = state.pending_resize()?;
+    Some(ConditionValue::with_message(
+        true,
+        &rejection.reason,
+        rejection.message.clone(),
+    ))
 }
 
-/// Controllers take this condition as final, so it comes with the terminal phase.
-fn disruption(state: &PodState) -> Option<Finding> {
-    match cause(state)? {
-        Cause::Failed(failure) if failure.is_disruption && state.stopped => Some(
-            Finding::explained(true, "TerminationByKubelet", failure.message.clone()),
-        ),
+fn resize_in_progress(state: &PodState) -> Option<ConditionValue> {
+    if !state.is_active() || !state.containers().iter().any(ContainerRecord::is_resizing) {
+        return None;
+    }
+    Some(match state.resize_error() {
+        Some(error) => ConditionValue::with_message(true, "Error", error.to_owned()),
+        None => ConditionValue::new(true),
+    })
+}
+
+/// Controllers treat this condition as final, so it is set only together with the terminal phase.
+fn disruption_target(state: &PodState) -> Option<ConditionValue> {
+    match state.stage() {
+        Stage::Terminated {
+            cause: TerminationCause::Killed(failure),
+        } if failure.is_disruption => Some(ConditionValue::with_message(
+            true,
+            "TerminationByKubelet",
+            failure.message.clone(),
+        )),
         _ => None,
     }
 }

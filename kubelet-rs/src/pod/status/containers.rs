@@ -1,4 +1,4 @@
-//! The status of each container.
+//! Computes the status of each container.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{
@@ -6,14 +6,16 @@ use k8s_openapi::api::core::v1::{
     ContainerStatus, ContainerUser, LinuxContainerUser, PodStatus, VolumeMount, VolumeMountStatus,
 };
 
-use super::{has_ended_before, unless_empty, whole_seconds};
+use super::normalize::{unless_empty, whole_seconds};
+use super::phase::last_phase_is_terminal;
 use crate::node::RuntimeFacts;
-use crate::pod::state::{PodState, Role, Slot};
-use crate::runtime::Instance;
+use crate::pod::api_values::{TerminatedReason, WaitingReason};
+use crate::pod::state::{ContainerKind, ContainerRecord, PodState, SIGKILL_EXIT_CODE};
+use crate::runtime::{Instance, cri};
 use crate::spec::PodExt;
 
-/// All termination messages of a pod share this much.
-const MESSAGE_BUDGET: usize = 12 << 10;
+/// The limit for all termination messages of a pod together. Each container gets an equal share.
+const MAX_TERMINATION_MESSAGE_BYTES: usize = 12 << 10;
 
 pub(super) fn add(
     status: &mut PodStatus,
@@ -21,157 +23,143 @@ pub(super) fn add(
     runtime: &RuntimeFacts,
     now: Timestamp,
 ) {
-    let view = View {
+    let builder = StatusBuilder {
         state,
         runtime,
         now,
     };
-    let list = |roles: &[Role], sorted: bool| {
-        let slots = state
-            .slots
-            .iter()
-            .enumerate()
-            .filter(|(_, slot)| roles.contains(&slot.role));
-        let mut statuses = unless_empty(slots.map(|(index, slot)| view.container(index, slot)))?;
-        if sorted {
-            statuses.sort_by(|one, other| one.name.cmp(&other.name));
-        }
-        Some(statuses)
-    };
-    status.init_container_statuses = list(&[Role::Init, Role::Sidecar], false);
-    status.container_statuses = list(&[Role::Regular], true);
-    status.ephemeral_container_statuses = list(&[Role::Ephemeral], true);
+    status.init_container_statuses =
+        builder.statuses(&[ContainerKind::Init, ContainerKind::Sidecar]);
+    status.container_statuses = builder
+        .statuses(&[ContainerKind::Regular])
+        .map(sorted_by_name);
+    status.ephemeral_container_statuses = builder
+        .statuses(&[ContainerKind::Ephemeral])
+        .map(sorted_by_name);
 }
 
-struct View<'a> {
+fn sorted_by_name(mut statuses: Vec<ContainerStatus>) -> Vec<ContainerStatus> {
+    statuses.sort_by(|one, other| one.name.cmp(&other.name));
+    statuses
+}
+
+/// In its methods, `index` is the container's position in [`PodState::containers`].
+struct StatusBuilder<'a> {
     state: &'a PodState,
     runtime: &'a RuntimeFacts,
     now: Timestamp,
 }
 
-impl View<'_> {
-    fn container(&self, index: usize, slot: &Slot) -> ContainerStatus {
-        let (state, last_run) = self.state_and_last_run(index, slot);
-        let run = slot
+impl StatusBuilder<'_> {
+    fn statuses(&self, kinds: &[ContainerKind]) -> Option<Vec<ContainerStatus>> {
+        let containers = self.state.containers().iter().enumerate();
+        let selected = containers.filter(|(_, container)| kinds.contains(&container.kind));
+        unless_empty(selected.map(|(index, container)| self.status(index, container)))
+    }
+
+    fn status(&self, index: usize, container: &ContainerRecord) -> ContainerStatus {
+        let (state, last_instance) = self.state_and_last_instance(index, container);
+        let last_state = last_instance
+            .filter(|instance| instance.has_exited())
+            .map(|instance| self.terminated(instance));
+        let instance = container
             .latest
             .as_deref()
-            .filter(|_| !slot.is_in_hook())
-            .or(slot.previous.as_deref());
-        // Admission no longer judges a pod that has ended, so its spec may hold what was never granted.
-        let granted = match self.is_over() {
-            true => &slot.applied,
-            false => &slot.spec.resources,
+            .filter(|_| !container.is_in_post_start_hook())
+            .or(container.previous.as_deref());
+        let is_ephemeral = container.kind == ContainerKind::Ephemeral;
+        // Admission no longer checks a terminated pod, so its spec may ask for resources that were never allocated.
+        let allocated = if self.pod_has_terminated() {
+            &container.actuated_resources
+        } else {
+            &container.spec.resources
         };
-        let resources = granted.as_ref().filter(|_| slot.role != Role::Ephemeral);
-        // While a resize is pending, only the status tells the next daemon what was granted.
-        let shows_resources = run.is_some() || self.state.pending_resize.is_some();
+        // While a resize is pending, only the status tells the next kubelet what was allocated.
+        let shows_resources = instance.is_some() || self.state.pending_resize().is_some();
+        let allocated_resources = allocated
+            .as_ref()
+            .filter(|_| shows_resources && !is_ephemeral)
+            .and_then(|resources| resources.requests.clone())
+            .filter(|requests| !requests.is_empty());
+        let mounts = container.spec.volume_mounts.iter().flatten();
         ContainerStatus {
-            name: slot.spec.name.clone(),
+            name: container.spec.name.clone(),
             state: Some(state),
-            last_state: Some(
-                last_run
-                    .filter(|run| run.has_exited())
-                    .map(|run| self.ended(run))
-                    .unwrap_or_default(),
-            ),
-            ready: slot.is_ready(),
-            started: (slot.role != Role::Ephemeral).then(|| slot.is_started()),
-            restart_count: run.map_or(0, |run| {
-                i32::try_from(run.restart_count).unwrap_or(i32::MAX)
+            last_state: Some(last_state.unwrap_or_default()),
+            ready: container.is_ready(),
+            started: (!is_ephemeral).then(|| container.is_started()),
+            restart_count: instance.map_or(0, |instance| {
+                i32::try_from(instance.restart_count).unwrap_or(i32::MAX)
             }),
-            container_id: run.map(|run| self.id(run)),
-            image: run
-                .map(|run| run.image.clone())
-                .or(slot.spec.image.clone())
+            container_id: instance.map(|instance| self.container_id(instance)),
+            image: instance
+                .map(|instance| instance.image.clone())
+                .or(container.spec.image.clone())
                 .unwrap_or_default(),
-            image_id: run.map(|run| run.image_ref.clone()).unwrap_or_default(),
-            allocated_resources: resources
-                .filter(|_| shows_resources)
-                .and_then(|r| r.requests.clone())
-                .filter(|list| !list.is_empty()),
-            resources: shows_resources.then(|| slot.applied.clone().unwrap_or_default()),
-            user: run
-                .and_then(|run| run.user.as_ref())
-                .map(|user| ContainerUser {
-                    linux: Some(LinuxContainerUser {
-                        uid: user.uid,
-                        gid: user.gid,
-                        supplemental_groups: unless_empty(user.supplemental_groups.iter().copied()),
-                    }),
-                }),
-            volume_mounts: unless_empty(
-                slot.spec
-                    .volume_mounts
-                    .iter()
-                    .flatten()
-                    .map(|mount| self.mount(mount)),
-            ),
-            // Behind alpha feature gates.
+            image_id: instance
+                .map(|instance| instance.image_ref.clone())
+                .unwrap_or_default(),
+            allocated_resources,
+            resources: shows_resources
+                .then(|| container.actuated_resources.clone().unwrap_or_default()),
+            user: instance
+                .and_then(|instance| instance.user.as_ref())
+                .map(container_user),
+            volume_mounts: unless_empty(mounts.map(|mount| self.mount_status(mount))),
+            // These are behind alpha feature gates.
             allocated_resources_status: None,
             stop_signal: None,
         }
     }
 
-    fn is_over(&self) -> bool {
-        self.state.stopped || has_ended_before(self.state)
+    fn pod_has_terminated(&self) -> bool {
+        self.state.is_terminated() || last_phase_is_terminal(self.state)
     }
 
-    fn state_and_last_run<'s>(
+    /// Returns the container's `state`, and the instance that its `lastState` describes.
+    fn state_and_last_instance<'c>(
         &self,
         index: usize,
-        slot: &'s Slot,
-    ) -> (ContainerState, Option<&'s Instance>) {
-        let previous = slot.previous.as_deref();
-        match slot.latest.as_deref() {
-            None => (self.never_ran(index, slot), None),
-            Some(_) if slot.is_in_hook() => (self.creating(), previous),
-            Some(run) if run.may_be_running() => {
-                let running = ContainerStateRunning {
-                    started_at: Some(whole_seconds(run.started_at)),
-                };
-                (
-                    ContainerState {
-                        running: Some(running),
-                        ..Default::default()
-                    },
-                    previous,
-                )
-            }
-            Some(run) => match self.wait_for_restart(index, slot, run) {
-                Some(waiting) => (waiting, Some(run)),
-                None => (self.ended(run), previous),
+        container: &'c ContainerRecord,
+    ) -> (ContainerState, Option<&'c Instance>) {
+        let previous = container.previous.as_deref();
+        match container.latest.as_deref() {
+            None => (self.never_ran(index, container), None),
+            Some(_) if container.is_in_post_start_hook() => (self.creating(), previous),
+            Some(instance) if instance.may_be_running() => (running(instance), previous),
+            Some(instance) => match self.waiting_to_restart(index, container, instance) {
+                Some(waiting) => (waiting, Some(instance)),
+                None => (self.terminated(instance), previous),
             },
         }
     }
 
-    /// As upstream's `TerminatePod`, which shows only the containers that were next to run as ended.
-    fn was_due(&self, index: usize, slot: &Slot) -> bool {
+    /// As upstream's `TerminatePod`: of the containers that never ran, only those that were next are shown as killed.
+    fn was_next_to_run(&self, index: usize, container: &ContainerRecord) -> bool {
         let state = self.state;
-        let inits = &state.slots[..state.pod.init_containers().len()];
-        match slot.role {
-            Role::Init | Role::Sidecar => index == 0,
-            Role::Regular => {
-                inits
+        match container.kind {
+            ContainerKind::Init | ContainerKind::Sidecar => index == 0,
+            ContainerKind::Regular => {
+                let inits = &state.containers()[..state.pod().init_containers().len()];
+                let is_initialized = inits
                     .last()
-                    .is_none_or(|last| last.role == Role::Init && last.has_succeeded())
-                    || state
-                        .in_role(Role::Regular)
-                        .any(|other| other.latest.is_some())
+                    .is_none_or(|last| last.kind == ContainerKind::Init && last.has_succeeded());
+                let mut regular = state.containers_of_kind(ContainerKind::Regular);
+                is_initialized || regular.any(|other| other.latest.is_some())
             }
-            Role::Ephemeral => false,
+            ContainerKind::Ephemeral => false,
         }
     }
 
-    fn never_ran(&self, index: usize, slot: &Slot) -> ContainerState {
-        if !(self.is_over() && self.was_due(index, slot)) {
-            return self.obstacle(slot).unwrap_or_else(|| self.creating());
+    fn never_ran(&self, index: usize, container: &ContainerRecord) -> ContainerState {
+        if !(self.pod_has_terminated() && self.was_next_to_run(index, container)) {
+            return self.waiting_to_start(container);
         }
+        let message = "The container could not be located when the pod was terminated";
         let terminated = ContainerStateTerminated {
-            exit_code: 137,
-            reason: Some("ContainerStatusUnknown".to_owned()),
-            message: Some(
-                "The container could not be located when the pod was terminated".to_owned(),
-            ),
+            exit_code: SIGKILL_EXIT_CODE,
+            reason: Some(TerminatedReason::ContainerStatusUnknown.to_string()),
+            message: Some(message.to_owned()),
             ..Default::default()
         };
         ContainerState {
@@ -180,84 +168,82 @@ impl View<'_> {
         }
     }
 
-    fn wait_for_restart(
+    /// Returns `None` if the container, which has exited, is to be shown as terminated.
+    fn waiting_to_restart(
         &self,
         index: usize,
-        slot: &Slot,
-        run: &Instance,
+        container: &ContainerRecord,
+        instance: &Instance,
     ) -> Option<ContainerState> {
         let state = self.state;
-        let runs_again_in_new_sandbox =
-            |sandbox| !slot.ran_in(sandbox) && state.init_progress(sandbox) <= index;
-        if state.ending.is_some() {
+        if !state.is_active() {
             return None;
-        } else if slot.role == Role::Init && state.sandbox().is_some_and(runs_again_in_new_sandbox)
+        }
+        let runs_again_in =
+            |sandbox| !container.ran_in(sandbox) && state.init_progress(sandbox) <= index;
+        if container.kind == ContainerKind::Init && state.ready_sandbox().is_some_and(runs_again_in)
         {
-            return self.obstacle(slot).or_else(|| Some(self.creating()));
-        } else if !slot.restarts(state.policy()) {
+            return Some(self.waiting_to_start(container));
+        }
+        if !container.should_restart(state.restart_policy()) {
             return None;
         }
-        let back_off = slot.pause(state.longest_back_off).unsigned_abs();
-        if let Some(obstacle) = self.obstacle(slot) {
-            Some(obstacle)
-        } else if !back_off.is_zero() {
-            let (pod, back_off) = (state.pod.log_name(), component::GoDuration(back_off));
-            let message = format!(
-                "back-off {back_off} restarting failed container={} pod={pod}",
-                run.name
-            );
-            Some(waiting("CrashLoopBackOff", Some(message)))
-        } else {
-            // Saying so lets the next daemon know that a restart is owed, whatever the exit code.
-            slot.verdict
-                .as_ref()
-                .filter(|verdict| verdict.restart)
-                .map(|_| self.creating())
+        if let Some(failed_start) = self.failed_start(container) {
+            return Some(failed_start);
         }
+        let delay = container.restart_delay(state.max_crash_backoff());
+        if delay.is_zero() {
+            // A waiting state tells the next kubelet to restart the container, whatever its exit code.
+            return container.is_killed_to_restart().then(|| self.creating());
+        }
+        let message = format!(
+            "back-off {} restarting failed container={} pod={}",
+            component::GoDuration(delay.unsigned_abs()),
+            instance.name,
+            state.pod().log_name(),
+        );
+        Some(waiting(WaitingReason::CrashLoopBackOff, Some(message)))
     }
 
-    fn obstacle(&self, slot: &Slot) -> Option<ContainerState> {
-        let blocked = slot.blocked.as_ref()?;
-        let (reason, message) = (blocked.obstacle.reason, &blocked.obstacle.message);
-        Some(
-            if blocked
-                .shows_back_off_from()
-                .is_some_and(|moment| moment <= self.now)
-            {
-                let image = slot.spec.image.as_deref().unwrap_or_default();
-                waiting(
-                    "ImagePullBackOff",
-                    Some(format!(
-                        "Back-off pulling image {image:?}: {reason}: {message}"
-                    )),
-                )
-            } else {
-                waiting(reason, Some(message.clone()))
-            },
-        )
+    fn waiting_to_start(&self, container: &ContainerRecord) -> ContainerState {
+        self.failed_start(container)
+            .unwrap_or_else(|| self.creating())
+    }
+
+    fn failed_start(&self, container: &ContainerRecord) -> Option<ContainerState> {
+        let backoff = container.start_backoff.as_ref()?;
+        let reason = backoff.failure.reason;
+        let message = &backoff.failure.message;
+        if backoff
+            .pull_backoff_shown_at()
+            .is_some_and(|time| time <= self.now)
+        {
+            let image = container.spec.image.as_deref().unwrap_or_default();
+            let message = format!("Back-off pulling image {image:?}: {reason}: {message}");
+            return Some(waiting(WaitingReason::ImagePullBackOff, Some(message)));
+        }
+        Some(waiting(reason, Some(message.clone())))
     }
 
     fn creating(&self) -> ContainerState {
-        waiting(
-            if self.state.pod.init_containers().is_empty() {
-                "ContainerCreating"
-            } else {
-                "PodInitializing"
-            },
-            None,
-        )
+        if self.state.pod().init_containers().is_empty() {
+            waiting(WaitingReason::ContainerCreating, None)
+        } else {
+            waiting(WaitingReason::PodInitializing, None)
+        }
     }
 
-    fn ended(&self, run: &Instance) -> ContainerState {
-        let share = MESSAGE_BUDGET / self.state.slots.len().max(1);
-        let text = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+    fn terminated(&self, instance: &Instance) -> ContainerState {
+        let max_bytes = MAX_TERMINATION_MESSAGE_BYTES / self.state.containers().len().max(1);
+        let message = &instance.message[..instance.message.floor_char_boundary(max_bytes)];
+        let non_empty = |text: &str| (!text.is_empty()).then(|| text.to_owned());
         let terminated = ContainerStateTerminated {
-            container_id: Some(self.id(run)),
-            exit_code: run.exit_code,
-            reason: text(&run.reason),
-            message: text(&run.message[..run.message.floor_char_boundary(share)]),
-            started_at: Some(whole_seconds(run.started_at)),
-            finished_at: Some(whole_seconds(run.finished_at)),
+            container_id: Some(self.container_id(instance)),
+            exit_code: instance.exit_code,
+            reason: non_empty(&instance.reason),
+            message: non_empty(message),
+            started_at: Some(whole_seconds(instance.started_at)),
+            finished_at: Some(whole_seconds(instance.finished_at)),
             signal: None,
         };
         ContainerState {
@@ -266,41 +252,56 @@ impl View<'_> {
         }
     }
 
-    fn id(&self, run: &Instance) -> String {
-        format!("{}://{}", self.runtime.name, run.id)
+    fn container_id(&self, instance: &Instance) -> String {
+        format!("{}://{}", self.runtime.name, instance.id)
     }
 
-    fn mount(&self, mount: &VolumeMount) -> VolumeMountStatus {
+    fn mount_status(&self, mount: &VolumeMount) -> VolumeMountStatus {
         let read_only = mount.read_only == Some(true);
-        let recursive = match mount.recursive_read_only.as_deref() {
+        let is_recursive = match mount.recursive_read_only.as_deref() {
             Some("Enabled") => true,
             Some("IfPossible") => {
-                let handler = self
-                    .state
-                    .observed
-                    .sandboxes
-                    .first()
-                    .map_or("", |sandbox| &sandbox.handler);
+                let sandbox = self.state.observed().sandboxes.first();
+                let handler = sandbox.map_or("", |sandbox| &sandbox.handler);
                 self.runtime.features(handler).recursive_read_only_mounts
             }
             _ => false,
         };
+        let recursive_read_only = if is_recursive { "Enabled" } else { "Disabled" };
         VolumeMountStatus {
             name: mount.name.clone(),
             mount_path: mount.mount_path.clone(),
             read_only: read_only.then_some(true),
-            recursive_read_only: read_only
-                .then(|| if recursive { "Enabled" } else { "Disabled" }.to_owned()),
+            recursive_read_only: read_only.then(|| recursive_read_only.to_owned()),
         }
     }
 }
 
-fn waiting(reason: &str, message: Option<String>) -> ContainerState {
+fn waiting(reason: WaitingReason, message: Option<String>) -> ContainerState {
     ContainerState {
         waiting: Some(ContainerStateWaiting {
-            reason: Some(reason.to_owned()),
+            reason: Some(reason.to_string()),
             message,
         }),
         ..Default::default()
+    }
+}
+
+fn running(instance: &Instance) -> ContainerState {
+    ContainerState {
+        running: Some(ContainerStateRunning {
+            started_at: Some(whole_seconds(instance.started_at)),
+        }),
+        ..Default::default()
+    }
+}
+
+fn container_user(user: &cri::LinuxContainerUser) -> ContainerUser {
+    ContainerUser {
+        linux: Some(LinuxContainerUser {
+            uid: user.uid,
+            gid: user.gid,
+            supplemental_groups: unless_empty(user.supplemental_groups.iter().copied()),
+        }),
     }
 }

@@ -1,15 +1,22 @@
-//! The strategic merge patch that brings the API server's copy of a status in line with ours.
+//! Builds the strategic merge patch that turns the API server's copy of a status into ours.
 
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 use serde_json::{Map, Value, json};
 
-/// None if the copy is up to date. The UID keeps the patch off a later pod of the same name.
-pub(in crate::pod) fn patch(uid: &str, published: &PodStatus, wanted: &PodStatus) -> Option<Value> {
+use crate::pod::api_values::ConditionType;
+
+/// Returns `None` if the copy is up to date. The UID in the patch keeps it from applying to a later pod of the same
+/// name.
+pub(in crate::pod) fn patch(
+    uid: &str,
+    published: &PodStatus,
+    desired: &PodStatus,
+) -> Option<Value> {
     let mut changes = Map::new();
     macro_rules! compare {
         ($($field:ident as $name:literal),*) => {$(
-            if published.$field != wanted.$field {
-                changes.insert($name.to_owned(), json!(wanted.$field));
+            if published.$field != desired.$field {
+                changes.insert($name.to_owned(), json!(desired.$field));
             }
         )*};
     }
@@ -29,36 +36,37 @@ pub(in crate::pod) fn patch(uid: &str, published: &PodStatus, wanted: &PodStatus
         }
     }
     let published_conditions = published.conditions.as_deref().unwrap_or_default();
-    let changed = wanted
+    let changed = desired
         .conditions
         .iter()
         .flatten()
         .filter(|condition| !published_conditions.contains(condition));
-    let lapsed = published_conditions
+    let obsolete = published_conditions
         .iter()
-        .filter(|condition| has_lapsed(condition, wanted));
-    let lapsed = lapsed.map(|condition| json!({"type": condition.type_, "$patch": "delete"}));
-    let conditions: Vec<_> = changed.map(with_explicit_nulls).chain(lapsed).collect();
+        .filter(|condition| is_obsolete(condition, desired));
+    let obsolete = obsolete.map(|condition| json!({"type": condition.type_, "$patch": "delete"}));
+    let conditions: Vec<_> = changed.map(with_explicit_nulls).chain(obsolete).collect();
     if !conditions.is_empty() {
         changes.insert("conditions".to_owned(), conditions.into());
         changes.insert(
             "$setElementOrder/conditions".to_owned(),
-            order(published_conditions, wanted),
+            order(published_conditions, desired),
         );
     }
     (!changes.is_empty()).then(|| json!({"metadata": {"uid": uid}, "status": changes}))
 }
 
-/// The conditions of a resize are there only while they hold.
-fn has_lapsed(published: &PodCondition, wanted: &PodStatus) -> bool {
-    published.type_.starts_with("PodResize")
-        && wanted
+/// A resize condition is deleted, and not set to false, when it no longer holds.
+fn is_obsolete(published: &PodCondition, desired: &PodStatus) -> bool {
+    ConditionType::parse(&published.type_).is_some_and(ConditionType::is_about_resize)
+        && desired
             .conditions
             .iter()
             .flatten()
             .all(|own| own.type_ != published.type_)
 }
 
+/// A merge keeps the old value of a field that the patch leaves out, so absent fields are set to null.
 fn with_explicit_nulls(condition: &PodCondition) -> Value {
     let mut fields =
         json!({"reason": null, "message": null, "lastProbeTime": null, "observedGeneration": null});
@@ -66,14 +74,14 @@ fn with_explicit_nulls(condition: &PodCondition) -> Value {
     fields
 }
 
-/// Others' conditions first, then ours, as upstream lists them.
-fn order(published: &[PodCondition], wanted: &PodStatus) -> Value {
-    let ours = wanted.conditions.as_deref().unwrap_or_default();
+/// Orders the conditions as upstream does: those of other owners first, then ours.
+fn order(published: &[PodCondition], desired: &PodStatus) -> Value {
+    let ours = desired.conditions.as_deref().unwrap_or_default();
     let others = published
         .iter()
         .filter(|condition| ours.iter().all(|own| own.type_ != condition.type_));
     others
-        .filter(|condition| !has_lapsed(condition, wanted))
+        .filter(|condition| !is_obsolete(condition, desired))
         .chain(ours)
         .map(|condition| json!({"type": condition.type_}))
         .collect()
@@ -92,9 +100,9 @@ mod tests {
             "conditions": [{"type": "example.com/gate", "status": "True"}, {"type": "Ready", "status": "False", "reason": "X"}],
         }))
         .unwrap();
-        let wanted = json!({"phase": "Pending", "podIPs": [{"ip": "10.0.0.2"}], "conditions": [{"type": "Ready", "status": "True"}]});
-        let wanted = from_value(wanted).unwrap();
-        let status = patch("uid", &published, &wanted).unwrap()["status"].take();
+        let desired = json!({"phase": "Pending", "podIPs": [{"ip": "10.0.0.2"}], "conditions": [{"type": "Ready", "status": "True"}]});
+        let desired = from_value(desired).unwrap();
+        let status = patch("uid", &published, &desired).unwrap()["status"].take();
         assert_eq!(
             status["podIPs"],
             json!([{"ip": "10.0.0.2"}, {"$patch": "replace"}])
@@ -102,6 +110,6 @@ mod tests {
         assert_eq!(status["conditions"].as_array().unwrap().len(), 1);
         assert_eq!(status["conditions"][0].get("reason"), Some(&Value::Null));
         assert!(status.get("phase").is_none() && status.get("nominatedNodeName").is_none());
-        assert_eq!(patch("uid", &wanted, &wanted), None);
+        assert_eq!(patch("uid", &desired, &desired), None);
     }
 }

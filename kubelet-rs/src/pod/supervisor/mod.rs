@@ -1,8 +1,10 @@
-//! Gives every pod its task: it admits what the sources want, retires what they drop, and adopts what is left over.
+//! The sync loop, which gives every pod its task. It admits the pods that the sources list, terminates those that
+//! they drop, and cleans up orphans.
 
-mod arrivals;
-mod entry;
-mod leftovers;
+mod admit;
+mod orphans;
+mod pending_pod;
+mod task_handle;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock};
@@ -13,11 +15,14 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
+use tracing::Instrument;
 
-use self::arrivals::WaitingPod;
-use self::entry::{Entry, Stage};
-use super::task::{self, Assignment, Ties};
-use super::{Context, orphan};
+use self::pending_pod::PendingPod;
+use self::task_handle::{TaskHandle, TaskStage};
+use super::context::Context;
+use super::orphan;
+use super::span::pod_span;
+use super::task::{self, PodUpdate, SourceState, SupervisorChannels};
 use crate::admission::{Admission, Rejection};
 use crate::recovery;
 use crate::registry::Failure;
@@ -26,89 +31,97 @@ use crate::sources::PodSet;
 use crate::sources::mirror::{self, Original};
 use crate::spec::PodExt;
 
-/// The name of the supervisor's task, which is upstream's name for its check in `/healthz`.
+/// The name of the supervisor's task, which is also upstream's name for its check in `/healthz`.
 pub(crate) const SYNC_LOOP: &str = "syncloop";
-const SWEEP_PERIOD: Duration = Duration::from_secs(60);
+const ORPHAN_CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 
-pub(crate) struct Inputs {
+pub(crate) struct SupervisorInputs {
     pub(crate) api_pods: watch::Receiver<PodSet>,
     pub(crate) static_pods: watch::Receiver<PodSet>,
     pub(crate) node: watch::Receiver<Option<Arc<Node>>>,
+    /// The pods that the runtime had at its last listing.
     pub(crate) inventory: Inventory,
-    pub(crate) runtime_news: mpsc::Receiver<News>,
-    pub(crate) orders: mpsc::UnboundedReceiver<(String, Failure)>,
+    pub(crate) runtime_events: mpsc::Receiver<News>,
+    /// Each request comes with the UID of the pod to kill.
+    pub(crate) kill_requests: mpsc::UnboundedReceiver<(String, Failure)>,
 }
 
 pub(crate) struct Supervisor {
     context: Arc<Context>,
-    inputs: Inputs,
+    inputs: SupervisorInputs,
     admission: Admission,
-    originals: watch::Sender<mirror::Originals>,
-    /// By UID.
-    entries: HashMap<String, Entry>,
-    /// By UID, the pods that have no task yet.
-    waiting: HashMap<String, WaitingPod>,
+    /// The static pods that should have a mirror pod.
+    mirrored_pods: watch::Sender<mirror::Originals>,
+    /// The pods that have a task, by UID.
+    handles: HashMap<String, TaskHandle>,
+    /// The pods that wait for admission, by UID.
+    pending: HashMap<String, PendingPod>,
+    /// Each task returns its pod's UID.
     tasks: JoinSet<String>,
-    stopped: (
-        mpsc::UnboundedSender<String>,
-        mpsc::UnboundedReceiver<String>,
-    ),
+    terminated_sender: mpsc::UnboundedSender<String>,
+    terminated_uids: mpsc::UnboundedReceiver<String>,
 }
 
 impl Supervisor {
     pub(crate) fn new(
         context: Arc<Context>,
-        inputs: Inputs,
+        inputs: SupervisorInputs,
         admission: Admission,
-        originals: watch::Sender<mirror::Originals>,
+        mirrored_pods: watch::Sender<mirror::Originals>,
     ) -> Self {
+        let (terminated_sender, terminated_uids) = mpsc::unbounded_channel();
         Self {
             context,
             inputs,
             admission,
-            originals,
-            entries: HashMap::new(),
-            waiting: HashMap::new(),
+            mirrored_pods,
+            handles: HashMap::new(),
+            pending: HashMap::new(),
             tasks: JoinSet::new(),
-            stopped: mpsc::unbounded_channel(),
+            terminated_sender,
+            terminated_uids,
         }
     }
 
     pub(crate) async fn run(mut self, heartbeat: Heartbeat) {
-        // An alert on its increase needs to have seen it at zero.
+        // Export the counter at zero, so that an alert on its increase fires for the first panic.
         LazyLock::force(&recovery::PANICS);
-        let mut next_sweep = Instant::now();
+        let mut next_cleanup = Instant::now();
         loop {
-            let reconsider_at = self.reconcile();
-            let knows_all = self.inputs.api_pods.borrow().is_complete
+            let retry_at = self.reconcile();
+            let sources_ready = self.inputs.api_pods.borrow().is_complete
                 && self.inputs.static_pods.borrow().is_complete;
+            // This loop repeats only for events that need no reconciliation.
             loop {
                 let waiting = heartbeat.waiting();
                 tokio::select! {
-                    Some(uid) = self.stopped.1.recv() => self.pod_stopped(&uid),
-                    Some((uid, failure)) = self.inputs.orders.recv() => self.fail(&uid, failure),
+                    Some(uid) = self.terminated_uids.recv() => self.pod_terminated(&uid),
+                    Some((uid, failure)) = self.inputs.kill_requests.recv() => self.kill_pod(&uid, failure),
                     Ok(()) = self.inputs.api_pods.changed() => {}
                     Ok(()) = self.inputs.static_pods.changed() => {}
                     Ok(()) = self.inputs.node.changed() => {}
                     Some(Ok(uid)) = self.tasks.join_next() => {
-                        self.entries.remove(&uid);
+                        self.handles.remove(&uid);
                         self.inputs.inventory.remove(&uid);
                     }
-                    Some(news) = self.inputs.runtime_news.recv() => match news {
+                    Some(event) = self.inputs.runtime_events.recv() => match event {
                         News::Listed(inventory) => {
                             self.inputs.inventory = inventory;
                             component::memory::release_free();
                         }
                         News::Changed(uid) => {
-                            self.entries.get(&uid).inspect(|entry| entry.nudge.notify_one());
+                            if let Some(handle) = self.handles.get(&uid) {
+                                handle.resync.notify_one();
+                            }
                             continue;
                         }
                     },
-                    () = tokio::time::sleep_until(reconsider_at.unwrap_or(next_sweep)), if reconsider_at.is_some() => {}
-                    () = tokio::time::sleep_until(next_sweep), if knows_all => {
+                    () = tokio::time::sleep_until(retry_at.unwrap_or(next_cleanup)), if retry_at.is_some() => {}
+                    () = tokio::time::sleep_until(next_cleanup), if sources_ready => {
+                        // A cleanup that hangs must count as a stall.
                         drop(waiting);
-                        self.sweep().await;
-                        next_sweep = Instant::now() + SWEEP_PERIOD;
+                        self.remove_orphaned_resources().await;
+                        next_cleanup = Instant::now() + ORPHAN_CLEANUP_INTERVAL;
                     }
                 }
                 break;
@@ -116,149 +129,147 @@ impl Supervisor {
         }
     }
 
-    /// Returns when to try again the pods that admission has put off.
+    /// Brings the tasks in line with the sources. Returns when to retry the pods that wait for admission.
     fn reconcile(&mut self) -> Option<Instant> {
-        let api = self.inputs.api_pods.borrow_and_update().clone();
-        let manifests = self.inputs.static_pods.borrow_and_update().clone();
-        // After the sources were read: a pod's room is free before any pod that could follow from its end is seen.
-        while let Ok(uid) = self.stopped.1.try_recv() {
-            self.pod_stopped(&uid);
+        let api_pods = self.inputs.api_pods.borrow_and_update().clone();
+        let static_pods = self.inputs.static_pods.borrow_and_update().clone();
+        // This comes after reading the sources, so that a terminated pod's resources are always free by the time its
+        // replacement is admitted.
+        while let Ok(uid) = self.terminated_uids.try_recv() {
+            self.pod_terminated(&uid);
         }
-        let wanted: BTreeMap<_, _> = api
+        let desired: BTreeMap<_, _> = api_pods
             .pods
             .iter()
-            .chain(&manifests.pods)
-            .filter(|(_, pod)| !mirror::is_mirror(pod))
+            .chain(&static_pods.pods)
+            .filter(|(_, pod)| !pod.is_mirror())
             .collect();
-        for (uid, entry) in &mut self.entries {
-            if !wanted.contains_key(uid) {
-                entry.remove(api.vanished.contains(uid));
+        for (uid, handle) in &mut self.handles {
+            if !desired.contains_key(uid) {
+                handle.remove(api_pods.vanished.contains(uid));
             }
         }
-        self.adopt_orphans(&wanted, &api, &manifests);
-        let reconsider_at = self.admit(&wanted, &api);
-        for (entry, pod) in wanted
-            .iter()
-            .filter_map(|(uid, pod)| Some((self.entries.get(*uid)?, *pod)))
-        {
-            // A pod that was removed stays so. If it is back, it gets a new task once the old one has ended.
-            entry.assignment.send_if_modified(|known| {
-                !known.removed && update(known, self.admission.allocate(pod), published(pod, &api))
-            });
+        self.remove_runtime_orphans(&desired, &api_pods, &static_pods);
+        let retry_at = self.admit_new_pods(&desired, &api_pods);
+        for (uid, pod) in desired {
+            self.update_task(uid, pod, &api_pods);
         }
-        self.announce_originals(&manifests);
-        reconsider_at
+        self.publish_mirrored_pods(&static_pods);
+        retry_at
     }
 
-    fn fail(&mut self, uid: &str, failure: Failure) {
-        if let Some(entry) = self.entries.get_mut(uid) {
-            entry.fail(failure);
-        }
-    }
-
-    fn pod_stopped(&mut self, uid: &str) {
-        self.admission.release(uid);
-        if let Some(entry) = self.entries.get_mut(uid) {
-            entry.stage = Stage::Stopped;
-        }
-    }
-
-    /// A mirror stays until its pod has stopped, so that `kubectl` does not show a pod as gone that still runs.
-    /// One that is overdue makes way for its successor's.
-    fn announce_originals(&self, manifests: &PodSet) {
-        let mut originals = mirror::Originals {
-            by_name: BTreeMap::new(),
-            unreadable: manifests.unreadable.clone(),
-            is_complete: manifests.is_complete,
+    fn update_task(&mut self, uid: &str, pod: &Arc<Pod>, api_pods: &PodSet) {
+        let Some(handle) = self.handles.get(uid) else {
+            return;
         };
-        for entry in self.entries.values() {
-            let Assignment { pod, removed, .. } = &*entry.assignment.borrow();
-            let is_given_up = *removed && entry.overdue_at().is_none();
-            if pod.is_static() && !is_given_up {
-                let original = Original {
-                    pod: pod.clone(),
-                    has_stopped: entry.stage == Stage::Stopped,
-                };
-                originals.by_name.insert(pod.full_name(), original);
+        handle.updates.send_if_modified(|update| {
+            // A removal is final. If the pod is back, it gets a new task once this one has ended.
+            if update.source_state.is_gone() {
+                return false;
             }
-        }
-        self.originals
-            .send_if_modified(|known| std::mem::replace(known, originals) != *known);
+            let api_object = api_object(pod, api_pods);
+            let (pod, pending_resize) = self.admission.allocate(pod);
+            let is_same = Arc::ptr_eq(&pod, &update.pod)
+                && api_object.as_ref().map(Arc::as_ptr)
+                    == update.api_object.as_ref().map(Arc::as_ptr)
+                && pending_resize == update.pending_resize;
+            update.pod = pod;
+            update.api_object = api_object;
+            update.pending_resize = pending_resize;
+            !is_same
+        });
     }
 
-    fn spawn_wanted(&mut self, pod: Arc<Pod>, rejection: Option<Rejection>, api: &PodSet) {
-        self.spawn(Assignment {
-            published: published(&pod, api),
+    fn kill_pod(&mut self, uid: &str, failure: Failure) {
+        if let Some(handle) = self.handles.get_mut(uid) {
+            handle.kill(failure);
+        }
+    }
+
+    fn pod_terminated(&mut self, uid: &str) {
+        self.admission.release(uid);
+        if let Some(handle) = self.handles.get_mut(uid) {
+            handle.stage = TaskStage::Terminated;
+        }
+    }
+
+    /// A removed static pod keeps its mirror pod while it is terminating, so that `kubectl` still shows it. Once it is
+    /// overdue, its mirror pod makes way for that of its replacement.
+    fn publish_mirrored_pods(&self, static_pods: &PodSet) {
+        let mut mirrored = mirror::Originals {
+            by_name: BTreeMap::new(),
+            unreadable: static_pods.unreadable.clone(),
+            is_complete: static_pods.is_complete,
+        };
+        for handle in self.handles.values() {
+            let update = handle.updates.borrow();
+            let keeps_mirror = !update.source_state.is_gone() || handle.overdue_at().is_some();
+            if update.pod.is_static() && keeps_mirror {
+                let original = Original {
+                    pod: update.pod.clone(),
+                    has_stopped: handle.stage == TaskStage::Terminated,
+                };
+                mirrored.by_name.insert(update.pod.full_name(), original);
+            }
+        }
+        self.mirrored_pods.send_if_modified(|known| {
+            let has_changed = *known != mirrored;
+            *known = mirrored;
+            has_changed
+        });
+    }
+
+    fn spawn_desired(&mut self, pod: Arc<Pod>, rejection: Option<Rejection>, api_pods: &PodSet) {
+        self.spawn(PodUpdate {
+            api_object: api_object(&pod, api_pods),
             pod,
-            removed: false,
-            is_forced: false,
+            source_state: SourceState::Listed,
             rejection,
-            failure: None,
+            kill_request: None,
             pending_resize: None,
         });
     }
 
     fn spawn_orphan(&mut self, uid: &str, namespace: &str, name: &str) {
-        tracing::info!(
-            uid,
-            namespace,
-            name,
-            "removing what is left of a pod that no source names"
-        );
         let pod = Arc::new(orphan::stub(uid, namespace, name));
-        self.spawn(Assignment {
+        let _span = pod_span(&pod).entered();
+        tracing::info!("removing what is left of a pod that no source names");
+        self.spawn(PodUpdate {
             pod,
-            published: None,
-            removed: true,
-            is_forced: false,
+            api_object: None,
+            source_state: SourceState::Orphaned,
             rejection: None,
-            failure: None,
+            kill_request: None,
             pending_resize: None,
         });
     }
 
-    fn spawn(&mut self, assignment: Assignment) {
-        let (uid, context) = (assignment.pod.pod_uid().to_owned(), self.context.clone());
-        self.waiting.remove(&uid);
-        let is_removed = assignment.removed;
-        let mut entry = Entry::new(assignment);
-        if is_removed {
-            entry.remove(false);
-        }
-        let ties = Ties {
-            assignment: entry.assignment.subscribe(),
-            nudge: entry.nudge.clone(),
-            stopped: self.stopped.0.clone(),
+    fn spawn(&mut self, update: PodUpdate) {
+        let uid = update.pod.pod_uid().to_owned();
+        let span = pod_span(&update.pod);
+        self.pending.remove(&uid);
+        let handle = TaskHandle::new(update);
+        let channels = SupervisorChannels {
+            updates: handle.updates.subscribe(),
+            resync: handle.resync.clone(),
+            terminated: self.terminated_sender.clone(),
         };
-        self.entries.insert(uid.clone(), entry);
-        self.tasks.spawn(async move {
-            // A new task adopts the pod just as a new daemon would.
-            recovery::until_done(&uid, || task::run(context.clone(), ties.clone())).await;
+        self.handles.insert(uid.clone(), handle);
+        let context = self.context.clone();
+        let task = async move {
+            // After a panic, the task adopts the pod again just as a restarted kubelet would.
+            recovery::until_done(&uid, || task::run(context.clone(), channels.clone())).await;
             uid
-        });
+        };
+        self.tasks.spawn(task.instrument(span));
     }
 }
 
-fn update(
-    assignment: &mut Assignment,
-    (pod, pending_resize): (Arc<Pod>, Option<Rejection>),
-    published: Option<Arc<Pod>>,
-) -> bool {
-    let is_same = Arc::ptr_eq(&pod, &assignment.pod)
-        && published.as_ref().map(Arc::as_ptr) == assignment.published.as_ref().map(Arc::as_ptr)
-        && pending_resize == assignment.pending_resize;
-    (
-        assignment.pod,
-        assignment.published,
-        assignment.pending_resize,
-    ) = (pod, published, pending_resize);
-    !is_same
-}
-
-fn published(pod: &Arc<Pod>, api: &PodSet) -> Option<Arc<Pod>> {
+/// The object that the pod's status is written to. A static pod has none until its mirror pod exists.
+fn api_object(pod: &Arc<Pod>, api_pods: &PodSet) -> Option<Arc<Pod>> {
     if pod.is_static() {
-        api.pods
-            .values()
+        let mut candidates = api_pods.pods.values();
+        candidates
             .find(|candidate| mirror::mirrors(candidate, pod))
             .cloned()
     } else {

@@ -1,243 +1,254 @@
-//! The task that owns one pod: it observes, plans and acts until the pod has stopped, and then takes it down.
+//! The task that owns one pod, like upstream's pod worker. It observes, plans and acts until the pod has terminated,
+//! and then cleans up after it.
 
-mod activities;
+mod background;
+mod observe;
 mod publish;
-mod reading;
+mod update;
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::timeout;
 
-use self::activities::Activities;
-use self::publish::Publisher;
-use self::reading::READ_RETRIES;
+use self::background::BackgroundWork;
+use self::observe::{OBSERVE_BACKOFF, first_observation};
+use self::publish::StatusPublisher;
+pub(super) use self::update::{PodUpdate, SourceState, SupervisorChannels};
+use super::context::Context;
+use super::executor::Executor;
+use super::orphan;
 use super::plan::plan;
-use super::state::{Cause, PodState};
-use super::work::Worker;
-use super::{Context, orphan};
-use crate::admission::Rejection;
-use crate::registry::Failure;
+use super::state::{PodState, TerminationCause};
+use crate::runtime::{self, Observed};
 use crate::sources::inputs::PodInputs;
 use crate::spec::PodExt;
 
-/// In a debug build only, it makes its pod's task panic, so that the recovery can be tested.
+/// In a debug build, this annotation makes the pod's task panic, so that the recovery can be tested.
 const PANIC_ANNOTATION: &str = "debug.kubelet-rs/panic";
+/// How long probe results and pod updates wait for a read of the runtime, so that the status has fresh data.
+const FRESH_OBSERVATION_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What the supervisor tells a task.
-#[derive(Clone)]
-pub(super) struct Assignment {
-    /// With no spec if the pod is an orphan.
-    pub(super) pod: Arc<Pod>,
-    /// The object that its status goes to: the pod itself, or a static pod's mirror.
-    pub(super) published: Option<Arc<Pod>>,
-    /// Its source no longer has it.
-    pub(super) removed: bool,
-    /// It was deleted with no grace period.
-    pub(super) is_forced: bool,
-    pub(super) rejection: Option<Rejection>,
-    pub(super) failure: Option<Failure>,
-    /// Why `pod` has other resources than its source asks for.
-    pub(super) pending_resize: Option<Rejection>,
+pub(super) async fn run(context: Arc<Context>, supervisor: SupervisorChannels) {
+    let mut task = Box::pin(PodTask::new(context, supervisor)).await;
+    task.sync_until_terminated().await;
+    task.clean_up().await;
 }
 
-/// A task's ties to the supervisor.
-#[derive(Clone)]
-pub(super) struct Ties {
-    pub(super) assignment: watch::Receiver<Assignment>,
-    /// The runtime has news of this pod.
-    pub(super) nudge: Arc<Notify>,
-    /// Takes the pod's UID once nothing of it runs.
-    pub(super) stopped: mpsc::UnboundedSender<String>,
-}
-
-pub(super) async fn run(context: Arc<Context>, ties: Ties) {
-    let mut task = Box::pin(Task::new(context, ties)).await;
-    task.drive().await;
-    task.finish().await;
-}
-
-struct Task {
+struct PodTask {
     context: Arc<Context>,
-    ties: Ties,
+    supervisor: SupervisorChannels,
     state: PodState,
-    activities: Activities,
-    publisher: Publisher,
+    background: BackgroundWork,
+    publisher: StatusPublisher,
+    /// The ConfigMaps, Secrets and other API objects that the containers need to start.
     inputs: Arc<PodInputs>,
     /// How many of the pod's containers `inputs` keeps objects for.
     containers_with_inputs: usize,
-    /// A static pod that was running before us learns of its published status only when its mirror is listed.
-    awaits_mirror: bool,
+    /// A static pod that was already running can adopt its published status only once its mirror pod is listed.
+    awaits_mirror_pod: bool,
 }
 
-impl Task {
-    async fn new(context: Arc<Context>, ties: Ties) -> Self {
-        let mut pod = ties.assignment.borrow().pod.clone();
-        let observed = Arc::new(reading::first(&context, &pod).await);
-        let is_orphan = pod.spec.is_none();
+impl PodTask {
+    async fn new(context: Arc<Context>, supervisor: SupervisorChannels) -> Self {
+        let mut pod = supervisor.updates.borrow().pod.clone();
+        let is_orphan = supervisor.updates.borrow().source_state == SourceState::Orphaned;
+        let is_new = !is_orphan && pod.pod_status().start_time.is_none();
+        let observed = Arc::new(first_observation(&context, &pod, is_new).await);
         if is_orphan {
             pod = Arc::new(orphan::reconstruct(&pod, &observed));
         }
-        let longest_back_off = context
+        let max_crash_backoff = context
             .config
             .max_container_restart_period
             .try_into()
             .unwrap_or_default();
         let mut task = Self {
-            awaits_mirror: pod.is_static() && !observed.instances.is_empty(),
-            publisher: Publisher::new(context.clone(), pod.pod_uid(), is_orphan),
-            inputs: Arc::new(no_inputs(&context, &pod)),
+            awaits_mirror_pod: pod.is_static() && !observed.instances.is_empty(),
+            publisher: StatusPublisher::new(context.clone(), &pod),
+            inputs: Arc::new(empty_inputs(&context, &pod)),
             containers_with_inputs: 0,
-            state: PodState::new(pod, observed, longest_back_off, context.clock.now()),
-            activities: Activities::new(),
+            state: PodState::new(pod, observed, max_crash_backoff, context.clock.now()),
+            background: BackgroundWork::new(),
             context,
-            ties,
+            supervisor,
         };
-        task.follow_assignment();
+        task.apply_update();
         task
     }
 
-    async fn drive(&mut self) {
+    async fn sync_until_terminated(&mut self) {
         let mut facts = self.context.facts.clone();
-        let mut read_retries = READ_RETRIES;
+        let mut observe_backoff = OBSERVE_BACKOFF;
         loop {
-            let mut wake = None;
-            if self.state.stale {
-                match self.read_runtime().await {
+            let mut retry_delay = None;
+            if self.state.is_stale() {
+                match self.observe().await {
                     Ok(observed) => {
                         self.state
                             .observe(Arc::new(observed), self.context.clock.now());
-                        read_retries.reset();
+                        observe_backoff.reset();
                     }
-                    Err(_) => wake = Some(read_retries.next_pause()),
+                    Err(_) => retry_delay = Some(observe_backoff.next_pause()),
                 }
             }
             let now = self.context.clock.now();
-            self.state.network_ready = facts.borrow_and_update().runtime.network_problem.is_none();
+            let network_ready = facts.borrow_and_update().runtime.network_problem.is_none();
+            self.state.set_network_ready(network_ready);
             self.state.advance(now);
-            if self.state.stopped {
+            if self.state.is_terminated() {
                 return;
             }
-            if self.publisher.is_removed && !self.state.stale && self.state.is_quiet() {
-                // As upstream. A sandbox that cannot be stopped must not keep them from the pod's successor.
-                self.context.devices.release(self.state.pod.pod_uid()).await;
+            if self.publisher.source_is_gone() && !self.state.is_stale() && self.state.is_idle() {
+                // As upstream: a sandbox that cannot be stopped must not keep the devices from the next pod.
+                self.context
+                    .devices
+                    .release(self.state.pod().pod_uid())
+                    .await;
             }
-            let worker = self.publish(now);
+            let executor = self.publish(now);
             let plan = plan(&self.state, now);
             for action in plan.actions {
-                self.activities.perform(&action, &self.state, &worker);
-                self.state.begin(&action);
+                self.background
+                    .spawn_action(&action, &self.state, &executor);
+                self.state.action_began(&action);
             }
-            self.activities.follow(&self.state, &worker);
-            let wake = wake.or(plan.wake.map(|time| self.context.clock.until(time)));
+            self.background.reconcile(&self.state, &executor);
+            let sleep = retry_delay.or(plan.replan_at.map(|time| self.context.clock.until(time)));
 
             tokio::select! {
-                news = self.activities.news() => {
-                    self.activities.apply(news, &mut self.state, self.context.clock.now());
+                event = self.background.next_event() => {
+                    self.background.apply(event, &mut self.state, self.context.clock.now());
                 }
-                Ok(()) = self.ties.assignment.changed() => self.follow_assignment(),
-                () = self.ties.nudge.notified() => self.state.stale = true,
+                Ok(()) = self.supervisor.updates.changed() => self.apply_update(),
+                () = self.supervisor.resync.notified() => self.state.mark_stale(),
                 Ok(()) = facts.changed() => {}
-                () = tokio::time::sleep(wake.unwrap_or_default()), if wake.is_some() => {}
+                () = tokio::time::sleep(sleep.unwrap_or_default()), if sleep.is_some() => {}
             }
         }
     }
 
-    async fn finish(mut self) {
-        self.context.devices.release(self.state.pod.pod_uid()).await;
-        // Before the status, so that the scheduler never fills room that admission still counts as taken.
-        self.ties
-            .stopped
-            .send(self.state.pod.pod_uid().to_owned())
-            .ok();
-        let worker = self.publish(self.context.clock.now());
-        self.activities.stop().await;
-        Box::pin(worker.release()).await;
+    /// Reads the pod from the runtime.
+    ///
+    /// If that is slow, probe results and pod updates are published meanwhile. Finished actions have to wait, since
+    /// this read may have begun before they took effect.
+    async fn observe(&mut self) -> Result<Observed, runtime::Error> {
+        let context = self.context.clone();
+        let pod = self.state.pod().clone();
+        let previous = self.state.observed().clone();
+        let mut read = pin!(context.runtime.observe(pod.pod_uid(), &previous));
+        if let Ok(outcome) = timeout(FRESH_OBSERVATION_TIMEOUT, &mut read).await {
+            return outcome;
+        }
+        loop {
+            tokio::select! {
+                biased;
+                outcome = &mut read => return outcome,
+                Some(event) = self.background.next_probe_event() => {
+                    self.background.apply(event, &mut self.state, context.clock.now());
+                }
+                Ok(()) = self.supervisor.updates.changed() => self.apply_update(),
+            }
+            let executor = self.publish(context.clock.now());
+            self.background.reconcile(&self.state, &executor);
+        }
+    }
+
+    /// Releases the terminated pod's resources at once, and removes the rest when the pod is gone from its source.
+    async fn clean_up(mut self) {
+        self.context
+            .devices
+            .release(self.state.pod().pod_uid())
+            .await;
+        // Admission must release the allocation before the scheduler sees the terminal phase and sends another pod.
+        let uid = self.state.pod().pod_uid().to_owned();
+        self.supervisor.terminated.send(uid).ok();
+        let executor = self.publish(self.context.clock.now());
+        self.background.shut_down().await;
+        Box::pin(executor.release_resources()).await;
         self.publisher.mark_released();
         loop {
-            self.follow_assignment();
-            if self.ties.assignment.borrow().removed {
+            self.apply_update();
+            if self.supervisor.updates.borrow().source_state.is_gone() {
                 break;
             }
             self.publish(self.context.clock.now());
-            if self.ties.assignment.changed().await.is_err() {
+            if self.supervisor.updates.changed().await.is_err() {
                 return;
             }
         }
+        // This removes the pod's snapshot, so that nothing reads the pod while its files go.
         drop(self.publisher);
-        Box::pin(worker.purge()).await;
+        Box::pin(executor.remove_pod()).await;
     }
 
-    fn follow_assignment(&mut self) {
-        let assignment = self.ties.assignment.borrow_and_update().clone();
-
-        let Assignment {
+    fn apply_update(&mut self) {
+        let PodUpdate {
             pod,
-            published,
-            removed,
-            is_forced,
+            api_object,
+            source_state,
             rejection,
-            failure,
+            kill_request,
             pending_resize,
-        } = assignment;
-        debug_assert!(
-            !pod.metadata
-                .annotations
-                .iter()
-                .any(|all| all.contains_key(PANIC_ANNOTATION))
-        );
-        let (state, now) = (&mut self.state, self.context.clock.now());
-        if pod.spec.is_some() && !Arc::ptr_eq(&pod, &state.pod) {
+        } = self.supervisor.updates.borrow_and_update().clone();
+        debug_assert!(pod.annotation(PANIC_ANNOTATION).is_none());
+        let now = self.context.clock.now();
+        let state = &mut self.state;
+        if source_state != SourceState::Orphaned && !Arc::ptr_eq(&pod, state.pod()) {
             state.update_pod(pod, now);
         }
-        if let Some(mirror) = published
-            .as_ref()
-            .filter(|mirror| self.awaits_mirror && !mirror.has_finished())
+        if self.awaits_mirror_pod
+            && let Some(mirror) = &api_object
+            && !mirror.has_finished()
         {
-            self.awaits_mirror = false;
+            self.awaits_mirror_pod = false;
             if mirror.pod_status().container_statuses.is_some() {
                 state.adopt(mirror.pod_status(), now);
-                self.activities.restart_probes();
+                self.background.restart_probers();
             }
         }
-        state.pending_resize = pending_resize;
+        state.set_pending_resize(pending_resize);
         if let Some(rejection) = rejection {
-            state.end(Cause::Rejected(rejection), 0, now);
+            state.terminate(TerminationCause::Rejected(rejection), 0, now);
         }
-        if let Some(failure) = failure {
-            state.fail(failure, now);
+        if let Some(failure) = kill_request {
+            state.kill(failure, now);
         }
-        if removed {
-            let grace = if is_forced {
-                0
-            } else {
-                state.pod.grace_seconds()
-            };
-            state.end(Cause::Over, grace, now);
+        let grace_seconds = match source_state {
+            SourceState::Listed => None,
+            SourceState::Removed | SourceState::Orphaned => Some(state.pod().grace_seconds()),
+            SourceState::ForceDeleted => Some(0),
+        };
+        if let Some(grace_seconds) = grace_seconds {
+            state.terminate(TerminationCause::DeletedOrCompleted, grace_seconds, now);
         }
-        // A manifest that is put back finds the same mirror, which could not leave a terminal phase.
-        self.publisher.published = published.filter(|_| !removed);
-        self.publisher.is_removed = removed;
+        self.publisher.set_source(source_state, api_object);
     }
 
-    /// A pod can gain ephemeral containers, and one that is ending starts none.
-    fn follow_inputs(&mut self) {
-        let (pod, is_ending) = (&self.state.pod, self.state.ending.is_some());
-        let count = if is_ending { 0 } else { self.state.slots.len() };
-        if std::mem::replace(&mut self.containers_with_inputs, count) == count {
+    /// Adds the inputs of new ephemeral containers, and drops all inputs once the pod is terminating.
+    fn update_inputs(&mut self) {
+        let pod = self.state.pod();
+        let containers = self.state.containers();
+        let is_active = self.state.is_active();
+        let count = if is_active { containers.len() } else { 0 };
+        if self.containers_with_inputs == count {
             return;
         }
-        let mut inputs = no_inputs(&self.context, pod);
-        if !is_ending {
-            inputs = inputs.keeping(pod, self.state.slots.iter().map(|slot| &*slot.spec));
+        let mut inputs = empty_inputs(&self.context, pod);
+        if is_active {
+            inputs = inputs.keeping(pod, containers.iter().map(|container| &*container.spec));
         }
         self.inputs = Arc::new(inputs);
+        self.containers_with_inputs = count;
     }
 
-    fn publish(&mut self, now: Timestamp) -> Worker {
-        self.follow_inputs();
-        Worker {
+    /// Publishes the status, and returns an executor for the pod with that status.
+    fn publish(&mut self, now: Timestamp) -> Executor {
+        self.update_inputs();
+        Executor {
             pod: self.publisher.publish(&mut self.state, now),
             context: self.context.clone(),
             inputs: self.inputs.clone(),
@@ -245,6 +256,6 @@ impl Task {
     }
 }
 
-fn no_inputs(context: &Context, pod: &Pod) -> PodInputs {
+fn empty_inputs(context: &Context, pod: &Pod) -> PodInputs {
     PodInputs::new(context.objects.clone(), context.services.clone(), pod)
 }

@@ -1,206 +1,219 @@
-//! Hands a pod's status to those who read it: the API server, the registry, and events about changes in it.
+//! Publishes a pod's status to the API server and to the node's other parts, and records events about its changes.
 
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodStatus};
 use tokio::time::Instant;
 
+use super::update::SourceState;
 use crate::events::Severity;
 use crate::metrics;
 use crate::node::Facts;
-use crate::pod::Context;
-use crate::pod::report::{Report, Reporter};
-use crate::pod::state::{Cause, DEADLINE_EXCEEDED, PodState};
+use crate::pod::api_values::{EventReason, PodPhase, WaitingReason};
+use crate::pod::context::Context;
+use crate::pod::state::{PodState, TerminationCause};
 use crate::pod::status::status;
+use crate::pod::status_reporter::{StatusReporter, StatusUpdate};
 use crate::probes;
 use crate::registry::Snapshot;
 use crate::spec::{PodExt, container_statuses};
 
-pub(super) struct Publisher {
-    pub(super) published: Option<Arc<Pod>>,
-    /// Its source no longer has it.
-    pub(super) is_removed: bool,
+/// Dropping it removes the pod's snapshot, journal and probe metrics.
+pub(super) struct StatusPublisher {
     context: Arc<Context>,
-    /// An orphan is nobody's pod.
-    is_hidden: bool,
+    api_object: Option<Arc<Pod>>,
+    source_state: SourceState,
+    /// The pod's volumes and cgroup have been released.
     is_released: bool,
-    told_of_network: bool,
-    told_of_failure: bool,
+    recorded_network_not_ready: bool,
+    recorded_failure: bool,
     first_seen: Instant,
-    /// The pod as its source gave it, and the same with our status.
-    latest: Option<(Arc<Pod>, Arc<Pod>)>,
-    reporter: Reporter,
+    last_published: Option<PublishedPod>,
+    reporter: StatusReporter,
 }
 
-impl Publisher {
-    pub(super) fn new(context: Arc<Context>, uid: &str, is_hidden: bool) -> Self {
-        context.recorder.journal.open(uid);
+struct PublishedPod {
+    from_source: Arc<Pod>,
+    with_status: Arc<Pod>,
+}
+
+impl StatusPublisher {
+    pub(super) fn new(context: Arc<Context>, pod: &Pod) -> Self {
+        context.recorder.journal.open(pod.pod_uid());
         Self {
-            published: None,
-            is_removed: false,
-            reporter: Reporter::spawn(&context, uid),
+            reporter: StatusReporter::spawn(&context, pod),
             context,
-            is_hidden,
+            api_object: None,
+            source_state: SourceState::Listed,
             is_released: false,
-            told_of_network: false,
-            told_of_failure: false,
+            recorded_network_not_ready: false,
+            recorded_failure: false,
             first_seen: Instant::now(),
-            latest: None,
+            last_published: None,
         }
+    }
+
+    pub(super) fn set_source(&mut self, source_state: SourceState, api_object: Option<Arc<Pod>>) {
+        self.source_state = source_state;
+        // A removed static pod writes no status. If its manifest is put back it gets the same mirror pod, which could
+        // never leave a terminal phase.
+        self.api_object = api_object.filter(|_| !source_state.is_gone());
+    }
+
+    pub(super) fn source_is_gone(&self) -> bool {
+        self.source_state.is_gone()
     }
 
     pub(super) fn mark_released(&mut self) {
         self.is_released = true;
     }
 
-    /// Works out the status, and returns the pod with it.
+    /// Computes and publishes the status, and returns the pod with that status.
     pub(super) fn publish(&mut self, state: &mut PodState, now: Timestamp) -> Arc<Pod> {
         let facts = self.context.facts();
         let status = status(state, &facts, now);
-        self.tell_of_network(state, &facts);
-        self.tell_of_failure(state);
-        let pod = match &self.latest {
-            Some((source, pod))
-                if Arc::ptr_eq(source, &state.pod) && *pod.pod_status() == status =>
-            {
-                pod.clone()
-            }
-            _ => {
-                self.tell_of_changes(state, &status);
-                if (state.status.phase.as_deref(), status.phase.as_deref())
-                    == (Some("Pending"), Some("Running"))
-                {
-                    metrics::POD_START.observe(self.first_seen.elapsed().as_secs_f64());
-                }
-                state.status = status.clone();
-                with_status(&state.pod, status)
+        self.record_network_not_ready(state, &facts);
+        self.record_failure(state);
+        let unchanged = self.last_published.as_ref().filter(|last| {
+            Arc::ptr_eq(&last.from_source, state.pod()) && *last.with_status.pod_status() == status
+        });
+        let pod = match unchanged {
+            Some(last) => last.with_status.clone(),
+            None => {
+                self.record_changes(state, &status);
+                state.set_last_status(status.clone());
+                with_status(state.pod(), status)
             }
         };
-        self.latest = Some((state.pod.clone(), pod.clone()));
-        if !self.is_hidden {
-            let cgroup = (!state.stopped).then(|| self.context.cgroups.pod_path(&pod));
+        self.last_published = Some(PublishedPod {
+            from_source: state.pod().clone(),
+            with_status: pod.clone(),
+        });
+        if self.source_state != SourceState::Orphaned {
+            let cgroup = (!state.is_terminated()).then(|| self.context.cgroups.pod_path(&pod));
             self.context.registry.publish(Snapshot {
                 pod: pod.clone(),
-                observed: state.observed.clone(),
+                observed: state.observed().clone(),
                 cgroup,
                 is_released: self.is_released,
-                is_removed: self.is_removed,
-                next_try: state.next_try(),
+                is_removed: self.source_is_gone(),
+                next_try: state.next_retry_at(),
             });
         }
-        let then_delete = self.is_released && pod.metadata.deletion_timestamp.is_some();
-        self.reporter
-            .send(self.published.clone().map(|published| Report {
-                published,
-                wanted: pod.clone(),
-                then_delete,
-            }));
+        let update = self.api_object.clone().map(|api_object| StatusUpdate {
+            api_object,
+            desired: pod.clone(),
+            then_delete: self.is_released && pod.metadata.deletion_timestamp.is_some(),
+        });
+        self.reporter.send(update);
         pod
     }
 
-    fn tell_of_network(&mut self, state: &PodState, facts: &Facts) {
-        let waits =
-            state.ending.is_none() && state.sandbox().is_none() && !state.pod.uses_host_network();
-        let problem = facts.runtime.network_problem.as_ref().filter(|_| waits);
-        if let (Some(problem), false) = (
-            problem,
-            std::mem::replace(&mut self.told_of_network, problem.is_some()),
-        ) {
-            self.context.recorder.warning(
-                &state.pod,
-                "NetworkNotReady",
-                format!("network is not ready: {problem}"),
-            );
+    fn record_network_not_ready(&mut self, state: &PodState, facts: &Facts) {
+        let needs_network = state.is_active()
+            && state.ready_sandbox().is_none()
+            && !state.pod().uses_host_network();
+        let problem = facts
+            .runtime
+            .network_problem
+            .as_ref()
+            .filter(|_| needs_network);
+        if let Some(problem) = problem
+            && !self.recorded_network_not_ready
+        {
+            let reason = EventReason::NetworkNotReady.as_str();
+            let message = format!("network is not ready: {problem}");
+            self.context.recorder.warning(state.pod(), reason, message);
         }
+        self.recorded_network_not_ready = problem.is_some();
     }
 
-    /// As the stop begins, since it may take long.
-    fn tell_of_failure(&mut self, state: &PodState) {
-        if let Some(Cause::Failed(failure)) = state.ending.as_ref().map(|ending| &ending.cause)
-            && !std::mem::replace(&mut self.told_of_failure, true)
+    /// Records the event when termination begins, since it may take long.
+    fn record_failure(&mut self, state: &PodState) {
+        if !self.recorded_failure
+            && let Some(cause) = state.termination_cause()
+            && let Some((reason, message)) = cause.failure_reason_and_message()
         {
+            self.recorded_failure = true;
             let recorder = &self.context.recorder;
-            match failure.reason {
-                DEADLINE_EXCEEDED => recorder.normal(&state.pod, failure.reason, &failure.message),
-                reason => recorder.warning(&state.pod, reason, &failure.message),
+            match cause {
+                TerminationCause::DeadlineExceeded => recorder.normal(state.pod(), reason, message),
+                _ => recorder.warning(state.pod(), reason, message),
             }
         }
     }
 
-    fn tell_of_changes(&self, state: &PodState, new: &PodStatus) {
-        let (pod, recorder) = (&state.pod, &self.context.recorder);
-        if let Some(Cause::Rejected(rejection)) = state.ending.as_ref().map(|ending| &ending.cause)
-            && new.reason != state.status.reason
+    fn record_changes(&self, state: &PodState, new: &PodStatus) {
+        let pod = state.pod();
+        let old = state.last_status();
+        let recorder = &self.context.recorder;
+        if let Some(TerminationCause::Rejected(rejection)) = state.termination_cause()
+            && new.reason != old.reason
         {
             recorder.warning(pod, &rejection.reason, &rejection.message);
         }
-        for condition in new
-            .conditions
-            .iter()
-            .flatten()
-            .filter(|condition| condition.status == "True")
-        {
-            if !state
-                .status
-                .conditions
-                .iter()
-                .flatten()
-                .any(|old| old.type_ == condition.type_ && old.status == "True")
-            {
-                recorder.journal.add(
-                    pod.pod_uid(),
-                    None,
-                    &condition.type_,
-                    "The condition became true",
-                );
+        for condition in true_conditions(new) {
+            if !true_conditions(old).any(|known| known.type_ == condition.type_) {
+                let message = "The condition became true";
+                recorder
+                    .journal
+                    .add(pod.pod_uid(), None, &condition.type_, message);
             }
         }
         for container in container_statuses(new) {
-            let (name, reason) = (&container.name, waiting_reason(container));
-            if container_statuses(&state.status).any(|old| {
-                old.name == *name
-                    && waiting_reason(old) == reason
-                    && old.restart_count == container.restart_count
-            }) {
-                continue;
+            let is_unchanged = container_statuses(old).any(|known| {
+                known.name == container.name
+                    && known.restart_count == container.restart_count
+                    && WaitingReason::of(known) == WaitingReason::of(container)
+            });
+            if !is_unchanged {
+                self.record_backoff(state, container);
             }
-            let event = |severity, reason, message: String| {
-                recorder.container(pod, name, severity, reason, message)
-            };
-            if reason == Some("CrashLoopBackOff") {
-                event(
-                    Severity::Warning,
-                    "BackOff",
-                    format!(
-                        "Back-off restarting failed container {name} in pod {}",
-                        pod.log_name()
-                    ),
-                );
-            } else if reason == Some("ImagePullBackOff") {
-                // The status names the image of the last run.
-                let slot = state.slots.iter().find(|slot| slot.spec.name == *name);
-                let image = slot
-                    .and_then(|slot| slot.spec.image.as_deref())
+        }
+        if PodPhase::of(old) == Some(PodPhase::Pending)
+            && PodPhase::of(new) == Some(PodPhase::Running)
+        {
+            metrics::POD_START.observe(self.first_seen.elapsed().as_secs_f64());
+        }
+    }
+
+    fn record_backoff(&self, state: &PodState, status: &ContainerStatus) {
+        let name = &status.name;
+        let record = |severity, reason: EventReason, message: String| {
+            self.context
+                .recorder
+                .container(state.pod(), name, severity, reason.as_str(), message)
+        };
+        match WaitingReason::of(status) {
+            Some(WaitingReason::CrashLoopBackOff) => {
+                let pod = state.pod().log_name();
+                let message = format!("Back-off restarting failed container {name} in pod {pod}");
+                record(Severity::Warning, EventReason::BackOff, message);
+            }
+            Some(reason @ WaitingReason::ImagePullBackOff) => {
+                // The status names the image of the last instance, so take the image that is pulled from the spec.
+                let image = state
+                    .container(name)
+                    .and_then(|container| container.spec.image.as_deref())
                     .unwrap_or_default();
-                event(
-                    Severity::Normal,
-                    "BackOff",
-                    format!("Back-off pulling image {image:?}"),
-                );
-                event(
+                let message = format!("Back-off pulling image {image:?}");
+                record(Severity::Normal, EventReason::BackOff, message);
+                record(
                     Severity::Warning,
-                    "Failed",
-                    "Error: ImagePullBackOff".to_owned(),
+                    EventReason::Failed,
+                    format!("Error: {reason}"),
                 );
             }
+            _ => {}
         }
     }
 }
 
-impl Drop for Publisher {
+impl Drop for StatusPublisher {
     fn drop(&mut self) {
-        if let Some((pod, _)) = &self.latest {
+        if let Some(last) = &self.last_published {
+            let pod = &last.from_source;
             self.context.registry.withdraw(pod.pod_uid());
             self.context.recorder.journal.close(pod.pod_uid());
             probes::metrics::forget(pod);
@@ -208,7 +221,7 @@ impl Drop for Publisher {
     }
 }
 
-/// A pod at rest has that status in the API already, and then needs no second copy.
+/// Shares the source's object if it has that status already, as a stable pod does. That saves a copy of the pod.
 fn with_status(pod: &Arc<Pod>, status: PodStatus) -> Arc<Pod> {
     if *pod.pod_status() == status {
         return pod.clone();
@@ -220,12 +233,7 @@ fn with_status(pod: &Arc<Pod>, status: PodStatus) -> Arc<Pod> {
     })
 }
 
-fn waiting_reason(container: &ContainerStatus) -> Option<&str> {
-    container
-        .state
-        .as_ref()?
-        .waiting
-        .as_ref()?
-        .reason
-        .as_deref()
+fn true_conditions(status: &PodStatus) -> impl Iterator<Item = &PodCondition> {
+    let conditions = status.conditions.iter().flatten();
+    conditions.filter(|condition| condition.status == "True")
 }

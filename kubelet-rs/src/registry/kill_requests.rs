@@ -1,4 +1,4 @@
-//! How other parts of the node have a pod ended.
+//! Lets eviction and node shutdown ask the supervisor to kill a pod.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use tokio::sync::mpsc;
 
 use super::Registry;
 
-/// Why the node ends a pod that was running.
+/// Why the node kills a running pod. The reason and the message go into the pod's status.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Failure {
     pub(crate) reason: &'static str,
@@ -24,7 +24,7 @@ pub(crate) struct Orders {
 }
 
 impl Orders {
-    /// The receiver is the supervisor's.
+    /// The receiver goes to the supervisor, and yields each request with its pod's UID.
     pub(crate) fn channel(
         registry: Registry,
     ) -> (Self, mpsc::UnboundedReceiver<(String, Failure)>) {
@@ -32,15 +32,12 @@ impl Orders {
         (Self { sender, registry }, receiver)
     }
 
-    /// Ends the pod, and waits at most `patience` for it to have given back its volumes and its cgroup.
-    pub(crate) async fn end(&self, uid: &str, failure: Failure, patience: Duration) {
+    /// Kills the pod, and waits up to `timeout` for it to release its volumes and its cgroup.
+    pub(crate) async fn end(&self, uid: &str, failure: Failure, timeout: Duration) {
         self.sender.send((uid.to_owned(), failure)).ok();
         let mut pods = self.registry.subscribe();
         let released =
             pods.wait_for(|pods| pods.get(uid).is_none_or(|snapshot| snapshot.is_released));
-        tokio::time::timeout(patience, released)
-            .await
-            .map(drop)
-            .ok();
+        tokio::time::timeout(timeout, released).await.ok();
     }
 }

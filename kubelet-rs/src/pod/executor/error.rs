@@ -1,0 +1,107 @@
+//! The errors of the executor's actions. Their texts appear in events and in the pod's status.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::probes::http;
+use crate::resources::cgroups;
+use crate::runtime::translate::{self, environment};
+use crate::sources::inputs::RuntimeClassError;
+use crate::sources::objects::Unreadable;
+use crate::sources::services::ServicesNotListed;
+use crate::{devices, runtime, volumes};
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum CreateSandboxError {
+    #[error("cannot allocate devices: {0}")]
+    AllocateDevices(devices::Error),
+    #[error(transparent)]
+    RuntimeClass(#[from] RuntimeClassError),
+    #[error("spec.hostUsers is false, but the container runtime does not support user namespaces")]
+    UserNamespacesUnsupported,
+    #[error("cannot create {}: {cause}", path.display())]
+    CreateDirectory { path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Cgroup(#[from] cgroups::Error),
+    #[error(transparent)]
+    Config(#[from] SandboxConfigError),
+    #[error(transparent)]
+    Runtime(#[from] runtime::Error),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum SandboxConfigError {
+    #[error("cannot read {}: {cause}", path.display())]
+    ReadResolvConf { path: PathBuf, cause: io::Error },
+    #[error("cannot give the pod a user namespace: {0}")]
+    AllocateUserNamespace(io::Error),
+    #[error(transparent)]
+    Hostname(#[from] translate::FqdnTooLongError),
+}
+
+/// The causes of the waiting reason with this name.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum CreateContainerConfigError {
+    /// Holds admission's message, which names the field.
+    #[error("{0}")]
+    UnsupportedField(String),
+    #[error(transparent)]
+    Sandbox(#[from] SandboxConfigError),
+    #[error(transparent)]
+    Devices(#[from] devices::Error),
+    #[error(transparent)]
+    ConfigMapOrSecret(#[from] Unreadable),
+    #[error(transparent)]
+    Services(#[from] ServicesNotListed),
+    #[error(transparent)]
+    Environment(#[from] environment::Error),
+    #[error(transparent)]
+    Mounts(#[from] volumes::Error),
+    #[error("cannot prepare the files in {}: {cause}", pod_dir.display())]
+    PrepareFiles { pod_dir: PathBuf, cause: io::Error },
+    #[error("unable to find target container {name}")]
+    TargetNotFound { name: String },
+    #[error(transparent)]
+    Translate(#[from] translate::ContainerConfigError),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum HookError {
+    #[error("a hook must be exec, httpGet or sleep")]
+    UnsupportedHandler,
+    #[error(transparent)]
+    Exec(#[from] runtime::Error),
+    #[error("its command exited with {0}")]
+    ExitCode(i32),
+    #[error(transparent)]
+    InvalidHttpGet(#[from] http::InvalidAction),
+    #[error("Get \"{url}\": {cause}")]
+    HttpGet { url: String, cause: http::Error },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ResizeContainerError {
+    #[error(
+        "attempting to set container {name:?} memory limit ({limit}) below current usage ({usage})"
+    )]
+    LimitBelowUsage {
+        name: String,
+        limit: i64,
+        usage: u64,
+    },
+    #[error(transparent)]
+    Runtime(#[from] runtime::Error),
+}
+
+/// The log line names what could not be removed.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum RemoveError {
+    #[error(transparent)]
+    Runtime(#[from] runtime::Error),
+    #[error(transparent)]
+    Cgroup(#[from] cgroups::Error),
+    #[error(transparent)]
+    PodDirectory(#[from] volumes::Error),
+    #[error(transparent)]
+    File(#[from] io::Error),
+}

@@ -1,0 +1,146 @@
+//! Carries out the actions of a plan. Each runs in the background, so that the pod's task stays responsive.
+
+mod cleanup;
+mod error;
+mod files;
+mod hook;
+mod image;
+mod resize;
+mod sandbox;
+mod start;
+mod stop;
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{Container, Pod};
+use tokio_util::sync::CancellationToken;
+
+pub(super) use self::start::{EphemeralTarget, StartOutcome, StartRequest};
+use super::action::{OperationOutcome, RuntimeOperation};
+use super::api_values::EventReason;
+use super::context::Context;
+use super::state::ContainerResize;
+use crate::events::{Severity, container_reference};
+use crate::probes::Target;
+use crate::runtime::Observed;
+use crate::sources::inputs::PodInputs;
+use crate::spec::{LogFolder, PodExt, PodFolder};
+
+/// Acts on one pod.
+#[derive(Clone)]
+pub(super) struct Executor {
+    pub(super) context: Arc<Context>,
+    pub(super) inputs: Arc<PodInputs>,
+    /// The pod with the status that it had when the action began.
+    pub(super) pod: Arc<Pod>,
+}
+
+impl Executor {
+    /// Runs the operation, and reports a failure in an event or in the log.
+    pub(super) async fn run_operation(
+        &self,
+        operation: &RuntimeOperation,
+        observed: &Observed,
+        resizes: &[ContainerResize],
+        terminating: &CancellationToken,
+    ) -> OperationOutcome {
+        let runtime = &self.context.runtime;
+        match operation {
+            RuntimeOperation::CreateSandbox => {
+                if let Err(error) = Box::pin(self.create_sandbox(observed, terminating)).await {
+                    let message = format!("Failed to create pod sandbox: {error}");
+                    self.pod_warning(EventReason::FailedCreatePodSandBox, message);
+                    return OperationOutcome::Failed;
+                }
+            }
+            RuntimeOperation::Resize => {
+                if let Err(failure) = Box::pin(self.resize(resizes, observed)).await {
+                    let message = format!("Pod resize error: {}", failure.message);
+                    self.pod_warning(EventReason::ResizeError, message);
+                    return OperationOutcome::ResizeFailed(failure);
+                }
+                if resizes.iter().all(|resize| resize.is_due) {
+                    self.record_resize_completed();
+                }
+            }
+            RuntimeOperation::StopSandbox(id) => {
+                if let Err(error) = runtime.stop_sandbox(id).await {
+                    let message = format!("error killing pod: failed to stop its sandbox: {error}");
+                    self.pod_warning(EventReason::FailedKillPod, message);
+                    return OperationOutcome::Failed;
+                }
+            }
+            RuntimeOperation::RemoveSandbox(id) => {
+                if let Err(error) = runtime.remove_sandbox(id).await {
+                    log_failed_removal(id, &error);
+                    return OperationOutcome::Failed;
+                }
+            }
+            RuntimeOperation::RemoveContainer(id) => {
+                if let Err(error) = self.remove_container(id, observed).await {
+                    log_failed_removal(id, &error);
+                    return OperationOutcome::Failed;
+                }
+            }
+        }
+        OperationOutcome::Succeeded
+    }
+
+    pub(super) fn probe_target(&self, container: &Arc<Container>, container_id: &str) -> Target {
+        Target {
+            reference: container_reference(&self.pod, &container.name),
+            pod_ip: self.pod.pod_status().pod_ip.clone(),
+            container: container.clone(),
+            container_id: container_id.to_owned(),
+            runtime: self.context.runtime.clone(),
+            recorder: self.context.recorder.clone(),
+        }
+    }
+
+    fn pod_dir(&self) -> PodFolder {
+        PodFolder::new(&self.context.config.root_dir, self.pod.pod_uid())
+    }
+
+    fn log_dir(&self) -> LogFolder {
+        LogFolder::new(&self.context.config.pod_logs_dir, &self.pod)
+    }
+
+    fn pod_event(&self, reason: EventReason, message: impl Into<String>) {
+        self.context
+            .recorder
+            .normal(&self.pod, reason.as_str(), message);
+    }
+
+    fn pod_warning(&self, reason: EventReason, message: String) {
+        self.context
+            .recorder
+            .warning(&self.pod, reason.as_str(), message);
+    }
+
+    fn container_event(&self, container: &str, reason: EventReason, message: String) {
+        let recorder = &self.context.recorder;
+        recorder.container(
+            &self.pod,
+            container,
+            Severity::Normal,
+            reason.as_str(),
+            message,
+        );
+    }
+
+    fn container_warning(&self, container: &str, reason: EventReason, message: String) {
+        let recorder = &self.context.recorder;
+        recorder.container(
+            &self.pod,
+            container,
+            Severity::Warning,
+            reason.as_str(),
+            message,
+        );
+    }
+}
+
+fn log_failed_removal(what: &str, error: &dyn Display) {
+    tracing::warn!(%error, "cannot remove {what}");
+}

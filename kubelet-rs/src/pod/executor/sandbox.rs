@@ -1,0 +1,133 @@
+//! Creates a pod's sandbox, with the devices, directories and cgroup that it needs.
+
+use std::path::Path;
+
+use tokio_util::sync::CancellationToken;
+
+use super::Executor;
+use super::error::{CreateSandboxError, SandboxConfigError};
+use crate::events::Severity;
+use crate::pod::api_values::EventReason;
+use crate::resources::user_namespaces;
+use crate::runtime::translate::{self, Placement, dns};
+use crate::runtime::{Observed, cri};
+use crate::spec::PodExt;
+
+const POD_DIR_MODE: u32 = 0o750;
+const LOG_DIR_MODE: u32 = 0o755;
+
+impl Executor {
+    /// Succeeds without a sandbox if the pod begins to terminate while it waits for devices or for the limiter.
+    /// Critical pods bypass the limiter.
+    pub(super) async fn create_sandbox(
+        &self,
+        observed: &Observed,
+        terminating: &CancellationToken,
+    ) -> Result<(), CreateSandboxError> {
+        let context = &self.context;
+        let Some(allocated) = terminating
+            .run_until_cancelled(context.devices.allocate(&self.pod))
+            .await
+        else {
+            return Ok(());
+        };
+        allocated.map_err(CreateSandboxError::AllocateDevices)?;
+        let creation = self.run_sandbox(observed);
+        if self.pod.is_critical() {
+            return creation.await;
+        }
+        let created = context.sandbox_limiter.run(terminating, creation).await;
+        created.unwrap_or(Ok(()))
+    }
+
+    async fn run_sandbox(&self, observed: &Observed) -> Result<(), CreateSandboxError> {
+        let context = &self.context;
+        let pod = &self.pod;
+        if !observed.sandboxes.is_empty() {
+            let message = "Pod sandbox changed, it will be killed and re-created.";
+            self.pod_event(EventReason::SandboxChanged, message);
+        }
+        let handler = self.inputs.runtime_handler(pod).await?;
+        if self.uses_user_namespace() && !context.facts().runtime.features(&handler).user_namespaces
+        {
+            return Err(CreateSandboxError::UserNamespacesUnsupported);
+        }
+        create_directory(self.pod_dir().path(), POD_DIR_MODE).await?;
+        create_directory(self.log_dir().path(), LOG_DIR_MODE).await?;
+        context.cgroups.ensure_pod(pod).await?;
+        let attempt = observed
+            .sandboxes
+            .first()
+            .map_or(0, |last| last.attempt.saturating_add(1));
+        let (config, warnings) = self.sandbox_config(attempt).await?;
+        for (reason, message) in warnings {
+            context.recorder.warning(pod, reason, message);
+            if reason == dns::MISSING_CLUSTER_DNS {
+                context
+                    .recorder
+                    .node(Severity::Warning, reason, dns::NO_CLUSTER_DNS);
+            }
+        }
+        let runtime = &context.runtime;
+        Ok(runtime
+            .uninterrupted(runtime.run_sandbox(config, handler))
+            .await?)
+    }
+
+    pub(super) async fn sandbox_config(
+        &self,
+        attempt: u32,
+    ) -> Result<(cri::PodSandboxConfig, Vec<dns::Warning>), SandboxConfigError> {
+        let context = &self.context;
+        let host_resolv_conf =
+            match &context.config.resolv_conf {
+                Some(path) => tokio::fs::read(path).await.map_err(|cause| {
+                    SandboxConfigError::ReadResolvConf {
+                        path: path.clone(),
+                        cause,
+                    }
+                })?,
+                None => Vec::new(),
+            };
+        let placement = Placement {
+            attempt,
+            cgroup: &context.cgroups.pod_path(&self.pod),
+            host_resolv_conf: &String::from_utf8_lossy(&host_resolv_conf),
+            user_ids: self.user_id_mapping().await?,
+        };
+        Ok(translate::sandbox(
+            &self.pod,
+            context.host(&context.facts()),
+            &placement,
+        )?)
+    }
+
+    /// The ID range of the pod's user namespace, which the first call allocates.
+    pub(super) async fn user_id_mapping(
+        &self,
+    ) -> Result<Option<cri::IdMapping>, SandboxConfigError> {
+        if !self.uses_user_namespace() {
+            return Ok(None);
+        }
+        let root_dir = self.context.config.root_dir.clone();
+        let uid = self.pod.pod_uid().to_owned();
+        let allocated =
+            component::blocking(move || user_namespaces::allocate(&root_dir, &uid)).await;
+        allocated
+            .map(Some)
+            .map_err(SandboxConfigError::AllocateUserNamespace)
+    }
+
+    fn uses_user_namespace(&self) -> bool {
+        self.pod.pod_spec().host_users == Some(false)
+    }
+}
+
+async fn create_directory(path: &Path, mode: u32) -> Result<(), CreateSandboxError> {
+    let mut builder = tokio::fs::DirBuilder::new();
+    let created = builder.recursive(true).mode(mode).create(path).await;
+    created.map_err(|cause| CreateSandboxError::CreateDirectory {
+        path: path.to_owned(),
+        cause,
+    })
+}

@@ -1,0 +1,279 @@
+//! Starts one instance of a container: pulls its image, builds its configuration, creates and starts it, and runs its
+//! `postStart` hook.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::Container;
+use tokio_util::sync::CancellationToken;
+
+use super::Executor;
+use super::error::CreateContainerConfigError;
+use super::hook::Hook;
+use crate::admission;
+use crate::overdue::with_reminders;
+use crate::pod::api_values::{EventReason, WaitingReason};
+use crate::pod::state::StartFailure;
+use crate::runtime::translate::environment::{self, Environment, Kind, Referenced};
+use crate::runtime::translate::{self, Equipment, Run};
+use crate::runtime::{Sandbox, cri};
+use crate::sources::inputs::Changes;
+use crate::volumes::{ContainerMounts, PodVolumes};
+
+pub(in crate::pod) struct StartRequest {
+    pub(in crate::pod) container: Arc<Container>,
+    pub(in crate::pod) sandbox: Sandbox,
+    pub(in crate::pod) restart_count: u32,
+    pub(in crate::pod) backoff_seconds: i64,
+    pub(in crate::pod) target: Option<EphemeralTarget>,
+    pub(in crate::pod) volumes: PodVolumes,
+}
+
+/// The container that an ephemeral container names in `targetContainerName`.
+pub(in crate::pod) struct EphemeralTarget {
+    pub(in crate::pod) name: String,
+    /// `None` if it has never run.
+    pub(in crate::pod) container_id: Option<String>,
+}
+
+pub(in crate::pod) enum StartOutcome {
+    StartedOrCancelled,
+    Failed {
+        failure: StartFailure,
+        /// When any of these futures resolves, the start is worth retrying at once.
+        retry_on: Changes,
+    },
+    /// The container runs, but has to be killed.
+    PostStartHookFailed {
+        container_id: String,
+    },
+}
+
+impl From<CreateContainerConfigError> for StartFailure {
+    fn from(error: CreateContainerConfigError) -> Self {
+        Self {
+            reason: WaitingReason::CreateContainerConfigError,
+            message: error.to_string(),
+        }
+    }
+}
+
+impl Executor {
+    /// `cancel` interrupts everything but `CreateContainer` and `StartContainer`, whose outcome has to be known.
+    pub(in crate::pod) async fn start_container(
+        &self,
+        start: StartRequest,
+        cancel: CancellationToken,
+    ) -> StartOutcome {
+        let container = &start.container;
+        let mut retry_on = Changes::new();
+        let preparation = Box::pin(self.create_request(&start, &mut retry_on));
+        let started = match cancel.run_until_cancelled(preparation).await {
+            None => return StartOutcome::StartedOrCancelled,
+            Some(Err(failure)) => Err(failure),
+            Some(Ok(request)) => {
+                let calls = self.create_and_start(&container.name, request);
+                self.context.runtime.uninterrupted(calls).await
+            }
+        };
+        let container_id = match started {
+            Ok(container_id) => container_id,
+            Err(failure) => {
+                self.record_failed_start(&container.name, &failure);
+                return StartOutcome::Failed { failure, retry_on };
+            }
+        };
+        let hook = self.run_hook(Hook::PostStart, container, &container_id);
+        match cancel.run_until_cancelled(hook).await {
+            Some(false) => StartOutcome::PostStartHookFailed { container_id },
+            Some(true) | None => StartOutcome::StartedOrCancelled,
+        }
+    }
+
+    /// An image error has had an event with its details already, so this one gives only the reason.
+    fn record_failed_start(&self, name: &str, failure: &StartFailure) {
+        let detail = if failure.reason.is_image_error() {
+            failure.reason.as_str()
+        } else {
+            &failure.message
+        };
+        self.container_warning(name, EventReason::Failed, format!("Error: {detail}"));
+    }
+
+    async fn create_request(
+        &self,
+        start: &StartRequest,
+        retry_on: &mut Changes,
+    ) -> Result<cri::CreateContainerRequest, StartFailure> {
+        // Admission has not checked a pod that was adopted, nor an ephemeral container that was added later.
+        if let Some(message) = admission::unsupported(&self.pod) {
+            return Err(CreateContainerConfigError::UnsupportedField(message).into());
+        }
+        let sandbox = &start.sandbox;
+        let (sandbox_config, _dns_warnings) = self
+            .sandbox_config(sandbox.attempt)
+            .await
+            .map_err(CreateContainerConfigError::from)?;
+        let image = self
+            .ensure_image(
+                &start.container,
+                &sandbox_config,
+                &sandbox.handler,
+                retry_on,
+            )
+            .await?;
+        let config = self.container_config(start, image, retry_on).await?;
+        Ok(cri::CreateContainerRequest {
+            pod_sandbox_id: sandbox.id.clone(),
+            config: Some(config),
+            sandbox_config: Some(sandbox_config),
+        })
+    }
+
+    async fn container_config(
+        &self,
+        start: &StartRequest,
+        image: cri::Image,
+        retry_on: &mut Changes,
+    ) -> Result<cri::ContainerConfig, CreateContainerConfigError> {
+        let context = &self.context;
+        let container = &start.container;
+        let mut device_changes = context.devices.subscribe();
+        let device_options = context.devices.equip(&self.pod, container).await;
+        let device_options = device_options.inspect_err(|_| {
+            let changed = async move { device_changes.changed().await.unwrap_or_default() };
+            retry_on.push(changed.boxed());
+        })?;
+        let environment = self
+            .environment(container, &device_options, retry_on)
+            .await?;
+
+        let facts = context.facts();
+        let recursive_read_only = facts
+            .runtime
+            .features(&start.sandbox.handler)
+            .recursive_read_only_mounts;
+        let mounts =
+            start
+                .volumes
+                .container_mounts(container, environment.pairs(), recursive_read_only);
+        let warn_of_slow_mounts = |elapsed| {
+            let message =
+                format!("The container's mounts are still being prepared after {elapsed}");
+            self.container_warning(&container.name, EventReason::FailedMount, message);
+        };
+        let ContainerMounts {
+            mut mounts,
+            devices,
+        } = with_reminders(mounts, warn_of_slow_mounts).await?;
+        let files = self
+            .prepare_files(container, start.restart_count, start.volumes.hold())
+            .await?;
+        mounts.extend(files.mounts);
+        let target_id = start.target.as_ref().map(EphemeralTarget::id).transpose()?;
+        let options = Run {
+            restart_count: files.restart_count,
+            back_off_seconds: start.backoff_seconds,
+            target_id,
+            user_ids: self.user_id_mapping().await?,
+            volume_groups: start.volumes.supplemental_groups(),
+            image,
+            environment,
+            mounts,
+            devices,
+            equipment: device_options,
+        };
+        Ok(translate::container(
+            &self.pod,
+            container,
+            context.host(&facts),
+            options,
+        )?)
+    }
+
+    async fn environment(
+        &self,
+        container: &Container,
+        device_options: &Equipment,
+        retry_on: &mut Changes,
+    ) -> Result<Environment, CreateContainerConfigError> {
+        let inputs = &self.inputs;
+        let mut referenced = Referenced::default();
+        let references: BTreeSet<_> = environment::references(container).collect();
+        for (kind, name) in references {
+            match kind {
+                Kind::ConfigMap => {
+                    if let Some(found) = inputs.config_map(name, retry_on).await? {
+                        referenced.config_maps.insert(name.to_owned(), found);
+                    }
+                }
+                Kind::Secret => {
+                    if let Some(found) = inputs.secret(name, retry_on).await? {
+                        referenced.secrets.insert(name.to_owned(), found);
+                    }
+                }
+            }
+        }
+        let service_variables = inputs.service_variables(&self.pod, retry_on).await?;
+        let allocatable = self.context.machine.allocatable_quantities();
+        let mut environment = environment::build(
+            &self.pod,
+            container,
+            &referenced,
+            service_variables,
+            &allocatable,
+        )?;
+        for (name, value) in &device_options.variables {
+            environment.add_if_unset(name, value)?;
+        }
+        Ok(environment)
+    }
+
+    /// Returns the ID of the new container.
+    async fn create_and_start(
+        &self,
+        name: &str,
+        request: cri::CreateContainerRequest,
+    ) -> Result<String, StartFailure> {
+        let runtime = &self.context.runtime;
+        let log_file = request
+            .config
+            .as_ref()
+            .map(|config| config.log_path.clone())
+            .unwrap_or_default();
+        let created = runtime.create_container(request).await;
+        let id = created.map_err(|error| StartFailure {
+            reason: WaitingReason::CreateContainerError,
+            message: error.message,
+        })?;
+        self.container_event(
+            name,
+            EventReason::Created,
+            format!("Created container: {name}"),
+        );
+        self.link_log(name, &id, &log_file).await;
+        let started = runtime.start_container(&id).await;
+        started.map_err(|error| StartFailure {
+            reason: WaitingReason::RunContainerError,
+            // As upstream's `recordContainerEvent`: without the ID, repeated failures are counted as one event.
+            message: error.message.replace(&id, name),
+        })?;
+        self.container_event(
+            name,
+            EventReason::Started,
+            format!("Started container {name}"),
+        );
+        Ok(id)
+    }
+}
+
+impl EphemeralTarget {
+    fn id(&self) -> Result<String, CreateContainerConfigError> {
+        self.container_id
+            .clone()
+            .ok_or_else(|| CreateContainerConfigError::TargetNotFound {
+                name: self.name.clone(),
+            })
+    }
+}

@@ -1,0 +1,99 @@
+//! When a container that has exited may start again (`CrashLoopBackOff`).
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::container::{ContainerRecord, SIGKILL_EXIT_CODE, was_oom_killed};
+use super::kill::KillReason;
+use crate::runtime::{Sandbox, labels};
+
+const INITIAL_BACKOFF_DELAY: SignedDuration = SignedDuration::from_secs(10);
+/// Enough to exceed any maximum back-off, and too few to overflow.
+const MAX_DOUBLINGS: u32 = 8;
+/// An instance that has run for longer than this resets the back-off.
+const BACKOFF_RESET_PERIOD: SignedDuration = SignedDuration::from_mins(10);
+/// Upstream relists once a second, so it may take this long to see an exit too.
+const SANDBOX_STOP_DELAY: SignedDuration = SignedDuration::from_secs(1);
+
+impl ContainerRecord {
+    /// The earliest time for the next start, or `None` if no back-off applies.
+    pub(in crate::pod) fn next_start_at(&self, max_backoff: SignedDuration) -> Option<Timestamp> {
+        let delay = self.restart_delay(max_backoff);
+        let after_crash = self
+            .latest
+            .as_ref()
+            .filter(|_| !delay.is_zero())
+            .map(|instance| instance.finished_at + delay);
+        let after_failed_start = self.start_backoff.as_ref().map(|backoff| backoff.retry_at);
+        after_crash.max(after_failed_start)
+    }
+
+    /// How long to wait after the exit of the latest instance.
+    ///
+    /// Upstream restarts a container in the same sync in which it kills it for a failed probe. Its `doBackOff` then
+    /// counts from the exit of the previous instance, so the back-off may be over already.
+    pub(in crate::pod) fn restart_delay(&self, max_backoff: SignedDuration) -> SignedDuration {
+        let backoff = self.crash_backoff(max_backoff);
+        let failed_probe = self
+            .kill
+            .as_ref()
+            .is_some_and(|kill| matches!(kill.reason, KillReason::ProbeFailed { .. }));
+        if let (Some(latest), Some(previous)) = (&self.latest, &self.previous)
+            && failed_probe
+            && latest.finished_at.duration_since(previous.finished_at) >= backoff
+        {
+            return SignedDuration::ZERO;
+        }
+        backoff
+    }
+
+    /// The back-off to store in an annotation of the next instance.
+    pub(in crate::pod) fn next_crash_backoff(&self, max_backoff: SignedDuration) -> SignedDuration {
+        if self.latest.is_none() {
+            return SignedDuration::ZERO;
+        }
+        let doubled = self.crash_backoff(max_backoff) * 2;
+        doubled.max(INITIAL_BACKOFF_DELAY).min(max_backoff)
+    }
+
+    /// The back-off of the latest instance. It is stored in an annotation, so it survives a restart of the kubelet.
+    fn crash_backoff(&self, max_backoff: SignedDuration) -> SignedDuration {
+        let Some(instance) = &self.latest else {
+            return SignedDuration::ZERO;
+        };
+        // As upstream's `GetBackoffKey`: a new image or new resources may fix the crash, so they reset the back-off.
+        let has_changed = instance.hash != self.hash
+            || self.is_resizing()
+            || self.backoff_exempt_id.as_ref() == Some(&instance.id);
+        let began_at = instance.started_at.max(instance.created_at);
+        if has_changed || instance.finished_at.duration_since(began_at) > BACKOFF_RESET_PERIOD {
+            return SignedDuration::ZERO;
+        }
+        let annotation = instance.annotations.get(labels::BACK_OFF_SECONDS);
+        let stored_seconds = annotation.and_then(|seconds| seconds.parse().ok());
+        // An instance that upstream's kubelet created has no such annotation.
+        let from_restart_count = || match instance.restart_count.checked_sub(1) {
+            Some(doublings) => INITIAL_BACKOFF_DELAY.as_secs() << doublings.min(MAX_DOUBLINGS),
+            None => 0,
+        };
+        SignedDuration::from_secs(stored_seconds.unwrap_or_else(from_restart_count))
+            .clamp(SignedDuration::ZERO, max_backoff)
+    }
+
+    /// Delays the restart of a container that someone else has killed, in case its sandbox is being stopped.
+    ///
+    /// A runtime that stops a sandbox kills the containers first, and still reports the sandbox as ready meanwhile.
+    pub(in crate::pod) fn sandbox_may_be_stopping_until(
+        &self,
+        sandbox: &Sandbox,
+    ) -> Option<Timestamp> {
+        let instance = self.latest.as_ref()?;
+        let was_killed = instance.has_exited()
+            && instance.exit_code == SIGKILL_EXIT_CODE
+            && !was_oom_killed(instance);
+        if was_killed && self.ran_in(sandbox) && self.kill.is_none() {
+            instance.finished_at.checked_add(SANDBOX_STOP_DELAY).ok()
+        } else {
+            None
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! The decision to kill one container of a pod that keeps running.
+
+#[derive(Clone, Debug, PartialEq)]
+pub(in crate::pod) struct ContainerKill {
+    pub(super) container_id: String,
+    pub(super) reason: KillReason,
+    /// The message of the `Killing` event.
+    pub(in crate::pod) message: String,
+    /// Restart the container whatever its exit code.
+    pub(super) restart: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum KillReason {
+    /// The runtime does not know whether the container runs.
+    UnknownState,
+    SpecChanged,
+    /// Its `resizePolicy` is `RestartContainer`.
+    Resize,
+    SandboxLost,
+    PostStartHookFailed,
+    ProbeFailed {
+        /// The probe's `terminationGracePeriodSeconds`.
+        grace_seconds: Option<i64>,
+    },
+    /// The container has exited, and the status that the previous kubelet published shows that it is to restart.
+    RestartPending,
+}
+
+impl ContainerKill {
+    /// The grace period that replaces the pod's, if any.
+    pub(in crate::pod) fn grace_seconds(&self) -> Option<i64> {
+        match self.reason {
+            KillReason::ProbeFailed { grace_seconds } => grace_seconds,
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Finds orphaned pods, like upstream's `HandlePodCleanups`. A pod is an orphan only once its source has been listed
+//! in full.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+
+use super::Supervisor;
+use crate::runtime::Resident;
+use crate::sources::PodSet;
+use crate::spec::{LogFolder, PodExt, PodFolder};
+
+impl Supervisor {
+    /// Gives a task to each pod that the runtime has, but that no source lists.
+    pub(super) fn remove_runtime_orphans(
+        &mut self,
+        desired: &BTreeMap<&String, &Arc<Pod>>,
+        api_pods: &PodSet,
+        static_pods: &PodSet,
+    ) {
+        let is_known_gone = |uid: &str, runtime_pod: &Resident| {
+            let has_same_name = |pod: &Arc<Pod>| {
+                pod.pod_name() == runtime_pod.name && pod.pod_namespace() == runtime_pod.namespace
+            };
+            if runtime_pod.is_static {
+                (static_pods.is_complete && !static_pods.has(uid))
+                    || static_pods.pods.values().any(has_same_name)
+            } else {
+                api_pods.is_complete
+            }
+        };
+        let unmanaged = self.inputs.inventory.iter().filter(|(uid, _)| {
+            !desired.contains_key(uid)
+                && !api_pods.unreadable.contains(*uid)
+                && !self.handles.contains_key(*uid)
+        });
+        let orphans: Vec<_> = unmanaged
+            .filter(|(uid, runtime_pod)| is_known_gone(uid, runtime_pod))
+            .map(|(uid, runtime_pod)| (uid.clone(), runtime_pod.clone()))
+            .collect();
+        for (uid, runtime_pod) in orphans {
+            self.spawn_orphan(&uid, &runtime_pod.namespace, &runtime_pod.name);
+        }
+    }
+
+    /// Gives a task to each pod that has a directory, a cgroup or devices, but is in no source and not in the runtime.
+    pub(super) async fn remove_orphaned_resources(&mut self) {
+        let config = self.context.config.clone();
+        let uids_with_directories = move || {
+            let with_pod_dir = uids_in(&PodFolder::parent(&config.root_dir), |dir| {
+                dir.file_name()?.to_str()
+            });
+            let with_log_dir = uids_in(&config.pod_logs_dir, LogFolder::uid_of);
+            with_pod_dir.chain(with_log_dir).collect::<HashSet<_>>()
+        };
+        let mut uids = component::blocking(uids_with_directories).await;
+        uids.extend(self.context.cgroups.pods().await.unwrap_or_default());
+        uids.extend(self.context.devices.holders());
+        let api_pods = self.inputs.api_pods.borrow().clone();
+        let static_pods = self.inputs.static_pods.borrow().clone();
+        for uid in uids {
+            let is_managed =
+                api_pods.has(&uid) || static_pods.has(&uid) || self.handles.contains_key(&uid);
+            if !is_managed && !uid.is_empty() && !self.inputs.inventory.contains_key(&uid) {
+                self.spawn_orphan(&uid, "", "");
+            }
+        }
+    }
+}
+
+fn uids_in(
+    parent: &Path,
+    uid_of: fn(&Path) -> Option<&str>,
+) -> impl Iterator<Item = String> + use<> {
+    let entries = std::fs::read_dir(parent).into_iter().flatten().flatten();
+    let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    directories.filter_map(move |entry| uid_of(&entry.path()).map(str::to_owned))
+}
