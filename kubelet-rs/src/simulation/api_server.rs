@@ -1,13 +1,13 @@
-//! A fake API server: objects with versions, lists, watches and patches. It has one namespace and validates nothing.
+//! The fake API server's objects, with their versions and watches. It has one namespace and validates nothing.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::channel::mpsc::{self, UnboundedSender};
-use http::{Request, Response, StatusCode};
+use http::{Response, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Frame;
@@ -15,12 +15,10 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
-use super::rules;
-use super::strategic_merge::merge;
-use super::world::{SharedWorld, WallClock};
+use super::clock::WallClock;
 use crate::spec::PodExt;
 
-type Answer = Response<UnsyncBoxBody<Bytes, Infallible>>;
+pub(super) type ApiResponse = Response<UnsyncBoxBody<Bytes, Infallible>>;
 
 /// A resource, such as `pods`, and a name.
 type Key = (String, String);
@@ -28,27 +26,27 @@ type Key = (String, String);
 pub(super) struct ApiServer {
     clock: WallClock,
     objects: BTreeMap<Key, Value>,
-    /// Each change as a line of a watch. Its position is the resource version before it.
+    /// Each change as a watch event. Its index is the resource version before the change.
     changes: Vec<(Key, Bytes)>,
-    watches: Vec<(Selection, UnboundedSender<Bytes>)>,
+    watches: Vec<(Selector, UnboundedSender<Bytes>)>,
     /// Every version of every pod, oldest first.
     pub(super) pod_versions: Vec<(Timestamp, Arc<Pod>)>,
-    is_reachable: bool,
+    pub(super) is_reachable: bool,
     /// A watch cannot resume from before this version.
     compacted: usize,
-    /// A resource that the daemon may not read.
-    pub(super) refused: Option<&'static str>,
-    /// So many DELETEs fail between their two steps: when the grace period is stored, and the object not yet removed.
+    /// A resource for which the kubelet's requests get 403 Forbidden.
+    pub(super) forbidden_resource: Option<&'static str>,
+    /// How many DELETEs are to fail halfway: after the grace period is stored, but before the object is removed.
     pub(super) deletes_to_fail: u32,
 }
 
-struct Selection {
-    resource: String,
-    name: Option<String>,
+pub(super) struct Selector {
+    pub(super) resource: String,
+    pub(super) name: Option<String>,
 }
 
-impl Selection {
-    fn has(&self, (resource, name): &Key) -> bool {
+impl Selector {
+    fn matches(&self, (resource, name): &Key) -> bool {
         self.resource == *resource && self.name.as_ref().is_none_or(|wanted| wanted == name)
     }
 }
@@ -63,7 +61,7 @@ impl ApiServer {
             pod_versions: Vec::new(),
             is_reachable: true,
             compacted: 0,
-            refused: None,
+            forbidden_resource: None,
             deletes_to_fail: 0,
         }
     }
@@ -73,14 +71,14 @@ impl ApiServer {
     }
 
     pub(super) fn all(&self, resource: &str) -> impl Iterator<Item = &Value> {
-        let own = self
+        let of_resource = self
             .objects
             .iter()
             .filter(move |((kind, _), _)| kind == resource);
-        own.map(|(_, object)| object)
+        of_resource.map(|(_, object)| object)
     }
 
-    /// Its last version, also if it is gone.
+    /// The pod's last version, even if it has been deleted.
     pub(super) fn pod(&self, uid: &str) -> &Arc<Pod> {
         let mut pods = self.pod_versions.iter().map(|(_, pod)| pod);
         pods.rfind(|pod| pod.pod_uid() == uid).unwrap()
@@ -96,7 +94,7 @@ impl ApiServer {
         } else {
             "ADDED"
         };
-        self.announce(&key, kind, &mut object);
+        self.send_watch_event(&key, kind, &mut object);
         if resource == "pods"
             && let Ok(pod) = component::decode::object(&object.to_string())
         {
@@ -106,8 +104,8 @@ impl ApiServer {
         object
     }
 
-    /// An event is named after its time, and here many have the same.
-    fn add_event(&mut self, mut event: Value) -> Value {
+    /// Makes the name unique. Event names contain the time, and in paused time many events share one.
+    pub(super) fn add_event(&mut self, mut event: Value) -> Value {
         let name = event["metadata"]["name"].as_str().unwrap();
         if self.get("events", name).is_some() {
             event["metadata"]["name"] = format!("{name}.{}", self.changes.len()).into();
@@ -118,11 +116,11 @@ impl ApiServer {
     pub(super) fn remove(&mut self, resource: &str, name: &str) -> Option<Value> {
         let key = (resource.to_owned(), name.to_owned());
         let mut object = self.objects.remove(&key)?;
-        self.announce(&key, "DELETED", &mut object);
+        self.send_watch_event(&key, "DELETED", &mut object);
         Some(object)
     }
 
-    /// While the daemon cannot reach it, others still can.
+    /// This affects only the kubelet. A test can still change objects.
     pub(super) fn set_reachable(&mut self, is_reachable: bool) {
         self.is_reachable = is_reachable;
         if !is_reachable {
@@ -130,128 +128,51 @@ impl ApiServer {
         }
     }
 
-    /// Ends all watches, and has the daemon list again.
+    /// Ends all watches, and forces the kubelet to list again.
     pub(super) fn compact(&mut self) {
         self.put("leases", json!({"metadata": {"name": "unwatched"}}));
         self.compacted = self.changes.len();
         self.watches.clear();
     }
 
-    fn announce(&mut self, key: &Key, kind: &str, object: &mut Value) {
+    fn send_watch_event(&mut self, key: &Key, kind: &str, object: &mut Value) {
         object["metadata"]["resourceVersion"] = (self.changes.len() + 1).to_string().into();
         let line = Bytes::from(format!("{}\n", json!({"type": kind, "object": object})));
-        self.watches.retain(|(selection, watch)| {
-            !selection.has(key) || watch.unbounded_send(line.clone()).is_ok()
+        self.watches.retain(|(selector, watch)| {
+            !selector.matches(key) || watch.unbounded_send(line.clone()).is_ok()
         });
         self.changes.push((key.clone(), line));
     }
 
-    fn list(&self, selection: &Selection) -> Value {
-        let selected = self.objects.iter().filter(|(key, _)| selection.has(key));
+    pub(super) fn list(&self, selector: &Selector) -> Value {
+        let selected = self.objects.iter().filter(|(key, _)| selector.matches(key));
         let items: Vec<_> = selected.map(|(_, object)| object).collect();
         json!({"metadata": {"resourceVersion": self.changes.len().to_string()}, "items": items})
     }
 
-    fn watch(&mut self, selection: Selection, version: usize) -> Answer {
+    pub(super) fn watch(&mut self, selector: Selector, version: usize) -> ApiResponse {
         if version < self.compacted {
-            return failure(StatusCode::GONE);
+            return error_response(StatusCode::GONE);
         }
         let (sender, lines) = mpsc::unbounded();
         for (_, line) in self.changes[version..]
             .iter()
-            .filter(|(key, _)| selection.has(key))
+            .filter(|(key, _)| selector.matches(key))
         {
             sender.unbounded_send(line.clone()).unwrap();
         }
-        self.watches.push((selection, sender));
+        self.watches.push((selector, sender));
         Response::new(StreamBody::new(lines.map(|line| Ok(Frame::data(line)))).boxed_unsync())
     }
 }
 
-impl SharedWorld {
-    pub(super) fn api_client(&self) -> kube::Client {
-        let world = self.clone();
-        let serve = move |request: Request<kube::client::Body>| {
-            let world = world.clone();
-            async move {
-                let (head, body) = request.into_parts();
-                let body = body.collect_bytes().await.unwrap();
-                let body = serde_json::from_slice(&body).unwrap_or_default();
-                Ok::<_, Infallible>(world.answer_request(&head, body))
-            }
-        };
-        kube::Client::new(tower::service_fn(serve), "default")
-    }
-
-    fn answer_request(&self, head: &http::request::Parts, body: Value) -> Answer {
-        if !self.lock().api.is_reachable {
-            return failure(StatusCode::SERVICE_UNAVAILABLE);
-        }
-        let query = url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
-        let query: HashMap<_, _> = query.collect();
-        let path = head.uri.path().split_once("/v1/").unwrap().1;
-        let mut segments = path.trim_start_matches("namespaces/default/").split('/');
-        let resource = segments.next().unwrap();
-        if self.lock().api.refused == Some(resource) {
-            return failure(StatusCode::FORBIDDEN);
-        }
-        let object = match (head.method.as_str(), segments.next()) {
-            ("GET", None) => {
-                let name = query
-                    .get("fieldSelector")
-                    .and_then(|fields| fields.strip_prefix("metadata.name="));
-                let selection = Selection {
-                    resource: resource.to_owned(),
-                    name: name.map(str::to_owned),
-                };
-                if query.contains_key("watch") {
-                    return self
-                        .lock()
-                        .api
-                        .watch(selection, query["resourceVersion"].parse().unwrap());
-                }
-                Some(self.lock().api.list(&selection))
-            }
-            ("GET", Some(name)) => self.lock().api.get(resource, name).cloned(),
-            ("POST", _) if resource == "events" => Some(self.lock().api.add_event(body)),
-            ("POST" | "PUT", _) => Some(self.lock().api.put(resource, body)),
-            ("PATCH", Some(name)) => self.patch(resource, name, &body),
-            ("DELETE", Some(name)) => {
-                self.judge(|world| {
-                    rules::deletion(world, body["preconditions"]["uid"].as_str().unwrap())
-                });
-                let api = &mut self.lock().api;
-                if api.deletes_to_fail > 0 {
-                    api.deletes_to_fail -= 1;
-                    let mut object = api.get(resource, name).unwrap().clone();
-                    object["metadata"]["deletionGracePeriodSeconds"] = 0.into();
-                    api.put(resource, object);
-                    return failure(StatusCode::INTERNAL_SERVER_ERROR);
-                }
-                api.remove(resource, name)
-            }
-            _ => panic!("no such request: {} {}", head.method, head.uri),
-        };
-        object.map_or_else(|| failure(StatusCode::NOT_FOUND), |object| whole(&object))
-    }
-
-    fn patch(&self, resource: &str, name: &str, patch: &Value) -> Option<Value> {
-        let mut object = self.lock().api.get(resource, name)?.clone();
-        merge(&mut object, patch);
-        if resource == "pods" {
-            let pod = component::decode::object(&object.to_string()).unwrap();
-            self.judge(|world| rules::status(world, &pod));
-        }
-        Some(self.lock().api.put(resource, object))
-    }
-}
-
-fn whole(object: &Value) -> Answer {
+pub(super) fn json_response(object: &Value) -> ApiResponse {
     Response::new(Full::from(object.to_string()).boxed_unsync())
 }
 
-fn failure(code: StatusCode) -> Answer {
-    let mut answer = whole(&json!({"kind": "Status", "status": "Failure", "code": code.as_u16()}));
-    *answer.status_mut() = code;
-    answer
+pub(super) fn error_response(code: StatusCode) -> ApiResponse {
+    let mut response =
+        json_response(&json!({"kind": "Status", "status": "Failure", "code": code.as_u16()}));
+    *response.status_mut() = code;
+    response
 }

@@ -1,5 +1,6 @@
-//! Random pods meet random histories. Besides the rules, which judge every call, each test checks how it all ends.
-//! The seed is fixed; `PROPTEST_RNG_SEED` with `PROPTEST_CASES` explores further.
+//! Property tests that put random pods through random sequences of events and faults. The invariants check every
+//! call, and each test also checks the final state. The seed is fixed; set `PROPTEST_RNG_SEED` and `PROPTEST_CASES`
+//! to explore further.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -10,16 +11,16 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::faults::{Fault, Operation};
-use super::node::Node;
-use super::rules::{Role, role};
-use super::runtime_service::READY;
-use super::runtime_state::{Container, Events};
+use super::invariants::{ContainerKind, container_kind};
+use super::node::TestNode;
+use super::runtime_service::READINESS_FILE;
+use super::runtime_state::{Container, EventDelivery};
 use crate::spec::{PodExt, container_statuses, demand};
 
 const POD: &str = "web";
 const CASES: u32 = 48;
 /// Longer than any call's deadline, and than any back-off.
-const LONGEST_WAIT_SECONDS: u32 = 310;
+const MAX_WAIT_SECONDS: u32 = 310;
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -28,7 +29,7 @@ enum Step {
     FailLiveness(Index),
     IgnoreSignal(Index),
     EditImage(Index),
-    /// In MiB.
+    /// The new memory limit, in MiB.
     Resize(Index, u32),
     AddEphemeralContainer,
     Delete(i64),
@@ -36,14 +37,15 @@ enum Step {
     LoseSandbox,
     RemoveFromRuntime(Index),
     Inject(Operation, Fault),
-    SetEvents(Events),
+    SetEvents(EventDelivery),
     EndEventStream,
     SetApiReachable(bool),
-    /// After so many seconds without it.
+    /// The kubelet is down for this many seconds.
     RestartDaemon(u32),
 }
 
-/// Steps, each with the seconds until the next. Many are shorter than a call takes, so that steps fall inside calls.
+/// Steps, each with the seconds until the next. Many gaps are shorter than a runtime call, so that steps happen
+/// during calls.
 type History = Vec<(Step, f64)>;
 
 fn fault() -> impl Strategy<Value = Step> {
@@ -89,7 +91,7 @@ fn history() -> impl Strategy<Value = History> {
         4 => Just(Step::LoseSandbox),
         6 => index().prop_map(Step::RemoveFromRuntime),
         20 => fault(),
-        4 => select(&[Events::Delivered, Events::Delivered, Events::Lost][..]).prop_map(Step::SetEvents),
+        4 => select(&[EventDelivery::Delivered, EventDelivery::Delivered, EventDelivery::Lost][..]).prop_map(Step::SetEvents),
         2 => Just(Step::EndEventStream),
         4 => prop::bool::weighted(0.7).prop_map(Step::SetApiReachable),
         10 => select(&[0, 0, 5, 60][..]).prop_map(Step::RestartDaemon),
@@ -106,7 +108,7 @@ fn container(name: String, [is_probed, has_hooks, restarts_to_resize]: [bool; 3]
     let mut container = json!({"name": name, "resources": resources(64)});
     if is_probed {
         container["startupProbe"] = run(&["test", "-e", "started"]);
-        container["readinessProbe"] = run(&["test", "-e", READY]);
+        container["readinessProbe"] = run(&["test", "-e", READINESS_FILE]);
         container["livenessProbe"] = run(&["test", "!", "-e", "broken"]);
     }
     if has_hooks {
@@ -158,16 +160,16 @@ fn pick<T>(items: impl IntoIterator<Item = T>, index: Index) -> Option<T> {
     (!items.is_empty()).then(|| items.swap_remove(index.index(items.len())))
 }
 
-fn running(node: &Node) -> Vec<Container> {
+fn running(node: &TestNode) -> Vec<Container> {
     node.world().runtime.running().cloned().collect()
 }
 
-fn pass_probes(node: &Node, container: &str) {
+fn pass_probes(node: &TestNode, container: &str) {
     node.set_file(container, "started", true);
-    node.set_file(container, READY, true);
+    node.set_file(container, READINESS_FILE, true);
 }
 
-fn take(node: &mut Node, step: Step) {
+fn apply_step(node: &mut TestNode, step: Step) {
     let any_running = |index| pick(running(node), index).map(|run| run.name).into_iter();
     match step {
         Step::Exit(index, code) => any_running(index).for_each(|name| node.exit(&name, code)),
@@ -205,26 +207,26 @@ fn take(node: &mut Node, step: Step) {
                 runtime.kill_sandbox(&sandbox.id).unwrap();
             }
         }
-        Step::RemoveFromRuntime(index) => remove_published_run(node, index),
+        Step::RemoveFromRuntime(index) => remove_published_instance(node, index),
         Step::Inject(operation, fault) => node.inject(operation, fault),
         Step::SetEvents(events) => node.world().runtime.events = events,
         Step::EndEventStream => node.world().runtime.subscribers.clear(),
         Step::SetApiReachable(is_reachable) => node.set_api_reachable(is_reachable),
-        Step::RestartDaemon(after) => {
+        Step::RestartDaemon(run_history) => {
             node.kill_daemon();
-            node.wait(after);
+            node.wait(run_history);
             node.start_daemon();
         }
     }
 }
 
-fn resize(node: &Node, index: Index, mebibytes: u32) {
+fn resize(node: &TestNode, index: Index, mebibytes: u32) {
     let pod = node.pod(POD);
     let resizable = pod
         .declared_containers()
-        .filter(|container| role(&pod, &container.name) != Role::Init);
+        .filter(|container| container_kind(&pod, &container.name) != ContainerKind::Init);
     let resized = pick(resizable, index).unwrap();
-    let list = if role(&pod, &resized.name) == Role::Sidecar {
+    let list = if container_kind(&pod, &resized.name) == ContainerKind::Sidecar {
         "initContainers"
     } else {
         "containers"
@@ -237,8 +239,9 @@ fn resize(node: &Node, index: Index, mebibytes: u32) {
     });
 }
 
-/// What neither the runtime nor the API server has a record of, no daemon can know after a restart.
-fn remove_published_run(node: &Node, index: Index) {
+/// Removes only an instance whose exit is in the published status. A restarted kubelet could not know of one that
+/// neither the runtime nor the API server records.
+fn remove_published_instance(node: &TestNode, index: Index) {
     let pod = node.pod(POD);
     let states = container_statuses(pod.pod_status()).filter_map(|status| status.state.as_ref());
     let ended = states.filter_map(|state| state.terminated.as_ref()?.container_id.as_ref());
@@ -251,38 +254,39 @@ fn remove_published_run(node: &Node, index: Index) {
     }
 }
 
-fn after(spec: &str, history: History) -> Node {
-    let mut node = Node::new();
+fn run_history(spec: &str, history: History) -> TestNode {
+    let mut node = TestNode::new();
     node.world().faults.latency = Duration::from_millis(100);
     node.create_pod(POD, spec);
     node.wait(0.5);
     for (step, seconds) in history {
-        take(&mut node, step);
+        apply_step(&mut node, step);
         node.wait(seconds);
     }
     node
 }
 
 /// From here on every call works at once, and every container ends when it is asked to.
-fn end_faults(node: &Node) {
+fn end_faults(node: &TestNode) {
     node.set_api_reachable(true);
     let mut world = node.world();
     world.faults.pending.clear();
     world.faults.latency = Duration::ZERO;
-    world.runtime.events = Events::Delivered;
-    world.runtime.programs.clear();
+    world.runtime.events = EventDelivery::Delivered;
+    world.runtime.behaviors.clear();
 }
 
-/// Whether the API shows a pod that has ended, or one in which all runs as its spec says.
-fn is_settled(node: &Node) -> bool {
+/// Whether the pod has finished, or all of its containers run as the spec says and the status shows it.
+fn is_settled(node: &TestNode) -> bool {
     let pod = node.pod(POD);
     let world = node.world();
     if pod.has_finished() || world.api.get("pods", POD).is_none() {
         return world.runtime.is_idle(POD);
     }
-    let last_run = |name: &str| world.runtime.started(POD).rfind(|run| run.name == name);
+    let last_instance = |name: &str| world.runtime.started(POD).rfind(|run| run.name == name);
     let is_as_specified = pod.declared_containers().all(|spec| {
-        let (Some(run), Some(status)) = (last_run(&spec.name), pod.container_status(&spec.name))
+        let (Some(run), Some(status)) =
+            (last_instance(&spec.name), pod.container_status(&spec.name))
         else {
             return false;
         };
@@ -305,19 +309,21 @@ fn is_settled(node: &Node) -> bool {
         .last()
         .filter(|sandbox| sandbox.is_ready());
     is_as_specified
-        && ephemeral.all(|spec| last_run(&spec.name).is_some())
+        && ephemeral.all(|spec| last_instance(&spec.name).is_some())
         && sandbox.is_some_and(|sandbox| sandbox.ip == pod.pod_status().pod_ip)
         && pod.pod_status().observed_generation == pod.metadata.generation
         && pod.metadata.deletion_timestamp.is_none()
 }
 
-/// Lets every probe pass and every init container succeed, for as long as one wait for each container can take.
-fn settles(node: &Node) -> bool {
+/// Lets every probe pass and every init container succeed, and returns whether the pod settles. That may take one
+/// back-off for each container.
+fn settles(node: &TestNode) -> bool {
     const ROUND_SECONDS: u32 = 5;
-    (0..8 * LONGEST_WAIT_SECONDS / ROUND_SECONDS).any(|_| {
+    const MAX_BACKOFFS: u32 = 8;
+    (0..MAX_BACKOFFS * MAX_WAIT_SECONDS / ROUND_SECONDS).any(|_| {
         for run in running(node) {
             pass_probes(node, &run.name);
-            if role(&node.pod(POD), &run.name) == Role::Init {
+            if container_kind(&node.pod(POD), &run.name) == ContainerKind::Init {
                 node.exit(&run.name, 0);
             }
         }
@@ -364,50 +370,50 @@ proptest! {
 
     #[test]
     fn a_deleted_pod_always_ends_and_leaves_nothing(spec in spec(), history in history()) {
-        let node = after(&spec, history);
+        let node = run_history(&spec, history);
         node.delete_pod(POD, 30);
         end_faults(&node);
-        let is_gone = (0..LONGEST_WAIT_SECONDS).any(|_| {
+        let is_gone = (0..MAX_WAIT_SECONDS).any(|_| {
             node.wait(2);
-            node.traces(POD).is_empty()
+            node.remains_of(POD).is_empty()
         });
-        prop_assert!(is_gone, "{:?}\n{}", node.traces(POD), node.story());
+        prop_assert!(is_gone, "{:?}\n{}", node.remains_of(POD), node.call_log());
     }
 
     #[test]
-    fn a_pod_left_in_peace_runs_as_its_spec_says_or_ends(spec in spec(), history in history()) {
-        let node = after(&spec, history);
+    fn without_faults_a_pod_runs_as_specified_or_finishes(spec in spec(), history in history()) {
+        let node = run_history(&spec, history);
         end_faults(&node);
-        prop_assert!(settles(&node), "{}\n{}", json!(node.pod(POD).status), node.story());
+        prop_assert!(settles(&node), "{}\n{}", json!(node.pod(POD).status), node.call_log());
     }
 
     #[test]
     fn a_restart_of_the_daemon_changes_nothing(spec in spec(), history in history()) {
-        let mut node = after(&spec, history);
+        let mut node = run_history(&spec, history);
         end_faults(&node);
-        node.wait(LONGEST_WAIT_SECONDS);
-        // No back-off ends while the time of day stands still, and what was under way can finish.
-        node.world().clock.stand_still();
+        node.wait(MAX_WAIT_SECONDS);
+        // Freeze the wall clock, so that no back-off ends while the calls in progress finish.
+        node.world().clock.freeze();
         node.wait(60);
         let before = node.pod(POD);
-        // As upstream's, a new daemon knows of no failed pull until it has tried for itself.
+        // As upstream, a restarted kubelet does not know of a failed pull until it has tried the pull itself.
         prop_assume!(!json!(before.status).to_string().contains("ImagePullBackOff"));
         let calls_before = node.world().faults.calls.len();
         node.kill_daemon();
-        node.world().clock.stand_still();
+        node.world().clock.freeze();
         node.start_daemon();
         node.wait(5);
 
         let changes = differences("", &json!(before.status), &json!(node.pod(POD).status));
-        prop_assert!(changes.is_empty(), "{:#?}\n{}", changes, node.story());
+        prop_assert!(changes.is_empty(), "{:#?}\n{}", changes, node.call_log());
         let calls = node.world().faults.calls[calls_before..].to_vec();
         let mut operations = calls.iter().map(|call| call.operation);
         let changes_containers = operations.any(|operation| match operation {
             Operation::Exec | Operation::StopSandbox => false,
-            // The task that saw the pod end leaves what is outdated to its deletion.
+            // The old task of a finished pod may have left dead containers for the pod's deletion to remove.
             Operation::Remove | Operation::RemoveSandbox => !before.has_finished(),
             _ => true,
         });
-        prop_assert!(!changes_containers, "{:?}\n{}", calls, node.story());
+        prop_assert!(!changes_containers, "{:?}\n{}", calls, node.call_log());
     }
 }

@@ -1,4 +1,5 @@
-//! A node as a test sees it: pods go in, time passes, and calls and statuses come out. Times are in seconds.
+//! The node that a test drives. The test creates pods and lets time pass, and then checks the runtime calls and the
+//! statuses. Times are in seconds.
 
 use std::cell::Cell;
 use std::sync::{Arc, MutexGuard, Once};
@@ -11,9 +12,11 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::sync::watch;
 
+use super::clock::{WallClock, seconds_since_start};
 use super::faults::{Fault, Operation};
-use super::runtime_state::{Container, Program, run_processes};
-use super::world::{SharedWorld, WallClock, World, age};
+use super::runtime_service::run_processes;
+use super::runtime_state::{Container, ProcessBehavior};
+use super::world::{SharedWorld, World};
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::daemon::pods::{self, Edges};
@@ -25,31 +28,31 @@ use crate::registry::{Failure, Orders};
 use crate::runtime::{Images, Runtime};
 use crate::spec::{PodExt, PodFolder};
 
-/// A watch is back this long after the API server is.
-const RECONNECT: Duration = Duration::from_secs(6);
+/// The kubelet's watches reconnect within this time once the API server is reachable.
+const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(6);
 
 thread_local!(static PANICS: Cell<usize> = const { Cell::new(0) });
 
-pub(super) struct Node {
+pub(super) struct TestNode {
     /// Dropping it ends all of the daemon's tasks where they stand, as `kill -9` does.
-    executor: tokio::runtime::Runtime,
-    orders: Option<Orders>,
+    tokio_runtime: tokio::runtime::Runtime,
+    kill_requests: Option<Orders>,
     facts: Option<watch::Receiver<Arc<Facts>>>,
     world: SharedWorld,
     config: Arc<Config>,
     machine: Arc<Machine>,
-    folder: TempDir,
+    dir: TempDir,
 }
 
-impl Node {
-    /// It has two cores and 4 GiB for pods, and its daemon runs.
+impl TestNode {
+    /// Starts a kubelet on a node with two cores and 4 GiB for pods.
     pub(super) fn new() -> Self {
         count_panics();
         fastrand::seed(1);
-        let folder = TempDir::new().unwrap();
+        let dir = TempDir::new().unwrap();
         let mut config = Config::for_test(&["--hostname-override=node"]);
-        config.root_dir = folder.path().to_owned();
-        config.pod_logs_dir = folder.path().join("logs");
+        config.root_dir = dir.path().to_owned();
+        config.pod_logs_dir = dir.path().join("logs");
         config.resolv_conf = None;
         let mut machine = Machine::read(&config).unwrap();
         let amounts = [("cpu", 2000), ("memory", 4 << 30), ("pods", 110)];
@@ -64,20 +67,20 @@ impl Node {
             json!({"metadata": {"name": "node", "uid": "node"}}),
         );
         let mut node = Self {
-            executor: new_executor(&world),
-            orders: None,
+            tokio_runtime: new_tokio_runtime(&world),
+            kill_requests: None,
             facts: None,
             world,
             config: Arc::new(config),
             machine: Arc::new(machine),
-            folder,
+            dir,
         };
         node.start_daemon();
         node
     }
 
     pub(super) fn start_daemon(&mut self) {
-        let _entered = self.executor.enter();
+        let _entered = self.tokio_runtime.enter();
         let wall_clock = self.world().clock.clone();
         let world = Arc::new(self.world.clone());
         let runtime = Runtime::new(world.clone(), self.config.runtime_request_timeout);
@@ -94,17 +97,17 @@ impl Node {
             cgroup_tree: world,
             devices: Devices::new(tasks.clone(), Ledger::default()),
             files: FileWatcher::start(&tasks).unwrap(),
-            log_links_dir: self.folder.path().to_owned(),
+            log_links_dir: self.dir.path().to_owned(),
         };
-        let pods = self.executor.block_on(pods::start(edges)).unwrap();
-        self.orders = Some(pods.orders);
+        let pods = self.tokio_runtime.block_on(pods::start(edges)).unwrap();
+        self.kill_requests = Some(pods.orders);
         self.facts = Some(pods.context.facts.clone());
         tasks.spawn(crate::pod::SYNC_LOOP, pods.supervisor);
     }
 
     pub(super) fn kill_daemon(&mut self) {
-        self.executor = new_executor(&self.world);
-        self.orders = None;
+        self.tokio_runtime = new_tokio_runtime(&self.world);
+        self.kill_requests = None;
     }
 
     pub(super) fn restart_daemon(&mut self) {
@@ -112,27 +115,28 @@ impl Node {
         self.start_daemon();
     }
 
-    /// The daemon acts only during this call. It fails if a rule was broken meanwhile, or a task panicked.
+    /// Lets time pass. The kubelet runs only during this call, which fails if an invariant is violated or a task
+    /// panics.
     #[track_caller]
     pub(super) fn wait(&self, seconds: impl Into<f64>) {
         let duration = Duration::from_millis((seconds.into() * 1000.0).round() as u64);
         let panics = PANICS.get();
-        self.executor
+        self.tokio_runtime
             .block_on(async { tokio::time::sleep(duration).await });
-        assert_eq!(PANICS.get(), panics, "a task panicked\n{}", self.story());
+        assert_eq!(PANICS.get(), panics, "a task panicked\n{}", self.call_log());
         let violations = self.world().violations.join("\n");
-        assert!(violations.is_empty(), "{violations}\n{}", self.story());
+        assert!(violations.is_empty(), "{violations}\n{}", self.call_log());
     }
 
     pub(super) fn world(&self) -> MutexGuard<'_, World> {
         self.world.lock()
     }
 
-    pub(super) fn pod_folder(&self, uid: &str) -> PodFolder {
+    pub(super) fn pod_dir(&self, uid: &str) -> PodFolder {
         PodFolder::new(&self.config.root_dir, uid)
     }
 
-    /// What the Node's status is made from. It counts as changed if it has since the daemon started.
+    /// The inputs of the Node's status. The receiver shows a change if there was one since the kubelet started.
     pub(super) fn facts(&self) -> &watch::Receiver<Arc<Facts>> {
         self.facts.as_ref().unwrap()
     }
@@ -176,7 +180,8 @@ impl Node {
         api.put("pods", pod);
     }
 
-    /// As the API server does it: a grace period can only shrink, and with none, or after its end, a pod goes at once.
+    /// Deletes as the API server does: a grace period can only shrink, and a pod that has finished or gets no grace
+    /// period is removed at once.
     pub(super) fn delete_pod(&self, name: &str, grace_seconds: i64) {
         let pod = self.pod(name);
         let grace_seconds = grace_seconds.min(
@@ -194,7 +199,7 @@ impl Node {
         }
     }
 
-    /// Gives the order that the eviction manager gives.
+    /// Sends the kill request that the eviction manager would send.
     pub(super) fn evict(&self, name: &str, grace_seconds: i64) {
         let own_grace = self
             .pod(name)
@@ -208,13 +213,13 @@ impl Node {
             grace_seconds: Some(grace_seconds),
             is_disruption: true,
         };
-        let orders = self.orders.clone().unwrap();
+        let kill_requests = self.kill_requests.clone().unwrap();
         let uid = name.to_owned();
-        self.executor
-            .spawn(async move { orders.end(&uid, failure, Duration::ZERO).await });
+        self.tokio_runtime
+            .spawn(async move { kill_requests.end(&uid, failure, Duration::ZERO).await });
     }
 
-    /// Tells the rules that the pod has to stop, and returns when its grace period ends.
+    /// Tells the invariants that the pod has to stop, and returns when its grace period ends.
     pub(super) fn allow_kill(&self, uid: &str, grace_seconds: i64) -> Timestamp {
         let mut world = self.world();
         let deadline = world.clock.now() + Duration::from_secs(grace_seconds.unsigned_abs());
@@ -229,8 +234,8 @@ impl Node {
     pub(super) fn set_api_reachable(&self, is_reachable: bool) {
         let mut world = self.world();
         world.api.set_reachable(is_reachable);
-        world.faults.blind_until = if is_reachable {
-            world.clock.now() + RECONNECT
+        world.faults.may_be_stale_until = if is_reachable {
+            world.clock.now() + MAX_RECONNECT_DELAY
         } else {
             Timestamp::MAX
         };
@@ -240,25 +245,25 @@ impl Node {
         self.world().faults.pending.push((operation, fault));
     }
 
-    /// From its next start on, the container exits with this code after so long.
+    /// From its next start on, the container exits with `code` after `seconds`.
     pub(super) fn exits_after(&self, container: &str, seconds: u64, code: i32) {
-        self.program(container, |program| {
-            program.exit = Some((Duration::from_secs(seconds), code))
+        self.set_behavior(container, |behavior| {
+            behavior.exit = Some((Duration::from_secs(seconds), code))
         });
     }
 
-    /// The container ends so long after it is signalled.
+    /// The container exits this many seconds after it is signalled.
     pub(super) fn shuts_down_in(&self, container: &str, seconds: u64) {
-        self.program(container, |program| {
-            program.shutdown_takes = Duration::from_secs(seconds)
+        self.set_behavior(container, |behavior| {
+            behavior.shutdown_delay = Duration::from_secs(seconds)
         });
     }
 
-    pub(super) fn program(&self, container: &str, change: impl FnOnce(&mut Program)) {
+    pub(super) fn set_behavior(&self, container: &str, change: impl FnOnce(&mut ProcessBehavior)) {
         change(
             self.world()
                 .runtime
-                .programs
+                .behaviors
                 .entry(container.to_owned())
                 .or_default(),
         );
@@ -270,9 +275,9 @@ impl Node {
             .world()
             .runtime
             .running()
-            .find(|run| run.name == container)
+            .find(|instance| instance.name == container)
             .cloned();
-        found.unwrap_or_else(|| panic!("{container} does not run\n{}", self.story()))
+        found.unwrap_or_else(|| panic!("{container} does not run\n{}", self.call_log()))
     }
 
     #[track_caller]
@@ -291,32 +296,37 @@ impl Node {
         files.extend(exists.then(|| file.to_owned()));
     }
 
-    /// When each such call reached the runtime.
-    pub(super) fn times(&self, operation: Operation, subject: &str) -> Vec<f64> {
+    /// When each call of this operation on `subject` reached the runtime.
+    pub(super) fn call_times(&self, operation: Operation, subject: &str) -> Vec<f64> {
         let world = self.world();
         let calls = world
             .faults
             .calls
             .iter()
             .filter(|call| call.operation == operation && call.subject == subject);
-        calls.map(|call| age(call.at)).collect()
+        calls.map(|call| seconds_since_start(call.at)).collect()
     }
 
-    /// When each run of the container ended, and its exit code.
+    /// When each instance of the container exited, and its exit code.
     pub(super) fn exits(&self, container: &str) -> Vec<(f64, i32)> {
         let world = self.world();
-        let runs = world
+        let instances = world
             .runtime
             .containers
             .iter()
-            .filter(|run| run.name == container);
-        let ended = runs.filter(|run| run.finished_at != Timestamp::default());
+            .filter(|instance| instance.name == container);
+        let ended = instances.filter(|instance| instance.finished_at != Timestamp::default());
         ended
-            .map(|run| (age(run.finished_at), run.exit_code))
+            .map(|instance| {
+                (
+                    seconds_since_start(instance.finished_at),
+                    instance.exit_code,
+                )
+            })
             .collect()
     }
 
-    /// Its last version in the API, also if it is gone.
+    /// The pod's last version in the API, even if it has been deleted.
     pub(super) fn pod(&self, name: &str) -> Arc<Pod> {
         self.world().api.pod(name).clone()
     }
@@ -333,13 +343,13 @@ impl Node {
             .clone()
     }
 
-    /// When the API first showed the pod like this.
+    /// When a version of the pod in the API first passed `check`.
     pub(super) fn first_shown(&self, name: &str, check: impl Fn(&Pod) -> bool) -> Option<f64> {
         let world = self.world();
         let mut versions = world.api.pod_versions.iter();
         versions
             .find(|(_, pod)| pod.pod_uid() == name && check(pod))
-            .map(|(time, _)| age(*time))
+            .map(|(time, _)| seconds_since_start(*time))
     }
 
     pub(super) fn has_event(&self, reason: &str) -> bool {
@@ -349,8 +359,8 @@ impl Node {
             .any(|event| event["reason"] == reason)
     }
 
-    /// All that the API and the node still have of a pod.
-    pub(super) fn traces(&self, name: &str) -> Vec<String> {
+    /// Everything that the API and the node still have of a pod.
+    pub(super) fn remains_of(&self, name: &str) -> Vec<String> {
         let world = self.world();
         let object = world.api.get("pods", name).map(|_| "its object".to_owned());
         let sandboxes = world
@@ -361,23 +371,23 @@ impl Node {
             .cgroups
             .keys()
             .filter(|path| path.ends_with(&format!("/pod{name}")));
-        let folders = [
-            self.pod_folder(name).path().to_owned(),
+        let dirs = [
+            self.pod_dir(name).path().to_owned(),
             self.config
                 .pod_logs_dir
                 .join(format!("default_{name}_{name}")),
         ];
-        let folders = folders.iter().filter(|folder| folder.exists());
+        let dirs = dirs.iter().filter(|dir| dir.exists());
         object
             .into_iter()
             .chain(sandboxes.map(|sandbox| sandbox.id.clone()))
             .chain(cgroups.cloned())
-            .chain(folders.map(|folder| folder.display().to_string()))
+            .chain(dirs.map(|dir| dir.display().to_string()))
             .collect()
     }
 
-    /// The calls so far, without the probes', for the message of a test that fails.
-    pub(super) fn story(&self) -> String {
+    /// The runtime calls so far, except for execs, for the message of a failing test.
+    pub(super) fn call_log(&self) -> String {
         let world = self.world();
         let calls = world
             .faults
@@ -385,26 +395,34 @@ impl Node {
             .iter()
             .filter(|call| call.operation != Operation::Exec);
         let lines: Vec<_> = calls
-            .map(|call| format!("{:9.3} {:?} {}", age(call.at), call.operation, call.subject))
+            .map(|call| {
+                format!(
+                    "{:9.3} {:?} {}",
+                    seconds_since_start(call.at),
+                    call.operation,
+                    call.subject
+                )
+            })
             .collect();
         lines.join("\n")
     }
 }
 
-/// Its clock jumps to the next timer whenever no task can run, but never while a file operation is under way.
-fn new_executor(world: &SharedWorld) -> tokio::runtime::Runtime {
-    let executor = tokio::runtime::Builder::new_current_thread()
+/// The tokio runtime's clock jumps to the next timer whenever no task can run, but never during a blocking call.
+fn new_tokio_runtime(world: &SharedWorld) -> tokio::runtime::Runtime {
+    let tokio_runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .start_paused(true)
         .max_blocking_threads(1)
         .build()
         .unwrap();
-    world.lock().clock.follow(executor.handle());
-    executor.spawn(run_processes(world.clone()));
-    executor
+    world.lock().clock.follow(tokio_runtime.handle());
+    tokio_runtime.spawn(run_processes(world.clone()));
+    tokio_runtime
 }
 
-/// The daemon recovers from a panic in a task, so a test would not notice one. Its tasks run on the test's own thread.
+/// Counts panics, which a test would otherwise miss because the kubelet recovers from them. Its tasks run on the
+/// test's own thread.
 fn count_panics() {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {

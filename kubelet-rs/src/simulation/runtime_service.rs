@@ -1,4 +1,4 @@
-//! The fake runtime's side of CRI.
+//! The fake runtime's CRI service.
 //!
 //! A container knows these commands: `test -e FILE`, `test ! -e FILE`, `sleep SECONDS`, `true` and `false`.
 
@@ -10,24 +10,24 @@ use jiff::Timestamp;
 use tonic::Status;
 
 use super::faults::Operation;
-use super::rules;
-use super::runtime_state::{Container, Events, KILLED, Sandbox};
+use super::invariants;
+use super::runtime_state::{Container, EventDelivery, SIGKILL_EXIT_CODE, Sandbox};
 use super::world::SharedWorld;
 use crate::runtime::cri;
 use crate::runtime::service::{ContainerEvents, Reply, RuntimeService};
 
-/// What every container uses.
+/// The memory usage of every container.
 pub(super) const WORKING_SET_BYTES: u64 = 10 << 20;
-/// The file that readiness probes look for. A command that fails on any other is a reason to stop its container.
-pub(super) const READY: &str = "ready";
+/// The file that readiness probes look for. Any other command that fails is a reason to kill its container.
+pub(super) const READINESS_FILE: &str = "ready";
 
-fn answer<T: Send + 'static>(outcome: Result<T, Status>) -> Reply<'static, T> {
+fn respond<T: Send + 'static>(outcome: Result<T, Status>) -> Reply<'static, T> {
     std::future::ready(outcome).boxed()
 }
 
 impl RuntimeService for SharedWorld {
     fn version(&self, _: cri::VersionRequest) -> Reply<'_, cri::VersionResponse> {
-        let version = answer(Ok(cri::VersionResponse {
+        let version = respond(Ok(cri::VersionResponse {
             runtime_name: "fake".to_owned(),
             ..Default::default()
         }));
@@ -39,18 +39,21 @@ impl RuntimeService for SharedWorld {
         &self,
         _: cri::UpdateRuntimeConfigRequest,
     ) -> Reply<'_, cri::UpdateRuntimeConfigResponse> {
-        let done = answer(Ok(Default::default()));
+        let done = respond(Ok(Default::default()));
         self.serve(Operation::Status, String::new(), done).boxed()
     }
 
     fn status(&self, _: cri::StatusRequest) -> Reply<'_, cri::StatusResponse> {
-        let holds = |kind: &str| cri::RuntimeCondition {
+        let true_condition = |kind: &str| cri::RuntimeCondition {
             r#type: kind.to_owned(),
             status: true,
             ..Default::default()
         };
-        let conditions = vec![holds("RuntimeReady"), holds("NetworkReady")];
-        answer(Ok(cri::StatusResponse {
+        let conditions = vec![
+            true_condition("RuntimeReady"),
+            true_condition("NetworkReady"),
+        ];
+        respond(Ok(cri::StatusResponse {
             status: Some(cri::RuntimeStatus { conditions }),
             ..Default::default()
         }))
@@ -58,15 +61,15 @@ impl RuntimeService for SharedWorld {
 
     fn get_container_events(&self) -> Reply<'_, ContainerEvents> {
         let runtime = &mut self.lock().runtime;
-        if runtime.events == Events::Unimplemented {
-            return answer(Err(Status::unimplemented("unknown method")));
-        } else if runtime.events == Events::EndsAtOnce {
+        if runtime.events == EventDelivery::Unimplemented {
+            return respond(Err(Status::unimplemented("unknown method")));
+        } else if runtime.events == EventDelivery::EndsAtOnce {
             runtime.subscriptions += 1;
-            return answer(Ok(futures::stream::empty().boxed()));
+            return respond(Ok(futures::stream::empty().boxed()));
         }
         let (sender, events) = futures::channel::mpsc::unbounded();
         runtime.subscribers.push(sender);
-        answer(Ok(events.map(Ok).boxed()))
+        respond(Ok(events.map(Ok).boxed()))
     }
 
     fn run_pod_sandbox(
@@ -75,7 +78,7 @@ impl RuntimeService for SharedWorld {
     ) -> Reply<'_, cri::RunPodSandboxResponse> {
         let config = request.config.unwrap();
         let pod = config.metadata.clone().unwrap();
-        self.judge(|world| rules::new_sandbox(world, &pod.uid));
+        self.check_invariant(|world| invariants::new_sandbox(world, &pod.uid));
         let effect = async move {
             let pod_sandbox_id = self.lock().runtime.run_sandbox(config)?;
             Ok(cri::RunPodSandboxResponse { pod_sandbox_id })
@@ -88,7 +91,7 @@ impl RuntimeService for SharedWorld {
         request: cri::StopPodSandboxRequest,
     ) -> Reply<'_, cri::StopPodSandboxResponse> {
         let id = request.pod_sandbox_id;
-        self.judge(|world| rules::removal(world, &id));
+        self.check_invariant(|world| invariants::removal(world, &id));
         let name = self.name_of(&id);
         let effect = async move {
             self.lock().runtime.stop_sandbox(&id)?;
@@ -102,7 +105,7 @@ impl RuntimeService for SharedWorld {
         request: cri::RemovePodSandboxRequest,
     ) -> Reply<'_, cri::RemovePodSandboxResponse> {
         let id = request.pod_sandbox_id;
-        self.judge(|world| rules::removal(world, &id));
+        self.check_invariant(|world| invariants::removal(world, &id));
         let name = self.name_of(&id);
         let effect = async move {
             self.lock().runtime.remove_sandbox(&id)?;
@@ -136,7 +139,7 @@ impl RuntimeService for SharedWorld {
         request: cri::PodSandboxStatusRequest,
     ) -> Reply<'_, cri::PodSandboxStatusResponse> {
         let runtime = &mut self.lock().runtime;
-        answer(runtime.sandbox(&request.pod_sandbox_id).map(|sandbox| {
+        respond(runtime.sandbox(&request.pod_sandbox_id).map(|sandbox| {
             cri::PodSandboxStatusResponse {
                 status: Some(sandbox_status(sandbox)),
                 ..Default::default()
@@ -149,7 +152,9 @@ impl RuntimeService for SharedWorld {
         request: cri::CreateContainerRequest,
     ) -> Reply<'_, cri::CreateContainerResponse> {
         let config = request.config.unwrap();
-        self.judge(|world| rules::new_container(world, &request.pod_sandbox_id, &config));
+        self.check_invariant(|world| {
+            invariants::new_container(world, &request.pod_sandbox_id, &config)
+        });
         let name = config.metadata.clone().unwrap().name;
         let effect = async move {
             let container_id = self
@@ -178,7 +183,7 @@ impl RuntimeService for SharedWorld {
         request: cri::StopContainerRequest,
     ) -> Reply<'_, cri::StopContainerResponse> {
         let id = request.container_id;
-        self.judge(|world| rules::stop(world, &id, request.timeout));
+        self.check_invariant(|world| invariants::stop(world, &id, request.timeout));
         let name = self.name_of(&id);
         let effect = async move {
             if request.timeout > 0 {
@@ -186,7 +191,7 @@ impl RuntimeService for SharedWorld {
                 let grace = Duration::from_secs(request.timeout.unsigned_abs());
                 tokio::time::timeout(grace, self.until_exit(&id)).await.ok();
             }
-            self.lock().runtime.exit(&id, KILLED);
+            self.lock().runtime.exit(&id, SIGKILL_EXIT_CODE);
             Ok(Default::default())
         };
         self.serve(Operation::Stop, name, effect).boxed()
@@ -197,7 +202,7 @@ impl RuntimeService for SharedWorld {
         request: cri::RemoveContainerRequest,
     ) -> Reply<'_, cri::RemoveContainerResponse> {
         let id = request.container_id;
-        self.judge(|world| rules::removal(world, &id));
+        self.check_invariant(|world| invariants::removal(world, &id));
         let name = self.name_of(&id);
         let effect = async move {
             self.lock().runtime.remove_container(&id)?;
@@ -218,7 +223,7 @@ impl RuntimeService for SharedWorld {
             .iter()
             .filter(|container| !container.is_removed);
         let selected = present.filter(|container| selects(&selector, &container.config.labels));
-        answer(Ok(cri::ListContainersResponse {
+        respond(Ok(cri::ListContainersResponse {
             containers: selected.map(listed_container).collect(),
         }))
     }
@@ -228,7 +233,7 @@ impl RuntimeService for SharedWorld {
         request: cri::ContainerStatusRequest,
     ) -> Reply<'_, cri::ContainerStatusResponse> {
         let runtime = &mut self.lock().runtime;
-        answer(runtime.container(&request.container_id).map(|container| {
+        respond(runtime.container(&request.container_id).map(|container| {
             cri::ContainerStatusResponse {
                 status: Some(container_status(container)),
                 ..Default::default()
@@ -263,7 +268,7 @@ impl RuntimeService for SharedWorld {
             working_set_bytes,
             ..Default::default()
         });
-        answer(Ok(cri::ContainerStatsResponse {
+        respond(Ok(cri::ContainerStatsResponse {
             stats: Some(cri::ContainerStats {
                 memory,
                 ..Default::default()
@@ -274,12 +279,12 @@ impl RuntimeService for SharedWorld {
     fn exec_sync(&self, request: cri::ExecSyncRequest) -> Reply<'_, cri::ExecSyncResponse> {
         async move {
             let subject = request.cmd.last().unwrap().clone();
-            let may_condemn = subject != READY;
+            let is_fatal_if_failed = subject != READINESS_FILE;
             let outcome = self
                 .serve(Operation::Exec, subject, self.run_command(&request))
                 .await;
             if let Ok(container) = self.lock().runtime.container(&request.container_id) {
-                container.deserves_a_stop |= may_condemn && !matches!(outcome, Ok(0));
+                container.failed_probe_or_hook |= is_fatal_if_failed && !matches!(outcome, Ok(0));
             }
             Ok(cri::ExecSyncResponse {
                 exit_code: outcome?,
@@ -299,7 +304,7 @@ impl RuntimeService for SharedWorld {
             id,
             ..Default::default()
         });
-        answer(Ok(cri::ImageStatusResponse {
+        respond(Ok(cri::ImageStatusResponse {
             image,
             ..Default::default()
         }))
@@ -322,7 +327,7 @@ impl RuntimeService for SharedWorld {
 }
 
 impl SharedWorld {
-    /// A container's name, or that of a sandbox's pod.
+    /// The name of the container with this ID, or of the pod whose sandbox has it.
     fn name_of(&self, id: &str) -> String {
         let runtime = &mut self.lock().runtime;
         let container = runtime
@@ -383,7 +388,7 @@ impl SharedWorld {
         let limit = Some(timeout.unsigned_abs()).filter(|limit| (1..seconds).contains(limit));
         let duration = Duration::from_secs(limit.unwrap_or(seconds));
         match tokio::time::timeout(duration, self.until_exit(&container.id)).await {
-            Ok(()) => Ok(KILLED),
+            Ok(()) => Ok(SIGKILL_EXIT_CODE),
             Err(_) if limit.is_some() => Err(Status::deadline_exceeded("timeout exceeded")),
             Err(_) => Ok(0),
         }
@@ -462,5 +467,17 @@ fn container_status(container: &Container) -> cri::ContainerStatus {
         labels: container.config.labels.clone(),
         annotations: container.config.annotations.clone(),
         ..Default::default()
+    }
+}
+
+/// Ends containers' processes on time, whether or not the kubelet is running.
+pub(super) async fn run_processes(world: SharedWorld) {
+    let mut changes = world.lock().runtime.changes.subscribe();
+    loop {
+        let next = world.lock().runtime.end_due_processes();
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = tokio::time::sleep(next.unwrap_or_default()), if next.is_some() => {}
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! The fake runtime's sandboxes and containers. It also remembers those that were removed, for the rules.
+//! The fake runtime's sandboxes and containers. Removed ones are remembered, so that the invariants can refer to
+//! them.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -8,11 +9,11 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 use tonic::Status;
 
-use super::world::{SharedWorld, WallClock};
+use super::clock::WallClock;
 use crate::runtime::cri::{self, ContainerEventType, ContainerState};
 
-pub(super) const TERMINATED: i32 = 143;
-pub(super) const KILLED: i32 = 137;
+pub(super) const SIGTERM_EXIT_CODE: i32 = 143;
+pub(super) const SIGKILL_EXIT_CODE: i32 = 137;
 
 pub(super) struct RuntimeState {
     clock: WallClock,
@@ -22,30 +23,30 @@ pub(super) struct RuntimeState {
     pub(super) images: BTreeSet<String>,
     pub(super) last_pull: Option<cri::ImageSpec>,
     /// By container name.
-    pub(super) programs: HashMap<String, Program>,
-    pub(super) events: Events,
-    /// How often a stream has been ended at once.
+    pub(super) behaviors: HashMap<String, ProcessBehavior>,
+    pub(super) events: EventDelivery,
+    /// How many event streams have been ended at once.
     pub(super) subscriptions: usize,
     pub(super) subscribers: Vec<UnboundedSender<cri::ContainerEventResponse>>,
     pub(super) changes: watch::Sender<()>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Events {
+pub(super) enum EventDelivery {
     Delivered,
     Lost,
-    /// As containerd 1.6.
+    /// As containerd 1.6 does.
     Unimplemented,
-    /// As CRI-O, unless it is told to send events.
+    /// As CRI-O does, unless it is configured to send events.
     EndsAtOnce,
 }
 
 /// What a container's process does. By default it runs until it is signalled, and then ends at once.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Program {
+pub(super) struct ProcessBehavior {
     /// How long it runs, and its exit code.
     pub(super) exit: Option<(Duration, i32)>,
-    pub(super) shutdown_takes: Duration,
+    pub(super) shutdown_delay: Duration,
     /// It exits with 0 when it is signalled.
     pub(super) shuts_down_cleanly: bool,
 }
@@ -58,7 +59,7 @@ pub(super) struct Sandbox {
     pub(super) created_at: Timestamp,
     /// When it died or was stopped.
     pub(super) ended_at: Option<Timestamp>,
-    /// A sandbox that has died keeps it until it is stopped.
+    /// A sandbox that has died keeps its IP until it is stopped.
     pub(super) ip: Option<String>,
     pub(super) is_removed: bool,
 }
@@ -76,12 +77,12 @@ pub(super) struct Container {
     pub(super) finished_at: Timestamp,
     pub(super) exit_code: i32,
     /// When its process will end by itself, and with which code.
-    pub(super) coming_exit: Option<(Timestamp, i32)>,
-    /// What `test -e` finds in it.
+    pub(super) scheduled_exit: Option<(Timestamp, i32)>,
+    /// The files that `test -e` finds in the container.
     pub(super) files: BTreeSet<String>,
     pub(super) memory_limit: i64,
     /// A probe or hook has failed, so the kubelet has a reason to stop it.
-    pub(super) deserves_a_stop: bool,
+    pub(super) failed_probe_or_hook: bool,
 
     pub(super) is_removed: bool,
 }
@@ -101,14 +102,17 @@ impl Container {
         self.state == ContainerState::ContainerExited && self.exit_code == 0
     }
 
-    /// As the pod's spec names it.
+    /// The image as the pod's spec names it.
     pub(super) fn image_name(&self) -> &str {
         &self.config.image.as_ref().unwrap().user_specified_image
     }
 
     pub(super) fn exit_by(&mut self, time: Timestamp, code: i32) {
-        if self.coming_exit.is_none_or(|(earlier, _)| time < earlier) {
-            self.coming_exit = Some((time, code));
+        if self
+            .scheduled_exit
+            .is_none_or(|(earlier, _)| time < earlier)
+        {
+            self.scheduled_exit = Some((time, code));
         }
     }
 }
@@ -121,8 +125,8 @@ impl RuntimeState {
             containers: Vec::new(),
             images: BTreeSet::from(["app:0".to_owned()]),
             last_pull: None,
-            programs: HashMap::new(),
-            events: Events::Delivered,
+            behaviors: HashMap::new(),
+            events: EventDelivery::Delivered,
             subscriptions: 0,
             subscribers: Vec::new(),
             changes: watch::Sender::new(()),
@@ -192,15 +196,15 @@ impl RuntimeState {
             ip: Some(format!("10.0.0.{number}")),
             is_removed: false,
         });
-        self.announce(&id, ContainerEventType::ContainerStartedEvent);
+        self.send_event(&id, ContainerEventType::ContainerStartedEvent);
         Ok(id)
     }
 
-    /// Its containers go on running, as they do when only its pause process dies.
+    /// Ends only the pause process, so the sandbox's containers keep running.
     pub(super) fn kill_sandbox(&mut self, id: &str) -> Result<(), Status> {
         let now = self.clock.now();
         self.sandbox(id)?.ended_at.get_or_insert(now);
-        self.announce(id, ContainerEventType::ContainerStoppedEvent);
+        self.send_event(id, ContainerEventType::ContainerStoppedEvent);
         Ok(())
     }
 
@@ -212,7 +216,7 @@ impl RuntimeState {
             .map(|container| container.id.clone())
             .collect::<Vec<_>>()
         {
-            self.exit(&container, KILLED);
+            self.exit(&container, SIGKILL_EXIT_CODE);
         }
         self.sandbox(id)?.ip = None;
         self.kill_sandbox(id)
@@ -257,7 +261,7 @@ impl RuntimeState {
             created_at: self.clock.now(),
             ..Container::default()
         });
-        self.announce(sandbox_id, ContainerEventType::ContainerCreatedEvent);
+        self.send_event(sandbox_id, ContainerEventType::ContainerCreatedEvent);
         Ok(id)
     }
 
@@ -267,27 +271,27 @@ impl RuntimeState {
         } = self.container(id)?.clone();
         self.ready_sandbox(&sandbox_id)?;
         let now = self.clock.now();
-        let exit = self.programs.get(&name).and_then(|program| program.exit);
+        let exit = self.behaviors.get(&name).and_then(|behavior| behavior.exit);
         let container = self.container(id)?;
         container.state = ContainerState::ContainerRunning;
         container.started_at = now;
-        container.coming_exit = exit.map(|(after, code)| (now + after, code));
-        self.announce(&sandbox_id, ContainerEventType::ContainerStartedEvent);
+        container.scheduled_exit = exit.map(|(after, code)| (now + after, code));
+        self.send_event(&sandbox_id, ContainerEventType::ContainerStartedEvent);
         Ok(())
     }
 
     pub(super) fn signal(&mut self, id: &str) -> Result<(), Status> {
         let name = self.container(id)?.name.clone();
-        let program = self.programs.get(&name).cloned().unwrap_or_default();
-        let ends_at = self.clock.now() + program.shutdown_takes;
-        let code = if program.shuts_down_cleanly {
+        let behavior = self.behaviors.get(&name).cloned().unwrap_or_default();
+        let ends_at = self.clock.now() + behavior.shutdown_delay;
+        let code = if behavior.shuts_down_cleanly {
             0
         } else {
-            TERMINATED
+            SIGTERM_EXIT_CODE
         };
 
         self.container(id)?.exit_by(ends_at, code);
-        if program.shutdown_takes.is_zero() {
+        if behavior.shutdown_delay.is_zero() {
             self.exit(id, code);
         }
         self.changes.send_replace(());
@@ -308,15 +312,15 @@ impl RuntimeState {
         container.exit_code = code;
         container.finished_at = now;
         let sandbox_id = container.sandbox_id.clone();
-        self.announce(&sandbox_id, ContainerEventType::ContainerStoppedEvent);
+        self.send_event(&sandbox_id, ContainerEventType::ContainerStoppedEvent);
     }
 
     pub(super) fn remove_container(&mut self, id: &str) -> Result<(), Status> {
-        self.exit(id, KILLED);
+        self.exit(id, SIGKILL_EXIT_CODE);
         let container = self.container(id)?;
         container.is_removed = true;
         let sandbox_id = container.sandbox_id.clone();
-        self.announce(&sandbox_id, ContainerEventType::ContainerDeletedEvent);
+        self.send_event(&sandbox_id, ContainerEventType::ContainerDeletedEvent);
         Ok(())
     }
 
@@ -325,9 +329,9 @@ impl RuntimeState {
         sandbox.ok_or_else(|| Status::unknown("the sandbox is not running"))
     }
 
-    fn announce(&mut self, sandbox_id: &str, kind: ContainerEventType) {
+    fn send_event(&mut self, sandbox_id: &str, kind: ContainerEventType) {
         self.changes.send_replace(());
-        if self.events != Events::Delivered {
+        if self.events != EventDelivery::Delivered {
             return;
         }
         let sandbox = self
@@ -346,13 +350,13 @@ impl RuntimeState {
             .retain(|subscriber| subscriber.unbounded_send(event.clone()).is_ok());
     }
 
-    /// Ends the processes whose time has come, and says how long it is until the next one's.
-    fn end_due_processes(&mut self) -> Option<Duration> {
+    /// Ends the processes that are due to exit, and returns the time until the next one is.
+    pub(super) fn end_due_processes(&mut self) -> Option<Duration> {
         let now = self.clock.now();
-        let coming = self
+        let scheduled = self
             .running()
-            .filter_map(|container| Some((container.id.clone(), container.coming_exit?)));
-        let (due, later): (Vec<_>, Vec<_>) = coming.partition(|(_, (time, _))| *time <= now);
+            .filter_map(|container| Some((container.id.clone(), container.scheduled_exit?)));
+        let (due, later): (Vec<_>, Vec<_>) = scheduled.partition(|(_, (time, _))| *time <= now);
         for (id, (_, code)) in due {
             self.exit(&id, code);
         }
@@ -360,17 +364,5 @@ impl RuntimeState {
             .iter()
             .map(|(_, (time, _))| time.duration_since(now).unsigned_abs())
             .min()
-    }
-}
-
-/// Processes end on time, whether a daemon runs or not.
-pub(super) async fn run_processes(world: SharedWorld) {
-    let mut changes = world.lock().runtime.changes.subscribe();
-    loop {
-        let next = world.lock().runtime.end_due_processes();
-        tokio::select! {
-            _ = changes.changed() => {}
-            () = tokio::time::sleep(next.unwrap_or_default()), if next.is_some() => {}
-        }
     }
 }

@@ -1,18 +1,18 @@
-//! An API server that is away, or that holds what is hard to read.
+//! An API server that is unreachable, or that holds objects that cannot be decoded.
 
 use serde_json::{Value, json};
 
-use super::{PLAIN, is_ready, running, waiting_reason};
+use super::{MINIMAL_SPEC, is_ready, running, waiting_reason};
 use crate::simulation::faults::Operation::*;
-use crate::simulation::node::Node;
+use crate::simulation::node::TestNode;
 
-fn put(node: &Node, resource: &str, name: &str, mut fields: Value) {
+fn put(node: &TestNode, resource: &str, name: &str, mut fields: Value) {
     fields["metadata"] = json!({"name": name, "namespace": "default"});
     node.world().api.put(resource, fields);
 }
 
 #[test]
-fn a_pod_that_cannot_be_decoded_is_not_taken_for_deleted_and_harms_no_other() {
+fn an_undecodable_pod_is_not_treated_as_deleted_and_affects_no_other_pod() {
     let mut node = running();
     node.edit_pod("web", |pod| pod["spec"]["priority"] = "high".into());
     node.wait(1);
@@ -22,7 +22,7 @@ fn a_pod_that_cannot_be_decoded_is_not_taken_for_deleted_and_harms_no_other() {
     node.create_pod("other", "containers: [{name: other}]");
     node.wait(300);
     assert!(is_ready(&node.pod("other")));
-    assert_eq!(node.times(Stop, "main"), [0.0; 0]);
+    assert_eq!(node.call_times(Stop, "main"), [0.0; 0]);
 
     node.edit_pod("web", |pod| pod["spec"]["priority"] = 1.into());
     node.wait(1);
@@ -32,7 +32,7 @@ fn a_pod_that_cannot_be_decoded_is_not_taken_for_deleted_and_harms_no_other() {
 }
 
 #[test]
-fn times_at_the_ends_of_the_calendar_cost_a_pod_nothing() {
+fn extreme_timestamps_in_the_status_do_not_affect_a_pod() {
     for time in [
         "9999-12-31T23:59:59Z",
         "9999-12-30T21:59:59Z",
@@ -51,14 +51,14 @@ fn times_at_the_ends_of_the_calendar_cost_a_pod_nothing() {
         node.wait(1);
         node.exit("main", 1);
         node.wait(1);
-        assert_eq!(node.times(Start, "main"), [0.0, 4.5], "{time}");
+        assert_eq!(node.call_times(Start, "main"), [0.0, 4.5], "{time}");
         assert!(is_ready(&node.pod("web")), "{time}");
     }
 }
 
 #[test]
-fn a_container_restarts_during_an_outage_with_all_that_it_reads_from_the_api() {
-    let mut node = Node::new();
+fn a_container_restarts_during_an_api_outage_with_cached_objects() {
+    let mut node = TestNode::new();
     put(&node, "configmaps", "settings", json!({"data": {"A": "1"}}));
     put(&node, "configmaps", "fixed", json!({"immutable": true}));
     put(&node, "secrets", "keys", json!({"data": {"key": "aGk="}}));
@@ -71,7 +71,7 @@ fn a_container_restarts_during_an_outage_with_all_that_it_reads_from_the_api() {
         env: [{name: KEY, valueFrom: {secretKeyRef: {name: keys, key: key}}}]}]}";
     node.create_pod("web", spec);
     node.wait(10);
-    // A daemon that has only adopted the pod must have them too.
+    // A kubelet that has only adopted the pod must have these objects too.
     node.restart_daemon();
     node.wait(10);
     node.set_api_reachable(false);
@@ -89,7 +89,7 @@ fn a_container_restarts_during_an_outage_with_all_that_it_reads_from_the_api() {
 
 #[test]
 fn an_immutable_object_that_was_replaced_is_read_again() {
-    let node = Node::new();
+    let node = TestNode::new();
     put(&node, "configmaps", "fixed", json!({"immutable": true}));
     let variable = "{name: A, valueFrom: {configMapKeyRef: {name: fixed, key: a}}}";
     node.create_pod(
@@ -113,11 +113,11 @@ fn an_immutable_object_that_was_replaced_is_read_again() {
 }
 
 #[test]
-fn a_start_that_waits_for_the_services_says_so() {
-    let mut node = Node::new();
-    node.world().api.refused = Some("services");
+fn a_start_that_waits_for_the_service_list_reports_it() {
+    let mut node = TestNode::new();
+    node.world().api.forbidden_resource = Some("services");
     node.restart_daemon();
-    node.create_pod("web", PLAIN);
+    node.create_pod("web", MINIMAL_SPEC);
     node.wait(20);
     let state = node.container_status("web", "main").state.unwrap();
     assert!(
@@ -128,27 +128,27 @@ fn a_start_that_waits_for_the_services_says_so() {
             .unwrap()
             .contains("Services have not been listed")
     );
-    node.world().api.refused = None;
+    node.world().api.forbidden_resource = None;
     node.wait(5.1);
     assert!(is_ready(&node.pod("web")));
 }
 
 #[test]
-fn a_delete_that_fails_after_it_has_stored_no_grace_is_made_again() {
+fn a_delete_that_fails_after_storing_a_zero_grace_period_is_retried() {
     let node = running();
     node.world().api.deletes_to_fail = 3;
     node.delete_pod("web", 30);
     node.wait(5);
     assert_eq!(node.world().api.deletes_to_fail, 0);
-    assert_eq!(node.traces("web"), [""; 0]);
+    assert_eq!(node.remains_of("web"), [""; 0]);
 }
 
 #[test]
 fn a_service_that_cannot_be_decoded_keeps_its_variables_and_holds_up_no_pod() {
-    let mut node = Node::new();
+    let mut node = TestNode::new();
     let service =
         |port: Value| json!({"spec": {"clusterIP": "10.96.0.7", "ports": [{"port": port}]}});
-    let has_variable = |node: &Node, container: &str| {
+    let has_variable = |node: &TestNode, container: &str| {
         let variables = node.running(container).config.envs;
         variables
             .iter()
@@ -159,7 +159,7 @@ fn a_service_that_cannot_be_decoded_keeps_its_variables_and_holds_up_no_pod() {
     put(&node, "services", "db", service("many".into()));
     node.world().api.compact();
     node.wait(60);
-    node.create_pod("web", PLAIN);
+    node.create_pod("web", MINIMAL_SPEC);
     node.wait(1);
     assert!(has_variable(&node, "main"));
 

@@ -1,28 +1,28 @@
-//! A runtime or an API server that fails, hangs or keeps silent.
+//! A runtime or an API server that fails, hangs or sends no events.
 
-use super::{PLAIN, is_ready, running};
+use super::{MINIMAL_SPEC, is_ready, running};
 use crate::simulation::faults::{Fault, Operation::*};
-use crate::simulation::node::Node;
-use crate::simulation::runtime_state::Events;
+use crate::simulation::node::TestNode;
+use crate::simulation::runtime_state::EventDelivery;
 
 #[test]
 fn an_exit_whose_event_is_lost_is_found_by_the_next_listing() {
     let node = running();
-    node.world().runtime.events = Events::Lost;
+    node.world().runtime.events = EventDelivery::Lost;
     node.exit("main", 1);
     node.wait(30);
-    assert_eq!(node.times(Start, "main"), [0.0, 10.0]);
+    assert_eq!(node.call_times(Start, "main"), [0.0, 10.0]);
 }
 
 #[test]
-fn a_stream_that_ends_is_opened_again_and_what_it_missed_is_listed() {
+fn an_ended_event_stream_is_reopened_and_followed_by_a_relist() {
     let node = running();
     node.world().runtime.subscribers.clear();
     node.exit("main", 1);
     node.wait(0.5);
     node.exit("main", 1);
     node.wait(0.1);
-    assert_eq!(node.times(Start, "main"), [0.0, 3.5]);
+    assert_eq!(node.call_times(Start, "main"), [0.0, 3.5]);
     let waiting = node
         .container_status("web", "main")
         .state
@@ -34,24 +34,24 @@ fn a_stream_that_ends_is_opened_again_and_what_it_missed_is_listed() {
 
 #[test]
 fn a_runtime_without_events_is_listed_every_second() {
-    let mut node = Node::new();
-    node.world().runtime.events = Events::Unimplemented;
+    let mut node = TestNode::new();
+    node.world().runtime.events = EventDelivery::Unimplemented;
     node.restart_daemon();
-    node.create_pod("web", PLAIN);
+    node.create_pod("web", MINIMAL_SPEC);
     node.wait(3.5);
     node.exit("main", 1);
     node.wait(30);
-    assert_eq!(node.times(Start, "main"), [0.0, 4.0]);
+    assert_eq!(node.call_times(Start, "main"), [0.0, 4.0]);
 }
 
 #[test]
 fn a_failed_sandbox_is_tried_again_up_to_every_ten_seconds() {
-    let node = Node::new();
+    let node = TestNode::new();
     (0..6).for_each(|_| node.inject(RunSandbox, Fault::Fails));
-    node.create_pod("web", PLAIN);
+    node.create_pod("web", MINIMAL_SPEC);
     node.wait(60);
     assert_eq!(
-        node.times(RunSandbox, "web"),
+        node.call_times(RunSandbox, "web"),
         [0.0, 1.0, 3.0, 7.0, 15.0, 25.0, 35.0]
     );
     assert_eq!(node.first_shown("web", is_ready), Some(35.0));
@@ -59,7 +59,7 @@ fn a_failed_sandbox_is_tried_again_up_to_every_ten_seconds() {
 }
 
 #[test]
-fn whichever_call_of_a_start_goes_wrong_one_container_runs_in_the_end() {
+fn exactly_one_container_runs_after_a_fault_in_any_call_of_a_start() {
     for operation in [RunSandbox, Create, Start] {
         for fault in [
             Fault::Fails,
@@ -67,14 +67,14 @@ fn whichever_call_of_a_start_goes_wrong_one_container_runs_in_the_end() {
             Fault::AnswersLate(600),
             Fault::Hangs,
         ] {
-            let node = Node::new();
+            let node = TestNode::new();
             node.inject(operation, fault);
-            node.create_pod("web", &format!("{{restartPolicy: Never, {PLAIN}}}"));
+            node.create_pod("web", &format!("{{restartPolicy: Never, {MINIMAL_SPEC}}}"));
             node.wait(250);
             assert!(
                 is_ready(&node.pod("web")),
                 "{operation:?} {fault:?}\n{}",
-                node.story()
+                node.call_log()
             );
             let world = node.world();
             assert_eq!(
@@ -88,7 +88,7 @@ fn whichever_call_of_a_start_goes_wrong_one_container_runs_in_the_end() {
 }
 
 #[test]
-fn whichever_call_of_a_deletion_goes_wrong_nothing_is_left_in_the_end() {
+fn nothing_is_left_after_a_fault_in_any_call_of_a_deletion() {
     for operation in [Stop, StopSandbox, RemoveSandbox, List] {
         for fault in [
             Fault::Fails,
@@ -105,7 +105,7 @@ fn whichever_call_of_a_deletion_goes_wrong_nothing_is_left_in_the_end() {
                 [],
                 "{operation:?} was not called"
             );
-            assert_eq!(node.traces("web"), [""; 0], "{operation:?} {fault:?}");
+            assert_eq!(node.remains_of("web"), [""; 0], "{operation:?} {fault:?}");
         }
     }
 }
@@ -122,12 +122,12 @@ fn a_call_that_hangs_holds_up_no_other_pod() {
 }
 
 #[test]
-fn containers_restart_while_the_api_server_is_away_and_the_status_follows_within_five_seconds() {
+fn containers_restart_during_an_api_outage_and_the_status_follows_within_five_seconds() {
     let node = running();
     node.set_api_reachable(false);
     node.exit("main", 1);
     node.wait(3600);
-    assert_eq!(node.times(Start, "main"), [0.0, 3.5]);
+    assert_eq!(node.call_times(Start, "main"), [0.0, 3.5]);
     assert_eq!(node.container_status("web", "main").restart_count, 0);
     node.create_pod("later", "containers: [{name: later}]");
     node.set_api_reachable(true);
@@ -139,12 +139,12 @@ fn containers_restart_while_the_api_server_is_away_and_the_status_follows_within
 #[test]
 fn a_daemon_that_starts_without_the_api_server_removes_nothing() {
     let mut node = running();
-    let calls = node.story();
+    let calls = node.call_log();
     node.set_api_reachable(false);
     node.restart_daemon();
     node.wait(3600);
     node.set_api_reachable(true);
     node.wait(60);
-    assert_eq!(node.story(), calls);
+    assert_eq!(node.call_log(), calls);
     assert!(is_ready(&node.pod("web")));
 }

@@ -1,27 +1,28 @@
-//! One behaviour each, with its exact times. The lab's tests await the same behaviours, and do not time them.
+//! Each test covers one behaviour, with its exact times. The black-box tests wait for the same behaviours, but do not
+//! time them.
 
 mod api_faults;
 mod faults;
 mod health;
 mod probes;
+mod replacements;
 mod requests;
 mod resize;
 mod restarts;
 mod starts;
 mod stops;
-mod successors;
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::node::Node;
+use super::node::TestNode;
 use crate::spec::PodExt;
 
-const PLAIN: &str = "containers: [{name: main}]";
+const MINIMAL_SPEC: &str = "containers: [{name: main}]";
 
 /// A node that has run the pod `web` for 3.5 s.
-fn running() -> Node {
-    let node = Node::new();
-    node.create_pod("web", PLAIN);
+fn running() -> TestNode {
+    let node = TestNode::new();
+    node.create_pod("web", MINIMAL_SPEC);
     node.wait(3.5);
     node
 }

@@ -2,10 +2,10 @@
 
 use super::is_ready;
 use crate::simulation::faults::{Fault, Operation::*};
-use crate::simulation::node::Node;
+use crate::simulation::node::TestNode;
 
-fn probed(kind: &str, command: &str, timing: &str) -> Node {
-    let node = Node::new();
+fn probed(kind: &str, command: &str, timing: &str) -> TestNode {
+    let node = TestNode::new();
     let probe = format!("{{exec: {{command: [{command}]}}, {timing}}}");
     node.create_pod(
         "web",
@@ -15,14 +15,14 @@ fn probed(kind: &str, command: &str, timing: &str) -> Node {
 }
 
 #[test]
-fn the_first_probe_comes_when_the_delay_ends_and_the_others_by_the_period() {
+fn probes_run_after_the_initial_delay_and_then_every_period() {
     let node = probed(
         "liveness",
         "'true'",
         "initialDelaySeconds: 7, periodSeconds: 5",
     );
     node.wait(25);
-    assert_eq!(node.times(Exec, "true"), [7.0, 12.0, 17.0, 22.0]);
+    assert_eq!(node.call_times(Exec, "true"), [7.0, 12.0, 17.0, 22.0]);
 }
 
 #[test]
@@ -35,13 +35,13 @@ fn a_container_is_stopped_at_the_liveness_threshold() {
     node.wait(6);
     node.set_file("main", "broken", true);
     node.wait(60);
-    assert_eq!(node.times(Stop, "main"), [20.0]);
-    assert_eq!(node.times(Start, "main"), [0.0, 20.0]);
+    assert_eq!(node.call_times(Stop, "main"), [20.0]);
+    assert_eq!(node.call_times(Start, "main"), [0.0, 20.0]);
     assert!(node.has_event("Unhealthy"));
 }
 
 #[test]
-fn a_run_that_fails_its_probe_after_longer_than_its_back_off_is_followed_at_once() {
+fn a_container_that_fails_its_probe_after_outlasting_its_back_off_restarts_at_once() {
     let node = probed(
         "liveness",
         "test, '!', -e, broken",
@@ -53,9 +53,12 @@ fn a_run_that_fails_its_probe_after_longer_than_its_back_off_is_followed_at_once
         node.wait(30);
     }
     node.wait(60);
-    assert_eq!(node.times(Stop, "main"), [30.0, 60.0, 90.0, 120.0]);
+    assert_eq!(node.call_times(Stop, "main"), [30.0, 60.0, 90.0, 120.0]);
     // The back-offs are 0, 10, 20 and 40 s.
-    assert_eq!(node.times(Start, "main"), [0.0, 30.0, 60.0, 90.0, 160.0]);
+    assert_eq!(
+        node.call_times(Start, "main"),
+        [0.0, 30.0, 60.0, 90.0, 160.0]
+    );
 }
 
 #[test]
@@ -70,12 +73,12 @@ fn a_success_resets_the_count_of_failures() {
         node.set_file("main", "broken", is_broken);
         node.wait(seconds);
     }
-    assert_eq!(node.times(Exec, "broken").len(), 16);
-    assert_eq!(node.times(Stop, "main"), [0.0; 0]);
+    assert_eq!(node.call_times(Exec, "broken").len(), 16);
+    assert_eq!(node.call_times(Stop, "main"), [0.0; 0]);
 }
 
 #[test]
-fn a_probe_that_never_passes_kills_no_earlier_than_upstreams_can() {
+fn a_probe_that_never_passes_kills_no_earlier_than_upstream() {
     for kind in ["startup", "liveness"] {
         let node = probed(
             kind,
@@ -83,7 +86,7 @@ fn a_probe_that_never_passes_kills_no_earlier_than_upstreams_can() {
             "initialDelaySeconds: 4, periodSeconds: 10, failureThreshold: 3",
         );
         node.wait(40);
-        assert_eq!(node.times(Stop, "main"), [34.0], "{kind}");
+        assert_eq!(node.call_times(Stop, "main"), [34.0], "{kind}");
     }
 }
 
@@ -95,11 +98,11 @@ fn a_probe_that_outlasts_its_timeout_fails() {
         "timeoutSeconds: 2, periodSeconds: 10, failureThreshold: 1",
     );
     node.wait(15);
-    assert_eq!(node.times(Stop, "main"), [12.0]);
+    assert_eq!(node.call_times(Stop, "main"), [12.0]);
 }
 
 #[test]
-fn a_probe_that_cannot_be_made_counts_for_nothing() {
+fn a_probe_that_cannot_be_run_is_not_a_failure() {
     let node = probed(
         "liveness",
         "'true'",
@@ -107,12 +110,12 @@ fn a_probe_that_cannot_be_made_counts_for_nothing() {
     );
     (0..5).for_each(|_| node.inject(Exec, Fault::Fails));
     node.wait(9.5);
-    assert_eq!(node.times(Exec, "true").len(), 10);
-    assert_eq!(node.times(Stop, "main"), [0.0; 0]);
+    assert_eq!(node.call_times(Exec, "true").len(), 10);
+    assert_eq!(node.call_times(Stop, "main"), [0.0; 0]);
 }
 
 #[test]
-fn readiness_is_tried_early_until_it_first_passes_and_those_tries_are_silent() {
+fn early_readiness_probes_run_until_the_first_success_and_record_no_events() {
     let node = probed(
         "readiness",
         "test, -e, ready",
@@ -123,7 +126,7 @@ fn readiness_is_tried_early_until_it_first_passes_and_those_tries_are_silent() {
     node.wait(500);
     let ready_at = node.first_shown("web", is_ready).unwrap();
     assert!((3.0..4.1).contains(&ready_at), "{ready_at}");
-    assert_eq!(node.times(Exec, "ready").last(), Some(&ready_at));
+    assert_eq!(node.call_times(Exec, "ready").last(), Some(&ready_at));
     let world = node.world();
     let failures = world
         .api
@@ -155,7 +158,7 @@ fn readiness_follows_both_thresholds() {
 
 #[test]
 fn the_other_probes_begin_as_soon_as_startup_passes() {
-    let node = Node::new();
+    let node = TestNode::new();
     let spec = "
 containers:
 - name: main
@@ -167,14 +170,14 @@ containers:
     node.set_file("main", "started", true);
     node.wait(60);
     assert_eq!(
-        ["started", "true", "broken"].map(|word| node.times(Exec, word)),
+        ["started", "true", "broken"].map(|word| node.call_times(Exec, word)),
         [[8.0]; 3]
     );
     assert_eq!(node.first_shown("web", is_ready), Some(8.0));
 }
 
 #[test]
-fn a_probes_own_grace_period_takes_the_place_of_the_pods() {
+fn a_probes_grace_period_overrides_the_pods() {
     let node = probed(
         "liveness",
         "'false'",
@@ -194,7 +197,7 @@ fn a_new_daemon_keeps_a_pod_ready_and_goes_on_probing_it() {
     node.wait(10.5);
     assert!(is_ready(&before));
     assert_eq!(node.pod("web"), before);
-    assert!(node.times(Exec, "true").len() > 1);
+    assert!(node.call_times(Exec, "true").len() > 1);
 }
 
 #[test]
@@ -212,7 +215,7 @@ fn a_slow_start_gets_no_warning_in_its_first_period() {
 fn a_probe_that_keeps_failing_is_tried_early_ten_times_and_then_once_a_period() {
     let node = probed("readiness", "test, -e, ready", "periodSeconds: 60");
     node.wait(200);
-    let times = node.times(Exec, "ready");
+    let times = node.call_times(Exec, "ready");
     assert_eq!(times[11..], [60.0, 120.0, 180.0]);
     assert!(times[10] < 15.0, "{times:?}");
 }

@@ -1,23 +1,23 @@
-//! What the runtime is asked for.
+//! The contents of the requests to the runtime.
 
 use serde_json::json;
 
-use super::{PLAIN, running};
+use super::{MINIMAL_SPEC, running};
 use crate::runtime::cri;
-use crate::simulation::node::Node;
+use crate::simulation::node::TestNode;
 
-fn started(spec: &str) -> Node {
-    let node = Node::new();
+fn started(spec: &str) -> TestNode {
+    let node = TestNode::new();
     node.create_pod("web", spec);
     node.wait(1);
     node
 }
 
-fn sandbox(node: &Node) -> cri::PodSandboxConfig {
+fn sandbox(node: &TestNode) -> cri::PodSandboxConfig {
     node.world().runtime.sandboxes[0].config.clone()
 }
 
-fn security(node: &Node, container: &str) -> cri::LinuxContainerSecurityContext {
+fn security(node: &TestNode, container: &str) -> cri::LinuxContainerSecurityContext {
     node.running(container)
         .config
         .linux
@@ -37,7 +37,7 @@ fn thermal_counters_are_masked() {
 }
 
 #[test]
-fn a_sandbox_is_as_large_as_the_limits_that_are_set() {
+fn sandbox_resources_are_the_sum_of_the_limits_that_are_set() {
     let node =
         started("containers: [{name: main, resources: {limits: {memory: 1Gi}}}, {name: other}]");
     let resources = sandbox(&node).linux.unwrap().resources.unwrap();
@@ -46,7 +46,7 @@ fn a_sandbox_is_as_large_as_the_limits_that_are_set() {
 
 #[test]
 fn a_pull_carries_the_pods_annotations() {
-    let node = Node::new();
+    let node = TestNode::new();
     node.create_pod("web", "containers: [{name: main, image: 'app:1'}]");
     node.edit_pod("web", |pod| {
         pod["metadata"]["annotations"] = json!({"lazy": "yes"})
@@ -57,8 +57,8 @@ fn a_pull_carries_the_pods_annotations() {
 }
 
 #[test]
-fn the_class_that_the_api_server_has_recorded_stands() {
-    let node = Node::new();
+fn the_qos_class_in_the_status_overrides_the_computed_one() {
+    let node = TestNode::new();
     node.create_pod(
         "web",
         "containers: [{name: main, resources: {requests: {cpu: 100m}}}]",
@@ -73,7 +73,7 @@ fn the_class_that_the_api_server_has_recorded_stands() {
 
 #[test]
 fn an_ephemeral_container_can_read_its_resources_and_stays_in_a_shared_process_namespace() {
-    let node = started(&format!("{{shareProcessNamespace: true, {PLAIN}}}"));
+    let node = started(&format!("{{shareProcessNamespace: true, {MINIMAL_SPEC}}}"));
     let env = json!([
         {"name": "CORES", "valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},
         {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.host"}}},
@@ -110,9 +110,9 @@ fn a_relative_termination_message_path_starts_at_the_root() {
 }
 
 #[test]
-fn a_pod_that_has_finished_gives_back_its_user_ids() {
-    let node = started(&format!("{{restartPolicy: Never, {PLAIN}}}"));
-    let record = node.pod_folder("web").user_namespace_file();
+fn a_finished_pod_releases_its_user_namespace() {
+    let node = started(&format!("{{restartPolicy: Never, {MINIMAL_SPEC}}}"));
+    let record = node.pod_dir("web").user_namespace_file();
     std::fs::write(&record, "").unwrap();
     node.exit("main", 0);
     node.wait(1);

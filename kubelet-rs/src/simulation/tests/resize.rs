@@ -1,10 +1,10 @@
-//! New resources for a running pod.
+//! In-place resize of a running pod.
 
 use serde_json::{Value, json};
 
 use super::has_condition;
 use crate::simulation::faults::{Fault, Operation::*};
-use crate::simulation::node::Node;
+use crate::simulation::node::TestNode;
 use crate::simulation::runtime_service::WORKING_SET_BYTES;
 use crate::spec::PodExt;
 
@@ -16,8 +16,8 @@ fn memory(mebibytes: i64) -> Value {
 }
 
 /// The pod `web` has run for ten seconds with 100 MiB.
-fn running(resize_policy: &str) -> Node {
-    let node = Node::new();
+fn running(resize_policy: &str) -> TestNode {
+    let node = TestNode::new();
     let policy = json!([{"resourceName": "memory", "restartPolicy": resize_policy}]);
     let container = json!({"name": "main", "resources": memory(100), "resizePolicy": policy});
     node.create_pod("web", &json!({"containers": [container]}).to_string());
@@ -25,14 +25,14 @@ fn running(resize_policy: &str) -> Node {
     node
 }
 
-fn resize(node: &Node, mebibytes: i64) {
+fn resize(node: &TestNode, mebibytes: i64) {
     node.edit_pod("web", |pod| {
         pod["spec"]["containers"][0]["resources"] = memory(mebibytes)
     });
 }
 
 /// The limits of the pod's cgroup and of its container, in MiB.
-fn limits(node: &Node) -> [i64; 2] {
+fn limits(node: &TestNode) -> [i64; 2] {
     [pod_limit(node), node.running("main").memory_limit / MIB]
 }
 
@@ -52,7 +52,7 @@ fn the_pods_cgroup_grows_before_its_container_and_shrinks_after_it() {
             json!(node.container_status("web", "main").resources),
             memory(wanted)
         );
-        assert_eq!(node.times(Start, "main"), [0.0]);
+        assert_eq!(node.call_times(Start, "main"), [0.0]);
     }
 }
 
@@ -61,14 +61,14 @@ fn a_container_restarts_to_resize_if_its_policy_says_so() {
     let node = running("RestartContainer");
     resize(&node, 200);
     node.wait(1);
-    assert_eq!(node.times(Start, "main"), [0.0, 10.0]);
+    assert_eq!(node.call_times(Start, "main"), [0.0, 10.0]);
     assert_eq!(limits(&node), [200; 2]);
     assert!(node.has_event("ResizeCompleted"));
 }
 
 #[test]
 fn a_resize_completes_while_the_pod_waits_for_a_volume() {
-    let node = Node::new();
+    let node = TestNode::new();
     let spec = json!({
         "containers": [{"name": "main", "resources": memory(100), "volumeMounts": [{"name": "v", "mountPath": "/v"}]}],
         "volumes": [{"name": "v", "configMap": {"name": "absent"}}],
@@ -102,7 +102,7 @@ fn a_failed_resize_is_tried_again_also_by_the_next_daemon() {
     node.wait(5);
     node.restart_daemon();
     node.wait(5);
-    assert_eq!(node.times(Resize, "main"), [10.0, 11.0, 13.0, 15.0]);
+    assert_eq!(node.call_times(Resize, "main"), [10.0, 11.0, 13.0, 15.0]);
     assert_eq!(limits(&node), [200; 2]);
 }
 
@@ -128,7 +128,7 @@ fn a_deferred_resize_is_applied_as_soon_as_there_is_room() {
     assert!(has_condition(&node.pod("web"), "PodResizePending"));
     node.delete_pod("large", 30);
     node.wait(1);
-    assert_eq!(node.times(Resize, "main"), [111.0]);
+    assert_eq!(node.call_times(Resize, "main"), [111.0]);
     assert!(!has_condition(&node.pod("web"), "PodResizePending"));
 }
 
@@ -156,7 +156,7 @@ fn a_resize_in_progress_keeps_its_generation_while_a_later_one_is_pending() {
 
 #[test]
 fn an_infeasible_resize_of_a_container_that_has_never_run_is_not_granted_by_a_restart() {
-    let mut node = Node::new();
+    let mut node = TestNode::new();
     let env = json!([{"name": "A", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "a"}}}]);
     let container = json!({"name": "main", "resources": memory(100), "env": env});
     node.create_pod("web", &json!({"containers": [container]}).to_string());
@@ -169,7 +169,7 @@ fn an_infeasible_resize_of_a_container_that_has_never_run_is_not_granted_by_a_re
 }
 
 #[test]
-fn a_pod_that_ended_before_its_resize_goes_on_showing_what_it_had() {
+fn a_pod_that_finished_before_its_resize_keeps_showing_its_old_resources() {
     let mut node = running("NotRequired");
     node.evict("web", 0);
     node.wait(1);
@@ -186,7 +186,7 @@ fn a_pod_that_ended_before_its_resize_goes_on_showing_what_it_had() {
 #[test]
 fn an_infeasible_resize_is_not_shown_as_granted_once_the_pod_has_ended() {
     let mut node = running("NotRequired");
-    let granted = |node: &Node| json!(node.container_status("web", "main").allocated_resources);
+    let granted = |node: &TestNode| json!(node.container_status("web", "main").allocated_resources);
     resize(&node, 1 << 20);
     node.wait(1);
     node.evict("web", 0);
@@ -198,8 +198,8 @@ fn an_infeasible_resize_is_not_shown_as_granted_once_the_pod_has_ended() {
 }
 
 /// `a` is resized in place and `b` by a restart, which takes it 5 s. Both have run for ten seconds with 100 MiB.
-fn resized_together(a: i64, b: i64) -> Node {
-    let node = Node::new();
+fn resized_together(a: i64, b: i64) -> TestNode {
+    let node = TestNode::new();
     node.shuts_down_in("b", 5);
     let restarts = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
     let containers = json!([{"name": "a", "resources": memory(100)}, {"name": "b", "resources": memory(100), "resizePolicy": restarts}]);
@@ -212,7 +212,7 @@ fn resized_together(a: i64, b: i64) -> Node {
     node
 }
 
-fn pod_limit(node: &Node) -> i64 {
+fn pod_limit(node: &TestNode) -> i64 {
     node.world().cgroups["/kubepods/burstable/podweb"]
         .last()
         .unwrap()
@@ -230,7 +230,7 @@ fn the_pods_cgroup_keeps_room_for_a_container_that_is_still_stopping_to_shrink()
 }
 
 #[test]
-fn one_container_that_cannot_be_resized_keeps_no_other_down() {
+fn a_container_that_cannot_be_resized_does_not_block_another() {
     let node = resized_together(WORKING_SET_BYTES.cast_signed() / MIB - 1, 200);
     node.wait(20);
     assert_eq!(node.running("b").memory_limit, 200 * MIB);
@@ -246,5 +246,5 @@ fn new_resources_end_a_crash_back_off() {
     node.wait(190);
     resize(&node, 200);
     node.wait(0.5);
-    assert_eq!(node.times(Start, "main").last(), Some(&200.0));
+    assert_eq!(node.call_times(Start, "main").last(), Some(&200.0));
 }

@@ -1,38 +1,36 @@
-//! A new pod, while one that was deleted by force cannot be taken down.
+//! A new pod that arrives while a force-deleted pod cannot be stopped.
 
-use super::{PLAIN, is_ready};
+use super::{MINIMAL_SPEC, is_ready};
 use crate::simulation::faults::{Fault, Operation::*};
-use crate::simulation::node::Node;
+use crate::simulation::node::TestNode;
 use crate::spec::PodExt;
 
 /// At 10 s, `web-0` is replaced by a pod with the UID `second`. The node has two cores.
-fn replaced(cpu: &str) -> Node {
-    let node = Node::new();
+fn replaced(cpu: &str) -> TestNode {
+    let node = TestNode::new();
     let spec = format!("containers: [{{name: main, resources: {{requests: {{cpu: {cpu}}}}}}}]");
     node.create_pod("web-0", &spec);
     node.wait(10);
-    node.world().faults.lasting = vec![(StopSandbox, Fault::Fails)];
+    node.world().faults.persistent = vec![(StopSandbox, Fault::Fails)];
     node.delete_pod("web-0", 0);
     node.create_pod_with_uid("web-0", "second", &spec);
     node
 }
 
 #[test]
-fn it_does_not_wait_for_its_name() {
+fn a_replacement_does_not_wait_for_its_name() {
     let node = replaced("100m");
     node.wait(1);
     assert_eq!(node.first_shown("second", is_ready), Some(10.0));
 }
 
 #[test]
-fn it_waits_for_room_for_thirty_seconds_and_says_so() {
+fn a_replacement_waits_thirty_seconds_for_resources_and_reports_it() {
     let node = replaced("1500m");
     node.wait(3);
     let status = node.pod("second").pod_status().clone();
-    assert_eq!(
-        (status.reason.as_deref(), status.start_time),
-        (Some("WaitingForPod"), None)
-    );
+    assert_eq!(status.reason.as_deref(), Some("WaitingForPod"));
+    assert_eq!(status.start_time, None);
     assert!(node.has_event("WaitingForPod"));
     node.wait(60);
     assert_eq!(node.first_shown("second", is_ready), Some(40.0));
@@ -40,12 +38,14 @@ fn it_waits_for_room_for_thirty_seconds_and_says_so() {
 }
 
 #[test]
-fn one_that_will_never_fit_does_not_wait_for_each_pod_that_leaves_after_it_came() {
-    let node = Node::new();
+fn later_deletions_do_not_extend_the_wait_of_a_pod_that_never_fits() {
+    let node = TestNode::new();
     let names = ["a", "b", "c", "d"];
-    names.iter().for_each(|name| node.create_pod(name, PLAIN));
+    names
+        .iter()
+        .for_each(|name| node.create_pod(name, MINIMAL_SPEC));
     node.wait(10);
-    node.world().faults.lasting = vec![(StopSandbox, Fault::Fails)];
+    node.world().faults.persistent = vec![(StopSandbox, Fault::Fails)];
     node.delete_pod("a", 0);
     node.create_pod(
         "huge",
