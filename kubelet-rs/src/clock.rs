@@ -1,4 +1,4 @@
-//! The time of day, as a value that is passed in. Timers use tokio's clock, which tests can pause.
+//! The wall clock, passed as a value so that tests can replace it. Timers use tokio's clock, which tests can pause.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,12 +24,12 @@ impl Clock {
         (self.read)()
     }
 
-    /// Zero if that time has passed.
+    /// Zero if `time` is in the past.
     pub(crate) fn until(&self, time: Timestamp) -> Duration {
         Duration::try_from(time.duration_since(self.now())).unwrap_or_default()
     }
 
-    /// Zero if that time has not come.
+    /// Zero if `time` is in the future.
     pub(crate) fn since(&self, time: Timestamp) -> Duration {
         Duration::try_from(self.now().duration_since(time)).unwrap_or_default()
     }

@@ -6,22 +6,33 @@ pub(crate) use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 pub(crate) type ResourceList = BTreeMap<String, Quantity>;
 
-const BINARY: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
-const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
+pub(crate) const MILLICORES_PER_CORE: i64 = 1000;
+
+/// Each is 1024 times the one before.
+const BINARY_SUFFIXES: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+/// Each is 1000 times the one before.
+const DECIMAL_SUFFIXES: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
+/// Positions in [`DECIMAL_SUFFIXES`].
+const MILLI_INDEX: usize = 2;
+const UNIT_INDEX: usize = 3;
+
+/// The power of ten that turns whole units into thousandths.
+const MILLI_SCALE: i32 = 3;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0:?} is not a quantity such as 250m or 64Mi")]
 pub(crate) struct InvalidQuantity(String);
 
-/// Whole units, rounded away from zero and capped as Kubernetes does.
+/// Parses to whole units. Like Kubernetes, it rounds away from zero and saturates.
 pub(crate) fn parse(text: &str) -> Result<i64, InvalidQuantity> {
-    scaled(text, 0).ok_or_else(|| InvalidQuantity(text.to_owned()))
+    parse_scaled(text, 0).ok_or_else(|| InvalidQuantity(text.to_owned()))
 }
 
 /// A resource in the unit that it is counted in: millicores for `cpu`, else whole units. Quantities in pods are
 /// validated before they get here, so a malformed one counts as zero.
 pub(crate) fn amount(resource: &str, quantity: &Quantity) -> i64 {
-    scaled(&quantity.0, if resource == "cpu" { 3 } else { 0 }).unwrap_or(0)
+    let scale = if resource == "cpu" { MILLI_SCALE } else { 0 };
+    parse_scaled(&quantity.0, scale).unwrap_or(0)
 }
 
 pub(crate) fn amount_in(list: Option<&ResourceList>, resource: &str) -> Option<i64> {
@@ -33,13 +44,13 @@ pub(crate) fn from_amount(resource: &str, amount: i64) -> Quantity {
     let is_bytes =
         matches!(resource, "memory" | "ephemeral-storage") || resource.starts_with("hugepages-");
     Quantity(match resource {
-        "cpu" => shortest(amount, 1000, &DECIMAL[2..]),
-        _ if is_bytes && amount % 1024 == 0 => shortest(amount, 1024, &BINARY),
-        _ => shortest(amount, 1000, &DECIMAL[3..]),
+        "cpu" => with_largest_suffix(amount, 1000, &DECIMAL_SUFFIXES[MILLI_INDEX..]),
+        _ if is_bytes && amount % 1024 == 0 => with_largest_suffix(amount, 1024, &BINARY_SUFFIXES),
+        _ => with_largest_suffix(amount, 1000, &DECIMAL_SUFFIXES[UNIT_INDEX..]),
     })
 }
 
-fn shortest(mut number: i64, base: i64, suffixes: &[&str]) -> String {
+fn with_largest_suffix(mut number: i64, base: i64, suffixes: &[&str]) -> String {
     if number == 0 {
         return "0".to_owned();
     }
@@ -51,7 +62,8 @@ fn shortest(mut number: i64, base: i64, suffixes: &[&str]) -> String {
     format!("{number}{}", suffixes[step])
 }
 
-fn scaled(text: &str, scale: i32) -> Option<i64> {
+/// The value of `text` times ten to the power of `scale`.
+fn parse_scaled(text: &str, scale: i32) -> Option<i64> {
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
     let (number, suffix) = unsigned.split_at(
         unsigned
@@ -82,12 +94,12 @@ fn scaled(text: &str, scale: i32) -> Option<i64> {
     })
 }
 
-/// A factor and a power of ten.
+/// The value of a suffix, as a binary factor and a decimal exponent.
 fn suffix_value(suffix: &str) -> Option<(u128, i32)> {
-    if let Some(step) = BINARY.iter().position(|known| *known == suffix) {
+    if let Some(step) = BINARY_SUFFIXES.iter().position(|known| *known == suffix) {
         Some((1 << (10 * step), 0))
-    } else if let Some(step) = DECIMAL.iter().position(|known| *known == suffix) {
-        Some((1, 3 * step as i32 - 9))
+    } else if let Some(step) = DECIMAL_SUFFIXES.iter().position(|known| *known == suffix) {
+        Some((1, 3 * (step as i32 - UNIT_INDEX as i32)))
     } else {
         Some((1, suffix.strip_prefix(['e', 'E'])?.parse().ok()?))
     }
@@ -112,13 +124,13 @@ mod tests {
         for (text, expected) in cases {
             assert_eq!(parse(text).unwrap(), expected, "{text}");
         }
-        assert_eq!(scaled("0.25", 3).unwrap(), 250);
-        assert_eq!(scaled("1n", 3).unwrap(), 1);
+        assert_eq!(parse_scaled("0.25", 3).unwrap(), 250);
+        assert_eq!(parse_scaled("1n", 3).unwrap(), 1);
         assert_eq!(parse("9e999").unwrap(), i64::MAX);
     }
 
     #[test]
-    fn refuses_what_is_no_quantity() {
+    fn refuses_malformed_quantities() {
         for text in ["", "Mi", "1MB", "1.2.3", "++1", "1 Gi", "1e"] {
             assert!(parse(text).is_err(), "{text}");
         }
@@ -145,8 +157,8 @@ mod tests {
         }
 
         #[test]
-        fn no_text_panics(text in "[-+0-9.eEKiMm]{0,50}") {
-            prop_assert_eq!(parse(&text).is_ok(), scaled(&text, 3).is_some());
+        fn parsing_never_panics(text in "[-+0-9.eEKiMm]{0,50}") {
+            prop_assert_eq!(parse(&text).is_ok(), parse_scaled(&text, 3).is_some());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Spaces requests out, after a first burst.
+//! A rate limiter that behaves as a token bucket, for settings such as `eventRecordQPS` and `eventBurst`.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -6,38 +6,34 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 pub(crate) struct Rate {
-    spacing: Duration,
+    /// The time to refill one token.
+    refill_interval: Duration,
     burst: u32,
-    /// When the requests so far would be done with, had they come evenly.
-    paid_until: Mutex<Instant>,
+    /// When the bucket is full again, if no more requests come.
+    full_at: Mutex<Instant>,
 }
 
 impl Rate {
-    /// Zero a second means no bound.
-    pub(crate) fn new(per_second: u32, burst: u32) -> Self {
-        let spacing = Duration::from_secs(1)
-            .checked_div(per_second)
-            .unwrap_or_default();
+    /// A `qps` of zero means no limit.
+    pub(crate) fn new(qps: u32, burst: u32) -> Self {
+        let refill_interval = Duration::from_secs(1).checked_div(qps).unwrap_or_default();
         Self {
-            spacing,
+            refill_interval,
             burst: burst.max(1),
-            paid_until: Mutex::new(Instant::now()),
+            full_at: Mutex::new(Instant::now()),
         }
     }
 
+    /// Takes a token, and waits if there is none.
     pub(crate) async fn admit(&self) {
-        let debt = {
-            let (mut paid_until, now) = (
-                self.paid_until
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner),
-                Instant::now(),
-            );
-            *paid_until = now.max(*paid_until) + self.spacing;
-            *paid_until - now
+        let time_until_full = {
+            let mut full_at = self.full_at.lock().unwrap_or_else(PoisonError::into_inner);
+            let now = Instant::now();
+            *full_at = now.max(*full_at) + self.refill_interval;
+            *full_at - now
         };
-        if let Some(pause) = debt.checked_sub(self.spacing * self.burst) {
-            tokio::time::sleep(pause).await;
+        if let Some(delay) = time_until_full.checked_sub(self.refill_interval * self.burst) {
+            tokio::time::sleep(delay).await;
         }
     }
 }
@@ -48,7 +44,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_burst_passes_at_once_and_the_rest_at_the_rate() {
-        let (rate, start) = (Rate::new(5, 10), Instant::now());
+        let rate = Rate::new(5, 10);
+        let start = Instant::now();
         for _ in 0..20 {
             rate.admit().await;
         }

@@ -1,20 +1,22 @@
-//! What a whole pod asks of the node, and the quality of service that follows from it.
+//! A pod's total resource requests and limits, and its QoS class.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
-use super::{PodExt, is_sidecar};
+use super::container::is_sidecar;
+use super::pod::PodExt;
 use crate::quantity::{self, ResourceList};
 
 /// By resource name, in the units of [`quantity::amount`].
 pub(crate) type Amounts = BTreeMap<String, i64>;
 
-type Side = fn(&ResourceRequirements) -> Option<&ResourceList>;
-const REQUESTS: Side = |resources| resources.requests.as_ref();
-const LIMITS: Side = |resources| resources.limits.as_ref();
+/// Selects either the requests or the limits.
+type ListSelector = fn(&ResourceRequirements) -> Option<&ResourceList>;
+const REQUESTS: ListSelector = |resources| resources.requests.as_ref();
+const LIMITS: ListSelector = |resources| resources.limits.as_ref();
 
-/// The best first.
+/// A QoS class. Classes sort from the highest to the lowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Qos {
     Guaranteed,
@@ -30,23 +32,24 @@ pub(crate) fn limit(resources: Option<&ResourceRequirements>, resource: &str) ->
     quantity::amount_in(resources.and_then(LIMITS), resource).filter(|amount| *amount > 0)
 }
 
+/// The pod's effective requests, including its overhead. As upstream's `PodRequests`.
 pub(crate) fn requests(pod: &Pod) -> Amounts {
-    let mut total = peak(pod, REQUESTS);
+    let mut total = pod_total(pod, REQUESTS);
     add(&mut total, &amounts(pod.pod_spec().overhead.as_ref()));
     total
 }
 
-/// Without the pod's own requests and its overhead.
+/// The containers' total requests, without pod-level requests or overhead.
 pub(crate) fn container_requests(pod: &Pod) -> Amounts {
-    container_peak(pod, REQUESTS)
+    container_total(pod, REQUESTS)
 }
 
 /// The sum of the limits that are set.
 pub(crate) fn limits(pod: &Pod) -> Amounts {
-    peak(pod, LIMITS)
+    pod_total(pod, LIMITS)
 }
 
-/// The pod's limit, if it has one of its own or every container has one.
+/// The pod's limit including overhead, if there is a pod-level limit or every container has a limit.
 pub(crate) fn pod_limit(pod: &Pod, resource: &str) -> Option<i64> {
     let spec = pod.pod_spec();
     let is_limited = limit(spec.resources.as_ref(), resource).is_some()
@@ -60,17 +63,18 @@ pub(crate) fn pod_limit(pod: &Pod, resource: &str) -> Option<i64> {
         .map(|limit| limit.saturating_add(overhead))
 }
 
-/// The API server decides it once, by the rules of its own release.
+/// Prefers the class in the status, which the API server set at creation by the rules of its own release.
 pub(crate) fn qos(pod: &Pod) -> Qos {
     match pod.pod_status().qos_class.as_deref() {
         Some("Guaranteed") => Qos::Guaranteed,
         Some("Burstable") => Qos::Burstable,
         Some("BestEffort") => Qos::BestEffort,
-        _ => qos_by_spec(pod),
+        _ => compute_qos(pod),
     }
 }
 
-fn qos_by_spec(pod: &Pod) -> Qos {
+/// As upstream's `ComputePodQOS`.
+fn compute_qos(pod: &Pod) -> Qos {
     let is_set = |resources: Option<&ResourceRequirements>| {
         ["cpu", "memory"].iter().any(|name| {
             request(resources, name)
@@ -78,21 +82,21 @@ fn qos_by_spec(pod: &Pod) -> Qos {
                 .is_some()
         })
     };
-    let is_fixed = |resources: Option<&ResourceRequirements>| {
-        ["cpu", "memory"]
-            .iter()
-            .all(|name| limit(resources, name).is_some_and(|l| Some(l) == request(resources, name)))
+    let is_guaranteed = |resources: Option<&ResourceRequirements>| {
+        ["cpu", "memory"].iter().all(|name| {
+            limit(resources, name).is_some_and(|limit| Some(limit) == request(resources, name))
+        })
     };
-    let parts: Vec<_> = match pod.pod_spec().resources.as_ref() {
-        whole if is_set(whole) => vec![whole],
+    let requirements: Vec<_> = match pod.pod_spec().resources.as_ref() {
+        pod_level if is_set(pod_level) => vec![pod_level],
         _ => pod
             .declared_containers()
             .map(|container| container.resources.as_ref())
             .collect(),
     };
-    if !parts.iter().copied().any(is_set) {
+    if !requirements.iter().copied().any(is_set) {
         Qos::BestEffort
-    } else if parts.iter().copied().all(is_fixed) {
+    } else if requirements.iter().copied().all(is_guaranteed) {
         Qos::Guaranteed
     } else {
         Qos::Burstable
@@ -113,17 +117,19 @@ pub(crate) fn add(total: &mut Amounts, more: &Amounts) {
     }
 }
 
-/// The most that runs at one time: an init container with the sidecars before it, or all sidecars with all regular
-/// containers. Pod-level resources replace that sum.
-fn peak(pod: &Pod, side: Side) -> Amounts {
-    let mut peak = container_peak(pod, side);
-    peak.extend(amounts(pod.pod_spec().resources.as_ref().and_then(side)));
-    peak
+/// The containers' total, except for resources that are set at pod level.
+fn pod_total(pod: &Pod, select: ListSelector) -> Amounts {
+    let mut total = container_total(pod, select);
+    total.extend(amounts(pod.pod_spec().resources.as_ref().and_then(select)));
+    total
 }
 
-fn container_peak(pod: &Pod, side: Side) -> Amounts {
-    let of = |container: &Container| amounts(container.resources.as_ref().and_then(side));
-    let (mut peak, mut running) = (Amounts::new(), Amounts::new());
+/// The most that the containers need at one time: either an init container plus the sidecars started before it, or all
+/// sidecars plus all regular containers.
+fn container_total(pod: &Pod, select: ListSelector) -> Amounts {
+    let amounts_of = |container: &Container| amounts(container.resources.as_ref().and_then(select));
+    let mut peak = Amounts::new();
+    let mut running = Amounts::new();
     let mut raise = |stage: Amounts| {
         for (name, amount) in stage {
             let highest = peak.entry(name).or_default();
@@ -131,17 +137,16 @@ fn container_peak(pod: &Pod, side: Side) -> Amounts {
         }
     };
     for container in pod.init_containers() {
-        let mut stage = of(container);
+        let mut stage = amounts_of(container);
         add(&mut stage, &running);
         if is_sidecar(container) {
             running = stage.clone();
         }
         raise(stage);
     }
-    pod.pod_spec()
-        .containers
-        .iter()
-        .for_each(|container| add(&mut running, &of(container)));
+    for container in &pod.pod_spec().containers {
+        add(&mut running, &amounts_of(container));
+    }
     raise(running);
     peak
 }
@@ -156,34 +161,32 @@ mod tests {
         from_value(json!({"spec": spec})).unwrap()
     }
 
-    fn asking(cpu: &str) -> Value {
+    fn requesting(cpu: &str) -> Value {
         json!({"name": "c", "resources": {"requests": {"cpu": cpu}}})
     }
 
     #[test]
     fn an_init_container_counts_with_the_sidecars_before_it() {
-        let mut sidecar = asking("100m");
+        let mut sidecar = requesting("100m");
         sidecar["restartPolicy"] = json!("Always");
-        let spec = |inits| json!({"initContainers": inits, "containers": [asking("200m")], "overhead": {"cpu": "5m"}});
+        let spec = |inits| json!({"initContainers": inits, "containers": [requesting("200m")], "overhead": {"cpu": "5m"}});
         assert_eq!(
-            requests(&pod(spec(json!([sidecar, asking("1")]))))["cpu"],
+            requests(&pod(spec(json!([sidecar, requesting("1")]))))["cpu"],
             1105
         );
         assert_eq!(
-            requests(&pod(spec(json!([asking("1"), sidecar]))))["cpu"],
+            requests(&pod(spec(json!([requesting("1"), sidecar]))))["cpu"],
             1005
         );
         assert_eq!(requests(&pod(spec(json!([sidecar]))))["cpu"], 305);
     }
 
     #[test]
-    fn quality_of_service_and_limits_need_every_container_or_the_pod_itself() {
+    fn qos_and_limits_come_from_all_containers_or_the_pod_level() {
         let both = json!({"cpu": "1", "memory": "1Gi"});
         let fixed = json!({"requests": both, "limits": both});
-        let (guaranteed, bare) = (
-            json!({"name": "c", "resources": fixed}),
-            json!({"name": "c"}),
-        );
+        let guaranteed = json!({"name": "c", "resources": fixed});
+        let bare = json!({"name": "c"});
         let cases = [
             (json!({"containers": [bare]}), Qos::BestEffort, None),
             (
@@ -204,7 +207,8 @@ mod tests {
         ];
         for (spec, class, cpu_limit) in cases {
             let pod = pod(spec);
-            assert_eq!((qos(&pod), pod_limit(&pod, "cpu")), (class, cpu_limit));
+            assert_eq!(qos(&pod), class);
+            assert_eq!(pod_limit(&pod, "cpu"), cpu_limit);
         }
     }
 }

@@ -1,10 +1,11 @@
-//! The downward API: facts about a pod, for its own variables and files.
+//! The downward API: a pod's own fields and resources, for its environment variables and volumes.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Pod, ResourceFieldSelector};
 
-use super::{PodExt, demand};
+use super::demand;
+use super::pod::PodExt;
 use crate::quantity::{self, ResourceList};
 
 #[derive(Debug, thiserror::Error)]
@@ -19,7 +20,8 @@ pub(crate) enum Error {
 
 /// The value of a `fieldRef`. Addresses come from the pod's status.
 pub(crate) fn field(pod: &Pod, path: &str) -> Result<String, Error> {
-    let (spec, status) = (pod.pod_spec(), pod.pod_status());
+    let spec = pod.pod_spec();
+    let status = pod.pod_status();
     let (map_name, key) = match path
         .strip_suffix("']")
         .and_then(|path| path.split_once("['"))
@@ -28,8 +30,10 @@ pub(crate) fn field(pod: &Pod, path: &str) -> Result<String, Error> {
         None => (path, None),
     };
     let value = match path {
-        _ if map_name == "metadata.labels" => entries(pod.metadata.labels.as_ref(), key),
-        _ if map_name == "metadata.annotations" => entries(pod.metadata.annotations.as_ref(), key),
+        _ if map_name == "metadata.labels" => format_map(pod.metadata.labels.as_ref(), key),
+        _ if map_name == "metadata.annotations" => {
+            format_map(pod.metadata.annotations.as_ref(), key)
+        }
         "metadata.name" => pod.metadata.name.clone(),
         "metadata.namespace" => pod.metadata.namespace.clone(),
         "metadata.uid" => pod.metadata.uid.clone(),
@@ -60,7 +64,8 @@ pub(crate) fn field(pod: &Pod, path: &str) -> Result<String, Error> {
     Ok(value.unwrap_or_default())
 }
 
-fn entries(map: Option<&BTreeMap<String, String>>, key: Option<&str>) -> Option<String> {
+/// The value of `key`, or without a key the whole map as `key="value"` lines.
+fn format_map(map: Option<&BTreeMap<String, String>>, key: Option<&str>) -> Option<String> {
     match key {
         Some(key) => map?.get(key).cloned(),
         None => Some(
@@ -72,21 +77,28 @@ fn entries(map: Option<&BTreeMap<String, String>>, key: Option<&str>) -> Option<
     }
 }
 
-/// Go's `%q`, which programs that read these files undo.
+/// Quotes as Go's `%q` does, because programs that read these files expect that format.
 fn quote(text: &str) -> String {
-    let escape = |c: char| match "\x07\x08\x0c\n\r\t\x0b\"\\".find(c) {
-        Some(index) => format!("\\{}", &"abfnrtv\"\\"[index..=index]),
-        None if c.is_ascii_control() => format!("\\x{:02x}", u32::from(c)),
-        None if c.is_control() || (c.is_whitespace() && c != ' ') => {
+    let escape = |c: char| match c {
+        '\x07' => r"\a".to_owned(),
+        '\x08' => r"\b".to_owned(),
+        '\x0c' => r"\f".to_owned(),
+        '\n' => r"\n".to_owned(),
+        '\r' => r"\r".to_owned(),
+        '\t' => r"\t".to_owned(),
+        '\x0b' => r"\v".to_owned(),
+        '"' | '\\' => format!("\\{c}"),
+        _ if c.is_ascii_control() => format!("\\x{:02x}", u32::from(c)),
+        _ if c.is_control() || (c.is_whitespace() && c != ' ') => {
             format!("\\u{:04x}", u32::from(c))
         }
-        None => c.to_string(),
+        _ => c.to_string(),
     };
     format!("\"{}\"", text.chars().map(escape).collect::<String>())
 }
 
-/// The value of a `resourceFieldRef`, of `own_container` unless it names another. An absent limit is the pod's,
-/// or else all that the node can allocate.
+/// The value of a `resourceFieldRef`, for `own_container` unless the selector names another. A missing limit defaults
+/// to the pod-level limit, and then to the node's allocatable amount.
 pub(crate) fn resource(
     pod: &Pod,
     own_container: &str,
@@ -101,7 +113,7 @@ pub(crate) fn resource(
     let container = pod
         .declared_containers()
         .find(|container| container.name == name);
-    // An ephemeral container is not among those, and has no resources.
+    // `own_container` may be an ephemeral container, which is not found above and has no resources.
     if container.is_none() && name != own_container {
         return Err(Error::Container(name.to_owned()));
     }
@@ -129,8 +141,12 @@ pub(crate) fn resource(
         .divisor
         .as_ref()
         .map(|divisor| quantity::amount(resource, divisor))
-        .filter(|d| *d > 0);
-    let divisor = divisor.unwrap_or(if resource == "cpu" { 1000 } else { 1 });
+        .filter(|divisor| *divisor > 0);
+    let divisor = divisor.unwrap_or(if resource == "cpu" {
+        quantity::MILLICORES_PER_CORE
+    } else {
+        1
+    });
     Ok(amount
         .unwrap_or(0)
         .unsigned_abs()
@@ -158,7 +174,7 @@ mod tests {
     }
 
     #[test]
-    fn an_absent_limit_is_the_pods_before_it_is_the_nodes() {
+    fn a_missing_limit_defaults_to_the_pod_level_limit() {
         let spec =
             json!({"resources": {"limits": {"memory": "1k"}}, "containers": [{"name": "app"}]});
         let pod = from_value(json!({"spec": spec})).unwrap();

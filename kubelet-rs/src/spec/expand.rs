@@ -1,9 +1,10 @@
 //! `$(VAR)` references in commands, variables and sub-paths.
 
-/// No process could be given a longer string, and references to references would otherwise grow without bound.
+/// Limits the result, because variables that refer to each other can grow exponentially. The kernel would not pass a
+/// longer string to a process anyway.
 pub(crate) const LONGEST_EXPANSION: usize = 2 << 20;
 
-/// Replaces each `$(NAME)` that `lookup` knows, and `$$` by `$`. All else stays as it is.
+/// Replaces each `$(NAME)` that `lookup` knows, and `$$` by `$`. Other text is unchanged.
 /// Expansion stops once the result is longer than [`LONGEST_EXPANSION`].
 pub(crate) fn expand<'a>(text: &str, lookup: impl Fn(&str) -> Option<&'a str>) -> String {
     let mut expanded = String::with_capacity(text.len());
@@ -13,10 +14,12 @@ pub(crate) fn expand<'a>(text: &str, lookup: impl Fn(&str) -> Option<&'a str>) -
         && let Some((before, after)) = rest.split_once('$')
     {
         expanded.push_str(before);
-        let closes = last_close.is_some_and(|close| close >= text.len() - after.len());
+        // Checked first, so that many unclosed `$(` do not each search the rest of the text.
+        let has_closing_parenthesis =
+            last_close.is_some_and(|close| close >= text.len() - after.len());
         if let Some((name, tail)) = after
             .strip_prefix('(')
-            .filter(|_| closes)
+            .filter(|_| has_closing_parenthesis)
             .and_then(|open| open.split_once(')'))
         {
             match lookup(name) {

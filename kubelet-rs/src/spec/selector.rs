@@ -4,32 +4,34 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement};
 
-/// One term must hold in full. A term that asks nothing matches no node.
+/// True if all requirements of at least one term are met. An empty term matches no node.
 pub(crate) fn matches(
     selector: &NodeSelector,
     node_name: &str,
     labels: &BTreeMap<String, String>,
 ) -> bool {
     selector.node_selector_terms.iter().any(|term| {
-        let of_labels = term
-            .match_expressions
-            .iter()
-            .flatten()
-            .map(|rule| holds(rule, labels.get(&rule.key).map(String::as_str)));
-        let of_fields = term
-            .match_fields
-            .iter()
-            .flatten()
-            .map(|rule| holds(rule, (rule.key == "metadata.name").then_some(node_name)));
-        of_labels
-            .chain(of_fields)
+        let label_results = term.match_expressions.iter().flatten().map(|requirement| {
+            is_met(
+                requirement,
+                labels.get(&requirement.key).map(String::as_str),
+            )
+        });
+        let field_results = term.match_fields.iter().flatten().map(|requirement| {
+            is_met(
+                requirement,
+                (requirement.key == "metadata.name").then_some(node_name),
+            )
+        });
+        label_results
+            .chain(field_results)
             .reduce(|all, next| all && next)
             .unwrap_or(false)
     })
 }
 
-fn holds(rule: &NodeSelectorRequirement, value: Option<&str>) -> bool {
-    let values = rule.values.as_deref().unwrap_or_default();
+fn is_met(requirement: &NodeSelectorRequirement, value: Option<&str>) -> bool {
+    let values = requirement.values.as_deref().unwrap_or_default();
     let is_listed = values.iter().any(|listed| Some(listed.as_str()) == value);
     let order = || {
         Some(
@@ -39,7 +41,7 @@ fn holds(rule: &NodeSelectorRequirement, value: Option<&str>) -> bool {
                 .cmp(&values.first()?.parse().ok()?),
         )
     };
-    match rule.operator.as_str() {
+    match requirement.operator.as_str() {
         "In" => is_listed,
         "NotIn" => !is_listed,
         "Exists" => value.is_some(),
@@ -65,21 +67,22 @@ mod tests {
     }
 
     #[test]
-    fn terms_are_alternatives_and_their_rules_all_hold() {
-        let rule =
+    fn all_requirements_of_any_one_term_must_be_met() {
+        let requirement =
             |key, operator, value| json!({"key": key, "operator": operator, "values": [value]});
-        let (true_rule, false_rule) = (rule("disks", "Gt", "3"), rule("zone", "In", "x"));
+        let met = requirement("disks", "Gt", "3");
+        let unmet = requirement("zone", "In", "x");
         assert!(node_matches(
-            json!([{"matchExpressions": [false_rule]}, {"matchExpressions": [true_rule]}])
+            json!([{"matchExpressions": [unmet]}, {"matchExpressions": [met]}])
         ));
         assert!(!node_matches(
-            json!([{"matchExpressions": [false_rule, true_rule]}, {}])
+            json!([{"matchExpressions": [unmet, met]}, {}])
         ));
         assert!(node_matches(
-            json!([{"matchExpressions": [rule("zone", "NotIn", "x")]}])
+            json!([{"matchExpressions": [requirement("zone", "NotIn", "x")]}])
         ));
         assert!(!node_matches(
-            json!([{"matchFields": [rule("metadata.name", "In", "b")]}])
+            json!([{"matchFields": [requirement("metadata.name", "In", "b")]}])
         ));
     }
 }

@@ -1,16 +1,17 @@
-//! Where a pod's files and logs are. The names are upstream's, so that either kubelet finds what the other left.
+//! The paths of a pod's files and logs. They match upstream's, so that either kubelet can take over from the other.
 
 use std::path::{Path, PathBuf};
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::PodExt;
+use super::pod::PodExt;
 
-/// The links that log shippers follow.
+/// The directory of symlinks to container logs, which log shippers read.
 pub(crate) const CONTAINER_LOG_LINKS: &str = "/var/log/containers";
 
-const LONGEST_FILE_NAME: usize = 255;
+const MAX_FILE_NAME_LENGTH: usize = 255;
 
+/// `ROOT_DIR/pods/UID`.
 #[derive(Clone, Debug)]
 pub(crate) struct PodFolder(PathBuf);
 
@@ -35,7 +36,7 @@ impl PodFolder {
         self.0.join("containers").join(name)
     }
 
-    /// Ours alone: what the manifest was when a static pod's UID was taken over from upstream.
+    /// Holds the digest of a static pod's manifest when the pod was taken over. Upstream has no such file.
     pub(crate) fn manifest_digest_file(&self) -> PathBuf {
         self.0.join("manifest-digest")
     }
@@ -45,6 +46,7 @@ impl PodFolder {
     }
 }
 
+/// `POD_LOGS_DIR/NAMESPACE_NAME_UID`.
 #[derive(Clone, Debug)]
 pub(crate) struct LogFolder(PathBuf);
 
@@ -62,16 +64,17 @@ impl LogFolder {
         &self.0
     }
 
-    /// The UID in the name of such a folder.
-    pub(crate) fn uid_of(folder: &Path) -> Option<&str> {
-        folder.file_name()?.to_str()?.splitn(3, '_').nth(2)
+    /// The pod UID in the name of a log directory.
+    pub(crate) fn uid_of(directory: &Path) -> Option<&str> {
+        directory.file_name()?.to_str()?.splitn(3, '_').nth(2)
     }
 
-    /// The log of one run of a container, relative to this folder.
+    /// The log file of one container instance, relative to this directory.
     pub(crate) fn file_name(container: &str, restart_count: u32) -> String {
         format!("{container}/{restart_count}.log")
     }
 
+    /// The path of the symlink to a container's log.
     pub(crate) fn link(
         links_dir: &Path,
         pod: &Pod,
@@ -83,7 +86,7 @@ impl LogFolder {
             pod.pod_name(),
             pod.pod_namespace()
         );
-        let end = name.floor_char_boundary(LONGEST_FILE_NAME - ".log".len());
+        let end = name.floor_char_boundary(MAX_FILE_NAME_LENGTH - ".log".len());
         links_dir.join(format!("{}.log", &name[..end]))
     }
 }
