@@ -10,8 +10,8 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, Preconditions};
 use tokio::sync::watch;
 
-use super::{PodSet, mark_source, mirror};
-use crate::spec::{CONFIG_SEEN, PodExt};
+use super::{PodSet, annotate_source};
+use crate::spec::{API_SOURCE, CONFIG_SEEN, PodExt};
 
 pub(crate) fn watch_pods(
     tasks: &Tasks,
@@ -22,80 +22,93 @@ pub(crate) fn watch_pods(
         is_complete: connection.is_standalone(),
         ..PodSet::default()
     });
-    let bound_here = Selection::by_fields(&format!("spec.nodeName={node_name}"));
-    let mut events = component::watch::all::<Pod>(connection, bound_here);
+    let selection = Selection::by_fields(&format!("spec.nodeName={node_name}"));
+    let mut events = component::watch::all::<Pod>(connection, selection);
     tasks.spawn("pod-watch", async move {
-        let mut listing = None;
+        let mut relist = None;
         while let Some(event) = events.next().await {
-            apply(event, &mut listing, &sender);
+            apply(event, &mut relist, &sender);
         }
     });
     receiver
 }
 
-/// A listing is published only when it is whole.
-fn apply(event: Event<Pod>, listing: &mut Option<PodSet>, current: &watch::Sender<PodSet>) {
-    let (uid, pod) = match event {
-        Event::Init => return *listing = Some(PodSet::default()),
+/// Applies a watch event. A relist is collected in `relist`, and published only once it is complete.
+fn apply(event: Event<Pod>, relist: &mut Option<PodSet>, published: &watch::Sender<PodSet>) {
+    match event {
+        Event::Init => *relist = Some(PodSet::default()),
         Event::InitDone => {
-            let mut listed = listing.take().unwrap_or_default();
+            let mut listed = relist.take().unwrap_or_default();
             listed.is_complete = true;
-            let known: Vec<_> = current.borrow().pods.keys().cloned().collect();
+            let known: Vec<_> = published.borrow().pods.keys().cloned().collect();
             listed.vanished = known.into_iter().filter(|uid| !listed.has(uid)).collect();
-            return drop(current.send_replace(listed));
+            published.send_replace(listed);
         }
-        Event::Delete(pod) => {
-            let uid = pod.uid.unwrap_or_default();
-            return current.send_modify(|set| {
+        Event::Delete(metadata) => {
+            let uid = metadata.uid.unwrap_or_default();
+            published.send_modify(|set| {
                 set.pods.remove(&uid);
                 set.unreadable.remove(&uid);
             });
         }
-        Event::InitApply(pod) | Event::Apply(pod) => (
-            pod.pod_uid().to_owned(),
-            Some(reduce(pod, &current.borrow())),
-        ),
-        Event::Unreadable(pod) => {
-            let uid = pod.uid.unwrap_or_default();
-            let last_version = current.borrow().pods.get(&uid).cloned();
-            (uid, last_version)
+        Event::InitApply(pod) | Event::Apply(pod) => {
+            let uid = pod.pod_uid().to_owned();
+            let pod = normalize(pod, &published.borrow());
+            insert(uid, Some(pod), relist, published);
         }
-    };
-    let insert = |set: &mut PodSet| match pod {
-        Some(pod) => {
-            set.unreadable.remove(&uid);
-            set.pods.insert(uid, pod);
+        Event::Unreadable(metadata) => {
+            let uid = metadata.uid.unwrap_or_default();
+            let last_version = published.borrow().pods.get(&uid).cloned();
+            insert(uid, last_version, relist, published);
         }
-        None => _ = set.unreadable.insert(uid),
-    };
-    match listing {
-        Some(listing) => insert(listing),
-        None => current.send_modify(insert),
     }
 }
 
-fn reduce(mut pod: Pod, known: &PodSet) -> Arc<Pod> {
+/// Adds a pod to the relist in progress, or else to the published set. `None` marks the pod as unreadable.
+fn insert(
+    uid: String,
+    pod: Option<Arc<Pod>>,
+    relist: &mut Option<PodSet>,
+    published: &watch::Sender<PodSet>,
+) {
+    let update = |set: &mut PodSet| {
+        if let Some(pod) = pod {
+            set.unreadable.remove(&uid);
+            set.pods.insert(uid, pod);
+        } else {
+            set.unreadable.insert(uid);
+        }
+    };
+    match relist {
+        Some(relist) => update(relist),
+        None => published.send_modify(update),
+    }
+}
+
+/// Drops the managed fields, and adds the kubelet's source annotations.
+fn normalize(mut pod: Pod, known: &PodSet) -> Arc<Pod> {
     pod.metadata.managed_fields = None;
-    if !mirror::is_mirror(&pod) {
+    if !pod.is_mirror() {
         let first_seen = known
             .pods
             .get(pod.pod_uid())
             .and_then(|known| known.annotation(CONFIG_SEEN));
-        mark_source(&mut pod, "api", first_seen);
+        annotate_source(&mut pod, API_SOURCE, first_seen);
     }
-    // A clone has no spare room, where the parser leaves room for four in each list: tens of kilobytes a pod.
+    // Cloning drops the spare capacity that the parser leaves in each list, which saves tens of kilobytes per pod.
     Arc::new(pod.clone())
 }
 
-/// Deletes this very object, and not a later one of its name.
+/// Deletes the pod without a grace period. A UID precondition protects a newer pod with the same name.
+/// It succeeds if the pod is already gone or has been replaced.
 pub(crate) async fn delete_now(api: &Api<Pod>, pod: &Pod) -> kube::Result<()> {
-    let only_this = Preconditions {
+    let same_uid = Preconditions {
         uid: pod.metadata.uid.clone(),
         resource_version: None,
     };
     let params = DeleteParams::default()
         .grace_period(0)
-        .preconditions(only_this);
+        .preconditions(same_uid);
     match api.delete(pod.pod_name(), &params).await {
         Err(error) if matches!(status_code(&error), Some(404 | 409)) => Ok(()),
         outcome => outcome,

@@ -1,5 +1,5 @@
-//! All that a pod's containers need from the API in order to start. It is kept for the pod's life, so that they also
-//! restart while the API server is away.
+//! The API objects that a pod's containers need in order to start. They are cached for the pod's lifetime, so that
+//! containers can restart while the API server is unreachable.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,15 +9,24 @@ use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::{ConfigMap, Container, Pod, Secret};
 use k8s_openapi::api::node::v1::RuntimeClass;
 
-use super::objects::{Object, Objects, Watched};
-use super::services::Services;
+use super::objects::{Object, Objects, Unreadable, Watched};
+use super::services::{Services, ServicesNotListed};
 use crate::runtime::translate::environment::{self, Kind};
 use crate::spec::PodExt;
 
-/// Each resolves when something that a start depended on changes.
+/// Futures that resolve when an input of a container start changes, so that a failed start can be retried at once.
 pub(crate) type Changes = Vec<BoxFuture<'static, ()>>;
 
-type Reading<T> = Result<Option<Arc<T>>, String>;
+/// `Ok(None)` means that the object does not exist.
+type Lookup<T> = Result<Option<Arc<T>>, Unreadable>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum RuntimeClassError {
+    #[error(transparent)]
+    Unreadable(#[from] Unreadable),
+    #[error("RuntimeClass {name:?} not found")]
+    NotFound { name: String },
+}
 
 pub(crate) struct PodInputs {
     objects: Objects,
@@ -30,7 +39,7 @@ pub(crate) struct PodInputs {
 }
 
 impl PodInputs {
-    /// It keeps nothing yet.
+    /// Starts no watch: see [`Self::keeping`].
     pub(crate) fn new(objects: Objects, services: Services, pod: &Pod) -> Self {
         Self {
             objects,
@@ -42,7 +51,7 @@ impl PodInputs {
         }
     }
 
-    /// Watches all that the pod and these containers of it name.
+    /// Watches and caches every object that the pod and the given containers refer to.
     pub(crate) fn keeping<'a>(
         mut self,
         pod: &'a Pod,
@@ -66,25 +75,27 @@ impl PodInputs {
         self
     }
 
-    pub(crate) async fn config_map(&self, name: &str, changes: &mut Changes) -> Reading<ConfigMap> {
+    pub(crate) async fn config_map(&self, name: &str, changes: &mut Changes) -> Lookup<ConfigMap> {
         let watched = self.objects.config_map(&self.namespace, name);
         read(watched, self.config_maps.get(name), changes).await
     }
 
-    pub(crate) async fn secret(&self, name: &str, changes: &mut Changes) -> Reading<Secret> {
+    pub(crate) async fn secret(&self, name: &str, changes: &mut Changes) -> Lookup<Secret> {
         let watched = self.objects.secret(&self.namespace, name);
         read(watched, self.secrets.get(name), changes).await
     }
 
-    /// Empty for the runtime's default.
-    pub(crate) async fn runtime_handler(&self, pod: &Pod) -> Result<String, String> {
+    /// The handler of the pod's RuntimeClass, or an empty string for the runtime's default.
+    pub(crate) async fn runtime_handler(&self, pod: &Pod) -> Result<String, RuntimeClassError> {
         let Some(name) = runtime_class_name(pod) else {
             return Ok(String::new());
         };
         let class = self.objects.runtime_class(name).get().await;
-        match class.map_err(|error| error.to_string())? {
+        match class? {
             Some(class) => Ok(class.handler.clone()),
-            None => Err(format!("RuntimeClass {name:?} not found")),
+            None => Err(RuntimeClassError::NotFound {
+                name: name.to_owned(),
+            }),
         }
     }
 
@@ -92,7 +103,7 @@ impl PodInputs {
         &self,
         pod: &Pod,
         changes: &mut Changes,
-    ) -> Result<BTreeMap<String, String>, String> {
+    ) -> Result<BTreeMap<String, String>, ServicesNotListed> {
         let variables = self.services.variables(pod).await;
         variables.inspect_err(|_| changes.push(self.services.clone().until_listed().boxed()))
     }
@@ -110,18 +121,14 @@ fn runtime_class_name(pod: &Pod) -> Option<&str> {
     name.filter(|name| !name.is_empty())
 }
 
-/// `watched` is the watch that is kept, unless the object is immutable. Then it is read anew, since it may have been
-/// replaced, and the kept copy serves if that fails.
+/// Reads an object, and falls back to the cached copy on failure. `watched` and `cached` are the same watch unless the
+/// object is immutable: then it is read again, since it may have been recreated.
 async fn read<T: Object>(
     mut watched: Watched<T>,
-    kept: Option<&Watched<T>>,
+    cached: Option<&Watched<T>>,
     changes: &mut Changes,
-) -> Reading<T> {
-    let reading = watched.get().await;
+) -> Lookup<T> {
+    let lookup = watched.get().await;
     changes.push(async move { watched.changed().await }.boxed());
-    reading.or_else(|error| {
-        kept.and_then(Watched::known)
-            .map(Some)
-            .ok_or_else(|| error.to_string())
-    })
+    lookup.or_else(|error| cached.and_then(Watched::cached).map(Some).ok_or(error))
 }

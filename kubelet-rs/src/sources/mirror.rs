@@ -1,4 +1,4 @@
-//! Keeps a mirror pod in the API for each static pod, and for no other.
+//! Creates a mirror pod in the API for each static pod, and deletes mirror pods that are stale.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,20 +7,26 @@ use std::time::Duration;
 use component::api::status_code;
 use component::{Api, Backoff, Causes, Connection};
 use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Resource;
 use tokio::sync::watch;
+use tracing::Instrument;
 
 use super::PodSet;
 use super::api::delete_now;
 use crate::spec::{CONFIG_MIRROR, PodExt};
 
+const INITIAL_RETRY_DELAY: Duration = Duration::from_millis(200);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
+
+/// The static pods that should have a mirror pod.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Originals {
     /// By `NAMESPACE/NAME`.
     pub(crate) by_name: BTreeMap<String, Original>,
     /// The UIDs of static pods whose manifests may be broken.
     pub(crate) unreadable: BTreeSet<String>,
-    /// A mirror with no original is known to be stale only then.
+    /// Whether all manifests have been listed. Until then, a mirror pod without a static pod is kept.
     pub(crate) is_complete: bool,
 }
 
@@ -35,40 +41,35 @@ enum Change {
     Delete(Arc<Pod>),
 }
 
-pub(crate) fn is_mirror(pod: &Pod) -> bool {
-    pod.annotation(CONFIG_MIRROR).is_some()
-}
-
-pub(crate) fn mirrors(candidate: &Pod, original: &Pod) -> bool {
-    candidate.annotation(CONFIG_MIRROR) == Some(original.pod_uid())
+/// Whether `candidate` mirrors this version of the static pod, and is not being deleted.
+pub(crate) fn mirrors(candidate: &Pod, static_pod: &Pod) -> bool {
+    candidate.annotation(CONFIG_MIRROR) == Some(static_pod.pod_uid())
         && candidate.metadata.deletion_timestamp.is_none()
 }
 
+/// Reconciles the mirror pods whenever an input changes. It waits for the Node, which is their owner.
 pub(crate) async fn keep(
     connection: Connection,
-    mut originals: watch::Receiver<Originals>,
+    mut static_pods: watch::Receiver<Originals>,
     mut api_pods: watch::Receiver<PodSet>,
     mut node: watch::Receiver<Option<Arc<Node>>>,
 ) {
-    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
+    let mut backoff = Backoff::new(INITIAL_RETRY_DELAY, MAX_RETRY_DELAY);
     loop {
         let owner = node.borrow_and_update().clone();
-        let changes = changes(
-            &originals.borrow_and_update(),
+        let changes = needed_changes(
+            &static_pods.borrow_and_update(),
             &api_pods.borrow_and_update(),
         );
         let mut has_failed = false;
         for change in changes {
             let Some(owner) = &owner else { break };
             let (Change::Create(pod) | Change::Delete(pod)) = &change;
-            if let Err(error) = apply(
-                &change,
-                &Api::namespaced(connection.client().await, pod.pod_namespace()),
-                owner,
-            )
-            .await
-            {
-                tracing::warn!(pod = pod.full_name(), error = %Causes(&error), "cannot update a mirror pod");
+            let span = tracing::info_span!("pod", pod = pod.full_name(), uid = pod.pod_uid());
+            let api = Api::namespaced(connection.client().await, pod.pod_namespace());
+            let applied = apply(&change, &api, owner).instrument(span.clone()).await;
+            if let Err(error) = applied {
+                tracing::warn!(parent: &span, error = %Causes(&error), "cannot update a mirror pod");
                 has_failed = true;
             }
         }
@@ -78,7 +79,7 @@ pub(crate) async fn keep(
         }
         backoff.reset();
         tokio::select! {
-            Ok(()) = originals.changed() => {}
+            Ok(()) = static_pods.changed() => {}
             Ok(()) = api_pods.changed() => {}
             Ok(()) = node.changed() => {}
             else => return,
@@ -86,53 +87,52 @@ pub(crate) async fn keep(
     }
 }
 
-fn changes(originals: &Originals, api: &PodSet) -> Vec<Change> {
-    let is_stale = |mirror: &Pod| match originals.by_name.get(&mirror.full_name()) {
-        Some(original) => {
-            !mirrors(mirror, &original.pod) || (mirror.has_finished() && !original.has_stopped)
+fn needed_changes(static_pods: &Originals, api: &PodSet) -> Vec<Change> {
+    let is_stale = |mirror: &Pod| match static_pods.by_name.get(&mirror.full_name()) {
+        Some(static_pod) => {
+            !mirrors(mirror, &static_pod.pod) || (mirror.has_finished() && !static_pod.has_stopped)
         }
         None => {
-            originals.is_complete
+            static_pods.is_complete
                 && !mirror
                     .annotation(CONFIG_MIRROR)
-                    .is_some_and(|uid| originals.unreadable.contains(uid))
+                    .is_some_and(|uid| static_pods.unreadable.contains(uid))
         }
     };
-    let existing: Vec<_> = api.pods.values().filter(|pod| is_mirror(pod)).collect();
+    let existing: Vec<_> = api.pods.values().filter(|pod| pod.is_mirror()).collect();
     let stale = existing
         .iter()
         .filter(|mirror| is_stale(mirror))
         .map(|mirror| Change::Delete(Arc::clone(mirror)));
-    let missing = originals.by_name.iter().filter(|(name, _)| {
+    let missing = static_pods.by_name.iter().filter(|(name, _)| {
         api.is_complete && !existing.iter().any(|mirror| mirror.full_name() == **name)
     });
     stale
-        .chain(missing.map(|(_, original)| Change::Create(original.pod.clone())))
+        .chain(missing.map(|(_, static_pod)| Change::Create(static_pod.pod.clone())))
         .collect()
 }
 
 async fn apply(change: &Change, api: &Api<Pod>, node: &Node) -> kube::Result<()> {
-    let original = match change {
-        Change::Delete(mirror) => return delete_now(api, mirror).await,
-        Change::Create(original) => original,
-    };
-    let mut mirror = Pod::clone(original);
+    match change {
+        Change::Delete(mirror) => delete_now(api, mirror).await,
+        Change::Create(static_pod) => match api.create(&mirror_pod(static_pod, node)).await {
+            Ok(_) => Ok(()),
+            // It was created earlier, and the watch has not delivered it yet.
+            Err(error) if status_code(&error) == Some(409) => Ok(()),
+            Err(error) => Err(error),
+        },
+    }
+}
+
+fn mirror_pod(static_pod: &Pod, node: &Node) -> Pod {
+    let mut mirror = static_pod.clone();
     let hash = mirror.metadata.uid.take().unwrap_or_default();
-    mirror
-        .metadata
-        .annotations
-        .get_or_insert_default()
-        .insert(CONFIG_MIRROR.to_owned(), hash);
-    let owner = node.owner_ref(&()).map(|owner| {
-        k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference {
-            controller: Some(true),
-            ..owner
-        }
+    let annotations = mirror.metadata.annotations.get_or_insert_default();
+    annotations.insert(CONFIG_MIRROR.to_owned(), hash);
+    let owner = node.owner_ref(&()).map(|owner| OwnerReference {
+        controller: Some(true),
+        ..owner
     });
     mirror.metadata.owner_references = Some(owner.into_iter().collect());
-    match api.create(&mirror).await {
-        // Our own, which the watch has yet to show.
-        Err(error) if status_code(&error) == Some(409) => Ok(()),
-        outcome => outcome.map(drop),
-    }
+    mirror
 }

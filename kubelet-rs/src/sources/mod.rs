@@ -1,4 +1,4 @@
-//! Which pods should run, and the API objects that they name.
+//! The sources of pods (the API server and static manifests), and the API objects that pods refer to.
 
 pub(crate) mod api;
 pub(crate) mod inputs;
@@ -19,11 +19,11 @@ use crate::spec::{CONFIG_SEEN, CONFIG_SOURCE};
 pub(crate) struct PodSet {
     /// By UID.
     pub(crate) pods: BTreeMap<String, Arc<Pod>>,
-    /// The UIDs of pods that exist or may, but of which no version could be decoded.
+    /// The UIDs of pods that may exist but have never been decoded. They must not be treated as deleted.
     pub(crate) unreadable: BTreeSet<String>,
-    /// The UIDs of pods that the last listing lacked, and whose deletion was never seen.
+    /// The UIDs of pods that were missing from the last relist, although no delete event was seen for them.
     pub(crate) vanished: BTreeSet<String>,
-    /// A pod that is not in the set is known to be gone only then.
+    /// Whether the source has been listed in full. Until then, a pod that is not in the set may still exist.
     pub(crate) is_complete: bool,
 }
 
@@ -33,8 +33,8 @@ impl PodSet {
     }
 }
 
-/// The annotations that upstream puts on its own copy of a pod, and so on its sandbox.
-fn mark_source(pod: &mut Pod, source: &str, first_seen: Option<&str>) {
+/// Adds the `config.source` and `config.seen` annotations, which upstream sets on its copy of a pod and on the sandbox.
+fn annotate_source(pod: &mut Pod, source: &str, first_seen: Option<&str>) {
     let seen = first_seen.map_or_else(|| format!("{:.9}", jiff::Timestamp::now()), str::to_owned);
     let annotations = pod.metadata.annotations.get_or_insert_default();
     annotations.extend([

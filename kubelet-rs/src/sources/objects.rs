@@ -1,6 +1,6 @@
-//! Watches on the single objects that pods name.
+//! Watches on the individual objects that pods refer to.
 //!
-//! A node may read only the objects that its own pods use, so each has a watch of its own, which those pods share.
+//! A node may read only the objects that its own pods use, so each object has its own watch, shared by those pods.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -16,10 +16,12 @@ use kube::Resource;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
-/// Failures that pass sooner are not reported, such as the node authorizer's refusals of a pod that is new to it.
-const GRACE: Duration = Duration::from_secs(1);
-const FIRST_ANSWER: Duration = Duration::from_secs(15);
+/// Errors are ignored for this long after a watch starts, because the node authorizer briefly refuses requests for the
+/// objects of a pod that it has not seen yet.
+const ERROR_GRACE_PERIOD: Duration = Duration::from_secs(1);
+const INITIAL_SYNC_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A kind of object that can be watched by name.
 pub(crate) trait Object: Kind + Sync {
@@ -44,14 +46,26 @@ impl Object for Node {}
 impl Object for CSIDriver {}
 impl Object for RuntimeClass {}
 
-/// An object of which nothing is known, because the API server refuses or cannot be reached.
+/// An object could not be read, so it is not known whether it exists.
 #[derive(Debug, Clone, thiserror::Error)]
-#[error("cannot read {object}: {cause}")]
+#[error("cannot read {kind} {name:?}: {cause}")]
 pub(crate) struct Unreadable {
-    object: String,
-    cause: String,
+    kind: String,
+    name: String,
+    cause: ReadFailure,
 }
 
+#[derive(Debug, Clone, thiserror::Error)]
+enum ReadFailure {
+    #[error("this node has no API server")]
+    Standalone,
+    #[error("the API server does not answer")]
+    Timeout,
+    #[error(transparent)]
+    Watch(component::watch::Error),
+}
+
+/// Starts and shares the watches, as upstream's watch-based Secret and ConfigMap managers do.
 #[derive(Clone)]
 pub(crate) struct Objects {
     tasks: Tasks,
@@ -102,24 +116,25 @@ impl Objects {
         namespace: Option<&str>,
         name: &str,
     ) -> Watched<T> {
-        let key = Key {
+        let key = ObjectKey {
             namespace: namespace.map(str::to_owned),
             name: name.to_owned(),
         };
         let mut watches = watches.lock().unwrap_or_else(PoisonError::into_inner);
-        // The watch on an immutable object has ended. The object may have been deleted and made anew since,
-        // so a later pod must read it again.
+        // The watch on an immutable object ends after the first read. The object may have been recreated since, so a
+        // later pod starts a new watch.
         let running = watches
             .get(&key)
             .and_then(Weak::upgrade)
             .filter(|shared| !shared.task.is_finished());
         let shared = running.unwrap_or_else(|| {
             let (sender, state) = watch::channel(None);
-            let task = AbortOnDropHandle::new(self.tasks.spawn_finite(
-                "object-watch",
-                follow(self.connection.clone(), key.clone(), sender),
-            ));
-            let shared = Arc::new(Shared {
+            // The watch outlives the pod that started it, so it does not belong to that pod's span.
+            let span =
+                tracing::info_span!(parent: None, "object", kind = %T::kind(&()), namespace, name);
+            let watch = run_watch(self.connection.clone(), key.clone(), sender).instrument(span);
+            let task = AbortOnDropHandle::new(self.tasks.spawn_finite("object-watch", watch));
+            let shared = Arc::new(SharedWatch {
                 key: key.clone(),
                 state,
                 task,
@@ -135,35 +150,36 @@ impl Objects {
     }
 }
 
-/// A share in the watch on one object. The watch ends with its last share.
+/// A handle to the watch on one object. The watch stops when the last handle is dropped.
 #[derive(Clone)]
 pub(crate) struct Watched<T> {
-    state: watch::Receiver<State<T>>,
-    shared: Arc<Shared<T>>,
+    state: watch::Receiver<WatchState<T>>,
+    shared: Arc<SharedWatch<T>>,
 }
 
 impl<T: Object> Watched<T> {
-    /// The object as last seen, or `None` if it does not exist. Waits for the first answer.
+    /// The object as last seen, or `None` if it does not exist. Waits for the initial sync.
     pub(crate) async fn get(&mut self) -> Result<Option<Arc<T>>, Unreadable> {
-        let answer = timeout(FIRST_ANSWER, self.state.wait_for(Option::is_some)).await;
-        let answer = answer
+        let synced = timeout(INITIAL_SYNC_TIMEOUT, self.state.wait_for(Option::is_some)).await;
+        let synced = synced
             .ok()
             .and_then(Result::ok)
             .and_then(|state| state.clone());
-        answer
-            .unwrap_or_else(|| Err("the API server does not answer".to_owned()))
+        synced
+            .unwrap_or(Err(ReadFailure::Timeout))
             .map_err(|cause| Unreadable {
-                object: format!("{} {:?}", T::kind(&()), self.shared.key.name),
+                kind: T::kind(&()).into_owned(),
+                name: self.shared.key.name.clone(),
                 cause,
             })
     }
 
     /// The object, if it has been seen and still exists.
-    pub(super) fn known(&self) -> Option<Arc<T>> {
+    pub(super) fn cached(&self) -> Option<Arc<T>> {
         self.state.borrow().clone()?.ok()?
     }
 
-    /// Resolves when `get` has something new to give. Cancel-safe.
+    /// Resolves when `get` would return something new. Cancel-safe.
     pub(crate) async fn changed(&mut self) {
         if self.state.changed().await.is_err() {
             std::future::pending().await
@@ -171,38 +187,44 @@ impl<T: Object> Watched<T> {
     }
 }
 
-type Watches<T> = Mutex<HashMap<Key, Weak<Shared<T>>>>;
+type Watches<T> = Mutex<HashMap<ObjectKey, Weak<SharedWatch<T>>>>;
 
-/// Nothing before the first answer. An error never replaces what is known.
-type State<T> = Option<Result<Option<Arc<T>>, String>>;
+/// `None` until the initial sync. An error never replaces a successful read.
+type WatchState<T> = Option<Result<Option<Arc<T>>, ReadFailure>>;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Key {
+struct ObjectKey {
     namespace: Option<String>,
     name: String,
 }
 
-struct Shared<T> {
-    key: Key,
-    state: watch::Receiver<State<T>>,
+struct SharedWatch<T> {
+    key: ObjectKey,
+    state: watch::Receiver<WatchState<T>>,
     task: AbortOnDropHandle<()>,
 }
 
 /// Publishes each version of the object, until it is immutable.
-async fn follow<T: Object>(connection: Connection, key: Key, state: watch::Sender<State<T>>) {
+async fn run_watch<T: Object>(
+    connection: Connection,
+    key: ObjectKey,
+    state: watch::Sender<WatchState<T>>,
+) {
     if connection.is_standalone() {
-        state.send_replace(Some(Err("this node has no API server".to_owned())));
+        state.send_replace(Some(Err(ReadFailure::Standalone)));
         return;
     }
-    let wanted_at = Instant::now();
+    let started_at = Instant::now();
     let mut versions =
         component::watch::named::<T>(connection, key.namespace.as_deref(), &key.name);
     while let Some(version) = versions.next().await {
         let mut object = match version {
             Ok(object) => object,
             Err(cause) => {
-                if wanted_at.elapsed() > GRACE && !matches!(*state.borrow(), Some(Ok(_))) {
-                    state.send_replace(Some(Err(cause)));
+                if started_at.elapsed() > ERROR_GRACE_PERIOD
+                    && !matches!(*state.borrow(), Some(Ok(_)))
+                {
+                    state.send_replace(Some(Err(ReadFailure::Watch(cause))));
                 }
                 continue;
             }
@@ -212,9 +234,9 @@ async fn follow<T: Object>(connection: Connection, key: Key, state: watch::Sende
             metadata.annotations = None;
             metadata.managed_fields = None;
         }
-        let is_final = object.as_ref().is_some_and(T::is_immutable);
+        let is_immutable = object.as_ref().is_some_and(T::is_immutable);
         state.send_replace(Some(Ok(object.map(Arc::new))));
-        if is_final {
+        if is_immutable {
             return;
         }
     }

@@ -1,4 +1,4 @@
-//! The variables by which containers find Services. Only a Service's address and ports are kept.
+//! The environment variables that describe Services to containers. Only each Service's cluster IP and ports are cached.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -13,27 +13,34 @@ use tokio::sync::watch;
 
 use crate::spec::PodExt;
 
-/// How long a start waits for the first listing before it says so.
-const LISTING_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a container start waits for the first list of Services before it fails.
+const INITIAL_SYNC_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// By namespace and name. None until they have been listed.
-type Catalogue = Option<BTreeMap<(String, String), Entry>>;
+#[derive(Debug, thiserror::Error)]
+#[error("the Services have not been listed yet, so its variables are not known")]
+pub(crate) struct ServicesNotListed;
+
+/// Namespace and name.
+type ServiceKey = (String, String);
+type ServiceMap = BTreeMap<ServiceKey, ServiceInfo>;
 
 #[derive(Clone)]
-struct Entry {
-    ip: IpAddr,
-    ports: Vec<Port>,
+struct ServiceInfo {
+    cluster_ip: IpAddr,
+    ports: Vec<ServicePort>,
 }
 
 #[derive(Clone)]
-struct Port {
+struct ServicePort {
     name: String,
     number: u16,
+    /// In lower case.
     protocol: String,
 }
 
+/// A cache of the cluster's Services. It holds `None` until they have been listed.
 #[derive(Clone)]
-pub(crate) struct Services(watch::Receiver<Catalogue>);
+pub(crate) struct Services(watch::Receiver<Option<ServiceMap>>);
 
 impl Services {
     pub(crate) fn watch(tasks: &Tasks, connection: Connection) -> Self {
@@ -43,32 +50,9 @@ impl Services {
             Selection::by_fields("spec.clusterIP!=None"),
         );
         tasks.spawn("service-watch", async move {
-            let mut listing = BTreeMap::new();
-            let change = |key, entry: Option<Entry>| {
-                sender.send_modify(|catalogue: &mut Catalogue| {
-                    let catalogue = catalogue.get_or_insert_default();
-                    catalogue.remove(&key);
-                    catalogue.extend(entry.map(|entry| (key, entry)));
-                });
-            };
+            let mut relist = ServiceMap::new();
             while let Some(event) = events.next().await {
-                match event {
-                    Event::Init => listing.clear(),
-                    Event::InitApply(service) => {
-                        listing.extend(entry(&service).map(|entry| (key(&service.metadata), entry)))
-                    }
-                    Event::InitDone => {
-                        drop(sender.send_replace(Some(std::mem::take(&mut listing))))
-                    }
-                    Event::Apply(service) => change(key(&service.metadata), entry(&service)),
-                    Event::Delete(service) => change(key(&service), None),
-                    Event::Unreadable(service) => {
-                        let (key, catalogue) = (key(&service), sender.borrow());
-                        let last_version =
-                            catalogue.as_ref().and_then(|all| all.get(&key)).cloned();
-                        listing.extend(last_version.map(|entry| (key, entry)));
-                    }
-                }
+                apply(event, &mut relist, &sender);
             }
         });
         Self(receiver)
@@ -78,64 +62,104 @@ impl Services {
         self.0.wait_for(Option::is_some).await.ok();
     }
 
-    /// Needs the first listing, except for a static pod, which may be the API server itself.
-    pub(super) async fn variables(&self, pod: &Pod) -> Result<BTreeMap<String, String>, String> {
+    /// As upstream's `getServiceEnvVarMap`. Waits for the first list, except for a static pod, which may be the API
+    /// server itself.
+    pub(super) async fn variables(
+        &self,
+        pod: &Pod,
+    ) -> Result<BTreeMap<String, String>, ServicesNotListed> {
         if !pod.is_static() {
-            let listed = tokio::time::timeout(LISTING_TIMEOUT, self.clone().until_listed());
-            let too_late = "the Services have not been listed yet, so its variables are not known";
-            listed.await.map_err(|_| too_late.to_owned())?;
+            let listed = tokio::time::timeout(INITIAL_SYNC_TIMEOUT, self.clone().until_listed());
+            listed.await.map_err(|_| ServicesNotListed)?;
         }
-        let catalogue = self.0.borrow();
-        let Some(catalogue) = catalogue.as_ref() else {
+        let services = self.0.borrow();
+        let Some(services) = services.as_ref() else {
             return Ok(BTreeMap::new());
         };
         let namespace = pod.pod_namespace();
-        let own = catalogue
+        let in_namespace = services
             .range((namespace.to_owned(), String::new())..)
             .take_while(|((other, _), _)| other == namespace);
-        let own = own.filter(|_| pod.pod_spec().enable_service_links != Some(false));
-        let api_server = catalogue.get_key_value(&("default".to_owned(), "kubernetes".to_owned()));
+        let linked = in_namespace.filter(|_| pod.pod_spec().enable_service_links != Some(false));
+        let api_server = services.get_key_value(&("default".to_owned(), "kubernetes".to_owned()));
         Ok(api_server
             .into_iter()
-            .chain(own)
-            .flat_map(|((_, name), entry)| entry.variables(name))
+            .chain(linked)
+            .flat_map(|((_, name), info)| info.variables(name))
             .collect())
     }
 }
 
-fn key(service: &ObjectMeta) -> (String, String) {
+/// Applies a watch event. A relist is collected in `relist`, and published only once it is complete.
+fn apply(
+    event: Event<Service>,
+    relist: &mut ServiceMap,
+    published: &watch::Sender<Option<ServiceMap>>,
+) {
+    let update = |key: ServiceKey, info: Option<ServiceInfo>| {
+        published.send_modify(|services| {
+            let services = services.get_or_insert_default();
+            services.remove(&key);
+            services.extend(info.map(|info| (key, info)));
+        });
+    };
+    match event {
+        Event::Init => relist.clear(),
+        Event::InitApply(service) => {
+            if let Some(info) = service_info(&service) {
+                relist.insert(key(&service.metadata), info);
+            }
+        }
+        Event::InitDone => {
+            published.send_replace(Some(std::mem::take(relist)));
+        }
+        Event::Apply(service) => update(key(&service.metadata), service_info(&service)),
+        Event::Delete(metadata) => update(key(&metadata), None),
+        Event::Unreadable(metadata) => {
+            let key = key(&metadata);
+            let services = published.borrow();
+            if let Some(last_version) = services.as_ref().and_then(|services| services.get(&key)) {
+                relist.insert(key, last_version.clone());
+            }
+        }
+    }
+}
+
+fn key(service: &ObjectMeta) -> ServiceKey {
     (
         service.namespace.clone().unwrap_or_default(),
         service.name.clone().unwrap_or_default(),
     )
 }
 
-fn entry(service: &Service) -> Option<Entry> {
+/// `None` for a Service without a cluster IP.
+fn service_info(service: &Service) -> Option<ServiceInfo> {
     let spec = service.spec.as_ref()?;
     let ports = spec.ports.iter().flatten().filter_map(|port| {
         let protocol = port.protocol.as_deref().unwrap_or("TCP").to_lowercase();
-        Some(Port {
+        Some(ServicePort {
             name: port.name.clone().unwrap_or_default(),
             number: port.port.try_into().ok()?,
             protocol,
         })
     });
-    Some(Entry {
-        ip: spec.cluster_ip.as_ref()?.parse().ok()?,
+    Some(ServiceInfo {
+        cluster_ip: spec.cluster_ip.as_ref()?.parse().ok()?,
         ports: ports.collect(),
     })
 }
 
-impl Entry {
+impl ServiceInfo {
+    /// As upstream's `FromServices`, including the variables of Docker links.
     fn variables(&self, service: &str) -> Vec<(String, String)> {
-        let url = |port: &Port| {
+        let url = |port: &ServicePort| {
             format!(
                 "{}://{}",
                 port.protocol,
-                SocketAddr::new(self.ip, port.number)
+                SocketAddr::new(self.cluster_ip, port.number)
             )
         };
-        let mut variables = vec![("SERVICE_HOST".to_owned(), self.ip.to_string())];
+        let mut variables = vec![("SERVICE_HOST".to_owned(), self.cluster_ip.to_string())];
         if let Some(first) = self.ports.first() {
             variables.extend([
                 ("SERVICE_PORT".to_owned(), first.number.to_string()),
@@ -143,19 +167,18 @@ impl Entry {
             ]);
         }
         for port in &self.ports {
-            let (link, number) = (
-                format!("PORT_{}_{}", port.number, port.protocol),
-                port.number.to_string(),
-            );
-            variables.extend(
-                (!port.name.is_empty())
-                    .then(|| (format!("SERVICE_PORT_{}", port.name), number.clone())),
-            );
+            if !port.name.is_empty() {
+                variables.push((
+                    format!("SERVICE_PORT_{}", port.name),
+                    port.number.to_string(),
+                ));
+            }
+            let link = format!("PORT_{}_{}", port.number, port.protocol);
             let parts = [
                 ("", url(port)),
                 ("_PROTO", port.protocol.clone()),
-                ("_PORT", number),
-                ("_ADDR", self.ip.to_string()),
+                ("_PORT", port.number.to_string()),
+                ("_ADDR", self.cluster_ip.to_string()),
             ];
             variables.extend(parts.map(|(suffix, value)| (format!("{link}{suffix}"), value)));
         }

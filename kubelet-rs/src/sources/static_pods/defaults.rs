@@ -1,5 +1,5 @@
 //! The defaults that the API server gives a pod, for a manifest that never passes through it.
-//! A part of the wrong type is left alone here, and reported when the manifest is decoded.
+//! A value of the wrong type is skipped here, and reported when the manifest is decoded.
 
 use k8s_openapi::api::core::v1::{Pod, ResourceRequirements};
 use serde_json::{Value, json};
@@ -12,57 +12,59 @@ pub(super) fn apply(pod: &mut Value) {
     let Some(spec) = pod.get_mut("spec") else {
         return;
     };
-    fill(
+    set_defaults(
         spec,
         json!({"restartPolicy": "Always", "dnsPolicy": "ClusterFirst", "terminationGracePeriodSeconds": 30, "enableServiceLinks": true}),
     );
-    let is_on_host = spec["hostNetwork"] == true;
+    let uses_host_network = spec["hostNetwork"] == true;
     for list in ["initContainers", "containers"] {
-        items(spec, list).for_each(|item| container(item, is_on_host));
+        items(spec, list).for_each(|container| default_container(container, uses_host_network));
     }
-    canonicalize_all(spec);
-    for volume in items(spec, "volumes").filter(|volume| {
+    canonicalize_resources(spec);
+    // A volume that has only a name is an `emptyDir`.
+    let has_no_source = |volume: &Value| {
         volume
             .as_object()
-            .is_some_and(|fields| fields.values().filter(|v| !v.is_null()).count() == 1)
-    }) {
-        fill(volume, json!({"emptyDir": {}}));
+            .is_some_and(|fields| fields.values().filter(|value| !value.is_null()).count() == 1)
+    };
+    for volume in items(spec, "volumes").filter(|volume| has_no_source(volume)) {
+        set_defaults(volume, json!({"emptyDir": {}}));
     }
 }
 
-fn container(container: &mut Value, is_on_host: bool) {
+fn default_container(container: &mut Value, uses_host_network: bool) {
     let is_latest = container["image"]
         .as_str()
         .and_then(|image| Reference::parse(image).ok())
         .is_some_and(|image| image.is_latest());
     let policy = if is_latest { "Always" } else { "IfNotPresent" };
-    fill(
+    set_defaults(
         container,
         json!({"imagePullPolicy": policy, "terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "File"}),
     );
     for port in items(container, "ports") {
-        fill(
+        set_defaults(
             port,
-            json!({"protocol": "TCP", "hostPort": is_on_host.then(|| port["containerPort"].clone())}),
+            json!({"protocol": "TCP", "hostPort": uses_host_network.then(|| port["containerPort"].clone())}),
         );
     }
-    canonicalize_all(container);
+    canonicalize_resources(container);
     let Some(resources) = container.get_mut("resources") else {
         return;
     };
     let limits = resources["limits"].clone();
     if limits.is_object() {
-        fill(resources, json!({"requests": {}}));
-        resources
-            .get_mut("requests")
-            .into_iter()
-            .for_each(|requests| fill(requests, limits.clone()));
+        set_defaults(resources, json!({"requests": {}}));
+        if let Some(requests) = resources.get_mut("requests") {
+            set_defaults(requests, limits);
+        }
     }
 }
 
-/// As upstream's `defaultPodRequests`: a pod with limits of its own requests what its containers do, or else those limits.
-pub(super) fn pod_requests(pod: &mut Pod) {
-    let of_containers = demand::container_requests(pod);
+/// As upstream's `defaultPodRequests`: if a pod has pod-level limits, its requests default to the containers' total,
+/// or else to those limits.
+pub(super) fn default_pod_requests(pod: &mut Pod) {
+    let container_requests = demand::container_requests(pod);
     let Some(ResourceRequirements {
         limits: Some(limits),
         requests,
@@ -74,7 +76,7 @@ pub(super) fn pod_requests(pod: &mut Pod) {
     let sums = ["cpu", "memory"].into_iter().filter_map(|name| {
         Some((
             name.to_owned(),
-            quantity::from_amount(name, *of_containers.get(name)?),
+            quantity::from_amount(name, *container_requests.get(name)?),
         ))
     });
     for (name, amount) in sums.chain(limits.clone()) {
@@ -85,9 +87,9 @@ pub(super) fn pod_requests(pod: &mut Pod) {
     }
 }
 
-fn canonicalize_all(owner: &mut Value) {
-    for side in ["/resources/limits", "/resources/requests"] {
-        let amounts = owner.pointer_mut(side).and_then(Value::as_object_mut);
+fn canonicalize_resources(parent: &mut Value) {
+    for pointer in ["/resources/limits", "/resources/requests"] {
+        let amounts = parent.pointer_mut(pointer).and_then(Value::as_object_mut);
         amounts
             .into_iter()
             .flatten()
@@ -95,7 +97,7 @@ fn canonicalize_all(owner: &mut Value) {
     }
 }
 
-/// YAML lets a quantity be a bare number.
+/// Converts a quantity that is written as a bare number to a string.
 fn canonicalize(resource: &str, amount: &mut Value) {
     if let Value::Number(number) = amount {
         let written = Quantity(number.to_string());
@@ -108,7 +110,8 @@ fn canonicalize(resource: &str, amount: &mut Value) {
     }
 }
 
-fn fill(target: &mut Value, defaults: Value) {
+/// Sets each field of `defaults` that is missing, null or empty in `target`.
+fn set_defaults(target: &mut Value, defaults: Value) {
     let (Value::Object(target), Value::Object(defaults)) = (target, defaults) else {
         return;
     };

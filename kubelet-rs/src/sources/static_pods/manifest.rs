@@ -1,4 +1,4 @@
-//! Reads one manifest, and makes a pod of it.
+//! Reads one manifest file into a defaulted and validated pod.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,33 +9,37 @@ use k8s_openapi::api::core::v1::{Pod, Toleration};
 use kube::api::ObjectMeta;
 use serde_json::Value;
 
-use super::validation::{is_subdomain, require, validate};
+use super::validation::{is_dns_name, require, validate};
 use super::{defaults, uid};
 
-const LARGEST_FILE: u64 = 10 << 20;
-const LONGEST_UID: usize = 128;
+const MAX_FILE_BYTES: u64 = 10 << 20;
+const MAX_UID_LENGTH: usize = 128;
 
 pub(super) struct Manifest {
     pub(super) pod: Pod,
+    /// Identifies the content of the manifest: see [`uid::digest`].
     pub(super) digest: String,
     pub(super) unknown_fields: Vec<String>,
 }
 
 pub(super) fn read(path: &Path, node_name: &str) -> Result<Manifest, document::Error> {
-    if path.metadata().is_ok_and(|file| file.len() > LARGEST_FILE) {
+    if path
+        .metadata()
+        .is_ok_and(|file| file.len() > MAX_FILE_BYTES)
+    {
         return Err(Problem::Syntax(format!(
             "the file is larger than {} MiB",
-            LARGEST_FILE >> 20
+            MAX_FILE_BYTES >> 20
         ))
         .in_file(path));
     }
     from_document(document::read(path)?, node_name).map_err(|problem| problem.in_file(path))
 }
 
-/// Whether a file that cannot be used could be a pod's manifest that is broken, or is just being written.
-pub(super) fn may_be_one(path: &Path) -> bool {
+/// Whether an unusable file could be a broken or half-written pod manifest, rather than an unrelated file.
+pub(super) fn may_be_pod_manifest(path: &Path) -> bool {
     let mut start = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut start));
+    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut start));
     let text = String::from_utf8_lossy(&start);
     let has_word = |word| {
         text.split(|c: char| !c.is_ascii_alphabetic())
@@ -65,14 +69,14 @@ fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, Proble
     } = document::decode(written)?;
     let name = metadata.name.unwrap_or_default();
     require(
-        is_subdomain(&name),
+        is_dns_name(&name),
         "metadata.name",
         "must be a DNS name in lower case",
     )?;
-    // It becomes part of the names of folders and cgroups.
+    // The UID becomes part of directory and cgroup names.
     let uid = metadata.uid.filter(|uid| !uid.is_empty());
     let is_safe = |uid: &String| {
-        uid.len() <= LONGEST_UID && uid.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+        uid.len() <= MAX_UID_LENGTH && uid.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
     };
     require(
         uid.as_ref().is_none_or(is_safe),
@@ -92,22 +96,22 @@ fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, Proble
     };
     let mut spec = spec.unwrap_or_default();
     spec.node_name = Some(node_name.to_owned());
-    // Or the taint of an unreachable node would have the mirror evicted.
-    let stays = Toleration {
+    // Without this toleration, the taint on an unreachable node would evict the mirror pod.
+    let tolerate_no_execute = Toleration {
         operator: Some("Exists".to_owned()),
         effect: Some("NoExecute".to_owned()),
         ..Default::default()
     };
     let tolerations = spec.tolerations.get_or_insert_default();
-    if !tolerations.contains(&stays) {
-        tolerations.push(stays);
+    if !tolerations.contains(&tolerate_no_execute) {
+        tolerations.push(tolerate_no_execute);
     }
     let mut pod = Pod {
         metadata,
         spec: Some(spec),
         status: None,
     };
-    defaults::pod_requests(&mut pod);
+    defaults::default_pod_requests(&mut pod);
     validate(&pod)?;
     Ok(Manifest {
         pod,
@@ -121,20 +125,18 @@ mod tests {
     use super::*;
     use crate::spec::PodExt;
 
-    const HEAD: &str =
+    const HEADER: &str =
         "apiVersion: v1\nkind: Pod\nmetadata: {name: web, creationTimestamp: null}\n";
 
-    fn parse(text: &str) -> Result<Manifest, String> {
-        document::parse(text.as_bytes())
-            .and_then(|written| from_document(written, "node1"))
-            .map_err(|problem| problem.to_string())
+    fn parse(text: &str) -> Result<Manifest, Problem> {
+        document::parse(text.as_bytes()).and_then(|written| from_document(written, "node1"))
     }
 
     #[test]
     fn a_manifest_gets_the_nodes_name_and_the_apis_defaults() {
         let container = "{name: a, image: app, ports: [{containerPort: 80}], resources: {limits: {cpu: 0.5, memory: 1024}}}";
         let pod = parse(&format!(
-            "{HEAD}spec: {{hostNetwork: yes, containers: [{container}], volumes: [{{name: v}}]}}"
+            "{HEADER}spec: {{hostNetwork: yes, containers: [{container}], volumes: [{{name: v}}]}}"
         ))
         .unwrap()
         .pod;
@@ -150,14 +152,14 @@ mod tests {
     }
 
     #[test]
-    fn the_way_a_file_is_saved_does_not_make_another_pod() {
-        let clean = format!("{HEAD}spec:\n  containers: [{{name: a, image: app}}]\n");
+    fn the_digest_ignores_comments_line_endings_and_a_bom() {
+        let clean = format!("{HEADER}spec:\n  containers: [{{name: a, image: app}}]\n");
         let saved = format!("\u{feff}# note\n---\n{clean}").replace('\n', "\r\n");
         assert_eq!(parse(&saved).unwrap().digest, parse(&clean).unwrap().digest);
     }
 
     #[test]
-    fn a_problem_names_its_field() {
+    fn an_error_names_its_field() {
         let cases = [
             ("spec: {}", "spec.containers"),
             (
@@ -184,14 +186,14 @@ mod tests {
             ("spec: 7", "spec"),
         ];
         for (spec, expected) in cases {
-            let problem = parse(&format!("{HEAD}{spec}")).err().unwrap();
+            let problem = parse(&format!("{HEADER}{spec}")).err().unwrap().to_string();
             assert!(problem.contains(expected), "{problem}");
         }
     }
 
     #[test]
     fn what_the_api_server_would_refuse_is_refused() {
-        let of_pod = [
+        let pod_cases = [
             ("hostname: Web", "spec.hostname"),
             ("subdomain: a.b", "spec.subdomain"),
             ("dnsPolicy: None", "spec.dnsConfig"),
@@ -222,7 +224,7 @@ mod tests {
                 "spec.containers[0].ports[0].hostPort",
             ),
         ];
-        let of_container = [
+        let container_cases = [
             ("ports: [{containerPort: 65536}]", "ports[0].containerPort"),
             (
                 "ports: [{containerPort: 1, hostPort: -1}]",
@@ -279,20 +281,20 @@ mod tests {
             ),
         ];
         let pod = |fields: &str| match fields.contains(" containers:") {
-            true => format!("{HEAD}spec: {{{fields}}}"),
-            false => format!("{HEAD}spec: {{{fields}, containers: [{{name: a, image: app}}]}}"),
+            true => format!("{HEADER}spec: {{{fields}}}"),
+            false => format!("{HEADER}spec: {{{fields}, containers: [{{name: a, image: app}}]}}"),
         };
         let container = |fields: &str| {
             pod(&format!(
                 "volumes: [{{name: v}}], containers: [{{name: a, image: app, {fields}}}]"
             ))
         };
-        let cases = (of_pod
+        let cases = (pod_cases
             .map(|(fields, field)| (pod(fields), field))
             .into_iter())
-        .chain(of_container.map(|(fields, field)| (container(fields), field)));
+        .chain(container_cases.map(|(fields, field)| (container(fields), field)));
         for (manifest, field) in cases {
-            let problem = parse(&manifest).err().expect(&manifest);
+            let problem = parse(&manifest).err().expect(&manifest).to_string();
             assert!(problem.contains(field), "{problem}");
         }
 
@@ -307,17 +309,18 @@ mod tests {
             container("volumeMounts: [{name: v, mountPath: /a, subPath: '', subPathExpr: b}]"),
         ];
         for manifest in valid {
-            assert_eq!(parse(&manifest).err(), None, "{manifest}");
+            let problem = parse(&manifest).err();
+            assert!(problem.is_none(), "{manifest}: {problem:?}");
         }
     }
 
     #[test]
-    fn a_pod_with_limits_of_its_own_gets_requests() {
+    fn pod_level_limits_give_default_requests() {
         let container = "{name: a, image: app, resources: {requests: {cpu: 100m}}}";
         let spec = format!(
             "{{resources: {{limits: {{cpu: 1, memory: 1Gi}}}}, containers: [{container}]}}"
         );
-        let pod = parse(&format!("{HEAD}spec: {spec}")).unwrap().pod;
+        let pod = parse(&format!("{HEADER}spec: {spec}")).unwrap().pod;
         let requests = serde_json::json!({"cpu": "100m", "memory": "1Gi"});
         assert_eq!(
             serde_json::json!(pod.spec)["resources"]["requests"],

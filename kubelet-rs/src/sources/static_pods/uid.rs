@@ -1,7 +1,8 @@
 //! A static pod's UID, which changes when its manifest does, unless the manifest names one.
 //!
-//! Upstream's is a hash of Go's own structures, which cannot be reproduced. So a pod that it started keeps its UID, and
-//! the manifest's digest is recorded beside it. Our own UIDs are the digest, with check digits that mark them as ours.
+//! Upstream's UID is a hash of Go structures, which cannot be reproduced here. So a pod that upstream started keeps its
+//! UID, and the manifest's digest is recorded in the pod's directory. A UID generated here is the digest followed by
+//! check digits, which tell it from one of upstream's.
 
 use std::path::Path;
 
@@ -11,48 +12,53 @@ use sha2::{Digest, Sha256};
 use crate::runtime::{Inventory, labels};
 use crate::spec::{PodExt, PodFolder};
 
-const DIGEST_DIGITS: usize = 24;
+const DIGEST_LENGTH: usize = 24;
 
-/// Of the manifest as written, before defaults: those may change with a release, and that must restart no pod.
+/// Hashes the manifest before defaulting. Defaults may change between releases, and that must not restart pods.
 pub(super) fn digest(written: &serde_json::Value, node_name: &str) -> String {
     let mut written = written.clone();
     written.sort_all_objects();
-    hex::encode(Sha256::digest(format!("{node_name}\n{written}")))[..DIGEST_DIGITS].to_owned()
+    hex::encode(Sha256::digest(format!("{node_name}\n{written}")))[..DIGEST_LENGTH].to_owned()
 }
 
+/// Chooses the pod's UID, and removes the static pods of the same name from `inventory`.
 pub(super) fn choose(
     pod: &Pod,
     digest: &str,
     inventory: &mut Inventory,
     root_dir: &Path,
 ) -> String {
-    let namesakes = inventory.extract_if(|_, resident| {
-        resident.is_static
-            && resident.name == pod.pod_name()
-            && resident.namespace == pod.pod_namespace()
+    let same_name = inventory.extract_if(|_, runtime_pod| {
+        runtime_pod.is_static
+            && runtime_pod.name == pod.pod_name()
+            && runtime_pod.namespace == pod.pod_namespace()
     });
-    let newest = namesakes
-        .max_by_key(|(_, resident)| (resident.has_ready_sandbox, resident.created_at))
+    let newest = same_name
+        .max_by_key(|(_, runtime_pod)| (runtime_pod.has_ready_sandbox, runtime_pod.created_at))
         .map(|(uid, _)| uid);
-    // A pod that runs under the digest's UID keeps that, although its manifest names another.
-    let running_as_own = newest.clone().filter(|uid| *uid == own(digest));
-    running_as_own
+    // A pod that already runs under the generated UID keeps it, even if its manifest sets another.
+    let running_generated = newest.clone().filter(|uid| *uid == generated_uid(digest));
+    running_generated
         .or(pod.metadata.uid.clone())
-        .or_else(|| newest.filter(|uid| !is_own(uid) && is_for(uid, digest, root_dir)))
-        .unwrap_or_else(|| own(digest))
+        .or_else(|| {
+            newest
+                .filter(|uid| !is_generated(uid) && matches_recorded_digest(uid, digest, root_dir))
+        })
+        .unwrap_or_else(|| generated_uid(digest))
 }
 
-fn own(digest: &str) -> String {
+fn generated_uid(digest: &str) -> String {
     format!("{digest}{:08x}", labels::fnv32(digest.as_bytes()))
 }
 
-fn is_own(uid: &str) -> bool {
-    uid.get(..DIGEST_DIGITS)
-        .is_some_and(|digest| own(digest) == uid)
+fn is_generated(uid: &str) -> bool {
+    uid.get(..DIGEST_LENGTH)
+        .is_some_and(|digest| generated_uid(digest) == uid)
 }
 
-/// A pod that has no record yet is taken to be the manifest's.
-fn is_for(uid: &str, digest: &str, root_dir: &Path) -> bool {
+/// Whether the pod with this UID was started from the manifest with this digest. If no digest is recorded yet, assumes
+/// that it was, and records this one.
+fn matches_recorded_digest(uid: &str, digest: &str, root_dir: &Path) -> bool {
     let record = PodFolder::new(root_dir, uid).manifest_digest_file();
     if let Some(recorded) = std::fs::read_to_string(&record)
         .ok()
@@ -79,37 +85,43 @@ mod tests {
         std::fs::create_dir_all(PodFolder::new(root.path(), "upstream").path()).unwrap();
         let [first, second] = [1, 2].map(|version| digest(&json!({"version": version}), "node"));
         let chosen = |running: &str, digest| {
-            let mut resident = Resident::default();
-            resident.is_static = true;
+            let mut runtime_pod = Resident::default();
+            runtime_pod.is_static = true;
             choose(
                 &Pod::default(),
                 digest,
-                &mut [(running.to_owned(), resident)].into(),
+                &mut [(running.to_owned(), runtime_pod)].into(),
                 root.path(),
             )
         };
         assert_eq!(chosen("upstream", &first), "upstream");
         assert_eq!(chosen("upstream", &first), "upstream");
-        assert_eq!(chosen("upstream", &second), own(&second));
-        assert_eq!(chosen(&own(&first), &second), own(&second));
+        assert_eq!(chosen("upstream", &second), generated_uid(&second));
+        assert_eq!(
+            chosen(&generated_uid(&first), &second),
+            generated_uid(&second)
+        );
     }
 
     #[test]
     fn the_digest_of_a_manifest_is_the_same_in_every_release() {
         assert_eq!(
-            own(&digest(&json!({"kind": "Pod", "apiVersion": "v1"}), "node")),
+            generated_uid(&digest(&json!({"kind": "Pod", "apiVersion": "v1"}), "node")),
             "ca77727691a4a5ecbc0d64e9ab8b6a89"
         );
     }
 
     #[test]
-    fn a_manifests_own_uid_is_used_but_restarts_no_pod() {
+    fn a_uid_in_the_manifest_is_used_unless_the_pod_already_runs() {
         let pod = serde_json::from_value(json!({"metadata": {"uid": "given"}})).unwrap();
         let digest = digest(&json!({}), "node");
-        let mut resident = Resident::default();
-        resident.is_static = true;
+        let mut runtime_pod = Resident::default();
+        runtime_pod.is_static = true;
         let chosen = |mut inventory| choose(&pod, &digest, &mut inventory, Path::new("/absent"));
         assert_eq!(chosen(Inventory::new()), "given");
-        assert_eq!(chosen([(own(&digest), resident)].into()), own(&digest));
+        assert_eq!(
+            chosen([(generated_uid(&digest), runtime_pod)].into()),
+            generated_uid(&digest)
+        );
     }
 }

@@ -8,17 +8,34 @@ use k8s_openapi::api::core::v1::{Container, HostPathVolumeSource, Pod, PodSpec, 
 
 use crate::quantity::{self, Quantity};
 use crate::runtime::translate::environment;
+use crate::spec::validation::{has_backsteps, is_descending_path, is_dns_label};
 use crate::spec::{PodExt, is_sidecar};
 
 const NO_API_OBJECTS: &str = "a static pod may not refer to API objects";
 const UNIQUE_LABEL: &str = "must be a DNS label, and unique in the pod";
 const PORT_RANGE: &str = "must be between 1 and 65535";
-const READINESS_PROBE: &str = "readinessProbe";
+
+#[derive(Clone, Copy, PartialEq)]
+enum ProbeType {
+    Liveness,
+    Readiness,
+    Startup,
+}
+
+impl ProbeType {
+    fn field_name(self) -> &'static str {
+        match self {
+            Self::Liveness => "livenessProbe",
+            Self::Readiness => "readinessProbe",
+            Self::Startup => "startupProbe",
+        }
+    }
+}
 
 pub(super) fn validate(pod: &Pod) -> Result<(), Problem> {
     let spec = pod.pod_spec();
     require(
-        is_label(pod.pod_namespace()),
+        is_dns_label(pod.pod_namespace()),
         "metadata.namespace",
         "must be a DNS label",
     )?;
@@ -55,18 +72,18 @@ pub(super) fn validate(pod: &Pod) -> Result<(), Problem> {
         "spec.imagePullSecrets",
         NO_API_OBJECTS,
     )?;
-    validate_names(spec)?;
-    validate_namespaces(spec)?;
+    validate_hostnames_and_dns(spec)?;
+    validate_host_namespaces(spec)?;
 
     let mut volumes = HashSet::new();
     for (index, volume) in spec.volumes.iter().flatten().enumerate() {
         let field = format!("spec.volumes[{index}]");
         require(
-            is_label(&volume.name) && volumes.insert(volume.name.as_str()),
+            is_dns_label(&volume.name) && volumes.insert(volume.name.as_str()),
             &format!("{field}.name"),
             UNIQUE_LABEL,
         )?;
-        require(!names_api_object(volume), &field, NO_API_OBJECTS)?;
+        require(!refers_to_api_object(volume), &field, NO_API_OBJECTS)?;
         if let Some(source) = &volume.host_path {
             validate_host_path(source, &format!("{field}.hostPath"))?;
         }
@@ -79,7 +96,7 @@ pub(super) fn validate(pod: &Pod) -> Result<(), Problem> {
         for (index, container) in containers.iter().enumerate() {
             let field = format!("spec.{list}[{index}]");
             require(
-                is_label(&container.name) && names.insert(&container.name),
+                is_dns_label(&container.name) && names.insert(&container.name),
                 &format!("{field}.name"),
                 UNIQUE_LABEL,
             )?;
@@ -100,14 +117,14 @@ pub(super) fn validate(pod: &Pod) -> Result<(), Problem> {
     validate_host_ports(pod)
 }
 
-/// These are written into the pod's `/etc/hosts` and `resolv.conf`.
-fn validate_names(spec: &PodSpec) -> Result<(), Problem> {
+/// Checks the names and addresses that are written into the pod's `/etc/hosts` and `resolv.conf`.
+fn validate_hostnames_and_dns(spec: &PodSpec) -> Result<(), Problem> {
     for (field, name) in [
         ("spec.hostname", &spec.hostname),
         ("spec.subdomain", &spec.subdomain),
     ] {
         require(
-            given(name).is_none_or(is_label),
+            non_empty(name).is_none_or(is_dns_label),
             field,
             "must be a DNS label",
         )?;
@@ -115,7 +132,7 @@ fn validate_names(spec: &PodSpec) -> Result<(), Problem> {
     for (index, alias) in spec.host_aliases.iter().flatten().enumerate() {
         let field = format!("spec.hostAliases[{index}]");
         require(
-            is_address(&alias.ip),
+            is_ip_address(&alias.ip),
             &format!("{field}.ip"),
             "must be an IP address",
         )?;
@@ -124,7 +141,7 @@ fn validate_names(spec: &PodSpec) -> Result<(), Problem> {
                 .hostnames
                 .iter()
                 .flatten()
-                .all(|name| is_subdomain(name)),
+                .all(|name| is_dns_name(name)),
             &format!("{field}.hostnames"),
             "must be DNS names in lower case",
         )?;
@@ -141,7 +158,7 @@ fn validate_names(spec: &PodSpec) -> Result<(), Problem> {
     )
 }
 
-fn validate_namespaces(spec: &PodSpec) -> Result<(), Problem> {
+fn validate_host_namespaces(spec: &PodSpec) -> Result<(), Problem> {
     let shares_with_host = [spec.host_network, spec.host_pid, spec.host_ipc].contains(&Some(true));
     require(
         spec.host_users != Some(false) || !shares_with_host,
@@ -157,7 +174,7 @@ fn validate_namespaces(spec: &PodSpec) -> Result<(), Problem> {
 
 fn validate_host_path(source: &HostPathVolumeSource, field: &str) -> Result<(), Problem> {
     require(
-        !source.path.is_empty() && !steps_back(&source.path),
+        !source.path.is_empty() && !has_backsteps(&source.path),
         &format!("{field}.path"),
         "is required, and must not contain '..'",
     )?;
@@ -205,10 +222,11 @@ fn validate_container(container: &Container, field: &str) -> Result<(), Problem>
         &field("securityContext"),
         "allowPrivilegeEscalation cannot be false in a privileged container",
     )?;
-    probes(container).try_for_each(|(name, probe)| validate_probe(probe, &field(name)))
+    probes(container)
+        .try_for_each(|(kind, probe)| validate_probe(probe, kind, &field(kind.field_name())))
 }
 
-fn validate_probe(probe: &Probe, field: &str) -> Result<(), Problem> {
+fn validate_probe(probe: &Probe, kind: ProbeType, field: &str) -> Result<(), Problem> {
     let handlers = [
         probe.exec.is_some(),
         probe.http_get.is_some(),
@@ -241,7 +259,7 @@ fn validate_probe(probe: &Probe, field: &str) -> Result<(), Problem> {
         )?;
     }
     require(
-        field.ends_with(READINESS_PROBE) || probe.success_threshold.unwrap_or_default() <= 1,
+        kind == ProbeType::Readiness || probe.success_threshold.unwrap_or_default() <= 1,
         &format!("{field}.successThreshold"),
         "must be 1",
     )
@@ -265,16 +283,15 @@ fn validate_mounts(
             &field("mountPath"),
             "is required, and must be unique in the container",
         )?;
-        let (plain, expression) = (given(&mount.sub_path), given(&mount.sub_path_expr));
+        let sub_path = non_empty(&mount.sub_path);
+        let sub_path_expr = non_empty(&mount.sub_path_expr);
         require(
-            plain.is_none() || expression.is_none(),
+            sub_path.is_none() || sub_path_expr.is_none(),
             &field("subPath"),
             "cannot be set with subPathExpr",
         )?;
         require(
-            plain
-                .or(expression)
-                .is_none_or(|path| !path.starts_with('/') && !steps_back(path)),
+            sub_path.or(sub_path_expr).is_none_or(is_descending_path),
             &field("subPath"),
             "must be a relative path, and must not contain '..'",
         )?;
@@ -312,7 +329,7 @@ fn validate_ports(container: &Container, field: &str) -> Result<(), Problem> {
 }
 
 fn validate_host_ports(pod: &Pod) -> Result<(), Problem> {
-    let mut taken = HashSet::new();
+    let mut used_ports = HashSet::new();
     for (position, container) in pod.pod_spec().containers.iter().enumerate() {
         for (index, port) in container.ports.iter().flatten().enumerate() {
             let Some(number) = port.host_port.filter(|number| *number != 0) else {
@@ -325,7 +342,7 @@ fn validate_host_ports(pod: &Pod) -> Result<(), Problem> {
                 "must match containerPort with hostNetwork",
             )?;
             require(
-                taken.insert((&port.protocol, given(&port.host_ip), number)),
+                used_ports.insert((&port.protocol, non_empty(&port.host_ip), number)),
                 &field,
                 "is used twice",
             )?;
@@ -339,12 +356,13 @@ fn validate_resources(container: &Container, field: &str) -> Result<(), Problem>
         return Ok(());
     };
     let field = format!("{field}.resources");
-    let parse = |name: &str, amount: &Quantity| {
+    let parse = |name: &str, amount: &Quantity| -> Result<i64, Problem> {
         let parsed = quantity::parse(&amount.0)
             .map_err(|error| invalid(&field, &format!("{name}: {error}")))?;
-        require(parsed >= 0, &field, &format!("{name} is negative")).map(|()| parsed)
+        require(parsed >= 0, &field, &format!("{name} is negative"))?;
+        Ok(parsed)
     };
-    // Each limit has a request, since it is that request's default.
+    // This covers every limit too, because a missing request defaults to its limit.
     for (name, request) in resources.requests.iter().flatten() {
         let request = parse(name, request)?;
         if let Some(limit) = resources
@@ -362,15 +380,15 @@ fn validate_resources(container: &Container, field: &str) -> Result<(), Problem>
     Ok(())
 }
 
-fn probes(container: &Container) -> impl Iterator<Item = (&'static str, &Probe)> {
+fn probes(container: &Container) -> impl Iterator<Item = (ProbeType, &Probe)> {
     let probes = [
-        ("livenessProbe", &container.liveness_probe),
-        (READINESS_PROBE, &container.readiness_probe),
-        ("startupProbe", &container.startup_probe),
+        (ProbeType::Liveness, &container.liveness_probe),
+        (ProbeType::Readiness, &container.readiness_probe),
+        (ProbeType::Startup, &container.startup_probe),
     ];
     probes
         .into_iter()
-        .filter_map(|(name, probe)| Some((name, probe.as_ref()?)))
+        .filter_map(|(kind, probe)| Some((kind, probe.as_ref()?)))
 }
 
 fn is_privileged(container: &Container) -> bool {
@@ -380,28 +398,25 @@ fn is_privileged(container: &Container) -> bool {
         .is_some_and(|context| context.privileged == Some(true))
 }
 
-fn steps_back(path: &str) -> bool {
-    path.split('/').any(|part| part == "..")
-}
-
-/// The API takes leading zeros here, which the standard library does not.
-fn is_address(text: &str) -> bool {
+/// Also accepts IPv4 octets with leading zeros, which the API allows and the standard library does not.
+fn is_ip_address(text: &str) -> bool {
     let is_octet =
         |part: &str| part.bytes().all(|byte| byte.is_ascii_digit()) && part.parse::<u8>().is_ok();
     text.parse::<IpAddr>().is_ok()
         || (text.split('.').count() == 4 && text.split('.').all(is_octet))
 }
 
-pub(super) fn is_subdomain(text: &str) -> bool {
-    text.split('.').all(is_label)
+/// Unlike `is_dns_subdomain`, this limits the length of each label, and not of the whole name.
+pub(super) fn is_dns_name(text: &str) -> bool {
+    text.split('.').all(is_dns_label)
 }
 
-/// To the API, an empty text is the same as none.
-fn given(text: &Option<String>) -> Option<&str> {
+/// The API treats an empty string as unset.
+fn non_empty(text: &Option<String>) -> Option<&str> {
     text.as_deref().filter(|text| !text.is_empty())
 }
 
-fn names_api_object(volume: &Volume) -> bool {
+fn refers_to_api_object(volume: &Volume) -> bool {
     let mut projections = volume
         .projected
         .iter()
@@ -414,21 +429,16 @@ fn names_api_object(volume: &Volume) -> bool {
         || projections.any(|source| source.downward_api.is_none())
 }
 
-fn is_label(text: &str) -> bool {
-    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    (1..=63).contains(&text.len()) && text.chars().all(is_allowed) && text.trim_matches('-') == text
-}
-
-fn one_of(text: &Option<String>, field: &str, known: &[&str]) -> Result<(), Problem> {
+fn one_of(text: &Option<String>, field: &str, allowed: &[&str]) -> Result<(), Problem> {
     require(
-        given(text).is_none_or(|text| known.contains(&text)),
+        non_empty(text).is_none_or(|text| allowed.contains(&text)),
         field,
-        &format!("must be one of {}", known.join(", ")),
+        &format!("must be one of {}", allowed.join(", ")),
     )
 }
 
-pub(super) fn require(holds: bool, field: &str, cause: &str) -> Result<(), Problem> {
-    if holds {
+pub(super) fn require(condition: bool, field: &str, cause: &str) -> Result<(), Problem> {
+    if condition {
         Ok(())
     } else {
         Err(invalid(field, cause))

@@ -1,0 +1,208 @@
+//! Scans `staticPodPath`, and remembers the last valid content of each manifest.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use component::document;
+use k8s_openapi::api::core::v1::Pod;
+
+use super::manifest::{self, Manifest};
+use super::uid;
+use crate::config::Config;
+use crate::runtime::Inventory;
+use crate::sources::{PodSet, annotate_source};
+use crate::spec::{CONFIG_HASH, FILE_SOURCE, PodExt};
+
+#[derive(Debug, thiserror::Error)]
+enum ScanError {
+    #[error("{}: {cause}", path.display())]
+    List { path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Read(#[from] document::Error),
+    #[error("{}: ignored, since {} defines {pod} too", path.display(), other_path.display())]
+    DuplicatePod {
+        path: PathBuf,
+        other_path: PathBuf,
+        pod: String,
+    },
+    #[error("{}: ignored the unknown fields {}", path.display(), fields.join(", "))]
+    UnknownFields { path: PathBuf, fields: Vec<String> },
+}
+
+pub(super) struct ManifestDirectory {
+    path: PathBuf,
+    config: Arc<Config>,
+    /// The pods that were running when the kubelet started, and have not been matched to a manifest yet.
+    inventory: Inventory,
+    files: BTreeMap<PathBuf, ManifestFile>,
+    list_error: LastError,
+}
+
+#[derive(Default)]
+struct ManifestFile {
+    /// Stays in use while the file is broken.
+    last_valid: Option<LoadedPod>,
+    last_error: LastError,
+}
+
+#[derive(Clone)]
+struct LoadedPod {
+    digest: String,
+    pod: Arc<Pod>,
+}
+
+/// The message of the last error, kept so that each scan does not log it again.
+#[derive(Default)]
+struct LastError(Option<String>);
+
+impl ManifestDirectory {
+    pub(super) fn new(path: PathBuf, config: Arc<Config>, inventory: Inventory) -> Self {
+        Self {
+            path,
+            config,
+            inventory,
+            files: BTreeMap::new(),
+            list_error: LastError::default(),
+        }
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Reads every manifest again. This blocks.
+    pub(super) fn scan(&mut self) -> PodSet {
+        let listed = list_manifests(&self.path).map_err(|cause| ScanError::List {
+            path: self.path.clone(),
+            cause,
+        });
+        self.list_error.log_if_changed(listed.as_ref().err());
+        if let Ok(paths) = &listed {
+            let mut previous = std::mem::take(&mut self.files);
+            for path in paths {
+                let mut file = previous.remove(path).unwrap_or_default();
+                let error = self.read(path, &mut file, &previous).err();
+                let span = file.pod().map_or_else(tracing::Span::none, |pod| {
+                    tracing::info_span!("pod", pod = pod.full_name(), uid = pod.pod_uid())
+                });
+                span.in_scope(|| file.last_error.log_if_changed(error.as_ref()));
+                self.files.insert(path.clone(), file);
+            }
+        }
+        let mut by_name = BTreeMap::new();
+        for pod in self.files.values().filter_map(ManifestFile::pod) {
+            by_name.entry(pod.full_name()).or_insert(pod);
+        }
+        // A file that has never been valid may be the manifest of a pod that was running when the kubelet started.
+        let has_broken_manifest = self
+            .files
+            .iter()
+            .any(|(path, file)| file.last_valid.is_none() && manifest::may_be_pod_manifest(path));
+        let unmatched = self
+            .inventory
+            .iter()
+            .filter(|(_, runtime_pod)| runtime_pod.is_static && has_broken_manifest);
+        PodSet {
+            pods: by_name
+                .into_values()
+                .map(|pod| (pod.pod_uid().to_owned(), pod.clone()))
+                .collect(),
+            unreadable: unmatched.map(|(uid, _)| uid.clone()).collect(),
+            vanished: Default::default(),
+            is_complete: listed.is_ok(),
+        }
+    }
+
+    /// Reads one manifest into `file`. `previous` has the files of the last scan that this scan has not reached.
+    fn read(
+        &mut self,
+        path: &Path,
+        file: &mut ManifestFile,
+        previous: &BTreeMap<PathBuf, ManifestFile>,
+    ) -> Result<(), ScanError> {
+        let Manifest {
+            pod,
+            digest,
+            unknown_fields,
+        } = manifest::read(path, &self.config.node_name)?;
+        let name = pod.full_name();
+        let duplicate = self
+            .files
+            .iter()
+            .find(|(_, other)| other.pod().is_some_and(|pod| pod.full_name() == name))
+            .map(|(path, _)| path.clone());
+        // Look in every file, because a renamed manifest still defines the same pod.
+        let files = [&*file]
+            .into_iter()
+            .chain(self.files.values())
+            .chain(previous.values());
+        let unchanged = files
+            .filter_map(|file| file.last_valid.as_ref())
+            .find(|loaded| loaded.digest == digest)
+            .cloned();
+        file.last_valid = Some(unchanged.unwrap_or_else(|| self.assign_uid(pod, digest)));
+        match duplicate {
+            Some(other_path) => Err(ScanError::DuplicatePod {
+                path: path.to_owned(),
+                other_path,
+                pod: name,
+            }),
+            None if unknown_fields.is_empty() => Ok(()),
+            None => Err(ScanError::UnknownFields {
+                path: path.to_owned(),
+                fields: unknown_fields,
+            }),
+        }
+    }
+
+    fn assign_uid(&mut self, mut pod: Pod, digest: String) -> LoadedPod {
+        let _span = tracing::info_span!("pod", pod = pod.full_name()).entered();
+        let uid = uid::choose(&pod, &digest, &mut self.inventory, &self.config.root_dir);
+        annotate_source(&mut pod, FILE_SOURCE, None);
+        let annotations = pod.metadata.annotations.get_or_insert_default();
+        annotations.insert(CONFIG_HASH.to_owned(), uid.clone());
+        pod.metadata.uid = Some(uid);
+        LoadedPod {
+            digest,
+            pod: Arc::new(pod),
+        }
+    }
+}
+
+impl ManifestFile {
+    fn pod(&self) -> Option<&Arc<Pod>> {
+        self.last_valid.as_ref().map(|loaded| &loaded.pod)
+    }
+}
+
+impl LastError {
+    fn log_if_changed(&mut self, error: Option<&ScanError>) {
+        let message = error.map(ScanError::to_string);
+        if message != self.0
+            && let Some(message) = &message
+        {
+            tracing::warn!("static pod manifest {message}");
+        }
+        self.0 = message;
+    }
+}
+
+/// Lists the manifest files. `path` may be a directory or a single file, or may not exist yet.
+pub(super) fn list_manifests(path: &Path) -> io::Result<Vec<PathBuf>> {
+    let entries = match std::fs::read_dir(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        Err(error) if error.kind() == ErrorKind::NotADirectory => return Ok(vec![path.to_owned()]),
+        entries => entries?.collect::<io::Result<Vec<_>>>()?,
+    };
+    let visible = entries
+        .iter()
+        .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut paths: Vec<_> = visible
+        .map(|entry| entry.path())
+        .filter(|path| path.is_file())
+        .collect();
+    paths.sort();
+    Ok(paths)
+}
