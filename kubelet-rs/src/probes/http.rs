@@ -1,6 +1,4 @@
-//! The HTTP request of a probe or a hook.
-
-use std::fmt;
+//! The HTTP request of an `httpGet` probe or lifecycle hook.
 
 use http::header::{
     ACCEPT, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HOST, LOCATION, REFERER, TRAILER,
@@ -8,88 +6,21 @@ use http::header::{
 };
 use http::{HeaderMap, HeaderName, HeaderValue};
 use k8s_openapi::api::core::v1::{HTTPGetAction, HTTPHeader};
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use url::Url;
 
-use super::Target;
-use super::exchange::{self, Reply};
+pub(crate) use super::http_client::Error;
+use super::http_client::{self, MAX_REDIRECTS, Reply};
+use super::target::{Address, AddressError, Target};
 
-const MOST_REDIRECTS: usize = 10;
-
+/// An `httpGet` action from which no request can be made.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Error {
-    #[error("dial tcp {0}: connect: {cause}", cause = .1.kind())]
-    Connect(Address, std::io::Error),
-    #[error("tls: {0}")]
-    Tls(std::io::Error),
-    #[error("{}", component::Causes(.0))]
-    Exchange(#[from] hyper::Error),
+pub(crate) enum InvalidAction {
     #[error(transparent)]
-    Request(#[from] http::Error),
-    #[error("context deadline exceeded (Client.Timeout exceeded while awaiting headers)")]
-    TimedOut,
-    #[error("stopped after {MOST_REDIRECTS} redirects")]
-    Redirects,
-}
-
-impl Error {
-    /// The server answered the TLS handshake in something else than TLS.
-    pub(crate) fn is_plain_text_answer(&self) -> bool {
-        let Self::Tls(error) = self else { return false };
-        let not_tls = rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType);
-        error.get_ref().and_then(|cause| cause.downcast_ref()) == Some(&not_tls)
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Address {
-    pub(super) host: String,
-    pub(super) port: u16,
-}
-
-impl Address {
-    /// The pod's own address unless a host is given, and a port by number or by name.
-    pub(super) fn new(
-        target: &Target,
-        host: Option<&str>,
-        port: &IntOrString,
-    ) -> Result<Self, String> {
-        let named = |name: &String| {
-            target
-                .container
-                .ports
-                .iter()
-                .flatten()
-                .find(|port| port.name.as_ref() == Some(name))
-        };
-        let number = match port {
-            IntOrString::Int(number) => Some(*number),
-            IntOrString::String(name) => named(name)
-                .map(|port| port.container_port)
-                .or(name.parse().ok()),
-        };
-        let number = number
-            .and_then(|number| u16::try_from(number).ok())
-            .filter(|number| *number > 0);
-        let host = host
-            .filter(|host| !host.is_empty())
-            .or(target.pod_ip.as_deref());
-        Ok(Self {
-            host: host.ok_or("the pod has no address")?.to_owned(),
-            port: number.ok_or_else(|| format!("port {} not found", serde_json::json!(port)))?,
-        })
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { host, port } = self;
-        if host.contains(':') {
-            write!(f, "[{host}]:{port}")
-        } else {
-            write!(f, "{host}:{port}")
-        }
-    }
+    Address(#[from] AddressError),
+    #[error("invalid header {name:?}")]
+    Header { name: String },
+    #[error("{url}: {cause}")]
+    Url { url: String, cause: url::ParseError },
 }
 
 pub(crate) struct Get {
@@ -102,7 +33,7 @@ impl Get {
         target: &Target,
         action: &HTTPGetAction,
         user_agent: &'static str,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, InvalidAction> {
         let HTTPGetAction {
             host,
             http_headers,
@@ -126,8 +57,10 @@ impl Get {
             let header = HeaderName::try_from(name)
                 .ok()
                 .zip(HeaderValue::from_bytes(value.as_bytes()).ok());
-            let (name, value) = header.ok_or_else(|| format!("invalid header {name:?}"))?;
-            // As Go's `Request.write`. A server would refuse two hosts, and wait for a body that has a length.
+            let (name, value) =
+                header.ok_or_else(|| InvalidAction::Header { name: name.clone() })?;
+            // As Go's `Request.write`: drop a second `Host` or `User-Agent`, and the headers that announce a body.
+            // A server would refuse two hosts, and would wait for the body.
             let is_repeated = [HOST, USER_AGENT].contains(&name) && headers.contains_key(&name);
             if !is_repeated && ![CONTENT_LENGTH, TRANSFER_ENCODING, TRAILER].contains(&name) {
                 headers.append(name, value);
@@ -136,7 +69,7 @@ impl Get {
         if headers.get(HOST).is_some_and(HeaderValue::is_empty) {
             headers.remove(HOST);
         }
-        // An empty value asks for the header to be left out.
+        // An empty value in the probe means that the header is omitted.
         for (name, default) in [
             (USER_AGENT, user_agent),
             (ACCEPT, "*/*"),
@@ -151,14 +84,15 @@ impl Get {
             }
         }
         Ok(Self {
-            url: Url::parse(&url).map_err(|error| format!("{url}: {error}"))?,
+            url: Url::parse(&url).map_err(|cause| InvalidAction::Url { url, cause })?,
             headers,
         })
     }
 
-    /// The same request without TLS, and so without credentials.
+    /// The same request over plain HTTP, without its `Authorization` header.
     pub(crate) fn in_plain_text(&self) -> Option<Self> {
-        let (mut url, mut headers) = (self.url.clone(), self.headers.clone());
+        let mut url = self.url.clone();
+        let mut headers = self.headers.clone();
         url.set_scheme("http")
             .and(url.set_port(self.url.port_or_known_default()))
             .ok()?;
@@ -166,15 +100,16 @@ impl Get {
         Some(Self { url, headers })
     }
 
-    /// Follows redirects, but only on the same host: a container must not steer the node's requests elsewhere.
+    /// Follows redirects, but only to the same host, so that a container cannot make the kubelet call another.
     pub(crate) async fn send(&self) -> Result<Reply, Error> {
-        let (mut url, mut headers) = (self.url.clone(), self.headers.clone());
-        for _ in 0..MOST_REDIRECTS {
-            let reply = exchange::get(&url, headers).await?;
-            match redirection(&url, &reply).filter(|next| next.host() == self.url.host()) {
+        let mut url = self.url.clone();
+        let mut headers = self.headers.clone();
+        for _ in 0..MAX_REDIRECTS {
+            let reply = http_client::get(&url, headers).await?;
+            match redirect_target(&url, &reply).filter(|next| next.host() == self.url.host()) {
                 Some(next) => {
                     headers = self.headers.clone();
-                    // As Go's client, which keeps a secure address from a plain one.
+                    // As Go's client, which does not send an HTTPS URL as the referer of an HTTP request.
                     if let Ok(referer) = HeaderValue::from_str(url.as_str())
                         && (url.scheme(), next.scheme()) != ("https", "http")
                     {
@@ -185,11 +120,11 @@ impl Get {
                 None => return Ok(reply),
             }
         }
-        Err(Error::Redirects)
+        Err(Error::TooManyRedirects)
     }
 }
 
-fn redirection(from: &Url, reply: &Reply) -> Option<Url> {
+fn redirect_target(from: &Url, reply: &Reply) -> Option<Url> {
     let is_redirect = matches!(reply.status().as_u16(), 301..=303 | 307 | 308);
     let location = reply.headers().get(LOCATION).filter(|_| is_redirect)?;
     from.join(&String::from_utf8_lossy(location.as_bytes()))
@@ -218,8 +153,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_path_that_is_a_url_counts_from_its_own_path_on() {
-        for (given, asked) in [
+    fn the_scheme_and_host_in_a_path_are_ignored() {
+        for (given, expected) in [
             ("http://localhost:8001/healthz?full", "/healthz?full"),
             ("https://localhost", ""),
             ("//host/healthz", "/healthz"),
@@ -227,7 +162,7 @@ mod tests {
             ("/check?url=http://other/", "/check?url=http://other/"),
             ("healthz", "healthz"),
         ] {
-            assert_eq!(without_origin(given), asked);
+            assert_eq!(without_origin(given), expected);
         }
     }
 }

@@ -8,10 +8,13 @@ use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::Resource;
 use prometheus::{HistogramVec, IntCounterVec, histogram_opts, opts};
 
-use super::Kind;
+use super::results::{Kind, ProbeResult};
 use crate::spec::PodExt;
 
-static RESULTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+/// The duration histogram has this many of the counter's labels, from the first on.
+const DURATION_LABEL_COUNT: usize = 4;
+
+static PROBE_TOTAL: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let labels = [
         "container",
         "namespace",
@@ -26,7 +29,7 @@ static RESULTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     ))
 });
 
-static DURATIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
+static PROBE_DURATION: LazyLock<HistogramVec> = LazyLock::new(|| {
     let options = histogram_opts!("prober_probe_duration_seconds", "Time of probes.");
     register(HistogramVec::new(
         options,
@@ -38,42 +41,49 @@ pub(super) fn record(
     pod: &ObjectReference,
     container: &str,
     kind: Kind,
-    passed: Option<bool>,
-    took: Duration,
+    result: ProbeResult,
+    duration: Duration,
 ) {
     let kind = format!("{kind:?}");
-    let labels = labels_of(pod, container, &kind, passed);
-    RESULTS.with_label_values(&labels).inc();
-    DURATIONS
-        .with_label_values(&labels[..4])
-        .observe(took.as_secs_f64());
+    let labels = label_values(pod, container, &kind, result);
+    PROBE_TOTAL.with_label_values(&labels).inc();
+    PROBE_DURATION
+        .with_label_values(&labels[..DURATION_LABEL_COUNT])
+        .observe(duration.as_secs_f64());
 }
 
-/// Only when the pod goes, so that the failures that restarted a container are still there to be scraped.
+/// Removes a pod's series. They outlive container restarts, so that the failures behind a restart can be scraped.
 pub(crate) fn forget(pod: &Pod) {
     let reference = pod.object_ref(&());
     for container in pod.declared_containers() {
         for kind in [Kind::Startup, Kind::Liveness, Kind::Readiness].map(|kind| format!("{kind:?}"))
         {
-            for passed in [Some(true), Some(false), None] {
-                let labels = labels_of(&reference, &container.name, &kind, passed);
-                RESULTS.remove_label_values(&labels).ok();
-                DURATIONS.remove_label_values(&labels[..4]).ok();
+            for result in [
+                ProbeResult::Success,
+                ProbeResult::Failure,
+                ProbeResult::Unknown,
+            ] {
+                let labels = label_values(&reference, &container.name, &kind, result);
+                PROBE_TOTAL.remove_label_values(&labels).ok();
+                PROBE_DURATION
+                    .remove_label_values(&labels[..DURATION_LABEL_COUNT])
+                    .ok();
             }
         }
     }
 }
 
-fn labels_of<'a>(
+fn label_values<'a>(
     pod: &'a ObjectReference,
     container: &'a str,
     kind: &'a str,
-    passed: Option<bool>,
+    result: ProbeResult,
 ) -> [&'a str; 6] {
-    let result = passed.map_or(
-        "unknown",
-        |passed| if passed { "successful" } else { "failed" },
-    );
+    let result = match result {
+        ProbeResult::Success => "successful",
+        ProbeResult::Failure => "failed",
+        ProbeResult::Unknown => "unknown",
+    };
     let [namespace, name, uid] =
         [&pod.namespace, &pod.name, &pod.uid].map(|part| part.as_deref().unwrap_or_default());
     [container, namespace, name, kind, uid, result]

@@ -1,18 +1,23 @@
-//! When a probe runs, and when its results amount to a verdict.
+//! When a probe runs, and when its results reach a threshold.
 
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Probe;
 use tokio::time::Instant;
 
-use super::Kind;
+use super::results::{Kind, ProbeResult};
 
-const FIRST_EARLY_PAUSE: Duration = Duration::from_millis(50);
-const EARLY_PAUSE_GROWTH: f64 = 1.7;
-/// They reach about 14 s past the first run.
-const MOST_EARLY_RUNS: i32 = 10;
-/// Every period is a multiple of it.
-const BEAT: Duration = Duration::from_millis(250);
+const FIRST_EARLY_ATTEMPT_DELAY: Duration = Duration::from_millis(50);
+const EARLY_ATTEMPT_BACKOFF_FACTOR: f64 = 1.7;
+/// Early attempts end about 14 s after the first attempt.
+const MAX_EARLY_ATTEMPTS: i32 = 10;
+/// Passing probes are aligned to this interval. Every probe period is a multiple of it.
+const ALIGNMENT_INTERVAL: Duration = Duration::from_millis(250);
+
+const DEFAULT_PERIOD_SECONDS: u32 = 10;
+const DEFAULT_TIMEOUT_SECONDS: u32 = 1;
+const DEFAULT_SUCCESS_THRESHOLD: u32 = 1;
+const DEFAULT_FAILURE_THRESHOLD: u32 = 3;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Timing {
@@ -25,31 +30,32 @@ pub(super) struct Timing {
 
 impl Timing {
     pub(super) fn of(probe: &Probe) -> Self {
-        let or = |given: Option<i32>, default| {
+        let or_default = |given: Option<i32>, default| {
             given
                 .filter(|number| *number > 0)
                 .map_or(default, i32::unsigned_abs)
         };
-        let seconds = |given, default| Duration::from_secs(or(given, default).into());
+        let seconds = |given, default| Duration::from_secs(or_default(given, default).into());
         Self {
             initial_delay: seconds(probe.initial_delay_seconds, 0),
-            period: seconds(probe.period_seconds, 10),
-            timeout: seconds(probe.timeout_seconds, 1),
-            success_threshold: or(probe.success_threshold, 1),
-            failure_threshold: or(probe.failure_threshold, 3),
+            period: seconds(probe.period_seconds, DEFAULT_PERIOD_SECONDS),
+            timeout: seconds(probe.timeout_seconds, DEFAULT_TIMEOUT_SECONDS),
+            success_threshold: or_default(probe.success_threshold, DEFAULT_SUCCESS_THRESHOLD),
+            failure_threshold: or_default(probe.failure_threshold, DEFAULT_FAILURE_THRESHOLD),
         }
     }
 }
 
-/// Regular runs come once a period. Until the probe first passes, early ones fill the gaps, ever less often;
-/// their failures do not count.
+/// Regular attempts run once per period. Until the probe first succeeds, early attempts run between them with a growing
+/// delay, so that a container is seen to be up sooner. An early attempt that fails does not count.
 pub(super) struct Schedule {
     timing: Timing,
-    regular: Instant,
-    first_beat: Instant,
-    early: Option<Instant>,
-    /// How many early runs there have been. None once no more are to come.
-    early_runs: Option<i32>,
+    next_regular: Instant,
+    /// Where the alignment intervals start. It is the same for all probes.
+    alignment_origin: Instant,
+    next_early: Option<Instant>,
+    /// The number of early attempts so far, or `None` once there will be no more.
+    early_attempts: Option<i32>,
     successes: u32,
     failures: u32,
 }
@@ -58,75 +64,81 @@ impl Schedule {
     pub(super) fn new(
         kind: Kind,
         timing: Timing,
-        first: Instant,
-        first_beat: Instant,
+        first_attempt: Instant,
+        alignment_origin: Instant,
         was_ready: bool,
     ) -> Self {
-        // Upstream's first run comes up to a period after ours, so a failure of ours must neither warn nor count.
+        // Upstream's first attempt comes up to a period later than ours. Ours counts as early for the probes that can
+        // kill a container, so that none is killed sooner than under upstream.
         let begins_early = kind != Kind::Readiness;
         Self {
             timing,
-            regular: if begins_early {
-                first + timing.period
+            next_regular: if begins_early {
+                first_attempt + timing.period
             } else {
-                first
+                first_attempt
             },
-            first_beat,
-            early: begins_early.then_some(first),
-            early_runs: (kind != Kind::Liveness && !was_ready).then_some(0),
+            alignment_origin,
+            next_early: begins_early.then_some(first_attempt),
+            early_attempts: (kind != Kind::Liveness && !was_ready).then_some(0),
             successes: 0,
             failures: 0,
         }
     }
 
     pub(super) fn due(&self) -> Instant {
-        self.early.unwrap_or(self.regular)
+        self.next_early.unwrap_or(self.next_regular)
     }
 
     pub(super) fn is_early(&self) -> bool {
-        self.early.is_some()
+        self.next_early.is_some()
     }
 
     pub(super) fn timeout(&self) -> Duration {
         self.timing.timeout
     }
 
-    /// Takes the result of the run that was due; None if it could not be made.
-    pub(super) fn record(&mut self, passed: Option<bool>, now: Instant) -> Option<bool> {
-        let was_early = self.early.take().is_some();
+    /// Records the result of the attempt that was due. Returns `Some(true)` at `successThreshold`, and `Some(false)` at
+    /// `failureThreshold`.
+    pub(super) fn record(&mut self, result: ProbeResult, now: Instant) -> Option<bool> {
+        let was_early = self.next_early.take().is_some();
         if !was_early {
-            self.regular = (self.regular + self.timing.period).max(now);
+            self.next_regular = (self.next_regular + self.timing.period).max(now);
         }
-        if passed == Some(true) {
-            self.early_runs = None;
+        if result == ProbeResult::Success {
+            self.early_attempts = None;
             if was_early {
-                self.regular = now + self.timing.period;
+                self.next_regular = now + self.timing.period;
             }
-            self.regular = on_the_beat(self.regular, self.first_beat);
+            self.next_regular = align(self.next_regular, self.alignment_origin);
             self.successes = self.successes.saturating_add(1);
             self.failures = 0;
             return (self.successes >= self.timing.success_threshold).then_some(true);
         }
-        if let Some(runs) = &mut self.early_runs {
-            *runs += i32::from(was_early);
-            let next = now + FIRST_EARLY_PAUSE.mul_f64(EARLY_PAUSE_GROWTH.powi(*runs));
-            self.early = Some(next).filter(|next| *next < self.regular && *runs < MOST_EARLY_RUNS);
+        if let Some(attempts) = &mut self.early_attempts {
+            *attempts += i32::from(was_early);
+            let next = now
+                + FIRST_EARLY_ATTEMPT_DELAY.mul_f64(EARLY_ATTEMPT_BACKOFF_FACTOR.powi(*attempts));
+            self.next_early = Some(next)
+                .filter(|next| *next < self.next_regular && *attempts < MAX_EARLY_ATTEMPTS);
         }
-        if was_early || passed.is_none() {
+        if was_early || result == ProbeResult::Unknown {
             return None;
         }
-        (self.successes, self.failures) = (0, self.failures.saturating_add(1));
+        self.successes = 0;
+        self.failures = self.failures.saturating_add(1);
         (self.failures >= self.timing.failure_threshold).then_some(false)
     }
 }
 
-/// Waking up costs more than a probe, so those that are passing fall due together.
-fn on_the_beat(due: Instant, first_beat: Instant) -> Instant {
-    first_beat
+/// Rounds `due` up to the alignment interval. Waking the process costs more than a probe does, so passing probes share
+/// their wake-ups.
+fn align(due: Instant, alignment_origin: Instant) -> Instant {
+    alignment_origin
         + Duration::from_nanos_u128(
-            (due - first_beat)
+            (due - alignment_origin)
                 .as_nanos()
-                .next_multiple_of(BEAT.as_nanos()),
+                .next_multiple_of(ALIGNMENT_INTERVAL.as_nanos()),
         )
 }
 
@@ -136,34 +148,43 @@ mod tests {
 
     use super::*;
 
-    /// The first verdict and its time, for a container that is healthy between two moments.
-    fn first_verdict(
+    /// The age and the number of attempts at which the `wanted` threshold is first reached. The container is healthy
+    /// while its age in seconds is within `healthy`.
+    fn first_threshold(
         kind: Kind,
         probe: &Probe,
         healthy: std::ops::Range<f64>,
         wanted: bool,
     ) -> (f64, u32) {
-        let (start, timing) = (Instant::now(), Timing::of(probe));
+        let start = Instant::now();
+        let timing = Timing::of(probe);
         let mut schedule = Schedule::new(kind, timing, start + timing.initial_delay, start, false);
-        for runs in 1..10_000 {
-            let (now, age) = (schedule.due(), (schedule.due() - start).as_secs_f64());
-            if schedule.record(Some(healthy.contains(&age)), now) == Some(wanted) {
-                return (age, runs);
+        for attempts in 1..10_000 {
+            let now = schedule.due();
+            let age = (now - start).as_secs_f64();
+            let result = if healthy.contains(&age) {
+                ProbeResult::Success
+            } else {
+                ProbeResult::Failure
+            };
+            if schedule.record(result, now) == Some(wanted) {
+                return (age, attempts);
             }
         }
-        panic!("no verdict");
+        panic!("no threshold was reached");
     }
 
     #[test]
     fn readiness_is_noticed_long_before_the_next_period() {
-        let (age, runs) = first_verdict(Kind::Readiness, &Probe::default(), 0.2..f64::MAX, true);
-        assert!(age < 0.35 && runs < 8, "{age} s, {runs} runs");
+        let (age, attempts) =
+            first_threshold(Kind::Readiness, &Probe::default(), 0.2..f64::MAX, true);
+        assert!(age < 0.35 && attempts < 8, "{age} s, {attempts} attempts");
     }
 
     #[test]
     fn a_probe_that_has_passed_fails_after_exactly_its_threshold() {
         assert_eq!(
-            first_verdict(Kind::Liveness, &Probe::default(), 0.0..5.0, false),
+            first_threshold(Kind::Liveness, &Probe::default(), 0.0..5.0, false),
             (30.0, 4)
         );
     }
@@ -175,19 +196,23 @@ mod tests {
             ..Default::default()
         };
         assert_eq!(
-            first_verdict(Kind::Readiness, &probe, 0.0..f64::MAX, true),
+            first_threshold(Kind::Readiness, &probe, 0.0..f64::MAX, true),
             (20.0, 3)
         );
     }
 
     #[test]
-    fn passing_probes_keep_their_period_and_fall_due_together() {
-        let (start, timing) = (Instant::now(), Timing::of(&Probe::default()));
-        for first in [10, 240].map(|millis| start + Duration::from_millis(millis)) {
-            let mut schedule = Schedule::new(Kind::Liveness, timing, first, start, false);
+    fn passing_probes_keep_their_period_and_are_aligned() {
+        let start = Instant::now();
+        let timing = Timing::of(&Probe::default());
+        for first_attempt in [10, 240].map(|millis| start + Duration::from_millis(millis)) {
+            let mut schedule = Schedule::new(Kind::Liveness, timing, first_attempt, start, false);
             for periods in 1..4 {
-                schedule.record(Some(true), schedule.due());
-                assert_eq!(schedule.due(), start + timing.period * periods + BEAT);
+                schedule.record(ProbeResult::Success, schedule.due());
+                assert_eq!(
+                    schedule.due(),
+                    start + timing.period * periods + ALIGNMENT_INTERVAL
+                );
             }
         }
     }
@@ -196,7 +221,7 @@ mod tests {
         #[test]
         fn a_probe_that_never_passes_kills_no_sooner_than_upstream(delay in 0..60, period in 1..30, threshold in 1..10, is_startup: bool) {
             let probe = Probe { initial_delay_seconds: Some(delay), period_seconds: Some(period), failure_threshold: Some(threshold), ..Default::default() };
-            let (age, _) = first_verdict(if is_startup { Kind::Startup } else { Kind::Liveness }, &probe, 0.0..0.0, false);
+            let (age, _) = first_threshold(if is_startup { Kind::Startup } else { Kind::Liveness }, &probe, 0.0..0.0, false);
             prop_assert_eq!(age, f64::from(delay + threshold * period));
         }
     }

@@ -1,7 +1,7 @@
 //! The four suites of TLS 1.2 with AES-CBC and SHA-1 that Go offers (RFC 5246, 6.2.3.2).
 //!
-//! rustls leaves them out because their padding can be attacked through timing, as it can here. That attacker sits
-//! between the two ends, and could as well answer in place of a server whose certificate nobody checks.
+//! rustls omits them because of timing attacks on their padding, which apply here too. That adds no risk: such an
+//! attacker must be on the path, and could simply impersonate the server, since probes do not verify certificates.
 
 use aes::cipher::block_padding::NoPadding;
 use aes::cipher::{BlockModeDecrypt, BlockModeEncrypt, KeyIvInit};
@@ -50,23 +50,23 @@ pub(super) static SUITES: [Tls12CipherSuite; 4] = [
     ),
 ];
 
-/// The handshake is that of any suite with ECDHE and SHA-256.
+/// Copies the handshake parameters of a built-in suite with ECDHE and SHA-256, and replaces the cipher.
 const fn suite(
     name: CipherSuite,
     sign: &'static [SignatureScheme],
     cipher: &'static Cbc,
 ) -> Tls12CipherSuite {
-    let SupportedCipherSuite::Tls12(model) = TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256 else {
-        panic!("the model is a suite of TLS 1.2")
+    let SupportedCipherSuite::Tls12(template) = TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256 else {
+        panic!("the template is a suite of TLS 1.2")
     };
     Tls12CipherSuite {
         common: CipherSuiteCommon {
             suite: name,
-            ..model.common
+            ..template.common
         },
         sign,
         aead_alg: cipher,
-        ..*model
+        ..*template
     }
 }
 
@@ -74,7 +74,8 @@ struct Cbc {
     key_bytes: usize,
 }
 
-/// These suites derive two MAC keys and then two AES keys. rustls hands those out as its keys and its IVs.
+/// These suites derive two MAC keys and then two AES keys. rustls passes the MAC keys as its "keys", and the AES keys
+/// as its "IVs".
 impl Tls12AeadAlgorithm for Cbc {
     fn key_block_shape(&self) -> KeyBlockShape {
         KeyBlockShape {
@@ -85,11 +86,11 @@ impl Tls12AeadAlgorithm for Cbc {
     }
 
     fn encrypter(&self, mac_key: AeadKey, aes_key: &[u8], _: &[u8]) -> Box<dyn MessageEncrypter> {
-        Box::new(Keys::new(&mac_key, aes_key))
+        Box::new(RecordKeys::new(&mac_key, aes_key))
     }
 
     fn decrypter(&self, mac_key: AeadKey, aes_key: &[u8]) -> Box<dyn MessageDecrypter> {
-        Box::new(Keys::new(&mac_key, aes_key))
+        Box::new(RecordKeys::new(&mac_key, aes_key))
     }
 
     fn extract_keys(
@@ -102,12 +103,12 @@ impl Tls12AeadAlgorithm for Cbc {
     }
 }
 
-struct Keys {
+struct RecordKeys {
     mac: hmac::Key,
     aes: Vec<u8>,
 }
 
-impl Keys {
+impl RecordKeys {
     fn new(mac_key: &AeadKey, aes_key: &[u8]) -> Self {
         Self {
             mac: hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, mac_key.as_ref()),
@@ -116,7 +117,7 @@ impl Keys {
     }
 
     fn encrypt_blocks(&self, iv: &[u8], blocks: &mut [u8]) -> Option<()> {
-        fn with<Mode: KeyIvInit + BlockModeEncrypt>(
+        fn with_mode<Mode: KeyIvInit + BlockModeEncrypt>(
             key: &[u8],
             iv: &[u8],
             blocks: &mut [u8],
@@ -125,18 +126,18 @@ impl Keys {
             Mode::new_from_slices(key, iv)
                 .ok()?
                 .encrypt_padded::<NoPadding>(blocks, length)
-                .ok()
-                .map(drop)
+                .ok()?;
+            Some(())
         }
         if self.aes.len() == AES_128.key_bytes {
-            with::<cbc::Encryptor<Aes128>>(&self.aes, iv, blocks)
+            with_mode::<cbc::Encryptor<Aes128>>(&self.aes, iv, blocks)
         } else {
-            with::<cbc::Encryptor<Aes256>>(&self.aes, iv, blocks)
+            with_mode::<cbc::Encryptor<Aes256>>(&self.aes, iv, blocks)
         }
     }
 
     fn decrypt_blocks(&self, iv: &[u8], blocks: &mut [u8]) -> Option<()> {
-        fn with<Mode: KeyIvInit + BlockModeDecrypt>(
+        fn with_mode<Mode: KeyIvInit + BlockModeDecrypt>(
             key: &[u8],
             iv: &[u8],
             blocks: &mut [u8],
@@ -144,30 +145,30 @@ impl Keys {
             Mode::new_from_slices(key, iv)
                 .ok()?
                 .decrypt_padded::<NoPadding>(blocks)
-                .ok()
-                .map(drop)
+                .ok()?;
+            Some(())
         }
         if self.aes.len() == AES_128.key_bytes {
-            with::<cbc::Decryptor<Aes128>>(&self.aes, iv, blocks)
+            with_mode::<cbc::Decryptor<Aes128>>(&self.aes, iv, blocks)
         } else {
-            with::<cbc::Decryptor<Aes256>>(&self.aes, iv, blocks)
+            with_mode::<cbc::Decryptor<Aes256>>(&self.aes, iv, blocks)
         }
     }
 
-    /// Decrypts a record in place, and returns the length of the text that then follows its IV.
+    /// Decrypts a record in place, and returns the length of the plaintext, which follows the IV.
     fn open(&self, record: &mut InboundOpaqueMessage<'_>, sequence: u64) -> Option<usize> {
         let (iv, blocks) = record.payload.split_at_mut_checked(BLOCK_BYTES)?;
         self.decrypt_blocks(iv, blocks)?;
         let padding = usize::from(*blocks.last()?) + 1;
         let length = blocks.len().checked_sub(MAC_BYTES + padding)?;
-        let (text, mac) = blocks[..length + MAC_BYTES].split_at(length);
+        let (plaintext, mac) = blocks[..length + MAC_BYTES].split_at(length);
         let header = make_tls12_aad(sequence, record.typ, record.version, length);
-        hmac::verify(&self.mac, &[&header, text].concat(), mac).ok()?;
+        hmac::verify(&self.mac, &[&header, plaintext].concat(), mac).ok()?;
         Some(length)
     }
 }
 
-impl MessageEncrypter for Keys {
+impl MessageEncrypter for RecordKeys {
     fn encrypt(
         &mut self,
         message: OutboundPlainMessage<'_>,
@@ -194,12 +195,12 @@ impl MessageEncrypter for Keys {
         ))
     }
 
-    fn encrypted_payload_len(&self, text_bytes: usize) -> usize {
-        BLOCK_BYTES + (text_bytes + MAC_BYTES + 1).next_multiple_of(BLOCK_BYTES)
+    fn encrypted_payload_len(&self, plaintext_bytes: usize) -> usize {
+        BLOCK_BYTES + (plaintext_bytes + MAC_BYTES + 1).next_multiple_of(BLOCK_BYTES)
     }
 }
 
-impl MessageDecrypter for Keys {
+impl MessageDecrypter for RecordKeys {
     fn decrypt<'a>(
         &mut self,
         mut record: InboundOpaqueMessage<'a>,

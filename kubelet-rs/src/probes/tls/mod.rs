@@ -1,7 +1,7 @@
 //! TLS for probes and hooks, which by the API's definition accept any certificate.
 //!
-//! A healthy container is killed if the handshake fails, so this offers all that Go's client does. Nothing here
-//! authenticates the server, and none of it is for any other connection.
+//! A failed handshake can get a healthy container killed, so this offers every algorithm that Go's client does. It does
+//! not authenticate the server, and must not be used for any other connection.
 
 mod cbc;
 mod p521;
@@ -32,27 +32,27 @@ const ECDSA_SCHEMES: &[SignatureScheme] = &[
 ];
 
 #[derive(Debug)]
-struct AnyCertificate;
+struct AcceptAnyCertificate;
 
 pub(super) fn client_config() -> Result<ClientConfig, Error> {
     let mut crypto = crate::identity::crypto();
     crypto
         .cipher_suites
         .extend(cbc::SUITES.iter().map(SupportedCipherSuite::Tls12));
-    // A server of TLS 1.2 shows a certificate only if its curve is among these.
+    // A TLS 1.2 server presents an ECDSA certificate only if the client offers the certificate's curve.
     crypto.kx_groups.push(&p521::P521);
     let builder = ClientConfig::builder_with_provider(Arc::new(crypto))
         .with_safe_default_protocol_versions()?;
     let mut config = builder
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(AnyCertificate))
+        .with_custom_certificate_verifier(Arc::new(AcceptAnyCertificate))
         .with_no_client_auth();
     config.resumption = rustls::client::Resumption::disabled();
     config.alpn_protocols = vec![HTTP2.to_vec(), b"http/1.1".to_vec()];
     Ok(config)
 }
 
-impl ServerCertVerifier for AnyCertificate {
+impl ServerCertVerifier for AcceptAnyCertificate {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,

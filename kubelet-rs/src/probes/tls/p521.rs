@@ -1,4 +1,4 @@
-//! Key exchange on the curve P-521, which rustls does not bring.
+//! Key exchange on the curve P-521, which rustls does not provide.
 
 use p521::PublicKey;
 use p521::ecdh::EphemeralSecret;
@@ -9,7 +9,7 @@ use rustls::{Error, NamedGroup, PeerMisbehaved};
 #[derive(Debug)]
 pub(super) struct P521;
 
-struct Exchange {
+struct KeyExchange {
     secret: EphemeralSecret,
     public_key: Box<[u8]>,
 }
@@ -18,7 +18,7 @@ impl SupportedKxGroup for P521 {
     fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, Error> {
         let secret = EphemeralSecret::try_generate().map_err(|_| Error::FailedToGetRandomBytes)?;
         let public_key = secret.public_key().to_sec1_bytes();
-        Ok(Box::new(Exchange { secret, public_key }))
+        Ok(Box::new(KeyExchange { secret, public_key }))
     }
 
     fn name(&self) -> NamedGroup {
@@ -26,11 +26,11 @@ impl SupportedKxGroup for P521 {
     }
 }
 
-impl ActiveKeyExchange for Exchange {
-    fn complete(self: Box<Self>, servers_key: &[u8]) -> Result<SharedSecret, Error> {
-        let servers_key =
-            PublicKey::from_sec1_bytes(servers_key).map_err(|_| PeerMisbehaved::InvalidKeyShare)?;
-        let shared = self.secret.diffie_hellman(&servers_key);
+impl ActiveKeyExchange for KeyExchange {
+    fn complete(self: Box<Self>, server_key: &[u8]) -> Result<SharedSecret, Error> {
+        let server_key =
+            PublicKey::from_sec1_bytes(server_key).map_err(|_| PeerMisbehaved::InvalidKeyShare)?;
+        let shared = self.secret.diffie_hellman(&server_key);
         Ok(shared.raw_secret_bytes().as_slice().into())
     }
 

@@ -1,36 +1,59 @@
-//! One run of a probe, by any of its four means.
+//! Runs a probe once, with its `exec`, `httpGet`, `tcpSocket` or `grpc` handler.
 
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ExecAction, GRPCAction, HTTPGetAction, Probe, TCPSocketAction};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 use tonic::Code;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
-use super::Target;
-use super::http::{self, Address, Get};
+use super::http::{self, Get, InvalidAction};
+use super::results::ProbeResult;
+use super::target::{Address, AddressError, Target};
 use crate::spec::expand::expand;
 
 const USER_AGENT: &str = "kube-probe/1.34";
-const LONGEST_OUTPUT: usize = 10 << 10;
+const MAX_OUTPUT_BYTES: usize = 10 << 10;
 
+/// The result of one attempt, with the output for its event.
 pub(super) enum Outcome {
-    Passed,
-    /// Passed, with something to tell.
+    Success,
+    /// A success that also causes a `ProbeWarning` event.
     Warning(String),
-    Failed(String),
-    /// The probe could not be made, which says nothing about the container.
-    Unknown(String),
+    Failure(String),
+    Unknown(ProbeError),
+}
+
+/// Why a probe could not be run. This says nothing about the container's health.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ProbeError {
+    #[error("missing probe handler")]
+    MissingHandler,
+    #[error(transparent)]
+    Exec(crate::runtime::Error),
+    #[error(transparent)]
+    Address(#[from] AddressError),
+    #[error(transparent)]
+    HttpAction(#[from] InvalidAction),
+    #[error(transparent)]
+    ReadBody(http::Error),
+    #[error(
+        "context deadline exceeded (Client.Timeout or context cancellation while reading body)"
+    )]
+    ReadBodyTimeout,
+    #[error(transparent)]
+    GrpcEndpoint(tonic::transport::Error),
 }
 
 impl Outcome {
-    pub(super) fn passed(&self) -> Option<bool> {
+    pub(super) fn result(&self) -> ProbeResult {
         match self {
-            Self::Passed | Self::Warning(_) => Some(true),
-            Self::Failed(_) => Some(false),
-            Self::Unknown(_) => None,
+            Self::Success | Self::Warning(_) => ProbeResult::Success,
+            Self::Failure(_) => ProbeResult::Failure,
+            Self::Unknown(_) => ProbeResult::Unknown,
         }
     }
 }
@@ -41,7 +64,7 @@ pub(super) async fn run(target: &Target, probe: &Probe, timeout: Duration) -> Ou
         http_get,
         tcp_socket,
         grpc,
-        // The schedule's.
+        // `Schedule` and `Prober` handle these.
         failure_threshold: _,
         initial_delay_seconds: _,
         period_seconds: _,
@@ -50,21 +73,21 @@ pub(super) async fn run(target: &Target, probe: &Probe, timeout: Duration) -> Ou
         timeout_seconds: _,
     } = probe;
     let outcome = match (exec, http_get, tcp_socket, grpc) {
-        (Some(action), ..) => by_exec(target, action, timeout).await,
-        (_, Some(action), ..) => by_http(target, action, timeout).await,
-        (_, _, Some(action), _) => by_tcp(target, action, timeout).await,
-        (.., Some(action)) => Box::pin(by_grpc(target, action, timeout)).await,
-        _ => Err("missing probe handler".to_owned()),
+        (Some(action), ..) => run_exec(target, action, timeout).await,
+        (_, Some(action), ..) => run_http_get(target, action, timeout).await,
+        (_, _, Some(action), _) => run_tcp_socket(target, action, timeout).await,
+        (.., Some(action)) => Box::pin(run_grpc(target, action, timeout)).await,
+        _ => Err(ProbeError::MissingHandler),
     };
     outcome.unwrap_or_else(Outcome::Unknown)
 }
 
-async fn by_exec(
+async fn run_exec(
     target: &Target,
     ExecAction { command }: &ExecAction,
     timeout: Duration,
-) -> Result<Outcome, String> {
-    // As upstream, only variables with a literal value are known here.
+) -> Result<Outcome, ProbeError> {
+    // As upstream's `ExpandContainerCommandOnlyStatic`: only variables with a literal value are expanded.
     let literal = |name: &str| {
         let variable = target
             .container
@@ -84,31 +107,31 @@ async fn by_exec(
         .exec_sync(&target.container_id, command.clone(), Some(timeout))
         .await
     {
-        Ok(reply) if reply.exit_code == 0 => Ok(Outcome::Passed),
+        Ok(reply) if reply.exit_code == 0 => Ok(Outcome::Success),
         Ok(reply) => {
             let output: Vec<u8> = reply
                 .stdout
                 .into_iter()
                 .chain(reply.stderr)
-                .take(LONGEST_OUTPUT)
+                .take(MAX_OUTPUT_BYTES)
                 .collect();
-            Ok(Outcome::Failed(
+            Ok(Outcome::Failure(
                 String::from_utf8_lossy(&output).into_owned(),
             ))
         }
-        Err(error) if error.code == Code::DeadlineExceeded => Ok(Outcome::Failed(format!(
+        Err(error) if error.code == Code::DeadlineExceeded => Ok(Outcome::Failure(format!(
             "command timed out: {:?} timed out after {timeout:?}",
             command.join(" ")
         ))),
-        Err(error) => Err(error.to_string()),
+        Err(error) => Err(ProbeError::Exec(error)),
     }
 }
 
-async fn by_http(
+async fn run_http_get(
     target: &Target,
     action: &HTTPGetAction,
     timeout: Duration,
-) -> Result<Outcome, String> {
+) -> Result<Outcome, ProbeError> {
     let get = Get::new(target, action, USER_AGENT)?;
     let deadline = Instant::now() + timeout;
     let reply = match timeout_at(deadline, get.send())
@@ -116,67 +139,57 @@ async fn by_http(
         .unwrap_or(Err(http::Error::TimedOut))
     {
         Ok(reply) => reply,
-        Err(error) => return Ok(Outcome::Failed(format!("Get \"{}\": {error}", get.url))),
+        Err(error) => return Ok(Outcome::Failure(format!("Get \"{}\": {error}", get.url))),
     };
     let status = reply.status();
     // As upstream's `DoHTTPProbe`: a body that cannot be read says nothing about the container.
-    let body = match timeout_at(deadline, reply.body()).await {
-        Ok(body) => body.map_err(|error| error.to_string())?,
-        Err(_) => return Err(
-            "context deadline exceeded (Client.Timeout or context cancellation while reading body)"
-                .to_owned(),
-        ),
-    };
+    let body = timeout_at(deadline, reply.body())
+        .await
+        .map_err(|_| ProbeError::ReadBodyTimeout)?
+        .map_err(ProbeError::ReadBody)?;
     Ok(if status.is_success() {
-        Outcome::Passed
+        Outcome::Success
     } else if status.is_redirection() {
         Outcome::Warning(format!("Probe terminated redirects, Response body: {body}"))
     } else {
-        // The body could hold anything, and an event is widely readable.
-        Outcome::Failed(format!(
+        // The body is left out, because it may hold secrets and many users can read events.
+        Outcome::Failure(format!(
             "HTTP probe failed with statuscode: {}",
             status.as_u16()
         ))
     })
 }
 
-async fn by_tcp(
+async fn run_tcp_socket(
     target: &Target,
     TCPSocketAction { host, port }: &TCPSocketAction,
     timeout: Duration,
-) -> Result<Outcome, String> {
+) -> Result<Outcome, ProbeError> {
     let address = Address::new(target, host.as_deref(), port)?;
-    Ok(
-        match tokio::time::timeout(
-            timeout,
-            TcpStream::connect((address.host.as_str(), address.port)),
-        )
-        .await
-        {
-            Ok(Ok(_)) => Outcome::Passed,
-            Ok(Err(error)) => Outcome::Failed(http::Error::Connect(address, error).to_string()),
-            Err(_) => Outcome::Failed(format!("dial tcp {address}: i/o timeout")),
-        },
-    )
+    let connect = TcpStream::connect((address.host.as_str(), address.port));
+    Ok(match tokio::time::timeout(timeout, connect).await {
+        Ok(Ok(_)) => Outcome::Success,
+        Ok(Err(error)) => Outcome::Failure(http::Error::Connect(address, error).to_string()),
+        Err(_) => Outcome::Failure(format!("dial tcp {address}: i/o timeout")),
+    })
 }
 
-async fn by_grpc(
+async fn run_grpc(
     target: &Target,
     GRPCAction { port, service }: &GRPCAction,
     timeout: Duration,
-) -> Result<Outcome, String> {
-    use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+) -> Result<Outcome, ProbeError> {
     let address = Address::new(target, None, &IntOrString::Int(*port))?;
     let endpoint = tonic::transport::Endpoint::from_shared(format!("http://{address}"))
-        .and_then(|to| to.user_agent(USER_AGENT));
-    let channel = endpoint.map_err(|error| error.to_string())?.connect_lazy();
-    let mut client = HealthClient::new(channel).max_decoding_message_size(LONGEST_OUTPUT);
+        .and_then(|endpoint| endpoint.user_agent(USER_AGENT));
+    let channel = endpoint.map_err(ProbeError::GrpcEndpoint)?.connect_lazy();
+    let mut client = HealthClient::new(channel).max_decoding_message_size(MAX_OUTPUT_BYTES);
     let check = client.check(HealthCheckRequest {
         service: service.clone().unwrap_or_default(),
     });
-    let problem = match tokio::time::timeout(timeout, check).await {
+    let output = match tokio::time::timeout(timeout, check).await {
         Ok(Ok(reply)) => match reply.get_ref().status() {
-            ServingStatus::Serving => return Ok(Outcome::Passed),
+            ServingStatus::Serving => return Ok(Outcome::Success),
             status => format!(
                 "service unhealthy (responded with {:?})",
                 status.as_str_name()
@@ -192,5 +205,5 @@ async fn by_grpc(
         ),
         Err(_) => format!("timeout: health rpc did not complete within {timeout:?}"),
     };
-    Ok(Outcome::Failed(problem))
+    Ok(Outcome::Failure(output))
 }

@@ -1,4 +1,4 @@
-//! One HTTP request on a connection of its own. It takes the answers that Go's client takes.
+//! Sends one HTTP request on a new connection. It accepts the same malformed responses as Go's client.
 
 use std::io::{self, ErrorKind};
 use std::sync::{Arc, LazyLock};
@@ -18,31 +18,59 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use url::{Position, Url};
 
-use super::http::{Address, Error};
+use super::target::Address;
 use super::tls;
 
-const LONGEST_BODY: usize = 10 << 10;
-/// Go has no limit on their number.
-const MOST_HEADERS: usize = 1000;
+const MAX_BODY_BYTES: usize = 10 << 10;
+/// Generous, because Go's client does not limit the number of headers.
+const MAX_HEADERS: usize = 1000;
+pub(super) const MAX_REDIRECTS: usize = 10;
 
-static TLS: LazyLock<Result<TlsConnector, rustls::Error>> =
+static TLS_CONNECTOR: LazyLock<Result<TlsConnector, rustls::Error>> =
     LazyLock::new(|| tls::client_config().map(|config| Arc::new(config).into()));
 
-/// An answer whose body has not been read. Dropping it closes the connection.
-pub(crate) struct Reply {
-    response: Response<Incoming>,
-    connection: Driver,
+/// A request that failed. The texts follow those of Go's client.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("dial tcp {0}: connect: {cause}", cause = .1.kind())]
+    Connect(Address, io::Error),
+    #[error("tls: {0}")]
+    Tls(io::Error),
+    #[error("{}", component::Causes(.0))]
+    Protocol(#[from] hyper::Error),
+    #[error(transparent)]
+    Request(#[from] http::Error),
+    #[error("context deadline exceeded (Client.Timeout exceeded while awaiting headers)")]
+    TimedOut,
+    #[error("stopped after {MAX_REDIRECTS} redirects")]
+    TooManyRedirects,
 }
 
-/// Moves the connection's bytes. It never ends, since the connection's errors reach the request too.
-struct Driver(BoxFuture<'static, std::convert::Infallible>);
+impl Error {
+    /// Whether the server answered the TLS handshake with something other than TLS, such as plain HTTP.
+    pub(crate) fn is_plain_text_answer(&self) -> bool {
+        let Self::Tls(error) = self else { return false };
+        let not_tls = rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType);
+        error.get_ref().and_then(|cause| cause.downcast_ref()) == Some(&not_tls)
+    }
+}
 
-impl Driver {
+/// A response whose body has not been read. Dropping it closes the connection.
+pub(crate) struct Reply {
+    response: Response<Incoming>,
+    connection: ConnectionDriver,
+}
+
+/// Hyper's connection future, which must be polled for a request to make progress. Its result is ignored, because its
+/// errors also reach the request.
+struct ConnectionDriver(BoxFuture<'static, std::convert::Infallible>);
+
+impl ConnectionDriver {
     fn new(connection: impl Future<Output: Send> + Send + 'static) -> Self {
         Self(connection.then(|_| std::future::pending()).boxed())
     }
 
-    async fn during<F: Future>(&mut self, work: F) -> F::Output {
+    async fn drive_until<F: Future>(&mut self, work: F) -> F::Output {
         tokio::select! {
             outcome = work => outcome,
             never = &mut self.0 => match never {},
@@ -59,26 +87,26 @@ impl Reply {
         self.response.headers()
     }
 
-    /// The start of the body.
+    /// Reads the body, up to `MAX_BODY_BYTES`.
     pub(crate) async fn body(mut self) -> Result<String, Error> {
         let ends_with_the_connection = self.response.version() < Version::HTTP_2
             && !self.headers().contains_key(CONTENT_LENGTH)
             && !self.headers().contains_key(TRANSFER_ENCODING);
         let mut body = Vec::new();
-        while body.len() < LONGEST_BODY {
-            match self.connection.during(self.response.frame()).await {
+        while body.len() < MAX_BODY_BYTES {
+            match self.connection.drive_until(self.response.frame()).await {
                 Some(Ok(frame)) => body.extend(frame.into_data().unwrap_or_default()),
                 Some(Err(error)) if ends_with_the_connection && lacks_close_notify(&error) => break,
                 Some(Err(error)) => return Err(error.into()),
                 None => break,
             }
         }
-        body.truncate(LONGEST_BODY);
+        body.truncate(MAX_BODY_BYTES);
         Ok(String::from_utf8_lossy(&body).into_owned())
     }
 }
 
-/// Many servers, Python's for one, close a connection without the alert that TLS asks for.
+/// Many servers, such as Python's, close a connection without sending TLS's `close_notify` alert.
 fn lacks_close_notify(error: &hyper::Error) -> bool {
     let cause =
         std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<io::Error>());
@@ -104,12 +132,12 @@ pub(super) async fn get(url: &Url, mut headers: HeaderMap) -> Result<Reply, Erro
     };
     let path = &url[Position::BeforePath..Position::AfterQuery];
     if url.scheme() != "https" {
-        return by_http1(stream, path, headers).await;
+        return get_http1(stream, path, headers).await;
     }
-    Box::pin(over_tls(stream, address.host, path, headers)).await
+    Box::pin(get_tls(stream, address.host, path, headers)).await
 }
 
-async fn over_tls(
+async fn get_tls(
     stream: TcpStream,
     host: String,
     path: &str,
@@ -117,20 +145,21 @@ async fn over_tls(
 ) -> Result<Reply, Error> {
     let handshake = async {
         let name = ServerName::try_from(host).map_err(io::Error::other)?;
-        TLS.clone()
+        TLS_CONNECTOR
+            .clone()
             .map_err(io::Error::other)?
             .connect(name, stream)
             .await
     };
     let stream = handshake.await.map_err(Error::Tls)?;
     if stream.get_ref().1.alpn_protocol() == Some(tls::HTTP2) {
-        by_http2(stream, path, headers).await
+        get_http2(stream, path, headers).await
     } else {
-        by_http1(stream, path, headers).await
+        get_http1(stream, path, headers).await
     }
 }
 
-async fn by_http1(
+async fn get_http1(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     path: &str,
     headers: HeaderMap,
@@ -142,18 +171,18 @@ async fn by_http1(
         .allow_obsolete_multiline_headers_in_responses(true)
         .allow_spaces_after_header_name_in_responses(true)
         .ignore_invalid_headers_in_responses(true)
-        .max_headers(MOST_HEADERS)
+        .max_headers(MAX_HEADERS)
         .handshake(TokioIo::new(stream))
         .await?;
-    let mut connection = Driver::new(connection);
-    let response = connection.during(sender.send_request(request)).await?;
+    let mut connection = ConnectionDriver::new(connection);
+    let response = connection.drive_until(sender.send_request(request)).await?;
     Ok(Reply {
         response,
         connection,
     })
 }
 
-async fn by_http2(
+async fn get_http2(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     path: &str,
     mut headers: HeaderMap,
@@ -169,8 +198,8 @@ async fn by_http2(
     *request.headers_mut() = headers;
     let (mut sender, connection) =
         http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
-    let mut connection = Driver::new(connection);
-    let response = connection.during(sender.send_request(request)).await?;
+    let mut connection = ConnectionDriver::new(connection);
+    let response = connection.drive_until(sender.send_request(request)).await?;
     Ok(Reply {
         response,
         connection,
