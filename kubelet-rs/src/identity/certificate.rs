@@ -1,4 +1,4 @@
-//! A certificate with its key, and when to renew it.
+//! A certificate with its key, and when to rotate it.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -7,18 +7,22 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use jiff::Timestamp;
 use prometheus::PullingGauge;
-use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use x509_parser::extensions::GeneralName;
 
-use super::Error;
+use super::error::{Error, InvalidCertificate};
+
+/// Fractions of a certificate's lifetime.
+const MIN_ROTATION_FRACTION: f64 = 0.7;
+const MAX_ROTATION_JITTER: f64 = 0.2;
 
 #[derive(Clone)]
 pub(super) struct Certificate {
     /// The chain, then the key.
     pub(super) pem: Vec<u8>,
-    pub(super) signer: Arc<CertifiedKey>,
+    pub(super) certified_key: Arc<CertifiedKey>,
     pub(super) not_before: Timestamp,
     pub(super) not_after: Timestamp,
     /// The host names and addresses that it is valid for.
@@ -26,7 +30,7 @@ pub(super) struct Certificate {
 }
 
 impl Certificate {
-    /// The chain and the key may be the same text. `path` is for messages.
+    /// The chain and the key may be the same PEM bundle. `path` is used only in errors.
     pub(super) fn parse(chain: &[u8], key: &[u8], path: &Path) -> Result<Self, Error> {
         let pem = if chain == key {
             chain.to_vec()
@@ -39,30 +43,26 @@ impl Certificate {
         })
     }
 
-    fn from_pem(pem: Vec<u8>, chain: &[u8], key: &[u8]) -> Result<Self, String> {
-        let chain: Vec<_> = CertificateDer::pem_slice_iter(chain)
-            .collect::<Result<_, _>>()
-            .map_err(describe_pem)?;
-        let key = PrivateKeyDer::from_pem_slice(key).map_err(describe_pem)?;
-        let leaf = chain.first().ok_or("there is no certificate in it")?;
-        let (_, leaf) = x509_parser::parse_x509_certificate(leaf).map_err(describe)?;
+    fn from_pem(pem: Vec<u8>, chain: &[u8], key: &[u8]) -> Result<Self, InvalidCertificate> {
+        let chain: Vec<_> = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>()?;
+        let key = PrivateKeyDer::from_pem_slice(key)?;
+        let leaf = chain.first().ok_or(InvalidCertificate::NoCertificate)?;
+        let (_, leaf) = x509_parser::parse_x509_certificate(leaf)?;
         let time = |time: x509_parser::time::ASN1Time| {
             Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX)
         };
-        let (not_before, not_after) = (
-            time(leaf.validity().not_before),
-            time(leaf.validity().not_after),
-        );
-        let alternatives = leaf.subject_alternative_name().map_err(describe)?;
-        let names = alternatives
+        let not_before = time(leaf.validity().not_before);
+        let not_after = time(leaf.validity().not_after);
+        let alternative_names = leaf.subject_alternative_name()?;
+        let names = alternative_names
             .iter()
             .flat_map(|names| &names.value.general_names)
-            .filter_map(name)
+            .filter_map(dns_name_or_ip)
             .collect();
-        let signer = component::tls::certified_key(chain, key).map_err(describe)?;
+        let certified_key = component::tls::certified_key(chain, key)?;
         Ok(Self {
             pem,
-            signer: Arc::new(signer),
+            certified_key: Arc::new(certified_key),
             not_before,
             not_after,
             names,
@@ -73,38 +73,22 @@ impl Certificate {
         self.not_after <= Timestamp::now()
     }
 
-    /// From 70% to 90% of its life, so that nodes that joined together do not renew together. The point depends on
-    /// the certificate alone, so restarts do not move it.
-    pub(super) fn renew_at(&self) -> Timestamp {
-        let spread = f64::from(
-            self.signer
-                .cert
-                .first()
-                .and_then(|leaf| leaf.last().copied())
-                .unwrap_or(0),
-        ) / 255.0;
-        self.not_before
-            + self
-                .not_before
-                .duration_until(self.not_after)
-                .mul_f64(0.7 + 0.2 * spread)
+    /// When to rotate: at 70% to 90% of the lifetime, as upstream's `nextRotationDeadline`, so that nodes that joined
+    /// together do not renew together. The jitter comes from the certificate's last byte, so a restart does not
+    /// change it.
+    pub(super) fn rotation_deadline(&self) -> Timestamp {
+        let last_byte = self
+            .certified_key
+            .cert
+            .first()
+            .and_then(|leaf| leaf.last().copied());
+        let jitter = f64::from(last_byte.unwrap_or(0)) / f64::from(u8::MAX);
+        let lifetime = self.not_before.duration_until(self.not_after);
+        self.not_before + lifetime.mul_f64(MIN_ROTATION_FRACTION + MAX_ROTATION_JITTER * jitter)
     }
 }
 
-/// The library's own message could quote a line of the key.
-fn describe_pem(error: pem::Error) -> String {
-    describe(match error {
-        pem::Error::NoItemsFound => "there is no private key",
-        pem::Error::MissingSectionEnd { .. } => "it is cut short",
-        _ => "it is not valid PEM",
-    })
-}
-
-fn describe(error: impl ToString) -> String {
-    error.to_string()
-}
-
-fn name(name: &GeneralName<'_>) -> Option<String> {
+fn dns_name_or_ip(name: &GeneralName<'_>) -> Option<String> {
     match *name {
         GeneralName::DNSName(name) => Some(name.to_owned()),
         GeneralName::IPAddress(bytes) => {
@@ -118,26 +102,26 @@ fn name(name: &GeneralName<'_>) -> Option<String> {
     }
 }
 
-/// A gauge of the seconds that a certificate has left, which is infinite until there is one.
-pub(super) struct TimeToLive(Arc<AtomicI64>);
+/// A gauge of the seconds that a certificate has left, or infinity while there is no certificate.
+pub(super) struct TtlGauge(Arc<AtomicI64>);
 
-impl TimeToLive {
+impl TtlGauge {
     pub(super) fn register(name: &str) -> Self {
         let expiry = Arc::new(AtomicI64::new(0));
         let shared = expiry.clone();
-        let left = move || match shared.load(Ordering::Relaxed) {
+        let seconds_left = move || match shared.load(Ordering::Relaxed) {
             0 => f64::INFINITY,
             second => (second - Timestamp::now().as_second()) as f64,
         };
         component::metrics::register(PullingGauge::new(
             name,
             "Seconds until the certificate expires.",
-            Box::new(left),
+            Box::new(seconds_left),
         ));
         Self(expiry)
     }
 
-    pub(super) fn follow(&self, certificate: &Certificate) {
+    pub(super) fn set(&self, certificate: &Certificate) {
         self.0
             .store(certificate.not_after.as_second(), Ordering::Relaxed);
     }

@@ -1,24 +1,32 @@
-//! Keeps the API client valid: TLS bootstrap, renewal, and files that someone else replaces.
+//! Keeps the API client's credentials valid: TLS bootstrap, certificate rotation, and reloading of replaced files.
 
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use component::client_certificate::ClientCertificate;
 use component::connection::{self, Publisher, read_kubeconfig};
 use component::metrics::register;
-use component::{Causes, Connection, Tasks};
+use component::{Causes, Connection, Tasks, blocking};
 use jiff::Timestamp;
 use kube::Client;
+use kube::config::AuthInfo;
 use prometheus::IntCounter;
 use serde_json::{Value, json};
 
-use super::certificate::{Certificate, TimeToLive};
-use super::request::{PATIENCE, Purpose, request};
-use super::store::{Store, write_whole};
-use super::{Error, RETRIES, cannot, time_until, wait_for_change, watch};
+use super::certificate::{Certificate, TtlGauge};
+use super::csr::{APPROVAL_TIMEOUT, Purpose, RETRY_BACKOFF, request_certificate};
+use super::error::{Error, cannot};
+use super::files::{
+    PRIVATE_FILE_MODE, time_until, wait_for_change, watch, watch_async, write_atomically,
+};
+use super::store::CertificateStore;
 use crate::config::Config;
 use crate::file_watch::{FileWatcher, Subscription};
+
+/// Prevents a busy loop if the signer issues certificates that are already due for rotation.
+const POST_ROTATION_DELAY: Duration = Duration::from_secs(1);
 
 static RENEWAL_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
     register(IntCounter::new(
@@ -27,7 +35,7 @@ static RENEWAL_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
     ))
 });
 
-/// Returns at once. The connection gets its client when there are credentials, and never on a standalone node.
+/// Does not wait for credentials: the connection gets its client once there are some. In standalone mode it gets none.
 pub(crate) fn connect(
     tasks: &Tasks,
     config: &Config,
@@ -47,36 +55,36 @@ pub(crate) fn connect(
             .map_err(cannot("read the kubeconfig", &kubeconfig))?;
     }
     LazyLock::force(&RENEWAL_ERRORS);
-    let keeper = Keeper {
+    let manager = ClientCertificateManager {
         kubeconfig,
         bootstrap_kubeconfig: config.bootstrap_kubeconfig.clone(),
         node_name: config.node_name.clone(),
-        rotates: config.rotate_certificates,
-        store: Store::new(&config.cert_dir, "kubelet-client"),
-        files: watcher.subscribe(),
-        time_to_live: config
+        rotate_certificates: config.rotate_certificates,
+        store: CertificateStore::new(&config.cert_dir, "kubelet-client"),
+        files: Arc::new(watcher.subscribe()),
+        ttl_gauge: config
             .rotate_certificates
-            .then(|| TimeToLive::register("kubelet_certificate_manager_client_ttl_seconds")),
+            .then(|| TtlGauge::register("kubelet_certificate_manager_client_ttl_seconds")),
         publisher,
         connection: connection.clone(),
-        published: Value::Null,
+        client_settings: Value::Null,
     };
-    tasks.spawn("client-certificate", keeper.run());
+    tasks.spawn("client-certificate", manager.run());
     Ok(connection)
 }
 
-struct Keeper {
+struct ClientCertificateManager {
     kubeconfig: PathBuf,
     bootstrap_kubeconfig: Option<PathBuf>,
     node_name: String,
-    rotates: bool,
-    store: Store,
-    files: Subscription,
-    time_to_live: Option<TimeToLive>,
+    rotate_certificates: bool,
+    store: CertificateStore,
+    files: Arc<Subscription>,
+    ttl_gauge: Option<TtlGauge>,
     publisher: Publisher,
     connection: Connection,
-    /// All that the current client was made from.
-    published: Value,
+    /// The settings that the current client was built from, to detect changes. Null before the first client.
+    client_settings: Value,
 }
 
 struct Credentials {
@@ -85,72 +93,75 @@ struct Credentials {
     certificate: Option<Certificate>,
 }
 
-impl Keeper {
+impl ClientCertificateManager {
     async fn run(mut self) {
-        let mut retries = RETRIES;
+        let mut backoff = RETRY_BACKOFF;
         loop {
-            let next = match self.step().await {
+            let next = match self.sync().await {
                 Ok(next) => {
-                    retries.reset();
+                    backoff.reset();
                     next
                 }
                 Err(error) => {
                     tracing::error!(error = %Causes(&error), "cannot get or renew the API server credentials");
-                    Some(Timestamp::now() + retries.next_pause())
+                    Some(Timestamp::now() + backoff.next_pause())
                 }
             };
             wait_for_change(&self.files, next).await;
         }
     }
 
-    /// Does what is due, and says when to look again.
-    async fn step(&mut self) -> Result<Option<Timestamp>, Error> {
+    /// Loads, bootstraps or rotates the credentials as needed. Returns when to run again if no file changes.
+    async fn sync(&mut self) -> Result<Option<Timestamp>, Error> {
         let Credentials {
             config,
             certificate,
         } = match self.load().await {
             Ok(credentials) => credentials,
             Err(error) => {
+                // If there is a client already, an unreadable file is probably being replaced, so do not bootstrap.
+                let needs_bootstrap =
+                    matches!(error, Error::Expired(_)) || self.client_settings.is_null();
                 let bootstrap = self
                     .bootstrap_kubeconfig
-                    .as_deref()
-                    .filter(|path| path.exists());
-                // With a client at hand, a file that cannot be read is more likely being replaced than lost.
-                let is_lost = matches!(error, Error::Expired(_)) || self.published.is_null();
-                self.bootstrap(bootstrap.filter(|_| is_lost).ok_or(error)?)
-                    .await?;
+                    .clone()
+                    .filter(|_| needs_bootstrap);
+                let bootstrap = blocking(move || bootstrap.filter(|path| path.exists())).await;
+                self.bootstrap(&bootstrap.ok_or(error)?).await?;
                 self.load().await?
             }
         };
         self.publish(config).await?;
         let Some(certificate) = certificate else {
-            return Ok(self.plugin_expiry());
+            return Ok(self.exec_plugin_expiry());
         };
-        let Some(time_to_live) = &self.time_to_live else {
+        let Some(ttl_gauge) = &self.ttl_gauge else {
             return Ok(Some(certificate.not_after));
         };
-        time_to_live.follow(&certificate);
-        if certificate.renew_at() > Timestamp::now() {
-            return Ok(Some(certificate.renew_at()));
+        ttl_gauge.set(&certificate);
+        if certificate.rotation_deadline() > Timestamp::now() {
+            return Ok(Some(certificate.rotation_deadline()));
         }
-        let patience = time_until(certificate.not_after).min(PATIENCE);
-        let renewed = request(
+        let approval_timeout = time_until(certificate.not_after).min(APPROVAL_TIMEOUT);
+        let renewed = request_certificate(
             self.connection.clone(),
             &self.node_name,
             Purpose::Client,
-            patience,
+            approval_timeout,
         )
         .await;
-        self.store
-            .save(&renewed.inspect_err(|_| RENEWAL_ERRORS.inc())?)?;
-        // The pause keeps a signer whose certificates are born old from being asked without end.
-        Ok(Some(Timestamp::now() + std::time::Duration::from_secs(1)))
+        let renewed = renewed.inspect_err(|_| RENEWAL_ERRORS.inc())?;
+        self.store.save(&renewed).await?;
+        Ok(Some(Timestamp::now() + POST_ROTATION_DELAY))
     }
 
     async fn load(&self) -> Result<Credentials, Error> {
-        watch(&self.files, &self.kubeconfig);
+        watch_async(&self.files, &self.kubeconfig).await;
         let mut config = read_kubeconfig(&self.kubeconfig).await?;
-        let certificate = self.newest(self.named_certificate(&config)?)?;
+        let configured = self
+            .kubeconfig_certificate(config.auth_info.clone())
+            .await?;
+        let certificate = self.newest(configured).await?;
         if let Some(certificate) = &certificate {
             if certificate.has_expired() {
                 return Err(Error::Expired(certificate.not_after));
@@ -165,117 +176,125 @@ impl Keeper {
         })
     }
 
-    fn named_certificate(&self, config: &kube::Config) -> Result<Option<Certificate>, Error> {
-        let user = &config.auth_info;
-        for file in [&user.client_certificate, &user.client_key]
-            .into_iter()
-            .flatten()
-        {
-            watch(&self.files, Path::new(file));
-        }
-        let file = user
-            .client_certificate
-            .as_ref()
-            .filter(|_| user.client_certificate_data.is_none());
-        let parse = |ClientCertificate { chain, key }| {
-            Certificate::parse(&chain, &key, file.map_or(&self.kubeconfig, Path::new))
-        };
-        ClientCertificate::read(user)
-            .map_err(connection::Error::from)?
-            .map(parse)
-            .transpose()
+    /// Reads the certificate that the kubeconfig's user refers to, and watches its files.
+    async fn kubeconfig_certificate(&self, user: AuthInfo) -> Result<Option<Certificate>, Error> {
+        let files = self.files.clone();
+        let kubeconfig = self.kubeconfig.clone();
+        blocking(move || {
+            for file in [&user.client_certificate, &user.client_key]
+                .into_iter()
+                .flatten()
+            {
+                watch(&files, Path::new(file));
+            }
+            let file = user
+                .client_certificate
+                .as_ref()
+                .filter(|_| user.client_certificate_data.is_none());
+            let parse = |ClientCertificate { chain, key }| {
+                Certificate::parse(&chain, &key, file.map_or(&kubeconfig, Path::new))
+            };
+            ClientCertificate::read(&user)
+                .map_err(connection::Error::from)?
+                .map(parse)
+                .transpose()
+        })
+        .await
     }
 
-    /// Renewals go to the store, whatever the kubeconfig names. `kubeadm init` looks there for the first one too.
-    fn newest(&self, named: Option<Certificate>) -> Result<Option<Certificate>, Error> {
-        let Some(named) = named.as_ref().filter(|_| self.rotates) else {
-            return Ok(named);
+    /// Chooses between the kubeconfig's certificate and the store's, since rotation writes only to the store. If the
+    /// kubeconfig's wins, it is copied to the store, where `kubeadm init` expects to find it.
+    async fn newest(&self, configured: Option<Certificate>) -> Result<Option<Certificate>, Error> {
+        let Some(configured) = configured.as_ref().filter(|_| self.rotate_certificates) else {
+            return Ok(configured);
         };
-        match self.store.current() {
+        match self.store.current().await {
             Some(stored)
-                if named.has_expired()
-                    || !stored.has_expired() && stored.not_before >= named.not_before =>
+                if configured.has_expired()
+                    || !stored.has_expired() && stored.not_before >= configured.not_before =>
             {
                 Ok(Some(stored))
             }
-            _ => self.store.save(named).map(|()| Some(named.clone())),
+            _ => {
+                self.store.save(configured).await?;
+                Ok(Some(configured.clone()))
+            }
         }
     }
 
     async fn publish(&mut self, config: kube::Config) -> Result<(), Error> {
-        let inputs = json!([
+        let settings = json!([
             config.cluster_url.to_string(),
             config.root_cert,
             config.tls_server_name,
             config.auth_info
         ]);
-        if inputs != self.published
+        if settings != self.client_settings
             || self
-                .plugin_expiry()
+                .exec_plugin_expiry()
                 .is_some_and(|expiry| expiry <= Timestamp::now())
         {
             let server = config.cluster_url.clone();
             self.publisher.publish(make_client(config).await?);
-            self.published = inputs;
+            self.client_settings = settings;
             tracing::info!(%server, "loaded the API server credentials");
         }
         Ok(())
     }
 
-    /// When the certificate that an exec plugin gave runs out.
-    fn plugin_expiry(&self) -> Option<Timestamp> {
+    /// When the certificate from an exec plugin expires.
+    fn exec_plugin_expiry(&self) -> Option<Timestamp> {
         *self.connection.current()?.valid_until()
     }
 
+    /// As upstream's `LoadClientCert`: requests a certificate unless the store has a valid one, and writes the
+    /// kubeconfig.
     async fn bootstrap(&self, bootstrap_kubeconfig: &Path) -> Result<(), Error> {
-        if self
-            .store
-            .current()
-            .is_none_or(|stored| stored.has_expired())
-        {
-            let connection =
-                Connection::fixed(make_client(read_kubeconfig(bootstrap_kubeconfig).await?).await?);
-            self.store
-                .save(&request(connection, &self.node_name, Purpose::Client, PATIENCE).await?)?;
+        let stored = self.store.current().await;
+        if stored.is_none_or(|stored| stored.has_expired()) {
+            let config = read_kubeconfig(bootstrap_kubeconfig).await?;
+            let connection = Connection::fixed(make_client(config).await?);
+            let issued = request_certificate(
+                connection,
+                &self.node_name,
+                Purpose::Client,
+                APPROVAL_TIMEOUT,
+            )
+            .await?;
+            self.store.save(&issued).await?;
         }
-        write_whole(
-            &self.kubeconfig,
-            self.kubeconfig_for(bootstrap_kubeconfig)?.as_bytes(),
-            0o600,
-        )
-    }
-
-    /// The bootstrap kubeconfig's cluster, with our certificate as the user.
-    fn kubeconfig_for(&self, bootstrap: &Path) -> Result<String, Error> {
-        let describe = |source| connection::Error::Kubeconfig {
-            path: bootstrap.to_owned(),
-            source,
-        };
-        let file = kube::config::Kubeconfig::read_from(bootstrap).map_err(describe)?;
+        let path = self.kubeconfig.clone();
+        let bootstrap = bootstrap_kubeconfig.to_owned();
         let pem = self.store.current_path();
-        let kubeconfig = json!({
-            "apiVersion": "v1",
-            "kind": "Config",
-            "clusters": [{"name": "default-cluster", "cluster": connection::current_cluster(&file)}],
-            "users": [{"name": "default-auth", "user": {"client-certificate": pem, "client-key": pem}}],
-            "contexts": [{
-                "name": "default-context",
-                "context": {"cluster": "default-cluster", "namespace": "default", "user": "default-auth"},
-            }],
-            "current-context": "default-context",
-        });
-        // Scripts edit this file as YAML, so it is written as that.
-        serde_saphyr::to_string(&kubeconfig)
-            .map_err(|error| cannot("write", &self.kubeconfig)(std::io::Error::other(error)))
+        blocking(move || write_kubeconfig(&path, &bootstrap, &pem)).await
     }
 }
 
-/// An exec plugin runs, and blocks, while the client is made.
+/// Writes a kubeconfig with the bootstrap kubeconfig's cluster, and the certificate and key at `pem` as its user.
+fn write_kubeconfig(path: &Path, bootstrap: &Path, pem: &Path) -> Result<(), Error> {
+    let describe = |source| connection::Error::Kubeconfig {
+        path: bootstrap.to_owned(),
+        source,
+    };
+    let file = kube::config::Kubeconfig::read_from(bootstrap).map_err(describe)?;
+    let kubeconfig = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "default-cluster", "cluster": connection::current_cluster(&file)}],
+        "users": [{"name": "default-auth", "user": {"client-certificate": pem, "client-key": pem}}],
+        "contexts": [{
+            "name": "default-context",
+            "context": {"cluster": "default-cluster", "namespace": "default", "user": "default-auth"},
+        }],
+        "current-context": "default-context",
+    });
+    // YAML rather than JSON, because scripts edit this file as YAML text.
+    let yaml = serde_saphyr::to_string(&kubeconfig)
+        .map_err(|error| cannot("write", path)(std::io::Error::other(error)))?;
+    write_atomically(path, yaml.as_bytes(), PRIVATE_FILE_MODE)
+}
+
+/// Building the client runs the kubeconfig's exec plugin, if it has one, and that blocks.
 async fn make_client(config: kube::Config) -> Result<Client, Error> {
-    let made = tokio::task::spawn_blocking(|| connection::client(config, "kubelet")).await;
-    Ok(made.unwrap_or_else(|error| {
-        Err(connection::Error::Client(kube::Error::Service(
-            error.into(),
-        )))
-    })?)
+    Ok(blocking(|| connection::client(config, "kubelet")).await?)
 }

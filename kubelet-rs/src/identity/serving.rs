@@ -1,4 +1,4 @@
-//! The certificate that the HTTPS server shows: given in files, self-signed, or issued by the cluster.
+//! The certificate that the HTTPS server presents: from configured files, self-signed, or issued by the cluster.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use component::metrics::register;
-use component::{Causes, Connection, Tasks};
+use component::{Causes, Connection, Tasks, blocking};
 use futures::StreamExt;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -18,15 +18,20 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio::sync::watch::{Receiver, Sender, channel};
 
-use super::certificate::{Certificate, TimeToLive};
-use super::request::{PATIENCE, Purpose, request};
-use super::store::{Store, write_whole};
-use super::{Error, RETRIES, keep_loaded, read, wait_for_change, watch};
+use super::certificate::{Certificate, TtlGauge};
+use super::csr::{APPROVAL_TIMEOUT, Purpose, RETRY_BACKOFF, request_certificate};
+use super::error::Error;
+use super::files::{
+    PRIVATE_FILE_MODE, PUBLIC_FILE_MODE, load_and_watch, read, wait_for_change, watch_async,
+    write_atomically,
+};
+use super::store::CertificateStore;
 use crate::config::Config;
 use crate::file_watch::{FileWatcher, Subscription};
 
-const TASK: &str = "serving-certificate";
+const TASK_NAME: &str = "serving-certificate";
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+const SELF_SIGNED_VALIDITY_DAYS: u32 = 365;
 
 static RENEWAL_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
     register(IntCounter::new(
@@ -35,14 +40,14 @@ static RENEWAL_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
     ))
 });
 
-type Current = Option<Arc<CertifiedKey>>;
+type CurrentKey = Option<Arc<CertifiedKey>>;
 
 /// Always the newest certificate. Handshakes fail while the cluster has issued none.
 #[derive(Debug)]
-pub(crate) struct ServingCertificate(Receiver<Current>);
+pub(crate) struct ServingCertificate(Receiver<CurrentKey>);
 
 impl ResolvesServerCert for ServingCertificate {
-    fn resolve(&self, _: ClientHello<'_>) -> Current {
+    fn resolve(&self, _: ClientHello<'_>) -> CurrentKey {
         self.0.borrow().clone()
     }
 }
@@ -54,83 +59,79 @@ impl ServingCertificate {
         connection: &Connection,
         watcher: &FileWatcher,
     ) -> Result<Self, Error> {
-        if config.server_tls_bootstrap {
-            let (current, receiver) = channel(None);
-            let (store, files) = (
-                Store::new(&config.cert_dir, "kubelet-server"),
-                watcher.subscribe(),
-            );
-            let given = config
-                .tls_cert_file
-                .clone()
-                .zip(config.tls_private_key_file.clone());
-            let issuer = Issuer {
-                given: given.map(|(chain, key)| Pair { chain, key }),
-                store,
-                node_name: config.node_name.clone(),
-                connection: connection.clone(),
-                files,
-            };
-            let addresses = issuer.addresses(tasks);
-            tasks.spawn(TASK, issuer.run(current, addresses));
-            return Ok(Self(receiver));
-        }
-        let pair = match config
+        let configured = config
             .tls_cert_file
             .clone()
             .zip(config.tls_private_key_file.clone())
-        {
-            Some((chain, key)) => Pair { chain, key },
-            None => Pair::self_signed(config.self_signed_files(), &config.node_name)?,
+            .map(|(chain, key)| CertKeyFiles { chain, key });
+        if config.server_tls_bootstrap {
+            let (current, receiver) = channel(None);
+            let manager = ServingCertificateManager {
+                configured,
+                store: CertificateStore::new(&config.cert_dir, "kubelet-server"),
+                node_name: config.node_name.clone(),
+                connection: connection.clone(),
+                files: Arc::new(watcher.subscribe()),
+            };
+            let addresses = manager.watch_addresses(tasks);
+            tasks.spawn(TASK_NAME, manager.run(current, addresses));
+            return Ok(Self(receiver));
+        }
+        let pair = match configured {
+            Some(pair) => pair,
+            None => CertKeyFiles::self_signed(config.self_signed_files(), &config.node_name)?,
         };
-        keep_loaded(
+        load_and_watch(
             tasks,
-            TASK,
+            TASK_NAME,
             watcher,
             &[&pair.chain.clone(), &pair.key.clone()],
-            move || Ok(pair.load()?.signer),
+            move || Ok(pair.load()?.certified_key),
         )
         .map(Self)
     }
 }
 
-struct Pair {
+#[derive(Clone)]
+struct CertKeyFiles {
     chain: PathBuf,
     key: PathBuf,
 }
 
-impl Pair {
-    /// Keeps the pair that either kubelet made before, while that is valid.
+impl CertKeyFiles {
+    /// Generates a self-signed certificate, unless the files hold an unexpired one, ours or upstream's.
     fn self_signed((chain, key): (PathBuf, PathBuf), node_name: &str) -> Result<Self, Error> {
         let pair = Self { chain, key };
         if pair.chain.exists() && pair.key.exists() && !pair.load()?.has_expired() {
             return Ok(pair);
         }
-        let midnight = |moment: Timestamp| {
-            let date = moment.to_zoned(TimeZone::UTC).date();
+        let midnight = |time: Timestamp| {
+            let date = time.to_zoned(TimeZone::UTC).date();
             rcgen::date_time_ymd(
                 date.year().into(),
                 date.month().unsigned_abs(),
                 date.day().unsigned_abs(),
             )
         };
-        let (now, key) = (Timestamp::now(), KeyPair::generate()?);
-        let mut subject = CertificateParams::new([node_name.to_owned()])?;
-        subject.distinguished_name.push(
+        let now = Timestamp::now();
+        let key = KeyPair::generate()?;
+        let mut params = CertificateParams::new([node_name.to_owned()])?;
+        params.distinguished_name.push(
             DnType::CommonName,
             format!("{node_name}@{}", now.as_second()),
         );
-        subject
+        params
             .extended_key_usages
             .push(ExtendedKeyUsagePurpose::ServerAuth);
-        (subject.not_before, subject.not_after) = (midnight(now - DAY), midnight(now + 365 * DAY));
-        // Without its certificate, a key that a crash leaves behind is made again.
+        params.not_before = midnight(now - DAY);
+        params.not_after = midnight(now + SELF_SIGNED_VALIDITY_DAYS * DAY);
+        // Remove the old certificate first, so that a crash cannot leave it paired with the new key.
         std::fs::remove_file(&pair.chain).ok();
-        write_whole(&pair.key, key.serialize_pem().as_bytes(), 0o600)?;
-        write_whole(
+        write_atomically(&pair.key, key.serialize_pem().as_bytes(), PRIVATE_FILE_MODE)?;
+        write_atomically(
             &pair.chain,
-            subject.self_signed(&key)?.pem().as_bytes(),
-            0o644,
+            params.self_signed(&key)?.pem().as_bytes(),
+            PUBLIC_FILE_MODE,
         )?;
         Ok(pair)
     }
@@ -140,73 +141,84 @@ impl Pair {
     }
 }
 
-struct Issuer {
-    /// Shown until the cluster has issued one.
-    given: Option<Pair>,
-    store: Store,
+/// Requests and rotates the serving certificate, for `serverTLSBootstrap`.
+struct ServingCertificateManager {
+    /// Served until the cluster has issued a certificate.
+    configured: Option<CertKeyFiles>,
+    store: CertificateStore,
     node_name: String,
     connection: Connection,
-    files: Subscription,
+    files: Arc<Subscription>,
 }
 
-impl Issuer {
-    async fn run(self, current: Sender<Current>, mut addresses: Receiver<Vec<String>>) {
-        let time_to_live = TimeToLive::register("kubelet_certificate_manager_server_ttl_seconds");
+impl ServingCertificateManager {
+    async fn run(self, current: Sender<CurrentKey>, mut addresses: Receiver<Vec<String>>) {
+        let ttl_gauge = TtlGauge::register("kubelet_certificate_manager_server_ttl_seconds");
         LazyLock::force(&RENEWAL_ERRORS);
-        let mut retries = RETRIES;
+        let mut backoff = RETRY_BACKOFF;
         loop {
-            watch(&self.files, &self.store.current_path());
-            let stored = self
-                .store
-                .current()
-                .or_else(|| self.given.as_ref()?.load().ok());
+            watch_async(&self.files, &self.store.current_path()).await;
+            let stored = self.load().await;
             if let Some(certificate) = &stored {
-                time_to_live.follow(certificate);
-                current.send_replace(Some(certificate.signer.clone()));
+                ttl_gauge.set(certificate);
+                current.send_replace(Some(certificate.certified_key.clone()));
             }
             let names = addresses.borrow_and_update().clone();
-            let covering = stored
+            let matching = stored
                 .filter(|certificate| names.iter().all(|name| certificate.names.contains(name)));
-            let renew_at = covering
-                .map(|certificate| certificate.renew_at())
+            let rotation_deadline = matching
+                .map(|certificate| certificate.rotation_deadline())
                 .filter(|time| *time > Timestamp::now());
             let has_address = names.iter().any(|name| name.parse::<IpAddr>().is_ok());
-            if renew_at.is_some() || !has_address {
-                retries.reset();
+            if rotation_deadline.is_some() || !has_address {
+                backoff.reset();
                 tokio::select! {
-                    () = wait_for_change(&self.files, renew_at) => {}
+                    () = wait_for_change(&self.files, rotation_deadline) => {}
                     _ = addresses.changed() => {}
                 }
                 continue;
             }
-            let asked = request(
+            let request = request_certificate(
                 self.connection.clone(),
                 &self.node_name,
                 Purpose::Serving { names },
-                PATIENCE,
+                APPROVAL_TIMEOUT,
             );
-            // An approver may leave a request for the old addresses pending.
+            // Start again if the addresses change, since an approver may never approve a request for the old ones.
             let issued = tokio::select! {
-                issued = asked => issued,
+                issued = request => issued,
                 Ok(()) = addresses.changed() => continue,
             };
-            if let Err(error) = issued.and_then(|certificate| self.store.save(&certificate)) {
+            let saved = match issued {
+                Ok(certificate) => self.store.save(&certificate).await,
+                Err(error) => Err(error),
+            };
+            if let Err(error) = saved {
                 RENEWAL_ERRORS.inc();
                 tracing::error!(error = %Causes(&error), "cannot get a serving certificate");
             }
-            retries.wait().await;
+            backoff.wait().await;
         }
     }
 
-    /// The names and addresses in the Node's status, which a cloud controller may write.
-    fn addresses(&self, tasks: &Tasks) -> Receiver<Vec<String>> {
+    /// The issued certificate, or else the configured one.
+    async fn load(&self) -> Option<Certificate> {
+        if let Some(issued) = self.store.current().await {
+            return Some(issued);
+        }
+        let configured = self.configured.clone()?;
+        blocking(move || configured.load().ok()).await
+    }
+
+    /// Watches the names and addresses in the Node's status, which a cloud controller may write.
+    fn watch_addresses(&self, tasks: &Tasks) -> Receiver<Vec<String>> {
         let (sender, receiver) = channel(Vec::new());
         let nodes = component::watch::named::<Node>(self.connection.clone(), None, &self.node_name);
         tasks.spawn(
             "serving-addresses",
             nodes.for_each(move |version| {
                 if let Ok(Some(node)) = version {
-                    let names = names_of(node);
+                    let names = subject_alternative_names(node);
                     sender.send_if_modified(|known| std::mem::replace(known, names) != *known);
                 }
                 std::future::ready(())
@@ -216,8 +228,8 @@ impl Issuer {
     }
 }
 
-/// Each once, and an IP address in the form that a certificate gives it back in.
-fn names_of(node: Node) -> Vec<String> {
+/// The Node's addresses without duplicates. IPs are in canonical form, so that they compare equal to a certificate's.
+fn subject_alternative_names(node: Node) -> Vec<String> {
     let addresses = node
         .status
         .and_then(|status| status.addresses)
@@ -246,6 +258,6 @@ mod tests {
             addresses.map(|(kind, address)| serde_json::json!({"type": kind, "address": address}));
         let node = serde_json::from_value(serde_json::json!({"status": {"addresses": addresses}}))
             .unwrap();
-        assert_eq!(names_of(node), ["fd00::1", "node"]);
+        assert_eq!(subject_alternative_names(node), ["fd00::1", "node"]);
     }
 }

@@ -1,24 +1,26 @@
-//! Issued certificates on disk, as upstream keeps them: dated files, and a link to the current one.
+//! Issued certificates on disk, as upstream's `FileStore` keeps them: dated files, and a symlink to the current one.
 
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use component::blocking;
 use jiff::Timestamp;
 
 use super::certificate::Certificate;
-use super::{Error, cannot, read};
+use super::error::{Error, cannot};
+use super::files::{PRIVATE_FILE_MODE, read, write_atomically};
 
-pub(super) struct Store {
-    folder: PathBuf,
+pub(super) struct CertificateStore {
+    directory: PathBuf,
     prefix: &'static str,
 }
 
-impl Store {
-    pub(super) fn new(folder: &Path, prefix: &'static str) -> Self {
-        // Links and the kubeconfig name these files from elsewhere.
+impl CertificateStore {
+    pub(super) fn new(directory: &Path, prefix: &'static str) -> Self {
+        // The path must be absolute, because it is written into the symlink and the kubeconfig.
         Self {
-            folder: std::path::absolute(folder).unwrap_or_else(|_| folder.to_owned()),
+            directory: std::path::absolute(directory).unwrap_or_else(|_| directory.to_owned()),
             prefix,
         }
     }
@@ -27,31 +29,38 @@ impl Store {
         self.path("current")
     }
 
-    /// A damaged file counts as none, since the remedy is the same: a new certificate.
-    pub(super) fn current(&self) -> Option<Certificate> {
-        let path = Some(self.current_path()).filter(|path| path.exists())?;
-        let loaded = read(&path).and_then(|pem| Certificate::parse(&pem, &pem, &path));
-        loaded
-            .inspect_err(|error| tracing::warn!("{}", component::Causes(error)))
-            .ok()
+    /// A damaged file is treated as missing, since both need a new certificate.
+    pub(super) async fn current(&self) -> Option<Certificate> {
+        let path = self.current_path();
+        blocking(move || {
+            if !path.exists() {
+                return None;
+            }
+            let loaded = read(&path).and_then(|pem| Certificate::parse(&pem, &pem, &path));
+            loaded
+                .inspect_err(|error| tracing::warn!("{}", component::Causes(error)))
+                .ok()
+        })
+        .await
     }
 
-    pub(super) fn save(&self, certificate: &Certificate) -> Result<(), Error> {
+    pub(super) async fn save(&self, certificate: &Certificate) -> Result<(), Error> {
+        let pem = certificate.pem.clone();
         let dated = self.path(&Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S").to_string());
-        write_whole(&dated, &certificate.pem, 0o600)?;
-        let (updated, current) = (self.path("updated"), self.current_path());
-        // A crash may have left one.
-        fs::remove_file(&updated).ok();
-        symlink(&dated, &updated)
-            .and_then(|()| fs::rename(&updated, &current))
-            .map_err(cannot("link", &current))
+        let updated = self.path("updated");
+        let current = self.current_path();
+        blocking(move || {
+            write_atomically(&dated, &pem, PRIVATE_FILE_MODE)?;
+            // A crash may have left the temporary symlink behind.
+            fs::remove_file(&updated).ok();
+            symlink(&dated, &updated)
+                .and_then(|()| fs::rename(&updated, &current))
+                .map_err(cannot("link", &current))
+        })
+        .await
     }
 
     fn path(&self, suffix: &str) -> PathBuf {
-        self.folder.join(format!("{}-{suffix}.pem", self.prefix))
+        self.directory.join(format!("{}-{suffix}.pem", self.prefix))
     }
-}
-
-pub(super) fn write_whole(path: &Path, content: &[u8], mode: u32) -> Result<(), Error> {
-    crate::whole_file::write(path, content, mode).map_err(cannot("write", path))
 }

@@ -11,39 +11,39 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 
-const HANGUP_CHECK_PERIOD: Duration = Duration::from_secs(5);
+const DISCONNECT_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
-/// It counts against the limit on connections for as long as it is open, upgraded or not.
-pub(super) struct Connection {
+/// Holds a permit of the connection limit for as long as it is open, even after a protocol upgrade.
+pub(super) struct ClientConnection {
     stream: Arc<TcpStream>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
-/// Sees a client go without reading from it. A reader sees that only behind all the input that is still unread.
+/// Detects that the client has disconnected, without reading. A reader would notice only after all unread input.
 #[derive(Clone, Default)]
-pub(super) struct Hangup(Weak<TcpStream>);
+pub(super) struct DisconnectWatcher(Weak<TcpStream>);
 
-impl Connection {
-    pub(super) fn new(stream: TcpStream, place: OwnedSemaphorePermit) -> Self {
+impl ClientConnection {
+    pub(super) fn new(stream: TcpStream, permit: OwnedSemaphorePermit) -> Self {
         Self {
             stream: Arc::new(stream),
-            _place: place,
+            _permit: permit,
         }
     }
 
-    pub(super) fn hangup(&self) -> Hangup {
-        Hangup(Arc::downgrade(&self.stream))
+    pub(super) fn disconnect_watcher(&self) -> DisconnectWatcher {
+        DisconnectWatcher(Arc::downgrade(&self.stream))
     }
 }
 
-impl Hangup {
+impl DisconnectWatcher {
     pub(super) async fn wait(self) {
         loop {
-            tokio::time::sleep(HANGUP_CHECK_PERIOD).await;
+            tokio::time::sleep(DISCONNECT_CHECK_INTERVAL).await;
             let Some(stream) = self.0.upgrade() else {
                 return;
             };
-            // Errors are reported without being asked for.
+            // `poll` always reports errors too. With a zero timeout, it does not block.
             let mut socket = [PollFd::new(&stream, PollFlags::RDHUP)];
             if poll(&mut socket, Some(&Timespec::default())) == Ok(1) {
                 return;
@@ -52,7 +52,7 @@ impl Hangup {
     }
 }
 
-impl AsyncRead for Connection {
+impl AsyncRead for ClientConnection {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -62,13 +62,14 @@ impl AsyncRead for Connection {
             ready!(self.stream.poll_read_ready(cx))?;
             match self.stream.try_read_buf(buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                outcome => return Poll::Ready(outcome.map(drop)),
+                Err(error) => return Poll::Ready(Err(error)),
+                Ok(_) => return Poll::Ready(Ok(())),
             }
         }
     }
 }
 
-impl AsyncWrite for Connection {
+impl AsyncWrite for ClientConnection {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -100,22 +101,25 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_client_is_seen_to_go_though_its_input_is_unread() {
+    async fn a_disconnect_is_detected_despite_unread_input() {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let place = Arc::new(tokio::sync::Semaphore::new(1))
+        let permit = Arc::new(tokio::sync::Semaphore::new(1))
             .acquire_owned()
             .await
             .unwrap();
-        let connection = Connection::new(listener.accept().await.unwrap().0, place);
-        let has_gone = async || {
-            tokio::time::timeout(100 * HANGUP_CHECK_PERIOD, connection.hangup().wait())
-                .await
-                .is_ok()
+        let connection = ClientConnection::new(listener.accept().await.unwrap().0, permit);
+        let has_disconnected = async || {
+            tokio::time::timeout(
+                100 * DISCONNECT_CHECK_INTERVAL,
+                connection.disconnect_watcher().wait(),
+            )
+            .await
+            .is_ok()
         };
         io::Write::write_all(&mut client, b"unread").unwrap();
-        assert!(!has_gone().await);
+        assert!(!has_disconnected().await);
         drop(client);
-        assert!(has_gone().await);
+        assert!(has_disconnected().await);
     }
 }

@@ -1,4 +1,4 @@
-//! `/containerLogs`, behind `kubectl logs`.
+//! `/containerLogs`, which serves `kubectl logs`.
 
 use std::sync::Arc;
 
@@ -10,8 +10,8 @@ use futures::FutureExt;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 
-use super::request::{Parameters, find_pod};
-use super::{Failure, Node};
+use super::request::{HttpError, QueryParams, find_pod};
+use super::state::Node;
 use crate::registry::Registry;
 use crate::runtime::logs::{self, Follow, Selection};
 use crate::spec::PodExt;
@@ -19,24 +19,24 @@ use crate::spec::PodExt;
 pub(super) async fn serve(
     State(node): State<Arc<Node>>,
     Path((namespace, pod, container)): Path<(String, String, String)>,
-    parameters: Parameters,
-) -> Result<Response, Failure> {
-    let selection = selection(&parameters)?;
+    query: QueryParams,
+) -> Result<Response, HttpError> {
+    let selection = log_options(&query)?;
     let snapshot = find_pod(&node.pods, &format!("{namespace}/{pod}"))?;
-    let id = container_id(&snapshot.pod, &container, parameters.is_on("previous"))?;
+    let id = container_id(&snapshot.pod, &container, query.is_true("previous"))?;
     let Some(instance) = snapshot
         .observed
         .instances
         .iter()
         .find(|instance| id.ends_with(&instance.id))
     else {
-        return Err(Failure::bad_request(format!(
+        return Err(HttpError::bad_request(format!(
             "unable to retrieve container logs for {id}"
         )));
     };
-    let follow = parameters.is_on("follow").then(|| Follow {
+    let follow = query.is_true("follow").then(|| Follow {
         changes: node.watcher.subscribe(),
-        stopped: stopped(
+        stopped: wait_until_stopped(
             node.pods.clone(),
             snapshot.pod.pod_uid().to_owned(),
             instance.id.clone(),
@@ -45,7 +45,7 @@ pub(super) async fn serve(
     });
     let chunks = logs::read(instance.log_path.clone().into(), selection, follow).await;
     let chunks = chunks.map_err(|error| {
-        Failure::internal(format!("cannot read {}: {error}", instance.log_path))
+        HttpError::internal(format!("cannot read {}: {error}", instance.log_path))
     })?;
     Ok((
         [(header::CONTENT_TYPE, "text/plain")],
@@ -54,24 +54,24 @@ pub(super) async fn serve(
         .into_response())
 }
 
-async fn stopped(pods: Registry, uid: String, id: String) {
+async fn wait_until_stopped(pods: Registry, uid: String, id: String) {
     let mut changes = pods.subscribe();
     let has_stopped = changes.wait_for(|pods| {
         pods.get(&uid).is_none_or(|pod| {
             !pod.observed
                 .instances
                 .iter()
-                .any(|run| run.id == id && run.is_running())
+                .any(|instance| instance.id == id && instance.is_running())
         })
     });
     has_stopped.await.ok();
 }
 
-fn selection(parameters: &Parameters) -> Result<Selection, Failure> {
-    let invalid = |message| Err(Failure::new(StatusCode::UNPROCESSABLE_ENTITY, message));
+fn log_options(query: &QueryParams) -> Result<Selection, HttpError> {
+    let invalid = |message| Err(HttpError::new(StatusCode::UNPROCESSABLE_ENTITY, message));
     let since = match (
-        parameters.parsed::<i64>("sinceSeconds")?,
-        parameters.parsed("sinceTime")?,
+        query.parsed::<i64>("sinceSeconds")?,
+        query.parsed("sinceTime")?,
     ) {
         (Some(_), Some(_)) => {
             return invalid("at most one of sinceSeconds and sinceTime may be given");
@@ -82,16 +82,14 @@ fn selection(parameters: &Parameters) -> Result<Selection, Failure> {
             .ok(),
         (None, time) => time,
     };
-    let stream = match parameters.first("stream") {
+    let stream = match query.first("stream") {
         None | Some("" | "All") => None,
         Some("Stdout") => Some("stdout"),
         Some("Stderr") => Some("stderr"),
         Some(_) => return invalid("stream must be All, Stdout or Stderr"),
     };
-    let (tail_lines, limit_bytes) = (
-        parameters.parsed("tailLines")?,
-        parameters.parsed("limitBytes")?,
-    );
+    let tail_lines = query.parsed("tailLines")?;
+    let limit_bytes = query.parsed("limitBytes")?;
     if limit_bytes == Some(0) {
         return invalid("limitBytes must be greater than 0");
     }
@@ -100,38 +98,39 @@ fn selection(parameters: &Parameters) -> Result<Selection, Failure> {
         since,
         limit_bytes,
         stream,
-        timestamps: parameters.is_on("timestamps"),
+        timestamps: query.is_true("timestamps"),
     })
 }
 
-/// The run that the pod's status shows, so that a log is the one that the user has just seen described.
-fn container_id<'a>(pod: &'a Pod, container: &str, previous: bool) -> Result<&'a str, Failure> {
+/// Chooses the container instance from the pod's status, so that the log matches the status that the user sees.
+/// As upstream's `validateContainerLogStatus`.
+fn container_id<'a>(pod: &'a Pod, container: &str, previous: bool) -> Result<&'a str, HttpError> {
     let subject = format!("container {container:?} in pod {:?}", pod.pod_name());
-    let refuse = |problem: &str| Failure::bad_request(format!("{subject} {problem}"));
+    let refuse = |problem: &str| HttpError::bad_request(format!("{subject} {problem}"));
     let status = pod
         .container_status(container)
         .ok_or_else(|| refuse("is not available"))?;
-    let last = status
+    let previous_id = status
         .last_state
         .as_ref()
         .and_then(|state| state.terminated.as_ref()?.container_id.as_deref());
     if previous {
-        return last.ok_or_else(|| {
-            Failure::bad_request(format!("previous terminated {subject} not found"))
+        return previous_id.ok_or_else(|| {
+            HttpError::bad_request(format!("previous terminated {subject} not found"))
         });
     }
     let state = status.state.as_ref();
-    if let Some(ended) = state.and_then(|state| state.terminated.as_ref()) {
-        return ended
+    if let Some(terminated) = state.and_then(|state| state.terminated.as_ref()) {
+        return terminated
             .container_id
             .as_deref()
-            .or(last)
+            .or(previous_id)
             .ok_or_else(|| refuse("is terminated"));
     }
     let running = state
         .and_then(|state| state.running.as_ref())
         .and(status.container_id.as_deref());
-    running.or(last).ok_or_else(|| {
+    running.or(previous_id).ok_or_else(|| {
         match state.and_then(|state| state.waiting.as_ref()?.reason.as_deref()) {
             Some("ErrImagePull") => refuse("is waiting to start: image can't be pulled"),
             Some("ImagePullBackOff") => {

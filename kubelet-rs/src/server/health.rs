@@ -1,4 +1,4 @@
-//! `/healthz`. It answers for the process and its tasks; the runtime's health is in the Node's conditions.
+//! `/healthz`. It covers the process and its tasks. The runtime's health is reported in the Node's conditions.
 
 use std::fmt::Write;
 use std::net::SocketAddr;
@@ -12,14 +12,15 @@ use component::Tasks;
 use component::metrics::register;
 use prometheus::{IntCounterVec, IntGaugeVec, opts};
 
-use super::request::Parameters;
-use super::{Error, listener};
+use super::error::Error;
+use super::listener;
+use super::request::QueryParams;
 use crate::config::Config;
 
-/// Every task with a heartbeat is a check too.
+/// The names of upstream's checks. Each task with a heartbeat adds a check of its own.
 const UPSTREAM_CHECKS: [&str; 3] = ["ping", "log", crate::pod::SYNC_LOOP];
 
-static HEALTHY: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+static HEALTHCHECK: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     register(IntGaugeVec::new(
         opts!(
             "kubernetes_healthcheck",
@@ -28,7 +29,7 @@ static HEALTHY: LazyLock<IntGaugeVec> = LazyLock::new(|| {
         &["name", "type"],
     ))
 });
-static CHECKS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+static HEALTHCHECKS_TOTAL: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let options = opts!(
         "kubernetes_healthchecks_total",
         "The results of all health checks."
@@ -54,15 +55,16 @@ pub(super) fn routes<S: Clone + Send + Sync + 'static>(tasks: &Tasks) -> Router<
 /// Each check, and whether it passes.
 fn checks(tasks: &Tasks) -> Vec<(&'static str, bool)> {
     let stalled = tasks.stalled().borrow().clone();
-    let mut own = tasks.with_heartbeat();
-    own.retain(|name| !UPSTREAM_CHECKS.contains(name));
-    let names = UPSTREAM_CHECKS.into_iter().chain(own);
+    let mut task_checks = tasks.with_heartbeat();
+    task_checks.retain(|name| !UPSTREAM_CHECKS.contains(name));
+    let names = UPSTREAM_CHECKS.into_iter().chain(task_checks);
     names.map(|name| (name, !stalled.contains(&name))).collect()
 }
 
 /// As upstream's `handleRootHealth`.
-async fn all_checks(State(tasks): State<Tasks>, query: Parameters) -> (StatusCode, String) {
-    let (mut lines, mut is_healthy) = (String::new(), true);
+async fn all_checks(State(tasks): State<Tasks>, query: QueryParams) -> (StatusCode, String) {
+    let mut lines = String::new();
+    let mut is_healthy = true;
     for (name, passes) in checks(&tasks) {
         if query.all("exclude").any(|excluded| excluded == name) {
             writeln!(lines, "[+]{name} excluded: ok").ok();
@@ -73,10 +75,12 @@ async fn all_checks(State(tasks): State<Tasks>, query: Parameters) -> (StatusCod
         } else {
             ("error", format!("[-]{name} failed: it has stalled\n"))
         };
-        HEALTHY
+        HEALTHCHECK
             .with_label_values(&[name, "healthz"])
             .set(passes.into());
-        CHECKS.with_label_values(&[name, status, "healthz"]).inc();
+        HEALTHCHECKS_TOTAL
+            .with_label_values(&[name, status, "healthz"])
+            .inc();
         lines += &line;
         is_healthy &= passes;
     }

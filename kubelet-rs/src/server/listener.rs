@@ -4,7 +4,6 @@ use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::pin::pin;
 use std::sync::Arc;
-
 use std::time::Duration;
 
 use axum::Router;
@@ -25,20 +24,21 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 
-use super::Error;
-use super::connection::{Connection, Hangup};
+use super::connection::{ClientConnection, DisconnectWatcher};
+use super::error::Error;
 
-const MOST_CONNECTIONS: usize = 1024;
-const MOST_STREAMS_PER_CONNECTION: u32 = 250;
-/// The command of an `exec` is in the URL.
-const LARGEST_HEAD: u32 = 1 << 20;
+const MAX_CONNECTIONS: usize = 1024;
+const MAX_STREAMS_PER_CONNECTION: u32 = 250;
+/// Large, because the command of an `exec` is in the URL.
+const MAX_HEADER_BYTES: u32 = 1 << 20;
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// As long as Go's clients keep a connection that they do not use.
+/// The same as the idle timeout of Go's HTTP clients.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
-/// The certificates that a client showed, whose key it holds. Nobody has checked who signed them.
+/// The chain that a client presented. The handshake proved that it holds the key, but did not verify the chain.
 #[derive(Clone, Default)]
-pub(super) struct ClientChain(pub(super) Arc<[CertificateDer<'static>]>);
+pub(super) struct PeerCertificates(pub(super) Arc<[CertificateDer<'static>]>);
 
 pub(super) fn serve(
     tasks: &Tasks,
@@ -50,18 +50,17 @@ pub(super) fn serve(
     let listener = listen(address).map_err(|source| Error::Listen { address, source })?;
     tasks.spawn(task, async move {
         let mut connections = JoinSet::new();
-        let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-        while let Ok(place) = room.clone().acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             while connections.try_join_next().is_some() {}
             match listener.accept().await {
-                Ok((stream, _)) => drop(connections.spawn(greet(
-                    Connection::new(stream, place),
-                    tls.clone(),
-                    routes.clone(),
-                ))),
+                Ok((stream, _)) => {
+                    let connection = ClientConnection::new(stream, permit);
+                    connections.spawn(serve_connection(connection, tls.clone(), routes.clone()));
+                }
                 Err(error) => {
                     tracing::warn!(%address, %error, "cannot accept a connection");
-                    sleep(Duration::from_millis(100)).await;
+                    sleep(ACCEPT_RETRY_DELAY).await;
                 }
             }
         }
@@ -69,7 +68,7 @@ pub(super) fn serve(
     Ok(())
 }
 
-/// As in Go, an unspecified address means both families, where the kernel has both.
+/// As in Go, an unspecified address listens on both IPv4 and IPv6, if the kernel supports IPv6.
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let (socket, ip) = match (address.ip(), TcpSocket::new_v6()) {
         (ip, Ok(socket)) if ip.is_unspecified() => {
@@ -80,25 +79,31 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
         (ip @ IpAddr::V4(_), _) => (TcpSocket::new_v4()?, ip),
     };
     socket.set_reuseaddr(true)?;
-    // Accepted sockets inherit these. Probes find a peer that vanished under a stream.
+    // Accepted sockets inherit these. Keep-alive detects a client that vanished in the middle of a stream.
     socket.set_nodelay(true)?;
     socket.set_keepalive(true)?;
     rustix::net::sockopt::set_tcp_keepidle(&socket, IDLE_TIMEOUT)?;
     socket.bind(SocketAddr::new(ip, address.port()))?;
-    socket.listen(MOST_CONNECTIONS as u32)
+    socket.listen(MAX_CONNECTIONS as u32)
 }
 
-async fn greet(stream: Connection, tls: Option<TlsAcceptor>, routes: Router) {
-    let hangup = stream.hangup();
+async fn serve_connection(stream: ClientConnection, tls: Option<TlsAcceptor>, routes: Router) {
+    let disconnect_watcher = stream.disconnect_watcher();
     let Some(tls) = tls else {
-        return converse(stream, ClientChain::default(), hangup, routes).await;
+        return serve_http(
+            stream,
+            PeerCertificates::default(),
+            disconnect_watcher,
+            routes,
+        )
+        .await;
     };
     match timeout(FIRST_REQUEST_TIMEOUT, tls.accept(stream))
         .await
-        .unwrap_or_else(|late| Err(late.into()))
+        .unwrap_or_else(|elapsed| Err(elapsed.into()))
     {
         Ok(stream) => {
-            let chain = ClientChain(
+            let chain = PeerCertificates(
                 stream
                     .get_ref()
                     .1
@@ -106,33 +111,38 @@ async fn greet(stream: Connection, tls: Option<TlsAcceptor>, routes: Router) {
                     .unwrap_or_default()
                     .into(),
             );
-            converse(stream, chain, hangup, routes).await;
+            serve_http(stream, chain, disconnect_watcher, routes).await;
         }
         Err(error) => tracing::debug!(%error, "a TLS handshake failed"),
     }
 }
 
-async fn converse(
+async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    chain: ClientChain,
-    hangup: Hangup,
+    chain: PeerCertificates,
+    disconnect_watcher: DisconnectWatcher,
     routes: Router,
 ) {
-    // Each request holds a receiver until its response has ended.
+    // Each request holds a receiver until its response has ended, so the connection is idle when there is none.
     let activity = watch::Sender::new(());
     let requests = activity.clone();
-    let mut begun = activity.subscribe();
+    let mut request_started = activity.subscribe();
     let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {
         let in_flight = requests.subscribe();
         requests.send_replace(());
         request.extensions_mut().insert(chain.clone());
-        request.extensions_mut().insert(hangup.clone());
-        let holding =
-            move |body: Body| Body::new(body.map_frame(move |frame| (frame, &in_flight).0));
+        request.extensions_mut().insert(disconnect_watcher.clone());
+        let track_body = move |body: Body| {
+            Body::new(body.map_frame(move |frame| {
+                // Mentioned so that the body owns the receiver.
+                let _in_flight = &in_flight;
+                frame
+            }))
+        };
         routes
             .clone()
             .into_service()
-            .map_response(|response: Response| response.map(holding))
+            .map_response(|response: Response| response.map(track_body))
             .oneshot(request)
     });
     let mut builder = Builder::new(TokioExecutor::new());
@@ -140,17 +150,22 @@ async fn converse(
         .http1()
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_TIMEOUT)
-        .max_buf_size(LARGEST_HEAD as usize);
+        .max_buf_size(MAX_HEADER_BYTES as usize);
     builder
         .http2()
-        .max_header_list_size(LARGEST_HEAD)
-        .max_concurrent_streams(MOST_STREAMS_PER_CONNECTION);
+        .max_header_list_size(MAX_HEADER_BYTES)
+        .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
     let idle = async {
-        let mut patience = FIRST_REQUEST_TIMEOUT;
-        while timeout(patience, begun.changed()).await.is_ok() {
-            drop(begun);
+        let mut idle_timeout = FIRST_REQUEST_TIMEOUT;
+        while timeout(idle_timeout, request_started.changed())
+            .await
+            .is_ok()
+        {
+            // Release this receiver too, or `closed` would never resolve.
+            drop(request_started);
             activity.closed().await;
-            (begun, patience) = (activity.subscribe(), IDLE_TIMEOUT);
+            request_started = activity.subscribe();
+            idle_timeout = IDLE_TIMEOUT;
         }
     };
     let mut connection =

@@ -1,16 +1,19 @@
 //! The node's HTTP endpoints: health, the HTTPS API, and the read-only port.
 
 mod auth;
+mod configz;
 mod connection;
 mod container_logs;
-mod figures;
+mod error;
 mod health;
 mod listener;
+mod metrics;
 mod node_logs;
+mod pods;
 mod request;
+mod state;
 mod streams;
 mod tls;
-mod views;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -19,47 +22,18 @@ use axum::http::StatusCode;
 use axum::routing::{MethodRouter, any, get, post};
 use axum::{Router, middleware};
 use component::{Connection, Tasks};
-pub(crate) use health::spawn_healthz;
-use request::Failure;
 
+use self::error::Error;
+pub(crate) use self::health::spawn_healthz;
+pub(crate) use self::state::Node;
 use crate::config::{AuthorizationMode, Config};
-use crate::file_watch::FileWatcher;
-use crate::identity::{self, ClientAuthorities, ServingCertificate};
-use crate::registry::Registry;
-use crate::runtime::Runtime;
-use crate::stats::Stats;
+use crate::identity::{ClientCaBundle, ServingCertificate};
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Error {
-    #[error("cannot listen on {address}")]
-    Listen {
-        address: SocketAddr,
-        source: std::io::Error,
-    },
-    #[error(transparent)]
-    Identity(#[from] identity::Error),
-    #[error(
-        "tlsCipherSuites names no suite that is offered; those are ECDHE with AES-GCM or ChaCha20, and TLS 1.3's"
-    )]
-    NoCipherSuite,
-    #[error("cannot set up TLS")]
-    Tls(#[from] rustls::Error),
-}
-
-/// What the handlers read.
-pub(crate) struct Node {
-    pub(crate) tasks: Tasks,
-    pub(crate) config: Arc<Config>,
-    pub(crate) pods: Registry,
-    pub(crate) runtime: Runtime,
-    pub(crate) stats: Stats,
-    pub(crate) watcher: FileWatcher,
-}
-
-/// Starts the HTTPS API and the read-only port, as far as they are enabled.
+/// Starts the HTTPS API and the read-only port, if they are enabled. It reads the certificate files, and so blocks.
 pub(crate) fn spawn(node: Node, connection: &Connection) -> Result<(), Error> {
     let tasks = &node.tasks.clone();
-    let (config, node) = (node.config.clone(), Arc::new(node));
+    let config = node.config.clone();
+    let node = Arc::new(node);
     if config.read_only_port != 0 {
         let address = SocketAddr::new(config.address, config.read_only_port);
         let routes = read_only_routes(tasks).with_state(node.clone());
@@ -78,36 +52,40 @@ pub(crate) fn spawn(node: Node, connection: &Connection) -> Result<(), Error> {
         &config,
         ServingCertificate::start(tasks, &config, connection, &node.watcher)?,
     )?;
-    let authorities = config
+    let client_ca = config
         .client_ca_file
         .clone()
-        .map(|path| ClientAuthorities::start(tasks, path, &node.watcher));
-    let guard = auth::Guard::new(config.clone(), connection.clone(), authorities.transpose()?);
-    // Around the router rather than in it, so that no route can be added outside the check.
+        .map(|path| ClientCaBundle::start(tasks, path, &node.watcher));
+    let auth_filter =
+        auth::AuthFilter::new(config.clone(), connection.clone(), client_ca.transpose()?);
     let routes = read_only_routes(tasks)
         .merge(debugging_routes(&config))
         .with_state(node);
-    let guarded = Router::new()
+    // The filter wraps the whole router, so that no route can be added that bypasses it.
+    let filtered = Router::new()
         .fallback_service(routes)
-        .layer(middleware::from_fn_with_state(Arc::new(guard), auth::check));
+        .layer(middleware::from_fn_with_state(
+            Arc::new(auth_filter),
+            auth::filter,
+        ));
     listener::serve(
         tasks,
         "https-server",
         SocketAddr::new(config.address, config.port),
         Some(tls),
-        guarded,
+        filtered,
     )
 }
 
 fn read_only_routes(tasks: &Tasks) -> Router<Arc<Node>> {
     health::routes(tasks)
-        .merge(figures::routes())
-        .route("/pods", get(views::pods))
-        .route("/pods/", get(views::pods))
+        .merge(metrics::routes())
+        .route("/pods", get(pods::list))
+        .route("/pods/", get(pods::list))
 }
 
 fn debugging_routes(config: &Config) -> Router<Arc<Node>> {
-    let disabled = |what| any((StatusCode::METHOD_NOT_ALLOWED, what));
+    let disabled = |message| any((StatusCode::METHOD_NOT_ALLOWED, message));
     let node_logs = if config.enable_system_log_handler {
         get(node_logs::serve)
     } else {
@@ -128,9 +106,9 @@ fn debugging_routes(config: &Config) -> Router<Arc<Node>> {
             get(streams::port_forward).post(streams::port_forward),
         ),
         ("/run/{*container}", post(streams::run)),
-        ("/runningpods", get(views::running_pods)),
-        ("/runningpods/", get(views::running_pods)),
-        ("/configz", get(views::configuration)),
+        ("/runningpods", get(pods::list_running)),
+        ("/runningpods/", get(pods::list_running)),
+        ("/configz", get(configz::serve)),
         ("/logs", node_logs.clone()),
         ("/logs/", node_logs.clone()),
         ("/logs/{*path}", node_logs),

@@ -1,4 +1,4 @@
-//! `/logs/`, which shows the node's log folder and nothing outside it.
+//! `/logs/`, which serves the node's log directory and nothing outside it.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,47 +12,49 @@ use axum::response::{Html, IntoResponse, Response};
 use rustix::fs::{Mode, OFlags};
 use tokio_util::io::ReaderStream;
 
-use super::Failure;
+use super::request::HttpError;
 
-const LOG_FOLDER: &str = "/var/log";
+const NODE_LOG_DIRECTORY: &str = "/var/log";
+const READ_BUFFER_BYTES: usize = 64 << 10;
 
-pub(super) async fn serve(path: Option<extract::Path<String>>) -> Result<Response, Failure> {
+pub(super) async fn serve(path: Option<extract::Path<String>>) -> Result<Response, HttpError> {
     let path = path.map(|path| path.0).unwrap_or_default();
-    let shown = tokio::task::spawn_blocking(move || show(Path::new(LOG_FOLDER), &path)).await;
-    shown
-        .map_err(Failure::internal)?
+    component::blocking(move || open_response(Path::new(NODE_LOG_DIRECTORY), &path))
+        .await
         .map_err(|error| match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
-                Failure::not_found("404 page not found")
+                HttpError::not_found("404 page not found")
             }
-            io::ErrorKind::PermissionDenied => Failure::new(StatusCode::FORBIDDEN, error),
-            _ => Failure::internal(error),
+            io::ErrorKind::PermissionDenied => HttpError::new(StatusCode::FORBIDDEN, error),
+            _ => HttpError::internal(error),
         })
 }
 
-/// Links are followed, as those in `containers/` must be, and then the kernel is asked where they led. A pod that
-/// mounts this folder cannot swap a link in between, since the same descriptor is what is read.
-fn show(folder: &Path, path: &str) -> io::Result<Response> {
-    let place = rustix::fs::open(
-        folder.join(path),
+/// Symlinks must be followed for `containers/`, so the path is opened first and `/proc` then tells where it led. The
+/// same descriptor is used for reading, so a pod that mounts this directory cannot swap a symlink after the check.
+fn open_response(directory: &Path, path: &str) -> io::Result<Response> {
+    let descriptor = rustix::fs::open(
+        directory.join(path),
         OFlags::PATH | OFlags::CLOEXEC,
         Mode::empty(),
     )?;
-    let held = format!("/proc/self/fd/{}", place.as_raw_fd());
-    if !fs::read_link(&held)?.starts_with(folder.canonicalize()?) {
+    let descriptor_path = format!("/proc/self/fd/{}", descriptor.as_raw_fd());
+    if !fs::read_link(&descriptor_path)?.starts_with(directory.canonicalize()?) {
         return Err(io::ErrorKind::NotFound.into());
     }
-    let kind = fs::metadata(&held)?.file_type();
+    let kind = fs::metadata(&descriptor_path)?.file_type();
     if kind.is_dir() {
-        return Ok(Html(listing(Path::new(&held))?).into_response());
+        return Ok(Html(directory_listing(Path::new(&descriptor_path))?).into_response());
     } else if !kind.is_file() {
         return Err(io::Error::new(
             io::ErrorKind::PermissionDenied,
             "not a regular file",
         ));
     }
-    let content =
-        ReaderStream::with_capacity(tokio::fs::File::from_std(File::open(&held)?), 64 << 10);
+    let content = ReaderStream::with_capacity(
+        tokio::fs::File::from_std(File::open(&descriptor_path)?),
+        READ_BUFFER_BYTES,
+    );
     let headers = [
         (header::CONTENT_TYPE, "text/plain; charset=utf-8"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
@@ -60,9 +62,9 @@ fn show(folder: &Path, path: &str) -> io::Result<Response> {
     Ok((headers, Body::from_stream(content)).into_response())
 }
 
-fn listing(folder: &Path) -> io::Result<String> {
+fn directory_listing(directory: &Path) -> io::Result<String> {
     let mut links = Vec::new();
-    for entry in fs::read_dir(folder)? {
+    for entry in fs::read_dir(directory)? {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
         let slash = if entry.file_type()?.is_dir() { "/" } else { "" };
@@ -89,20 +91,21 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn links_are_followed_only_within_the_folder() {
+    async fn symlinks_are_followed_only_within_the_directory() {
         let root = tempfile::tempdir().unwrap();
-        let (folder, beside) = (root.path().join("log"), root.path().join("log-not"));
-        fs::create_dir(&folder).unwrap();
-        fs::write(folder.join("a.log"), "").unwrap();
-        fs::write(&beside, "").unwrap();
-        symlink(folder.join("a.log"), folder.join("inside")).unwrap();
-        symlink(&beside, folder.join("outside")).unwrap();
+        let directory = root.path().join("log");
+        let sibling = root.path().join("log-not");
+        fs::create_dir(&directory).unwrap();
+        fs::write(directory.join("a.log"), "").unwrap();
+        fs::write(&sibling, "").unwrap();
+        symlink(directory.join("a.log"), directory.join("inside")).unwrap();
+        symlink(&sibling, directory.join("outside")).unwrap();
         for path in ["", "a.log", "inside"] {
-            assert!(show(&folder, path).is_ok(), "{path}");
+            assert!(open_response(&directory, path).is_ok(), "{path}");
         }
-        for path in ["outside", "..", "../log-not", beside.to_str().unwrap()] {
+        for path in ["outside", "..", "../log-not", sibling.to_str().unwrap()] {
             assert_eq!(
-                show(&folder, path).unwrap_err().kind(),
+                open_response(&directory, path).unwrap_err().kind(),
                 io::ErrorKind::NotFound,
                 "{path}"
             );

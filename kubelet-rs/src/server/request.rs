@@ -1,4 +1,4 @@
-//! What handlers read from a request, and how they refuse one.
+//! Helpers for handlers: query parameters, pod and container look-ups, and error responses.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -12,12 +12,19 @@ use crate::registry::{Registry, Snapshot};
 use crate::runtime::{self, Instance};
 use crate::spec::PodExt;
 
+/// An error response with a plain-text body.
 #[derive(Debug)]
-pub(super) struct Failure(StatusCode, String);
+pub(super) struct HttpError {
+    status: StatusCode,
+    message: String,
+}
 
-impl Failure {
+impl HttpError {
     pub(super) fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self(status, message.to_string())
+        Self {
+            status,
+            message: message.to_string(),
+        }
     }
 
     pub(super) fn bad_request(message: impl ToString) -> Self {
@@ -33,22 +40,22 @@ impl Failure {
     }
 }
 
-impl From<runtime::Error> for Failure {
+impl From<runtime::Error> for HttpError {
     fn from(error: runtime::Error) -> Self {
         Self::internal(error)
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
-        (self.0, self.1).into_response()
+        (self.status, self.message).into_response()
     }
 }
 
-/// A query string, in which a name may come more than once.
-pub(super) struct Parameters(Vec<(String, String)>);
+/// A query string, in which a name may appear more than once.
+pub(super) struct QueryParams(Vec<(String, String)>);
 
-impl<S: Sync> FromRequestParts<S> for Parameters {
+impl<S: Sync> FromRequestParts<S> for QueryParams {
     type Rejection = std::convert::Infallible;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Self::Rejection> {
@@ -56,7 +63,7 @@ impl<S: Sync> FromRequestParts<S> for Parameters {
     }
 }
 
-impl Parameters {
+impl QueryParams {
     pub(super) fn parse(query: &str) -> Self {
         Self(
             url::form_urlencoded::parse(query.as_bytes())
@@ -76,17 +83,17 @@ impl Parameters {
         self.all(name).next()
     }
 
-    /// As the API reads a boolean: anything but `0` and `false` is true.
-    pub(super) fn is_on(&self, name: &str) -> bool {
+    /// Reads a boolean as the API server does: anything but `0` and `false` is true.
+    pub(super) fn is_true(&self, name: &str) -> bool {
         self.first(name)
             .is_some_and(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
     }
 
-    pub(super) fn parsed<T: FromStr>(&self, name: &str) -> Result<Option<T>, Failure> {
+    pub(super) fn parsed<T: FromStr>(&self, name: &str) -> Result<Option<T>, HttpError> {
         let parse = |value: &str| {
             value
                 .parse()
-                .map_err(|_| Failure::bad_request(format!("invalid {name}: {value:?}")))
+                .map_err(|_| HttpError::bad_request(format!("invalid {name}: {value:?}")))
         };
         self.first(name)
             .filter(|value| !value.is_empty())
@@ -96,25 +103,31 @@ impl Parameters {
 }
 
 /// The pod of `NAMESPACE/NAME[/UID]`.
-pub(super) fn find_pod(pods: &Registry, path: &str) -> Result<Arc<Snapshot>, Failure> {
+pub(super) fn find_pod(pods: &Registry, path: &str) -> Result<Arc<Snapshot>, HttpError> {
     let found = match path.split('/').collect::<Vec<_>>()[..] {
         [namespace, name] => pods.by_name(namespace, name),
-        // A static pod is also known by its mirror's UID, which is not recorded here.
+        // Clients may give the UID of a static pod's mirror pod, which is not known here, so any UID matches.
         [namespace, name, uid] => pods
             .by_name(namespace, name)
             .filter(|found| found.pod.pod_uid() == uid || found.pod.is_static()),
         _ => None,
     };
-    found.ok_or_else(|| Failure::not_found("pod does not exist"))
+    found.ok_or_else(|| HttpError::not_found("pod does not exist"))
 }
 
-/// The running container of `NAMESPACE/NAME[/UID]/CONTAINER`.
-pub(super) fn find_running(pods: &Registry, path: &str) -> Result<Arc<Instance>, Failure> {
-    let (pod, name) = path.rsplit_once('/').unwrap_or_default();
-    let running = find_pod(pods, pod)?
+/// The pod and the running container of `NAMESPACE/NAME[/UID]/CONTAINER`.
+pub(super) fn find_running_container(
+    pods: &Registry,
+    path: &str,
+) -> Result<(Arc<Snapshot>, Arc<Instance>), HttpError> {
+    let (pod_path, name) = path.rsplit_once('/').unwrap_or_default();
+    let pod = find_pod(pods, pod_path)?;
+    let running = pod
         .observed
         .runs(name)
-        .find(|run| run.is_running())
+        .find(|instance| instance.is_running())
         .cloned();
-    running.ok_or_else(|| Failure::internal(format!("container not found ({name:?})")))
+    let container =
+        running.ok_or_else(|| HttpError::internal(format!("container not found ({name:?})")))?;
+    Ok((pod, container))
 }

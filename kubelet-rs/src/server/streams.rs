@@ -1,4 +1,5 @@
-//! Exec, attach and port-forward. The runtime speaks SPDY and WebSocket itself, so a client is spliced to it.
+//! Exec, attach and port-forward. The runtime speaks SPDY and WebSocket itself, so the client's connection is
+//! proxied to the runtime's streaming server.
 
 use std::io;
 use std::sync::Arc;
@@ -9,40 +10,62 @@ use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, Uri, header};
 use axum::response::Response;
 use component::Tasks;
-use futures::FutureExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use k8s_openapi::api::core::v1::Pod;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, split};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::io::{InspectReader, InspectWriter};
+use tracing::{Instrument, Span};
 
-use super::connection::Hangup;
-use super::request::{Parameters, find_pod, find_running};
-use super::{Failure, Node};
+use super::connection::DisconnectWatcher;
+use super::request::{HttpError, QueryParams, find_pod, find_running_container};
+use super::state::Node;
 use crate::runtime::cri;
+use crate::spec::PodExt;
 
-/// A close with input unread would reset the connection and lose the last output, so the client gets time to close first.
-const LINGER: Duration = Duration::from_secs(5);
+/// How long the client gets to close first. Closing with unread input resets the connection, which loses the
+/// last output.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Reply = Result<Response, Failure>;
+type HandlerResult = Result<Response, HttpError>;
 
-struct Channels {
+/// Why a request could not be sent to the runtime's streaming server.
+#[derive(Debug, thiserror::Error)]
+enum ProxyError {
+    #[error(transparent)]
+    InvalidUrl(#[from] http::uri::InvalidUri),
+    #[error("its URL is not plain HTTP")]
+    NotPlainHttp,
+    #[error(transparent)]
+    InvalidHost(#[from] header::InvalidHeaderValue),
+    #[error(transparent)]
+    InvalidRequest(#[from] http::Error),
+    #[error(transparent)]
+    Connect(#[from] io::Error),
+    #[error(transparent)]
+    Protocol(#[from] hyper::Error),
+    #[error(transparent)]
+    Timeout(#[from] tokio::time::error::Elapsed),
+}
+
+struct StreamOptions {
     stdin: bool,
     stdout: bool,
     stderr: bool,
     tty: bool,
 }
 
-impl Channels {
-    fn of(parameters: &Parameters) -> Result<Self, Failure> {
+impl StreamOptions {
+    fn of(query: &QueryParams) -> Result<Self, HttpError> {
         let [stdin, stdout, stderr, tty] =
-            ["input", "output", "error", "tty"].map(|name| parameters.is_on(name));
-        // A terminal has one output.
+            ["input", "output", "error", "tty"].map(|name| query.is_true(name));
+        // With a TTY, stderr is merged into stdout.
         let stderr = stderr && !tty;
         if !(stdin || stdout || stderr) {
-            return Err(Failure::bad_request(
+            return Err(HttpError::bad_request(
                 "you must specify at least 1 of stdin, stdout, stderr",
             ));
         }
@@ -58,18 +81,19 @@ impl Channels {
 pub(super) async fn exec(
     node: State<Arc<Node>>,
     path: Path<String>,
-    query: Parameters,
+    query: QueryParams,
     request: Request,
-) -> Reply {
-    let Channels {
+) -> HandlerResult {
+    let StreamOptions {
         stdin,
         stdout,
         stderr,
         tty,
-    } = Channels::of(&query)?;
-    let container_id = find_running(&node.pods, &path)?.id.clone();
+    } = StreamOptions::of(&query)?;
+    let (pod, container) = find_running_container(&node.pods, &path)?;
+    let container_id = container.id.clone();
     let cmd = query.all("command").map(str::to_owned).collect();
-    let wanted = cri::ExecRequest {
+    let cri_request = cri::ExecRequest {
         container_id,
         cmd,
         tty,
@@ -77,42 +101,43 @@ pub(super) async fn exec(
         stdout,
         stderr,
     };
-    let url = node.runtime.call(wanted).await?.url;
-    forward(&node, &url, request).await
+    let url = node.runtime.call(cri_request).await?.url;
+    proxy_stream(&node, &url, pod_span(&pod.pod), request).await
 }
 
 pub(super) async fn attach(
     node: State<Arc<Node>>,
     path: Path<String>,
-    query: Parameters,
+    query: QueryParams,
     request: Request,
-) -> Reply {
-    let Channels {
+) -> HandlerResult {
+    let StreamOptions {
         stdin,
         stdout,
         stderr,
         tty,
-    } = Channels::of(&query)?;
-    let wanted = cri::AttachRequest {
-        container_id: find_running(&node.pods, &path)?.id.clone(),
+    } = StreamOptions::of(&query)?;
+    let (pod, container) = find_running_container(&node.pods, &path)?;
+    let cri_request = cri::AttachRequest {
+        container_id: container.id.clone(),
         stdin,
         tty,
         stdout,
         stderr,
     };
-    let url = node.runtime.call(wanted).await?.url;
-    forward(&node, &url, request).await
+    let url = node.runtime.call(cri_request).await?.url;
+    proxy_stream(&node, &url, pod_span(&pod.pod), request).await
 }
 
 pub(super) async fn port_forward(
     node: State<Arc<Node>>,
     path: Path<String>,
-    query: Parameters,
+    query: QueryParams,
     request: Request,
-) -> Reply {
+) -> HandlerResult {
     let parse = |port: &str| match port.parse::<u16>() {
         Ok(port @ 1..) => Ok(i32::from(port)),
-        _ => Err(Failure::bad_request(format!("{port:?} is not a port"))),
+        _ => Err(HttpError::bad_request(format!("{port:?} is not a port"))),
     };
     let port = query
         .all("port")
@@ -123,97 +148,108 @@ pub(super) async fn port_forward(
     let sandbox = pod
         .observed
         .ready_sandbox()
-        .ok_or_else(|| Failure::internal("the pod has no running sandbox"))?;
-    let wanted = cri::PortForwardRequest {
+        .ok_or_else(|| HttpError::internal("the pod has no running sandbox"))?;
+    let cri_request = cri::PortForwardRequest {
         pod_sandbox_id: sandbox.id.clone(),
         port,
     };
-    let url = node.runtime.call(wanted).await?.url;
-    forward(&node, &url, request).await
+    let url = node.runtime.call(cri_request).await?.url;
+    proxy_stream(&node, &url, pod_span(&pod.pod), request).await
 }
 
-/// `/run` runs a command to its end. The command is in the query or in a form, and is split at spaces.
+/// `/run` runs a command and waits for it to exit. The command is in the query or in a form, and is split at spaces.
 pub(super) async fn run(
     node: State<Arc<Node>>,
     path: Path<String>,
-    query: Parameters,
+    query: QueryParams,
     form: String,
-) -> Reply {
-    let form = Parameters::parse(&form);
+) -> HandlerResult {
+    let form = QueryParams::parse(&form);
     let command = form
         .first("cmd")
         .or(query.first("cmd"))
-        .ok_or_else(|| Failure::bad_request("cmd is missing"))?;
-    let container_id = find_running(&node.pods, &path)?.id.clone();
-    let wanted = cri::ExecSyncRequest {
+        .ok_or_else(|| HttpError::bad_request("cmd is missing"))?;
+    let (_, container) = find_running_container(&node.pods, &path)?;
+    let container_id = container.id.clone();
+    let cri_request = cri::ExecSyncRequest {
         container_id,
         cmd: command.split(' ').map(str::to_owned).collect(),
         timeout: 0,
     };
-    let ended = node.runtime.call(wanted).await?;
-    if ended.exit_code != 0 {
-        let (code, stderr) = (ended.exit_code, String::from_utf8_lossy(&ended.stderr));
-        return Err(Failure::internal(format!(
+    let response = node.runtime.call(cri_request).await?;
+    if response.exit_code != 0 {
+        let code = response.exit_code;
+        let stderr = String::from_utf8_lossy(&response.stderr);
+        return Err(HttpError::internal(format!(
             "command '{command}' exited with {code}: {stderr}"
         )));
     }
-    Ok(Response::new([ended.stdout, ended.stderr].concat().into()))
+    Ok(Response::new(
+        [response.stdout, response.stderr].concat().into(),
+    ))
 }
 
-/// Repeats the client's request at the runtime's URL, and the runtime's answer to the client.
-async fn forward(node: &Node, url: &str, mut request: Request) -> Reply {
+fn pod_span(pod: &Pod) -> Span {
+    tracing::info_span!("pod", pod = pod.full_name(), uid = pod.pod_uid())
+}
+
+/// Proxies the request to the runtime's URL. If the runtime upgrades the connection, a task copies the stream.
+async fn proxy_stream(node: &Node, url: &str, span: Span, mut request: Request) -> HandlerResult {
     let client = hyper::upgrade::on(&mut request);
-    let hangup: Hangup = request.extensions_mut().remove().unwrap_or_default();
-    let answer = timeout(
+    let disconnect_watcher: DisconnectWatcher =
+        request.extensions_mut().remove().unwrap_or_default();
+    let response = timeout(
         node.config.runtime_request_timeout,
-        ask_runtime(&node.tasks, url, request),
+        send_to_runtime(&node.tasks, url, request),
     )
     .await;
-    let mut answer = answer
-        .unwrap_or_else(|late| Err(late.into()))
+    let mut response = response
+        .unwrap_or_else(|elapsed| Err(elapsed.into()))
         .map_err(|error| {
-            Failure::new(
+            HttpError::new(
                 StatusCode::BAD_GATEWAY,
                 format!("cannot reach the runtime's streaming server: {error}"),
             )
         })?;
-    if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let (runtime, idle_limit) = (
-            hyper::upgrade::on(&mut answer),
-            node.config.streaming_connection_idle_timeout,
-        );
-        node.tasks.spawn_finite("stream", async move {
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let runtime = hyper::upgrade::on(&mut response);
+        let idle_timeout = node.config.streaming_connection_idle_timeout;
+        let stream = async move {
             tokio::select! {
-                outcome = join(client, runtime, idle_limit) => if let Err(error) = outcome {
+                outcome = copy_upgraded(client, runtime, idle_timeout) => if let Err(error) = outcome {
                     tracing::debug!(%error, "a stream ended early");
                 },
-                () = hangup.wait() => tracing::debug!("a stream's client went with its input unread"),
+                () = disconnect_watcher.wait() => tracing::debug!("a stream's client went with its input unread"),
             }
-        });
+        };
+        node.tasks.spawn_finite("stream", stream.instrument(span));
     }
-    Ok(answer)
+    Ok(response)
 }
 
-async fn ask_runtime(
+async fn send_to_runtime(
     tasks: &Tasks,
     url: &str,
     request: Request,
-) -> Result<Response, axum::BoxError> {
+) -> Result<Response, ProxyError> {
     let url: Uri = url.parse()?;
     let authority = url
         .authority()
         .filter(|_| url.scheme_str() == Some("http"))
-        .ok_or("its URL is not plain HTTP")?;
+        .ok_or(ProxyError::NotPlainHttp)?;
     let stream = TcpStream::connect(authority.as_str()).await?;
     stream.set_nodelay(true)?;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tasks.spawn_finite("stream", connection.with_upgrades().map(drop));
-    let mut repeated = Request::builder()
+    tasks.spawn_finite("stream", async move {
+        // An error here also fails the request below.
+        connection.with_upgrades().await.ok();
+    });
+    let mut proxied = Request::builder()
         .method(request.method())
         .uri(url.path())
         .body(Body::empty())?;
-    let headers = repeated.headers_mut();
+    let headers = proxied.headers_mut();
     *headers = request.into_parts().0.headers;
     for name in [
         header::AUTHORIZATION,
@@ -223,30 +259,34 @@ async fn ask_runtime(
         headers.remove(name);
     }
     headers.insert(header::HOST, authority.as_str().parse()?);
-    Ok(sender.send_request(repeated).await?.map(Body::new))
+    Ok(sender.send_request(proxied).await?.map(Body::new))
 }
 
-async fn join(client: OnUpgrade, runtime: OnUpgrade, idle_limit: Duration) -> io::Result<()> {
+async fn copy_upgraded(
+    client: OnUpgrade,
+    runtime: OnUpgrade,
+    idle_timeout: Duration,
+) -> io::Result<()> {
     let (client, runtime) = tokio::try_join!(client, runtime).map_err(io::Error::other)?;
-    splice(TokioIo::new(client), TokioIo::new(runtime), idle_limit).await
+    splice(TokioIo::new(client), TokioIo::new(runtime), idle_timeout).await
 }
 
-/// Copies both ways until either side ends, or nothing has moved for `idle_limit`, unless that is zero.
+/// Copies both ways until either side ends, or no data has moved for `idle_timeout`. A zero timeout means none.
 ///
 /// Neither protocol half-closes its connection, and the runtime keeps its side open for as long as the command runs.
 async fn splice(
     client: impl AsyncRead + AsyncWrite + Unpin,
     runtime: impl AsyncRead + AsyncWrite + Unpin,
-    idle_limit: Duration,
+    idle_timeout: Duration,
 ) -> io::Result<()> {
-    let moved = Notify::new();
-    let note = |_: &[u8]| moved.notify_one();
-    let client = InspectWriter::new(InspectReader::new(client, note), note);
+    let activity = Notify::new();
+    let on_data = |_: &[u8]| activity.notify_one();
+    let client = InspectWriter::new(InspectReader::new(client, on_data), on_data);
     let (mut from_client, mut to_client) = split(client);
     let (mut from_runtime, mut to_runtime) = split(runtime);
     let input = async {
         if copy(&mut from_client, &mut to_runtime).await.is_err() {
-            // The runtime may have gone with output still on its way.
+            // The runtime has closed, but its output may still be in flight. Discard the input until that is delivered.
             copy(&mut from_client, &mut tokio::io::sink()).await?;
         }
         Ok(())
@@ -254,14 +294,14 @@ async fn splice(
     let output = async {
         copy(&mut from_runtime, &mut to_client).await?;
         to_client.shutdown().await?;
-        tokio::time::sleep(LINGER).await;
+        tokio::time::sleep(LINGER_TIMEOUT).await;
         Ok(())
     };
-    let idle = async { while timeout(idle_limit, moved.notified()).await.is_ok() {} };
+    let idle = async { while timeout(idle_timeout, activity.notified()).await.is_ok() {} };
     tokio::select! {
         outcome = input => outcome,
         outcome = output => outcome,
-        () = idle, if !idle_limit.is_zero() => Err(io::ErrorKind::TimedOut.into()),
+        () = idle, if !idle_timeout.is_zero() => Err(io::ErrorKind::TimedOut.into()),
     }
 }
 
@@ -274,8 +314,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_stream_is_closed_once_both_sides_have_been_silent() {
-        let ((mut client, near), (far, mut runtime)) = (duplex(64), duplex(64));
-        let (start, second) = (Instant::now(), Duration::from_secs(1));
+        let (mut client, near) = duplex(64);
+        let (far, mut runtime) = duplex(64);
+        let start = Instant::now();
+        let second = Duration::from_secs(1);
         let talk = async {
             for side in [&mut client, &mut runtime] {
                 sleep(9 * second).await;
@@ -289,20 +331,22 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_end_of_either_side_ends_the_stream_and_loses_no_output() {
-        let ((client, near), (far, _runtime)) = (duplex(64), duplex(64));
+        let (client, near) = duplex(64);
+        let (far, _runtime) = duplex(64);
         let start = Instant::now();
         drop(client);
-        splice(near, far, 10 * LINGER).await.unwrap();
+        splice(near, far, 10 * LINGER_TIMEOUT).await.unwrap();
         assert_eq!(start.elapsed(), Duration::ZERO);
 
-        let ((mut client, near), (far, mut runtime)) = (duplex(64), duplex(64));
-        runtime.write_all(b"last words").await.unwrap();
+        let (mut client, near) = duplex(64);
+        let (far, mut runtime) = duplex(64);
+        runtime.write_all(b"final output").await.unwrap();
         drop(runtime);
         client.write_all(b"unwanted").await.unwrap();
-        splice(near, far, 10 * LINGER).await.unwrap();
-        assert_eq!(start.elapsed(), LINGER);
+        splice(near, far, 10 * LINGER_TIMEOUT).await.unwrap();
+        assert_eq!(start.elapsed(), LINGER_TIMEOUT);
         let mut output = String::new();
         client.read_to_string(&mut output).await.unwrap();
-        assert_eq!(output, "last words");
+        assert_eq!(output, "final output");
     }
 }

@@ -12,7 +12,7 @@ use rustls::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::Error;
+use super::error::Error;
 use crate::config::{Config, TlsVersion};
 use crate::identity::{ServingCertificate, crypto};
 
@@ -22,9 +22,9 @@ pub(super) fn acceptor(
 ) -> Result<TlsAcceptor, Error> {
     let mut provider = crypto();
     provider.cipher_suites = cipher_suites(&config.tls_cipher_suites, provider.cipher_suites)?;
-    let proof = KeyHolder {
+    let verifier = KeyPossessionVerifier {
         algorithms: provider.signature_verification_algorithms,
-        is_asked_for: config.client_ca_file.is_some(),
+        requests_certificate: config.client_ca_file.is_some(),
     };
     let versions: &[_] = match config.tls_min_version {
         Some(TlsVersion::Tls13) => &[&version::TLS13],
@@ -32,13 +32,13 @@ pub(super) fn acceptor(
     };
     let mut server = ServerConfig::builder_with_provider(provider.into())
         .with_protocol_versions(versions)?
-        .with_client_cert_verifier(Arc::new(proof))
+        .with_client_cert_verifier(Arc::new(verifier))
         .with_cert_resolver(Arc::new(certificate));
     server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(Arc::new(server).into())
 }
 
-/// As in Go, the list chooses among TLS 1.2's suites only.
+/// As in Go, the list restricts only the TLS 1.2 suites.
 fn cipher_suites(
     names: &[String],
     mut suites: Vec<SupportedCipherSuite>,
@@ -47,17 +47,18 @@ fn cipher_suites(
         return Ok(suites);
     }
     let is_named = |suite: &SupportedCipherSuite, name: &str| {
-        let ours = suite
+        let iana_name = suite
             .suite()
             .as_str()
             .unwrap_or_default()
             .replace("TLS13_", "TLS_");
-        // Go also knows ChaCha20's suites without their hash.
-        ours == name || name.ends_with("POLY1305") && ours == format!("{name}_SHA256")
+        // Go also accepts the names of the ChaCha20 suites without the hash suffix.
+        iana_name == name || name.ends_with("POLY1305") && iana_name == format!("{name}_SHA256")
     };
-    let (_, missing): (Vec<_>, Vec<_>) = names
+    let missing: Vec<_> = names
         .iter()
-        .partition(|name| suites.iter().any(|suite| is_named(suite, name)));
+        .filter(|name| !suites.iter().any(|suite| is_named(suite, name)))
+        .collect();
     if missing.len() == names.len() {
         return Err(Error::NoCipherSuite);
     } else if !missing.is_empty() {
@@ -68,20 +69,20 @@ fn cipher_suites(
     Ok(suites)
 }
 
-/// Checks only that a client holds its certificate's key. Each request checks who signed it, so that a certificate
-/// stops working when it expires, and a caller with a wrong one is told so or may use a token.
-/// It takes the key out by itself, since rustls cannot read a certificate of version 1.
+/// Verifies only that the client holds its certificate's key. The chain is verified for each request instead, so that a
+/// certificate stops working when it expires, and a client with a bad one gets a 401 or can use a token.
+/// It extracts the public key itself, because rustls cannot parse X.509 v1 certificates.
 #[derive(Debug)]
-struct KeyHolder {
+struct KeyPossessionVerifier {
     algorithms: WebPkiSupportedAlgorithms,
-    is_asked_for: bool,
+    requests_certificate: bool,
 }
 
 type Verified<T> = Result<T, rustls::Error>;
 
-impl ClientCertVerifier for KeyHolder {
+impl ClientCertVerifier for KeyPossessionVerifier {
     fn offer_client_auth(&self) -> bool {
-        self.is_asked_for
+        self.requests_certificate
     }
 
     fn client_auth_mandatory(&self) -> bool {
@@ -107,7 +108,7 @@ impl ClientCertVerifier for KeyHolder {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Verified<HandshakeSignatureValid> {
-        // In this version a scheme does not name the curve, so each algorithm that it may mean is tried.
+        // In TLS 1.2 a signature scheme does not name the curve, so try every algorithm of the scheme.
         let leaf = component::tls::parse(certificate)?;
         let key = &leaf.public_key().subject_public_key.data;
         let of_scheme = self

@@ -1,20 +1,20 @@
-//! The right on the Node that a request needs.
+//! The verb and the Node subresource that a request is authorized for. As upstream's `GetRequestAttributes`.
 
 use axum::http::Method;
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Attributes {
     pub(super) verb: &'static str,
-    /// Any one of these will do.
+    /// Permission for any one of these is enough.
     pub(super) subresources: &'static [&'static str],
 }
 
 impl Attributes {
     pub(super) fn of(method: &Method, path: &str, fine_grained: bool) -> Self {
-        let area = path.split('/').nth(1).unwrap_or_default();
+        let first_segment = path.split('/').nth(1).unwrap_or_default();
         let verb = match *method {
-            // A WebSocket opens with GET, and the right to read must not be enough to run commands.
-            _ if ["exec", "attach", "portForward", "run"].contains(&area) => "create",
+            // A WebSocket opens with GET, but `get` permission must not be enough to run commands.
+            _ if ["exec", "attach", "portForward", "run"].contains(&first_segment) => "create",
             Method::GET | Method::HEAD => "get",
             Method::POST => "create",
             Method::PUT => "update",
@@ -22,7 +22,7 @@ impl Attributes {
             Method::DELETE => "delete",
             _ => "*",
         };
-        let subresources: &[_] = match area {
+        let subresources: &[_] = match first_segment {
             "stats" => &["stats"],
             "metrics" => &["metrics"],
             "logs" => &["log"],
@@ -41,7 +41,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_whole_first_segment_earns_a_narrower_right() {
+    fn only_an_exact_first_segment_selects_a_specific_subresource() {
         for path in [
             "/metricsx",
             "//metrics",

@@ -1,4 +1,4 @@
-//! The API server's recent answers.
+//! A cache for the results of TokenReviews and SubjectAccessReviews.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -8,40 +8,42 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
-const MOST_ENTRIES: usize = 4096;
+const MAX_ENTRIES: usize = 4096;
 
-/// Questions are kept as digests, since they may be tokens, and of any size.
-pub(super) struct Cache<T>(Mutex<Entries<T>>);
+/// Keys are stored as SHA-256 digests, because they may be secret tokens and may be of any size.
+pub(super) struct TtlCache<T>(Mutex<Entries<T>>);
 
+/// Each value with its expiry time.
 type Entries<T> = HashMap<[u8; 32], (T, Instant)>;
 
-impl<T: Clone> Cache<T> {
+impl<T: Clone> TtlCache<T> {
     pub(super) fn new() -> Self {
         Self(Mutex::default())
     }
 
-    /// `ask` gives an answer and how long it holds. A failure to answer is not kept.
-    pub(super) async fn get_or(
+    /// On a miss, awaits `fetch`, which gives a value and its TTL. A failure (`None`) is not cached.
+    pub(super) async fn get_or_fetch(
         &self,
-        question: &impl Serialize,
-        ask: impl Future<Output = Option<(T, Duration)>>,
+        key: &impl Serialize,
+        fetch: impl Future<Output = Option<(T, Duration)>>,
     ) -> Option<T> {
-        let key = Sha256::digest(serde_json::to_vec(question).ok()?).into();
-        if let Some((answer, _)) = self
+        let digest = Sha256::digest(serde_json::to_vec(key).ok()?).into();
+        if let Some((value, _)) = self
             .entries()
-            .get(&key)
+            .get(&digest)
             .filter(|(_, expiry)| *expiry > Instant::now())
         {
-            return Some(answer.clone());
+            return Some(value.clone());
         }
-        let (answer, lifetime) = ask.await?;
-        let (mut entries, now) = (self.entries(), Instant::now());
+        let (value, ttl) = fetch.await?;
+        let mut entries = self.entries();
+        let now = Instant::now();
         entries.retain(|_, (_, expiry)| *expiry > now);
-        if entries.len() >= MOST_ENTRIES {
+        if entries.len() >= MAX_ENTRIES {
             entries.clear();
         }
-        entries.insert(key, (answer.clone(), now + lifetime));
-        Some(answer)
+        entries.insert(digest, (value.clone(), now + ttl));
+        Some(value)
     }
 
     fn entries(&self) -> MutexGuard<'_, Entries<T>> {
@@ -56,13 +58,20 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn an_answer_holds_for_its_lifetime_and_a_failure_not_at_all() {
-        let (cache, minute) = (Cache::new(), Duration::from_secs(60));
-        assert_eq!(cache.get_or(&"a", ready(None)).await, None);
-        assert_eq!(cache.get_or(&"a", ready(Some((1, minute)))).await, Some(1));
-        assert_eq!(cache.get_or(&"a", ready(Some((2, minute)))).await, Some(1));
-        assert_eq!(cache.get_or(&"b", ready(None)).await, None);
+    async fn values_expire_and_failures_are_not_cached() {
+        let cache = TtlCache::new();
+        let minute = Duration::from_secs(60);
+        assert_eq!(cache.get_or_fetch(&"a", ready(None)).await, None);
+        assert_eq!(
+            cache.get_or_fetch(&"a", ready(Some((1, minute)))).await,
+            Some(1)
+        );
+        assert_eq!(
+            cache.get_or_fetch(&"a", ready(Some((2, minute)))).await,
+            Some(1)
+        );
+        assert_eq!(cache.get_or_fetch(&"b", ready(None)).await, None);
         tokio::time::advance(minute).await;
-        assert_eq!(cache.get_or(&"a", ready(None)).await, None);
+        assert_eq!(cache.get_or_fetch(&"a", ready(None)).await, None);
     }
 }

@@ -1,10 +1,11 @@
-//! The one check that every request to the HTTPS port passes: who is calling, and may they?
+//! Authenticates and authorizes every request to the HTTPS port.
 
 mod attributes;
 mod cache;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
@@ -20,88 +21,88 @@ use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use self::attributes::Attributes;
-use self::cache::Cache;
-use super::Failure;
-use super::listener::ClientChain;
+use self::cache::TtlCache;
+use super::listener::PeerCertificates;
+use super::request::HttpError;
 use crate::config::{AuthorizationMode, Config};
-use crate::identity::ClientAuthorities;
+use crate::identity::ClientCaBundle;
 
-/// Anyone can make us review a token, and the node's own requests share the connection to the API server.
-const MOST_TOKEN_REVIEWS: usize = 16;
+/// Any client can cause a TokenReview, and those must not crowd out the node's own requests to the API server.
+const MAX_CONCURRENT_TOKEN_REVIEWS: usize = 16;
 
 #[derive(Clone, Default, Serialize)]
-struct User {
+struct UserInfo {
     name: String,
     uid: Option<String>,
     groups: Vec<String>,
     extra: Option<BTreeMap<String, Vec<String>>>,
 }
 
-pub(super) struct Guard {
+pub(super) struct AuthFilter {
     config: Arc<Config>,
     connection: Connection,
-    authorities: Option<ClientAuthorities>,
-    token_reviews: Semaphore,
-    users: Cache<Option<User>>,
-    decisions: Cache<bool>,
+    client_ca: Option<ClientCaBundle>,
+    token_review_permits: Semaphore,
+    token_cache: TtlCache<Option<UserInfo>>,
+    authorization_cache: TtlCache<bool>,
 }
 
-pub(super) async fn check(
-    State(guard): State<Arc<Guard>>,
+pub(super) async fn filter(
+    State(auth): State<Arc<AuthFilter>>,
     request: Request,
     next: Next,
-) -> Result<Response, Failure> {
+) -> Result<Response, HttpError> {
     let chain = request
         .extensions()
-        .get::<ClientChain>()
+        .get::<PeerCertificates>()
         .cloned()
         .unwrap_or_default();
-    let user = guard.authenticate(&chain, request.headers()).await;
-    let user = user.ok_or_else(|| Failure::new(StatusCode::UNAUTHORIZED, "Unauthorized"))?;
-    let fine_grained = guard
-        .config
-        .feature_gates
-        .enabled("KubeletFineGrainedAuthz");
-    guard
-        .authorize(
-            &user,
-            Attributes::of(request.method(), request.uri().path(), fine_grained),
-        )
-        .await?;
+    let user = auth.authenticate(&chain, request.headers()).await;
+    let user = user.ok_or_else(|| HttpError::new(StatusCode::UNAUTHORIZED, "Unauthorized"))?;
+    let fine_grained = auth.config.feature_gates.enabled("KubeletFineGrainedAuthz");
+    auth.authorize(
+        &user,
+        Attributes::of(request.method(), request.uri().path(), fine_grained),
+    )
+    .await?;
     Ok(next.run(request).await)
 }
 
-impl Guard {
+impl AuthFilter {
     pub(super) fn new(
         config: Arc<Config>,
         connection: Connection,
-        authorities: Option<ClientAuthorities>,
+        client_ca: Option<ClientCaBundle>,
     ) -> Self {
-        let token_reviews = Semaphore::new(MOST_TOKEN_REVIEWS);
+        let token_review_permits = Semaphore::new(MAX_CONCURRENT_TOKEN_REVIEWS);
         Self {
             config,
             connection,
-            authorities,
-            token_reviews,
-            users: Cache::new(),
-            decisions: Cache::new(),
+            client_ca,
+            token_review_permits,
+            token_cache: TtlCache::new(),
+            authorization_cache: TtlCache::new(),
         }
     }
 
-    /// Credentials that fail never make their bearer anonymous.
-    async fn authenticate(&self, chain: &ClientChain, headers: &HeaderMap) -> Option<User> {
+    /// A request with invalid credentials is refused, and never treated as anonymous.
+    async fn authenticate(
+        &self,
+        chain: &PeerCertificates,
+        headers: &HeaderMap,
+    ) -> Option<UserInfo> {
         let token = bearer_token(headers).filter(|_| self.config.token_webhook);
         if chain.0.is_empty() && token.is_none() {
             let groups = vec!["system:unauthenticated".into()];
-            return self.config.anonymous_auth.then(|| User {
+            return self.config.anonymous_auth.then(|| UserInfo {
                 name: "system:anonymous".into(),
                 groups,
-                ..User::default()
+                ..UserInfo::default()
             });
         }
-        let mut user = match self.certificate_user(chain) {
+        let mut user = match self.authenticate_certificate(chain) {
             Some(user) => user,
-            None => self.token_user(token?).await?,
+            None => self.authenticate_token(token?).await?,
         };
         if !user
             .groups
@@ -113,10 +114,13 @@ impl Guard {
         Some(user)
     }
 
-    fn certificate_user(&self, ClientChain(chain): &ClientChain) -> Option<User> {
+    fn authenticate_certificate(
+        &self,
+        PeerCertificates(chain): &PeerCertificates,
+    ) -> Option<UserInfo> {
         let leaf = chain.first()?;
-        let vouched = self.authorities.as_ref()?.vouch_for(chain);
-        vouched
+        let verified = self.client_ca.as_ref()?.verify(chain);
+        verified
             .inspect_err(|error| tracing::debug!(%error, "refused a client certificate"))
             .ok()?;
         let (_, certificate) = x509_parser::parse_x509_certificate(leaf).ok()?;
@@ -131,22 +135,22 @@ impl Guard {
             .subject()
             .iter_organization()
             .filter_map(|group| group.as_str().ok());
-        Some(User {
+        Some(UserInfo {
             name: name.to_owned(),
             groups: groups.map(str::to_owned).collect(),
-            ..User::default()
+            ..UserInfo::default()
         })
     }
 
-    async fn token_user(&self, token: &str) -> Option<User> {
+    async fn authenticate_token(&self, token: &str) -> Option<UserInfo> {
         let review = async {
-            let _turn = self.token_reviews.acquire().await;
+            let _permit = self.token_review_permits.acquire().await;
             let spec = TokenReviewSpec {
                 token: Some(token.to_owned()),
                 audiences: None,
             };
             let status = self
-                .ask(TokenReview {
+                .create_review(TokenReview {
                     spec,
                     ..Default::default()
                 })
@@ -157,7 +161,7 @@ impl Guard {
                 .user
                 .filter(|_| status.authenticated == Some(true))
                 .and_then(|user| {
-                    Some(User {
+                    Some(UserInfo {
                         name: user.username?,
                         uid: user.uid,
                         groups: user.groups.unwrap_or_default(),
@@ -166,22 +170,22 @@ impl Guard {
                 });
             Some((user, self.config.token_cache_ttl))
         };
-        self.users.get_or(&token, review).await?
+        self.token_cache.get_or_fetch(&token, review).await?
     }
 
     async fn authorize(
         &self,
-        user: &User,
+        user: &UserInfo,
         Attributes { verb, subresources }: Attributes,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), HttpError> {
         if self.config.authorization_mode == AuthorizationMode::AlwaysAllow {
             return Ok(());
         }
-        let (mut status, mut verdict) = (StatusCode::FORBIDDEN, "Forbidden");
+        let mut review_failed = false;
         for subresource in subresources {
             match self
-                .decisions
-                .get_or(
+                .authorization_cache
+                .get_or_fetch(
                     &(user, verb, subresource),
                     self.review_access(user, verb, subresource),
                 )
@@ -189,24 +193,28 @@ impl Guard {
             {
                 Some(true) => return Ok(()),
                 Some(false) => {}
-                None => {
-                    (status, verdict) = (StatusCode::INTERNAL_SERVER_ERROR, "Authorization error")
-                }
+                None => review_failed = true,
             }
         }
-        let (name, subresources) = (&user.name, subresources.join(" "));
+        let (status, summary) = if review_failed {
+            (StatusCode::INTERNAL_SERVER_ERROR, "Authorization error")
+        } else {
+            (StatusCode::FORBIDDEN, "Forbidden")
+        };
+        let name = &user.name;
+        let subresources = subresources.join(" ");
         let message = format!(
-            "{verdict} (user={name}, verb={verb}, resource=nodes, subresource(s)=[{subresources}])"
+            "{summary} (user={name}, verb={verb}, resource=nodes, subresource(s)=[{subresources}])"
         );
-        Err(Failure::new(status, message))
+        Err(HttpError::new(status, message))
     }
 
     async fn review_access(
         &self,
-        user: &User,
+        user: &UserInfo,
         verb: &str,
         subresource: &str,
-    ) -> Option<(bool, std::time::Duration)> {
+    ) -> Option<(bool, Duration)> {
         let spec = SubjectAccessReviewSpec {
             user: Some(user.name.clone()),
             uid: user.uid.clone(),
@@ -223,31 +231,29 @@ impl Guard {
             non_resource_attributes: None,
         };
         let status = self
-            .ask(SubjectAccessReview {
+            .create_review(SubjectAccessReview {
                 spec,
                 ..Default::default()
             })
             .await?
             .status?;
         let allowed = status.allowed && status.denied != Some(true);
-        Some((
-            allowed,
-            if allowed {
-                self.config.authorized_cache_ttl
-            } else {
-                self.config.unauthorized_cache_ttl
-            },
-        ))
+        let ttl = if allowed {
+            self.config.authorized_cache_ttl
+        } else {
+            self.config.unauthorized_cache_ttl
+        };
+        Some((allowed, ttl))
     }
 
-    /// Nothing, if the API server cannot be asked.
-    async fn ask<R>(&self, review: R) -> Option<R>
+    /// Returns `None` if there is no API client or the request fails.
+    async fn create_review<R>(&self, review: R) -> Option<R>
     where
         R: Kind + Serialize,
     {
         let api = Api::all(self.connection.current()?);
-        let answer = api.create(&review).await;
-        answer
+        let response = api.create(&review).await;
+        response
             .inspect_err(
                 |error| tracing::warn!(error = %Causes(error), "cannot create a {}", R::kind(&())),
             )

@@ -8,15 +8,15 @@ use axum::routing::get;
 use axum::{Json, Router};
 use component::metrics::{gather, respond};
 
-use super::Node;
-use super::request::Parameters;
+use super::request::QueryParams;
+use super::state::Node;
 use crate::stats::Reader;
 use crate::stats::summary::Summary;
 
-const PROBES: &str = "prober_";
-const HEALTH_CHECKS: &str = "kubernetes_healthcheck";
+const PROBE_METRICS_PREFIX: &str = "prober_";
+const SLI_METRICS_PREFIX: &str = "kubernetes_healthcheck";
 
-type Shared = State<Arc<Node>>;
+type SharedState = State<Arc<Node>>;
 
 pub(super) fn routes() -> Router<Arc<Node>> {
     Router::new()
@@ -25,29 +25,35 @@ pub(super) fn routes() -> Router<Arc<Node>> {
         .route("/metrics", get(metrics))
         .route(
             "/metrics/cadvisor",
-            get(async |node: Shared| respond(&node.stats.cadvisor_metrics().await)),
+            get(async |node: SharedState| respond(&node.stats.cadvisor_metrics().await)),
         )
         .route(
             "/metrics/resource",
-            get(async |node: Shared| respond(&node.stats.resource_metrics().await)),
+            get(async |node: SharedState| respond(&node.stats.resource_metrics().await)),
         )
-        .route("/metrics/probes", get(async || only(PROBES)))
-        .route("/metrics/slis", get(async || only(HEALTH_CHECKS)))
+        .route(
+            "/metrics/probes",
+            get(async || metrics_with_prefix(PROBE_METRICS_PREFIX)),
+        )
+        .route(
+            "/metrics/slis",
+            get(async || metrics_with_prefix(SLI_METRICS_PREFIX)),
+        )
 }
 
-async fn summary(node: Shared, parameters: Parameters) -> Json<Summary> {
-    let (brief, reader) = (parameters.is_on("only_cpu_and_memory"), Reader::Monitoring);
-    Json(if brief {
+async fn summary(node: SharedState, query: QueryParams) -> Json<Summary> {
+    let reader = Reader::Monitoring;
+    Json(if query.is_true("only_cpu_and_memory") {
         node.stats.brief_summary(reader).await
     } else {
         node.stats.summary(reader).await
     })
 }
 
-async fn metrics(node: Shared) -> Response {
+async fn metrics(node: SharedState) -> Response {
     let mut families = gather();
     families.retain(|family| {
-        ![PROBES, HEALTH_CHECKS]
+        ![PROBE_METRICS_PREFIX, SLI_METRICS_PREFIX]
             .iter()
             .any(|prefix| family.name().starts_with(prefix))
     });
@@ -55,7 +61,7 @@ async fn metrics(node: Shared) -> Response {
     respond(&families)
 }
 
-fn only(prefix: &str) -> Response {
+fn metrics_with_prefix(prefix: &str) -> Response {
     let mut families = gather();
     families.retain(|family| {
         family.name().starts_with(prefix) || family.name() == "process_start_time_seconds"

@@ -1,9 +1,9 @@
-//! Asks the cluster for a certificate.
+//! Requests a certificate from the cluster with a CertificateSigningRequest.
 
 use std::path::Path;
 use std::time::Duration;
 
-use component::{Api, Connection, watch};
+use component::{Api, Backoff, Connection, watch};
 use futures::StreamExt;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::certificates::v1::{
@@ -13,38 +13,39 @@ use kube::ResourceExt;
 use kube::api::ObjectMeta;
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 
-use super::Error;
 use super::certificate::Certificate;
+use super::error::{CsrFailure, Error};
 
-/// How long an approver gets before a new request is made.
-pub(super) const PATIENCE: Duration = Duration::from_secs(15 * 60);
+/// How long to wait for approval before making a new request.
+pub(super) const APPROVAL_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+
+const INITIAL_RETRY_DELAY: Duration = Duration::from_millis(250);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
+pub(super) const RETRY_BACKOFF: Backoff = Backoff::new(INITIAL_RETRY_DELAY, MAX_RETRY_DELAY);
 
 pub(super) enum Purpose {
     Client,
     Serving { names: Vec<String> },
 }
 
-pub(super) async fn request(
+pub(super) async fn request_certificate(
     connection: Connection,
     node_name: &str,
     purpose: Purpose,
-    patience: Duration,
+    approval_timeout: Duration,
 ) -> Result<Certificate, Error> {
     let key = KeyPair::generate()?;
-    let wanted = signing_request(node_name, purpose, &key)?;
+    let csr = signing_request(node_name, purpose, &key)?;
     let api = Api::<CertificateSigningRequest>::all(connection.client().await);
-    let name = api
-        .create(&wanted)
-        .await
-        .map_err(Error::Request)?
-        .name_any();
+    let name = api.create(&csr).await.map_err(Error::CreateCsr)?.name_any();
     tracing::info!(
         name,
-        signer = wanted.spec.signer_name,
+        signer = csr.spec.signer_name,
         "waiting for a certificate signing request to be approved"
     );
-    let issued = tokio::time::timeout(patience, issued(connection, &name)).await;
-    match issued.unwrap_or_else(|_| Err("was not approved in time".to_owned())) {
+    let issued =
+        tokio::time::timeout(approval_timeout, wait_for_certificate(connection, &name)).await;
+    match issued.unwrap_or(Err(CsrFailure::Timeout)) {
         Ok(chain) => Certificate::parse(&chain, key.serialize_pem().as_bytes(), Path::new(&name)),
         Err(outcome) => Err(Error::NotIssued { name, outcome }),
     }
@@ -63,12 +64,12 @@ fn signing_request(
         ),
         Purpose::Serving { names } => ("kubernetes.io/kubelet-serving", "server auth", names),
     };
-    let mut subject = CertificateParams::new(names)?;
-    subject.distinguished_name = DistinguishedName::new();
-    subject
+    let mut params = CertificateParams::new(names)?;
+    params.distinguished_name = DistinguishedName::new();
+    params
         .distinguished_name
         .push(DnType::OrganizationName, "system:nodes");
-    subject
+    params
         .distinguished_name
         .push(DnType::CommonName, format!("system:node:{node_name}"));
     Ok(CertificateSigningRequest {
@@ -77,7 +78,7 @@ fn signing_request(
             ..Default::default()
         },
         spec: CertificateSigningRequestSpec {
-            request: ByteString(subject.serialize_request(key)?.pem()?.into_bytes()),
+            request: ByteString(params.serialize_request(key)?.pem()?.into_bytes()),
             signer_name: signer.into(),
             usages: Some(vec!["digital signature".into(), usage.into()]),
             ..Default::default()
@@ -86,8 +87,8 @@ fn signing_request(
     })
 }
 
-/// The chain, or what became of the request instead.
-async fn issued(connection: Connection, name: &str) -> Result<Vec<u8>, String> {
+/// Watches the request until it has a certificate chain, or never will.
+async fn wait_for_certificate(connection: Connection, name: &str) -> Result<Vec<u8>, CsrFailure> {
     let mut versions = watch::named::<CertificateSigningRequest>(connection, None, name);
     while let Some(version) = versions.next().await {
         let status = match version {
@@ -95,21 +96,19 @@ async fn issued(connection: Connection, name: &str) -> Result<Vec<u8>, String> {
             Ok(None) => break,
             Err(_) => continue,
         };
-        if let Some(end) = status
-            .conditions
-            .iter()
-            .flatten()
-            .find(|end| ["Denied", "Failed"].contains(&&*end.type_))
-        {
-            return Err(format!(
-                "ended as {}: {}",
-                end.type_,
-                end.message.as_deref().unwrap_or("no reason is given")
-            ));
+        for condition in status.conditions.unwrap_or_default() {
+            let message = condition
+                .message
+                .unwrap_or_else(|| "no reason is given".to_owned());
+            match condition.type_.as_str() {
+                "Denied" => return Err(CsrFailure::Denied { message }),
+                "Failed" => return Err(CsrFailure::Failed { message }),
+                _ => {}
+            }
         }
         if let Some(ByteString(chain)) = status.certificate.filter(|chain| !chain.0.is_empty()) {
             return Ok(chain);
         }
     }
-    Err("was deleted".to_owned())
+    Err(CsrFailure::Deleted)
 }

@@ -1,4 +1,4 @@
-//! What the node believes, as JSON: `/pods`, `/runningpods` and `/configz`.
+//! `/pods` and `/runningpods`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +9,8 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Failure, Node};
+use super::request::HttpError;
+use super::state::Node;
 use crate::runtime::{cri, labels};
 
 #[derive(Serialize)]
@@ -32,12 +33,12 @@ fn pod_list(items: impl IntoIterator<Item = impl Serialize>) -> Response {
     .into_response()
 }
 
-pub(super) async fn pods(State(node): State<Arc<Node>>) -> Response {
+pub(super) async fn list(State(node): State<Arc<Node>>) -> Response {
     pod_list(node.pods.all().iter().map(|snapshot| &snapshot.pod))
 }
 
-/// What the runtime runs, whether or not it should.
-pub(super) async fn running_pods(State(node): State<Arc<Node>>) -> Result<Response, Failure> {
+/// The pods that the runtime is running, including any that the kubelet does not want.
+pub(super) async fn list_running(State(node): State<Arc<Node>>) -> Result<Response, HttpError> {
     let (sandboxes, containers) = node.runtime.list(Default::default()).await?;
     let ready = sandboxes
         .iter()
@@ -61,8 +62,4 @@ pub(super) async fn running_pods(State(node): State<Arc<Node>>) -> Result<Respon
             "status": {},
         })
     })))
-}
-
-pub(super) async fn configuration(State(node): State<Arc<Node>>) -> Json<Value> {
-    Json(json!({"kubeletconfig": node.config.document}))
 }

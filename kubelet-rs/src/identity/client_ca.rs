@@ -1,10 +1,10 @@
-//! The authorities that callers' certificates must come from.
+//! The CAs of `clientCAFile`, which verify the certificates of the HTTPS server's clients.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use component::Tasks;
-use component::tls::{self, Purpose};
+use component::tls::{self, Purpose, crypto};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
@@ -15,24 +15,25 @@ use x509_parser::certificate::X509Certificate;
 use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
 use x509_parser::x509::X509Version;
 
-use super::{Error, crypto, keep_loaded, read};
+use super::error::Error;
+use super::files::{load_and_watch, read};
 use crate::file_watch::FileWatcher;
 
-/// Follows its file.
-pub(crate) struct ClientAuthorities(Receiver<Option<Arc<Authorities>>>);
+/// Reloaded whenever the file changes.
+pub(crate) struct ClientCaBundle(Receiver<Option<Arc<LoadedBundle>>>);
 
-struct Authorities {
+struct LoadedBundle {
     trusted: Vec<CertificateDer<'static>>,
     verifier: Arc<dyn ClientCertVerifier>,
 }
 
-impl ClientAuthorities {
+impl ClientCaBundle {
     pub(crate) fn start(
         tasks: &Tasks,
         path: PathBuf,
         watcher: &FileWatcher,
     ) -> Result<Self, Error> {
-        keep_loaded(
+        load_and_watch(
             tasks,
             "client-authorities",
             watcher,
@@ -42,47 +43,43 @@ impl ClientAuthorities {
         .map(Self)
     }
 
-    /// Whether the chain is valid for a client, now.
-    pub(crate) fn vouch_for(&self, chain: &[CertificateDer<'_>]) -> Result<(), rustls::Error> {
-        let authorities = self.0.borrow().clone();
-        let (authorities, (leaf, rest)) = authorities
+    /// Verifies that the chain is valid for client authentication at this time.
+    pub(crate) fn verify(&self, chain: &[CertificateDer<'_>]) -> Result<(), rustls::Error> {
+        let bundle = self.0.borrow().clone();
+        let (bundle, (leaf, intermediates)) = bundle
             .zip(chain.split_first())
             .ok_or(rustls::Error::NoCertificatesPresented)?;
         let now = UnixTime::now();
         let parsed = tls::parse(leaf)?;
-        if authorities.trusted.iter().any(|trusted| trusted == leaf) {
+        if bundle.trusted.iter().any(|trusted| trusted == leaf) {
             tls::check_trusted_leaf(leaf, Purpose::Client, now)
         } else if parsed.version() == X509Version::V1 {
-            authorities.check_version_1(&parsed, now)
+            bundle.verify_v1(&parsed, now)
         } else {
-            authorities
+            bundle
                 .verifier
-                .verify_client_cert(leaf, rest, now)
-                .map(drop)
+                .verify_client_cert(leaf, intermediates, now)?;
+            Ok(())
         }
     }
 }
 
-impl Authorities {
-    /// webpki cannot read these, which MicroK8s issues. They have no extensions, so what is left to check is the dates
-    /// and the signature. That must be an authority's own, and not that of an intermediate.
-    fn check_version_1(
-        &self,
-        leaf: &X509Certificate<'_>,
-        now: UnixTime,
-    ) -> Result<(), rustls::Error> {
+impl LoadedBundle {
+    /// Verifies an X.509 v1 certificate, which MicroK8s issues and webpki cannot parse. It has no extensions, so only
+    /// its dates and signature are checked. It must be signed by a CA of the bundle, not by an intermediate.
+    fn verify_v1(&self, leaf: &X509Certificate<'_>, now: UnixTime) -> Result<(), rustls::Error> {
         tls::check_dates(leaf, now)?;
-        let is_by_sha1 = leaf.signature_algorithm.algorithm == OID_PKCS1_SHA1WITHRSA
+        let uses_sha1 = leaf.signature_algorithm.algorithm == OID_PKCS1_SHA1WITHRSA
             || leaf.signature_algorithm.algorithm == OID_SHA1_WITH_RSA;
-        let has_signed = |authority: X509Certificate<'_>| {
-            (authority.is_ca() || authority.version() == X509Version::V1)
-                && authority.subject().as_raw() == leaf.issuer().as_raw()
-                && tls::check_dates(&authority, now).is_ok()
-                && leaf.verify_signature(Some(authority.public_key())).is_ok()
+        let is_issuer = |ca: X509Certificate<'_>| {
+            (ca.is_ca() || ca.version() == X509Version::V1)
+                && ca.subject().as_raw() == leaf.issuer().as_raw()
+                && tls::check_dates(&ca, now).is_ok()
+                && leaf.verify_signature(Some(ca.public_key())).is_ok()
         };
-        if is_by_sha1
+        if uses_sha1
             || !leaf.extensions().is_empty()
-            || !self.trusted.iter().flat_map(tls::parse).any(has_signed)
+            || !self.trusted.iter().flat_map(tls::parse).any(is_issuer)
         {
             return Err(CertificateError::UnknownIssuer.into());
         }
@@ -90,7 +87,7 @@ impl Authorities {
     }
 }
 
-fn load(path: &Path) -> Result<Arc<Authorities>, Error> {
+fn load(path: &Path) -> Result<Arc<LoadedBundle>, Error> {
     let trusted: Vec<_> = CertificateDer::pem_slice_iter(&read(path)?)
         .flatten()
         .collect();
@@ -100,7 +97,7 @@ fn load(path: &Path) -> Result<Arc<Authorities>, Error> {
         WebPkiClientVerifier::builder_with_provider(roots.into(), crypto().into()).build();
     let verifier = verifier.map_err(|error| Error::Certificate {
         path: path.to_owned(),
-        cause: error.to_string(),
+        cause: error.into(),
     })?;
-    Ok(Arc::new(Authorities { trusted, verifier }))
+    Ok(Arc::new(LoadedBundle { trusted, verifier }))
 }
