@@ -1,125 +1,124 @@
-//! Turns reports into events as upstream does: repeats are counted, similar ones combined, and floods cut off.
+//! Turns reports into Events as client-go's `EventCorrelator` does: it counts repeats, aggregates similar events and
+//! filters spam.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::api::core::v1::{Event, EventSource};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 
-use super::Severity;
+use super::report::Report;
 
-const BURST: f64 = 25.0;
-const REFILL: SignedDuration = SignedDuration::from_mins(5);
-const SIMILAR_MESSAGES: usize = 10;
-const SIMILAR_WINDOW: SignedDuration = SignedDuration::from_mins(10);
-const REMEMBERED: usize = 2048;
-const LONGEST_MESSAGE: usize = 10 << 10;
+/// The spam filter is a token bucket for each object and event type, which gains one token per interval.
+const SPAM_BURST: f64 = 25.0;
+const SPAM_REFILL_INTERVAL: SignedDuration = SignedDuration::from_mins(5);
+/// Events that differ only in their message or container are aggregated once there are this many.
+const MAX_SIMILAR_EVENTS: usize = 10;
+/// Aggregation starts over after this long without a similar event.
+const AGGREGATION_INTERVAL: SignedDuration = SignedDuration::from_mins(10);
+const MAX_CACHE_ENTRIES: usize = 2048;
+const MAX_MESSAGE_BYTES: usize = 10 << 10;
+/// Leaves room for the timestamp suffix in an Event's name, which may have 253 characters.
+const MAX_NAME_PREFIX_BYTES: usize = 230;
 
-pub(super) struct Report {
-    pub(super) object: ObjectReference,
-    pub(super) severity: Severity,
-    pub(super) reason: String,
-    pub(super) message: String,
-    pub(super) at: Timestamp,
-}
-
-/// Forgets its older half when full.
+/// When full, it drops the least recently used half of its entries.
 #[derive(Default)]
-struct Recent<T>(HashMap<u64, (Timestamp, T)>);
+struct LruCache<T>(HashMap<u64, (Timestamp, T)>);
 
-impl<T: Default> Recent<T> {
-    /// The entry, and the time since it was last touched.
+impl<T: Default> LruCache<T> {
+    /// Returns the entry, which is created if it is missing, and the time since it was last used.
     fn touch(&mut self, key: u64, now: Timestamp) -> (&mut T, SignedDuration) {
-        if self.0.len() >= REMEMBERED {
-            let mut times: Vec<_> = self.0.values().map(|(touched, _)| *touched).collect();
-            let median = *times.select_nth_unstable(REMEMBERED / 2).1;
-            self.0.retain(|_, (touched, _)| *touched > median);
+        if self.0.len() >= MAX_CACHE_ENTRIES {
+            let mut times: Vec<_> = self.0.values().map(|(last_used, _)| *last_used).collect();
+            let median = *times.select_nth_unstable(MAX_CACHE_ENTRIES / 2).1;
+            self.0.retain(|_, (last_used, _)| *last_used > median);
         }
-        let (touched, value) = self.0.entry(key).or_insert_with(|| (now, T::default()));
-        (
-            value,
-            now.duration_since(std::mem::replace(touched, now))
-                .max(SignedDuration::ZERO),
-        )
+        let (last_used, value) = self.0.entry(key).or_insert_with(|| (now, T::default()));
+        let idle = now.duration_since(*last_used).max(SignedDuration::ZERO);
+        *last_used = now;
+        (value, idle)
     }
 }
 
+/// The repeats of one event.
 #[derive(Default)]
-struct Series {
-    first: Timestamp,
+struct EventSeries {
+    first_seen: Timestamp,
     count: i32,
 }
 
 pub(super) struct Correlator {
     node_name: String,
     hasher: RandomState,
-    tokens_spent: Recent<f64>,
-    similar: Recent<Vec<u64>>,
-    series: Recent<Series>,
+    tokens_spent: LruCache<f64>,
+    /// The keys of the distinct events that share an object and a reason.
+    similar: LruCache<Vec<u64>>,
+    series: LruCache<EventSeries>,
 }
 
 impl Correlator {
     pub(super) fn new(node_name: &str) -> Self {
-        let (tokens_spent, similar, series) = Default::default();
         Self {
             node_name: node_name.to_owned(),
             hasher: RandomState::new(),
-            tokens_spent,
-            similar,
-            series,
+            tokens_spent: LruCache::default(),
+            similar: LruCache::default(),
+            series: LruCache::default(),
         }
     }
 
-    /// The event to create or, if its count is above one, to update. None while its object is over its rate.
+    /// Returns the Event to create, or to update if its count is above one. None if the spam filter drops it.
     pub(super) fn correlate(&mut self, mut report: Report) -> Option<Event> {
         report
             .message
-            .truncate(report.message.floor_char_boundary(LONGEST_MESSAGE));
-        let object =
-            self.hasher
-                .hash_one((&report.object.uid, &report.object.name, report.severity));
-        let kind = self.hasher.hash_one((object, &report.reason));
-        let mut key = self
+            .truncate(report.message.floor_char_boundary(MAX_MESSAGE_BYTES));
+        let object = &report.object;
+        let spam_key = self
             .hasher
-            .hash_one((kind, &report.object.field_path, &report.message));
+            .hash_one((&object.uid, &object.name, report.severity));
+        let aggregate_key = self.hasher.hash_one((spam_key, &report.reason));
+        let mut event_key =
+            self.hasher
+                .hash_one((aggregate_key, &object.field_path, &report.message));
 
-        let (messages, idle) = self.similar.touch(kind, report.at);
-        if idle > SIMILAR_WINDOW {
-            messages.clear();
+        let (similar, idle) = self.similar.touch(aggregate_key, report.at);
+        if idle > AGGREGATION_INTERVAL {
+            similar.clear();
         }
-        if !messages.contains(&key) {
-            if messages.len() + 1 < SIMILAR_MESSAGES {
-                messages.push(key);
+        if !similar.contains(&event_key) {
+            if similar.len() + 1 < MAX_SIMILAR_EVENTS {
+                similar.push(event_key);
             } else {
-                key = kind;
+                event_key = aggregate_key;
                 report
                     .message
                     .insert_str(0, "(combined from similar events): ");
             }
         }
 
-        let (series, _) = self.series.touch(key, report.at);
+        let (series, _) = self.series.touch(event_key, report.at);
         if series.count == 0 {
-            series.first = report.at;
+            series.first_seen = report.at;
         }
         series.count = series.count.saturating_add(1);
 
-        let (spent, idle) = self.tokens_spent.touch(object, report.at);
-        *spent = (*spent - idle.div_duration_f64(REFILL)).max(0.0);
-        (*spent + 1.0 <= BURST).then(|| {
-            *spent += 1.0;
-            event(&self.node_name, report, series)
-        })
+        let (spent, idle) = self.tokens_spent.touch(spam_key, report.at);
+        *spent = (*spent - idle.div_duration_f64(SPAM_REFILL_INTERVAL)).max(0.0);
+        if *spent + 1.0 > SPAM_BURST {
+            return None;
+        }
+        *spent += 1.0;
+        Some(event(&self.node_name, report, series))
     }
 }
 
-fn event(node_name: &str, report: Report, series: &Series) -> Event {
+fn event(node_name: &str, report: Report, series: &EventSeries) -> Event {
     let name = report.object.name.as_deref().unwrap_or_default();
-    let name = name[..name.floor_char_boundary(230)].trim_end_matches(['-', '.']);
+    let name = name[..name.floor_char_boundary(MAX_NAME_PREFIX_BYTES)].trim_end_matches(['-', '.']);
     Event {
         metadata: ObjectMeta {
-            name: Some(format!("{name}.{:x}", series.first.as_nanosecond())),
+            name: Some(format!("{name}.{:x}", series.first_seen.as_nanosecond())),
             namespace: Some(
                 report
                     .object
@@ -130,11 +129,11 @@ fn event(node_name: &str, report: Report, series: &Series) -> Event {
             ..Default::default()
         },
         involved_object: report.object,
-        type_: Some(format!("{:?}", report.severity)),
+        type_: Some(report.severity.as_str().to_owned()),
         reason: Some(report.reason),
         message: Some(report.message),
         count: Some(series.count),
-        first_timestamp: Some(Time(series.first)),
+        first_timestamp: Some(Time(series.first_seen)),
         last_timestamp: Some(Time(report.at)),
         source: Some(EventSource {
             component: Some("kubelet".into()),
@@ -148,7 +147,10 @@ fn event(node_name: &str, report: Report, series: &Series) -> Event {
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::core::v1::ObjectReference;
+
     use super::*;
+    use crate::events::Severity;
 
     fn report(message: &str, second: i64) -> Report {
         let object = ObjectReference {
@@ -166,14 +168,12 @@ mod tests {
     }
 
     #[test]
-    fn repeats_count_up_one_event() {
+    fn repeats_increase_the_count_of_one_event() {
         let mut correlator = Correlator::new("node");
-        let [first, second] =
-            [1, 2].map(|second| correlator.correlate(report("same", second)).unwrap());
-        assert_eq!(
-            (second.metadata.name, second.count),
-            (first.metadata.name, Some(2))
-        );
+        let first = correlator.correlate(report("same", 1)).unwrap();
+        let second = correlator.correlate(report("same", 2)).unwrap();
+        assert_eq!(second.metadata.name, first.metadata.name);
+        assert_eq!(second.count, Some(2));
     }
 
     #[test]
@@ -191,7 +191,7 @@ mod tests {
     }
 
     #[test]
-    fn a_flood_is_cut_off_but_still_counted() {
+    fn events_over_the_spam_limit_are_dropped_but_counted() {
         let mut correlator = Correlator::new("node");
         assert_eq!(
             (0..100)

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
 
-const MOST_ENTRIES: usize = 48;
-const LONGEST_MESSAGE: usize = 1024;
+const MAX_EVENTS_PER_POD: usize = 48;
+const MAX_MESSAGE_BYTES: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
@@ -16,7 +16,7 @@ pub(crate) struct Entry {
     pub(crate) message: String,
 }
 
-/// By pod UID.
+/// The events of each pod, keyed by UID. Events for a pod that is not open are ignored.
 #[derive(Clone, Default)]
 pub(crate) struct Journal(Arc<Mutex<HashMap<String, Vec<Entry>>>>);
 
@@ -32,15 +32,15 @@ impl Journal {
 
     pub(crate) fn add(&self, uid: &str, container: Option<&str>, reason: &str, message: &str) {
         let mut pods = self.lock();
-        let Some(entries) = pods.get_mut(uid) else {
+        let Some(events) = pods.get_mut(uid) else {
             return;
         };
-        // The first half tells where the pod's start went.
-        if entries.len() == MOST_ENTRIES {
-            entries.remove(MOST_ENTRIES / 2);
+        // Drop from the middle, because the oldest events show how the pod started.
+        if events.len() == MAX_EVENTS_PER_POD {
+            events.remove(MAX_EVENTS_PER_POD / 2);
         }
-        let message = message[..message.floor_char_boundary(LONGEST_MESSAGE)].to_owned();
-        entries.push(Entry {
+        let message = message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].to_owned();
+        events.push(Entry {
             at: Timestamp::now(),
             container: container.map(str::to_owned),
             reason: reason.to_owned(),

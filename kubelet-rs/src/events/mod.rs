@@ -1,28 +1,31 @@
-//! Kubernetes events. Recording never waits: a task of its own sends them, and drops what does not fit.
+//! Records Kubernetes events. Recording never waits: events are queued for a background task, and dropped if the
+//! queue is full.
 
 mod correlator;
 mod journal;
+mod report;
+mod sink;
 
-use std::time::Duration;
+use std::sync::Arc;
 
-use component::api::status_code;
-use component::{Api, Backoff, Causes, Connection, Tasks};
-use k8s_openapi::api::core::v1::{Event, ObjectReference, Pod};
+use component::{Connection, Tasks};
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::Resource;
 use tokio::sync::mpsc;
 
-use self::correlator::{Correlator, Report};
+use self::correlator::Correlator;
 pub(crate) use self::journal::{Entry, Journal};
+pub(crate) use self::report::Severity;
+use self::report::{Report, pod_name};
 use crate::clock::Clock;
 use crate::rate::Rate;
 use crate::spec::PodExt;
 
-const QUEUE_LENGTH: usize = 1000;
-const ATTEMPTS: u32 = 12;
+const MAX_QUEUED_EVENTS: usize = 1000;
 
 #[derive(Clone)]
 pub(crate) struct Recorder {
-    node_name: std::sync::Arc<str>,
+    node_name: Arc<str>,
     clock: Clock,
     queue: mpsc::Sender<Report>,
     pub(crate) journal: Journal,
@@ -34,19 +37,13 @@ impl Recorder {
         connection: Connection,
         clock: Clock,
         node_name: &str,
-        per_second: u32,
+        qps: u32,
         burst: u32,
     ) -> Self {
-        let (queue, reports) = mpsc::channel(QUEUE_LENGTH);
-        tasks.spawn(
-            "events",
-            send_all(
-                connection,
-                Correlator::new(node_name),
-                reports,
-                Rate::new(per_second, burst),
-            ),
-        );
+        let (queue, reports) = mpsc::channel(MAX_QUEUED_EVENTS);
+        let correlator = Correlator::new(node_name);
+        let rate = Rate::new(qps, burst);
+        tasks.spawn("events", sink::run(connection, correlator, reports, rate));
         Self {
             node_name: node_name.into(),
             clock,
@@ -90,7 +87,7 @@ impl Recorder {
     }
 
     pub(crate) fn node(&self, severity: Severity, reason: &str, message: impl Into<String>) {
-        // `kubectl describe node` looks for the name in place of the UID.
+        // `kubectl describe node` finds a node's events only if their UID is the node's name.
         let name = Some(self.node_name.to_string());
         let object = ObjectReference {
             kind: Some("Node".into()),
@@ -108,11 +105,14 @@ impl Recorder {
         reason: &str,
         message: String,
     ) {
-        let (namespace, name) = (object.namespace.as_deref(), object.name.as_deref());
+        let pod = pod_name(&object);
+        let namespace = object.namespace.as_deref();
+        let name = object.name.as_deref();
         match severity {
-            Severity::Normal => tracing::debug!(namespace, name, reason, "{message:?}"),
-            Severity::Warning => tracing::info!(namespace, name, reason, "{message:?}"),
+            Severity::Normal => tracing::debug!(namespace, name, reason, pod, "{message:?}"),
+            Severity::Warning => tracing::warn!(namespace, name, reason, pod, "{message:?}"),
         }
+        // The field path of a container looks like `spec.containers{NAME}`.
         let container = object
             .field_path
             .as_deref()
@@ -131,13 +131,13 @@ impl Recorder {
             at: self.clock.now(),
         };
         if self.queue.try_send(report).is_err() {
-            tracing::debug!(reason, "dropped an event: too many are waiting");
+            tracing::debug!(reason, pod, "dropped an event: too many are waiting");
         }
     }
 }
 
 pub(crate) fn container_reference(pod: &Pod, name: &str) -> ObjectReference {
-    let list = if pod
+    let field = if pod
         .pod_spec()
         .containers
         .iter()
@@ -154,54 +154,7 @@ pub(crate) fn container_reference(pod: &Pod, name: &str) -> ObjectReference {
         "ephemeralContainers"
     };
     ObjectReference {
-        field_path: Some(format!("spec.{list}{{{name}}}")),
+        field_path: Some(format!("spec.{field}{{{name}}}")),
         ..pod.object_ref(&())
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Severity {
-    Normal,
-    Warning,
-}
-
-async fn send_all(
-    connection: Connection,
-    mut correlator: Correlator,
-    mut reports: mpsc::Receiver<Report>,
-    rate: Rate,
-) {
-    while let Some(report) = reports.recv().await {
-        let Some(event) = correlator.correlate(report) else {
-            continue;
-        };
-        let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(10));
-        for _ in 0..ATTEMPTS {
-            let Err(error) = send(connection.client().await, &event).await else {
-                break;
-            };
-            tracing::debug!(error = %Causes(&error), "cannot send an event");
-            if status_code(&error).is_some_and(|code| code < 500) {
-                break;
-            }
-            backoff.wait().await;
-        }
-        rate.admit().await;
-    }
-}
-
-async fn send(client: kube::Client, event: &Event) -> kube::Result<()> {
-    let api = Api::<Event>::namespaced(
-        client,
-        event.metadata.namespace.as_deref().unwrap_or_default(),
-    );
-    if event.count > Some(1) {
-        let repeat = serde_json::json!({"count": event.count, "lastTimestamp": event.last_timestamp, "message": event.message});
-        let name = event.metadata.name.as_deref().unwrap_or_default();
-        match api.patch(name, &repeat).await {
-            Err(error) if status_code(&error) == Some(404) => {}
-            outcome => return outcome,
-        }
-    }
-    api.create(event).await.map(drop)
 }
