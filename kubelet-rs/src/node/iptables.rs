@@ -1,4 +1,5 @@
-//! The two chains that a kubelet owns: a hint at which iptables back end is in use, and a guard on loopback addresses.
+//! The kubelet's two iptables chains. `KUBE-IPTABLES-HINT` shows other components which iptables backend the node
+//! uses, and `KUBE-FIREWALL` blocks outside traffic to loopback addresses.
 
 use std::io;
 use std::process::Stdio;
@@ -7,14 +8,18 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-const CHECK_PERIOD: Duration = Duration::from_secs(60);
-/// For all the programs of one check. One that is still running then is killed.
-const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
-const HINT: &str = "KUBE-IPTABLES-HINT";
+const SYNC_PERIOD: Duration = Duration::from_secs(60);
+/// Covers all the commands of one sync. A command that is still running then is killed.
+const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
+const HINT_CHAIN: &str = "KUBE-IPTABLES-HINT";
 
-/// kube-proxy's iptables mode sets `route_localnet`, which would let neighbours reach what listens on loopback.
-const LOOPBACK_GUARD: [&str; 17] = [
-    "KUBE-FIREWALL",
+const FIREWALL_CHAIN: &str = "KUBE-FIREWALL";
+/// How long each command waits for the xtables lock.
+const LOCK_TIMEOUT_SECONDS: &str = "5";
+
+/// kube-proxy's iptables mode sets `route_localnet`, which would expose loopback listeners to other hosts.
+const BLOCK_LOCALNET_RULE: [&str; 17] = [
+    FIREWALL_CHAIN,
     "-m",
     "comment",
     "--comment",
@@ -33,56 +38,63 @@ const LOOPBACK_GUARD: [&str; 17] = [
     "DROP",
 ];
 
+/// Each rule with the option that adds it.
 const RULES: [(&str, &[&str]); 3] = [
-    ("-A", &LOOPBACK_GUARD),
-    ("-I", &["INPUT", "-j", LOOPBACK_GUARD[0]]),
-    ("-I", &["OUTPUT", "-j", LOOPBACK_GUARD[0]]),
+    ("-A", &BLOCK_LOCALNET_RULE),
+    ("-I", &["INPUT", "-j", FIREWALL_CHAIN]),
+    ("-I", &["OUTPUT", "-j", FIREWALL_CHAIN]),
 ];
 
-/// Puts them back whenever someone has flushed the firewall.
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Command(#[from] io::Error),
+    #[error("iptables refused the rule {}", .0.join(" "))]
+    RuleRefused(&'static [&'static str]),
+}
+
+/// Creates the chains, and restores them after a flush of the firewall.
 pub(crate) async fn keep_chains() {
-    let mut has_complained = false;
+    let mut has_logged_error = false;
     loop {
-        let outcome = tokio::time::timeout(CHECK_TIMEOUT, ensure_chains()).await;
-        if let Err(error) = outcome.unwrap_or_else(|late| Err(late.into()))
-            && !std::mem::replace(&mut has_complained, true)
+        let outcome = tokio::time::timeout(SYNC_TIMEOUT, ensure_chains())
+            .await
+            .unwrap_or_else(|elapsed| Err(Error::Command(elapsed.into())));
+        if let Err(error) = outcome
+            && !has_logged_error
         {
+            has_logged_error = true;
             tracing::warn!(%error, "makeIPTablesUtilChains: cannot make the chains");
         }
-        tokio::time::sleep(CHECK_PERIOD).await;
+        tokio::time::sleep(SYNC_PERIOD).await;
     }
 }
 
-async fn ensure_chains() -> io::Result<()> {
-    // Making a chain fails if it is there, and that is as good.
-    if !is_all_there().await.unwrap_or(false) {
-        run("iptables", &["-t", "mangle", "-N", HINT]).await?;
-        run("iptables", &["-N", LOOPBACK_GUARD[0]]).await?;
-        for (verb, rule) in RULES {
-            if !run("iptables", &[&["-C"], rule].concat()).await?
-                && !run("iptables", &[&[verb], rule].concat()).await?
-            {
-                return Err(io::Error::other(format!(
-                    "iptables refused the rule {}",
-                    rule.join(" ")
-                )));
+async fn ensure_chains() -> Result<(), Error> {
+    // The exit status of `-N` is ignored, because it fails if the chain already exists.
+    if !all_rules_exist().await.unwrap_or(false) {
+        run("iptables", &["-t", "mangle", "-N", HINT_CHAIN]).await?;
+        run("iptables", &["-N", FIREWALL_CHAIN]).await?;
+        for (add_option, rule) in RULES {
+            let exists = run("iptables", &[&["-C"], rule].concat()).await?;
+            if !exists && !run("iptables", &[&[add_option], rule].concat()).await? {
+                return Err(Error::RuleRefused(rule));
             }
         }
     }
-    run("ip6tables", &["-t", "mangle", "-N", HINT])
-        .await
-        .map(drop)
+    run("ip6tables", &["-t", "mangle", "-N", HINT_CHAIN]).await?;
+    Ok(())
 }
 
-/// In one process, since starting one is much of what an idle kubelet costs.
-async fn is_all_there() -> io::Result<bool> {
+/// Checks everything with one process, because starting processes is a large part of an idle kubelet's CPU use.
+async fn all_rules_exist() -> io::Result<bool> {
     let checks = RULES
         .map(|(_, rule)| format!("-C \"{}\"\n", rule.join("\" \"")))
         .concat();
-    let script = format!("*filter\n{checks}COMMIT\n*mangle\n-S {HINT}\nCOMMIT\n");
+    let script = format!("*filter\n{checks}COMMIT\n*mangle\n-S {HINT_CHAIN}\nCOMMIT\n");
     let mut command = Command::new("iptables-restore");
     command
-        .args(["-w", "5", "--noflush"])
+        .args(["-w", LOCK_TIMEOUT_SECONDS, "--noflush"])
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
         .stderr(Stdio::null())
@@ -94,9 +106,10 @@ async fn is_all_there() -> io::Result<bool> {
     Ok(child.wait().await?.success())
 }
 
+/// Returns whether the command succeeded.
 async fn run(program: &str, arguments: &[&str]) -> io::Result<bool> {
     Ok(Command::new(program)
-        .args(["-w", "5"])
+        .args(["-w", LOCK_TIMEOUT_SECONDS])
         .args(arguments)
         .kill_on_drop(true)
         .output()

@@ -1,4 +1,4 @@
-//! The lease by which the control plane knows that the node is alive.
+//! Renews the node's Lease, which tells the control plane that the node is alive.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +13,13 @@ use kube::Resource;
 use kube::api::ObjectMeta;
 use tokio::sync::watch;
 
-use super::registration::existing;
+use super::registration::wait_for_node;
 
 const TASK: &str = "lease";
+const RENEWALS_PER_LEASE_DURATION: u32 = 4;
+/// The largest share by which the renew interval is randomly lengthened.
+const MAX_JITTER: f64 = 0.04;
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 
 pub(crate) fn keep_lease(
     tasks: &Tasks,
@@ -23,31 +27,32 @@ pub(crate) fn keep_lease(
     mut node: watch::Receiver<Option<Arc<Node>>>,
     duration_seconds: u32,
 ) {
-    let period = Duration::from_secs(duration_seconds.into()) / 4;
-    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
+    let renew_interval = Duration::from_secs(duration_seconds.into()) / RENEWALS_PER_LEASE_DURATION;
+    let mut backoff = RETRY_BACKOFF;
     let heartbeat = tasks.heartbeat(TASK, STALL_LIMIT);
     tasks.spawn(TASK, async move {
-        // The lease belongs to the Node and goes with it, so it is not renewed while there is none.
-        while let Some(owner) = heartbeat.wait(existing(&mut node)).await {
+        // The Lease is owned by the Node and deleted with it, so it is not renewed while there is no Node.
+        while let Some(owner) = heartbeat.wait(wait_for_node(&mut node)).await {
             let client = heartbeat.wait(connection.client()).await;
             let renewal = renew(
                 Api::namespaced(client, "kube-node-lease"),
                 &owner,
                 duration_seconds,
             );
-            let outcome = tokio::time::timeout(period, renewal).await;
-            let pause = match outcome.unwrap_or_else(|late| Err(kube::Error::Service(late.into())))
-            {
+            let outcome = tokio::time::timeout(renew_interval, renewal)
+                .await
+                .unwrap_or_else(|elapsed| Err(kube::Error::Service(elapsed.into())));
+            let delay = match outcome {
                 Ok(()) => {
                     backoff.reset();
-                    period.mul_f64(1.0 + 0.04 * fastrand::f64())
+                    renew_interval.mul_f64(1.0 + MAX_JITTER * fastrand::f64())
                 }
                 Err(error) => {
                     tracing::warn!(error = %Causes(&error), "cannot renew the node's lease");
                     backoff.next_pause()
                 }
             };
-            heartbeat.wait(tokio::time::sleep(pause)).await;
+            heartbeat.wait(tokio::time::sleep(delay)).await;
         }
     });
 }

@@ -1,4 +1,4 @@
-//! Creates the Node object, or finds the one that is there, and watches it.
+//! Registers the node with the API server, and watches its Node object.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,6 +7,7 @@ use std::time::Duration;
 use component::api::status_code;
 use component::{Api, Backoff, Causes, Connection, Tasks};
 use futures::StreamExt;
+use http::StatusCode;
 use k8s_openapi::api::core::v1::{Node, NodeSpec, NodeStatus, Taint};
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
@@ -16,8 +17,9 @@ use tokio::sync::watch;
 use crate::config::Config;
 use crate::machine::architecture;
 
-const PROVIDED_IP: &str = "alpha.kubernetes.io/provided-node-ip";
-const PLACE_LABELS: [&str; 6] = [
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+const PROVIDED_IP_ANNOTATION: &str = "alpha.kubernetes.io/provided-node-ip";
+const TOPOLOGY_LABELS: [&str; 6] = [
     "topology.kubernetes.io/zone",
     "topology.kubernetes.io/region",
     "node.kubernetes.io/instance-type",
@@ -26,7 +28,7 @@ const PLACE_LABELS: [&str; 6] = [
     "beta.kubernetes.io/instance-type",
 ];
 
-/// None while there is no such object, or it has not been read yet.
+/// The value is None while the Node does not exist or has not been read yet.
 pub(crate) fn watch_object(
     tasks: &Tasks,
     connection: Connection,
@@ -47,14 +49,16 @@ pub(crate) fn watch_object(
 }
 
 /// Waits until there is a Node. None if its watch has ended.
-pub(super) async fn existing(node: &mut watch::Receiver<Option<Arc<Node>>>) -> Option<Arc<Node>> {
+pub(super) async fn wait_for_node(
+    node: &mut watch::Receiver<Option<Arc<Node>>>,
+) -> Option<Arc<Node>> {
     node.wait_for(Option::is_some).await.ok()?.clone()
 }
 
-/// The node as it registers, without a status.
+/// The Node to register, without a status, as upstream's `initialNode`.
 pub(crate) fn initial_object(config: &Config) -> Node {
     let mut labels = config.node_labels.clone();
-    for (key, value) in standard_labels(config) {
+    for (key, value) in default_labels(config) {
         labels.entry(key).or_insert(value);
     }
     let mut taints = config.register_with_taints.clone();
@@ -88,7 +92,7 @@ pub(super) async fn register(
     config: &Config,
     status: impl Fn() -> NodeStatus,
 ) {
-    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+    let mut backoff = RETRY_BACKOFF;
     let mut last_error = String::new();
     loop {
         let api = Api::<Node>::all(connection.client().await);
@@ -105,8 +109,8 @@ pub(super) async fn register(
     tracing::info!(node = config.node_name, "registered the node");
 }
 
-/// As upstream's `updateDefaultLabels`. Other labels and taints from flags apply to a new Node only, since an operator
-/// may have changed them.
+/// On an existing Node this updates only the default and topology labels, as upstream's `updateDefaultLabels`.
+/// Other labels and taints from flags apply to a new Node only, because an operator may have changed them since.
 async fn create_or_update(
     api: &Api<Node>,
     config: &Config,
@@ -117,27 +121,31 @@ async fn create_or_update(
         ..initial_object(config)
     };
     match api.create(&node).await {
-        Err(error) if status_code(&error) == Some(409) => {}
-        // A kubelet may be forbidden to make a Node that someone else has made for it.
-        Err(error) if status_code(&error) == Some(403) => {
-            _ = api.get(&config.node_name).await.map_err(|_| error)?
+        Ok(_) => return Ok(()),
+        Err(error) if status_code(&error) == Some(StatusCode::CONFLICT.as_u16()) => {}
+        // A kubelet may be forbidden to create Nodes. That is fine if someone else has created this one.
+        Err(error) if status_code(&error) == Some(StatusCode::FORBIDDEN.as_u16()) => {
+            if api.get(&config.node_name).await.is_err() {
+                return Err(error);
+            }
         }
-        outcome => return outcome.map(drop),
+        Err(error) => return Err(error),
     }
-    let is_kept_current = |key: &String| {
-        PLACE_LABELS.contains(&key.as_str())
-            || standard_labels(config).any(|(standard, _)| standard == *key)
+    let is_reconciled = |key: &String| {
+        TOPOLOGY_LABELS.contains(&key.as_str())
+            || default_labels(config).any(|(default_key, _)| default_key == *key)
     };
-    let kept = node.labels().iter().filter(|(key, _)| is_kept_current(key));
-    let labels: BTreeMap<_, _> = kept
+    let reconciled = node.labels().iter().filter(|(key, _)| is_reconciled(key));
+    let labels: BTreeMap<_, _> = reconciled
         .map(|(key, value)| (key, Some(value).filter(|value| !value.is_empty())))
         .collect();
     let mut patch = json!({"metadata": {"labels": labels, "annotations": node.annotations()}});
-    patch["metadata"]["annotations"][PROVIDED_IP] = json!(node.annotations().get(PROVIDED_IP));
+    patch["metadata"]["annotations"][PROVIDED_IP_ANNOTATION] =
+        json!(node.annotations().get(PROVIDED_IP_ANNOTATION));
     api.patch(&config.node_name, &patch).await
 }
 
-fn standard_labels(config: &Config) -> impl Iterator<Item = (String, String)> {
+fn default_labels(config: &Config) -> impl Iterator<Item = (String, String)> {
     let platform = ["kubernetes.io", "beta.kubernetes.io"]
         .into_iter()
         .flat_map(|prefix| {
@@ -151,15 +159,15 @@ fn standard_labels(config: &Config) -> impl Iterator<Item = (String, String)> {
 }
 
 fn annotations(config: &Config) -> impl Iterator<Item = (String, String)> {
-    let given: Vec<_> = config
+    let node_ips: Vec<_> = config
         .node_ips
         .iter()
         .filter(|ip| !ip.is_unspecified())
         .map(ToString::to_string)
         .collect();
-    let for_cloud = (config.external_cloud_provider && !given.is_empty())
-        .then(|| (PROVIDED_IP.to_owned(), given.join(",")));
-    for_cloud.into_iter().chain([(
+    let provided_ips = (config.external_cloud_provider && !node_ips.is_empty())
+        .then(|| (PROVIDED_IP_ANNOTATION.to_owned(), node_ips.join(",")));
+    provided_ips.into_iter().chain([(
         "volumes.kubernetes.io/controller-managed-attach-detach".to_owned(),
         "true".to_owned(),
     )])

@@ -1,4 +1,4 @@
-//! Registers the node, and posts its status: at once when it changes, and otherwise now and then.
+//! Registers the node, and reports its status on every change and at least once per `nodeStatusReportFrequency`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,8 +10,9 @@ use k8s_openapi::api::core::v1::{Node, NodeStatus};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::status::{self, Known};
-use super::{Facts, registration};
+use super::facts::Facts;
+use super::status::{self, READY_CONDITION, StatusInputs};
+use super::{registration, status_patch};
 use crate::config::Config;
 use crate::devices::Ledger;
 use crate::events::{Recorder, Severity};
@@ -21,8 +22,20 @@ use crate::runtime::{Runtime, cri};
 use crate::volumes::Volumes;
 
 const TASK: &str = "node-status";
-const DRIFT_PAUSE: Duration = Duration::from_secs(10);
-const IMAGES_PERIOD: Duration = Duration::from_secs(30);
+/// How long after a report a Node that has drifted is corrected. The watch may just be lagging behind that report,
+/// and a conflict with another writer must not become a tight loop.
+const DRIFT_CORRECTION_DELAY: Duration = Duration::from_secs(10);
+const IMAGE_LIST_PERIOD: Duration = Duration::from_secs(30);
+/// How long the first status waits for the list of images.
+const FIRST_IMAGE_LIST_TIMEOUT: Duration = Duration::from_secs(1);
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
+
+/// A change in either field triggers a report.
+#[derive(PartialEq)]
+struct StatusReport {
+    status: NodeStatus,
+    runtime_reconnections: u32,
+}
 
 pub(crate) struct Reporter {
     pub(crate) config: Arc<Config>,
@@ -60,8 +73,7 @@ impl Reporter {
     }
 
     async fn run(mut self, mut images: watch::Receiver<Vec<cri::Image>>, heartbeat: Heartbeat) {
-        // The first status should have the images, but must not wait long for them.
-        tokio::time::timeout(Duration::from_secs(1), images.changed())
+        tokio::time::timeout(FIRST_IMAGE_LIST_TIMEOUT, images.changed())
             .await
             .ok();
         let mut in_use = self.volumes.in_use();
@@ -69,72 +81,71 @@ impl Reporter {
             .node(Severity::Normal, "Starting", "Starting kubelet.");
         self.check_resolv_conf().await;
         if self.config.register_node {
-            let first =
-                || status::with_times(self.status(&images.borrow(), None), None, Timestamp::now());
-            heartbeat
-                .wait(registration::register(
-                    &self.connection,
-                    &self.config,
-                    first,
-                ))
-                .await;
+            let initial_status = || {
+                let status = self.status(&images.borrow(), None);
+                status_patch::with_condition_times(status, None, Timestamp::now())
+            };
+            let register = registration::register(&self.connection, &self.config, initial_status);
+            heartbeat.wait(register).await;
         }
-        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
-        let (mut posted, mut due) = (None, Instant::now());
-        let mut posted_at = Instant::now();
-        let mut last_seen = None;
-        // As upstream, a Node that was deleted is not made again before a restart.
+        let mut backoff = RETRY_BACKOFF;
+        let mut last_report: Option<StatusReport> = None;
+        let mut last_report_at = Instant::now();
+        let mut next_report_at = Instant::now();
+        let mut previous_node = None;
+        // As upstream, a Node that was deleted is not registered again until the kubelet restarts.
         while let Some(node) = heartbeat
-            .wait(registration::existing(&mut self.object))
+            .wait(registration::wait_for_node(&mut self.object))
             .await
         {
-            let wanted = (
-                self.status(&images.borrow_and_update(), Some(&node)),
-                self.facts.borrow().runtime.reconnections,
-            );
-            let is_contradicted = wanted
-                .0
-                .conditions
-                .iter()
-                .flatten()
-                .any(|own| status::published_condition(Some(&node), own).is_none());
-            self.tell_of_node(last_seen.replace(node.clone()).as_deref(), &node);
-            // The watch may only be behind our last patch, and a fight with another writer must stay slow.
-            let recheck_at = status::has_drifted(&wanted.0, &node).then(|| posted_at + DRIFT_PAUSE);
-            let is_due = due.min(recheck_at.unwrap_or(due)) <= Instant::now();
-            if posted.as_ref() != Some(&wanted) || is_contradicted || is_due {
-                if let Err(error) = self.post(&wanted.0, &node).await {
+            let status = self.status(&images.borrow_and_update(), Some(&node));
+            let report = StatusReport {
+                status,
+                runtime_reconnections: self.facts.borrow().runtime.reconnections,
+            };
+            self.record_node_events(previous_node.as_deref(), &node);
+            previous_node = Some(node.clone());
+
+            let has_changed = last_report.as_ref() != Some(&report)
+                || status_patch::conditions_differ(&report.status, &node);
+            let has_drifted = status_patch::has_drifted(&report.status, &node);
+            let now = Instant::now();
+            let is_due = next_report_at <= now
+                || (has_drifted && last_report_at + DRIFT_CORRECTION_DELAY <= now);
+            if has_changed || is_due {
+                if let Err(error) = self.patch_status(&report.status, &node).await {
                     tracing::warn!(error = %Causes(&error), "cannot post the node's status");
                     heartbeat.wait(backoff.wait()).await;
                     continue;
                 }
-                self.tell_of_changes(posted.as_ref().map(|(status, _)| status), &wanted.0);
+                let last_status = last_report.as_ref().map(|last| &last.status);
+                self.record_condition_events(last_status, &report.status);
                 backoff.reset();
-                posted_at = Instant::now();
-                (posted, due) = (
-                    Some(wanted),
-                    Instant::now() + self.config.node_status_report_frequency,
-                );
+                last_report = Some(report);
+                last_report_at = Instant::now();
+                next_report_at = last_report_at + self.config.node_status_report_frequency;
             }
+
+            let correct_drift_at = last_report_at + DRIFT_CORRECTION_DELAY;
             let _waiting = heartbeat.waiting();
             tokio::select! {
-                            () = tokio::time::sleep_until(due) => {}
-            () = tokio::time::sleep_until(posted_at + DRIFT_PAUSE), if recheck_at.is_some() => {}
-                            // k3s waits for a newer heartbeat after it has replaced the certificates.
-                            () = self.connection.replaced() => due = Instant::now(),
-                            Ok(()) = self.object.changed() => {}
-                            Ok(()) = self.facts.changed() => {}
-                            Ok(()) = self.strain.changed() => {}
-                            Ok(()) = self.devices.changed() => {}
-                            Ok(()) = in_use.changed() => {}
-                            Ok(()) = images.changed() => {}
-                            Ok(()) = self.stalled_tasks.changed() => {}
-                        }
+                () = tokio::time::sleep_until(next_report_at) => {}
+                () = tokio::time::sleep_until(correct_drift_at), if has_drifted => {}
+                // After it has replaced the certificates, k3s waits for a newer heartbeat time.
+                () = self.connection.replaced() => next_report_at = Instant::now(),
+                Ok(()) = self.object.changed() => {}
+                Ok(()) = self.facts.changed() => {}
+                Ok(()) = self.strain.changed() => {}
+                Ok(()) = self.devices.changed() => {}
+                Ok(()) = in_use.changed() => {}
+                Ok(()) = images.changed() => {}
+                Ok(()) = self.stalled_tasks.changed() => {}
+            }
         }
     }
 
     fn status(&self, images: &[cri::Image], published: Option<&Node>) -> NodeStatus {
-        status::status(&Known {
+        status::status(&StatusInputs {
             config: &self.config,
             machine: &self.machine,
             facts: &self.facts.borrow(),
@@ -147,16 +158,17 @@ impl Reporter {
         })
     }
 
-    async fn post(&self, wanted: &NodeStatus, published: &Node) -> kube::Result<()> {
-        let status = status::with_times(wanted.clone(), Some(published), Timestamp::now());
+    async fn patch_status(&self, desired: &NodeStatus, published: &Node) -> kube::Result<()> {
+        let status =
+            status_patch::with_condition_times(desired.clone(), Some(published), Timestamp::now());
         let api = Api::<Node>::all(self.connection.client().await);
-        api.patch_status(&self.config.node_name, &status::patch(&status, published))
-            .await
-            .map(drop)
+        let patch = status_patch::patch(&status, published);
+        api.patch_status(&self.config.node_name, &patch).await?;
+        Ok(())
     }
 
-    /// Of a reboot, by the first version that is seen, and of cordoning.
-    fn tell_of_node(&self, before: Option<&Node>, now: &Node) {
+    /// Records an event if the first version of the Node shows a reboot, and whenever it is cordoned or uncordoned.
+    fn record_node_events(&self, before: Option<&Node>, now: &Node) {
         let name = &self.config.node_name;
         let boot_id = &self.machine.info.boot_id;
         let published = now
@@ -188,7 +200,7 @@ impl Reporter {
         }
     }
 
-    fn tell_of_changes(&self, before: Option<&NodeStatus>, now: &NodeStatus) {
+    fn record_condition_events(&self, before: Option<&NodeStatus>, now: &NodeStatus) {
         let before = before
             .and_then(|status| status.conditions.as_deref())
             .unwrap_or_default();
@@ -203,8 +215,13 @@ impl Reporter {
                 .as_deref()
                 .unwrap_or_default()
                 .replace("Kubelet", "Node");
-            if condition.type_ == "Ready" {
-                tracing::info!(detail = condition.message, "the node's status is {reason}");
+            if condition.type_ == READY_CONDITION {
+                let detail = &condition.message;
+                if condition.status == "True" {
+                    tracing::info!(detail, "the node's status is {reason}");
+                } else {
+                    tracing::warn!(detail, "the node's status is {reason}");
+                }
             }
             self.recorder.node(
                 Severity::Normal,
@@ -215,7 +232,7 @@ impl Reporter {
     }
 }
 
-/// In a task of its own, so that a runtime that hangs cannot hold up the status that says so.
+/// Lists images in a separate task, so that a hung runtime cannot delay the status that reports it as down.
 fn watch_images(tasks: &Tasks, runtime: Runtime) -> watch::Receiver<Vec<cri::Image>> {
     let (sender, receiver) = watch::channel(Vec::new());
     tasks.spawn("image-list", async move {
@@ -223,7 +240,7 @@ fn watch_images(tasks: &Tasks, runtime: Runtime) -> watch::Receiver<Vec<cri::Ima
             if let Ok(listed) = runtime.call(cri::ListImagesRequest::default()).await {
                 sender.send_replace(listed.images);
             }
-            tokio::time::sleep(IMAGES_PERIOD).await;
+            tokio::time::sleep(IMAGE_LIST_PERIOD).await;
         }
     });
     receiver

@@ -1,4 +1,4 @@
-//! Stops pods in order of priority when the machine shuts down, holding the shutdown back through logind meanwhile.
+//! Graceful node shutdown: delays the shutdown with a logind inhibitor lock, and stops pods in order of priority.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,10 +15,10 @@ use crate::machine::Strain;
 use crate::registry::{Failure, Orders, Registry};
 use crate::spec::{PodExt, SYSTEM_CRITICAL_PRIORITY};
 
-const DROP_IN_FOLDER: &str = "/etc/systemd/logind.conf.d";
-const RETRY_PAUSE: Duration = Duration::from_secs(10);
-/// Lets the last pods' status reach the API server.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+const LOGIND_DROP_IN_DIR: &str = "/etc/systemd/logind.conf.d";
+const RETRY_DELAY: Duration = Duration::from_secs(10);
+/// Gives the status of the last pods time to reach the API server before the lock is released.
+const STATUS_FLUSH_DELAY: Duration = Duration::from_millis(500);
 
 #[zbus::proxy(
     interface = "org.freedesktop.login1.Manager",
@@ -29,10 +29,10 @@ trait Logind {
     fn inhibit(&self, what: &str, who: &str, why: &str, mode: &str) -> zbus::Result<zbus::OwnedFd>;
 
     #[zbus(property(emits_changed_signal = "false"), name = "InhibitDelayMaxUSec")]
-    fn longest_delay_microseconds(&self) -> zbus::Result<u64>;
+    fn inhibit_delay_max_usec(&self) -> zbus::Result<u64>;
 
     #[zbus(signal)]
-    fn prepare_for_shutdown(&self, has_begun: bool) -> zbus::Result<()>;
+    fn prepare_for_shutdown(&self, is_shutting_down: bool) -> zbus::Result<()>;
 }
 
 pub(crate) struct Shutdown {
@@ -44,9 +44,9 @@ pub(crate) struct Shutdown {
 }
 
 impl Shutdown {
-    /// Does nothing unless a period is configured.
+    /// Does nothing unless a shutdown grace period is configured.
     pub(crate) fn spawn(self, tasks: &Tasks) {
-        let periods = periods(&self.config);
+        let periods = grace_periods(&self.config);
         let total: u64 = periods
             .iter()
             .map(|period| period.shutdown_grace_period_seconds)
@@ -59,7 +59,7 @@ impl Shutdown {
     async fn run(self, periods: Vec<ShutdownPeriod>, total: Duration) {
         let mut last_error = String::new();
         loop {
-            let Err(error) = self.watch(&periods, total).await else {
+            let Err(error) = self.handle_shutdown_signals(&periods, total).await else {
                 continue;
             };
             let error = format!("{error:#}");
@@ -67,21 +67,25 @@ impl Shutdown {
                 tracing::warn!(error, "pods will not be stopped gracefully at a shutdown");
                 last_error = error;
             }
-            tokio::time::sleep(RETRY_PAUSE).await;
+            tokio::time::sleep(RETRY_DELAY).await;
         }
     }
 
-    async fn watch(&self, periods: &[ShutdownPeriod], total: Duration) -> Result<()> {
+    async fn handle_shutdown_signals(
+        &self,
+        periods: &[ShutdownPeriod],
+        total: Duration,
+    ) -> Result<()> {
         let bus = zbus::Connection::system()
             .await
             .context("cannot reach the system bus")?;
         let logind = LogindProxy::new(&bus).await?;
-        if Duration::from_micros(logind.longest_delay_microseconds().await?) < total {
-            allow_delay(total)
+        if Duration::from_micros(logind.inhibit_delay_max_usec().await?) < total {
+            raise_inhibit_delay(total)
                 .await
                 .context("cannot raise logind's InhibitDelayMaxSec")?;
         }
-        let mut announcements = logind.receive_prepare_for_shutdown().await?;
+        let mut signals = logind.receive_prepare_for_shutdown().await?;
         let inhibit = || {
             logind.inhibit(
                 "shutdown",
@@ -90,22 +94,27 @@ impl Shutdown {
                 "delay",
             )
         };
-        let mut lock = Some(inhibit().await?);
-        while let Some(announcement) = announcements.next().await {
-            let has_begun = announcement.args()?.has_begun;
+        let mut inhibit_lock = Some(inhibit().await?);
+        while let Some(signal) = signals.next().await {
+            let is_shutting_down = signal.args()?.is_shutting_down;
             self.strain
-                .send_modify(|strain| strain.is_shutting_down = has_begun);
-            let what = if has_begun { "event" } else { "cancellation" };
+                .send_modify(|strain| strain.is_shutting_down = is_shutting_down);
+            let what = if is_shutting_down {
+                "event"
+            } else {
+                "cancellation"
+            };
             self.recorder.node(
                 Severity::Normal,
                 "Shutdown",
                 format!("Shutdown manager detected shutdown {what}"),
             );
-            if has_begun {
+            if is_shutting_down {
                 self.stop_pods(periods).await;
-                drop(lock.take());
+                // Closing the descriptor lets the shutdown proceed.
+                drop(inhibit_lock.take());
             } else {
-                lock = Some(inhibit().await?);
+                inhibit_lock = Some(inhibit().await?);
             }
         }
         anyhow::bail!("the system bus went away")
@@ -114,18 +123,18 @@ impl Shutdown {
     async fn stop_pods(&self, periods: &[ShutdownPeriod]) {
         tracing::info!("the machine is shutting down: stopping its pods");
         for (index, period) in periods.iter().enumerate() {
-            let next = periods.get(index + 1).map(|next| next.priority);
+            let next_priority = periods.get(index + 1).map(|next| next.priority);
             let mut pods = self.pods.all();
             pods.retain(|snapshot| {
-                !snapshot.pod.has_finished()
-                    && next.is_none_or(|next| snapshot.pod.pod_spec().priority.unwrap_or(0) < next)
+                let priority = snapshot.pod.pod_spec().priority.unwrap_or(0);
+                !snapshot.pod.has_finished() && next_priority.is_none_or(|next| priority < next)
             });
             let seconds = period.shutdown_grace_period_seconds;
             let message = "Pod was terminated in response to imminent node shutdown.".to_owned();
             let failure = Failure {
                 reason: "Terminated",
                 message,
-                // With none at all, the containers would not even be signalled.
+                // With a grace period of zero, containers would be killed without their stop signal.
                 grace_seconds: seconds.max(1).try_into().ok(),
                 is_disruption: true,
             };
@@ -138,12 +147,12 @@ impl Shutdown {
             });
             join_all(stops.collect::<Vec<_>>()).await;
         }
-        tokio::time::sleep(LAST_WORDS).await;
+        tokio::time::sleep(STATUS_FLUSH_DELAY).await;
     }
 }
 
-/// Lowest priority first.
-fn periods(config: &Config) -> Vec<ShutdownPeriod> {
+/// Sorted by priority, lowest first.
+fn grace_periods(config: &Config) -> Vec<ShutdownPeriod> {
     let mut periods = config.shutdown_grace_period_by_pod_priority.clone();
     if periods.is_empty() {
         let critical = config.shutdown_grace_period_critical_pods;
@@ -160,11 +169,11 @@ fn periods(config: &Config) -> Vec<ShutdownPeriod> {
     periods
 }
 
-/// In the same file as upstream.
-async fn allow_delay(delay: Duration) -> Result<()> {
-    tokio::fs::create_dir_all(DROP_IN_FOLDER).await?;
+/// Writes the same drop-in file as upstream, and makes logind reload its configuration.
+async fn raise_inhibit_delay(delay: Duration) -> Result<()> {
+    tokio::fs::create_dir_all(LOGIND_DROP_IN_DIR).await?;
     tokio::fs::write(
-        format!("{DROP_IN_FOLDER}/99-kubelet.conf"),
+        format!("{LOGIND_DROP_IN_DIR}/99-kubelet.conf"),
         format!("[Login]\nInhibitDelayMaxSec={}\n", delay.as_secs()),
     )
     .await?;
