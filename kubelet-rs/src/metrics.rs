@@ -1,4 +1,4 @@
-//! What the parts record as they work, under upstream's names. `docs/metrics.md` says what each means here.
+//! Histograms that several modules record, under upstream's metric names. `docs/metrics.md` describes each.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -6,13 +6,14 @@ use std::time::Duration;
 use component::metrics::register;
 use prometheus::{Histogram, HistogramVec, histogram_opts};
 
+/// In seconds.
+const POD_START_BUCKETS: &[f64] = &[
+    0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0, 10.0, 20.0, 30.0, 45.0, 60.0, 120.0, 180.0, 240.0,
+    300.0, 360.0, 480.0, 600.0, 900.0, 1200.0, 1800.0, 2700.0, 3600.0,
+];
+
 pub(crate) static POD_START: LazyLock<Histogram> = LazyLock::new(|| {
-    let minutes = [1, 2, 3, 4, 5, 6, 8, 10, 15, 20, 30, 45, 60].map(|minutes| minutes * 60);
-    let seconds = [1, 2, 3, 4, 5, 6, 8, 10, 20, 30, 45]
-        .into_iter()
-        .chain(minutes)
-        .map(f64::from);
-    let buckets = [0.5].into_iter().chain(seconds).collect();
+    let buckets = POD_START_BUCKETS.to_vec();
     let help = "Time from first seeing a pod until it runs.";
     register(Histogram::with_opts(histogram_opts!(
         "kubelet_pod_start_duration_seconds",
@@ -22,34 +23,34 @@ pub(crate) static POD_START: LazyLock<Histogram> = LazyLock::new(|| {
 });
 
 pub(crate) static POD_WORK: LazyLock<HistogramVec> = LazyLock::new(|| {
-    by_operation(
+    histogram_by_operation(
         "kubelet_pod_worker_duration_seconds",
         "Time of a pod's actions, other than stops.",
     )
 });
 
-pub(crate) static CGROUP_WORK: LazyLock<HistogramVec> = LazyLock::new(|| {
-    by_operation(
+pub(crate) static CGROUP_MANAGER_DURATION: LazyLock<HistogramVec> = LazyLock::new(|| {
+    histogram_by_operation(
         "kubelet_cgroup_manager_duration_seconds",
         "Time of changes to cgroups.",
     )
 });
 
 pub(crate) static LISTING: LazyLock<Histogram> = LazyLock::new(|| {
-    plain(
+    histogram(
         "kubelet_pleg_relist_duration_seconds",
         "Time of a full listing of the runtime.",
     )
 });
 
 pub(crate) static LISTING_INTERVAL: LazyLock<Histogram> = LazyLock::new(|| {
-    plain(
+    histogram(
         "kubelet_pleg_relist_interval_seconds",
         "Time from one such listing to the next.",
     )
 });
 
-static STORAGE_WORK: LazyLock<HistogramVec> = LazyLock::new(|| {
+static STORAGE_OPERATION_DURATION: LazyLock<HistogramVec> = LazyLock::new(|| {
     let buckets = vec![
         0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 25.0, 50.0, 120.0, 300.0, 600.0,
     ];
@@ -64,20 +65,26 @@ static STORAGE_WORK: LazyLock<HistogramVec> = LazyLock::new(|| {
     ))
 });
 
-fn plain(name: &str, help: &str) -> Histogram {
+fn histogram(name: &str, help: &str) -> Histogram {
     register(Histogram::with_opts(histogram_opts!(name, help)))
 }
 
-fn by_operation(name: &str, help: &str) -> HistogramVec {
+fn histogram_by_operation(name: &str, help: &str) -> HistogramVec {
     register(HistogramVec::new(
         histogram_opts!(name, help),
         &["operation_type"],
     ))
 }
 
-pub(crate) fn record_storage_work(operation: &str, plugin: &str, succeeded: bool, took: Duration) {
+pub(crate) fn record_storage_work(
+    operation: &str,
+    plugin: &str,
+    succeeded: bool,
+    duration: Duration,
+) {
     let status = if succeeded { "success" } else { "fail-unknown" };
-    STORAGE_WORK
-        .with_label_values(&["false", operation, status, plugin])
-        .observe(took.as_secs_f64());
+    let migrated = "false";
+    STORAGE_OPERATION_DURATION
+        .with_label_values(&[migrated, operation, status, plugin])
+        .observe(duration.as_secs_f64());
 }

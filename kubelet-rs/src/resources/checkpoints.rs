@@ -1,5 +1,5 @@
-//! Keeps upstream's two records of pods' resources. We go by a pod's status, but without them upstream would undo a
-//! resize, or restart a container, when it takes over.
+//! Writes upstream's checkpoints of pods' allocated and actuated resources. This kubelet relies on pod status instead,
+//! but without them the upstream kubelet would undo a resize, or restart a container, when it takes over the node.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,12 +15,14 @@ use crate::sources::PodSet;
 use crate::spec::PodExt;
 use crate::whole_file;
 
-/// Bounds the cost of a burst of pods.
-const PAUSE: Duration = Duration::from_millis(250);
+/// Limits the number of writes while many pods start.
+const MIN_WRITE_INTERVAL: Duration = Duration::from_millis(250);
+const FILE_MODE: u32 = 0o600;
 
-type Source = for<'a> fn(&'a Pod, &'a Container) -> Option<&'a ResourceRequirements>;
+/// Selects the resources that a checkpoint records for a container.
+type ResourcesOf = for<'a> fn(&'a Pod, &'a Container) -> Option<&'a ResourceRequirements>;
 
-const FILES: [(&str, Source); 2] = [
+const FILES: [(&str, ResourcesOf); 2] = [
     ("allocated_pods_state", |_, container| {
         container.resources.as_ref()
     }),
@@ -31,28 +33,23 @@ const FILES: [(&str, Source); 2] = [
     }),
 ];
 
-/// By pod UID.
-type Entries = Map<String, Value>;
+/// Keyed by pod UID.
+type PodEntries = Map<String, Value>;
 
 struct Checkpoint {
     path: PathBuf,
-    source: Source,
-    /// What the file held at our start. A pod's entry stays until it has published, or is known to be gone.
-    inherited: Entries,
-    written: String,
+    resources_of: ResourcesOf,
+    /// The file's entries at startup. Each is kept until its pod publishes a status or is known to be deleted.
+    restored: PodEntries,
+    last_written: String,
 }
 
 pub(crate) async fn keep(root_dir: PathBuf, pods: Registry, sources: [watch::Receiver<PodSet>; 2]) {
     let mut changes = pods.subscribe();
-    let mut checkpoints = FILES.map(|(name, source)| {
-        let path = root_dir.join(name);
-        Checkpoint {
-            inherited: read(&path).unwrap_or_default(),
-            path,
-            source,
-            written: String::new(),
-        }
-    });
+    let mut checkpoints = component::blocking(move || {
+        FILES.map(|(name, resources_of)| Checkpoint::restore(root_dir.join(name), resources_of))
+    })
+    .await;
     let is_gone = |uid: &str| {
         let lacks = |source: &PodSet| source.is_complete && !source.has(uid);
         sources.iter().all(|source| lacks(&source.borrow()))
@@ -61,58 +58,67 @@ pub(crate) async fn keep(root_dir: PathBuf, pods: Registry, sources: [watch::Rec
         let mut snapshots = pods.all();
         snapshots.retain(|snapshot| snapshot.pod.pod_status().start_time.is_some());
         for checkpoint in &mut checkpoints {
-            checkpoint.inherited.retain(|uid, _| !is_gone(uid));
+            checkpoint.restored.retain(|uid, _| !is_gone(uid));
             checkpoint.update(&snapshots).await;
         }
-        tokio::time::sleep(PAUSE).await;
+        tokio::time::sleep(MIN_WRITE_INTERVAL).await;
     }
 }
 
 impl Checkpoint {
+    /// Blocks.
+    fn restore(path: PathBuf, resources_of: ResourcesOf) -> Self {
+        Self {
+            restored: read(&path).unwrap_or_default(),
+            path,
+            resources_of,
+            last_written: String::new(),
+        }
+    }
+
     async fn update(&mut self, snapshots: &[Arc<Snapshot>]) {
         for snapshot in snapshots {
-            self.inherited.remove(snapshot.pod.pod_uid());
+            self.restored.remove(snapshot.pod.pod_uid());
         }
-        let mut entries = self.inherited.clone();
+        let mut entries = self.restored.clone();
         entries.extend(
             snapshots
                 .iter()
-                .filter_map(|snapshot| entry(&snapshot.pod, self.source)),
+                .filter_map(|snapshot| pod_entry(&snapshot.pod, self.resources_of)),
         );
-        let (path, content) = (self.path.clone(), encode(&entries));
-        if content == self.written {
+        let content = encode(&entries);
+        if content == self.last_written {
             return;
         }
-        let write = move || whole_file::write(&path, content.as_bytes(), 0o600).map(|()| content);
-        match tokio::task::spawn_blocking(write)
-            .await
-            .unwrap_or_else(|error| Err(error.into()))
-        {
-            Ok(content) => self.written = content,
+        let path = self.path.clone();
+        let write =
+            move || whole_file::write(&path, content.as_bytes(), FILE_MODE).map(|()| content);
+        match component::blocking(write).await {
+            Ok(content) => self.last_written = content,
             Err(error) => tracing::warn!(%error, "cannot write {}", self.path.display()),
         }
     }
 }
 
-/// Upstream reads a missing container as one that asks for nothing.
-fn entry(pod: &Pod, source: Source) -> Option<(String, Value)> {
+/// Leaves out containers without requests or limits, since upstream reads a missing container that way.
+fn pod_entry(pod: &Pod, resources_of: ResourcesOf) -> Option<(String, Value)> {
     let containers = pod.declared_containers().filter_map(|container| {
-        let resources =
-            source(pod, container).filter(|own| own.requests.is_some() || own.limits.is_some())?;
+        let resources = resources_of(pod, container)
+            .filter(|resources| resources.requests.is_some() || resources.limits.is_some())?;
         Some((container.name.clone(), json!(resources)))
     });
     let containers: Map<_, _> = containers.collect();
-    let entry = (!containers.is_empty()).then(|| json!({"ContainerResources": containers}))?;
-    Some((pod.pod_uid().to_owned(), entry))
+    let pod_entry = (!containers.is_empty()).then(|| json!({"ContainerResources": containers}))?;
+    Some((pod.pod_uid().to_owned(), pod_entry))
 }
 
-fn encode(entries: &Entries) -> String {
+fn encode(entries: &PodEntries) -> String {
     let data = json!({"entries": entries}).to_string();
     json!({"checksum": fnv32(format!("(string){data}").as_bytes()), "data": data}).to_string()
 }
 
-/// None for a file that is missing or damaged, which has nothing to keep.
-fn read(path: &Path) -> Option<Entries> {
+/// None if the file is missing or corrupt.
+fn read(path: &Path) -> Option<PodEntries> {
     let file: Value = serde_json::from_slice(&std::fs::read(path).ok()?).ok()?;
     let data: Value = serde_json::from_str(file["data"].as_str()?).ok()?;
     data["entries"].as_object().cloned()

@@ -1,4 +1,4 @@
-//! What the node shares out among its pods.
+//! Manages the node's resources: cgroups, eviction, garbage collection and user namespace ranges.
 
 pub(crate) mod cgroups;
 pub(crate) mod checkpoints;

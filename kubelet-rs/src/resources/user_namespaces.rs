@@ -1,8 +1,9 @@
-//! Gives each pod with `hostUsers: false` a range of host IDs of its own. The pods' folders are the record.
+//! Allocates a range of host user and group IDs to each pod with `hostUsers: false`.
+//! The only record of an allocation is a file in the pod's directory.
 
 use std::collections::HashSet;
 use std::io::{self, ErrorKind, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
@@ -12,64 +13,83 @@ use crate::spec::PodFolder;
 
 const IDS_PER_POD: u32 = 1 << 16;
 
-static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+static ALLOCATION_LOCK: Mutex<()> = Mutex::new(());
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error("{}: {cause}", path.display())]
+    CorruptFile {
+        path: PathBuf,
+        cause: serde_json::Error,
+    },
+    #[error(
+        "the range of the user kubelet in /etc/subuid starts at {first}, among the host's own users"
+    )]
+    OverlapsHostIds { first: u32 },
+    #[error("no range of user IDs is free")]
+    Exhausted,
+}
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Record {
-    uid_mappings: [Mapping; 1],
-    gid_mappings: [Mapping; 1],
+struct UserNamespaceFile {
+    uid_mappings: [IdMapping; 1],
+    gid_mappings: [IdMapping; 1],
 }
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Mapping {
+struct IdMapping {
     host_id: u32,
     container_id: u32,
     length: u32,
 }
 
-/// The pod's range, which is chosen now if it has none. Blocks.
+/// Returns the pod's range, and allocates one if it has none. Blocks.
 pub(crate) fn allocate(root_dir: &Path, uid: &str) -> io::Result<cri::IdMapping> {
-    let _guard = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
-    let folder = PodFolder::new(root_dir, uid);
-    let Mapping {
-        host_id,
-        container_id,
-        length,
-    } = match recorded(&folder)? {
+    let _guard = ALLOCATION_LOCK
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner);
+    let pod_dir = PodFolder::new(root_dir, uid);
+    let mapping = match read_mapping(&pod_dir)? {
         Some(mapping) => mapping,
         None => {
-            let subordinate = std::fs::read_to_string("/etc/subuid").unwrap_or_default();
-            let mapping = Mapping {
-                host_id: first_free(root_dir, &subordinate)?,
+            let subuid = std::fs::read_to_string("/etc/subuid").unwrap_or_default();
+            let mapping = IdMapping {
+                host_id: first_free_range(root_dir, &subuid)?,
                 container_id: 0,
                 length: IDS_PER_POD,
             };
-            let mut file = tempfile::NamedTempFile::new_in(folder.path())?;
-            file.write_all(&serde_json::to_vec(&Record {
-                uid_mappings: [mapping],
-                gid_mappings: [mapping],
-            })?)?;
-            file.as_file().sync_all()?;
-            file.persist(folder.user_namespace_file())?;
+            write_mapping(&pod_dir, mapping)?;
             mapping
         }
     };
     Ok(cri::IdMapping {
-        host_id,
-        container_id,
-        length,
+        host_id: mapping.host_id,
+        container_id: mapping.container_id,
+        length: mapping.length,
     })
 }
 
-/// Call it once the pod has ended. Its folder stays until it is deleted, which may be never. Blocks.
+/// Frees the range of a terminated pod, whose directory stays for as long as the Pod object does. Blocks.
 pub(crate) fn release(root_dir: &Path, uid: &str) -> io::Result<()> {
     std::fs::remove_file(PodFolder::new(root_dir, uid).user_namespace_file())
 }
 
-fn recorded(folder: &PodFolder) -> io::Result<Option<Mapping>> {
-    let path = folder.user_namespace_file();
+fn write_mapping(pod_dir: &PodFolder, mapping: IdMapping) -> io::Result<()> {
+    let content = UserNamespaceFile {
+        uid_mappings: [mapping],
+        gid_mappings: [mapping],
+    };
+    let mut file = tempfile::NamedTempFile::new_in(pod_dir.path())?;
+    file.write_all(&serde_json::to_vec(&content)?)?;
+    file.as_file().sync_all()?;
+    file.persist(pod_dir.user_namespace_file())?;
+    Ok(())
+}
+
+fn read_mapping(pod_dir: &PodFolder) -> io::Result<Option<IdMapping>> {
+    let path = pod_dir.user_namespace_file();
     let bytes = match std::fs::read(&path) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             return Ok(None);
@@ -77,38 +97,31 @@ fn recorded(folder: &PodFolder) -> io::Result<Option<Mapping>> {
         Ok(bytes) if bytes.is_empty() => return Ok(None),
         bytes => bytes?,
     };
-    let record = serde_json::from_slice::<Record>(&bytes)
-        .map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
-    Ok(Some(record.uid_mappings[0]))
+    let content = serde_json::from_slice::<UserNamespaceFile>(&bytes)
+        .map_err(|cause| io::Error::other(Error::CorruptFile { path, cause }))?;
+    Ok(Some(content.uid_mappings[0]))
 }
 
-/// Within the subordinate IDs of the user `kubelet` if it has any, else anywhere above the host's own.
-fn first_free(root_dir: &Path, subordinate: &str) -> io::Result<u32> {
+/// Searches the subordinate IDs of the user `kubelet`, or all IDs above the host's own if `subuid` grants it none.
+fn first_free_range(root_dir: &Path, subuid: &str) -> io::Result<u32> {
     let mut taken = HashSet::new();
     for entry in std::fs::read_dir(PodFolder::parent(root_dir))? {
-        taken.extend(
-            recorded(&PodFolder::new(
-                root_dir,
-                &entry?.file_name().to_string_lossy(),
-            ))?
-            .map(|mapping| mapping.host_id),
-        );
+        let pod_dir = PodFolder::new(root_dir, &entry?.file_name().to_string_lossy());
+        taken.extend(read_mapping(&pod_dir)?.map(|mapping| mapping.host_id));
     }
-    let granted = subordinate.lines().find_map(|line| {
+    let granted = subuid.lines().find_map(|line| {
         let (first, count) = line.trim().strip_prefix("kubelet:")?.split_once(':')?;
         Some((first.parse::<u32>().ok()?, count.parse::<u32>().ok()?))
     });
     let (first, count) = granted.unwrap_or((IDS_PER_POD, u32::MAX - IDS_PER_POD));
     if first < IDS_PER_POD {
-        return Err(io::Error::other(format!(
-            "the range of the user kubelet in /etc/subuid starts at {first}, among the host's own users"
-        )));
+        return Err(io::Error::other(Error::OverlapsHostIds { first }));
     }
     let mut starts =
         (0..count / IDS_PER_POD).filter_map(|index| first.checked_add(index * IDS_PER_POD));
     starts
         .find(|start| !taken.contains(start))
-        .ok_or_else(|| io::Error::other("no range of user IDs is free"))
+        .ok_or_else(|| io::Error::other(Error::Exhausted))
 }
 
 #[cfg(test)]
@@ -116,7 +129,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_pod_keeps_a_range_of_its_own() {
+    fn each_pod_gets_its_own_stable_range() {
         let root = tempfile::tempdir().unwrap();
         let range = |uid| {
             std::fs::create_dir_all(PodFolder::new(root.path(), uid).path()).unwrap();
@@ -125,12 +138,13 @@ mod tests {
         let one = range("one");
         std::fs::write(PodFolder::parent(root.path()).join("stray"), "").unwrap();
         let other = range("other");
-        assert_eq!((other - one, range("one")), (IDS_PER_POD, one));
+        assert_eq!(other - one, IDS_PER_POD);
+        assert_eq!(range("one"), one);
         assert_eq!(
-            first_free(root.path(), "root:1:1\nkubelet:1000000:65536\n").unwrap(),
+            first_free_range(root.path(), "root:1:1\nkubelet:1000000:65536\n").unwrap(),
             1_000_000
         );
-        assert!(first_free(root.path(), "kubelet:0:655360").is_err());
-        assert!(first_free(root.path(), &format!("kubelet:{one}:131072")).is_err());
+        assert!(first_free_range(root.path(), "kubelet:0:655360").is_err());
+        assert!(first_free_range(root.path(), &format!("kubelet:{one}:131072")).is_err());
     }
 }

@@ -1,20 +1,22 @@
-//! Figures of the node and its pods, read from cgroups and the runtime when someone asks.
+//! Stats of the node and its pods, read on request from cgroups and the runtime.
 
-mod cgroup;
-mod disk;
+mod cgroup_reader;
+mod cgroup_stats;
+mod cpu_rates;
+mod filesystem;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
-mod headroom;
-mod layers;
+mod kernel_file;
 pub(crate) mod metrics;
 mod network;
-mod pod_disks;
-mod rates;
-mod reading;
+mod observations;
+mod pod_disk_usage;
+mod rlimit;
 mod sample;
-mod summarize;
 pub(crate) mod summary;
+mod summary_builder;
 mod volumes;
+mod writable_layers;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -24,16 +26,17 @@ use component::Tasks;
 use jiff::Timestamp;
 use tokio::sync::OnceCell;
 
-use self::cgroup::{Extent, Hierarchy};
-pub(crate) use self::disk::{FsStats, Usage};
-pub(crate) use self::headroom::Headroom;
-use self::layers::LayerMeter;
-use self::rates::{Rates, SHORTEST_SPAN};
-use self::sample::Sample;
-use self::summarize::{Storage, Summarizer};
+use self::cgroup_reader::{CgroupReader, MetricSet};
+use self::cpu_rates::{CpuRates, MIN_RATE_INTERVAL};
+pub(crate) use self::filesystem::DiskUsage;
+pub(crate) use self::observations::Observation;
+use self::sample::{Sample, SystemContainer};
 use self::summary::Summary;
-use self::volumes::VolumeMeter;
+use self::summary_builder::{StorageStats, SummaryBuilder};
+use self::volumes::VolumeStatsCache;
+use self::writable_layers::WritableLayerCache;
 use crate::config::Config;
+use crate::machine::CGROUP_MOUNT;
 use crate::registry::Registry;
 use crate::runtime::{Runtime, cri};
 use crate::volumes::Volumes;
@@ -41,28 +44,30 @@ use crate::volumes::Volumes;
 const RUNTIME_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
-pub(crate) struct Stats(Arc<Sources>);
+pub(crate) struct Stats(Arc<Provider>);
 
+/// Who asks for a summary. That decides how fresh and how complete it must be.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Reader {
-    /// It needs the latest sizes, at once.
+    /// Needs the latest size of writable layers, and does not wait for CPU usage rates.
     Eviction,
-    /// It can take sizes as old as `volumeStatsAggPeriod`, and needs a rate of CPU use for everything that runs.
+    /// Accepts sizes as old as `volumeStatsAggPeriod`, and needs a CPU usage rate for everything that runs.
     Monitoring,
 }
 
-struct Sources {
+/// The sources and caches that all clones of [`Stats`] share.
+struct Provider {
     config: Arc<Config>,
     pods: Registry,
     runtime: Runtime,
-    volumes: VolumeMeter,
-    layers: LayerMeter,
-    cgroups: Hierarchy,
-    system_cgroups: Vec<(&'static str, String)>,
+    volumes: Volumes,
+    volume_stats: VolumeStatsCache,
+    writable_layers: WritableLayerCache,
+    cgroups: CgroupReader,
+    system_cgroups: Vec<(SystemContainer, String)>,
     started_at: Timestamp,
-    rates: Mutex<Rates>,
-    /// The runtime's last answer.
-    image_file_systems: Mutex<cri::ImageFsInfoResponse>,
+    cpu_rates: Mutex<CpuRates>,
+    last_image_fs_info: Mutex<cri::ImageFsInfoResponse>,
     sandbox_image: OnceCell<String>,
 }
 
@@ -76,121 +81,140 @@ impl Stats {
         volumes: Volumes,
         pods_cgroup: String,
     ) -> Self {
-        let cgroups = Hierarchy::at(Path::new("/sys/fs/cgroup"));
-        let system = [
-            ("pods", Some(pods_cgroup)),
-            ("kubelet", cgroups.own_path()),
-            ("runtime", config.runtime_cgroups.clone()),
+        let cgroups = CgroupReader::new(Path::new(CGROUP_MOUNT));
+        let system_cgroups = [
+            (SystemContainer::Pods, Some(pods_cgroup)),
+            (SystemContainer::Kubelet, cgroups.own_path()),
+            (SystemContainer::Runtime, config.runtime_cgroups.clone()),
         ];
-        let system = system
+        let system_cgroups = system_cgroups
             .into_iter()
-            .filter_map(|(name, path)| Some((name, path.filter(|path| path != "/")?)));
-        Self(Arc::new(Sources {
-            volumes: VolumeMeter::new(tasks.clone(), volumes, config.volume_stats_agg_period),
-            layers: LayerMeter::new(tasks.clone(), runtime.clone(), pods.clone()),
+            .filter_map(|(container, path)| Some((container, path.filter(|path| path != "/")?)))
+            .collect();
+        Self(Arc::new(Provider {
+            volume_stats: VolumeStatsCache::new(
+                tasks.clone(),
+                volumes.clone(),
+                config.volume_stats_agg_period,
+            ),
+            writable_layers: WritableLayerCache::new(tasks.clone(), runtime.clone(), pods.clone()),
             config,
             pods,
             runtime,
+            volumes,
             cgroups,
-            system_cgroups: system.collect(),
+            system_cgroups,
             started_at: Timestamp::now(),
-            rates: Mutex::default(),
-            image_file_systems: Mutex::default(),
+            cpu_rates: Mutex::default(),
+            last_image_fs_info: Mutex::default(),
             sandbox_image: OnceCell::new(),
         }))
     }
 
-    /// CPU and memory alone. It waits for no disk.
+    /// Only CPU and memory, so it never waits for a disk.
     pub(crate) async fn brief_summary(&self, reader: Reader) -> Summary {
-        let (sample, rates) = self.rated_sample(reader).await;
-        self.0.summarizer(&rates).brief(&sample)
+        let (sample, cpu_rates) = self.sample_for(reader).await;
+        self.0.summary_builder(&cpu_rates).cpu_and_memory(&sample)
     }
 
-    /// What the runtime cannot say just now is left out.
+    /// Leaves out the stats that the runtime fails to provide.
     pub(crate) async fn summary(&self, reader: Reader) -> Summary {
-        let oldest = if reader == Reader::Monitoring {
-            self.0.config.volume_stats_agg_period
-        } else {
-            Duration::ZERO
+        let max_layer_age = match reader {
+            Reader::Monitoring => self.0.config.volume_stats_agg_period,
+            Reader::Eviction => Duration::ZERO,
         };
-        let (images, writable_layers, volumes, (sample, rates)) = tokio::join!(
-            self.image_file_systems(),
-            self.0.layers.read(oldest),
-            self.0.volumes.read(&self.0.pods, |_| true),
-            self.rated_sample(reader),
+        let (image_fs_info, writable_layers, volumes, (sample, cpu_rates)) = tokio::join!(
+            self.image_fs_info(),
+            self.0.writable_layers.get(max_layer_age),
+            self.0.volume_stats.get(&self.0.pods, |_| true),
+            self.sample_for(reader),
         );
-        let storage = Storage {
-            images,
+        let storage = StorageStats {
+            image_fs_info,
             writable_layers,
             volumes,
         };
-        self.blocking(move |sources| sources.summarizer(&rates).full(&sample, storage))
-            .await
+        self.with_provider(move |provider| {
+            provider.summary_builder(&cpu_rates).full(&sample, storage)
+        })
+        .await
     }
 
-    async fn rated_sample(&self, reader: Reader) -> (Sample, Rates) {
-        let (sample, rates) = self.sample_with_rates(reader).await;
+    /// For monitoring, samples a second time if a cgroup has no CPU usage rate yet.
+    async fn sample_for(&self, reader: Reader) -> (Sample, CpuRates) {
+        let (sample, cpu_rates) = self.sample_once(reader).await;
         if reader == Reader::Eviction
             || sample
                 .cgroups()
-                .all(|cgroup| rates.nanocores(cgroup).is_some())
+                .all(|cgroup| cpu_rates.nanocores(cgroup).is_some())
         {
-            return (sample, rates);
+            return (sample, cpu_rates);
         }
-        tokio::time::sleep(SHORTEST_SPAN).await;
-        self.sample_with_rates(reader).await
+        tokio::time::sleep(MIN_RATE_INTERVAL).await;
+        self.sample_once(reader).await
     }
 
-    async fn sample_with_rates(&self, reader: Reader) -> (Sample, Rates) {
-        let mut sample = self.blocking(|sources| sources.sample(Extent::Usage)).await;
-        // Eviction goes by the pods' own cgroups, and must not wait for the runtime.
-        if reader == Reader::Monitoring && sample.lacks_containers() {
+    async fn sample_once(&self, reader: Reader) -> (Sample, CpuRates) {
+        let mut sample = self
+            .with_provider(|provider| provider.sample(MetricSet::Usage))
+            .await;
+        // Eviction ranks pods by their pod cgroups, and must not wait for the runtime.
+        if reader == Reader::Monitoring && sample.has_containers_without_cgroup() {
             let request = cri::ListContainerStatsRequest::default();
             match self.0.runtime.call_within(RUNTIME_TIMEOUT, request).await {
-                Ok(reply) => sample.complete(&reply.stats),
+                Ok(reply) => sample.add_cri_stats(&reply.stats),
                 Err(error) => {
                     tracing::warn!(%error, "cannot measure the containers that have no cgroup")
                 }
             }
         }
-        let mut rates = self.0.rates.lock().unwrap_or_else(PoisonError::into_inner);
-        rates.update(sample.cgroups());
-        (sample, rates.clone())
+        let mut cpu_rates = self
+            .0
+            .cpu_rates
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        cpu_rates.update(sample.cgroups());
+        (sample, cpu_rates.clone())
     }
 
-    async fn blocking<T: Send + 'static>(
+    /// Runs `work` on the blocking pool.
+    async fn with_provider<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Sources) -> T + Send + 'static,
+        work: impl FnOnce(&Provider) -> T + Send + 'static,
     ) -> T {
-        let sources = self.0.clone();
-        let done = tokio::task::spawn_blocking(move || work(&sources)).await;
-        done.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+        let provider = self.0.clone();
+        component::blocking(move || work(&provider)).await
     }
 
-    /// With the runtime down, its last answer still says which disk to look at.
-    async fn image_file_systems(&self) -> cri::ImageFsInfoResponse {
-        let (runtime, request) = (&self.0.runtime, cri::ImageFsInfoRequest {});
-        let reply = runtime.call_within(RUNTIME_TIMEOUT, request).await;
-        let known = self.0.image_file_systems.lock();
-        let mut known = known.unwrap_or_else(PoisonError::into_inner);
+    /// If the runtime is down, returns its last response, which still names the image filesystem.
+    async fn image_fs_info(&self) -> cri::ImageFsInfoResponse {
+        let request = cri::ImageFsInfoRequest {};
+        let reply = self.0.runtime.call_within(RUNTIME_TIMEOUT, request).await;
+        let last = self.0.last_image_fs_info.lock();
+        let mut last = last.unwrap_or_else(PoisonError::into_inner);
         match reply {
-            Ok(reply) => *known = reply,
+            Ok(reply) => *last = reply,
             Err(error) => tracing::warn!(%error, "cannot measure the images"),
         }
-        known.clone()
+        last.clone()
     }
 }
 
-impl Sources {
-    fn sample(&self, extent: Extent) -> Sample {
-        Sample::take(&self.cgroups, &self.system_cgroups, self.pods.all(), extent)
+impl Provider {
+    fn sample(&self, metrics: MetricSet) -> Sample {
+        Sample::take(
+            &self.cgroups,
+            &self.system_cgroups,
+            self.pods.all(),
+            metrics,
+        )
     }
 
-    fn summarizer<'a>(&'a self, rates: &'a Rates) -> Summarizer<'a> {
-        Summarizer {
+    fn summary_builder<'a>(&'a self, cpu_rates: &'a CpuRates) -> SummaryBuilder<'a> {
+        SummaryBuilder {
             config: &self.config,
             started_at: self.started_at,
-            rates,
+            cpu_rates,
         }
     }
 }

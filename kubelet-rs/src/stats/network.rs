@@ -1,43 +1,50 @@
 //! The traffic counters of a network namespace.
 
-use super::cgroup::Table;
+use super::kernel_file::KernelFile;
 
-/// The ends of pods' links on the node would count each pod's traffic again.
-const IGNORED: [&str; 3] = ["veth", "docker", "nerdctl"];
+/// The first columns of each direction in `/proc/net/dev`.
+const RECEIVE_COLUMN: usize = 0;
+const TRANSMIT_COLUMN: usize = 8;
+
+/// These are the host's ends of containers' links, which would count each pod's traffic twice.
+const IGNORED_PREFIXES: [&str; 3] = ["veth", "docker", "nerdctl"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Interface {
     pub(super) name: String,
-    pub(super) received: Traffic,
-    pub(super) sent: Traffic,
+    pub(super) received: Counters,
+    pub(super) transmitted: Counters,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Traffic {
+pub(super) struct Counters {
     pub(super) bytes: u64,
     pub(super) packets: u64,
     pub(super) errors: u64,
     pub(super) dropped: u64,
 }
 
-/// Those of the namespace that a process is in.
-pub(super) fn interfaces(process: u32) -> Vec<Interface> {
-    Table::read(format!("/proc/{process}/net/dev"))
-        .0
+/// The interfaces in the network namespace of a process.
+pub(super) fn interfaces(pid: u32) -> Vec<Interface> {
+    KernelFile::read(format!("/proc/{pid}/net/dev"))
         .lines()
-        .filter_map(interface)
+        .filter_map(parse_interface)
         .collect()
 }
 
-pub(super) fn interface(line: &str) -> Option<Interface> {
+pub(super) fn parse_interface(line: &str) -> Option<Interface> {
     let (name, counters) = line.trim_start().split_once(':')?;
-    if name == "lo" || IGNORED.iter().any(|prefix| name.starts_with(prefix)) {
+    if name == "lo"
+        || IGNORED_PREFIXES
+            .iter()
+            .any(|prefix| name.starts_with(prefix))
+    {
         return None;
     }
     let counters: Vec<u64> = counters.split_whitespace().flat_map(str::parse).collect();
-    let traffic = |start: usize| {
+    let counters_at = |start: usize| {
         let [bytes, packets, errors, dropped] = *counters.get(start..)?.first_chunk()?;
-        Some(Traffic {
+        Some(Counters {
             bytes,
             packets,
             errors,
@@ -46,7 +53,7 @@ pub(super) fn interface(line: &str) -> Option<Interface> {
     };
     Some(Interface {
         name: name.to_owned(),
-        received: traffic(0)?,
-        sent: traffic(8)?,
+        received: counters_at(RECEIVE_COLUMN)?,
+        transmitted: counters_at(TRANSMIT_COLUMN)?,
     })
 }

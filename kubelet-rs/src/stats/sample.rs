@@ -1,86 +1,104 @@
-//! One reading of the cgroups of the node, its pods and their containers. All the endpoints are views of it.
+//! One read of the cgroups of the node, its pods and their containers. Every stats endpoint is built from it.
 
 use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::cgroup::{Extent, Hierarchy, Table};
+use super::cgroup_reader::{CgroupReader, MetricSet};
+use super::cgroup_stats::CgroupStats;
+use super::kernel_file::KernelFile;
 use super::network::{self, Interface};
-use super::reading::Reading;
 use crate::registry::Snapshot;
 use crate::runtime::{Instance, cri};
 
+const BYTES_PER_KIB: u64 = 1024;
+
+/// The cgroups that the summary lists as system containers.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum SystemContainer {
+    Pods,
+    Kubelet,
+    Runtime,
+}
+
+impl SystemContainer {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Pods => "pods",
+            Self::Kubelet => "kubelet",
+            Self::Runtime => "runtime",
+        }
+    }
+}
+
 pub(super) struct Sample {
-    pub(super) machine: Machine,
-    pub(super) root: Reading,
+    pub(super) machine: MachineInfo,
+    pub(super) root: CgroupStats,
     pub(super) interfaces: Vec<Interface>,
-    /// Upstream's system containers, by their names.
-    pub(super) system: Vec<(&'static str, Reading)>,
+    pub(super) system_containers: Vec<(SystemContainer, CgroupStats)>,
     pub(super) pods: Vec<PodSample>,
 }
 
-pub(super) struct Machine {
+pub(super) struct MachineInfo {
     pub(super) booted_at: Timestamp,
     pub(super) cores: usize,
-    pub(super) memory: u64,
-    pub(super) swap: u64,
-    pub(super) free_swap: u64,
+    pub(super) memory_bytes: u64,
+    pub(super) swap_bytes: u64,
+    pub(super) free_swap_bytes: u64,
 }
 
 pub(super) struct PodSample {
     pub(super) snapshot: Arc<Snapshot>,
-    pub(super) cgroup: Reading,
-    /// Only with [`Extent::Everything`].
-    pub(super) sandbox: Option<(String, Reading)>,
+    pub(super) cgroup: CgroupStats,
+    /// The sandbox's ID and cgroup. Read only with [`MetricSet::All`].
+    pub(super) sandbox: Option<(String, CgroupStats)>,
     pub(super) interfaces: Vec<Interface>,
-    /// Those that run.
+    /// Running containers only.
     pub(super) containers: Vec<ContainerSample>,
 }
 
 pub(super) struct ContainerSample {
     pub(super) instance: Arc<Instance>,
-    pub(super) cgroup: Reading,
-    pub(super) processes: usize,
+    pub(super) cgroup: CgroupStats,
+    pub(super) process_count: usize,
 }
 
 impl Sample {
     /// Blocks on the files that it reads.
     pub(super) fn take(
-        cgroups: &Hierarchy,
-        system: &[(&'static str, String)],
+        cgroups: &CgroupReader,
+        system_containers: &[(SystemContainer, String)],
         pods: Vec<Arc<Snapshot>>,
-        extent: Extent,
+        metrics: MetricSet,
     ) -> Self {
-        let machine = Machine::read();
-        let mut root = cgroups.read("/", extent).unwrap_or_default();
-        root.memory.limit = Some(machine.memory);
-        (root.memory.swap, root.memory.swap_limit) = (
-            machine.swap.saturating_sub(machine.free_swap),
-            Some(machine.swap),
-        );
+        let machine = MachineInfo::read();
+        let mut root = cgroups.read("/", metrics).unwrap_or_default();
+        root.memory.limit = Some(machine.memory_bytes);
+        root.memory.swap = machine.swap_bytes.saturating_sub(machine.free_swap_bytes);
+        root.memory.swap_limit = Some(machine.swap_bytes);
         Self {
             machine,
             root,
             interfaces: network::interfaces(std::process::id()),
-            system: system
+            system_containers: system_containers
                 .iter()
-                .filter_map(|(name, path)| Some((*name, cgroups.read(path, extent)?)))
+                .filter_map(|(name, path)| Some((*name, cgroups.read(path, metrics)?)))
                 .collect(),
             pods: pods
                 .into_iter()
-                .filter_map(|pod| PodSample::take(cgroups, pod, extent))
+                .filter_map(|pod| PodSample::take(cgroups, pod, metrics))
                 .collect(),
         }
     }
 
-    pub(super) fn lacks_containers(&self) -> bool {
+    pub(super) fn has_containers_without_cgroup(&self) -> bool {
         self.pods
             .iter()
-            .any(|pod| pod.without_cgroup().next().is_some())
+            .any(|pod| pod.containers_without_cgroup().next().is_some())
     }
 
-    /// A container in a sandbox such as gVisor's or Kata's has no cgroup on the host, and only the runtime can measure it.
-    pub(super) fn complete(&mut self, reported: &[cri::ContainerStats]) {
+    /// Adds the containers that have no cgroup on the host, as under gVisor or Kata, from the runtime's stats.
+    pub(super) fn add_cri_stats(&mut self, reported: &[cri::ContainerStats]) {
         for pod in &mut self.pods {
             let measure = |instance: &Arc<Instance>| {
                 let is_own = |stats: &&cri::ContainerStats| {
@@ -90,25 +108,28 @@ impl Sample {
                         .is_some_and(|own| own.id == instance.id)
                 };
                 Some(ContainerSample {
-                    cgroup: Reading::reported(&instance.id, reported.iter().find(is_own)?)?,
+                    cgroup: CgroupStats::from_cri(&instance.id, reported.iter().find(is_own)?)?,
                     instance: instance.clone(),
-                    processes: 0,
+                    process_count: 0,
                 })
             };
-            let measured: Vec<_> = pod.without_cgroup().filter_map(measure).collect();
+            let measured: Vec<_> = pod
+                .containers_without_cgroup()
+                .filter_map(measure)
+                .collect();
             pod.containers.extend(measured);
         }
     }
 
-    /// Those that have a rate of CPU use in the summary.
-    pub(super) fn cgroups(&self) -> impl Iterator<Item = &Reading> {
+    /// The cgroups for which the summary reports a CPU usage rate.
+    pub(super) fn cgroups(&self) -> impl Iterator<Item = &CgroupStats> {
         let pods = self.pods.iter().flat_map(|pod| {
             pod.containers
                 .iter()
-                .map(|run| &run.cgroup)
+                .map(|container| &container.cgroup)
                 .chain([&pod.cgroup])
         });
-        self.system
+        self.system_containers
             .iter()
             .map(|(_, cgroup)| cgroup)
             .chain([&self.root])
@@ -116,25 +137,25 @@ impl Sample {
     }
 }
 
-impl Machine {
+impl MachineInfo {
     fn read() -> Self {
-        let (memory, stat) = (Table::read("/proc/meminfo"), Table::read("/proc/stat"));
+        let meminfo = KernelFile::read("/proc/meminfo");
+        let stat = KernelFile::read("/proc/stat");
         Self {
             booted_at: Timestamp::from_second(stat.get("btime").cast_signed()).unwrap_or_default(),
             cores: stat
-                .0
                 .lines()
                 .filter(|line| line.starts_with("cpu") && !line.starts_with("cpu "))
                 .count(),
-            memory: memory.get("MemTotal:") << 10,
-            swap: memory.get("SwapTotal:") << 10,
-            free_swap: memory.get("SwapFree:") << 10,
+            memory_bytes: meminfo.get("MemTotal:") * BYTES_PER_KIB,
+            swap_bytes: meminfo.get("SwapTotal:") * BYTES_PER_KIB,
+            free_swap_bytes: meminfo.get("SwapFree:") * BYTES_PER_KIB,
         }
     }
 }
 
 impl PodSample {
-    fn without_cgroup(&self) -> impl Iterator<Item = &Arc<Instance>> {
+    fn containers_without_cgroup(&self) -> impl Iterator<Item = &Arc<Instance>> {
         let running = self
             .snapshot
             .observed
@@ -148,19 +169,18 @@ impl PodSample {
         })
     }
 
-    fn take(cgroups: &Hierarchy, snapshot: Arc<Snapshot>, extent: Extent) -> Option<Self> {
-        let (path, sandbox) = (
-            snapshot.cgroup.as_ref()?,
-            snapshot.observed.ready_sandbox()?,
-        );
+    fn take(cgroups: &CgroupReader, snapshot: Arc<Snapshot>, metrics: MetricSet) -> Option<Self> {
+        let path = snapshot.cgroup.as_ref()?;
+        let sandbox = snapshot.observed.ready_sandbox()?;
         let children = cgroups.children(path);
-        // Each runtime and driver wraps the ID in its own way. CRI-O's monitor has it in its name too.
+        // A container's cgroup has its ID in the name, with a prefix and suffix that depend on the runtime and
+        // the cgroup driver. So does the cgroup of CRI-O's conmon, which must be skipped.
         let path_of = |id: &str| {
             children
                 .iter()
                 .find(|child| child.contains(id) && !child.contains("conmon"))
         };
-        let read = |id: &str| cgroups.read(path_of(id)?, extent);
+        let read = |id: &str| cgroups.read(path_of(id)?, metrics);
         let running = snapshot
             .observed
             .instances
@@ -170,20 +190,21 @@ impl PodSample {
             let cgroup = read(&instance.id)?;
             Some(ContainerSample {
                 instance: instance.clone(),
-                processes: cgroups.processes(&cgroup.path).len(),
+                process_count: cgroups.pids(&cgroup.path).len(),
                 cgroup,
             })
         };
         let containers: Vec<_> = running.filter_map(container).collect();
+        // Any process of the pod leads to its network namespace.
         let mut members = path_of(&sandbox.id)
             .into_iter()
-            .chain(containers.iter().map(|run| &run.cgroup.path));
-        let process = members.find_map(|path| cgroups.processes(path).first().copied());
-        let interfaces = process.map(network::interfaces).unwrap_or_default();
-        let sandbox = Some(&sandbox.id).filter(|_| extent == Extent::Everything);
+            .chain(containers.iter().map(|container| &container.cgroup.path));
+        let pid = members.find_map(|path| cgroups.pids(path).first().copied());
+        let interfaces = pid.map(network::interfaces).unwrap_or_default();
+        let sandbox = Some(&sandbox.id).filter(|_| metrics == MetricSet::All);
         let sandbox = sandbox.and_then(|id| Some((id.clone(), read(id)?)));
         Some(Self {
-            cgroup: cgroups.read(path, extent)?,
+            cgroup: cgroups.read(path, metrics)?,
             sandbox,
             interfaces,
             containers,

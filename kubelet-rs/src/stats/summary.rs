@@ -1,16 +1,19 @@
-//! The document of `/stats/summary`, in the shape of upstream's `stats/v1alpha1`.
+//! The response of `/stats/summary`, with the types of upstream's `stats/v1alpha1`.
 
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
-use super::disk::FsStats;
-use super::reading::Pressure;
-
 #[derive(Debug, Serialize)]
 pub(crate) struct Summary {
     pub(crate) node: NodeStats,
-    /// Those with a running sandbox.
+    /// Only pods with a ready sandbox.
     pub(crate) pods: Vec<PodStats>,
+}
+
+impl Summary {
+    pub(crate) fn pod(&self, uid: &str) -> Option<&PodStats> {
+        self.pods.iter().find(|stats| stats.pod_ref.uid == uid)
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -19,7 +22,7 @@ pub(crate) struct NodeStats {
     pub(crate) node_name: String,
     pub(crate) system_containers: Vec<ContainerStats>,
     #[serde(flatten)]
-    pub(crate) usage: CgroupStats,
+    pub(crate) usage: ResourceStats,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) network: Option<NetworkStats>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -36,7 +39,7 @@ pub(crate) struct PodStats {
     pub(crate) pod_ref: PodReference,
     pub(crate) containers: Vec<ContainerStats>,
     #[serde(flatten)]
-    pub(crate) usage: CgroupStats,
+    pub(crate) usage: ResourceStats,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) network: Option<NetworkStats>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -58,17 +61,17 @@ pub(crate) struct PodReference {
 pub(crate) struct ContainerStats {
     pub(crate) name: String,
     #[serde(flatten)]
-    pub(crate) usage: CgroupStats,
+    pub(crate) usage: ResourceStats,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) rootfs: Option<FsStats>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) logs: Option<FsStats>,
 }
 
-/// What the node, a pod and a container all have.
+/// The fields that the stats of the node, a pod and a container have in common.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct CgroupStats {
+pub(crate) struct ResourceStats {
     #[serde(serialize_with = "whole_seconds")]
     pub(crate) start_time: Timestamp,
     pub(crate) cpu: CpuStats,
@@ -85,7 +88,7 @@ pub(crate) struct CpuStats {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) usage_nano_cores: Option<u64>,
     pub(crate) usage_core_nano_seconds: u64,
-    pub(crate) psi: Pressure,
+    pub(crate) psi: PsiStats,
 }
 
 #[derive(Debug, Serialize)]
@@ -93,7 +96,7 @@ pub(crate) struct CpuStats {
 pub(crate) struct MemoryStats {
     #[serde(serialize_with = "whole_seconds")]
     pub(crate) time: Timestamp,
-    /// Only where there is a limit.
+    /// Set only if there is a memory limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) available_bytes: Option<u64>,
     pub(crate) usage_bytes: u64,
@@ -101,14 +104,14 @@ pub(crate) struct MemoryStats {
     pub(crate) rss_bytes: u64,
     pub(crate) page_faults: u64,
     pub(crate) major_page_faults: u64,
-    pub(crate) psi: Pressure,
+    pub(crate) psi: PsiStats,
 }
 
 #[derive(Debug, Serialize)]
 pub(crate) struct IoStats {
     #[serde(serialize_with = "whole_seconds")]
     pub(crate) time: Timestamp,
-    pub(crate) psi: Pressure,
+    pub(crate) psi: PsiStats,
 }
 
 #[derive(Debug, Serialize)]
@@ -121,13 +124,52 @@ pub(crate) struct SwapStats {
     pub(crate) swap_usage_bytes: u64,
 }
 
+/// Pressure stall information.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub(crate) struct PsiStats {
+    /// Time in which all tasks were stalled.
+    pub(super) full: PsiData,
+    /// Time in which at least one task was stalled.
+    pub(super) some: PsiData,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub(super) struct PsiData {
+    /// In microseconds.
+    pub(super) total: u64,
+    pub(super) avg10: f64,
+    pub(super) avg60: f64,
+    pub(super) avg300: f64,
+}
+
+impl PsiData {
+    pub(super) fn seconds(&self) -> f64 {
+        const MICROSECONDS_PER_SECOND: f64 = 1e6;
+        self.total as f64 / MICROSECONDS_PER_SECOND
+    }
+}
+
+/// The capacity and free space of a filesystem. The `used` fields may count only one container, pod or volume.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct FsStats {
+    #[serde(serialize_with = "whole_seconds")]
+    pub(crate) time: Timestamp,
+    pub(crate) available_bytes: u64,
+    pub(crate) capacity_bytes: u64,
+    pub(crate) used_bytes: u64,
+    pub(crate) inodes_free: u64,
+    pub(crate) inodes: u64,
+    pub(crate) inodes_used: u64,
+}
+
 #[derive(Debug, Serialize)]
 pub(crate) struct NetworkStats {
     #[serde(serialize_with = "whole_seconds")]
     pub(crate) time: Timestamp,
-    /// That of `eth0`.
+    /// The stats of `eth0`.
     #[serde(flatten)]
-    pub(crate) default: Option<InterfaceStats>,
+    pub(crate) default_interface: Option<InterfaceStats>,
     pub(crate) interfaces: Vec<InterfaceStats>,
 }
 
@@ -148,13 +190,13 @@ pub(crate) struct VolumeStats {
     pub(crate) fs: FsStats,
     pub(crate) name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) pvc_ref: Option<ClaimReference>,
+    pub(crate) pvc_ref: Option<PvcReference>,
     #[serde(skip)]
     pub(crate) is_ephemeral_storage: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(crate) struct ClaimReference {
+pub(crate) struct PvcReference {
     pub(crate) name: String,
     pub(crate) namespace: String,
 }
@@ -179,9 +221,6 @@ pub(crate) struct ProcessStats {
     pub(crate) process_count: usize,
 }
 
-pub(super) fn whole_seconds<S: Serializer>(
-    time: &Timestamp,
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
+fn whole_seconds<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&format_args!("{time:.0}"))
 }

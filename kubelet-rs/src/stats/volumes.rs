@@ -1,167 +1,176 @@
-//! The use of pods' volumes. Adding up a folder is slow, so a measure is kept, and renewed only when asked for.
+//! Caches the usage of pods' volumes. Walking a directory is slow, so a result is refreshed only on request.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use component::Tasks;
+use component::{Tasks, blocking};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared, join_all};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::{Semaphore, oneshot};
-use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
+use tracing::{Instrument, info_span};
 
-use super::disk::{FsStats, Usage};
-use super::summary::{ClaimReference, VolumeStats};
+use super::filesystem::DiskUsage;
+use super::summary::{FsStats, PvcReference, VolumeStats};
 use crate::registry::{Registry, Snapshot};
 use crate::spec::PodExt;
 use crate::volumes::{Amounts, Measure, VolumeFigures, Volumes, disk_usage, may_hang};
 
-/// How long a request waits for new measures before it takes the old ones.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a request waits for a refresh before it uses the previous stats.
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
+/// Low, to leave the disk to the pods. More than one, so that one huge directory does not delay all the others.
+const MAX_CONCURRENT_WALKS: usize = 2;
 
-/// Few, to leave the disk to the pods; more than one, so that one huge folder does not hold up all others.
-static WALKS: Semaphore = Semaphore::const_new(2);
+static WALK_PERMITS: Semaphore = Semaphore::const_new(MAX_CONCURRENT_WALKS);
 
-pub(super) struct VolumeMeter {
+pub(super) struct VolumeStatsCache {
     tasks: Tasks,
-    pub(super) volumes: Volumes,
-    /// Zero switches measuring off.
+    volumes: Volumes,
+    /// `volumeStatsAggPeriod`. Zero disables volume stats.
     period: Duration,
-    by_pod: Mutex<HashMap<String, Entry>>,
+    by_pod_uid: Mutex<HashMap<String, PodVolumeStats>>,
 }
-
-type Measuring = Shared<BoxFuture<'static, Vec<VolumeStats>>>;
 
 #[derive(Clone)]
-struct Entry {
-    started: Instant,
-    newest: Measuring,
-    before: Vec<VolumeStats>,
+struct PodVolumeStats {
+    refresh_started_at: Instant,
+    /// The latest refresh, which may still be running.
+    refresh: Shared<BoxFuture<'static, Vec<VolumeStats>>>,
+    previous: Vec<VolumeStats>,
 }
 
-impl VolumeMeter {
+impl VolumeStatsCache {
     pub(super) fn new(tasks: Tasks, volumes: Volumes, period: Duration) -> Self {
         Self {
             tasks,
             volumes,
             period,
-            by_pod: Mutex::default(),
+            by_pod_uid: Mutex::default(),
         }
     }
 
-    /// By UID, for those of the pods that are `wanted`.
-    pub(super) async fn read(
+    /// The volume stats of the pods that pass `filter`, keyed by pod UID.
+    pub(super) async fn get(
         &self,
         pods: &Registry,
-        wanted: fn(&Pod) -> bool,
+        filter: fn(&Pod) -> bool,
     ) -> HashMap<String, Vec<VolumeStats>> {
-        let entries = self.renew(pods, wanted);
-        timeout(
-            PATIENCE,
-            join_all(entries.iter().map(|(_, entry)| entry.newest.clone())),
-        )
-        .await
-        .ok();
-        entries
+        let cached = self.refresh_expired(pods, filter);
+        let refreshes = join_all(cached.iter().map(|(_, stats)| stats.refresh.clone()));
+        timeout(REFRESH_TIMEOUT, refreshes).await.ok();
+        cached
             .into_iter()
-            .map(|(uid, entry)| (uid, entry.newest.now_or_never().unwrap_or(entry.before)))
+            .map(|(uid, stats)| (uid, stats.refresh.now_or_never().unwrap_or(stats.previous)))
             .collect()
     }
 
-    fn renew(&self, pods: &Registry, wanted: fn(&Pod) -> bool) -> Vec<(String, Entry)> {
-        // Containers are made only once all volumes are mounted.
-        let is_mounted = |pod: &Snapshot| {
-            pod.observed.ready_sandbox().is_some() && !pod.observed.instances.is_empty()
+    fn refresh_expired(
+        &self,
+        pods: &Registry,
+        filter: fn(&Pod) -> bool,
+    ) -> Vec<(String, PodVolumeStats)> {
+        // Containers are created only after all of the pod's volumes are mounted.
+        let is_mounted = |snapshot: &Snapshot| {
+            snapshot.observed.ready_sandbox().is_some() && !snapshot.observed.instances.is_empty()
         };
-        let mut by_pod = self.by_pod.lock().unwrap_or_else(PoisonError::into_inner);
-        by_pod.retain(|uid, _| pods.by_uid(uid).is_some());
-        let pods = pods
-            .all()
-            .into_iter()
-            .filter(|pod| !self.period.is_zero() && is_mounted(pod) && wanted(&pod.pod));
-        let renew = |pod: Arc<Snapshot>| {
-            let uid = pod.pod.pod_uid().to_owned();
-            let entry = by_pod
+        let mut by_pod_uid = self
+            .by_pod_uid
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        by_pod_uid.retain(|uid, _| pods.by_uid(uid).is_some());
+        let snapshots = pods.all().into_iter().filter(|snapshot| {
+            !self.period.is_zero() && is_mounted(snapshot) && filter(&snapshot.pod)
+        });
+        let refresh_if_expired = |snapshot: Arc<Snapshot>| {
+            let uid = snapshot.pod.pod_uid().to_owned();
+            let stats = by_pod_uid
                 .entry(uid.clone())
-                .or_insert_with(|| self.begin(&pod.pod, Vec::new()));
-            // A measure that hangs, as on a lost NFS server, is not joined by more.
-            if entry.started.elapsed() >= self.period
-                && let Some(before) = entry.newest.clone().now_or_never()
+                .or_insert_with(|| self.start_refresh(&snapshot.pod, Vec::new()));
+            // The last refresh must have finished, so that they do not pile up on a lost NFS server.
+            if stats.refresh_started_at.elapsed() >= self.period
+                && let Some(previous) = stats.refresh.clone().now_or_never()
             {
-                *entry = self.begin(&pod.pod, before);
+                *stats = self.start_refresh(&snapshot.pod, previous);
             }
-            (uid, entry.clone())
+            (uid, stats.clone())
         };
-        pods.map(renew).collect()
+        snapshots.map(refresh_if_expired).collect()
     }
 
-    fn begin(&self, pod: &Arc<Pod>, before: Vec<VolumeStats>) -> Entry {
-        let (volumes, pod) = (self.volumes.clone(), pod.clone());
-        let (sender, measures) = oneshot::channel();
-        self.tasks.spawn_finite("volume-stats", async move {
-            let figures = volumes.figures(&pod).await;
-            let all = join_all(figures.into_iter().map(|volume| measure(&pod, volume))).await;
-            sender.send(all.into_iter().flatten().collect()).ok();
-        });
-        Entry {
-            started: Instant::now(),
-            newest: measures.map(Result::unwrap_or_default).boxed().shared(),
-            before,
+    fn start_refresh(&self, pod: &Arc<Pod>, previous: Vec<VolumeStats>) -> PodVolumeStats {
+        let span = info_span!(parent: None, "pod", pod = pod.full_name(), uid = pod.pod_uid());
+        let volumes = self.volumes.clone();
+        let pod = pod.clone();
+        let (sender, receiver) = oneshot::channel();
+        let refresh = async move {
+            let sources = volumes.figures(&pod).await;
+            let measurements = sources.into_iter().map(|source| {
+                let span = info_span!("volume", volume = source.name);
+                measure_volume(&pod, source).instrument(span)
+            });
+            let stats = join_all(measurements).await;
+            sender.send(stats.into_iter().flatten().collect()).ok();
+        };
+        self.tasks
+            .spawn_finite("volume-stats", refresh.instrument(span));
+        PodVolumeStats {
+            refresh_started_at: Instant::now(),
+            refresh: receiver.map(Result::unwrap_or_default).boxed().shared(),
+            previous,
         }
     }
 }
 
-async fn measure(
-    pod: &Pod,
-    VolumeFigures {
-        name,
-        claim,
-        measure,
-    }: VolumeFigures,
-) -> Option<VolumeStats> {
-    let is_ephemeral_storage = matches!(measure, Measure::Folder(_));
-    let fs = match measure {
-        Measure::Folder(path) => {
-            let _turn = WALKS.acquire().await;
-            let add_up = move || {
-                let usage = disk_usage(&path)
-                    .inspect_err(|error| tracing::warn!(%error, "cannot measure a volume"));
-                let (bytes, inodes) = usage.ok()?;
-                Some(FsStats::of(&path)?.with(Usage { bytes, inodes }))
-            };
-            spawn_blocking(add_up).await.ok()??
-        }
-        Measure::FileSystem(path) => may_hang(move || Ok(FsStats::of(&path))).await.ok()??,
-        Measure::Reported { bytes, inodes } => {
-            let [bytes, inodes] = [bytes, inodes].map(|given| {
-                given.unwrap_or(Amounts {
-                    total: 0,
-                    used: 0,
-                    available: 0,
-                })
-            });
-            FsStats {
-                time: Timestamp::now(),
-                available_bytes: bytes.available,
-                capacity_bytes: bytes.total,
-                used_bytes: bytes.used,
-                inodes_free: inodes.available,
-                inodes: inodes.total,
-                inodes_used: inodes.used,
-            }
-        }
+async fn measure_volume(pod: &Pod, source: VolumeFigures) -> Option<VolumeStats> {
+    let is_ephemeral_storage = matches!(source.measure, Measure::Folder(_));
+    let fs = match source.measure {
+        Measure::Folder(path) => measure_directory(path).await?,
+        Measure::FileSystem(path) => may_hang(move || Ok(FsStats::statfs(&path))).await.ok()??,
+        Measure::Reported { bytes, inodes } => reported_stats(bytes, inodes),
     };
-    let pvc_ref = claim.map(|name| ClaimReference {
+    let pvc_ref = source.claim.map(|name| PvcReference {
         name,
         namespace: pod.pod_namespace().to_owned(),
     });
     Some(VolumeStats {
         fs,
-        name,
+        name: source.name,
         pvc_ref,
         is_ephemeral_storage,
     })
+}
+
+async fn measure_directory(path: PathBuf) -> Option<FsStats> {
+    let _permit = WALK_PERMITS.acquire().await;
+    blocking(move || {
+        let usage = disk_usage(&path)
+            .inspect_err(|error| tracing::warn!(%error, "cannot measure a volume"));
+        let (bytes, inodes) = usage.ok()?;
+        Some(FsStats::statfs(&path)?.with_usage(DiskUsage { bytes, inodes }))
+    })
+    .await
+}
+
+/// Amounts that the volume's plugin does not report count as zero.
+fn reported_stats(bytes: Option<Amounts>, inodes: Option<Amounts>) -> FsStats {
+    let zero = Amounts {
+        total: 0,
+        used: 0,
+        available: 0,
+    };
+    let bytes = bytes.unwrap_or(zero);
+    let inodes = inodes.unwrap_or(zero);
+    FsStats {
+        time: Timestamp::now(),
+        available_bytes: bytes.available,
+        capacity_bytes: bytes.total,
+        used_bytes: bytes.used,
+        inodes_free: inodes.available,
+        inodes: inodes.total,
+        inodes_used: inodes.used,
+    }
 }

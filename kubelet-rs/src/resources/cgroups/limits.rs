@@ -1,4 +1,4 @@
-//! The values that a cgroup gets.
+//! Computes the resource limits of each kind of cgroup.
 
 use k8s_openapi::api::core::v1::Pod;
 
@@ -8,14 +8,17 @@ use crate::machine::units::{CpuQuota, FEWEST_SHARES, MOST_SHARES, cpu_shares};
 use crate::quantity::{self, ResourceList};
 use crate::spec::demand;
 
-/// What is None is left as it is.
+/// The largest `cpu.weight` on cgroup v2. The smallest is 1.
+const MAX_CPU_WEIGHT: i64 = 10_000;
+
+/// A limit that is None is left unchanged.
 #[derive(Debug, Default)]
 pub(crate) struct Limits {
     pub(super) cpu_shares: Option<i64>,
     pub(super) cpu_quota: Option<CpuQuota>,
     pub(crate) memory: Option<i64>,
     pub(super) pids: Option<i64>,
-    /// Bytes, by the size of a page.
+    /// Pairs of a page size and its limit, both in bytes.
     pub(super) huge_pages: Vec<(i64, i64)>,
 }
 
@@ -41,12 +44,12 @@ impl Limits {
         }
     }
 
-    /// All pods together may use what is not reserved. Eviction acts before they reach that.
-    pub(super) fn of_all_pods(config: &Config, machine: &Machine) -> Self {
+    /// For the cgroup of all pods: the capacity less what is reserved. Eviction starts before pods reach this limit.
+    pub(super) fn of_node_allocatable(config: &Config, machine: &Machine) -> Self {
         let is_enforced = config
             .enforce_node_allocatable
             .iter()
-            .any(|what| what == "pods");
+            .any(|key| key == "pods");
         let available = |resource: &str, capacity: i64| {
             if is_enforced {
                 (capacity - crate::machine::reserved(config, resource)).max(0)
@@ -72,19 +75,20 @@ impl Limits {
         }
     }
 
-    pub(super) fn of_daemons(reserved: &ResourceList, cpu_only: bool) -> Self {
+    /// For the cgroup of `systemReserved` or `kubeReserved`.
+    pub(super) fn of_reserved(reserved: &ResourceList, is_compressible_only: bool) -> Self {
         let amount = |resource| quantity::amount_in(Some(reserved), resource);
-        let [memory, pids] =
-            ["memory", "pid"].map(|resource| amount(resource).filter(|_| !cpu_only));
+        let incompressible = |resource| amount(resource).filter(|_| !is_compressible_only);
         Self {
             cpu_shares: amount("cpu").map(cpu_shares),
-            memory,
-            pids,
+            memory: incompressible("memory"),
+            pids: incompressible("pid"),
             ..Self::default()
         }
     }
 
-    pub(super) fn widened_by(self, other: &Self) -> Self {
+    /// Takes the higher of each CPU and memory limit. A quota or memory limit that `self` lacks stays unset.
+    pub(super) fn raised_to(self, other: &Self) -> Self {
         let cpu_quota = self
             .cpu_quota
             .into_iter()
@@ -99,15 +103,18 @@ impl Limits {
         }
     }
 
-    pub(super) fn shares(cpu_shares: i64) -> Self {
+    pub(super) fn with_cpu_shares(cpu_shares: i64) -> Self {
         Self {
             cpu_shares: Some(cpu_shares),
             ..Self::default()
         }
     }
 
-    /// The shares on cgroup v2's scale.
+    /// The CPU shares converted to cgroup v2's `cpu.weight`.
     pub(super) fn cpu_weight(&self) -> Option<i64> {
-        Some(1 + (self.cpu_shares? - FEWEST_SHARES) * 9999 / (MOST_SHARES - FEWEST_SHARES))
+        Some(
+            1 + (self.cpu_shares? - FEWEST_SHARES) * (MAX_CPU_WEIGHT - 1)
+                / (MOST_SHARES - FEWEST_SHARES),
+        )
     }
 }

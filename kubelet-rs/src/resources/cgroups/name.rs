@@ -1,11 +1,12 @@
-//! A cgroup's place in the tree, and how each driver spells it.
+//! A cgroup's name, and its path under the cgroupfs and systemd drivers.
 
 use crate::config::CgroupDriver;
 
+/// The components of a cgroup's path, independent of the driver.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Name(Vec<String>);
+pub(super) struct CgroupName(Vec<String>);
 
-impl Name {
+impl CgroupName {
     pub(super) fn parse(path: &str) -> Self {
         Self(
             path.split('/')
@@ -34,7 +35,7 @@ impl Name {
         slice(&self.0)
     }
 
-    /// The path below a hierarchy's mount point.
+    /// The path relative to the cgroup mount.
     pub(super) fn path(&self, driver: CgroupDriver) -> String {
         let level = |depth: usize| match driver {
             CgroupDriver::Systemd => format!("/{}", slice(&self.0[..=depth])),
@@ -53,9 +54,9 @@ fn slice(parts: &[String]) -> String {
         + ".slice"
 }
 
-/// The UID of the pod that a folder of either driver belongs to.
-pub(super) fn pod_uid(folder: &str) -> Option<String> {
-    match folder.strip_suffix(".slice") {
+/// The pod UID in the name of a pod's cgroup directory, under either driver.
+pub(super) fn pod_uid(directory: &str) -> Option<String> {
+    match directory.strip_suffix(".slice") {
         Some(slice) => Some(
             slice
                 .rsplit('-')
@@ -63,7 +64,7 @@ pub(super) fn pod_uid(folder: &str) -> Option<String> {
                 .strip_prefix("pod")?
                 .replace('_', "-"),
         ),
-        None => folder.strip_prefix("pod").map(str::to_owned),
+        None => directory.strip_prefix("pod").map(str::to_owned),
     }
 }
 
@@ -72,8 +73,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_drivers_spell_a_pod_as_upstream_does() {
-        let name = Name::parse("/kubelet").child("kubepods").child("pod1-a");
+    fn pod_cgroup_paths_match_upstream_for_both_drivers() {
+        let name = CgroupName::parse("/kubelet")
+            .child("kubepods")
+            .child("pod1-a");
         let cases = [
             (
                 CgroupDriver::Systemd,
@@ -92,8 +95,8 @@ mod tests {
     }
 
     #[test]
-    fn a_reserved_cgroup_names_a_slice() {
-        let path = |given| Name::of_slice(given).map(|name| name.path(CgroupDriver::Systemd));
+    fn a_reserved_cgroup_is_parsed_as_a_slice() {
+        let path = |given| CgroupName::of_slice(given).map(|name| name.path(CgroupDriver::Systemd));
         assert_eq!(path("/runtime").unwrap(), "/runtime.slice");
         assert_eq!(path("kube-a.slice").unwrap(), "/kube.slice/kube-a.slice");
         assert_eq!(path("/system.slice/kubelet.service"), None);

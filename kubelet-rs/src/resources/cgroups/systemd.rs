@@ -1,4 +1,4 @@
-//! Cgroups as systemd's slices.
+//! The systemd cgroup driver, which manages cgroups as transient slices.
 
 use zbus::Variant;
 
@@ -6,23 +6,28 @@ use super::limits::Limits;
 use crate::machine::systemd::{Error, call};
 use crate::machine::units::CpuQuota;
 
+const MICROSECONDS_PER_SECOND: i64 = 1_000_000;
+/// As an unsigned number this is the largest value, which systemd reads as "no limit".
+const INFINITY: i64 = -1;
+
 type Properties = Vec<(&'static str, Variant<'static>)>;
 
-/// Makes the slice or updates it. systemd keeps these values through a reload, which resets what it does not know of.
+/// Creates or updates a slice. systemd must know the limits, because a reload resets values that it did not set.
 pub(super) async fn ensure(slice: &str, limits: &Limits, is_v2: bool) -> Result<(), Error> {
     let mut settings = properties(limits, is_v2);
     settings.push(("DefaultDependencies", false.into()));
-    let no_helpers = Vec::<(&str, Properties)>::new();
+    let auxiliary_units = Vec::<(&str, Properties)>::new();
     match call(
         "StartTransientUnit",
-        &(slice, "replace", settings, no_helpers),
+        &(slice, "replace", settings, auxiliary_units),
     )
     .await
     {
-        Err(error) if error.is("UnitExists") => {
+        Err(Error::UnitExists { .. }) => {
+            let is_runtime_only = true;
             call(
                 "SetUnitProperties",
-                &(slice, true, properties(limits, is_v2)),
+                &(slice, is_runtime_only, properties(limits, is_v2)),
             )
             .await
         }
@@ -32,13 +37,13 @@ pub(super) async fn ensure(slice: &str, limits: &Limits, is_v2: bool) -> Result<
 
 pub(super) async fn stop(slice: &str) -> Result<(), Error> {
     match call("StopUnit", &(slice, "replace")).await {
-        Err(error) if error.is("NoSuchUnit") => Ok(()),
+        Err(Error::NoSuchUnit { .. }) => Ok(()),
         outcome => outcome,
     }
 }
 
-/// systemd keeps whole percents of a core and rounds down, to below what the pod's containers have between them.
-pub(super) fn in_whole_percent(quota: CpuQuota) -> CpuQuota {
+/// systemd rounds a quota down to a whole percent of a core, which could leave a pod less than its containers' total.
+pub(super) fn round_up_to_whole_percent(quota: CpuQuota) -> CpuQuota {
     let round_up = |runtime: i64| {
         let percent = runtime.saturating_mul(100).saturating_add(quota.period - 1) / quota.period;
         runtime.max(percent.saturating_mul(quota.period) / 100)
@@ -51,8 +56,8 @@ pub(super) fn in_whole_percent(quota: CpuQuota) -> CpuQuota {
 
 fn properties(limits: &Limits, is_v2: bool) -> Properties {
     let per_second = |quota: CpuQuota| {
-        quota.runtime.map_or(-1, |runtime| {
-            runtime.saturating_mul(1_000_000) / quota.period
+        quota.runtime.map_or(INFINITY, |runtime| {
+            runtime.saturating_mul(MICROSECONDS_PER_SECOND) / quota.period
         })
     };
     let numbers = [
@@ -72,7 +77,6 @@ fn properties(limits: &Limits, is_v2: bool) -> Properties {
         ("CPUQuotaPerSecUSec", limits.cpu_quota.map(per_second)),
         ("TasksMax", limits.pids),
     ];
-    // -1 becomes the largest number, which to systemd means no limit.
     let numbers = numbers
         .into_iter()
         .filter_map(|(name, number)| Some((name, number?.cast_unsigned().into())));
@@ -98,7 +102,7 @@ mod tests {
     #[test]
     fn a_quota_is_rounded_up_to_a_whole_percent() {
         let rounded = |runtime| {
-            in_whole_percent(CpuQuota {
+            round_up_to_whole_percent(CpuQuota {
                 period: 100_000,
                 runtime: Some(runtime),
             })

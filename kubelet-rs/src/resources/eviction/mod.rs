@@ -1,9 +1,12 @@
-//! Evicts pods before the node runs out of memory, disk, inodes or process IDs, and those that break their own limits.
+//! Evicts pods before the node runs out of memory, disk, inodes or PIDs, and pods that exceed their storage limits.
 
-mod alarm;
-mod disks;
+mod disk_pressure;
+mod local_storage;
+mod memcg_notifier;
+mod message;
+mod ranking;
+mod signals;
 mod thresholds;
-mod victims;
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -11,28 +14,40 @@ use std::time::Duration;
 use component::Tasks;
 use component::tasks::{Heartbeat, STALL_LIMIT};
 use futures::StreamExt;
+use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use k8s_openapi::api::core::v1::Pod;
 use prometheus::{IntCounterVec, opts};
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{Instrument, info_span};
 
-use self::alarm::Alarm;
-use self::thresholds::{Breach, Readings, Signal, Thresholds};
+use self::memcg_notifier::MemcgNotifier;
+use self::signals::{Observations, PressureCondition, Resource, Signal};
+use self::thresholds::{MetThreshold, Thresholds};
 use super::garbage::Collector;
 use crate::config::Config;
 use crate::events::{Recorder, Severity};
-use crate::machine::{Machine, Pressure, Strain};
+use crate::machine::{Machine, Strain};
 use crate::registry::{Failure, Orders, Registry};
 use crate::spec::PodExt;
-use crate::stats::{Headroom, Reader, Stats};
+use crate::stats::summary::PodStats;
+use crate::stats::{Reader, Stats};
 
-const PERIOD: Duration = Duration::from_secs(10);
-/// The kernel tells only of memory that has run out, so it is also read again before pods that take this many bytes a second could cross a hard threshold.
-const FASTEST_GROWTH: f64 = (2u64 << 30) as f64;
-const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
-/// How long one eviction may hold back the next.
-const PATIENCE: Duration = Duration::from_secs(30);
+const MEMORY_TASK: &str = "memory-eviction";
+const PID_TASK: &str = "pid-eviction";
+const DISK_TASK: &str = "disk-eviction";
+
+const MONITORING_INTERVAL: Duration = Duration::from_secs(10);
+const MIN_MEMORY_POLL_INTERVAL: Duration = Duration::from_millis(25);
+/// The kernel notifies only when memory has already run out. So memory is also polled, often enough that pods which
+/// allocate at this rate cannot pass a hard threshold between two polls.
+const MAX_MEMORY_GROWTH_BYTES_PER_SECOND: f64 = (2u64 << 30) as f64;
+/// How long each step of cleaning up after an eviction may delay the next eviction.
+const POD_CLEANUP_TIMEOUT: Duration = Duration::from_secs(30);
+/// The shortest grace period that still sends containers their stop signal.
+const MIN_GRACE_PERIOD_SECONDS: i64 = 1;
+const EVICTED_REASON: &str = "Evicted";
 
 static EVICTIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     component::metrics::register(IntCounterVec::new(
@@ -54,96 +69,120 @@ pub(crate) struct Evictor {
 }
 
 impl Evictor {
-    /// Each resource has a task of its own, so that memory and process IDs never wait for a disk or for the runtime.
+    /// Each resource has its own task, so that memory and PID eviction never wait for a disk or for the runtime.
     pub(crate) fn spawn(self, tasks: &Tasks) {
-        let evictor = Arc::new(self);
-        let heartbeat = |name| (name, tasks.heartbeat(name, STALL_LIMIT));
-        let (name, memory) = heartbeat("memory-eviction");
-        tasks.spawn(name, evictor.clone().guard_memory(memory));
-        let (name, pids) = heartbeat("pid-eviction");
-        tasks.spawn(name, evictor.clone().guard_pids(pids));
-        let (name, disks) = heartbeat("disk-eviction");
-        tasks.spawn(name, evictor.clone().guard_disks(disks));
-        if evictor.config.local_storage_capacity_isolation {
-            tasks.spawn("storage-limits", evictor.enforce_storage_limits());
+        let manager = Arc::new(self);
+        let heartbeat = |name| tasks.heartbeat(name, STALL_LIMIT);
+        tasks.spawn(
+            MEMORY_TASK,
+            manager.clone().monitor_memory(heartbeat(MEMORY_TASK)),
+        );
+        tasks.spawn(PID_TASK, manager.clone().monitor_pids(heartbeat(PID_TASK)));
+        tasks.spawn(
+            DISK_TASK,
+            manager.clone().monitor_disks(heartbeat(DISK_TASK)),
+        );
+        if manager.config.local_storage_capacity_isolation {
+            tasks.spawn("storage-limits", manager.enforce_storage_limits());
         }
     }
 
-    async fn guard_memory(self: Arc<Self>, heartbeat: Heartbeat) {
-        let alarms = ["/", &self.all_pods_cgroup].map(|cgroup| {
-            let unset =
-                |error: &std::io::Error| tracing::info!(cgroup, %error, "the kernel will not tell of memory pressure");
-            Alarm::set(cgroup, self.machine.cgroup_v2).inspect_err(unset).ok()
-        });
+    async fn monitor_memory(self: Arc<Self>, heartbeat: Heartbeat) {
+        let notifiers = self.memcg_notifiers().await;
         let mut thresholds = Thresholds::new(&self.config);
         loop {
-            let (node, pods) = self.stats.memory_headroom(self.machine.memory());
-            let readings: Readings = [(Signal::Memory, node), (Signal::PodsMemory, pods)]
-                .into_iter()
-                .filter_map(known)
-                .collect();
-            let breach = self.judge(&mut thresholds, &readings, |pressure| &mut pressure.memory);
+            let memory = self.stats.observe_memory(self.machine.memory()).await;
+            let observations = signals::observations([
+                (Signal::MemoryAvailable, memory.node),
+                (Signal::AllocatableMemoryAvailable, memory.allocatable),
+            ]);
+            let met =
+                self.update_condition(PressureCondition::Memory, &mut thresholds, &observations);
             let _waiting = heartbeat.waiting();
-            let pause = match (breach, thresholds.memory_margin(&readings)) {
-                (Some(breach), _) if self.evict_for(breach).await => SHORTEST_PAUSE,
-                (Some(_), _) | (None, None) => PERIOD,
-                (None, Some(margin)) => {
-                    Duration::from_secs_f64(margin.max(0) as f64 / FASTEST_GROWTH)
-                }
+            let interval = match met {
+                Some(met) if self.evict_one_pod(met).await => MIN_MEMORY_POLL_INTERVAL,
+                Some(_) => MONITORING_INTERVAL,
+                None => thresholds
+                    .memory_margin(&observations)
+                    .map_or(MONITORING_INTERVAL, memory_poll_interval),
             };
-            tokio::time::sleep(SHORTEST_PAUSE).await;
-            let mut ringing: FuturesUnordered<_> =
-                alarms.iter().flatten().map(Alarm::rings).collect();
+            // Notifications cannot shorten this part, so a flood of them does not make the loop spin.
+            sleep(MIN_MEMORY_POLL_INTERVAL).await;
+            let mut notifications: FuturesUnordered<_> =
+                notifiers.iter().map(MemcgNotifier::notified).collect();
             tokio::select! {
-                () = tokio::time::sleep(pause.min(PERIOD).saturating_sub(SHORTEST_PAUSE)) => {}
-                Some(()) = ringing.next() => {}
+                () = sleep(interval.saturating_sub(MIN_MEMORY_POLL_INTERVAL)) => {}
+                Some(()) = notifications.next() => {}
             }
         }
     }
 
-    async fn guard_pids(self: Arc<Self>, heartbeat: Heartbeat) {
+    async fn memcg_notifiers(&self) -> Vec<MemcgNotifier> {
+        let mut notifiers = Vec::new();
+        for cgroup in ["/", &self.all_pods_cgroup] {
+            match MemcgNotifier::new(cgroup, self.machine.cgroup_v2).await {
+                Ok(notifier) => notifiers.push(notifier),
+                Err(error) => {
+                    tracing::warn!(cgroup, %error, "the kernel will not tell of memory pressure");
+                }
+            }
+        }
+        notifiers
+    }
+
+    async fn monitor_pids(self: Arc<Self>, heartbeat: Heartbeat) {
         let mut thresholds = Thresholds::new(&self.config);
         loop {
-            let readings = known((Signal::Pids, Headroom::of_process_ids()))
-                .into_iter()
-                .collect();
-            let breach = self.judge(&mut thresholds, &readings, |pressure| &mut pressure.pids);
-            heartbeat.wait(self.evict_or_rest(breach)).await;
+            let pids = self.stats.observe_pids().await;
+            let observations = signals::observations([(Signal::PidAvailable, pids)]);
+            let met = self.update_condition(PressureCondition::Pid, &mut thresholds, &observations);
+            let _waiting = heartbeat.waiting();
+            let has_evicted = match met {
+                Some(met) => self.evict_one_pod(met).await,
+                None => false,
+            };
+            if !has_evicted {
+                sleep(MONITORING_INTERVAL).await;
+            }
         }
     }
 
-    /// Also publishes the one kind of pressure that the readings are about.
-    fn judge(
+    /// Applies the observations, publishes `condition`, and returns the threshold that calls for an eviction.
+    fn update_condition(
         &self,
+        condition: PressureCondition,
         thresholds: &mut Thresholds,
-        readings: &Readings,
-        kind: fn(&mut Pressure) -> &mut bool,
-    ) -> Option<Breach> {
-        let breach = thresholds.update(readings, Instant::now());
-        let holds = *kind(&mut thresholds.pressure(Instant::now()));
-        self.strain.send_if_modified(|strain| {
-            std::mem::replace(kind(&mut strain.pressure), holds) != holds
+        observations: &Observations,
+    ) -> Option<MetThreshold> {
+        let met = thresholds.update(observations, Instant::now());
+        let has_pressure = thresholds.has_pressure(condition, Instant::now());
+        self.strain.send_if_modified(|node| {
+            let published = match condition {
+                PressureCondition::Memory => &mut node.pressure.memory,
+                PressureCondition::Disk => &mut node.pressure.disk,
+                PressureCondition::Pid => &mut node.pressure.pids,
+            };
+            let has_changed = *published != has_pressure;
+            *published = has_pressure;
+            has_changed
         });
-        breach
+        met
     }
 
-    async fn evict_or_rest(&self, breach: Option<Breach>) {
-        match breach {
-            Some(breach) if self.evict_for(breach).await => {}
-            _ => tokio::time::sleep(PERIOD).await,
-        }
-    }
-
-    fn announce(&self, signal: Signal) {
-        let message = format!("Attempting to reclaim {}", signal.resource());
+    fn record_threshold_met(&self, signal: Signal) {
+        let message = format!("Attempting to reclaim {}", signal.resource().name());
         self.recorder
             .node(Severity::Warning, "EvictionThresholdMet", message);
     }
 
-    /// For memory or process IDs. Whether there was a pod to evict.
-    async fn evict_for(&self, breach: Breach) -> bool {
-        let signal = breach.signal;
-        self.announce(signal);
+    /// Evicts the first pod in the ranking for memory or PIDs. Returns false if no pod can be evicted.
+    async fn evict_one_pod(&self, met: MetThreshold) -> bool {
+        self.record_threshold_met(met.signal);
+        let resource = met.signal.resource();
+        let usage = |stats: &PodStats| match resource {
+            Resource::Pids => stats.process_stats.process_count as u64,
+            _ => stats.usage.memory.working_set_bytes,
+        };
         let summary = self.stats.brief_summary(Reader::Eviction).await;
         let snapshots: Vec<_> = summary
             .pods
@@ -152,96 +191,85 @@ impl Evictor {
             .collect();
         let candidates = snapshots
             .iter()
-            .map(|(snapshot, stats)| (&*snapshot.pod, victims::usage(signal, stats)));
-        let Some(pod) = victims::choose(signal, candidates) else {
+            .map(|(snapshot, stats)| (&*snapshot.pod, usage(stats)));
+        let Some(pod) = ranking::first_to_evict(resource, candidates) else {
             return false;
         };
-        let stats = summary
-            .pods
-            .iter()
-            .find(|stats| stats.pod_ref.uid == pod.pod_uid());
-        let blame = stats
-            .filter(|_| signal != Signal::Pids)
-            .map(|stats| victims::blame_for_memory(pod, stats));
-        self.evict_victim(pod, breach, &blame.unwrap_or_default())
-            .await;
+        let mut message = message::node_low_on_resource(met);
+        if resource == Resource::Memory
+            && let Some(stats) = summary.pod(pod.pod_uid())
+        {
+            message += &message::containers_over_memory_request(pod, stats);
+        }
+        self.evict_for_threshold(pod, met, message).await;
         true
     }
 
-    async fn evict_victim(&self, pod: &Pod, breach: Breach, blame: &str) {
-        let grace = match self.config.eviction_max_pod_grace_period {
-            _ if breach.is_hard => Some(0),
+    async fn evict_for_threshold(&self, pod: &Pod, met: MetThreshold, message: String) {
+        let grace_seconds = match self.config.eviction_max_pod_grace_period {
+            _ if met.is_hard => Some(0),
+            // A negative maximum leaves the pod its own grace period.
             ..0 => None,
-            // With none at all, which is the default, the containers would not even be signalled.
-            most => Some(most.max(1)),
+            seconds => Some(seconds.max(MIN_GRACE_PERIOD_SECONDS)),
         };
-        self.evict(
-            pod,
-            breach.signal.name(),
-            victims::explain(breach) + blame,
-            grace,
-            true,
-        )
-        .await;
+        let failure = Failure {
+            reason: EVICTED_REASON,
+            message,
+            grace_seconds,
+            is_disruption: true,
+        };
+        self.evict(pod, met.signal.name(), failure).await;
     }
 
     async fn enforce_storage_limits(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(PERIOD).await;
+            sleep(MONITORING_INTERVAL).await;
             let mut limited = self.pods.all();
             limited.retain(|snapshot| {
                 !snapshot.pod.has_finished()
                     && !snapshot.pod.is_critical()
-                    && victims::has_storage_limits(&snapshot.pod)
+                    && local_storage::has_limits(&snapshot.pod)
             });
             if limited.is_empty() {
                 continue;
             }
             let summary = self.stats.summary(Reader::Eviction).await;
-            let disks = self.stats.disks().await;
+            let has_dedicated_image_fs = self.stats.filesystems().await.has_dedicated_image_fs;
             let evictions = limited.iter().filter_map(|snapshot| {
-                let stats = summary
-                    .pods
-                    .iter()
-                    .find(|stats| stats.pod_ref.uid == snapshot.pod.pod_uid())?;
-                let (signal, message) =
-                    victims::broken_storage_limit(&snapshot.pod, stats, disks.are_one)?;
-                Some(self.evict(&snapshot.pod, signal, message, Some(1), false))
+                let pod = &snapshot.pod;
+                let stats = summary.pod(pod.pod_uid())?;
+                let exceeded = local_storage::exceeded_limit(pod, stats, has_dedicated_image_fs)?;
+                let failure = Failure {
+                    reason: EVICTED_REASON,
+                    message: exceeded.message,
+                    grace_seconds: Some(MIN_GRACE_PERIOD_SECONDS),
+                    is_disruption: false,
+                };
+                Some(self.evict(pod, exceeded.signal_name, failure))
             });
-            futures::future::join_all(evictions.collect::<Vec<_>>()).await;
+            join_all(evictions.collect::<Vec<_>>()).await;
         }
     }
 
-    async fn evict(
-        &self,
-        pod: &Pod,
-        signal: &str,
-        message: String,
-        grace_seconds: Option<i64>,
-        is_disruption: bool,
-    ) {
-        tracing::warn!(pod = pod.full_name(), signal, "evicting a pod: {message}");
-        EVICTIONS.with_label_values(&[signal]).inc();
-        self.orders
-            .end(
-                pod.pod_uid(),
-                Failure {
-                    reason: "Evicted",
-                    message,
-                    grace_seconds,
-                    is_disruption,
-                },
-                PATIENCE,
-            )
-            .await;
-        // What a slow runtime leaves goes when the pod is deleted, or under disk pressure.
-        tokio::time::timeout(PATIENCE, self.collector.remove_remains(pod))
-            .await
-            .ok();
+    /// Kills the pod, and then removes its containers and logs.
+    async fn evict(&self, pod: &Pod, signal: &str, failure: Failure) {
+        let span = info_span!("pod", pod = pod.full_name(), uid = pod.pod_uid());
+        let eviction = async {
+            tracing::warn!(signal, "evicting a pod: {}", failure.message);
+            EVICTIONS.with_label_values(&[signal]).inc();
+            self.orders
+                .end(pod.pod_uid(), failure, POD_CLEANUP_TIMEOUT)
+                .await;
+            // If this times out, the rest is removed when the pod is deleted, or under disk pressure.
+            let cleanup = self.collector.clean_up_terminated_pod(pod);
+            timeout(POD_CLEANUP_TIMEOUT, cleanup).await.ok();
+        };
+        eviction.instrument(span).await;
     }
 }
 
-fn known((signal, reading): (Signal, Option<Headroom>)) -> Option<(Signal, Headroom)> {
-    // Some file systems have no fixed number of inodes.
-    Some((signal, reading.filter(|reading| reading.capacity > 0)?))
+/// The time in which the fastest allocation would use up the margin to a hard threshold.
+fn memory_poll_interval(margin_bytes: i64) -> Duration {
+    let seconds = margin_bytes.max(0) as f64 / MAX_MEMORY_GROWTH_BYTES_PER_SECOND;
+    Duration::from_secs_f64(seconds).min(MONITORING_INTERVAL)
 }

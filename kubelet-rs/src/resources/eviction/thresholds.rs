@@ -1,204 +1,174 @@
-//! Which eviction thresholds are crossed, and for how long. Pure.
+//! Tracks which eviction thresholds are met, and for how long. It does no I/O.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::signals::{Observations, PressureCondition, Resource, Signal};
 use crate::config::Config;
-use crate::machine::{Pressure, threshold};
-use crate::stats::Headroom;
+use crate::machine;
+use crate::stats::Observation;
 
-/// In the order in which they are acted on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Signal {
-    Memory,
-    /// What all pods together have left, which has the hard threshold of the node's memory.
-    PodsMemory,
-    NodeBytes,
-    NodeInodes,
-    ImageBytes,
-    ImageInodes,
-    Pids,
-}
-
-pub(super) type Readings = BTreeMap<Signal, Headroom>;
-
-impl Signal {
-    const ALL: [Self; 7] = [
-        Self::Memory,
-        Self::PodsMemory,
-        Self::NodeBytes,
-        Self::NodeInodes,
-        Self::ImageBytes,
-        Self::ImageInodes,
-        Self::Pids,
-    ];
-
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Memory => "memory.available",
-            Self::PodsMemory => "allocatableMemory.available",
-            Self::NodeBytes => "nodefs.available",
-            Self::NodeInodes => "nodefs.inodesFree",
-            Self::ImageBytes => "imagefs.available",
-            Self::ImageInodes => "imagefs.inodesFree",
-            Self::Pids => "pid.available",
-        }
-    }
-
-    pub(super) fn resource(self) -> &'static str {
-        match self {
-            Self::Memory | Self::PodsMemory => "memory",
-            Self::NodeBytes | Self::ImageBytes => "ephemeral-storage",
-            Self::NodeInodes | Self::ImageInodes => "inodes",
-            Self::Pids => "pids",
-        }
-    }
-
-    pub(super) fn is_disk(self) -> bool {
-        matches!(self.resource(), "ephemeral-storage" | "inodes")
-    }
-
-    pub(super) fn is_image_disk(self) -> bool {
-        matches!(self, Self::ImageBytes | Self::ImageInodes)
-    }
-}
-
+/// A threshold that has been met for its whole grace period, and so calls for an eviction.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Breach {
+pub(super) struct MetThreshold {
     pub(super) signal: Signal,
     pub(super) is_hard: bool,
-    pub(super) threshold: i64,
+    /// The threshold's value, in the signal's unit.
+    pub(super) quantity: i64,
     pub(super) available: i64,
 }
 
 struct Threshold {
     signal: Signal,
-    level: String,
+    /// A quantity or a percentage, as is `minimum_reclaim`.
+    value: String,
     minimum_reclaim: String,
     /// None for a hard threshold.
-    grace: Option<Duration>,
-    crossed_since: Option<Instant>,
-    last_crossed: Option<Instant>,
+    grace_period: Option<Duration>,
+    /// None unless the threshold is met now.
+    met_since: Option<Instant>,
+    last_met_at: Option<Instant>,
 }
 
 pub(super) struct Thresholds {
     all: Vec<Threshold>,
-    transition_period: Duration,
+    pressure_transition_period: Duration,
 }
 
 impl Thresholds {
     pub(super) fn new(config: &Config) -> Self {
-        let limits_pods = config
+        let enforces_pods = config
             .enforce_node_allocatable
             .iter()
-            .any(|what| what == "pods");
-        let of_signal = |signal: Signal| {
-            let key = signal.name();
-            let grace = config
-                .eviction_soft_grace_period
-                .get(key)
-                .map_or(Duration::ZERO, |grace| grace.0);
-            let mut levels = vec![
-                (key, config.eviction_hard.get(key), None),
-                (key, config.eviction_soft.get(key), Some(grace)),
-            ];
-            // As upstream's `addAllocatableThresholds`, which leaves the soft one out.
-            if signal == Signal::PodsMemory && limits_pods {
-                let key = Signal::Memory.name();
-                levels.insert(0, (key, config.eviction_hard.get(key), None));
-            }
-            levels.into_iter().filter_map(move |(key, level, grace)| {
-                let minimum_reclaim = config
-                    .eviction_minimum_reclaim
-                    .get(key)
-                    .cloned()
-                    .unwrap_or_default();
-                Some(Threshold {
+            .any(|key| key == "pods");
+        let mut all = Vec::new();
+        for signal in Signal::ALL {
+            // As upstream's `addAllocatableThresholds`, copy only the hard threshold.
+            if signal == Signal::AllocatableMemoryAvailable && enforces_pods {
+                let node_memory = Threshold::hard(Signal::MemoryAvailable, config);
+                all.extend(node_memory.map(|threshold| Threshold {
                     signal,
-                    level: level?.clone(),
-                    minimum_reclaim,
-                    grace,
-                    crossed_since: None,
-                    last_crossed: None,
-                })
-            })
-        };
+                    ..threshold
+                }));
+            }
+            all.extend(Threshold::hard(signal, config));
+            all.extend(Threshold::soft(signal, config));
+        }
         Self {
-            all: Signal::ALL.into_iter().flat_map(of_signal).collect(),
-            transition_period: config.eviction_pressure_transition_period,
+            all,
+            pressure_transition_period: config.eviction_pressure_transition_period,
         }
     }
 
-    /// The first threshold that calls for an eviction. Once crossed, one stays so until its minimum reclaim is met.
-    pub(super) fn update(&mut self, readings: &Readings, now: Instant) -> Option<Breach> {
-        let mut breaches = Vec::new();
-        for each in &mut self.all {
-            let Some(Headroom {
-                available,
-                capacity,
-            }) = readings.get(&each.signal).copied()
-            else {
-                continue;
-            };
-            let level = threshold(&each.level, capacity);
-            let grace = each.grace.unwrap_or_default();
-            let is_acted_on = each.crossed_since.is_some_and(|since| now >= since + grace);
-            let margin = if is_acted_on {
-                threshold(&each.minimum_reclaim, capacity)
-            } else {
-                0
-            };
-            if level == 0 || available >= level.saturating_add(margin) {
-                each.crossed_since = None;
-                continue;
-            }
-            each.last_crossed = Some(now);
-            if now >= *each.crossed_since.get_or_insert(now) + grace {
-                breaches.push(Breach {
-                    signal: each.signal,
-                    is_hard: each.grace.is_none(),
-                    threshold: level,
-                    available,
-                });
+    /// Records the observations, and returns the first threshold that calls for an eviction.
+    pub(super) fn update(
+        &mut self,
+        observations: &Observations,
+        now: Instant,
+    ) -> Option<MetThreshold> {
+        let mut first_met = None;
+        for threshold in &mut self.all {
+            if let Some(&observation) = observations.get(&threshold.signal) {
+                let met = threshold.update(observation, now);
+                first_met = first_met.or(met);
             }
         }
-        breaches.first().copied()
+        first_met
     }
 
-    pub(super) fn pressure(&self, now: Instant) -> Pressure {
-        let is_recent = |each: &&Threshold| {
-            each.crossed_since.is_some()
-                || each
-                    .last_crossed
-                    .is_some_and(|last| now < last + self.transition_period)
+    /// A condition holds while one of its thresholds is met, and for the transition period after that.
+    pub(super) fn has_pressure(&self, condition: PressureCondition, now: Instant) -> bool {
+        let was_met_recently = |threshold: &Threshold| {
+            threshold.met_since.is_some()
+                || threshold
+                    .last_met_at
+                    .is_some_and(|last| now < last + self.pressure_transition_period)
         };
-        let any = |is_kind: fn(Signal) -> bool| {
-            self.all
-                .iter()
-                .filter(is_recent)
-                .any(|each| is_kind(each.signal))
-        };
-        Pressure {
-            memory: any(|signal| signal.resource() == "memory"),
-            disk: any(Signal::is_disk),
-            pids: any(|signal| signal == Signal::Pids),
-        }
-    }
-
-    /// The bytes that can still be taken before a hard memory threshold is crossed.
-    pub(super) fn memory_margin(&self, readings: &Readings) -> Option<i64> {
-        let hard = self
-            .all
+        self.all
             .iter()
-            .filter(|each| each.grace.is_none() && each.signal.resource() == "memory");
-        hard.filter_map(|each| {
-            readings
-                .get(&each.signal)
-                .map(|left| left.available - threshold(&each.level, left.capacity))
+            .filter(|threshold| threshold.signal.condition() == condition)
+            .any(was_met_recently)
+    }
+
+    /// The bytes that can still be allocated before a hard memory threshold is met.
+    pub(super) fn memory_margin(&self, observations: &Observations) -> Option<i64> {
+        self.all
+            .iter()
+            .filter(|threshold| {
+                threshold.is_hard() && threshold.signal.resource() == Resource::Memory
+            })
+            .filter_map(|threshold| {
+                let observation = observations.get(&threshold.signal)?;
+                Some(
+                    observation.available
+                        - machine::threshold(&threshold.value, observation.capacity),
+                )
+            })
+            .min()
+    }
+}
+
+impl Threshold {
+    fn hard(signal: Signal, config: &Config) -> Option<Self> {
+        let value = config.eviction_hard.get(signal.name())?;
+        Some(Self::new(signal, value, None, config))
+    }
+
+    fn soft(signal: Signal, config: &Config) -> Option<Self> {
+        let value = config.eviction_soft.get(signal.name())?;
+        let grace_period = config
+            .eviction_soft_grace_period
+            .get(signal.name())
+            .map_or(Duration::ZERO, |period| period.0);
+        Some(Self::new(signal, value, Some(grace_period), config))
+    }
+
+    fn new(signal: Signal, value: &str, grace_period: Option<Duration>, config: &Config) -> Self {
+        let minimum_reclaim = config.eviction_minimum_reclaim.get(signal.name());
+        Self {
+            signal,
+            value: value.to_owned(),
+            minimum_reclaim: minimum_reclaim.cloned().unwrap_or_default(),
+            grace_period,
+            met_since: None,
+            last_met_at: None,
+        }
+    }
+
+    fn is_hard(&self) -> bool {
+        self.grace_period.is_none()
+    }
+
+    fn is_past_grace_period(&self, now: Instant) -> bool {
+        self.met_since
+            .is_some_and(|since| now >= since + self.grace_period.unwrap_or_default())
+    }
+
+    /// Once its grace period has passed, a threshold stays met until the minimum reclaim is available too.
+    fn update(&mut self, observation: Observation, now: Instant) -> Option<MetThreshold> {
+        let Observation {
+            available,
+            capacity,
+        } = observation;
+        let quantity = machine::threshold(&self.value, capacity);
+        let minimum_reclaim = if self.is_past_grace_period(now) {
+            machine::threshold(&self.minimum_reclaim, capacity)
+        } else {
+            0
+        };
+        if quantity == 0 || available >= quantity.saturating_add(minimum_reclaim) {
+            self.met_since = None;
+            return None;
+        }
+        self.last_met_at = Some(now);
+        self.met_since = self.met_since.or(Some(now));
+        self.is_past_grace_period(now).then_some(MetThreshold {
+            signal: self.signal,
+            is_hard: self.is_hard(),
+            quantity,
+            available,
         })
-        .min()
     }
 }
 
@@ -207,15 +177,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_soft_threshold_waits_then_holds_until_enough_is_reclaimed() {
+    fn a_soft_threshold_waits_for_its_grace_period_and_holds_until_the_minimum_reclaim() {
         let flags = [
             "--eviction-hard=nodefs.available<5%",
             "--eviction-soft=nodefs.available<20%",
             "--eviction-soft-grace-period=nodefs.available=60s",
             "--eviction-minimum-reclaim=nodefs.available=10",
         ];
-        let (mut thresholds, start) = (Thresholds::new(&Config::for_test(&flags)), Instant::now());
-        // Seconds, what is free of 100, whether a hard or a soft threshold evicts, and whether there is pressure.
+        let mut thresholds = Thresholds::new(&Config::for_test(&flags));
+        let start = Instant::now();
+        // The time in seconds, the bytes available of 100, whether the threshold that evicts is hard, and DiskPressure.
         let history = [
             (0, 50, None, false),
             (10, 15, None, true),
@@ -227,10 +198,10 @@ mod tests {
         ];
         for (second, available, evicts, pressure) in history {
             let now = start + Duration::from_secs(second);
-            let breach = thresholds.update(
+            let met = thresholds.update(
                 &[(
-                    Signal::NodeBytes,
-                    Headroom {
+                    Signal::NodeFsAvailable,
+                    Observation {
                         available,
                         capacity: 100,
                     },
@@ -238,37 +209,35 @@ mod tests {
                 .into(),
                 now,
             );
+            assert_eq!(met.map(|met| met.is_hard), evicts, "at {second} s");
             assert_eq!(
-                (
-                    breach.map(|breach| breach.is_hard),
-                    thresholds.pressure(now).disk
-                ),
-                (evicts, pressure),
+                thresholds.has_pressure(PressureCondition::Disk, now),
+                pressure,
                 "at {second} s"
             );
         }
     }
 
     #[test]
-    fn only_the_hard_memory_threshold_applies_to_all_pods_together() {
+    fn only_the_hard_memory_threshold_applies_to_allocatable_memory() {
         let flags = [
             "--eviction-hard=memory.available<10",
             "--eviction-soft=memory.available<50",
             "--eviction-soft-grace-period=memory.available=1s",
         ];
         let mut thresholds = Thresholds::new(&Config::for_test(&flags));
-        let mut is_pressed = |available| {
-            let readings = [(
-                Signal::PodsMemory,
-                Headroom {
+        let mut has_pressure = |available| {
+            let observations = [(
+                Signal::AllocatableMemoryAvailable,
+                Observation {
                     available,
                     capacity: 100,
                 },
             )]
             .into();
-            thresholds.update(&readings, Instant::now());
-            thresholds.pressure(Instant::now()).memory
+            thresholds.update(&observations, Instant::now());
+            thresholds.has_pressure(PressureCondition::Memory, Instant::now())
         };
-        assert_eq!([is_pressed(20), is_pressed(5)], [false, true]);
+        assert_eq!([has_pressure(20), has_pressure(5)], [false, true]);
     }
 }

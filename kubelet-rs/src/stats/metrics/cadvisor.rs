@@ -2,20 +2,23 @@
 
 use prometheus::proto::MetricFamily;
 
-use super::{Families, Series, seconds_since_epoch};
+use super::{Descriptor, MetricFamilies, seconds_since_epoch};
 use crate::runtime::cri;
 use crate::spec::PodExt;
 use crate::stats::Stats;
-use crate::stats::cgroup::Extent;
+use crate::stats::cgroup_reader::MetricSet;
+use crate::stats::cgroup_stats::{CgroupStats, DiskIo};
 use crate::stats::network::Interface;
-use crate::stats::reading::{DiskTraffic, Reading};
 use crate::stats::sample::{ContainerSample, PodSample, Sample};
 
-/// A series, and how to get its value.
-type Column<T> = (&'static str, &'static str, fn(&T) -> f64);
+/// The `image` label of sandboxes until the runtime has named the real image.
+const DEFAULT_SANDBOX_IMAGE: &str = "pause";
+
+/// A metric's name, its help text, and the function that gives its value.
+type MetricDefinition<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 #[rustfmt::skip]
-const CGROUP: [Column<Reading>; 20] = [
+const CGROUP_METRICS: [MetricDefinition<CgroupStats>; 20] = [
     ("container_cpu_user_seconds_total", "CPU time in user mode.", |c| c.cpu.user.as_secs_f64()),
     ("container_cpu_system_seconds_total", "CPU time in the kernel.", |c| c.cpu.system.as_secs_f64()),
     ("container_last_seen", "When the cgroup was read.", |c| c.time.as_second() as f64),
@@ -30,24 +33,24 @@ const CGROUP: [Column<Reading>; 20] = [
     ("container_spec_cpu_period", "The period of the CPU limit, in µs.", |c| c.cpu.period_microseconds as f64),
     ("container_spec_memory_limit_bytes", "The memory limit, or 0.", |c| c.memory.limit.unwrap_or(0) as f64),
     ("container_threads", "Threads.", |c| c.threads as f64),
-    ("container_pressure_cpu_stalled_seconds_total", "All waited for CPU.", |c| c.cpu_pressure.full.seconds()),
-    ("container_pressure_cpu_waiting_seconds_total", "Some waited for CPU.", |c| c.cpu_pressure.some.seconds()),
-    ("container_pressure_io_stalled_seconds_total", "All waited for I/O.", |c| c.io_pressure.full.seconds()),
-    ("container_pressure_io_waiting_seconds_total", "Some waited for I/O.", |c| c.io_pressure.some.seconds()),
-    ("container_pressure_memory_stalled_seconds_total", "All waited for memory.", |c| c.memory_pressure.full.seconds()),
-    ("container_pressure_memory_waiting_seconds_total", "Some waited for memory.", |c| c.memory_pressure.some.seconds()),
+    ("container_pressure_cpu_stalled_seconds_total", "All waited for CPU.", |c| c.cpu_psi.full.seconds()),
+    ("container_pressure_cpu_waiting_seconds_total", "Some waited for CPU.", |c| c.cpu_psi.some.seconds()),
+    ("container_pressure_io_stalled_seconds_total", "All waited for I/O.", |c| c.io_psi.full.seconds()),
+    ("container_pressure_io_waiting_seconds_total", "Some waited for I/O.", |c| c.io_psi.some.seconds()),
+    ("container_pressure_memory_stalled_seconds_total", "All waited for memory.", |c| c.memory_psi.full.seconds()),
+    ("container_pressure_memory_waiting_seconds_total", "Some waited for memory.", |c| c.memory_psi.some.seconds()),
 ];
 
 /// Only for cgroups with a CPU limit.
 #[rustfmt::skip]
-const THROTTLING: [Column<Reading>; 4] = [
+const THROTTLING_METRICS: [MetricDefinition<CgroupStats>; 4] = [
     ("container_cpu_cfs_periods_total", "Periods in which it ran.", |c| c.cpu.periods as f64),
     ("container_cpu_cfs_throttled_periods_total", "Periods cut short.", |c| c.cpu.throttled_periods as f64),
     ("container_cpu_cfs_throttled_seconds_total", "Time throttled.", |c| c.cpu.throttled.as_secs_f64()),
     ("container_spec_cpu_quota", "The CPU limit, in µs per period.", |c| c.cpu.quota_microseconds.unwrap_or(0) as f64),
 ];
 
-const DISK: [Column<DiskTraffic>; 4] = [
+const DISK_IO_METRICS: [MetricDefinition<DiskIo>; 4] = [
     ("container_fs_reads_total", "Reads completed.", |disk| {
         disk.reads as f64
     }),
@@ -64,7 +67,7 @@ const DISK: [Column<DiskTraffic>; 4] = [
     ),
 ];
 
-const NETWORK: [Column<Interface>; 8] = [
+const NETWORK_METRICS: [MetricDefinition<Interface>; 8] = [
     (
         "container_network_receive_bytes_total",
         "Bytes received.",
@@ -88,29 +91,30 @@ const NETWORK: [Column<Interface>; 8] = [
     (
         "container_network_transmit_bytes_total",
         "Bytes sent.",
-        |link| link.sent.bytes as f64,
+        |link| link.transmitted.bytes as f64,
     ),
     (
         "container_network_transmit_errors_total",
         "Errors in sending.",
-        |link| link.sent.errors as f64,
+        |link| link.transmitted.errors as f64,
     ),
     (
         "container_network_transmit_packets_dropped_total",
         "Packets dropped.",
-        |link| link.sent.dropped as f64,
+        |link| link.transmitted.dropped as f64,
     ),
     (
         "container_network_transmit_packets_total",
         "Packets sent.",
-        |link| link.sent.packets as f64,
+        |link| link.transmitted.packets as f64,
     ),
 ];
 
-/// A cgroup, and whose it is. A pod's has no image, and a sandbox's no container: queries tell them apart by that.
+/// A cgroup with the values of its labels. Queries recognize a pod's cgroup by its empty `image`, and a sandbox's by
+/// its empty `container`.
 #[derive(Clone, Copy)]
-struct Subject<'a> {
-    cgroup: &'a Reading,
+struct LabeledCgroup<'a> {
+    cgroup: &'a CgroupStats,
     namespace: &'a str,
     pod: &'a str,
     container: &'a str,
@@ -120,31 +124,29 @@ struct Subject<'a> {
 
 impl Stats {
     pub(crate) async fn cadvisor_metrics(&self) -> Vec<MetricFamily> {
-        let known = self
-            .0
-            .sandbox_image
-            .get_or_try_init(|| async { self.ask_sandbox_image().await.ok_or(()) })
-            .await;
-        let sandbox_image = known.cloned().unwrap_or_else(|()| "pause".to_owned());
-        self.blocking(move |sources| families(&sources.sample(Extent::Everything), &sandbox_image))
-            .await
+        let fetch = || async { self.fetch_sandbox_image().await.ok_or(()) };
+        let cached = self.0.sandbox_image.get_or_try_init(fetch).await;
+        let sandbox_image = cached
+            .map_or(DEFAULT_SANDBOX_IMAGE, String::as_str)
+            .to_owned();
+        self.with_provider(move |provider| {
+            families(&provider.sample(MetricSet::All), &sandbox_image)
+        })
+        .await
     }
 
-    async fn ask_sandbox_image(&self) -> Option<String> {
+    async fn fetch_sandbox_image(&self) -> Option<String> {
         let pod_sandbox_id = self
             .0
             .pods
             .all()
             .iter()
             .find_map(|pod| Some(pod.observed.ready_sandbox()?.id.clone()))?;
-        let (runtime, request) = (
-            &self.0.runtime,
-            cri::PodSandboxStatusRequest {
-                pod_sandbox_id,
-                verbose: true,
-            },
-        );
-        let reply = runtime.call(request).await.ok()?;
+        let request = cri::PodSandboxStatusRequest {
+            pod_sandbox_id,
+            verbose: true,
+        };
+        let reply = self.0.runtime.call(request).await.ok()?;
         let info: serde_json::Value = serde_json::from_str(reply.info.get("info")?).ok()?;
         info["image"]
             .as_str()
@@ -154,85 +156,72 @@ impl Stats {
 }
 
 fn families(sample: &Sample, sandbox_image: &str) -> Vec<MetricFamily> {
-    let mut families = Families::default();
-    let machine = [
-        (
-            ("machine_cpu_cores", "Logical cores."),
-            sample.machine.cores as f64,
-        ),
-        (
-            ("machine_memory_bytes", "Memory installed."),
-            sample.machine.memory as f64,
-        ),
-        (
-            ("machine_swap_bytes", "Swap installed."),
-            sample.machine.swap as f64,
-        ),
-    ];
-    machine
-        .into_iter()
-        .for_each(|(series, value)| families.add(series, &[], value, None));
-    Subject::of_node(&sample.root).add_all(&mut families, &sample.interfaces);
-    sample
-        .system
-        .iter()
-        .for_each(|(_, cgroup)| Subject::of_node(cgroup).add_all(&mut families, &[]));
-    sample
-        .pods
-        .iter()
-        .for_each(|pod| add_pod(&mut families, pod, sandbox_image));
+    let mut families = MetricFamilies::default();
+    let machine = &sample.machine;
+    let mut add = |name, help, value| families.add((name, help), &[], value, None);
+    add("machine_cpu_cores", "Logical cores.", machine.cores as f64);
+    add(
+        "machine_memory_bytes",
+        "Memory installed.",
+        machine.memory_bytes as f64,
+    );
+    add(
+        "machine_swap_bytes",
+        "Swap installed.",
+        machine.swap_bytes as f64,
+    );
+    LabeledCgroup::without_pod(&sample.root).add_all(&mut families, &sample.interfaces);
+    for (_, cgroup) in &sample.system_containers {
+        LabeledCgroup::without_pod(cgroup).add_all(&mut families, &[]);
+    }
+    for pod in &sample.pods {
+        add_pod(&mut families, pod, sandbox_image);
+    }
     families.finish()
 }
 
-fn add_pod(families: &mut Families, sample: &PodSample, sandbox_image: &str) {
-    let (namespace, pod) = (
-        sample.snapshot.pod.pod_namespace(),
-        sample.snapshot.pod.pod_name(),
-    );
-    let whole = Subject {
-        namespace,
-        pod,
-        ..Subject::of_node(&sample.cgroup)
+fn add_pod(families: &mut MetricFamilies, sample: &PodSample, sandbox_image: &str) {
+    let pod_cgroup = LabeledCgroup {
+        namespace: sample.snapshot.pod.pod_namespace(),
+        pod: sample.snapshot.pod.pod_name(),
+        ..LabeledCgroup::without_pod(&sample.cgroup)
     };
-    whole.add_all(
-        families,
-        if sample.sandbox.is_none() {
-            &sample.interfaces
-        } else {
-            &[]
-        },
-    );
-    if let Some((runtime_id, cgroup)) = &sample.sandbox {
-        Subject {
-            cgroup,
-            runtime_id,
-            image: sandbox_image,
-            ..whole
+    // Network metrics go on the sandbox if it has a cgroup, and otherwise on the pod.
+    match &sample.sandbox {
+        Some((runtime_id, cgroup)) => {
+            pod_cgroup.add_all(families, &[]);
+            let sandbox = LabeledCgroup {
+                cgroup,
+                runtime_id,
+                image: sandbox_image,
+                ..pod_cgroup
+            };
+            sandbox.add_all(families, &sample.interfaces);
         }
-        .add_all(families, &sample.interfaces);
+        None => pod_cgroup.add_all(families, &sample.interfaces),
     }
     for ContainerSample {
         instance,
         cgroup,
-        processes,
+        process_count,
     } in &sample.containers
     {
-        let subject = Subject {
+        let container = LabeledCgroup {
             cgroup,
             container: &instance.name,
             image: &instance.image,
             runtime_id: &instance.id,
-            ..whole
+            ..pod_cgroup
         };
-        subject.add_all(families, &[]);
-        subject.add(
+        container.add_all(families, &[]);
+        container.add(
             families,
             ("container_processes", "Processes."),
             None,
-            *processes as f64,
+            *process_count as f64,
         );
         let started = seconds_since_epoch(instance.started_at).floor();
-        subject.add(
+        container.add(
             families,
             (
                 "container_start_time_seconds",
@@ -244,8 +233,8 @@ fn add_pod(families: &mut Families, sample: &PodSample, sandbox_image: &str) {
     }
 }
 
-impl<'a> Subject<'a> {
-    fn of_node(cgroup: &'a Reading) -> Self {
+impl<'a> LabeledCgroup<'a> {
+    fn without_pod(cgroup: &'a CgroupStats) -> Self {
         Self {
             cgroup,
             namespace: "",
@@ -256,8 +245,8 @@ impl<'a> Subject<'a> {
         }
     }
 
-    fn add_all(self, families: &mut Families, interfaces: &[Interface]) {
-        let Reading { cpu, disks, .. } = self.cgroup;
+    fn add_all(self, families: &mut MetricFamilies, interfaces: &[Interface]) {
+        let CgroupStats { cpu, disk_io, .. } = self.cgroup;
         let used = cpu.total.as_secs_f64();
         self.add(
             families,
@@ -265,41 +254,47 @@ impl<'a> Subject<'a> {
             Some(("cpu", "total")),
             used,
         );
-        self.add_columns(families, &CGROUP, None, self.cgroup);
+        self.add_metrics(families, &CGROUP_METRICS, None, self.cgroup);
         if cpu.quota_microseconds.is_some() {
-            self.add_columns(families, &THROTTLING, None, self.cgroup);
+            self.add_metrics(families, &THROTTLING_METRICS, None, self.cgroup);
         }
-        for (numbers, traffic) in disks {
-            self.add_columns(
+        for (numbers, io) in disk_io {
+            self.add_metrics(
                 families,
-                &DISK,
+                &DISK_IO_METRICS,
                 Some(("device", &device_name(numbers))),
-                traffic,
+                io,
             );
         }
         for interface in interfaces {
-            self.add_columns(
+            self.add_metrics(
                 families,
-                &NETWORK,
+                &NETWORK_METRICS,
                 Some(("interface", &interface.name)),
                 interface,
             );
         }
     }
 
-    fn add_columns<T>(
+    fn add_metrics<T>(
         self,
-        families: &mut Families,
-        columns: &[Column<T>],
-        extra: Option<(&str, &str)>,
+        families: &mut MetricFamilies,
+        definitions: &[MetricDefinition<T>],
+        extra_label: Option<(&str, &str)>,
         source: &T,
     ) {
-        columns
-            .iter()
-            .for_each(|(name, help, value)| self.add(families, (name, help), extra, value(source)));
+        for (name, help, value) in definitions {
+            self.add(families, (name, help), extra_label, value(source));
+        }
     }
 
-    fn add(self, families: &mut Families, series: Series, extra: Option<(&str, &str)>, value: f64) {
+    fn add(
+        self,
+        families: &mut MetricFamilies,
+        descriptor: Descriptor,
+        extra_label: Option<(&str, &str)>,
+        value: f64,
+    ) {
         let Self {
             cgroup,
             namespace,
@@ -308,22 +303,23 @@ impl<'a> Subject<'a> {
             image,
             runtime_id,
         } = self;
-        let own = [
+        let base_labels = [
             ("container", container),
             ("id", &cgroup.path),
             ("image", image),
             ("name", runtime_id),
         ];
-        let mut labels: Vec<_> = own
+        let mut labels: Vec<_> = base_labels
             .into_iter()
             .chain([("namespace", namespace), ("pod", pod)])
-            .chain(extra)
+            .chain(extra_label)
             .collect();
         labels.sort_unstable();
-        families.add(series, &labels, value, Some(cgroup.time));
+        families.add(descriptor, &labels, value, Some(cgroup.time));
     }
 }
 
+/// The path of the block device `MAJOR:MINOR`, or those numbers if sysfs does not know it. Blocks.
 fn device_name(numbers: &str) -> String {
     let link = std::fs::read_link(format!("/sys/dev/block/{numbers}")).ok();
     link.and_then(|link| Some(format!("/dev/{}", link.file_name()?.display())))

@@ -9,16 +9,17 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
-/// A name and its help. As is the convention, a name that ends in `_total` is a counter and any other a gauge.
-type Series = (&'static str, &'static str);
+/// A metric's name and help text. By convention, a name that ends in `_total` is a counter, and any other is a gauge.
+type Descriptor = (&'static str, &'static str);
 
+/// Collects samples by metric name.
 #[derive(Default)]
-struct Families(BTreeMap<&'static str, MetricFamily>);
+struct MetricFamilies(BTreeMap<&'static str, MetricFamily>);
 
-impl Families {
+impl MetricFamilies {
     fn add(
         &mut self,
-        (name, help): Series,
+        (name, help): Descriptor,
         labels: &[(&str, &str)],
         value: f64,
         time: Option<Timestamp>,

@@ -1,16 +1,17 @@
-//! The series of `/metrics` that describe the present, where the others count what has happened.
+//! The gauges of `/metrics` that are computed at each scrape: running pods, containers and volumes.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Pod;
 use prometheus::proto::MetricFamily;
 
-use super::Families;
+use super::MetricFamilies;
 use crate::runtime::cri::ContainerState;
 use crate::spec::PodExt;
-use crate::stats::{FsStats, Stats};
+use crate::stats::Stats;
+use crate::stats::summary::{FsStats, PvcReference};
 
-const STATES: [(&str, ContainerState); 4] = [
+const CONTAINER_STATES: [(&str, ContainerState); 4] = [
     ("created", ContainerState::ContainerCreated),
     ("exited", ContainerState::ContainerExited),
     ("running", ContainerState::ContainerRunning),
@@ -19,14 +20,15 @@ const STATES: [(&str, ContainerState); 4] = [
 
 impl Stats {
     pub(crate) async fn node_metrics(&self) -> Vec<MetricFamily> {
-        let (mut families, pods) = (Families::default(), self.0.pods.all());
+        let mut families = MetricFamilies::default();
+        let pods = self.0.pods.all();
         families.add(
             ("kubelet_node_name", "The node's name."),
             &[("node", &self.0.config.node_name)],
             1.0,
             None,
         );
-        let version = if self.0.cgroups.is_unified { 2.0 } else { 1.0 };
+        let version = if self.0.cgroups.is_v2 { 2.0 } else { 1.0 };
         families.add(
             (
                 "kubelet_cgroup_version",
@@ -46,46 +48,35 @@ impl Stats {
             running,
             None,
         );
-        for (name, state) in STATES {
+        for (name, state) in CONTAINER_STATES {
             let count = pods
                 .iter()
                 .flat_map(|pod| &pod.observed.instances)
-                .filter(|run| run.state == state)
+                .filter(|container| container.state == state)
                 .count();
-            let series = ("kubelet_running_containers", "Containers by their state.");
-            families.add(series, &[("container_state", name)], count as f64, None);
+            let descriptor = ("kubelet_running_containers", "Containers by their state.");
+            families.add(descriptor, &[("container_state", name)], count as f64, None);
         }
-        add_census(
+        add_volume_counts(
             &mut families,
             pods.iter()
-                .flat_map(|pod| self.0.volumes.volumes.census(pod.pod.pod_uid())),
+                .flat_map(|pod| self.0.volumes.census(pod.pod.pod_uid())),
         );
-        let volumes = self
-            .0
-            .volumes
-            .read(&self.0.pods, has_claim)
-            .await
+        let volume_stats = self.0.volume_stats.get(&self.0.pods, has_pvc).await;
+        // A PVC that several pods share is reported once.
+        let by_pvc: BTreeMap<_, _> = volume_stats
             .into_values()
-            .flatten();
-        // Pods may share a claim.
-        for (claim, fs) in volumes
+            .flatten()
             .filter_map(|volume| Some((volume.pvc_ref?, volume.fs)))
-            .collect::<BTreeMap<_, _>>()
-        {
-            add_claim(
-                &mut families,
-                &[
-                    ("namespace", &claim.namespace),
-                    ("persistentvolumeclaim", &claim.name),
-                ],
-                &fs,
-            );
+            .collect();
+        for (pvc, fs) in &by_pvc {
+            add_pvc_stats(&mut families, pvc, fs);
         }
         families.finish()
     }
 }
 
-fn add_census(families: &mut Families, volumes: impl Iterator<Item = (String, bool)>) {
+fn add_volume_counts(families: &mut MetricFamilies, volumes: impl Iterator<Item = (String, bool)>) {
     let mut counts = BTreeMap::<_, f64>::new();
     for (plugin, is_mounted) in volumes {
         *counts
@@ -94,12 +85,12 @@ fn add_census(families: &mut Families, volumes: impl Iterator<Item = (String, bo
         *counts.entry((plugin, "actual_state_of_world")).or_default() += f64::from(is_mounted);
     }
     for ((plugin, state), count) in counts {
-        let series = (
+        let descriptor = (
             "volume_manager_total_volumes",
             "Volumes that pods need, and those of them that are mounted.",
         );
         families.add(
-            series,
+            descriptor,
             &[("plugin_name", &plugin), ("state", state)],
             count,
             None,
@@ -107,54 +98,45 @@ fn add_census(families: &mut Families, volumes: impl Iterator<Item = (String, bo
     }
 }
 
-fn has_claim(pod: &Pod) -> bool {
+fn has_pvc(pod: &Pod) -> bool {
     let mut volumes = pod.pod_spec().volumes.iter().flatten();
     volumes.any(|volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some())
 }
 
-fn add_claim(families: &mut Families, labels: &[(&str, &str)], fs: &FsStats) {
-    let values = [
-        (
-            (
-                "kubelet_volume_stats_available_bytes",
-                "Free bytes of the volume.",
-            ),
-            fs.available_bytes,
-        ),
-        (
-            (
-                "kubelet_volume_stats_capacity_bytes",
-                "The size of the volume.",
-            ),
-            fs.capacity_bytes,
-        ),
-        (
-            (
-                "kubelet_volume_stats_used_bytes",
-                "Used bytes of the volume.",
-            ),
-            fs.used_bytes,
-        ),
-        (
-            ("kubelet_volume_stats_inodes", "All inodes of the volume."),
-            fs.inodes,
-        ),
-        (
-            (
-                "kubelet_volume_stats_inodes_free",
-                "Free inodes of the volume.",
-            ),
-            fs.inodes_free,
-        ),
-        (
-            (
-                "kubelet_volume_stats_inodes_used",
-                "Used inodes of the volume.",
-            ),
-            fs.inodes_used,
-        ),
+fn add_pvc_stats(families: &mut MetricFamilies, pvc: &PvcReference, fs: &FsStats) {
+    let labels = [
+        ("namespace", pvc.namespace.as_str()),
+        ("persistentvolumeclaim", pvc.name.as_str()),
     ];
-    values
-        .into_iter()
-        .for_each(|(series, value)| families.add(series, labels, value as f64, None));
+    let mut add = |name, help, value: u64| families.add((name, help), &labels, value as f64, None);
+    add(
+        "kubelet_volume_stats_available_bytes",
+        "Free bytes of the volume.",
+        fs.available_bytes,
+    );
+    add(
+        "kubelet_volume_stats_capacity_bytes",
+        "The size of the volume.",
+        fs.capacity_bytes,
+    );
+    add(
+        "kubelet_volume_stats_used_bytes",
+        "Used bytes of the volume.",
+        fs.used_bytes,
+    );
+    add(
+        "kubelet_volume_stats_inodes",
+        "All inodes of the volume.",
+        fs.inodes,
+    );
+    add(
+        "kubelet_volume_stats_inodes_free",
+        "Free inodes of the volume.",
+        fs.inodes_free,
+    );
+    add(
+        "kubelet_volume_stats_inodes_used",
+        "Used inodes of the volume.",
+        fs.inodes_used,
+    );
 }

@@ -2,44 +2,49 @@
 
 use prometheus::proto::MetricFamily;
 
-use super::{Families, seconds_since_epoch};
+use super::{MetricFamilies, seconds_since_epoch};
 use crate::spec::PodExt;
 use crate::stats::Stats;
-use crate::stats::cgroup::Extent;
-use crate::stats::reading::Reading;
+use crate::stats::cgroup_reader::MetricSet;
+use crate::stats::cgroup_stats::CgroupStats;
 use crate::stats::sample::{ContainerSample, Sample};
 
-const NODE: [&str; 3] = [
-    "node_cpu_usage_seconds_total",
-    "node_memory_working_set_bytes",
-    "node_swap_usage_bytes",
-];
-const POD: [&str; 3] = [
-    "pod_cpu_usage_seconds_total",
-    "pod_memory_working_set_bytes",
-    "pod_swap_usage_bytes",
-];
-const CONTAINER: [&str; 3] = [
-    "container_cpu_usage_seconds_total",
-    "container_memory_working_set_bytes",
-    "container_swap_usage_bytes",
-];
+/// The names of the usage metrics at one level: node, pod or container.
+struct UsageMetricNames {
+    cpu: &'static str,
+    memory: &'static str,
+    swap: &'static str,
+}
+
+const NODE: UsageMetricNames = UsageMetricNames {
+    cpu: "node_cpu_usage_seconds_total",
+    memory: "node_memory_working_set_bytes",
+    swap: "node_swap_usage_bytes",
+};
+const POD: UsageMetricNames = UsageMetricNames {
+    cpu: "pod_cpu_usage_seconds_total",
+    memory: "pod_memory_working_set_bytes",
+    swap: "pod_swap_usage_bytes",
+};
+const CONTAINER: UsageMetricNames = UsageMetricNames {
+    cpu: "container_cpu_usage_seconds_total",
+    memory: "container_memory_working_set_bytes",
+    swap: "container_swap_usage_bytes",
+};
 
 impl Stats {
     pub(crate) async fn resource_metrics(&self) -> Vec<MetricFamily> {
-        self.blocking(|sources| families(&sources.sample(Extent::Usage)))
+        self.with_provider(|provider| families(&provider.sample(MetricSet::Usage)))
             .await
     }
 }
 
 fn families(sample: &Sample) -> Vec<MetricFamily> {
-    let mut families = Families::default();
+    let mut families = MetricFamilies::default();
     add_usage(&mut families, NODE, &[], &sample.root);
     for pod in &sample.pods {
-        let (namespace, name) = (
-            ("namespace", pod.snapshot.pod.pod_namespace()),
-            ("pod", pod.snapshot.pod.pod_name()),
-        );
+        let namespace = ("namespace", pod.snapshot.pod.pod_namespace());
+        let name = ("pod", pod.snapshot.pod.pod_name());
         add_usage(&mut families, POD, &[namespace, name], &pod.cgroup);
         for ContainerSample {
             instance, cgroup, ..
@@ -60,7 +65,7 @@ fn families(sample: &Sample) -> Vec<MetricFamily> {
             let swap_limit = cgroup
                 .memory
                 .swap_limit
-                .filter(|_| sample.machine.swap > 0)
+                .filter(|_| sample.machine.swap_bytes > 0)
                 .unwrap_or(0) as f64;
             families.add(
                 ("container_swap_limit_bytes", "The limit on swap."),
@@ -84,20 +89,17 @@ fn families(sample: &Sample) -> Vec<MetricFamily> {
 }
 
 fn add_usage(
-    families: &mut Families,
-    names: [&'static str; 3],
+    families: &mut MetricFamilies,
+    names: UsageMetricNames,
     labels: &[(&str, &str)],
-    cgroup: &Reading,
+    cgroup: &CgroupStats,
 ) {
-    let values = [
-        ("CPU time used.", cgroup.cpu.total.as_secs_f64()),
-        (
-            "Memory in use, less inactive file pages.",
-            cgroup.memory.working_set() as f64,
-        ),
-        ("Swap in use.", cgroup.memory.swap as f64),
-    ];
-    for (name, (help, value)) in names.into_iter().zip(values) {
-        families.add((name, help), labels, value, Some(cgroup.time));
-    }
+    let mut add = |name, help, value| families.add((name, help), labels, value, Some(cgroup.time));
+    add(names.cpu, "CPU time used.", cgroup.cpu.total.as_secs_f64());
+    add(
+        names.memory,
+        "Memory in use, less inactive file pages.",
+        cgroup.memory.working_set() as f64,
+    );
+    add(names.swap, "Swap in use.", cgroup.memory.swap as f64);
 }

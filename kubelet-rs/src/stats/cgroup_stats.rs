@@ -1,30 +1,30 @@
-//! The figures of one cgroup, whichever version they came from.
+//! The usage and limits of one cgroup, in the same form for cgroup v1, cgroup v2 and CRI.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde::Serialize;
 
+use super::summary::PsiStats;
 use crate::runtime::cri;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Reading {
-    /// Below the hierarchy's root, with a leading slash.
+pub(super) struct CgroupStats {
+    /// Relative to the cgroup mount, with a leading slash.
     pub(super) path: String,
     pub(super) time: Timestamp,
-    pub(super) cpu: Cpu,
-    pub(super) memory: Memory,
+    pub(super) cpu: CpuUsage,
+    pub(super) memory: MemoryUsage,
     pub(super) threads: u64,
-    /// By `MAJOR:MINOR`.
-    pub(super) disks: BTreeMap<String, DiskTraffic>,
-    pub(super) cpu_pressure: Pressure,
-    pub(super) memory_pressure: Pressure,
-    pub(super) io_pressure: Pressure,
+    /// Keyed by the device's `MAJOR:MINOR`.
+    pub(super) disk_io: BTreeMap<String, DiskIo>,
+    pub(super) cpu_psi: PsiStats,
+    pub(super) memory_psi: PsiStats,
+    pub(super) io_psi: PsiStats,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Cpu {
+pub(super) struct CpuUsage {
     pub(super) total: Duration,
     pub(super) user: Duration,
     pub(super) system: Duration,
@@ -36,7 +36,7 @@ pub(super) struct Cpu {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Memory {
+pub(super) struct MemoryUsage {
     pub(super) usage: u64,
     pub(super) peak: u64,
     pub(super) inactive_file: u64,
@@ -52,31 +52,16 @@ pub(super) struct Memory {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct DiskTraffic {
+pub(super) struct DiskIo {
     pub(super) reads: u64,
     pub(super) writes: u64,
     pub(super) read_bytes: u64,
     pub(super) written_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub(crate) struct Pressure {
-    pub(super) full: Stalls,
-    pub(super) some: Stalls,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub(super) struct Stalls {
-    /// Microseconds.
-    pub(super) total: u64,
-    pub(super) avg10: f64,
-    pub(super) avg60: f64,
-    pub(super) avg300: f64,
-}
-
-impl Reading {
-    /// What the runtime says of a container, whose ID stands in for the path.
-    pub(super) fn reported(id: &str, stats: &cri::ContainerStats) -> Option<Self> {
+impl CgroupStats {
+    /// For a container that has no cgroup on the host. Its ID takes the place of the path.
+    pub(super) fn from_cri(id: &str, stats: &cri::ContainerStats) -> Option<Self> {
         let (cpu, memory) = stats.cpu.as_ref().zip(stats.memory.as_ref())?;
         let number = |value: Option<cri::UInt64Value>| value.map_or(0, |value| value.value);
         let working_set = number(memory.working_set_bytes);
@@ -85,32 +70,26 @@ impl Reading {
         Some(Self {
             path: id.to_owned(),
             time: Timestamp::from_nanosecond(cpu.timestamp.into()).ok()?,
-            cpu: Cpu {
+            cpu: CpuUsage {
                 total: Duration::from_nanos(number(cpu.usage_core_nano_seconds)),
-                ..Cpu::default()
+                ..CpuUsage::default()
             },
-            memory: Memory {
+            memory: MemoryUsage {
                 usage,
                 inactive_file: usage - working_set,
                 rss: number(memory.rss_bytes),
                 page_faults: number(memory.page_faults),
                 major_page_faults: number(memory.major_page_faults),
                 limit: available.map(|bytes| bytes.saturating_add(working_set)),
-                ..Memory::default()
+                ..MemoryUsage::default()
             },
             ..Self::default()
         })
     }
 }
 
-impl Stalls {
-    pub(super) fn seconds(&self) -> f64 {
-        self.total as f64 / 1e6
-    }
-}
-
-impl Memory {
-    /// What could not be reclaimed cheaply.
+impl MemoryUsage {
+    /// The memory that the kernel cannot reclaim cheaply. Eviction and metrics-server use this value.
     pub(super) fn working_set(&self) -> u64 {
         self.usage.saturating_sub(self.inactive_file)
     }

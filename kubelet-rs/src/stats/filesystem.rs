@@ -1,4 +1,4 @@
-//! Disk space and inodes.
+//! Measures the space and inodes of filesystems and files. Every function that reads the filesystem blocks.
 
 use std::fs;
 use std::iter::Sum;
@@ -6,34 +6,22 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use jiff::Timestamp;
-use serde::Serialize;
 
-use super::summary::whole_seconds;
+use super::summary::FsStats;
 use crate::runtime::cri;
 
-/// A file system's size and free room, and how much of it something uses.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct FsStats {
-    #[serde(serialize_with = "whole_seconds")]
-    pub(crate) time: Timestamp,
-    pub(crate) available_bytes: u64,
-    pub(crate) capacity_bytes: u64,
-    pub(crate) used_bytes: u64,
-    pub(crate) inodes_free: u64,
-    pub(crate) inodes: u64,
-    pub(crate) inodes_used: u64,
-}
+/// The unit of `st_blocks`, on every filesystem.
+const STAT_BLOCK_BYTES: u64 = 512;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Usage {
+pub(crate) struct DiskUsage {
     pub(crate) bytes: u64,
     pub(crate) inodes: u64,
 }
 
 impl FsStats {
-    /// The whole file system that holds `path`.
-    pub(crate) fn of(path: &Path) -> Option<Self> {
+    /// The stats of the whole filesystem that holds `path`.
+    pub(super) fn statfs(path: &Path) -> Option<Self> {
         let stat = rustix::fs::statvfs(path).ok()?;
         Some(Self {
             time: Timestamp::now(),
@@ -46,8 +34,8 @@ impl FsStats {
         })
     }
 
-    /// One user's part of this file system.
-    pub(super) fn with(self, Usage { bytes, inodes }: Usage) -> Self {
+    /// The same filesystem, with the usage of one container, pod or volume.
+    pub(super) fn with_usage(self, DiskUsage { bytes, inodes }: DiskUsage) -> Self {
         Self {
             used_bytes: bytes,
             inodes_used: inodes,
@@ -55,26 +43,26 @@ impl FsStats {
         }
     }
 
-    pub(super) fn usage(&self) -> Usage {
-        Usage {
+    pub(super) fn usage(&self) -> DiskUsage {
+        DiskUsage {
             bytes: self.used_bytes,
             inodes: self.inodes_used,
         }
     }
 
-    /// What the runtime has measured, on the file system that it names.
-    pub(super) fn reported(usage: &cri::FilesystemUsage) -> Option<Self> {
-        let whole = Self::of(Path::new(&usage.fs_id.as_ref()?.mountpoint))?;
-        Some(whole.with(Usage::of_layer(usage)))
+    /// The usage that the runtime reports, with the capacity of the filesystem that it names.
+    pub(super) fn from_cri(usage: &cri::FilesystemUsage) -> Option<Self> {
+        let filesystem = Self::statfs(Path::new(&usage.fs_id.as_ref()?.mountpoint))?;
+        Some(filesystem.with_usage(DiskUsage::from_cri(usage)))
     }
 }
 
-impl Usage {
-    pub(super) fn of_layer(reported: &cri::FilesystemUsage) -> Self {
+impl DiskUsage {
+    pub(super) fn from_cri(usage: &cri::FilesystemUsage) -> Self {
         let number = |value: Option<cri::UInt64Value>| value.map_or(0, |value| value.value);
         Self {
-            bytes: number(reported.used_bytes),
-            inodes: number(reported.inodes_used),
+            bytes: number(usage.used_bytes),
+            inodes: number(usage.inodes_used),
         }
     }
 
@@ -82,15 +70,15 @@ impl Usage {
         fs::symlink_metadata(path).map_or_else(
             |_| Self::default(),
             |file| Self {
-                bytes: file.blocks() * 512,
+                bytes: file.blocks() * STAT_BLOCK_BYTES,
                 inodes: 1,
             },
         )
     }
 
-    /// The files right in a folder.
-    pub(super) fn of_files_in(folder: &Path) -> Self {
-        fs::read_dir(folder)
+    /// The total of a directory's entries, without descending into subdirectories.
+    pub(super) fn of_files_in(directory: &Path) -> Self {
+        fs::read_dir(directory)
             .into_iter()
             .flatten()
             .flatten()
@@ -99,7 +87,7 @@ impl Usage {
     }
 }
 
-impl Sum for Usage {
+impl Sum for DiskUsage {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
         parts.fold(Self::default(), |sum, part| Self {
             bytes: sum.bytes + part.bytes,

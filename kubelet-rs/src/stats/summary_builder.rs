@@ -1,44 +1,49 @@
-//! Puts a sample and the figures of the disks together as a [`Summary`].
+//! Builds a [`Summary`] from a sample of the cgroups and from storage stats.
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use jiff::Timestamp;
 
-use super::cgroup::Table;
-use super::disk::{FsStats, Usage};
-use super::layers::Layers;
+use super::cgroup_stats::CgroupStats;
+use super::cpu_rates::CpuRates;
+use super::filesystem::DiskUsage;
 use super::network::Interface;
-use super::rates::Rates;
-use super::reading::Reading;
-use super::sample::{ContainerSample, PodSample, Sample};
+use super::rlimit;
+use super::sample::{ContainerSample, PodSample, Sample, SystemContainer};
 use super::summary::*;
+use super::writable_layers::WritableLayers;
 use crate::config::Config;
 use crate::runtime::cri;
 use crate::spec::{LogFolder, PodExt, PodFolder};
 
-/// What had to be asked for.
-pub(super) struct Storage {
-    pub(super) images: cri::ImageFsInfoResponse,
-    pub(super) writable_layers: Layers,
-    /// By pod UID.
+const DEFAULT_INTERFACE: &str = "eth0";
+
+/// The stats that come from the runtime and from volumes, and not from cgroups.
+pub(super) struct StorageStats {
+    pub(super) image_fs_info: cri::ImageFsInfoResponse,
+    pub(super) writable_layers: WritableLayers,
+    /// Keyed by pod UID.
     pub(super) volumes: HashMap<String, Vec<VolumeStats>>,
 }
 
-pub(super) struct Summarizer<'a> {
+pub(super) struct SummaryBuilder<'a> {
     pub(super) config: &'a Config,
     pub(super) started_at: Timestamp,
-    pub(super) rates: &'a Rates,
+    pub(super) cpu_rates: &'a CpuRates,
 }
 
-impl Summarizer<'_> {
-    /// CPU and memory alone.
-    pub(super) fn brief(&self, sample: &Sample) -> Summary {
-        let system =
-            |(name, cgroup): &(&str, Reading)| self.container(name, cgroup, self.started_at);
+impl SummaryBuilder<'_> {
+    pub(super) fn cpu_and_memory(&self, sample: &Sample) -> Summary {
+        let system_container = |(container, cgroup): &(SystemContainer, CgroupStats)| {
+            self.container(container.name(), cgroup, self.started_at)
+        };
         let node = NodeStats {
             node_name: self.config.node_name.clone(),
-            system_containers: sample.system.iter().map(system).collect(),
+            system_containers: sample
+                .system_containers
+                .iter()
+                .map(system_container)
+                .collect(),
             usage: self.usage(&sample.root, sample.machine.booted_at),
             network: None,
             fs: None,
@@ -51,38 +56,24 @@ impl Summarizer<'_> {
         }
     }
 
-    /// Blocks on file systems.
-    pub(super) fn full(&self, sample: &Sample, mut storage: Storage) -> Summary {
-        let Summary { mut node, mut pods } = self.brief(sample);
+    /// Adds network, filesystem and PID stats. Blocks on filesystems.
+    pub(super) fn full(&self, sample: &Sample, mut storage: StorageStats) -> Summary {
+        let Summary { mut node, mut pods } = self.cpu_and_memory(sample);
         node.network = network(&sample.interfaces, sample.root.time);
-        node.fs = FsStats::of(&self.config.root_dir);
-        node.rlimit = process_ids();
-        node.runtime = storage
-            .images
-            .image_filesystems
-            .first()
-            .and_then(FsStats::reported)
-            .map(|image_fs| {
-                let container_fs = storage
-                    .images
-                    .container_filesystems
-                    .first()
-                    .and_then(FsStats::reported);
-                RuntimeStats {
-                    image_fs,
-                    container_fs: container_fs.unwrap_or(image_fs),
-                }
-            });
-        let log_fs = FsStats::of(&self.config.pod_logs_dir);
+        node.fs = FsStats::statfs(&self.config.root_dir);
+        node.rlimit = rlimit::read();
+        node.runtime = runtime_stats(&storage.image_fs_info);
+        let log_fs = FsStats::statfs(&self.config.pod_logs_dir);
         for (stats, pod) in pods.iter_mut().zip(&sample.pods) {
             let logs = LogFolder::new(&self.config.pod_logs_dir, &pod.snapshot.pod);
-            for (stats, run) in stats.containers.iter_mut().zip(&pod.containers) {
+            for (stats, container) in stats.containers.iter_mut().zip(&pod.containers) {
                 stats.rootfs = storage
                     .writable_layers
-                    .get(&run.instance.id)
-                    .and_then(FsStats::reported);
-                stats.logs = log_fs
-                    .map(|whole| whole.with(Usage::of_files_in(&logs.path().join(&stats.name))));
+                    .get(&container.instance.id)
+                    .and_then(FsStats::from_cri);
+                stats.logs = log_fs.map(|filesystem| {
+                    filesystem.with_usage(DiskUsage::of_files_in(&logs.path().join(&stats.name)))
+                });
             }
             stats.network = network(&pod.interfaces, pod.cgroup.time);
             stats.volume = storage
@@ -91,13 +82,13 @@ impl Summarizer<'_> {
                 .unwrap_or_default();
             stats.ephemeral_storage = node
                 .fs
-                .map(|whole| whole.with(self.ephemeral_storage(stats)));
+                .map(|filesystem| filesystem.with_usage(self.ephemeral_storage(stats)));
         }
         Summary { node, pods }
     }
 
     /// As upstream's `calcEphemeralStorage`, without the logs of containers that have ended.
-    fn ephemeral_storage(&self, stats: &PodStats) -> Usage {
+    fn ephemeral_storage(&self, stats: &PodStats) -> DiskUsage {
         let containers = stats
             .containers
             .iter()
@@ -108,8 +99,9 @@ impl Summarizer<'_> {
             .iter()
             .filter(|volume| volume.is_ephemeral_storage)
             .map(|volume| volume.fs);
-        let hosts =
-            Usage::of_file(&PodFolder::new(&self.config.root_dir, &stats.pod_ref.uid).hosts_file());
+        let hosts = DiskUsage::of_file(
+            &PodFolder::new(&self.config.root_dir, &stats.pod_ref.uid).hosts_file(),
+        );
         containers
             .chain(volumes)
             .map(|fs| fs.usage())
@@ -124,8 +116,12 @@ impl Summarizer<'_> {
             .start_time
             .as_ref()
             .map_or(sample.cgroup.time, |time| time.0);
-        let container = |run: &ContainerSample| {
-            self.container(&run.instance.name, &run.cgroup, run.instance.started_at)
+        let container = |container: &ContainerSample| {
+            self.container(
+                &container.instance.name,
+                &container.cgroup,
+                container.instance.started_at,
+            )
         };
         PodStats {
             pod_ref: PodReference {
@@ -139,12 +135,16 @@ impl Summarizer<'_> {
             volume: Vec::new(),
             ephemeral_storage: None,
             process_stats: ProcessStats {
-                process_count: sample.containers.iter().map(|run| run.processes).sum(),
+                process_count: sample
+                    .containers
+                    .iter()
+                    .map(|container| container.process_count)
+                    .sum(),
             },
         }
     }
 
-    fn container(&self, name: &str, cgroup: &Reading, started_at: Timestamp) -> ContainerStats {
+    fn container(&self, name: &str, cgroup: &CgroupStats, started_at: Timestamp) -> ContainerStats {
         ContainerStats {
             name: name.to_owned(),
             usage: self.usage(cgroup, started_at),
@@ -153,15 +153,15 @@ impl Summarizer<'_> {
         }
     }
 
-    fn usage(&self, cgroup: &Reading, start_time: Timestamp) -> CgroupStats {
-        let Reading { time, memory, .. } = *cgroup;
-        CgroupStats {
+    fn usage(&self, cgroup: &CgroupStats, start_time: Timestamp) -> ResourceStats {
+        let CgroupStats { time, memory, .. } = *cgroup;
+        ResourceStats {
             start_time,
             cpu: CpuStats {
                 time,
-                usage_nano_cores: self.rates.nanocores(cgroup),
+                usage_nano_cores: self.cpu_rates.nanocores(cgroup),
                 usage_core_nano_seconds: cgroup.cpu.total.as_nanos() as u64,
-                psi: cgroup.cpu_pressure,
+                psi: cgroup.cpu_psi,
             },
             memory: MemoryStats {
                 time,
@@ -173,11 +173,11 @@ impl Summarizer<'_> {
                 rss_bytes: memory.rss,
                 page_faults: memory.page_faults,
                 major_page_faults: memory.major_page_faults,
-                psi: cgroup.memory_pressure,
+                psi: cgroup.memory_psi,
             },
             io: IoStats {
                 time,
-                psi: cgroup.io_pressure,
+                psi: cgroup.io_psi,
             },
             swap: SwapStats {
                 time,
@@ -190,53 +190,33 @@ impl Summarizer<'_> {
     }
 }
 
-fn network(interfaces: &[Interface], time: Timestamp) -> Option<NetworkStats> {
-    let describe = |Interface {
-                        name,
-                        received,
-                        sent,
-                    }: &Interface| InterfaceStats {
-        name: name.clone(),
-        rx_bytes: received.bytes,
-        rx_errors: received.errors,
-        tx_bytes: sent.bytes,
-        tx_errors: sent.errors,
-    };
-    let default = interfaces
-        .iter()
-        .find(|interface| interface.name == "eth0")
-        .map(describe);
-    (!interfaces.is_empty()).then(|| NetworkStats {
-        time,
-        default,
-        interfaces: interfaces.iter().map(describe).collect(),
+fn runtime_stats(info: &cri::ImageFsInfoResponse) -> Option<RuntimeStats> {
+    let image_fs = FsStats::from_cri(info.image_filesystems.first()?)?;
+    let container_fs = info
+        .container_filesystems
+        .first()
+        .and_then(FsStats::from_cri);
+    Some(RuntimeStats {
+        image_fs,
+        container_fs: container_fs.unwrap_or(image_fs),
     })
 }
 
-/// Each thread takes an ID, and the lower of the kernel's two limits is the one that is met.
-pub(super) fn process_ids() -> Option<RlimitStats> {
-    let limit = |name| {
-        Table::read(Path::new("/proc/sys/kernel").join(name))
-            .0
-            .trim()
-            .parse::<u64>()
-            .ok()
+fn network(interfaces: &[Interface], time: Timestamp) -> Option<NetworkStats> {
+    let describe = |interface: &Interface| InterfaceStats {
+        name: interface.name.clone(),
+        rx_bytes: interface.received.bytes,
+        rx_errors: interface.received.errors,
+        tx_bytes: interface.transmitted.bytes,
+        tx_errors: interface.transmitted.errors,
     };
-    let maxpid = ["pid_max", "threads-max"]
-        .into_iter()
-        .filter_map(limit)
-        .min()?;
-    let curproc = Table::read("/proc/loadavg")
-        .0
-        .split_once('/')?
-        .1
-        .split(' ')
-        .next()?
-        .parse()
-        .ok()?;
-    Some(RlimitStats {
-        time: Timestamp::now(),
-        maxpid,
-        curproc,
+    let default_interface = interfaces
+        .iter()
+        .find(|interface| interface.name == DEFAULT_INTERFACE)
+        .map(describe);
+    (!interfaces.is_empty()).then(|| NetworkStats {
+        time,
+        default_interface,
+        interfaces: interfaces.iter().map(describe).collect(),
     })
 }

@@ -1,4 +1,4 @@
-//! Cgroups as folders and files, in v1's many hierarchies or v2's one. All of it blocks.
+//! Manages cgroups through the cgroup filesystem, on v1 and v2. Everything here blocks.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -6,9 +6,13 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Limits, Tree};
+use super::limits::Limits;
+use super::tree::Tree;
 use crate::machine::units::page_size_name;
 use crate::machine::{CGROUP_MOUNT, Machine};
+
+/// The value of `cpu.cfs_quota_us` for no limit.
+const NO_CFS_QUOTA: i64 = -1;
 
 pub(crate) struct Cgroupfs {
     mount: PathBuf,
@@ -16,10 +20,10 @@ pub(crate) struct Cgroupfs {
 }
 
 impl Tree for Cgroupfs {
-    /// Makes the folder in every hierarchy: upstream restarts a pod whose cgroup is missing from any.
+    /// Creates the cgroup in every hierarchy, because upstream restarts a pod whose cgroup is missing from any.
     fn create(&self, path: &str) -> io::Result<()> {
-        for folder in self.folders(path)? {
-            fs::create_dir_all(&folder).map_err(naming(&folder))?;
+        for directory in self.directories(path)? {
+            fs::create_dir_all(&directory).map_err(with_path(&directory))?;
         }
         if self.is_v2 {
             let mut parents: Vec<_> = Path::new(path.trim_start_matches('/'))
@@ -31,7 +35,7 @@ impl Tree for Cgroupfs {
                 for controller in
                     fs::read_to_string(parent.join("cgroup.controllers"))?.split_whitespace()
                 {
-                    // One that cannot be handed down shows when its limit is written.
+                    // If a controller cannot be enabled, writing its limit reports the error later.
                     fs::write(
                         parent.join("cgroup.subtree_control"),
                         format!("+{controller}"),
@@ -55,26 +59,29 @@ impl Tree for Cgroupfs {
                 .join(controller)
                 .join(path.trim_start_matches('/'))
                 .join(&file);
-            // Without that controller no page can be counted, and the kernel is often built without it.
+            // Many kernels are built without the hugetlb controller, so its files may be missing.
             let is_optional = file.to_string_lossy().contains("/hugetlb.");
             if !is_optional || file.exists() {
-                fs::write(&file, value).map_err(naming(&file))?;
+                fs::write(&file, value).map_err(with_path(&file))?;
             }
         }
         Ok(())
     }
 
-    /// If a process is in the way, it is killed, so that a later try succeeds.
+    /// If a cgroup cannot be removed, this kills its processes and fails, so that a retry can succeed.
     fn remove(&self, path: &str) -> io::Result<()> {
-        let folders = self
-            .folders(path)?
+        let directories = self
+            .directories(path)?
             .into_iter()
-            .flat_map(|top| walkdir::WalkDir::new(top).contents_first(true));
-        for folder in folders.flatten().filter(|entry| entry.file_type().is_dir()) {
-            match fs::remove_dir(folder.path()) {
+            .flat_map(|root| walkdir::WalkDir::new(root).contents_first(true));
+        for directory in directories
+            .flatten()
+            .filter(|entry| entry.file_type().is_dir())
+        {
+            match fs::remove_dir(directory.path()) {
                 Err(error) if error.kind() != ErrorKind::NotFound => {
-                    kill_processes(folder.path());
-                    return Err(naming(folder.path())(error));
+                    kill_processes(directory.path());
+                    return Err(with_path(directory.path())(error));
                 }
                 _ => {}
             }
@@ -84,13 +91,13 @@ impl Tree for Cgroupfs {
 
     fn children(&self, path: &str) -> io::Result<Vec<String>> {
         let entries = self
-            .folders(path)?
+            .directories(path)?
             .into_iter()
             .flat_map(fs::read_dir)
             .flatten()
             .flatten();
-        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        Ok(folders
+        let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        Ok(directories
             .map(|entry| entry.file_name().to_string_lossy().into_owned())
             .collect())
     }
@@ -104,7 +111,7 @@ impl Cgroupfs {
         }
     }
 
-    fn folders(&self, path: &str) -> io::Result<Vec<PathBuf>> {
+    fn directories(&self, path: &str) -> io::Result<Vec<PathBuf>> {
         let path = path.trim_start_matches('/');
         if self.is_v2 {
             return Ok(vec![self.mount.join(path)]);
@@ -114,46 +121,39 @@ impl Cgroupfs {
             .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
         Ok(hierarchies
             .map(|entry| entry.path())
-            .filter(|top| top.join("cgroup.procs").exists())
-            .map(|top| top.join(path))
+            .filter(|root| root.join("cgroup.procs").exists())
+            .map(|root| root.join(path))
             .collect())
     }
 
+    /// The files to write, each with its value.
     fn settings(&self, limits: &Limits) -> Vec<(String, String)> {
         let text = |number: Option<i64>| number.map(|number| number.to_string());
         let quota = limits.cpu_quota;
-        let (fixed, huge_page_file) = if self.is_v2 {
-            let maximum = quota.map(|quota| {
-                format!(
-                    "{} {}",
-                    text(quota.runtime).unwrap_or("max".to_owned()),
-                    quota.period
-                )
+        let cpu_and_memory = if self.is_v2 {
+            let cpu_max = quota.map(|quota| {
+                let runtime = text(quota.runtime).unwrap_or("max".to_owned());
+                format!("{runtime} {}", quota.period)
             });
-            (
-                vec![
-                    ("cpu.weight", text(limits.cpu_weight())),
-                    ("cpu.max", maximum),
-                    ("memory.max", text(limits.memory)),
-                ],
-                "max",
-            )
+            vec![
+                ("cpu.weight", text(limits.cpu_weight())),
+                ("cpu.max", cpu_max),
+                ("memory.max", text(limits.memory)),
+            ]
         } else {
-            let cpu_and_memory = vec![
+            let cfs_quota = quota.map(|quota| quota.runtime.unwrap_or(NO_CFS_QUOTA));
+            vec![
                 ("cpu.shares", text(limits.cpu_shares)),
                 ("cpu.cfs_period_us", text(quota.map(|quota| quota.period))),
-                (
-                    "cpu.cfs_quota_us",
-                    text(quota.map(|quota| quota.runtime.unwrap_or(-1))),
-                ),
+                ("cpu.cfs_quota_us", text(cfs_quota)),
                 ("memory.limit_in_bytes", text(limits.memory)),
-            ];
-            (cpu_and_memory, "limit_in_bytes")
+            ]
         };
-        let fixed = fixed
+        let fixed = cpu_and_memory
             .into_iter()
             .chain([("pids.max", text(limits.pids))])
             .filter_map(|(file, value)| Some((file.to_owned(), value?)));
+        let huge_page_file = if self.is_v2 { "max" } else { "limit_in_bytes" };
         let huge_pages = limits.huge_pages.iter().map(|(size, bytes)| {
             (
                 format!("hugetlb.{}.{huge_page_file}", page_size_name(*size)),
@@ -164,18 +164,18 @@ impl Cgroupfs {
     }
 }
 
-/// A start that times out can leave a process of runc's behind, which the runtime no longer knows.
+/// A container start that times out can leave a runc process behind, which the runtime no longer tracks.
 fn kill_processes(cgroup: &Path) {
-    let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-    for process in listed
+    let procs = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+    for pid in procs
         .lines()
         .filter_map(|line| Pid::from_raw(line.parse().ok()?))
     {
-        kill_process(process, Signal::KILL).ok();
+        kill_process(pid, Signal::KILL).ok();
     }
 }
 
-fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
+fn with_path(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
@@ -185,7 +185,7 @@ mod tests {
     use crate::machine::units::CpuQuota;
 
     #[test]
-    fn each_version_has_its_own_files_and_scale() {
+    fn limits_map_to_the_files_of_each_cgroup_version() {
         let cpu_quota = Some(CpuQuota {
             period: 100_000,
             runtime: Some(50_000),

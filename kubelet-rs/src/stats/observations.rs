@@ -1,0 +1,109 @@
+//! The node-level values that eviction signals are based on. They are cheap to read, so that eviction can poll them.
+
+use std::path::Path;
+
+use super::cgroup_reader::MetricSet;
+use super::sample::SystemContainer;
+use super::summary::FsStats;
+use super::{Provider, Stats, rlimit};
+use crate::volumes::share_a_file_system;
+
+/// How much of a resource is available, as upstream's `signalObservation`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Observation {
+    pub(crate) available: i64,
+    pub(crate) capacity: i64,
+}
+
+pub(crate) struct MemoryObservations {
+    pub(crate) node: Option<Observation>,
+    /// Of the cgroup that holds all pods.
+    pub(crate) allocatable: Option<Observation>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Filesystems {
+    /// Holds the kubelet's root directory.
+    pub(crate) node_fs: Option<FsStats>,
+    /// Holds images and containers' writable layers.
+    pub(crate) image_fs: Option<FsStats>,
+    pub(crate) has_dedicated_image_fs: bool,
+}
+
+impl Observation {
+    fn new(available: u64, capacity: u64) -> Self {
+        Self {
+            available: i64::try_from(available).unwrap_or(i64::MAX),
+            capacity: i64::try_from(capacity).unwrap_or(i64::MAX),
+        }
+    }
+
+    pub(crate) fn of_bytes(fs: FsStats) -> Self {
+        Self::new(fs.available_bytes, fs.capacity_bytes)
+    }
+
+    pub(crate) fn of_inodes(fs: FsStats) -> Self {
+        Self::new(fs.inodes_free, fs.inodes)
+    }
+}
+
+impl Stats {
+    pub(crate) async fn observe_memory(&self, machine_bytes: i64) -> MemoryObservations {
+        self.with_provider(move |provider| {
+            let observe = |cgroup| provider.observe_cgroup_memory(cgroup, machine_bytes);
+            MemoryObservations {
+                node: observe("/"),
+                allocatable: provider.pods_cgroup().and_then(observe),
+            }
+        })
+        .await
+    }
+
+    pub(crate) async fn observe_pids(&self) -> Option<Observation> {
+        let pids = component::blocking(rlimit::read).await?;
+        Some(Observation::new(
+            pids.maxpid.saturating_sub(pids.curproc),
+            pids.maxpid,
+        ))
+    }
+
+    pub(crate) async fn filesystems(&self) -> Filesystems {
+        let image_fs_info = self.image_fs_info().await;
+        self.with_provider(move |provider| {
+            let root_dir = &provider.config.root_dir;
+            let image_fs = image_fs_info.image_filesystems.first();
+            let image_dir = image_fs
+                .and_then(|usage| usage.fs_id.as_ref())
+                .map(|id| Path::new(&id.mountpoint));
+            Filesystems {
+                node_fs: FsStats::statfs(root_dir),
+                image_fs: image_fs.and_then(FsStats::from_cri),
+                has_dedicated_image_fs: image_dir.is_some_and(|image_dir| {
+                    !share_a_file_system(root_dir, image_dir).unwrap_or(true)
+                }),
+            }
+        })
+        .await
+    }
+}
+
+impl Provider {
+    fn pods_cgroup(&self) -> Option<&str> {
+        self.system_cgroups
+            .iter()
+            .find(|(container, _)| *container == SystemContainer::Pods)
+            .map(|(_, path)| path.as_str())
+    }
+
+    fn observe_cgroup_memory(&self, cgroup: &str, machine_bytes: i64) -> Option<Observation> {
+        let memory = self.cgroups.read(cgroup, MetricSet::Usage)?.memory;
+        let capacity = memory
+            .limit
+            .unwrap_or(u64::MAX)
+            .min(machine_bytes.unsigned_abs());
+        Some(Observation::new(
+            capacity.saturating_sub(memory.working_set()),
+            capacity,
+        ))
+    }
+}
