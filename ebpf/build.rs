@@ -4,7 +4,7 @@ use std::env;
 use std::error::Error;
 use std::process::Command;
 
-const NEEDS: &str = "the eBPF programs need clang and libbpf's headers (on Debian: apt-get install clang libbpf-dev)";
+const INSTALL_HINT: &str = "the eBPF programs need clang and libbpf's headers (on Debian: apt-get install clang libbpf-dev)";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=programs");
@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     } else {
         "bpfel"
     };
-    // Debian keeps `asm/types.h` in a folder for each architecture, where clang looks only for native code.
+    // Debian keeps `asm/types.h` in a directory for each architecture, where clang looks only for native code.
     let headers = format!(
         "-I/usr/include/{}-linux-gnu",
         env::var("CARGO_CFG_TARGET_ARCH")?
@@ -33,10 +33,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         ])
         .arg(env::var("OUT_DIR")? + "/sockets.o")
         .status()
-        .map_err(|error| format!("cannot run clang: {error}; {NEEDS}"))?;
+        .map_err(|error| format!("cannot run clang: {error}; {INSTALL_HINT}"))?;
     if status.success() {
         Ok(())
     } else {
-        Err(format!("clang failed; {NEEDS}").into())
+        Err(format!("clang failed; {INSTALL_HINT}").into())
     }
 }

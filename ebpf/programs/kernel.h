@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
-// The few fields of the kernel's own structures that the programs read. The loader finds their offsets by name.
+// The fields of kernel structures that the programs read. The loader relocates their offsets by name (CO-RE).
 #pragma once
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
-// Sends a TCP connection to a Service straight to a backend, by changing the address given to connect().
-// This is a short cut: on any miss or doubt the address stays as it is, and the nftables table does the work.
+// Socket-level load balancing: replaces the Service address in a TCP connect() with a backend's address.
+// This is only a fast path. If a lookup or a check fails, the address is unchanged and nftables translates the packets.
 #include <linux/bpf.h>
 #include <linux/in.h>
 #include <stdbool.h>
@@ -11,9 +11,10 @@
 
 #include "kernel.h"
 
-#define PROCEED 1
+// The return value that lets the system call continue.
+#define ALLOW 1
 
-// The kernel lets only programs that may be used under the GPL read its structures.
+// The kernel allows only GPL-compatible programs to read its structures.
 char LICENSE[] SEC("license") = "GPL";
 
 // The inode number of the node's network namespace.
@@ -25,28 +26,32 @@ struct address {
 	__u32 port;
 };
 
-struct pool {
+// The backends of one frontend. They are in the map `backends` under the keys {id, 0} to {id, size - 1}.
+struct backend_set {
 	__u32 id;
 	__u32 size;
 };
 
-struct slot {
-	__u32 pool;
+struct backend_key {
+	__u32 set_id;
 	__u32 index;
 };
 
-struct detour {
+// Records a translation, so that getpeername() can return the frontend that the application asked for.
+struct reverse_nat {
 	struct address frontend;
 	struct address backend;
 };
 
-struct seat {
-	__u64 cookie; // of the socket that has it, or zero
-	struct detour detour;
+struct reverse_nat_slot {
+	__u64 cookie; // of the socket that owns the slot, or zero if it is free
+	struct reverse_nat entry;
 	struct bpf_spin_lock lock;
 };
 
-#define SEATS 8192
+#define REVERSE_NAT_SLOTS 8192
+#define MAX_NODE_ADDRESSES 16384
+#define MAX_POD_NAMESPACES 4096
 
 #define MAP(name, kind, key_type, value_type, entries) \
 	struct {                                       \
@@ -57,20 +62,24 @@ struct seat {
 		__type(value, value_type);             \
 	} name SEC(".maps")
 
-MAP(frontends, BPF_MAP_TYPE_HASH, struct address, struct pool, 1); // sized by the loader
-MAP(backends, BPF_MAP_TYPE_HASH, struct slot, struct address, 1);  // sized by the loader
-MAP(node_addresses, BPF_MAP_TYPE_HASH, struct address, __u8, 16384);
-// From a namespace's inode number to its cookie, which is zero until its first connection.
-MAP(pod_namespaces, BPF_MAP_TYPE_HASH, __u32, __u64, 4096);
-// These two outlive the programs, so that getpeername() is right across an upgrade. A new layout needs a new name.
-// A socket's cookie picks its seat. If that is taken it uses the second, which has no limit but costs far more to add to.
+MAP(frontends, BPF_MAP_TYPE_HASH, struct address, struct backend_set, 1); // sized by the loader
+MAP(backends, BPF_MAP_TYPE_HASH, struct backend_key, struct address, 1);  // sized by the loader
+MAP(node_addresses, BPF_MAP_TYPE_HASH, struct address, __u8, MAX_NODE_ADDRESSES);
+// Maps a network namespace's inode number to its cookie, which is zero until the namespace's first connection.
+MAP(pod_namespaces, BPF_MAP_TYPE_HASH, __u32, __u64, MAX_POD_NAMESPACES);
+
+// The two reverse NAT maps are pinned and reused by the next release, so that getpeername() stays right across an
+// upgrade. Their names and layouts are therefore stored state: a new layout needs a new name.
+
+// Reverse NAT slots, indexed by the socket's cookie modulo their number.
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, SEATS);
+	__uint(max_entries, REVERSE_NAT_SLOTS);
 	__type(key, __u32);
-	__type(value, struct seat);
+	__type(value, struct reverse_nat_slot);
 } seats_v1 SEC(".maps");
-MAP(detours_v1, BPF_MAP_TYPE_SK_STORAGE, int, struct detour, 0);
+// Reverse NAT entries of sockets whose slot is taken. Socket storage has no size limit, but is much slower to add to.
+MAP(detours_v1, BPF_MAP_TYPE_SK_STORAGE, int, struct reverse_nat, 0);
 
 static __always_inline struct address address4(struct bpf_sock_addr *ctx)
 {
@@ -107,36 +116,38 @@ static __always_inline bool is_loopback(const struct address *address)
 	return is_ipv4(address) && address->ip[3] == bpf_htonl(INADDR_LOOPBACK);
 }
 
-// Such a socket's owner has asked for a particular source or route, which may not lead to the backend.
-static __always_inline bool is_steered(struct bpf_sock *socket)
+// The application has set a source address, a device or a mark. The route that this selects may not reach the backend.
+static __always_inline bool has_source_or_route(struct bpf_sock *socket)
 {
 	return socket->src_ip4 || socket->bound_dev_if || socket->mark;
 }
 
-static __always_inline bool is_pod(struct bpf_sock_addr *ctx, __u32 inode)
+static __always_inline bool is_pod_namespace(struct bpf_sock_addr *ctx, __u32 inode)
 {
-	__u64 *known = bpf_map_lookup_elem(&pod_namespaces, &inode);
-	if (!known)
+	__u64 *recorded = bpf_map_lookup_elem(&pod_namespaces, &inode);
+	if (!recorded)
 		return false;
-	// Inode numbers are reused, and the map grows stale while the daemon is down. Cookies are not reused.
+	// The map can be stale while the daemon is down, and a new namespace can reuse an inode number. Cookies are never
+	// reused, so compare the cookie too.
 	__u64 cookie = bpf_get_netns_cookie(ctx);
-	if (!*known)
-		*known = cookie;
-	return *known == cookie;
+	if (!*recorded)
+		*recorded = cookie;
+	return *recorded == cookie;
 }
 
-static __always_inline bool may_take_short_cut(struct bpf_sock_addr *ctx, const struct address *frontend)
+static __always_inline bool may_translate(struct bpf_sock_addr *ctx, const struct address *frontend)
 {
 	struct bpf_sock *socket = ctx->sk;
-	if (is_steered(socket))
+	if (has_source_or_route(socket))
 		return false;
-	// A kernel client, such as NFS, may keep the changed address for ever.
+	// An in-kernel client, such as NFS, may store the backend's address and reconnect to it after the backend has gone.
 	struct sock *sock = (struct sock *)bpf_skc_to_tcp_sock(socket);
 	if (!sock || BPF_CORE_READ_BITFIELD(sock, sk_kern_sock))
 		return false;
 
 	struct net *net = sock->__sk_common.skc_net.net;
 	__u32 inode = net->ns.inum;
+	// Loopback node ports exist only in the node's namespace.
 	if (is_loopback(frontend))
 		return inode == node_namespace;
 	struct address ip = *frontend;
@@ -145,9 +156,9 @@ static __always_inline bool may_take_short_cut(struct bpf_sock_addr *ctx, const 
 		return false;
 	if (inode == node_namespace)
 		return true;
-	if (!is_pod(ctx, inode))
+	if (!is_pod_namespace(ctx, inode))
 		return false;
-	// A pod's own rules, such as those of a mesh, must see the Service's address.
+	// If the pod has netfilter output rules, such as a service mesh's, they must see the Service's address.
 	void *hooks4 = net->nf.hooks_ipv4[NF_INET_LOCAL_OUT];
 	void *hooks6 = bpf_core_field_exists(net->nf.hooks_ipv6) ? net->nf.hooks_ipv6[NF_INET_LOCAL_OUT] : 0;
 	barrier_var(hooks4);
@@ -155,115 +166,115 @@ static __always_inline bool may_take_short_cut(struct bpf_sock_addr *ctx, const 
 	return is_ipv4(frontend) ? !hooks4 : !hooks6;
 }
 
-static __always_inline struct seat *seat_for(__u64 cookie)
+static __always_inline struct reverse_nat_slot *slot_for(__u64 cookie)
 {
-	__u32 index = cookie % SEATS;
+	__u32 index = cookie % REVERSE_NAT_SLOTS;
 	return bpf_map_lookup_elem(&seats_v1, &index);
 }
 
-static __always_inline bool take_seat(struct seat *seat, __u64 cookie)
+static __always_inline bool claim_slot(struct reverse_nat_slot *slot, __u64 cookie)
 {
-	bpf_spin_lock(&seat->lock);
-	if (!seat->cookie)
-		seat->cookie = cookie;
-	bpf_spin_unlock(&seat->lock);
-	return seat->cookie == cookie;
+	bpf_spin_lock(&slot->lock);
+	if (!slot->cookie)
+		slot->cookie = cookie;
+	bpf_spin_unlock(&slot->lock);
+	return slot->cookie == cookie;
 }
 
-static __always_inline bool remember(struct bpf_sock_addr *ctx, const struct detour *detour)
+static __always_inline bool save_reverse_nat(struct bpf_sock_addr *ctx, const struct reverse_nat *entry)
 {
 	__u64 cookie = bpf_get_socket_cookie(ctx);
-	struct seat *seat = seat_for(cookie);
-	if (seat && take_seat(seat, cookie)) {
-		seat->detour = *detour;
+	struct reverse_nat_slot *slot = slot_for(cookie);
+	if (slot && claim_slot(slot, cookie)) {
+		slot->entry = *entry;
 		return true;
 	}
-	struct detour *stored = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, BPF_SK_STORAGE_GET_F_CREATE);
+	struct reverse_nat *stored = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, BPF_SK_STORAGE_GET_F_CREATE);
 	if (stored)
-		*stored = *detour;
+		*stored = *entry;
 	return stored;
 }
 
-static __always_inline bool choose_backend(struct bpf_sock_addr *ctx, struct detour *detour)
+static __always_inline bool select_backend(struct bpf_sock_addr *ctx, struct reverse_nat *entry)
 {
 	if (ctx->protocol != IPPROTO_TCP)
 		return false;
-	struct pool *pool = bpf_map_lookup_elem(&frontends, &detour->frontend);
-	if (!pool || !may_take_short_cut(ctx, &detour->frontend))
+	struct backend_set *set = bpf_map_lookup_elem(&frontends, &entry->frontend);
+	if (!set || !may_translate(ctx, &entry->frontend))
 		return false;
-	struct slot slot = {pool->id, bpf_get_prandom_u32() % pool->size};
-	struct address *backend = bpf_map_lookup_elem(&backends, &slot);
+	struct backend_key key = {set->id, bpf_get_prandom_u32() % set->size};
+	struct address *backend = bpf_map_lookup_elem(&backends, &key);
 	if (!backend)
 		return false;
-	detour->backend = *backend;
-	return remember(ctx, detour);
+	entry->backend = *backend;
+	return save_reverse_nat(ctx, entry);
 }
 
-// A socket whose first connect() failed may since have been connected elsewhere, so the peer is compared.
-static __always_inline bool leads_to(const struct detour *detour, const struct address *peer)
+// An entry is stale if its connect() failed and the socket was then connected elsewhere, so compare the actual peer.
+static __always_inline bool has_backend(const struct reverse_nat *entry, const struct address *peer)
 {
-	if (!detour || detour->backend.port != peer->port)
+	if (!entry || entry->backend.port != peer->port)
 		return false;
 	for (int word = 0; word < 4; word++)
-		if (detour->backend.ip[word] != peer->ip[word])
+		if (entry->backend.ip[word] != peer->ip[word])
 			return false;
 	return true;
 }
 
-static __always_inline const struct address *frontend_of(struct bpf_sock_addr *ctx, struct address peer)
+static __always_inline const struct address *lookup_reverse_nat(struct bpf_sock_addr *ctx, struct address peer)
 {
 	__u64 cookie = bpf_get_socket_cookie(ctx);
-	struct seat *seat = seat_for(cookie);
-	if (seat && seat->cookie == cookie && leads_to(&seat->detour, &peer))
-		return &seat->detour.frontend;
-	struct detour *detour = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, 0);
-	return leads_to(detour, &peer) ? &detour->frontend : 0;
+	struct reverse_nat_slot *slot = slot_for(cookie);
+	if (slot && slot->cookie == cookie && has_backend(&slot->entry, &peer))
+		return &slot->entry.frontend;
+	struct reverse_nat *entry = bpf_sk_storage_get(&detours_v1, ctx->sk, 0, 0);
+	return has_backend(entry, &peer) ? &entry->frontend : 0;
 }
 
 SEC("cgroup/connect4")
 int connect4(struct bpf_sock_addr *ctx)
 {
-	struct detour detour = {.frontend = address4(ctx)};
-	if (choose_backend(ctx, &detour))
-		set_address4(ctx, &detour.backend);
-	return PROCEED;
+	struct reverse_nat entry = {.frontend = address4(ctx)};
+	if (select_backend(ctx, &entry))
+		set_address4(ctx, &entry.backend);
+	return ALLOW;
 }
 
 SEC("cgroup/connect6")
 int connect6(struct bpf_sock_addr *ctx)
 {
-	struct detour detour = {.frontend = address6(ctx)};
-	if (choose_backend(ctx, &detour))
-		set_address6(ctx, &detour.backend);
-	return PROCEED;
+	struct reverse_nat entry = {.frontend = address6(ctx)};
+	if (select_backend(ctx, &entry))
+		set_address6(ctx, &entry.backend);
+	return ALLOW;
 }
 
 SEC("cgroup/sock_release")
 int release(struct bpf_sock *socket)
 {
 	if (socket->protocol != IPPROTO_TCP)
-		return PROCEED;
+		return ALLOW;
 	__u64 cookie = bpf_get_socket_cookie(socket);
-	struct seat *seat = seat_for(cookie);
-	if (seat && seat->cookie == cookie)
-		seat->cookie = 0;
-	return PROCEED;
+	struct reverse_nat_slot *slot = slot_for(cookie);
+	if (slot && slot->cookie == cookie)
+		slot->cookie = 0;
+	return ALLOW;
 }
 
 SEC("cgroup/getpeername4")
 int getpeername4(struct bpf_sock_addr *ctx)
 {
-	const struct address *frontend = frontend_of(ctx, address4(ctx));
+	const struct address *frontend = lookup_reverse_nat(ctx, address4(ctx));
 	if (frontend)
 		set_address4(ctx, frontend);
-	return PROCEED;
+	return ALLOW;
 }
 
 SEC("cgroup/getpeername6")
 int getpeername6(struct bpf_sock_addr *ctx)
 {
-	const struct address *frontend = frontend_of(ctx, address6(ctx));
+	const struct address *frontend = lookup_reverse_nat(ctx, address6(ctx));
 	if (frontend)
 		set_address6(ctx, frontend);
-	return PROCEED;
+	return ALLOW;
 }

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
+/// An IP address and a port, in network byte order. An IPv4 address is v4-mapped.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Address {
@@ -9,25 +10,25 @@ pub struct Address {
     port: u32,
 }
 
-/// A frontend's backends, which fill the slots `0..size` of pool `id`.
+/// The backends of one frontend. They are in the map `backends`, under this `id` and the indexes `0..size`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Pool {
+pub struct BackendSet {
     pub id: u32,
     pub size: u32,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Slot {
-    pub pool: u32,
+pub struct BackendKey {
+    pub set_id: u32,
     pub index: u32,
 }
 
-impl Pool {
-    pub fn slots(self) -> impl Iterator<Item = Slot> {
-        (0..self.size).map(move |index| Slot {
-            pool: self.id,
+impl BackendSet {
+    pub fn keys(self) -> impl Iterator<Item = BackendKey> {
+        (0..self.size).map(move |index| BackendKey {
+            set_id: self.id,
             index,
         })
     }
@@ -63,7 +64,7 @@ mod plain_data {
     // SAFETY: it has only integers, and no padding.
     unsafe impl aya::Pod for super::Address {}
     // SAFETY: as above.
-    unsafe impl aya::Pod for super::Pool {}
+    unsafe impl aya::Pod for super::BackendSet {}
     // SAFETY: as above.
-    unsafe impl aya::Pod for super::Slot {}
+    unsafe impl aya::Pod for super::BackendKey {}
 }

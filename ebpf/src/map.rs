@@ -1,9 +1,13 @@
-//! What [`Backends`](crate::Backends) needs of a hash map in the kernel.
+//! The operations on a BPF hash map, as a trait so that tests can use a map in memory.
 
 use aya::Pod;
 use aya::maps::{HashMap, MapData, MapError};
 
-use crate::Error;
+use crate::error::Error;
+
+/// The update flag that creates an entry or replaces it.
+pub(crate) const BPF_ANY: u64 = 0;
+const NO_FLAGS: u64 = 0;
 
 pub trait Map<K, V>: Send {
     fn get(&self, key: &K) -> Result<Option<V>, Error>;
@@ -16,7 +20,7 @@ pub trait Map<K, V>: Send {
 
 impl<K: Pod + Send, V: Pod + Send> Map<K, V> for HashMap<MapData, K, V> {
     fn get(&self, key: &K) -> Result<Option<V>, Error> {
-        match HashMap::get(self, key, 0) {
+        match HashMap::get(self, key, NO_FLAGS) {
             Err(MapError::KeyNotFound) => Ok(None),
             found => Ok(Some(found?)),
         }
@@ -27,7 +31,7 @@ impl<K: Pod + Send, V: Pod + Send> Map<K, V> for HashMap<MapData, K, V> {
     }
 
     fn insert(&mut self, key: K, value: V) -> Result<(), Error> {
-        Ok(HashMap::insert(self, key, value, 0)?)
+        Ok(HashMap::insert(self, key, value, BPF_ANY)?)
     }
 
     fn remove(&mut self, key: &K) -> Result<(), Error> {

@@ -1,10 +1,8 @@
 //! Loads the programs, and attaches them through pinned links, which outlive the daemon.
 
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -12,16 +10,24 @@ use aya::maps::{HashMap, MapData};
 use aya::programs::links::FdLink;
 use aya::programs::{CgroupAttachMode, Program, ProgramError};
 use aya::{Ebpf, EbpfLoader, Pod};
-use nix::mount::{MsFlags, mount};
-use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
 
-use crate::{Backends, Error, Surroundings};
+use crate::error::{BoxError, Error, NotInObject, Operation};
+use crate::node_maps::NodeMaps;
+use crate::service_maps::ServiceMaps;
+use crate::{link, mounts};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/sockets.o"));
-const PIN_FOLDER: &str = "proxy-rs";
-const LASTING_MAPS: [&str; 2] = ["seats_v1", "detours_v1"];
-const MAPS: [&str; 4] = ["frontends", "backends", "node_addresses", "pod_namespaces"];
-/// In the order of attaching: no connection may be redirected before its peer's name can be put right.
+const PIN_DIRECTORY: &str = "proxy-rs";
+const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+
+const FRONTENDS_MAP: &str = "frontends";
+const BACKENDS_MAP: &str = "backends";
+const NODE_ADDRESSES_MAP: &str = "node_addresses";
+const POD_NAMESPACES_MAP: &str = "pod_namespaces";
+/// These are reused from the previous run, because they describe connections that are still open.
+const REVERSE_NAT_MAPS: [&str; 2] = ["seats_v1", "detours_v1"];
+
+/// In the order of attachment. `connect` comes last, so that `getpeername` is right for every translated connection.
 const PROGRAMS: [&str; 5] = [
     "release",
     "getpeername4",
@@ -29,8 +35,6 @@ const PROGRAMS: [&str; 5] = [
     "connect4",
     "connect6",
 ];
-
-type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -47,221 +51,163 @@ impl Options {
     }
 }
 
-pub struct Loaded {
+/// The programs and their maps, which are still empty.
+pub struct LoadedObject {
     pub programs: Programs,
-    pub backends: Backends,
-    pub surroundings: Surroundings,
+    pub service_maps: ServiceMaps,
+    pub node_maps: NodeMaps,
 }
 
-/// Programs that the kernel has accepted, and that see no traffic yet.
+/// Programs that have passed the verifier. They see no traffic until they are attached.
 pub struct Programs {
     object: Ebpf,
     cgroup: File,
-    pins: PathBuf,
+    pin_directory: PathBuf,
 }
 
-pub fn load(options: &Options) -> Result<Loaded, Error> {
-    let cgroup = check_node(options)?;
-    if !is(&options.bpffs, BPF_FS_MAGIC) {
-        return Err(Error::NoBpfFileSystem(options.bpffs.clone()));
+pub fn load(options: &Options) -> Result<LoadedObject, Error> {
+    require_btf()?;
+    let cgroup = mounts::cgroup_v2_root(&options.cgroup_root)?;
+    if !mounts::is_bpffs(&options.bpffs) {
+        return Err(Error::NoBpffs(options.bpffs.clone()));
     }
-    let pins = options.bpffs.join(PIN_FOLDER);
-    fs::create_dir_all(&pins).map_err(at(&pins))?;
-    let object = load_object(options, Some(&pins))?;
-    let [frontends, backends, addresses, namespaces] = MAPS;
+    let pin_directory = options.bpffs.join(PIN_DIRECTORY);
+    fs::create_dir_all(&pin_directory).map_err(Error::file(&pin_directory))?;
     let mut programs = Programs {
-        object,
-        cgroup: File::open(&cgroup).map_err(at(&cgroup))?,
-        pins,
+        object: load_object(options, Some(&pin_directory))?,
+        cgroup: File::open(&cgroup).map_err(Error::file(&cgroup))?,
+        pin_directory,
     };
-    Ok(Loaded {
-        backends: Backends::new(programs.take(frontends)?, programs.take(backends)?),
-        surroundings: Surroundings {
-            addresses: programs.take(addresses)?,
-            namespaces: programs.take(namespaces)?,
+    Ok(LoadedObject {
+        service_maps: ServiceMaps::new(
+            programs.take_map(FRONTENDS_MAP)?,
+            programs.take_map(BACKENDS_MAP)?,
+        ),
+        node_maps: NodeMaps {
+            addresses: programs.take_map(NODE_ADDRESSES_MAP)?,
+            pod_namespaces: programs.take_map(POD_NAMESPACES_MAP)?,
         },
         programs,
     })
 }
 
-/// Whether the kernel takes the programs. They are neither attached nor pinned.
+/// Checks that the kernel accepts the programs, without attaching or pinning anything.
 pub fn probe(options: &Options) -> Result<(), Error> {
-    check_node(options)?;
-    load_object(options, None).map(drop)
+    require_btf()?;
+    mounts::cgroup_v2_root(&options.cgroup_root)?;
+    load_object(options, None)?;
+    Ok(())
 }
 
-fn load_object(options: &Options, pins: Option<&Path>) -> Result<Ebpf, Error> {
+/// The programs that are detached because their link's pin has been removed.
+pub fn missing_links(bpffs: &Path) -> impl Iterator<Item = &'static str> {
+    PROGRAMS
+        .into_iter()
+        .filter(|name| !bpffs.join(PIN_DIRECTORY).join(name).exists())
+}
+
+/// Removes all pins, which detaches the programs and frees their maps.
+pub fn unpin_all(bpffs: &Path) -> Result<(), Error> {
+    let pin_directory = bpffs.join(PIN_DIRECTORY);
+    ignore_not_found(fs::remove_dir_all(&pin_directory)).map_err(Error::file(&pin_directory))
+}
+
+fn require_btf() -> Result<(), Error> {
+    if Path::new(KERNEL_BTF).exists() {
+        Ok(())
+    } else {
+        Err(Error::NoBtf)
+    }
+}
+
+fn load_object(options: &Options, pin_directory: Option<&Path>) -> Result<Ebpf, Error> {
     let namespace = Path::new("/proc/self/ns/net");
-    let namespace = fs::metadata(namespace).map_err(at(namespace))?.ino() as u32;
+    let metadata = fs::metadata(namespace).map_err(Error::file(namespace))?;
+    let namespace_inode = metadata.ino() as u32;
     let mut loader = EbpfLoader::new();
     loader
-        .override_global("node_namespace", &namespace, true)
-        .map_max_entries("frontends", options.max_frontends())
-        .map_max_entries("backends", options.max_backends);
-    if let Some(pins) = pins {
-        for name in LASTING_MAPS {
-            loader.map_pin_path(name, pins.join(name));
+        .override_global("node_namespace", &namespace_inode, true)
+        .map_max_entries(FRONTENDS_MAP, options.max_frontends())
+        .map_max_entries(BACKENDS_MAP, options.max_backends);
+    if let Some(pin_directory) = pin_directory {
+        for name in REVERSE_NAT_MAPS {
+            loader.map_pin_path(name, pin_directory.join(name));
         }
     }
     let mut object = loader
         .load(OBJECT)
-        .map_err(|error| refused("create the eBPF maps", error.into()))?;
+        .map_err(Error::bpf(Operation::CreateMaps))?;
     for name in PROGRAMS {
-        let loaded = program(&mut object, name).and_then(|program| Ok(load_program(program)?));
-        loaded.map_err(|error| refused(&format!("load the eBPF program {name}"), error))?;
+        load_program(&mut object, name).map_err(Error::bpf(Operation::LoadProgram(name)))?;
     }
     Ok(object)
 }
 
-/// The programs whose pin has gone, and with it their attachment.
-pub fn missing_links(bpffs: &Path) -> impl Iterator<Item = &'static str> {
-    PROGRAMS
-        .into_iter()
-        .filter(|name| !bpffs.join(PIN_FOLDER).join(name).exists())
-}
-
-/// Detaches the programs and frees their maps.
-pub fn remove(bpffs: &Path) -> Result<(), Error> {
-    let pins = bpffs.join(PIN_FOLDER);
-    unless_absent(fs::remove_dir_all(&pins)).map_err(at(&pins))
-}
-
-/// Mounts a BPF file system, unless there is one.
-pub fn mount_bpffs(path: &Path) -> Result<(), Error> {
-    if is(path, BPF_FS_MAGIC) {
-        return Ok(());
+fn load_program(object: &mut Ebpf, name: &str) -> Result<(), BoxError> {
+    match object.program_mut(name).ok_or(NotInObject)? {
+        Program::CgroupSock(program) => Ok(program.load()?),
+        Program::CgroupSockAddr(program) => Ok(program.load()?),
+        _ => Err(ProgramError::UnexpectedProgramType.into()),
     }
-    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
-    mount(Some("bpf"), path, Some("bpf"), flags, Some("mode=700"))
-        .map_err(io::Error::from)
-        .map_err(at(path))
-}
-
-fn is(path: &Path, kind: FsType) -> bool {
-    statfs(path).is_ok_and(|found| found.filesystem_type() == kind)
-}
-
-/// Gives the root of the cgroup v2 tree.
-fn check_node(options: &Options) -> Result<PathBuf, Error> {
-    if !Path::new("/sys/kernel/btf/vmlinux").exists() {
-        return Err(Error::NoTypeInformation);
-    }
-    let root = &options.cgroup_root;
-    let tree = [root.clone(), root.join("unified")]
-        .into_iter()
-        .find(|path| is(path, CGROUP2_SUPER_MAGIC));
-    tree.ok_or_else(|| Error::NoCgroup(root.clone()))
 }
 
 impl Programs {
-    /// Puts each program in the place of its forerunner, in one step.
+    /// Attaches each program. One that the previous run left attached is replaced atomically.
     pub fn attach(&mut self) -> Result<(), Error> {
         for name in PROGRAMS {
-            self.attach_one(name)
-                .map_err(|error| refused(&format!("attach the eBPF program {name}"), error))?;
+            self.attach_program(name)
+                .map_err(Error::bpf(Operation::AttachProgram(name)))?;
         }
         Ok(())
     }
 
-    fn attach_one(&mut self, name: &str) -> Result<(), Cause> {
-        let pin = self.pins.join(name);
-        let program = program(&mut self.object, name)?;
-        match update_link(&pin, program.fd()?.as_fd()) {
+    fn attach_program(&mut self, name: &str) -> Result<(), BoxError> {
+        let pin = self.pin_directory.join(name);
+        let program = self.object.program_mut(name).ok_or(NotInObject)?;
+        match link::update(&pin, program.fd()?.as_fd()) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
-            // The link's cgroup has gone.
+            // The link's cgroup has been removed, so a new link is needed.
             Err(error) if error.raw_os_error() == Some(libc::ENOLINK) => fs::remove_file(&pin)?,
-            outcome => return Ok(outcome?),
+            result => return Ok(result?),
         }
-        // A link always lives beside other people's programs, and takes no flag to say so.
-        let (cgroup, mode) = (&self.cgroup, CgroupAttachMode::Single);
+        // `Single` passes no flag. A link always coexists with other programs, and the kernel refuses a flag for it.
+        let mode = CgroupAttachMode::Single;
         let link: FdLink = match program {
-            Program::CgroupSock(one) => one
-                .attach(cgroup, mode)
-                .and_then(|id| one.take_link(id))?
-                .try_into()?,
-            Program::CgroupSockAddr(one) => one
-                .attach(cgroup, mode)
-                .and_then(|id| one.take_link(id))?
-                .try_into()?,
+            Program::CgroupSock(program) => {
+                let id = program.attach(&self.cgroup, mode)?;
+                program.take_link(id)?.try_into()?
+            }
+            Program::CgroupSockAddr(program) => {
+                let id = program.attach(&self.cgroup, mode)?;
+                program.take_link(id)?.try_into()?
+            }
             _ => return Err(ProgramError::UnexpectedProgramType.into()),
         };
         link.pin(pin)?;
         Ok(())
     }
 
-    /// Also pins the map, for those who want to look into it.
-    fn take<K: Pod, V: Pod>(&mut self, name: &str) -> Result<HashMap<MapData, K, V>, Error> {
-        let describe = |error| refused(&format!("pin the eBPF map {name}"), error);
+    /// Takes a map out of the object. It is also pinned, so that an operator can inspect it.
+    fn take_map<K: Pod, V: Pod>(
+        &mut self,
+        name: &'static str,
+    ) -> Result<HashMap<MapData, K, V>, Error> {
+        let operation = Operation::PinMap(name);
         let map = self
             .object
             .take_map(name)
-            .ok_or_else(|| describe("it is not in the object".into()))?;
-        let pin = self.pins.join(name);
-        unless_absent(fs::remove_file(&pin)).map_err(at(&pin))?;
-        map.pin(pin).map_err(|error| describe(error.into()))?;
+            .ok_or(NotInObject)
+            .map_err(Error::bpf(operation))?;
+        let pin = self.pin_directory.join(name);
+        ignore_not_found(fs::remove_file(&pin)).map_err(Error::file(&pin))?;
+        map.pin(pin).map_err(Error::bpf(operation))?;
         Ok(map.try_into()?)
     }
 }
 
-fn program<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Program, Cause> {
-    Ok(object.program_mut(name).ok_or("it is not in the object")?)
-}
-
-fn load_program(program: &mut Program) -> Result<(), ProgramError> {
-    match program {
-        Program::CgroupSock(program) => program.load(),
-        Program::CgroupSockAddr(program) => program.load(),
-        _ => Err(ProgramError::UnexpectedProgramType),
-    }
-}
-
-#[expect(unsafe_code, reason = "aya cannot update a cgroup link")]
-fn update_link(pin: &Path, program: BorrowedFd<'_>) -> io::Result<()> {
-    const BPF_OBJ_GET: libc::c_int = 7;
-    const BPF_LINK_UPDATE: libc::c_int = 29;
-    fn bpf<T>(command: libc::c_int, attributes: &T) -> io::Result<i32> {
-        // SAFETY: both commands only read their attributes, and the kernel takes the fields left out as zero.
-        let result = unsafe {
-            libc::syscall(
-                libc::SYS_bpf,
-                command,
-                std::ptr::from_ref(attributes),
-                size_of::<T>(),
-            )
-        };
-        if result < 0 {
-            Err(io::Error::last_os_error())
-        } else {
-            Ok(result as i32)
-        }
-    }
-    let path = CString::new(pin.as_os_str().as_bytes())?;
-    let link = bpf(BPF_OBJ_GET, &(path.as_ptr() as u64))?;
-    // SAFETY: the kernel has just made this descriptor, and nothing else holds it.
-    let link = unsafe { OwnedFd::from_raw_fd(link) };
-    bpf(BPF_LINK_UPDATE, &[link.as_raw_fd(), program.as_raw_fd()]).map(drop)
-}
-
-fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
-    outcome.or_else(|error| {
-        if error.kind() == ErrorKind::NotFound {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
-}
-
-fn at(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |source| Error::File {
-        path: path.to_owned(),
-        source,
-    }
-}
-
-fn refused(action: &str, source: Cause) -> Error {
-    Error::Kernel {
-        action: action.to_owned(),
-        source,
+fn ignore_not_found(result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result,
     }
 }
