@@ -5,38 +5,45 @@ use std::sync::LazyLock;
 use component::metrics::register;
 use prometheus::{Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts};
 
+/// Each further bucket of a histogram is twice the one before.
+const FIRST_BUCKET_SECONDS: f64 = 0.001;
+/// Up to 16 seconds.
+const SYNC_BUCKETS: u32 = 15;
+/// Up to 262 seconds.
+const PROGRAMMING_BUCKETS: u32 = 19;
+
 pub(crate) static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 pub(crate) struct Metrics {
     pub sync_duration: Histogram,
     pub full_sync_duration: Histogram,
     pub partial_sync_duration: Histogram,
-    pub programming_duration: Histogram,
-    pub last_sync: Gauge,
-    pub last_queued: Gauge,
+    pub network_programming_duration: Histogram,
+    pub last_sync_timestamp: Gauge,
+    pub last_queued_timestamp: Gauge,
     pub service_changes: IntCounter,
     pub endpoint_changes: IntCounter,
-    pub iptables_failures: IntCounter,
-    pub nftables_failures: IntCounter,
+    pub iptables_restore_failures: IntCounter,
+    pub nftables_sync_failures: IntCounter,
     pub conntrack_deletions: IntCounterVec,
-    pub healthz_answers: IntCounterVec,
-    pub livez_answers: IntCounterVec,
-    pub repairs: IntCounter,
+    pub healthz_responses: IntCounterVec,
+    pub livez_responses: IntCounterVec,
+    pub rule_repairs: IntCounter,
     pub unprogrammed_services: IntGauge,
-    pub frontends_left_to_table: IntGauge,
+    pub ebpf_frontends_left_out: IntGauge,
 }
 
 impl Metrics {
     fn new() -> Self {
         let options = |name: &str, help: &str| Opts::new(name, help).namespace("kubeproxy");
         let counter = |name, help| register(IntCounter::with_opts(options(name, help)));
-        let counters =
+        let counter_vec =
             |name, help, label| register(IntCounterVec::new(options(name, help), &[label]));
         let gauge = |name, help| register(IntGauge::with_opts(options(name, help)));
-        let time = |name, help| register(Gauge::with_opts(options(name, help)));
-        let histogram = |name, help, doublings| {
-            let buckets = (0..doublings)
-                .map(|power| 0.001 * f64::from(1 << power))
+        let timestamp = |name, help| register(Gauge::with_opts(options(name, help)));
+        let histogram = |name, help, bucket_count| {
+            let buckets = (0..bucket_count)
+                .map(|power| FIRST_BUCKET_SECONDS * f64::from(1 << power))
                 .collect();
             register(Histogram::with_opts(
                 HistogramOpts::from(options(name, help)).buckets(buckets),
@@ -46,28 +53,28 @@ impl Metrics {
             sync_duration: histogram(
                 "sync_proxy_rules_duration_seconds",
                 "Time to write rules.",
-                15,
+                SYNC_BUCKETS,
             ),
             full_sync_duration: histogram(
                 "sync_full_proxy_rules_duration_seconds",
                 "Time to write all rules.",
-                15,
+                SYNC_BUCKETS,
             ),
             partial_sync_duration: histogram(
                 "sync_partial_proxy_rules_duration_seconds",
                 "Time to write changes.",
-                15,
+                SYNC_BUCKETS,
             ),
-            programming_duration: histogram(
+            network_programming_duration: histogram(
                 "network_programming_duration_seconds",
                 "Time from the change of a pod or a Service to its rules.",
-                19,
+                PROGRAMMING_BUCKETS,
             ),
-            last_sync: time(
+            last_sync_timestamp: timestamp(
                 "sync_proxy_rules_last_timestamp_seconds",
                 "When the rules were last up to date.",
             ),
-            last_queued: time(
+            last_queued_timestamp: timestamp(
                 "sync_proxy_rules_last_queued_timestamp_seconds",
                 "When a change last arrived.",
             ),
@@ -79,22 +86,22 @@ impl Metrics {
                 "sync_proxy_rules_endpoint_changes_total",
                 "Changes to EndpointSlices.",
             ),
-            iptables_failures: counter(
+            iptables_restore_failures: counter(
                 "sync_proxy_rules_iptables_restore_failures_total",
                 "Failed iptables writes.",
             ),
-            nftables_failures: counter(
+            nftables_sync_failures: counter(
                 "sync_proxy_rules_nftables_sync_failures_total",
                 "Failed nftables writes.",
             ),
-            conntrack_deletions: counters(
+            conntrack_deletions: counter_vec(
                 "conntrack_reconciler_deleted_entries_total",
                 "Stale conntrack entries that were removed.",
                 "ip_family",
             ),
-            healthz_answers: counters("proxy_healthz_total", "Answers from /healthz.", "code"),
-            livez_answers: counters("proxy_livez_total", "Answers from /livez.", "code"),
-            repairs: counter(
+            healthz_responses: counter_vec("proxy_healthz_total", "Answers from /healthz.", "code"),
+            livez_responses: counter_vec("proxy_livez_total", "Answers from /livez.", "code"),
+            rule_repairs: counter(
                 "rule_repairs_total",
                 "Times that all rules had to be written again.",
             ),
@@ -102,7 +109,7 @@ impl Metrics {
                 "unprogrammed_services",
                 "Services with an address that is not served.",
             ),
-            frontends_left_to_table: gauge(
+            ebpf_frontends_left_out: gauge(
                 "ebpf_frontends_left_out",
                 "Frontends that did not fit in the eBPF maps.",
             ),

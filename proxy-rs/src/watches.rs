@@ -1,59 +1,67 @@
-//! Watches the API, and reduces each object to the model as it arrives.
+//! Watches Services, EndpointSlices and the Node, and converts each object to the model as it arrives.
 
 use component::Connection;
 use component::watch::{self, Event, Selection};
 use futures::{Stream, StreamExt};
 use k8s_openapi::api::core::v1 as core;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::discovery::v1 as discovery;
 use kube::Resource;
 
 use crate::metrics::METRICS;
-use crate::model::{Name, Node, Service, Slice, Update, Watched};
+use crate::model::{EndpointSlice, NamespacedName, Node, ObjectEvent, Service, WatchEvent};
 
-/// A Service with this label is another proxy's.
+/// A Service with this label belongs to another proxy.
 pub(crate) const SERVICE_SELECTOR: &str = "!service.kubernetes.io/service-proxy-name";
-pub(crate) const SLICE_SELECTOR: &str = "!service.kubernetes.io/headless";
+pub(crate) const ENDPOINT_SLICE_SELECTOR: &str = "!service.kubernetes.io/headless";
 
-pub(crate) fn updates(connection: Connection, node_name: String) -> impl Stream<Item = Update> {
+pub(crate) fn events(connection: Connection, node_name: String) -> impl Stream<Item = ObjectEvent> {
     let nodes =
-        watch::all(connection.clone(), Selection::by_name(None, &node_name)).map(node_update);
+        watch::all(connection.clone(), Selection::by_name(None, &node_name)).map(node_event);
     let services = watch::all(connection.clone(), Selection::by_labels(SERVICE_SELECTOR))
         .inspect(|event| METRICS.service_changes.inc_by(is_change(event).into()))
-        .map(service_update);
-    let slices = watch::all(connection, Selection::by_labels(SLICE_SELECTOR))
+        .map(service_event);
+    let slices = watch::all(connection, Selection::by_labels(ENDPOINT_SLICE_SELECTOR))
         .inspect(|event| METRICS.endpoint_changes.inc_by(is_change(event).into()))
-        .map(move |event| slice_update(event, &node_name));
+        .map(move |event| endpoint_slice_event(event, &node_name));
     futures::stream::select_all([nodes.boxed(), services.boxed(), slices.boxed()]).inspect(|_| {
         METRICS
-            .last_queued
+            .last_queued_timestamp
             .set(jiff::Timestamp::now().as_duration().as_secs_f64())
     })
 }
 
-pub(crate) fn node_update(event: Event<core::Node>) -> Update {
-    Update::Node(reduce(event, |node| Some(Node::reduce(node))))
+pub(crate) fn node_event(event: Event<core::Node>) -> ObjectEvent {
+    ObjectEvent::Node(convert(event, |node| Some(Node::from_api(node))))
 }
 
-pub(crate) fn service_update(event: Event<core::Service>) -> Update {
-    Update::Service(reduce(event, Service::reduce))
+pub(crate) fn service_event(event: Event<core::Service>) -> ObjectEvent {
+    ObjectEvent::Service(convert(event, Service::from_api))
 }
 
-pub(crate) fn slice_update(event: Event<EndpointSlice>, node_name: &str) -> Update {
-    Update::Slice(reduce(event, |slice| Slice::reduce(slice, node_name)))
+pub(crate) fn endpoint_slice_event(
+    event: Event<discovery::EndpointSlice>,
+    node_name: &str,
+) -> ObjectEvent {
+    ObjectEvent::EndpointSlice(convert(event, |slice| {
+        EndpointSlice::from_api(slice, node_name)
+    }))
 }
 
 fn is_change<K>(event: &Event<K>) -> bool {
     !matches!(event, Event::Init | Event::InitDone)
 }
 
-fn reduce<K: Resource, T>(event: Event<K>, model: impl FnOnce(K) -> Option<T>) -> Watched<T> {
+fn convert<K: Resource, T>(
+    event: Event<K>,
+    from_api: impl FnOnce(K) -> Option<T>,
+) -> WatchEvent<T> {
     match event {
         Event::Apply(object) | Event::InitApply(object) => {
-            Watched::Object(Name::of(object.meta()), model(object))
+            WatchEvent::Object(NamespacedName::of(object.meta()), from_api(object))
         }
-        Event::Delete(object) => Watched::Object(Name::of(&object), None),
-        Event::Unreadable(object) => Watched::Unreadable(Name::of(&object)),
-        Event::Init => Watched::ListBegins,
-        Event::InitDone => Watched::ListEnds,
+        Event::Delete(object) => WatchEvent::Object(NamespacedName::of(&object), None),
+        Event::Unreadable(object) => WatchEvent::Unreadable(NamespacedName::of(&object)),
+        Event::Init => WatchEvent::ListStarted,
+        Event::InitDone => WatchEvent::ListFinished,
     }
 }

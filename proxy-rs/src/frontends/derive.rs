@@ -1,4 +1,4 @@
-//! From a Service, its slices and the node to its frontends.
+//! Derives a Service's frontends from the Service, its EndpointSlices and the local node.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -6,49 +6,56 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::selection::Candidates;
-use super::{Address, Affinity, Backend, Frontend, Kind, Masquerade, Target};
-use crate::model::{Family, Policy, Port, Protocol, Service, Slice};
+use super::frontend::{Address, Affinity, Backend, Frontend, Kind, Masquerade, Target};
+use super::topology::PortEndpoints;
+use crate::model::{EndpointSlice, Family, Protocol, Service, ServicePort, TrafficPolicy};
 
-/// What frontends depend on, of the node and its configuration.
+/// The properties of the proxy's node, and the settings, that frontends depend on.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Here {
     pub families: Vec<Family>,
     pub zone: Option<String>,
+    /// The node's primary IP in each family.
     pub addresses: Vec<IpAddr>,
     pub masquerade_all: bool,
 }
 
 /// A Service's frontends, one for each address, sorted by address.
-pub(crate) fn derive(service: &Service, slices: &[&Slice], here: &Here) -> Vec<Frontend> {
+pub(crate) fn derive(
+    service: &Service,
+    slices: &[&EndpointSlice],
+    local_node: &Here,
+) -> Vec<Frontend> {
     let mut frontends = Vec::new();
     for &cluster_ip in service
         .cluster_ips
         .iter()
-        .filter(|ip| here.families.contains(&Family::of(**ip)))
+        .filter(|ip| local_node.families.contains(&Family::of(**ip)))
     {
         let family = Family::of(cluster_ip);
-        let mut ready_here = BTreeSet::new();
+        let mut local_ready_ips = BTreeSet::new();
         for port in &service.ports {
-            let candidates = Candidates::new(slices, port, family, here.zone.as_deref());
-            let internal = internal(service, cluster_ip, port, &candidates, here);
-            frontends.extend(external(service, port, &internal, &candidates, here));
+            let endpoints = PortEndpoints::new(slices, port, family, local_node.zone.as_deref());
+            let internal = cluster_ip_frontend(service, cluster_ip, port, &endpoints, local_node);
+            frontends.extend(external_frontends(
+                service, port, &internal, &endpoints, local_node,
+            ));
             frontends.push(internal);
-            ready_here.extend(candidates.ready_here());
+            local_ready_ips.extend(endpoints.local_ready_ips());
         }
-        frontends.extend(health_check(service, family, ready_here));
+        frontends.extend(health_check_frontend(service, family, local_ready_ips));
     }
     frontends.sort_by_key(|frontend| (frontend.address, frontend.kind));
     frontends.dedup_by_key(|frontend| frontend.address);
     frontends
 }
 
-fn internal(
+fn cluster_ip_frontend(
     service: &Service,
     ip: IpAddr,
-    port: &Port,
-    candidates: &Candidates<'_>,
-    here: &Here,
+    port: &ServicePort,
+    endpoints: &PortEndpoints<'_>,
+    local_node: &Here,
 ) -> Frontend {
     let address = Address {
         ip,
@@ -56,62 +63,67 @@ fn internal(
         protocol: port.protocol,
     };
     Frontend {
-        service: service.identity.clone(),
+        service: service.reference.clone(),
         kind: Kind::ClusterIp,
         address,
-        target: candidates.target(service.internal_policy),
+        target: endpoints.target(service.internal_traffic_policy),
         outside: None,
-        masquerade: if here.masquerade_all {
+        masquerade: if local_node.masquerade_all {
             Masquerade::Always
         } else {
             Masquerade::UnlessPod
         },
         sources: Arc::default(),
-        affinity: service.affinity_seconds.map(|seconds| Affinity {
+        affinity: service.affinity_timeout_seconds.map(|seconds| Affinity {
             port: address,
-            internal_policy: service.internal_policy,
+            internal_traffic_policy: service.internal_traffic_policy,
             seconds,
         }),
         serving: if port.protocol == Protocol::Udp {
-            candidates.serving()
+            endpoints.serving()
         } else {
             Arc::default()
         },
     }
 }
 
-fn external(
+fn external_frontends(
     service: &Service,
-    port: &Port,
+    port: &ServicePort,
     internal: &Frontend,
-    candidates: &Candidates<'_>,
-    here: &Here,
+    endpoints: &PortEndpoints<'_>,
+    local_node: &Here,
 ) -> Vec<Frontend> {
     let family = internal.address.family();
     let node_port = port
         .node_port
         .map(|number| (Kind::NodePort, family.unspecified(), number));
-    let balancers = service
+    let load_balancer_ips = service
         .load_balancer_ips
         .iter()
         .map(|ip| (Kind::LoadBalancer, *ip, port.number));
-    let others = service
+    let external_ips = service
         .external_ips
         .iter()
         .map(|ip| (Kind::ExternalIp, *ip, port.number));
-    let addresses: Vec<_> = balancers
-        .chain(others)
+    let addresses: Vec<_> = load_balancer_ips
+        .chain(external_ips)
         .chain(node_port)
         .filter(|(_, ip, _)| family.has(*ip))
         .collect();
     if addresses.is_empty() {
         return Vec::new();
     }
-    // Pods and the node are served as a load balancer would serve them: by any node's endpoints.
-    let target = candidates.target(Policy::Cluster);
-    let (outside, masquerade) = match service.external_policy {
-        Policy::Cluster => (None, Masquerade::Always),
-        Policy::Local => (Some(candidates.target(Policy::Local)), Masquerade::FromNode),
+    // Traffic from pods and the node skips the external load balancer, which could have sent it to any node. So it may
+    // use every endpoint, whatever the external traffic policy.
+    let target = endpoints.target(TrafficPolicy::Cluster);
+    let local_target = match service.external_traffic_policy {
+        TrafficPolicy::Cluster => None,
+        TrafficPolicy::Local => Some(endpoints.target(TrafficPolicy::Local)),
+    };
+    let masquerade = match service.external_traffic_policy {
+        TrafficPolicy::Cluster => Masquerade::Always,
+        TrafficPolicy::Local => Masquerade::FromNode,
     };
     let frontend = |(kind, ip, number)| Frontend {
         kind,
@@ -121,10 +133,10 @@ fn external(
             protocol: port.protocol,
         },
         target: target.clone(),
-        outside: outside.clone().filter(|outside| *outside != target),
+        outside: local_target.clone().filter(|local| *local != target),
         masquerade,
         sources: if kind == Kind::LoadBalancer {
-            allowed_sources(service, ip, here)
+            allowed_source_ranges(service, ip, local_node)
         } else {
             Arc::default()
         },
@@ -133,34 +145,40 @@ fn external(
     addresses.into_iter().map(frontend).collect()
 }
 
-fn allowed_sources(service: &Service, balancer: IpAddr, here: &Here) -> Arc<[IpNet]> {
-    let family = Family::of(balancer);
+fn allowed_source_ranges(
+    service: &Service,
+    load_balancer_ip: IpAddr,
+    local_node: &Here,
+) -> Arc<[IpNet]> {
+    let family = Family::of(load_balancer_ip);
     let mut ranges: Vec<_> = service
-        .source_ranges
+        .load_balancer_source_ranges
         .iter()
         .copied()
         .filter(|range| family.has(range.addr()))
         .collect();
-    // Some clouds assign the balancer's address to the node, whose own connections to it then come from it.
-    if here
+    // Some clouds assign the load balancer's IP to the node, so the node's own connections to that IP also come from
+    // it. If the node is allowed, allow that source too.
+    if local_node
         .addresses
         .iter()
         .any(|ip| ranges.iter().any(|range| range.contains(ip)))
     {
-        ranges.push(balancer.into());
+        ranges.push(load_balancer_ip.into());
     }
     IpNet::aggregate(&ranges).into()
 }
 
-fn health_check(
+/// Its backends are only counted and never get traffic, so they have no port.
+fn health_check_frontend(
     service: &Service,
     family: Family,
-    ready_here: BTreeSet<IpAddr>,
+    local_ready_ips: BTreeSet<IpAddr>,
 ) -> Option<Frontend> {
     let port = service
-        .health_check_port
-        .filter(|_| service.external_policy == Policy::Local)?;
-    let backends: Arc<[_]> = ready_here
+        .health_check_node_port
+        .filter(|_| service.external_traffic_policy == TrafficPolicy::Local)?;
+    let backends: Arc<[_]> = local_ready_ips
         .into_iter()
         .map(|ip| Backend {
             ip,
@@ -169,7 +187,7 @@ fn health_check(
         })
         .collect();
     Some(Frontend {
-        service: service.identity.clone(),
+        service: service.reference.clone(),
         kind: Kind::HealthCheck,
         address: Address {
             ip: family.unspecified(),

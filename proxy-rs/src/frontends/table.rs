@@ -1,13 +1,13 @@
-//! The frontends of all Services by address, and how they differ from what was last handed out.
+//! The frontends of all Services by address, and their changes since the last sync.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
 use std::sync::Arc;
 
-use super::{Address, Frontend};
-use crate::model::Name;
+use super::frontend::{Address, Frontend};
+use crate::model::NamespacedName;
 
-/// What an address had, and has now. The two differ.
+/// The old and the new frontend of an address. They are never equal.
 #[derive(Debug)]
 pub(crate) struct Change {
     pub address: Address,
@@ -26,79 +26,87 @@ impl Change {
 }
 
 #[derive(Default)]
-pub(crate) struct Table {
-    /// Anyone may name any external IP, so an address can have several claims. The first is served.
-    claims: HashMap<Address, Vec<Arc<Frontend>>>,
-    contested: BTreeSet<Address>,
-    addresses_of: HashMap<Name, Vec<Address>>,
-    before: BTreeMap<Address, Option<Arc<Frontend>>>,
+pub(crate) struct FrontendTable {
+    /// Any Service may list any external IP, so an address can have several frontends. Only the first is active.
+    by_address: HashMap<Address, Vec<Arc<Frontend>>>,
+    /// The addresses that have more than one frontend.
+    conflicting: BTreeSet<Address>,
+    addresses_by_service: HashMap<NamespacedName, Vec<Address>>,
+    /// For each address that was edited since the last `take_changes`, the frontend that was active then.
+    previous: BTreeMap<Address, Option<Arc<Frontend>>>,
 }
 
-impl Table {
-    pub fn set(&mut self, service: &Name, frontends: Vec<Frontend>) {
-        for address in self.addresses_of.remove(service).into_iter().flatten() {
-            self.edit(address, |claims| {
-                claims.retain(|claim| claim.service.name != *service)
+impl FrontendTable {
+    pub fn set(&mut self, service: &NamespacedName, frontends: Vec<Frontend>) {
+        for address in self
+            .addresses_by_service
+            .remove(service)
+            .into_iter()
+            .flatten()
+        {
+            self.edit(address, |candidates| {
+                candidates.retain(|frontend| frontend.service.name != *service)
             });
         }
         if !frontends.is_empty() {
-            self.addresses_of.insert(
+            self.addresses_by_service.insert(
                 service.clone(),
                 frontends.iter().map(|frontend| frontend.address).collect(),
             );
         }
         for frontend in frontends {
-            self.edit(frontend.address, |claims| {
-                claims.push(Arc::new(frontend));
-                claims.sort_by(|a, b| (a.kind, &a.service).cmp(&(b.kind, &b.service)));
+            self.edit(frontend.address, |candidates| {
+                candidates.push(Arc::new(frontend));
+                candidates.sort_by(|a, b| (a.kind, &a.service).cmp(&(b.kind, &b.service)));
             });
         }
     }
 
     fn edit(&mut self, address: Address, change: impl FnOnce(&mut Vec<Arc<Frontend>>)) {
-        let mut claims = self.claims.remove(&address).unwrap_or_default();
-        self.before
+        let mut frontends = self.by_address.remove(&address).unwrap_or_default();
+        self.previous
             .entry(address)
-            .or_insert_with(|| claims.first().cloned());
-        change(&mut claims);
-        if claims.len() > 1 {
-            self.contested.insert(address);
+            .or_insert_with(|| frontends.first().cloned());
+        change(&mut frontends);
+        if frontends.len() > 1 {
+            self.conflicting.insert(address);
         } else {
-            self.contested.remove(&address);
+            self.conflicting.remove(&address);
         }
-        if !claims.is_empty() {
-            self.claims.insert(address, claims);
+        if !frontends.is_empty() {
+            self.by_address.insert(address, frontends);
         }
     }
 
+    /// Sorted by address.
     pub fn take_changes(&mut self) -> Vec<Change> {
-        let served = |address| {
-            self.claims
+        let active = |address| {
+            self.by_address
                 .get(&address)
-                .and_then(|claims| claims.first().cloned())
+                .and_then(|frontends| frontends.first().cloned())
         };
-        let edited = mem::take(&mut self.before).into_iter();
+        let edited = mem::take(&mut self.previous).into_iter();
         let changes = edited.map(|(address, old)| Change {
             address,
             old,
-            new: served(address),
+            new: active(address),
         });
         changes.filter(|change| change.old != change.new).collect()
     }
 
-    pub fn served(&self) -> Vec<Arc<Frontend>> {
-        self.claims
+    pub fn active(&self) -> Vec<Arc<Frontend>> {
+        self.by_address
             .values()
-            .filter_map(|claims| claims.first().cloned())
+            .filter_map(|frontends| frontends.first().cloned())
             .collect()
     }
 
-    /// Each frontend that is not served, with the one that has its address.
+    /// Each inactive frontend, with the active one that has its address.
     pub fn conflicts(&self) -> impl Iterator<Item = (&Frontend, &Frontend)> {
-        let claims = self
-            .contested
+        let frontends = self
+            .conflicting
             .iter()
-            .filter_map(|address| self.claims.get(address)?.split_first());
-        claims.flat_map(|(winner, losers)| losers.iter().map(|loser| (&**loser, &**winner)))
+            .filter_map(|address| self.by_address.get(address)?.split_first());
+        frontends.flat_map(|(winner, losers)| losers.iter().map(|loser| (&**loser, &**winner)))
     }
 }

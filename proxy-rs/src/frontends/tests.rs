@@ -1,12 +1,12 @@
-//! Scenarios: a Service and its slices as the API gives them, and their frontends as lines.
+//! Derives frontends from Services and EndpointSlices in API form, and compares them as lines of text.
 
 use component::document::merge;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::model::{Service, Slice};
+use crate::model::{EndpointSlice, Family, Service};
 
-pub(crate) fn here() -> Here {
+pub(crate) fn local_node() -> Here {
     let addresses = vec!["192.168.0.1".parse().unwrap()];
     Here {
         families: Family::BOTH.into(),
@@ -16,29 +16,29 @@ pub(crate) fn here() -> Here {
     }
 }
 
-/// The field `status` of `spec` is the Service's.
-fn reduce(name: &str, mut spec: Value) -> Option<Service> {
+/// A `status` key in `spec` becomes the Service's status.
+fn try_service(name: &str, mut spec: Value) -> Option<Service> {
     let mut object = json!({
         "metadata": {"namespace": "n", "name": name},
         "spec": {"clusterIPs": ["10.96.0.1"], "ports": [{"port": 80}]},
     });
     let status = spec["status"].take();
     merge(&mut object, json!({"spec": spec, "status": status}));
-    Service::reduce(serde_json::from_value(object).unwrap())
+    Service::from_api(serde_json::from_value(object).unwrap())
 }
 
 pub(crate) fn service(name: &str, spec: Value) -> Service {
-    reduce(name, spec).unwrap()
+    try_service(name, spec).unwrap()
 }
 
-fn slice(ports: Value, endpoints: &[&str]) -> Slice {
+fn slice(ports: Value, endpoints: &[&str]) -> EndpointSlice {
     let metadata = json!({"namespace": "n", "labels": {"kubernetes.io/service-name": "s"}});
     let endpoints: Vec<_> = endpoints.iter().map(|words| endpoint(words)).collect();
     let object = json!({"metadata": metadata, "addressType": "IPv4", "ports": ports, "endpoints": endpoints});
-    Slice::reduce(serde_json::from_value(object).unwrap(), "here").unwrap()
+    EndpointSlice::from_api(serde_json::from_value(object).unwrap(), "here").unwrap()
 }
 
-/// An address, or the last number of one, and then words that describe it.
+/// The description is an IPv6 address or the last octet of 10.0.0.x, followed by words for the endpoint's properties.
 fn endpoint(description: &str) -> Value {
     let mut words = description.split(' ');
     let address = words.next().map(|word| {
@@ -69,11 +69,11 @@ fn frontends(spec: Value, endpoints: &[&str]) -> Vec<Frontend> {
     derive(
         &service("s", spec),
         &[&slice(json!([{"port": 8080}]), endpoints)],
-        &here(),
+        &local_node(),
     )
 }
 
-fn show(target: &Target) -> String {
+fn describe(target: &Target) -> String {
     let short = |backend: &Backend| {
         backend
             .socket()
@@ -92,13 +92,13 @@ fn lines(frontends: &[Frontend]) -> Vec<String> {
         let outside = frontend
             .outside
             .as_ref()
-            .map(|target| format!(", outside {}", show(target)))
+            .map(|target| format!(", outside {}", describe(target)))
             .unwrap_or_default();
         format!(
             "{:?} {} to {}{outside}",
             frontend.kind,
             frontend.address,
-            show(&frontend.target)
+            describe(&frontend.target)
         )
     };
     frontends.iter().map(line).collect()
@@ -141,7 +141,11 @@ fn chooses_endpoints_by_readiness_policy_and_hints() {
     ];
     for (policy, endpoints, expected) in cases {
         let derived = frontends(json!({"internalTrafficPolicy": policy}), endpoints);
-        assert_eq!(show(&derived[0].target), expected, "{policy} {endpoints:?}");
+        assert_eq!(
+            describe(&derived[0].target),
+            expected,
+            "{policy} {endpoints:?}"
+        );
     }
 }
 
@@ -163,7 +167,7 @@ fn a_local_load_balancer_has_every_kind_of_frontend() {
 }
 
 #[test]
-fn source_ranges_guard_only_balancers_and_admit_the_nodes_own_connections() {
+fn source_ranges_apply_only_to_load_balancer_ips_and_allow_the_node() {
     let sources = |ranges: Value| -> Vec<String> {
         let status = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
         let spec = json!({"externalIPs": ["192.0.2.3"], "loadBalancerSourceRanges": ranges, "status": status});
@@ -211,45 +215,46 @@ fn ports_match_by_name_and_protocol_within_each_slice_and_family() {
         "ClusterIp [fd00::1]:80/tcp to Refuse",
         "ClusterIp [fd00::1]:80/udp to [fd01::1]:84",
     ];
-    assert_eq!(lines(&derive(&service, &slices, &here())), expected);
+    assert_eq!(lines(&derive(&service, &slices, &local_node())), expected);
 }
 
 #[test]
-fn headless_services_and_external_names_are_left_alone() {
-    assert_eq!(reduce("s", json!({"clusterIPs": ["None"]})), None);
-    assert_eq!(reduce("s", json!({"type": "ExternalName"})), None);
+fn headless_and_external_name_services_are_ignored() {
+    assert_eq!(try_service("s", json!({"clusterIPs": ["None"]})), None);
+    assert_eq!(try_service("s", json!({"type": "ExternalName"})), None);
 }
 
 #[test]
-fn a_cluster_ip_cannot_be_taken_and_passes_on_when_it_is_freed() {
+fn a_cluster_ip_wins_over_an_external_ip_until_its_service_is_deleted() {
     let owner = service("owner", json!({}));
     let claimant = service(
         "claimant",
         json!({"clusterIPs": ["10.96.0.2"], "externalIPs": ["10.96.0.1"]}),
     );
-    let mut table = Table::default();
+    let mut table = FrontendTable::default();
     for service in [&claimant, &owner] {
-        table.set(&service.identity.name, derive(service, &[], &here()));
+        table.set(&service.reference.name, derive(service, &[], &local_node()));
     }
-    let served = |changes: Vec<Change>| -> Vec<_> {
+    let new_kinds = |changes: Vec<Change>| -> Vec<_> {
         changes
             .into_iter()
             .map(|change| change.new.unwrap().kind)
             .collect()
     };
-    assert_eq!(served(table.take_changes()), [Kind::ClusterIp; 2]);
+    assert_eq!(new_kinds(table.take_changes()), [Kind::ClusterIp; 2]);
     assert_eq!(
         table
             .conflicts()
             .map(|(loser, _)| &loser.service)
             .collect::<Vec<_>>(),
-        [&claimant.identity]
+        [&claimant.reference]
     );
-    table.set(&claimant.identity.name, derive(&claimant, &[], &here()));
+    table.set(
+        &claimant.reference.name,
+        derive(&claimant, &[], &local_node()),
+    );
     assert!(table.take_changes().is_empty());
-    table.set(&owner.identity.name, Vec::new());
-    assert_eq!(
-        (served(table.take_changes()), table.conflicts().count()),
-        (vec![Kind::ExternalIp], 0)
-    );
+    table.set(&owner.reference.name, Vec::new());
+    assert_eq!(new_kinds(table.take_changes()), [Kind::ExternalIp]);
+    assert_eq!(table.conflicts().count(), 0);
 }

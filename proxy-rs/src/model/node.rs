@@ -1,11 +1,12 @@
-//! The proxy's own Node, reduced.
+//! The fields of the proxy's own Node that it uses.
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as api;
 
-use super::{Family, parse_ip, parse_range};
+use super::family::Family;
+use super::parse::{parse_ip, parse_range};
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
@@ -13,21 +14,25 @@ const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Node {
     pub zone: Option<String>,
-    /// The primary address of each family that it has.
+    /// The node's primary IP in each family that it has.
     pub addresses: Vec<IpAddr>,
     pub pod_ranges: Vec<IpNet>,
-    /// Load balancers should stop sending to it.
-    pub leaving: bool,
+    /// The Node is being deleted, or the cluster autoscaler is about to delete it, so load balancers should drain it.
+    pub is_being_deleted: bool,
 }
 
 impl Node {
-    pub fn reduce(node: api::Node) -> Self {
+    pub fn from_api(node: api::Node) -> Self {
         let spec = node.spec.unwrap_or_default();
-        let listed = node
+        let addresses = node
             .status
             .and_then(|status| status.addresses)
             .unwrap_or_default();
-        let of_type = |kind| listed.iter().filter(move |address| address.type_ == kind);
+        let of_type = |kind| {
+            addresses
+                .iter()
+                .filter(move |address| address.type_ == kind)
+        };
         let ips = of_type("InternalIP")
             .chain(of_type("ExternalIP"))
             .filter_map(|address| parse_ip(&address.address));
@@ -51,7 +56,7 @@ impl Node {
                 .flatten()
                 .filter_map(|range| parse_range(range))
                 .collect(),
-            leaving: tainted || node.metadata.deletion_timestamp.is_some(),
+            is_being_deleted: tainted || node.metadata.deletion_timestamp.is_some(),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A Service, reduced.
+//! The fields of a Service that the proxy uses.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -6,26 +6,28 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as api;
 
-use super::{Name, Protocol, parse_ip, parse_port, parse_range};
+use super::name::NamespacedName;
+use super::parse::{parse_ip, parse_port, parse_range};
+use super::protocol::Protocol;
 
-const DEFAULT_AFFINITY_SECONDS: u32 = 10800;
+const DEFAULT_AFFINITY_TIMEOUT_SECONDS: u32 = 3 * 60 * 60;
 
-/// Ordered so that the older Service comes first.
+/// Identifies a Service. The older of two sorts first, and so wins a conflict over an address.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Identity {
-    created: i64,
-    pub name: Name,
+pub(crate) struct ServiceReference {
+    creation_seconds: i64,
+    pub name: NamespacedName,
     pub uid: Box<str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Policy {
+pub(crate) enum TrafficPolicy {
     Cluster,
     Local,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Port {
+pub(crate) struct ServicePort {
     pub name: Box<str>,
     pub protocol: Protocol,
     pub number: u16,
@@ -34,70 +36,81 @@ pub(crate) struct Port {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Service {
-    pub identity: Arc<Identity>,
-    pub ports: Box<[Port]>,
+    pub reference: Arc<ServiceReference>,
+    pub ports: Box<[ServicePort]>,
     pub cluster_ips: Box<[IpAddr]>,
     pub external_ips: Box<[IpAddr]>,
+    /// Without the IPs whose `ipMode` is `Proxy`, since their traffic must go through the load balancer.
     pub load_balancer_ips: Box<[IpAddr]>,
-    pub source_ranges: Box<[IpNet]>,
-    pub internal_policy: Policy,
-    pub external_policy: Policy,
-    pub health_check_port: Option<u16>,
-    pub affinity_seconds: Option<u32>,
+    pub load_balancer_source_ranges: Box<[IpNet]>,
+    pub internal_traffic_policy: TrafficPolicy,
+    pub external_traffic_policy: TrafficPolicy,
+    pub health_check_node_port: Option<u16>,
+    /// `None` unless `sessionAffinity` is `ClientIP`.
+    pub affinity_timeout_seconds: Option<u32>,
 }
 
 impl Service {
-    /// `None` for a Service with no cluster IP: a headless one, or an external name.
-    pub fn reduce(service: api::Service) -> Option<Self> {
+    /// `None` for a Service with no cluster IP: a headless or an ExternalName Service.
+    pub fn from_api(service: api::Service) -> Option<Self> {
         let spec = service
             .spec
             .filter(|spec| spec.type_.as_deref() != Some("ExternalName"))?;
-        let cluster_ips = addresses(spec.cluster_ips.iter().flatten());
+        let cluster_ips = parse_ips(spec.cluster_ips.iter().flatten());
         if cluster_ips.is_empty() {
             return None;
         }
         let ranges = spec.load_balancer_source_ranges.iter().flatten();
-        let source_ranges: Option<Box<[IpNet]>> = ranges.map(|range| parse_range(range)).collect();
-        // Without one of its ranges a load balancer might be open to all, so it gets no address instead.
-        let status = service.status.filter(|_| source_ranges.is_some());
+        let load_balancer_source_ranges: Option<Box<[IpNet]>> =
+            ranges.map(|range| parse_range(range)).collect();
+        // If a source range cannot be parsed, ignoring it could open the load balancer to everyone. Ignore the load
+        // balancer's IPs instead.
+        let status = service
+            .status
+            .filter(|_| load_balancer_source_ranges.is_some());
         let ingress = status
             .and_then(|status| status.load_balancer?.ingress)
             .unwrap_or_default();
-        let routed_to_nodes = ingress
+        let vip_ingress = ingress
             .iter()
             .filter(|ingress| ingress.ip_mode.as_deref() != Some("Proxy"));
         Some(Self {
-            identity: Arc::new(Identity {
-                created: service
+            reference: Arc::new(ServiceReference {
+                creation_seconds: service
                     .metadata
                     .creation_timestamp
                     .as_ref()
                     .map_or(0, |time| time.0.as_second()),
-                name: Name::of(&service.metadata),
+                name: NamespacedName::of(&service.metadata),
                 uid: service.metadata.uid.unwrap_or_default().into(),
             }),
-            ports: spec.ports.iter().flatten().filter_map(port).collect(),
+            ports: spec
+                .ports
+                .iter()
+                .flatten()
+                .filter_map(service_port)
+                .collect(),
             cluster_ips,
-            external_ips: addresses(spec.external_ips.iter().flatten()),
-            load_balancer_ips: addresses(routed_to_nodes.filter_map(|ingress| ingress.ip.as_ref())),
-            source_ranges: source_ranges.unwrap_or_default(),
-            internal_policy: policy(spec.internal_traffic_policy.as_deref()),
-            external_policy: policy(spec.external_traffic_policy.as_deref()),
-            health_check_port: parse_port(spec.health_check_node_port),
-            affinity_seconds: affinity_seconds(&spec),
+            external_ips: parse_ips(spec.external_ips.iter().flatten()),
+            load_balancer_ips: parse_ips(vip_ingress.filter_map(|ingress| ingress.ip.as_ref())),
+            load_balancer_source_ranges: load_balancer_source_ranges.unwrap_or_default(),
+            internal_traffic_policy: traffic_policy(spec.internal_traffic_policy.as_deref()),
+            external_traffic_policy: traffic_policy(spec.external_traffic_policy.as_deref()),
+            health_check_node_port: parse_port(spec.health_check_node_port),
+            affinity_timeout_seconds: affinity_timeout_seconds(&spec),
         })
     }
 }
 
-fn addresses<'a>(texts: impl Iterator<Item = &'a String>) -> Box<[IpAddr]> {
+fn parse_ips<'a>(texts: impl Iterator<Item = &'a String>) -> Box<[IpAddr]> {
     texts
         .filter_map(|text| parse_ip(text))
         .filter(|ip| !ip.is_unspecified())
         .collect()
 }
 
-fn port(port: &api::ServicePort) -> Option<Port> {
-    Some(Port {
+fn service_port(port: &api::ServicePort) -> Option<ServicePort> {
+    Some(ServicePort {
         name: port.name.as_deref().unwrap_or_default().into(),
         protocol: Protocol::parse(port.protocol.as_deref())?,
         number: parse_port(Some(port.port))?,
@@ -105,16 +118,16 @@ fn port(port: &api::ServicePort) -> Option<Port> {
     })
 }
 
-fn policy(name: Option<&str>) -> Policy {
+fn traffic_policy(name: Option<&str>) -> TrafficPolicy {
     if name == Some("Local") {
-        Policy::Local
+        TrafficPolicy::Local
     } else {
-        Policy::Cluster
+        TrafficPolicy::Cluster
     }
 }
 
-fn affinity_seconds(spec: &api::ServiceSpec) -> Option<u32> {
-    let given = || {
+fn affinity_timeout_seconds(spec: &api::ServiceSpec) -> Option<u32> {
+    let configured = || {
         spec.session_affinity_config
             .as_ref()?
             .client_ip
@@ -124,5 +137,5 @@ fn affinity_seconds(spec: &api::ServiceSpec) -> Option<u32> {
             .ok()
     };
     (spec.session_affinity.as_deref() == Some("ClientIP"))
-        .then(|| given().unwrap_or(DEFAULT_AFFINITY_SECONDS))
+        .then(|| configured().unwrap_or(DEFAULT_AFFINITY_TIMEOUT_SECONDS))
 }

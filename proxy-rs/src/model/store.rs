@@ -1,91 +1,103 @@
-//! The cluster as last heard of, and which Services that news has touched.
+//! The latest state of the watched objects, and which Services have changed since the last sync.
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
 
 use jiff::Timestamp;
 
-use super::{Name, Node, Service, Slice};
+use super::endpoint_slice::EndpointSlice;
+use super::name::NamespacedName;
+use super::node::Node;
+use super::service::Service;
 
 /// What a watch reports about the objects of one kind.
 #[derive(Debug)]
-pub(crate) enum Watched<T> {
-    /// With `None`, the object is gone or is of no concern.
-    Object(Name, Option<T>),
-    /// The object exists, so what was last heard of it stands.
-    Unreadable(Name),
-    ListBegins,
-    /// Objects that were not reported since the list began are gone.
-    ListEnds,
+pub(crate) enum WatchEvent<T> {
+    /// An object was added or changed. `None` means that it was deleted, or is one that the proxy ignores.
+    Object(NamespacedName, Option<T>),
+    /// The object exists but cannot be decoded, so its last known version is kept.
+    Unreadable(NamespacedName),
+    ListStarted,
+    /// Any object that was not reported since the list started has been deleted.
+    ListFinished,
 }
 
 #[derive(Debug)]
-pub(crate) enum Update {
-    Service(Watched<Service>),
-    Slice(Watched<Slice>),
-    Node(Watched<Node>),
+pub(crate) enum ObjectEvent {
+    Service(WatchEvent<Service>),
+    EndpointSlice(WatchEvent<EndpointSlice>),
+    Node(WatchEvent<Node>),
 }
 
 #[derive(Default)]
 pub(crate) struct Store {
-    services: Objects<Service>,
-    slices: Objects<Slice>,
-    nodes: Objects<Node>,
-    slices_of: HashMap<Name, Vec<Name>>,
-    touched: HashSet<Name>,
-    triggers: Vec<Timestamp>,
+    services: Cache<Service>,
+    slices: Cache<EndpointSlice>,
+    nodes: Cache<Node>,
+    slices_by_service: HashMap<NamespacedName, Vec<NamespacedName>>,
+    /// The Services whose frontends must be derived again.
+    dirty: HashSet<NamespacedName>,
+    trigger_times: Vec<Timestamp>,
 }
 
 impl Store {
-    pub fn apply(&mut self, update: Update) {
+    pub fn apply(&mut self, update: ObjectEvent) {
         match update {
-            Update::Node(news) => drop(self.nodes.apply(news)),
-            Update::Service(news) => self
-                .touched
-                .extend(self.services.apply(news).into_iter().map(|(name, _)| name)),
-            Update::Slice(news) => {
-                for (name, old) in self.slices.apply(news) {
+            // The reconciler reads the Node at every sync, so its changes need no tracking.
+            ObjectEvent::Node(event) => {
+                self.nodes.apply(event);
+            }
+            ObjectEvent::Service(event) => {
+                let changed = self.services.apply(event);
+                self.dirty.extend(changed.into_iter().map(|(name, _)| name));
+            }
+            ObjectEvent::EndpointSlice(event) => {
+                for (name, old) in self.slices.apply(event) {
                     self.index_slice(name, old);
                 }
             }
         }
     }
 
-    fn index_slice(&mut self, name: Name, old: Option<Slice>) {
-        let old_trigger = old.as_ref().and_then(|old| old.triggered);
-        if let Some(Slice { service, .. }) = old {
-            let siblings = self.slices_of.entry(service.clone()).or_default();
+    fn index_slice(&mut self, name: NamespacedName, old: Option<EndpointSlice>) {
+        let old_trigger_time = old.as_ref().and_then(|old| old.last_change_trigger_time);
+        if let Some(EndpointSlice { service, .. }) = old {
+            let siblings = self.slices_by_service.entry(service.clone()).or_default();
             siblings.retain(|sibling| *sibling != name);
             if siblings.is_empty() {
-                self.slices_of.remove(&service);
+                self.slices_by_service.remove(&service);
             }
-            self.touched.insert(service);
+            self.dirty.insert(service);
         }
         if let Some(new) = self.slices.get(&name) {
-            self.triggers.extend(
-                new.triggered
-                    .filter(|_| self.slices.listed && new.triggered != old_trigger),
-            );
-            self.touched.insert(new.service.clone());
-            self.slices_of
+            // The changes behind the first list were made before the proxy started, and would distort the latency.
+            if self.slices.has_synced && new.last_change_trigger_time != old_trigger_time {
+                self.trigger_times.extend(new.last_change_trigger_time);
+            }
+            self.dirty.insert(new.service.clone());
+            self.slices_by_service
                 .entry(new.service.clone())
                 .or_default()
                 .push(name);
         }
     }
 
-    /// Until then, a Service or an endpoint that is absent here may well exist.
-    pub fn is_complete(&self) -> bool {
-        self.services.listed && self.slices.listed && self.nodes.listed
+    /// Whether every kind has been listed once, as an informer's `HasSynced`. Until then, objects may be missing.
+    pub fn has_synced(&self) -> bool {
+        self.services.has_synced && self.slices.has_synced && self.nodes.has_synced
     }
 
     pub fn node(&self) -> Option<&Node> {
-        self.nodes.by_name.values().next().map(|(node, _)| node)
+        self.nodes
+            .by_name
+            .values()
+            .next()
+            .map(|cached| &cached.object)
     }
 
-    pub fn service(&self, name: &Name) -> Option<(&Service, Vec<&Slice>)> {
+    pub fn service(&self, name: &NamespacedName) -> Option<(&Service, Vec<&EndpointSlice>)> {
         let slices = self
-            .slices_of
+            .slices_by_service
             .get(name)
             .into_iter()
             .flatten()
@@ -93,79 +105,91 @@ impl Store {
         Some((self.services.get(name)?, slices.collect()))
     }
 
-    pub fn names(&self) -> impl Iterator<Item = &Name> {
+    pub fn service_names(&self) -> impl Iterator<Item = &NamespacedName> {
         self.services.by_name.keys()
     }
 
-    pub fn touch(&mut self, services: impl IntoIterator<Item = Name>) {
-        self.touched.extend(services);
+    pub fn mark_dirty(&mut self, services: impl IntoIterator<Item = NamespacedName>) {
+        self.dirty.extend(services);
     }
 
-    pub fn touch_all(&mut self) {
-        self.touched.extend(self.services.by_name.keys().cloned());
+    pub fn mark_all_dirty(&mut self) {
+        self.dirty.extend(self.services.by_name.keys().cloned());
     }
 
-    pub fn take_touched(&mut self) -> HashSet<Name> {
-        mem::take(&mut self.touched)
+    pub fn take_dirty(&mut self) -> HashSet<NamespacedName> {
+        mem::take(&mut self.dirty)
     }
 
-    /// The times of the causes of the endpoint changes since the last call.
-    pub fn take_triggers(&mut self) -> Vec<Timestamp> {
-        mem::take(&mut self.triggers)
+    /// The trigger times of the EndpointSlice changes since the last call, for the network programming latency metric.
+    pub fn take_trigger_times(&mut self) -> Vec<Timestamp> {
+        mem::take(&mut self.trigger_times)
     }
 }
 
-/// Each object carries the number of the last list that began before it was reported.
-struct Objects<T> {
-    by_name: HashMap<Name, (T, u32)>,
-    list: u32,
-    listed: bool,
+/// The objects of one kind.
+struct Cache<T> {
+    by_name: HashMap<NamespacedName, Cached<T>>,
+    /// How many lists have started.
+    generation: u32,
+    has_synced: bool,
 }
 
-impl<T> Default for Objects<T> {
+struct Cached<T> {
+    object: T,
+    /// The cache's generation when the object was last reported. A list deletes the objects of earlier generations.
+    generation: u32,
+}
+
+impl<T> Default for Cache<T> {
     fn default() -> Self {
         Self {
             by_name: HashMap::new(),
-            list: 0,
-            listed: false,
+            generation: 0,
+            has_synced: false,
         }
     }
 }
 
-impl<T: PartialEq> Objects<T> {
-    fn get(&self, name: &Name) -> Option<&T> {
-        self.by_name.get(name).map(|(object, _)| object)
+impl<T: PartialEq> Cache<T> {
+    fn get(&self, name: &NamespacedName) -> Option<&T> {
+        self.by_name.get(name).map(|cached| &cached.object)
     }
 
-    /// Gives the objects that changed, as they were before.
-    fn apply(&mut self, news: Watched<T>) -> Vec<(Name, Option<T>)> {
-        match news {
-            Watched::Object(name, new) => {
+    /// Returns the name and the previous version of each object that changed.
+    fn apply(&mut self, event: WatchEvent<T>) -> Vec<(NamespacedName, Option<T>)> {
+        let generation = self.generation;
+        match event {
+            WatchEvent::Object(name, new) => {
                 let old = match new {
-                    Some(new) => self.by_name.insert(name.clone(), (new, self.list)),
+                    Some(object) => self
+                        .by_name
+                        .insert(name.clone(), Cached { object, generation }),
                     None => self.by_name.remove(&name),
                 };
-                let old = old.map(|(old, _)| old);
+                let old = old.map(|cached| cached.object);
                 if old.as_ref() == self.get(&name) {
                     Vec::new()
                 } else {
                     vec![(name, old)]
                 }
             }
-            Watched::Unreadable(name) => {
-                if let Some((_, list)) = self.by_name.get_mut(&name) {
-                    *list = self.list;
+            WatchEvent::Unreadable(name) => {
+                if let Some(cached) = self.by_name.get_mut(&name) {
+                    cached.generation = generation;
                 }
                 Vec::new()
             }
-            Watched::ListBegins => {
-                self.list += 1;
+            WatchEvent::ListStarted => {
+                self.generation += 1;
                 Vec::new()
             }
-            Watched::ListEnds => {
-                self.listed = true;
-                let gone = self.by_name.extract_if(|_, (_, list)| *list != self.list);
-                gone.map(|(name, (old, _))| (name, Some(old))).collect()
+            WatchEvent::ListFinished => {
+                self.has_synced = true;
+                self.by_name
+                    .extract_if(|_, cached| cached.generation != generation)
+                    .map(|(name, cached)| (name, Some(cached.object)))
+                    .collect()
             }
         }
     }
@@ -177,64 +201,70 @@ mod tests {
 
     use super::*;
 
-    fn slice(name: &str, service: &str) -> Update {
+    fn slice(name: &str, service: &str) -> ObjectEvent {
         let metadata = json!({"namespace": "n", "labels": {"kubernetes.io/service-name": service}});
         let object = json!({"metadata": metadata, "addressType": "IPv4", "endpoints": []});
-        let reduced = Slice::reduce(serde_json::from_value(object).unwrap(), "node");
-        Update::Slice(Watched::Object(Name::new("n", name), reduced))
+        let slice = EndpointSlice::from_api(serde_json::from_value(object).unwrap(), "node");
+        ObjectEvent::EndpointSlice(WatchEvent::Object(NamespacedName::new("n", name), slice))
     }
 
-    fn touched(store: &mut Store) -> Vec<String> {
-        let mut names: Vec<_> = store.take_touched().iter().map(Name::to_string).collect();
+    fn dirty(store: &mut Store) -> Vec<String> {
+        let mut names: Vec<_> = store
+            .take_dirty()
+            .iter()
+            .map(NamespacedName::to_string)
+            .collect();
         names.sort();
         names
     }
 
     #[test]
-    fn a_second_list_touches_only_what_changed_and_removes_only_at_its_end() {
+    fn a_relist_marks_only_changed_services_and_deletes_only_when_finished() {
         let mut store = Store::default();
         store.apply(slice("kept", "a"));
         store.apply(slice("gone", "b"));
-        assert_eq!(touched(&mut store), ["n/a", "n/b"]);
-        store.apply(Update::Slice(Watched::ListBegins));
+        assert_eq!(dirty(&mut store), ["n/a", "n/b"]);
+        store.apply(ObjectEvent::EndpointSlice(WatchEvent::ListStarted));
         store.apply(slice("kept", "a"));
-        assert_eq!(touched(&mut store), [""; 0]);
-        store.apply(Update::Slice(Watched::ListEnds));
-        assert_eq!(touched(&mut store), ["n/b"]);
+        assert_eq!(dirty(&mut store), [""; 0]);
+        store.apply(ObjectEvent::EndpointSlice(WatchEvent::ListFinished));
+        assert_eq!(dirty(&mut store), ["n/b"]);
     }
 
     #[test]
-    fn an_object_that_cannot_be_read_is_not_taken_for_deleted() {
+    fn an_unreadable_object_is_not_treated_as_deleted() {
         let mut store = Store::default();
         store.apply(slice("s", "a"));
-        store.take_touched();
-        store.apply(Update::Slice(Watched::ListBegins));
-        store.apply(Update::Slice(Watched::Unreadable(Name::new("n", "s"))));
-        store.apply(Update::Slice(Watched::ListEnds));
-        assert_eq!(touched(&mut store), [""; 0]);
-        assert!(store.slices.get(&Name::new("n", "s")).is_some());
+        store.take_dirty();
+        store.apply(ObjectEvent::EndpointSlice(WatchEvent::ListStarted));
+        store.apply(ObjectEvent::EndpointSlice(WatchEvent::Unreadable(
+            NamespacedName::new("n", "s"),
+        )));
+        store.apply(ObjectEvent::EndpointSlice(WatchEvent::ListFinished));
+        assert_eq!(dirty(&mut store), [""; 0]);
+        assert!(store.slices.get(&NamespacedName::new("n", "s")).is_some());
     }
 
     #[test]
     fn a_relabelled_slice_moves_to_its_new_service() {
         let mut store = Store::default();
         store.apply(slice("s", "a"));
-        store.take_touched();
+        store.take_dirty();
         store.apply(slice("s", "b"));
-        assert_eq!(touched(&mut store), ["n/a", "n/b"]);
+        assert_eq!(dirty(&mut store), ["n/a", "n/b"]);
         assert_eq!(
-            store.slices_of.keys().collect::<Vec<_>>(),
-            [&Name::new("n", "b")]
+            store.slices_by_service.keys().collect::<Vec<_>>(),
+            [&NamespacedName::new("n", "b")]
         );
     }
 
     #[test]
-    fn is_complete_only_once_every_kind_is_listed() {
+    fn has_synced_only_once_every_kind_is_listed() {
         let mut store = Store::default();
-        store.apply(Update::Service(Watched::ListEnds));
-        store.apply(Update::Node(Watched::ListEnds));
-        assert!(!store.is_complete());
-        store.apply(Update::Slice(Watched::ListEnds));
-        assert!(store.is_complete());
+        store.apply(ObjectEvent::Service(WatchEvent::ListFinished));
+        store.apply(ObjectEvent::Node(WatchEvent::ListFinished));
+        assert!(!store.has_synced());
+        store.apply(ObjectEvent::EndpointSlice(WatchEvent::ListFinished));
+        assert!(store.has_synced());
     }
 }

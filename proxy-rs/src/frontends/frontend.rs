@@ -1,0 +1,145 @@
+//! A frontend and its parts.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use crate::model::{Family, Protocol, ServiceReference, TrafficPolicy};
+
+/// One IP, port and protocol of a Service, with all that a data plane needs to handle its traffic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Frontend {
+    pub service: Arc<ServiceReference>,
+    pub kind: Kind,
+    pub address: Address,
+    pub target: Target,
+    /// The target for external clients, which are neither pods nor this node. It is set only where
+    /// `externalTrafficPolicy: Local` makes it differ from `target`.
+    pub outside: Option<Target>,
+    pub masquerade: Masquerade,
+    /// `loadBalancerSourceRanges`. Unless it is empty, clients outside these ranges are dropped.
+    pub sources: Arc<[IpNet]>,
+    pub affinity: Option<Affinity>,
+    /// For UDP, the serving backends, sorted. Their conntrack entries are kept even if they get no new flows.
+    pub serving: Arc<[Backend]>,
+}
+
+/// If two frontends have the same address, the kind that is listed first wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    ClusterIp,
+    NodePort,
+    /// A `healthCheckNodePort`. It is not translated: the proxy answers with the number of the target's backends.
+    HealthCheck,
+    LoadBalancer,
+    ExternalIp,
+}
+
+/// A node port has the unspecified IP, which stands for every node address that serves node ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Address {
+    pub ip: IpAddr,
+    pub port: u16,
+    pub protocol: Protocol,
+}
+
+/// What happens to a new connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    /// Sorted, and never empty.
+    Backends(Arc<[Backend]>),
+    /// The Service has endpoints, but the traffic policy allows none of them from this node.
+    Drop,
+    /// The Service has no usable endpoints, so the connection is rejected.
+    Refuse,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Backend {
+    pub ip: IpAddr,
+    pub port: u16,
+    /// The backend may be on this node, so its own connection to the Service may come back to it. Such a connection
+    /// must be masqueraded.
+    pub hairpin: bool,
+}
+
+/// Which connections have their source address replaced with the node's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Masquerade {
+    Always,
+    /// Those that local traffic detection shows not to come from a pod.
+    UnlessPod,
+    /// Those from the node itself.
+    FromNode,
+}
+
+/// `ClientIP` session affinity. A client keeps its backend across all frontends of one Service port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Affinity {
+    /// The Service port's address on the cluster IP.
+    pub port: Address,
+    pub internal_traffic_policy: TrafficPolicy,
+    /// `sessionAffinityConfig.clientIP.timeoutSeconds`.
+    pub seconds: u32,
+}
+
+impl Frontend {
+    /// The backends of both targets. A backend that is in both is returned twice.
+    pub fn backends(&self) -> impl Iterator<Item = &Backend> {
+        self.target
+            .backends()
+            .iter()
+            .chain(self.outside.iter().flat_map(Target::backends))
+    }
+
+    /// The IPs of the backends that need hairpin masquerading.
+    pub fn hairpins(&self) -> impl Iterator<Item = IpAddr> {
+        self.backends()
+            .filter(|backend| backend.hairpin)
+            .map(|backend| backend.ip)
+    }
+}
+
+impl Address {
+    pub fn family(self) -> Family {
+        Family::of(self.ip)
+    }
+
+    pub fn is_node_port(self) -> bool {
+        self.ip.is_unspecified()
+    }
+
+    pub fn socket(self) -> SocketAddr {
+        SocketAddr::new(self.ip, self.port)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.socket(), self.protocol)
+    }
+}
+
+impl Target {
+    pub fn backends(&self) -> &[Backend] {
+        match self {
+            Self::Backends(backends) => backends,
+            Self::Drop | Self::Refuse => &[],
+        }
+    }
+}
+
+impl Backend {
+    pub fn socket(&self) -> SocketAddr {
+        SocketAddr::new(self.ip, self.port)
+    }
+}
+
+impl Affinity {
+    /// Identifies the list of clients that have affinity to a backend. It is stable, so affinity survives a restart.
+    pub fn key(self, backend: &Backend) -> String {
+        format!("{} {} {}", self.port, backend.socket(), self.seconds)
+    }
+}
