@@ -1,4 +1,4 @@
-//! Things in the kernel that several frontends may need, and that go when the last of them does.
+//! Reference counts for the chains, rules and set elements that several frontends share.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -12,25 +12,25 @@ impl<T> Default for Counted<T> {
 }
 
 impl<T: Clone + Eq + Hash> Counted<T> {
-    /// Gives those that had no user until now, in the order given.
-    pub fn acquire(&mut self, needs: impl Iterator<Item = T>) -> Vec<T> {
-        let first_use = |need: &T| {
-            let users = self.0.entry(need.clone()).or_default();
-            *users += 1;
-            *users == 1
+    /// Adds a reference to each item. Returns the items that had none before, in the order given.
+    pub fn acquire(&mut self, items: impl Iterator<Item = T>) -> Vec<T> {
+        let is_first_reference = |item: &T| {
+            let count = self.0.entry(item.clone()).or_default();
+            *count += 1;
+            *count == 1
         };
-        needs.filter(first_use).collect()
+        items.filter(is_first_reference).collect()
     }
 
-    /// Gives those that have no user any more, in the order of their last release.
-    pub fn release(&mut self, needs: impl Iterator<Item = T>) -> Vec<T> {
-        let last_use = |need: &T| {
-            let Some(users) = self.0.get_mut(need) else {
+    /// Removes a reference from each item. Returns the items that have none left, in the order of their last release.
+    pub fn release(&mut self, items: impl Iterator<Item = T>) -> Vec<T> {
+        let is_last_reference = |item: &T| {
+            let Some(count) = self.0.get_mut(item) else {
                 return false;
             };
-            *users -= 1;
-            *users == 0 && self.0.remove(need).is_some()
+            *count -= 1;
+            *count == 0 && self.0.remove(item).is_some()
         };
-        needs.filter(last_use).collect()
+        items.filter(is_last_reference).collect()
     }
 }

@@ -1,39 +1,62 @@
-//! How the kernel departs from what should be there.
+//! Differences between the desired rules and those in the kernel, which `proxy-rs verify` reports.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 pub(crate) struct Difference {
-    /// A chain, a set or a map.
-    pub place: String,
+    /// The chain, set or map.
+    pub location: String,
+    /// The rule or element.
     pub entry: String,
-    pub fault: &'static str,
+    pub kind: DifferenceKind,
 }
 
-/// Keyed by place and entry.
+#[derive(Clone, Copy)]
+pub(crate) enum DifferenceKind {
+    Missing,
+    Changed,
+    Unexpected,
+}
+
+impl fmt::Display for DifferenceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Missing => "is missing",
+            Self::Changed => "has changed",
+            Self::Unexpected => "should not be there",
+        })
+    }
+}
+
+/// Keyed by location and entry.
 type Entries<T> = BTreeMap<(String, String), T>;
 
 impl Difference {
     pub(super) fn between<T>(
-        wanted: Entries<T>,
-        mut found: Entries<T>,
-        same: impl Fn(&T, &T) -> bool,
+        desired: Entries<T>,
+        mut actual: Entries<T>,
+        is_equal: impl Fn(&T, &T) -> bool,
     ) -> Vec<Self> {
-        let mut faults = Vec::new();
-        for (key, value) in wanted {
-            match found.remove(&key) {
-                None => faults.push((key, "is missing")),
-                Some(other) if !same(&value, &other) => faults.push((key, "has changed")),
+        let difference = |(location, entry), kind| Self {
+            location,
+            entry,
+            kind,
+        };
+        let mut differences = Vec::new();
+        for (key, value) in desired {
+            match actual.remove(&key) {
+                None => differences.push(difference(key, DifferenceKind::Missing)),
+                Some(other) if !is_equal(&value, &other) => {
+                    differences.push(difference(key, DifferenceKind::Changed))
+                }
                 Some(_) => {}
             }
         }
-        faults.extend(found.into_keys().map(|key| (key, "should not be there")));
-        faults
-            .into_iter()
-            .map(|((place, entry), fault)| Self {
-                place,
-                entry,
-                fault,
-            })
-            .collect()
+        differences.extend(
+            actual
+                .into_keys()
+                .map(|key| difference(key, DifferenceKind::Unexpected)),
+        );
+        differences
     }
 }

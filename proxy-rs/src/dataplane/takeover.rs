@@ -1,4 +1,4 @@
-//! Removes what served before: kube-proxy's rules, and those of our other modes.
+//! Removes the rules of the proxy that ran before: kube-proxy, or proxy-rs in another mode.
 
 use std::path::{Path, PathBuf};
 
@@ -22,37 +22,42 @@ impl Takeover {
         }
     }
 
-    /// Call this once our own rules serve. They come first, so what cannot be removed does little harm.
-    pub fn finish(self, netlink: &nftables::Connection, in_use: impl Fn(Family) -> bool) {
-        let report = |outcome: Result<(), Error>| {
-            if let Err(error) = outcome {
+    /// Call this once our own rules are in place. They take precedence, so a failure to remove old rules is only
+    /// logged.
+    pub fn finish(self, netlink: &nftables::Connection, has_rules: impl Fn(Family) -> bool) {
+        let log_failure = |result: Result<(), Error>| {
+            if let Err(error) = result {
                 tracing::warn!(error = %Causes(&error), "cannot remove the rules of the proxy that ran before");
             }
         };
-        // A packet that was too early for our rules still needs the old ones.
+        // A packet that entered netfilter before our rules were committed still needs the old ones.
         let_packets_pass();
         if self.mode != Mode::Ebpf {
-            report(ebpf::remove(&self.bpffs).map_err(Error::from));
+            log_failure(ebpf::unpin_all(&self.bpffs).map_err(Error::from));
         }
         for family in families() {
             let uses_iptables = self.mode == Mode::Iptables;
-            if uses_iptables || !in_use(family) {
-                report(nftables::remove_table(netlink, family));
+            if uses_iptables || !has_rules(family) {
+                log_failure(nftables::remove_table(netlink, family));
             }
-            report(nftables::retire_upstream(netlink, family, self.mode));
-            report(iptables::retire(family, uses_iptables && in_use(family)));
+            log_failure(nftables::retire_upstream(netlink, family, self.mode));
+            let keep_own_chains = uses_iptables && has_rules(family);
+            log_failure(iptables::remove_previous_proxy_chains(
+                family,
+                keep_own_chains,
+            ));
         }
     }
 }
 
-/// Removes the rules and pins of every mode of ours, and nothing else.
+/// `--cleanup`: removes the rules and pins of every proxy-rs mode. It tries every step, and returns the first error.
 pub(crate) fn clean_up(bpffs: &Path) -> Result<(), Error> {
     let netlink = nftables::Connection::open()?;
-    let mut outcomes = vec![ebpf::remove(bpffs).map_err(Error::from)];
+    let mut results = vec![ebpf::unpin_all(bpffs).map_err(Error::from)];
     for family in families() {
-        outcomes.push(nftables::remove_table(&netlink, family));
-        outcomes.push(nftables::remove_placeholder(&netlink, family));
-        outcomes.push(iptables::remove_ours(family));
+        results.push(nftables::remove_table(&netlink, family));
+        results.push(nftables::remove_placeholder(&netlink, family));
+        results.push(iptables::remove_own_chains(family));
     }
-    outcomes.into_iter().collect()
+    results.into_iter().collect()
 }

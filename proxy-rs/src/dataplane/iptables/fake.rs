@@ -3,19 +3,20 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use super::rules::{ADDRESSES, HAIRPINS, JUMPS, NODE_PORTS, PREFIX};
-use super::{Installation, Tables, is_built_in};
+use super::Host;
+use super::binaries::Tables;
+use super::names::{ADDRESSES, CHAIN_PREFIX, HAIRPINS, JUMPS, NODE_PORTS, is_built_in};
 use crate::dataplane::Error;
 use crate::dataplane::fake::{Listing, Section};
 use crate::model::Family;
 
-const LONGEST_CHAIN_NAME: usize = 28;
+const MAX_CHAIN_NAME_LENGTH: usize = 28;
 
 /// The rules of each chain.
 type Table = BTreeMap<String, Vec<String>>;
 
 #[derive(Clone, Default)]
-pub(crate) struct FakeInstallation {
+pub(crate) struct FakeHost {
     v4: Arc<FakeTables>,
     v6: Arc<FakeTables>,
 }
@@ -23,16 +24,16 @@ pub(crate) struct FakeInstallation {
 #[derive(Default)]
 struct FakeTables(Mutex<BTreeMap<String, Table>>);
 
-impl Installation for FakeInstallation {
+impl Host for FakeHost {
     fn tables(&self, family: Family) -> Arc<dyn Tables> {
         family.choose(&self.v4, &self.v6).clone()
     }
 
-    /// There is no `FORWARD` policy of drop here.
-    fn admit_forwarding(&self, _: Family, _: u32) {}
+    /// The fake's `FORWARD` policy is never `DROP`, so there is nothing to do.
+    fn ensure_forward_rules(&self, _: Family, _: u32) {}
 }
 
-impl FakeInstallation {
+impl FakeHost {
     pub fn list(&self) -> Listing {
         let mut listing = Listing::new();
         for (family, tables) in [("ip", &self.v4), ("ip6", &self.v6)] {
@@ -49,7 +50,7 @@ impl FakeInstallation {
 
 fn section(chain: &str, rules: &[String]) -> Option<Section> {
     let mut lines = rules.to_vec();
-    // These have rules for one address each, so their order means nothing.
+    // Each rule in these chains matches a different address, so their order does not matter.
     if [ADDRESSES, NODE_PORTS, HAIRPINS].contains(&chain) {
         if lines.is_empty() {
             return None;
@@ -58,7 +59,7 @@ fn section(chain: &str, rules: &[String]) -> Option<Section> {
     }
     let is_skeleton = JUMPS
         .iter()
-        .any(|(_, from, to)| [*from, *to].contains(&chain));
+        .any(|jump| [jump.from, jump.to].contains(&chain));
     Some(Section { lines, is_skeleton })
 }
 
@@ -96,7 +97,7 @@ fn execute(table: &mut Table, line: &str) {
         [declaration, "-", "[0:0]"] => {
             let chain = declaration.strip_prefix(':').expect("a declaration");
             assert!(!is_built_in(chain), "{line}: empties a built-in chain");
-            assert!(chain.len() <= LONGEST_CHAIN_NAME, "{line}: too long");
+            assert!(chain.len() <= MAX_CHAIN_NAME_LENGTH, "{line}: too long");
             table.insert(chain.to_owned(), Vec::new());
         }
         ["-X", chain] => {
@@ -106,7 +107,7 @@ fn execute(table: &mut Table, line: &str) {
         }
         [command, chain, ref rule @ ..] => {
             if let [.., "-j", target] = rule
-                && target.starts_with(PREFIX)
+                && target.starts_with(CHAIN_PREFIX)
             {
                 assert!(table.contains_key(*target), "{line}: no such target");
             }
@@ -117,7 +118,9 @@ fn execute(table: &mut Table, line: &str) {
             match (command, rules.iter().position(|other| *other == rule)) {
                 ("-A", _) => rules.push(rule),
                 ("-I", _) => rules.insert(0, rule),
-                ("-D", Some(position)) => drop(rules.remove(position)),
+                ("-D", Some(position)) => {
+                    rules.remove(position);
+                }
                 _ => panic!("{line}: no such rule or command"),
             }
         }

@@ -1,76 +1,58 @@
-//! Frontends in the words of iptables.
+//! Builds the iptables rules for frontends.
 //!
-//! The `nat` table sends on what has a backend. The `filter` table refuses or drops what is then still addressed to
-//! a frontend. Both have the same chains for finding an address.
+//! The `nat` table translates connections that have a backend. The `filter` table rejects or drops those that are still
+//! addressed to a frontend after that. Both tables use the same chains to match an address.
 
 use std::net::IpAddr;
 
-use super::choice::{ChainRules, choose};
-use super::tool::Rule;
-use crate::dataplane::digest;
+use super::load_balancing::{ChainRules, balance};
+use super::names::{
+    ADDRESSES, CHAIN_PREFIX, FILTER, FORWARD, HAIRPINS, INPUT, NAT, NODE_PORTS, OUTPUT,
+    POSTROUTING, SERVICES, hashed_name,
+};
+use super::save_restore::Rule;
 use crate::frontends::{Address, Frontend, Kind, Masquerade, Target};
 use crate::model::{Family, Protocol};
 use crate::network::{Network, PodTraffic};
 
-pub(super) const PREFIX: &str = "PROXY-RS-";
-const SERVICES: &str = "PROXY-RS-SERVICES";
-pub(super) const ADDRESSES: &str = "PROXY-RS-ADDRESSES";
-pub(super) const NODE_PORTS: &str = "PROXY-RS-NODE-PORTS";
-pub(super) const HAIRPINS: &str = "PROXY-RS-HAIRPINS";
-const POSTROUTING: &str = "PROXY-RS-POSTROUTING";
-const INPUT: &str = "PROXY-RS-INPUT";
-const FORWARD: &str = "PROXY-RS-FORWARD";
-const OUTPUT: &str = "PROXY-RS-OUTPUT";
-pub(super) const REHEARSAL: &str = "PROXY-RS-REHEARSAL";
-/// Every mode may have this chain, so it does not count as this mode's.
-pub(super) const ACCEPT: &str = "PROXY-RS-ACCEPT";
-
-/// Table, built-in chain, and our chain that it leads to.
-pub(super) const JUMPS: [(&str, &str, &str); 6] = [
-    ("nat", "PREROUTING", SERVICES),
-    ("nat", "OUTPUT", SERVICES),
-    ("nat", "POSTROUTING", POSTROUTING),
-    ("filter", "INPUT", INPUT),
-    ("filter", "FORWARD", FORWARD),
-    ("filter", "OUTPUT", OUTPUT),
-];
-
-pub(super) fn is_ours(chain: &str) -> bool {
-    chain.starts_with(PREFIX) && chain != ACCEPT
+/// A chain that exists whatever the Services are.
+pub(super) struct BaseChain {
+    pub table: &'static str,
+    pub name: &'static str,
+    pub rules: Vec<String>,
 }
 
-fn chain_of(address: Address) -> String {
-    format!("{PREFIX}{}", digest(&address.to_string()))
-}
-
-pub(super) struct Writer<'a> {
+pub(super) struct RuleBuilder<'a> {
     family: Family,
     network: &'a Network,
-    /// Matches what is known not to come from a pod.
-    stranger: Option<String>,
-    set_mark: String,
+    /// Matches packets that do not come from a pod. `None` if local traffic detection is off for this family.
+    non_pod_match: Option<String>,
+    mark_for_masquerade: String,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> RuleBuilder<'a> {
     pub fn new(family: Family, network: &'a Network) -> Self {
-        let stranger = network.pod_traffic(family).map(|pods| match pods {
-            PodTraffic::Range(range) => format!("! -s {range}"),
-            PodTraffic::Interface(name) => format!("! -i {name}"),
-            PodTraffic::InterfacePrefix(prefix) => format!("! -i {prefix}+"),
-        });
+        let non_pod_match = network
+            .pod_traffic(family)
+            .map(|pod_traffic| match pod_traffic {
+                PodTraffic::Range(range) => format!("! -s {range}"),
+                PodTraffic::Interface(name) => format!("! -i {name}"),
+                PodTraffic::InterfacePrefix(prefix) => format!("! -i {prefix}+"),
+            });
         Self {
             family,
             network,
-            stranger,
-            set_mark: format!("-j MARK --or-mark {:#x}", network.mark),
+            non_pod_match,
+            mark_for_masquerade: format!("-j MARK --or-mark {:#x}", network.mark),
         }
     }
 
-    pub fn fixed_chains(&self) -> Vec<(&'static str, &'static str, Vec<String>)> {
-        let (loopback, mark) = (self.family.loopback(), self.network.mark);
-        let on_loopback = self.network.loopback_node_ports && self.family == Family::V4;
+    pub fn base_chains(&self) -> Vec<BaseChain> {
+        let loopback = self.family.loopback();
+        let mark = self.network.mark;
+        let loopback_node_ports = self.network.loopback_node_ports && self.family == Family::V4;
         let mut services = vec![format!("-j {ADDRESSES}")];
-        services.extend((!on_loopback).then(|| format!("-d {loopback} -j RETURN")));
+        services.extend((!loopback_node_ports).then(|| format!("-d {loopback} -j RETURN")));
         let ranges = self.network.node_port_ranges(self.family);
         services.extend(
             ranges.map(|range| format!("-d {range} -m addrtype --dst-type LOCAL -j {NODE_PORTS}")),
@@ -79,42 +61,49 @@ impl<'a> Writer<'a> {
         let postrouting = vec![
             format!("-m conntrack --ctstate DNAT -j {HAIRPINS}"),
             format!("-m mark ! --mark {mark:#x}/{mark:#x} -j RETURN"),
-            // A tunnel's outer packet inherits the mark, and would be masqueraded too if it were left set.
+            // Clear the mark. A tunnel's outer packet would inherit it, and be masqueraded too.
             format!("-j MARK --xor-mark {mark:#x}"),
             "-j MASQUERADE --random-fully".to_owned(),
         ];
-        let screen = |first: Option<String>| {
-            first
+        let filter_hook_rules = |drop_rule: Option<String>| {
+            drop_rule
                 .into_iter()
                 .chain([format!("-m conntrack --ctstate NEW -j {SERVICES}")])
                 .collect()
         };
-        // `route_localnet` would otherwise let neighbours reach whatever listens on loopback.
-        let martians = format!(
+        // Loopback node ports need `route_localnet`. Without this rule, it lets other hosts reach anything that listens
+        // on loopback.
+        let drop_martians = format!(
             "! -s {loopback} -d {loopback} -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP"
         );
-        // Such a packet would go on untranslated, and be answered with a reset.
-        let invalid = "-m conntrack --ctstate INVALID -j DROP".to_owned();
+        // Conntrack does not translate an invalid packet, so its receiver would answer with a reset and end the
+        // connection.
+        let drop_invalid = "-m conntrack --ctstate INVALID -j DROP".to_owned();
+        let chain = |table, name, rules| BaseChain { table, name, rules };
         vec![
-            ("nat", ADDRESSES, Vec::new()),
-            ("nat", NODE_PORTS, Vec::new()),
-            ("nat", HAIRPINS, Vec::new()),
-            ("nat", SERVICES, services.clone()),
-            ("nat", POSTROUTING, postrouting),
-            ("filter", ADDRESSES, Vec::new()),
-            ("filter", NODE_PORTS, Vec::new()),
-            ("filter", SERVICES, services),
-            ("filter", INPUT, screen(on_loopback.then_some(martians))),
-            (
-                "filter",
-                FORWARD,
-                screen((!self.network.tcp_is_liberal).then_some(invalid)),
+            chain(NAT, ADDRESSES, Vec::new()),
+            chain(NAT, NODE_PORTS, Vec::new()),
+            chain(NAT, HAIRPINS, Vec::new()),
+            chain(NAT, SERVICES, services.clone()),
+            chain(NAT, POSTROUTING, postrouting),
+            chain(FILTER, ADDRESSES, Vec::new()),
+            chain(FILTER, NODE_PORTS, Vec::new()),
+            chain(FILTER, SERVICES, services),
+            chain(
+                FILTER,
+                INPUT,
+                filter_hook_rules(loopback_node_ports.then_some(drop_martians)),
             ),
-            ("filter", OUTPUT, screen(None)),
+            chain(
+                FILTER,
+                FORWARD,
+                filter_hook_rules((!self.network.tcp_is_liberal).then_some(drop_invalid)),
+            ),
+            chain(FILTER, OUTPUT, filter_hook_rules(None)),
         ]
     }
 
-    /// The frontend's rules in the fixed chains.
+    /// The frontend's rules in the base chains. Other frontends may need the same hairpin rules.
     pub fn shared_rules(&self, frontend: &Frontend) -> Vec<Rule> {
         let chain = if frontend.address.is_node_port() {
             NODE_PORTS
@@ -123,21 +112,19 @@ impl<'a> Writer<'a> {
         };
         let matching = format!(
             "{} -m comment --comment {}",
-            destination(frontend.address),
+            destination_match(frontend.address),
             frontend.service.name
         );
-        let filter =
-            untranslated_verdict(frontend).map(|verdict| format!("{matching} -j {verdict}"));
-        let mut rules: Vec<_> = filter
-            .map(|text| Rule {
-                table: "filter",
+        let mut rules = Vec::new();
+        if let Some(target) = filter_target(frontend) {
+            rules.push(Rule {
+                table: FILTER,
                 chain,
-                text,
-            })
-            .into_iter()
-            .collect();
+                text: format!("{matching} -j {target}"),
+            });
+        }
         if is_translated(frontend) {
-            let jump = format!("{matching} -j {}", chain_of(frontend.address));
+            let jump = format!("{matching} -j {}", frontend_chain_name(frontend.address));
             let jumps = match &*frontend.sources {
                 [] => vec![jump],
                 sources => sources
@@ -146,81 +133,93 @@ impl<'a> Writer<'a> {
                     .collect(),
             };
             rules.extend(jumps.into_iter().map(|text| Rule {
-                table: "nat",
+                table: NAT,
                 chain,
                 text,
             }));
-            rules.extend(frontend.hairpins().map(|ip| self.hairpin(ip)));
+            rules.extend(frontend.hairpins().map(|ip| self.hairpin_rule(ip)));
         }
         rules
     }
 
-    fn hairpin(&self, ip: IpAddr) -> Rule {
+    fn hairpin_rule(&self, ip: IpAddr) -> Rule {
         Rule {
-            table: "nat",
+            table: NAT,
             chain: HAIRPINS,
-            text: format!("-s {ip} -d {ip} {}", self.set_mark),
+            text: format!("-s {ip} -d {ip} {}", self.mark_for_masquerade),
         }
     }
 
-    /// The chains that are the frontend's alone.
-    pub fn own_chains(&self, frontend: &Frontend) -> ChainRules {
-        let (mut chains, mut rules) = (ChainRules::new(), Vec::new());
+    /// The chains that belong to this frontend only.
+    pub fn frontend_chains(&self, frontend: &Frontend) -> ChainRules {
+        let mut chains = ChainRules::new();
         if !is_translated(frontend) {
             return chains;
         }
-        let no_pod = self.stranger.as_deref().unwrap_or_default();
+        let mut rules = Vec::new();
+        let non_pod = self.non_pod_match.as_deref().unwrap_or_default();
         if let Some(target) = &frontend.outside {
-            let outsiders = format!("{no_pod} -m addrtype ! --src-type LOCAL");
-            rules.extend(choose(frontend, &outsiders, target.backends(), &mut chains));
-            rules.push(format!("{outsiders} -j RETURN"));
+            let external_clients = format!("{non_pod} -m addrtype ! --src-type LOCAL");
+            rules.extend(balance(
+                frontend,
+                &external_clients,
+                target.backends(),
+                &mut chains,
+            ));
+            rules.push(format!("{external_clients} -j RETURN"));
         }
         let masqueraded = match frontend.masquerade {
             Masquerade::Always => Some(String::new()),
-            Masquerade::UnlessPod => self.stranger.clone(),
-            Masquerade::FromNode => Some(format!("{no_pod} -m addrtype --src-type LOCAL")),
+            Masquerade::UnlessPod => self.non_pod_match.clone(),
+            Masquerade::FromNode => Some(format!("{non_pod} -m addrtype --src-type LOCAL")),
         };
-        rules.extend(masqueraded.map(|clients| format!("{clients} {}", self.set_mark)));
-        rules.extend(choose(
+        rules.extend(masqueraded.map(|clients| format!("{clients} {}", self.mark_for_masquerade)));
+        rules.extend(balance(
             frontend,
             "",
             frontend.target.backends(),
             &mut chains,
         ));
-        chains.insert(chain_of(frontend.address), rules);
+        chains.insert(frontend_chain_name(frontend.address), rules);
         chains
     }
 
-    /// Rules that need all that the frontend needs of the kernel.
-    pub fn rehearsal(&self, frontend: &Frontend) -> Vec<String> {
-        let rules = self.own_chains(frontend).into_values().flatten();
-        let leads_nowhere = |rule: &String| !rule.contains(&format!("-j {PREFIX}"));
+    /// Rules with the frontend's matches and targets, for a dry run. Jumps to our chains are left out, since those
+    /// chains may not exist.
+    pub fn dry_run_rules(&self, frontend: &Frontend) -> Vec<String> {
+        let rules = self.frontend_chains(frontend).into_values().flatten();
+        let is_self_contained = |rule: &String| !rule.contains(&format!("-j {CHAIN_PREFIX}"));
         rules
-            .filter(leads_nowhere)
-            .chain([format!("{} -j RETURN", destination(frontend.address))])
+            .filter(is_self_contained)
+            .chain([format!("{} -j RETURN", destination_match(frontend.address))])
             .collect()
     }
+}
+
+fn frontend_chain_name(address: Address) -> String {
+    hashed_name(&address.to_string())
 }
 
 fn is_translated(frontend: &Frontend) -> bool {
     frontend.kind != Kind::HealthCheck && frontend.backends().next().is_some()
 }
 
-fn untranslated_verdict(frontend: &Frontend) -> Option<&'static str> {
-    let drops_some = frontend.outside == Some(Target::Drop) || !frontend.sources.is_empty();
+/// The target in the `filter` table for connections to the frontend that were not translated.
+fn filter_target(frontend: &Frontend) -> Option<&'static str> {
+    let drops_some_clients = frontend.outside == Some(Target::Drop) || !frontend.sources.is_empty();
     match frontend.target {
         _ if frontend.kind == Kind::HealthCheck => Some("ACCEPT"),
-        // The kernel limits the rate of ICMP errors, but not of resets.
+        // The kernel rate-limits ICMP errors, but not TCP resets.
         Target::Refuse if frontend.address.protocol == Protocol::Tcp => {
             Some("REJECT --reject-with tcp-reset")
         }
         Target::Refuse => Some("REJECT"),
         Target::Drop => Some("DROP"),
-        Target::Backends(_) => drops_some.then_some("DROP"),
+        Target::Backends(_) => drops_some_clients.then_some("DROP"),
     }
 }
 
-fn destination(address: Address) -> String {
+fn destination_match(address: Address) -> String {
     let Address { ip, port, protocol } = address;
     let host = if address.is_node_port() {
         String::new()

@@ -6,62 +6,62 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
-use ebpf::{Address, Backends, Error, Options, Pool, Slot};
+use ebpf::{Address, BackendKey, BackendSet, Error, Options, ServiceMaps};
 
-use super::Sockets;
+use super::SocketLoadBalancer;
 use crate::dataplane::fake::{Listing, Section};
 
-pub(crate) struct Maps {
-    frontends: Map<Address, Pool>,
-    backends: Map<Slot, Address>,
+pub(crate) struct FakeMaps {
+    frontends: FakeMap<Address, BackendSet>,
+    backends: FakeMap<BackendKey, Address>,
 }
 
-impl Maps {
+impl FakeMaps {
     pub fn new(options: &Options) -> Self {
         Self {
-            frontends: Map::new(options.max_frontends()),
-            backends: Map::new(options.max_backends),
+            frontends: FakeMap::new(options.max_frontends()),
+            backends: FakeMap::new(options.max_backends),
         }
     }
 
-    pub(in crate::dataplane) fn open(&self, options: &Options) -> Sockets {
-        Sockets {
-            backends: Backends::new(self.frontends.clone(), self.backends.clone()),
-            waiting: None,
-            left_out: HashSet::new(),
+    pub(in crate::dataplane) fn open(&self, options: &Options) -> SocketLoadBalancer {
+        SocketLoadBalancer {
+            maps: ServiceMaps::new(self.frontends.clone(), self.backends.clone()),
+            unattached_programs: None,
+            overflow: HashSet::new(),
             bpffs: options.bpffs.clone(),
         }
     }
 
-    /// Joins the two maps as the programs do, since a pool's number depends on the order of changes.
+    /// Lists each frontend with its backends. Set IDs are left out, because they depend on the order of changes.
     pub fn list(&self) -> Listing {
-        let mut slots = self.backends.entries.lock().unwrap().clone();
+        let mut backends = self.backends.entries.lock().unwrap().clone();
         let mut listing = Listing::new();
-        for (frontend, pool) in self.frontends.entries.lock().unwrap().iter() {
+        for (frontend, set) in self.frontends.entries.lock().unwrap().iter() {
             let title = format!("frontend {}", SocketAddr::from(*frontend));
-            assert!(pool.size > 0, "{title} has an empty pool");
-            let backend = |slot| match slots.remove(&slot) {
+            assert!(set.size > 0, "{title} has an empty backend set");
+            let backend = |key| match backends.remove(&key) {
                 Some(backend) => format!("backend {}", SocketAddr::from(backend)),
-                None => panic!("{title} has an empty slot"),
+                None => panic!("{title} lacks one of its backends"),
             };
             let section = Section {
-                lines: pool.slots().map(backend).collect(),
+                lines: set.keys().map(backend).collect(),
                 is_skeleton: false,
             };
             listing.insert(title, section);
         }
-        assert_eq!(slots.len(), 0, "backends of no frontend are left");
+        assert_eq!(backends.len(), 0, "backends of no frontend are left");
         listing
     }
 }
 
 #[derive(Clone)]
-struct Map<K, V> {
+struct FakeMap<K, V> {
     entries: Arc<Mutex<HashMap<K, V>>>,
     max_entries: usize,
 }
 
-impl<K, V> Map<K, V> {
+impl<K, V> FakeMap<K, V> {
     fn new(max_entries: u32) -> Self {
         Self {
             entries: Arc::default(),
@@ -70,7 +70,7 @@ impl<K, V> Map<K, V> {
     }
 }
 
-impl<K: Copy + Eq + Hash + Send, V: Copy + Send> ebpf::Map<K, V> for Map<K, V> {
+impl<K: Copy + Eq + Hash + Send, V: Copy + Send> ebpf::Map<K, V> for FakeMap<K, V> {
     fn get(&self, key: &K) -> Result<Option<V>, Error> {
         Ok(self.entries.lock().unwrap().get(key).copied())
     }
@@ -82,21 +82,20 @@ impl<K: Copy + Eq + Hash + Send, V: Copy + Send> ebpf::Map<K, V> for Map<K, V> {
     fn insert(&mut self, key: K, value: V) -> Result<(), Error> {
         let mut entries = self.entries.lock().unwrap();
         if entries.len() == self.max_entries && !entries.contains_key(&key) {
-            return Err(refusal(libc::E2BIG));
+            return Err(map_error(libc::E2BIG));
         }
         entries.insert(key, value);
         Ok(())
     }
 
     fn remove(&mut self, key: &K) -> Result<(), Error> {
-        let removed = self.entries.lock().unwrap().remove(key);
-        removed.map(drop).ok_or_else(|| refusal(libc::ENOENT))
+        match self.entries.lock().unwrap().remove(key) {
+            Some(_) => Ok(()),
+            None => Err(map_error(libc::ENOENT)),
+        }
     }
 }
 
-fn refusal(errno: i32) -> Error {
-    Error::Kernel {
-        action: "update an eBPF map".into(),
-        source: io::Error::from_raw_os_error(errno).into(),
-    }
+fn map_error(errno: i32) -> Error {
+    Error::Map(io::Error::from_raw_os_error(errno).into())
 }

@@ -1,8 +1,8 @@
-//! The short cut of `ebpf` mode: which frontends the socket programs serve, ahead of the nftables table.
+//! Socket-level load balancing, the fast path of `ebpf` mode. The nftables table serves whatever it does not.
 
 #[cfg(test)]
 pub(super) mod fake;
-mod surroundings;
+mod node_watcher;
 
 use std::collections::HashSet;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -11,65 +11,64 @@ use std::sync::Arc;
 
 use component::{Causes, Tasks};
 
-use super::{Difference, Error};
+use super::{Difference, DifferenceKind, Error};
 use crate::frontends::{Backend, Change, Frontend, Kind, Masquerade};
 use crate::metrics::METRICS;
-use crate::model::{Family, Policy, Protocol};
+use crate::model::{Family, NamespacedName, Protocol, TrafficPolicy};
 use crate::network::Network;
 
-pub(super) struct Sockets {
-    backends: ebpf::Backends,
-    /// Attached once the maps are full.
-    waiting: Option<ebpf::Programs>,
+pub(super) struct SocketLoadBalancer {
+    maps: ebpf::ServiceMaps,
+    /// The programs are attached only once the first full sync has filled their maps.
+    unattached_programs: Option<ebpf::Programs>,
     /// The frontends that did not fit in the maps.
-    left_out: HashSet<SocketAddr>,
+    overflow: HashSet<SocketAddr>,
     bpffs: PathBuf,
 }
 
-impl Sockets {
+/// A frontend as the socket programs see it: `connect()` to `address` goes to one of `backends`.
+struct SocketFrontend<'a> {
+    service: &'a NamespacedName,
+    address: SocketAddr,
+    backends: Vec<SocketAddr>,
+}
+
+impl SocketLoadBalancer {
     pub fn load(options: &ebpf::Options, tasks: &Tasks) -> Result<Self, Error> {
-        let ebpf::Loaded {
-            programs,
-            backends,
-            surroundings,
-        } = ebpf::load(options)?;
-        surroundings::follow(surroundings, tasks)?;
+        let object = ebpf::load(options)?;
+        node_watcher::start(object.node_maps, tasks)?;
         Ok(Self {
-            backends,
-            waiting: Some(programs),
-            left_out: HashSet::new(),
+            maps: object.service_maps,
+            unattached_programs: Some(object.programs),
+            overflow: HashSet::new(),
             bpffs: options.bpffs.clone(),
         })
     }
 
     pub fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
-        let mut stale: HashSet<_> = self
-            .backends
-            .frontends()?
-            .into_iter()
-            .chain(self.left_out.drain())
-            .collect();
-        for (address, backends) in frontends
-            .iter()
-            .filter_map(|frontend| short_cut(frontend, network))
-        {
-            stale.remove(&address);
-            self.set(address, &backends);
+        let mut stale: HashSet<_> = self.maps.frontends()?.into_iter().collect();
+        stale.extend(self.overflow.drain());
+        for frontend in socket_frontends(frontends, network) {
+            stale.remove(&frontend.address);
+            self.set(frontend.address, &frontend.backends, Some(frontend.service));
         }
-        stale.into_iter().for_each(|address| self.set(address, &[]));
-        if let Some(programs) = &mut self.waiting {
+        for address in stale {
+            self.set(address, &[], None);
+        }
+        if let Some(programs) = &mut self.unattached_programs {
             programs.attach()?;
-            self.waiting = None;
+            self.unattached_programs = None;
         }
         Ok(())
     }
 
     pub fn update(&mut self, network: &Network, changes: &[Change]) {
         for change in changes {
-            match [&change.old, &change.new].map(|side| short_cut(side.as_ref()?, network)) {
-                [_, Some((address, backends))] => self.set(address, &backends),
-                [Some((address, _)), None] => self.set(address, &[]),
-                [None, None] => {}
+            let convert = |frontend| socket_frontend(frontend, network);
+            if let Some(new) = change.new.as_deref().and_then(convert) {
+                self.set(new.address, &new.backends, Some(new.service));
+            } else if let Some(old) = change.old.as_deref().and_then(convert) {
+                self.set(old.address, &[], Some(old.service));
             }
         }
     }
@@ -79,82 +78,99 @@ impl Sockets {
         network: &Network,
         frontends: &[Arc<Frontend>],
     ) -> Result<Vec<Difference>, Error> {
-        let entry = |address: SocketAddr, backends| {
-            (
-                ("eBPF map frontends".to_owned(), address.to_string()),
-                backends,
-            )
-        };
-        let wanted = frontends
-            .iter()
-            .filter_map(|frontend| short_cut(frontend, network));
-        let wanted = wanted
-            .filter(|(address, backends)| !backends.is_empty() && !self.left_out.contains(address));
-        let found = self
-            .backends
+        let key = |address: SocketAddr| ("eBPF map frontends".to_owned(), address.to_string());
+        let desired = socket_frontends(frontends, network)
+            .filter(|frontend| !frontend.backends.is_empty())
+            .filter(|frontend| !self.overflow.contains(&frontend.address))
+            .map(|frontend| (key(frontend.address), frontend.backends));
+        let actual = self
+            .maps
             .frontends()?
             .into_iter()
-            .map(|address| entry(address, self.backends.of(address)));
-        let wanted = wanted.map(|(address, backends)| entry(address, backends));
-        let mut differences = Difference::between(wanted.collect(), found.collect(), Vec::eq);
-        let unpinned = |link: &str| Difference {
-            place: "eBPF links".into(),
-            entry: link.into(),
-            fault: "is missing",
+            .map(|address| (key(address), self.maps.backends(address)));
+        let mut differences = Difference::between(desired.collect(), actual.collect(), Vec::eq);
+        let missing_link = |program: &str| Difference {
+            location: "eBPF links".into(),
+            entry: program.into(),
+            kind: DifferenceKind::Missing,
         };
-        differences.extend(ebpf::missing_links(&self.bpffs).map(unpinned));
+        differences.extend(ebpf::missing_links(&self.bpffs).map(missing_link));
         Ok(differences)
     }
 
-    fn set(&mut self, address: SocketAddr, backends: &[SocketAddr]) {
-        match self.backends.set(address, backends) {
-            Ok(()) => drop(self.left_out.remove(&address)),
-            Err(error) => {
-                if self.left_out.is_empty() {
-                    let error = Causes(&error);
-                    tracing::warn!(%address, %error, "leaving frontends to nftables; raise --ebpf-max-backends");
-                }
-                self.left_out.insert(address);
+    /// With no backends, removes the frontend. `service` is for the log, and is unknown for a stale map entry.
+    fn set(
+        &mut self,
+        address: SocketAddr,
+        backends: &[SocketAddr],
+        service: Option<&NamespacedName>,
+    ) {
+        if let Err(error) = self.maps.set(address, backends) {
+            if self.overflow.is_empty() {
+                tracing::warn!(
+                    service = service.map(tracing::field::display),
+                    %address,
+                    error = %Causes(&error),
+                    "leaving frontends to nftables; raise --ebpf-max-backends"
+                );
             }
+            self.overflow.insert(address);
+        } else {
+            self.overflow.remove(&address);
         }
         METRICS
-            .frontends_left_to_table
-            .set(self.left_out.len() as i64);
+            .ebpf_frontends_left_out
+            .set(self.overflow.len() as i64);
     }
 }
 
-/// The address that the programs change for this frontend, and what to.
-fn short_cut(frontend: &Frontend, network: &Network) -> Option<(SocketAddr, Vec<SocketAddr>)> {
+fn socket_frontends<'a>(
+    frontends: &'a [Arc<Frontend>],
+    network: &Network,
+) -> impl Iterator<Item = SocketFrontend<'a>> {
+    frontends
+        .iter()
+        .filter_map(|frontend| socket_frontend(frontend, network))
+}
+
+/// `None` for a frontend that only the nftables table serves.
+fn socket_frontend<'a>(frontend: &'a Frontend, network: &Network) -> Option<SocketFrontend<'a>> {
     let address = frontend.address;
-    let backends = || {
-        frontend
-            .target
-            .backends()
-            .iter()
-            .map(Backend::socket)
-            .collect()
-    };
     match frontend.kind {
         _ if address.protocol != Protocol::Tcp => None,
         Kind::ClusterIp
             if frontend.affinity.is_none() && frontend.masquerade != Masquerade::Always =>
         {
-            Some((address.socket(), backends()))
+            Some(SocketFrontend {
+                service: &frontend.service.name,
+                address: address.socket(),
+                backends: backend_addresses(frontend).collect(),
+            })
         }
-        // The table cannot serve loopback.
+        // The nftables table does not serve node ports on loopback, so the programs do.
         Kind::NodePort if network.loopback_node_ports && address.family() == Family::V4 => {
-            let mut targets: Vec<_> = backends();
-            match frontend.affinity {
-                None => {}
-                // The table alone knows affinities, and does serve the cluster IP.
-                Some(affinity) if affinity.internal_policy == Policy::Cluster => {
-                    targets = vec![affinity.port.socket()];
-                }
-                // The cluster IP may have no endpoint here. Loopback has one client, so one backend will do.
-                Some(_) => targets.truncate(1),
-            }
-            Some(((Ipv4Addr::LOCALHOST, address.port).into(), targets))
+            Some(SocketFrontend {
+                service: &frontend.service.name,
+                address: (Ipv4Addr::LOCALHOST, address.port).into(),
+                backends: loopback_node_port_backends(frontend),
+            })
         }
         _ => None,
     }
+}
+
+fn loopback_node_port_backends(frontend: &Frontend) -> Vec<SocketAddr> {
+    let Some(affinity) = frontend.affinity else {
+        return backend_addresses(frontend).collect();
+    };
+    match affinity.internal_traffic_policy {
+        // Only the nftables table tracks session affinity, so send the connection through the cluster IP.
+        TrafficPolicy::Cluster => vec![affinity.port.socket()],
+        // The cluster IP may have no local endpoint. The node is the only client, so one fixed backend gives affinity.
+        TrafficPolicy::Local => backend_addresses(frontend).take(1).collect(),
+    }
+}
+
+fn backend_addresses(frontend: &Frontend) -> impl Iterator<Item = SocketAddr> {
+    frontend.target.backends().iter().map(Backend::socket)
 }

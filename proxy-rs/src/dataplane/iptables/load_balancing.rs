@@ -1,78 +1,74 @@
-//! The rules that choose a backend. A packet tries rules one by one, so many backends are split into groups.
+//! The rules that select a backend. iptables tries rules one by one, so a long list of backends is split into groups.
 
 use std::collections::BTreeMap;
 
 use sha2::{Digest, Sha256};
 
-use super::rules::PREFIX;
-use crate::dataplane::digest;
+use super::names::hashed_name;
 use crate::frontends::{Backend, Frontend};
 use crate::netlink::octets;
 
-const MOST_UNGROUPED: usize = 32;
+const MAX_UNGROUPED_BACKENDS: usize = 32;
 
-/// The rules of chains in the `nat` table, by name.
+/// The rules of chains in the `nat` table, by chain name.
 pub(super) type ChainRules = BTreeMap<String, Vec<String>>;
 
-/// Rules that send `clients` to the backend that they are bound to, or else to any with equal chance.
-/// The chains that they lead to are added to `chains`.
-pub(super) fn choose(
+/// Rules that send matching clients to the backend that they have affinity to, or else to a random one. The chains that
+/// these rules jump to are added to `chains`.
+pub(super) fn balance(
     frontend: &Frontend,
-    clients: &str,
+    client_match: &str,
     backends: &[Backend],
     chains: &mut ChainRules,
 ) -> Vec<String> {
     let protocol = format!("-p {}", frontend.address.protocol);
-    let clients = format!("{protocol} {clients}");
+    let client_match = format!("{protocol} {client_match}");
     let mut rules = Vec::new();
     if let Some(affinity) = frontend.affinity {
         rules.extend(backends.iter().map(|backend| {
-            let list = client_list(&affinity.key(backend));
+            let list = recent_match(&affinity.key(backend));
             format!(
-                "{clients} {list} --update --seconds {} --reap {}",
+                "{client_match} {list} --update --seconds {} --reap {}",
                 affinity.seconds,
-                translate(backend)
+                dnat(backend)
             )
         }));
     }
-    let any_of = |clients: &str, backends: &[Backend]| {
+    let random_backend = |client_match: &str, backends: &[Backend]| {
         let action = |backend| match frontend.affinity {
             Some(affinity) => format!(
                 "{} --set {}",
-                client_list(&affinity.key(backend)),
-                translate(backend)
+                recent_match(&affinity.key(backend)),
+                dnat(backend)
             ),
-            None => translate(backend),
+            None => dnat(backend),
         };
-        by_chance(
-            clients,
+        weighted_random(
+            client_match,
             backends
                 .iter()
                 .map(|backend| (1, action(backend)))
                 .collect(),
         )
     };
-    if backends.len() <= MOST_UNGROUPED {
-        return [rules, any_of(&clients, backends)].concat();
+    if backends.len() <= MAX_UNGROUPED_BACKENDS {
+        return [rules, random_backend(&client_match, backends)].concat();
     }
     let jumps = groups(backends).into_iter().map(|(number, group)| {
-        let chain = format!(
-            "{PREFIX}{}",
-            digest(&format!("{} {clients} {number}", frontend.address))
-        );
+        let chain = hashed_name(&format!("{} {client_match} {number}", frontend.address));
         let jump = (group.len(), format!("-j {chain}"));
-        chains.insert(chain, any_of(&protocol, &group));
+        chains.insert(chain, random_backend(&protocol, &group));
         jump
     });
-    [rules, by_chance(&clients, jumps.collect())].concat()
+    [rules, weighted_random(&client_match, jumps.collect())].concat()
 }
 
-/// A backend's own address picks its group, so a change to one leaves the other groups as they are.
+/// A hash of each backend's address selects its group, so adding or removing a backend changes only one group.
 fn groups(backends: &[Backend]) -> BTreeMap<u64, Vec<Backend>> {
     let count = backends.len().isqrt().next_power_of_two() as u64;
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for backend in backends {
-        // The standard library's hash may change with the compiler, and the rules with it.
+        // Not the standard library's hash, which may change between compiler versions and would then change the rules.
         let hash = Sha256::new()
             .chain_update(octets(backend.ip))
             .chain_update(backend.port.to_be_bytes())
@@ -83,27 +79,29 @@ fn groups(backends: &[Backend]) -> BTreeMap<u64, Vec<Backend>> {
     groups
 }
 
-/// Takes each action in proportion to its weight.
-fn by_chance(clients: &str, actions: Vec<(usize, String)>) -> Vec<String> {
+/// Rules that take one of the actions at random, each with a probability in proportion to its weight.
+fn weighted_random(client_match: &str, actions: Vec<(usize, String)>) -> Vec<String> {
     let mut remaining: usize = actions.iter().map(|(weight, _)| weight).sum();
     let rule = |(weight, action)| {
-        let chance = weight as f64 / remaining as f64;
+        let probability = weight as f64 / remaining as f64;
         remaining -= weight;
         match remaining {
-            0 => format!("{clients} {action}"),
+            0 => format!("{client_match} {action}"),
             _ => {
-                format!("{clients} -m statistic --mode random --probability {chance:.10} {action}")
+                format!(
+                    "{client_match} -m statistic --mode random --probability {probability:.10} {action}"
+                )
             }
         }
     };
     actions.into_iter().map(rule).collect()
 }
 
-fn client_list(key: &str) -> String {
-    format!("-m recent --name {PREFIX}{}", digest(key))
+fn recent_match(key: &str) -> String {
+    format!("-m recent --name {}", hashed_name(key))
 }
 
-fn translate(backend: &Backend) -> String {
+fn dnat(backend: &Backend) -> String {
     format!("-j DNAT --to-destination {}", backend.socket())
 }
 
@@ -113,7 +111,7 @@ mod tests {
 
     #[test]
     fn each_action_is_as_likely_as_its_weight() {
-        let rules = by_chance(
+        let rules = weighted_random(
             "",
             [(1, "a"), (6, "b"), (2, "c")]
                 .map(|(weight, name)| (weight, name.into()))
@@ -131,14 +129,15 @@ mod tests {
     }
 
     #[test]
-    fn groups_are_small_and_a_change_touches_one() {
+    fn groups_are_small_and_removing_a_backend_changes_only_one() {
         let backend = |number| Backend {
             ip: std::net::Ipv4Addr::from_bits(number).into(),
             port: 80,
             hairpin: false,
         };
         let backends: Vec<_> = (0..5000).map(backend).collect();
-        let (before, after) = (groups(&backends), groups(&backends[1..]));
+        let before = groups(&backends);
+        let after = groups(&backends[1..]);
         assert!(before.len() <= 128 && before.values().all(|group| group.len() < 100));
         assert_eq!(
             before
