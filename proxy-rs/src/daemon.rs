@@ -1,23 +1,24 @@
-//! Wires the parts together, and runs until told to stop. The rules stay, so traffic flows on.
+//! Starts the proxy's tasks and runs until a signal stops it. The rules stay in the kernel, so traffic keeps flowing.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result};
 use component::service::{Watchdog, limit_open_files, notify_ready, stop_requested};
-use component::{Causes, Connection, Tasks, connection};
+use component::{Causes, Connection, Tasks, blocking, connection};
 use futures::StreamExt;
 use tokio::sync::oneshot;
 
 use crate::config::{Config, Mode};
 use crate::dataplane::Kernel;
-use crate::health::{self, Progress};
-use crate::reconciler::{Input, Reconciler, Reporter};
-use crate::{tuning, watches};
+use crate::health::{self, ProxyHealth};
+use crate::model::Family;
+use crate::reconciler::{FailureReporter, Message, QuestionError, Reconciler};
+use crate::{network, tuning, watches};
 
 pub(crate) const CONSOLE: &str = "/run/proxy-rs/console.sock";
-/// As the kubelet's default. Each health check node port takes one for each address, and one for each client.
-const OPEN_FILES: u64 = 1_000_000;
+/// The kubelet's default. A health check node port needs a descriptor for each node address and each client.
+const MAX_OPEN_FILES: u64 = 1_000_000;
 
 pub(crate) async fn run(config: Config) -> Result<()> {
     tracing::info!(
@@ -26,62 +27,82 @@ pub(crate) async fn run(config: Config) -> Result<()> {
         node = config.node_name,
         "starting"
     );
-    if let Err((limit, error)) = limit_open_files(OPEN_FILES) {
-        tracing::debug!(limit, %error, "cannot raise the limit on open files further");
+    if let Err(error) = limit_open_files(MAX_OPEN_FILES) {
+        tracing::debug!(limit = error.limit, %error, "cannot raise the limit on open files further");
     }
     let tasks = Tasks::on_this_runtime();
     let client = api_client(&config).await?;
-    let kernel = Kernel::open(&config, &tasks).with_context(|| match config.mode {
+    let kernel = blocking({
+        let config = config.clone();
+        let tasks = tasks.clone();
+        move || prepare_kernel(&config, &tasks)
+    })
+    .await?;
+    let families = blocking(network::families).await;
+
+    let health = Arc::new(ProxyHealth::new(config.sync_period, tasks.stalled()));
+    let reporter = FailureReporter::new(client.clone(), &config.node_name, tasks.clone());
+    let reconciler = Reconciler::new(config.clone(), kernel, health.clone(), reporter, &tasks)
+        .context("cannot start")?;
+    let (messages, receiver) = mpsc::channel();
+    let firewall_messages = messages.clone();
+    tasks.spawn_thread(Reconciler::TASK, move || {
+        let on_firewall_change = move || send(&firewall_messages, Message::FirewallChanged);
+        Ok(reconciler.run(&receiver, on_firewall_change)?)
+    })?;
+    serve_console(tasks.clone(), messages.clone()).await;
+    let events = watches::events(Connection::fixed(client), config.node_name.clone());
+    let forward = move |event| {
+        send(&messages, Message::Watch(event));
+        std::future::ready(())
+    };
+    tasks.spawn("watches", events.for_each(forward));
+    tasks.spawn_finite("readiness", {
+        let health = health.clone();
+        async move {
+            health.wait_for_first_sync().await;
+            notify_ready();
+        }
+    });
+
+    let health_routes = health::health_routes(health);
+    let metrics_routes = health::metrics_routes(config.mode);
+    tokio::select! {
+        stop = stop_requested() => stop.context("cannot wait for signals"),
+        ended = tasks.supervise(Watchdog::from_environment()) => Err(ended.into()),
+        failure = serve(config.healthz_address, &families, health_routes, &config) => failure,
+        failure = serve(config.metrics_address, &families, metrics_routes, &config) => failure,
+    }
+}
+
+/// Opens the data plane and applies the kernel settings. Blocks.
+fn prepare_kernel(config: &Config, tasks: &Tasks) -> Result<Kernel> {
+    let kernel = Kernel::open(config, tasks).with_context(|| match config.mode {
         Mode::Ebpf => "mode ebpf cannot run on this node, where mode nftables may",
         Mode::Nftables => "mode nftables cannot run on this node, where mode iptables may",
         Mode::Iptables => "mode iptables cannot run on this node, where mode nftables may",
     })?;
-    for error in tuning::tune_node(&config)
-        .into_iter()
-        .chain(tuning::set_oom_score(config.oom_score_adj).err())
-    {
+    let mut errors = tuning::tune_node(config);
+    errors.extend(tuning::set_oom_score_adj(config.oom_score_adj).err());
+    for error in errors {
         tracing::warn!(error = %Causes(&error), "going on without a setting");
     }
+    Ok(kernel)
+}
 
-    let progress = Arc::new(Progress::new(config.sync_period, tasks.stalled()));
-    let reporter = Reporter::new(client.clone(), &config.node_name, tasks.clone());
-    let reconciler = Reconciler::new(config.clone(), kernel, progress.clone(), reporter, &tasks)
-        .context("cannot start")?;
-    let (inputs, receiver) = mpsc::channel();
-    let alarms = inputs.clone();
-    tasks.spawn_thread(Reconciler::TASK, move || {
-        let alarm = move || drop(alarms.send(Input::FirewallChanged));
-        Ok(reconciler.run(&receiver, alarm)?)
-    })?;
-    let questions = inputs.clone();
-    component::console::serve(&tasks, CONSOLE, move |question| {
-        let (asker, answer) = oneshot::channel();
-        drop(questions.send(Input::Question(question, asker)));
-        async {
-            answer
-                .await
-                .map_err(|_| "the proxy is stopping".to_owned())?
-        }
-    });
-    let updates = watches::updates(Connection::fixed(client), config.node_name.clone());
-    // If the reconciler has ended, the supervision says why.
-    let forward = move |update| {
-        inputs.send(Input::Cluster(update)).ok();
-        std::future::ready(())
+/// Starts answering the operator's questions, by passing them to the reconciler.
+async fn serve_console(tasks: Tasks, reconciler: mpsc::Sender<Message>) {
+    let handler = move |question| {
+        let (reply, answer) = oneshot::channel();
+        send(&reconciler, Message::Question(question, reply));
+        async { answer.await.unwrap_or(Err(QuestionError::Stopping)) }
     };
-    tasks.spawn("watches", updates.for_each(forward));
-    let first_sync = progress.clone();
-    tasks.spawn_finite("readiness", async move {
-        first_sync.first_sync().await;
-        notify_ready();
-    });
+    blocking(move || component::console::serve(&tasks, CONSOLE, handler)).await;
+}
 
-    tokio::select! {
-        stop = stop_requested() => stop.context("cannot wait for signals"),
-        ended = tasks.supervise(Watchdog::from_environment()) => Err(ended.into()),
-        failure = serve(config.healthz_address, health::health_routes(progress), &config) => failure,
-        failure = serve(config.metrics_address, health::metrics_routes(config.mode), &config) => failure,
-    }
+fn send(reconciler: &mpsc::Sender<Message>, message: Message) {
+    // This fails only if the reconciler has ended, which `Tasks::supervise` reports.
+    reconciler.send(message).ok();
 }
 
 async fn api_client(config: &Config) -> Result<kube::Client> {
@@ -91,24 +112,29 @@ async fn api_client(config: &Config) -> Result<kube::Client> {
         .map(str::parse)
         .transpose()
         .context("--master is not a URL")?;
-    let mut settings = match (&config.kubeconfig, master.clone()) {
+    let mut client_config = match (&config.kubeconfig, master.clone()) {
         (Some(path), _) => connection::read_kubeconfig(path).await?,
         (None, Some(url)) => kube::Config::new(url),
-        (None, None) => {
-            kube::Config::incluster().context("there is no kubeconfig, and this is not a pod")?
-        }
+        (None, None) => blocking(kube::Config::incluster)
+            .await
+            .context("there is no kubeconfig, and this is not a pod")?,
     };
     if let Some(url) = master {
-        settings.cluster_url = url;
+        client_config.cluster_url = url;
     }
-    Ok(connection::client(settings, "proxy-rs")?)
+    Ok(blocking(|| connection::client(client_config, "proxy-rs")).await?)
 }
 
-async fn serve(address: Option<SocketAddr>, routes: axum::Router, config: &Config) -> Result<()> {
+async fn serve(
+    address: Option<SocketAddr>,
+    families: &[Family],
+    routes: axum::Router,
+    config: &Config,
+) -> Result<()> {
     let Some(address) = address else {
         return std::future::pending().await;
     };
-    health::serve(address, routes, config.must_bind)
+    health::serve(address, families, routes, config.must_bind)
         .await
         .with_context(|| format!("cannot serve on {address}"))
 }

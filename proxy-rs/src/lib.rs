@@ -1,7 +1,7 @@
 //! A Kubernetes Service proxy that replaces kube-proxy.
 //!
-//! `watches` reduce API objects to the `model`. The `reconciler` derives the `frontends` of the Services that changed,
-//! and hands the difference to the `dataplane`, to `conntrack` and to the `health` servers.
+//! `watches` converts API objects to the `model`. The `reconciler` derives the `frontends` of the Services that
+//! changed, and passes the changes to the `dataplane`, to `conntrack` and to the `health` servers.
 
 mod commands;
 mod config;

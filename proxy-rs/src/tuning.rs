@@ -1,4 +1,4 @@
-//! Kernel settings that the proxy's configuration asks for.
+//! Sets the sysctls, module parameters and OOM score that the configuration asks for. Every function blocks.
 
 use std::{fs, io};
 
@@ -6,7 +6,9 @@ use crate::config::{Config, Mode};
 use crate::conntrack;
 use crate::model::Node;
 
-const CONNTRACK: &str = "/proc/sys/net/netfilter/nf_conntrack";
+const CONNTRACK_SYSCTL_PREFIX: &str = "/proc/sys/net/netfilter/nf_conntrack";
+/// The ratio of `nf_conntrack_max` to `hashsize` that kube-proxy uses.
+const ENTRIES_PER_HASH_BUCKET: i64 = 4;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot set {path} to {value}")]
@@ -16,12 +18,13 @@ pub(crate) struct Error {
     source: io::Error,
 }
 
-enum Wanted {
+enum Desired {
     Exactly(i64),
     AtLeast(i64),
 }
 
-/// Makes the settings that hold for the whole node, which takes more privileges than the rest of the proxy.
+/// Applies the node-wide settings, and returns those that failed. This needs more privileges than the rest of the
+/// proxy.
 pub(crate) fn tune_node(config: &Config) -> Vec<Error> {
     if let Err(error) = conntrack::load_module() {
         tracing::warn!(%error, "cannot reach conntrack over netlink");
@@ -34,13 +37,16 @@ pub(crate) fn tune_node(config: &Config) -> Vec<Error> {
             .flatten()
             .unwrap_or(1);
         let entries = (i64::from(conntrack.max_per_core) * cores).max(conntrack.min.into());
-        settings.push((format!("{CONNTRACK}_max"), Wanted::AtLeast(entries)));
+        settings.push((
+            format!("{CONNTRACK_SYSCTL_PREFIX}_max"),
+            Desired::AtLeast(entries),
+        ));
         settings.push((
             "/sys/module/nf_conntrack/parameters/hashsize".to_owned(),
-            Wanted::AtLeast(entries / 4),
+            Desired::AtLeast(entries / ENTRIES_PER_HASH_BUCKET),
         ));
     }
-    let numbers = [
+    let sysctls = [
         (
             "tcp_timeout_established",
             conntrack.tcp_established_timeout.0.as_secs(),
@@ -56,38 +62,42 @@ pub(crate) fn tune_node(config: &Config) -> Vec<Error> {
         ),
         ("tcp_be_liberal", conntrack.tcp_be_liberal.into()),
     ];
-    for (name, value) in numbers.into_iter().filter(|(_, value)| *value > 0) {
-        settings.push((format!("{CONNTRACK}_{name}"), Wanted::Exactly(value as i64)));
+    // Zero means that the kernel's value is left as it is.
+    for (name, value) in sysctls.into_iter().filter(|(_, value)| *value > 0) {
+        settings.push((
+            format!("{CONNTRACK_SYSCTL_PREFIX}_{name}"),
+            Desired::Exactly(value as i64),
+        ));
     }
     if config.mode == Mode::Iptables && config.network(&Node::default()).loopback_node_ports {
         settings.push((
             "/proc/sys/net/ipv4/conf/all/route_localnet".to_owned(),
-            Wanted::Exactly(1),
+            Desired::Exactly(1),
         ));
     }
     settings
         .into_iter()
-        .filter_map(|(path, wanted)| set(path, wanted).err())
+        .filter_map(|(path, desired)| set(path, desired).err())
         .collect()
 }
 
-pub(crate) fn set_oom_score(adjustment: i32) -> Result<(), Error> {
+pub(crate) fn set_oom_score_adj(adjustment: i32) -> Result<(), Error> {
     set(
         "/proc/self/oom_score_adj".to_owned(),
-        Wanted::Exactly(adjustment.into()),
+        Desired::Exactly(adjustment.into()),
     )
 }
 
-/// A setting that is right already is not written, so it may be read-only.
-fn set(path: String, wanted: Wanted) -> Result<(), Error> {
-    let present = fs::read_to_string(&path)
+/// Skips the write if the value is already right, because the file may be read-only in a container.
+fn set(path: String, desired: Desired) -> Result<(), Error> {
+    let current = fs::read_to_string(&path)
         .ok()
         .and_then(|text| text.trim().parse::<i64>().ok());
-    let value = match wanted {
-        Wanted::Exactly(value) => value,
-        Wanted::AtLeast(value) => value.max(present.unwrap_or(0)),
+    let value = match desired {
+        Desired::Exactly(value) => value,
+        Desired::AtLeast(value) => value.max(current.unwrap_or(0)),
     };
-    if present == Some(value) {
+    if current == Some(value) {
         return Ok(());
     }
     fs::write(&path, value.to_string()).map_err(|source| Error {

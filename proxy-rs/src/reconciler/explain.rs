@@ -1,92 +1,94 @@
-//! The answers to `services` and `explain`.
+//! Builds the reports of `proxy-rs services` and `proxy-rs explain`.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use component::console::Answer;
 use component::report::{Report, Table};
 
-use super::problems::Problem;
-use crate::frontends::{Frontend, Here, Kind, Target, derive, left_out};
-use crate::model::{Name, Port, Service, Store};
+use super::failures::ProgrammingFailure;
+use crate::frontends::{Frontend, Here, Kind, Target, derive, unused_endpoints};
+use crate::model::{NamespacedName, Service, ServicePort, Store, TrafficPolicy};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("no Service has the address {0}")]
+    AddressNotFound(SocketAddr),
+    #[error("{0} is not a Service, or is headless, an external name or meant for another proxy")]
+    ServiceNotFound(NamespacedName),
+}
 
 pub(super) struct Explainer<'a> {
     pub store: &'a Store,
-    pub here: &'a Here,
-    pub problems: Vec<Problem>,
+    pub local_node: &'a Here,
+    pub failures: Vec<ProgrammingFailure>,
 }
 
-/// A Service with its frontends, the endpoints that they leave out, and what keeps it from working.
-struct Account {
+/// How this node serves one Service.
+struct Diagnosis {
     frontends: Vec<Frontend>,
-    left_out: BTreeSet<[String; 3]>,
-    trouble: Option<String>,
+    /// The rows of the table of unused endpoints: the endpoint's IP, the frontend's address and the reason.
+    unused_rows: BTreeSet<[String; 3]>,
+    /// The first reason found why some clients are not served.
+    problem: Option<String>,
 }
 
 impl Explainer<'_> {
     pub fn services(&self) -> Report {
-        let accounts: Vec<_> = self
+        let diagnoses: Vec<_> = self
             .store
-            .names()
-            .filter_map(|name| self.account(name))
+            .service_names()
+            .filter_map(|name| self.diagnose(name))
             .collect();
-        let rows = accounts.iter().flat_map(|account| {
-            account.frontends.iter().map(|frontend| {
-                let (name, kind) = (
+        let rows = diagnoses.iter().flat_map(|diagnosis| {
+            diagnosis.frontends.iter().map(|frontend| {
+                [
                     frontend.service.name.to_string(),
                     format!("{:?}", frontend.kind),
-                );
-                let backends = frontend.target.backends().len().to_string();
-                [
-                    name,
-                    kind,
-                    address(frontend),
-                    backends,
-                    account.trouble.clone().unwrap_or_default(),
+                    display_address(frontend),
+                    frontend.target.backends().len().to_string(),
+                    diagnosis.problem.clone().unwrap_or_default(),
                 ]
             })
         });
         let columns = ["service", "kind", "address", "backends", "cause"];
         let table = Table::new("frontends", columns, rows.collect::<BTreeSet<_>>());
-        let troubled = accounts
+        let with_problems = diagnoses
             .iter()
-            .filter(|account| account.trouble.is_some())
+            .filter(|diagnosis| diagnosis.problem.is_some())
             .count();
         let summary = format!(
-            "{troubled} of {} Services do not serve every client.",
-            accounts.len()
+            "{with_problems} of {} Services do not serve every client.",
+            diagnoses.len()
         );
         Report {
-            is_well: troubled == 0,
+            is_well: with_problems == 0,
             summary,
             tables: vec![table],
         }
     }
 
-    pub fn explain(&self, subject: &str) -> Answer {
+    /// `subject` is `ADDRESS:PORT`, `NAMESPACE/SERVICE`, or the name of a Service in `default`.
+    pub fn explain(&self, subject: &str) -> Result<Report, Error> {
         let name = match (subject.parse(), subject.split_once('/')) {
             (Ok(address), _) => self
-                .owner(address)
-                .ok_or_else(|| format!("no Service has the address {address}"))?,
-            (Err(_), Some((namespace, name))) => Name::new(namespace, name),
-            (Err(_), None) => Name::new("default", subject),
+                .service_with_address(address)
+                .ok_or(Error::AddressNotFound(address))?,
+            (Err(_), Some((namespace, name))) => NamespacedName::new(namespace, name),
+            (Err(_), None) => NamespacedName::new("default", subject),
         };
-        let absent = || {
-            format!(
-                "{name} is not a Service, or is headless, an external name or meant for another proxy"
-            )
-        };
-        let Account {
+        let Diagnosis {
             frontends,
-            left_out,
-            trouble,
-        } = self.account(&name).ok_or_else(absent)?;
-        let routes = frontends.iter().flat_map(routes);
+            unused_rows,
+            problem,
+        } = self
+            .diagnose(&name)
+            .ok_or_else(|| Error::ServiceNotFound(name.clone()))?;
+        let rows = frontends.iter().flat_map(frontend_rows);
         Ok(Report {
-            is_well: trouble.is_none(),
+            is_well: problem.is_none(),
             summary: format!(
                 "{name}: {}",
-                trouble
+                problem
                     .as_deref()
                     .unwrap_or("every address leads to a backend")
             ),
@@ -94,68 +96,71 @@ impl Explainer<'_> {
                 Table::new(
                     "frontends",
                     ["address", "kind", "clients", "backends"],
-                    routes,
+                    rows,
                 ),
-                Table::new("unused", ["endpoint", "address", "reason"], left_out),
+                Table::new("unused", ["endpoint", "address", "reason"], unused_rows),
             ],
         })
     }
 
-    /// A node port is found under any IP that is no Service's own.
-    fn owner(&self, wanted: SocketAddr) -> Option<Name> {
+    /// An exact match wins. Otherwise the port is looked up as a node port, whatever the IP.
+    fn service_with_address(&self, requested: SocketAddr) -> Option<NamespacedName> {
         let all = self
             .store
-            .names()
+            .service_names()
             .filter_map(|name| self.store.service(name));
-        let claims = all
-            .flat_map(|(service, _)| derive(service, &[], self.here))
+        let matching = all
+            .flat_map(|(service, _)| derive(service, &[], self.local_node))
             .filter(|frontend| {
                 let address = frontend.address;
-                address.socket() == wanted
-                    || address.is_node_port() && address.port == wanted.port()
+                address.socket() == requested
+                    || address.is_node_port() && address.port == requested.port()
             });
-        let first = claims.min_by_key(|claim| {
+        let first = matching.min_by_key(|frontend| {
             (
-                claim.address.is_node_port(),
-                claim.kind,
-                claim.service.clone(),
+                frontend.address.is_node_port(),
+                frontend.kind,
+                frontend.service.clone(),
             )
         })?;
         Some(first.service.name.clone())
     }
 
-    fn account(&self, name: &Name) -> Option<Account> {
+    fn diagnose(&self, name: &NamespacedName) -> Option<Diagnosis> {
         let (service, slices) = self.store.service(name)?;
-        let frontends = derive(service, &slices, self.here);
-        let problem = self
-            .problems
+        let frontends = derive(service, &slices, self.local_node);
+        let failure = self
+            .failures
             .iter()
-            .find(|problem| problem.service.name == *name);
-        let mut trouble = problem.map(|problem| problem.message.clone());
-        let mut unused = BTreeSet::new();
+            .find(|failure| failure.service.name == *name);
+        let mut problem = failure.map(|failure| failure.message.clone());
+        let mut unused_rows = BTreeSet::new();
         for (frontend, port) in frontends
             .iter()
-            .filter_map(|frontend| Some((frontend, port_of(service, frontend)?)))
+            .filter_map(|frontend| Some((frontend, service_port(service, frontend)?)))
         {
-            for (clients, target, policy) in frontend.targets(service) {
-                let reasons = left_out(&slices, port, frontend.address.family(), target, policy);
-                if trouble.is_none() && target.backends().is_empty() {
+            for (clients, target, policy) in targets_by_client(service, frontend) {
+                let reasons =
+                    unused_endpoints(&slices, port, frontend.address.family(), target, policy);
+                if problem.is_none() && target.backends().is_empty() {
                     let causes = reasons
                         .iter()
-                        .map(|(_, reason)| &**reason)
+                        .map(|(_, reason)| reason.to_string())
                         .collect::<BTreeSet<_>>();
-                    trouble = Some(format!(
+                    problem = Some(format!(
                         "{} {} {clients}: {}",
-                        address(frontend),
-                        fate(target),
-                        cause(causes)
+                        display_address(frontend),
+                        drops_or_refuses(target),
+                        no_backends_cause(causes)
                     ));
                 }
-                unused.extend(
-                    reasons
-                        .into_iter()
-                        .map(|(ip, reason)| [ip.to_string(), address(frontend), reason]),
-                );
+                unused_rows.extend(reasons.into_iter().map(|(ip, reason)| {
+                    [
+                        ip.to_string(),
+                        display_address(frontend),
+                        reason.to_string(),
+                    ]
+                }));
             }
         }
         let no_family = || {
@@ -163,18 +168,35 @@ impl Explainer<'_> {
                 .is_empty()
                 .then(|| "this node has no address of its IP family".to_owned())
         };
-        Some(Account {
-            trouble: trouble.or_else(no_family),
+        Some(Diagnosis {
+            problem: problem.or_else(no_family),
             frontends,
-            left_out: unused,
+            unused_rows,
         })
     }
 }
 
-fn port_of<'a>(
+/// Each of the frontend's targets, with a description of its clients and the traffic policy that selected it.
+fn targets_by_client<'a>(
+    service: &Service,
+    frontend: &'a Frontend,
+) -> Vec<(&'static str, &'a Target, TrafficPolicy)> {
+    let policy = if frontend.kind == Kind::ClusterIp {
+        service.internal_traffic_policy
+    } else {
+        TrafficPolicy::Cluster
+    };
+    let mut targets = vec![("connections", &frontend.target, policy)];
+    if let Some(target) = &frontend.outside {
+        targets.push(("clients from outside", target, TrafficPolicy::Local));
+    }
+    targets
+}
+
+fn service_port<'a>(
     service: &'a Service,
     Frontend { kind, address, .. }: &Frontend,
-) -> Option<&'a Port> {
+) -> Option<&'a ServicePort> {
     service
         .ports
         .iter()
@@ -186,7 +208,7 @@ fn port_of<'a>(
         })
 }
 
-fn routes(frontend: &Frontend) -> Vec<[String; 4]> {
+fn frontend_rows(frontend: &Frontend) -> Vec<[String; 4]> {
     let row = |clients: &str, target: &Target| {
         let backends: Vec<_> = target
             .backends()
@@ -197,7 +219,7 @@ fn routes(frontend: &Frontend) -> Vec<[String; 4]> {
             Kind::HealthCheck => {
                 format!("the proxy answers that {} are on this node", backends.len())
             }
-            _ if backends.is_empty() => format!("none: it {} them", fate(target)),
+            _ if backends.is_empty() => format!("none: it {} them", drops_or_refuses(target)),
             _ => backends.join(" "),
         };
         let sources: String = frontend
@@ -211,7 +233,7 @@ fn routes(frontend: &Frontend) -> Vec<[String; 4]> {
             ", only from"
         };
         [
-            address(frontend),
+            display_address(frontend),
             format!("{:?}", frontend.kind),
             format!("{clients}{only}{sources}"),
             backends,
@@ -226,7 +248,7 @@ fn routes(frontend: &Frontend) -> Vec<[String; 4]> {
     }
 }
 
-fn address(Frontend { address, .. }: &Frontend) -> String {
+fn display_address(Frontend { address, .. }: &Frontend) -> String {
     if address.is_node_port() {
         format!("{}:{}/{}", address.family(), address.port, address.protocol)
     } else {
@@ -234,7 +256,7 @@ fn address(Frontend { address, .. }: &Frontend) -> String {
     }
 }
 
-fn fate(target: &Target) -> &'static str {
+fn drops_or_refuses(target: &Target) -> &'static str {
     if *target == Target::Drop {
         "drops"
     } else {
@@ -242,7 +264,7 @@ fn fate(target: &Target) -> &'static str {
     }
 }
 
-fn cause(reasons: BTreeSet<&str>) -> String {
+fn no_backends_cause(reasons: BTreeSet<String>) -> String {
     if reasons.is_empty() {
         return "it has no endpoints, so no pod with an address matches its selector and target port".to_owned();
     }

@@ -1,7 +1,8 @@
-//! The one owner of the proxy's state. It runs on a thread of its own, since the kernel's interfaces block.
+//! The sync loop, which owns the proxy's state. It has its own thread, because programming the kernel blocks.
 
+mod console;
 mod explain;
-mod problems;
+mod failures;
 #[cfg(test)]
 mod scenarios;
 mod sync;
@@ -10,45 +11,46 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use component::console::{Answer, Question};
-use component::report::{Report, Table};
+use component::console::Question;
+use component::report::Report;
 use component::tasks::Heartbeat;
 use component::{Backoff, Causes, Tasks};
-use explain::Explainer;
+pub(crate) use console::QuestionError;
+pub(crate) use failures::FailureReporter;
 use jiff::Timestamp;
-pub(crate) use problems::Reporter;
-use sync::{Synchronizer, Written};
+use sync::{RuleSyncer, SyncResult};
 use tokio::sync::oneshot;
 
 use crate::config::{Config, Mode};
 use crate::conntrack::Sweeper;
 use crate::dataplane::{Error, Kernel};
-use crate::health::{NodePorts, Progress};
+use crate::health::{ProxyHealth, ServiceHealthServer};
 use crate::metrics::METRICS;
-use crate::model::{Store, Update};
+use crate::model::{Node, ObjectEvent, Store};
 
-const RETRIES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
-/// A flush is several transactions, and whoever made it may not have finished.
-const SETTLING_TIME: Duration = Duration::from_millis(100);
-/// Longer than iptables may take, which is the slowest way to write all rules.
-const STALL_LIMIT: Duration = Duration::from_secs(6 * 60);
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+/// The wait between a firewall change and the check of our rules, since a flush takes several transactions.
+const FIREWALL_CHECK_DELAY: Duration = Duration::from_millis(100);
+/// Longer than the timeout of `iptables-restore`, which is the slowest way to do a full sync.
+const STALL_TIMEOUT: Duration = Duration::from_secs(6 * 60);
 
-pub(crate) enum Input {
-    Cluster(Update),
-    /// Someone else may have removed rules.
+pub(crate) enum Message {
+    Watch(ObjectEvent),
+    /// Another program may have removed our rules.
     FirewallChanged,
-    Question(Question, oneshot::Sender<Answer>),
+    /// From the operator's socket, with the channel for the answer.
+    Question(Question, oneshot::Sender<Result<Report, QuestionError>>),
 }
 
 pub(crate) struct Reconciler {
     config: Config,
     store: Store,
-    rules: Synchronizer<Kernel>,
-    progress: Arc<Progress>,
-    node_ports: NodePorts,
+    syncer: RuleSyncer<Kernel>,
+    health: Arc<ProxyHealth>,
+    service_health: ServiceHealthServer,
     conntrack: Sweeper,
-    reporter: Reporter,
-    /// When the rules are next compared with the kernel's.
+    failure_reporter: FailureReporter,
+    /// When to check next that our rules are still in the kernel.
     next_check: Instant,
     tasks: Tasks,
     heartbeat: Heartbeat,
@@ -60,185 +62,153 @@ impl Reconciler {
     pub fn new(
         config: Config,
         kernel: Kernel,
-        progress: Arc<Progress>,
-        reporter: Reporter,
+        health: Arc<ProxyHealth>,
+        failure_reporter: FailureReporter,
         tasks: &Tasks,
     ) -> std::io::Result<Self> {
         Ok(Self {
             store: Store::default(),
-            rules: Synchronizer::new(kernel),
-            node_ports: NodePorts::new(progress.clone(), tasks.clone()),
-            progress,
+            syncer: RuleSyncer::new(kernel),
+            service_health: ServiceHealthServer::new(health.clone(), tasks.clone()),
+            health,
             conntrack: Sweeper::start(config.min_sync_period, tasks)?,
-            reporter,
+            failure_reporter,
             next_check: Instant::now() + config.sync_period,
             config,
             tasks: tasks.clone(),
-            heartbeat: tasks.heartbeat(Self::TASK, STALL_LIMIT),
+            heartbeat: tasks.heartbeat(Self::TASK, STALL_TIMEOUT),
         })
     }
 
-    /// Runs until the inputs end. `alarm` must send [`Input::FirewallChanged`].
+    /// Runs until the channel is closed. `on_firewall_change` must send [`Message::FirewallChanged`].
     pub fn run(
         mut self,
-        inputs: &Receiver<Input>,
-        alarm: impl Fn() + Send + 'static,
+        messages: &Receiver<Message>,
+        on_firewall_change: impl Fn() + Send + 'static,
     ) -> Result<(), Error> {
-        while !self.store.is_complete() {
-            let Ok(input) = self.heartbeat.block(|| inputs.recv()) else {
+        while !self.store.has_synced() {
+            let Ok(message) = self.heartbeat.block(|| messages.recv()) else {
                 return Ok(());
             };
-            self.take(input);
+            self.handle(message);
         }
-        self.sync_until_done(inputs);
-        // Only now, or the kernel would send us news of every element that we load.
-        self.rules.plane().watch_firewall(&self.tasks, alarm)?;
-        self.next_check = Instant::now() + SETTLING_TIME;
+        self.sync_with_retry(messages);
+        // Subscribe only after the first sync, or the kernel would notify us of every element that it writes.
+        self.syncer
+            .data_plane()
+            .watch_firewall(&self.tasks, on_firewall_change)?;
+        self.next_check = Instant::now() + FIREWALL_CHECK_DELAY;
         loop {
             let until_check = self.next_check.saturating_duration_since(Instant::now());
-            match self.heartbeat.block(|| inputs.recv_timeout(until_check)) {
-                Ok(input) => self.take(input),
+            match self.heartbeat.block(|| messages.recv_timeout(until_check)) {
+                Ok(message) => self.handle(message),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
             }
-            self.sync_until_done(inputs);
+            self.sync_with_retry(messages);
         }
     }
 
-    fn take(&mut self, input: Input) {
-        match input {
-            Input::Cluster(update) => self.store.apply(update),
-            Input::FirewallChanged => {
-                self.next_check = self.next_check.min(Instant::now() + SETTLING_TIME)
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Watch(event) => self.store.apply(event),
+            Message::FirewallChanged => {
+                self.next_check = self.next_check.min(Instant::now() + FIREWALL_CHECK_DELAY)
             }
-            Input::Question(question, asker) => drop(asker.send(self.answer(&question))),
-        }
-    }
-
-    fn answer(&self, Question { topic, subject }: &Question) -> Answer {
-        if !self.store.is_complete() {
-            return Err(
-                "the proxy has not heard from the API server since it started, and has left the rules alone".into()
-            );
-        }
-        let explainer = Explainer {
-            store: &self.store,
-            here: self.rules.here(),
-            problems: self.rules.problems().collect(),
-        };
-        match topic.as_str() {
-            "services" => Ok(explainer.services()),
-            "explain" => explainer.explain(subject),
-            "verify" => {
-                let differences = self
-                    .rules
-                    .differences()
-                    .map_err(|error| Causes(&error).to_string())?;
-                let summary = match differences.len() {
-                    0 => "The kernel holds what it should.".to_owned(),
-                    count => {
-                        format!(
-                            "The kernel differs in {count} places. A restart of the proxy writes everything again."
-                        )
-                    }
-                };
-                let is_well = differences.is_empty();
-                let rows = differences
-                    .into_iter()
-                    .map(|found| [found.place, found.entry, found.fault.to_owned()]);
-                Ok(Report {
-                    is_well,
-                    summary,
-                    tables: vec![Table::new("differences", ["place", "entry", "fault"], rows)],
-                })
+            Message::Question(question, reply) => {
+                let answer = console::answer(&question, &self.store, &self.syncer);
+                // The operator may have disconnected.
+                reply.send(answer).ok();
             }
-            _ => component::console::unknown(topic),
         }
     }
 
-    fn sync_until_done(&mut self, inputs: &Receiver<Input>) {
-        let mut retries = RETRIES;
-        self.progress.work_waits();
+    fn sync_with_retry(&mut self, messages: &Receiver<Message>) {
+        let mut backoff = RETRY_BACKOFF;
+        self.health.record_queued();
         loop {
-            inputs.try_iter().for_each(|input| self.take(input));
+            messages.try_iter().for_each(|message| self.handle(message));
             let Err(error) = self.sync() else { return };
             tracing::error!(error = %Causes(&error), "cannot write the rules; retrying");
             let failures = if self.config.mode == Mode::Iptables {
-                &METRICS.iptables_failures
+                &METRICS.iptables_restore_failures
             } else {
-                &METRICS.nftables_failures
+                &METRICS.nftables_sync_failures
             };
             failures.inc();
             self.heartbeat
-                .block(|| std::thread::sleep(retries.next_pause()));
+                .block(|| std::thread::sleep(backoff.next_pause()));
         }
     }
 
     fn sync(&mut self) -> Result<(), Error> {
-        // A Node that is deleted and comes back should find its rules as they were.
-        if let Some(node) = self
-            .store
-            .node()
-            .cloned()
-            .or_else(|| self.progress.last_sync().is_none().then(Default::default))
-        {
-            self.progress.set_node_leaving(node.leaving);
-            self.rules.configure(
-                &mut self.store,
-                self.config.here(&node),
-                self.config.network(&node),
-            );
-        } else {
-            self.progress.set_node_leaving(true);
-        }
-        let checking = Instant::now() >= self.next_check;
-        if checking {
-            self.rules.check(&mut self.store);
+        self.apply_node();
+        let is_check_due = Instant::now() >= self.next_check;
+        if is_check_due {
+            self.syncer.check(&mut self.store);
             self.next_check = Instant::now() + self.config.sync_period;
         }
-        let begun = Instant::now();
-        let Written {
-            changes,
-            everything,
-        } = self.rules.sync(&mut self.store)?;
-        let took = begun.elapsed();
+        let started = Instant::now();
+        let SyncResult { changes, full_sync } = self.syncer.sync(&mut self.store)?;
+        let took = started.elapsed();
         self.conntrack
-            .sweep(&changes, everything.as_deref().unwrap_or_default());
-        self.node_ports.update(self.rules.network(), &changes);
-        if checking || everything.is_some() {
-            self.node_ports.refresh(self.rules.network());
+            .sweep(&changes, full_sync.as_deref().unwrap_or_default());
+        self.service_health.update(self.syncer.network(), &changes);
+        if is_check_due || full_sync.is_some() {
+            self.service_health.sync_listeners(self.syncer.network());
         }
-        self.reporter.report(self.rules.problems());
-        self.progress.synced();
-        self.measure(took, everything.is_some(), changes.len());
-        if let Some(frontends) = everything {
+        self.failure_reporter.report(self.syncer.failures());
+        self.health.record_synced();
+        self.record_metrics(took, full_sync.is_some(), changes.len());
+        if let Some(frontends) = full_sync {
             tracing::info!(frontends = frontends.len(), ?took, "wrote all rules");
-            drop((frontends, changes));
-            // Listing the cluster and loading the programs take several times more than the proxy goes on using.
+            // Return memory to the system. Listing the cluster and loading the programs need several times the
+            // steady-state amount.
+            drop(frontends);
+            drop(changes);
             component::memory::release_free();
         } else if !changes.is_empty() {
-            // Under constant change, others get their turn at the kernel's lock, and our batches grow.
+            // Pause, so that under constant change other programs can get the kernel's lock, and changes are batched.
             std::thread::sleep(took.min(self.config.min_sync_period));
         }
         Ok(())
     }
 
-    fn measure(&mut self, took: Duration, full: bool, changes: usize) {
+    /// Passes the Node's current state to the health endpoints and the rules.
+    fn apply_node(&mut self) {
+        let node = match self.store.node() {
+            Some(node) => node.clone(),
+            // The first sync cannot wait for a Node that does not exist yet.
+            None if self.health.last_sync().is_none() => Node::default(),
+            // The Node was deleted. Keep its last settings, so that the rules are unchanged if it is created again.
+            None => return self.health.set_node_eligible(false),
+        };
+        self.health.set_node_eligible(!node.is_being_deleted);
+        self.syncer.configure(
+            &mut self.store,
+            self.config.here(&node),
+            self.config.network(&node),
+        );
+    }
+
+    fn record_metrics(&mut self, took: Duration, is_full_sync: bool, changes: usize) {
         let now = Timestamp::now();
-        METRICS.last_sync.set(now.as_duration().as_secs_f64());
-        for trigger in self.store.take_triggers() {
+        METRICS
+            .last_sync_timestamp
+            .set(now.as_duration().as_secs_f64());
+        for trigger_time in self.store.take_trigger_times() {
             METRICS
-                .programming_duration
-                .observe(now.duration_since(trigger).as_secs_f64().max(0.0));
+                .network_programming_duration
+                .observe(now.duration_since(trigger_time).as_secs_f64().max(0.0));
         }
-        if full || changes > 0 {
+        if is_full_sync || changes > 0 {
             tracing::debug!(changes, ?took, "wrote rules");
-            let by_kind = if full {
+            let duration_by_kind = if is_full_sync {
                 &METRICS.full_sync_duration
             } else {
                 &METRICS.partial_sync_duration
             };
-            by_kind.observe(took.as_secs_f64());
+            duration_by_kind.observe(took.as_secs_f64());
             METRICS.sync_duration.observe(took.as_secs_f64());
         }
     }

@@ -1,4 +1,4 @@
-//! Brings a data plane in line with the store, leaving out any Service that the kernel will not take.
+//! Syncs a data plane with the store. A Service whose rules the kernel rejects is left out, so that it blocks no other.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -7,122 +7,126 @@ use std::sync::Arc;
 
 use component::Causes;
 
-use super::problems::Problem;
+use super::failures::ProgrammingFailure;
 use crate::dataplane::{DataPlane, Difference, Error};
-use crate::frontends::{Change, Frontend, Here, Table, derive};
+use crate::frontends::{Change, Frontend, FrontendTable, Here, derive};
 use crate::metrics::METRICS;
-use crate::model::{Name, Store};
+use crate::model::{NamespacedName, Store};
 use crate::network::Network;
 
-/// With more refusals than this, the fault is hardly with the Services.
-const MOST_REFUSALS: usize = 64;
+/// If the kernel rejects more Services than this, the cause is probably the node and not the Services.
+const MAX_REJECTED_SERVICES: usize = 64;
 
-pub(super) struct Synchronizer<P> {
-    plane: P,
-    table: Table,
-    here: Here,
+pub(super) struct RuleSyncer<P> {
+    data_plane: P,
+    table: FrontendTable,
+    local_node: Here,
     network: Network,
-    /// Whether the data plane holds what the table last handed out.
-    in_step: bool,
-    /// The changes since the last sync that succeeded, oldest first.
-    unreported: Vec<Change>,
-    refused: BTreeMap<Name, Problem>,
+    /// Whether the data plane has every change that was taken from the table. If not, the next sync is a full sync.
+    is_in_sync: bool,
+    /// The changes since the last successful sync, oldest first. The next one returns them.
+    pending_changes: Vec<Change>,
+    /// The Services that are left out because the kernel rejects their rules.
+    rejected: BTreeMap<NamespacedName, ProgrammingFailure>,
 }
 
-pub(super) struct Written {
+pub(super) struct SyncResult {
     pub changes: Vec<Change>,
-    /// All frontends, if all were written.
-    pub everything: Option<Vec<Arc<Frontend>>>,
+    /// All frontends, if this was a full sync.
+    pub full_sync: Option<Vec<Arc<Frontend>>>,
 }
 
-impl<P: DataPlane> Synchronizer<P> {
-    pub fn new(plane: P) -> Self {
-        let (table, here, network, unreported, refused) = Default::default();
+impl<P: DataPlane> RuleSyncer<P> {
+    pub fn new(data_plane: P) -> Self {
         Self {
-            plane,
-            table,
-            here,
-            network,
-            in_step: false,
-            unreported,
-            refused,
+            data_plane,
+            table: FrontendTable::default(),
+            local_node: Here::default(),
+            network: Network::default(),
+            is_in_sync: false,
+            pending_changes: Vec::new(),
+            rejected: BTreeMap::new(),
         }
     }
 
-    pub fn plane(&self) -> &P {
-        &self.plane
+    pub fn data_plane(&self) -> &P {
+        &self.data_plane
     }
 
     pub fn network(&self) -> &Network {
         &self.network
     }
 
-    pub fn here(&self) -> &Here {
-        &self.here
+    pub fn local_node(&self) -> &Here {
+        &self.local_node
     }
 
     pub fn differences(&self) -> Result<Vec<Difference>, Error> {
-        self.plane.differences(&self.network, &self.table.served())
+        self.data_plane
+            .differences(&self.network, &self.table.active())
     }
 
-    pub fn configure(&mut self, store: &mut Store, here: Here, network: Network) {
-        if here != self.here {
-            store.touch_all();
+    pub fn configure(&mut self, store: &mut Store, local_node: Here, network: Network) {
+        if local_node != self.local_node {
+            store.mark_all_dirty();
         }
-        self.in_step &= network == self.network;
-        (self.here, self.network) = (here, network);
+        self.is_in_sync &= network == self.network;
+        self.local_node = local_node;
+        self.network = network;
     }
 
-    /// Has the next sync mend any damage, and try the refused Services again.
+    /// The periodic check. It makes the next sync retry the rejected Services, and be a full sync if rules were lost.
     pub fn check(&mut self, store: &mut Store) {
-        store.touch(self.refused.keys().cloned());
-        if !self.in_step {
+        store.mark_dirty(self.rejected.keys().cloned());
+        if !self.is_in_sync {
             return;
         }
-        match self.plane.is_intact(&self.network) {
+        match self.data_plane.is_intact(&self.network) {
             Ok(true) => {}
-            Ok(false) => self.repair(&"someone has changed them"),
-            Err(error) => self.repair(&Causes(&error)),
+            Ok(false) => self.request_full_sync(&"someone has changed them"),
+            Err(error) => self.request_full_sync(&Causes(&error)),
         }
     }
 
-    fn repair(&mut self, cause: &dyn Display) {
+    fn request_full_sync(&mut self, cause: &dyn Display) {
         tracing::warn!(%cause, "writing all rules again");
-        METRICS.repairs.inc();
-        self.in_step = false;
+        METRICS.rule_repairs.inc();
+        self.is_in_sync = false;
     }
 
-    pub fn sync(&mut self, store: &mut Store) -> Result<Written, Error> {
-        for name in store.take_touched() {
+    pub fn sync(&mut self, store: &mut Store) -> Result<SyncResult, Error> {
+        for name in store.take_dirty() {
             let frontends = store
                 .service(&name)
-                .map(|(service, slices)| derive(service, &slices, &self.here));
-            self.set(&name, frontends.unwrap_or_default());
+                .map(|(service, slices)| derive(service, &slices, &self.local_node));
+            self.set_frontends(&name, frontends.unwrap_or_default());
         }
         let changes = self.table.take_changes();
-        if self.in_step
+        if self.is_in_sync
             && !changes.is_empty()
-            && let Err(error) = self.plane.update(&self.network, &changes)
+            && let Err(error) = self.data_plane.update(&self.network, &changes)
         {
-            self.repair(&Causes(&error));
+            self.request_full_sync(&Causes(&error));
         }
-        self.unreported.extend(changes);
-        let everything = if self.in_step {
+        self.pending_changes.extend(changes);
+        let full_sync = if self.is_in_sync {
             None
         } else {
-            Some(self.replace(store)?)
+            Some(self.sync_all(store)?)
         };
-        Ok(Written {
-            changes: mem::take(&mut self.unreported),
-            everything,
+        Ok(SyncResult {
+            changes: mem::take(&mut self.pending_changes),
+            full_sync,
         })
     }
 
-    fn set(&mut self, name: &Name, mut frontends: Vec<Frontend>) {
-        if self.refused.contains_key(name) {
-            let trial: Vec<_> = frontends.iter().cloned().map(Arc::new).collect();
-            if trial.is_empty() || self.plane.rehearse(&self.network, &trial).is_ok() {
-                self.refused.remove(name);
+    /// A Service that was rejected gets no frontends until they pass a dry run.
+    fn set_frontends(&mut self, name: &NamespacedName, mut frontends: Vec<Frontend>) {
+        if self.rejected.contains_key(name) {
+            let candidates: Vec<_> = frontends.iter().cloned().map(Arc::new).collect();
+            if candidates.is_empty() || self.data_plane.rehearse(&self.network, &candidates).is_ok()
+            {
+                self.rejected.remove(name);
             } else {
                 frontends.clear();
             }
@@ -130,33 +134,39 @@ impl<P: DataPlane> Synchronizer<P> {
         self.table.set(name, frontends);
     }
 
-    fn replace(&mut self, store: &mut Store) -> Result<Vec<Arc<Frontend>>, Error> {
-        let mut frontends = self.table.served();
-        if let Err(error) = self.plane.replace(&self.network, &frontends) {
-            let refusals = self.find_refusals(&frontends).ok_or(error)?;
-            refusals
-                .keys()
-                .for_each(|name| self.table.set(name, Vec::new()));
-            self.unreported.extend(self.table.take_changes());
-            self.refused.extend(refusals);
-            frontends = self.table.served();
-            // If this fails too, they may have been blamed for a fault of the node's.
-            self.plane
+    fn sync_all(&mut self, store: &mut Store) -> Result<Vec<Arc<Frontend>>, Error> {
+        let mut frontends = self.table.active();
+        if let Err(error) = self.data_plane.replace(&self.network, &frontends) {
+            let rejected = self.find_rejected_services(&frontends).ok_or(error)?;
+            for name in rejected.keys() {
+                self.table.set(name, Vec::new());
+            }
+            self.pending_changes.extend(self.table.take_changes());
+            self.rejected.extend(rejected);
+            frontends = self.table.active();
+            // If this fails too, the Services may not have been the cause, so the next sync tries them again.
+            self.data_plane
                 .replace(&self.network, &frontends)
-                .inspect_err(|_| store.touch(self.refused.keys().cloned()))?;
+                .inspect_err(|_| store.mark_dirty(self.rejected.keys().cloned()))?;
         }
-        self.in_step = true;
+        self.is_in_sync = true;
         Ok(frontends)
     }
 
-    /// Halves the frontends until those that fail stand alone. `None` if the fault lies elsewhere.
-    fn find_refusals(&mut self, frontends: &[Arc<Frontend>]) -> Option<BTreeMap<Name, Problem>> {
-        let mut refusals = BTreeMap::new();
+    /// Bisects the frontends with dry runs to find those that the kernel rejects. `None` if no Service is the cause.
+    fn find_rejected_services(
+        &mut self,
+        frontends: &[Arc<Frontend>],
+    ) -> Option<BTreeMap<NamespacedName, ProgrammingFailure>> {
+        let mut rejected = BTreeMap::new();
         let mut any_accepted = false;
         let mut groups = vec![frontends];
-        self.plane.rehearse(&self.network, &[]).ok()?;
-        while let Some(group) = groups.pop().filter(|_| refusals.len() <= MOST_REFUSALS) {
-            match (self.plane.rehearse(&self.network, group), group) {
+        self.data_plane.rehearse(&self.network, &[]).ok()?;
+        while let Some(group) = groups
+            .pop()
+            .filter(|_| rejected.len() <= MAX_REJECTED_SERVICES)
+        {
+            match (self.data_plane.rehearse(&self.network, group), group) {
                 (Ok(()), _) | (_, []) => any_accepted = true,
                 (Err(error), [frontend]) => {
                     let message = format!(
@@ -164,29 +174,35 @@ impl<P: DataPlane> Synchronizer<P> {
                         frontend.address,
                         Causes(&error)
                     );
-                    refusals.insert(
+                    rejected.insert(
                         frontend.service.name.clone(),
-                        Problem {
+                        ProgrammingFailure {
                             service: frontend.service.clone(),
                             message,
                         },
                     );
                 }
-                (Err(_), _) => groups.extend(<[_; 2]>::from(group.split_at(group.len() / 2))),
+                (Err(_), _) => {
+                    let (first, second) = group.split_at(group.len() / 2);
+                    groups.extend([first, second]);
+                }
             }
         }
-        (any_accepted && (1..=MOST_REFUSALS).contains(&refusals.len())).then_some(refusals)
+        (any_accepted && (1..=MAX_REJECTED_SERVICES).contains(&rejected.len())).then_some(rejected)
     }
 
-    pub fn problems(&self) -> impl Iterator<Item = Problem> {
-        let conflicts = self.table.conflicts().map(|(loser, winner)| Problem {
-            service: loser.service.clone(),
-            message: format!(
-                "The address {} belongs to the Service {}",
-                loser.address, winner.service.name
-            ),
-        });
-        self.refused.values().cloned().chain(conflicts)
+    pub fn failures(&self) -> impl Iterator<Item = ProgrammingFailure> {
+        let conflicts = self
+            .table
+            .conflicts()
+            .map(|(loser, winner)| ProgrammingFailure {
+                service: loser.service.clone(),
+                message: format!(
+                    "The address {} belongs to the Service {}",
+                    loser.address, winner.service.name
+                ),
+            });
+        self.rejected.values().cloned().chain(conflicts)
     }
 }
 
@@ -197,26 +213,26 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::frontends::tests::{here, service};
-    use crate::model::{Update, Watched};
+    use crate::frontends::tests::{local_node, service};
+    use crate::model::{ObjectEvent, WatchEvent};
 
-    /// Holds port numbers, and fails on request.
+    /// Stores only the port numbers of its frontends, and fails on request.
     #[derive(Default)]
-    struct Plane {
+    struct FakeDataPlane {
         ports: BTreeSet<u16>,
-        refuses: BTreeSet<u16>,
+        rejected_ports: BTreeSet<u16>,
         broken: bool,
-        replacements: u32,
+        full_syncs: u32,
     }
 
-    impl DataPlane for Plane {
+    impl DataPlane for FakeDataPlane {
         fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
             self.rehearse(network, frontends)?;
             self.ports = frontends
                 .iter()
                 .map(|frontend| frontend.address.port)
                 .collect();
-            self.replacements += 1;
+            self.full_syncs += 1;
             Ok(())
         }
 
@@ -237,9 +253,9 @@ mod tests {
             if self.broken
                 || frontends
                     .iter()
-                    .any(|frontend| self.refuses.contains(&frontend.address.port))
+                    .any(|frontend| self.rejected_ports.contains(&frontend.address.port))
             {
-                return Err(Error::Program {
+                return Err(Error::ProgramFailed {
                     program: "plane".into(),
                     message: "no".into(),
                 });
@@ -252,72 +268,69 @@ mod tests {
         }
 
         fn differences(&self, _: &Network, _: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error> {
-            unreachable!("no test here asks")
+            unreachable!("these tests do not verify")
         }
     }
 
-    fn add(store: &mut Store, port: u16) {
+    fn add_service(store: &mut Store, port: u16) {
         let service = service(&port.to_string(), json!({"ports": [{"port": port}]}));
-        store.apply(Update::Service(Watched::Object(
-            service.identity.name.clone(),
+        store.apply(ObjectEvent::Service(WatchEvent::Object(
+            service.reference.name.clone(),
             Some(service),
         )));
     }
 
-    fn serving_three() -> (Synchronizer<Plane>, Store) {
-        let (mut rules, mut store) = (Synchronizer::new(Plane::default()), Store::default());
-        rules.configure(&mut store, here(), Network::default());
-        (1..=3).for_each(|port| add(&mut store, port));
-        rules.sync(&mut store).unwrap();
-        (rules, store)
+    fn synced_with_three_services() -> (RuleSyncer<FakeDataPlane>, Store) {
+        let mut syncer = RuleSyncer::new(FakeDataPlane::default());
+        let mut store = Store::default();
+        syncer.configure(&mut store, local_node(), Network::default());
+        (1..=3).for_each(|port| add_service(&mut store, port));
+        syncer.sync(&mut store).unwrap();
+        (syncer, store)
     }
 
     #[test]
-    fn a_change_writes_only_itself_and_damage_writes_everything() {
-        let (mut rules, mut store) = serving_three();
-        add(&mut store, 4);
-        assert_eq!(
-            (
-                rules.sync(&mut store).unwrap().changes.len(),
-                rules.plane.replacements
-            ),
-            (1, 1)
-        );
-        rules.plane.ports.clear();
-        rules.check(&mut store);
-        rules.sync(&mut store).unwrap();
-        assert_eq!(rules.plane.ports, [1, 2, 3, 4].into());
+    fn a_change_causes_a_partial_sync_and_lost_rules_a_full_sync() {
+        let (mut syncer, mut store) = synced_with_three_services();
+        add_service(&mut store, 4);
+        assert_eq!(syncer.sync(&mut store).unwrap().changes.len(), 1);
+        assert_eq!(syncer.data_plane.full_syncs, 1);
+        syncer.data_plane.ports.clear();
+        syncer.check(&mut store);
+        syncer.sync(&mut store).unwrap();
+        assert_eq!(syncer.data_plane.ports, [1, 2, 3, 4].into());
     }
 
     #[test]
-    fn a_refused_service_blocks_no_other_and_is_tried_again() {
-        let (mut rules, mut store) = serving_three();
-        rules.plane.refuses.insert(4);
-        (4..=5).for_each(|port| add(&mut store, port));
-        rules.sync(&mut store).unwrap();
-        assert_eq!(rules.plane.ports, [1, 2, 3, 5].into());
+    fn a_rejected_service_blocks_no_other_and_is_retried() {
+        let (mut syncer, mut store) = synced_with_three_services();
+        syncer.data_plane.rejected_ports.insert(4);
+        (4..=5).for_each(|port| add_service(&mut store, port));
+        syncer.sync(&mut store).unwrap();
+        assert_eq!(syncer.data_plane.ports, [1, 2, 3, 5].into());
         assert_eq!(
-            rules
-                .problems()
-                .map(|problem| problem.service.name.to_string())
+            syncer
+                .failures()
+                .map(|failure| failure.service.name.to_string())
                 .collect::<Vec<_>>(),
             ["n/4"]
         );
-        rules.plane.refuses.clear();
-        rules.check(&mut store);
-        rules.sync(&mut store).unwrap();
-        assert_eq!((rules.plane.ports.len(), rules.problems().count()), (5, 0));
+        syncer.data_plane.rejected_ports.clear();
+        syncer.check(&mut store);
+        syncer.sync(&mut store).unwrap();
+        assert_eq!(syncer.data_plane.ports.len(), 5);
+        assert_eq!(syncer.failures().count(), 0);
     }
 
     #[test]
-    fn a_broken_node_is_blamed_on_no_service_and_loses_no_change() {
-        let (mut rules, mut store) = serving_three();
-        rules.plane.broken = true;
-        add(&mut store, 4);
-        assert!(rules.sync(&mut store).is_err());
-        assert_eq!(rules.problems().count(), 0);
-        rules.plane.broken = false;
-        assert_eq!(rules.sync(&mut store).unwrap().changes.len(), 1);
-        assert_eq!(rules.plane.ports, [1, 2, 3, 4].into());
+    fn a_failing_data_plane_rejects_no_service_and_loses_no_change() {
+        let (mut syncer, mut store) = synced_with_three_services();
+        syncer.data_plane.broken = true;
+        add_service(&mut store, 4);
+        assert!(syncer.sync(&mut store).is_err());
+        assert_eq!(syncer.failures().count(), 0);
+        syncer.data_plane.broken = false;
+        assert_eq!(syncer.sync(&mut store).unwrap().changes.len(), 1);
+        assert_eq!(syncer.data_plane.ports, [1, 2, 3, 4].into());
     }
 }

@@ -1,4 +1,4 @@
-//! The API server: it holds a scenario's objects, and tells the proxy's watches of those that they select.
+//! A fake API server. It holds a scenario's objects, and turns changes to them into watch events.
 
 use std::collections::BTreeMap;
 
@@ -7,13 +7,13 @@ use kube::{Resource, ResourceExt};
 use serde_json::json;
 
 use super::file::{NODE_NAME, Object, Step};
-use crate::model::Update;
+use crate::model::ObjectEvent;
 use crate::watches;
 
 /// The objects by `Kind/name`.
-pub(super) struct Api(BTreeMap<String, Object>);
+pub(super) struct FakeApiServer(BTreeMap<String, Object>);
 
-impl Api {
+impl FakeApiServer {
     /// It starts with the proxy's own Node, which a step may replace.
     pub fn new() -> Self {
         let node = Object::try_from(json!({
@@ -28,33 +28,33 @@ impl Api {
         Self([(key(&node), node)].into())
     }
 
-    pub fn list(&self) -> Vec<Update> {
-        let mut updates = vec![
-            watches::service_update(Event::Init),
-            watches::slice_update(Event::Init, NODE_NAME),
-            watches::node_update(Event::Init),
+    pub fn list(&self) -> Vec<ObjectEvent> {
+        let mut events = vec![
+            watches::service_event(Event::Init),
+            watches::endpoint_slice_event(Event::Init, NODE_NAME),
+            watches::node_event(Event::Init),
         ];
-        updates.extend(self.0.values().map(|object| update(object, true)));
-        updates.extend([
-            watches::service_update(Event::InitDone),
-            watches::slice_update(Event::InitDone, NODE_NAME),
-            watches::node_update(Event::InitDone),
+        events.extend(self.0.values().map(|object| object_event(object, true)));
+        events.extend([
+            watches::service_event(Event::InitDone),
+            watches::endpoint_slice_event(Event::InitDone, NODE_NAME),
+            watches::node_event(Event::InitDone),
         ]);
-        updates
+        events
     }
 
-    pub fn change(&mut self, step: &Step) -> Vec<Update> {
-        let mut updates = Vec::new();
+    pub fn apply(&mut self, step: &Step) -> Vec<ObjectEvent> {
+        let mut events = Vec::new();
         for key in &step.delete {
             let object = self.0.remove(key);
             let object = object.unwrap_or_else(|| panic!("there is no {key} to delete"));
-            updates.push(update(&object, false));
+            events.push(object_event(&object, false));
         }
         for object in &step.apply {
             self.0.insert(key(object), object.clone());
-            updates.push(update(object, true));
+            events.push(object_event(object, true));
         }
-        updates
+        events
     }
 }
 
@@ -66,20 +66,20 @@ fn key(object: &Object) -> String {
     }
 }
 
-/// To a watch, an object that it does not select is deleted.
-fn update(object: &Object, exists: bool) -> Update {
+/// A watch reports an object that its selector no longer matches as deleted.
+fn object_event(object: &Object, exists: bool) -> ObjectEvent {
     match object.clone() {
         Object::Service(service) => {
-            let is_seen = exists && selects(watches::SERVICE_SELECTOR, &*service);
-            watches::service_update(event(*service, is_seen))
+            let is_selected = exists && selects(watches::SERVICE_SELECTOR, &*service);
+            watches::service_event(watch_event(*service, is_selected))
         }
         Object::EndpointSlice(slice) => {
-            let is_seen = exists && selects(watches::SLICE_SELECTOR, &*slice);
-            watches::slice_update(event(*slice, is_seen), NODE_NAME)
+            let is_selected = exists && selects(watches::ENDPOINT_SLICE_SELECTOR, &*slice);
+            watches::endpoint_slice_event(watch_event(*slice, is_selected), NODE_NAME)
         }
         Object::Node(node) => {
-            let is_seen = exists && node.name_any() == NODE_NAME;
-            watches::node_update(event(*node, is_seen))
+            let is_selected = exists && node.name_any() == NODE_NAME;
+            watches::node_event(watch_event(*node, is_selected))
         }
     }
 }
@@ -89,8 +89,8 @@ fn selects(selector: &str, object: &impl Resource) -> bool {
     !object.labels().contains_key(label)
 }
 
-fn event<K: Resource>(object: K, is_seen: bool) -> Event<K> {
-    if is_seen {
+fn watch_event<K: Resource>(object: K, is_selected: bool) -> Event<K> {
+    if is_selected {
         Event::Apply(object)
     } else {
         Event::Delete(Box::new(object.meta().clone()))

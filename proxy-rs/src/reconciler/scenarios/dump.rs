@@ -1,14 +1,14 @@
-//! The text of a dump: for each step and mode, how the kernel differs from the step before.
+//! Renders a dump: for each step and mode, how the kernel's rules differ from those after the previous step.
 
 use std::collections::BTreeSet;
 
-use super::Outcome;
+use super::StepResult;
 use super::file::Scenario;
 use crate::config::Mode;
 use crate::dataplane::fake::Listing;
 
-/// A longer chain, set or map is shown without the lines that stay.
-const MOST_LINES_IN_FULL: usize = 8;
+/// In a longer chain, set or map, unchanged lines are omitted.
+const MAX_LINES_IN_FULL: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Edit {
@@ -17,15 +17,15 @@ enum Edit {
     Added,
 }
 
-pub(super) fn render(scenario: &Scenario, run: impl Fn(Mode) -> Vec<Outcome>) -> String {
+pub(super) fn render(scenario: &Scenario, run: impl Fn(Mode) -> Vec<StepResult>) -> String {
     let modes = [Mode::Nftables, Mode::Iptables, Mode::Ebpf];
-    let mut outcomes = modes.map(run);
-    let [nftables, _, ebpf] = &mut outcomes;
+    let mut results = modes.map(run);
+    let [nftables, _, ebpf] = &mut results;
     for (nftables, ebpf) in nftables.iter().zip(ebpf) {
-        leave_out_shared(&mut ebpf.listing, &nftables.listing);
+        remove_shared_sections(&mut ebpf.listing, &nftables.listing);
     }
-    for outcome in outcomes.iter_mut().flatten() {
-        let listing = &mut outcome.listing;
+    for result in results.iter_mut().flatten() {
+        let listing = &mut result.listing;
         listing.retain(|_, section| scenario.skeleton || !section.is_skeleton);
     }
 
@@ -33,29 +33,29 @@ pub(super) fn render(scenario: &Scenario, run: impl Fn(Mode) -> Vec<Outcome>) ->
     let mut text = String::new();
     for (index, step) in scenario.steps.iter().enumerate() {
         text += &format!("# {}\n\n", step.name);
-        let events = &outcomes[0][index].events;
+        let events = &results[0][index].events;
         for event in events {
             text += &format!("Event for {event}\n\n");
         }
-        for (mode, outcomes) in modes.iter().zip(&outcomes) {
-            let outcome = &outcomes[index];
-            assert_eq!(outcome.events, *events);
-            let before = outcomes[..index].last().map_or(&empty, |it| &it.listing);
-            let how = if outcome.wrote_everything {
+        for (mode, results) in modes.iter().zip(&results) {
+            let result = &results[index];
+            assert_eq!(result.events, *events);
+            let before = results[..index].last().map_or(&empty, |it| &it.listing);
+            let sync_kind = if result.was_full_sync {
                 "full sync"
             } else {
                 "partial sync"
             };
-            text += &format!("## {}, {how}\n", mode.name());
-            text += &changes(before, &outcome.listing);
+            text += &format!("## {}, {sync_kind}\n", mode.name());
+            text += &changes(before, &result.listing);
             text += "\n";
         }
     }
     text.trim_end().to_owned() + "\n"
 }
 
-/// `ebpf` mode has the table of `nftables` mode, so only what departs from that is shown.
-fn leave_out_shared(ebpf: &mut Listing, nftables: &Listing) {
+/// `ebpf` mode has the same table as `nftables` mode, so only the sections that differ are shown.
+fn remove_shared_sections(ebpf: &mut Listing, nftables: &Listing) {
     for (title, section) in nftables {
         assert!(ebpf.contains_key(title), "ebpf mode lacks {title}");
         if ebpf[title] == *section {
@@ -79,7 +79,7 @@ pub(super) fn changes(before: &Listing, after: &Listing) -> String {
                 text += &format!("  {title}\n");
                 for (edit, line) in diff(&old.lines, &new.lines) {
                     let sign = match edit {
-                        Edit::Kept if new.lines.len() > MOST_LINES_IN_FULL => continue,
+                        Edit::Kept if new.lines.len() > MAX_LINES_IN_FULL => continue,
                         Edit::Kept => ' ',
                         Edit::Removed => '-',
                         Edit::Added => '+',
@@ -125,7 +125,8 @@ fn diff<'a, T: PartialEq>(old: &'a [T], new: &'a [T]) -> Vec<(Edit, &'a T)> {
         }
     }
     let mut edits = Vec::new();
-    let (mut i, mut j) = (0, 0);
+    let mut i = 0;
+    let mut j = 0;
     while i < old.len() || j < new.len() {
         if old.get(i) == new.get(j) {
             edits.push((Edit::Kept, &old[i]));

@@ -1,7 +1,8 @@
-//! A scenario, as it is written. A field that nothing reads is an error.
+//! The format of a scenario file. An unknown field is an error.
 
 use std::path::Path;
 
+use anyhow::{Result, bail};
 use component::document;
 use k8s_openapi::api::core::v1::{Node, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
@@ -44,9 +45,9 @@ pub(super) enum Object {
 }
 
 impl TryFrom<Value> for Object {
-    type Error = String;
+    type Error = anyhow::Error;
 
-    fn try_from(mut object: Value) -> Result<Self, String> {
+    fn try_from(mut object: Value) -> Result<Self> {
         if object["kind"] != "Node" && object["metadata"]["namespace"].is_null() {
             object["metadata"]["namespace"] = "default".into();
         }
@@ -54,17 +55,17 @@ impl TryFrom<Value> for Object {
             Some("Service") => decode(object).map(Self::Service),
             Some("EndpointSlice") => decode(object).map(Self::EndpointSlice),
             Some("Node") => decode(object).map(Self::Node),
-            _ => Err(format!("the kind {} is unknown", object["kind"])),
+            _ => bail!("the kind {} is unknown", object["kind"]),
         }
     }
 }
 
 impl Scenario {
-    pub fn parse(text: &[u8]) -> Result<Self, String> {
-        decode(document::parse(text).map_err(|problem| problem.to_string())?)
+    pub fn parse(text: &[u8]) -> Result<Self> {
+        decode(document::parse(text)?)
     }
 
-    pub fn config(&self, mode: Mode, bpffs: &Path) -> Result<Config, String> {
+    pub fn config(&self, mode: Mode, bpffs: &Path) -> Result<Config> {
         let mut fields = json!({
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
             "kind": "KubeProxyConfiguration",
@@ -83,21 +84,20 @@ impl Scenario {
             format!("--bpffs={}", bpffs.display()),
         ];
         arguments.extend_from_slice(&self.flags);
-        let flags = config::command().try_get_matches_from(arguments);
-        let flags = flags.map_err(|error| error.to_string())?;
-        let invocation = Invocation::of(flags).map_err(|error| error.to_string())?;
+        let flags = config::command().try_get_matches_from(arguments)?;
+        let invocation = Invocation::of(flags)?;
         match invocation.action {
-            _ if !invocation.notices.is_empty() => Err(invocation.notices.join("; ")),
+            _ if !invocation.notices.is_empty() => bail!(invocation.notices.join("; ")),
             Action::Run(config) => Ok(config),
-            _ => Err("the flags do not run the proxy".into()),
+            _ => bail!("the flags do not run the proxy"),
         }
     }
 }
 
-fn decode<T: DeserializeOwned>(value: Value) -> Result<T, String> {
-    let decoded = document::decode(value).map_err(|problem| problem.to_string())?;
+fn decode<T: DeserializeOwned>(value: Value) -> Result<T> {
+    let decoded = document::decode(value)?;
     match decoded.unknown_fields.first() {
-        Some(field) => Err(format!("the field {field} is unknown")),
+        Some(field) => bail!("the field {field} is unknown"),
         None => Ok(decoded.value),
     }
 }
@@ -115,6 +115,6 @@ fn a_misspelt_field_is_refused() {
         let error = Scenario::parse(text.as_bytes())
             .and_then(|scenario| scenario.config(Mode::Iptables, Path::new("unused")))
             .unwrap_err();
-        assert!(error.contains("typo"), "{text}: {error}");
+        assert!(error.to_string().contains("typo"), "{text}: {error}");
     }
 }

@@ -1,4 +1,4 @@
-//! Runs each scenario of the folder `scenarios` in every mode, and compares what the kernel then holds with its dump.
+//! Runs each scenario in the directory `scenarios` in every mode, and compares the kernel's rules with its dump.
 //!
 //! Only the API server and the kernel are fakes. `UPDATE_DUMPS=1` rewrites the dumps.
 
@@ -11,26 +11,26 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{env, fs, thread};
 
-use api::Api;
+use api::FakeApiServer;
 use file::Scenario;
 use proxy::Proxy;
 
 use crate::config::Mode;
 use crate::dataplane::fake::{FakeKernel, Listing};
 
-const FOLDER: &str = "scenarios";
+const SCENARIO_DIRECTORY: &str = "scenarios";
 
-/// How a step ends in one mode.
-struct Outcome {
+/// The state after one step in one mode.
+struct StepResult {
     listing: Listing,
-    wrote_everything: bool,
+    was_full_sync: bool,
     events: BTreeSet<String>,
 }
 
 #[test]
-fn each_scenario_gives_its_dump() {
+fn each_scenario_matches_its_dump() {
     let mut failed = Vec::new();
-    for path in scenarios(Path::new(FOLDER)).unwrap() {
+    for path in scenarios(Path::new(SCENARIO_DIRECTORY)).unwrap() {
         // The thread's name puts the scenario into the message of any panic.
         let name = path.display().to_string();
         let thread = thread::Builder::new().name(name.clone());
@@ -41,18 +41,18 @@ fn each_scenario_gives_its_dump() {
     assert!(failed.is_empty(), "these scenarios failed: {failed:?}");
 }
 
-fn scenarios(folder: &Path) -> Result<BTreeSet<PathBuf>, String> {
+fn scenarios(directory: &Path) -> anyhow::Result<BTreeSet<PathBuf>> {
     let mut scenarios = BTreeSet::new();
-    for entry in fs::read_dir(folder).unwrap() {
+    for entry in fs::read_dir(directory).unwrap() {
         let path = entry.unwrap().path();
         let scenario = path.with_extension("yaml");
         if !scenario.exists() || (path != scenario && path != path.with_extension("dump")) {
-            return Err(format!("{} belongs to no scenario", path.display()));
+            anyhow::bail!("{} belongs to no scenario", path.display());
         }
         scenarios.insert(scenario);
     }
     if scenarios.is_empty() {
-        return Err(format!("{} is empty", folder.display()));
+        anyhow::bail!("{} is empty", directory.display());
     }
     Ok(scenarios)
 }
@@ -73,46 +73,47 @@ fn check(path: &Path) {
     );
 }
 
-/// One proxy follows the steps. After each, it must agree with one that starts on an empty kernel, and with one that
-/// starts on the rules of the step before.
-fn run(scenario: &Scenario, mode: Mode) -> Vec<Outcome> {
+/// Runs one proxy through all steps. After each step, its rules must equal those of a proxy that starts on an empty
+/// kernel, and those of one that restarts on the previous step's rules.
+fn run(scenario: &Scenario, mode: Mode) -> Vec<StepResult> {
     let bpffs = tempfile::tempdir().unwrap();
     let config = scenario.config(mode, bpffs.path()).unwrap();
-    let mut api = Api::new();
+    let mut api = FakeApiServer::new();
     let mut kernel = FakeKernel::default();
     let mut restarted_kernel = FakeKernel::default();
     let mut proxy = Proxy::start(&config, &mut kernel, &api);
-    let mut outcomes = Vec::new();
+    let mut results = Vec::new();
     for step in &scenario.steps {
-        let place = format!("{}, in {} mode", step.name, mode.name());
-        proxy.watch(api.change(step));
-        let wrote_everything = proxy.sync(&place);
+        let context = format!("{}, in {} mode", step.name, mode.name());
+        proxy.watch(api.apply(step));
+        let was_full_sync = proxy.sync(&context);
         let listing = kernel.list();
         let start_on = |kernel: &mut FakeKernel| {
-            Proxy::start(&config, kernel, &api).sync(&place);
+            Proxy::start(&config, kernel, &api).sync(&context);
             kernel.list()
         };
         let fresh = start_on(&mut FakeKernel::default());
         let mut restarted = start_on(&mut restarted_kernel);
-        // The rules of a family with no frontends are left to the takeover, which does not run here.
+        // Only the takeover removes the rules of a family that has no frontends, and it does not run here.
         restarted.retain(|title, _| fresh.keys().any(|other| is_same_family(title, other)));
         for (start, expected) in [("a first start", fresh), ("a restart", restarted)] {
-            // A family keeps its skeleton when its last frontend goes, and has none before its first.
+            // A family's base rules are created with its first frontend and stay after its last, so ignore any extra
+            // ones.
             let mut found = listing.clone();
             found.retain(|title, section| !section.is_skeleton || expected.contains_key(title));
             assert!(
                 found == expected,
-                "{place}: the updates depart from {start}:\n{}",
+                "{context}: the updates depart from {start}:\n{}",
                 dump::changes(&expected, &found)
             );
         }
-        outcomes.push(Outcome {
+        results.push(StepResult {
             listing,
-            wrote_everything,
+            was_full_sync,
             events: proxy.events(),
         });
     }
-    outcomes
+    results
 }
 
 /// The title of a chain or a set starts with its family.
@@ -121,13 +122,13 @@ fn is_same_family(title: &str, other: &str) -> bool {
 }
 
 #[test]
-fn a_file_of_no_scenario_is_refused() {
+fn a_file_that_belongs_to_no_scenario_is_refused() {
     for stray in ["gone.dump", "kept.yml"] {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         for name in ["kept.yaml", "kept.dump", stray] {
-            fs::write(folder.path().join(name), "").unwrap();
+            fs::write(directory.path().join(name), "").unwrap();
         }
-        let error = scenarios(folder.path()).unwrap_err();
-        assert!(error.contains(stray), "{error}");
+        let error = scenarios(directory.path()).unwrap_err();
+        assert!(error.to_string().contains(stray), "{error}");
     }
 }

@@ -2,63 +2,71 @@
 
 use std::collections::BTreeSet;
 
-use super::api::Api;
+use super::api::FakeApiServer;
 use crate::config::Config;
 use crate::dataplane::Kernel;
 use crate::dataplane::fake::FakeKernel;
-use crate::model::{Family, Store, Update};
-use crate::reconciler::sync::Synchronizer;
+use crate::model::{Family, ObjectEvent, Store};
+use crate::reconciler::sync::RuleSyncer;
 
 pub(super) struct Proxy<'a> {
     config: &'a Config,
     store: Store,
-    rules: Synchronizer<Kernel>,
+    syncer: RuleSyncer<Kernel>,
 }
 
 impl<'a> Proxy<'a> {
-    pub fn start(config: &'a Config, kernel: &mut FakeKernel, api: &Api) -> Self {
+    pub fn start(config: &'a Config, kernel: &mut FakeKernel, api: &FakeApiServer) -> Self {
         let mut proxy = Self {
             config,
             store: Store::default(),
-            rules: Synchronizer::new(kernel.open(config)),
+            syncer: RuleSyncer::new(kernel.open(config)),
         };
         proxy.watch(api.list());
         proxy
     }
 
-    pub fn watch(&mut self, updates: Vec<Update>) {
-        for update in updates {
-            self.store.apply(update);
+    pub fn watch(&mut self, events: Vec<ObjectEvent>) {
+        for event in events {
+            self.store.apply(event);
         }
     }
 
-    /// Gives whether all rules were written. The proxy's own two checks must then find nothing wrong.
-    pub fn sync(&mut self, place: &str) -> bool {
+    /// Returns whether it was a full sync. Asserts that the periodic check and `verify` then find nothing wrong.
+    pub fn sync(&mut self, context: &str) -> bool {
         let node = self.store.node().expect("the proxy's Node");
         let network = self.config.network(node);
-        let mut here = self.config.here(node);
+        let mut local_node = self.config.here(node);
         // The machine that runs the test may have no IPv6.
-        here.families = Family::BOTH.into();
-        self.rules.configure(&mut self.store, here, network);
-        let written = self.rules.sync(&mut self.store).unwrap();
+        local_node.families = Family::BOTH.into();
+        self.syncer.configure(&mut self.store, local_node, network);
+        let result = self.syncer.sync(&mut self.store).unwrap();
 
-        self.rules.check(&mut self.store);
-        let repair = self.rules.sync(&mut self.store).unwrap().everything;
-        assert!(repair.is_none(), "{place}: the periodic check finds damage");
-        let differences = self.rules.differences().unwrap().into_iter();
+        self.syncer.check(&mut self.store);
+        let repair = self.syncer.sync(&mut self.store).unwrap().full_sync;
+        assert!(
+            repair.is_none(),
+            "{context}: the periodic check finds damage"
+        );
+        let differences = self.syncer.differences().unwrap().into_iter();
         let differences: Vec<_> = differences
             // The fake kernel has maps, but no programs.
-            .filter(|found| found.place != "eBPF links")
-            .map(|found| format!("{}: {} {}", found.place, found.entry, found.fault))
+            .filter(|difference| difference.location != "eBPF links")
+            .map(|difference| {
+                format!(
+                    "{}: {} {}",
+                    difference.location, difference.entry, difference.kind
+                )
+            })
             .collect();
-        assert!(differences.is_empty(), "{place}: {differences:#?}");
-        written.everything.is_some()
+        assert!(differences.is_empty(), "{context}: {differences:#?}");
+        result.full_sync.is_some()
     }
 
     pub fn events(&self) -> BTreeSet<String> {
-        let problems = self.rules.problems();
-        problems
-            .map(|problem| format!("{}: {}", problem.service.name, problem.message))
+        let failures = self.syncer.failures();
+        failures
+            .map(|failure| format!("{}: {}", failure.service.name, failure.message))
             .collect()
     }
 }

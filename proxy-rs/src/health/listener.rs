@@ -1,0 +1,68 @@
+//! The TCP listeners of the proxy's HTTP servers.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use axum::Router;
+use tokio::net::{TcpListener, TcpSocket};
+
+use crate::model::Family;
+
+const BIND_RETRY_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_LISTEN_BACKLOG: u32 = 1024;
+
+/// Whether a socket that is bound to `[::]` also accepts IPv4 connections.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum IpStack {
+    Single,
+    Dual,
+}
+
+/// Serves until the process exits. As in Go, an unspecified address listens on all of the node's `families`.
+pub(crate) async fn serve(
+    mut address: SocketAddr,
+    families: &[Family],
+    routes: Router,
+    must_bind: bool,
+) -> io::Result<()> {
+    if address.ip().is_unspecified() && families.contains(&Family::V6) {
+        address.set_ip(Family::V6.unspecified());
+    }
+    let listener = if must_bind {
+        listen(address, IpStack::Dual)?
+    } else {
+        listen_with_retry(address, IpStack::Dual).await
+    };
+    axum::serve(listener, routes).await
+}
+
+/// Retries without limit, because the proxy that this one replaces may still hold the port.
+pub(super) async fn listen_with_retry(address: SocketAddr, stack: IpStack) -> TcpListener {
+    let mut has_logged = false;
+    loop {
+        match listen(address, stack) {
+            Ok(listener) => return listener,
+            Err(error) if !has_logged => {
+                tracing::warn!(%address, %error, "cannot listen; retrying")
+            }
+            Err(_) => {}
+        }
+        has_logged = true;
+        tokio::time::sleep(BIND_RETRY_INTERVAL).await;
+    }
+}
+
+fn listen(address: SocketAddr, stack: IpStack) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()?
+    } else {
+        TcpSocket::new_v6()?
+    };
+    if address.is_ipv6() {
+        rustix::net::sockopt::set_ipv6_v6only(&socket, stack == IpStack::Single)?;
+    }
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(MAX_LISTEN_BACKLOG)
+}
