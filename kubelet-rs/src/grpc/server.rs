@@ -1,94 +1,71 @@
-//! Serves unary calls on a Unix socket.
+//! Serves generated services on a Unix socket.
 
 use std::convert::Infallible;
 use std::io;
-use std::path::Path;
+use std::path::PathBuf;
 
-use component::Tasks;
+use component::{Tasks, blocking};
 use futures::TryFutureExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use prost::Message;
 use tokio::net::UnixStream;
-use tonic::Status;
+use tonic::{Code, Status};
+use tower::{Service, ServiceExt};
 
 use super::authority;
 
-type Reply = http::Response<tonic::body::Body>;
+/// The size of the pipe between the `:authority` filter and the HTTP/2 server.
+const PIPE_BYTES: usize = 4096;
 
-pub(crate) struct Call(http::Request<Incoming>);
+type Request = http::Request<Incoming>;
+type Response = http::Response<tonic::body::Body>;
 
-impl Call {
-    /// Such as `/v1beta1.Registration/Register`.
-    pub(crate) fn method(&self) -> &str {
-        self.0.uri().path()
-    }
-
-    pub(crate) async fn answer<Question, Answer>(
-        self,
-        with: impl Fn(Question) -> Result<Answer, Status>,
-    ) -> Reply
-    where
-        Question: Message + Default + 'static,
-        Answer: Message + 'static,
-    {
-        self.answer_later(|question| std::future::ready(with(question)))
-            .await
-    }
-
-    pub(crate) async fn answer_later<Question, Answer, F>(
-        self,
-        with: impl Fn(Question) -> F,
-    ) -> Reply
-    where
-        Question: Message + Default + 'static,
-        Answer: Message + 'static,
-        F: Future<Output = Result<Answer, Status>>,
-    {
-        let service = tower::service_fn(|request: tonic::Request<Question>| {
-            with(request.into_inner()).map_ok(tonic::Response::new)
-        });
-        tonic::server::Grpc::new(tonic_prost::ProstCodec::default())
-            .unary(service, self.0)
-            .await
-    }
-
-    pub(crate) fn unknown(self) -> Reply {
-        Status::unimplemented(format!("{} is not served", self.method())).into_http()
-    }
-}
-
-/// Makes the socket anew, and serves it from a task of the given name.
-pub(crate) fn serve<F>(
+/// Replaces any existing socket, and serves the new one from a task called `task_name`.
+pub(crate) async fn serve<S>(
     tasks: &Tasks,
-    task: &'static str,
-    socket: &Path,
-    route: impl Fn(Call) -> F + Clone + Send + Sync + 'static,
+    task_name: &'static str,
+    socket: PathBuf,
+    service: S,
 ) -> io::Result<()>
 where
-    F: Future<Output = Reply> + Send + 'static,
+    S: Service<Request, Response = Response, Error = Infallible> + Clone + Send + Sync + 'static,
+    S::Future: Send,
 {
-    let listener = component::socket::listen(socket)?;
-    let clients = component::socket::serve(listener, move |client| converse(client, route.clone()));
-    tasks.spawn(task, clients);
+    let listener = blocking(move || component::socket::listen(&socket)).await?;
+    let server = component::socket::serve(listener, move |client| {
+        serve_connection(client, service.clone())
+    });
+    tasks.spawn(task_name, server);
     Ok(())
 }
 
-async fn converse<F>(client: UnixStream, route: impl Fn(Call) -> F)
+async fn serve_connection<S>(client: UnixStream, service: S)
 where
-    F: Future<Output = Reply> + Send + 'static,
+    S: Service<Request, Response = Response, Error = Infallible> + Clone + Send + 'static,
+    S::Future: Send,
 {
     let (from_client, to_client) = client.into_split();
-    let (to_server, stripped) = tokio_util::io::simplex::new(4096);
-    let service = service_fn(|request| {
-        let reply = route(Call(request));
-        async { Ok::<_, Infallible>(reply.await) }
+    let (to_server, from_filter) = tokio_util::io::simplex::new(PIPE_BYTES);
+    let service = service_fn(move |request: Request| {
+        let uri = request.uri().clone();
+        let response = service.clone().oneshot(request);
+        response.map_ok(move |response| name_unimplemented_method(response, uri.path()))
     });
-    let connection = TokioIo::new(tokio::io::join(stripped, to_client));
+    let connection = TokioIo::new(tokio::io::join(from_filter, to_client));
     tokio::select! {
         _ = http2::Builder::new(TokioExecutor::new()).serve_connection(connection, service) => {}
         _ = authority::strip(tokio::io::BufReader::new(from_client), to_server) => {}
+    }
+}
+
+/// Generated servers refuse an unknown method without a message.
+fn name_unimplemented_method(response: Response, method: &str) -> Response {
+    match Status::from_header_map(response.headers()) {
+        Some(status) if status.code() == Code::Unimplemented && status.message().is_empty() => {
+            Status::unimplemented(format!("{method} is not served")).into_http()
+        }
+        _ => response,
     }
 }

@@ -1,0 +1,35 @@
+//! Generates the messages, clients and servers of the plugin protocols from `proto/`.
+
+use std::io;
+
+/// These carry secrets or service account tokens, so they get no `Debug` that could put them in a log.
+const SECRET_MESSAGES: [&str; 3] = [
+    ".csi.v1.NodeStageVolumeRequest",
+    ".csi.v1.NodePublishVolumeRequest",
+    ".csi.v1.NodeExpandVolumeRequest",
+];
+
+fn main() -> io::Result<()> {
+    println!("cargo::rerun-if-changed=proto");
+    builder()
+        .build_server(false)
+        .skip_debug(SECRET_MESSAGES)
+        .compile_protos(
+            &["proto/csi.proto", "proto/plugin_registration.proto"],
+            &["proto"],
+        )?;
+    builder().compile_protos(&["proto/device_plugin.proto"], &["proto"])?;
+    builder().build_client(false).compile_protos(
+        &[
+            "proto/pod_resources_v1.proto",
+            "proto/pod_resources_v1alpha1.proto",
+        ],
+        &["proto"],
+    )
+}
+
+fn builder() -> tonic_prost_build::Builder {
+    tonic_prost_build::configure()
+        .build_transport(false)
+        .btree_map(".")
+}
