@@ -1,4 +1,4 @@
-//! Wakes tasks when files change, through one inotify instance: the kernel allows a user only a few of those.
+//! Wakes tasks when files change. All share one inotify instance, because the kernel allows each user only a few.
 
 use std::collections::HashMap;
 use std::io;
@@ -10,32 +10,34 @@ use futures::StreamExt;
 use inotify::{EventMask, EventStream, Inotify, WatchDescriptor, WatchMask, Watches};
 use tokio::sync::Notify;
 
-const CHANGES: WatchMask = WatchMask::MODIFY
+const WATCHED_EVENTS: WatchMask = WatchMask::MODIFY
     .union(WatchMask::CLOSE_WRITE)
     .union(WatchMask::CREATE)
     .union(WatchMask::DELETE)
     .union(WatchMask::MOVE);
+
+const EVENT_BUFFER_BYTES: usize = 4096;
 
 #[derive(Clone)]
 pub(crate) struct FileWatcher(Arc<Mutex<Subscribers>>);
 
 struct Subscribers {
     watches: Watches,
-    by_folder: HashMap<WatchDescriptor, Vec<Arc<Notify>>>,
+    by_directory: HashMap<WatchDescriptor, Vec<Arc<Notify>>>,
 }
 
-/// One task's interest in some folders.
+/// The directories that one task watches.
 pub(crate) struct Subscription {
     watcher: FileWatcher,
-    wake: Arc<Notify>,
+    notify: Arc<Notify>,
 }
 
 impl FileWatcher {
     pub(crate) fn start(tasks: &Tasks) -> io::Result<Self> {
-        let events = Inotify::init()?.into_event_stream([0; 4096])?;
+        let events = Inotify::init()?.into_event_stream([0; EVENT_BUFFER_BYTES])?;
         let watcher = Self(Arc::new(Mutex::new(Subscribers {
             watches: events.watches(),
-            by_folder: HashMap::new(),
+            by_directory: HashMap::new(),
         })));
         tasks.spawn("file-watch", watcher.clone().dispatch(events));
         Ok(watcher)
@@ -44,26 +46,27 @@ impl FileWatcher {
     pub(crate) fn subscribe(&self) -> Subscription {
         Subscription {
             watcher: self.clone(),
-            wake: Arc::default(),
+            notify: Arc::default(),
         }
     }
 
-    async fn dispatch(self, mut events: EventStream<[u8; 4096]>) {
+    async fn dispatch(self, mut events: EventStream<[u8; EVENT_BUFFER_BYTES]>) {
         while let Some(Ok(event)) = events.next().await {
             let subscribers = self.lock();
+            // After an overflow events were lost, so any directory may have changed.
             if event.mask.contains(EventMask::Q_OVERFLOW) {
                 subscribers
-                    .by_folder
+                    .by_directory
                     .values()
                     .flatten()
-                    .for_each(|wake| wake.notify_one());
+                    .for_each(|notify| notify.notify_one());
             }
             subscribers
-                .by_folder
+                .by_directory
                 .get(&event.wd)
                 .into_iter()
                 .flatten()
-                .for_each(|wake| wake.notify_one());
+                .for_each(|notify| notify.notify_one());
         }
     }
 
@@ -73,37 +76,47 @@ impl FileWatcher {
 }
 
 impl Subscription {
-    /// Watches the folder that holds `file`, so that a replacement is seen as well as a write.
+    /// Watches the parent directory of `file`, so that replacing the file is noticed as well as writing to it.
     pub(crate) fn watch_beside(&self, file: &Path) -> io::Result<()> {
-        let folder = file
+        let directory = file
             .parent()
-            .filter(|folder| !folder.as_os_str().is_empty())
+            .filter(|directory| !directory.as_os_str().is_empty())
             .unwrap_or(Path::new("."));
+        self.watch_directory(directory)
+    }
+
+    pub(crate) fn watch_directory(&self, directory: &Path) -> io::Result<()> {
         let mut subscribers = self.watcher.lock();
-        let descriptor = subscribers.watches.add(folder, CHANGES)?;
-        let wakes = subscribers.by_folder.entry(descriptor).or_default();
-        if !wakes.iter().any(|wake| Arc::ptr_eq(wake, &self.wake)) {
-            wakes.push(self.wake.clone());
+        let descriptor = subscribers.watches.add(directory, WATCHED_EVENTS)?;
+        let notifies = subscribers.by_directory.entry(descriptor).or_default();
+        if !notifies
+            .iter()
+            .any(|notify| Arc::ptr_eq(notify, &self.notify))
+        {
+            notifies.push(self.notify.clone());
         }
         Ok(())
     }
 
     /// Resolves once anything has changed since it last resolved.
     pub(crate) async fn changed(&self) {
-        self.wake.notified().await;
+        self.notify.notified().await;
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        let Subscribers { watches, by_folder } = &mut *self.watcher.lock();
-        by_folder.retain(|descriptor, wakes| {
-            wakes.retain(|wake| !Arc::ptr_eq(wake, &self.wake));
-            if wakes.is_empty() {
-                // The kernel has already dropped the watch of a folder that is gone.
+        let Subscribers {
+            watches,
+            by_directory,
+        } = &mut *self.watcher.lock();
+        by_directory.retain(|descriptor, notifies| {
+            notifies.retain(|notify| !Arc::ptr_eq(notify, &self.notify));
+            if notifies.is_empty() {
+                // This fails if the directory was deleted, because the kernel has then removed the watch itself.
                 watches.remove(descriptor.clone()).ok();
             }
-            !wakes.is_empty()
+            !notifies.is_empty()
         });
     }
 }

@@ -18,6 +18,7 @@ mod machine;
 mod metrics;
 mod node;
 mod overdue;
+mod plugins;
 mod pod;
 mod probes;
 mod quantity;
@@ -25,6 +26,7 @@ mod rate;
 mod recovery;
 mod registry;
 mod resources;
+mod retry;
 mod runtime;
 mod server;
 #[cfg(test)]

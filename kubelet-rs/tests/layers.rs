@@ -1,52 +1,55 @@
 //! Imports between the kubelet's top-level modules run one way.
 
+use std::path::Path;
+
 use walkdir::WalkDir;
 
 /// From the bottom up, as in `ARCHITECTURE.md`. A module uses only those before it.
 const ORDER: &str =
-    "clock overdue quantity rate recovery whole_file file_watch grpc metrics config spec machine events identity
+    "clock overdue quantity rate recovery retry whole_file file_watch grpc plugins metrics config spec machine events identity
     runtime registry sources probes devices volumes stats resources node admission
     pod server explain daemon commands fuzzing simulation";
 
+fn rank(module: &str) -> Option<usize> {
+    ORDER.split_whitespace().position(|name| name == module)
+}
+
+/// The top-level module of a file below `src/`.
+fn module_of(file: &Path) -> &str {
+    let top_level = Path::new(file.iter().nth(1).unwrap());
+    top_level.file_stem().unwrap().to_str().unwrap()
+}
+
+/// The top-level modules that the source names in paths from the crate's root.
+fn used_modules(source: &str) -> impl Iterator<Item = &str> {
+    source.split("crate::").skip(1).flat_map(|path| {
+        let modules = match path.strip_prefix('{') {
+            Some(list) => list.split('}').next(),
+            None => path.split([':', ';', ')']).next(),
+        };
+        modules.unwrap().split(',').map(str::trim)
+    })
+}
+
 #[test]
 fn no_module_uses_one_above_it() {
-    let rank = |module: &str| ORDER.split_whitespace().position(|name| name == module);
-    for file in WalkDir::new("src")
+    let files = WalkDir::new("src")
         .into_iter()
         .map(Result::unwrap)
-        .filter(|entry| entry.file_type().is_file())
-    {
-        let module = file
-            .path()
-            .iter()
-            .nth(1)
-            .unwrap()
-            .to_str()
-            .unwrap()
-            .split('.')
-            .next()
-            .unwrap();
+        .filter(|entry| entry.file_type().is_file());
+    for file in files {
+        let module = module_of(file.path());
         if ["lib", "main"].contains(&module) {
             continue;
         }
-        let own = rank(module).unwrap_or_else(|| panic!("{module} has no place in ORDER"));
-        for path in std::fs::read_to_string(file.path())
-            .unwrap()
-            .split("crate::")
-            .skip(1)
-        {
-            let heads = path
-                .strip_prefix('{')
-                .map_or(path.split([':', ';', ')']).next(), |list| {
-                    list.split('}').next()
-                });
-            for used in heads.unwrap().split(',').map(str::trim) {
-                assert!(
-                    rank(used).is_some_and(|used| used <= own),
-                    "{} uses {used}",
-                    file.path().display()
-                );
-            }
+        let own_rank = rank(module).unwrap_or_else(|| panic!("{module} has no place in ORDER"));
+        let source = std::fs::read_to_string(file.path()).unwrap();
+        for used in used_modules(&source) {
+            assert!(
+                rank(used).is_some_and(|used_rank| used_rank <= own_rank),
+                "{} uses {used}",
+                file.path().display()
+            );
         }
     }
 }
