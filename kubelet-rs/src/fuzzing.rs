@@ -1,9 +1,14 @@
-//! What must hold of our parsers for any input. Each function panics if it does not.
+//! Entry points for fuzzing. Each checks properties of a parser that must hold for any input, and panics otherwise.
+
+use std::time::Duration;
 
 use component::GoDuration;
 
 use crate::quantity;
 use crate::spec::expand::{LONGEST_EXPANSION, expand};
+
+/// Parsing adds up a duration's parts as a float, which is exact to the nanosecond up to a hundred days.
+const MAX_EXACT_DURATION: Duration = Duration::from_hours(100 * 24);
 
 pub fn log_lines(input: &[u8]) {
     crate::runtime::logs::fuzzing::check(input);
@@ -33,9 +38,9 @@ pub fn durations(input: &[u8]) {
     let Ok(duration) = String::from_utf8_lossy(input).parse::<GoDuration>() else {
         return;
     };
-    let again = duration.to_string().parse::<GoDuration>();
-    // The sum is a float, which is exact to the nanosecond for a hundred days.
-    assert!(again.is_ok_and(|again| again == duration) || duration.0.as_secs() > 100 * 24 * 3600);
+    let reparsed = duration.to_string().parse::<GoDuration>();
+    let is_unchanged = reparsed.is_ok_and(|reparsed| reparsed == duration);
+    assert!(is_unchanged || duration.0.as_secs() > MAX_EXACT_DURATION.as_secs());
 }
 
 pub fn expansion(input: &[u8]) {

@@ -1,4 +1,4 @@
-//! Writes a file so that readers, and a reboot, see the old one or the new one and never a part.
+//! Writes a file atomically: readers, and the node after a crash, see either the old content or the new.
 
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
@@ -6,11 +6,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 pub(crate) fn write(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder)?;
+    let directory = path.parent().unwrap_or(path);
+    fs::create_dir_all(directory)?;
     let mut file = tempfile::Builder::new()
         .permissions(Permissions::from_mode(mode))
-        .tempfile_in(folder)?;
+        .tempfile_in(directory)?;
     file.write_all(content)?;
     file.as_file().sync_all()?;
     file.persist(path)?;

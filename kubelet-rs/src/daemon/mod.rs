@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use component::service::{self, Watchdog};
-use component::{Connection, Tasks};
+use component::{Connection, Tasks, blocking};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use tokio::sync::watch;
@@ -30,10 +30,11 @@ use crate::spec::CONTAINER_LOG_LINKS;
 use crate::stats::Stats;
 use crate::{identity, node, server};
 
-/// How long a stop waits for containers that are just being started.
-const SETTLING: Duration = Duration::from_secs(5);
+/// How long the kubelet waits at exit for container starts that are in progress.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
+const WORKER_THREADS: usize = 2;
 
-/// Runs the kubelet until it is told to stop, or one of its tasks ends. Pods keep running then.
+/// Runs the kubelet until it gets a signal to stop or one of its tasks ends. Pods keep running after it exits.
 pub(crate) fn run(config: Config) -> Result<()> {
     component::memory::use_one_heap();
     let config = Arc::new(config);
@@ -45,13 +46,13 @@ pub(crate) fn run(config: Config) -> Result<()> {
         node = config.node_name,
         "kubelet-rs is starting"
     );
-    let threads = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(2)
+    let tokio_runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(WORKER_THREADS)
         .enable_all()
         .build()?;
-    let outcome = threads.block_on(serve(config, machine));
-    // A mount that hangs must not hold up the exit.
-    threads.shutdown_background();
+    let outcome = tokio_runtime.block_on(serve(config, machine));
+    // Do not wait for blocking calls, since one may hang on a mount.
+    tokio_runtime.shutdown_background();
     outcome
 }
 
@@ -64,7 +65,7 @@ async fn serve(config: Arc<Config>, machine: Arc<Machine>) -> Result<()> {
     server::spawn_healthz(&tasks, &config)?;
     service::notify_ready();
 
-    let start = Box::pin(assemble(
+    let start = Box::pin(start_components(
         &tasks,
         config,
         machine,
@@ -78,12 +79,14 @@ async fn serve(config: Arc<Config>, machine: Arc<Machine>) -> Result<()> {
         ended = tasks.supervise(Watchdog::from_environment()) => Err(ended.into()),
         stop = service::stop_requested() => stop.context("cannot wait for signals"),
     };
-    tokio::time::timeout(SETTLING, runtime.settle()).await.ok();
+    tokio::time::timeout(SHUTDOWN_TIMEOUT, runtime.settle())
+        .await
+        .ok();
     outcome
 }
 
-/// Waits for the runtime, but never for the API server.
-async fn assemble(
+/// Waits until the container runtime answers, but never for the API server.
+async fn start_components(
     tasks: &Tasks,
     config: Arc<Config>,
     machine: Arc<Machine>,
@@ -98,7 +101,7 @@ async fn assemble(
         clock: Clock::new(Timestamp::now),
         cgroup_tree: Arc::new(Cgroupfs::of(&machine)),
         log_links_dir: CONTAINER_LOG_LINKS.into(),
-        devices: Devices::new(tasks.clone(), devices::load()?),
+        devices: Devices::new(tasks.clone(), blocking(devices::load).await?),
         files: files.clone(),
         config,
         machine,
@@ -115,103 +118,110 @@ async fn assemble(
         orders,
     } = pods::start(edges).await?;
     let root_dir = &context.config.root_dir;
-    context.devices.serve(root_dir, context.registry.clone())?;
-    spawn_node_duties(&context, &node_object, strain.subscribe());
+    devices::serve(&context.devices, root_dir, context.registry.clone()).await?;
+    spawn_node_tasks(&context, &node_object, strain.subscribe());
+    spawn_log_rotation(&context);
+    spawn_explain_socket(&context);
     let stats = spawn_server(&context, files)?;
-    spawn_protection(&context, stats, orders, strain);
+    let collector = spawn_garbage_collection(&context, stats.clone());
+    spawn_shutdown_manager(&context, orders.clone(), strain.clone());
+    spawn_eviction_manager(&context, stats, collector, orders, strain);
     let checkpoints = checkpoints::keep(root_dir.clone(), context.registry.clone(), sources);
     tasks.spawn("checkpoints", checkpoints);
     tasks.spawn(pod::SYNC_LOOP, supervisor);
     Ok(())
 }
 
-fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {
-    let (config, pods, runtime) = (
+fn spawn_log_rotation(context: &pod::Context) {
+    let pods = context.registry.clone();
+    let running_containers = move || pods.running_containers();
+    let rotation = runtime::logs::rotate_logs(
         context.config.clone(),
-        context.registry.clone(),
         context.runtime.clone(),
+        running_containers,
     );
-    let (tasks, logging) = (&context.tasks, pods.clone());
-    tasks.spawn(
-        "log-rotation",
-        runtime::logs::rotate_logs(config.clone(), runtime.clone(), move || {
-            logging.running_containers()
-        }),
-    );
+    context.tasks.spawn("log-rotation", rotation);
+}
+
+fn spawn_explain_socket(context: &pod::Context) {
     let explainer = Explainer {
-        pods: pods.clone(),
+        pods: context.registry.clone(),
         recorder: context.recorder.clone(),
         volumes: context.volumes.clone(),
     };
-    component::console::serve(tasks, CONSOLE, move |question| {
+    component::console::serve(&context.tasks, CONSOLE, move |question| {
         std::future::ready(explainer.answer(&question))
     });
+}
+
+fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {
     let stats = Stats::new(
-        tasks,
-        config.clone(),
-        pods.clone(),
-        runtime.clone(),
+        &context.tasks,
+        context.config.clone(),
+        context.registry.clone(),
+        context.runtime.clone(),
         context.volumes.clone(),
         context.cgroups.all_pods_path(),
     );
-    server::spawn(
-        server::Node {
-            tasks: tasks.clone(),
-            config,
-            pods,
-            runtime,
-            stats: stats.clone(),
-            watcher,
-        },
-        &context.connection,
-    )?;
+    let node = server::Node {
+        tasks: context.tasks.clone(),
+        config: context.config.clone(),
+        pods: context.registry.clone(),
+        runtime: context.runtime.clone(),
+        stats: stats.clone(),
+        watcher,
+    };
+    server::spawn(node, &context.connection)?;
     Ok(stats)
 }
 
-fn spawn_protection(
-    context: &pod::Context,
-    stats: Stats,
-    orders: Orders,
-    strain: watch::Sender<Strain>,
-) {
-    let (config, pods, recorder) = (
-        context.config.clone(),
-        context.registry.clone(),
-        context.recorder.clone(),
-    );
+fn spawn_garbage_collection(context: &pod::Context, stats: Stats) -> Collector {
     let collector = Collector {
-        config: config.clone(),
+        config: context.config.clone(),
         runtime: context.runtime.clone(),
-        stats: stats.clone(),
-        pods: pods.clone(),
-        recorder: recorder.clone(),
+        stats,
+        pods: context.registry.clone(),
+        recorder: context.recorder.clone(),
         history: Arc::default(),
     };
     context.tasks.spawn("image-gc", collector.clone().run());
-    node::Shutdown {
-        config: config.clone(),
-        pods: pods.clone(),
-        orders: orders.clone(),
-        recorder: recorder.clone(),
-        strain: strain.clone(),
-    }
-    .spawn(&context.tasks);
-    let (machine, all_pods_cgroup) = (context.machine.clone(), context.cgroups.all_pods_path());
-    Evictor {
-        config,
-        machine,
-        all_pods_cgroup,
-        stats,
-        pods,
-        orders,
-        recorder,
-        collector,
-        strain,
-    }
-    .spawn(&context.tasks);
+    collector
 }
 
-fn spawn_node_duties(
+fn spawn_shutdown_manager(context: &pod::Context, orders: Orders, strain: watch::Sender<Strain>) {
+    let shutdown = node::Shutdown {
+        config: context.config.clone(),
+        pods: context.registry.clone(),
+        orders,
+        recorder: context.recorder.clone(),
+        strain,
+    };
+    shutdown.spawn(&context.tasks);
+}
+
+fn spawn_eviction_manager(
+    context: &pod::Context,
+    stats: Stats,
+    collector: Collector,
+    orders: Orders,
+    strain: watch::Sender<Strain>,
+) {
+    let evictor = Evictor {
+        config: context.config.clone(),
+        machine: context.machine.clone(),
+        all_pods_cgroup: context.cgroups.all_pods_path(),
+        stats,
+        pods: context.registry.clone(),
+        orders,
+        recorder: context.recorder.clone(),
+        collector,
+        strain,
+    };
+    evictor.spawn(&context.tasks);
+}
+
+/// Starts the tasks that maintain the Node's status, its lease and the iptables chains.
+fn spawn_node_tasks(
     context: &pod::Context,
     object: &watch::Receiver<Option<Arc<Node>>>,
     strain: watch::Receiver<Strain>,

@@ -1,31 +1,38 @@
-//! The ledger on disk, in upstream's format.
+//! The device manager's checkpoint, in upstream's format.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::path::Path;
+use std::{fs, io};
 
+use anyhow::Context;
 use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
 
-use super::ledger::{Holder, Holding, Ledger};
+use super::state::{Allocation, AllocationKey, Ledger};
 use crate::runtime::labels::fnv32;
+use crate::whole_file;
+
+pub(super) const PATH: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
+const FILE_MODE: u32 = 0o600;
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "PascalCase")]
 struct Checkpoint {
-    data: Data,
+    data: CheckpointData,
     checksum: u32,
 }
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Data {
-    pod_device_entries: Option<Vec<Entry>>,
+struct CheckpointData {
+    pod_device_entries: Option<Vec<PodDevicesEntry>>,
     registered_devices: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Entry {
+struct PodDevicesEntry {
     #[serde(rename = "PodUID")]
     pod_uid: String,
     container_name: String,
@@ -35,22 +42,33 @@ struct Entry {
     alloc_resp: Option<ByteString>,
 }
 
-/// No device counts as present until its plugin has registered again.
+/// Blocks. A damaged checkpoint is an error, because ignoring it could give one device to two pods.
+pub(crate) fn load() -> anyhow::Result<Ledger> {
+    let advice = || format!("cannot read {PATH}; drain the pods that hold devices, and remove it");
+    match fs::read(PATH) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Ledger::default()),
+        file => decode(&file.with_context(advice)?).with_context(advice),
+    }
+}
+
+pub(super) fn write(content: &[u8]) -> io::Result<()> {
+    whole_file::write(Path::new(PATH), content, FILE_MODE)
+}
+
+/// Every resource starts with no devices, until its plugin registers again.
 pub(super) fn decode(file: &[u8]) -> serde_json::Result<Ledger> {
     let Checkpoint { data, .. } = serde_json::from_slice(file)?;
-    let holding = |entry: Entry| {
-        let holder = Holder {
+    let to_allocation = |entry: PodDevicesEntry| {
+        let key = AllocationKey {
             pod_uid: entry.pod_uid,
             container: entry.container_name,
             resource: entry.resource_name,
         };
-        (
-            holder,
-            Holding {
-                by_numa_node: entry.device_ids,
-                access: Some(entry.alloc_resp.unwrap_or_default().0),
-            },
-        )
+        let allocation = Allocation {
+            ids_by_numa_node: entry.device_ids,
+            response: Some(entry.alloc_resp.unwrap_or_default().0),
+        };
+        (key, allocation)
     };
     Ok(Ledger {
         devices: data
@@ -58,64 +76,60 @@ pub(super) fn decode(file: &[u8]) -> serde_json::Result<Ledger> {
             .into_keys()
             .map(|resource| (resource, Vec::new()))
             .collect(),
-        holdings: data
+        allocations: data
             .pod_device_entries
             .into_iter()
             .flatten()
-            .map(holding)
+            .map(to_allocation)
             .collect(),
     })
 }
 
-pub(super) fn encode(ledger: &Ledger) -> serde_json::Result<Vec<u8>> {
-    let entries = ledger.holdings.iter().filter_map(|(holder, holding)| {
-        Some(Entry {
-            pod_uid: holder.pod_uid.clone(),
-            container_name: holder.container.clone(),
-            resource_name: holder.resource.clone(),
-            device_ids: holding.by_numa_node.clone(),
-            alloc_resp: Some(ByteString(holding.access.clone()?)),
+pub(super) fn encode(state: &Ledger) -> serde_json::Result<Vec<u8>> {
+    let entries = state.allocations.iter().filter_map(|(key, allocation)| {
+        Some(PodDevicesEntry {
+            pod_uid: key.pod_uid.clone(),
+            container_name: key.container.clone(),
+            resource_name: key.resource.clone(),
+            device_ids: allocation.ids_by_numa_node.clone(),
+            alloc_resp: Some(ByteString(allocation.response.clone()?)),
         })
     });
-    let healthy = |resource: &String| {
-        (
-            resource.clone(),
-            ledger
-                .healthy(resource)
-                .map(|device| device.id.clone())
-                .collect(),
-        )
-    };
-    let data = Data {
+    let registered_devices = state.devices.keys().map(|resource| {
+        let ids = state.healthy(resource).map(|device| device.id.clone());
+        (resource.clone(), ids.collect())
+    });
+    let data = CheckpointData {
         pod_device_entries: Some(entries.collect()),
-        registered_devices: ledger.devices.keys().map(healthy).collect(),
+        registered_devices: registered_devices.collect(),
     };
     serde_json::to_vec(&Checkpoint {
-        checksum: fnv32(as_go_prints(&data).as_bytes()),
+        checksum: fnv32(checksum_input(&data).as_bytes()),
         data,
     })
 }
 
-/// Upstream sums this text, and forgets all allocations if the sum is wrong.
-fn as_go_prints(data: &Data) -> String {
+/// The data as Go's `spew` prints it. Upstream's checksum is the hash of this text, and it discards all allocations
+/// if the checksum does not match.
+fn checksum_input(data: &CheckpointData) -> String {
     let entries = data.pod_device_entries.iter().flatten().map(|entry| {
-        let Entry { pod_uid, container_name, resource_name, device_ids, alloc_resp } = entry;
+        let PodDevicesEntry { pod_uid, container_name, resource_name, device_ids, alloc_resp } = entry;
         format!(
             "{{PodUID:(string){pod_uid} ContainerName:(string){container_name} ResourceName:(string){resource_name} \
              DeviceIDs:(checkpoint.DevicesPerNUMA){} AllocResp:([]uint8){}}}",
-            map(device_ids),
-            list(alloc_resp.iter().flat_map(|bytes| &bytes.0)),
+            go_map(device_ids),
+            go_slice(alloc_resp.iter().flat_map(|bytes| &bytes.0)),
         )
     });
     format!(
         "(checkpoint.checkpointData){{PodDeviceEntries:([]checkpoint.PodDevicesEntry){} \
          RegisteredDevices:(map[string][]string){}}}",
-        list(entries),
-        map(&data.registered_devices),
+        go_slice(entries),
+        go_map(&data.registered_devices),
     )
 }
 
-fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+fn go_slice(items: impl IntoIterator<Item = impl Display>) -> String {
     format!(
         "[{}]",
         items
@@ -126,13 +140,13 @@ fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     )
 }
 
-fn map(entries: &BTreeMap<impl Display, Vec<String>>) -> String {
+fn go_map(entries: &BTreeMap<impl Display, Vec<String>>) -> String {
     format!(
         "map{}",
-        list(
+        go_slice(
             entries
                 .iter()
-                .map(|(key, ids)| format!("{key}:{}", list(ids)))
+                .map(|(key, ids)| format!("{key}:{}", go_slice(ids)))
         )
     )
 }

@@ -1,14 +1,12 @@
-//! What can be read of a checkpoint survives being written and read again.
+//! Checks that a checkpoint that can be decoded is unchanged by encoding and decoding it again.
 
 use super::checkpoint::{decode, encode};
 
 pub(crate) fn check(file: &[u8]) {
-    let Ok(ledger) = decode(file) else { return };
-    let again = encode(&ledger)
+    let Ok(state) = decode(file) else { return };
+    let decoded = encode(&state)
         .and_then(|written| decode(&written))
         .expect("what we wrote to be readable");
-    assert_eq!(
-        (again.holdings, again.devices),
-        (ledger.holdings, ledger.devices)
-    );
+    assert_eq!(decoded.allocations, state.allocations);
+    assert_eq!(decoded.devices, state.devices);
 }

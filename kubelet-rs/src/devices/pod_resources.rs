@@ -1,85 +1,105 @@
-//! The pod resources API, from which exporters learn who holds each device.
+//! The pod resources API, which tells monitoring agents and CNI plugins which container has each device.
 
 use std::io;
 use std::path::Path;
 
 use k8s_openapi::api::core::v1::Pod;
-use tonic::Status;
+use tokio::sync::watch;
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
 
-use super::Devices;
-use super::ledger::{ANYWHERE, Ledger};
-use super::protocol::{
-    Allocatable, ContainerResources, DeviceGroup, NumaNode, PodList, PodName, PodResources,
-    Topology,
+use self::v1::pod_resources_lister_server as v1_server;
+use self::v1::{
+    AllocatableResourcesRequest, AllocatableResourcesResponse, ContainerDevices,
+    ContainerResources, GetPodResourcesRequest, GetPodResourcesResponse, ListPodResourcesRequest,
+    ListPodResourcesResponse, NumaNode, PodResources, TopologyInfo,
 };
+use self::v1alpha1::pod_resources_lister_server as v1alpha1_server;
+use super::manager::Devices;
+use super::state::{Ledger, NO_NUMA_NODE};
 use crate::grpc;
 use crate::registry::Registry;
 use crate::spec::PodExt;
 
-impl Devices {
-    pub(super) fn serve_pod_resources(&self, root_dir: &Path, pods: Registry) -> io::Result<()> {
-        let ledger = self.ledger.clone();
-        grpc::serve(
-            &self.tasks,
-            "pod-resources",
-            &root_dir.join("pod-resources/kubelet.sock"),
-            move |call| {
-                let (ledger, pods) = (ledger.clone(), pods.clone());
-                async move {
-                    let list = |(): ()| {
-                        let active = pods
-                            .all()
-                            .into_iter()
-                            .filter(|snapshot| !snapshot.pod.has_finished());
-                        Ok(PodList {
-                            pods: active
-                                .map(|snapshot| held_by(&snapshot.pod, &ledger.borrow()))
-                                .collect(),
-                        })
-                    };
-                    // On the wire, a list of one is the answer's single field.
-                    let get = |PodName { name, namespace }| match pods.by_name(&namespace, &name) {
-                        Some(snapshot) => Ok(PodList {
-                            pods: vec![held_by(&snapshot.pod, &ledger.borrow())],
-                        }),
-                        None => Err(Status::not_found(format!(
-                            "pod {name} in namespace {namespace} not found"
-                        ))),
-                    };
-                    match call.method() {
-                        // The older version has the same fields, as far as it goes.
-                        "/v1.PodResourcesLister/List" | "/v1alpha1.PodResourcesLister/List" => {
-                            call.answer(list).await
-                        }
-                        "/v1.PodResourcesLister/Get" => call.answer(get).await,
-                        "/v1.PodResourcesLister/GetAllocatableResources" => {
-                            call.answer(|(): ()| Ok(allocatable(&ledger.borrow())))
-                                .await
-                        }
-                        _ => call.unknown(),
-                    }
-                }
-            },
-        )
+grpc::generated_module!(v1, "v1");
+grpc::generated_module!(v1alpha1, "v1alpha1");
+
+pub(super) async fn serve(manager: &Devices, root_dir: &Path, pods: Registry) -> io::Result<()> {
+    let lister = Lister {
+        state: manager.subscribe(),
+        pods,
+    };
+    let routes = Routes::new(v1_server::PodResourcesListerServer::new(lister.clone()))
+        .add_service(v1alpha1_server::PodResourcesListerServer::new(lister));
+    let socket = root_dir.join("pod-resources/kubelet.sock");
+    grpc::serve(&manager.tasks, "pod-resources", socket, routes).await
+}
+
+#[derive(Clone)]
+struct Lister {
+    state: watch::Receiver<Ledger>,
+    pods: Registry,
+}
+
+#[tonic::async_trait]
+impl v1_server::PodResourcesLister for Lister {
+    async fn list(
+        &self,
+        _: Request<ListPodResourcesRequest>,
+    ) -> Result<Response<ListPodResourcesResponse>, Status> {
+        let pod_resources = self
+            .pods
+            .all()
+            .into_iter()
+            .filter(|snapshot| !snapshot.pod.has_finished())
+            .map(|snapshot| pod_resources(&snapshot.pod, &self.state.borrow()))
+            .collect();
+        Ok(Response::new(ListPodResourcesResponse { pod_resources }))
+    }
+
+    async fn get(
+        &self,
+        request: Request<GetPodResourcesRequest>,
+    ) -> Result<Response<GetPodResourcesResponse>, Status> {
+        let GetPodResourcesRequest {
+            pod_name,
+            pod_namespace,
+        } = request.into_inner();
+        let Some(snapshot) = self.pods.by_name(&pod_namespace, &pod_name) else {
+            return Err(Status::not_found(format!(
+                "pod {pod_name} in namespace {pod_namespace} not found"
+            )));
+        };
+        let pod_resources = Some(pod_resources(&snapshot.pod, &self.state.borrow()));
+        Ok(Response::new(GetPodResourcesResponse { pod_resources }))
+    }
+
+    async fn get_allocatable_resources(
+        &self,
+        _: Request<AllocatableResourcesRequest>,
+    ) -> Result<Response<AllocatableResourcesResponse>, Status> {
+        let devices = allocatable_devices(&self.state.borrow());
+        Ok(Response::new(AllocatableResourcesResponse { devices }))
     }
 }
 
-fn held_by(pod: &Pod, ledger: &Ledger) -> PodResources {
-    let containers = pod.lasting_containers().map(|container| {
-        let own = ledger.holdings.iter().filter(|(holder, _)| {
-            holder.pod_uid == pod.pod_uid() && holder.container == container.name
-        });
-        let groups = own.flat_map(|(holder, holding)| {
-            holding
-                .by_numa_node
-                .iter()
-                .flat_map(|(node, ids)| ids.iter().map(|id| group(&holder.resource, id, *node)))
-        });
-        ContainerResources {
+#[tonic::async_trait]
+impl v1alpha1_server::PodResourcesLister for Lister {
+    async fn list(
+        &self,
+        request: Request<ListPodResourcesRequest>,
+    ) -> Result<Response<ListPodResourcesResponse>, Status> {
+        v1_server::PodResourcesLister::list(self, request).await
+    }
+}
+
+fn pod_resources(pod: &Pod, state: &Ledger) -> PodResources {
+    let containers = pod
+        .lasting_containers()
+        .map(|container| ContainerResources {
             name: container.name.clone(),
-            devices: groups.collect(),
-        }
-    });
+            devices: allocated_devices(state, pod.pod_uid(), &container.name),
+        });
     PodResources {
         name: pod.pod_name().to_owned(),
         namespace: pod.pod_namespace().to_owned(),
@@ -87,27 +107,42 @@ fn held_by(pod: &Pod, ledger: &Ledger) -> PodResources {
     }
 }
 
-fn allocatable(ledger: &Ledger) -> Allocatable {
-    let groups = ledger.devices.keys().flat_map(|resource| {
-        ledger.healthy(resource).flat_map(|device| {
-            device
-                .numa_nodes()
-                .into_iter()
-                .map(|node| group(resource, &device.id, node))
-        })
-    });
-    Allocatable {
-        devices: groups.collect(),
+fn allocated_devices(state: &Ledger, pod_uid: &str, container: &str) -> Vec<ContainerDevices> {
+    let allocations = state
+        .allocations
+        .iter()
+        .filter(|(key, _)| key.pod_uid == pod_uid && key.container == container);
+    let mut devices = Vec::new();
+    for (key, allocation) in allocations {
+        for (numa_node, ids) in &allocation.ids_by_numa_node {
+            devices.extend(
+                ids.iter()
+                    .map(|id| single_device(&key.resource, id, *numa_node)),
+            );
+        }
     }
+    devices
 }
 
-fn group(resource: &str, id: &str, numa_node: i64) -> DeviceGroup {
-    let topology = (numa_node != ANYWHERE).then(|| Topology {
+fn allocatable_devices(state: &Ledger) -> Vec<ContainerDevices> {
+    let mut devices = Vec::new();
+    for resource in state.devices.keys() {
+        for device in state.healthy(resource) {
+            for numa_node in device.numa_nodes() {
+                devices.push(single_device(resource, &device.id, numa_node));
+            }
+        }
+    }
+    devices
+}
+
+fn single_device(resource: &str, id: &str, numa_node: i64) -> ContainerDevices {
+    let topology = (numa_node != NO_NUMA_NODE).then(|| TopologyInfo {
         nodes: vec![NumaNode { id: numa_node }],
     });
-    DeviceGroup {
-        resource: resource.to_owned(),
-        ids: vec![id.to_owned()],
+    ContainerDevices {
+        resource_name: resource.to_owned(),
+        device_ids: vec![id.to_owned()],
         topology,
     }
 }

@@ -1,0 +1,273 @@
+//! The devices of each resource, and their allocations to containers. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::Pod;
+
+use super::error::Error;
+use super::protocol::{ContainerPreferredAllocationRequest, Device, HEALTHY};
+use crate::spec::{PodExt, is_sidecar};
+
+/// Upstream's key in the checkpoint for devices without a NUMA node.
+pub(super) const NO_NUMA_NODE: i64 = -1;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Ledger {
+    /// By resource name. A resource whose plugin is down has an empty list.
+    pub(super) devices: BTreeMap<String, Vec<Device>>,
+    pub(super) allocations: BTreeMap<AllocationKey, Allocation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct AllocationKey {
+    pub(super) pod_uid: String,
+    pub(super) container: String,
+    pub(super) resource: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Allocation {
+    pub(super) ids_by_numa_node: BTreeMap<i64, Vec<String>>,
+    /// The plugin's encoded `ContainerAllocateResponse`. `None` while the devices are only reserved.
+    pub(super) response: Option<Vec<u8>>,
+}
+
+pub(crate) struct Count {
+    pub(crate) all: usize,
+    pub(crate) healthy: usize,
+}
+
+impl Device {
+    pub(super) fn is_healthy(&self) -> bool {
+        self.health == HEALTHY
+    }
+
+    pub(super) fn numa_nodes(&self) -> Vec<i64> {
+        let ids: Vec<_> = self
+            .topology
+            .iter()
+            .flat_map(|topology| &topology.nodes)
+            .map(|node| node.id)
+            .collect();
+        if ids.is_empty() {
+            vec![NO_NUMA_NODE]
+        } else {
+            ids
+        }
+    }
+}
+
+impl Allocation {
+    /// Sorted, and without the duplicates of devices that are on several NUMA nodes.
+    pub(super) fn device_ids(&self) -> Vec<String> {
+        let ids: BTreeSet<_> = self.ids_by_numa_node.values().flatten().collect();
+        ids.into_iter().cloned().collect()
+    }
+}
+
+impl Ledger {
+    pub(crate) fn counts(&self) -> impl Iterator<Item = (&String, Count)> {
+        self.devices.iter().map(|(resource, all)| {
+            (
+                resource,
+                Count {
+                    all: all.len(),
+                    healthy: self.healthy(resource).count(),
+                },
+            )
+        })
+    }
+
+    pub(super) fn mark_unhealthy(&mut self, resource: &str) {
+        for device in self.devices.entry(resource.to_owned()).or_default() {
+            device.health.clear();
+        }
+    }
+
+    pub(super) fn clear_devices(&mut self, resource: &str) {
+        if let Some(devices) = self.devices.get_mut(resource) {
+            devices.clear();
+        }
+    }
+
+    /// Removes a resource that has no devices and no allocations. Returns whether it was removed.
+    pub(super) fn remove_if_unused(&mut self, resource: &str) -> bool {
+        let is_allocated = self.allocations.keys().any(|key| key.resource == resource);
+        let has_no_devices = self.devices.get(resource).is_some_and(Vec::is_empty);
+        has_no_devices && !is_allocated && self.devices.remove(resource).is_some()
+    }
+
+    pub(super) fn healthy(&self, resource: &str) -> impl Iterator<Item = &Device> + use<'_> {
+        self.devices
+            .get(resource)
+            .into_iter()
+            .flatten()
+            .filter(|device| device.is_healthy())
+    }
+
+    /// The devices that a container may get. It must first reuse those of its pod's finished init containers.
+    pub(super) fn candidates(
+        &self,
+        pod: &Pod,
+        resource: &str,
+        count: usize,
+    ) -> Result<ContainerPreferredAllocationRequest, Error> {
+        let is_own_init_container = |key: &AllocationKey| {
+            let mut init_containers = pod
+                .init_containers()
+                .iter()
+                .filter(|container| !is_sidecar(container));
+            key.pod_uid == pod.pod_uid()
+                && init_containers.any(|container| container.name == key.container)
+        };
+        let mut reusable = BTreeSet::new();
+        let mut taken = BTreeSet::new();
+        let allocations = self
+            .allocations
+            .iter()
+            .filter(|(key, _)| key.resource == resource);
+        for (key, allocation) in allocations {
+            let ids = allocation.ids_by_numa_node.values().flatten();
+            if is_own_init_container(key) {
+                reusable.extend(ids);
+            } else {
+                taken.extend(ids);
+            }
+        }
+        let free = self
+            .healthy(resource)
+            .map(|device| &device.id)
+            .filter(|id| !taken.contains(id));
+        let available: Vec<_> = free.cloned().collect();
+        if available.len() < count {
+            return Err(Error::InsufficientDevices {
+                resource: resource.to_owned(),
+                requested: count,
+                available: available.len(),
+            });
+        }
+        let required = available
+            .iter()
+            .filter(|id| reusable.contains(id))
+            .take(count)
+            .cloned()
+            .collect();
+        Ok(ContainerPreferredAllocationRequest {
+            available_device_ids: available,
+            must_include_device_ids: required,
+            allocation_size: i32::try_from(count).unwrap_or(i32::MAX),
+        })
+    }
+
+    /// Reserves the devices that must be included, then those that the plugin prefers, then any that are available.
+    pub(super) fn reserve(
+        &mut self,
+        key: AllocationKey,
+        candidates: &ContainerPreferredAllocationRequest,
+        preferred: &[String],
+    ) -> Allocation {
+        let count = candidates.allocation_size.unsigned_abs() as usize;
+        let available = &candidates.available_device_ids;
+        let preferred = preferred.iter().filter(|id| available.contains(id));
+        let in_order = candidates
+            .must_include_device_ids
+            .iter()
+            .chain(preferred)
+            .chain(available);
+        let mut chosen = BTreeSet::new();
+        for id in in_order {
+            if chosen.len() < count {
+                chosen.insert(id);
+            }
+        }
+        let mut allocation = Allocation::default();
+        for device in self
+            .healthy(&key.resource)
+            .filter(|device| chosen.contains(&device.id))
+        {
+            for node in device.numa_nodes() {
+                allocation
+                    .ids_by_numa_node
+                    .entry(node)
+                    .or_default()
+                    .push(device.id.clone());
+            }
+        }
+        self.allocations.insert(key, allocation.clone());
+        allocation
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    /// Device IDs are single characters here, so a string is a list of them.
+    fn allocate(
+        state: &mut Ledger,
+        uid: &str,
+        container: &str,
+        count: usize,
+        preferred: &str,
+    ) -> Result<String, Error> {
+        let init_containers =
+            json!([{"name": "init"}, {"name": "sidecar", "restartPolicy": "Always"}]);
+        let pod = from_value(
+            json!({"metadata": {"uid": uid}, "spec": {"initContainers": init_containers}}),
+        )
+        .unwrap();
+        let candidates = state.candidates(&pod, "a/b", count)?;
+        let key = AllocationKey {
+            pod_uid: uid.into(),
+            container: container.into(),
+            resource: "a/b".into(),
+        };
+        let preferred: Vec<_> = preferred.chars().map(String::from).collect();
+        Ok(state
+            .reserve(key, &candidates, &preferred)
+            .device_ids()
+            .concat())
+    }
+
+    #[test]
+    fn devices_are_exclusive_but_those_of_init_containers_are_reused() {
+        let device = |id: char| Device {
+            id: id.into(),
+            health: if id == 'x' { "" } else { "Healthy" }.into(),
+            topology: None,
+        };
+        let mut state = Ledger::default();
+        state
+            .devices
+            .insert("a/b".into(), "xabcde".chars().map(device).collect());
+        assert_eq!(allocate(&mut state, "one", "init", 2, "xed").unwrap(), "de");
+        assert_eq!(allocate(&mut state, "two", "main", 1, "e").unwrap(), "a");
+        assert_eq!(allocate(&mut state, "one", "sidecar", 1, "c").unwrap(), "d");
+        assert_eq!(allocate(&mut state, "one", "main", 2, "c").unwrap(), "ce");
+        assert_eq!(
+            allocate(&mut state, "three", "main", 2, "")
+                .unwrap_err()
+                .to_string(),
+            "it needs 2 of a/b, and 1 are healthy and free"
+        );
+    }
+
+    #[test]
+    fn a_resource_is_removed_only_once_it_has_no_allocations() {
+        let key = AllocationKey {
+            pod_uid: "a".into(),
+            container: "main".into(),
+            resource: "a.io/gpu".into(),
+        };
+        let mut state = Ledger {
+            devices: [("a.io/gpu".into(), Vec::new())].into(),
+            allocations: [(key, Allocation::default())].into(),
+        };
+        assert!(!state.remove_if_unused("a.io/gpu"));
+        state.allocations.clear();
+        assert!(state.remove_if_unused("a.io/gpu"));
+        assert_eq!(state.counts().count(), 0);
+    }
+}
