@@ -1,17 +1,21 @@
-//! Turns a container's `volumeMounts` and `volumeDevices` into what the runtime takes.
+//! Translates a container's `volumeMounts` and `volumeDevices` into CRI mounts and devices.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use component::blocking;
 use k8s_cri::v1 as cri;
-use k8s_openapi::api::core::v1::{Container, Pod, VolumeDevice, VolumeMount};
+use k8s_openapi::api::core::v1::{Container, VolumeMount};
+use tracing::Instrument;
 
-use super::error::{Error, unmet};
-use super::host::{blocking, may_hang};
-use super::job::{Mounted, Usage};
-use super::{PodVolumes, sub_path};
+use super::error::{Error, failed_precondition};
+use super::host::hanging::may_hang;
+use super::pod_volumes::PodVolumes;
+use super::references::{container_path, nested_mount_points};
+use super::sub_path;
+use super::task::{MountKind, MountedVolume, volume_span};
 use crate::machine::has_selinux;
-use crate::spec::PodExt;
+
 use crate::spec::expand::expand;
 
 #[derive(Default)]
@@ -21,8 +25,8 @@ pub(crate) struct ContainerMounts {
 }
 
 impl PodVolumes {
-    /// Call it just before each creation of the container: a `subPath` is resolved and mounted now.
-    /// `recursive_read_only` says whether the pod's runtime handler has that feature.
+    /// Call this just before each creation of the container, because it resolves and mounts each `subPath`.
+    /// `recursive_read_only` says whether the pod's runtime handler supports that feature.
     pub(crate) async fn container_mounts(
         &self,
         container: &Container,
@@ -32,9 +36,9 @@ impl PodVolumes {
         let mut result = ContainerMounts::default();
         let specs = container.volume_mounts.as_deref().unwrap_or_default();
         for (index, spec) in specs.iter().enumerate() {
-            let volume = self.mounted(&spec.name).await?;
-            let mut mount = translate(spec, &volume, recursive_read_only)?;
-            if let Some(inside) = sub_path_of(spec, env)? {
+            let volume = self.wait_until_mounted(&spec.name).await?;
+            let mut mount = to_cri_mount(spec, &volume, recursive_read_only)?;
+            if let Some(path) = sub_path_of(spec, env)? {
                 let target = self
                     .paths()
                     .sub_paths()
@@ -42,35 +46,26 @@ impl PodVolumes {
                     .join(&container.name)
                     .join(index.to_string());
                 mount.host_path = target.to_string_lossy().into_owned();
-                let hold = self.hold();
-                may_hang(move || {
-                    let _hold = hold;
-                    sub_path::mount(&volume.path, &inside, &target)
-                })
-                .await
-                .map_err(|error| {
-                    Error::Unmet(format!(
-                        "failed to prepare subPath for volumeMount {:?} of container {:?}: {error}",
-                        spec.name, container.name
-                    ))
-                })?;
-            } else if volume.usage == Usage::Projection {
-                // The runtime cannot make a mount point inside a read-only volume.
-                for point in nested_points(spec, specs) {
-                    let (root, hold) = (volume.path.clone(), self.hold());
-                    blocking(move || {
-                        let _hold = hold;
-                        sub_path::open_or_create(&root, &point).map(drop)
-                    })
-                    .await?;
+                self.mount_sub_path(volume.path, path, target)
+                    .instrument(volume_span(&spec.name))
+                    .await
+                    .map_err(|cause| Error::SubPath {
+                        volume: spec.name.clone(),
+                        container: container.name.clone(),
+                        cause: Box::new(cause),
+                    })?;
+            } else if volume.kind == MountKind::Projection {
+                // The runtime cannot create a mount point inside a read-only volume.
+                for point in nested_mount_points(spec, specs) {
+                    self.create_mount_point(volume.path.clone(), point).await?;
                 }
             }
             result.mounts.push(mount);
         }
         for spec in container.volume_devices.iter().flatten() {
-            let volume = self.mounted(&spec.name).await?;
-            if volume.usage != Usage::Device {
-                unmet!(
+            let volume = self.wait_until_mounted(&spec.name).await?;
+            if volume.kind != MountKind::BlockDevice {
+                failed_precondition!(
                     "volume {:?} has volumeMode Filesystem, but is named in volumeDevices",
                     spec.name
                 );
@@ -83,72 +78,46 @@ impl PodVolumes {
         }
         Ok(result)
     }
+
+    async fn mount_sub_path(
+        &self,
+        volume: PathBuf,
+        path: PathBuf,
+        target: PathBuf,
+    ) -> Result<(), Error> {
+        let token = self.hold();
+        may_hang(move || {
+            let _token = token;
+            sub_path::mount(&volume, &path, &target)
+        })
+        .await
+    }
+
+    async fn create_mount_point(&self, volume: PathBuf, path: PathBuf) -> Result<(), Error> {
+        let token = self.hold();
+        blocking(move || {
+            let _token = token;
+            sub_path::open_or_create(&volume, &path)
+        })
+        .await?;
+        Ok(())
+    }
 }
 
-pub(super) fn is_used(pod: &Pod, volume: &str) -> bool {
-    is_used_as(pod, volume, false) || is_used_as(pod, volume, true)
-}
-
-/// Whether a container of any kind names it among its devices, or else among its mounts.
-pub(super) fn is_used_as(pod: &Pod, volume: &str, as_device: bool) -> bool {
-    uses(pod).any(|(mounts, devices)| {
-        if as_device {
-            devices.iter().any(|device| device.name == volume)
-        } else {
-            mounts.iter().any(|mount| mount.name == volume)
-        }
-    })
-}
-
-/// Where containers mount other volumes inside this one, relative to it.
-pub(super) fn points_inside(pod: &Pod, volume: &str) -> Vec<PathBuf> {
-    let of_container = |mounts: &[VolumeMount]| -> Vec<_> {
-        let is_whole = |mount: &&VolumeMount| {
-            [&mount.sub_path, &mount.sub_path_expr]
-                .into_iter()
-                .flatten()
-                .all(String::is_empty)
-        };
-        let own = mounts
-            .iter()
-            .filter(|mount| mount.name == volume)
-            .filter(is_whole);
-        own.flat_map(|outer| nested_points(outer, mounts)).collect()
-    };
-    uses(pod)
-        .flat_map(|(mounts, _)| of_container(mounts))
-        .collect()
-}
-
-fn uses(pod: &Pod) -> impl Iterator<Item = (&[VolumeMount], &[VolumeDevice])> {
-    let declared = pod
-        .declared_containers()
-        .map(|container| (&container.volume_mounts, &container.volume_devices));
-    let ephemeral = pod.pod_spec().ephemeral_containers.iter().flatten();
-    let ephemeral =
-        ephemeral.map(|container| (&container.volume_mounts, &container.volume_devices));
-    declared.chain(ephemeral).map(|(mounts, devices)| {
-        (
-            mounts.as_deref().unwrap_or_default(),
-            devices.as_deref().unwrap_or_default(),
-        )
-    })
-}
-
-fn translate(
+fn to_cri_mount(
     spec: &VolumeMount,
-    volume: &Mounted,
+    volume: &MountedVolume,
     has_recursive_read_only: bool,
 ) -> Result<cri::Mount, Error> {
-    if volume.usage == Usage::Device {
-        unmet!(
+    if volume.kind == MountKind::BlockDevice {
+        failed_precondition!(
             "volume {:?} has volumeMode Block, but is named in volumeMounts",
             spec.name
         );
     }
     let recursive_read_only = match spec.recursive_read_only.as_deref() {
         Some("Enabled") if !has_recursive_read_only => {
-            unmet!(
+            failed_precondition!(
                 "failed to resolve recursive read-only mode: volume {:?} requested recursive read-only mode, but it is not supported by the runtime",
                 spec.name
             )
@@ -160,13 +129,13 @@ fn translate(
         None | Some("None") => cri::MountPropagation::PropagationPrivate,
         Some("HostToContainer") => cri::MountPropagation::PropagationHostToContainer,
         Some("Bidirectional") => cri::MountPropagation::PropagationBidirectional,
-        Some(other) => unmet!(
+        Some(other) => failed_precondition!(
             "volume {:?} has the unknown mountPropagation {other:?}",
             spec.name
         ),
     };
     Ok(cri::Mount {
-        container_path: mount_point(spec).to_string_lossy().into_owned(),
+        container_path: container_path(spec).to_string_lossy().into_owned(),
         host_path: volume.path.to_string_lossy().into_owned(),
         readonly: volume.read_only || spec.read_only == Some(true),
         selinux_relabel: has_selinux() && may_relabel(volume),
@@ -177,12 +146,8 @@ fn translate(
 }
 
 /// A runtime cannot write labels to a file system that is mounted read-only.
-fn may_relabel(volume: &Mounted) -> bool {
-    volume.usage == Usage::Projection || (volume.usage == Usage::Managed && !volume.read_only)
-}
-
-fn mount_point(spec: &VolumeMount) -> PathBuf {
-    Path::new("/").join(&spec.mount_path)
+fn may_relabel(volume: &MountedVolume) -> bool {
+    volume.kind == MountKind::Projection || (volume.kind == MountKind::Managed && !volume.read_only)
 }
 
 fn sub_path_of(spec: &VolumeMount, env: &[(String, String)]) -> Result<Option<PathBuf>, Error> {
@@ -197,7 +162,7 @@ fn sub_path_of(spec: &VolumeMount, env: &[(String, String)]) -> Result<Option<Pa
             .filter(|path| !path.is_empty())
             .map(PathBuf::from));
     };
-    // With an empty value the container would get more of the volume than was meant.
+    // An empty value is an error, because it would expose more of the volume than was intended.
     let missing = std::cell::RefCell::new(BTreeSet::new());
     let path = expand(expression, |name| {
         let value = env
@@ -211,34 +176,15 @@ fn sub_path_of(spec: &VolumeMount, env: &[(String, String)]) -> Result<Option<Pa
     });
     match Vec::from_iter(missing.into_inner()).join(", ") {
         names if names.is_empty() => Ok(Some(path.into())),
-        names => unmet!("missing value for {names}"),
+        names => failed_precondition!("missing value for {names}"),
     }
-}
-
-/// Where other mounts of the container lie directly on this one, relative to it.
-fn nested_points(outer: &VolumeMount, all: &[VolumeMount]) -> Vec<PathBuf> {
-    let outer = mount_point(outer);
-    let below = |spec| {
-        mount_point(spec)
-            .strip_prefix(&outer)
-            .ok()
-            .map(Path::to_owned)
-    };
-    let mut points: Vec<_> = all
-        .iter()
-        .filter_map(below)
-        .filter(|point| !point.as_os_str().is_empty())
-        .collect();
-    points.sort();
-    points.dedup_by(|later, earlier| later.starts_with(earlier));
-    points
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn at(path: &str) -> VolumeMount {
+    fn mount_at(path: &str) -> VolumeMount {
         VolumeMount {
             mount_path: path.into(),
             ..VolumeMount::default()
@@ -246,26 +192,10 @@ mod tests {
     }
 
     #[test]
-    fn only_the_nearest_nested_mounts_need_a_point() {
-        let all = [
-            "/etc/app",
-            "/etc/app/a/b",
-            "/etc/app/a/b/c",
-            "etc/app/d/",
-            "/etc/apple",
-        ]
-        .map(at);
-        assert_eq!(
-            nested_points(&all[0], &all),
-            [Path::new("a/b"), Path::new("d")]
-        );
-    }
-
-    #[test]
     fn a_sub_path_expression_needs_all_of_its_values() {
         let spec = VolumeMount {
             sub_path_expr: Some("$(A)/$(B)".into()),
-            ..at("/data")
+            ..mount_at("/data")
         };
         let env = |b: &str| {
             [
@@ -284,49 +214,41 @@ mod tests {
 
     #[test]
     fn recursive_read_only_follows_the_runtime() {
-        let volume = Mounted {
+        let volume = MountedVolume {
             path: "/v".into(),
             name: "v".into(),
             read_only: false,
-            usage: Usage::Foreign,
-            group: None,
+            kind: MountKind::Unmanaged,
+            supplemental_group: None,
         };
         let outcome = |mode: &str, supported| {
             let spec = VolumeMount {
                 recursive_read_only: Some(mode.into()),
-                ..at("/data")
+                ..mount_at("/data")
             };
-            translate(&spec, &volume, supported)
+            to_cri_mount(&spec, &volume, supported)
                 .ok()
                 .map(|mount| mount.recursive_read_only)
         };
-        assert_eq!(
-            [outcome("Enabled", true), outcome("Enabled", false)],
-            [Some(true), None]
-        );
-        assert_eq!(
-            [outcome("IfPossible", true), outcome("IfPossible", false)],
-            [Some(true), Some(false)]
-        );
+        assert_eq!(outcome("Enabled", true), Some(true));
+        assert_eq!(outcome("Enabled", false), None);
+        assert_eq!(outcome("IfPossible", true), Some(true));
+        assert_eq!(outcome("IfPossible", false), Some(false));
         assert_eq!(outcome("Disabled", true), Some(false));
     }
 
     #[test]
-    fn a_read_only_volume_is_not_relabelled_unless_we_wrote_it() {
-        let volume = |usage, read_only| Mounted {
+    fn a_read_only_volume_is_relabelled_only_if_it_is_a_projection() {
+        let volume = |kind, read_only| MountedVolume {
             path: "/v".into(),
             name: "v".into(),
             read_only,
-            usage,
-            group: None,
+            kind,
+            supplemental_group: None,
         };
-        assert!(
-            may_relabel(&volume(Usage::Managed, false))
-                && may_relabel(&volume(Usage::Projection, true))
-        );
-        assert!(
-            !may_relabel(&volume(Usage::Managed, true))
-                && !may_relabel(&volume(Usage::Foreign, false))
-        );
+        assert!(may_relabel(&volume(MountKind::Managed, false)));
+        assert!(may_relabel(&volume(MountKind::Projection, true)));
+        assert!(!may_relabel(&volume(MountKind::Managed, true)));
+        assert!(!may_relabel(&volume(MountKind::Unmanaged, false)));
     }
 }

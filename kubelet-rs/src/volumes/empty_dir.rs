@@ -1,41 +1,45 @@
-//! `emptyDir`: a folder that lives as long as the pod, on disk, in memory or in huge pages.
+//! `emptyDir`: a directory that lives as long as the pod, on disk, in memory or in huge pages.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use component::blocking;
 use k8s_openapi::api::core::v1::{EmptyDirVolumeSource, Pod};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use nix::errno::Errno;
 
-use super::error::{Error, FileResult, unmet};
+use super::error::{Error, FileResult, failed_precondition};
 use super::host::ownership::FsGroup;
-use super::host::{self, blocking, mounts};
-use super::job::{Job, Mounted, Mounter, Usage};
+use super::host::{files, mounts};
 use super::layout;
+use super::task::{MountKind, MountedVolume, Mounter, VolumeTask};
 use crate::quantity;
 use crate::spec::{PodExt, demand};
+
+/// Containers of any user may write to an emptyDir.
+const DIRECTORY_MODE: u32 = 0o777;
 
 pub(super) struct EmptyDir(pub(super) EmptyDirVolumeSource);
 
 impl Mounter for EmptyDir {
-    async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
+    async fn set_up(&mut self, task: &VolumeTask) -> Result<MountedVolume, Error> {
         let medium = match self.0.medium.as_deref().unwrap_or_default() {
             "" => Medium::Disk,
-            "Memory" => Medium::memory(job, self.0.size_limit.as_ref()),
+            "Memory" => Medium::memory(task, self.0.size_limit.as_ref()),
             other => Medium::HugePages {
-                page_size: huge_page_size(other, &job.pod())?,
+                page_size: huge_page_size(other, &task.pod())?,
             },
         };
-        let path = job.paths.volume(layout::EMPTY_DIR, &job.name);
-        let marker = job.paths.ready_marker(&job.name);
-        let folder = Folder {
+        let path = task.paths.volume(layout::EMPTY_DIR, &task.name);
+        let ready_marker = task.paths.ready_marker(&task.name);
+        let directory = VolumeDirectory {
             path: path.clone(),
-            marker,
+            ready_marker,
             medium,
-            group: FsGroup::of(&job.pod()),
+            group: FsGroup::of(&task.pod()),
         };
-        blocking(move || folder.make()).await?;
-        Ok(Mounted::new(job, path, Usage::Managed))
+        blocking(move || directory.set_up()).await?;
+        Ok(MountedVolume::new(task, path, MountKind::Managed))
     }
 }
 
@@ -46,51 +50,52 @@ pub(super) enum Medium {
 }
 
 impl Medium {
-    /// As large as the least of the volume's own limit, the pod's, and what the node has for pods.
-    pub(super) fn memory(job: &Job, limit: Option<&Quantity>) -> Self {
-        let limits = [limit, job.node.context.allocatable.get("memory")]
+    /// The size is the smallest of the volume's `sizeLimit`, the pod's memory limit and the node's allocatable memory.
+    pub(super) fn memory(task: &VolumeTask, limit: Option<&Quantity>) -> Self {
+        let limits = [limit, task.context.allocatable.get("memory")]
             .into_iter()
             .flatten()
-            .filter_map(bytes);
+            .filter_map(to_bytes);
         Self::Memory {
             size: limits
-                .chain(demand::pod_limit(&job.pod(), "memory"))
+                .chain(demand::pod_limit(&task.pod(), "memory"))
                 .filter(|&size| size > 0)
                 .min(),
         }
     }
 }
 
-/// The folder behind an emptyDir or a projection.
-pub(super) struct Folder {
+/// The directory of an emptyDir or a projected volume.
+pub(super) struct VolumeDirectory {
     pub(super) path: PathBuf,
-    pub(super) marker: PathBuf,
+    /// The file that records that the directory has its mode and group.
+    pub(super) ready_marker: PathBuf,
     pub(super) medium: Medium,
     pub(super) group: Option<FsGroup>,
 }
 
-impl Folder {
-    /// Leaves alone a folder that is complete, since a container may have changed its modes on purpose.
-    pub(super) fn make(&self) -> Result<(), Error> {
-        let is_there = match self.medium {
+impl VolumeDirectory {
+    /// Does nothing if the directory is already set up, because a container may have changed its mode on purpose.
+    pub(super) fn set_up(&self) -> Result<(), Error> {
+        let exists = match self.medium {
             Medium::Disk => self.path.exists(),
             _ => mounts::is_mount_point(&self.path)?,
         };
-        if is_there && self.marker.exists() {
+        if exists && self.ready_marker.exists() {
             return Ok(());
         }
-        if !is_there {
-            std::fs::remove_file(&self.marker).if_found("remove", &self.marker)?;
-            host::make_folder(&self.path)?;
-            self.mount().at("mount", &self.path)?;
+        if !exists {
+            std::fs::remove_file(&self.ready_marker).if_found("remove", &self.ready_marker)?;
+            files::create_dir_all(&self.path)?;
+            self.mount().with_path("mount", &self.path)?;
         }
         if !matches!(self.medium, Medium::Memory { .. }) {
-            host::set_mode(&self.path, 0o777)?;
+            files::set_mode(&self.path, DIRECTORY_MODE)?;
         }
-        self.group
-            .map(|group| group.apply(&self.path))
-            .transpose()?;
-        host::make_file(&self.marker)
+        if let Some(group) = self.group {
+            group.apply(&self.path)?;
+        }
+        files::create_file(&self.ready_marker)
     }
 
     fn mount(&self) -> nix::Result<()> {
@@ -101,7 +106,7 @@ impl Folder {
             }
             Medium::Memory { size } => {
                 let size = size.map(|size| format!("size={size},")).unwrap_or_default();
-                // Secrets must not reach a swap device. The option is known since Linux 6.4.
+                // Keep secrets out of swap. Kernels before 6.4 reject `noswap`.
                 match mounts::mount_virtual("tmpfs", &self.path, &format!("{size}noswap")) {
                     Err(Errno::EINVAL) => mounts::mount_virtual("tmpfs", &self.path, &size),
                     other => other,
@@ -111,13 +116,14 @@ impl Folder {
     }
 }
 
-fn bytes(quantity: &Quantity) -> Option<i64> {
+fn to_bytes(quantity: &Quantity) -> Option<i64> {
     quantity::parse(&quantity.0).ok()
 }
 
-/// `HugePages-2Mi` names its size. Plain `HugePages` means the one size that the pod asks for.
+/// `HugePages-2Mi` includes the page size. Plain `HugePages` means the only size in the pod's limits.
 fn huge_page_size(medium: &str, pod: &Pod) -> Result<i64, Error> {
-    let size_after = |prefix, text: &str| bytes(&Quantity(text.strip_prefix(prefix)?.to_owned()));
+    let size_after =
+        |prefix, text: &str| to_bytes(&Quantity(text.strip_prefix(prefix)?.to_owned()));
     let resources = pod
         .declared_containers()
         .map(|container| &container.resources)
@@ -125,17 +131,23 @@ fn huge_page_size(medium: &str, pod: &Pod) -> Result<i64, Error> {
     let names = resources
         .flatten()
         .flat_map(|resources| resources.limits.iter().flat_map(|limits| limits.keys()));
-    let asked: BTreeSet<_> = names
+    let requested: BTreeSet<_> = names
         .filter_map(|name| size_after("hugepages-", name))
         .collect();
-    match (size_after("HugePages-", medium), asked.first()) {
-        (Some(size), _) if asked.contains(&size) => Ok(size),
-        (None, _) if medium != "HugePages" => unmet!("emptyDir has the unknown medium {medium:?}"),
-        (None, Some(&size)) if asked.len() == 1 => Ok(size),
-        (None, Some(_)) => {
-            unmet!("medium HugePages must name a size, since the pod asks for several")
+    match (size_after("HugePages-", medium), requested.first()) {
+        (Some(size), _) if requested.contains(&size) => Ok(size),
+        (None, _) if medium != "HugePages" => {
+            failed_precondition!("emptyDir has the unknown medium {medium:?}")
         }
-        _ => unmet!("medium {medium} needs a container that asks for such huge pages"),
+        (None, Some(&size)) if requested.len() == 1 => Ok(size),
+        (None, Some(_)) => {
+            failed_precondition!(
+                "medium HugePages must name a size, since the pod asks for several"
+            )
+        }
+        _ => {
+            failed_precondition!("medium {medium} needs a container that asks for such huge pages")
+        }
     }
 }
 
@@ -152,10 +164,8 @@ mod tests {
                 json!({"spec": {"containers": [{"name": "a", "resources": {"limits": limits}}]}});
             huge_page_size(medium, &serde_json::from_value(pod).unwrap()).ok()
         };
-        let (one, two) = (
-            json!({"hugepages-2Mi": "4Mi"}),
-            json!({"hugepages-2Mi": "4Mi", "hugepages-1Gi": "1Gi"}),
-        );
+        let one = json!({"hugepages-2Mi": "4Mi"});
+        let two = json!({"hugepages-2Mi": "4Mi", "hugepages-1Gi": "1Gi"});
         assert_eq!(size("HugePages", one.clone()), Some(2 << 20));
         assert_eq!(size("HugePages-1Gi", two.clone()), Some(1 << 30));
         assert_eq!(size("HugePages", two), None);

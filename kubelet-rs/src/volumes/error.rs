@@ -1,5 +1,9 @@
+//! Why a volume cannot be mounted or unmounted.
+
 use std::io;
 use std::path::{Path, PathBuf};
+
+use tonic::Code;
 
 use crate::sources::objects::Unreadable;
 
@@ -18,17 +22,29 @@ pub(crate) enum Error {
     },
     #[error(transparent)]
     Unreadable(#[from] Unreadable),
-    #[error("rpc error: code = {:?} desc = {} ({call} of CSI driver {driver})", status.code(), status.message())]
+    #[error("rpc error: code = {:?} desc = {} ({method} of CSI driver {driver})", status.code(), status.message())]
     Driver {
         driver: String,
-        call: &'static str,
+        method: &'static str,
         status: Box<tonic::Status>,
     },
     #[error("`{command}` failed: {output}")]
     Command { command: String, output: String },
-    /// The pod, the cluster or the node is not as the volume needs it.
+    #[error(
+        "failed to prepare subPath for volumeMount {volume:?} of container {container:?}: {cause}"
+    )]
+    SubPath {
+        volume: String,
+        container: String,
+        cause: Box<Error>,
+    },
+    #[error("cannot start a thread: {cause}")]
+    SpawnThread { cause: io::Error },
+    #[error("the work on the volume panicked")]
+    ThreadPanicked,
+    /// Something in the pod's spec, in the cluster or on the node must change first. The text says what.
     #[error("{0}")]
-    Unmet(String),
+    FailedPrecondition(String),
     #[error("the pod is stopping")]
     Stopped,
 }
@@ -41,17 +57,21 @@ impl Error {
         }
     }
 
-    /// As upstream's `isFinalError`: the driver has refused the call, and is known not to be still at work on it.
+    /// As upstream's `isFinalError`: the driver rejected the call, so the operation is certainly not still in progress.
     pub(super) fn is_final(&self) -> bool {
-        let may_go_on = [
+        let transient_codes = [
             Code::Cancelled,
             Code::DeadlineExceeded,
             Code::Unavailable,
             Code::ResourceExhausted,
             Code::Aborted,
         ];
-        // A status with a source was made on our side, of a connection that broke.
-        matches!(self, Self::Driver { status, .. } if !may_go_on.contains(&status.code()) && std::error::Error::source(status).is_none())
+        let Self::Driver { status, .. } = self else {
+            return false;
+        };
+        // A status with a source did not come from the driver: tonic made it from a connection error.
+        let is_from_driver = std::error::Error::source(status).is_none();
+        is_from_driver && !transient_codes.contains(&status.code())
     }
 }
 
@@ -62,22 +82,21 @@ fn describe(error: &kube::Error) -> String {
     }
 }
 
-/// Returns an `Error::Unmet` with a formatted message.
-macro_rules! unmet {
+/// Returns an `Error::FailedPrecondition` with a formatted message.
+macro_rules! failed_precondition {
     ($($message:tt)*) => {
-        return Err($crate::volumes::Error::Unmet(format!($($message)*)))
+        return Err($crate::volumes::error::Error::FailedPrecondition(format!($($message)*)))
     };
 }
-use tonic::Code;
-pub(super) use unmet;
+pub(super) use failed_precondition;
 
 pub(super) trait FileResult<T>: Sized {
-    /// Names the operation and its file.
-    fn at(self, action: &'static str, path: &Path) -> Result<T, Error>;
+    /// Adds the operation and the path to an error.
+    fn with_path(self, action: &'static str, path: &Path) -> Result<T, Error>;
 
-    /// Like `at`, but a missing file gives `None`.
+    /// Like `with_path`, but returns `None` if the file does not exist.
     fn if_found(self, action: &'static str, path: &Path) -> Result<Option<T>, Error> {
-        match self.at(action, path) {
+        match self.with_path(action, path) {
             Err(Error::File { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
             other => other.map(Some),
         }
@@ -85,7 +104,7 @@ pub(super) trait FileResult<T>: Sized {
 }
 
 impl<T, E: Into<io::Error>> FileResult<T> for Result<T, E> {
-    fn at(self, action: &'static str, path: &Path) -> Result<T, Error> {
+    fn with_path(self, action: &'static str, path: &Path) -> Result<T, Error> {
         self.map_err(|cause| Error::File {
             action,
             path: path.to_owned(),

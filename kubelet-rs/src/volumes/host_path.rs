@@ -2,63 +2,105 @@
 
 use std::fs::{self, DirBuilder, FileType, OpenOptions};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use k8s_openapi::api::core::v1::HostPathVolumeSource;
 
-use super::error::{Error, FileResult, unmet};
-use super::host::may_hang_on;
-use super::job::{Job, Mounted, Mounter, Usage};
+use super::error::{Error, FileResult, failed_precondition};
+use super::host::hanging::may_hang_on_mount;
+use super::task::{MountKind, MountedVolume, Mounter, VolumeTask};
+use crate::spec::validation::has_backsteps;
+
+const DIRECTORY_MODE: u32 = 0o755;
+const FILE_MODE: u32 = 0o644;
 
 pub(super) struct HostPath(pub(super) HostPathVolumeSource);
 
+#[derive(Clone, Copy)]
+enum HostPathType {
+    Directory,
+    DirectoryOrCreate,
+    File,
+    FileOrCreate,
+    Socket,
+    CharDevice,
+    BlockDevice,
+}
+
 impl Mounter for HostPath {
-    async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
-        let (path, kind) = (
-            PathBuf::from(&self.0.path),
-            self.0.type_.clone().unwrap_or_default(),
-        );
-        let mounted = Mounted::new(job, path.clone(), Usage::Foreign);
-        if kind.is_empty() {
-            // That check looks at no file.
-            return check(&path, &kind).map(|()| mounted);
+    async fn set_up(&mut self, task: &VolumeTask) -> Result<MountedVolume, Error> {
+        let path = PathBuf::from(&self.0.path);
+        if has_backsteps(&self.0.path) {
+            failed_precondition!("hostPath {} must not contain \"..\"", path.display());
         }
-        let checked = may_hang_on(&mounted.path, move || check(&path, &kind));
-        job.unless_stopped(checked).await??;
+        let mounted = MountedVolume::new(task, path.clone(), MountKind::Unmanaged);
+        if let Some(path_type) = HostPathType::parse(self.0.type_.as_deref().unwrap_or_default())? {
+            let checked =
+                may_hang_on_mount(&mounted.path, move || check_or_create(&path, path_type));
+            task.unless_stopped(checked).await??;
+        }
         Ok(mounted)
     }
 }
 
-fn check(path: &Path, kind: &str) -> Result<(), Error> {
-    if path.components().any(|part| part == Component::ParentDir) {
-        unmet!("hostPath {} must not contain \"..\"", path.display());
+impl HostPathType {
+    /// `None` for the empty type, with which the path is not checked.
+    fn parse(name: &str) -> Result<Option<Self>, Error> {
+        Ok(Some(match name {
+            "" => return Ok(None),
+            "Directory" => Self::Directory,
+            "DirectoryOrCreate" => Self::DirectoryOrCreate,
+            "File" => Self::File,
+            "FileOrCreate" => Self::FileOrCreate,
+            "Socket" => Self::Socket,
+            "CharDevice" => Self::CharDevice,
+            "BlockDevice" => Self::BlockDevice,
+            other => failed_precondition!("hostPath has the unknown type {other:?}"),
+        }))
     }
-    let (noun, is_right): (_, fn(&FileType) -> bool) = match kind {
-        "" => return Ok(()),
-        "Directory" | "DirectoryOrCreate" => ("directory", FileType::is_dir),
-        "File" | "FileOrCreate" => ("file", FileType::is_file),
-        "Socket" => ("socket file", FileType::is_socket),
-        "CharDevice" => ("character device", FileType::is_char_device),
-        "BlockDevice" => ("block device", FileType::is_block_device),
-        other => unmet!("hostPath has the unknown type {other:?}"),
-    };
-    match (fs::metadata(path).if_found("look at", path)?, kind) {
-        (Some(found), _) if is_right(&found.file_type()) => Ok(()),
-        (None, "DirectoryOrCreate") => DirBuilder::new()
+
+    fn matches(self, file_type: FileType) -> bool {
+        match self {
+            Self::Directory | Self::DirectoryOrCreate => file_type.is_dir(),
+            Self::File | Self::FileOrCreate => file_type.is_file(),
+            Self::Socket => file_type.is_socket(),
+            Self::CharDevice => file_type.is_char_device(),
+            Self::BlockDevice => file_type.is_block_device(),
+        }
+    }
+
+    fn description(self) -> &'static str {
+        match self {
+            Self::Directory | Self::DirectoryOrCreate => "directory",
+            Self::File | Self::FileOrCreate => "file",
+            Self::Socket => "socket file",
+            Self::CharDevice => "character device",
+            Self::BlockDevice => "block device",
+        }
+    }
+}
+
+fn check_or_create(path: &Path, path_type: HostPathType) -> Result<(), Error> {
+    match (fs::metadata(path).if_found("look at", path)?, path_type) {
+        (Some(metadata), _) if path_type.matches(metadata.file_type()) => Ok(()),
+        (None, HostPathType::DirectoryOrCreate) => DirBuilder::new()
             .recursive(true)
-            .mode(0o755)
+            .mode(DIRECTORY_MODE)
             .create(path)
-            .at("create", path),
-        (None, "FileOrCreate") => OpenOptions::new()
-            .append(true)
-            .create(true)
-            .mode(0o644)
-            .open(path)
-            .map(drop)
-            .at("create", path),
-        _ => unmet!(
-            "hostPath type check failed: {} is not a {noun}",
-            path.display()
+            .with_path("create", path),
+        (None, HostPathType::FileOrCreate) => {
+            OpenOptions::new()
+                .append(true)
+                .create(true)
+                .mode(FILE_MODE)
+                .open(path)
+                .with_path("create", path)?;
+            Ok(())
+        }
+        _ => failed_precondition!(
+            "hostPath type check failed: {} is not a {}",
+            path.display(),
+            path_type.description()
         ),
     }
 }

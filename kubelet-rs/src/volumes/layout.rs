@@ -13,7 +13,7 @@ pub(super) const NFS: &str = "kubernetes.io~nfs";
 pub(super) const LOCAL: &str = "kubernetes.io~local-volume";
 pub(super) const CSI: &str = "kubernetes.io~csi";
 
-/// The plugins whose folders hold nothing that outlives the pod.
+/// The plugins whose data is deleted with the pod.
 pub(super) const EPHEMERAL: [&str; 6] = [
     "kubernetes.io~git-repo",
     EMPTY_DIR,
@@ -23,27 +23,27 @@ pub(super) const EPHEMERAL: [&str; 6] = [
     PROJECTED,
 ];
 
-/// Upstream's name for the plugin of the volume at `path`, for metrics. One that is not mounted has no path to tell by.
+/// Upstream's plugin name for the volume at `path`, for metrics. It is unknown for a volume that is not mounted.
 pub(super) fn plugin_name(path: Option<&Path>) -> String {
     let Some(path) = path else {
         return "unknown".to_owned();
     };
-    let folder = path
+    let directory = path
         .iter()
         .filter_map(|name| name.to_str())
         .find(|name| name.starts_with("kubernetes.io~"));
-    folder
+    directory
         .unwrap_or("kubernetes.io/host-path")
         .replace('~', "/")
 }
 
-/// Holds a mount point for each local volume that is a disk with a file system.
+/// The directory in which local volumes that are disks are mounted, once for all pods.
 pub(super) fn local_disks(root_dir: &Path) -> PathBuf {
     root_dir.join("plugins/kubernetes.io/local-volume/mounts")
 }
 
-/// The file through which a pod holds a local raw block device open.
-pub(super) fn local_hold(root_dir: &Path, volume: &str, uid: &str) -> PathBuf {
+/// The file to which a local raw block device is bind-mounted for one pod. Upstream calls this the global map path.
+pub(super) fn local_map_path(root_dir: &Path, volume: &str, uid: &str) -> PathBuf {
     root_dir
         .join("plugins")
         .join(LOCAL)
@@ -60,7 +60,7 @@ impl PodPaths {
         Self(PodFolder::new(root_dir, uid).path().to_owned())
     }
 
-    /// Holds a folder per plugin, and in that one per volume.
+    /// Holds a directory per plugin, and in that one per volume.
     pub(super) fn volumes(&self) -> PathBuf {
         self.0.join("volumes")
     }
@@ -69,7 +69,7 @@ impl PodPaths {
         self.volumes().join(plugin).join(name)
     }
 
-    /// Holds a folder per plugin, and in that a link per raw block device.
+    /// Holds a directory per plugin, and in that a link per raw block device.
     pub(super) fn devices(&self) -> PathBuf {
         self.0.join("volumeDevices")
     }
@@ -82,12 +82,17 @@ impl PodPaths {
         self.0.join("volume-subpaths")
     }
 
-    /// Says that an emptyDir has its mode and owner. Without it, they are set again.
+    /// A file that records that an emptyDir has its mode and owner. If it is missing, they are set again.
     pub(super) fn ready_marker(&self, name: &str) -> PathBuf {
         self.0
             .join("plugins")
             .join(EMPTY_DIR)
             .join(name)
             .join("ready")
+    }
+
+    /// Upstream builds a projected volume on an emptyDir with this name.
+    pub(super) fn wrapped_ready_marker(&self, name: &str) -> PathBuf {
+        self.ready_marker(&format!("wrapped_{name}"))
     }
 }

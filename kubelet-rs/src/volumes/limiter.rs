@@ -1,4 +1,4 @@
-//! Bounds how much is under way for each of many keys, and remembers only the keys that are in use.
+//! Limits concurrent operations for each key. Keys that are no longer in use are forgotten.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -6,14 +6,14 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 #[derive(Default)]
-pub(super) struct Limiter<K, const AT_ONCE: usize>(Mutex<BTreeMap<K, Weak<Semaphore>>>);
+pub(super) struct KeyedSemaphore<K, const PERMITS: usize>(Mutex<BTreeMap<K, Weak<Semaphore>>>);
 
-impl<K: Ord, const AT_ONCE: usize> Limiter<K, AT_ONCE> {
+impl<K: Ord, const PERMITS: usize> KeyedSemaphore<K, PERMITS> {
     pub(super) const fn new() -> Self {
         Self(Mutex::new(BTreeMap::new()))
     }
 
-    /// The key's place is taken until the result is dropped. Cancel-safe.
+    /// Waits for one of the key's permits. Cancel-safe.
     pub(super) async fn acquire(&self, key: K) -> Option<OwnedSemaphorePermit> {
         self.semaphore(key).acquire_owned().await.ok()
     }
@@ -23,7 +23,7 @@ impl<K: Ord, const AT_ONCE: usize> Limiter<K, AT_ONCE> {
         by_key.retain(|_, semaphore| semaphore.strong_count() > 0);
         let entry = by_key.entry(key).or_default();
         entry.upgrade().unwrap_or_else(|| {
-            let semaphore = Arc::new(Semaphore::new(AT_ONCE));
+            let semaphore = Arc::new(Semaphore::new(PERMITS));
             *entry = Arc::downgrade(&semaphore);
             semaphore
         })

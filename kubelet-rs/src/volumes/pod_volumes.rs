@@ -1,4 +1,4 @@
-//! The volumes of one pod: a task each, so that they are mounted side by side.
+//! The volumes of one pod. Each has its own task, so that they are mounted concurrently.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -10,55 +10,65 @@ use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
+use tracing::Instrument;
 
-use super::Volumes;
-use super::container::is_used;
-use super::csi::Csi;
+use super::context::Context;
+use super::csi::driver::Drivers;
+use super::csi::mounter::CsiMounter;
 use super::empty_dir::EmptyDir;
-use super::error::{Error, unmet};
+use super::error::{Error, failed_precondition};
 use super::host_path::HostPath;
-use super::job::{Job, Mounted, State};
 use super::layout::PodPaths;
+use super::persistent::claim::ClaimMounter;
+use super::persistent::mount_spec::MountSpec;
 use super::persistent::nfs::Nfs;
-use super::persistent::{Claim, Terms};
+use super::persistent::shared::SharedVolumes;
 use super::projection::Projection;
+use super::references::is_used;
+use super::task::{MountedVolume, VolumeState, VolumeTask, volume_span};
 use crate::recovery;
 use crate::spec::PodExt;
 
-/// The work ends with `stop`, or when the last clone is dropped. Nothing is unmounted then.
+/// The tasks end on `stop`, or when the last clone is dropped. Neither unmounts anything.
 #[derive(Clone)]
 pub(crate) struct PodVolumes(Arc<Inner>);
 
 struct Inner {
     paths: PodPaths,
-    states: BTreeMap<String, watch::Receiver<State>>,
+    states: BTreeMap<String, watch::Receiver<VolumeState>>,
     tasks: TaskTracker,
     stop: DropGuard,
 }
 
 impl PodVolumes {
-    pub(super) fn start(node: &Volumes, updates: watch::Receiver<Arc<Pod>>) -> Self {
+    pub(super) fn start(
+        context: &Arc<Context>,
+        drivers: &Drivers,
+        shared: &SharedVolumes,
+        updates: watch::Receiver<Arc<Pod>>,
+    ) -> Self {
         let pod = updates.borrow().clone();
         let uid = pod.uid().unwrap_or_default();
-        let paths = PodPaths::new(&node.context.root_dir, &uid);
-        let (stop, tasks, mut states) = (
-            CancellationToken::new(),
-            TaskTracker::new(),
-            BTreeMap::new(),
-        );
+        let paths = PodPaths::new(&context.root_dir, &uid);
+        let stop = CancellationToken::new();
+        let tasks = TaskTracker::new();
+        let mut states = BTreeMap::new();
         for volume in pod
             .spec
             .iter()
             .flat_map(|spec| spec.volumes.iter().flatten())
         {
-            let (state, receiver) = watch::channel(if is_used(&pod, &volume.name) {
-                State::Waiting(None)
+            let initial_state = if is_used(&pod, &volume.name) {
+                VolumeState::Waiting(None)
             } else {
-                State::Unused
-            });
+                VolumeState::Unused
+            };
+            let (state, receiver) = watch::channel(initial_state);
             states.insert(volume.name.clone(), receiver);
-            let job = Job {
-                node: node.clone(),
+            let task = VolumeTask {
+                context: context.clone(),
+                drivers: drivers.clone(),
+                shared: shared.clone(),
                 pod: updates.clone(),
                 uid: uid.clone(),
                 namespace: pod.namespace().unwrap_or_default(),
@@ -67,20 +77,19 @@ impl PodVolumes {
                 stop: stop.clone(),
                 state,
             };
-            let keep = async move { recovery::until_done(&job.uid, || run(&job)).await };
-            node.context
+            let keep_mounted = async move { recovery::until_done(&task.uid, || run(&task)).await };
+            let keep_mounted = keep_mounted.instrument(volume_span(&volume.name));
+            context
                 .tasks
-                .spawn_finite("volume", tasks.track_future(keep));
+                .spawn_finite("volume", tasks.track_future(keep_mounted));
         }
         tasks.close();
-        let inner = Arc::new(Inner {
+        Self(Arc::new(Inner {
             paths,
             states,
             tasks,
             stop: stop.drop_guard(),
-        });
-        node.pods.insert(uid, &inner);
-        Self(inner)
+        }))
     }
 
     /// Resolves once every volume that a container names is set up.
@@ -88,7 +97,7 @@ impl PodVolumes {
         for state in self.0.states.values() {
             if state
                 .clone()
-                .wait_for(|state| !matches!(state, State::Waiting(_)))
+                .wait_for(|state| !matches!(state, VolumeState::Waiting(_)))
                 .await
                 .is_err()
             {
@@ -102,22 +111,22 @@ impl PodVolumes {
             .states
             .iter()
             .find_map(|(name, state)| match &*state.borrow() {
-                State::Waiting(Some(cause)) => {
+                VolumeState::Waiting(Some(cause)) => {
                     Some(format!("volume {name:?} is not mounted: {cause}"))
                 }
-                State::Waiting(None) => Some(format!("volume {name:?} is not mounted yet")),
-                State::Unused | State::Ready(_) => None,
+                VolumeState::Waiting(None) => Some(format!("volume {name:?} is not mounted yet")),
+                VolumeState::Unused | VolumeState::Ready(_) => None,
             })
     }
 
-    /// Ends the work. A mount or a call to a driver that is under way is waited for, since it may still succeed.
+    /// Stops the tasks. Waits for any mount or CSI call in progress, because it may still succeed.
     pub(crate) async fn stop(&self) {
         self.0.stop.token().cancel();
         self.0.tasks.wait().await;
     }
 
-    /// `stop` waits until this is dropped. Work in the pod's folder that may outlive its caller takes one, so that it
-    /// cannot leave a mount or a file behind the pod's removal.
+    /// `stop` waits until this token is dropped. Work in the pod's directory that can outlive its caller holds one, so
+    /// that it cannot create a mount or a file after the pod has been removed.
     pub(crate) fn hold(&self) -> TaskTrackerToken {
         self.0.tasks.token()
     }
@@ -127,42 +136,46 @@ impl PodVolumes {
         self.0
             .states
             .keys()
-            .filter_map(|name| self.if_mounted(name)?.group)
+            .filter_map(|name| self.get_mounted(name)?.supplemental_group)
             .collect()
     }
 
-    pub(super) fn if_mounted(&self, name: &str) -> Option<Mounted> {
+    pub(super) fn get_mounted(&self, name: &str) -> Option<MountedVolume> {
         match &*self.0.states.get(name)?.borrow() {
-            State::Ready(mounted) => Some(mounted.clone()),
+            VolumeState::Ready(mounted) => Some(mounted.clone()),
             _ => None,
         }
     }
 
-    /// For each volume that a container names, where it is mounted if it is.
-    pub(super) fn places(&self) -> impl Iterator<Item = Option<PathBuf>> {
+    /// The path of each volume that a container uses, or `None` if it is not mounted.
+    pub(super) fn mount_paths(&self) -> impl Iterator<Item = Option<PathBuf>> {
         let used = self
             .0
             .states
             .iter()
-            .filter(|(_, state)| *state.borrow() != State::Unused);
-        used.map(|(name, _)| self.if_mounted(name).map(|mounted| mounted.path))
+            .filter(|(_, state)| *state.borrow() != VolumeState::Unused);
+        used.map(|(name, _)| self.get_mounted(name).map(|mounted| mounted.path))
     }
 
     pub(super) fn paths(&self) -> &PodPaths {
         &self.0.paths
     }
 
-    /// Waits, since a volume that only a new ephemeral container names is mounted at that moment.
-    pub(super) async fn mounted(&self, name: &str) -> Result<Mounted, Error> {
+    /// Waits for the first result, because a volume that only a new ephemeral container uses is mounted just then.
+    pub(super) async fn wait_until_mounted(&self, name: &str) -> Result<MountedVolume, Error> {
         let Some(mut state) = self.0.states.get(name).cloned() else {
-            unmet!("the pod has no volume {name:?}")
+            failed_precondition!("the pod has no volume {name:?}")
         };
         let settled = state
-            .wait_for(|state| matches!(state, State::Ready(_) | State::Waiting(Some(_))))
+            .wait_for(|state| {
+                matches!(state, VolumeState::Ready(_) | VolumeState::Waiting(Some(_)))
+            })
             .await;
         match settled.as_deref() {
-            Ok(State::Ready(mounted)) => Ok(mounted.clone()),
-            Ok(State::Waiting(Some(cause))) => unmet!("volume {name:?} is not mounted: {cause}"),
+            Ok(VolumeState::Ready(mounted)) => Ok(mounted.clone()),
+            Ok(VolumeState::Waiting(Some(cause))) => {
+                failed_precondition!("volume {name:?} is not mounted: {cause}")
+            }
             _ => Err(Error::Stopped),
         }
     }
@@ -170,9 +183,9 @@ impl PodVolumes {
 
 /// Finds a pod's volumes by its UID, without keeping them alive.
 #[derive(Clone, Default)]
-pub(super) struct Index(Arc<Mutex<BTreeMap<String, Weak<Inner>>>>);
+pub(super) struct PodVolumesByUid(Arc<Mutex<BTreeMap<String, Weak<Inner>>>>);
 
-impl Index {
+impl PodVolumesByUid {
     pub(super) fn get(&self, uid: &str) -> Option<PodVolumes> {
         self.0
             .lock()
@@ -182,49 +195,50 @@ impl Index {
             .map(PodVolumes)
     }
 
-    fn insert(&self, uid: String, volumes: &Arc<Inner>) {
+    pub(super) fn insert(&self, uid: String, volumes: &PodVolumes) {
         let mut pods = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         pods.retain(|_, volumes| volumes.strong_count() > 0);
-        pods.insert(uid, Arc::downgrade(volumes));
+        pods.insert(uid, Arc::downgrade(&volumes.0));
     }
 }
 
-/// The futures are boxed so that each task is only as large as its own kind needs.
-async fn run(job: &Job) {
-    let mut updates = job.pod.clone();
+/// The larger futures are boxed, so that a task takes only as much memory as its volume type needs.
+async fn run(task: &VolumeTask) {
+    let mut updates = task.pod.clone();
     let used = async {
         updates
-            .wait_for(|pod| is_used(pod, &job.name))
+            .wait_for(|pod| is_used(pod, &task.name))
             .await
             .is_ok()
     };
-    if !job.unless_stopped(used).await.unwrap_or(false) {
+    if !task.unless_stopped(used).await.unwrap_or(false) {
         return;
     }
-    let declared = |pod: Arc<Pod>| {
+    let find_in_spec = |pod: Arc<Pod>| {
         let mut volumes = pod.pod_spec().volumes.iter().flatten();
         volumes
-            .find(|volume| volume.name == job.name)
+            .find(|volume| volume.name == task.name)
             .cloned()
             .map(Box::new)
     };
-    let Some(volume) = declared(job.pod()) else {
+    let Some(volume) = find_in_spec(task.pod()) else {
         return;
     };
-    if let Some(projection) = Projection::new(job, &volume) {
+    if let Some(projection) = Projection::new(task, &volume) {
+        // The spec is large, and would otherwise stay in memory for the life of the pod.
         drop(volume);
-        Box::pin(job.keep(projection)).await;
+        Box::pin(task.keep_mounted(projection)).await;
     } else if let Some(source) = volume.host_path {
-        job.keep(HostPath(source)).await;
-    } else if let Some(claim) = Claim::new(job, &volume) {
-        Box::pin(job.keep(claim)).await;
+        task.keep_mounted(HostPath(source)).await;
+    } else if let Some(claim) = ClaimMounter::new(task, &volume) {
+        Box::pin(task.keep_mounted(claim)).await;
     } else if let Some(source) = volume.csi {
-        Box::pin(job.keep(Csi::inline(job, source))).await;
+        Box::pin(task.keep_mounted(CsiMounter::inline(task, source))).await;
     } else if let Some(source) = volume.nfs {
-        Box::pin(job.keep(Nfs::new(source, Terms::inline(job)))).await;
+        Box::pin(task.keep_mounted(Nfs::new(source, MountSpec::inline(&task.name)))).await;
     } else {
         // A volume with no source is an emptyDir too.
-        job.keep(EmptyDir(volume.empty_dir.unwrap_or_default()))
+        task.keep_mounted(EmptyDir(volume.empty_dir.unwrap_or_default()))
             .await;
     }
 }

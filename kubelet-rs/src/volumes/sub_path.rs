@@ -1,73 +1,73 @@
-//! `subPath`: shows a container one part of a volume.
+//! `subPath`: mounts one file or directory of a volume into a container.
 //!
-//! Another container may swap links in the volume at any moment. So the runtime never gets a path into the volume:
-//! the kernel opens the part without leaving the volume, and that descriptor is mounted where no container can write.
+//! Another container can replace symlinks in the volume at any time, so the runtime never gets a path inside the
+//! volume. We open the file with `openat2`, which cannot leave the volume, and bind-mount the descriptor outside
+//! it.
 
 use std::fs;
 use std::os::fd::OwnedFd;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags, chmod, fstat, mkdirat, openat2, stat};
 use rustix::io::Errno;
 
-use super::error::{Error, FileResult, unmet};
-use super::host::{self, mounts, path_of, tree};
+use super::error::{Error, FileResult, failed_precondition};
+use super::host::files::{self, proc_fd_path};
+use super::host::{mounts, tree};
+use crate::spec::validation::is_descending_path;
 
-pub(super) fn mount(volume: &Path, inside: &Path, target: &Path) -> Result<(), Error> {
-    let source = open_or_create(volume, inside)?;
-    let wanted = fstat(&source).at("look at", inside)?;
-    if stat(target).is_ok_and(|shown| tree::is_same_file(&shown, &wanted)) {
+pub(super) fn mount(volume: &Path, sub_path: &Path, target: &Path) -> Result<(), Error> {
+    let source = open_or_create(volume, sub_path)?;
+    let source_stat = fstat(&source).with_path("look at", sub_path)?;
+    if stat(target).is_ok_and(|target_stat| tree::is_same_file(&target_stat, &source_stat)) {
         return Ok(());
     }
-    // What an earlier start mounted may be gone by now, as a ConfigMap's file is after an edit.
+    // The file mounted for an earlier start may have been replaced, as happens when a ConfigMap is edited.
     if mounts::is_mount_point(target)? {
         mounts::unmount_all(target)?;
     }
     tree::remove(target)?;
-    if tree::is_folder(&wanted) {
-        host::make_folder(target)
+    if tree::is_directory(&source_stat) {
+        files::create_dir_all(target)?;
     } else {
-        host::make_file(target)
-    }?;
-    mounts::bind(&path_of(&source), target)
+        files::create_file(target)?;
+    }
+    mounts::bind(&proc_fd_path(&source), target)
 }
 
-/// Opens `inside` within the volume. Folders that are missing are made, with the mode of the volume's root.
-pub(super) fn open_or_create(volume: &Path, inside: &Path) -> Result<OwnedFd, Error> {
-    if !inside
-        .components()
-        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-    {
-        unmet!("subPath {inside:?} must be relative and must not contain \"..\"");
+/// Opens `sub_path` within the volume. Creates missing directories with the mode of the volume's root.
+pub(super) fn open_or_create(volume: &Path, sub_path: &Path) -> Result<OwnedFd, Error> {
+    if !is_descending_path(sub_path) {
+        failed_precondition!("subPath {sub_path:?} must be relative and must not contain \"..\"");
     }
-    let volume = fs::canonicalize(volume).at("resolve", volume)?;
-    let root = tree::open_folder(&volume).at("open", &volume)?;
-    let mode = Mode::from_raw_mode(fstat(&root).at("look at", &volume)?.st_mode);
-    let mut current = root.try_clone().at("open", &volume)?;
+    let volume = fs::canonicalize(volume).with_path("resolve", volume)?;
+    let root = tree::open_directory(&volume).with_path("open", &volume)?;
+    let mode = Mode::from_raw_mode(fstat(&root).with_path("look at", &volume)?.st_mode);
+    let mut current = root.try_clone().with_path("open", &volume)?;
     let mut path = PathBuf::from(&volume);
-    for part in inside.iter() {
+    for part in sub_path.iter() {
         path.push(part);
         if fs::symlink_metadata(&path)
             .if_found("look at", &path)?
             .is_none()
         {
-            make_folder(&current, Path::new(part), mode).at("create", &path)?;
+            create_dir_at(&current, Path::new(part), mode).with_path("create", &path)?;
         }
-        // Links are followed by name first, since one that is absolute may stay inside too. The kernel then refuses
-        // every link, so a swap between the two steps makes it fail.
-        let resolved = fs::canonicalize(&path).at("resolve", &path)?;
+        // Resolve symlinks by path first, because an absolute one may still point inside the volume. `open_beneath`
+        // then refuses all symlinks, so it fails if one was swapped in between the two steps.
+        let resolved = fs::canonicalize(&path).with_path("resolve", &path)?;
         let Ok(relative) = resolved.strip_prefix(&volume) else {
-            unmet!("subPath {inside:?} leads out of its volume")
+            failed_precondition!("subPath {sub_path:?} leads out of its volume")
         };
-        current = open_beneath(&root, &Path::new(".").join(relative)).at("open", &path)?;
+        current = open_beneath(&root, &Path::new(".").join(relative)).with_path("open", &path)?;
     }
     Ok(current)
 }
 
-fn open_beneath(folder: &OwnedFd, path: &Path) -> Result<OwnedFd, Errno> {
+fn open_beneath(directory: &OwnedFd, path: &Path) -> Result<OwnedFd, Errno> {
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
     openat2(
-        folder,
+        directory,
         path,
         OFlags::PATH | OFlags::CLOEXEC,
         Mode::empty(),
@@ -75,15 +75,15 @@ fn open_beneath(folder: &OwnedFd, path: &Path) -> Result<OwnedFd, Errno> {
     )
 }
 
-fn make_folder(parent: &OwnedFd, name: &Path, mode: Mode) -> Result<(), Errno> {
+fn create_dir_at(parent: &OwnedFd, name: &Path, mode: Mode) -> Result<(), Errno> {
     match mkdirat(parent, name, mode) {
         Err(Errno::EXIST) => return Ok(()),
         other => other?,
     }
-    // The umask has taken bits away.
-    let folder = open_beneath(parent, name)?;
-    if tree::is_folder(&fstat(&folder)?) {
-        chmod(path_of(&folder), mode)
+    // Restore the bits that the umask removed.
+    let directory = open_beneath(parent, name)?;
+    if tree::is_directory(&fstat(&directory)?) {
+        chmod(proc_fd_path(&directory), mode)
     } else {
         Err(Errno::NOTDIR)
     }
@@ -98,14 +98,15 @@ mod tests {
 
     use super::*;
 
-    fn opened(volume: &Path, inside: &str) -> Result<PathBuf, Error> {
-        open_or_create(volume, Path::new(inside)).map(|file| fs::read_link(path_of(&file)).unwrap())
+    fn opened(volume: &Path, sub_path: &str) -> Result<PathBuf, Error> {
+        open_or_create(volume, Path::new(sub_path))
+            .map(|file| fs::read_link(proc_fd_path(&file)).unwrap())
     }
 
     #[test]
-    fn missing_folders_get_the_mode_of_the_volume() {
+    fn missing_directories_get_the_mode_of_the_volume() {
         let volume = tempfile::tempdir().unwrap();
-        host::set_mode(volume.path(), 0o2777).unwrap();
+        files::set_mode(volume.path(), 0o2777).unwrap();
         let path = opened(volume.path(), "./a/b").unwrap();
         assert_eq!(path, volume.path().join("a/b"));
         assert_eq!(fs::metadata(path).unwrap().mode() & 0o7777, 0o2777);
@@ -113,7 +114,8 @@ mod tests {
 
     #[test]
     fn links_are_followed_only_within_the_volume() {
-        let (volume, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let volume = tempfile::tempdir().unwrap();
+        let outside = tempfile::tempdir().unwrap();
         let real = opened(volume.path(), "real").unwrap();
         symlink("real", volume.path().join("relative")).unwrap();
         symlink(&real, volume.path().join("absolute")).unwrap();
@@ -127,15 +129,17 @@ mod tests {
     }
 
     #[test]
-    fn swapping_a_folder_for_a_link_never_leads_out() {
-        let (volume, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let (folder, link) = (opened(volume.path(), "a").unwrap(), volume.path().join("b"));
+    fn swapping_a_directory_for_a_symlink_never_escapes_the_volume() {
+        let volume = tempfile::tempdir().unwrap();
+        let outside = tempfile::tempdir().unwrap();
+        let directory = opened(volume.path(), "a").unwrap();
+        let link = volume.path().join("b");
         symlink(outside.path(), &link).unwrap();
         let done = AtomicBool::new(false);
         let paths: Vec<_> = std::thread::scope(|scope| {
             scope.spawn(|| {
                 while !done.load(Ordering::Relaxed) {
-                    renameat_with(CWD, &folder, CWD, &link, RenameFlags::EXCHANGE).unwrap();
+                    renameat_with(CWD, &directory, CWD, &link, RenameFlags::EXCHANGE).unwrap();
                 }
             });
             let paths = std::iter::repeat_with(|| opened(volume.path(), "a/inner"))

@@ -1,62 +1,157 @@
-//! The drivers that are registered, and calls to them.
+//! The registered CSI drivers, and the calls to their node services.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::timeout;
 use tonic::transport::Channel;
+use tonic::{Request, Response, Status};
 
-use super::protocol::{NodeCapabilities, NodeInfo};
-use super::record::Record;
-use crate::grpc::unary;
-use crate::volumes::error::{Error, unmet};
-use crate::volumes::limiter::Limiter;
+use super::protocol::node_client::NodeClient;
+use super::protocol::{
+    NodeExpandVolumeRequest, NodeGetCapabilitiesRequest, NodeGetCapabilitiesResponse,
+    NodeGetInfoRequest, NodeGetInfoResponse, NodeGetVolumeStatsRequest, NodeGetVolumeStatsResponse,
+    NodePublishVolumeRequest, NodeStageVolumeRequest, NodeUnpublishVolumeRequest,
+    NodeUnstageVolumeRequest,
+};
+use super::volume_data::VolumeData;
+use crate::grpc;
+use crate::volumes::error::{Error, failed_precondition};
+use crate::volumes::limiter::KeyedSemaphore;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
-/// Drivers register again within moments of our own start, which is not worth an event.
-const REGISTRATION_WAIT: Duration = Duration::from_secs(2);
+/// Drivers register again just after the kubelet starts. Waiting this long for them avoids a needless event.
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Driver {
     pub(super) name: String,
-    pub(super) channel: Channel,
-    pub(super) info: NodeInfo,
+    pub(super) info: NodeGetInfoResponse,
+    client: NodeClient<Channel>,
 }
 
 impl Driver {
-    /// Calls a method of the node service. After a time-out the driver may still be at work.
-    pub(super) async fn call<Answer: Message + Default + 'static>(
-        &self,
-        call: &'static str,
-        request: impl Message + 'static,
-    ) -> Result<Answer, Error> {
-        let answer = unary(
-            &self.channel,
-            format!("/csi.v1.Node/{call}"),
-            request,
-            CALL_TIMEOUT,
-        )
-        .await;
-        answer.map_err(|status| Error::Driver {
-            driver: self.name.clone(),
-            call,
-            status: Box::new(status),
-        })
+    pub(super) async fn connect(name: String, endpoint: &Path) -> Result<Self, Error> {
+        let mut client = NodeClient::new(grpc::unix_channel(endpoint));
+        let mut driver = Self {
+            name,
+            info: NodeGetInfoResponse::default(),
+            client: client.clone(),
+        };
+        driver.info = driver
+            .call("NodeGetInfo", NodeGetInfoRequest {}, |request| {
+                client.node_get_info(request)
+            })
+            .await?;
+        Ok(driver)
     }
 
-    /// Asked each time, since a driver can be upgraded behind a registration that stays.
-    pub(super) async fn abilities(&self) -> Result<NodeCapabilities, Error> {
-        self.call("NodeGetCapabilities", ()).await
+    /// Not cached, because a driver can be upgraded while its registrar keeps running.
+    pub(super) async fn capabilities(&self) -> Result<NodeGetCapabilitiesResponse, Error> {
+        let mut client = self.client.clone();
+        self.call(
+            "NodeGetCapabilities",
+            NodeGetCapabilitiesRequest {},
+            |request| client.node_get_capabilities(request),
+        )
+        .await
+    }
+
+    pub(super) async fn stage_volume(&self, request: NodeStageVolumeRequest) -> Result<(), Error> {
+        let mut client = self.client.clone();
+        self.call("NodeStageVolume", request, |request| {
+            client.node_stage_volume(request)
+        })
+        .await?;
+        Ok(())
+    }
+
+    pub(super) async fn unstage_volume(
+        &self,
+        request: NodeUnstageVolumeRequest,
+    ) -> Result<(), Error> {
+        let mut client = self.client.clone();
+        self.call("NodeUnstageVolume", request, |request| {
+            client.node_unstage_volume(request)
+        })
+        .await?;
+        Ok(())
+    }
+
+    pub(super) async fn publish_volume(
+        &self,
+        request: NodePublishVolumeRequest,
+    ) -> Result<(), Error> {
+        let mut client = self.client.clone();
+        self.call("NodePublishVolume", request, |request| {
+            client.node_publish_volume(request)
+        })
+        .await?;
+        Ok(())
+    }
+
+    pub(super) async fn unpublish_volume(
+        &self,
+        request: NodeUnpublishVolumeRequest,
+    ) -> Result<(), Error> {
+        let mut client = self.client.clone();
+        self.call("NodeUnpublishVolume", request, |request| {
+            client.node_unpublish_volume(request)
+        })
+        .await?;
+        Ok(())
+    }
+
+    pub(super) async fn expand_volume(
+        &self,
+        request: NodeExpandVolumeRequest,
+    ) -> Result<(), Error> {
+        let mut client = self.client.clone();
+        self.call("NodeExpandVolume", request, |request| {
+            client.node_expand_volume(request)
+        })
+        .await?;
+        Ok(())
+    }
+
+    pub(super) async fn volume_stats(
+        &self,
+        request: NodeGetVolumeStatsRequest,
+    ) -> Result<NodeGetVolumeStatsResponse, Error> {
+        let mut client = self.client.clone();
+        self.call("NodeGetVolumeStats", request, |request| {
+            client.node_get_volume_stats(request)
+        })
+        .await
+    }
+
+    /// After a timeout, the operation may still be in progress in the driver.
+    async fn call<In, Out, F>(
+        &self,
+        method: &'static str,
+        message: In,
+        send: impl FnOnce(Request<In>) -> F,
+    ) -> Result<Out, Error>
+    where
+        F: Future<Output = Result<Response<Out>, Status>>,
+    {
+        grpc::with_timeout(CALL_TIMEOUT, message, send)
+            .await
+            .map_err(|status| Error::Driver {
+                driver: self.name.clone(),
+                method,
+                status: Box::new(status),
+            })
     }
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Drivers {
-    /// In the order of registration. During an upgrade a name may be there twice; the later one counts.
+    /// In order of registration. During an upgrade a name may appear twice, and the later one is used.
     registered: watch::Sender<Vec<Arc<Driver>>>,
-    /// By a volume's name in the ledger.
-    calls: Arc<Limiter<String, 1>>,
+    /// By unique volume name.
+    volume_locks: Arc<KeyedSemaphore<String, 1>>,
 }
 
 impl Drivers {
@@ -68,20 +163,21 @@ impl Drivers {
             .cloned()
     }
 
+    /// As `find`, but waits briefly for the driver to register.
     pub(super) async fn get(&self, name: &str) -> Result<Arc<Driver>, Error> {
         let mut drivers = self.subscribe();
         let registered =
             drivers.wait_for(|drivers| drivers.iter().any(|driver| driver.name == name));
-        timeout(REGISTRATION_WAIT, registered).await.map(drop).ok();
+        timeout(REGISTRATION_TIMEOUT, registered).await.ok();
         let Some(driver) = self.find(name) else {
-            unmet!("CSI driver {name} is not registered on this node")
+            failed_precondition!("CSI driver {name} is not registered on this node")
         };
         Ok(driver)
     }
 
-    /// CSI allows one call at a time for a volume. Hold this during each that changes it.
-    pub(super) async fn lock(&self, volume: &Record) -> Option<OwnedSemaphorePermit> {
-        self.calls.acquire(volume.ledger_name()).await
+    /// CSI allows one operation at a time on a volume. Hold this during each call that changes the volume.
+    pub(super) async fn lock(&self, volume: &VolumeData) -> Option<OwnedSemaphorePermit> {
+        self.volume_locks.acquire(volume.unique_name()).await
     }
 
     pub(super) fn subscribe(&self) -> watch::Receiver<Vec<Arc<Driver>>> {
@@ -89,23 +185,23 @@ impl Drivers {
     }
 
     /// The driver is registered until the result is dropped.
-    pub(super) fn add(&self, driver: Driver) -> Registered {
+    pub(super) fn add(&self, driver: Driver) -> DriverRegistration {
         let driver = Arc::new(driver);
         self.registered
             .send_modify(|drivers| drivers.push(driver.clone()));
-        Registered {
+        DriverRegistration {
             drivers: self.clone(),
             driver,
         }
     }
 }
 
-pub(super) struct Registered {
+pub(super) struct DriverRegistration {
     drivers: Drivers,
     driver: Arc<Driver>,
 }
 
-impl Drop for Registered {
+impl Drop for DriverRegistration {
     fn drop(&mut self) {
         self.drivers
             .registered

@@ -1,4 +1,4 @@
-//! The node's part in growing a volume: once the PersistentVolume is larger, the driver grows its file system.
+//! Node expansion: once a PersistentVolume has been enlarged, asks the driver to grow its file system.
 
 use component::Api;
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolumeClaim};
@@ -7,17 +7,18 @@ use serde_json::{Value, json};
 use tonic::Code;
 
 use super::driver::Driver;
-use super::protocol::{CapacityRange, Expand};
-use super::record::Record;
+use super::protocol::{CapacityRange, NodeExpandVolumeRequest};
 use super::secrets::DriverSecret;
+use super::volume_data::VolumeData;
 use crate::events::Severity;
 use crate::quantity::{self, Quantity, ResourceList};
 use crate::volumes::error::Error;
-use crate::volumes::job::Job;
-use crate::volumes::persistent::{get_claim, get_volume};
+use crate::volumes::persistent::api::{get_claim, get_volume};
+use crate::volumes::persistent::mount_spec::AccessMode;
+use crate::volumes::task::VolumeTask;
 
 const STORAGE: &str = "storage";
-const NODE_NOT_REQUIRED: &str = "volume.kubernetes.io/node-expansion-not-required";
+const NODE_EXPANSION_NOT_REQUIRED: &str = "volume.kubernetes.io/node-expansion-not-required";
 const RESIZE_CONDITIONS: [&str; 4] = [
     "Resizing",
     "FileSystemResizePending",
@@ -25,9 +26,34 @@ const RESIZE_CONDITIONS: [&str; 4] = [
     "NodeResizeError",
 ];
 
+/// A claim's `status.allocatedResourceStatuses` for storage.
+#[derive(Clone, Copy, PartialEq)]
+enum ResizeStatus {
+    NodeResizePending,
+    NodeResizeInProgress,
+    /// The controller is still resizing, or the resize is infeasible.
+    Other,
+}
+
+impl ResizeStatus {
+    /// `None` if no resize is in progress, or if the resizer is too old to set this.
+    fn of(claim: &PersistentVolumeClaim) -> Option<Self> {
+        let statuses = claim
+            .status
+            .as_ref()?
+            .allocated_resource_statuses
+            .as_ref()?;
+        Some(match statuses.get(STORAGE)?.as_str() {
+            "NodeResizePending" => Self::NodeResizePending,
+            "NodeResizeInProgress" => Self::NodeResizeInProgress,
+            _ => Self::Other,
+        })
+    }
+}
+
 pub(super) struct Expansion {
     claim: String,
-    /// The size on this node. The claim's status may be ahead of it, when several nodes share the volume.
+    /// The size on this node. If several nodes share the volume, the claim's status may already show a larger one.
     size: Option<i64>,
 }
 
@@ -39,21 +65,21 @@ impl Expansion {
         }
     }
 
-    /// A failure is an event only: the volume still works at its old size.
-    pub(super) async fn check(
+    /// A failure only causes an event, because the volume still works at its old size.
+    pub(super) async fn expand_if_needed(
         &mut self,
-        job: &Job,
+        task: &VolumeTask,
         driver: &Driver,
-        record: &Record,
-        request: Expand,
+        volume_data: &VolumeData,
+        request: NodeExpandVolumeRequest,
     ) {
-        let volume = &record.name;
-        let recorder = &job.node.context.recorder;
-        match self.grow(job, driver, record, request).await {
+        let volume = &volume_data.name;
+        let recorder = &task.context.recorder;
+        match self.expand(task, driver, volume_data, request).await {
             Ok(Some(claim)) => {
                 let message =
                     format!("MountVolume.NodeExpandVolume succeeded for volume {volume:?}");
-                recorder.normal(&job.pod(), "FileSystemResizeSuccessful", &message);
+                recorder.normal(&task.pod(), "FileSystemResizeSuccessful", &message);
                 recorder.record(
                     claim,
                     Severity::Normal,
@@ -63,45 +89,40 @@ impl Expansion {
             }
             Ok(None) | Err(Error::Stopped) => {}
             Err(error @ Error::Api { .. }) => {
-                tracing::debug!(volume, "cannot check for a new size: {error}")
+                tracing::debug!("cannot check for a new size: {error}")
             }
             Err(error) => {
                 let message =
                     format!("MountVolume.NodeExpandVolume failed for volume {volume:?} : {error}");
-                recorder.warning(&job.pod(), "VolumeResizeFailed", message);
+                recorder.warning(&task.pod(), "VolumeResizeFailed", message);
             }
         }
     }
 
-    /// The claim, if its volume was grown.
-    async fn grow(
+    /// Returns a reference to the claim if its volume was expanded.
+    async fn expand(
         &mut self,
-        job: &Job,
+        task: &VolumeTask,
         driver: &Driver,
-        record: &Record,
-        mut request: Expand,
+        volume_data: &VolumeData,
+        mut request: NodeExpandVolumeRequest,
     ) -> Result<Option<ObjectReference>, Error> {
-        let claim = get_claim(job, &self.claim).await?;
+        let claim = get_claim(task, &self.claim).await?;
         let status = claim.status.clone().unwrap_or_default();
-        let size = *self.size.get_or_insert(storage(status.capacity.as_ref()));
+        let size = *self
+            .size
+            .get_or_insert(storage_bytes(status.capacity.as_ref()));
         let requested = claim
             .spec
             .as_ref()
             .and_then(|spec| spec.resources.as_ref()?.requests.as_ref());
-        // An older resizer sets no step at all.
-        let step = status
-            .allocated_resource_statuses
-            .as_ref()
-            .and_then(|steps| steps.get(STORAGE))
-            .map(String::as_str);
-        let is_our_turn = matches!(
-            step,
-            None | Some("NodeResizePending" | "NodeResizeInProgress")
-        );
-        if !is_our_turn || (step.is_none() && storage(requested) <= size) {
+        let resize_status = ResizeStatus::of(&claim);
+        if resize_status == Some(ResizeStatus::Other)
+            || (resize_status.is_none() && storage_bytes(requested) <= size)
+        {
             return Ok(None);
         }
-        let spec = get_volume(job, &record.name)
+        let spec = get_volume(task, &volume_data.name)
             .await?
             .spec
             .unwrap_or_default();
@@ -116,75 +137,78 @@ impl Expansion {
         if required_bytes <= size {
             return Ok(None);
         }
-        if step.is_none() && !needs_node_without_a_step(&claim, required_bytes) {
+        if resize_status.is_none() && !needs_node_expansion(&claim, required_bytes) {
             return Ok(None);
         }
-        if step == Some("NodeResizePending") {
+        if resize_status == Some(ResizeStatus::NodeResizePending) {
             self.patch(
-                job,
+                task,
                 json!({"allocatedResourceStatuses": {STORAGE: "NodeResizeInProgress"}}),
             )
             .await?;
         }
         request.secrets = DriverSecret::read(
-            job,
+            task,
             spec.csi.and_then(|csi| csi.node_expand_secret_ref).as_ref(),
         )
         .await?;
         request.capacity_range = Some(CapacityRange { required_bytes });
-        let lock = job.unless_stopped(job.node.drivers.lock(record)).await?;
-        let outcome = driver.call::<()>("NodeExpandVolume", request).await;
+        let lock = task.unless_stopped(task.drivers.lock(volume_data)).await?;
+        let outcome = driver.expand_volume(request).await;
         drop(lock);
         if let Err(error) = outcome {
-            self.patch(job, failed(&error, step.is_some())).await?;
+            self.patch(task, failed_status(&error, resize_status.is_some()))
+                .await?;
             return Err(error);
         }
-        self.patch(job, finished(capacity)).await?;
+        self.patch(task, finished_status(capacity)).await?;
         self.size = Some(required_bytes);
         Ok(Some(claim.object_ref(&())))
     }
 
-    async fn patch(&self, job: &Job, status: Value) -> Result<(), Error> {
+    async fn patch(&self, task: &VolumeTask, status: Value) -> Result<(), Error> {
         let patch = |client| async {
-            let claims = Api::<PersistentVolumeClaim>::namespaced(client, &job.namespace);
+            let claims = Api::<PersistentVolumeClaim>::namespaced(client, &task.namespace);
             let patch = json!({"status": status});
             claims.patch_status(&self.claim, &patch).await
         };
-        job.request(
+        task.request(
             format!("update PersistentVolumeClaim {:?}", self.claim),
             patch,
         )
-        .await
-        .map(drop)
+        .await?;
+        Ok(())
     }
 }
 
-/// As upstream's `runPreCheck`, for a claim whose status names no step.
-fn needs_node_without_a_step(claim: &PersistentVolumeClaim, required_bytes: i64) -> bool {
+/// As upstream's `runPreCheck`: whether a claim without a resize status needs node expansion.
+fn needs_node_expansion(claim: &PersistentVolumeClaim, required_bytes: i64) -> bool {
     let status = claim.status.clone().unwrap_or_default();
-    if storage(status.capacity.as_ref()) < required_bytes {
-        // Only an older resizer leaves the rest to the node without saying so.
+    if storage_bytes(status.capacity.as_ref()) < required_bytes {
+        // Only an old resizer, which sets no `allocatedResources`, leaves work for the node without setting a status.
         return status.allocated_resources.is_none();
     }
-    // The controller has done it all, or else another node has done its own part of a shared volume.
+    // Either the controller needed no node expansion, or another node that shares the volume has done its own.
     let mut modes = claim
         .spec
         .iter()
         .flat_map(|spec| spec.access_modes.iter().flatten());
-    modes.any(|mode| mode == "ReadWriteMany")
-        && !claim.annotations().contains_key(NODE_NOT_REQUIRED)
+    modes.any(|mode| AccessMode::parse(mode) == AccessMode::ReadWriteMany)
+        && !claim
+            .annotations()
+            .contains_key(NODE_EXPANSION_NOT_REQUIRED)
 }
 
-fn storage(list: Option<&ResourceList>) -> i64 {
+fn storage_bytes(list: Option<&ResourceList>) -> i64 {
     quantity::amount_in(list, STORAGE).unwrap_or(0)
 }
 
-fn finished(capacity: &Quantity) -> Value {
+fn finished_status(capacity: &Quantity) -> Value {
     let conditions = RESIZE_CONDITIONS.map(|kind| json!({"type": kind, "$patch": "delete"}));
     json!({"capacity": {STORAGE: capacity}, "allocatedResourceStatuses": {STORAGE: null}, "conditions": conditions})
 }
 
-fn failed(error: &Error, has_steps: bool) -> Value {
+fn failed_status(error: &Error, has_resize_status: bool) -> Value {
     let mut status = json!({"conditions": [{"type": "NodeResizeError", "status": "True", "message": error.to_string()}]});
     let is_final = |code| {
         matches!(
@@ -192,7 +216,8 @@ fn failed(error: &Error, has_steps: bool) -> Value {
             Code::InvalidArgument | Code::OutOfRange | Code::NotFound
         )
     };
-    if has_steps && matches!(error, Error::Driver { status, .. } if is_final(status.code())) {
+    if has_resize_status && matches!(error, Error::Driver { status, .. } if is_final(status.code()))
+    {
         status["allocatedResourceStatuses"] = json!({STORAGE: "NodeResizeInfeasible"});
     }
     status
@@ -203,16 +228,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_node_expands_nothing_where_the_controller_has_said_that_it_need_not() {
+    fn node_expansion_is_skipped_if_the_controller_did_it_all() {
         let is_needed = |mode: &str, annotations: Value, status: Value| {
             let claim = json!({"metadata": {"annotations": annotations}, "spec": {"accessModes": [mode]}, "status": status});
-            needs_node_without_a_step(&serde_json::from_value(claim).unwrap(), 2)
+            needs_node_expansion(&serde_json::from_value(claim).unwrap(), 2)
         };
         let grown = || json!({"capacity": {STORAGE: "2"}});
         assert!(!is_needed("ReadWriteOnce", json!({}), grown()));
         assert!(!is_needed(
             "ReadWriteMany",
-            json!({NODE_NOT_REQUIRED: "true"}),
+            json!({NODE_EXPANSION_NOT_REQUIRED: "true"}),
             grown()
         ));
         assert!(is_needed("ReadWriteMany", json!({}), grown()));

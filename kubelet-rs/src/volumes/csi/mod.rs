@@ -1,42 +1,16 @@
-//! CSI: volumes that a driver on this node mounts for us.
+//! CSI: volumes that a driver on this node mounts for the kubelet.
 
 mod attachment;
-mod driver;
+pub(super) mod driver;
 mod expansion;
-mod mounter;
-mod node_info;
-mod options;
-mod protocol;
-mod record;
+pub(super) mod mounter;
+pub(super) mod node_info;
+mod paths;
+pub(super) mod protocol;
 mod registration;
-mod release;
+mod requests;
 mod secrets;
-mod sockets;
-
-use std::sync::Arc;
-
-pub(super) use self::driver::Drivers;
-pub(super) use self::mounter::Csi;
-pub(super) use self::record::{NAME_PREFIX, Staged};
-pub(super) use self::release::{figures, unpublish};
-use super::Context;
-
-/// Starts looking for drivers, and telling the cluster of them.
-pub(super) fn spawn(context: &Arc<Context>) -> Drivers {
-    let drivers = Drivers::default();
-    context.tasks.spawn(
-        "plugin-watch",
-        sockets::watch(
-            context.tasks.clone(),
-            context.root_dir.join("plugins_registry"),
-            context.files.subscribe(),
-            drivers.clone(),
-            context.devices.clone(),
-        ),
-    );
-    context.tasks.spawn(
-        "csi-node",
-        node_info::publish(context.clone(), drivers.clone()),
-    );
-    drivers
-}
+pub(super) mod staged;
+pub(super) mod stats;
+pub(super) mod unmount;
+pub(super) mod volume_data;

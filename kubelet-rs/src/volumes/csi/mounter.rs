@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use component::blocking;
 use futures::FutureExt;
 use futures::future::{BoxFuture, select_all};
 use k8s_openapi::api::core::v1::{
@@ -14,72 +15,80 @@ use tokio::sync::watch;
 
 use super::driver::Driver;
 use super::expansion::Expansion;
-use super::protocol::{Ability, Expand, NodeCapabilities, Publish, Stage};
-use super::record::{DevicePaths, INLINE, PERSISTENT, Record, Staged, digest, target_in};
-use super::release::remove_target;
+use super::paths::{self, BlockVolumePaths, digest, to_proto_string};
+use super::protocol::{
+    NodeCapability, NodeExpandVolumeRequest, NodeGetCapabilitiesResponse, NodePublishVolumeRequest,
+    NodeStageVolumeRequest,
+};
 use super::secrets::DriverSecret;
-use super::{attachment, options};
+use super::staged::StagedVolume;
+use super::unmount::remove_mount_point;
+use super::volume_data::{LifecycleMode, VolumeData};
+use super::{attachment, requests};
 use crate::sources::objects::Watched;
 use crate::volumes::error::Error;
 use crate::volumes::host::command::is_mounted;
+use crate::volumes::host::files::create_dir_all;
+use crate::volumes::host::hanging::may_hang;
 use crate::volumes::host::ownership::FsGroup;
-use crate::volumes::host::{blocking, make_folder, may_hang, mounts, tree};
-use crate::volumes::job::{Job, Mounted, Mounter, Usage, changed};
+use crate::volumes::host::{mounts, tree};
 use crate::volumes::layout;
-use crate::volumes::persistent::ledger::Staging;
-use crate::volumes::persistent::{Terms, block};
+use crate::volumes::persistent::block;
+use crate::volumes::persistent::mount_spec::MountSpec;
+use crate::volumes::persistent::shared::StagingMount;
 use crate::volumes::projection::token::Token;
+use crate::volumes::task::{MountKind, MountedVolume, Mounter, VolumeTask, changed};
 
-/// How often a volume is published again or checked for a new size. A node may not watch claims.
-const REFRESH: Duration = Duration::from_secs(60);
+/// How often a volume is republished, and its claim polled for a new size. A node is not authorized to watch claims.
+const REFRESH_PERIOD: Duration = Duration::from_secs(60);
 
-pub(crate) struct Csi {
+pub(crate) struct CsiMounter {
     source: CSIPersistentVolumeSource,
-    terms: Terms,
-    record: Record,
-    /// Where the driver publishes.
+    mount_spec: MountSpec,
+    volume_data: VolumeData,
+    /// The `target_path`, at which the driver publishes the volume.
     target: PathBuf,
-    /// What containers get: the target, or a link to it.
-    mounted: Mounted,
+    /// What containers mount: the target path or, for a block volume, a symlink to it.
+    mounted: MountedVolume,
     /// `None` for an inline volume.
     expansion: Option<Expansion>,
     /// Whether containers can use the volume; unknown before the first attempt.
     is_usable: Option<bool>,
     published: Option<Published>,
     tokens: Vec<Token>,
-    /// Held while the driver wants to be called again.
+    /// The `nodePublishSecretRef`. It stays watched only if the driver has `requiresRepublish`.
     secret: Option<DriverSecret>,
     driver_object: Watched<CSIDriver>,
     drivers: watch::Receiver<Vec<Arc<Driver>>>,
     pod: watch::Receiver<Arc<Pod>>,
 }
 
-/// What stays the same from one publication to the next.
+/// What is kept after the first `NodePublishVolume`, for republishing and expansion.
 #[derive(Clone)]
 struct Published {
-    settings: CSIDriverSpec,
-    abilities: NodeCapabilities,
-    request: Publish,
+    driver_spec: CSIDriverSpec,
+    capabilities: NodeGetCapabilitiesResponse,
+    request: NodePublishVolumeRequest,
 }
 
-impl Csi {
-    pub(crate) fn claimed(
-        job: &Job,
+impl CsiMounter {
+    pub(crate) fn persistent(
+        task: &VolumeTask,
         source: CSIPersistentVolumeSource,
-        terms: Terms,
+        mount_spec: MountSpec,
         claim: &str,
     ) -> Self {
-        Self::new(job, source, terms, Some(Expansion::new(claim)))
+        Self::new(task, source, mount_spec, Some(Expansion::new(claim)))
     }
 
-    pub(crate) fn inline(job: &Job, source: CSIVolumeSource) -> Self {
+    pub(crate) fn inline(task: &VolumeTask, source: CSIVolumeSource) -> Self {
         let secret = |name| SecretReference {
             name: Some(name),
-            namespace: Some(job.namespace.clone()),
+            namespace: Some(task.namespace.clone()),
         };
         let source = CSIPersistentVolumeSource {
             driver: source.driver,
-            volume_handle: format!("csi-{}", digest(&[&job.uid, &job.name])),
+            volume_handle: format!("csi-{}", digest(&[&task.uid, &task.name])),
             fs_type: source.fs_type,
             read_only: source.read_only,
             volume_attributes: source.volume_attributes,
@@ -88,109 +97,105 @@ impl Csi {
                 .map(|reference| secret(reference.name)),
             ..CSIPersistentVolumeSource::default()
         };
-        Self::new(job, source, Terms::inline(job), None)
+        Self::new(task, source, MountSpec::inline(&task.name), None)
     }
 
     fn new(
-        job: &Job,
+        task: &VolumeTask,
         source: CSIPersistentVolumeSource,
-        mut terms: Terms,
+        mut mount_spec: MountSpec,
         expansion: Option<Expansion>,
     ) -> Self {
-        terms.read_only |= source.read_only == Some(true);
-        let context = &job.node.context;
-        let record = Record {
+        mount_spec.read_only |= source.read_only == Some(true);
+        let context = &task.context;
+        let volume_data = VolumeData {
             driver_name: source.driver.clone(),
             volume_handle: source.volume_handle.clone(),
-            name: terms.name.clone(),
+            name: mount_spec.name.clone(),
             node_name: context.node_name.clone(),
-            attachment: format!(
+            attachment_id: format!(
                 "csi-{}",
                 digest(&[&source.volume_handle, &source.driver, &context.node_name])
             ),
             volume_lifecycle_mode: if expansion.is_some() {
-                PERSISTENT
+                LifecycleMode::Persistent
             } else {
-                INLINE
-            }
-            .to_owned(),
+                LifecycleMode::Ephemeral
+            },
         };
-        let (target, mounted) = if terms.is_block {
-            let target = DevicePaths::new(&context.root_dir, &terms.name).target(&job.uid);
-            (
-                target,
-                Mounted::new(
-                    job,
-                    job.paths.device(layout::CSI, &terms.name),
-                    Usage::Device,
-                ),
+        let name = &mount_spec.name;
+        let target = if mount_spec.is_block {
+            BlockVolumePaths::new(&context.root_dir, name).target(&task.uid)
+        } else {
+            paths::file_system_target(&task.paths.volume(layout::CSI, name))
+        };
+        let mut mounted = if mount_spec.is_block {
+            MountedVolume::new(
+                task,
+                task.paths.device(layout::CSI, name),
+                MountKind::BlockDevice,
             )
         } else {
-            let target = target_in(&job.paths.volume(layout::CSI, &terms.name));
-            (target.clone(), Mounted::new(job, target, Usage::Foreign))
+            MountedVolume::new(task, target.clone(), MountKind::Unmanaged)
         };
-        let mounted = Mounted {
-            read_only: terms.read_only,
-            ..mounted
-        };
-        let (drivers, pod) = (job.node.drivers.subscribe(), job.pod.clone());
-        let (is_usable, published, tokens, secret) = (None, None, Vec::new(), None);
+        mounted.read_only = mount_spec.read_only;
         Self {
             driver_object: context.objects.csi_driver(&source.driver),
             source,
-            terms,
-            record,
+            mount_spec,
+            volume_data,
             target,
             mounted,
             expansion,
-            is_usable,
-            published,
-            tokens,
-            secret,
-            drivers,
-            pod,
+            is_usable: None,
+            published: None,
+            tokens: Vec::new(),
+            secret: None,
+            drivers: task.drivers.subscribe(),
+            pod: task.pod.clone(),
         }
     }
 
-    /// All that comes before the first publication.
-    async fn prepare(&mut self, job: &Job, driver: &Arc<Driver>) -> Result<Published, Error> {
-        let settings = self.settings(job).await?;
-        options::check_lifecycle(&settings, &self.record)?;
-        self.tokens = options::tokens(&settings);
-        let abilities = job.unless_stopped(driver.abilities()).await??;
-        let mut request = Publish {
-            volume_id: self.record.volume_handle.clone(),
-            target_path: text(&self.target),
-            volume_capability: Some(options::capability(
+    /// Does what must precede the first `NodePublishVolume`, including attachment and staging, and builds its request.
+    async fn prepare(
+        &mut self,
+        task: &VolumeTask,
+        driver: &Arc<Driver>,
+    ) -> Result<Published, Error> {
+        let driver_spec = self.driver_spec(task).await?;
+        requests::check_lifecycle(&driver_spec, &self.volume_data)?;
+        self.tokens = requests::tokens(&driver_spec);
+        let capabilities = task.unless_stopped(driver.capabilities()).await??;
+        let mut request = NodePublishVolumeRequest {
+            volume_id: self.volume_data.volume_handle.clone(),
+            target_path: to_proto_string(&self.target),
+            volume_capability: Some(requests::capability(
                 &self.source,
-                &self.terms,
-                &abilities,
-                &job.pod(),
+                &self.mount_spec,
+                &capabilities,
+                &task.pod(),
             )),
-            readonly: self.terms.read_only,
+            readonly: self.mount_spec.read_only,
             volume_context: self.source.volume_attributes.clone().unwrap_or_default(),
-            ..Publish::default()
+            ..NodePublishVolumeRequest::default()
         };
-        if self.expansion.is_some() {
-            job.unless_stopped(job.node.ledger.join(
-                &self.record.ledger_name(),
-                &job.uid,
-                &self.terms,
-            ))
-            .await??;
-            if settings.attach_required != Some(false) {
-                request.publish_context = attachment::wait(job, &self.record).await?;
+        if self.volume_data.volume_lifecycle_mode == LifecycleMode::Persistent {
+            let name = self.volume_data.unique_name();
+            task.unless_stopped(task.shared.add_pod(&name, &task.uid, &self.mount_spec))
+                .await??;
+            if driver_spec.attach_required != Some(false) {
+                request.publish_context = attachment::wait(task, &self.volume_data).await?;
             }
-            request.staging_target_path = self.stage(job, driver, &abilities, &request).await?;
+            request.staging_target_path = self.stage(task, driver, &capabilities, &request).await?;
         }
-        if settings.pod_info_on_mount == Some(true) {
+        if driver_spec.pod_info_on_mount == Some(true) {
             request
                 .volume_context
-                .extend(options::pod_info(&job.pod(), &self.record));
+                .extend(requests::pod_info(&task.pod(), &self.volume_data));
         }
         Ok(Published {
-            settings,
-            abilities,
+            driver_spec,
+            capabilities,
             request,
         })
     }
@@ -198,67 +203,67 @@ impl Csi {
     /// Returns the staging path, which is empty if the driver does not stage.
     async fn stage(
         &self,
-        job: &Job,
+        task: &VolumeTask,
         driver: &Arc<Driver>,
-        abilities: &NodeCapabilities,
-        publish: &Publish,
+        capabilities: &NodeGetCapabilitiesResponse,
+        publish: &NodePublishVolumeRequest,
     ) -> Result<String, Error> {
-        let staged = Staged::new(
-            &job.node.context.root_dir,
-            self.record.clone(),
-            self.terms.is_block,
+        let staged = StagedVolume::new(
+            &task.context.root_dir,
+            self.volume_data.clone(),
+            self.mount_spec.is_block,
         );
-        let does_stage = abilities.has(Ability::Stage);
-        let request = Stage {
+        let supports_staging = capabilities.has(NodeCapability::StageUnstageVolume);
+        let request = NodeStageVolumeRequest {
             volume_id: publish.volume_id.clone(),
             publish_context: publish.publish_context.clone(),
-            staging_target_path: if does_stage {
-                text(&staged.path)
+            staging_target_path: if supports_staging {
+                to_proto_string(&staged.path)
             } else {
                 String::new()
             },
             volume_capability: publish.volume_capability.clone(),
             secrets: DriverSecret::read(
-                job,
+                task,
                 self.source
                     .node_stage_secret_ref
                     .as_ref()
-                    .filter(|_| does_stage),
+                    .filter(|_| supports_staging),
             )
             .await?,
             volume_context: publish.volume_context.clone(),
         };
-        let (path, driver, on_disk) = (
-            request.staging_target_path.clone(),
-            driver.clone(),
-            staged.clone(),
-        );
-        let drivers = job.node.drivers.clone();
-        let stage = async move {
-            let _lock = drivers.lock(&on_disk.volume).await;
-            may_hang(move || {
-                on_disk
-                    .volume
-                    .write(&on_disk.record_folder)
-                    .and_then(|()| make_folder(&on_disk.path))
-            })
-            .await?;
-            if does_stage {
-                driver.call("NodeStageVolume", request).await
-            } else {
+        let path = request.staging_target_path.clone();
+        let stage = {
+            let drivers = task.drivers.clone();
+            let driver = driver.clone();
+            let staged = staged.clone();
+            async move {
+                let _lock = drivers.lock(&staged.data).await;
+                may_hang(move || {
+                    staged.data.write(&staged.data_dir)?;
+                    create_dir_all(&staged.path)
+                })
+                .await?;
+                if supports_staging {
+                    driver.stage_volume(request).await?;
+                }
                 Ok(())
             }
         };
-        job.node
-            .ledger
-            .stage(&self.record.ledger_name(), Staging::Csi(staged), stage)
+        task.shared
+            .stage(
+                &self.volume_data.unique_name(),
+                StagingMount::Csi(staged),
+                stage,
+            )
             .await?;
         Ok(path)
     }
 
     async fn publish(
         &mut self,
-        job: &Job,
+        task: &VolumeTask,
         driver: &Driver,
         published: &Published,
     ) -> Result<(), Error> {
@@ -266,116 +271,127 @@ impl Csi {
         if let Some(reference) = &self.source.node_publish_secret_ref {
             let secret = self
                 .secret
-                .get_or_insert_with(|| DriverSecret::watch(job, reference));
-            request.secrets = secret.values(job).await?;
+                .get_or_insert_with(|| DriverSecret::watch(task, reference));
+            request.secrets = secret.values(task).await?;
         }
         request
             .volume_context
-            .extend(options::token_attribute(job, &mut self.tokens).await?);
-        let _lock = job
-            .unless_stopped(job.node.drivers.lock(&self.record))
+            .extend(requests::token_attribute(task, &mut self.tokens).await?);
+        let _lock = task
+            .unless_stopped(task.drivers.lock(&self.volume_data))
             .await?;
-        if job.stop.is_cancelled() {
+        if task.stop.is_cancelled() {
             return Err(Error::Stopped);
         }
-        let is_first_trace = self.record_publication().await?;
-        if let Err(error) = driver.call::<()>("NodePublishVolume", request).await {
-            // Some drivers, such as cert-manager's, fail for good to unpublish what they have refused.
-            if is_first_trace && error.is_final() {
-                self.remove_record().await.ok();
+        let is_first_attempt = self.create_pod_entry().await?;
+        if let Err(error) = driver.publish_volume(request).await {
+            // Avoid a later `NodeUnpublishVolume`. Some drivers, such as cert-manager's, always fail that call
+            // for a volume that they rejected.
+            if is_first_attempt && error.is_final() {
+                self.remove_pod_entry().await.ok();
             }
             return Err(error);
         }
-        if published.settings.requires_republish != Some(true) {
-            (self.secret, self.tokens) = (None, Vec::new());
+        if published.driver_spec.requires_republish != Some(true) {
+            self.secret = None;
+            self.tokens = Vec::new();
         }
         Ok(())
     }
 
-    /// The volume's entry in the pod's folder, from which it is later unpublished: a link, or a folder with the record.
-    fn entry(&self) -> PathBuf {
-        let folder = self.target.parent().filter(|_| !self.terms.is_block);
-        folder.unwrap_or(&self.mounted.path).to_owned()
+    /// What tear-down finds in the pod's directory: a symlink for a block volume, otherwise the directory with
+    /// `vol_data.json`.
+    fn pod_entry(&self) -> PathBuf {
+        let directory = self.target.parent().filter(|_| !self.mount_spec.is_block);
+        directory.unwrap_or(&self.mounted.path).to_owned()
     }
 
-    /// Returns whether the entry is new, and so no earlier call can have had an effect.
-    async fn record_publication(&self) -> Result<bool, Error> {
-        let entry = self.entry();
-        let is_new = blocking(move || Ok(entry.symlink_metadata().is_err())).await?;
-        if self.terms.is_block {
+    /// Records on disk that the volume needs unpublishing. Returns whether the entry is new, in which case no earlier
+    /// call can have had an effect.
+    async fn create_pod_entry(&self) -> Result<bool, Error> {
+        let pod_entry = self.pod_entry();
+        let is_new = blocking(move || pod_entry.symlink_metadata().is_err()).await;
+        if self.mount_spec.is_block {
             block::link(&self.target, &self.mounted.path).await?;
         }
-        let folder = self.target.parent().map(Path::to_owned).unwrap_or_default();
-        let record = (!self.terms.is_block).then(|| self.record.clone());
-        may_hang(move || {
-            record.map_or_else(|| make_folder(&folder), |record| record.write(&folder))
+        let directory = self.target.parent().map(Path::to_owned).unwrap_or_default();
+        let volume_data = (!self.mount_spec.is_block).then(|| self.volume_data.clone());
+        may_hang(move || match volume_data {
+            Some(volume_data) => volume_data.write(&directory),
+            None => create_dir_all(&directory),
         })
         .await?;
         Ok(is_new)
     }
 
-    /// It stays if the driver has left a mount or a file behind.
-    async fn remove_record(&self) -> Result<(), Error> {
+    /// Fails, and keeps the entry, if the driver has left a mount or a file at the target path.
+    async fn remove_pod_entry(&self) -> Result<(), Error> {
         let target = self.target.clone();
-        let entry = self.entry();
-        may_hang(move || remove_target(&target).and_then(|()| tree::remove(&entry))).await
+        let pod_entry = self.pod_entry();
+        may_hang(move || remove_mount_point(&target).and_then(|()| tree::remove(&pod_entry))).await
     }
 
-    /// An upgrade of the driver may have changed its `CSIDriver` or its abilities.
+    /// Rereads the CSIDriver and the capabilities, which an upgrade may have changed, and republishes if that is
+    /// required.
     async fn refresh(
         &mut self,
-        job: &Job,
+        task: &VolumeTask,
         driver: &Driver,
         mut published: Published,
     ) -> Result<Published, Error> {
-        let settings = self.settings(job).await?;
-        if settings != published.settings {
-            self.tokens = options::tokens(&settings);
-            published.settings = settings;
+        let driver_spec = self.driver_spec(task).await?;
+        if driver_spec != published.driver_spec {
+            self.tokens = requests::tokens(&driver_spec);
+            published.driver_spec = driver_spec;
         }
-        if let Ok(abilities) = job.unless_stopped(driver.abilities()).await? {
-            published.abilities = abilities;
+        if let Ok(capabilities) = task.unless_stopped(driver.capabilities()).await? {
+            published.capabilities = capabilities;
         }
         self.published = Some(published.clone());
-        if published.settings.requires_republish == Some(true) {
-            self.publish(job, driver, &published).await?;
+        if published.driver_spec.requires_republish == Some(true) {
+            self.publish(task, driver, &published).await?;
         }
         Ok(published)
     }
 
-    async fn settings(&mut self, job: &Job) -> Result<CSIDriverSpec, Error> {
-        let object = job.unless_stopped(self.driver_object.get()).await??;
+    async fn driver_spec(&mut self, task: &VolumeTask) -> Result<CSIDriverSpec, Error> {
+        let object = task.unless_stopped(self.driver_object.get()).await??;
         Ok(object.map(|object| object.spec.clone()).unwrap_or_default())
     }
 
-    /// What is left for us to do once the driver has published.
-    async fn finish(&mut self, job: &Job, published: &Published) -> Result<(), Error> {
-        if self.terms.is_block {
-            return block::hold(
-                &self.target,
-                &DevicePaths::new(&job.node.context.root_dir, &self.terms.name).hold(&job.uid),
-            )
-            .await;
+    /// After the driver has published: maps a block device, or applies `fsGroup` and checks for SELinux support.
+    async fn finish_mount(
+        &mut self,
+        task: &VolumeTask,
+        published: &Published,
+    ) -> Result<(), Error> {
+        if self.mount_spec.is_block {
+            let paths = BlockVolumePaths::new(&task.context.root_dir, &self.mount_spec.name);
+            return block::map(&self.target, &paths.map_path(&task.uid)).await;
         }
-        // Files are not given to the group again under containers that run: a database would refuse its own folder.
-        let is_ours = options::we_apply_group(
-            &published.settings,
-            &published.abilities,
+        // Do not apply `fsGroup` again under running containers: a database may refuse its data directory once the
+        // mode changes.
+        let applies_fs_group = requests::should_apply_fs_group(
+            &published.driver_spec,
+            &published.capabilities,
             &self.source,
-            &self.terms,
+            &self.mount_spec,
         );
-        let group = FsGroup::of(&job.pod()).filter(|_| is_ours && self.is_usable != Some(true));
+        let group =
+            FsGroup::of(&task.pod()).filter(|_| applies_fs_group && self.is_usable != Some(true));
         let target = self.target.clone();
-        self.mounted.usage = may_hang(move || {
-            group.map(|group| group.apply(&target)).transpose()?;
-            let point = mounts::spelled_as_in_table(&target)?;
-            let has_labels = mounts::table()?
-                .iter()
-                .any(|mount| mount.has_selinux_labels && Some(&mount.point) == point.as_ref());
+        self.mounted.kind = may_hang(move || {
+            if let Some(group) = group {
+                group.apply(&target)?;
+            }
+            let point = mounts::canonical_mount_point(&target)?;
+            let has_labels = mounts::table()?.iter().any(|mount| {
+                mount.has_selinux_labels && Some(&mount.mount_point) == point.as_ref()
+            });
             Ok(if has_labels {
-                Usage::Managed
+                MountKind::Managed
             } else {
-                Usage::Foreign
+                MountKind::Unmanaged
             })
         })
         .await?;
@@ -383,96 +399,94 @@ impl Csi {
     }
 }
 
-impl Mounter for Csi {
-    async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
+impl Mounter for CsiMounter {
+    async fn set_up(&mut self, task: &VolumeTask) -> Result<MountedVolume, Error> {
         if self.is_usable.is_none() {
-            self.is_usable = Some(job.has_started() && is_mounted(&self.target).await?);
+            self.is_usable = Some(task.has_started() && is_mounted(&self.target).await?);
         }
         self.drivers.mark_unchanged();
         self.pod.mark_unchanged();
-        // A volume works on while its driver restarts, and the driver's return prompts the next look.
-        if self.published.is_some() && job.node.drivers.find(&self.record.driver_name).is_none() {
+        // A published volume keeps working while its driver restarts. `needs_update` resolves when the driver is back.
+        if self.published.is_some() && task.drivers.find(&self.volume_data.driver_name).is_none() {
             return Ok(self.mounted.clone());
         }
-        let driver = job
-            .unless_stopped(job.node.drivers.get(&self.record.driver_name))
+        let driver = task
+            .unless_stopped(task.drivers.get(&self.volume_data.driver_name))
             .await??;
-        // After a restart every call is made once more, since any of them may have been cut short.
+        // After a restart of the kubelet every call is repeated, because any of them may have been interrupted.
         let published = match self.published.clone() {
-            Some(published) => self.refresh(job, &driver, published).await?,
+            Some(published) => self.refresh(task, &driver, published).await?,
             None => {
-                let published = self.prepare(job, &driver).await?;
-                self.publish(job, &driver, &published).await?;
-                self.finish(job, &published).await?;
+                let published = self.prepare(task, &driver).await?;
+                self.publish(task, &driver, &published).await?;
+                self.finish_mount(task, &published).await?;
                 self.is_usable = Some(true);
                 self.published.insert(published).clone()
             }
         };
         if let Some(expansion) = self.expansion.as_mut().filter(|_| published.can_expand()) {
-            let Publish {
+            let NodePublishVolumeRequest {
                 volume_id,
                 target_path,
                 staging_target_path,
                 volume_capability,
                 ..
             } = published.request;
-            let request = Expand {
+            let request = NodeExpandVolumeRequest {
                 volume_id,
                 volume_path: target_path,
                 staging_target_path,
                 volume_capability,
-                ..Expand::default()
+                ..NodeExpandVolumeRequest::default()
             };
-            expansion.check(job, &driver, &self.record, request).await;
+            expansion
+                .expand_if_needed(task, &driver, &self.volume_data, request)
+                .await;
         }
         Ok(self.mounted.clone())
     }
 
-    async fn stale(&mut self) {
-        // A token that is due cannot be used until the driver is back.
+    async fn needs_update(&mut self) {
+        // Without the driver a renewed token cannot be delivered, so do not wake up for one.
         let has_driver = self
             .drivers
             .borrow()
             .iter()
-            .any(|driver| driver.name == self.record.driver_name);
-        let mut reasons: Vec<BoxFuture<()>> = vec![
+            .any(|driver| driver.name == self.volume_data.driver_name);
+        let mut triggers: Vec<BoxFuture<()>> = vec![
             changed(&mut self.drivers).boxed(),
             self.driver_object.changed().boxed(),
         ];
-        reasons.extend(
+        triggers.extend(
             self.secret
                 .as_mut()
                 .map(|secret| secret.watched.changed().boxed()),
         );
-        reasons.extend(
+        triggers.extend(
             self.tokens
                 .iter()
                 .filter(|_| has_driver)
                 .map(|token| token.due().boxed()),
         );
         let is_periodic = |published: &Published| {
-            published.can_expand() || published.settings.requires_republish == Some(true)
+            published.can_expand() || published.driver_spec.requires_republish == Some(true)
         };
         if self.published.as_ref().is_some_and(is_periodic) {
-            reasons.extend([
-                tokio::time::sleep(REFRESH).boxed(),
+            triggers.extend([
+                tokio::time::sleep(REFRESH_PERIOD).boxed(),
                 changed(&mut self.pod).boxed(),
             ]);
         }
-        select_all(reasons).await;
+        select_all(triggers).await;
     }
 
-    fn left_over(&self) -> Option<Mounted> {
+    async fn existing_mount(&mut self) -> Option<MountedVolume> {
         (self.is_usable == Some(true)).then(|| self.mounted.clone())
     }
 }
 
 impl Published {
     fn can_expand(&self) -> bool {
-        self.abilities.has(Ability::Expand) && !self.request.readonly
+        self.capabilities.has(NodeCapability::ExpandVolume) && !self.request.readonly
     }
-}
-
-fn text(path: &Path) -> String {
-    path.to_string_lossy().into_owned()
 }

@@ -1,4 +1,4 @@
-//! Tells the cluster which drivers this node has: the `CSINode`, topology labels, and the Node's annotation.
+//! Publishes this node's CSI drivers: in the CSINode, and in the Node's topology labels and node ID annotation.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,57 +12,60 @@ use kube::{Client, Resource, ResourceExt};
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
-use super::Drivers;
-use super::protocol::{Map, NodeInfo};
+use super::driver::Drivers;
+use super::protocol::{NodeGetInfoResponse, StringMap};
 use crate::events::Severity;
+use crate::retry::Retry;
 use crate::sources::objects::Watched;
-use crate::volumes::job::changed;
-use crate::volumes::retry::Retry;
-use crate::volumes::{Context, Error};
+use crate::volumes::context::Context;
+use crate::volumes::error::Error;
+use crate::volumes::task::changed;
 
-const ID_ANNOTATION: &str = "csi.volume.kubernetes.io/nodeid";
-/// How long after our start a driver that has not registered again stays listed.
-const START_GRACE: Duration = Duration::from_secs(10);
+const NODE_ID_ANNOTATION: &str = "csi.volume.kubernetes.io/nodeid";
+/// How long after the kubelet's start a driver stays in the CSINode without having registered again.
+const STARTUP_GRACE_PERIOD: Duration = Duration::from_secs(10);
 
-type Infos = BTreeMap<String, NodeInfo>;
+type InfoByDriver = BTreeMap<String, NodeGetInfoResponse>;
 
-pub(super) async fn publish(context: Arc<Context>, drivers: Drivers) {
-    let (mut drivers, grace_ends) = (drivers.subscribe(), Instant::now() + START_GRACE);
-    let (mut retry, mut node) = (Retry::new(), None);
+pub(crate) async fn keep_updated(context: Arc<Context>, drivers: Drivers) {
+    let mut drivers = drivers.subscribe();
+    let grace_ends = Instant::now() + STARTUP_GRACE_PERIOD;
+    let mut retry = Retry::new();
+    let mut node = None;
     loop {
         let client = context.connection.client().await;
-        let infos: Infos = drivers
+        let infos: InfoByDriver = drivers
             .borrow_and_update()
             .iter()
-            .map(|each| (each.name.clone(), each.info.clone()))
+            .map(|driver| (driver.name.clone(), driver.info.clone()))
             .collect();
-        let is_complete = Instant::now() >= grace_ends;
-        // A node with no driver has no use for a second watch on itself.
+        let is_past_grace_period = Instant::now() >= grace_ends;
+        // Watch the Node only while there are drivers.
         node = (!infos.is_empty())
             .then(|| node.unwrap_or_else(|| context.objects.node(&context.node_name)));
-        match write(&context, client, infos, is_complete).await {
+        match update(&context, client, infos, is_past_grace_period).await {
             Ok(uid) => {
                 tokio::select! {
                     () = changed(&mut drivers) => {}
-                    () = sleep_until(grace_ends), if !is_complete => {}
-                    Some(()) = OptionFuture::from(node.as_mut().map(|node| replaced(node, uid))) => {}
+                    () = sleep_until(grace_ends), if !is_past_grace_period => {}
+                    Some(()) = OptionFuture::from(node.as_mut().map(|node| node_replaced(node, uid))) => {}
                 }
                 retry = Retry::new();
             }
             Err(cause) => {
                 // At first the Node may not be registered yet.
                 let error = Error::api("update the CSINode".to_owned(), cause);
-                if let Some(message) = is_complete.then(|| retry.news(&error)).flatten() {
+                if is_past_grace_period && let Some(message) = retry.message_to_report(&error) {
                     tracing::warn!("{message}");
                 }
-                retry.pause().await;
+                retry.back_off().await;
             }
         }
     }
 }
 
-/// A Node that was deleted and registered again has lost its labels and its CSINode.
-async fn replaced(node: &mut Watched<Node>, uid: Option<String>) {
+/// Resolves when the Node has been deleted and registered again, which loses its labels and its CSINode.
+async fn node_replaced(node: &mut Watched<Node>, uid: Option<String>) {
     loop {
         node.changed().await;
         if node
@@ -76,23 +79,21 @@ async fn replaced(node: &mut Watched<Node>, uid: Option<String>) {
 }
 
 /// Returns the UID of the Node.
-async fn write(
+async fn update(
     context: &Context,
     client: Client,
-    mut infos: Infos,
-    is_complete: bool,
+    mut infos: InfoByDriver,
+    is_past_grace_period: bool,
 ) -> kube::Result<Option<String>> {
-    let (name, nodes, csi_nodes) = (
-        &context.node_name,
-        Api::<Node>::all(client.clone()),
-        Api::<CSINode>::all(client),
-    );
+    let name = &context.node_name;
+    let nodes = Api::<Node>::all(client.clone());
+    let csi_nodes = Api::<CSINode>::all(client);
     let node = nodes.get(name).await?;
     let mut labels = node.labels().clone();
     infos.retain(|driver, info| {
-        let clash = topology(info)
+        let conflict = topology(info)
             .find(|&(key, value)| labels.get(key).is_some_and(|present| present != value));
-        match clash {
+        match conflict {
             Some((key, value)) => {
                 let message = format!(
                     "CSI driver {driver} reports {key}={value}, but the node's label says otherwise"
@@ -103,24 +104,25 @@ async fn write(
             }
             None => labels.extend(topology(info).map(|(key, value)| (key.clone(), value.clone()))),
         }
-        clash.is_none()
+        conflict.is_none()
     });
 
     let mut csi_node = csi_nodes.get_opt(name).await?.unwrap_or_default();
-    let wanted = entries(&csi_node.spec.drivers, &infos, is_complete);
-    let ids: Map = wanted
+    let wanted = driver_entries(&csi_node.spec.drivers, &infos, is_past_grace_period);
+    let ids: StringMap = wanted
         .iter()
         .map(|entry| (entry.name.clone(), entry.node_id.clone()))
         .collect();
     let ids = (!ids.is_empty()).then(|| json!(ids).to_string());
     // Provisioners expect the labels to be there once the CSINode names their keys.
-    if labels != *node.labels() || ids.as_ref() != node.annotations().get(ID_ANNOTATION) {
+    if labels != *node.labels() || ids.as_ref() != node.annotations().get(NODE_ID_ANNOTATION) {
         let labels: BTreeMap<_, _> = infos.values().flat_map(topology).collect();
-        let patch = json!({"metadata": {"labels": labels, "annotations": {ID_ANNOTATION: ids}}});
+        let patch =
+            json!({"metadata": {"labels": labels, "annotations": {NODE_ID_ANNOTATION: ids}}});
         nodes.patch(name, &patch).await?;
     }
 
-    // An entry cannot be changed, only removed and added again.
+    // A driver's entry is immutable, so a changed one is removed and then added again.
     if csi_node
         .spec
         .drivers
@@ -145,17 +147,21 @@ async fn write(
     Ok(node.metadata.uid)
 }
 
-fn topology(info: &NodeInfo) -> impl Iterator<Item = (&String, &String)> {
+fn topology(info: &NodeGetInfoResponse) -> impl Iterator<Item = (&String, &String)> {
     info.accessible_topology
         .iter()
         .flat_map(|topology| &topology.segments)
 }
 
-/// Until all drivers have had time to register, those that are listed stay.
-fn entries(listed: &[CSINodeDriver], infos: &Infos, is_complete: bool) -> Vec<CSINodeDriver> {
+/// During the grace period, drivers that are listed but have not registered yet are kept.
+fn driver_entries(
+    listed: &[CSINodeDriver],
+    infos: &InfoByDriver,
+    is_past_grace_period: bool,
+) -> Vec<CSINodeDriver> {
     let kept = listed
         .iter()
-        .filter(|entry| !is_complete && !infos.contains_key(&entry.name))
+        .filter(|entry| !is_past_grace_period && !infos.contains_key(&entry.name))
         .cloned();
     let registered = infos.iter().map(|(name, info)| CSINodeDriver {
         name: name.clone(),
@@ -166,9 +172,9 @@ fn entries(listed: &[CSINodeDriver], infos: &Infos, is_complete: bool) -> Vec<CS
             count: Some(info.max_volumes_per_node.try_into().unwrap_or(i32::MAX)),
         }),
     });
-    let mut entries: Vec<_> = kept.chain(registered).collect();
-    entries.sort_by(|one, other| one.name.cmp(&other.name));
-    entries
+    let mut driver_entries: Vec<_> = kept.chain(registered).collect();
+    driver_entries.sort_by(|one, other| one.name.cmp(&other.name));
+    driver_entries
 }
 
 #[cfg(test)]
@@ -183,14 +189,14 @@ mod tests {
         }];
         let infos = [(
             "new".to_owned(),
-            NodeInfo {
+            NodeGetInfoResponse {
                 max_volumes_per_node: i64::MAX,
-                ..NodeInfo::default()
+                ..NodeGetInfoResponse::default()
             },
         )]
         .into();
-        let names = |is_complete| {
-            entries(&listed, &infos, is_complete)
+        let names = |is_past_grace_period| {
+            driver_entries(&listed, &infos, is_past_grace_period)
                 .into_iter()
                 .map(|entry| entry.name)
                 .collect::<Vec<_>>()
@@ -198,7 +204,7 @@ mod tests {
         assert_eq!(names(false), ["new", "old"]);
         assert_eq!(names(true), ["new"]);
         assert_eq!(
-            entries(&[], &infos, true)[0]
+            driver_entries(&[], &infos, true)[0]
                 .allocatable
                 .as_ref()
                 .unwrap()

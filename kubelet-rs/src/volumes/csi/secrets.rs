@@ -1,11 +1,11 @@
-//! The Secrets that a volume names for its driver.
+//! Reads the Secrets that a volume references for its CSI driver.
 
 use k8s_openapi::api::core::v1::{Secret, SecretReference};
 
-use super::protocol::Map;
+use super::protocol::StringMap;
 use crate::sources::objects::Watched;
-use crate::volumes::error::{Error, unmet};
-use crate::volumes::job::Job;
+use crate::volumes::error::{Error, failed_precondition};
+use crate::volumes::task::VolumeTask;
 
 pub(super) struct DriverSecret {
     name: String,
@@ -13,23 +13,23 @@ pub(super) struct DriverSecret {
 }
 
 impl DriverSecret {
-    pub(super) fn watch(job: &Job, reference: &SecretReference) -> Self {
-        let [namespace, name] =
-            [&reference.namespace, &reference.name].map(|part| part.clone().unwrap_or_default());
+    pub(super) fn watch(task: &VolumeTask, reference: &SecretReference) -> Self {
+        let namespace = reference.namespace.clone().unwrap_or_default();
+        let name = reference.name.clone().unwrap_or_default();
         Self {
-            watched: job.node.context.objects.secret(&namespace, &name),
+            watched: task.context.objects.secret(&namespace, &name),
             name,
         }
     }
 
-    pub(super) async fn values(&mut self, job: &Job) -> Result<Map, Error> {
-        let Some(secret) = job.unless_stopped(self.watched.get()).await?? else {
-            unmet!("secret {:?} not found", self.name)
+    pub(super) async fn values(&mut self, task: &VolumeTask) -> Result<StringMap, Error> {
+        let Some(secret) = task.unless_stopped(self.watched.get()).await?? else {
+            failed_precondition!("secret {:?} not found", self.name)
         };
         let entries = secret.data.iter().flatten().map(|(key, value)| {
             match String::from_utf8(value.0.clone()) {
                 Ok(text) => Ok((key.clone(), text)),
-                Err(_) => unmet!(
+                Err(_) => failed_precondition!(
                     "key {key:?} of secret {:?} is not text, which is all that CSI can carry",
                     self.name
                 ),
@@ -39,10 +39,13 @@ impl DriverSecret {
     }
 
     /// Reads a secret once. With no reference there are no values.
-    pub(super) async fn read(job: &Job, reference: Option<&SecretReference>) -> Result<Map, Error> {
+    pub(super) async fn read(
+        task: &VolumeTask,
+        reference: Option<&SecretReference>,
+    ) -> Result<StringMap, Error> {
         match reference {
-            Some(reference) => Self::watch(job, reference).values(job).await,
-            None => Ok(Map::new()),
+            Some(reference) => Self::watch(task, reference).values(task).await,
+            None => Ok(StringMap::new()),
         }
     }
 }

@@ -1,29 +1,30 @@
-//! Runs the node's own tools, for what has no system call: mount helpers, `mkfs`, `fsck`.
+//! Runs the node's programs for operations that have no system call: mount helpers, `mkfs`, `fsck`.
 
 use std::ffi::OsStr;
 use std::path::Path;
 use std::process::{Output, Stdio};
 use std::time::Duration;
 
-use component::GoDuration;
+use component::{GoDuration, blocking};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 
-use super::{blocking, make_folder, mounts};
+use super::files::create_dir_all;
+use super::mounts;
 use crate::volumes::error::{Error, FileResult};
 
-/// An NFS mount goes on trying for two minutes by default.
-const USUAL_TIMEOUT: Duration = Duration::from_secs(5 * 60);
-/// For a tool whose time grows with the size of the disk.
+/// Longer than the two minutes for which an NFS mount retries by default.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+/// For programs whose run time grows with the size of the disk.
 pub(crate) const WHOLE_DISK_TIMEOUT: Duration = Duration::from_secs(6 * 60 * 60);
 
-pub(crate) struct Tool {
+pub(crate) struct HostCommand {
     command: Command,
     timeout: Duration,
 }
 
-impl Tool {
+impl HostCommand {
     pub(crate) fn new(
         program: &str,
         arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
@@ -37,11 +38,11 @@ impl Tool {
             .process_group(0);
         Self {
             command,
-            timeout: USUAL_TIMEOUT,
+            timeout: DEFAULT_TIMEOUT,
         }
     }
 
-    pub(crate) fn limited_to(self, timeout: Duration) -> Self {
+    pub(crate) fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
@@ -50,22 +51,22 @@ impl Tool {
         self
     }
 
-    /// What the tool printed, if it ends with success or with one of the `accepted` codes.
+    /// Returns the standard output if the program succeeds, or exits with one of the `accepted` codes.
     pub(crate) async fn run(self, accepted: &[i32]) -> Result<String, Error> {
         self.run_until(&CancellationToken::new(), accepted).await
     }
 
-    /// Kills the tool and its helpers on `stop` or at its time limit, and returns only once they are gone.
+    /// Kills the program's process group on `stop` or on timeout, and then waits for it to exit.
     async fn run_until(
         mut self,
         stop: &CancellationToken,
         accepted: &[i32],
     ) -> Result<String, Error> {
-        let child = self.command.spawn().at("run", self.program())?;
+        let child = self.command.spawn().with_path("run", self.program())?;
         let group = child.id().and_then(|id| Pid::from_raw(id.cast_signed()));
-        let mut ended = std::pin::pin!(child.wait_with_output());
+        let mut exited = std::pin::pin!(child.wait_with_output());
         let error = tokio::select! {
-            output = &mut ended => return self.judge(&output.at("run", self.program())?, accepted),
+            output = &mut exited => return self.check_output(&output.with_path("run", self.program())?, accepted),
             () = stop.cancelled() => Error::Stopped,
             () = tokio::time::sleep(self.timeout) => Error::Command {
                 command: self.program().display().to_string(),
@@ -75,7 +76,7 @@ impl Tool {
         if let Some(Err(error)) = group.map(|group| kill_process_group(group, Signal::KILL)) {
             tracing::debug!(%error, "the tool has ended by itself");
         }
-        ended.await.at("wait for", self.program())?;
+        exited.await.with_path("wait for", self.program())?;
         Err(error)
     }
 
@@ -83,7 +84,7 @@ impl Tool {
         Path::new(self.command.as_std().get_program())
     }
 
-    fn judge(&self, output: &Output, accepted: &[i32]) -> Result<String, Error> {
+    fn check_output(&self, output: &Output, accepted: &[i32]) -> Result<String, Error> {
         if output.status.success()
             || output
                 .status
@@ -115,7 +116,7 @@ pub(crate) async fn is_mounted(path: &Path) -> Result<bool, Error> {
     blocking(move || mounts::is_mount_point(&path)).await
 }
 
-/// Mounts on a folder that is made for it, unless something is mounted there already.
+/// Creates `target` and mounts on it, unless it is already a mount point.
 pub(crate) async fn mount(
     file_system: &str,
     source: impl AsRef<OsStr>,
@@ -126,18 +127,19 @@ pub(crate) async fn mount(
     if is_mounted(target).await? {
         return Ok(());
     }
-    let folder = target.to_owned();
-    blocking(move || make_folder(&folder)).await?;
-    let mut tool = Tool::new("mount", ["-t", file_system]);
+    let directory = target.to_owned();
+    blocking(move || create_dir_all(&directory)).await?;
+    let mut command = HostCommand::new("mount", ["-t", file_system]);
     if !options.is_empty() {
-        tool = tool.arg("-o").arg(options.join(","));
+        command = command.arg("-o").arg(options.join(","));
     }
-    tool.arg("--")
+    command
+        .arg("--")
         .arg(source)
         .arg(target)
         .run_until(stop, &[])
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }
 
 #[cfg(test)]
@@ -145,9 +147,9 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_failure_carries_what_the_tool_said() {
+    async fn an_error_includes_the_output() {
         let failing = || {
-            Tool::new(
+            HostCommand::new(
                 "sh",
                 ["-c", "echo fine; echo 'no such\nshare' >&2; exit 32"],
             )
@@ -160,9 +162,12 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_tool_that_hangs_is_killed_with_its_helpers() {
-        let tool = Tool::new("sh", ["-c", "sleep 600; true"]);
-        let outcome = tool.limited_to(Duration::from_millis(100)).run(&[]).await;
+    async fn a_timeout_kills_the_process_group() {
+        let command = HostCommand::new("sh", ["-c", "sleep 600; true"]);
+        let outcome = command
+            .with_timeout(Duration::from_millis(100))
+            .run(&[])
+            .await;
         assert_eq!(
             outcome.unwrap_err().to_string(),
             "`sh` failed: it was killed after 100ms"
@@ -170,15 +175,15 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn stopping_ends_the_helpers_of_a_tool_too() {
+    async fn stopping_kills_the_process_group() {
         let stop = CancellationToken::new();
-        let pause = Duration::from_millis(100);
+
         let running = tokio::time::timeout(
-            pause * 300,
-            Tool::new("sh", ["-c", "sleep 600; true"]).run_until(&stop, &[]),
+            Duration::from_secs(30),
+            HostCommand::new("sh", ["-c", "sleep 600; true"]).run_until(&stop, &[]),
         );
         let (result, ()) = tokio::join!(running, async {
-            tokio::time::sleep(pause).await;
+            tokio::time::sleep(Duration::from_millis(100)).await;
             stop.cancel();
         });
         assert!(matches!(result, Ok(Err(Error::Stopped))));

@@ -1,57 +1,61 @@
-//! Work on file systems that are not the kubelet's own. It can hang in the kernel for ever, as when an NFS server is
-//! gone, so it has threads of its own.
+//! Runs calls on file systems that are not the kubelet's own. They can hang in the kernel indefinitely, for example
+//! when an NFS server is down, so they get their own threads instead of tokio's blocking pool.
 
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use component::blocking;
 use tokio::sync::oneshot;
+use tracing::Span;
 
-use super::{blocking, mounts};
+use super::mounts;
 use crate::volumes::error::Error;
-use crate::volumes::limiter::Limiter;
+use crate::volumes::limiter::KeyedSemaphore;
 
-const THREADS_PER_MOUNT: usize = 4;
-/// Enough for the 40 links that the kernel follows.
-const MOST_STEPS: usize = 128;
+const MAX_THREADS_PER_MOUNT: usize = 4;
+/// How many symlinks and mount points are followed in one path. The kernel follows at most 40 symlinks.
+const MAX_RESOLUTION_STEPS: usize = 128;
 
-/// For work that its pod is not removed without. The node's volumes and containers then bound the threads.
+/// Runs `work` on a new thread. The removal of its pod must wait for it, so that the number of threads is bounded
+/// by the node's volumes and containers.
 pub(crate) async fn may_hang<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     let (sender, outcome) = oneshot::channel();
+    let span = Span::current();
     std::thread::Builder::new()
         .name("volume-io".to_owned())
-        .spawn(move || drop(sender.send(work())))
-        .map_err(|error| Error::Unmet(format!("cannot start a thread: {error}")))?;
-    let panicked = |_| Err(Error::Unmet("the work on the volume panicked".to_owned()));
-    outcome.await.unwrap_or_else(panicked)
+        .spawn(move || sender.send(span.in_scope(work)))
+        .map_err(|cause| Error::SpawnThread { cause })?;
+    outcome.await.map_err(|_| Error::ThreadPanicked)?
 }
 
-/// For work that its caller may give up on. Few threads work on the mount that holds `path`, and the rest wait here.
-pub(crate) async fn may_hang_on<T: Send + 'static>(
+/// For work that the caller may abandon. Limits the threads on the mount that contains `path`; further callers wait.
+pub(crate) async fn may_hang_on_mount<T: Send + 'static>(
     path: &Path,
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     let table = blocking(mounts::table).await?;
-    let mount_points: Arc<[_]> = table.into_iter().map(|mount| mount.point).collect();
-    let mut place = Place::at_root(path);
-    // A look at a mount can hang too, so each is searched by one of its own threads.
-    for _ in 0..MOST_STEPS {
-        let (here, mount_points) = (place.clone(), mount_points.clone());
-        match on_mount(&place.mount, move || Ok(here.next(&mount_points))).await? {
-            Some(next) => place = next,
+    let mount_points: Arc<[_]> = table.into_iter().map(|mount| mount.mount_point).collect();
+    let mut resolution = PathResolution::at_root(path);
+    // Resolving the path can hang too, so each step runs on a thread that counts against the mount it reads.
+    for _ in 0..MAX_RESOLUTION_STEPS {
+        let current = resolution.clone();
+        let mount_points = mount_points.clone();
+        match on_mount(&resolution.mount, move || Ok(current.next(&mount_points))).await? {
+            Some(next) => resolution = next,
             None => break,
         }
     }
-    on_mount(&place.mount, work).await
+    on_mount(&resolution.mount, work).await
 }
 
 async fn on_mount<T: Send + 'static>(
     mount: &Path,
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
-    static THREADS: Limiter<PathBuf, THREADS_PER_MOUNT> = Limiter::new();
+    static THREADS: KeyedSemaphore<PathBuf, MAX_THREADS_PER_MOUNT> = KeyedSemaphore::new();
     let permit = THREADS.acquire(mount.to_owned()).await;
     may_hang(move || {
         let _permit = permit;
@@ -60,22 +64,22 @@ async fn on_mount<T: Send + 'static>(
     .await
 }
 
-/// A path, and the mount that it has been followed to.
+/// A path that is being resolved, and the mount that the resolution has reached.
 #[derive(Clone)]
-struct Place {
+struct PathResolution {
     path: PathBuf,
     mount: PathBuf,
 }
 
-impl Place {
+impl PathResolution {
     fn at_root(path: &Path) -> Self {
         Self {
-            path: without_dots(&Path::new("/").join(path)),
+            path: normalize(&Path::new("/").join(path)),
             mount: "/".into(),
         }
     }
 
-    /// Where the path leaves this mount, by a link or into another mount. It touches no other.
+    /// Follows the path to the next symlink or mount point, if there is one. Reads only the current mount.
     fn next(self, mount_points: &[PathBuf]) -> Option<Self> {
         let below: Vec<_> = self
             .path
@@ -97,15 +101,17 @@ impl Place {
     }
 }
 
-fn without_dots(path: &Path) -> PathBuf {
-    let mut plain = PathBuf::new();
+fn normalize(path: &Path) -> PathBuf {
+    let mut normalized = PathBuf::new();
     for part in path.components() {
         match part {
-            Component::ParentDir => _ = plain.pop(),
-            _ => plain.push(part),
+            Component::ParentDir => {
+                normalized.pop();
+            }
+            _ => normalized.push(part),
         }
     }
-    plain
+    normalized
 }
 
 #[cfg(test)]
@@ -116,8 +122,8 @@ mod tests {
 
     #[test]
     fn a_path_belongs_to_the_mount_that_its_links_lead_to() {
-        let folder = tempfile::tempdir().unwrap();
-        let at = |name: &str| folder.path().join(name);
+        let directory = tempfile::tempdir().unwrap();
+        let at = |name: &str| directory.path().join(name);
         fs::create_dir(at("links")).unwrap();
         fs::create_dir(at("var")).unwrap();
         symlink("../nfs/share", at("links/data")).unwrap();
@@ -131,9 +137,10 @@ mod tests {
             ("var/data/file", at("nfs")),
             ("var/other", at("var")),
         ] {
-            let steps = std::iter::successors(Some(Place::at_root(&at(path))), |place| {
-                place.clone().next(&points)
-            });
+            let steps =
+                std::iter::successors(Some(PathResolution::at_root(&at(path))), |resolution| {
+                    resolution.clone().next(&points)
+                });
             assert_eq!(steps.last().unwrap().mount, mount, "{path}");
         }
     }

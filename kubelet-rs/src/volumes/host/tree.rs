@@ -1,7 +1,8 @@
-//! Walks over folders that containers have written to.
+//! Walks directory trees that containers have written to.
 //!
-//! Such a tree may hold links to anywhere, mounts, and more levels than a path or a stack has room for. So the walk
-//! goes by descriptor, follows no link, enters no mount, and keeps one folder open at a time.
+//! Such a tree can contain symlinks to anywhere, mount points, and more levels than fit in a path or on the stack.
+//! So the walk uses descriptors, follows no symlinks, crosses no mount points, and keeps one directory open at a
+//! time.
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
@@ -15,17 +16,21 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use crate::volumes::error::{Error, FileResult, unmet};
+use crate::volumes::error::{Error, FileResult, failed_precondition};
 
-const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
+const DIRECTORY_FLAGS: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
 
-pub(super) struct Entry<'a> {
+/// The unit of `st_blocks`.
+const BLOCK_BYTES: u64 = 512;
+
+pub(super) struct VisitedFile<'a> {
     parent: &'a OwnedFd,
     name: &'a OsStr,
     /// `None` for a mount point.
     pub(super) file: Option<(&'a OwnedFd, &'a Stat)>,
 }
 
+/// A directory between the root of the walk and the current file.
 struct Level {
     name: OsString,
     stat: Stat,
@@ -34,19 +39,19 @@ struct Level {
 
 pub(super) fn split(path: &Path) -> Result<(&Path, &OsStr), Error> {
     let Some(parts) = path.parent().zip(path.file_name()) else {
-        unmet!("{} names no file", path.display())
+        failed_precondition!("{} names no file", path.display())
     };
     Ok(parts)
 }
 
-pub(crate) fn open_folder(path: &Path) -> Result<OwnedFd, Errno> {
-    rustix::fs::open(path, FOLDER | OFlags::PATH, Mode::empty())
+pub(crate) fn open_directory(path: &Path) -> Result<OwnedFd, Errno> {
+    rustix::fs::open(path, DIRECTORY_FLAGS | OFlags::PATH, Mode::empty())
 }
 
 /// Opens the entry itself, even if it is a link. Fails with `EXDEV` on a mount point.
-pub(super) fn open_entry(folder: &OwnedFd, name: &OsStr) -> Result<OwnedFd, Errno> {
+pub(super) fn open_entry(directory: &OwnedFd, name: &OsStr) -> Result<OwnedFd, Errno> {
     openat2(
-        folder,
+        directory,
         name,
         OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
         Mode::empty(),
@@ -54,7 +59,7 @@ pub(super) fn open_entry(folder: &OwnedFd, name: &OsStr) -> Result<OwnedFd, Errn
     )
 }
 
-pub(crate) fn is_folder(stat: &Stat) -> bool {
+pub(crate) fn is_directory(stat: &Stat) -> bool {
     FileType::from_raw_mode(stat.st_mode) == FileType::Directory
 }
 
@@ -62,57 +67,61 @@ pub(crate) fn is_same_file(one: &Stat, other: &Stat) -> bool {
     (one.st_dev, one.st_ino) == (other.st_dev, other.st_ino)
 }
 
-/// Visits the entries `names` of `folder` and all below them, a folder after its contents.
+/// Visits the entries `names` of `directory` and everything below them. A directory is visited after its contents.
 pub(super) fn walk(
-    mut folder: OwnedFd,
+    mut directory: OwnedFd,
     names: Vec<OsString>,
-    mut visit: impl FnMut(Entry) -> io::Result<()>,
+    mut visit: impl FnMut(VisitedFile) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut level = Level {
         name: OsString::new(),
-        stat: fstat(&folder)?,
+        stat: fstat(&directory)?,
         unvisited: names,
     };
-    let mut above = Vec::new();
+    let mut ancestors = Vec::new();
     loop {
         let Some(name) = level.unvisited.pop() else {
-            let Some(upper): Option<Level> = above.pop() else {
+            let Some(parent_level): Option<Level> = ancestors.pop() else {
                 return Ok(());
             };
-            let parent = openat(&folder, "..", FOLDER | OFlags::PATH, Mode::empty())?;
-            if !is_same_file(&fstat(&parent)?, &upper.stat) {
+            let parent = openat(
+                &directory,
+                "..",
+                DIRECTORY_FLAGS | OFlags::PATH,
+                Mode::empty(),
+            )?;
+            if !is_same_file(&fstat(&parent)?, &parent_level.stat) {
                 return Err(io::Error::other(format!(
                     "{:?} was moved meanwhile",
                     level.name
                 )));
             }
-            visit(Entry {
+            visit(VisitedFile {
                 parent: &parent,
                 name: &level.name,
-                file: Some((&folder, &level.stat)),
+                file: Some((&directory, &level.stat)),
             })?;
-            (folder, level) = (parent, upper);
+            directory = parent;
+            level = parent_level;
             continue;
         };
-        match open_entry(&folder, &name).and_then(|file| Ok((fstat(&file)?, file))) {
-            Ok((stat, file)) if is_folder(&stat) => {
-                above.push(std::mem::replace(
-                    &mut level,
-                    Level {
-                        name,
-                        stat,
-                        unvisited: list(&file)?,
-                    },
-                ));
-                folder = file;
+        match open_entry(&directory, &name).and_then(|file| Ok((fstat(&file)?, file))) {
+            Ok((stat, file)) if is_directory(&stat) => {
+                let child = Level {
+                    name,
+                    stat,
+                    unvisited: list(&file)?,
+                };
+                ancestors.push(std::mem::replace(&mut level, child));
+                directory = file;
             }
-            Ok((stat, file)) => visit(Entry {
-                parent: &folder,
+            Ok((stat, file)) => visit(VisitedFile {
+                parent: &directory,
                 name: &name,
                 file: Some((&file, &stat)),
             })?,
-            Err(Errno::XDEV) => visit(Entry {
-                parent: &folder,
+            Err(Errno::XDEV) => visit(VisitedFile {
+                parent: &directory,
                 name: &name,
                 file: None,
             })?,
@@ -122,9 +131,9 @@ pub(super) fn walk(
     }
 }
 
-pub(super) fn list(folder: &OwnedFd) -> io::Result<Vec<OsString>> {
+pub(super) fn list(directory: &OwnedFd) -> io::Result<Vec<OsString>> {
     let mut names = Vec::new();
-    for entry in Dir::new(openat(folder, ".", FOLDER, Mode::empty())?)? {
+    for entry in Dir::new(openat(directory, ".", DIRECTORY_FLAGS, Mode::empty())?)? {
         let name = OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned();
         if name != "." && name != ".." {
             names.push(name);
@@ -135,12 +144,12 @@ pub(super) fn list(folder: &OwnedFd) -> io::Result<Vec<OsString>> {
 
 /// Removes a file or a tree, if it exists. Stops with an error at a mount point.
 pub(crate) fn remove(path: &Path) -> Result<(), Error> {
-    let (folder, name) = split(path)?;
-    let Some(folder) = open_folder(folder).if_found("open", folder)? else {
+    let (directory, name) = split(path)?;
+    let Some(directory) = open_directory(directory).if_found("open", directory)? else {
         return Ok(());
     };
-    let unlink = |entry: Entry| match entry.file {
-        Some((_, stat)) if is_folder(stat) => {
+    let unlink = |entry: VisitedFile| match entry.file {
+        Some((_, stat)) if is_directory(stat) => {
             Ok(unlinkat(entry.parent, entry.name, AtFlags::REMOVEDIR)?)
         }
         Some(_) => Ok(unlinkat(entry.parent, entry.name, AtFlags::empty())?),
@@ -149,28 +158,30 @@ pub(crate) fn remove(path: &Path) -> Result<(), Error> {
             entry.name
         ))),
     };
-    walk(folder, vec![name.to_owned()], unlink).at("remove", path)
+    walk(directory, vec![name.to_owned()], unlink).with_path("remove", path)
 }
 
-/// The bytes on disk and the inodes of a tree. A file with several names counts once.
+/// The bytes on disk and the inodes of a tree. A file with several hard links counts once.
 pub(crate) fn disk_usage(path: &Path) -> Result<(u64, u64), Error> {
-    let (folder, name) = split(path)?;
-    let (mut bytes, mut inodes, mut linked) = (0, 0, HashSet::new());
-    let count = |entry: Entry| {
+    let (directory, name) = split(path)?;
+    let mut bytes = 0;
+    let mut inodes = 0;
+    let mut hard_links = HashSet::new();
+    let count = |entry: VisitedFile| {
         if let Some((_, stat)) = entry.file
-            && (is_folder(stat) || stat.st_nlink < 2 || linked.insert(stat.st_ino))
+            && (is_directory(stat) || stat.st_nlink < 2 || hard_links.insert(stat.st_ino))
         {
-            bytes += stat.st_blocks.unsigned_abs() * 512;
+            bytes += stat.st_blocks.unsigned_abs() * BLOCK_BYTES;
             inodes += 1;
         }
         Ok(())
     };
     walk(
-        open_folder(folder).at("open", folder)?,
+        open_directory(directory).with_path("open", directory)?,
         vec![name.to_owned()],
         count,
     )
-    .at("measure", path)?;
+    .with_path("measure", path)?;
     Ok((bytes, inodes))
 }
 
@@ -183,26 +194,27 @@ mod tests {
     #[test]
     fn removal_follows_no_link() {
         let root = tempfile::tempdir().unwrap();
-        let (kept, doomed) = (root.path().join("kept"), root.path().join("doomed"));
-        fs::create_dir_all(doomed.join("a/b")).unwrap();
+        let kept = root.path().join("kept");
+        let removed = root.path().join("removed");
+        fs::create_dir_all(removed.join("a/b")).unwrap();
         fs::create_dir(&kept).unwrap();
         fs::write(kept.join("data"), "x").unwrap();
-        std::os::unix::fs::symlink(&kept, doomed.join("a/link")).unwrap();
-        remove(&doomed).unwrap();
-        assert!(!doomed.exists());
+        std::os::unix::fs::symlink(&kept, removed.join("a/link")).unwrap();
+        remove(&removed).unwrap();
+        assert!(!removed.exists());
         assert!(kept.join("data").exists());
-        remove(&doomed.join("missing")).unwrap();
+        remove(&removed.join("missing")).unwrap();
     }
 
     #[test]
-    fn removal_copes_with_a_tree_deeper_than_any_path() {
+    fn a_tree_deeper_than_path_max_is_removed() {
         let root = tempfile::tempdir().unwrap();
-        let mut folder = open_folder(root.path()).unwrap();
+        let mut directory = open_directory(root.path()).unwrap();
         for _ in 0..3000 {
-            rustix::fs::mkdirat(&folder, "deep", Mode::RWXU).unwrap();
-            folder = open_entry(&folder, OsStr::new("deep")).unwrap();
+            rustix::fs::mkdirat(&directory, "deep", Mode::RWXU).unwrap();
+            directory = open_entry(&directory, OsStr::new("deep")).unwrap();
         }
-        drop(folder);
+        drop(directory);
         remove(&root.path().join("deep")).unwrap();
         assert_eq!(fs::read_dir(root.path()).unwrap().count(), 0);
     }

@@ -1,4 +1,4 @@
-//! `local`: a folder or a disk of this node.
+//! `local`: a directory or a disk of this node.
 
 use std::ffi::OsStr;
 use std::io::Read;
@@ -8,67 +8,72 @@ use std::path::{Path, PathBuf};
 use k8s_openapi::api::core::v1::LocalVolumeSource;
 use tokio_util::sync::CancellationToken;
 
-use super::ledger::Staging;
-use super::{Terms, block};
-use crate::volumes::error::{Error, FileResult, unmet};
-use crate::volumes::host::command::{self, Tool, WHOLE_DISK_TIMEOUT};
+use super::block;
+use super::mount_spec::MountSpec;
+use super::shared::StagingMount;
+use crate::volumes::error::{Error, FileResult, failed_precondition};
+use crate::volumes::host::command::{self, HostCommand, WHOLE_DISK_TIMEOUT};
+use crate::volumes::host::hanging::{may_hang, may_hang_on_mount};
+use crate::volumes::host::mounts;
 use crate::volumes::host::ownership::FsGroup;
-use crate::volumes::host::{may_hang, may_hang_on, mounts};
-use crate::volumes::job::{Job, Mounted, Mounter, Usage};
 use crate::volumes::layout;
-use crate::volumes::limiter::Limiter;
+use crate::volumes::limiter::KeyedSemaphore;
+use crate::volumes::task::{MountKind, MountedVolume, Mounter, VolumeTask};
 
+const DEFAULT_FS_TYPE: &str = "ext4";
+/// How much of a disk is read to check that it is readable.
+const READ_CHECK_BYTES: usize = 4096;
 const BLKID_FOUND_NOTHING: i32 = 2;
-/// All that `fsck` can say short of "errors remain": it repaired, or it has no checker for this file system.
-const FSCK_MAY_MOUNT: [i32; 4] = [1, 2, 3, 8];
+/// The exit codes of `fsck` that allow mounting: it repaired the file system, or has no checker for its type.
+const FSCK_ACCEPTED_CODES: [i32; 4] = [1, 2, 3, 8];
 
-/// By a volume's name in the ledger. A second pod must not start while the first is giving the files to their group.
-static SET_UPS: Limiter<String, 1> = Limiter::new();
+/// By unique volume name. A second pod must not start while `fsGroup` is being applied for the first.
+static SET_UP_LOCKS: KeyedSemaphore<String, 1> = KeyedSemaphore::new();
 
 pub(crate) struct Local {
     path: PathBuf,
     file_system: String,
-    terms: Terms,
-    /// Decided before the first attempt, which changes the evidence.
-    needs_group: Option<bool>,
+    mount_spec: MountSpec,
+    /// Whether to apply `fsGroup`. Decided once, because after a failed attempt the mount would look like an
+    /// adopted one.
+    needs_fs_group: Option<bool>,
 }
 
 /// The name under which pods share the volume.
-pub(crate) fn ledger_name(volume: &str) -> String {
+pub(crate) fn unique_name(volume: &str) -> String {
     format!("kubernetes.io/local-volume/{volume}")
 }
 
 impl Local {
-    pub(super) fn new(source: LocalVolumeSource, terms: Terms) -> Self {
+    pub(super) fn new(source: LocalVolumeSource, mount_spec: MountSpec) -> Self {
         let file_system = source
             .fs_type
             .filter(|name| !name.is_empty())
-            .unwrap_or_else(|| "ext4".to_owned());
+            .unwrap_or_else(|| DEFAULT_FS_TYPE.to_owned());
         Self {
             path: source.path.into(),
             file_system,
-            terms,
-            needs_group: None,
+            mount_spec,
+            needs_fs_group: None,
         }
     }
 
-    /// The folder to show to the pod. A disk is mounted once for all pods.
-    async fn folder(&self, job: &Job, is_disk: bool) -> Result<PathBuf, Error> {
+    /// The directory to bind-mount for the pod. A disk is mounted once for all pods.
+    async fn source_dir(&self, task: &VolumeTask, is_disk: bool) -> Result<PathBuf, Error> {
         if !is_disk {
             return Ok(self.path.clone());
         }
-        let target = layout::local_disks(&job.node.context.root_dir).join(&self.terms.name);
+        let target = layout::local_disks(&task.context.root_dir).join(&self.mount_spec.name);
         let stage = mount_disk(
             self.path.clone(),
             self.file_system.clone(),
             target.clone(),
-            self.terms.clone(),
+            self.mount_spec.clone(),
         );
-        job.node
-            .ledger
+        task.shared
             .stage(
-                &ledger_name(&self.terms.name),
-                Staging::Disk(target.clone()),
+                &unique_name(&self.mount_spec.name),
+                StagingMount::LocalDisk(target.clone()),
                 stage,
             )
             .await?;
@@ -77,91 +82,94 @@ impl Local {
 }
 
 impl Mounter for Local {
-    async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
+    async fn set_up(&mut self, task: &VolumeTask) -> Result<MountedVolume, Error> {
         let source = self.path.clone();
-        let kind = job
-            .unless_stopped(may_hang_on(&self.path, move || {
-                std::fs::metadata(&source).at("use", &source)
+        let file_type = task
+            .unless_stopped(may_hang_on_mount(&self.path, move || {
+                std::fs::metadata(&source).with_path("use", &source)
             }))
             .await??
             .file_type();
-        if !kind.is_block_device() && (self.terms.is_block || !kind.is_dir()) {
-            let expected = if self.terms.is_block {
+        if !file_type.is_block_device() && (self.mount_spec.is_block || !file_type.is_dir()) {
+            let expected = if self.mount_spec.is_block {
                 "a block device"
             } else {
                 "a folder or a block device"
             };
-            unmet!("{} is not {expected}", self.path.display());
+            failed_precondition!("{} is not {expected}", self.path.display());
         }
-        let name = ledger_name(&self.terms.name);
-        let is_alone = job
-            .unless_stopped(job.node.ledger.join(&name, &job.uid, &self.terms))
+        let name = unique_name(&self.mount_spec.name);
+        let is_only_pod = task
+            .unless_stopped(task.shared.add_pod(&name, &task.uid, &self.mount_spec))
             .await??;
-        if self.terms.is_block {
-            let link = job.paths.device(layout::LOCAL, &self.terms.name);
+        if self.mount_spec.is_block {
+            let link = task.paths.device(layout::LOCAL, &self.mount_spec.name);
             block::link(&self.path, &link).await?;
-            block::hold(
-                &self.path,
-                &layout::local_hold(&job.node.context.root_dir, &self.terms.name, &job.uid),
-            )
-            .await?;
-            return Ok(Mounted::new(job, link, Usage::Device));
+            let map_path =
+                layout::local_map_path(&task.context.root_dir, &self.mount_spec.name, &task.uid);
+            block::map(&self.path, &map_path).await?;
+            return Ok(MountedVolume::new(task, link, MountKind::BlockDevice));
         }
-        let path = job.paths.volume(layout::LOCAL, &self.terms.name);
-        // Files are not given to another group under a pod that runs, whether it is this one or another.
-        let _one_at_a_time = job.unless_stopped(SET_UPS.acquire(name)).await?;
-        let is_adopted = job.has_started() && command::is_mounted(&path).await?;
-        let is_first = is_alone || !is_mounted_for_another_pod(&path).await?;
-        let needs_group = *self
-            .needs_group
-            .get_or_insert(is_first && !is_adopted && !self.terms.read_only);
-        let options = [vec!["bind".to_owned()], self.terms.options()].concat();
+        let path = task.paths.volume(layout::LOCAL, &self.mount_spec.name);
+        // `fsGroup` is not applied while any pod is running on the volume, whether this one or another.
+        let _lock = task.unless_stopped(SET_UP_LOCKS.acquire(name)).await?;
+        let is_adopted = task.has_started() && command::is_mounted(&path).await?;
+        let is_first = is_only_pod || !is_mounted_for_another_pod(&path).await?;
+        let needs_fs_group = *self
+            .needs_fs_group
+            .get_or_insert(is_first && !is_adopted && !self.mount_spec.read_only);
+        let options = [vec!["bind".to_owned()], self.mount_spec.options()].concat();
         command::mount(
             "none",
-            self.folder(job, kind.is_block_device()).await?,
+            self.source_dir(task, file_type.is_block_device()).await?,
             &path,
             &options,
-            &job.stop,
+            &task.stop,
         )
         .await?;
-        if let Some(group) = FsGroup::of(&job.pod()).filter(|_| needs_group) {
+        if let Some(group) = FsGroup::of(&task.pod()).filter(|_| needs_fs_group) {
             let path = path.clone();
             may_hang(move || group.apply(&path)).await?;
         }
-        Ok(Mounted::new(job, path, Usage::Managed))
+        Ok(MountedVolume::new(task, path, MountKind::Managed))
     }
 }
 
 async fn is_mounted_for_another_pod(own: &Path) -> Result<bool, Error> {
-    /// The pod's UID, `volumes`, the plugin and the volume.
-    fn last_parts(path: &Path) -> Vec<&OsStr> {
-        path.iter().rev().take(4).collect()
+    /// The end of a pod's mount point is `<uid>/volumes/<plugin>/<volume>`. These are the components after the UID.
+    const VOLUME_COMPONENTS: usize = 3;
+    fn last_components(path: &Path) -> Vec<&OsStr> {
+        path.iter().rev().take(VOLUME_COMPONENTS + 1).collect()
     }
     let table = may_hang(mounts::table).await?;
-    let own = last_parts(own);
-    let mut points = table.iter().map(|mount| last_parts(&mount.point));
-    Ok(points.any(|other| other != own && other.get(..3) == own.get(..3)))
+    let own = last_components(own);
+    let mut points = table
+        .iter()
+        .map(|mount| last_components(&mount.mount_point));
+    Ok(points.any(|other| {
+        other != own && other.get(..VOLUME_COMPONENTS) == own.get(..VOLUME_COMPONENTS)
+    }))
 }
 
-/// Formats the disk only if it bears no signature of any kind.
+/// Formats the disk only if it has neither a file system nor a partition table.
 async fn mount_disk(
     disk: PathBuf,
     file_system: String,
     target: PathBuf,
-    terms: Terms,
+    mount_spec: MountSpec,
 ) -> Result<(), Error> {
     if command::is_mounted(&target).await? {
         return Ok(());
     }
-    // `blkid` says the same of a disk that it cannot read as of a blank one.
+    // `blkid` gives the same result for an unreadable disk as for a blank one, so check that first.
     let readable = disk.clone();
     may_hang(move || {
         std::fs::File::open(&readable)
-            .and_then(|mut file| file.read_exact(&mut [0; 4096]))
-            .at("read", &readable)
+            .and_then(|mut file| file.read_exact(&mut [0; READ_CHECK_BYTES]))
+            .with_path("read", &readable)
     })
     .await?;
-    let probe = Tool::new(
+    let probe = HostCommand::new(
         "blkid",
         ["-p", "-s", "TYPE", "-s", "PTTYPE", "-o", "export"],
     )
@@ -173,51 +181,53 @@ async fn mount_disk(
             if found != file_system
                 && !(found.starts_with("ext") && file_system.starts_with("ext")) =>
         {
-            unmet!(
+            failed_precondition!(
                 "{} holds {found}, not {file_system}; it is left as it is",
                 disk.display()
             )
         }
-        Some(_) if terms.forbids_writing() => {}
-        Some(_) => drop(
-            Tool::new("fsck", ["-a"])
-                .limited_to(WHOLE_DISK_TIMEOUT)
+        Some(_) if mount_spec.is_mounted_read_only() => {}
+        Some(_) => {
+            HostCommand::new("fsck", ["-a"])
+                .with_timeout(WHOLE_DISK_TIMEOUT)
                 .arg(&disk)
-                .run(&FSCK_MAY_MOUNT)
-                .await?,
-        ),
-        None if signature("PTTYPE=").is_some() => {
-            unmet!("{} has partitions; it is left as it is", disk.display())
+                .run(&FSCK_ACCEPTED_CODES)
+                .await?;
         }
-        None if terms.forbids_writing() => unmet!("{} is blank and read-only", disk.display()),
+        None if signature("PTTYPE=").is_some() => {
+            failed_precondition!("{} has partitions; it is left as it is", disk.display())
+        }
+        None if mount_spec.is_mounted_read_only() => {
+            failed_precondition!("{} is blank and read-only", disk.display())
+        }
         None => format(&disk, &file_system).await?,
     }
     command::mount(
         &file_system,
         &disk,
         &target,
-        &terms.options(),
+        &mount_spec.options(),
         &CancellationToken::new(),
     )
     .await
 }
 
 async fn format(disk: &Path, file_system: &str) -> Result<(), Error> {
-    // The name becomes part of a program's.
+    // The type becomes part of a program name, `mkfs.<type>`.
     if !file_system.chars().all(|c| c.is_ascii_alphanumeric()) {
-        unmet!("fsType {file_system:?} is not the name of a file system");
+        failed_precondition!("fsType {file_system:?} is not the name of a file system");
     }
     tracing::info!(disk = %disk.display(), file_system, "formatting a blank disk");
-    // Nothing is reserved for root, which has no special need of the volume.
+    // Reserve no blocks for root, because the volume is for pods alone.
     let options: &[&str] = if file_system.starts_with("ext") {
         &["-m0"]
     } else {
         &[]
     };
-    Tool::new(&format!("mkfs.{file_system}"), options)
-        .limited_to(WHOLE_DISK_TIMEOUT)
+    HostCommand::new(&format!("mkfs.{file_system}"), options)
+        .with_timeout(WHOLE_DISK_TIMEOUT)
         .arg(disk)
         .run(&[])
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }

@@ -2,20 +2,20 @@
 
 use k8s_openapi::api::core::v1::NFSVolumeSource;
 
-use super::Terms;
+use super::mount_spec::MountSpec;
 use crate::volumes::error::Error;
 use crate::volumes::host::command;
-use crate::volumes::job::{Job, Mounted, Mounter, Usage};
 use crate::volumes::layout;
+use crate::volumes::task::{MountKind, MountedVolume, Mounter, VolumeTask};
 
 pub(crate) struct Nfs {
     export: String,
-    terms: Terms,
+    mount_spec: MountSpec,
 }
 
 impl Nfs {
-    pub(crate) fn new(source: NFSVolumeSource, mut terms: Terms) -> Self {
-        terms.read_only |= source.read_only == Some(true);
+    pub(crate) fn new(source: NFSVolumeSource, mut mount_spec: MountSpec) -> Self {
+        mount_spec.read_only |= source.read_only == Some(true);
         let NFSVolumeSource { server, path, .. } = source;
         let is_ipv6 = server.parse::<std::net::Ipv6Addr>().is_ok();
         Self {
@@ -24,18 +24,25 @@ impl Nfs {
             } else {
                 format!("{server}:{path}")
             },
-            terms,
+            mount_spec,
         }
     }
 }
 
 impl Mounter for Nfs {
-    async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
-        let path = job.paths.volume(layout::NFS, &self.terms.name);
-        command::mount("nfs", &self.export, &path, &self.terms.options(), &job.stop).await?;
-        Ok(Mounted {
-            read_only: self.terms.read_only,
-            ..Mounted::new(job, path, Usage::Foreign)
+    async fn set_up(&mut self, task: &VolumeTask) -> Result<MountedVolume, Error> {
+        let path = task.paths.volume(layout::NFS, &self.mount_spec.name);
+        command::mount(
+            "nfs",
+            &self.export,
+            &path,
+            &self.mount_spec.options(),
+            &task.stop,
+        )
+        .await?;
+        Ok(MountedVolume {
+            read_only: self.mount_spec.read_only,
+            ..MountedVolume::new(task, path, MountKind::Unmanaged)
         })
     }
 }

@@ -1,25 +1,25 @@
 //! `configMap`, `secret`, `downwardAPI` and `projected`: files made from API objects, and kept current.
 
-mod atomic;
-mod pace;
+mod atomic_writer;
 mod sources;
+mod throttle;
 pub(super) mod token;
 
+use component::blocking;
 use k8s_openapi::api::core::v1::{
-    ConfigMapProjection, DownwardAPIProjection, Pod, SecretProjection, Volume, VolumeProjection,
+    ConfigMapProjection, DownwardAPIProjection, SecretProjection, Volume, VolumeProjection,
 };
 
-use self::atomic::Files;
-use self::pace::Pace;
+use self::atomic_writer::Files;
 use self::sources::Source;
-use super::container::points_inside;
-use super::empty_dir::{Folder, Medium};
+use self::throttle::UpdateThrottle;
+use super::empty_dir::{Medium, VolumeDirectory};
 use super::error::Error;
-use super::host::blocking;
+use super::references::mount_points_inside;
+
 use super::host::ownership::FsGroup;
-use super::job::{Job, Mounted, Mounter, Usage};
+use super::task::{MountKind, MountedVolume, Mounter, VolumeTask};
 use super::{layout, sub_path};
-use crate::spec::PodExt;
 
 const DEFAULT_MODE: i32 = 0o644;
 
@@ -27,73 +27,76 @@ pub(super) struct Projection {
     plugin: &'static str,
     sources: Box<[Source]>,
     default_mode: i32,
-    mounted: Mounted,
-    pace: Pace,
-    /// A source has changed since the files were last worked out.
+    mounted: MountedVolume,
+    throttle: UpdateThrottle,
+    /// Whether a source has changed since the files were last built.
     is_outdated: bool,
 }
 
 impl Projection {
-    /// `None` for a volume of another kind.
-    pub(super) fn new(job: &Job, volume: &Volume) -> Option<Self> {
+    /// `None` for a volume of another type.
+    pub(super) fn new(task: &VolumeTask, volume: &Volume) -> Option<Self> {
         let (plugin, default_mode, sources) = as_projected(volume.clone())?;
-        let path = job.paths.volume(plugin, &job.name);
+        let path = task.paths.volume(plugin, &task.name);
         Some(Self {
             plugin,
             sources: sources
                 .into_iter()
-                .filter_map(|source| Source::new(job, source))
+                .filter_map(|source| Source::new(task, source))
                 .collect(),
             default_mode: default_mode.unwrap_or(DEFAULT_MODE),
-            mounted: Mounted::new(job, path, Usage::Projection),
-            pace: Pace::new(),
+            mounted: MountedVolume::new(task, path, MountKind::Projection),
+            throttle: UpdateThrottle::new(),
             is_outdated: false,
         })
     }
 }
 
 impl Mounter for Projection {
-    async fn set_up(&mut self, job: &Job) -> Result<Mounted, Error> {
+    async fn set_up(&mut self, task: &VolumeTask) -> Result<MountedVolume, Error> {
         self.is_outdated = false;
         let parts = self
             .sources
             .iter_mut()
-            .map(|source| source.files(job, self.default_mode));
-        // Of two sources that give the same path, the later wins.
+            .map(|source| source.files(task, self.default_mode));
+        // If two sources have the same path, the later one wins.
         let mut files = Files::new();
-        for part in job.unless_stopped(futures::future::join_all(parts)).await? {
+        for part in task
+            .unless_stopped(futures::future::join_all(parts))
+            .await?
+        {
             files.extend(part?);
         }
-        let folder = Folder {
+        let directory = VolumeDirectory {
             path: self.mounted.path.clone(),
-            marker: job.paths.ready_marker(&format!("wrapped_{}", job.name)),
+            ready_marker: task.paths.wrapped_ready_marker(&task.name),
             medium: if self.plugin == layout::CONFIG_MAP {
                 Medium::Disk
             } else {
-                Medium::memory(job, None)
+                Medium::memory(task, None)
             },
-            group: FsGroup::of(&job.pod()).map(FsGroup::read_only),
+            group: FsGroup::of(&task.pod()).map(FsGroup::read_only),
         };
-        let nested_points = points_inside(&job.pod(), &job.name);
+        let nested_mount_points = mount_points_inside(&task.pod(), &task.name);
         let has_replaced = blocking(move || {
-            folder.make()?;
-            // Before the files, or a point could lie behind one of their links, in a version that an edit removes.
-            for point in nested_points
-                .iter()
-                .filter(|_| !atomic::is_written(&folder.path))
-            {
-                sub_path::open_or_create(&folder.path, point)?;
+            directory.set_up()?;
+            // Create mount points before the first files. Later, one could resolve through a symlink into a version
+            // directory, which the next update removes.
+            if !atomic_writer::is_written(&directory.path) {
+                for point in &nested_mount_points {
+                    sub_path::open_or_create(&directory.path, point)?;
+                }
             }
-            atomic::write(&folder.path, &files, folder.group)
+            atomic_writer::write(&directory.path, &files, directory.group)
         })
         .await?;
         if has_replaced {
-            self.pace.note_update();
+            self.throttle.record_update();
         }
         Ok(self.mounted.clone())
     }
 
-    async fn stale(&mut self) {
+    async fn needs_update(&mut self) {
         if self.sources.is_empty() {
             return std::future::pending().await;
         }
@@ -102,19 +105,22 @@ impl Mounter for Projection {
             futures::future::select_all(sources.map(|source| Box::pin(source.changed()))).await;
             self.is_outdated = true;
         }
-        self.pace.until_next_update().await;
+        self.throttle.until_next_update().await;
     }
 
-    fn left_over(&self) -> Option<Mounted> {
-        atomic::is_written(&self.mounted.path).then(|| self.mounted.clone())
+    async fn existing_mount(&mut self) -> Option<MountedVolume> {
+        let path = self.mounted.path.clone();
+        let is_written = blocking(move || atomic_writer::is_written(&path)).await;
+        is_written.then(|| self.mounted.clone())
     }
 }
 
-/// The three simple kinds are projections with one source.
+/// Treats a `configMap`, `secret` or `downwardAPI` volume as a `projected` volume with one source.
+/// Returns the plugin, the default mode and the sources.
 fn as_projected(volume: Volume) -> Option<(&'static str, Option<i32>, Vec<VolumeProjection>)> {
-    let mut only = VolumeProjection::default();
+    let mut projection = VolumeProjection::default();
     let (plugin, default_mode) = if let Some(source) = volume.config_map {
-        only.config_map = Some(ConfigMapProjection {
+        projection.config_map = Some(ConfigMapProjection {
             name: source.name,
             items: source.items,
             optional: source.optional,
@@ -122,14 +128,14 @@ fn as_projected(volume: Volume) -> Option<(&'static str, Option<i32>, Vec<Volume
         (layout::CONFIG_MAP, source.default_mode)
     } else if let Some(source) = volume.secret {
         let name = source.secret_name.unwrap_or_default();
-        only.secret = Some(SecretProjection {
+        projection.secret = Some(SecretProjection {
             name,
             items: source.items,
             optional: source.optional,
         });
         (layout::SECRET, source.default_mode)
     } else if let Some(source) = volume.downward_api {
-        only.downward_api = Some(DownwardAPIProjection {
+        projection.downward_api = Some(DownwardAPIProjection {
             items: source.items,
         });
         (layout::DOWNWARD_API, source.default_mode)
@@ -141,27 +147,5 @@ fn as_projected(volume: Volume) -> Option<(&'static str, Option<i32>, Vec<Volume
             source.sources.unwrap_or_default(),
         ));
     };
-    Some((plugin, default_mode, vec![only]))
-}
-
-/// The user that all of the pod's containers run as, if the spec says so.
-fn sole_user(pod: &Pod) -> Option<u32> {
-    let default = pod
-        .pod_spec()
-        .security_context
-        .as_ref()
-        .and_then(|context| context.run_as_user);
-    let containers = pod.declared_containers();
-    let mut users = containers.map(|each| {
-        each.security_context
-            .as_ref()
-            .and_then(|own| own.run_as_user)
-            .or(default)
-    });
-    let first = users.next()??;
-    users
-        .all(|user| user == Some(first))
-        .then_some(first)?
-        .try_into()
-        .ok()
+    Some((plugin, default_mode, vec![projection]))
 }

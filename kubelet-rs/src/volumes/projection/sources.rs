@@ -8,54 +8,76 @@ use k8s_openapi::api::core::v1::{
 };
 use tokio::sync::watch;
 
-use super::atomic::{File, Files};
-use super::sole_user;
+use super::atomic_writer::{File, Files};
+
 use super::token::Token;
 use crate::sources::objects::Watched;
-use crate::spec::downward;
-use crate::volumes::error::{Error, unmet};
+use crate::spec::{PodExt, downward};
+use crate::volumes::error::{Error, failed_precondition};
 use crate::volumes::host::ownership::FsGroup;
-use crate::volumes::job::{Job, changed};
+use crate::volumes::task::{VolumeTask, changed};
+
+const PRIVATE_TOKEN_MODE: i32 = 0o600;
 
 pub(super) enum Source {
-    ConfigMap(Watched<ConfigMap>, Keys),
-    Secret(Watched<Secret>, Keys),
-    Downward(watch::Receiver<Arc<Pod>>, Vec<DownwardAPIVolumeFile>),
+    ConfigMap(Watched<ConfigMap>, KeySelection),
+    Secret(Watched<Secret>, KeySelection),
+    DownwardApi(watch::Receiver<Arc<Pod>>, Vec<DownwardAPIVolumeFile>),
+    /// The token, and the path of its file.
     Token(Token, String),
 }
 
 /// Which keys of an object become files.
-pub(super) struct Keys {
-    object: String,
-    /// Upstream's words for a key that it lacks.
-    lack: &'static str,
-    /// Empty for all of them.
+pub(super) struct KeySelection {
+    kind: ObjectKind,
+    name: String,
+    /// If this is empty, all keys become files.
     items: Vec<KeyToPath>,
     optional: bool,
 }
 
+#[derive(Clone, Copy)]
+enum ObjectKind {
+    ConfigMap,
+    Secret,
+}
+
+/// These texts are upstream's.
+impl ObjectKind {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::ConfigMap => "configmap",
+            Self::Secret => "secret",
+        }
+    }
+
+    fn missing_key_message(self) -> &'static str {
+        match self {
+            Self::ConfigMap => "configmap references non-existent config key",
+            Self::Secret => "references non-existent secret key",
+        }
+    }
+}
+
 impl Source {
-    pub(super) fn new(job: &Job, spec: VolumeProjection) -> Option<Self> {
-        let objects = &job.node.context.objects;
-        let keys = |kind, name: &str, items: Option<_>, optional| Keys {
-            object: format!("{kind} {name:?}"),
-            lack: match kind {
-                "secret" => "references non-existent secret key",
-                _ => "configmap references non-existent config key",
-            },
+    pub(super) fn new(task: &VolumeTask, spec: VolumeProjection) -> Option<Self> {
+        let objects = &task.context.objects;
+        let keys = |kind, name: &str, items: Option<_>, optional| KeySelection {
+            kind,
+            name: name.to_owned(),
             items: items.unwrap_or_default(),
             optional: optional == Some(true),
         };
         Some(if let Some(spec) = spec.config_map {
-            let keys = keys("configmap", &spec.name, spec.items, spec.optional);
-            Self::ConfigMap(objects.config_map(&job.namespace, &spec.name), keys)
+            let keys = keys(ObjectKind::ConfigMap, &spec.name, spec.items, spec.optional);
+            Self::ConfigMap(objects.config_map(&task.namespace, &spec.name), keys)
         } else if let Some(spec) = spec.secret {
             Self::Secret(
-                objects.secret(&job.namespace, &spec.name),
-                keys("secret", &spec.name, spec.items, spec.optional),
+                objects.secret(&task.namespace, &spec.name),
+                keys(ObjectKind::Secret, &spec.name, spec.items, spec.optional),
             )
         } else if let Some(spec) = spec.downward_api {
-            Self::Downward(job.pod.clone(), spec.items.unwrap_or_default())
+            Self::DownwardApi(task.pod.clone(), spec.items.unwrap_or_default())
         } else {
             let spec = spec.service_account_token?;
             Self::Token(
@@ -65,19 +87,24 @@ impl Source {
         })
     }
 
-    pub(super) async fn files(&mut self, job: &Job, default_mode: i32) -> Result<Files, Error> {
+    pub(super) async fn files(
+        &mut self,
+        task: &VolumeTask,
+        default_mode: i32,
+    ) -> Result<Files, Error> {
         match self {
-            Self::ConfigMap(watched, keys) => {
-                keys.select(watched.get().await?.as_deref().map(map_data), default_mode)
-            }
+            Self::ConfigMap(watched, keys) => keys.select(
+                watched.get().await?.as_deref().map(config_map_data),
+                default_mode,
+            ),
             Self::Secret(watched, keys) => keys.select(
                 watched.get().await?.as_deref().map(secret_data),
                 default_mode,
             ),
-            Self::Downward(pod, items) => {
+            Self::DownwardApi(pod, items) => {
                 let pod = pod.borrow_and_update().clone();
                 let file = |item: &DownwardAPIVolumeFile| {
-                    let data = downward_value(job, &pod, item)?.into_bytes();
+                    let data = downward_value(task, &pod, item)?.into_bytes();
                     Ok((
                         item.path.as_str().into(),
                         File::new(data, item.mode.unwrap_or(default_mode)),
@@ -86,16 +113,17 @@ impl Source {
                 items.iter().map(file).collect()
             }
             Self::Token(token, path) => {
-                let (user, group) = (sole_user(&job.pod()), FsGroup::of(&job.pod()));
-                // When it is known who will read the token, nobody else may.
-                let mode = if user.is_some() || group.is_some() {
-                    0o600
+                let owner = common_run_as_user(&task.pod());
+                let group = FsGroup::of(&task.pod());
+                // If the user or group that reads the token is known, deny access to everyone else.
+                let mode = if owner.is_some() || group.is_some() {
+                    PRIVATE_TOKEN_MODE
                 } else {
                     default_mode
                 };
                 let file = File {
-                    user,
-                    ..File::new(token.get(job).await?.token.into_bytes(), mode)
+                    owner,
+                    ..File::new(token.get(task).await?.token.into_bytes(), mode)
                 };
                 Ok([(path.as_str().into(), file)].into())
             }
@@ -106,8 +134,8 @@ impl Source {
         match self {
             Self::ConfigMap(watched, _) => watched.changed().await,
             Self::Secret(watched, _) => watched.changed().await,
-            Self::Downward(pod, items) if items.iter().any(can_change) => changed(pod).await,
-            Self::Downward(..) => std::future::pending().await,
+            Self::DownwardApi(pod, items) if items.iter().any(can_change) => changed(pod).await,
+            Self::DownwardApi(..) => std::future::pending().await,
             Self::Token(token, _) => token.due().await,
         }
     }
@@ -115,7 +143,7 @@ impl Source {
 
 type Data<'a> = BTreeMap<&'a str, &'a [u8]>;
 
-fn map_data(map: &ConfigMap) -> Data<'_> {
+fn config_map_data(map: &ConfigMap) -> Data<'_> {
     let text = map
         .data
         .iter()
@@ -139,12 +167,12 @@ fn secret_data(secret: &Secret) -> Data<'_> {
         .collect()
 }
 
-impl Keys {
+impl KeySelection {
     fn select(&self, data: Option<Data>, default_mode: i32) -> Result<Files, Error> {
         let data = match data {
             Some(data) => data,
             None if self.optional => Data::new(),
-            None => unmet!("{} not found", self.object),
+            None => failed_precondition!("{} {:?} not found", self.kind.as_str(), self.name),
         };
         if self.items.is_empty() {
             return Ok(data
@@ -162,31 +190,49 @@ impl Keys {
                     );
                 }
                 None if self.optional => {}
-                None => unmet!("{}: {}", self.lack, item.key),
+                None => failed_precondition!("{}: {}", self.kind.missing_key_message(), item.key),
             }
         }
         Ok(files)
     }
 }
 
-/// Every pod's service account volume holds its namespace, which need not be looked at on each status update.
-fn can_change(item: &DownwardAPIVolumeFile) -> bool {
-    let fixed = ["metadata.name", "metadata.namespace", "metadata.uid"];
-    item.field_ref
-        .as_ref()
-        .is_none_or(|field| !fixed.contains(&field.field_path.as_str()))
+/// The user that all of the pod's containers run as, if the spec sets one.
+fn common_run_as_user(pod: &Pod) -> Option<u32> {
+    let pod_context = pod.pod_spec().security_context.as_ref();
+    let pod_user = pod_context.and_then(|context| context.run_as_user);
+    let mut users = pod.declared_containers().map(|container| {
+        let context = container.security_context.as_ref();
+        context.and_then(|context| context.run_as_user).or(pod_user)
+    });
+    let first = users.next()??;
+    if users.all(|owner| owner == Some(first)) {
+        first.try_into().ok()
+    } else {
+        None
+    }
 }
 
-fn downward_value(job: &Job, pod: &Pod, item: &DownwardAPIVolumeFile) -> Result<String, Error> {
+/// Every pod's service account volume has its namespace. Skipping immutable fields avoids work on each status update.
+fn can_change(item: &DownwardAPIVolumeFile) -> bool {
+    let immutable = ["metadata.name", "metadata.namespace", "metadata.uid"];
+    item.field_ref
+        .as_ref()
+        .is_none_or(|field| !immutable.contains(&field.field_path.as_str()))
+}
+
+fn downward_value(
+    task: &VolumeTask,
+    pod: &Pod,
+    item: &DownwardAPIVolumeFile,
+) -> Result<String, Error> {
     let value = match (&item.field_ref, &item.resource_field_ref) {
         (Some(field), _) => downward::field(pod, &field.field_path),
-        (None, Some(resource)) => {
-            downward::resource(pod, "", resource, &job.node.context.allocatable)
-        }
-        (None, None) => unmet!(
+        (None, Some(resource)) => downward::resource(pod, "", resource, &task.context.allocatable),
+        (None, None) => failed_precondition!(
             "the file {:?} has neither fieldRef nor resourceFieldRef",
             item.path
         ),
     };
-    value.map_err(|error| Error::Unmet(format!("the file {:?}: {error}", item.path)))
+    value.map_err(|error| Error::FailedPrecondition(format!("the file {:?}: {error}", item.path)))
 }

@@ -9,21 +9,22 @@ use k8s_openapi::api::authentication::v1::{
 };
 use k8s_openapi::api::core::v1::ServiceAccount;
 
-use crate::spec::PodExt;
-use crate::volumes::error::{Error, unmet};
-use crate::volumes::job::Job;
+use crate::volumes::error::{Error, failed_precondition};
+use crate::volumes::task::VolumeTask;
 
-const OLDEST: SignedDuration = SignedDuration::from_hours(24);
-const RENEWAL_RETRY: Duration = Duration::from_secs(10);
-/// Timers stand still while the machine is suspended, but tokens go on ageing.
-const CLOCK_CHECK: Duration = Duration::from_secs(60);
+const DEFAULT_LIFETIME_SECONDS: i64 = 3600;
+const MAX_JITTER_SECONDS: i64 = 10;
+const MAX_TOKEN_AGE: SignedDuration = SignedDuration::from_hours(24);
+const RENEWAL_RETRY_DELAY: Duration = Duration::from_secs(10);
+/// Timers stop while the machine is suspended but tokens still expire, so the wall clock is checked this often.
+const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) struct Token {
-    /// Empty for the API server's own.
+    /// Empty for the API server's default audience.
     pub(crate) audience: String,
     lifetime_seconds: Option<i64>,
     current: Option<TokenRequestStatus>,
-    /// `None` while a renewal is failing, and the caller's retries set the pace.
+    /// `None` while renewal is failing. The caller's back-off then decides when to retry.
     renew_at: Option<Timestamp>,
 }
 
@@ -38,7 +39,7 @@ impl Token {
     }
 
     /// The token, renewed first if that is due.
-    pub(crate) async fn get(&mut self, job: &Job) -> Result<TokenRequestStatus, Error> {
+    pub(crate) async fn get(&mut self, task: &VolumeTask) -> Result<TokenRequestStatus, Error> {
         if let Some(current) = self
             .current
             .as_ref()
@@ -47,37 +48,36 @@ impl Token {
             return Ok(current.clone());
         }
         self.renew_at = None;
-        let error = match self.renew(job).await {
+        let error = match self.renew(task).await {
             Err(error @ Error::Api { .. }) => error,
             outcome => return outcome,
         };
-        // As upstream's `GetServiceAccountToken`. The volume's other files must go on following their sources.
+        // As upstream's `GetServiceAccountToken`: keep a valid token, so that the volume's other files are still
+        // updated.
         let now = Timestamp::now();
         let is_valid = |token: &TokenRequestStatus| token.expiration_timestamp.0 > now;
         let Some(current) = self.current.clone().filter(is_valid) else {
             return Err(error);
         };
-        tracing::warn!(
-            pod = job.pod().log_name(),
-            "a token is still valid, but {error}"
-        );
-        self.renew_at = Some(now + RENEWAL_RETRY);
+        tracing::warn!("a token is still valid, but {error}");
+        self.renew_at = Some(now + RENEWAL_RETRY_DELAY);
         Ok(current)
     }
 
-    async fn renew(&mut self, job: &Job) -> Result<TokenRequestStatus, Error> {
+    async fn renew(&mut self, task: &VolumeTask) -> Result<TokenRequestStatus, Error> {
         let TokenRequest {
             spec,
             status: Some(status),
             ..
-        } = self.request(job).await?
+        } = self.request(task).await?
         else {
-            unmet!("the API server answered a token request with no token")
+            failed_precondition!("the API server answered a token request with no token")
         };
-        // The lifetime that was granted, not the time of expiry: the API server's clock may differ from ours.
-        let lifetime = SignedDuration::from_secs(spec.expiration_seconds.unwrap_or(3600));
+        // Use the granted lifetime and not the expiry time, because the API server's clock may differ from ours.
+        let lifetime =
+            SignedDuration::from_secs(spec.expiration_seconds.unwrap_or(DEFAULT_LIFETIME_SECONDS));
         self.renew_at = Timestamp::now()
-            .checked_add(renewal_age(lifetime, fastrand::i64(0..10)))
+            .checked_add(renewal_age(lifetime, fastrand::i64(0..MAX_JITTER_SECONDS)))
             .ok();
         Ok(self.current.insert(status).clone())
     }
@@ -88,18 +88,18 @@ impl Token {
             return std::future::pending().await;
         };
         while let Ok(left) = Duration::try_from(renew_at.duration_since(Timestamp::now())) {
-            tokio::time::sleep(left.min(CLOCK_CHECK)).await;
+            tokio::time::sleep(left.min(CLOCK_CHECK_INTERVAL)).await;
         }
     }
 
-    async fn request(&self, job: &Job) -> Result<TokenRequest, Error> {
-        let pod = job.pod();
+    async fn request(&self, task: &VolumeTask) -> Result<TokenRequest, Error> {
+        let pod = task.pod();
         let Some(account) = pod
             .spec
             .as_ref()
             .and_then(|spec| spec.service_account_name.as_ref())
         else {
-            unmet!("the pod has no service account to get a token for")
+            failed_precondition!("the pod has no service account to get a token for")
         };
         let spec = TokenRequestSpec {
             audiences: [self.audience.clone()]
@@ -114,14 +114,14 @@ impl Token {
                 uid: pod.metadata.uid.clone(),
             }),
         };
-        job.request(
+        task.request(
             format!("get a token for service account {account:?}"),
             |client| async move {
                 let request = TokenRequest {
                     spec,
                     ..TokenRequest::default()
                 };
-                let accounts = Api::<ServiceAccount>::namespaced(client, &job.namespace);
+                let accounts = Api::<ServiceAccount>::namespaced(client, &task.namespace);
                 accounts
                     .create_subresource("token", account, &request)
                     .await
@@ -131,9 +131,9 @@ impl Token {
     }
 }
 
-/// Clients count on a new token at 80% of the lifetime, and once a day. The jitter spreads a node's requests.
+/// Clients expect a new token after 80% of the lifetime, and at least once a day. The jitter spreads a node's requests.
 fn renewal_age(lifetime: SignedDuration, jitter_seconds: i64) -> SignedDuration {
-    (lifetime / 5 * 4).min(OLDEST) - SignedDuration::from_secs(jitter_seconds)
+    (lifetime / 5 * 4).min(MAX_TOKEN_AGE) - SignedDuration::from_secs(jitter_seconds)
 }
 
 #[cfg(test)]
@@ -146,6 +146,9 @@ mod tests {
             renewal_age(SignedDuration::from_secs(600), 3).as_secs(),
             477
         );
-        assert_eq!(renewal_age(SignedDuration::from_hours(1000), 0), OLDEST);
+        assert_eq!(
+            renewal_age(SignedDuration::from_hours(1000), 0),
+            MAX_TOKEN_AGE
+        );
     }
 }

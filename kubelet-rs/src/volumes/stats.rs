@@ -1,15 +1,20 @@
-//! How the use of each volume of a pod can be measured.
+//! Says how to measure the usage of each of a pod's volumes, and asks CSI drivers for theirs.
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::path::PathBuf;
 
 use k8s_openapi::api::core::v1::{Pod, Volume};
+use tracing::Instrument;
 
-use super::job::Mounted;
+use super::csi::protocol::volume_usage::Unit;
+use super::csi::stats::volume_stats;
+use super::host::hanging::may_hang;
 use super::layout::{self, PodPaths};
-use super::tear_down::Found;
-use super::{Volumes, csi, may_hang, persistent};
+use super::manager::Volumes;
+use super::on_disk::VolumeOnDisk;
+use super::persistent::claim::claim_name;
+use super::task::{MountedVolume, volume_span};
 use crate::spec::PodExt;
 
 pub(crate) struct VolumeFigures {
@@ -20,10 +25,11 @@ pub(crate) struct VolumeFigures {
 }
 
 pub(crate) enum Measure {
-    /// Shares a file system with others, so its files have to be added up.
+    /// A directory on a shared file system, so the sizes of its files must be added up.
     Folder(PathBuf),
-    /// Has a file system of its own to ask. That call can hang, as NFS does when its server is gone.
+    /// A file system of its own, for `statfs`. That call can hang, for example when an NFS server is down.
     FileSystem(PathBuf),
+    /// Already measured: reported by a CSI driver, or the size of a block device.
     Reported {
         bytes: Option<Amounts>,
         inodes: Option<Amounts>,
@@ -38,23 +44,24 @@ pub(crate) struct Amounts {
 }
 
 impl Volumes {
-    /// Leaves out host paths, and volumes that are not mounted or whose driver gives no figures.
+    /// Omits hostPath volumes, volumes that are not mounted, and those whose CSI driver reports no stats.
     pub(crate) async fn figures(&self, pod: &Pod) -> Vec<VolumeFigures> {
         let Some(volumes) = self.pods.get(pod.pod_uid()) else {
             return Vec::new();
         };
-        let figures = pod.pod_spec().volumes.iter().flatten().map(async |volume| {
+        let measurements = pod.pod_spec().volumes.iter().flatten().map(async |volume| {
             let measure = self
-                .measure(pod.pod_uid(), volume, volumes.if_mounted(&volume.name)?)
+                .measure(pod.pod_uid(), volume, volumes.get_mounted(&volume.name)?)
+                .instrument(volume_span(&volume.name))
                 .await?;
-            let claim = persistent::claim_name(pod.pod_name(), volume);
+            let claim = claim_name(pod.pod_name(), volume);
             Some(VolumeFigures {
                 name: volume.name.clone(),
                 claim,
                 measure,
             })
         });
-        futures::future::join_all(figures.collect::<Vec<_>>())
+        futures::future::join_all(measurements.collect::<Vec<_>>())
             .await
             .into_iter()
             .flatten()
@@ -67,7 +74,7 @@ impl Volumes {
             return Vec::new();
         };
         volumes
-            .places()
+            .mount_paths()
             .map(|path| (layout::plugin_name(path.as_deref()), path.is_some()))
             .collect()
     }
@@ -76,23 +83,19 @@ impl Volumes {
         &self,
         uid: &str,
         volume: &Volume,
-        Mounted { path, name, .. }: Mounted,
+        MountedVolume { path, name, .. }: MountedVolume,
     ) -> Option<Measure> {
         let paths = PodPaths::new(&self.context.root_dir, uid);
         if let Ok(device) = path.strip_prefix(paths.devices()) {
             let plugin = device.iter().next()?.to_str()?.to_owned();
             let name = device.file_name()?.to_str()?.to_owned();
-            return self
-                .measure_device(
-                    uid,
-                    Found {
-                        plugin,
-                        path,
-                        name,
-                        is_device: true,
-                    },
-                )
-                .await;
+            let on_disk = VolumeOnDisk {
+                plugin,
+                path,
+                name,
+                is_block: true,
+            };
+            return self.measure_device(uid, on_disk).await;
         }
         let medium = volume
             .empty_dir
@@ -109,24 +112,24 @@ impl Volumes {
             layout::CONFIG_MAP => Some(Measure::Folder(path)),
             layout::EMPTY_DIR if medium.is_empty() => Some(Measure::Folder(path)),
             plugin @ layout::CSI => {
-                let found = Found {
+                let on_disk = VolumeOnDisk {
                     plugin: plugin.to_owned(),
                     path: paths.volume(plugin, &name),
                     name,
-                    is_device: false,
+                    is_block: false,
                 };
-                self.ask_driver(uid, &found).await
+                self.measure_csi(uid, &on_disk).await
             }
             _ => Some(Measure::FileSystem(path)),
         }
     }
 
-    /// Of a local device, only the size is known.
-    async fn measure_device(&self, uid: &str, found: Found) -> Option<Measure> {
-        if found.plugin == layout::CSI {
-            return self.ask_driver(uid, &found).await;
+    /// For a local block device, only the size is known.
+    async fn measure_device(&self, uid: &str, on_disk: VolumeOnDisk) -> Option<Measure> {
+        if on_disk.plugin == layout::CSI {
+            return self.measure_csi(uid, &on_disk).await;
         }
-        let total = device_size(found.path).await?;
+        let total = device_size(on_disk.path).await?;
         Some(Measure::Reported {
             bytes: Some(Amounts {
                 total,
@@ -137,15 +140,27 @@ impl Volumes {
         })
     }
 
-    async fn ask_driver(&self, uid: &str, found: &Found) -> Option<Measure> {
-        csi::figures(self, uid, found)
+    async fn measure_csi(&self, uid: &str, on_disk: &VolumeOnDisk) -> Option<Measure> {
+        let stats = volume_stats(&self.context.root_dir, &self.drivers, uid, on_disk)
             .await
-            .inspect_err(|error| tracing::debug!(volume = found.name, "no figures: {error}"))
-            .ok()?
+            .inspect_err(|error| tracing::debug!("no figures: {error}"))
+            .ok()??;
+        let amounts = |unit: Unit| {
+            let usage = stats.usage.iter().find(|usage| usage.unit() == unit)?;
+            Some(Amounts {
+                total: usage.total.cast_unsigned(),
+                used: usage.used.cast_unsigned(),
+                available: usage.available.cast_unsigned(),
+            })
+        };
+        Some(Measure::Reported {
+            bytes: amounts(Unit::Bytes),
+            inodes: amounts(Unit::Inodes),
+        })
     }
 }
 
-/// Opening a device hangs if its disk does. A pod has one measurement at a time, which bounds the threads.
+/// Opening a device hangs if its disk does. The threads are bounded because each pod has one measurement at a time.
 async fn device_size(path: PathBuf) -> Option<u64> {
     let size = move || File::open(path)?.seek(SeekFrom::End(0));
     may_hang(move || Ok(size().ok())).await.ok()?
@@ -159,8 +174,8 @@ mod tests {
 
     #[test]
     fn a_device_that_hangs_holds_no_thread_of_the_shared_pool() {
-        let folder = tempfile::tempdir().unwrap();
-        let device = folder.path().join("device");
+        let directory = tempfile::tempdir().unwrap();
+        let device = directory.path().join("device");
         // Opening a FIFO hangs until its other end is opened.
         nix::unistd::mkfifo(&device, nix::sys::stat::Mode::S_IRWXU).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread()

@@ -1,104 +1,110 @@
-//! Replaces all of a volume's files in one step.
+//! Replaces all of a volume's files atomically, in the layout of upstream's `AtomicWriter`.
 //!
 //! ```text
 //! ..2025_01_31_12_00_00.123/key   one version of the files
-//! ..data -> ..2025_01_31_…        swapped by rename; programs watch for that
-//! key -> ..data/key               a link per top-level name
+//! ..data -> ..2025_01_31_…        replaced by a rename, which programs watch for
+//! key -> ..data/key               a symlink for each top-level name
 //! ```
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::{OpenOptionsExt, chown, symlink};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use crate::volumes::error::{Error, FileResult, unmet};
+use crate::spec::validation::is_descending_path;
+use crate::volumes::error::{Error, FileResult, failed_precondition};
+use crate::volumes::host::files::{list_names, set_mode};
 use crate::volumes::host::ownership::FsGroup;
-use crate::volumes::host::{names_in, set_mode, tree};
+use crate::volumes::host::tree;
 
-const CURRENT: &str = "..data";
-const NEXT: &str = "..data_tmp";
+const DATA_LINK: &str = "..data";
+const NEW_DATA_LINK: &str = "..data_tmp";
+const PERMISSION_BITS: u32 = 0o777;
+const DIRECTORY_MODE: u32 = 0o755;
+const PRIVATE_DIRECTORY_MODE: u32 = 0o700;
+const PRIVATE_FILE_MODE: u32 = 0o600;
 
 pub(super) type Files = BTreeMap<PathBuf, File>;
 
 pub(super) struct File {
     pub(super) data: Vec<u8>,
     pub(super) mode: u32,
-    pub(super) user: Option<u32>,
+    pub(super) owner: Option<u32>,
 }
 
 impl File {
     pub(super) fn new(data: Vec<u8>, mode: i32) -> Self {
         Self {
             data,
-            mode: mode.cast_unsigned() & 0o777,
-            user: None,
+            mode: mode.cast_unsigned() & PERMISSION_BITS,
+            owner: None,
         }
     }
 }
 
 pub(super) fn is_written(volume: &Path) -> bool {
-    volume.join(CURRENT).exists()
+    volume.join(DATA_LINK).exists()
 }
 
-/// Writes nothing if the files are there already, and completes whatever a crash interrupted.
-/// Returns whether it has replaced other files.
+/// Writes nothing if the files are up to date, and completes an update that a crash interrupted.
+/// Returns whether it replaced an earlier version.
 pub(super) fn write(volume: &Path, files: &Files, group: Option<FsGroup>) -> Result<bool, Error> {
-    let top_names = files
+    let top_level_names = files
         .keys()
-        .map(|path| top_name(path))
+        .map(|path| top_level_name(path))
         .collect::<Result<BTreeSet<_>, _>>()?;
-    let current = volume.join(CURRENT);
-    let before = fs::read_link(&current).if_found("read", &current)?;
-    let version = match before.clone() {
-        Some(version) if holds(&volume.join(&version), files) => version,
+    let current = volume.join(DATA_LINK);
+    let previous = fs::read_link(&current).if_found("read", &current)?;
+    let version = match previous.clone() {
+        Some(version) if is_up_to_date(&volume.join(&version), files) => version,
         _ => {
             let version = write_version(volume, files, group)?;
-            let next = volume.join(NEXT);
+            let next = volume.join(NEW_DATA_LINK);
             tree::remove(&next)?;
-            symlink(&version, &next).at("create", &next)?;
-            fs::rename(&next, &current).at("replace", &current)?;
+            symlink(&version, &next).with_path("create", &next)?;
+            fs::rename(&next, &current).with_path("replace", &current)?;
             version
         }
     };
-    let present = names_in(volume)?;
-    for name in top_names
+    let present = list_names(volume)?;
+    for name in top_level_names
         .iter()
         .filter(|name| !present.iter().any(|other| other == *name))
     {
         let link = volume.join(name);
-        symlink(Path::new(CURRENT).join(name), &link).at("create", &link)?;
+        symlink(Path::new(DATA_LINK).join(name), &link).with_path("create", &link)?;
     }
     for name in present
         .iter()
-        .filter(|name| *name != CURRENT && version != Path::new(name))
+        .filter(|name| *name != DATA_LINK && version != Path::new(name))
     {
         let path = volume.join(name);
-        // Real folders among the links are the mount points of nested volumes.
-        if name.starts_with("..") || (path.is_symlink() && !top_names.contains(name.as_str())) {
+        // Real directories among the symlinks are the mount points of nested volumes, and must stay.
+        if name.starts_with("..") || (path.is_symlink() && !top_level_names.contains(name.as_str()))
+        {
             tree::remove(&path)?;
         }
     }
-    Ok(before.is_some_and(|before| before != version))
+    Ok(previous.is_some_and(|previous| previous != version))
 }
 
-fn top_name(path: &Path) -> Result<&str, Error> {
-    let is_inside = path
-        .components()
-        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+fn top_level_name(path: &Path) -> Result<&str, Error> {
     match path
         .iter()
         .find(|part| *part != ".")
         .and_then(|part| part.to_str())
     {
-        Some(name) if is_inside && !name.starts_with("..") => Ok(name),
+        Some(name) if is_descending_path(path) && !name.starts_with("..") => Ok(name),
         _ => {
-            unmet!("the path {path:?} must be relative, and must not contain or start with \"..\"")
+            failed_precondition!(
+                "the path {path:?} must be relative, and must not contain or start with \"..\""
+            )
         }
     }
 }
 
-fn holds(version: &Path, files: &Files) -> bool {
+fn is_up_to_date(version: &Path, files: &Files) -> bool {
     let on_disk = walkdir::WalkDir::new(version)
         .into_iter()
         .flatten()
@@ -110,7 +116,7 @@ fn holds(version: &Path, files: &Files) -> bool {
         })
 }
 
-/// The folder stays closed until its files have their modes and owners.
+/// The directory is private until its files have their modes and owners.
 fn write_version(volume: &Path, files: &Files, group: Option<FsGroup>) -> Result<PathBuf, Error> {
     let prefix = jiff::Timestamp::now()
         .strftime("..%Y_%m_%d_%H_%M_%S.")
@@ -118,40 +124,42 @@ fn write_version(volume: &Path, files: &Files, group: Option<FsGroup>) -> Result
     let version = tempfile::Builder::new()
         .prefix(&prefix)
         .tempdir_in(volume)
-        .at("create a folder in", volume)?;
-    set_mode(version.path(), 0o700)?;
+        .with_path("create a folder in", volume)?;
+    set_mode(version.path(), PRIVATE_DIRECTORY_MODE)?;
     for (name, file) in files {
-        // Without a slash at its end, which the API allows.
+        // Remove any trailing slash, which the API allows.
         let path: PathBuf = version.path().join(name).components().collect();
-        let folders = path
+        let directories = path
             .ancestors()
             .skip(1)
-            .take_while(|folder| *folder != version.path());
-        for folder in folders
+            .take_while(|directory| *directory != version.path());
+        for directory in directories
             .collect::<Vec<_>>()
             .into_iter()
             .rev()
-            .filter(|folder| !folder.exists())
+            .filter(|directory| !directory.exists())
         {
-            fs::create_dir(folder).at("create", folder)?;
-            set_mode(folder, 0o755)?;
+            fs::create_dir(directory).with_path("create", directory)?;
+            set_mode(directory, DIRECTORY_MODE)?;
         }
         let opened = OpenOptions::new()
             .write(true)
             .create(true)
             .truncate(true)
-            .mode(0o600)
+            .mode(PRIVATE_FILE_MODE)
             .open(&path);
         opened
             .and_then(|mut opened| opened.write_all(&file.data))
-            .at("write", &path)?;
-        if file.user.is_some() {
-            chown(&path, file.user, None).at("set the owner of", &path)?;
+            .with_path("write", &path)?;
+        if file.owner.is_some() {
+            chown(&path, file.owner, None).with_path("set the owner of", &path)?;
         }
         set_mode(&path, file.mode)?;
     }
-    set_mode(version.path(), 0o755)?;
-    group.map(|group| group.apply(version.path())).transpose()?;
+    set_mode(version.path(), DIRECTORY_MODE)?;
+    if let Some(group) = group {
+        group.apply(version.path())?;
+    }
     Ok(version.keep().file_name().unwrap_or_default().into())
 }
 
@@ -173,10 +181,10 @@ mod tests {
     }
 
     fn visible(volume: &Path) -> Vec<String> {
-        let mut names = names_in(volume).unwrap();
+        let mut names = list_names(volume).unwrap();
         names.sort();
         assert_eq!(
-            volume.join(CURRENT).read_link().unwrap(),
+            volume.join(DATA_LINK).read_link().unwrap(),
             Path::new(&names[0])
         );
         names.split_off(2)
@@ -204,13 +212,13 @@ mod tests {
         let volume = tempfile::tempdir().unwrap();
         let volume = volume.path();
         put(volume, &[("a", "1")]).unwrap();
-        let version = volume.join(CURRENT).read_link().unwrap();
+        let version = volume.join(DATA_LINK).read_link().unwrap();
         fs::remove_file(volume.join("a")).unwrap();
         fs::create_dir(volume.join("..2000_01_01_00_00_00.1")).unwrap();
-        symlink("..2000_01_01_00_00_00.1", volume.join(NEXT)).unwrap();
+        symlink("..2000_01_01_00_00_00.1", volume.join(NEW_DATA_LINK)).unwrap();
         put(volume, &[("a", "1")]).unwrap();
         assert_eq!(visible(volume), ["a"]);
-        assert_eq!(volume.join(CURRENT).read_link().unwrap(), version);
+        assert_eq!(volume.join(DATA_LINK).read_link().unwrap(), version);
     }
 
     #[test]
@@ -219,6 +227,6 @@ mod tests {
         for path in ["", "/a", "../a", "a/../../b", "..data", "./..data"] {
             assert!(put(volume.path(), &[(path, "x")]).is_err(), "{path}");
         }
-        assert_eq!(names_in(volume.path()).unwrap(), [""; 0]);
+        assert_eq!(list_names(volume.path()).unwrap(), [""; 0]);
     }
 }

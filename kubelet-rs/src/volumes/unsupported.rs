@@ -1,19 +1,19 @@
-//! Which kinds of volume there are, and what to use in place of those that are not supported.
+//! The volume types that are not supported, and what to use instead of each.
 
 use k8s_openapi::api::core::v1::Pod;
 use serde::Serialize;
 
-enum Instead {
-    /// Kubernetes translates the kind into calls to this driver.
+use self::Replacement::{Advice, Driver, Migrated};
+use super::references::is_used;
+
+enum Replacement {
+    /// CSI migration replaces the type with this driver.
     Migrated(&'static str),
     Driver(&'static str),
     Advice(&'static str),
 }
-use Instead::{Advice, Driver, Migrated};
 
-use super::container::is_used;
-
-const UNSUPPORTED: [(&str, Instead); 22] = [
+const UNSUPPORTED: [(&str, Replacement); 22] = [
     ("awsElasticBlockStore", Migrated("ebs.csi.aws.com")),
     ("azureDisk", Migrated("disk.csi.azure.com")),
     ("azureFile", Migrated("file.csi.azure.com")),
@@ -59,7 +59,7 @@ const UNSUPPORTED: [(&str, Instead); 22] = [
     ),
 ];
 
-/// Why the pod cannot run here, if a container names a volume of a kind that is not supported.
+/// Why the pod cannot run on this node, if a container uses a volume of an unsupported type.
 pub(crate) fn refusal(pod: &Pod) -> Option<String> {
     pod.spec
         .as_ref()?
@@ -79,13 +79,14 @@ pub(crate) fn refusal(pod: &Pod) -> Option<String> {
         })
 }
 
-/// Looks at the fields of a volume, a projection or a PersistentVolume's spec, which all name their kinds alike.
+/// Checks a `Volume`, a `VolumeProjection` or a `PersistentVolumeSpec`, which all use the same field name for each
+/// type.
 pub(crate) fn unsupported(field: &str, source: &impl Serialize) -> Option<String> {
     let source = serde_json::to_value(source).ok()?;
-    let (kind, instead) = UNSUPPORTED
+    let (volume_type, replacement) = UNSUPPORTED
         .iter()
-        .find(|(kind, _)| source.get(kind).is_some())?;
-    let advice = match instead {
+        .find(|(volume_type, _)| source.get(volume_type).is_some())?;
+    let advice = match replacement {
         Migrated(driver) => format!(
             "Kubernetes migrates this kind to the CSI driver {driver}; name that driver in a PersistentVolume's spec.csi"
         ),
@@ -93,7 +94,7 @@ pub(crate) fn unsupported(field: &str, source: &impl Serialize) -> Option<String
         Advice(advice) => (*advice).to_owned(),
     };
     Some(format!(
-        "{field}.{kind} is not supported by kubelet-rs: {advice}"
+        "{field}.{volume_type} is not supported by kubelet-rs: {advice}"
     ))
 }
 

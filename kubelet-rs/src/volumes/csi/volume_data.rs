@@ -1,0 +1,103 @@
+//! `vol_data.json`, which records the driver and the handle of a mounted CSI volume, in upstream's format.
+
+use std::io::Write;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::volumes::error::{Error, FileResult};
+use crate::volumes::host::files::create_dir_all;
+
+pub(crate) const UNIQUE_NAME_PREFIX: &str = "kubernetes.io/csi/";
+const FILE_NAME: &str = "vol_data.json";
+
+/// Everything needed to unmount a volume without the API server.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct VolumeData {
+    pub(super) driver_name: String,
+    pub(super) volume_handle: String,
+    /// The volume's name on disk.
+    #[serde(default, rename = "specVolID")]
+    pub(super) name: String,
+    #[serde(default)]
+    pub(super) node_name: String,
+    /// The name of the VolumeAttachment.
+    #[serde(default, rename = "attachmentID")]
+    pub(super) attachment_id: String,
+    #[serde(default)]
+    pub(super) volume_lifecycle_mode: LifecycleMode,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
+pub(super) enum LifecycleMode {
+    /// An inline volume in the pod's spec.
+    Ephemeral,
+    #[default]
+    #[serde(other)]
+    Persistent,
+}
+
+impl LifecycleMode {
+    pub(super) fn as_str(self) -> &'static str {
+        match self {
+            Self::Ephemeral => "Ephemeral",
+            Self::Persistent => "Persistent",
+        }
+    }
+}
+
+impl VolumeData {
+    /// The name in the Node's `volumesInUse` and `volumesAttached`.
+    pub(crate) fn unique_name(&self) -> String {
+        format!(
+            "{UNIQUE_NAME_PREFIX}{}^{}",
+            self.driver_name, self.volume_handle
+        )
+    }
+
+    /// `None` if the file is missing or damaged, which can happen after a power failure.
+    pub(super) fn read(directory: &Path) -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(directory.join(FILE_NAME)).ok()?).ok()
+    }
+
+    /// Writes the file atomically and durably. Call this before any call to the driver that would need undoing.
+    pub(super) fn write(&self, directory: &Path) -> Result<(), Error> {
+        if Self::read(directory)
+            .is_some_and(|existing| existing.unique_name() == self.unique_name())
+        {
+            return Ok(());
+        }
+        create_dir_all(directory)?;
+        let path = directory.join(FILE_NAME);
+        let write = || -> std::io::Result<()> {
+            let mut file = tempfile::NamedTempFile::new_in(directory)?;
+            file.write_all(&serde_json::to_vec(self)?)?;
+            file.as_file().sync_all()?;
+            file.persist(&path)?;
+            std::fs::File::open(directory)?.sync_all()
+        };
+        write().with_path("write", &path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn any_lifecycle_mode_but_ephemeral_is_read_as_persistent() {
+        for (written, expected) in [
+            ("Ephemeral", "Ephemeral"),
+            ("Persistent", "Persistent"),
+            ("", "Persistent"),
+        ] {
+            let file =
+                json!({"driverName": "d", "volumeHandle": "h", "volumeLifecycleMode": written});
+            let data: VolumeData = serde_json::from_str(&file.to_string()).unwrap();
+            assert_eq!(json!(data)["volumeLifecycleMode"], expected);
+        }
+    }
+}
