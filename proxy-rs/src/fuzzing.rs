@@ -1,32 +1,26 @@
-//! What must hold of our parsers for any input. Each function panics if it does not.
+//! Invariants of our parsers that must hold for any input. Each function panics if one is broken.
 
-use crate::netlink::{Value, Writer};
+use netlink_bindings::nftables::TableAttrs;
+use netlink_bindings::utils::IterableChunks;
 
-/// All that is found in a reply lies within it, and an error in it is one that a kernel could give.
+use crate::netlink::parse_messages;
+
+/// Checks that the attributes of a reply are no longer than the reply, and that no error has the code 0.
 pub fn netlink_replies(input: &[u8]) {
-    let mut reply = Writer::default();
-    for message in reply.raw(input).messages() {
-        assert!(
-            message
-                .error()
-                .is_none_or(|error| error.raw_os_error() != Some(0))
-        );
-        assert!(size_of_leaves(message.body()) <= input.len());
+    for message in parse_messages(input) {
+        let error = message.error();
+        assert!(error.is_none_or(|error| error.raw_os_error() != Some(0)));
+        assert!(leaf_length(message.attributes()) <= input.len());
     }
 }
 
-fn size_of_leaves(value: Value<'_>) -> usize {
-    let size = |(kind, inner): (u16, Value<'_>)| {
-        assert!(
-            value
-                .text(kind)
-                .is_none_or(|text| text.len() < value.0.len())
-        );
-        size_of_leaves(inner)
-    };
-    value
-        .attributes()
-        .map(size)
+/// The total length of the innermost values, when every value is parsed as nested attributes.
+fn leaf_length(attributes: &[u8]) -> usize {
+    if let Ok(name) = TableAttrs::new(attributes).get_name() {
+        assert!(name.count_bytes() < attributes.len());
+    }
+    IterableChunks::new(attributes)
+        .map(|(_, value)| leaf_length(value))
         .reduce(usize::saturating_add)
-        .unwrap_or(value.0.len())
+        .unwrap_or(attributes.len())
 }

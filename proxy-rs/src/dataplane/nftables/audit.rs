@@ -1,133 +1,162 @@
-//! Compares the table in the kernel with the transaction that would fill an empty one.
+//! Compares the table in the kernel with the batch that would create it.
 
 use std::collections::BTreeMap;
 
-use super::batch::{
-    Batch, ELEMENT_KEY, ELEMENT_LIST, ELEMENT_SET, RULE_CHAIN, RULE_EXPRESSIONS, message_type,
+use netlink_bindings::nftables::{
+    IterableRuleAttrs, IterableSetelemAttrs, RuleAttrs, SetelemListAttrs,
 };
-use super::rule::DATA_VALUE;
+use netlink_bindings::utils::{IterableChunks, find_attr};
+
+use super::base_rules::TABLE;
+use super::batch::{Batch, message_type};
+use super::connection::Connection;
 use super::sets::Set;
-use super::{Connection, TABLE};
 use crate::dataplane::{Difference, Error};
 use crate::model::Family;
-use crate::netlink::Value;
 
-/// The attributes of each rule by chain and place, and of each element by set and key.
+/// The 32-bit registers that start a 128-bit register, each with that register. The kernel reports the latter.
+const REGISTER_ALIASES: [(i32, i32); 4] = [
+    (libc::NFT_REG32_00, libc::NFT_REG_1),
+    (libc::NFT_REG32_04, libc::NFT_REG_2),
+    (libc::NFT_REG32_08, libc::NFT_REG_3),
+    (libc::NFT_REG32_12, libc::NFT_REG_4),
+];
+
+/// Encoded attributes, keyed by the descriptions of their chain or set and of their rule or element.
+type DescribedAttributes<'a> = BTreeMap<(String, String), &'a [u8]>;
+
 #[derive(Default)]
-struct Contents {
+struct TableContents {
+    /// The encoded expressions of each chain's rules, in order.
     rules: BTreeMap<String, Vec<Vec<u8>>>,
+    /// The encoded attributes of each element, by set and key.
     elements: BTreeMap<(Set, Vec<u8>), Vec<u8>>,
 }
 
-impl Contents {
-    fn add_rule(&mut self, rule: Value<'_>) {
-        let expressions = rule
-            .get(RULE_EXPRESSIONS)
-            .map(|list| list.0.to_vec())
-            .unwrap_or_default();
-        self.rules
-            .entry(rule.text(RULE_CHAIN).unwrap_or_default().to_owned())
-            .or_default()
-            .push(expressions);
+impl TableContents {
+    fn from_batch(batch: &Batch) -> Self {
+        let mut contents = Self::default();
+        for message in batch.without_end().messages() {
+            if message.message_type == message_type(libc::NFT_MSG_NEWRULE) {
+                contents.add_rule(RuleAttrs::new(message.attributes()));
+            } else if message.message_type == message_type(libc::NFT_MSG_NEWSETELEM) {
+                let list = SetelemListAttrs::new(message.attributes());
+                let name = list.get_set().unwrap_or_default().to_string_lossy();
+                let Some(set) = Set::from_name(&name) else {
+                    continue;
+                };
+                for element in list.get_elements().unwrap_or_default().get_elem() {
+                    contents.add_element(set, element);
+                }
+            }
+        }
+        contents
     }
 
-    fn add_elements(&mut self, message: Value<'_>) {
-        let Some(set) = Set::ALL
-            .into_iter()
-            .find(|set| message.text(ELEMENT_SET) == Some(set.name()))
-        else {
-            return;
-        };
-        for (_, element) in message
-            .get(ELEMENT_LIST)
-            .into_iter()
-            .flat_map(Value::attributes)
-        {
-            let key = element
-                .get(ELEMENT_KEY)
-                .and_then(|key| key.get(DATA_VALUE))
-                .map(|key| key.0.to_vec());
-            self.elements
-                .insert((set, key.unwrap_or_default()), element.0.to_vec());
+    fn from_kernel(connection: &Connection, family: Family) -> Result<Self, Error> {
+        let mut contents = Self::default();
+        connection.visit_rules(family, TABLE, |rule| contents.add_rule(rule))?;
+        for set in Set::ALL {
+            connection.visit_elements(family, TABLE, set.name(), |element| {
+                contents.add_element(set, element);
+            })?;
         }
+        Ok(contents)
+    }
+
+    fn add_rule(&mut self, rule: IterableRuleAttrs<'_>) {
+        let chain = rule.get_chain().unwrap_or_default();
+        let chain = chain.to_str().unwrap_or_default();
+        let expressions = rule.get_expressions().unwrap_or_default();
+        let rules = self.rules.entry(chain.to_owned()).or_default();
+        rules.push(expressions.get_buf().to_vec());
+    }
+
+    fn add_element(&mut self, set: Set, element: IterableSetelemAttrs<'_>) {
+        let key = element.get_key().and_then(|key| key.get_value());
+        let key = key.unwrap_or_default().to_vec();
+        self.elements.insert((set, key), element.get_buf().to_vec());
+    }
+
+    fn described_rules(&self, family: Family) -> DescribedAttributes<'_> {
+        let mut described = DescribedAttributes::new();
+        for (chain, rules) in &self.rules {
+            for (expressions, number) in rules.iter().zip(1..) {
+                let chain = format!("{family} chain {chain}");
+                described.insert((chain, format!("rule {number}")), expressions);
+            }
+        }
+        described
+    }
+
+    fn described_elements(&self, family: Family) -> DescribedAttributes<'_> {
+        let mut described = DescribedAttributes::new();
+        for ((set, key), attributes) in &self.elements {
+            let key = set.describe_key(family, key);
+            described.insert((format!("{family} set {}", set.name()), key), attributes);
+        }
+        described
     }
 }
 
 pub(super) fn differences(
     connection: &Connection,
-    filling: &Batch,
+    batch: &Batch,
 ) -> Result<Vec<Difference>, Error> {
-    let (family, mut wanted, mut found) =
-        (filling.family, Contents::default(), Contents::default());
-    for message in filling.unfinished().messages() {
-        if message.kind == message_type(libc::NFT_MSG_NEWRULE) {
-            wanted.add_rule(message.body());
-        } else if message.kind == message_type(libc::NFT_MSG_NEWSETELEM) {
-            wanted.add_elements(message.body());
-        }
-    }
-    connection.visit_rules(family, TABLE, |rule| found.add_rule(rule))?;
-    for set in Set::ALL {
-        connection.visit_elements(family, TABLE, set.name(), |elements| {
-            found.add_elements(elements)
-        })?;
-    }
-    Ok(compare(family, wanted, found))
-}
-
-fn compare(family: Family, wanted: Contents, found: Contents) -> Vec<Difference> {
-    let rules = |chains: BTreeMap<String, Vec<Vec<u8>>>| {
-        let of_chain = |(chain, rules): (String, Vec<Vec<u8>>)| {
-            let place = format!("{family} chain {chain}");
-            rules
-                .into_iter()
-                .zip(1..)
-                .map(move |(rule, number)| ((place.clone(), format!("rule {number}")), rule))
-        };
-        chains.into_iter().flat_map(of_chain).collect()
-    };
-    let elements = |elements: BTreeMap<(Set, Vec<u8>), Vec<u8>>| {
-        let name = |set: Set, key: &[u8]| {
-            (
-                format!("{family} set {}", set.name()),
-                set.describe_key(family, key),
-            )
-        };
-        elements
-            .into_iter()
-            .map(|((set, key), element)| (name(set, &key), element))
-            .collect()
-    };
-    let same_rule = |wanted: &Vec<u8>, found: &Vec<u8>| {
-        let [wanted, found] =
-            [wanted, found].map(|list| Value(list).attributes().collect::<Vec<_>>());
-        wanted.len() == found.len()
-            && wanted
-                .iter()
-                .zip(found)
-                .all(|((_, wanted), (_, found))| wanted.is_within(found, same))
-    };
-    let same_element = |wanted: &Vec<u8>, found: &Vec<u8>| {
-        Value(wanted).is_within(Value(found), |a, b| Some(a) == b)
-    };
-    let mut differences = Difference::between(rules(wanted.rules), rules(found.rules), same_rule);
+    let family = batch.family;
+    let expected = TableContents::from_batch(batch);
+    let actual = TableContents::from_kernel(connection, family)?;
+    let mut differences = Difference::between(
+        expected.described_rules(family),
+        actual.described_rules(family),
+        |expected, actual| rule_matches(expected, actual),
+    );
     differences.extend(Difference::between(
-        elements(wanted.elements),
-        elements(found.elements),
-        same_element,
+        expected.described_elements(family),
+        actual.described_elements(family),
+        |expected, actual| element_matches(expected, actual),
     ));
-    differences
+    Ok(differences)
 }
 
-/// The kernel leaves zeros out, and calls every fourth register by the name of the wide one that starts there.
-fn same(written: &[u8], reported: Option<&[u8]>) -> bool {
-    let Some(reported) = reported else {
-        return written.iter().all(|byte| *byte == 0);
-    };
-    match (written, reported) {
-        ([0, 0, 0, narrow @ (8 | 12 | 16 | 20)], [0, 0, 0, wide]) if *wide == narrow / 4 - 1 => {
-            true
+fn rule_matches(expected: &[u8], actual: &[u8]) -> bool {
+    let expected = IterableChunks::new(expected);
+    let actual = IterableChunks::new(actual);
+    expected.count() == actual.count()
+        && expected.zip(actual).all(|((_, expected), (_, actual))| {
+            attributes_match(expected, actual, expression_value_matches)
+        })
+}
+
+fn element_matches(expected: &[u8], actual: &[u8]) -> bool {
+    attributes_match(expected, actual, |expected, actual| {
+        Some(expected) == actual
+    })
+}
+
+/// Whether every expected attribute has a match in `actual`. The kernel may report more attributes than were written.
+fn attributes_match(
+    expected: &[u8],
+    actual: &[u8],
+    value_matches: fn(&[u8], Option<&[u8]>) -> bool,
+) -> bool {
+    IterableChunks::new(expected).all(|(header, expected)| {
+        let actual = find_attr(actual, header.r#type);
+        if header.is_nested {
+            attributes_match(expected, actual.unwrap_or_default(), value_matches)
+        } else {
+            value_matches(expected, actual)
         }
-        _ => written == reported,
-    }
+    })
+}
+
+fn expression_value_matches(expected: &[u8], actual: Option<&[u8]>) -> bool {
+    let Some(actual) = actual else {
+        // The kernel omits some attributes when they are zero.
+        return expected.iter().all(|byte| *byte == 0);
+    };
+    let is_alias = |(narrow, wide): &(i32, i32)| {
+        expected == narrow.to_be_bytes() && actual == wide.to_be_bytes()
+    };
+    expected == actual || REGISTER_ALIASES.iter().any(is_alias)
 }

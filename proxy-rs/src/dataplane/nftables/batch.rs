@@ -1,260 +1,323 @@
-//! One transaction on one table. The attributes' numbers are those of `linux/netfilter/nf_tables.h`.
+//! Encodes one transaction on one table.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use libc::{NLM_F_APPEND, NLM_F_CREATE};
+use netlink_bindings::nftables::{Nfgenmsg, OpNewsetDo, PushSetelemListAttrs, Request, SetFlags};
+use netlink_bindings::traits::{NetlinkRequest, Pusher};
 
-use super::rule::{DATA_VALUE, Rule, Verdict};
-use super::sets::{Data, Element, Field, Set};
+use super::expressions::Verdict;
+use super::rule::Rule;
+use super::sets::{Element, ElementData, Field, MapData, Set};
+use super::userdata;
 use crate::model::Family;
-use crate::netlink::Writer;
+use crate::netlink::{MessageBuffer, nfproto, push_attribute};
 
-/// The first attribute of every kind of message.
-pub(super) const TABLE_NAME: u16 = 1;
-pub(super) const CHAIN_NAME: u16 = 3;
-pub(super) const CHAIN_HOOK: u16 = 4;
-pub(super) const CHAIN_TYPE: u16 = 7;
-pub(super) const HOOK_NUMBER: u16 = 1;
-pub(super) const HOOK_PRIORITY: u16 = 2;
-pub(super) const RULE_CHAIN: u16 = 2;
-pub(super) const RULE_EXPRESSIONS: u16 = 4;
-pub(super) const SET_NAME: u16 = 2;
-const SET_FLAGS: u16 = 3;
-const SET_KEY_TYPE: u16 = 4;
-pub(super) const SET_KEY_LENGTH: u16 = 5;
-const SET_DATA_TYPE: u16 = 6;
-pub(super) const SET_DATA_LENGTH: u16 = 7;
-const SET_ID: u16 = 10;
-pub(super) const SET_TIMEOUT: u16 = 11;
-const SET_USER_DATA: u16 = 13;
-pub(super) const ELEMENT_SET: u16 = 2;
-pub(super) const ELEMENT_LIST: u16 = 3;
-pub(super) const ELEMENT_KEY: u16 = 1;
-pub(super) const ELEMENT_DATA: u16 = 2;
-pub(super) const LIST_ITEM: u16 = 1;
+// The kernel reads these as big-endian, but `netlink-bindings` 0.3 writes them in the host's byte order.
+const NFTA_SET_ID: u16 = 10;
+const NFTA_SET_TIMEOUT: u16 = 11;
 
-const SUBSYSTEM: u8 = libc::NFNL_SUBSYS_NFTABLES as u8;
-/// So many of the longest elements fit in one attribute.
-const ELEMENTS_PER_MESSAGE: usize = 400;
+/// This many of the longest elements fit in the 64 KiB of one attribute.
+const MAX_ELEMENTS_PER_MESSAGE: usize = 400;
 
+/// The netlink message type of an `NFT_MSG_*` request.
 pub(super) fn message_type(request: i32) -> u16 {
-    u16::from_be_bytes([SUBSYSTEM, request as u8])
+    u16::from_be_bytes([libc::NFNL_SUBSYS_NFTABLES as u8, request as u8])
+}
+
+/// The header of a request about a table of this family.
+pub(super) fn header(family: Family) -> Nfgenmsg {
+    Nfgenmsg {
+        nfgen_family: nfproto(family),
+        ..Nfgenmsg::default()
+    }
+}
+
+/// The header of the messages that begin and end a batch.
+fn batch_header() -> Nfgenmsg {
+    let mut header = Nfgenmsg::default();
+    header.set_res_id(libc::NFNL_SUBSYS_NFTABLES as u16);
+    header
 }
 
 pub(super) struct Batch {
     pub family: Family,
-    table: &'static str,
-    messages: Writer,
-    count: u32,
-    growth: isize,
-    kept_sets: BTreeSet<String>,
-    /// The chains and sets that were asked for.
-    names: BTreeSet<String>,
+    table: &'static [u8],
+    messages: MessageBuffer,
+    request_count: u32,
+    size_change: isize,
+    reused_sets: BTreeSet<String>,
+    /// The chains and sets that the batch creates or reuses.
+    declared_names: BTreeSet<String>,
 }
 
 impl Batch {
     pub fn new(family: Family, table: &'static str) -> Self {
-        let mut messages = Writer::default();
-        messages.batch_mark(libc::NFNL_MSG_BATCH_BEGIN, SUBSYSTEM);
+        let begin = Request::new().op_batch_begin_do(&batch_header());
         Self {
             family,
-            table,
-            messages,
-            count: 0,
-            growth: 0,
-            kept_sets: BTreeSet::new(),
-            names: BTreeSet::new(),
+            table: table.as_bytes(),
+            messages: MessageBuffer::from_request(&begin),
+            request_count: 0,
+            size_change: 0,
+            reused_sets: BTreeSet::new(),
+            declared_names: BTreeSet::new(),
         }
     }
 
-    /// `None` if there is nothing to do.
-    pub fn finish(mut self) -> Option<Writer> {
-        self.messages
-            .batch_mark(libc::NFNL_MSG_BATCH_END, SUBSYSTEM);
-        (self.count > 0).then_some(self.messages)
+    /// Ends the batch and returns its messages, or `None` if it is empty.
+    pub fn finish(mut self) -> Option<MessageBuffer> {
+        let end = Request::new().op_batch_end_do(&batch_header());
+        self.messages.push(&end);
+        (self.request_count > 0).then_some(self.messages)
     }
 
-    pub fn unfinished(&self) -> &Writer {
+    /// The messages so far, without the `NFNL_MSG_BATCH_END` that would commit them.
+    pub fn without_end(&self) -> &MessageBuffer {
         &self.messages
     }
 
-    /// The rules and elements added, less those deleted one by one.
-    pub fn growth(&self) -> isize {
-        self.growth
+    /// The number of rules and elements added, minus the number deleted. Flushes are not counted.
+    pub fn size_change(&self) -> isize {
+        self.size_change
     }
 
-    pub fn names(&self) -> &BTreeSet<String> {
-        &self.names
+    /// Whether the batch creates or reuses a chain or set of this name.
+    pub fn declares(&self, name: &str) -> bool {
+        self.declared_names.contains(name)
     }
 
-    fn push(&mut self, request: i32, flags: i32, body: impl FnOnce(&mut Writer) -> &mut Writer) {
-        self.count += 1;
-        self.messages
-            .message(message_type(request), flags, self.family, |message| {
-                body(message.text(TABLE_NAME, self.table));
-            });
+    fn push(&mut self, request: &impl NetlinkRequest) {
+        self.request_count += 1;
+        self.messages.push(request);
     }
 
     pub fn add_table(&mut self) {
-        self.push(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE, |table| table);
+        let mut request = Request::new()
+            .set_create()
+            .op_newtable_do(&header(self.family));
+        request.encode().push_name_bytes(self.table);
+        self.push(&request);
     }
 
     pub fn delete_table(&mut self) {
-        self.push(libc::NFT_MSG_DELTABLE, 0, |table| table);
+        let mut request = Request::new().op_deltable_do(&header(self.family));
+        request.encode().push_name_bytes(self.table);
+        self.push(&request);
+    }
+
+    /// Creates a regular chain, or replaces the rules of an existing one.
+    pub fn add_chain(&mut self, name: &str, rules: &[Rule]) {
+        let mut request = Request::new()
+            .set_create()
+            .op_newchain_do(&header(self.family));
+        request
+            .encode()
+            .push_table_bytes(self.table)
+            .push_name_bytes(name.as_bytes());
+        self.push(&request);
+        self.replace_rules(name, rules);
+    }
+
+    /// Creates a base chain of type `nat` on an `NF_INET_*` hook, or replaces the rules of an existing one.
+    pub fn add_nat_chain(&mut self, name: &str, hook: i32, priority: i32, rules: &[Rule]) {
+        let mut request = Request::new()
+            .set_create()
+            .op_newchain_do(&header(self.family));
+        request
+            .encode()
+            .push_table_bytes(self.table)
+            .push_name_bytes(name.as_bytes())
+            .push_type(c"nat")
+            .nested_hook()
+            .push_num(hook.cast_unsigned())
+            .push_priority(priority);
+        self.push(&request);
+        self.replace_rules(name, rules);
+    }
+
+    fn replace_rules(&mut self, chain: &str, rules: &[Rule]) {
+        self.declared_names.insert(chain.to_owned());
+        self.flush_chain(chain);
+        for rule in rules {
+            self.append_rule(chain, rule);
+        }
+    }
+
+    fn append_rule(&mut self, chain: &str, rule: &Rule) {
+        self.size_change += 1;
+        let mut request = Request::new()
+            .set_create()
+            .set_append()
+            .op_newrule_do(&header(self.family));
+        request
+            .encode()
+            .push_table_bytes(self.table)
+            .push_chain_bytes(chain.as_bytes())
+            .nested_expressions()
+            .as_vec_mut()
+            .extend_from_slice(rule.as_bytes());
+        self.push(&request);
     }
 
     pub fn flush_chain(&mut self, name: &str) {
-        self.push(libc::NFT_MSG_DELRULE, 0, |rule| rule.text(RULE_CHAIN, name));
+        let mut request = Request::new().op_delrule_do(&header(self.family));
+        request
+            .encode()
+            .push_table_bytes(self.table)
+            .push_chain_bytes(name.as_bytes());
+        self.push(&request);
     }
 
-    /// A chain that exists gets these rules in place of its own.
-    pub fn add_chain(&mut self, name: &str, rules: &[Rule]) {
-        self.push(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, |chain| {
-            chain.text(CHAIN_NAME, name)
-        });
-        self.set_rules(name, rules);
+    /// Deletes a chain together with its rules, of which there are `rule_count`.
+    pub fn delete_chain(&mut self, name: &str, rule_count: usize) {
+        self.size_change -= rule_count as isize;
+        let mut request = Request::new().op_delchain_do(&header(self.family));
+        request
+            .encode()
+            .push_table_bytes(self.table)
+            .push_name_bytes(name.as_bytes());
+        self.push(&request);
     }
 
-    pub fn add_nat_hook(&mut self, name: &str, hook: i32, priority: i32, rules: &[Rule]) {
-        self.push(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, |chain| {
-            chain
-                .text(CHAIN_NAME, name)
-                .text(CHAIN_TYPE, "nat")
-                .nested(CHAIN_HOOK, |place| {
-                    place
-                        .number(HOOK_NUMBER, hook.cast_unsigned())
-                        .number(HOOK_PRIORITY, priority.cast_unsigned())
-                })
-        });
-        self.set_rules(name, rules);
-    }
-
-    fn set_rules(&mut self, chain: &str, rules: &[Rule]) {
-        self.names.insert(chain.to_owned());
-        self.flush_chain(chain);
-        self.growth += rules.len() as isize;
-        for rule in rules {
-            self.push(
-                libc::NFT_MSG_NEWRULE,
-                NLM_F_CREATE | NLM_F_APPEND,
-                |message| {
-                    message
-                        .text(RULE_CHAIN, chain)
-                        .nested(RULE_EXPRESSIONS, |list| list.raw(rule.as_bytes()))
-                },
-            );
-        }
-    }
-
-    /// Its rules go with it.
-    pub fn delete_chain(&mut self, name: &str, rules: usize) {
-        self.growth -= rules as isize;
-        self.push(libc::NFT_MSG_DELCHAIN, 0, |chain| {
-            chain.text(CHAIN_NAME, name)
-        });
+    /// Records the sets that already exist, so that the batch does not create them again. Their types are not
+    /// checked, so a set whose type changes needs a new name.
+    pub fn reuse_sets(&mut self, names: &[String]) {
+        self.reused_sets.extend(names.iter().cloned());
     }
 
     pub fn add_set(&mut self, set: Set) {
-        let family = self.family;
-        self.declare_set(set.name(), set.key(), |message| {
-            match set.data() {
-                None => return message,
-                Some([]) => message.number(SET_DATA_TYPE, libc::NFT_DATA_VERDICT),
-                Some(fields) => message
-                    .number(SET_DATA_TYPE, Field::type_of(fields, family))
-                    .number(SET_DATA_LENGTH, Field::length_of(fields, family))
-                    .bytes(SET_USER_DATA, &set.description(family)),
-            };
-            message.number(SET_FLAGS, libc::NFT_SET_MAP as u32)
-        });
-    }
-
-    /// A set of addresses that rules fill, and that forgets each after a time.
-    pub fn add_client_set(&mut self, name: &str, seconds: u32) {
-        let (flags, milliseconds) = (
-            libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL,
-            u64::from(seconds) * 1000,
-        );
-        self.declare_set(name, &[Field::Source], |set| {
-            set.number(SET_FLAGS, flags as u32)
-                .bytes(SET_TIMEOUT, &milliseconds.to_be_bytes())
-        });
-    }
-
-    /// Notes the sets that are there already. They are taken as they are, so a set of another type needs another name.
-    pub fn keep_sets(&mut self, names: &[String]) {
-        self.kept_sets.extend(names.iter().cloned());
-    }
-
-    fn declare_set(
-        &mut self,
-        name: &str,
-        key: &[Field],
-        rest: impl FnOnce(&mut Writer) -> &mut Writer,
-    ) {
-        self.names.insert(name.to_owned());
-        if self.kept_sets.contains(name) {
+        let Some(mut request) = self.declare_set(set.name(), set.key()) else {
             return;
+        };
+        match set.map_data() {
+            None => {}
+            Some(MapData::Verdict) => {
+                request
+                    .encode()
+                    .push_data_type(libc::NFT_DATA_VERDICT)
+                    .push_flags(SetFlags::Map as u32);
+            }
+            Some(MapData::Fields(data)) => {
+                request
+                    .encode()
+                    .push_data_type(userdata::data_type(data, self.family))
+                    .push_data_len(Field::total_length(data, self.family))
+                    .push_userdata(&userdata::map_typeof(set.key(), data, self.family))
+                    .push_flags(SetFlags::Map as u32);
+            }
         }
-        let (id, kind, length) = (
-            self.count,
-            Field::type_of(key, self.family),
-            Field::length_of(key, self.family),
+        self.push(&request);
+    }
+
+    /// Creates a set of client IPs for session affinity. Rules add the elements, which expire after `timeout`.
+    pub fn add_affinity_set(&mut self, name: &str, timeout: Duration) {
+        let Some(mut request) = self.declare_set(name, &[Field::SourceIp]) else {
+            return;
+        };
+        request
+            .encode()
+            .push_flags(SetFlags::Timeout as u32 | SetFlags::Eval as u32);
+        let milliseconds = timeout.as_millis() as u64;
+        push_attribute(
+            &mut request.encode(),
+            NFTA_SET_TIMEOUT,
+            &milliseconds.to_be_bytes(),
         );
-        self.push(libc::NFT_MSG_NEWSET, NLM_F_CREATE, |set| {
-            rest(
-                set.text(SET_NAME, name)
-                    .number(SET_ID, id)
-                    .number(SET_KEY_TYPE, kind)
-                    .number(SET_KEY_LENGTH, length),
-            )
-        });
+        self.push(&request);
+    }
+
+    /// Starts the request that creates a set, or returns `None` if the set is reused.
+    fn declare_set(&mut self, name: &str, key: &[Field]) -> Option<OpNewsetDo<'static>> {
+        self.declared_names.insert(name.to_owned());
+        if self.reused_sets.contains(name) {
+            return None;
+        }
+        let mut request = Request::new()
+            .set_create()
+            .op_newset_do(&header(self.family));
+        request
+            .encode()
+            .push_table_bytes(self.table)
+            .push_name_bytes(name.as_bytes());
+        // The kernel requires an ID, which only has to be unique within the batch.
+        let id = self.request_count;
+        push_attribute(&mut request.encode(), NFTA_SET_ID, &id.to_be_bytes());
+        request
+            .encode()
+            .push_key_type(userdata::data_type(key, self.family))
+            .push_key_len(Field::total_length(key, self.family));
+        Some(request)
     }
 
     pub fn flush_set(&mut self, set: Set) {
-        self.push(libc::NFT_MSG_DELSETELEM, 0, |elements| {
-            elements.text(ELEMENT_SET, set.name())
-        });
+        let mut request = Request::new().op_delsetelem_do(&header(self.family));
+        request
+            .encode()
+            .push_table_bytes(self.table)
+            .push_set_bytes(set.name().as_bytes());
+        self.push(&request);
     }
 
     pub fn delete_set(&mut self, name: &str) {
-        self.push(libc::NFT_MSG_DELSET, 0, |set| set.text(SET_NAME, name));
+        let mut request = Request::new().op_delset_do(&header(self.family));
+        request
+            .encode()
+            .push_table_bytes(self.table)
+            .push_name_bytes(name.as_bytes());
+        self.push(&request);
     }
 
-    pub fn add_elements(&mut self, elements: Vec<Element>) {
-        self.growth += elements.len() as isize;
-        self.push_elements(libc::NFT_MSG_NEWSETELEM, NLM_F_CREATE, elements);
+    pub fn add_elements(&mut self, mut elements: Vec<Element>) {
+        self.size_change += elements.len() as isize;
+        for chunk in split_into_messages(&mut elements) {
+            let mut request = Request::new()
+                .set_create()
+                .op_newsetelem_do(&header(self.family));
+            self.encode_elements(request.encode(), chunk);
+            self.push(&request);
+        }
     }
 
     pub fn delete_elements(&mut self, mut elements: Vec<Element>) {
-        self.growth -= elements.len() as isize;
-        elements
-            .iter_mut()
-            .for_each(|element| element.data = Data::None);
-        self.push_elements(libc::NFT_MSG_DELSETELEM, 0, elements);
+        self.size_change -= elements.len() as isize;
+        // A deletion names only the key.
+        for element in &mut elements {
+            element.data = ElementData::None;
+        }
+        for chunk in split_into_messages(&mut elements) {
+            let mut request = Request::new().op_delsetelem_do(&header(self.family));
+            self.encode_elements(request.encode(), chunk);
+            self.push(&request);
+        }
     }
 
-    fn push_elements(&mut self, request: i32, flags: i32, mut elements: Vec<Element>) {
-        elements.sort_unstable_by_key(|element| element.set);
-        for run in elements
-            .chunk_by(|a, b| a.set == b.set)
-            .flat_map(|set| set.chunks(ELEMENTS_PER_MESSAGE))
-        {
-            self.push(request, flags, |message| {
-                message.text(ELEMENT_SET, run[0].set.name());
-                message.nested(ELEMENT_LIST, |list| run.iter().fold(list, write_element))
-            });
+    /// `elements` must be of one set, and not empty.
+    fn encode_elements(&self, message: PushSetelemListAttrs<&mut Vec<u8>>, elements: &[Element]) {
+        let mut list = message
+            .push_table_bytes(self.table)
+            .push_set_bytes(elements[0].set.name().as_bytes())
+            .nested_elements();
+        for element in elements {
+            let item = list
+                .nested_elem()
+                .nested_key()
+                .push_value(&element.key)
+                .end_nested();
+            let item = match &element.data {
+                ElementData::None => item,
+                ElementData::Value(value) => item.nested_data().push_value(value).end_nested(),
+                ElementData::Goto(chain) => Verdict::Goto(chain).encode(item.nested_data()),
+            };
+            list = item.end_nested();
         }
     }
 }
 
-fn write_element<'a>(list: &'a mut Writer, element: &Element) -> &'a mut Writer {
-    list.nested(LIST_ITEM, |item| {
-        item.nested(ELEMENT_KEY, |key| key.bytes(DATA_VALUE, &element.key));
-        match &element.data {
-            Data::None => item,
-            Data::Value(value) => item.nested(ELEMENT_DATA, |data| data.bytes(DATA_VALUE, value)),
-            Data::Goto(chain) => item.nested(ELEMENT_DATA, |data| Verdict::Goto(chain).write(data)),
-        }
-    })
+/// Groups elements by set, in chunks that each fit in one message.
+fn split_into_messages(elements: &mut [Element]) -> impl Iterator<Item = &[Element]> {
+    elements.sort_unstable_by_key(|element| element.set);
+    elements
+        .chunk_by(|a, b| a.set == b.set)
+        .flat_map(|of_one_set| of_one_set.chunks(MAX_ELEMENTS_PER_MESSAGE))
 }

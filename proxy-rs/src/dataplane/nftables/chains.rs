@@ -1,15 +1,18 @@
-//! The chains that frontends lead to. A chain's name follows from its content, so it is made and deleted, never edited.
+//! The chains that handle frontends. A chain's name is derived from its content, so a chain is created and deleted, but
+//! never edited.
 
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
+use super::base_rules::REJECT_CHAIN;
 use super::batch::Batch;
-use super::rule::{Rule, Verdict};
+use super::expressions::Verdict;
+use super::rule::Rule;
 use super::sets::{Field, Set};
-use super::skeleton::REFUSE;
 use crate::dataplane::digest;
 use crate::frontends::{Affinity, Backend, Frontend, Masquerade, Target};
 use crate::model::Family;
@@ -17,236 +20,254 @@ use crate::network::Network;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Chain {
-    /// Drops clients outside the ranges, and passes the others on.
-    Guard(Arc<[IpNet]>, Route),
-    Route(Route),
-    /// Binds the client to a backend, in a set of the same name, and sends it there.
-    Sticky(Sticky),
+    /// Drops clients outside `loadBalancerSourceRanges`, and sends the others to the Service chain.
+    Firewall {
+        source_ranges: Arc<[IpNet]>,
+        service: ServiceChain,
+    },
+    Service(ServiceChain),
+    Affinity(AffinityChain),
 }
 
-/// The shape of a frontend.
+/// Marks packets for masquerading and selects a backend. Frontends for which these fields are equal share the chain.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Route {
-    node_port: bool,
+pub(super) struct ServiceChain {
+    is_node_port: bool,
     masquerade: Masquerade,
-    choice: Choice,
-    outside: Option<Choice>,
+    action: Action,
+    /// The action for clients that are neither pods nor this node, if it differs.
+    external_action: Option<Action>,
 }
 
+/// What a Service chain does with a new connection.
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Choice {
-    /// One of so many elements of a map of backends.
-    Random(u32),
-    Sticky(Vec<Sticky>),
+enum Action {
+    /// DNAT to a random one of the frontend's elements in a backend map.
+    RandomBackend {
+        backend_count: u32,
+    },
+    /// Go to the chain of the client's previous backend, or of a random one for a new client.
+    SessionAffinity(Vec<AffinityChain>),
     Drop,
-    Refuse,
+    Reject,
 }
 
+/// Records the client in the affinity set of the same name, and sends it to one backend.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Sticky {
+pub(super) struct AffinityChain {
     name: String,
     backend: SocketAddr,
-    seconds: u32,
-}
-
-fn stickies(frontend: &Frontend) -> impl Iterator<Item = Sticky> {
-    frontend.affinity.into_iter().flat_map(|affinity| {
-        frontend
-            .backends()
-            .map(move |backend| Sticky::new(affinity, backend))
-    })
+    timeout_seconds: u32,
 }
 
 impl Chain {
-    /// The chain that the frontend's address leads to.
-    pub fn entry(frontend: &Frontend) -> Self {
-        let route = Route::new(frontend);
+    /// The chain that the verdict map sends the frontend's packets to.
+    pub fn first_of(frontend: &Frontend) -> Self {
+        let service = ServiceChain::new(frontend);
         if frontend.sources.is_empty() {
-            Self::Route(route)
+            Self::Service(service)
         } else {
-            Self::Guard(frontend.sources.clone(), route)
+            Self::Firewall {
+                source_ranges: frontend.sources.clone(),
+                service,
+            }
         }
     }
 
-    /// Each comes after those that it leads to.
+    /// The frontend's chains in the order of creation: each comes after the chains that it refers to.
     pub fn needed_by(frontend: &Frontend) -> Vec<Self> {
-        let guard = (!frontend.sources.is_empty()).then(|| Self::entry(frontend));
-        stickies(frontend)
-            .map(Self::Sticky)
-            .chain([Self::Route(Route::new(frontend))])
-            .chain(guard)
-            .collect()
+        let mut chains = Vec::new();
+        if let Some(affinity) = frontend.affinity {
+            let chain = |backend| Self::Affinity(AffinityChain::new(affinity, backend));
+            chains.extend(frontend.backends().map(chain));
+        }
+        chains.push(Self::Service(ServiceChain::new(frontend)));
+        if !frontend.sources.is_empty() {
+            chains.push(Self::first_of(frontend));
+        }
+        chains
     }
 
     pub fn name(&self) -> String {
         match self {
-            Self::Guard(sources, route) => {
-                format!("guard-{}", digest(&format!("{sources:?} {route}")))
+            Self::Firewall {
+                source_ranges,
+                service,
+            } => {
+                format!("guard-{}", digest(&format!("{source_ranges:?} {service}")))
             }
-            Self::Route(route) => route.to_string(),
-            Self::Sticky(sticky) => sticky.name.clone(),
+            Self::Service(service) => service.to_string(),
+            Self::Affinity(chain) => chain.name.clone(),
         }
     }
 
     pub fn add(&self, batch: &mut Batch, network: &Network) {
-        if let Self::Sticky(sticky) = self {
-            batch.add_client_set(&sticky.name, sticky.seconds);
+        if let Self::Affinity(chain) = self {
+            let timeout = Duration::from_secs(chain.timeout_seconds.into());
+            batch.add_affinity_set(&chain.name, timeout);
         }
         batch.add_chain(&self.name(), &self.rules(batch.family, network));
     }
 
     pub fn delete(&self, batch: &mut Batch, network: &Network) {
         batch.delete_chain(&self.name(), self.rules(batch.family, network).len());
-        if let Self::Sticky(sticky) = self {
-            batch.delete_set(&sticky.name);
+        if let Self::Affinity(chain) = self {
+            batch.delete_set(&chain.name);
         }
     }
 
     fn rules(&self, family: Family, network: &Network) -> Vec<Rule> {
         let rule = || Rule::new(family);
         match self {
-            Self::Guard(sources, route) => {
-                let route = route.to_string();
-                let allowed = sources.iter().map(|range| {
+            Self::Firewall {
+                source_ranges,
+                service,
+            } => {
+                let service_chain = service.to_string();
+                let allowed = source_ranges.iter().map(|cidr| {
                     rule()
-                        .within(Field::Source, *range)
-                        .then(Verdict::Goto(&route))
+                        .match_cidr(Field::SourceIp, *cidr)
+                        .verdict(Verdict::Goto(&service_chain))
                 });
-                allowed.chain([rule().then(Verdict::Drop)]).collect()
+                allowed.chain([rule().verdict(Verdict::Drop)]).collect()
             }
-            Self::Route(route) => route.rules(family, network),
-            // Apart, since a full set ends the rule that updates it.
-            Self::Sticky(sticky) => vec![
-                rule().remember_client(&sticky.name),
-                rule().translate_to(sticky.backend),
+            Self::Service(service) => service.rules(family, network),
+            // These are two rules because the update ends its rule when the set is full, which would skip the DNAT.
+            Self::Affinity(chain) => vec![
+                rule().update_affinity_set(&chain.name),
+                rule().dnat_to(chain.backend),
             ],
         }
     }
 }
 
-impl Route {
+impl ServiceChain {
     fn new(frontend: &Frontend) -> Self {
-        let choice = |target: &Target| match (target, frontend.affinity) {
-            (Target::Backends(backends), None) => Choice::Random(backends.len() as u32),
-            (Target::Backends(backends), Some(affinity)) => Choice::Sticky(
-                backends
-                    .iter()
-                    .map(|backend| Sticky::new(affinity, backend))
-                    .collect(),
-            ),
-            (Target::Drop, _) => Choice::Drop,
-            (Target::Refuse, _) => Choice::Refuse,
-        };
+        let action = |target| Action::new(target, frontend.affinity);
         Self {
-            node_port: frontend.address.is_node_port(),
+            is_node_port: frontend.address.is_node_port(),
             masquerade: frontend.masquerade,
-            choice: choice(&frontend.target),
-            outside: frontend.outside.as_ref().map(choice),
+            action: action(&frontend.target),
+            external_action: frontend.outside.as_ref().map(action),
         }
     }
 
     fn rules(&self, family: Family, network: &Network) -> Vec<Rule> {
-        let anyone = Rule::new(family);
-        let stranger = network
+        let any_client = Rule::new(family);
+        // This is `None` if there is no way to detect pod traffic.
+        let non_pod_client = network
             .pod_traffic(family)
-            .map(|pods| anyone.clone().not_from(pods));
-        let no_pod = stranger.clone().unwrap_or_else(|| anyone.clone());
-        let masqueraded = match self.masquerade {
-            Masquerade::Always => Some(anyone.clone()),
-            Masquerade::UnlessPod => stranger,
-            Masquerade::FromNode => Some(no_pod.clone().if_local(Field::Source, true)),
+            .map(|pods| any_client.clone().match_non_pod_client(pods));
+        let unless_known_pod = non_pod_client.clone().unwrap_or_else(|| any_client.clone());
+        let masqueraded_client = match self.masquerade {
+            Masquerade::Always => Some(any_client.clone()),
+            Masquerade::UnlessPod => non_pod_client,
+            Masquerade::FromNode => Some(unless_known_pod.clone().match_local(Field::SourceIp)),
         };
-        let backends = |outside| Set::Backends {
-            node_port: self.node_port,
-            outside,
+        let backend_map = |external| Set::Backends {
+            node_port: self.is_node_port,
+            external,
         };
         let mut rules = Vec::new();
-        if let Some(choice) = &self.outside {
-            rules.extend(choice.rules(&no_pod.if_local(Field::Source, false), backends(true)));
+        if let Some(action) = &self.external_action {
+            let external_client = unless_known_pod.match_non_local(Field::SourceIp);
+            rules.extend(action.rules(&external_client, backend_map(true)));
         }
-        if !matches!(self.choice, Choice::Drop | Choice::Refuse) {
-            rules.extend(masqueraded.map(|clients| clients.set_mark(network.mark, true)));
+        if !matches!(self.action, Action::Drop | Action::Reject) {
+            rules.extend(masqueraded_client.map(|client| client.set_mark(network.mark)));
         }
-        rules.extend(self.choice.rules(&anyone, backends(false)));
+        rules.extend(self.action.rules(&any_client, backend_map(false)));
         rules
     }
 }
 
-impl fmt::Display for Route {
+/// The chain's name.
+impl fmt::Display for ServiceChain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let frontend = if self.is_node_port {
+            "node-port"
+        } else {
+            "address"
+        };
         let masqueraded = match self.masquerade {
             Masquerade::Always => "all",
             Masquerade::UnlessPod => "strangers",
             Masquerade::FromNode => "node",
         };
-        write!(
-            f,
-            "{}-{}-masq-{masqueraded}",
-            if self.node_port {
-                "node-port"
-            } else {
-                "address"
-            },
-            self.choice
-        )?;
-        self.outside
-            .iter()
-            .try_for_each(|choice| write!(f, "-outside-{choice}"))
+        write!(f, "{frontend}-{}-masq-{masqueraded}", self.action)?;
+        if let Some(action) = &self.external_action {
+            write!(f, "-outside-{action}")?;
+        }
+        Ok(())
     }
 }
 
-impl Choice {
-    /// Rules that leave no packet of `clients` undecided.
-    fn rules(&self, clients: &Rule, backends: Set) -> Vec<Rule> {
-        let rule = || clients.clone();
+impl Action {
+    fn new(target: &Target, affinity: Option<Affinity>) -> Self {
+        match (target, affinity) {
+            (Target::Backends(backends), None) => Self::RandomBackend {
+                backend_count: backends.len() as u32,
+            },
+            (Target::Backends(backends), Some(affinity)) => {
+                let chain = |backend| AffinityChain::new(affinity, backend);
+                Self::SessionAffinity(backends.iter().map(chain).collect())
+            }
+            (Target::Drop, _) => Self::Drop,
+            (Target::Refuse, _) => Self::Reject,
+        }
+    }
+
+    /// Rules that each start with the matches of `client`. Together they give a verdict on every packet that matches.
+    fn rules(&self, client: &Rule, backend_map: Set) -> Vec<Rule> {
+        let rule = || client.clone();
         match self {
-            Self::Drop => vec![rule().then(Verdict::Drop)],
-            Self::Refuse => vec![rule().then(Verdict::Goto(REFUSE))],
-            // A packet that is here while the map shrinks can miss, and must not go on untranslated.
-            Self::Random(count) => vec![
-                rule().translate_to_one_of(*count, backends),
-                rule().translate_to_one_of(1, backends),
-                rule().then(Verdict::Drop),
+            Self::Drop => vec![rule().verdict(Verdict::Drop)],
+            Self::Reject => vec![rule().verdict(Verdict::Goto(REJECT_CHAIN))],
+            // The lookup can miss while a commit shrinks the map. The packet then tries the first backend, and is
+            // otherwise dropped, so that it never passes without DNAT.
+            Self::RandomBackend { backend_count } => vec![
+                rule().dnat_to_random_backend(*backend_count, backend_map),
+                rule().dnat_to_random_backend(1, backend_map),
+                rule().verdict(Verdict::Drop),
             ],
-            Self::Sticky(stickies) => {
-                let known = stickies
-                    .iter()
-                    .map(|sticky| (rule().client_is_in(&sticky.name), sticky));
-                let chances = (1..=stickies.len() as u32)
-                    .rev()
-                    .map(|remaining| rule().one_time_in(remaining));
-                known
-                    .chain(chances.zip(stickies))
-                    .map(|(rule, sticky)| rule.then(Verdict::Goto(&sticky.name)))
-                    .collect()
+            Self::SessionAffinity(chains) => {
+                let mut rules = Vec::new();
+                for chain in chains {
+                    let known_client = rule().match_affinity_set(&chain.name);
+                    rules.push(known_client.verdict(Verdict::Goto(&chain.name)));
+                }
+                for (position, chain) in chains.iter().enumerate() {
+                    let remaining = (chains.len() - position) as u32;
+                    let new_client = rule().match_one_in(remaining);
+                    rules.push(new_client.verdict(Verdict::Goto(&chain.name)));
+                }
+                rules
             }
         }
     }
 }
 
-impl fmt::Display for Choice {
+/// The action's part of a Service chain's name.
+impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Random(count) => write!(f, "pick-{count}"),
-            Self::Sticky(stickies) => f.write_str(&digest(
-                &stickies
-                    .iter()
-                    .map(|sticky| &*sticky.name)
-                    .collect::<String>(),
-            )),
+            Self::RandomBackend { backend_count } => write!(f, "pick-{backend_count}"),
+            Self::SessionAffinity(chains) => {
+                let names: String = chains.iter().map(|chain| chain.name.as_str()).collect();
+                f.write_str(&digest(&names))
+            }
             Self::Drop => f.write_str("drop"),
-            Self::Refuse => f.write_str("refuse"),
+            Self::Reject => f.write_str("refuse"),
         }
     }
 }
 
-impl Sticky {
+impl AffinityChain {
     fn new(affinity: Affinity, backend: &Backend) -> Self {
-        let name = format!("sticky-{}", digest(&affinity.key(backend)));
         Self {
-            name,
+            name: format!("sticky-{}", digest(&affinity.key(backend))),
             backend: backend.socket(),
-            seconds: affinity.seconds,
+            timeout_seconds: affinity.seconds,
         }
     }
 }

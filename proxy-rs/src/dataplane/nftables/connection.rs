@@ -1,144 +1,160 @@
-//! Sends transactions to nftables, and reads back what it holds.
+//! Commits transactions to nftables, and lists what it holds.
 
+use std::ffi::CStr;
 use std::io::{self, ErrorKind};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::batch::{Batch, CHAIN_NAME, ELEMENT_SET, SET_NAME, TABLE_NAME, message_type};
+use netlink_bindings::nftables::{
+    ChainAttrs, GenAttrs, IterableRuleAttrs, IterableSetelemAttrs, Request, RuleAttrs, SetAttrs,
+    SetelemListAttrs,
+};
+use netlink_bindings::traits::NetlinkRequest;
+use netlink_bindings::utils::ErrorContext;
+
+use super::batch::{Batch, header};
 use crate::dataplane::Error;
 use crate::model::Family;
-use crate::netlink::{Socket, Value, Writer};
+use crate::netlink::{MessageBuffer, Socket};
 
-pub(super) const GENERATION_ID: u16 = 1;
-
-/// What a connection needs of a [`Socket`], so that tests can stand in for the kernel.
+/// The methods of [`Socket`] that a connection uses, so that tests can replace the kernel.
 pub(crate) trait Transport: Send + Sync {
-    fn port(&self) -> io::Result<u32>;
-    fn execute(&self, requests: &Writer) -> io::Result<()>;
-    fn query(&self, request: &Writer, visit: &mut dyn FnMut(Value<'_>)) -> io::Result<()>;
+    fn port_id(&self) -> io::Result<u32>;
+    fn execute(&self, requests: &MessageBuffer) -> io::Result<()>;
+    fn query(&self, request: &MessageBuffer, visit: &mut dyn FnMut(&[u8])) -> io::Result<()>;
 }
 
 impl Transport for Socket {
-    fn port(&self) -> io::Result<u32> {
-        Socket::port(self)
+    fn port_id(&self) -> io::Result<u32> {
+        Socket::port_id(self)
     }
 
-    fn execute(&self, requests: &Writer) -> io::Result<()> {
+    fn execute(&self, requests: &MessageBuffer) -> io::Result<()> {
         Socket::execute(self, requests)
     }
 
-    fn query(&self, request: &Writer, visit: &mut dyn FnMut(Value<'_>)) -> io::Result<()> {
+    fn query(&self, request: &MessageBuffer, visit: &mut dyn FnMut(&[u8])) -> io::Result<()> {
         Socket::query(self, request, visit)
     }
 }
 
 pub(crate) struct Connection {
-    socket: Box<dyn Transport>,
+    transport: Box<dyn Transport>,
     own_transactions: AtomicU32,
 }
 
 impl Connection {
     pub fn open() -> Result<Self, Error> {
-        let socket = Socket::open(0).map_err(|error| Error::Netlink("reach netfilter", error))?;
+        let socket = Socket::open().map_err(|error| Error::Netlink("reach netfilter", error))?;
         Ok(Self::over(socket))
     }
 
-    pub fn over(socket: impl Transport + 'static) -> Self {
+    pub fn over(transport: impl Transport + 'static) -> Self {
         Self {
-            socket: Box::new(socket),
+            transport: Box::new(transport),
             own_transactions: AtomicU32::new(0),
         }
     }
 
-    pub(super) fn port(&self) -> io::Result<u32> {
-        self.socket.port()
+    pub(super) fn port_id(&self) -> io::Result<u32> {
+        self.transport.port_id()
     }
 
     pub(super) fn commit(&self, batch: Batch) -> Result<(), Error> {
         if let Some(messages) = batch.finish() {
-            self.socket
-                .execute(&messages)
-                .map_err(|error| Error::Netlink("write nftables rules", error))?;
+            self.execute(&messages)?;
             self.own_transactions.fetch_add(1, Ordering::Relaxed);
         }
         Ok(())
     }
 
-    /// The kernel checks a transaction that has no end as it does any other, and then undoes it.
-    pub(super) fn rehearse(&self, batch: Batch) -> Result<(), Error> {
-        self.socket
-            .execute(batch.unfinished())
-            .map_err(|error| Error::Netlink("write nftables rules", error))
+    /// Sends the batch without its end message, so that the kernel validates it and then rolls it back.
+    pub(super) fn dry_run(&self, batch: Batch) -> Result<(), Error> {
+        self.execute(batch.without_end())
     }
 
-    /// A number that changes when anyone else changes any table.
+    /// A counter that changes when another program changes any table: the ruleset's generation minus our own commits.
     pub(super) fn foreign_transactions(&self) -> Result<u32, Error> {
-        let mut request = Writer::default();
-        request.message(
-            message_type(libc::NFT_MSG_GETGEN),
-            libc::NLM_F_ACK,
-            Family::V4,
-            |_| {},
-        );
+        let request = Request::new()
+            .set_flags(libc::NLM_F_ACK as u16)
+            .op_getgen_do(&header(Family::V4));
         let mut generation = 0;
-        self.query(&request, |answer| {
-            generation = answer.array(GENERATION_ID).map_or(0, u32::from_be_bytes)
+        self.query(&request, |reply| {
+            generation = GenAttrs::new(reply).get_id().unwrap_or_default();
         })?;
         Ok(generation.wrapping_sub(self.own_transactions.load(Ordering::Relaxed)))
     }
 
-    pub(super) fn chains(&self, family: Family, table: &str) -> Result<Vec<String>, Error> {
-        self.names(libc::NFT_MSG_GETCHAIN, CHAIN_NAME, family, table)
+    pub(super) fn chain_names(&self, family: Family, table: &str) -> Result<Vec<String>, Error> {
+        let mut request = Request::new().op_getchain_dump(&header(family));
+        request.encode().push_table_bytes(table.as_bytes());
+        let mut names = Vec::new();
+        self.query(&request, |reply| {
+            let chain = ChainAttrs::new(reply);
+            // The kernel dumps the chains of every table, whatever the request says.
+            if as_str(chain.get_table()) == Some(table) {
+                names.extend(as_str(chain.get_name()).map(String::from));
+            }
+        })?;
+        Ok(names)
     }
 
-    pub(super) fn sets(&self, family: Family, table: &str) -> Result<Vec<String>, Error> {
-        self.names(libc::NFT_MSG_GETSET, SET_NAME, family, table)
+    pub(super) fn set_names(&self, family: Family, table: &str) -> Result<Vec<String>, Error> {
+        let mut request = Request::new().op_getset_dump(&header(family));
+        request.encode().push_table_bytes(table.as_bytes());
+        let mut names = Vec::new();
+        self.query(&request, |reply| {
+            let set = SetAttrs::new(reply);
+            if as_str(set.get_table()) == Some(table) {
+                names.extend(as_str(set.get_name()).map(String::from));
+            }
+        })?;
+        Ok(names)
     }
 
     pub(super) fn visit_rules(
         &self,
         family: Family,
         table: &str,
-        visit: impl FnMut(Value<'_>),
+        mut visit: impl FnMut(IterableRuleAttrs<'_>),
     ) -> Result<(), Error> {
-        self.query(&dump(libc::NFT_MSG_GETRULE, family, table, None), visit)
+        let mut request = Request::new().op_getrule_dump(&header(family));
+        request.encode().push_table_bytes(table.as_bytes());
+        self.query(&request, |reply| visit(RuleAttrs::new(reply)))
     }
 
-    /// Each visit brings a list of them.
     pub(super) fn visit_elements(
         &self,
         family: Family,
         table: &str,
         set: &str,
-        visit: impl FnMut(Value<'_>),
+        mut visit: impl FnMut(IterableSetelemAttrs<'_>),
     ) -> Result<(), Error> {
-        self.query(
-            &dump(libc::NFT_MSG_GETSETELEM, family, table, Some(set)),
-            visit,
-        )
+        let mut request = Request::new().op_getsetelem_dump(&header(family));
+        request
+            .encode()
+            .push_table_bytes(table.as_bytes())
+            .push_set_bytes(set.as_bytes());
+        self.query(&request, |reply| {
+            if let Ok(list) = SetelemListAttrs::new(reply).get_elements() {
+                list.get_elem().for_each(&mut visit);
+            }
+        })
     }
 
-    fn names(
+    fn execute(&self, requests: &MessageBuffer) -> Result<(), Error> {
+        self.transport
+            .execute(requests)
+            .map_err(|error| Error::Netlink("write nftables rules", error))
+    }
+
+    /// Treats a table or set that does not exist as empty.
+    fn query(
         &self,
-        request: i32,
-        attribute: u16,
-        family: Family,
-        table: &str,
-    ) -> Result<Vec<String>, Error> {
-        let mut names = Vec::new();
-        self.query(&dump(request, family, table, None), |answer| {
-            names.extend(
-                answer
-                    .text(attribute)
-                    .filter(|_| answer.text(TABLE_NAME) == Some(table))
-                    .map(String::from),
-            );
-        })?;
-        Ok(names)
-    }
-
-    /// A table or a set that does not exist holds nothing.
-    fn query(&self, request: &Writer, mut visit: impl FnMut(Value<'_>)) -> Result<(), Error> {
-        match self.socket.query(request, &mut visit) {
+        request: &impl NetlinkRequest,
+        mut visit: impl FnMut(&[u8]),
+    ) -> Result<(), Error> {
+        let request = MessageBuffer::from_request(request);
+        match self.transport.query(&request, &mut visit) {
             Err(error) if error.kind() != ErrorKind::NotFound => {
                 Err(Error::Netlink("read nftables rules", error))
             }
@@ -147,13 +163,7 @@ impl Connection {
     }
 }
 
-fn dump(kind: i32, family: Family, table: &str, set: Option<&str>) -> Writer {
-    let mut request = Writer::default();
-    request.message(message_type(kind), libc::NLM_F_DUMP, family, |body| {
-        body.text(TABLE_NAME, table);
-        if let Some(set) = set {
-            body.text(ELEMENT_SET, set);
-        }
-    });
-    request
+/// The value of a string attribute, if it is present and is UTF-8.
+pub(super) fn as_str(attribute: Result<&CStr, ErrorContext>) -> Option<&str> {
+    attribute.ok()?.to_str().ok()
 }

@@ -1,222 +1,178 @@
-//! Rules, built from the kernel's expressions. Each method's comment shows it as `nft` does.
-//!
-//! An expression's attributes are numbered from one, so each is written as a list, in the order of
-//! `linux/netfilter/nf_tables.h`, after a comment that names them.
+//! Builds rules from matches and statements. Each public method's comment shows it in the syntax of `nft`.
 
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
+use netlink_bindings::conntrack::NfCtStatus;
+use netlink_bindings::nftables::{
+    CmpOps, CtKeys, FibFlags, MetaKeys, NatRangeFlags, PayloadBase, RejectTypes,
+};
 
-use super::batch::LIST_ITEM;
+use super::expressions::{Expressions, Register, Verdict};
 use super::sets::{Field, Set};
 use crate::model::{Family, Protocol};
-use crate::netlink::{Writer, family_number, octets};
+use crate::netlink::octets;
 use crate::network::PodTraffic;
-use Argument::{Absent, Bytes, Data, Number, Text};
 
-pub(super) const DATA_VALUE: u16 = 1;
-pub(super) const DATA_VERDICT: u16 = 2;
-const VERDICT_REGISTER: i32 = libc::NFT_REG_VERDICT;
-/// The first of the 32-bit registers.
-const REGISTER: i32 = libc::NFT_REG32_00;
+const IPV4_SOURCE_OFFSET: u32 = 12;
+const IPV4_DESTINATION_OFFSET: u32 = 16;
+const IPV6_SOURCE_OFFSET: u32 = 8;
+const IPV6_DESTINATION_OFFSET: u32 = 24;
+/// TCP, UDP and SCTP all have the destination port here.
+const DESTINATION_PORT_OFFSET: u32 = 2;
+const PORT_LENGTH: u32 = 2;
 
-#[derive(Clone, Copy)]
-pub(super) enum Verdict<'a> {
-    Drop,
-    Goto(&'a str),
-}
+const ICMP_PORT_UNREACH: u8 = 3;
+const ICMPV6_PORT_UNREACH: u8 = 4;
+const UNUSED_ICMP_CODE: u8 = 0;
 
-impl Verdict<'_> {
-    pub fn write(self, data: &mut Writer) -> &mut Writer {
-        // code, chain
-        data.nested(DATA_VERDICT, |verdict| match self {
-            Self::Drop => verdict.number(1, libc::NF_DROP as u32),
-            Self::Goto(chain) => verdict
-                .number(1, libc::NFT_GOTO.cast_unsigned())
-                .text(2, chain),
-        })
-    }
-}
-
-enum Argument<'a> {
-    Absent,
-    Number(i32),
-    Text(&'a str),
-    Bytes(&'a [u8]),
-    Data(&'a [u8]),
-    Verdict(Verdict<'a>),
-}
+const ZERO: [u8; 4] = 0u32.to_ne_bytes();
 
 #[derive(Clone)]
 pub(super) struct Rule {
     family: Family,
-    expressions: Writer,
+    expressions: Expressions,
 }
 
-/// Conditions.
+/// Matches.
 impl Rule {
-    /// `ip saddr RANGE` or `ip daddr RANGE`
-    pub fn within(self, field: Field, range: IpNet) -> Self {
-        if range.prefix_len() == 0 {
+    /// `ip saddr CIDR` or `ip daddr CIDR`
+    pub fn match_cidr(self, field: Field, cidr: IpNet) -> Self {
+        if cidr.prefix_len() == 0 {
             self
         } else {
-            self.compare_range(field, libc::NFT_CMP_EQ, range)
+            self.compare_cidr(field, CmpOps::Eq, cidr)
         }
     }
 
-    /// `ip saddr != RANGE` or `ip daddr != RANGE`
-    pub fn not_within(self, field: Field, range: IpNet) -> Self {
-        self.compare_range(field, libc::NFT_CMP_NEQ, range)
+    /// `ip saddr != CIDR` or `ip daddr != CIDR`
+    pub fn match_outside_cidr(self, field: Field, cidr: IpNet) -> Self {
+        self.compare_cidr(field, CmpOps::Neq, cidr)
     }
 
-    /// `ip saddr != RANGE` or `iifname != NAME`
-    pub fn not_from(self, pods: &PodTraffic) -> Self {
-        let name = match pods {
-            PodTraffic::Range(range) => return self.not_within(Field::Source, *range),
-            PodTraffic::Interface(name) => format!("{name:\0<16}"),
+    /// `ip saddr != CIDR` or `iifname != NAME`
+    pub fn match_non_pod_client(self, pods: &PodTraffic) -> Self {
+        let interface = match pods {
+            PodTraffic::Range(cidr) => return self.match_outside_cidr(Field::SourceIp, *cidr),
+            // The padding makes the kernel compare the whole name instead of a prefix.
+            PodTraffic::Interface(name) => format!("{name:\0<width$}", width = libc::IFNAMSIZ),
             PodTraffic::InterfacePrefix(prefix) => prefix.clone(),
         };
-        self.meta(libc::NFT_META_IIFNAME, REGISTER)
-            .compare(libc::NFT_CMP_NEQ, name.as_bytes())
+        self.load_meta(MetaKeys::Iifname)
+            .compare(CmpOps::Neq, interface.as_bytes())
     }
 
-    /// `fib saddr type local` or `fib daddr type local`, or the opposite
-    pub fn if_local(self, field: Field, local: bool) -> Self {
-        const ADDRESS_TYPE: i32 = 3;
-        let end = if field == Field::Source { 1 } else { 2 };
-        let operator = if local {
-            libc::NFT_CMP_EQ
-        } else {
-            libc::NFT_CMP_NEQ
-        };
-        // destination register, result, flags
-        self.push(
-            "fib",
-            &[Number(REGISTER), Number(ADDRESS_TYPE), Number(end)],
-        )
-        .compare(operator, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
+    /// `fib saddr type local` or `fib daddr type local`
+    pub fn match_local(self, field: Field) -> Self {
+        self.compare_with_local(field, CmpOps::Eq)
+    }
+
+    /// `fib saddr type != local` or `fib daddr type != local`
+    pub fn match_non_local(self, field: Field) -> Self {
+        self.compare_with_local(field, CmpOps::Neq)
     }
 
     /// `meta l4proto tcp`
-    pub fn if_tcp(self) -> Self {
-        self.load(&[Field::Protocol], 0)
-            .compare(libc::NFT_CMP_EQ, &[Protocol::Tcp as u8])
+    pub fn match_tcp(self) -> Self {
+        self.load_fields(&[Field::Protocol])
+            .compare(CmpOps::Eq, &[Protocol::Tcp as u8])
     }
 
     /// `meta mark & MARK != 0`
-    pub fn has_mark(self, mark: u32) -> Self {
-        self.meta(libc::NFT_META_MARK, REGISTER).has_bit(mark)
+    pub fn match_mark(self, mark: u32) -> Self {
+        self.load_meta(MetaKeys::Mark).test_bit(mark)
     }
 
     /// `ct status dnat`
-    pub fn if_translated(self) -> Self {
-        const DESTINATION_NAT: u32 = 1 << 5;
-        // destination register, key
-        self.push("ct", &[Number(REGISTER), Number(libc::NFT_CT_STATUS)])
-            .has_bit(DESTINATION_NAT)
+    pub fn match_dnat_status(mut self) -> Self {
+        self.expressions
+            .load_conntrack(Register::FIRST, CtKeys::Status);
+        self.test_bit(NfCtStatus::DstNat as u32)
     }
 
     /// `numgen random mod COUNT 0`
-    pub fn one_time_in(self, count: u32) -> Self {
-        self.load(&[Field::Index], count)
-            .compare(libc::NFT_CMP_EQ, &[0; 4])
+    pub fn match_one_in(mut self, count: u32) -> Self {
+        self.expressions.load_random(Register::FIRST, count);
+        self.compare(CmpOps::Eq, &ZERO)
     }
 
     /// `KEY @SET`
-    pub fn if_in(self, set: Set) -> Self {
-        self.load(set.key(), 0).look_up(set.name(), Absent)
+    pub fn match_set(self, set: Set) -> Self {
+        self.load_fields(set.key()).lookup(set.name(), None)
     }
 
     /// `ip saddr @SET`
-    pub fn client_is_in(self, set: &str) -> Self {
-        self.load(&[Field::Source], 0).look_up(set, Absent)
+    pub fn match_affinity_set(self, set: &str) -> Self {
+        self.load_fields(&[Field::SourceIp]).lookup(set, None)
     }
 }
 
-/// Actions.
+/// Statements.
 impl Rule {
-    pub fn then(self, verdict: Verdict<'_>) -> Self {
-        // destination register, data
-        self.push(
-            "immediate",
-            &[Number(VERDICT_REGISTER), Argument::Verdict(verdict)],
-        )
+    /// `drop` or `goto CHAIN`
+    pub fn verdict(mut self, verdict: Verdict<'_>) -> Self {
+        self.expressions.set_verdict(verdict);
+        self
     }
 
-    /// `KEY vmap @SET`
-    pub fn dispatch(self, set: Set) -> Self {
-        self.load(set.key(), 0)
-            .look_up(set.name(), Number(VERDICT_REGISTER))
+    /// `KEY vmap @MAP`
+    pub fn verdict_map(self, map: Set) -> Self {
+        self.load_fields(map.key())
+            .lookup(map.name(), Some(Register::VERDICT))
     }
 
-    /// `dnat to KEY . numgen random mod COUNT map @SET`
-    pub fn translate_to_one_of(self, count: u32, set: Set) -> Self {
-        self.load(set.key(), count)
-            .look_up(set.name(), Number(REGISTER))
-            .translate()
+    /// `dnat to KEY . numgen random mod COUNT map @MAP`
+    pub fn dnat_to_random_backend(self, count: u32, map: Set) -> Self {
+        self.load_fields_with_index(map.key(), count)
+            .lookup(map.name(), Some(Register::FIRST))
+            .dnat()
     }
 
     /// `dnat to BACKEND`
-    pub fn translate_to(self, backend: SocketAddr) -> Self {
-        let port_register = self.register_after(&[Field::Destination]);
-        self.push(
-            "immediate",
-            &[Number(REGISTER), Data(&octets(backend.ip()))],
-        )
-        .push(
-            "immediate",
-            &[Number(port_register), Data(&backend.port().to_be_bytes())],
-        )
-        .translate()
+    pub fn dnat_to(mut self, backend: SocketAddr) -> Self {
+        let port_register = self.register_after(&[Field::DestinationIp]);
+        self.expressions
+            .load_immediate(Register::FIRST, &octets(backend.ip()));
+        self.expressions
+            .load_immediate(port_register, &backend.port().to_be_bytes());
+        self.dnat()
     }
 
     /// `update @SET { ip saddr }`
-    pub fn remember_client(self, set: &str) -> Self {
-        // set, set's id, operation, key's register
-        let arguments = [
-            Text(set),
-            Absent,
-            Number(libc::NFT_DYNSET_OP_UPDATE),
-            Number(REGISTER),
-        ];
-        self.load(&[Field::Source], 0).push("dynset", &arguments)
+    pub fn update_affinity_set(mut self, set: &str) -> Self {
+        self = self.load_fields(&[Field::SourceIp]);
+        self.expressions.update_set(set, Register::FIRST);
+        self
     }
 
-    /// `meta mark set meta mark | MARK`, or `& ~MARK`
-    pub fn set_mark(self, mark: u32, on: bool) -> Self {
-        self.meta(libc::NFT_META_MARK, REGISTER)
-            .mask(
-                &(!mark).to_ne_bytes(),
-                &(if on { mark } else { 0 }).to_ne_bytes(),
-            )
-            .push(
-                "meta",
-                &[Absent, Number(libc::NFT_META_MARK), Number(REGISTER)],
-            )
+    /// `meta mark set meta mark | MARK`
+    pub fn set_mark(self, mark: u32) -> Self {
+        self.replace_mark_bits(mark, mark)
+    }
+
+    /// `meta mark set meta mark & ~MARK`
+    pub fn clear_mark(self, mark: u32) -> Self {
+        self.replace_mark_bits(mark, 0)
     }
 
     /// `masquerade fully-random`
-    pub fn masquerade(self) -> Self {
-        const FULLY_RANDOM: i32 = 1 << 4;
-        self.push("masq", &[Number(FULLY_RANDOM)])
+    pub fn masquerade(mut self) -> Self {
+        self.expressions.masquerade(NatRangeFlags::ProtoRandomFully);
+        self
     }
 
     /// `reject with tcp reset`
-    pub fn reset(self) -> Self {
-        self.push("reject", &[Number(libc::NFT_REJECT_TCP_RST), Bytes(&[0])])
+    pub fn reject_with_tcp_reset(mut self) -> Self {
+        self.expressions
+            .reject(RejectTypes::TcpRst, UNUSED_ICMP_CODE);
+        self
     }
 
     /// `reject`
-    pub fn reject(self) -> Self {
-        let port_unreachable = self.family.choose(3, 4);
-        // type, ICMP code
-        self.push(
-            "reject",
-            &[
-                Number(libc::NFT_REJECT_ICMP_UNREACH),
-                Bytes(&[port_unreachable]),
-            ],
-        )
+    pub fn reject(mut self) -> Self {
+        let code = self.family.choose(ICMP_PORT_UNREACH, ICMPV6_PORT_UNREACH);
+        self.expressions.reject(RejectTypes::IcmpUnreach, code);
+        self
     }
 }
 
@@ -224,7 +180,7 @@ impl Rule {
     pub fn new(family: Family) -> Self {
         Self {
             family,
-            expressions: Writer::default(),
+            expressions: Expressions::default(),
         }
     }
 
@@ -232,112 +188,96 @@ impl Rule {
         self.expressions.as_bytes()
     }
 
-    /// Loads fields into consecutive registers. An index is a random number below `count`.
-    fn load(mut self, fields: &[Field], count: u32) -> Self {
-        const NETWORK: i32 = libc::NFT_PAYLOAD_NETWORK_HEADER;
-        let (length, source, destination) = self.family.choose((4, 12, 16), (16, 8, 24));
+    /// Loads fields into consecutive registers. None of them may be a backend index.
+    fn load_fields(self, fields: &[Field]) -> Self {
+        self.load_fields_with_index(fields, 0)
+    }
+
+    /// Loads fields into consecutive registers. A backend index is a random number below `backend_count`.
+    fn load_fields_with_index(mut self, fields: &[Field], backend_count: u32) -> Self {
+        use PayloadBase::{NetworkHeader, TransportHeader};
+        let family = self.family;
         for (position, field) in fields.iter().enumerate() {
             let register = self.register_after(&fields[..position]);
-            // destination register, header, offset, length
-            let payload = |header, offset, length| [register, header, offset, length].map(Number);
-            self = match field {
-                Field::Source => self.push("payload", &payload(NETWORK, source, length)),
-                Field::Destination => self.push("payload", &payload(NETWORK, destination, length)),
-                Field::Port => self.push(
-                    "payload",
-                    &payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2),
-                ),
-                Field::Protocol => self.meta(libc::NFT_META_L4PROTO, register),
-                // destination register, modulus, type
-                Field::Index => self.push(
-                    "numgen",
-                    &[register, count as i32, libc::NFT_NG_RANDOM].map(Number),
-                ),
-            };
+            let expressions = &mut self.expressions;
+            match field {
+                Field::SourceIp => {
+                    let offset = family.choose(IPV4_SOURCE_OFFSET, IPV6_SOURCE_OFFSET);
+                    expressions.load_payload(register, NetworkHeader, offset, field.length(family));
+                }
+                Field::DestinationIp => {
+                    let offset = family.choose(IPV4_DESTINATION_OFFSET, IPV6_DESTINATION_OFFSET);
+                    expressions.load_payload(register, NetworkHeader, offset, field.length(family));
+                }
+                Field::DestinationPort => {
+                    let offset = DESTINATION_PORT_OFFSET;
+                    expressions.load_payload(register, TransportHeader, offset, PORT_LENGTH);
+                }
+                Field::Protocol => expressions.load_meta(register, MetaKeys::L4Proto),
+                Field::BackendIndex => expressions.load_random(register, backend_count),
+            }
         }
         self
     }
 
-    fn register_after(&self, fields: &[Field]) -> i32 {
-        REGISTER + Field::length_of(fields, self.family) as i32 / 4
+    fn load_meta(mut self, key: MetaKeys) -> Self {
+        self.expressions.load_meta(Register::FIRST, key);
+        self
     }
 
-    fn meta(self, key: i32, register: i32) -> Self {
-        // destination register, key, source register
-        self.push("meta", &[Number(register), Number(key)])
+    fn register_after(&self, fields: &[Field]) -> Register {
+        Register::at_offset(Field::total_length(fields, self.family))
     }
 
-    fn compare(self, operator: i32, value: &[u8]) -> Self {
-        // source register, operator, data
-        self.push("cmp", &[Number(REGISTER), Number(operator), Data(value)])
+    fn compare(mut self, operator: CmpOps, value: &[u8]) -> Self {
+        self.expressions.compare(Register::FIRST, operator, value);
+        self
     }
 
-    fn compare_range(self, field: Field, operator: i32, range: IpNet) -> Self {
+    fn compare_cidr(self, field: Field, operator: CmpOps, cidr: IpNet) -> Self {
         let zeros = octets(self.family.unspecified());
-        self.load(&[field], 0)
-            .mask(&octets(range.netmask()), &zeros)
-            .compare(operator, &octets(range.network()))
+        self.load_fields(&[field])
+            .bitwise(&octets(cidr.netmask()), &zeros)
+            .compare(operator, &octets(cidr.network()))
     }
 
-    fn has_bit(self, bit: u32) -> Self {
-        self.mask(&bit.to_ne_bytes(), &[0; 4])
-            .compare(libc::NFT_CMP_NEQ, &[0; 4])
+    fn compare_with_local(mut self, field: Field, operator: CmpOps) -> Self {
+        let address = match field {
+            Field::SourceIp => FibFlags::Saddr,
+            _ => FibFlags::Daddr,
+        };
+        self.expressions.load_address_type(Register::FIRST, address);
+        self.compare(operator, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
     }
 
-    fn mask(self, and: &[u8], xor: &[u8]) -> Self {
-        // source register, destination register, length, mask, xor
-        self.push(
-            "bitwise",
-            &[
-                Number(REGISTER),
-                Number(REGISTER),
-                Number(and.len() as i32),
-                Data(and),
-                Data(xor),
-            ],
-        )
+    fn test_bit(self, bit: u32) -> Self {
+        self.bitwise(&bit.to_ne_bytes(), &ZERO)
+            .compare(CmpOps::Neq, &ZERO)
     }
 
-    fn look_up(self, set: &str, result: Argument<'_>) -> Self {
-        // set, source register, destination register
-        self.push("lookup", &[Text(set), Number(REGISTER), result])
+    fn replace_mark_bits(mut self, bits: u32, value: u32) -> Self {
+        self = self
+            .load_meta(MetaKeys::Mark)
+            .bitwise(&(!bits).to_ne_bytes(), &value.to_ne_bytes());
+        self.expressions.set_meta(MetaKeys::Mark, Register::FIRST);
+        self
     }
 
-    fn translate(self) -> Self {
-        let (family, port) = (
-            family_number(self.family).into(),
-            self.register_after(&[Field::Destination]),
-        );
-        // type, family, the registers of the lowest address, of the highest, and of the lowest port
-        self.push(
-            "nat",
-            &[
-                Number(libc::NFT_NAT_DNAT),
-                Number(family),
-                Number(REGISTER),
-                Absent,
-                Number(port),
-            ],
-        )
+    fn bitwise(mut self, mask: &[u8], xor: &[u8]) -> Self {
+        self.expressions.bitwise(Register::FIRST, mask, xor);
+        self
     }
 
-    fn push(mut self, name: &str, arguments: &[Argument<'_>]) -> Self {
-        // name, arguments
-        self.expressions.nested(LIST_ITEM, |expression| {
-            expression.text(1, name).nested(2, |list| {
-                arguments
-                    .iter()
-                    .zip(1..)
-                    .fold(list, |list, (argument, kind)| match argument {
-                        Absent => list,
-                        Number(number) => list.number(kind, number.cast_unsigned()),
-                        Text(text) => list.text(kind, text),
-                        Bytes(bytes) => list.bytes(kind, bytes),
-                        Data(value) => list.nested(kind, |data| data.bytes(DATA_VALUE, value)),
-                        Argument::Verdict(verdict) => list.nested(kind, |data| verdict.write(data)),
-                    })
-            })
-        });
+    fn lookup(mut self, set: &str, to: Option<Register>) -> Self {
+        self.expressions.lookup(set, Register::FIRST, to);
+        self
+    }
+
+    /// Translates the destination to the IP and port that the first registers hold.
+    fn dnat(mut self) -> Self {
+        let port_register = self.register_after(&[Field::DestinationIp]);
+        self.expressions
+            .dnat(self.family, Register::FIRST, port_register);
         self
     }
 }

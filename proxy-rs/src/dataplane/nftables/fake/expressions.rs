@@ -1,16 +1,24 @@
-//! Reads a rule's expressions back into words like those of `nft`, by following what each register holds.
-//!
-//! The attributes' numbers are those of `linux/netfilter/nf_tables.h`.
+//! Decodes a rule's expressions into text like that of `nft`, by tracking what each register holds.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 
-use super::number;
-use crate::dataplane::nftables::rule::{DATA_VALUE, DATA_VERDICT};
+use super::attributes::Attributes;
+use super::uapi::*;
 use crate::model::Family;
-use crate::netlink::Value;
 
-/// A rule or an element, and what it refers to.
+/// The length in bytes of a 32-bit register, and of the fields that fill exactly one.
+const REGISTER_LENGTH: usize = size_of::<u32>();
+
+// The bytes that each field takes up in its packet header.
+const IPV4_SOURCE: Range<i32> = 12..16;
+const IPV4_DESTINATION: Range<i32> = 16..20;
+const IPV6_SOURCE: Range<i32> = 8..24;
+const IPV6_DESTINATION: Range<i32> = 24..40;
+const DESTINATION_PORT: Range<i32> = 2..4;
+
+/// The text of a rule or an element, and the chain and set that it refers to.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Decoded {
     pub words: Vec<String>,
@@ -19,20 +27,21 @@ pub(super) struct Decoded {
 }
 
 impl Decoded {
-    pub fn add_verdict(&mut self, data: Value<'_>) {
-        let verdict = data.get(DATA_VERDICT).expect("a verdict");
-        self.chain = verdict.text(2).map(String::from);
-        self.words.push(match (number(verdict, 1), &self.chain) {
-            (Some(libc::NF_DROP), None) => "drop".into(),
-            (Some(libc::NFT_GOTO), Some(chain)) => format!("goto {chain}"),
-            other => panic!("the verdict {other:?} is unknown"),
-        });
+    pub fn add_verdict(&mut self, data: Attributes<'_>) {
+        let verdict = data.get(NFTA_DATA_VERDICT).expect("a verdict");
+        self.chain = verdict.string(NFTA_VERDICT_CHAIN).map(String::from);
+        self.words
+            .push(match (verdict.number(NFTA_VERDICT_CODE), &self.chain) {
+                (Some(libc::NF_DROP), None) => "drop".into(),
+                (Some(libc::NFT_GOTO), Some(chain)) => format!("goto {chain}"),
+                other => panic!("the verdict {other:?} is unknown"),
+            });
     }
 }
 
 /// What a register holds.
 enum Operand {
-    /// Something of the packet's, and its length in bytes.
+    /// A field of the packet or its metadata, and the field's length in bytes.
     Field(String, usize),
     /// A field, and what it was ANDed and XORed with.
     Masked(String, Vec<u8>, Vec<u8>),
@@ -48,79 +57,135 @@ struct Decoder<'a> {
     decoded: Decoded,
 }
 
-pub(super) fn rule(family: Family, list: Value<'_>, key_length: &dyn Fn(&str) -> usize) -> Decoded {
+pub(super) fn decode_rule(
+    family: Family,
+    list: Attributes<'_>,
+    key_length: &dyn Fn(&str) -> usize,
+) -> Decoded {
     let mut decoder = Decoder {
         family,
         key_length,
         registers: BTreeMap::new(),
         decoded: Decoded::default(),
     };
-    for (_, expression) in list.attributes() {
-        let name = expression.text(1).expect("a name");
-        decoder.read(name, expression.get(2).expect("arguments"));
+    for expression in list.items() {
+        let name = expression.string(NFTA_EXPR_NAME).expect("a name");
+        decoder.decode(name, expression.get(NFTA_EXPR_DATA).expect("arguments"));
     }
     assert!(decoder.registers.is_empty(), "a value is never used");
     decoder.decoded
 }
 
 impl Decoder<'_> {
-    fn read(&mut self, name: &str, arguments: Value<'_>) {
-        let has = |kind| arguments.get(kind).is_some();
-        let int = |kind| number(arguments, kind).expect("a number");
-        let text = |kind| arguments.text(kind).expect("a name");
-        let nested = |kind| arguments.get(kind).expect("an argument");
-        let data = |kind| nested(kind).get(DATA_VALUE).expect("a value").0.to_vec();
+    fn decode(&mut self, name: &str, arguments: Attributes<'_>) {
+        let has = |attribute| arguments.get(attribute).is_some();
+        let number = |attribute| arguments.number(attribute).expect("a number");
+        let string = |attribute| arguments.string(attribute).expect("a name");
+        let nested = |attribute| arguments.get(attribute).expect("an argument");
+        let data = |attribute| {
+            nested(attribute)
+                .get(NFTA_DATA_VALUE)
+                .expect("a value")
+                .0
+                .to_vec()
+        };
         match name {
             "payload" => {
-                let field = self.payload(int(2), int(3), int(4));
-                self.load(int(1), field, int(4) as usize);
+                let length = number(NFTA_PAYLOAD_LEN);
+                let field = self.payload(
+                    number(NFTA_PAYLOAD_BASE),
+                    number(NFTA_PAYLOAD_OFFSET),
+                    length,
+                );
+                self.load(number(NFTA_PAYLOAD_DREG), field, length as usize);
             }
-            "meta" if has(1) => match int(2) {
-                libc::NFT_META_L4PROTO => self.load(int(1), "l4proto", 1),
-                libc::NFT_META_MARK => self.load(int(1), "mark", 4),
-                libc::NFT_META_IIFNAME => self.load(int(1), "iifname", libc::IFNAMSIZ),
-                key => panic!("the meta key {key} is unknown"),
-            },
-            "meta" if int(2) == libc::NFT_META_MARK => self.set_mark(int(3)),
-            "numgen" if int(3) == libc::NFT_NG_RANDOM => {
-                self.load(int(1), &format!("random mod {}", int(2)), 4);
+            "meta" if has(NFTA_META_DREG) => {
+                let register = number(NFTA_META_DREG);
+                match number(NFTA_META_KEY) {
+                    libc::NFT_META_L4PROTO => self.load(register, "l4proto", size_of::<u8>()),
+                    libc::NFT_META_MARK => self.load(register, "mark", REGISTER_LENGTH),
+                    libc::NFT_META_IIFNAME => self.load(register, "iifname", libc::IFNAMSIZ),
+                    key => panic!("the meta key {key} is unknown"),
+                }
             }
-            "fib" if (int(2), int(3)) == (3, 1) => self.load(int(1), "fib saddr type", 4),
-            "fib" if (int(2), int(3)) == (3, 2) => self.load(int(1), "fib daddr type", 4),
-            "ct" if int(2) == libc::NFT_CT_STATUS => self.load(int(1), "ct status", 4),
+            "meta" if number(NFTA_META_KEY) == libc::NFT_META_MARK => {
+                self.set_mark(number(NFTA_META_SREG))
+            }
+            "numgen" if number(NFTA_NG_TYPE) == libc::NFT_NG_RANDOM => {
+                let field = format!("random mod {}", number(NFTA_NG_MODULUS));
+                self.load(number(NFTA_NG_DREG), &field, REGISTER_LENGTH);
+            }
+            "fib" if number(NFTA_FIB_RESULT) == NFT_FIB_RESULT_ADDRTYPE => {
+                let field = match number(NFTA_FIB_FLAGS) {
+                    NFTA_FIB_F_SADDR => "fib saddr type",
+                    NFTA_FIB_F_DADDR => "fib daddr type",
+                    flags => panic!("the fib flags {flags} are unknown"),
+                };
+                self.load(number(NFTA_FIB_DREG), field, REGISTER_LENGTH);
+            }
+            "ct" if number(NFTA_CT_KEY) == libc::NFT_CT_STATUS => {
+                self.load(number(NFTA_CT_DREG), "ct status", REGISTER_LENGTH)
+            }
             "bitwise" => {
-                let field = self.take_fields(int(1), int(3) as usize);
-                let masked = Operand::Masked(field, data(4), data(5));
-                self.registers.insert(int(2), masked);
+                let field =
+                    self.take_fields(number(NFTA_BITWISE_SREG), number(NFTA_BITWISE_LEN) as usize);
+                let masked =
+                    Operand::Masked(field, data(NFTA_BITWISE_MASK), data(NFTA_BITWISE_XOR));
+                self.registers.insert(number(NFTA_BITWISE_DREG), masked);
             }
-            "cmp" => self.compare(int(1), int(2), &data(3)),
-            "lookup" => self.look_up(text(1), int(2), number(arguments, 3)),
-            "dynset" if int(3) == libc::NFT_DYNSET_OP_UPDATE => {
-                let key = self.take_key(text(1), int(4));
-                self.say(format!("update @{} {{ {key} }}", text(1)));
+            "cmp" => self.compare(
+                number(NFTA_CMP_SREG),
+                number(NFTA_CMP_OP),
+                &data(NFTA_CMP_DATA),
+            ),
+            "lookup" => self.lookup(
+                string(NFTA_LOOKUP_SET),
+                number(NFTA_LOOKUP_SREG),
+                arguments.number(NFTA_LOOKUP_DREG),
+            ),
+            "dynset" if number(NFTA_DYNSET_OP) == libc::NFT_DYNSET_OP_UPDATE => {
+                let set = string(NFTA_DYNSET_SET_NAME);
+                let key = self.take_key(set, number(NFTA_DYNSET_SREG_KEY));
+                self.emit(format!("update @{set} {{ {key} }}"));
             }
-            "immediate" if int(1) == libc::NFT_REG_VERDICT => self.decoded.add_verdict(nested(2)),
-            "immediate" => drop(self.registers.insert(int(1), Operand::Constant(data(2)))),
-            "nat" if int(1) == libc::NFT_NAT_DNAT => self.dnat(int(3), int(5)),
-            "masq" if int(1) == 1 << 4 => self.say("masquerade fully-random".into()),
-            "reject" if int(1) == libc::NFT_REJECT_TCP_RST => {
-                self.say("reject with tcp reset".into());
+            "immediate" if number(NFTA_IMMEDIATE_DREG) == libc::NFT_REG_VERDICT => {
+                self.decoded.add_verdict(nested(NFTA_IMMEDIATE_DATA))
             }
-            "reject" => self.say(format!("reject with icmp code {}", nested(2).0[0])),
+            "immediate" => {
+                let constant = Operand::Constant(data(NFTA_IMMEDIATE_DATA));
+                self.registers.insert(number(NFTA_IMMEDIATE_DREG), constant);
+            }
+            "nat" if number(NFTA_NAT_TYPE) == libc::NFT_NAT_DNAT => self.dnat(
+                number(NFTA_NAT_REG_ADDR_MIN),
+                number(NFTA_NAT_REG_PROTO_MIN),
+            ),
+            "masq" if number(NFTA_MASQ_FLAGS) == NF_NAT_RANGE_PROTO_RANDOM_FULLY => {
+                self.emit("masquerade fully-random".into())
+            }
+            "reject" if number(NFTA_REJECT_TYPE) == libc::NFT_REJECT_TCP_RST => {
+                self.emit("reject with tcp reset".into());
+            }
+            "reject" => {
+                let [code] = arguments.array(NFTA_REJECT_ICMP_CODE).expect("a code");
+                self.emit(format!("reject with icmp code {code}"));
+            }
             _ => panic!("this use of {name} is unknown"),
         }
     }
 
-    fn say(&mut self, words: String) {
+    fn emit(&mut self, words: String) {
         self.decoded.words.push(words);
     }
 
-    fn payload(&self, header: i32, offset: i32, length: i32) -> &'static str {
+    fn payload(&self, base: i32, offset: i32, length: i32) -> &'static str {
         const NETWORK: i32 = libc::NFT_PAYLOAD_NETWORK_HEADER;
-        match (self.family, header, offset, length) {
-            (Family::V4, NETWORK, 12, 4) | (Family::V6, NETWORK, 8, 16) => "saddr",
-            (Family::V4, NETWORK, 16, 4) | (Family::V6, NETWORK, 24, 16) => "daddr",
-            (_, libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2) => "dport",
+        const TRANSPORT: i32 = libc::NFT_PAYLOAD_TRANSPORT_HEADER;
+        match (self.family, base, offset..offset + length) {
+            (Family::V4, NETWORK, IPV4_SOURCE) | (Family::V6, NETWORK, IPV6_SOURCE) => "saddr",
+            (Family::V4, NETWORK, IPV4_DESTINATION) | (Family::V6, NETWORK, IPV6_DESTINATION) => {
+                "daddr"
+            }
+            (_, TRANSPORT, DESTINATION_PORT) => "dport",
             other => panic!("the payload {other:?} is unknown"),
         }
     }
@@ -134,16 +199,17 @@ impl Decoder<'_> {
         self.registers.remove(&register).expect("a loaded register")
     }
 
-    /// The fields that fill so many bytes, from a register on.
+    /// Takes the fields that fill `length` bytes, starting at the register `first`.
     fn take_fields(&mut self, first: i32, length: usize) -> String {
         let mut fields = Vec::new();
         let mut taken = 0;
         while taken < length {
-            let Operand::Field(field, size) = self.take(first + taken as i32 / 4) else {
+            let Operand::Field(field, size) = self.take(first + (taken / REGISTER_LENGTH) as i32)
+            else {
                 panic!("a register holds no field");
             };
             fields.push(field);
-            taken += size.next_multiple_of(4);
+            taken += size.next_multiple_of(REGISTER_LENGTH);
         }
         assert_eq!(taken, length, "{fields:?}");
         fields.join(" . ")
@@ -154,11 +220,11 @@ impl Decoder<'_> {
         self.take_fields(register, (self.key_length)(set))
     }
 
-    fn look_up(&mut self, set: &str, source: i32, destination: Option<i32>) {
+    fn lookup(&mut self, set: &str, source: i32, destination: Option<i32>) {
         let key = self.take_key(set, source);
         match destination {
-            None => self.say(format!("{key} @{set}")),
-            Some(libc::NFT_REG_VERDICT) => self.say(format!("{key} vmap @{set}")),
+            None => self.emit(format!("{key} @{set}")),
+            Some(libc::NFT_REG_VERDICT) => self.emit(format!("{key} vmap @{set}")),
             Some(register) => {
                 let mapped = Operand::Mapped(format!("{key} map @{set}"));
                 self.registers.insert(register, mapped);
@@ -173,7 +239,9 @@ impl Decoder<'_> {
             _ => panic!("the operator {operator} is unknown"),
         };
         let words = match self.take(register) {
-            Operand::Field(field, _) => format!("{field} {operator} {}", constant(&field, value)),
+            Operand::Field(field, _) => {
+                format!("{field} {operator} {}", format_constant(&field, value))
+            }
             Operand::Masked(field, _, xor) if xor.iter().any(|byte| *byte != 0) => {
                 panic!("{field} is flipped before it is compared")
             }
@@ -182,18 +250,22 @@ impl Decoder<'_> {
                 format!("{field} {operator} {}/{prefix}", ip(value))
             }
             Operand::Masked(field, and, _) => {
-                format!("{field} & {:#x} {operator} {}", word(&and), word(value))
+                format!(
+                    "{field} & {:#x} {operator} {}",
+                    native_u32(&and),
+                    native_u32(value)
+                )
             }
             _ => panic!("nothing of the packet is compared"),
         };
-        self.say(words);
+        self.emit(words);
     }
 
     fn set_mark(&mut self, register: i32) {
         let Operand::Masked(field, and, xor) = self.take(register) else {
             panic!("the whole mark is overwritten");
         };
-        self.say(match (!word(&and), word(&xor)) {
+        self.emit(match (!native_u32(&and), native_u32(&xor)) {
             (cleared, 0) => format!("mark set {field} & ~{cleared:#x}"),
             (cleared, set) if cleared == set => format!("mark set {field} | {set:#x}"),
             other => panic!("the change {other:?} of the mark is unknown"),
@@ -201,29 +273,30 @@ impl Decoder<'_> {
     }
 
     fn dnat(&mut self, address: i32, port: i32) {
-        assert_eq!(port - address, self.family.choose(1, 4));
+        let ip_bytes = self.family.choose(IPV4_DESTINATION, IPV6_DESTINATION);
+        assert_eq!((port - address) as usize, ip_bytes.len() / REGISTER_LENGTH);
         let target = match (self.take(address), self.registers.remove(&port)) {
             (Operand::Mapped(lookup), None) => lookup,
-            (Operand::Constant(ip), Some(Operand::Constant(port))) => socket(&ip, &port),
+            (Operand::Constant(ip), Some(Operand::Constant(port))) => format_socket(&ip, &port),
             _ => panic!("the registers hold no backend"),
         };
-        self.say(format!("dnat to {target}"));
+        self.emit(format!("dnat to {target}"));
     }
 }
 
-fn constant(field: &str, value: &[u8]) -> String {
+fn format_constant(field: &str, value: &[u8]) -> String {
     match (field, value) {
         ("iifname", [.., 0]) => String::from_utf8_lossy(value).replace('\0', ""),
         ("iifname", _) => format!("{}*", String::from_utf8_lossy(value)),
         ("l4proto", [protocol]) => protocol.to_string(),
-        _ if field.starts_with("fib") && word(value) == u32::from(libc::RTN_LOCAL) => {
+        _ if field.starts_with("fib") && native_u32(value) == u32::from(libc::RTN_LOCAL) => {
             "local".into()
         }
-        _ => word(value).to_string(),
+        _ => native_u32(value).to_string(),
     }
 }
 
-pub(super) fn socket(address: &[u8], port: &[u8]) -> String {
+pub(super) fn format_socket(address: &[u8], port: &[u8]) -> String {
     SocketAddr::new(ip(address), u16::from_be_bytes([port[0], port[1]])).to_string()
 }
 
@@ -234,6 +307,6 @@ fn ip(bytes: &[u8]) -> IpAddr {
     }
 }
 
-fn word(bytes: &[u8]) -> u32 {
+fn native_u32(bytes: &[u8]) -> u32 {
     u32::from_ne_bytes(bytes.try_into().expect("four bytes"))
 }

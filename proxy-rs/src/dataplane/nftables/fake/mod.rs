@@ -1,20 +1,25 @@
-//! The kernel's end of the netlink socket, with our tables in memory.
+//! A fake of the kernel's nftables for tests, which keeps our tables in memory.
 
+mod attributes;
 mod expressions;
 mod table;
+mod uapi;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 
+use attributes::Attributes;
 use table::Table;
+use uapi::{NFTA_GEN_ID, NFTA_SET_ELEM_LIST_SET, NFTA_TABLE_NAME};
 
-use super::TABLE;
-use super::batch::{ELEMENT_SET, TABLE_NAME};
-use super::connection::{GENERATION_ID, Transport};
+use super::base_rules::TABLE;
+use super::connection::Transport;
 use crate::dataplane::fake::Listing;
 use crate::model::Family;
-use crate::netlink::{Message, Value, Writer, family_number};
+use crate::netlink::{Message, MessageBuffer, nfproto, push_attribute};
+
+const PORT_ID: u32 = 1;
 
 #[derive(Clone, Default)]
 pub(crate) struct Netfilter(Arc<Mutex<Ruleset>>);
@@ -33,64 +38,62 @@ impl Netfilter {
 }
 
 impl Transport for Netfilter {
-    fn port(&self) -> io::Result<u32> {
-        Ok(1)
+    fn port_id(&self) -> io::Result<u32> {
+        Ok(PORT_ID)
     }
 
-    fn execute(&self, requests: &Writer) -> io::Result<()> {
+    fn execute(&self, requests: &MessageBuffer) -> io::Result<()> {
         let messages: Vec<_> = requests.messages().collect();
         let [begin, changes @ .., end] = &messages[..] else {
             panic!("not a transaction");
         };
-        assert_eq!(i32::from(begin.kind), libc::NFNL_MSG_BATCH_BEGIN);
-        assert_eq!(i32::from(end.kind), libc::NFNL_MSG_BATCH_END);
+        assert_eq!(i32::from(begin.message_type), libc::NFNL_MSG_BATCH_BEGIN);
+        assert_eq!(i32::from(end.message_type), libc::NFNL_MSG_BATCH_END);
         let mut ruleset = self.0.lock().unwrap();
         ruleset.generation += 1;
         for message in changes {
-            assert_eq!(message.body().text(TABLE_NAME), Some(TABLE));
+            let attributes = Attributes(message.attributes());
+            assert_eq!(attributes.string(NFTA_TABLE_NAME), Some(TABLE));
             let family = family_of(message);
             let tables = &mut ruleset.tables;
             if request_of(message) == libc::NFT_MSG_NEWTABLE {
                 tables.entry(family).or_insert_with(|| Table::new(family));
             } else {
                 let table = tables.get_mut(&family).expect("a table");
-                table.change(request_of(message), message.body());
+                table.apply(request_of(message), attributes);
             }
         }
         Ok(())
     }
 
-    fn query(&self, request: &Writer, visit: &mut dyn FnMut(Value<'_>)) -> io::Result<()> {
+    fn query(&self, request: &MessageBuffer, visit: &mut dyn FnMut(&[u8])) -> io::Result<()> {
         let message = request.messages().next().expect("a request");
         let mut ruleset = self.0.lock().unwrap();
         if request_of(&message) == libc::NFT_MSG_GETGEN {
-            // Someone else is always busy, so that each check counts the rules and elements.
+            // Act as if another program had committed, so that every check counts the rules and elements.
             ruleset.generation += 1;
-            let mut answer = Writer::default();
-            answer.number(GENERATION_ID, ruleset.generation);
-            visit(Value(answer.as_bytes()));
+            let mut reply = Vec::new();
+            push_attribute(&mut reply, NFTA_GEN_ID, &ruleset.generation.to_be_bytes());
+            visit(&reply);
             return Ok(());
         }
         let table = ruleset.tables.get(&family_of(&message));
         let table = table.ok_or(io::ErrorKind::NotFound)?;
-        for answer in table.dump(request_of(&message), message.body().text(ELEMENT_SET)) {
-            visit(Value(&answer));
+        let set = Attributes(message.attributes()).string(NFTA_SET_ELEM_LIST_SET);
+        for reply in table.dump(request_of(&message), set) {
+            visit(&reply);
         }
         Ok(())
     }
 }
 
 fn request_of(message: &Message<'_>) -> i32 {
-    let [subsystem, request] = message.kind.to_be_bytes();
+    let [subsystem, request] = message.message_type.to_be_bytes();
     assert_eq!(i32::from(subsystem), libc::NFNL_SUBSYS_NFTABLES);
     request.into()
 }
 
 fn family_of(message: &Message<'_>) -> Family {
-    let is_meant = |family: &Family| message.family() == Some(family_number(*family));
-    Family::BOTH.into_iter().find(is_meant).expect("a family")
-}
-
-fn number(attributes: Value<'_>, kind: u16) -> Option<i32> {
-    attributes.array(kind).map(i32::from_be_bytes)
+    let matches = |family: &Family| message.nfproto() == nfproto(*family);
+    Family::BOTH.into_iter().find(matches).expect("a family")
 }

@@ -1,41 +1,37 @@
-//! One table, which takes changes in the order that the kernel demands.
+//! One table of the fake kernel. It panics at a change that the real kernel would refuse.
 
 use std::collections::BTreeMap;
 
+use netlink_bindings::utils::{finalize_nested_header, push_nested_header};
+
+use super::attributes::Attributes;
 use super::expressions::{self, Decoded};
-use super::number;
+use super::uapi::*;
 use crate::dataplane::fake::{Listing, Section};
-use crate::dataplane::nftables::batch::{
-    CHAIN_HOOK, CHAIN_NAME, CHAIN_TYPE, ELEMENT_DATA, ELEMENT_KEY, ELEMENT_LIST, ELEMENT_SET,
-    HOOK_NUMBER, HOOK_PRIORITY, LIST_ITEM, RULE_CHAIN, RULE_EXPRESSIONS, SET_DATA_LENGTH,
-    SET_KEY_LENGTH, SET_NAME, SET_TIMEOUT,
-};
-use crate::dataplane::nftables::rule::DATA_VALUE;
-use crate::dataplane::nftables::sets::Set;
-use crate::dataplane::nftables::skeleton::{REFUSE, SERVICES};
+use crate::dataplane::nftables::base_rules::{REJECT_CHAIN, SERVICES_CHAIN};
+use crate::dataplane::nftables::sets::{Field, Set};
 use crate::model::Family;
-use crate::netlink::{Value, Writer};
+use crate::netlink::push_attribute;
 
 pub(super) struct Table {
     family: Family,
-    chains: BTreeMap<String, Object<Vec<Entry>>>,
-    sets: BTreeMap<String, Object<BTreeMap<Vec<u8>, Entry>>>,
+    chains: BTreeMap<String, ChainOrSet<Vec<RuleOrElement>>>,
+    sets: BTreeMap<String, ChainOrSet<BTreeMap<Vec<u8>, RuleOrElement>>>,
 }
 
-/// A chain or a set, with the attributes that made it.
-struct Object<T> {
+struct ChainOrSet<T> {
+    /// The attributes of the request that created it.
     attributes: Vec<u8>,
     entries: T,
 }
 
-/// A rule or an element.
-struct Entry {
+struct RuleOrElement {
     attributes: Vec<u8>,
     decoded: Decoded,
 }
 
-impl<T: Default> Object<T> {
-    fn new(attributes: Value<'_>) -> Self {
+impl<T: Default> ChainOrSet<T> {
+    fn new(attributes: Attributes<'_>) -> Self {
         Self {
             attributes: attributes.0.to_vec(),
             entries: T::default(),
@@ -52,28 +48,35 @@ impl Table {
         }
     }
 
-    pub fn change(&mut self, request: i32, body: Value<'_>) {
-        let name = |kind| body.text(kind).expect("a name");
+    pub fn apply(&mut self, request: i32, body: Attributes<'_>) {
+        let name = |attribute| body.string(attribute).expect("a name");
         match request {
             libc::NFT_MSG_NEWCHAIN => {
-                let chain = self.chains.entry(name(CHAIN_NAME).into());
-                chain.or_insert_with(|| Object::new(body));
+                let chain = self.chains.entry(name(NFTA_CHAIN_NAME).into());
+                chain.or_insert_with(|| ChainOrSet::new(body));
             }
             libc::NFT_MSG_NEWSET => {
-                let set = self.sets.entry(name(SET_NAME).into());
-                set.or_insert_with(|| Object::new(body));
+                let set = self.sets.entry(name(NFTA_SET_NAME).into());
+                set.or_insert_with(|| ChainOrSet::new(body));
             }
-            libc::NFT_MSG_DELCHAIN => self.delete_chain(name(CHAIN_NAME)),
-            libc::NFT_MSG_DELSET => self.delete_set(name(SET_NAME)),
-            libc::NFT_MSG_NEWRULE => self.add_rule(name(RULE_CHAIN), body),
-            libc::NFT_MSG_DELRULE => named(&mut self.chains, name(RULE_CHAIN)).clear(),
+            libc::NFT_MSG_DELCHAIN => self.delete_chain(name(NFTA_CHAIN_NAME)),
+            libc::NFT_MSG_DELSET => self.delete_set(name(NFTA_SET_NAME)),
+            libc::NFT_MSG_NEWRULE => self.add_rule(name(NFTA_RULE_CHAIN), body),
+            libc::NFT_MSG_DELRULE => entries_of(&mut self.chains, name(NFTA_RULE_CHAIN)).clear(),
             libc::NFT_MSG_NEWSETELEM => {
-                for (_, element) in body.get(ELEMENT_LIST).expect("a list").attributes() {
-                    self.add_element(name(ELEMENT_SET), element);
+                for element in body
+                    .get(NFTA_SET_ELEM_LIST_ELEMENTS)
+                    .expect("a list")
+                    .items()
+                {
+                    self.add_element(name(NFTA_SET_ELEM_LIST_SET), element);
                 }
             }
             libc::NFT_MSG_DELSETELEM => {
-                self.delete_elements(name(ELEMENT_SET), body.get(ELEMENT_LIST));
+                self.delete_elements(
+                    name(NFTA_SET_ELEM_LIST_SET),
+                    body.get(NFTA_SET_ELEM_LIST_ELEMENTS),
+                );
             }
             _ => panic!("the request {request} is unknown"),
         }
@@ -81,78 +84,87 @@ impl Table {
 
     fn delete_chain(&mut self, name: &str) {
         assert!(self.chains.remove(name).is_some(), "no chain {name}");
-        let user = self.all().find(|it| it.chain.as_deref() == Some(name));
+        let user = self
+            .rules_and_elements()
+            .find(|it| it.chain.as_deref() == Some(name));
         assert_eq!(user, None, "the chain {name} is in use");
     }
 
     fn delete_set(&mut self, name: &str) {
         assert!(self.sets.remove(name).is_some(), "no set {name}");
-        let user = self.all().find(|it| it.set.as_deref() == Some(name));
+        let user = self
+            .rules_and_elements()
+            .find(|it| it.set.as_deref() == Some(name));
         assert_eq!(user, None, "the set {name} is in use");
     }
 
-    fn all(&self) -> impl Iterator<Item = &Decoded> {
+    fn rules_and_elements(&self) -> impl Iterator<Item = &Decoded> {
         let rules = self.chains.values().flat_map(|chain| &chain.entries);
         let elements = self.sets.values().flat_map(|set| set.entries.values());
         rules.chain(elements).map(|entry| &entry.decoded)
     }
 
-    fn add_rule(&mut self, chain: &str, rule: Value<'_>) {
-        let list = rule.get(RULE_EXPRESSIONS).expect("expressions");
-        let decoded = expressions::rule(self.family, list, &|set| self.length(set, SET_KEY_LENGTH));
-        let entry = self.entry(rule, decoded);
-        named(&mut self.chains, chain).push(entry);
+    fn add_rule(&mut self, chain: &str, rule: Attributes<'_>) {
+        let list = rule.get(NFTA_RULE_EXPRESSIONS).expect("expressions");
+        let decoded = expressions::decode_rule(self.family, list, &|set| {
+            self.set_length(set, NFTA_SET_KEY_LEN)
+        });
+        let entry = self.new_entry(rule, decoded);
+        entries_of(&mut self.chains, chain).push(entry);
     }
 
-    fn add_element(&mut self, name: &str, element: Value<'_>) {
+    fn add_element(&mut self, name: &str, element: Attributes<'_>) {
         let key = key_of(element);
-        assert_eq!(key.len(), self.length(name, SET_KEY_LENGTH), "{name}");
-        let set = shared_set(name).expect("only rules fill the other sets");
+        assert_eq!(key.len(), self.set_length(name, NFTA_SET_KEY_LEN), "{name}");
+        let set = Set::from_name(name).expect("only rules fill the other sets");
         let mut decoded = Decoded::default();
         decoded.words.push(set.describe_key(self.family, key));
-        if let Some(data) = element.get(ELEMENT_DATA) {
+        if let Some(data) = element.get(NFTA_SET_ELEM_DATA) {
             decoded.words.push(":".into());
-            if let Some(Value(backend)) = data.get(DATA_VALUE) {
-                assert_eq!(backend.len(), self.length(name, SET_DATA_LENGTH));
-                let (ip, port) = backend.split_at(backend.len() - 4);
-                decoded.words.push(expressions::socket(ip, port));
+            if let Some(Attributes(backend)) = data.get(NFTA_DATA_VALUE) {
+                assert_eq!(backend.len(), self.set_length(name, NFTA_SET_DATA_LEN));
+                let ip_length = Field::DestinationIp.length(self.family);
+                let (ip, port) = backend.split_at(ip_length as usize);
+                decoded.words.push(expressions::format_socket(ip, port));
             } else {
                 decoded.add_verdict(data);
             }
         }
-        let entry = self.entry(element, decoded);
-        let old = named(&mut self.sets, name).insert(key.to_vec(), entry);
+        let entry = self.new_entry(element, decoded);
+        let old = entries_of(&mut self.sets, name).insert(key.to_vec(), entry);
         assert_eq!(old.map(|old| old.decoded), None, "{name} has that key");
     }
 
-    fn delete_elements(&mut self, name: &str, list: Option<Value<'_>>) {
-        let elements = named(&mut self.sets, name);
+    fn delete_elements(&mut self, name: &str, list: Option<Attributes<'_>>) {
+        let elements = entries_of(&mut self.sets, name);
         let Some(list) = list else {
             return elements.clear();
         };
-        for (_, element) in list.attributes() {
+        for element in list.items() {
             let key = key_of(element);
             assert!(elements.remove(key).is_some(), "{name} lacks {key:?}");
         }
     }
 
-    fn entry(&self, attributes: Value<'_>, decoded: Decoded) -> Entry {
+    fn new_entry(&self, attributes: Attributes<'_>, decoded: Decoded) -> RuleOrElement {
         if let Some(chain) = &decoded.chain {
             assert!(self.chains.contains_key(chain), "no chain {chain}");
         }
-        Entry {
+        RuleOrElement {
             attributes: attributes.0.to_vec(),
             decoded,
         }
     }
 
-    fn length(&self, name: &str, kind: u16) -> usize {
+    fn set_length(&self, name: &str, attribute: u16) -> usize {
         let set = self.sets.get(name);
         let set = set.unwrap_or_else(|| panic!("no set {name}"));
-        number(Value(&set.attributes), kind).expect("a length") as usize
+        Attributes(&set.attributes)
+            .number(attribute)
+            .expect("a length") as usize
     }
 
-    /// The bodies of the answers to a request with `NLM_F_DUMP`.
+    /// The attributes of each reply to a request with `NLM_F_DUMP`.
     pub fn dump(&self, request: i32, set: Option<&str>) -> Vec<Vec<u8>> {
         let chains = self.chains.values();
         match (request, set) {
@@ -166,14 +178,10 @@ impl Table {
                 rules.map(|rule| rule.attributes.clone()).collect()
             }
             (libc::NFT_MSG_GETSETELEM, Some(name)) => {
-                let answer = |element: &Entry| {
-                    let mut answer = Writer::default();
-                    answer.text(ELEMENT_SET, name).nested(ELEMENT_LIST, |list| {
-                        list.nested(LIST_ITEM, |item| item.raw(&element.attributes))
-                    });
-                    answer.as_bytes().to_vec()
-                };
-                self.sets[name].entries.values().map(answer).collect()
+                let elements = self.sets[name].entries.values();
+                elements
+                    .map(|element| element_reply(name, element))
+                    .collect()
             }
             _ => panic!("the request {request} is unknown"),
         }
@@ -181,18 +189,19 @@ impl Table {
 
     pub fn list(&self) -> Listing {
         let family = self.family.choose("ip", "ip6");
-        let text = |entry: &Entry| entry.decoded.words.join(" ");
+        let text = |entry: &RuleOrElement| entry.decoded.words.join(" ");
         let mut listing = Listing::new();
         for (name, chain) in &self.chains {
-            let hook = hook(Value(&chain.attributes));
-            let is_skeleton = hook.is_some() || [REFUSE, SERVICES].contains(&name.as_str());
+            let hook = describe_hook(Attributes(&chain.attributes));
+            let is_skeleton =
+                hook.is_some() || [REJECT_CHAIN, SERVICES_CHAIN].contains(&name.as_str());
             let lines = hook.into_iter().chain(chain.entries.iter().map(text));
             let lines = lines.collect();
             let section = Section { lines, is_skeleton };
             listing.insert(format!("{family} chain {name}"), section);
         }
         for (name, set) in &self.sets {
-            let timeout = Value(&set.attributes).array(SET_TIMEOUT);
+            let timeout = Attributes(&set.attributes).array(NFTA_SET_TIMEOUT);
             let timeout = timeout.map(|ms| format!("timeout {}s", u64::from_be_bytes(ms) / 1000));
             let lines = timeout.into_iter().chain(set.entries.values().map(text));
             let section = Section {
@@ -200,8 +209,8 @@ impl Table {
                 is_skeleton: false,
             };
             if !section.lines.is_empty() {
-                let kind = shared_set(name)
-                    .and_then(Set::data)
+                let kind = Set::from_name(name)
+                    .and_then(Set::map_data)
                     .map_or("set", |_| "map");
                 listing.insert(format!("{family} {kind} {name}"), section);
             }
@@ -210,25 +219,36 @@ impl Table {
     }
 }
 
-fn named<'a, T>(objects: &'a mut BTreeMap<String, Object<T>>, name: &str) -> &'a mut T {
+fn entries_of<'a, T>(objects: &'a mut BTreeMap<String, ChainOrSet<T>>, name: &str) -> &'a mut T {
     let object = objects.get_mut(name);
     &mut object.unwrap_or_else(|| panic!("no {name}")).entries
 }
 
-fn shared_set(name: &str) -> Option<Set> {
-    Set::ALL.into_iter().find(|set| set.name() == name)
+fn element_reply(set: &str, element: &RuleOrElement) -> Vec<u8> {
+    let mut reply = Vec::new();
+    push_attribute(
+        &mut reply,
+        NFTA_SET_ELEM_LIST_SET,
+        format!("{set}\0").as_bytes(),
+    );
+    let list_offset = push_nested_header(&mut reply, NFTA_SET_ELEM_LIST_ELEMENTS);
+    push_attribute(&mut reply, NFTA_LIST_ELEM, &element.attributes);
+    finalize_nested_header(&mut reply, list_offset);
+    reply
 }
 
-fn key_of(element: Value<'_>) -> &[u8] {
-    let key = element.get(ELEMENT_KEY).and_then(|key| key.get(DATA_VALUE));
+fn key_of(element: Attributes<'_>) -> &[u8] {
+    let key = element
+        .get(NFTA_SET_ELEM_KEY)
+        .and_then(|key| key.get(NFTA_DATA_VALUE));
     key.expect("a key").0
 }
 
-fn hook(chain: Value<'_>) -> Option<String> {
+fn describe_hook(chain: Attributes<'_>) -> Option<String> {
     const HOOKS: [&str; 5] = ["prerouting", "input", "forward", "output", "postrouting"];
-    let hook = chain.get(CHAIN_HOOK)?;
-    let kind = chain.text(CHAIN_TYPE)?;
-    let name = HOOKS[number(hook, HOOK_NUMBER)? as usize];
-    let priority = number(hook, HOOK_PRIORITY)?;
+    let hook = chain.get(NFTA_CHAIN_HOOK)?;
+    let kind = chain.string(NFTA_CHAIN_TYPE)?;
+    let name = HOOKS[hook.number(NFTA_HOOK_HOOKNUM)? as usize];
+    let priority = hook.number(NFTA_HOOK_PRIORITY)?;
     Some(format!("type {kind} hook {name} priority {priority}"))
 }

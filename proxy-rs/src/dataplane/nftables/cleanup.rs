@@ -1,0 +1,76 @@
+//! Removes our own table and kube-proxy's.
+
+use std::io;
+
+use super::base_rules::{DNAT_CHAINS, TABLE};
+use super::batch::Batch;
+use super::connection::Connection;
+use crate::config::Mode;
+use crate::dataplane::{Error, let_packets_pass};
+use crate::model::Family;
+
+const KUBE_PROXY_TABLE: &str = "kube-proxy";
+/// Calico uses its own nftables mode if kube-proxy's table has a chain. This empty chain keeps Calico in that mode.
+const PLACEHOLDER_CHAIN: &str = "replaced-by-proxy-rs";
+
+/// Deletes our table.
+///
+/// The DNAT base chains are flushed first. During the deletion the rules would still run, but on empty maps, and would
+/// reject or drop packets that the next proxy's rules should get.
+pub(crate) fn remove_table(connection: &Connection, family: Family) -> Result<(), Error> {
+    let chains = chain_names(connection, family, TABLE)?;
+    if chains.is_empty() {
+        return Ok(());
+    }
+    let mut flush = Batch::new(family, TABLE);
+    for chain in &chains {
+        if DNAT_CHAINS.contains(&chain.as_str()) {
+            flush.flush_chain(chain);
+        }
+    }
+    connection.commit(flush)?;
+    let_packets_pass();
+    delete_table(connection, family, TABLE)
+}
+
+/// Deletes kube-proxy's table if it holds only our placeholder chain.
+pub(crate) fn remove_placeholder(connection: &Connection, family: Family) -> Result<(), Error> {
+    if chain_names(connection, family, KUBE_PROXY_TABLE)? == [PLACEHOLDER_CHAIN] {
+        delete_table(connection, family, KUBE_PROXY_TABLE)?;
+    }
+    Ok(())
+}
+
+/// Deletes kube-proxy's table. It leaves a placeholder in `nftables` mode, and in `ebpf` mode if the table existed.
+pub(crate) fn retire_upstream(
+    connection: &Connection,
+    family: Family,
+    mode: Mode,
+) -> Result<(), Error> {
+    let table_existed = !chain_names(connection, family, KUBE_PROXY_TABLE)?.is_empty();
+    let mut batch = Batch::new(family, KUBE_PROXY_TABLE);
+    if table_existed {
+        batch.delete_table();
+    }
+    if mode == Mode::Nftables || (mode == Mode::Ebpf && table_existed) {
+        batch.add_table();
+        batch.add_chain(PLACEHOLDER_CHAIN, &[]);
+    }
+    connection.commit(batch)
+}
+
+/// Treats `EINVAL` as no chains. A kernel without nftables returns it for every request, and can run `iptables` mode.
+fn chain_names(connection: &Connection, family: Family, table: &str) -> Result<Vec<String>, Error> {
+    match connection.chain_names(family, table) {
+        Err(Error::Netlink(_, error)) if error.kind() == io::ErrorKind::InvalidInput => {
+            Ok(Vec::new())
+        }
+        result => result,
+    }
+}
+
+fn delete_table(connection: &Connection, family: Family, table: &'static str) -> Result<(), Error> {
+    let mut batch = Batch::new(family, table);
+    batch.delete_table();
+    connection.commit(batch)
+}

@@ -1,0 +1,61 @@
+//! Detects changes by other programs that may have broken our rules, such as a firewall reload.
+
+use std::io;
+
+use component::Tasks;
+use netlink_bindings::nftables::{ChainAttrs, RuleAttrs, TableAttrs};
+
+use super::base_rules::TABLE;
+use super::batch::message_type;
+use super::connection::{Connection, as_str};
+use crate::dataplane::{Error, iptables};
+use crate::netlink::{Message, Socket};
+
+/// Starts a thread that calls `on_change` whenever another program may have broken our rules.
+pub(crate) fn watch(
+    connection: &Connection,
+    tasks: &Tasks,
+    on_change: impl Fn() + Send + 'static,
+) -> Result<(), Error> {
+    spawn_monitor(connection, tasks, on_change)
+        .map_err(|error| Error::Netlink("watch nftables", error))
+}
+
+fn spawn_monitor(
+    connection: &Connection,
+    tasks: &Tasks,
+    on_change: impl Fn() + Send + 'static,
+) -> io::Result<()> {
+    let socket = Socket::subscribe(libc::NFNLGRP_NFTABLES)?;
+    let own_port_id = connection.port_id()?;
+    tasks.spawn_thread("firewall", move || {
+        loop {
+            let mut is_affected = false;
+            let result = socket.receive(|notification| {
+                is_affected |=
+                    notification.port_id != own_port_id && may_affect_rules(&notification);
+            });
+            // The only expected error is `ENOBUFS`, which means that notifications were lost.
+            if is_affected || result.is_err() {
+                on_change();
+            }
+        }
+    })
+}
+
+/// This covers our iptables rules too, since iptables-nft stores them in nftables.
+fn may_affect_rules(notification: &Message<'_>) -> bool {
+    let attributes = notification.attributes();
+    let is = |request| notification.message_type == message_type(request);
+    // Chains, rules, sets and elements name their table in the attribute where a table has its own name.
+    let table = as_str(TableAttrs::new(attributes).get_name());
+    if table == Some(TABLE) || is(libc::NFT_MSG_DELTABLE) {
+        true
+    } else if is(libc::NFT_MSG_DELRULE) {
+        as_str(RuleAttrs::new(attributes).get_chain()).is_some_and(iptables::is_built_in)
+    } else if is(libc::NFT_MSG_NEWCHAIN) {
+        as_str(ChainAttrs::new(attributes).get_name()) == Some("FORWARD")
+    } else {
+        false
+    }
+}

@@ -1,0 +1,11 @@
+//! The netfilter netlink transport that nftables and conntrack share.
+//!
+//! `netlink-bindings` encodes and decodes attributes. This module frames them as messages, and sends them.
+
+mod message;
+mod socket;
+
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) use message::parse_messages;
+pub(crate) use message::{Message, MessageBuffer, nfproto, octets, push_attribute};
+pub(crate) use socket::Socket;
