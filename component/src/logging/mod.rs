@@ -1,12 +1,22 @@
 //! Logs on standard error, as text or JSON.
 
+mod json;
+
 use std::fmt;
 use std::sync::OnceLock;
 
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::fmt::format::JsonFields;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, reload};
+
+use self::json::FlatJson;
+
+/// The `--v` from which our own debug lines are logged.
+const DEBUG_VERBOSITY: u32 = 4;
+/// The `--v` from which our libraries' debug lines are logged too.
+const LIBRARY_DEBUG_VERBOSITY: u32 = 8;
 
 #[derive(
     Clone,
@@ -28,42 +38,47 @@ pub enum Format {
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 
-/// Starts logging at klog's `--v`: debug lines from 4, and those of our libraries from 8.
+/// Starts logging. `verbosity` is klog's `--v`.
 pub fn init(verbosity: u32, format: Format) {
     let (filter, handle) = reload::Layer::new(filter(verbosity));
     FILTER.get_or_init(|| handle);
-    let lines = tracing_subscriber::fmt::layer()
+    let layer = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_ansi(false)
         .with_target(false);
-    let lines = match format {
-        Format::Text => lines.boxed(),
-        Format::Json => lines.json().flatten_event(true).boxed(),
+    let layer = match format {
+        Format::Text => layer.boxed(),
+        Format::Json => layer
+            .fmt_fields(JsonFields::new())
+            .event_format(FlatJson::new())
+            .boxed(),
     };
     tracing_subscriber::registry()
         .with(filter)
-        .with(lines)
+        .with(layer)
         .init();
 }
 
 pub(crate) fn set_verbosity(verbosity: u32) {
-    FILTER
-        .get()
-        .and_then(|handle| handle.reload(filter(verbosity)).ok());
+    if let Some(handle) = FILTER.get() {
+        // Reloading fails only if the subscriber is gone.
+        handle.reload(filter(verbosity)).ok();
+    }
 }
 
 fn filter(verbosity: u32) -> Targets {
-    let ours = if verbosity >= 4 {
+    let own_level = if verbosity >= DEBUG_VERBOSITY {
         Level::DEBUG
     } else {
         Level::INFO
     };
-    let filter = Targets::new()
-        .with_targets(["component", "ebpf", "kubelet_rs", "proxy_rs"].map(|name| (name, ours)));
-    if verbosity >= 8 {
+    let filter = Targets::new().with_targets(
+        ["component", "ebpf", "kubelet_rs", "proxy_rs"].map(|name| (name, own_level)),
+    );
+    if verbosity >= LIBRARY_DEBUG_VERBOSITY {
         filter.with_default(Level::DEBUG)
     } else {
-        // kube logs each failed request, which its callers report better.
+        // kube logs each failed request, which its callers already report with more context.
         filter
             .with_default(Level::WARN)
             .with_target("kube", LevelFilter::OFF)
