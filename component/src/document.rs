@@ -62,13 +62,16 @@ pub fn parse(bytes: &[u8]) -> Result<Value, Problem> {
     first.map_err(|error| Problem::Syntax(error.to_string()))
 }
 
-/// Gives a document its type. A null field counts as absent.
+/// Deserializes a document. A null field counts as absent.
 pub fn decode<T: DeserializeOwned>(mut document: Value) -> Result<Decoded<T>, Problem> {
-    drop_nulls(&mut document);
+    remove_nulls(&mut document);
     let mut unknown_fields = Vec::new();
-    let mut note =
+    let mut record_unknown =
         |path: serde_ignored::Path<'_>| unknown_fields.push(path.to_string().replace(".?", ""));
-    match serde_path_to_error::deserialize(serde_ignored::Deserializer::new(document, &mut note)) {
+    match serde_path_to_error::deserialize(serde_ignored::Deserializer::new(
+        document,
+        &mut record_unknown,
+    )) {
         Ok(value) => Ok(Decoded {
             value,
             unknown_fields,
@@ -96,8 +99,8 @@ pub fn merge(base: &mut Value, patch: Value) {
     }
 }
 
-/// The known name that a misspelt one most likely meant.
-pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+/// The known name that a misspelt one most likely meant. About one letter in three may differ.
+pub fn closest_name<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = name.to_lowercase();
     let distances = known.into_iter().map(|known| {
         (
@@ -111,13 +114,13 @@ pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
         .map(|(_, known)| known)
 }
 
-fn drop_nulls(value: &mut Value) {
+fn remove_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(drop_nulls);
+            fields.values_mut().for_each(remove_nulls);
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Array(items) => items.iter_mut().for_each(remove_nulls),
         _ => {}
     }
 }
@@ -138,7 +141,7 @@ mod tests {
     }
 
     #[test]
-    fn files_as_people_save_them_read_the_same() {
+    fn encodings_line_endings_and_markers_do_not_change_the_result() {
         let utf16: Vec<u8> = "\u{feff}a: [1]\r\n"
             .encode_utf16()
             .flat_map(u16::to_le_bytes)
@@ -186,8 +189,8 @@ mod tests {
             (decoded.value.port, decoded.unknown_fields),
             (0, vec!["prot".to_owned()])
         );
-        assert_eq!(nearest("prot", ["port", "address"]), Some("port"));
-        assert_eq!(nearest("colour", ["port", "address"]), None);
+        assert_eq!(closest_name("prot", ["port", "address"]), Some("port"));
+        assert_eq!(closest_name("colour", ["port", "address"]), None);
     }
 
     #[test]

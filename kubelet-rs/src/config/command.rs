@@ -1,9 +1,9 @@
-//! The command line, made from the table.
+//! The daemon's command line, without its subcommands.
 
-use clap::{Arg, ArgAction, Command};
+use clap::{Arg, Command};
+use component::config::boolean_flag;
 
-use super::kind::Kind;
-use super::table::{SETTINGS, Setting, Support};
+use super::table::TABLE;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -28,36 +28,6 @@ pub(crate) fn command() -> Command {
         .about("Runs a Kubernetes node's pods. It takes the kubelet's flags and files.")
         .after_help(EXAMPLES)
         .args_override_self(true)
-        .arg(switch(version))
-        .args(SETTINGS.iter().filter_map(argument))
-}
-
-fn argument(setting: &Setting) -> Option<Arg> {
-    let flag = setting.flag?;
-    let help = match (setting.support, setting.default) {
-        (Support::Honoured, Some(default)) => format!("{} [default: {default}]", setting.note),
-        (Support::Honoured, None) => setting.note.to_owned(),
-        (Support::Inert, _) => format!("No effect. {}", setting.note),
-        (Support::Refused, _) => format!("Refused unless it is the default. {}", setting.note),
-    };
-    let argument = Arg::new(flag)
-        .long(flag)
-        .help(help)
-        .help_heading(setting.section)
-        .action(ArgAction::Append);
-    Some(match setting.kind {
-        Kind::Bool => switch(argument).value_name("BOOL"),
-        _ => argument
-            .short((flag == "v").then_some('v'))
-            .allow_hyphen_values(true)
-            .value_name("VALUE"),
-    })
-}
-
-/// Go's booleans take a value only after `=`.
-fn switch(argument: Arg) -> Arg {
-    argument
-        .num_args(0..=1)
-        .require_equals(true)
-        .default_missing_value("true")
+        .arg(boolean_flag(version))
+        .args(TABLE.arguments())
 }

@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::Taint;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use super::gates::Gates;
+use super::feature_gates::FeatureGates;
 use crate::quantity::{self, ResourceList};
 
 /// Every field that has a default has it applied. A string that is not set is empty.
@@ -19,7 +19,7 @@ use crate::quantity::{self, ResourceList};
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Config {
     #[serde(default)]
-    pub(crate) feature_gates: Gates,
+    pub(crate) feature_gates: FeatureGates,
     #[serde(rename = "root-dir")]
     pub(crate) root_dir: PathBuf,
     #[serde(rename = "lock-file")]
@@ -38,7 +38,7 @@ pub(crate) struct Config {
 
     #[serde(rename = "hostname-override", default)]
     pub(crate) node_name: String,
-    #[serde(rename = "node-ip", default, deserialize_with = "addresses")]
+    #[serde(rename = "node-ip", default, deserialize_with = "deserialize_node_ips")]
     pub(crate) node_ips: Vec<IpAddr>,
     #[serde(rename = "node-labels", default)]
     pub(crate) node_labels: BTreeMap<String, String>,
@@ -47,7 +47,11 @@ pub(crate) struct Config {
     pub(crate) register_with_taints: Vec<Taint>,
     #[serde(rename = "providerID")]
     pub(crate) provider_id: Option<String>,
-    #[serde(rename = "cloud-provider", default, deserialize_with = "is_external")]
+    #[serde(
+        rename = "cloud-provider",
+        default,
+        deserialize_with = "deserialize_cloud_provider"
+    )]
     pub(crate) external_cloud_provider: bool,
     pub(crate) node_status_update_frequency: Duration,
     pub(crate) node_status_report_frequency: Duration,
@@ -109,7 +113,7 @@ pub(crate) struct Config {
     pub(crate) image_gc_low_threshold_percent: u32,
 
     pub(crate) pod_logs_dir: PathBuf,
-    #[serde(deserialize_with = "bytes")]
+    #[serde(deserialize_with = "deserialize_log_size")]
     pub(crate) container_log_max_size: u64,
     pub(crate) container_log_max_files: usize,
     pub(crate) container_log_monitor_interval: Duration,
@@ -184,9 +188,27 @@ pub(crate) struct Config {
     /// All fields as a `KubeletConfiguration`, for `/configz`.
     #[serde(skip)]
     pub(crate) document: serde_json::Value,
-    /// What was accepted but will have no effect.
+    /// Warnings about settings that were accepted but have no effect.
     #[serde(skip)]
-    pub(crate) notices: Vec<String>,
+    pub(crate) warnings: Vec<String>,
+}
+
+impl Config {
+    /// Starts logging as configured, and logs the warnings about the configuration.
+    pub(crate) fn start_logging(&self) {
+        component::logging::init(self.verbosity, self.logging_format);
+        for warning in &self.warnings {
+            tracing::warn!("{warning}");
+        }
+    }
+
+    /// The paths of the self-signed serving certificate and its key, which are used if none is given or issued.
+    pub(crate) fn self_signed_files(&self) -> (PathBuf, PathBuf) {
+        (
+            self.cert_dir.join("kubelet.crt"),
+            self.cert_dir.join("kubelet.key"),
+        )
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -221,6 +243,7 @@ pub(crate) enum TlsVersion {
     Tls13,
 }
 
+/// One entry of `shutdownGracePeriodByPodPriority`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct ShutdownPeriod {
@@ -228,17 +251,21 @@ pub(crate) struct ShutdownPeriod {
     pub(crate) shutdown_grace_period_seconds: u64,
 }
 
-fn addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<IpAddr>, D::Error> {
+fn deserialize_node_ips<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<IpAddr>, D::Error> {
     let address = |text: &str| {
         text.parse()
             .map_err(|_| D::Error::custom(format!("{text:?} is not an IP address")))
     };
-    flags::list(&String::deserialize(deserializer)?)
+    flags::split_list(&String::deserialize(deserializer)?)
         .map(address)
         .collect()
 }
 
-fn is_external<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+fn deserialize_cloud_provider<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<bool, D::Error> {
     match String::deserialize(deserializer)?.as_str() {
         "external" => Ok(true),
         other => Err(D::Error::custom(format!(
@@ -247,7 +274,7 @@ fn is_external<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Er
     }
 }
 
-fn bytes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+fn deserialize_log_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     let size = quantity::parse(&String::deserialize(deserializer)?).map_err(D::Error::custom)?;
     // A negative size switches rotation off.
     Ok(u64::try_from(size).unwrap_or(u64::MAX))

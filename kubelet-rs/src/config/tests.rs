@@ -3,11 +3,17 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
+use clap::ArgMatches;
+use component::config::{Layers, Support};
+use serde_json::json;
 use tempfile::TempDir;
 
-use super::*;
+use super::error::Error;
+use super::load::decode;
+use super::table::TABLE;
+use super::{AuthorizationMode, CgroupDriver, Config, command};
 
-const HEAD: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
+const TYPE_META: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
 
 fn matches(flags: &[&str]) -> ArgMatches {
     command()
@@ -15,21 +21,26 @@ fn matches(flags: &[&str]) -> ArgMatches {
         .unwrap()
 }
 
-pub(super) fn load(flags: &[&str]) -> Result<Config, Error> {
-    from_flags(&matches(flags))
+fn load(flags: &[&str]) -> Result<Config, Error> {
+    super::load(&matches(flags))
+}
+
+impl Config {
+    /// The configuration that these flags give.
+    pub(crate) fn for_test(flags: &[&str]) -> Self {
+        load(flags).unwrap()
+    }
 }
 
 /// Loads a file, then drop-ins by their names, then flags.
 fn load_files(file: &str, drop_ins: &[(&str, &str)], flags: &[&str]) -> Result<Config, Error> {
-    let folder = TempDir::new().unwrap();
-    let (main, conf_d) = (
-        folder.path().join("config.yaml"),
-        folder.path().join("conf.d"),
-    );
+    let directory = TempDir::new().unwrap();
+    let main = directory.path().join("config.yaml");
+    let conf_d = directory.path().join("conf.d");
     fs::create_dir_all(conf_d.join("sub")).unwrap();
-    fs::write(&main, format!("{HEAD}{file}")).unwrap();
+    fs::write(&main, format!("{TYPE_META}{file}")).unwrap();
     for (name, text) in drop_ins {
-        fs::write(conf_d.join(name), format!("{HEAD}{text}")).unwrap();
+        fs::write(conf_d.join(name), format!("{TYPE_META}{text}")).unwrap();
     }
     load(
         &[
@@ -81,7 +92,7 @@ fn flags_win_over_drop_ins_which_win_over_the_file() {
 }
 
 #[test]
-fn a_files_zeros_mean_the_default_where_they_do_upstream() {
+fn zero_values_in_a_file_mean_the_default_as_upstream() {
     let file = "runtimeRequestTimeout: 0s\nmaxPods: 0\ncgroupDriver: ''\nhealthzPort: 0\nresolvConf: ''\n\
                 crashLoopBackOff: {}\nlogging: {flushFrequency: 0, options: {json: {infoBufferSize: '0'}}}";
     let config = load_files(file, &[], &[]).unwrap();
@@ -97,11 +108,11 @@ fn a_files_zeros_mean_the_default_where_they_do_upstream() {
         ),
         (CgroupDriver::Cgroupfs, 0, None)
     );
-    assert_eq!(config.notices, [""; 0]);
+    assert_eq!(config.warnings, [""; 0]);
 }
 
 #[test]
-fn the_server_is_closed_to_strangers_with_or_without_a_file() {
+fn anonymous_access_is_off_by_default_with_or_without_a_file() {
     let access = |config: &Config| {
         let is_open = config.authorization_mode == AuthorizationMode::AlwaysAllow;
         (config.anonymous_auth, is_open, config.read_only_port)
@@ -113,10 +124,10 @@ fn the_server_is_closed_to_strangers_with_or_without_a_file() {
     );
     assert_eq!(access(&without), (false, false, 0));
 
-    let (_, flags) = without.notices[0].split_once("pass ").unwrap();
+    let (_, flags) = without.warnings[0].split_once("pass ").unwrap();
     let opened = load(&flags.split(' ').collect::<Vec<_>>()).unwrap();
     assert_eq!(
-        (access(&opened), opened.notices.len()),
+        (access(&opened), opened.warnings.len()),
         ((true, true, 10255), 0)
     );
 }
@@ -264,33 +275,34 @@ fn errors_name_the_flag() {
 }
 
 #[test]
-fn what_has_no_effect_is_noted() {
+fn unknown_and_inert_fields_cause_warnings() {
     let file = "maxPod: 3\nauthentication: {anonymus: {enabled: true}}\nsyncFrequency: 60s\nhairpinMode: none";
-    let notices = load_files(file, &[], &[]).unwrap().notices;
+    let warnings = load_files(file, &[], &[]).unwrap().warnings;
     let ends = [
         "did you mean authentication.anonymous?",
         "did you mean maxPods?",
         "sets up hairpin traffic.",
     ];
-    assert_eq!(notices.len(), ends.len(), "{notices:?}");
+    assert_eq!(warnings.len(), ends.len(), "{warnings:?}");
     assert!(
         ends.iter()
-            .all(|end| notices.iter().any(|notice| notice.ends_with(end))),
-        "{notices:?}"
+            .all(|end| warnings.iter().any(|warning| warning.ends_with(end))),
+        "{warnings:?}"
     );
 }
 
-/// The compiler in turn reports a field that nothing reads.
+/// The compiler warns of a field that nothing reads, so together they show that each honoured setting is used.
 #[test]
 fn every_honoured_setting_is_a_field() {
     let read_while_layering = ["config", "config-dir", "mergeDefaultEvictionSettings"];
-    for setting in SETTINGS
+    for setting in TABLE
+        .settings
         .iter()
         .filter(|setting| setting.support == Support::Honoured)
     {
-        let mut layers = Layers::default();
-        layers.imply(setting.key(), json!("1"));
-        // A complaint about the value's type shows that there is a field, too.
+        let mut layers = Layers::new(&TABLE);
+        layers.set_default(setting.key(), json!("1"));
+        // A type error also shows that the field exists.
         let unknown = decode(&layers)
             .is_ok_and(|decoded| decoded.unknown_fields.contains(&setting.key().to_owned()));
         assert_eq!(
@@ -308,17 +320,20 @@ fn the_manual_shows_the_table() {
         "# The kubelet's settings\n\nGenerated from `kubelet-rs/src/config/settings.txt`. \
                     [Configuration](configuration.md) says how the sources combine.\n"
             .to_owned();
-    for section in SETTINGS.chunk_by(|one, next| one.section == next.section) {
+    for section in TABLE
+        .settings
+        .chunk_by(|one, next| one.section == next.section)
+    {
         let head =
             "| Field | Flag | Default | Support | Meaning, or reason |\n|---|---|---|---|---|";
-        writeln!(page, "\n## {}\n\n{head}", section[0].section).unwrap();
+        writeln!(page, "\n## {}\n\n{head}", section[0].section.unwrap()).unwrap();
         for setting in section {
             let code = |prefix, text: Option<&str>| {
                 text.map(|text| format!("`{prefix}{text}`"))
                     .unwrap_or_default()
             };
             let cells = [
-                code("", setting.field),
+                code("", setting.fields.first().copied()),
                 code("--", setting.flag),
                 code("", setting.default),
             ]

@@ -1,12 +1,22 @@
-//! The rules that a type cannot hold: ranges, and settings that depend on each other.
+//! Validates what types cannot express: ranges, and settings that depend on each other.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::Config;
+use super::model::Config;
 use crate::quantity;
 
-/// The key of a setting, and what is wrong with it.
-type Violation = (&'static str, String);
+/// A setting that breaks a rule.
+pub(super) struct Violation {
+    pub(super) key: &'static str,
+    pub(super) message: String,
+}
+
+const OOM_SCORE_ADJ_RANGE: RangeInclusive<i32> = -1000..=1000;
+const CPU_CFS_QUOTA_PERIOD_RANGE: RangeInclusive<Duration> =
+    Duration::from_millis(1)..=Duration::from_secs(1);
+const RESTART_PERIOD_RANGE: RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_secs(300);
 
 const EVICTION_SIGNALS: [&str; 9] = [
     "memory.available",
@@ -21,7 +31,7 @@ const EVICTION_SIGNALS: [&str; 9] = [
 ];
 
 /// The labels in Kubernetes' own namespaces that a node may give itself, besides those under `kubelet.` and `node.`.
-const OWN_LABELS: [&str; 10] = [
+const KUBELET_LABELS: [&str; 10] = [
     "kubernetes.io/hostname",
     "kubernetes.io/arch",
     "kubernetes.io/os",
@@ -35,20 +45,26 @@ const OWN_LABELS: [&str; 10] = [
 ];
 
 pub(super) fn validate(config: &Config) -> Result<(), Violation> {
-    [node, identity, ranges, shutdown, reservations, eviction]
-        .iter()
-        .try_for_each(|rules| rules(config))
+    validate_node(config)?;
+    validate_credentials(config)?;
+    validate_ranges(config)?;
+    validate_shutdown(config)?;
+    validate_reservations(config)?;
+    validate_eviction(config)
 }
 
-fn require(holds: bool, key: &'static str, cause: impl Into<String>) -> Result<(), Violation> {
-    if holds {
+fn require(is_valid: bool, key: &'static str, message: impl Into<String>) -> Result<(), Violation> {
+    if is_valid {
         Ok(())
     } else {
-        Err((key, cause.into()))
+        Err(Violation {
+            key,
+            message: message.into(),
+        })
     }
 }
 
-fn node(config: &Config) -> Result<(), Violation> {
+fn validate_node(config: &Config) -> Result<(), Violation> {
     let is_dual_stack = matches!(config.node_ips[..], [first, second]
         if first.is_ipv4() != second.is_ipv4() && !first.is_unspecified() && !second.is_unspecified());
     require(
@@ -58,7 +74,7 @@ fn node(config: &Config) -> Result<(), Violation> {
     )?;
     for label in config.node_labels.keys() {
         require(
-            may_label_itself(label),
+            is_allowed_node_label(label),
             "node-labels",
             format!("a node may not give itself the label {label}"),
         )?;
@@ -66,24 +82,29 @@ fn node(config: &Config) -> Result<(), Violation> {
     for taint in &config.register_with_taints {
         let known =
             ["NoSchedule", "PreferNoSchedule", "NoExecute"].contains(&taint.effect.as_str());
-        let cause =
+        let message =
             "each taint needs a key, and the effect NoSchedule, PreferNoSchedule or NoExecute";
-        require(known && !taint.key.is_empty(), "registerWithTaints", cause)?;
+        require(
+            known && !taint.key.is_empty(),
+            "registerWithTaints",
+            message,
+        )?;
     }
-    let is_range = |text: &str| text.trim().parse::<ipnet::IpNet>().is_ok();
-    let ranges_parse = config
+    let is_cidr = |text: &str| text.trim().parse::<ipnet::IpNet>().is_ok();
+    let are_cidrs = config
         .pod_cidr
         .iter()
-        .flat_map(|ranges| ranges.split(','))
-        .all(is_range);
+        .flat_map(|cidrs| cidrs.split(','))
+        .all(is_cidr);
     require(
-        ranges_parse,
+        are_cidrs,
         "podCIDR",
         "must be an address range such as 10.244.0.0/24",
     )
 }
 
-fn may_label_itself(label: &str) -> bool {
+/// Whether the NodeRestriction admission plugin lets a kubelet set this label. See upstream's `IsKubeletLabel`.
+fn is_allowed_node_label(label: &str) -> bool {
     let Some((namespace, _)) = label.split_once('/') else {
         return true;
     };
@@ -96,39 +117,39 @@ fn may_label_itself(label: &str) -> bool {
     !reserved
         || under("kubelet.kubernetes.io")
         || under("node.kubernetes.io")
-        || OWN_LABELS.contains(&label)
+        || KUBELET_LABELS.contains(&label)
 }
 
-fn identity(config: &Config) -> Result<(), Violation> {
+fn validate_credentials(config: &Config) -> Result<(), Violation> {
     let paired = config.tls_cert_file.is_some() == config.tls_private_key_file.is_some();
     require(
         paired,
         "tlsCertFile",
         "tlsCertFile and tlsPrivateKeyFile must be given together",
     )?;
-    let has_cluster = config.kubeconfig.is_some();
+    let has_kubeconfig = config.kubeconfig.is_some();
     require(
-        has_cluster || config.bootstrap_kubeconfig.is_none(),
+        has_kubeconfig || config.bootstrap_kubeconfig.is_none(),
         "bootstrap-kubeconfig",
         "needs --kubeconfig",
     )?;
     require(
-        has_cluster || !config.server_tls_bootstrap,
+        has_kubeconfig || !config.server_tls_bootstrap,
         "serverTLSBootstrap",
         "needs --kubeconfig",
     )?;
     let may_rotate = config
         .feature_gates
         .enabled("RotateKubeletServerCertificate");
-    let cause = "needs the feature gate RotateKubeletServerCertificate";
+    let message = "needs the feature gate RotateKubeletServerCertificate";
     require(
         may_rotate || !config.server_tls_bootstrap,
         "serverTLSBootstrap",
-        cause,
+        message,
     )
 }
 
-fn ranges(config: &Config) -> Result<(), Violation> {
+fn validate_ranges(config: &Config) -> Result<(), Violation> {
     let periods = [
         (
             "nodeStatusUpdateFrequency",
@@ -148,7 +169,7 @@ fn ranges(config: &Config) -> Result<(), Violation> {
         require(!period.is_zero(), key, "must be longer than zero")
     })?;
     require(
-        (-1000..=1000).contains(&config.oom_score_adj),
+        OOM_SCORE_ADJ_RANGE.contains(&config.oom_score_adj),
         "oomScoreAdj",
         "must be from -1000 to 1000",
     )?;
@@ -167,10 +188,8 @@ fn ranges(config: &Config) -> Result<(), Violation> {
         "containerLogMaxWorkers",
         "must be 1 or more",
     )?;
-    let (low, high) = (
-        config.image_gc_low_threshold_percent,
-        config.image_gc_high_threshold_percent,
-    );
+    let low = config.image_gc_low_threshold_percent;
+    let high = config.image_gc_high_threshold_percent;
     require(
         high <= 100,
         "imageGCHighThresholdPercent",
@@ -181,51 +200,49 @@ fn ranges(config: &Config) -> Result<(), Violation> {
         "imageGCLowThresholdPercent",
         format!("must be less than the high threshold, {high}"),
     )?;
-    let (youngest, oldest) = (config.image_minimum_gc_age, config.image_maximum_gc_age);
+    let max_age = config.image_maximum_gc_age;
     require(
-        oldest.is_zero() || oldest > youngest,
+        max_age.is_zero() || max_age > config.image_minimum_gc_age,
         "imageMaximumGCAge",
         "must be more than imageMinimumGCAge",
     )?;
-    let quota_periods = Duration::from_millis(1)..=Duration::from_secs(1);
     require(
-        quota_periods.contains(&config.cpu_cfs_quota_period),
+        CPU_CFS_QUOTA_PERIOD_RANGE.contains(&config.cpu_cfs_quota_period),
         "cpuCFSQuotaPeriod",
         "must be from 1ms to 1s",
     )?;
-    let back_offs = Duration::from_secs(1)..=Duration::from_secs(300);
     let key = "crashLoopBackOff.maxContainerRestartPeriod";
     require(
-        back_offs.contains(&config.max_container_restart_period),
+        RESTART_PERIOD_RANGE.contains(&config.max_container_restart_period),
         key,
         "must be from 1s to 5m",
     )?;
     let fits = |pulls| pulls == 1 || pulls > 1 && !config.serialize_image_pulls;
-    let cause = "must be 1, or more with serializeImagePulls off";
+    let message = "must be 1, or more with serializeImagePulls off";
     require(
         config.max_parallel_image_pulls.is_none_or(fits),
         "maxParallelImagePulls",
-        cause,
+        message,
     )
 }
 
-fn shutdown(config: &Config) -> Result<(), Violation> {
+fn validate_shutdown(config: &Config) -> Result<(), Violation> {
     let fits = config.shutdown_grace_period_critical_pods <= config.shutdown_grace_period;
     require(
         fits,
         "shutdownGracePeriodCriticalPods",
         "must not be longer than shutdownGracePeriod",
     )?;
-    let one_way = config.shutdown_grace_period.is_zero()
+    let has_only_one = config.shutdown_grace_period.is_zero()
         || config.shutdown_grace_period_by_pod_priority.is_empty();
     require(
-        one_way,
+        has_only_one,
         "shutdownGracePeriodByPodPriority",
         "cannot be given together with shutdownGracePeriod",
     )
 }
 
-fn reservations(config: &Config) -> Result<(), Violation> {
+fn validate_reservations(config: &Config) -> Result<(), Violation> {
     for (key, reserved) in [
         ("systemReserved", &config.system_reserved),
         ("kubeReserved", &config.kube_reserved),
@@ -238,7 +255,7 @@ fn reservations(config: &Config) -> Result<(), Violation> {
                 format!("{resource} is not cpu, memory, ephemeral-storage or pid"),
             )?;
             require(
-                is_amount(&amount.0),
+                is_non_negative_quantity(&amount.0),
                 key,
                 format!("{:?} is not a quantity such as 250m or 64Mi", amount.0),
             )?;
@@ -264,17 +281,16 @@ fn reservations(config: &Config) -> Result<(), Violation> {
                 "needs kubeReservedCgroup",
             )?,
             _ => {
-                return Err((
-                    key,
-                    format!("{level:?} is not pods, system-reserved, kube-reserved or none"),
-                ));
+                let message =
+                    format!("{level:?} is not pods, system-reserved, kube-reserved or none");
+                return Err(Violation { key, message });
             }
         }
     }
     Ok(())
 }
 
-fn eviction(config: &Config) -> Result<(), Violation> {
+fn validate_eviction(config: &Config) -> Result<(), Violation> {
     let maps = [
         ("evictionHard", &config.eviction_hard),
         ("evictionSoft", &config.eviction_soft),
@@ -291,7 +307,7 @@ fn eviction(config: &Config) -> Result<(), Violation> {
                 Some(percent) => percent
                     .parse()
                     .is_ok_and(|percent: f64| (0.0..=100.0).contains(&percent)),
-                None => is_amount(amount),
+                None => is_non_negative_quantity(amount),
             };
             require(
                 valid,
@@ -301,15 +317,15 @@ fn eviction(config: &Config) -> Result<(), Violation> {
         }
     }
     config.eviction_soft.keys().try_for_each(|signal| {
-        let cause = format!("{signal} needs a period in evictionSoftGracePeriod");
+        let message = format!("{signal} needs a period in evictionSoftGracePeriod");
         require(
             config.eviction_soft_grace_period.contains_key(signal),
             "evictionSoft",
-            cause,
+            message,
         )
     })
 }
 
-fn is_amount(text: &str) -> bool {
+fn is_non_negative_quantity(text: &str) -> bool {
     quantity::parse(text).is_ok_and(|amount| amount >= 0)
 }

@@ -1,37 +1,13 @@
-//! `KubeProxyConfiguration`, as it is written.
+//! `KubeProxyConfiguration`, as it is written in a file, before validation.
 
 use std::time::Duration;
 
 use component::GoDuration;
 use serde::Deserialize;
 
-pub(super) const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
-pub(super) const KIND: &str = "KubeProxyConfiguration";
-
-/// The fields that kube-proxy knows and that mean nothing here. `flags.rs` gives the reasons.
-pub(super) const IGNORED: [&str; 15] = [
-    "clientConnection.acceptContentTypes",
-    "clientConnection.burst",
-    "clientConnection.contentType",
-    "clientConnection.qps",
-    "configSyncPeriod",
-    "enableProfiling",
-    "featureGates",
-    "ipvs",
-    "logging.flushFrequency",
-    "logging.options",
-    "logging.vmodule",
-    "portRange",
-    "showHiddenMetricsForVersion",
-    "windowsRunAsService",
-    "winkernel",
-];
-
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct File {
-    pub api_version: String,
-    pub kind: String,
+pub(super) struct KubeProxyConfiguration {
     pub mode: String,
     pub hostname_override: String,
     pub client_connection: ClientConnection,
@@ -71,6 +47,7 @@ pub(super) struct DetectLocal {
     pub interface_name_prefix: String,
 }
 
+/// The `iptables` or the `nftables` section.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Rules {
@@ -81,7 +58,7 @@ pub(super) struct Rules {
     pub min_sync_period: GoDuration,
 }
 
-/// A zero leaves the kernel's setting alone.
+/// The conntrack sysctls. A zero leaves the kernel's value alone.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Conntrack {

@@ -1,14 +1,17 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
+use super::error::Error;
+use super::flags::TABLE;
 use super::*;
 use crate::model::Node;
 
-const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
+const TYPE_META: &str =
+    "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 
-fn parse(flags: &str, file: Option<&str>) -> Result<(Config, Vec<String>), String> {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("proxy.yaml");
+fn parse(flags: &str, file: Option<&str>) -> Result<(Config, Vec<String>), Error> {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("proxy.yaml");
     let mut arguments: Vec<OsString> = format!("proxy-rs {flags}")
         .split_whitespace()
         .map(Into::into)
@@ -17,9 +20,7 @@ fn parse(flags: &str, file: Option<&str>) -> Result<(Config, Vec<String>), Strin
         std::fs::write(&path, text).unwrap();
         arguments.extend(["--config".into(), path.into()]);
     }
-    match Invocation::of(command().get_matches_from(arguments))
-        .map_err(|error| error.to_string())?
-    {
+    match Invocation::of(command().get_matches_from(arguments))? {
         Invocation {
             action: Action::Run(config),
             notices,
@@ -30,13 +31,16 @@ fn parse(flags: &str, file: Option<&str>) -> Result<(Config, Vec<String>), Strin
 }
 
 #[test]
-fn kubeadms_empty_fields_mean_the_defaults_and_draw_no_notice() {
+fn kubeadms_empty_fields_mean_the_defaults_and_cause_no_warning() {
     let fields = "bindAddress: 0.0.0.0\nclientConnection: {burst: 0, contentType: '', qps: 0}\nconfigSyncPeriod: 0s\n\
         conntrack: {maxPerCore: null, tcpCloseWaitTimeout: null, udpTimeout: 0s}\nhealthzBindAddress: ''\nmode: ''\n\
         iptables: {masqueradeBit: null, syncPeriod: 0s}\nipvs: {excludeCIDRs: null, strictARP: false}\n\
         logging: {flushFrequency: 0, options: {json: {infoBufferSize: '0'}}}\nnodePortAddresses: null\n";
-    let (config, notices) =
-        parse("--hostname-override=NODE", Some(&format!("{HEAD}{fields}"))).unwrap();
+    let (config, notices) = parse(
+        "--hostname-override=NODE",
+        Some(&format!("{TYPE_META}{fields}")),
+    )
+    .unwrap();
     assert_eq!(
         (config.mode, &*config.node_name, config.sync_period),
         (Mode::Iptables, "node", Duration::from_secs(30))
@@ -55,8 +59,8 @@ fn kubeadms_empty_fields_mean_the_defaults_and_draw_no_notice() {
 }
 
 #[test]
-fn a_file_silences_most_flags_and_says_so() {
-    let file = format!("{HEAD}mode: ebpf\nclusterCidr: 10.0.0.0/8\nenableProfiling: true\n");
+fn with_a_file_most_flags_are_ignored_with_a_warning() {
+    let file = format!("{TYPE_META}mode: ebpf\nclusterCidr: 10.0.0.0/8\nenableProfiling: true\n");
     let (config, notices) = parse("--proxy-mode=nftables", Some(&file)).unwrap();
     assert_eq!(config.mode, Mode::Ebpf);
     let expected = [
@@ -68,7 +72,7 @@ fn a_file_silences_most_flags_and_says_so() {
 }
 
 #[test]
-fn flags_take_gos_forms() {
+fn flags_are_spelt_as_in_go() {
     let flags = "--proxy-mode nftables -v 2 --masquerade-all --iptables-sync-period=1m --oom-score-adj -5 \
         --nodeport-addresses=10.0.0.0/8 --nodeport-addresses=fd00::/8 --metrics-bind-address=";
     let (config, _) = parse(flags, None).unwrap();
@@ -162,7 +166,9 @@ fn errors_name_the_file_the_field_and_the_cause() {
         ),
     ];
     for (line, expected) in cases {
-        let error = parse("", Some(&format!("{HEAD}{line}"))).err().unwrap();
+        let error = parse("", Some(&format!("{TYPE_META}{line}")))
+            .unwrap_err()
+            .to_string();
         assert!(
             error.contains(&format!("proxy.yaml: {expected}")),
             "{error}"
@@ -170,8 +176,52 @@ fn errors_name_the_file_the_field_and_the_cause() {
     }
     assert!(
         parse("", Some("[1]"))
-            .err()
-            .unwrap()
+            .unwrap_err()
+            .to_string()
             .contains("field apiVersion")
     );
+}
+
+#[test]
+fn the_defaults_in_the_table_are_those_that_apply() {
+    let config = |flags: &str| format!("{:?}", parse(flags, None).unwrap().0);
+    for setting in &TABLE.settings {
+        if let Some((flag, default)) = setting.flag.zip(setting.default) {
+            assert_eq!(config(&format!("--{flag}={default}")), config(""), "{flag}");
+        }
+    }
+}
+
+#[test]
+fn the_hostname_flag_overrides_the_file_unless_it_is_empty() {
+    let file = format!("{TYPE_META}hostnameOverride: file");
+    let node_name = |flags| parse(flags, Some(&file)).unwrap().0.node_name;
+    assert_eq!(node_name("--hostname-override=flag"), "flag");
+    assert_eq!(node_name("--hostname-override="), "file");
+}
+
+#[test]
+fn unsupported_and_invalid_flags_are_named() {
+    let (_, warnings) = parse("--profiling", None).unwrap();
+    assert_eq!(
+        warnings,
+        ["--profiling has no effect: there is no Go profiler"]
+    );
+    for (flags, expected) in [
+        (
+            "--write-config-to=x",
+            "--write-config-to is not supported: use",
+        ),
+        (
+            "--ebpf-max-backends=0",
+            "--ebpf-max-backends must be at least 1",
+        ),
+        (
+            "--proxy-mode=ipvs",
+            "the flags are wrong in the field mode: ",
+        ),
+    ] {
+        let error = parse(flags, None).unwrap_err().to_string();
+        assert!(error.starts_with(expected), "{error}");
+    }
 }

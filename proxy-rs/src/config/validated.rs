@@ -1,18 +1,29 @@
 //! The configuration, checked and with its defaults filled in.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use component::document::Problem;
 use ipnet::IpNet;
 
-use super::file::{Conntrack, File};
-use super::invalid;
+use super::error::invalid_field;
+use super::file::{Conntrack, KubeProxyConfiguration};
 use crate::frontends::Here;
 use crate::model::{Family, Node, parse_range};
 use crate::network::{Network, PodTraffic, families};
 
+const DEFAULT_BIND_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0);
+const DEFAULT_HEALTHZ_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 10256);
+const DEFAULT_METRICS_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 10249);
+const DEFAULT_SYNC_PERIOD: Duration = Duration::from_secs(30);
+const DEFAULT_MIN_SYNC_PERIOD: Duration = Duration::from_secs(1);
+const DEFAULT_MASQUERADE_BIT: u32 = 14;
+const DEFAULT_OOM_SCORE_ADJ: i32 = -999;
+const OOM_SCORE_ADJ_RANGE: RangeInclusive<i32> = -1000..=1000;
+
+/// The proxy mode, which chooses the data plane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mode {
     Ebpf,
@@ -34,11 +45,11 @@ impl Mode {
             "ebpf" => Ok(Self::Ebpf),
             "nftables" => Ok(Self::Nftables),
             "iptables" | "" => Ok(Self::Iptables),
-            "ipvs" => Err(invalid(
+            "ipvs" => Err(invalid_field(
                 "mode",
                 "there is no ipvs mode; use nftables, or ebpf",
             )),
-            other => Err(invalid(
+            other => Err(invalid_field(
                 "mode",
                 format!("{other:?} is none of ebpf, nftables and iptables"),
             )),
@@ -51,9 +62,11 @@ pub(crate) struct Config {
     pub mode: Mode,
     pub node_name: String,
     pub kubeconfig: Option<PathBuf>,
+    /// The API server's URL, if it overrides the kubeconfig's.
     pub master: Option<String>,
     pub healthz_address: Option<SocketAddr>,
     pub metrics_address: Option<SocketAddr>,
+    /// `bindAddressHardFail`: exit if the health or metrics port is taken, instead of retrying.
     pub must_bind: bool,
     pub sync_period: Duration,
     pub min_sync_period: Duration,
@@ -61,19 +74,19 @@ pub(crate) struct Config {
     pub oom_score_adj: i32,
     pub ebpf: ebpf::Options,
     families: Vec<Family>,
-    primary_address: Option<IpAddr>,
-    /// `None` stands for the Node's own ranges.
-    pods: Option<Vec<PodTraffic>>,
-    /// `None` stands for the Node's primary addresses.
+    bind_address: Option<IpAddr>,
+    /// How traffic from pods is recognised. `None` means by the Node's `podCIDRs`.
+    detect_local: Option<Vec<PodTraffic>>,
+    /// `nodePortAddresses`. `None` means the Node's primary addresses.
     node_port_ranges: Option<Vec<IpNet>>,
-    loopback_node_ports: bool,
+    localhost_node_ports: bool,
     masquerade_all: bool,
-    mark: u32,
+    masquerade_mark: u32,
 }
 
 impl Config {
     pub(super) fn new(
-        file: &File,
+        file: &KubeProxyConfiguration,
         master: Option<String>,
         ebpf: ebpf::Options,
     ) -> Result<Self, Problem> {
@@ -83,15 +96,12 @@ impl Config {
         } else {
             ("nftables", &file.nftables)
         };
-        let mark = 1u32.checked_shl(rules.masquerade_bit.unwrap_or(14));
-        let oom_score_adj =
-            Some(file.oom_score_adj.unwrap_or(-999)).filter(|score| (-1000..=1000).contains(score));
-        let primary_address = listener(
-            "bindAddress",
-            &file.bind_address,
-            (Ipv4Addr::UNSPECIFIED, 0),
-        )?
-        .ip();
+        let masquerade_mark =
+            1u32.checked_shl(rules.masquerade_bit.unwrap_or(DEFAULT_MASQUERADE_BIT));
+        let oom_score_adj = Some(file.oom_score_adj.unwrap_or(DEFAULT_OOM_SCORE_ADJ))
+            .filter(|score| OOM_SCORE_ADJ_RANGE.contains(score));
+        let bind_address =
+            parse_address("bindAddress", &file.bind_address, DEFAULT_BIND_ADDRESS)?.ip();
         Ok(Self {
             mode,
             node_name: node_name(&file.hostname_override)?,
@@ -99,32 +109,32 @@ impl Config {
                 .filter(|path| !path.is_empty())
                 .map(PathBuf::from),
             master,
-            healthz_address: Some(listener(
+            healthz_address: Some(parse_address(
                 "healthzBindAddress",
                 &file.healthz_bind_address,
-                (Ipv4Addr::UNSPECIFIED, 10256),
+                DEFAULT_HEALTHZ_ADDRESS,
             )?),
-            metrics_address: Some(listener(
+            metrics_address: Some(parse_address(
                 "metricsBindAddress",
                 &file.metrics_bind_address,
-                (Ipv4Addr::LOCALHOST, 10249),
+                DEFAULT_METRICS_ADDRESS,
             )?),
             must_bind: file.bind_address_hard_fail,
-            sync_period: rules.sync_period.or(Duration::from_secs(30)),
-            min_sync_period: rules.min_sync_period.or(Duration::from_secs(1)),
+            sync_period: rules.sync_period.or(DEFAULT_SYNC_PERIOD),
+            min_sync_period: rules.min_sync_period.or(DEFAULT_MIN_SYNC_PERIOD),
             conntrack: file.conntrack.clone(),
             oom_score_adj: oom_score_adj
-                .ok_or_else(|| invalid("oomScoreAdj", "it must be from -1000 to 1000"))?,
+                .ok_or_else(|| invalid_field("oomScoreAdj", "it must be from -1000 to 1000"))?,
             ebpf,
             families: families(),
-            primary_address: Some(primary_address).filter(|ip| !ip.is_unspecified()),
-            pods: pod_traffic(file)?,
+            bind_address: Some(bind_address).filter(|ip| !ip.is_unspecified()),
+            detect_local: detect_local(file)?,
             node_port_ranges: node_port_ranges(&file.node_port_addresses, mode)?,
-            loopback_node_ports: mode != Mode::Nftables
+            localhost_node_ports: mode != Mode::Nftables
                 && file.iptables.localhost_node_ports != Some(false),
             masquerade_all: rules.masquerade_all,
-            mark: mark.ok_or_else(|| {
-                invalid(
+            masquerade_mark: masquerade_mark.ok_or_else(|| {
+                invalid_field(
                     &format!("{section}.masqueradeBit"),
                     "it must be from 0 to 31",
                 )
@@ -132,16 +142,17 @@ impl Config {
         })
     }
 
+    /// What deriving frontends needs to know about this node.
     pub fn here(&self, node: &Node) -> Here {
-        let (families, zone) = (self.families.clone(), node.zone.clone());
         Here {
-            families,
-            zone,
+            families: self.families.clone(),
+            zone: node.zone.clone(),
             addresses: self.primary_addresses(node),
             masquerade_all: self.masquerade_all,
         }
     }
 
+    /// What the data planes need to know about this node's network.
     pub fn network(&self, node: &Node) -> Network {
         let primary = || {
             self.primary_addresses(node)
@@ -154,22 +165,23 @@ impl Config {
             .iter()
             .any(|range| range.contains(&IpAddr::V4(Ipv4Addr::LOCALHOST)));
         Network {
-            pods: self.pods.clone().unwrap_or_else(|| {
+            pods: self.detect_local.clone().unwrap_or_else(|| {
                 node.pod_ranges
                     .iter()
                     .copied()
                     .map(PodTraffic::Range)
                     .collect()
             }),
-            loopback_node_ports: self.loopback_node_ports && covers_loopback,
+            loopback_node_ports: self.localhost_node_ports && covers_loopback,
             node_port_ranges,
-            mark: self.mark,
+            mark: self.masquerade_mark,
             tcp_is_liberal: self.conntrack.tcp_be_liberal,
         }
     }
 
+    /// The first address of each family, preferring `bindAddress` to the Node's addresses.
     fn primary_addresses(&self, node: &Node) -> Vec<IpAddr> {
-        let known = self.primary_address.iter().chain(&node.addresses).copied();
+        let known = self.bind_address.iter().chain(&node.addresses).copied();
         Family::BOTH
             .iter()
             .filter_map(|family| known.clone().find(|ip| family.has(*ip)))
@@ -177,59 +189,67 @@ impl Config {
     }
 }
 
-fn node_name(given: &str) -> Result<String, Problem> {
-    let host = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
-    let name = if given.is_empty() {
-        host().unwrap_or_default()
+fn node_name(hostname_override: &str) -> Result<String, Problem> {
+    let hostname = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
+    let name = if hostname_override.is_empty() {
+        hostname().unwrap_or_default()
     } else {
-        given.to_owned()
+        hostname_override.to_owned()
     };
     let name = Some(name.trim().to_lowercase()).filter(|name| !name.is_empty());
-    name.ok_or_else(|| invalid("hostnameOverride", "the node has no name"))
+    name.ok_or_else(|| invalid_field("hostnameOverride", "the node has no name"))
 }
 
-/// An address, with or without a port.
-fn listener(field: &str, text: &str, default: (Ipv4Addr, u16)) -> Result<SocketAddr, Problem> {
+/// Parses an IP address with an optional port. What is missing comes from `default`.
+fn parse_address(field: &str, text: &str, default: SocketAddrV4) -> Result<SocketAddr, Problem> {
     if text.is_empty() {
         return Ok(default.into());
     }
     let address = text
         .parse()
-        .or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, default.1)));
-    address.map_err(|_| invalid(field, format!("{text:?} is not an IP address")))
+        .or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, default.port())));
+    address.map_err(|_| invalid_field(field, format!("{text:?} is not an IP address")))
 }
 
-fn ranges<'a>(field: &str, texts: impl Iterator<Item = &'a str>) -> Result<Vec<IpNet>, Problem> {
+fn parse_cidrs<'a>(
+    field: &str,
+    texts: impl Iterator<Item = &'a str>,
+) -> Result<Vec<IpNet>, Problem> {
     let range = |text| {
-        parse_range(text)
-            .ok_or_else(|| invalid(field, format!("{text:?} is not a range such as 10.0.0.0/8")))
+        parse_range(text).ok_or_else(|| {
+            invalid_field(field, format!("{text:?} is not a range such as 10.0.0.0/8"))
+        })
     };
     texts.map(range).collect()
 }
 
-fn pod_traffic(file: &File) -> Result<Option<Vec<PodTraffic>>, Problem> {
-    let cluster = ranges("clusterCIDR", component::flags::list(&file.cluster_cidr))?;
+fn detect_local(file: &KubeProxyConfiguration) -> Result<Option<Vec<PodTraffic>>, Problem> {
+    let cluster_cidrs = parse_cidrs(
+        "clusterCIDR",
+        component::flags::split_list(&file.cluster_cidr),
+    )?;
     if Family::BOTH.iter().any(|family| {
-        cluster
+        cluster_cidrs
             .iter()
             .filter(|range| family.has(range.addr()))
             .count()
             > 1
     }) {
-        return Err(invalid(
+        return Err(invalid_field(
             "clusterCIDR",
             "it may have only one range of each family",
         ));
     }
     let interface = |field, name: &String| {
-        let fits = (1..libc::IFNAMSIZ).contains(&name.len())
+        let is_valid = (1..libc::IFNAMSIZ).contains(&name.len())
             && name.bytes().all(|byte| byte.is_ascii_graphic());
-        fits.then(|| name.clone())
-            .ok_or_else(|| invalid(field, format!("{name:?} is not the name of an interface")))
+        is_valid.then(|| name.clone()).ok_or_else(|| {
+            invalid_field(field, format!("{name:?} is not the name of an interface"))
+        })
     };
     let local = &file.detect_local;
     Ok(Some(match file.detect_local_mode.as_str() {
-        "" | "ClusterCIDR" => cluster.into_iter().map(PodTraffic::Range).collect(),
+        "" | "ClusterCIDR" => cluster_cidrs.into_iter().map(PodTraffic::Range).collect(),
         "NodeCIDR" => return Ok(None),
         "BridgeInterface" => {
             vec![PodTraffic::Interface(interface(
@@ -245,7 +265,7 @@ fn pod_traffic(file: &File) -> Result<Option<Vec<PodTraffic>>, Problem> {
         }
         other => {
             let known = "ClusterCIDR, NodeCIDR, BridgeInterface and InterfaceNamePrefix";
-            return Err(invalid(
+            return Err(invalid_field(
                 "detectLocalMode",
                 format!("{other:?} is none of {known}"),
             ));
@@ -258,7 +278,7 @@ fn node_port_ranges(given: &[String], mode: Mode) -> Result<Option<Vec<IpNet>>, 
     if given == ["primary"] || (given.is_empty() && mode == Mode::Nftables) {
         return Ok(None);
     }
-    let mut ranges = ranges("nodePortAddresses", given.iter().map(String::as_str))?;
+    let mut ranges = parse_cidrs("nodePortAddresses", given.iter().map(String::as_str))?;
     for family in Family::BOTH {
         if !ranges.iter().any(|range| family.has(range.addr())) {
             ranges.push(family.everything());

@@ -1,4 +1,4 @@
-//! Feature gates. The node behaves as upstream does with its default gates, but for the few that are named here.
+//! Feature gates. The node behaves as upstream does with its default gates, except for those in [`HONOURED`].
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ const HONOURED: [(&str, bool); 6] = [
     ("RotateKubeletServerCertificate", true),
 ];
 
-/// The positions that change isolation or security upstream, and that are not built.
+/// The gate values that change isolation or security upstream, and that are not implemented here.
 const REFUSED: [(&str, bool); 10] = [
     ("AllAlpha", true),
     ("AllBeta", true),
@@ -27,9 +27,9 @@ const REFUSED: [(&str, bool); 10] = [
 ];
 
 #[derive(Clone, Debug, Default, serde::Deserialize)]
-pub(crate) struct Gates(BTreeMap<String, bool>);
+pub(crate) struct FeatureGates(BTreeMap<String, bool>);
 
-impl Gates {
+impl FeatureGates {
     pub(crate) fn enabled(&self, name: &str) -> bool {
         self.0
             .get(name)
@@ -37,12 +37,13 @@ impl Gates {
             .unwrap_or_else(|| HONOURED.contains(&(name, true)))
     }
 
-    pub(super) fn refused(&self) -> Option<(&'static str, bool)> {
+    pub(super) fn first_refused(&self) -> Option<(&'static str, bool)> {
         REFUSED
             .into_iter()
-            .find(|(name, position)| self.0.get(*name) == Some(position))
+            .find(|(name, enabled)| self.0.get(*name) == Some(enabled))
     }
 
+    /// The gates that are set but have no effect.
     pub(super) fn inert(&self) -> impl Iterator<Item = &str> {
         self.0
             .keys()

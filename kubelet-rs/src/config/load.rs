@@ -1,0 +1,164 @@
+//! Turns the merged settings into a [`Config`]: defaults, support checks, deserialization and validation.
+
+use clap::ArgMatches;
+use component::config::{Layers, Setting, Support};
+use component::document::{self, Decoded, Problem};
+use serde_json::Value;
+
+use super::error::Error;
+use super::feature_gates::FeatureGates;
+use super::model::Config;
+use super::table::TABLE;
+use super::{sources, validate};
+
+/// Each setting that may differ from its default only while a feature gate is on, with that gate.
+const GATED_SETTINGS: [(&str, &str); 4] = [
+    ("shutdownGracePeriod", "GracefulNodeShutdown"),
+    (
+        "shutdownGracePeriodByPodPriority",
+        "GracefulNodeShutdownBasedOnPodPriority",
+    ),
+    ("imageMaximumGCAge", "ImageMaximumGCAge"),
+    (
+        "crashLoopBackOff.maxContainerRestartPeriod",
+        "KubeletCrashLoopBackOffMax",
+    ),
+];
+
+/// Loads the configuration, and fails on the first setting that cannot be honoured. Blocks.
+pub(crate) fn load(matches: &ArgMatches) -> Result<Config, Error> {
+    let (config, refusals) = load_with_refusals(matches)?;
+    refusals.into_iter().next().map_or(Ok(config), Err)
+}
+
+/// Loads the configuration, and returns an error beside it for each setting that cannot be honoured. Blocks.
+pub(crate) fn load_with_refusals(matches: &ArgMatches) -> Result<(Config, Vec<Error>), Error> {
+    let mut warnings = Vec::new();
+    let mut layers = sources::read(matches, &mut warnings)?;
+    set_dependent_defaults(&mut layers);
+    let mut refusals = check_support(&layers, &mut warnings);
+    let mut config = decode(&layers)?.value;
+    config.node_name = node_name(&config.node_name, &layers)?;
+    refusals.extend(check_feature_gates(&config.feature_gates, &layers, &mut warnings).err());
+    validate::validate(&config).map_err(|violation| Error::Invalid {
+        origin: layers.origin(violation.key),
+        message: violation.message,
+    })?;
+    if config.tls_cert_file.is_none() && !config.server_tls_bootstrap {
+        // Upstream's `/configz` shows the paths of the self-signed certificate.
+        let (certificate, key) = config.self_signed_files();
+        layers.set_default("tlsCertFile", certificate.to_string_lossy().into());
+        layers.set_default("tlsPrivateKeyFile", key.to_string_lossy().into());
+    }
+    config.document = layers.document_with_defaults();
+    config.warnings = warnings;
+    Ok((config, refusals))
+}
+
+/// The defaults that upstream's `SetDefaults_KubeletConfiguration` derives from other settings.
+fn set_dependent_defaults(layers: &mut Layers) {
+    if let Some(frequency) = layers.given("nodeStatusUpdateFrequency").cloned() {
+        layers.set_default("nodeStatusReportFrequency", frequency);
+    }
+    let parallel_pulls = layers.given("maxParallelImagePulls");
+    if parallel_pulls.and_then(Value::as_i64) > Some(1) {
+        layers.set_default("serializeImagePulls", false.into());
+    }
+}
+
+/// Of the settings that differ from their default, warns of the inert ones and returns errors for the refused ones.
+fn check_support(layers: &Layers, warnings: &mut Vec<String>) -> Vec<Error> {
+    let mut refusals = Vec::new();
+    for setting in &TABLE.settings {
+        if !layers.differs_from_default(setting) {
+            continue;
+        }
+        let origin = layers.origin(setting.key());
+        let reason = setting.note;
+        match setting.support {
+            Support::Honoured => {}
+            Support::Inert => warnings.push(format!("{origin} has no effect. {reason}.")),
+            Support::Refused => refusals.push(Error::Refused { origin, reason }),
+        }
+    }
+    refusals
+}
+
+pub(super) fn decode(layers: &Layers) -> Result<Decoded<Config>, Error> {
+    let honoured = TABLE
+        .settings
+        .iter()
+        .filter(|setting| setting.support == Support::Honoured);
+    let values = honoured.filter_map(|setting| {
+        let value = layers.value(setting.key())?;
+        let value = setting.value_type.to_deserializable(&value)?;
+        Some((setting.key().to_owned(), value))
+    });
+    document::decode(Value::Object(values.collect()))
+        .map_err(|problem| decode_error(problem, layers))
+}
+
+/// Attributes serde's error to the flag or field that caused it.
+fn decode_error(problem: Problem, layers: &Layers) -> Error {
+    let Problem::Field { field, cause } = problem else {
+        return Error::Invalid {
+            origin: layers.origin("config"),
+            message: problem.to_string(),
+        };
+    };
+    // serde's path may continue into the setting's value. If a required setting is empty, only the message names it.
+    let key = TABLE
+        .settings
+        .iter()
+        .map(Setting::key)
+        .filter(|key| field.starts_with(key) || cause == format!("missing field `{key}`"))
+        .max_by_key(|key| key.len());
+    Error::Invalid {
+        origin: layers.origin(key.unwrap_or(&field)),
+        message: cause,
+    }
+}
+
+/// As upstream's `GetHostname`: the override or else the hostname, trimmed and in lower case.
+fn node_name(hostname_override: &str, layers: &Layers) -> Result<String, Error> {
+    let origin = layers.origin("hostname-override");
+    let name = if hostname_override.is_empty() {
+        match nix::unistd::gethostname() {
+            Ok(hostname) => hostname.to_string_lossy().into_owned(),
+            Err(cause) => return Err(Error::Hostname { origin, cause }),
+        }
+    } else {
+        hostname_override.to_owned()
+    };
+    match name.trim() {
+        "" => Err(Error::EmptyNodeName { origin }),
+        name => Ok(name.to_lowercase()),
+    }
+}
+
+fn check_feature_gates(
+    gates: &FeatureGates,
+    layers: &Layers,
+    warnings: &mut Vec<String>,
+) -> Result<(), Error> {
+    if let Some((gate, enabled)) = gates.first_refused() {
+        return Err(Error::RefusedFeatureGate {
+            origin: layers.origin("featureGates"),
+            gate,
+            enabled,
+        });
+    }
+    for gate in gates.inert() {
+        warnings.push(format!("the feature gate {gate} has no effect"));
+    }
+    for (key, gate) in GATED_SETTINGS {
+        let is_set = TABLE
+            .find(key)
+            .is_some_and(|setting| layers.differs_from_default(setting));
+        if is_set && !gates.enabled(gate) {
+            let origin = layers.origin(key);
+            return Err(Error::NeedsFeatureGate { origin, gate });
+        }
+    }
+    Ok(())
+}
