@@ -1,8 +1,9 @@
-//! Requests for API objects. Unlike kube's own, each has a time limit, and its answer is read by [`crate::decode`].
+//! Requests for API objects. Unlike kube's own, each has a time limit, and its response is decoded by [`crate::decode`].
 
 use std::marker::PhantomData;
 use std::time::Duration;
 
+use http::StatusCode;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::api::{DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams};
 use kube::core::{Request, request};
@@ -15,8 +16,8 @@ use serde_json::value::RawValue;
 use crate::decode;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
-/// As long as the API server itself allows.
-const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
+/// For one page of a list. It equals the API server's own request timeout.
+const LIST_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A built-in kind of object.
 pub trait Kind: Resource<DynamicType = ()> + DeserializeOwned + Send + 'static {}
@@ -29,9 +30,9 @@ pub struct Api<K> {
     kind: PhantomData<fn() -> K>,
 }
 
-/// Its objects are read one by one, so that none can spoil the others.
+/// One page of a list. Items stay raw JSON, so that one that cannot be decoded does not fail the others.
 #[derive(Deserialize)]
-pub(crate) struct Page {
+pub(crate) struct ListPage {
     pub(crate) metadata: ListMeta,
     pub(crate) items: Option<Vec<Box<RawValue>>>,
 }
@@ -56,26 +57,28 @@ impl<K: Kind> Api<K> {
 
     pub async fn get(&self, name: &str) -> Result<K> {
         let request = self.requests.get(name, &GetParams::default());
-        read(&self.send(request).await?)
+        decode_response(&self.send(request).await?)
     }
 
     pub async fn get_opt(&self, name: &str) -> Result<Option<K>> {
         match self.get(name).await {
-            Err(error) if status_code(&error) == Some(404) => Ok(None),
-            outcome => outcome.map(Some),
+            Err(error) if status_code(&error) == Some(StatusCode::NOT_FOUND.as_u16()) => Ok(None),
+            result => result.map(Some),
         }
     }
 
-    /// All that match a field selector, in one page.
-    pub async fn list(&self, fields: &str) -> Result<Vec<K>> {
-        let page = self.page(&ListParams::default().fields(fields)).await?;
+    /// All objects that match the selector, without paging.
+    pub async fn list(&self, field_selector: &str) -> Result<Vec<K>> {
+        let page = self
+            .page(&ListParams::default().fields(field_selector))
+            .await?;
         let items = page.items.iter().flatten();
-        items.map(|item| read(item.get())).collect()
+        items.map(|item| decode_response(item.get())).collect()
     }
 
-    pub(crate) async fn page(&self, wanted: &ListParams) -> Result<Page> {
-        let request = self.requests.list(wanted).map_err(Error::BuildRequest)?;
-        let text = within(PAGE_TIMEOUT, self.client.request_text(request)).await?;
+    pub(crate) async fn page(&self, params: &ListParams) -> Result<ListPage> {
+        let request = self.requests.list(params).map_err(Error::BuildRequest)?;
+        let text = with_timeout(LIST_TIMEOUT, self.client.request_text(request)).await?;
         serde_json::from_str(&text).map_err(Error::SerdeError)
     }
 
@@ -83,11 +86,13 @@ impl<K: Kind> Api<K> {
     where
         K: Serialize,
     {
-        let request = self.requests.create(&PostParams::default(), body(object)?);
-        read(&self.send(request).await?)
+        let request = self
+            .requests
+            .create(&PostParams::default(), encode_body(object)?);
+        decode_response(&self.send(request).await?)
     }
 
-    /// Posts to a subresource that answers in kind, such as a service account's `token`.
+    /// Posts to a subresource whose response has the type of the request, such as a service account's `token`.
     pub async fn create_subresource<T: Serialize + DeserializeOwned>(
         &self,
         subresource: &str,
@@ -95,10 +100,10 @@ impl<K: Kind> Api<K> {
         object: &T,
     ) -> Result<T> {
         let params = PostParams::default();
-        let request = self
-            .requests
-            .create_subresource(subresource, name, &params, body(object)?);
-        read(&self.send(request).await?)
+        let request =
+            self.requests
+                .create_subresource(subresource, name, &params, encode_body(object)?);
+        decode_response(&self.send(request).await?)
     }
 
     pub async fn replace(&self, name: &str, object: &K) -> Result<K>
@@ -106,15 +111,16 @@ impl<K: Kind> Api<K> {
         K: Serialize,
     {
         let params = PostParams::default();
-        let request = self.requests.replace(name, &params, body(object)?);
-        read(&self.send(request).await?)
+        let request = self.requests.replace(name, &params, encode_body(object)?);
+        decode_response(&self.send(request).await?)
     }
 
     /// A strategic merge patch.
     pub async fn patch(&self, name: &str, patch: &Value) -> Result<()> {
         let params = PatchParams::default();
         let request = self.requests.patch(name, &params, &Patch::Strategic(patch));
-        self.send(request).await.map(drop)
+        self.send(request).await?;
+        Ok(())
     }
 
     /// A strategic merge patch.
@@ -123,22 +129,24 @@ impl<K: Kind> Api<K> {
         let request =
             self.requests
                 .patch_subresource("status", name, &params, &Patch::Strategic(patch));
-        read(&self.send(request).await?)
+        decode_response(&self.send(request).await?)
     }
 
-    /// Applies the object on the server, and takes its fields from any other manager.
+    /// A forced server-side apply, which takes the fields over from any other manager.
     pub async fn apply(&self, name: &str, manager: &str, object: &K) -> Result<()>
     where
         K: Serialize,
     {
         let params = PatchParams::apply(manager).force();
         let request = self.requests.patch(name, &params, &Patch::Apply(object));
-        self.send(request).await.map(drop)
+        self.send(request).await?;
+        Ok(())
     }
 
     pub async fn delete(&self, name: &str, params: &DeleteParams) -> Result<()> {
         let request = self.requests.delete(name, params);
-        self.send(request).await.map(drop)
+        self.send(request).await?;
+        Ok(())
     }
 
     async fn send(
@@ -150,21 +158,21 @@ impl<K: Kind> Api<K> {
     }
 }
 
-fn body(object: &impl Serialize) -> Result<Vec<u8>> {
+fn encode_body(object: &impl Serialize) -> Result<Vec<u8>> {
     serde_json::to_vec(object).map_err(Error::SerdeError)
 }
 
-fn read<T: DeserializeOwned>(json: &str) -> Result<T> {
+fn decode_response<T: DeserializeOwned>(json: &str) -> Result<T> {
     decode::object(json).map_err(Error::SerdeError)
 }
 
-/// Bounds one request, since a connection that was cut off with no reset would hold it for many minutes.
+/// Applies the request timeout. Without it, a connection that is lost with no reset would hold a request for minutes.
 pub async fn bounded<T>(request: impl Future<Output = Result<T>>) -> Result<T> {
-    within(REQUEST_TIMEOUT, request).await
+    with_timeout(REQUEST_TIMEOUT, request).await
 }
 
-async fn within<T>(limit: Duration, request: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(limit, request)
+async fn with_timeout<T>(timeout: Duration, request: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(timeout, request)
         .await
         .map_err(|elapsed| Error::Service(elapsed.into()))?
 }

@@ -1,28 +1,31 @@
-//! Growing pauses between retries.
+//! Exponentially growing delays between retries.
 
 use std::time::Duration;
 
-/// Doubles from a first pause to a longest one, with jitter so that many nodes do not retry in step.
+/// Each delay is shortened at random by up to this fraction.
+const MAX_JITTER: f64 = 0.25;
+
+/// Doubles from an initial delay up to a maximum, with jitter so that many nodes do not retry in step.
 #[derive(Clone, Debug)]
 pub struct Backoff {
-    first: Duration,
-    longest: Duration,
+    initial: Duration,
+    max: Duration,
     next: Duration,
 }
 
 impl Backoff {
-    pub const fn new(first: Duration, longest: Duration) -> Self {
+    pub const fn new(initial: Duration, max: Duration) -> Self {
         Self {
-            first,
-            longest,
-            next: first,
+            initial,
+            max,
+            next: initial,
         }
     }
 
     pub fn next_pause(&mut self) -> Duration {
-        let pause = self.next.mul_f64(0.75 + fastrand::f64() / 4.0);
-        self.next = (self.next * 2).min(self.longest);
-        pause
+        let delay = self.next.mul_f64(1.0 - MAX_JITTER * fastrand::f64());
+        self.next = (self.next * 2).min(self.max);
+        delay
     }
 
     pub async fn wait(&mut self) {
@@ -30,7 +33,7 @@ impl Backoff {
     }
 
     pub fn reset(&mut self) {
-        self.next = self.first;
+        self.next = self.initial;
     }
 }
 
@@ -39,13 +42,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn doubles_up_to_the_longest_pause_and_resets() {
+    fn doubles_up_to_the_maximum_and_resets() {
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
         for step in [1.0, 2.0, 4.0, 5.0, 5.0] {
-            let pause = backoff.next_pause().as_secs_f64();
+            let delay = backoff.next_pause().as_secs_f64();
             assert!(
-                (step * 0.75..=step).contains(&pause),
-                "{pause} is not near {step}"
+                (step * 0.75..=step).contains(&delay),
+                "{delay} is not near {step}"
             );
         }
         backoff.reset();

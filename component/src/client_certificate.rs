@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::config::AuthInfo;
-use serde_json::json;
+use serde_json::{Value, json};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -19,38 +19,39 @@ pub enum Error {
     Incomplete,
 }
 
-/// In PEM. Both may be the same text.
+/// A certificate chain and its private key, in PEM. Both may come from one file.
 pub struct ClientCertificate {
     pub chain: Vec<u8>,
     pub key: Vec<u8>,
 }
 
 impl ClientCertificate {
+    /// Prefers inline data to a path, as client-go does. Blocks.
     pub fn read(user: &AuthInfo) -> Result<Option<Self>, Error> {
         let user = json!(user);
-        let part = |field: &'static str| match (
-            user[format!("{field}-data")].as_str(),
-            user[field].as_str(),
-        ) {
-            (Some(data), _) if !data.is_empty() => {
-                let unwrapped: String = data.split_whitespace().collect();
-                BASE64_STANDARD
-                    .decode(unwrapped)
-                    .map(Some)
-                    .map_err(|_| Error::Encoding(field))
-            }
-            (_, Some(path)) if !path.is_empty() => {
-                std::fs::read(path).map(Some).map_err(|source| Error::File {
-                    path: path.into(),
-                    source,
-                })
-            }
-            _ => Ok(None),
-        };
-        match (part("client-certificate")?, part("client-key")?) {
+        let chain = read_field(&user, "client-certificate")?;
+        let key = read_field(&user, "client-key")?;
+        match (chain, key) {
             (Some(chain), Some(key)) => Ok(Some(Self { chain, key })),
             (None, None) => Ok(None),
             _ => Err(Error::Incomplete),
         }
     }
+}
+
+/// The contents of `FIELD-data`, or else of the file that `FIELD` names.
+fn read_field(user: &Value, field: &'static str) -> Result<Option<Vec<u8>>, Error> {
+    let non_empty = |key: &str| user[key].as_str().filter(|text| !text.is_empty());
+    if let Some(data) = non_empty(&format!("{field}-data")) {
+        let base64: String = data.split_whitespace().collect();
+        let decoded = BASE64_STANDARD.decode(base64);
+        return decoded.map(Some).map_err(|_| Error::Encoding(field));
+    }
+    let Some(path) = non_empty(field) else {
+        return Ok(None);
+    };
+    std::fs::read(path).map(Some).map_err(|source| Error::File {
+        path: path.into(),
+        source,
+    })
 }

@@ -10,17 +10,18 @@ use rustls::ClientConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::SingleCertAndKey;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tower::filter::AsyncFilterLayer;
 use tower::{BoxError, Layer, ServiceExt};
 use tower_http::decompression::DecompressionLayer;
 
 use crate::client_certificate::{self, ClientCertificate};
-use crate::request_metrics::Measuring;
+use crate::request_metrics::RequestMetricsLayer;
 use crate::retry_after::RetryAfter;
 use crate::tls::{self, ServerVerifier};
 use crate::transport::{CONNECT_TIMEOUT, Transport};
-use crate::{credentials, web_proxy};
+use crate::{blocking, exec_plugin, http_proxy};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -38,9 +39,10 @@ pub enum Error {
     #[error("cannot use the kubeconfig's certificates")]
     Tls(#[from] rustls::Error),
     #[error("the web proxy's URL must be one of HTTP or HTTPS")]
-    WebProxy,
+    ProxyUrl,
 }
 
+/// A handle to the current API client.
 #[derive(Clone)]
 pub struct Connection(watch::Receiver<Option<Client>>);
 
@@ -96,12 +98,18 @@ impl Connection {
 }
 
 pub async fn read_kubeconfig(path: &Path) -> Result<kube::Config, Error> {
-    let describe = |source| Error::Kubeconfig {
+    let path = path.to_owned();
+    // kube's loader is async in name only: it reads the certificate authority's file with `std::fs`.
+    blocking(move || Handle::current().block_on(load_kubeconfig(&path))).await
+}
+
+async fn load_kubeconfig(path: &Path) -> Result<kube::Config, Error> {
+    let kubeconfig_error = |source| Error::Kubeconfig {
         path: path.to_owned(),
         source,
     };
-    let file = Kubeconfig::read_from(path).map_err(describe)?;
-    let names_proxy = current_cluster(&file).is_some_and(|cluster| {
+    let file = Kubeconfig::read_from(path).map_err(kubeconfig_error)?;
+    let has_proxy_url = current_cluster(&file).is_some_and(|cluster| {
         cluster
             .proxy_url
             .as_ref()
@@ -109,9 +117,9 @@ pub async fn read_kubeconfig(path: &Path) -> Result<kube::Config, Error> {
     });
     let mut config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
         .await
-        .map_err(describe)?;
-    // kube has also looked at the environment, by other rules than Go's.
-    config.proxy_url.take_if(|_| !names_proxy);
+        .map_err(kubeconfig_error)?;
+    // kube falls back to the proxy variables by rules that differ from Go's. `client` applies Go's.
+    config.proxy_url.take_if(|_| !has_proxy_url);
     Ok(config)
 }
 
@@ -129,12 +137,14 @@ pub fn current_cluster(file: &Kubeconfig) -> Option<&Cluster> {
 }
 
 /// A client that names itself `program` to the API server, which records that as the manager of the fields it writes.
+///
+/// Blocks: it reads certificate files, and may run the kubeconfig's exec plugin.
 pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> {
     config.connect_timeout = Some(CONNECT_TIMEOUT);
-    // Its pauses grow to minutes.
+    // kube's own retries back off for minutes. `RetryAfter` replaces them.
     config.default_retry = false;
     if let Some(plugin) = &mut config.auth_info.exec {
-        credentials::limit_time(plugin);
+        exec_plugin::add_timeout(plugin);
     }
     if let Ok(agent) = format!("{program}/{}", crate::VERSION).parse() {
         config.headers.push((http::header::USER_AGENT, agent));
@@ -144,65 +154,65 @@ pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> 
         .authority()
         .map(ToString::to_string)
         .unwrap_or_default();
-    let measured = Measuring(host);
-    let web_proxy = config.proxy_url.take().map(|url| url.to_string());
-    let web_proxy = web_proxy.or_else(|| web_proxy::from_environment(&config.cluster_url));
-    let tls = tls_settings(&mut config)?;
-    // kube's own connections carry one watch each, and are never probed: one that was cut off would lie for five minutes.
-    // Its client is still needed, since nothing else tells when an exec plugin's certificate expires.
+    let metrics = RequestMetricsLayer { host };
+    let proxy_url = config.proxy_url.take().map(|url| url.to_string());
+    let proxy_url = proxy_url.or_else(|| http_proxy::from_environment(&config.cluster_url));
+    let tls = tls_config(&mut config)?;
+    // `Transport` replaces kube's connections, which carry one watch each and take five minutes to notice a lost peer.
+    // kube's client is built only to learn when an exec plugin's certificate expires.
     let valid_until = *ClientBuilder::try_from(config.clone())?
         .build()
         .valid_until();
     let authorizer = config.auth_layer()?.map(|layer| {
-        // The layer wants a server behind it. This one hands the request back.
+        // kube's auth layer must wrap a service. This one returns the request, which by then has its credentials.
         let echo = tower::service_fn(|request| {
             std::future::ready(Ok::<_, BoxError>(http::Response::new(request)))
         });
         let authorizer = layer.layer(echo).map_response(http::Response::into_body);
-        AsyncFilterLayer::new(credentials::one_at_a_time(authorizer))
+        AsyncFilterLayer::new(exec_plugin::one_at_a_time(authorizer))
     });
     let service = tower::ServiceBuilder::new()
-        .layer(&measured)
+        .layer(&metrics)
         .layer(config.base_uri_layer())
         .layer(DecompressionLayer::new().gzip(!config.disable_compression))
         .retry(RetryAfter::default())
         .option_layer(authorizer)
         .layer(config.extra_headers_layer()?)
-        .service(Transport::new(&config, tls, web_proxy)?);
+        .service(Transport::new(&config, tls, proxy_url)?);
     Ok(Client::new(service, &config.default_namespace).with_valid_until(valid_until))
 }
 
-/// Takes the client certificate out of the configuration, since kube would refuse one of version 1.
-fn tls_settings(config: &mut kube::Config) -> Result<ClientConfig, Error> {
+/// Takes the client certificate out of the configuration, because kube refuses X.509 version 1.
+fn tls_config(config: &mut kube::Config) -> Result<ClientConfig, Error> {
     let user = &mut config.auth_info;
     let certificate = ClientCertificate::read(user)?;
     user.client_certificate = None;
     user.client_certificate_data = None;
     user.client_key = None;
     user.client_key_data = None;
-    let mut settings = config.rustls_client_config()?;
+    let mut client_config = config.rustls_client_config()?;
     if let Some(ClientCertificate { chain, key }) =
-        certificate.filter(|_| !settings.client_auth_cert_resolver.has_certs())
+        certificate.filter(|_| !client_config.client_auth_cert_resolver.has_certs())
     {
         let chain = CertificateDer::pem_slice_iter(&chain)
             .collect::<Result<_, _>>()
             .map_err(|_| Error::Pem)?;
         let key = PrivateKeyDer::from_pem_slice(&key).map_err(|_| Error::Pem)?;
-        settings.client_auth_cert_resolver =
+        client_config.client_auth_cert_resolver =
             Arc::new(SingleCertAndKey::from(tls::certified_key(chain, key)?));
     }
-    // In a pod, kube follows the file of the authorities itself.
+    // With an in-cluster configuration kube reloads the CA file, so its verifier is kept.
     if let Some(trusted) = config
         .root_cert
         .clone()
         .filter(|_| !config.accept_invalid_certs && config.root_cert_file.is_none())
     {
         let verifier = ServerVerifier::new(trusted.into_iter().map(Into::into).collect())?;
-        settings
+        client_config
             .dangerous()
             .set_certificate_verifier(Arc::new(verifier));
     }
-    Ok(settings)
+    Ok(client_config)
 }
 
 #[cfg(test)]
@@ -216,7 +226,7 @@ mod tests {
     use super::*;
     use crate::api::{Api, status_code};
 
-    /// It is a web proxy too. It asks for one retry, and is unavailable from then on.
+    /// A fake API server that is also an HTTP proxy. It responds 429 with `Retry-After` once, and 503 from then on.
     async fn serve(mut connection: TcpStream, requests: Arc<AtomicUsize>) {
         let (from, mut to) = connection.split();
         let mut lines = BufReader::new(from).lines();
@@ -227,20 +237,20 @@ mod tests {
                 .unwrap()
                 .is_some_and(|line| !line.is_empty())
             {}
-            let answer = if request.starts_with("CONNECT") {
+            let response = if request.starts_with("CONNECT") {
                 "200 OK"
             } else if requests.fetch_add(1, Relaxed) == 0 {
                 "429 Too Many Requests\r\nRetry-After: 1\r\nContent-Length: 0"
             } else {
                 "503 Service Unavailable\r\nContent-Length: 0"
             };
-            let answer = format!("HTTP/1.1 {answer}\r\n\r\n");
-            to.write_all(answer.as_bytes()).await.unwrap();
+            let response = format!("HTTP/1.1 {response}\r\n\r\n");
+            to.write_all(response.as_bytes()).await.unwrap();
         }
     }
 
     #[tokio::test]
-    async fn a_client_repeats_a_request_only_when_it_is_told_to() {
+    async fn a_request_is_retried_only_on_retry_after() {
         for is_proxied in [false, true] {
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             let url = format!("http://{}", listener.local_addr().unwrap());
@@ -255,8 +265,8 @@ mod tests {
             config.proxy_url = is_proxied.then(|| url.parse().unwrap());
             let nodes = Api::<Node>::all(client(config, "test").unwrap());
             let error = nodes.get("node").await.unwrap_err();
-            let outcome = (status_code(&error), requests.load(Relaxed));
-            assert_eq!(outcome, (Some(503), 2), "{error}");
+            assert_eq!(status_code(&error), Some(503), "{error}");
+            assert_eq!(requests.load(Relaxed), 2);
         }
     }
 }

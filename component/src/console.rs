@@ -1,5 +1,7 @@
-//! The socket on which a daemon answers its operator: a question as a line of JSON, and a report in return.
+//! The Unix socket through which subcommands such as `explain` query the running daemon.
+//! The request is one line of JSON, and the response is a report or an error message.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -12,112 +14,119 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use crate::Tasks;
 use crate::report::{Report, output_flag};
 
-const LONGEST_QUESTION: u64 = 4096;
-const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_REQUEST_BYTES: u64 = 4096;
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
+const LOG_LEVEL_COMMAND: &str = "log-level";
 
 #[derive(Deserialize, Serialize)]
 pub struct Question {
     /// The name of the subcommand.
     pub topic: String,
+    /// The subcommand's argument, or empty if it has none.
     pub subject: String,
 }
 
-/// An error is for a question that has no answer, such as one about a pod that is not here.
-pub type Answer = Result<Report, String>;
+/// The response as it is sent. An error is a message for the operator, such as that a pod is not on this node.
+type Response = Result<Report, String>;
 
-/// The answer of a daemon that is older than the program that asks.
-pub fn unknown(topic: &str) -> Answer {
-    Err(format!("the running daemon does not know {topic:?}"))
+/// The subcommand comes from a newer binary than the running daemon.
+#[derive(Debug, thiserror::Error)]
+#[error("the running daemon does not know {0:?}")]
+pub struct UnknownTopic(pub String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("the level {0:?} is not a whole number")]
+struct InvalidLogLevel(String);
+
+#[derive(Debug, thiserror::Error)]
+pub enum QueryError {
+    #[error("cannot ask the daemon at {socket}, which takes root and a running daemon: {cause}")]
+    Unreachable { socket: String, cause: io::Error },
+    /// The daemon responded with this error message.
+    #[error("{0}")]
+    Daemon(String),
 }
 
-/// A subcommand that asks the running daemon.
-pub fn question(
-    topic: &'static str,
+/// A subcommand that queries the running daemon. `argument` names its one argument, if it has one.
+pub fn subcommand(
+    name: &'static str,
     about: &'static str,
-    subject: Option<&'static str>,
+    argument: Option<&'static str>,
 ) -> Command {
-    let subject = subject.map(|name| Arg::new("subject").value_name(name).required(true));
-    Command::new(topic)
+    let subject = argument.map(|name| Arg::new("subject").value_name(name).required(true));
+    Command::new(name)
         .about(about)
         .args(subject)
         .arg(output_flag())
 }
 
-/// Every daemon answers this one.
-pub fn log_level_question() -> Command {
-    question(
-        "log-level",
+/// The subcommand that [`serve`] handles itself, for every daemon.
+pub fn log_level_subcommand() -> Command {
+    subcommand(
+        LOG_LEVEL_COMMAND,
         "Set the running daemon's verbosity, as --v does, until it restarts",
         Some("NUMBER"),
     )
 }
 
-pub fn ask(socket: &str, topic: &str, flags: &ArgMatches) -> io::Result<Report> {
-    let subject = flags
-        .try_get_one::<String>("subject")
-        .ok()
-        .flatten()
-        .cloned()
-        .unwrap_or_default();
-    let exchange = || -> io::Result<Answer> {
-        let mut daemon = UnixStream::connect(socket)?;
-        daemon.set_read_timeout(Some(PATIENCE))?;
-        writeln!(
-            daemon,
-            "{}",
-            serde_json::to_string(&Question {
-                topic: topic.to_owned(),
-                subject
-            })?
-        )?;
-        Ok(serde_json::from_reader(io::BufReader::new(daemon))?)
+/// Sends a [`subcommand`] to the running daemon. Blocks.
+pub fn query(socket: &str, name: &str, matches: &ArgMatches) -> Result<Report, QueryError> {
+    let subject = matches.try_get_one::<String>("subject").ok().flatten();
+    let question = Question {
+        topic: name.to_owned(),
+        subject: subject.cloned().unwrap_or_default(),
     };
-    let unreachable = |error| {
-        format!("cannot ask the daemon at {socket}, which takes root and a running daemon: {error}")
-    };
-    exchange()
-        .map_err(unreachable)
-        .flatten()
-        .map_err(io::Error::other)
+    let response = exchange(socket, &question).map_err(|cause| QueryError::Unreachable {
+        socket: socket.to_owned(),
+        cause,
+    })?;
+    response.map_err(QueryError::Daemon)
 }
 
-/// A daemon that cannot have the socket does its work without.
-pub fn serve<F: Future<Output = Answer> + Send>(
+fn exchange(socket: &str, question: &Question) -> io::Result<Response> {
+    let mut daemon = UnixStream::connect(socket)?;
+    daemon.set_read_timeout(Some(RESPONSE_TIMEOUT))?;
+    writeln!(daemon, "{}", serde_json::to_string(question)?)?;
+    Ok(serde_json::from_reader(io::BufReader::new(daemon))?)
+}
+
+/// Listens on the socket, and answers from a task. If it cannot listen, it logs a warning and the daemon runs without.
+pub fn serve<E: Display + 'static, F: Future<Output = Result<Report, E>> + Send>(
     tasks: &Tasks,
     socket: &str,
-    answer: impl Fn(Question) -> F + Clone + Send + 'static,
+    handler: impl Fn(Question) -> F + Clone + Send + 'static,
 ) {
     let listener = match crate::socket::listen(Path::new(socket)) {
         Ok(listener) => listener,
         Err(error) => {
-            return tracing::warn!(socket, %error, "cannot listen for an operator's questions");
+            tracing::warn!(socket, %error, "cannot listen for an operator's questions");
+            return;
         }
     };
-    let converse = move |mut operator: tokio::net::UnixStream| {
-        let answer = answer.clone();
+    let handle_client = move |mut client: tokio::net::UnixStream| {
+        let handler = handler.clone();
         async move {
             let mut line = String::new();
-            BufReader::new((&mut operator).take(LONGEST_QUESTION))
+            BufReader::new((&mut client).take(MAX_REQUEST_BYTES))
                 .read_line(&mut line)
                 .await?;
             let question: Question = serde_json::from_str(&line)?;
-            let answer = if question.topic == "log-level" {
-                set_log_level(&question.subject)
+            let response: Response = if question.topic == LOG_LEVEL_COMMAND {
+                set_log_level(&question.subject).map_err(|error| error.to_string())
             } else {
-                answer(question).await
+                handler(question).await.map_err(|error| error.to_string())
             };
-            operator.write_all(&serde_json::to_vec(&answer)?).await
+            client.write_all(&serde_json::to_vec(&response)?).await
         }
     };
-    tasks.spawn("console", crate::socket::serve(listener, converse));
+    tasks.spawn("console", crate::socket::serve(listener, handle_client));
 }
 
-fn set_log_level(level: &str) -> Answer {
-    crate::logging::set_verbosity(
-        level
-            .parse()
-            .map_err(|_| format!("the level {level:?} is not a whole number"))?,
-    );
+fn set_log_level(level: &str) -> Result<Report, InvalidLogLevel> {
+    let verbosity = level
+        .parse()
+        .map_err(|_| InvalidLogLevel(level.to_owned()))?;
+    crate::logging::set_verbosity(verbosity);
     Ok(Report {
         is_well: true,
         summary: format!("The verbosity is now {level}."),

@@ -1,4 +1,4 @@
-//! Reads whatever the API server accepts. The generated types alone refuse some of it.
+//! Decodes any object that the API server accepts, including some that the generated types alone would refuse.
 
 use std::collections::BTreeMap;
 
@@ -8,22 +8,23 @@ use serde::de::{DeserializeOwned, Deserializer, IntoDeserializer, Visitor};
 use serde_json::value::RawValue;
 use serde_json::{Error, Map, Value};
 
-/// Go's times reach further than ours, so one that is out of range is read as one of these.
+/// Go's time range is wider than jiff's. A time outside jiff's is clamped to one of these.
 const EARLIEST_TIME: &str = "0000-01-01T00:00:00Z";
 const LATEST_TIME: &str = "9999-01-01T00:00:00Z";
+const MAX_YEAR: u64 = 9999;
 
-/// Reads one API object. Few need the second way, which is slower.
+/// Decodes one API object. If that fails, tries again more slowly, with times clamped and without `managedFields`.
 pub fn object<K: DeserializeOwned>(json: &str) -> Result<K, Error> {
     serde_json::from_str(json)
-        .or_else(|_| K::deserialize(ClampingTimes(without_managed_fields(json)?)))
+        .or_else(|_| K::deserialize(TimeClampingDeserializer(without_managed_fields(json)?)))
 }
 
-/// Nothing here reads them, and they hold JSON of any depth that the object's author chose.
+/// Removes `managedFields`, which nothing reads and which can be nested too deeply for serde_json.
 fn without_managed_fields(json: &str) -> Result<Value, Error> {
     let mut object = Map::new();
-    for (name, field) in fields(json)? {
+    for (name, field) in raw_fields(json)? {
         let value = if name == "metadata" {
-            let mut metadata = fields(field.get())?;
+            let mut metadata = raw_fields(field.get())?;
             metadata.remove("managedFields");
             serde_json::to_value(metadata)?
         } else {
@@ -34,14 +35,14 @@ fn without_managed_fields(json: &str) -> Result<Value, Error> {
     Ok(object.into())
 }
 
-fn fields(json: &str) -> Result<BTreeMap<String, &RawValue>, Error> {
+fn raw_fields(json: &str) -> Result<BTreeMap<String, &RawValue>, Error> {
     serde_json::from_str(json)
 }
 
-/// It goes by a field's type, so that text which only looks like a time stays as it is.
-struct ClampingTimes(Value);
+/// A deserializer that clamps `Time` and `MicroTime` fields. Strings that only look like times are left alone.
+struct TimeClampingDeserializer(Value);
 
-impl<'de> Deserializer<'de> for ClampingTimes {
+impl<'de> Deserializer<'de> for TimeClampingDeserializer {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -84,7 +85,7 @@ impl<'de> Deserializer<'de> for ClampingTimes {
     }
 }
 
-impl IntoDeserializer<'_, Error> for ClampingTimes {
+impl IntoDeserializer<'_, Error> for TimeClampingDeserializer {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {
@@ -92,8 +93,8 @@ impl IntoDeserializer<'_, Error> for ClampingTimes {
     }
 }
 
-/// None for a time that can be read as it is. The API server writes times in UTC, which can move one into the year
-/// -1 or 10000.
+/// The replacement for a time that is out of range, or else `None`. The API server converts times to UTC, which can
+/// move one into the year -1 or 10000.
 fn nearest_in_range(time: &str) -> Option<&'static str> {
     if time.parse::<Timestamp>().is_ok() {
         return None;
@@ -101,7 +102,7 @@ fn nearest_in_range(time: &str) -> Option<&'static str> {
         return Some(EARLIEST_TIME);
     }
     let year: u64 = time.split_once('-')?.0.parse().ok()?;
-    (year >= 9999).then_some(LATEST_TIME)
+    (year >= MAX_YEAR).then_some(LATEST_TIME)
 }
 
 #[cfg(test)]

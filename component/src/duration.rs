@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+/// Each unit, with its length in nanoseconds.
 const UNITS: [(&str, f64); 8] = [
     ("ns", 1.0),
     ("us", 1e3),
@@ -25,7 +26,7 @@ pub struct GoDuration(pub Duration);
 pub struct InvalidDuration(String);
 
 impl GoDuration {
-    /// In a component's configuration, zero usually asks for the default.
+    /// This duration, or `default` if it is zero, as is usual in a component's configuration.
     pub fn or(self, default: Duration) -> Duration {
         if self.0.is_zero() { default } else { self.0 }
     }
@@ -35,13 +36,13 @@ impl FromStr for GoDuration {
     type Err = InvalidDuration;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        nanoseconds(text)
+        parse_nanoseconds(text)
             .map(|nanos| Self(Duration::from_nanos(nanos)))
             .ok_or_else(|| InvalidDuration(text.to_owned()))
     }
 }
 
-fn nanoseconds(text: &str) -> Option<u64> {
+fn parse_nanoseconds(text: &str) -> Option<u64> {
     let numeric = |c: char| c.is_ascii_digit() || c == '.';
     let mut rest = text.strip_prefix('+').unwrap_or(text);
     if rest == "0" {
@@ -63,8 +64,8 @@ impl fmt::Display for GoDuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let minutes = self.0.as_secs() / 60;
         let seconds = (self.0 - Duration::from_secs(minutes * 60)).as_nanos() as f64 / 1e9;
-        match self.0.as_nanos() {
-            1..1_000_000_000 => write!(f, "{:?}", self.0),
+        match self.0.as_secs() {
+            0 if !self.0.is_zero() => write!(f, "{:?}", self.0),
             _ if minutes >= 60 => write!(f, "{}h{}m{seconds}s", minutes / 60, minutes % 60),
             _ if minutes > 0 => write!(f, "{minutes}m{seconds}s"),
             _ => write!(f, "{seconds}s"),
@@ -105,7 +106,7 @@ mod tests {
     }
 
     #[test]
-    fn refuses_what_is_no_duration() {
+    fn rejects_invalid_durations() {
         for text in ["", "10", "s", "1d", "-1s", "1s5", "1..2s", "9999999999h"] {
             assert!(text.parse::<GoDuration>().is_err(), "{text}");
         }

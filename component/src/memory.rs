@@ -1,7 +1,7 @@
-//! Keeps the C library's allocator from holding on to the peaks of a burst.
+//! Makes the C library's allocator give memory back after a burst.
 #![expect(unsafe_code, reason = "the allocator has no safe interface for this")]
 
-/// Call it before any thread starts. Each would otherwise get a heap of its own, with free space of its own.
+/// Limits malloc to one arena, because each arena keeps its own free memory. Call it before any thread starts.
 pub fn use_one_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it only sets a number in the allocator.
@@ -10,6 +10,7 @@ pub fn use_one_heap() {
     }
 }
 
+/// Returns free heap memory to the kernel.
 pub fn release_free() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it may be called at any time, and touches only memory that is free.

@@ -19,7 +19,7 @@ static BUILD_INFO: LazyLock<IntGauge> = LazyLock::new(|| {
     register(IntGauge::with_opts(options))
 });
 
-static TASKS: LazyLock<IntGauge> = LazyLock::new(|| {
+static ALIVE_TASKS: LazyLock<IntGauge> = LazyLock::new(|| {
     register(IntGauge::new(
         "go_goroutines",
         "Asynchronous tasks, under the name that dashboards know.",
@@ -43,7 +43,7 @@ pub async fn handler() -> Response {
 
 pub fn gather() -> Vec<MetricFamily> {
     BUILD_INFO.set(1);
-    TASKS.set(
+    ALIVE_TASKS.set(
         tokio::runtime::Handle::current()
             .metrics()
             .num_alive_tasks() as i64,
@@ -51,6 +51,7 @@ pub fn gather() -> Vec<MetricFamily> {
     prometheus::gather()
 }
 
+/// A response in the Prometheus text format.
 pub fn respond(families: &[MetricFamily]) -> Response {
     match TextEncoder::new().encode_to_string(families) {
         Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),

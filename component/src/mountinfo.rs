@@ -119,7 +119,10 @@ mod tests {
     fn paths_need_not_be_utf8() {
         let mounts = parse(b"9 8 0:4 net:[7] /mnt/\xff\\9 rw - nsfs nsfs rw\n");
         assert_eq!(mounts[0].root, Path::new("net:[7]"));
-        assert_eq!(mounts[0].mount_point.as_os_str().as_bytes(), b"/mnt/\xff\\9");
+        assert_eq!(
+            mounts[0].mount_point.as_os_str().as_bytes(),
+            b"/mnt/\xff\\9"
+        );
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! What a command tells an operator: a verdict and tables, as text or JSON.
+//! The output of a subcommand: a summary and tables, as text or JSON.
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Report {
+    /// Whether nothing is wrong. It decides the exit code.
     pub is_well: bool,
     pub summary: String,
     pub tables: Vec<Table>,
@@ -42,10 +43,11 @@ impl Table {
             .iter()
             .map(|column| column.to_uppercase())
             .collect();
-        let rows = self
-            .rows
-            .iter()
-            .map(|row| row.iter().map(|cell| harmless(cell)).collect());
+        let rows = self.rows.iter().map(|row| {
+            row.iter()
+                .map(|cell| escape_control_characters(cell))
+                .collect()
+        });
         let rows: Vec<Vec<String>> = std::iter::once(header).chain(rows).collect();
         let width = |column: usize| {
             rows.iter()
@@ -77,16 +79,20 @@ pub fn output_flag() -> Arg {
 }
 
 impl Report {
-    /// A verdict on what was looked at: each finding has a subject, whether it stands in the way, and words.
-    pub fn of_findings(findings: Vec<Finding>, if_well: &str, if_not: &str) -> Self {
+    /// The report of a `check` subcommand, which fails if any finding blocks.
+    pub fn from_findings(
+        findings: Vec<Finding>,
+        summary_if_ok: &str,
+        summary_if_blocked: &str,
+    ) -> Self {
         let is_well = findings
             .iter()
             .all(|finding| finding.outcome != Outcome::Blocks);
-        let row = |found: Finding| {
+        let row = |finding: Finding| {
             [
-                format!("{:?}", found.outcome).to_lowercase(),
-                found.subject,
-                found.detail,
+                format!("{:?}", finding.outcome).to_lowercase(),
+                finding.subject,
+                finding.detail,
             ]
         };
         let table = Table::new(
@@ -96,14 +102,19 @@ impl Report {
         );
         Self {
             is_well,
-            summary: if is_well { if_well } else { if_not }.to_owned(),
+            summary: if is_well {
+                summary_if_ok
+            } else {
+                summary_if_blocked
+            }
+            .to_owned(),
             tables: vec![table],
         }
     }
 
-    /// Exits with 0 if all is well, and with 1 if not. Colour is for a terminal only.
-    pub fn print(&self, flags: &ArgMatches) -> ExitCode {
-        let is_json = flags
+    /// Returns the exit code: 0 if all is well, and 1 if not. Colour is used only on a terminal.
+    pub fn print(&self, matches: &ArgMatches) -> ExitCode {
+        let is_json = matches
             .get_one::<String>("output")
             .is_some_and(|format| format == "json");
         let text = if is_json {
@@ -111,7 +122,7 @@ impl Report {
         } else {
             self.as_text()
         };
-        // The reader may be `head`.
+        // A closed pipe, as with `| head`, is not an error.
         writeln!(anstream::stdout(), "{text}").ok();
         ExitCode::from(u8::from(!self.is_well))
     }
@@ -123,35 +134,40 @@ impl Report {
             AnsiColor::Red
         }
         .on_default();
-        let mut text = format!("{colour}{}{colour:#}", harmless(&self.summary));
+        let mut text = format!(
+            "{colour}{}{colour:#}",
+            escape_control_characters(&self.summary)
+        );
         for table in self.tables.iter().filter(|table| !table.rows.is_empty()) {
-            let (lines, bold) = (table.lines(), Style::new().bold());
+            let lines = table.lines();
+            let bold = Style::new().bold();
             text += &format!("\n\n{bold}{}{bold:#}\n{}", lines[0], lines[1..].join("\n"));
         }
         text
     }
 
     fn as_json(&self) -> Value {
-        let mut whole = json!({"ok": self.is_well, "summary": self.summary});
+        let mut object = json!({"ok": self.is_well, "summary": self.summary});
         for Table {
             name,
             columns,
             rows,
         } in &self.tables
         {
-            let object = |row: &Vec<String>| {
+            let row_object = |row: &Vec<String>| {
                 columns
                     .iter()
                     .cloned()
                     .zip(row.iter().cloned().map(Value::from))
                     .collect::<Map<_, _>>()
             };
-            whole[name] = rows.iter().map(object).collect();
+            object[name] = rows.iter().map(row_object).collect();
         }
-        whole
+        object
     }
 }
 
+/// The result of one check.
 pub struct Finding {
     pub outcome: Outcome,
     pub subject: String,
@@ -161,12 +177,14 @@ pub struct Finding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Ok,
+    /// Worth knowing, but no obstacle.
     Note,
+    /// The daemon cannot run until this is fixed.
     Blocks,
 }
 
 impl Outcome {
-    pub fn of(self, subject: impl Into<String>, detail: impl ToString) -> Finding {
+    pub fn finding(self, subject: impl Into<String>, detail: impl ToString) -> Finding {
         Finding {
             outcome: self,
             subject: subject.into(),
@@ -175,8 +193,8 @@ impl Outcome {
     }
 }
 
-/// Text from pods must not steer the terminal.
-fn harmless(text: &str) -> String {
+/// Text that comes from pods must not send escape sequences to the terminal.
+fn escape_control_characters(text: &str) -> String {
     text.trim()
         .chars()
         .map(|c| {
@@ -194,7 +212,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn columns_line_up_and_control_characters_stay_text() {
+    fn columns_line_up_and_control_characters_are_escaped() {
         let rows = [["größer", "\x1b[2J"], ["a", "b\nc"]].map(|row| row.map(str::to_owned));
         assert_eq!(
             Table::new("t", ["x", "y"], rows).lines(),

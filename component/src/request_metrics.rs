@@ -27,26 +27,28 @@ static DURATIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
     register(HistogramVec::new(options, &["host", "verb"]))
 });
 
-/// With the API server's host.
-pub(crate) struct Measuring(pub(crate) String);
+pub(crate) struct RequestMetricsLayer {
+    /// The API server's host and port, for the `host` label.
+    pub(crate) host: String,
+}
 
-impl<S> tower::Layer<S> for Measuring {
-    type Service = Measured<S>;
+impl<S> tower::Layer<S> for RequestMetricsLayer {
+    type Service = RequestMetrics<S>;
 
-    fn layer(&self, inner: S) -> Measured<S> {
-        Measured {
+    fn layer(&self, inner: S) -> RequestMetrics<S> {
+        RequestMetrics {
             inner,
-            host: self.0.clone(),
+            host: self.host.clone(),
         }
     }
 }
 
-pub(crate) struct Measured<S> {
+pub(crate) struct RequestMetrics<S> {
     inner: S,
     host: String,
 }
 
-impl<S, In, Out> Service<Request<In>> for Measured<S>
+impl<S, In, Out> Service<Request<In>> for RequestMetrics<S>
 where
     S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static>,
 {
@@ -59,13 +61,14 @@ where
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let (host, method) = (self.host.clone(), request.method().clone());
+        let host = self.host.clone();
+        let method = request.method().clone();
         let timer = DURATIONS
             .with_label_values(&[&host, method.as_str()])
             .start_timer();
-        let record = move |reply: &Result<S::Response, S::Error>| {
+        let record = move |response: &Result<S::Response, S::Error>| {
             timer.observe_duration();
-            let status = reply.as_ref().ok().map(Response::status);
+            let status = response.as_ref().ok().map(Response::status);
             let code = status.as_ref().map_or("<error>", http::StatusCode::as_str);
             REQUESTS
                 .with_label_values(&[code, &host, method.as_str()])

@@ -1,4 +1,4 @@
-//! Repeats a request when the API server says when to. Every other failure goes to the caller, who has a back-off.
+//! Retries a request whose response has a `Retry-After` header. Other failures go to the caller, which has its own back-off.
 
 use std::time::Duration;
 
@@ -6,12 +6,12 @@ use http::{Request, Response, StatusCode, header};
 use kube::client::Body;
 use tower::retry::Policy;
 
-/// All the waits of one request together. It is less than a request's time limit, so that the caller learns the cause.
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// For all retries of one request. It is below the request timeout, so that the caller sees the server's error.
+const MAX_TOTAL_DELAY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
 pub(crate) struct RetryAfter {
-    waited: Duration,
+    total_delay: Duration,
 }
 
 impl<B, E> Policy<Request<Body>, Response<B>, E> for RetryAfter {
@@ -20,11 +20,11 @@ impl<B, E> Policy<Request<Body>, Response<B>, E> for RetryAfter {
     fn retry(
         &mut self,
         _: &mut Request<Body>,
-        outcome: &mut Result<Response<B>, E>,
+        result: &mut Result<Response<B>, E>,
     ) -> Option<Self::Future> {
-        let wait = asked_wait(outcome.as_ref().ok()?)?.min(LONGEST_WAIT - self.waited);
-        self.waited += wait;
-        (!wait.is_zero()).then(|| tokio::time::sleep(wait))
+        let delay = requested_delay(result.as_ref().ok()?)?.min(MAX_TOTAL_DELAY - self.total_delay);
+        self.total_delay += delay;
+        (!delay.is_zero()).then(|| tokio::time::sleep(delay))
     }
 
     fn clone_request(&mut self, request: &Request<Body>) -> Option<Request<Body>> {
@@ -37,12 +37,12 @@ impl<B, E> Policy<Request<Body>, Response<B>, E> for RetryAfter {
 }
 
 /// As client-go's `checkWait`.
-fn asked_wait<B>(answer: &Response<B>) -> Option<Duration> {
-    let status = answer.status();
+fn requested_delay<B>(response: &Response<B>) -> Option<Duration> {
+    let status = response.status();
     if status != StatusCode::TOO_MANY_REQUESTS && !status.is_server_error() {
         return None;
     }
-    let seconds = answer.headers().get(header::RETRY_AFTER)?.to_str().ok()?;
+    let seconds = response.headers().get(header::RETRY_AFTER)?.to_str().ok()?;
     seconds.parse().ok().map(Duration::from_secs)
 }
 
@@ -56,26 +56,27 @@ mod tests {
 
     use super::*;
 
-    /// The second of each attempt at a server that always answers so.
+    /// The time in seconds of each attempt, against a server that always gives this response.
     async fn attempts(status: u16, retry_after: Option<&'static str>) -> Vec<u64> {
-        let (times, start) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
+        let times = Arc::new(Mutex::new(Vec::new()));
+        let start = Instant::now();
         let record = times.clone();
         let server = tower::service_fn(move |_: Request<Body>| {
             record.lock().unwrap().push(start.elapsed().as_secs());
-            let mut answer = Response::builder().status(status);
+            let mut response = Response::builder().status(status);
             if let Some(seconds) = retry_after {
-                answer = answer.header(header::RETRY_AFTER, seconds);
+                response = response.header(header::RETRY_AFTER, seconds);
             }
-            std::future::ready(Ok::<_, Infallible>(answer.body(()).unwrap()))
+            std::future::ready(Ok::<_, Infallible>(response.body(()).unwrap()))
         });
         let client = tower::retry::Retry::new(RetryAfter::default(), server);
-        let answer = client.oneshot(Request::new(Body::empty())).await.unwrap();
-        assert_eq!(answer.status(), status);
+        let response = client.oneshot(Request::new(Body::empty())).await.unwrap();
+        assert_eq!(response.status(), status);
         times.lock().unwrap().clone()
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_request_waits_as_it_is_told_but_ten_seconds_at_most() {
+    async fn retry_after_is_honoured_for_ten_seconds_at_most() {
         assert_eq!(attempts(429, Some("4")).await, [0, 4, 8, 10]);
         assert_eq!(attempts(503, Some("3600")).await, [0, 10]);
     }

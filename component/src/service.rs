@@ -1,9 +1,12 @@
-//! Living under systemd: readiness, the watchdog, limits and stop signals. All of it is harmless elsewhere.
+//! Running as a systemd service: readiness, the watchdog, limits and stop signals. All of it works without systemd too.
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Interval, MissedTickBehavior};
+
+/// Notifying this often within `WatchdogSec` lets one notification be late.
+const NOTIFICATIONS_PER_WATCHDOG_TIMEOUT: u32 = 3;
 
 pub fn notify_ready() {
     notify(NotifyState::Ready);
@@ -15,13 +18,13 @@ fn notify(state: NotifyState<'_>) {
     }
 }
 
-/// systemd restarts a daemon that stops feeding it. [`crate::Tasks::supervise`] does the feeding.
+/// systemd's watchdog, which restarts a daemon that stops feeding it. [`crate::Tasks::supervise`] does the feeding.
 pub struct Watchdog(Option<Interval>);
 
 impl Watchdog {
     pub fn from_environment() -> Self {
-        Self(sd_notify::watchdog_enabled().map(|limit| {
-            let mut interval = tokio::time::interval(limit / 3);
+        Self(sd_notify::watchdog_enabled().map(|timeout| {
+            let mut interval = tokio::time::interval(timeout / NOTIFICATIONS_PER_WATCHDOG_TIMEOUT);
             interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
             interval
         }))
@@ -37,27 +40,39 @@ impl Watchdog {
     }
 }
 
-/// Sets the limit on open files, or else raises it as far as is allowed: systemd's default is only 1,024.
-/// An error comes with the limit that holds.
-pub fn limit_open_files(wanted: u64) -> Result<(), (u64, std::io::Error)> {
+/// The limit on open files could not be set to what was wanted.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct OpenFilesError {
+    /// The limit that is in force instead.
+    pub limit: u64,
+    pub cause: std::io::Error,
+}
+
+/// Sets the limit on open files, or else raises it to the hard limit: systemd's default is only 1,024.
+pub fn limit_open_files(wanted: u64) -> Result<(), OpenFilesError> {
     let set = |limit| {
-        let (current, maximum) = (Some(limit), Some(limit));
-        setrlimit(Resource::Nofile, Rlimit { current, maximum })
+        let limits = Rlimit {
+            current: Some(limit),
+            maximum: Some(limit),
+        };
+        setrlimit(Resource::Nofile, limits)
     };
     set(wanted).map_err(|error| {
         let hard_limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+        // If this fails too, the error still reports the limit that is in force.
         set(hard_limit).ok();
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        (limit, error.into())
+        OpenFilesError {
+            limit: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+            cause: error.into(),
+        }
     })
 }
 
 /// Resolves on SIGTERM or SIGINT.
 pub async fn stop_requested() -> std::io::Result<()> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

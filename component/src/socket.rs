@@ -9,7 +9,9 @@ use std::time::Duration;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 
-/// Replaces any socket that an earlier daemon left at the path.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_secs(1);
+
+/// Replaces any socket that an earlier daemon left at the path. Blocks.
 pub fn listen(path: &Path) -> io::Result<UnixListener> {
     DirBuilder::new()
         .recursive(true)
@@ -21,8 +23,8 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-/// Gives each client a task of its own, for ever.
-pub async fn serve<F>(listener: UnixListener, converse: impl Fn(UnixStream) -> F)
+/// Handles each client in a task of its own. Never returns.
+pub async fn serve<F>(listener: UnixListener, handle: impl Fn(UnixStream) -> F)
 where
     F: Future<Output: Send> + Send + 'static,
 {
@@ -30,16 +32,16 @@ where
     loop {
         let client = accept(&listener).await;
         while clients.try_join_next().is_some() {}
-        clients.spawn(converse(client));
+        clients.spawn(handle(client));
     }
 }
 
-/// Waits out a lack of descriptors.
+/// Retries after an error, such as running out of file descriptors.
 async fn accept(listener: &UnixListener) -> UnixStream {
     loop {
         match listener.accept().await {
             Ok((client, _)) => return client,
-            Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+            Err(_) => tokio::time::sleep(ACCEPT_RETRY_DELAY).await,
         }
     }
 }

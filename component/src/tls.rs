@@ -1,4 +1,4 @@
-//! Certificates that Go takes and webpki does not: those of X.509 version 1, and one that is itself trusted.
+//! Certificates that Go accepts and webpki does not: X.509 version 1, and a leaf that is itself in the CA bundle.
 
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ pub fn parse<'a>(certificate: &'a CertificateDer<'_>) -> Result<X509Certificate<
     Ok(parsed.map_err(|_| CertificateError::BadEncoding)?.1)
 }
 
-/// A chain with the key of its first certificate, which may be of any version.
+/// Pairs a chain with its leaf's private key. Unlike rustls, it accepts a leaf of any X.509 version.
 pub fn certified_key(
     chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
@@ -36,7 +36,7 @@ pub fn certified_key(
     let leaf = parse(chain.first().ok_or(Error::NoCertificatesPresented)?)?;
     if key
         .public_key()
-        .is_some_and(|own| *own != *leaf.public_key().raw)
+        .is_some_and(|public_key| *public_key != *leaf.public_key().raw)
     {
         return Err(InconsistentKeys::KeyMismatch.into());
     }
@@ -52,13 +52,14 @@ pub fn check_dates(certificate: &X509Certificate<'_>, now: UnixTime) -> Result<(
     }
 }
 
+/// The extended key usage that a certificate needs.
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Client,
     Server,
 }
 
-/// For a certificate that needs no signer, since it is among the trusted ones byte for byte.
+/// Checks the key usage and dates of a leaf that is itself in the CA bundle, and so needs no signature check.
 pub fn check_trusted_leaf(
     leaf: &CertificateDer<'_>,
     purpose: Purpose,
@@ -78,22 +79,22 @@ pub fn check_trusted_leaf(
     check_dates(&leaf, now)
 }
 
-/// Verifies the API server by a kubeconfig's authorities, among which may be the server's own certificate.
+/// Verifies the API server against a kubeconfig's CA bundle, which may hold the server's own certificate.
 #[derive(Debug)]
 pub(crate) struct ServerVerifier {
     trusted: Vec<CertificateDer<'static>>,
-    by_signer: Arc<WebPkiServerVerifier>,
+    chain_verifier: Arc<WebPkiServerVerifier>,
 }
 
 impl ServerVerifier {
     pub(crate) fn new(trusted: Vec<CertificateDer<'static>>) -> Result<Self, Error> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().cloned());
-        let by_signer =
+        let chain_verifier =
             WebPkiServerVerifier::builder_with_provider(roots.into(), crypto().into()).build();
         Ok(Self {
             trusted,
-            by_signer: by_signer.map_err(|error| Error::General(error.to_string()))?,
+            chain_verifier: chain_verifier.map_err(|error| Error::General(error.to_string()))?,
         })
     }
 }
@@ -108,7 +109,7 @@ impl ServerCertVerifier for ServerVerifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         if !self.trusted.iter().any(|trusted| trusted == leaf) {
-            return self.by_signer.verify_server_cert(
+            return self.chain_verifier.verify_server_cert(
                 leaf,
                 intermediates,
                 name,
@@ -127,7 +128,7 @@ impl ServerCertVerifier for ServerVerifier {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.by_signer
+        self.chain_verifier
             .verify_tls12_signature(message, leaf, signature)
     }
 
@@ -137,11 +138,11 @@ impl ServerCertVerifier for ServerVerifier {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.by_signer
+        self.chain_verifier
             .verify_tls13_signature(message, leaf, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.by_signer.supported_verify_schemes()
+        self.chain_verifier.supported_verify_schemes()
     }
 }

@@ -24,22 +24,27 @@ use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Service, ServiceExt};
 
 use crate::connection::Error;
-use crate::lanes::Lanes;
+use crate::watch_pool::WatchPool;
 
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A connection is probed after so long a silence, and given up after half as long again.
-const SILENCE: Duration = Duration::from_secs(10);
-/// Only HTTP/2's pings reach through a load balancer. With the timeout, this stays below the lease's 40 s.
-const SILENCE_BEFORE_PING: Duration = Duration::from_secs(20);
+/// TCP keepalive probes begin after a connection has been idle this long.
+const TCP_KEEPALIVE_DELAY: Duration = Duration::from_secs(10);
+const TCP_KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
+/// A connection whose peer acknowledges nothing for this long is closed.
+const TCP_USER_TIMEOUT: Duration = Duration::from_secs(15);
+/// Longer than a watch lasts, so that the next watch reuses the connection.
+const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(330);
+/// Only HTTP/2 pings pass through a load balancer. This and the timeout add up to less than the node lease's 40 s.
+const PING_INTERVAL: Duration = Duration::from_secs(20);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
-/// With HTTP/1.1 a burst opens dozens, and each holds buffers here and in the API server.
-const MOST_IDLE_CONNECTIONS: usize = 4;
-/// What one answer may buffer here before it is read.
-const STREAM_WINDOW: u32 = 256 << 10;
-/// More than all streams can fill, so that none that is left unread holds up the others.
-const CONNECTION_WINDOW: u32 = 1 << 30;
+/// With HTTP/1.1 a burst opens dozens of connections, and each holds buffers here and in the API server.
+const MAX_IDLE_CONNECTIONS: usize = 4;
+/// What one response may buffer here before it is read.
+const STREAM_WINDOW_BYTES: u32 = 256 << 10;
+/// Larger than all stream windows together, so that an unread stream cannot block the others.
+const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
 
-/// Opens a connection that leads to the API server, directly or through a web proxy.
+/// Opens a connection that leads to the API server, directly or through an HTTP proxy.
 type Dialer = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
 type Client = legacy::Client<HttpsConnector<Dialer>, Body>;
 
@@ -47,19 +52,19 @@ type Client = legacy::Client<HttpsConnector<Dialer>, Body>;
 #[derive(Clone)]
 pub(crate) struct Transport {
     requests: Client,
-    watches: Arc<Lanes<Client>>,
+    watches: Arc<WatchPool<Client>>,
 }
 
 impl Transport {
     pub(crate) fn new(
         config: &kube::Config,
         tls: ClientConfig,
-        web_proxy: Option<String>,
+        proxy_url: Option<String>,
     ) -> Result<Self, Error> {
-        let dialer = match web_proxy {
+        let dialer = match proxy_url {
             Some(proxy) => tunnel(proxy, &config.cluster_url, tls.clone())?,
             None => Dialer::new(
-                probing_connector()
+                keepalive_connector()
                     .map_response(MaybeHttpsStream::Http)
                     .map_err(Into::into),
             ),
@@ -78,7 +83,7 @@ impl Transport {
         let connector = tls.enable_all_versions().wrap_connector(dialer);
         Ok(Self {
             requests: client(&connector),
-            watches: Arc::new(Lanes::new(move || client(&connector))),
+            watches: Arc::new(WatchPool::new(move || client(&connector))),
         })
     }
 }
@@ -93,26 +98,25 @@ impl Service<Request<Body>> for Transport {
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        if !request
-            .uri()
-            .query()
-            .is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"))
-        {
+        let query = request.uri().query().unwrap_or_default();
+        let is_watch = query.split('&').any(|pair| pair == "watch=true");
+        if !is_watch {
             return self
                 .requests
                 .request(request)
-                .map_ok(|answer| answer.map(BodyExt::boxed))
+                .map_ok(|response| response.map(BodyExt::boxed))
                 .err_into()
                 .boxed();
         }
         let watches = self.watches.clone();
         let watch = async move {
-            let (answer, place) = watches.open(|client| client.request(request)).await?;
-            let holding_place = move |frame| {
-                let _until_the_body_goes = &place;
+            let (response, permit) = watches.open(|client| client.request(request)).await?;
+            let hold_permit = move |frame| {
+                // Capturing the permit keeps it until the body is dropped.
+                let _permit = &permit;
                 frame
             };
-            Ok(answer.map(|body| BodyExt::boxed(body.map_frame(holding_place))))
+            Ok(response.map(|body| BodyExt::boxed(body.map_frame(hold_permit))))
         };
         watch.boxed()
     }
@@ -122,12 +126,11 @@ fn client(connector: &HttpsConnector<Dialer>) -> Client {
     legacy::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
-        .pool_max_idle_per_host(MOST_IDLE_CONNECTIONS)
-        // Longer than a watch lasts, so that the next one finds its connection.
-        .pool_idle_timeout(Duration::from_secs(330))
-        .http2_initial_stream_window_size(STREAM_WINDOW)
-        .http2_initial_connection_window_size(CONNECTION_WINDOW)
-        .http2_keep_alive_interval(SILENCE_BEFORE_PING)
+        .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
+        .pool_idle_timeout(IDLE_CONNECTION_TIMEOUT)
+        .http2_initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .http2_initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .http2_keep_alive_interval(PING_INTERVAL)
         .http2_keep_alive_timeout(PING_TIMEOUT)
         .http2_keep_alive_while_idle(true)
         .build(connector.clone())
@@ -138,28 +141,28 @@ fn tunnel(proxy: String, server: &Uri, tls: ClientConfig) -> Result<Dialer, Erro
     let proxy = Matcher::builder().all(proxy).build().intercept(server);
     let proxy = proxy
         .filter(|proxy| matches!(proxy.uri().scheme_str(), Some("http" | "https")))
-        .ok_or(Error::WebProxy)?;
-    let to_proxy = HttpsConnectorBuilder::new()
+        .ok_or(Error::ProxyUrl)?;
+    let proxy_connector = HttpsConnectorBuilder::new()
         .with_tls_config(tls)
         .https_or_http()
         .enable_http1();
     let mut tunnel = Tunnel::new(
         proxy.uri().clone(),
-        to_proxy.wrap_connector(probing_connector()),
+        proxy_connector.wrap_connector(keepalive_connector()),
     );
-    if let Some(login) = proxy.basic_auth() {
-        tunnel = tunnel.with_auth(login.clone());
+    if let Some(credentials) = proxy.basic_auth() {
+        tunnel = tunnel.with_auth(credentials.clone());
     }
     Ok(Dialer::new(tunnel.map_err(Into::into)))
 }
 
-fn probing_connector() -> HttpConnector {
+fn keepalive_connector() -> HttpConnector {
     let mut connector = HttpConnector::new();
     connector.enforce_http(false);
     connector.set_nodelay(true);
     connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    connector.set_keepalive(Some(SILENCE));
-    connector.set_keepalive_interval(Some(SILENCE / 5));
-    connector.set_tcp_user_timeout(Some(SILENCE * 3 / 2));
+    connector.set_keepalive(Some(TCP_KEEPALIVE_DELAY));
+    connector.set_keepalive_interval(Some(TCP_KEEPALIVE_INTERVAL));
+    connector.set_tcp_user_timeout(Some(TCP_USER_TIMEOUT));
     connector
 }

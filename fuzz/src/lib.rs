@@ -1,11 +1,12 @@
-//! The parsers that we wrote. Each has its first inputs in `inputs/NAME`.
+//! The fuzz entry points of our own parsers. Each has its seed corpus in `inputs/NAME`.
 
 use kubelet_rs::fuzzing::{cgroup_files, checkpoints, durations, expansion, log_lines, quantities};
 use proxy_rs::fuzzing::netlink_replies;
 
-pub type Check = fn(&[u8]);
+/// Parses the input, and panics if an invariant is broken.
+pub type FuzzTarget = fn(&[u8]);
 
-pub const PARSERS: [(&str, Check); 7] = [
+pub const PARSERS: [(&str, FuzzTarget); 7] = [
     ("cgroup_files", cgroup_files),
     ("checkpoints", checkpoints),
     ("durations", durations),
@@ -21,32 +22,37 @@ mod tests {
 
     use super::*;
 
+    const ROUNDS: usize = 2000;
+    /// Inputs get one more mutation after this many rounds.
+    const ROUNDS_PER_MUTATION: usize = 400;
+    const MAX_MUTATED_BYTES: usize = 8;
+
     fn mutate(input: &mut Vec<u8>, random: &mut fastrand::Rng) {
         let start = random.usize(..=input.len());
-        let span = start..random.usize(start..=input.len().min(start + 8));
+        let range = start..random.usize(start..=input.len().min(start + MAX_MUTATED_BYTES));
         let replacement = match random.u8(..4) {
             0 => Vec::new(),
-            1 => input[span.clone()].repeat(3),
+            1 => input[range.clone()].repeat(3),
             2 => random.u64(..).to_string().into_bytes(),
-            _ => span.clone().map(|_| random.u8(..)).collect(),
+            _ => range.clone().map(|_| random.u8(..)).collect(),
         };
-        input.splice(span, replacement);
+        input.splice(range, replacement);
     }
 
     #[test]
-    fn every_parser_holds_on_seeded_changes_to_its_examples() {
+    fn no_parser_panics_on_mutations_of_its_corpus() {
         let mut random = fastrand::Rng::with_seed(1);
-        for (name, check) in PARSERS {
+        for (name, target) in PARSERS {
             let files = fs::read_dir(format!("inputs/{name}")).unwrap();
-            let mut examples: Vec<_> = files
+            let mut corpus: Vec<_> = files
                 .map(|file| fs::read(file.unwrap().path()).unwrap())
                 .collect();
-            examples.sort();
-            for round in 0..2000 {
-                let mut input = examples[round % examples.len()].clone();
-                (0..round / 400).for_each(|_| mutate(&mut input, &mut random));
-                let held = std::panic::catch_unwind(|| check(&input)).is_ok();
-                assert!(held, "{name} on {}", input.escape_ascii());
+            corpus.sort();
+            for round in 0..ROUNDS {
+                let mut input = corpus[round % corpus.len()].clone();
+                (0..round / ROUNDS_PER_MUTATION).for_each(|_| mutate(&mut input, &mut random));
+                let passed = std::panic::catch_unwind(|| target(&input)).is_ok();
+                assert!(passed, "{name} on {}", input.escape_ascii());
             }
         }
     }

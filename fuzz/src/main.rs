@@ -3,15 +3,15 @@
 
 use std::sync::LazyLock;
 
-use parsers::{Check, PARSERS};
+use parsers::{FuzzTarget, PARSERS};
 
-static CHOSEN: LazyLock<Check> = LazyLock::new(|| {
+static TARGET: LazyLock<FuzzTarget> = LazyLock::new(|| {
     let wanted = std::env::var("PARSER").unwrap_or_default();
     PARSERS
         .into_iter()
         .find(|(name, _)| *name == wanted)
-        .expect("PARSER to name a folder of fuzz/inputs")
+        .expect("PARSER to name a directory of fuzz/inputs")
         .1
 });
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| CHOSEN(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| TARGET(input));

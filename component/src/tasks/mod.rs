@@ -1,7 +1,7 @@
-//! The owner of a daemon's tasks. Each has a name, and none can end or stall unseen.
+//! Spawns and supervises a daemon's tasks. Each has a name, and the daemon notices when one exits or stalls.
 
+mod fault_injection;
 mod heartbeat;
-mod provoked;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
@@ -15,26 +15,26 @@ use tokio::task::JoinHandle;
 use tokio::time::MissedTickBehavior;
 use tower::BoxError;
 
+use self::fault_injection::Fault;
 pub use self::heartbeat::Heartbeat;
-use self::heartbeat::{CHECK_PERIOD, Pulse};
-use self::provoked::Fault;
+use self::heartbeat::{HeartbeatState, STALL_CHECK_INTERVAL};
 use crate::Causes;
 use crate::metrics::register;
 use crate::service::Watchdog;
 
-/// The limit of a [`Heartbeat`] for work that takes a moment, or a few requests.
+/// The usual timeout of a [`Heartbeat`], for tasks whose steps take a few requests at most.
 pub const STALL_LIMIT: Duration = Duration::from_secs(60);
-/// How long the end of a task waits for news of a panic that may have brought it on.
-const UNWINDING_TIME: Duration = Duration::from_secs(1);
+/// After a task returns, how long to wait for another task's panic, which may be the real cause.
+const PANIC_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
-static RUNNING: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+static RUNNING_TASKS: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     let options = opts!("daemon_tasks", "The daemon's running tasks, by name.");
     register(IntGaugeVec::new(options, &["task"]))
 });
 
 /// Why the daemon cannot go on.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Ended {
+pub enum TaskExit {
     #[error("the task {0} has panicked")]
     Panicked(&'static str),
     #[error("the task {0} has ended")]
@@ -43,13 +43,15 @@ pub enum Ended {
     Failed(&'static str, String),
 }
 
+/// A handle to the supervisor of a daemon's tasks.
 #[derive(Clone)]
 pub struct Tasks(Arc<Shared>);
 
 struct Shared {
     runtime: Handle,
-    cause: watch::Sender<Option<Ended>>,
-    pulses: Mutex<Vec<Arc<Pulse>>>,
+    /// The task exit that ends the daemon, once there is one.
+    exit: watch::Sender<Option<TaskExit>>,
+    heartbeats: Mutex<Vec<Arc<HeartbeatState>>>,
     stalled: watch::Sender<Vec<&'static str>>,
 }
 
@@ -58,37 +60,44 @@ impl Tasks {
     pub fn on_this_runtime() -> Self {
         Self(Arc::new(Shared {
             runtime: Handle::current(),
-            cause: watch::Sender::default(),
-            pulses: Mutex::default(),
+            exit: watch::Sender::default(),
+            heartbeats: Mutex::default(),
             stalled: watch::Sender::default(),
         }))
     }
 
-    /// Runs what the daemon needs for as long as it lives.
+    /// Spawns a task that must run as long as the daemon does. If it returns or panics, the daemon exits.
     pub fn spawn(&self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
         let tasks = self.clone();
-        self.spawn_finite(name, task.map(move |()| tasks.end(Ended::Returned(name))));
+        self.spawn_finite(
+            name,
+            task.map(move |()| tasks.record_exit(TaskExit::Returned(name))),
+        );
     }
 
-    /// Runs what may end, or be aborted. Only its panic ends the daemon.
+    /// Spawns a task that may return or be aborted. Only its panic ends the daemon.
+    ///
+    /// The task does not inherit the caller's span, because it may serve many pods. To log with a pod's fields,
+    /// pass `task.instrument(span)` or `task.in_current_span()`.
     pub fn spawn_finite(
         &self,
         name: &'static str,
         task: impl Future<Output = ()> + Send + 'static,
     ) -> JoinHandle<()> {
-        let (tasks, running) = (self.clone(), Running::count(name));
-        // A box keeps the wrapper from holding room for the task twice.
+        let tasks = self.clone();
+        let running = RunningGuard::new(name);
+        // Without the box, the wrapping future would be twice the task's size.
         let task = Box::pin(task);
         let run = async move {
             let _running = running;
-            if provoked::strike(name) == Some(Fault::Stall) {
+            if fault_injection::inject(name) == Some(Fault::Stall) {
                 std::future::pending::<()>().await;
             }
             task.await;
         };
         self.0.runtime.spawn(async move {
             if AssertUnwindSafe(run).catch_unwind().await.is_err() {
-                tasks.end(Ended::Panicked(name));
+                tasks.record_exit(TaskExit::Panicked(name));
             }
         })
     }
@@ -99,35 +108,37 @@ impl Tasks {
         name: &'static str,
         task: impl FnOnce() -> Result<(), BoxError> + Send + 'static,
     ) -> std::io::Result<()> {
-        let (tasks, running) = (self.clone(), Running::count(name));
+        let tasks = self.clone();
+        let running = RunningGuard::new(name);
         let run = move || {
             let _running = running;
-            while provoked::strike(name) == Some(Fault::Stall) {
+            while fault_injection::inject(name) == Some(Fault::Stall) {
                 std::thread::park();
             }
             task()
         };
         let thread = std::thread::Builder::new().name(name.to_owned());
-        let report_end = move || {
-            tasks.end(match catch_unwind(AssertUnwindSafe(run)) {
-                Ok(Ok(())) => Ended::Returned(name),
-                Ok(Err(error)) => Ended::Failed(name, Causes(&*error).to_string()),
-                Err(_) => Ended::Panicked(name),
+        let run_and_report = move || {
+            tasks.record_exit(match catch_unwind(AssertUnwindSafe(run)) {
+                Ok(Ok(())) => TaskExit::Returned(name),
+                Ok(Err(error)) => TaskExit::Failed(name, Causes(&*error).to_string()),
+                Err(_) => TaskExit::Panicked(name),
             });
         };
-        thread.spawn(report_end).map(drop)
+        thread.spawn(run_and_report)?;
+        Ok(())
     }
 
-    /// For the task of this name, which counts as stalled once it has worked for `limit` without a wait.
-    pub fn heartbeat(&self, name: &'static str, limit: Duration) -> Heartbeat {
-        let pulse = Arc::new(Pulse::new(name, limit));
-        self.pulses().push(pulse.clone());
-        Heartbeat(pulse)
+    /// A heartbeat for the named task, which counts as stalled once it has been busy for `timeout` without waiting.
+    pub fn heartbeat(&self, name: &'static str, timeout: Duration) -> Heartbeat {
+        let state = Arc::new(HeartbeatState::new(name, timeout));
+        self.heartbeats().push(state.clone());
+        Heartbeat(state)
     }
 
     /// The names of the tasks that have a heartbeat.
     pub fn with_heartbeat(&self) -> Vec<&'static str> {
-        self.pulses().iter().map(|pulse| pulse.name).collect()
+        self.heartbeats().iter().map(|state| state.name).collect()
     }
 
     /// The names of the tasks that have stalled, as [`Self::supervise`] finds them.
@@ -136,38 +147,38 @@ impl Tasks {
     }
 
     /// Feeds the watchdog for as long as no task has stalled. Returns when one has ended, and the daemon must exit.
-    pub async fn supervise(&self, mut watchdog: Watchdog) -> Ended {
-        let mut cause = self.0.cause.subscribe();
-        let mut checks = tokio::time::interval(CHECK_PERIOD);
+    pub async fn supervise(&self, mut watchdog: Watchdog) -> TaskExit {
+        let mut cause = self.0.exit.subscribe();
+        let mut checks = tokio::time::interval(STALL_CHECK_INTERVAL);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let ended = cause.borrow_and_update().clone();
-            if let Some(ended) = ended {
-                return self.root_cause(ended).await;
+            let exit = cause.borrow_and_update().clone();
+            if let Some(exit) = exit {
+                return self.root_cause(exit).await;
             }
-            let is_well = self.0.stalled.borrow().is_empty();
+            let is_healthy = self.0.stalled.borrow().is_empty();
             tokio::select! {
                 _ = cause.changed() => {}
-                _ = checks.tick() => self.check_pulses(),
-                () = watchdog.feed(), if is_well => {}
+                _ = checks.tick() => self.check_heartbeats(),
+                () = watchdog.feed(), if is_healthy => {}
             }
         }
     }
 
-    async fn root_cause(&self, first: Ended) -> Ended {
-        let mut cause = self.0.cause.subscribe();
-        let worse = cause.wait_for(|cause| !matches!(cause, Some(Ended::Returned(_))));
-        match tokio::time::timeout(UNWINDING_TIME, worse).await {
-            Ok(Ok(worse)) => worse.clone().unwrap_or(first),
+    async fn root_cause(&self, first: TaskExit) -> TaskExit {
+        let mut cause = self.0.exit.subscribe();
+        let failure = cause.wait_for(|cause| !matches!(cause, Some(TaskExit::Returned(_))));
+        match tokio::time::timeout(PANIC_REPORT_TIMEOUT, failure).await {
+            Ok(Ok(failure)) => failure.clone().unwrap_or(first),
             _ => first,
         }
     }
 
-    fn check_pulses(&self) {
+    fn check_heartbeats(&self) {
         let stalled: Vec<_> = self
-            .pulses()
+            .heartbeats()
             .iter()
-            .filter_map(|pulse| pulse.check().then_some(pulse.name))
+            .filter_map(|state| state.check().then_some(state.name))
             .collect();
         if stalled == *self.0.stalled.borrow() {
             return;
@@ -179,33 +190,36 @@ impl Tasks {
         self.0.stalled.send_replace(stalled);
     }
 
-    /// The first end is the cause, unless a worse one follows: a task's channels close as it unwinds, so others can
-    /// end before its panic is known.
-    fn end(&self, ended: Ended) {
-        self.0.cause.send_modify(|cause| match (&cause, &ended) {
-            (Some(Ended::Returned(_)), Ended::Returned(_)) => {}
-            (None | Some(Ended::Returned(_)), _) => *cause = Some(ended),
+    /// Keeps the first exit, except that a panic or failure replaces a plain return. A panicking task closes its
+    /// channels as it unwinds, so other tasks can return before the panic is recorded.
+    fn record_exit(&self, exit: TaskExit) {
+        self.0.exit.send_modify(|cause| match (&cause, &exit) {
+            (Some(TaskExit::Returned(_)), TaskExit::Returned(_)) => {}
+            (None | Some(TaskExit::Returned(_)), _) => *cause = Some(exit),
             _ => {}
         });
     }
 
-    fn pulses(&self) -> std::sync::MutexGuard<'_, Vec<Arc<Pulse>>> {
-        self.0.pulses.lock().unwrap_or_else(PoisonError::into_inner)
+    fn heartbeats(&self) -> std::sync::MutexGuard<'_, Vec<Arc<HeartbeatState>>> {
+        self.0
+            .heartbeats
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// Counts a task in the metric for as long as it lives.
-struct Running(IntGauge);
+struct RunningGuard(IntGauge);
 
-impl Running {
-    fn count(name: &str) -> Self {
-        let gauge = RUNNING.with_label_values(&[name]);
+impl RunningGuard {
+    fn new(name: &str) -> Self {
+        let gauge = RUNNING_TASKS.with_label_values(&[name]);
         gauge.inc();
         Self(gauge)
     }
 }
 
-impl Drop for Running {
+impl Drop for RunningGuard {
     fn drop(&mut self) {
         self.0.dec();
     }
@@ -219,7 +233,7 @@ mod tests {
 
     const MINUTE: Duration = Duration::from_secs(60);
 
-    async fn end_within(tasks: &Tasks, limit: Duration) -> Option<Ended> {
+    async fn exit_within(tasks: &Tasks, limit: Duration) -> Option<TaskExit> {
         let supervision = tasks.supervise(Watchdog::from_environment());
         timeout(limit, supervision).await.ok()
     }
@@ -232,31 +246,31 @@ mod tests {
             .spawn_finite("aborted", std::future::pending())
             .abort();
         tasks.spawn("lease", sleep(2 * MINUTE));
-        assert_eq!(end_within(&tasks, MINUTE).await, None);
+        assert_eq!(exit_within(&tasks, MINUTE).await, None);
         assert_eq!(
-            end_within(&tasks, 2 * MINUTE).await,
-            Some(Ended::Returned("lease"))
+            exit_within(&tasks, 2 * MINUTE).await,
+            Some(TaskExit::Returned("lease"))
         );
     }
 
     #[tokio::test]
-    async fn a_panic_is_named_and_not_the_ends_that_it_brings_on() {
+    async fn a_panic_is_reported_instead_of_the_returns_that_it_causes() {
         let tasks = Tasks::on_this_runtime();
         let (sender, receiver) = tokio::sync::oneshot::channel::<()>();
-        tasks.spawn("reader", receiver.map(drop));
+        tasks.spawn("reader", async { assert!(receiver.await.is_err()) });
         let writer = move || {
             let _sender = sender;
             panic!("on purpose")
         };
         tasks.spawn_thread("writer", writer).unwrap();
         assert_eq!(
-            end_within(&tasks, MINUTE).await,
-            Some(Ended::Panicked("writer"))
+            exit_within(&tasks, MINUTE).await,
+            Some(TaskExit::Panicked("writer"))
         );
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_task_stalls_by_long_work_and_never_by_waiting() {
+    async fn a_busy_task_stalls_and_a_waiting_one_does_not() {
         let tasks = Tasks::on_this_runtime();
         let heartbeat = tasks.heartbeat("syncloop", MINUTE);
         tasks.spawn("syncloop", async move {
@@ -266,7 +280,7 @@ mod tests {
         });
         let mut stalled = Vec::new();
         for seconds in [650, 20, 60] {
-            end_within(&tasks, Duration::from_secs(seconds)).await;
+            exit_within(&tasks, Duration::from_secs(seconds)).await;
             stalled.push(tasks.stalled().borrow().clone());
         }
         assert_eq!(stalled, [vec![], vec!["syncloop"], vec![]]);

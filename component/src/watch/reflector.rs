@@ -1,6 +1,6 @@
 //! Lists objects and then watches them, as client-go's reflector does.
 //!
-//! kube's watcher fails a whole list for one object, and neither bounds a list nor pauses before the next.
+//! kube's watcher fails a whole list for one object, has no timeout on lists, and does not back off between them.
 
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use std::{io, vec};
 
 use futures::stream::BoxStream;
 use futures::{AsyncBufReadExt, StreamExt};
-use http::HeaderValue;
+use http::{HeaderValue, StatusCode};
 use kube::api::{ListParams, ObjectMeta, WatchParams};
 use kube::core::Status;
 use kube::{Error, Result};
@@ -16,37 +16,39 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::event::{self, Event};
+use super::selection::Selection;
 use super::unreadable::UnreadableObjects;
-use super::{Event, Selection};
 use crate::api::{Api, Kind, bounded, status_code};
 use crate::{Backoff, Causes, Connection, decode};
 
 const PAGE_SIZE: u32 = 500;
-/// The server is asked to end a watch within this range of seconds, so that a node's watches do not all end together.
-const WATCH_SECONDS: std::ops::Range<u32> = 240..290;
-/// A watch that the server has not ended so long after that is taken for cut off.
-const WATCH_GRACE: Duration = Duration::from_secs(10);
+/// Each watch asks for a random timeout in this range, so that a node's watches do not all end together.
+const WATCH_TIMEOUT_SECONDS: std::ops::Range<u32> = 240..290;
+/// A watch that is still open this long after its timeout is assumed to have lost its connection.
+const WATCH_GRACE_PERIOD: Duration = Duration::from_secs(10);
 /// A watch that ends sooner counts as a failure.
-const SHORTEST_WATCH: Duration = Duration::from_secs(1);
+const MIN_WATCH_DURATION: Duration = Duration::from_secs(1);
 
-const RETRIES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
-/// The node authorizer learns of a new pod a moment after we do, and refuses its objects until then.
-const REFUSAL_RETRIES: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_secs(5));
-/// A list is dear for the server, so one that is needed within [`STEADY_PERIOD`] of the last waits ever longer.
-const RELISTS: Backoff = Backoff::new(Duration::from_millis(800), Duration::from_secs(30));
-const STEADY_PERIOD: Duration = Duration::from_secs(30);
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+/// Starts low, because the node authorizer forbids a new pod's objects only until it has seen the pod too.
+const FORBIDDEN_BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_secs(5));
+/// Lists are expensive for the API server, so repeated ones back off further than other retries.
+const RELIST_BACKOFF: Backoff = Backoff::new(Duration::from_millis(800), Duration::from_secs(30));
+/// A list that is needed this long after the last one resets [`RELIST_BACKOFF`].
+const RELIST_RESET_PERIOD: Duration = Duration::from_secs(30);
 
 pub(super) struct Reflector<K> {
     connection: Connection,
     selection: Selection,
     phase: Phase,
     /// The resource version that a watch resumes from.
-    version: String,
-    /// What to wait before the next step.
-    pause: Duration,
-    retries: Backoff,
-    refusal_retries: Backoff,
-    relists: Backoff,
+    resource_version: String,
+    /// How long to wait before the next step.
+    delay: Duration,
+    retry_backoff: Backoff,
+    forbidden_backoff: Backoff,
+    relist_backoff: Backoff,
     last_page_at: Option<Instant>,
     last_error: String,
     unreadable: UnreadableObjects,
@@ -54,16 +56,16 @@ pub(super) struct Reflector<K> {
 }
 
 enum Phase {
-    Unlisted,
+    NeedsList,
     Listing {
         items: vec::IntoIter<Box<RawValue>>,
         /// The token for the next page, which is empty for the first. None on the last page.
-        next_page: Option<String>,
+        continue_token: Option<String>,
     },
-    Listed,
+    NeedsWatch,
     Watching {
         lines: BoxStream<'static, io::Result<String>>,
-        began_at: Instant,
+        started_at: Instant,
         deadline: Instant,
     },
 }
@@ -71,7 +73,7 @@ enum Phase {
 #[derive(Deserialize)]
 struct WatchEvent<'a> {
     #[serde(rename = "type")]
-    change: &'a str,
+    event_type: &'a str,
     #[serde(borrow)]
     object: &'a RawValue,
 }
@@ -81,12 +83,12 @@ impl<K: Kind> Reflector<K> {
         Self {
             connection,
             selection,
-            phase: Phase::Unlisted,
-            version: String::new(),
-            pause: Duration::ZERO,
-            retries: RETRIES,
-            refusal_retries: REFUSAL_RETRIES,
-            relists: RELISTS,
+            phase: Phase::NeedsList,
+            resource_version: String::new(),
+            delay: Duration::ZERO,
+            retry_backoff: RETRY_BACKOFF,
+            forbidden_backoff: FORBIDDEN_BACKOFF,
+            relist_backoff: RELIST_BACKOFF,
             last_page_at: None,
             last_error: String::new(),
             unreadable: UnreadableObjects::new(K::kind(&()).into_owned()),
@@ -95,63 +97,70 @@ impl<K: Kind> Reflector<K> {
     }
 
     /// After an error, the next call backs off and goes on.
-    pub(super) async fn next(&mut self) -> Result<Event<K>, String> {
+    pub(super) async fn next(&mut self) -> Result<Event<K>, event::Error> {
         loop {
-            if !self.pause.is_zero() {
-                sleep(std::mem::take(&mut self.pause)).await;
+            if !self.delay.is_zero() {
+                sleep(std::mem::take(&mut self.delay)).await;
             }
             match self.step().await {
                 Ok(Some(event)) => return Ok(event),
                 Ok(None) => {}
-                Err(error) => return Err(self.failed(&error)),
+                Err(error) => return Err(self.handle_error(&error)),
             }
         }
     }
 
     async fn step(&mut self) -> Result<Option<Event<K>>> {
         match &mut self.phase {
-            Phase::Unlisted => {
+            Phase::NeedsList => {
                 self.phase = Phase::Listing {
                     items: vec::IntoIter::default(),
-                    next_page: Some(String::new()),
+                    continue_token: Some(String::new()),
                 };
-                self.unreadable.list_begins();
+                self.unreadable.start_list();
                 Ok(Some(Event::Init))
             }
-            Phase::Listing { items, next_page } => {
+            Phase::Listing {
+                items,
+                continue_token,
+            } => {
                 if let Some(item) = items.next() {
                     return self.decode(&item, Event::InitApply).map(Some);
                 }
-                if let Some(token) = next_page.take() {
-                    // Boxed, as is `begin_watch`, since a watch at rest should be small.
-                    return Box::pin(self.fetch_page(token)).await.map(|()| None);
+                if let Some(token) = continue_token.take() {
+                    // Boxed, as is `start_watch`, to keep the future of an idle watch small.
+                    Box::pin(self.fetch_page(token)).await?;
+                    return Ok(None);
                 }
-                self.phase = Phase::Listed;
-                self.unreadable.list_ends();
+                self.phase = Phase::NeedsWatch;
+                self.unreadable.finish_list();
                 Ok(Some(Event::InitDone))
             }
-            Phase::Listed => Box::pin(self.begin_watch()).await.map(|()| None),
+            Phase::NeedsWatch => {
+                Box::pin(self.start_watch()).await?;
+                Ok(None)
+            }
             Phase::Watching {
                 lines,
-                began_at,
+                started_at,
                 deadline,
             } => {
                 let line = tokio::select! {
                     line = timeout_at(*deadline, lines.next()) => line.ok().flatten(),
-                    // The new client may be another cluster's, whose versions are not ours.
+                    // The new client may be for another cluster, where our resource version means nothing.
                     () = self.connection.replaced() => {
-                        self.phase = Phase::Unlisted;
+                        self.phase = Phase::NeedsList;
                         return Ok(None);
                     }
                 };
-                let has_lasted = began_at.elapsed() >= SHORTEST_WATCH;
+                let has_lasted = started_at.elapsed() >= MIN_WATCH_DURATION;
                 if has_lasted {
-                    self.recovered();
+                    self.reset_backoff();
                 }
                 match line {
-                    Some(line) => self.take_line(&line.map_err(Error::ReadEvents)?),
+                    Some(line) => self.handle_watch_event(&line.map_err(Error::ReadEvents)?),
                     None if has_lasted => {
-                        self.phase = Phase::Listed;
+                        self.phase = Phase::NeedsWatch;
                         Ok(None)
                     }
                     None => Err(Error::Service("the watch ended at once".into())),
@@ -166,35 +175,35 @@ impl<K: Kind> Reflector<K> {
     }
 
     async fn fetch_page(&mut self, token: String) -> Result<()> {
-        let wanted = ListParams {
-            field_selector: self.selection.fields.clone(),
-            label_selector: self.selection.labels.clone(),
+        let params = ListParams {
+            field_selector: self.selection.field_selector.clone(),
+            label_selector: self.selection.label_selector.clone(),
             limit: Some(PAGE_SIZE),
             continue_token: Some(token),
             ..ListParams::default()
         };
-        let page = self.api().await.page(&wanted).await?;
+        let page = self.api().await.page(&params).await?;
         self.last_page_at = Some(Instant::now());
-        self.version = page.metadata.resource_version.unwrap_or_default();
+        self.resource_version = page.metadata.resource_version.unwrap_or_default();
         self.phase = Phase::Listing {
             items: page.items.unwrap_or_default().into_iter(),
-            next_page: page.metadata.continue_.filter(|token| !token.is_empty()),
+            continue_token: page.metadata.continue_.filter(|token| !token.is_empty()),
         };
         Ok(())
     }
 
-    async fn begin_watch(&mut self) -> Result<()> {
-        let seconds = fastrand::u32(WATCH_SECONDS);
-        let wanted = WatchParams {
-            field_selector: self.selection.fields.clone(),
-            label_selector: self.selection.labels.clone(),
+    async fn start_watch(&mut self) -> Result<()> {
+        let seconds = fastrand::u32(WATCH_TIMEOUT_SECONDS);
+        let params = WatchParams {
+            field_selector: self.selection.field_selector.clone(),
+            label_selector: self.selection.label_selector.clone(),
             timeout: Some(seconds),
             ..WatchParams::default()
         };
         let api = self.api().await;
-        let request = api.requests.watch(&wanted, &self.version);
+        let request = api.requests.watch(&params, &self.resource_version);
         let mut request = request.map_err(Error::BuildRequest)?;
-        // A server that compresses a watch does so event by event, and our decompressor reads only the first.
+        // The server compresses each watch event separately, and our decompressor would read only the first.
         request.headers_mut().insert(
             http::header::ACCEPT_ENCODING,
             HeaderValue::from_static("identity"),
@@ -202,23 +211,26 @@ impl<K: Kind> Reflector<K> {
         let body = bounded(api.client.request_stream(request)).await?;
         self.phase = Phase::Watching {
             lines: body.lines().boxed(),
-            began_at: Instant::now(),
-            deadline: Instant::now() + Duration::from_secs(seconds.into()) + WATCH_GRACE,
+            started_at: Instant::now(),
+            deadline: Instant::now() + Duration::from_secs(seconds.into()) + WATCH_GRACE_PERIOD,
         };
         Ok(())
     }
 
-    fn take_line(&mut self, line: &str) -> Result<Option<Event<K>>> {
-        let WatchEvent { change, object } =
+    fn handle_watch_event(&mut self, line: &str) -> Result<Option<Event<K>>> {
+        let WatchEvent { event_type, object } =
             serde_json::from_str(line).map_err(Error::SerdeError)?;
-        match change {
+        match event_type {
             "ADDED" | "MODIFIED" => self.decode(object, Event::Apply).map(Some),
             "DELETED" => {
-                let identity = self.identify(object)?;
+                let identity = self.decode_identity(object)?;
                 self.unreadable.remove(&identity);
                 Ok(Some(Event::Delete(identity)))
             }
-            "BOOKMARK" => self.identify(object).map(|_| None),
+            "BOOKMARK" => {
+                self.decode_identity(object)?;
+                Ok(None)
+            }
             _ => {
                 let status: Status =
                     serde_json::from_str(object.get()).map_err(Error::SerdeError)?;
@@ -227,23 +239,23 @@ impl<K: Kind> Reflector<K> {
         }
     }
 
-    fn decode(&mut self, json: &RawValue, event: fn(K) -> Event<K>) -> Result<Event<K>> {
+    fn decode(&mut self, json: &RawValue, to_event: fn(K) -> Event<K>) -> Result<Event<K>> {
         match decode::object::<K>(json.get()) {
             Ok(object) => {
-                self.advance_to(object.meta().resource_version.as_ref());
+                self.update_resource_version(object.meta().resource_version.as_ref());
                 self.unreadable.remove(object.meta());
-                Ok(event(object))
+                Ok(to_event(object))
             }
             Err(cause) => {
-                let identity = self.identify(json)?;
+                let identity = self.decode_identity(json)?;
                 self.unreadable.insert(&identity, &cause);
                 Ok(Event::Unreadable(identity))
             }
         }
     }
 
-    /// Reads no more of an object than the API server itself has written.
-    fn identify(&mut self, json: &RawValue) -> Result<Box<ObjectMeta>> {
+    /// Decodes only the name, namespace, UID and resource version, which the API server guarantees to be valid.
+    fn decode_identity(&mut self, json: &RawValue) -> Result<Box<ObjectMeta>> {
         #[derive(Deserialize)]
         struct Object {
             metadata: Identity,
@@ -257,7 +269,7 @@ impl<K: Kind> Reflector<K> {
             resource_version: Option<String>,
         }
         let Object { metadata } = serde_json::from_str(json.get()).map_err(Error::SerdeError)?;
-        self.advance_to(metadata.resource_version.as_ref());
+        self.update_resource_version(metadata.resource_version.as_ref());
         Ok(Box::new(ObjectMeta {
             name: metadata.name,
             namespace: metadata.namespace,
@@ -266,57 +278,60 @@ impl<K: Kind> Reflector<K> {
         }))
     }
 
-    /// The objects of a list are older than the list.
-    fn advance_to(&mut self, version: Option<&String>) {
+    /// Does nothing during a list, because its items have older resource versions than the list itself.
+    fn update_resource_version(&mut self, version: Option<&String>) {
         if let (Phase::Watching { .. }, Some(version)) = (&self.phase, version) {
-            self.version.clone_from(version);
+            self.resource_version.clone_from(version);
         }
     }
 
-    fn recovered(&mut self) {
-        self.retries.reset();
-        self.refusal_retries.reset();
+    fn reset_backoff(&mut self) {
+        self.retry_backoff.reset();
+        self.forbidden_backoff.reset();
         self.last_error.clear();
     }
 
-    /// Chooses where to go on and when, and returns the cause in words.
-    fn failed(&mut self, error: &Error) -> String {
-        self.pause = match status_code(error) {
-            Some(403) => self.refusal_retries.next_pause(),
-            _ => self.retries.next_pause(),
+    /// Logs the error, and chooses whether to list or watch next, and after what delay.
+    fn handle_error(&mut self, error: &Error) -> event::Error {
+        self.delay = if status_code(error) == Some(StatusCode::FORBIDDEN.as_u16()) {
+            self.forbidden_backoff.next_pause()
+        } else {
+            self.retry_backoff.next_pause()
         };
-        if matches!(self.phase, Phase::Listing { .. }) || needs_list(error) {
-            self.phase = Phase::Unlisted;
+        if matches!(self.phase, Phase::Listing { .. }) || needs_relist(error) {
+            self.phase = Phase::NeedsList;
             match self.last_page_at.take() {
-                Some(time) if time.elapsed() < STEADY_PERIOD => {
-                    self.pause = self.relists.next_pause();
+                Some(time) if time.elapsed() < RELIST_RESET_PERIOD => {
+                    self.delay = self.relist_backoff.next_pause();
                 }
-                Some(_) => self.relists.reset(),
+                Some(_) => self.relist_backoff.reset(),
                 None => {}
             }
         } else {
-            self.phase = Phase::Listed;
+            self.phase = Phase::NeedsWatch;
         }
-        let (kind, error) = (K::kind(&()), Causes(error).to_string());
-        // A node has hundreds of watches within namespaces, and their pods get events.
+        let kind = K::kind(&());
+        let error = Causes(error).to_string();
+        // Namespaced watches log at debug level: a node has hundreds, and their failures become pod events.
         if error == self.last_error || self.selection.namespace.is_some() {
-            tracing::debug!(%kind, fields = self.selection.fields, error, "cannot watch; retrying");
+            tracing::debug!(%kind, fields = self.selection.field_selector, error, "cannot watch; retrying");
         } else {
             tracing::warn!(%kind, error, "cannot watch; retrying");
         }
         self.last_error.clone_from(&error);
-        error
+        event::Error::Request(error)
     }
 }
 
-/// Whether a watch that resumed would only fail in the same way.
-fn needs_list(error: &Error) -> bool {
+/// Whether resuming the watch would fail in the same way, so that only a new list helps.
+fn needs_relist(error: &Error) -> bool {
     match error {
-        // The server's history no longer reaches back to our version, or has been restored to before it.
+        // Our resource version has been compacted away, or etcd was restored to an earlier one.
         Error::Api(status) => {
-            status.code == 410 || status.message.contains("Too large resource version")
+            status.code == StatusCode::GONE.as_u16()
+                || status.message.contains("Too large resource version")
         }
-        // A line that merely breaks off was cut by the connection's end.
+        // A truncated line only means that the connection ended.
         Error::SerdeError(error) => !error.is_eof(),
         _ => false,
     }

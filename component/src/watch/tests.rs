@@ -17,7 +17,8 @@ type Requests = Arc<Mutex<Vec<(f64, String)>>>;
 fn server(
     answer: impl Fn(&str) -> Option<(u16, String)> + Send + 'static,
 ) -> (Connection, Requests) {
-    let (requests, start) = (Requests::default(), Instant::now());
+    let requests = Requests::default();
+    let start = Instant::now();
     let record = requests.clone();
     let serve = move |request: Request<Body>| {
         let query = request.uri().query().unwrap().to_owned();
@@ -56,7 +57,7 @@ fn events(changes: &[(&str, Value)]) -> Option<(u16, String)> {
     Some((200, changes.iter().map(line).collect()))
 }
 
-/// What a watch gives in so many seconds, in words.
+/// The events that a watch yields within `seconds`, each as a short string.
 async fn run(watch: &mut BoxStream<'static, Event<ConfigMap>>, seconds: u64) -> Vec<String> {
     let mut seen = Vec::new();
     let collect = async {
@@ -93,7 +94,7 @@ fn is_in_metric(name: &str) -> bool {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_unreadable_object_is_named_and_harms_no_other() {
+async fn an_unreadable_object_is_reported_and_does_not_affect_others() {
     let good = |name, version| object(name, version, json!({}));
     let bad = |name, version| object(name, version, json!(["no", "map"]));
     let (connection, _) = server(move |query| match query {
@@ -156,7 +157,7 @@ async fn a_watch_resumes_after_an_outage_of_minutes_within_five_seconds() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn lists_that_lead_nowhere_are_made_ever_more_seldom() {
+async fn repeated_relists_back_off() {
     let second_page_fails: fn(&str) -> _ = |query| match query {
         _ if query.contains("continue") => Some((500, "broken".to_owned())),
         _ => page(&[object("a", 1, json!({}))], "more"),
@@ -176,7 +177,7 @@ async fn lists_that_lead_nowhere_are_made_ever_more_seldom() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_list_that_hangs_is_made_again() {
+async fn a_list_that_hangs_is_retried() {
     let start = Instant::now();
     let (connection, _) = server(move |query| {
         page(&[], "").filter(|_| !is_watch(query) && !start.elapsed().is_zero())

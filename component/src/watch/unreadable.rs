@@ -1,4 +1,4 @@
-//! Names, in the log and in a metric, the objects of one watch that cannot be decoded.
+//! Reports, in the log and in a metric, the objects of one watch that cannot be decoded.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -8,7 +8,7 @@ use prometheus::{IntGaugeVec, opts};
 
 use crate::metrics::register;
 
-static UNREADABLE: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+static UNREADABLE_OBJECTS: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     let options = opts!(
         "rest_client_unreadable_objects",
         "API objects that exist but cannot be decoded."
@@ -18,7 +18,7 @@ static UNREADABLE: LazyLock<IntGaugeVec> = LazyLock::new(|| {
 
 pub(super) struct UnreadableObjects {
     kind: String,
-    /// By the metric's labels: whether the object has been seen since the last list began.
+    /// For each object, keyed by its metric labels: whether the object has been seen since the last list began.
     seen: BTreeMap<[String; 3], bool>,
 }
 
@@ -32,7 +32,7 @@ impl UnreadableObjects {
 
     pub(super) fn insert(&mut self, object: &ObjectMeta, cause: &serde_json::Error) {
         let labels = self.labels(object);
-        UNREADABLE.with_label_values(&labels).set(1);
+        UNREADABLE_OBJECTS.with_label_values(&labels).set(1);
         if self.seen.insert(labels, true).is_none() {
             tracing::error!(
                 kind = self.kind,
@@ -48,17 +48,17 @@ impl UnreadableObjects {
         if !self.seen.is_empty()
             && let Some((labels, _)) = self.seen.remove_entry(&self.labels(object))
         {
-            UNREADABLE.remove_label_values(&labels).ok();
+            UNREADABLE_OBJECTS.remove_label_values(&labels).ok();
         }
     }
 
-    pub(super) fn list_begins(&mut self) {
+    pub(super) fn start_list(&mut self) {
         self.seen.values_mut().for_each(|seen| *seen = false);
     }
 
-    pub(super) fn list_ends(&mut self) {
+    pub(super) fn finish_list(&mut self) {
         for (labels, _) in self.seen.extract_if(.., |_, seen| !*seen) {
-            UNREADABLE.remove_label_values(&labels).ok();
+            UNREADABLE_OBJECTS.remove_label_values(&labels).ok();
         }
     }
 
@@ -73,7 +73,7 @@ impl UnreadableObjects {
 
 impl Drop for UnreadableObjects {
     fn drop(&mut self) {
-        self.list_begins();
-        self.list_ends();
+        self.start_list();
+        self.finish_list();
     }
 }

@@ -6,15 +6,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ArgMatches;
-use component::Api;
+use component::{Api, blocking};
 use k8s_openapi::api::core::v1::Node;
 
-use super::present;
+use super::running_kubelet;
 use crate::config::{self, Config};
+use crate::explain::CONSOLE;
 
 const INSTALLER: &str = include_str!("../../../systemd/installer");
 const UNIT: &str = include_str!("../../../systemd/kubelet.service");
+const READY_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
+/// Replaces this process with the installer. `step` is `install` or `uninstall`.
 pub(super) fn run(step: &str) -> Result<ExitCode> {
     let mut bash = Command::new("bash");
     bash.args(["-c", INSTALLER, "kubelet-rs", step])
@@ -23,34 +26,40 @@ pub(super) fn run(step: &str) -> Result<ExitCode> {
     Err(bash.exec()).context("cannot run bash")
 }
 
-/// Waits until a kubelet-rs has posted Ready since the given second. The installer bounds the wait.
-pub(super) async fn await_ready(given: &ArgMatches) -> Result<()> {
-    let since = given
+/// Waits until a kubelet-rs has posted Ready since the given Unix time. The installer applies the timeout.
+pub(super) async fn await_ready(matches: &ArgMatches) -> Result<()> {
+    let since = matches
         .get_one::<String>("since")
         .context("no time is given")?
         .parse()?;
-    let mut last_problem = String::new();
+    let mut last_message = String::new();
     loop {
-        let flags = present::flags(given).map_err(|_| anyhow!("it has not started"));
-        let config = flags.and_then(|flags| Ok(config::from_flags(&present::parse(&flags)?)?));
-        let Err(problem) = async { is_ready(&config?, since).await }.await else {
+        let Err(error) = check_ready(matches, since).await else {
             return Ok(());
         };
-        let problem = component::Causes(problem.as_ref()).to_string();
-        if problem != last_problem {
-            eprintln!("kubelet-rs: waiting: {problem}");
-            last_problem = problem;
+        let message = component::Causes(error.as_ref()).to_string();
+        if message != last_message {
+            eprintln!("kubelet-rs: waiting: {message}");
+            last_message = message;
         }
-        tokio::time::sleep(Duration::from_millis(250)).await;
+        tokio::time::sleep(READY_POLL_INTERVAL).await;
     }
 }
 
-async fn is_ready(config: &Config, since: i64) -> Result<()> {
-    let Some(client) = present::client(config).await? else {
-        // The console opens once the runtime has answered and the pods are being run.
-        return std::os::unix::net::UnixStream::connect(super::CONSOLE)
-            .map(drop)
-            .context("it has not started");
+fn load_config(matches: &ArgMatches) -> Result<Config> {
+    let flags = running_kubelet::flags(matches).map_err(|_| anyhow!("it has not started"))?;
+    Ok(config::load(&running_kubelet::parse_flags(&flags)?)?)
+}
+
+/// The error says what is still missing.
+async fn check_ready(matches: &ArgMatches, since: i64) -> Result<()> {
+    let matches = matches.clone();
+    let config = blocking(move || load_config(&matches)).await?;
+    let Some(client) = running_kubelet::client(&config).await? else {
+        // A standalone node has no Node object. Its console socket opens once the runtime has answered and pods run.
+        let connection = tokio::net::UnixStream::connect(CONSOLE).await;
+        connection.context("it has not started")?;
+        return Ok(());
     };
     let status = Api::<Node>::all(client)
         .get(&config.node_name)

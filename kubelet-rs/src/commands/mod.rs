@@ -2,35 +2,36 @@
 
 mod check;
 mod install;
-mod present;
+mod running_kubelet;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Arg, Command};
-use component::console::{self, question};
-use component::flags;
 use component::report::output_flag;
+use component::{console, flags};
 
 use crate::explain::CONSOLE;
 use crate::{config, daemon};
 
-/// Does what the process's command line asks. With no subcommand, that is to be the node's kubelet.
+/// Does what the process's command line asks. With no subcommand, it runs the kubelet.
 pub fn run() -> Result<ExitCode> {
-    let given = command().get_matches_from(flags::arguments());
-    match given.subcommand() {
-        None if given
+    let matches = command().get_matches_from(flags::arguments());
+    match matches.subcommand() {
+        None if matches
             .get_one::<String>("version")
-            .is_some_and(|wanted| wanted != "false") =>
+            .is_some_and(|value| value != "false") =>
         {
             println!("Kubernetes {}", component::VERSION);
         }
-        None => daemon::run(config::from_flags(&given)?)?,
-        Some(("check", own)) => return Ok(wait_for(check::run(own))??.print(own)),
-        Some(("await-ready", own)) => wait_for(install::await_ready(own))??,
+        None => daemon::run(config::load(&matches)?)?,
+        Some(("check", arguments)) => return Ok(block_on(check::run(arguments))??.print(arguments)),
+        Some(("await-ready", arguments)) => block_on(install::await_ready(arguments))??,
         Some((step @ ("install" | "uninstall"), _)) => return install::run(step),
-        Some(("completions", own)) => flags::print_completions(command(), own),
-        Some((topic, own)) => return Ok(console::ask(CONSOLE, topic, own)?.print(own)),
+        Some(("completions", arguments)) => flags::print_completions(command(), arguments),
+        Some((name, arguments)) => {
+            return Ok(console::query(CONSOLE, name, arguments)?.print(arguments));
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -56,22 +57,22 @@ fn command() -> Command {
             Command::new("await-ready")
                 .hide(true)
                 .args([Arg::new("since").required(true), kubelet_flags]),
-            question(
+            console::subcommand(
                 "pods",
                 "List the node's pods, and what each is waiting for",
                 None,
             ),
-            question(
+            console::subcommand(
                 "explain",
                 "Say why a pod is not ready, and where its time went",
                 Some("NAMESPACE/POD"),
             ),
-            console::log_level_question(),
+            console::log_level_subcommand(),
             flags::completions_command(),
         ])
 }
 
-fn wait_for<T>(work: impl Future<Output = T>) -> Result<T> {
+fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
     Ok(tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?

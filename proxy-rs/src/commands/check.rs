@@ -1,52 +1,50 @@
-//! `proxy-rs check`: whether the flags can be used, and which modes the node can run. It leaves nothing behind.
+//! `proxy-rs check`: whether the flags can be used, and which modes the node can run. It changes nothing.
 
 use anyhow::{Result, bail, ensure};
 use clap::ArgMatches;
 use component::Causes;
-use component::report::Outcome::{Blocks, Note, Ok as Fine};
-use component::report::Report;
+use component::report::{Outcome, Report};
 
 use crate::config::{Action, Invocation, Mode};
 use crate::dataplane;
 
-pub(super) fn run(given: &ArgMatches) -> Result<Report> {
+pub(super) fn run(matches: &ArgMatches) -> Result<Report> {
     ensure!(
         rustix::process::geteuid().is_root(),
         "the check has to run as root"
     );
-    let (config, notices) = match Invocation::of(given.clone()) {
+    let (config, warnings) = match Invocation::of(matches.clone()) {
         Ok(Invocation {
-            action: Action::Run(config) | Action::Tune(config),
-            notices,
+            action: Action::Run(config) | Action::InitOnly(config),
+            notices: warnings,
             ..
-        }) => (config, notices),
+        }) => (config, warnings),
         Ok(_) => bail!("--cleanup and --version leave nothing to check"),
         Err(error) => {
-            let findings = vec![Blocks.of("configuration", Causes(&error))];
-            return Ok(Report::of_findings(
+            let findings = vec![Outcome::Blocks.finding("configuration", Causes(&error))];
+            return Ok(Report::from_findings(
                 findings,
                 "",
                 "proxy-rs cannot use this configuration.",
             ));
         }
     };
-    let mut findings: Vec<_> = notices
+    let mut findings: Vec<_> = warnings
         .iter()
-        .map(|notice| Note.of("configuration", notice))
+        .map(|warning| Outcome::Note.finding("configuration", warning))
         .collect();
     findings.extend([Mode::Ebpf, Mode::Nftables, Mode::Iptables].map(|mode| {
         let subject = format!("mode {}", mode.name());
         match dataplane::probe(mode, &config) {
-            Ok(()) => Fine.of(subject, "the node has all that it needs"),
-            Err(error) => {
-                if mode == config.mode { Blocks } else { Note }.of(subject, Causes(&error))
-            }
+            Ok(()) => Outcome::Ok.finding(subject, "the node has all that it needs"),
+            Err(error) if mode == config.mode => Outcome::Blocks.finding(subject, Causes(&error)),
+            Err(error) => Outcome::Note.finding(subject, Causes(&error)),
         }
     }));
-    let verdict = |can| format!("proxy-rs {can} run here in mode {}.", config.mode.name());
-    Ok(Report::of_findings(
+    let summary = |can| format!("proxy-rs {can} run here in mode {}.", config.mode.name());
+    Ok(Report::from_findings(
         findings,
-        &verdict("can"),
-        &verdict("cannot"),
+        &summary("can"),
+        &summary("cannot"),
     ))
 }

@@ -6,9 +6,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{ArgMatches, Command};
-use component::console::{self, question};
-use component::flags;
 use component::report::output_flag;
+use component::{console, flags};
 
 use crate::config::{self, Action, Invocation, Mode};
 use crate::{daemon, dataplane, tuning};
@@ -25,14 +24,16 @@ Examples:
   Remove its rules, once kube-proxy is back:
     proxy-rs --cleanup";
 
-/// Does what the process's command line asks. With no subcommand, that is to be the node's proxy.
+/// Does what the process's command line asks. With no subcommand, it runs the proxy.
 pub fn run() -> Result<ExitCode> {
-    let given = command().get_matches_from(flags::arguments());
-    match given.subcommand() {
-        None => obey_flags(given)?,
-        Some(("check", own)) => return Ok(check::run(own)?.print(own)),
-        Some(("completions", own)) => flags::print_completions(command(), own),
-        Some((topic, own)) => return Ok(console::ask(daemon::CONSOLE, topic, own)?.print(own)),
+    let matches = command().get_matches_from(flags::arguments());
+    match matches.subcommand() {
+        None => run_without_subcommand(matches)?,
+        Some(("check", arguments)) => return Ok(check::run(arguments)?.print(arguments)),
+        Some(("completions", arguments)) => flags::print_completions(command(), arguments),
+        Some((name, arguments)) => {
+            return Ok(console::query(daemon::CONSOLE, name, arguments)?.print(arguments));
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -47,36 +48,36 @@ fn command() -> Command {
         .disable_help_subcommand(true)
         .subcommands([
             check.arg(output_flag()),
-            question(
+            console::subcommand(
                 "services",
                 "List the addresses that this node balances",
                 None,
             ),
-            question(
+            console::subcommand(
                 "explain",
                 "Say where a Service goes, and why not elsewhere",
                 Some("NAMESPACE/SERVICE|ADDRESS:PORT"),
             ),
-            question(
+            console::subcommand(
                 "verify",
                 "Compare the kernel's rules and maps with what should be there",
                 None,
             ),
-            console::log_level_question(),
+            console::log_level_subcommand(),
             flags::completions_command(),
         ])
 }
 
-fn obey_flags(given: ArgMatches) -> Result<()> {
-    let invocation = Invocation::of(given)?;
+fn run_without_subcommand(matches: ArgMatches) -> Result<()> {
+    let invocation = Invocation::of(matches)?;
     component::logging::init(invocation.verbosity, invocation.log_format);
-    for notice in &invocation.notices {
-        tracing::warn!("{notice}");
+    for warning in &invocation.notices {
+        tracing::warn!("{warning}");
     }
     match invocation.action {
         Action::PrintVersion => println!("Kubernetes {}", component::VERSION),
-        Action::CleanUp(bpffs) => dataplane::clean_up(&bpffs)?,
-        Action::Tune(config) => {
+        Action::CleanUp { bpffs } => dataplane::clean_up(&bpffs)?,
+        Action::InitOnly(config) => {
             tuning::tune_node(&config).into_iter().try_for_each(Err)?;
             if config.mode == Mode::Ebpf {
                 ebpf::mount_bpffs(&config.ebpf.bpffs)?;

@@ -4,8 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use component::Causes;
-use component::report::Finding;
-use component::report::Outcome::{Blocks, Note, Ok as Fine};
+use component::report::{Finding, Outcome};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use crate::config::Config;
@@ -13,30 +12,21 @@ use crate::machine::{CGROUP_MOUNT, Machine, host};
 use crate::runtime::Runtime;
 use crate::{devices, node};
 
-pub(super) fn kernel_and_files(config: &Config) -> Vec<Finding> {
-    let mut findings =
-        vec![
-            match openat2(CWD, "/", OFlags::PATH, Mode::empty(), ResolveFlags::empty()) {
-                Ok(_) => Fine.of(
-                    "kernel",
-                    rustix::system::uname().release().to_string_lossy(),
-                ),
-                Err(error) => Blocks.of(
-                    "kernel",
-                    format!("openat2 is needed, which came with Linux 5.6: {error}"),
-                ),
-            },
-        ];
+/// How long to wait for the runtime to reject `GetContainerEvents`.
+const EVENT_STREAM_TIMEOUT: Duration = Duration::from_millis(300);
+
+pub(super) fn check_host(config: &Config) -> Vec<Finding> {
+    let mut findings = vec![check_kernel()];
     match Machine::read(config) {
         Ok(machine) => {
-            findings.push(controllers(machine.cgroup_v2));
+            findings.push(check_cgroup_controllers(machine.cgroup_v2));
             findings.extend(
                 host::objections(config, &machine)
                     .into_iter()
-                    .map(|why| Blocks.of("machine", why)),
+                    .map(|reason| Outcome::Blocks.finding("machine", reason)),
             );
         }
-        Err(error) => findings.push(Blocks.of(
+        Err(error) => findings.push(Outcome::Blocks.finding(
             "machine",
             format!(
                 "cannot read {} or /proc: {error}",
@@ -47,48 +37,69 @@ pub(super) fn kernel_and_files(config: &Config) -> Vec<Finding> {
     findings.extend(
         devices::load()
             .err()
-            .map(|error| Blocks.of("devices", Causes(error.as_ref()))),
+            .map(|error| Outcome::Blocks.finding("devices", Causes(error.as_ref()))),
     );
     findings
 }
 
-fn controllers(is_v2: bool) -> Finding {
+fn check_kernel() -> Finding {
+    match openat2(CWD, "/", OFlags::PATH, Mode::empty(), ResolveFlags::empty()) {
+        Ok(_) => Outcome::Ok.finding(
+            "kernel",
+            rustix::system::uname().release().to_string_lossy(),
+        ),
+        Err(error) => Outcome::Blocks.finding(
+            "kernel",
+            format!("openat2 is needed, which came with Linux 5.6: {error}"),
+        ),
+    }
+}
+
+fn check_cgroup_controllers(is_v2: bool) -> Finding {
     let root = Path::new(CGROUP_MOUNT);
     let listed = std::fs::read_to_string(root.join("cgroup.controllers")).unwrap_or_default();
-    let has = |name: &&str| {
+    let is_available = |name: &&str| {
         if is_v2 {
-            listed.split_whitespace().any(|one| one == *name)
+            listed
+                .split_whitespace()
+                .any(|controller| controller == *name)
         } else {
             root.join(name).exists()
         }
     };
-    match ["cpu", "memory", "pids"].iter().find(|name| !has(name)) {
-        Some(name) => Blocks.of("cgroups", format!("the {name} controller is missing")),
-        None => Fine.of("cgroups", if is_v2 { "version 2" } else { "version 1" }),
+    match ["cpu", "memory", "pids"]
+        .iter()
+        .find(|name| !is_available(name))
+    {
+        Some(name) => {
+            Outcome::Blocks.finding("cgroups", format!("the {name} controller is missing"))
+        }
+        None => Outcome::Ok.finding("cgroups", if is_v2 { "version 2" } else { "version 1" }),
     }
 }
 
-pub(super) async fn runtime(config: &Config, runtime: &Runtime) -> Vec<Finding> {
+pub(super) async fn check_runtime(config: &Config, runtime: &Runtime) -> Vec<Finding> {
     let facts = match node::ask_runtime(runtime).await {
         Ok(facts) => facts,
         Err(error) => {
-            return vec![Blocks.of(
+            return vec![Outcome::Blocks.finding(
                 "runtime",
                 format!("{}: {error}", config.container_runtime_endpoint),
             )];
         }
     };
-    let mut findings = vec![Fine.of("runtime", format!("{} {}", facts.name, facts.version))];
+    let mut findings =
+        vec![Outcome::Ok.finding("runtime", format!("{} {}", facts.name, facts.version))];
     findings.extend(
         [facts.problem, facts.network_problem]
             .into_iter()
             .flatten()
-            .map(|why| Blocks.of("runtime", why)),
+            .map(|reason| Outcome::Blocks.finding("runtime", reason)),
     );
-    // A runtime that has the stream says nothing until its first event.
-    let events = tokio::time::timeout(Duration::from_millis(300), runtime.container_events());
+    // A runtime that supports the stream does not respond until its first event, so a timeout is the good case.
+    let events = tokio::time::timeout(EVENT_STREAM_TIMEOUT, runtime.container_events());
     if events.await.is_ok_and(|stream| stream.is_err()) {
-        findings.push(Note.of(
+        findings.push(Outcome::Note.finding(
             "runtime",
             "it has no event stream, so its containers will be listed every second",
         ));

@@ -1,53 +1,58 @@
-//! Checks that each pod of the node would go on as it is.
+//! Checks that each pod on the node would keep running unchanged.
 
 use std::collections::HashMap;
 
 use anyhow::Result;
-use component::report::Finding;
-use component::report::Outcome::{Blocks, Note, Ok as Fine};
+use component::report::{Finding, Outcome};
 use component::{Api, Causes};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
 
-use crate::commands::present;
+use crate::commands::running_kubelet;
 use crate::config::Config;
 use crate::runtime::{Runtime, cri, labels};
-use crate::sources::{mirror, static_pods};
+use crate::sources::static_pods;
 use crate::spec::PodExt;
 use crate::{admission, volumes};
 
-pub(super) async fn all(config: &Config, runtime: &Runtime) -> Vec<Finding> {
-    let (mut pods, mut findings) = (Vec::new(), Vec::new());
+pub(super) async fn check_pods(config: &Config, runtime: &Runtime) -> Vec<Finding> {
+    let mut pods = Vec::new();
+    let mut findings = Vec::new();
     for manifest in static_pods::read_all(config) {
-        manifest.map_or_else(
-            |problem| findings.push(Blocks.of("static pods", problem)),
-            |pod| pods.push(pod),
-        );
+        match manifest {
+            Ok(pod) => pods.push(pod),
+            Err(error) => findings.push(Outcome::Blocks.finding("static pods", error)),
+        }
     }
     if !pods.is_empty() {
-        findings.push(Note.of(
+        findings.push(Outcome::Note.finding(
             "going back",
             "upstream's kubelet will restart the static pods that kubelet-rs has created",
         ));
     }
     if let Err(error) = add_api_pods(config, &mut pods, &mut findings).await {
-        findings.push(Blocks.of("API server", Causes(error.as_ref())));
+        findings.push(Outcome::Blocks.finding("API server", Causes(error.as_ref())));
     }
-    let containers = runtime.list(HashMap::new()).await.unwrap_or_default().1;
+    let (_sandboxes, containers) = runtime.list(HashMap::new()).await.unwrap_or_default();
     for pod in &pods {
         let problems = admission::unsupported(pod)
             .into_iter()
             .chain(would_restart(pod, &containers));
-        findings.extend(problems.map(|problem| Blocks.of(pod.full_name(), problem)));
+        findings.extend(problems.map(|problem| Outcome::Blocks.finding(pod.full_name(), problem)));
     }
-    if findings.iter().all(|finding| finding.outcome != Blocks) {
-        findings.push(Fine.of("pods", format!("all {} will go on as they are", pods.len())));
+    if findings
+        .iter()
+        .all(|finding| finding.outcome != Outcome::Blocks)
+    {
+        findings.push(
+            Outcome::Ok.finding("pods", format!("all {} will go on as they are", pods.len())),
+        );
     }
     if pods
         .iter()
         .flat_map(|pod| pod.declared_containers())
-        .any(|c| c.readiness_probe.is_some() || c.startup_probe.is_some())
+        .any(|container| container.readiness_probe.is_some() || container.startup_probe.is_some())
     {
-        findings.push(Note.of(
+        findings.push(Outcome::Note.finding(
             "going back",
             "as at any of its restarts, upstream's kubelet may show probed pods as not ready for a moment",
         ));
@@ -60,20 +65,23 @@ async fn add_api_pods(
     pods: &mut Vec<Pod>,
     findings: &mut Vec<Finding>,
 ) -> Result<()> {
-    let Some(client) = present::client(config).await? else {
+    let Some(client) = running_kubelet::client(config).await? else {
         return Ok(());
     };
-    let bound_here = format!("spec.nodeName={}", config.node_name);
-    for pod in Api::<Pod>::all(client.clone()).list(&bound_here).await? {
-        if pod.has_finished() || mirror::is_mirror(&pod) {
+    let field_selector = format!("spec.nodeName={}", config.node_name);
+    for pod in Api::<Pod>::all(client.clone())
+        .list(&field_selector)
+        .await?
+    {
+        if pod.has_finished() || pod.is_mirror() {
             continue;
         }
         for volume in pod.pod_spec().volumes.iter().flatten() {
-            let generic = volume
+            let ephemeral_claim = volume
                 .ephemeral
                 .as_ref()
                 .map(|_| format!("{}-{}", pod.pod_name(), volume.name));
-            let Some(claim) = generic.or(volume
+            let Some(claim) = ephemeral_claim.or(volume
                 .persistent_volume_claim
                 .as_ref()
                 .map(|source| source.claim_name.clone()))
@@ -81,9 +89,9 @@ async fn add_api_pods(
                 continue;
             };
             findings.extend(
-                claim_refusal(&client, pod.pod_namespace(), &claim)
+                unsupported_claim(&client, pod.pod_namespace(), &claim)
                     .await?
-                    .map(|why| Blocks.of(pod.full_name(), why)),
+                    .map(|reason| Outcome::Blocks.finding(pod.full_name(), reason)),
             );
         }
         pods.push(pod);
@@ -91,7 +99,8 @@ async fn add_api_pods(
     Ok(())
 }
 
-async fn claim_refusal(
+/// Why the PersistentVolume that is bound to this claim is not supported, if it is not.
+async fn unsupported_claim(
     client: &kube::Client,
     namespace: &str,
     claim: &str,
@@ -117,15 +126,16 @@ async fn claim_refusal(
     ))
 }
 
-/// Kubelets before 1.31 hashed a container differently, and a manifest may have changed under its pod.
+/// Finds a running container whose hash differs from ours. Kubelets before 1.31 hashed containers differently,
+/// and a static pod's manifest may have changed since the container started.
 fn would_restart(pod: &Pod, containers: &[cri::Container]) -> Option<String> {
     let mut running = containers
         .iter()
         .filter(|container| container.state() == cri::ContainerState::ContainerRunning);
     running.find_map(|container| {
         let label = |key| container.labels.get(key).map_or("", String::as_str);
-        let is_own = label(labels::POD_NAME) == pod.pod_name() && label(labels::POD_NAMESPACE) == pod.pod_namespace();
-        let spec = pod.declared_containers().find(|spec| is_own && spec.name == label(labels::CONTAINER_NAME))?;
+        let is_same_pod = label(labels::POD_NAME) == pod.pod_name() && label(labels::POD_NAMESPACE) == pod.pod_namespace();
+        let spec = pod.declared_containers().find(|spec| is_same_pod && spec.name == label(labels::CONTAINER_NAME))?;
         let hash = labels::container_hash(&spec.name, spec.image.as_deref().unwrap_or_default());
         (container.annotations.get(labels::HASH) != Some(&hash)).then(|| {
             format!(

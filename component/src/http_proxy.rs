@@ -1,9 +1,12 @@
-//! Which web proxy, if any, leads to the API server, by the rules of Go's `httpproxy`.
+//! Chooses the HTTP proxy for the API server from `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`, as Go's `httpproxy` does.
 
 use std::net::IpAddr;
 
 use http::Uri;
 use ipnet::IpNet;
+
+const HTTP_PORT: u16 = 80;
+const HTTPS_PORT: u16 = 443;
 
 pub(crate) fn from_environment(server: &Uri) -> Option<String> {
     let variable = |name: &str| {
@@ -13,39 +16,39 @@ pub(crate) fn from_environment(server: &Uri) -> Option<String> {
         values.find(|value| !value.is_empty())
     };
     let proxy = variable(&format!("{}_proxy", server.scheme_str()?))?;
-    (!is_exempt(server, &variable("no_proxy").unwrap_or_default())).then_some(proxy)
+    (!bypasses_proxy(server, &variable("no_proxy").unwrap_or_default())).then_some(proxy)
 }
 
-fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
+fn bypasses_proxy(server: &Uri, no_proxy: &str) -> bool {
     let host = server
         .host()
         .unwrap_or_default()
         .trim_matches(['[', ']'])
         .to_lowercase();
-    let usual_port = if server.scheme_str() == Some("https") {
-        443
+    let default_port = if server.scheme_str() == Some("https") {
+        HTTPS_PORT
     } else {
-        80
+        HTTP_PORT
     };
-    let port = server.port_u16().unwrap_or(usual_port).to_string();
+    let port = server.port_u16().unwrap_or(default_port).to_string();
     let ip = host.parse::<IpAddr>().ok();
     let matches = |entry: &str| {
-        if let Ok(range) = entry.parse::<IpNet>() {
-            return ip.is_some_and(|ip| range.contains(&ip));
+        if let Ok(cidr) = entry.parse::<IpNet>() {
+            return ip.is_some_and(|ip| cidr.contains(&ip));
         }
-        let (name, only_port) = match entry.rsplit_once(':') {
+        let (name, entry_port) = match entry.rsplit_once(':') {
             Some((name, port)) if entry.parse::<IpAddr>().is_err() => (name, port),
             _ => (entry, ""),
         };
         let name = name.trim_matches(['[', ']']);
-        let is_that_host = match (ip, name.strip_prefix("*.").or(name.strip_prefix('.'))) {
+        let host_matches = match (ip, name.strip_prefix("*.").or(name.strip_prefix('.'))) {
             (Some(ip), _) => name.parse() == Ok(ip),
             (None, Some(domain)) => host.ends_with(&format!(".{domain}")),
             (None, None) => {
                 !name.is_empty() && (host == name || host.ends_with(&format!(".{name}")))
             }
         };
-        entry == "*" || (is_that_host && (only_port.is_empty() || only_port == port))
+        entry == "*" || (host_matches && (entry_port.is_empty() || entry_port == port))
     };
     let is_loopback = host == "localhost" || ip.is_some_and(|ip| ip.to_canonical().is_loopback());
     is_loopback
@@ -81,7 +84,7 @@ mod tests {
         ] {
             let server = format!("https://{server}").parse().unwrap();
             assert_eq!(
-                is_exempt(&server, no_proxy),
+                bypasses_proxy(&server, no_proxy),
                 expected,
                 "{server} and {no_proxy}"
             );

@@ -1,0 +1,33 @@
+//! Which objects a watch covers.
+
+/// A namespace, a field selector and a label selector.
+#[derive(Clone, Default)]
+pub struct Selection {
+    /// None for all namespaces, or for a kind that has none.
+    pub(super) namespace: Option<String>,
+    pub(super) field_selector: Option<String>,
+    pub(super) label_selector: Option<String>,
+}
+
+impl Selection {
+    pub fn by_fields(selector: &str) -> Self {
+        Self {
+            field_selector: Some(selector.to_owned()),
+            ..Self::default()
+        }
+    }
+
+    pub fn by_labels(selector: &str) -> Self {
+        Self {
+            label_selector: Some(selector.to_owned()),
+            ..Self::default()
+        }
+    }
+
+    pub fn by_name(namespace: Option<&str>, name: &str) -> Self {
+        Self {
+            namespace: namespace.map(str::to_owned),
+            ..Self::by_fields(&format!("metadata.name={name}"))
+        }
+    }
+}
