@@ -138,7 +138,8 @@ pub fn apply(namespace: &str, object: &Value) -> Value {
     if object.to_string().contains(crate::SERVER) {
         lab::push_server();
     }
-    let (kind, name) = (object["kind"].text(), object.name());
+    let kind = object["kind"].text();
+    let name = object.name();
     let endpoint = endpoint(
         kind,
         object["metadata"]["namespace"]
@@ -160,11 +161,9 @@ pub fn apply(namespace: &str, object: &Value) -> Value {
 /// A strategic merge patch, as `kubectl patch` sends. The name may end in a subresource, as in `web/status`.
 #[track_caller]
 pub fn patch(kind: &str, namespace: &str, name: &str, change: &Value) -> Value {
-    let (endpoint, params, change) = (
-        endpoint(kind, namespace),
-        PatchParams::default(),
-        Patch::Strategic(change),
-    );
+    let endpoint = endpoint(kind, namespace);
+    let params = PatchParams::default();
+    let change = Patch::Strategic(change);
     json!(match name.split_once('/') {
         Some((object, part)) => answer(
             "patch",

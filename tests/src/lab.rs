@@ -158,5 +158,7 @@ pub fn push_server() {
 /// Pushes `plugin:1` and `postgres:1`.
 pub fn push_storage() {
     static PUSHED: Once = Once::new();
-    PUSHED.call_once(|| drop(script(&["push-storage"]).ok()));
+    PUSHED.call_once(|| {
+        script(&["push-storage"]).ok();
+    });
 }

@@ -25,7 +25,8 @@ pub fn failures_during(
     client.forget_early_tries(address);
     let done = AtomicBool::new(false);
     let keep_asking = || {
-        let (mut count, mut failures) = (0, Vec::new());
+        let mut count = 0;
+        let mut failures = Vec::new();
         while count == 0 || !done.load(Ordering::Relaxed) {
             failures.extend(
                 http_get(address, "/")

@@ -14,6 +14,9 @@ use serde_json::Value;
 use crate::command::run_after_greeting;
 use crate::{Daemon, Output, Test, View, api, eventually, lab, pod_manifest, run, wait_for, yaml};
 
+const CLOCK_TICKS_PER_SECOND: f64 = 100.0;
+
+/// A node of the lab: its Node object, and a root shell on it.
 #[derive(Clone, Debug)]
 pub struct Node {
     pub name: String,
@@ -236,7 +239,8 @@ impl Node {
     /// reuses the port of one would miss the Service.
     #[track_caller]
     pub fn forget_early_tries(&self, address: SocketAddr) {
-        let (ip, port) = (address.ip(), address.port());
+        let ip = address.ip();
+        let port = address.port();
         let removal = self.try_sh(&format!(
             "conntrack -D -p tcp --state SYN_SENT -d {ip} --dport {port}"
         ));
@@ -263,7 +267,7 @@ impl Node {
         let ticks = self.sh(&format!(
             "awk '{{print $14 + $15 + $16 + $17}}' /proc/$(systemctl show -P MainPID {unit})/stat"
         ));
-        ticks.parse::<f64>().expect("a number") / 100.0
+        ticks.parse::<f64>().expect("a number") / CLOCK_TICKS_PER_SECOND
     }
 
     /// The kubelet's `/metrics`.

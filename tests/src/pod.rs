@@ -13,6 +13,8 @@ use crate::absent::unless_absent;
 use crate::wait::{SHORTEST_PAUSE, await_answer, patience, prerequisite};
 use crate::{Node, Output, View, api, eventually, wait_for, yaml};
 
+const TEST_SERVER_HTTP_PORT: u16 = 8080;
+
 /// The versions of a namespace's pods, with the time at which each arrived.
 #[derive(Default)]
 pub(crate) struct History {
@@ -23,7 +25,8 @@ pub(crate) struct History {
 impl History {
     pub(crate) fn record(namespace: &str) -> Arc<Self> {
         let history = Arc::new(Self::default());
-        let (pods, writer) = (api::endpoint("Pod", namespace), history.clone());
+        let pods = api::endpoint("Pod", namespace);
+        let writer = history.clone();
         api::block_on(async {
             let mut events = watcher(pods, watcher::Config::default())
                 .default_backoff()
@@ -222,7 +225,7 @@ impl Pod {
     /// Fetches a path from the test server in this pod, once that listens.
     #[track_caller]
     pub fn http(&self, path: &str) -> String {
-        let address = SocketAddr::new(self.ip(), 8080);
+        let address = SocketAddr::new(self.ip(), TEST_SERVER_HTTP_PORT);
         prerequisite(&format!("an answer from {address}{path}"), || {
             crate::http_get(address, path).ok()
         })

@@ -30,7 +30,8 @@ pub fn merged(mut defaults: Value, fields: impl Display) -> Value {
 
 /// Makes a PersistentVolume and a claim that is bound to it, both called [`volume_name`]. Returns a pod's volume.
 pub fn claim(test: &Test, name: &str, spec: impl Display) -> Value {
-    let (name, size) = (volume_name(test, name), json!({"storage": "1Gi"}));
+    let name = volume_name(test, name);
+    let size = json!({"storage": "1Gi"});
     let spec = merged(
         json!({"accessModes": ["ReadWriteOnce"], "capacity": size, "storageClassName": ""}),
         spec,

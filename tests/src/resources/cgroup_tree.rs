@@ -29,7 +29,9 @@ pub fn compare_with_upstream(node: &Node, pod_pids_limit: u32) {
             .enumerate()
             .map(|(number, spec)| test.pod(&format!("{round}{number}"), node.spec(spec)));
         let pods: Vec<_> = pods.collect();
-        pods.iter().for_each(|pod| drop(pod.until_ready()));
+        for pod in &pods {
+            pod.until_ready();
+        }
         pods
     };
     let pods = run("first");

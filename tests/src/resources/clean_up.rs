@@ -102,10 +102,8 @@ fn images(node: &Node) -> String {
 }
 
 fn use_both_images_and_free_one(test: &Test, node: &Node) {
-    let (kept, gone) = (
-        test.pod("kept", node.spec("")),
-        test.pod("gone", node.spec("containers: [{image: server}]")),
-    );
+    let kept = test.pod("kept", node.spec(""));
+    let gone = test.pod("gone", node.spec("containers: [{image: server}]"));
     kept.until_ready();
     gone.until_ready();
     gone.delete();

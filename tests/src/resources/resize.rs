@@ -64,7 +64,8 @@ pub fn check_deferral(node: &Node) {
             )),
         )
     };
-    let (growing, holder) = (pod("growing", 100), pod("holder", all - 200));
+    let growing = pod("growing", 100);
+    let holder = pod("holder", all - 200);
     growing.until_ready();
     holder.until_ready();
 

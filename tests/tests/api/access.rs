@@ -30,7 +30,8 @@ const ROUTES: [(&str, &str, &[&str]); 20] = [
 
 #[test]
 fn every_route_refuses_a_caller_who_is_unknown_or_has_no_right() {
-    let (test, node) = (Test::new(), Node::named("node1"));
+    let test = Test::new();
+    let node = Node::named("node1");
     let admin = |life| Certificate {
         user: "admin",
         group: "system:masters",
@@ -86,7 +87,8 @@ fn every_route_refuses_a_caller_who_is_unknown_or_has_no_right() {
 
 #[test]
 fn each_right_opens_its_own_routes_and_no_others() {
-    let (test, node) = (Test::new(), Node::named("node1"));
+    let test = Test::new();
+    let node = Node::named("node1");
     let readers = [
         "healthz", "pods", "configz", "stats", "metrics", "log", "proxy",
     ]
@@ -110,7 +112,8 @@ fn each_right_opens_its_own_routes_and_no_others() {
 
 #[test]
 fn opening_a_stream_needs_create_whatever_the_method() {
-    let (test, node) = (Test::new(), Node::named("node1"));
+    let test = Test::new();
+    let node = Node::named("node1");
     let [reader, creator] =
         ["get", "create"].map(|verb| Caller::with_token(&token_for(&test, verb, "proxy")));
     upstream_kubelet_fails(
@@ -139,11 +142,9 @@ fn each_kind_of_answer_is_kept_as_long_as_configured() {
               authorization: {{webhook: {{cacheAuthorizedTTL: {yes}, cacheUnauthorizedTTL: {no}}}}}}}"
         ))
     };
-    let (test, forgets_yes, keeps_yes) = (
-        Test::new(),
-        keeping("1h", "1s", "1h"),
-        keeping("1s", "1h", "1s"),
-    );
+    let test = Test::new();
+    let forgets_yes = keeping("1h", "1s", "1h");
+    let keeps_yes = keeping("1s", "1h", "1s");
     let caller = Caller::with_token(&token_for(&test, "get", "metrics"));
     let statuses =
         || [&forgets_yes, &keeps_yes].map(|node| caller.call(node, "GET", "/metrics/slis").status);
@@ -164,7 +165,8 @@ fn each_kind_of_answer_is_kept_as_long_as_configured() {
 
 #[test]
 fn the_nodes_logs_are_confined_to_their_folder() {
-    let (test, node) = (Test::new(), Node::named("node1"));
+    let test = Test::new();
+    let node = Node::named("node1");
     let name = &test.namespace;
     node.sh(&format!(
         "cd /var/log; mkdir {name}; echo hello >{name}/file; ln -s $PWD/{name}/file {name}/in"

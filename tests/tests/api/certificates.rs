@@ -40,7 +40,8 @@ fn served(node: &Node) -> String {
 
 #[test]
 fn the_client_certificate_is_renewed_before_it_expires_and_replaced_after() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let is_new = || {
         node.sh(&format!("readlink {CURRENT}"))
             .contains("kubelet-client-2")
@@ -77,7 +78,8 @@ fn the_client_certificate_is_renewed_before_it_expires_and_replaced_after() {
 
 #[test]
 fn the_serving_certificate_is_issued_for_the_nodes_addresses_and_renewed() {
-    let (test, node) = (Test::new(), Throwaway::ready("serverTLSBootstrap: true"));
+    let test = Test::new();
+    let node = Throwaway::ready("serverTLSBootstrap: true");
     let approve = || {
         let request = wait_for("a request", || {
             api::list("CertificateSigningRequest", "", "")
@@ -121,7 +123,8 @@ fn the_serving_certificate_is_issued_for_the_nodes_addresses_and_renewed() {
 
 #[test]
 fn files_that_someone_else_replaces_are_reloaded() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     let serving = |user| {
         Certificate {
             user,

@@ -189,13 +189,16 @@ fn collect_fields(path: &str, value: &Value, paths: &mut BTreeSet<String>) {
         Value::Array(items) => items
             .iter()
             .for_each(|item| collect_fields(path, item, paths)),
-        _ => drop(paths.insert(path.to_owned())),
+        _ => {
+            paths.insert(path.to_owned());
+        }
     }
 }
 
 #[test]
 fn the_same_fields_are_there_and_the_values_agree() {
-    let (test, node) = (Test::new(), Throwaway::ready("volumeStatsAggPeriod: 2s"));
+    let test = Test::new();
+    let node = Throwaway::ready("volumeStatsAggPeriod: 2s");
     let pod = test.pod("load", node.spec(LOAD)).until_ready();
     eventually("the load to be written", || {
         node.sh("tail -c 5 /var/log/pods/*_load_*/main/0.log") == "done"

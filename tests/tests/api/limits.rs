@@ -11,7 +11,8 @@ use crate::support::{Background, Caller, get, kubelet_pid};
 
 #[test]
 fn a_client_that_says_nothing_or_too_much_is_dropped() {
-    let (_test, node) = (Test::new(), Node::named("node1"));
+    let _test = Test::new();
+    let node = Node::named("node1");
     let is_served = |filler: usize| {
         let mut stream = node
             .in_network(|| TcpStream::connect("127.0.0.1:10248"))
@@ -38,7 +39,8 @@ fn a_client_that_says_nothing_or_too_much_is_dropped() {
 
 #[test]
 fn connections_past_the_limit_wait_while_the_node_works() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     get(&node, "/healthz");
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
@@ -64,10 +66,8 @@ fn connections_past_the_limit_wait_while_the_node_works() {
 /// kubectl sends a ping every five seconds, so the limit is less than that.
 #[test]
 fn a_stream_is_closed_only_once_it_is_idle() {
-    let (test, node) = (
-        Test::new(),
-        Throwaway::ready("streamingConnectionIdleTimeout: 4s"),
-    );
+    let test = Test::new();
+    let node = Throwaway::ready("streamingConnectionIdleTimeout: 4s");
     test.pod("a", node.spec("")).until_ready();
     let script = "for line in $(seq 30); do echo $line; sleep 0.2; done; sleep 9999";
     let mut exec = Background::start(
@@ -98,10 +98,8 @@ fn a_stream_is_closed_only_once_it_is_idle() {
 
 #[test]
 fn the_open_ports_have_no_debugging_and_count_no_path() {
-    let (_test, node) = (
-        Test::new(),
-        Throwaway::ready("{readOnlyPort: 10255, healthzBindAddress: 0.0.0.0}"),
-    );
+    let _test = Test::new();
+    let node = Throwaway::ready("{readOnlyPort: 10255, healthzBindAddress: 0.0.0.0}");
     get(&node, "/healthz");
     for port in [10248, 10255] {
         let status = |method, path| {

@@ -30,7 +30,8 @@ fn pki(name: &str) -> String {
 
 #[test]
 fn a_node_runs_on_version_1_certificates_and_a_kubeconfig_that_trusts_the_server_itself() {
-    let (test, node) = (Test::new(), Throwaway::ready("rotateCertificates: false"));
+    let test = Test::new();
+    let node = Throwaway::ready("rotateCertificates: false");
     node.write(
         "/root/client.pem",
         version_1(

@@ -15,7 +15,8 @@ fn figures(node: &Node, pod: &str) -> Option<Value> {
 
 #[test]
 fn containers_in_a_child_cgroup_or_in_none_of_their_pods_have_figures() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     // As crun does it.
     let uid = test
         .pod("nested", node.spec(""))

@@ -30,15 +30,14 @@ fn help_flags(help: &str) -> BTreeSet<String> {
 #[test]
 fn the_flags_are_exactly_upstreams() {
     let ours = |flag| run(Command::new(lab::built("kubelet-rs")).arg(flag), b"").ok();
-    let (version, theirs) = (
-        ours("--version"),
-        Node::named("node1").sh("/opt/lab/bin/kubelet --help"),
-    );
+    let version = ours("--version");
+    let theirs = Node::named("node1").sh("/opt/lab/bin/kubelet --help");
     assert!(
         version.starts_with(&format!("Kubernetes v{}+", lab::setting("KUBERNETES"))),
         "{version}"
     );
-    let (ours, theirs) = (help_flags(&ours("--help")), help_flags(&theirs));
+    let ours = help_flags(&ours("--help"));
+    let theirs = help_flags(&theirs);
     assert!(theirs.len() > 100);
     assert_eq!(
         ours.symmetric_difference(&theirs).collect::<Vec<_>>(),
@@ -81,7 +80,8 @@ fn differences(path: &str, ours: &Value, theirs: &Value) -> Vec<String> {
 
 #[test]
 fn configz_agrees_with_upstream_on_the_same_files_and_flags() {
-    let (_test, node) = (Test::new(), Throwaway::boot());
+    let _test = Test::new();
+    let node = Throwaway::boot();
     let head = "\u{feff}# saved on Windows\r\n---\r\napiVersion: kubelet.config.k8s.io/v1beta1\r\nkind: KubeletConfiguration\r\n";
     node.write(
         "/etc/conf.d/10.conf",
@@ -172,7 +172,8 @@ fn the_servers_ports_handlers_and_tls_are_as_configured() {
 
 #[test]
 fn a_standalone_node_runs_static_pods_and_is_open_only_when_told() {
-    let (_test, node) = (Test::new(), Throwaway::boot());
+    let _test = Test::new();
+    let node = Throwaway::boot();
     let mut manifest = pod_manifest("alone", "containers: [{idle: echo hello}]");
     manifest["spec"]["nodeName"].take();
     node.write("/etc/kubernetes/manifests/alone.json", manifest.to_string());
@@ -217,7 +218,8 @@ fn a_standalone_node_runs_static_pods_and_is_open_only_when_told() {
 
 #[test]
 fn pods_and_running_pods_list_what_runs() {
-    let (test, node) = (Test::new(), Node::named("node1"));
+    let test = Test::new();
+    let node = Node::named("node1");
     let pod = test.pod("a", "").until_ready();
     for path in ["/pods", "/runningpods/"] {
         let find = || {

@@ -48,7 +48,8 @@ fn cp_moves_a_large_file_both_ways() {
         .take(3 << 20)
         .collect();
     with_both_protocols(&test, |kubectl| {
-        let (sent, received) = (file_with(&content), file_with(""));
+        let sent = file_with(&content);
+        let received = file_with("");
         run(
             &mut kubectl(&["cp", &sent.path().to_string_lossy(), "a:/tmp/file"]),
             b"",
@@ -65,7 +66,8 @@ fn cp_moves_a_large_file_both_ways() {
 
 #[test]
 fn both_sides_of_a_stream_close_when_its_client_is_killed() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     test.pod("a", node.spec("containers: [{stdin: true}]"))
         .until_ready();
     let kubelet = kubelet_pid(&node);

@@ -96,7 +96,8 @@ pub fn get_json(node: &Node, path: &str) -> Value {
 /// The token of a new service account that may do `verb` to one subresource of nodes.
 pub fn token_for(test: &Test, verb: &str, subresource: &str) -> String {
     let name = format!("{}-{verb}-{subresource}", test.namespace);
-    let (rbac, metadata) = ("rbac.authorization.k8s.io", json!({"name": name}));
+    let rbac = "rbac.authorization.k8s.io";
+    let metadata = json!({"name": name});
     let rules = json!([{"apiGroups": [""], "resources": [format!("nodes/{subresource}")], "verbs": [verb]}]);
     test.apply(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}));
     test.apply(
@@ -154,7 +155,8 @@ impl Certificate<'_> {
                 + Duration::from_secs(now.saturating_add_signed(offset))
         };
         let mut subject = CertificateParams::default();
-        (subject.not_before, subject.not_after) = (time(self.life.start), time(self.life.end));
+        subject.not_before = time(self.life.start);
+        subject.not_after = time(self.life.end);
         subject.distinguished_name = DistinguishedName::new();
         subject
             .distinguished_name

@@ -23,17 +23,16 @@ fn each_alert_fires_when_it_should_and_not_before() {
 
 #[test]
 fn each_query_finds_its_series_in_a_real_prometheus() {
-    let (test, node) = (
-        Test::new(),
-        Throwaway::running(Daemon::Ours, "readOnlyPort: 10255"),
-    );
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "readOnlyPort: 10255");
     node.switch_proxy(Daemon::Ours, "");
     node.sh("echo 'metricsBindAddress: 0.0.0.0:10249' >>/etc/kubernetes/kube-proxy.yaml; systemctl restart kube-proxy");
     test.pod("counted", node.spec("")).until_ready();
     let job = |(name, port)| json!({"job_name": name, "static_configs": [{"targets": [format!("{}:{port}", node.ip())]}]});
     let prometheus = Prometheus::scraping(&[("kubelet", 10255), ("kube-proxy", 10249)].map(job));
 
-    let (dashboard, alerts) = (read("dashboard.json"), read("alerts.yaml"));
+    let dashboard = read("dashboard.json");
+    let alerts = read("alerts.yaml");
     let panels = dashboard["panels"]
         .items()
         .iter()
@@ -45,7 +44,7 @@ fn each_query_finds_its_series_in_a_real_prometheus() {
         .map(|rule| rule["expr"].text().replace(" > ", " > bool "));
     let queries: Vec<_> = panels.chain(rules).collect();
     assert!(queries.len() > 10);
-    queries
-        .iter()
-        .for_each(|query| drop(wait_for(query, || prometheus.query(query).pop())));
+    for query in &queries {
+        wait_for(query, || prometheus.query(query).pop());
+    }
 }

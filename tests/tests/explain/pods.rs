@@ -66,15 +66,16 @@ const BROKEN: [(&str, &str, &[&str]); 12] = [
 
 #[test]
 fn each_broken_pod_is_explained_even_with_no_api_server() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let explain = |name: &str| format!("kubelet explain {}/{name}", test.namespace);
-    BROKEN
-        .iter()
-        .for_each(|(name, spec, _)| drop(test.pod(name, node.spec(spec))));
+    for (name, spec, _) in BROKEN {
+        test.pod(name, node.spec(spec));
+    }
     test.pod("well", node.spec("")).until_ready();
-    BROKEN
-        .iter()
-        .for_each(|(name, _, words)| drop(until_named(&node, &explain(name), words)));
+    for (name, _, words) in BROKEN {
+        until_named(&node, &explain(name), words);
+    }
 
     node.sh("iptables -w -I OUTPUT -p tcp --dport 6443 -j REJECT");
     let (code, well) = node.ask(&explain("well"));
@@ -112,7 +113,8 @@ fn each_broken_pod_is_explained_even_with_no_api_server() {
 
 #[test]
 fn a_long_pull_shows_its_progress() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     test.pod("warm", node.spec("")).until_ready();
     node.sh(
         "nft 'add table ip stall; add chain ip stall in { type filter hook input priority 0; }

@@ -26,7 +26,8 @@ const UNREADY: &str = "{addresses: [10.244.99.2], conditions: {ready: false, ser
 
 #[test]
 fn each_broken_service_is_explained() {
-    let (test, node) = (Test::new(), node_with_proxy("ebpf"));
+    let test = Test::new();
+    let node = node_with_proxy("ebpf");
     let well = service(
         &test,
         "well",
@@ -116,7 +117,8 @@ fn each_broken_service_is_explained() {
 
 #[test]
 fn verify_finds_an_edit_in_every_mode_and_check_tells_which_can_run() {
-    let (test, node) = (Test::new(), node_with_proxy("nftables"));
+    let test = Test::new();
+    let node = node_with_proxy("nftables");
     let both = format!(
         "{ELSEWHERE}, {{addresses: [10.244.99.3], nodeName: {}}}",
         node.name

@@ -162,7 +162,8 @@ fn pods_get_their_configuration_their_limits_and_their_rights() {
 
 #[test]
 fn a_rule_that_selects_pods_holds_through_a_service_in_every_mode() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let server = test.pod(
         "server",
         node.spec("{metadata: {labels: {app: web}}, containers: [{image: server}]}"),

@@ -15,7 +15,8 @@ fn put_config_map(test: &Test, name: &str, value: &str) {
 
 #[test]
 fn connections_that_go_silent_behind_a_load_balancer_are_given_up() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let balancer = LoadBalancer::in_front_of(&node);
     test.pod("before", node.spec("")).until_ready();
     let silent = balancer.open();
@@ -36,7 +37,8 @@ fn connections_that_go_silent_behind_a_load_balancer_are_given_up() {
 /// The API server allows 100 streams on a connection, so these watches need six, and requests have another.
 #[test]
 fn five_hundred_watches_share_few_connections_and_resume_without_a_list() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let names: Vec<_> = (0..500).map(|number| format!("map-{number}")).collect();
     for name in &names {
         let noise: String = std::iter::repeat_with(fastrand::alphanumeric)
@@ -63,7 +65,8 @@ fn five_hundred_watches_share_few_connections_and_resume_without_a_list() {
         });
     };
     until_all_watches_work("first");
-    let (connections, before) = (balancer.open(), balancer.bytes_received());
+    let connections = balancer.open();
+    let before = balancer.bytes_received();
     assert_eq!(connections.len(), 7);
 
     connections.iter().for_each(|connection| connection.close());
@@ -76,7 +79,8 @@ fn five_hundred_watches_share_few_connections_and_resume_without_a_list() {
 
 #[test]
 fn a_server_with_only_http_1_will_do() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let mut command = test.kubectl_command();
     command.args([
         "proxy",

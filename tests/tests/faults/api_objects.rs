@@ -11,7 +11,8 @@ const FAR: &str = "9999-12-31T23:59:59Z";
 
 #[test]
 fn a_time_at_the_end_of_the_calendar_harms_no_pod_and_no_service() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     test.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}, data: {until: '9999-12-31T23:59:59Z'}}");
     let spec = "{metadata: {labels: {app: web}}, containers: [{image: server}]}";
     let pod = test.pod(
@@ -76,7 +77,8 @@ fn a_time_at_the_end_of_the_calendar_harms_no_pod_and_no_service() {
 
 #[test]
 fn a_container_with_variables_from_the_api_restarts_during_an_outage() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     test.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}, data: {WHO: world}}");
     test.apply("{apiVersion: v1, kind: Secret, metadata: {name: keys}, stringData: {word: hello}}");
     let spec = "containers: [{sh: 'echo $WORD $WHO; exec sleep 777', envFrom: [{configMapRef: {name: settings}}],
@@ -98,7 +100,8 @@ fn a_container_with_variables_from_the_api_restarts_during_an_outage() {
 #[test]
 fn quick_edits_of_a_config_map_are_coalesced() {
     const SIZE: usize = 200_000;
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let edit = |number: u32| {
         let data = json!({"number": number.to_string(), "ballast": "x".repeat(SIZE)});
         let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "big"}, "data": data});
@@ -112,7 +115,8 @@ fn quick_edits_of_a_config_map_are_coalesced() {
     edit(0);
     let pod = test.pod("reader", node.spec(mounting("configMap: {name: big}", "")));
     pod.until_ready();
-    let (before, begun) = (versions_written(), Instant::now());
+    let before = versions_written();
+    let begun = Instant::now();
     (1..=60).for_each(edit);
     let most = 4 + begun.elapsed().as_secs() as usize / 2;
     eventually("the last edit", || pod.sh("cat /v/number") == "60");
@@ -123,7 +127,8 @@ fn quick_edits_of_a_config_map_are_coalesced() {
 
 #[test]
 fn the_resize_checkpoints_keep_pods_that_have_not_been_listed_yet() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let spec = "containers: [{resources: {requests: {cpu: 10m}}}]";
     let pod = test.pod("listed", node.spec(spec));
     let uid = pod.until_ready().uid().to_owned();

@@ -9,7 +9,8 @@ use crate::catalogue::Fault;
 
 #[test]
 fn pods_are_probed_and_restarted_during_an_outage_and_retries_slow_down() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let spec = "{terminationGracePeriodSeconds: 1, containers: [{image: server, args: [good],
         startupProbe: {httpGet: {port: 8080}, periodSeconds: 1, failureThreshold: 600, timeoutSeconds: 20},
         livenessProbe: {httpGet: {port: 8080, path: /check/good}, periodSeconds: 1, failureThreshold: 1, timeoutSeconds: 20}}]}";
@@ -44,7 +45,8 @@ fn pods_are_probed_and_restarted_during_an_outage_and_retries_slow_down() {
 
 #[test]
 fn a_throttled_request_waits_as_long_as_it_is_told() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let rejected = || {
         // The series appears with the first rejection.
         let name = "apiserver_flowcontrol_rejected_requests_total";
@@ -55,7 +57,8 @@ fn a_throttled_request_waits_as_long_as_it_is_told() {
             .sum::<f64>()
     };
     Fault::ApiThrottles.begin(&test, &node);
-    let (begun, before) = (Instant::now(), rejected());
+    let begun = Instant::now();
+    let before = rejected();
     let rejected = || rejected() - before;
     let pods = ["one", "two", "three"]
         .map(|name| test.pod(name, node.spec("automountServiceAccountToken: false")));
@@ -75,5 +78,7 @@ fn a_throttled_request_waits_as_long_as_it_is_told() {
         "a status got through"
     );
     Fault::ApiThrottles.end(&test, &node);
-    pods.iter().for_each(|pod| drop(pod.until_ready()));
+    for pod in &pods {
+        pod.until_ready();
+    }
 }

@@ -4,13 +4,12 @@ use blackbox::*;
 
 #[test]
 fn huge_and_hostile_input_is_bounded() {
-    let (test, node) = (
-        Test::new(),
-        Throwaway::running(Daemon::Ours, "containerLogMaxSize: 200Mi"),
-    );
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "containerLogMaxSize: 200Mi");
     node.sh("systemctl set-property --runtime kubelet MemoryMax=150M");
     let process = || node.sh("systemctl show -P MainPID kubelet");
-    let (before, heap) = (process(), node.process_figure("kubelet", "RssAnon"));
+    let before = process();
+    let heap = node.process_figure("kubelet", "RssAnon");
     let job = |name, container: Value| {
         test.pod(
             name,
@@ -75,7 +74,8 @@ fn huge_and_hostile_input_is_bounded() {
 
 #[test]
 fn text_from_a_pod_stays_text() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let probed = |name, probe: Value| {
         let dns = json!({"options": [{"name": "ndots", "value": "1\nnameserver 192.0.2.1"}]});
         test.pod(
@@ -115,10 +115,8 @@ fn text_from_a_pod_stays_text() {
 
 #[test]
 fn secrets_reach_no_log_event_or_debug_page() {
-    let (test, node) = (
-        Test::new(),
-        Throwaway::running(Daemon::Ours, "logging: {verbosity: 9}"),
-    );
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "logging: {verbosity: 9}");
     test.apply(
         "{apiVersion: v1, kind: Secret, metadata: {name: keys}, stringData: {key: swordfish}}",
     );
@@ -154,7 +152,8 @@ fn secrets_reach_no_log_event_or_debug_page() {
 /// The proxy's iptables mode sets `route_localnet`. The neighbour rewrites its packets after it has routed them.
 #[test]
 fn a_neighbour_cannot_reach_what_listens_on_loopback() {
-    let (node, neighbour) = (Throwaway::ready(""), Throwaway::boot());
+    let node = Throwaway::ready("");
+    let neighbour = Throwaway::boot();
     node.switch_proxy(lab::proxy(), "iptables");
     // Without a gateway it would ask the link for 127.0.0.1, and any node with that setting would answer.
     neighbour.sh(&format!(

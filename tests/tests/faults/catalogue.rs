@@ -58,10 +58,14 @@ impl Fault {
             Self::ApiFails => intercept_writes(test, node, &format!("{}:9", lab::HUB_IP), "Fail"),
             Self::ApiIsSlow => intercept_writes(test, node, "172.30.0.2", "Ignore"),
             Self::RuntimeHangs => {
-                drop(node.sh("systemctl kill --kill-whom main --signal STOP containerd"))
+                node.sh("systemctl kill --kill-whom main --signal STOP containerd");
             }
-            Self::NetworkPluginFails => drop(node.sh("mv /opt/cni/bin/host-local /opt/cni/")),
-            Self::DiskFull => drop(node.try_sh("cat /dev/zero >/var/lib/kubelet/ballast")),
+            Self::NetworkPluginFails => {
+                node.sh("mv /opt/cni/bin/host-local /opt/cni/");
+            }
+            Self::DiskFull => {
+                node.try_sh("cat /dev/zero >/var/lib/kubelet/ballast");
+            }
             Self::DiskReadOnly => wait_for("the disk to be idle", || remount(node, "ro")),
         }
     }
@@ -69,7 +73,7 @@ impl Fault {
     pub fn end(self, test: &Test, node: &Node) {
         match self {
             Self::ApiRefuses | Self::ApiCutOff | Self::StartWithoutApi => {
-                drop(node.sh("nft delete table inet fault"))
+                node.sh("nft delete table inet fault");
             }
             Self::ApiThrottles => {
                 test.delete("FlowSchema", &test.namespace);
@@ -79,10 +83,14 @@ impl Fault {
                 test.delete("ValidatingWebhookConfiguration", &test.namespace)
             }
             Self::RuntimeHangs => {
-                drop(node.sh("systemctl kill --kill-whom main --signal CONT containerd"))
+                node.sh("systemctl kill --kill-whom main --signal CONT containerd");
             }
-            Self::NetworkPluginFails => drop(node.sh("mv /opt/cni/host-local /opt/cni/bin/")),
-            Self::DiskFull => drop(node.sh("rm /var/lib/kubelet/ballast")),
+            Self::NetworkPluginFails => {
+                node.sh("mv /opt/cni/host-local /opt/cni/bin/");
+            }
+            Self::DiskFull => {
+                node.sh("rm /var/lib/kubelet/ballast");
+            }
             Self::DiskReadOnly => remount(node, "rw").expect("a writable disk"),
         }
     }

@@ -9,7 +9,8 @@ use crate::put_static_pod;
 
 #[test]
 fn only_the_pods_on_a_mount_that_hangs_wait_for_it() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     // A FUSE server that never answers.
     node.write(
         "/run/hang",
@@ -59,7 +60,8 @@ fn only_the_pods_on_a_mount_that_hangs_wait_for_it() {
 
 #[test]
 fn a_sub_path_that_is_being_mounted_when_its_pod_is_deleted_is_unmounted_again() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let kubelet = node.sh("systemctl show -P MainPID kubelet");
     node.sh(&format!(
         "mkdir /srv/data; systemd-run --unit slow strace -f -p {kubelet} -o /run/calls -P /srv/data \
@@ -88,7 +90,8 @@ fn a_sub_path_that_is_being_mounted_when_its_pod_is_deleted_is_unmounted_again()
 
 #[test]
 fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let static_spec = |version| {
         format!("{{terminationGracePeriodSeconds: 1, containers: [{{idle: echo {version}}}]}}")
     };
@@ -165,7 +168,8 @@ fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
 
 #[test]
 fn a_paused_runtime_is_reported_and_holds_up_neither_probes_nor_pressure() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     node.sh("mkdir -p /var/lib/kubelet && mount -t tmpfs -o size=20m disk /var/lib/kubelet");
     node.switch_kubelet(Daemon::Ours);
     node.join("{evictionHard: {nodefs.available: 5Mi, pid.available: '100'}, evictionPressureTransitionPeriod: 1s}");

@@ -11,7 +11,8 @@ fn until_process(node: &Node, command: &str) {
 
 #[test]
 fn a_container_whose_shim_is_killed_runs_again() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let pod = test.pod("victim", node.spec(""));
     pod.until_ready();
     node.sh("pkill -KILL -x containerd-shim");
@@ -24,7 +25,8 @@ fn a_container_whose_shim_is_killed_runs_again() {
 
 #[test]
 fn the_node_says_that_its_runtime_is_down_and_catches_up_after() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     node.run_expendable_first_pod(&test);
     let steady = test.pod("steady", node.spec(""));
     let victim = test.pod(
@@ -54,7 +56,8 @@ fn the_node_says_that_its_runtime_is_down_and_catches_up_after() {
 /// containerd 1.7 hands each event to only one of its subscribers.
 #[test]
 fn an_exit_whose_event_is_lost_is_found_by_a_listing() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let subscribe = r"printf '\0\0\0\0\0' | curl -sN --data-binary @- --http2-prior-knowledge \
         --unix-socket /run/containerd/containerd.sock -H 'content-type: application/grpc' -H 'te: trailers' \
         http://localhost/runtime.v1.RuntimeService/GetContainerEvents";
@@ -120,7 +123,8 @@ fn strand_a_task(test: &Test, node: &Node) -> Pod {
 
 #[test]
 fn a_task_that_a_start_left_behind_does_not_hold_its_pod_up() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let pod = strand_a_task(&test, &node);
     node.sh("systemctl start kubelet");
     let ended = pod.until("its one run", |pod| pod.phase() == "Succeeded");
@@ -131,7 +135,8 @@ fn a_task_that_a_start_left_behind_does_not_hold_its_pod_up() {
 
 #[test]
 fn a_task_that_a_start_left_behind_goes_with_a_pod_that_was_deleted_meanwhile() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let pod = strand_a_task(&test, &node);
     let uid = pod.get().uid().to_owned();
     pod.delete_with_grace(0);
@@ -142,10 +147,8 @@ fn a_task_that_a_start_left_behind_goes_with_a_pod_that_was_deleted_meanwhile() 
 /// Upstream fails it.
 #[test]
 fn calls_that_time_out_and_yet_succeed_leave_one_of_each_container() {
-    let (test, node) = (
-        Test::new(),
-        Throwaway::running(Daemon::Ours, "runtimeRequestTimeout: 10s"),
-    );
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "runtimeRequestTimeout: 10s");
     // runc lingers after its second start, which is the first after the sandbox's.
     let runc = r#"#!/bin/sh
         /usr/sbin/real-runc "$@" || exit
@@ -164,7 +167,8 @@ fn calls_that_time_out_and_yet_succeed_leave_one_of_each_container() {
 
 #[test]
 fn one_container_that_cannot_be_stopped_leaves_the_node_working() {
-    let (test, node) = (Test::new(), Throwaway::ready("runtimeRequestTimeout: 10s"));
+    let test = Test::new();
+    let node = Throwaway::ready("runtimeRequestTimeout: 10s");
     let stuck = test.pod("stuck", node.spec("terminationGracePeriodSeconds: 1"));
     let uid = stuck.until_ready().uid().to_owned();
     let shim = node.sh("pgrep -x containerd-shim");

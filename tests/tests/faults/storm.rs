@@ -15,20 +15,21 @@ const WITNESS: &str = "containers: [{image: server, args: [good],
 
 /// Runs `storm` on a node whose steady pods, data and Service must not notice.
 fn weather(storm: impl FnOnce(&Test, &Node, &mut Churn<'_>, &mut fastrand::Rng)) {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     node.sh("mkdir -p /var/lib/kubelet && mount -t tmpfs -o size=20m disk /var/lib/kubelet");
     node.join("");
     node.until_ready();
     node.switch_proxy(lab::proxy(), "");
     let steady =
         ["one", "two"].map(|name| test.pod(name, node.spec(mounting("emptyDir: {}", STEADY))));
-    let before = steady
-        .each_ref()
-        .map(|pod| (pod.until_ready(), pod.sh("echo kept >/v/data")).0);
-    let (mut churn, mut random) = (
-        Churn::new(&test, &node),
-        fastrand::Rng::with_seed(knob("SEED", 1)),
-    );
+    let before = steady.each_ref().map(|pod| {
+        let ready = pod.until_ready();
+        pod.sh("echo kept >/v/data");
+        ready
+    });
+    let mut churn = Churn::new(&test, &node);
+    let mut random = fastrand::Rng::with_seed(knob("SEED", 1));
 
     let failures = failures_during(&node, test.expose("web", 8080), || {
         storm(&test, &node, &mut churn, &mut random)
@@ -47,7 +48,8 @@ fn weather(storm: impl FnOnce(&Test, &Node, &mut Churn<'_>, &mut fastrand::Rng))
 fn status_catches_up_after_each_fault() {
     weather(|test, node, churn, random| {
         let witness = test.pod("witness", node.spec(WITNESS));
-        let (mut faults, mut is_good) = (Fault::ALL, witness.until_ready().is("Ready"));
+        let mut faults = Fault::ALL;
+        let mut is_good = witness.until_ready().is("Ready");
         random.shuffle(&mut faults);
         for fault in faults {
             println!("{}: {fault:?}", jiff::Timestamp::now());

@@ -72,7 +72,8 @@ fn assert_each_panic_ends_the_daemon(node: &Node, unit: &str, metrics_port: u16,
 fn a_panic_in_any_task_of_the_kubelet_has_it_restarted_and_costs_no_pod() {
     let config = "{readOnlyPort: 10255, serverTLSBootstrap: true, imageMaximumGCAge: 1h,
         shutdownGracePeriodByPodPriority: [{priority: 0, shutdownGracePeriodSeconds: 1}]}";
-    let (test, node) = (Test::new(), Throwaway::with_debug_build(config));
+    let test = Test::new();
+    let node = Throwaway::with_debug_build(config);
     Driver::running(&test, &node, "", &[]);
     widgets::offer(&test, &node);
     node.sh("mkdir /srv/data");
@@ -111,7 +112,8 @@ fn a_kubelet_with_a_stalled_task_is_not_ready_not_healthy_and_restarted() {
 
 #[test]
 fn a_proxy_whose_task_panics_or_stalls_is_restarted() {
-    let (test, node) = (Test::new(), Throwaway::with_debug_build(""));
+    let test = Test::new();
+    let node = Throwaway::with_debug_build("");
     test.apply(
         "{apiVersion: v1, kind: Service, metadata: {name: checked},
           spec: {type: LoadBalancer, externalTrafficPolicy: Local, ports: [{port: 80}]}}",

@@ -6,7 +6,8 @@ use blackbox::*;
 
 #[test]
 fn truncated_checkpoints_cost_no_pod() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let pod = test.pod(
         "survivor",
         node.spec("containers: [{resources: {requests: {cpu: 10m}}}]"),
@@ -25,7 +26,8 @@ fn truncated_checkpoints_cost_no_pod() {
 
 #[test]
 fn a_deleted_node_comes_back_at_a_restart() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     api::delete("Node", "", &node.name, None);
     node.sh("systemctl restart kubelet");
     node.until_ready();
@@ -34,16 +36,16 @@ fn a_deleted_node_comes_back_at_a_restart() {
 
 #[test]
 fn truncated_certificates_are_named_and_cost_no_pod() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let pod = test.pod("survivor", node.spec(""));
     let before = pod.until_ready();
     for (number, name) in ["kubelet-client-current.pem", "kubelet.crt"]
         .into_iter()
         .enumerate()
     {
-        let (file, complaints) = (format!("/var/lib/kubelet/pki/{name}"), || {
-            node.journal("kubelet").matches(name).count()
-        });
+        let file = format!("/var/lib/kubelet/pki/{name}");
+        let complaints = || node.journal("kubelet").matches(name).count();
         node.sh(&format!(
             "cp {file} /root/whole; truncate --size 200 {file}"
         ));
@@ -62,7 +64,8 @@ fn truncated_certificates_are_named_and_cost_no_pod() {
 
 #[test]
 fn a_pod_waits_for_an_address_and_gets_one_that_is_freed() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     node.sh(r#"sed -i 's|.0/24"|.0/30"|' /etc/cni/net.d/10-lab.conflist"#);
     node.join("");
     let first = test.pod("first", node.spec(""));
@@ -76,7 +79,8 @@ fn a_pod_waits_for_an_address_and_gets_one_that_is_freed() {
 
 #[test]
 fn a_panic_in_a_pods_task_is_logged_and_counted_and_costs_the_pod_nothing() {
-    let (test, node) = (Test::new(), Throwaway::with_debug_build(""));
+    let test = Test::new();
+    let node = Throwaway::with_debug_build("");
     let probed = "containers: [{image: server, readinessProbe: {httpGet: {port: 8080}, periodSeconds: 1, timeoutSeconds: 20}}]";
     let pod = test.pod("unlucky", node.spec(probed));
     let before = pod.until_ready();

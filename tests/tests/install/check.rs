@@ -19,7 +19,8 @@ fn obstacles(node: &Node) -> String {
 
 #[test]
 fn the_check_names_each_obstacle_and_the_installer_then_changes_nothing() {
-    let (test, node) = (Test::new(), upstream_node());
+    let test = Test::new();
+    let node = upstream_node();
     test.pod("plain", node.spec("")).until_ready();
     let state = || {
         node.sh("systemctl show -P MainPID kubelet; find /etc/systemd /usr/local /var/lib/kubelet | sort")
@@ -53,7 +54,8 @@ fn the_check_names_each_obstacle_and_the_installer_then_changes_nothing() {
 
 #[test]
 fn an_installation_that_does_not_get_ready_goes_back_by_itself() {
-    let (test, node) = (Test::new(), upstream_node());
+    let test = Test::new();
+    let node = upstream_node();
     let pod = test.pod("plain", node.spec(""));
     let before = pod.until_ready();
     // The check cannot foresee this, and it stops only a start under our drop-in.

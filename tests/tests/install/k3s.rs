@@ -31,10 +31,8 @@ fn lay_out_as_k3s(node: &Node) {
     node.write(&file("kubelet.kubeconfig"), kubeconfig.to_string());
     let mut config = yaml(&node.sh("cat /var/lib/kubelet/config.yaml"));
     config["authentication"]["x509"]["clientCAFile"] = file("client-ca.crt").into();
-    (config["tlsCertFile"], config["tlsPrivateKeyFile"]) = (
-        file("serving-kubelet.crt").into(),
-        file("serving-kubelet.key").into(),
-    );
+    config["tlsCertFile"] = file("serving-kubelet.crt").into();
+    config["tlsPrivateKeyFile"] = file("serving-kubelet.key").into();
     config["containerRuntimeEndpoint"] = "unix:///run/k3s/containerd/containerd.sock".into();
     config["allowedUnsafeSysctls"] = json!(["net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"]);
     config["rotateCertificates"] = false.into();
@@ -53,7 +51,8 @@ fn lay_out_as_k3s(node: &Node) {
 
 #[test]
 fn an_agent_keeps_running_while_its_own_kubelet_waits() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Upstream, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Upstream, "");
     lay_out_as_k3s(&node);
     node.install("kubelet-rs");
     let balancer = "{securityContext: {sysctls: [{name: net.ipv4.ip_forward, value: '1'}]}, containers: [{idle: echo up}]}";

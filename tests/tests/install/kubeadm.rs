@@ -4,7 +4,8 @@ use blackbox::*;
 
 #[test]
 fn a_node_is_drained_upgraded_reset_and_joined_again() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let pod = test.pod("drained", node.spec("volumes: [{name: v, emptyDir: {}}]"));
     pod.until_ready();
     test.kubectl(&[
@@ -20,8 +21,8 @@ fn a_node_is_drained_upgraded_reset_and_joined_again() {
     node.sh("kubeadm upgrade node --ignore-preflight-errors=all --skip-phases=addon; systemctl restart kubelet");
     test.kubectl(&["uncordon", &node.name]).ok();
     let mut scheduled = node.spec("tolerations: [{key: lab/throwaway}]");
-    (scheduled["nodeName"], scheduled["nodeSelector"]) =
-        (Value::Null, json!({"kubernetes.io/hostname": node.name}));
+    scheduled["nodeName"] = Value::Null;
+    scheduled["nodeSelector"] = json!({"kubernetes.io/hostname": node.name});
     let uid = test
         .pod("scheduled", scheduled)
         .until_ready()
@@ -42,7 +43,8 @@ fn a_node_is_drained_upgraded_reset_and_joined_again() {
 
 #[test]
 fn a_node_behind_a_web_proxy_obeys_no_proxy_and_logs_json() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     let variables = format!(
         "[Service]\nEnvironment=HTTPS_PROXY=http://127.0.0.1:9 NO_PROXY={}/24\n",
         lab::HUB_IP
@@ -67,7 +69,8 @@ fn a_node_behind_a_web_proxy_obeys_no_proxy_and_logs_json() {
 
 #[test]
 fn credentials_may_be_a_token_or_come_from_a_program() {
-    let (test, node) = (Test::new(), Throwaway::ready("rotateCertificates: false"));
+    let test = Test::new();
+    let node = Throwaway::ready("rotateCertificates: false");
     test.apply(
         "
         apiVersion: rbac.authorization.k8s.io/v1

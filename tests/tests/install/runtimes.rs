@@ -18,7 +18,8 @@ fn listings(node: &Node) -> f64 {
 
 #[test]
 fn pods_run_on_1_6_with_no_events_and_outlive_an_upgrade_to_2() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     node.switch_containerd("1.6");
     node.join("");
     until_reported(&node, "1.6");

@@ -79,7 +79,8 @@ fn containers(pods: &[Pod]) -> Vec<Value> {
 
 #[test]
 fn thirty_mixed_pods_go_to_ours_and_back_with_no_restart() {
-    let (test, node) = (Test::new(), upstream_node());
+    let test = Test::new();
+    let node = upstream_node();
     test.apply("{apiVersion: v1, kind: Secret, metadata: {name: keys}, stringData: {key: secret}}");
     configure(&test, "first");
     let driver = Driver::running(&test, &node, "", &[STAGES]);
@@ -93,14 +94,14 @@ fn thirty_mixed_pods_go_to_ours_and_back_with_no_restart() {
             .zip(0..22)
             .map(|(spec, number)| test.pod(&format!("pod-{number}"), node.spec(spec))),
     );
-    pods.iter().for_each(|pod| drop(pod.until_ready()));
+    for pod in &pods {
+        pod.until_ready();
+    }
     looping.until("a back-off", |pod| pod.restarts("main") > 0);
     let mounts = || node.sh("grep /var/lib/kubelet/ /proc/self/mountinfo | cut -d' ' -f1,5");
-    let before = (
-        containers(&pods),
-        mounts(),
-        node.get().condition("Ready")["lastTransitionTime"].clone(),
-    );
+    let containers_before = containers(&pods);
+    let mounts_before = mounts();
+    let ready_since = node.get().condition("Ready")["lastTransitionTime"].clone();
     assert!(!mounts_with(&node, "globalmount").is_empty());
 
     let check = |kubelet: Daemon| {
@@ -124,10 +125,12 @@ fn thirty_mixed_pods_go_to_ours_and_back_with_no_restart() {
         );
         newcomer.delete();
         newcomer.until_gone();
-        pods.iter().for_each(|pod| drop(pod.until_ready()));
+        for pod in &pods {
+            pod.until_ready();
+        }
         assert_eq!(
             (containers(&pods), mounts()),
-            (before.0.clone(), before.1.clone()),
+            (containers_before.clone(), mounts_before.clone()),
             "on {kubelet:?}"
         );
         assert!(looping.get().restarts("main") > 0 && looping.get().phase() == "Running");
@@ -141,7 +144,7 @@ fn thirty_mixed_pods_go_to_ours_and_back_with_no_restart() {
     assert_eq!(failures, [""; 0]);
     assert_eq!(
         node.get().condition("Ready")["lastTransitionTime"],
-        before.2
+        ready_since
     );
 
     node.sh("kubelet-rs uninstall; kubelet-rs uninstall");

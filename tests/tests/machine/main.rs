@@ -101,7 +101,8 @@ fn a_service_is_balanced_with_no_nat(node: &Node) {
         node.spec("{metadata: {labels: {app: web}}, containers: [{image: server}]}"),
     )
     .until_ready();
-    let (client, service) = (test.pod("client", node.spec("")), test.expose("web", 8080));
+    let client = test.pod("client", node.spec(""));
+    let service = test.expose("web", 8080);
     let fetch = format!("timeout 20 wget -qO- http://{service}");
     eventually("an answer", || client.try_sh("main", &fetch).success);
     node.sh("conntrack --flush");

@@ -36,7 +36,8 @@ fn ready(pod: Pod) -> Pod {
 }
 
 fn remove(pod: &Pod) {
-    let (node, uid) = (pod.node(), pod.get().uid().to_owned());
+    let node = pod.node();
+    let uid = pod.get().uid().to_owned();
     pod.delete();
     eventually("the pod to go", || pod.get().is_null());
     assert!(!node.sh("cat /proc/mounts").contains(&uid));

@@ -28,7 +28,8 @@ fn joins_and_runs_a_pod(node: &Throwaway, file: &Path, place: &str, unpack: &str
 /// Both machines boot first, since `cargo install` moves the program that the lab boots with out of the target folder.
 #[test]
 fn a_node_joins_from_the_deb_and_one_from_cargo_install() {
-    let (one, other) = (Throwaway::boot(), Throwaway::boot());
+    let one = Throwaway::boot();
+    let other = Throwaway::boot();
     // Cargo may need the network, which a thread loses when it enters the lab.
     from_cargo_install(&other);
     from_the_deb(&one);
@@ -53,12 +54,10 @@ fn from_the_deb(node: &Throwaway) {
 }
 
 fn from_cargo_install(node: &Throwaway) {
-    let (root, url) = (
-        tempfile::tempdir().expect("a folder"),
-        format!(
-            "file://{}",
-            lab::repository().canonicalize().expect("a path").display()
-        ),
+    let root = tempfile::tempdir().expect("a folder");
+    let url = format!(
+        "file://{}",
+        lab::repository().canonicalize().expect("a path").display()
     );
     let install = [
         "install",

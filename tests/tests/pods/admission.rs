@@ -79,7 +79,8 @@ fn a_host_port_is_given_to_one_pod_for_each_protocol_and_address() {
 
 #[test]
 fn a_no_execute_taint_must_be_tolerated() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     node.patch("spec: {taints: [{key: lab/throwaway, effect: NoSchedule}, {key: lab/closed, effect: NoExecute}]}");
     test.pod(
         "tolerant",
@@ -121,7 +122,8 @@ fn a_no_execute_taint_must_be_tolerated() {
 
 #[test]
 fn room_is_taken_until_containers_stop_and_free_when_the_scheduler_hears_of_it() {
-    let (test, node) = (Test::new(), Throwaway::ready("maxPods: 1"));
+    let test = Test::new();
+    let node = Throwaway::ready("maxPods: 1");
     let notes = Notes::on(&test, &node);
     let holder = notes.pod("holder", "{terminationGracePeriodSeconds: 600, containers: [{sh: 'trap \"note signal; gate go; exit\" TERM; note up; sleep 9999 & wait'}]}");
     notes.until(&["up"]);
@@ -152,7 +154,8 @@ fn let_a_second_pass() {
 
 #[test]
 fn after_a_restart_running_pods_come_first_and_then_the_oldest() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let unbound = test.pod("unbound", with_host_port(1000, None));
     let_a_second_pass();
     let running = test.pod("running", with_host_port(1000, Some(&node.name)));

@@ -29,7 +29,8 @@ fn since(pod: &Pod, before: &Value) -> Vec<Value> {
 
 #[test]
 fn no_container_restarts_through_a_restart_a_crash_and_a_switch_both_ways() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let notes = Notes::on(&test, &node);
     let full = notes.pod(
         "full",
@@ -41,10 +42,8 @@ fn no_container_restarts_through_a_restart_a_crash_and_a_switch_both_ways() {
             ports: [{containerPort: 80, hostPort: 8000}]
         ",
     );
-    let (host, done) = (
-        test.pod("host", node.spec("hostNetwork: true")),
-        job(&test, "done", node.spec("containers: [{sh: 'true'}]")),
-    );
+    let host = test.pod("host", node.spec("hostNetwork: true"));
+    let done = job(&test, "done", node.spec("containers: [{sh: 'true'}]"));
     let fixed = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "static", "namespace": test.namespace},
         "spec": {"containers": [{"name": "main", "image": BUSYBOX, "command": ["sh", "-c", IDLE]}]}});
     let before = full.until("its second run", |pod| {
@@ -101,7 +100,8 @@ fn no_container_restarts_through_a_restart_a_crash_and_a_switch_both_ways() {
 
 #[test]
 fn what_happened_while_the_daemon_was_down_is_caught_up() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let [exited, deleted, forced] =
         ["exited", "deleted", "forced"].map(|name| test.pod(name, node.spec("")));
     for pod in [&exited, &deleted, &forced] {
@@ -126,7 +126,8 @@ fn what_happened_while_the_daemon_was_down_is_caught_up() {
 
 #[test]
 fn a_restart_changes_neither_readiness_nor_startup_nor_admission() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     node.patch("metadata: {labels: {lab/pool: blue}}");
     let probed = |name: &str, kind: &str, switches: &[&str]| {
         let probe = json!({"httpGet": {"port": 8080, "path": "/check/good"}, "periodSeconds": 1, "timeoutSeconds": 20,
@@ -136,10 +137,8 @@ fn a_restart_changes_neither_readiness_nor_startup_nor_admission() {
             node.spec(json!({"containers": [{"image": "server", "args": switches, kind: probe}]})),
         )
     };
-    let (ready, unready) = (
-        probed("ready", "readinessProbe", &["good"]),
-        probed("unready", "readinessProbe", &[]),
-    );
+    let ready = probed("ready", "readinessProbe", &["good"]);
+    let unready = probed("unready", "readinessProbe", &[]);
     let started = probed("started", "startupProbe", &["good"]);
     unready.until_event("Unhealthy", "");
     let selective = test.pod("selective", node.spec("nodeSelector: {lab/pool: blue}"));

@@ -54,13 +54,12 @@ fn sandboxes_are_made_a_few_at_a_time_and_stuck_ones_hold_up_no_others() {
 
 #[test]
 fn a_pod_with_more_config_maps_than_a_connection_has_streams_follows_them_all() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let write = |text: &str| {
         for number in 0..120 {
-            let (metadata, data) = (
-                json!({"name": format!("c{number}")}),
-                json!({format!("k{number}"): text}),
-            );
+            let metadata = json!({"name": format!("c{number}")});
+            let data = json!({format!("k{number}"): text});
             test.apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}));
         }
     };

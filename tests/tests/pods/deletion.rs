@@ -13,7 +13,8 @@ fn a_deleted_pod_is_signalled_and_leaves_nothing_behind() {
         "leaver",
         "{terminationGracePeriodSeconds: 600, volumes: [{name: scratch, emptyDir: {}}]}",
     );
-    let (uid, node) = (pod.until_ready().uid().to_owned(), pod.node());
+    let uid = pod.until_ready().uid().to_owned();
+    let node = pod.node();
     pod.sh("true");
     pod.delete();
     let last = last_words(&pod);
@@ -103,7 +104,8 @@ fn an_active_deadline_counts_from_the_start() {
 
 #[test]
 fn deletion_does_not_wait_for_a_pull() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let registry = SlowRegistry::for_node(&node);
     let pod = test.pod(
         "puller",

@@ -147,7 +147,8 @@ fn the_downward_api_gives_fields_and_resources() {
                 "resources": {"requests": {"cpu": "15m", "memory": "20Mi"}, "limits": {"cpu": "1500m"}}}],
         }),
     );
-    let (object, node) = (pod.until_ready(), pod.node().get());
+    let object = pod.until_ready();
+    let node = pod.node().get();
     let log = wait_for("its variables", || {
         Some(pod.logs("main")).filter(|log| log.ends_with("end\n"))
     });

@@ -68,7 +68,8 @@ fn pull_secrets_of_both_formats_open_a_private_registry() {
 
 #[test]
 fn the_nodes_docker_configuration_opens_the_paths_that_it_names() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     let auths = json!({"auths": {format!("{PRIVATE_REGISTRY}/named"): login(PRIVATE_PASSWORD)}});
     node.write("/var/lib/kubelet/config.json", auths.to_string());
     node.join("");
@@ -85,7 +86,8 @@ fn the_nodes_docker_configuration_opens_the_paths_that_it_names() {
 
 #[test]
 fn a_credential_provider_is_asked_for_its_images_and_its_answer_is_cached() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     let version = "credentialprovider.kubelet.k8s.io/v1";
     let answer = json!({"apiVersion": version, "kind": "CredentialProviderResponse", "cacheKeyType": "Registry",
         "auth": {format!("{PRIVATE_REGISTRY}/cloud"): {"username": PRIVATE_USER, "password": PRIVATE_PASSWORD}}});

@@ -31,10 +31,8 @@ fn the_pull_policy_decides_whether_a_moved_tag_is_followed() {
     first.until_event("Pulled", "Successfully pulled");
 
     push_saying("new", &image);
-    let (present, never) = (
-        run("present", &image, "IfNotPresent"),
-        run("never", &image, "Never"),
-    );
+    let present = run("present", &image, "IfNotPresent");
+    let never = run("never", &image, "Never");
     assert_eq!([printed(&present), printed(&never)], [["old"], ["old"]]);
     present.until_event("Pulled", "already present");
     assert_eq!(printed(&run("always", &image, "Always")), ["new"]);
@@ -87,10 +85,8 @@ fn start(test: &Test, node: &Node, images: &[String]) -> Vec<Pod> {
 
 #[test]
 fn parallel_pulls_are_bounded_and_hold_up_no_other_pod() {
-    let (test, node) = (
-        Test::new(),
-        Throwaway::ready("{serializeImagePulls: false, maxParallelImagePulls: 2}"),
-    );
+    let test = Test::new();
+    let node = Throwaway::ready("{serializeImagePulls: false, maxParallelImagePulls: 2}");
     test.pod("warm", node.spec("")).until_ready();
     let registry = SlowRegistry::for_node(&node);
     let pods = start(
@@ -109,7 +105,8 @@ fn parallel_pulls_are_bounded_and_hold_up_no_other_pod() {
 
 #[test]
 fn pods_that_want_the_same_image_share_one_pull() {
-    let (test, node) = (Test::new(), Throwaway::ready("serializeImagePulls: false"));
+    let test = Test::new();
+    let node = Throwaway::ready("serializeImagePulls: false");
     let registry = SlowRegistry::for_node(&node);
     let pods = start(&test, &node, &vec![registry.image("popular"); 3]);
     for pod in &pods {

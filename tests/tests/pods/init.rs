@@ -80,7 +80,8 @@ fn a_lost_sandbox_is_rebuilt_and_init_containers_run_again() {
     let test = Test::new();
     let notes = Notes::new(&test);
     let pod = notes.pod("rebuilt", ONE_INIT);
-    let (before, node) = (pod.until_ready(), pod.node());
+    let before = pod.until_ready();
+    let node = pod.node();
     notes.until(&["init", "main"]);
     node.sh(&format!(
         "ctr --namespace k8s.io tasks kill --signal KILL {}",

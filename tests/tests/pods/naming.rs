@@ -11,10 +11,8 @@ fn each_dns_policy_gives_its_resolver() {
         "search {}.svc.cluster.local svc.cluster.local cluster.local",
         test.namespace
     );
-    let (cluster, node) = (
-        format!("{search}; nameserver 10.96.0.10; options ndots:5"),
-        "nameserver 172.30.0.1",
-    );
+    let cluster = format!("{search}; nameserver 10.96.0.10; options ndots:5");
+    let node = "nameserver 172.30.0.1";
     let extra = "dnsConfig: {nameservers: [10.9.9.9], searches: [shop.example], options: [{name: ndots, value: '2'}]}";
     let cases = [
         ("dnsPolicy: ClusterFirst", cluster.as_str()),

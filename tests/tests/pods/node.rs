@@ -37,10 +37,8 @@ fn kubeadm_joins_a_node_under_its_own_unit() {
             .iter()
             .any(|taint| taint["key"] == "lab/throwaway")
     );
-    let (capacity, allocatable) = (
-        &object["status"]["capacity"],
-        &object["status"]["allocatable"],
-    );
+    let capacity = &object["status"]["capacity"];
+    let allocatable = &object["status"]["allocatable"];
     let cores: u64 = capacity["cpu"].text().parse().expect("whole cores");
     assert_eq!(allocatable["cpu"], format!("{}m", cores * 1000 - 100));
     assert_eq!(
@@ -61,7 +59,8 @@ fn kubeadm_joins_a_node_under_its_own_unit() {
 
 #[test]
 fn an_external_cloud_provider_initialises_the_node_and_gives_its_addresses() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     node.add_kubelet_flags("--cloud-provider=external");
     node.join("");
     let before = node.until_ready();
@@ -98,7 +97,8 @@ fn an_external_cloud_provider_initialises_the_node_and_gives_its_addresses() {
 fn the_node_object_describes_the_machine() {
     let node = Node::named("node1");
     let object = node.get();
-    let (labels, status) = (&object["metadata"]["labels"], &object["status"]);
+    let labels = &object["metadata"]["labels"];
+    let status = &object["status"];
     let architecture = node.sh("dpkg --print-architecture");
     for prefix in ["", "beta."] {
         assert_eq!(labels[format!("{prefix}kubernetes.io/os")], "linux");
@@ -192,7 +192,8 @@ fn the_lease_is_renewed() {
 
 #[test]
 fn only_host_network_pods_start_until_a_daemon_set_brings_the_cni_configuration() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     node.sh("mv /etc/cni/net.d/10-lab.conflist /etc/cni/waiting; systemctl restart containerd");
     node.join("");
     let notes = Notes::on(&test, &node);
@@ -205,10 +206,8 @@ fn only_host_network_pods_start_until_a_daemon_set_brings_the_cni_configuration(
         json!([installer["volumes"][0], {"name": "cni", "hostPath": {"path": "/etc/cni"}}]);
     let mounts = &mut installer["containers"][0]["volumeMounts"];
     *mounts = json!([mounts[0], {"name": "cni", "mountPath": "/cni"}]);
-    let (labels, spec) = (
-        json!({"app": "cni"}),
-        &pod_manifest("", &installer.to_string())["spec"],
-    );
+    let labels = json!({"app": "cni"});
+    let spec = &pod_manifest("", &installer.to_string())["spec"];
     test.apply(json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "cni"},
         "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec}}}));
 
@@ -230,7 +229,8 @@ fn only_host_network_pods_start_until_a_daemon_set_brings_the_cni_configuration(
 
 #[test]
 fn pod_cidrs_reach_the_runtime() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     // containerd writes its CNI configuration from this template once it is told the ranges.
     node.write(
         "/etc/cni/template",
@@ -259,7 +259,8 @@ fn pod_cidrs_reach_the_runtime() {
 
 #[test]
 fn systemd_restarts_a_daemon_that_hangs_and_pods_outlive_it() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     let property =
         |name: &str| node.sh(&format!("systemctl show kubelet --value --property {name}"));
     upstream_kubelet_fails(
@@ -283,7 +284,8 @@ fn systemd_restarts_a_daemon_that_hangs_and_pods_outlive_it() {
     node.join("");
     let pod = test.pod("survivor", node.spec("")).until_ready();
 
-    let (process, fed) = (property("MainPID"), property("WatchdogTimestampMonotonic"));
+    let process = property("MainPID");
+    let fed = property("WatchdogTimestampMonotonic");
     eventually("a sign of life", || {
         property("WatchdogTimestampMonotonic") != fed
     });

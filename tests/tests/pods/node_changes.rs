@@ -29,7 +29,8 @@ fn put_manifest(test: &Test, node: &Node, name: &str, uid: &str) -> Pod {
 
 #[test]
 fn the_nodes_address_is_followed_and_may_come_late() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let address = |host: u8| format!("192.0.2.{host}");
     let restart_with = |flag: &str| {
         node.add_kubelet_flags(flag);
@@ -90,7 +91,8 @@ fn the_node_object_is_kept_true() {
 
 #[test]
 fn a_file_that_is_no_pod_is_only_left_out_and_a_manifests_uid_is_used() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     node.write("/etc/kubernetes/manifests/README", "Manifests go here.\n");
     let uid = format!("given-{}", node.name);
     let mirror = put_manifest(&test, &node, "web", &uid);
@@ -103,7 +105,8 @@ fn a_file_that_is_no_pod_is_only_left_out_and_a_manifests_uid_is_used() {
 
 #[test]
 fn the_node_is_told_of_dns_settings_that_harm_its_pods() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     let domains: String = (0..30).map(|index| format!(" d{index}.test")).collect();
     node.write(
         "/etc/long.conf",

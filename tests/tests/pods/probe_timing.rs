@@ -52,7 +52,9 @@ fn readiness_is_probed_as_soon_as_startup_passes_and_both_are_retried_early() {
 #[test]
 fn early_retries_do_not_shorten_a_containers_time() {
     let test = Test::new();
-    let (delay, threshold, period) = (2, 3, 3);
+    let delay = 2;
+    let threshold = 3;
+    let period = 3;
     let probe = json!({"tcpSocket": {"port": 1}, "initialDelaySeconds": delay, "failureThreshold": threshold, "periodSeconds": period});
     let pods = ["startup", "liveness"].map(|kind| {
         test.pod(

@@ -131,11 +131,9 @@ fn thresholds_count_results_in_a_row() {
             "periodSeconds": 1, "timeoutSeconds": 30, "successThreshold": 2, "failureThreshold": 3}}]}),
         )
     };
-    let (never, steady, lost) = (
-        scripted("never", "ynynyn"),
-        scripted("steady", "yynnynny"),
-        scripted("lost", "yyyyn"),
-    );
+    let never = scripted("never", "ynynyn");
+    let steady = scripted("steady", "yynnynny");
+    let lost = scripted("lost", "yyyyn");
     for pod in [&never, &steady] {
         eventually("nine probes", || {
             pod.sh("cat /tmp/n | wc -l")

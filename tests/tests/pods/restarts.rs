@@ -138,7 +138,8 @@ fn a_command_that_cannot_start_is_reported() {
 fn a_pod_that_never_restarts_fails_with_its_sandbox() {
     let test = Test::new();
     let pod = job(&test, "once", "containers: [{command: [sleep, '9999']}]");
-    let (running, node) = (pod.until_ready(), pod.node());
+    let running = pod.until_ready();
+    let node = pod.node();
     call_runtime(&node, "StopPodSandbox", &sandbox_id(&node, &running));
     assert_eq!(pod.until_phase("Failed").restarts("main"), 0);
 }

@@ -21,13 +21,14 @@ fn containers_carry_upstreams_labels_hash_and_folders() {
             "{{metadata: {{labels: {{app: shop}}}}, containers: [{{name: busybox, image: busybox, sh: \"{IDLE}\"}}]}}"
         ),
     );
-    let (ready, node) = (pod.until_ready(), pod.node());
-    let (id, uid, namespace) = (ready.container_id("busybox"), ready.uid(), &test.namespace);
+    let ready = pod.until_ready();
+    let node = pod.node();
+    let id = ready.container_id("busybox");
+    let uid = ready.uid();
+    let namespace = &test.namespace;
 
-    let (sandbox, container) = (
-        container_config(&node, &sandbox_id(&node, &ready)),
-        container_config(&node, id),
-    );
+    let sandbox = container_config(&node, &sandbox_id(&node, &ready));
+    let container = container_config(&node, id);
     for labels in [&sandbox["labels"], &container["labels"]] {
         for (label, value) in [("name", "marked"), ("namespace", namespace), ("uid", uid)] {
             assert_eq!(labels[format!("io.kubernetes.pod.{label}")], value);
@@ -89,7 +90,8 @@ fn requests_and_limits_set_the_class_and_the_cgroups() {
             ),
         )
     });
-    let (node, ready) = (pods[0].node(), pods.each_ref().map(Pod::until_ready));
+    let node = pods[0].node();
+    let ready = pods.each_ref().map(Pod::until_ready);
     for (pod, (class, parent, _)) in ready.iter().zip(cases) {
         assert_eq!(pod["status"]["qosClass"], class);
         let sandbox = container_config(&node, &sandbox_id(&node, pod));
@@ -101,10 +103,8 @@ fn requests_and_limits_set_the_class_and_the_cgroups() {
         );
     }
     let burstable = &ready[1];
-    let (whole, one) = (
-        pod_cgroup(burstable),
-        format!("{}.scope", burstable.container_id("main")),
-    );
+    let whole = pod_cgroup(burstable);
+    let one = format!("{}.scope", burstable.container_id("main"));
     assert_eq!(
         [&one, &whole].map(|group| cgroup_file(&node, group, MEMORY_LIMIT)),
         ["67108864", "134217728"]
@@ -138,8 +138,10 @@ fn a_runtime_class_picks_the_handler_and_adds_its_overhead() {
             json!({"runtimeClassName": class, "containers": [{"resources": {"limits": {"memory": "64Mi"}}}]}),
         )
     };
-    let (pod, unknown) = (pod_of("alternate"), pod_of("unknown"));
-    let (ready, node) = (pod.until_ready(), pod.node());
+    let pod = pod_of("alternate");
+    let unknown = pod_of("unknown");
+    let ready = pod.until_ready();
+    let node = pod.node();
     assert!(node.exists(&format!(
         "/run/alternate/k8s.io/{}",
         ready.container_id("main")

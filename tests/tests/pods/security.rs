@@ -66,7 +66,9 @@ fn run_as_non_root_needs_proof() {
             json!({"securityContext": {"runAsNonRoot": true}, "containers": [{"image": image}]}),
         )
     };
-    let (root, named, numbered) = (pod("0"), pod("nobody"), pod("1234"));
+    let root = pod("0");
+    let named = pod("nobody");
+    let numbered = pod("1234");
     let explicit = test.pod(
         "explicit",
         "containers: [{securityContext: {runAsNonRoot: true, runAsUser: 0}}]",
@@ -188,10 +190,8 @@ fn isolation_that_the_node_lacks_is_never_left_out() {
 
 /// An image whose user 1000 is in the group 5000 too.
 fn image_with_groups(test: &Test) -> String {
-    let (root, image) = (
-        tempfile::tempdir().expect("a folder"),
-        format!("{}/groups:1", test.namespace),
-    );
+    let root = tempfile::tempdir().expect("a folder");
+    let image = format!("{}/groups:1", test.namespace);
     let script = "cp -a $0/busybox/. .; echo app:x:1000:1000::/: >>etc/passwd; echo extra:x:5000:app >>etc/group";
     run(
         Command::new("sh")
@@ -206,7 +206,8 @@ fn image_with_groups(test: &Test) -> String {
 
 #[test]
 fn containerd_2_gives_strict_groups_and_user_namespaces() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     node.switch_containerd("2");
     // A user namespace may mount /proc only where one is wholly visible, and the lab covers parts of the node's.
     node.sh("mount --mkdir -t proc proc /run/whole-proc");
@@ -252,7 +253,8 @@ fn each_pod_keeps_user_ids_of_its_own(test: &Test, node: &Node) {
             .parse::<u32>()
             .expect("an ID")
     };
-    let (masked, unmasked) = (mapped("masked", "Default"), mapped("unmasked", "Unmasked"));
+    let masked = mapped("masked", "Default");
+    let unmasked = mapped("unmasked", "Unmasked");
     let ranges = [&masked, &unmasked].map(range);
     assert!(
         ranges[0] != ranges[1] && ranges.iter().all(|first| *first >= 65536),
@@ -296,15 +298,11 @@ fn safe_sysctls_apply_and_others_are_refused() {
 
 #[test]
 fn the_allow_list_admits_more_sysctls() {
-    let (test, node) = (
-        Test::new(),
-        Throwaway::ready("allowedUnsafeSysctls: [net.core.somaxconn, kernel.msg*]"),
-    );
+    let test = Test::new();
+    let node = Throwaway::ready("allowedUnsafeSysctls: [net.core.somaxconn, kernel.msg*]");
     let pod = |name, sysctl| job(&test, name, node.spec(with_sysctl(sysctl, "777")));
-    let (exact, pattern) = (
-        pod("exact", "net.core.somaxconn"),
-        pod("pattern", "kernel.msgmax"),
-    );
+    let exact = pod("exact", "net.core.somaxconn");
+    let pattern = pod("pattern", "kernel.msgmax");
     assert_refused(&pod("unlisted", "kernel.shmmni"), "SysctlForbidden");
     assert_eq!([printed(&exact), printed(&pattern)], [["777"], ["777"]]);
 }

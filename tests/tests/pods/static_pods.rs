@@ -155,8 +155,10 @@ spec:
 
 #[test]
 fn a_broken_manifest_is_reported_and_leaves_its_pod_alone() {
-    let (test, node) = (Test::new(), Throwaway::ready("fileCheckFrequency: 1s"));
-    let (path, good) = (format!("{FOLDER}/web.yaml"), manifest(&test, "web", ""));
+    let test = Test::new();
+    let node = Throwaway::ready("fileCheckFrequency: 1s");
+    let path = format!("{FOLDER}/web.yaml");
+    let good = manifest(&test, "web", "");
     node.write(&path, &good);
     let running = mirror(&test, &node, "web").until_ready();
     let undisturbed =
@@ -213,7 +215,8 @@ fn a_static_pod_that_is_put_back_waits_for_its_predecessor() {
 
 #[test]
 fn static_pods_start_restart_and_stop_with_no_api_server() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let notes = Notes::on(&test, &node);
     let rule = "OUTPUT -p tcp --dport 6443 -j REJECT --reject-with tcp-reset";
     node.sh(&format!("iptables -w -I {rule}; systemctl restart kubelet"));

@@ -9,7 +9,8 @@ fn a_running_pod_reports_its_conditions_addresses_and_containers() {
     let test = Test::new();
     let pod = test.pod("plain", "");
     let ready = pod.until_ready();
-    let (status, node) = (&ready["status"], pod.node());
+    let status = &ready["status"];
+    let node = pod.node();
     for kind in [
         "PodScheduled",
         "PodReadyToStartContainers",
@@ -224,13 +225,11 @@ fn termination_messages_come_from_the_file_or_else_the_log() {
           - {name: succeeded, sh: echo logged, terminationMessagePolicy: FallbackToLogsOnError}
           - {name: both, sh: echo logged; printf file >/dev/termination-log; exit 1, terminationMessagePolicy: FallbackToLogsOnError}
         ";
-    let (pod, long) = (
-        job(&test, "talkers", spec),
-        job(
-            &test,
-            "long",
-            "containers: [{sh: seq 9999 >/dev/termination-log}]",
-        ),
+    let pod = job(&test, "talkers", spec);
+    let long = job(
+        &test,
+        "long",
+        "containers: [{sh: seq 9999 >/dev/termination-log}]",
     );
     let failed = pod.until_phase("Failed");
     let last_lines: String = (21..=100).map(|number| format!("{number}\n")).collect();

@@ -28,7 +28,8 @@ fn a_pod_finds_a_service_by_name_and_is_refused_once_it_is_empty() {
 
 #[test]
 fn only_a_pod_with_nat_rules_of_its_own_is_translated() {
-    let (test, node) = (Test::new(), Node::named("node1"));
+    let test = Test::new();
+    let node = Node::named("node1");
     let [plain, meshed, host, web] = Server::start(
         &test,
         ["plain", "meshed", "host", "web"].map(|name| (name, &node)),

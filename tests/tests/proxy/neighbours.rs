@@ -26,7 +26,8 @@ fn services_work_beside_other_network_software(mode: Mode) {
 
 /// Moves the pods' traffic into a VXLAN tunnel, as flannel does, which is narrower than the pods' own links.
 fn overlay(node: &Node, peer: &Node) {
-    let (own, other) = (node.number(), peer.number());
+    let own = node.number();
+    let other = peer.number();
     node.sh(&format!(
         "ip link add overlay up mtu 1300 type vxlan id 1 dstport 8472 remote {} dev eth0 udpcsum
         ip addr add 10.244.{own}.0/32 dev overlay
@@ -47,7 +48,8 @@ fn large_packets(rig: &Rig, service: &Service<'_>) {
     ];
     for (client, tcp, udp) in routes {
         client.until_served_by(tcp, &[&rig.far_server]);
-        let (stream, sent) = (client.connect(tcp).expect("a connection"), vec![7; 500_000]);
+        let stream = client.connect(tcp).expect("a connection");
+        let sent = vec![7; 500_000];
         greet(&stream).expect("a greeting");
         let mut echoed = vec![0; sent.len()];
         thread::scope(|scope| {
@@ -108,7 +110,8 @@ fn local_dns_cache(rig: &Rig) {
         "ports: [{name: tcp, port: 19000}]",
         &[&rig.far_server],
     );
-    let (address, ip) = (service.address(), service.address().ip());
+    let address = service.address();
+    let ip = service.address().ip();
     rig.pod.client.until_served_by(address, &[&rig.far_server]);
     rig.near.sh(&format!(
         "ip addr add {ip} dev lo
@@ -120,7 +123,8 @@ fn local_dns_cache(rig: &Rig) {
 
 /// An engine puts its jump first, and drops by the addresses of pods.
 fn policy_engine(rig: &Rig, service: &Service<'_>, mode: Mode) {
-    let (client, server) = (rig.pod.ip(V4), rig.far_server.ip(V4));
+    let client = rig.pod.ip(V4);
+    let server = rig.far_server.ip(V4);
     rig.near.sh(&format!(
         "iptables -w -N ENGINE
         iptables -w -A ENGINE -s {client} -d {server} -j DROP

@@ -26,7 +26,9 @@ fn restarts_outages_and_flushes_are_survived(mode: Mode) {
 }
 
 fn restart(rig: &Rig) {
-    let (client, near, far) = (&rig.pod.client, &rig.near_server, &rig.far_server);
+    let client = &rig.pod.client;
+    let near = &rig.near_server;
+    let far = &rig.far_server;
     let [moved, deleted] = [(); 2].map(|()| Service::serving(&rig.test, V4, "", &[near]));
     let servers = [far, near, &rig.pod];
     let sticky =
@@ -36,7 +38,8 @@ fn restart(rig: &Rig) {
             .each_ref()
             .map(|service| client.ask(service.address()).ok())
     };
-    let (flow, deleted_address) = (client.flow(moved.address()), deleted.address());
+    let flow = client.flow(moved.address());
+    let deleted_address = deleted.address();
     flow.until_served_by(near);
     eventually("every Service to answer", || {
         client.ask(deleted_address).is_ok() && choices().iter().all(Option::is_some)
@@ -58,7 +61,9 @@ fn restart(rig: &Rig) {
 
 /// The proxy first loses its watches, and then starts with no API server at all.
 fn lose_the_api_server(rig: &Rig, mode: Mode) {
-    let (client, near, far) = (&rig.pod.client, &rig.near_server, &rig.far_server);
+    let client = &rig.pod.client;
+    let near = &rig.near_server;
+    let far = &rig.far_server;
     let service = Service::serving(&rig.test, V4, "", &[near]);
     client.until_served_by(service.address(), &[near]);
     for (restart, old, new) in [(false, near, far), (true, far, &rig.pod)] {
@@ -116,7 +121,8 @@ fn legacy_iptables_is_repaired_and_a_refused_service_blocks_no_other() {
         node.switch_proxy(Daemon::Ours, "iptables");
     });
     rig.configure("iptables: {syncPeriod: 2s}");
-    let (client, servers) = (&rig.pod.client, [&rig.near_server]);
+    let client = &rig.pod.client;
+    let servers = [&rig.near_server];
     let refused = Service::serving(&rig.test, V4, "sessionAffinity: ClientIP", &servers);
     eventually("an event", || {
         let events = api::list("Event", &rig.test.namespace, "");

@@ -42,10 +42,10 @@ fn each_connection_takes_its_path() {
 
 /// Two sockets whose cookies pick the same entry of the map that `getpeername` reads, with one backend between them.
 fn check_rivals_for_a_seat(rig: &Rig) {
-    let (client, cookie) = (&rig.pod.client, |socket: &dyn AsFd| {
-        socket_cookie(socket).expect("a cookie")
-    });
-    let seat = |socket: &dyn AsFd| cookie(socket) % 8192;
+    const SEAT_COUNT: u64 = 8192;
+    let client = &rig.pod.client;
+    let cookie = |socket: &dyn AsFd| socket_cookie(socket).expect("a cookie");
+    let seat = |socket: &dyn AsFd| cookie(socket) % SEAT_COUNT;
     let services = [(); 2].map(|()| Service::serving(&rig.test, V4, "", &[&rig.near_server]));
     let addresses = services.each_ref().map(Service::address);
     addresses
@@ -57,7 +57,7 @@ fn check_rivals_for_a_seat(rig: &Rig) {
     let second = wait_for("a cookie that picks the same seat", || {
         let socket = client.socket(addresses[1].ip(), SocketType::STREAM, 0);
         (0..20_000).find(|_| {
-            (seat(&UnixDatagram::unbound().expect("a socket")) + 1) % 8192 == seat(&first)
+            (seat(&UnixDatagram::unbound().expect("a socket")) + 1) % SEAT_COUNT == seat(&first)
         })?;
         (seat(&socket) == seat(&first)).then_some(socket)
     });
@@ -140,7 +140,8 @@ pub fn check_every_path(rig: &Rig) {
 
 fn check_odd_sockets(rig: &Rig, service: &Service<'_>) {
     const MPTCP: u8 = 255;
-    let (address, client) = (service.address(), &rig.pod.client);
+    let address = service.address();
+    let client = &rig.pod.client;
     let connect = |socket| Client::connect_socket(socket, address).expect("a connection");
     let bound = client.socket(address.ip(), SocketType::STREAM, 0);
     net::bind(&bound, &SocketAddr::new(rig.pod.ip(service.family), 0))
@@ -172,10 +173,8 @@ fn check_local_address(rig: &Rig, service: &Service<'_>) {
 
 /// The pod's own server stands for the sidecar.
 fn check_sidecar(rig: &Rig, meshed: &Server, service: &Service<'_>) {
-    let (program, ip) = (
-        service.family.choose("iptables", "ip6tables"),
-        service.address().ip(),
-    );
+    let program = service.family.choose("iptables", "ip6tables");
+    let ip = service.address().ip();
     meshed.in_network(&format!(
         "{program} -t nat -A OUTPUT -p tcp -d {ip} -j REDIRECT --to-ports 9000"
     ));
@@ -208,10 +207,8 @@ fn check_foreign_namespace(rig: &Rig) {
         ip -n nested addr add 192.0.2.2/24 dev eth0
         ip -n nested route add default via 192.0.2.1
         systemd-run -q -E SOCKETS=/run/nested.sock nsenter --net=/run/netns/nested testserver");
-    let (service, client) = (
-        Service::serving(&rig.test, V4, "", &[&rig.near_server]),
-        Client::At(node.path("/run/nested.sock")),
-    );
+    let service = Service::serving(&rig.test, V4, "", &[&rig.near_server]);
+    let client = Client::At(node.path("/run/nested.sock"));
     rig.pod
         .client
         .until_translated(node, service.address(), false);

@@ -73,10 +73,13 @@ fn under_flood(disturbance: impl FnOnce(&Rig, &Service<'_>) + Send) {
     let done = AtomicBool::new(false);
     let sent = thread::scope(|scope| {
         let sender = scope.spawn(|| {
-            (0u64..)
-                .take_while(|_| !done.load(Ordering::Relaxed))
-                .inspect(|_| _ = socket.send(b"?"))
-                .count()
+            let mut sent: usize = 0;
+            while !done.load(Ordering::Relaxed) {
+                // The rule that drops the datagram also makes the call fail.
+                socket.send(b"?").ok();
+                sent += 1;
+            }
+            sent
         });
         let outcome = scope.spawn(|| disturbance(&rig, &service)).join();
         done.store(true, Ordering::Relaxed);

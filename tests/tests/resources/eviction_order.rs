@@ -12,7 +12,9 @@ fn bystanders(test: &Test, node: &Node, script: &str) -> Vec<Pod> {
     let pods: Vec<_> = (0..4)
         .map(|number| test.pod(&format!("idle-{number}"), &spec))
         .collect();
-    pods.iter().for_each(|pod| drop(pod.until_ready()));
+    for pod in &pods {
+        pod.until_ready();
+    }
     pods
 }
 
@@ -27,7 +29,8 @@ fn assert_only_the_hog_goes(node: &Node, hog: &Pod, bystanders: &[Pod]) {
 /// The bystanders use more than the hog, but of the other disk.
 #[test]
 fn only_the_pod_that_fills_containerds_own_disk_goes() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     node.sh("systemctl stop containerd; mount -t tmpfs -o size=60m images /var/lib/containerd; systemctl start containerd");
     node.join("{evictionHard: {imagefs.available: 35Mi}, evictionPressureTransitionPeriod: 1s}");
     let bystanders = bystanders(&test, &node, "head -c 40m /dev/zero >/v/file");
@@ -38,7 +41,8 @@ fn only_the_pod_that_fills_containerds_own_disk_goes() {
 
 #[test]
 fn a_pod_whose_files_take_long_to_count_goes_first_and_no_image_goes_for_another_disk() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     node.sh(
         "mkdir -p /var/lib/kubelet && mount -t tmpfs -o nr_inodes=400000 disk /var/lib/kubelet",
     );

@@ -18,7 +18,8 @@ const INPUTS: [(&str, usize, Work); 6] = [
 
 #[test]
 fn cost_grows_no_faster_than_the_input() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     job(&test, &node, "warm", json!({"sh": "true"}));
     let cpu_seconds = || node.cpu_seconds("kubelet");
     for (input, usual, work) in INPUTS {

@@ -10,7 +10,8 @@ const CHANGES_A_POD: u32 = 10;
 
 /// Name, figure, and by how much it may grow.
 fn figures(node: &Node) -> Vec<(String, f64, f64)> {
-    let (kubelet, proxy) = (node.metrics(), node.sh("curl -s 127.0.0.1:10249/metrics"));
+    let kubelet = node.metrics();
+    let proxy = node.sh("curl -s 127.0.0.1:10249/metrics");
     let mut figures = Vec::new();
     for (unit, metrics) in [("kubelet", kubelet), ("kube-proxy", proxy)] {
         let descriptors = node.sh(&format!(
@@ -44,18 +45,17 @@ fn figures(node: &Node) -> Vec<(String, f64, f64)> {
 fn nothing_grows_under_churn() {
     let minutes: u32 =
         std::env::var("MINUTES").map_or(60, |value| value.parse().expect("a whole number"));
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     node.switch_proxy(lab::proxy(), "");
     test.apply(
         "{apiVersion: v1, kind: Service, metadata: {name: moving}, spec: {ports: [{port: 80}]}}",
     );
     let processes = || node.sh("systemctl show -P MainPID kubelet kube-proxy");
-    let (mut churn, start, before, mut samples) = (
-        Churn::new(&test, &node),
-        Instant::now(),
-        processes(),
-        Vec::new(),
-    );
+    let mut churn = Churn::new(&test, &node);
+    let start = Instant::now();
+    let before = processes();
+    let mut samples = Vec::new();
     for round in 1..=minutes * PODS_A_MINUTE {
         churn.add();
         for change in round * CHANGES_A_POD..(round + 1) * CHANGES_A_POD {

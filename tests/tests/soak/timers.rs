@@ -57,7 +57,8 @@ fn an_idle_connection_is_closed_after_ninety_seconds() {
     stream
         .write_all(b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
         .unwrap();
-    let (asked, mut reply) = (Instant::now(), String::new());
+    let asked = Instant::now();
+    let mut reply = String::new();
     upstream_kubelet_fails("its health port has no such limit", || {
         assert!(stream.read_to_string(&mut reply).is_ok())
     });
@@ -70,7 +71,8 @@ fn an_idle_connection_is_closed_after_ninety_seconds() {
 /// Only the main thread is held. The others go on serving, so nothing else would tell.
 #[test]
 fn systemd_restarts_a_kubelet_whose_main_loop_is_stuck() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::running(Daemon::Ours, "");
     let pod = test.pod("survivor", node.spec(""));
     let before = pod.until_ready();
     let process = || node.sh("systemctl show -P MainPID kubelet");

@@ -8,7 +8,8 @@ use crate::support::{
 
 #[test]
 fn a_host_path_claim_keeps_its_data_and_can_be_read_only() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let mut volume = claim(&test, "data", host_path(&host_folder(&node, &test)));
     let writer = test.pod("writer", mounting(&volume, ""));
     writer.sh("echo kept >/v/file");
@@ -31,7 +32,8 @@ fn a_host_path_claim_keeps_its_data_and_can_be_read_only() {
 
 #[test]
 fn a_local_folder_gets_its_options_and_its_group() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let folder = host_folder(&node, &test);
     node.sh(&format!("install -m600 /dev/null {folder}/file"));
     let volume = claim(
@@ -54,7 +56,8 @@ fn a_local_folder_gets_its_options_and_its_group() {
 
 #[test]
 fn pods_that_arrive_together_both_find_a_local_folder_given_to_their_group() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let folder = host_folder(&node, &test);
     node.sh(&format!("cd {folder}; seq 30000 | xargs touch"));
     let volume = claim(&test, "data", local("node1", &folder));
@@ -80,10 +83,8 @@ fn a_local_volume_of_another_node_is_not_mounted() {
 #[test]
 fn a_generic_ephemeral_volume_uses_only_the_claim_made_for_its_pod() {
     let test = Test::new();
-    let (folder, name) = (
-        host_folder(&first_node(), &test),
-        volume_name(&test, "data"),
-    );
+    let folder = host_folder(&first_node(), &test);
+    let name = volume_name(&test, "data");
     let fields = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": name});
     let spec = merged(
         merged(fields.clone(), "capacity: {storage: 1Gi}"),

@@ -11,7 +11,8 @@ fn attribute<'a>(request: &'a Value, key: &str) -> &'a str {
 
 #[test]
 fn a_volume_is_staged_once_and_published_for_each_pod() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "podInfoOnMount: true", &[STAGES]);
     let [stage_secret, publish_secret] = ["stage", "publish"].map(|name| {
         put(&test, "Secret", name, json!({"stringData": {"for": name}}));
@@ -31,10 +32,8 @@ fn a_volume_is_staged_once_and_published_for_each_pod() {
         "2775:2000"
     );
 
-    let (stage, publish) = (
-        driver.next_call("NodeStageVolume", 0),
-        driver.next_call("NodePublishVolume", 0),
-    );
+    let stage = driver.next_call("NodeStageVolume", 0);
+    let publish = driver.next_call("NodePublishVolume", 0);
     let capability = json!({"mount": {"fsType": "ext4", "mountFlags": ["noatime"]}, "accessMode": {"mode": "SINGLE_NODE_WRITER"}});
     let digest = node.sh("printf data | sha256sum | cut -c-64");
     let staging = format!(
@@ -95,7 +94,8 @@ fn a_volume_is_staged_once_and_published_for_each_pod() {
 
 #[test]
 fn a_volume_is_in_use_from_before_it_is_staged_until_it_is_unstaged() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "attachRequired: true", &[STAGES]);
     let name = format!("kubernetes.io/csi/{}^data", driver.name);
     let is_in_use = |node: &Value| {
@@ -129,7 +129,8 @@ fn a_volume_is_in_use_from_before_it_is_staged_until_it_is_unstaged() {
 
 #[test]
 fn an_inline_volume_gets_tokens_and_is_published_again() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let settings = "
         volumeLifecycleModes: [Ephemeral]
         podInfoOnMount: true
@@ -169,7 +170,8 @@ fn an_inline_volume_gets_tokens_and_is_published_again() {
 
 #[test]
 fn a_driver_serves_inline_volumes_only_if_it_says_so() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "", &[]);
     test.pod("a", mounting(json!({"csi": {"driver": driver.name}}), ""))
         .until_event("FailedMount", r#"volume mode "Ephemeral""#);
@@ -179,7 +181,8 @@ fn a_driver_serves_inline_volumes_only_if_it_says_so() {
 #[test]
 fn the_group_is_left_to_a_driver_that_takes_it_or_forbids_it() {
     let group_with = |settings, abilities: &[&str]| {
-        let (test, node) = (Test::new(), first_node());
+        let test = Test::new();
+        let node = first_node();
         let driver = Driver::running(&test, &node, settings, abilities);
         let pod = test.pod(
             "a",
@@ -204,7 +207,8 @@ fn the_group_is_left_to_a_driver_that_takes_it_or_forbids_it() {
 
 #[test]
 fn a_read_write_once_pod_volume_has_one_pod_at_a_time() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "", &[STAGES, "SINGLE_NODE_MULTI_WRITER"]);
     let volume = driver.claim("data", "", "accessModes: [ReadWriteOncePod]");
     let first = test.pod("first", mounting(&volume, ""));
@@ -227,7 +231,8 @@ fn a_read_write_once_pod_volume_has_one_pod_at_a_time() {
 
 #[test]
 fn a_mounted_volume_is_expanded() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "", &[STAGES, "EXPAND_VOLUME"]);
     test.apply("{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: $NAMESPACE}, provisioner: $NAMESPACE, allowVolumeExpansion: true}");
     put(&test, "Secret", "keys", "stringData: {for: expand}");
@@ -272,10 +277,8 @@ fn a_mounted_volume_is_expanded() {
         ],
         [&Value::Null; 2]
     );
-    let (expand, publish) = (
-        driver.next_call("NodeExpandVolume", 0),
-        driver.next_call("NodePublishVolume", 0),
-    );
+    let expand = driver.next_call("NodeExpandVolume", 0);
+    let publish = driver.next_call("NodePublishVolume", 0);
     assert_eq!(
         [
             &expand["capacityRange"]["requiredBytes"],

@@ -7,7 +7,8 @@ use crate::support::{first_node, mounting, nudge_upstream, remove, volume_name};
 
 #[test]
 fn a_volume_has_one_call_in_flight_at_a_time() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "", &[STAGES]);
     let volume = driver.claim("data", "", "");
     driver.set("hold-NodePublishVolume");
@@ -17,12 +18,15 @@ fn a_volume_has_one_call_in_flight_at_a_time() {
         driver.calls("NodePublishVolume").len() == 1
     });
     driver.clear("hold-NodePublishVolume");
-    pods.iter().for_each(|pod| drop(pod.until_ready()));
+    for pod in &pods {
+        pod.until_ready();
+    }
 }
 
 #[test]
 fn what_a_driver_has_refused_is_not_undone() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "", &[STAGES]);
     for (handle, call, undoing) in [
         ("unstaged", "NodeStageVolume", "NodeUnstageVolume"),
@@ -38,7 +42,8 @@ fn what_a_driver_has_refused_is_not_undone() {
 
 #[test]
 fn a_volume_that_cannot_be_unpublished_holds_up_no_other_and_a_failed_unstaging_no_pod() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "", &[STAGES]);
     let mut other = driver.claim("other", "", "");
     other["name"] = "other".into();
@@ -62,7 +67,8 @@ fn a_volume_that_cannot_be_unpublished_holds_up_no_other_and_a_failed_unstaging_
 
 #[test]
 fn a_volume_stays_staged_while_it_is_mounted_elsewhere() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "", &[STAGES]);
     let pod = test.pod("a", mounting(driver.claim("data", "", ""), ""));
     pod.until_ready();
@@ -79,7 +85,8 @@ fn a_volume_stays_staged_while_it_is_mounted_elsewhere() {
 
 #[test]
 fn a_drivers_restart_is_no_failed_mount() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let abilities = [STAGES, "EXPAND_VOLUME"];
     let driver = Driver::running(&test, &node, "", &abilities);
     let pod = test.pod("a", mounting(driver.claim("data", "", ""), ""));
@@ -98,7 +105,8 @@ fn a_drivers_restart_is_no_failed_mount() {
 
 #[test]
 fn a_driver_that_is_slow_to_measure_still_gives_figures() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     assert!(node.exists("/var/lib/kubelet/plugins"));
     let driver = Driver::running(&test, &node, "", &["GET_VOLUME_STATS"]);
     driver.set("hold-NodeGetVolumeStats");
@@ -117,7 +125,8 @@ fn a_driver_that_is_slow_to_measure_still_gives_figures() {
 
 #[test]
 fn a_claim_that_is_named_read_only_and_writable_is_both() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "", &[]);
     let mut writable = driver.claim("data", "", "");
     let mut read_only = writable.clone();
@@ -151,7 +160,8 @@ fn a_claim_that_is_named_read_only_and_writable_is_both() {
 
 #[test]
 fn a_claim_of_the_wrong_mode_is_left_untouched_and_a_mended_volume_is_read_again() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "", &[STAGES]);
     let volume = driver.claim("data", "", "mountOptions: [wrong]");
     let as_device = "containers: [{volumeDevices: [{name: v, devicePath: /dev/data}]}]";

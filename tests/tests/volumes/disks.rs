@@ -49,7 +49,8 @@ impl Drop for Disks<'_> {
 
 #[test]
 fn a_local_disk_is_formatted_only_if_it_is_blank() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let disks = Disks::new(&test, &node);
     let [blank, taken] = ["blank", "taken"].map(|name| disks.add(name));
     let checksum = format!("cksum <{taken}");
@@ -83,7 +84,8 @@ fn a_local_disk_is_formatted_only_if_it_is_blank() {
 
 #[test]
 fn raw_devices_are_mapped_and_either_kubelet_releases_them() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let disks = Disks::new(&test, &node);
     let [own, driven] = ["own", "driven"].map(|name| disks.add(name));
     let driver = Driver::running(&test, &node, "", &[STAGES, "GET_VOLUME_STATS"]);
@@ -128,10 +130,8 @@ fn raw_devices_are_mapped_and_either_kubelet_releases_them() {
                 sizes.count() == 2
             });
         }
-        let (publications, unstagings) = (
-            driver.calls("NodePublishVolume").len(),
-            driver.calls("NodeUnstageVolume").len(),
-        );
+        let publications = driver.calls("NodePublishVolume").len();
+        let unstagings = driver.calls("NodeUnstageVolume").len();
         node.switch_kubelet(successor);
         assert_eq!(
             driver.next_call("NodePublishVolume", publications)["volumeCapability"]["block"],

@@ -8,7 +8,8 @@ use crate::support::{
 
 #[test]
 fn a_sub_path_shows_one_part_of_a_volume() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let folder = host_folder(&node, &test);
     node.sh(&format!(
         "cd {folder}; chmod 775 .; mkdir real; echo text >real/file; ln -s real link"
@@ -38,7 +39,8 @@ fn a_sub_path_shows_one_part_of_a_volume() {
 
 #[test]
 fn a_sub_path_cannot_leave_its_volume() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let folder = host_folder(&node, &test);
     node.sh(&format!(
         "cd {folder}; mkdir volume outside; ln -s {folder}/outside volume/absolute; ln -s ../outside volume/relative"
@@ -74,7 +76,8 @@ fn a_container_with_a_sub_path_restarts_after_its_config_map_was_edited() {
 
 #[test]
 fn mounts_propagate_as_asked() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let folder = host_folder(&node, &test);
     let spec = "
         containers:
@@ -103,7 +106,8 @@ fn mounts_propagate_as_asked() {
 
 #[test]
 fn recursive_read_only_is_honoured_or_refused_but_never_dropped() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let folder = host_folder(&node, &test);
     node.sh(&format!(
         "mkdir {folder}/inner; mount -t tmpfs tmpfs {folder}/inner"

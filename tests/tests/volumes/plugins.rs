@@ -7,14 +7,13 @@ use crate::support::{first_node, kill_kubelet, mounting, remove};
 
 #[test]
 fn the_cluster_learns_of_a_driver_and_forgets_it() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let driver = Driver::declare(&test, &node, "");
     node.write(&format!("{}/topology", driver.folder), "r7");
     driver.start(&[]);
-    let (id, label) = (
-        format!("id-of-{}", driver.name),
-        format!("{}/rack", driver.name),
-    );
+    let id = format!("id-of-{}", driver.name);
+    let label = format!("{}/rack", driver.name);
     let entry = json!({"name": driver.name, "nodeID": id, "topologyKeys": [label], "allocatable": {"count": 7}});
     assert_eq!(driver.entry(), entry);
     assert_eq!(
@@ -43,7 +42,8 @@ fn the_cluster_learns_of_a_driver_and_forgets_it() {
 
 #[test]
 fn a_driver_may_come_late_and_restart() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::declare(&test, &node, "");
     let pod = test.pod("a", mounting(driver.claim("data", "", ""), ""));
     pod.until_event("FailedMount", &driver.name);
@@ -59,7 +59,8 @@ fn a_driver_may_come_late_and_restart() {
 
 #[test]
 fn a_drivers_figures_reach_the_summary() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "", &["GET_VOLUME_STATS"]);
     test.pod("a", mounting(driver.claim("data", "", ""), ""))
         .until_ready();

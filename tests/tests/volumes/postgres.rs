@@ -38,7 +38,8 @@ impl Database {
             self.rows + 1000
         ))
         .ok();
-        (self.rows, self.uid) = (self.rows + 1000, ready.uid().to_owned());
+        self.rows = self.rows + 1000;
+        self.uid = ready.uid().to_owned();
     }
 
     fn check_successor(&mut self) {
@@ -51,7 +52,8 @@ impl Database {
 
 #[test]
 fn rows_survive_deletion_crashes_and_a_change_of_kubelet() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let driver = Driver::running(&test, &node, "fsGroupPolicy: File", &[STAGES]);
     let mut volume = driver.claim("data", "", "");
     volume["name"] = "data".into();
@@ -83,7 +85,8 @@ fn rows_survive_deletion_crashes_and_a_change_of_kubelet() {
         "NodeUnpublishVolume",
         "NodeUnstageVolume",
     ] {
-        let (hold, seen) = (format!("hold-{method}"), driver.calls(method).len());
+        let hold = format!("hold-{method}");
+        let seen = driver.calls(method).len();
         driver.set(&hold);
         let scale =
             |replicas: u8| test.patch("StatefulSet", "db", json!({"spec": {"replicas": replicas}}));
@@ -101,10 +104,8 @@ fn rows_survive_deletion_crashes_and_a_change_of_kubelet() {
     }
 
     for kubelet in [lab::kubelet().other(), lab::kubelet()] {
-        let (seen, container) = (
-            driver.calls("NodePublishVolume").len(),
-            database.pod.get().container_id("main").to_owned(),
-        );
+        let seen = driver.calls("NodePublishVolume").len();
+        let container = database.pod.get().container_id("main").to_owned();
         node.switch_kubelet(kubelet);
         driver.next_call("NodePublishVolume", seen);
         database.check_and_write();

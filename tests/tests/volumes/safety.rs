@@ -15,7 +15,8 @@ use crate::support::{
 
 #[test]
 fn removal_does_not_cross_a_bind_mount() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let data = host_folder(&node, &test);
     let pod = test.pod("a", mounting("emptyDir: {}", ""));
     pod.until_ready();
@@ -45,7 +46,8 @@ fn removal_does_not_cross_a_bind_mount() {
 
 #[test]
 fn a_volume_that_cannot_be_unmounted_keeps_its_data_and_its_pod() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let data = host_folder(&node, &test);
     let pod = test.pod(
         "a",
@@ -85,7 +87,8 @@ fn a_volume_that_cannot_be_unmounted_keeps_its_data_and_its_pod() {
 
 #[test]
 fn a_driver_that_hangs_or_fails_delays_its_own_pod_only() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let driver = Driver::running(&test, &node, "", &[STAGES]);
     let [healthy, stuck] =
         ["healthy", "stuck"].map(|handle| mounting(driver.claim(handle, "", ""), ""));
@@ -94,11 +97,9 @@ fn a_driver_that_hangs_or_fails_delays_its_own_pod_only() {
     driver.set("hold-NodeStageVolume");
     let pod = test.pod("stuck", &stuck);
     driver.next_call("NodeStageVolume", 1);
-    remove(&{
-        let other = test.pod("other", &healthy);
-        other.until_ready();
-        other
-    });
+    let other = test.pod("other", &healthy);
+    other.until_ready();
+    remove(&other);
     assert_eq!(pod.get().phase(), "Pending");
 
     // The call that was under way when the pod was deleted succeeds, and must be undone.
@@ -124,7 +125,8 @@ fn a_driver_that_hangs_or_fails_delays_its_own_pod_only() {
 
 #[test]
 fn pods_that_went_while_the_kubelet_was_down_are_cleaned_up() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let driver = Driver::running(&test, &node, "", &[STAGES]);
     let spec = "containers: [{idle: echo kept >/v/file, volumeMounts: [{name: v, mountPath: /v, subPath: part}]}]";
     let pods = ["whole", "damaged"]
@@ -168,7 +170,8 @@ fn pods_that_went_while_the_kubelet_was_down_are_cleaned_up() {
 
 #[test]
 fn volumes_pass_unchanged_through_a_crash_and_to_the_other_kubelet() {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
+    let test = Test::new();
+    let node = Throwaway::ready("");
     let driver = Driver::running(
         &test,
         &node,
@@ -209,7 +212,8 @@ fn volumes_pass_unchanged_through_a_crash_and_to_the_other_kubelet() {
         .into_iter()
         .enumerate()
     {
-        let (before, mounts) = (pod.sh(state), mounts_with(&node, "/var/lib/kubelet/"));
+        let before = pod.sh(state);
+        let mounts = mounts_with(&node, "/var/lib/kubelet/");
         kill_kubelet(&node);
         node.switch_kubelet(successor);
         put(

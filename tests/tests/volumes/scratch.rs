@@ -57,7 +57,8 @@ fn a_memory_empty_dir_is_as_large_as_the_smaller_limit() {
 
 #[test]
 fn a_host_path_of_the_declared_type_is_mounted() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let folder = host_folder(&node, &test);
     node.sh(&format!("cd {folder}; echo text >file; mknod disk b 7 200"));
     let cases = [
@@ -113,7 +114,8 @@ fn a_host_path_of_the_declared_type_is_mounted() {
 
 #[test]
 fn a_host_path_of_another_type_keeps_the_pod_waiting() {
-    let (test, node) = (Test::new(), first_node());
+    let test = Test::new();
+    let node = first_node();
     let path = format!("{}/late", host_folder(&node, &test));
     let with = |name, kind, path: &str| {
         test.pod(
@@ -149,7 +151,8 @@ fn a_host_path_of_another_type_keeps_the_pod_waiting() {
 
 #[test]
 fn a_group_that_the_file_system_refuses_does_not_keep_the_pod_from_running() {
-    let (test, node) = (Test::new(), blackbox::Throwaway::ready(""));
+    let test = Test::new();
+    let node = blackbox::Throwaway::ready("");
     node.sh(
         "systemd-run --unit refuse strace -f -p $(systemctl show -P MainPID kubelet) -o /dev/null \
         -e trace=fchownat -e inject=fchownat:error=EINVAL",

@@ -34,7 +34,8 @@ pub fn pod_folder(pod: &Pod) -> String {
 
 /// Deletes a pod, and waits until the node has nothing left of it.
 pub fn remove(pod: &Pod) {
-    let (node, folder) = (pod.node(), pod_folder(pod));
+    let node = pod.node();
+    let folder = pod_folder(pod);
     pod.delete();
     pod.until_gone();
     eventually("the pod's folder to go", || !node.exists(&folder));

@@ -15,7 +15,8 @@ fn burst_name(count: u32) -> String {
 }
 
 pub(crate) fn measure(kubelet: Daemon, count: u32, figures: &mut Figures) {
-    let ((test, node), who) = (warm_node(kubelet), kubelet.as_str());
+    let (test, node) = warm_node(kubelet);
+    let who = kubelet.as_str();
     let pods = burst(&test, &node, count, who, figures);
     rest::measure(&node, &format!("{count} probed pods"), who, figures);
     figures.add(
@@ -62,13 +63,11 @@ fn burst(test: &Test, node: &Node, count: u32, who: &str, figures: &mut Figures)
     let spec = node
         .spec(serving(["readinessProbe", "livenessProbe"]))
         .to_string();
-    let (before, begun) = (totals(), Instant::now());
-    (0..count).for_each(|number| {
-        drop(api::apply(
-            &test.namespace,
-            &pod_manifest(&format!("p{number}"), &spec),
-        ))
-    });
+    let before = totals();
+    let begun = Instant::now();
+    for number in 0..count {
+        api::apply(&test.namespace, &pod_manifest(&format!("p{number}"), &spec));
+    }
     let pods: Vec<_> = (0..count)
         .map(|number| test.pod_named(&format!("p{number}")))
         .collect();

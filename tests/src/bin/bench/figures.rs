@@ -137,7 +137,8 @@ impl Figures {
             .filter(is_charted)
             .filter_map(|figure| Some((figure, self.ratio(figure)?)));
         let bar = |((figure, ratio), row): ((&Figure, f64), u32)| {
-            let (y, width) = (row * 18, ratio.min(1.2) * 300.0);
+            let y = row * 18;
+            let width = ratio.min(1.2) * 300.0;
             format!(
                 "<text x='450' y='{y}' text-anchor='end'>{}, {}</text><rect x='460' y='{}' width='{width:.0}' height='12' \
                  fill='#3b7dd8'/><text x='{:.0}' y='{y}'>{ratio:.3}</text>\n",

@@ -29,7 +29,8 @@ pub(crate) fn start_and_stop(
 }
 
 pub(crate) fn start_at_once(node: &Node, count: u32) -> f64 {
-    let (runtime, begun) = (take_over(node), Instant::now());
+    let runtime = take_over(node);
+    let begun = Instant::now();
     api::block_on(try_join_all(
         (0..count).map(|number| start(runtime.clone(), number, 0)),
     ))
@@ -124,7 +125,8 @@ async fn start_container(
         command: ["sh", "-c", script].map(Into::into).into(),
         ..Default::default()
     });
-    let (pod_sandbox_id, sandbox_config) = (sandbox.id.clone(), Some(sandbox.config.clone()));
+    let pod_sandbox_id = sandbox.id.clone();
+    let sandbox_config = Some(sandbox.config.clone());
     let request = CreateContainerRequest {
         pod_sandbox_id,
         config,

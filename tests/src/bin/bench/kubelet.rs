@@ -36,7 +36,8 @@ pub(crate) fn ready_at(pod: &Pod) -> Instant {
 /// The pauses keep it out of step with any poll.
 fn start_and_stop(test: &Test, node: &Node, spec: &str, rounds: usize) -> (Vec<f64>, Vec<f64>) {
     let round = |_| {
-        let (name, spec) = (format!("pod-{}", fastrand::u64(..)), node.spec(spec));
+        let name = format!("pod-{}", fastrand::u64(..));
+        let spec = node.spec(spec);
         sleep(Duration::from_millis(fastrand::u64(..1000)));
         let created = Instant::now();
         let pod = test.pod(&name, spec);
@@ -55,7 +56,8 @@ fn start_and_stop(test: &Test, node: &Node, spec: &str, rounds: usize) -> (Vec<f
 }
 
 pub(crate) fn warm_node(kubelet: Daemon) -> (Test, Throwaway) {
-    let (test, node) = (Test::new(), Throwaway::running(kubelet, "maxPods: 250"));
+    let test = Test::new();
+    let node = Throwaway::running(kubelet, "maxPods: 250");
     start_and_stop(&test, &node, "", 1);
     (test, node)
 }
@@ -70,7 +72,8 @@ pub(crate) fn startup(kubelet: Daemon, figures: &mut Figures) {
 }
 
 pub(crate) fn measure(kubelet: Daemon, figures: &mut Figures) {
-    let ((test, node), who) = (warm_node(kubelet), kubelet.as_str());
+    let (test, node) = warm_node(kubelet);
+    let who = kubelet.as_str();
     rest::measure(&node, "no pods", who, figures);
     let (starts, stops) = start_and_stop(&test, &node, "", 15);
     figures.add(PLAIN, who, starts);

@@ -51,10 +51,8 @@ fn set_endpoints(index: u32, slice: u32, backends: impl Iterator<Item = u32>) {
 }
 
 fn create_service(index: u32) {
-    let (metadata, spec) = (
-        json!({"name": format!("s{index}")}),
-        json!({"clusterIP": frontend(index), "ports": [{"port": 80}]}),
-    );
+    let metadata = json!({"name": format!("s{index}")});
+    let spec = json!({"clusterIP": frontend(index), "ports": [{"port": 80}]});
     api::apply(
         "default",
         &json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}),
@@ -63,6 +61,7 @@ fn create_service(index: u32) {
 
 /// They stay, for a larger run to build on.
 fn create_services(count: u32) {
+    const CREATOR_THREADS: u32 = 4;
     static CREATED: AtomicU32 = AtomicU32::new(0);
     let known = CREATED.fetch_max(count, Ordering::Relaxed);
     let create = |index| {
@@ -70,9 +69,10 @@ fn create_services(count: u32) {
         set_endpoints(index, 0, index * 5..index * 5 + 5);
     };
     thread::scope(|scope| {
-        (0..4).for_each(|first| {
-            drop(scope.spawn(move || (known + first..count).step_by(4).for_each(create)))
-        })
+        for first in 0..CREATOR_THREADS {
+            let indices = (known + first..count).step_by(CREATOR_THREADS as usize);
+            scope.spawn(move || indices.for_each(create));
+        }
     });
 }
 
@@ -135,10 +135,8 @@ impl<'a> Client<'a> {
     }
 
     fn probe(&self, arguments: &str) -> Command {
-        let (mut command, id) = (
-            self.node.command(),
-            format!("--exec-id={}", fastrand::u64(..)),
-        );
+        let mut command = self.node.command();
+        let id = format!("--exec-id={}", fastrand::u64(..));
         command
             .args([
                 "ctr",
@@ -218,7 +216,8 @@ pub(crate) fn many_services(count: u32, figures: &mut Figures) {
         .collect::<Vec<_>>()
         .join(" ");
     let move_endpoint = |client: &Client<'_>| {
-        let (index, target) = (fastrand::u32(..count), fastrand::u32(SPARE_BACKENDS));
+        let index = fastrand::u32(..count);
+        let target = fastrand::u32(SPARE_BACKENDS);
         client.time_change(index, target, || set_endpoints(index, 0, once(target)))
     };
     // Past that size, iptables would take hours.
@@ -235,7 +234,8 @@ pub(crate) fn many_services(count: u32, figures: &mut Figures) {
 
 /// The Service goes again afterwards. Its endpoints are in slices of a hundred, as the controller makes them.
 pub(crate) fn one_wide_service(endpoints: u32, figures: &mut Figures) {
-    let (index, slices) = (50_000, endpoints.div_ceil(100));
+    let index = 50_000;
+    let slices = endpoints.div_ceil(100);
     create_service(index);
     (0..slices).for_each(|slice| {
         set_endpoints(index, slice, slice * 100..endpoints.min(slice * 100 + 100))
@@ -276,11 +276,10 @@ fn measure(
     move_endpoint: impl Fn(&Client<'_>) -> f64,
     figures: &mut Figures,
 ) {
-    let (test, node) = (Test::new(), Throwaway::ready(""));
-    let (client, who) = (
-        Client::start(&test, &node),
-        format!("{} {mode}", daemon.as_str()),
-    );
+    let test = Test::new();
+    let node = Throwaway::ready("");
+    let client = Client::start(&test, &node);
+    let who = format!("{} {mode}", daemon.as_str());
     let mut add =
         |name: &str, samples: Vec<f64>| figures.add(&format!("{load}: {name}"), &who, samples);
     let mut switch = lab::command();
@@ -292,11 +291,9 @@ fn measure(
     )
     .ok();
 
-    let (bytes, server_cpu, begun) = (
-        network_bytes(&node),
-        api_server_cpu_seconds(),
-        Instant::now(),
-    );
+    let bytes = network_bytes(&node);
+    let server_cpu = api_server_cpu_seconds();
+    let begun = Instant::now();
     node.sh("systemctl start kube-proxy");
     while client.connect(50, 50, frontends).is_none() {
         assert!(

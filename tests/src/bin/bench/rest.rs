@@ -26,9 +26,12 @@ pub(crate) fn measure(node: &Node, load: &str, who: &str, figures: &mut Figures)
         ]
     };
     sleep(seconds(10));
-    let (requests, before, begun) = (api_requests(node), totals(), Instant::now());
+    let requests = api_requests(node);
+    let before = totals();
+    let begun = Instant::now();
     sleep(seconds(60));
-    let (after, took) = (totals(), begun.elapsed().as_secs_f64());
+    let after = totals();
+    let took = begun.elapsed().as_secs_f64();
     let [own, runtime, bytes] = [0, 1, 2].map(|total| (after[total] - before[total]) / took);
     add(
         "Private memory",

@@ -157,10 +157,13 @@ impl Pair<'_> {
 
     /// Waits until no status changes, and either all agree or those that do not have had their time.
     fn settle(&self, runs: &[Run<'_>]) {
-        let (began, mut changed, mut last) = (Instant::now(), Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut changed = Instant::now();
+        let mut last = Vec::new();
         while began.elapsed() < LONGEST_STEP {
             sleep(seconds(1));
-            let (ours, upstream) = (Snapshot::of(&self.ours), Snapshot::of(&self.upstream));
+            let ours = Snapshot::of(&self.ours);
+            let upstream = Snapshot::of(&self.upstream);
             let pods = runs
                 .iter()
                 .flat_map(|run| [ours.pod(run.number), upstream.pod(run.number)]);
@@ -168,7 +171,8 @@ impl Pair<'_> {
                 .map(|pod| pod["metadata"]["resourceVersion"].clone())
                 .collect();
             if versions != last {
-                (changed, last) = (Instant::now(), versions);
+                changed = Instant::now();
+                last = versions;
             }
             if changed.elapsed() < QUIET {
                 continue;
@@ -192,11 +196,14 @@ impl Pair<'_> {
     /// Files, events and clean-up may follow the status by a while, so a case that differs is looked at again.
     fn compare(&self, runs: &mut [Run<'_>], round: usize, outcome: &mut Outcome) {
         let mut open: Vec<_> = runs.iter_mut().filter(|run| run.is_compared).collect();
-        let (mut improved, mut fewest) = (Instant::now(), usize::MAX);
+        let mut improved = Instant::now();
+        let mut fewest = usize::MAX;
         while !open.is_empty() {
             let is_last_look = improved.elapsed() > LASTING;
-            let (ours, upstream) = (Snapshot::of(&self.ours), Snapshot::of(&self.upstream));
-            let (our_node, upstream_node) = (ours.details(), upstream.details());
+            let ours = Snapshot::of(&self.ours);
+            let upstream = Snapshot::of(&self.upstream);
+            let our_node = ours.details();
+            let upstream_node = upstream.details();
             open.retain_mut(|run| {
                 if ours.met_overload(run.number, &our_node)
                     || upstream.met_overload(run.number, &upstream_node)
@@ -244,7 +251,8 @@ impl Pair<'_> {
                 false
             });
             if open.len() < fewest {
-                (improved, fewest) = (Instant::now(), open.len());
+                improved = Instant::now();
+                fewest = open.len();
             }
             if !open.is_empty() {
                 sleep(seconds(3));

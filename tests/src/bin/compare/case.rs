@@ -134,7 +134,8 @@ impl<'a> Generator<'a> {
             features,
             steps: Vec::new(),
         };
-        let (pod, driver_may_fail) = (case.manifest(), case.has_claim());
+        let pod = case.manifest();
+        let driver_may_fail = case.has_claim();
         case.steps
             .push(match driver_may_fail && self.random.bool() {
                 true => Step::CreateWhileDriverFails(

@@ -69,7 +69,8 @@ impl<'a> Collector<'a> {
     /// A path that is added again has all its values, each once, in sorted order.
     pub(crate) fn add(&mut self, path: &str, value: &str) {
         const SEPARATOR: &str = " | ";
-        let (path, value) = (self.neutral(path), self.neutral(value));
+        let path = self.neutral(path);
+        let value = self.neutral(value);
         let known = self.facts.remove(&path);
         let mut values: BTreeSet<_> = known
             .iter()
@@ -146,7 +147,8 @@ pub(crate) fn differences(ours: &Facts, upstream: &Facts) -> Vec<Difference> {
     let paths: BTreeSet<_> = ours.keys().chain(upstream.keys()).collect();
     let mut found: Vec<Difference> = Vec::new();
     for path in paths {
-        let (our_value, upstream_value) = (ours.get(path), upstream.get(path));
+        let our_value = ours.get(path);
+        let upstream_value = upstream.get(path);
         let difference = match (our_value, upstream_value) {
             _ if our_value == upstream_value => continue,
             (Some(_), Some(_)) => path.as_str(),

@@ -42,14 +42,17 @@ fn main() -> ExitCode {
     };
 
     let mut seeds = fastrand::Rng::with_seed(seed);
-    let (mut kinds, mut examples, mut differing) = (HashSet::new(), Vec::new(), 0);
+    let mut kinds = HashSet::new();
+    let mut examples = Vec::new();
+    let mut differing = 0;
     let mut cut_short = BTreeMap::<String, usize>::new();
     for (what, total) in [
         ("pods", knob("PODS", 100)),
         ("histories", knob("HISTORIES", 50)),
     ] {
         for done in (0..total).step_by(BATCH as usize) {
-            let (began, count) = (Instant::now(), BATCH.min(total - done) as usize);
+            let began = Instant::now();
+            let count = BATCH.min(total - done) as usize;
             let is_valid = |pod: &Value| pair.upstream.accepts(pod);
             let mut generator = Generator::new(seeds.u64(..), &is_valid);
             let cases = if what == "pods" {

@@ -118,7 +118,9 @@ impl<'a> Snapshot<'a> {
 
     /// Keeps the pod, its events and the kubelet's lines about it, since a rare difference may not come again.
     pub(crate) fn save_evidence(&self, number: usize, details: &Details) -> PathBuf {
-        let (side, uid, name) = (self.side, self.side.uid(number), pod_name(number));
+        let side = self.side;
+        let uid = self.side.uid(number);
+        let name = pod_name(number);
         let mut lines = vec![self.pod(number).to_string()];
         let events = details.events.iter();
         lines.extend(
@@ -136,7 +138,9 @@ impl<'a> Snapshot<'a> {
     }
 
     pub(crate) fn everything(&self, number: usize, details: &Details) -> Facts {
-        let (side, uid, name) = (self.side, self.side.uid(number), pod_name(number));
+        let side = self.side;
+        let uid = self.side.uid(number);
+        let name = pod_name(number);
         let mut collector = Collector::new(&self.names);
         collector.facts = self.status(number);
         add_events(&mut collector, &uid, &details.events);

@@ -88,7 +88,8 @@ impl<'a> Side<'a> {
             dry_run: true,
             ..Default::default()
         };
-        let (pods, pod) = (self.pods(), self.placed(0, manifest));
+        let pods = self.pods();
+        let pod = self.placed(0, manifest);
         unless_refused(api::block_on(pods.create(&params, &pod))).is_some()
     }
 
@@ -173,7 +174,8 @@ impl<'a> Side<'a> {
     }
 
     fn create(&self, number: usize, case: &Case) {
-        let (pods, pod) = (self.pods(), self.placed(number, &case.manifest()));
+        let pods = self.pods();
+        let pod = self.placed(number, &case.manifest());
         let created =
             api::block_on(pods.create(&PostParams::default(), &pod)).expect("a valid pod");
         let uid = created.metadata.uid.expect("a UID");
@@ -184,11 +186,9 @@ impl<'a> Side<'a> {
     }
 
     fn patch(&self, name: &str, subresource: Option<&str>, change: &Value) {
-        let (pods, params, change) = (
-            self.pods(),
-            PatchParams::default(),
-            Patch::Strategic(change),
-        );
+        let pods = self.pods();
+        let params = PatchParams::default();
+        let change = Patch::Strategic(change);
         unless_refused(match subresource {
             Some(part) => api::block_on(pods.patch_subresource(part, name, &params, &change)),
             None => api::block_on(pods.patch(name, &params, &change)),

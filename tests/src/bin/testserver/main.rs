@@ -26,6 +26,12 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::switches::Switches;
 
+const HTTP_PORT: u16 = 8080;
+const HTTPS_PORT: u16 = 8443;
+const ECHO_PORT: u16 = 9000;
+const SWITCHED_TCP_PORT: u16 = 9001;
+const GRPC_PORT: u16 = 9090;
+
 fn number(variable: &str) -> u16 {
     env::var(variable)
         .ok()
@@ -89,15 +95,13 @@ async fn main() -> Result<()> {
     for name in env::args().skip(1) {
         switches.set(&name, true).await?;
     }
-    let (tcp, udp) = (
-        TcpListener::bind(address(9000)).await?,
-        UdpSocket::bind(address(9000)).await?,
-    );
+    let tcp = TcpListener::bind(address(ECHO_PORT)).await?;
+    let udp = UdpSocket::bind(address(ECHO_PORT)).await?;
     if let Ok(path) = env::var("SOCKETS") {
         sockets::serve(&path)?;
     }
     tokio::select! {
-        result = tonic::transport::Server::builder().serve(address(9090), health) => Ok(result?),
+        result = tonic::transport::Server::builder().serve(address(GRPC_PORT), health) => Ok(result?),
         result = web::serve(switches) => result,
         result = echo_tcp(tcp) => result,
         result = echo_udp(udp) => result,

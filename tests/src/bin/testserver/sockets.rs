@@ -12,6 +12,9 @@ use rustix::net::{
     self, AddressFamily, Protocol, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketType,
 };
 
+/// `IPPROTO_MPTCP` is 262, which does not fit in a byte.
+const MPTCP_PROTOCOL_BYTE: u8 = 255;
+
 pub fn serve(path: &str) -> io::Result<()> {
     let listener = UnixListener::bind(path)?;
     std::thread::spawn(move || {
@@ -30,7 +33,7 @@ fn hand_out(mut stream: UnixStream) -> io::Result<()> {
     stream.read_exact(&mut request)?;
     let [family, kind, protocol] = request;
     let protocol = match protocol {
-        255 => Some(net::ipproto::MPTCP),
+        MPTCP_PROTOCOL_BYTE => Some(net::ipproto::MPTCP),
         number => NonZero::new(number.into()).map(Protocol::from_raw),
     };
     let socket = net::socket(
@@ -38,10 +41,8 @@ fn hand_out(mut stream: UnixStream) -> io::Result<()> {
         SocketType::from_raw(kind.into()),
         protocol,
     )?;
-    let (sockets, mut space) = (
-        [socket.as_fd()],
-        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
-    );
+    let sockets = [socket.as_fd()];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&sockets));
     net::sendmsg(

@@ -47,7 +47,7 @@ impl Switches {
         if name == "tcp" {
             // The kernel's backlog answers for longer than any test probes.
             *self.tcp.lock().await = if on {
-                Some(TcpListener::bind(crate::address(9001)).await?)
+                Some(TcpListener::bind(crate::address(crate::SWITCHED_TCP_PORT)).await?)
             } else {
                 None
             };

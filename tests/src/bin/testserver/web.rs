@@ -27,14 +27,12 @@ use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::ring;
 
 use crate::switches::{self, Switches};
-use crate::{address, greeting};
+use crate::{HTTP_PORT, HTTPS_PORT, address, greeting};
 
 pub(crate) async fn serve(switches: Switches) -> Result<()> {
     let service = routes(switches).into_make_service_with_connect_info::<SocketAddr>();
-    let (plain, secure) = (
-        TcpListener::bind(address(8080)).await?,
-        TcpListener::bind(address(8443)).await?,
-    );
+    let plain = TcpListener::bind(address(HTTP_PORT)).await?;
+    let secure = TcpListener::bind(address(HTTPS_PORT)).await?;
     tokio::select! {
         result = axum::serve(plain, service) => Ok(result?),
         result = terminate_tls(secure) => result,
@@ -42,7 +40,8 @@ pub(crate) async fn serve(switches: Switches) -> Result<()> {
 }
 
 fn routes(switches: Switches) -> Router {
-    let (start, log) = (Instant::now(), Arc::new(Mutex::new(Vec::new())));
+    let start = Instant::now();
+    let log = Arc::new(Mutex::new(Vec::new()));
     let reader = log.clone();
     let record = move |request: Request| {
         log.lock()
@@ -94,10 +93,8 @@ async fn set(switches: Switches, name: String, on: bool) -> StatusCode {
 )]
 async fn terminate_tls(listener: TcpListener) -> Result<()> {
     let identity = rcgen::generate_simple_self_signed(["testserver".to_owned()])?;
-    let (chain, key) = (
-        vec![identity.cert.der().clone()],
-        identity.signing_key.into(),
-    );
+    let chain = vec![identity.cert.der().clone()];
+    let key = identity.signing_key.into();
     let config = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()));
     let config = config
         .with_safe_default_protocol_versions()?
@@ -107,7 +104,7 @@ async fn terminate_tls(listener: TcpListener) -> Result<()> {
     loop {
         let handshake = acceptor.accept(listener.accept().await?.0);
         tokio::spawn(async move {
-            let mut plain = TcpStream::connect(("127.0.0.1", address(8080).port())).await?;
+            let mut plain = TcpStream::connect(("127.0.0.1", address(HTTP_PORT).port())).await?;
             tokio::io::copy_bidirectional(&mut handshake.await?, &mut plain).await
         });
     }

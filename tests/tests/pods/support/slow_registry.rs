@@ -66,7 +66,8 @@ impl SlowRegistry {
 
 fn relay(mut client: TcpStream, shared: &Shared) -> io::Result<()> {
     let mut registry = TcpStream::connect(lab::OPEN_REGISTRY)?;
-    let (mut from, mut to) = (registry.try_clone()?, client.try_clone()?);
+    let mut from = registry.try_clone()?;
+    let mut to = client.try_clone()?;
     thread::spawn(move || io::copy(&mut from, &mut to));
     let mut buffer = [0; 8192];
     while let length @ 1.. = client.read(&mut buffer)? {

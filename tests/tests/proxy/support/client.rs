@@ -201,11 +201,10 @@ impl Client {
     #[track_caller]
     pub fn is_translated(node: &Node, stream: &TcpStream) -> bool {
         greet(stream).expect("an answer");
-        let (local, peer) = (
-            stream.local_addr().expect("an address"),
-            stream.peer_addr().expect("a peer"),
-        );
-        let (source, port) = (local.ip().to_canonical(), local.port());
+        let local = stream.local_addr().expect("an address");
+        let peer = stream.peer_addr().expect("a peer");
+        let source = local.ip().to_canonical();
+        let port = local.port();
         let entries = node.sh(&format!(
             "conntrack -L -p tcp --orig-src {source} --orig-port-src {port} --state ESTABLISHED"
         ));

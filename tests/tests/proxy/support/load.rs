@@ -26,7 +26,8 @@ pub fn under_load(node: &Node, routes: &[(&Client, SocketAddr)], disturbance: im
             .connect(address)
             .expect("a connection before the disturbance");
         greet(&lasting).expect("an answer before the disturbance");
-        let (mut count, mut failures) = (0, Vec::new());
+        let mut count = 0;
+        let mut failures = Vec::new();
         while !done.load(Ordering::Relaxed) {
             let echo = lasting
                 .write_all(b"?")

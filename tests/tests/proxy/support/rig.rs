@@ -136,7 +136,8 @@ impl Rig {
                 .map(|node| node.join().expect("a node"))
                 .collect()
         });
-        let (near, far) = (Node::clone(&machines[0]), Node::clone(&machines[nodes - 1]));
+        let near = Node::clone(&machines[0]);
+        let far = Node::clone(&machines[nodes - 1]);
         if nodes > 1 {
             route_pods(&near, &far);
             route_pods(&far, &near);
@@ -179,7 +180,8 @@ impl Rig {
     /// An unused address that the outside routes to the near node, as a load balancer's would be.
     pub fn external_ip(&self, family: Family) -> IpAddr {
         static NEXT: AtomicU8 = AtomicU8::new(1);
-        let (node, host) = (self.near.number(), NEXT.fetch_add(1, Ordering::Relaxed));
+        let node = self.near.number();
+        let host = NEXT.fetch_add(1, Ordering::Relaxed);
         family
             .choose(
                 format!("198.18.{node}.{host}"),

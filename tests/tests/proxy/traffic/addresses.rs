@@ -35,10 +35,8 @@ pub fn cluster_ips_spread_and_masquerade_only_strangers(mode: Mode) {
             rig.host.client.seen_by(address, &rig.far_server),
             family.node_ip(&rig.near)
         );
-        let (ip, node) = (
-            address.ip().to_string(),
-            family.node_ip(&rig.near).to_string(),
-        );
+        let ip = address.ip().to_string();
+        let node = family.node_ip(&rig.near).to_string();
         blackbox::lab::script(&["run", "ip", "route", "add", &ip, "via", &node]).ok();
         let seen = Outside.seen_by(address, &rig.far_server);
         blackbox::lab::script(&["run", "ip", "route", "del", &ip]).ok();

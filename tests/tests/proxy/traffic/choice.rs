@@ -35,13 +35,16 @@ pub fn terminating_endpoints_are_the_last_resort(mode: Mode) {
 pub fn hints_apply_only_when_every_endpoint_has_one(mode: Mode) {
     let rig = Rig::shared(mode);
     let service = Service::new(&rig.test, V4, "");
-    let (near, far) = (&rig.near_server, &rig.far_server);
+    let near = &rig.near_server;
+    let far = &rig.far_server;
     // Each node is a zone of its own name.
     let hint = |zone: &str, node: &str| {
         format!("hints: {{forZones: [{{name: {zone}}}], forNodes: [{node}]}}")
     };
-    let (here, there) = (rig.near.name.as_str(), rig.far.name.as_str());
-    let (for_here, for_there) = (format!("{{name: {here}}}"), format!("{{name: {there}}}"));
+    let here = rig.near.name.as_str();
+    let there = rig.far.name.as_str();
+    let for_here = format!("{{name: {here}}}");
+    let for_there = format!("{{name: {there}}}");
     let cases = [
         (hint(there, ""), hint(here, ""), vec![far]),
         (String::new(), hint(here, ""), vec![near, far]),
@@ -80,7 +83,8 @@ pub fn ports_may_differ_between_slices(mode: Mode) {
 pub fn affinity_holds_across_frontends_until_the_backend_goes(mode: Mode) {
     let rig = Rig::shared(mode);
     for family in Family::all() {
-        let (client, both) = (&rig.pod.client, [&rig.near_server, &rig.far_server]);
+        let client = &rig.pod.client;
+        let both = [&rig.near_server, &rig.far_server];
         let service = Service::serving(
             &rig.test,
             family,
@@ -174,9 +178,9 @@ pub fn a_wide_service_uses_every_backend_alike_as_it_shrinks(mode: Mode) {
                     .expect("a connection")
             };
             let streams: Vec<_> = (0..100).map(connect).collect();
-            streams
-                .iter()
-                .for_each(|stream| drop(greet(stream).expect("an answer")));
+            for stream in &streams {
+                greet(stream).expect("an answer");
+            }
             let sockets = server.in_network("ss -Htn state established sport 9000");
             for local in sockets
                 .lines()

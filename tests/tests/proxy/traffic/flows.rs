@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, UdpSocket};
+use std::ops::Range;
 
 use blackbox::{View, eventually, json, patience, seconds, upstream_proxy_fails, within};
 use rustix::net::SocketType;
@@ -14,7 +15,8 @@ use crate::support::{Client, Mode, Rig, Server, Service, greet, under_load};
 pub fn udp_flows_follow_their_backends(mode: Mode) {
     let rig = Rig::shared(mode);
     for family in Family::all() {
-        let (near, far) = (&rig.near_server, &rig.far_server);
+        let near = &rig.near_server;
+        let far = &rig.far_server;
         let external = SocketAddr::new(rig.external_ip(family), 80);
         let early = Outside.flow(external);
         assert!(early.exchange(20).is_err());
@@ -90,7 +92,9 @@ pub fn a_connection_that_came_before_its_service_gets_through_later(mode: Mode) 
 
 pub fn connections_outlive_every_update(mode: Mode) {
     let rig = Rig::shared(mode);
-    let (near, far, client) = (&rig.near_server, &rig.far_server, &rig.pod.client);
+    let near = &rig.near_server;
+    let far = &rig.far_server;
+    let client = &rig.pod.client;
     let service = Service::serving(&rig.test, V4, "type: NodePort", &[near]);
     let routes = [
         (client, service.address()),
@@ -119,6 +123,8 @@ pub fn connections_outlive_every_update(mode: Mode) {
 /// The lab's kernel may have no SCTP sockets, but it tracks and translates the packets.
 pub fn sctp_packets_are_translated(mode: Mode) {
     const SCTP: u8 = 132;
+    // A raw socket also returns the 20 bytes of the IPv4 header.
+    const DESTINATION_PORT_BYTES: Range<usize> = 22..24;
     let rig = Rig::shared(mode);
     let fields = "type: NodePort, ports: [{name: sctp, port: 80, protocol: SCTP}]";
     let service = Service::serving(&rig.test, V4, fields, &[&rig.far_server]);
@@ -142,13 +148,17 @@ pub fn sctp_packets_are_translated(mode: Mode) {
                 let mut packet = [0; 100];
                 let is_expected = |(_, from): (usize, SocketAddr)| from.ip() == source;
                 listener.recv_from(&mut packet).is_ok_and(is_expected)
-                    && packet[22..24] == 9000u16.to_be_bytes()
+                    && packet[DESTINATION_PORT_BYTES] == 9000u16.to_be_bytes()
             },
         );
     }
 }
 
+/// An SCTP packet with one INIT chunk, from a random port.
 fn sctp_init(port: u16) -> Vec<u8> {
+    const CRC32C_POLYNOMIAL: u32 = 0x82f6_3b78;
+    const CHECKSUM_BYTES: Range<usize> = 8..12;
+    // Type 1, 20 bytes long, tag 7, a window of 64 KiB, one stream each way, and a first sequence number of 1.
     let chunk = [1, 0, 0, 20, 0, 0, 0, 7, 0, 1, 0, 0, 0, 1, 0, 1, 0, 0, 0, 1];
     let mut packet = [
         &fastrand::u16(1024..).to_be_bytes()[..],
@@ -157,10 +167,10 @@ fn sctp_init(port: u16) -> Vec<u8> {
         &chunk,
     ]
     .concat();
-    let shift = |crc: u32, _| (crc >> 1) ^ (0x82f6_3b78 * (crc & 1));
+    let shift = |crc: u32, _| (crc >> 1) ^ (CRC32C_POLYNOMIAL * (crc & 1));
     let crc32c = !packet
         .iter()
         .fold(!0, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), shift));
-    packet[8..12].copy_from_slice(&crc32c.to_le_bytes());
+    packet[CHECKSUM_BYTES].copy_from_slice(&crc32c.to_le_bytes());
     packet
 }

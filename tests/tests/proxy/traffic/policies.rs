@@ -78,10 +78,8 @@ pub fn health_check_ports_count_local_ready_endpoints(mode: Mode) {
             LOCAL_BALANCER,
             &[&rig.near_server, &rig.pod],
         );
-        let (near, far) = (
-            service.health_port(&rig.near),
-            service.health_port(&rig.far),
-        );
+        let near = service.health_port(&rig.near);
+        let far = service.health_port(&rig.far);
         let expected = json!({
             "service": {"namespace": rig.test.namespace, "name": service.object.name()},
             "localEndpoints": 2,
