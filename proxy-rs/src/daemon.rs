@@ -4,19 +4,19 @@ use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result};
-use component::service::{Watchdog, limit_open_files, notify_ready, stop_requested};
-use component::{Causes, Connection, Tasks, blocking, connection};
+use component::systemd::{Watchdog, limit_open_files, notify_ready, stop_requested};
+use component::{Causes, ClientHandle, Tasks, blocking, connection};
 use futures::StreamExt;
 use tokio::sync::oneshot;
 
-use crate::config::{Config, Mode};
+use crate::config::{Config, ProxyMode};
 use crate::dataplane::Kernel;
 use crate::health::{self, ProxyHealth};
-use crate::model::Family;
-use crate::reconciler::{FailureReporter, Message, QuestionError, Reconciler};
-use crate::{network, tuning, watches};
+use crate::model::IpFamily;
+use crate::reconciler::{FailureReporter, Message, Reconciler, RequestError};
+use crate::{network, sysctls, watches};
 
-pub(crate) const CONSOLE: &str = "/run/proxy-rs/console.sock";
+pub(crate) const CONSOLE_SOCKET: &str = "/run/proxy-rs/console.sock";
 /// The kubelet's default. A health check node port needs a descriptor for each node address and each client.
 const MAX_OPEN_FILES: u64 = 1_000_000;
 
@@ -38,7 +38,7 @@ pub(crate) async fn run(config: Config) -> Result<()> {
         move || prepare_kernel(&config, &tasks)
     })
     .await?;
-    let families = blocking(network::families).await;
+    let families = blocking(network::supported_ip_families).await;
 
     let health = Arc::new(ProxyHealth::new(config.sync_period, tasks.stalled()));
     let reporter = FailureReporter::new(client.clone(), &config.node_name, tasks.clone());
@@ -51,7 +51,7 @@ pub(crate) async fn run(config: Config) -> Result<()> {
         Ok(reconciler.run(&receiver, on_firewall_change)?)
     })?;
     serve_console(tasks.clone(), messages.clone()).await;
-    let events = watches::events(Connection::fixed(client), config.node_name.clone());
+    let events = watches::events(ClientHandle::fixed(client), config.node_name.clone());
     let forward = move |event| {
         send(&messages, Message::Watch(event));
         std::future::ready(())
@@ -70,34 +70,34 @@ pub(crate) async fn run(config: Config) -> Result<()> {
     tokio::select! {
         stop = stop_requested() => stop.context("cannot wait for signals"),
         ended = tasks.supervise(Watchdog::from_environment()) => Err(ended.into()),
-        failure = serve(config.healthz_address, &families, health_routes, &config) => failure,
-        failure = serve(config.metrics_address, &families, metrics_routes, &config) => failure,
+        failure = serve(config.healthz_bind_address, &families, health_routes, &config) => failure,
+        failure = serve(config.metrics_bind_address, &families, metrics_routes, &config) => failure,
     }
 }
 
 /// Opens the data plane and applies the kernel settings. Blocks.
 fn prepare_kernel(config: &Config, tasks: &Tasks) -> Result<Kernel> {
     let kernel = Kernel::open(config, tasks).with_context(|| match config.mode {
-        Mode::Ebpf => "mode ebpf cannot run on this node, where mode nftables may",
-        Mode::Nftables => "mode nftables cannot run on this node, where mode iptables may",
-        Mode::Iptables => "mode iptables cannot run on this node, where mode nftables may",
+        ProxyMode::Ebpf => "mode ebpf cannot run on this node, where mode nftables may",
+        ProxyMode::Nftables => "mode nftables cannot run on this node, where mode iptables may",
+        ProxyMode::Iptables => "mode iptables cannot run on this node, where mode nftables may",
     })?;
-    let mut errors = tuning::tune_node(config);
-    errors.extend(tuning::set_oom_score_adj(config.oom_score_adj).err());
+    let mut errors = sysctls::apply_node_settings(config);
+    errors.extend(sysctls::set_oom_score_adj(config.oom_score_adj).err());
     for error in errors {
         tracing::warn!(error = %Causes(&error), "going on without a setting");
     }
     Ok(kernel)
 }
 
-/// Starts answering the operator's questions, by passing them to the reconciler.
+/// Starts answering the operator's requests, by passing them to the reconciler.
 async fn serve_console(tasks: Tasks, reconciler: mpsc::Sender<Message>) {
-    let handler = move |question| {
+    let handler = move |request| {
         let (reply, answer) = oneshot::channel();
-        send(&reconciler, Message::Question(question, reply));
-        async { answer.await.unwrap_or(Err(QuestionError::Stopping)) }
+        send(&reconciler, Message::Console(request, reply));
+        async { answer.await.unwrap_or(Err(RequestError::Stopping)) }
     };
-    blocking(move || component::console::serve(&tasks, CONSOLE, handler)).await;
+    blocking(move || component::console::serve(&tasks, CONSOLE_SOCKET, handler)).await;
 }
 
 fn send(reconciler: &mpsc::Sender<Message>, message: Message) {
@@ -127,14 +127,14 @@ async fn api_client(config: &Config) -> Result<kube::Client> {
 
 async fn serve(
     address: Option<SocketAddr>,
-    families: &[Family],
+    families: &[IpFamily],
     routes: axum::Router,
     config: &Config,
 ) -> Result<()> {
     let Some(address) = address else {
         return std::future::pending().await;
     };
-    health::serve(address, families, routes, config.must_bind)
+    health::serve(address, families, routes, config.bind_address_hard_fail)
         .await
         .with_context(|| format!("cannot serve on {address}"))
 }

@@ -18,7 +18,7 @@ mod model;
 mod netlink;
 mod network;
 mod reconciler;
-mod tuning;
+mod sysctls;
 mod watches;
 
 pub use commands::run;

@@ -25,7 +25,7 @@ pub(crate) struct Metrics {
     pub endpoint_changes: IntCounter,
     pub iptables_restore_failures: IntCounter,
     pub nftables_sync_failures: IntCounter,
-    pub conntrack_deletions: IntCounterVec,
+    pub conntrack_deleted_entries: IntCounterVec,
     pub healthz_responses: IntCounterVec,
     pub livez_responses: IntCounterVec,
     pub rule_repairs: IntCounter,
@@ -94,7 +94,7 @@ impl Metrics {
                 "sync_proxy_rules_nftables_sync_failures_total",
                 "Failed nftables writes.",
             ),
-            conntrack_deletions: counter_vec(
+            conntrack_deleted_entries: counter_vec(
                 "conntrack_reconciler_deleted_entries_total",
                 "Stale conntrack entries that were removed.",
                 "ip_family",

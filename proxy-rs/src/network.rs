@@ -1,59 +1,74 @@
 //! The node's network settings and addresses, which the rules depend on in addition to the frontends.
 
-use std::io;
 use std::net::IpAddr;
+use std::panic::resume_unwind;
+use std::{io, thread};
 
 use futures::{TryStreamExt, future};
 use ipnet::IpNet;
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use tokio::runtime;
 
-use crate::model::Family;
+use crate::model::IpFamily;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Network {
-    /// How to detect pod traffic. At most one applies to each family. With none, pods cannot be told from other clients.
-    pub pods: Vec<PodTraffic>,
+pub(crate) struct NetworkConfig {
+    /// At most one applies to each family. With none, pods cannot be told from other clients.
+    pub local_traffic_detectors: Vec<LocalTrafficDetector>,
     /// Node ports are served on those of the node's addresses that are in these ranges.
-    pub node_port_ranges: Vec<IpNet>,
+    pub node_port_cidrs: Vec<IpNet>,
     /// Whether node ports are also served on IPv4 loopback addresses.
-    pub loopback_node_ports: bool,
+    pub localhost_node_ports: bool,
     /// The packet mark that requests masquerading, from `--iptables-masquerade-bit`.
-    pub mark: u32,
+    pub masquerade_mark: u32,
     /// Whether conntrack accepts TCP segments outside the window, which it would otherwise pass untranslated.
-    pub tcp_is_liberal: bool,
+    pub conntrack_tcp_be_liberal: bool,
 }
 
 /// How a packet from a pod is detected, as with upstream's `LocalTrafficDetector`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum PodTraffic {
-    Range(IpNet),
-    Interface(String),
-    InterfacePrefix(String),
+pub(crate) enum LocalTrafficDetector {
+    Cidr(IpNet),
+    BridgeInterface(String),
+    InterfaceNamePrefix(String),
 }
 
-impl Network {
-    pub fn pod_traffic(&self, family: Family) -> Option<&PodTraffic> {
-        self.pods
+impl NetworkConfig {
+    pub fn local_traffic_detector(&self, family: IpFamily) -> Option<&LocalTrafficDetector> {
+        self.local_traffic_detectors
             .iter()
-            .find(|pods| !matches!(pods, PodTraffic::Range(range) if !family.has(range.addr())))
+            .find(|detector| match detector {
+                LocalTrafficDetector::Cidr(cidr) => family.contains(cidr.addr()),
+                _ => true,
+            })
     }
 
-    pub fn node_port_ranges(&self, family: Family) -> impl Iterator<Item = IpNet> {
-        self.node_port_ranges
+    pub fn node_port_cidrs(&self, family: IpFamily) -> impl Iterator<Item = IpNet> {
+        self.node_port_cidrs
             .iter()
             .copied()
-            .filter(move |range| family.has(range.addr()))
+            .filter(move |cidr| family.contains(cidr.addr()))
     }
 }
 
-/// Lists the IP addresses of the node's interfaces.
-///
-/// It blocks, and runs `rtnetlink` on a runtime of its own. From async code, call it through `component::blocking`,
-/// since tokio panics at a nested runtime.
+/// Lists the IP addresses of the node's interfaces. It blocks.
 pub(crate) fn local_addresses() -> io::Result<Vec<IpAddr>> {
-    let runtime = runtime::Builder::new_current_thread().enable_io().build()?;
-    runtime.block_on(dump_addresses())
+    block_on_own_thread(dump_addresses())
+}
+
+/// Runs `rtnetlink`'s async code for a blocking caller. The runtime gets a thread of its own, because tokio panics if
+/// the caller's thread already runs one.
+fn block_on_own_thread<T: Send>(
+    future: impl Future<Output = io::Result<T>> + Send,
+) -> io::Result<T> {
+    let run = || {
+        let runtime = runtime::Builder::new_current_thread().enable_io().build()?;
+        runtime.block_on(future)
+    };
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().spawn_scoped(scope, run)?;
+        thread.join().unwrap_or_else(|panic| resume_unwind(panic))
+    })
 }
 
 async fn dump_addresses() -> io::Result<Vec<IpAddr>> {
@@ -92,17 +107,22 @@ fn into_io_error(error: rtnetlink::Error) -> io::Error {
 }
 
 /// The IP families that this kernel supports.
-pub(crate) fn families() -> Vec<Family> {
+pub(crate) fn supported_ip_families() -> Vec<IpFamily> {
     let has_ipv6 = std::path::Path::new("/proc/net/if_inet6").exists();
-    Family::BOTH
+    IpFamily::ALL
         .into_iter()
-        .filter(|family| *family == Family::V4 || has_ipv6)
+        .filter(|family| *family == IpFamily::V4 || has_ipv6)
         .collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn blocking_on_an_async_worker_does_not_panic() {
+        assert_eq!(block_on_own_thread(async { Ok(1) }).unwrap(), 1);
+    }
 
     #[test]
     fn the_peer_of_a_point_to_point_link_is_not_a_local_address() {

@@ -1,7 +1,7 @@
 //! Watches Services, EndpointSlices and the Node, and converts each object to the model as it arrives.
 
-use component::Connection;
-use component::watch::{self, Event, Selection};
+use component::ClientHandle;
+use component::watch::{self, Event, Selector};
 use futures::{Stream, StreamExt};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1 as discovery;
@@ -14,13 +14,12 @@ use crate::model::{EndpointSlice, NamespacedName, Node, ObjectEvent, Service, Wa
 pub(crate) const SERVICE_SELECTOR: &str = "!service.kubernetes.io/service-proxy-name";
 pub(crate) const ENDPOINT_SLICE_SELECTOR: &str = "!service.kubernetes.io/headless";
 
-pub(crate) fn events(connection: Connection, node_name: String) -> impl Stream<Item = ObjectEvent> {
-    let nodes =
-        watch::all(connection.clone(), Selection::by_name(None, &node_name)).map(node_event);
-    let services = watch::all(connection.clone(), Selection::by_labels(SERVICE_SELECTOR))
+pub(crate) fn events(client: ClientHandle, node_name: String) -> impl Stream<Item = ObjectEvent> {
+    let nodes = watch::all(client.clone(), Selector::by_name(None, &node_name)).map(node_event);
+    let services = watch::all(client.clone(), Selector::by_labels(SERVICE_SELECTOR))
         .inspect(|event| METRICS.service_changes.inc_by(is_change(event).into()))
         .map(service_event);
-    let slices = watch::all(connection, Selection::by_labels(ENDPOINT_SLICE_SELECTOR))
+    let slices = watch::all(client, Selector::by_labels(ENDPOINT_SLICE_SELECTOR))
         .inspect(|event| METRICS.endpoint_changes.inc_by(is_change(event).into()))
         .map(move |event| endpoint_slice_event(event, &node_name));
     futures::stream::select_all([nodes.boxed(), services.boxed(), slices.boxed()]).inspect(|_| {
@@ -60,7 +59,7 @@ fn convert<K: Resource, T>(
             WatchEvent::Object(NamespacedName::of(object.meta()), from_api(object))
         }
         Event::Delete(object) => WatchEvent::Object(NamespacedName::of(&object), None),
-        Event::Unreadable(object) => WatchEvent::Unreadable(NamespacedName::of(&object)),
+        Event::Undecodable(object) => WatchEvent::Undecodable(NamespacedName::of(&object)),
         Event::Init => WatchEvent::ListStarted,
         Event::InitDone => WatchEvent::ListFinished,
     }

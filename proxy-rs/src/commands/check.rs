@@ -5,7 +5,7 @@ use clap::ArgMatches;
 use component::Causes;
 use component::report::{Outcome, Report};
 
-use crate::config::{Action, Invocation, Mode};
+use crate::config::{Action, Invocation, ProxyMode};
 use crate::dataplane;
 
 pub(super) fn run(matches: &ArgMatches) -> Result<Report> {
@@ -13,10 +13,10 @@ pub(super) fn run(matches: &ArgMatches) -> Result<Report> {
         rustix::process::geteuid().is_root(),
         "the check has to run as root"
     );
-    let (config, warnings) = match Invocation::of(matches.clone()) {
+    let (config, warnings) = match Invocation::from_matches(matches.clone()) {
         Ok(Invocation {
             action: Action::Run(config) | Action::InitOnly(config),
-            notices: warnings,
+            warnings,
             ..
         }) => (config, warnings),
         Ok(_) => bail!("--cleanup and --version leave nothing to check"),
@@ -33,14 +33,18 @@ pub(super) fn run(matches: &ArgMatches) -> Result<Report> {
         .iter()
         .map(|warning| Outcome::Note.finding("configuration", warning))
         .collect();
-    findings.extend([Mode::Ebpf, Mode::Nftables, Mode::Iptables].map(|mode| {
-        let subject = format!("mode {}", mode.name());
-        match dataplane::probe(mode, &config) {
-            Ok(()) => Outcome::Ok.finding(subject, "the node has all that it needs"),
-            Err(error) if mode == config.mode => Outcome::Blocks.finding(subject, Causes(&error)),
-            Err(error) => Outcome::Note.finding(subject, Causes(&error)),
-        }
-    }));
+    findings.extend(
+        [ProxyMode::Ebpf, ProxyMode::Nftables, ProxyMode::Iptables].map(|mode| {
+            let subject = format!("mode {}", mode.name());
+            match dataplane::probe(mode, &config) {
+                Ok(()) => Outcome::Ok.finding(subject, "the node has all that it needs"),
+                Err(error) if mode == config.mode => {
+                    Outcome::Blocks.finding(subject, Causes(&error))
+                }
+                Err(error) => Outcome::Note.finding(subject, Causes(&error)),
+            }
+        }),
+    );
     let summary = |can| format!("proxy-rs {can} run here in mode {}.", config.mode.name());
     Ok(Report::from_findings(
         findings,

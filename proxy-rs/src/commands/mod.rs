@@ -9,8 +9,8 @@ use clap::{ArgMatches, Command};
 use component::report::output_flag;
 use component::{console, flags};
 
-use crate::config::{self, Action, Invocation, Mode};
-use crate::{daemon, dataplane, tuning};
+use crate::config::{self, Action, Invocation, ProxyMode};
+use crate::{daemon, dataplane, sysctls};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,7 +32,7 @@ pub fn run() -> Result<ExitCode> {
         Some(("check", arguments)) => return Ok(check::run(arguments)?.print(arguments)),
         Some(("completions", arguments)) => flags::print_completions(command(), arguments),
         Some((name, arguments)) => {
-            return Ok(console::query(daemon::CONSOLE, name, arguments)?.print(arguments));
+            return Ok(console::query(daemon::CONSOLE_SOCKET, name, arguments)?.print(arguments));
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -69,22 +69,24 @@ fn command() -> Command {
 }
 
 fn run_without_subcommand(matches: ArgMatches) -> Result<()> {
-    let invocation = Invocation::of(matches)?;
+    let invocation = Invocation::from_matches(matches)?;
     component::logging::init(invocation.verbosity, invocation.log_format);
-    for warning in &invocation.notices {
+    for warning in &invocation.warnings {
         tracing::warn!("{warning}");
     }
     match invocation.action {
         Action::PrintVersion => println!("Kubernetes {}", component::VERSION),
         Action::CleanUp { bpffs } => dataplane::clean_up(&bpffs)?,
         Action::InitOnly(config) => {
-            tuning::tune_node(&config).into_iter().try_for_each(Err)?;
-            if config.mode == Mode::Ebpf {
+            sysctls::apply_node_settings(&config)
+                .into_iter()
+                .try_for_each(Err)?;
+            if config.mode == ProxyMode::Ebpf {
                 ebpf::mount_bpffs(&config.ebpf.bpffs)?;
             }
         }
         Action::Run(config) => {
-            component::memory::use_one_heap();
+            component::memory::use_one_arena();
             tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 .build()?

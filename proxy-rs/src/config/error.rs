@@ -1,7 +1,7 @@
 //! Why the proxy cannot use its flags and file.
 
 use component::config::{self, Origin};
-use component::document::{self, Problem};
+use component::document::{self, ErrorKind};
 use serde_json::Value;
 
 #[derive(Debug, thiserror::Error)]
@@ -19,7 +19,7 @@ pub(crate) enum Error {
     InvalidFile(document::Error),
     /// There is no file, and a field that a flag stands for is invalid.
     #[error("the flags are wrong in the {0}")]
-    InvalidFlags(Problem),
+    InvalidFlags(ErrorKind),
     #[error("--{flag} is not supported: {reason}")]
     RefusedFlag {
         flag: &'static str,
@@ -46,8 +46,8 @@ impl From<config::Error> for Error {
     }
 }
 
-pub(super) fn invalid_field(field: &str, cause: impl Into<String>) -> Problem {
-    Problem::Field {
+pub(super) fn invalid_field(field: &str, cause: impl Into<String>) -> ErrorKind {
+    ErrorKind::Field {
         field: field.to_owned(),
         cause: cause.into(),
     }

@@ -21,8 +21,8 @@ pub(super) struct KubeProxyConfiguration {
     pub detect_local_mode: String,
     pub detect_local: DetectLocal,
     pub node_port_addresses: Vec<String>,
-    pub iptables: Rules,
-    pub nftables: Rules,
+    pub iptables: RuleSettings,
+    pub nftables: RuleSettings,
     pub conntrack: Conntrack,
     pub oom_score_adj: Option<i32>,
 }
@@ -49,8 +49,8 @@ pub(super) struct DetectLocal {
 
 /// The `iptables` or the `nftables` section.
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Rules {
+#[serde(default, rename_all = "camelCase", expecting = "struct Rules")]
+pub(super) struct RuleSettings {
     pub masquerade_all: bool,
     pub masquerade_bit: Option<u32>,
     pub localhost_node_ports: Option<bool>,

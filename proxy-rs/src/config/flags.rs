@@ -56,7 +56,7 @@ mod tests {
             .map(|(field, _)| field)
             .collect();
         let page = format!(
-            "# The proxy's settings\n\nGenerated from `proxy-rs/src/config/flags.rs` by `UPDATE_DOCS=1 cargo test --lib`.\n\n\
+            "# The proxy's settings\n\nGenerated from `proxy-rs/src/config/settings.txt` by `UPDATE_DOCS=1 cargo test --lib`.\n\n\
              | Flag | Field | Support | Note |\n|---|---|---|---|\n{}\nThese fields have no effect: `{}`.\n",
             TABLE.settings.iter().filter_map(row).collect::<String>(),
             inert_fields.join("`, `")

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::ArgMatches;
 use component::config::{Layers, Setting, Support, UnusedField};
-use component::document::{self, Problem};
+use component::document::{self, ErrorKind};
 use component::logging::Format;
 use serde_json::Value;
 
@@ -30,12 +30,12 @@ pub(crate) struct Invocation {
     pub verbosity: u32,
     pub log_format: Format,
     /// Warnings about settings that have no effect, to be logged once logging has started.
-    pub notices: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Invocation {
     /// Blocks while it reads the configuration file.
-    pub fn of(matches: ArgMatches) -> Result<Self, Error> {
+    pub fn from_matches(matches: ArgMatches) -> Result<Self, Error> {
         // The flags are first read alone, because `--version` and `--cleanup` must work with a broken file.
         let mut flags = Layers::new(&TABLE);
         flags.read_flags(&matches)?;
@@ -53,11 +53,11 @@ impl Invocation {
             None => Vec::new(),
         };
         layers.read_flags(&matches)?;
-        let mut notices = check_flags(&matches, path.as_deref())?;
-        notices.extend(unused_fields.iter().filter_map(field_warning));
-        Self::validate(&layers, ebpf, notices).map_err(|problem| match &path {
-            Some(path) => Error::InvalidFile(problem.in_file(path)),
-            None => Error::InvalidFlags(problem),
+        let mut warnings = check_flags(&matches, path.as_deref())?;
+        warnings.extend(unused_fields.iter().filter_map(field_warning));
+        Self::validate(&layers, ebpf, warnings).map_err(|kind| match &path {
+            Some(path) => Error::InvalidFile(kind.in_file(path)),
+            None => Error::InvalidFlags(kind),
         })
     }
 
@@ -66,15 +66,15 @@ impl Invocation {
             action,
             verbosity: 0,
             log_format: Format::Text,
-            notices: Vec::new(),
+            warnings: Vec::new(),
         }
     }
 
     fn validate(
         layers: &Layers,
         ebpf: ebpf::Options,
-        notices: Vec<String>,
-    ) -> Result<Self, Problem> {
+        warnings: Vec<String>,
+    ) -> Result<Self, ErrorKind> {
         let file = document::decode::<KubeProxyConfiguration>(layers.document())?.value;
         let log_format = match file.logging.format.as_str() {
             "" | "text" => Format::Text,
@@ -89,10 +89,10 @@ impl Invocation {
         let has_file = text(layers, "config").is_some();
         let is_off = |field| !has_file && layers.given(field).is_some_and(|value| *value == "");
         if is_off("healthzBindAddress") {
-            config.healthz_address = None;
+            config.healthz_bind_address = None;
         }
         if is_off("metricsBindAddress") {
-            config.metrics_address = None;
+            config.metrics_bind_address = None;
         }
         let action = if is_true(layers, "init-only") {
             Action::InitOnly(config)
@@ -103,7 +103,7 @@ impl Invocation {
             action,
             verbosity: file.logging.verbosity,
             log_format,
-            notices,
+            warnings,
         })
     }
 }

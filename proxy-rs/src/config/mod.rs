@@ -10,4 +10,4 @@ mod validated;
 
 pub(crate) use flags::command;
 pub(crate) use invocation::{Action, Invocation};
-pub(crate) use validated::{Config, Mode};
+pub(crate) use validated::{Config, ProxyMode};

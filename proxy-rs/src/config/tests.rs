@@ -20,12 +20,12 @@ fn parse(flags: &str, file: Option<&str>) -> Result<(Config, Vec<String>), Error
         std::fs::write(&path, text).unwrap();
         arguments.extend(["--config".into(), path.into()]);
     }
-    match Invocation::of(command().get_matches_from(arguments))? {
+    match Invocation::from_matches(command().get_matches_from(arguments))? {
         Invocation {
             action: Action::Run(config),
-            notices,
+            warnings,
             ..
-        } => Ok((config, notices)),
+        } => Ok((config, warnings)),
         _ => panic!("{flags} does not run the proxy"),
     }
 }
@@ -36,24 +36,24 @@ fn kubeadms_empty_fields_mean_the_defaults_and_cause_no_warning() {
         conntrack: {maxPerCore: null, tcpCloseWaitTimeout: null, udpTimeout: 0s}\nhealthzBindAddress: ''\nmode: ''\n\
         iptables: {masqueradeBit: null, syncPeriod: 0s}\nipvs: {excludeCIDRs: null, strictARP: false}\n\
         logging: {flushFrequency: 0, options: {json: {infoBufferSize: '0'}}}\nnodePortAddresses: null\n";
-    let (config, notices) = parse(
+    let (config, warnings) = parse(
         "--hostname-override=NODE",
         Some(&format!("{TYPE_META}{fields}")),
     )
     .unwrap();
     assert_eq!(
         (config.mode, &*config.node_name, config.sync_period),
-        (Mode::Iptables, "node", Duration::from_secs(30))
+        (ProxyMode::Iptables, "node", Duration::from_secs(30))
     );
     assert_eq!(
         (
-            config.healthz_address.unwrap().port(),
+            config.healthz_bind_address.unwrap().port(),
             config.conntrack.max_per_core
         ),
         (10256, 32768)
     );
     assert_eq!(
-        (config.network(&Node::default()).mark, notices),
+        (config.network(&Node::default()).masquerade_mark, warnings),
         (0x4000, Vec::new())
     );
 }
@@ -61,14 +61,14 @@ fn kubeadms_empty_fields_mean_the_defaults_and_cause_no_warning() {
 #[test]
 fn with_a_file_most_flags_are_ignored_with_a_warning() {
     let file = format!("{TYPE_META}mode: ebpf\nclusterCidr: 10.0.0.0/8\nenableProfiling: true\n");
-    let (config, notices) = parse("--proxy-mode=nftables", Some(&file)).unwrap();
-    assert_eq!(config.mode, Mode::Ebpf);
+    let (config, warnings) = parse("--proxy-mode=nftables", Some(&file)).unwrap();
+    assert_eq!(config.mode, ProxyMode::Ebpf);
     let expected = [
         "--proxy-mode has no effect beside --config",
         "the field clusterCidr is unknown; did you mean clusterCIDR?",
         "the field enableProfiling has no effect",
     ];
-    assert_eq!(notices, expected);
+    assert_eq!(warnings, expected);
 }
 
 #[test]
@@ -80,13 +80,13 @@ fn flags_are_spelt_as_in_go() {
         (
             config.sync_period.as_secs(),
             config.oom_score_adj,
-            config.metrics_address
+            config.metrics_bind_address
         ),
         (60, -5, None)
     );
-    assert!(config.here(&Node::default()).masquerade_all);
+    assert!(config.local_node(&Node::default()).masquerade_all);
     assert_eq!(
-        format!("{:?}", config.network(&Node::default()).node_port_ranges),
+        format!("{:?}", config.network(&Node::default()).node_port_cidrs),
         "[10.0.0.0/8, fd00::/8]"
     );
 }
@@ -94,7 +94,7 @@ fn flags_are_spelt_as_in_go() {
 #[test]
 fn each_mode_has_its_own_node_port_addresses() {
     let node = Node {
-        addresses: vec!["192.0.2.1".parse().unwrap()],
+        node_ips: vec!["192.0.2.1".parse().unwrap()],
         ..Node::default()
     };
     let cases = [
@@ -116,14 +116,14 @@ fn each_mode_has_its_own_node_port_addresses() {
             false,
         ),
     ];
-    for (flags, ranges, loopback) in cases {
+    for (flags, cidrs, loopback) in cases {
         let network = parse(flags, None).unwrap().0.network(&node);
         assert_eq!(
             (
-                &*format!("{:?}", network.node_port_ranges),
-                network.loopback_node_ports
+                &*format!("{:?}", network.node_port_cidrs),
+                network.localhost_node_ports
             ),
-            (ranges, loopback),
+            (cidrs, loopback),
             "{flags}"
         );
     }

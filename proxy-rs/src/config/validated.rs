@@ -5,18 +5,18 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use component::document::Problem;
+use component::document::ErrorKind;
 use ipnet::IpNet;
 
 use super::error::invalid_field;
 use super::file::{Conntrack, KubeProxyConfiguration};
-use crate::frontends::Here;
-use crate::model::{Family, Node, parse_range};
-use crate::network::{Network, PodTraffic, families};
+use crate::frontends::LocalNode;
+use crate::model::{IpFamily, Node, parse_cidr};
+use crate::network::{LocalTrafficDetector, NetworkConfig, supported_ip_families};
 
 const DEFAULT_BIND_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0);
-const DEFAULT_HEALTHZ_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 10256);
-const DEFAULT_METRICS_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 10249);
+const DEFAULT_HEALTHZ_BIND_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 10256);
+const DEFAULT_METRICS_BIND_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 10249);
 const DEFAULT_SYNC_PERIOD: Duration = Duration::from_secs(30);
 const DEFAULT_MIN_SYNC_PERIOD: Duration = Duration::from_secs(1);
 const DEFAULT_MASQUERADE_BIT: u32 = 14;
@@ -25,13 +25,13 @@ const OOM_SCORE_ADJ_RANGE: RangeInclusive<i32> = -1000..=1000;
 
 /// The proxy mode, which chooses the data plane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Mode {
+pub(crate) enum ProxyMode {
     Ebpf,
     Nftables,
     Iptables,
 }
 
-impl Mode {
+impl ProxyMode {
     pub fn name(self) -> &'static str {
         match self {
             Self::Ebpf => "ebpf",
@@ -40,7 +40,7 @@ impl Mode {
         }
     }
 
-    fn parse(name: &str) -> Result<Self, Problem> {
+    fn parse(name: &str) -> Result<Self, ErrorKind> {
         match name {
             "ebpf" => Ok(Self::Ebpf),
             "nftables" => Ok(Self::Nftables),
@@ -59,26 +59,26 @@ impl Mode {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
-    pub mode: Mode,
+    pub mode: ProxyMode,
     pub node_name: String,
     pub kubeconfig: Option<PathBuf>,
     /// The API server's URL, if it overrides the kubeconfig's.
     pub master: Option<String>,
-    pub healthz_address: Option<SocketAddr>,
-    pub metrics_address: Option<SocketAddr>,
-    /// `bindAddressHardFail`: exit if the health or metrics port is taken, instead of retrying.
-    pub must_bind: bool,
+    pub healthz_bind_address: Option<SocketAddr>,
+    pub metrics_bind_address: Option<SocketAddr>,
+    /// Exit if the health or metrics port is taken, instead of retrying.
+    pub bind_address_hard_fail: bool,
     pub sync_period: Duration,
     pub min_sync_period: Duration,
     pub conntrack: Conntrack,
     pub oom_score_adj: i32,
     pub ebpf: ebpf::Options,
-    families: Vec<Family>,
+    families: Vec<IpFamily>,
     bind_address: Option<IpAddr>,
     /// How traffic from pods is recognised. `None` means by the Node's `podCIDRs`.
-    detect_local: Option<Vec<PodTraffic>>,
+    detect_local: Option<Vec<LocalTrafficDetector>>,
     /// `nodePortAddresses`. `None` means the Node's primary addresses.
-    node_port_ranges: Option<Vec<IpNet>>,
+    node_port_cidrs: Option<Vec<IpNet>>,
     localhost_node_ports: bool,
     masquerade_all: bool,
     masquerade_mark: u32,
@@ -89,9 +89,9 @@ impl Config {
         file: &KubeProxyConfiguration,
         master: Option<String>,
         ebpf: ebpf::Options,
-    ) -> Result<Self, Problem> {
-        let mode = Mode::parse(&file.mode)?;
-        let (section, rules) = if mode == Mode::Iptables {
+    ) -> Result<Self, ErrorKind> {
+        let mode = ProxyMode::parse(&file.mode)?;
+        let (section, rules) = if mode == ProxyMode::Iptables {
             ("iptables", &file.iptables)
         } else {
             ("nftables", &file.nftables)
@@ -109,28 +109,28 @@ impl Config {
                 .filter(|path| !path.is_empty())
                 .map(PathBuf::from),
             master,
-            healthz_address: Some(parse_address(
+            healthz_bind_address: Some(parse_address(
                 "healthzBindAddress",
                 &file.healthz_bind_address,
-                DEFAULT_HEALTHZ_ADDRESS,
+                DEFAULT_HEALTHZ_BIND_ADDRESS,
             )?),
-            metrics_address: Some(parse_address(
+            metrics_bind_address: Some(parse_address(
                 "metricsBindAddress",
                 &file.metrics_bind_address,
-                DEFAULT_METRICS_ADDRESS,
+                DEFAULT_METRICS_BIND_ADDRESS,
             )?),
-            must_bind: file.bind_address_hard_fail,
+            bind_address_hard_fail: file.bind_address_hard_fail,
             sync_period: rules.sync_period.or(DEFAULT_SYNC_PERIOD),
             min_sync_period: rules.min_sync_period.or(DEFAULT_MIN_SYNC_PERIOD),
             conntrack: file.conntrack.clone(),
             oom_score_adj: oom_score_adj
                 .ok_or_else(|| invalid_field("oomScoreAdj", "it must be from -1000 to 1000"))?,
             ebpf,
-            families: families(),
+            families: supported_ip_families(),
             bind_address: Some(bind_address).filter(|ip| !ip.is_unspecified()),
             detect_local: detect_local(file)?,
-            node_port_ranges: node_port_ranges(&file.node_port_addresses, mode)?,
-            localhost_node_ports: mode != Mode::Nftables
+            node_port_cidrs: node_port_cidrs(&file.node_port_addresses, mode)?,
+            localhost_node_ports: mode != ProxyMode::Nftables
                 && file.iptables.localhost_node_ports != Some(false),
             masquerade_all: rules.masquerade_all,
             masquerade_mark: masquerade_mark.ok_or_else(|| {
@@ -143,53 +143,53 @@ impl Config {
     }
 
     /// What deriving frontends needs to know about this node.
-    pub fn here(&self, node: &Node) -> Here {
-        Here {
+    pub fn local_node(&self, node: &Node) -> LocalNode {
+        LocalNode {
             families: self.families.clone(),
             zone: node.zone.clone(),
-            addresses: self.primary_addresses(node),
+            node_ips: self.primary_ips(node),
             masquerade_all: self.masquerade_all,
         }
     }
 
     /// What the data planes need to know about this node's network.
-    pub fn network(&self, node: &Node) -> Network {
+    pub fn network(&self, node: &Node) -> NetworkConfig {
         let primary = || {
-            self.primary_addresses(node)
+            self.primary_ips(node)
                 .into_iter()
                 .map(IpNet::from)
                 .collect()
         };
-        let node_port_ranges: Vec<IpNet> = self.node_port_ranges.clone().unwrap_or_else(primary);
-        let covers_loopback = node_port_ranges
+        let node_port_cidrs: Vec<IpNet> = self.node_port_cidrs.clone().unwrap_or_else(primary);
+        let covers_loopback = node_port_cidrs
             .iter()
-            .any(|range| range.contains(&IpAddr::V4(Ipv4Addr::LOCALHOST)));
-        Network {
-            pods: self.detect_local.clone().unwrap_or_else(|| {
-                node.pod_ranges
+            .any(|cidr| cidr.contains(&IpAddr::V4(Ipv4Addr::LOCALHOST)));
+        NetworkConfig {
+            local_traffic_detectors: self.detect_local.clone().unwrap_or_else(|| {
+                node.pod_cidrs
                     .iter()
                     .copied()
-                    .map(PodTraffic::Range)
+                    .map(LocalTrafficDetector::Cidr)
                     .collect()
             }),
-            loopback_node_ports: self.localhost_node_ports && covers_loopback,
-            node_port_ranges,
-            mark: self.masquerade_mark,
-            tcp_is_liberal: self.conntrack.tcp_be_liberal,
+            localhost_node_ports: self.localhost_node_ports && covers_loopback,
+            node_port_cidrs,
+            masquerade_mark: self.masquerade_mark,
+            conntrack_tcp_be_liberal: self.conntrack.tcp_be_liberal,
         }
     }
 
     /// The first address of each family, preferring `bindAddress` to the Node's addresses.
-    fn primary_addresses(&self, node: &Node) -> Vec<IpAddr> {
-        let known = self.bind_address.iter().chain(&node.addresses).copied();
-        Family::BOTH
+    fn primary_ips(&self, node: &Node) -> Vec<IpAddr> {
+        let known = self.bind_address.iter().chain(&node.node_ips).copied();
+        IpFamily::ALL
             .iter()
-            .filter_map(|family| known.clone().find(|ip| family.has(*ip)))
+            .filter_map(|family| known.clone().find(|ip| family.contains(*ip)))
             .collect()
     }
 }
 
-fn node_name(hostname_override: &str) -> Result<String, Problem> {
+fn node_name(hostname_override: &str) -> Result<String, ErrorKind> {
     let hostname = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
     let name = if hostname_override.is_empty() {
         hostname().unwrap_or_default()
@@ -201,7 +201,7 @@ fn node_name(hostname_override: &str) -> Result<String, Problem> {
 }
 
 /// Parses an IP address with an optional port. What is missing comes from `default`.
-fn parse_address(field: &str, text: &str, default: SocketAddrV4) -> Result<SocketAddr, Problem> {
+fn parse_address(field: &str, text: &str, default: SocketAddrV4) -> Result<SocketAddr, ErrorKind> {
     if text.is_empty() {
         return Ok(default.into());
     }
@@ -214,24 +214,26 @@ fn parse_address(field: &str, text: &str, default: SocketAddrV4) -> Result<Socke
 fn parse_cidrs<'a>(
     field: &str,
     texts: impl Iterator<Item = &'a str>,
-) -> Result<Vec<IpNet>, Problem> {
-    let range = |text| {
-        parse_range(text).ok_or_else(|| {
+) -> Result<Vec<IpNet>, ErrorKind> {
+    let parse = |text| {
+        parse_cidr(text).ok_or_else(|| {
             invalid_field(field, format!("{text:?} is not a range such as 10.0.0.0/8"))
         })
     };
-    texts.map(range).collect()
+    texts.map(parse).collect()
 }
 
-fn detect_local(file: &KubeProxyConfiguration) -> Result<Option<Vec<PodTraffic>>, Problem> {
+fn detect_local(
+    file: &KubeProxyConfiguration,
+) -> Result<Option<Vec<LocalTrafficDetector>>, ErrorKind> {
     let cluster_cidrs = parse_cidrs(
         "clusterCIDR",
         component::flags::split_list(&file.cluster_cidr),
     )?;
-    if Family::BOTH.iter().any(|family| {
+    if IpFamily::ALL.iter().any(|family| {
         cluster_cidrs
             .iter()
-            .filter(|range| family.has(range.addr()))
+            .filter(|cidr| family.contains(cidr.addr()))
             .count()
             > 1
     }) {
@@ -249,16 +251,19 @@ fn detect_local(file: &KubeProxyConfiguration) -> Result<Option<Vec<PodTraffic>>
     };
     let local = &file.detect_local;
     Ok(Some(match file.detect_local_mode.as_str() {
-        "" | "ClusterCIDR" => cluster_cidrs.into_iter().map(PodTraffic::Range).collect(),
+        "" | "ClusterCIDR" => cluster_cidrs
+            .into_iter()
+            .map(LocalTrafficDetector::Cidr)
+            .collect(),
         "NodeCIDR" => return Ok(None),
         "BridgeInterface" => {
-            vec![PodTraffic::Interface(interface(
+            vec![LocalTrafficDetector::BridgeInterface(interface(
                 "detectLocal.bridgeInterface",
                 &local.bridge_interface,
             )?)]
         }
         "InterfaceNamePrefix" => {
-            vec![PodTraffic::InterfacePrefix(interface(
+            vec![LocalTrafficDetector::InterfaceNamePrefix(interface(
                 "detectLocal.interfaceNamePrefix",
                 &local.interface_name_prefix,
             )?)]
@@ -274,15 +279,15 @@ fn detect_local(file: &KubeProxyConfiguration) -> Result<Option<Vec<PodTraffic>>
 }
 
 /// A family for which no range is given has node ports on all its addresses.
-fn node_port_ranges(given: &[String], mode: Mode) -> Result<Option<Vec<IpNet>>, Problem> {
-    if given == ["primary"] || (given.is_empty() && mode == Mode::Nftables) {
+fn node_port_cidrs(given: &[String], mode: ProxyMode) -> Result<Option<Vec<IpNet>>, ErrorKind> {
+    if given == ["primary"] || (given.is_empty() && mode == ProxyMode::Nftables) {
         return Ok(None);
     }
-    let mut ranges = parse_cidrs("nodePortAddresses", given.iter().map(String::as_str))?;
-    for family in Family::BOTH {
-        if !ranges.iter().any(|range| family.has(range.addr())) {
-            ranges.push(family.everything());
+    let mut cidrs = parse_cidrs("nodePortAddresses", given.iter().map(String::as_str))?;
+    for family in IpFamily::ALL {
+        if !cidrs.iter().any(|cidr| family.contains(cidr.addr())) {
+            cidrs.push(family.zero_cidr());
         }
     }
-    Ok(Some(IpNet::aggregate(&ranges)))
+    Ok(Some(IpNet::aggregate(&cidrs)))
 }

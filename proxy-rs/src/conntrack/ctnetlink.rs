@@ -9,7 +9,7 @@ use netlink_bindings::conntrack::{
 };
 use netlink_bindings::traits::Pusher;
 
-use crate::model::{Family, Protocol};
+use crate::model::{IpFamily, Protocol};
 use crate::netlink::{MessageBuffer, Socket, nfproto};
 
 // Requests of `linux/netfilter/nfnetlink_conntrack.h` that `netlink-bindings` lacks.
@@ -79,7 +79,7 @@ pub(crate) fn load_module() -> io::Result<()> {
     request.push_raw(
         message_type(IPCTNL_MSG_CT_GET_STATS),
         libc::NLM_F_ACK as u16,
-        header(Family::V4).as_slice(),
+        header(IpFamily::V4).as_slice(),
     );
     Socket::open()?.query(&request, |_| {})
 }
@@ -87,7 +87,7 @@ pub(crate) fn load_module() -> io::Result<()> {
 /// Deletes the entries that `is_stale` selects, and calls `on_deleted` for each one that still existed.
 pub(super) fn delete_flows(
     socket: &Socket,
-    family: Family,
+    family: IpFamily,
     protocol: Protocol,
     is_stale: impl Fn(&Flow) -> bool,
     on_deleted: impl Fn(),
@@ -112,7 +112,7 @@ pub(super) fn delete_flows(
 /// Asks for the entries of one protocol: all for UDP, and otherwise those that have seen no reply.
 ///
 /// Old kernels ignore these filters, so the caller must check each entry again.
-fn dump_request(family: Family, protocol: Protocol) -> MessageBuffer {
+fn dump_request(family: IpFamily, protocol: Protocol) -> MessageBuffer {
     let mut request = Request::new().op_get_dump(&header(family));
     request
         .encode()
@@ -133,7 +133,7 @@ fn dump_request(family: Family, protocol: Protocol) -> MessageBuffer {
 }
 
 /// The request includes the entry's ID, so that it cannot delete a newer entry with the same tuple.
-fn delete_request(family: Family, entry: IterableConntrackAttrs<'_>) -> MessageBuffer {
+fn delete_request(family: IpFamily, entry: IterableConntrackAttrs<'_>) -> MessageBuffer {
     let mut payload = PushConntrackAttrs::new(header(family).as_slice().to_vec());
     for attribute in entry.flatten() {
         payload = match attribute {
@@ -160,7 +160,7 @@ fn message_type(request: u8) -> u16 {
     u16::from_be_bytes([libc::NFNL_SUBSYS_CTNETLINK as u8, request])
 }
 
-fn header(family: Family) -> Nfgenmsg {
+fn header(family: IpFamily) -> Nfgenmsg {
     Nfgenmsg {
         nfgen_family: nfproto(family),
         ..Nfgenmsg::default()

@@ -17,9 +17,9 @@ use component::Tasks;
 use ctnetlink::Flow;
 pub(crate) use ctnetlink::load_module;
 
-use crate::frontends::{Address, Backend, Change, Frontend};
+use crate::frontends::{Backend, Frontend, FrontendAddress, FrontendChange};
 use crate::metrics::METRICS;
-use crate::model::{Family, Protocol};
+use crate::model::{IpFamily, Protocol};
 use crate::netlink::Socket;
 use crate::network::local_addresses;
 
@@ -30,28 +30,28 @@ const TASK: &str = "conntrack";
 const STALL_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
 /// For each frontend address to clean up, the sorted backends that may keep their flows.
-type ServingBackends = HashMap<Address, Arc<[Backend]>>;
+type ServingBackends = HashMap<FrontendAddress, Arc<[Backend]>>;
 
 /// Sends work to the cleanup thread.
-pub(crate) struct Sweeper(mpsc::Sender<ServingBackends>);
+pub(crate) struct ConntrackCleaner(mpsc::Sender<ServingBackends>);
 
-impl Sweeper {
+impl ConntrackCleaner {
     /// Starts the thread, which sleeps at most `max_delay` between two cleanups.
     pub fn start(max_delay: Duration, tasks: &Tasks) -> io::Result<Self> {
         let socket = Socket::open()?;
         let (sender, requests) = mpsc::channel::<ServingBackends>();
         let heartbeat = tasks.heartbeat(TASK, STALL_TIMEOUT);
         tasks.spawn_thread(TASK, move || {
-            while let Ok(mut serving) = heartbeat.block(|| requests.recv()) {
+            while let Ok(mut serving) = heartbeat.wait_blocking(|| requests.recv()) {
                 serving.extend(requests.try_iter().flatten());
                 let started_at = Instant::now();
                 if let Err(error) = delete_stale_entries(&socket, serving) {
                     tracing::error!(%error, "cannot clear conntrack entries; some clients may miss their backends");
                 }
                 // After a full sync the map held every frontend, so return its memory to the system.
-                component::memory::release_free();
+                component::memory::trim_heap();
                 let delay = max_delay.min(started_at.elapsed() * DELAY_FACTOR);
-                heartbeat.block(|| std::thread::sleep(delay));
+                heartbeat.wait_blocking(|| std::thread::sleep(delay));
             }
             Ok(())
         })?;
@@ -59,13 +59,13 @@ impl Sweeper {
     }
 
     /// Queues a cleanup. Call it after the rules have changed, or a deleted flow could get its old backend again.
-    pub fn sweep(&self, changes: &[Change], rewritten: &[Arc<Frontend>]) {
+    pub fn clean_stale_entries(&self, changes: &[FrontendChange], rewritten: &[Arc<Frontend>]) {
         // A rewritten frontend counts as new, since flows may have started while its rules were missing.
-        let added: Vec<_> = rewritten.iter().map(Change::adding).collect();
+        let added: Vec<_> = rewritten.iter().map(FrontendChange::added).collect();
         let mut serving = ServingBackends::new();
         for change in changes.iter().chain(&added) {
             if may_leave_stale_entries(change) {
-                let backends = change.new.as_ref().map(|new| new.serving.clone());
+                let backends = change.new.as_ref().map(|new| new.serving_backends.clone());
                 serving.insert(change.address, backends.unwrap_or_default());
             }
         }
@@ -75,7 +75,7 @@ impl Sweeper {
     }
 }
 
-fn may_leave_stale_entries(change: &Change) -> bool {
+fn may_leave_stale_entries(change: &FrontendChange) -> bool {
     if change.address.protocol == Protocol::Udp {
         return true;
     }
@@ -91,7 +91,7 @@ fn delete_stale_entries(socket: &Socket, serving: ServingBackends) -> io::Result
         .collect();
     for (family, protocol) in dumps {
         let count_deletion = || {
-            let deletions = &METRICS.conntrack_deletions;
+            let deletions = &METRICS.conntrack_deleted_entries;
             deletions.with_label_values(&[family.to_string()]).inc();
         };
         let is_stale = |flow: &Flow| is_stale(flow, &serving, &node_ips);
@@ -102,7 +102,7 @@ fn delete_stale_entries(socket: &Socket, serving: ServingBackends) -> io::Result
 
 fn is_stale(flow: &Flow, serving: &ServingBackends, node_ips: &[IpAddr]) -> bool {
     let backends_at = |ip| {
-        serving.get(&Address {
+        serving.get(&FrontendAddress {
             ip,
             port: flow.original_destination.port(),
             protocol: flow.protocol,
@@ -110,7 +110,7 @@ fn is_stale(flow: &Flow, serving: &ServingBackends, node_ips: &[IpAddr]) -> bool
     };
     let ip = flow.original_destination.ip();
     let node_port_backends =
-        || backends_at(Family::of(ip).unspecified()).filter(|_| node_ips.contains(&ip));
+        || backends_at(IpFamily::of(ip).unspecified()).filter(|_| node_ips.contains(&ip));
     let Some(backends) = backends_at(ip).or_else(node_port_backends) else {
         return false;
     };
@@ -122,7 +122,7 @@ fn is_stale(flow: &Flow, serving: &ServingBackends, node_ips: &[IpAddr]) -> bool
         return is_translated;
     }
     backends
-        .binary_search_by_key(&flow.reply_source, Backend::socket)
+        .binary_search_by_key(&flow.reply_source, Backend::socket_addr)
         .is_err()
 }
 
@@ -146,7 +146,7 @@ mod tests {
 
     #[test]
     fn a_connection_is_stale_only_if_untranslated_and_unreplied() {
-        let address = Address {
+        let address = FrontendAddress {
             ip: "10.96.0.1".parse().unwrap(),
             port: 80,
             protocol: Protocol::Tcp,
@@ -192,7 +192,7 @@ mod tests {
 
     #[test]
     fn a_udp_flow_is_stale_only_if_it_goes_to_no_serving_backend() {
-        let address = |ip: &str, port| Address {
+        let address = |ip: &str, port| FrontendAddress {
             ip: ip.parse().unwrap(),
             port,
             protocol: Protocol::Udp,
@@ -200,7 +200,7 @@ mod tests {
         let backends: Arc<[_]> = [Backend {
             ip: "10.0.0.1".parse().unwrap(),
             port: 53,
-            hairpin: false,
+            needs_hairpin: false,
         }]
         .into();
         let serving = ServingBackends::from([

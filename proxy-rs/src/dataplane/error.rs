@@ -1,11 +1,11 @@
 //! Why a data plane cannot read or write the kernel.
 
-use std::io;
+use std::{fmt, io};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("cannot {0} over netlink")]
-    Netlink(&'static str, #[source] io::Error),
+    Netlink(NetlinkOperation, #[source] io::Error),
     #[error("cannot run {0}")]
     Spawn(String, #[source] io::Error),
     #[error("{program} failed: {message}")]
@@ -14,4 +14,23 @@ pub(crate) enum Error {
     NodeWatch(#[source] io::Error),
     #[error(transparent)]
     Ebpf(#[from] ebpf::Error),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum NetlinkOperation {
+    Open,
+    Write,
+    Read,
+    Monitor,
+}
+
+impl fmt::Display for NetlinkOperation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Open => "reach netfilter",
+            Self::Write => "write nftables rules",
+            Self::Read => "read nftables rules",
+            Self::Monitor => "watch nftables",
+        })
+    }
 }

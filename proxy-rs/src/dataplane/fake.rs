@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Kernel, iptables, nftables, sockets};
-use crate::config::{Config, Mode};
+use crate::config::{Config, ProxyMode};
 
 /// The kernel's contents, keyed by the title of each chain, set and map.
 pub(crate) type Listing = BTreeMap<String, Section>;
@@ -12,12 +12,12 @@ pub(crate) type Listing = BTreeMap<String, Section>;
 pub(crate) struct Section {
     pub lines: Vec<String>,
     /// Whether it belongs to the base rules, which do not depend on Services.
-    pub is_skeleton: bool,
+    pub is_base: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct FakeKernel {
-    nftables: nftables::fake::Netfilter,
+    nftables: nftables::fake::FakeNftables,
     iptables: iptables::fake::FakeHost,
     maps: Option<sockets::fake::FakeMaps>,
 }
@@ -25,10 +25,11 @@ pub(crate) struct FakeKernel {
 impl FakeKernel {
     /// Opens the kernel as a starting proxy does: the existing rules stay, and the eBPF maps are new.
     pub fn open(&mut self, config: &Config) -> Kernel {
-        self.maps = (config.mode == Mode::Ebpf).then(|| sockets::fake::FakeMaps::new(&config.ebpf));
+        self.maps =
+            (config.mode == ProxyMode::Ebpf).then(|| sockets::fake::FakeMaps::new(&config.ebpf));
         Kernel::with_fakes(
             config.mode,
-            nftables::Connection::over(self.nftables.clone()),
+            nftables::Connection::with_transport(self.nftables.clone()),
             self.iptables.clone(),
             self.maps.as_ref().map(|maps| maps.open(&config.ebpf)),
         )

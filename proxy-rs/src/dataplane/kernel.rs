@@ -7,23 +7,23 @@ use component::Tasks;
 
 use super::takeover::Takeover;
 use super::{DataPlane, Difference, Error, iptables, nftables, sockets};
-use crate::config::{Config, Mode};
-use crate::frontends::{Change, Frontend};
-use crate::model::{Family, Node};
-use crate::network::Network;
+use crate::config::{Config, ProxyMode};
+use crate::frontends::{Frontend, FrontendChange};
+use crate::model::{IpFamily, Node};
+use crate::network::NetworkConfig;
 
 /// The nftables or iptables rules of one IP family.
 type PacketRules = Box<dyn DataPlane + Send>;
 
 /// Everything that the proxy programs into the kernel, behind one [`DataPlane`].
 pub(crate) struct Kernel {
-    mode: Mode,
+    mode: ProxyMode,
     netlink: Arc<nftables::Connection>,
     iptables: Box<dyn iptables::Host>,
     /// A family is added when it gets its first frontend.
-    packet_rules: BTreeMap<Family, PacketRules>,
+    packet_rules: BTreeMap<IpFamily, PacketRules>,
     sockets: Option<sockets::SocketLoadBalancer>,
-    /// The previous proxy's rules keep serving until the first `replace`, which then removes them.
+    /// The previous proxy's rules keep serving until the first `full_sync`, which then removes them.
     pending_takeover: Option<Takeover>,
 }
 
@@ -32,8 +32,8 @@ impl Kernel {
     pub fn open(config: &Config, tasks: &Tasks) -> Result<Self, Error> {
         let netlink = nftables::Connection::open()?;
         let sockets = match config.mode {
-            Mode::Ebpf => Some(sockets::SocketLoadBalancer::load(&config.ebpf, tasks)?),
-            Mode::Nftables | Mode::Iptables => None,
+            ProxyMode::Ebpf => Some(sockets::SocketLoadBalancer::load(&config.ebpf, tasks)?),
+            ProxyMode::Nftables | ProxyMode::Iptables => None,
         };
         Ok(Self {
             mode: config.mode,
@@ -48,7 +48,7 @@ impl Kernel {
     /// A data plane on a fake kernel. It does no takeover, which would reach the real one.
     #[cfg(test)]
     pub(super) fn with_fakes(
-        mode: Mode,
+        mode: ProxyMode,
         netlink: nftables::Connection,
         iptables: impl iptables::Host + 'static,
         sockets: Option<sockets::SocketLoadBalancer>,
@@ -69,47 +69,52 @@ impl Kernel {
         tasks: &Tasks,
         on_change: impl Fn() + Send + 'static,
     ) -> Result<(), Error> {
-        nftables::watch(&self.netlink, tasks, on_change)
+        nftables::start_monitor(&self.netlink, tasks, on_change)
     }
 
-    fn new_rules(&self, family: Family) -> PacketRules {
+    fn new_rules(&self, family: IpFamily) -> PacketRules {
         match self.mode {
-            Mode::Iptables => {
+            ProxyMode::Iptables => {
                 Box::new(iptables::Ruleset::new(self.iptables.tables(family), family))
             }
-            Mode::Nftables | Mode::Ebpf => {
+            ProxyMode::Nftables | ProxyMode::Ebpf => {
                 Box::new(nftables::Table::new(self.netlink.clone(), family))
             }
         }
     }
 
-    fn replace_family(
+    fn full_sync_family(
         &mut self,
-        family: Family,
-        network: &Network,
+        family: IpFamily,
+        network: &NetworkConfig,
         all: &[Arc<Frontend>],
     ) -> Result<(), Error> {
         let frontends = of_family(family, all);
         if let Some(rules) = self.packet_rules.get_mut(&family) {
-            return rules.replace(network, &frontends);
+            return rules.full_sync(network, &frontends);
         }
         if !frontends.is_empty() {
             let mut rules = self.new_rules(family);
-            rules.replace(network, &frontends)?;
+            rules.full_sync(network, &frontends)?;
             self.packet_rules.insert(family, rules);
-            self.iptables.ensure_forward_rules(family, network.mark);
+            self.iptables
+                .ensure_forward_rules(family, network.masquerade_mark);
         }
         Ok(())
     }
 }
 
 impl DataPlane for Kernel {
-    fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
-        Family::BOTH
+    fn full_sync(
+        &mut self,
+        network: &NetworkConfig,
+        frontends: &[Arc<Frontend>],
+    ) -> Result<(), Error> {
+        IpFamily::ALL
             .into_iter()
-            .try_for_each(|family| self.replace_family(family, network, frontends))?;
+            .try_for_each(|family| self.full_sync_family(family, network, frontends))?;
         if let Some(sockets) = &mut self.sockets {
-            sockets.replace(network, frontends)?;
+            sockets.full_sync(network, frontends)?;
         }
         if let Some(takeover) = self.pending_takeover.take() {
             takeover.finish(&self.netlink, |family| {
@@ -119,40 +124,49 @@ impl DataPlane for Kernel {
         Ok(())
     }
 
-    fn update(&mut self, network: &Network, changes: &[Change]) -> Result<(), Error> {
+    fn partial_sync(
+        &mut self,
+        network: &NetworkConfig,
+        changes: &[FrontendChange],
+    ) -> Result<(), Error> {
         // Changes are sorted by address, and so by family.
         for changes in changes.chunk_by(|a, b| a.address.family() == b.address.family()) {
             let family = changes[0].address.family();
             if let Some(rules) = self.packet_rules.get_mut(&family) {
-                rules.update(network, changes)?;
+                rules.partial_sync(network, changes)?;
             } else {
                 let frontends: Vec<_> = changes
                     .iter()
                     .filter_map(|change| change.new.clone())
                     .collect();
-                self.replace_family(family, network, &frontends)?;
+                self.full_sync_family(family, network, &frontends)?;
             }
         }
         if let Some(sockets) = &mut self.sockets {
-            sockets.update(network, changes);
+            sockets.partial_sync(network, changes);
         }
         Ok(())
     }
 
-    fn rehearse(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
-        for family in Family::BOTH {
+    fn dry_run(
+        &mut self,
+        network: &NetworkConfig,
+        frontends: &[Arc<Frontend>],
+    ) -> Result<(), Error> {
+        for family in IpFamily::ALL {
             let frontends = of_family(family, frontends);
             if !frontends.is_empty() || self.packet_rules.contains_key(&family) {
-                self.new_rules(family).rehearse(network, &frontends)?;
+                self.new_rules(family).dry_run(network, &frontends)?;
             }
         }
         Ok(())
     }
 
-    fn is_intact(&mut self, network: &Network) -> Result<bool, Error> {
+    fn is_intact(&mut self, network: &NetworkConfig) -> Result<bool, Error> {
         let mut intact = true;
         for (family, rules) in &mut self.packet_rules {
-            self.iptables.ensure_forward_rules(*family, network.mark);
+            self.iptables
+                .ensure_forward_rules(*family, network.masquerade_mark);
             intact = intact && rules.is_intact(network)?;
         }
         Ok(intact)
@@ -160,7 +174,7 @@ impl DataPlane for Kernel {
 
     fn differences(
         &self,
-        network: &Network,
+        network: &NetworkConfig,
         frontends: &[Arc<Frontend>],
     ) -> Result<Vec<Difference>, Error> {
         let mut differences = Vec::new();
@@ -175,17 +189,17 @@ impl DataPlane for Kernel {
 }
 
 /// Checks that the node supports a mode, and leaves nothing in the kernel.
-pub(crate) fn probe(mode: Mode, config: &Config) -> Result<(), Error> {
+pub(crate) fn probe(mode: ProxyMode, config: &Config) -> Result<(), Error> {
     match mode {
-        Mode::Iptables => return iptables::probe(),
-        Mode::Ebpf => ebpf::probe(&config.ebpf)?,
-        Mode::Nftables => {}
+        ProxyMode::Iptables => return iptables::probe(),
+        ProxyMode::Ebpf => ebpf::probe(&config.ebpf)?,
+        ProxyMode::Nftables => {}
     }
-    let mut table = nftables::Table::new(Arc::new(nftables::Connection::open()?), Family::V4);
-    table.rehearse(&config.network(&Node::default()), &[])
+    let mut table = nftables::Table::new(Arc::new(nftables::Connection::open()?), IpFamily::V4);
+    table.dry_run(&config.network(&Node::default()), &[])
 }
 
-fn of_family(family: Family, frontends: &[Arc<Frontend>]) -> Vec<Arc<Frontend>> {
+fn of_family(family: IpFamily, frontends: &[Arc<Frontend>]) -> Vec<Arc<Frontend>> {
     frontends
         .iter()
         .filter(|frontend| frontend.address.family() == family)

@@ -6,17 +6,19 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::frontend::{Address, Affinity, Backend, Frontend, Kind, Masquerade, Target};
+use super::frontend::{
+    Backend, Frontend, FrontendAddress, FrontendKind, Masquerade, SessionAffinity, Target,
+};
 use super::topology::PortEndpoints;
-use crate::model::{EndpointSlice, Family, Protocol, Service, ServicePort, TrafficPolicy};
+use crate::model::{EndpointSlice, IpFamily, Protocol, Service, ServicePort, TrafficPolicy};
 
 /// The properties of the proxy's node, and the settings, that frontends depend on.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Here {
-    pub families: Vec<Family>,
+pub(crate) struct LocalNode {
+    pub families: Vec<IpFamily>,
     pub zone: Option<String>,
     /// The node's primary IP in each family.
-    pub addresses: Vec<IpAddr>,
+    pub node_ips: Vec<IpAddr>,
     pub masquerade_all: bool,
 }
 
@@ -24,15 +26,15 @@ pub(crate) struct Here {
 pub(crate) fn derive(
     service: &Service,
     slices: &[&EndpointSlice],
-    local_node: &Here,
+    local_node: &LocalNode,
 ) -> Vec<Frontend> {
     let mut frontends = Vec::new();
     for &cluster_ip in service
         .cluster_ips
         .iter()
-        .filter(|ip| local_node.families.contains(&Family::of(**ip)))
+        .filter(|ip| local_node.families.contains(&IpFamily::of(**ip)))
     {
-        let family = Family::of(cluster_ip);
+        let family = IpFamily::of(cluster_ip);
         let mut local_ready_ips = BTreeSet::new();
         for port in &service.ports {
             let endpoints = PortEndpoints::new(slices, port, family, local_node.zone.as_deref());
@@ -55,31 +57,33 @@ fn cluster_ip_frontend(
     ip: IpAddr,
     port: &ServicePort,
     endpoints: &PortEndpoints<'_>,
-    local_node: &Here,
+    local_node: &LocalNode,
 ) -> Frontend {
-    let address = Address {
+    let address = FrontendAddress {
         ip,
         port: port.number,
         protocol: port.protocol,
     };
     Frontend {
         service: service.reference.clone(),
-        kind: Kind::ClusterIp,
+        kind: FrontendKind::ClusterIp,
         address,
         target: endpoints.target(service.internal_traffic_policy),
-        outside: None,
+        external_target: None,
         masquerade: if local_node.masquerade_all {
             Masquerade::Always
         } else {
             Masquerade::UnlessPod
         },
-        sources: Arc::default(),
-        affinity: service.affinity_timeout_seconds.map(|seconds| Affinity {
-            port: address,
-            internal_traffic_policy: service.internal_traffic_policy,
-            seconds,
-        }),
-        serving: if port.protocol == Protocol::Udp {
+        source_ranges: Arc::default(),
+        affinity: service
+            .affinity_timeout_seconds
+            .map(|timeout_seconds| SessionAffinity {
+                cluster_address: address,
+                internal_traffic_policy: service.internal_traffic_policy,
+                timeout_seconds,
+            }),
+        serving_backends: if port.protocol == Protocol::Udp {
             endpoints.serving()
         } else {
             Arc::default()
@@ -92,24 +96,24 @@ fn external_frontends(
     port: &ServicePort,
     internal: &Frontend,
     endpoints: &PortEndpoints<'_>,
-    local_node: &Here,
+    local_node: &LocalNode,
 ) -> Vec<Frontend> {
     let family = internal.address.family();
     let node_port = port
         .node_port
-        .map(|number| (Kind::NodePort, family.unspecified(), number));
+        .map(|number| (FrontendKind::NodePort, family.unspecified(), number));
     let load_balancer_ips = service
         .load_balancer_ips
         .iter()
-        .map(|ip| (Kind::LoadBalancer, *ip, port.number));
+        .map(|ip| (FrontendKind::LoadBalancer, *ip, port.number));
     let external_ips = service
         .external_ips
         .iter()
-        .map(|ip| (Kind::ExternalIp, *ip, port.number));
+        .map(|ip| (FrontendKind::ExternalIp, *ip, port.number));
     let addresses: Vec<_> = load_balancer_ips
         .chain(external_ips)
         .chain(node_port)
-        .filter(|(_, ip, _)| family.has(*ip))
+        .filter(|(_, ip, _)| family.contains(*ip))
         .collect();
     if addresses.is_empty() {
         return Vec::new();
@@ -127,15 +131,15 @@ fn external_frontends(
     };
     let frontend = |(kind, ip, number)| Frontend {
         kind,
-        address: Address {
+        address: FrontendAddress {
             ip,
             port: number,
             protocol: port.protocol,
         },
         target: target.clone(),
-        outside: local_target.clone().filter(|local| *local != target),
+        external_target: local_target.clone().filter(|local| *local != target),
         masquerade,
-        sources: if kind == Kind::LoadBalancer {
+        source_ranges: if kind == FrontendKind::LoadBalancer {
             allowed_source_ranges(service, ip, local_node)
         } else {
             Arc::default()
@@ -148,19 +152,19 @@ fn external_frontends(
 fn allowed_source_ranges(
     service: &Service,
     load_balancer_ip: IpAddr,
-    local_node: &Here,
+    local_node: &LocalNode,
 ) -> Arc<[IpNet]> {
-    let family = Family::of(load_balancer_ip);
+    let family = IpFamily::of(load_balancer_ip);
     let mut ranges: Vec<_> = service
         .load_balancer_source_ranges
         .iter()
         .copied()
-        .filter(|range| family.has(range.addr()))
+        .filter(|range| family.contains(range.addr()))
         .collect();
     // Some clouds assign the load balancer's IP to the node, so the node's own connections to that IP also come from
     // it. If the node is allowed, allow that source too.
     if local_node
-        .addresses
+        .node_ips
         .iter()
         .any(|ip| ranges.iter().any(|range| range.contains(ip)))
     {
@@ -172,7 +176,7 @@ fn allowed_source_ranges(
 /// Its backends are only counted and never get traffic, so they have no port.
 fn health_check_frontend(
     service: &Service,
-    family: Family,
+    family: IpFamily,
     local_ready_ips: BTreeSet<IpAddr>,
 ) -> Option<Frontend> {
     let port = service
@@ -183,13 +187,13 @@ fn health_check_frontend(
         .map(|ip| Backend {
             ip,
             port: 0,
-            hairpin: false,
+            needs_hairpin: false,
         })
         .collect();
     Some(Frontend {
         service: service.reference.clone(),
-        kind: Kind::HealthCheck,
-        address: Address {
+        kind: FrontendKind::HealthCheck,
+        address: FrontendAddress {
             ip: family.unspecified(),
             port,
             protocol: Protocol::Tcp,
@@ -199,10 +203,10 @@ fn health_check_frontend(
         } else {
             Target::Backends(backends)
         },
-        outside: None,
+        external_target: None,
         masquerade: Masquerade::FromNode,
-        sources: Arc::default(),
+        source_ranges: Arc::default(),
         affinity: None,
-        serving: Arc::default(),
+        serving_backends: Arc::default(),
     })
 }

@@ -6,29 +6,29 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::model::{Family, Protocol, ServiceReference, TrafficPolicy};
+use crate::model::{IpFamily, Protocol, ServiceReference, TrafficPolicy};
 
 /// One IP, port and protocol of a Service, with all that a data plane needs to handle its traffic.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Frontend {
     pub service: Arc<ServiceReference>,
-    pub kind: Kind,
-    pub address: Address,
+    pub kind: FrontendKind,
+    pub address: FrontendAddress,
     pub target: Target,
     /// The target for external clients, which are neither pods nor this node. It is set only where
     /// `externalTrafficPolicy: Local` makes it differ from `target`.
-    pub outside: Option<Target>,
+    pub external_target: Option<Target>,
     pub masquerade: Masquerade,
     /// `loadBalancerSourceRanges`. Unless it is empty, clients outside these ranges are dropped.
-    pub sources: Arc<[IpNet]>,
-    pub affinity: Option<Affinity>,
+    pub source_ranges: Arc<[IpNet]>,
+    pub affinity: Option<SessionAffinity>,
     /// For UDP, the serving backends, sorted. Their conntrack entries are kept even if they get no new flows.
-    pub serving: Arc<[Backend]>,
+    pub serving_backends: Arc<[Backend]>,
 }
 
 /// If two frontends have the same address, the kind that is listed first wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
+pub(crate) enum FrontendKind {
     ClusterIp,
     NodePort,
     /// A `healthCheckNodePort`. It is not translated: the proxy answers with the number of the target's backends.
@@ -39,7 +39,7 @@ pub(crate) enum Kind {
 
 /// A node port has the unspecified IP, which stands for every node address that serves node ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Address {
+pub(crate) struct FrontendAddress {
     pub ip: IpAddr,
     pub port: u16,
     pub protocol: Protocol,
@@ -53,7 +53,7 @@ pub(crate) enum Target {
     /// The Service has endpoints, but the traffic policy allows none of them from this node.
     Drop,
     /// The Service has no usable endpoints, so the connection is rejected.
-    Refuse,
+    Reject,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -62,7 +62,7 @@ pub(crate) struct Backend {
     pub port: u16,
     /// The backend may be on this node, so its own connection to the Service may come back to it. Such a connection
     /// must be masqueraded.
-    pub hairpin: bool,
+    pub needs_hairpin: bool,
 }
 
 /// Which connections have their source address replaced with the node's.
@@ -77,12 +77,12 @@ pub(crate) enum Masquerade {
 
 /// `ClientIP` session affinity. A client keeps its backend across all frontends of one Service port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Affinity {
+pub(crate) struct SessionAffinity {
     /// The Service port's address on the cluster IP.
-    pub port: Address,
+    pub cluster_address: FrontendAddress,
     pub internal_traffic_policy: TrafficPolicy,
     /// `sessionAffinityConfig.clientIP.timeoutSeconds`.
-    pub seconds: u32,
+    pub timeout_seconds: u32,
 }
 
 impl Frontend {
@@ -91,34 +91,34 @@ impl Frontend {
         self.target
             .backends()
             .iter()
-            .chain(self.outside.iter().flat_map(Target::backends))
+            .chain(self.external_target.iter().flat_map(Target::backends))
     }
 
     /// The IPs of the backends that need hairpin masquerading.
-    pub fn hairpins(&self) -> impl Iterator<Item = IpAddr> {
+    pub fn hairpin_ips(&self) -> impl Iterator<Item = IpAddr> {
         self.backends()
-            .filter(|backend| backend.hairpin)
+            .filter(|backend| backend.needs_hairpin)
             .map(|backend| backend.ip)
     }
 }
 
-impl Address {
-    pub fn family(self) -> Family {
-        Family::of(self.ip)
+impl FrontendAddress {
+    pub fn family(self) -> IpFamily {
+        IpFamily::of(self.ip)
     }
 
     pub fn is_node_port(self) -> bool {
         self.ip.is_unspecified()
     }
 
-    pub fn socket(self) -> SocketAddr {
+    pub fn socket_addr(self) -> SocketAddr {
         SocketAddr::new(self.ip, self.port)
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for FrontendAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.socket(), self.protocol)
+        write!(f, "{}/{}", self.socket_addr(), self.protocol)
     }
 }
 
@@ -126,20 +126,25 @@ impl Target {
     pub fn backends(&self) -> &[Backend] {
         match self {
             Self::Backends(backends) => backends,
-            Self::Drop | Self::Refuse => &[],
+            Self::Drop | Self::Reject => &[],
         }
     }
 }
 
 impl Backend {
-    pub fn socket(&self) -> SocketAddr {
+    pub fn socket_addr(&self) -> SocketAddr {
         SocketAddr::new(self.ip, self.port)
     }
 }
 
-impl Affinity {
+impl SessionAffinity {
     /// Identifies the list of clients that have affinity to a backend. It is stable, so affinity survives a restart.
     pub fn key(self, backend: &Backend) -> String {
-        format!("{} {} {}", self.port, backend.socket(), self.seconds)
+        format!(
+            "{} {} {}",
+            self.cluster_address,
+            backend.socket_addr(),
+            self.timeout_seconds
+        )
     }
 }

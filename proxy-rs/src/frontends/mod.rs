@@ -9,7 +9,9 @@ mod table;
 pub(crate) mod tests;
 mod topology;
 
-pub(crate) use derive::{Here, derive};
-pub(crate) use frontend::{Address, Affinity, Backend, Frontend, Kind, Masquerade, Target};
-pub(crate) use table::{Change, FrontendTable};
+pub(crate) use derive::{LocalNode, derive};
+pub(crate) use frontend::{
+    Backend, Frontend, FrontendAddress, FrontendKind, Masquerade, SessionAffinity, Target,
+};
+pub(crate) use table::{FrontendChange, FrontendTable};
 pub(crate) use topology::unused_endpoints;

@@ -4,19 +4,19 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
 use std::sync::Arc;
 
-use super::frontend::{Address, Frontend};
+use super::frontend::{Frontend, FrontendAddress};
 use crate::model::NamespacedName;
 
 /// The old and the new frontend of an address. They are never equal.
 #[derive(Debug)]
-pub(crate) struct Change {
-    pub address: Address,
+pub(crate) struct FrontendChange {
+    pub address: FrontendAddress,
     pub old: Option<Arc<Frontend>>,
     pub new: Option<Arc<Frontend>>,
 }
 
-impl Change {
-    pub fn adding(frontend: &Arc<Frontend>) -> Self {
+impl FrontendChange {
+    pub fn added(frontend: &Arc<Frontend>) -> Self {
         Self {
             address: frontend.address,
             old: None,
@@ -28,12 +28,12 @@ impl Change {
 #[derive(Default)]
 pub(crate) struct FrontendTable {
     /// Any Service may list any external IP, so an address can have several frontends. Only the first is active.
-    by_address: HashMap<Address, Vec<Arc<Frontend>>>,
+    by_address: HashMap<FrontendAddress, Vec<Arc<Frontend>>>,
     /// The addresses that have more than one frontend.
-    conflicting: BTreeSet<Address>,
-    addresses_by_service: HashMap<NamespacedName, Vec<Address>>,
+    conflicting: BTreeSet<FrontendAddress>,
+    addresses_by_service: HashMap<NamespacedName, Vec<FrontendAddress>>,
     /// For each address that was edited since the last `take_changes`, the frontend that was active then.
-    previous: BTreeMap<Address, Option<Arc<Frontend>>>,
+    previous: BTreeMap<FrontendAddress, Option<Arc<Frontend>>>,
 }
 
 impl FrontendTable {
@@ -62,7 +62,7 @@ impl FrontendTable {
         }
     }
 
-    fn edit(&mut self, address: Address, change: impl FnOnce(&mut Vec<Arc<Frontend>>)) {
+    fn edit(&mut self, address: FrontendAddress, change: impl FnOnce(&mut Vec<Arc<Frontend>>)) {
         let mut frontends = self.by_address.remove(&address).unwrap_or_default();
         self.previous
             .entry(address)
@@ -79,14 +79,14 @@ impl FrontendTable {
     }
 
     /// Sorted by address.
-    pub fn take_changes(&mut self) -> Vec<Change> {
+    pub fn take_changes(&mut self) -> Vec<FrontendChange> {
         let active = |address| {
             self.by_address
                 .get(&address)
                 .and_then(|frontends| frontends.first().cloned())
         };
         let edited = mem::take(&mut self.previous).into_iter();
-        let changes = edited.map(|(address, old)| Change {
+        let changes = edited.map(|(address, old)| FrontendChange {
             address,
             old,
             new: active(address),

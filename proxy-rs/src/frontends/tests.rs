@@ -4,14 +4,14 @@ use component::document::merge;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::model::{EndpointSlice, Family, Service};
+use crate::model::{EndpointSlice, IpFamily, Service};
 
-pub(crate) fn local_node() -> Here {
-    let addresses = vec!["192.168.0.1".parse().unwrap()];
-    Here {
-        families: Family::BOTH.into(),
+pub(crate) fn local_node() -> LocalNode {
+    let node_ips = vec!["192.168.0.1".parse().unwrap()];
+    LocalNode {
+        families: IpFamily::ALL.into(),
         zone: Some("north".into()),
-        addresses,
+        node_ips,
         masquerade_all: false,
     }
 }
@@ -76,7 +76,7 @@ fn frontends(spec: Value, endpoints: &[&str]) -> Vec<Frontend> {
 fn describe(target: &Target) -> String {
     let short = |backend: &Backend| {
         backend
-            .socket()
+            .socket_addr()
             .to_string()
             .replace("10.0.0.", "")
             .replace(":8080", "")
@@ -89,13 +89,13 @@ fn describe(target: &Target) -> String {
 
 fn lines(frontends: &[Frontend]) -> Vec<String> {
     let line = |frontend: &Frontend| {
-        let outside = frontend
-            .outside
+        let external = frontend
+            .external_target
             .as_ref()
             .map(|target| format!(", outside {}", describe(target)))
             .unwrap_or_default();
         format!(
-            "{:?} {} to {}{outside}",
+            "{:?} {} to {}{external}",
             frontend.kind,
             frontend.address,
             describe(&frontend.target)
@@ -107,8 +107,8 @@ fn lines(frontends: &[Frontend]) -> Vec<String> {
 #[test]
 fn chooses_endpoints_by_readiness_policy_and_hints() {
     let cases: [(&str, &[&str], &str); 15] = [
-        ("Cluster", &[], "Refuse"),
-        ("Cluster", &["1 unready"], "Refuse"),
+        ("Cluster", &[], "Reject"),
+        ("Cluster", &["1 unready"], "Reject"),
         (
             "Cluster",
             &["2", "1", "2 here", "3 draining", "4 unready"],
@@ -137,7 +137,7 @@ fn chooses_endpoints_by_readiness_policy_and_hints() {
         ("Local", &["1 here zone=south", "2 zone=north"], "1"),
         ("Local", &["1 here draining", "2"], "1"),
         ("Local", &["1 here unready", "2 draining"], "Drop"),
-        ("Local", &["1 here unready"], "Refuse"),
+        ("Local", &["1 here unready"], "Reject"),
     ];
     for (policy, endpoints, expected) in cases {
         let derived = frontends(json!({"internalTrafficPolicy": policy}), endpoints);
@@ -168,24 +168,24 @@ fn a_local_load_balancer_has_every_kind_of_frontend() {
 
 #[test]
 fn source_ranges_apply_only_to_load_balancer_ips_and_allow_the_node() {
-    let sources = |ranges: Value| -> Vec<String> {
+    let source_ranges = |ranges: Value| -> Vec<String> {
         let status = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
         let spec = json!({"externalIPs": ["192.0.2.3"], "loadBalancerSourceRanges": ranges, "status": status});
         frontends(spec, &["1"])
             .iter()
-            .map(|frontend| format!("{:?}", frontend.sources))
+            .map(|frontend| format!("{:?}", frontend.source_ranges))
             .collect()
     };
     assert_eq!(
-        sources(json!([" 10.0.0.0/8", "::/0"])),
+        source_ranges(json!([" 10.0.0.0/8", "::/0"])),
         ["[]", "[10.0.0.0/8]", "[]"]
     );
     assert_eq!(
-        sources(json!(["192.168.0.0/16"]))[1],
+        source_ranges(json!(["192.168.0.0/16"]))[1],
         "[192.0.2.1/32, 192.168.0.0/16]"
     );
     assert_eq!(
-        sources(json!(["nonsense"])).len(),
+        source_ranges(json!(["nonsense"])).len(),
         2,
         "the balancer must not be open to all"
     );
@@ -211,8 +211,8 @@ fn ports_match_by_name_and_protocol_within_each_slice_and_family() {
     ];
     let expected = [
         "ClusterIp 10.96.0.1:80/tcp to 1:81 2:83",
-        "ClusterIp 10.96.0.1:80/udp to Refuse",
-        "ClusterIp [fd00::1]:80/tcp to Refuse",
+        "ClusterIp 10.96.0.1:80/udp to Reject",
+        "ClusterIp [fd00::1]:80/tcp to Reject",
         "ClusterIp [fd00::1]:80/udp to [fd01::1]:84",
     ];
     assert_eq!(lines(&derive(&service, &slices, &local_node())), expected);
@@ -235,13 +235,16 @@ fn a_cluster_ip_wins_over_an_external_ip_until_its_service_is_deleted() {
     for service in [&claimant, &owner] {
         table.set(&service.reference.name, derive(service, &[], &local_node()));
     }
-    let new_kinds = |changes: Vec<Change>| -> Vec<_> {
+    let new_kinds = |changes: Vec<FrontendChange>| -> Vec<_> {
         changes
             .into_iter()
             .map(|change| change.new.unwrap().kind)
             .collect()
     };
-    assert_eq!(new_kinds(table.take_changes()), [Kind::ClusterIp; 2]);
+    assert_eq!(
+        new_kinds(table.take_changes()),
+        [FrontendKind::ClusterIp; 2]
+    );
     assert_eq!(
         table
             .conflicts()
@@ -255,6 +258,6 @@ fn a_cluster_ip_wins_over_an_external_ip_until_its_service_is_deleted() {
     );
     assert!(table.take_changes().is_empty());
     table.set(&owner.reference.name, Vec::new());
-    assert_eq!(new_kinds(table.take_changes()), [Kind::ExternalIp]);
+    assert_eq!(new_kinds(table.take_changes()), [FrontendKind::ExternalIp]);
     assert_eq!(table.conflicts().count(), 0);
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::frontend::{Backend, Target};
-use crate::model::{Endpoint, EndpointSlice, Family, Protocol, ServicePort, TrafficPolicy};
+use crate::model::{Endpoint, EndpointSlice, IpFamily, Protocol, ServicePort, TrafficPolicy};
 
 /// The endpoints of one Service port in one IP family, each with its target port.
 pub(super) struct PortEndpoints<'a> {
@@ -18,7 +18,7 @@ impl<'a> PortEndpoints<'a> {
     pub fn new(
         slices: &[&'a EndpointSlice],
         port: &ServicePort,
-        family: Family,
+        family: IpFamily,
         zone: Option<&'a str>,
     ) -> Self {
         let slices_with_port = slices
@@ -32,7 +32,7 @@ impl<'a> PortEndpoints<'a> {
         });
         Self {
             endpoints: all
-                .filter(|(endpoint, _)| family.has(endpoint.ip))
+                .filter(|(endpoint, _)| family.contains(endpoint.ip))
                 .collect(),
             zone,
         }
@@ -59,7 +59,7 @@ impl<'a> PortEndpoints<'a> {
         {
             Target::Drop
         } else {
-            Target::Refuse
+            Target::Reject
         }
     }
 
@@ -115,11 +115,11 @@ impl<'a> PortEndpoints<'a> {
             .map(|(endpoint, port)| Backend {
                 ip: endpoint.ip,
                 port: *port,
-                hairpin: endpoint.is_local != Some(false),
+                needs_hairpin: endpoint.is_local != Some(false),
             })
             .collect();
-        backends.sort_unstable_by_key(|backend| (backend.ip, backend.port, !backend.hairpin));
-        backends.dedup_by_key(|backend| backend.socket());
+        backends.sort_unstable_by_key(|backend| (backend.ip, backend.port, !backend.needs_hairpin));
+        backends.dedup_by_key(|backend| backend.socket_addr());
         backends.into()
     }
 }
@@ -158,7 +158,7 @@ impl fmt::Display for UnusedReason {
 pub(crate) fn unused_endpoints(
     slices: &[&EndpointSlice],
     port: &ServicePort,
-    family: Family,
+    family: IpFamily,
     target: &Target,
     policy: TrafficPolicy,
 ) -> Vec<(IpAddr, UnusedReason)> {
@@ -180,7 +180,7 @@ pub(crate) fn unused_endpoints(
             .map(move |endpoint| (*slice, endpoint))
     });
     let unused =
-        all.filter(|(_, endpoint)| family.has(endpoint.ip) && !used.contains(&endpoint.ip));
+        all.filter(|(_, endpoint)| family.contains(endpoint.ip) && !used.contains(&endpoint.ip));
     unused
         .map(|(slice, endpoint)| (endpoint.ip, reason(slice, endpoint)))
         .collect()

@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::Router;
 use tokio::net::{TcpListener, TcpSocket};
 
-use crate::model::Family;
+use crate::model::IpFamily;
 
 const BIND_RETRY_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_LISTEN_BACKLOG: u32 = 1024;
@@ -22,14 +22,14 @@ pub(super) enum IpStack {
 /// Serves until the process exits. As in Go, an unspecified address listens on all of the node's `families`.
 pub(crate) async fn serve(
     mut address: SocketAddr,
-    families: &[Family],
+    families: &[IpFamily],
     routes: Router,
-    must_bind: bool,
+    bind_address_hard_fail: bool,
 ) -> io::Result<()> {
-    if address.ip().is_unspecified() && families.contains(&Family::V6) {
-        address.set_ip(Family::V6.unspecified());
+    if address.ip().is_unspecified() && families.contains(&IpFamily::V6) {
+        address.set_ip(IpFamily::V6.unspecified());
     }
-    let listener = if must_bind {
+    let listener = if bind_address_hard_fail {
         listen(address, IpStack::Dual)?
     } else {
         listen_with_retry(address, IpStack::Dual).await

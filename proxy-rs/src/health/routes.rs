@@ -11,7 +11,7 @@ use prometheus::IntCounterVec;
 use serde_json::{Value, json};
 
 use super::proxy_health::ProxyHealth;
-use crate::config::Mode;
+use crate::config::ProxyMode;
 use crate::metrics::METRICS;
 
 pub(crate) fn health_routes(health: Arc<ProxyHealth>) -> Router {
@@ -22,7 +22,7 @@ pub(crate) fn health_routes(health: Arc<ProxyHealth>) -> Router {
         .with_state(health)
 }
 
-pub(crate) fn metrics_routes(mode: Mode) -> Router {
+pub(crate) fn metrics_routes(mode: ProxyMode) -> Router {
     Router::new()
         .route("/metrics", get(component::metrics::handler))
         .route("/proxyMode", get(move || async move { mode.name() }))

@@ -14,14 +14,14 @@ use tracing::Instrument;
 use super::listener::{IpStack, listen_with_retry};
 use super::proxy_health::ProxyHealth;
 use super::routes::status_code;
-use crate::frontends::{Address, Change, Frontend, Kind};
-use crate::network::{Network, local_addresses};
+use crate::frontends::{Frontend, FrontendAddress, FrontendChange, FrontendKind};
+use crate::network::{NetworkConfig, local_addresses};
 
 /// Runs an HTTP server for each `healthCheckNodePort` on each node port address. Its methods block.
 pub(crate) struct ServiceHealthServer {
     tasks: Tasks,
     health: Arc<ProxyHealth>,
-    health_checks: HashMap<Address, Arc<Frontend>>,
+    health_checks: HashMap<FrontendAddress, Arc<Frontend>>,
     /// Each sender passes its server the current frontend. Dropping the sender stops the server.
     servers: HashMap<SocketAddr, watch::Sender<Arc<Frontend>>>,
 }
@@ -36,14 +36,14 @@ impl ServiceHealthServer {
         }
     }
 
-    pub fn update(&mut self, network: &Network, changes: &[Change]) {
+    pub fn update(&mut self, network: &NetworkConfig, changes: &[FrontendChange]) {
         let mut changed = false;
         for change in changes {
             changed |= self.health_checks.remove(&change.address).is_some();
             if let Some(check) = change
                 .new
                 .as_ref()
-                .filter(|new| new.kind == Kind::HealthCheck)
+                .filter(|new| new.kind == FrontendKind::HealthCheck)
             {
                 self.health_checks.insert(change.address, check.clone());
                 changed = true;
@@ -55,7 +55,7 @@ impl ServiceHealthServer {
     }
 
     /// Starts and stops servers to match the health checks and the node's current addresses.
-    pub fn sync_listeners(&mut self, network: &Network) {
+    pub fn sync_listeners(&mut self, network: &NetworkConfig) {
         let ips = if self.health_checks.is_empty() {
             Vec::new()
         } else {
@@ -63,7 +63,7 @@ impl ServiceHealthServer {
         };
         let mut old_servers = std::mem::take(&mut self.servers);
         for (address, check) in &self.health_checks {
-            for ip in ips.iter().filter(|ip| address.family().has(**ip)) {
+            for ip in ips.iter().filter(|ip| address.family().contains(**ip)) {
                 let address = SocketAddr::new(*ip, address.port);
                 let server = old_servers.remove(&address).unwrap_or_else(|| {
                     let (sender, check) = watch::channel(check.clone());
@@ -78,20 +78,20 @@ impl ServiceHealthServer {
     }
 }
 
-fn listening_addresses(network: &Network) -> Vec<IpAddr> {
+fn listening_addresses(network: &NetworkConfig) -> Vec<IpAddr> {
     let local = local_addresses()
         .inspect_err(|error| tracing::warn!(%error, "cannot list the node's addresses"));
     let local = local.unwrap_or_default();
-    let within = |range: &ipnet::IpNet| match range.prefix_len() {
+    let within = |cidr: &ipnet::IpNet| match cidr.prefix_len() {
         // A range of all addresses needs only one listener, on the unspecified address.
-        0 => vec![range.network()],
+        0 => vec![cidr.network()],
         _ => local
             .iter()
             .copied()
-            .filter(|ip| range.contains(ip))
+            .filter(|ip| cidr.contains(ip))
             .collect(),
     };
-    let mut ips: Vec<_> = network.node_port_ranges.iter().flat_map(within).collect();
+    let mut ips: Vec<_> = network.node_port_cidrs.iter().flat_map(within).collect();
     ips.sort();
     ips.dedup();
     ips

@@ -10,10 +10,10 @@ mod service;
 mod store;
 
 pub(crate) use endpoint_slice::{Endpoint, EndpointSlice};
-pub(crate) use family::Family;
+pub(crate) use family::{IpFamily, octets};
 pub(crate) use name::NamespacedName;
 pub(crate) use node::Node;
-pub(crate) use parse::parse_range;
+pub(crate) use parse::parse_cidr;
 pub(crate) use protocol::Protocol;
 pub(crate) use service::{Service, ServicePort, ServiceReference, TrafficPolicy};
 pub(crate) use store::{ObjectEvent, Store, WatchEvent};

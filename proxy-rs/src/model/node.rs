@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as api;
 
-use super::family::Family;
-use super::parse::{parse_ip, parse_range};
+use super::family::IpFamily;
+use super::parse::{parse_cidr, parse_ip};
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
@@ -15,8 +15,8 @@ const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 pub(crate) struct Node {
     pub zone: Option<String>,
     /// The node's primary IP in each family that it has.
-    pub addresses: Vec<IpAddr>,
-    pub pod_ranges: Vec<IpNet>,
+    pub node_ips: Vec<IpAddr>,
+    pub pod_cidrs: Vec<IpNet>,
     /// The Node is being deleted, or the cluster autoscaler is about to delete it, so load balancers should drain it.
     pub is_being_deleted: bool,
 }
@@ -46,15 +46,15 @@ impl Node {
                 .metadata
                 .labels
                 .and_then(|mut labels| labels.remove(ZONE_LABEL)),
-            addresses: Family::BOTH
+            node_ips: IpFamily::ALL
                 .iter()
-                .filter_map(|family| ips.clone().find(|ip| family.has(*ip)))
+                .filter_map(|family| ips.clone().find(|ip| family.contains(*ip)))
                 .collect(),
-            pod_ranges: spec
+            pod_cidrs: spec
                 .pod_cidrs
                 .iter()
                 .flatten()
-                .filter_map(|range| parse_range(range))
+                .filter_map(|cidr| parse_cidr(cidr))
                 .collect(),
             is_being_deleted: tainted || node.metadata.deletion_timestamp.is_some(),
         }

@@ -22,7 +22,7 @@ pub(super) fn parse_ip(text: &str) -> Option<IpAddr> {
         .map(|ip: IpAddr| ip.to_canonical())
 }
 
-pub(crate) fn parse_range(text: &str) -> Option<IpNet> {
+pub(crate) fn parse_cidr(text: &str) -> Option<IpNet> {
     let (address, length) = text.trim().split_once('/')?;
     let ip = parse_ip(address)?;
     let length: u8 = length.parse().ok()?;
@@ -51,10 +51,10 @@ mod tests {
             "010.001.000.000/16",
             "::ffff:10.1.0.0/112",
         ] {
-            assert_eq!(parse_range(text), "10.1.0.0/16".parse().ok(), "{text}");
+            assert_eq!(parse_cidr(text), "10.1.0.0/16".parse().ok(), "{text}");
         }
         for text in ["", "10.1.0.0", "10.1.0/16", "10.1.0.0/33", "256.0.0.0/8"] {
-            assert_eq!(parse_range(text), None, "{text}");
+            assert_eq!(parse_cidr(text), None, "{text}");
         }
     }
 }

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as api;
 
 use super::name::NamespacedName;
-use super::parse::{parse_ip, parse_port, parse_range};
+use super::parse::{parse_cidr, parse_ip, parse_port};
 use super::protocol::Protocol;
 
 const DEFAULT_AFFINITY_TIMEOUT_SECONDS: u32 = 3 * 60 * 60;
@@ -60,9 +60,9 @@ impl Service {
         if cluster_ips.is_empty() {
             return None;
         }
-        let ranges = spec.load_balancer_source_ranges.iter().flatten();
+        let cidrs = spec.load_balancer_source_ranges.iter().flatten();
         let load_balancer_source_ranges: Option<Box<[IpNet]>> =
-            ranges.map(|range| parse_range(range)).collect();
+            cidrs.map(|cidr| parse_cidr(cidr)).collect();
         // If a source range cannot be parsed, ignoring it could open the load balancer to everyone. Ignore the load
         // balancer's IPs instead.
         let status = service

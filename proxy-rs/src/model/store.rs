@@ -16,7 +16,7 @@ pub(crate) enum WatchEvent<T> {
     /// An object was added or changed. `None` means that it was deleted, or is one that the proxy ignores.
     Object(NamespacedName, Option<T>),
     /// The object exists but cannot be decoded, so its last known version is kept.
-    Unreadable(NamespacedName),
+    Undecodable(NamespacedName),
     ListStarted,
     /// Any object that was not reported since the list started has been deleted.
     ListFinished,
@@ -174,7 +174,7 @@ impl<T: PartialEq> Cache<T> {
                     vec![(name, old)]
                 }
             }
-            WatchEvent::Unreadable(name) => {
+            WatchEvent::Undecodable(name) => {
                 if let Some(cached) = self.by_name.get_mut(&name) {
                     cached.generation = generation;
                 }
@@ -237,7 +237,7 @@ mod tests {
         store.apply(slice("s", "a"));
         store.take_dirty();
         store.apply(ObjectEvent::EndpointSlice(WatchEvent::ListStarted));
-        store.apply(ObjectEvent::EndpointSlice(WatchEvent::Unreadable(
+        store.apply(ObjectEvent::EndpointSlice(WatchEvent::Undecodable(
             NamespacedName::new("n", "s"),
         )));
         store.apply(ObjectEvent::EndpointSlice(WatchEvent::ListFinished));

@@ -1,14 +1,13 @@
 //! Writes and parses the headers of netfilter's netlink messages.
 
 use std::io;
-use std::net::IpAddr;
 
 use netlink_bindings::builtin::Nlmsghdr;
 use netlink_bindings::nftables::Nfgenmsg;
 use netlink_bindings::traits::{NetlinkRequest, Protocol, Pusher};
 use netlink_bindings::utils::{align, nla_align_up, push_header};
 
-use crate::model::Family;
+use crate::model::IpFamily;
 
 /// An attribute's length has 16 bits, and `netlink-bindings` truncates a greater one without an error.
 const MAX_PAYLOAD_LENGTH: usize = u16::MAX as usize;
@@ -65,16 +64,8 @@ pub(crate) fn push_attribute(attributes: &mut impl Pusher, attribute_type: u16, 
 }
 
 /// The family's `NFPROTO_*` number.
-pub(crate) fn nfproto(family: Family) -> u8 {
-    family.choose(libc::NFPROTO_IPV4, libc::NFPROTO_IPV6) as u8
-}
-
-/// The address in network byte order.
-pub(crate) fn octets(ip: IpAddr) -> Vec<u8> {
-    match ip {
-        IpAddr::V4(ip) => ip.octets().into(),
-        IpAddr::V6(ip) => ip.octets().into(),
-    }
+pub(crate) fn nfproto(family: IpFamily) -> u8 {
+    family.select(libc::NFPROTO_IPV4, libc::NFPROTO_IPV6) as u8
 }
 
 pub(crate) struct Message<'a> {

@@ -7,5 +7,5 @@ mod socket;
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) use message::parse_messages;
-pub(crate) use message::{Message, MessageBuffer, nfproto, octets, push_attribute};
+pub(crate) use message::{Message, MessageBuffer, nfproto, push_attribute};
 pub(crate) use socket::Socket;

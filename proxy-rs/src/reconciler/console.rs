@@ -1,7 +1,7 @@
 //! Answers the operator's subcommands `services`, `explain` and `verify`.
 
 use component::Causes;
-use component::console::{Question, UnknownTopic};
+use component::console::{Request, UnknownSubcommand};
 use component::report::{Report, Table};
 
 use super::explain::{self, Explainer};
@@ -9,9 +9,9 @@ use super::sync::RuleSyncer;
 use crate::dataplane::{self, Difference, Kernel};
 use crate::model::Store;
 
-/// Why a question has no answer. The operator sees only its `Display` text, so that includes the causes.
+/// Why a request has no answer. The operator sees only its `Display` text, so that includes the causes.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum QuestionError {
+pub(crate) enum RequestError {
     #[error(
         "the proxy has not heard from the API server since it started, and has left the rules alone"
     )]
@@ -19,7 +19,7 @@ pub(crate) enum QuestionError {
     #[error("the proxy is stopping")]
     Stopping,
     #[error(transparent)]
-    UnknownTopic(#[from] UnknownTopic),
+    UnknownSubcommand(#[from] UnknownSubcommand),
     #[error(transparent)]
     Explain(#[from] explain::Error),
     #[error("{}", Causes(.0))]
@@ -27,26 +27,26 @@ pub(crate) enum QuestionError {
 }
 
 pub(super) fn answer(
-    question: &Question,
+    request: &Request,
     store: &Store,
     syncer: &RuleSyncer<Kernel>,
-) -> Result<Report, QuestionError> {
+) -> Result<Report, RequestError> {
     if !store.has_synced() {
-        return Err(QuestionError::NotSynced);
+        return Err(RequestError::NotSynced);
     }
     let explainer = Explainer {
         store,
         local_node: syncer.local_node(),
         failures: syncer.failures().collect(),
     };
-    match question.topic.as_str() {
+    match request.subcommand.as_str() {
         "services" => Ok(explainer.services()),
-        "explain" => Ok(explainer.explain(&question.subject)?),
+        "explain" => Ok(explainer.explain(&request.argument)?),
         "verify" => syncer
             .differences()
             .map(verify_report)
-            .map_err(QuestionError::Verify),
-        topic => Err(UnknownTopic(topic.to_owned()).into()),
+            .map_err(RequestError::Verify),
+        other => Err(UnknownSubcommand(other.to_owned()).into()),
     }
 }
 
@@ -57,7 +57,7 @@ fn verify_report(differences: Vec<Difference>) -> Report {
             "The kernel differs in {count} places. A restart of the proxy writes everything again."
         ),
     };
-    let is_well = differences.is_empty();
+    let is_ok = differences.is_empty();
     let rows = differences.into_iter().map(|difference| {
         [
             difference.location,
@@ -66,7 +66,7 @@ fn verify_report(differences: Vec<Difference>) -> Report {
         ]
     });
     Report {
-        is_well,
+        is_ok,
         summary,
         tables: vec![Table::new("differences", ["place", "entry", "fault"], rows)],
     }

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use component::report::{Report, Table};
 
 use super::failures::ProgrammingFailure;
-use crate::frontends::{Frontend, Here, Kind, Target, derive, unused_endpoints};
+use crate::frontends::{Frontend, FrontendKind, LocalNode, Target, derive, unused_endpoints};
 use crate::model::{NamespacedName, Service, ServicePort, Store, TrafficPolicy};
 
 #[derive(Debug, thiserror::Error)]
@@ -19,7 +19,7 @@ pub(crate) enum Error {
 
 pub(super) struct Explainer<'a> {
     pub store: &'a Store,
-    pub local_node: &'a Here,
+    pub local_node: &'a LocalNode,
     pub failures: Vec<ProgrammingFailure>,
 }
 
@@ -61,7 +61,7 @@ impl Explainer<'_> {
             diagnoses.len()
         );
         Report {
-            is_well: with_problems == 0,
+            is_ok: with_problems == 0,
             summary,
             tables: vec![table],
         }
@@ -85,7 +85,7 @@ impl Explainer<'_> {
             .ok_or_else(|| Error::ServiceNotFound(name.clone()))?;
         let rows = frontends.iter().flat_map(frontend_rows);
         Ok(Report {
-            is_well: problem.is_none(),
+            is_ok: problem.is_none(),
             summary: format!(
                 "{name}: {}",
                 problem
@@ -113,7 +113,7 @@ impl Explainer<'_> {
             .flat_map(|(service, _)| derive(service, &[], self.local_node))
             .filter(|frontend| {
                 let address = frontend.address;
-                address.socket() == requested
+                address.socket_addr() == requested
                     || address.is_node_port() && address.port == requested.port()
             });
         let first = matching.min_by_key(|frontend| {
@@ -181,13 +181,13 @@ fn targets_by_client<'a>(
     service: &Service,
     frontend: &'a Frontend,
 ) -> Vec<(&'static str, &'a Target, TrafficPolicy)> {
-    let policy = if frontend.kind == Kind::ClusterIp {
+    let policy = if frontend.kind == FrontendKind::ClusterIp {
         service.internal_traffic_policy
     } else {
         TrafficPolicy::Cluster
     };
     let mut targets = vec![("connections", &frontend.target, policy)];
-    if let Some(target) = &frontend.outside {
+    if let Some(target) = &frontend.external_target {
         targets.push(("clients from outside", target, TrafficPolicy::Local));
     }
     targets
@@ -202,9 +202,11 @@ fn service_port<'a>(
         .iter()
         .filter(|port| port.protocol == address.protocol)
         .find(|port| match kind {
-            Kind::HealthCheck => false,
-            Kind::NodePort => port.node_port == Some(address.port),
-            Kind::ClusterIp | Kind::LoadBalancer | Kind::ExternalIp => port.number == address.port,
+            FrontendKind::HealthCheck => false,
+            FrontendKind::NodePort => port.node_port == Some(address.port),
+            FrontendKind::ClusterIp | FrontendKind::LoadBalancer | FrontendKind::ExternalIp => {
+                port.number == address.port
+            }
         })
 }
 
@@ -213,21 +215,21 @@ fn frontend_rows(frontend: &Frontend) -> Vec<[String; 4]> {
         let backends: Vec<_> = target
             .backends()
             .iter()
-            .map(|backend| backend.socket().to_string())
+            .map(|backend| backend.socket_addr().to_string())
             .collect();
         let backends = match frontend.kind {
-            Kind::HealthCheck => {
+            FrontendKind::HealthCheck => {
                 format!("the proxy answers that {} are on this node", backends.len())
             }
             _ if backends.is_empty() => format!("none: it {} them", drops_or_refuses(target)),
             _ => backends.join(" "),
         };
-        let sources: String = frontend
-            .sources
+        let source_ranges: String = frontend
+            .source_ranges
             .iter()
             .map(|range| format!(" {range}"))
             .collect();
-        let only = if sources.is_empty() {
+        let only = if source_ranges.is_empty() {
             ""
         } else {
             ", only from"
@@ -235,15 +237,15 @@ fn frontend_rows(frontend: &Frontend) -> Vec<[String; 4]> {
         [
             display_address(frontend),
             format!("{:?}", frontend.kind),
-            format!("{clients}{only}{sources}"),
+            format!("{clients}{only}{source_ranges}"),
             backends,
         ]
     };
-    match &frontend.outside {
+    match &frontend.external_target {
         None => vec![row("all", &frontend.target)],
-        Some(outside) => vec![
+        Some(external_target) => vec![
             row("pods and this node", &frontend.target),
-            row("outside", outside),
+            row("outside", external_target),
         ],
     }
 }

@@ -83,7 +83,9 @@ async fn record_event(recorder: Recorder, failure: ProgrammingFailure) {
         note: Some(message),
         secondary: None,
     };
-    if let Err(error) = component::api::bounded(recorder.publish(&event, &regarding)).await {
+    if let Err(error) =
+        component::api::with_request_timeout(recorder.publish(&event, &regarding)).await
+    {
         tracing::warn!(error = %Causes(&error), "cannot record an event");
     }
 }

@@ -11,18 +11,18 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use component::console::Question;
+use component::console::Request;
 use component::report::Report;
 use component::tasks::Heartbeat;
 use component::{Backoff, Causes, Tasks};
-pub(crate) use console::QuestionError;
+pub(crate) use console::RequestError;
 pub(crate) use failures::FailureReporter;
 use jiff::Timestamp;
 use sync::{RuleSyncer, SyncResult};
 use tokio::sync::oneshot;
 
-use crate::config::{Config, Mode};
-use crate::conntrack::Sweeper;
+use crate::config::{Config, ProxyMode};
+use crate::conntrack::ConntrackCleaner;
 use crate::dataplane::{Error, Kernel};
 use crate::health::{ProxyHealth, ServiceHealthServer};
 use crate::metrics::METRICS;
@@ -39,7 +39,7 @@ pub(crate) enum Message {
     /// Another program may have removed our rules.
     FirewallChanged,
     /// From the operator's socket, with the channel for the answer.
-    Question(Question, oneshot::Sender<Result<Report, QuestionError>>),
+    Console(Request, oneshot::Sender<Result<Report, RequestError>>),
 }
 
 pub(crate) struct Reconciler {
@@ -48,7 +48,7 @@ pub(crate) struct Reconciler {
     syncer: RuleSyncer<Kernel>,
     health: Arc<ProxyHealth>,
     service_health: ServiceHealthServer,
-    conntrack: Sweeper,
+    conntrack: ConntrackCleaner,
     failure_reporter: FailureReporter,
     /// When to check next that our rules are still in the kernel.
     next_check: Instant,
@@ -71,7 +71,7 @@ impl Reconciler {
             syncer: RuleSyncer::new(kernel),
             service_health: ServiceHealthServer::new(health.clone(), tasks.clone()),
             health,
-            conntrack: Sweeper::start(config.min_sync_period, tasks)?,
+            conntrack: ConntrackCleaner::start(config.min_sync_period, tasks)?,
             failure_reporter,
             next_check: Instant::now() + config.sync_period,
             config,
@@ -87,7 +87,7 @@ impl Reconciler {
         on_firewall_change: impl Fn() + Send + 'static,
     ) -> Result<(), Error> {
         while !self.store.has_synced() {
-            let Ok(message) = self.heartbeat.block(|| messages.recv()) else {
+            let Ok(message) = self.heartbeat.wait_blocking(|| messages.recv()) else {
                 return Ok(());
             };
             self.handle(message);
@@ -100,7 +100,10 @@ impl Reconciler {
         self.next_check = Instant::now() + FIREWALL_CHECK_DELAY;
         loop {
             let until_check = self.next_check.saturating_duration_since(Instant::now());
-            match self.heartbeat.block(|| messages.recv_timeout(until_check)) {
+            match self
+                .heartbeat
+                .wait_blocking(|| messages.recv_timeout(until_check))
+            {
                 Ok(message) => self.handle(message),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
@@ -115,8 +118,8 @@ impl Reconciler {
             Message::FirewallChanged => {
                 self.next_check = self.next_check.min(Instant::now() + FIREWALL_CHECK_DELAY)
             }
-            Message::Question(question, reply) => {
-                let answer = console::answer(&question, &self.store, &self.syncer);
+            Message::Console(request, reply) => {
+                let answer = console::answer(&request, &self.store, &self.syncer);
                 // The operator may have disconnected.
                 reply.send(answer).ok();
             }
@@ -130,14 +133,14 @@ impl Reconciler {
             messages.try_iter().for_each(|message| self.handle(message));
             let Err(error) = self.sync() else { return };
             tracing::error!(error = %Causes(&error), "cannot write the rules; retrying");
-            let failures = if self.config.mode == Mode::Iptables {
+            let failures = if self.config.mode == ProxyMode::Iptables {
                 &METRICS.iptables_restore_failures
             } else {
                 &METRICS.nftables_sync_failures
             };
             failures.inc();
             self.heartbeat
-                .block(|| std::thread::sleep(backoff.next_pause()));
+                .wait_blocking(|| std::thread::sleep(backoff.next_delay()));
         }
     }
 
@@ -152,7 +155,7 @@ impl Reconciler {
         let SyncResult { changes, full_sync } = self.syncer.sync(&mut self.store)?;
         let took = started.elapsed();
         self.conntrack
-            .sweep(&changes, full_sync.as_deref().unwrap_or_default());
+            .clean_stale_entries(&changes, full_sync.as_deref().unwrap_or_default());
         self.service_health.update(self.syncer.network(), &changes);
         if is_check_due || full_sync.is_some() {
             self.service_health.sync_listeners(self.syncer.network());
@@ -166,7 +169,7 @@ impl Reconciler {
             // steady-state amount.
             drop(frontends);
             drop(changes);
-            component::memory::release_free();
+            component::memory::trim_heap();
         } else if !changes.is_empty() {
             // Pause, so that under constant change other programs can get the kernel's lock, and changes are batched.
             std::thread::sleep(took.min(self.config.min_sync_period));
@@ -186,7 +189,7 @@ impl Reconciler {
         self.health.set_node_eligible(!node.is_being_deleted);
         self.syncer.configure(
             &mut self.store,
-            self.config.here(&node),
+            self.config.local_node(&node),
             self.config.network(&node),
         );
     }

@@ -9,10 +9,10 @@ use component::Causes;
 
 use super::failures::ProgrammingFailure;
 use crate::dataplane::{DataPlane, Difference, Error};
-use crate::frontends::{Change, Frontend, FrontendTable, Here, derive};
+use crate::frontends::{Frontend, FrontendChange, FrontendTable, LocalNode, derive};
 use crate::metrics::METRICS;
 use crate::model::{NamespacedName, Store};
-use crate::network::Network;
+use crate::network::NetworkConfig;
 
 /// If the kernel rejects more Services than this, the cause is probably the node and not the Services.
 const MAX_REJECTED_SERVICES: usize = 64;
@@ -20,18 +20,18 @@ const MAX_REJECTED_SERVICES: usize = 64;
 pub(super) struct RuleSyncer<P> {
     data_plane: P,
     table: FrontendTable,
-    local_node: Here,
-    network: Network,
+    local_node: LocalNode,
+    network: NetworkConfig,
     /// Whether the data plane has every change that was taken from the table. If not, the next sync is a full sync.
     is_in_sync: bool,
     /// The changes since the last successful sync, oldest first. The next one returns them.
-    pending_changes: Vec<Change>,
+    pending_changes: Vec<FrontendChange>,
     /// The Services that are left out because the kernel rejects their rules.
     rejected: BTreeMap<NamespacedName, ProgrammingFailure>,
 }
 
 pub(super) struct SyncResult {
-    pub changes: Vec<Change>,
+    pub changes: Vec<FrontendChange>,
     /// All frontends, if this was a full sync.
     pub full_sync: Option<Vec<Arc<Frontend>>>,
 }
@@ -41,8 +41,8 @@ impl<P: DataPlane> RuleSyncer<P> {
         Self {
             data_plane,
             table: FrontendTable::default(),
-            local_node: Here::default(),
-            network: Network::default(),
+            local_node: LocalNode::default(),
+            network: NetworkConfig::default(),
             is_in_sync: false,
             pending_changes: Vec::new(),
             rejected: BTreeMap::new(),
@@ -53,11 +53,11 @@ impl<P: DataPlane> RuleSyncer<P> {
         &self.data_plane
     }
 
-    pub fn network(&self) -> &Network {
+    pub fn network(&self) -> &NetworkConfig {
         &self.network
     }
 
-    pub fn local_node(&self) -> &Here {
+    pub fn local_node(&self) -> &LocalNode {
         &self.local_node
     }
 
@@ -66,7 +66,7 @@ impl<P: DataPlane> RuleSyncer<P> {
             .differences(&self.network, &self.table.active())
     }
 
-    pub fn configure(&mut self, store: &mut Store, local_node: Here, network: Network) {
+    pub fn configure(&mut self, store: &mut Store, local_node: LocalNode, network: NetworkConfig) {
         if local_node != self.local_node {
             store.mark_all_dirty();
         }
@@ -104,7 +104,7 @@ impl<P: DataPlane> RuleSyncer<P> {
         let changes = self.table.take_changes();
         if self.is_in_sync
             && !changes.is_empty()
-            && let Err(error) = self.data_plane.update(&self.network, &changes)
+            && let Err(error) = self.data_plane.partial_sync(&self.network, &changes)
         {
             self.request_full_sync(&Causes(&error));
         }
@@ -124,7 +124,7 @@ impl<P: DataPlane> RuleSyncer<P> {
     fn set_frontends(&mut self, name: &NamespacedName, mut frontends: Vec<Frontend>) {
         if self.rejected.contains_key(name) {
             let candidates: Vec<_> = frontends.iter().cloned().map(Arc::new).collect();
-            if candidates.is_empty() || self.data_plane.rehearse(&self.network, &candidates).is_ok()
+            if candidates.is_empty() || self.data_plane.dry_run(&self.network, &candidates).is_ok()
             {
                 self.rejected.remove(name);
             } else {
@@ -136,7 +136,7 @@ impl<P: DataPlane> RuleSyncer<P> {
 
     fn sync_all(&mut self, store: &mut Store) -> Result<Vec<Arc<Frontend>>, Error> {
         let mut frontends = self.table.active();
-        if let Err(error) = self.data_plane.replace(&self.network, &frontends) {
+        if let Err(error) = self.data_plane.full_sync(&self.network, &frontends) {
             let rejected = self.find_rejected_services(&frontends).ok_or(error)?;
             for name in rejected.keys() {
                 self.table.set(name, Vec::new());
@@ -146,7 +146,7 @@ impl<P: DataPlane> RuleSyncer<P> {
             frontends = self.table.active();
             // If this fails too, the Services may not have been the cause, so the next sync tries them again.
             self.data_plane
-                .replace(&self.network, &frontends)
+                .full_sync(&self.network, &frontends)
                 .inspect_err(|_| store.mark_dirty(self.rejected.keys().cloned()))?;
         }
         self.is_in_sync = true;
@@ -161,12 +161,12 @@ impl<P: DataPlane> RuleSyncer<P> {
         let mut rejected = BTreeMap::new();
         let mut any_accepted = false;
         let mut groups = vec![frontends];
-        self.data_plane.rehearse(&self.network, &[]).ok()?;
+        self.data_plane.dry_run(&self.network, &[]).ok()?;
         while let Some(group) = groups
             .pop()
             .filter(|_| rejected.len() <= MAX_REJECTED_SERVICES)
         {
-            match (self.data_plane.rehearse(&self.network, group), group) {
+            match (self.data_plane.dry_run(&self.network, group), group) {
                 (Ok(()), _) | (_, []) => any_accepted = true,
                 (Err(error), [frontend]) => {
                     let message = format!(
@@ -226,8 +226,12 @@ mod tests {
     }
 
     impl DataPlane for FakeDataPlane {
-        fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
-            self.rehearse(network, frontends)?;
+        fn full_sync(
+            &mut self,
+            network: &NetworkConfig,
+            frontends: &[Arc<Frontend>],
+        ) -> Result<(), Error> {
+            self.dry_run(network, frontends)?;
             self.ports = frontends
                 .iter()
                 .map(|frontend| frontend.address.port)
@@ -236,12 +240,16 @@ mod tests {
             Ok(())
         }
 
-        fn update(&mut self, network: &Network, changes: &[Change]) -> Result<(), Error> {
+        fn partial_sync(
+            &mut self,
+            network: &NetworkConfig,
+            changes: &[FrontendChange],
+        ) -> Result<(), Error> {
             let new: Vec<_> = changes
                 .iter()
                 .filter_map(|change| change.new.clone())
                 .collect();
-            self.rehearse(network, &new)?;
+            self.dry_run(network, &new)?;
             self.ports
                 .retain(|port| changes.iter().all(|change| change.address.port != *port));
             self.ports
@@ -249,7 +257,7 @@ mod tests {
             Ok(())
         }
 
-        fn rehearse(&mut self, _: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
+        fn dry_run(&mut self, _: &NetworkConfig, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
             if self.broken
                 || frontends
                     .iter()
@@ -263,11 +271,15 @@ mod tests {
             Ok(())
         }
 
-        fn is_intact(&mut self, _: &Network) -> Result<bool, Error> {
+        fn is_intact(&mut self, _: &NetworkConfig) -> Result<bool, Error> {
             Ok(!self.ports.is_empty())
         }
 
-        fn differences(&self, _: &Network, _: &[Arc<Frontend>]) -> Result<Vec<Difference>, Error> {
+        fn differences(
+            &self,
+            _: &NetworkConfig,
+            _: &[Arc<Frontend>],
+        ) -> Result<Vec<Difference>, Error> {
             unreachable!("these tests do not verify")
         }
     }
@@ -283,7 +295,7 @@ mod tests {
     fn synced_with_three_services() -> (RuleSyncer<FakeDataPlane>, Store) {
         let mut syncer = RuleSyncer::new(FakeDataPlane::default());
         let mut store = Store::default();
-        syncer.configure(&mut store, local_node(), Network::default());
+        syncer.configure(&mut store, local_node(), NetworkConfig::default());
         (1..=3).for_each(|port| add_service(&mut store, port));
         syncer.sync(&mut store).unwrap();
         (syncer, store)

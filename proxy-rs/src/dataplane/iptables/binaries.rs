@@ -6,7 +6,7 @@ use super::exec::run;
 use super::names::MANGLE;
 use super::save_restore::{RestoreScript, SaveOutput};
 use crate::dataplane::Error;
-use crate::model::Family;
+use crate::model::IpFamily;
 
 /// The kubelet creates this chain in the back end that the node uses.
 const HINT_CHAIN: &str = "KUBE-IPTABLES-HINT";
@@ -22,7 +22,7 @@ pub(super) struct Iptables {
 
 impl Iptables {
     /// The back end that has the kubelet's hint chain, or else the node's default.
-    pub fn detect(family: Family) -> Self {
+    pub fn detect(family: IpFamily) -> Self {
         Self::with_table(family, MANGLE)
             .into_iter()
             .find(|iptables| iptables.list(MANGLE, HINT_CHAIN).is_ok())
@@ -32,7 +32,7 @@ impl Iptables {
     }
 
     /// The installed back ends that may have this table.
-    pub fn with_table(family: Family, table: &str) -> Vec<Self> {
+    pub fn with_table(family: IpFamily, table: &str) -> Vec<Self> {
         let mut back_ends = vec!["nft"];
         if has_legacy_table(family, table) {
             back_ends.push("legacy");
@@ -51,13 +51,13 @@ impl Iptables {
     }
 }
 
-fn default_program(family: Family) -> &'static str {
-    family.choose("iptables", "ip6tables")
+fn default_program(family: IpFamily) -> &'static str {
+    family.select("iptables", "ip6tables")
 }
 
 /// Reads `/proc`, because listing a table with `iptables-legacy` would create it.
-fn has_legacy_table(family: Family, table: &str) -> bool {
-    let path = family.choose("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names");
+fn has_legacy_table(family: IpFamily, table: &str) -> bool {
+    let path = family.select("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names");
     let tables = fs::read_to_string(path).unwrap_or_default();
     tables.lines().any(|name| name == table)
 }

@@ -6,7 +6,7 @@ use super::binaries::{Iptables, Tables};
 use super::names::{ACCEPT, FILTER, is_built_in, is_own_chain};
 use super::save_restore::RestoreScript;
 use crate::dataplane::Error;
-use crate::model::Family;
+use crate::model::IpFamily;
 
 /// `KUBE-MARK-MASQ` is not listed, because CNI plugins jump to it. Nor are the kubelet's chains.
 const KUBE_PROXY_CHAINS: [&str; 7] = [
@@ -29,7 +29,7 @@ const KUBE_PROXY_CHAIN_PREFIXES: [&str; 6] = [
 
 /// Removes kube-proxy's chains and, unless `keep_own_chains`, those of our `iptables` mode.
 pub(crate) fn remove_previous_proxy_chains(
-    family: Family,
+    family: IpFamily,
     keep_own_chains: bool,
 ) -> Result<(), Error> {
     let is_kube_proxy_chain = |chain: &str| {
@@ -43,13 +43,13 @@ pub(crate) fn remove_previous_proxy_chains(
     })
 }
 
-pub(crate) fn remove_own_chains(family: Family) -> Result<(), Error> {
+pub(crate) fn remove_own_chains(family: IpFamily) -> Result<(), Error> {
     remove_chains(family, |chain| is_own_chain(chain) || chain == ACCEPT)
 }
 
 /// Removes chains, and the jumps to them from built-in chains, in every back end. A chain that another program's chain
 /// jumps to cannot be deleted, so it is only flushed.
-fn remove_chains(family: Family, should_remove: impl Fn(&str) -> bool) -> Result<(), Error> {
+fn remove_chains(family: IpFamily, should_remove: impl Fn(&str) -> bool) -> Result<(), Error> {
     let remove_from = |iptables: &Iptables| {
         let saved = iptables.save()?;
         let mut script = RestoreScript::default();

@@ -8,7 +8,7 @@ use super::binaries::Tables;
 use super::names::{ADDRESSES, CHAIN_PREFIX, HAIRPINS, JUMPS, NODE_PORTS, is_built_in};
 use crate::dataplane::Error;
 use crate::dataplane::fake::{Listing, Section};
-use crate::model::Family;
+use crate::model::IpFamily;
 
 const MAX_CHAIN_NAME_LENGTH: usize = 28;
 
@@ -25,12 +25,12 @@ pub(crate) struct FakeHost {
 struct FakeTables(Mutex<BTreeMap<String, Table>>);
 
 impl Host for FakeHost {
-    fn tables(&self, family: Family) -> Arc<dyn Tables> {
-        family.choose(&self.v4, &self.v6).clone()
+    fn tables(&self, family: IpFamily) -> Arc<dyn Tables> {
+        family.select(&self.v4, &self.v6).clone()
     }
 
     /// The fake's `FORWARD` policy is never `DROP`, so there is nothing to do.
-    fn ensure_forward_rules(&self, _: Family, _: u32) {}
+    fn ensure_forward_rules(&self, _: IpFamily, _: u32) {}
 }
 
 impl FakeHost {
@@ -57,10 +57,10 @@ fn section(chain: &str, rules: &[String]) -> Option<Section> {
         }
         lines.sort();
     }
-    let is_skeleton = JUMPS
+    let is_base = JUMPS
         .iter()
         .any(|jump| [jump.from, jump.to].contains(&chain));
-    Some(Section { lines, is_skeleton })
+    Some(Section { lines, is_base })
 }
 
 impl Tables for FakeTables {

@@ -8,10 +8,10 @@ use super::binaries::{Iptables, Tables};
 use super::names::{ACCEPT, FILTER};
 use super::save_restore::{RestoreScript, Rule};
 use crate::dataplane::Error;
-use crate::model::Family;
+use crate::model::IpFamily;
 
 /// Accepts packets that have the masquerade `mark` or belong to an established connection. Failures are only logged.
-pub(super) fn ensure_rules(family: Family, mark: u32) {
+pub(super) fn ensure_rules(family: IpFamily, mark: u32) {
     for iptables in Iptables::with_table(family, FILTER) {
         if let Err(error) = ensure_rules_in(&iptables, mark) {
             tracing::warn!(error = %Causes(&error), "cannot make sure that the FORWARD chain lets Services through");

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use super::names::hashed_name;
 use crate::frontends::{Backend, Frontend};
-use crate::netlink::octets;
+use crate::model::octets;
 
 const MAX_UNGROUPED_BACKENDS: usize = 32;
 
@@ -29,7 +29,7 @@ pub(super) fn balance(
             let list = recent_match(&affinity.key(backend));
             format!(
                 "{client_match} {list} --update --seconds {} --reap {}",
-                affinity.seconds,
+                affinity.timeout_seconds,
                 dnat(backend)
             )
         }));
@@ -102,7 +102,7 @@ fn recent_match(key: &str) -> String {
 }
 
 fn dnat(backend: &Backend) -> String {
-    format!("-j DNAT --to-destination {}", backend.socket())
+    format!("-j DNAT --to-destination {}", backend.socket_addr())
 }
 
 #[cfg(test)]
@@ -133,7 +133,7 @@ mod tests {
         let backend = |number| Backend {
             ip: std::net::Ipv4Addr::from_bits(number).into(),
             port: 80,
-            hairpin: false,
+            needs_hairpin: false,
         };
         let backends: Vec<_> = (0..5000).map(backend).collect();
         let before = groups(&backends);

@@ -21,30 +21,30 @@ pub(super) use names::is_built_in;
 pub(super) use ruleset::Ruleset;
 
 use super::Error;
-use crate::model::Family;
+use crate::model::IpFamily;
 
 /// The host's iptables, as a trait so that tests can replace it.
 pub(super) trait Host: Send {
-    fn tables(&self, family: Family) -> Arc<dyn Tables>;
+    fn tables(&self, family: IpFamily) -> Arc<dyn Tables>;
     /// Lets Service traffic through a `FORWARD` chain whose policy is `DROP`.
-    fn ensure_forward_rules(&self, family: Family, mark: u32);
+    fn ensure_forward_rules(&self, family: IpFamily, mark: u32);
 }
 
 /// Runs the iptables programs in `PATH`.
 pub(super) struct RealHost;
 
 impl Host for RealHost {
-    fn tables(&self, family: Family) -> Arc<dyn Tables> {
+    fn tables(&self, family: IpFamily) -> Arc<dyn Tables> {
         Arc::new(Iptables::detect(family))
     }
 
-    fn ensure_forward_rules(&self, family: Family, mark: u32) {
+    fn ensure_forward_rules(&self, family: IpFamily, mark: u32) {
         forward::ensure_rules(family, mark);
     }
 }
 
 /// Checks that iptables can be run.
 pub(super) fn probe() -> Result<(), Error> {
-    Iptables::detect(Family::V4).save()?;
+    Iptables::detect(IpFamily::V4).save()?;
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! The names of tables and chains. Those of our chains are stored state: a later release must recognise them.
 
-use crate::dataplane::digest;
+use crate::dataplane::hash::short_hash;
 
 pub(super) const NAT: &str = "nat";
 pub(super) const FILTER: &str = "filter";
@@ -52,5 +52,5 @@ pub(super) fn is_own_chain(chain: &str) -> bool {
 
 /// The name of the chain or `recent` list that `key` identifies.
 pub(super) fn hashed_name(key: &str) -> String {
-    format!("{CHAIN_PREFIX}{}", digest(key))
+    format!("{CHAIN_PREFIX}{}", short_hash(key))
 }

@@ -11,9 +11,9 @@ use super::names::{
     POSTROUTING, SERVICES, hashed_name,
 };
 use super::save_restore::Rule;
-use crate::frontends::{Address, Frontend, Kind, Masquerade, Target};
-use crate::model::{Family, Protocol};
-use crate::network::{Network, PodTraffic};
+use crate::frontends::{Frontend, FrontendAddress, FrontendKind, Masquerade, Target};
+use crate::model::{IpFamily, Protocol};
+use crate::network::{LocalTrafficDetector, NetworkConfig};
 
 /// A chain that exists whatever the Services are.
 pub(super) struct BaseChain {
@@ -23,39 +23,39 @@ pub(super) struct BaseChain {
 }
 
 pub(super) struct RuleBuilder<'a> {
-    family: Family,
-    network: &'a Network,
+    family: IpFamily,
+    network: &'a NetworkConfig,
     /// Matches packets that do not come from a pod. `None` if local traffic detection is off for this family.
     non_pod_match: Option<String>,
     mark_for_masquerade: String,
 }
 
 impl<'a> RuleBuilder<'a> {
-    pub fn new(family: Family, network: &'a Network) -> Self {
+    pub fn new(family: IpFamily, network: &'a NetworkConfig) -> Self {
         let non_pod_match = network
-            .pod_traffic(family)
-            .map(|pod_traffic| match pod_traffic {
-                PodTraffic::Range(range) => format!("! -s {range}"),
-                PodTraffic::Interface(name) => format!("! -i {name}"),
-                PodTraffic::InterfacePrefix(prefix) => format!("! -i {prefix}+"),
+            .local_traffic_detector(family)
+            .map(|local_traffic_detector| match local_traffic_detector {
+                LocalTrafficDetector::Cidr(cidr) => format!("! -s {cidr}"),
+                LocalTrafficDetector::BridgeInterface(name) => format!("! -i {name}"),
+                LocalTrafficDetector::InterfaceNamePrefix(prefix) => format!("! -i {prefix}+"),
             });
         Self {
             family,
             network,
             non_pod_match,
-            mark_for_masquerade: format!("-j MARK --or-mark {:#x}", network.mark),
+            mark_for_masquerade: format!("-j MARK --or-mark {:#x}", network.masquerade_mark),
         }
     }
 
     pub fn base_chains(&self) -> Vec<BaseChain> {
         let loopback = self.family.loopback();
-        let mark = self.network.mark;
-        let loopback_node_ports = self.network.loopback_node_ports && self.family == Family::V4;
+        let mark = self.network.masquerade_mark;
+        let localhost_node_ports = self.network.localhost_node_ports && self.family == IpFamily::V4;
         let mut services = vec![format!("-j {ADDRESSES}")];
-        services.extend((!loopback_node_ports).then(|| format!("-d {loopback} -j RETURN")));
-        let ranges = self.network.node_port_ranges(self.family);
+        services.extend((!localhost_node_ports).then(|| format!("-d {loopback} -j RETURN")));
+        let cidrs = self.network.node_port_cidrs(self.family);
         services.extend(
-            ranges.map(|range| format!("-d {range} -m addrtype --dst-type LOCAL -j {NODE_PORTS}")),
+            cidrs.map(|cidr| format!("-d {cidr} -m addrtype --dst-type LOCAL -j {NODE_PORTS}")),
         );
 
         let postrouting = vec![
@@ -92,12 +92,12 @@ impl<'a> RuleBuilder<'a> {
             chain(
                 FILTER,
                 INPUT,
-                filter_hook_rules(loopback_node_ports.then_some(drop_martians)),
+                filter_hook_rules(localhost_node_ports.then_some(drop_martians)),
             ),
             chain(
                 FILTER,
                 FORWARD,
-                filter_hook_rules((!self.network.tcp_is_liberal).then_some(drop_invalid)),
+                filter_hook_rules((!self.network.conntrack_tcp_be_liberal).then_some(drop_invalid)),
             ),
             chain(FILTER, OUTPUT, filter_hook_rules(None)),
         ]
@@ -125,11 +125,11 @@ impl<'a> RuleBuilder<'a> {
         }
         if is_translated(frontend) {
             let jump = format!("{matching} -j {}", frontend_chain_name(frontend.address));
-            let jumps = match &*frontend.sources {
+            let jumps = match &*frontend.source_ranges {
                 [] => vec![jump],
-                sources => sources
+                source_ranges => source_ranges
                     .iter()
-                    .map(|range| format!("-s {range} {jump}"))
+                    .map(|cidr| format!("-s {cidr} {jump}"))
                     .collect(),
             };
             rules.extend(jumps.into_iter().map(|text| Rule {
@@ -137,7 +137,7 @@ impl<'a> RuleBuilder<'a> {
                 chain,
                 text,
             }));
-            rules.extend(frontend.hairpins().map(|ip| self.hairpin_rule(ip)));
+            rules.extend(frontend.hairpin_ips().map(|ip| self.hairpin_rule(ip)));
         }
         rules
     }
@@ -158,7 +158,7 @@ impl<'a> RuleBuilder<'a> {
         }
         let mut rules = Vec::new();
         let non_pod = self.non_pod_match.as_deref().unwrap_or_default();
-        if let Some(target) = &frontend.outside {
+        if let Some(target) = &frontend.external_target {
             let external_clients = format!("{non_pod} -m addrtype ! --src-type LOCAL");
             rules.extend(balance(
                 frontend,
@@ -196,31 +196,32 @@ impl<'a> RuleBuilder<'a> {
     }
 }
 
-fn frontend_chain_name(address: Address) -> String {
+fn frontend_chain_name(address: FrontendAddress) -> String {
     hashed_name(&address.to_string())
 }
 
 fn is_translated(frontend: &Frontend) -> bool {
-    frontend.kind != Kind::HealthCheck && frontend.backends().next().is_some()
+    frontend.kind != FrontendKind::HealthCheck && frontend.backends().next().is_some()
 }
 
 /// The target in the `filter` table for connections to the frontend that were not translated.
 fn filter_target(frontend: &Frontend) -> Option<&'static str> {
-    let drops_some_clients = frontend.outside == Some(Target::Drop) || !frontend.sources.is_empty();
+    let drops_some_clients =
+        frontend.external_target == Some(Target::Drop) || !frontend.source_ranges.is_empty();
     match frontend.target {
-        _ if frontend.kind == Kind::HealthCheck => Some("ACCEPT"),
+        _ if frontend.kind == FrontendKind::HealthCheck => Some("ACCEPT"),
         // The kernel rate-limits ICMP errors, but not TCP resets.
-        Target::Refuse if frontend.address.protocol == Protocol::Tcp => {
+        Target::Reject if frontend.address.protocol == Protocol::Tcp => {
             Some("REJECT --reject-with tcp-reset")
         }
-        Target::Refuse => Some("REJECT"),
+        Target::Reject => Some("REJECT"),
         Target::Drop => Some("DROP"),
         Target::Backends(_) => drops_some_clients.then_some("DROP"),
     }
 }
 
-fn destination_match(address: Address) -> String {
-    let Address { ip, port, protocol } = address;
+fn destination_match(address: FrontendAddress) -> String {
+    let FrontendAddress { ip, port, protocol } = address;
     let host = if address.is_node_port() {
         String::new()
     } else {

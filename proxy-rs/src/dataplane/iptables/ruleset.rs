@@ -7,34 +7,38 @@ use super::names::{DRY_RUN, JUMPS, Jump, NAT, is_own_chain};
 use super::rules::RuleBuilder;
 use super::save_restore::{RestoreScript, Rule, SaveOutput};
 use super::verify;
-use crate::dataplane::counted::Counted;
+use crate::dataplane::ref_counts::RefCounts;
 use crate::dataplane::{DataPlane, Difference, DifferenceKind, Error};
-use crate::frontends::{Change, Frontend};
-use crate::model::Family;
-use crate::network::Network;
+use crate::frontends::{Frontend, FrontendChange};
+use crate::model::IpFamily;
+use crate::network::NetworkConfig;
 
 pub(in crate::dataplane) struct Ruleset {
     tables: Arc<dyn Tables>,
-    family: Family,
+    family: IpFamily,
     /// The rules that frontends have in the base chains.
-    shared_rules: Counted<Rule>,
+    shared_rules: RefCounts<Rule>,
     /// How many rules our chains should have.
     rule_count: usize,
 }
 
 impl Ruleset {
-    pub fn new(tables: Arc<dyn Tables>, family: Family) -> Self {
+    pub fn new(tables: Arc<dyn Tables>, family: IpFamily) -> Self {
         Self {
             tables,
             family,
-            shared_rules: Counted::default(),
+            shared_rules: RefCounts::default(),
             rule_count: 0,
         }
     }
 
     /// A script that writes all of our chains. It also resets the counts to match.
-    fn full_script(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> RestoreScript {
-        self.shared_rules = Counted::default();
+    fn full_script(
+        &mut self,
+        network: &NetworkConfig,
+        frontends: &[Arc<Frontend>],
+    ) -> RestoreScript {
+        self.shared_rules = RefCounts::default();
         self.rule_count = 0;
         let builder = RuleBuilder::new(self.family, network);
         let mut script = RestoreScript::default();
@@ -42,7 +46,7 @@ impl Ruleset {
             self.rule_count += chain.rules.len();
             script.set_chain(chain.table, chain.name, &chain.rules);
         }
-        let changes: Vec<_> = frontends.iter().map(Change::adding).collect();
+        let changes: Vec<_> = frontends.iter().map(FrontendChange::added).collect();
         self.add_changes(&mut script, &builder, &changes);
         script
     }
@@ -51,7 +55,7 @@ impl Ruleset {
         &mut self,
         script: &mut RestoreScript,
         builder: &RuleBuilder<'_>,
-        changes: &[Change],
+        changes: &[FrontendChange],
     ) {
         let old_frontends = changes.iter().filter_map(|change| change.old.as_deref());
         let new_frontends = changes.iter().filter_map(|change| change.new.as_deref());
@@ -88,7 +92,11 @@ impl Ruleset {
 }
 
 impl DataPlane for Ruleset {
-    fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
+    fn full_sync(
+        &mut self,
+        network: &NetworkConfig,
+        frontends: &[Arc<Frontend>],
+    ) -> Result<(), Error> {
         let saved = self.tables.save()?;
         let mut script = self.full_script(network, frontends);
         // An existing jump is not moved, so it stays behind any rules that a network policy engine has put first.
@@ -101,7 +109,11 @@ impl DataPlane for Ruleset {
         self.tables.restore(&script)
     }
 
-    fn update(&mut self, network: &Network, changes: &[Change]) -> Result<(), Error> {
+    fn partial_sync(
+        &mut self,
+        network: &NetworkConfig,
+        changes: &[FrontendChange],
+    ) -> Result<(), Error> {
         let mut script = RestoreScript::default();
         self.add_changes(
             &mut script,
@@ -112,7 +124,11 @@ impl DataPlane for Ruleset {
     }
 
     /// `iptables-restore --test` does not ask the kernel, so the rules go into a temporary, unreferenced chain.
-    fn rehearse(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
+    fn dry_run(
+        &mut self,
+        network: &NetworkConfig,
+        frontends: &[Arc<Frontend>],
+    ) -> Result<(), Error> {
         let builder = RuleBuilder::new(self.family, network);
         let rules: Vec<_> = frontends
             .iter()
@@ -126,7 +142,7 @@ impl DataPlane for Ruleset {
         self.tables.restore(&delete)
     }
 
-    fn is_intact(&mut self, _: &Network) -> Result<bool, Error> {
+    fn is_intact(&mut self, _: &NetworkConfig) -> Result<bool, Error> {
         let saved = self.tables.save()?;
         let rule_count = saved
             .rules()
@@ -137,7 +153,7 @@ impl DataPlane for Ruleset {
 
     fn differences(
         &self,
-        network: &Network,
+        network: &NetworkConfig,
         frontends: &[Arc<Frontend>],
     ) -> Result<Vec<Difference>, Error> {
         let actual = self.tables.save()?;

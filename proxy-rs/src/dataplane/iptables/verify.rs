@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use super::names::is_own_chain;
 use super::save_restore::{Rule, SaveOutput};
 use crate::dataplane::Difference;
-use crate::model::Family;
+use crate::model::IpFamily;
 
 const COMPARED_OPTIONS: [&str; 11] = [
     "-s",
@@ -24,7 +24,7 @@ const COMPARED_OPTIONS: [&str; 11] = [
 ];
 
 pub(super) fn differences(
-    family: Family,
+    family: IpFamily,
     desired: &SaveOutput,
     actual: &SaveOutput,
 ) -> Vec<Difference> {
@@ -41,8 +41,8 @@ pub(super) fn differences(
 }
 
 /// The rule's compared options, in a fixed order and a normal form.
-fn signature(family: Family, rule: &str) -> String {
-    let host_prefix = family.choose("/32", "/128");
+fn signature(family: IpFamily, rule: &str) -> String {
+    let host_prefix = family.select("/32", "/128");
     // The empty word gives the first option a predecessor, where a `!` could be.
     let words: Vec<_> = std::iter::once("").chain(rule.split_whitespace()).collect();
     let option = |name: &&str| {

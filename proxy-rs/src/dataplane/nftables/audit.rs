@@ -12,7 +12,7 @@ use super::batch::{Batch, message_type};
 use super::connection::Connection;
 use super::sets::Set;
 use crate::dataplane::{Difference, Error};
-use crate::model::Family;
+use crate::model::IpFamily;
 
 /// The 32-bit registers that start a 128-bit register, each with that register. The kernel reports the latter.
 const REGISTER_ALIASES: [(i32, i32); 4] = [
@@ -53,7 +53,7 @@ impl TableContents {
         contents
     }
 
-    fn from_kernel(connection: &Connection, family: Family) -> Result<Self, Error> {
+    fn from_kernel(connection: &Connection, family: IpFamily) -> Result<Self, Error> {
         let mut contents = Self::default();
         connection.visit_rules(family, TABLE, |rule| contents.add_rule(rule))?;
         for set in Set::ALL {
@@ -78,7 +78,7 @@ impl TableContents {
         self.elements.insert((set, key), element.get_buf().to_vec());
     }
 
-    fn described_rules(&self, family: Family) -> DescribedAttributes<'_> {
+    fn described_rules(&self, family: IpFamily) -> DescribedAttributes<'_> {
         let mut described = DescribedAttributes::new();
         for (chain, rules) in &self.rules {
             for (expressions, number) in rules.iter().zip(1..) {
@@ -89,7 +89,7 @@ impl TableContents {
         described
     }
 
-    fn described_elements(&self, family: Family) -> DescribedAttributes<'_> {
+    fn described_elements(&self, family: IpFamily) -> DescribedAttributes<'_> {
         let mut described = DescribedAttributes::new();
         for ((set, key), attributes) in &self.elements {
             let key = set.describe_key(family, key);

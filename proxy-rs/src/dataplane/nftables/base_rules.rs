@@ -6,7 +6,7 @@ use super::batch::Batch;
 use super::expressions::Verdict;
 use super::rule::Rule;
 use super::sets::{Field, Set};
-use crate::network::Network;
+use crate::network::NetworkConfig;
 
 pub(super) const TABLE: &str = "proxy-rs";
 pub(super) const REJECT_CHAIN: &str = "refuse";
@@ -37,7 +37,7 @@ pub(super) fn add_table(batch: &mut Batch) {
 /// Adds the base chains and the `services` chain that they lead to.
 ///
 /// The kernel cannot change an existing base chain's priority, so a chain with a new priority needs a new name.
-pub(super) fn add_base_chains(batch: &mut Batch, network: &Network) {
+pub(super) fn add_base_chains(batch: &mut Batch, network: &NetworkConfig) {
     add_services_chain(batch, network);
     let rules = [Rule::new(batch.family).verdict(Verdict::Goto(SERVICES_CHAIN))];
     batch.add_nat_chain(
@@ -50,7 +50,7 @@ pub(super) fn add_base_chains(batch: &mut Batch, network: &Network) {
     add_postrouting_chain(batch, network);
 }
 
-fn add_services_chain(batch: &mut Batch, network: &Network) {
+fn add_services_chain(batch: &mut Batch, network: &NetworkConfig) {
     let family = batch.family;
     let mut rules = vec![
         Rule::new(family).verdict_map(Set::Frontends { node_port: false }),
@@ -59,7 +59,7 @@ fn add_services_chain(batch: &mut Batch, network: &Network) {
             .match_non_local(Field::DestinationIp)
             .verdict(Verdict::Goto(REJECT_CHAIN)),
     ];
-    rules.extend(network.node_port_ranges(family).map(|cidr| {
+    rules.extend(network.node_port_cidrs(family).map(|cidr| {
         Rule::new(family)
             .match_cidr(Field::DestinationIp, cidr)
             .match_local(Field::DestinationIp)
@@ -69,16 +69,16 @@ fn add_services_chain(batch: &mut Batch, network: &Network) {
     batch.add_chain(SERVICES_CHAIN, &rules);
 }
 
-fn add_postrouting_chain(batch: &mut Batch, network: &Network) {
+fn add_postrouting_chain(batch: &mut Batch, network: &NetworkConfig) {
     let rules = [
         Rule::new(batch.family)
             .match_dnat_status()
             .match_set(Set::Hairpins)
-            .set_mark(network.mark),
+            .set_mark(network.masquerade_mark),
         // Clear the mark, or a tunnel's outer packet would inherit it and be masqueraded too.
         Rule::new(batch.family)
-            .match_mark(network.mark)
-            .clear_mark(network.mark)
+            .match_mark(network.masquerade_mark)
+            .clear_mark(network.masquerade_mark)
             .masquerade(),
     ];
     batch.add_nat_chain(

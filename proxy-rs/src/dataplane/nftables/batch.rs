@@ -10,7 +10,7 @@ use super::expressions::Verdict;
 use super::rule::Rule;
 use super::sets::{Element, ElementData, Field, MapData, Set};
 use super::userdata;
-use crate::model::Family;
+use crate::model::IpFamily;
 use crate::netlink::{MessageBuffer, nfproto, push_attribute};
 
 // The kernel reads these as big-endian, but `netlink-bindings` 0.3 writes them in the host's byte order.
@@ -26,7 +26,7 @@ pub(super) fn message_type(request: i32) -> u16 {
 }
 
 /// The header of a request about a table of this family.
-pub(super) fn header(family: Family) -> Nfgenmsg {
+pub(super) fn header(family: IpFamily) -> Nfgenmsg {
     Nfgenmsg {
         nfgen_family: nfproto(family),
         ..Nfgenmsg::default()
@@ -41,7 +41,7 @@ fn batch_header() -> Nfgenmsg {
 }
 
 pub(super) struct Batch {
-    pub family: Family,
+    pub family: IpFamily,
     table: &'static [u8],
     messages: MessageBuffer,
     request_count: u32,
@@ -52,7 +52,7 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    pub fn new(family: Family, table: &'static str) -> Self {
+    pub fn new(family: IpFamily, table: &'static str) -> Self {
         let begin = Request::new().op_batch_begin_do(&batch_header());
         Self {
             family,

@@ -13,10 +13,10 @@ use super::batch::Batch;
 use super::expressions::Verdict;
 use super::rule::Rule;
 use super::sets::{Field, Set};
-use crate::dataplane::digest;
-use crate::frontends::{Affinity, Backend, Frontend, Masquerade, Target};
-use crate::model::Family;
-use crate::network::Network;
+use crate::dataplane::hash::short_hash;
+use crate::frontends::{Backend, Frontend, Masquerade, SessionAffinity, Target};
+use crate::model::IpFamily;
+use crate::network::NetworkConfig;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Chain {
@@ -26,7 +26,7 @@ pub(super) enum Chain {
         service: ServiceChain,
     },
     Service(ServiceChain),
-    Affinity(AffinityChain),
+    SessionAffinity(AffinityChain),
 }
 
 /// Marks packets for masquerading and selects a backend. Frontends for which these fields are equal share the chain.
@@ -64,11 +64,11 @@ impl Chain {
     /// The chain that the verdict map sends the frontend's packets to.
     pub fn first_of(frontend: &Frontend) -> Self {
         let service = ServiceChain::new(frontend);
-        if frontend.sources.is_empty() {
+        if frontend.source_ranges.is_empty() {
             Self::Service(service)
         } else {
             Self::Firewall {
-                source_ranges: frontend.sources.clone(),
+                source_ranges: frontend.source_ranges.clone(),
                 service,
             }
         }
@@ -78,11 +78,11 @@ impl Chain {
     pub fn needed_by(frontend: &Frontend) -> Vec<Self> {
         let mut chains = Vec::new();
         if let Some(affinity) = frontend.affinity {
-            let chain = |backend| Self::Affinity(AffinityChain::new(affinity, backend));
+            let chain = |backend| Self::SessionAffinity(AffinityChain::new(affinity, backend));
             chains.extend(frontend.backends().map(chain));
         }
         chains.push(Self::Service(ServiceChain::new(frontend)));
-        if !frontend.sources.is_empty() {
+        if !frontend.source_ranges.is_empty() {
             chains.push(Self::first_of(frontend));
         }
         chains
@@ -94,29 +94,32 @@ impl Chain {
                 source_ranges,
                 service,
             } => {
-                format!("guard-{}", digest(&format!("{source_ranges:?} {service}")))
+                format!(
+                    "guard-{}",
+                    short_hash(&format!("{source_ranges:?} {service}"))
+                )
             }
             Self::Service(service) => service.to_string(),
-            Self::Affinity(chain) => chain.name.clone(),
+            Self::SessionAffinity(chain) => chain.name.clone(),
         }
     }
 
-    pub fn add(&self, batch: &mut Batch, network: &Network) {
-        if let Self::Affinity(chain) = self {
+    pub fn add(&self, batch: &mut Batch, network: &NetworkConfig) {
+        if let Self::SessionAffinity(chain) = self {
             let timeout = Duration::from_secs(chain.timeout_seconds.into());
             batch.add_affinity_set(&chain.name, timeout);
         }
         batch.add_chain(&self.name(), &self.rules(batch.family, network));
     }
 
-    pub fn delete(&self, batch: &mut Batch, network: &Network) {
+    pub fn delete(&self, batch: &mut Batch, network: &NetworkConfig) {
         batch.delete_chain(&self.name(), self.rules(batch.family, network).len());
-        if let Self::Affinity(chain) = self {
+        if let Self::SessionAffinity(chain) = self {
             batch.delete_set(&chain.name);
         }
     }
 
-    fn rules(&self, family: Family, network: &Network) -> Vec<Rule> {
+    fn rules(&self, family: IpFamily, network: &NetworkConfig) -> Vec<Rule> {
         let rule = || Rule::new(family);
         match self {
             Self::Firewall {
@@ -133,7 +136,7 @@ impl Chain {
             }
             Self::Service(service) => service.rules(family, network),
             // These are two rules because the update ends its rule when the set is full, which would skip the DNAT.
-            Self::Affinity(chain) => vec![
+            Self::SessionAffinity(chain) => vec![
                 rule().update_affinity_set(&chain.name),
                 rule().dnat_to(chain.backend),
             ],
@@ -148,16 +151,16 @@ impl ServiceChain {
             is_node_port: frontend.address.is_node_port(),
             masquerade: frontend.masquerade,
             action: action(&frontend.target),
-            external_action: frontend.outside.as_ref().map(action),
+            external_action: frontend.external_target.as_ref().map(action),
         }
     }
 
-    fn rules(&self, family: Family, network: &Network) -> Vec<Rule> {
+    fn rules(&self, family: IpFamily, network: &NetworkConfig) -> Vec<Rule> {
         let any_client = Rule::new(family);
         // This is `None` if there is no way to detect pod traffic.
         let non_pod_client = network
-            .pod_traffic(family)
-            .map(|pods| any_client.clone().match_non_pod_client(pods));
+            .local_traffic_detector(family)
+            .map(|detector| any_client.clone().match_non_pod_client(detector));
         let unless_known_pod = non_pod_client.clone().unwrap_or_else(|| any_client.clone());
         let masqueraded_client = match self.masquerade {
             Masquerade::Always => Some(any_client.clone()),
@@ -174,7 +177,7 @@ impl ServiceChain {
             rules.extend(action.rules(&external_client, backend_map(true)));
         }
         if !matches!(self.action, Action::Drop | Action::Reject) {
-            rules.extend(masqueraded_client.map(|client| client.set_mark(network.mark)));
+            rules.extend(masqueraded_client.map(|client| client.set_mark(network.masquerade_mark)));
         }
         rules.extend(self.action.rules(&any_client, backend_map(false)));
         rules
@@ -203,7 +206,7 @@ impl fmt::Display for ServiceChain {
 }
 
 impl Action {
-    fn new(target: &Target, affinity: Option<Affinity>) -> Self {
+    fn new(target: &Target, affinity: Option<SessionAffinity>) -> Self {
         match (target, affinity) {
             (Target::Backends(backends), None) => Self::RandomBackend {
                 backend_count: backends.len() as u32,
@@ -213,7 +216,7 @@ impl Action {
                 Self::SessionAffinity(backends.iter().map(chain).collect())
             }
             (Target::Drop, _) => Self::Drop,
-            (Target::Refuse, _) => Self::Reject,
+            (Target::Reject, _) => Self::Reject,
         }
     }
 
@@ -254,7 +257,7 @@ impl fmt::Display for Action {
             Self::RandomBackend { backend_count } => write!(f, "pick-{backend_count}"),
             Self::SessionAffinity(chains) => {
                 let names: String = chains.iter().map(|chain| chain.name.as_str()).collect();
-                f.write_str(&digest(&names))
+                f.write_str(&short_hash(&names))
             }
             Self::Drop => f.write_str("drop"),
             Self::Reject => f.write_str("refuse"),
@@ -263,11 +266,11 @@ impl fmt::Display for Action {
 }
 
 impl AffinityChain {
-    fn new(affinity: Affinity, backend: &Backend) -> Self {
+    fn new(affinity: SessionAffinity, backend: &Backend) -> Self {
         Self {
-            name: format!("sticky-{}", digest(&affinity.key(backend))),
-            backend: backend.socket(),
-            timeout_seconds: affinity.seconds,
+            name: format!("sticky-{}", short_hash(&affinity.key(backend))),
+            backend: backend.socket_addr(),
+            timeout_seconds: affinity.timeout_seconds,
         }
     }
 }

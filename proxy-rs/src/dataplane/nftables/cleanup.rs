@@ -5,9 +5,10 @@ use std::io;
 use super::base_rules::{DNAT_CHAINS, TABLE};
 use super::batch::Batch;
 use super::connection::Connection;
-use crate::config::Mode;
-use crate::dataplane::{Error, let_packets_pass};
-use crate::model::Family;
+use crate::config::ProxyMode;
+use crate::dataplane::Error;
+use crate::dataplane::in_flight::wait_for_in_flight_packets;
+use crate::model::IpFamily;
 
 const KUBE_PROXY_TABLE: &str = "kube-proxy";
 /// Calico uses its own nftables mode if kube-proxy's table has a chain. This empty chain keeps Calico in that mode.
@@ -17,7 +18,7 @@ const PLACEHOLDER_CHAIN: &str = "replaced-by-proxy-rs";
 ///
 /// The DNAT base chains are flushed first. During the deletion the rules would still run, but on empty maps, and would
 /// reject or drop packets that the next proxy's rules should get.
-pub(crate) fn remove_table(connection: &Connection, family: Family) -> Result<(), Error> {
+pub(crate) fn remove_table(connection: &Connection, family: IpFamily) -> Result<(), Error> {
     let chains = chain_names(connection, family, TABLE)?;
     if chains.is_empty() {
         return Ok(());
@@ -29,12 +30,12 @@ pub(crate) fn remove_table(connection: &Connection, family: Family) -> Result<()
         }
     }
     connection.commit(flush)?;
-    let_packets_pass();
+    wait_for_in_flight_packets();
     delete_table(connection, family, TABLE)
 }
 
 /// Deletes kube-proxy's table if it holds only our placeholder chain.
-pub(crate) fn remove_placeholder(connection: &Connection, family: Family) -> Result<(), Error> {
+pub(crate) fn remove_placeholder(connection: &Connection, family: IpFamily) -> Result<(), Error> {
     if chain_names(connection, family, KUBE_PROXY_TABLE)? == [PLACEHOLDER_CHAIN] {
         delete_table(connection, family, KUBE_PROXY_TABLE)?;
     }
@@ -42,17 +43,17 @@ pub(crate) fn remove_placeholder(connection: &Connection, family: Family) -> Res
 }
 
 /// Deletes kube-proxy's table. It leaves a placeholder in `nftables` mode, and in `ebpf` mode if the table existed.
-pub(crate) fn retire_upstream(
+pub(crate) fn remove_kube_proxy_table(
     connection: &Connection,
-    family: Family,
-    mode: Mode,
+    family: IpFamily,
+    mode: ProxyMode,
 ) -> Result<(), Error> {
     let table_existed = !chain_names(connection, family, KUBE_PROXY_TABLE)?.is_empty();
     let mut batch = Batch::new(family, KUBE_PROXY_TABLE);
     if table_existed {
         batch.delete_table();
     }
-    if mode == Mode::Nftables || (mode == Mode::Ebpf && table_existed) {
+    if mode == ProxyMode::Nftables || (mode == ProxyMode::Ebpf && table_existed) {
         batch.add_table();
         batch.add_chain(PLACEHOLDER_CHAIN, &[]);
     }
@@ -60,7 +61,11 @@ pub(crate) fn retire_upstream(
 }
 
 /// Treats `EINVAL` as no chains. A kernel without nftables returns it for every request, and can run `iptables` mode.
-fn chain_names(connection: &Connection, family: Family, table: &str) -> Result<Vec<String>, Error> {
+fn chain_names(
+    connection: &Connection,
+    family: IpFamily,
+    table: &str,
+) -> Result<Vec<String>, Error> {
     match connection.chain_names(family, table) {
         Err(Error::Netlink(_, error)) if error.kind() == io::ErrorKind::InvalidInput => {
             Ok(Vec::new())
@@ -69,7 +74,11 @@ fn chain_names(connection: &Connection, family: Family, table: &str) -> Result<V
     }
 }
 
-fn delete_table(connection: &Connection, family: Family, table: &'static str) -> Result<(), Error> {
+fn delete_table(
+    connection: &Connection,
+    family: IpFamily,
+    table: &'static str,
+) -> Result<(), Error> {
     let mut batch = Batch::new(family, table);
     batch.delete_table();
     connection.commit(batch)

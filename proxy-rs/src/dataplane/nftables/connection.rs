@@ -12,8 +12,8 @@ use netlink_bindings::traits::NetlinkRequest;
 use netlink_bindings::utils::ErrorContext;
 
 use super::batch::{Batch, header};
-use crate::dataplane::Error;
-use crate::model::Family;
+use crate::dataplane::error::{Error, NetlinkOperation};
+use crate::model::IpFamily;
 use crate::netlink::{MessageBuffer, Socket};
 
 /// The methods of [`Socket`] that a connection uses, so that tests can replace the kernel.
@@ -44,11 +44,12 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub fn open() -> Result<Self, Error> {
-        let socket = Socket::open().map_err(|error| Error::Netlink("reach netfilter", error))?;
-        Ok(Self::over(socket))
+        let socket =
+            Socket::open().map_err(|error| Error::Netlink(NetlinkOperation::Open, error))?;
+        Ok(Self::with_transport(socket))
     }
 
-    pub fn over(transport: impl Transport + 'static) -> Self {
+    pub fn with_transport(transport: impl Transport + 'static) -> Self {
         Self {
             transport: Box::new(transport),
             own_transactions: AtomicU32::new(0),
@@ -76,7 +77,7 @@ impl Connection {
     pub(super) fn foreign_transactions(&self) -> Result<u32, Error> {
         let request = Request::new()
             .set_flags(libc::NLM_F_ACK as u16)
-            .op_getgen_do(&header(Family::V4));
+            .op_getgen_do(&header(IpFamily::V4));
         let mut generation = 0;
         self.query(&request, |reply| {
             generation = GenAttrs::new(reply).get_id().unwrap_or_default();
@@ -84,7 +85,7 @@ impl Connection {
         Ok(generation.wrapping_sub(self.own_transactions.load(Ordering::Relaxed)))
     }
 
-    pub(super) fn chain_names(&self, family: Family, table: &str) -> Result<Vec<String>, Error> {
+    pub(super) fn chain_names(&self, family: IpFamily, table: &str) -> Result<Vec<String>, Error> {
         let mut request = Request::new().op_getchain_dump(&header(family));
         request.encode().push_table_bytes(table.as_bytes());
         let mut names = Vec::new();
@@ -98,7 +99,7 @@ impl Connection {
         Ok(names)
     }
 
-    pub(super) fn set_names(&self, family: Family, table: &str) -> Result<Vec<String>, Error> {
+    pub(super) fn set_names(&self, family: IpFamily, table: &str) -> Result<Vec<String>, Error> {
         let mut request = Request::new().op_getset_dump(&header(family));
         request.encode().push_table_bytes(table.as_bytes());
         let mut names = Vec::new();
@@ -113,7 +114,7 @@ impl Connection {
 
     pub(super) fn visit_rules(
         &self,
-        family: Family,
+        family: IpFamily,
         table: &str,
         mut visit: impl FnMut(IterableRuleAttrs<'_>),
     ) -> Result<(), Error> {
@@ -124,7 +125,7 @@ impl Connection {
 
     pub(super) fn visit_elements(
         &self,
-        family: Family,
+        family: IpFamily,
         table: &str,
         set: &str,
         mut visit: impl FnMut(IterableSetelemAttrs<'_>),
@@ -144,7 +145,7 @@ impl Connection {
     fn execute(&self, requests: &MessageBuffer) -> Result<(), Error> {
         self.transport
             .execute(requests)
-            .map_err(|error| Error::Netlink("write nftables rules", error))
+            .map_err(|error| Error::Netlink(NetlinkOperation::Write, error))
     }
 
     /// Treats a table or set that does not exist as empty.
@@ -156,7 +157,7 @@ impl Connection {
         let request = MessageBuffer::from_request(request);
         match self.transport.query(&request, &mut visit) {
             Err(error) if error.kind() != ErrorKind::NotFound => {
-                Err(Error::Netlink("read nftables rules", error))
+                Err(Error::Netlink(NetlinkOperation::Read, error))
             }
             _ => Ok(()),
         }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use super::chains::Chain;
 use super::expressions::Register;
 use super::sets::{Element, ElementData, Set};
-use crate::frontends::{Address, Backend, Frontend, Kind};
-use crate::netlink::octets;
+use crate::frontends::{Backend, Frontend, FrontendAddress, FrontendKind};
+use crate::model::octets;
 
 /// The elements that belong to this frontend alone.
 pub(super) fn exclusive(frontend: &Frontend) -> BTreeSet<Element> {
@@ -24,7 +24,7 @@ pub(super) fn exclusive(frontend: &Frontend) -> BTreeSet<Element> {
             &key,
             frontend.target.backends(),
         ));
-        if let Some(target) = &frontend.outside {
+        if let Some(target) = &frontend.external_target {
             elements.extend(backend_elements(map(true), &key, target.backends()));
         }
     }
@@ -38,12 +38,12 @@ pub(super) fn exclusive(frontend: &Frontend) -> BTreeSet<Element> {
 
 /// The elements that other frontends may need too.
 pub(super) fn shared(frontend: &Frontend) -> impl Iterator<Item = Element> {
-    let hairpins = frontend.hairpins().map(|ip| Element {
+    let hairpins = frontend.hairpin_ips().map(|ip| Element {
         set: Set::Hairpins,
         key: [octets(ip), octets(ip)].concat(),
         data: ElementData::None,
     });
-    let cluster_ip = (frontend.kind == Kind::ClusterIp).then(|| Element {
+    let cluster_ip = (frontend.kind == FrontendKind::ClusterIp).then(|| Element {
         set: Set::ClusterIps,
         key: octets(frontend.address.ip),
         data: ElementData::None,
@@ -67,7 +67,7 @@ fn backend_elements(
     })
 }
 
-fn frontend_key(address: Address) -> Vec<u8> {
+fn frontend_key(address: FrontendAddress) -> Vec<u8> {
     let mut key = Vec::new();
     if !address.is_node_port() {
         push_field(&mut key, &octets(address.ip));

@@ -9,7 +9,7 @@ use netlink_bindings::nftables::{
 use netlink_bindings::traits::Pusher;
 use netlink_bindings::utils::{finalize_nested_header, push_nested_header};
 
-use crate::model::Family;
+use crate::model::IpFamily;
 use crate::netlink::{nfproto, push_attribute};
 
 // What `netlink-bindings` 0.3 lacks or gets wrong, from `linux/netfilter/nf_tables.h`.
@@ -180,7 +180,7 @@ impl Expressions {
         });
     }
 
-    pub fn dnat(&mut self, family: Family, ip: Register, port: Register) {
+    pub fn dnat(&mut self, family: IpFamily, ip: Register, port: Register) {
         self.start_expression()
             .nested_data_nat()
             .push_type(libc::NFT_NAT_DNAT as u32)

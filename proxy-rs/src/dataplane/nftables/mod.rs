@@ -23,7 +23,7 @@ mod sets;
 mod table;
 mod userdata;
 
-pub(super) use cleanup::{remove_placeholder, remove_table, retire_upstream};
+pub(super) use cleanup::{remove_kube_proxy_table, remove_placeholder, remove_table};
 pub(super) use connection::Connection;
-pub(super) use monitor::watch;
+pub(super) use monitor::start_monitor;
 pub(super) use table::Table;

@@ -8,17 +8,18 @@ use netlink_bindings::nftables::{ChainAttrs, RuleAttrs, TableAttrs};
 use super::base_rules::TABLE;
 use super::batch::message_type;
 use super::connection::{Connection, as_str};
-use crate::dataplane::{Error, iptables};
+use crate::dataplane::error::{Error, NetlinkOperation};
+use crate::dataplane::iptables;
 use crate::netlink::{Message, Socket};
 
 /// Starts a thread that calls `on_change` whenever another program may have broken our rules.
-pub(crate) fn watch(
+pub(crate) fn start_monitor(
     connection: &Connection,
     tasks: &Tasks,
     on_change: impl Fn() + Send + 'static,
 ) -> Result<(), Error> {
     spawn_monitor(connection, tasks, on_change)
-        .map_err(|error| Error::Netlink("watch nftables", error))
+        .map_err(|error| Error::Netlink(NetlinkOperation::Monitor, error))
 }
 
 fn spawn_monitor(

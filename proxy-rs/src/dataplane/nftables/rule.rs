@@ -10,9 +10,8 @@ use netlink_bindings::nftables::{
 
 use super::expressions::{Expressions, Register, Verdict};
 use super::sets::{Field, Set};
-use crate::model::{Family, Protocol};
-use crate::netlink::octets;
-use crate::network::PodTraffic;
+use crate::model::{IpFamily, Protocol, octets};
+use crate::network::LocalTrafficDetector;
 
 const IPV4_SOURCE_OFFSET: u32 = 12;
 const IPV4_DESTINATION_OFFSET: u32 = 16;
@@ -30,7 +29,7 @@ const ZERO: [u8; 4] = 0u32.to_ne_bytes();
 
 #[derive(Clone)]
 pub(super) struct Rule {
-    family: Family,
+    family: IpFamily,
     expressions: Expressions,
 }
 
@@ -51,12 +50,16 @@ impl Rule {
     }
 
     /// `ip saddr != CIDR` or `iifname != NAME`
-    pub fn match_non_pod_client(self, pods: &PodTraffic) -> Self {
-        let interface = match pods {
-            PodTraffic::Range(cidr) => return self.match_outside_cidr(Field::SourceIp, *cidr),
+    pub fn match_non_pod_client(self, detector: &LocalTrafficDetector) -> Self {
+        let interface = match detector {
+            LocalTrafficDetector::Cidr(cidr) => {
+                return self.match_outside_cidr(Field::SourceIp, *cidr);
+            }
             // The padding makes the kernel compare the whole name instead of a prefix.
-            PodTraffic::Interface(name) => format!("{name:\0<width$}", width = libc::IFNAMSIZ),
-            PodTraffic::InterfacePrefix(prefix) => prefix.clone(),
+            LocalTrafficDetector::BridgeInterface(name) => {
+                format!("{name:\0<width$}", width = libc::IFNAMSIZ)
+            }
+            LocalTrafficDetector::InterfaceNamePrefix(prefix) => prefix.clone(),
         };
         self.load_meta(MetaKeys::Iifname)
             .compare(CmpOps::Neq, interface.as_bytes())
@@ -170,14 +173,14 @@ impl Rule {
 
     /// `reject`
     pub fn reject(mut self) -> Self {
-        let code = self.family.choose(ICMP_PORT_UNREACH, ICMPV6_PORT_UNREACH);
+        let code = self.family.select(ICMP_PORT_UNREACH, ICMPV6_PORT_UNREACH);
         self.expressions.reject(RejectTypes::IcmpUnreach, code);
         self
     }
 }
 
 impl Rule {
-    pub fn new(family: Family) -> Self {
+    pub fn new(family: IpFamily) -> Self {
         Self {
             family,
             expressions: Expressions::default(),
@@ -202,11 +205,11 @@ impl Rule {
             let expressions = &mut self.expressions;
             match field {
                 Field::SourceIp => {
-                    let offset = family.choose(IPV4_SOURCE_OFFSET, IPV6_SOURCE_OFFSET);
+                    let offset = family.select(IPV4_SOURCE_OFFSET, IPV6_SOURCE_OFFSET);
                     expressions.load_payload(register, NetworkHeader, offset, field.length(family));
                 }
                 Field::DestinationIp => {
-                    let offset = family.choose(IPV4_DESTINATION_OFFSET, IPV6_DESTINATION_OFFSET);
+                    let offset = family.select(IPV4_DESTINATION_OFFSET, IPV6_DESTINATION_OFFSET);
                     expressions.load_payload(register, NetworkHeader, offset, field.length(family));
                 }
                 Field::DestinationPort => {

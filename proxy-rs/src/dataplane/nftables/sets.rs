@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::expressions::Register;
-use crate::model::Family;
+use crate::model::IpFamily;
 
 /// A set or a map. The kernel treats a map as a set whose elements have data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -134,7 +134,7 @@ impl Set {
     }
 
     /// Formats a key of this set as `nft` does.
-    pub fn describe_key(self, family: Family, mut key: &[u8]) -> String {
+    pub fn describe_key(self, family: IpFamily, mut key: &[u8]) -> String {
         let describe = |field: &Field| {
             let bytes = key.split_off(..field.length(family) as usize)?;
             field.describe(family, bytes)
@@ -146,28 +146,28 @@ impl Set {
 
 impl Field {
     /// The field's length in a concatenation, where it is padded to whole registers.
-    pub fn length(self, family: Family) -> u32 {
+    pub fn length(self, family: IpFamily) -> u32 {
         match self {
             Self::SourceIp | Self::DestinationIp => {
-                family.choose(Ipv4Addr::BITS, Ipv6Addr::BITS) / u8::BITS
+                family.select(Ipv4Addr::BITS, Ipv6Addr::BITS) / u8::BITS
             }
             Self::Protocol | Self::DestinationPort | Self::BackendIndex => Register::LENGTH,
         }
     }
 
-    pub fn total_length(fields: &[Self], family: Family) -> u32 {
+    pub fn total_length(fields: &[Self], family: IpFamily) -> u32 {
         fields.iter().map(|field| field.length(family)).sum()
     }
 
-    fn describe(self, family: Family, bytes: &[u8]) -> Option<String> {
+    fn describe(self, family: IpFamily, bytes: &[u8]) -> Option<String> {
         Some(match self {
             Self::Protocol => bytes.first()?.to_string(),
             Self::DestinationPort => u16::from_be_bytes(*bytes.first_chunk()?).to_string(),
             Self::BackendIndex => u32::from_ne_bytes(*bytes.first_chunk()?).to_string(),
             Self::SourceIp | Self::DestinationIp => {
                 let ip = match family {
-                    Family::V4 => IpAddr::V4(Ipv4Addr::from_octets(*bytes.first_chunk()?)),
-                    Family::V6 => IpAddr::V6(Ipv6Addr::from_octets(*bytes.first_chunk()?)),
+                    IpFamily::V4 => IpAddr::V4(Ipv4Addr::from_octets(*bytes.first_chunk()?)),
+                    IpFamily::V6 => IpAddr::V6(Ipv6Addr::from_octets(*bytes.first_chunk()?)),
                 };
                 ip.to_string()
             }

@@ -8,19 +8,19 @@ use super::chains::Chain;
 use super::connection::Connection;
 use super::sets::{Element, Set};
 use super::{audit, elements};
-use crate::dataplane::counted::Counted;
+use crate::dataplane::ref_counts::RefCounts;
 use crate::dataplane::{DataPlane, Difference, Error};
-use crate::frontends::{Change, Frontend, Kind};
-use crate::model::Family;
-use crate::network::Network;
+use crate::frontends::{Frontend, FrontendChange, FrontendKind};
+use crate::model::IpFamily;
+use crate::network::NetworkConfig;
 
 const DRY_RUN_TABLE: &str = "proxy-rs-rehearsal";
 
 pub(crate) struct Table {
     connection: Arc<Connection>,
-    family: Family,
-    chains: Counted<Chain>,
-    shared_elements: Counted<Element>,
+    family: IpFamily,
+    chains: RefCounts<Chain>,
+    shared_elements: RefCounts<Element>,
     /// How many rules and elements the table should have.
     expected_size: isize,
     /// The number of other programs' transactions when the table was last written in full or checked.
@@ -28,12 +28,12 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    pub fn new(connection: Arc<Connection>, family: Family) -> Self {
+    pub fn new(connection: Arc<Connection>, family: IpFamily) -> Self {
         Self {
             connection,
             family,
-            chains: Counted::default(),
-            shared_elements: Counted::default(),
+            chains: RefCounts::default(),
+            shared_elements: RefCounts::default(),
             expected_size: 0,
             foreign_transactions_seen: None,
         }
@@ -43,12 +43,12 @@ impl Table {
     fn full_batch(
         &self,
         name: &'static str,
-        network: &Network,
+        network: &NetworkConfig,
         frontends: &[Arc<Frontend>],
     ) -> Batch {
         let mut table = Self::new(self.connection.clone(), self.family);
         let mut batch = Batch::new(self.family, name);
-        let changes: Vec<_> = frontends.iter().map(Change::adding).collect();
+        let changes: Vec<_> = frontends.iter().map(FrontendChange::added).collect();
         base_rules::add_table(&mut batch);
         table.add_chains(&mut batch, network, &changes);
         base_rules::add_base_chains(&mut batch, network);
@@ -56,7 +56,12 @@ impl Table {
         batch
     }
 
-    fn add_chains(&mut self, batch: &mut Batch, network: &Network, changes: &[Change]) {
+    fn add_chains(
+        &mut self,
+        batch: &mut Batch,
+        network: &NetworkConfig,
+        changes: &[FrontendChange],
+    ) {
         let needed = new_frontends(changes).flat_map(Chain::needed_by);
         for chain in self.chains.acquire(needed) {
             chain.add(batch, network);
@@ -64,7 +69,12 @@ impl Table {
     }
 
     /// Adds and deletes elements, and then deletes the chains that no element refers to any more.
-    fn update_elements(&mut self, batch: &mut Batch, network: &Network, changes: &[Change]) {
+    fn update_elements(
+        &mut self,
+        batch: &mut Batch,
+        network: &NetworkConfig,
+        changes: &[FrontendChange],
+    ) {
         let acquired = new_frontends(changes).flat_map(elements::shared);
         let mut added = self.shared_elements.acquire(acquired);
         let released = old_frontends(changes).flat_map(elements::shared);
@@ -97,11 +107,11 @@ impl Table {
     }
 }
 
-fn old_frontends(changes: &[Change]) -> impl Iterator<Item = &Frontend> {
+fn old_frontends(changes: &[FrontendChange]) -> impl Iterator<Item = &Frontend> {
     changes.iter().filter_map(|change| proxied(&change.old))
 }
 
-fn new_frontends(changes: &[Change]) -> impl Iterator<Item = &Frontend> {
+fn new_frontends(changes: &[FrontendChange]) -> impl Iterator<Item = &Frontend> {
     changes.iter().filter_map(|change| proxied(&change.new))
 }
 
@@ -109,18 +119,22 @@ fn new_frontends(changes: &[Change]) -> impl Iterator<Item = &Frontend> {
 fn proxied(frontend: &Option<Arc<Frontend>>) -> Option<&Frontend> {
     frontend
         .as_deref()
-        .filter(|frontend| frontend.kind != Kind::HealthCheck)
+        .filter(|frontend| frontend.kind != FrontendKind::HealthCheck)
 }
 
 impl DataPlane for Table {
-    fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
+    fn full_sync(
+        &mut self,
+        network: &NetworkConfig,
+        frontends: &[Arc<Frontend>],
+    ) -> Result<(), Error> {
         self.foreign_transactions_seen = Some(self.connection.foreign_transactions()?);
-        self.chains = Counted::default();
-        self.shared_elements = Counted::default();
+        self.chains = RefCounts::default();
+        self.shared_elements = RefCounts::default();
         self.expected_size = 0;
         let existing_sets = self.connection.set_names(self.family, TABLE)?;
         let existing_chains = self.connection.chain_names(self.family, TABLE)?;
-        let changes: Vec<_> = frontends.iter().map(Change::adding).collect();
+        let changes: Vec<_> = frontends.iter().map(FrontendChange::added).collect();
 
         let mut chain_batch = Batch::new(self.family, TABLE);
         chain_batch.reuse_sets(&existing_sets);
@@ -149,7 +163,11 @@ impl DataPlane for Table {
         self.commit(chain_batch, element_batch)
     }
 
-    fn update(&mut self, network: &Network, changes: &[Change]) -> Result<(), Error> {
+    fn partial_sync(
+        &mut self,
+        network: &NetworkConfig,
+        changes: &[FrontendChange],
+    ) -> Result<(), Error> {
         let mut chain_batch = Batch::new(self.family, TABLE);
         self.add_chains(&mut chain_batch, network, changes);
         let mut element_batch = Batch::new(self.family, TABLE);
@@ -157,12 +175,16 @@ impl DataPlane for Table {
         self.commit(chain_batch, element_batch)
     }
 
-    fn rehearse(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
+    fn dry_run(
+        &mut self,
+        network: &NetworkConfig,
+        frontends: &[Arc<Frontend>],
+    ) -> Result<(), Error> {
         let batch = self.full_batch(DRY_RUN_TABLE, network, frontends);
         self.connection.dry_run(batch)
     }
 
-    fn is_intact(&mut self, _: &Network) -> Result<bool, Error> {
+    fn is_intact(&mut self, _: &NetworkConfig) -> Result<bool, Error> {
         let transactions = self.connection.foreign_transactions()?;
         if self.foreign_transactions_seen.replace(transactions) == Some(transactions) {
             return Ok(true);
@@ -179,7 +201,7 @@ impl DataPlane for Table {
 
     fn differences(
         &self,
-        network: &Network,
+        network: &NetworkConfig,
         frontends: &[Arc<Frontend>],
     ) -> Result<Vec<Difference>, Error> {
         let expected = self.full_batch(TABLE, network, frontends);

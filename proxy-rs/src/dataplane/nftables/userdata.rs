@@ -5,7 +5,7 @@
 use netlink_bindings::nftables::{MetaKeys, NumgenTypes};
 
 use super::sets::Field;
-use crate::model::Family;
+use crate::model::IpFamily;
 
 const TYPE_INTEGER: u32 = 4;
 const TYPE_IPADDR: u32 = 7;
@@ -36,9 +36,9 @@ const IP6HDR_SADDR: u32 = 8;
 const IP6HDR_DADDR: u32 = 9;
 
 /// The type of a concatenation of these fields.
-pub(super) fn data_type(fields: &[Field], family: Family) -> u32 {
+pub(super) fn data_type(fields: &[Field], family: IpFamily) -> u32 {
     let field_type = |field: &Field| match field {
-        Field::SourceIp | Field::DestinationIp => family.choose(TYPE_IPADDR, TYPE_IP6ADDR),
+        Field::SourceIp | Field::DestinationIp => family.select(TYPE_IPADDR, TYPE_IP6ADDR),
         Field::Protocol => TYPE_INET_PROTOCOL,
         Field::DestinationPort => TYPE_INET_SERVICE,
         Field::BackendIndex => TYPE_INTEGER,
@@ -49,7 +49,7 @@ pub(super) fn data_type(fields: &[Field], family: Family) -> u32 {
 }
 
 /// A map's `typeof` declaration. A random number has no named type, so `nft` needs this for the backend maps.
-pub(super) fn map_typeof(key: &[Field], data: &[Field], family: Family) -> Vec<u8> {
+pub(super) fn map_typeof(key: &[Field], data: &[Field], family: IpFamily) -> Vec<u8> {
     [
         attribute(NFTNL_UDATA_SET_KEY_TYPEOF, &concatenation(key, family)),
         attribute(NFTNL_UDATA_SET_DATA_TYPEOF, &concatenation(data, family)),
@@ -57,20 +57,20 @@ pub(super) fn map_typeof(key: &[Field], data: &[Field], family: Family) -> Vec<u
     .concat()
 }
 
-fn concatenation(fields: &[Field], family: Family) -> Vec<u8> {
+fn concatenation(fields: &[Field], family: IpFamily) -> Vec<u8> {
     let parts = fields.iter().map(|field| field_expression(*field, family));
     expression(EXPR_CONCAT, parts)
 }
 
-fn field_expression(field: Field, family: Family) -> Vec<u8> {
+fn field_expression(field: Field, family: IpFamily) -> Vec<u8> {
     // Only the type of the random number matters here, so any modulus and offset will do.
     const MODULUS: u32 = 1;
     const OFFSET: u32 = 0;
     let (expression_type, arguments): (u32, &[u32]) = match (field, family) {
-        (Field::SourceIp, Family::V4) => (EXPR_PAYLOAD, &[PROTO_DESC_IP, IPHDR_SADDR]),
-        (Field::SourceIp, Family::V6) => (EXPR_PAYLOAD, &[PROTO_DESC_IP6, IP6HDR_SADDR]),
-        (Field::DestinationIp, Family::V4) => (EXPR_PAYLOAD, &[PROTO_DESC_IP, IPHDR_DADDR]),
-        (Field::DestinationIp, Family::V6) => (EXPR_PAYLOAD, &[PROTO_DESC_IP6, IP6HDR_DADDR]),
+        (Field::SourceIp, IpFamily::V4) => (EXPR_PAYLOAD, &[PROTO_DESC_IP, IPHDR_SADDR]),
+        (Field::SourceIp, IpFamily::V6) => (EXPR_PAYLOAD, &[PROTO_DESC_IP6, IP6HDR_SADDR]),
+        (Field::DestinationIp, IpFamily::V4) => (EXPR_PAYLOAD, &[PROTO_DESC_IP, IPHDR_DADDR]),
+        (Field::DestinationIp, IpFamily::V6) => (EXPR_PAYLOAD, &[PROTO_DESC_IP6, IP6HDR_DADDR]),
         (Field::Protocol, _) => (EXPR_META, &[MetaKeys::L4Proto as u32]),
         (Field::DestinationPort, _) => (EXPR_PAYLOAD, &[PROTO_DESC_TH, THDR_DPORT]),
         (Field::BackendIndex, _) => (EXPR_NUMGEN, &[NumgenTypes::Random as u32, MODULUS, OFFSET]),

@@ -46,7 +46,7 @@ impl FakeMaps {
             };
             let section = Section {
                 lines: set.keys().map(backend).collect(),
-                is_skeleton: false,
+                is_base: false,
             };
             listing.insert(title, section);
         }

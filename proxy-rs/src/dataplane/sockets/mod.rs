@@ -12,10 +12,10 @@ use std::sync::Arc;
 use component::{Causes, Tasks};
 
 use super::{Difference, DifferenceKind, Error};
-use crate::frontends::{Backend, Change, Frontend, Kind, Masquerade};
+use crate::frontends::{Backend, Frontend, FrontendChange, FrontendKind, Masquerade};
 use crate::metrics::METRICS;
-use crate::model::{Family, NamespacedName, Protocol, TrafficPolicy};
-use crate::network::Network;
+use crate::model::{IpFamily, NamespacedName, Protocol, TrafficPolicy};
+use crate::network::NetworkConfig;
 
 pub(super) struct SocketLoadBalancer {
     maps: ebpf::ServiceMaps,
@@ -45,7 +45,11 @@ impl SocketLoadBalancer {
         })
     }
 
-    pub fn replace(&mut self, network: &Network, frontends: &[Arc<Frontend>]) -> Result<(), Error> {
+    pub fn full_sync(
+        &mut self,
+        network: &NetworkConfig,
+        frontends: &[Arc<Frontend>],
+    ) -> Result<(), Error> {
         let mut stale: HashSet<_> = self.maps.frontends()?.into_iter().collect();
         stale.extend(self.overflow.drain());
         for frontend in socket_frontends(frontends, network) {
@@ -62,7 +66,7 @@ impl SocketLoadBalancer {
         Ok(())
     }
 
-    pub fn update(&mut self, network: &Network, changes: &[Change]) {
+    pub fn partial_sync(&mut self, network: &NetworkConfig, changes: &[FrontendChange]) {
         for change in changes {
             let convert = |frontend| socket_frontend(frontend, network);
             if let Some(new) = change.new.as_deref().and_then(convert) {
@@ -75,7 +79,7 @@ impl SocketLoadBalancer {
 
     pub fn differences(
         &self,
-        network: &Network,
+        network: &NetworkConfig,
         frontends: &[Arc<Frontend>],
     ) -> Result<Vec<Difference>, Error> {
         let key = |address: SocketAddr| ("eBPF map frontends".to_owned(), address.to_string());
@@ -126,7 +130,7 @@ impl SocketLoadBalancer {
 
 fn socket_frontends<'a>(
     frontends: &'a [Arc<Frontend>],
-    network: &Network,
+    network: &NetworkConfig,
 ) -> impl Iterator<Item = SocketFrontend<'a>> {
     frontends
         .iter()
@@ -134,43 +138,48 @@ fn socket_frontends<'a>(
 }
 
 /// `None` for a frontend that only the nftables table serves.
-fn socket_frontend<'a>(frontend: &'a Frontend, network: &Network) -> Option<SocketFrontend<'a>> {
+fn socket_frontend<'a>(
+    frontend: &'a Frontend,
+    network: &NetworkConfig,
+) -> Option<SocketFrontend<'a>> {
     let address = frontend.address;
     match frontend.kind {
         _ if address.protocol != Protocol::Tcp => None,
-        Kind::ClusterIp
+        FrontendKind::ClusterIp
             if frontend.affinity.is_none() && frontend.masquerade != Masquerade::Always =>
         {
             Some(SocketFrontend {
                 service: &frontend.service.name,
-                address: address.socket(),
+                address: address.socket_addr(),
                 backends: backend_addresses(frontend).collect(),
             })
         }
         // The nftables table does not serve node ports on loopback, so the programs do.
-        Kind::NodePort if network.loopback_node_ports && address.family() == Family::V4 => {
+        FrontendKind::NodePort
+            if network.localhost_node_ports && address.family() == IpFamily::V4 =>
+        {
             Some(SocketFrontend {
                 service: &frontend.service.name,
                 address: (Ipv4Addr::LOCALHOST, address.port).into(),
-                backends: loopback_node_port_backends(frontend),
+                backends: localhost_node_port_backends(frontend),
             })
         }
         _ => None,
     }
 }
 
-fn loopback_node_port_backends(frontend: &Frontend) -> Vec<SocketAddr> {
+fn localhost_node_port_backends(frontend: &Frontend) -> Vec<SocketAddr> {
     let Some(affinity) = frontend.affinity else {
         return backend_addresses(frontend).collect();
     };
     match affinity.internal_traffic_policy {
         // Only the nftables table tracks session affinity, so send the connection through the cluster IP.
-        TrafficPolicy::Cluster => vec![affinity.port.socket()],
+        TrafficPolicy::Cluster => vec![affinity.cluster_address.socket_addr()],
         // The cluster IP may have no local endpoint. The node is the only client, so one fixed backend gives affinity.
         TrafficPolicy::Local => backend_addresses(frontend).take(1).collect(),
     }
 }
 
 fn backend_addresses(frontend: &Frontend) -> impl Iterator<Item = SocketAddr> {
-    frontend.target.backends().iter().map(Backend::socket)
+    frontend.target.backends().iter().map(Backend::socket_addr)
 }

@@ -3,22 +3,21 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
 
 use component::mountinfo::{self, MountInfo};
 use component::{Causes, Tasks};
+use rtnetlink::MulticastGroup;
+use rtnetlink::sys::Socket;
+use rtnetlink::sys::protocols::NETLINK_ROUTE;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
+use rustix::net::{self, RecvFlags};
 
 use crate::dataplane::Error;
 use crate::network::local_addresses;
 
 /// The lengths of the hyphen-separated groups of a UUID.
 const UUID_GROUP_LENGTHS: [usize; 5] = [8, 4, 4, 4, 12];
-/// Binding a netlink socket to this port lets the kernel choose one.
-const ANY_NETLINK_PORT: u32 = 0;
 
 /// A pod's network namespace.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -35,7 +34,7 @@ struct NodeWatcher {
     /// Open only to be polled for changes.
     mount_table: File,
     /// A route netlink socket that receives a message for each address that is added or removed.
-    address_events: OwnedFd,
+    address_events: Socket,
 }
 
 /// What has changed since the last wait.
@@ -60,11 +59,13 @@ pub(super) fn start(maps: ebpf::NodeMaps, tasks: &Tasks) -> Result<(), Error> {
         .map_err(Error::NodeWatch)
 }
 
-fn subscribe_to_addresses() -> io::Result<OwnedFd> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
-    let groups = (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
-    net::bind(&socket, &SocketAddrNetlink::new(ANY_NETLINK_PORT, groups))?;
+fn subscribe_to_addresses() -> io::Result<Socket> {
+    let mut socket = Socket::new(NETLINK_ROUTE)?;
+    socket.set_non_blocking(true)?;
+    socket.bind_auto()?;
+    for group in [MulticastGroup::Ipv4Ifaddr, MulticastGroup::Ipv6Ifaddr] {
+        socket.add_membership(group as u32)?;
+    }
     Ok(socket)
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::StepResult;
 use super::file::Scenario;
-use crate::config::Mode;
+use crate::config::ProxyMode;
 use crate::dataplane::fake::Listing;
 
 /// In a longer chain, set or map, unchanged lines are omitted.
@@ -17,8 +17,8 @@ enum Edit {
     Added,
 }
 
-pub(super) fn render(scenario: &Scenario, run: impl Fn(Mode) -> Vec<StepResult>) -> String {
-    let modes = [Mode::Nftables, Mode::Iptables, Mode::Ebpf];
+pub(super) fn render(scenario: &Scenario, run: impl Fn(ProxyMode) -> Vec<StepResult>) -> String {
+    let modes = [ProxyMode::Nftables, ProxyMode::Iptables, ProxyMode::Ebpf];
     let mut results = modes.map(run);
     let [nftables, _, ebpf] = &mut results;
     for (nftables, ebpf) in nftables.iter().zip(ebpf) {
@@ -26,7 +26,7 @@ pub(super) fn render(scenario: &Scenario, run: impl Fn(Mode) -> Vec<StepResult>)
     }
     for result in results.iter_mut().flatten() {
         let listing = &mut result.listing;
-        listing.retain(|_, section| scenario.skeleton || !section.is_skeleton);
+        listing.retain(|_, section| scenario.skeleton || !section.is_base);
     }
 
     let empty = Listing::new();

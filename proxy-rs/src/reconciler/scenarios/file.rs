@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::config::{self, Action, Config, Invocation, Mode};
+use crate::config::{self, Action, Config, Invocation, ProxyMode};
 
 pub(super) const NODE_NAME: &str = "node1";
 
@@ -65,7 +65,7 @@ impl Scenario {
         decode(document::parse(text)?)
     }
 
-    pub fn config(&self, mode: Mode, bpffs: &Path) -> Result<Config> {
+    pub fn config(&self, mode: ProxyMode, bpffs: &Path) -> Result<Config> {
         let mut fields = json!({
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
             "kind": "KubeProxyConfiguration",
@@ -85,9 +85,9 @@ impl Scenario {
         ];
         arguments.extend_from_slice(&self.flags);
         let flags = config::command().try_get_matches_from(arguments)?;
-        let invocation = Invocation::of(flags)?;
+        let invocation = Invocation::from_matches(flags)?;
         match invocation.action {
-            _ if !invocation.notices.is_empty() => bail!(invocation.notices.join("; ")),
+            _ if !invocation.warnings.is_empty() => bail!(invocation.warnings.join("; ")),
             Action::Run(config) => Ok(config),
             _ => bail!("the flags do not run the proxy"),
         }
@@ -113,7 +113,7 @@ fn a_misspelt_field_is_refused() {
         "{steps: [], flags: [--typo]}",
     ] {
         let error = Scenario::parse(text.as_bytes())
-            .and_then(|scenario| scenario.config(Mode::Iptables, Path::new("unused")))
+            .and_then(|scenario| scenario.config(ProxyMode::Iptables, Path::new("unused")))
             .unwrap_err();
         assert!(error.to_string().contains("typo"), "{text}: {error}");
     }

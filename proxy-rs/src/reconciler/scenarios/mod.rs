@@ -15,7 +15,7 @@ use api::FakeApiServer;
 use file::Scenario;
 use proxy::Proxy;
 
-use crate::config::Mode;
+use crate::config::ProxyMode;
 use crate::dataplane::fake::{FakeKernel, Listing};
 
 const SCENARIO_DIRECTORY: &str = "scenarios";
@@ -75,7 +75,7 @@ fn check(path: &Path) {
 
 /// Runs one proxy through all steps. After each step, its rules must equal those of a proxy that starts on an empty
 /// kernel, and those of one that restarts on the previous step's rules.
-fn run(scenario: &Scenario, mode: Mode) -> Vec<StepResult> {
+fn run(scenario: &Scenario, mode: ProxyMode) -> Vec<StepResult> {
     let bpffs = tempfile::tempdir().unwrap();
     let config = scenario.config(mode, bpffs.path()).unwrap();
     let mut api = FakeApiServer::new();
@@ -100,7 +100,7 @@ fn run(scenario: &Scenario, mode: Mode) -> Vec<StepResult> {
             // A family's base rules are created with its first frontend and stay after its last, so ignore any extra
             // ones.
             let mut found = listing.clone();
-            found.retain(|title, section| !section.is_skeleton || expected.contains_key(title));
+            found.retain(|title, section| !section.is_base || expected.contains_key(title));
             assert!(
                 found == expected,
                 "{context}: the updates depart from {start}:\n{}",

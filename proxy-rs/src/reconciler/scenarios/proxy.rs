@@ -6,7 +6,7 @@ use super::api::FakeApiServer;
 use crate::config::Config;
 use crate::dataplane::Kernel;
 use crate::dataplane::fake::FakeKernel;
-use crate::model::{Family, ObjectEvent, Store};
+use crate::model::{IpFamily, ObjectEvent, Store};
 use crate::reconciler::sync::RuleSyncer;
 
 pub(super) struct Proxy<'a> {
@@ -36,9 +36,9 @@ impl<'a> Proxy<'a> {
     pub fn sync(&mut self, context: &str) -> bool {
         let node = self.store.node().expect("the proxy's Node");
         let network = self.config.network(node);
-        let mut local_node = self.config.here(node);
+        let mut local_node = self.config.local_node(node);
         // The machine that runs the test may have no IPv6.
-        local_node.families = Family::BOTH.into();
+        local_node.families = IpFamily::ALL.into();
         self.syncer.configure(&mut self.store, local_node, network);
         let result = self.syncer.sync(&mut self.store).unwrap();
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::attributes::Attributes;
 use super::uapi::*;
-use crate::model::Family;
+use crate::model::IpFamily;
 
 /// The length in bytes of a 32-bit register, and of the fields that fill exactly one.
 const REGISTER_LENGTH: usize = size_of::<u32>();
@@ -51,14 +51,14 @@ enum Operand {
 }
 
 struct Decoder<'a> {
-    family: Family,
+    family: IpFamily,
     key_length: &'a dyn Fn(&str) -> usize,
     registers: BTreeMap<i32, Operand>,
     decoded: Decoded,
 }
 
 pub(super) fn decode_rule(
-    family: Family,
+    family: IpFamily,
     list: Attributes<'_>,
     key_length: &dyn Fn(&str) -> usize,
 ) -> Decoded {
@@ -181,10 +181,9 @@ impl Decoder<'_> {
         const NETWORK: i32 = libc::NFT_PAYLOAD_NETWORK_HEADER;
         const TRANSPORT: i32 = libc::NFT_PAYLOAD_TRANSPORT_HEADER;
         match (self.family, base, offset..offset + length) {
-            (Family::V4, NETWORK, IPV4_SOURCE) | (Family::V6, NETWORK, IPV6_SOURCE) => "saddr",
-            (Family::V4, NETWORK, IPV4_DESTINATION) | (Family::V6, NETWORK, IPV6_DESTINATION) => {
-                "daddr"
-            }
+            (IpFamily::V4, NETWORK, IPV4_SOURCE) | (IpFamily::V6, NETWORK, IPV6_SOURCE) => "saddr",
+            (IpFamily::V4, NETWORK, IPV4_DESTINATION)
+            | (IpFamily::V6, NETWORK, IPV6_DESTINATION) => "daddr",
             (_, TRANSPORT, DESTINATION_PORT) => "dport",
             other => panic!("the payload {other:?} is unknown"),
         }
@@ -273,7 +272,7 @@ impl Decoder<'_> {
     }
 
     fn dnat(&mut self, address: i32, port: i32) {
-        let ip_bytes = self.family.choose(IPV4_DESTINATION, IPV6_DESTINATION);
+        let ip_bytes = self.family.select(IPV4_DESTINATION, IPV6_DESTINATION);
         assert_eq!((port - address) as usize, ip_bytes.len() / REGISTER_LENGTH);
         let target = match (self.take(address), self.registers.remove(&port)) {
             (Operand::Mapped(lookup), None) => lookup,

@@ -16,28 +16,28 @@ use uapi::{NFTA_GEN_ID, NFTA_SET_ELEM_LIST_SET, NFTA_TABLE_NAME};
 use super::base_rules::TABLE;
 use super::connection::Transport;
 use crate::dataplane::fake::Listing;
-use crate::model::Family;
+use crate::model::IpFamily;
 use crate::netlink::{Message, MessageBuffer, nfproto, push_attribute};
 
 const PORT_ID: u32 = 1;
 
 #[derive(Clone, Default)]
-pub(crate) struct Netfilter(Arc<Mutex<Ruleset>>);
+pub(crate) struct FakeNftables(Arc<Mutex<Ruleset>>);
 
 #[derive(Default)]
 struct Ruleset {
-    tables: BTreeMap<Family, Table>,
+    tables: BTreeMap<IpFamily, Table>,
     generation: u32,
 }
 
-impl Netfilter {
+impl FakeNftables {
     pub fn list(&self) -> Listing {
         let ruleset = self.0.lock().unwrap();
         ruleset.tables.values().flat_map(Table::list).collect()
     }
 }
 
-impl Transport for Netfilter {
+impl Transport for FakeNftables {
     fn port_id(&self) -> io::Result<u32> {
         Ok(PORT_ID)
     }
@@ -93,7 +93,7 @@ fn request_of(message: &Message<'_>) -> i32 {
     request.into()
 }
 
-fn family_of(message: &Message<'_>) -> Family {
-    let matches = |family: &Family| message.nfproto() == nfproto(*family);
-    Family::BOTH.into_iter().find(matches).expect("a family")
+fn family_of(message: &Message<'_>) -> IpFamily {
+    let matches = |family: &IpFamily| message.nfproto() == nfproto(*family);
+    IpFamily::ALL.into_iter().find(matches).expect("a family")
 }

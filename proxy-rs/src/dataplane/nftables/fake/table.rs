@@ -10,11 +10,11 @@ use super::uapi::*;
 use crate::dataplane::fake::{Listing, Section};
 use crate::dataplane::nftables::base_rules::{REJECT_CHAIN, SERVICES_CHAIN};
 use crate::dataplane::nftables::sets::{Field, Set};
-use crate::model::Family;
+use crate::model::IpFamily;
 use crate::netlink::push_attribute;
 
 pub(super) struct Table {
-    family: Family,
+    family: IpFamily,
     chains: BTreeMap<String, ChainOrSet<Vec<RuleOrElement>>>,
     sets: BTreeMap<String, ChainOrSet<BTreeMap<Vec<u8>, RuleOrElement>>>,
 }
@@ -40,7 +40,7 @@ impl<T: Default> ChainOrSet<T> {
 }
 
 impl Table {
-    pub fn new(family: Family) -> Self {
+    pub fn new(family: IpFamily) -> Self {
         Self {
             family,
             chains: BTreeMap::new(),
@@ -188,16 +188,15 @@ impl Table {
     }
 
     pub fn list(&self) -> Listing {
-        let family = self.family.choose("ip", "ip6");
+        let family = self.family.select("ip", "ip6");
         let text = |entry: &RuleOrElement| entry.decoded.words.join(" ");
         let mut listing = Listing::new();
         for (name, chain) in &self.chains {
             let hook = describe_hook(Attributes(&chain.attributes));
-            let is_skeleton =
-                hook.is_some() || [REJECT_CHAIN, SERVICES_CHAIN].contains(&name.as_str());
+            let is_base = hook.is_some() || [REJECT_CHAIN, SERVICES_CHAIN].contains(&name.as_str());
             let lines = hook.into_iter().chain(chain.entries.iter().map(text));
             let lines = lines.collect();
-            let section = Section { lines, is_skeleton };
+            let section = Section { lines, is_base };
             listing.insert(format!("{family} chain {name}"), section);
         }
         for (name, set) in &self.sets {
@@ -206,7 +205,7 @@ impl Table {
             let lines = timeout.into_iter().chain(set.entries.values().map(text));
             let section = Section {
                 lines: lines.collect(),
-                is_skeleton: false,
+                is_base: false,
             };
             if !section.lines.is_empty() {
                 let kind = Set::from_name(name)

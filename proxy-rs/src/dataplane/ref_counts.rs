@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-pub(super) struct Counted<T>(HashMap<T, u32>);
+pub(super) struct RefCounts<T>(HashMap<T, u32>);
 
-impl<T> Default for Counted<T> {
+impl<T> Default for RefCounts<T> {
     fn default() -> Self {
         Self(HashMap::new())
     }
 }
 
-impl<T: Clone + Eq + Hash> Counted<T> {
+impl<T: Clone + Eq + Hash> RefCounts<T> {
     /// Adds a reference to each item. Returns the items that had none before, in the order given.
     pub fn acquire(&mut self, items: impl Iterator<Item = T>) -> Vec<T> {
         let is_first_reference = |item: &T| {

@@ -2,7 +2,7 @@
 
 use std::{fs, io};
 
-use crate::config::{Config, Mode};
+use crate::config::{Config, ProxyMode};
 use crate::conntrack;
 use crate::model::Node;
 
@@ -25,7 +25,7 @@ enum Desired {
 
 /// Applies the node-wide settings, and returns those that failed. This needs more privileges than the rest of the
 /// proxy.
-pub(crate) fn tune_node(config: &Config) -> Vec<Error> {
+pub(crate) fn apply_node_settings(config: &Config) -> Vec<Error> {
     if let Err(error) = conntrack::load_module() {
         tracing::warn!(%error, "cannot reach conntrack over netlink");
     }
@@ -69,7 +69,7 @@ pub(crate) fn tune_node(config: &Config) -> Vec<Error> {
             Desired::Exactly(value as i64),
         ));
     }
-    if config.mode == Mode::Iptables && config.network(&Node::default()).loopback_node_ports {
+    if config.mode == ProxyMode::Iptables && config.network(&Node::default()).localhost_node_ports {
         settings.push((
             "/proc/sys/net/ipv4/conf/all/route_localnet".to_owned(),
             Desired::Exactly(1),
