@@ -3,6 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
+use aya::maps::MapError;
+use aya::sys::SyscallError;
+
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
@@ -23,10 +26,20 @@ pub enum Error {
     #[error("cannot use {}", path.display())]
     File { path: PathBuf, source: io::Error },
     #[error("cannot update an eBPF map")]
-    Map(#[from] aya::maps::MapError),
+    Map(#[from] MapError),
 }
 
 impl Error {
+    /// Whether an insertion failed because the map has reached its `max_entries`.
+    pub fn is_map_full(&self) -> bool {
+        match self {
+            Self::Map(
+                MapError::SyscallError(SyscallError { io_error, .. }) | MapError::IoError(io_error),
+            ) => io_error.raw_os_error() == Some(libc::E2BIG),
+            _ => false,
+        }
+    }
+
     pub(crate) fn file(path: &Path) -> impl Fn(io::Error) -> Self {
         move |source| Self::File {
             path: path.to_owned(),

@@ -29,8 +29,13 @@ impl FakeMaps {
             maps: ServiceMaps::new(self.frontends.clone(), self.backends.clone()),
             unattached_programs: None,
             overflow: HashSet::new(),
+            failed: HashSet::new(),
             bpffs: options.bpffs.clone(),
         }
+    }
+
+    pub fn fail_next_insert(&self, errno: i32) {
+        *self.backends.next_insert_errno.lock().unwrap() = Some(errno);
     }
 
     /// Lists each frontend with its backends. Set IDs are left out, because they depend on the order of changes.
@@ -59,6 +64,7 @@ impl FakeMaps {
 struct FakeMap<K, V> {
     entries: Arc<Mutex<HashMap<K, V>>>,
     max_entries: usize,
+    next_insert_errno: Arc<Mutex<Option<i32>>>,
 }
 
 impl<K, V> FakeMap<K, V> {
@@ -66,6 +72,7 @@ impl<K, V> FakeMap<K, V> {
         Self {
             entries: Arc::default(),
             max_entries: max_entries as usize,
+            next_insert_errno: Arc::default(),
         }
     }
 }
@@ -80,6 +87,9 @@ impl<K: Copy + Eq + Hash + Send, V: Copy + Send> ebpf::Map<K, V> for FakeMap<K, 
     }
 
     fn insert(&mut self, key: K, value: V) -> Result<(), Error> {
+        if let Some(errno) = self.next_insert_errno.lock().unwrap().take() {
+            return Err(map_error(errno));
+        }
         let mut entries = self.entries.lock().unwrap();
         if entries.len() == self.max_entries && !entries.contains_key(&key) {
             return Err(map_error(libc::E2BIG));

@@ -23,6 +23,8 @@ pub(super) struct SocketLoadBalancer {
     unattached_programs: Option<ebpf::Programs>,
     /// The frontends that did not fit in the maps.
     overflow: HashSet<SocketAddr>,
+    /// The frontends whose last update failed for another reason, such as a lack of kernel memory.
+    failed: HashSet<SocketAddr>,
     bpffs: PathBuf,
 }
 
@@ -41,6 +43,7 @@ impl SocketLoadBalancer {
             maps: object.service_maps,
             unattached_programs: Some(object.programs),
             overflow: HashSet::new(),
+            failed: HashSet::new(),
             bpffs: options.bpffs.clone(),
         })
     }
@@ -52,6 +55,7 @@ impl SocketLoadBalancer {
     ) -> Result<(), Error> {
         let mut stale: HashSet<_> = self.maps.frontends()?.into_iter().collect();
         stale.extend(self.overflow.drain());
+        stale.extend(self.failed.drain());
         for frontend in socket_frontends(frontends, network) {
             stale.remove(&frontend.address);
             self.set(frontend.address, &frontend.backends, Some(frontend.service));
@@ -109,18 +113,36 @@ impl SocketLoadBalancer {
         backends: &[SocketAddr],
         service: Option<&NamespacedName>,
     ) {
-        if let Err(error) = self.maps.set(address, backends) {
-            if self.overflow.is_empty() {
-                tracing::warn!(
-                    service = service.map(tracing::field::display),
-                    %address,
-                    error = %Causes(&error),
-                    "leaving frontends to nftables; raise --ebpf-max-backends"
-                );
+        let service = service.map(tracing::field::display);
+        match self.maps.set(address, backends) {
+            Ok(()) => {
+                self.overflow.remove(&address);
+                self.failed.remove(&address);
             }
-            self.overflow.insert(address);
-        } else {
-            self.overflow.remove(&address);
+            Err(error) if error.is_map_full() => {
+                if self.overflow.is_empty() {
+                    tracing::warn!(
+                        service,
+                        %address,
+                        error = %Causes(&error),
+                        "leaving frontends to nftables; raise --ebpf-max-backends"
+                    );
+                }
+                self.overflow.insert(address);
+                self.failed.remove(&address);
+            }
+            Err(error) => {
+                if self.failed.is_empty() {
+                    tracing::warn!(
+                        service,
+                        %address,
+                        error = %Causes(&error),
+                        "cannot write a frontend to the eBPF maps"
+                    );
+                }
+                self.failed.insert(address);
+                self.overflow.remove(&address);
+            }
         }
         METRICS
             .ebpf_frontends_left_out
@@ -182,4 +204,36 @@ fn localhost_node_port_backends(frontend: &Frontend) -> Vec<SocketAddr> {
 
 fn backend_addresses(frontend: &Frontend) -> impl Iterator<Item = SocketAddr> {
     frontend.target.backends().iter().map(Backend::socket_addr)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::fake::FakeMaps;
+    use super::*;
+
+    #[test]
+    fn only_a_full_map_counts_as_overflow() {
+        let options = ebpf::Options {
+            cgroup_root: PathBuf::new(),
+            bpffs: PathBuf::new(),
+            max_backends: 1,
+        };
+        let maps = FakeMaps::new(&options);
+        let mut balancer = maps.open(&options);
+        let address = "10.96.0.1:80".parse().unwrap();
+        let backends = ["10.0.0.1:80", "10.0.0.2:80"].map(|backend| backend.parse().unwrap());
+
+        balancer.set(address, &backends, None);
+        assert_eq!(balancer.overflow, [address].into());
+        assert!(balancer.failed.is_empty());
+
+        maps.fail_next_insert(libc::ENOMEM);
+        balancer.set(address, &backends[..1], None);
+        assert!(balancer.overflow.is_empty());
+        assert_eq!(balancer.failed, [address].into());
+
+        balancer.set(address, &backends[..1], None);
+        assert!(balancer.overflow.is_empty());
+        assert!(balancer.failed.is_empty());
+    }
 }
