@@ -2,6 +2,8 @@
 
 use std::{env, fs};
 
+use component::Causes;
+
 use super::exec::run;
 use super::names::MANGLE;
 use super::save_restore::{RestoreScript, SaveOutput};
@@ -12,6 +14,30 @@ use crate::model::IpFamily;
 const HINT_CHAIN: &str = "KUBE-IPTABLES-HINT";
 /// Waits up to five seconds for the xtables lock.
 const WAIT_FLAGS: [&str; 2] = ["--wait", "5"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum BackEnd {
+    Nft,
+    Legacy,
+}
+
+impl BackEnd {
+    /// Parses the output of `iptables --version`. Before 1.8 it names no back end, and there was only the legacy one.
+    fn from_version(version: &str) -> Self {
+        if version.contains("nf_tables") {
+            Self::Nft
+        } else {
+            Self::Legacy
+        }
+    }
+
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Nft => "nft",
+            Self::Legacy => "legacy",
+        }
+    }
+}
 
 /// The programs of one IP family and one back end.
 #[derive(Clone, PartialEq, Eq)]
@@ -33,14 +59,13 @@ impl Iptables {
 
     /// The installed back ends that may have this table.
     pub fn with_table(family: IpFamily, table: &str) -> Vec<Self> {
-        let mut back_ends = vec!["nft"];
+        let mut back_ends = vec![BackEnd::Nft];
         if has_legacy_table(family, table) {
-            back_ends.push("legacy");
+            back_ends.push(BackEnd::Legacy);
         }
-        back_ends
+        let version = |program: &str| run(program.to_owned(), &["--version"], "");
+        find_programs(default_program(family), &back_ends, is_in_path, version)
             .into_iter()
-            .map(|back_end| format!("{}-{back_end}", default_program(family)))
-            .filter(|program| is_in_path(program))
             .map(|program| Self { program })
             .collect()
     }
@@ -49,6 +74,38 @@ impl Iptables {
         let arguments = [&WAIT_FLAGS[..], &["-t", table, "-S", chain]].concat();
         run(self.program.clone(), &arguments, "")
     }
+}
+
+/// The installed program of each of these back ends: `iptables-nft` or `iptables-legacy`, or else the plain `iptables`
+/// if it has that back end.
+fn find_programs(
+    plain: &str,
+    back_ends: &[BackEnd],
+    is_installed: impl Fn(&str) -> bool,
+    version: impl FnOnce(&str) -> Result<String, Error>,
+) -> Vec<String> {
+    let mut programs = Vec::new();
+    let mut missing = Vec::new();
+    for back_end in back_ends {
+        let program = format!("{plain}-{}", back_end.suffix());
+        if is_installed(&program) {
+            programs.push(program);
+        } else {
+            missing.push(*back_end);
+        }
+    }
+    if !missing.is_empty() && is_installed(plain) {
+        match version(plain) {
+            Ok(version) if missing.contains(&BackEnd::from_version(&version)) => {
+                programs.push(plain.to_owned())
+            }
+            Ok(_) => {}
+            Err(error) => {
+                tracing::warn!(error = %Causes(&error), "cannot tell which back end iptables has")
+            }
+        }
+    }
+    programs
 }
 
 fn default_program(family: IpFamily) -> &'static str {
@@ -93,5 +150,50 @@ impl Tables for Iptables {
         let arguments = [&WAIT_FLAGS[..], &["--noflush"]].concat();
         run(format!("{}-restore", self.program), &arguments, script)?;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::BackEnd::{Legacy, Nft};
+    use super::*;
+
+    const NFT: &str = "iptables v1.8.9 (nf_tables)";
+    const LEGACY: &str = "iptables v1.8.9 (legacy)";
+
+    fn find(installed: &[&str], version: &str, back_ends: &[BackEnd]) -> String {
+        let is_installed = |program: &str| installed.contains(&program);
+        find_programs("iptables", back_ends, is_installed, |_| {
+            Ok(version.to_owned())
+        })
+        .join(" ")
+    }
+
+    #[test]
+    fn a_plain_iptables_stands_for_its_own_back_end() {
+        assert_eq!(find(&["iptables"], NFT, &[Nft]), "iptables");
+        assert_eq!(find(&["iptables"], NFT, &[Nft, Legacy]), "iptables");
+        assert_eq!(find(&["iptables"], LEGACY, &[Nft, Legacy]), "iptables");
+        assert_eq!(
+            find(&["iptables"], "iptables v1.6.1", &[Nft, Legacy]),
+            "iptables"
+        );
+        let installed = ["iptables", "iptables-nft"];
+        assert_eq!(
+            find(&installed, LEGACY, &[Nft, Legacy]),
+            "iptables-nft iptables"
+        );
+        assert_eq!(find(&[], NFT, &[Nft, Legacy]), "");
+    }
+
+    #[test]
+    fn a_plain_iptables_neither_repeats_a_back_end_nor_creates_a_legacy_table() {
+        let all = ["iptables", "iptables-nft", "iptables-legacy"];
+        assert_eq!(
+            find(&all, NFT, &[Nft, Legacy]),
+            "iptables-nft iptables-legacy"
+        );
+        assert_eq!(find(&all[..2], NFT, &[Nft, Legacy]), "iptables-nft");
+        assert_eq!(find(&["iptables"], LEGACY, &[Nft]), "");
     }
 }
