@@ -81,7 +81,8 @@ pub(crate) fn load_module() -> io::Result<()> {
         libc::NLM_F_ACK as u16,
         header(IpFamily::V4).as_slice(),
     );
-    Socket::open()?.query(&request, |_| {})
+    Socket::open()?.query(&request, |_| {})?;
+    Ok(())
 }
 
 /// Deletes the entries that `is_stale` selects, and calls `on_deleted` for each one that still existed.
@@ -93,6 +94,7 @@ pub(super) fn delete_flows(
     on_deleted: impl Fn(),
 ) -> io::Result<()> {
     let mut deletions = Vec::new();
+    // Each entry is judged alone, so an inconsistent dump cannot cause a wrong deletion.
     socket.query(&dump_request(family, protocol), |attributes| {
         let entry = ConntrackAttrs::new(attributes);
         if Flow::parse(entry, protocol).is_some_and(|flow| is_stale(&flow)) {

@@ -6,6 +6,8 @@ use std::{fmt, io};
 pub(crate) enum Error {
     #[error("cannot {0} over netlink")]
     Netlink(NetlinkOperation, #[source] io::Error),
+    #[error("cannot read nftables rules, because other programs keep changing nftables")]
+    DumpInterrupted,
     #[error("cannot run {0}")]
     Spawn(String, #[source] io::Error),
     #[error("{program} failed: {message}")]

@@ -72,6 +72,7 @@ pub(crate) struct Message<'a> {
     pub message_type: u16,
     /// In a notification, the port ID of the socket whose request caused it.
     pub port_id: u32,
+    flags: u16,
     payload: &'a [u8],
 }
 
@@ -88,6 +89,10 @@ impl<'a> Message<'a> {
     /// Whether this ends the reply to a request. An acknowledgement is an `NLMSG_ERROR` with the code 0.
     pub(super) fn ends_reply(&self) -> bool {
         [libc::NLMSG_DONE, libc::NLMSG_ERROR].contains(&self.message_type.into())
+    }
+
+    pub(super) fn is_dump_interrupted(&self) -> bool {
+        self.flags & libc::NLM_F_DUMP_INTR as u16 != 0
     }
 
     pub fn error(&self) -> Option<io::Error> {
@@ -107,6 +112,7 @@ pub(crate) fn parse_messages(mut datagram: &[u8]) -> impl Iterator<Item = Messag
         Some(Message {
             message_type: header.r#type,
             port_id: header.pid,
+            flags: header.flags,
             payload,
         })
     })
@@ -117,6 +123,18 @@ mod tests {
     use netlink_bindings::nftables::{ChainAttrs, Request};
 
     use super::*;
+
+    #[test]
+    fn the_flag_of_an_interrupted_dump_is_parsed() {
+        let mut buffer = MessageBuffer::default();
+        for flags in [libc::NLM_F_MULTI, libc::NLM_F_MULTI | libc::NLM_F_DUMP_INTR] {
+            buffer.push_raw(libc::NLMSG_DONE as u16, flags as u16, &[]);
+        }
+        let interrupted = buffer
+            .messages()
+            .map(|message| message.is_dump_interrupted());
+        assert_eq!(interrupted.collect::<Vec<_>>(), [false, true]);
+    }
 
     #[test]
     fn a_request_parses_back_and_a_truncated_one_is_ignored() {

@@ -7,6 +7,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::{self, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
+use super::dump::Dump;
 use super::message::{Message, MessageBuffer, parse_messages};
 
 /// An error reply includes the request that caused it, which may be 64 KiB long.
@@ -60,11 +61,17 @@ impl Socket {
     }
 
     /// Sends one request that has `NLM_F_DUMP` or `NLM_F_ACK`, and passes the attributes of each reply to `visit`.
-    pub fn query(&self, request: &MessageBuffer, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
+    pub fn query(
+        &self,
+        request: &MessageBuffer,
+        mut visit: impl FnMut(&[u8]),
+    ) -> io::Result<Dump<()>> {
         self.send(request)?;
         let mut result = None;
+        let mut dump = Dump::default();
         loop {
             self.receive(|message| {
+                dump.is_interrupted |= message.is_dump_interrupted();
                 if message.ends_reply() {
                     result = Some(message.error().map_or(Ok(()), Err));
                 } else {
@@ -72,7 +79,7 @@ impl Socket {
                 }
             })?;
             if let Some(result) = result {
-                return result;
+                return result.map(|()| dump);
             }
         }
     }

@@ -9,10 +9,11 @@ use netlink_bindings::utils::{IterableChunks, find_attr};
 
 use super::base_rules::TABLE;
 use super::batch::{Batch, message_type};
-use super::connection::Connection;
+use super::connection::{Connection, confirm_mismatch};
 use super::sets::Set;
 use crate::dataplane::{Difference, Error};
 use crate::model::IpFamily;
+use crate::netlink::Dump;
 
 /// The 32-bit registers that start a 128-bit register, each with that register. The kernel reports the latter.
 const REGISTER_ALIASES: [(i32, i32); 4] = [
@@ -53,15 +54,16 @@ impl TableContents {
         contents
     }
 
-    fn from_kernel(connection: &Connection, family: IpFamily) -> Result<Self, Error> {
+    fn from_kernel(connection: &Connection, family: IpFamily) -> Result<Dump<Self>, Error> {
         let mut contents = Self::default();
-        connection.visit_rules(family, TABLE, |rule| contents.add_rule(rule))?;
+        let mut dump = connection.visit_rules(family, TABLE, |rule| contents.add_rule(rule))?;
         for set in Set::ALL {
-            connection.visit_elements(family, TABLE, set.name(), |element| {
+            let elements = connection.visit_elements(family, TABLE, set.name(), |element| {
                 contents.add_element(set, element);
             })?;
+            dump.is_interrupted |= elements.is_interrupted;
         }
-        Ok(contents)
+        Ok(dump.with_value(contents))
     }
 
     fn add_rule(&mut self, rule: IterableRuleAttrs<'_>) {
@@ -105,7 +107,17 @@ pub(super) fn differences(
 ) -> Result<Vec<Difference>, Error> {
     let family = batch.family;
     let expected = TableContents::from_batch(batch);
-    let actual = TableContents::from_kernel(connection, family)?;
+    let compare_with_kernel = || {
+        let actual = TableContents::from_kernel(connection, family)?;
+        Ok(Dump {
+            value: compare(family, &expected, &actual.value),
+            is_interrupted: actual.is_interrupted,
+        })
+    };
+    confirm_mismatch(compare_with_kernel, Vec::is_empty)
+}
+
+fn compare(family: IpFamily, expected: &TableContents, actual: &TableContents) -> Vec<Difference> {
     let mut differences = Difference::between(
         expected.described_rules(family),
         actual.described_rules(family),
@@ -116,7 +128,7 @@ pub(super) fn differences(
         actual.described_elements(family),
         |expected, actual| element_matches(expected, actual),
     ));
-    Ok(differences)
+    differences
 }
 
 fn rule_matches(expected: &[u8], actual: &[u8]) -> bool {

@@ -14,13 +14,13 @@ use netlink_bindings::utils::ErrorContext;
 use super::batch::{Batch, header};
 use crate::dataplane::error::{Error, NetlinkOperation};
 use crate::model::IpFamily;
-use crate::netlink::{MessageBuffer, Socket};
+use crate::netlink::{Dump, MessageBuffer, Socket, retry_interrupted};
 
 /// The methods of [`Socket`] that a connection uses, so that tests can replace the kernel.
 pub(crate) trait Transport: Send + Sync {
     fn port_id(&self) -> io::Result<u32>;
     fn execute(&self, requests: &MessageBuffer) -> io::Result<()>;
-    fn query(&self, request: &MessageBuffer, visit: &mut dyn FnMut(&[u8])) -> io::Result<()>;
+    fn query(&self, request: &MessageBuffer, visit: &mut dyn FnMut(&[u8])) -> io::Result<Dump<()>>;
 }
 
 impl Transport for Socket {
@@ -32,7 +32,7 @@ impl Transport for Socket {
         Socket::execute(self, requests)
     }
 
-    fn query(&self, request: &MessageBuffer, visit: &mut dyn FnMut(&[u8])) -> io::Result<()> {
+    fn query(&self, request: &MessageBuffer, visit: &mut dyn FnMut(&[u8])) -> io::Result<Dump<()>> {
         Socket::query(self, request, visit)
     }
 }
@@ -85,31 +85,43 @@ impl Connection {
         Ok(generation.wrapping_sub(self.own_transactions.load(Ordering::Relaxed)))
     }
 
-    pub(super) fn chain_names(&self, family: IpFamily, table: &str) -> Result<Vec<String>, Error> {
+    pub(super) fn chain_names(
+        &self,
+        family: IpFamily,
+        table: &str,
+    ) -> Result<Dump<Vec<String>>, Error> {
         let mut request = Request::new().op_getchain_dump(&header(family));
         request.encode().push_table_bytes(table.as_bytes());
-        let mut names = Vec::new();
-        self.query(&request, |reply| {
-            let chain = ChainAttrs::new(reply);
-            // The kernel dumps the chains of every table, whatever the request says.
-            if as_str(chain.get_table()) == Some(table) {
-                names.extend(as_str(chain.get_name()).map(String::from));
-            }
-        })?;
-        Ok(names)
+        retry_interrupted(|| {
+            let mut names = Vec::new();
+            let dump = self.query(&request, |reply| {
+                let chain = ChainAttrs::new(reply);
+                // The kernel dumps the chains of every table, whatever the request says.
+                if as_str(chain.get_table()) == Some(table) {
+                    names.extend(as_str(chain.get_name()).map(String::from));
+                }
+            })?;
+            Ok(dump.with_value(names))
+        })
     }
 
-    pub(super) fn set_names(&self, family: IpFamily, table: &str) -> Result<Vec<String>, Error> {
+    pub(super) fn set_names(
+        &self,
+        family: IpFamily,
+        table: &str,
+    ) -> Result<Dump<Vec<String>>, Error> {
         let mut request = Request::new().op_getset_dump(&header(family));
         request.encode().push_table_bytes(table.as_bytes());
-        let mut names = Vec::new();
-        self.query(&request, |reply| {
-            let set = SetAttrs::new(reply);
-            if as_str(set.get_table()) == Some(table) {
-                names.extend(as_str(set.get_name()).map(String::from));
-            }
-        })?;
-        Ok(names)
+        retry_interrupted(|| {
+            let mut names = Vec::new();
+            let dump = self.query(&request, |reply| {
+                let set = SetAttrs::new(reply);
+                if as_str(set.get_table()) == Some(table) {
+                    names.extend(as_str(set.get_name()).map(String::from));
+                }
+            })?;
+            Ok(dump.with_value(names))
+        })
     }
 
     pub(super) fn visit_rules(
@@ -117,7 +129,7 @@ impl Connection {
         family: IpFamily,
         table: &str,
         mut visit: impl FnMut(IterableRuleAttrs<'_>),
-    ) -> Result<(), Error> {
+    ) -> Result<Dump<()>, Error> {
         let mut request = Request::new().op_getrule_dump(&header(family));
         request.encode().push_table_bytes(table.as_bytes());
         self.query(&request, |reply| visit(RuleAttrs::new(reply)))
@@ -129,7 +141,7 @@ impl Connection {
         table: &str,
         set: &str,
         mut visit: impl FnMut(IterableSetelemAttrs<'_>),
-    ) -> Result<(), Error> {
+    ) -> Result<Dump<()>, Error> {
         let mut request = Request::new().op_getsetelem_dump(&header(family));
         request
             .encode()
@@ -153,13 +165,12 @@ impl Connection {
         &self,
         request: &impl NetlinkRequest,
         mut visit: impl FnMut(&[u8]),
-    ) -> Result<(), Error> {
+    ) -> Result<Dump<()>, Error> {
         let request = MessageBuffer::from_request(request);
         match self.transport.query(&request, &mut visit) {
-            Err(error) if error.kind() != ErrorKind::NotFound => {
-                Err(Error::Netlink(NetlinkOperation::Read, error))
-            }
-            _ => Ok(()),
+            Ok(dump) => Ok(dump),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Dump::default()),
+            Err(error) => Err(Error::Netlink(NetlinkOperation::Read, error)),
         }
     }
 }
@@ -167,4 +178,21 @@ impl Connection {
 /// The value of a string attribute, if it is present and is UTF-8.
 pub(super) fn as_str(attribute: Result<&CStr, ErrorContext>) -> Option<&str> {
     attribute.ok()?.to_str().ok()
+}
+
+/// Repeats a comparison with the kernel while it finds a mismatch in an interrupted dump, since that proves nothing.
+/// A match is accepted at once, so that a large table can be checked on a host where every long dump is interrupted.
+pub(super) fn confirm_mismatch<T>(
+    mut compare: impl FnMut() -> Result<Dump<T>, Error>,
+    is_match: impl Fn(&T) -> bool,
+) -> Result<T, Error> {
+    let dump = retry_interrupted(|| {
+        let mut dump = compare()?;
+        dump.is_interrupted &= !is_match(&dump.value);
+        Ok::<_, Error>(dump)
+    })?;
+    if dump.is_interrupted {
+        return Err(Error::DumpInterrupted);
+    }
+    Ok(dump.value)
 }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use super::base_rules::{self, TABLE};
 use super::batch::Batch;
 use super::chains::Chain;
-use super::connection::Connection;
+use super::connection::{Connection, confirm_mismatch};
 use super::sets::{Element, Set};
 use super::{audit, elements};
 use crate::dataplane::ref_counts::RefCounts;
 use crate::dataplane::{DataPlane, Difference, Error};
 use crate::frontends::{Frontend, FrontendChange, FrontendKind};
 use crate::model::IpFamily;
+use crate::netlink::Dump;
 use crate::network::NetworkConfig;
 
 const DRY_RUN_TABLE: &str = "proxy-rs-rehearsal";
@@ -99,11 +100,39 @@ impl Table {
         }
     }
 
+    /// How many rules and elements the table has.
+    fn size_in_kernel(&self) -> Result<Dump<isize>, Error> {
+        let mut size = 0;
+        let mut dump = self
+            .connection
+            .visit_rules(self.family, TABLE, |_| size += 1)?;
+        for set in Set::ALL {
+            let elements =
+                self.connection
+                    .visit_elements(self.family, TABLE, set.name(), |_| size += 1)?;
+            dump.is_interrupted |= elements.is_interrupted;
+        }
+        Ok(dump.with_value(size))
+    }
+
     /// Commits new chains before the elements that refer to them, for the sake of packets in flight.
     fn commit(&mut self, chain_batch: Batch, element_batch: Batch) -> Result<(), Error> {
         self.expected_size += chain_batch.size_change() + element_batch.size_change();
         self.connection.commit(chain_batch)?;
         self.connection.commit(element_batch)
+    }
+}
+
+fn delete_chains_and_sets(batch: &mut Batch, chains: &[String], sets: &[String]) {
+    // Flush the chains first, since their rules may refer to each other and to the sets.
+    for chain in chains {
+        batch.flush_chain(chain);
+    }
+    for set in sets {
+        batch.delete_set(set);
+    }
+    for chain in chains {
+        batch.delete_chain(chain, 0);
     }
 }
 
@@ -137,7 +166,7 @@ impl DataPlane for Table {
         let changes: Vec<_> = frontends.iter().map(FrontendChange::added).collect();
 
         let mut chain_batch = Batch::new(self.family, TABLE);
-        chain_batch.reuse_sets(&existing_sets);
+        chain_batch.reuse_sets(&existing_sets.value);
         base_rules::add_table(&mut chain_batch);
         self.add_chains(&mut chain_batch, network, &changes);
 
@@ -146,18 +175,14 @@ impl DataPlane for Table {
         for set in Set::ALL {
             element_batch.flush_set(set);
         }
-        let is_stale = |name: &String| !chain_batch.declares(name) && !element_batch.declares(name);
-        let stale_sets: Vec<_> = existing_sets.into_iter().filter(is_stale).collect();
-        let stale_chains: Vec<_> = existing_chains.into_iter().filter(is_stale).collect();
-        // Flush the stale chains first, since their rules may refer to each other and to the stale sets.
-        for chain in &stale_chains {
-            element_batch.flush_chain(chain);
-        }
-        for set in &stale_sets {
-            element_batch.delete_set(set);
-        }
-        for chain in &stale_chains {
-            element_batch.delete_chain(chain, 0);
+        // A chain that an interrupted dump missed may refer to a stale chain or set, whose deletion would then fail the
+        // whole transaction. The next check counts the stale rules that are left, and asks for a full sync.
+        if !existing_sets.is_interrupted && !existing_chains.is_interrupted {
+            let is_stale =
+                |name: &String| !chain_batch.declares(name) && !element_batch.declares(name);
+            let stale_sets: Vec<_> = existing_sets.value.into_iter().filter(is_stale).collect();
+            let stale_chains: Vec<_> = existing_chains.value.into_iter().filter(is_stale).collect();
+            delete_chains_and_sets(&mut element_batch, &stale_chains, &stale_sets);
         }
         self.update_elements(&mut element_batch, network, &changes);
         self.commit(chain_batch, element_batch)
@@ -189,14 +214,9 @@ impl DataPlane for Table {
         if self.foreign_transactions_seen.replace(transactions) == Some(transactions) {
             return Ok(true);
         }
-        let mut size = 0;
-        self.connection
-            .visit_rules(self.family, TABLE, |_| size += 1)?;
-        for set in Set::ALL {
-            self.connection
-                .visit_elements(self.family, TABLE, set.name(), |_| size += 1)?;
-        }
-        Ok(size == self.expected_size)
+        let is_expected = |size: &isize| *size == self.expected_size;
+        let size = confirm_mismatch(|| self.size_in_kernel(), is_expected)?;
+        Ok(is_expected(&size))
     }
 
     fn differences(
@@ -206,5 +226,85 @@ impl DataPlane for Table {
     ) -> Result<Vec<Difference>, Error> {
         let expected = self.full_batch(TABLE, network, frontends);
         audit::differences(&self.connection, &expected)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::dataplane::nftables::fake::FakeNftables;
+    use crate::dataplane::nftables::rule::Rule;
+    use crate::frontends::derive;
+    use crate::frontends::tests::{local_node, service};
+
+    fn frontends(port: u16) -> Vec<Arc<Frontend>> {
+        let service = service("s", json!({"ports": [{"port": port}]}));
+        let frontends = derive(&service, &[], &local_node());
+        frontends.into_iter().map(Arc::new).collect()
+    }
+
+    fn synced_table(kernel: &FakeNftables) -> Table {
+        let connection = Arc::new(Connection::with_transport(kernel.clone()));
+        let mut table = Table::new(connection, IpFamily::V4);
+        table
+            .full_sync(&NetworkConfig::default(), &frontends(80))
+            .unwrap();
+        table
+    }
+
+    #[test]
+    fn an_interrupted_dump_is_repeated_and_never_reported_as_damage() {
+        let network = NetworkConfig::default();
+        let kernel = FakeNftables::default();
+        let mut table = synced_table(&kernel);
+
+        kernel.interrupt_dumps(1);
+        assert!(table.is_intact(&network).unwrap());
+        kernel.interrupt_dumps(1);
+        assert!(
+            table
+                .differences(&network, &frontends(80))
+                .unwrap()
+                .is_empty()
+        );
+
+        kernel.interrupt_dumps(usize::MAX);
+        assert!(matches!(
+            table.is_intact(&network),
+            Err(Error::DumpInterrupted)
+        ));
+        let differences = table.differences(&network, &frontends(80));
+        assert!(matches!(differences, Err(Error::DumpInterrupted)));
+    }
+
+    #[test]
+    fn a_full_sync_with_interrupted_dumps_writes_the_rules_and_deletes_stale_chains_later() {
+        let network = NetworkConfig::default();
+        let kernel = FakeNftables::default();
+        let mut table = synced_table(&kernel);
+        let mut batch = Batch::new(IpFamily::V4, TABLE);
+        batch.add_chain("stale", &[Rule::new(IpFamily::V4).reject()]);
+        table.connection.commit(batch).unwrap();
+
+        kernel.interrupt_dumps(usize::MAX);
+        table.full_sync(&network, &frontends(81)).unwrap();
+        kernel.interrupt_dumps(0);
+        let differences = table.differences(&network, &frontends(81)).unwrap();
+        let locations: Vec<_> = differences
+            .iter()
+            .map(|difference| &difference.location)
+            .collect();
+        assert_eq!(locations, ["IPv4 chain stale"]);
+
+        assert!(!table.is_intact(&network).unwrap());
+        table.full_sync(&network, &frontends(81)).unwrap();
+        assert!(
+            table
+                .differences(&network, &frontends(81))
+                .unwrap()
+                .is_empty()
+        );
     }
 }

@@ -17,7 +17,7 @@ use super::base_rules::TABLE;
 use super::connection::Transport;
 use crate::dataplane::fake::Listing;
 use crate::model::IpFamily;
-use crate::netlink::{Message, MessageBuffer, nfproto, push_attribute};
+use crate::netlink::{Dump, Message, MessageBuffer, nfproto, push_attribute};
 
 const PORT_ID: u32 = 1;
 
@@ -28,9 +28,15 @@ pub(crate) struct FakeNftables(Arc<Mutex<Ruleset>>);
 struct Ruleset {
     tables: BTreeMap<IpFamily, Table>,
     generation: u32,
+    dumps_to_interrupt: usize,
 }
 
 impl FakeNftables {
+    /// Makes the next dumps miss their first object, as they may when another program commits meanwhile.
+    pub fn interrupt_dumps(&self, count: usize) {
+        self.0.lock().unwrap().dumps_to_interrupt = count;
+    }
+
     pub fn list(&self) -> Listing {
         let ruleset = self.0.lock().unwrap();
         ruleset.tables.values().flat_map(Table::list).collect()
@@ -66,7 +72,7 @@ impl Transport for FakeNftables {
         Ok(())
     }
 
-    fn query(&self, request: &MessageBuffer, visit: &mut dyn FnMut(&[u8])) -> io::Result<()> {
+    fn query(&self, request: &MessageBuffer, visit: &mut dyn FnMut(&[u8])) -> io::Result<Dump<()>> {
         let message = request.messages().next().expect("a request");
         let mut ruleset = self.0.lock().unwrap();
         if request_of(&message) == libc::NFT_MSG_GETGEN {
@@ -75,15 +81,21 @@ impl Transport for FakeNftables {
             let mut reply = Vec::new();
             push_attribute(&mut reply, NFTA_GEN_ID, &ruleset.generation.to_be_bytes());
             visit(&reply);
-            return Ok(());
+            return Ok(Dump::default());
         }
+        let is_interrupted = ruleset.dumps_to_interrupt > 0;
+        ruleset.dumps_to_interrupt = ruleset.dumps_to_interrupt.saturating_sub(1);
         let table = ruleset.tables.get(&family_of(&message));
         let table = table.ok_or(io::ErrorKind::NotFound)?;
         let set = Attributes(message.attributes()).string(NFTA_SET_ELEM_LIST_SET);
-        for reply in table.dump(request_of(&message), set) {
-            visit(&reply);
+        let replies = table.dump(request_of(&message), set);
+        for reply in replies.iter().skip(is_interrupted.into()) {
+            visit(reply);
         }
-        Ok(())
+        Ok(Dump {
+            value: (),
+            is_interrupted,
+        })
     }
 }
 
