@@ -1,4 +1,5 @@
-//! The lab's API server, as its administrator. Kinds are named as in manifests; cluster-wide ones ignore the namespace.
+//! A blocking client of the lab's API server, with an administrator's rights. Kinds are named as in manifests.
+//! Cluster-scoped kinds ignore the namespace.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -10,8 +11,8 @@ use kube::discovery::{ApiResource, Discovery, Scope};
 use serde_json::{Value, json};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::wait::prerequisite;
-use crate::{View, lab};
+use crate::wait::wait_for_prerequisite;
+use crate::{ObjectExt, lab};
 
 /// Runs asynchronous code, such as calls on [`client`], in the lab's network.
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
@@ -22,16 +23,16 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
             .build()
             .expect("a runtime")
     });
-    lab::enter();
+    lab::enter_network();
     RUNTIME.block_on(future)
 }
 
-/// Call it outside [`block_on`].
+/// The shared client. Do not call this inside [`block_on`], since the first call blocks on the same runtime.
 pub fn client() -> Client {
     static CLIENT: LazyLock<Client> = LazyLock::new(|| {
         block_on(async {
             let file =
-                Kubeconfig::read_from(lab::setting("KUBECONFIG")).expect("the lab's kubeconfig");
+                Kubeconfig::read_from(lab::env_value("KUBECONFIG")).expect("the lab's kubeconfig");
             let mut config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
                 .await
                 .expect("a valid kubeconfig");
@@ -43,8 +44,8 @@ pub fn client() -> Client {
 }
 
 fn discover() -> HashMap<String, (ApiResource, Scope)> {
-    // A group that another test has just defined is listed before it is served.
-    let discovery = prerequisite("the API's kinds", || {
+    // Discovery fails while another test's new CRD group is listed but not yet served, so retry.
+    let discovery = wait_for_prerequisite("the API's kinds", || {
         block_on(Discovery::new(client()).exclude(&["events.k8s.io"]).run())
             .inspect_err(|error| eprintln!("cannot discover the API: {error}"))
             .ok()
@@ -53,12 +54,12 @@ fn discover() -> HashMap<String, (ApiResource, Scope)> {
         .groups()
         .flat_map(|group| group.recommended_resources());
     resources
-        .map(|(resource, abilities)| (resource.kind.clone(), (resource, abilities.scope)))
+        .map(|(resource, capabilities)| (resource.kind.clone(), (resource, capabilities.scope)))
         .collect()
 }
 
 /// An empty namespace means all of them.
-pub(crate) fn endpoint(kind: &str, namespace: &str) -> Api<DynamicObject> {
+pub(crate) fn dynamic_api(kind: &str, namespace: &str) -> Api<DynamicObject> {
     static KINDS: LazyLock<HashMap<String, (ApiResource, Scope)>> = LazyLock::new(discover);
     match KINDS
         .get(kind)
@@ -72,9 +73,14 @@ pub(crate) fn endpoint(kind: &str, namespace: &str) -> Api<DynamicObject> {
 }
 
 #[track_caller]
-fn answer<T>(verb: &str, kind: &str, name: &str, call: impl Future<Output = kube::Result<T>>) -> T {
+fn call_or_panic<T>(
+    verb: &str,
+    kind: &str,
+    name: &str,
+    call: impl Future<Output = kube::Result<T>>,
+) -> T {
     match block_on(call) {
-        Ok(answer) => answer,
+        Ok(response) => response,
         Err(error) => panic!("cannot {verb} {kind} {name}: {error}"),
     }
 }
@@ -82,45 +88,45 @@ fn answer<T>(verb: &str, kind: &str, name: &str, call: impl Future<Output = kube
 /// The object, or null if there is none.
 #[track_caller]
 pub fn get(kind: &str, namespace: &str, name: &str) -> Value {
-    json!(answer(
+    json!(call_or_panic(
         "get",
         kind,
         name,
-        endpoint(kind, namespace).get_opt(name)
+        dynamic_api(kind, namespace).get_opt(name)
     ))
 }
 
-/// A page that is not an object, such as `/metrics`.
+/// Fetches a path such as `/metrics`, as `kubectl get --raw` does.
 #[track_caller]
-pub fn page(path: &str) -> String {
+pub fn get_raw(path: &str) -> String {
     let request = http::Request::get(path)
         .body(Vec::new())
         .expect("a valid path");
-    answer("get", "the page", path, client().request_text(request))
+    call_or_panic("get", "the page", path, client().request_text(request))
 }
 
 /// The objects that match a label selector, which may be empty.
 #[track_caller]
 pub fn list(kind: &str, namespace: &str, labels: &str) -> Vec<Value> {
-    let objects = answer(
+    let objects = call_or_panic(
         "list",
         kind,
         labels,
-        endpoint(kind, namespace).list(&ListParams::default().labels(labels)),
+        dynamic_api(kind, namespace).list(&ListParams::default().labels(labels)),
     );
     objects.iter().map(|object| json!(object)).collect()
 }
 
-/// An object's resource version, or for one that is absent the lowest that it can get.
-/// One request tells both, since the object may appear between two.
+/// The object's resource version or, if it does not exist, the lowest version that it can get when created. One list
+/// request answers both cases, since the object could appear between two requests.
 #[track_caller]
-pub(crate) fn present_version(kind: &str, namespace: &str, name: &str) -> u64 {
+pub(crate) fn current_resource_version(kind: &str, namespace: &str, name: &str) -> u64 {
     let only_this = ListParams::default().fields(&format!("metadata.name={name}"));
-    let list = answer(
+    let list = call_or_panic(
         "list",
         kind,
         name,
-        endpoint(kind, namespace).list(&only_this),
+        dynamic_api(kind, namespace).list(&only_this),
     );
     let number = |version: &Option<String>| -> u64 {
         let number = version.as_deref().and_then(|text| text.parse().ok());
@@ -132,25 +138,25 @@ pub(crate) fn present_version(kind: &str, namespace: &str, name: &str) -> u64 {
     }
 }
 
-/// Creates or updates an object. Its own namespace, if it has one, comes before the given one.
+/// Creates or updates an object by server-side apply. A namespace in the object overrides the given one.
 #[track_caller]
 pub fn apply(namespace: &str, object: &Value) -> Value {
-    if object.to_string().contains(crate::SERVER) {
-        lab::push_server();
+    if object.to_string().contains(crate::TEST_SERVER_IMAGE) {
+        lab::push_test_server();
     }
     let kind = object["kind"].text();
     let name = object.name();
-    let endpoint = endpoint(
+    let dynamic_api = dynamic_api(
         kind,
         object["metadata"]["namespace"]
             .as_str()
             .unwrap_or(namespace),
     );
-    json!(answer(
+    json!(call_or_panic(
         "apply",
         kind,
         name,
-        endpoint.patch(
+        dynamic_api.patch(
             name,
             &PatchParams::apply("test").force(),
             &Patch::Apply(object)
@@ -161,17 +167,22 @@ pub fn apply(namespace: &str, object: &Value) -> Value {
 /// A strategic merge patch, as `kubectl patch` sends. The name may end in a subresource, as in `web/status`.
 #[track_caller]
 pub fn patch(kind: &str, namespace: &str, name: &str, change: &Value) -> Value {
-    let endpoint = endpoint(kind, namespace);
+    let dynamic_api = dynamic_api(kind, namespace);
     let params = PatchParams::default();
     let change = Patch::Strategic(change);
     json!(match name.split_once('/') {
-        Some((object, part)) => answer(
+        Some((object, subresource)) => call_or_panic(
             "patch",
             kind,
             name,
-            endpoint.patch_subresource(part, object, &params, &change)
+            dynamic_api.patch_subresource(subresource, object, &params, &change)
         ),
-        None => answer("patch", kind, name, endpoint.patch(name, &params, &change)),
+        None => call_or_panic(
+            "patch",
+            kind,
+            name,
+            dynamic_api.patch(name, &params, &change)
+        ),
     })
 }
 
@@ -182,10 +193,10 @@ pub fn delete(kind: &str, namespace: &str, name: &str, grace_seconds: Option<u32
         grace_period_seconds: grace_seconds,
         ..DeleteParams::background()
     };
-    answer(
+    call_or_panic(
         "delete",
         kind,
         name,
-        endpoint(kind, namespace).delete_opt(name, &params),
+        dynamic_api(kind, namespace).delete_opt(name, &params),
     );
 }

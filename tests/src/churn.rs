@@ -1,27 +1,27 @@
-//! Short pods that come and go, each of which must run exactly once and leave nothing behind.
+//! Creates and deletes short-lived pods, each of which must run exactly once and leave nothing behind.
 
 use std::collections::VecDeque;
 
-use crate::{Node, Pod, Test, View, json, wait_for};
+use crate::{Node, ObjectExt, Pod, Test, json, wait_for};
 
-pub struct Churn<'a> {
+pub struct PodChurn<'a> {
     test: &'a Test,
     node: &'a Node,
-    under_way: VecDeque<Pod>,
+    in_flight: VecDeque<Pod>,
     uids: Vec<String>,
-    /// Pods whose process may or may not have begun when the kubelet died, and which must not be run again.
-    in_doubt: usize,
+    /// The number of pods whose start was cancelled by the kubelet's death. Each may have run once or not at all.
+    interrupted_starts: usize,
 }
 
-impl<'a> Churn<'a> {
+impl<'a> PodChurn<'a> {
     pub fn new(test: &'a Test, node: &'a Node) -> Self {
         test.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: churn}, data: {a: b}}");
         Self {
             test,
             node,
-            under_way: VecDeque::new(),
+            in_flight: VecDeque::new(),
             uids: Vec::new(),
-            in_doubt: 0,
+            interrupted_starts: 0,
         }
     }
 
@@ -29,7 +29,7 @@ impl<'a> Churn<'a> {
     pub fn add(&mut self) {
         let spec = json!({
             "restartPolicy": "Never",
-            "volumes": [{"name": "runs", "hostPath": {"path": self.folder(), "type": "DirectoryOrCreate"}},
+            "volumes": [{"name": "runs", "hostPath": {"path": self.directory(), "type": "DirectoryOrCreate"}},
                 {"name": "words", "configMap": {"name": "churn"}}],
             "containers": [{"sh": "cat /words/a && hostname >>/runs/list",
                 "volumeMounts": [{"name": "runs", "mountPath": "/runs"}, {"name": "words", "mountPath": "/words"}]}],
@@ -38,15 +38,15 @@ impl<'a> Churn<'a> {
             .test
             .pod(&format!("churn-{}", self.uids.len()), self.node.spec(spec));
         self.uids.push(pod.get().uid().to_owned());
-        self.under_way.push_back(pod);
+        self.in_flight.push_back(pod);
     }
 
-    /// Waits for the oldest pods to succeed, and deletes them, until so many are left.
+    /// Waits for the oldest pods to succeed and deletes them, until only `remaining` are in flight.
     #[track_caller]
-    pub fn reap(&mut self, left: usize) {
+    pub fn reap(&mut self, remaining: usize) {
         for pod in self
-            .under_way
-            .drain(..self.under_way.len().saturating_sub(left))
+            .in_flight
+            .drain(..self.in_flight.len().saturating_sub(remaining))
         {
             let has_ended = |pod: &crate::Value| ["Succeeded", "Failed"].contains(&pod.phase());
             let ended = wait_for(&format!("{} to end", pod.name), || {
@@ -56,7 +56,7 @@ impl<'a> Churn<'a> {
             if message.contains("failed to start containerd task")
                 && message.contains("context canceled")
             {
-                self.in_doubt += 1;
+                self.interrupted_starts += 1;
             } else {
                 assert_eq!(
                     ended.phase(),
@@ -70,31 +70,31 @@ impl<'a> Churn<'a> {
         }
     }
 
-    /// Returns how many pods have run.
+    /// Checks that no pod ran twice and that all are cleaned up. Returns the number of pods.
     #[track_caller]
     pub fn finish(mut self) -> usize {
         self.reap(0);
         assert_eq!(
             self.node
-                .sh(&format!("sort {}/list | uniq -d", self.folder())),
+                .sh(&format!("sort {}/list | uniq -d", self.directory())),
             "",
             "pods that ran twice"
         );
         let runs: usize = self
             .node
-            .sh(&format!("wc -l <{}/list", self.folder()))
+            .sh(&format!("wc -l <{}/list", self.directory()))
             .parse()
             .expect("a count");
         assert!(
-            (self.uids.len() - self.in_doubt..=self.uids.len()).contains(&runs),
+            (self.uids.len() - self.interrupted_starts..=self.uids.len()).contains(&runs),
             "{runs} of {} ran",
             self.uids.len()
         );
-        self.node.until_rid_of(&self.uids);
+        self.node.until_pods_cleaned_up(&self.uids);
         self.uids.len()
     }
 
-    fn folder(&self) -> String {
+    fn directory(&self) -> String {
         format!("/var/tmp/{}", self.test.namespace)
     }
 }

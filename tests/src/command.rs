@@ -26,7 +26,8 @@ impl Output {
         }
     }
 
-    /// The answer of a program such as `test`, `grep` or `pgrep`. Panics if it broke, which must not pass for a no.
+    /// The result of a program such as `test`, `grep` or `pgrep`. Panics on any other failure than a silent exit code
+    /// 1, so that a broken command is not taken for a no.
     #[track_caller]
     pub fn says_yes(&self) -> bool {
         let says_no = self.code == Some(1) && self.stderr.is_empty();
@@ -57,15 +58,15 @@ pub fn run(command: &mut Command, input: &[u8]) -> Output {
     Output::of(command, ended)
 }
 
-/// Runs a program that prints an empty line and waits for one in return. That line is not part of the output.
-pub(crate) fn run_after_greeting(command: &mut Command) -> Output {
+/// Runs a program that first prints an empty line and waits for one in return. That line is not part of the output.
+pub(crate) fn run_with_handshake(command: &mut Command) -> Output {
     let started = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn();
     let ended = started.and_then(|mut child| {
-        // Where this fails, the program has failed, and its status says so.
+        // An I/O error here means that the program has failed, which its exit status reports.
         if child
             .stdout
             .as_mut()
@@ -80,16 +81,16 @@ pub(crate) fn run_after_greeting(command: &mut Command) -> Output {
     Output::of(command, ended)
 }
 
-/// A program that is ended with the test.
-pub struct Background(pub std::process::Child);
+/// A child process that is killed when this is dropped.
+pub struct BackgroundProcess(pub std::process::Child);
 
-impl Background {
+impl BackgroundProcess {
     pub fn start(command: &mut Command) -> Self {
         Self(command.spawn().expect("a program"))
     }
 }
 
-impl Drop for Background {
+impl Drop for BackgroundProcess {
     fn drop(&mut self) {
         self.0.kill().and_then(|()| self.0.wait()).ok();
     }

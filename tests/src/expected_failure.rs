@@ -25,9 +25,10 @@ pub fn upstream_proxy_fails(reason: &str, check: impl FnOnce()) {
     }
 }
 
-/// Panics unless an assertion of the check fails, or one of its waits runs out. Any other panic is passed on.
+/// Panics unless an assertion of the check fails, or one of its waits times out. Any other panic is passed on.
 ///
-/// An assertion is known by its message. `assert!` with a message of its own loses that mark: use [`assert_that`].
+/// A failed assertion is recognised by the prefix of its panic message. `assert!` with a custom message lacks that
+/// prefix, so use [`assert_that`] instead.
 #[track_caller]
 pub fn must_fail(reason: &str, check: impl FnOnce()) {
     let before = EXPECTS_FAILURE.replace(true);

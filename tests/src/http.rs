@@ -1,13 +1,14 @@
-//! Just enough HTTP to ask the test server.
+//! A minimal HTTP client for the test server.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use crate::{lab, seconds};
 
-/// The body of a reply with status 200, over a new connection from the hub, or from the node of `in_network`.
+/// Returns the body of a 200 response. It opens a new connection from the hub, or from the node when inside
+/// `Node::in_netns`.
 pub fn http_get(address: SocketAddr, path: &str) -> io::Result<String> {
-    lab::enter();
+    lab::enter_network();
     let mut stream = TcpStream::connect_timeout(&address, seconds(5))?;
     stream.set_read_timeout(Some(seconds(20)))?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;

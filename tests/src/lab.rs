@@ -10,18 +10,19 @@ use std::sync::{LazyLock, Once};
 use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
-use crate::{Output, SERVER, run};
+use crate::{Output, TEST_SERVER_IMAGE, run};
 
 /// The address of the control plane, and of the tests themselves, as nodes and pods see it.
 pub const HUB_IP: &str = "172.30.0.1";
 pub const HUB_IP6: &str = "fd00:30::1";
-/// Nodes ask this registry for the images of every other.
-pub const OPEN_REGISTRY: &str = "172.30.0.1:5000";
-/// Push to it, and pull from it, by names that start with it.
+/// Needs no credentials. Nodes use it as the mirror of every other registry.
+pub const PUBLIC_REGISTRY: &str = "172.30.0.1:5000";
+/// Needs credentials. It serves only images whose names start with its address.
 pub const PRIVATE_REGISTRY: &str = "172.30.0.1:5001";
 pub const PRIVATE_USER: &str = "lab";
 pub const PRIVATE_PASSWORD: &str = "secret";
 
+/// Which implementation of the kubelet or the proxy runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Daemon {
     Ours,
@@ -43,8 +44,8 @@ impl Daemon {
         }
     }
 
-    fn chosen(role: &str) -> Self {
-        if state(role).trim() == "ours" {
+    fn selected_for(role: &str) -> Self {
+        if read_state_file(role).trim() == "ours" {
             Self::Ours
         } else {
             Self::Upstream
@@ -54,12 +55,12 @@ impl Daemon {
 
 /// Which kubelet the shared nodes run.
 pub fn kubelet() -> Daemon {
-    Daemon::chosen("kubelet")
+    Daemon::selected_for("kubelet")
 }
 
 /// Which proxy the shared nodes run.
 pub fn proxy() -> Daemon {
-    Daemon::chosen("proxy")
+    Daemon::selected_for("proxy")
 }
 
 pub fn dual_stack() -> bool {
@@ -67,7 +68,7 @@ pub fn dual_stack() -> bool {
 }
 
 pub fn repository() -> &'static Path {
-    // Not `env!`: checkouts that share a target folder would get each other's path.
+    // Read at run time. With `env!`, checkouts that share a target directory would get each other's path.
     static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
         Path::new(&std::env::var_os("CARGO_MANIFEST_DIR").expect("to be run by cargo")).join("..")
     });
@@ -75,7 +76,7 @@ pub fn repository() -> &'static Path {
 }
 
 /// Runs `tests/lab/lab`.
-pub fn script(arguments: &[&str]) -> Output {
+pub fn run_script(arguments: &[&str]) -> Output {
     run(command().args(arguments), b"")
 }
 
@@ -84,61 +85,62 @@ pub fn command() -> Command {
     Command::new(repository().join("tests/lab/lab"))
 }
 
-/// A line of `lab env`, such as `BUILT`, `TOOLS`, `STATE` or `KUBECONFIG`.
-pub fn setting(name: &str) -> &'static str {
-    static SETTINGS: LazyLock<HashMap<String, String>> = LazyLock::new(|| {
-        let lines = script(&["env"]).ok();
+/// A variable that `lab env` prints, such as `BUILT`, `TOOLS`, `STATE` or `KUBECONFIG`.
+pub fn env_value(name: &str) -> &'static str {
+    static VARIABLES: LazyLock<HashMap<String, String>> = LazyLock::new(|| {
+        let lines = run_script(&["env"]).ok();
         lines
             .lines()
             .filter_map(|line| line.split_once('='))
             .map(|(name, value)| (name.into(), value.into()))
             .collect()
     });
-    &SETTINGS[name]
+    &VARIABLES[name]
 }
 
-/// A program that cargo has built. Our daemons are those of `LAB_PROFILE`, and the others of the debug build.
-pub fn built(name: &str) -> PathBuf {
-    let folder = match name {
-        "kubelet-rs" | "proxy-rs" => setting("OUR_DAEMONS"),
-        _ => setting("BUILT"),
+/// The path of a program that cargo has built. Our daemons come from the build of `LAB_PROFILE`, and other programs
+/// from the debug build.
+pub fn build_path(name: &str) -> PathBuf {
+    let directory = match name {
+        "kubelet-rs" | "proxy-rs" => env_value("OUR_DAEMONS"),
+        _ => env_value("BUILT"),
     };
-    Path::new(folder).join(name)
+    Path::new(directory).join(name)
 }
 
-pub(crate) fn state(file: &str) -> String {
-    let path = Path::new(setting("STATE")).join(file);
+pub(crate) fn read_state_file(file: &str) -> String {
+    let path = Path::new(env_value("STATE")).join(file);
     fs::read_to_string(&path)
         .unwrap_or_else(|error| panic!("cannot read {}: {error}", path.display()))
 }
 
-/// Moves this thread into the lab's network, and with it the threads and programs that it starts later.
-/// Only a thread's first call acts, so that one that has gone on to a node's network stays there.
-pub fn enter() {
+/// Moves this thread into the hub's network namespace, which threads and programs that it starts later inherit. Later
+/// calls on a thread do nothing, so that a thread that has since entered a node's namespace stays there.
+pub fn enter_network() {
     thread_local!(static ENTERED: Cell<bool> = const { Cell::new(false) });
     if ENTERED.replace(true) {
         return;
     }
-    let hub = File::open(Path::new("/run/netns").join(setting("HUB")))
+    let hub = File::open(Path::new("/run/netns").join(env_value("HUB")))
         .expect("no lab is running: use `make test`, or `tests/lab/lab up`");
     setns(hub, CloneFlags::CLONE_NEWNET).expect("entering the lab needs root");
 }
 
-/// Makes an image of a folder. `config` has OCI's keys, such as `Cmd` and `User`.
-pub fn push(folder: &Path, config: &Value, image: &str) {
-    script(&[
+/// Makes an image of a directory. `config` has OCI's keys, such as `Cmd` and `User`.
+pub fn push_image(directory: &Path, config: &Value, image: &str) {
+    run_script(&[
         "push",
-        &folder.to_string_lossy(),
+        &directory.to_string_lossy(),
         &config.to_string(),
         image,
     ])
     .ok();
 }
 
-/// Makes an image of busybox. Images that differ in `config` are different images to a node.
+/// Pushes a busybox image with this `config`. A different `config` gives a different image ID.
 pub fn push_busybox(config: &Value, image: &str) {
-    push(
-        &Path::new(setting("BASE_IMAGES")).join("busybox"),
+    push_image(
+        &Path::new(env_value("BASE_IMAGES")).join("busybox"),
         config,
         image,
     );
@@ -146,19 +148,24 @@ pub fn push_busybox(config: &Value, image: &str) {
 
 /// Makes an image of busybox and a program, which is its entry point.
 pub fn push_program(program: &Path, image: &str) {
-    script(&["push-program", &program.to_string_lossy(), image]).ok();
+    run_script(&["push-program", &program.to_string_lossy(), image]).ok();
 }
 
-/// Pushes [`SERVER`]. A pod or manifest that names it does so by itself.
-pub fn push_server() {
+/// Pushes [`TEST_SERVER_IMAGE`]. `api::apply` calls this for any object that names the image.
+pub fn push_test_server() {
     static PUSHED: Once = Once::new();
-    PUSHED.call_once(|| push_program(&built("testserver"), &format!("library/{SERVER}")));
+    PUSHED.call_once(|| {
+        push_program(
+            &build_path("testserver"),
+            &format!("library/{TEST_SERVER_IMAGE}"),
+        )
+    });
 }
 
 /// Pushes `plugin:1` and `postgres:1`.
-pub fn push_storage() {
+pub fn push_storage_images() {
     static PUSHED: Once = Once::new();
     PUSHED.call_once(|| {
-        script(&["push-storage"]).ok();
+        run_script(&["push-storage"]).ok();
     });
 }

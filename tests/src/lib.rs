@@ -9,39 +9,39 @@
 //!
 //! Everything blocks, and panics with the cause when it fails. API objects are plain JSON values.
 
-mod absent;
 pub mod api;
 mod churn;
 mod command;
-pub mod driver;
+pub mod csi_driver;
+mod env_var;
 mod expected_failure;
 mod http;
-mod knob;
 pub mod lab;
 mod load;
+mod missing_value;
 mod node;
+mod object_ext;
 mod pod;
 mod prometheus;
 mod resources;
 mod spec;
 pub mod storage;
 mod test;
-mod view;
 mod wait;
 
-pub use churn::Churn;
-pub use command::{Background, Output, run};
+pub use churn::PodChurn;
+pub use command::{BackgroundProcess, Output, run};
+pub use env_var::env_number;
 pub use expected_failure::{assert_that, must_fail, upstream_kubelet_fails, upstream_proxy_fails};
 pub use http::http_get;
-pub use knob::knob;
 pub use lab::Daemon;
 pub use load::failures_during;
 pub use node::{Node, Throwaway};
+pub use object_ext::ObjectExt;
 pub use pod::Pod;
 pub use prometheus::{Prometheus, metric_sum};
-pub use resources::{cgroup_tree, clean_up, hogs, resize, shutdown, widgets};
+pub use resources::{cgroup_tree, device_plugin, eviction, garbage_collection, resize, shutdown};
 pub use serde_json::{Value, json};
-pub use spec::{BUSYBOX, IDLE, SERVER, pod_manifest, yaml};
+pub use spec::{BUSYBOX_IMAGE, IDLE_SCRIPT, TEST_SERVER_IMAGE, pod_manifest, yaml};
 pub use test::Test;
-pub use view::View;
-pub use wait::{eventually, holds_for, patience, seconds, wait_for, within};
+pub use wait::{default_timeout, eventually, holds_for, seconds, wait_for, within};

@@ -10,21 +10,21 @@ use jiff::Timestamp;
 
 use crate::{Node, eventually, http_get};
 
-/// Runs `disturbance` while a client on the node keeps asking, and returns the requests that failed.
+/// Runs `disturbance` while a client on the node keeps sending requests, and returns those that failed.
 #[track_caller]
 pub fn failures_during(
     client: &Node,
     address: SocketAddr,
     disturbance: impl FnOnce(),
 ) -> Vec<String> {
-    client.in_network(|| {
+    client.in_netns(|| {
         eventually("an answer before the disturbance", || {
             http_get(address, "/").is_ok()
         })
     });
-    client.forget_early_tries(address);
+    client.clear_syn_sent_conntrack(address);
     let done = AtomicBool::new(false);
-    let keep_asking = || {
+    let send_requests = || {
         let mut count = 0;
         let mut failures = Vec::new();
         while count == 0 || !done.load(Ordering::Relaxed) {
@@ -40,7 +40,7 @@ pub fn failures_during(
         failures
     };
     thread::scope(|scope| {
-        let asking = scope.spawn(|| client.in_network(keep_asking));
+        let asking = scope.spawn(|| client.in_netns(send_requests));
         let outcome = catch_unwind(AssertUnwindSafe(disturbance));
         done.store(true, Ordering::Relaxed);
         outcome

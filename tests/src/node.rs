@@ -11,8 +11,10 @@ use std::thread;
 use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
-use crate::command::run_after_greeting;
-use crate::{Daemon, Output, Test, View, api, eventually, lab, pod_manifest, run, wait_for, yaml};
+use crate::command::run_with_handshake;
+use crate::{
+    Daemon, ObjectExt, Output, Test, api, eventually, lab, pod_manifest, run, wait_for, yaml,
+};
 
 const CLOCK_TICKS_PER_SECOND: f64 = 100.0;
 
@@ -29,13 +31,13 @@ impl Node {
 
     /// The nodes that `lab up` started: `node1`, `node2` and so on.
     pub fn shared() -> Vec<Self> {
-        lab::state("shared-nodes")
+        lab::read_state_file("shared-nodes")
             .lines()
             .map(Self::named)
             .collect()
     }
 
-    /// The number in its name. Its pods are in `10.244.N.0/24` and `fd00:244:0:N::/64`.
+    /// The N in the name `nodeN`. The node's pods are in `10.244.N.0/24` and `fd00:244:0:N::/64`.
     pub fn number(&self) -> u8 {
         self.name
             .trim_start_matches("node")
@@ -75,7 +77,7 @@ impl Node {
         api::patch("Node", "", &self.name, &yaml(change))
     }
 
-    /// A pod's short spec, bound to this node.
+    /// Fills in a short pod spec as [`pod_manifest`] does, and binds it to this node.
     #[track_caller]
     pub fn spec(&self, spec: impl Display) -> Value {
         let Value::Object(mut pod) = pod_manifest("", &spec.to_string()) else {
@@ -89,7 +91,7 @@ impl Node {
 
     /// A command that runs, as root on the node, the program given in its arguments.
     pub fn command(&self) -> Command {
-        if Path::new(lab::setting("STATE"))
+        if Path::new(lab::env_value("STATE"))
             .join(&self.name)
             .join("key")
             .exists()
@@ -104,7 +106,7 @@ impl Node {
             "--root",
             "--wd",
             "--target",
-            lab::state(&format!("{}/pid", self.name)).trim(),
+            lab::read_state_file(&format!("{}/pid", self.name)).trim(),
         ]);
         command
             .env_clear()
@@ -125,7 +127,8 @@ impl Node {
 
     pub(crate) fn exec(&self, container_id: &str, script: &str) -> Output {
         let id = format!("--exec-id=test-{}", fastrand::u64(..));
-        // ctr loses the output of a process that ends before ctr has opened its pipe, so the script waits to be heard.
+        // ctr loses the output of a process that exits before ctr has opened its pipe, so the script first waits for a
+        // handshake.
         let script = format!("echo; read _\n{script}");
         let ctr = [
             "ctr",
@@ -138,10 +141,10 @@ impl Node {
             "-c",
             &script,
         ];
-        run_after_greeting(self.command().args(ctr))
+        run_with_handshake(self.command().args(ctr))
     }
 
-    /// Writes a file in one step, with its folders.
+    /// Writes a file atomically, and creates its parent directories.
     #[track_caller]
     pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
         let script = r#"mkdir -p "${0%/*}"; cat >"${0%/*}/.new$$"; mv "${0%/*}/.new$$" "$0""#;
@@ -157,14 +160,14 @@ impl Node {
     pub fn install(&self, program: &str) {
         self.write(
             &format!("/usr/local/bin/{program}"),
-            std::fs::read(lab::built(program)).expect("a built program"),
+            std::fs::read(lab::build_path(program)).expect("a built program"),
         );
         self.sh(&format!("chmod +x /usr/local/bin/{program}"));
     }
 
     /// Runs a subcommand of one of our daemons, and returns its exit code and its answer as JSON.
     #[track_caller]
-    pub fn ask(&self, command: &str) -> (u8, Value) {
+    pub fn run_json(&self, command: &str) -> (u8, Value) {
         let output = self.sh(&format!("{command} -o json 2>&1 && echo 0 || echo $?"));
         let (answer, code) = output.rsplit_once('\n').expect("an answer");
         (
@@ -173,26 +176,26 @@ impl Node {
         )
     }
 
-    /// Waits until the node has nothing left of these pods.
+    /// Waits until the containers, cgroups, mounts, directories and logs of these pods are gone from the node.
     #[track_caller]
-    pub fn until_rid_of(&self, uids: &[impl AsRef<str>]) {
+    pub fn until_pods_cleaned_up(&self, uids: &[impl AsRef<str>]) {
         eventually("the last traces of the pods to go", || {
-            self.traces_of(uids)
+            self.pod_leftovers(uids)
                 .first()
                 .inspect(|trace| println!("still there: {trace}"))
                 .is_none()
         });
     }
 
-    /// All that the node still has of these pods: containers, cgroups, mounts, folders and logs.
-    pub(crate) fn traces_of(&self, uids: &[impl AsRef<str>]) -> Vec<String> {
+    /// All that the node still has of these pods: containers, cgroups, mounts, directories and logs.
+    pub(crate) fn pod_leftovers(&self, uids: &[impl AsRef<str>]) -> Vec<String> {
         assert!(!uids.is_empty(), "no pods to look for");
         let uids: Vec<_> = uids.iter().map(AsRef::as_ref).collect();
         let all = self.sh("find /sys/fs/cgroup -type d -name '*pod*' 2>/dev/null || true
             find /var/lib/kubelet/pods /var/log/pods /var/log/containers -maxdepth 1 -printf '%p %l\\n' 2>/dev/null || true
             cat /proc/mounts");
         let found = all.replace('_', "-");
-        let traces = uids
+        let leftovers = uids
             .iter()
             .flat_map(|uid| found.lines().find(|line| line.contains(uid)));
         let filters = uids.chunks(200).map(|uids| {
@@ -204,17 +207,17 @@ impl Node {
                 filters.collect::<String>()
             ))
         });
-        traces
+        leftovers
             .map(Into::into)
             .chain(filters.filter(|containers| !containers.is_empty()))
             .collect()
     }
 
-    /// Where this process finds a file of the node. Links in it must be relative.
-    pub fn path(&self, path: &str) -> String {
+    /// The path at which this process can open a file of the node. Symbolic links on the way must be relative.
+    pub fn path_on_host(&self, path: &str) -> String {
         format!(
             "/proc/{}/root{path}",
-            lab::state(&format!("{}/pid", self.name)).trim()
+            lab::read_state_file(&format!("{}/pid", self.name)).trim()
         )
     }
 
@@ -223,11 +226,15 @@ impl Node {
     }
 
     /// Runs code in the node's network namespace. Sockets that it opens stay there.
-    pub fn in_network<T: Send>(&self, code: impl FnOnce() -> T + Send) -> T {
-        let namespace = File::open(format!("/run/netns/{}.{}", lab::setting("HUB"), self.name))
-            .expect("a running node");
+    pub fn in_netns<T: Send>(&self, code: impl FnOnce() -> T + Send) -> T {
+        let namespace = File::open(format!(
+            "/run/netns/{}.{}",
+            lab::env_value("HUB"),
+            self.name
+        ))
+        .expect("a running node");
         let enter_and_run = || {
-            lab::enter();
+            lab::enter_network();
             setns(namespace, CloneFlags::CLONE_NEWNET).expect("root");
             code()
         };
@@ -235,16 +242,16 @@ impl Node {
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    /// kube-proxy's `iptables` mode keeps the conntrack entries of tries that came before its rules. A client that
-    /// reuses the port of one would miss the Service.
+    /// Deletes the conntrack entries of connection attempts that came before the Service's rules. kube-proxy's
+    /// `iptables` mode keeps them, so a client that reuses such a source port would bypass the Service.
     #[track_caller]
-    pub fn forget_early_tries(&self, address: SocketAddr) {
+    pub fn clear_syn_sent_conntrack(&self, address: SocketAddr) {
         let ip = address.ip();
         let port = address.port();
         let removal = self.try_sh(&format!(
             "conntrack -D -p tcp --state SYN_SENT -d {ip} --dport {port}"
         ));
-        // It also fails if there were none.
+        // conntrack also exits with an error when no entry matched, so check its message instead.
         assert!(
             removal.stderr.contains("have been deleted"),
             "{}",
@@ -254,11 +261,11 @@ impl Node {
 
     /// A field of `/proc/PID/status` of a unit's main process, such as `VmRSS` in KiB.
     #[track_caller]
-    pub fn process_figure(&self, unit: &str, field: &str) -> f64 {
-        let figure = self.sh(&format!(
+    pub fn proc_status_field(&self, unit: &str, field: &str) -> f64 {
+        let value = self.sh(&format!(
             "awk '/^{field}:/ {{print $2}}' /proc/$(systemctl show -P MainPID {unit})/status"
         ));
-        figure.parse().expect("a number")
+        value.parse().expect("a number")
     }
 
     /// The CPU time of a unit's main process and of its children that have ended, in steps of 10 ms.
@@ -273,7 +280,7 @@ impl Node {
     /// The kubelet's `/metrics`.
     #[track_caller]
     pub fn metrics(&self) -> String {
-        api::page(&format!("/api/v1/nodes/{}/proxy/metrics", self.name))
+        api::get_raw(&format!("/api/v1/nodes/{}/proxy/metrics", self.name))
     }
 
     /// The log of a unit, such as `kubelet` or `kube-proxy`.
@@ -285,7 +292,7 @@ impl Node {
     /// Swaps the kubelet under the running pods.
     #[track_caller]
     pub fn switch_kubelet(&self, to: Daemon) {
-        lab::script(&["kubelet", &self.name, to.as_str()]).ok();
+        lab::run_script(&["kubelet", &self.name, to.as_str()]).ok();
     }
 
     /// Restarts the kubelet with these top-level settings in place of those that it joined with.
@@ -300,8 +307,9 @@ impl Node {
         self.sh("systemctl restart kubelet");
     }
 
-    /// For tests that restart containerd under a pod. On cgroup v1, under either kubelet, systemd takes the first sandbox
-    /// of a QoS tier out of its devices cgroup. runc then lists no process of it, and containerd drops it when it starts.
+    /// Call this first in a test that restarts containerd under a pod. On cgroup v1, under either kubelet, systemd
+    /// moves the first sandbox of a QoS class out of its devices cgroup. runc then lists no process for it, so
+    /// containerd discards it at its next start.
     #[track_caller]
     pub fn run_expendable_first_pod(&self, test: &Test) {
         test.pod("expendable", self.spec("")).until_ready();
@@ -310,13 +318,13 @@ impl Node {
     /// Swaps containerd for version `1.6` or `2` under the running pods. It needs `lab setup-runtimes`.
     #[track_caller]
     pub fn switch_containerd(&self, version: &str) {
-        lab::script(&["containerd", &self.name, version]).ok();
+        lab::run_script(&["containerd", &self.name, version]).ok();
     }
 
-    /// Starts a proxy, after the one before it has removed its rules. An empty mode is the usual one.
+    /// Removes the previous proxy's rules and starts this proxy. An empty `mode` means the lab's default.
     #[track_caller]
     pub fn switch_proxy(&self, to: Daemon, mode: &str) {
-        lab::script(&["proxy", &self.name, to.as_str(), mode]).ok();
+        lab::run_script(&["proxy", &self.name, to.as_str(), mode]).ok();
     }
 }
 
@@ -327,12 +335,12 @@ impl Throwaway {
     /// A node that is ready. `config` is YAML, which may be empty, to merge into its `KubeletConfiguration`.
     #[track_caller]
     pub fn ready(config: &str) -> Self {
-        Self::running(lab::kubelet(), config)
+        Self::with_kubelet(lab::kubelet(), config)
     }
 
     /// As [`Self::ready`], with this kubelet whatever the lab's is.
     #[track_caller]
-    pub fn running(kubelet: Daemon, config: &str) -> Self {
+    pub fn with_kubelet(kubelet: Daemon, config: &str) -> Self {
         let node = Self::boot();
         if kubelet != lab::kubelet() {
             node.switch_kubelet(kubelet);
@@ -342,7 +350,8 @@ impl Throwaway {
         node
     }
 
-    /// As [`Self::ready`], with our kubelet's debug build whatever the lab's profile is. Only that has faults on request.
+    /// As [`Self::ready`], with our kubelet's debug build whatever the lab's profile is. Only that build can inject
+    /// faults.
     #[track_caller]
     pub fn with_debug_build(config: &str) -> Self {
         let node = Self::boot();
@@ -357,13 +366,13 @@ impl Throwaway {
     /// A machine with containerd, outside the cluster: change its files, then [`Self::join`].
     #[track_caller]
     pub fn boot() -> Self {
-        Self(Node::named(&lab::script(&["boot"]).ok()))
+        Self(Node::named(&lab::run_script(&["boot"]).ok()))
     }
 
     /// As [`Self::boot`], but a virtual machine with a kernel of its own. It needs `lab setup-vm`.
     #[track_caller]
-    pub fn boot_machine() -> Self {
-        Self(Node::named(&lab::script(&["boot-vm"]).ok()))
+    pub fn boot_vm() -> Self {
+        Self(Node::named(&lab::run_script(&["boot-vm"]).ok()))
     }
 
     /// Adds flags to the kubelet's next start.
@@ -384,7 +393,7 @@ impl Throwaway {
                 yaml(config).to_string(),
             );
         }
-        lab::script(&["join", &self.name]).ok();
+        lab::run_script(&["join", &self.name]).ok();
     }
 }
 
@@ -404,7 +413,7 @@ impl Drop for Throwaway {
                 .stdout;
             println!("--- the daemons of {}\n{log}", self.name);
         }
-        let removal = lab::script(&["remove", &self.name]);
+        let removal = lab::run_script(&["remove", &self.name]);
         if !thread::panicking() {
             removal.ok();
         }

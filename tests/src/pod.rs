@@ -9,23 +9,23 @@ use kube::runtime::{WatchStreamExt, watcher};
 use serde_json::{Value, json};
 use tokio::task::AbortHandle;
 
-use crate::absent::unless_absent;
-use crate::wait::{SHORTEST_PAUSE, await_answer, patience, prerequisite};
-use crate::{Node, Output, View, api, eventually, wait_for, yaml};
+use crate::missing_value::discard_if_incomplete;
+use crate::wait::{MIN_POLL_INTERVAL, default_timeout, poll_or_fail, wait_for_prerequisite};
+use crate::{Node, ObjectExt, Output, api, eventually, wait_for, yaml};
 
 const TEST_SERVER_HTTP_PORT: u16 = 8080;
 
 /// The versions of a namespace's pods, with the time at which each arrived.
 #[derive(Default)]
-pub(crate) struct History {
+pub(crate) struct PodHistory {
     versions: Mutex<Vec<(Instant, Arc<Value>)>>,
     recorder: OnceLock<AbortHandle>,
 }
 
-impl History {
+impl PodHistory {
     pub(crate) fn record(namespace: &str) -> Arc<Self> {
         let history = Arc::new(Self::default());
-        let pods = api::endpoint("Pod", namespace);
+        let pods = api::dynamic_api("Pod", namespace);
         let writer = history.clone();
         api::block_on(async {
             let mut events = watcher(pods, watcher::Config::default())
@@ -48,11 +48,11 @@ impl History {
     }
 
     pub(crate) fn await_version(&self, pod: &Value) {
-        prerequisite("the watch's copy of a new pod", || {
+        wait_for_prerequisite("the watch's copy of a new pod", || {
             let versions = self.versions();
             versions
                 .iter()
-                .any(|(_, seen)| version(seen) >= version(pod))
+                .any(|(_, seen)| resource_version(seen) >= resource_version(pod))
                 .then_some(())
         });
     }
@@ -62,22 +62,23 @@ impl History {
     }
 }
 
-fn version(object: &Value) -> u64 {
+fn resource_version(object: &Value) -> u64 {
     object["metadata"]["resourceVersion"]
         .text()
         .parse()
         .unwrap_or_default()
 }
 
+/// A handle on a pod by name. The pod need not exist yet.
 #[derive(Clone)]
 pub struct Pod {
     pub namespace: String,
     pub name: String,
-    history: Arc<History>,
+    history: Arc<PodHistory>,
 }
 
 impl Pod {
-    pub(crate) fn new(namespace: &str, name: &str, history: &Arc<History>) -> Self {
+    pub(crate) fn new(namespace: &str, name: &str, history: &Arc<PodHistory>) -> Self {
         Self {
             namespace: namespace.into(),
             name: name.into(),
@@ -104,49 +105,55 @@ impl Pod {
         self.timeline().into_iter().map(|(_, pod)| pod).collect()
     }
 
-    /// Returns the first version, from the present one on, that passes the check. It misses none.
+    /// Returns the first version, from the current one on, that passes the check. No version is skipped.
     #[track_caller]
     pub fn until(&self, what: &str, check: impl Fn(&Value) -> bool) -> Value {
-        self.within(patience(), what, check)
+        self.within(default_timeout(), what, check)
     }
 
     #[track_caller]
-    pub fn within(&self, limit: Duration, what: &str, check: impl Fn(&Value) -> bool) -> Value {
-        let ask = self.search(self.present_version(), check);
-        await_answer(
-            limit,
-            SHORTEST_PAUSE,
+    pub fn within(&self, timeout: Duration, what: &str, check: impl Fn(&Value) -> bool) -> Value {
+        let attempt = self.version_scanner(self.current_resource_version(), check);
+        poll_or_fail(
+            timeout,
+            MIN_POLL_INTERVAL,
             &format!("pod {}: {what}", self.name),
-            ask,
+            attempt,
         )
     }
 
-    fn present_version(&self) -> u64 {
-        api::present_version("Pod", &self.namespace, &self.name)
+    fn current_resource_version(&self) -> u64 {
+        api::current_resource_version("Pod", &self.namespace, &self.name)
     }
 
-    /// Each call looks at the versions that have arrived since the last, so that asking often is cheap.
-    fn search(&self, since: u64, check: impl Fn(&Value) -> bool) -> impl FnMut() -> Option<Value> {
-        let mut searched = 0;
+    /// Returns a closure that finds a version which passes the check. Each call of it scans only the versions that have
+    /// arrived since the last call, so polling is cheap.
+    fn version_scanner(
+        &self,
+        since: u64,
+        check: impl Fn(&Value) -> bool,
+    ) -> impl FnMut() -> Option<Value> {
+        let mut scanned = 0;
         move || {
-            let news = self.history.versions()[searched..].to_vec();
-            searched += news.len();
-            news.iter()
+            let new_versions = self.history.versions()[scanned..].to_vec();
+            scanned += new_versions.len();
+            new_versions
+                .iter()
                 .map(|(_, pod)| &**pod)
-                .filter(|pod| pod.name() == self.name && version(pod) >= since)
-                .find_map(|pod| unless_absent(|| check(pod).then(|| pod.clone())))
+                .filter(|pod| pod.name() == self.name && resource_version(pod) >= since)
+                .find_map(|pod| discard_if_incomplete(|| check(pod).then(|| pod.clone())))
         }
     }
 
     /// As [`Self::until`], but past versions count too.
     #[track_caller]
-    pub fn seen(&self, what: &str, check: impl Fn(&Value) -> bool) -> Value {
-        let ask = self.search(0, check);
-        await_answer(
-            patience(),
-            SHORTEST_PAUSE,
+    pub fn until_seen(&self, what: &str, check: impl Fn(&Value) -> bool) -> Value {
+        let attempt = self.version_scanner(0, check);
+        poll_or_fail(
+            default_timeout(),
+            MIN_POLL_INTERVAL,
             &format!("pod {}: {what}", self.name),
-            ask,
+            attempt,
         )
     }
 
@@ -165,12 +172,12 @@ impl Pod {
         pod
     }
 
-    /// A pod that never was has not gone.
+    /// Waits until the pod is deleted. It must have existed, so that a misspelt name cannot pass.
     #[track_caller]
     pub fn until_gone(&self) {
-        prerequisite(
+        wait_for_prerequisite(
             &format!("a pod called {}", self.name),
-            self.search(0, |_| true),
+            self.version_scanner(0, |_| true),
         );
         eventually(&format!("pod {} to go", self.name), || self.get().is_null());
     }
@@ -226,7 +233,7 @@ impl Pod {
     #[track_caller]
     pub fn http(&self, path: &str) -> String {
         let address = SocketAddr::new(self.ip(), TEST_SERVER_HTTP_PORT);
-        prerequisite(&format!("an answer from {address}{path}"), || {
+        wait_for_prerequisite(&format!("an answer from {address}{path}"), || {
             crate::http_get(address, path).ok()
         })
     }
@@ -240,30 +247,32 @@ impl Pod {
     /// Runs a script in a container, once that runs. It asks the runtime, so the kubelet may be down.
     #[track_caller]
     pub fn try_sh(&self, container: &str, script: &str) -> Output {
-        let running = self.search(self.present_version(), |pod| pod.running(container));
-        let pod = prerequisite(
+        let running = self.version_scanner(self.current_resource_version(), |pod| {
+            pod.is_running(container)
+        });
+        let pod = wait_for_prerequisite(
             &format!("a running {container} in pod {}", self.name),
             running,
         );
         Node::named(pod["spec"]["nodeName"].text()).exec(pod.container_id(container), script)
     }
 
-    /// What the container's latest run has printed so far, from the node's log folder.
+    /// What the container's latest run has printed so far, from the node's log directory.
     #[track_caller]
     pub fn logs(&self, container: &str) -> String {
         let pod = self.get();
-        // This panics for a misspelt name, whose log would read as empty.
+        // Panics for a misspelt container name, whose log would otherwise read as empty.
         pod.container(container);
         let uid = pod["metadata"]["annotations"]["kubernetes.io/config.mirror"]
             .as_str()
             .unwrap_or(pod.uid());
-        let folder = format!(
+        let directory = format!(
             "/var/log/pods/{}_{}_{uid}/{container}",
             self.namespace, self.name
         );
         let log = self
             .node()
-            .try_sh(&format!("cat $(ls -v {folder}/*.log | tail -n 1)"))
+            .try_sh(&format!("cat $(ls -v {directory}/*.log | tail -n 1)"))
             .stdout;
         let records = log
             .lines()

@@ -5,36 +5,37 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
-use crate::absent::required;
-use crate::{Value, View, json, lab, run};
+use crate::missing_value::required;
+use crate::{ObjectExt, Value, json, lab, run};
 
 pub struct Prometheus {
     process: Child,
     address: SocketAddr,
-    _folder: TempDir,
+    _directory: TempDir,
 }
 
 impl Prometheus {
     /// `prometheus` or `promtool`.
     pub fn program(name: &str) -> Command {
-        Command::new(format!("{}/usr/bin/{name}", lab::setting("PROMETHEUS")))
+        Command::new(format!("{}/usr/bin/{name}", lab::env_value("PROMETHEUS")))
     }
 
     pub fn scraping(jobs: &[Value]) -> Self {
-        lab::enter();
+        lab::enter_network();
         let address = TcpListener::bind("127.0.0.1:0")
             .and_then(|free| free.local_addr())
             .expect("a free port");
-        let folder = tempfile::tempdir().expect("a temporary folder");
+        let directory = tempfile::tempdir().expect("a temporary folder");
         let config = json!({"global": {"scrape_interval": "5s"}, "scrape_configs": jobs});
-        std::fs::write(folder.path().join("config"), config.to_string()).expect("room for a file");
+        std::fs::write(directory.path().join("config"), config.to_string())
+            .expect("room for a file");
         let mut command = Self::program("prometheus");
         command
             .args([
                 "--config.file=config",
                 &format!("--web.listen-address={address}"),
             ])
-            .current_dir(folder.path());
+            .current_dir(directory.path());
         let process = command
             .arg("--storage.tsdb.path=data")
             .stderr(Stdio::null())
@@ -43,11 +44,11 @@ impl Prometheus {
         Self {
             process,
             address,
-            _folder: folder,
+            _directory: directory,
         }
     }
 
-    /// Nothing while it is starting.
+    /// Runs an instant query. The result is empty while Prometheus is starting.
     pub fn query(&self, expression: &str) -> Vec<Value> {
         let mut promtool = Self::program("promtool");
         promtool.args([
@@ -70,7 +71,7 @@ impl Drop for Prometheus {
     }
 }
 
-/// The sum of a metric's series on a page of metrics. A metric with no series is absent, and not zero.
+/// The sum of a metric's series in Prometheus' text format. A metric with no series counts as missing, not as zero.
 #[track_caller]
 pub fn metric_sum(page: &str, name: &str) -> f64 {
     let series = page.lines().filter(|line| {

@@ -1,14 +1,14 @@
-//! Pods written short.
+//! Builds Pod manifests from short specs.
 
 use serde_json::{Value, json};
 
-use crate::View;
+use crate::ObjectExt;
 
-pub const BUSYBOX: &str = "busybox:1.36";
-/// Busybox and `src/bin/testserver`, whose first lines say what it serves.
-pub const SERVER: &str = "testserver:1";
-/// A script that does nothing, and leaves at once when it is asked to.
-pub const IDLE: &str = "trap 'exit 0' TERM; sleep 86400 & wait";
+pub const BUSYBOX_IMAGE: &str = "busybox:1.36";
+/// Busybox with `src/bin/testserver`, whose `main.rs` lists its ports.
+pub const TEST_SERVER_IMAGE: &str = "testserver:1";
+/// A script that sleeps, and exits at once on SIGTERM.
+pub const IDLE_SCRIPT: &str = "trap 'exit 0' TERM; sleep 86400 & wait";
 
 /// Removes the indentation that all lines share, so that YAML can be indented with the code around it.
 pub(crate) fn dedent(text: &str) -> String {
@@ -35,9 +35,9 @@ pub fn yaml(text: &str) -> Value {
 /// Makes a Pod of a `PodSpec`, in which:
 /// - `metadata` is the pod's;
 /// - `nodeName` is `node1` unless given (`null` leaves it to the scheduler), and `containers` is `[{}]`;
-/// - a container is named `main` and runs [`BUSYBOX`] unless told; there it idles unless it has a command;
+/// - a container is named `main` and runs [`BUSYBOX_IMAGE`] by default, where it idles unless it has a command;
 /// - a container's `sh: SCRIPT` is its command, and `idle: SCRIPT` runs the script and then idles;
-/// - `image: server` is [`SERVER`].
+/// - `image: server` is [`TEST_SERVER_IMAGE`].
 #[track_caller]
 pub fn pod_manifest(name: &str, spec: &str) -> Value {
     let mut spec = if spec.trim().is_empty() {
@@ -57,22 +57,23 @@ pub fn pod_manifest(name: &str, spec: &str) -> Value {
             .and_then(Value::as_array_mut)
             .into_iter()
             .flatten()
-            .for_each(complete_container);
+            .for_each(apply_container_defaults);
     }
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
 }
 
-fn complete_container(container: &mut Value) {
+fn apply_container_defaults(container: &mut Value) {
     let fields = container.as_object_mut().expect("a container is a map");
     fields.entry("name").or_insert("main".into());
-    let image = fields.entry("image").or_insert(BUSYBOX.into());
+    let image = fields.entry("image").or_insert(BUSYBOX_IMAGE.into());
     if image == "server" {
-        *image = SERVER.into();
+        *image = TEST_SERVER_IMAGE.into();
     }
-    let idles = (image == BUSYBOX && !fields.contains_key("args")).then(|| IDLE.to_owned());
+    let idles =
+        (image == BUSYBOX_IMAGE && !fields.contains_key("args")).then(|| IDLE_SCRIPT.to_owned());
     let before_idling = fields
         .remove("idle")
-        .map(|script| format!("trap 'exit 0' TERM\n{}\n{IDLE}", script.text()));
+        .map(|script| format!("trap 'exit 0' TERM\n{}\n{IDLE_SCRIPT}", script.text()));
     // YAML reads `sh: true` as a boolean.
     let script = fields.remove("sh").map(|script| {
         script

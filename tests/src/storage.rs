@@ -1,11 +1,11 @@
-//! Volumes and claims, written short.
+//! Helpers that build volumes, PersistentVolumes and claims.
 
 use std::fmt::Display;
 
-use crate::{Node, Test, Value, View, json, yaml};
+use crate::{Node, ObjectExt, Test, Value, json, yaml};
 
 /// A short pod spec with the volume `v` added. Containers that do not say otherwise mount it at `/v`.
-pub fn mounting(volume: impl Display, spec: impl Display) -> Value {
+pub fn with_volume(volume: impl Display, spec: impl Display) -> Value {
     let mut spec = merged(json!({"containers": [{}], "volumes": []}), spec);
     let volume = merged(json!({"name": "v"}), volume);
     spec["volumes"] = [&[volume], spec["volumes"].items()].concat().into();
@@ -29,7 +29,7 @@ pub fn merged(mut defaults: Value, fields: impl Display) -> Value {
 }
 
 /// Makes a PersistentVolume and a claim that is bound to it, both called [`volume_name`]. Returns a pod's volume.
-pub fn claim(test: &Test, name: &str, spec: impl Display) -> Value {
+pub fn create_bound_claim(test: &Test, name: &str, spec: impl Display) -> Value {
     let name = volume_name(test, name);
     let size = json!({"storage": "1Gi"});
     let spec = merged(
@@ -58,13 +58,13 @@ pub fn volume_name(test: &Test, name: &str) -> String {
 }
 
 /// The spec of a local PersistentVolume.
-pub fn local(node: &str, path: &str) -> Value {
+pub fn local_volume_spec(node: &str, path: &str) -> Value {
     let rule = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [node]});
     json!({"local": {"path": path}, "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}}})
 }
 
 /// The node's mounts whose line holds this text.
-pub fn mounts_with(node: &Node, text: &str) -> Vec<String> {
+pub fn mounts_containing(node: &Node, text: &str) -> Vec<String> {
     node.sh("cat /proc/self/mounts")
         .lines()
         .filter(|line| line.contains(text))

@@ -8,14 +8,15 @@ use std::{iter, thread};
 
 use serde_json::{Value, json};
 
-use crate::pod::{History, Pod};
-use crate::wait::prerequisite;
-use crate::{Node, Output, View, api, lab, pod_manifest, run, spec, wait_for, yaml};
+use crate::pod::{Pod, PodHistory};
+use crate::wait::wait_for_prerequisite;
+use crate::{Node, ObjectExt, Output, api, lab, pod_manifest, run, spec, wait_for, yaml};
 
-/// A namespace of its own. When dropped it is deleted, after a report on it if the test has failed.
+/// A namespace for one test. Dropping it deletes the namespace, and first prints its pods, events and logs if the test
+/// has failed.
 pub struct Test {
     pub namespace: String,
-    history: Arc<History>,
+    history: Arc<PodHistory>,
     cluster_objects: Mutex<Vec<Value>>,
 }
 
@@ -36,16 +37,16 @@ impl Test {
             &json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}}),
         );
         let test = Self {
-            history: History::record(&namespace),
+            history: PodHistory::record(&namespace),
             namespace,
             cluster_objects: Mutex::default(),
         };
-        prerequisite("the namespace's service account", || {
+        wait_for_prerequisite("the namespace's service account", || {
             test.get("ServiceAccount", "default")
                 .is_object()
                 .then_some(())
         });
-        prerequisite("the namespace's root certificate", || {
+        wait_for_prerequisite("the namespace's root certificate", || {
             test.get("ConfigMap", "kube-root-ca.crt")
                 .is_object()
                 .then_some(())
@@ -61,7 +62,7 @@ impl Test {
         self.pod_named(name)
     }
 
-    /// A pod that something else makes, or will make.
+    /// A handle on a pod that a controller or a kubelet creates, now or later.
     pub fn pod_named(&self, name: &str) -> Pod {
         Pod::new(&self.namespace, name, &self.history)
     }
@@ -192,13 +193,13 @@ impl Test {
 impl Drop for Test {
     fn drop(&mut self) {
         self.history.stop();
-        // In a thread of its own, a second panic cannot abort the other tests.
+        // The clean-up runs in its own thread, since a second panic in this one would abort all tests.
         let failed = thread::panicking();
         let clean_up = || {
             if failed {
                 self.report();
             }
-            // The namespace controller would leave the pods for five more seconds.
+            // Delete the pods directly, since the namespace controller waits five seconds first.
             for pod in api::list("Pod", &self.namespace, "") {
                 api::delete("Pod", &self.namespace, pod.name(), Some(1));
             }

@@ -4,28 +4,28 @@ use std::cell::Cell;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::absent::unless_absent;
+use crate::env_number;
 use crate::expected_failure::assert_that;
-use crate::knob;
+use crate::missing_value::discard_if_incomplete;
 
-pub(crate) const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+pub(crate) const MIN_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 thread_local! {
     /// Set while a check runs that is meant to fail.
     pub(crate) static EXPECTS_FAILURE: Cell<bool> = const { Cell::new(false) };
 }
 
-fn full_patience() -> Duration {
-    seconds(knob("PATIENCE", 120))
+fn configured_timeout() -> Duration {
+    seconds(env_number("PATIENCE", 120))
 }
 
-/// How long anything may take that has no limit of its own. The machine may be small and busy.
-/// A check that is meant to fail gets a sixth of it, since it uses all that it gets.
-pub fn patience() -> Duration {
+/// The timeout of a wait that names none. It is long, since the machine may be small and busy. A check that is meant to
+/// fail gets a sixth of it, because it always waits to the end.
+pub fn default_timeout() -> Duration {
     if EXPECTS_FAILURE.get() {
-        full_patience() / 6
+        configured_timeout() / 6
     } else {
-        full_patience()
+        configured_timeout()
     }
 }
 
@@ -33,41 +33,42 @@ pub const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
-/// Asks until there is an answer: often at first, then less so. The last try begins after the limit.
+/// Retries until an attempt returns a value, at growing intervals. The last attempt begins after the timeout.
 fn poll<T>(
-    limit: Duration,
-    longest_pause: Duration,
-    mut ask: impl FnMut() -> Option<T>,
+    timeout: Duration,
+    max_interval: Duration,
+    mut attempt: impl FnMut() -> Option<T>,
 ) -> Option<T> {
     let start = Instant::now();
     loop {
-        let is_late = start.elapsed() > limit;
-        let answer = unless_absent(&mut ask);
-        if answer.is_some() || is_late {
+        let timed_out = start.elapsed() > timeout;
+        let answer = discard_if_incomplete(&mut attempt);
+        if answer.is_some() || timed_out {
             return answer;
         }
-        sleep((start.elapsed() / 4).clamp(SHORTEST_PAUSE, longest_pause));
+        sleep((start.elapsed() / 4).clamp(MIN_POLL_INTERVAL, max_interval));
     }
 }
 
-/// A wait of the test's own. If it runs out, that is a failed assertion.
+/// Waits for something that the test checks. A timeout counts as a failed assertion.
 #[track_caller]
-pub(crate) fn await_answer<T>(
-    limit: Duration,
-    longest_pause: Duration,
+pub(crate) fn poll_or_fail<T>(
+    timeout: Duration,
+    max_interval: Duration,
     what: &str,
-    ask: impl FnMut() -> Option<T>,
+    attempt: impl FnMut() -> Option<T>,
 ) -> T {
-    match poll(limit, longest_pause, ask) {
+    match poll(timeout, max_interval, attempt) {
         Some(answer) => answer,
-        None => panic!("assertion failed: waited {limit:?} in vain for: {what}"),
+        None => panic!("assertion failed: waited {timeout:?} in vain for: {what}"),
     }
 }
 
-/// Waits for something that the harness needs in order to go on. If it never comes, no check has been made.
+/// Waits for something that the harness needs in order to go on. A timeout is not a failed assertion, so it does not
+/// satisfy `must_fail`.
 #[track_caller]
-pub(crate) fn prerequisite<T>(what: &str, ask: impl FnMut() -> Option<T>) -> T {
-    match poll(full_patience(), seconds(1), ask) {
+pub(crate) fn wait_for_prerequisite<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
+    match poll(configured_timeout(), seconds(1), attempt) {
         Some(answer) => answer,
         None => panic!("cannot go on without {what}"),
     }
@@ -75,31 +76,31 @@ pub(crate) fn prerequisite<T>(what: &str, ask: impl FnMut() -> Option<T>) -> T {
 
 /// Waits for a value.
 #[track_caller]
-pub fn wait_for<T>(what: &str, ask: impl FnMut() -> Option<T>) -> T {
-    await_answer(patience(), seconds(1), what, ask)
+pub fn wait_for<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
+    poll_or_fail(default_timeout(), seconds(1), what, attempt)
 }
 
 #[track_caller]
 pub fn eventually(what: &str, check: impl FnMut() -> bool) {
-    within(patience(), what, check);
+    within(default_timeout(), what, check);
 }
 
 #[track_caller]
-pub fn within(limit: Duration, what: &str, mut check: impl FnMut() -> bool) {
-    await_answer(limit, seconds(1), what, || check().then_some(()));
+pub fn within(timeout: Duration, what: &str, mut check: impl FnMut() -> bool) {
+    poll_or_fail(timeout, seconds(1), what, || check().then_some(()));
 }
 
-/// Checks again and again that something stays true: the only way to show that nothing happens.
-/// The last check begins after the span, however slow the others were.
+/// Checks repeatedly that something stays true, to show that nothing happens. The last check begins after `duration`,
+/// however slow the others were.
 #[track_caller]
-pub fn holds_for(span: Duration, what: &str, mut check: impl FnMut() -> bool) {
+pub fn holds_for(duration: Duration, what: &str, mut check: impl FnMut() -> bool) {
     let start = Instant::now();
     loop {
         let elapsed = start.elapsed();
         assert_that(check(), format!("no longer true after {elapsed:?}: {what}"));
-        if elapsed >= span {
+        if elapsed >= duration {
             return;
         }
-        sleep(span.saturating_sub(start.elapsed()).min(seconds(1)));
+        sleep(duration.saturating_sub(start.elapsed()).min(seconds(1)));
     }
 }

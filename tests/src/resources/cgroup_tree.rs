@@ -1,6 +1,6 @@
 //! The cgroups that a kubelet builds, file by file.
 
-use crate::{Daemon, Node, Pod, Test, Throwaway, View, eventually};
+use crate::{Daemon, Node, ObjectExt, Pod, Test, Throwaway, eventually};
 
 const LIMIT_FILES: &str = "cpu.shares cpu.cfs_quota_us cpu.cfs_period_us cpu.weight cpu.max memory.limit_in_bytes memory.max memory.swap.max pids.max";
 
@@ -14,7 +14,8 @@ fn limits(node: &Node) -> Vec<String> {
     listing.lines().map(str::to_owned).collect()
 }
 
-/// Runs the same pods on the node's kubelet and then on upstream's, which it leaves there.
+/// Runs the same pods on the node's kubelet and then on upstream's, and compares the cgroup limits. The node stays on
+/// upstream's kubelet.
 pub fn compare_with_upstream(node: &Node, pod_pids_limit: u32) {
     let test = Test::new();
     let specs = [
@@ -54,7 +55,7 @@ pub fn compare_with_upstream(node: &Node, pod_pids_limit: u32) {
     assert_eq!(limits(node), first);
 }
 
-/// Each pod may have 64 processes.
+/// Joins the node with the cgroupfs driver and a `podPidsLimit` of 64.
 pub fn join_with_cgroupfs(node: &Throwaway) {
     node.sh("sed -i /SystemdCgroup/d /etc/containerd/config.toml; systemctl restart containerd");
     node.join(
@@ -62,7 +63,7 @@ pub fn join_with_cgroupfs(node: &Throwaway) {
     );
 }
 
-/// They limit the daemons, and leave the rest to pods.
+/// Enforced `kubeReserved` and `systemReserved` limit their cgroups, and pods get the rest.
 pub fn check_enforced_reservations(node: &Node) {
     node.sh("for slice in kube reserved; do
           systemctl start $slice.slice

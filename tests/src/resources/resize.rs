@@ -1,8 +1,8 @@
 //! CPU and memory changed in place.
 
-use crate::{Node, Test, Value, View, eventually, holds_for, lab, seconds, yaml};
+use crate::{Node, ObjectExt, Test, Value, eventually, holds_for, lab, seconds, yaml};
 
-const MEMORY_LIMIT: &str =
+const READ_MEMORY_LIMIT_SCRIPT: &str =
     "cat /sys/fs/cgroup/memory.max 2>/dev/null || cat /sys/fs/cgroup/memory/memory.limit_in_bytes";
 
 fn resize(test: &Test, name: &str, resources: &str) {
@@ -14,10 +14,10 @@ fn resize(test: &Test, name: &str, resources: &str) {
         .ok();
 }
 
-fn has(pod: &Value, side: &str, resource: &str, amount: &str) -> bool {
+fn is_resized_to(pod: &Value, bound: &str, resource: &str, amount: &str) -> bool {
     let is_settled = pod.condition("PodResizeInProgress").is_null()
         && pod.condition("PodResizePending").is_null();
-    is_settled && pod.is("Ready") && pod.container("main")["resources"][side][resource] == amount
+    is_settled && pod.is("Ready") && pod.container("main")["resources"][bound][resource] == amount
 }
 
 pub fn check_policies(node: &Node) {
@@ -38,29 +38,32 @@ pub fn check_policies(node: &Node) {
             );
             let restarts = if name == "kept" { 0 } else { round };
             pod.until("the new limit", |pod| {
-                has(pod, "limits", "memory", &format!("{mebibytes}Mi"))
+                is_resized_to(pod, "limits", "memory", &format!("{mebibytes}Mi"))
                     && pod.restarts("main") == restarts
             });
-            assert_eq!(pod.sh(MEMORY_LIMIT), (mebibytes << 20).to_string());
+            assert_eq!(
+                pod.sh(READ_MEMORY_LIMIT_SCRIPT),
+                (mebibytes << 20).to_string()
+            );
         }
     }
 }
 
 /// The node must be empty, and have whole cores to allocate.
-pub fn check_deferral(node: &Node) {
+pub fn check_deferred_resize(node: &Node) {
     let test = Test::new();
     let all: u32 = node.get()["status"]["allocatable"]["cpu"]
         .text()
         .parse::<u32>()
         .expect("whole cores")
         * 1000;
-    let asking = |millicores: u32| format!("{{requests: {{cpu: {millicores}m}}}}");
+    let cpu_request = |millicores: u32| format!("{{requests: {{cpu: {millicores}m}}}}");
     let pod = |name, millicores| {
         test.pod(
             name,
             node.spec(format!(
                 "containers: [{{resources: {}}}]",
-                asking(millicores)
+                cpu_request(millicores)
             )),
         )
     };
@@ -69,12 +72,12 @@ pub fn check_deferral(node: &Node) {
     growing.until_ready();
     holder.until_ready();
 
-    resize(&test, "growing", &asking(all + 1));
+    resize(&test, "growing", &cpu_request(all + 1));
     growing.until("a refusal", |pod| {
         pod.condition("PodResizePending")["reason"] == "Infeasible"
     });
     node.sh("systemctl stop kubelet");
-    resize(&test, "growing", &asking(300));
+    resize(&test, "growing", &cpu_request(300));
     node.sh("systemctl start kubelet");
     let deferred = growing.until("a deferral", |pod| {
         pod.condition("PodResizePending")["reason"] == "Deferred"
@@ -87,13 +90,15 @@ pub fn check_deferral(node: &Node) {
     holder.delete();
     assert_eq!(
         growing
-            .until("the resize", |pod| has(pod, "requests", "cpu", "300m"))
+            .until("the resize", |pod| is_resized_to(
+                pod, "requests", "cpu", "300m"
+            ))
             .restarts("main"),
         0
     );
 }
 
-pub fn check_switch_of_kubelet(node: &Node) {
+pub fn check_kubelet_switch(node: &Node) {
     let test = Test::new();
     let container = "resources: {limits: {memory: 32Mi}}, resizePolicy: [{resourceName: memory, restartPolicy: RestartContainer}]";
     let pod = test.pod(
@@ -109,7 +114,7 @@ pub fn check_switch_of_kubelet(node: &Node) {
             &format!("{{limits: {{memory: {limit}}}}}"),
         );
         let resized = pod.until("the new limit", |pod| {
-            has(pod, "limits", "memory", &limit) && pod.restarts("main") == round
+            is_resized_to(pod, "limits", "memory", &limit) && pod.restarts("main") == round
         });
         eventually("the checkpoint", || {
             node.sh("cat /var/lib/kubelet/actuated_pods_state")
@@ -120,7 +125,7 @@ pub fn check_switch_of_kubelet(node: &Node) {
             .until_ready();
         holds_for(seconds(3), "the same container", || {
             pod.get().container_id("main") == resized.container_id("main")
-                && pod.get().running("main")
+                && pod.get().is_running("main")
         });
     }
 }

@@ -1,21 +1,23 @@
-//! Powering a node off under two pods.
+//! Checks of graceful node shutdown.
 
-use crate::{Node, Test, View, eventually, json};
+use crate::{Node, ObjectExt, Test, eventually, json};
 
-const SLOW_TO_STOP: &str =
+const SLOW_TO_STOP_SPEC: &str =
     "containers: [{sh: 'trap \"sleep 2; exit 7\" TERM; touch /up; sleep 600 & wait',
     readinessProbe: {exec: {command: [ls, /up]}, periodSeconds: 1, timeoutSeconds: 20}}]";
 
-/// Both pods get time to stop, and the one of this priority class goes last.
+/// Powers the node off under two pods. Both must stop gracefully, and the one of this priority class last.
 #[track_caller]
 pub fn power_off(test: &Test, node: &Node, class: &str) {
-    let ordinary = test.pod("ordinary", node.spec(SLOW_TO_STOP));
-    let favoured = test.pod(
+    let ordinary = test.pod("ordinary", node.spec(SLOW_TO_STOP_SPEC));
+    let high_priority = test.pod(
         "favoured",
-        node.spec(format!("{{priorityClassName: {class}, {SLOW_TO_STOP}}}")),
+        node.spec(format!(
+            "{{priorityClassName: {class}, {SLOW_TO_STOP_SPEC}}}"
+        )),
     );
     ordinary.until_ready();
-    favoured.until_ready();
+    high_priority.until_ready();
     eventually("the kubelet's inhibitor", || {
         node.sh("systemd-inhibit --list --mode=delay")
             .contains("kubelet")
@@ -35,8 +37,8 @@ pub fn power_off(test: &Test, node: &Node, class: &str) {
             .text()
             .contains("node is shutting down")
     });
-    let [first, last] = [ordinary, favoured].map(|pod| {
-        let ended = pod.seen("its exit code", |pod| {
+    let [first, last] = [ordinary, high_priority].map(|pod| {
+        let ended = pod.until_seen("its exit code", |pod| {
             pod.phase() == "Failed" && pod.terminated("main")["exitCode"] == 7
         });
         assert_eq!(ended["status"]["reason"], "Terminated");

@@ -3,33 +3,33 @@
 use std::process::Command;
 
 use blackbox::{
-    Node, Test, Throwaway, View, api, eventually, lab, run, upstream_kubelet_fails, wait_for,
+    Node, ObjectExt, Test, Throwaway, api, eventually, lab, run, upstream_kubelet_fails, wait_for,
 };
 
-use crate::support::{Caller, Certificate, file_with, get, kubelet_pid};
+use crate::support::{CertificateSpec, KubeletClient, get, kubelet_pid, temp_file_with};
 
-const CURRENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+const CURRENT_CLIENT_CERT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 
-fn client_certificate(node: &Node, life: std::ops::Range<i64>) -> String {
-    Certificate {
+fn client_certificate(node: &Node, validity: std::ops::Range<i64>) -> String {
+    CertificateSpec {
         user: &format!("system:node:{}", node.name),
         group: "system:nodes",
-        life,
+        validity,
     }
-    .issued()
+    .signed_by_cluster_ca()
 }
 
 fn restart_with_certificate(node: &Node, pem: &str) {
     node.sh("systemctl stop kubelet");
     node.write("/var/lib/kubelet/pki/short.pem", pem);
     node.sh(&format!(
-        "ln -sf /var/lib/kubelet/pki/short.pem {CURRENT}; systemctl start --no-block kubelet"
+        "ln -sf /var/lib/kubelet/pki/short.pem {CURRENT_CLIENT_CERT}; systemctl start --no-block kubelet"
     ));
 }
 
-/// What openssl says of the certificate that the node serves, if it serves one.
-fn served(node: &Node) -> String {
+/// The node's serving certificate as openssl prints it. Empty if it serves none.
+fn served_certificate(node: &Node) -> String {
     let script = format!(
         "openssl s_client -servername {} -connect {}:10250 | openssl x509 -noout -text",
         node.name,
@@ -43,7 +43,7 @@ fn the_client_certificate_is_renewed_before_it_expires_and_replaced_after() {
     let test = Test::new();
     let node = Throwaway::ready("");
     let is_new = || {
-        node.sh(&format!("readlink {CURRENT}"))
+        node.sh(&format!("readlink {CURRENT_CLIENT_CERT}"))
             .contains("kubelet-client-2")
     };
 
@@ -93,22 +93,22 @@ fn the_serving_certificate_is_issued_for_the_nodes_addresses_and_renewed() {
         test.kubectl(&["certificate", "approve", request.name()])
             .ok();
     };
-    assert_eq!(served(&node), "");
+    assert_eq!(served_certificate(&node), "");
     approve();
     let address = format!("IP Address:{}", node.ip());
     eventually("a certificate for its address", || {
-        served(&node).contains(&address)
+        served_certificate(&node).contains(&address)
     });
-    let authority = format!("{}/pki/ca.crt", lab::setting("STATE"));
+    let authority = format!("{}/pki/ca.crt", lab::env_value("STATE"));
     assert_eq!(
-        Caller::admin()
+        KubeletClient::admin()
             .with(&["--no-insecure", "--cacert", &authority])
             .call(&node, "GET", "/healthz")
             .status,
         200
     );
 
-    let first = served(&node);
+    let first = served_certificate(&node);
     node.sh("systemctl stop kubelet");
     node.write(
         "/var/lib/kubelet/pki/short.pem",
@@ -117,37 +117,39 @@ fn the_serving_certificate_is_issued_for_the_nodes_addresses_and_renewed() {
     node.sh("cd /var/lib/kubelet/pki; ln -sf short.pem kubelet-server-current.pem; systemctl start kubelet");
     approve();
     eventually("a renewed certificate", || {
-        Some(served(&node)).is_some_and(|now| now.contains(&address) && now != first)
+        Some(served_certificate(&node)).is_some_and(|now| now.contains(&address) && now != first)
     });
 }
 
 #[test]
-fn files_that_someone_else_replaces_are_reloaded() {
+fn replaced_tls_files_and_kubeconfig_are_reloaded() {
     let test = Test::new();
     let node = Throwaway::boot();
     let serving = |user| {
-        Certificate {
+        CertificateSpec {
             user,
             group: "lab",
-            life: -60..3600,
+            validity: -60..3600,
         }
-        .issued()
+        .signed_by_cluster_ca()
     };
     node.write("/etc/serving.pem", serving("first"));
     node.join("{tlsCertFile: /etc/serving.pem, tlsPrivateKeyFile: /etc/serving.pem, rotateCertificates: false}");
-    eventually("the given certificate", || served(&node).contains("first"));
+    eventually("the given certificate", || {
+        served_certificate(&node).contains("first")
+    });
     let pid = kubelet_pid(&node);
     node.write("/etc/serving.pem", serving("second"));
     eventually("the replaced certificate", || {
-        served(&node).contains("second")
+        served_certificate(&node).contains("second")
     });
 
     let script = "openssl req -x509 -newkey rsa:2048 -nodes -subj /O=system:masters/CN=new -keyout - \
                   -addext basicConstraints=CA:FALSE -config /dev/null";
     let newcomer = run(Command::new("sh").args(["-c", script]), b"").ok();
-    let file = file_with(&newcomer);
+    let file = temp_file_with(&newcomer);
     let status = || {
-        Caller::anonymous()
+        KubeletClient::anonymous()
             .with(&["--cert", &file.path().to_string_lossy()])
             .call(&node, "GET", "/pods")
             .status
@@ -159,7 +161,8 @@ fn files_that_someone_else_replaces_are_reloaded() {
     );
     eventually("the added authority to be trusted", || status() == 200);
 
-    // An account with no rights shows which credentials are in use.
+    // The kubelet's log will name this account in its authorization errors, which shows that the new credentials are in
+    // use.
     let token = test.kubectl(&["create", "token", "default"]).ok();
     let plugin = format!(
         r#"{{"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {{"token": "{token}"}}}}"#

@@ -4,14 +4,14 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{ChildStdout, Stdio};
 
 use blackbox::{
-    Node, Test, Throwaway, View, eventually, holds_for, seconds, upstream_kubelet_fails,
+    Node, ObjectExt, Test, Throwaway, eventually, holds_for, seconds, upstream_kubelet_fails,
 };
 
-use crate::support::{Background, kubelet_pid};
+use crate::support::{BackgroundProcess, kubelet_pid};
 
 /// `kubectl logs --follow`, which reads no faster than the test does.
-fn follow(test: &Test, pod: &str) -> (Background, BufReader<ChildStdout>) {
-    let mut kubectl = Background::start(
+fn follow(test: &Test, pod: &str) -> (BackgroundProcess, BufReader<ChildStdout>) {
+    let mut kubectl = BackgroundProcess::start(
         test.kubectl_command()
             .args(["logs", "--follow", pod])
             .stdout(Stdio::piped()),
@@ -75,7 +75,7 @@ fn long_and_unfinished_lines_come_back_as_they_were_written() {
 }
 
 #[test]
-fn the_previous_run_is_kept_and_a_run_that_never_was_is_explained() {
+fn the_previous_log_is_kept_and_a_missing_log_is_explained() {
     let test = Test::new();
     let pod = test.pod(
         "a",
@@ -88,7 +88,7 @@ fn the_previous_run_is_kept_and_a_run_that_never_was_is_explained() {
         - {name: stuck, image: no-such-image}",
     );
     pod.until("a second run", |pod| {
-        pod.restarts("main") == 1 && pod.running("main") && pod.running("steady")
+        pod.restarts("main") == 1 && pod.is_running("main") && pod.is_running("steady")
     });
     let logs = |options: &[&str]| test.kubectl(&[&["logs", "a", "-c"], options].concat());
     eventually("the second run's line", || logs(&["main"]).ok() == "second");

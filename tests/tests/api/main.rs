@@ -1,14 +1,14 @@
 //! The kubelet's own API, its configuration and its certificates.
 
-mod access;
+mod auth;
 mod certificates;
-mod cgroup;
-mod figures;
-mod limits;
+mod cgroup_stats;
+mod configuration;
+mod legacy_certificates;
 mod logs;
-mod odd_certificates;
 mod prometheus;
-mod sandboxed_figures;
-mod settings;
+mod server_limits;
+mod stats;
+mod stats_other_runtimes;
 mod streams;
 mod support;

@@ -65,7 +65,7 @@ fn start_pod_with_a_claim(test: &Test) {
 }
 
 #[test]
-fn it_scrapes_every_endpoint_with_a_token_and_finds_the_mixins_series() {
+fn prometheus_scrapes_every_endpoint_and_finds_the_mixins_series() {
     let test = Test::new();
     start_pod_with_a_claim(&test);
     let token = token_for(&test, "get", "metrics");

@@ -3,9 +3,9 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
-use blackbox::{BUSYBOX, Node, Test, Throwaway, View, eventually, http_get, run};
+use blackbox::{BUSYBOX_IMAGE, Node, ObjectExt, Test, Throwaway, eventually, http_get, run};
 
-use crate::support::{Background, Caller, file_with, kubelet_pid};
+use crate::support::{BackgroundProcess, KubeletClient, kubelet_pid, temp_file_with};
 
 /// Runs the check with a kubectl that speaks WebSocket, and one that speaks SPDY.
 fn with_both_protocols(test: &Test, check: impl Fn(&dyn Fn(&[&str]) -> Command)) {
@@ -48,8 +48,8 @@ fn cp_moves_a_large_file_both_ways() {
         .take(3 << 20)
         .collect();
     with_both_protocols(&test, |kubectl| {
-        let sent = file_with(&content);
-        let received = file_with("");
+        let sent = temp_file_with(&content);
+        let received = temp_file_with("");
         run(
             &mut kubectl(&["cp", &sent.path().to_string_lossy(), "a:/tmp/file"]),
             b"",
@@ -77,7 +77,7 @@ fn both_sides_of_a_stream_close_when_its_client_is_killed() {
     };
     with_both_protocols(&test, |kubectl| {
         for arguments in [&["exec", "a", "--", "sleep", "777"][..], &["attach", "a"]] {
-            let client = Background::start(kubectl(arguments).stderr(Stdio::null()));
+            let client = BackgroundProcess::start(kubectl(arguments).stderr(Stdio::null()));
             eventually("a stream", || connections_to_runtime() == 1);
             if arguments[0] == "exec" {
                 eventually("its command", || {
@@ -100,7 +100,7 @@ fn attach_reaches_the_main_process() {
     )
     .until_ready();
     with_both_protocols(&test, |kubectl| {
-        let mut attach = Background::start(
+        let mut attach = BackgroundProcess::start(
             kubectl(&["attach", "-qi", "a"])
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped()),
@@ -128,7 +128,7 @@ fn port_forward_reaches_the_pod() {
         pod.try_sh("main", "netstat -ltn | grep -q :80").success
     });
     with_both_protocols(&test, |kubectl| {
-        let mut forward = Background::start(
+        let mut forward = BackgroundProcess::start(
             kubectl(&["port-forward", "--address=127.0.0.1", "a", ":80"]).stdout(Stdio::piped()),
         );
         let mut lines = BufReader::new(forward.0.stdout.take().unwrap()).lines();
@@ -150,12 +150,12 @@ fn debug_attaches_to_an_ephemeral_container_beside_its_target() {
         "-qi",
         "--profile=general",
         "--image",
-        BUSYBOX,
+        BUSYBOX_IMAGE,
         "--target=main",
         "--",
         "sh",
     ];
-    let mut kubectl = Background::start(
+    let mut kubectl = BackgroundProcess::start(
         test.kubectl_command()
             .args(debug)
             .stdin(Stdio::piped())
@@ -175,7 +175,7 @@ fn run_returns_a_commands_output() {
     let test = Test::new();
     let pod = test.pod("a", "").until_ready();
     let call = |target: &str, query: &str| {
-        Caller::admin().call(
+        KubeletClient::admin().call(
             &Node::named("node1"),
             "POST",
             &format!("/run/{}/{target}?{query}", test.namespace),
@@ -211,16 +211,16 @@ fn a_websocket_with_a_terminal_passes_through_the_kubelet() {
         "Sec-WebSocket-Protocol: v4.channel.k8s.io",
         "Origin: http://lab",
     ]);
-    let caller = headers.fold(
-        Caller::admin().with(&["--http1.1", "--include"]),
-        |caller, header| caller.with(&["-H", header]),
+    let client = headers.fold(
+        KubeletClient::admin().with(&["--http1.1", "--include"]),
+        |client, header| client.with(&["-H", header]),
     );
     // The runtime drops the output of a terminal whose command ends at once.
     let path = format!(
         "/exec/{}/a/main?command=sh&command=-c&command=tty%3Bsleep+3&input=1&output=1&tty=1",
         test.namespace
     );
-    let reply = caller.call(&Node::named("node1"), "GET", &path);
+    let reply = client.call(&Node::named("node1"), "GET", &path);
     assert!(
         reply.status == 101 && reply.body.contains("/dev/pts/"),
         "{reply:?}"

@@ -3,14 +3,14 @@
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-pub use blackbox::Background;
+pub use blackbox::BackgroundProcess;
 use blackbox::{Node, Test, Value, json, lab, run, wait_for};
 use rcgen::{CertificateParams, DistinguishedName, DnType, DnValue, Issuer, KeyPair};
 use tempfile::NamedTempFile;
 
-/// Credentials, as arguments for curl.
+/// Calls a kubelet with curl. It holds curl's arguments for the credentials.
 #[derive(Clone, Default)]
-pub struct Caller(Vec<String>);
+pub struct KubeletClient(Vec<String>);
 
 #[derive(Debug)]
 pub struct Reply {
@@ -19,17 +19,17 @@ pub struct Reply {
     pub body: String,
 }
 
-impl Caller {
+impl KubeletClient {
     pub fn anonymous() -> Self {
         Self::default()
     }
 
-    /// With the certificate that the API server shows.
+    /// Uses the API server's kubelet client certificate.
     pub fn admin() -> Self {
         let file = |extension| {
             format!(
                 "{}/pki/apiserver-kubelet-client.{extension}",
-                lab::setting("STATE")
+                lab::env_value("STATE")
             )
         };
         Self::anonymous().with(&["--cert", &file("crt"), "--key", &file("key")])
@@ -54,7 +54,7 @@ impl Caller {
     }
 
     pub fn fetch(&self, method: &str, url: &str) -> Reply {
-        lab::enter();
+        lab::enter_network();
         let mut curl = Command::new("curl");
         curl.args([
             "-sk",
@@ -82,7 +82,7 @@ impl Caller {
 #[track_caller]
 pub fn get(node: &Node, path: &str) -> String {
     let answered =
-        || Some(Caller::admin().call(node, "GET", path)).filter(|reply| reply.status != 0);
+        || Some(KubeletClient::admin().call(node, "GET", path)).filter(|reply| reply.status != 0);
     let reply = wait_for("the kubelet to listen", answered);
     assert_eq!(reply.status, 200, "{path}: {}", reply.body);
     reply.body
@@ -108,7 +108,7 @@ pub fn token_for(test: &Test, verb: &str, subresource: &str) -> String {
         "roleRef": {"apiGroup": rbac, "kind": "ClusterRole", "name": name},
         "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": test.namespace}],
     }));
-    // A kubelet would keep a refusal that it got before the API server had seen the binding.
+    // Wait for the binding to take effect, since the kubelet would cache an earlier denial.
     let account = format!("--as=system:serviceaccount:{}:{name}", test.namespace);
     let question = [
         "auth",
@@ -125,23 +125,23 @@ pub fn token_for(test: &Test, verb: &str, subresource: &str) -> String {
     test.kubectl(&["create", "token", &name]).ok()
 }
 
-/// A certificate to be made. Its life is in seconds from now.
-pub struct Certificate<'a> {
+/// Describes a certificate to sign. `validity` is in seconds from now.
+pub struct CertificateSpec<'a> {
     pub user: &'a str,
     pub group: &'a str,
-    pub life: std::ops::Range<i64>,
+    pub validity: std::ops::Range<i64>,
 }
 
-impl Certificate<'_> {
+impl CertificateSpec<'_> {
     /// The certificate and its key, signed by the cluster's authority.
-    pub fn issued(&self) -> String {
-        let file = format!("{}/pki/ca.key", lab::setting("STATE"));
+    pub fn signed_by_cluster_ca(&self) -> String {
+        let file = format!("{}/pki/ca.key", lab::env_value("STATE"));
         let key = run(Command::new("openssl").args(["pkey", "-in", &file]), b"").ok();
         self.signed_with(KeyPair::from_pem(&key).expect("the authority's key"))
     }
 
     /// The same, signed by another authority of the same name.
-    pub fn foreign(&self) -> String {
+    pub fn signed_by_other_ca(&self) -> String {
         self.signed_with(KeyPair::generate().expect("a key"))
     }
 
@@ -155,8 +155,8 @@ impl Certificate<'_> {
                 + Duration::from_secs(now.saturating_add_signed(offset))
         };
         let mut subject = CertificateParams::default();
-        subject.not_before = time(self.life.start);
-        subject.not_after = time(self.life.end);
+        subject.not_before = time(self.validity.start);
+        subject.not_after = time(self.validity.end);
         subject.distinguished_name = DistinguishedName::new();
         subject
             .distinguished_name
@@ -173,7 +173,7 @@ impl Certificate<'_> {
     }
 }
 
-pub fn file_with(content: &str) -> NamedTempFile {
+pub fn temp_file_with(content: &str) -> NamedTempFile {
     let file = NamedTempFile::new().expect("a temporary file");
     std::fs::write(&file, content).expect("room for it");
     file

@@ -5,14 +5,14 @@ mod pods;
 mod services;
 mod tour;
 
-use blackbox::{Node, Value, View, wait_for};
+use blackbox::{Node, ObjectExt, Value, wait_for};
 
-/// Asks until the summary has all of the words and the exit code says that something is wrong.
+/// Repeats the command until it exits with 1 and its summary contains all of the words.
 #[track_caller]
-fn until_named(node: &Node, command: &str, words: &[&str]) -> Value {
+fn until_explained(node: &Node, command: &str, words: &[&str]) -> Value {
     let mut last = Value::Null;
     wait_for(&format!("`{command}` to say {words:?}"), || {
-        let (code, answer) = node.ask(command);
+        let (code, answer) = node.run_json(command);
         if answer["summary"] != last["summary"] {
             println!("{command}: {}", answer["summary"]);
         }

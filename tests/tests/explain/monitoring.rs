@@ -24,7 +24,7 @@ fn each_alert_fires_when_it_should_and_not_before() {
 #[test]
 fn each_query_finds_its_series_in_a_real_prometheus() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "readOnlyPort: 10255");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "readOnlyPort: 10255");
     node.switch_proxy(Daemon::Ours, "");
     node.sh("echo 'metricsBindAddress: 0.0.0.0:10249' >>/etc/kubernetes/kube-proxy.yaml; systemctl restart kube-proxy");
     test.pod("counted", node.spec("")).until_ready();

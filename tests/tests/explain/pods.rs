@@ -1,11 +1,11 @@
-//! Why a pod is not running.
+//! The kubelet's `explain` and `pods` commands, which say why a pod is not running.
 
 use blackbox::*;
 
-use crate::until_named;
+use crate::until_explained;
 
 /// Name, spec, and what the explanation must say.
-const BROKEN: [(&str, &str, &[&str]); 12] = [
+const BROKEN_PODS: [(&str, &str, &[&str]); 12] = [
     (
         "image",
         "containers: [{image: 'absent:1'}]",
@@ -31,7 +31,7 @@ const BROKEN: [(&str, &str, &[&str]); 12] = [
         "containers: [{command: [/absent]}]",
         &["/absent", "no such file"],
     ),
-    ("memory", hogs::OVER_ITS_LIMIT, &["memory limit"]),
+    ("memory", eviction::OOM_POD_SPEC, &["memory limit"]),
     (
         "unready",
         "containers: [{readinessProbe: {exec: {command: [sh, -c, 'echo no database; false']}, timeoutSeconds: 20}}]",
@@ -67,18 +67,18 @@ const BROKEN: [(&str, &str, &[&str]); 12] = [
 #[test]
 fn each_broken_pod_is_explained_even_with_no_api_server() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let explain = |name: &str| format!("kubelet explain {}/{name}", test.namespace);
-    for (name, spec, _) in BROKEN {
+    for (name, spec, _) in BROKEN_PODS {
         test.pod(name, node.spec(spec));
     }
     test.pod("well", node.spec("")).until_ready();
-    for (name, _, words) in BROKEN {
-        until_named(&node, &explain(name), words);
+    for (name, _, words) in BROKEN_PODS {
+        until_explained(&node, &explain(name), words);
     }
 
     node.sh("iptables -w -I OUTPUT -p tcp --dport 6443 -j REJECT");
-    let (code, well) = node.ask(&explain("well"));
+    let (code, well) = node.run_json(&explain("well"));
     let steps: Vec<_> = well["timeline"]
         .items()
         .iter()
@@ -88,14 +88,14 @@ fn each_broken_pod_is_explained_even_with_no_api_server() {
         code == 0 && steps.contains(&"Started") && steps.contains(&"Ready"),
         "{well}"
     );
-    let listed = until_named(&node, "kubelet pods", &["of 13 pods"]);
+    let listed = until_explained(&node, "kubelet pods", &["of 13 pods"]);
     assert!(
         listed["pods"]
             .items()
             .iter()
             .any(|pod| pod["cause"].text().contains("keys") && !pod["for"].text().is_empty())
     );
-    assert_eq!(node.ask(&explain("absent")).0, 2);
+    assert_eq!(node.run_json(&explain("absent")).0, 2);
     let piped = node.try_sh("kubelet pods").stdout;
     assert!(piped.contains("keys") && !piped.contains('\x1b'), "{piped}");
     let on_terminal = node.try_sh("env -u NO_COLOR TERM=xterm script -qc 'kubelet pods' /dev/null");
@@ -107,14 +107,14 @@ fn each_broken_pod_is_explained_even_with_no_api_server() {
     );
 
     assert!(!node.journal("kubelet").contains("DEBUG"));
-    assert_eq!(node.ask("kubelet log-level 4").0, 0);
+    assert_eq!(node.run_json("kubelet log-level 4").0, 0);
     eventually("a debug line", || node.journal("kubelet").contains("DEBUG"));
 }
 
 #[test]
 fn a_long_pull_shows_its_progress() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     test.pod("warm", node.spec("")).until_ready();
     node.sh(
         "nft 'add table ip stall; add chain ip stall in { type filter hook input priority 0; }
@@ -122,9 +122,9 @@ fn a_long_pull_shows_its_progress() {
     );
     let pod = test.pod("large", node.spec("containers: [{image: server}]"));
     pod.until_event("PullProgress", " MiB of the layers");
-    until_named(
+    until_explained(
         &node,
         &format!("kubelet explain {}/large", test.namespace),
-        &[SERVER, " MiB of the layers"],
+        &[TEST_SERVER_IMAGE, " MiB of the layers"],
     );
 }

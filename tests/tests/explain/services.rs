@@ -1,8 +1,8 @@
-//! Where a Service goes, and whether the kernel agrees.
+//! The proxy's `explain`, `verify` and `check` commands.
 
 use blackbox::*;
 
-use crate::until_named;
+use crate::until_explained;
 
 fn node_with_proxy(mode: &str) -> Throwaway {
     let node = Throwaway::ready("");
@@ -21,8 +21,9 @@ fn service(test: &Test, name: &str, fields: &str, port: &str, endpoints: &str) -
     ))
 }
 
-const ELSEWHERE: &str = "{addresses: [10.244.99.1], nodeName: elsewhere}";
-const UNREADY: &str = "{addresses: [10.244.99.2], conditions: {ready: false, serving: false}}";
+const REMOTE_ENDPOINT: &str = "{addresses: [10.244.99.1], nodeName: elsewhere}";
+const UNREADY_ENDPOINT: &str =
+    "{addresses: [10.244.99.2], conditions: {ready: false, serving: false}}";
 
 #[test]
 fn each_broken_service_is_explained() {
@@ -33,49 +34,55 @@ fn each_broken_service_is_explained() {
         "well",
         "externalIPs: [198.19.0.1]",
         "web",
-        &format!("{ELSEWHERE}, {UNREADY}"),
+        &format!("{REMOTE_ENDPOINT}, {UNREADY_ENDPOINT}"),
     );
     let broken: [(_, _, _, _, &[_]); 6] = [
         ("empty", "", "web", "", &["refuses", "no endpoints"]),
-        ("unready", "", "web", UNREADY, &["refuses", "is not ready"]),
+        (
+            "unready",
+            "",
+            "web",
+            UNREADY_ENDPOINT,
+            &["refuses", "is not ready"],
+        ),
         (
             "misnamed",
             "",
             "http",
-            ELSEWHERE,
+            REMOTE_ENDPOINT,
             &["has no tcp port for the Service's port 80"],
         ),
         (
             "local",
             "internalTrafficPolicy: Local",
             "web",
-            ELSEWHERE,
+            REMOTE_ENDPOINT,
             &["drops", "on another node"],
         ),
         (
             "outside",
             "type: NodePort, externalTrafficPolicy: Local",
             "web",
-            ELSEWHERE,
+            REMOTE_ENDPOINT,
             &["drops clients from outside"],
         ),
         (
             "younger",
             "externalIPs: [198.19.0.1]",
             "web",
-            ELSEWHERE,
+            REMOTE_ENDPOINT,
             &["198.19.0.1:80/tcp belongs to", "/well"],
         ),
     ];
     for (name, fields, port, endpoints, words) in broken {
         service(&test, name, fields, port, endpoints);
-        until_named(
+        until_explained(
             &node,
             &format!("kube-proxy explain {}/{name}", test.namespace),
             words,
         );
     }
-    let (code, answer) = node.ask(&format!(
+    let (code, answer) = node.run_json(&format!(
         "kube-proxy explain {}:80",
         well["spec"]["clusterIP"].text()
     ));
@@ -91,7 +98,7 @@ fn each_broken_service_is_explained() {
         ],
         ["10.244.99.2", "is not ready"]
     );
-    let listed = node.ask("kube-proxy services").1;
+    let listed = node.run_json("kube-proxy services").1;
     assert_eq!(
         listed["frontends"]
             .items()
@@ -100,7 +107,7 @@ fn each_broken_service_is_explained() {
             .count(),
         10
     );
-    assert_eq!(node.ask("kube-proxy explain 198.19.9.9:80").0, 2);
+    assert_eq!(node.run_json("kube-proxy explain 198.19.9.9:80").0, 2);
     assert!(
         node.try_sh("setpriv --reuid=1 kube-proxy services")
             .stderr
@@ -108,8 +115,8 @@ fn each_broken_service_is_explained() {
     );
 
     assert!(!node.journal("kube-proxy").contains("DEBUG"));
-    assert_eq!(node.ask("kube-proxy log-level 4").0, 0);
-    service(&test, "late", "", "web", ELSEWHERE);
+    assert_eq!(node.run_json("kube-proxy log-level 4").0, 0);
+    service(&test, "late", "", "web", REMOTE_ENDPOINT);
     eventually("a debug line", || {
         node.journal("kube-proxy").contains("DEBUG")
     });
@@ -120,7 +127,7 @@ fn verify_finds_an_edit_in_every_mode_and_check_tells_which_can_run() {
     let test = Test::new();
     let node = node_with_proxy("nftables");
     let both = format!(
-        "{ELSEWHERE}, {{addresses: [10.244.99.3], nodeName: {}}}",
+        "{REMOTE_ENDPOINT}, {{addresses: [10.244.99.3], nodeName: {}}}",
         node.name
     );
     service(
@@ -140,7 +147,7 @@ fn verify_finds_an_edit_in_every_mode_and_check_tells_which_can_run() {
     let ip = service(&test, "plain", "", "web", &both)["spec"]["clusterIP"]
         .text()
         .to_owned();
-    // The edits keep the number of entries, or the proxy would mend them at once.
+    // Each edit keeps the number of entries. Otherwise the proxy would notice and repair it at once.
     let element = format!("element ip proxy-rs cluster-ips {{ {ip} }}");
     let swap = format!(
         "nft 'delete {element}; add {}'",
@@ -161,10 +168,10 @@ fn verify_finds_an_edit_in_every_mode_and_check_tells_which_can_run() {
     ];
     for (mode, edit, entry) in edits {
         node.switch_proxy(Daemon::Ours, mode);
-        let (code, report) = node.ask("kube-proxy verify");
+        let (code, report) = node.run_json("kube-proxy verify");
         assert_eq!(code, 0, "{mode}: {report:#}");
         node.sh(&edit);
-        let (code, report) = node.ask("kube-proxy verify");
+        let (code, report) = node.run_json("kube-proxy verify");
         let is_named =
             |found: &Value| found["entry"].text().contains(entry) && found["fault"] == "is missing";
         assert!(
@@ -173,7 +180,7 @@ fn verify_finds_an_edit_in_every_mode_and_check_tells_which_can_run() {
         );
     }
 
-    let (code, report) = node.ask("kube-proxy check --config=/etc/kubernetes/kube-proxy.yaml");
+    let (code, report) = node.run_json("kube-proxy check --config=/etc/kubernetes/kube-proxy.yaml");
     assert_eq!(
         (
             code,
@@ -186,7 +193,7 @@ fn verify_finds_an_edit_in_every_mode_and_check_tells_which_can_run() {
         (0, 3),
         "{report:#}"
     );
-    let (code, report) = node.ask("kube-proxy check --proxy-mode=ebpf --cgroup-root=/tmp");
+    let (code, report) = node.run_json("kube-proxy check --proxy-mode=ebpf --cgroup-root=/tmp");
     assert!(
         code == 1 && report.to_string().contains("no cgroup v2 tree"),
         "{report:#}"

@@ -63,9 +63,9 @@ fn a_deployment_rolls_forward_and_back() {
 }
 
 #[test]
-fn each_type_of_service_and_an_ingress_lead_to_it() {
+fn each_type_of_service_and_an_ingress_reach_the_deployment() {
     lab::push_program(
-        &Path::new(lab::setting("TRAEFIK")).join("bin/traefik"),
+        &Path::new(lab::env_value("TRAEFIK")).join("bin/traefik"),
         "library/traefik:v3",
     );
     let test = applied(&["deployment.yaml", "services.yaml", "ingress.yaml"]);
@@ -89,7 +89,7 @@ fn each_type_of_service_and_an_ingress_lead_to_it() {
 }
 
 #[test]
-fn batch_work_ends() {
+fn jobs_and_a_pod_with_a_sidecar_complete() {
     let test = applied(&["sidecar.yaml", "jobs.yaml"]);
     test.pod_named("sidecar").until_phase("Succeeded");
     until_logs(&test, &["sidecar", "--container=shipper"], "work is done");
@@ -108,7 +108,7 @@ fn batch_work_ends() {
         &example("chart"),
         "--set=greeting=hi",
     ];
-    lab::script(&helm).ok();
+    lab::run_script(&helm).ok();
     until_logs(&test, &["job/greeter"], "hi");
     test.until("CronJob", "clock", "a run", |clock| {
         clock["status"]["lastSuccessfulTime"].is_string()
@@ -118,7 +118,7 @@ fn batch_work_ends() {
 #[test]
 fn a_stateful_set_keeps_its_data_and_a_daemon_set_is_on_each_node() {
     let test = applied(&["statefulset.yaml", "daemonset.yaml"]);
-    let mut volume = storage::local("node1", &Node::named("node1").sh("mktemp -d"));
+    let mut volume = storage::local_volume_spec("node1", &Node::named("node1").sh("mktemp -d"));
     volume["claimRef"] = json!({"namespace": test.namespace, "name": "data-diary-0"});
     let spec = storage::merged(
         volume,
@@ -136,9 +136,9 @@ fn a_stateful_set_keeps_its_data_and_a_daemon_set_is_on_each_node() {
 }
 
 #[test]
-fn pods_get_their_configuration_their_limits_and_their_rights() {
+fn pods_get_their_configuration_security_context_and_rbac() {
     lab::push_program(
-        &Path::new(lab::setting("TOOLS")).join("bin/kubectl"),
+        &Path::new(lab::env_value("TOOLS")).join("bin/kubectl"),
         "rancher/kubectl:v1.34.1",
     );
     let test = applied(&[
@@ -161,7 +161,7 @@ fn pods_get_their_configuration_their_limits_and_their_rights() {
 }
 
 #[test]
-fn a_rule_that_selects_pods_holds_through_a_service_in_every_mode() {
+fn a_firewall_rule_on_pod_ips_applies_through_a_service_in_every_mode() {
     let test = Test::new();
     let node = Throwaway::ready("");
     let server = test.pod(

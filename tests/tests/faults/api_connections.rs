@@ -3,10 +3,10 @@
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use blackbox::storage::mounting;
+use blackbox::storage::with_volume;
 use blackbox::*;
 
-use crate::load_balancer::{LoadBalancer, redirect};
+use crate::load_balancer::{LoadBalancer, set_api_server_url};
 
 fn put_config_map(test: &Test, name: &str, value: &str) {
     let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": {name: value}});
@@ -16,7 +16,7 @@ fn put_config_map(test: &Test, name: &str, value: &str) {
 #[test]
 fn connections_that_go_silent_behind_a_load_balancer_are_given_up() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let balancer = LoadBalancer::in_front_of(&node);
     test.pod("before", node.spec("")).until_ready();
     let silent = balancer.open();
@@ -38,7 +38,7 @@ fn connections_that_go_silent_behind_a_load_balancer_are_given_up() {
 #[test]
 fn five_hundred_watches_share_few_connections_and_resume_without_a_list() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let names: Vec<_> = (0..500).map(|number| format!("map-{number}")).collect();
     for name in &names {
         let noise: String = std::iter::repeat_with(fastrand::alphanumeric)
@@ -53,7 +53,7 @@ fn five_hundred_watches_share_few_connections_and_resume_without_a_list() {
         .collect();
     let pod = test.pod(
         "many",
-        node.spec(mounting(json!({"projected": {"sources": sources}}), "")),
+        node.spec(with_volume(json!({"projected": {"sources": sources}}), "")),
     );
     pod.until_ready();
     let until_all_watches_work = |round: &str| {
@@ -78,9 +78,9 @@ fn five_hundred_watches_share_few_connections_and_resume_without_a_list() {
 }
 
 #[test]
-fn a_server_with_only_http_1_will_do() {
+fn an_api_server_with_only_http_1_works() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let mut command = test.kubectl_command();
     command.args([
         "proxy",
@@ -89,18 +89,18 @@ fn a_server_with_only_http_1_will_do() {
         "--address",
         lab::HUB_IP,
     ]);
-    let mut server = Background::start(command.stdout(Stdio::piped()));
+    let mut server = BackgroundProcess::start(command.stdout(Stdio::piped()));
     let mut greeting = String::new();
     BufReader::new(server.0.stdout.as_mut().unwrap())
         .read_line(&mut greeting)
         .unwrap();
     let address = greeting.split_whitespace().last().unwrap();
-    redirect(&node, &format!("http://{address}"));
+    set_api_server_url(&node, &format!("http://{address}"));
 
     put_config_map(&test, "settings", "old");
     let pod = test.pod(
         "plain",
-        node.spec(mounting("configMap: {name: settings}", "")),
+        node.spec(with_volume("configMap: {name: settings}", "")),
     );
     pod.until_ready();
     put_config_map(&test, "settings", "new");

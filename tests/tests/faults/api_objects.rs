@@ -1,29 +1,29 @@
-//! Objects that are hard to read, that change fast, or that cannot be had just now.
+//! API objects that are hard to decode, change fast, or are unavailable during an outage.
 
 use std::time::Instant;
 
-use blackbox::storage::mounting;
+use blackbox::storage::with_volume;
 use blackbox::*;
 
-use crate::catalogue::Fault;
+use crate::fault::Fault;
 
-const FAR: &str = "9999-12-31T23:59:59Z";
+const MAX_TIMESTAMP: &str = "9999-12-31T23:59:59Z";
 
 #[test]
-fn a_time_at_the_end_of_the_calendar_harms_no_pod_and_no_service() {
+fn a_timestamp_in_year_9999_harms_no_pod_and_no_service() {
     let test = Test::new();
     let node = Throwaway::ready("");
     test.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}, data: {until: '9999-12-31T23:59:59Z'}}");
     let spec = "{metadata: {labels: {app: web}}, containers: [{image: server}]}";
     let pod = test.pod(
         "web",
-        node.spec(mounting("configMap: {name: settings}", spec)),
+        node.spec(with_volume("configMap: {name: settings}", spec)),
     );
     pod.until_ready();
     let service = test.expose("web", 8080);
     node.sh("systemctl stop kubelet");
 
-    let condition = json!({"type": "example.com/far", "status": "True", "reason": "Far", "message": "", "lastTransitionTime": FAR});
+    let condition = json!({"type": "example.com/far", "status": "True", "reason": "Far", "message": "", "lastTransitionTime": MAX_TIMESTAMP});
     for kind in ["Pod", "Service"] {
         test.patch(
             kind,
@@ -31,9 +31,9 @@ fn a_time_at_the_end_of_the_calendar_harms_no_pod_and_no_service() {
             json!({"status": {"conditions": [condition]}}),
         );
     }
-    // A change to nothing but such a time is not stored.
+    // Change the manager too, since the API server ignores an edit of only a `managedFields` time.
     let replace = |field, value| json!({"op": "replace", "path": format!("/metadata/managedFields/0/{field}"), "value": value});
-    let change = json!([replace("manager", "far"), replace("time", FAR)]);
+    let change = json!([replace("manager", "far"), replace("time", MAX_TIMESTAMP)]);
     let patch = [
         "patch",
         "configmap",
@@ -50,20 +50,20 @@ fn a_time_at_the_end_of_the_calendar_harms_no_pod_and_no_service() {
         "-ojson",
         "--show-managed-fields",
     ]);
-    assert_eq!(stored.ok().matches(FAR).count(), 2);
+    assert_eq!(stored.ok().matches(MAX_TIMESTAMP).count(), 2);
 
     node.sh("systemctl start kubelet");
     node.switch_proxy(lab::proxy(), "");
     let later = test.pod(
         "later",
-        node.spec(mounting("configMap: {name: settings}", "")),
+        node.spec(with_volume("configMap: {name: settings}", "")),
     );
     assert_eq!(
         later.sh("cat /v/until; echo \" $WEB_SERVICE_HOST\""),
-        format!("{FAR} {}", service.ip())
+        format!("{MAX_TIMESTAMP} {}", service.ip())
     );
     eventually("the Service", || {
-        node.in_network(|| http_get(service, "/")).is_ok()
+        node.in_netns(|| http_get(service, "/")).is_ok()
     });
     node.sh("pkill -KILL -x testserver");
     let restarted = pod.until("its restart", |pod| {
@@ -71,7 +71,7 @@ fn a_time_at_the_end_of_the_calendar_harms_no_pod_and_no_service() {
     });
     assert_eq!(
         restarted.condition("example.com/far")["lastTransitionTime"],
-        FAR
+        MAX_TIMESTAMP
     );
 }
 
@@ -101,7 +101,7 @@ fn a_container_with_variables_from_the_api_restarts_during_an_outage() {
 fn quick_edits_of_a_config_map_are_coalesced() {
     const SIZE: usize = 200_000;
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let edit = |number: u32| {
         let data = json!({"number": number.to_string(), "ballast": "x".repeat(SIZE)});
         let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "big"}, "data": data});
@@ -113,7 +113,10 @@ fn quick_edits_of_a_config_map_are_coalesced() {
         bytes.parse::<usize>().unwrap() / SIZE
     };
     edit(0);
-    let pod = test.pod("reader", node.spec(mounting("configMap: {name: big}", "")));
+    let pod = test.pod(
+        "reader",
+        node.spec(with_volume("configMap: {name: big}", "")),
+    );
     pod.until_ready();
     let before = versions_written();
     let begun = Instant::now();
@@ -128,7 +131,7 @@ fn quick_edits_of_a_config_map_are_coalesced() {
 #[test]
 fn the_resize_checkpoints_keep_pods_that_have_not_been_listed_yet() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let spec = "containers: [{resources: {requests: {cpu: 10m}}}]";
     let pod = test.pod("listed", node.spec(spec));
     let uid = pod.until_ready().uid().to_owned();

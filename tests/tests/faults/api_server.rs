@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use blackbox::*;
 
-use crate::catalogue::Fault;
+use crate::fault::Fault;
 
 #[test]
 fn pods_are_probed_and_restarted_during_an_outage_and_retries_slow_down() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let spec = "{terminationGracePeriodSeconds: 1, containers: [{image: server, args: [good],
         startupProbe: {httpGet: {port: 8080}, periodSeconds: 1, failureThreshold: 600, timeoutSeconds: 20},
         livenessProbe: {httpGet: {port: 8080, path: /check/good}, periodSeconds: 1, failureThreshold: 1, timeoutSeconds: 20}}]}";
@@ -33,7 +33,7 @@ fn pods_are_probed_and_restarted_during_an_outage_and_retries_slow_down() {
             .unwrap()
     };
     eventually("retries", || attempts() >= 15);
-    // The first pause is 0.1 s, and half a dozen things are waiting to be sent or watched.
+    // The back-off starts at 0.1 s, and about six requests and watches are retrying.
     holds_for(seconds(5), "few retries", || {
         attempts() <= 40 + 3 * begun.elapsed().as_secs()
     });
@@ -44,13 +44,13 @@ fn pods_are_probed_and_restarted_during_an_outage_and_retries_slow_down() {
 }
 
 #[test]
-fn a_throttled_request_waits_as_long_as_it_is_told() {
+fn a_throttled_request_honours_retry_after() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let rejected = || {
         // The series appears with the first rejection.
         let name = "apiserver_flowcontrol_rejected_requests_total";
-        let page = api::page("/metrics");
+        let page = api::get_raw("/metrics");
         page.lines()
             .filter(|line| line.starts_with(name) && line.contains(&test.namespace))
             .map(|line| metric_sum(line, name))

@@ -1,15 +1,15 @@
-//! What a pod's author can throw at a kubelet that has little memory.
+//! Oversized and hostile input from a pod's author must not exhaust the kubelet's memory, forge output or leak secrets.
 
 use blackbox::*;
 
 #[test]
 fn huge_and_hostile_input_is_bounded() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "containerLogMaxSize: 200Mi");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "containerLogMaxSize: 200Mi");
     node.sh("systemctl set-property --runtime kubelet MemoryMax=150M");
     let process = || node.sh("systemctl show -P MainPID kubelet");
     let before = process();
-    let heap = node.process_figure("kubelet", "RssAnon");
+    let heap = node.proc_status_field("kubelet", "RssAnon");
     let job = |name, container: Value| {
         test.pod(
             name,
@@ -21,7 +21,7 @@ fn huge_and_hostile_input_is_bounded() {
         "line",
         json!({"sh": "head -c 100m /dev/zero | tr '\\0' x; exit 1", "terminationMessagePolicy": "FallbackToLogsOnError"}),
     );
-    let last_words = job(
+    let termination_message = job(
         "last-words",
         json!({"sh": "truncate -s 1G /dev/termination-log; echo end >>/dev/termination-log"}),
     );
@@ -47,7 +47,10 @@ fn huge_and_hostile_input_is_bounded() {
     );
     node.write("/etc/kubernetes/manifests/deep.yaml", "[".repeat(1_000_000));
 
-    for (pod, phase, limit) in [(line, "Failed", 2048), (last_words, "Succeeded", 4096)] {
+    for (pod, phase, limit) in [
+        (line, "Failed", 2048),
+        (termination_message, "Succeeded", 4096),
+    ] {
         let ended = pod.until_phase(phase);
         let length = ended.terminated("main")["message"].text().len();
         assert!(
@@ -59,7 +62,7 @@ fn huge_and_hostile_input_is_bounded() {
     chain.until_phase("Succeeded");
     assert_eq!(chain.logs("main"), "x\n");
     doubling.until("a refusal", |pod| {
-        pod.waiting("main") == "CreateContainerConfigError"
+        pod.waiting_reason("main") == "CreateContainerConfigError"
     });
     endless.until_ready();
     eventually("both manifests to be refused", || {
@@ -68,14 +71,14 @@ fn huge_and_hostile_input_is_bounded() {
     });
     assert_eq!(process(), before);
     eventually("the memory to be given back", || {
-        node.process_figure("kubelet", "RssAnon") < heap + 50.0 * 1024.0
+        node.proc_status_field("kubelet", "RssAnon") < heap + 50.0 * 1024.0
     });
 }
 
 #[test]
-fn text_from_a_pod_stays_text() {
+fn text_from_a_pod_cannot_inject_headers_lines_or_escapes() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let probed = |name, probe: Value| {
         let dns = json!({"options": [{"name": "ndots", "value": "1\nnameserver 192.0.2.1"}]});
         test.pod(
@@ -116,7 +119,7 @@ fn text_from_a_pod_stays_text() {
 #[test]
 fn secrets_reach_no_log_event_or_debug_page() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "logging: {verbosity: 9}");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "logging: {verbosity: 9}");
     test.apply(
         "{apiVersion: v1, kind: Secret, metadata: {name: keys}, stringData: {key: swordfish}}",
     );
@@ -134,7 +137,7 @@ fn secrets_reach_no_log_event_or_debug_page() {
         .ok()
     };
     let explanation = node
-        .ask(&format!("kubelet explain {}/keeper", test.namespace))
+        .run_json(&format!("kubelet explain {}/keeper", test.namespace))
         .1
         .to_string();
     let all = [
@@ -155,7 +158,8 @@ fn a_neighbour_cannot_reach_what_listens_on_loopback() {
     let node = Throwaway::ready("");
     let neighbour = Throwaway::boot();
     node.switch_proxy(lab::proxy(), "iptables");
-    // Without a gateway it would ask the link for 127.0.0.1, and any node with that setting would answer.
+    // The route needs a gateway. Otherwise the neighbour would send ARP requests for 127.0.0.1, which any node with
+    // `route_localnet` answers.
     neighbour.sh(&format!(
         "ip route add {ip} via {ip}
         nft 'add table ip forge

@@ -1,16 +1,16 @@
-//! One thing that hangs, or cannot be undone, holds up nothing else.
+//! A mount, teardown, runtime or program that hangs must block nothing else.
 
-use blackbox::driver::{Driver, STAGES};
-use blackbox::storage::mounting;
+use blackbox::csi_driver::{CsiDriver, STAGE_UNSTAGE_VOLUME};
+use blackbox::storage::with_volume;
 use blackbox::*;
 
-use crate::catalogue::Fault;
+use crate::fault::Fault;
 use crate::put_static_pod;
 
 #[test]
 fn only_the_pods_on_a_mount_that_hangs_wait_for_it() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     // A FUSE server that never answers.
     node.write(
         "/run/hang",
@@ -22,9 +22,9 @@ fn only_the_pods_on_a_mount_that_hangs_wait_for_it() {
     });
     let stuck: Vec<_> = (0..20)
         .map(|pod| {
-            let folder = if pod % 2 == 0 { "/srv/hung" } else { "/var/link" };
+            let directory = if pod % 2 == 0 { "/srv/hung" } else { "/var/link" };
             let volume = |number| {
-                let source = json!({"path": format!("{folder}/{pod}-{number}"), "type": "Directory"});
+                let source = json!({"path": format!("{directory}/{pod}-{number}"), "type": "Directory"});
                 let name = format!("v{number}");
                 (json!({"name": name, "hostPath": source}), json!({"name": name, "mountPath": format!("/{name}")}))
             };
@@ -34,10 +34,12 @@ fn only_the_pods_on_a_mount_that_hangs_wait_for_it() {
         })
         .collect();
     for pod in &stuck {
-        pod.until("a status", |pod| pod.waiting("main") == "ContainerCreating");
+        pod.until("a status", |pod| {
+            pod.waiting_reason("main") == "ContainerCreating"
+        });
     }
 
-    let fine = mounting(
+    let fine = with_volume(
         "hostPath: {path: /var/fine, type: Directory}",
         "containers: [{idle: echo hello}]",
     );
@@ -48,7 +50,7 @@ fn only_the_pods_on_a_mount_that_hangs_wait_for_it() {
     let threads =
         node.sh("cat /proc/$(systemctl show -P MainPID kubelet)/task/*/comm 2>/dev/null || true");
     assert_eq!(threads.matches("volume-io").count(), 4);
-    let (_, explanation) = node.ask(&format!("kubelet explain {}/stuck-0", test.namespace));
+    let (_, explanation) = node.run_json(&format!("kubelet explain {}/stuck-0", test.namespace));
     assert!(
         explanation["summary"].text().contains("is not mounted yet"),
         "{explanation}"
@@ -61,7 +63,7 @@ fn only_the_pods_on_a_mount_that_hangs_wait_for_it() {
 #[test]
 fn a_sub_path_that_is_being_mounted_when_its_pod_is_deleted_is_unmounted_again() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let kubelet = node.sh("systemctl show -P MainPID kubelet");
     node.sh(&format!(
         "mkdir /srv/data; systemd-run --unit slow strace -f -p {kubelet} -o /run/calls -P /srv/data \
@@ -71,7 +73,7 @@ fn a_sub_path_that_is_being_mounted_when_its_pod_is_deleted_is_unmounted_again()
     let spec = "containers: [{volumeMounts: [{name: v, mountPath: /v, subPath: part}]}]";
     let pod = test.pod(
         "brief",
-        node.spec(mounting("hostPath: {path: /srv/data}", spec)),
+        node.spec(with_volume("hostPath: {path: /srv/data}", spec)),
     );
     let uid = pod.get().uid().to_owned();
     eventually("the mount to begin", || {
@@ -85,27 +87,26 @@ fn a_sub_path_that_is_being_mounted_when_its_pod_is_deleted_is_unmounted_again()
         "the pod went before its mount had ended"
     );
     assert!(!node.sh("cat /proc/mounts").contains(&uid));
-    node.until_rid_of(&[uid]);
+    node.until_pods_cleaned_up(&[uid]);
 }
 
 #[test]
-fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
+fn pods_whose_network_teardown_fails_do_not_block_their_replacements() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let static_spec = |version| {
         format!("{{terminationGracePeriodSeconds: 1, containers: [{{idle: echo {version}}}]}}")
     };
     let mirror = put_static_pod(&test, &node, &static_spec(1));
     let old_mirror = mirror.until_ready();
-    widgets::offer(&test, &node);
-    let driver = Driver::running(&test, &node, "", &[STAGES]);
-    let claim = driver.claim("data", "", "accessModes: [ReadWriteOncePod]");
+    device_plugin::deploy(&test, &node);
+    let driver = CsiDriver::deploy(&test, &node, "", &[STAGE_UNSTAGE_VOLUME]);
+    let claim = driver.create_claim("data", "", "accessModes: [ReadWriteOncePod]");
     let web = |script: &str, widgets: u32| {
-        let container =
-            json!({"idle": script, "resources": {"limits": {widgets::WIDGET: widgets}}});
+        let container = json!({"idle": script, "resources": {"limits": {device_plugin::RESOURCE_NAME: widgets}}});
         test.pod(
             "web-0",
-            node.spec(mounting(&claim, json!({"containers": [container]}))),
+            node.spec(with_volume(&claim, json!({"containers": [container]}))),
         )
     };
     let pod = web("echo first", 1);
@@ -119,7 +120,7 @@ fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
 
     put_static_pod(&test, &node, &static_spec(2));
     mirror.until_event("WaitingForPod", "static pod that it replaces");
-    let (_, explanation) = node.ask(&format!(
+    let (_, explanation) = node.run_json(&format!(
         "kubelet explain {}/{}",
         test.namespace, mirror.name
     ));
@@ -141,9 +142,9 @@ fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
         pod.uid() != old_mirror.uid() && pod.is("Ready")
     });
 
-    // A manifest that is put back names the very same pod, which can only start again once it has gone.
+    // A restored manifest gives the same pod UID, so that pod can start again only after its last run is cleaned up.
     let explanation = || {
-        node.ask(&format!(
+        node.run_json(&format!(
             "kubelet explain {}/{}",
             test.namespace, mirror.name
         ))
@@ -161,8 +162,8 @@ fn pods_whose_network_cannot_be_taken_down_make_way_for_their_successors() {
     mirror.until("its return", |pod| {
         pod.is("Ready") && pod.container_id("main") != last_mirror.container_id("main")
     });
-    node.until_rid_of(&[old.uid()]);
-    // The driver waits for all pods of its namespace to go.
+    node.until_pods_cleaned_up(&[old.uid()]);
+    // Remove the static pod, since dropping the driver waits until the namespace has no other pods.
     node.sh("rm /etc/kubernetes/manifests/static.json");
 }
 
@@ -180,13 +181,13 @@ fn a_paused_runtime_is_reported_and_holds_up_neither_probes_nor_pressure() {
 
     Fault::RuntimeHangs.begin(&test, &node);
     node.sh("head -c 17m /dev/zero >/var/lib/kubelet/ballast");
-    // The kernel's own limit is the whole machine's, so only this node is shown a lower one.
+    // The real `pid_max` is shared with the whole machine, so bind-mount a lower value on this node only.
     node.sh("echo 50 >/run/pid_max; mount --bind /run/pid_max /proc/sys/kernel/pid_max");
     pod.http("/off/good");
     pod.until("its probe's failure", |pod| {
         pod.container("main")["ready"] == false
     });
-    // The exact time is checked in paused time. This is well short of a call's own time limit.
+    // The simulation tests check the exact time. This timeout is well below that of a CRI call.
     within(seconds(75), "all three conditions", || {
         let node = node.get();
         node.is("DiskPressure")
@@ -205,8 +206,8 @@ fn a_paused_runtime_is_reported_and_holds_up_neither_probes_nor_pressure() {
 
 #[test]
 fn programs_that_hang_are_killed() {
-    let node = Throwaway::running(Daemon::Ours, "");
-    // Or this kubelet would run the plugin, and use up its one hang.
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
+    // Stop the kubelet first. The exec plugin hangs only once, and that must happen in the next kubelet process.
     node.sh("systemctl stop kubelet");
     let hang_once = |name: &str, seconds: u32, afterwards: &str| {
         let path = format!("/usr/local/bin/{name}");

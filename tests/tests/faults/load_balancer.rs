@@ -21,7 +21,7 @@ pub struct Connection {
 }
 
 /// Restarts the node's kubelet with another URL for its API server.
-pub fn redirect(node: &Node, url: &str) {
+pub fn set_api_server_url(node: &Node, url: &str) {
     node.sh(&format!(
         "sed -i 's|server: .*|server: {url}|' /etc/kubernetes/kubelet.conf; systemctl restart kubelet"
     ));
@@ -29,7 +29,7 @@ pub fn redirect(node: &Node, url: &str) {
 
 impl LoadBalancer {
     pub fn in_front_of(node: &Node) -> Self {
-        lab::enter();
+        lab::enter_network();
         let listener = TcpListener::bind((lab::HUB_IP, 0)).expect("a free port");
         let url = format!("https://{}", listener.local_addr().expect("an address"));
         let connections = Arc::new(Mutex::new(Vec::new()));
@@ -47,11 +47,11 @@ impl LoadBalancer {
                     .expect("no panic under the lock")
                     .push(connection.clone());
                 let other_way = connection.clone();
-                thread::spawn(move || connection.carry(true));
-                thread::spawn(move || other_way.carry(false));
+                thread::spawn(move || connection.forward(true));
+                thread::spawn(move || other_way.forward(false));
             }
         });
-        redirect(node, &url);
+        set_api_server_url(node, &url);
         Self { connections }
     }
 
@@ -73,7 +73,7 @@ impl LoadBalancer {
 }
 
 impl Connection {
-    /// It stays open and acknowledges what it is sent, so TCP's own probes find nothing wrong.
+    /// Stops forwarding. The connection stays open and acknowledges data, so TCP keep-alives find nothing wrong.
     pub fn silence(&self) {
         self.is_silent.store(true, Relaxed);
     }
@@ -89,7 +89,7 @@ impl Connection {
         !self.is_closed.load(Relaxed)
     }
 
-    fn carry(&self, is_to_client: bool) {
+    fn forward(&self, is_to_client: bool) {
         let (mut from, mut to) = match is_to_client {
             true => (&self.server, &self.client),
             false => (&self.client, &self.server),

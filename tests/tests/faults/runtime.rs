@@ -2,7 +2,7 @@
 
 use blackbox::*;
 
-/// A container counts as running a moment before its command does.
+/// Waits for the process itself, since a container is reported as running just before its command starts.
 fn until_process(node: &Node, command: &str) {
     eventually(command, || {
         node.try_sh(&format!("pgrep -fx '{command}'")).says_yes()
@@ -45,7 +45,7 @@ fn the_node_says_that_its_runtime_is_down_and_catches_up_after() {
     node.sh("systemctl start containerd");
     node.until_ready();
     victim.until("another run", |pod| {
-        pod.restarts("main") == 1 && pod.running("main")
+        pod.restarts("main") == 1 && pod.is_running("main")
     });
     assert_eq!(
         steady.get().container("main")["state"],
@@ -55,7 +55,7 @@ fn the_node_says_that_its_runtime_is_down_and_catches_up_after() {
 
 /// containerd 1.7 hands each event to only one of its subscribers.
 #[test]
-fn an_exit_whose_event_is_lost_is_found_by_a_listing() {
+fn an_exit_whose_event_is_lost_is_found_by_a_relist() {
     let test = Test::new();
     let node = Throwaway::ready("");
     let subscribe = r"printf '\0\0\0\0\0' | curl -sN --data-binary @- --http2-prior-knowledge \
@@ -93,9 +93,10 @@ fn wrap_runc(node: &Node, script: &str) {
     node.sh("chmod +x /usr/sbin/runc");
 }
 
-/// Leaves the kubelet stopped, and a pod whose start was cut short. containerd leaves the task behind only if that
-/// happens in the instant after it is made, so here `ctr` makes one, and is kept from starting it.
-fn strand_a_task(test: &Test, node: &Node) -> Pod {
+/// Leaves the kubelet stopped, and a pod whose container has a task in the state CREATED. containerd leaves such a task
+/// only if the start is cancelled just after the task is created. That is hard to time, so `ctr` creates one here while
+/// runc refuses to start it.
+fn leave_created_task(test: &Test, node: &Node) -> Pod {
     let runc = r#"#!/bin/sh
         case "$*" in
           *" create "*) if ! mkdir /run/sandbox-made && mkdir /run/held; then
@@ -122,34 +123,34 @@ fn strand_a_task(test: &Test, node: &Node) -> Pod {
 }
 
 #[test]
-fn a_task_that_a_start_left_behind_does_not_hold_its_pod_up() {
+fn a_task_left_by_a_cancelled_start_does_not_block_its_pod() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
-    let pod = strand_a_task(&test, &node);
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
+    let pod = leave_created_task(&test, &node);
     node.sh("systemctl start kubelet");
     let ended = pod.until("its one run", |pod| pod.phase() == "Succeeded");
     assert_eq!(ended.restarts("main"), 0);
     pod.delete();
-    node.until_rid_of(&[ended.uid()]);
+    node.until_pods_cleaned_up(&[ended.uid()]);
 }
 
 #[test]
-fn a_task_that_a_start_left_behind_goes_with_a_pod_that_was_deleted_meanwhile() {
+fn a_task_left_by_a_cancelled_start_is_removed_with_its_deleted_pod() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
-    let pod = strand_a_task(&test, &node);
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
+    let pod = leave_created_task(&test, &node);
     let uid = pod.get().uid().to_owned();
     pod.delete_with_grace(0);
     node.sh("systemctl start kubelet");
-    node.until_rid_of(&[uid]);
+    node.until_pods_cleaned_up(&[uid]);
 }
 
-/// Upstream fails it.
+/// Upstream's kubelet fails this test, so it always runs on ours.
 #[test]
 fn calls_that_time_out_and_yet_succeed_leave_one_of_each_container() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "runtimeRequestTimeout: 10s");
-    // runc lingers after its second start, which is the first after the sandbox's.
+    let node = Throwaway::with_kubelet(Daemon::Ours, "runtimeRequestTimeout: 10s");
+    // runc hangs for a while after its second `start`. The first is the sandbox's.
     let runc = r#"#!/bin/sh
         /usr/sbin/real-runc "$@" || exit
         case "$*" in *" start "*) if ! mkdir /run/sandbox-started && mkdir /run/lingered; then sleep 13; fi ;; esac 2>/dev/null"#;
@@ -162,7 +163,7 @@ fn calls_that_time_out_and_yet_succeed_leave_one_of_each_container() {
         node.sh("pgrep -cfx 'sleep 777' || true") == "1"
     });
     pod.delete_with_grace(1);
-    node.until_rid_of(&[uid]);
+    node.until_pods_cleaned_up(&[uid]);
 }
 
 #[test]
@@ -178,5 +179,5 @@ fn one_container_that_cannot_be_stopped_leaves_the_node_working() {
     test.pod("other", node.spec("")).until_ready();
     assert!(node.get().is("Ready") && stuck.get().is_object());
     node.sh(&format!("kill -CONT {shim}"));
-    node.until_rid_of(&[uid]);
+    node.until_pods_cleaned_up(&[uid]);
 }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use blackbox::driver::Driver;
-use blackbox::storage::{claim, local, mounting};
+use blackbox::csi_driver::CsiDriver;
+use blackbox::storage::{create_bound_claim, local_volume_spec, with_volume};
 use blackbox::*;
 
-/// Those of a node with a claim, a CSI driver, a device plugin, and every setting that adds a task.
+/// The kubelet's tasks on a node with a claim, a CSI driver, a device plugin, and every setting that adds a task.
 const KUBELET_TASKS: &str = "checkpoints client-authorities client-certificate console csi-node device-registration
     disk-eviction events file-watch healthz-server https-server image-gc image-list iptables-chains lease log-rotation
     memory-eviction mirror-pods node-addresses node-status node-watch object-watch pid-eviction plugin-watch pod-resources pod-status
@@ -16,8 +16,8 @@ const KUBELET_TASKS: &str = "checkpoints client-authorities client-certificate c
 const PROXY_TASKS: &str =
     "conntrack console firewall health-check-node-port reconciler socket-maps watches";
 
-/// The daemon's next starts have this fault, or none.
-fn provoke(node: &Node, unit: &str, fault: &str, settings: &str) {
+/// Restarts the daemon with `DEBUG_TASK_FAULT` set to `fault`, which may be empty, and with these unit settings.
+fn restart_with_fault(node: &Node, unit: &str, fault: &str, settings: &str) {
     node.write(
         &format!("/run/systemd/system/{unit}.service.d/fault.conf"),
         format!(
@@ -53,32 +53,32 @@ fn assert_each_panic_ends_the_daemon(node: &Node, unit: &str, metrics_port: u16,
         println!("differences: {:?}", running.symmetric_difference(&tasks));
         running == tasks
     });
-    let exits_over = |task: &str| {
+    let panic_exits = |task: &str| {
         node.journal(unit)
             .matches(&format!("-rs: the task {task} has panicked"))
             .count()
     };
     for task in &tasks {
-        provoke(node, unit, &format!("panic:{task}"), "");
-        eventually(&format!("an exit over {task}"), || exits_over(task) >= 1);
+        restart_with_fault(node, unit, &format!("panic:{task}"), "");
+        eventually(&format!("an exit over {task}"), || panic_exits(task) >= 1);
     }
     eventually("systemd to start it again", || {
-        exits_over(tasks.last().expect("a task")) >= 2
+        panic_exits(tasks.last().expect("a task")) >= 2
     });
-    provoke(node, unit, "", "");
+    restart_with_fault(node, unit, "", "");
 }
 
 #[test]
-fn a_panic_in_any_task_of_the_kubelet_has_it_restarted_and_costs_no_pod() {
+fn a_panic_in_any_task_restarts_the_kubelet_and_no_pod() {
     let config = "{readOnlyPort: 10255, serverTLSBootstrap: true, imageMaximumGCAge: 1h,
         shutdownGracePeriodByPodPriority: [{priority: 0, shutdownGracePeriodSeconds: 1}]}";
     let test = Test::new();
     let node = Throwaway::with_debug_build(config);
-    Driver::running(&test, &node, "", &[]);
-    widgets::offer(&test, &node);
+    CsiDriver::deploy(&test, &node, "", &[]);
+    device_plugin::deploy(&test, &node);
     node.sh("mkdir /srv/data");
-    let volume = claim(&test, "data", local(&node.name, "/srv/data"));
-    let pod = test.pod("steady", node.spec(mounting(volume, "")));
+    let volume = create_bound_claim(&test, "data", local_volume_spec(&node.name, "/srv/data"));
+    let pod = test.pod("steady", node.spec(with_volume(volume, "")));
     let before = pod.until_ready();
     assert_each_panic_ends_the_daemon(&node, "kubelet", 10255, KUBELET_TASKS);
     test.pod("later", node.spec("")).until_ready();
@@ -93,7 +93,7 @@ fn a_kubelet_with_a_stalled_task_is_not_ready_not_healthy_and_restarted() {
         ["", "/syncloop", "/lease", "/nothing"].map(health),
         ["200", "200", "200", "404"]
     );
-    provoke(&node, "kubelet", "stall:syncloop", "WatchdogSec=1h");
+    restart_with_fault(&node, "kubelet", "stall:syncloop", "WatchdogSec=1h");
     node.until("the cause", |node| {
         !node.is("Ready")
             && node.condition("Ready")["message"]
@@ -102,11 +102,11 @@ fn a_kubelet_with_a_stalled_task_is_not_ready_not_healthy_and_restarted() {
     });
     let paths = ["", "/syncloop", "/lease", "?exclude=syncloop"];
     assert_eq!(paths.map(health), ["500", "500", "200", "200"]);
-    provoke(&node, "kubelet", "stall:syncloop", "WatchdogSec=2");
+    restart_with_fault(&node, "kubelet", "stall:syncloop", "WatchdogSec=2");
     eventually("the watchdog", || {
         node.journal("kubelet").contains("Watchdog timeout")
     });
-    provoke(&node, "kubelet", "", "");
+    restart_with_fault(&node, "kubelet", "", "");
     node.until_ready();
 }
 
@@ -124,9 +124,9 @@ fn a_proxy_whose_task_panics_or_stalls_is_restarted() {
     assert_each_panic_ends_the_daemon(&node, "kube-proxy", 10249, PROXY_TASKS);
     let liveness = || status_of(&node, "127.0.0.1:10256/livez");
     eventually("a live proxy", || liveness() == "200");
-    provoke(&node, "kube-proxy", "stall:conntrack", "");
+    restart_with_fault(&node, "kube-proxy", "stall:conntrack", "");
     eventually("the stall to show", || liveness() == "503");
-    provoke(
+    restart_with_fault(
         &node,
         "kube-proxy",
         "stall:conntrack",

@@ -1,4 +1,4 @@
-//! A command that breaks has not said no.
+//! `says_yes` must not take a broken command for a no.
 
 use std::process::Command;
 
@@ -9,7 +9,7 @@ pub fn sh(script: &str) -> Output {
 }
 
 #[test]
-fn a_search_says_yes_or_no() {
+fn says_yes_follows_the_exit_code_of_grep() {
     assert!(sh("grep hay").says_yes());
     assert!(!sh("grep needle").says_yes());
 }
@@ -22,6 +22,6 @@ fn a_missing_program_is_not_a_no() {
 
 #[test]
 #[should_panic(expected = "neither yes nor no")]
-fn a_complaint_is_not_a_no() {
+fn output_on_stderr_is_not_a_no() {
     sh("cat /no/such/file | grep needle").says_yes();
 }

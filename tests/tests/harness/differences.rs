@@ -1,6 +1,6 @@
-//! The manual's table of differences is the list that `make compare` goes by.
+//! The manual's table of differences must match the list that `make compare` uses.
 
-use blackbox::{View, lab, yaml};
+use blackbox::{ObjectExt, lab, yaml};
 
 #[test]
 fn the_manual_has_the_differences_on_purpose_and_no_others() {

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use blackbox::{View, assert_that, holds_for, must_fail, patience, pod_manifest, within};
+use blackbox::{
+    ObjectExt, assert_that, default_timeout, holds_for, must_fail, pod_manifest, within,
+};
 
 use crate::commands::sh;
 
 #[test]
-fn assertions_and_waits_that_run_out_count() {
+fn failed_assertions_and_timeouts_count() {
     let word = sh("cat").ok();
     must_fail("assert", || assert!(word.is_empty()));
     must_fail("assert_eq", || assert_eq!(word, "needle", "with a message"));
@@ -34,7 +36,7 @@ fn a_failed_command_does_not_count() {
 #[should_panic(expected = "has no container")]
 fn a_misspelt_name_does_not_count() {
     must_fail("a reason", || {
-        assert!(pod_manifest("web", "").running("mian"));
+        assert!(pod_manifest("web", "").is_running("mian"));
     });
 }
 
@@ -47,8 +49,8 @@ fn a_failed_expect_does_not_count() {
 }
 
 #[test]
-fn only_the_check_itself_has_less_patience() {
-    let before = patience();
-    must_fail("less patience", || assert_eq!(patience(), before));
-    assert_eq!(patience(), before);
+fn only_the_check_itself_has_a_shorter_timeout() {
+    let before = default_timeout();
+    must_fail("less patience", || assert_eq!(default_timeout(), before));
+    assert_eq!(default_timeout(), before);
 }

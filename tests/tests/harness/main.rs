@@ -3,5 +3,5 @@
 mod commands;
 mod differences;
 mod expected_failures;
-mod views;
+mod object_ext;
 mod waits;

@@ -46,7 +46,7 @@ fn the_process_has_upstreams_name_and_a_restart_never_shows_not_ready() {
             after.condition("Ready")["lastTransitionTime"],
             before.condition("Ready")["lastTransitionTime"]
         );
-        // k3s's policy controller waits for this.
+        // k3s's network policy controller waits for a new heartbeat after the runtime has restarted.
         eventually("the next second", || {
             jiff::Timestamp::now().as_second() > heartbeat(&after).as_second() + 1
         });

@@ -1,20 +1,20 @@
-//! What stands in the way is named, and a switch that fails undoes itself.
+//! `kubelet-rs check` names what blocks an installation, and a failed installation rolls back.
 
 use blackbox::*;
 
 use crate::{until_served_by, upstream_node};
 
-fn obstacles(node: &Node) -> String {
-    let (code, report) = node.ask("kubelet-rs check");
+fn blocking_findings(node: &Node) -> String {
+    let (code, report) = node.run_json("kubelet-rs check");
     let blocking = report["findings"]
         .items()
         .iter()
         .filter(|finding| finding["outcome"] == "blocks");
-    let obstacles: String = blocking
+    let blocking_findings: String = blocking
         .map(|finding| format!("{}: {}\n", finding["subject"], finding["detail"]))
         .collect();
-    assert_eq!(code, u8::from(!obstacles.is_empty()), "{report}");
-    obstacles
+    assert_eq!(code, u8::from(!blocking_findings.is_empty()), "{report}");
+    blocking_findings
 }
 
 #[test]
@@ -26,18 +26,18 @@ fn the_check_names_each_obstacle_and_the_installer_then_changes_nothing() {
         node.sh("systemctl show -P MainPID kubelet; find /etc/systemd /usr/local /var/lib/kubelet | sort")
     };
     let before = state();
-    assert_eq!(obstacles(&node), "");
+    assert_eq!(blocking_findings(&node), "");
     assert_eq!(state(), before);
 
     test.pod(
         "old",
-        node.spec(storage::mounting("flexVolume: {driver: a/b}", "")),
+        node.spec(storage::with_volume("flexVolume: {driver: a/b}", "")),
     );
     node.sh(
         "sed -i '/^cpuManagerPolicy/d; $a cpuManagerPolicy: static' /var/lib/kubelet/config.yaml",
     );
     node.write("/etc/kubernetes/manifests/broken.yaml", "kind: [");
-    let found = obstacles(&node);
+    let found = blocking_findings(&node);
     for word in ["flexVolume", "cpuManagerPolicy", "broken.yaml"] {
         assert!(found.contains(word), "{word} in {found}");
     }
@@ -53,12 +53,12 @@ fn the_check_names_each_obstacle_and_the_installer_then_changes_nothing() {
 }
 
 #[test]
-fn an_installation_that_does_not_get_ready_goes_back_by_itself() {
+fn an_installation_that_does_not_get_ready_rolls_back() {
     let test = Test::new();
     let node = upstream_node();
     let pod = test.pod("plain", node.spec(""));
     let before = pod.until_ready();
-    // The check cannot foresee this, and it stops only a start under our drop-in.
+    // This fails the unit's start only while our drop-in exists, which `check` cannot detect.
     let sabotage = "[Service]\nExecStartPre=sh -c '! test -e /etc/systemd/system/kubelet.service.d/zz-kubelet-rs.conf'\n";
     node.write(
         "/etc/systemd/system/kubelet.service.d/sabotage.conf",

@@ -4,10 +4,11 @@ use blackbox::*;
 
 use crate::until_served_by;
 
-const FOLDER: &str = "/var/lib/rancher/k3s/agent";
+const AGENT_DIRECTORY: &str = "/var/lib/rancher/k3s/agent";
 
-/// As k3s does, it issues the certificates anew, takes `kubelet-arg` from its drop-ins, and logs the kubelet's flags.
-const AGENT: &str = r#"
+/// A stand-in for the k3s agent. Like k3s, it reissues the certificates, reads `kubelet-arg` from its drop-ins, and
+/// logs the kubelet's flags.
+const AGENT_SCRIPT: &str = r#"
 cd /var/lib/rancher/k3s/agent
 for file in issued/*; do rm -f "${file#*/}"; cp "$file" .; done
 flags="--cloud-provider=external --config-dir=$PWD/etc/kubelet.conf.d --containerd=/run/k3s/containerd/containerd.sock"
@@ -19,14 +20,14 @@ exec /opt/lab/bin/kubelet $flags"#;
 fn lay_out_as_k3s(node: &Node) {
     node.sh(&format!(
         "systemctl stop kubelet; rm -rf /{{etc,usr/lib}}/systemd/system/kubelet.service* /usr/bin/kubelet
-        mkdir -p {FOLDER}/issued /run/k3s/containerd; ln -s /run/containerd/containerd.sock /run/k3s/containerd/
-        cd /var/lib/kubelet/pki; cp /etc/kubernetes/pki/ca.crt {FOLDER}/issued/client-ca.crt
+        mkdir -p {AGENT_DIRECTORY}/issued /run/k3s/containerd; ln -s /run/containerd/containerd.sock /run/k3s/containerd/
+        cd /var/lib/kubelet/pki; cp /etc/kubernetes/pki/ca.crt {AGENT_DIRECTORY}/issued/client-ca.crt
         for part in crt key; do
-          cp -L kubelet-client-current.pem {FOLDER}/issued/client-kubelet.$part; cp kubelet.$part {FOLDER}/issued/serving-kubelet.$part
+          cp -L kubelet-client-current.pem {AGENT_DIRECTORY}/issued/client-kubelet.$part; cp kubelet.$part {AGENT_DIRECTORY}/issued/serving-kubelet.$part
         done; rm ./*"
     ));
     let mut kubeconfig = yaml(&node.sh("cat /etc/kubernetes/kubelet.conf"));
-    let file = |name: &str| format!("{FOLDER}/{name}");
+    let file = |name: &str| format!("{AGENT_DIRECTORY}/{name}");
     kubeconfig["users"][0]["user"] = json!({"client-certificate": file("client-kubelet.crt"), "client-key": file("client-kubelet.key")});
     node.write(&file("kubelet.kubeconfig"), kubeconfig.to_string());
     let mut config = yaml(&node.sh("cat /var/lib/kubelet/config.yaml"));
@@ -40,7 +41,7 @@ fn lay_out_as_k3s(node: &Node) {
         &file("etc/kubelet.conf.d/00-k3s-defaults.conf"),
         config.to_string(),
     );
-    node.write("/usr/local/bin/k3s", AGENT);
+    node.write("/usr/local/bin/k3s", AGENT_SCRIPT);
     // The slice keeps the lab's cgroup root alive. A kubelet that waits for its lock ignores SIGTERM, so it is killed soon.
     node.write(
         "/etc/systemd/system/k3s-agent.service",
@@ -50,9 +51,9 @@ fn lay_out_as_k3s(node: &Node) {
 }
 
 #[test]
-fn an_agent_keeps_running_while_its_own_kubelet_waits() {
+fn a_k3s_agent_keeps_running_through_install_and_uninstall() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Upstream, "");
+    let node = Throwaway::with_kubelet(Daemon::Upstream, "");
     lay_out_as_k3s(&node);
     node.install("kubelet-rs");
     let balancer = "{securityContext: {sysctls: [{name: net.ipv4.ip_forward, value: '1'}]}, containers: [{idle: echo up}]}";

@@ -5,7 +5,7 @@ use blackbox::*;
 #[test]
 fn a_node_is_drained_upgraded_reset_and_joined_again() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let pod = test.pod("drained", node.spec("volumes: [{name: v, emptyDir: {}}]"));
     pod.until_ready();
     test.kubectl(&[
@@ -68,7 +68,7 @@ fn a_node_behind_a_web_proxy_obeys_no_proxy_and_logs_json() {
 }
 
 #[test]
-fn credentials_may_be_a_token_or_come_from_a_program() {
+fn credentials_may_be_a_token_or_come_from_an_exec_plugin() {
     let test = Test::new();
     let node = Throwaway::ready("rotateCertificates: false");
     test.apply(

@@ -7,16 +7,16 @@ mod kubeadm;
 mod runtimes;
 mod switch;
 
-use blackbox::{Daemon, Node, Throwaway, View};
+use blackbox::{Daemon, Node, ObjectExt, Throwaway};
 
 /// A node that runs upstream's kubelet, and has our program on its path.
 fn upstream_node() -> Throwaway {
-    let node = Throwaway::running(Daemon::Upstream, "");
+    let node = Throwaway::with_kubelet(Daemon::Upstream, "");
     node.install("kubelet-rs");
     node
 }
 
-/// Waits until the Node says that this kubelet has it, and is ready.
+/// Waits until the Node is Ready and reports this kubelet's version.
 #[track_caller]
 fn until_served_by(node: &Node, kubelet: Daemon) {
     node.until(&format!("Ready on {kubelet:?}"), |node| {

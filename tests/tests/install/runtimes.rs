@@ -9,7 +9,7 @@ fn until_reported(node: &Node, version: &str) {
     });
 }
 
-fn listings(node: &Node) -> f64 {
+fn relist_count(node: &Node) -> f64 {
     metric_sum(
         &node.metrics(),
         "kubelet_pleg_relist_duration_seconds_count",
@@ -27,15 +27,17 @@ fn pods_run_on_1_6_with_no_events_and_outlive_an_upgrade_to_2() {
     let spec = "{initContainers: [{name: first, sh: true}], containers: [{idle: echo hello}, {name: other}]}";
     let pod = test.pod("steady", node.spec(spec));
     pod.until_ready();
-    let before = listings(&node);
+    let before = relist_count(&node);
 
     pod.try_sh("other", "kill 1");
     let restarted = pod.until("another run", |pod| {
         pod.restarts("other") == 1 && pod.is("Ready")
     });
 
-    // At the period of ten seconds that backs events up, these would take longer than the wait lasts.
-    eventually("a listing every second", || listings(&node) > before + 14.0);
+    // At the ten-second relist period that is used with runtime events, this many relists would outlast the timeout.
+    eventually("a listing every second", || {
+        relist_count(&node) > before + 14.0
+    });
 
     node.switch_containerd("2");
     until_reported(&node, "2");
@@ -60,5 +62,5 @@ fn pods_run_on_1_6_with_no_events_and_outlive_an_upgrade_to_2() {
     for pod in [pod, test.pod_named("later")] {
         pod.delete();
     }
-    node.until_rid_of(&[&uid, restarted.uid()]);
+    node.until_pods_cleaned_up(&[&uid, restarted.uid()]);
 }

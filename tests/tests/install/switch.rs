@@ -1,15 +1,15 @@
 //! A full node goes from upstream to ours and back.
 
-use blackbox::driver::{Driver, STAGES};
-use blackbox::storage::{mounting, mounts_with};
+use blackbox::csi_driver::{CsiDriver, STAGE_UNSTAGE_VOLUME};
+use blackbox::storage::{mounts_containing, with_volume};
 use blackbox::*;
 
 use crate::{until_served_by, upstream_node};
 
-const WEB: &str = "{metadata: {labels: {app: web}}, containers: [{image: server,
+const WEB_POD_SPEC: &str = "{metadata: {labels: {app: web}}, containers: [{image: server,
     readinessProbe: {httpGet: {port: 8080}, timeoutSeconds: 20}, livenessProbe: {tcpSocket: {port: 8080}, timeoutSeconds: 20}}]}";
-const KINDS: [&str; 8] = [
-    WEB,
+const POD_SPECS: [&str; 8] = [
+    WEB_POD_SPEC,
     "{}",
     "{initContainers: [{name: init, sh: 'true'}, {name: sidecar, restartPolicy: Always}]}",
     "{hostNetwork: true}",
@@ -19,14 +19,17 @@ const KINDS: [&str; 8] = [
     "{volumes: [{name: v, secret: {secretName: keys}}], containers: [{volumeMounts: [{name: v, mountPath: /v}]}]}",
 ];
 
-fn configure(test: &Test, word: &str) {
+fn set_config_map_word(test: &Test, word: &str) {
     test.apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "words"}, "data": {"word": word}}));
 }
 
-fn special_pods(test: &Test, node: &Node, driver: &Driver<'_>) -> Vec<Pod> {
-    let mut fixed = pod_manifest("static", "nodeName: null");
-    fixed["metadata"]["namespace"] = test.namespace.as_str().into();
-    node.write("/etc/kubernetes/manifests/static.json", fixed.to_string());
+fn special_pods(test: &Test, node: &Node, driver: &CsiDriver<'_>) -> Vec<Pod> {
+    let mut static_pod = pod_manifest("static", "nodeName: null");
+    static_pod["metadata"]["namespace"] = test.namespace.as_str().into();
+    node.write(
+        "/etc/kubernetes/manifests/static.json",
+        static_pod.to_string(),
+    );
     let resized = test.pod(
         "resized",
         node.spec("containers: [{resources: {limits: {memory: 32Mi}}}]"),
@@ -48,18 +51,18 @@ fn special_pods(test: &Test, node: &Node, driver: &Driver<'_>) -> Vec<Pod> {
     vec![
         test.pod(
             "reader",
-            node.spec(mounting(
+            node.spec(with_volume(
                 "configMap: {name: words}",
                 "containers: [{idle: echo hello}]",
             )),
         ),
         test.pod(
             "stored",
-            node.spec(mounting(driver.claim("data", "", ""), "")),
+            node.spec(with_volume(driver.create_claim("data", "", ""), "")),
         ),
         test.pod_named(&format!("static-{}", node.name)),
-        widgets::offer(test, node),
-        widgets::user(test, node, "device", 1),
+        device_plugin::deploy(test, node),
+        device_plugin::pod_with_devices(test, node, "device", 1),
         resized,
     ]
 }
@@ -82,13 +85,13 @@ fn thirty_mixed_pods_go_to_ours_and_back_with_no_restart() {
     let test = Test::new();
     let node = upstream_node();
     test.apply("{apiVersion: v1, kind: Secret, metadata: {name: keys}, stringData: {key: secret}}");
-    configure(&test, "first");
-    let driver = Driver::running(&test, &node, "", &[STAGES]);
+    set_config_map_word(&test, "first");
+    let driver = CsiDriver::deploy(&test, &node, "", &[STAGE_UNSTAGE_VOLUME]);
     let looping = test.pod("looping", node.spec("containers: [{sh: exit 1}]"));
     let mut pods = special_pods(&test, &node, &driver);
     pods.push(test.pod_named("driver"));
     pods.extend(
-        KINDS
+        POD_SPECS
             .iter()
             .cycle()
             .zip(0..22)
@@ -102,13 +105,13 @@ fn thirty_mixed_pods_go_to_ours_and_back_with_no_restart() {
     let containers_before = containers(&pods);
     let mounts_before = mounts();
     let ready_since = node.get().condition("Ready")["lastTransitionTime"].clone();
-    assert!(!mounts_with(&node, "globalmount").is_empty());
+    assert!(!mounts_containing(&node, "globalmount").is_empty());
 
     let check = |kubelet: Daemon| {
         until_served_by(&node, kubelet);
-        configure(&test, kubelet.as_str());
+        set_config_map_word(&test, kubelet.as_str());
         eventually("the edit to reach its file", || {
-            // Upstream looks at a pod's volumes when the pod changes.
+            // Upstream refreshes a pod's volumes when the pod changes.
             test.pod_named("reader").patch(&format!(
                 "metadata: {{annotations: {{nudge: '{}'}}}}",
                 fastrand::u32(..)
@@ -118,7 +121,7 @@ fn thirty_mixed_pods_go_to_ours_and_back_with_no_restart() {
                 == kubelet.as_str()
         });
         assert_eq!(test.kubectl(&["logs", "reader"]).ok(), "hello");
-        let newcomer = widgets::user(&test, &node, kubelet.as_str(), 1);
+        let newcomer = device_plugin::pod_with_devices(&test, &node, kubelet.as_str(), 1);
         assert_ne!(
             newcomer.sh("echo $WIDGETS"),
             test.pod_named("device").sh("echo $WIDGETS")
@@ -138,7 +141,7 @@ fn thirty_mixed_pods_go_to_ours_and_back_with_no_restart() {
     let service = test.expose("web", 8080);
     let failures = failures_during(&Node::named("node1"), service, || {
         node.sh("kubelet-rs install; kubelet-rs install");
-        widgets::until_widgets(&node, "3", "3");
+        device_plugin::until_device_count(&node, "3", "3");
         check(Daemon::Ours);
     });
     assert_eq!(failures, [""; 0]);
@@ -149,7 +152,7 @@ fn thirty_mixed_pods_go_to_ours_and_back_with_no_restart() {
 
     node.sh("kubelet-rs uninstall; kubelet-rs uninstall");
     until_served_by(&node, Daemon::Upstream);
-    widgets::until_widgets(&node, "3", "3");
+    device_plugin::until_device_count(&node, "3", "3");
     check(Daemon::Upstream);
     node.sh("rm /etc/kubernetes/manifests/static.json");
 }

@@ -61,7 +61,7 @@ pub fn a_jump_of_the_clock_disturbs_no_pod(node: &Node) {
     node.sh("date --set '+2 hours'");
     let crasher = test.pod("crasher", node.spec("containers: [{sh: exit 1}]"));
     crasher.until("a long back-off", |pod| {
-        pod.restarts("main") == 2 && pod.waiting("main") == "CrashLoopBackOff"
+        pod.restarts("main") == 2 && pod.waiting_reason("main") == "CrashLoopBackOff"
     });
     node.sh("date --set '-2 hours'");
     upstream_kubelet_fails("it waits until the clock has caught up", || {

@@ -8,25 +8,25 @@ mod volumes;
 use blackbox::*;
 
 #[test]
-fn the_node_protects_itself_and_balances_in_the_socket_on_cgroup_v2() {
-    let node = Throwaway::boot_machine();
+fn eviction_and_socket_balancing_work_on_cgroup_v2() {
+    let node = Throwaway::boot_vm();
     assert_eq!(node.sh("stat -fc %T /sys/fs/cgroup"), "cgroup2fs");
-    hogs::join_capped(&node);
+    eviction::join_with_small_limits(&node);
     a_service_is_balanced_with_no_nat(&node);
     a_pod_is_resized_in_place(&node);
-    hogs::keep_forking(&node);
-    hogs::eat_memory(&node);
-    hogs::fill_the_disk(&node);
-    hogs::use_up_inodes(&node);
-    hogs::use_up_process_ids(&node);
-    hogs::break_storage_limits(&node);
+    eviction::check_pod_pids_limit(&node);
+    eviction::check_memory_eviction(&node);
+    eviction::check_disk_eviction(&node);
+    eviction::check_inode_eviction(&node);
+    eviction::check_pid_eviction(&node);
+    eviction::check_ephemeral_storage_limits(&node);
     until_empty(&node);
     cgroup_tree::compare_with_upstream(&node, 256);
 }
 
 #[test]
-fn the_node_uses_what_its_kernel_has_and_outlives_a_power_cut() {
-    let node = Throwaway::boot_machine();
+fn the_node_uses_apparmor_swap_and_nfs_and_survives_a_power_cut() {
+    let node = Throwaway::boot_vm();
     volumes::prepare(&node);
     kernel::prepare(&node);
     node.join(
@@ -38,8 +38,8 @@ fn the_node_uses_what_its_kernel_has_and_outlives_a_power_cut() {
         kernel::profiles_confine_and_only_burstable_pods_swap(&node);
     }
     kernel::a_jump_of_the_clock_disturbs_no_pod(&node);
-    widgets::check_allocation(&node);
-    hogs::hold_all_cores(&node);
+    device_plugin::check_allocation(&node);
+    eviction::check_critical_pod_preemption(&node);
     volumes::check_all(&node);
     shutdown::power_off(&Test::new(), &node, "system-node-critical");
 }
@@ -48,38 +48,38 @@ fn the_node_uses_what_its_kernel_has_and_outlives_a_power_cut() {
 fn pods_are_resized_keep_their_devices_and_leave_nothing_on_cgroup_v2() {
     let checks = [
         resize::check_policies,
-        resize::check_deferral,
-        resize::check_switch_of_kubelet,
-        widgets::check_kept_through_restarts,
-        |node: &Node| clean_up::check_turnover(node, 12),
+        resize::check_deferred_resize,
+        resize::check_kubelet_switch,
+        device_plugin::check_kept_through_restarts,
+        |node: &Node| garbage_collection::check_job_pod_cleanup(node, 12),
     ];
-    capped_machine_after(&checks);
+    run_on_small_vm(&checks);
 }
 
 #[test]
 fn settings_for_images_reservations_thresholds_and_shutdown_hold_on_cgroup_v2() {
     let checks = [
-        clean_up::check_maximum_image_age,
+        garbage_collection::check_maximum_image_age,
         cgroup_tree::check_enforced_reservations,
-        hogs::cross_a_soft_threshold,
-        clean_up::check_images_on_a_full_disk,
+        eviction::check_soft_threshold,
+        garbage_collection::check_images_on_a_full_disk,
     ];
-    let node = capped_machine_after(&checks);
+    let node = run_on_small_vm(&checks);
     node.reconfigure_kubelet(&shutdown::periods_by_priority(60));
     shutdown::power_off_by_priority(&node);
 }
 
 #[test]
 fn the_cgroupfs_driver_cleans_up_and_builds_upstreams_tree_on_cgroup_v2() {
-    let node = Throwaway::boot_machine();
+    let node = Throwaway::boot_vm();
     cgroup_tree::join_with_cgroupfs(&node);
-    clean_up::check_stray_process(&node);
+    garbage_collection::check_stray_process(&node);
     cgroup_tree::compare_with_upstream(&node, 64);
 }
 
-fn capped_machine_after(checks: &[fn(&Node)]) -> Throwaway {
-    let node = Throwaway::boot_machine();
-    hogs::join_capped(&node);
+fn run_on_small_vm(checks: &[fn(&Node)]) -> Throwaway {
+    let node = Throwaway::boot_vm();
+    eviction::join_with_small_limits(&node);
     for check in checks {
         check(&node);
         until_empty(&node);
@@ -115,7 +115,7 @@ fn a_service_is_balanced_with_no_nat(node: &Node) {
         node.sh(&format!("conntrack --dump --orig-dst {}", service.ip())),
         ""
     );
-    assert_eq!(node.ask("kube-proxy verify").0, 0);
+    assert_eq!(node.run_json("kube-proxy verify").0, 0);
 }
 
 fn a_pod_is_resized_in_place(node: &Node) {

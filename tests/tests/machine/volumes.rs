@@ -1,6 +1,6 @@
 //! NFS, huge pages and a power cut.
 
-use blackbox::{Node, Pod, Test, View, eventually, json};
+use blackbox::{Node, ObjectExt, Pod, Test, eventually, json};
 
 pub fn prepare(node: &Node) {
     // Clients would otherwise wait a minute and a half for others to reclaim their locks.
@@ -122,7 +122,7 @@ fn volumes_come_back_after_a_power_cut(test: &Test, node: &Node) {
         .map(ready);
     pods[1].sh("echo scratch >/v/file");
     node.sh("sync");
-    // The cut comes before the edit has reached the disk. The connection ends with the machine.
+    // Cut the power before the edit is flushed to disk. The command fails, since its connection dies with the machine.
     let file = format!(
         "/var/lib/kubelet/pods/{}/volumes/*/v/file",
         pods[0].get().uid()
@@ -133,7 +133,7 @@ fn volumes_come_back_after_a_power_cut(test: &Test, node: &Node) {
     ));
     let contents = pods.each_ref().map(|pod| {
         pod.until("a second run", |pod| {
-            pod.restarts("main") > 0 && pod.running("main")
+            pod.restarts("main") > 0 && pod.is_running("main")
         });
         pod.sh("cat /v/file")
     });

@@ -25,7 +25,7 @@ fn joins_and_runs_a_pod(node: &Throwaway, file: &Path, place: &str, unpack: &str
     );
 }
 
-/// Both machines boot first, since `cargo install` moves the program that the lab boots with out of the target folder.
+/// Both machines boot first, since `cargo install` moves the program that the lab boots with out of the target directory.
 #[test]
 fn a_node_joins_from_the_deb_and_one_from_cargo_install() {
     let one = Throwaway::boot();
@@ -36,11 +36,11 @@ fn a_node_joins_from_the_deb_and_one_from_cargo_install() {
 }
 
 fn from_the_deb(node: &Throwaway) {
-    let folder = lab::built("../dist");
+    let directory = lab::build_path("../dist");
     let checked = run(
         Command::new("sha256sum")
             .args(["--check", "SHA256SUMS"])
-            .current_dir(&folder),
+            .current_dir(&directory),
         b"",
     )
     .ok();
@@ -50,7 +50,7 @@ fn from_the_deb(node: &Throwaway) {
         .find(|name| name.ends_with(".deb"))
         .expect("a package");
     let unpack = "dpkg --install /root/package.deb; source /usr/share/bash-completion/completions/kubelet-rs; proxy-rs check";
-    joins_and_runs_a_pod(node, &folder.join(deb), "/root/package.deb", unpack);
+    joins_and_runs_a_pod(node, &directory.join(deb), "/root/package.deb", unpack);
 }
 
 fn from_cargo_install(node: &Throwaway) {

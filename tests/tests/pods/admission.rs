@@ -1,10 +1,10 @@
-//! Which pods a node takes. They are bound to it directly, so that the scheduler does not refuse them first.
+//! Pod admission. The pods are bound to the node directly, so that the scheduler does not refuse them first.
 
 use std::thread::sleep;
 
 use blackbox::*;
 
-use crate::support::{Notes, assert_refused};
+use crate::support::{LifecycleRecorder, assert_refused};
 
 #[test]
 fn pods_that_do_not_fit_are_refused_with_upstreams_reasons() {
@@ -87,7 +87,7 @@ fn a_no_execute_taint_must_be_tolerated() {
         node.spec("tolerations: [{key: lab/closed, operator: Exists}]"),
     )
     .until_ready();
-    // The taint controller would delete the next pod, perhaps before the kubelet's verdict.
+    // Forbid deletions, since the taint controller could delete the next pod before the kubelet has rejected it.
     test.apply(
         "
         apiVersion: admissionregistration.k8s.io/v1
@@ -121,10 +121,10 @@ fn a_no_execute_taint_must_be_tolerated() {
 }
 
 #[test]
-fn room_is_taken_until_containers_stop_and_free_when_the_scheduler_hears_of_it() {
+fn capacity_is_held_until_containers_stop_and_freed_before_the_final_status() {
     let test = Test::new();
     let node = Throwaway::ready("maxPods: 1");
-    let notes = Notes::on(&test, &node);
+    let notes = LifecycleRecorder::on(&test, &node);
     let holder = notes.pod("holder", "{terminationGracePeriodSeconds: 600, containers: [{sh: 'trap \"note signal; gate go; exit\" TERM; note up; sleep 9999 & wait'}]}");
     notes.until(&["up"]);
     holder.delete();
@@ -137,7 +137,7 @@ fn room_is_taken_until_containers_stop_and_free_when_the_scheduler_hears_of_it()
     let queue: Vec<_> = (0..5)
         .map(|number| test.pod(&format!("queued{number}"), &queued))
         .collect();
-    notes.open("go");
+    notes.open_gate("go");
     for pod in queue {
         pod.until_phase("Succeeded");
     }
@@ -153,7 +153,7 @@ fn let_a_second_pass() {
 }
 
 #[test]
-fn after_a_restart_running_pods_come_first_and_then_the_oldest() {
+fn after_a_restart_running_pods_are_admitted_first_and_then_the_oldest() {
     let test = Test::new();
     let node = Throwaway::ready("");
     let unbound = test.pod("unbound", with_host_port(1000, None));
@@ -186,7 +186,7 @@ fn after_a_restart_running_pods_come_first_and_then_the_oldest() {
 }
 
 #[test]
-fn a_pod_that_needs_what_is_not_built_is_refused_by_the_name_of_the_field() {
+fn a_pod_that_needs_an_unsupported_feature_is_refused_with_the_field_name() {
     let test = Test::new();
     let pod = test.pod(
         "claimant",

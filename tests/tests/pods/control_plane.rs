@@ -2,23 +2,23 @@
 
 use blackbox::*;
 
-use crate::support::control_plane::{self, KUBECTL, serves};
+use crate::support::control_plane::{self, KUBECTL, api_server_is_ready};
 
-const API_SERVER: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
+const API_SERVER_MANIFEST: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
 
 #[test]
 fn kubeadm_brings_up_a_control_plane_that_survives_a_broken_manifest_and_an_upgrade() {
     let node = control_plane::init();
     let etcd = node.sh("pgrep -x etcd");
-    a_broken_manifest_is_mended(&node);
-    a_kubelet_whose_place_in_history_is_gone_catches_up(&node);
-    kubeadm_upgrades_it(&node);
+    check_broken_manifest_recovery(&node);
+    check_relist_after_expired_watch(&node);
+    check_kubeadm_upgrade(&node);
     assert_eq!(node.sh("pgrep -x etcd"), etcd);
 }
 
-fn a_broken_manifest_is_mended(node: &Node) {
+fn check_broken_manifest_recovery(node: &Node) {
     node.sh(&format!(
-        "sed -i 's/--allow-privileged=/--no-such-flag=/' {API_SERVER}"
+        "sed -i 's/--allow-privileged=/--no-such-flag=/' {API_SERVER_MANIFEST}"
     ));
     eventually("the API server to fail on its flag", || {
         node.try_sh(
@@ -26,17 +26,18 @@ fn a_broken_manifest_is_mended(node: &Node) {
         )
         .success
     });
-    assert!(!serves(node));
+    assert!(!api_server_is_ready(node));
 
     node.sh(&format!(
-        "sed -i 's/--no-such-flag=/--allow-privileged=/' {API_SERVER}"
+        "sed -i 's/--no-such-flag=/--allow-privileged=/' {API_SERVER_MANIFEST}"
     ));
-    eventually("the API server to come back", || serves(node));
+    eventually("the API server to come back", || api_server_is_ready(node));
     control_plane::until_ready(node);
 }
 
-/// An API server that has restarted answers 410 to a watch from before, as one does that has compacted its history.
-fn a_kubelet_whose_place_in_history_is_gone_catches_up(node: &Node) {
+/// A restarted API server answers 410 to an older watch, as it does after a compaction. The kubelet must then list
+/// again.
+fn check_relist_after_expired_watch(node: &Node) {
     let create = |seconds: &str| {
         let spec = node.spec(json!({"containers": [{"command": ["sleep", seconds]}]}));
         node.write(
@@ -68,7 +69,7 @@ fn a_kubelet_whose_place_in_history_is_gone_catches_up(node: &Node) {
     ));
     create("1003");
     node.sh("pkill -KILL -x kube-apiserver");
-    eventually("the API server to come back", || serves(node));
+    eventually("the API server to come back", || api_server_is_ready(node));
     assert!(
         !process("1002").is_empty() && process("1003").is_empty(),
         "the kubelet was not cut off"
@@ -83,7 +84,7 @@ fn a_kubelet_whose_place_in_history_is_gone_catches_up(node: &Node) {
 }
 
 /// The lab has one version, so a patch makes the manifests differ. kubeadm waits for each new mirror pod.
-fn kubeadm_upgrades_it(node: &Node) {
+fn check_kubeadm_upgrade(node: &Node) {
     let before = node.sh("pgrep -x kube-scheduler");
     node.write(
         "/root/patches/kube-scheduler.yaml",
@@ -93,7 +94,7 @@ fn kubeadm_upgrades_it(node: &Node) {
         "kubeadm upgrade apply v{} --yes --force --patches /root/patches --etcd-upgrade=false \
          --certificate-renewal=false --ignore-preflight-errors=all --skip-phases=preflight,addon
         systemctl restart kubelet",
-        lab::setting("KUBERNETES")
+        lab::env_value("KUBERNETES")
     ));
     control_plane::until_ready(node);
     let upgraded = node.sh(&format!(

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use blackbox::*;
 
-use crate::support::{Notes, SlowRegistry, last_words, running_containers};
+use crate::support::{LifecycleRecorder, SlowRegistry, running_containers, until_final_status};
 
 #[test]
 fn a_deleted_pod_is_signalled_and_leaves_nothing_behind() {
@@ -17,7 +17,7 @@ fn a_deleted_pod_is_signalled_and_leaves_nothing_behind() {
     let node = pod.node();
     pod.sh("true");
     pod.delete();
-    let last = last_words(&pod);
+    let last = until_final_status(&pod);
     assert_eq!(
         (last.phase(), &last.terminated("main")["exitCode"]),
         ("Succeeded", &json!(0))
@@ -43,7 +43,7 @@ fn a_container_that_ignores_the_signal_is_killed_when_the_grace_period_ends() {
     pod.until_ready();
     let deleted = Instant::now();
     pod.delete_with_grace(4);
-    let last = last_words(&pod);
+    let last = until_final_status(&pod);
     assert!(deleted.elapsed() >= seconds(4));
     assert_eq!(
         (last.phase(), &last.terminated("main")["exitCode"]),
@@ -125,7 +125,7 @@ fn deletion_does_not_wait_for_a_pull() {
 #[test]
 fn deletion_does_not_wait_for_a_post_start_hook() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let pod = notes.pod(
         "hung",
         "containers: [{lifecycle: {postStart: {exec: {command: [sh, -c, note hook; gate go]}}}}]",
@@ -133,14 +133,14 @@ fn deletion_does_not_wait_for_a_post_start_hook() {
     notes.until(&["hook"]);
     pod.delete_with_grace(2);
     upstream_kubelet_fails("it waits for the hook", || pod.until_gone());
-    notes.open("go");
+    notes.open_gate("go");
     pod.until_gone();
 }
 
 #[test]
 fn a_shorter_grace_period_brings_the_kill_forward() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let spec = "{terminationGracePeriodSeconds: 600, containers: [{sh: 'trap \"note signal\" TERM; note up; while :; do sleep 9999 & wait; done'}]}";
     let pod = notes.pod("deaf", spec);
     notes.until(&["up"]);
@@ -153,7 +153,7 @@ fn a_shorter_grace_period_brings_the_kill_forward() {
 #[test]
 fn a_shorter_grace_period_cuts_pre_stop_short() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let spec = "{terminationGracePeriodSeconds: 600, containers: [{lifecycle: {preStop: {exec: {command: [sh, -c, note hook; gate go]}}}}]}";
     let pod = notes.pod("slow", spec);
     pod.until_ready();
@@ -161,11 +161,11 @@ fn a_shorter_grace_period_cuts_pre_stop_short() {
     notes.until(&["hook"]);
     pod.delete_with_grace(1);
     upstream_kubelet_fails("it lets the hook run on", || pod.until_gone());
-    notes.open("go");
+    notes.open_gate("go");
 }
 
 #[test]
-fn status_stays_true_while_a_pod_terminates() {
+fn status_stays_current_while_a_pod_terminates() {
     let test = Test::new();
     let pod = test.pod(
         "lingering",
@@ -197,5 +197,5 @@ fn status_stays_true_while_a_pod_terminates() {
     let now = pod.until("the failed probe to show", |pod| {
         pod.container("main")["ready"] == false
     });
-    assert!(now.running("main") && !now.is("Ready"));
+    assert!(now.is_running("main") && !now.is("Ready"));
 }

@@ -2,7 +2,7 @@
 
 use blackbox::*;
 
-use crate::support::{job, printed, until_waiting};
+use crate::support::{output_lines, run_once_pod, until_waiting};
 
 #[track_caller]
 fn assert_has(environment: &[String], expected: &[&str]) {
@@ -35,7 +35,7 @@ fn command_and_arguments_replace_those_of_the_image() {
         .enumerate()
         .map(|(number, (fields, expected))| {
             (
-                job(
+                run_once_pod(
                     &test,
                     &format!("case{number}"),
                     format!("containers: [{{image: '{image}', {fields}}}]"),
@@ -44,7 +44,7 @@ fn command_and_arguments_replace_those_of_the_image() {
             )
         });
     for (pod, expected) in pods.collect::<Vec<_>>() {
-        assert_eq!(printed(&pod), [*expected]);
+        assert_eq!(output_lines(&pod), [*expected]);
     }
 }
 
@@ -74,7 +74,7 @@ fn variables_come_from_config_maps_and_secrets() {
               - {name: UNSET_KEY, valueFrom: {configMapKeyRef: {name: settings, key: absent, optional: true}}}
               - {name: UNSET_OBJECT, valueFrom: {secretKeyRef: {name: absent, key: absent, optional: true}}}
         ";
-    let environment = printed(&job(&test, "reader", spec));
+    let environment = output_lines(&run_once_pod(&test, "reader", spec));
     assert_has(
         &environment,
         &[
@@ -201,7 +201,7 @@ fn references_to_earlier_variables_are_expanded() {
             env: [{name: A, value: one}, {name: B, value: '$(A)+$(C)'}, {name: C, value: three}]
         "#;
     assert_eq!(
-        printed(&job(&test, "expander", spec)),
+        output_lines(&run_once_pod(&test, "expander", spec)),
         [
             "one+$(C)",
             "one-three",
@@ -225,10 +225,10 @@ fn services_of_the_namespace_become_variables() {
         ",
     );
     let ip = service["spec"]["clusterIP"].text();
-    // Nothing orders a Service before a pod, so ask until the kubelet has heard of it.
+    // The kubelet may see the pod before the Service, so run new pods until one gets the variables.
     let mut attempts = 0..;
     let linked = wait_for("the Service's variables", || {
-        let environment = printed(&job(
+        let environment = output_lines(&run_once_pod(
             &test,
             &format!("linked{}", attempts.next()?),
             "containers: [{command: [env]}]",
@@ -259,7 +259,7 @@ fn services_of_the_namespace_become_variables() {
         "{linked:?}"
     );
 
-    let unlinked = printed(&job(
+    let unlinked = output_lines(&run_once_pod(
         &test,
         "unlinked",
         "{enableServiceLinks: false, containers: [{command: [env]}]}",
@@ -313,17 +313,17 @@ fn the_service_account_is_projected() {
 #[test]
 fn containers_share_an_empty_dir_and_reach_a_host_path() {
     let test = Test::new();
-    let folder = format!("/var/lib/{}", test.namespace);
+    let directory = format!("/var/lib/{}", test.namespace);
     let spec = format!(
         "
-        volumes: [{{name: scratch, emptyDir: {{}}}}, {{name: host, hostPath: {{path: {folder}, type: DirectoryOrCreate}}}}]
+        volumes: [{{name: scratch, emptyDir: {{}}}}, {{name: host, hostPath: {{path: {directory}, type: DirectoryOrCreate}}}}]
         initContainers: [{{name: init, sh: echo handed on >/out/file, volumeMounts: [{{name: scratch, mountPath: /out}}]}}]
         containers: [{{sh: cp /in/file /host, volumeMounts: [{{name: scratch, mountPath: /in}}, {{name: host, mountPath: /host}}]}}]
         "
     );
-    let pod = job(&test, "copier", spec);
+    let pod = run_once_pod(&test, "copier", spec);
     pod.until_phase("Succeeded");
-    assert_eq!(pod.node().sh(&format!("cat {folder}/file")), "handed on");
+    assert_eq!(pod.node().sh(&format!("cat {directory}/file")), "handed on");
 }
 
 #[test]
@@ -335,5 +335,5 @@ fn stdin_stays_open_and_a_terminal_is_given_on_request() {
           - {name: open, stdin: true, stdinOnce: true, sh: 'timeout 2 cat; test $? = 143'}
           - {name: terminal, stdin: true, tty: true, sh: test -t 0 -a -t 1}
         ";
-    job(&test, "terminals", spec).until_phase("Succeeded");
+    run_once_pod(&test, "terminals", spec).until_phase("Succeeded");
 }

@@ -7,7 +7,7 @@ fn an_ephemeral_container_sees_its_target_and_is_never_restarted() {
     let test = Test::new();
     let pod = test.pod("patient", "containers: [{image: server}]");
     pod.until_ready();
-    let debugger = |name: &str, target: Option<&str>| json!({"name": name, "image": BUSYBOX, "command": ["sh", "-c", "ps; exit 5"], "targetContainerName": target});
+    let debugger = |name: &str, target: Option<&str>| json!({"name": name, "image": BUSYBOX_IMAGE, "command": ["sh", "-c", "ps; exit 5"], "targetContainerName": target});
     let containers = [debugger("aimed", Some("main")), debugger("apart", None)];
     test.patch(
         "Pod",

@@ -4,12 +4,12 @@ use std::time::Instant;
 
 use blackbox::*;
 
-use crate::support::{Notes, job, last_words, requests};
+use crate::support::{LifecycleRecorder, requests, run_once_pod, until_final_status};
 
 #[test]
 fn exec_hooks_run_after_the_start_and_before_the_signal() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let pod = notes.pod(
         "hooked",
         r#"
@@ -24,7 +24,7 @@ fn exec_hooks_run_after_the_start_and_before_the_signal() {
     holds_for(seconds(2), "not ready while the hook runs", || {
         !pod.get().is("Ready")
     });
-    notes.open("go");
+    notes.open_gate("go");
     pod.until_ready();
     pod.delete();
     pod.until_gone();
@@ -70,7 +70,7 @@ fn sleep_hooks_delay_readiness_and_the_signal() {
     assert!(created.elapsed() >= seconds(4));
     let deleted = Instant::now();
     pod.delete();
-    assert_eq!(last_words(&pod).terminated("main")["exitCode"], 0);
+    assert_eq!(until_final_status(&pod).terminated("main")["exitCode"], 0);
     assert!(deleted.elapsed() >= seconds(5));
 }
 
@@ -81,7 +81,7 @@ fn a_failed_post_start_hook_stops_its_container() {
         terminationGracePeriodSeconds: 1
         containers: [{command: [sleep, '9999'], lifecycle: {postStart: {exec: {command: ['false']}}}}]
         ";
-    let pod = job(&test, "failing", spec);
+    let pod = run_once_pod(&test, "failing", spec);
     pod.until_event("FailedPostStartHook", "");
     pod.until_phase("Failed");
     assert!(!pod.history().iter().any(|pod| pod.is("Ready")));
@@ -110,8 +110,8 @@ fn a_pre_stop_hook_that_never_ends_is_cut_off_when_the_grace_period_ends() {
     let pod = test.pod("stubborn", spec);
     pod.until_ready();
     pod.delete();
-    let last = last_words(&pod);
-    let deadline = pod.seen("its deadline", |pod| {
+    let last = until_final_status(&pod);
+    let deadline = pod.until_seen("its deadline", |pod| {
         pod["metadata"]["deletionGracePeriodSeconds"] == 4
     });
     let late = last.terminated("main")["finishedAt"].time().as_second()

@@ -5,7 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 use blackbox::lab::{PRIVATE_PASSWORD, PRIVATE_REGISTRY, PRIVATE_USER};
 use blackbox::*;
 
-use crate::support::{job, until_waiting};
+use crate::support::{run_once_pod, until_waiting};
 
 fn private_image(test: &Test, path: &str) -> String {
     let image = format!("{PRIVATE_REGISTRY}/{path}/{}:1", test.namespace);
@@ -18,7 +18,7 @@ fn login(password: &str) -> Value {
 }
 
 #[test]
-fn pull_secrets_of_both_formats_open_a_private_registry() {
+fn pull_secrets_of_both_formats_work_with_a_private_registry() {
     let test = Test::new();
     let secret = |name: &str, format: &str, content: Value| {
         test.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name},
@@ -46,7 +46,7 @@ fn pull_secrets_of_both_formats_open_a_private_registry() {
     );
     let pod = |name: &str, secrets: &[&str]| {
         let secrets: Vec<_> = secrets.iter().map(|name| json!({"name": name})).collect();
-        job(
+        run_once_pod(
             &test,
             name,
             json!({"imagePullSecrets": secrets, "containers": [{"image": private_image(&test, name)}]}),
@@ -67,14 +67,14 @@ fn pull_secrets_of_both_formats_open_a_private_registry() {
 }
 
 #[test]
-fn the_nodes_docker_configuration_opens_the_paths_that_it_names() {
+fn the_nodes_docker_configuration_applies_only_to_matching_images() {
     let test = Test::new();
     let node = Throwaway::boot();
     let auths = json!({"auths": {format!("{PRIVATE_REGISTRY}/named"): login(PRIVATE_PASSWORD)}});
     node.write("/var/lib/kubelet/config.json", auths.to_string());
     node.join("");
     let [named, other] = ["named", "other"].map(|path| {
-        job(
+        run_once_pod(
             &test,
             path,
             node.spec(json!({"containers": [{"image": private_image(&test, path)}]})),
@@ -106,7 +106,7 @@ fn a_credential_provider_is_asked_for_its_images_and_its_answer_is_cached() {
     node.join("");
 
     let pod = |name: &str, path: &str| {
-        job(
+        run_once_pod(
             &test,
             name,
             node.spec(json!({"containers": [{"image": private_image(&test, path)}]})),

@@ -2,9 +2,9 @@
 
 use blackbox::*;
 
-use crate::support::{SlowRegistry, job, printed, until_waiting};
+use crate::support::{SlowRegistry, output_lines, run_once_pod, until_waiting};
 
-fn push_saying(word: &str, image: &str) {
+fn push_echo_image(word: &str, image: &str) {
     lab::push_busybox(&json!({"Cmd": ["echo", word]}), image);
 }
 
@@ -13,31 +13,34 @@ fn the_pull_policy_decides_whether_a_moved_tag_is_followed() {
     let test = Test::new();
     let image = format!("{}/app:1", test.namespace);
     let run = |name: &str, image: &str, policy: &str| {
-        job(
+        run_once_pod(
             &test,
             name,
             json!({"containers": [{"image": image, "imagePullPolicy": policy}]}),
         )
     };
-    push_saying("old", &image);
+    push_echo_image("old", &image);
     until_waiting(
         &run("absent", &format!("{image}0"), "Never"),
         "ErrImageNeverPull",
     );
 
     let first = run("first", &image, "IfNotPresent");
-    assert_eq!(printed(&first), ["old"]);
+    assert_eq!(output_lines(&first), ["old"]);
     first.until_event("Pulling", &image);
     first.until_event("Pulled", "Successfully pulled");
 
-    push_saying("new", &image);
+    push_echo_image("new", &image);
     let present = run("present", &image, "IfNotPresent");
     let never = run("never", &image, "Never");
-    assert_eq!([printed(&present), printed(&never)], [["old"], ["old"]]);
-    present.until_event("Pulled", "already present");
-    assert_eq!(printed(&run("always", &image, "Always")), ["new"]);
     assert_eq!(
-        printed(&run(
+        [output_lines(&present), output_lines(&never)],
+        [["old"], ["old"]]
+    );
+    present.until_event("Pulled", "already present");
+    assert_eq!(output_lines(&run("always", &image, "Always")), ["new"]);
+    assert_eq!(
+        output_lines(&run(
             "pinned",
             first.get().container("main")["imageID"].text(),
             "Always"
@@ -50,25 +53,25 @@ fn the_pull_policy_decides_whether_a_moved_tag_is_followed() {
 fn a_failed_pull_backs_off_and_is_tried_again() {
     let test = Test::new();
     let image = format!("{}/late:1", test.namespace);
-    let pod = job(&test, "early", json!({"containers": [{"image": image}]}));
+    let pod = run_once_pod(&test, "early", json!({"containers": [{"image": image}]}));
     assert!(until_waiting(&pod, "ErrImagePull").contains("not found"));
     assert!(until_waiting(&pod, "ImagePullBackOff").starts_with("Back-off pulling image"));
     pod.until_event("BackOff", &image);
     assert_eq!(pod.get().phase(), "Pending");
-    push_saying("here", &image);
-    assert_eq!(printed(&pod), ["here"]);
+    push_echo_image("here", &image);
+    assert_eq!(output_lines(&pod), ["here"]);
 }
 
 #[test]
-fn an_invalid_image_name_is_reported_and_can_be_mended() {
+fn an_invalid_image_name_is_reported_and_can_be_corrected() {
     let test = Test::new();
     let pod = test.pod(
         "typo",
-        json!({"containers": [{"image": "No Such:Name", "sh": IDLE}]}),
+        json!({"containers": [{"image": "No Such:Name", "sh": IDLE_SCRIPT}]}),
     );
     until_waiting(&pod, "InvalidImageName");
     pod.patch(&format!(
-        "spec: {{containers: [{{name: main, image: '{BUSYBOX}'}}]}}"
+        "spec: {{containers: [{{name: main, image: '{BUSYBOX_IMAGE}'}}]}}"
     ));
     pod.until_ready();
 }

@@ -2,12 +2,12 @@
 
 use blackbox::*;
 
-use crate::support::{Notes, call_runtime, job, sandbox_id};
+use crate::support::{LifecycleRecorder, call_runtime, run_once_pod, sandbox_id};
 
 #[test]
 fn init_containers_run_one_by_one_before_the_others() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let pod = notes.pod(
         "ordered",
         "
@@ -15,12 +15,12 @@ fn init_containers_run_one_by_one_before_the_others() {
         containers: [{idle: note main}]
         ",
     );
-    let early = pod.until("the first to run", |pod| pod.running("first"));
+    let early = pod.until("the first to run", |pod| pod.is_running("first"));
     assert_eq!(
         (
             early.phase(),
-            early.waiting("second"),
-            early.waiting("main")
+            early.waiting_reason("second"),
+            early.waiting_reason("main")
         ),
         ("Pending", "PodInitializing", "PodInitializing")
     );
@@ -33,7 +33,7 @@ fn init_containers_run_one_by_one_before_the_others() {
         "containers with incomplete status: [first second]"
     );
 
-    notes.open("go");
+    notes.open_gate("go");
     let ready = pod.until_ready();
     notes.until(&["first", "first-ends", "second", "main"]);
     assert!(ready.is("Initialized"));
@@ -44,7 +44,7 @@ fn init_containers_run_one_by_one_before_the_others() {
 #[test]
 fn a_failed_init_container_fails_a_pod_that_never_restarts() {
     let test = Test::new();
-    let failed = job(
+    let failed = run_once_pod(
         &test,
         "doomed",
         "initContainers: [{name: init, sh: exit 7}]",
@@ -58,7 +58,7 @@ fn a_failed_init_container_fails_a_pod_that_never_restarts() {
 #[test]
 fn a_failed_init_container_is_tried_again_without_those_before_it() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let pod = notes.pod(
         "persistent",
         "
@@ -78,7 +78,7 @@ const ONE_INIT: &str =
 #[test]
 fn a_lost_sandbox_is_rebuilt_and_init_containers_run_again() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let pod = notes.pod("rebuilt", ONE_INIT);
     let before = pod.until_ready();
     let node = pod.node();
@@ -102,11 +102,11 @@ fn a_lost_sandbox_is_rebuilt_and_init_containers_run_again() {
 #[test]
 fn an_init_container_that_was_only_removed_does_not_run_again() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let pod = notes.pod("pruned", ONE_INIT);
     let before = pod.until_ready();
     call_runtime(&pod.node(), "RemoveContainer", before.container_id("init"));
-    // An edit makes sure that the kubelet has looked at the pod since.
+    // Edit the pod, to be sure that the kubelet has synced it since the removal.
     pod.patch("spec: {activeDeadlineSeconds: 9999}");
     pod.until("the edit to be seen", |pod| {
         pod["status"]["observedGeneration"] == 2

@@ -1,18 +1,17 @@
 //! Black-box tests of pods on the kubelet.
 
 mod admission;
-mod adoption;
 mod control_plane;
-mod crowds;
 mod deletion;
+mod dns;
 mod environment;
 mod ephemeral;
 mod hooks;
 mod image_credentials;
 mod image_pulls;
 mod init;
+mod kubelet_restart;
 mod namespaces;
-mod naming;
 mod node;
 mod node_changes;
 mod probe_servers;
@@ -20,6 +19,7 @@ mod probe_timing;
 mod probes;
 mod restarts;
 mod runtime_state;
+mod scale;
 mod security;
 mod sidecars;
 mod static_pods;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use blackbox::*;
 
-use crate::support::{job, printed};
+use crate::support::{output_lines, run_once_pod};
 
 #[test]
 fn a_pod_shares_only_the_host_namespaces_that_it_asks_for() {
@@ -18,14 +18,14 @@ fn a_pod_shares_only_the_host_namespaces_that_it_asks_for() {
         ("hostIPC", "ipc"),
     ];
     let pods = cases.map(|(field, _)| {
-        job(
+        run_once_pod(
             &test,
             &field.to_lowercase(),
             json!({field: true, "containers": [{"sh": script}]}),
         )
     });
     for (pod, (field, expected)) in pods.iter().zip(cases) {
-        let shared: String = printed(pod)
+        let shared: String = output_lines(pod)
             .iter()
             .filter(|link| host.contains(*link))
             .map(|link| &link[..3])
@@ -72,7 +72,7 @@ fn containers_see_each_others_processes_on_request() {
 }
 
 #[test]
-fn a_host_port_leads_to_its_pod_until_that_goes() {
+fn a_host_port_leads_to_its_pod_until_the_pod_is_deleted() {
     let test = Test::new();
     let pod = test.pod(
         "exposed",

@@ -2,7 +2,7 @@
 
 use blackbox::*;
 
-use crate::support::{Notes, running_containers};
+use crate::support::{LifecycleRecorder, running_containers};
 
 fn kibibytes(quantity: &Value) -> u64 {
     quantity
@@ -196,7 +196,7 @@ fn only_host_network_pods_start_until_a_daemon_set_brings_the_cni_configuration(
     let node = Throwaway::boot();
     node.sh("mv /etc/cni/net.d/10-lab.conflist /etc/cni/waiting; systemctl restart containerd");
     node.join("");
-    let notes = Notes::on(&test, &node);
+    let notes = LifecycleRecorder::on(&test, &node);
     let ordinary = test.pod("ordinary", node.spec(""));
     let mut installer = notes.spec(
         "{hostNetwork: true, tolerations: [{operator: Exists}],
@@ -222,7 +222,7 @@ fn only_host_network_pods_start_until_a_daemon_set_brings_the_cni_configuration(
     );
     assert_eq!(ordinary.get().phase(), "Pending");
 
-    notes.open("install");
+    notes.open_gate("install");
     node.until_ready();
     ordinary.until_ready();
 }

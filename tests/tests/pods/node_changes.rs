@@ -62,7 +62,7 @@ fn the_nodes_address_is_followed_and_may_come_late() {
 }
 
 #[test]
-fn the_node_object_is_kept_true() {
+fn the_node_object_is_reconciled_after_outside_edits() {
     let node = Throwaway::ready("");
     let patch_status =
         |change: &str| api::patch("Node", "", &format!("{}/status", node.name), &yaml(change));
@@ -90,7 +90,7 @@ fn the_node_object_is_kept_true() {
 }
 
 #[test]
-fn a_file_that_is_no_pod_is_only_left_out_and_a_manifests_uid_is_used() {
+fn a_file_that_is_no_pod_is_ignored_and_a_manifests_uid_is_used() {
     let test = Test::new();
     let node = Throwaway::ready("");
     node.write("/etc/kubernetes/manifests/README", "Manifests go here.\n");
@@ -100,11 +100,11 @@ fn a_file_that_is_no_pod_is_only_left_out_and_a_manifests_uid_is_used() {
     assert!(node.exists(&format!("/var/lib/kubelet/pods/{uid}")));
     node.sh("systemctl stop kubelet; rm /etc/kubernetes/manifests/web.json; mkdir /var/lib/kubelet/pods/leftover; systemctl start kubelet");
     mirror.until_gone();
-    node.until_rid_of(&[&uid, "leftover"]);
+    node.until_pods_cleaned_up(&[&uid, "leftover"]);
 }
 
 #[test]
-fn the_node_is_told_of_dns_settings_that_harm_its_pods() {
+fn the_node_gets_events_for_bad_dns_settings() {
     let test = Test::new();
     let node = Throwaway::boot();
     let domains: String = (0..30).map(|index| format!(" d{index}.test")).collect();

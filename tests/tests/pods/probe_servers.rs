@@ -1,4 +1,5 @@
-//! Probes and hooks against servers that Go's client gets on with, and a stricter one would not. They run in the hub.
+//! Probes and hooks against servers that Go's client accepts and a stricter one would reject. The servers run in the
+//! hub.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -18,13 +19,13 @@ fn get(scheme: &str, port: u16) -> Value {
     json!({"scheme": scheme, "host": lab::HUB_IP, "port": port})
 }
 
-fn serve(converse: impl Fn(TcpStream) + Clone + Send + 'static) -> u16 {
+fn serve(handle: impl Fn(TcpStream) + Clone + Send + 'static) -> u16 {
     let listener = TcpListener::bind((lab::HUB_IP, 0)).expect("a free port");
     let port = listener.local_addr().expect("an address").port();
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
-            let converse = converse.clone();
-            thread::spawn(move || converse(client));
+            let handle = handle.clone();
+            thread::spawn(move || handle(client));
         }
     });
     port
@@ -94,14 +95,14 @@ fn only_http2() -> u16 {
 }
 
 /// OpenSSL's own server, with a new key of this kind and these options.
-fn openssl(key: &str, options: &str) -> (u16, Background) {
+fn openssl(key: &str, options: &str) -> (u16, BackgroundProcess) {
     let script = format!(
         "cd $(mktemp -d -p {}); openssl req -x509 -nodes -subj /CN=x -newkey {key} -keyout key -out cert 2>/dev/null
         exec openssl s_server -www -accept {}:0 -key key -cert cert {options} 2>/dev/null",
-        lab::setting("STATE"),
+        lab::env_value("STATE"),
         lab::HUB_IP
     );
-    let mut server = Background::start(
+    let mut server = BackgroundProcess::start(
         Command::new("sh")
             .args(["-ec", &script])
             .stdout(Stdio::piped()),
@@ -115,7 +116,7 @@ fn openssl(key: &str, options: &str) -> (u16, Background) {
 }
 
 #[test]
-fn a_server_that_answers_200_passes_probes_and_hooks_however_it_speaks() {
+fn a_server_that_answers_200_passes_probes_and_hooks_with_unusual_tls_or_http() {
     let test = Test::new();
     let p521 = "ec -pkeyopt ec_paramgen_curve:P-521";
     let openssl_servers = [

@@ -1,15 +1,15 @@
-//! When probes run, and when waiting pods start: at the moment it makes sense, not at the next tick.
+//! Probes run, and waiting containers start, as soon as they can and not at the next periodic tick.
 
 use blackbox::*;
 
-use crate::support::{requests, run_seconds};
+use crate::support::{requests, run_duration_seconds};
 
 #[test]
 fn the_first_probe_runs_when_the_initial_delay_ends() {
     let test = Test::new();
     let spec = "containers: [{image: server, readinessProbe: {httpGet: {port: 8080, path: '/?ready'}, initialDelaySeconds: 8, periodSeconds: 600, timeoutSeconds: 20}}]";
     let pod = test.pod("delayed", spec);
-    pod.until("running", |pod| pod.running("main"));
+    pod.until("running", |pod| pod.is_running("main"));
     upstream_kubelet_fails("it probes only at multiples of the period", || {
         let ready = pod.until_ready();
         let started = ready.container("main")["state"]["running"]["startedAt"].time();
@@ -50,7 +50,7 @@ fn readiness_is_probed_as_soon_as_startup_passes_and_both_are_retried_early() {
 }
 
 #[test]
-fn early_retries_do_not_shorten_a_containers_time() {
+fn early_retries_do_not_count_towards_the_failure_threshold() {
     let test = Test::new();
     let delay = 2;
     let threshold = 3;
@@ -62,15 +62,16 @@ fn early_retries_do_not_shorten_a_containers_time() {
             json!({"containers": [{format!("{kind}Probe"): probe}]}),
         )
     });
-    // Upstream's first probe falls anywhere in the first period, so only we can promise all of it.
+    // Upstream's first probe comes at a random time in the first period, so it may kill the container up to a period
+    // earlier.
     let periods = if lab::kubelet() == Daemon::Ours {
         threshold
     } else {
         threshold - 1
     };
     for pod in pods {
-        let again = pod.seen("a restart", |pod| pod.restarts("main") > 0);
-        let lived = run_seconds(&again.container("main")["lastState"]["terminated"]);
+        let again = pod.until_seen("a restart", |pod| pod.restarts("main") > 0);
+        let lived = run_duration_seconds(&again.container("main")["lastState"]["terminated"]);
         assert!(
             lived >= delay + periods * period,
             "{} lived for {lived} s",
@@ -92,7 +93,7 @@ fn a_container_starts_once_the_object_that_it_waits_for_appears() {
     );
     for (name, kind) in [("init", "ConfigMap"), ("main", "Secret")] {
         pod.until(&format!("{name} to wait"), |pod| {
-            pod.waiting(name) == "CreateContainerConfigError"
+            pod.waiting_reason(name) == "CreateContainerConfigError"
         });
         test.apply(json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}}));
         pod.until(&format!("{name} to start"), |pod| pod.was_created(name));

@@ -2,7 +2,7 @@
 
 use blackbox::*;
 
-use crate::support::{requests, run_seconds};
+use crate::support::{requests, run_duration_seconds};
 
 /// A pod whose probe asks the test server for the switch `tcp`, which all four mechanisms can read.
 fn probed(test: &Test, kind: &str, mechanism: &str, starts_on: bool, threshold: u32) -> Pod {
@@ -119,7 +119,7 @@ fn other_probes_wait_for_the_startup_probe_which_then_stops() {
 #[test]
 fn thresholds_count_results_in_a_row() {
     let test = Test::new();
-    // The probe's results are the letters in turn, and the last one for ever.
+    // Each letter of `results` is one probe's result, `y` or `n`. The last one repeats for ever.
     let scripted = |name: &str, results: &str| {
         let script = format!(
             "echo >>/tmp/n; n=$(wc -l </tmp/n); r=$(echo {results} | cut -c$n); test ${{r:-{}}} = y",
@@ -195,7 +195,7 @@ fn a_probe_has_its_own_grace_period() {
         .until("a restart", |pod| pod.restarts("main") > 0);
     let killed = &again.container("main")["lastState"]["terminated"];
     assert_eq!(killed["exitCode"], 137);
-    assert!(run_seconds(killed) >= 3);
+    assert!(run_duration_seconds(killed) >= 3);
 }
 
 #[test]
@@ -276,6 +276,6 @@ fn http_probes_judge_statuses_redirects_and_endless_replies() {
     pod.until("each verdict", |pod| {
         cases
             .iter()
-            .all(|(name, _, ready)| pod.running(name) && pod.container(name)["ready"] == *ready)
+            .all(|(name, _, ready)| pod.is_running(name) && pod.container(name)["ready"] == *ready)
     });
 }

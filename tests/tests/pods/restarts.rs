@@ -2,7 +2,7 @@
 
 use blackbox::*;
 
-use crate::support::{Notes, call_runtime, job, sandbox_id};
+use crate::support::{LifecycleRecorder, call_runtime, run_once_pod, sandbox_id};
 
 #[test]
 fn the_restart_policy_decides_by_the_exit_code() {
@@ -49,16 +49,16 @@ fn the_restart_policy_decides_by_the_exit_code() {
 #[test]
 fn a_pod_runs_until_its_last_container_ends() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let pod = notes.pod(
         "pair",
         "{restartPolicy: Never, containers: [{name: quick, sh: exit 1}, {sh: gate go}]}",
     );
     let half = pod.until("one to end", |pod| {
-        pod.terminated("quick").is_object() && pod.running("main")
+        pod.terminated("quick").is_object() && pod.is_running("main")
     });
     assert_eq!((half.phase(), half.is("Ready")), ("Running", false));
-    notes.open("go");
+    notes.open_gate("go");
     assert_eq!(pod.until_phase("Failed").terminated("main")["exitCode"], 0);
 }
 
@@ -70,9 +70,9 @@ fn a_second_restart_backs_off_for_ten_seconds() {
         let ended =
             |pod: &Value| pod.restarts("main") == number && pod.terminated("main").is_object();
         let backing_off = |pod: &Value| {
-            pod.restarts("main") == number && pod.waiting("main") == "CrashLoopBackOff"
+            pod.restarts("main") == number && pod.waiting_reason("main") == "CrashLoopBackOff"
         };
-        let version = pod.seen(&format!("the end of run {number}"), |pod| {
+        let version = pod.until_seen(&format!("the end of run {number}"), |pod| {
             ended(pod) || backing_off(pod)
         });
         version.container("main")[if ended(&version) {
@@ -124,8 +124,8 @@ fn a_changed_image_restarts_that_container_only() {
 #[test]
 fn a_command_that_cannot_start_is_reported() {
     let test = Test::new();
-    let failed =
-        job(&test, "typo", "containers: [{command: [/no/such/program]}]").until_phase("Failed");
+    let failed = run_once_pod(&test, "typo", "containers: [{command: [/no/such/program]}]")
+        .until_phase("Failed");
     let end = failed.terminated("main");
     assert_eq!(
         (end["reason"].text(), &end["exitCode"]),
@@ -137,7 +137,7 @@ fn a_command_that_cannot_start_is_reported() {
 #[test]
 fn a_pod_that_never_restarts_fails_with_its_sandbox() {
     let test = Test::new();
-    let pod = job(&test, "once", "containers: [{command: [sleep, '9999']}]");
+    let pod = run_once_pod(&test, "once", "containers: [{command: [sleep, '9999']}]");
     let running = pod.until_ready();
     let node = pod.node();
     call_runtime(&node, "StopPodSandbox", &sandbox_id(&node, &running));

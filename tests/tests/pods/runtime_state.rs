@@ -1,4 +1,4 @@
-//! What a pod becomes on its node: labels, folders and cgroups, in upstream's form.
+//! A pod's CRI labels, directories and cgroups on its node, which must have upstream's form.
 
 use blackbox::*;
 
@@ -13,12 +13,12 @@ fn pod_cgroup(pod: &Value) -> String {
 }
 
 #[test]
-fn containers_carry_upstreams_labels_hash_and_folders() {
+fn containers_carry_upstreams_labels_hash_and_directories() {
     let test = Test::new();
     let pod = test.pod(
         "marked",
         format!(
-            "{{metadata: {{labels: {{app: shop}}}}, containers: [{{name: busybox, image: busybox, sh: \"{IDLE}\"}}]}}"
+            "{{metadata: {{labels: {{app: shop}}}}, containers: [{{name: busybox, image: busybox, sh: \"{IDLE_SCRIPT}\"}}]}}"
         ),
     );
     let ready = pod.until_ready();
@@ -67,7 +67,7 @@ fn containers_carry_upstreams_labels_hash_and_folders() {
 }
 
 #[test]
-fn requests_and_limits_set_the_class_and_the_cgroups() {
+fn requests_and_limits_set_the_qos_class_and_the_cgroups() {
     let test = Test::new();
     let cases = [
         ("BestEffort", "kubepods-besteffort-", "{}"),

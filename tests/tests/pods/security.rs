@@ -4,14 +4,14 @@ use std::process::Command;
 
 use blackbox::*;
 
-use crate::support::{assert_refused, container_config, job, printed, until_waiting};
+use crate::support::{assert_refused, container_config, output_lines, run_once_pod, until_waiting};
 
 /// Runs the script once under each security context, side by side, and compares what it prints.
 #[track_caller]
 fn assert_prints(script: &str, cases: &[(&str, &str)]) {
     let test = Test::new();
     let pod = |(number, (context, _)): (usize, &(&str, &str))| {
-        job(
+        run_once_pod(
             &test,
             &format!("case{number}"),
             json!({"containers": [{"sh": script, "securityContext": yaml(context)}]}),
@@ -19,7 +19,7 @@ fn assert_prints(script: &str, cases: &[(&str, &str)]) {
     };
     let pods: Vec<_> = cases.iter().enumerate().map(pod).collect();
     for (pod, (context, expected)) in pods.iter().zip(cases) {
-        assert_eq!(printed(pod).join(" "), *expected, "{context}");
+        assert_eq!(output_lines(pod).join(" "), *expected, "{context}");
     }
 }
 
@@ -32,8 +32,8 @@ fn users_and_groups_come_from_the_container_then_the_pod() {
           - {sh: id -u; id -G}
           - {name: own, sh: id -u; id -g, securityContext: {runAsUser: 1001, runAsGroup: 2001}}
         ";
-    let pod = job(&test, "users", spec);
-    assert_eq!(printed(&pod), ["1000", "2000 3000 4000"]);
+    let pod = run_once_pod(&test, "users", spec);
+    assert_eq!(output_lines(&pod), ["1000", "2000 3000 4000"]);
     assert_eq!(pod.logs("own"), "1001\n2001\n");
 }
 
@@ -44,23 +44,23 @@ fn a_container_runs_as_its_images_user_at_every_start() {
     lab::push_busybox(&json!({"User": "nobody"}), &image);
     let pod = test.pod(
         "twice",
-        json!({"containers": [{"image": image, "sh": IDLE}]}),
+        json!({"containers": [{"image": image, "sh": IDLE_SCRIPT}]}),
     );
     assert_eq!(pod.sh("id -u"), "65534");
     pod.try_sh("main", "kill 1");
     pod.until("another run", |pod| {
-        pod.restarts("main") == 1 && pod.running("main")
+        pod.restarts("main") == 1 && pod.is_running("main")
     });
     assert_eq!(pod.sh("id -u"), "65534");
 }
 
 #[test]
-fn run_as_non_root_needs_proof() {
+fn run_as_non_root_needs_a_numeric_non_root_user() {
     let test = Test::new();
     let pod = |user: &str| {
         let image = format!("{}/as-{user}:1", test.namespace);
         lab::push_busybox(&json!({"User": user, "Cmd": ["id", "-u"]}), &image);
-        job(
+        run_once_pod(
             &test,
             &format!("as-{user}"),
             json!({"securityContext": {"runAsNonRoot": true}, "containers": [{"image": image}]}),
@@ -78,7 +78,7 @@ fn run_as_non_root_needs_proof() {
         until_waiting(&named, "CreateContainerConfigError").contains("non-numeric user (nobody)")
     );
     assert!(until_waiting(&explicit, "CreateContainerConfigError").contains("non-root policy"));
-    assert_eq!(printed(&numbered), ["1234"]);
+    assert_eq!(output_lines(&numbered), ["1234"]);
 }
 
 #[test]
@@ -156,9 +156,9 @@ fn selinux_options_reach_the_runtime() {
     );
 }
 
-/// The lab's containerd has AppArmor turned off, and is too old for the other two.
+/// The lab's containerd has AppArmor turned off, and is too old for strict supplemental groups and user namespaces.
 #[test]
-fn isolation_that_the_node_lacks_is_never_left_out() {
+fn isolation_that_the_node_lacks_keeps_the_pod_from_running() {
     let test = Test::new();
     let armoured = test.pod(
         "armoured",
@@ -184,7 +184,7 @@ fn isolation_that_the_node_lacks_is_never_left_out() {
                     .any(|word| event["message"].text().to_lowercase().contains(word))
             })
         });
-        assert!(!pod.history().iter().any(|pod| pod.running("main")));
+        assert!(!pod.history().iter().any(|pod| pod.is_running("main")));
     }
 }
 
@@ -195,12 +195,12 @@ fn image_with_groups(test: &Test) -> String {
     let script = "cp -a $0/busybox/. .; echo app:x:1000:1000::/: >>etc/passwd; echo extra:x:5000:app >>etc/group";
     run(
         Command::new("sh")
-            .args(["-ec", script, lab::setting("BASE_IMAGES")])
+            .args(["-ec", script, lab::env_value("BASE_IMAGES")])
             .current_dir(&root),
         b"",
     )
     .ok();
-    lab::push(root.path(), &json!({}), &image);
+    lab::push_image(root.path(), &json!({}), &image);
     image
 }
 
@@ -224,9 +224,9 @@ fn containerd_2_gives_strict_groups_and_user_namespaces() {
     ] {
         let context = json!({"runAsUser": 1000, "supplementalGroups": [4000], "supplementalGroupsPolicy": policy});
         let spec = json!({"securityContext": context, "containers": [{"image": image, "sh": "id -G | tr ' ' '\\n'"}]});
-        let pod = job(&test, &policy.to_lowercase(), node.spec(spec));
+        let pod = run_once_pod(&test, &policy.to_lowercase(), node.spec(spec));
         assert_eq!(
-            printed(&pod),
+            output_lines(&pod),
             groups
                 .items()
                 .iter()
@@ -246,7 +246,7 @@ fn each_pod_keeps_user_ids_of_its_own(test: &Test, node: &Node) {
         let spec = format!(
             "{{hostUsers: false, containers: [{{securityContext: {{procMount: {proc_mount}}}}}]}}"
         );
-        test.pod(name, node.spec(storage::mounting("emptyDir: {}", spec)))
+        test.pod(name, node.spec(storage::with_volume("emptyDir: {}", spec)))
     };
     let range = |pod: &Pod| {
         pod.sh("awk '$1 == 0 && $3 == 65536 {print $2}' /proc/self/uid_map")
@@ -272,7 +272,7 @@ fn each_pod_keeps_user_ids_of_its_own(test: &Test, node: &Node) {
     assert!(!ranges.contains(&range(&mapped("later", "Default"))));
     masked.try_sh("main", "kill 1");
     masked.until("another run", |pod| {
-        pod.restarts("main") == 1 && pod.running("main")
+        pod.restarts("main") == 1 && pod.is_running("main")
     });
     assert_eq!(range(&masked), ranges[0]);
 }
@@ -284,25 +284,28 @@ fn with_sysctl(name: &str, value: &str) -> Value {
 #[test]
 fn safe_sysctls_apply_and_others_are_refused() {
     let test = Test::new();
-    let safe = job(
+    let safe = run_once_pod(
         &test,
         "safe",
         with_sysctl("net.ipv4.ip_unprivileged_port_start", "77"),
     );
     assert_refused(
-        &job(&test, "unsafe", with_sysctl("net.core.somaxconn", "777")),
+        &run_once_pod(&test, "unsafe", with_sysctl("net.core.somaxconn", "777")),
         "SysctlForbidden",
     );
-    assert_eq!(printed(&safe), ["77"]);
+    assert_eq!(output_lines(&safe), ["77"]);
 }
 
 #[test]
 fn the_allow_list_admits_more_sysctls() {
     let test = Test::new();
     let node = Throwaway::ready("allowedUnsafeSysctls: [net.core.somaxconn, kernel.msg*]");
-    let pod = |name, sysctl| job(&test, name, node.spec(with_sysctl(sysctl, "777")));
+    let pod = |name, sysctl| run_once_pod(&test, name, node.spec(with_sysctl(sysctl, "777")));
     let exact = pod("exact", "net.core.somaxconn");
     let pattern = pod("pattern", "kernel.msgmax");
     assert_refused(&pod("unlisted", "kernel.shmmni"), "SysctlForbidden");
-    assert_eq!([printed(&exact), printed(&pattern)], [["777"], ["777"]]);
+    assert_eq!(
+        [output_lines(&exact), output_lines(&pattern)],
+        [["777"], ["777"]]
+    );
 }

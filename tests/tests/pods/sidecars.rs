@@ -2,12 +2,12 @@
 
 use blackbox::*;
 
-use crate::support::{Notes, last_words};
+use crate::support::{LifecycleRecorder, until_final_status};
 
 #[test]
 fn each_sidecar_starts_after_the_one_before_it_has_started() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let pod = notes.pod(
         "ordered",
         "
@@ -21,16 +21,16 @@ fn each_sidecar_starts_after_the_one_before_it_has_started() {
         containers: [{idle: note main}]
         ",
     );
-    let early = pod.until("the first to run", |pod| pod.running("first"));
+    let early = pod.until("the first to run", |pod| pod.is_running("first"));
     assert_eq!(
         (early.phase(), &early.container("first")["started"]),
         ("Pending", &json!(false))
     );
     pod.until_event("Unhealthy", "Startup probe failed");
-    notes.open("go");
+    notes.open_gate("go");
     let ready = pod.until_ready();
     notes.until(&["first", "first-is-up", "init", "main"]);
-    assert!(ready.running("first") && ready.running("second") && ready.is("Initialized"));
+    assert!(ready.is_running("first") && ready.is_running("second") && ready.is("Initialized"));
 }
 
 #[test]
@@ -58,13 +58,13 @@ fn a_sidecar_is_probed_and_restarted_even_in_a_pod_that_never_restarts() {
         true
     );
     pod.http("/off/live");
-    let mended = pod.until("a restart", |pod| {
+    let restarted = pod.until("a restart", |pod| {
         pod.restarts("sidecar") == 1 && pod.is("Ready")
     });
-    assert_eq!(mended.restarts("main"), 0);
+    assert_eq!(restarted.restarts("main"), 0);
 }
 
-/// Each takes the longer to stop the earlier it should, so that stopping them together would reverse the notes.
+/// Containers that must stop earlier take longer to stop, so stopping all at once would record the reverse order.
 const SIDECARS: &str = r#"
     initContainers:
       - {name: first, restartPolicy: Always, sh: 'trap "note first; exit" TERM; touch /tmp/up; sleep 9999 & wait',
@@ -76,19 +76,19 @@ const SIDECARS: &str = r#"
 #[test]
 fn sidecars_stop_last_and_in_reverse() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let main = r#"    containers: [{sh: 'trap "sleep 2; note main; exit" TERM; note up; sleep 9999 & wait'}]"#;
     let pod = notes.pod("stopping", format!("{SIDECARS}{main}"));
     notes.until(&["up"]);
     pod.delete();
-    last_words(&pod);
+    until_final_status(&pod);
     assert_eq!(notes.read(), ["up", "main", "second", "first"]);
 }
 
 #[test]
 fn sidecars_do_not_keep_a_job_from_finishing() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let pod = notes.pod(
         "job",
         format!("{SIDECARS}    restartPolicy: Never\n    containers: [{{sh: note main}}]"),

@@ -1,10 +1,10 @@
-//! Pods from the manifest folder, and their mirrors.
+//! Pods from the manifest directory, and their mirrors.
 
 use blackbox::*;
 
-use crate::support::{Notes, running_containers};
+use crate::support::{LifecycleRecorder, running_containers};
 
-const FOLDER: &str = "/etc/kubernetes/manifests";
+const MANIFEST_DIRECTORY: &str = "/etc/kubernetes/manifests";
 
 fn manifest(test: &Test, name: &str, spec: impl ToString) -> String {
     let mut pod = pod_manifest(name, &spec.to_string());
@@ -16,13 +16,13 @@ fn manifest(test: &Test, name: &str, spec: impl ToString) -> String {
     format!("{pod:#}")
 }
 
-/// A shared node's manifest folder. The files that are named after the test go with it.
-struct SharedFolder<'a> {
+/// A shared node's manifest directory. Dropping it removes the files that are named after the test's namespace.
+struct SharedManifestDirectory<'a> {
     test: &'a Test,
     node: Node,
 }
 
-impl<'a> SharedFolder<'a> {
+impl<'a> SharedManifestDirectory<'a> {
     fn new(test: &'a Test) -> Self {
         Self {
             test,
@@ -32,11 +32,11 @@ impl<'a> SharedFolder<'a> {
 
     /// `NAME` stands for the test's namespace.
     fn path(&self, name: &str) -> String {
-        format!("{FOLDER}/{name}").replace("NAME", &self.test.namespace)
+        format!("{MANIFEST_DIRECTORY}/{name}").replace("NAME", &self.test.namespace)
     }
 }
 
-impl Drop for SharedFolder<'_> {
+impl Drop for SharedManifestDirectory<'_> {
     fn drop(&mut self) {
         self.node
             .try_sh(&format!("rm -f {}", self.path("{.,}NAME*")));
@@ -54,9 +54,9 @@ fn annotation<'a>(pod: &'a Value, name: &str) -> &'a str {
 #[test]
 fn a_mirror_pod_follows_its_manifest() {
     let test = Test::new();
-    let folder = SharedFolder::new(&test);
-    let node = folder.node.clone();
-    let path = folder.path("NAME.json");
+    let directory = SharedManifestDirectory::new(&test);
+    let node = directory.node.clone();
+    let path = directory.path("NAME.json");
     let pod = mirror(&test, &node, "web");
     node.write(
         &path,
@@ -103,8 +103,8 @@ fn a_mirror_pod_follows_its_manifest() {
 #[test]
 fn manifests_are_read_as_go_reads_them_and_get_defaults() {
     let test = Test::new();
-    let folder = SharedFolder::new(&test);
-    let node = folder.node.clone();
+    let directory = SharedManifestDirectory::new(&test);
+    let node = directory.node.clone();
     let namespace = &test.namespace;
     let saved_on_windows = format!(
         "\u{feff}# A comment
@@ -116,20 +116,20 @@ spec:
   securityContext: {{runAsUser: 0644}}
   containers:
     - name: main
-      image: {SERVER}
+      image: {TEST_SERVER_IMAGE}
       env: [{{name: PORT_OFFSET, value: '1'}}]
       resources: {{limits: {{cpu: 0.5, memory: 64Mi}}}}
       readinessProbe: {{httpGet: {{port: 8081}}}}
 "
     );
-    lab::push_server();
-    node.write(&folder.path(".NAME.yaml"), manifest(&test, "hidden", ""));
+    lab::push_test_server();
+    node.write(&directory.path(".NAME.yaml"), manifest(&test, "hidden", ""));
     node.write(
-        &folder.path("NAME.yaml"),
+        &directory.path("NAME.yaml"),
         saved_on_windows.replace('\n', "\r\n"),
     );
     node.write(
-        &folder.path("NAME-no-extension"),
+        &directory.path("NAME-no-extension"),
         manifest(&test, "json", ""),
     );
 
@@ -157,7 +157,7 @@ spec:
 fn a_broken_manifest_is_reported_and_leaves_its_pod_alone() {
     let test = Test::new();
     let node = Throwaway::ready("fileCheckFrequency: 1s");
-    let path = format!("{FOLDER}/web.yaml");
+    let path = format!("{MANIFEST_DIRECTORY}/web.yaml");
     let good = manifest(&test, "web", "");
     node.write(&path, &good);
     let running = mirror(&test, &node, "web").until_ready();
@@ -193,11 +193,11 @@ fn a_broken_manifest_is_reported_and_leaves_its_pod_alone() {
 #[test]
 fn a_static_pod_that_is_put_back_waits_for_its_predecessor() {
     let test = Test::new();
-    let folder = SharedFolder::new(&test);
-    let node = folder.node.clone();
-    let path = folder.path("NAME.json");
+    let directory = SharedManifestDirectory::new(&test);
+    let node = directory.node.clone();
+    let path = directory.path("NAME.json");
     let aside = format!("/root/{}.json", test.namespace);
-    let notes = Notes::on(&test, &node);
+    let notes = LifecycleRecorder::on(&test, &node);
     let script =
         "trap 'note stopping; gate go; note stopped; exit' TERM; note started; sleep 9999 & wait";
     let spec =
@@ -208,7 +208,7 @@ fn a_static_pod_that_is_put_back_waits_for_its_predecessor() {
     notes.until(&["started", "stopping"]);
     node.sh(&format!("mv {aside} {path}"));
     holds_for(seconds(4), "no second copy", || notes.read().len() == 2);
-    notes.open("go");
+    notes.open_gate("go");
     notes.until(&["started", "stopping", "stopped", "started"]);
     mirror(&test, &node, "db").until_ready();
 }
@@ -217,11 +217,11 @@ fn a_static_pod_that_is_put_back_waits_for_its_predecessor() {
 fn static_pods_start_restart_and_stop_with_no_api_server() {
     let test = Test::new();
     let node = Throwaway::ready("");
-    let notes = Notes::on(&test, &node);
+    let notes = LifecycleRecorder::on(&test, &node);
     let rule = "OUTPUT -p tcp --dport 6443 -j REJECT --reject-with tcp-reset";
     node.sh(&format!("iptables -w -I {rule}; systemctl restart kubelet"));
 
-    let path = format!("{FOLDER}/lonely.json");
+    let path = format!("{MANIFEST_DIRECTORY}/lonely.json");
     let sick = "containers: [{idle: note sick, livenessProbe: {tcpSocket: {port: 1}, periodSeconds: 1, failureThreshold: 2}}]";
     node.write(&path, manifest(&test, "lonely", notes.spec(sick)));
     eventually("a restart by the probe", || notes.read().len() >= 2);

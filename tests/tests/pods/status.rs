@@ -2,7 +2,7 @@
 
 use blackbox::*;
 
-use crate::support::{Notes, job, requests};
+use crate::support::{LifecycleRecorder, requests, run_once_pod};
 
 #[test]
 fn a_running_pod_reports_its_conditions_addresses_and_containers() {
@@ -127,30 +127,33 @@ fn a_readiness_gate_holds_readiness_and_its_condition_is_left_alone() {
 #[test]
 fn the_address_is_published_before_any_container_starts() {
     let test = Test::new();
-    // Their starts fail right after their sandboxes are up, so even a brief hold would merge the two statuses.
+    // Each container fails right after its sandbox is up, so even a brief delay in reporting would merge the two
+    // statuses.
     let spec = "containers: [{image: 'absent:1', imagePullPolicy: Never}]";
-    let spec = storage::mounting("configMap: {name: gate}", spec);
+    let spec = storage::with_volume("configMap: {name: gate}", spec);
     let pods = ["a", "b", "c", "d"].map(|name| test.pod(name, &spec));
-    // The sandboxes wait for the volume, so that no earlier status is still on its way when they are up.
+    // The missing volume holds the sandboxes back until the earlier statuses have been sent.
     for pod in &pods {
-        pod.until("a status", |pod| pod.waiting("main") == "ContainerCreating");
+        pod.until("a status", |pod| {
+            pod.waiting_reason("main") == "ContainerCreating"
+        });
         pod.until_event("FailedMount", "gate");
     }
     test.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: gate}}");
 
     let addressed = pods
         .each_ref()
-        .map(|pod| pod.seen("an address", |pod| pod["status"]["podIP"].is_string()));
+        .map(|pod| pod.until_seen("an address", |pod| pod["status"]["podIP"].is_string()));
     upstream_kubelet_fails("it reports a sandbox together with its containers", || {
-        // Only the latest status is sent, so one whose sender is off the CPU at that moment may be overtaken.
+        // The kubelet sends only its latest status, so a busy machine may skip this one. One pod of the four is enough.
         let came_alone = |pod: &Value| {
-            pod.waiting("main") == "ContainerCreating" && pod.is("PodReadyToStartContainers")
+            pod.waiting_reason("main") == "ContainerCreating" && pod.is("PodReadyToStartContainers")
         };
         assert_that(addressed.iter().any(came_alone), &addressed[0]["status"]);
     });
     for pod in &pods {
-        pod.seen("its failure", |pod| {
-            pod.waiting("main") == "ErrImageNeverPull"
+        pod.until_seen("its failure", |pod| {
+            pod.waiting_reason("main") == "ErrImageNeverPull"
         });
     }
 }
@@ -158,7 +161,7 @@ fn the_address_is_published_before_any_container_starts() {
 #[test]
 fn the_address_is_published_while_a_post_start_hook_runs() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let pod = notes.pod(
         "hung",
         "containers: [{lifecycle: {postStart: {exec: {command: [sh, -c, note hook; gate go]}}}}]",
@@ -168,14 +171,14 @@ fn the_address_is_published_while_a_post_start_hook_runs() {
         let early = pod.until("an address", |pod| pod["status"]["podIP"].is_string());
         assert!(early.is("PodReadyToStartContainers") && !early.is("Ready"));
     });
-    notes.open("go");
+    notes.open_gate("go");
     pod.until_ready();
 }
 
 #[test]
 fn the_phase_never_goes_backwards_and_ends_only_when_nothing_runs() {
     let test = Test::new();
-    let notes = Notes::new(&test);
+    let notes = LifecycleRecorder::new(&test);
     let spec = "
         restartPolicy: OnFailure
         initContainers: [{name: sidecar, restartPolicy: Always, sh: 'trap \"sleep 2; exit\" TERM; sleep 9999 & wait'}]
@@ -203,7 +206,7 @@ fn the_phase_never_goes_backwards_and_ends_only_when_nothing_runs() {
 #[test]
 fn a_container_over_its_memory_limit_is_oom_killed() {
     let test = Test::new();
-    let failed = job(&test, "greedy", hogs::OVER_ITS_LIMIT).until_phase("Failed");
+    let failed = run_once_pod(&test, "greedy", eviction::OOM_POD_SPEC).until_phase("Failed");
     assert_eq!(
         (
             failed.terminated("main")["reason"].text(),
@@ -225,8 +228,8 @@ fn termination_messages_come_from_the_file_or_else_the_log() {
           - {name: succeeded, sh: echo logged, terminationMessagePolicy: FallbackToLogsOnError}
           - {name: both, sh: echo logged; printf file >/dev/termination-log; exit 1, terminationMessagePolicy: FallbackToLogsOnError}
         ";
-    let pod = job(&test, "talkers", spec);
-    let long = job(
+    let pod = run_once_pod(&test, "talkers", spec);
+    let long = run_once_pod(
         &test,
         "long",
         "containers: [{sh: seq 9999 >/dev/termination-log}]",

@@ -16,7 +16,7 @@ fn deployment(version: &str) -> String {
             spec:
               containers:
                 - name: main
-                  image: {BUSYBOX}
+                  image: {BUSYBOX_IMAGE}
                   command: [sh, -c, 'echo {version} $(hostname) >/tmp/index.html; httpd -p 8080 -h /tmp; trap exit TERM; sleep 9999 & wait']
                   readinessProbe: {{httpGet: {{port: 8080}}, periodSeconds: 2, timeoutSeconds: 20}}
         "

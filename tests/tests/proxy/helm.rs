@@ -3,19 +3,21 @@
 use std::process::Command;
 use std::sync::LazyLock;
 
-use blackbox::{Daemon, Value, View, api, eventually, http_get, json, lab, metric_sum, run, yaml};
+use blackbox::{
+    Daemon, ObjectExt, Value, api, eventually, http_get, json, lab, metric_sum, run, yaml,
+};
 
-use crate::socket_path::{check_all_is_translated, check_every_path};
-use crate::support::Client::Outside;
-use crate::support::Family::V4;
-use crate::support::{Rig, Service, under_load};
+use crate::socket_balancing::{check_all_is_translated, check_every_path};
+use crate::support::Client::External;
+use crate::support::IpFamily::V4;
+use crate::support::{ProxyCluster, Service, under_load};
 
 static IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let archive = tempfile::NamedTempFile::new().expect("a temporary file");
     let script = lab::repository().join("proxy-rs/image/archive");
     run(
         Command::new(script)
-            .arg(lab::built("proxy-rs"))
+            .arg(lab::build_path("proxy-rs"))
             .arg(archive.path()),
         b"",
     )
@@ -23,7 +25,7 @@ static IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     std::fs::read(archive).expect("the archive")
 });
 
-/// It stands in for the operator's own, and has no schema.
+/// A stand-in for the Prometheus Operator's CRD, with no schema.
 const POD_MONITORS: &str = "
     apiVersion: apiextensions.k8s.io/v1
     kind: CustomResourceDefinition
@@ -37,21 +39,21 @@ const POD_MONITORS: &str = "
 
 #[test]
 fn the_chart_takes_over_upgrades_and_rolls_back_under_kubelet_rs() {
-    life_cycle(Daemon::Ours);
+    check_chart_lifecycle(Daemon::Ours);
 }
 
 #[test]
 fn the_chart_takes_over_upgrades_and_rolls_back_under_upstreams_kubelet() {
-    life_cycle(Daemon::Upstream);
+    check_chart_lifecycle(Daemon::Upstream);
 }
 
-struct Release<'a> {
-    rig: &'a Rig,
+struct HelmRelease<'a> {
+    cluster: &'a ProxyCluster,
     name: String,
     values: String,
 }
 
-impl Release<'_> {
+impl HelmRelease<'_> {
     #[track_caller]
     fn run(&self, arguments: &[&str]) -> String {
         run(
@@ -131,7 +133,7 @@ impl Release<'_> {
             .collect()
     }
 
-    /// As kube-prometheus would find them.
+    /// The release's pods, selected by the label that kube-prometheus uses.
     fn pods(&self) -> Vec<Value> {
         api::list(
             "Pod",
@@ -144,7 +146,7 @@ impl Release<'_> {
     }
 }
 
-impl Drop for Release<'_> {
+impl Drop for HelmRelease<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.pods()
@@ -152,12 +154,12 @@ impl Drop for Release<'_> {
                 .for_each(|pod| println!("{}: {}", pod.name(), pod["status"]));
             println!(
                 "{}",
-                self.rig
-                    .near
+                self.cluster
+                    .local_node
                     .try_sh("tail -n 20 /var/log/pods/kube-system_*/*/*.log")
                     .stdout
             );
-            lab::script(&[
+            lab::run_script(&[
                 "run",
                 "helm",
                 "--namespace=kube-system",
@@ -168,8 +170,8 @@ impl Drop for Release<'_> {
     }
 }
 
-fn life_cycle(kubelet: Daemon) {
-    let rig = Rig::with(1, |node| {
+fn check_chart_lifecycle(kubelet: Daemon) {
+    let cluster = ProxyCluster::with(1, |node| {
         if kubelet != lab::kubelet() {
             node.switch_kubelet(kubelet);
         }
@@ -182,7 +184,7 @@ fn life_cycle(kubelet: Daemon) {
         )
         .ok();
     });
-    let node = &rig.near;
+    let node = &cluster.local_node;
     api::apply("", &yaml(POD_MONITORS));
     let values = json!({
         "podMonitor": {"enabled": kubelet == Daemon::Ours},
@@ -192,45 +194,51 @@ fn life_cycle(kubelet: Daemon) {
         // The size of the conntrack table is the whole kernel's, which the lab must leave alone.
         "config": {"conntrack": {"maxPerCore": 0}},
     });
-    let release = Release {
-        rig: &rig,
+    let release = HelmRelease {
+        cluster: &cluster,
         name: format!("proxy-{}", node.name),
         values: values.to_string(),
     };
-    let service = Service::serving(&rig.test, V4, "type: NodePort", &[&rig.near_server]);
+    let service = Service::with_backends(
+        &cluster.test,
+        V4,
+        "type: NodePort",
+        &[&cluster.local_backend],
+    );
     let routes = [
-        (&rig.pod.client, service.address()),
-        (&Outside, service.node_port(node)),
+        (&cluster.client_pod.client, service.address()),
+        (&External, service.node_port(node)),
     ];
     let served_by = |server| {
         routes
             .iter()
             .for_each(|(client, address)| client.until_served_by(*address, &[server]))
     };
-    served_by(&rig.near_server);
+    served_by(&cluster.local_backend);
 
     under_load(node, &routes, || {
         node.sh("systemctl stop kube-proxy");
         release.upgrade("mode=ebpf");
         assert_eq!(release.pods().len(), 1);
-        check_every_path(&rig);
+        check_every_path(&cluster);
         if kubelet == Daemon::Ours {
             let [page] = &release.monitored_metrics()[..] else {
                 panic!("not one target")
             };
             assert!(metric_sum(page, "kubeproxy_sync_proxy_rules_duration_seconds_count") > 0.0);
         }
-        // Each kubelet sees half of the variations.
+        // To save time, each kubelet's test covers half of the variations.
         let variations = match kubelet {
             Daemon::Ours => ["extraArgs={--ebpf-max-backends=1}", "mode=iptables"],
             Daemon::Upstream => ["config.nftables.masqueradeAll=true", "mode=nftables"],
         };
         for setting in variations {
             release.upgrade(setting);
-            check_all_is_translated(&rig);
+            check_all_is_translated(&cluster);
         }
         release.helm("rollback", &["1"]);
-        rig.pod
+        cluster
+            .client_pod
             .client
             .until_translated(node, service.address(), false);
 
@@ -242,14 +250,14 @@ fn life_cycle(kubelet: Daemon) {
         ]);
         eventually("the proxy to end", || release.pods().is_empty());
         node.sh("systemctl start kube-proxy");
-        rig.until_synced();
+        cluster.until_synced();
         eventually("kube-proxy's rules", || {
             node.sh("iptables-save")
                 .contains(&service.address().ip().to_string())
         });
         release.run(&["helm/clean-nodes", "--values=-"]);
-        service.serve_from(&[&rig.far_server]);
-        served_by(&rig.far_server);
+        service.set_backends(&[&cluster.remote_backend]);
+        served_by(&cluster.remote_backend);
     });
     assert!(
         !node

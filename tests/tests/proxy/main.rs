@@ -2,7 +2,7 @@
 //!
 //! `cluster` uses the shared nodes. The others bring nodes of their own, so that one run covers every mode.
 
-/// Makes a test in each mode of each function, which takes the [`support::Mode`].
+/// Generates one test per proxy mode for each function, which takes the [`support::ProxyMode`].
 macro_rules! in_every_mode {
     ($($test:ident),+ $(,)?) => {
         in_every_mode!(@mode ebpf Ebpf $($test)+);
@@ -13,19 +13,19 @@ macro_rules! in_every_mode {
         mod $module {
             $(#[test]
             fn $test() {
-                super::$test(crate::support::Mode::$mode);
+                super::$test(crate::support::ProxyMode::$mode);
             })+
         }
     };
 }
 
 mod cluster;
+mod coexistence;
+mod configuration;
 mod helm;
-mod neighbours;
+mod mode_switch;
 mod outages;
-mod settings;
-mod socket_path;
+mod socket_balancing;
 mod support;
-mod switches;
 mod traffic;
 mod transactions;

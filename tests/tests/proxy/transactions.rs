@@ -5,68 +5,77 @@ use std::net::UdpSocket;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use blackbox::{Daemon, eventually, knob};
+use blackbox::{Daemon, env_number, eventually};
 
-use crate::support::Family::V4;
-use crate::support::{Mode, Rig, Service};
+use crate::support::IpFamily::V4;
+use crate::support::{ProxyCluster, ProxyMode, Service};
 
 fn rounds() -> u16 {
-    knob("ROUNDS", 5).try_into().expect("fewer rounds")
+    env_number("ROUNDS", 5).try_into().expect("fewer rounds")
 }
 
 #[test]
-fn no_packet_slips_through_a_restart_or_a_change_of_shape() {
-    under_flood(|rig, service| {
+fn no_packet_misses_nat_during_a_restart_or_a_chain_change() {
+    under_flood(|cluster, service| {
         for round in 1..=rounds() {
             service.set_slice(
                 &format!("extra{round}"),
                 9000 + round,
-                &[(&rig.near_server, "")],
+                &[(&cluster.local_backend, "")],
             );
             let shape = format!("pick-{}-", round + 1);
             eventually("a chain of the new shape", || {
-                rig.near
+                cluster
+                    .local_node
                     .sh("nft list map ip proxy-rs addresses")
                     .contains(&shape)
             });
-            rig.near
+            cluster
+                .local_node
                 .sh("systemctl reset-failed kube-proxy; systemctl restart kube-proxy");
-            rig.until_synced();
+            cluster.until_synced();
         }
     });
 }
 
 #[test]
-fn no_packet_is_lost_with_the_rules_of_the_mode_before() {
-    under_flood(|rig, _| {
+fn no_packet_misses_nat_during_a_mode_switch() {
+    under_flood(|cluster, _| {
         for mode in ["iptables", "nftables"].repeat(rounds().into()) {
-            rig.near.sh("systemctl reset-failed kube-proxy");
-            rig.configure(&format!("mode: {mode}"));
+            cluster.local_node.sh("systemctl reset-failed kube-proxy");
+            cluster.configure(&format!("mode: {mode}"));
             assert_eq!(
-                rig.near.try_sh("nft list table ip proxy-rs").success,
+                cluster
+                    .local_node
+                    .try_sh("nft list table ip proxy-rs")
+                    .success,
                 mode == "nftables"
             );
         }
     });
 }
 
-/// Each datagram is counted and dropped after NAT, so it never makes a flow, and the next one is new again.
+/// Sends UDP to a Service during `disturbance`, and checks that every datagram was translated. Each is counted and
+/// dropped after NAT, so conntrack keeps no entry and the next one goes through the rules again.
 #[track_caller]
-fn under_flood(disturbance: impl FnOnce(&Rig, &Service<'_>) + Send) {
-    let rig = Rig::new(1, Daemon::Ours, Mode::Nftables);
-    let service = Service::serving(&rig.test, V4, "", &[&rig.near_server]);
+fn under_flood(disturbance: impl FnOnce(&ProxyCluster, &Service<'_>) + Send) {
+    let cluster = ProxyCluster::new(1, Daemon::Ours, ProxyMode::Nftables);
+    let service = Service::with_backends(&cluster.test, V4, "", &[&cluster.local_backend]);
     let address = service.address();
-    rig.pod.client.until_served_by(address, &[&rig.near_server]);
-    rig.near.sh(&format!(
+    cluster
+        .client_pod
+        .client
+        .until_served_by(address, &[&cluster.local_backend]);
+    cluster.local_node.sh(&format!(
         "nft 'add table ip tally; add counter ip tally translated
             add chain ip tally out {{ type filter hook output priority 0; }}
             add rule ip tally out meta l4proto udp ct original ip daddr {ip} ct status dnat counter name translated
             add rule ip tally out meta l4proto udp ct original ip daddr {ip} drop'",
         ip = address.ip()
     ));
-    let socket = rig
-        .near
-        .in_network(|| UdpSocket::bind("0.0.0.0:0"))
+    let socket = cluster
+        .local_node
+        .in_netns(|| UdpSocket::bind("0.0.0.0:0"))
         .expect("a socket");
     socket.connect(address).expect("a route");
 
@@ -81,12 +90,12 @@ fn under_flood(disturbance: impl FnOnce(&Rig, &Service<'_>) + Send) {
             }
             sent
         });
-        let outcome = scope.spawn(|| disturbance(&rig, &service)).join();
+        let outcome = scope.spawn(|| disturbance(&cluster, &service)).join();
         done.store(true, Ordering::Relaxed);
         outcome.and(sender.join()).expect("both to end well")
     });
-    let translated = rig
-        .near
+    let translated = cluster
+        .local_node
         .sh("nft list counter ip tally translated | awk '/packets/ {print $2}'");
     assert_eq!(translated, sent.to_string());
 }

@@ -4,20 +4,20 @@ use blackbox::*;
 
 #[test]
 fn containers_get_the_healthy_devices_that_the_plugin_prefers() {
-    widgets::check_allocation(&Throwaway::ready(""));
+    device_plugin::check_allocation(&Throwaway::ready(""));
 }
 
 #[test]
 fn a_pod_keeps_its_devices_through_a_new_plugin_and_a_switch_of_kubelet_both_ways() {
-    widgets::check_kept_through_restarts(&Throwaway::ready(""));
+    device_plugin::check_kept_through_restarts(&Throwaway::ready(""));
 }
 
 #[test]
 fn devices_are_chosen_before_the_sandbox_and_kept_when_they_turn_unhealthy() {
-    widgets::check_chosen_before_the_sandbox(&Throwaway::ready(""));
+    device_plugin::check_chosen_before_the_sandbox(&Throwaway::ready(""));
 }
 
 #[test]
 fn a_plugin_that_fails_is_refused_or_offers_nothing() {
-    widgets::check_failing_plugin(&Throwaway::ready(""));
+    device_plugin::check_failing_plugin(&Throwaway::ready(""));
 }

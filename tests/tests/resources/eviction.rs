@@ -1,44 +1,44 @@
-//! Pods that have to go for the node's sake or by their own limits. Each can take only a bounded amount.
+//! Node-pressure eviction, pods' own limits, and preemption. Each test's pod can use only a bounded amount.
 
 use blackbox::*;
 
-fn capped_node() -> Throwaway {
+fn small_node() -> Throwaway {
     let node = Throwaway::boot();
-    hogs::join_capped(&node);
+    eviction::join_with_small_limits(&node);
     node
 }
 
 #[test]
-fn a_pod_that_eats_memory_is_evicted() {
-    hogs::eat_memory(&capped_node());
+fn a_pod_that_exhausts_memory_is_evicted() {
+    eviction::check_memory_eviction(&small_node());
 }
 
 #[test]
 fn a_pod_that_fills_the_disk_is_evicted() {
-    hogs::fill_the_disk(&capped_node());
+    eviction::check_disk_eviction(&small_node());
 }
 
 #[test]
 fn a_pod_that_keeps_forking_stops_at_its_limit() {
-    hogs::keep_forking(&capped_node());
+    eviction::check_pod_pids_limit(&small_node());
 }
 
 #[test]
 fn a_pod_that_uses_up_inodes_is_evicted() {
-    hogs::use_up_inodes(&capped_node());
+    eviction::check_inode_eviction(&small_node());
 }
 
 #[test]
 fn a_pod_that_breaks_its_own_storage_limit_is_evicted() {
-    hogs::break_storage_limits(&Throwaway::ready("volumeStatsAggPeriod: 1s"));
+    eviction::check_ephemeral_storage_limits(&Throwaway::ready("volumeStatsAggPeriod: 1s"));
 }
 
 #[test]
 fn a_critical_pod_preempts_only_as_many_as_it_must() {
-    hogs::hold_all_cores(&Throwaway::ready(""));
+    eviction::check_critical_pod_preemption(&Throwaway::ready(""));
 }
 
 #[test]
 fn a_soft_threshold_waits_then_evicts_gracefully_until_enough_is_reclaimed() {
-    hogs::cross_a_soft_threshold(&capped_node());
+    eviction::check_soft_threshold(&small_node());
 }

@@ -1,11 +1,11 @@
-//! Which pods go when a disk is short, and which stay.
+//! Which pods are evicted under disk pressure, and which stay.
 
-use blackbox::hogs::{LINGER, assert_evicted};
-use blackbox::storage::mounting;
+use blackbox::eviction::{IDLE_THEN_FAIL_SCRIPT, assert_evicted};
+use blackbox::storage::with_volume;
 use blackbox::*;
 
 fn bystanders(test: &Test, node: &Node, script: &str) -> Vec<Pod> {
-    let spec = node.spec(mounting(
+    let spec = node.spec(with_volume(
         "emptyDir: {}",
         json!({"containers": [{"idle": script}]}),
     ));
@@ -28,19 +28,19 @@ fn assert_only_the_hog_goes(node: &Node, hog: &Pod, bystanders: &[Pod]) {
 
 /// The bystanders use more than the hog, but of the other disk.
 #[test]
-fn only_the_pod_that_fills_containerds_own_disk_goes() {
+fn only_the_pod_that_fills_the_image_fs_is_evicted() {
     let test = Test::new();
     let node = Throwaway::boot();
     node.sh("systemctl stop containerd; mount -t tmpfs -o size=60m images /var/lib/containerd; systemctl start containerd");
     node.join("{evictionHard: {imagefs.available: 35Mi}, evictionPressureTransitionPeriod: 1s}");
     let bystanders = bystanders(&test, &node, "head -c 40m /dev/zero >/v/file");
-    let hog = json!({"containers": [{"sh": format!("head -c 30m /dev/zero >/fill; {LINGER}")}]});
+    let hog = json!({"containers": [{"sh": format!("head -c 30m /dev/zero >/fill; {IDLE_THEN_FAIL_SCRIPT}")}]});
     let hog = test.pod("hog", node.spec(hog));
     assert_only_the_hog_goes(&node, &hog, &bystanders);
 }
 
 #[test]
-fn a_pod_whose_files_take_long_to_count_goes_first_and_no_image_goes_for_another_disk() {
+fn a_pod_whose_files_are_slow_to_count_is_evicted_and_node_fs_pressure_removes_no_image() {
     let test = Test::new();
     let node = Throwaway::boot();
     node.sh(
@@ -51,16 +51,19 @@ fn a_pod_whose_files_take_long_to_count_goes_first_and_no_image_goes_for_another
     unused.until_ready();
     unused.delete();
     let bystanders = bystanders(&test, &node, "touch /v/file");
-    // A node that has just started notes its images, which can then come of age.
+    // Restart the kubelet so that it records the images now, since `imageMinimumGCAge` counts from then.
     node.sh("systemctl restart kubelet");
-    let script = format!("cd /v; seq 300000 | xargs touch; {LINGER}");
+    let script = format!("cd /v; seq 300000 | xargs touch; {IDLE_THEN_FAIL_SCRIPT}");
     let hog = test.pod(
         "hog",
-        node.spec(mounting(
+        node.spec(with_volume(
             "emptyDir: {}",
             json!({"containers": [{"sh": script}]}),
         )),
     );
     assert_only_the_hog_goes(&node, &hog, &bystanders);
-    assert!(node.sh("ctr -n k8s.io images list -q").contains(SERVER));
+    assert!(
+        node.sh("ctr -n k8s.io images list -q")
+            .contains(TEST_SERVER_IMAGE)
+    );
 }

@@ -8,11 +8,11 @@ fn memory_grows_and_shrinks_with_a_restart_only_by_policy() {
 }
 
 #[test]
-fn a_resize_waits_for_room_even_through_a_restart_of_the_daemon() {
-    resize::check_deferral(&Throwaway::ready(""));
+fn a_resize_waits_for_capacity_even_through_a_kubelet_restart() {
+    resize::check_deferred_resize(&Throwaway::ready(""));
 }
 
 #[test]
 fn a_resized_pod_is_left_as_it_is_by_a_switch_of_kubelet_both_ways() {
-    resize::check_switch_of_kubelet(&Throwaway::ready(""));
+    resize::check_kubelet_switch(&Throwaway::ready(""));
 }

@@ -1,5 +1,5 @@
 //! What takes many minutes. `make soak` runs it, and CI does not.
 
-mod cost;
-mod growth;
+mod cpu_scaling;
+mod leaks;
 mod timers;

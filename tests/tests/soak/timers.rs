@@ -1,4 +1,4 @@
-//! Waits that no setting shortens.
+//! Timers that no setting can shorten.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -12,7 +12,7 @@ fn a_run_of_ten_minutes_resets_the_back_off() {
     let script = "echo >>/v/runs; if [ $(wc -l </v/runs) = 4 ]; then sleep 610; fi; exit 1";
     let pod = test.pod(
         "recovered",
-        storage::mounting("emptyDir: {}", json!({"containers": [{"sh": script}]})),
+        storage::with_volume("emptyDir: {}", json!({"containers": [{"sh": script}]})),
     );
     pod.within(seconds(900), "two runs after the long one", |pod| {
         pod.restarts("main") == 5
@@ -22,7 +22,7 @@ fn a_run_of_ten_minutes_resets_the_back_off() {
             pod.restarts("main") == number && pod.container("main")["lastState"] != json!({})
         };
         let id = pod
-            .seen("the run", |pod| ends(pod) && pod.was_created("main"))
+            .until_seen("the run", |pod| ends(pod) && pod.was_created("main"))
             .container("main")["containerID"]
             .clone();
         let state = |pod: &Value| {
@@ -31,27 +31,27 @@ fn a_run_of_ten_minutes_resets_the_back_off() {
                 .map(|state| &pod.container("main")[state]["terminated"]);
             states.find(|end| end["containerID"] == id).cloned()
         };
-        state(&pod.seen("its end", |pod| state(pod).is_some())).expect("it was seen")
+        state(&pod.until_seen("its end", |pod| state(pod).is_some())).expect("it was seen")
     };
     let pause_after = |number| {
         run(number + 1)["startedAt"]
             .time()
             .duration_since(run(number)["finishedAt"].time())
     };
-    // They would have gone on with 40 and 80 seconds.
+    // Without the reset, the last two pauses would be 40 and 80 seconds.
     let pauses = [2, 3, 4].map(|number| pause_after(number).as_secs());
     assert!(matches!(pauses, [19..39, 0..9, 9..39]), "{pauses:?}");
 }
 
 #[test]
-fn an_image_goes_once_it_has_been_unused_for_the_maximum_age() {
-    clean_up::check_maximum_image_age(&Throwaway::ready(""));
+fn an_image_is_removed_once_it_has_been_unused_for_the_maximum_age() {
+    garbage_collection::check_maximum_image_age(&Throwaway::ready(""));
 }
 
 #[test]
 fn an_idle_connection_is_closed_after_ninety_seconds() {
     let mut stream = Node::named("node1")
-        .in_network(|| TcpStream::connect("127.0.0.1:10248"))
+        .in_netns(|| TcpStream::connect("127.0.0.1:10248"))
         .unwrap();
     stream.set_read_timeout(Some(seconds(120))).unwrap();
     stream
@@ -68,11 +68,11 @@ fn an_idle_connection_is_closed_after_ninety_seconds() {
     );
 }
 
-/// Only the main thread is held. The others go on serving, so nothing else would tell.
+/// strace blocks only the main thread. The others go on serving, so only the watchdog can notice.
 #[test]
 fn systemd_restarts_a_kubelet_whose_main_loop_is_stuck() {
     let test = Test::new();
-    let node = Throwaway::running(Daemon::Ours, "");
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let pod = test.pod("survivor", node.spec(""));
     let before = pod.until_ready();
     let process = || node.sh("systemctl show -P MainPID kubelet");

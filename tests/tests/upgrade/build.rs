@@ -5,17 +5,17 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use blackbox::{Node, View, lab, run};
+use blackbox::{Node, ObjectExt, lab, run};
 
 pub static RELEASES: LazyLock<Vec<Build>> = LazyLock::new(|| {
     let script = lab::repository().join("tests/upgrade/build-releases");
-    let folders = run(&mut Command::new(script), b"").ok();
-    folders.lines().map(Build::released).collect()
+    let directories = run(&mut Command::new(script), b"").ok();
+    directories.lines().map(Build::released).collect()
 });
 
-pub static PRESENT: LazyLock<Build> = LazyLock::new(|| Build {
-    kubelet: Program::read(&lab::built("kubelet-rs")),
-    proxy: Program::read(&lab::built("proxy-rs")),
+pub static CURRENT: LazyLock<Build> = LazyLock::new(|| Build {
+    kubelet: Program::read(&lab::build_path("kubelet-rs")),
+    proxy: Program::read(&lab::build_path("proxy-rs")),
     proxy_unit: read(&lab::repository().join("systemd/proxy-rs.service")),
     is_release: false,
 });
@@ -45,12 +45,12 @@ fn read(path: &Path) -> Vec<u8> {
 }
 
 impl Build {
-    fn released(folder: &str) -> Self {
-        let folder = Path::new(folder);
+    fn released(directory: &str) -> Self {
+        let directory = Path::new(directory);
         Self {
-            kubelet: Program::read(&folder.join("kubelet-rs")),
-            proxy: Program::read(&folder.join("proxy-rs")),
-            proxy_unit: read(&folder.join("proxy-rs.service")),
+            kubelet: Program::read(&directory.join("kubelet-rs")),
+            proxy: Program::read(&directory.join("proxy-rs")),
+            proxy_unit: read(&directory.join("proxy-rs.service")),
             is_release: true,
         }
     }
@@ -85,7 +85,7 @@ impl Build {
     /// `build-releases` adds the commit to a release's version, so this shows if cargo has mixed up the two builds.
     fn assert_version(&self, version: &str) {
         let (_, ours) = version.split_once("+rs.").expect("one of our versions");
-        let is_present = ours == env!("CARGO_PKG_VERSION");
-        assert_ne!(is_present, self.is_release, "the wrong build: {version}");
+        let is_current = ours == env!("CARGO_PKG_VERSION");
+        assert_ne!(is_current, self.is_release, "the wrong build: {version}");
     }
 }

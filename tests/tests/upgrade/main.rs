@@ -9,46 +9,46 @@ mod traffic;
 mod udp;
 mod workloads;
 
-use blackbox::driver::{Driver, STAGES};
+use blackbox::csi_driver::{CsiDriver, STAGE_UNSTAGE_VOLUME};
 use blackbox::{Daemon, Node, Test, Throwaway, lab, run};
 
-use crate::build::{Build, PRESENT, RELEASES};
+use crate::build::{Build, CURRENT, RELEASES};
 use crate::snapshot::Snapshot;
-use crate::support::Mode;
+use crate::support::ProxyMode;
 use crate::traffic::Traffic;
 use crate::workloads::Workloads;
 
 #[test]
 fn ebpf_mode_loses_nothing() {
-    upgrade_from_each_release(Mode::Ebpf);
+    upgrade_from_each_release(ProxyMode::Ebpf);
 }
 
 #[test]
 fn nftables_mode_loses_nothing() {
-    upgrade_from_each_release(Mode::Nftables);
+    upgrade_from_each_release(ProxyMode::Nftables);
 }
 
 #[test]
 fn iptables_mode_loses_nothing() {
-    upgrade_from_each_release(Mode::Iptables);
+    upgrade_from_each_release(ProxyMode::Iptables);
 }
 
-fn upgrade_from_each_release(mode: Mode) {
+fn upgrade_from_each_release(mode: ProxyMode) {
     assert!(!RELEASES.is_empty(), "no release is listed");
     for release in RELEASES.iter() {
         upgrade(release, mode);
     }
 }
 
-fn upgrade(release: &Build, mode: Mode) {
-    PRESENT.assert_differs_from(release);
+fn upgrade(release: &Build, mode: ProxyMode) {
+    CURRENT.assert_differs_from(release);
     let test = Test::new();
     // It joins on upstream's kubelet, so that the present build has written nothing on it.
-    let node = Throwaway::running(Daemon::Upstream, "");
+    let node = Throwaway::with_kubelet(Daemon::Upstream, "");
     configure_proxy(&node, mode);
     release.install(&node);
 
-    let driver = Driver::running(&test, &node, "", &[STAGES]);
+    let driver = CsiDriver::deploy(&test, &node, "", &[STAGE_UNSTAGE_VOLUME]);
     let workloads = Workloads::start(&test, &node, &driver);
     let traffic = Traffic::start(&test, &node, mode);
     let snapshot = Snapshot::take(&test, &node);
@@ -56,14 +56,14 @@ fn upgrade(release: &Build, mode: Mode) {
 
     let check = |stage: &str| {
         println!("checking the node when {stage}");
-        PRESENT.assert_running(&node);
+        CURRENT.assert_running(&node);
         traffic.assert_kept();
         traffic.check_endpoint_change();
         workloads.check_served(stage);
         snapshot.assert_unchanged();
     };
     traffic.without_failures(|| {
-        PRESENT.install(&node);
+        CURRENT.install(&node);
         check("upgraded");
         // The first start may have migrated what the release left. The second finds only the result.
         node.sh("systemctl restart kubelet proxy-rs");
@@ -75,7 +75,7 @@ fn upgrade(release: &Build, mode: Mode) {
 }
 
 /// Has the lab write its kubeconfig and configuration for a proxy, and starts none.
-fn configure_proxy(node: &Node, mode: Mode) {
+fn configure_proxy(node: &Node, mode: ProxyMode) {
     let mut command = lab::command();
     command.args(["proxy", &node.name, "upstream", mode.name(Daemon::Ours)]);
     run(command.env("NO_START", "1"), b"").ok();

@@ -1,6 +1,6 @@
 //! What an upgrade must leave as it was: the pods' containers, addresses and readiness, the mounts, and the Node's Ready.
 
-use blackbox::{Node, Pod, Test, Value, View, api, json};
+use blackbox::{Node, ObjectExt, Pod, Test, Value, api, json};
 
 pub struct Snapshot<'a> {
     node: &'a Node,
@@ -33,7 +33,12 @@ impl<'a> Snapshot<'a> {
             let history = pod.history();
             let start = history.iter().position(|version| version == before);
             for version in &history[start.expect("the snapshot's version")..] {
-                assert_eq!(lasting(version), lasting(before), "pod {}", pod.name);
+                assert_eq!(
+                    stable_fields(version),
+                    stable_fields(before),
+                    "pod {}",
+                    pod.name
+                );
             }
         }
         assert_eq!(mounts(self.node), self.mounts);
@@ -41,8 +46,8 @@ impl<'a> Snapshot<'a> {
     }
 }
 
-/// Not the whole status, to which a later release may add fields.
-fn lasting(pod: &Value) -> Value {
+/// The fields that an upgrade must not change. It is not the whole status, since a later release may add fields.
+fn stable_fields(pod: &Value) -> Value {
     const FIELDS: [&str; 8] = [
         "name",
         "containerID",

@@ -5,78 +5,89 @@ use std::net::{SocketAddr, TcpStream};
 
 use blackbox::{Node, Test, eventually};
 
-use crate::support::Client::Outside;
-use crate::support::Family::{self, V4};
-use crate::support::{Client, Mode, Server, Service, under_load};
-use crate::udp::UdpFlow;
+use crate::support::Client::External;
+use crate::support::IpFamily::{self, V4};
+use crate::support::{Client, ProxyMode, Service, TestServer, under_load};
+use crate::udp::ContinuousUdpFlow;
 
-/// An affinity or a flow that was lost picks the same of two backends again half the time, so there are several of each.
-const COPIES: usize = 4;
+/// The number of affinities and flows to test. A lost one picks the same of two backends again half the time, so one is
+/// not enough.
+const COPY_COUNT: usize = 4;
 
 pub struct Traffic<'a> {
     node: &'a Node,
-    pod: Server,
-    host: Server,
-    backends: [Server; 2],
+    pod: TestServer,
+    host: TestServer,
+    backends: [TestServer; 2],
     /// The Deployment's Service, whose endpoint follows the readiness that the kubelet reports.
     web: SocketAddr,
     /// One for each family, IPv4 first. Their endpoints change.
-    moving: Vec<Service<'a>>,
-    /// Their clients came when they had only the first backend, and so did the flows. Now they have both.
-    sticky: Vec<Service<'a>>,
-    flows: Vec<UdpFlow>,
-    _datagrams: Service<'a>,
+    changing_services: Vec<Service<'a>>,
+    /// Services with session affinity. Their clients and the UDP flows started while there was only the first backend.
+    /// Now there are both.
+    affinity_services: Vec<Service<'a>>,
+    flows: Vec<ContinuousUdpFlow>,
+    _udp_service: Service<'a>,
     connections: Vec<(TcpStream, SocketAddr)>,
 }
 
 impl<'a> Traffic<'a> {
-    pub fn start(test: &'a Test, node: &'a Node, mode: Mode) -> Self {
+    pub fn start(test: &'a Test, node: &'a Node, mode: ProxyMode) -> Self {
         let places = ["client", "host", "first", "second"].map(|name| (name, node));
-        let [pod, host, first, second] = Server::start(test, places);
-        let service = |family, fields| Service::serving(test, family, fields, &[&first]);
+        let [pod, host, first, second] = TestServer::start(test, places);
+        let service = |family, fields| Service::with_backends(test, family, fields, &[&first]);
         let affinity = "type: NodePort, sessionAffinity: ClientIP";
-        let sticky: Vec<_> = (0..COPIES).map(|_| service(V4, affinity)).collect();
-        let datagrams = service(V4, "type: NodePort");
-        let moving: Vec<_> = Family::all()
+        let affinity_services: Vec<_> = (0..COPY_COUNT).map(|_| service(V4, affinity)).collect();
+        let udp_service = service(V4, "type: NodePort");
+        let changing_services: Vec<_> = IpFamily::all()
             .map(|family| service(family, "type: NodePort"))
             .collect();
         let web = test.expose("web", 9000);
-        eventually("the Deployment to answer", || pod.client.ask(web).is_ok());
+        eventually("the Deployment to answer", || {
+            pod.client.request(web).is_ok()
+        });
 
-        for service in sticky.iter().chain([&datagrams]).chain(&moving) {
+        for service in affinity_services
+            .iter()
+            .chain([&udp_service])
+            .chain(&changing_services)
+        {
             for (client, address) in routes(node, [&pod, &host], service) {
                 client.until_served_by(address, &[&first]);
             }
         }
         let mut flows = Vec::new();
-        for _ in 0..COPIES {
-            flows.push(UdpFlow::start(&pod.client, datagrams.address()));
-            flows.push(UdpFlow::start(&Outside, datagrams.node_port_of(1, node)));
+        for _ in 0..COPY_COUNT {
+            flows.push(ContinuousUdpFlow::start(&pod.client, udp_service.address()));
+            flows.push(ContinuousUdpFlow::start(
+                &External,
+                udp_service.node_port_of(1, node),
+            ));
         }
         let mut connections = Vec::new();
-        for service in &moving {
+        for service in &changing_services {
             for client in [&pod.client, &host.client] {
                 let stream = open_connection(node, client, service.address(), mode);
                 connections.push((stream, service.address()));
             }
         }
 
-        for service in sticky.iter().chain([&datagrams]) {
-            service.serve_from(&[&first, &second]);
+        for service in affinity_services.iter().chain([&udp_service]) {
+            service.set_backends(&[&first, &second]);
         }
-        // The last change shows that the earlier ones have been seen.
+        // The proxy handles changes in order, so once the last one works, it has seen the others.
         pod.client
-            .until_served_by(datagrams.address(), &[&first, &second]);
+            .until_served_by(udp_service.address(), &[&first, &second]);
         let traffic = Self {
             node,
             pod,
             host,
             backends: [first, second],
             web,
-            moving,
-            sticky,
+            changing_services,
+            affinity_services,
             flows,
-            _datagrams: datagrams,
+            _udp_service: udp_service,
             connections,
         };
         traffic.assert_kept();
@@ -89,16 +100,16 @@ impl<'a> Traffic<'a> {
 
     /// Keeps opening connections, and holds one open, on each route. None may fail.
     pub fn without_failures(&self, disturbance: impl FnOnce()) {
-        let mut routes = self.routes(&self.moving[0]).to_vec();
+        let mut routes = self.routes(&self.changing_services[0]).to_vec();
         routes.push((&self.pod.client, self.web));
         under_load(self.node, &routes, disturbance);
     }
 
     pub fn assert_kept(&self) {
         let first = &self.backends[0].name;
-        for service in &self.sticky {
+        for service in &self.affinity_services {
             for (client, address) in self.routes(service) {
-                let server = client.ask(address).expect("an answer").server;
+                let server = client.request(address).expect("an answer").server;
                 assert_eq!(&server, first, "the affinity of {client:?} to {address}");
             }
         }
@@ -117,8 +128,8 @@ impl<'a> Traffic<'a> {
     /// Rules or maps that the release left behind would go on leading to the old backend.
     pub fn check_endpoint_change(&self) {
         for backend in self.backends.iter().rev() {
-            for service in &self.moving {
-                service.serve_from(&[backend]);
+            for service in &self.changing_services {
+                service.set_backends(&[backend]);
                 for (client, address) in self.routes(service) {
                     client.until_served_by(address, &[backend]);
                 }
@@ -126,7 +137,7 @@ impl<'a> Traffic<'a> {
         }
         // Another test's Service may be changing at that moment.
         eventually("`proxy-rs verify` to find no difference", || {
-            let (code, report) = self.node.ask("proxy-rs verify");
+            let (code, report) = self.node.run_json("proxy-rs verify");
             if code != 0 {
                 println!("{report}");
             }
@@ -146,19 +157,24 @@ impl Drop for Traffic<'_> {
 /// To the cluster IP from a pod and from the node, and to the node port from outside.
 fn routes<'a>(
     node: &Node,
-    [pod, host]: [&'a Server; 2],
+    [pod, host]: [&'a TestServer; 2],
     service: &Service<'_>,
 ) -> [(&'a Client, SocketAddr); 3] {
     [
         (&pod.client, service.address()),
         (&host.client, service.address()),
-        (&Outside, service.node_port(node)),
+        (&External, service.node_port(node)),
     ]
 }
 
 /// Checks that the connection takes its mode's path: balanced in the socket, or translated.
-fn open_connection(node: &Node, client: &Client, address: SocketAddr, mode: Mode) -> TcpStream {
-    let translated = mode != Mode::Ebpf;
+fn open_connection(
+    node: &Node,
+    client: &Client,
+    address: SocketAddr,
+    mode: ProxyMode,
+) -> TcpStream {
+    let translated = mode != ProxyMode::Ebpf;
     client.until_translated(node, address, translated);
     let stream = client.connect(address).expect("a connection");
     assert_eq!(Client::is_translated(node, &stream), translated);

@@ -11,16 +11,16 @@ use rustix::net::SocketType;
 use crate::support::Client;
 
 const SEND_INTERVAL: Duration = Duration::from_millis(200);
-/// So long that only a lost datagram meets it.
+/// Long enough that only a lost datagram times out.
 const ANSWER_TIMEOUT: Duration = seconds(30);
 
-pub struct UdpFlow {
+pub struct ContinuousUdpFlow {
     address: SocketAddr,
     /// For each datagram, the server that answered or the error.
     answers: Receiver<Result<String, String>>,
 }
 
-impl UdpFlow {
+impl ContinuousUdpFlow {
     /// Returns once the flow has a backend. It ends when dropped.
     pub fn start(client: &Client, address: SocketAddr) -> Self {
         let socket = UdpSocket::from(client.socket(address.ip(), SocketType::DGRAM, 0));

@@ -1,13 +1,13 @@
 //! Pods that make a kubelet keep state: with probes, restarts, volumes, a device, a resize, and a static one.
 
-use blackbox::driver::Driver;
-use blackbox::storage::{merged, mounting};
+use blackbox::csi_driver::CsiDriver;
+use blackbox::storage::{merged, with_volume};
 use blackbox::*;
 
 const STATIC_MANIFEST: &str = "/etc/kubernetes/manifests/static.json";
 
 /// The timeouts are long so that a busy machine fails no probe.
-const WEB: &str = "
+const WEB_POD_SPEC: &str = "
     metadata: {labels: {app: web}}
     initContainers:
     - {name: init, sh: 'true'}
@@ -19,9 +19,10 @@ const WEB: &str = "
       readinessProbe: {httpGet: {port: 8080, path: /check/ready}, periodSeconds: 1, timeoutSeconds: 20}
       livenessProbe: {tcpSocket: {port: 8080}, periodSeconds: 1, timeoutSeconds: 20}";
 
-const CRASHES_ONCE: &str = "containers: [{idle: '[ -e /v/ran ] || { touch /v/ran; exit 1; }'}]";
+const CRASH_ONCE_POD_SPEC: &str =
+    "containers: [{idle: '[ -e /v/ran ] || { touch /v/ran; exit 1; }'}]";
 
-const VOLUMES: &str = "
+const VOLUMES_POD_SPEC: &str = "
     volumes:
     - {name: config, configMap: {name: words}}
     - {name: secret, secret: {secretName: words}}
@@ -44,7 +45,7 @@ const DATA_FILES: &str = "/disk/data /part/data /memory/data /csi/data";
 pub struct Workloads<'a> {
     test: &'a Test,
     node: &'a Node,
-    driver: &'a Driver<'a>,
+    driver: &'a CsiDriver<'a>,
     web: Pod,
     crashed: Pod,
     stored: Pod,
@@ -52,15 +53,18 @@ pub struct Workloads<'a> {
 }
 
 impl<'a> Workloads<'a> {
-    pub fn start(test: &'a Test, node: &'a Node, driver: &'a Driver<'a>) -> Self {
+    pub fn start(test: &'a Test, node: &'a Node, driver: &'a CsiDriver<'a>) -> Self {
         set_word(test, "first");
         create_deployment(test, node);
         let static_pod = create_static_pod(test, node);
-        let crashed = test.pod("crashed", node.spec(mounting("emptyDir: {}", CRASHES_ONCE)));
-        let claim = driver.claim("data", "", "");
-        let stored = test.pod("stored", node.spec(mounting(claim, VOLUMES)));
-        widgets::offer(test, node);
-        let device = widgets::user(test, node, "device", 1);
+        let crashed = test.pod(
+            "crashed",
+            node.spec(with_volume("emptyDir: {}", CRASH_ONCE_POD_SPEC)),
+        );
+        let claim = driver.create_claim("data", "", "");
+        let stored = test.pod("stored", node.spec(with_volume(claim, VOLUMES_POD_SPEC)));
+        device_plugin::deploy(test, node);
+        let device = device_plugin::pod_with_devices(test, node, "device", 1);
         create_resized_pod(test, node);
 
         static_pod.until_ready();
@@ -77,7 +81,8 @@ impl<'a> Workloads<'a> {
         }
     }
 
-    /// Checks that the running kubelet looks after the pods, and disturbs none of them. `stage` names what it makes.
+    /// Checks that the running kubelet manages the pods, without disturbing them. `stage` names the pod and the data
+    /// that the check creates.
     pub fn check_served(&self, stage: &str) {
         self.check_volumes(stage);
         self.check_devices(stage);
@@ -110,8 +115,8 @@ impl<'a> Workloads<'a> {
             self.node
                 .exists("/var/lib/kubelet/device-plugins/widget.sock")
         });
-        widgets::until_widgets(self.node, "3", "3");
-        let newcomer = widgets::user(self.test, self.node, name, 2);
+        device_plugin::until_device_count(self.node, "3", "3");
+        let newcomer = device_plugin::pod_with_devices(self.test, self.node, name, 2);
         let given = newcomer.sh("echo $WIDGETS");
         let held = self.device.sh("echo $WIDGETS");
         assert_eq!(given.len(), 2);
@@ -119,10 +124,11 @@ impl<'a> Workloads<'a> {
         let uid = newcomer.get().uid().to_owned();
         newcomer.delete();
         newcomer.until_gone();
-        self.node.until_rid_of(&[uid]);
+        self.node.until_pods_cleaned_up(&[uid]);
     }
 
-    /// Disturbs the pods: a probe's failure still counts, and restarts are counted on from the release's number.
+    /// Checks that a failing probe still takes effect, and that restart counts go on from before the upgrade. This
+    /// disturbs the pods.
     pub fn check_probes_and_restarts(&self) {
         self.crashed.try_sh("main", "kill 1");
         self.web.http("/off/ready");
@@ -140,7 +146,7 @@ impl<'a> Workloads<'a> {
             self.test.delete("Pod", pod.name());
         }
         let uids: Vec<_> = pods.iter().map(uid_on_node).collect();
-        self.node.until_rid_of(&uids);
+        self.node.until_pods_cleaned_up(&uids);
         eventually("the CSI volume to be unstaged", || !self.driver.is_staged());
     }
 }
@@ -155,7 +161,7 @@ fn set_word(test: &Test, word: &str) {
 }
 
 fn create_deployment(test: &Test, node: &Node) {
-    let pod = pod_manifest("web", &node.spec(WEB).to_string());
+    let pod = pod_manifest("web", &node.spec(WEB_POD_SPEC).to_string());
     let template = json!({"metadata": pod["metadata"], "spec": pod["spec"]});
     let spec = json!({"selector": {"matchLabels": {"app": "web"}}, "template": template});
     test.apply(merged(

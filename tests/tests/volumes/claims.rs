@@ -1,26 +1,27 @@
-//! Claims on folders of the node, and the kinds that are refused.
+//! Claims on `hostPath` and `local` PersistentVolumes, and the volume types that are refused.
 
-use blackbox::{Test, View, eventually, json, upstream_kubelet_fails};
+use blackbox::{ObjectExt, Test, eventually, json, upstream_kubelet_fails};
 
 use crate::support::{
-    claim, first_node, host_folder, host_path, local, merged, mounting, remove, volume_name,
+    create_bound_claim, delete_and_await_cleanup, first_node, host_directory, host_path,
+    local_volume_spec, merged, volume_name, with_volume,
 };
 
 #[test]
 fn a_host_path_claim_keeps_its_data_and_can_be_read_only() {
     let test = Test::new();
     let node = first_node();
-    let mut volume = claim(&test, "data", host_path(&host_folder(&node, &test)));
-    let writer = test.pod("writer", mounting(&volume, ""));
+    let mut volume = create_bound_claim(&test, "data", host_path(&host_directory(&node, &test)));
+    let writer = test.pod("writer", with_volume(&volume, ""));
     writer.sh("echo kept >/v/file");
-    remove(&writer);
+    delete_and_await_cleanup(&writer);
     volume["persistentVolumeClaim"]["readOnly"] = true.into();
     test.patch(
         "PersistentVolume",
         &volume_name(&test, "data"),
         "metadata: {annotations: {pv.beta.kubernetes.io/gid: '777'}}",
     );
-    let reader = test.pod("reader", mounting(&volume, ""));
+    let reader = test.pod("reader", with_volume(&volume, ""));
     assert_eq!(reader.sh("cat /v/file; id -G"), "kept\n0 777");
     assert!(
         reader
@@ -31,38 +32,41 @@ fn a_host_path_claim_keeps_its_data_and_can_be_read_only() {
 }
 
 #[test]
-fn a_local_folder_gets_its_options_and_its_group() {
+fn a_local_volume_gets_its_mount_options_and_fs_group() {
     let test = Test::new();
     let node = first_node();
-    let folder = host_folder(&node, &test);
-    node.sh(&format!("install -m600 /dev/null {folder}/file"));
-    let volume = claim(
+    let directory = host_directory(&node, &test);
+    node.sh(&format!("install -m600 /dev/null {directory}/file"));
+    let volume = create_bound_claim(
         &test,
         "data",
-        merged(local("node1", &folder), "mountOptions: [noexec]"),
+        merged(
+            local_volume_spec("node1", &directory),
+            "mountOptions: [noexec]",
+        ),
     );
     let state_under = |policy: &str| {
         let spec = json!({"securityContext": {"fsGroup": 2000, "fsGroupChangePolicy": policy}});
-        let pod = test.pod(&policy.to_lowercase(), mounting(&volume, spec));
+        let pod = test.pod(&policy.to_lowercase(), with_volume(&volume, spec));
         let state = pod.sh("stat -c %a:%g /v /v/file | xargs; grep -c ' /v .*noexec' /proc/mounts; chmod 600 /v/file");
-        remove(&pod);
+        delete_and_await_cleanup(&pod);
         state
     };
     assert_eq!(state_under("OnRootMismatch"), "2775:2000 660:2000\n1");
     assert_eq!(state_under("OnRootMismatch"), "2775:2000 600:2000\n1");
     assert_eq!(state_under("Always"), "2775:2000 660:2000\n1");
-    assert!(node.exists(&format!("{folder}/file")));
+    assert!(node.exists(&format!("{directory}/file")));
 }
 
 #[test]
-fn pods_that_arrive_together_both_find_a_local_folder_given_to_their_group() {
+fn pods_that_arrive_together_both_wait_for_fs_group_on_a_local_volume() {
     let test = Test::new();
     let node = first_node();
-    let folder = host_folder(&node, &test);
-    node.sh(&format!("cd {folder}; seq 30000 | xargs touch"));
-    let volume = claim(&test, "data", local("node1", &folder));
+    let directory = host_directory(&node, &test);
+    node.sh(&format!("cd {directory}; seq 30000 | xargs touch"));
+    let volume = create_bound_claim(&test, "data", local_volume_spec("node1", &directory));
     let spec = "{restartPolicy: Never, securityContext: {fsGroup: 2000}, containers: [{sh: 'test $(stat -c %g /v /v/$(ls -U /v | tail -n 1) | sort -u) = 2000'}]}";
-    for pod in ["a", "b"].map(|name| test.pod(name, mounting(&volume, spec))) {
+    for pod in ["a", "b"].map(|name| test.pod(name, with_volume(&volume, spec))) {
         pod.until_phase("Succeeded");
     }
 }
@@ -70,12 +74,12 @@ fn pods_that_arrive_together_both_find_a_local_folder_given_to_their_group() {
 #[test]
 fn a_local_volume_of_another_node_is_not_mounted() {
     let test = Test::new();
-    let volume = claim(
+    let volume = create_bound_claim(
         &test,
         "data",
-        local("elsewhere", &host_folder(&first_node(), &test)),
+        local_volume_spec("elsewhere", &host_directory(&first_node(), &test)),
     );
-    let pod = test.pod("a", mounting(volume, ""));
+    let pod = test.pod("a", with_volume(volume, ""));
     pod.until_event("FailedMount", "odeAffinity");
     assert_eq!(pod.get().phase(), "Pending");
 }
@@ -83,21 +87,22 @@ fn a_local_volume_of_another_node_is_not_mounted() {
 #[test]
 fn a_generic_ephemeral_volume_uses_only_the_claim_made_for_its_pod() {
     let test = Test::new();
-    let folder = host_folder(&first_node(), &test);
+    let directory = host_directory(&first_node(), &test);
     let name = volume_name(&test, "data");
     let fields = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": name});
     let spec = merged(
         merged(fields.clone(), "capacity: {storage: 1Gi}"),
-        host_path(&folder),
+        host_path(&directory),
     );
     test.apply(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}));
     let spec = merged(fields, "resources: {requests: {storage: 1Gi}}");
     let volume = json!({"ephemeral": {"volumeClaimTemplate": {"spec": spec}}});
-    test.pod("owner", mounting(&volume, "")).sh("touch /v/mark");
-    assert!(first_node().exists(&format!("{folder}/mark")));
+    test.pod("owner", with_volume(&volume, ""))
+        .sh("touch /v/mark");
+    assert!(first_node().exists(&format!("{directory}/mark")));
 
-    let taken = claim(&test, "v", host_path(&folder));
-    let stranger = test.pod(&test.namespace, mounting(&volume, ""));
+    let taken = create_bound_claim(&test, "v", host_path(&directory));
+    let stranger = test.pod(&test.namespace, with_volume(&volume, ""));
     assert_eq!(
         taken["persistentVolumeClaim"]["claimName"],
         format!("{}-v", stranger.name)
@@ -110,8 +115,11 @@ fn a_generic_ephemeral_volume_uses_only_the_claim_made_for_its_pod() {
 fn other_kinds_are_refused_with_the_driver_to_use() {
     let test = Test::new();
     let source = "cephfs: {monitors: [monitor.invalid]}";
-    let inline = test.pod("inline", mounting(source, ""));
-    let claimed = test.pod("claimed", mounting(claim(&test, "data", source), ""));
+    let inline = test.pod("inline", with_volume(source, ""));
+    let claimed = test.pod(
+        "claimed",
+        with_volume(create_bound_claim(&test, "data", source), ""),
+    );
     upstream_kubelet_fails("it leaves such pods pending, and names no driver", || {
         eventually("a refusal", || {
             inline.get()["status"]["reason"] == "UnsupportedField"
@@ -134,12 +142,12 @@ fn a_git_repository_is_never_cloned() {
     let test = Test::new();
     let pod = test.pod(
         "git",
-        mounting("gitRepo: {repository: /var/lib/kubelet}", ""),
+        with_volume("gitRepo: {repository: /var/lib/kubelet}", ""),
     );
     eventually("a refusal", || {
         pod.events().iter().any(|event| {
             event["type"] == "Warning" && event["message"].text().to_lowercase().contains("git")
         })
     });
-    assert!(!pod.history().iter().any(|pod| pod.running("main")));
+    assert!(!pod.history().iter().any(|pod| pod.is_running("main")));
 }

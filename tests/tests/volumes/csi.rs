@@ -1,9 +1,12 @@
 //! What a CSI driver is asked to do, and when.
 
-use blackbox::driver::{Driver, STAGES};
-use blackbox::{Test, Value, View, eventually, holds_for, json, seconds};
+use blackbox::csi_driver::{CsiDriver, STAGE_UNSTAGE_VOLUME};
+use blackbox::{ObjectExt, Test, Value, eventually, holds_for, json, seconds};
 
-use crate::support::{first_node, mounting, nudge_upstream, pod_folder, put, remove, volume_name};
+use crate::support::{
+    apply_object, delete_and_await_cleanup, first_node, pod_directory, trigger_upstream_sync,
+    volume_name, with_volume,
+};
 
 fn attribute<'a>(request: &'a Value, key: &str) -> &'a str {
     request["volumeContext"][format!("csi.storage.k8s.io/{key}")].text()
@@ -13,27 +16,32 @@ fn attribute<'a>(request: &'a Value, key: &str) -> &'a str {
 fn a_volume_is_staged_once_and_published_for_each_pod() {
     let test = Test::new();
     let node = first_node();
-    let driver = Driver::running(&test, &node, "podInfoOnMount: true", &[STAGES]);
+    let driver = CsiDriver::deploy(
+        &test,
+        &node,
+        "podInfoOnMount: true",
+        &[STAGE_UNSTAGE_VOLUME],
+    );
     let [stage_secret, publish_secret] = ["stage", "publish"].map(|name| {
-        put(&test, "Secret", name, json!({"stringData": {"for": name}}));
+        apply_object(&test, "Secret", name, json!({"stringData": {"for": name}}));
         json!({"name": name, "namespace": test.namespace})
     });
     let source = json!({
         "fsType": "ext4", "volumeAttributes": {"tier": "fast"},
         "nodeStageSecretRef": stage_secret, "nodePublishSecretRef": publish_secret,
     });
-    let volume = driver.claim("data", source, "mountOptions: [noatime]");
+    let volume = driver.create_claim("data", source, "mountOptions: [noatime]");
     let first = test.pod(
         "first",
-        mounting(&volume, "securityContext: {fsGroup: 2000}"),
+        with_volume(&volume, "securityContext: {fsGroup: 2000}"),
     );
     assert_eq!(
         first.sh("echo shared >/v/file; stat -c %a:%g /v"),
         "2775:2000"
     );
 
-    let stage = driver.next_call("NodeStageVolume", 0);
-    let publish = driver.next_call("NodePublishVolume", 0);
+    let stage = driver.wait_for_call("NodeStageVolume", 0);
+    let publish = driver.wait_for_call("NodePublishVolume", 0);
     let capability = json!({"mount": {"fsType": "ext4", "mountFlags": ["noatime"]}, "accessMode": {"mode": "SINGLE_NODE_WRITER"}});
     let digest = node.sh("printf data | sha256sum | cut -c-64");
     let staging = format!(
@@ -51,7 +59,7 @@ fn a_volume_is_staged_once_and_published_for_each_pod() {
     );
     let target = format!(
         "{}/volumes/kubernetes.io~csi/{}/mount",
-        pod_folder(&first),
+        pod_directory(&first),
         volume_name(&test, "data")
     );
     assert_eq!(publish["targetPath"], target);
@@ -74,9 +82,9 @@ fn a_volume_is_staged_once_and_published_for_each_pod() {
         ]
     );
 
-    let second = test.pod("second", mounting(&volume, ""));
+    let second = test.pod("second", with_volume(&volume, ""));
     assert_eq!(second.sh("cat /v/file"), "shared");
-    remove(&first);
+    delete_and_await_cleanup(&first);
     assert_eq!(
         [
             driver.calls("NodeStageVolume").len(),
@@ -84,10 +92,10 @@ fn a_volume_is_staged_once_and_published_for_each_pod() {
         ],
         [1, 0]
     );
-    remove(&second);
+    delete_and_await_cleanup(&second);
     eventually("the staging folder to go", || !node.exists(&staging));
     assert_eq!(
-        node.sh(&format!("cat {}/volumes/data/file", driver.folder)),
+        node.sh(&format!("cat {}/volumes/data/file", driver.directory)),
         "shared"
     );
 }
@@ -96,7 +104,12 @@ fn a_volume_is_staged_once_and_published_for_each_pod() {
 fn a_volume_is_in_use_from_before_it_is_staged_until_it_is_unstaged() {
     let test = Test::new();
     let node = first_node();
-    let driver = Driver::running(&test, &node, "attachRequired: true", &[STAGES]);
+    let driver = CsiDriver::deploy(
+        &test,
+        &node,
+        "attachRequired: true",
+        &[STAGE_UNSTAGE_VOLUME],
+    );
     let name = format!("kubernetes.io/csi/{}^data", driver.name);
     let is_in_use = |node: &Value| {
         node["status"]["volumesInUse"]
@@ -104,7 +117,7 @@ fn a_volume_is_in_use_from_before_it_is_staged_until_it_is_unstaged() {
             .iter()
             .any(|each| *each == name)
     };
-    let pod = test.pod("a", mounting(driver.claim("data", "", ""), ""));
+    let pod = test.pod("a", with_volume(driver.create_claim("data", "", ""), ""));
     node.until("the volume in use", is_in_use);
     holds_for(seconds(2), "no staging before attachment", || {
         driver.calls("NodeStageVolume").is_empty()
@@ -113,17 +126,17 @@ fn a_volume_is_in_use_from_before_it_is_staged_until_it_is_unstaged() {
     pod.until_ready();
     for method in ["NodeStageVolume", "NodePublishVolume"] {
         assert_eq!(
-            driver.next_call(method, 0)["publishContext"],
+            driver.wait_for_call(method, 0)["publishContext"],
             json!({"lun": "3"})
         );
     }
-    driver.set("hold-NodeUnstageVolume");
+    driver.inject_fault("hold-NodeUnstageVolume");
     pod.delete();
-    driver.next_call("NodeUnstageVolume", 0);
+    driver.wait_for_call("NodeUnstageVolume", 0);
     holds_for(seconds(2), "in use while it is staged", || {
         is_in_use(&node.get())
     });
-    driver.clear("hold-NodeUnstageVolume");
+    driver.clear_fault("hold-NodeUnstageVolume");
     node.until("the volume no longer in use", |node| !is_in_use(node));
 }
 
@@ -136,16 +149,16 @@ fn an_inline_volume_gets_tokens_and_is_published_again() {
         podInfoOnMount: true
         requiresRepublish: true
         tokenRequests: [{audience: vault}]";
-    let driver = Driver::running(&test, &node, settings, &[STAGES]);
-    put(&test, "Secret", "keys", "stringData: {key: old}");
+    let driver = CsiDriver::deploy(&test, &node, settings, &[STAGE_UNSTAGE_VOLUME]);
+    apply_object(&test, "Secret", "keys", "stringData: {key: old}");
     let volume = json!({"csi": {"driver": driver.name, "readOnly": true, "nodePublishSecretRef": {"name": "keys"}}});
-    let pod = test.pod("a", mounting(volume, ""));
+    let pod = test.pod("a", with_volume(volume, ""));
     assert!(
         pod.try_sh("main", "touch /v/new")
             .stderr
             .contains("Read-only file system")
     );
-    let publish = driver.next_call("NodePublishVolume", 0);
+    let publish = driver.wait_for_call("NodePublishVolume", 0);
     let digest = node.sh(&format!(
         "printf {}v | sha256sum | cut -c-64",
         pod.get().uid()
@@ -160,41 +173,44 @@ fn an_inline_volume_gets_tokens_and_is_published_again() {
     assert_eq!(tokens["vault"]["token"].text().split('.').count(), 3);
     assert!(tokens["vault"]["expirationTimestamp"].time() > jiff::Timestamp::now());
 
-    put(&test, "Secret", "keys", "stringData: {key: new}");
+    apply_object(&test, "Secret", "keys", "stringData: {key: new}");
     eventually("a publication with the new secret", || {
-        nudge_upstream(&pod);
-        driver.next_call("NodePublishVolume", 0)["secrets"]["key"] == "new"
+        trigger_upstream_sync(&pod);
+        driver.wait_for_call("NodePublishVolume", 0)["secrets"]["key"] == "new"
     });
     assert_eq!(driver.calls("NodeStageVolume").len(), 0);
 }
 
 #[test]
-fn a_driver_serves_inline_volumes_only_if_it_says_so() {
+fn a_driver_serves_inline_volumes_only_with_the_ephemeral_lifecycle_mode() {
     let test = Test::new();
     let node = first_node();
-    let driver = Driver::running(&test, &node, "", &[]);
-    test.pod("a", mounting(json!({"csi": {"driver": driver.name}}), ""))
-        .until_event("FailedMount", r#"volume mode "Ephemeral""#);
+    let driver = CsiDriver::deploy(&test, &node, "", &[]);
+    test.pod(
+        "a",
+        with_volume(json!({"csi": {"driver": driver.name}}), ""),
+    )
+    .until_event("FailedMount", r#"volume mode "Ephemeral""#);
     assert_eq!(driver.calls("NodePublishVolume").len(), 0);
 }
 
 #[test]
-fn the_group_is_left_to_a_driver_that_takes_it_or_forbids_it() {
-    let group_with = |settings, abilities: &[&str]| {
+fn fs_group_follows_the_drivers_policy_and_capability() {
+    let group_with = |settings, capabilities: &[&str]| {
         let test = Test::new();
         let node = first_node();
-        let driver = Driver::running(&test, &node, settings, abilities);
+        let driver = CsiDriver::deploy(&test, &node, settings, capabilities);
         let pod = test.pod(
             "a",
-            mounting(
-                driver.claim("data", "", ""),
+            with_volume(
+                driver.create_claim("data", "", ""),
                 "securityContext: {fsGroup: 2000}",
             ),
         );
         let applied = pod.sh("stat -c %g /v");
         [
             applied,
-            driver.next_call("NodePublishVolume", 0)["volumeCapability"]["mount"]["volumeMountGroup"].text().into(),
+            driver.wait_for_call("NodePublishVolume", 0)["volumeCapability"]["mount"]["volumeMountGroup"].text().into(),
         ]
     };
     assert_eq!(group_with("fsGroupPolicy: File", &[]), ["2000", ""]);
@@ -209,11 +225,16 @@ fn the_group_is_left_to_a_driver_that_takes_it_or_forbids_it() {
 fn a_read_write_once_pod_volume_has_one_pod_at_a_time() {
     let test = Test::new();
     let node = first_node();
-    let driver = Driver::running(&test, &node, "", &[STAGES, "SINGLE_NODE_MULTI_WRITER"]);
-    let volume = driver.claim("data", "", "accessModes: [ReadWriteOncePod]");
-    let first = test.pod("first", mounting(&volume, ""));
+    let driver = CsiDriver::deploy(
+        &test,
+        &node,
+        "",
+        &[STAGE_UNSTAGE_VOLUME, "SINGLE_NODE_MULTI_WRITER"],
+    );
+    let volume = driver.create_claim("data", "", "accessModes: [ReadWriteOncePod]");
+    let first = test.pod("first", with_volume(&volume, ""));
     first.until_ready();
-    let second = test.pod("second", mounting(&volume, ""));
+    let second = test.pod("second", with_volume(&volume, ""));
     second.until_event(
         "FailedMount",
         "ReadWriteOncePod access mode and is already in use by another pod",
@@ -233,20 +254,20 @@ fn a_read_write_once_pod_volume_has_one_pod_at_a_time() {
 fn a_mounted_volume_is_expanded() {
     let test = Test::new();
     let node = first_node();
-    let driver = Driver::running(&test, &node, "", &[STAGES, "EXPAND_VOLUME"]);
+    let driver = CsiDriver::deploy(&test, &node, "", &[STAGE_UNSTAGE_VOLUME, "EXPAND_VOLUME"]);
     test.apply("{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: $NAMESPACE}, provisioner: $NAMESPACE, allowVolumeExpansion: true}");
-    put(&test, "Secret", "keys", "stringData: {for: expand}");
+    apply_object(&test, "Secret", "keys", "stringData: {for: expand}");
     let source = json!({"nodeExpandSecretRef": {"name": "keys", "namespace": test.namespace}});
     let pod = test.pod(
         "a",
-        mounting(
-            driver.claim("data", source, json!({"storageClassName": test.namespace})),
+        with_volume(
+            driver.create_claim("data", source, json!({"storageClassName": test.namespace})),
             "",
         ),
     );
     pod.until_ready();
 
-    // The user asks, and the driver's controller does its part.
+    // Request the expansion as a user would, and update the objects as the external resizer would.
     let name = volume_name(&test, "data");
     test.patch(
         "PersistentVolumeClaim",
@@ -277,8 +298,8 @@ fn a_mounted_volume_is_expanded() {
         ],
         [&Value::Null; 2]
     );
-    let expand = driver.next_call("NodeExpandVolume", 0);
-    let publish = driver.next_call("NodePublishVolume", 0);
+    let expand = driver.wait_for_call("NodeExpandVolume", 0);
+    let publish = driver.wait_for_call("NodePublishVolume", 0);
     assert_eq!(
         [
             &expand["capacityRange"]["requiredBytes"],

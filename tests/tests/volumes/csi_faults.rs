@@ -1,95 +1,97 @@
 //! A CSI driver that is slow, fails or restarts.
 
-use blackbox::driver::{Driver, STAGES};
+use blackbox::csi_driver::{CsiDriver, STAGE_UNSTAGE_VOLUME};
 use blackbox::*;
 
-use crate::support::{first_node, mounting, nudge_upstream, remove, volume_name};
+use crate::support::{
+    delete_and_await_cleanup, first_node, trigger_upstream_sync, volume_name, with_volume,
+};
 
 #[test]
 fn a_volume_has_one_call_in_flight_at_a_time() {
     let test = Test::new();
     let node = first_node();
-    let driver = Driver::running(&test, &node, "", &[STAGES]);
-    let volume = driver.claim("data", "", "");
-    driver.set("hold-NodePublishVolume");
-    let pods = ["a", "b", "c"].map(|name| test.pod(name, mounting(&volume, "")));
-    driver.next_call("NodePublishVolume", 0);
+    let driver = CsiDriver::deploy(&test, &node, "", &[STAGE_UNSTAGE_VOLUME]);
+    let volume = driver.create_claim("data", "", "");
+    driver.inject_fault("hold-NodePublishVolume");
+    let pods = ["a", "b", "c"].map(|name| test.pod(name, with_volume(&volume, "")));
+    driver.wait_for_call("NodePublishVolume", 0);
     holds_for(seconds(3), "one call", || {
         driver.calls("NodePublishVolume").len() == 1
     });
-    driver.clear("hold-NodePublishVolume");
+    driver.clear_fault("hold-NodePublishVolume");
     for pod in &pods {
         pod.until_ready();
     }
 }
 
 #[test]
-fn what_a_driver_has_refused_is_not_undone() {
+fn a_refused_stage_or_publish_is_not_undone() {
     let test = Test::new();
     let node = first_node();
-    let driver = Driver::running(&test, &node, "", &[STAGES]);
+    let driver = CsiDriver::deploy(&test, &node, "", &[STAGE_UNSTAGE_VOLUME]);
     for (handle, call, undoing) in [
         ("unstaged", "NodeStageVolume", "NodeUnstageVolume"),
         ("unpublished", "NodePublishVolume", "NodeUnpublishVolume"),
     ] {
-        driver.set(&format!("fail-{call}-{handle}"));
-        let pod = test.pod(handle, mounting(driver.claim(handle, "", ""), ""));
+        driver.inject_fault(&format!("fail-{call}-{handle}"));
+        let pod = test.pod(handle, with_volume(driver.create_claim(handle, "", ""), ""));
         pod.until_event("FailedMount", "told to fail");
-        remove(&pod);
+        delete_and_await_cleanup(&pod);
         assert_eq!(driver.calls(undoing), [Value::Null; 0]);
     }
 }
 
 #[test]
-fn a_volume_that_cannot_be_unpublished_holds_up_no_other_and_a_failed_unstaging_no_pod() {
+fn a_failed_unpublish_blocks_no_other_volume_and_a_failed_unstage_blocks_no_pod() {
     let test = Test::new();
     let node = first_node();
-    let driver = Driver::running(&test, &node, "", &[STAGES]);
-    let mut other = driver.claim("other", "", "");
+    let driver = CsiDriver::deploy(&test, &node, "", &[STAGE_UNSTAGE_VOLUME]);
+    let mut other = driver.create_claim("other", "", "");
     other["name"] = "other".into();
     let mounts =
         json!([{"name": "v", "mountPath": "/v"}, {"name": "other", "mountPath": "/other"}]);
     let spec = json!({"volumes": [other], "containers": [{"volumeMounts": mounts}]});
-    let pod = test.pod("a", mounting(driver.claim("stuck", "", ""), spec));
+    let pod = test.pod("a", with_volume(driver.create_claim("stuck", "", ""), spec));
     pod.until_ready();
-    driver.set("fail-NodeUnpublishVolume-stuck");
-    driver.set("fail-NodeUnstageVolume-stuck");
+    driver.inject_fault("fail-NodeUnpublishVolume-stuck");
+    driver.inject_fault("fail-NodeUnstageVolume-stuck");
     pod.delete();
     assert_eq!(
-        driver.next_call("NodeUnstageVolume", 0)["volumeId"],
+        driver.wait_for_call("NodeUnstageVolume", 0)["volumeId"],
         "other"
     );
-    driver.clear("fail-NodeUnpublishVolume-stuck");
+    driver.clear_fault("fail-NodeUnpublishVolume-stuck");
     pod.until_gone();
     assert!(driver.is_staged());
-    driver.clear("fail-NodeUnstageVolume-stuck");
+    driver.clear_fault("fail-NodeUnstageVolume-stuck");
 }
 
 #[test]
 fn a_volume_stays_staged_while_it_is_mounted_elsewhere() {
     let test = Test::new();
     let node = first_node();
-    let driver = Driver::running(&test, &node, "", &[STAGES]);
-    let pod = test.pod("a", mounting(driver.claim("data", "", ""), ""));
+    let driver = CsiDriver::deploy(&test, &node, "", &[STAGE_UNSTAGE_VOLUME]);
+    let pod = test.pod("a", with_volume(driver.create_claim("data", "", ""), ""));
     pod.until_ready();
-    let staging = driver.next_call("NodeStageVolume", 0)["stagingTargetPath"].clone();
+    let staging = driver.wait_for_call("NodeStageVolume", 0)["stagingTargetPath"].clone();
     let backup = format!("/var/tmp/{}", test.namespace);
     node.sh(&format!("mkdir {backup}; mount --bind {staging} {backup}"));
-    remove(&pod);
+    delete_and_await_cleanup(&pod);
     holds_for(seconds(2), "no unstaging", || {
         driver.calls("NodeUnstageVolume").is_empty()
     });
     node.sh(&format!("umount {backup}"));
-    driver.next_call("NodeUnstageVolume", 0);
+    driver.wait_for_call("NodeUnstageVolume", 0);
 }
 
 #[test]
-fn a_drivers_restart_is_no_failed_mount() {
+fn a_drivers_restart_causes_no_failed_mount_event() {
     let test = Test::new();
     let node = first_node();
-    let abilities = [STAGES, "EXPAND_VOLUME"];
-    let driver = Driver::running(&test, &node, "", &abilities);
-    let pod = test.pod("a", mounting(driver.claim("data", "", ""), ""));
+    let capabilities = [STAGE_UNSTAGE_VOLUME, "EXPAND_VOLUME"];
+    let driver = CsiDriver::deploy(&test, &node, "", &capabilities);
+    let pod = test.pod("a", with_volume(driver.create_claim("data", "", ""), ""));
     pod.until_ready();
     let failures = || {
         pod.events()
@@ -100,42 +102,45 @@ fn a_drivers_restart_is_no_failed_mount() {
     let before = failures();
     driver.stop();
     holds_for(seconds(4), "no event", || failures() == before);
-    driver.start(&abilities);
+    driver.start(&capabilities);
 }
 
 #[test]
-fn a_driver_that_is_slow_to_measure_still_gives_figures() {
+fn a_driver_that_is_slow_to_measure_still_gives_stats() {
     let test = Test::new();
     let node = Throwaway::ready("");
     assert!(node.exists("/var/lib/kubelet/plugins"));
-    let driver = Driver::running(&test, &node, "", &["GET_VOLUME_STATS"]);
-    driver.set("hold-NodeGetVolumeStats");
-    test.pod("a", node.spec(mounting(driver.claim("data", "", ""), "")))
-        .until_ready();
+    let driver = CsiDriver::deploy(&test, &node, "", &["GET_VOLUME_STATS"]);
+    driver.inject_fault("hold-NodeGetVolumeStats");
+    test.pod(
+        "a",
+        node.spec(with_volume(driver.create_claim("data", "", ""), "")),
+    )
+    .until_ready();
     let has_figures = || {
-        api::page(&format!("/api/v1/nodes/{}/proxy/stats/summary/", node.name))
+        api::get_raw(&format!("/api/v1/nodes/{}/proxy/stats/summary/", node.name))
             .replace(' ', "")
             .contains(r#""usedBytes":300,"#)
     };
     holds_for(seconds(5), "no figures yet", || !has_figures());
-    driver.clear("hold-NodeGetVolumeStats");
-    // Well within `volumeStatsAggPeriod`, so they are those of the slow call.
+    driver.clear_fault("hold-NodeGetVolumeStats");
+    // This is well within `volumeStatsAggPeriod`, so the stats must come from the slow call and not from a new one.
     within(seconds(40), "its figures", has_figures);
 }
 
 #[test]
-fn a_claim_that_is_named_read_only_and_writable_is_both() {
+fn a_claim_that_is_used_twice_is_mounted_read_only_and_writable() {
     let test = Test::new();
     let node = first_node();
-    let driver = Driver::running(&test, &node, "", &[]);
-    let mut writable = driver.claim("data", "", "");
+    let driver = CsiDriver::deploy(&test, &node, "", &[]);
+    let mut writable = driver.create_claim("data", "", "");
     let mut read_only = writable.clone();
     read_only["persistentVolumeClaim"]["readOnly"] = true.into();
     writable["name"] = "w".into();
     let mounts = json!([{"name": "v", "mountPath": "/v"}, {"name": "w", "mountPath": "/w"}]);
     let pod = test.pod(
         "a",
-        mounting(
+        with_volume(
             read_only,
             json!({"volumes": [writable], "containers": [{"volumeMounts": mounts}]}),
         ),
@@ -159,19 +164,19 @@ fn a_claim_that_is_named_read_only_and_writable_is_both() {
 }
 
 #[test]
-fn a_claim_of_the_wrong_mode_is_left_untouched_and_a_mended_volume_is_read_again() {
+fn a_claim_of_the_wrong_mode_is_not_staged_and_an_edited_volume_is_read_again() {
     let test = Test::new();
     let node = first_node();
-    let driver = Driver::running(&test, &node, "", &[STAGES]);
-    let volume = driver.claim("data", "", "mountOptions: [wrong]");
+    let driver = CsiDriver::deploy(&test, &node, "", &[STAGE_UNSTAGE_VOLUME]);
+    let volume = driver.create_claim("data", "", "mountOptions: [wrong]");
     let as_device = "containers: [{volumeDevices: [{name: v, devicePath: /dev/data}]}]";
-    test.pod("raw", mounting(&volume, as_device))
+    test.pod("raw", with_volume(&volume, as_device))
         .until_event("FailedMount", "has volumeMode Filesystem");
     assert_eq!(driver.calls("NodeStageVolume").len(), 0);
 
-    driver.set("fail-NodeStageVolume");
-    let pod = test.pod("files", mounting(&volume, ""));
-    driver.next_call("NodeStageVolume", 0);
+    driver.inject_fault("fail-NodeStageVolume");
+    let pod = test.pod("files", with_volume(&volume, ""));
+    driver.wait_for_call("NodeStageVolume", 0);
     // The finalizer holds the claim for this pod.
     test.delete("PersistentVolumeClaim", &volume_name(&test, "data"));
     test.patch(
@@ -180,10 +185,10 @@ fn a_claim_of_the_wrong_mode_is_left_untouched_and_a_mended_volume_is_read_again
         "spec: {mountOptions: [noatime]}",
     );
     eventually("the new options", || {
-        nudge_upstream(&pod);
-        driver.next_call("NodeStageVolume", 0)["volumeCapability"]["mount"]["mountFlags"]
+        trigger_upstream_sync(&pod);
+        driver.wait_for_call("NodeStageVolume", 0)["volumeCapability"]["mount"]["mountFlags"]
             == json!(["noatime"])
     });
-    driver.clear("fail-NodeStageVolume");
+    driver.clear_fault("fail-NodeStageVolume");
     pod.until_ready();
 }

@@ -1,13 +1,13 @@
 //! Volumes of every kind, and what must hold for them through failures.
 
+mod block_devices;
 mod claims;
-mod configuration;
+mod config_volumes;
 mod csi;
 mod csi_faults;
-mod disks;
+mod csi_registration;
+mod data_safety;
+mod empty_dir_and_host_path;
 mod mounts;
-mod plugins;
 mod postgres;
-mod safety;
-mod scratch;
 mod support;

@@ -1,18 +1,19 @@
 //! What a container can ask of a mount: a sub-path, read-only, propagation.
 
-use blackbox::{Pod, Test, View, json};
+use blackbox::{ObjectExt, Pod, Test, json};
 
 use crate::support::{
-    first_node, host_folder, host_path, mounting, put, remove, until_output, until_refused,
+    apply_object, delete_and_await_cleanup, first_node, host_directory, host_path, until_output,
+    until_refused, with_volume,
 };
 
 #[test]
 fn a_sub_path_shows_one_part_of_a_volume() {
     let test = Test::new();
     let node = first_node();
-    let folder = host_folder(&node, &test);
+    let directory = host_directory(&node, &test);
     node.sh(&format!(
-        "cd {folder}; chmod 775 .; mkdir real; echo text >real/file; ln -s real link"
+        "cd {directory}; chmod 775 .; mkdir real; echo text >real/file; ln -s real link"
     ));
     let spec = "
         containers:
@@ -20,7 +21,7 @@ fn a_sub_path_shows_one_part_of_a_volume() {
           volumeMounts:
           - {name: v, mountPath: /own, subPathExpr: logs/$(POD)}
           - {name: v, mountPath: /file, subPath: link/file, readOnly: true}";
-    let pod = test.pod("web", mounting(host_path(&folder), spec));
+    let pod = test.pod("web", with_volume(host_path(&directory), spec));
     assert_eq!(
         pod.sh("echo line >/own/log; cat /file; stat -c %a /own"),
         "text\n775"
@@ -30,9 +31,11 @@ fn a_sub_path_shows_one_part_of_a_volume() {
             .stderr
             .contains("Read-only file system")
     );
-    remove(&pod);
+    delete_and_await_cleanup(&pod);
     assert_eq!(
-        node.sh(&format!("cat {folder}/logs/web/log {folder}/real/file")),
+        node.sh(&format!(
+            "cat {directory}/logs/web/log {directory}/real/file"
+        )),
         "line\ntext"
     );
 }
@@ -41,55 +44,55 @@ fn a_sub_path_shows_one_part_of_a_volume() {
 fn a_sub_path_cannot_leave_its_volume() {
     let test = Test::new();
     let node = first_node();
-    let folder = host_folder(&node, &test);
+    let directory = host_directory(&node, &test);
     node.sh(&format!(
-        "cd {folder}; mkdir volume outside; ln -s {folder}/outside volume/absolute; ln -s ../outside volume/relative"
+        "cd {directory}; mkdir volume outside; ln -s {directory}/outside volume/absolute; ln -s ../outside volume/relative"
     ));
     let pods = ["absolute", "relative/new"].map(|path| {
         let spec = json!({"containers": [{"volumeMounts": [{"name": "v", "mountPath": "/v", "subPath": path}]}]});
-        test.pod(&path[..8], mounting(host_path(&format!("{folder}/volume")), spec))
+        test.pod(&path[..8], with_volume(host_path(&format!("{directory}/volume")), spec))
     });
     pods.iter().for_each(|pod| until_refused(pod, "subPath"));
-    assert_eq!(node.sh(&format!("ls {folder}/outside")), "");
+    assert_eq!(node.sh(&format!("ls {directory}/outside")), "");
 }
 
 #[test]
 fn a_container_with_a_sub_path_restarts_after_its_config_map_was_edited() {
     let test = Test::new();
-    put(&test, "ConfigMap", "settings", "data: {key: old}");
+    apply_object(&test, "ConfigMap", "settings", "data: {key: old}");
     let spec = "
         containers:
         - sh: until [ -e /tmp/stop ]; do sleep 0.2; done
           volumeMounts: [{name: v, mountPath: /part, subPath: key}, {name: v, mountPath: /whole}]
         terminationGracePeriodSeconds: 1";
-    let pod = test.pod("a", mounting("configMap: {name: settings}", spec));
+    let pod = test.pod("a", with_volume("configMap: {name: settings}", spec));
     pod.until_ready();
-    put(&test, "ConfigMap", "settings", "data: {key: new}");
+    apply_object(&test, "ConfigMap", "settings", "data: {key: new}");
     until_output(&pod, "cat /whole/key /part", "newold");
     pod.try_sh("main", "touch /tmp/stop");
     pod.until("a second run", |pod| {
-        pod.restarts("main") == 1 && pod.running("main")
+        pod.restarts("main") == 1 && pod.is_running("main")
     });
     assert_eq!(pod.sh("cat /part"), "new");
-    remove(&pod);
+    delete_and_await_cleanup(&pod);
 }
 
 #[test]
 fn mounts_propagate_as_asked() {
     let test = Test::new();
     let node = first_node();
-    let folder = host_folder(&node, &test);
+    let directory = host_directory(&node, &test);
     let spec = "
         containers:
         - name: private
         - {name: follower, volumeMounts: [{name: v, mountPath: /v, mountPropagation: HostToContainer}]}
         - securityContext: {privileged: true}
           volumeMounts: [{name: v, mountPath: /v, mountPropagation: Bidirectional}]";
-    let pod = test.pod("a", mounting(host_path(&folder), spec));
+    let pod = test.pod("a", with_volume(host_path(&directory), spec));
     pod.until_ready();
     let mount =
         |path: &str| format!("mkdir {path}; mount -t tmpfs tmpfs {path}; touch {path}/mark");
-    node.sh(&mount(&format!("{folder}/node")));
+    node.sh(&mount(&format!("{directory}/node")));
     pod.sh(&mount("/v/pod"));
     let marks = |container| {
         pod.try_sh(container, "cd /v; find . -name mark | sort | xargs")
@@ -100,7 +103,7 @@ fn mounts_propagate_as_asked() {
         ["", "./node/mark ./pod/mark", "./node/mark ./pod/mark"]
     );
     node.sh(&format!(
-        "test -e {folder}/pod/mark; umount {folder}/node {folder}/pod"
+        "test -e {directory}/pod/mark; umount {directory}/node {directory}/pod"
     ));
 }
 
@@ -108,17 +111,17 @@ fn mounts_propagate_as_asked() {
 fn recursive_read_only_is_honoured_or_refused_but_never_dropped() {
     let test = Test::new();
     let node = first_node();
-    let folder = host_folder(&node, &test);
+    let directory = host_directory(&node, &test);
     node.sh(&format!(
-        "mkdir {folder}/inner; mount -t tmpfs tmpfs {folder}/inner"
+        "mkdir {directory}/inner; mount -t tmpfs tmpfs {directory}/inner"
     ));
     let [wishing, insisting] = ["IfPossible", "Enabled"].map(|mode| {
         let mount =
             json!({"name": "v", "mountPath": "/v", "readOnly": true, "recursiveReadOnly": mode});
         test.pod(
             &mode.to_lowercase(),
-            mounting(
-                host_path(&folder),
+            with_volume(
+                host_path(&directory),
                 json!({"containers": [{"volumeMounts": [mount]}]}),
             ),
         )
@@ -128,8 +131,8 @@ fn recursive_read_only_is_honoured_or_refused_but_never_dropped() {
         .items()
         .iter()
         .any(|handler| handler["features"]["recursiveReadOnlyMounts"] == true);
-    let is_read_only = |pod: &Pod, folder: &str| {
-        let touch = pod.try_sh("main", &format!("touch {folder}/new"));
+    let is_read_only = |pod: &Pod, directory: &str| {
+        let touch = pod.try_sh("main", &format!("touch {directory}/new"));
         assert!(
             touch.success || touch.stderr.contains("Read-only file system"),
             "{touch:?}"
@@ -143,5 +146,5 @@ fn recursive_read_only_is_honoured_or_refused_but_never_dropped() {
     } else {
         until_refused(&insisting, "ecursive");
     }
-    node.sh(&format!("umount {folder}/inner"));
+    node.sh(&format!("umount {directory}/inner"));
 }

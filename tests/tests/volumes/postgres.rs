@@ -1,11 +1,11 @@
 //! A database keeps every committed row.
 
-use blackbox::driver::{Driver, STAGES};
-use blackbox::{Pod, Test, Throwaway, View, eventually, json, lab, wait_for};
+use blackbox::csi_driver::{CsiDriver, STAGE_UNSTAGE_VOLUME};
+use blackbox::{ObjectExt, Pod, Test, Throwaway, eventually, json, lab, wait_for};
 
 use crate::support::kill_kubelet;
 
-const START: &str = "
+const START_SCRIPT: &str = "
     export PGDATA=/data/db
     [ -d $PGDATA ] || { rm -rf /data/new; initdb --no-sync --no-locale -D /data/new && mv /data/new $PGDATA; }
     chmod 700 $PGDATA
@@ -54,11 +54,11 @@ impl Database {
 fn rows_survive_deletion_crashes_and_a_change_of_kubelet() {
     let test = Test::new();
     let node = Throwaway::ready("");
-    let driver = Driver::running(&test, &node, "fsGroupPolicy: File", &[STAGES]);
-    let mut volume = driver.claim("data", "", "");
+    let driver = CsiDriver::deploy(&test, &node, "fsGroupPolicy: File", &[STAGE_UNSTAGE_VOLUME]);
+    let mut volume = driver.create_claim("data", "", "");
     volume["name"] = "data".into();
     let container = json!({
-        "name": "main", "image": "postgres:1", "command": ["sh", "-ec", START],
+        "name": "main", "image": "postgres:1", "command": ["sh", "-ec", START_SCRIPT],
         "volumeMounts": [{"name": "data", "mountPath": "/data"}],
     });
     let spec = json!({
@@ -87,7 +87,7 @@ fn rows_survive_deletion_crashes_and_a_change_of_kubelet() {
     ] {
         let hold = format!("hold-{method}");
         let seen = driver.calls(method).len();
-        driver.set(&hold);
+        driver.inject_fault(&hold);
         let scale =
             |replicas: u8| test.patch("StatefulSet", "db", json!({"spec": {"replicas": replicas}}));
         scale(0);
@@ -96,9 +96,9 @@ fn rows_survive_deletion_crashes_and_a_change_of_kubelet() {
             eventually("the volume to be unstaged", || !driver.is_staged());
             scale(1);
         }
-        driver.next_call(method, seen);
+        driver.wait_for_call(method, seen);
         kill_kubelet(&node);
-        driver.clear(&hold);
+        driver.clear_fault(&hold);
         scale(1);
         database.check_successor();
     }
@@ -107,7 +107,7 @@ fn rows_survive_deletion_crashes_and_a_change_of_kubelet() {
         let seen = driver.calls("NodePublishVolume").len();
         let container = database.pod.get().container_id("main").to_owned();
         node.switch_kubelet(kubelet);
-        driver.next_call("NodePublishVolume", seen);
+        driver.wait_for_call("NodePublishVolume", seen);
         database.check_and_write();
         assert_eq!(
             database.pod.get().container_id("main"),

@@ -1,19 +1,23 @@
+//! What the volume tests share.
+
 use std::fmt::Display;
 
-pub use blackbox::storage::{claim, local, merged, mounting, mounts_with, volume_name};
-use blackbox::{Node, Pod, Test, Value, View, eventually, json, lab};
+pub use blackbox::storage::{
+    create_bound_claim, local_volume_spec, merged, mounts_containing, volume_name, with_volume,
+};
+use blackbox::{Node, ObjectExt, Pod, Test, Value, eventually, json, lab};
 
-pub const PODS: &str = "/var/lib/kubelet/pods";
+pub const PODS_DIRECTORY: &str = "/var/lib/kubelet/pods";
 
 pub fn host_path(path: &str) -> Value {
     json!({"hostPath": {"path": path}})
 }
 
-/// A new folder on the node.
-pub fn host_folder(node: &Node, test: &Test) -> String {
-    let folder = format!("/var/tmp/{}", test.namespace);
-    node.sh(&format!("mkdir -p {folder}"));
-    folder
+/// A new directory on the node.
+pub fn host_directory(node: &Node, test: &Test) -> String {
+    let directory = format!("/var/tmp/{}", test.namespace);
+    node.sh(&format!("mkdir -p {directory}"));
+    directory
 }
 
 pub fn first_node() -> Node {
@@ -21,28 +25,28 @@ pub fn first_node() -> Node {
 }
 
 /// Creates or updates a ConfigMap or a Secret.
-pub fn put(test: &Test, kind: &str, name: &str, fields: impl Display) {
+pub fn apply_object(test: &Test, kind: &str, name: &str, fields: impl Display) {
     test.apply(merged(
         json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}}),
         fields,
     ));
 }
 
-pub fn pod_folder(pod: &Pod) -> String {
-    format!("{PODS}/{}", pod.get().uid())
+pub fn pod_directory(pod: &Pod) -> String {
+    format!("{PODS_DIRECTORY}/{}", pod.get().uid())
 }
 
 /// Deletes a pod, and waits until the node has nothing left of it.
-pub fn remove(pod: &Pod) {
+pub fn delete_and_await_cleanup(pod: &Pod) {
     let node = pod.node();
-    let folder = pod_folder(pod);
+    let directory = pod_directory(pod);
     pod.delete();
     pod.until_gone();
-    eventually("the pod's folder to go", || !node.exists(&folder));
+    eventually("the pod's folder to go", || !node.exists(&directory));
 }
 
-/// The ConfigMap or pod has changed. Upstream looks at volumes only once a minute, or when the pod changes.
-pub fn nudge_upstream(pod: &Pod) {
+/// Edits the pod so that upstream's kubelet syncs its volumes now. Otherwise it does so only once a minute.
+pub fn trigger_upstream_sync(pod: &Pod) {
     if lab::kubelet() == lab::Daemon::Upstream {
         pod.patch(
             &json!({"metadata": {"annotations": {"nudge": fastrand::u64(..).to_string()}}})
@@ -53,13 +57,13 @@ pub fn nudge_upstream(pod: &Pod) {
 
 pub fn until_output(pod: &Pod, script: &str, expected: &str) {
     eventually(&format!("`{script}` to print {expected:?}"), || {
-        nudge_upstream(pod);
+        trigger_upstream_sync(pod);
         let output = pod.try_sh("main", script);
         output.success && output.stdout.trim_end() == expected
     });
 }
 
-/// Waits until the container cannot be made, for this reason.
+/// Waits until the container is waiting with a message that contains this text.
 pub fn until_refused(pod: &Pod, text: &str) {
     pod.until(&format!("a waiting container that says {text:?}"), |pod| {
         pod.container("main")["state"]["waiting"]["message"]
@@ -68,7 +72,7 @@ pub fn until_refused(pod: &Pod, text: &str) {
     });
 }
 
-/// systemd starts it again.
+/// Kills the kubelet, which systemd then restarts.
 pub fn kill_kubelet(node: &Node) {
     node.sh("systemctl kill --signal KILL --kill-whom main kubelet");
 }

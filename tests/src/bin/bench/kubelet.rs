@@ -4,19 +4,19 @@ use std::net::SocketAddr;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use blackbox::storage::mounting;
+use blackbox::storage::with_volume;
 use blackbox::*;
 
-use crate::figures::Figures;
-use crate::{floor, rest};
+use crate::results::Results;
+use crate::{cri_baseline, idle};
 
-const PLAIN: &str = "Created to Ready, a plain pod, s";
-const WITH_INITS: &str = "The same with three init containers, s";
-const GONE: &str = "Deleted to gone, s";
+const PLAIN_STARTUP: &str = "Created to Ready, a plain pod, s";
+const STARTUP_WITH_INIT_CONTAINERS: &str = "The same with three init containers, s";
+const DELETION: &str = "Deleted to gone, s";
 
-pub(crate) fn serving(probes: [&str; 2]) -> Value {
+pub(crate) fn probed_server_spec(probes: [&str; 2]) -> Value {
     let probe = json!({"httpGet": {"port": 80}, "periodSeconds": 10});
-    let script = format!("echo ok >/tmp/index.html; httpd -p 80 -h /tmp; {IDLE}");
+    let script = format!("echo ok >/tmp/index.html; httpd -p 80 -h /tmp; {IDLE_SCRIPT}");
     json!({"containers": [{"sh": script, probes[0]: probe, probes[1]: probe}]})
 }
 
@@ -33,7 +33,8 @@ pub(crate) fn ready_at(pod: &Pod) -> Instant {
     seen.expect("it was seen ready")
 }
 
-/// The pauses keep it out of step with any poll.
+/// Returns each round's seconds to start and to stop a pod. Random pauses keep the rounds from lining up with a
+/// kubelet's polling.
 fn start_and_stop(test: &Test, node: &Node, spec: &str, rounds: usize) -> (Vec<f64>, Vec<f64>) {
     let round = |_| {
         let name = format!("pod-{}", fastrand::u64(..));
@@ -57,56 +58,64 @@ fn start_and_stop(test: &Test, node: &Node, spec: &str, rounds: usize) -> (Vec<f
 
 pub(crate) fn warm_node(kubelet: Daemon) -> (Test, Throwaway) {
     let test = Test::new();
-    let node = Throwaway::running(kubelet, "maxPods: 250");
+    let node = Throwaway::with_kubelet(kubelet, "maxPods: 250");
     start_and_stop(&test, &node, "", 1);
     (test, node)
 }
 
-pub(crate) fn startup(kubelet: Daemon, figures: &mut Figures) {
+pub(crate) fn startup(kubelet: Daemon, results: &mut Results) {
     let (test, node) = warm_node(kubelet);
-    figures.add(
-        PLAIN,
+    results.add(
+        PLAIN_STARTUP,
         kubelet.as_str(),
         start_and_stop(&test, &node, "", 15).0,
     );
 }
 
-pub(crate) fn measure(kubelet: Daemon, figures: &mut Figures) {
+pub(crate) fn measure(kubelet: Daemon, results: &mut Results) {
     let (test, node) = warm_node(kubelet);
-    let who = kubelet.as_str();
-    rest::measure(&node, "no pods", who, figures);
+    let subject = kubelet.as_str();
+    idle::measure(&node, "no pods", subject, results);
     let (starts, stops) = start_and_stop(&test, &node, "", 15);
-    figures.add(PLAIN, who, starts);
-    figures.add(GONE, who, stops);
+    results.add(PLAIN_STARTUP, subject, starts);
+    results.add(DELETION, subject, stops);
     let inits = "initContainers: [{name: a, sh: true}, {name: b, sh: true}, {name: c, sh: true}]";
-    figures.add(WITH_INITS, who, start_and_stop(&test, &node, inits, 5).0);
-    let probed = serving(["startupProbe", "readinessProbe"]).to_string();
-    figures.add(
+    results.add(
+        STARTUP_WITH_INIT_CONTAINERS,
+        subject,
+        start_and_stop(&test, &node, inits, 5).0,
+    );
+    let probed = probed_server_spec(["startupProbe", "readinessProbe"]).to_string();
+    results.add(
         "The same with startup and readiness probes, s",
-        who,
+        subject,
         start_and_stop(&test, &node, &probed, 5).0,
     );
-    figures.add(
+    results.add(
         "ConfigMap edit to file, s",
-        who,
-        [edit_to_file(&test, &node)],
+        subject,
+        [config_map_propagation_seconds(&test, &node)],
     );
 }
 
-pub(crate) fn measure_floor(figures: &mut Figures) {
+pub(crate) fn measure_cri_baseline(results: &mut Results) {
     let (_test, node) = warm_node(Daemon::Ours);
-    let (starts, stops) = floor::start_and_stop(&node, 0, 15);
-    figures.add(PLAIN, "floor", starts);
-    figures.add(GONE, "floor", stops);
-    figures.add(WITH_INITS, "floor", floor::start_and_stop(&node, 3, 5).0);
+    let (starts, stops) = cri_baseline::start_and_stop(&node, 0, 15);
+    results.add(PLAIN_STARTUP, "floor", starts);
+    results.add(DELETION, "floor", stops);
+    results.add(
+        STARTUP_WITH_INIT_CONTAINERS,
+        "floor",
+        cri_baseline::start_and_stop(&node, 3, 5).0,
+    );
 }
 
-fn edit_to_file(test: &Test, node: &Node) -> f64 {
+fn config_map_propagation_seconds(test: &Test, node: &Node) -> f64 {
     let page = |text| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "page"}, "data": {"index.html": text}});
     test.apply(page("old"));
     let reader = test.pod(
         "reader",
-        node.spec(mounting(
+        node.spec(with_volume(
             "configMap: {name: page}",
             "containers: [{idle: httpd -p 80 -h /v}]",
         )),

@@ -3,17 +3,17 @@
 //! Usage: `bench [startup] [kubelet[=PODS]] [pods=PODS] [endpoints=COUNT] [proxy=SERVICES]...`. It prints a
 //! table, and draws `bench.svg`. `ONLY=ours` or `ONLY=upstream` leaves the other out.
 
-mod crowd;
-mod figures;
-mod floor;
+mod cri_baseline;
+mod idle;
 mod kubelet;
+mod many_pods;
 mod proxy;
-mod rest;
+mod results;
 mod usage;
 
 use blackbox::Daemon;
 
-use crate::figures::Figures;
+use crate::results::Results;
 
 fn daemons() -> impl Iterator<Item = Daemon> {
     let only = std::env::var("ONLY").ok();
@@ -23,31 +23,31 @@ fn daemons() -> impl Iterator<Item = Daemon> {
 }
 
 fn main() {
-    let mut figures = Figures::default();
+    let mut results = Results::default();
     for argument in std::env::args().skip(1) {
         let (part, size) = argument.split_once('=').unwrap_or((&argument, "100"));
         let size = size.parse().expect("a whole number after =");
         if part == "kubelet" {
-            daemons().for_each(|one| kubelet::measure(one, &mut figures));
-            kubelet::measure_floor(&mut figures);
+            daemons().for_each(|one| kubelet::measure(one, &mut results));
+            kubelet::measure_cri_baseline(&mut results);
         }
         match part {
-            "startup" => daemons().for_each(|one| kubelet::startup(one, &mut figures)),
+            "startup" => daemons().for_each(|one| kubelet::startup(one, &mut results)),
             "kubelet" | "pods" => {
-                daemons().for_each(|one| crowd::measure(one, size, &mut figures));
-                crowd::measure_floor(size, &mut figures);
+                daemons().for_each(|one| many_pods::measure(one, size, &mut results));
+                many_pods::measure_cri_baseline(size, &mut results);
             }
-            "endpoints" => proxy::one_wide_service(size, &mut figures),
-            "proxy" => proxy::many_services(size, &mut figures),
+            "endpoints" => proxy::one_large_service(size, &mut results),
+            "proxy" => proxy::many_services(size, &mut results),
             _ => panic!("{part:?} is none of startup, kubelet, pods, endpoints and proxy"),
         }
-        // After each part, so that a run that is cut short leaves what it has.
+        // Write after each part, so that an interrupted run keeps its results so far.
         for (name, content) in [
-            ("../bench.svg", figures.chart()),
-            ("../bench.md", figures.table()),
+            ("../bench.svg", results.chart()),
+            ("../bench.md", results.table()),
         ] {
-            std::fs::write(blackbox::lab::built(name), content).expect("room for the results");
+            std::fs::write(blackbox::lab::build_path(name), content).expect("room for the results");
         }
     }
-    println!("{}", figures.table());
+    println!("{}", results.table());
 }

@@ -11,11 +11,11 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use blackbox::*;
 
-use crate::figures::Figures;
+use crate::results::Results;
 use crate::usage::*;
 
 /// One pod answers on all of these. They are the pod ranges of the lab's later nodes.
-const BACKENDS: [&str; 3] = ["10.244.48.0/20", "10.244.64.0/18", "10.244.128.0/17"];
+const BACKEND_RANGES: [&str; 3] = ["10.244.48.0/20", "10.244.64.0/18", "10.244.128.0/17"];
 const SPARE_BACKENDS: Range<u32> = 50_000..53_000;
 const PROXIES: [(Daemon, &str); 5] = [
     (Daemon::Upstream, "nftables"),
@@ -35,7 +35,8 @@ fn frontend(index: u32) -> String {
     Ipv4Addr::from_bits(Ipv4Addr::new(10, 96, 1, 0).to_bits() + index).to_string()
 }
 
-/// None ends in 255, since each range's last address is for broadcasts.
+/// The backend address with this index. It skips addresses that end in 255, since the last one of a range is for
+/// broadcasts.
 fn backend(index: u32) -> String {
     Ipv4Addr::from_bits(Ipv4Addr::new(10, 244, 48, 0).to_bits() + index + index / 255).to_string()
 }
@@ -59,7 +60,7 @@ fn create_service(index: u32) {
     );
 }
 
-/// They stay, for a larger run to build on.
+/// Creates Services until there are `count`. They are never deleted, so a later, larger run reuses them.
 fn create_services(count: u32) {
     const CREATOR_THREADS: u32 = 4;
     static CREATED: AtomicU32 = AtomicU32::new(0);
@@ -76,19 +77,19 @@ fn create_services(count: u32) {
     });
 }
 
-/// The first two are the median time in `connect`, in microseconds.
-struct Series {
-    through: f64,
+/// `via_service` and `direct` are the median time in `connect`, in microseconds.
+struct ConnectStats {
+    via_service: f64,
     direct: f64,
     requests_a_second: f64,
 }
 
-struct Client<'a> {
+struct NetProbeClient<'a> {
     node: &'a Node,
     container: String,
 }
 
-impl<'a> Client<'a> {
+impl<'a> NetProbeClient<'a> {
     fn start(test: &Test, node: &'a Node) -> Self {
         assert!(
             node.name["node".len()..]
@@ -103,7 +104,7 @@ impl<'a> Client<'a> {
             "-xc",
             "-",
             "-o",
-            &node.path("/var/netprobe"),
+            &node.path_on_host("/var/netprobe"),
         ]);
         run(&mut compiler, include_bytes!("netprobe.c")).ok();
         let pod = |name, script: String| {
@@ -111,23 +112,23 @@ impl<'a> Client<'a> {
                 "volumeMounts": [{"name": "v", "mountPath": "/netprobe"}]});
             test.pod(
                 name,
-                node.spec(storage::mounting(
+                node.spec(storage::with_volume(
                     "hostPath: {path: /var/netprobe}",
                     json!({"containers": [container]}),
                 )),
             )
         };
-        let addresses = BACKENDS
+        let addresses = BACKEND_RANGES
             .map(|range| format!("ip addr add {range} dev lo; "))
             .concat();
         let server = pod("server", format!("{addresses}exec /netprobe serve")).ip();
         let device = format!("$(ip -o route get {server} | cut -d' ' -f3)");
-        node.sh(&BACKENDS
+        node.sh(&BACKEND_RANGES
             .map(|range| format!("ip route add {range} via {server} dev {device}"))
             .join("\n"));
         Self {
             node,
-            container: pod("client", IDLE.into())
+            container: pod("client", IDLE_SCRIPT.into())
                 .until_ready()
                 .container_id("main")
                 .to_owned(),
@@ -153,23 +154,23 @@ impl<'a> Client<'a> {
     }
 
     /// None if a connection failed.
-    fn connect(&self, times: u32, patience_ms: u32, addresses: &str) -> Option<Series> {
+    fn connect(&self, times: u32, timeout_ms: u32, addresses: &str) -> Option<ConnectStats> {
         let output = run(
-            &mut self.probe(&format!("rate {times} {patience_ms} {addresses}")),
+            &mut self.probe(&format!("rate {times} {timeout_ms} {addresses}")),
             b"\n",
         )
         .stdout;
         let mut numbers = output
             .split_whitespace()
             .map_while(|number| number.parse().ok());
-        Some(Series {
-            through: numbers.next()?,
+        Some(ConnectStats {
+            via_service: numbers.next()?,
             direct: numbers.next()?,
             requests_a_second: numbers.next()?,
         })
     }
 
-    fn series(&self, addresses: &str) -> Series {
+    fn series(&self, addresses: &str) -> ConnectStats {
         let attempt = |number| {
             if number > 0 {
                 eprintln!("a connection failed or took a second; repeating the series");
@@ -181,7 +182,8 @@ impl<'a> Client<'a> {
             .expect("a series in which every connection works")
     }
 
-    /// The seconds from the change, which gives the Service this backend, to a connection that reaches it.
+    /// The seconds from `change`, which gives Service `index` the backend `target`, until a connection reaches that
+    /// backend.
     fn time_change(&self, index: u32, target: u32, change: impl FnOnce()) -> f64 {
         let mut waiting = self.probe(&format!("await {} {}", frontend(index), backend(target)));
         let mut waiting = waiting
@@ -209,13 +211,13 @@ impl<'a> Client<'a> {
     }
 }
 
-pub(crate) fn many_services(count: u32, figures: &mut Figures) {
+pub(crate) fn many_services(count: u32, results: &mut Results) {
     create_services(count);
     let sample = (0..50)
         .map(|_| frontend(fastrand::u32(..count)))
         .collect::<Vec<_>>()
         .join(" ");
-    let move_endpoint = |client: &Client<'_>| {
+    let move_endpoint = |client: &NetProbeClient<'_>| {
         let index = fastrand::u32(..count);
         let target = fastrand::u32(SPARE_BACKENDS);
         client.time_change(index, target, || set_endpoints(index, 0, once(target)))
@@ -227,13 +229,14 @@ pub(crate) fn many_services(count: u32, figures: &mut Figures) {
             &format!("{count} Services"),
             &sample,
             move_endpoint,
-            figures,
+            results,
         );
     }
 }
 
-/// The Service goes again afterwards. Its endpoints are in slices of a hundred, as the controller makes them.
-pub(crate) fn one_wide_service(endpoints: u32, figures: &mut Figures) {
+/// Measures one Service with many endpoints, and then deletes it. Its slices hold a hundred endpoints each, as the
+/// controller's do.
+pub(crate) fn one_large_service(endpoints: u32, results: &mut Results) {
     let index = 50_000;
     let slices = endpoints.div_ceil(100);
     create_service(index);
@@ -242,7 +245,7 @@ pub(crate) fn one_wide_service(endpoints: u32, figures: &mut Figures) {
     });
     // A connection would seldom reach one new endpoint among so many, so a small Service changes right after it.
     create_service(index + 1);
-    let move_endpoint = |client: &Client<'_>| {
+    let move_endpoint = |client: &NetProbeClient<'_>| {
         let target = fastrand::u32(SPARE_BACKENDS);
         client.time_change(index + 1, target, || {
             set_endpoints(index, 0, (1..endpoints.min(100)).chain([target]));
@@ -255,7 +258,7 @@ pub(crate) fn one_wide_service(endpoints: u32, figures: &mut Figures) {
             &format!("One Service of {endpoints} endpoints"),
             &frontend(index),
             move_endpoint,
-            figures,
+            results,
         );
     }
     [index, index + 1]
@@ -273,15 +276,15 @@ fn measure(
     (daemon, mode): (Daemon, &str),
     load: &str,
     frontends: &str,
-    move_endpoint: impl Fn(&Client<'_>) -> f64,
-    figures: &mut Figures,
+    move_endpoint: impl Fn(&NetProbeClient<'_>) -> f64,
+    results: &mut Results,
 ) {
     let test = Test::new();
     let node = Throwaway::ready("");
-    let client = Client::start(&test, &node);
-    let who = format!("{} {mode}", daemon.as_str());
+    let client = NetProbeClient::start(&test, &node);
+    let subject = format!("{} {mode}", daemon.as_str());
     let mut add =
-        |name: &str, samples: Vec<f64>| figures.add(&format!("{load}: {name}"), &who, samples);
+        |name: &str, samples: Vec<f64>| results.add(&format!("{load}: {name}"), &subject, samples);
     let mut switch = lab::command();
     run(
         switch
@@ -310,13 +313,16 @@ fn measure(
         "the API server's CPU in the start, s",
         vec![api_server_cpu_seconds() - server_cpu],
     );
-    // The tries that came before the rules left untranslated entries, which a reused port would meet.
+    // Attempts that came before the rules left conntrack entries without NAT, which a reused source port would hit.
     node.sh("conntrack -F");
     sleep(seconds(5));
     let series: Vec<_> = (0..5).map(|_| client.series(frontends)).collect();
     add(
         "a connection ÷ a direct one",
-        series.iter().map(|one| one.through / one.direct).collect(),
+        series
+            .iter()
+            .map(|one| one.via_service / one.direct)
+            .collect(),
     );
     add(
         "requests a second",

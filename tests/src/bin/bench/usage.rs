@@ -14,7 +14,7 @@ pub(crate) fn private_mebibytes(node: &Node, unit: &str) -> f64 {
 }
 
 pub(crate) fn resident_mebibytes(node: &Node, unit: &str) -> f64 {
-    node.process_figure(unit, "VmRSS") / 1024.0
+    node.proc_status_field(unit, "VmRSS") / 1024.0
 }
 
 /// What the kernel charges to the unit's cgroup, which includes the rules and maps that it made.
@@ -26,7 +26,8 @@ pub(crate) fn kernel_mebibytes(node: &Node, unit: &str) -> f64 {
     number(node, &script) / MEBIBYTE
 }
 
-/// Of the unit's cgroup, which counts in microseconds. An idle minute is only a few of a process's clock ticks.
+/// The CPU time of the unit's cgroup, which counts microseconds. A process's clock ticks are too coarse for an idle
+/// minute.
 pub(crate) fn unit_cpu_seconds(node: &Node, unit: &str) -> f64 {
     let script = format!(
         "group=$(systemctl show -P ControlGroup {unit}); cd /sys/fs/cgroup/unified 2>/dev/null || cd /sys/fs/cgroup
@@ -35,7 +36,8 @@ pub(crate) fn unit_cpu_seconds(node: &Node, unit: &str) -> f64 {
     number(node, &script) / 1e6
 }
 
-/// Both ways. Probes and the benchmark's connections stay on the node, so this is the traffic with the API server.
+/// Bytes sent and received on `eth0`. Probes and the benchmark's connections stay on the node, so this is the traffic
+/// with the API server.
 pub(crate) fn network_bytes(node: &Node) -> f64 {
     number(node, "awk '/eth0:/ {print $2 + $10}' /proc/net/dev")
 }

@@ -5,34 +5,36 @@ use std::sync::LazyLock;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use blackbox::{Value, View, seconds};
+use blackbox::{ObjectExt, Value, seconds};
 use regex::Regex;
 
 use crate::case::{Case, Step};
 use crate::facts::{Difference, differences};
 use crate::observe::Snapshot;
-use crate::on_purpose::{Judgement, OnPurpose};
+use crate::on_purpose::{Classification, KnownDifferences};
 use crate::side::Side;
 
-/// A status that has not changed for this long has settled. It is longer than any probe that a step switches.
-const QUIET: Duration = seconds(5);
-/// How long a difference must last, with nothing changing on either node, before it counts.
-/// Upstream looks again at each pod within 15 s.
-const LASTING: Duration = seconds(20);
+/// A status that has not changed for this long has settled. It is longer than the period of any probe that a step makes
+/// fail.
+const SETTLE_PERIOD: Duration = seconds(5);
+/// How long a difference must last, with nothing changing on either node, before it counts. Upstream syncs each pod
+/// again within 15 s.
+const DIFFERENCE_CONFIRM_PERIOD: Duration = seconds(20);
 /// Longer than the back-off after any step.
-const LONGEST_STEP: Duration = seconds(150);
+const STEP_TIMEOUT: Duration = seconds(150);
 
-/// Both kubelets give a `preStop` hook at least a second, and on a busy machine how far it gets in that is chance.
-static SHORT_GRACE: LazyLock<Regex> = LazyLock::new(|| {
+/// Matches cases with a grace period of at most a second. How far a `preStop` hook gets in that time depends on the
+/// machine's load, so its facts are not compared.
+static SHORT_GRACE_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"grace_seconds: Some\(0\)|"terminationGracePeriodSeconds":1\b"#)
         .expect("a pattern")
 });
-static OF_PRE_STOP_HOOK: LazyLock<Regex> = LazyLock::new(|| {
+static PRE_STOP_HOOK_FACTS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^event Warning FailedPreStopHook|^request\./(fail|$)").expect("a pattern")
 });
 
 /// The differences of one case, at the first step that showed any.
-pub(crate) struct Finding {
+pub(crate) struct Mismatch {
     pub(crate) case: Case,
     pub(crate) step: usize,
     pub(crate) differences: Vec<Difference>,
@@ -41,46 +43,46 @@ pub(crate) struct Finding {
 }
 
 #[derive(Default)]
-pub(crate) struct Outcome {
-    pub(crate) findings: Vec<Finding>,
-    /// Why each case was followed only so far: a difference on purpose, or a busy machine.
+pub(crate) struct BatchResult {
+    pub(crate) mismatches: Vec<Mismatch>,
+    /// For each case that was dropped early, the cause: a known difference, or a busy machine.
     pub(crate) cut_short: Vec<String>,
     pub(crate) facts: usize,
 }
 
-pub(crate) struct Pair<'a> {
+pub(crate) struct NodePair<'a> {
     pub(crate) ours: Side<'a>,
     pub(crate) upstream: Side<'a>,
-    pub(crate) on_purpose: OnPurpose,
+    pub(crate) known_differences: KnownDifferences,
     pub(crate) cases_so_far: usize,
 }
 
-struct Run<'a> {
+struct CaseRun<'a> {
     number: usize,
     case: &'a Case,
     /// The manifest, and the steps that have been taken.
-    story: String,
-    /// On upstream's node, after the last step.
-    main_runs: bool,
+    transcript: String,
+    /// Whether the container `main` was running on upstream's node after the last step.
+    main_is_running: bool,
     is_compared: bool,
 }
 
-impl Pair<'_> {
-    pub(crate) fn run(&mut self, cases: &[Case]) -> Outcome {
+impl NodePair<'_> {
+    pub(crate) fn run(&mut self, cases: &[Case]) -> BatchResult {
         let numbered = cases.iter().zip(self.cases_so_far..);
         let mut runs: Vec<_> = numbered
-            .map(|(case, number)| Run {
+            .map(|(case, number)| CaseRun {
                 number,
                 case,
-                story: introduction(&case.manifest()),
-                main_runs: false,
+                transcript: describe_manifest(&case.manifest()),
+                main_is_running: false,
                 is_compared: true,
             })
             .collect();
         self.cases_so_far += cases.len();
         self.on_both_sides(&runs, |side, run| side.prepare(run.number, run.case));
 
-        let mut outcome = Outcome::default();
+        let mut outcome = BatchResult::default();
         let rounds = cases
             .iter()
             .map(|case| case.steps.len())
@@ -97,20 +99,20 @@ impl Pair<'_> {
                 began.elapsed().as_secs()
             );
         }
-        self.ours.forget_batch();
-        self.upstream.forget_batch();
+        self.ours.clear_batch_records();
+        self.upstream.clear_batch_records();
         outcome
     }
 
-    fn take_steps(&self, runs: &mut [Run<'_>], round: usize) {
-        let step = |run: &Run<'_>| run.case.steps.get(round).cloned().unwrap_or(Step::Nothing);
+    fn take_steps(&self, runs: &mut [CaseRun<'_>], round: usize) {
+        let step = |run: &CaseRun<'_>| run.case.steps.get(round).cloned().unwrap_or(Step::Nothing);
         for side in [&self.ours, &self.upstream] {
-            side.mend_driver();
+            side.clear_driver_faults();
             if runs.iter().any(|run| step(run) == Step::RestartKubelet) {
                 side.node.sh("systemctl restart kubelet");
             }
         }
-        // A sandbox takes a while to stop, and what a kubelet does meanwhile is chance.
+        // Pause both kubelets while a sandbox stops, since what they would do meanwhile depends on timing.
         let stops_sandbox = runs.iter().any(|run| step(run) == Step::StopSandbox);
         let signal_kubelets = |signal: &str| {
             for side in [&self.ours, &self.upstream]
@@ -124,18 +126,18 @@ impl Pair<'_> {
         };
         signal_kubelets("STOP");
         self.on_both_sides(runs, |side, run| {
-            side.take(run.number, run.case, &step(run))
+            side.take_step(run.number, run.case, &step(run))
         });
         signal_kubelets("CONT");
         for run in runs {
-            run.story += &format!("\n{:?}", step(run));
-            if !run.main_runs {
-                run.story += " while main does not run";
+            run.transcript += &format!("\n{:?}", step(run));
+            if !run.main_is_running {
+                run.transcript += " while main does not run";
             }
         }
     }
 
-    fn on_both_sides(&self, runs: &[Run<'_>], action: impl Fn(&Side<'_>, &Run<'_>) + Sync) {
+    fn on_both_sides(&self, runs: &[CaseRun<'_>], action: impl Fn(&Side<'_>, &CaseRun<'_>) + Sync) {
         thread::scope(|scope| {
             for run in runs {
                 for side in [&self.ours, &self.upstream] {
@@ -145,22 +147,28 @@ impl Pair<'_> {
         });
     }
 
-    fn judge(&self, run: &Run<'_>, upstream: &Snapshot<'_>, found: Vec<Difference>) -> Judgement {
+    fn classify(
+        &self,
+        run: &CaseRun<'_>,
+        upstream: &Snapshot<'_>,
+        found: Vec<Difference>,
+    ) -> Classification {
         let status = &upstream.pod(run.number)["status"];
         let phase = status["phase"].as_str().unwrap_or("gone");
         let message = status["message"].text();
-        self.on_purpose.judge(
-            &format!("{}\nupstream's is {phase}: {message}", run.story),
+        self.known_differences.classify(
+            &format!("{}\nupstream's is {phase}: {message}", run.transcript),
             found,
         )
     }
 
-    /// Waits until no status changes, and either all agree or those that do not have had their time.
-    fn settle(&self, runs: &[Run<'_>]) {
+    /// Waits until the statuses have stopped changing, and either agree or have differed for
+    /// `DIFFERENCE_CONFIRM_PERIOD`.
+    fn settle(&self, runs: &[CaseRun<'_>]) {
         let began = Instant::now();
         let mut changed = Instant::now();
         let mut last = Vec::new();
-        while began.elapsed() < LONGEST_STEP {
+        while began.elapsed() < STEP_TIMEOUT {
             sleep(seconds(1));
             let ours = Snapshot::of(&self.ours);
             let upstream = Snapshot::of(&self.upstream);
@@ -174,7 +182,7 @@ impl Pair<'_> {
                 changed = Instant::now();
                 last = versions;
             }
-            if changed.elapsed() < QUIET {
+            if changed.elapsed() < SETTLE_PERIOD {
                 continue;
             }
             let mut compared = runs.iter().filter(|run| run.is_compared);
@@ -185,28 +193,29 @@ impl Pair<'_> {
             }
             let agree = compared.all(|run| {
                 let found = differences(&ours.status(run.number), &upstream.status(run.number));
-                !matches!(self.judge(run, &upstream, found), Judgement::Unlisted(left) if !left.is_empty())
+                !matches!(self.classify(run, &upstream, found), Classification::Unlisted(left) if !left.is_empty())
             });
-            if agree || changed.elapsed() > LASTING {
+            if agree || changed.elapsed() > DIFFERENCE_CONFIRM_PERIOD {
                 return;
             }
         }
     }
 
-    /// Files, events and clean-up may follow the status by a while, so a case that differs is looked at again.
-    fn compare(&self, runs: &mut [Run<'_>], round: usize, outcome: &mut Outcome) {
+    /// Compares all facts of each case. Files, events and clean-up may lag behind the status, so a case that differs is
+    /// compared again for a while.
+    fn compare(&self, runs: &mut [CaseRun<'_>], round: usize, outcome: &mut BatchResult) {
         let mut open: Vec<_> = runs.iter_mut().filter(|run| run.is_compared).collect();
         let mut improved = Instant::now();
         let mut fewest = usize::MAX;
         while !open.is_empty() {
-            let is_last_look = improved.elapsed() > LASTING;
+            let is_last_attempt = improved.elapsed() > DIFFERENCE_CONFIRM_PERIOD;
             let ours = Snapshot::of(&self.ours);
             let upstream = Snapshot::of(&self.upstream);
             let our_node = ours.details();
             let upstream_node = upstream.details();
             open.retain_mut(|run| {
-                if ours.met_overload(run.number, &our_node)
-                    || upstream.met_overload(run.number, &upstream_node)
+                if ours.hit_overload(run.number, &our_node)
+                    || upstream.hit_overload(run.number, &upstream_node)
                 {
                     run.is_compared = false;
                     outcome
@@ -214,26 +223,26 @@ impl Pair<'_> {
                         .push("The runtime or a probe failed on a busy machine.".to_owned());
                     return false;
                 }
-                run.main_runs = main_runs(upstream.pod(run.number));
-                let facts = ours.everything(run.number, &our_node);
+                run.main_is_running = main_is_running(upstream.pod(run.number));
+                let facts = ours.all_facts(run.number, &our_node);
                 let mut found =
-                    differences(&facts, &upstream.everything(run.number, &upstream_node));
+                    differences(&facts, &upstream.all_facts(run.number, &upstream_node));
                 if ours.may_lack_events(run.number, &our_node)
                     || upstream.may_lack_events(run.number, &upstream_node)
                 {
                     found.retain(|difference| !difference.path.starts_with("event"));
                 }
-                if SHORT_GRACE.is_match(&run.story) {
-                    found.retain(|difference| !OF_PRE_STOP_HOOK.is_match(&difference.path));
+                if SHORT_GRACE_PATTERN.is_match(&run.transcript) {
+                    found.retain(|difference| !PRE_STOP_HOOK_FACTS.is_match(&difference.path));
                 }
-                match self.judge(run, &upstream, found) {
-                    Judgement::Unlisted(differences) if differences.is_empty() => {
+                match self.classify(run, &upstream, found) {
+                    Classification::Unlisted(differences) if differences.is_empty() => {
                         outcome.facts += facts.len()
                     }
-                    Judgement::Unlisted(_) if !is_last_look => return true,
-                    Judgement::Unlisted(differences) => {
+                    Classification::Unlisted(_) if !is_last_attempt => return true,
+                    Classification::Unlisted(differences) => {
                         run.is_compared = false;
-                        outcome.findings.push(Finding {
+                        outcome.mismatches.push(Mismatch {
                             case: run.case.clone(),
                             step: round,
                             differences,
@@ -243,7 +252,7 @@ impl Pair<'_> {
                             ],
                         });
                     }
-                    Judgement::PartedWays(entry) => {
+                    Classification::Diverged(entry) => {
                         run.is_compared = false;
                         outcome.cut_short.push(entry);
                     }
@@ -261,14 +270,15 @@ impl Pair<'_> {
     }
 }
 
-/// The spec's own fields are named apart, since a container has fields of the same names.
-fn introduction(manifest: &Value) -> String {
+/// The manifest as text for the `when` patterns of `on_purpose.yaml`. It also lists the pod-level field names, so that
+/// a pattern can tell them from a container's fields of the same name.
+fn describe_manifest(manifest: &Value) -> String {
     let fields = manifest["spec"].as_object().into_iter().flatten();
     let names: Vec<_> = fields.map(|(name, _)| name.as_str()).collect();
     format!("{manifest}\nits spec has {}", names.join(" "))
 }
 
-fn main_runs(pod: &Value) -> bool {
+fn main_is_running(pod: &Value) -> bool {
     let mut statuses = pod["status"]["containerStatuses"].items().iter();
     statuses.any(|status| status["name"] == "main" && status["state"]["running"].is_object())
 }

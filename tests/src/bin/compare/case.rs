@@ -1,14 +1,15 @@
-//! A pod and what happens to it, drawn from a seed.
+//! Generates test cases from a seed: a pod, and the steps that happen to it.
 
-use blackbox::{Value, View, json, lab};
+use blackbox::{ObjectExt, Value, json, lab};
 use fastrand::Rng;
 
 use crate::endpoint::PORT;
-use crate::features::{Catalogue, Feature, containers, manifest, obeys_signals};
+use crate::features::{Feature, FeatureCatalog, containers, handles_signals, manifest};
 
-pub(crate) const IMAGES: [&str; 3] = [blackbox::BUSYBOX, "busybox:1.35", "busybox:latest"];
-/// Between a history's first step and its last. Each more could double a back-off, and so the time of a batch.
-const STEPS_BETWEEN: usize = 3;
+pub(crate) const IMAGES: [&str; 3] = [blackbox::BUSYBOX_IMAGE, "busybox:1.35", "busybox:latest"];
+/// The number of steps between a history's creation and deletion. One more could double a back-off, and so the time of
+/// a batch.
+const MIDDLE_STEP_COUNT: usize = 3;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Step {
@@ -30,7 +31,7 @@ pub(crate) enum Step {
     Resize(Value),
     Edit(Value),
     AddEphemeralContainer(Value),
-    /// It happens to all pods of a batch at once.
+    /// Affects all pods of a batch at once.
     RestartKubelet,
     Delete {
         grace_seconds: Option<u32>,
@@ -57,7 +58,7 @@ impl Case {
 /// Draws the cases of one batch. `is_valid` asks the API server.
 pub(crate) struct Generator<'a> {
     random: Rng,
-    catalogue: Catalogue,
+    catalog: FeatureCatalog,
     is_valid: &'a dyn Fn(&Value) -> bool,
 }
 
@@ -65,7 +66,7 @@ impl<'a> Generator<'a> {
     pub(crate) fn new(seed: u64, is_valid: &'a dyn Fn(&Value) -> bool) -> Self {
         Self {
             random: Rng::with_seed(seed),
-            catalogue: Catalogue::new(),
+            catalog: FeatureCatalog::new(),
             is_valid,
         }
     }
@@ -86,7 +87,7 @@ impl<'a> Generator<'a> {
     }
 
     pub(crate) fn histories(&mut self, count: usize) -> Vec<Case> {
-        let restart_before = self.random.usize(1..=STEPS_BETWEEN + 1);
+        let restart_before = self.random.usize(1..=MIDDLE_STEP_COUNT + 1);
         let mut cases: Vec<_> = (0..count).map(|_| self.history()).collect();
         for case in &mut cases {
             case.steps.insert(restart_before, Step::RestartKubelet);
@@ -94,11 +95,11 @@ impl<'a> Generator<'a> {
         cases
     }
 
-    fn features(&mut self, first: Vec<Feature>, most: usize) -> Vec<Feature> {
+    fn features(&mut self, first: Vec<Feature>, max_count: usize) -> Vec<Feature> {
         let mut features = first.clone();
-        for _ in 0..self.random.usize(most / 3..=most) {
+        for _ in 0..self.random.usize(max_count / 3..=max_count) {
             let pod = manifest(&features).expect("features that fit together");
-            let Some(feature) = self.catalogue.draw(&mut self.random, &pod) else {
+            let Some(feature) = self.catalog.draw(&mut self.random, &pod) else {
                 continue;
             };
             features.push(feature);
@@ -106,21 +107,22 @@ impl<'a> Generator<'a> {
                 features.pop();
             }
         }
-        if self.fit(&features) {
+        if self.are_compatible(&features) {
             return features;
         }
-        // One request is enough for most pods. For the others, each feature is tried in turn.
+        // Most pods are valid as drawn. For the others, add the features one by one and keep those that the API server
+        // accepts.
         let mut kept = first;
         for feature in features.split_off(kept.len()) {
             kept.push(feature);
-            if !self.fit(&kept) {
+            if !self.are_compatible(&kept) {
                 kept.pop();
             }
         }
         kept
     }
 
-    fn fit(&self, features: &[Feature]) -> bool {
+    fn are_compatible(&self, features: &[Feature]) -> bool {
         manifest(features).is_some_and(|pod| (self.is_valid)(&pod))
     }
 
@@ -147,7 +149,7 @@ impl<'a> Generator<'a> {
         if case.steps != [Step::Create] {
             case.steps.push(Step::Nothing);
         }
-        while case.steps.len() <= STEPS_BETWEEN {
+        while case.steps.len() <= MIDDLE_STEP_COUNT {
             let step = self.step(&pod);
             case.steps.push(step);
         }
@@ -168,7 +170,7 @@ impl<'a> Generator<'a> {
 
     fn step(&mut self, pod: &Value) -> Step {
         let mut targets = containers(pod);
-        targets.retain(|container| obeys_signals(container));
+        targets.retain(|container| handles_signals(container));
         let container = self.pick_from(&targets)["name"].text().to_owned();
         match self.random.u8(..13) {
             0..=2 => Step::Exit {

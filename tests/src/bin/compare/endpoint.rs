@@ -1,4 +1,5 @@
-//! The server that pods' probes and hooks ask. It runs in the hub, records what it is asked, and fails on request.
+//! The HTTP server that pods' probes and hooks call. It runs in the hub, records their requests, and can be told to
+//! fail them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::TcpListener;
@@ -10,11 +11,11 @@ use axum::response::{IntoResponse, Redirect, Response};
 use blackbox::{api, lab};
 
 pub(crate) const PORT: u16 = 8099;
-/// A header with `NAMESPACE/NAME`, since nothing else in a probe says whose it is.
+/// The header that carries the pod's `NAMESPACE/NAME`, since nothing else in a probe identifies the pod.
 pub(crate) const POD_HEADER: &str = "x-pod";
 
 #[derive(Default)]
-pub(crate) struct Record {
+pub(crate) struct PodRecord {
     /// The headers of the last request for each URI.
     pub(crate) requests: BTreeMap<String, BTreeMap<String, Vec<String>>>,
     pub(crate) failing: HashSet<&'static str>,
@@ -22,34 +23,34 @@ pub(crate) struct Record {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Endpoint(Arc<Mutex<HashMap<String, Record>>>);
+pub(crate) struct ProbeServer(Arc<Mutex<HashMap<String, PodRecord>>>);
 
-impl Endpoint {
+impl ProbeServer {
     pub(crate) fn start() -> Self {
-        let endpoint = Self::default();
+        let probe_server = Self::default();
         let routes = axum::Router::new()
             .fallback(answer)
-            .with_state(endpoint.clone());
-        lab::enter();
+            .with_state(probe_server.clone());
+        lab::enter_network();
         let listener = TcpListener::bind((lab::HUB_IP, PORT)).expect("a free port");
         listener.set_nonblocking(true).expect("a socket");
         api::block_on(async {
             let listener = tokio::net::TcpListener::from_std(listener).expect("a socket");
             tokio::spawn(axum::serve(listener, routes).into_future());
         });
-        endpoint
+        probe_server
     }
 
-    pub(crate) fn with_record<T>(&self, pod: &str, action: impl FnOnce(&mut Record) -> T) -> T {
+    pub(crate) fn with_record<T>(&self, pod: &str, action: impl FnOnce(&mut PodRecord) -> T) -> T {
         action(self.records().entry(pod.into()).or_default())
     }
 
-    fn records(&self) -> MutexGuard<'_, HashMap<String, Record>> {
+    fn records(&self) -> MutexGuard<'_, HashMap<String, PodRecord>> {
         self.0.lock().expect("no panic under the lock")
     }
 }
 
-async fn answer(State(endpoint): State<Endpoint>, request: Request) -> Response {
+async fn answer(State(probe_server): State<ProbeServer>, request: Request) -> Response {
     let mut headers = BTreeMap::<_, Vec<_>>::new();
     for (name, value) in request.headers() {
         let value = String::from_utf8_lossy(value.as_bytes()).into_owned();
@@ -57,7 +58,7 @@ async fn answer(State(endpoint): State<Endpoint>, request: Request) -> Response 
     }
     let pod = headers.remove(POD_HEADER).unwrap_or_default().concat();
     let path = request.uri().path();
-    let fails = endpoint.with_record(&pod, |record| {
+    let fails = probe_server.with_record(&pod, |record| {
         record.requests.insert(request.uri().to_string(), headers);
         record.failing_once.remove(path) || record.failing.contains(path)
     });

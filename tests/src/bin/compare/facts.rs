@@ -1,19 +1,20 @@
-//! What is known of a pod, as paths with values, in which nothing names the side.
+//! Facts about a pod, as paths with values. Names and IDs that differ between the two sides are replaced by
+//! placeholders.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::LazyLock;
 
-use blackbox::{Value, View};
+use blackbox::{ObjectExt, Value};
 use regex::Regex;
 
 pub(crate) type Facts = BTreeMap<String, String>;
 
 /// A list whose items all have one of these fields is compared by that field, whatever its order.
-const KEYS: [&str; 5] = ["container_path", "page_size", "key", "type", "name"];
+const LIST_MERGE_KEYS: [&str; 5] = ["container_path", "page_size", "key", "type", "name"];
 
-/// What differs between any two runs, and the word that stands for it.
-static CHANCE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
+/// Patterns for values that differ between any two runs, each with its placeholder.
+static VOLATILE_PATTERNS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
     let patterns = [
         (r"eyJ[\w-]+\.[\w-]+\.[\w-]+", "TOKEN"),
         (r"(sha256:)?[0-9a-f]{64}", "${1}ID"),
@@ -35,13 +36,13 @@ static CHANCE: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
         .into()
 });
 
-pub(crate) struct Collector<'a> {
-    /// The side's own names, and the word for each.
+pub(crate) struct FactCollector<'a> {
+    /// The side's namespace, node name and addresses, each with its placeholder.
     names: &'a [(String, &'static str)],
     pub(crate) facts: Facts,
 }
 
-impl<'a> Collector<'a> {
+impl<'a> FactCollector<'a> {
     pub(crate) fn new(names: &'a [(String, &'static str)]) -> Self {
         Self {
             names,
@@ -49,28 +50,30 @@ impl<'a> Collector<'a> {
         }
     }
 
-    fn neutral(&self, text: &str) -> String {
+    fn normalize(&self, text: &str) -> String {
         let text = self
             .names
             .iter()
             .fold(text.to_owned(), |text, (name, word)| {
                 text.replace(name, word)
             });
-        // Most texts come again in every pod, and a debug build matches slowly.
-        thread_local!(static KNOWN: RefCell<HashMap<String, String>> = RefCell::default());
+        // Cached, since most texts repeat in every pod and regular expressions are slow in a debug build.
+        thread_local!(static CACHE: RefCell<HashMap<String, String>> = RefCell::default());
         let replace = |text: &String| {
-            CHANCE.iter().fold(text.clone(), |text, (pattern, word)| {
-                pattern.replace_all(&text, *word).into_owned()
-            })
+            VOLATILE_PATTERNS
+                .iter()
+                .fold(text.clone(), |text, (pattern, word)| {
+                    pattern.replace_all(&text, *word).into_owned()
+                })
         };
-        KNOWN.with_borrow_mut(|known| known.entry(text).or_insert_with_key(replace).clone())
+        CACHE.with_borrow_mut(|known| known.entry(text).or_insert_with_key(replace).clone())
     }
 
-    /// A path that is added again has all its values, each once, in sorted order.
+    /// Adds a fact. A path that is added several times keeps all its distinct values, sorted.
     pub(crate) fn add(&mut self, path: &str, value: &str) {
         const SEPARATOR: &str = " | ";
-        let path = self.neutral(path);
-        let value = self.neutral(value);
+        let path = self.normalize(path);
+        let value = self.normalize(value);
         let known = self.facts.remove(&path);
         let mut values: BTreeSet<_> = known
             .iter()
@@ -86,7 +89,7 @@ impl<'a> Collector<'a> {
         match value {
             Value::Null => {}
             Value::String(text) => self.add(path, &canonical(text)),
-            // Upstream takes these from a map.
+            // Upstream builds the DNS options from a map, so their order is random.
             Value::Array(items) if path.ends_with("dns_config.options") => {
                 items.iter().for_each(|item| self.add_tree(path, item))
             }
@@ -96,7 +99,7 @@ impl<'a> Collector<'a> {
                     .for_each(|(name, field)| self.add_tree(&format!("{path}.{name}"), field));
             }
             Value::Array(items) => {
-                let key = KEYS
+                let key = LIST_MERGE_KEYS
                     .iter()
                     .find(|key| items.iter().all(|item| item[key].is_string()));
                 for (index, item) in items.iter().enumerate() {
@@ -110,7 +113,7 @@ impl<'a> Collector<'a> {
     }
 }
 
-/// In JSON, the order of fields and the space between them mean nothing.
+/// Reformats JSON text, so that field order and white space make no difference. Other text is left as it is.
 pub(crate) fn canonical(text: &str) -> String {
     match serde_json::from_str::<Value>(text) {
         Ok(json) if json.is_object() || json.is_array() => json.to_string(),
@@ -126,13 +129,13 @@ pub(crate) struct Difference {
 }
 
 impl Difference {
-    /// The same for the same difference in another pod, container or volume.
+    /// A key that groups the same difference across pods, containers and volumes.
     pub(crate) fn kind(&self) -> String {
         static NAMES: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r"\b(case-\d+|v\d+|main|second|sidecar|init|job|debugger)\b")
                 .expect("a pattern")
         });
-        // One reason has many messages.
+        // Events with the same reason are told apart by their messages.
         let messages = [&self.ours, &self.upstream]
             .into_iter()
             .flatten()
@@ -142,7 +145,7 @@ impl Difference {
     }
 }
 
-/// A branch that only one side has is one difference, however many leaves it has.
+/// Lists the facts that differ. A subtree that only one side has counts as one difference.
 pub(crate) fn differences(ours: &Facts, upstream: &Facts) -> Vec<Difference> {
     let paths: BTreeSet<_> = ours.keys().chain(upstream.keys()).collect();
     let mut found: Vec<Difference> = Vec::new();

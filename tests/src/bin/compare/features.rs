@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 
-use blackbox::{Value, View, json, yaml};
+use blackbox::{ObjectExt, Value, json, yaml};
 use fastrand::Rng;
 
-/// The signals let a history choose the exit code.
-const OBEDIENT: &str = "trap 'exit 0' TERM USR1; trap 'exit 3' USR2; sleep 86400 & wait";
+/// The containers' default script. A step chooses its exit code by sending SIGUSR1 or SIGUSR2.
+const SIGNAL_HANDLING_SCRIPT: &str =
+    "trap 'exit 0' TERM USR1; trap 'exit 3' USR2; sleep 86400 & wait";
 
-/// Something that a pod has: a part of its manifest, and a part of one container.
+/// A fragment of a pod's manifest, with a fragment of one of its containers.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Feature {
     pod: Value,
@@ -26,30 +27,31 @@ impl Feature {
     }
 }
 
-/// The entries, and how often one batch has drawn each.
-pub(crate) struct Catalogue {
+/// The entries of `features.yaml`, and how often this batch has drawn each.
+pub(crate) struct FeatureCatalog {
     entries: Vec<Value>,
     /// The index of each entry, as many times as its weight.
-    lots: Vec<usize>,
+    weighted_indices: Vec<usize>,
     drawn: HashMap<usize, u64>,
 }
 
-impl Catalogue {
+impl FeatureCatalog {
     pub(crate) fn new() -> Self {
         let entries = yaml(include_str!("features.yaml")).items().to_vec();
-        let lots = entries.iter().enumerate().flat_map(|(index, entry)| {
+        let weighted_indices = entries.iter().enumerate().flat_map(|(index, entry)| {
             (0..entry["weight"].as_u64().unwrap_or(1)).map(move |_| index)
         });
         Self {
-            lots: lots.collect(),
+            weighted_indices: weighted_indices.collect(),
             entries,
             drawn: HashMap::new(),
         }
     }
 
-    /// A feature for this pod. None if the batch has had enough of the one that was drawn.
+    /// Draws a feature for this pod. None if the drawn entry has reached its `perBatch` limit or does not suit the
+    /// container.
     pub(crate) fn draw(&mut self, random: &mut Rng, pod: &Value) -> Option<Feature> {
-        let index = *random.choice(&self.lots)?;
+        let index = *random.choice(&self.weighted_indices)?;
         let drawn = self.drawn.entry(index).or_default();
         *drawn += 1;
         let entry = choose(random, &self.entries[index]);
@@ -61,9 +63,9 @@ impl Catalogue {
         }
         let containers = containers(pod);
         let target = random.choice(containers)?;
-        // Whether a probe or a hook reaches a container that ends at once is chance.
+        // A probe or hook would race with a container that exits at once.
         let mut fields = entry["container"].as_object().into_iter().flatten();
-        if !obeys_signals(target)
+        if !handles_signals(target)
             && fields.any(|(name, _)| name.ends_with("Probe") || name == "lifecycle")
         {
             return None;
@@ -116,8 +118,9 @@ pub(crate) fn containers(pod: &Value) -> Vec<&Value> {
         .collect()
 }
 
-pub(crate) fn obeys_signals(container: &Value) -> bool {
-    container["command"][2] == OBEDIENT && container["image"] == blackbox::BUSYBOX
+pub(crate) fn handles_signals(container: &Value) -> bool {
+    container["command"][2] == SIGNAL_HANDLING_SCRIPT
+        && container["image"] == blackbox::BUSYBOX_IMAGE
 }
 
 /// The pod that has these features. None if two contradict each other, or one is for a container that is not there.
@@ -132,17 +135,19 @@ pub(crate) fn manifest(features: &[Feature]) -> Option<Value> {
             overlay(container, &feature.container)?;
         }
     }
-    containers_mut(&mut pod).for_each(complete);
+    containers_mut(&mut pod).for_each(apply_container_defaults);
     Some(pod)
 }
 
-/// Gives a container what its features have left open.
-pub(crate) fn complete(container: &mut Value) {
+/// Sets the image and the command, unless a feature has set them.
+pub(crate) fn apply_container_defaults(container: &mut Value) {
     let fields = container.as_object_mut().expect("a container is a map");
-    fields.entry("image").or_insert(blackbox::BUSYBOX.into());
+    fields
+        .entry("image")
+        .or_insert(blackbox::BUSYBOX_IMAGE.into());
     fields
         .entry("command")
-        .or_insert(json!(["sh", "-c", OBEDIENT]));
+        .or_insert(json!(["sh", "-c", SIGNAL_HANDLING_SCRIPT]));
 }
 
 fn containers_mut(pod: &mut Value) -> impl Iterator<Item = &mut Value> {

@@ -17,27 +17,27 @@ use std::collections::{BTreeMap, HashSet};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use blackbox::{Daemon, Test, Value, knob};
+use blackbox::{Daemon, Test, Value, env_number};
 
-use crate::batch::{Finding, Pair};
+use crate::batch::{Mismatch, NodePair};
 use crate::case::Generator;
-use crate::endpoint::Endpoint;
-use crate::on_purpose::{ABSENT, OnPurpose};
+use crate::endpoint::ProbeServer;
+use crate::on_purpose::{ABSENT, KnownDifferences};
 use crate::side::Side;
 
 /// Two nodes with this many pods each keep two cores busy.
-const BATCH: u64 = 50;
+const BATCH_SIZE: u64 = 50;
 
 fn main() -> ExitCode {
-    let seed = knob("SEED", fastrand::u64(..1_000_000));
+    let seed = env_number("SEED", fastrand::u64(..1_000_000));
     println!("SEED={seed}");
-    let endpoint = Endpoint::start();
+    let probe_server = ProbeServer::start();
     let nodes = [Daemon::Ours, Daemon::Upstream].map(side::boot);
     let tests = [Test::new(), Test::new()];
-    let mut pair = Pair {
-        ours: Side::new(&nodes[0], &tests[0], &endpoint),
-        upstream: Side::new(&nodes[1], &tests[1], &endpoint),
-        on_purpose: OnPurpose::new(),
+    let mut pair = NodePair {
+        ours: Side::new(&nodes[0], &tests[0], &probe_server),
+        upstream: Side::new(&nodes[1], &tests[1], &probe_server),
+        known_differences: KnownDifferences::new(),
         cases_so_far: 1,
     };
 
@@ -47,12 +47,12 @@ fn main() -> ExitCode {
     let mut differing = 0;
     let mut cut_short = BTreeMap::<String, usize>::new();
     for (what, total) in [
-        ("pods", knob("PODS", 100)),
-        ("histories", knob("HISTORIES", 50)),
+        ("pods", env_number("PODS", 100)),
+        ("histories", env_number("HISTORIES", 50)),
     ] {
-        for done in (0..total).step_by(BATCH as usize) {
+        for done in (0..total).step_by(BATCH_SIZE as usize) {
             let began = Instant::now();
-            let count = BATCH.min(total - done) as usize;
+            let count = BATCH_SIZE.min(total - done) as usize;
             let is_valid = |pod: &Value| pair.upstream.accepts(pod);
             let mut generator = Generator::new(seeds.u64(..), &is_valid);
             let cases = if what == "pods" {
@@ -64,32 +64,32 @@ fn main() -> ExitCode {
             println!(
                 "{count} {what} in {} s: {} differ, {} cut short, {} facts compared",
                 began.elapsed().as_secs(),
-                outcome.findings.len(),
+                outcome.mismatches.len(),
                 outcome.cut_short.len(),
                 outcome.facts
             );
             for cause in outcome.cut_short {
                 *cut_short.entry(cause).or_default() += 1;
             }
-            differing += outcome.findings.len();
-            for mut finding in outcome.findings {
-                finding
+            differing += outcome.mismatches.len();
+            for mut mismatch in outcome.mismatches {
+                mismatch
                     .differences
                     .retain(|difference| kinds.insert(difference.kind()));
-                if !finding.differences.is_empty() {
-                    report(&finding);
-                    examples.push(finding);
+                if !mismatch.differences.is_empty() {
+                    report(&mismatch);
+                    examples.push(mismatch);
                 }
             }
         }
     }
 
-    for finding in examples.into_iter().take(knob("SHRINK", 3) as usize) {
+    for mismatch in examples.into_iter().take(env_number("SHRINK", 3) as usize) {
         println!(
             "\nShrinking the case that differs in {}",
-            finding.differences[0].path
+            mismatch.differences[0].path
         );
-        report(&shrink::shrink(&mut pair, finding));
+        report(&shrink::shrink(&mut pair, mismatch));
     }
     for (cause, count) in cut_short {
         println!("{count} cut short: {cause}");
@@ -102,14 +102,14 @@ fn main() -> ExitCode {
     }
 }
 
-fn report(finding: &Finding) {
-    println!("\n--- pod: {}", finding.case.manifest());
+fn report(mismatch: &Mismatch) {
+    println!("\n--- pod: {}", mismatch.case.manifest());
     println!(
         "    steps: {:?}",
-        &finding.case.steps[..=finding.step.min(finding.case.steps.len() - 1)]
+        &mismatch.case.steps[..=mismatch.step.min(mismatch.case.steps.len() - 1)]
     );
-    println!("    evidence: {:?}", finding.evidence);
-    for difference in &finding.differences {
+    println!("    evidence: {:?}", mismatch.evidence);
+    for difference in &mismatch.differences {
         println!("  {}", difference.path);
         println!(
             "      ours: {:?}",

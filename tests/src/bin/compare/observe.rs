@@ -6,11 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use blackbox::{Value, View, api, json};
+use blackbox::{ObjectExt, Value, api, json};
 use regex::Regex;
 use walkdir::WalkDir;
 
-use crate::facts::{Collector, Facts, canonical};
+use crate::facts::{FactCollector, Facts, canonical};
 use crate::side::{Side, pod_name};
 
 /// The limits of a cgroup, in v1 and in v2.
@@ -19,27 +19,27 @@ const CGROUP_FILES: &str = "cpu.shares cpu.cfs_quota_us cpu.cfs_period_us cpu.we
 
 const EVENT_BURST: u64 = 25;
 
-/// Whichever kubelet asks, a busy API server may not know of a new pod at first, and a probe may meet a stopping container.
-/// An ephemeral container may die with its target before it is told to stop.
-static BY_CHANCE: LazyLock<Regex> = LazyLock::new(|| {
+/// Events that depend on timing under either kubelet: a busy API server may not know a new pod yet, a probe may hit a
+/// stopping container, and an ephemeral container may die with its target before it is told to stop.
+static RACY_EVENTS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"pod "case-\d+" not found|no relationship found|failed to sync \w+ cache|failed to exec in|Stopping container debugger"#)
         .expect("a pattern")
 });
 
 /// On a busy machine, runc gives up freezing a container on cgroup v1, a shim drops its connection, or a probe times out.
-static OF_OVERLOAD: LazyLock<Regex> = LazyLock::new(|| {
+static OVERLOAD_EVENTS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new("unable to freeze|ttrpc: closed|context deadline exceeded").expect("a pattern")
 });
 
-/// What has to be read for all pods at once.
+/// All pods of one side, from one list request.
 pub(crate) struct Snapshot<'a> {
     side: &'a Side<'a>,
     names: Vec<(String, &'static str)>,
     pods: HashMap<String, Value>,
 }
 
-/// The rest of it, which takes longer to read.
-pub(crate) struct Details {
+/// The side's events and on-node state, which take longer to read than a [`Snapshot`].
+pub(crate) struct NodeDetails {
     events: Vec<Value>,
     mounts: String,
     cgroups: String,
@@ -66,24 +66,24 @@ impl<'a> Snapshot<'a> {
         }
     }
 
-    /// Null once it has gone.
+    /// The case's pod, or null once it is deleted.
     pub(crate) fn pod(&self, number: usize) -> &Value {
         self.pods.get(&pod_name(number)).unwrap_or(&Value::Null)
     }
 
     pub(crate) fn status(&self, number: usize) -> Facts {
-        let mut collector = Collector::new(&self.names);
+        let mut collector = FactCollector::new(&self.names);
         collector.add_tree("status", &self.pod(number)["status"]);
         collector.facts
     }
 
-    pub(crate) fn details(&self) -> Details {
+    pub(crate) fn details(&self) -> NodeDetails {
         let node = self.side.node;
         let files = CGROUP_FILES.replace(' ', " -o -name ");
         let limits = format!(
             r"cd /sys/fs/cgroup; find . -path '*-pod*' \( -name {files} \) -exec grep -H . {{}} +"
         );
-        Details {
+        NodeDetails {
             events: api::list("Event", &self.side.test.namespace, ""),
             mounts: node.sh("cat /proc/self/mounts"),
             // A cgroup may go while it is read.
@@ -91,12 +91,12 @@ impl<'a> Snapshot<'a> {
             log_links: node
                 .try_sh(r"find /var/log/containers -type l -printf '%f %l\n'")
                 .stdout,
-            driver_calls: node.sh(&format!("cat {}/calls", self.side.driver.folder)),
+            driver_calls: node.sh(&format!("cat {}/calls", self.side.driver.directory)),
         }
     }
 
-    /// Both kubelets drop events of a pod that has had many, and which ones is chance.
-    pub(crate) fn may_lack_events(&self, number: usize, details: &Details) -> bool {
+    /// Whether the pod has reached the event burst limit. Past it, timing decides which events a kubelet drops.
+    pub(crate) fn may_lack_events(&self, number: usize, details: &NodeDetails) -> bool {
         let uid = self.side.uid(number);
         let events = details
             .events
@@ -108,16 +108,18 @@ impl<'a> Snapshot<'a> {
             >= EVENT_BURST
     }
 
-    /// That costs the pod a try or a restart, on one side only.
-    pub(crate) fn met_overload(&self, number: usize, details: &Details) -> bool {
+    /// Whether the machine's load failed a call or a probe of this pod, which causes a retry or a restart on one side
+    /// only.
+    pub(crate) fn hit_overload(&self, number: usize, details: &NodeDetails) -> bool {
         let uid = self.side.uid(number);
         details.events.iter().any(|event| {
-            event["involvedObject"]["uid"] == *uid && OF_OVERLOAD.is_match(event["message"].text())
+            event["involvedObject"]["uid"] == *uid
+                && OVERLOAD_EVENTS.is_match(event["message"].text())
         })
     }
 
     /// Keeps the pod, its events and the kubelet's lines about it, since a rare difference may not come again.
-    pub(crate) fn save_evidence(&self, number: usize, details: &Details) -> PathBuf {
+    pub(crate) fn save_evidence(&self, number: usize, details: &NodeDetails) -> PathBuf {
         let side = self.side;
         let uid = self.side.uid(number);
         let name = pod_name(number);
@@ -137,17 +139,17 @@ impl<'a> Snapshot<'a> {
         path
     }
 
-    pub(crate) fn everything(&self, number: usize, details: &Details) -> Facts {
+    pub(crate) fn all_facts(&self, number: usize, details: &NodeDetails) -> Facts {
         let side = self.side;
         let uid = self.side.uid(number);
         let name = pod_name(number);
-        let mut collector = Collector::new(&self.names);
+        let mut collector = FactCollector::new(&self.names);
         collector.facts = self.status(number);
         add_events(&mut collector, &uid, &details.events);
         add_driver_calls(&mut collector, [&uid, &name], &details.driver_calls);
         let requests = side
-            .endpoint
-            .with_record(&side.pod_path(number), |record| json!(record.requests));
+            .probe_server
+            .with_record(&side.pod_key(number), |record| json!(record.requests));
         collector.add_tree("request", &requests);
 
         let mut instances = side.runtime.containers(&uid);
@@ -174,12 +176,13 @@ impl<'a> Snapshot<'a> {
 
         for mount in details.mounts.lines().filter(|line| line.contains(&uid)) {
             if let [_, point, kind, options, ..] = mount.split(' ').collect::<Vec<_>>()[..] {
-                // A bind mount of the node's own file system shows the folders that it is made of.
+                // A bind mount from the node's overlay root lists the overlay's directories, which differ between
+                // nodes.
                 let options = options.split(",lowerdir").next().unwrap_or_default();
                 collector.add(&format!("mount {point}"), &format!("{kind} {options}"));
             }
         }
-        // When the logs of earlier runs go is up to each kubelet's garbage collection.
+        // Compare only the latest run's logs, since each kubelet garbage-collects older ones at its own time.
         let latest_logs: Vec<_> = instances
             .values()
             .filter_map(|instance| instance.config["log_path"].as_str())
@@ -199,10 +202,12 @@ impl<'a> Snapshot<'a> {
         add_files(
             &mut collector,
             "file",
-            &side.node.path(&format!("/var/lib/kubelet/pods/{uid}")),
+            &side
+                .node
+                .path_on_host(&format!("/var/lib/kubelet/pods/{uid}")),
         );
         let logs = format!("/var/log/pods/{}_{name}_{uid}", side.test.namespace);
-        add_files(&mut collector, "log", &side.node.path(&logs));
+        add_files(&mut collector, "log", &side.node.path_on_host(&logs));
         collector
             .facts
             .retain(|path, _| !(path.starts_with("log /") && is_outdated(path)));
@@ -211,11 +216,11 @@ impl<'a> Snapshot<'a> {
 }
 
 /// How often an event came is a matter of timing, and is left out.
-fn add_events(collector: &mut Collector<'_>, uid: &str, events: &[Value]) {
+fn add_events(collector: &mut FactCollector<'_>, uid: &str, events: &[Value]) {
     let of_pod = events
         .iter()
         .filter(|event| event["involvedObject"]["uid"] == uid);
-    for event in of_pod.filter(|event| !BY_CHANCE.is_match(event["message"].text())) {
+    for event in of_pod.filter(|event| !RACY_EVENTS.is_match(event["message"].text())) {
         let path = format!(
             "event {} {} {}",
             event["type"].text(),
@@ -226,10 +231,10 @@ fn add_events(collector: &mut Collector<'_>, uid: &str, events: &[Value]) {
     }
 }
 
-fn add_driver_calls(collector: &mut Collector<'_>, marks: [&str; 2], calls: &str) {
+fn add_driver_calls(collector: &mut FactCollector<'_>, pod_identifiers: [&str; 2], calls: &str) {
     let about_pod = calls
         .lines()
-        .filter(|line| marks.iter().any(|mark| line.contains(mark)));
+        .filter(|line| pod_identifiers.iter().any(|mark| line.contains(mark)));
     for call in about_pod.filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
         collector.add_tree(
             &format!("call[{}]", call["method"].text()),
@@ -238,8 +243,8 @@ fn add_driver_calls(collector: &mut Collector<'_>, marks: [&str; 2], calls: &str
     }
 }
 
-/// What goes while it is read is left out.
-fn add_files(collector: &mut Collector<'_>, label: &str, root: &str) {
+/// Adds the mode, owner and content of each file under `root`. Files that disappear meanwhile are skipped.
+fn add_files(collector: &mut FactCollector<'_>, label: &str, root: &str) {
     let mut entries = WalkDir::new(root).into_iter();
     while let Some(entry) = entries.next() {
         let Ok(entry) = entry else { continue };
@@ -250,7 +255,7 @@ fn add_files(collector: &mut Collector<'_>, label: &str, root: &str) {
             .path()
             .strip_prefix(root)
             .expect("a path under the root");
-        // What lies under the mount of a subPath is seen in its volume.
+        // Skip subPath mounts, whose files are already compared in their volume.
         if metadata.is_dir()
             && path.starts_with("volume-subpaths")
             && path.components().count() == 4

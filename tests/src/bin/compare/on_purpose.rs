@@ -1,11 +1,11 @@
 //! The differences that `on_purpose.yaml` lists.
 
-use blackbox::{Value, View, yaml};
+use blackbox::{ObjectExt, Value, yaml};
 use regex::Regex;
 
 use crate::facts::Difference;
 
-/// How a fact that a side lacks is written.
+/// The placeholder for a fact that one side lacks.
 pub(crate) const ABSENT: &str = "(absent)";
 
 struct Rule {
@@ -13,21 +13,21 @@ struct Rule {
     ours: Regex,
     upstream: Regex,
     when: Regex,
-    parts_ways: bool,
-    /// The entry's words for what we do.
+    diverges: bool,
+    /// The entry's description of our behaviour.
     entry: String,
 }
 
-pub(crate) struct OnPurpose(Vec<Rule>);
+pub(crate) struct KnownDifferences(Vec<Rule>);
 
-pub(crate) enum Judgement {
+pub(crate) enum Classification {
     Unlisted(Vec<Difference>),
-    /// The two pods now differ on purpose in a way that all else may follow from.
-    /// It names the entry, and the fact that showed it.
-    PartedWays(String),
+    /// A known difference has occurred that may cause any number of others, so the case cannot be compared further. The
+    /// text names the entry and the fact.
+    Diverged(String),
 }
 
-impl OnPurpose {
+impl KnownDifferences {
     pub(crate) fn new() -> Self {
         let pattern =
             |text: &Value| Regex::new(&format!("(?s){}", text.text())).expect("a pattern");
@@ -42,32 +42,37 @@ impl OnPurpose {
                 ours: pattern(&rule["ours"]),
                 upstream: pattern(&rule["upstream"]),
                 when: pattern(&rule["when"]),
-                parts_ways: rule["partsWays"] == true,
+                diverges: rule["partsWays"] == true,
             });
         Self(rules.collect())
     }
 
-    /// `story` is the pod's manifest, its steps so far, and its phase on upstream's node.
-    pub(crate) fn judge(&self, story: &str, differences: Vec<Difference>) -> Judgement {
+    /// Drops the known differences. `transcript` is the pod's manifest, its steps so far, and its phase on upstream's
+    /// node.
+    pub(crate) fn classify(
+        &self,
+        transcript: &str,
+        differences: Vec<Difference>,
+    ) -> Classification {
         let mut unlisted = Vec::new();
         for difference in differences {
             let mut rules = self
                 .0
                 .iter()
-                .filter(|rule| rule.covers(&difference, story))
+                .filter(|rule| rule.covers(&difference, transcript))
                 .peekable();
             if rules.peek().is_none() {
                 unlisted.push(difference.clone());
-            } else if let Some(rule) = rules.find(|rule| rule.parts_ways) {
-                return Judgement::PartedWays(format!("{} ({})", rule.entry, difference.kind()));
+            } else if let Some(rule) = rules.find(|rule| rule.diverges) {
+                return Classification::Diverged(format!("{} ({})", rule.entry, difference.kind()));
             }
         }
-        Judgement::Unlisted(unlisted)
+        Classification::Unlisted(unlisted)
     }
 }
 
 impl Rule {
-    fn covers(&self, difference: &Difference, story: &str) -> bool {
+    fn covers(&self, difference: &Difference, transcript: &str) -> bool {
         self.fact.is_match(&difference.path)
             && self
                 .ours
@@ -75,6 +80,6 @@ impl Rule {
             && self
                 .upstream
                 .is_match(difference.upstream.as_deref().unwrap_or(ABSENT))
-            && self.when.is_match(story)
+            && self.when.is_match(transcript)
     }
 }

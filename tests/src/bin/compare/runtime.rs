@@ -1,4 +1,4 @@
-//! A node's runtime, asked over CRI.
+//! A CRI client for a node's runtime.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -15,7 +15,7 @@ pub(crate) struct Instance {
     pub(crate) is_running: bool,
     /// Its first process, in the node's PID namespace.
     pub(crate) pid: u64,
-    /// What the kubelet asked for.
+    /// The CRI configuration that the kubelet sent.
     pub(crate) config: Value,
 }
 
@@ -37,7 +37,10 @@ fn of_pod(uid: &str) -> HashMap<String, String> {
 
 impl Runtime {
     pub(crate) fn of(node: &Node) -> Self {
-        let socket = format!("unix://{}", node.path("/run/containerd/containerd.sock"));
+        let socket = format!(
+            "unix://{}",
+            node.path_on_host("/run/containerd/containerd.sock")
+        );
         Self(api::block_on(RuntimeServiceClient::connect(socket)).expect("the runtime to listen"))
     }
 
@@ -100,7 +103,7 @@ impl Runtime {
         let request = StopPodSandboxRequest {
             pod_sandbox_id: id.into(),
         };
-        // The kubelet may answer with the same call, and of two at once containerd can fail one.
+        // Retry, since the kubelet may make the same call at once, and containerd can then fail one of the two.
         blackbox::eventually("the sandbox to stop", || {
             api::block_on(self.0.clone().stop_pod_sandbox(request.clone())).is_ok()
         });

@@ -1,6 +1,6 @@
 //! Makes a case as small as it can be while it still shows its difference.
 
-use crate::batch::{Finding, Pair};
+use crate::batch::{Mismatch, NodePair};
 use crate::case::{Case, Step};
 use crate::features::manifest;
 
@@ -11,20 +11,21 @@ enum Part {
     Step(usize),
 }
 
-/// A batch takes about as long as one case, so each tries all the ways to be smaller at once.
-pub(crate) fn shrink(pair: &mut Pair<'_>, mut finding: Finding) -> Finding {
-    let kind = finding.differences[0].kind();
+/// Removes the features and steps that the difference does not need. All candidates run in one batch, which takes about
+/// as long as one case.
+pub(crate) fn shrink(pair: &mut NodePair<'_>, mut mismatch: Mismatch) -> Mismatch {
+    let kind = mismatch.differences[0].kind();
     let mut still_showing = |cases: Vec<Case>| {
-        let mut findings = pair.run(&cases).findings;
-        findings.retain(|finding| {
-            finding
+        let mut mismatches = pair.run(&cases).mismatches;
+        mismatches.retain(|mismatch| {
+            mismatch
                 .differences
                 .iter()
                 .any(|difference| difference.kind() == kind)
         });
-        findings
+        mismatches
     };
-    let case = finding.case.clone();
+    let case = mismatch.case.clone();
     let features = (0..case.features.len()).map(Part::Feature);
     let steps = (1..case.steps.len() - 1)
         .filter(|index| is_optional(&case.steps[*index]))
@@ -36,22 +37,23 @@ pub(crate) fn shrink(pair: &mut Pair<'_>, mut finding: Finding) -> Finding {
     let showing = still_showing(candidates.iter().map(|(_, case)| case.clone()).collect());
     let needless: Vec<_> = candidates
         .iter()
-        .filter(|(_, case)| showing.iter().any(|finding| finding.case == *case))
+        .filter(|(_, case)| showing.iter().any(|mismatch| mismatch.case == *case))
         .map(|(part, _)| *part)
         .collect();
 
-    // Either of two parts may be enough, so that not all of them can go.
+    // Parts that can each be removed alone may not be removable together, so try removing more and more of them.
     let smaller = (1..=needless.len()).filter_map(|count| without(&case, &needless[..count]));
     if let Some(smallest) = still_showing(smaller.collect())
         .into_iter()
-        .min_by_key(|finding| size(&finding.case))
+        .min_by_key(|mismatch| size(&mismatch.case))
     {
-        finding = smallest;
+        mismatch = smallest;
     }
-    finding
+    mismatch
 }
 
-/// A restart happens to the whole batch, and a deletion keeps the nodes from filling up.
+/// Whether shrinking may remove this step. A restart affects the whole batch, and deletions keep the nodes from filling
+/// up.
 fn is_optional(step: &Step) -> bool {
     !matches!(
         step,
@@ -66,7 +68,7 @@ fn size(case: &Case) -> usize {
     case.features.len() + case.steps.iter().filter(|step| is_optional(step)).count()
 }
 
-/// None if another feature needs one of them.
+/// The case without these parts. None if a remaining feature depends on one of them.
 fn without(case: &Case, parts: &[Part]) -> Option<Case> {
     let features = case
         .features

@@ -3,22 +3,23 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use blackbox::driver::{Driver, STAGES};
-use blackbox::{Daemon, Node, Test, Throwaway, Value, View, api, json, lab, widgets};
+use blackbox::csi_driver::{CsiDriver, STAGE_UNSTAGE_VOLUME};
+use blackbox::{Daemon, Node, ObjectExt, Test, Throwaway, Value, api, device_plugin, json, lab};
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
 
 use crate::case::{Case, IMAGES, Step};
-use crate::endpoint::{Endpoint, POD_HEADER};
-use crate::features::complete;
+use crate::endpoint::{POD_HEADER, ProbeServer};
+use crate::features::apply_container_defaults;
 use crate::runtime::{Instance, Runtime};
 
-/// Upstream's limits on its own pace are lifted, so that a batch settles soon. The rest is the lab's.
-const SETTINGS: &str = "{syncFrequency: 10s, kubeAPIQPS: 500, kubeAPIBurst: 1000, eventRecordQPS: 0, registryPullQPS: 0}";
+/// Lifts upstream's rate limits and shortens its sync period, so that a batch settles soon.
+const KUBELET_CONFIG: &str = "{syncFrequency: 10s, kubeAPIQPS: 500, kubeAPIBurst: 1000, eventRecordQPS: 0, registryPullQPS: 0}";
 
-/// It may be killed with its target before it is told to stop, so both ends give one exit code.
-const DEBUGGER: &str = "trap 'exit 137' TERM; sleep 86400 & wait";
+/// The ephemeral container's script. It exits with 137 on SIGTERM too, since it may be killed with its target before it
+/// is told to stop.
+const DEBUGGER_SCRIPT: &str = "trap 'exit 137' TERM; sleep 86400 & wait";
 
 const FIXTURES: &str = r#"
     {apiVersion: v1, kind: ConfigMap, metadata: {name: config}, data: {plain: "127.0.0.1 text\n", "1.odd-key": ""}, binaryData: {binary: Qf/+Qg==}}
@@ -30,7 +31,7 @@ const FIXTURES: &str = r#"
     {apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: $NAMESPACE}, handler: runc, overhead: {podFixed: {cpu: 3m, memory: 5Mi}}}"#;
 
 pub(crate) fn boot(kubelet: Daemon) -> Throwaway {
-    let node = Throwaway::running(kubelet, SETTINGS);
+    let node = Throwaway::with_kubelet(kubelet, KUBELET_CONFIG);
     node.write(
         "/var/lib/kubelet/seccomp/allow.json",
         r#"{"defaultAction": "SCMP_ACT_ALLOW"}"#,
@@ -41,9 +42,9 @@ pub(crate) fn boot(kubelet: Daemon) -> Throwaway {
 pub(crate) struct Side<'a> {
     pub(crate) node: &'a Node,
     pub(crate) test: &'a Test,
-    pub(crate) driver: Driver<'a>,
+    pub(crate) driver: CsiDriver<'a>,
     pub(crate) runtime: Runtime,
-    pub(crate) endpoint: &'a Endpoint,
+    pub(crate) probe_server: &'a ProbeServer,
     uids: Mutex<HashMap<usize, String>>,
 }
 
@@ -53,23 +54,23 @@ pub(crate) fn pod_name(number: usize) -> String {
 }
 
 impl<'a> Side<'a> {
-    pub(crate) fn new(node: &'a Node, test: &'a Test, endpoint: &'a Endpoint) -> Self {
+    pub(crate) fn new(node: &'a Node, test: &'a Test, probe_server: &'a ProbeServer) -> Self {
         test.apply(FIXTURES);
-        widgets::offer(test, node);
-        // Or the pod that happens to be first would pull.
+        device_plugin::deploy(test, node);
+        // Pull the images now. Otherwise whichever pod came first would have extra events.
         let images = IMAGES.iter().enumerate().map(
             |(index, image)| json!({"name": format!("c{index}"), "image": image, "sh": "true"}),
         );
         let spec = json!({"restartPolicy": "Never", "containers": Vec::from_iter(images)});
         test.pod("images", node.spec(spec)).until_phase("Succeeded");
         let settings = "{podInfoOnMount: true, fsGroupPolicy: File, volumeLifecycleModes: [Persistent, Ephemeral]}";
-        let driver = Driver::running(test, node, settings, &[STAGES]);
+        let driver = CsiDriver::deploy(test, node, settings, &[STAGE_UNSTAGE_VOLUME]);
         Self {
             node,
             test,
             driver,
             runtime: Runtime::of(node),
-            endpoint,
+            probe_server,
             uids: Mutex::default(),
         }
     }
@@ -78,8 +79,8 @@ impl<'a> Side<'a> {
         self.uids.lock().expect("no panic under the lock")[&number].clone()
     }
 
-    /// What the endpoint knows the pod by.
-    pub(crate) fn pod_path(&self, number: usize) -> String {
+    /// The key under which the probe server records the pod's requests.
+    pub(crate) fn pod_key(&self, number: usize) -> String {
         format!("{}/{}", self.test.namespace, pod_name(number))
     }
 
@@ -89,7 +90,7 @@ impl<'a> Side<'a> {
             ..Default::default()
         };
         let pods = self.pods();
-        let pod = self.placed(0, manifest);
+        let pod = self.render_manifest(0, manifest);
         unless_refused(api::block_on(pods.create(&params, &pod))).is_some()
     }
 
@@ -97,12 +98,12 @@ impl<'a> Side<'a> {
         if case.has_claim() {
             let source = "{fsType: ext4, volumeAttributes: {a: b}}";
             self.driver
-                .claim(&pod_name(number), source, "mountOptions: [noatime]");
+                .create_claim(&pod_name(number), source, "mountOptions: [noatime]");
         }
     }
 
     /// A step that the API server refuses, or that is for something that does not run, does nothing.
-    pub(crate) fn take(&self, number: usize, case: &Case, step: &Step) {
+    pub(crate) fn take_step(&self, number: usize, case: &Case, step: &Step) {
         let name = pod_name(number);
         let signal = |target: Option<&Instance>, signal: &str| {
             if let Some(target) = target.filter(|target| target.is_running) {
@@ -114,7 +115,7 @@ impl<'a> Side<'a> {
         match step {
             Step::Create => self.create(number, case),
             Step::CreateWhileDriverFails(method) => {
-                self.driver.set(&format!("fail-{method}-{name}"));
+                self.driver.inject_fault(&format!("fail-{method}-{name}"));
                 self.create(number, case);
             }
             Step::Nothing | Step::RestartKubelet => {}
@@ -130,20 +131,23 @@ impl<'a> Side<'a> {
             Step::StopSandbox => sandbox()
                 .iter()
                 .for_each(|sandbox| self.runtime.stop_sandbox(&sandbox.id)),
-            Step::FailLivenessOnce => self.endpoint.with_record(&self.pod_path(number), |record| {
-                record.failing_once = ["/live"].into()
-            }),
+            Step::FailLivenessOnce => self
+                .probe_server
+                .with_record(&self.pod_key(number), |record| {
+                    record.failing_once = ["/live"].into()
+                }),
             Step::SetReadiness(ready) => {
-                self.endpoint.with_record(&self.pod_path(number), |record| {
-                    record.failing = (!ready).then_some("/ready").into_iter().collect();
-                })
+                self.probe_server
+                    .with_record(&self.pod_key(number), |record| {
+                        record.failing = (!ready).then_some("/ready").into_iter().collect();
+                    })
             }
             Step::Resize(change) => self.patch(&name, Some("resize"), change),
             Step::Edit(change) => self.patch(&name, None, change),
             Step::AddEphemeralContainer(container) => {
                 let mut container = container.clone();
-                container["command"] = json!(["sh", "-c", DEBUGGER]);
-                complete(&mut container);
+                container["command"] = json!(["sh", "-c", DEBUGGER_SCRIPT]);
+                apply_container_defaults(&mut container);
                 self.patch(
                     &name,
                     Some("ephemeralcontainers"),
@@ -154,28 +158,29 @@ impl<'a> Side<'a> {
                 api::delete("Pod", &self.test.namespace, &name, *grace_seconds)
             }
             Step::DeleteWhileDriverFails(method) => {
-                self.driver.set(&format!("fail-{method}-{name}"));
+                self.driver.inject_fault(&format!("fail-{method}-{name}"));
                 self.test.delete("Pod", &name);
             }
         }
     }
 
-    pub(crate) fn mend_driver(&self) {
+    pub(crate) fn clear_driver_faults(&self) {
         self.node
-            .sh(&format!("rm -f {}/fail-*", self.driver.folder));
+            .sh(&format!("rm -f {}/fail-*", self.driver.directory));
     }
 
-    /// Every look reads all events and calls, so those of earlier batches would slow a long run down.
-    pub(crate) fn forget_batch(&self) {
+    /// Deletes the events and the driver's log of calls. Each comparison reads them all, so old ones would slow a long
+    /// run down.
+    pub(crate) fn clear_batch_records(&self) {
         let events = Api::<Event>::namespaced(api::client(), &self.test.namespace);
         api::block_on(events.delete_collection(&Default::default(), &Default::default()))
             .expect("the API server to answer");
-        self.node.sh(&format!(": >{}/calls", self.driver.folder));
+        self.node.sh(&format!(": >{}/calls", self.driver.directory));
     }
 
     fn create(&self, number: usize, case: &Case) {
         let pods = self.pods();
-        let pod = self.placed(number, &case.manifest());
+        let pod = self.render_manifest(number, &case.manifest());
         let created =
             api::block_on(pods.create(&PostParams::default(), &pod)).expect("a valid pod");
         let uid = created.metadata.uid.expect("a UID");
@@ -199,8 +204,8 @@ impl<'a> Side<'a> {
         Api::namespaced(api::client(), &self.test.namespace)
     }
 
-    /// The manifest with this side's names in it.
-    fn placed(&self, number: usize, manifest: &Value) -> Pod {
+    /// Replaces the manifest's placeholders with this side's values, and binds the pod to its node.
+    fn render_manifest(&self, number: usize, manifest: &Value) -> Pod {
         let port = (20_000 + number % 10_000).to_string();
         let text = manifest
             .to_string()
@@ -213,9 +218,9 @@ impl<'a> Side<'a> {
             )
             .replace("$NAMESPACE", &self.test.namespace);
         let mut pod: Value = serde_json::from_str(&text).expect("JSON");
-        sign_requests(
+        add_pod_header(
             &mut pod,
-            &json!({"name": POD_HEADER, "value": self.pod_path(number)}),
+            &json!({"name": POD_HEADER, "value": self.pod_key(number)}),
         );
         pod["metadata"]["name"] = pod_name(number).into();
         pod["spec"]["nodeName"] = self.node.name.as_str().into();
@@ -223,7 +228,7 @@ impl<'a> Side<'a> {
     }
 }
 
-fn sign_requests(value: &mut Value, header: &Value) {
+fn add_pod_header(value: &mut Value, header: &Value) {
     if let Some(request) = value.get_mut("httpGet") {
         request["httpHeaders"] = [request["httpHeaders"].items(), std::slice::from_ref(header)]
             .concat()
@@ -232,10 +237,10 @@ fn sign_requests(value: &mut Value, header: &Value) {
     match value {
         Value::Object(fields) => fields
             .values_mut()
-            .for_each(|field| sign_requests(field, header)),
+            .for_each(|field| add_pod_header(field, header)),
         Value::Array(items) => items
             .iter_mut()
-            .for_each(|item| sign_requests(item, header)),
+            .for_each(|item| add_pod_header(item, header)),
         _ => {}
     }
 }

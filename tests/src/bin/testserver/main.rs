@@ -32,7 +32,7 @@ const ECHO_PORT: u16 = 9000;
 const SWITCHED_TCP_PORT: u16 = 9001;
 const GRPC_PORT: u16 = 9090;
 
-fn number(variable: &str) -> u16 {
+fn env_number(variable: &str) -> u16 {
     env::var(variable)
         .ok()
         .and_then(|value| value.parse().ok())
@@ -45,7 +45,7 @@ fn address(port: u16) -> SocketAddr {
     } else {
         [0u8; 4].into()
     };
-    SocketAddr::new(any, port + number("PORT_OFFSET"))
+    SocketAddr::new(any, port + env_number("PORT_OFFSET"))
 }
 
 fn hostname() -> String {
@@ -107,7 +107,7 @@ async fn main() -> Result<()> {
         result = echo_udp(udp) => result,
         () = async {
             terminate.recv().await;
-            tokio::time::sleep(Duration::from_secs(number("LINGER").into())).await;
+            tokio::time::sleep(Duration::from_secs(env_number("LINGER").into())).await;
         } => Ok(()),
     }
 }

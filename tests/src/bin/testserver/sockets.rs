@@ -20,7 +20,7 @@ pub fn serve(path: &str) -> io::Result<()> {
     std::thread::spawn(move || {
         for error in listener
             .incoming()
-            .filter_map(|request| request.and_then(hand_out).err())
+            .filter_map(|request| request.and_then(send_socket).err())
         {
             eprintln!("cannot hand out a socket: {error}");
         }
@@ -28,7 +28,7 @@ pub fn serve(path: &str) -> io::Result<()> {
     Ok(())
 }
 
-fn hand_out(mut stream: UnixStream) -> io::Result<()> {
+fn send_socket(mut stream: UnixStream) -> io::Result<()> {
     let mut request = [0; 3];
     stream.read_exact(&mut request)?;
     let [family, kind, protocol] = request;

@@ -45,7 +45,7 @@ impl Switches {
             )
             .await;
         if name == "tcp" {
-            // The kernel's backlog answers for longer than any test probes.
+            // Nothing accepts these connections. The listen backlog holds more of them than any test's probes make.
             *self.tcp.lock().await = if on {
                 Some(TcpListener::bind(crate::address(crate::SWITCHED_TCP_PORT)).await?)
             } else {

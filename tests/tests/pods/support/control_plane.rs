@@ -2,10 +2,11 @@
 
 use blackbox::{Node, Throwaway, eventually, lab};
 
-/// On that node. It goes through loopback, so that it works while a test keeps the kubelet from the API server.
+/// kubectl, to be run on that node. It uses loopback, so it still works while a test blocks the kubelet's way to the
+/// API server.
 pub(crate) const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/admin.conf --request-timeout 5s --namespace kube-system \
     --server https://127.0.0.1:6443 --tls-server-name kubernetes";
-const PARTS: [&str; 4] = [
+const COMPONENTS: [&str; 4] = [
     "etcd",
     "kube-apiserver",
     "kube-controller-manager",
@@ -15,7 +16,7 @@ const PARTS: [&str; 4] = [
 /// Runs `kubeadm init` on a new node, and waits until all is ready.
 #[track_caller]
 pub(crate) fn init() -> Throwaway {
-    lab::script(&["push-control-plane"]).ok();
+    lab::run_script(&["push-control-plane"]).ok();
     let node = Throwaway::boot();
     node.write("/root/kubeadm.yaml", kubeadm_config(&node));
     node.sh("kubeadm init --config /root/kubeadm.yaml");
@@ -25,7 +26,7 @@ pub(crate) fn init() -> Throwaway {
 
 #[track_caller]
 pub(crate) fn until_ready(node: &Node) {
-    let pods = PARTS
+    let pods = COMPONENTS
         .map(|name| format!("pod/{name}-{}", node.name))
         .join(" ");
     let ready = format!(
@@ -37,7 +38,7 @@ pub(crate) fn until_ready(node: &Node) {
     });
 }
 
-pub(crate) fn serves(node: &Node) -> bool {
+pub(crate) fn api_server_is_ready(node: &Node) -> bool {
     node.try_sh("curl -fsk -m 5 https://127.0.0.1:6443/readyz")
         .success
 }
@@ -67,6 +68,6 @@ imageGCHighThresholdPercent: 100
 evictionHard: {{nodefs.available: 0%}}
 ",
         node.ip(),
-        lab::setting("KUBERNETES")
+        lab::env_value("KUBERNETES")
     )
 }

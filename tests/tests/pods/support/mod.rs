@@ -1,15 +1,15 @@
 //! What several of these tests need.
 
 pub(crate) mod control_plane;
-mod notes;
+mod lifecycle_recorder;
 mod runtime;
 mod slow_registry;
 
 use std::fmt::Display;
 
-use blackbox::{Pod, Test, Value, View, yaml};
+use blackbox::{ObjectExt, Pod, Test, Value, yaml};
 
-pub(crate) use notes::Notes;
+pub(crate) use lifecycle_recorder::LifecycleRecorder;
 pub(crate) use runtime::{
     call_runtime, cgroup_file, container_config, running_containers, sandbox_id,
 };
@@ -17,7 +17,7 @@ pub(crate) use slow_registry::SlowRegistry;
 
 /// Creates a pod that runs once.
 #[track_caller]
-pub(crate) fn job(test: &Test, name: &str, spec: impl Display) -> Pod {
+pub(crate) fn run_once_pod(test: &Test, name: &str, spec: impl Display) -> Pod {
     let mut spec = yaml(&spec.to_string());
     spec["restartPolicy"] = "Never".into();
     test.pod(name, spec)
@@ -25,7 +25,7 @@ pub(crate) fn job(test: &Test, name: &str, spec: impl Display) -> Pod {
 
 /// The lines that the container `main` has printed, once the pod has succeeded.
 #[track_caller]
-pub(crate) fn printed(pod: &Pod) -> Vec<String> {
+pub(crate) fn output_lines(pod: &Pod) -> Vec<String> {
     pod.until_phase("Succeeded");
     pod.logs("main").lines().map(Into::into).collect()
 }
@@ -46,7 +46,7 @@ pub(crate) fn assert_refused(pod: &Pod, reason: &str) {
 
 #[track_caller]
 pub(crate) fn until_waiting(pod: &Pod, reason: &str) -> String {
-    let waiting = pod.seen(reason, |pod| pod.waiting("main") == reason);
+    let waiting = pod.until_seen(reason, |pod| pod.waiting_reason("main") == reason);
     waiting.container("main")["state"]["waiting"]["message"]
         .text()
         .to_owned()
@@ -54,15 +54,15 @@ pub(crate) fn until_waiting(pod: &Pod, reason: &str) -> String {
 
 /// For how many seconds a terminated container ran. Both ends are rounded down.
 #[track_caller]
-pub(crate) fn run_seconds(terminated: &Value) -> i64 {
+pub(crate) fn run_duration_seconds(terminated: &Value) -> i64 {
     terminated["finishedAt"].time().as_second() - terminated["startedAt"].time().as_second()
 }
 
-/// A pod's last version before it went.
+/// Waits until the pod is deleted, and returns its first version with a terminal phase.
 #[track_caller]
-pub(crate) fn last_words(pod: &Pod) -> Value {
+pub(crate) fn until_final_status(pod: &Pod) -> Value {
     pod.until_gone();
-    pod.seen("a final phase", |pod| {
+    pod.until_seen("a final phase", |pod| {
         ["Succeeded", "Failed"].contains(&pod.phase())
     })
 }

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use blackbox::{Node, Value, View};
+use blackbox::{Node, ObjectExt, Value};
 
 const CTR: &str = "ctr --namespace k8s.io";
 
@@ -25,7 +25,7 @@ pub(crate) fn sandbox_id(node: &Node, pod: &Value) -> String {
 
 /// The IDs of the running containers of the pods in a namespace.
 pub(crate) fn running_containers(node: &Node, namespace: &str) -> Vec<String> {
-    // The listing fails when any task on the node ends under it.
+    // Retry, since the listing fails if any task on the node exits meanwhile.
     let tasks = blackbox::wait_for("a list of tasks", || {
         Some(node.try_sh(&format!("{CTR} tasks list"))).filter(|list| list.success)
     });
@@ -61,11 +61,11 @@ pub(crate) fn call_runtime(node: &Node, method: &str, id: &str) {
         --unix-socket /run/containerd/containerd.sock -H 'content-type: application/grpc' -H 'te: trailers' \
         http://localhost/runtime.v1.RuntimeService/{method} | grep 'grpc-status: 0'"
     );
-    // The kubelet may answer with the same call, and of two at once containerd can fail one.
+    // Retry, since the kubelet may make the same call at once, and containerd can then fail one of the two.
     blackbox::eventually(method, || node.try_sh(&call).success);
 }
 
-/// The first word of a file in the cgroup whose name ends so. The file has one name in v1 and one in v2.
+/// The first word of a file in the cgroup whose path ends in `ending`. The file is named for cgroup v1 and for v2.
 #[track_caller]
 pub(crate) fn cgroup_file(node: &Node, ending: &str, [v1, v2]: [&str; 2]) -> String {
     let files =

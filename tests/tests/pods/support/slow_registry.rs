@@ -1,4 +1,4 @@
-//! A way to the lab's registry that holds every request until it is released, and shows who is waiting.
+//! A proxy in front of the lab's registry that records each pull, and holds all requests until it is released.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -41,10 +41,10 @@ impl SlowRegistry {
         registry
     }
 
-    /// Busybox under a name of its own, which is pulled this way.
+    /// Pushes a distinct busybox image, and returns a reference that pulls it through this proxy.
     pub(crate) fn image(&self, name: &str) -> String {
         lab::push_busybox(
-            &blackbox::json!({"Cmd": ["sh", "-c", blackbox::IDLE], "Labels": {"name": name}}),
+            &blackbox::json!({"Cmd": ["sh", "-c", blackbox::IDLE_SCRIPT], "Labels": {"name": name}}),
             &format!("{name}:1"),
         );
         format!("{}/{name}:1", self.address)
@@ -65,7 +65,7 @@ impl SlowRegistry {
 }
 
 fn relay(mut client: TcpStream, shared: &Shared) -> io::Result<()> {
-    let mut registry = TcpStream::connect(lab::OPEN_REGISTRY)?;
+    let mut registry = TcpStream::connect(lab::PUBLIC_REGISTRY)?;
     let mut from = registry.try_clone()?;
     let mut to = client.try_clone()?;
     thread::spawn(move || io::copy(&mut from, &mut to));

@@ -1,4 +1,5 @@
-//! Clients in pods, on nodes and outside. The test itself uses the sockets, which are made where the client is.
+//! Clients in pods, on nodes and outside the cluster. A socket is created in the client's network namespace and passed
+//! to the test, which uses it.
 
 use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, ErrorKind, IoSliceMut, Write};
@@ -15,28 +16,29 @@ use rustix::net::{
     SocketType,
 };
 
-use super::Server;
+use super::TestServer;
 
-/// Just short of the first retransmission, so that one lost packet is a failure. The kernel alone answers a SYN.
-const CONNECT_LIMIT: Duration = Duration::from_millis(950);
-const ANSWER_LIMIT: Duration = seconds(30);
+/// Just below the first SYN retransmission, so that one lost packet is a failure. The kernel answers a SYN, so a slow
+/// server does not matter.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(950);
+const ANSWER_TIMEOUT: Duration = seconds(30);
 
 #[derive(Clone, Debug)]
 pub enum Client {
-    /// Beside the control plane: neither a pod nor a node.
-    Outside,
-    /// Where the test server runs that listens at this path.
-    At(String),
+    /// In the hub's network namespace, so neither a pod nor a node.
+    External,
+    /// In the network namespace and cgroup of the test server that listens on this Unix socket.
+    ViaTestServer(String),
 }
 
-/// What the test server says first.
+/// The test server's first line: its host name, and the source IP that it sees.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Reply {
+pub struct Greeting {
     pub server: String,
     pub client: IpAddr,
 }
 
-impl Reply {
+impl Greeting {
     fn parse(line: &str) -> io::Result<Self> {
         let reply = || {
             let (server, client) = line.lines().next()?.split_once(' ')?;
@@ -49,11 +51,11 @@ impl Reply {
     }
 }
 
-pub fn greet(stream: &TcpStream) -> io::Result<Reply> {
+pub fn read_greeting(stream: &TcpStream) -> io::Result<Greeting> {
     let mut line = String::new();
-    stream.set_read_timeout(Some(ANSWER_LIMIT))?;
+    stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     BufReader::new(stream).read_line(&mut line)?;
-    Reply::parse(&line)
+    Greeting::parse(&line)
 }
 
 impl Client {
@@ -63,8 +65,8 @@ impl Client {
         } else {
             AddressFamily::INET6
         };
-        let Self::At(path) = self else {
-            lab::enter();
+        let Self::ViaTestServer(path) = self else {
+            lab::enter_network();
             let protocol = std::num::NonZero::new(protocol.into()).map(net::Protocol::from_raw);
             return net::socket_with(family, kind, SocketFlags::CLOEXEC, protocol)
                 .expect("a socket");
@@ -95,41 +97,42 @@ impl Client {
     }
 
     pub fn connect_socket(socket: OwnedFd, address: SocketAddr) -> io::Result<TcpStream> {
-        Self::connect_within(CONNECT_LIMIT, socket, address)
+        Self::connect_within(CONNECT_TIMEOUT, socket, address)
     }
 
     fn connect_within(
-        limit: Duration,
+        timeout: Duration,
         socket: OwnedFd,
         address: SocketAddr,
     ) -> io::Result<TcpStream> {
-        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(limit))?;
-        // With a reset at the end, no port waits to be reused.
+        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(timeout))?;
+        // Close with a reset, so that no port stays in TIME_WAIT.
         sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
         match net::connect(&socket, &address) {
-            // A thread that gets the CPU only after the limit is told this too, however quick the handshake was.
+            // A thread that is scheduled only after the timeout also gets EINPROGRESS, even if the handshake succeeded
+            // at once.
             Err(rustix::io::Errno::INPROGRESS) if connected_at_first_try(&socket) => {}
             Err(rustix::io::Errno::INPROGRESS) => return Err(ErrorKind::TimedOut.into()),
             outcome => outcome?,
         }
-        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(ANSWER_LIMIT))?;
+        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(ANSWER_TIMEOUT))?;
         Ok(socket.into())
     }
 
-    pub fn ask(&self, address: SocketAddr) -> io::Result<Reply> {
-        greet(&self.connect(address)?)
+    pub fn request(&self, address: SocketAddr) -> io::Result<Greeting> {
+        read_greeting(&self.connect(address)?)
     }
 
     /// A UDP socket, which keeps its port and so its conntrack entry.
-    pub fn flow(&self, address: SocketAddr) -> Flow {
+    pub fn udp_flow(&self, address: SocketAddr) -> UdpFlow {
         let socket = UdpSocket::from(self.socket(address.ip(), SocketType::DGRAM, 0));
         socket.connect(address).expect("a route");
-        Flow(socket)
+        UdpFlow(socket)
     }
 
     /// Waits until new connections reach all of these servers, and no other.
     #[track_caller]
-    pub fn until_served_by(&self, address: SocketAddr, servers: &[&Server]) {
+    pub fn until_served_by(&self, address: SocketAddr, servers: &[&TestServer]) {
         let wanted: BTreeSet<_> = servers.iter().map(|server| server.name.clone()).collect();
         let mut reported = BTreeSet::new();
         eventually(
@@ -138,7 +141,7 @@ impl Client {
                 let mut seen = BTreeSet::new();
                 let only_wanted = (0..40).all(|_| {
                     seen.insert(
-                        self.ask(address)
+                        self.request(address)
                             .map_or_else(|error| error.to_string(), |reply| reply.server),
                     );
                     seen.is_subset(&wanted)
@@ -154,9 +157,9 @@ impl Client {
 
     /// The address that `server`, the only one behind `address`, sees this client come from.
     #[track_caller]
-    pub fn seen_by(&self, address: SocketAddr, server: &Server) -> IpAddr {
+    pub fn source_ip_seen_by(&self, address: SocketAddr, server: &TestServer) -> IpAddr {
         self.until_served_by(address, &[server]);
-        self.ask(address).expect("an answer").client
+        self.request(address).expect("an answer").client
     }
 
     pub fn fails_with(&self, address: SocketAddr, kind: ErrorKind) -> bool {
@@ -164,7 +167,8 @@ impl Client {
             .is_err_and(|error| error.kind() == kind)
     }
 
-    /// A refusal by ICMP may count only when it answers a retransmission.
+    /// Waits until connections are refused. The timeout allows for retransmissions, since the kernel may ignore an ICMP
+    /// error for the first SYN.
     #[track_caller]
     pub fn until_refused(&self, address: SocketAddr) {
         eventually(&format!("{address} to refuse {self:?}"), || {
@@ -177,7 +181,8 @@ impl Client {
         });
     }
 
-    /// An address that has no rules yet drops too, so reach it first.
+    /// Waits until connections time out. That is also so before the address has any rules, so first check that it is
+    /// served.
     #[track_caller]
     pub fn until_dropped(&self, address: SocketAddr) {
         eventually(&format!("{address} to drop {self:?}"), || {
@@ -197,10 +202,11 @@ impl Client {
         );
     }
 
-    /// Whether the node saw the connection's first packet go to the address that the program believes it reached.
+    /// Whether the connection went through packet NAT: conntrack's original destination is then the socket's peer
+    /// address.
     #[track_caller]
     pub fn is_translated(node: &Node, stream: &TcpStream) -> bool {
-        greet(stream).expect("an answer");
+        read_greeting(stream).expect("an answer");
         let local = stream.local_addr().expect("an address");
         let peer = stream.peer_addr().expect("a peer");
         let source = local.ip().to_canonical();
@@ -213,11 +219,11 @@ impl Client {
     }
 }
 
-pub struct Flow(UdpSocket);
+pub struct UdpFlow(UdpSocket);
 
-impl Flow {
+impl UdpFlow {
     /// Sends a datagram, and checks that it comes back whole.
-    pub fn exchange(&self, length: usize) -> io::Result<Reply> {
+    pub fn exchange(&self, length: usize) -> io::Result<Greeting> {
         let payload: String = std::iter::repeat_with(fastrand::lowercase)
             .take(length)
             .collect();
@@ -230,13 +236,13 @@ impl Flow {
             if let Some(greeting) =
                 String::from_utf8_lossy(&buffer[..received]).strip_suffix(&payload)
             {
-                return Reply::parse(greeting);
+                return Greeting::parse(greeting);
             }
         }
     }
 
     #[track_caller]
-    pub fn until_served_by(&self, server: &Server) {
+    pub fn until_served_by(&self, server: &TestServer) {
         let what = format!(
             "the flow to {:?} to reach {}",
             self.0.peer_addr(),
@@ -258,7 +264,7 @@ fn connected_at_first_try(socket: &OwnedFd) -> bool {
         libc::TCP_INFO,
         [u32; 26]
     );
-    // The last field of `tcp_info` as every kernel has it.
+    // `tcpi_total_retrans` is the last field of the part of `tcp_info` that every kernel has.
     net::getpeername(socket).is_ok()
         && nix::sys::socket::getsockopt(socket, TcpInfo)
             .is_ok_and(|[.., retransmissions]| retransmissions == 0)

@@ -10,29 +10,32 @@ use std::time::Duration;
 use blackbox::Node;
 use jiff::Timestamp;
 
-use super::{Client, greet};
+use super::{Client, read_greeting};
 
-const PAUSE: Duration = Duration::from_millis(20);
+const REQUEST_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Runs `disturbance` while each client keeps opening connections through `node`, and holds one open throughout.
 #[track_caller]
 pub fn under_load(node: &Node, routes: &[(&Client, SocketAddr)], disturbance: impl FnOnce()) {
     routes
         .iter()
-        .for_each(|(_, address)| node.forget_early_tries(*address));
+        .for_each(|(_, address)| node.clear_syn_sent_conntrack(*address));
     let done = AtomicBool::new(false);
-    let keep_asking = |client: &Client, address| {
-        let mut lasting = client
+    let send_requests = |client: &Client, address| {
+        let mut long_lived = client
             .connect(address)
             .expect("a connection before the disturbance");
-        greet(&lasting).expect("an answer before the disturbance");
+        read_greeting(&long_lived).expect("an answer before the disturbance");
         let mut count = 0;
         let mut failures = Vec::new();
         while !done.load(Ordering::Relaxed) {
-            let echo = lasting
+            let echo = long_lived
                 .write_all(b"?")
-                .and_then(|()| lasting.read_exact(&mut [0]));
-            let errors = [("new", client.ask(address).err()), ("lasting", echo.err())];
+                .and_then(|()| long_lived.read_exact(&mut [0]));
+            let errors = [
+                ("new", client.request(address).err()),
+                ("lasting", echo.err()),
+            ];
             failures.extend(errors.iter().filter_map(|(kind, error)| {
                 Some(format!(
                     "{}: {kind} connection of {client:?} to {address}: {}",
@@ -41,15 +44,15 @@ pub fn under_load(node: &Node, routes: &[(&Client, SocketAddr)], disturbance: im
                 ))
             }));
             count += 1;
-            thread::sleep(PAUSE);
+            thread::sleep(REQUEST_INTERVAL);
         }
-        assert_eq!(lasting.peer_addr().ok(), Some(address), "{failures:#?}");
+        assert_eq!(long_lived.peer_addr().ok(), Some(address), "{failures:#?}");
         (count, failures)
     };
     let (counts, failures): (Vec<u32>, Vec<_>) = thread::scope(|scope| {
         let clients: Vec<_> = routes
             .iter()
-            .map(|(client, address)| scope.spawn(|| keep_asking(client, *address)))
+            .map(|(client, address)| scope.spawn(|| send_requests(client, *address)))
             .collect();
         let outcome = catch_unwind(AssertUnwindSafe(disturbance));
         done.store(true, Ordering::Relaxed);

@@ -1,25 +1,26 @@
 //! What the proxy's tests share.
 
 mod client;
+mod cluster;
 mod load;
-mod rig;
 mod service;
 
 use blackbox::{Daemon, lab};
-pub use client::{Client, greet};
+pub use client::{Client, read_greeting};
+pub use cluster::{ProxyCluster, TestServer, proxy_metric};
 pub use load::under_load;
-pub use rig::{Rig, Server, metric};
-pub use service::{Family, Service};
+pub use service::{IpFamily, Service};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
+pub enum ProxyMode {
     Ebpf,
     Iptables,
     Nftables,
 }
 
-impl Mode {
-    /// Upstream has no `ebpf` mode, whose defaults are those of `iptables` mode.
+impl ProxyMode {
+    /// The mode's name for this daemon. Upstream has no `ebpf` mode, so it runs `iptables` mode, which has the same
+    /// defaults.
     pub fn name(self, daemon: Daemon) -> &'static str {
         match self {
             Self::Ebpf if daemon == Daemon::Ours => "ebpf",
@@ -29,7 +30,7 @@ impl Mode {
     }
 
     /// The section of the configuration that holds this mode's settings.
-    pub fn section(self) -> &'static str {
+    pub fn config_section(self) -> &'static str {
         if self.name(lab::proxy()) == "iptables" {
             "iptables"
         } else {
@@ -38,7 +39,7 @@ impl Mode {
     }
 
     /// Whether plain TCP connections to a cluster IP are balanced in the socket.
-    pub fn has_short_cut(self) -> bool {
+    pub fn balances_in_socket(self) -> bool {
         self.name(lab::proxy()) == "ebpf"
     }
 }

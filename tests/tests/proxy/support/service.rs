@@ -2,18 +2,18 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use blackbox::{Node, Test, Value, View, json, lab, yaml};
+use blackbox::{Node, ObjectExt, Test, Value, json, lab, yaml};
 
-use super::Server;
+use super::TestServer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
+pub enum IpFamily {
     V4,
     V6,
 }
 
-impl Family {
-    /// Those that the lab has.
+impl IpFamily {
+    /// The families that the lab has.
     pub fn all() -> impl Iterator<Item = Self> {
         [Self::V4]
             .into_iter()
@@ -24,7 +24,7 @@ impl Family {
         if self == Self::V4 { v4 } else { v6 }
     }
 
-    pub fn has(self, ip: IpAddr) -> bool {
+    pub fn contains(self, ip: IpAddr) -> bool {
         ip.is_ipv4() == (self == Self::V4)
     }
 
@@ -32,7 +32,7 @@ impl Family {
         self.choose(node.ip(), node.ip6())
     }
 
-    pub fn outside_ip(self) -> IpAddr {
+    pub fn external_client_ip(self) -> IpAddr {
         self.choose(lab::HUB_IP, lab::HUB_IP6)
             .parse()
             .expect("an IP address")
@@ -52,22 +52,22 @@ impl Family {
     }
 }
 
-/// Of one family, with port 80 for TCP and for UDP unless told otherwise. Dropping it deletes it.
+/// A single-stack Service, with port 80 for TCP and for UDP by default. Dropping it deletes it.
 pub struct Service<'a> {
     test: &'a Test,
-    pub family: Family,
+    pub family: IpFamily,
     pub object: Value,
 }
 
 impl<'a> Service<'a> {
     /// `fields` are those of its spec, as the inside of a YAML flow map.
     #[track_caller]
-    pub fn new(test: &'a Test, family: Family, fields: &str) -> Self {
+    pub fn new(test: &'a Test, family: IpFamily, fields: &str) -> Self {
         Self::labelled(test, family, "", fields)
     }
 
     #[track_caller]
-    pub fn labelled(test: &'a Test, family: Family, labels: &str, fields: &str) -> Self {
+    pub fn labelled(test: &'a Test, family: IpFamily, labels: &str, fields: &str) -> Self {
         let mut spec = yaml(&format!("{{{fields}}}"));
         spec["ipFamilies"] = json!([family.choose("IPv4", "IPv6")]);
         if spec["ports"].is_null() {
@@ -87,14 +87,19 @@ impl<'a> Service<'a> {
     }
 
     #[track_caller]
-    pub fn serving(test: &'a Test, family: Family, fields: &str, servers: &[&Server]) -> Self {
+    pub fn with_backends(
+        test: &'a Test,
+        family: IpFamily,
+        fields: &str,
+        servers: &[&TestServer],
+    ) -> Self {
         let service = Self::new(test, family, fields);
-        service.serve_from(servers);
+        service.set_backends(servers);
         service
     }
 
     #[track_caller]
-    pub fn serve_from(&self, servers: &[&Server]) {
+    pub fn set_backends(&self, servers: &[&TestServer]) {
         self.set_endpoints(
             &servers
                 .iter()
@@ -103,14 +108,14 @@ impl<'a> Service<'a> {
         );
     }
 
-    /// Each server comes with more fields of its endpoint.
+    /// Sets the endpoints. Each server is paired with more fields of its endpoint, in YAML.
     #[track_caller]
-    pub fn set_endpoints(&self, endpoints: &[(&Server, &str)]) {
+    pub fn set_endpoints(&self, endpoints: &[(&TestServer, &str)]) {
         self.set_slice("main", 9000, endpoints);
     }
 
     #[track_caller]
-    pub fn set_slice(&self, suffix: &str, number: u16, endpoints: &[(&Server, &str)]) {
+    pub fn set_slice(&self, suffix: &str, number: u16, endpoints: &[(&TestServer, &str)]) {
         let endpoints = endpoints
             .iter()
             .map(|(server, fields)| server.endpoint(self.family, fields));
@@ -138,9 +143,10 @@ impl<'a> Service<'a> {
             .patch("Service", self.object.name(), format!("spec: {{{fields}}}"));
     }
 
-    /// Does what a cloud's controller does, and gives the balancer's address.
+    /// Sets `status.loadBalancer.ingress` as a cloud controller would, and returns that address with the Service's
+    /// port.
     #[track_caller]
-    pub fn set_balancer(&self, ip: IpAddr, mode: &str) -> SocketAddr {
+    pub fn set_load_balancer_ingress(&self, ip: IpAddr, mode: &str) -> SocketAddr {
         let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": ip, "ipMode": mode}]}}});
         self.test
             .patch("Service", &format!("{}/status", self.object.name()), status);
@@ -167,7 +173,7 @@ impl<'a> Service<'a> {
         )
     }
 
-    pub fn health_port(&self, node: &Node) -> SocketAddr {
+    pub fn health_check_node_port(&self, node: &Node) -> SocketAddr {
         SocketAddr::new(
             self.family.node_ip(node),
             number(&self.object["spec"]["healthCheckNodePort"]),

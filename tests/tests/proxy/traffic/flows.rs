@@ -4,82 +4,90 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, UdpSocket};
 use std::ops::Range;
 
-use blackbox::{View, eventually, json, patience, seconds, upstream_proxy_fails, within};
+use blackbox::{
+    ObjectExt, default_timeout, eventually, json, seconds, upstream_proxy_fails, within,
+};
 use rustix::net::SocketType;
 
-use super::policies::DRAINING;
-use crate::support::Client::Outside;
-use crate::support::Family::{self, V4};
-use crate::support::{Client, Mode, Rig, Server, Service, greet, under_load};
+use super::policies::TERMINATING_SERVING;
+use crate::support::Client::External;
+use crate::support::IpFamily::{self, V4};
+use crate::support::{
+    Client, ProxyCluster, ProxyMode, Service, TestServer, read_greeting, under_load,
+};
 
-pub fn udp_flows_follow_their_backends(mode: Mode) {
-    let rig = Rig::shared(mode);
-    for family in Family::all() {
-        let near = &rig.near_server;
-        let far = &rig.far_server;
-        let external = SocketAddr::new(rig.external_ip(family), 80);
-        let early = Outside.flow(external);
+pub fn udp_flows_follow_their_backends(mode: ProxyMode) {
+    let cluster = ProxyCluster::shared(mode);
+    for family in IpFamily::all() {
+        let local = &cluster.local_backend;
+        let remote = &cluster.remote_backend;
+        let external = SocketAddr::new(cluster.external_ip(family), 80);
+        let early = External.udp_flow(external);
         assert!(early.exchange(20).is_err());
         let service = Service::new(
-            &rig.test,
+            &cluster.test,
             family,
             &format!("type: NodePort, externalIPs: ['{}']", external.ip()),
         );
         let flows = [
             early,
-            rig.pod.client.flow(service.address()),
-            Outside.flow(service.node_port_of(1, &rig.near)),
+            cluster.client_pod.client.udp_flow(service.address()),
+            External.udp_flow(service.node_port_of(1, &cluster.local_node)),
         ];
         assert!(flows.iter().all(|flow| flow.exchange(20).is_err()));
-        for server in [near, far] {
-            service.serve_from(&[server]);
+        for server in [local, remote] {
+            service.set_backends(&[server]);
             flows.iter().for_each(|flow| flow.until_served_by(server));
         }
 
-        service.set_endpoints(&[(near, ""), (far, DRAINING)]);
-        rig.pod.client.until_served_by(service.address(), &[near]);
-        flows.iter().for_each(|flow| flow.until_served_by(far));
-        service.serve_from(&[near]);
-        flows.iter().for_each(|flow| flow.until_served_by(near));
+        service.set_endpoints(&[(local, ""), (remote, TERMINATING_SERVING)]);
+        cluster
+            .client_pod
+            .client
+            .until_served_by(service.address(), &[local]);
+        flows.iter().for_each(|flow| flow.until_served_by(remote));
+        service.set_backends(&[local]);
+        flows.iter().for_each(|flow| flow.until_served_by(local));
     }
 }
 
-/// Conntrack keeps what it decided for a first packet, and applies it to every retransmission.
-pub fn a_connection_that_came_before_its_service_gets_through_later(mode: Mode) {
-    let rig = Rig::shared(mode);
+/// Conntrack applies the first packet's NAT decision to every retransmission, so the proxy must delete that entry.
+pub fn a_connection_that_came_before_its_service_gets_through_later(mode: ProxyMode) {
+    let cluster = ProxyCluster::shared(mode);
     let label = "service.kubernetes.io/service-proxy-name";
-    for family in Family::all() {
-        let service = Service::labelled(&rig.test, family, &format!("{label}: other"), "");
-        service.serve_from(&[&rig.near_server]);
-        let connects = |client: &Server| {
+    for family in IpFamily::all() {
+        let service = Service::labelled(&cluster.test, family, &format!("{label}: other"), "");
+        service.set_backends(&[&cluster.local_backend]);
+        let connects = |client: &TestServer| {
             let socket = client
                 .client
                 .socket(client.ip(family), SocketType::STREAM, 0);
-            // Below the ports that the kernel picks, which tests that run beside this one may hold.
+            // A fixed port below the ephemeral range, so that no parallel test holds it.
             rustix::net::bind(&socket, &SocketAddr::new(client.ip(family), 20_000))
                 .expect("a free port");
             Client::connect_socket(socket, service.address()).is_ok()
         };
-        assert!(!connects(&rig.pod) && !connects(&rig.host));
-        rig.test.patch(
+        assert!(!connects(&cluster.client_pod) && !connects(&cluster.host_network_pod));
+        cluster.test.patch(
             "Service",
             service.object.name(),
             json!({"metadata": {"labels": {label: null}}}),
         );
-        rig.pod
+        cluster
+            .client_pod
             .client
-            .until_served_by(service.address(), &[&rig.near_server]);
+            .until_served_by(service.address(), &[&cluster.local_backend]);
         let get_through = || {
-            for client in [&rig.pod, &rig.host] {
+            for client in [&cluster.client_pod, &cluster.host_network_pod] {
                 // The entry would expire by itself after two minutes.
                 within(
-                    patience().min(seconds(90)),
+                    default_timeout().min(seconds(90)),
                     &format!("{} to connect from the same port", client.name),
                     || connects(client),
                 );
             }
         };
-        if mode == Mode::Nftables {
+        if mode == ProxyMode::Nftables {
             get_through();
         } else {
             upstream_proxy_fails(
@@ -90,29 +98,29 @@ pub fn a_connection_that_came_before_its_service_gets_through_later(mode: Mode) 
     }
 }
 
-pub fn connections_outlive_every_update(mode: Mode) {
-    let rig = Rig::shared(mode);
-    let near = &rig.near_server;
-    let far = &rig.far_server;
-    let client = &rig.pod.client;
-    let service = Service::serving(&rig.test, V4, "type: NodePort", &[near]);
+pub fn connections_outlive_every_update(mode: ProxyMode) {
+    let cluster = ProxyCluster::shared(mode);
+    let local = &cluster.local_backend;
+    let remote = &cluster.remote_backend;
+    let client = &cluster.client_pod.client;
+    let service = Service::with_backends(&cluster.test, V4, "type: NodePort", &[local]);
     let routes = [
         (client, service.address()),
-        (&Outside, service.node_port(&rig.near)),
+        (&External, service.node_port(&cluster.local_node)),
     ];
-    client.until_served_by(service.address(), &[near]);
-    Outside.until_served_by(routes[1].1, &[near]);
+    client.until_served_by(service.address(), &[local]);
+    External.until_served_by(routes[1].1, &[local]);
     let streams = routes.map(|(client, address)| client.connect(address).expect("a connection"));
-    under_load(&rig.near, &routes, || {
-        for servers in [&[near, far][..], &[far], &[near]].repeat(2) {
-            service.serve_from(servers);
+    under_load(&cluster.local_node, &routes, || {
+        for servers in [&[local, remote][..], &[remote], &[local]].repeat(2) {
+            service.set_backends(servers);
             client.until_served_by(service.address(), servers);
         }
     });
-    service.serve_from(&[]);
+    service.set_backends(&[]);
     client.until_refused(service.address());
     for mut stream in streams {
-        assert_eq!(greet(&stream).expect("a greeting").server, "near");
+        assert_eq!(read_greeting(&stream).expect("a greeting").server, "near");
         stream
             .write_all(b"?")
             .and_then(|()| stream.read_exact(&mut [0]))
@@ -121,22 +129,31 @@ pub fn connections_outlive_every_update(mode: Mode) {
 }
 
 /// The lab's kernel may have no SCTP sockets, but it tracks and translates the packets.
-pub fn sctp_packets_are_translated(mode: Mode) {
+pub fn sctp_packets_are_translated(mode: ProxyMode) {
     const SCTP: u8 = 132;
     // A raw socket also returns the 20 bytes of the IPv4 header.
     const DESTINATION_PORT_BYTES: Range<usize> = 22..24;
-    let rig = Rig::shared(mode);
+    let cluster = ProxyCluster::shared(mode);
     let fields = "type: NodePort, ports: [{name: sctp, port: 80, protocol: SCTP}]";
-    let service = Service::serving(&rig.test, V4, fields, &[&rig.far_server]);
-    let raw =
-        |client: &Client| UdpSocket::from(client.socket(rig.near.ip(), SocketType::RAW, SCTP));
-    let listener = raw(&rig.far_server.client);
+    let service = Service::with_backends(&cluster.test, V4, fields, &[&cluster.remote_backend]);
+    let raw = |client: &Client| {
+        UdpSocket::from(client.socket(cluster.local_node.ip(), SocketType::RAW, SCTP))
+    };
+    let listener = raw(&cluster.remote_backend.client);
     listener
         .set_read_timeout(Some(seconds(1)))
         .expect("a timeout");
     let cases = [
-        (&rig.pod.client, service.address(), rig.pod.ip(V4)),
-        (&Outside, service.node_port(&rig.near), rig.near.ip()),
+        (
+            &cluster.client_pod.client,
+            service.address(),
+            cluster.client_pod.ip(V4),
+        ),
+        (
+            &External,
+            service.node_port(&cluster.local_node),
+            cluster.local_node.ip(),
+        ),
     ];
     for (client, address, source) in cases {
         eventually(

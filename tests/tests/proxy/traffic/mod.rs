@@ -1,12 +1,12 @@
 //! What Services mean, in every mode and family. The tests of one mode share two nodes.
 
 mod addresses;
-mod choice;
+mod endpoint_selection;
 mod flows;
 mod policies;
 
 use addresses::*;
-use choice::*;
+use endpoint_selection::*;
 use flows::*;
 use policies::*;
 
@@ -14,15 +14,15 @@ in_every_mode!(
     affinity_ends_after_its_timeout,
     affinity_holds_across_frontends_until_the_backend_goes,
     a_connection_that_came_before_its_service_gets_through_later,
-    a_contested_address_blocks_no_other_service,
+    a_conflicting_address_blocks_no_other_service,
     a_dual_stack_service_serves_each_family_from_its_own_slices,
-    a_pod_reaches_itself,
-    a_wide_service_uses_every_backend_alike_as_it_shrinks,
+    a_pod_reaches_itself_through_a_hairpin,
+    a_large_service_balances_evenly_as_it_shrinks,
     an_empty_service_refuses_on_every_address,
-    cluster_ips_spread_and_masquerade_only_strangers,
+    cluster_ips_balance_and_masquerade_only_non_pod_clients,
     connections_outlive_every_update,
     external_addresses_masquerade_everyone,
-    external_policy_local_keeps_the_source_and_the_node,
+    external_policy_local_keeps_the_source_ip_and_stays_on_the_node,
     health_check_ports_count_local_ready_endpoints,
     hints_apply_only_when_every_endpoint_has_one,
     internal_policy_local_stays_on_the_node,
@@ -30,7 +30,7 @@ in_every_mode!(
     ports_may_differ_between_slices,
     sctp_packets_are_translated,
     services_of_another_proxy_are_left_alone,
-    source_ranges_guard_only_the_balancer,
+    source_ranges_apply_only_to_the_load_balancer_ip,
     terminating_endpoints_are_the_last_resort,
     udp_flows_follow_their_backends,
 );

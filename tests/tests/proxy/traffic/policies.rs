@@ -1,100 +1,116 @@
 //! Traffic policies, and the health checks that go with them.
 
-use blackbox::{Value, View, eventually, http_get, json};
+use blackbox::{ObjectExt, Value, eventually, http_get, json};
 
-use crate::support::Client::Outside;
-use crate::support::{Family, Mode, Rig, Service};
+use crate::support::Client::External;
+use crate::support::{IpFamily, ProxyCluster, ProxyMode, Service};
 
-const LOCAL_BALANCER: &str = "type: LoadBalancer, externalTrafficPolicy: Local";
-pub const DRAINING: &str = "conditions: {ready: false, serving: true, terminating: true}";
+const LOCAL_LOAD_BALANCER: &str = "type: LoadBalancer, externalTrafficPolicy: Local";
+pub const TERMINATING_SERVING: &str =
+    "conditions: {ready: false, serving: true, terminating: true}";
 
-pub fn external_policy_local_keeps_the_source_and_the_node(mode: Mode) {
-    let rig = Rig::shared(mode);
-    for family in Family::all() {
-        let both = [&rig.near_server, &rig.far_server];
-        let service = Service::serving(&rig.test, family, LOCAL_BALANCER, &both);
+pub fn external_policy_local_keeps_the_source_ip_and_stays_on_the_node(mode: ProxyMode) {
+    let cluster = ProxyCluster::shared(mode);
+    for family in IpFamily::all() {
+        let both = [&cluster.local_backend, &cluster.remote_backend];
+        let service = Service::with_backends(&cluster.test, family, LOCAL_LOAD_BALANCER, &both);
         let addresses = [
-            service.set_balancer(rig.external_ip(family), "VIP"),
-            service.node_port(&rig.near),
+            service.set_load_balancer_ingress(cluster.external_ip(family), "VIP"),
+            service.node_port(&cluster.local_node),
         ];
         for address in addresses {
             assert_eq!(
-                Outside.seen_by(address, &rig.near_server),
-                family.outside_ip()
+                External.source_ip_seen_by(address, &cluster.local_backend),
+                family.external_client_ip()
             );
-            rig.pod.client.until_served_by(address, &both);
-            rig.host.client.until_served_by(address, &both);
+            cluster.client_pod.client.until_served_by(address, &both);
+            cluster
+                .host_network_pod
+                .client
+                .until_served_by(address, &both);
         }
-        service.serve_from(&[&rig.far_server]);
+        service.set_backends(&[&cluster.remote_backend]);
         for address in addresses {
-            Outside.until_dropped(address);
+            External.until_dropped(address);
             assert_eq!(
-                rig.pod.client.seen_by(address, &rig.far_server),
-                rig.pod.ip(family)
+                cluster
+                    .client_pod
+                    .client
+                    .source_ip_seen_by(address, &cluster.remote_backend),
+                cluster.client_pod.ip(family)
             );
             assert_eq!(
-                rig.host.client.seen_by(address, &rig.far_server),
-                family.node_ip(&rig.near)
+                cluster
+                    .host_network_pod
+                    .client
+                    .source_ip_seen_by(address, &cluster.remote_backend),
+                family.node_ip(&cluster.local_node)
             );
         }
-        service.set_endpoints(&[(&rig.near_server, DRAINING), (&rig.far_server, "")]);
-        Outside.until_served_by(addresses[0], &[&rig.near_server]);
-        rig.pod
+        service.set_endpoints(&[
+            (&cluster.local_backend, TERMINATING_SERVING),
+            (&cluster.remote_backend, ""),
+        ]);
+        External.until_served_by(addresses[0], &[&cluster.local_backend]);
+        cluster
+            .client_pod
             .client
-            .until_served_by(addresses[0], &[&rig.far_server]);
+            .until_served_by(addresses[0], &[&cluster.remote_backend]);
     }
 }
 
-pub fn internal_policy_local_stays_on_the_node(mode: Mode) {
-    let rig = Rig::shared(mode);
-    for family in Family::all() {
-        let both = [&rig.near_server, &rig.far_server];
-        let service = Service::serving(
-            &rig.test,
+pub fn internal_policy_local_stays_on_the_node(mode: ProxyMode) {
+    let cluster = ProxyCluster::shared(mode);
+    for family in IpFamily::all() {
+        let both = [&cluster.local_backend, &cluster.remote_backend];
+        let service = Service::with_backends(
+            &cluster.test,
             family,
             "type: NodePort, internalTrafficPolicy: Local",
             &both,
         );
-        rig.pod
+        cluster
+            .client_pod
             .client
-            .until_served_by(service.address(), &[&rig.near_server]);
-        rig.far_server
+            .until_served_by(service.address(), &[&cluster.local_backend]);
+        cluster
+            .remote_backend
             .client
-            .until_served_by(service.address(), &[&rig.far_server]);
-        Outside.until_served_by(service.node_port(&rig.near), &both);
-        service.serve_from(&[&rig.far_server]);
-        rig.pod.client.until_dropped(service.address());
-        service.serve_from(&[]);
-        rig.pod.client.until_refused(service.address());
+            .until_served_by(service.address(), &[&cluster.remote_backend]);
+        External.until_served_by(service.node_port(&cluster.local_node), &both);
+        service.set_backends(&[&cluster.remote_backend]);
+        cluster.client_pod.client.until_dropped(service.address());
+        service.set_backends(&[]);
+        cluster.client_pod.client.until_refused(service.address());
     }
 }
 
-pub fn health_check_ports_count_local_ready_endpoints(mode: Mode) {
-    let rig = Rig::shared(mode);
-    for family in Family::all() {
-        let service = Service::serving(
-            &rig.test,
+pub fn health_check_ports_count_local_ready_endpoints(mode: ProxyMode) {
+    let cluster = ProxyCluster::shared(mode);
+    for family in IpFamily::all() {
+        let service = Service::with_backends(
+            &cluster.test,
             family,
-            LOCAL_BALANCER,
-            &[&rig.near_server, &rig.pod],
+            LOCAL_LOAD_BALANCER,
+            &[&cluster.local_backend, &cluster.client_pod],
         );
-        let near = service.health_port(&rig.near);
-        let far = service.health_port(&rig.far);
+        let local = service.health_check_node_port(&cluster.local_node);
+        let remote = service.health_check_node_port(&cluster.remote_node);
         let expected = json!({
-            "service": {"namespace": rig.test.namespace, "name": service.object.name()},
+            "service": {"namespace": cluster.test.namespace, "name": service.object.name()},
             "localEndpoints": 2,
             "serviceProxyHealthy": true,
         });
-        let body = || serde_json::from_str::<Value>(&http_get(near, "/healthz").ok()?).ok();
+        let body = || serde_json::from_str::<Value>(&http_get(local, "/healthz").ok()?).ok();
         eventually("two local endpoints", || body().as_ref() == Some(&expected));
         let is_unhealthy = |address| {
             http_get(address, "/").is_err_and(|reply| reply.to_string().contains(" 503 "))
         };
-        eventually("no endpoint on the other node", || is_unhealthy(far));
+        eventually("no endpoint on the other node", || is_unhealthy(remote));
 
-        service.set_endpoints(&[(&rig.near_server, DRAINING)]);
-        eventually("a draining endpoint not to count", || is_unhealthy(near));
+        service.set_endpoints(&[(&cluster.local_backend, TERMINATING_SERVING)]);
+        eventually("a draining endpoint not to count", || is_unhealthy(local));
         drop(service);
-        Outside.until_refused(near);
+        External.until_refused(local);
     }
 }

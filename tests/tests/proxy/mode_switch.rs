@@ -1,0 +1,117 @@
+//! Switches from kube-proxy through each of our modes and back. No request may fail, and no other program's rule may
+//! change.
+
+use blackbox::{Daemon, Node, eventually, lab};
+
+use crate::support::Client::External;
+use crate::support::IpFamily::V4;
+use crate::support::{ProxyCluster, ProxyMode, Service, under_load};
+
+/// What a proxy may leave on a node, and a command that succeeds if it has.
+const PROXY_ARTIFACTS: [(&str, &str); 6] = [
+    (
+        "their chains",
+        "iptables-save | grep -E 'KUBE-(SERVICES|SVC|SEP|FORWARD|POSTROUTING)'",
+    ),
+    ("their table", "nft list chain ip kube-proxy services"),
+    // Calico detects nftables mode by a table of this name that has a chain.
+    (
+        "their table's name",
+        "nft list table ip kube-proxy | grep chain",
+    ),
+    ("our chains", "iptables-save | grep PROXY-RS"),
+    ("our table", "nft list table ip proxy-rs"),
+    ("our pins", "ls /sys/fs/bpf/proxy-rs"),
+];
+
+#[track_caller]
+fn until_artifacts(node: &Node, expected: &[&str]) {
+    eventually(&format!("just {expected:?} on the node"), || {
+        let found = PROXY_ARTIFACTS
+            .iter()
+            .filter(|(_, probe)| node.try_sh(probe).success);
+        found.map(|(name, _)| name).eq(expected)
+    });
+}
+
+/// Starting our unit stops kube-proxy's, and returns once our rules are in place.
+fn switch_to_ours(node: &Node, mode: &str) {
+    node.sh(&format!(
+        "sed 's/^mode: .*/mode: {mode}/' /etc/kubernetes/kube-proxy.yaml >/etc/kubernetes/proxy-rs.yaml
+        systemctl restart proxy-rs"
+    ));
+}
+
+fn switch_to_upstream(node: &Node, mode: &str, is_serving: &str) {
+    node.sh(&format!("sed -i 's/^mode: .*/mode: {mode}/' /etc/kubernetes/kube-proxy.yaml; systemctl start kube-proxy"));
+    eventually("kube-proxy to write its rules", || {
+        node.try_sh(is_serving).success
+    });
+    node.sh("proxy-rs --cleanup; proxy-rs --cleanup");
+}
+
+#[test]
+fn no_switch_of_proxy_or_mode_loses_a_request() {
+    let cluster = ProxyCluster::new(1, Daemon::Upstream, ProxyMode::Iptables);
+    let node = &cluster.local_node;
+    node.write(
+        "/usr/bin/proxy-rs",
+        std::fs::read(lab::build_path("proxy-rs")).expect("our proxy"),
+    );
+    node.write(
+        "/etc/systemd/system/proxy-rs.service",
+        include_str!("../../../systemd/proxy-rs.service"),
+    );
+    node.sh("chmod +x /usr/bin/proxy-rs; systemctl daemon-reload
+        iptables -w -t nat -N NEIGHBOUR; iptables -w -t nat -A NEIGHBOUR -j KUBE-MARK-MASQ
+        iptables -w -t nat -A PREROUTING -d 192.0.2.1 -j NEIGHBOUR
+        nft 'add table ip neighbour; add chain ip neighbour theirs'");
+    let others = || {
+        node.sh("iptables-save | grep -E 'NEIGHBOUR|^-A KUBE-FIREWALL|HINT' | sort; nft list table ip neighbour")
+    };
+    let before = others();
+
+    let service = Service::with_backends(
+        &cluster.test,
+        V4,
+        "type: NodePort",
+        &[&cluster.local_backend],
+    );
+    let routes = [
+        (&cluster.client_pod.client, service.address()),
+        (&External, service.node_port(node)),
+    ];
+    routes
+        .iter()
+        .for_each(|(client, address)| client.until_served_by(*address, &[&cluster.local_backend]));
+    let mut servers = [&cluster.remote_backend, &cluster.local_backend]
+        .into_iter()
+        .cycle();
+    // Rules that were left behind would go on leading to the old backend.
+    let mut settles = |artifacts: &[&str]| {
+        until_artifacts(node, artifacts);
+        let server = servers.next().expect("an endless list");
+        service.set_backends(&[server]);
+        routes
+            .iter()
+            .for_each(|(client, address)| client.until_served_by(*address, &[server]));
+    };
+    let is_listed = |rules| format!("{rules} | grep -F {}", service.address().ip());
+    under_load(node, &routes, || {
+        switch_to_ours(node, "nftables");
+        settles(&["their table's name", "our table"]);
+        switch_to_ours(node, "iptables");
+        settles(&["our chains"]);
+        switch_to_upstream(node, "nftables", &is_listed("nft list table ip kube-proxy"));
+        settles(&["their table", "their table's name"]);
+        switch_to_ours(node, "ebpf");
+        settles(&["their table's name", "our table", "our pins"]);
+        switch_to_ours(node, "iptables");
+        settles(&["our chains"]);
+        switch_to_ours(node, "ebpf");
+        settles(&["our table", "our pins"]);
+        switch_to_upstream(node, "iptables", &is_listed("iptables-save"));
+        settles(&["their chains"]);
+    });
+    assert_eq!(others(), before);
+}
