@@ -20,9 +20,9 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const LIST_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A built-in kind of object.
-pub trait Kind: Resource<DynamicType = ()> + DeserializeOwned + Send + 'static {}
+pub trait ApiObject: Resource<DynamicType = ()> + DeserializeOwned + Send + 'static {}
 
-impl<K: Resource<DynamicType = ()> + DeserializeOwned + Send + 'static> Kind for K {}
+impl<K: Resource<DynamicType = ()> + DeserializeOwned + Send + 'static> ApiObject for K {}
 
 pub struct Api<K> {
     pub(crate) client: Client,
@@ -37,7 +37,7 @@ pub(crate) struct ListPage {
     pub(crate) items: Option<Vec<Box<RawValue>>>,
 }
 
-impl<K: Kind> Api<K> {
+impl<K: ApiObject> Api<K> {
     /// The objects of all namespaces, or of a kind that has none.
     pub fn all(client: Client) -> Self {
         Self::new(client, None)
@@ -154,7 +154,7 @@ impl<K: Kind> Api<K> {
         request: Result<http::Request<Vec<u8>>, request::Error>,
     ) -> Result<String> {
         let request = request.map_err(Error::BuildRequest)?;
-        bounded(self.client.request_text(request)).await
+        with_request_timeout(self.client.request_text(request)).await
     }
 }
 
@@ -167,7 +167,7 @@ fn decode_response<T: DeserializeOwned>(json: &str) -> Result<T> {
 }
 
 /// Applies the request timeout. Without it, a connection that is lost with no reset would hold a request for minutes.
-pub async fn bounded<T>(request: impl Future<Output = Result<T>>) -> Result<T> {
+pub async fn with_request_timeout<T>(request: impl Future<Output = Result<T>>) -> Result<T> {
     with_timeout(REQUEST_TIMEOUT, request).await
 }
 

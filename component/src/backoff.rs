@@ -22,14 +22,14 @@ impl Backoff {
         }
     }
 
-    pub fn next_pause(&mut self) -> Duration {
+    pub fn next_delay(&mut self) -> Duration {
         let delay = self.next.mul_f64(1.0 - MAX_JITTER * fastrand::f64());
         self.next = (self.next * 2).min(self.max);
         delay
     }
 
     pub async fn wait(&mut self) {
-        tokio::time::sleep(self.next_pause()).await;
+        tokio::time::sleep(self.next_delay()).await;
     }
 
     pub fn reset(&mut self) {
@@ -45,13 +45,13 @@ mod tests {
     fn doubles_up_to_the_maximum_and_resets() {
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
         for step in [1.0, 2.0, 4.0, 5.0, 5.0] {
-            let delay = backoff.next_pause().as_secs_f64();
+            let delay = backoff.next_delay().as_secs_f64();
             assert!(
                 (step * 0.75..=step).contains(&delay),
                 "{delay} is not near {step}"
             );
         }
         backoff.reset();
-        assert!(backoff.next_pause() <= Duration::from_secs(1));
+        assert!(backoff.next_delay() <= Duration::from_secs(1));
     }
 }

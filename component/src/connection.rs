@@ -44,22 +44,22 @@ pub enum Error {
 
 /// A handle to the current API client.
 #[derive(Clone)]
-pub struct Connection(watch::Receiver<Option<Client>>);
+pub struct ClientHandle(watch::Receiver<Option<Client>>);
 
-/// Gives every [`Connection`] of its channel a new client.
-pub struct Publisher(watch::Sender<Option<Client>>);
+/// Gives every [`ClientHandle`] of its channel a new client.
+pub struct ClientPublisher(watch::Sender<Option<Client>>);
 
-impl Publisher {
+impl ClientPublisher {
     pub fn publish(&self, client: Client) {
         self.0.send_replace(Some(client));
     }
 }
 
-impl Connection {
+impl ClientHandle {
     /// A connection with no client yet. If the publisher is dropped first, it never has one.
-    pub fn channel() -> (Publisher, Self) {
+    pub fn channel() -> (ClientPublisher, Self) {
         let (sender, receiver) = watch::channel(None);
-        (Publisher(sender), Self(receiver))
+        (ClientPublisher(sender), Self(receiver))
     }
 
     pub fn fixed(client: Client) -> Self {

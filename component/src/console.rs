@@ -19,11 +19,13 @@ const RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
 const LOG_LEVEL_COMMAND: &str = "log-level";
 
 #[derive(Deserialize, Serialize)]
-pub struct Question {
+pub struct Request {
     /// The name of the subcommand.
-    pub topic: String,
+    #[serde(rename = "topic")]
+    pub subcommand: String,
     /// The subcommand's argument, or empty if it has none.
-    pub subject: String,
+    #[serde(rename = "subject")]
+    pub argument: String,
 }
 
 /// The response as it is sent. An error is a message for the operator, such as that a pod is not on this node.
@@ -32,7 +34,7 @@ type Response = Result<Report, String>;
 /// The subcommand comes from a newer binary than the running daemon.
 #[derive(Debug, thiserror::Error)]
 #[error("the running daemon does not know {0:?}")]
-pub struct UnknownTopic(pub String);
+pub struct UnknownSubcommand(pub String);
 
 #[derive(Debug, thiserror::Error)]
 #[error("the level {0:?} is not a whole number")]
@@ -53,10 +55,10 @@ pub fn subcommand(
     about: &'static str,
     argument: Option<&'static str>,
 ) -> Command {
-    let subject = argument.map(|name| Arg::new("subject").value_name(name).required(true));
+    let argument = argument.map(|name| Arg::new("subject").value_name(name).required(true));
     Command::new(name)
         .about(about)
-        .args(subject)
+        .args(argument)
         .arg(output_flag())
 }
 
@@ -71,22 +73,22 @@ pub fn log_level_subcommand() -> Command {
 
 /// Sends a [`subcommand`] to the running daemon. Blocks.
 pub fn query(socket: &str, name: &str, matches: &ArgMatches) -> Result<Report, QueryError> {
-    let subject = matches.try_get_one::<String>("subject").ok().flatten();
-    let question = Question {
-        topic: name.to_owned(),
-        subject: subject.cloned().unwrap_or_default(),
+    let argument = matches.try_get_one::<String>("subject").ok().flatten();
+    let request = Request {
+        subcommand: name.to_owned(),
+        argument: argument.cloned().unwrap_or_default(),
     };
-    let response = exchange(socket, &question).map_err(|cause| QueryError::Unreachable {
+    let response = exchange(socket, &request).map_err(|cause| QueryError::Unreachable {
         socket: socket.to_owned(),
         cause,
     })?;
     response.map_err(QueryError::Daemon)
 }
 
-fn exchange(socket: &str, question: &Question) -> io::Result<Response> {
+fn exchange(socket: &str, request: &Request) -> io::Result<Response> {
     let mut daemon = UnixStream::connect(socket)?;
     daemon.set_read_timeout(Some(RESPONSE_TIMEOUT))?;
-    writeln!(daemon, "{}", serde_json::to_string(question)?)?;
+    writeln!(daemon, "{}", serde_json::to_string(request)?)?;
     Ok(serde_json::from_reader(io::BufReader::new(daemon))?)
 }
 
@@ -94,7 +96,7 @@ fn exchange(socket: &str, question: &Question) -> io::Result<Response> {
 pub fn serve<E: Display + 'static, F: Future<Output = Result<Report, E>> + Send>(
     tasks: &Tasks,
     socket: &str,
-    handler: impl Fn(Question) -> F + Clone + Send + 'static,
+    handler: impl Fn(Request) -> F + Clone + Send + 'static,
 ) {
     let listener = match crate::socket::listen(Path::new(socket)) {
         Ok(listener) => listener,
@@ -110,11 +112,11 @@ pub fn serve<E: Display + 'static, F: Future<Output = Result<Report, E>> + Send>
             BufReader::new((&mut client).take(MAX_REQUEST_BYTES))
                 .read_line(&mut line)
                 .await?;
-            let question: Question = serde_json::from_str(&line)?;
-            let response: Response = if question.topic == LOG_LEVEL_COMMAND {
-                set_log_level(&question.subject).map_err(|error| error.to_string())
+            let request: Request = serde_json::from_str(&line)?;
+            let response: Response = if request.subcommand == LOG_LEVEL_COMMAND {
+                set_log_level(&request.argument).map_err(|error| error.to_string())
             } else {
-                handler(question).await.map_err(|error| error.to_string())
+                handler(request).await.map_err(|error| error.to_string())
             };
             client.write_all(&serde_json::to_vec(&response)?).await
         }
@@ -128,7 +130,7 @@ fn set_log_level(level: &str) -> Result<Report, InvalidLogLevel> {
         .map_err(|_| InvalidLogLevel(level.to_owned()))?;
     crate::logging::set_verbosity(verbosity);
     Ok(Report {
-        is_well: true,
+        is_ok: true,
         summary: format!("The verbosity is now {level}."),
         tables: Vec::new(),
     })

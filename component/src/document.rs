@@ -6,14 +6,14 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 #[derive(Debug, thiserror::Error)]
-#[error("{}: {problem}", path.display())]
+#[error("{}: {kind}", path.display())]
 pub struct Error {
     pub path: PathBuf,
-    pub problem: Problem,
+    pub kind: ErrorKind,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Problem {
+pub enum ErrorKind {
     #[error("{0}")]
     Read(std::io::Error),
     #[error("{0}")]
@@ -24,11 +24,11 @@ pub enum Problem {
     Field { field: String, cause: String },
 }
 
-impl Problem {
+impl ErrorKind {
     pub fn in_file(self, path: &Path) -> Error {
         Error {
             path: path.to_owned(),
-            problem: self,
+            kind: self,
         }
     }
 }
@@ -42,13 +42,13 @@ pub struct Decoded<T> {
 
 pub fn read(path: &Path) -> Result<Value, Error> {
     std::fs::read(path)
-        .map_err(Problem::Read)
+        .map_err(ErrorKind::Read)
         .and_then(|bytes| parse(&bytes))
-        .map_err(|problem| problem.in_file(path))
+        .map_err(|kind| kind.in_file(path))
 }
 
 /// The first document of YAML 1.1 or JSON text, in UTF-8 or, with a byte order mark, UTF-16.
-pub fn parse(bytes: &[u8]) -> Result<Value, Problem> {
+pub fn parse(bytes: &[u8]) -> Result<Value, ErrorKind> {
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
         with_snippet: false,
@@ -58,12 +58,12 @@ pub fn parse(bytes: &[u8]) -> Result<Value, Problem> {
     let mut documents = serde_saphyr::read_with_options::<_, Value>(&mut text, options);
     let first = documents
         .find(|document| !matches!(document, Ok(Value::Null)))
-        .ok_or(Problem::Empty)?;
-    first.map_err(|error| Problem::Syntax(error.to_string()))
+        .ok_or(ErrorKind::Empty)?;
+    first.map_err(|error| ErrorKind::Syntax(error.to_string()))
 }
 
 /// Deserializes a document. A null field counts as absent.
-pub fn decode<T: DeserializeOwned>(mut document: Value) -> Result<Decoded<T>, Problem> {
+pub fn decode<T: DeserializeOwned>(mut document: Value) -> Result<Decoded<T>, ErrorKind> {
     remove_nulls(&mut document);
     let mut unknown_fields = Vec::new();
     let mut record_unknown =
@@ -76,7 +76,7 @@ pub fn decode<T: DeserializeOwned>(mut document: Value) -> Result<Decoded<T>, Pr
             value,
             unknown_fields,
         }),
-        Err(error) => Err(Problem::Field {
+        Err(error) => Err(ErrorKind::Field {
             field: error.path().to_string(),
             cause: error.into_inner().to_string(),
         }),
@@ -165,7 +165,7 @@ mod tests {
                 .to_string()
                 .contains("line 3")
         );
-        assert!(matches!(parse(b"# nothing\n"), Err(Problem::Empty)));
+        assert!(matches!(parse(b"# nothing\n"), Err(ErrorKind::Empty)));
         let error =
             decode::<std::collections::BTreeMap<String, Vec<u16>>>(json!({"ports": [1, "x"]}))
                 .unwrap_err();

@@ -2,7 +2,7 @@
 #![expect(unsafe_code, reason = "the allocator has no safe interface for this")]
 
 /// Limits malloc to one arena, because each arena keeps its own free memory. Call it before any thread starts.
-pub fn use_one_heap() {
+pub fn use_one_arena() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it only sets a number in the allocator.
     unsafe {
@@ -11,7 +11,7 @@ pub fn use_one_heap() {
 }
 
 /// Returns free heap memory to the kernel.
-pub fn release_free() {
+pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it may be called at any time, and touches only memory that is free.
     unsafe {

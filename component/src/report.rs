@@ -11,7 +11,8 @@ use serde_json::{Map, Value, json};
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Report {
     /// Whether nothing is wrong. It decides the exit code.
-    pub is_well: bool,
+    #[serde(rename = "is_well")]
+    pub is_ok: bool,
     pub summary: String,
     pub tables: Vec<Table>,
 }
@@ -85,7 +86,7 @@ impl Report {
         summary_if_ok: &str,
         summary_if_blocked: &str,
     ) -> Self {
-        let is_well = findings
+        let is_ok = findings
             .iter()
             .all(|finding| finding.outcome != Outcome::Blocks);
         let row = |finding: Finding| {
@@ -101,8 +102,8 @@ impl Report {
             findings.into_iter().map(row),
         );
         Self {
-            is_well,
-            summary: if is_well {
+            is_ok,
+            summary: if is_ok {
                 summary_if_ok
             } else {
                 summary_if_blocked
@@ -124,11 +125,11 @@ impl Report {
         };
         // A closed pipe, as with `| head`, is not an error.
         writeln!(anstream::stdout(), "{text}").ok();
-        ExitCode::from(u8::from(!self.is_well))
+        ExitCode::from(u8::from(!self.is_ok))
     }
 
     fn as_text(&self) -> String {
-        let colour = if self.is_well {
+        let colour = if self.is_ok {
             AnsiColor::Green
         } else {
             AnsiColor::Red
@@ -147,7 +148,7 @@ impl Report {
     }
 
     fn as_json(&self) -> Value {
-        let mut object = json!({"ok": self.is_well, "summary": self.summary});
+        let mut object = json!({"ok": self.is_ok, "summary": self.summary});
         for Table {
             name,
             columns,

@@ -18,11 +18,13 @@ use x509_parser::certificate::X509Certificate;
     deprecated,
     reason = "ring has no post-quantum key exchange, but the API client is built on it already"
 )]
-pub fn crypto() -> CryptoProvider {
+pub fn crypto_provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-pub fn parse<'a>(certificate: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, Error> {
+pub fn parse_certificate<'a>(
+    certificate: &'a CertificateDer<'_>,
+) -> Result<X509Certificate<'a>, Error> {
     let parsed = x509_parser::parse_x509_certificate(certificate);
     Ok(parsed.map_err(|_| CertificateError::BadEncoding)?.1)
 }
@@ -32,8 +34,8 @@ pub fn certified_key(
     chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
 ) -> Result<CertifiedKey, Error> {
-    let key = crypto().key_provider.load_private_key(key)?;
-    let leaf = parse(chain.first().ok_or(Error::NoCertificatesPresented)?)?;
+    let key = crypto_provider().key_provider.load_private_key(key)?;
+    let leaf = parse_certificate(chain.first().ok_or(Error::NoCertificatesPresented)?)?;
     if key
         .public_key()
         .is_some_and(|public_key| *public_key != *leaf.public_key().raw)
@@ -43,7 +45,10 @@ pub fn certified_key(
     Ok(CertifiedKey::new(chain, key))
 }
 
-pub fn check_dates(certificate: &X509Certificate<'_>, now: UnixTime) -> Result<(), Error> {
+pub fn check_validity_period(
+    certificate: &X509Certificate<'_>,
+    now: UnixTime,
+) -> Result<(), Error> {
     let validity = certificate.validity();
     match now.as_secs().cast_signed() {
         now if now < validity.not_before.timestamp() => Err(CertificateError::NotValidYet.into()),
@@ -54,7 +59,7 @@ pub fn check_dates(certificate: &X509Certificate<'_>, now: UnixTime) -> Result<(
 
 /// The extended key usage that a certificate needs.
 #[derive(Clone, Copy)]
-pub enum Purpose {
+pub enum KeyUsage {
     Client,
     Server,
 }
@@ -62,21 +67,21 @@ pub enum Purpose {
 /// Checks the key usage and dates of a leaf that is itself in the CA bundle, and so needs no signature check.
 pub fn check_trusted_leaf(
     leaf: &CertificateDer<'_>,
-    purpose: Purpose,
+    key_usage: KeyUsage,
     now: UnixTime,
 ) -> Result<(), Error> {
-    let leaf = parse(leaf)?;
+    let leaf = parse_certificate(leaf)?;
     let usages = leaf
         .extended_key_usage()
         .map_err(|_| CertificateError::BadEncoding)?;
-    let is_allowed = usages.is_none_or(|usages| match purpose {
-        Purpose::Client => usages.value.any || usages.value.client_auth,
-        Purpose::Server => usages.value.any || usages.value.server_auth,
+    let is_allowed = usages.is_none_or(|usages| match key_usage {
+        KeyUsage::Client => usages.value.any || usages.value.client_auth,
+        KeyUsage::Server => usages.value.any || usages.value.server_auth,
     });
     if !is_allowed {
         return Err(CertificateError::InvalidPurpose.into());
     }
-    check_dates(&leaf, now)
+    check_validity_period(&leaf, now)
 }
 
 /// Verifies the API server against a kubeconfig's CA bundle, which may hold the server's own certificate.
@@ -91,7 +96,8 @@ impl ServerVerifier {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().cloned());
         let chain_verifier =
-            WebPkiServerVerifier::builder_with_provider(roots.into(), crypto().into()).build();
+            WebPkiServerVerifier::builder_with_provider(roots.into(), crypto_provider().into())
+                .build();
         Ok(Self {
             trusted,
             chain_verifier: chain_verifier.map_err(|error| Error::General(error.to_string()))?,
@@ -117,7 +123,7 @@ impl ServerCertVerifier for ServerVerifier {
                 now,
             );
         }
-        check_trusted_leaf(leaf, Purpose::Server, now)?;
+        check_trusted_leaf(leaf, KeyUsage::Server, now)?;
         rustls::client::verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
         Ok(ServerCertVerified::assertion())
     }

@@ -35,7 +35,7 @@ impl Clock {
     }
 
     /// When the daemon started. Timers that should fire together count from it.
-    pub(crate) fn started(&self) -> Instant {
+    pub(crate) fn start_instant(&self) -> Instant {
         self.started
     }
 }

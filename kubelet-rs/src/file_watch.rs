@@ -77,7 +77,7 @@ impl FileWatcher {
 
 impl Subscription {
     /// Watches the parent directory of `file`, so that replacing the file is noticed as well as writing to it.
-    pub(crate) fn watch_beside(&self, file: &Path) -> io::Result<()> {
+    pub(crate) fn watch_parent(&self, file: &Path) -> io::Result<()> {
         let directory = file
             .parent()
             .filter(|directory| !directory.as_os_str().is_empty())

@@ -5,7 +5,7 @@ use std::time::Duration;
 use component::GoDuration;
 
 use crate::quantity;
-use crate::spec::expand::{LONGEST_EXPANSION, expand};
+use crate::spec::expand::{MAX_EXPANSION_BYTES, expand};
 
 /// Parsing adds up a duration's parts as a float, which is exact to the nanosecond up to a hundred days.
 const MAX_EXACT_DURATION: Duration = Duration::from_hours(100 * 24);
@@ -47,5 +47,5 @@ pub fn expansion(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     assert_eq!(expand(&text.replace('$', "$$"), |_| Some("value")), text);
     assert!(expand(&text, |_| None).len() <= text.len());
-    assert!(expand(&text, |_| Some(&text)).len() <= LONGEST_EXPANSION + 3 * text.len());
+    assert!(expand(&text, |_| Some(&text)).len() <= MAX_EXPANSION_BYTES + 3 * text.len());
 }

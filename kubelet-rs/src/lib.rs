@@ -1,6 +1,7 @@
 //! A Kubernetes node agent that replaces the kubelet. `ARCHITECTURE.md` says how its parts fit.
 
 mod admission;
+mod atomic_file;
 mod clock;
 mod commands;
 mod config;
@@ -13,28 +14,29 @@ mod file_watch;
 #[doc(hidden)]
 pub mod fuzzing;
 mod grpc;
+mod hash;
 mod identity;
+mod ids;
 mod machine;
 mod metrics;
 mod node;
-mod overdue;
+mod panic_recovery;
 mod plugins;
 mod pod;
+mod pod_store;
 mod probes;
 mod quantity;
-mod rate;
-mod recovery;
-mod registry;
+mod rate_limiter;
 mod resources;
 mod retry;
 mod runtime;
 mod server;
 #[cfg(test)]
 mod simulation;
+mod slow_warning;
 mod sources;
 mod spec;
 mod stats;
 mod volumes;
-mod whole_file;
 
 pub use commands::run;

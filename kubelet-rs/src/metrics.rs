@@ -12,7 +12,7 @@ const POD_START_BUCKETS: &[f64] = &[
     300.0, 360.0, 480.0, 600.0, 900.0, 1200.0, 1800.0, 2700.0, 3600.0,
 ];
 
-pub(crate) static POD_START: LazyLock<Histogram> = LazyLock::new(|| {
+pub(crate) static POD_START_DURATION: LazyLock<Histogram> = LazyLock::new(|| {
     let buckets = POD_START_BUCKETS.to_vec();
     let help = "Time from first seeing a pod until it runs.";
     register(Histogram::with_opts(histogram_opts!(
@@ -22,7 +22,7 @@ pub(crate) static POD_START: LazyLock<Histogram> = LazyLock::new(|| {
     )))
 });
 
-pub(crate) static POD_WORK: LazyLock<HistogramVec> = LazyLock::new(|| {
+pub(crate) static POD_WORKER_DURATION: LazyLock<HistogramVec> = LazyLock::new(|| {
     histogram_by_operation(
         "kubelet_pod_worker_duration_seconds",
         "Time of a pod's actions, other than stops.",
@@ -36,14 +36,14 @@ pub(crate) static CGROUP_MANAGER_DURATION: LazyLock<HistogramVec> = LazyLock::ne
     )
 });
 
-pub(crate) static LISTING: LazyLock<Histogram> = LazyLock::new(|| {
+pub(crate) static PLEG_RELIST_DURATION: LazyLock<Histogram> = LazyLock::new(|| {
     histogram(
         "kubelet_pleg_relist_duration_seconds",
         "Time of a full listing of the runtime.",
     )
 });
 
-pub(crate) static LISTING_INTERVAL: LazyLock<Histogram> = LazyLock::new(|| {
+pub(crate) static PLEG_RELIST_INTERVAL: LazyLock<Histogram> = LazyLock::new(|| {
     histogram(
         "kubelet_pleg_relist_interval_seconds",
         "Time from one such listing to the next.",
@@ -76,7 +76,7 @@ fn histogram_by_operation(name: &str, help: &str) -> HistogramVec {
     ))
 }
 
-pub(crate) fn record_storage_work(
+pub(crate) fn record_storage_operation(
     operation: &str,
     plugin: &str,
     succeeded: bool,

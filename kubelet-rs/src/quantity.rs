@@ -35,7 +35,7 @@ pub(crate) fn amount(resource: &str, quantity: &Quantity) -> i64 {
     parse_scaled(&quantity.0, scale).unwrap_or(0)
 }
 
-pub(crate) fn amount_in(list: Option<&ResourceList>, resource: &str) -> Option<i64> {
+pub(crate) fn amount_in_list(list: Option<&ResourceList>, resource: &str) -> Option<i64> {
     Some(amount(resource, list?.get(resource)?))
 }
 

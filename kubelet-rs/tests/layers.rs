@@ -6,8 +6,9 @@ use walkdir::WalkDir;
 
 /// From the bottom up, as in `ARCHITECTURE.md`. A module uses only those before it.
 const ORDER: &str =
-    "clock overdue quantity rate recovery retry whole_file file_watch grpc plugins metrics config spec machine events identity
-    runtime registry sources probes devices volumes stats resources node admission
+    "clock hash ids slow_warning quantity rate_limiter panic_recovery retry atomic_file file_watch grpc plugins
+    metrics config spec machine events identity
+    runtime pod_store sources probes devices volumes stats resources node admission
     pod server explain daemon commands fuzzing simulation";
 
 fn rank(module: &str) -> Option<usize> {
@@ -16,8 +17,9 @@ fn rank(module: &str) -> Option<usize> {
 
 /// The top-level module of a file below `src/`.
 fn module_of(file: &Path) -> &str {
-    let top_level = Path::new(file.iter().nth(1).unwrap());
-    top_level.file_stem().unwrap().to_str().unwrap()
+    let top_level = Path::new(file.iter().nth(1).expect("a path below src/"));
+    let name = top_level.file_stem().and_then(|stem| stem.to_str());
+    name.expect("a file name in UTF-8")
 }
 
 /// The top-level modules that the source names in paths from the crate's root.
@@ -27,7 +29,7 @@ fn used_modules(source: &str) -> impl Iterator<Item = &str> {
             Some(list) => list.split('}').next(),
             None => path.split([':', ';', ')']).next(),
         };
-        modules.unwrap().split(',').map(str::trim)
+        modules.unwrap_or_default().split(',').map(str::trim)
     })
 }
 

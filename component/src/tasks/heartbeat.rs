@@ -28,7 +28,7 @@ impl Heartbeat {
     }
 
     /// As [`Self::wait`], for a thread.
-    pub fn block<T>(&self, wait: impl FnOnce() -> T) -> T {
+    pub fn wait_blocking<T>(&self, wait: impl FnOnce() -> T) -> T {
         let _waiting = self.waiting();
         wait()
     }

@@ -20,10 +20,10 @@ pub use self::heartbeat::Heartbeat;
 use self::heartbeat::{HeartbeatState, STALL_CHECK_INTERVAL};
 use crate::Causes;
 use crate::metrics::register;
-use crate::service::Watchdog;
+use crate::systemd::Watchdog;
 
 /// The usual timeout of a [`Heartbeat`], for tasks whose steps take a few requests at most.
-pub const STALL_LIMIT: Duration = Duration::from_secs(60);
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// After a task returns, how long to wait for another task's panic, which may be the real cause.
 const PANIC_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -137,7 +137,7 @@ impl Tasks {
     }
 
     /// The names of the tasks that have a heartbeat.
-    pub fn with_heartbeat(&self) -> Vec<&'static str> {
+    pub fn names_with_heartbeat(&self) -> Vec<&'static str> {
         self.heartbeats().iter().map(|state| state.name).collect()
     }
 

@@ -13,7 +13,7 @@ pub enum Event<K> {
     /// Holds only the object's name, namespace and UID.
     Delete(Box<ObjectMeta>),
     /// The object with this name, namespace and UID exists, but cannot be decoded. It can come during a list too.
-    Unreadable(Box<ObjectMeta>),
+    Undecodable(Box<ObjectMeta>),
 }
 
 /// Why the state of a watched object is unknown for now. The watch retries by itself.
@@ -23,5 +23,5 @@ pub enum Error {
     #[error("{0}")]
     Request(String),
     #[error("it cannot be decoded")]
-    Unreadable,
+    Undecodable,
 }

@@ -2,37 +2,40 @@
 
 mod event;
 mod reflector;
-mod selection;
+mod selector;
 #[cfg(test)]
 mod tests;
-mod unreadable;
+mod undecodable;
 
 use futures::StreamExt;
 use futures::stream::{BoxStream, unfold};
 
 pub use self::event::{Error, Event};
 use self::reflector::Reflector;
-pub use self::selection::Selection;
-use crate::Connection;
-use crate::api::Kind;
+pub use self::selector::Selector;
+use crate::ClientHandle;
+use crate::api::ApiObject;
 
 /// Watches all selected objects of a kind. Failed requests are logged and retried.
-pub fn all<K: Kind>(connection: Connection, selection: Selection) -> BoxStream<'static, Event<K>> {
+pub fn all<K: ApiObject>(
+    connection: ClientHandle,
+    selector: Selector,
+) -> BoxStream<'static, Event<K>> {
     let next = async |mut reflector: Reflector<K>| loop {
         if let Ok(event) = reflector.next().await {
             return Some((event, reflector));
         }
     };
-    unfold(Reflector::new(connection, selection), next).boxed()
+    unfold(Reflector::new(connection, selector), next).boxed()
 }
 
 /// Yields each version of one object, or `None` while it does not exist. An error does not mean that it is gone.
-pub fn named<K: Kind>(
-    connection: Connection,
+pub fn named<K: ApiObject>(
+    connection: ClientHandle,
     namespace: Option<&str>,
     name: &str,
 ) -> BoxStream<'static, Result<Option<K>, Error>> {
-    let reflector = Reflector::new(connection, Selection::by_name(namespace, name));
+    let reflector = Reflector::new(connection, Selector::by_name(namespace, name));
     let next = async |mut reflector: Reflector<K>| {
         let mut is_listing = false;
         let version = loop {
@@ -43,7 +46,7 @@ pub fn named<K: Kind>(
                 Ok(Event::InitDone) => {}
                 Ok(Event::InitApply(object) | Event::Apply(object)) => break Ok(Some(object)),
                 Ok(Event::Delete(_)) => break Ok(None),
-                Ok(Event::Unreadable(_)) => break Err(Error::Unreadable),
+                Ok(Event::Undecodable(_)) => break Err(Error::Undecodable),
                 Err(cause) => break Err(cause),
             }
         };

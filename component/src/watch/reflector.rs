@@ -17,10 +17,10 @@ use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::event::{self, Event};
-use super::selection::Selection;
-use super::unreadable::UnreadableObjects;
-use crate::api::{Api, Kind, bounded, status_code};
-use crate::{Backoff, Causes, Connection, decode};
+use super::selector::Selector;
+use super::undecodable::UnreadableObjects;
+use crate::api::{Api, ApiObject, status_code, with_request_timeout};
+use crate::{Backoff, Causes, ClientHandle, decode};
 
 const PAGE_SIZE: u32 = 500;
 /// Each watch asks for a random timeout in this range, so that a node's watches do not all end together.
@@ -39,8 +39,8 @@ const RELIST_BACKOFF: Backoff = Backoff::new(Duration::from_millis(800), Duratio
 const RELIST_RESET_PERIOD: Duration = Duration::from_secs(30);
 
 pub(super) struct Reflector<K> {
-    connection: Connection,
-    selection: Selection,
+    connection: ClientHandle,
+    selector: Selector,
     phase: Phase,
     /// The resource version that a watch resumes from.
     resource_version: String,
@@ -51,7 +51,7 @@ pub(super) struct Reflector<K> {
     relist_backoff: Backoff,
     last_page_at: Option<Instant>,
     last_error: String,
-    unreadable: UnreadableObjects,
+    undecodable: UnreadableObjects,
     kind: PhantomData<fn() -> K>,
 }
 
@@ -78,11 +78,11 @@ struct WatchEvent<'a> {
     object: &'a RawValue,
 }
 
-impl<K: Kind> Reflector<K> {
-    pub(super) fn new(connection: Connection, selection: Selection) -> Self {
+impl<K: ApiObject> Reflector<K> {
+    pub(super) fn new(connection: ClientHandle, selector: Selector) -> Self {
         Self {
             connection,
-            selection,
+            selector,
             phase: Phase::NeedsList,
             resource_version: String::new(),
             delay: Duration::ZERO,
@@ -91,7 +91,7 @@ impl<K: Kind> Reflector<K> {
             relist_backoff: RELIST_BACKOFF,
             last_page_at: None,
             last_error: String::new(),
-            unreadable: UnreadableObjects::new(K::kind(&()).into_owned()),
+            undecodable: UnreadableObjects::new(K::kind(&()).into_owned()),
             kind: PhantomData,
         }
     }
@@ -117,7 +117,7 @@ impl<K: Kind> Reflector<K> {
                     items: vec::IntoIter::default(),
                     continue_token: Some(String::new()),
                 };
-                self.unreadable.start_list();
+                self.undecodable.start_list();
                 Ok(Some(Event::Init))
             }
             Phase::Listing {
@@ -133,7 +133,7 @@ impl<K: Kind> Reflector<K> {
                     return Ok(None);
                 }
                 self.phase = Phase::NeedsWatch;
-                self.unreadable.finish_list();
+                self.undecodable.finish_list();
                 Ok(Some(Event::InitDone))
             }
             Phase::NeedsWatch => {
@@ -171,13 +171,13 @@ impl<K: Kind> Reflector<K> {
 
     async fn api(&mut self) -> Api<K> {
         let client = self.connection.client_and_mark_seen().await;
-        Api::new(client, self.selection.namespace.as_deref())
+        Api::new(client, self.selector.namespace.as_deref())
     }
 
     async fn fetch_page(&mut self, token: String) -> Result<()> {
         let params = ListParams {
-            field_selector: self.selection.field_selector.clone(),
-            label_selector: self.selection.label_selector.clone(),
+            field_selector: self.selector.field_selector.clone(),
+            label_selector: self.selector.label_selector.clone(),
             limit: Some(PAGE_SIZE),
             continue_token: Some(token),
             ..ListParams::default()
@@ -195,8 +195,8 @@ impl<K: Kind> Reflector<K> {
     async fn start_watch(&mut self) -> Result<()> {
         let seconds = fastrand::u32(WATCH_TIMEOUT_SECONDS);
         let params = WatchParams {
-            field_selector: self.selection.field_selector.clone(),
-            label_selector: self.selection.label_selector.clone(),
+            field_selector: self.selector.field_selector.clone(),
+            label_selector: self.selector.label_selector.clone(),
             timeout: Some(seconds),
             ..WatchParams::default()
         };
@@ -208,7 +208,7 @@ impl<K: Kind> Reflector<K> {
             http::header::ACCEPT_ENCODING,
             HeaderValue::from_static("identity"),
         );
-        let body = bounded(api.client.request_stream(request)).await?;
+        let body = with_request_timeout(api.client.request_stream(request)).await?;
         self.phase = Phase::Watching {
             lines: body.lines().boxed(),
             started_at: Instant::now(),
@@ -224,7 +224,7 @@ impl<K: Kind> Reflector<K> {
             "ADDED" | "MODIFIED" => self.decode(object, Event::Apply).map(Some),
             "DELETED" => {
                 let identity = self.decode_identity(object)?;
-                self.unreadable.remove(&identity);
+                self.undecodable.remove(&identity);
                 Ok(Some(Event::Delete(identity)))
             }
             "BOOKMARK" => {
@@ -243,13 +243,13 @@ impl<K: Kind> Reflector<K> {
         match decode::object::<K>(json.get()) {
             Ok(object) => {
                 self.update_resource_version(object.meta().resource_version.as_ref());
-                self.unreadable.remove(object.meta());
+                self.undecodable.remove(object.meta());
                 Ok(to_event(object))
             }
             Err(cause) => {
                 let identity = self.decode_identity(json)?;
-                self.unreadable.insert(&identity, &cause);
-                Ok(Event::Unreadable(identity))
+                self.undecodable.insert(&identity, &cause);
+                Ok(Event::Undecodable(identity))
             }
         }
     }
@@ -294,15 +294,15 @@ impl<K: Kind> Reflector<K> {
     /// Logs the error, and chooses whether to list or watch next, and after what delay.
     fn handle_error(&mut self, error: &Error) -> event::Error {
         self.delay = if status_code(error) == Some(StatusCode::FORBIDDEN.as_u16()) {
-            self.forbidden_backoff.next_pause()
+            self.forbidden_backoff.next_delay()
         } else {
-            self.retry_backoff.next_pause()
+            self.retry_backoff.next_delay()
         };
         if matches!(self.phase, Phase::Listing { .. }) || needs_relist(error) {
             self.phase = Phase::NeedsList;
             match self.last_page_at.take() {
                 Some(time) if time.elapsed() < RELIST_RESET_PERIOD => {
-                    self.delay = self.relist_backoff.next_pause();
+                    self.delay = self.relist_backoff.next_delay();
                 }
                 Some(_) => self.relist_backoff.reset(),
                 None => {}
@@ -313,8 +313,8 @@ impl<K: Kind> Reflector<K> {
         let kind = K::kind(&());
         let error = Causes(error).to_string();
         // Namespaced watches log at debug level: a node has hundreds, and their failures become pod events.
-        if error == self.last_error || self.selection.namespace.is_some() {
-            tracing::debug!(%kind, fields = self.selection.field_selector, error, "cannot watch; retrying");
+        if error == self.last_error || self.selector.namespace.is_some() {
+            tracing::debug!(%kind, fields = self.selector.field_selector, error, "cannot watch; retrying");
         } else {
             tracing::warn!(%kind, error, "cannot watch; retrying");
         }

@@ -16,7 +16,7 @@ type Requests = Arc<Mutex<Vec<(f64, String)>>>;
 /// A server that answers each query with a status and a body, or never.
 fn server(
     answer: impl Fn(&str) -> Option<(u16, String)> + Send + 'static,
-) -> (Connection, Requests) {
+) -> (ClientHandle, Requests) {
     let requests = Requests::default();
     let start = Instant::now();
     let record = requests.clone();
@@ -34,7 +34,7 @@ fn server(
         }
     };
     let client = kube::Client::new(tower::service_fn(serve), "default");
-    (Connection::fixed(client), requests)
+    (ClientHandle::fixed(client), requests)
 }
 
 fn object(name: &str, version: u32, data: Value) -> Value {
@@ -67,7 +67,7 @@ async fn run(watch: &mut BoxStream<'static, Event<ConfigMap>>, seconds: u64) -> 
                 Event::InitDone => "]".to_owned(),
                 Event::InitApply(object) | Event::Apply(object) => object.metadata.name.unwrap(),
                 Event::Delete(object) => format!("-{}", object.name.unwrap()),
-                Event::Unreadable(object) => format!("?{}", object.name.unwrap()),
+                Event::Undecodable(object) => format!("?{}", object.name.unwrap()),
             });
         }
     };
@@ -108,7 +108,7 @@ async fn an_unreadable_object_is_reported_and_does_not_affect_others() {
         _ if query.contains("continue=more") => page(&[bad("deleted", 3), good("b", 4)], ""),
         _ => page(&[good("a", 1), bad("mended", 2)], "more"),
     });
-    let mut watch = all(connection, Selection::default());
+    let mut watch = all(connection, Selector::default());
     assert_eq!(
         run(&mut watch, 5).await.join(" "),
         "[ a ?mended ?deleted b ] mended -deleted ?new last"
@@ -151,7 +151,7 @@ async fn a_watch_resumes_after_an_outage_of_minutes_within_five_seconds() {
         }
         _ => None,
     });
-    let seen = run(&mut all(connection, Selection::default()), 605).await;
+    let seen = run(&mut all(connection, Selector::default()), 605).await;
     assert_eq!(seen.join(" "), "[ ] a b");
     assert!(times(&requests, is_watch).len() < 170);
 }
@@ -168,7 +168,7 @@ async fn repeated_relists_back_off() {
     };
     for answer in [second_page_fails, history_is_gone] {
         let (connection, requests) = server(answer);
-        run(&mut all(connection, Selection::default()), 300).await;
+        run(&mut all(connection, Selector::default()), 300).await;
         let lists = times(&requests, |query| {
             !is_watch(query) && !query.contains("continue")
         });
@@ -182,6 +182,6 @@ async fn a_list_that_hangs_is_retried() {
     let (connection, _) = server(move |query| {
         page(&[], "").filter(|_| !is_watch(query) && !start.elapsed().is_zero())
     });
-    let seen = run(&mut all(connection, Selection::default()), 61).await;
+    let seen = run(&mut all(connection, Selector::default()), 61).await;
     assert_eq!(seen.join(" "), "[ [ ]");
 }

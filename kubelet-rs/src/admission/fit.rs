@@ -6,14 +6,14 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::rejection::{Rejection, reject};
 use crate::spec::PodExt;
-use crate::spec::demand::{self, Amounts, Qos};
+use crate::spec::resources::{self, QosClass, ResourceAmounts};
 
 /// What a pod holds from its admission until it has terminated.
 pub(super) struct Allocation {
     /// The pod with the resources that are allocated to it, which differ from its spec while a resize is pending.
     pub(super) pod: Arc<Pod>,
-    pub(super) requests: Amounts,
-    pub(super) qos: Qos,
+    pub(super) requests: ResourceAmounts,
+    pub(super) qos: QosClass,
     host_ports: Vec<HostPort>,
 }
 
@@ -27,7 +27,7 @@ struct HostPort {
 impl Allocation {
     pub(super) fn of(pod: &Arc<Pod>) -> Self {
         let host_ports = pod
-            .lasting_containers()
+            .sidecar_and_regular_containers()
             .flat_map(|container| container.ports.iter().flatten())
             .filter_map(|port| {
                 Some(HostPort {
@@ -39,12 +39,12 @@ impl Allocation {
                         .filter(|address| !address.is_empty() && address != "0.0.0.0"),
                 })
             });
-        let mut requests = demand::requests(pod);
+        let mut requests = resources::pod_requests(pod);
         requests.insert("pods".to_owned(), 1);
         Self {
             pod: pod.clone(),
             requests,
-            qos: demand::qos(pod),
+            qos: resources::qos_class(pod),
             host_ports: host_ports.collect(),
         }
     }
@@ -59,7 +59,7 @@ impl HostPort {
 }
 
 /// Returns `None` for an extended resource that the node does not list, since that is managed for the whole cluster.
-pub(super) fn capacity(allocatable: &Amounts, resource: &str) -> Option<i64> {
+pub(super) fn capacity(allocatable: &ResourceAmounts, resource: &str) -> Option<i64> {
     allocatable
         .get(resource)
         .copied()
@@ -69,7 +69,7 @@ pub(super) fn capacity(allocatable: &Amounts, resource: &str) -> Option<i64> {
 pub(super) fn check_resources<'a>(
     allocation: &Allocation,
     allocated: impl Iterator<Item = &'a Allocation> + Clone,
-    allocatable: &Amounts,
+    allocatable: &ResourceAmounts,
 ) -> Result<(), Rejection> {
     let mut requests: Vec<_> = allocation
         .requests
@@ -105,7 +105,7 @@ pub(super) fn check_resources<'a>(
 pub(super) fn check<'a>(
     allocation: &Allocation,
     allocated: impl Iterator<Item = &'a Allocation> + Clone,
-    allocatable: &Amounts,
+    allocatable: &ResourceAmounts,
 ) -> Result<(), Rejection> {
     check_resources(allocation, allocated.clone(), allocatable)?;
     check_ports(allocation, allocated)

@@ -18,12 +18,13 @@ use tokio::time::Instant;
 
 use self::fit::Allocation;
 pub(crate) use self::rejection::Rejection;
-pub(crate) use self::support::unsupported;
+pub(crate) use self::support::unsupported_field;
 use crate::config::Config;
-use crate::machine::{Machine, Strain};
-use crate::node::Facts;
+use crate::ids::PodUid;
+use crate::machine::{Machine, NodeConditions};
+use crate::node::NodeState;
 use crate::spec::PodExt;
-use crate::spec::demand::{self, Amounts, Qos};
+use crate::spec::resources::{self, QosClass, ResourceAmounts};
 
 /// The scheduler may see a change to the Node a moment before the kubelet does, so a pod that does not fit is checked
 /// again after this delay.
@@ -38,7 +39,7 @@ pub(crate) enum Decision {
     /// controller would replace a failed pod endlessly.
     Unsupported(String),
     /// Kill the pods with these UIDs, and try again.
-    Preempt(Vec<String>),
+    Preempt(Vec<PodUid>),
     WaitForNode,
     /// Try again when a terminating pod has released its resources.
     WaitForResources,
@@ -48,12 +49,12 @@ pub(crate) enum Decision {
 pub(crate) struct Admission {
     config: Arc<Config>,
     machine: Arc<Machine>,
-    node_pressure: watch::Receiver<Strain>,
+    node_pressure: watch::Receiver<NodeConditions>,
     is_standalone: bool,
     /// By pod UID.
-    allocations: HashMap<String, Allocation>,
+    allocations: HashMap<PodUid, Allocation>,
     /// By pod UID, when a pod first failed to fit. See [`REJECTION_DELAY`].
-    first_failed_at: HashMap<String, Instant>,
+    first_failed_at: HashMap<PodUid, Instant>,
     /// The total CPU requests of Burstable pods, which sets the weight of their QoS cgroup.
     burstable_millicores: watch::Sender<i64>,
 }
@@ -62,7 +63,7 @@ impl Admission {
     pub(crate) fn new(
         config: Arc<Config>,
         machine: Arc<Machine>,
-        node_pressure: watch::Receiver<Strain>,
+        node_pressure: watch::Receiver<NodeConditions>,
         is_standalone: bool,
     ) -> Self {
         Self {
@@ -86,21 +87,21 @@ impl Admission {
         &mut self,
         pod: &Arc<Pod>,
         node: Option<&Node>,
-        facts: &Facts,
+        node_state: &NodeState,
         may_wait: bool,
     ) -> Decision {
-        if let Some(message) = unsupported(pod) {
+        if let Some(message) = unsupported_field(pod) {
             return Decision::Unsupported(message);
         }
         let node_pressure = *self.node_pressure.borrow();
-        if let Err(rejection) = support::check(pod, &self.config, &self.machine, facts)
+        if let Err(rejection) = support::check(pod, &self.config, &self.machine, node_state)
             .and_then(|()| pressure::check(pod, node_pressure))
         {
             return Decision::Reject(rejection);
         }
         // Static pods never wait for the API server, so they are checked against the Node that the kubelet would
         // register.
-        let initial_node = crate::node::initial_object(&self.config);
+        let initial_node = crate::node::initial_node(&self.config);
         let Some(node) = node.or((pod.is_static() || self.is_standalone).then_some(&initial_node))
         else {
             return Decision::WaitForNode;
@@ -124,7 +125,7 @@ impl Admission {
             self.set_allocation(pod);
             return Decision::Admit;
         };
-        let first_failure = self.first_failed_at.entry(pod.pod_uid().to_owned());
+        let first_failure = self.first_failed_at.entry(pod.pod_uid());
         let reject_at = *first_failure.or_insert_with(Instant::now) + REJECTION_DELAY;
         if Instant::now() < reject_at {
             Decision::RetryAt(reject_at)
@@ -137,31 +138,30 @@ impl Admission {
     /// with those resources.
     pub(crate) fn readmit(&mut self, pod: &Arc<Pod>) -> Arc<Pod> {
         let pod = resize::as_last_allocated(pod);
-        if !pod.has_finished() {
+        if !pod.is_terminal() {
             self.set_allocation(&pod);
         }
         pod
     }
 
     fn set_allocation(&mut self, pod: &Arc<Pod>) {
-        self.allocations
-            .insert(pod.pod_uid().to_owned(), Allocation::of(pod));
+        self.allocations.insert(pod.pod_uid(), Allocation::of(pod));
         self.update_burstable_millicores();
     }
 
-    pub(crate) fn release(&mut self, uid: &str) {
+    pub(crate) fn release(&mut self, uid: &PodUid) {
         self.allocations.remove(uid);
         self.update_burstable_millicores();
     }
 
     /// Forgets the failed attempts of pods that are no longer desired.
-    pub(crate) fn retain_candidates(&mut self, is_desired: impl Fn(&str) -> bool) {
+    pub(crate) fn retain_candidates(&mut self, is_desired: impl Fn(&PodUid) -> bool) {
         self.first_failed_at.retain(|uid, _| is_desired(uid));
     }
 
     /// The machine's allocatable resources, plus the extended resources in the Node's status.
-    fn allocatable(&self, node: &Node) -> Amounts {
-        let mut allocatable = demand::amounts(
+    fn allocatable(&self, node: &Node) -> ResourceAmounts {
+        let mut allocatable = resources::amounts(
             node.status
                 .as_ref()
                 .and_then(|status| status.allocatable.as_ref()),
@@ -174,7 +174,7 @@ impl Admission {
         let burstable = self
             .allocations
             .values()
-            .filter(|allocation| allocation.qos == Qos::Burstable);
+            .filter(|allocation| allocation.qos == QosClass::Burstable);
         let total = burstable
             .filter_map(|allocation| allocation.requests.get("cpu").copied())
             .fold(0, i64::saturating_add);

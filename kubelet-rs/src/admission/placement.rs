@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{Node, Pod, Taint, Toleration};
 use kube::ResourceExt;
 
 use super::rejection::{Rejection, reject};
-use crate::spec::{PodExt, selector};
+use crate::spec::{PodExt, node_selector};
 
 pub(super) fn check(pod: &Pod, node: &Node) -> Result<(), Rejection> {
     let spec = pod.pod_spec();
@@ -22,7 +22,9 @@ pub(super) fn check(pod: &Pod, node: &Node) -> Result<(), Rejection> {
         .iter()
         .flatten()
         .all(|(key, value)| labels.get(key) == Some(value));
-    if !is_selected || required.is_some_and(|required| !selector::matches(required, name, labels)) {
+    if !is_selected
+        || required.is_some_and(|required| !node_selector::matches(required, name, labels))
+    {
         return reject(
             "NodeAffinity",
             "Predicate NodeAffinity failed: node(s) didn't match Pod's node affinity/selector",

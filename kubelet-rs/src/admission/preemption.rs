@@ -3,17 +3,18 @@
 use std::collections::HashMap;
 
 use super::fit::{self, Allocation};
+use crate::ids::PodUid;
 use crate::spec::PodExt;
-use crate::spec::demand::{Amounts, Qos};
+use crate::spec::resources::{QosClass, ResourceAmounts};
 
 /// Returns the UIDs of the pods that have to go for `allocation` to fit. As upstream's `getPodsToPreempt`: pods of a
 /// QoS class are taken only if all lower classes would not be enough, and within a class those that best match the
 /// shortfall.
 pub(super) fn victims(
     allocation: &Allocation,
-    allocated: &HashMap<String, Allocation>,
-    allocatable: &Amounts,
-) -> Option<Vec<String>> {
+    allocated: &HashMap<PodUid, Allocation>,
+    allocatable: &ResourceAmounts,
+) -> Option<Vec<PodUid>> {
     if !allocation.pod.is_critical()
         || fit::check_resources(allocation, allocated.values(), allocatable).is_ok()
     {
@@ -26,8 +27,12 @@ pub(super) fn victims(
                 .zip(priority(allocation))
                 .is_some_and(|(theirs, ours)| theirs < ours)
     };
-    let mut chosen: Vec<&String> = Vec::new();
-    for class in [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort] {
+    let mut chosen: Vec<&PodUid> = Vec::new();
+    for class in [
+        QosClass::Guaranteed,
+        QosClass::Burstable,
+        QosClass::BestEffort,
+    ] {
         let is_lower = |other: &Allocation| other.qos > class && is_preemptible(other);
         loop {
             let staying = allocated
@@ -62,8 +67,8 @@ fn requested(allocation: &Allocation, resource: &str) -> i64 {
 fn shortfall<'a>(
     allocation: &Allocation,
     allocated: impl Iterator<Item = &'a Allocation> + Clone,
-    allocatable: &Amounts,
-) -> Amounts {
+    allocatable: &ResourceAmounts,
+) -> ResourceAmounts {
     let shortfall_of = |(resource, wanted): (&String, &i64)| {
         let used = allocated.clone().map(|other| requested(other, resource));
         let missing =
@@ -78,7 +83,7 @@ fn shortfall<'a>(
 }
 
 /// How much of the shortfall would remain without this pod, as a sum of squared fractions.
-fn distance(missing: &Amounts, victim: &Allocation) -> f64 {
+fn distance(missing: &ResourceAmounts, victim: &Allocation) -> f64 {
     let share_left = |(resource, amount): (&String, &i64)| {
         (amount - requested(victim, resource)).max(0) as f64 / *amount as f64
     };
@@ -108,7 +113,7 @@ mod tests {
             ("idle", json!({})),
         ];
         let allocated = allocated
-            .map(|(uid, resources)| (uid.to_owned(), allocation(0, resources)))
+            .map(|(uid, resources)| (uid.into(), allocation(0, resources)))
             .into();
         let allocatable = [("cpu", 1000), ("memory", 9), ("pods", 9)]
             .map(|(name, amount)| (name.to_owned(), amount))
@@ -133,7 +138,7 @@ mod tests {
             Allocation::of(&Arc::new(from_value(pod).unwrap()))
         };
         let allocated = [("a", 80), ("b", 10), ("c", 5), ("d", 5)]
-            .map(|(uid, memory)| (uid.to_owned(), allocation(0, memory)))
+            .map(|(uid, memory)| (uid.into(), allocation(0, memory)))
             .into();
         let allocatable = [("memory".to_owned(), 100), ("pods".to_owned(), 9)].into();
         let victims =

@@ -4,32 +4,32 @@ use k8s_openapi::api::core::v1::{Pod, Taint};
 
 use super::placement;
 use super::rejection::{Rejection, reject};
-use crate::machine::{Pressure, Strain};
+use crate::machine::{NodeConditions, NodePressure};
 use crate::spec::PodExt;
-use crate::spec::demand::{self, Qos};
+use crate::spec::resources::{self, QosClass};
 
-pub(super) fn check(pod: &Pod, node_pressure: Strain) -> Result<(), Rejection> {
+pub(super) fn check(pod: &Pod, node_pressure: NodeConditions) -> Result<(), Rejection> {
     if node_pressure.is_shutting_down {
         return reject(
             "NodeShutdown",
             "Pod was rejected as the node is shutting down.",
         );
     }
-    let Pressure { memory, disk, pids } = node_pressure.pressure;
+    let NodePressure { memory, disk, pid } = node_pressure.pressure;
     let taint = Taint {
         key: "node.kubernetes.io/memory-pressure".to_owned(),
         effect: "NoSchedule".to_owned(),
         ..Default::default()
     };
     let is_unfit_for_memory_pressure =
-        || demand::qos(pod) == Qos::BestEffort && !placement::tolerates(pod, &taint);
-    if pod.is_critical() || !(disk || pids || (memory && is_unfit_for_memory_pressure())) {
+        || resources::qos_class(pod) == QosClass::BestEffort && !placement::tolerates(pod, &taint);
+    if pod.is_critical() || !(disk || pid || (memory && is_unfit_for_memory_pressure())) {
         return Ok(());
     }
     let conditions = [
         (memory, "MemoryPressure"),
         (disk, "DiskPressure"),
-        (pids, "PIDPressure"),
+        (pid, "PIDPressure"),
     ];
     let names: Vec<_> = conditions
         .into_iter()
@@ -54,11 +54,11 @@ mod tests {
         let pods = [json!({}), burstable, json!({"priority": 2_000_000_000})]
             .map(|spec| from_value::<Pod>(json!({"spec": spec})).unwrap());
         let admitted = |memory, disk| {
-            let node_pressure = Strain {
-                pressure: Pressure {
+            let node_pressure = NodeConditions {
+                pressure: NodePressure {
                     memory,
                     disk,
-                    pids: false,
+                    pid: false,
                 },
                 is_shutting_down: false,
             };

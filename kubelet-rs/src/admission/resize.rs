@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 use super::Admission;
 use super::fit::{self, Allocation};
 use super::rejection::Rejection;
-use crate::spec::{PodExt, is_mid_resize, with_resources};
+use crate::spec::{PodExt, may_be_resizing, with_container_resources};
 
 impl Admission {
     /// Allocates the desired resources if they fit. Returns the pod with the resources that it then has, and why the
@@ -16,7 +16,7 @@ impl Admission {
         let uid = desired.pod_uid();
         let Some(allocated) = self
             .allocations
-            .get(uid)
+            .get(&uid)
             .map(|allocation| allocation.pod.clone())
         else {
             return (desired.clone(), None);
@@ -25,10 +25,10 @@ impl Admission {
             return (allocated, None);
         }
         let is_unchanged = allocated
-            .declared_containers()
+            .init_and_regular_containers()
             .map(|container| &container.resources)
             .eq(desired
-                .declared_containers()
+                .init_and_regular_containers()
                 .map(|container| &container.resources));
         let rejection = if is_unchanged {
             None
@@ -40,12 +40,12 @@ impl Admission {
             Some(_) => {
                 let allocated_resources = |container: &Container| {
                     allocated
-                        .declared_containers()
+                        .init_and_regular_containers()
                         .find(|old| old.name == container.name)?
                         .resources
                         .clone()
                 };
-                Some(with_resources(desired, allocated_resources))
+                Some(with_container_resources(desired, allocated_resources))
                     .filter(|pod| *pod != *allocated)
                     .map_or_else(|| allocated.clone(), Arc::new)
             }
@@ -61,7 +61,7 @@ impl Admission {
         let others = self
             .allocations
             .iter()
-            .filter(|(uid, _)| *uid != desired.pod_uid())
+            .filter(|(uid, _)| **uid != desired.pod_uid())
             .map(|(_, allocation)| allocation);
         let exceeds_node = |name: &str| {
             let requested = allocation.requests.get(name)?;
@@ -97,8 +97,8 @@ pub(super) fn as_last_allocated(pod: &Arc<Pod>) -> Arc<Pod> {
             ..status.resources.clone()?
         })
     };
-    if is_mid_resize(pod) {
-        Arc::new(with_resources(pod, |container| {
+    if may_be_resizing(pod) {
+        Arc::new(with_container_resources(pod, |container| {
             allocated(container).or(container.resources.clone())
         }))
     } else {

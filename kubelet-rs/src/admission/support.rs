@@ -5,8 +5,8 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use super::rejection::{Rejection, reject};
 use crate::config::Config;
 use crate::machine::Machine;
-use crate::node::Facts;
-use crate::spec::{PodExt, dotted_sysctl, plain_container};
+use crate::node::NodeState;
+use crate::spec::{PodExt, ephemeral_to_container, normalize_sysctl_name};
 
 const SAFE_SYSCTLS: [&str; 12] = [
     "kernel.shm_rmid_forced",
@@ -28,7 +28,7 @@ pub(super) fn check(
     pod: &Pod,
     config: &Config,
     machine: &Machine,
-    facts: &Facts,
+    node_state: &NodeState,
 ) -> Result<(), Rejection> {
     let spec = pod.pod_spec();
     // In upstream's order, so that a pod with two faults is refused for the same one.
@@ -38,7 +38,7 @@ pub(super) fn check(
         .flat_map(|context| context.sysctls.iter().flatten())
     {
         check_sysctl(
-            &dotted_sysctl(&sysctl.name),
+            &normalize_sysctl_name(&sysctl.name),
             pod,
             &config.allowed_unsafe_sysctls,
         )?;
@@ -65,7 +65,7 @@ pub(super) fn check(
         .security_context
         .as_ref()
         .and_then(|context| context.supplemental_groups_policy.as_deref());
-    if groups_policy == Some("Strict") && !facts.runtime.has_supplemental_groups_policy {
+    if groups_policy == Some("Strict") && !node_state.runtime.has_supplemental_groups_policy {
         return reject(
             "SupplementalGroupsPolicyNotSupported",
             "SupplementalGroupsPolicy=Strict is not supported in this node",
@@ -82,13 +82,13 @@ pub(super) fn check(
 
 /// Returns a message that names a field of the pod that kubelet-rs does not implement. Apart from resource claims and
 /// some volume types, all such fields are behind alpha feature gates.
-pub(crate) fn unsupported(pod: &Pod) -> Option<String> {
+pub(crate) fn unsupported_field(pod: &Pod) -> Option<String> {
     let spec = pod.pod_spec();
     let ephemeral: Vec<_> = spec
         .ephemeral_containers
         .iter()
         .flatten()
-        .map(plain_container)
+        .map(ephemeral_to_container)
         .collect();
     let first_in = |list: &str, containers: &[Container], is_init| {
         containers
@@ -111,7 +111,7 @@ pub(crate) fn unsupported(pod: &Pod) -> Option<String> {
     };
     field
         .map(|field| format!("spec.{field} is not supported by kubelet-rs"))
-        .or_else(|| crate::volumes::refusal(pod))
+        .or_else(|| crate::volumes::unsupported_volume_in_pod(pod))
 }
 
 fn unsupported_in(container: &Container, is_init: bool) -> Option<&'static str> {
@@ -162,7 +162,7 @@ fn needs_apparmor(pod: &Pod) -> bool {
         .iter()
         .map(|context| &context.app_armor_profile);
     let container_profiles = pod
-        .declared_containers()
+        .init_and_regular_containers()
         .flat_map(|container| &container.security_context)
         .map(|context| &context.app_armor_profile);
     let mut annotations = pod.metadata.annotations.iter().flatten();
@@ -178,7 +178,7 @@ fn needs_apparmor(pod: &Pod) -> bool {
 
 fn check_sysctl(name: &str, pod: &Pod, allowed_unsafe: &[String]) -> Result<(), Rejection> {
     let allows = |pattern: &String| {
-        let pattern = dotted_sysctl(pattern);
+        let pattern = normalize_sysctl_name(pattern);
         pattern
             .strip_suffix('*')
             .map_or(pattern == name, |prefix| name.starts_with(prefix))
@@ -215,12 +215,12 @@ mod tests {
         let pod = |spec| from_value::<Pod>(json!({"spec": spec})).unwrap();
         let second = pod(json!({"containers": [{}, {"lifecycle": {"stopSignal": "SIGINT"}}]}));
         assert!(
-            unsupported(&second)
+            unsupported_field(&second)
                 .unwrap()
                 .starts_with("spec.containers[1].lifecycle.stopSignal ")
         );
         assert_eq!(
-            unsupported(&pod(
+            unsupported_field(&pod(
                 json!({"initContainers": [{"restartPolicy": "Always"}]})
             )),
             None

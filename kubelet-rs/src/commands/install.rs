@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::Node;
 
 use super::running_kubelet;
 use crate::config::{self, Config};
-use crate::explain::CONSOLE;
+use crate::explain::SOCKET_PATH;
 
 const INSTALLER: &str = include_str!("../../../systemd/installer");
 const UNIT: &str = include_str!("../../../systemd/kubelet.service");
@@ -57,7 +57,7 @@ async fn check_ready(matches: &ArgMatches, since: i64) -> Result<()> {
     let config = blocking(move || load_config(&matches)).await?;
     let Some(client) = running_kubelet::client(&config).await? else {
         // A standalone node has no Node object. Its console socket opens once the runtime has answered and pods run.
-        let connection = tokio::net::UnixStream::connect(CONSOLE).await;
+        let connection = tokio::net::UnixStream::connect(SOCKET_PATH).await;
         connection.context("it has not started")?;
         return Ok(());
     };

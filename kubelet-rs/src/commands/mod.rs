@@ -11,7 +11,7 @@ use clap::{Arg, Command};
 use component::report::output_flag;
 use component::{console, flags};
 
-use crate::explain::CONSOLE;
+use crate::explain::SOCKET_PATH;
 use crate::{config, daemon};
 
 /// Does what the process's command line asks. With no subcommand, it runs the kubelet.
@@ -30,7 +30,7 @@ pub fn run() -> Result<ExitCode> {
         Some((step @ ("install" | "uninstall"), _)) => return install::run(step),
         Some(("completions", arguments)) => flags::print_completions(command(), arguments),
         Some((name, arguments)) => {
-            return Ok(console::query(CONSOLE, name, arguments)?.print(arguments));
+            return Ok(console::query(SOCKET_PATH, name, arguments)?.print(arguments));
         }
     }
     Ok(ExitCode::SUCCESS)

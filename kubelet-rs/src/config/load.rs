@@ -2,7 +2,7 @@
 
 use clap::ArgMatches;
 use component::config::{Layers, Setting, Support};
-use component::document::{self, Decoded, Problem};
+use component::document::{self, Decoded, ErrorKind};
 use serde_json::Value;
 
 use super::error::Error;
@@ -46,11 +46,11 @@ pub(crate) fn load_with_refusals(matches: &ArgMatches) -> Result<(Config, Vec<Er
     })?;
     if config.tls_cert_file.is_none() && !config.server_tls_bootstrap {
         // Upstream's `/configz` shows the paths of the self-signed certificate.
-        let (certificate, key) = config.self_signed_files();
+        let (certificate, key) = config.self_signed_certificate_paths();
         layers.set_default("tlsCertFile", certificate.to_string_lossy().into());
         layers.set_default("tlsPrivateKeyFile", key.to_string_lossy().into());
     }
-    config.document = layers.document_with_defaults();
+    config.configz = layers.document_with_defaults();
     config.warnings = warnings;
     Ok((config, refusals))
 }
@@ -94,16 +94,15 @@ pub(super) fn decode(layers: &Layers) -> Result<Decoded<Config>, Error> {
         let value = setting.value_type.to_deserializable(&value)?;
         Some((setting.key().to_owned(), value))
     });
-    document::decode(Value::Object(values.collect()))
-        .map_err(|problem| decode_error(problem, layers))
+    document::decode(Value::Object(values.collect())).map_err(|kind| decode_error(kind, layers))
 }
 
 /// Attributes serde's error to the flag or field that caused it.
-fn decode_error(problem: Problem, layers: &Layers) -> Error {
-    let Problem::Field { field, cause } = problem else {
+fn decode_error(kind: ErrorKind, layers: &Layers) -> Error {
+    let ErrorKind::Field { field, cause } = kind else {
         return Error::Invalid {
             origin: layers.origin("config"),
-            message: problem.to_string(),
+            message: kind.to_string(),
         };
     };
     // serde's path may continue into the setting's value. If a required setting is empty, only the message names it.

@@ -14,5 +14,6 @@ mod validate;
 pub(crate) use command::command;
 pub(crate) use load::{load, load_with_refusals};
 pub(crate) use model::{
-    AuthorizationMode, CgroupDriver, Config, ShutdownPeriod, SwapBehavior, TlsVersion,
+    AuthorizationMode, CgroupDriver, Config, ShutdownGracePeriodByPodPriority, SwapBehavior,
+    TlsVersion,
 };

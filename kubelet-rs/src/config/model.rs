@@ -63,7 +63,7 @@ pub(crate) struct Config {
     pub(crate) shutdown_grace_period: Duration,
     pub(crate) shutdown_grace_period_critical_pods: Duration,
     #[serde(default)]
-    pub(crate) shutdown_grace_period_by_pod_priority: Vec<ShutdownPeriod>,
+    pub(crate) shutdown_grace_period_by_pod_priority: Vec<ShutdownGracePeriodByPodPriority>,
 
     pub(crate) oom_score_adj: i32,
     pub(crate) max_open_files: u64,
@@ -166,9 +166,9 @@ pub(crate) struct Config {
     #[serde(rename = "authentication.anonymous.enabled")]
     pub(crate) anonymous_auth: bool,
     #[serde(rename = "authentication.webhook.enabled")]
-    pub(crate) token_webhook: bool,
+    pub(crate) authentication_token_webhook: bool,
     #[serde(rename = "authentication.webhook.cacheTTL")]
-    pub(crate) token_cache_ttl: Duration,
+    pub(crate) authentication_cache_ttl: Duration,
     #[serde(rename = "authorization.mode")]
     pub(crate) authorization_mode: AuthorizationMode,
     #[serde(rename = "authorization.webhook.cacheAuthorizedTTL")]
@@ -187,7 +187,7 @@ pub(crate) struct Config {
 
     /// All fields as a `KubeletConfiguration`, for `/configz`.
     #[serde(skip)]
-    pub(crate) document: serde_json::Value,
+    pub(crate) configz: serde_json::Value,
     /// Warnings about settings that were accepted but have no effect.
     #[serde(skip)]
     pub(crate) warnings: Vec<String>,
@@ -203,7 +203,7 @@ impl Config {
     }
 
     /// The paths of the self-signed serving certificate and its key, which are used if none is given or issued.
-    pub(crate) fn self_signed_files(&self) -> (PathBuf, PathBuf) {
+    pub(crate) fn self_signed_certificate_paths(&self) -> (PathBuf, PathBuf) {
         (
             self.cert_dir.join("kubelet.crt"),
             self.cert_dir.join("kubelet.key"),
@@ -246,7 +246,8 @@ pub(crate) enum TlsVersion {
 /// One entry of `shutdownGracePeriodByPodPriority`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct ShutdownPeriod {
+#[serde(expecting = "struct ShutdownPeriod")]
+pub(crate) struct ShutdownGracePeriodByPodPriority {
     pub(crate) priority: i32,
     pub(crate) shutdown_grace_period_seconds: u64,
 }

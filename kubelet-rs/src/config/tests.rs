@@ -79,14 +79,14 @@ fn flags_win_over_drop_ins_which_win_over_the_file() {
         (config.max_pods, config.pods_per_core, config.registry_burst),
         (4, 3, 1)
     );
-    assert_eq!(config.document["clusterDNS"], json!(["2.2.2.2"]));
+    assert_eq!(config.configz["clusterDNS"], json!(["2.2.2.2"]));
     assert_eq!(
-        config.document["kubeReserved"],
+        config.configz["kubeReserved"],
         json!({"cpu": "1", "memory": "1Gi"})
     );
-    assert_eq!(config.document["systemReserved"], json!({"memory": "1Mi"}));
+    assert_eq!(config.configz["systemReserved"], json!({"memory": "1Mi"}));
     assert_eq!(
-        config.document["featureGates"],
+        config.configz["featureGates"],
         json!({"A": true, "B": false})
     );
 }

@@ -6,29 +6,29 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use component::service::{self, Watchdog};
-use component::{Connection, Tasks, blocking};
+use component::systemd::{self, Watchdog};
+use component::{ClientHandle, Tasks, blocking};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use tokio::sync::watch;
 
-use self::pods::{Edges, Pods};
+use self::pods::{Dependencies, PodSubsystem};
 use crate::clock::Clock;
 use crate::config::Config;
-use crate::devices::{self, Devices};
-use crate::explain::{CONSOLE, Explainer};
+use crate::devices::{self, DeviceManager};
+use crate::explain::{Explainer, SOCKET_PATH};
 use crate::file_watch::FileWatcher;
-use crate::machine::{Machine, Strain, addresses, host};
+use crate::machine::{Machine, NodeConditions, addresses, host};
 use crate::pod;
-use crate::registry::Orders;
+use crate::pod_store::KillRequests;
 use crate::resources::cgroups::Cgroupfs;
 use crate::resources::checkpoints;
-use crate::resources::eviction::Evictor;
-use crate::resources::garbage::Collector;
-use crate::runtime::{self, Images, Runtime};
-use crate::spec::CONTAINER_LOG_LINKS;
-use crate::stats::Stats;
-use crate::{identity, node, server};
+use crate::resources::eviction::EvictionManager;
+use crate::resources::garbage_collection::GarbageCollector;
+use crate::runtime::{self, ImageManager, Runtime};
+use crate::spec::CONTAINER_LOG_SYMLINK_DIR;
+use crate::stats::StatsProvider;
+use crate::{identity, node, plugins, server};
 
 /// How long the kubelet waits at exit for container starts that are in progress.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -36,7 +36,7 @@ const WORKER_THREADS: usize = 2;
 
 /// Runs the kubelet until it gets a signal to stop or one of its tasks ends. Pods keep running after it exits.
 pub(crate) fn run(config: Config) -> Result<()> {
-    component::memory::use_one_heap();
+    component::memory::use_one_arena();
     let config = Arc::new(config);
     config.start_logging();
     let _lock = config.lock_file.as_deref().map(host::lock).transpose()?;
@@ -57,13 +57,13 @@ pub(crate) fn run(config: Config) -> Result<()> {
 }
 
 async fn serve(config: Arc<Config>, machine: Arc<Machine>) -> Result<()> {
-    let runtime = Runtime::remote(&config, config.runtime_request_timeout);
-    let images = Images::new(runtime.clone(), &config)?;
+    let runtime = Runtime::from_config(&config, config.runtime_request_timeout);
+    let images = ImageManager::new(runtime.clone(), &config)?;
     let tasks = Tasks::on_this_runtime();
-    let files = FileWatcher::start(&tasks).context("cannot watch files")?;
-    let connection = identity::connect(&tasks, &config, &files)?;
+    let file_watcher = FileWatcher::start(&tasks).context("cannot watch files")?;
+    let connection = identity::connect(&tasks, &config, &file_watcher)?;
     server::spawn_healthz(&tasks, &config)?;
-    service::notify_ready();
+    systemd::notify_ready();
 
     let start = Box::pin(start_components(
         &tasks,
@@ -71,15 +71,15 @@ async fn serve(config: Arc<Config>, machine: Arc<Machine>) -> Result<()> {
         machine,
         runtime.clone(),
         images,
-        files,
+        file_watcher,
         connection,
     ));
     let outcome = tokio::select! {
         Err(error) = start => Err(error),
         ended = tasks.supervise(Watchdog::from_environment()) => Err(ended.into()),
-        stop = service::stop_requested() => stop.context("cannot wait for signals"),
+        stop = systemd::stop_requested() => stop.context("cannot wait for signals"),
     };
-    tokio::time::timeout(SHUTDOWN_TIMEOUT, runtime.settle())
+    tokio::time::timeout(SHUTDOWN_TIMEOUT, runtime.drain_creations())
         .await
         .ok();
     outcome
@@ -91,49 +91,70 @@ async fn start_components(
     config: Arc<Config>,
     machine: Arc<Machine>,
     runtime: Runtime,
-    images: Images,
-    files: FileWatcher,
-    connection: Connection,
+    images: ImageManager,
+    file_watcher: FileWatcher,
+    connection: ClientHandle,
 ) -> Result<()> {
-    let edges = Edges {
+    let dependencies = Dependencies {
         tasks: tasks.clone(),
         node_ips: addresses::watch(tasks, config.clone()).await,
         clock: Clock::new(Timestamp::now),
-        cgroup_tree: Arc::new(Cgroupfs::of(&machine)),
-        log_links_dir: CONTAINER_LOG_LINKS.into(),
-        devices: Devices::new(tasks.clone(), blocking(devices::load).await?),
-        files: files.clone(),
+        cgroup_backend: Arc::new(Cgroupfs::new(&machine)),
+        log_links_dir: CONTAINER_LOG_SYMLINK_DIR.into(),
+        devices: DeviceManager::new(tasks.clone(), blocking(devices::read_checkpoint).await?),
+        file_watcher: file_watcher.clone(),
         config,
         machine,
         connection,
         runtime,
         images,
     };
-    let Pods {
+    let PodSubsystem {
         supervisor,
-        sources,
+        pod_sources,
         context,
         node_object,
-        strain,
-        orders,
-    } = pods::start(edges).await?;
+        node_conditions,
+        kill_requests,
+    } = pods::start(dependencies).await?;
     let root_dir = &context.config.root_dir;
-    devices::serve(&context.devices, root_dir, context.registry.clone()).await?;
-    spawn_node_tasks(&context, &node_object, strain.subscribe());
+    spawn_plugin_watcher(&context, &file_watcher);
+    devices::serve(&context.devices, root_dir, context.pod_store.clone()).await?;
+    spawn_node_tasks(&context, &node_object, node_conditions.subscribe());
     spawn_log_rotation(&context);
     spawn_explain_socket(&context);
-    let stats = spawn_server(&context, files)?;
-    let collector = spawn_garbage_collection(&context, stats.clone());
-    spawn_shutdown_manager(&context, orders.clone(), strain.clone());
-    spawn_eviction_manager(&context, stats, collector, orders, strain);
-    let checkpoints = checkpoints::keep(root_dir.clone(), context.registry.clone(), sources);
+    let stats = spawn_server(&context, file_watcher)?;
+    let garbage_collector = spawn_garbage_collection(&context, stats.clone());
+    spawn_shutdown_manager(&context, kill_requests.clone(), node_conditions.clone());
+    spawn_eviction_manager(
+        &context,
+        stats,
+        garbage_collector,
+        kill_requests,
+        node_conditions,
+    );
+    let checkpoints =
+        checkpoints::write_on_change(root_dir.clone(), context.pod_store.clone(), pod_sources);
     tasks.spawn("checkpoints", checkpoints);
     tasks.spawn(pod::SYNC_LOOP, supervisor);
     Ok(())
 }
 
-fn spawn_log_rotation(context: &pod::Context) {
-    let pods = context.registry.clone();
+fn spawn_plugin_watcher(context: &pod::PodContext, file_watcher: &FileWatcher) {
+    let handlers = vec![
+        context.volumes.plugin_handler(),
+        Box::new(context.devices.clone()),
+    ];
+    plugins::spawn_watcher(
+        &context.tasks,
+        &context.config.root_dir,
+        file_watcher,
+        handlers,
+    );
+}
+
+fn spawn_log_rotation(context: &pod::PodContext) {
+    let pods = context.pod_store.clone();
     let running_containers = move || pods.running_containers();
     let rotation = runtime::logs::rotate_logs(
         context.config.clone(),
@@ -143,117 +164,123 @@ fn spawn_log_rotation(context: &pod::Context) {
     context.tasks.spawn("log-rotation", rotation);
 }
 
-fn spawn_explain_socket(context: &pod::Context) {
+fn spawn_explain_socket(context: &pod::PodContext) {
     let explainer = Explainer {
-        pods: context.registry.clone(),
+        pods: context.pod_store.clone(),
         recorder: context.recorder.clone(),
         volumes: context.volumes.clone(),
     };
-    component::console::serve(&context.tasks, CONSOLE, move |question| {
-        std::future::ready(explainer.answer(&question))
+    component::console::serve(&context.tasks, SOCKET_PATH, move |request| {
+        std::future::ready(explainer.answer(&request))
     });
 }
 
-fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {
-    let stats = Stats::new(
+fn spawn_server(context: &pod::PodContext, file_watcher: FileWatcher) -> Result<StatsProvider> {
+    let stats = StatsProvider::new(
         &context.tasks,
         context.config.clone(),
-        context.registry.clone(),
+        context.pod_store.clone(),
         context.runtime.clone(),
         context.volumes.clone(),
-        context.cgroups.all_pods_path(),
+        context.cgroups.kubepods_path(),
     );
-    let node = server::Node {
+    let state = server::ServerState {
         tasks: context.tasks.clone(),
         config: context.config.clone(),
-        pods: context.registry.clone(),
+        pods: context.pod_store.clone(),
         runtime: context.runtime.clone(),
         stats: stats.clone(),
-        watcher,
+        file_watcher,
     };
-    server::spawn(node, &context.connection)?;
+    server::spawn(state, &context.connection)?;
     Ok(stats)
 }
 
-fn spawn_garbage_collection(context: &pod::Context, stats: Stats) -> Collector {
-    let collector = Collector {
+fn spawn_garbage_collection(context: &pod::PodContext, stats: StatsProvider) -> GarbageCollector {
+    let garbage_collector = GarbageCollector {
         config: context.config.clone(),
         runtime: context.runtime.clone(),
         stats,
-        pods: context.registry.clone(),
+        pods: context.pod_store.clone(),
         recorder: context.recorder.clone(),
-        history: Arc::default(),
+        image_records: Arc::default(),
     };
-    context.tasks.spawn("image-gc", collector.clone().run());
-    collector
+    context
+        .tasks
+        .spawn("image-gc", garbage_collector.clone().run_image_gc());
+    garbage_collector
 }
 
-fn spawn_shutdown_manager(context: &pod::Context, orders: Orders, strain: watch::Sender<Strain>) {
-    let shutdown = node::Shutdown {
+fn spawn_shutdown_manager(
+    context: &pod::PodContext,
+    kill_requests: KillRequests,
+    node_conditions: watch::Sender<NodeConditions>,
+) {
+    let shutdown = node::ShutdownManager {
         config: context.config.clone(),
-        pods: context.registry.clone(),
-        orders,
+        pods: context.pod_store.clone(),
+        kill_requests,
         recorder: context.recorder.clone(),
-        strain,
+        node_conditions,
     };
     shutdown.spawn(&context.tasks);
 }
 
 fn spawn_eviction_manager(
-    context: &pod::Context,
-    stats: Stats,
-    collector: Collector,
-    orders: Orders,
-    strain: watch::Sender<Strain>,
+    context: &pod::PodContext,
+    stats: StatsProvider,
+    garbage_collector: GarbageCollector,
+    kill_requests: KillRequests,
+    node_conditions: watch::Sender<NodeConditions>,
 ) {
-    let evictor = Evictor {
+    let eviction_manager = EvictionManager {
         config: context.config.clone(),
         machine: context.machine.clone(),
-        all_pods_cgroup: context.cgroups.all_pods_path(),
+        kubepods_cgroup: context.cgroups.kubepods_path(),
         stats,
-        pods: context.registry.clone(),
-        orders,
+        pods: context.pod_store.clone(),
+        kill_requests,
         recorder: context.recorder.clone(),
-        collector,
-        strain,
+        garbage_collector,
+        node_conditions,
     };
-    evictor.spawn(&context.tasks);
+    eviction_manager.spawn(&context.tasks);
 }
 
 /// Starts the tasks that maintain the Node's status, its lease and the iptables chains.
 fn spawn_node_tasks(
-    context: &pod::Context,
+    context: &pod::PodContext,
     object: &watch::Receiver<Option<Arc<Node>>>,
-    strain: watch::Receiver<Strain>,
+    node_conditions: watch::Receiver<NodeConditions>,
 ) {
-    let pod::Context {
+    let pod::PodContext {
         tasks,
         config,
         machine,
         connection,
         ..
     } = context;
-    let reporter = node::Reporter {
+    let reporter = node::NodeStatusReporter {
         config: config.clone(),
         machine: machine.clone(),
         connection: connection.clone(),
         recorder: context.recorder.clone(),
         runtime: context.runtime.clone(),
         volumes: context.volumes.clone(),
-        facts: context.facts.clone(),
+        node_state: context.node_state.clone(),
         devices: context.devices.subscribe(),
-        strain,
-        object: object.clone(),
+        node_conditions,
+        node: object.clone(),
         stalled_tasks: tasks.stalled(),
     };
     reporter.spawn(tasks);
-    node::keep_lease(
+    node::spawn_lease_renewal(
         tasks,
         connection.clone(),
         object.clone(),
         config.node_lease_duration_seconds,
     );
     if config.make_iptables_util_chains {
-        tasks.spawn("iptables-chains", node::iptables::keep_chains());
+        tasks.spawn("iptables-chains", node::iptables::sync_chains());
     }
 }

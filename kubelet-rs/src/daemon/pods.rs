@@ -1,4 +1,4 @@
-//! Wires up the parts that run pods. They reach the outside world only through [`Edges`] and the configured
+//! Wires up the parts that run pods. They reach the outside world only through [`Dependencies`] and the configured
 //! directories, so the simulation can replace all of it.
 
 use std::net::IpAddr;
@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use component::tasks::STALL_LIMIT;
-use component::{Connection, Tasks};
+use component::tasks::STALL_TIMEOUT;
+use component::{ClientHandle, Tasks};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Node;
@@ -16,53 +16,53 @@ use tokio::sync::watch;
 use crate::admission::Admission;
 use crate::clock::Clock;
 use crate::config::Config;
-use crate::devices::Devices;
-use crate::events::Recorder;
+use crate::devices::DeviceManager;
+use crate::events::EventRecorder;
 use crate::file_watch::FileWatcher;
-use crate::machine::{Machine, Strain};
+use crate::machine::{Machine, NodeConditions};
 use crate::pod::{self, Supervisor};
-use crate::registry::{Orders, Registry};
-use crate::resources::cgroups::{Cgroups, Tree};
-use crate::runtime::{self, Images, Runtime};
+use crate::pod_store::{KillRequests, PodStore};
+use crate::resources::cgroups::{CgroupBackend, CgroupManager};
+use crate::runtime::{self, ImageManager, Runtime};
 use crate::sources::PodSet;
-use crate::sources::objects::Objects;
-use crate::sources::services::Services;
-use crate::volumes::{self, Volumes};
+use crate::sources::objects::ObjectCache;
+use crate::sources::services::ServiceCache;
+use crate::volumes::{self, VolumeManager};
 use crate::{node, sources};
 
 const MILLICORES_PER_CORE: i64 = 1000;
 
 /// Everything outside the process that the pods' tasks depend on.
-pub(crate) struct Edges {
+pub(crate) struct Dependencies {
     pub(crate) tasks: Tasks,
     pub(crate) config: Arc<Config>,
     pub(crate) machine: Arc<Machine>,
     pub(crate) node_ips: watch::Receiver<Vec<IpAddr>>,
     pub(crate) clock: Clock,
-    pub(crate) connection: Connection,
+    pub(crate) connection: ClientHandle,
     pub(crate) runtime: Runtime,
-    pub(crate) images: Images,
-    pub(crate) cgroup_tree: Arc<dyn Tree>,
-    pub(crate) devices: Devices,
-    pub(crate) files: FileWatcher,
+    pub(crate) images: ImageManager,
+    pub(crate) cgroup_backend: Arc<dyn CgroupBackend>,
+    pub(crate) devices: DeviceManager,
+    pub(crate) file_watcher: FileWatcher,
     pub(crate) log_links_dir: PathBuf,
 }
 
 /// The supervisor, which does not run yet, and what the rest of the daemon shares with it.
-pub(crate) struct Pods {
+pub(crate) struct PodSubsystem {
     /// To be spawned as [`pod::SYNC_LOOP`].
     pub(crate) supervisor: BoxFuture<'static, ()>,
     /// The API server's pods and the static pods.
-    pub(super) sources: [watch::Receiver<PodSet>; 2],
-    pub(crate) context: Arc<pod::Context>,
+    pub(super) pod_sources: [watch::Receiver<PodSet>; 2],
+    pub(crate) context: Arc<pod::PodContext>,
     pub(super) node_object: watch::Receiver<Option<Arc<Node>>>,
-    pub(super) strain: watch::Sender<Strain>,
-    pub(crate) orders: Orders,
+    pub(super) node_conditions: watch::Sender<NodeConditions>,
+    pub(crate) kill_requests: KillRequests,
 }
 
 /// Waits for the runtime, but never for the API server.
-pub(crate) async fn start(edges: Edges) -> Result<Pods> {
-    let Edges {
+pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
+    let Dependencies {
         tasks,
         config,
         machine,
@@ -71,34 +71,35 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
         connection,
         runtime,
         images,
-        cgroup_tree,
+        cgroup_backend,
         devices,
-        files,
+        file_watcher,
         log_links_dir,
-    } = edges;
-    let node_object = node::watch_object(&tasks, connection.clone(), &config.node_name);
+    } = dependencies;
+    let node_object = node::watch_node(&tasks, connection.clone(), &config.node_name);
     let api_pods = sources::api::watch_pods(&tasks, connection.clone(), &config.node_name);
-    let services = Services::watch(&tasks, connection.clone());
+    let services = ServiceCache::watch(&tasks, connection.clone());
     let first_ips = node_ips.borrow().clone();
-    let first_facts = node::first_facts(&config, &runtime, first_ips).await;
+    let initial_node_state = node::initial_node_state(&config, &runtime, first_ips).await;
     let driver = node::cgroup_driver(&runtime, config.cgroup_driver).await;
     let cgroups =
-        Cgroups::create_tiers(config.clone(), machine.clone(), driver, cgroup_tree).await?;
-    let runtime::Watch {
-        news: runtime_events,
-        mut first_inventory,
-        problem: listing_problem,
-    } = runtime::watch(&tasks, runtime.clone()).await;
-    let facts_watcher = node::FactsWatcher {
+        CgroupManager::create_qos_cgroups(config.clone(), machine.clone(), driver, cgroup_backend)
+            .await?;
+    let runtime::Pleg {
+        events: runtime_events,
+        mut first_relist,
+        health_error: relist_error,
+    } = runtime::start_pleg(&tasks, runtime.clone()).await;
+    let state_watcher = node::NodeStateWatcher {
         config: config.clone(),
         runtime: runtime.clone(),
         node: node_object.clone(),
-        own_ips: node_ips,
-        listing_problem,
+        host_ips: node_ips,
+        relist_error,
     };
-    let facts = facts_watcher.spawn(&tasks, first_facts);
+    let node_state = state_watcher.spawn(&tasks, initial_node_state);
 
-    let recorder = Recorder::spawn(
+    let recorder = EventRecorder::spawn(
         &tasks,
         connection.clone(),
         clock.clone(),
@@ -106,35 +107,34 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
         config.event_record_qps,
         config.event_burst,
     );
-    let objects = Objects::new(tasks.clone(), connection.clone());
-    let volumes = Volumes::new(volumes::Context {
+    let objects = ObjectCache::new(tasks.clone(), connection.clone());
+    let volumes = VolumeManager::new(volumes::Context {
         tasks: tasks.clone(),
         root_dir: config.root_dir.clone(),
         node_name: config.node_name.clone(),
         connection: connection.clone(),
         objects: objects.clone(),
-        files: files.clone(),
         recorder: recorder.clone(),
-        devices: devices.clone(),
         allocatable: machine.allocatable_quantities(),
-    });
-    let strain = watch::Sender::default();
+    })
+    .await;
+    let node_conditions = watch::Sender::default();
     let admission = Admission::new(
         config.clone(),
         machine.clone(),
-        strain.subscribe(),
+        node_conditions.subscribe(),
         connection.is_standalone(),
     );
     tasks.spawn(
         "qos-cgroups",
         cgroups
             .clone()
-            .follow_burstable_requests(admission.burstable_millicores()),
+            .sync_burstable_cpu_shares(admission.burstable_millicores()),
     );
     let mirrored_pods = watch::Sender::default();
     tasks.spawn(
         "mirror-pods",
-        sources::mirror::keep(
+        sources::mirror::sync_mirror_pods(
             connection.clone(),
             mirrored_pods.subscribe(),
             api_pods.clone(),
@@ -143,18 +143,18 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
     );
 
     let cores = usize::try_from(machine.capacity["cpu"] / MILLICORES_PER_CORE)?;
-    let context = Arc::new(pod::Context {
+    let context = Arc::new(pod::PodContext {
         tasks: tasks.clone(),
         config: config.clone(),
         machine,
         clock,
         log_links_dir,
-        facts,
+        node_state,
         connection,
         objects,
         services,
         recorder,
-        registry: Registry::default(),
+        pod_store: PodStore::default(),
         runtime,
         images,
         volumes,
@@ -162,35 +162,35 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
         devices,
         sandbox_limiter: pod::SandboxLimiter::for_cores(cores),
     });
-    let (orders, kill_requests) = Orders::channel(context.registry.clone());
+    let (kill_requests, kill_request_receiver) = KillRequests::channel(context.pod_store.clone());
     let (static_pods_sender, static_pods) = watch::channel(PodSet::default());
-    let sources = [api_pods.clone(), static_pods.clone()];
+    let pod_sources = [api_pods.clone(), static_pods.clone()];
     let supervisor_context = context.clone();
     let node = node_object.clone();
-    let heartbeat = tasks.heartbeat(pod::SYNC_LOOP, STALL_LIMIT);
+    let heartbeat = tasks.heartbeat(pod::SYNC_LOOP, STALL_TIMEOUT);
     // The supervisor cannot tell running pods from new ones until the runtime has been listed.
     let supervisor = async move {
         let listed = async {
-            let listed = first_inventory.wait_for(Option::is_some).await;
+            let listed = first_relist.wait_for(Option::is_some).await;
             listed.ok()?.as_deref().cloned()
         };
         let first_listing = async {
             tokio::select! {
                 biased;
-                inventory = listed => inventory,
+                runtime_pods = listed => runtime_pods,
                 never = pod::report_waiting_for_runtime(&supervisor_context, api_pods.clone()) => match never {},
             }
         };
-        let Some(inventory) = heartbeat.wait(first_listing).await else {
+        let Some(runtime_pods) = heartbeat.wait(first_listing).await else {
             return;
         };
-        // Frees the channel's copy of the inventory.
-        drop(first_inventory);
+        // Frees the channel's copy of the list.
+        drop(first_relist);
         sources::static_pods::watch_pods(
             &tasks,
             config,
-            &files,
-            inventory.clone(),
+            &file_watcher,
+            runtime_pods.clone(),
             static_pods_sender,
         )
         .await;
@@ -198,19 +198,19 @@ pub(crate) async fn start(edges: Edges) -> Result<Pods> {
             api_pods,
             static_pods,
             node,
-            inventory,
+            runtime_pods,
             runtime_events,
-            kill_requests,
+            kill_requests: kill_request_receiver,
         };
         let supervisor = Supervisor::new(supervisor_context, inputs, admission, mirrored_pods);
         supervisor.run(heartbeat).await;
     };
-    Ok(Pods {
+    Ok(PodSubsystem {
         supervisor: supervisor.boxed(),
-        sources,
+        pod_sources,
         context,
         node_object,
-        strain,
-        orders,
+        node_conditions,
+        kill_requests,
     })
 }

@@ -9,9 +9,9 @@ use anyhow::Context;
 use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
 
-use super::state::{Allocation, AllocationKey, Ledger};
-use crate::runtime::labels::fnv32;
-use crate::whole_file;
+use super::state::{Allocation, AllocationKey, DeviceState};
+use crate::atomic_file;
+use crate::hash::fnv1a_32;
 
 pub(super) const PATH: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
 const FILE_MODE: u32 = 0o600;
@@ -43,24 +43,24 @@ struct PodDevicesEntry {
 }
 
 /// Blocks. A damaged checkpoint is an error, because ignoring it could give one device to two pods.
-pub(crate) fn load() -> anyhow::Result<Ledger> {
+pub(crate) fn read_checkpoint() -> anyhow::Result<DeviceState> {
     let advice = || format!("cannot read {PATH}; drain the pods that hold devices, and remove it");
     match fs::read(PATH) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Ledger::default()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(DeviceState::default()),
         file => decode(&file.with_context(advice)?).with_context(advice),
     }
 }
 
 pub(super) fn write(content: &[u8]) -> io::Result<()> {
-    whole_file::write(Path::new(PATH), content, FILE_MODE)
+    atomic_file::write(Path::new(PATH), content, FILE_MODE)
 }
 
 /// Every resource starts with no devices, until its plugin registers again.
-pub(super) fn decode(file: &[u8]) -> serde_json::Result<Ledger> {
+pub(super) fn decode(file: &[u8]) -> serde_json::Result<DeviceState> {
     let Checkpoint { data, .. } = serde_json::from_slice(file)?;
     let to_allocation = |entry: PodDevicesEntry| {
         let key = AllocationKey {
-            pod_uid: entry.pod_uid,
+            pod_uid: entry.pod_uid.into(),
             container: entry.container_name,
             resource: entry.resource_name,
         };
@@ -70,7 +70,7 @@ pub(super) fn decode(file: &[u8]) -> serde_json::Result<Ledger> {
         };
         (key, allocation)
     };
-    Ok(Ledger {
+    Ok(DeviceState {
         devices: data
             .registered_devices
             .into_keys()
@@ -85,10 +85,10 @@ pub(super) fn decode(file: &[u8]) -> serde_json::Result<Ledger> {
     })
 }
 
-pub(super) fn encode(state: &Ledger) -> serde_json::Result<Vec<u8>> {
+pub(super) fn encode(state: &DeviceState) -> serde_json::Result<Vec<u8>> {
     let entries = state.allocations.iter().filter_map(|(key, allocation)| {
         Some(PodDevicesEntry {
-            pod_uid: key.pod_uid.clone(),
+            pod_uid: key.pod_uid.to_string(),
             container_name: key.container.clone(),
             resource_name: key.resource.clone(),
             device_ids: allocation.ids_by_numa_node.clone(),
@@ -104,7 +104,7 @@ pub(super) fn encode(state: &Ledger) -> serde_json::Result<Vec<u8>> {
         registered_devices: registered_devices.collect(),
     };
     serde_json::to_vec(&Checkpoint {
-        checksum: fnv32(checksum_input(&data).as_bytes()),
+        checksum: fnv1a_32(checksum_input(&data).as_bytes()),
         data,
     })
 }

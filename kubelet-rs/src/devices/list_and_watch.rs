@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use tonic::Status;
 
 use super::client::PluginClient;
-use super::manager::Devices;
+use super::manager::DeviceManager;
 use super::protocol::ListAndWatchResponse;
 
 /// How long the devices of a disconnected plugin stay in the node's capacity, as unhealthy.
@@ -16,7 +16,7 @@ const DISCONNECT_GRACE_PERIOD: Duration = Duration::from_secs(300);
 const RESOURCE_REMOVAL_DELAY: Duration = Duration::from_secs(300);
 
 /// Follows the plugin until another one registers for the same resource.
-pub(super) fn spawn(manager: &Devices, plugin: Arc<PluginClient>) {
+pub(super) fn spawn(manager: &DeviceManager, plugin: Arc<PluginClient>) {
     let mut plugins = manager.plugins.subscribe();
     let task_manager = manager.clone();
     manager.tasks.spawn_finite("device-plugin", async move {
@@ -33,7 +33,7 @@ pub(super) fn spawn(manager: &Devices, plugin: Arc<PluginClient>) {
 }
 
 /// Removes each resource in the checkpoint unless its plugin registers again in time.
-pub(super) fn expire_checkpointed_resources(manager: &Devices) {
+pub(super) fn expire_checkpointed_resources(manager: &DeviceManager) {
     let resources: Vec<_> = manager.state.borrow().devices.keys().cloned().collect();
     for resource in resources {
         let mut plugins = manager.plugins.subscribe();
@@ -48,7 +48,7 @@ pub(super) fn expire_checkpointed_resources(manager: &Devices) {
     }
 }
 
-async fn follow(manager: &Devices, plugin: &PluginClient) {
+async fn follow(manager: &DeviceManager, plugin: &PluginClient) {
     let resource = &plugin.resource;
     let result = apply_updates(manager, plugin).await;
     let cause = match &result {
@@ -66,7 +66,7 @@ async fn follow(manager: &Devices, plugin: &PluginClient) {
     remove_resource(manager, resource).await;
 }
 
-async fn apply_updates(manager: &Devices, plugin: &PluginClient) -> Result<(), Status> {
+async fn apply_updates(manager: &DeviceManager, plugin: &PluginClient) -> Result<(), Status> {
     let mut updates = plugin.list_and_watch().await?;
     while let Some(ListAndWatchResponse { mut devices }) = updates.message().await? {
         devices.sort_by(|one, other| one.id.cmp(&other.id));
@@ -85,7 +85,7 @@ async fn apply_updates(manager: &Devices, plugin: &PluginClient) -> Result<(), S
 }
 
 /// Waits until no pod has the resource's devices. It is then removed, because its name may be reused without a plugin.
-async fn remove_resource(manager: &Devices, resource: &str) {
+async fn remove_resource(manager: &DeviceManager, resource: &str) {
     sleep(RESOURCE_REMOVAL_DELAY).await;
     let mut changes = manager.subscribe();
     while !manager

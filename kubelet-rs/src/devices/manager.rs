@@ -11,14 +11,15 @@ use tokio::sync::watch;
 use super::client::PluginClient;
 use super::error::Error;
 use super::protocol::ContainerAllocateResponse;
-use super::state::{Allocation, AllocationKey, Ledger};
+use super::state::{Allocation, AllocationKey, DeviceState};
 use super::{checkpoint, run_options};
-use crate::runtime::translate::Equipment;
-use crate::spec::{PodExt, demand};
+use crate::ids::PodUid;
+use crate::runtime::translate::DeviceRunContainerOptions;
+use crate::spec::{PodExt, resources};
 
 #[derive(Clone)]
-pub(crate) struct Devices {
-    pub(super) state: watch::Sender<Ledger>,
+pub(crate) struct DeviceManager {
+    pub(super) state: watch::Sender<DeviceState>,
     /// The registered plugins, by resource name.
     pub(super) plugins: watch::Sender<BTreeMap<String, Arc<PluginClient>>>,
     pub(super) tasks: Tasks,
@@ -32,8 +33,8 @@ struct DeviceRequest {
     count: usize,
 }
 
-impl Devices {
-    pub(crate) fn new(tasks: Tasks, state: Ledger) -> Self {
+impl DeviceManager {
+    pub(crate) fn new(tasks: Tasks, state: DeviceState) -> Self {
         Self {
             state: watch::Sender::new(state),
             plugins: watch::Sender::default(),
@@ -42,12 +43,12 @@ impl Devices {
         }
     }
 
-    pub(crate) fn subscribe(&self) -> watch::Receiver<Ledger> {
+    pub(crate) fn subscribe(&self) -> watch::Receiver<DeviceState> {
         self.state.subscribe()
     }
 
     /// The UIDs of the pods that have devices.
-    pub(crate) fn holders(&self) -> Vec<String> {
+    pub(crate) fn pods_with_devices(&self) -> Vec<PodUid> {
         let state = self.state.borrow();
         state
             .allocations
@@ -59,7 +60,7 @@ impl Devices {
     /// Allocates the devices of all of a pod's containers. This must precede the sandbox, because a CNI plugin such as
     /// Multus asks for them during its ADD.
     pub(crate) async fn allocate(&self, pod: &Pod) -> Result<(), Error> {
-        for container in pod.declared_containers() {
+        for container in pod.init_and_regular_containers() {
             for request in self.requests(pod, container) {
                 self.get_or_allocate(pod, &request).await?;
             }
@@ -69,8 +70,12 @@ impl Devices {
 
     /// As upstream's `GetDeviceRunContainerOptions`: prepares a container's devices for one start. The container keeps
     /// the same devices for the life of its pod, even if they become unhealthy.
-    pub(crate) async fn equip(&self, pod: &Pod, container: &Container) -> Result<Equipment, Error> {
-        let mut options = Equipment::default();
+    pub(crate) async fn container_run_options(
+        &self,
+        pod: &Pod,
+        container: &Container,
+    ) -> Result<DeviceRunContainerOptions, Error> {
+        let mut options = DeviceRunContainerOptions::default();
         for request in self.requests(pod, container) {
             let response = Box::pin(self.pre_start(pod, &request)).await?;
             run_options::merge(&mut options, response);
@@ -79,11 +84,11 @@ impl Devices {
     }
 
     /// Frees a pod's devices. Call it only once none of its containers runs.
-    pub(crate) async fn release(&self, uid: &str) {
+    pub(crate) async fn release(&self, uid: &PodUid) {
         let had_devices = self.state.send_if_modified(|state| {
             let removed = state
                 .allocations
-                .extract_if(.., |key, _| key.pod_uid == uid);
+                .extract_if(.., |key, _| key.pod_uid == *uid);
             removed.count() > 0
         });
         if had_devices {
@@ -94,14 +99,14 @@ impl Devices {
     /// The container's limits for the resources that device plugins offer.
     fn requests(&self, pod: &Pod, container: &Container) -> Vec<DeviceRequest> {
         let resources = container.resources.as_ref();
-        let limits = demand::amounts(resources.and_then(|resources| resources.limits.as_ref()));
+        let limits = resources::amounts(resources.and_then(|resources| resources.limits.as_ref()));
         let state = self.state.borrow();
         limits
             .into_iter()
             .filter(|(resource, count)| *count > 0 && state.devices.contains_key(resource))
             .map(|(resource, count)| DeviceRequest {
                 key: AllocationKey {
-                    pod_uid: pod.pod_uid().to_owned(),
+                    pod_uid: pod.pod_uid(),
                     container: container.name.clone(),
                     resource,
                 },

@@ -17,18 +17,18 @@ use std::path::Path;
 
 use anyhow::Context;
 
-pub(crate) use self::checkpoint::load;
+pub(crate) use self::checkpoint::read_checkpoint;
 pub(crate) use self::error::Error;
-pub(crate) use self::manager::Devices;
+pub(crate) use self::manager::DeviceManager;
 use self::registration::SOCKET_DIR;
-pub(crate) use self::state::Ledger;
-use crate::registry::Registry;
+pub(crate) use self::state::DeviceState;
+use crate::pod_store::PodStore;
 
 /// Serves the registration socket for device plugins, and the pod resources API.
 pub(crate) async fn serve(
-    devices: &Devices,
+    devices: &DeviceManager,
     root_dir: &Path,
-    pods: Registry,
+    pods: PodStore,
 ) -> anyhow::Result<()> {
     list_and_watch::expire_checkpointed_resources(devices);
     registration::serve(devices)

@@ -15,16 +15,21 @@ use self::v1::{
     ListPodResourcesResponse, NumaNode, PodResources, TopologyInfo,
 };
 use self::v1alpha1::pod_resources_lister_server as v1alpha1_server;
-use super::manager::Devices;
-use super::state::{Ledger, NO_NUMA_NODE};
+use super::manager::DeviceManager;
+use super::state::{DeviceState, NO_NUMA_NODE};
 use crate::grpc;
-use crate::registry::Registry;
+use crate::ids::PodUid;
+use crate::pod_store::PodStore;
 use crate::spec::PodExt;
 
 grpc::generated_module!(v1, "v1");
 grpc::generated_module!(v1alpha1, "v1alpha1");
 
-pub(super) async fn serve(manager: &Devices, root_dir: &Path, pods: Registry) -> io::Result<()> {
+pub(super) async fn serve(
+    manager: &DeviceManager,
+    root_dir: &Path,
+    pods: PodStore,
+) -> io::Result<()> {
     let lister = Lister {
         state: manager.subscribe(),
         pods,
@@ -37,8 +42,8 @@ pub(super) async fn serve(manager: &Devices, root_dir: &Path, pods: Registry) ->
 
 #[derive(Clone)]
 struct Lister {
-    state: watch::Receiver<Ledger>,
-    pods: Registry,
+    state: watch::Receiver<DeviceState>,
+    pods: PodStore,
 }
 
 #[tonic::async_trait]
@@ -51,7 +56,7 @@ impl v1_server::PodResourcesLister for Lister {
             .pods
             .all()
             .into_iter()
-            .filter(|snapshot| !snapshot.pod.has_finished())
+            .filter(|snapshot| !snapshot.pod.is_terminal())
             .map(|snapshot| pod_resources(&snapshot.pod, &self.state.borrow()))
             .collect();
         Ok(Response::new(ListPodResourcesResponse { pod_resources }))
@@ -93,12 +98,12 @@ impl v1alpha1_server::PodResourcesLister for Lister {
     }
 }
 
-fn pod_resources(pod: &Pod, state: &Ledger) -> PodResources {
+fn pod_resources(pod: &Pod, state: &DeviceState) -> PodResources {
     let containers = pod
-        .lasting_containers()
+        .sidecar_and_regular_containers()
         .map(|container| ContainerResources {
             name: container.name.clone(),
-            devices: allocated_devices(state, pod.pod_uid(), &container.name),
+            devices: allocated_devices(state, &pod.pod_uid(), &container.name),
         });
     PodResources {
         name: pod.pod_name().to_owned(),
@@ -107,11 +112,15 @@ fn pod_resources(pod: &Pod, state: &Ledger) -> PodResources {
     }
 }
 
-fn allocated_devices(state: &Ledger, pod_uid: &str, container: &str) -> Vec<ContainerDevices> {
+fn allocated_devices(
+    state: &DeviceState,
+    pod_uid: &PodUid,
+    container: &str,
+) -> Vec<ContainerDevices> {
     let allocations = state
         .allocations
         .iter()
-        .filter(|(key, _)| key.pod_uid == pod_uid && key.container == container);
+        .filter(|(key, _)| key.pod_uid == *pod_uid && key.container == container);
     let mut devices = Vec::new();
     for (key, allocation) in allocations {
         for (numa_node, ids) in &allocation.ids_by_numa_node {
@@ -124,7 +133,7 @@ fn allocated_devices(state: &Ledger, pod_uid: &str, container: &str) -> Vec<Cont
     devices
 }
 
-fn allocatable_devices(state: &Ledger) -> Vec<ContainerDevices> {
+fn allocatable_devices(state: &DeviceState) -> Vec<ContainerDevices> {
     let mut devices = Vec::new();
     for resource in state.devices.keys() {
         for device in state.healthy(resource) {

@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status};
 use super::client::PluginClient;
 use super::error::RegistrationError;
 use super::list_and_watch;
-use super::manager::Devices;
+use super::manager::DeviceManager;
 use super::protocol::registration_server::{Registration, RegistrationServer};
 use super::protocol::{Empty, RegisterRequest, VERSION};
 use crate::grpc;
@@ -27,7 +27,7 @@ const MAX_DOMAIN_LENGTH: usize = MAX_DNS_SUBDOMAIN_LENGTH - "requests.".len();
 const MAX_NAME_LENGTH: usize = 63;
 
 /// Removes all sockets first. Plugins register again when their own socket disappears or `kubelet.sock` is recreated.
-pub(super) async fn serve(manager: &Devices) -> io::Result<()> {
+pub(super) async fn serve(manager: &DeviceManager) -> io::Result<()> {
     blocking(remove_sockets).await?;
     let socket = Path::new(SOCKET_DIR).join("kubelet.sock");
     let routes = Routes::new(RegistrationServer::new(manager.clone()));
@@ -44,7 +44,7 @@ fn remove_sockets() -> io::Result<()> {
 }
 
 #[tonic::async_trait]
-impl Registration for Devices {
+impl Registration for DeviceManager {
     async fn register(&self, request: Request<RegisterRequest>) -> Result<Response<Empty>, Status> {
         let request = request.into_inner();
         let plugin = Plugin {
@@ -59,7 +59,7 @@ impl Registration for Devices {
     }
 }
 
-impl PluginHandler for Devices {
+impl PluginHandler for DeviceManager {
     fn plugin_type(&self) -> PluginType {
         PluginType::Device
     }
@@ -77,7 +77,7 @@ impl PluginHandler for Devices {
 }
 
 /// Replaces any earlier plugin for the same resource.
-async fn add_plugin(manager: &Devices, plugin: Plugin) -> Result<(), RegistrationError> {
+async fn add_plugin(manager: &DeviceManager, plugin: Plugin) -> Result<(), RegistrationError> {
     let Plugin {
         name: resource,
         endpoint,

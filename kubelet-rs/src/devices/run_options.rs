@@ -2,10 +2,10 @@
 
 use super::protocol::ContainerAllocateResponse;
 use crate::runtime::cri;
-use crate::runtime::translate::Equipment;
+use crate::runtime::translate::DeviceRunContainerOptions;
 
-pub(super) fn merge(options: &mut Equipment, response: ContainerAllocateResponse) {
-    options.variables.extend(response.envs);
+pub(super) fn merge(options: &mut DeviceRunContainerOptions, response: ContainerAllocateResponse) {
+    options.envs.extend(response.envs);
     options.annotations.extend(response.annotations);
 
     let devices = response.devices.into_iter().map(|device| cri::Device {

@@ -6,13 +6,14 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::error::Error;
 use super::protocol::{ContainerPreferredAllocationRequest, Device, HEALTHY};
+use crate::ids::PodUid;
 use crate::spec::{PodExt, is_sidecar};
 
 /// Upstream's key in the checkpoint for devices without a NUMA node.
 pub(super) const NO_NUMA_NODE: i64 = -1;
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Ledger {
+pub(crate) struct DeviceState {
     /// By resource name. A resource whose plugin is down has an empty list.
     pub(super) devices: BTreeMap<String, Vec<Device>>,
     pub(super) allocations: BTreeMap<AllocationKey, Allocation>,
@@ -20,7 +21,7 @@ pub(crate) struct Ledger {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct AllocationKey {
-    pub(super) pod_uid: String,
+    pub(super) pod_uid: PodUid,
     pub(super) container: String,
     pub(super) resource: String,
 }
@@ -32,9 +33,9 @@ pub(super) struct Allocation {
     pub(super) response: Option<Vec<u8>>,
 }
 
-pub(crate) struct Count {
-    pub(crate) all: usize,
-    pub(crate) healthy: usize,
+pub(crate) struct DeviceCount {
+    pub(crate) capacity: usize,
+    pub(crate) allocatable: usize,
 }
 
 impl Device {
@@ -65,14 +66,14 @@ impl Allocation {
     }
 }
 
-impl Ledger {
-    pub(crate) fn counts(&self) -> impl Iterator<Item = (&String, Count)> {
+impl DeviceState {
+    pub(crate) fn device_counts(&self) -> impl Iterator<Item = (&String, DeviceCount)> {
         self.devices.iter().map(|(resource, all)| {
             (
                 resource,
-                Count {
-                    all: all.len(),
-                    healthy: self.healthy(resource).count(),
+                DeviceCount {
+                    capacity: all.len(),
+                    allocatable: self.healthy(resource).count(),
                 },
             )
         })
@@ -206,7 +207,7 @@ mod tests {
 
     /// Device IDs are single characters here, so a string is a list of them.
     fn allocate(
-        state: &mut Ledger,
+        state: &mut DeviceState,
         uid: &str,
         container: &str,
         count: usize,
@@ -238,7 +239,7 @@ mod tests {
             health: if id == 'x' { "" } else { "Healthy" }.into(),
             topology: None,
         };
-        let mut state = Ledger::default();
+        let mut state = DeviceState::default();
         state
             .devices
             .insert("a/b".into(), "xabcde".chars().map(device).collect());
@@ -261,13 +262,13 @@ mod tests {
             container: "main".into(),
             resource: "a.io/gpu".into(),
         };
-        let mut state = Ledger {
+        let mut state = DeviceState {
             devices: [("a.io/gpu".into(), Vec::new())].into(),
             allocations: [(key, Allocation::default())].into(),
         };
         assert!(!state.remove_if_unused("a.io/gpu"));
         state.allocations.clear();
         assert!(state.remove_if_unused("a.io/gpu"));
-        assert_eq!(state.counts().count(), 0);
+        assert_eq!(state.device_counts().count(), 0);
     }
 }

@@ -76,7 +76,7 @@ impl Correlator {
         let object = &report.object;
         let spam_key = self
             .hasher
-            .hash_one((&object.uid, &object.name, report.severity));
+            .hash_one((&object.uid, &object.name, report.event_type));
         let aggregate_key = self.hasher.hash_one((spam_key, &report.reason));
         let mut event_key =
             self.hasher
@@ -129,7 +129,7 @@ fn event(node_name: &str, report: Report, series: &EventSeries) -> Event {
             ..Default::default()
         },
         involved_object: report.object,
-        type_: Some(report.severity.as_str().to_owned()),
+        type_: Some(report.event_type.as_str().to_owned()),
         reason: Some(report.reason),
         message: Some(report.message),
         count: Some(series.count),
@@ -150,7 +150,7 @@ mod tests {
     use k8s_openapi::api::core::v1::ObjectReference;
 
     use super::*;
-    use crate::events::Severity;
+    use crate::events::EventType;
 
     fn report(message: &str, second: i64) -> Report {
         let object = ObjectReference {
@@ -160,7 +160,7 @@ mod tests {
         let at = Timestamp::from_second(second).unwrap();
         Report {
             object,
-            severity: Severity::Warning,
+            event_type: EventType::Warning,
             reason: "Unhealthy".into(),
             message: message.into(),
             at,

@@ -2,39 +2,39 @@
 //! queue is full.
 
 mod correlator;
-mod journal;
+mod history;
 mod report;
 mod sink;
 
 use std::sync::Arc;
 
-use component::{Connection, Tasks};
+use component::{ClientHandle, Tasks};
 use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::Resource;
 use tokio::sync::mpsc;
 
 use self::correlator::Correlator;
-pub(crate) use self::journal::{Entry, Journal};
-pub(crate) use self::report::Severity;
+pub(crate) use self::history::{PodEvent, PodEventHistory};
+pub(crate) use self::report::EventType;
 use self::report::{Report, pod_name};
 use crate::clock::Clock;
-use crate::rate::Rate;
+use crate::rate_limiter::RateLimiter;
 use crate::spec::PodExt;
 
 const MAX_QUEUED_EVENTS: usize = 1000;
 
 #[derive(Clone)]
-pub(crate) struct Recorder {
+pub(crate) struct EventRecorder {
     node_name: Arc<str>,
     clock: Clock,
     queue: mpsc::Sender<Report>,
-    pub(crate) journal: Journal,
+    pub(crate) history: PodEventHistory,
 }
 
-impl Recorder {
+impl EventRecorder {
     pub(crate) fn spawn(
         tasks: &Tasks,
-        connection: Connection,
+        connection: ClientHandle,
         clock: Clock,
         node_name: &str,
         qps: u32,
@@ -42,51 +42,59 @@ impl Recorder {
     ) -> Self {
         let (queue, reports) = mpsc::channel(MAX_QUEUED_EVENTS);
         let correlator = Correlator::new(node_name);
-        let rate = Rate::new(qps, burst);
-        tasks.spawn("events", sink::run(connection, correlator, reports, rate));
+        let rate_limiter = RateLimiter::new(qps, burst);
+        tasks.spawn(
+            "events",
+            sink::run(connection, correlator, reports, rate_limiter),
+        );
         Self {
             node_name: node_name.into(),
             clock,
             queue,
-            journal: Journal::default(),
+            history: PodEventHistory::default(),
         }
     }
 
-    pub(crate) fn normal(&self, pod: &Pod, reason: &str, message: impl Into<String>) {
+    pub(crate) fn pod_normal(&self, pod: &Pod, reason: &str, message: impl Into<String>) {
         self.record(
             pod.object_ref(&()),
-            Severity::Normal,
+            EventType::Normal,
             reason,
             message.into(),
         );
     }
 
-    pub(crate) fn warning(&self, pod: &Pod, reason: &str, message: impl Into<String>) {
+    pub(crate) fn pod_warning(&self, pod: &Pod, reason: &str, message: impl Into<String>) {
         self.record(
             pod.object_ref(&()),
-            Severity::Warning,
+            EventType::Warning,
             reason,
             message.into(),
         );
     }
 
-    pub(crate) fn container(
+    pub(crate) fn container_event(
         &self,
         pod: &Pod,
         name: &str,
-        severity: Severity,
+        event_type: EventType,
         reason: &str,
         message: impl Into<String>,
     ) {
         self.record(
             container_reference(pod, name),
-            severity,
+            event_type,
             reason,
             message.into(),
         );
     }
 
-    pub(crate) fn node(&self, severity: Severity, reason: &str, message: impl Into<String>) {
+    pub(crate) fn node_event(
+        &self,
+        event_type: EventType,
+        reason: &str,
+        message: impl Into<String>,
+    ) {
         // `kubectl describe node` finds a node's events only if their UID is the node's name.
         let name = Some(self.node_name.to_string());
         let object = ObjectReference {
@@ -95,37 +103,37 @@ impl Recorder {
             name,
             ..Default::default()
         };
-        self.record(object, severity, reason, message.into());
+        self.record(object, event_type, reason, message.into());
     }
 
     pub(crate) fn record(
         &self,
         object: ObjectReference,
-        severity: Severity,
+        event_type: EventType,
         reason: &str,
         message: String,
     ) {
         let pod = pod_name(&object);
         let namespace = object.namespace.as_deref();
         let name = object.name.as_deref();
-        match severity {
-            Severity::Normal => tracing::debug!(namespace, name, reason, pod, "{message:?}"),
-            Severity::Warning => tracing::warn!(namespace, name, reason, pod, "{message:?}"),
+        match event_type {
+            EventType::Normal => tracing::debug!(namespace, name, reason, pod, "{message:?}"),
+            EventType::Warning => tracing::warn!(namespace, name, reason, pod, "{message:?}"),
         }
         // The field path of a container looks like `spec.containers{NAME}`.
         let container = object
             .field_path
             .as_deref()
             .and_then(|path| path.split(['{', '}']).nth(1));
-        self.journal.add(
-            object.uid.as_deref().unwrap_or_default(),
+        self.history.add(
+            &object.uid.as_deref().unwrap_or_default().into(),
             container,
             reason,
             &message,
         );
         let report = Report {
             object,
-            severity,
+            event_type,
             reason: reason.to_owned(),
             message,
             at: self.clock.now(),

@@ -5,12 +5,12 @@ use k8s_openapi::api::core::v1::ObjectReference;
 
 /// The `type` of an Event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Severity {
+pub(crate) enum EventType {
     Normal,
     Warning,
 }
 
-impl Severity {
+impl EventType {
     pub(super) fn as_str(self) -> &'static str {
         match self {
             Self::Normal => "Normal",
@@ -21,7 +21,7 @@ impl Severity {
 
 pub(super) struct Report {
     pub(super) object: ObjectReference,
-    pub(super) severity: Severity,
+    pub(super) event_type: EventType,
     pub(super) reason: String,
     pub(super) message: String,
     pub(super) at: Timestamp,

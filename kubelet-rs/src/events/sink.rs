@@ -3,35 +3,35 @@
 use std::time::Duration;
 
 use component::api::status_code;
-use component::{Api, Backoff, Causes, Connection};
+use component::{Api, Backoff, Causes, ClientHandle};
 use http::StatusCode;
 use k8s_openapi::api::core::v1::Event;
 use tokio::sync::mpsc;
 
 use super::correlator::Correlator;
 use super::report::{Report, pod_name};
-use crate::rate::Rate;
+use crate::rate_limiter::RateLimiter;
 
 const MAX_ATTEMPTS: u32 = 12;
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(10));
 
 pub(super) async fn run(
-    connection: Connection,
+    connection: ClientHandle,
     mut correlator: Correlator,
     mut reports: mpsc::Receiver<Report>,
-    rate: Rate,
+    rate_limiter: RateLimiter,
 ) {
     while let Some(report) = reports.recv().await {
         let Some(event) = correlator.correlate(report) else {
             continue;
         };
         send_with_retries(&connection, &event).await;
-        rate.admit().await;
+        rate_limiter.acquire().await;
     }
 }
 
 /// Retries only connection errors and server errors.
-async fn send_with_retries(connection: &Connection, event: &Event) {
+async fn send_with_retries(connection: &ClientHandle, event: &Event) {
     let mut backoff = RETRY_BACKOFF;
     for _ in 0..MAX_ATTEMPTS {
         let Err(error) = send(connection.client().await, event).await else {

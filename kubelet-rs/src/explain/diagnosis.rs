@@ -2,24 +2,26 @@
 
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodStatus};
 
-use crate::events::Entry;
-use crate::pod::{ConditionType, EventReason, PodPhase, TerminatedReason, WaitingReason};
-use crate::registry::Snapshot;
+use crate::events::PodEvent;
+use crate::pod_store::PodSnapshot;
+use crate::spec::api_values::{
+    ConditionType, EventReason, PodPhase, TerminatedReason, WaitingReason,
+};
 use crate::spec::{PodExt, container_statuses};
 
 /// Returns `None` if the pod is ready or has succeeded. `pending_volume` describes a volume that is not mounted yet.
 pub(super) fn diagnose(
-    snapshot: &Snapshot,
-    journal: &[Entry],
+    snapshot: &PodSnapshot,
+    history: &[PodEvent],
     pending_volume: Option<String>,
 ) -> Option<String> {
     let pod = &*snapshot.pod;
     let status = pod.pod_status();
     let last_message = |reasons: &[EventReason]| {
-        let entry = journal.iter().rfind(|entry| has_reason(entry, reasons))?;
+        let entry = history.iter().rfind(|entry| has_reason(entry, reasons))?;
         Some(entry.message.clone())
     };
-    if pod.metadata.deletion_timestamp.is_some() || snapshot.is_removed {
+    if pod.metadata.deletion_timestamp.is_some() || snapshot.is_removed_from_source {
         let step = last_message(&[
             EventReason::Killing,
             EventReason::FailedKillPod,
@@ -64,7 +66,7 @@ pub(super) fn diagnose(
         .chain(&status.container_statuses)
         .flatten()
         .filter(|container| !container.ready)
-        .find_map(|container| diagnose_container(pod, container, journal));
+        .find_map(|container| diagnose_container(pod, container, history));
     let cause = container_cause
         .or(pending_volume)
         .or(not_ready.message.clone());
@@ -87,10 +89,10 @@ fn failure_cause(status: &PodStatus) -> Option<String> {
 }
 
 /// Returns `None` for a container that only waits for the containers before it.
-fn diagnose_container(pod: &Pod, status: &ContainerStatus, journal: &[Entry]) -> Option<String> {
+fn diagnose_container(pod: &Pod, status: &ContainerStatus, history: &[PodEvent]) -> Option<String> {
     let name = &status.name;
     let state = status.state.as_ref()?;
-    let mut newest_first = journal
+    let mut newest_first = history
         .iter()
         .rev()
         .filter(|entry| entry.container.as_ref() == Some(name));
@@ -137,7 +139,7 @@ pub(super) fn container_state(status: &ContainerStatus) -> String {
         .unwrap_or_else(|| "Running".to_owned())
 }
 
-fn has_reason(entry: &Entry, reasons: &[EventReason]) -> bool {
+fn has_reason(entry: &PodEvent, reasons: &[EventReason]) -> bool {
     EventReason::parse(&entry.reason).is_some_and(|reason| reasons.contains(&reason))
 }
 
@@ -151,7 +153,7 @@ fn terminated(status: &ContainerStatus) -> Option<&ContainerStateTerminated> {
     status.state.as_ref()?.terminated.as_ref()
 }
 
-fn describe_start(last_step: &Entry) -> String {
+fn describe_start(last_step: &PodEvent) -> String {
     if has_reason(last_step, &[EventReason::Started]) {
         "is in its postStart hook".to_owned()
     } else {

@@ -5,39 +5,45 @@ mod diagnosis;
 use std::time::Duration;
 
 use component::GoDuration;
-use component::console::{Question, UnknownTopic};
+use component::console::{Request, UnknownSubcommand};
 use component::report::{Report, Table};
 use jiff::Timestamp;
 
-use crate::events::Recorder;
-use crate::pod::{ConditionType, PodPhase};
-use crate::registry::{Registry, Snapshot};
+use crate::events::EventRecorder;
+use crate::pod_store::{PodSnapshot, PodStore};
+use crate::spec::api_values::{ConditionType, PodPhase};
 use crate::spec::{PodExt, container_statuses};
-use crate::volumes::Volumes;
+use crate::volumes::VolumeManager;
 
-pub(crate) const CONSOLE: &str = "/run/kubelet-rs/console.sock";
+pub(crate) const SOCKET_PATH: &str = "/run/kubelet-rs/console.sock";
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("this node has no pod {namespace}/{name}")]
     PodNotFound { namespace: String, name: String },
     #[error(transparent)]
-    UnknownTopic(#[from] UnknownTopic),
+    UnknownSubcommand(#[from] UnknownSubcommand),
 }
 
 #[derive(Clone)]
 pub(crate) struct Explainer {
-    pub(crate) pods: Registry,
-    pub(crate) recorder: Recorder,
-    pub(crate) volumes: Volumes,
+    pub(crate) pods: PodStore,
+    pub(crate) recorder: EventRecorder,
+    pub(crate) volumes: VolumeManager,
 }
 
 impl Explainer {
-    pub(crate) fn answer(&self, Question { topic, subject }: &Question) -> Result<Report, Error> {
-        match topic.as_str() {
+    pub(crate) fn answer(
+        &self,
+        Request {
+            subcommand,
+            argument,
+        }: &Request,
+    ) -> Result<Report, Error> {
+        match subcommand.as_str() {
             "pods" => Ok(self.list()),
             "explain" => {
-                let (namespace, name) = subject.split_once('/').unwrap_or(("default", subject));
+                let (namespace, name) = argument.split_once('/').unwrap_or(("default", argument));
                 let found = self.pods.by_name(namespace, name);
                 let snapshot = found.ok_or_else(|| Error::PodNotFound {
                     namespace: namespace.to_owned(),
@@ -45,20 +51,20 @@ impl Explainer {
                 })?;
                 Ok(self.explain(&snapshot))
             }
-            _ => Err(UnknownTopic(topic.clone()).into()),
+            _ => Err(UnknownSubcommand(subcommand.clone()).into()),
         }
     }
 
     /// Why the pod is not ready, or `None` if it is ready or has succeeded.
-    fn diagnose(&self, snapshot: &Snapshot) -> Option<String> {
+    fn diagnose(&self, snapshot: &PodSnapshot) -> Option<String> {
         let uid = snapshot.pod.pod_uid();
         let problem = diagnosis::diagnose(
             snapshot,
-            &self.recorder.journal.of(uid),
-            self.volumes.waiting_for(uid),
+            &self.recorder.history.events_of(&uid),
+            self.volumes.pending_mount_message(&uid),
         )?;
         Some(
-            match snapshot.next_try.filter(|due| *due > Timestamp::now()) {
+            match snapshot.next_retry_at.filter(|due| *due > Timestamp::now()) {
                 Some(due) => format!(
                     "{problem}; the next try is in {}",
                     format_interval(Timestamp::now(), due)
@@ -69,7 +75,7 @@ impl Explainer {
     }
 
     fn list(&self) -> Report {
-        let row = |snapshot: &Snapshot| {
+        let row = |snapshot: &PodSnapshot| {
             let pod = &snapshot.pod;
             let problem = self.diagnose(snapshot);
             let status = pod.pod_status();
@@ -108,13 +114,13 @@ impl Explainer {
             rows.len()
         );
         Report {
-            is_well: with_problems == 0,
+            is_ok: with_problems == 0,
             summary,
             tables: vec![Table::new("pods", ["pod", "state", "for", "cause"], rows)],
         }
     }
 
-    fn explain(&self, snapshot: &Snapshot) -> Report {
+    fn explain(&self, snapshot: &PodSnapshot) -> Report {
         let pod = &snapshot.pod;
         let problem = self.diagnose(snapshot);
         let containers = container_statuses(pod.pod_status()).map(|status| {
@@ -125,22 +131,22 @@ impl Explainer {
                 status.restart_count.to_string(),
             ]
         });
-        let journal = self.recorder.journal.of(pod.pod_uid());
-        let first = journal.first().map(|entry| entry.at).unwrap_or_default();
-        let timeline = journal.into_iter().map(|entry| {
+        let history = self.recorder.history.events_of(&pod.pod_uid());
+        let first = history.first().map(|entry| entry.at).unwrap_or_default();
+        let timeline = history.into_iter().map(|entry| {
             [
                 format!("+{:.3}s", entry.at.duration_since(first).as_secs_f64()),
                 entry.reason,
                 entry.message,
             ]
         });
-        let no_problem = if pod.has_finished() {
+        let no_problem = if pod.is_terminal() {
             "it has succeeded"
         } else {
             "it is ready"
         };
         Report {
-            is_well: problem.is_none(),
+            is_ok: problem.is_none(),
             summary: format!(
                 "{}: {}",
                 pod.full_name(),

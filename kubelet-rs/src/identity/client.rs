@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use component::client_certificate::ClientCertificate;
-use component::connection::{self, Publisher, read_kubeconfig};
+use component::connection::{self, ClientPublisher, read_kubeconfig};
 use component::metrics::register;
-use component::{Causes, Connection, Tasks, blocking};
+use component::{Causes, ClientHandle, Tasks, blocking};
 use jiff::Timestamp;
 use kube::Client;
 use kube::config::AuthInfo;
@@ -40,8 +40,8 @@ pub(crate) fn connect(
     tasks: &Tasks,
     config: &Config,
     watcher: &FileWatcher,
-) -> Result<Connection, Error> {
-    let (publisher, connection) = Connection::channel();
+) -> Result<ClientHandle, Error> {
+    let (publisher, connection) = ClientHandle::channel();
     let Some(kubeconfig) = config.kubeconfig.clone() else {
         return Ok(connection);
     };
@@ -81,8 +81,8 @@ struct ClientCertificateManager {
     store: CertificateStore,
     files: Arc<Subscription>,
     ttl_gauge: Option<TtlGauge>,
-    publisher: Publisher,
-    connection: Connection,
+    publisher: ClientPublisher,
+    connection: ClientHandle,
     /// The settings that the current client was built from, to detect changes. Null before the first client.
     client_settings: Value,
 }
@@ -104,7 +104,7 @@ impl ClientCertificateManager {
                 }
                 Err(error) => {
                     tracing::error!(error = %Causes(&error), "cannot get or renew the API server credentials");
-                    Some(Timestamp::now() + backoff.next_pause())
+                    Some(Timestamp::now() + backoff.next_delay())
                 }
             };
             wait_for_change(&self.files, next).await;
@@ -253,7 +253,7 @@ impl ClientCertificateManager {
         let stored = self.store.current().await;
         if stored.is_none_or(|stored| stored.has_expired()) {
             let config = read_kubeconfig(bootstrap_kubeconfig).await?;
-            let connection = Connection::fixed(make_client(config).await?);
+            let connection = ClientHandle::fixed(make_client(config).await?);
             let issued = request_certificate(
                 connection,
                 &self.node_name,

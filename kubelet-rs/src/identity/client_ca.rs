@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use component::Tasks;
-use component::tls::{self, Purpose, crypto};
+use component::tls::{self, KeyUsage, crypto_provider};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
@@ -50,9 +50,9 @@ impl ClientCaBundle {
             .zip(chain.split_first())
             .ok_or(rustls::Error::NoCertificatesPresented)?;
         let now = UnixTime::now();
-        let parsed = tls::parse(leaf)?;
+        let parsed = tls::parse_certificate(leaf)?;
         if bundle.trusted.iter().any(|trusted| trusted == leaf) {
-            tls::check_trusted_leaf(leaf, Purpose::Client, now)
+            tls::check_trusted_leaf(leaf, KeyUsage::Client, now)
         } else if parsed.version() == X509Version::V1 {
             bundle.verify_v1(&parsed, now)
         } else {
@@ -68,18 +68,22 @@ impl LoadedBundle {
     /// Verifies an X.509 v1 certificate, which MicroK8s issues and webpki cannot parse. It has no extensions, so only
     /// its dates and signature are checked. It must be signed by a CA of the bundle, not by an intermediate.
     fn verify_v1(&self, leaf: &X509Certificate<'_>, now: UnixTime) -> Result<(), rustls::Error> {
-        tls::check_dates(leaf, now)?;
+        tls::check_validity_period(leaf, now)?;
         let uses_sha1 = leaf.signature_algorithm.algorithm == OID_PKCS1_SHA1WITHRSA
             || leaf.signature_algorithm.algorithm == OID_SHA1_WITH_RSA;
         let is_issuer = |ca: X509Certificate<'_>| {
             (ca.is_ca() || ca.version() == X509Version::V1)
                 && ca.subject().as_raw() == leaf.issuer().as_raw()
-                && tls::check_dates(&ca, now).is_ok()
+                && tls::check_validity_period(&ca, now).is_ok()
                 && leaf.verify_signature(Some(ca.public_key())).is_ok()
         };
         if uses_sha1
             || !leaf.extensions().is_empty()
-            || !self.trusted.iter().flat_map(tls::parse).any(is_issuer)
+            || !self
+                .trusted
+                .iter()
+                .flat_map(tls::parse_certificate)
+                .any(is_issuer)
         {
             return Err(CertificateError::UnknownIssuer.into());
         }
@@ -94,7 +98,7 @@ fn load(path: &Path) -> Result<Arc<LoadedBundle>, Error> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(trusted.iter().cloned());
     let verifier =
-        WebPkiClientVerifier::builder_with_provider(roots.into(), crypto().into()).build();
+        WebPkiClientVerifier::builder_with_provider(roots.into(), crypto_provider().into()).build();
     let verifier = verifier.map_err(|error| Error::Certificate {
         path: path.to_owned(),
         cause: error.into(),

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use component::{Api, Backoff, Connection, watch};
+use component::{Api, Backoff, ClientHandle, watch};
 use futures::StreamExt;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::certificates::v1::{
@@ -29,7 +29,7 @@ pub(super) enum Purpose {
 }
 
 pub(super) async fn request_certificate(
-    connection: Connection,
+    connection: ClientHandle,
     node_name: &str,
     purpose: Purpose,
     approval_timeout: Duration,
@@ -88,7 +88,7 @@ fn signing_request(
 }
 
 /// Watches the request until it has a certificate chain, or never will.
-async fn wait_for_certificate(connection: Connection, name: &str) -> Result<Vec<u8>, CsrFailure> {
+async fn wait_for_certificate(connection: ClientHandle, name: &str) -> Result<Vec<u8>, CsrFailure> {
     let mut versions = watch::named::<CertificateSigningRequest>(connection, None, name);
     while let Some(version) = versions.next().await {
         let status = match version {

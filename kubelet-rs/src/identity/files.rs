@@ -24,7 +24,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>, Error> {
 }
 
 pub(super) fn write_atomically(path: &Path, content: &[u8], mode: u32) -> Result<(), Error> {
-    crate::whole_file::write(path, content, mode).map_err(cannot("write", path))
+    crate::atomic_file::write(path, content, mode).map_err(cannot("write", path))
 }
 
 /// Calls `load` now, and again on a blocking thread whenever the files change. A failed reload keeps the last value.
@@ -68,7 +68,7 @@ pub(super) async fn wait_for_change(files: &Subscription, deadline: Option<Times
 
 /// Watches a file. If its directory does not exist yet, the periodic reload finds it later.
 pub(super) fn watch(files: &Subscription, path: &Path) {
-    if let Err(error) = files.watch_beside(path) {
+    if let Err(error) = files.watch_parent(path) {
         tracing::debug!(path = %path.display(), %error, "cannot watch for a replacement");
     }
 }

@@ -9,7 +9,7 @@ mod files;
 mod serving;
 mod store;
 
-pub(crate) use component::tls::crypto;
+pub(crate) use component::tls::crypto_provider;
 
 pub(crate) use self::client::connect;
 pub(crate) use self::client_ca::ClientCaBundle;

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use component::metrics::register;
-use component::{Causes, Connection, Tasks, blocking};
+use component::{Causes, ClientHandle, Tasks, blocking};
 use futures::StreamExt;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -56,7 +56,7 @@ impl ServingCertificate {
     pub(crate) fn start(
         tasks: &Tasks,
         config: &Config,
-        connection: &Connection,
+        connection: &ClientHandle,
         watcher: &FileWatcher,
     ) -> Result<Self, Error> {
         let configured = config
@@ -79,7 +79,10 @@ impl ServingCertificate {
         }
         let pair = match configured {
             Some(pair) => pair,
-            None => CertKeyFiles::self_signed(config.self_signed_files(), &config.node_name)?,
+            None => CertKeyFiles::self_signed(
+                config.self_signed_certificate_paths(),
+                &config.node_name,
+            )?,
         };
         load_and_watch(
             tasks,
@@ -147,7 +150,7 @@ struct ServingCertificateManager {
     configured: Option<CertKeyFiles>,
     store: CertificateStore,
     node_name: String,
-    connection: Connection,
+    connection: ClientHandle,
     files: Arc<Subscription>,
 }
 

@@ -98,7 +98,7 @@ fn empty_on_error<T>(result: Result<Vec<T>, netlink::Error>) -> Vec<T> {
 
 /// The node's IPs from the addresses that a cloud provider has set: the first `InternalIP`, or else the first
 /// `ExternalIP`, followed by the first address of the other family.
-pub(crate) fn given_by_cloud(node: &Node) -> Option<Vec<IpAddr>> {
+pub(crate) fn from_cloud_provider(node: &Node) -> Option<Vec<IpAddr>> {
     let addresses = node.status.as_ref()?.addresses.as_ref()?;
     let of_type = |address_type| {
         addresses

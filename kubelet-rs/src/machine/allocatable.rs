@@ -2,9 +2,9 @@
 
 use crate::config::Config;
 use crate::quantity::{self, ResourceList};
-use crate::spec::demand::Amounts;
+use crate::spec::resources::ResourceAmounts;
 
-pub(crate) fn quantities(amounts: &Amounts) -> ResourceList {
+pub(crate) fn to_resource_list(amounts: &ResourceAmounts) -> ResourceList {
     amounts
         .iter()
         .map(|(name, amount)| (name.clone(), quantity::from_amount(name, *amount)))
@@ -15,12 +15,12 @@ pub(crate) fn quantities(amounts: &Amounts) -> ResourceList {
 pub(crate) fn reserved(config: &Config, resource: &str) -> i64 {
     [&config.system_reserved, &config.kube_reserved]
         .into_iter()
-        .filter_map(|list| quantity::amount_in(Some(list), resource))
+        .filter_map(|list| quantity::amount_in_list(Some(list), resource))
         .sum()
 }
 
 /// Resolves an eviction threshold, which is a quantity or a percentage of `capacity`. Both 0% and 100% disable it.
-pub(crate) fn threshold(text: &str, capacity: i64) -> i64 {
+pub(crate) fn eviction_threshold(text: &str, capacity: i64) -> i64 {
     match text
         .strip_suffix('%')
         .and_then(|percent| percent.parse::<f32>().ok())
@@ -31,7 +31,7 @@ pub(crate) fn threshold(text: &str, capacity: i64) -> i64 {
     }
 }
 
-pub(super) fn from_capacity(capacity: &Amounts, config: &Config) -> Amounts {
+pub(super) fn from_capacity(capacity: &ResourceAmounts, config: &Config) -> ResourceAmounts {
     let huge_page_bytes: i64 = capacity
         .iter()
         .filter(|(name, _)| name.starts_with("hugepages-"))
@@ -42,7 +42,7 @@ pub(super) fn from_capacity(capacity: &Amounts, config: &Config) -> Amounts {
             config
                 .eviction_hard
                 .get(signal)
-                .map_or(0, |text| threshold(text, capacity))
+                .map_or(0, |text| eviction_threshold(text, capacity))
         };
         let unusable = match name {
             "memory" => hard_threshold("memory.available") + huge_page_bytes,
@@ -74,7 +74,7 @@ mod tests {
         ]
         .map(|(name, amount)| (name.to_owned(), amount))
         .into();
-        let allocatable = quantities(&from_capacity(&capacity, &config));
+        let allocatable = to_resource_list(&from_capacity(&capacity, &config));
         assert_eq!(
             allocatable
                 .values()

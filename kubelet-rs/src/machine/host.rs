@@ -10,7 +10,7 @@ use nix::mount::{MsFlags, mount};
 
 use super::Machine;
 use crate::config::Config;
-use crate::spec::{CONTAINER_LOG_LINKS, PodFolder};
+use crate::spec::{CONTAINER_LOG_SYMLINK_DIR, PodDirectory};
 
 /// The sysctls that upstream's `setupKernelTunables` sets.
 const KERNEL_TUNABLES: [(&str, &str); 6] = [
@@ -40,11 +40,11 @@ pub(crate) fn prepare(config: &Config) -> Result<Machine> {
         "the kubelet has to run as root"
     );
     let directories = [
-        (PodFolder::parent(&config.root_dir), 0o750),
+        (PodDirectory::pods_dir(&config.root_dir), 0o750),
         // The manifests of CSI drivers mount this as a `hostPath` that must exist.
         (config.root_dir.join("plugins"), 0o750),
         (config.pod_logs_dir.clone(), 0o755),
-        (CONTAINER_LOG_LINKS.into(), 0o755),
+        (CONTAINER_LOG_SYMLINK_DIR.into(), 0o755),
     ];
     for (directory, mode) in directories {
         DirBuilder::new()
@@ -54,7 +54,7 @@ pub(crate) fn prepare(config: &Config) -> Result<Machine> {
             .with_context(|| format!("cannot create {}", directory.display()))?;
     }
     let machine = Machine::read(config).context("cannot read what this machine has")?;
-    if let Some(message) = objections(config, &machine).into_iter().next() {
+    if let Some(message) = config_conflicts(config, &machine).into_iter().next() {
         bail!(message);
     }
     for TunableMismatch { path, wanted, .. } in mismatched_tunables() {
@@ -66,17 +66,17 @@ pub(crate) fn prepare(config: &Config) -> Result<Machine> {
     if let Err(error) = fs::write("/proc/self/oom_score_adj", config.oom_score_adj.to_string()) {
         tracing::warn!(%error, "cannot apply oomScoreAdj");
     }
-    if let Err(error) = component::service::limit_open_files(config.max_open_files) {
+    if let Err(error) = component::systemd::limit_open_files(config.max_open_files) {
         tracing::warn!(limit = error.limit, %error, "cannot apply maxOpenFiles in full");
     }
     Ok(machine)
 }
 
 /// A message for each setting that forbids running on this machine.
-pub(crate) fn objections(config: &Config, machine: &Machine) -> Vec<String> {
+pub(crate) fn config_conflicts(config: &Config, machine: &Machine) -> Vec<String> {
     let rules = [
         (
-            machine.swap > 0 && config.fail_swap_on,
+            machine.swap_capacity > 0 && config.fail_swap_on,
             "failSwapOn: swap is on; turn it off, or set failSwapOn to false",
         ),
         (

@@ -2,10 +2,10 @@
 
 pub(crate) mod addresses;
 mod allocatable;
+mod conditions;
 pub(crate) mod host;
 mod kernel_file;
 mod netlink;
-mod strain;
 mod system_info;
 pub(crate) mod systemd;
 pub(crate) mod units;
@@ -16,14 +16,14 @@ use std::path::Path;
 
 use k8s_openapi::api::core::v1::NodeSystemInfo;
 
-pub(crate) use self::allocatable::{quantities, reserved, threshold};
+pub(crate) use self::allocatable::{eviction_threshold, reserved, to_resource_list};
+pub(crate) use self::conditions::{NodeConditions, NodePressure};
 use self::kernel_file::read_trimmed;
-pub(crate) use self::strain::{Pressure, Strain};
 pub(crate) use self::system_info::architecture;
 use self::units::MILLICORES_PER_CORE;
 use crate::config::Config;
 use crate::quantity::{self, ResourceList};
-use crate::spec::demand::Amounts;
+use crate::spec::resources::ResourceAmounts;
 
 pub(crate) const CGROUP_MOUNT: &str = "/sys/fs/cgroup";
 /// The kernel's default for `pid_max`.
@@ -33,13 +33,13 @@ const BYTES_PER_KIB: i64 = 1024;
 /// What the kubelet reads of the machine once, at its start.
 #[derive(Debug)]
 pub(crate) struct Machine {
-    pub(crate) capacity: Amounts,
+    pub(crate) capacity: ResourceAmounts,
     /// The capacity, less the reservations and the hard eviction thresholds.
-    pub(crate) allocatable: Amounts,
+    pub(crate) allocatable: ResourceAmounts,
     /// The swap capacity in bytes.
-    pub(crate) swap: i64,
+    pub(crate) swap_capacity: i64,
     /// The lower of `pid_max` and `threads-max`.
-    pub(crate) most_pids: i64,
+    pub(crate) max_pids: i64,
     pub(crate) cgroup_v2: bool,
     /// Whether the memory cgroup controller can limit swap.
     pub(crate) has_swap_controller: bool,
@@ -47,14 +47,14 @@ pub(crate) struct Machine {
     /// The CPUs' `thermal_throttle` directories. Containers have them masked, since the counters are a side channel.
     pub(crate) thermal_paths: Vec<String>,
     /// The Node's `status.nodeInfo`, without the runtime's version.
-    pub(super) info: NodeSystemInfo,
+    pub(super) system_info: NodeSystemInfo,
 }
 
 impl Machine {
     /// Blocks.
     pub(crate) fn read(config: &Config) -> io::Result<Self> {
         let meminfo = fs::read_to_string("/proc/meminfo")?;
-        let swap = meminfo_bytes(&meminfo, "SwapTotal:");
+        let swap_capacity = meminfo_bytes(&meminfo, "SwapTotal:");
         let capacity = capacity(config, meminfo_bytes(&meminfo, "MemTotal:"))?;
         let cgroup_v2 = Path::new(CGROUP_MOUNT).join("cgroup.controllers").exists();
         let pid_limits = ["/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max"]
@@ -63,14 +63,14 @@ impl Machine {
         Ok(Self {
             allocatable: allocatable::from_capacity(&capacity, config),
             capacity,
-            swap,
-            most_pids: pid_limits.min().unwrap_or(DEFAULT_PID_MAX),
+            swap_capacity,
+            max_pids: pid_limits.min().unwrap_or(DEFAULT_PID_MAX),
             cgroup_v2,
             has_swap_controller: has_swap_controller(cgroup_v2),
             has_apparmor: Path::new("/sys/kernel/security/apparmor").exists()
                 && read_trimmed("/sys/module/apparmor/parameters/enabled") == "Y",
             thermal_paths: thermal_paths(Path::new("/sys/devices/system/cpu")),
-            info: system_info::read(swap),
+            system_info: system_info::read(swap_capacity),
         })
     }
 
@@ -90,7 +90,7 @@ impl Machine {
     }
 
     pub(crate) fn allocatable_quantities(&self) -> ResourceList {
-        quantities(&self.allocatable)
+        to_resource_list(&self.allocatable)
     }
 }
 
@@ -109,7 +109,7 @@ fn meminfo_bytes(meminfo: &str, key: &str) -> i64 {
         .map_or(0, |kib| kib * BYTES_PER_KIB)
 }
 
-fn capacity(config: &Config, memory: i64) -> io::Result<Amounts> {
+fn capacity(config: &Config, memory: i64) -> io::Result<ResourceAmounts> {
     let cores = fs::read_to_string("/proc/stat")?
         .lines()
         .filter(|line| line.starts_with("cpu") && !line.starts_with("cpu "))
@@ -118,7 +118,7 @@ fn capacity(config: &Config, memory: i64) -> io::Result<Amounts> {
     let pods = pods_by_cores
         .unwrap_or(i64::MAX)
         .min(config.max_pods.into());
-    let mut capacity = Amounts::from([
+    let mut capacity = ResourceAmounts::from([
         ("cpu".to_owned(), cores * MILLICORES_PER_CORE),
         ("memory".to_owned(), memory),
         ("pods".to_owned(), pods),

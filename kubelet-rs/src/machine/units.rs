@@ -2,8 +2,8 @@
 
 use crate::config::Config;
 
-pub(crate) const FEWEST_SHARES: i64 = 2;
-pub(crate) const MOST_SHARES: i64 = 262_144;
+pub(crate) const MIN_CPU_SHARES: i64 = 2;
+pub(crate) const MAX_CPU_SHARES: i64 = 262_144;
 const SHARES_PER_CORE: i64 = 1024;
 pub(super) const MILLICORES_PER_CORE: i64 = 1000;
 /// The kernel refuses a smaller CFS quota.
@@ -17,7 +17,7 @@ const GIB: i64 = 1 << 30;
 pub(crate) struct CpuQuota {
     pub(crate) period: i64,
     /// The CPU time allowed in each period, or `None` for no limit.
-    pub(crate) runtime: Option<i64>,
+    pub(crate) quota: Option<i64>,
 }
 
 impl CpuQuota {
@@ -28,7 +28,7 @@ impl CpuQuota {
             .filter(|_| config.cpu_cfs_quota)?;
         Some(Self {
             period,
-            runtime: millicores.map(|limit| {
+            quota: millicores.map(|limit| {
                 (limit.saturating_mul(period) / MILLICORES_PER_CORE).max(MIN_QUOTA_MICROSECONDS)
             }),
         })
@@ -37,7 +37,7 @@ impl CpuQuota {
 
 pub(crate) fn cpu_shares(millicores: i64) -> i64 {
     (millicores.saturating_mul(SHARES_PER_CORE) / MILLICORES_PER_CORE)
-        .clamp(FEWEST_SHARES, MOST_SHARES)
+        .clamp(MIN_CPU_SHARES, MAX_CPU_SHARES)
 }
 
 /// A huge page size as the hugetlb cgroup controller names it, such as `2MB`.

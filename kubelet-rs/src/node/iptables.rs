@@ -54,7 +54,7 @@ enum Error {
 }
 
 /// Creates the chains, and restores them after a flush of the firewall.
-pub(crate) async fn keep_chains() {
+pub(crate) async fn sync_chains() {
     let mut has_logged_error = false;
     loop {
         let outcome = tokio::time::timeout(SYNC_TIMEOUT, ensure_chains())

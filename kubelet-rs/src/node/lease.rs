@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use component::tasks::STALL_LIMIT;
-use component::{Api, Backoff, Causes, Connection, Tasks};
+use component::tasks::STALL_TIMEOUT;
+use component::{Api, Backoff, Causes, ClientHandle, Tasks};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::api::core::v1::Node;
@@ -21,15 +21,15 @@ const RENEWALS_PER_LEASE_DURATION: u32 = 4;
 const MAX_JITTER: f64 = 0.04;
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 
-pub(crate) fn keep_lease(
+pub(crate) fn spawn_lease_renewal(
     tasks: &Tasks,
-    connection: Connection,
+    connection: ClientHandle,
     mut node: watch::Receiver<Option<Arc<Node>>>,
     duration_seconds: u32,
 ) {
     let renew_interval = Duration::from_secs(duration_seconds.into()) / RENEWALS_PER_LEASE_DURATION;
     let mut backoff = RETRY_BACKOFF;
-    let heartbeat = tasks.heartbeat(TASK, STALL_LIMIT);
+    let heartbeat = tasks.heartbeat(TASK, STALL_TIMEOUT);
     tasks.spawn(TASK, async move {
         // The Lease is owned by the Node and deleted with it, so it is not renewed while there is no Node.
         while let Some(owner) = heartbeat.wait(wait_for_node(&mut node)).await {
@@ -49,7 +49,7 @@ pub(crate) fn keep_lease(
                 }
                 Err(error) => {
                     tracing::warn!(error = %Causes(&error), "cannot renew the node's lease");
-                    backoff.next_pause()
+                    backoff.next_delay()
                 }
             };
             heartbeat.wait(tokio::time::sleep(delay)).await;

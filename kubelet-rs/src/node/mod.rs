@@ -1,18 +1,18 @@
 //! The Node object's registration, status and lease. Also the kubelet's iptables chains and graceful node shutdown.
 
-mod facts;
 pub(crate) mod iptables;
 mod lease;
 mod registration;
 mod reporter;
 mod runtime_status;
 mod shutdown;
+mod state;
 mod status;
 mod status_patch;
 
-pub(crate) use facts::{Facts, FactsWatcher, first_facts};
-pub(crate) use lease::keep_lease;
-pub(crate) use registration::{initial_object, watch_object};
-pub(crate) use reporter::Reporter;
-pub(crate) use runtime_status::{RuntimeFacts, ask_runtime, cgroup_driver};
-pub(crate) use shutdown::Shutdown;
+pub(crate) use lease::spawn_lease_renewal;
+pub(crate) use registration::{initial_node, watch_node};
+pub(crate) use reporter::NodeStatusReporter;
+pub(crate) use runtime_status::{RuntimeStatus, cgroup_driver, fetch_runtime_status};
+pub(crate) use shutdown::ShutdownManager;
+pub(crate) use state::{NodeState, NodeStateWatcher, initial_node_state};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use component::api::status_code;
-use component::{Api, Backoff, Causes, Connection, Tasks};
+use component::{Api, Backoff, Causes, ClientHandle, Tasks};
 use futures::StreamExt;
 use http::StatusCode;
 use k8s_openapi::api::core::v1::{Node, NodeSpec, NodeStatus, Taint};
@@ -29,9 +29,9 @@ const TOPOLOGY_LABELS: [&str; 6] = [
 ];
 
 /// The value is None while the Node does not exist or has not been read yet.
-pub(crate) fn watch_object(
+pub(crate) fn watch_node(
     tasks: &Tasks,
-    connection: Connection,
+    connection: ClientHandle,
     name: &str,
 ) -> watch::Receiver<Option<Arc<Node>>> {
     let (sender, receiver) = watch::channel(None);
@@ -56,7 +56,7 @@ pub(super) async fn wait_for_node(
 }
 
 /// The Node to register, without a status, as upstream's `initialNode`.
-pub(crate) fn initial_object(config: &Config) -> Node {
+pub(crate) fn initial_node(config: &Config) -> Node {
     let mut labels = config.node_labels.clone();
     for (key, value) in default_labels(config) {
         labels.entry(key).or_insert(value);
@@ -88,7 +88,7 @@ pub(crate) fn initial_object(config: &Config) -> Node {
 }
 
 pub(super) async fn register(
-    connection: &Connection,
+    connection: &ClientHandle,
     config: &Config,
     status: impl Fn() -> NodeStatus,
 ) {
@@ -118,7 +118,7 @@ async fn create_or_update(
 ) -> kube::Result<()> {
     let node = Node {
         status: Some(status),
-        ..initial_object(config)
+        ..initial_node(config)
     };
     match api.create(&node).await {
         Ok(_) => return Ok(()),

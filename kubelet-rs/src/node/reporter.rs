@@ -3,23 +3,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use component::tasks::{Heartbeat, STALL_LIMIT};
-use component::{Api, Backoff, Causes, Connection, Tasks};
+use component::tasks::{Heartbeat, STALL_TIMEOUT};
+use component::{Api, Backoff, Causes, ClientHandle, Tasks};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, NodeStatus};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::facts::Facts;
+use super::state::NodeState;
 use super::status::{self, READY_CONDITION, StatusInputs};
 use super::{registration, status_patch};
 use crate::config::Config;
-use crate::devices::Ledger;
-use crate::events::{Recorder, Severity};
-use crate::machine::{Machine, Strain};
+use crate::devices::DeviceState;
+use crate::events::{EventRecorder, EventType};
+use crate::machine::{Machine, NodeConditions};
 use crate::runtime::translate::dns;
 use crate::runtime::{Runtime, cri};
-use crate::volumes::Volumes;
+use crate::volumes::VolumeManager;
 
 const TASK: &str = "node-status";
 /// How long after a report a Node that has drifted is corrected. The watch may just be lagging behind that report,
@@ -37,24 +37,24 @@ struct StatusReport {
     runtime_reconnections: u32,
 }
 
-pub(crate) struct Reporter {
+pub(crate) struct NodeStatusReporter {
     pub(crate) config: Arc<Config>,
     pub(crate) machine: Arc<Machine>,
-    pub(crate) connection: Connection,
-    pub(crate) recorder: Recorder,
+    pub(crate) connection: ClientHandle,
+    pub(crate) recorder: EventRecorder,
     pub(crate) runtime: Runtime,
-    pub(crate) volumes: Volumes,
-    pub(crate) facts: watch::Receiver<Arc<Facts>>,
-    pub(crate) devices: watch::Receiver<Ledger>,
-    pub(crate) strain: watch::Receiver<Strain>,
-    pub(crate) object: watch::Receiver<Option<Arc<Node>>>,
+    pub(crate) volumes: VolumeManager,
+    pub(crate) node_state: watch::Receiver<Arc<NodeState>>,
+    pub(crate) devices: watch::Receiver<DeviceState>,
+    pub(crate) node_conditions: watch::Receiver<NodeConditions>,
+    pub(crate) node: watch::Receiver<Option<Arc<Node>>>,
     pub(crate) stalled_tasks: watch::Receiver<Vec<&'static str>>,
 }
 
-impl Reporter {
+impl NodeStatusReporter {
     pub(crate) fn spawn(self, tasks: &Tasks) {
         let images = watch_images(tasks, self.runtime.clone());
-        tasks.spawn(TASK, self.run(images, tasks.heartbeat(TASK, STALL_LIMIT)));
+        tasks.spawn(TASK, self.run(images, tasks.heartbeat(TASK, STALL_TIMEOUT)));
     }
 
     async fn check_resolv_conf(&self) {
@@ -62,13 +62,13 @@ impl Reporter {
             return;
         };
         let problem = match tokio::fs::read(path).await {
-            Ok(file) => dns::excess_searches(&self.config, &String::from_utf8_lossy(&file))
+            Ok(file) => dns::check_search_limits(&self.config, &String::from_utf8_lossy(&file))
                 .map(|excess| format!("Resolv.conf file '{}' contains {excess}", path.display())),
             Err(error) => Some(format!("cannot read {}: {error}", path.display())),
         };
         if let Some(message) = problem {
             self.recorder
-                .node(Severity::Warning, "CheckLimitsForResolvConf", message);
+                .node_event(EventType::Warning, "CheckLimitsForResolvConf", message);
         }
     }
 
@@ -76,9 +76,9 @@ impl Reporter {
         tokio::time::timeout(FIRST_IMAGE_LIST_TIMEOUT, images.changed())
             .await
             .ok();
-        let mut in_use = self.volumes.in_use();
+        let mut in_use = self.volumes.volumes_in_use();
         self.recorder
-            .node(Severity::Normal, "Starting", "Starting kubelet.");
+            .node_event(EventType::Normal, "Starting", "Starting kubelet.");
         self.check_resolv_conf().await;
         if self.config.register_node {
             let initial_status = || {
@@ -95,13 +95,13 @@ impl Reporter {
         let mut previous_node = None;
         // As upstream, a Node that was deleted is not registered again until the kubelet restarts.
         while let Some(node) = heartbeat
-            .wait(registration::wait_for_node(&mut self.object))
+            .wait(registration::wait_for_node(&mut self.node))
             .await
         {
             let status = self.status(&images.borrow_and_update(), Some(&node));
             let report = StatusReport {
                 status,
-                runtime_reconnections: self.facts.borrow().runtime.reconnections,
+                runtime_reconnections: self.node_state.borrow().runtime.reconnections,
             };
             self.record_node_events(previous_node.as_deref(), &node);
             previous_node = Some(node.clone());
@@ -133,9 +133,9 @@ impl Reporter {
                 () = tokio::time::sleep_until(correct_drift_at), if has_drifted => {}
                 // After it has replaced the certificates, k3s waits for a newer heartbeat time.
                 () = self.connection.replaced() => next_report_at = Instant::now(),
-                Ok(()) = self.object.changed() => {}
-                Ok(()) = self.facts.changed() => {}
-                Ok(()) = self.strain.changed() => {}
+                Ok(()) = self.node.changed() => {}
+                Ok(()) = self.node_state.changed() => {}
+                Ok(()) = self.node_conditions.changed() => {}
                 Ok(()) = self.devices.changed() => {}
                 Ok(()) = in_use.changed() => {}
                 Ok(()) = images.changed() => {}
@@ -148,12 +148,12 @@ impl Reporter {
         status::status(&StatusInputs {
             config: &self.config,
             machine: &self.machine,
-            facts: &self.facts.borrow(),
-            strain: *self.strain.borrow(),
+            node_state: &self.node_state.borrow(),
+            node_conditions: *self.node_conditions.borrow(),
             stalled_tasks: &self.stalled_tasks.borrow(),
             devices: &self.devices.borrow(),
             images,
-            volumes_in_use: &self.volumes.in_use().borrow(),
+            volumes_in_use: &self.volumes.volumes_in_use().borrow(),
             published,
         })
     }
@@ -170,7 +170,7 @@ impl Reporter {
     /// Records an event if the first version of the Node shows a reboot, and whenever it is cordoned or uncordoned.
     fn record_node_events(&self, before: Option<&Node>, now: &Node) {
         let name = &self.config.node_name;
-        let boot_id = &self.machine.info.boot_id;
+        let boot_id = &self.machine.system_info.boot_id;
         let published = now
             .status
             .as_ref()
@@ -179,7 +179,8 @@ impl Reporter {
             && published.is_some_and(|info| !info.boot_id.is_empty() && info.boot_id != *boot_id)
         {
             let message = format!("Node {name} has been rebooted, boot id: {boot_id}");
-            self.recorder.node(Severity::Warning, "Rebooted", message);
+            self.recorder
+                .node_event(EventType::Warning, "Rebooted", message);
         }
         let is_cordoned = |node: &Node| {
             node.spec
@@ -192,8 +193,8 @@ impl Reporter {
             } else {
                 "NodeSchedulable"
             };
-            self.recorder.node(
-                Severity::Normal,
+            self.recorder.node_event(
+                EventType::Normal,
                 reason,
                 format!("Node {name} status is now: {reason}"),
             );
@@ -223,8 +224,8 @@ impl Reporter {
                     tracing::warn!(detail, "the node's status is {reason}");
                 }
             }
-            self.recorder.node(
-                Severity::Normal,
+            self.recorder.node_event(
+                EventType::Normal,
                 &reason,
                 format!("Node {} status is now: {reason}", self.config.node_name),
             );

@@ -10,21 +10,21 @@ pub(super) const RUNTIME_TIMEOUT: Duration = Duration::from_secs(10);
 const RUNTIME_API_VERSION: &str = "0.1.0";
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct RuntimeFacts {
+pub(crate) struct RuntimeStatus {
     pub(crate) name: String,
     pub(crate) version: String,
     /// Why the runtime is not ready.
-    pub(crate) problem: Option<String>,
+    pub(crate) runtime_error: Option<String>,
     /// Why the pod network is not ready.
-    pub(crate) network_problem: Option<String>,
+    pub(crate) network_error: Option<String>,
     pub(crate) has_supplemental_groups_policy: bool,
     pub(super) handlers: Vec<cri::RuntimeHandler>,
     /// How often the runtime has come back after being unreachable.
     pub(super) reconnections: u32,
 }
 
-impl RuntimeFacts {
-    pub(crate) fn features(&self, handler: &str) -> cri::RuntimeHandlerFeatures {
+impl RuntimeStatus {
+    pub(crate) fn handler_features(&self, handler: &str) -> cri::RuntimeHandlerFeatures {
         self.handlers
             .iter()
             .find(|known| known.name == handler)
@@ -33,14 +33,14 @@ impl RuntimeFacts {
     }
 }
 
-pub(crate) async fn ask_runtime(runtime: &Runtime) -> Result<RuntimeFacts, Error> {
+pub(crate) async fn fetch_runtime_status(runtime: &Runtime) -> Result<RuntimeStatus, Error> {
     match tokio::time::timeout(RUNTIME_TIMEOUT, version_and_status(runtime)).await {
         Ok(outcome) => outcome,
         Err(_) => Err(tonic::Status::deadline_exceeded("it does not answer").into()),
     }
 }
 
-async fn version_and_status(runtime: &Runtime) -> Result<RuntimeFacts, Error> {
+async fn version_and_status(runtime: &Runtime) -> Result<RuntimeStatus, Error> {
     let request = cri::VersionRequest {
         version: RUNTIME_API_VERSION.to_owned(),
     };
@@ -58,11 +58,11 @@ async fn version_and_status(runtime: &Runtime) -> Result<RuntimeFacts, Error> {
         };
     let mut handlers = status.runtime_handlers;
     handlers.sort_by(|one, other| one.name.cmp(&other.name));
-    Ok(RuntimeFacts {
+    Ok(RuntimeStatus {
         name: version.runtime_name,
         version: version.runtime_version,
-        problem: problem("RuntimeReady", "container runtime not ready"),
-        network_problem: problem("NetworkReady", "container runtime network not ready"),
+        runtime_error: problem("RuntimeReady", "container runtime not ready"),
+        network_error: problem("NetworkReady", "container runtime network not ready"),
         has_supplemental_groups_policy: status
             .features
             .is_some_and(|features| features.supplemental_groups_policy),

@@ -9,10 +9,10 @@ use futures::StreamExt;
 use futures::future::join_all;
 use tokio::sync::watch;
 
-use crate::config::{Config, ShutdownPeriod};
-use crate::events::{Recorder, Severity};
-use crate::machine::Strain;
-use crate::registry::{Failure, Orders, Registry};
+use crate::config::{Config, ShutdownGracePeriodByPodPriority};
+use crate::events::{EventRecorder, EventType};
+use crate::machine::NodeConditions;
+use crate::pod_store::{KillRequest, KillRequests, PodStore};
 use crate::spec::{PodExt, SYSTEM_CRITICAL_PRIORITY};
 
 const LOGIND_DROP_IN_DIR: &str = "/etc/systemd/logind.conf.d";
@@ -35,15 +35,15 @@ trait Logind {
     fn prepare_for_shutdown(&self, is_shutting_down: bool) -> zbus::Result<()>;
 }
 
-pub(crate) struct Shutdown {
+pub(crate) struct ShutdownManager {
     pub(crate) config: Arc<Config>,
-    pub(crate) pods: Registry,
-    pub(crate) orders: Orders,
-    pub(crate) recorder: Recorder,
-    pub(crate) strain: watch::Sender<Strain>,
+    pub(crate) pods: PodStore,
+    pub(crate) kill_requests: KillRequests,
+    pub(crate) recorder: EventRecorder,
+    pub(crate) node_conditions: watch::Sender<NodeConditions>,
 }
 
-impl Shutdown {
+impl ShutdownManager {
     /// Does nothing unless a shutdown grace period is configured.
     pub(crate) fn spawn(self, tasks: &Tasks) {
         let periods = grace_periods(&self.config);
@@ -56,7 +56,7 @@ impl Shutdown {
         }
     }
 
-    async fn run(self, periods: Vec<ShutdownPeriod>, total: Duration) {
+    async fn run(self, periods: Vec<ShutdownGracePeriodByPodPriority>, total: Duration) {
         let mut last_error = String::new();
         loop {
             let Err(error) = self.handle_shutdown_signals(&periods, total).await else {
@@ -73,7 +73,7 @@ impl Shutdown {
 
     async fn handle_shutdown_signals(
         &self,
-        periods: &[ShutdownPeriod],
+        periods: &[ShutdownGracePeriodByPodPriority],
         total: Duration,
     ) -> Result<()> {
         let bus = zbus::Connection::system()
@@ -97,15 +97,15 @@ impl Shutdown {
         let mut inhibit_lock = Some(inhibit().await?);
         while let Some(signal) = signals.next().await {
             let is_shutting_down = signal.args()?.is_shutting_down;
-            self.strain
-                .send_modify(|strain| strain.is_shutting_down = is_shutting_down);
+            self.node_conditions
+                .send_modify(|node_conditions| node_conditions.is_shutting_down = is_shutting_down);
             let what = if is_shutting_down {
                 "event"
             } else {
                 "cancellation"
             };
-            self.recorder.node(
-                Severity::Normal,
+            self.recorder.node_event(
+                EventType::Normal,
                 "Shutdown",
                 format!("Shutdown manager detected shutdown {what}"),
             );
@@ -120,30 +120,28 @@ impl Shutdown {
         anyhow::bail!("the system bus went away")
     }
 
-    async fn stop_pods(&self, periods: &[ShutdownPeriod]) {
+    async fn stop_pods(&self, periods: &[ShutdownGracePeriodByPodPriority]) {
         tracing::info!("the machine is shutting down: stopping its pods");
         for (index, period) in periods.iter().enumerate() {
             let next_priority = periods.get(index + 1).map(|next| next.priority);
             let mut pods = self.pods.all();
             pods.retain(|snapshot| {
                 let priority = snapshot.pod.pod_spec().priority.unwrap_or(0);
-                !snapshot.pod.has_finished() && next_priority.is_none_or(|next| priority < next)
+                !snapshot.pod.is_terminal() && next_priority.is_none_or(|next| priority < next)
             });
             let seconds = period.shutdown_grace_period_seconds;
             let message = "Pod was terminated in response to imminent node shutdown.".to_owned();
-            let failure = Failure {
+            let request = KillRequest {
                 reason: "Terminated",
                 message,
                 // With a grace period of zero, containers would be killed without their stop signal.
-                grace_seconds: seconds.max(1).try_into().ok(),
+                max_grace_seconds: seconds.max(1).try_into().ok(),
                 is_disruption: true,
             };
-            let stops = pods.iter().map(|snapshot| {
-                self.orders.end(
-                    snapshot.pod.pod_uid(),
-                    failure.clone(),
-                    Duration::from_secs(seconds),
-                )
+            let uids: Vec<_> = pods.iter().map(|snapshot| snapshot.pod.pod_uid()).collect();
+            let stops = uids.iter().map(|uid| {
+                self.kill_requests
+                    .kill_and_wait(uid, request.clone(), Duration::from_secs(seconds))
             });
             join_all(stops.collect::<Vec<_>>()).await;
         }
@@ -152,7 +150,7 @@ impl Shutdown {
 }
 
 /// Sorted by priority, lowest first.
-fn grace_periods(config: &Config) -> Vec<ShutdownPeriod> {
+fn grace_periods(config: &Config) -> Vec<ShutdownGracePeriodByPodPriority> {
     let mut periods = config.shutdown_grace_period_by_pod_priority.clone();
     if periods.is_empty() {
         let critical = config.shutdown_grace_period_critical_pods;
@@ -160,10 +158,12 @@ fn grace_periods(config: &Config) -> Vec<ShutdownPeriod> {
             (0, config.shutdown_grace_period.saturating_sub(critical)),
             (SYSTEM_CRITICAL_PRIORITY, critical),
         ];
-        periods.extend(parts.map(|(priority, time)| ShutdownPeriod {
-            priority,
-            shutdown_grace_period_seconds: time.as_secs(),
-        }));
+        periods.extend(
+            parts.map(|(priority, time)| ShutdownGracePeriodByPodPriority {
+                priority,
+                shutdown_grace_period_seconds: time.as_secs(),
+            }),
+        );
     }
     periods.sort_by_key(|period| period.priority);
     periods

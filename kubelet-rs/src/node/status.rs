@@ -7,10 +7,10 @@ use k8s_openapi::api::core::v1::{
     NodeFeatures, NodeRuntimeHandler, NodeRuntimeHandlerFeatures, NodeStatus, NodeSystemInfo,
 };
 
-use super::facts::Facts;
+use super::state::NodeState;
 use crate::config::Config;
-use crate::devices::Ledger;
-use crate::machine::{Machine, Pressure, Strain, quantities};
+use crate::devices::DeviceState;
+use crate::machine::{Machine, NodeConditions, NodePressure, to_resource_list};
 use crate::runtime::cri;
 
 const MAX_NAMES_PER_IMAGE: usize = 5;
@@ -20,10 +20,10 @@ pub(super) const READY_CONDITION: &str = "Ready";
 pub(super) struct StatusInputs<'a> {
     pub(super) config: &'a Config,
     pub(super) machine: &'a Machine,
-    pub(super) facts: &'a Facts,
-    pub(super) strain: Strain,
+    pub(super) node_state: &'a NodeState,
+    pub(super) node_conditions: NodeConditions,
     pub(super) stalled_tasks: &'a [&'static str],
-    pub(super) devices: &'a Ledger,
+    pub(super) devices: &'a DeviceState,
     pub(super) images: &'a [cri::Image],
     pub(super) volumes_in_use: &'a BTreeSet<String>,
     /// The Node as the API server has it.
@@ -35,7 +35,7 @@ pub(super) fn status(inputs: &StatusInputs<'_>) -> NodeStatus {
     let StatusInputs {
         config,
         machine,
-        facts,
+        node_state,
         ..
     } = inputs;
     let published = inputs.published.and_then(|node| node.status.as_ref());
@@ -47,11 +47,11 @@ pub(super) fn status(inputs: &StatusInputs<'_>) -> NodeStatus {
         .filter(|(name, _)| name.contains('/'));
     let mut capacity = machine.capacity.clone();
     let mut allocatable = machine.allocatable.clone();
-    for (resource, count) in inputs.devices.counts() {
-        capacity.insert(resource.clone(), count.all as i64);
-        allocatable.insert(resource.clone(), count.healthy as i64);
+    for (resource, count) in inputs.devices.device_counts() {
+        capacity.insert(resource.clone(), count.capacity as i64);
+        allocatable.insert(resource.clone(), count.allocatable as i64);
     }
-    let runtime = &facts.runtime;
+    let runtime = &node_state.runtime;
     let handlers = runtime.handlers.iter().map(|handler| NodeRuntimeHandler {
         name: Some(handler.name.clone()),
         features: handler.features.map(|features| NodeRuntimeHandlerFeatures {
@@ -60,11 +60,11 @@ pub(super) fn status(inputs: &StatusInputs<'_>) -> NodeStatus {
         }),
     });
     let keeps_published_addresses = published.is_some_and(|status| status.addresses.is_some())
-        && (config.external_cloud_provider || facts.ips.is_empty());
+        && (config.external_cloud_provider || node_state.ips.is_empty());
     NodeStatus {
-        addresses: (!keeps_published_addresses).then(|| addresses(config, facts)),
-        allocatable: Some(extended.chain(quantities(&allocatable)).collect()),
-        capacity: Some(quantities(&capacity)),
+        addresses: (!keeps_published_addresses).then(|| addresses(config, node_state)),
+        allocatable: Some(extended.chain(to_resource_list(&allocatable)).collect()),
+        capacity: Some(to_resource_list(&capacity)),
         conditions: Some(conditions(inputs)),
         daemon_endpoints: Some(NodeDaemonEndpoints {
             kubelet_endpoint: Some(DaemonEndpoint {
@@ -77,7 +77,7 @@ pub(super) fn status(inputs: &StatusInputs<'_>) -> NodeStatus {
         images: Some(images(inputs.images, config.node_status_max_images)),
         node_info: Some(NodeSystemInfo {
             container_runtime_version: format!("{}://{}", runtime.name, runtime.version),
-            ..machine.info.clone()
+            ..machine.system_info.clone()
         }),
         runtime_handlers: Some(handlers.collect()),
         volumes_in_use: Some(inputs.volumes_in_use.iter().cloned().collect()),
@@ -85,10 +85,10 @@ pub(super) fn status(inputs: &StatusInputs<'_>) -> NodeStatus {
     }
 }
 
-fn addresses(config: &Config, facts: &Facts) -> Vec<NodeAddress> {
+fn addresses(config: &Config, node_state: &NodeState) -> Vec<NodeAddress> {
     // With an external cloud provider, its controller sets the IP addresses unless `--node-ip` gives them.
     let is_left_to_cloud = config.external_cloud_provider && config.node_ips.is_empty();
-    let internal = facts
+    let internal = node_state
         .ips
         .iter()
         .filter(|_| !is_left_to_cloud)
@@ -113,10 +113,10 @@ fn conditions(inputs: &StatusInputs<'_>) -> Vec<NodeCondition> {
         ..Default::default()
     };
     let either = |kind, holds, yes, no| condition(kind, holds, if holds { yes } else { no });
-    let Pressure { memory, disk, pids } = inputs.strain.pressure;
-    let runtime = &inputs.facts.runtime;
+    let NodePressure { memory, disk, pid } = inputs.node_conditions.pressure;
+    let runtime = &inputs.node_state.runtime;
     let shutdown = inputs
-        .strain
+        .node_conditions
         .is_shutting_down
         .then(|| "node is shutting down".to_owned());
     let stall = (!inputs.stalled_tasks.is_empty()).then(|| {
@@ -126,8 +126,8 @@ fn conditions(inputs: &StatusInputs<'_>) -> Vec<NodeCondition> {
         )
     });
     let problems = [
-        &runtime.problem,
-        &runtime.network_problem,
+        &runtime.runtime_error,
+        &runtime.network_error,
         &stall,
         &shutdown,
     ]
@@ -157,7 +157,7 @@ fn conditions(inputs: &StatusInputs<'_>) -> Vec<NodeCondition> {
         ),
         either(
             "PIDPressure",
-            pids,
+            pid,
             (
                 "KubeletHasInsufficientPID",
                 "kubelet has insufficient PID available",

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::machine::architecture;
 use crate::quantity::ResourceList;
-use crate::spec::demand;
+use crate::spec::resources;
 
 const HUGE_PAGES_PREFIX: &str = "hugepages-";
 
@@ -47,8 +47,8 @@ fn matching_condition<'a>(node: &'a Node, desired: &NodeCondition) -> Option<&'a
 pub(super) fn has_drifted(desired: &NodeStatus, node: &Node) -> bool {
     let published = node.status.clone().unwrap_or_default();
     let has_all = |desired: &Option<ResourceList>, published: &Option<ResourceList>| {
-        let published = demand::amounts(published.as_ref());
-        demand::amounts(desired.as_ref())
+        let published = resources::amounts(published.as_ref());
+        resources::amounts(desired.as_ref())
             .iter()
             .all(|(name, amount)| published.get(name) == Some(amount))
     };

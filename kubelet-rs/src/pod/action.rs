@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::runtime::Instance;
+use crate::ids::{ContainerId, SandboxId};
+use crate::runtime::ContainerInstance;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Action {
@@ -20,7 +21,7 @@ pub(super) enum Action {
     },
     /// Begins to stop a container, or updates the options of a stop that is in progress.
     StopContainer {
-        instance: Arc<Instance>,
+        instance: Arc<ContainerInstance>,
         options: StopOptions,
         /// The message of the `Killing` event.
         message: String,
@@ -32,9 +33,9 @@ pub(super) enum Action {
 pub(super) enum RuntimeOperation {
     CreateSandbox,
     Resize,
-    StopSandbox(String),
-    RemoveSandbox(String),
-    RemoveContainer(String),
+    StopSandbox(SandboxId),
+    RemoveSandbox(SandboxId),
+    RemoveContainer(ContainerId),
 }
 
 #[derive(Debug)]

@@ -3,55 +3,55 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use component::{Connection, Tasks};
+use component::{ClientHandle, Tasks};
 use tokio::sync::watch;
 
 use super::sandbox_limiter::SandboxLimiter;
 use crate::clock::Clock;
 use crate::config::Config;
-use crate::devices::Devices;
-use crate::events::Recorder;
+use crate::devices::DeviceManager;
+use crate::events::EventRecorder;
 use crate::machine::Machine;
-use crate::node::Facts;
-use crate::registry::Registry;
-use crate::resources::cgroups::Cgroups;
-use crate::runtime::translate::Host;
-use crate::runtime::{Images, Runtime};
-use crate::sources::objects::Objects;
-use crate::sources::services::Services;
-use crate::volumes::Volumes;
+use crate::node::NodeState;
+use crate::pod_store::PodStore;
+use crate::resources::cgroups::CgroupManager;
+use crate::runtime::translate::NodeContext;
+use crate::runtime::{ImageManager, Runtime};
+use crate::sources::objects::ObjectCache;
+use crate::sources::services::ServiceCache;
+use crate::volumes::VolumeManager;
 
-pub(crate) struct Context {
+pub(crate) struct PodContext {
     pub(crate) tasks: Tasks,
     pub(crate) config: Arc<Config>,
     pub(crate) machine: Arc<Machine>,
     pub(crate) clock: Clock,
     /// The directory of the links to container logs, normally `/var/log/containers`.
     pub(crate) log_links_dir: PathBuf,
-    pub(crate) facts: watch::Receiver<Arc<Facts>>,
-    pub(crate) connection: Connection,
-    pub(crate) objects: Objects,
-    pub(crate) services: Services,
-    pub(crate) recorder: Recorder,
-    pub(crate) registry: Registry,
+    pub(crate) node_state: watch::Receiver<Arc<NodeState>>,
+    pub(crate) connection: ClientHandle,
+    pub(crate) objects: ObjectCache,
+    pub(crate) services: ServiceCache,
+    pub(crate) recorder: EventRecorder,
+    pub(crate) pod_store: PodStore,
     pub(crate) runtime: Runtime,
-    pub(crate) images: Images,
-    pub(crate) volumes: Volumes,
-    pub(crate) cgroups: Cgroups,
-    pub(crate) devices: Devices,
+    pub(crate) images: ImageManager,
+    pub(crate) volumes: VolumeManager,
+    pub(crate) cgroups: CgroupManager,
+    pub(crate) devices: DeviceManager,
     pub(crate) sandbox_limiter: SandboxLimiter,
 }
 
-impl Context {
-    pub(super) fn facts(&self) -> Arc<Facts> {
-        self.facts.borrow().clone()
+impl PodContext {
+    pub(super) fn node_state(&self) -> Arc<NodeState> {
+        self.node_state.borrow().clone()
     }
 
-    pub(super) fn host<'a>(&'a self, facts: &'a Facts) -> Host<'a> {
-        Host {
+    pub(super) fn host<'a>(&'a self, node_state: &'a NodeState) -> NodeContext<'a> {
+        NodeContext {
             config: &self.config,
             machine: &self.machine,
-            ips: &facts.ips,
+            node_ips: &node_state.ips,
         }
     }
 }

@@ -4,24 +4,20 @@
 //! planned actions, and `task` drives all four. `supervisor` gives each pod its task.
 
 mod action;
-mod api_values;
 mod context;
 mod executor;
 mod orphan;
 mod pending;
 mod plan;
 mod sandbox_limiter;
-mod span;
+
 mod state;
 mod status;
 mod status_reporter;
 mod supervisor;
 mod task;
 
-pub(crate) use api_values::{
-    ConditionType, EventReason, PodPhase, TerminatedReason, WaitingReason,
-};
-pub(crate) use context::Context;
+pub(crate) use context::PodContext;
 pub(crate) use pending::report_waiting_for_runtime;
 pub(crate) use sandbox_limiter::SandboxLimiter;
 pub(crate) use supervisor::{SYNC_LOOP, Supervisor, SupervisorInputs};

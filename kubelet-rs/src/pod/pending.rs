@@ -7,13 +7,13 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use tokio::sync::watch;
 
-use super::api_values::PodPhase;
-use super::context::Context;
-use super::span::pod_span;
+use super::context::PodContext;
 use super::status_reporter::{StatusReporter, StatusUpdate};
-use crate::registry::Snapshot;
+use crate::ids::PodUid;
+use crate::pod_store::PodSnapshot;
 use crate::sources::PodSet;
 use crate::spec::PodExt;
+use crate::spec::api_values::PodPhase;
 
 #[derive(Clone, PartialEq)]
 pub(super) enum PendingReason {
@@ -53,14 +53,14 @@ impl PendingReason {
 /// Reports every new pod from the API as waiting for the runtime. This runs until the runtime is first listed, since
 /// no pod gets a task before that.
 pub(crate) async fn report_waiting_for_runtime(
-    context: &Arc<Context>,
+    context: &Arc<PodContext>,
     mut pods: watch::Receiver<PodSet>,
 ) -> Infallible {
     let mut reporters = HashMap::new();
     loop {
         let mut new_pods = pods.borrow_and_update().pods.clone();
         new_pods.retain(|_, pod| {
-            pod.pod_status().start_time.is_none() && !pod.has_finished() && !pod.is_mirror()
+            pod.pod_status().start_time.is_none() && !pod.is_terminal() && !pod.is_mirror()
         });
         reporters.retain(|uid, _| new_pods.contains_key(uid));
         for (uid, pod) in new_pods {
@@ -77,18 +77,18 @@ pub(crate) async fn report_waiting_for_runtime(
 
 /// Dropping it removes the pod's snapshot. The pod's task then replaces the status.
 pub(super) struct PendingReporter {
-    context: Arc<Context>,
-    uid: String,
+    context: Arc<PodContext>,
+    uid: PodUid,
     last_reported: Option<PendingReason>,
     status_reporter: StatusReporter,
 }
 
 impl PendingReporter {
-    pub(super) fn new(context: Arc<Context>, pod: &Pod) -> Self {
-        context.recorder.journal.open(pod.pod_uid());
+    pub(super) fn new(context: Arc<PodContext>, pod: &Pod) -> Self {
+        context.recorder.history.add_pod(&pod.pod_uid());
         Self {
             status_reporter: StatusReporter::spawn(&context, pod),
-            uid: pod.pod_uid().to_owned(),
+            uid: pod.pod_uid(),
             last_reported: None,
             context,
         }
@@ -99,11 +99,11 @@ impl PendingReporter {
         if self.last_reported.as_ref() == Some(&pending) {
             return;
         }
-        let _span = pod_span(pod).entered();
+        let _span = pod.span().entered();
         let context = &self.context;
         context
             .recorder
-            .warning(pod, pending.reason(), pending.message());
+            .pod_warning(pod, pending.reason(), pending.message());
         let status = PodStatus {
             phase: Some(PodPhase::Pending.to_string()),
             reason: Some(pending.reason().to_owned()),
@@ -114,13 +114,13 @@ impl PendingReporter {
             status: Some(status),
             ..Pod::clone(pod)
         });
-        context.registry.publish(Snapshot {
+        context.pod_store.publish(PodSnapshot {
             pod: desired.clone(),
-            observed: Arc::default(),
-            cgroup: None,
-            is_released: true,
-            is_removed: false,
-            next_try: None,
+            runtime_status: Arc::default(),
+            cgroup_path: None,
+            resources_released: true,
+            is_removed_from_source: false,
+            next_retry_at: None,
         });
         // A static pod has no mirror pod until it is admitted.
         let update = (!pod.is_static()).then(|| StatusUpdate {
@@ -135,7 +135,7 @@ impl PendingReporter {
 
 impl Drop for PendingReporter {
     fn drop(&mut self) {
-        self.context.registry.withdraw(&self.uid);
-        self.context.recorder.journal.close(&self.uid);
+        self.context.pod_store.remove(&self.uid);
+        self.context.recorder.history.remove_pod(&self.uid);
     }
 }

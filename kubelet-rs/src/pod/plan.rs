@@ -11,7 +11,7 @@ use super::state::{
     after_seconds,
 };
 use crate::runtime::cri::ContainerState;
-use crate::runtime::{Instance, Sandbox};
+use crate::runtime::{ContainerInstance, SandboxStatus};
 use crate::spec::PodExt;
 
 /// The upper bound of every back-off and retry delay.
@@ -60,7 +60,7 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    fn sync_containers(&mut self, sandbox: &Sandbox, prerequisites: Prerequisites) {
+    fn sync_containers(&mut self, sandbox: &SandboxStatus, prerequisites: Prerequisites) {
         self.cancel_starts(|container, starting| starting.hash != container.hash);
         self.stop_unwanted_instances(sandbox);
         if !self.state.due_resizes().is_empty() {
@@ -70,9 +70,9 @@ impl Planner<'_> {
     }
 
     /// Stops the instances that are marked to be killed, are superseded, or are in an old sandbox.
-    fn stop_unwanted_instances(&mut self, sandbox: &Sandbox) {
+    fn stop_unwanted_instances(&mut self, sandbox: &SandboxStatus) {
         let state = self.state;
-        let pod_grace = state.pod().grace_seconds();
+        let pod_grace = state.pod().termination_grace_period_seconds();
         for instance in state.live_instances() {
             let mut containers = state.containers().iter();
             let owner = containers
@@ -89,7 +89,7 @@ impl Planner<'_> {
         }
     }
 
-    fn start_containers(&mut self, sandbox: &Sandbox, prerequisites: Prerequisites) {
+    fn start_containers(&mut self, sandbox: &SandboxStatus, prerequisites: Prerequisites) {
         let state = self.state;
         let init_progress = state.init_progress(sandbox);
         let is_initialized = init_progress == state.pod().init_containers().len();
@@ -117,7 +117,7 @@ impl Planner<'_> {
     fn start_if_due(
         &mut self,
         container: &ContainerRecord,
-        sandbox: &Sandbox,
+        sandbox: &SandboxStatus,
         prerequisites: Prerequisites,
     ) -> bool {
         let state = self.state;
@@ -127,8 +127,8 @@ impl Planner<'_> {
             self.replan_at(time);
         }
         let old_instance_remains = state
-            .observed()
-            .runs(&container.spec.name)
+            .runtime_status()
+            .instances_of(&container.spec.name)
             .any(|instance| !instance.has_exited() || state.stop_of(&instance.id).is_some());
         if !prerequisites.volumes_ready
             || old_instance_remains
@@ -153,7 +153,10 @@ impl Planner<'_> {
 
     fn replace_sandbox(&mut self, prerequisites: Prerequisites) {
         let state = self.state;
-        if !self.stop_pod(after_seconds(self.now, state.pod().grace_seconds())) {
+        if !self.stop_pod(after_seconds(
+            self.now,
+            state.pod().termination_grace_period_seconds(),
+        )) {
             return;
         }
         let network_allows = prerequisites.network_ready || state.pod().uses_host_network();
@@ -177,12 +180,12 @@ impl Planner<'_> {
             self.stop_with_default_message(instance, deadline, may_signal);
         }
         // A sidecar that has exited by itself no longer has to wait for the containers after it.
-        for instance in &state.observed().instances {
+        for instance in &state.runtime_status().containers {
             if instance.has_exited() && state.stop_of(&instance.id).is_some() {
                 self.stop_with_default_message(instance, deadline, true);
             }
         }
-        state.is_idle() && self.stop_sandboxes(&state.observed().sandboxes)
+        state.is_idle() && self.stop_sandboxes(&state.runtime_status().sandboxes)
     }
 
     /// Whether `name` is a sidecar, and a container after it in the spec is still starting or running.
@@ -195,7 +198,7 @@ impl Planner<'_> {
                 || container
                     .latest
                     .as_deref()
-                    .is_some_and(Instance::may_be_running)
+                    .is_some_and(ContainerInstance::may_be_running)
         };
         let containers = self.state.containers().iter();
         let mut later = containers
@@ -205,7 +208,7 @@ impl Planner<'_> {
     }
 
     /// Stops each sandbox in which nothing runs. Returns true if all were stopped already.
-    fn stop_sandboxes(&mut self, sandboxes: &[Sandbox]) -> bool {
+    fn stop_sandboxes(&mut self, sandboxes: &[SandboxStatus]) -> bool {
         let state = self.state;
         let mut all_stopped = true;
         for sandbox in sandboxes {
@@ -226,7 +229,7 @@ impl Planner<'_> {
     /// Keeps the last two instances of each container, for `kubectl logs` and `kubectl logs --previous`.
     fn remove_dead_containers(&mut self) {
         let state = self.state;
-        for instance in &state.observed().instances {
+        for instance in &state.runtime_status().containers {
             let container = state.container(&instance.name);
             let is_garbage = match instance.state {
                 ContainerState::ContainerCreated => {
@@ -247,14 +250,14 @@ impl Planner<'_> {
     /// Stops all sandboxes but the newest, and removes those that hold no container.
     fn remove_old_sandboxes(&mut self) {
         let state = self.state;
-        let observed = state.observed();
-        let older = observed.sandboxes.get(1..).unwrap_or_default();
+        let runtime_status = state.runtime_status();
+        let older = runtime_status.sandboxes.get(1..).unwrap_or_default();
         if state.is_active() && state.ready_sandbox().is_some() {
             self.stop_sandboxes(older);
         }
         for sandbox in older {
-            let is_empty = observed
-                .instances
+            let is_empty = runtime_status
+                .containers
                 .iter()
                 .all(|instance| instance.sandbox_id != sandbox.id);
             if is_empty && state.operations().has_stopped(sandbox) {
@@ -278,7 +281,7 @@ impl Planner<'_> {
 
     fn stop_with_default_message(
         &mut self,
-        instance: &Arc<Instance>,
+        instance: &Arc<ContainerInstance>,
         deadline: Timestamp,
         may_signal: bool,
     ) {
@@ -288,7 +291,7 @@ impl Planner<'_> {
 
     fn stop(
         &mut self,
-        instance: &Arc<Instance>,
+        instance: &Arc<ContainerInstance>,
         deadline: Timestamp,
         may_signal: bool,
         message: String,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use component::api::status_code;
-use component::{Api, Backoff, Causes, Connection};
+use component::{Api, Backoff, Causes, ClientHandle};
 use http::StatusCode;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ObjectMeta;
@@ -13,11 +13,11 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::context::Context;
-use super::span::pod_span;
+use super::context::PodContext;
 use super::status;
-use crate::recovery;
-use crate::sources::api::delete_now;
+use crate::ids::PodUid;
+use crate::panic_recovery;
+use crate::sources::api::force_delete_pod;
 use crate::spec::PodExt;
 
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
@@ -39,16 +39,16 @@ pub(super) struct StatusReporter {
 }
 
 impl StatusReporter {
-    pub(super) fn spawn(context: &Context, pod: &Pod) -> Self {
+    pub(super) fn spawn(context: &PodContext, pod: &Pod) -> Self {
         let (updates, receiver) = watch::channel(None);
         let connection = context.connection.clone();
-        let uid = pod.pod_uid().to_owned();
         let report = async move {
-            recovery::until_done(&uid, || send_updates(connection.clone(), receiver.clone())).await;
+            panic_recovery::restart_on_panic(|| send_updates(connection.clone(), receiver.clone()))
+                .await;
         };
         let task = context
             .tasks
-            .spawn_finite("pod-status", report.instrument(pod_span(pod)));
+            .spawn_finite("pod-status", report.instrument(pod.span()));
         Self {
             updates,
             _task: AbortOnDropHandle::new(task),
@@ -61,7 +61,10 @@ impl StatusReporter {
     }
 }
 
-async fn send_updates(connection: Connection, mut updates: watch::Receiver<Option<StatusUpdate>>) {
+async fn send_updates(
+    connection: ClientHandle,
+    mut updates: watch::Receiver<Option<StatusUpdate>>,
+) {
     let mut writer = StatusWriter {
         connection,
         last_patch: None,
@@ -90,10 +93,10 @@ async fn send_updates(connection: Connection, mut updates: watch::Receiver<Optio
 }
 
 struct StatusWriter {
-    connection: Connection,
+    connection: ClientHandle,
     last_patch: Option<SentPatch>,
     /// The UID of the object that a DELETE has succeeded on. A finalizer may still keep it in the API.
-    deleted_uid: Option<String>,
+    deleted_uid: Option<PodUid>,
 }
 
 struct SentPatch {
@@ -119,7 +122,7 @@ impl StatusWriter {
         let was_sent = last_patch.is_some_and(|patch| patch.desired.status == desired.status);
         if !was_sent
             && let Some(patch) =
-                status::patch(base.pod_uid(), base.pod_status(), desired.pod_status())
+                status::patch(&base.pod_uid(), base.pod_status(), desired.pod_status())
         {
             let response = api.patch_status(api_object.pod_name(), &patch).await?;
             let metadata = ObjectMeta {
@@ -135,9 +138,9 @@ impl StatusWriter {
                 desired: desired.clone(),
             });
         }
-        if *then_delete && self.deleted_uid != api_object.metadata.uid {
-            delete_now(&api, api_object).await?;
-            self.deleted_uid.clone_from(&api_object.metadata.uid);
+        if *then_delete && self.deleted_uid != Some(api_object.pod_uid()) {
+            force_delete_pod(&api, api_object).await?;
+            self.deleted_uid = Some(api_object.pod_uid());
         }
         Ok(())
     }

@@ -10,9 +10,9 @@ use tonic::Code;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
-use super::http::{self, Get, InvalidAction};
+use super::http::{self, HttpGetRequest, InvalidAction};
 use super::results::ProbeResult;
-use super::target::{Address, AddressError, Target};
+use super::target::{Address, AddressError, ProbeTarget};
 use crate::spec::expand::expand;
 
 const USER_AGENT: &str = "kube-probe/1.34";
@@ -58,7 +58,7 @@ impl Outcome {
     }
 }
 
-pub(super) async fn run(target: &Target, probe: &Probe, timeout: Duration) -> Outcome {
+pub(super) async fn run(target: &ProbeTarget, probe: &Probe, timeout: Duration) -> Outcome {
     let Probe {
         exec,
         http_get,
@@ -83,7 +83,7 @@ pub(super) async fn run(target: &Target, probe: &Probe, timeout: Duration) -> Ou
 }
 
 async fn run_exec(
-    target: &Target,
+    target: &ProbeTarget,
     ExecAction { command }: &ExecAction,
     timeout: Duration,
 ) -> Result<Outcome, ProbeError> {
@@ -128,11 +128,11 @@ async fn run_exec(
 }
 
 async fn run_http_get(
-    target: &Target,
+    target: &ProbeTarget,
     action: &HTTPGetAction,
     timeout: Duration,
 ) -> Result<Outcome, ProbeError> {
-    let get = Get::new(target, action, USER_AGENT)?;
+    let get = HttpGetRequest::new(target, action, USER_AGENT)?;
     let deadline = Instant::now() + timeout;
     let reply = match timeout_at(deadline, get.send())
         .await
@@ -161,7 +161,7 @@ async fn run_http_get(
 }
 
 async fn run_tcp_socket(
-    target: &Target,
+    target: &ProbeTarget,
     TCPSocketAction { host, port }: &TCPSocketAction,
     timeout: Duration,
 ) -> Result<Outcome, ProbeError> {
@@ -175,7 +175,7 @@ async fn run_tcp_socket(
 }
 
 async fn run_grpc(
-    target: &Target,
+    target: &ProbeTarget,
     GRPCAction { port, service }: &GRPCAction,
     timeout: Duration,
 ) -> Result<Outcome, ProbeError> {

@@ -9,8 +9,8 @@ use k8s_openapi::api::core::v1::{HTTPGetAction, HTTPHeader};
 use url::Url;
 
 pub(crate) use super::http_client::Error;
-use super::http_client::{self, MAX_REDIRECTS, Reply};
-use super::target::{Address, AddressError, Target};
+use super::http_client::{self, HttpResponse, MAX_REDIRECTS};
+use super::target::{Address, AddressError, ProbeTarget};
 
 /// An `httpGet` action from which no request can be made.
 #[derive(Debug, thiserror::Error)]
@@ -23,14 +23,14 @@ pub(crate) enum InvalidAction {
     Url { url: String, cause: url::ParseError },
 }
 
-pub(crate) struct Get {
+pub(crate) struct HttpGetRequest {
     pub(crate) url: Url,
     headers: HeaderMap,
 }
 
-impl Get {
+impl HttpGetRequest {
     pub(crate) fn new(
-        target: &Target,
+        target: &ProbeTarget,
         action: &HTTPGetAction,
         user_agent: &'static str,
     ) -> Result<Self, InvalidAction> {
@@ -90,7 +90,7 @@ impl Get {
     }
 
     /// The same request over plain HTTP, without its `Authorization` header.
-    pub(crate) fn in_plain_text(&self) -> Option<Self> {
+    pub(crate) fn without_tls(&self) -> Option<Self> {
         let mut url = self.url.clone();
         let mut headers = self.headers.clone();
         url.set_scheme("http")
@@ -101,7 +101,7 @@ impl Get {
     }
 
     /// Follows redirects, but only to the same host, so that a container cannot make the kubelet call another.
-    pub(crate) async fn send(&self) -> Result<Reply, Error> {
+    pub(crate) async fn send(&self) -> Result<HttpResponse, Error> {
         let mut url = self.url.clone();
         let mut headers = self.headers.clone();
         for _ in 0..MAX_REDIRECTS {
@@ -124,7 +124,7 @@ impl Get {
     }
 }
 
-fn redirect_target(from: &Url, reply: &Reply) -> Option<Url> {
+fn redirect_target(from: &Url, reply: &HttpResponse) -> Option<Url> {
     let is_redirect = matches!(reply.status().as_u16(), 301..=303 | 307 | 308);
     let location = reply.headers().get(LOCATION).filter(|_| is_redirect)?;
     from.join(&String::from_utf8_lossy(location.as_bytes()))

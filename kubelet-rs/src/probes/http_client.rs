@@ -48,7 +48,7 @@ pub(crate) enum Error {
 
 impl Error {
     /// Whether the server answered the TLS handshake with something other than TLS, such as plain HTTP.
-    pub(crate) fn is_plain_text_answer(&self) -> bool {
+    pub(crate) fn is_non_tls_response(&self) -> bool {
         let Self::Tls(error) = self else { return false };
         let not_tls = rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType);
         error.get_ref().and_then(|cause| cause.downcast_ref()) == Some(&not_tls)
@@ -56,7 +56,7 @@ impl Error {
 }
 
 /// A response whose body has not been read. Dropping it closes the connection.
-pub(crate) struct Reply {
+pub(crate) struct HttpResponse {
     response: Response<Incoming>,
     connection: ConnectionDriver,
 }
@@ -78,7 +78,7 @@ impl ConnectionDriver {
     }
 }
 
-impl Reply {
+impl HttpResponse {
     pub(super) fn status(&self) -> StatusCode {
         self.response.status()
     }
@@ -113,7 +113,7 @@ fn lacks_close_notify(error: &hyper::Error) -> bool {
     cause.is_some_and(|cause| cause.kind() == ErrorKind::UnexpectedEof)
 }
 
-pub(super) async fn get(url: &Url, mut headers: HeaderMap) -> Result<Reply, Error> {
+pub(super) async fn get(url: &Url, mut headers: HeaderMap) -> Result<HttpResponse, Error> {
     let authority = HeaderValue::from_str(&url[Position::BeforeHost..Position::AfterPort]);
     headers
         .entry(HOST)
@@ -142,7 +142,7 @@ async fn get_tls(
     host: String,
     path: &str,
     headers: HeaderMap,
-) -> Result<Reply, Error> {
+) -> Result<HttpResponse, Error> {
     let handshake = async {
         let name = ServerName::try_from(host).map_err(io::Error::other)?;
         TLS_CONNECTOR
@@ -163,7 +163,7 @@ async fn get_http1(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     path: &str,
     headers: HeaderMap,
-) -> Result<Reply, Error> {
+) -> Result<HttpResponse, Error> {
     let mut request = Request::get(path).body(Empty::<Bytes>::new())?;
     *request.headers_mut() = headers;
     let (mut sender, connection) = http1::Builder::new()
@@ -176,7 +176,7 @@ async fn get_http1(
         .await?;
     let mut connection = ConnectionDriver::new(connection);
     let response = connection.drive_until(sender.send_request(request)).await?;
-    Ok(Reply {
+    Ok(HttpResponse {
         response,
         connection,
     })
@@ -186,7 +186,7 @@ async fn get_http2(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     path: &str,
     mut headers: HeaderMap,
-) -> Result<Reply, Error> {
+) -> Result<HttpResponse, Error> {
     let host = headers.remove(HOST).unwrap_or(HeaderValue::from_static(""));
     headers.remove(CONNECTION);
     let uri = http::Uri::builder()
@@ -200,7 +200,7 @@ async fn get_http2(
         http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
     let mut connection = ConnectionDriver::new(connection);
     let response = connection.drive_until(sender.send_request(request)).await?;
-    Ok(Reply {
+    Ok(HttpResponse {
         response,
         connection,
     })

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::Resource;
 use prometheus::{HistogramVec, IntCounterVec, histogram_opts, opts};
 
-use super::results::{Kind, ProbeResult};
+use super::results::{ProbeResult, ProbeType};
 use crate::spec::PodExt;
 
 /// The duration histogram has this many of the counter's labels, from the first on.
@@ -40,7 +40,7 @@ static PROBE_DURATION: LazyLock<HistogramVec> = LazyLock::new(|| {
 pub(super) fn record(
     pod: &ObjectReference,
     container: &str,
-    kind: Kind,
+    kind: ProbeType,
     result: ProbeResult,
     duration: Duration,
 ) {
@@ -53,10 +53,15 @@ pub(super) fn record(
 }
 
 /// Removes a pod's series. They outlive container restarts, so that the failures behind a restart can be scraped.
-pub(crate) fn forget(pod: &Pod) {
+pub(crate) fn remove_pod(pod: &Pod) {
     let reference = pod.object_ref(&());
-    for container in pod.declared_containers() {
-        for kind in [Kind::Startup, Kind::Liveness, Kind::Readiness].map(|kind| format!("{kind:?}"))
+    for container in pod.init_and_regular_containers() {
+        for kind in [
+            ProbeType::Startup,
+            ProbeType::Liveness,
+            ProbeType::Readiness,
+        ]
+        .map(|kind| format!("{kind:?}"))
         {
             for result in [
                 ProbeResult::Success,

@@ -11,5 +11,5 @@ mod target;
 mod tls;
 
 pub(crate) use self::prober::Prober;
-pub(crate) use self::results::{Finding, Health, Kind};
-pub(crate) use self::target::Target;
+pub(crate) use self::results::{ProbeStatus, ProbeType, ProbeUpdate};
+pub(crate) use self::target::ProbeTarget;

@@ -6,51 +6,52 @@ use tokio::time::Instant;
 
 use super::handlers::{self, Outcome};
 use super::metrics;
-use super::results::{Finding, Health, Kind, ProbeResult};
+use super::results::{ProbeResult, ProbeStatus, ProbeType, ProbeUpdate};
 use super::schedule::{Schedule, Timing};
-use super::target::Target;
+use super::target::ProbeTarget;
 use crate::clock::Clock;
-use crate::events::Severity;
+use crate::events::EventType;
+use crate::spec::api_values::EventReason;
 
 pub(crate) struct Prober {
-    pub(crate) target: Target,
+    pub(crate) target: ProbeTarget,
     pub(crate) clock: Clock,
     pub(crate) started_at: Timestamp,
     /// The health to begin with. It is already known for a container that was adopted or is being stopped.
-    pub(crate) health: Health,
+    pub(crate) initial_status: ProbeStatus,
     /// A container that is being stopped gets only its readiness probe.
     pub(crate) is_stopping: bool,
 }
 
 impl Prober {
-    pub(crate) fn is_needed(container: &Container) -> bool {
+    pub(crate) fn has_probes(container: &Container) -> bool {
         container.startup_probe.is_some()
             || container.liveness_probe.is_some()
             || container.readiness_probe.is_some()
     }
 
-    pub(crate) async fn run(self, report: impl Fn(Finding)) {
+    pub(crate) async fn run(self, report: impl Fn(ProbeUpdate)) {
         let container = &self.target.container;
         if let Some(probe) = container
             .startup_probe
             .as_ref()
-            .filter(|_| !self.health.started)
+            .filter(|_| !self.initial_status.started)
         {
             if self.is_stopping {
                 return;
             }
-            let mut schedule = self.schedule(Kind::Startup, probe);
+            let mut schedule = self.schedule(ProbeType::Startup, probe);
             if !self
-                .probe_until_threshold(Kind::Startup, probe, &mut schedule)
+                .probe_until_threshold(ProbeType::Startup, probe, &mut schedule)
                 .await
             {
-                report(Finding::Failed {
-                    kind: Kind::Startup,
-                    grace_seconds: probe.termination_grace_period_seconds,
+                report(ProbeUpdate::Failed {
+                    kind: ProbeType::Startup,
+                    grace_period_seconds: probe.termination_grace_period_seconds,
                 });
                 return;
             }
-            report(Finding::Health(Health {
+            report(ProbeUpdate::Status(ProbeStatus {
                 started: true,
                 ready: false,
             }));
@@ -63,28 +64,28 @@ impl Prober {
             else {
                 return;
             };
-            let mut schedule = self.schedule(Kind::Liveness, probe);
+            let mut schedule = self.schedule(ProbeType::Liveness, probe);
             while self
-                .probe_until_threshold(Kind::Liveness, probe, &mut schedule)
+                .probe_until_threshold(ProbeType::Liveness, probe, &mut schedule)
                 .await
             {}
-            report(Finding::Failed {
-                kind: Kind::Liveness,
-                grace_seconds: probe.termination_grace_period_seconds,
+            report(ProbeUpdate::Failed {
+                kind: ProbeType::Liveness,
+                grace_period_seconds: probe.termination_grace_period_seconds,
             });
         };
         let readiness = async {
             let Some(probe) = &container.readiness_probe else {
                 return;
             };
-            let mut schedule = self.schedule(Kind::Readiness, probe);
+            let mut schedule = self.schedule(ProbeType::Readiness, probe);
             let mut last_reported = None;
             loop {
                 let ready = self
-                    .probe_until_threshold(Kind::Readiness, probe, &mut schedule)
+                    .probe_until_threshold(ProbeType::Readiness, probe, &mut schedule)
                     .await;
                 if last_reported.replace(ready) != Some(ready) {
-                    report(Finding::Health(Health {
+                    report(ProbeUpdate::Status(ProbeStatus {
                         started: true,
                         ready,
                     }));
@@ -94,11 +95,11 @@ impl Prober {
         tokio::join!(liveness, readiness);
     }
 
-    fn schedule(&self, kind: Kind, probe: &Probe) -> Schedule {
+    fn schedule(&self, kind: ProbeType, probe: &Probe) -> Schedule {
         let timing = Timing::of(probe);
         let age = self.clock.since(self.started_at);
         let mut first_attempt = Instant::now() + timing.initial_delay.saturating_sub(age);
-        if self.health.ready && !self.is_stopping {
+        if self.initial_status.ready && !self.is_stopping {
             // Add jitter, or all of the node's probes would run at the same time after the kubelet restarts.
             first_attempt += timing.period.mul_f64(fastrand::f64());
         }
@@ -106,26 +107,26 @@ impl Prober {
             kind,
             timing,
             first_attempt,
-            self.clock.started(),
-            self.health.ready,
+            self.clock.start_instant(),
+            self.initial_status.ready,
         )
     }
 
     /// Probes until a threshold is reached. Returns true for `successThreshold`, and false for `failureThreshold`.
     async fn probe_until_threshold(
         &self,
-        kind: Kind,
+        kind: ProbeType,
         probe: &Probe,
         schedule: &mut Schedule,
     ) -> bool {
-        let Target {
+        let ProbeTarget {
             reference,
             container,
             recorder,
             ..
         } = &self.target;
         let warn = |reason, message| {
-            recorder.record(reference.clone(), Severity::Warning, reason, message)
+            recorder.record(reference.clone(), EventType::Warning, reason, message)
         };
         loop {
             tokio::time::sleep_until(schedule.due()).await;
@@ -148,11 +149,12 @@ impl Prober {
                     warn("ProbeWarning", format!("{kind:?} probe warning: {output}"))
                 }
                 _ if schedule.is_early() => {}
-                Outcome::Failure(output) => {
-                    warn("Unhealthy", format!("{kind:?} probe failed: {output}"))
-                }
+                Outcome::Failure(output) => warn(
+                    EventReason::Unhealthy.as_str(),
+                    format!("{kind:?} probe failed: {output}"),
+                ),
                 Outcome::Unknown(error) => warn(
-                    "Unhealthy",
+                    EventReason::Unhealthy.as_str(),
                     format!("{kind:?} probe errored and resulted in unknown state: {error}"),
                 ),
             }

@@ -2,26 +2,26 @@
 
 /// The `started` and `ready` fields of a container's status.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Health {
+pub(crate) struct ProbeStatus {
     pub(crate) started: bool,
     pub(crate) ready: bool,
 }
 
 /// The names of the variants appear in events and in metric labels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum ProbeType {
     Startup,
     Liveness,
     Readiness,
 }
 
 /// What a prober tells the pod's task.
-pub(crate) enum Finding {
-    Health(Health),
+pub(crate) enum ProbeUpdate {
+    Status(ProbeStatus),
     /// The container must be stopped. `grace_seconds` is the probe's `terminationGracePeriodSeconds`.
     Failed {
-        kind: Kind,
-        grace_seconds: Option<i64>,
+        kind: ProbeType,
+        grace_period_seconds: Option<i64>,
     },
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Probe;
 use tokio::time::Instant;
 
-use super::results::{Kind, ProbeResult};
+use super::results::{ProbeResult, ProbeType};
 
 const FIRST_EARLY_ATTEMPT_DELAY: Duration = Duration::from_millis(50);
 const EARLY_ATTEMPT_BACKOFF_FACTOR: f64 = 1.7;
@@ -62,7 +62,7 @@ pub(super) struct Schedule {
 
 impl Schedule {
     pub(super) fn new(
-        kind: Kind,
+        kind: ProbeType,
         timing: Timing,
         first_attempt: Instant,
         alignment_origin: Instant,
@@ -70,7 +70,7 @@ impl Schedule {
     ) -> Self {
         // Upstream's first attempt comes up to a period later than ours. Ours counts as early for the probes that can
         // kill a container, so that none is killed sooner than under upstream.
-        let begins_early = kind != Kind::Readiness;
+        let begins_early = kind != ProbeType::Readiness;
         Self {
             timing,
             next_regular: if begins_early {
@@ -80,7 +80,7 @@ impl Schedule {
             },
             alignment_origin,
             next_early: begins_early.then_some(first_attempt),
-            early_attempts: (kind != Kind::Liveness && !was_ready).then_some(0),
+            early_attempts: (kind != ProbeType::Liveness && !was_ready).then_some(0),
             successes: 0,
             failures: 0,
         }
@@ -151,7 +151,7 @@ mod tests {
     /// The age and the number of attempts at which the `wanted` threshold is first reached. The container is healthy
     /// while its age in seconds is within `healthy`.
     fn first_threshold(
-        kind: Kind,
+        kind: ProbeType,
         probe: &Probe,
         healthy: std::ops::Range<f64>,
         wanted: bool,
@@ -177,14 +177,14 @@ mod tests {
     #[test]
     fn readiness_is_noticed_long_before_the_next_period() {
         let (age, attempts) =
-            first_threshold(Kind::Readiness, &Probe::default(), 0.2..f64::MAX, true);
+            first_threshold(ProbeType::Readiness, &Probe::default(), 0.2..f64::MAX, true);
         assert!(age < 0.35 && attempts < 8, "{age} s, {attempts} attempts");
     }
 
     #[test]
     fn a_probe_that_has_passed_fails_after_exactly_its_threshold() {
         assert_eq!(
-            first_threshold(Kind::Liveness, &Probe::default(), 0.0..5.0, false),
+            first_threshold(ProbeType::Liveness, &Probe::default(), 0.0..5.0, false),
             (30.0, 4)
         );
     }
@@ -196,7 +196,7 @@ mod tests {
             ..Default::default()
         };
         assert_eq!(
-            first_threshold(Kind::Readiness, &probe, 0.0..f64::MAX, true),
+            first_threshold(ProbeType::Readiness, &probe, 0.0..f64::MAX, true),
             (20.0, 3)
         );
     }
@@ -206,7 +206,8 @@ mod tests {
         let start = Instant::now();
         let timing = Timing::of(&Probe::default());
         for first_attempt in [10, 240].map(|millis| start + Duration::from_millis(millis)) {
-            let mut schedule = Schedule::new(Kind::Liveness, timing, first_attempt, start, false);
+            let mut schedule =
+                Schedule::new(ProbeType::Liveness, timing, first_attempt, start, false);
             for periods in 1..4 {
                 schedule.record(ProbeResult::Success, schedule.due());
                 assert_eq!(
@@ -221,7 +222,7 @@ mod tests {
         #[test]
         fn a_probe_that_never_passes_kills_no_sooner_than_upstream(delay in 0..60, period in 1..30, threshold in 1..10, is_startup: bool) {
             let probe = Probe { initial_delay_seconds: Some(delay), period_seconds: Some(period), failure_threshold: Some(threshold), ..Default::default() };
-            let (age, _) = first_threshold(if is_startup { Kind::Startup } else { Kind::Liveness }, &probe, 0.0..0.0, false);
+            let (age, _) = first_threshold(if is_startup { ProbeType::Startup } else { ProbeType::Liveness }, &probe, 0.0..0.0, false);
             prop_assert_eq!(age, f64::from(delay + threshold * period));
         }
     }

@@ -6,19 +6,20 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{Container, ObjectReference};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use crate::events::Recorder;
+use crate::events::EventRecorder;
+use crate::ids::ContainerId;
 use crate::runtime::Runtime;
 
 /// A running container, and the clients needed to probe it.
 #[derive(Clone)]
-pub(crate) struct Target {
+pub(crate) struct ProbeTarget {
     /// The object for events. The pod itself is not held, since a long-lived prober would keep an old copy in memory.
     pub(crate) reference: ObjectReference,
     pub(crate) pod_ip: Option<String>,
     pub(crate) container: Arc<Container>,
-    pub(crate) container_id: String,
+    pub(crate) container_id: ContainerId,
     pub(crate) runtime: Runtime,
-    pub(crate) recorder: Recorder,
+    pub(crate) recorder: EventRecorder,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -43,7 +44,7 @@ pub(crate) struct Address {
 impl Address {
     /// `host` defaults to the pod's IP. `port` is a number, or the name of one of the container's ports.
     pub(super) fn new(
-        target: &Target,
+        target: &ProbeTarget,
         host: Option<&str>,
         port: &IntOrString,
     ) -> Result<Self, AddressError> {

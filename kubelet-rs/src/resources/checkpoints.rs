@@ -9,11 +9,12 @@ use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 use serde_json::{Map, Value, json};
 use tokio::sync::watch;
 
-use crate::registry::{Registry, Snapshot};
-use crate::runtime::labels::fnv32;
+use crate::atomic_file;
+use crate::hash::fnv1a_32;
+use crate::ids::PodUid;
+use crate::pod_store::{PodSnapshot, PodStore};
 use crate::sources::PodSet;
 use crate::spec::PodExt;
-use crate::whole_file;
 
 /// Limits the number of writes while many pods start.
 const MIN_WRITE_INTERVAL: Duration = Duration::from_millis(250);
@@ -44,21 +45,27 @@ struct Checkpoint {
     last_written: String,
 }
 
-pub(crate) async fn keep(root_dir: PathBuf, pods: Registry, sources: [watch::Receiver<PodSet>; 2]) {
+pub(crate) async fn write_on_change(
+    root_dir: PathBuf,
+    pods: PodStore,
+    sources: [watch::Receiver<PodSet>; 2],
+) {
     let mut changes = pods.subscribe();
     let mut checkpoints = component::blocking(move || {
         FILES.map(|(name, resources_of)| Checkpoint::restore(root_dir.join(name), resources_of))
     })
     .await;
-    let is_gone = |uid: &str| {
-        let lacks = |source: &PodSet| source.is_complete && !source.has(uid);
+    let is_gone = |uid: &PodUid| {
+        let lacks = |source: &PodSet| source.is_synced && !source.contains(uid);
         sources.iter().all(|source| lacks(&source.borrow()))
     };
     while changes.changed().await.is_ok() {
         let mut snapshots = pods.all();
         snapshots.retain(|snapshot| snapshot.pod.pod_status().start_time.is_some());
         for checkpoint in &mut checkpoints {
-            checkpoint.restored.retain(|uid, _| !is_gone(uid));
+            checkpoint
+                .restored
+                .retain(|uid, _| !is_gone(&uid.as_str().into()));
             checkpoint.update(&snapshots).await;
         }
         tokio::time::sleep(MIN_WRITE_INTERVAL).await;
@@ -76,9 +83,9 @@ impl Checkpoint {
         }
     }
 
-    async fn update(&mut self, snapshots: &[Arc<Snapshot>]) {
+    async fn update(&mut self, snapshots: &[Arc<PodSnapshot>]) {
         for snapshot in snapshots {
-            self.restored.remove(snapshot.pod.pod_uid());
+            self.restored.remove(&*snapshot.pod.pod_uid());
         }
         let mut entries = self.restored.clone();
         entries.extend(
@@ -92,7 +99,7 @@ impl Checkpoint {
         }
         let path = self.path.clone();
         let write =
-            move || whole_file::write(&path, content.as_bytes(), FILE_MODE).map(|()| content);
+            move || atomic_file::write(&path, content.as_bytes(), FILE_MODE).map(|()| content);
         match component::blocking(write).await {
             Ok(content) => self.last_written = content,
             Err(error) => tracing::warn!(%error, "cannot write {}", self.path.display()),
@@ -102,19 +109,19 @@ impl Checkpoint {
 
 /// Leaves out containers without requests or limits, since upstream reads a missing container that way.
 fn pod_entry(pod: &Pod, resources_of: ResourcesOf) -> Option<(String, Value)> {
-    let containers = pod.declared_containers().filter_map(|container| {
+    let containers = pod.init_and_regular_containers().filter_map(|container| {
         let resources = resources_of(pod, container)
             .filter(|resources| resources.requests.is_some() || resources.limits.is_some())?;
         Some((container.name.clone(), json!(resources)))
     });
     let containers: Map<_, _> = containers.collect();
     let pod_entry = (!containers.is_empty()).then(|| json!({"ContainerResources": containers}))?;
-    Some((pod.pod_uid().to_owned(), pod_entry))
+    Some((pod.pod_uid().to_string(), pod_entry))
 }
 
 fn encode(entries: &PodEntries) -> String {
     let data = json!({"entries": entries}).to_string();
-    json!({"checksum": fnv32(format!("(string){data}").as_bytes()), "data": data}).to_string()
+    json!({"checksum": fnv1a_32(format!("(string){data}").as_bytes()), "data": data}).to_string()
 }
 
 /// None if the file is missing or corrupt.

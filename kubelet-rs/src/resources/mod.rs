@@ -3,5 +3,5 @@
 pub(crate) mod cgroups;
 pub(crate) mod checkpoints;
 pub(crate) mod eviction;
-pub(crate) mod garbage;
+pub(crate) mod garbage_collection;
 pub(crate) mod user_namespaces;

@@ -8,8 +8,9 @@ use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
+use crate::ids::PodUid;
 use crate::runtime::cri;
-use crate::spec::PodFolder;
+use crate::spec::PodDirectory;
 
 const IDS_PER_POD: u32 = 1 << 16;
 
@@ -46,11 +47,11 @@ struct IdMapping {
 }
 
 /// Returns the pod's range, and allocates one if it has none. Blocks.
-pub(crate) fn allocate(root_dir: &Path, uid: &str) -> io::Result<cri::IdMapping> {
+pub(crate) fn allocate(root_dir: &Path, uid: &PodUid) -> io::Result<cri::IdMapping> {
     let _guard = ALLOCATION_LOCK
         .lock()
         .unwrap_or_else(PoisonError::into_inner);
-    let pod_dir = PodFolder::new(root_dir, uid);
+    let pod_dir = PodDirectory::new(root_dir, uid);
     let mapping = match read_mapping(&pod_dir)? {
         Some(mapping) => mapping,
         None => {
@@ -72,11 +73,11 @@ pub(crate) fn allocate(root_dir: &Path, uid: &str) -> io::Result<cri::IdMapping>
 }
 
 /// Frees the range of a terminated pod, whose directory stays for as long as the Pod object does. Blocks.
-pub(crate) fn release(root_dir: &Path, uid: &str) -> io::Result<()> {
-    std::fs::remove_file(PodFolder::new(root_dir, uid).user_namespace_file())
+pub(crate) fn release(root_dir: &Path, uid: &PodUid) -> io::Result<()> {
+    std::fs::remove_file(PodDirectory::new(root_dir, uid).user_namespace_file())
 }
 
-fn write_mapping(pod_dir: &PodFolder, mapping: IdMapping) -> io::Result<()> {
+fn write_mapping(pod_dir: &PodDirectory, mapping: IdMapping) -> io::Result<()> {
     let content = UserNamespaceFile {
         uid_mappings: [mapping],
         gid_mappings: [mapping],
@@ -88,7 +89,7 @@ fn write_mapping(pod_dir: &PodFolder, mapping: IdMapping) -> io::Result<()> {
     Ok(())
 }
 
-fn read_mapping(pod_dir: &PodFolder) -> io::Result<Option<IdMapping>> {
+fn read_mapping(pod_dir: &PodDirectory) -> io::Result<Option<IdMapping>> {
     let path = pod_dir.user_namespace_file();
     let bytes = match std::fs::read(&path) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
@@ -105,8 +106,11 @@ fn read_mapping(pod_dir: &PodFolder) -> io::Result<Option<IdMapping>> {
 /// Searches the subordinate IDs of the user `kubelet`, or all IDs above the host's own if `subuid` grants it none.
 fn first_free_range(root_dir: &Path, subuid: &str) -> io::Result<u32> {
     let mut taken = HashSet::new();
-    for entry in std::fs::read_dir(PodFolder::parent(root_dir))? {
-        let pod_dir = PodFolder::new(root_dir, &entry?.file_name().to_string_lossy());
+    for entry in std::fs::read_dir(PodDirectory::pods_dir(root_dir))? {
+        let pod_dir = PodDirectory::new(
+            root_dir,
+            &PodUid::from(&*entry?.file_name().to_string_lossy()),
+        );
         taken.extend(read_mapping(&pod_dir)?.map(|mapping| mapping.host_id));
     }
     let granted = subuid.lines().find_map(|line| {
@@ -131,12 +135,13 @@ mod tests {
     #[test]
     fn each_pod_gets_its_own_stable_range() {
         let root = tempfile::tempdir().unwrap();
-        let range = |uid| {
-            std::fs::create_dir_all(PodFolder::new(root.path(), uid).path()).unwrap();
+        let range = |uid: &str| {
+            let uid = &PodUid::from(uid);
+            std::fs::create_dir_all(PodDirectory::new(root.path(), uid).path()).unwrap();
             allocate(root.path(), uid).unwrap().host_id
         };
         let one = range("one");
-        std::fs::write(PodFolder::parent(root.path()).join("stray"), "").unwrap();
+        std::fs::write(PodDirectory::pods_dir(root.path()).join("stray"), "").unwrap();
         let other = range("other");
         assert_eq!(other - one, IDS_PER_POD);
         assert_eq!(range("one"), one);

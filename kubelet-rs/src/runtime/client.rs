@@ -51,7 +51,7 @@ pub(crate) struct Runtime {
     /// The calls that were made through [`Self::uninterrupted`].
     creations_in_flight: TaskTracker,
     /// Notified when the event stream breaks, which is the only sign that the runtime restarted quickly.
-    pub(crate) disconnections: Arc<Notify>,
+    pub(crate) disconnected: Arc<Notify>,
 }
 
 impl Runtime {
@@ -60,12 +60,12 @@ impl Runtime {
             service,
             request_timeout,
             creations_in_flight: TaskTracker::new(),
-            disconnections: Arc::default(),
+            disconnected: Arc::default(),
         }
     }
 
     /// The runtime at the configured sockets. It is connected on first use.
-    pub(crate) fn remote(config: &Config, request_timeout: Duration) -> Self {
+    pub(crate) fn from_config(config: &Config, request_timeout: Duration) -> Self {
         let remote = RemoteRuntime::new(
             &config.container_runtime_endpoint,
             &config.image_service_endpoint,
@@ -83,12 +83,12 @@ impl Runtime {
         extra_time: Duration,
         request: R,
     ) -> Result<R::Response, Error> {
-        self.call_within(self.request_timeout.saturating_add(extra_time), request)
+        self.call_with_timeout(self.request_timeout.saturating_add(extra_time), request)
             .await
     }
 
     /// Uses `timeout` instead of `runtimeRequestTimeout`.
-    pub(crate) async fn call_within<R: Request>(
+    pub(crate) async fn call_with_timeout<R: Request>(
         &self,
         timeout: Duration,
         request: R,
@@ -112,7 +112,7 @@ impl Runtime {
 
     /// Runs calls that create a sandbox or a container, and has [`Self::settle`] wait for them. The runtime fails the
     /// sandbox or container if the kubelet exits in the middle.
-    pub(crate) async fn uninterrupted<T>(&self, calls: impl Future<Output = T>) -> T {
+    pub(crate) async fn track_creation<T>(&self, calls: impl Future<Output = T>) -> T {
         if self.creations_in_flight.is_closed() {
             std::future::pending::<()>().await;
         }
@@ -120,7 +120,7 @@ impl Runtime {
     }
 
     /// Before the daemon exits: waits for the [`Self::uninterrupted`] calls in flight, and blocks new ones.
-    pub(crate) async fn settle(&self) {
+    pub(crate) async fn drain_creations(&self) {
         self.creations_in_flight.close();
         self.creations_in_flight.wait().await;
     }

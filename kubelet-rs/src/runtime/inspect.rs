@@ -10,14 +10,19 @@ use jiff::Timestamp;
 use super::client::Runtime;
 use super::cri::{self, ContainerState};
 use super::error::{Error, ignore_not_found};
-use super::observed::{Instance, Observed, Sandbox};
+use super::pod_status::{ContainerInstance, RuntimePodStatus, SandboxStatus};
 use super::{labels, termination};
+use crate::ids::PodUid;
 
 impl Runtime {
     /// As upstream's `GetPodStatus`. A sandbox or container whose state is the same as in `previous` is not read again.
-    pub(crate) async fn observe(&self, uid: &str, previous: &Observed) -> Result<Observed, Error> {
+    pub(crate) async fn pod_status(
+        &self,
+        uid: &PodUid,
+        previous: &RuntimePodStatus,
+    ) -> Result<RuntimePodStatus, Error> {
         let (sandboxes, containers) = self
-            .list([(labels::POD_UID.to_owned(), uid.to_owned())].into())
+            .list_sandboxes_and_containers([(labels::POD_UID.to_owned(), uid.to_string())].into())
             .await?;
         let sandboxes = try_join_all(
             sandboxes
@@ -30,22 +35,22 @@ impl Runtime {
                 .map(|listed| self.container_status(listed, previous)),
         );
         let (sandboxes, instances) = tokio::try_join!(sandboxes, instances)?;
-        let mut observed = Observed {
+        let mut runtime_status = RuntimePodStatus {
             sandboxes: sandboxes.into_iter().flatten().collect(),
-            instances: instances.into_iter().flatten().collect(),
+            containers: instances.into_iter().flatten().collect(),
         };
         // Sort by attempt first, so that the order is right even if the clock was set back.
-        observed
+        runtime_status
             .sandboxes
             .sort_by_key(|sandbox| Reverse((sandbox.attempt, sandbox.created_at)));
-        observed
-            .instances
+        runtime_status
+            .containers
             .sort_by_key(|instance| Reverse((instance.restart_count, instance.created_at)));
-        Ok(observed)
+        Ok(runtime_status)
     }
 
     /// Lists the sandboxes and containers that have all the given labels.
-    pub(crate) async fn list(
+    pub(crate) async fn list_sandboxes_and_containers(
         &self,
         label_selector: HashMap<String, String>,
     ) -> Result<(Vec<cri::PodSandbox>, Vec<cri::Container>), Error> {
@@ -68,13 +73,13 @@ impl Runtime {
     async fn sandbox_status(
         &self,
         listed: &cri::PodSandbox,
-        previous: &Observed,
-    ) -> Result<Option<Sandbox>, Error> {
-        let ready = listed.state() == cri::PodSandboxState::SandboxReady;
+        previous: &RuntimePodStatus,
+    ) -> Result<Option<SandboxStatus>, Error> {
+        let is_ready = listed.state() == cri::PodSandboxState::SandboxReady;
         if let Some(cached) = previous
             .sandboxes
             .iter()
-            .find(|cached| cached.id == listed.id && cached.ready && ready)
+            .find(|cached| listed.id == cached.id && cached.is_ready && is_ready)
         {
             return Ok(Some(cached.clone()));
         }
@@ -84,17 +89,17 @@ impl Runtime {
         };
         let response = ignore_not_found(self.call(request).await)?;
         Ok(response.and_then(|response| response.status).map(|status| {
-            let ready = status.state() == cri::PodSandboxState::SandboxReady;
+            let is_ready = status.state() == cri::PodSandboxState::SandboxReady;
             let network = status.network.unwrap_or_default();
             let ips = std::iter::once(network.ip)
                 .chain(network.additional_ips.into_iter().map(|extra| extra.ip));
-            Sandbox {
-                id: status.id,
+            SandboxStatus {
+                id: status.id.into(),
                 attempt: status.metadata.map_or(0, |metadata| metadata.attempt),
-                ready,
+                is_ready,
                 created_at: timestamp(status.created_at),
                 ips: ips.filter_map(|ip| ip.parse().ok()).collect(),
-                handler: status.runtime_handler,
+                runtime_handler: status.runtime_handler,
             }
         }))
     }
@@ -102,12 +107,12 @@ impl Runtime {
     async fn container_status(
         &self,
         listed: &cri::Container,
-        previous: &Observed,
-    ) -> Result<Option<Arc<Instance>>, Error> {
+        previous: &RuntimePodStatus,
+    ) -> Result<Option<Arc<ContainerInstance>>, Error> {
         if let Some(cached) = previous
-            .instances
+            .containers
             .iter()
-            .find(|cached| cached.id == listed.id && cached.state == listed.state())
+            .find(|cached| listed.id == cached.id && cached.state == listed.state())
         {
             return Ok(Some(cached.clone()));
         }
@@ -121,9 +126,9 @@ impl Runtime {
         };
         let message = termination::message(&status).await;
         let annotation = |key| status.annotations.get(key).cloned().unwrap_or_default();
-        Ok(Some(Arc::new(Instance {
-            sandbox_id: listed.pod_sandbox_id.clone(),
-            termination_log: termination::log_path(&status),
+        Ok(Some(Arc::new(ContainerInstance {
+            sandbox_id: listed.pod_sandbox_id.as_str().into(),
+            termination_log_path: termination::log_path(&status),
             name: status
                 .labels
                 .get(labels::CONTAINER_NAME)
@@ -135,8 +140,8 @@ impl Runtime {
                 status.state()
             },
             restart_count: annotation(labels::RESTART_COUNT).parse().unwrap_or(0),
-            hash: annotation(labels::HASH),
-            id: status.id,
+            container_hash: annotation(labels::CONTAINER_HASH),
+            id: status.id.into(),
             image: status.image.unwrap_or_default().image,
             image_ref: status.image_ref,
             created_at: timestamp(status.created_at),

@@ -1,17 +1,19 @@
 //! The labels and annotations on sandboxes and containers. They are upstream's, so that either kubelet can take over.
 
+use crate::hash::fnv1a_32;
+
 pub(crate) const POD_NAME: &str = "io.kubernetes.pod.name";
 pub(crate) const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
 pub(crate) const POD_UID: &str = "io.kubernetes.pod.uid";
 pub(crate) const CONTAINER_NAME: &str = "io.kubernetes.container.name";
 
-pub(crate) const HASH: &str = "io.kubernetes.container.hash";
+pub(crate) const CONTAINER_HASH: &str = "io.kubernetes.container.hash";
 pub(crate) const RESTART_COUNT: &str = "io.kubernetes.container.restartCount";
 pub(crate) const TERMINATION_MESSAGE_PATH: &str = "io.kubernetes.container.terminationMessagePath";
 pub(crate) const TERMINATION_MESSAGE_POLICY: &str =
     "io.kubernetes.container.terminationMessagePolicy";
 pub(crate) const PRE_STOP_HANDLER: &str = "io.kubernetes.container.preStopHandler";
-pub(crate) const PORTS: &str = "io.kubernetes.container.ports";
+pub(crate) const CONTAINER_PORTS: &str = "io.kubernetes.container.ports";
 pub(crate) const TERMINATION_GRACE_PERIOD: &str = "io.kubernetes.pod.terminationGracePeriod";
 /// The back-off that applies if this container instance crashes. Upstream has no such annotation.
 pub(crate) const BACK_OFF_SECONDS: &str = "kubelet-rs.backOffSeconds";
@@ -24,17 +26,8 @@ pub(crate) fn container_hash(name: &str, image: &str) -> String {
     let bytes: Vec<_> = json.bytes().map(|byte| byte.to_string()).collect();
     format!(
         "{:x}",
-        fnv32(format!("([]uint8)[{}]", bytes.join(" ")).as_bytes())
+        fnv1a_32(format!("([]uint8)[{}]", bytes.join(" ")).as_bytes())
     )
-}
-
-/// The 32-bit FNV-1a hash.
-pub(crate) fn fnv32(bytes: &[u8]) -> u32 {
-    const OFFSET_BASIS: u32 = 0x811c_9dc5;
-    const PRIME: u32 = 0x0100_0193;
-    bytes.iter().fold(OFFSET_BASIS, |hash, byte| {
-        (hash ^ u32::from(*byte)).wrapping_mul(PRIME)
-    })
 }
 
 #[cfg(test)]

@@ -8,15 +8,15 @@ const GRACE_PERIOD: Duration = Duration::from_secs(30);
 
 /// Tracks consecutive failures of one kind of call.
 #[derive(Default)]
-pub(crate) struct Outage {
+pub(crate) struct OutageDetector {
     first_failure_at: Option<Instant>,
 }
 
-impl Outage {
+impl OutageDetector {
     /// Records a failed call, and returns whether calls have been failing for [`GRACE_PERIOD`].
     ///
     /// A single failure never counts, however long the call took, because the kubelet itself may have been paused.
-    pub(crate) fn has_lasted(&mut self, called_at: Instant) -> bool {
+    pub(crate) fn record_failure(&mut self, called_at: Instant) -> bool {
         let Some(first_failure_at) = self.first_failure_at else {
             self.first_failure_at = Some(called_at);
             return false;
@@ -25,7 +25,7 @@ impl Outage {
     }
 
     /// Records a successful call.
-    pub(crate) fn end(&mut self) {
+    pub(crate) fn record_success(&mut self) {
         self.first_failure_at = None;
     }
 }

@@ -9,7 +9,7 @@ use super::containerd::{self, ContentStatus};
 use super::cri;
 use super::remote::RemoteRuntime;
 
-pub(crate) type Reply<'a, T> = BoxFuture<'a, Result<T, Status>>;
+pub(crate) type ResponseFuture<'a, T> = BoxFuture<'a, Result<T, Status>>;
 pub(crate) type ContainerEvents = BoxStream<'static, Result<cri::ContainerEventResponse, Status>>;
 
 /// The request of a unary CRI call. [`super::Runtime::call`] takes any of them.
@@ -18,11 +18,11 @@ pub(crate) trait Request: Send + 'static {
     /// The call's `operation_type` in metrics, as upstream names it.
     const OPERATION: &str;
 
-    fn send(self, service: &dyn RuntimeService) -> Reply<'_, Self::Response>;
+    fn send(self, service: &dyn RuntimeService) -> ResponseFuture<'_, Self::Response>;
 }
 
 /// The response of a gRPC server to a method that it does not implement.
-fn unimplemented<T: Send + 'static>() -> Reply<'static, T> {
+fn unimplemented<T: Send + 'static>() -> ResponseFuture<'static, T> {
     std::future::ready(Err(Status::unimplemented("unknown method"))).boxed()
 }
 
@@ -31,29 +31,29 @@ macro_rules! calls {
     ($($client:ident.$method:ident($request:ident) -> $response:ident as $operation:literal;)*) => {
         /// A container runtime, with no timeouts and no metrics. [`super::Runtime`] adds those.
         pub(crate) trait RuntimeService: Send + Sync {
-            $(fn $method(&self, _: cri::$request) -> Reply<'_, cri::$response> {
+            $(fn $method(&self, _: cri::$request) -> ResponseFuture<'_, cri::$response> {
                 unimplemented()
             })*
 
-            fn get_container_events(&self) -> Reply<'_, ContainerEvents>;
+            fn get_container_events(&self) -> ResponseFuture<'_, ContainerEvents>;
 
             /// The image layers that are being downloaded. Only containerd implements this.
-            fn list_content_statuses(&self) -> Reply<'_, Vec<ContentStatus>> {
+            fn list_content_statuses(&self) -> ResponseFuture<'_, Vec<ContentStatus>> {
                 unimplemented()
             }
 
             /// Deletes a container's task, unless its process is running. Only containerd implements this.
-            fn delete_task(&self, _container_id: String) -> Reply<'_, ()> {
+            fn delete_task(&self, _container_id: String) -> ResponseFuture<'_, ()> {
                 unimplemented()
             }
         }
 
         impl RuntimeService for RemoteRuntime {
-            $(fn $method(&self, request: cri::$request) -> Reply<'_, cri::$response> {
+            $(fn $method(&self, request: cri::$request) -> ResponseFuture<'_, cri::$response> {
                 async move { Ok(self.$client().$method(request).await?.into_inner()) }.boxed()
             })*
 
-            fn get_container_events(&self) -> Reply<'_, ContainerEvents> {
+            fn get_container_events(&self) -> ResponseFuture<'_, ContainerEvents> {
                 let subscribe = async move {
                     let request = cri::GetEventsRequest {};
                     let events = self.runtime_service().get_container_events(request).await?;
@@ -62,11 +62,11 @@ macro_rules! calls {
                 subscribe.boxed()
             }
 
-            fn list_content_statuses(&self) -> Reply<'_, Vec<ContentStatus>> {
+            fn list_content_statuses(&self) -> ResponseFuture<'_, Vec<ContentStatus>> {
                 containerd::list_content_statuses(self.image_channel.clone()).boxed()
             }
 
-            fn delete_task(&self, container_id: String) -> Reply<'_, ()> {
+            fn delete_task(&self, container_id: String) -> ResponseFuture<'_, ()> {
                 containerd::delete_task(self.runtime_channel.clone(), container_id).boxed()
             }
         }
@@ -75,7 +75,7 @@ macro_rules! calls {
             type Response = cri::$response;
             const OPERATION: &str = $operation;
 
-            fn send(self, service: &dyn RuntimeService) -> Reply<'_, Self::Response> {
+            fn send(self, service: &dyn RuntimeService) -> ResponseFuture<'_, Self::Response> {
                 service.$method(self)
             }
         })*

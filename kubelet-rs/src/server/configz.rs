@@ -6,8 +6,8 @@ use axum::Json;
 use axum::extract::State;
 use serde_json::{Value, json};
 
-use super::state::Node;
+use super::state::ServerState;
 
-pub(super) async fn serve(State(node): State<Arc<Node>>) -> Json<Value> {
-    Json(json!({"kubeletconfig": node.config.document}))
+pub(super) async fn serve(State(state): State<Arc<ServerState>>) -> Json<Value> {
+    Json(json!({"kubeletconfig": state.config.configz}))
 }

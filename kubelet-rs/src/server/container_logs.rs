@@ -11,34 +11,37 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 
 use super::request::{HttpError, QueryParams, find_pod};
-use super::state::Node;
-use crate::registry::Registry;
-use crate::runtime::logs::{self, Follow, Selection};
+use super::state::ServerState;
+use crate::ids::{ContainerId, PodUid};
+use crate::pod_store::PodStore;
+use crate::runtime::logs::LogStream;
+use crate::runtime::logs::{self, FollowSignals, LogOptions};
 use crate::spec::PodExt;
+use crate::spec::api_values::WaitingReason;
 
 pub(super) async fn serve(
-    State(node): State<Arc<Node>>,
+    State(state): State<Arc<ServerState>>,
     Path((namespace, pod, container)): Path<(String, String, String)>,
     query: QueryParams,
 ) -> Result<Response, HttpError> {
     let selection = log_options(&query)?;
-    let snapshot = find_pod(&node.pods, &format!("{namespace}/{pod}"))?;
+    let snapshot = find_pod(&state.pods, &format!("{namespace}/{pod}"))?;
     let id = container_id(&snapshot.pod, &container, query.is_true("previous"))?;
     let Some(instance) = snapshot
-        .observed
-        .instances
+        .runtime_status
+        .containers
         .iter()
-        .find(|instance| id.ends_with(&instance.id))
+        .find(|instance| id.ends_with(&*instance.id))
     else {
         return Err(HttpError::bad_request(format!(
             "unable to retrieve container logs for {id}"
         )));
     };
-    let follow = query.is_true("follow").then(|| Follow {
-        changes: node.watcher.subscribe(),
-        stopped: wait_until_stopped(
-            node.pods.clone(),
-            snapshot.pod.pod_uid().to_owned(),
+    let follow = query.is_true("follow").then(|| FollowSignals {
+        file_changes: state.file_watcher.subscribe(),
+        container_stopped: wait_until_stopped(
+            state.pods.clone(),
+            snapshot.pod.pod_uid(),
             instance.id.clone(),
         )
         .boxed(),
@@ -54,12 +57,12 @@ pub(super) async fn serve(
         .into_response())
 }
 
-async fn wait_until_stopped(pods: Registry, uid: String, id: String) {
+async fn wait_until_stopped(pods: PodStore, uid: PodUid, id: ContainerId) {
     let mut changes = pods.subscribe();
     let has_stopped = changes.wait_for(|pods| {
         pods.get(&uid).is_none_or(|pod| {
-            !pod.observed
-                .instances
+            !pod.runtime_status
+                .containers
                 .iter()
                 .any(|instance| instance.id == id && instance.is_running())
         })
@@ -67,7 +70,7 @@ async fn wait_until_stopped(pods: Registry, uid: String, id: String) {
     has_stopped.await.ok();
 }
 
-fn log_options(query: &QueryParams) -> Result<Selection, HttpError> {
+fn log_options(query: &QueryParams) -> Result<LogOptions, HttpError> {
     let invalid = |message| Err(HttpError::new(StatusCode::UNPROCESSABLE_ENTITY, message));
     let since = match (
         query.parsed::<i64>("sinceSeconds")?,
@@ -84,8 +87,8 @@ fn log_options(query: &QueryParams) -> Result<Selection, HttpError> {
     };
     let stream = match query.first("stream") {
         None | Some("" | "All") => None,
-        Some("Stdout") => Some("stdout"),
-        Some("Stderr") => Some("stderr"),
+        Some("Stdout") => Some(LogStream::Stdout),
+        Some("Stderr") => Some(LogStream::Stderr),
         Some(_) => return invalid("stream must be All, Stdout or Stderr"),
     };
     let tail_lines = query.parsed("tailLines")?;
@@ -93,7 +96,7 @@ fn log_options(query: &QueryParams) -> Result<Selection, HttpError> {
     if limit_bytes == Some(0) {
         return invalid("limitBytes must be greater than 0");
     }
-    Ok(Selection {
+    Ok(LogOptions {
         tail_lines,
         since,
         limit_bytes,
@@ -131,13 +134,17 @@ fn container_id<'a>(pod: &'a Pod, container: &str, previous: bool) -> Result<&'a
         .and_then(|state| state.running.as_ref())
         .and(status.container_id.as_deref());
     running.or(previous_id).ok_or_else(|| {
-        match state.and_then(|state| state.waiting.as_ref()?.reason.as_deref()) {
-            Some("ErrImagePull") => refuse("is waiting to start: image can't be pulled"),
-            Some("ImagePullBackOff") => {
+        let Some(reason) = state.and_then(|state| state.waiting.as_ref()?.reason.as_deref()) else {
+            return refuse("is waiting to start - no logs yet");
+        };
+        match WaitingReason::parse(reason) {
+            Some(WaitingReason::ErrImagePull) => {
+                refuse("is waiting to start: image can't be pulled")
+            }
+            Some(WaitingReason::ImagePullBackOff) => {
                 refuse("is waiting to start: trying and failing to pull image")
             }
-            Some(reason) => refuse(&format!("is waiting to start: {reason}")),
-            None => refuse("is waiting to start - no logs yet"),
+            _ => refuse(&format!("is waiting to start: {reason}")),
         }
     })
 }

@@ -55,7 +55,7 @@ pub(super) fn routes<S: Clone + Send + Sync + 'static>(tasks: &Tasks) -> Router<
 /// Each check, and whether it passes.
 fn checks(tasks: &Tasks) -> Vec<(&'static str, bool)> {
     let stalled = tasks.stalled().borrow().clone();
-    let mut task_checks = tasks.with_heartbeat();
+    let mut task_checks = tasks.names_with_heartbeat();
     task_checks.retain(|name| !UPSTREAM_CHECKS.contains(name));
     let names = UPSTREAM_CHECKS.into_iter().chain(task_checks);
     names.map(|name| (name, !stalled.contains(&name))).collect()

@@ -9,27 +9,27 @@ use axum::{Json, Router};
 use component::metrics::{gather, respond};
 
 use super::request::QueryParams;
-use super::state::Node;
-use crate::stats::Reader;
+use super::state::ServerState;
+use crate::stats::StatsConsumer;
 use crate::stats::summary::Summary;
 
 const PROBE_METRICS_PREFIX: &str = "prober_";
 const SLI_METRICS_PREFIX: &str = "kubernetes_healthcheck";
 
-type SharedState = State<Arc<Node>>;
+type SharedState = State<Arc<ServerState>>;
 
-pub(super) fn routes() -> Router<Arc<Node>> {
+pub(super) fn routes() -> Router<Arc<ServerState>> {
     Router::new()
         .route("/stats/summary", get(summary).post(summary))
         .route("/stats/summary/", get(summary).post(summary))
         .route("/metrics", get(metrics))
         .route(
             "/metrics/cadvisor",
-            get(async |node: SharedState| respond(&node.stats.cadvisor_metrics().await)),
+            get(async |state: SharedState| respond(&state.stats.cadvisor_metrics().await)),
         )
         .route(
             "/metrics/resource",
-            get(async |node: SharedState| respond(&node.stats.resource_metrics().await)),
+            get(async |state: SharedState| respond(&state.stats.resource_metrics().await)),
         )
         .route(
             "/metrics/probes",
@@ -41,23 +41,23 @@ pub(super) fn routes() -> Router<Arc<Node>> {
         )
 }
 
-async fn summary(node: SharedState, query: QueryParams) -> Json<Summary> {
-    let reader = Reader::Monitoring;
+async fn summary(state: SharedState, query: QueryParams) -> Json<Summary> {
+    let reader = StatsConsumer::Monitoring;
     Json(if query.is_true("only_cpu_and_memory") {
-        node.stats.brief_summary(reader).await
+        state.stats.cpu_and_memory_summary(reader).await
     } else {
-        node.stats.summary(reader).await
+        state.stats.summary(reader).await
     })
 }
 
-async fn metrics(node: SharedState) -> Response {
+async fn metrics(state: SharedState) -> Response {
     let mut families = gather();
     families.retain(|family| {
         ![PROBE_METRICS_PREFIX, SLI_METRICS_PREFIX]
             .iter()
             .any(|prefix| family.name().starts_with(prefix))
     });
-    families.extend(node.stats.node_metrics().await);
+    families.extend(state.stats.kubelet_metrics().await);
     respond(&families)
 }
 

@@ -21,22 +21,22 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use axum::routing::{MethodRouter, any, get, post};
 use axum::{Router, middleware};
-use component::{Connection, Tasks};
+use component::{ClientHandle, Tasks};
 
 use self::error::Error;
 pub(crate) use self::health::spawn_healthz;
-pub(crate) use self::state::Node;
+pub(crate) use self::state::ServerState;
 use crate::config::{AuthorizationMode, Config};
 use crate::identity::{ClientCaBundle, ServingCertificate};
 
 /// Starts the HTTPS API and the read-only port, if they are enabled. It reads the certificate files, and so blocks.
-pub(crate) fn spawn(node: Node, connection: &Connection) -> Result<(), Error> {
-    let tasks = &node.tasks.clone();
-    let config = node.config.clone();
-    let node = Arc::new(node);
+pub(crate) fn spawn(state: ServerState, connection: &ClientHandle) -> Result<(), Error> {
+    let tasks = &state.tasks.clone();
+    let config = state.config.clone();
+    let state = Arc::new(state);
     if config.read_only_port != 0 {
         let address = SocketAddr::new(config.address, config.read_only_port);
-        let routes = read_only_routes(tasks).with_state(node.clone());
+        let routes = read_only_routes(tasks).with_state(state.clone());
         listener::serve(tasks, "read-only-server", address, None, routes)?;
     }
     if !config.enable_server {
@@ -50,17 +50,17 @@ pub(crate) fn spawn(node: Node, connection: &Connection) -> Result<(), Error> {
     }
     let tls = tls::acceptor(
         &config,
-        ServingCertificate::start(tasks, &config, connection, &node.watcher)?,
+        ServingCertificate::start(tasks, &config, connection, &state.file_watcher)?,
     )?;
     let client_ca = config
         .client_ca_file
         .clone()
-        .map(|path| ClientCaBundle::start(tasks, path, &node.watcher));
+        .map(|path| ClientCaBundle::start(tasks, path, &state.file_watcher));
     let auth_filter =
         auth::AuthFilter::new(config.clone(), connection.clone(), client_ca.transpose()?);
     let routes = read_only_routes(tasks)
         .merge(debugging_routes(&config))
-        .with_state(node);
+        .with_state(state);
     // The filter wraps the whole router, so that no route can be added that bypasses it.
     let filtered = Router::new()
         .fallback_service(routes)
@@ -77,14 +77,14 @@ pub(crate) fn spawn(node: Node, connection: &Connection) -> Result<(), Error> {
     )
 }
 
-fn read_only_routes(tasks: &Tasks) -> Router<Arc<Node>> {
+fn read_only_routes(tasks: &Tasks) -> Router<Arc<ServerState>> {
     health::routes(tasks)
         .merge(metrics::routes())
         .route("/pods", get(pods::list))
         .route("/pods/", get(pods::list))
 }
 
-fn debugging_routes(config: &Config) -> Router<Arc<Node>> {
+fn debugging_routes(config: &Config) -> Router<Arc<ServerState>> {
     let disabled = |message| any((StatusCode::METHOD_NOT_ALLOWED, message));
     let node_logs = if config.enable_system_log_handler {
         get(node_logs::serve)

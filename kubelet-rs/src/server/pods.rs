@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::request::HttpError;
-use super::state::Node;
+use super::state::ServerState;
 use crate::runtime::{cri, labels};
 
 #[derive(Serialize)]
@@ -33,13 +33,18 @@ fn pod_list(items: impl IntoIterator<Item = impl Serialize>) -> Response {
     .into_response()
 }
 
-pub(super) async fn list(State(node): State<Arc<Node>>) -> Response {
-    pod_list(node.pods.all().iter().map(|snapshot| &snapshot.pod))
+pub(super) async fn list(State(state): State<Arc<ServerState>>) -> Response {
+    pod_list(state.pods.all().iter().map(|snapshot| &snapshot.pod))
 }
 
 /// The pods that the runtime is running, including any that the kubelet does not want.
-pub(super) async fn list_running(State(node): State<Arc<Node>>) -> Result<Response, HttpError> {
-    let (sandboxes, containers) = node.runtime.list(Default::default()).await?;
+pub(super) async fn list_running(
+    State(state): State<Arc<ServerState>>,
+) -> Result<Response, HttpError> {
+    let (sandboxes, containers) = state
+        .runtime
+        .list_sandboxes_and_containers(Default::default())
+        .await?;
     let ready = sandboxes
         .iter()
         .filter(|sandbox| sandbox.state() == cri::PodSandboxState::SandboxReady);

@@ -8,8 +8,8 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 
-use crate::registry::{Registry, Snapshot};
-use crate::runtime::{self, Instance};
+use crate::pod_store::{PodSnapshot, PodStore};
+use crate::runtime::{self, ContainerInstance};
 use crate::spec::PodExt;
 
 /// An error response with a plain-text body.
@@ -103,7 +103,7 @@ impl QueryParams {
 }
 
 /// The pod of `NAMESPACE/NAME[/UID]`.
-pub(super) fn find_pod(pods: &Registry, path: &str) -> Result<Arc<Snapshot>, HttpError> {
+pub(super) fn find_pod(pods: &PodStore, path: &str) -> Result<Arc<PodSnapshot>, HttpError> {
     let found = match path.split('/').collect::<Vec<_>>()[..] {
         [namespace, name] => pods.by_name(namespace, name),
         // Clients may give the UID of a static pod's mirror pod, which is not known here, so any UID matches.
@@ -117,14 +117,14 @@ pub(super) fn find_pod(pods: &Registry, path: &str) -> Result<Arc<Snapshot>, Htt
 
 /// The pod and the running container of `NAMESPACE/NAME[/UID]/CONTAINER`.
 pub(super) fn find_running_container(
-    pods: &Registry,
+    pods: &PodStore,
     path: &str,
-) -> Result<(Arc<Snapshot>, Arc<Instance>), HttpError> {
+) -> Result<(Arc<PodSnapshot>, Arc<ContainerInstance>), HttpError> {
     let (pod_path, name) = path.rsplit_once('/').unwrap_or_default();
     let pod = find_pod(pods, pod_path)?;
     let running = pod
-        .observed
-        .runs(name)
+        .runtime_status
+        .instances_of(name)
         .find(|instance| instance.is_running())
         .cloned();
     let container =

@@ -6,15 +6,15 @@ use component::Tasks;
 
 use crate::config::Config;
 use crate::file_watch::FileWatcher;
-use crate::registry::Registry;
+use crate::pod_store::PodStore;
 use crate::runtime::Runtime;
-use crate::stats::Stats;
+use crate::stats::StatsProvider;
 
-pub(crate) struct Node {
+pub(crate) struct ServerState {
     pub(crate) tasks: Tasks,
     pub(crate) config: Arc<Config>,
-    pub(crate) pods: Registry,
+    pub(crate) pods: PodStore,
     pub(crate) runtime: Runtime,
-    pub(crate) stats: Stats,
-    pub(crate) watcher: FileWatcher,
+    pub(crate) stats: StatsProvider,
+    pub(crate) file_watcher: FileWatcher,
 }

@@ -12,7 +12,7 @@ use axum::response::Response;
 use component::Tasks;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use k8s_openapi::api::core::v1::Pod;
+
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, split};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
@@ -22,7 +22,7 @@ use tracing::{Instrument, Span};
 
 use super::connection::DisconnectWatcher;
 use super::request::{HttpError, QueryParams, find_pod, find_running_container};
-use super::state::Node;
+use super::state::ServerState;
 use crate::runtime::cri;
 use crate::spec::PodExt;
 
@@ -79,7 +79,7 @@ impl StreamOptions {
 }
 
 pub(super) async fn exec(
-    node: State<Arc<Node>>,
+    state: State<Arc<ServerState>>,
     path: Path<String>,
     query: QueryParams,
     request: Request,
@@ -90,23 +90,23 @@ pub(super) async fn exec(
         stderr,
         tty,
     } = StreamOptions::of(&query)?;
-    let (pod, container) = find_running_container(&node.pods, &path)?;
+    let (pod, container) = find_running_container(&state.pods, &path)?;
     let container_id = container.id.clone();
     let cmd = query.all("command").map(str::to_owned).collect();
     let cri_request = cri::ExecRequest {
-        container_id,
+        container_id: container_id.to_string(),
         cmd,
         tty,
         stdin,
         stdout,
         stderr,
     };
-    let url = node.runtime.call(cri_request).await?.url;
-    proxy_stream(&node, &url, pod_span(&pod.pod), request).await
+    let url = state.runtime.call(cri_request).await?.url;
+    proxy_stream(&state, &url, pod.pod.span(), request).await
 }
 
 pub(super) async fn attach(
-    node: State<Arc<Node>>,
+    state: State<Arc<ServerState>>,
     path: Path<String>,
     query: QueryParams,
     request: Request,
@@ -117,20 +117,20 @@ pub(super) async fn attach(
         stderr,
         tty,
     } = StreamOptions::of(&query)?;
-    let (pod, container) = find_running_container(&node.pods, &path)?;
+    let (pod, container) = find_running_container(&state.pods, &path)?;
     let cri_request = cri::AttachRequest {
-        container_id: container.id.clone(),
+        container_id: container.id.to_string(),
         stdin,
         tty,
         stdout,
         stderr,
     };
-    let url = node.runtime.call(cri_request).await?.url;
-    proxy_stream(&node, &url, pod_span(&pod.pod), request).await
+    let url = state.runtime.call(cri_request).await?.url;
+    proxy_stream(&state, &url, pod.pod.span(), request).await
 }
 
 pub(super) async fn port_forward(
-    node: State<Arc<Node>>,
+    state: State<Arc<ServerState>>,
     path: Path<String>,
     query: QueryParams,
     request: Request,
@@ -144,22 +144,22 @@ pub(super) async fn port_forward(
         .flat_map(|ports| ports.split(','))
         .map(parse)
         .collect::<Result<_, _>>()?;
-    let pod = find_pod(&node.pods, &path)?;
+    let pod = find_pod(&state.pods, &path)?;
     let sandbox = pod
-        .observed
+        .runtime_status
         .ready_sandbox()
         .ok_or_else(|| HttpError::internal("the pod has no running sandbox"))?;
     let cri_request = cri::PortForwardRequest {
-        pod_sandbox_id: sandbox.id.clone(),
+        pod_sandbox_id: sandbox.id.to_string(),
         port,
     };
-    let url = node.runtime.call(cri_request).await?.url;
-    proxy_stream(&node, &url, pod_span(&pod.pod), request).await
+    let url = state.runtime.call(cri_request).await?.url;
+    proxy_stream(&state, &url, pod.pod.span(), request).await
 }
 
 /// `/run` runs a command and waits for it to exit. The command is in the query or in a form, and is split at spaces.
 pub(super) async fn run(
-    node: State<Arc<Node>>,
+    state: State<Arc<ServerState>>,
     path: Path<String>,
     query: QueryParams,
     form: String,
@@ -169,14 +169,14 @@ pub(super) async fn run(
         .first("cmd")
         .or(query.first("cmd"))
         .ok_or_else(|| HttpError::bad_request("cmd is missing"))?;
-    let (_, container) = find_running_container(&node.pods, &path)?;
+    let (_, container) = find_running_container(&state.pods, &path)?;
     let container_id = container.id.clone();
     let cri_request = cri::ExecSyncRequest {
-        container_id,
+        container_id: container_id.to_string(),
         cmd: command.split(' ').map(str::to_owned).collect(),
         timeout: 0,
     };
-    let response = node.runtime.call(cri_request).await?;
+    let response = state.runtime.call(cri_request).await?;
     if response.exit_code != 0 {
         let code = response.exit_code;
         let stderr = String::from_utf8_lossy(&response.stderr);
@@ -189,18 +189,19 @@ pub(super) async fn run(
     ))
 }
 
-fn pod_span(pod: &Pod) -> Span {
-    tracing::info_span!("pod", pod = pod.full_name(), uid = pod.pod_uid())
-}
-
 /// Proxies the request to the runtime's URL. If the runtime upgrades the connection, a task copies the stream.
-async fn proxy_stream(node: &Node, url: &str, span: Span, mut request: Request) -> HandlerResult {
+async fn proxy_stream(
+    state: &ServerState,
+    url: &str,
+    span: Span,
+    mut request: Request,
+) -> HandlerResult {
     let client = hyper::upgrade::on(&mut request);
     let disconnect_watcher: DisconnectWatcher =
         request.extensions_mut().remove().unwrap_or_default();
     let response = timeout(
-        node.config.runtime_request_timeout,
-        send_to_runtime(&node.tasks, url, request),
+        state.config.runtime_request_timeout,
+        send_to_runtime(&state.tasks, url, request),
     )
     .await;
     let mut response = response
@@ -213,7 +214,7 @@ async fn proxy_stream(node: &Node, url: &str, span: Span, mut request: Request) 
         })?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let runtime = hyper::upgrade::on(&mut response);
-        let idle_timeout = node.config.streaming_connection_idle_timeout;
+        let idle_timeout = state.config.streaming_connection_idle_timeout;
         let stream = async move {
             tokio::select! {
                 outcome = copy_upgraded(client, runtime, idle_timeout) => if let Err(error) = outcome {
@@ -222,7 +223,7 @@ async fn proxy_stream(node: &Node, url: &str, span: Span, mut request: Request) 
                 () = disconnect_watcher.wait() => tracing::debug!("a stream's client went with its input unread"),
             }
         };
-        node.tasks.spawn_finite("stream", stream.instrument(span));
+        state.tasks.spawn_finite("stream", stream.instrument(span));
     }
     Ok(response)
 }

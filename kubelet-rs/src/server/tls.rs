@@ -14,13 +14,13 @@ use tokio_rustls::TlsAcceptor;
 
 use super::error::Error;
 use crate::config::{Config, TlsVersion};
-use crate::identity::{ServingCertificate, crypto};
+use crate::identity::{ServingCertificate, crypto_provider};
 
 pub(super) fn acceptor(
     config: &Config,
     certificate: ServingCertificate,
 ) -> Result<TlsAcceptor, Error> {
-    let mut provider = crypto();
+    let mut provider = crypto_provider();
     provider.cipher_suites = cipher_suites(&config.tls_cipher_suites, provider.cipher_suites)?;
     let verifier = KeyPossessionVerifier {
         algorithms: provider.signature_verification_algorithms,
@@ -109,7 +109,7 @@ impl ClientCertVerifier for KeyPossessionVerifier {
         signature: &DigitallySignedStruct,
     ) -> Verified<HandshakeSignatureValid> {
         // In TLS 1.2 a signature scheme does not name the curve, so try every algorithm of the scheme.
-        let leaf = component::tls::parse(certificate)?;
+        let leaf = component::tls::parse_certificate(certificate)?;
         let key = &leaf.public_key().subject_public_key.data;
         let of_scheme = self
             .algorithms
@@ -133,7 +133,7 @@ impl ClientCertVerifier for KeyPossessionVerifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Verified<HandshakeSignatureValid> {
-        let leaf = component::tls::parse(certificate)?;
+        let leaf = component::tls::parse_certificate(certificate)?;
         verify_tls13_signature_with_raw_key(
             message,
             &leaf.public_key().raw.into(),

@@ -3,15 +3,15 @@
 use std::io;
 
 use super::world::SharedWorld;
-use crate::resources::cgroups::{Limits, Tree};
+use crate::resources::cgroups::{CgroupBackend, CgroupLimits};
 
-impl Tree for SharedWorld {
+impl CgroupBackend for SharedWorld {
     fn create(&self, path: &str) -> io::Result<()> {
         self.lock().cgroups.entry(path.to_owned()).or_default();
         Ok(())
     }
 
-    fn write(&self, path: &str, limits: &Limits) -> io::Result<()> {
+    fn set_limits(&self, path: &str, limits: &CgroupLimits) -> io::Result<()> {
         let mut world = self.lock();
         let memory_limits = world.cgroups.get_mut(path).ok_or(io::ErrorKind::NotFound)?;
         memory_limits.extend(limits.memory);

@@ -15,7 +15,7 @@ use super::invariants::{ContainerKind, container_kind};
 use super::node::TestNode;
 use super::runtime_service::READINESS_FILE;
 use super::runtime_state::{Container, EventDelivery};
-use crate::spec::{PodExt, container_statuses, demand};
+use crate::spec::{PodExt, container_statuses, resources};
 
 const POD: &str = "web";
 const CASES: u32 = 48;
@@ -223,7 +223,7 @@ fn apply_step(node: &mut TestNode, step: Step) {
 fn resize(node: &TestNode, index: Index, mebibytes: u32) {
     let pod = node.pod(POD);
     let resizable = pod
-        .declared_containers()
+        .init_and_regular_containers()
         .filter(|container| container_kind(&pod, &container.name) != ContainerKind::Init);
     let resized = pick(resizable, index).unwrap();
     let list = if container_kind(&pod, &resized.name) == ContainerKind::Sidecar {
@@ -280,11 +280,11 @@ fn end_faults(node: &TestNode) {
 fn is_settled(node: &TestNode) -> bool {
     let pod = node.pod(POD);
     let world = node.world();
-    if pod.has_finished() || world.api.get("pods", POD).is_none() {
+    if pod.is_terminal() || world.api.get("pods", POD).is_none() {
         return world.runtime.is_idle(POD);
     }
     let last_instance = |name: &str| world.runtime.started(POD).rfind(|run| run.name == name);
-    let is_as_specified = pod.declared_containers().all(|spec| {
+    let is_as_specified = pod.init_and_regular_containers().all(|spec| {
         let (Some(run), Some(status)) =
             (last_instance(&spec.name), pod.container_status(&spec.name))
         else {
@@ -300,7 +300,7 @@ fn is_settled(node: &TestNode) -> bool {
             && status.container_id == Some(format!("fake://{}", run.id))
             && status.resources == spec.resources
             && spec.image.as_deref() == Some(run.image_name())
-            && demand::limit(spec.resources.as_ref(), "memory") == Some(run.memory_limit)
+            && resources::limit(spec.resources.as_ref(), "memory") == Some(run.memory_limit)
     });
     let mut ephemeral = pod.pod_spec().ephemeral_containers.iter().flatten();
     let sandbox = world
@@ -411,7 +411,7 @@ proptest! {
         let changes_containers = operations.any(|operation| match operation {
             Operation::Exec | Operation::StopSandbox => false,
             // The old task of a finished pod may have left dead containers for the pod's deletion to remove.
-            Operation::Remove | Operation::RemoveSandbox => !before.has_finished(),
+            Operation::Remove | Operation::RemoveSandbox => !before.is_terminal(),
             _ => true,
         });
         prop_assert!(!changes_containers, "{:?}\n{}", calls, node.call_log());

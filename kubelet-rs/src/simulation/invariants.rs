@@ -11,7 +11,7 @@ use super::clock::seconds_since_start;
 use super::runtime_state::Container;
 use super::world::{SharedWorld, World};
 use crate::runtime::{cri, labels};
-use crate::spec::{PodExt, container_statuses, demand, is_sidecar};
+use crate::spec::{PodExt, container_statuses, is_sidecar, resources};
 
 /// An instance that has run this long resets the back-off.
 const BACKOFF_RESET_PERIOD: Duration = Duration::from_mins(10);
@@ -40,7 +40,7 @@ pub(super) fn container_kind(pod: &Pod, name: &str) -> ContainerKind {
         Some(init) if is_sidecar(init) => ContainerKind::Sidecar,
         Some(_) => ContainerKind::Init,
         None if pod
-            .declared_containers()
+            .init_and_regular_containers()
             .any(|container| container.name == name) =>
         {
             ContainerKind::Regular
@@ -51,14 +51,14 @@ pub(super) fn container_kind(pod: &Pod, name: &str) -> ContainerKind {
 
 /// Checks the status that the API server is about to store.
 pub(super) fn status(world: &World, pod: &Pod) -> Result<()> {
-    let before = world.api.pod(pod.pod_uid());
+    let before = world.api.pod(&pod.pod_uid());
     let rank = |pod: &Pod| match pod.pod_status().phase.as_deref() {
         None | Some("Pending") => 0,
         Some("Running") => 1,
         _ => 2,
     };
     let keeps_terminal_phase =
-        !before.has_finished() || pod.pod_status().phase == before.pod_status().phase;
+        !before.is_terminal() || pod.pod_status().phase == before.pod_status().phase;
     ensure!(
         rank(pod) >= rank(before) && keeps_terminal_phase,
         "the phase went backwards"
@@ -72,7 +72,7 @@ pub(super) fn status(world: &World, pod: &Pod) -> Result<()> {
         );
     }
     ensure!(
-        !pod.has_finished() || world.runtime.is_idle(pod.pod_uid()),
+        !pod.is_terminal() || world.runtime.is_idle(&pod.pod_uid()),
         "a pod has ended, but still runs"
     );
     if pod.pod_status().phase.as_deref() == Some("Succeeded") {
@@ -96,7 +96,7 @@ pub(super) fn deletion(world: &World, uid: &str) -> Result<()> {
         "a pod goes that nobody deleted"
     );
     ensure!(
-        pod.has_finished() && world.runtime.is_idle(uid),
+        pod.is_terminal() && world.runtime.is_idle(uid),
         "a pod goes before its end"
     );
     Ok(())
@@ -244,17 +244,17 @@ fn was_resized(world: &World, instance: &Container) -> bool {
         .api
         .pod_versions
         .iter()
-        .filter(|(_, pod)| pod.pod_uid() == instance.pod_uid);
+        .filter(|(_, pod)| instance.pod_uid == pod.pod_uid());
     let before = versions
         .clone()
         .rfind(|(time, _)| *time < instance.created_at);
     let since = before
         .into_iter()
         .chain(versions.filter(|(time, _)| *time >= instance.created_at));
-    let mut specs = since.flat_map(|(_, pod)| pod.declared_containers());
+    let mut specs = since.flat_map(|(_, pod)| pod.init_and_regular_containers());
     specs.any(|spec| {
         spec.name == instance.name
-            && demand::limit(spec.resources.as_ref(), "memory").unwrap_or(0) != first_limit
+            && resources::limit(spec.resources.as_ref(), "memory").unwrap_or(0) != first_limit
     })
 }
 
@@ -315,7 +315,7 @@ fn kill_deadline(world: &World, pod: &Pod, instance: &Container) -> Option<Times
     let seconds = |count: i64| Duration::from_secs(count.unsigned_abs());
     let sandbox_died = world
         .runtime
-        .sandboxes_of(uid)
+        .sandboxes_of(&uid)
         .find(|sandbox| sandbox.id == instance.sandbox_id)?
         .ended_at;
     let active_deadline = spec
@@ -329,7 +329,7 @@ fn kill_deadline(world: &World, pod: &Pod, instance: &Container) -> Option<Times
     let grace = seconds(spec.termination_grace_period_seconds.unwrap());
     past_causes
         .map(|time| time + grace)
-        .chain(world.kill_deadlines.get(uid).copied())
+        .chain(world.kill_deadlines.get(&*uid).copied())
         .min()
 }
 
@@ -341,7 +341,8 @@ fn completed_at(world: &World, pod: &Pod) -> Option<Timestamp> {
             ContainerKind::Init | ContainerKind::Regular
         )
     };
-    let work = || world.runtime.started(pod.pod_uid()).filter(is_work);
+    let uid = pod.pod_uid();
+    let work = || world.runtime.started(&uid).filter(is_work);
     let is_over = policy(pod) != "Always" && !work().any(Container::is_running);
     work()
         .map(|instance| instance.finished_at)
@@ -364,7 +365,7 @@ fn is_known_terminating(world: &World, pod: &Pod) -> bool {
             && old.metadata.deletion_grace_period_seconds
                 == pod.metadata.deletion_grace_period_seconds
     });
-    pod.has_finished() || (was_deleted && now > world.faults.may_be_stale_until)
+    pod.is_terminal() || (was_deleted && now > world.faults.may_be_stale_until)
 }
 
 fn instances<'a>(
@@ -374,7 +375,7 @@ fn instances<'a>(
 ) -> impl DoubleEndedIterator<Item = &'a Container> {
     world
         .runtime
-        .started(pod.pod_uid())
+        .started(pod.metadata.uid.as_deref().unwrap_or_default())
         .filter(move |instance| instance.name == name)
 }
 
@@ -384,7 +385,7 @@ fn policy(pod: &Pod) -> &str {
 
 fn is_outdated(pod: &Pod, instance: &Container) -> bool {
     let mut specs = pod
-        .declared_containers()
+        .init_and_regular_containers()
         .filter(|spec| spec.name == instance.name);
     specs.any(|spec| {
         let restarts_to_resize = spec
@@ -392,7 +393,7 @@ fn is_outdated(pod: &Pod, instance: &Container) -> bool {
             .iter()
             .flatten()
             .any(|policy| policy.restart_policy == "RestartContainer");
-        let memory_limit = demand::limit(spec.resources.as_ref(), "memory").unwrap_or(0);
+        let memory_limit = resources::limit(spec.resources.as_ref(), "memory").unwrap_or(0);
         spec.image.as_deref() != Some(instance.image_name())
             || (restarts_to_resize && memory_limit != instance.memory_limit)
     })

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::sync::{Arc, MutexGuard, Once};
 use std::time::Duration;
 
-use component::{Connection, Tasks};
+use component::{ClientHandle, Tasks};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use serde_json::{Value, json};
@@ -19,14 +19,14 @@ use super::runtime_state::{Container, ProcessBehavior};
 use super::world::{SharedWorld, World};
 use crate::clock::Clock;
 use crate::config::Config;
-use crate::daemon::pods::{self, Edges};
-use crate::devices::{Devices, Ledger};
+use crate::daemon::pods::{self, Dependencies};
+use crate::devices::{DeviceManager, DeviceState};
 use crate::file_watch::FileWatcher;
 use crate::machine::Machine;
-use crate::node::Facts;
-use crate::registry::{Failure, Orders};
-use crate::runtime::{Images, Runtime};
-use crate::spec::{PodExt, PodFolder};
+use crate::node::NodeState;
+use crate::pod_store::{KillRequest, KillRequests};
+use crate::runtime::{ImageManager, Runtime};
+use crate::spec::{PodDirectory, PodExt};
 
 /// The kubelet's watches reconnect within this time once the API server is reachable.
 const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(6);
@@ -36,8 +36,8 @@ thread_local!(static PANICS: Cell<usize> = const { Cell::new(0) });
 pub(super) struct TestNode {
     /// Dropping it ends all of the daemon's tasks where they stand, as `kill -9` does.
     tokio_runtime: tokio::runtime::Runtime,
-    kill_requests: Option<Orders>,
-    facts: Option<watch::Receiver<Arc<Facts>>>,
+    kill_requests: Option<KillRequests>,
+    node_state: Option<watch::Receiver<Arc<NodeState>>>,
     world: SharedWorld,
     config: Arc<Config>,
     machine: Arc<Machine>,
@@ -69,7 +69,7 @@ impl TestNode {
         let mut node = Self {
             tokio_runtime: new_tokio_runtime(&world),
             kill_requests: None,
-            facts: None,
+            node_state: None,
             world,
             config: Arc::new(config),
             machine: Arc::new(machine),
@@ -85,23 +85,26 @@ impl TestNode {
         let world = Arc::new(self.world.clone());
         let runtime = Runtime::new(world.clone(), self.config.runtime_request_timeout);
         let tasks = Tasks::on_this_runtime();
-        let edges = Edges {
+        let dependencies = Dependencies {
             tasks: tasks.clone(),
             config: self.config.clone(),
             machine: self.machine.clone(),
             node_ips: watch::channel(vec![[192, 0, 2, 1].into()]).1,
             clock: Clock::new(move || wall_clock.now()),
-            connection: Connection::fixed(self.world.api_client()),
-            images: Images::new(runtime.clone(), &self.config).unwrap(),
+            connection: ClientHandle::fixed(self.world.api_client()),
+            images: ImageManager::new(runtime.clone(), &self.config).unwrap(),
             runtime,
-            cgroup_tree: world,
-            devices: Devices::new(tasks.clone(), Ledger::default()),
-            files: FileWatcher::start(&tasks).unwrap(),
+            cgroup_backend: world,
+            devices: DeviceManager::new(tasks.clone(), DeviceState::default()),
+            file_watcher: FileWatcher::start(&tasks).unwrap(),
             log_links_dir: self.dir.path().to_owned(),
         };
-        let pods = self.tokio_runtime.block_on(pods::start(edges)).unwrap();
-        self.kill_requests = Some(pods.orders);
-        self.facts = Some(pods.context.facts.clone());
+        let pods = self
+            .tokio_runtime
+            .block_on(pods::start(dependencies))
+            .unwrap();
+        self.kill_requests = Some(pods.kill_requests);
+        self.node_state = Some(pods.context.node_state.clone());
         tasks.spawn(crate::pod::SYNC_LOOP, pods.supervisor);
     }
 
@@ -132,13 +135,13 @@ impl TestNode {
         self.world.lock()
     }
 
-    pub(super) fn pod_dir(&self, uid: &str) -> PodFolder {
-        PodFolder::new(&self.config.root_dir, uid)
+    pub(super) fn pod_dir(&self, uid: &str) -> PodDirectory {
+        PodDirectory::new(&self.config.root_dir, &uid.into())
     }
 
     /// The inputs of the Node's status. The receiver shows a change if there was one since the kubelet started.
-    pub(super) fn facts(&self) -> &watch::Receiver<Arc<Facts>> {
-        self.facts.as_ref().unwrap()
+    pub(super) fn node_state(&self) -> &watch::Receiver<Arc<NodeState>> {
+        self.node_state.as_ref().unwrap()
     }
 
     /// Takes the spec in YAML or JSON. Its containers get the image `app:0`, which is present, unless they name one.
@@ -194,7 +197,7 @@ impl TestNode {
             pod["metadata"]["deletionTimestamp"] = json!(deadline);
             pod["metadata"]["deletionGracePeriodSeconds"] = grace_seconds.into();
         });
-        if grace_seconds == 0 || pod.has_finished() {
+        if grace_seconds == 0 || pod.is_terminal() {
             self.world().api.remove("pods", name);
         }
     }
@@ -207,16 +210,19 @@ impl TestNode {
             .termination_grace_period_seconds
             .unwrap();
         self.allow_kill(name, grace_seconds.min(own_grace));
-        let failure = Failure {
+        let request = KillRequest {
             reason: "Evicted",
             message: "The node was low on resource: memory.".to_owned(),
-            grace_seconds: Some(grace_seconds),
+            max_grace_seconds: Some(grace_seconds),
             is_disruption: true,
         };
         let kill_requests = self.kill_requests.clone().unwrap();
         let uid = name.to_owned();
-        self.tokio_runtime
-            .spawn(async move { kill_requests.end(&uid, failure, Duration::ZERO).await });
+        self.tokio_runtime.spawn(async move {
+            kill_requests
+                .kill_and_wait(&uid.into(), request, Duration::ZERO)
+                .await
+        });
     }
 
     /// Tells the invariants that the pod has to stop, and returns when its grace period ends.

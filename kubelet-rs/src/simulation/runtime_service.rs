@@ -14,19 +14,19 @@ use super::invariants;
 use super::runtime_state::{Container, EventDelivery, SIGKILL_EXIT_CODE, Sandbox};
 use super::world::SharedWorld;
 use crate::runtime::cri;
-use crate::runtime::service::{ContainerEvents, Reply, RuntimeService};
+use crate::runtime::service::{ContainerEvents, ResponseFuture, RuntimeService};
 
 /// The memory usage of every container.
 pub(super) const WORKING_SET_BYTES: u64 = 10 << 20;
 /// The file that readiness probes look for. Any other command that fails is a reason to kill its container.
 pub(super) const READINESS_FILE: &str = "ready";
 
-fn respond<T: Send + 'static>(outcome: Result<T, Status>) -> Reply<'static, T> {
+fn respond<T: Send + 'static>(outcome: Result<T, Status>) -> ResponseFuture<'static, T> {
     std::future::ready(outcome).boxed()
 }
 
 impl RuntimeService for SharedWorld {
-    fn version(&self, _: cri::VersionRequest) -> Reply<'_, cri::VersionResponse> {
+    fn version(&self, _: cri::VersionRequest) -> ResponseFuture<'_, cri::VersionResponse> {
         let version = respond(Ok(cri::VersionResponse {
             runtime_name: "fake".to_owned(),
             ..Default::default()
@@ -38,12 +38,12 @@ impl RuntimeService for SharedWorld {
     fn update_runtime_config(
         &self,
         _: cri::UpdateRuntimeConfigRequest,
-    ) -> Reply<'_, cri::UpdateRuntimeConfigResponse> {
+    ) -> ResponseFuture<'_, cri::UpdateRuntimeConfigResponse> {
         let done = respond(Ok(Default::default()));
         self.serve(Operation::Status, String::new(), done).boxed()
     }
 
-    fn status(&self, _: cri::StatusRequest) -> Reply<'_, cri::StatusResponse> {
+    fn status(&self, _: cri::StatusRequest) -> ResponseFuture<'_, cri::StatusResponse> {
         let true_condition = |kind: &str| cri::RuntimeCondition {
             r#type: kind.to_owned(),
             status: true,
@@ -59,7 +59,7 @@ impl RuntimeService for SharedWorld {
         }))
     }
 
-    fn get_container_events(&self) -> Reply<'_, ContainerEvents> {
+    fn get_container_events(&self) -> ResponseFuture<'_, ContainerEvents> {
         let runtime = &mut self.lock().runtime;
         if runtime.events == EventDelivery::Unimplemented {
             return respond(Err(Status::unimplemented("unknown method")));
@@ -75,7 +75,7 @@ impl RuntimeService for SharedWorld {
     fn run_pod_sandbox(
         &self,
         request: cri::RunPodSandboxRequest,
-    ) -> Reply<'_, cri::RunPodSandboxResponse> {
+    ) -> ResponseFuture<'_, cri::RunPodSandboxResponse> {
         let config = request.config.unwrap();
         let pod = config.metadata.clone().unwrap();
         self.check_invariant(|world| invariants::new_sandbox(world, &pod.uid));
@@ -89,7 +89,7 @@ impl RuntimeService for SharedWorld {
     fn stop_pod_sandbox(
         &self,
         request: cri::StopPodSandboxRequest,
-    ) -> Reply<'_, cri::StopPodSandboxResponse> {
+    ) -> ResponseFuture<'_, cri::StopPodSandboxResponse> {
         let id = request.pod_sandbox_id;
         self.check_invariant(|world| invariants::removal(world, &id));
         let name = self.name_of(&id);
@@ -103,7 +103,7 @@ impl RuntimeService for SharedWorld {
     fn remove_pod_sandbox(
         &self,
         request: cri::RemovePodSandboxRequest,
-    ) -> Reply<'_, cri::RemovePodSandboxResponse> {
+    ) -> ResponseFuture<'_, cri::RemovePodSandboxResponse> {
         let id = request.pod_sandbox_id;
         self.check_invariant(|world| invariants::removal(world, &id));
         let name = self.name_of(&id);
@@ -117,7 +117,7 @@ impl RuntimeService for SharedWorld {
     fn list_pod_sandbox(
         &self,
         request: cri::ListPodSandboxRequest,
-    ) -> Reply<'_, cri::ListPodSandboxResponse> {
+    ) -> ResponseFuture<'_, cri::ListPodSandboxResponse> {
         let selector = request.filter.unwrap_or_default().label_selector;
         let effect = async move {
             let world = self.lock();
@@ -137,7 +137,7 @@ impl RuntimeService for SharedWorld {
     fn pod_sandbox_status(
         &self,
         request: cri::PodSandboxStatusRequest,
-    ) -> Reply<'_, cri::PodSandboxStatusResponse> {
+    ) -> ResponseFuture<'_, cri::PodSandboxStatusResponse> {
         let runtime = &mut self.lock().runtime;
         respond(runtime.sandbox(&request.pod_sandbox_id).map(|sandbox| {
             cri::PodSandboxStatusResponse {
@@ -150,7 +150,7 @@ impl RuntimeService for SharedWorld {
     fn create_container(
         &self,
         request: cri::CreateContainerRequest,
-    ) -> Reply<'_, cri::CreateContainerResponse> {
+    ) -> ResponseFuture<'_, cri::CreateContainerResponse> {
         let config = request.config.unwrap();
         self.check_invariant(|world| {
             invariants::new_container(world, &request.pod_sandbox_id, &config)
@@ -169,7 +169,7 @@ impl RuntimeService for SharedWorld {
     fn start_container(
         &self,
         request: cri::StartContainerRequest,
-    ) -> Reply<'_, cri::StartContainerResponse> {
+    ) -> ResponseFuture<'_, cri::StartContainerResponse> {
         let name = self.name_of(&request.container_id);
         let effect = async move {
             self.lock().runtime.start_container(&request.container_id)?;
@@ -181,7 +181,7 @@ impl RuntimeService for SharedWorld {
     fn stop_container(
         &self,
         request: cri::StopContainerRequest,
-    ) -> Reply<'_, cri::StopContainerResponse> {
+    ) -> ResponseFuture<'_, cri::StopContainerResponse> {
         let id = request.container_id;
         self.check_invariant(|world| invariants::stop(world, &id, request.timeout));
         let name = self.name_of(&id);
@@ -200,7 +200,7 @@ impl RuntimeService for SharedWorld {
     fn remove_container(
         &self,
         request: cri::RemoveContainerRequest,
-    ) -> Reply<'_, cri::RemoveContainerResponse> {
+    ) -> ResponseFuture<'_, cri::RemoveContainerResponse> {
         let id = request.container_id;
         self.check_invariant(|world| invariants::removal(world, &id));
         let name = self.name_of(&id);
@@ -214,7 +214,7 @@ impl RuntimeService for SharedWorld {
     fn list_containers(
         &self,
         request: cri::ListContainersRequest,
-    ) -> Reply<'_, cri::ListContainersResponse> {
+    ) -> ResponseFuture<'_, cri::ListContainersResponse> {
         let selector = request.filter.unwrap_or_default().label_selector;
         let world = self.lock();
         let present = world
@@ -231,7 +231,7 @@ impl RuntimeService for SharedWorld {
     fn container_status(
         &self,
         request: cri::ContainerStatusRequest,
-    ) -> Reply<'_, cri::ContainerStatusResponse> {
+    ) -> ResponseFuture<'_, cri::ContainerStatusResponse> {
         let runtime = &mut self.lock().runtime;
         respond(runtime.container(&request.container_id).map(|container| {
             cri::ContainerStatusResponse {
@@ -244,7 +244,7 @@ impl RuntimeService for SharedWorld {
     fn update_container_resources(
         &self,
         request: cri::UpdateContainerResourcesRequest,
-    ) -> Reply<'_, cri::UpdateContainerResourcesResponse> {
+    ) -> ResponseFuture<'_, cri::UpdateContainerResourcesResponse> {
         let name = self.name_of(&request.container_id);
         let effect = async move {
             let limit = request.linux.unwrap().memory_limit_in_bytes;
@@ -260,7 +260,7 @@ impl RuntimeService for SharedWorld {
     fn container_stats(
         &self,
         _: cri::ContainerStatsRequest,
-    ) -> Reply<'_, cri::ContainerStatsResponse> {
+    ) -> ResponseFuture<'_, cri::ContainerStatsResponse> {
         let working_set_bytes = Some(cri::UInt64Value {
             value: WORKING_SET_BYTES,
         });
@@ -276,7 +276,10 @@ impl RuntimeService for SharedWorld {
         }))
     }
 
-    fn exec_sync(&self, request: cri::ExecSyncRequest) -> Reply<'_, cri::ExecSyncResponse> {
+    fn exec_sync(
+        &self,
+        request: cri::ExecSyncRequest,
+    ) -> ResponseFuture<'_, cri::ExecSyncResponse> {
         async move {
             let subject = request.cmd.last().unwrap().clone();
             let is_fatal_if_failed = subject != READINESS_FILE;
@@ -297,7 +300,7 @@ impl RuntimeService for SharedWorld {
     fn image_status(
         &self,
         request: cri::ImageStatusRequest,
-    ) -> Reply<'_, cri::ImageStatusResponse> {
+    ) -> ResponseFuture<'_, cri::ImageStatusResponse> {
         let id = request.image.unwrap().image;
         let is_present = self.lock().runtime.images.contains(&id);
         let image = is_present.then(|| cri::Image {
@@ -311,7 +314,10 @@ impl RuntimeService for SharedWorld {
     }
 
     /// The registry has every image whose name does not begin with "absent".
-    fn pull_image(&self, request: cri::PullImageRequest) -> Reply<'_, cri::PullImageResponse> {
+    fn pull_image(
+        &self,
+        request: cri::PullImageRequest,
+    ) -> ResponseFuture<'_, cri::PullImageResponse> {
         self.lock().runtime.last_pull = request.image.clone();
         let image_ref = request.image.unwrap().image;
         let name = image_ref.clone();

@@ -3,27 +3,28 @@
 use std::sync::Arc;
 
 use component::api::status_code;
-use component::watch::{Event, Selection};
-use component::{Api, Connection, Tasks};
+use component::watch::{Event, Selector};
+use component::{Api, ClientHandle, Tasks};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, Preconditions};
 use tokio::sync::watch;
 
 use super::{PodSet, annotate_source};
-use crate::spec::{API_SOURCE, CONFIG_SEEN, PodExt};
+use crate::ids::PodUid;
+use crate::spec::{API_SOURCE, CONFIG_SEEN_ANNOTATION, PodExt};
 
 pub(crate) fn watch_pods(
     tasks: &Tasks,
-    connection: Connection,
+    connection: ClientHandle,
     node_name: &str,
 ) -> watch::Receiver<PodSet> {
     let (sender, receiver) = watch::channel(PodSet {
-        is_complete: connection.is_standalone(),
+        is_synced: connection.is_standalone(),
         ..PodSet::default()
     });
-    let selection = Selection::by_fields(&format!("spec.nodeName={node_name}"));
-    let mut events = component::watch::all::<Pod>(connection, selection);
+    let selector = Selector::by_fields(&format!("spec.nodeName={node_name}"));
+    let mut events = component::watch::all::<Pod>(connection, selector);
     tasks.spawn("pod-watch", async move {
         let mut relist = None;
         while let Some(event) = events.next().await {
@@ -39,25 +40,28 @@ fn apply(event: Event<Pod>, relist: &mut Option<PodSet>, published: &watch::Send
         Event::Init => *relist = Some(PodSet::default()),
         Event::InitDone => {
             let mut listed = relist.take().unwrap_or_default();
-            listed.is_complete = true;
+            listed.is_synced = true;
             let known: Vec<_> = published.borrow().pods.keys().cloned().collect();
-            listed.vanished = known.into_iter().filter(|uid| !listed.has(uid)).collect();
+            listed.missing_from_relist = known
+                .into_iter()
+                .filter(|uid| !listed.contains(uid))
+                .collect();
             published.send_replace(listed);
         }
         Event::Delete(metadata) => {
-            let uid = metadata.uid.unwrap_or_default();
+            let uid = PodUid::from(metadata.uid.unwrap_or_default());
             published.send_modify(|set| {
                 set.pods.remove(&uid);
                 set.unreadable.remove(&uid);
             });
         }
         Event::InitApply(pod) | Event::Apply(pod) => {
-            let uid = pod.pod_uid().to_owned();
+            let uid = pod.pod_uid();
             let pod = normalize(pod, &published.borrow());
             insert(uid, Some(pod), relist, published);
         }
-        Event::Unreadable(metadata) => {
-            let uid = metadata.uid.unwrap_or_default();
+        Event::Undecodable(metadata) => {
+            let uid = PodUid::from(metadata.uid.unwrap_or_default());
             let last_version = published.borrow().pods.get(&uid).cloned();
             insert(uid, last_version, relist, published);
         }
@@ -66,7 +70,7 @@ fn apply(event: Event<Pod>, relist: &mut Option<PodSet>, published: &watch::Send
 
 /// Adds a pod to the relist in progress, or else to the published set. `None` marks the pod as unreadable.
 fn insert(
-    uid: String,
+    uid: PodUid,
     pod: Option<Arc<Pod>>,
     relist: &mut Option<PodSet>,
     published: &watch::Sender<PodSet>,
@@ -91,8 +95,8 @@ fn normalize(mut pod: Pod, known: &PodSet) -> Arc<Pod> {
     if !pod.is_mirror() {
         let first_seen = known
             .pods
-            .get(pod.pod_uid())
-            .and_then(|known| known.annotation(CONFIG_SEEN));
+            .get(&pod.pod_uid())
+            .and_then(|known| known.annotation(CONFIG_SEEN_ANNOTATION));
         annotate_source(&mut pod, API_SOURCE, first_seen);
     }
     // Cloning drops the spare capacity that the parser leaves in each list, which saves tens of kilobytes per pod.
@@ -101,7 +105,7 @@ fn normalize(mut pod: Pod, known: &PodSet) -> Arc<Pod> {
 
 /// Deletes the pod without a grace period. A UID precondition protects a newer pod with the same name.
 /// It succeeds if the pod is already gone or has been replaced.
-pub(crate) async fn delete_now(api: &Api<Pod>, pod: &Pod) -> kube::Result<()> {
+pub(crate) async fn force_delete_pod(api: &Api<Pod>, pod: &Pod) -> kube::Result<()> {
     let same_uid = Preconditions {
         uid: pod.metadata.uid.clone(),
         resource_version: None,

@@ -9,38 +9,38 @@ use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::{ConfigMap, Container, Pod, Secret};
 use k8s_openapi::api::node::v1::RuntimeClass;
 
-use super::objects::{Object, Objects, Unreadable, Watched};
-use super::services::{Services, ServicesNotListed};
-use crate::runtime::translate::environment::{self, Kind};
+use super::objects::{ObjectCache, ObjectReadError, WatchableObject, WatchedObject};
+use super::services::{ServiceCache, ServicesNotListed};
+use crate::runtime::translate::environment::{self, ObjectKind};
 use crate::spec::PodExt;
 
 /// Futures that resolve when an input of a container start changes, so that a failed start can be retried at once.
-pub(crate) type Changes = Vec<BoxFuture<'static, ()>>;
+pub(crate) type InputChanges = Vec<BoxFuture<'static, ()>>;
 
 /// `Ok(None)` means that the object does not exist.
-type Lookup<T> = Result<Option<Arc<T>>, Unreadable>;
+type Lookup<T> = Result<Option<Arc<T>>, ObjectReadError>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RuntimeClassError {
     #[error(transparent)]
-    Unreadable(#[from] Unreadable),
+    ObjectReadError(#[from] ObjectReadError),
     #[error("RuntimeClass {name:?} not found")]
     NotFound { name: String },
 }
 
 pub(crate) struct PodInputs {
-    objects: Objects,
-    services: Services,
+    objects: ObjectCache,
+    services: ServiceCache,
     namespace: String,
     /// By name.
-    config_maps: BTreeMap<String, Watched<ConfigMap>>,
-    secrets: BTreeMap<String, Watched<Secret>>,
-    runtime_class: Option<Watched<RuntimeClass>>,
+    config_maps: BTreeMap<String, WatchedObject<ConfigMap>>,
+    secrets: BTreeMap<String, WatchedObject<Secret>>,
+    runtime_class: Option<WatchedObject<RuntimeClass>>,
 }
 
 impl PodInputs {
     /// Starts no watch: see [`Self::keeping`].
-    pub(crate) fn new(objects: Objects, services: Services, pod: &Pod) -> Self {
+    pub(crate) fn new(objects: ObjectCache, services: ServiceCache, pod: &Pod) -> Self {
         Self {
             objects,
             services,
@@ -52,20 +52,20 @@ impl PodInputs {
     }
 
     /// Watches and caches every object that the pod and the given containers refer to.
-    pub(crate) fn keeping<'a>(
+    pub(crate) fn with_watches<'a>(
         mut self,
         pod: &'a Pod,
         containers: impl Iterator<Item = &'a Container>,
     ) -> Self {
-        let pull_secrets = pull_secret_names(pod).map(|name| (Kind::Secret, name));
+        let pull_secrets = pull_secret_names(pod).map(|name| (ObjectKind::Secret, name));
         let references = containers.flat_map(environment::references);
         for (kind, name) in references.chain(pull_secrets).collect::<BTreeSet<_>>() {
             match kind {
-                Kind::ConfigMap => {
+                ObjectKind::ConfigMap => {
                     let watched = self.objects.config_map(&self.namespace, name);
                     self.config_maps.insert(name.to_owned(), watched);
                 }
-                Kind::Secret => {
+                ObjectKind::Secret => {
                     let watched = self.objects.secret(&self.namespace, name);
                     self.secrets.insert(name.to_owned(), watched);
                 }
@@ -75,12 +75,16 @@ impl PodInputs {
         self
     }
 
-    pub(crate) async fn config_map(&self, name: &str, changes: &mut Changes) -> Lookup<ConfigMap> {
+    pub(crate) async fn config_map(
+        &self,
+        name: &str,
+        changes: &mut InputChanges,
+    ) -> Lookup<ConfigMap> {
         let watched = self.objects.config_map(&self.namespace, name);
         read(watched, self.config_maps.get(name), changes).await
     }
 
-    pub(crate) async fn secret(&self, name: &str, changes: &mut Changes) -> Lookup<Secret> {
+    pub(crate) async fn secret(&self, name: &str, changes: &mut InputChanges) -> Lookup<Secret> {
         let watched = self.objects.secret(&self.namespace, name);
         read(watched, self.secrets.get(name), changes).await
     }
@@ -99,10 +103,10 @@ impl PodInputs {
         }
     }
 
-    pub(crate) async fn service_variables(
+    pub(crate) async fn service_env_vars(
         &self,
         pod: &Pod,
-        changes: &mut Changes,
+        changes: &mut InputChanges,
     ) -> Result<BTreeMap<String, String>, ServicesNotListed> {
         let variables = self.services.variables(pod).await;
         variables.inspect_err(|_| changes.push(self.services.clone().until_listed().boxed()))
@@ -123,12 +127,17 @@ fn runtime_class_name(pod: &Pod) -> Option<&str> {
 
 /// Reads an object, and falls back to the cached copy on failure. `watched` and `cached` are the same watch unless the
 /// object is immutable: then it is read again, since it may have been recreated.
-async fn read<T: Object>(
-    mut watched: Watched<T>,
-    cached: Option<&Watched<T>>,
-    changes: &mut Changes,
+async fn read<T: WatchableObject>(
+    mut watched: WatchedObject<T>,
+    cached: Option<&WatchedObject<T>>,
+    changes: &mut InputChanges,
 ) -> Lookup<T> {
     let lookup = watched.get().await;
     changes.push(async move { watched.changed().await }.boxed());
-    lookup.or_else(|error| cached.and_then(Watched::cached).map(Some).ok_or(error))
+    lookup.or_else(|error| {
+        cached
+            .and_then(WatchedObject::cached)
+            .map(Some)
+            .ok_or(error)
+    })
 }

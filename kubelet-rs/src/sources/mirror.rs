@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use component::api::status_code;
-use component::{Api, Backoff, Causes, Connection};
+use component::{Api, Backoff, Causes, ClientHandle};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Resource;
@@ -13,25 +13,26 @@ use tokio::sync::watch;
 use tracing::Instrument;
 
 use super::PodSet;
-use super::api::delete_now;
-use crate::spec::{CONFIG_MIRROR, PodExt};
+use super::api::force_delete_pod;
+use crate::ids::PodUid;
+use crate::spec::{CONFIG_MIRROR_ANNOTATION, PodExt};
 
 const INITIAL_RETRY_DELAY: Duration = Duration::from_millis(200);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 
 /// The static pods that should have a mirror pod.
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct Originals {
+pub(crate) struct StaticPods {
     /// By `NAMESPACE/NAME`.
-    pub(crate) by_name: BTreeMap<String, Original>,
+    pub(crate) by_name: BTreeMap<String, StaticPod>,
     /// The UIDs of static pods whose manifests may be broken.
-    pub(crate) unreadable: BTreeSet<String>,
+    pub(crate) unreadable: BTreeSet<PodUid>,
     /// Whether all manifests have been listed. Until then, a mirror pod without a static pod is kept.
-    pub(crate) is_complete: bool,
+    pub(crate) is_synced: bool,
 }
 
 #[derive(Clone, PartialEq)]
-pub(crate) struct Original {
+pub(crate) struct StaticPod {
     pub(crate) pod: Arc<Pod>,
     pub(crate) has_stopped: bool,
 }
@@ -42,15 +43,15 @@ enum Change {
 }
 
 /// Whether `candidate` mirrors this version of the static pod, and is not being deleted.
-pub(crate) fn mirrors(candidate: &Pod, static_pod: &Pod) -> bool {
-    candidate.annotation(CONFIG_MIRROR) == Some(static_pod.pod_uid())
+pub(crate) fn is_mirror_of(candidate: &Pod, static_pod: &Pod) -> bool {
+    candidate.annotation(CONFIG_MIRROR_ANNOTATION) == Some(&static_pod.pod_uid())
         && candidate.metadata.deletion_timestamp.is_none()
 }
 
 /// Reconciles the mirror pods whenever an input changes. It waits for the Node, which is their owner.
-pub(crate) async fn keep(
-    connection: Connection,
-    mut static_pods: watch::Receiver<Originals>,
+pub(crate) async fn sync_mirror_pods(
+    connection: ClientHandle,
+    mut static_pods: watch::Receiver<StaticPods>,
     mut api_pods: watch::Receiver<PodSet>,
     mut node: watch::Receiver<Option<Arc<Node>>>,
 ) {
@@ -65,7 +66,7 @@ pub(crate) async fn keep(
         for change in changes {
             let Some(owner) = &owner else { break };
             let (Change::Create(pod) | Change::Delete(pod)) = &change;
-            let span = tracing::info_span!("pod", pod = pod.full_name(), uid = pod.pod_uid());
+            let span = pod.span();
             let api = Api::namespaced(connection.client().await, pod.pod_namespace());
             let applied = apply(&change, &api, owner).instrument(span.clone()).await;
             if let Err(error) = applied {
@@ -87,15 +88,16 @@ pub(crate) async fn keep(
     }
 }
 
-fn needed_changes(static_pods: &Originals, api: &PodSet) -> Vec<Change> {
+fn needed_changes(static_pods: &StaticPods, api: &PodSet) -> Vec<Change> {
     let is_stale = |mirror: &Pod| match static_pods.by_name.get(&mirror.full_name()) {
         Some(static_pod) => {
-            !mirrors(mirror, &static_pod.pod) || (mirror.has_finished() && !static_pod.has_stopped)
+            !is_mirror_of(mirror, &static_pod.pod)
+                || (mirror.is_terminal() && !static_pod.has_stopped)
         }
         None => {
-            static_pods.is_complete
+            static_pods.is_synced
                 && !mirror
-                    .annotation(CONFIG_MIRROR)
+                    .annotation(CONFIG_MIRROR_ANNOTATION)
                     .is_some_and(|uid| static_pods.unreadable.contains(uid))
         }
     };
@@ -105,7 +107,7 @@ fn needed_changes(static_pods: &Originals, api: &PodSet) -> Vec<Change> {
         .filter(|mirror| is_stale(mirror))
         .map(|mirror| Change::Delete(Arc::clone(mirror)));
     let missing = static_pods.by_name.iter().filter(|(name, _)| {
-        api.is_complete && !existing.iter().any(|mirror| mirror.full_name() == **name)
+        api.is_synced && !existing.iter().any(|mirror| mirror.full_name() == **name)
     });
     stale
         .chain(missing.map(|(_, static_pod)| Change::Create(static_pod.pod.clone())))
@@ -114,7 +116,7 @@ fn needed_changes(static_pods: &Originals, api: &PodSet) -> Vec<Change> {
 
 async fn apply(change: &Change, api: &Api<Pod>, node: &Node) -> kube::Result<()> {
     match change {
-        Change::Delete(mirror) => delete_now(api, mirror).await,
+        Change::Delete(mirror) => force_delete_pod(api, mirror).await,
         Change::Create(static_pod) => match api.create(&mirror_pod(static_pod, node)).await {
             Ok(_) => Ok(()),
             // It was created earlier, and the watch has not delivered it yet.
@@ -128,7 +130,7 @@ fn mirror_pod(static_pod: &Pod, node: &Node) -> Pod {
     let mut mirror = static_pod.clone();
     let hash = mirror.metadata.uid.take().unwrap_or_default();
     let annotations = mirror.metadata.annotations.get_or_insert_default();
-    annotations.insert(CONFIG_MIRROR.to_owned(), hash);
+    annotations.insert(CONFIG_MIRROR_ANNOTATION.to_owned(), hash);
     let owner = node.owner_ref(&()).map(|owner| OwnerReference {
         controller: Some(true),
         ..owner

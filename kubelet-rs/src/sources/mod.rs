@@ -12,23 +12,24 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::spec::{CONFIG_SEEN, CONFIG_SOURCE};
+use crate::ids::PodUid;
+use crate::spec::{CONFIG_SEEN_ANNOTATION, CONFIG_SOURCE_ANNOTATION};
 
 /// The pods of one source.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct PodSet {
     /// By UID.
-    pub(crate) pods: BTreeMap<String, Arc<Pod>>,
+    pub(crate) pods: BTreeMap<PodUid, Arc<Pod>>,
     /// The UIDs of pods that may exist but have never been decoded. They must not be treated as deleted.
-    pub(crate) unreadable: BTreeSet<String>,
+    pub(crate) unreadable: BTreeSet<PodUid>,
     /// The UIDs of pods that were missing from the last relist, although no delete event was seen for them.
-    pub(crate) vanished: BTreeSet<String>,
+    pub(crate) missing_from_relist: BTreeSet<PodUid>,
     /// Whether the source has been listed in full. Until then, a pod that is not in the set may still exist.
-    pub(crate) is_complete: bool,
+    pub(crate) is_synced: bool,
 }
 
 impl PodSet {
-    pub(crate) fn has(&self, uid: &str) -> bool {
+    pub(crate) fn contains(&self, uid: &PodUid) -> bool {
         self.pods.contains_key(uid) || self.unreadable.contains(uid)
     }
 }
@@ -38,7 +39,7 @@ fn annotate_source(pod: &mut Pod, source: &str, first_seen: Option<&str>) {
     let seen = first_seen.map_or_else(|| format!("{:.9}", jiff::Timestamp::now()), str::to_owned);
     let annotations = pod.metadata.annotations.get_or_insert_default();
     annotations.extend([
-        (CONFIG_SOURCE.to_owned(), source.to_owned()),
-        (CONFIG_SEEN.to_owned(), seen),
+        (CONFIG_SOURCE_ANNOTATION.to_owned(), source.to_owned()),
+        (CONFIG_SEEN_ANNOTATION.to_owned(), seen),
     ]);
 }

@@ -6,8 +6,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
-use component::api::Kind;
-use component::{Connection, Tasks};
+use component::api::ApiObject;
+use component::{ClientHandle, Tasks};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Secret};
 use k8s_openapi::api::node::v1::RuntimeClass;
@@ -24,32 +24,32 @@ const ERROR_GRACE_PERIOD: Duration = Duration::from_secs(1);
 const INITIAL_SYNC_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A kind of object that can be watched by name.
-pub(crate) trait Object: Kind + Sync {
+pub(crate) trait WatchableObject: ApiObject + Sync {
     fn is_immutable(&self) -> bool {
         false
     }
 }
 
-impl Object for ConfigMap {
+impl WatchableObject for ConfigMap {
     fn is_immutable(&self) -> bool {
         self.immutable == Some(true)
     }
 }
 
-impl Object for Secret {
+impl WatchableObject for Secret {
     fn is_immutable(&self) -> bool {
         self.immutable == Some(true)
     }
 }
 
-impl Object for Node {}
-impl Object for CSIDriver {}
-impl Object for RuntimeClass {}
+impl WatchableObject for Node {}
+impl WatchableObject for CSIDriver {}
+impl WatchableObject for RuntimeClass {}
 
 /// An object could not be read, so it is not known whether it exists.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("cannot read {kind} {name:?}: {cause}")]
-pub(crate) struct Unreadable {
+pub(crate) struct ObjectReadError {
     kind: String,
     name: String,
     cause: ReadFailure,
@@ -67,9 +67,9 @@ enum ReadFailure {
 
 /// Starts and shares the watches, as upstream's watch-based Secret and ConfigMap managers do.
 #[derive(Clone)]
-pub(crate) struct Objects {
+pub(crate) struct ObjectCache {
     tasks: Tasks,
-    connection: Connection,
+    connection: ClientHandle,
     config_maps: Arc<Watches<ConfigMap>>,
     secrets: Arc<Watches<Secret>>,
     nodes: Arc<Watches<Node>>,
@@ -77,8 +77,8 @@ pub(crate) struct Objects {
     runtime_classes: Arc<Watches<RuntimeClass>>,
 }
 
-impl Objects {
-    pub(crate) fn new(tasks: Tasks, connection: Connection) -> Self {
+impl ObjectCache {
+    pub(crate) fn new(tasks: Tasks, connection: ClientHandle) -> Self {
         Self {
             tasks,
             connection,
@@ -90,32 +90,32 @@ impl Objects {
         }
     }
 
-    pub(crate) fn config_map(&self, namespace: &str, name: &str) -> Watched<ConfigMap> {
+    pub(crate) fn config_map(&self, namespace: &str, name: &str) -> WatchedObject<ConfigMap> {
         self.watch(&self.config_maps, Some(namespace), name)
     }
 
-    pub(crate) fn secret(&self, namespace: &str, name: &str) -> Watched<Secret> {
+    pub(crate) fn secret(&self, namespace: &str, name: &str) -> WatchedObject<Secret> {
         self.watch(&self.secrets, Some(namespace), name)
     }
 
-    pub(crate) fn node(&self, name: &str) -> Watched<Node> {
+    pub(crate) fn node(&self, name: &str) -> WatchedObject<Node> {
         self.watch(&self.nodes, None, name)
     }
 
-    pub(crate) fn csi_driver(&self, name: &str) -> Watched<CSIDriver> {
+    pub(crate) fn csi_driver(&self, name: &str) -> WatchedObject<CSIDriver> {
         self.watch(&self.csi_drivers, None, name)
     }
 
-    pub(crate) fn runtime_class(&self, name: &str) -> Watched<RuntimeClass> {
+    pub(crate) fn runtime_class(&self, name: &str) -> WatchedObject<RuntimeClass> {
         self.watch(&self.runtime_classes, None, name)
     }
 
-    fn watch<T: Object>(
+    fn watch<T: WatchableObject>(
         &self,
         watches: &Watches<T>,
         namespace: Option<&str>,
         name: &str,
-    ) -> Watched<T> {
+    ) -> WatchedObject<T> {
         let key = ObjectKey {
             namespace: namespace.map(str::to_owned),
             name: name.to_owned(),
@@ -143,7 +143,7 @@ impl Objects {
             watches.insert(key, Arc::downgrade(&shared));
             shared
         });
-        Watched {
+        WatchedObject {
             state: shared.state.clone(),
             shared,
         }
@@ -152,14 +152,14 @@ impl Objects {
 
 /// A handle to the watch on one object. The watch stops when the last handle is dropped.
 #[derive(Clone)]
-pub(crate) struct Watched<T> {
+pub(crate) struct WatchedObject<T> {
     state: watch::Receiver<WatchState<T>>,
     shared: Arc<SharedWatch<T>>,
 }
 
-impl<T: Object> Watched<T> {
+impl<T: WatchableObject> WatchedObject<T> {
     /// The object as last seen, or `None` if it does not exist. Waits for the initial sync.
-    pub(crate) async fn get(&mut self) -> Result<Option<Arc<T>>, Unreadable> {
+    pub(crate) async fn get(&mut self) -> Result<Option<Arc<T>>, ObjectReadError> {
         let synced = timeout(INITIAL_SYNC_TIMEOUT, self.state.wait_for(Option::is_some)).await;
         let synced = synced
             .ok()
@@ -167,7 +167,7 @@ impl<T: Object> Watched<T> {
             .and_then(|state| state.clone());
         synced
             .unwrap_or(Err(ReadFailure::Timeout))
-            .map_err(|cause| Unreadable {
+            .map_err(|cause| ObjectReadError {
                 kind: T::kind(&()).into_owned(),
                 name: self.shared.key.name.clone(),
                 cause,
@@ -205,8 +205,8 @@ struct SharedWatch<T> {
 }
 
 /// Publishes each version of the object, until it is immutable.
-async fn run_watch<T: Object>(
-    connection: Connection,
+async fn run_watch<T: WatchableObject>(
+    connection: ClientHandle,
     key: ObjectKey,
     state: watch::Sender<WatchState<T>>,
 ) {

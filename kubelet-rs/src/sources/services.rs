@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use component::watch::{Event, Selection};
-use component::{Connection, Tasks};
+use component::watch::{Event, Selector};
+use component::{ClientHandle, Tasks};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::api::ObjectMeta;
@@ -40,14 +40,14 @@ struct ServicePort {
 
 /// A cache of the cluster's Services. It holds `None` until they have been listed.
 #[derive(Clone)]
-pub(crate) struct Services(watch::Receiver<Option<ServiceMap>>);
+pub(crate) struct ServiceCache(watch::Receiver<Option<ServiceMap>>);
 
-impl Services {
-    pub(crate) fn watch(tasks: &Tasks, connection: Connection) -> Self {
+impl ServiceCache {
+    pub(crate) fn watch(tasks: &Tasks, connection: ClientHandle) -> Self {
         let (sender, receiver) = watch::channel(None);
         let mut events = component::watch::all::<Service>(
             connection,
-            Selection::by_fields("spec.clusterIP!=None"),
+            Selector::by_fields("spec.clusterIP!=None"),
         );
         tasks.spawn("service-watch", async move {
             let mut relist = ServiceMap::new();
@@ -115,7 +115,7 @@ fn apply(
         }
         Event::Apply(service) => update(key(&service.metadata), service_info(&service)),
         Event::Delete(metadata) => update(key(&metadata), None),
-        Event::Unreadable(metadata) => {
+        Event::Undecodable(metadata) => {
             let key = key(&metadata);
             let services = published.borrow();
             if let Some(last_version) = services.as_ref().and_then(|services| services.get(&key)) {

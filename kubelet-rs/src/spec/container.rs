@@ -20,7 +20,7 @@ pub(crate) fn is_sidecar(init_container: &Container) -> bool {
 }
 
 /// Converts an ephemeral container to a regular one. Only `targetContainerName` is lost.
-pub(crate) fn plain_container(container: &EphemeralContainer) -> Container {
+pub(crate) fn ephemeral_to_container(container: &EphemeralContainer) -> Container {
     let EphemeralContainer {
         args,
         command,

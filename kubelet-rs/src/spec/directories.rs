@@ -5,23 +5,24 @@ use std::path::{Path, PathBuf};
 use k8s_openapi::api::core::v1::Pod;
 
 use super::pod::PodExt;
+use crate::ids::{ContainerId, PodUid};
 
 /// The directory of symlinks to container logs, which log shippers read.
-pub(crate) const CONTAINER_LOG_LINKS: &str = "/var/log/containers";
+pub(crate) const CONTAINER_LOG_SYMLINK_DIR: &str = "/var/log/containers";
 
 const MAX_FILE_NAME_LENGTH: usize = 255;
 
 /// `ROOT_DIR/pods/UID`.
 #[derive(Clone, Debug)]
-pub(crate) struct PodFolder(PathBuf);
+pub(crate) struct PodDirectory(PathBuf);
 
-impl PodFolder {
-    pub(crate) fn parent(root_dir: &Path) -> PathBuf {
+impl PodDirectory {
+    pub(crate) fn pods_dir(root_dir: &Path) -> PathBuf {
         root_dir.join("pods")
     }
 
-    pub(crate) fn new(root_dir: &Path, uid: &str) -> Self {
-        Self(Self::parent(root_dir).join(uid))
+    pub(crate) fn new(root_dir: &Path, uid: &PodUid) -> Self {
+        Self(Self::pods_dir(root_dir).join(uid))
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -32,7 +33,7 @@ impl PodFolder {
         self.0.join("etc-hosts")
     }
 
-    pub(crate) fn container(&self, name: &str) -> PathBuf {
+    pub(crate) fn container_dir(&self, name: &str) -> PathBuf {
         self.0.join("containers").join(name)
     }
 
@@ -48,9 +49,9 @@ impl PodFolder {
 
 /// `POD_LOGS_DIR/NAMESPACE_NAME_UID`.
 #[derive(Clone, Debug)]
-pub(crate) struct LogFolder(PathBuf);
+pub(crate) struct PodLogDirectory(PathBuf);
 
-impl LogFolder {
+impl PodLogDirectory {
     pub(crate) fn new(pod_logs_dir: &Path, pod: &Pod) -> Self {
         Self(pod_logs_dir.join(format!(
             "{}_{}_{}",
@@ -65,7 +66,7 @@ impl LogFolder {
     }
 
     /// The pod UID in the name of a log directory.
-    pub(crate) fn uid_of(directory: &Path) -> Option<&str> {
+    pub(crate) fn parse_pod_uid(directory: &Path) -> Option<&str> {
         directory.file_name()?.to_str()?.splitn(3, '_').nth(2)
     }
 
@@ -75,11 +76,11 @@ impl LogFolder {
     }
 
     /// The path of the symlink to a container's log.
-    pub(crate) fn link(
+    pub(crate) fn symlink_path(
         links_dir: &Path,
         pod: &Pod,
         container: &str,
-        container_id: &str,
+        container_id: &ContainerId,
     ) -> PathBuf {
         let name = format!(
             "{}_{}_{container}-{container_id}",

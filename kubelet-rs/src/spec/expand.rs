@@ -2,15 +2,15 @@
 
 /// Limits the result, because variables that refer to each other can grow exponentially. The kernel would not pass a
 /// longer string to a process anyway.
-pub(crate) const LONGEST_EXPANSION: usize = 2 << 20;
+pub(crate) const MAX_EXPANSION_BYTES: usize = 2 << 20;
 
 /// Replaces each `$(NAME)` that `lookup` knows, and `$$` by `$`. Other text is unchanged.
-/// Expansion stops once the result is longer than [`LONGEST_EXPANSION`].
+/// Expansion stops once the result is longer than [`MAX_EXPANSION_BYTES`].
 pub(crate) fn expand<'a>(text: &str, lookup: impl Fn(&str) -> Option<&'a str>) -> String {
     let mut expanded = String::with_capacity(text.len());
     let last_close = text.rfind(')');
     let mut rest = text;
-    while expanded.len() <= LONGEST_EXPANSION
+    while expanded.len() <= MAX_EXPANSION_BYTES
         && let Some((before, after)) = rest.split_once('$')
     {
         expanded.push_str(before);
@@ -77,6 +77,6 @@ mod tests {
     #[test]
     fn growth_is_bounded() {
         let value = "x".repeat(1 << 20);
-        assert!(expand(&"$(A)".repeat(10_000), |_| Some(&value)).len() < 2 * LONGEST_EXPANSION);
+        assert!(expand(&"$(A)".repeat(10_000), |_| Some(&value)).len() < 2 * MAX_EXPANSION_BYTES);
     }
 }

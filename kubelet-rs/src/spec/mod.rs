@@ -1,17 +1,19 @@
 //! What a Pod object says, and what follows from that alone.
 
+pub(crate) mod api_values;
 mod container;
-pub(crate) mod demand;
 mod directories;
-pub(crate) mod downward;
+pub(crate) mod downward_api;
 pub(crate) mod expand;
+pub(crate) mod node_selector;
 mod pod;
-pub(crate) mod selector;
+pub(crate) mod resources;
 pub(crate) mod validation;
 
-pub(crate) use self::container::{container_statuses, is_sidecar, plain_container};
-pub(crate) use self::directories::{CONTAINER_LOG_LINKS, LogFolder, PodFolder};
+pub(crate) use self::container::{container_statuses, ephemeral_to_container, is_sidecar};
+pub(crate) use self::directories::{CONTAINER_LOG_SYMLINK_DIR, PodDirectory, PodLogDirectory};
 pub(crate) use self::pod::{
-    API_SOURCE, CONFIG_HASH, CONFIG_MIRROR, CONFIG_SEEN, CONFIG_SOURCE, FILE_SOURCE, PodExt,
-    SYSTEM_CRITICAL_PRIORITY, dotted_sysctl, is_mid_resize, target_of, with_resources,
+    API_SOURCE, CONFIG_HASH_ANNOTATION, CONFIG_MIRROR_ANNOTATION, CONFIG_SEEN_ANNOTATION,
+    CONFIG_SOURCE_ANNOTATION, FILE_SOURCE, PodExt, SYSTEM_CRITICAL_PRIORITY, may_be_resizing,
+    normalize_sysctl_name, target_container_name, with_container_resources,
 };

@@ -5,17 +5,20 @@ use std::sync::LazyLock;
 use k8s_openapi::api::core::v1::{
     Container, ContainerStatus, Pod, PodSpec, PodStatus, ResourceRequirements,
 };
+use tracing::Span;
 
+use super::api_values::PodPhase;
 use super::container::{container_statuses, is_sidecar};
+use crate::ids::PodUid;
 
-pub(crate) const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
-pub(crate) const CONFIG_SEEN: &str = "kubernetes.io/config.seen";
-pub(crate) const CONFIG_HASH: &str = "kubernetes.io/config.hash";
-pub(crate) const CONFIG_MIRROR: &str = "kubernetes.io/config.mirror";
+pub(crate) const CONFIG_SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
+pub(crate) const CONFIG_SEEN_ANNOTATION: &str = "kubernetes.io/config.seen";
+pub(crate) const CONFIG_HASH_ANNOTATION: &str = "kubernetes.io/config.hash";
+pub(crate) const CONFIG_MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
-/// The value of [`CONFIG_SOURCE`] for a pod from the API server.
+/// The value of [`CONFIG_SOURCE_ANNOTATION`] for a pod from the API server.
 pub(crate) const API_SOURCE: &str = "api";
-/// The value of [`CONFIG_SOURCE`] for a pod from a manifest file.
+/// The value of [`CONFIG_SOURCE_ANNOTATION`] for a pod from a manifest file.
 pub(crate) const FILE_SOURCE: &str = "file";
 
 pub(crate) const SYSTEM_CRITICAL_PRIORITY: i32 = 2_000_000_000;
@@ -39,8 +42,13 @@ pub(crate) trait PodExt {
             .unwrap_or_default()
     }
 
-    fn pod_uid(&self) -> &str {
-        self.object().metadata.uid.as_deref().unwrap_or_default()
+    fn pod_uid(&self) -> PodUid {
+        self.object()
+            .metadata
+            .uid
+            .as_deref()
+            .unwrap_or_default()
+            .into()
     }
 
     /// `NAMESPACE/NAME`.
@@ -48,8 +56,16 @@ pub(crate) trait PodExt {
         format!("{}/{}", self.pod_namespace(), self.pod_name())
     }
 
+    /// The span that names the pod on every log line about it. It has no parent, so that a line never names two pods.
+    /// It leaves out what is unknown: the name of some orphans, and the UID of a static pod that is being loaded.
+    fn span(&self) -> Span {
+        let name = (!self.pod_name().is_empty()).then(|| self.full_name());
+        let uid = self.object().metadata.uid.as_deref();
+        tracing::info_span!(parent: None, "pod", pod = name, uid)
+    }
+
     /// `NAME_NAMESPACE(UID)`, the form used in upstream's messages.
-    fn log_name(&self) -> String {
+    fn name_with_uid(&self) -> String {
         format!(
             "{}_{}({})",
             self.pod_name(),
@@ -76,15 +92,15 @@ pub(crate) trait PodExt {
     }
 
     fn is_static(&self) -> bool {
-        self.annotation(CONFIG_SOURCE)
+        self.annotation(CONFIG_SOURCE_ANNOTATION)
             .is_some_and(|source| source != API_SOURCE)
     }
 
     fn is_mirror(&self) -> bool {
-        self.annotation(CONFIG_MIRROR).is_some()
+        self.annotation(CONFIG_MIRROR_ANNOTATION).is_some()
     }
 
-    fn grace_seconds(&self) -> i64 {
+    fn termination_grace_period_seconds(&self) -> i64 {
         self.pod_spec()
             .termination_grace_period_seconds
             .unwrap_or(DEFAULT_GRACE_PERIOD_SECONDS)
@@ -102,11 +118,8 @@ pub(crate) trait PodExt {
         self.pod_spec().host_network == Some(true)
     }
 
-    fn has_finished(&self) -> bool {
-        matches!(
-            self.pod_status().phase.as_deref(),
-            Some("Succeeded" | "Failed")
-        )
+    fn is_terminal(&self) -> bool {
+        PodPhase::of(self.pod_status()).is_some_and(PodPhase::is_terminal)
     }
 
     fn init_containers(&self) -> &[Container] {
@@ -117,14 +130,14 @@ pub(crate) trait PodExt {
     }
 
     /// Init containers, then regular ones.
-    fn declared_containers(&self) -> impl Iterator<Item = &Container> {
+    fn init_and_regular_containers(&self) -> impl Iterator<Item = &Container> {
         self.init_containers()
             .iter()
             .chain(&self.pod_spec().containers)
     }
 
     /// Sidecars, then regular containers.
-    fn lasting_containers(&self) -> impl Iterator<Item = &Container> {
+    fn sidecar_and_regular_containers(&self) -> impl Iterator<Item = &Container> {
         let sidecars = self
             .init_containers()
             .iter()
@@ -144,7 +157,7 @@ impl PodExt for Pod {
 }
 
 /// The `targetContainerName` of an ephemeral container.
-pub(crate) fn target_of<'a>(pod: &'a Pod, container: &str) -> Option<&'a str> {
+pub(crate) fn target_container_name<'a>(pod: &'a Pod, container: &str) -> Option<&'a str> {
     let mut ephemeral = pod.pod_spec().ephemeral_containers.iter().flatten();
     ephemeral
         .find(|candidate| candidate.name == container)?
@@ -155,7 +168,7 @@ pub(crate) fn target_of<'a>(pod: &'a Pod, container: &str) -> Option<&'a str> {
 
 /// Converts a sysctl name to the form with dots, as upstream's `NormalizeName`. If slashes are the separators, a dot
 /// belongs to a component such as the interface `eth0.1`, so the two characters are swapped.
-pub(crate) fn dotted_sysctl(name: &str) -> String {
+pub(crate) fn normalize_sysctl_name(name: &str) -> String {
     let swap = |c| match c {
         '/' => '.',
         '.' => '/',
@@ -168,7 +181,7 @@ pub(crate) fn dotted_sysctl(name: &str) -> String {
 }
 
 /// Whether the resources in the pod's status may differ from those in its spec.
-pub(crate) fn is_mid_resize(pod: &Pod) -> bool {
+pub(crate) fn may_be_resizing(pod: &Pod) -> bool {
     let status = pod.pod_status();
     status.observed_generation != pod.metadata.generation
         || status
@@ -179,7 +192,7 @@ pub(crate) fn is_mid_resize(pod: &Pod) -> bool {
 }
 
 /// A copy of the pod, with the resources of its init and regular containers replaced.
-pub(crate) fn with_resources(
+pub(crate) fn with_container_resources(
     pod: &Pod,
     resources_of: impl Fn(&Container) -> Option<ResourceRequirements>,
 ) -> Pod {

@@ -9,15 +9,10 @@ use jiff::Timestamp;
 
 use super::summary::FsStats;
 use crate::runtime::cri;
+use crate::volumes::DiskUsage;
 
 /// The unit of `st_blocks`, on every filesystem.
 const STAT_BLOCK_BYTES: u64 = 512;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct DiskUsage {
-    pub(crate) bytes: u64,
-    pub(crate) inodes: u64,
-}
 
 impl FsStats {
     /// The stats of the whole filesystem that holds `path`.

@@ -28,7 +28,7 @@ use tokio::sync::OnceCell;
 
 use self::cgroup_reader::{CgroupReader, MetricSet};
 use self::cpu_rates::{CpuRates, MIN_RATE_INTERVAL};
-pub(crate) use self::filesystem::DiskUsage;
+
 pub(crate) use self::observations::Observation;
 use self::sample::{Sample, SystemContainer};
 use self::summary::Summary;
@@ -37,30 +37,31 @@ use self::volumes::VolumeStatsCache;
 use self::writable_layers::WritableLayerCache;
 use crate::config::Config;
 use crate::machine::CGROUP_MOUNT;
-use crate::registry::Registry;
+use crate::pod_store::PodStore;
 use crate::runtime::{Runtime, cri};
-use crate::volumes::Volumes;
+pub(crate) use crate::volumes::DiskUsage;
+use crate::volumes::VolumeManager;
 
 const RUNTIME_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
-pub(crate) struct Stats(Arc<Provider>);
+pub(crate) struct StatsProvider(Arc<Shared>);
 
 /// Who asks for a summary. That decides how fresh and how complete it must be.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Reader {
+pub(crate) enum StatsConsumer {
     /// Needs the latest size of writable layers, and does not wait for CPU usage rates.
     Eviction,
     /// Accepts sizes as old as `volumeStatsAggPeriod`, and needs a CPU usage rate for everything that runs.
     Monitoring,
 }
 
-/// The sources and caches that all clones of [`Stats`] share.
-struct Provider {
+/// The sources and caches that all clones of [`StatsProvider`] share.
+struct Shared {
     config: Arc<Config>,
-    pods: Registry,
+    pods: PodStore,
     runtime: Runtime,
-    volumes: Volumes,
+    volumes: VolumeManager,
     volume_stats: VolumeStatsCache,
     writable_layers: WritableLayerCache,
     cgroups: CgroupReader,
@@ -71,14 +72,14 @@ struct Provider {
     sandbox_image: OnceCell<String>,
 }
 
-impl Stats {
+impl StatsProvider {
     /// `pods_cgroup` is the path of the cgroup that holds all pods.
     pub(crate) fn new(
         tasks: &Tasks,
         config: Arc<Config>,
-        pods: Registry,
+        pods: PodStore,
         runtime: Runtime,
-        volumes: Volumes,
+        volumes: VolumeManager,
         pods_cgroup: String,
     ) -> Self {
         let cgroups = CgroupReader::new(Path::new(CGROUP_MOUNT));
@@ -91,7 +92,7 @@ impl Stats {
             .into_iter()
             .filter_map(|(container, path)| Some((container, path.filter(|path| path != "/")?)))
             .collect();
-        Self(Arc::new(Provider {
+        Self(Arc::new(Shared {
             volume_stats: VolumeStatsCache::new(
                 tasks.clone(),
                 volumes.clone(),
@@ -112,38 +113,36 @@ impl Stats {
     }
 
     /// Only CPU and memory, so it never waits for a disk.
-    pub(crate) async fn brief_summary(&self, reader: Reader) -> Summary {
-        let (sample, cpu_rates) = self.sample_for(reader).await;
+    pub(crate) async fn cpu_and_memory_summary(&self, consumer: StatsConsumer) -> Summary {
+        let (sample, cpu_rates) = self.sample_for(consumer).await;
         self.0.summary_builder(&cpu_rates).cpu_and_memory(&sample)
     }
 
     /// Leaves out the stats that the runtime fails to provide.
-    pub(crate) async fn summary(&self, reader: Reader) -> Summary {
-        let max_layer_age = match reader {
-            Reader::Monitoring => self.0.config.volume_stats_agg_period,
-            Reader::Eviction => Duration::ZERO,
+    pub(crate) async fn summary(&self, consumer: StatsConsumer) -> Summary {
+        let max_layer_age = match consumer {
+            StatsConsumer::Monitoring => self.0.config.volume_stats_agg_period,
+            StatsConsumer::Eviction => Duration::ZERO,
         };
         let (image_fs_info, writable_layers, volumes, (sample, cpu_rates)) = tokio::join!(
             self.image_fs_info(),
             self.0.writable_layers.get(max_layer_age),
             self.0.volume_stats.get(&self.0.pods, |_| true),
-            self.sample_for(reader),
+            self.sample_for(consumer),
         );
         let storage = StorageStats {
             image_fs_info,
             writable_layers,
             volumes,
         };
-        self.with_provider(move |provider| {
-            provider.summary_builder(&cpu_rates).full(&sample, storage)
-        })
-        .await
+        self.with_shared(move |shared| shared.summary_builder(&cpu_rates).full(&sample, storage))
+            .await
     }
 
     /// For monitoring, samples a second time if a cgroup has no CPU usage rate yet.
-    async fn sample_for(&self, reader: Reader) -> (Sample, CpuRates) {
-        let (sample, cpu_rates) = self.sample_once(reader).await;
-        if reader == Reader::Eviction
+    async fn sample_for(&self, consumer: StatsConsumer) -> (Sample, CpuRates) {
+        let (sample, cpu_rates) = self.sample_once(consumer).await;
+        if consumer == StatsConsumer::Eviction
             || sample
                 .cgroups()
                 .all(|cgroup| cpu_rates.nanocores(cgroup).is_some())
@@ -151,17 +150,28 @@ impl Stats {
             return (sample, cpu_rates);
         }
         tokio::time::sleep(MIN_RATE_INTERVAL).await;
-        self.sample_once(reader).await
+        self.sample_once(consumer).await
     }
 
-    async fn sample_once(&self, reader: Reader) -> (Sample, CpuRates) {
-        let mut sample = self
-            .with_provider(|provider| provider.sample(MetricSet::Usage))
-            .await;
+    async fn sample_once(&self, consumer: StatsConsumer) -> (Sample, CpuRates) {
+        let mut sample = match consumer {
+            // The blocking pool cannot start a thread on a node that is out of PIDs. A sample reads only cgroupfs and
+            // `/proc`, which never wait for a disk.
+            StatsConsumer::Eviction => self.0.sample(MetricSet::Usage),
+            StatsConsumer::Monitoring => {
+                self.with_shared(|shared| shared.sample(MetricSet::Usage))
+                    .await
+            }
+        };
         // Eviction ranks pods by their pod cgroups, and must not wait for the runtime.
-        if reader == Reader::Monitoring && sample.has_containers_without_cgroup() {
+        if consumer == StatsConsumer::Monitoring && sample.has_containers_without_cgroup() {
             let request = cri::ListContainerStatsRequest::default();
-            match self.0.runtime.call_within(RUNTIME_TIMEOUT, request).await {
+            match self
+                .0
+                .runtime
+                .call_with_timeout(RUNTIME_TIMEOUT, request)
+                .await
+            {
                 Ok(reply) => sample.add_cri_stats(&reply.stats),
                 Err(error) => {
                     tracing::warn!(%error, "cannot measure the containers that have no cgroup")
@@ -178,18 +188,22 @@ impl Stats {
     }
 
     /// Runs `work` on the blocking pool.
-    async fn with_provider<T: Send + 'static>(
+    async fn with_shared<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Provider) -> T + Send + 'static,
+        work: impl FnOnce(&Shared) -> T + Send + 'static,
     ) -> T {
-        let provider = self.0.clone();
-        component::blocking(move || work(&provider)).await
+        let shared = self.0.clone();
+        component::blocking(move || work(&shared)).await
     }
 
     /// If the runtime is down, returns its last response, which still names the image filesystem.
     async fn image_fs_info(&self) -> cri::ImageFsInfoResponse {
         let request = cri::ImageFsInfoRequest {};
-        let reply = self.0.runtime.call_within(RUNTIME_TIMEOUT, request).await;
+        let reply = self
+            .0
+            .runtime
+            .call_with_timeout(RUNTIME_TIMEOUT, request)
+            .await;
         let last = self.0.last_image_fs_info.lock();
         let mut last = last.unwrap_or_else(PoisonError::into_inner);
         match reply {
@@ -200,7 +214,7 @@ impl Stats {
     }
 }
 
-impl Provider {
+impl Shared {
     fn sample(&self, metrics: MetricSet) -> Sample {
         Sample::take(
             &self.cgroups,

@@ -5,8 +5,8 @@ use std::path::Path;
 use super::cgroup_reader::MetricSet;
 use super::sample::SystemContainer;
 use super::summary::FsStats;
-use super::{Provider, Stats, rlimit};
-use crate::volumes::share_a_file_system;
+use super::{Shared, StatsProvider, rlimit};
+use crate::volumes::are_on_same_file_system;
 
 /// How much of a resource is available, as upstream's `signalObservation`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,20 +47,20 @@ impl Observation {
     }
 }
 
-impl Stats {
-    pub(crate) async fn observe_memory(&self, machine_bytes: i64) -> MemoryObservations {
-        self.with_provider(move |provider| {
-            let observe = |cgroup| provider.observe_cgroup_memory(cgroup, machine_bytes);
-            MemoryObservations {
-                node: observe("/"),
-                allocatable: provider.pods_cgroup().and_then(observe),
-            }
-        })
-        .await
+impl StatsProvider {
+    /// Reads inline, because the blocking pool cannot start a thread on a node that is out of PIDs, and cgroupfs never
+    /// waits for a disk.
+    pub(crate) fn observe_memory(&self, machine_bytes: i64) -> MemoryObservations {
+        let observe = |cgroup| self.0.observe_cgroup_memory(cgroup, machine_bytes);
+        MemoryObservations {
+            node: observe("/"),
+            allocatable: self.0.pods_cgroup().and_then(observe),
+        }
     }
 
-    pub(crate) async fn observe_pids(&self) -> Option<Observation> {
-        let pids = component::blocking(rlimit::read).await?;
+    /// Reads `/proc` inline, for the same reason as [`Self::observe_memory`].
+    pub(crate) fn observe_pids(&self) -> Option<Observation> {
+        let pids = rlimit::read()?;
         Some(Observation::new(
             pids.maxpid.saturating_sub(pids.curproc),
             pids.maxpid,
@@ -69,8 +69,8 @@ impl Stats {
 
     pub(crate) async fn filesystems(&self) -> Filesystems {
         let image_fs_info = self.image_fs_info().await;
-        self.with_provider(move |provider| {
-            let root_dir = &provider.config.root_dir;
+        self.with_shared(move |shared| {
+            let root_dir = &shared.config.root_dir;
             let image_fs = image_fs_info.image_filesystems.first();
             let image_dir = image_fs
                 .and_then(|usage| usage.fs_id.as_ref())
@@ -79,7 +79,7 @@ impl Stats {
                 node_fs: FsStats::statfs(root_dir),
                 image_fs: image_fs.and_then(FsStats::from_cri),
                 has_dedicated_image_fs: image_dir.is_some_and(|image_dir| {
-                    !share_a_file_system(root_dir, image_dir).unwrap_or(true)
+                    !are_on_same_file_system(root_dir, image_dir).unwrap_or(true)
                 }),
             }
         })
@@ -87,7 +87,7 @@ impl Stats {
     }
 }
 
-impl Provider {
+impl Shared {
     fn pods_cgroup(&self) -> Option<&str> {
         self.system_cgroups
             .iter()

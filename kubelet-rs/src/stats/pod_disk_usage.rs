@@ -8,10 +8,11 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::Instant;
 
-use super::Stats;
-use super::filesystem::DiskUsage;
+use super::DiskUsage;
+use super::StatsProvider;
+use crate::ids::PodUid;
 use crate::runtime::cri;
-use crate::spec::{LogFolder, PodExt, PodFolder};
+use crate::spec::{PodDirectory, PodExt, PodLogDirectory};
 use crate::volumes::disk_usage;
 
 /// containerd measures a layer every 10 to 20 s.
@@ -19,13 +20,13 @@ const FRESH_LAYERS_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_WALK_ATTEMPTS: usize = 3;
 
-impl Stats {
+impl StatsProvider {
     /// The usage of the pod's directory and logs, without the volumes mounted there.
     /// None if they cannot be walked, for example because the pod keeps changing them.
     pub(crate) async fn pod_directory_usage(&self, pod: &Pod) -> Option<DiskUsage> {
         let config = &self.0.config;
-        let pod_dir = PodFolder::new(&config.root_dir, pod.pod_uid());
-        let log_dir = LogFolder::new(&config.pod_logs_dir, pod);
+        let pod_dir = PodDirectory::new(&config.root_dir, &pod.pod_uid());
+        let log_dir = PodLogDirectory::new(&config.pod_logs_dir, pod);
         component::blocking(move || [pod_dir.path(), log_dir.path()].into_iter().map(walk).sum())
             .await
     }
@@ -37,7 +38,7 @@ impl Stats {
     pub(crate) async fn writable_layer_usage(
         &self,
         since: Timestamp,
-    ) -> HashMap<String, DiskUsage> {
+    ) -> HashMap<PodUid, DiskUsage> {
         let deadline = Instant::now() + FRESH_LAYERS_TIMEOUT;
         let is_fresh =
             |layer: &cri::FilesystemUsage| i128::from(layer.timestamp) >= since.as_nanosecond();
@@ -50,7 +51,7 @@ impl Stats {
             };
             if running
                 .iter()
-                .all(|container| layers.get(&container.id).is_some_and(is_measured))
+                .all(|(_, container)| layers.get(&container.id).is_some_and(is_measured))
                 || Instant::now() >= deadline
             {
                 break layers;
@@ -60,12 +61,12 @@ impl Stats {
         let mut by_pod = HashMap::new();
         for snapshot in self.0.pods.all() {
             let pod_layers = snapshot
-                .observed
-                .instances
+                .runtime_status
+                .containers
                 .iter()
                 .filter_map(|container| layers.get(&container.id));
             by_pod.insert(
-                snapshot.pod.pod_uid().to_owned(),
+                snapshot.pod.pod_uid(),
                 pod_layers.map(DiskUsage::from_cri).sum(),
             );
         }
@@ -77,6 +78,5 @@ fn walk(directory: &Path) -> Option<DiskUsage> {
     if !directory.exists() {
         return Some(DiskUsage::default());
     }
-    let (bytes, inodes) = (0..MAX_WALK_ATTEMPTS).find_map(|_| disk_usage(directory).ok())?;
-    Some(DiskUsage { bytes, inodes })
+    (0..MAX_WALK_ATTEMPTS).find_map(|_| disk_usage(directory).ok())
 }

@@ -8,8 +8,9 @@ use super::cgroup_reader::{CgroupReader, MetricSet};
 use super::cgroup_stats::CgroupStats;
 use super::kernel_file::KernelFile;
 use super::network::{self, Interface};
-use crate::registry::Snapshot;
-use crate::runtime::{Instance, cri};
+use crate::ids::SandboxId;
+use crate::pod_store::PodSnapshot;
+use crate::runtime::{ContainerInstance, cri};
 
 const BYTES_PER_KIB: u64 = 1024;
 
@@ -48,17 +49,17 @@ pub(super) struct MachineInfo {
 }
 
 pub(super) struct PodSample {
-    pub(super) snapshot: Arc<Snapshot>,
+    pub(super) snapshot: Arc<PodSnapshot>,
     pub(super) cgroup: CgroupStats,
     /// The sandbox's ID and cgroup. Read only with [`MetricSet::All`].
-    pub(super) sandbox: Option<(String, CgroupStats)>,
+    pub(super) sandbox: Option<(SandboxId, CgroupStats)>,
     pub(super) interfaces: Vec<Interface>,
     /// Running containers only.
     pub(super) containers: Vec<ContainerSample>,
 }
 
 pub(super) struct ContainerSample {
-    pub(super) instance: Arc<Instance>,
+    pub(super) instance: Arc<ContainerInstance>,
     pub(super) cgroup: CgroupStats,
     pub(super) process_count: usize,
 }
@@ -68,7 +69,7 @@ impl Sample {
     pub(super) fn take(
         cgroups: &CgroupReader,
         system_containers: &[(SystemContainer, String)],
-        pods: Vec<Arc<Snapshot>>,
+        pods: Vec<Arc<PodSnapshot>>,
         metrics: MetricSet,
     ) -> Self {
         let machine = MachineInfo::read();
@@ -100,7 +101,7 @@ impl Sample {
     /// Adds the containers that have no cgroup on the host, as under gVisor or Kata, from the runtime's stats.
     pub(super) fn add_cri_stats(&mut self, reported: &[cri::ContainerStats]) {
         for pod in &mut self.pods {
-            let measure = |instance: &Arc<Instance>| {
+            let measure = |instance: &Arc<ContainerInstance>| {
                 let is_own = |stats: &&cri::ContainerStats| {
                     stats
                         .attributes
@@ -155,11 +156,11 @@ impl MachineInfo {
 }
 
 impl PodSample {
-    fn containers_without_cgroup(&self) -> impl Iterator<Item = &Arc<Instance>> {
+    fn containers_without_cgroup(&self) -> impl Iterator<Item = &Arc<ContainerInstance>> {
         let running = self
             .snapshot
-            .observed
-            .instances
+            .runtime_status
+            .containers
             .iter()
             .filter(|instance| instance.is_running());
         running.filter(|instance| {
@@ -169,9 +170,13 @@ impl PodSample {
         })
     }
 
-    fn take(cgroups: &CgroupReader, snapshot: Arc<Snapshot>, metrics: MetricSet) -> Option<Self> {
-        let path = snapshot.cgroup.as_ref()?;
-        let sandbox = snapshot.observed.ready_sandbox()?;
+    fn take(
+        cgroups: &CgroupReader,
+        snapshot: Arc<PodSnapshot>,
+        metrics: MetricSet,
+    ) -> Option<Self> {
+        let path = snapshot.cgroup_path.as_ref()?;
+        let sandbox = snapshot.runtime_status.ready_sandbox()?;
         let children = cgroups.children(path);
         // A container's cgroup has its ID in the name, with a prefix and suffix that depend on the runtime and
         // the cgroup driver. So does the cgroup of CRI-O's conmon, which must be skipped.
@@ -182,11 +187,11 @@ impl PodSample {
         };
         let read = |id: &str| cgroups.read(path_of(id)?, metrics);
         let running = snapshot
-            .observed
-            .instances
+            .runtime_status
+            .containers
             .iter()
             .filter(|instance| instance.is_running());
-        let container = |instance: &Arc<Instance>| {
+        let container = |instance: &Arc<ContainerInstance>| {
             let cgroup = read(&instance.id)?;
             Some(ContainerSample {
                 instance: instance.clone(),

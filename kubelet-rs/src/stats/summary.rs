@@ -3,6 +3,8 @@
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
+use crate::ids::PodUid;
+
 #[derive(Debug, Serialize)]
 pub(crate) struct Summary {
     pub(crate) node: NodeStats,
@@ -11,8 +13,8 @@ pub(crate) struct Summary {
 }
 
 impl Summary {
-    pub(crate) fn pod(&self, uid: &str) -> Option<&PodStats> {
-        self.pods.iter().find(|stats| stats.pod_ref.uid == uid)
+    pub(crate) fn pod(&self, uid: &PodUid) -> Option<&PodStats> {
+        self.pods.iter().find(|stats| stats.pod_ref.uid == *uid)
     }
 }
 
@@ -54,7 +56,7 @@ pub(crate) struct PodStats {
 pub(crate) struct PodReference {
     pub(crate) name: String,
     pub(crate) namespace: String,
-    pub(crate) uid: String,
+    pub(crate) uid: PodUid,
 }
 
 #[derive(Debug, Serialize)]

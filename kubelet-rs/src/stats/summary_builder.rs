@@ -4,17 +4,18 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 
+use super::DiskUsage;
 use super::cgroup_stats::CgroupStats;
 use super::cpu_rates::CpuRates;
-use super::filesystem::DiskUsage;
 use super::network::Interface;
 use super::rlimit;
 use super::sample::{ContainerSample, PodSample, Sample, SystemContainer};
 use super::summary::*;
 use super::writable_layers::WritableLayers;
 use crate::config::Config;
+use crate::ids::PodUid;
 use crate::runtime::cri;
-use crate::spec::{LogFolder, PodExt, PodFolder};
+use crate::spec::{PodDirectory, PodExt, PodLogDirectory};
 
 const DEFAULT_INTERFACE: &str = "eth0";
 
@@ -23,7 +24,7 @@ pub(super) struct StorageStats {
     pub(super) image_fs_info: cri::ImageFsInfoResponse,
     pub(super) writable_layers: WritableLayers,
     /// Keyed by pod UID.
-    pub(super) volumes: HashMap<String, Vec<VolumeStats>>,
+    pub(super) volumes: HashMap<PodUid, Vec<VolumeStats>>,
 }
 
 pub(super) struct SummaryBuilder<'a> {
@@ -65,7 +66,7 @@ impl SummaryBuilder<'_> {
         node.runtime = runtime_stats(&storage.image_fs_info);
         let log_fs = FsStats::statfs(&self.config.pod_logs_dir);
         for (stats, pod) in pods.iter_mut().zip(&sample.pods) {
-            let logs = LogFolder::new(&self.config.pod_logs_dir, &pod.snapshot.pod);
+            let logs = PodLogDirectory::new(&self.config.pod_logs_dir, &pod.snapshot.pod);
             for (stats, container) in stats.containers.iter_mut().zip(&pod.containers) {
                 stats.rootfs = storage
                     .writable_layers
@@ -100,7 +101,7 @@ impl SummaryBuilder<'_> {
             .filter(|volume| volume.is_ephemeral_storage)
             .map(|volume| volume.fs);
         let hosts = DiskUsage::of_file(
-            &PodFolder::new(&self.config.root_dir, &stats.pod_ref.uid).hosts_file(),
+            &PodDirectory::new(&self.config.root_dir, &stats.pod_ref.uid).hosts_file(),
         );
         containers
             .chain(volumes)
@@ -127,7 +128,7 @@ impl SummaryBuilder<'_> {
             pod_ref: PodReference {
                 name: pod.pod_name().to_owned(),
                 namespace: pod.pod_namespace().to_owned(),
-                uid: pod.pod_uid().to_owned(),
+                uid: pod.pod_uid(),
             },
             containers: sample.containers.iter().map(container).collect(),
             usage: self.usage(&sample.cgroup, started_at),

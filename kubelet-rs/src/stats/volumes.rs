@@ -14,11 +14,14 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, timeout};
 use tracing::{Instrument, info_span};
 
-use super::filesystem::DiskUsage;
 use super::summary::{FsStats, PvcReference, VolumeStats};
-use crate::registry::{Registry, Snapshot};
+use crate::ids::PodUid;
+use crate::panic_recovery::catch_panic;
+use crate::pod_store::{PodSnapshot, PodStore};
 use crate::spec::PodExt;
-use crate::volumes::{Amounts, Measure, VolumeFigures, Volumes, disk_usage, may_hang};
+use crate::volumes::{
+    StatsMethod, VolumeManager, VolumeStatsSource, VolumeUsage, blocking_on_own_thread, disk_usage,
+};
 
 /// How long a request waits for a refresh before it uses the previous stats.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -29,10 +32,10 @@ static WALK_PERMITS: Semaphore = Semaphore::const_new(MAX_CONCURRENT_WALKS);
 
 pub(super) struct VolumeStatsCache {
     tasks: Tasks,
-    volumes: Volumes,
+    volumes: VolumeManager,
     /// `volumeStatsAggPeriod`. Zero disables volume stats.
     period: Duration,
-    by_pod_uid: Mutex<HashMap<String, PodVolumeStats>>,
+    by_pod_uid: Mutex<HashMap<PodUid, PodVolumeStats>>,
 }
 
 #[derive(Clone)]
@@ -44,7 +47,7 @@ struct PodVolumeStats {
 }
 
 impl VolumeStatsCache {
-    pub(super) fn new(tasks: Tasks, volumes: Volumes, period: Duration) -> Self {
+    pub(super) fn new(tasks: Tasks, volumes: VolumeManager, period: Duration) -> Self {
         Self {
             tasks,
             volumes,
@@ -56,9 +59,9 @@ impl VolumeStatsCache {
     /// The volume stats of the pods that pass `filter`, keyed by pod UID.
     pub(super) async fn get(
         &self,
-        pods: &Registry,
+        pods: &PodStore,
         filter: fn(&Pod) -> bool,
-    ) -> HashMap<String, Vec<VolumeStats>> {
+    ) -> HashMap<PodUid, Vec<VolumeStats>> {
         let cached = self.refresh_expired(pods, filter);
         let refreshes = join_all(cached.iter().map(|(_, stats)| stats.refresh.clone()));
         timeout(REFRESH_TIMEOUT, refreshes).await.ok();
@@ -70,12 +73,13 @@ impl VolumeStatsCache {
 
     fn refresh_expired(
         &self,
-        pods: &Registry,
+        pods: &PodStore,
         filter: fn(&Pod) -> bool,
-    ) -> Vec<(String, PodVolumeStats)> {
+    ) -> Vec<(PodUid, PodVolumeStats)> {
         // Containers are created only after all of the pod's volumes are mounted.
-        let is_mounted = |snapshot: &Snapshot| {
-            snapshot.observed.ready_sandbox().is_some() && !snapshot.observed.instances.is_empty()
+        let is_mounted = |snapshot: &PodSnapshot| {
+            snapshot.runtime_status.ready_sandbox().is_some()
+                && !snapshot.runtime_status.containers.is_empty()
         };
         let mut by_pod_uid = self
             .by_pod_uid
@@ -85,8 +89,8 @@ impl VolumeStatsCache {
         let snapshots = pods.all().into_iter().filter(|snapshot| {
             !self.period.is_zero() && is_mounted(snapshot) && filter(&snapshot.pod)
         });
-        let refresh_if_expired = |snapshot: Arc<Snapshot>| {
-            let uid = snapshot.pod.pod_uid().to_owned();
+        let refresh_if_expired = |snapshot: Arc<PodSnapshot>| {
+            let uid = snapshot.pod.pod_uid();
             let stats = by_pod_uid
                 .entry(uid.clone())
                 .or_insert_with(|| self.start_refresh(&snapshot.pod, Vec::new()));
@@ -102,15 +106,19 @@ impl VolumeStatsCache {
     }
 
     fn start_refresh(&self, pod: &Arc<Pod>, previous: Vec<VolumeStats>) -> PodVolumeStats {
-        let span = info_span!(parent: None, "pod", pod = pod.full_name(), uid = pod.pod_uid());
+        let span = pod.span();
         let volumes = self.volumes.clone();
         let pod = pod.clone();
         let (sender, receiver) = oneshot::channel();
         let refresh = async move {
-            let sources = volumes.figures(&pod).await;
+            let sources = catch_panic(volumes.stats_sources(&pod))
+                .await
+                .unwrap_or_default();
             let measurements = sources.into_iter().map(|source| {
                 let span = info_span!("volume", volume = source.name);
-                measure_volume(&pod, source).instrument(span)
+                catch_panic(measure_volume(&pod, source))
+                    .map(Result::unwrap_or_default)
+                    .instrument(span)
             });
             let stats = join_all(measurements).await;
             sender.send(stats.into_iter().flatten().collect()).ok();
@@ -125,12 +133,14 @@ impl VolumeStatsCache {
     }
 }
 
-async fn measure_volume(pod: &Pod, source: VolumeFigures) -> Option<VolumeStats> {
-    let is_ephemeral_storage = matches!(source.measure, Measure::Folder(_));
-    let fs = match source.measure {
-        Measure::Folder(path) => measure_directory(path).await?,
-        Measure::FileSystem(path) => may_hang(move || Ok(FsStats::statfs(&path))).await.ok()??,
-        Measure::Reported { bytes, inodes } => reported_stats(bytes, inodes),
+async fn measure_volume(pod: &Pod, source: VolumeStatsSource) -> Option<VolumeStats> {
+    let is_ephemeral_storage = matches!(source.method, StatsMethod::DiskUsage(_));
+    let fs = match source.method {
+        StatsMethod::DiskUsage(path) => measure_directory(path).await?,
+        StatsMethod::Statfs(path) => blocking_on_own_thread(move || Ok(FsStats::statfs(&path)))
+            .await
+            .ok()??,
+        StatsMethod::Reported { bytes, inodes } => reported_stats(bytes, inodes),
     };
     let pvc_ref = source.claim.map(|name| PvcReference {
         name,
@@ -149,15 +159,15 @@ async fn measure_directory(path: PathBuf) -> Option<FsStats> {
     blocking(move || {
         let usage = disk_usage(&path)
             .inspect_err(|error| tracing::warn!(%error, "cannot measure a volume"));
-        let (bytes, inodes) = usage.ok()?;
-        Some(FsStats::statfs(&path)?.with_usage(DiskUsage { bytes, inodes }))
+        let usage = usage.ok()?;
+        Some(FsStats::statfs(&path)?.with_usage(usage))
     })
     .await
 }
 
 /// Amounts that the volume's plugin does not report count as zero.
-fn reported_stats(bytes: Option<Amounts>, inodes: Option<Amounts>) -> FsStats {
-    let zero = Amounts {
+fn reported_stats(bytes: Option<VolumeUsage>, inodes: Option<VolumeUsage>) -> FsStats {
+    let zero = VolumeUsage {
         total: 0,
         used: 0,
         available: 0,

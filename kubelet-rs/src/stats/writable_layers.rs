@@ -7,7 +7,8 @@ use std::time::Duration;
 use component::Tasks;
 use tokio::time::Instant;
 
-use crate::registry::Registry;
+use crate::ids::ContainerId;
+use crate::pod_store::PodStore;
 use crate::runtime::{Runtime, cri};
 
 /// containerd does not measure layers more often than this.
@@ -15,13 +16,13 @@ const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 const LIST_STATS_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Keyed by container ID.
-pub(super) type WritableLayers = Arc<HashMap<String, cri::FilesystemUsage>>;
+pub(super) type WritableLayers = Arc<HashMap<ContainerId, cri::FilesystemUsage>>;
 
 #[derive(Clone)]
 pub(super) struct WritableLayerCache {
     tasks: Tasks,
     runtime: Runtime,
-    pods: Registry,
+    pods: PodStore,
     cached: Arc<Mutex<CachedLayers>>,
 }
 
@@ -33,7 +34,7 @@ struct CachedLayers {
 }
 
 impl WritableLayerCache {
-    pub(super) fn new(tasks: Tasks, runtime: Runtime, pods: Registry) -> Self {
+    pub(super) fn new(tasks: Tasks, runtime: Runtime, pods: PodStore) -> Self {
         let cached = CachedLayers {
             refreshed_at: Instant::now(),
             layers: WritableLayers::default(),
@@ -70,13 +71,17 @@ impl WritableLayerCache {
         let running = self.pods.running_containers();
         running
             .iter()
-            .any(|container| !layers.contains_key(&container.id))
+            .any(|(_, container)| !layers.contains_key(&container.id))
     }
 
     /// Keeps the previous usage if the runtime fails.
     async fn refresh(&self) {
         let request = cri::ListContainerStatsRequest::default();
-        let reply = match self.runtime.call_within(LIST_STATS_TIMEOUT, request).await {
+        let reply = match self
+            .runtime
+            .call_with_timeout(LIST_STATS_TIMEOUT, request)
+            .await
+        {
             Ok(reply) => reply,
             Err(error) => {
                 tracing::warn!(%error, "cannot measure containers' files");
@@ -86,7 +91,7 @@ impl WritableLayerCache {
         let layers = reply
             .stats
             .into_iter()
-            .filter_map(|stats| Some((stats.attributes?.id, stats.writable_layer?)));
+            .filter_map(|stats| Some((stats.attributes?.id.into(), stats.writable_layer?)));
         let layers = WritableLayers::new(layers.collect());
         *self.lock() = CachedLayers {
             refreshed_at: Instant::now(),

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{Container, VolumeMount};
 use tracing::Instrument;
 
 use super::error::{Error, failed_precondition};
-use super::host::hanging::may_hang;
+use super::host::hanging::blocking_on_own_thread;
 use super::pod_volumes::PodVolumes;
 use super::references::{container_path, nested_mount_points};
 use super::sub_path;
@@ -85,8 +85,8 @@ impl PodVolumes {
         path: PathBuf,
         target: PathBuf,
     ) -> Result<(), Error> {
-        let token = self.hold();
-        may_hang(move || {
+        let token = self.cleanup_guard();
+        blocking_on_own_thread(move || {
             let _token = token;
             sub_path::mount(&volume, &path, &target)
         })
@@ -94,7 +94,7 @@ impl PodVolumes {
     }
 
     async fn create_mount_point(&self, volume: PathBuf, path: PathBuf) -> Result<(), Error> {
-        let token = self.hold();
+        let token = self.cleanup_guard();
         blocking(move || {
             let _token = token;
             sub_path::open_or_create(&volume, &path)

@@ -2,23 +2,18 @@
 
 use std::path::PathBuf;
 
-use component::{Connection, Tasks};
+use component::{ClientHandle, Tasks};
 
-use crate::devices::Devices;
-use crate::events::Recorder;
-use crate::file_watch::FileWatcher;
+use crate::events::EventRecorder;
 use crate::quantity::ResourceList;
-use crate::sources::objects::Objects;
+use crate::sources::objects::ObjectCache;
 
 pub(crate) struct Context {
     pub(crate) tasks: Tasks,
     pub(crate) root_dir: PathBuf,
     pub(crate) node_name: String,
-    pub(crate) connection: Connection,
-    pub(crate) objects: Objects,
-    pub(crate) files: FileWatcher,
-    pub(crate) recorder: Recorder,
-    /// The handler for device plugins, which register through the same directory as CSI drivers.
-    pub(crate) devices: Devices,
+    pub(crate) connection: ClientHandle,
+    pub(crate) objects: ObjectCache,
+    pub(crate) recorder: EventRecorder,
     pub(crate) allocatable: ResourceList,
 }

@@ -14,7 +14,7 @@ use super::host::{files, mounts};
 use super::layout;
 use super::task::{MountKind, MountedVolume, Mounter, VolumeTask};
 use crate::quantity;
-use crate::spec::{PodExt, demand};
+use crate::spec::{PodExt, resources};
 
 /// Containers of any user may write to an emptyDir.
 const DIRECTORY_MODE: u32 = 0o777;
@@ -58,7 +58,7 @@ impl Medium {
             .filter_map(to_bytes);
         Self::Memory {
             size: limits
-                .chain(demand::pod_limit(&task.pod(), "memory"))
+                .chain(resources::pod_limit(&task.pod(), "memory"))
                 .filter(|&size| size > 0)
                 .min(),
         }
@@ -125,7 +125,7 @@ fn huge_page_size(medium: &str, pod: &Pod) -> Result<i64, Error> {
     let size_after =
         |prefix, text: &str| to_bytes(&Quantity(text.strip_prefix(prefix)?.to_owned()));
     let resources = pod
-        .declared_containers()
+        .init_and_regular_containers()
         .map(|container| &container.resources)
         .chain([&pod.pod_spec().resources]);
     let names = resources

@@ -5,10 +5,13 @@ use std::path::{Path, PathBuf};
 
 use tonic::Code;
 
-use crate::sources::objects::Unreadable;
+use crate::panic_recovery::Panicked;
+use crate::sources::objects::ObjectReadError;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
+    #[error(transparent)]
+    Panicked(#[from] Panicked),
     #[error("cannot {action} {}: {cause}", path.display())]
     File {
         action: &'static str,
@@ -21,7 +24,7 @@ pub(crate) enum Error {
         cause: Box<kube::Error>,
     },
     #[error(transparent)]
-    Unreadable(#[from] Unreadable),
+    ObjectReadError(#[from] ObjectReadError),
     #[error("rpc error: code = {:?} desc = {} ({method} of CSI driver {driver})", status.code(), status.message())]
     Driver {
         driver: String,

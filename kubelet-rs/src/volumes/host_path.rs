@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use k8s_openapi::api::core::v1::HostPathVolumeSource;
 
 use super::error::{Error, FileResult, failed_precondition};
-use super::host::hanging::may_hang_on_mount;
+use super::host::hanging::blocking_on_mount_thread;
 use super::task::{MountKind, MountedVolume, Mounter, VolumeTask};
 use crate::spec::validation::has_backsteps;
 
@@ -36,7 +36,7 @@ impl Mounter for HostPath {
         let mounted = MountedVolume::new(task, path.clone(), MountKind::Unmanaged);
         if let Some(path_type) = HostPathType::parse(self.0.type_.as_deref().unwrap_or_default())? {
             let checked =
-                may_hang_on_mount(&mounted.path, move || check_or_create(&path, path_type));
+                blocking_on_mount_thread(&mounted.path, move || check_or_create(&path, path_type));
             task.unless_stopped(checked).await??;
         }
         Ok(mounted)

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::spec::PodFolder;
+use crate::ids::PodUid;
+use crate::spec::PodDirectory;
 
 pub(super) const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
 pub(super) const CONFIG_MAP: &str = "kubernetes.io~configmap";
@@ -43,7 +44,7 @@ pub(super) fn local_disks(root_dir: &Path) -> PathBuf {
 }
 
 /// The file to which a local raw block device is bind-mounted for one pod. Upstream calls this the global map path.
-pub(super) fn local_map_path(root_dir: &Path, volume: &str, uid: &str) -> PathBuf {
+pub(super) fn local_map_path(root_dir: &Path, volume: &str, uid: &PodUid) -> PathBuf {
     root_dir
         .join("plugins")
         .join(LOCAL)
@@ -56,8 +57,8 @@ pub(super) fn local_map_path(root_dir: &Path, volume: &str, uid: &str) -> PathBu
 pub(super) struct PodPaths(pub(super) PathBuf);
 
 impl PodPaths {
-    pub(super) fn new(root_dir: &Path, uid: &str) -> Self {
-        Self(PodFolder::new(root_dir, uid).path().to_owned())
+    pub(super) fn new(root_dir: &Path, uid: &PodUid) -> Self {
+        Self(PodDirectory::new(root_dir, uid).path().to_owned())
     }
 
     /// Holds a directory per plugin, and in that one per volume.

@@ -12,31 +12,30 @@ use super::csi::node_info;
 use super::persistent::shared::SharedVolumes;
 use super::pod_volumes::{PodVolumes, PodVolumesByUid};
 use super::reconstruction;
-use crate::plugins;
+use crate::ids::PodUid;
+use crate::plugins::PluginHandler;
+use crate::spec::PodExt;
+
 #[derive(Clone)]
-pub(crate) struct Volumes {
+pub(crate) struct VolumeManager {
     pub(super) context: Arc<Context>,
     pub(super) drivers: Drivers,
     pub(super) shared: SharedVolumes,
     pub(super) pods: PodVolumesByUid,
 }
 
-impl Volumes {
-    /// Reads the disk before it returns, so that the first `in_use` is already complete.
-    pub(crate) fn new(context: Context) -> Self {
+impl VolumeManager {
+    /// Reads the disk before it returns, so that the first `volumes_in_use` is already complete.
+    pub(crate) async fn new(context: Context) -> Self {
         let context = Arc::new(context);
         let drivers = Drivers::default();
-        plugins::spawn_watcher(
-            &context.tasks,
-            &context.root_dir,
-            &context.files,
-            vec![Box::new(drivers.clone()), Box::new(context.devices.clone())],
-        );
         context.tasks.spawn(
             "csi-node",
             node_info::keep_updated(context.clone(), drivers.clone()),
         );
-        let reconstructed = reconstruction::shared_volumes(&context.root_dir);
+        let root_dir = context.root_dir.clone();
+        let reconstructed =
+            component::blocking(move || reconstruction::shared_volumes(&root_dir)).await;
         let shared = SharedVolumes::new(context.tasks.clone(), drivers.clone(), reconstructed);
         Self {
             context,
@@ -46,22 +45,27 @@ impl Volumes {
         }
     }
 
+    /// Registers CSI drivers.
+    pub(crate) fn plugin_handler(&self) -> Box<dyn PluginHandler> {
+        Box::new(self.drivers.clone())
+    }
+
     /// Mounts the pod's volumes, or adopts existing mounts, and keeps them up to date.
     /// A pod in a user namespace needs nothing extra, because the runtime maps the IDs of its mounts.
-    pub(crate) fn set_up(&self, pod: watch::Receiver<Arc<Pod>>) -> PodVolumes {
-        let uid = pod.borrow().metadata.uid.clone().unwrap_or_default();
+    pub(crate) fn mount_pod_volumes(&self, pod: watch::Receiver<Arc<Pod>>) -> PodVolumes {
+        let uid = pod.borrow().pod_uid();
         let volumes = PodVolumes::start(&self.context, &self.drivers, &self.shared, pod);
         self.pods.insert(uid, &volumes);
         volumes
     }
 
     /// Which volume keeps the pod from starting, and why.
-    pub(crate) fn waiting_for(&self, pod_uid: &str) -> Option<String> {
-        self.pods.get(pod_uid)?.waiting_for()
+    pub(crate) fn pending_mount_message(&self, pod_uid: &PodUid) -> Option<String> {
+        self.pods.get(pod_uid)?.pending_mount_message()
     }
 
     /// The Node's `volumesInUse`. A volume that needs attaching is not staged until the Node lists it there.
-    pub(crate) fn in_use(&self) -> watch::Receiver<BTreeSet<String>> {
+    pub(crate) fn volumes_in_use(&self) -> watch::Receiver<BTreeSet<String>> {
         self.shared.in_use.subscribe()
     }
 }

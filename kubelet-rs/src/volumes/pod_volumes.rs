@@ -26,7 +26,8 @@ use super::persistent::shared::SharedVolumes;
 use super::projection::Projection;
 use super::references::is_used;
 use super::task::{MountedVolume, VolumeState, VolumeTask, volume_span};
-use crate::recovery;
+use crate::ids::PodUid;
+use crate::panic_recovery;
 use crate::spec::PodExt;
 
 /// The tasks end on `stop`, or when the last clone is dropped. Neither unmounts anything.
@@ -48,7 +49,7 @@ impl PodVolumes {
         updates: watch::Receiver<Arc<Pod>>,
     ) -> Self {
         let pod = updates.borrow().clone();
-        let uid = pod.uid().unwrap_or_default();
+        let uid = PodUid::from(pod.uid().unwrap_or_default());
         let paths = PodPaths::new(&context.root_dir, &uid);
         let stop = CancellationToken::new();
         let tasks = TaskTracker::new();
@@ -77,7 +78,7 @@ impl PodVolumes {
                 stop: stop.clone(),
                 state,
             };
-            let keep_mounted = async move { recovery::until_done(&task.uid, || run(&task)).await };
+            let keep_mounted = async move { panic_recovery::restart_on_panic(|| run(&task)).await };
             let keep_mounted = keep_mounted.instrument(volume_span(&volume.name));
             context
                 .tasks
@@ -93,7 +94,7 @@ impl PodVolumes {
     }
 
     /// Resolves once every volume that a container names is set up.
-    pub(crate) async fn ready(&self) {
+    pub(crate) async fn wait_until_all_mounted(&self) {
         for state in self.0.states.values() {
             if state
                 .clone()
@@ -106,7 +107,7 @@ impl PodVolumes {
         }
     }
 
-    pub(super) fn waiting_for(&self) -> Option<String> {
+    pub(super) fn pending_mount_message(&self) -> Option<String> {
         self.0
             .states
             .iter()
@@ -127,7 +128,7 @@ impl PodVolumes {
 
     /// `stop` waits until this token is dropped. Work in the pod's directory that can outlive its caller holds one, so
     /// that it cannot create a mount or a file after the pod has been removed.
-    pub(crate) fn hold(&self) -> TaskTrackerToken {
+    pub(crate) fn cleanup_guard(&self) -> TaskTrackerToken {
         self.0.tasks.token()
     }
 
@@ -183,10 +184,10 @@ impl PodVolumes {
 
 /// Finds a pod's volumes by its UID, without keeping them alive.
 #[derive(Clone, Default)]
-pub(super) struct PodVolumesByUid(Arc<Mutex<BTreeMap<String, Weak<Inner>>>>);
+pub(super) struct PodVolumesByUid(Arc<Mutex<BTreeMap<PodUid, Weak<Inner>>>>);
 
 impl PodVolumesByUid {
-    pub(super) fn get(&self, uid: &str) -> Option<PodVolumes> {
+    pub(super) fn get(&self, uid: &PodUid) -> Option<PodVolumes> {
         self.0
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
@@ -195,7 +196,7 @@ impl PodVolumesByUid {
             .map(PodVolumes)
     }
 
-    pub(super) fn insert(&self, uid: String, volumes: &PodVolumes) {
+    pub(super) fn insert(&self, uid: PodUid, volumes: &PodVolumes) {
         let mut pods = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         pods.retain(|_, volumes| volumes.strong_count() > 0);
         pods.insert(uid, Arc::downgrade(&volumes.0));

@@ -10,7 +10,8 @@ use super::layout::{self, PodPaths};
 use super::on_disk;
 use super::persistent::local;
 use super::persistent::shared::{NO_POD, SharedVolume, StagingMount};
-use crate::spec::PodFolder;
+use crate::ids::PodUid;
+use crate::spec::PodDirectory;
 
 /// The volumes by unique name.
 pub(super) fn shared_volumes(root_dir: &Path) -> BTreeMap<String, SharedVolume> {
@@ -24,7 +25,8 @@ pub(super) fn shared_volumes(root_dir: &Path) -> BTreeMap<String, SharedVolume> 
         let volume = volumes.entry(local::unique_name(&name)).or_default();
         volume.staging = Some(StagingMount::LocalDisk(disks.join(&name)));
     }
-    for uid in or_empty(list_names(&PodFolder::parent(root_dir))) {
+    for name in or_empty(list_names(&PodDirectory::pods_dir(root_dir))) {
+        let uid = PodUid::from(name);
         for on_disk in or_empty(on_disk::list(&PodPaths::new(root_dir, &uid))) {
             let volume = match on_disk.plugin.as_str() {
                 layout::LOCAL => volumes
@@ -45,7 +47,7 @@ pub(super) fn shared_volumes(root_dir: &Path) -> BTreeMap<String, SharedVolume> 
     }
     for volume in volumes.values_mut() {
         if volume.pod_uids.is_empty() {
-            volume.pod_uids.insert(NO_POD.to_owned());
+            volume.pod_uids.insert(NO_POD.into());
         }
     }
     volumes

@@ -58,7 +58,7 @@ fn has_sub_path(mount: &VolumeMount) -> bool {
 
 fn mounts_by_container(pod: &Pod) -> impl Iterator<Item = &[VolumeMount]> {
     let declared = pod
-        .declared_containers()
+        .init_and_regular_containers()
         .map(|container| &container.volume_mounts);
     let ephemeral = pod.pod_spec().ephemeral_containers.iter().flatten();
     declared
@@ -68,7 +68,7 @@ fn mounts_by_container(pod: &Pod) -> impl Iterator<Item = &[VolumeMount]> {
 
 fn volume_devices(pod: &Pod) -> impl Iterator<Item = &VolumeDevice> {
     let declared = pod
-        .declared_containers()
+        .init_and_regular_containers()
         .map(|container| &container.volume_devices);
     let ephemeral = pod.pod_spec().ephemeral_containers.iter().flatten();
     declared

@@ -9,56 +9,57 @@ use tracing::Instrument;
 
 use super::csi::protocol::volume_usage::Unit;
 use super::csi::stats::volume_stats;
-use super::host::hanging::may_hang;
+use super::host::hanging::blocking_on_own_thread;
 use super::layout::{self, PodPaths};
-use super::manager::Volumes;
+use super::manager::VolumeManager;
 use super::on_disk::VolumeOnDisk;
 use super::persistent::claim::claim_name;
 use super::task::{MountedVolume, volume_span};
+use crate::ids::PodUid;
 use crate::spec::PodExt;
 
-pub(crate) struct VolumeFigures {
+pub(crate) struct VolumeStatsSource {
     /// The name in the pod's spec.
     pub(crate) name: String,
     pub(crate) claim: Option<String>,
-    pub(crate) measure: Measure,
+    pub(crate) method: StatsMethod,
 }
 
-pub(crate) enum Measure {
+pub(crate) enum StatsMethod {
     /// A directory on a shared file system, so the sizes of its files must be added up.
-    Folder(PathBuf),
+    DiskUsage(PathBuf),
     /// A file system of its own, for `statfs`. That call can hang, for example when an NFS server is down.
-    FileSystem(PathBuf),
+    Statfs(PathBuf),
     /// Already measured: reported by a CSI driver, or the size of a block device.
     Reported {
-        bytes: Option<Amounts>,
-        inodes: Option<Amounts>,
+        bytes: Option<VolumeUsage>,
+        inodes: Option<VolumeUsage>,
     },
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Amounts {
+pub(crate) struct VolumeUsage {
     pub(crate) total: u64,
     pub(crate) used: u64,
     pub(crate) available: u64,
 }
 
-impl Volumes {
+impl VolumeManager {
     /// Omits hostPath volumes, volumes that are not mounted, and those whose CSI driver reports no stats.
-    pub(crate) async fn figures(&self, pod: &Pod) -> Vec<VolumeFigures> {
-        let Some(volumes) = self.pods.get(pod.pod_uid()) else {
+    pub(crate) async fn stats_sources(&self, pod: &Pod) -> Vec<VolumeStatsSource> {
+        let Some(volumes) = self.pods.get(&pod.pod_uid()) else {
             return Vec::new();
         };
         let measurements = pod.pod_spec().volumes.iter().flatten().map(async |volume| {
-            let measure = self
-                .measure(pod.pod_uid(), volume, volumes.get_mounted(&volume.name)?)
+            let method = self
+                .measure(&pod.pod_uid(), volume, volumes.get_mounted(&volume.name)?)
                 .instrument(volume_span(&volume.name))
                 .await?;
             let claim = claim_name(pod.pod_name(), volume);
-            Some(VolumeFigures {
+            Some(VolumeStatsSource {
                 name: volume.name.clone(),
                 claim,
-                measure,
+                method,
             })
         });
         futures::future::join_all(measurements.collect::<Vec<_>>())
@@ -69,7 +70,7 @@ impl Volumes {
     }
 
     /// The plugin of each volume that the pod needs, and whether it is mounted.
-    pub(crate) fn census(&self, uid: &str) -> Vec<(String, bool)> {
+    pub(crate) fn mount_states_by_plugin(&self, uid: &PodUid) -> Vec<(String, bool)> {
         let Some(volumes) = self.pods.get(uid) else {
             return Vec::new();
         };
@@ -81,10 +82,10 @@ impl Volumes {
 
     async fn measure(
         &self,
-        uid: &str,
+        uid: &PodUid,
         volume: &Volume,
         MountedVolume { path, name, .. }: MountedVolume,
-    ) -> Option<Measure> {
+    ) -> Option<StatsMethod> {
         let paths = PodPaths::new(&self.context.root_dir, uid);
         if let Ok(device) = path.strip_prefix(paths.devices()) {
             let plugin = device.iter().next()?.to_str()?.to_owned();
@@ -109,8 +110,8 @@ impl Volumes {
             .next()?
             .to_str()?
         {
-            layout::CONFIG_MAP => Some(Measure::Folder(path)),
-            layout::EMPTY_DIR if medium.is_empty() => Some(Measure::Folder(path)),
+            layout::CONFIG_MAP => Some(StatsMethod::DiskUsage(path)),
+            layout::EMPTY_DIR if medium.is_empty() => Some(StatsMethod::DiskUsage(path)),
             plugin @ layout::CSI => {
                 let on_disk = VolumeOnDisk {
                     plugin: plugin.to_owned(),
@@ -120,18 +121,18 @@ impl Volumes {
                 };
                 self.measure_csi(uid, &on_disk).await
             }
-            _ => Some(Measure::FileSystem(path)),
+            _ => Some(StatsMethod::Statfs(path)),
         }
     }
 
     /// For a local block device, only the size is known.
-    async fn measure_device(&self, uid: &str, on_disk: VolumeOnDisk) -> Option<Measure> {
+    async fn measure_device(&self, uid: &PodUid, on_disk: VolumeOnDisk) -> Option<StatsMethod> {
         if on_disk.plugin == layout::CSI {
             return self.measure_csi(uid, &on_disk).await;
         }
         let total = device_size(on_disk.path).await?;
-        Some(Measure::Reported {
-            bytes: Some(Amounts {
+        Some(StatsMethod::Reported {
+            bytes: Some(VolumeUsage {
                 total,
                 used: 0,
                 available: 0,
@@ -140,20 +141,20 @@ impl Volumes {
         })
     }
 
-    async fn measure_csi(&self, uid: &str, on_disk: &VolumeOnDisk) -> Option<Measure> {
+    async fn measure_csi(&self, uid: &PodUid, on_disk: &VolumeOnDisk) -> Option<StatsMethod> {
         let stats = volume_stats(&self.context.root_dir, &self.drivers, uid, on_disk)
             .await
             .inspect_err(|error| tracing::debug!("no figures: {error}"))
             .ok()??;
         let amounts = |unit: Unit| {
             let usage = stats.usage.iter().find(|usage| usage.unit() == unit)?;
-            Some(Amounts {
+            Some(VolumeUsage {
                 total: usage.total.cast_unsigned(),
                 used: usage.used.cast_unsigned(),
                 available: usage.available.cast_unsigned(),
             })
         };
-        Some(Measure::Reported {
+        Some(StatsMethod::Reported {
             bytes: amounts(Unit::Bytes),
             inodes: amounts(Unit::Inodes),
         })
@@ -163,7 +164,7 @@ impl Volumes {
 /// Opening a device hangs if its disk does. The threads are bounded because each pod has one measurement at a time.
 async fn device_size(path: PathBuf) -> Option<u64> {
     let size = move || File::open(path)?.seek(SeekFrom::End(0));
-    may_hang(move || Ok(size().ok())).await.ok()?
+    blocking_on_own_thread(move || Ok(size().ok())).await.ok()?
 }
 
 #[cfg(test)]

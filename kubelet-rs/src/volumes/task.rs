@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use component::api::bounded;
+use component::api::with_request_timeout;
 use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
@@ -17,9 +17,10 @@ use super::csi::driver::Drivers;
 use super::error::Error;
 use super::layout::{PodPaths, plugin_name};
 use super::persistent::shared::SharedVolumes;
-use crate::metrics::record_storage_work;
-use crate::overdue::with_reminders;
+use crate::ids::PodUid;
+use crate::metrics::record_storage_operation;
 use crate::retry::Retry;
+use crate::slow_warning::warn_while_slow;
 use crate::spec::{PodExt, container_statuses};
 
 pub(super) trait Mounter: Send {
@@ -96,7 +97,7 @@ pub(super) struct VolumeTask {
     pub(super) drivers: Drivers,
     pub(super) shared: SharedVolumes,
     pub(super) pod: watch::Receiver<Arc<Pod>>,
-    pub(super) uid: String,
+    pub(super) uid: PodUid,
     pub(super) namespace: String,
     /// The volume's name in the pod's spec.
     pub(super) name: String,
@@ -136,7 +137,7 @@ impl VolumeTask {
         F: Future<Output = kube::Result<T>>,
     {
         let response = async { request(self.context.connection.client().await).await };
-        self.unless_stopped(bounded(response))
+        self.unless_stopped(with_request_timeout(response))
             .await?
             .map_err(|cause| Error::api(action, cause))
     }
@@ -177,12 +178,12 @@ impl VolumeTask {
             let message =
                 format!("MountVolume.SetUp has not finished for volume {name:?} after {time}");
             let recorder = &self.context.recorder;
-            recorder.warning(&self.pod(), "FailedMount", message);
+            recorder.pod_warning(&self.pod(), "FailedMount", message);
         };
-        let outcome = with_reminders(mounter.set_up(self), remind).await;
+        let outcome = warn_while_slow(mounter.set_up(self), remind).await;
         if !matches!(outcome, Err(Error::Stopped)) {
             let plugin = plugin_name(outcome.as_ref().ok().map(|mounted| &*mounted.path));
-            record_storage_work("volume_mount", &plugin, outcome.is_ok(), start.elapsed());
+            record_storage_operation("volume_mount", &plugin, outcome.is_ok(), start.elapsed());
         }
         outcome
     }
@@ -201,7 +202,7 @@ impl VolumeTask {
                 mounted.name
             );
             let recorder = &self.context.recorder;
-            recorder.normal(&self.pod(), "SuccessfulMountVolume", message);
+            recorder.pod_normal(&self.pod(), "SuccessfulMountVolume", message);
         }
     }
 
@@ -214,7 +215,9 @@ impl VolumeTask {
             "{operation}.SetUp failed for volume {:?} : {cause}",
             self.name
         );
-        self.context.recorder.warning(&self.pod(), reason, message);
+        self.context
+            .recorder
+            .pod_warning(&self.pod(), reason, message);
         // A volume that works stays usable when a refresh fails.
         if !matches!(*self.state.borrow(), VolumeState::Ready(_)) {
             let existing_mount = mounter.existing_mount().await;

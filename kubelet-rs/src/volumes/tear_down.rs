@@ -10,22 +10,28 @@ use tracing::Instrument;
 use super::csi::staged::StagedVolume;
 use super::csi::unmount::unpublish;
 use super::error::Error;
-use super::host::hanging::may_hang;
+use super::host::hanging::blocking_on_own_thread;
 use super::host::{mounts, tree};
 use super::layout::{self, PodPaths};
-use super::manager::Volumes;
+use super::manager::VolumeManager;
 use super::on_disk::{self, VolumeOnDisk};
 use super::persistent::{block, local};
 use super::task::volume_span;
-use crate::metrics::record_storage_work;
-use crate::overdue::with_reminders;
+use crate::ids::PodUid;
+use crate::metrics::record_storage_operation;
 use crate::retry;
+use crate::slow_warning::warn_while_slow;
+use crate::spec::api_values::EventReason;
 
-impl Volumes {
+impl VolumeManager {
     /// Retries until nothing of the pod is mounted. Its containers must have exited, and its `PodVolumes` be stopped.
-    pub(crate) async fn tear_down(&self, uid: &str, pod: Option<&Pod>) {
+    pub(crate) async fn unmount_pod_volumes(&self, uid: &PodUid, pod: Option<&Pod>) {
         let report = |cause| match pod {
-            Some(pod) => self.context.recorder.warning(pod, "FailedUnmount", cause),
+            Some(pod) => {
+                self.context
+                    .recorder
+                    .pod_warning(pod, EventReason::FailedUnmount.as_str(), cause)
+            }
             None => tracing::warn!("the volumes of a pod that is gone stay: {cause}"),
         };
         let remind = |time| {
@@ -33,16 +39,16 @@ impl Volumes {
                 "Its volumes are still being unmounted after {time}"
             ))
         };
-        retry::until_ok(|| with_reminders(self.try_tear_down(uid), remind), report).await;
+        retry::until_ok(|| warn_while_slow(self.try_tear_down(uid), remind), report).await;
     }
 
     /// Fails at a mount point, so that it never deletes a volume's data.
-    pub(crate) async fn remove_pod_folder(&self, uid: &str) -> Result<(), Error> {
+    pub(crate) async fn remove_pod_directory(&self, uid: &PodUid) -> Result<(), Error> {
         let paths = PodPaths::new(&self.context.root_dir, uid);
         blocking(move || tree::remove(&paths.0)).await
     }
 
-    async fn try_tear_down(&self, uid: &str) -> Result<(), Error> {
+    async fn try_tear_down(&self, uid: &PodUid) -> Result<(), Error> {
         let paths = PodPaths::new(&self.context.root_dir, uid);
         let sub_paths = paths.sub_paths();
         let (volumes, has_sub_paths) = blocking(move || {
@@ -52,7 +58,7 @@ impl Volumes {
         .await?;
         // The bind mounts of subPaths keep their volumes busy, so unmount them first.
         if has_sub_paths {
-            may_hang(move || unmount_and_remove_all(&sub_paths)).await?;
+            blocking_on_own_thread(move || unmount_and_remove_all(&sub_paths)).await?;
         }
         // Unmount concurrently, so that a volume that fails or hangs does not block the others.
         let unmounts = volumes.into_iter().map(|volume| {
@@ -66,7 +72,7 @@ impl Volumes {
         Ok(())
     }
 
-    async fn unmount_with_metrics(&self, uid: &str, volume: VolumeOnDisk) -> Result<(), Error> {
+    async fn unmount_with_metrics(&self, uid: &PodUid, volume: VolumeOnDisk) -> Result<(), Error> {
         let start = Instant::now();
         let plugin = layout::plugin_name(Some(&volume.path));
         let shared_name = {
@@ -75,14 +81,14 @@ impl Volumes {
             blocking(move || unique_name(&root_dir, &volume)).await
         };
         let outcome = self.unmount(uid, volume).await;
-        record_storage_work("volume_unmount", &plugin, outcome.is_ok(), start.elapsed());
+        record_storage_operation("volume_unmount", &plugin, outcome.is_ok(), start.elapsed());
         if let (Ok(()), Some(name)) = (&outcome, shared_name) {
             self.shared.remove_pod(&name, uid).await;
         }
         outcome
     }
 
-    async fn unmount(&self, uid: &str, volume: VolumeOnDisk) -> Result<(), Error> {
+    async fn unmount(&self, uid: &PodUid, volume: VolumeOnDisk) -> Result<(), Error> {
         match volume.plugin.as_str() {
             layout::CSI => {
                 Box::pin(unpublish(
@@ -105,13 +111,13 @@ impl Volumes {
                     layout::EMPTY_DIR => paths.ready_marker(&volume.name),
                     _ => paths.wrapped_ready_marker(&volume.name),
                 };
-                may_hang(move || {
+                blocking_on_own_thread(move || {
                     marker.parent().map_or(Ok(()), tree::remove)?;
                     unmount_and_remove_all(&volume.path)
                 })
                 .await
             }
-            _ => may_hang(move || mounts::unmount_and_remove_dir(&volume.path)).await,
+            _ => blocking_on_own_thread(move || mounts::unmount_and_remove_dir(&volume.path)).await,
         }
     }
 }

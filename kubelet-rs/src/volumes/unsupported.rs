@@ -60,7 +60,7 @@ const UNSUPPORTED: [(&str, Replacement); 22] = [
 ];
 
 /// Why the pod cannot run on this node, if a container uses a volume of an unsupported type.
-pub(crate) fn refusal(pod: &Pod) -> Option<String> {
+pub(crate) fn unsupported_volume_in_pod(pod: &Pod) -> Option<String> {
     pod.spec
         .as_ref()?
         .volumes
@@ -73,15 +73,17 @@ pub(crate) fn refusal(pod: &Pod) -> Option<String> {
                 .projected
                 .iter()
                 .flat_map(|projected| projected.sources.iter().flatten());
-            unsupported(&field, volume).or_else(|| {
-                sources.find_map(|source| unsupported(&format!("{field}.projected"), source))
+            unsupported_volume_type(&field, volume).or_else(|| {
+                sources.find_map(|source| {
+                    unsupported_volume_type(&format!("{field}.projected"), source)
+                })
             })
         })
 }
 
 /// Checks a `Volume`, a `VolumeProjection` or a `PersistentVolumeSpec`, which all use the same field name for each
 /// type.
-pub(crate) fn unsupported(field: &str, source: &impl Serialize) -> Option<String> {
+pub(crate) fn unsupported_volume_type(field: &str, source: &impl Serialize) -> Option<String> {
     let source = serde_json::to_value(source).ok()?;
     let (volume_type, replacement) = UNSUPPORTED
         .iter()
@@ -108,7 +110,7 @@ mod tests {
         let container = json!({"volumeMounts": [{"name": volume["name"], "mountPath": "/v"}]});
         let unused = json!({"name": "unused", "gitRepo": {"repository": "x"}});
         let pod = json!({"spec": {"containers": [container], "volumes": [unused, volume]}});
-        refusal(&serde_json::from_value(pod).unwrap())
+        unsupported_volume_in_pod(&serde_json::from_value(pod).unwrap())
     }
 
     #[test]

@@ -21,7 +21,7 @@ pub(super) fn check_host(config: &Config) -> Vec<Finding> {
         Ok(machine) => {
             findings.push(check_cgroup_controllers(machine.cgroup_v2));
             findings.extend(
-                host::objections(config, &machine)
+                host::config_conflicts(config, &machine)
                     .into_iter()
                     .map(|reason| Outcome::Blocks.finding("machine", reason)),
             );
@@ -35,7 +35,7 @@ pub(super) fn check_host(config: &Config) -> Vec<Finding> {
         )),
     }
     findings.extend(
-        devices::load()
+        devices::read_checkpoint()
             .err()
             .map(|error| Outcome::Blocks.finding("devices", Causes(error.as_ref()))),
     );
@@ -79,8 +79,8 @@ fn check_cgroup_controllers(is_v2: bool) -> Finding {
 }
 
 pub(super) async fn check_runtime(config: &Config, runtime: &Runtime) -> Vec<Finding> {
-    let facts = match node::ask_runtime(runtime).await {
-        Ok(facts) => facts,
+    let node_state = match node::fetch_runtime_status(runtime).await {
+        Ok(node_state) => node_state,
         Err(error) => {
             return vec![Outcome::Blocks.finding(
                 "runtime",
@@ -88,10 +88,12 @@ pub(super) async fn check_runtime(config: &Config, runtime: &Runtime) -> Vec<Fin
             )];
         }
     };
-    let mut findings =
-        vec![Outcome::Ok.finding("runtime", format!("{} {}", facts.name, facts.version))];
+    let mut findings = vec![Outcome::Ok.finding(
+        "runtime",
+        format!("{} {}", node_state.name, node_state.version),
+    )];
     findings.extend(
-        [facts.problem, facts.network_problem]
+        [node_state.runtime_error, node_state.network_error]
             .into_iter()
             .flatten()
             .map(|reason| Outcome::Blocks.finding("runtime", reason)),

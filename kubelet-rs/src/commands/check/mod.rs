@@ -23,7 +23,7 @@ pub(super) async fn run(matches: &ArgMatches) -> Result<Report> {
     );
     let mut findings = Vec::new();
     if let Some(config) = check_configuration(&running_kubelet::flags(matches)?, &mut findings) {
-        let runtime = Runtime::remote(&config, RUNTIME_REQUEST_TIMEOUT);
+        let runtime = Runtime::from_config(&config, RUNTIME_REQUEST_TIMEOUT);
         findings.extend(machine::check_host(&config));
         findings.extend(machine::check_runtime(&config, &runtime).await);
         findings.extend(pods::check_pods(&config, &runtime).await);

@@ -17,7 +17,7 @@ use crate::{admission, volumes};
 pub(super) async fn check_pods(config: &Config, runtime: &Runtime) -> Vec<Finding> {
     let mut pods = Vec::new();
     let mut findings = Vec::new();
-    for manifest in static_pods::read_all(config) {
+    for manifest in static_pods::read_manifests(config) {
         match manifest {
             Ok(pod) => pods.push(pod),
             Err(error) => findings.push(Outcome::Blocks.finding("static pods", error)),
@@ -32,9 +32,12 @@ pub(super) async fn check_pods(config: &Config, runtime: &Runtime) -> Vec<Findin
     if let Err(error) = add_api_pods(config, &mut pods, &mut findings).await {
         findings.push(Outcome::Blocks.finding("API server", Causes(error.as_ref())));
     }
-    let (_sandboxes, containers) = runtime.list(HashMap::new()).await.unwrap_or_default();
+    let (_sandboxes, containers) = runtime
+        .list_sandboxes_and_containers(HashMap::new())
+        .await
+        .unwrap_or_default();
     for pod in &pods {
-        let problems = admission::unsupported(pod)
+        let problems = admission::unsupported_field(pod)
             .into_iter()
             .chain(would_restart(pod, &containers));
         findings.extend(problems.map(|problem| Outcome::Blocks.finding(pod.full_name(), problem)));
@@ -49,7 +52,7 @@ pub(super) async fn check_pods(config: &Config, runtime: &Runtime) -> Vec<Findin
     }
     if pods
         .iter()
-        .flat_map(|pod| pod.declared_containers())
+        .flat_map(|pod| pod.init_and_regular_containers())
         .any(|container| container.readiness_probe.is_some() || container.startup_probe.is_some())
     {
         findings.push(Outcome::Note.finding(
@@ -73,7 +76,7 @@ async fn add_api_pods(
         .list(&field_selector)
         .await?
     {
-        if pod.has_finished() || pod.is_mirror() {
+        if pod.is_terminal() || pod.is_mirror() {
             continue;
         }
         for volume in pod.pod_spec().volumes.iter().flatten() {
@@ -120,7 +123,7 @@ async fn unsupported_claim(
     let volume = Api::<PersistentVolume>::all(client.clone())
         .get(&name)
         .await?;
-    Ok(volumes::unsupported(
+    Ok(volumes::unsupported_volume_type(
         &format!("PersistentVolume {name}: spec"),
         &volume.spec,
     ))
@@ -135,9 +138,9 @@ fn would_restart(pod: &Pod, containers: &[cri::Container]) -> Option<String> {
     running.find_map(|container| {
         let label = |key| container.labels.get(key).map_or("", String::as_str);
         let is_same_pod = label(labels::POD_NAME) == pod.pod_name() && label(labels::POD_NAMESPACE) == pod.pod_namespace();
-        let spec = pod.declared_containers().find(|spec| is_same_pod && spec.name == label(labels::CONTAINER_NAME))?;
+        let spec = pod.init_and_regular_containers().find(|spec| is_same_pod && spec.name == label(labels::CONTAINER_NAME))?;
         let hash = labels::container_hash(&spec.name, spec.image.as_deref().unwrap_or_default());
-        (container.annotations.get(labels::HASH) != Some(&hash)).then(|| {
+        (container.annotations.get(labels::CONTAINER_HASH) != Some(&hash)).then(|| {
             format!(
                 "container {} would restart: it was started with another image, or by a kubelet before 1.31",
                 spec.name

@@ -9,9 +9,10 @@ use component::{Backoff, blocking};
 
 use super::error::RemoveError;
 use super::{Executor, log_failed_removal};
+use crate::ids::{ContainerId, PodUid};
 use crate::resources::user_namespaces;
-use crate::runtime::Observed;
-use crate::spec::{LogFolder, PodExt};
+use crate::runtime::RuntimePodStatus;
+use crate::spec::{PodExt, PodLogDirectory};
 
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(60));
 /// A cgroup is busy for a moment after its last process has exited, so the first failures are not worth a log line.
@@ -21,7 +22,7 @@ impl Executor {
     /// Releases the volumes, the cgroup and the user namespace of a terminated pod. Its containers and their logs stay.
     pub(in crate::pod) async fn release_resources(&self) {
         let context = &self.context;
-        let uid = self.pod.pod_uid();
+        let uid = &self.pod.pod_uid();
         let remove_cgroup = || async { Ok(context.cgroups.remove_pod(uid).await?) };
         tokio::join!(
             self.unmount_volumes(),
@@ -29,7 +30,7 @@ impl Executor {
         );
         let release_user_namespace = || async {
             let root_dir = context.config.root_dir.clone();
-            let uid = uid.to_owned();
+            let uid = uid.clone();
             let released = blocking(move || user_namespaces::release(&root_dir, &uid)).await;
             Ok(ignore_not_found(released)?)
         };
@@ -38,42 +39,52 @@ impl Executor {
 
     pub(in crate::pod) async fn unmount_volumes(&self) {
         let volumes = &self.context.volumes;
-        volumes.tear_down(self.pod.pod_uid(), Some(&self.pod)).await;
+        volumes
+            .unmount_pod_volumes(&self.pod.pod_uid(), Some(&self.pod))
+            .await;
     }
 
     /// Removes the sandboxes, containers, logs and directory of a pod that is gone from its source.
     pub(in crate::pod) async fn remove_pod(&self) {
         let context = &self.context;
-        let uid = self.pod.pod_uid();
+        let uid = &self.pod.pod_uid();
         let remove_sandboxes = || async {
-            let observed = context.runtime.observe(uid, &Observed::default()).await?;
-            Ok(context.runtime.remove_all(&observed).await?)
+            let runtime_status = context
+                .runtime
+                .pod_status(uid, &RuntimePodStatus::default())
+                .await?;
+            Ok(context.runtime.remove_pod(&runtime_status).await?)
         };
         retry_removal("its sandboxes", remove_sandboxes).await;
         let remove_logs = || async {
             let context = context.clone();
-            let uid = uid.to_owned();
+            let uid = uid.clone();
             let remove =
                 move || remove_pod_logs(&context.config.pod_logs_dir, &context.log_links_dir, &uid);
             Ok(blocking(remove).await?)
         };
         retry_removal("its logs", remove_logs).await;
-        let remove_directory = || async { Ok(context.volumes.remove_pod_folder(uid).await?) };
+        let remove_directory = || async { Ok(context.volumes.remove_pod_directory(uid).await?) };
         retry_removal("its folder", remove_directory).await;
     }
 
     /// Removes a container instance with its logs, their link and its termination log.
     pub(super) async fn remove_container(
         &self,
-        id: &str,
-        observed: &Observed,
+        id: &ContainerId,
+        runtime_status: &RuntimePodStatus,
     ) -> Result<(), RemoveError> {
         self.context.runtime.remove_container(id).await?;
-        let mut instances = observed.instances.iter();
-        let Some(instance) = instances.find(|instance| instance.id == id).cloned() else {
+        let mut instances = runtime_status.containers.iter();
+        let Some(instance) = instances.find(|instance| instance.id == *id).cloned() else {
             return Ok(());
         };
-        let link = LogFolder::link(&self.context.log_links_dir, &self.pod, &instance.name, id);
+        let link = PodLogDirectory::symlink_path(
+            &self.context.log_links_dir,
+            &self.pod,
+            &instance.name,
+            id,
+        );
         let log_dir = self.log_dir().path().join(&instance.name);
         let remove = move || {
             // Rotated logs have the same prefix.
@@ -85,7 +96,7 @@ impl Executor {
             entries(&log_dir)
                 .filter(has_prefix)
                 .chain([link])
-                .chain(instance.termination_log.clone())
+                .chain(instance.termination_log_path.clone())
                 .try_for_each(|file| ignore_not_found(fs::remove_file(file)))
         };
         Ok(blocking(remove).await?)
@@ -109,8 +120,8 @@ async fn retry_removal<F: Future<Output = Result<(), RemoveError>>>(
 }
 
 /// Finds the logs by the UID alone, since the name of an orphan may be unknown.
-fn remove_pod_logs(pod_logs_dir: &Path, links_dir: &Path, uid: &str) -> io::Result<()> {
-    let is_own = |dir: &Path| LogFolder::uid_of(dir) == Some(uid);
+fn remove_pod_logs(pod_logs_dir: &Path, links_dir: &Path, uid: &PodUid) -> io::Result<()> {
+    let is_own = |dir: &Path| PodLogDirectory::parse_pod_uid(dir) == Some(uid);
     // A link points to POD_LOG_DIRECTORY/CONTAINER/N.log.
     let is_own_log = |log: PathBuf| log.parent().and_then(Path::parent).is_some_and(is_own);
     for link in entries(links_dir) {

@@ -7,7 +7,7 @@ use crate::probes::http;
 use crate::resources::cgroups;
 use crate::runtime::translate::{self, environment};
 use crate::sources::inputs::RuntimeClassError;
-use crate::sources::objects::Unreadable;
+use crate::sources::objects::ObjectReadError;
 use crate::sources::services::ServicesNotListed;
 use crate::{devices, runtime, volumes};
 
@@ -50,7 +50,7 @@ pub(super) enum CreateContainerConfigError {
     #[error(transparent)]
     Devices(#[from] devices::Error),
     #[error(transparent)]
-    ConfigMapOrSecret(#[from] Unreadable),
+    ConfigMapOrSecret(#[from] ObjectReadError),
     #[error(transparent)]
     Services(#[from] ServicesNotListed),
     #[error(transparent)]

@@ -10,10 +10,11 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Executor;
 use super::error::CreateContainerConfigError;
+use crate::ids::ContainerId;
 use crate::machine::has_selinux;
 use crate::runtime::cri;
 use crate::runtime::translate::hosts;
-use crate::spec::{LogFolder, PodExt};
+use crate::spec::{PodExt, PodLogDirectory};
 
 const ETC_HOSTS: &str = "/etc/hosts";
 
@@ -62,8 +63,9 @@ impl Executor {
     }
 
     /// Creates the link in `/var/log/containers` that log collectors follow.
-    pub(super) async fn link_log(&self, container: &str, id: &str, log_file: &str) {
-        let link = LogFolder::link(&self.context.log_links_dir, &self.pod, container, id);
+    pub(super) async fn link_log(&self, container: &str, id: &ContainerId, log_file: &str) {
+        let link =
+            PodLogDirectory::symlink_path(&self.context.log_links_dir, &self.pod, container, id);
         let log = self.log_dir().path().join(log_file);
         if let Err(error) = tokio::fs::symlink(log, &link).await {
             tracing::warn!(link = %link.display(), %error, "cannot link a container's log");
@@ -82,7 +84,7 @@ impl Executor {
             String::new()
         };
         let path = self.pod_dir().hosts_file();
-        let text = hosts::file(&self.pod, &self.context.config.cluster_domain, &node_file);
+        let text = hosts::etc_hosts(&self.pod, &self.context.config.cluster_domain, &node_file);
         // Running containers have this inode mounted, so the file is rewritten in place, and only if it has changed.
         let is_current = fs::metadata(&path).is_ok_and(|file| file.len() == text.len() as u64)
             && fs::read(&path)? == text.as_bytes();
@@ -103,7 +105,7 @@ impl Executor {
         let Some(container_path) = container_path.filter(|path| !path.is_empty()) else {
             return Ok(None);
         };
-        let dir = self.pod_dir().container(&container.name);
+        let dir = self.pod_dir().container_dir(&container.name);
         let host_path = dir.join(format!("{restart_count:08x}"));
         DirBuilder::new().recursive(true).mode(0o750).create(dir)?;
         // The container may run as any user.

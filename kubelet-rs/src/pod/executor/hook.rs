@@ -7,8 +7,9 @@ use k8s_openapi::api::core::v1::{Container, HTTPGetAction, LifecycleHandler};
 
 use super::Executor;
 use super::error::HookError;
-use crate::pod::api_values::EventReason;
-use crate::probes::http::Get;
+use crate::ids::ContainerId;
+use crate::probes::http::HttpGetRequest;
+use crate::spec::api_values::EventReason;
 
 const USER_AGENT: &str = "kube-lifecycle/1.34";
 
@@ -40,7 +41,12 @@ impl Executor {
     /// Runs the hook if the container has it, and returns false if it failed.
     ///
     /// The event about a failure gives no details, since a hook's output may contain secrets.
-    pub(super) async fn run_hook(&self, hook: Hook, container: &Arc<Container>, id: &str) -> bool {
+    pub(super) async fn run_hook(
+        &self,
+        hook: Hook,
+        container: &Arc<Container>,
+        id: &ContainerId,
+    ) -> bool {
         let Some(handler) = hook.handler_of(container) else {
             return true;
         };
@@ -58,7 +64,7 @@ impl Executor {
         &self,
         handler: &LifecycleHandler,
         container: &Arc<Container>,
-        id: &str,
+        id: &ContainerId,
     ) -> Result<(), HookError> {
         let LifecycleHandler {
             exec,
@@ -79,7 +85,7 @@ impl Executor {
         }
     }
 
-    async fn exec_hook(&self, id: &str, command: Vec<String>) -> Result<(), HookError> {
+    async fn exec_hook(&self, id: &ContainerId, command: Vec<String>) -> Result<(), HookError> {
         let response = self.context.runtime.exec_sync(id, command, None).await?;
         match response.exit_code {
             0 => Ok(()),
@@ -91,10 +97,10 @@ impl Executor {
     async fn http_hook(
         &self,
         container: &Arc<Container>,
-        id: &str,
+        id: &ContainerId,
         action: &HTTPGetAction,
     ) -> Result<(), HookError> {
-        let get = Get::new(&self.probe_target(container, id), action, USER_AGENT)?;
+        let get = HttpGetRequest::new(&self.probe_target(container, id), action, USER_AGENT)?;
         let cause = match get.send().await {
             Ok(response) => {
                 // A server may send its headers first and do the hook's work afterwards, so wait for the body.
@@ -104,8 +110,8 @@ impl Executor {
             Err(error) => error,
         };
         // Old kubelets ignored a hook's scheme and always used HTTP, and some manifests rely on that.
-        if cause.is_plain_text_answer()
-            && let Some(plain) = get.in_plain_text()
+        if cause.is_non_tls_response()
+            && let Some(plain) = get.without_tls()
             && plain.send().await.is_ok()
         {
             let message = format!(

@@ -10,10 +10,10 @@ use tokio::time::Instant;
 use tonic::Code;
 
 use super::Executor;
-use crate::pod::api_values::{EventReason, WaitingReason};
 use crate::pod::state::StartFailure;
-use crate::runtime::{Keyring, Reference, cri};
-use crate::sources::inputs::{Changes, pull_secret_names};
+use crate::runtime::{ImageReference, Keyring, cri};
+use crate::sources::inputs::{InputChanges, pull_secret_names};
+use crate::spec::api_values::{EventReason, WaitingReason};
 
 const INITIAL_PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 const MAX_PROGRESS_INTERVAL: Duration = Duration::from_secs(300);
@@ -42,7 +42,7 @@ impl Executor {
         container: &Container,
         sandbox: &cri::PodSandboxConfig,
         runtime_handler: &str,
-        retry_on: &mut Changes,
+        retry_on: &mut InputChanges,
     ) -> Result<cri::Image, StartFailure> {
         let name = &container.name;
         let images = &self.context.images;
@@ -51,7 +51,7 @@ impl Executor {
             self.container_warning(name, event, message.clone());
             StartFailure { reason, message }
         };
-        let reference = Reference::parse(image).map_err(|error| {
+        let reference = ImageReference::parse(image).map_err(|error| {
             let cause = format!("couldn't parse image name {image:?}: {error}");
             let message = format!("Failed to apply default image tag {image:?}: {cause}");
             fail(
@@ -62,7 +62,7 @@ impl Executor {
         })?;
         let policy = PullPolicy::of(container);
         if policy != PullPolicy::Always {
-            let present = images.find(&reference).await.map_err(|error| {
+            let present = images.image_status(&reference).await.map_err(|error| {
                 let message = format!("Failed to inspect image {image:?}: {error}");
                 fail(
                     EventReason::InspectFailed,
@@ -99,7 +99,7 @@ impl Executor {
         };
         let (pulled, pull_time) = outcome.map_err(|error| {
             if policy != PullPolicy::Always {
-                retry_on.push(images.until_present(&reference).boxed());
+                retry_on.push(images.wait_until_present(&reference).boxed());
             }
             // As upstream's `pullImageV1`: leave out the gRPC code if it is only `Unknown`.
             let cause = if error.code == Code::Unknown {
@@ -129,7 +129,7 @@ impl Executor {
         let mut interval = INITIAL_PROGRESS_INTERVAL;
         loop {
             tokio::time::sleep(interval).await;
-            if let Some(progress) = self.context.runtime.download_progress().await {
+            if let Some(progress) = self.context.runtime.pull_progress().await {
                 let message = format!("Pulling image {image:?}: {progress}");
                 self.container_event(container, EventReason::PullProgress, message);
                 interval = (interval * 2).min(MAX_PROGRESS_INTERVAL);
@@ -138,7 +138,7 @@ impl Executor {
     }
 
     /// A secret that is missing or malformed is reported and left out, since the pull may work without it.
-    async fn pull_secrets(&self, retry_on: &mut Changes) -> Vec<Keyring> {
+    async fn pull_secrets(&self, retry_on: &mut InputChanges) -> Vec<Keyring> {
         let mut keyrings = Vec::new();
         let mut unusable = Vec::new();
         for name in pull_secret_names(&self.pod) {

@@ -18,19 +18,20 @@ use tokio_util::sync::CancellationToken;
 
 pub(super) use self::start::{EphemeralTarget, StartOutcome, StartRequest};
 use super::action::{OperationOutcome, RuntimeOperation};
-use super::api_values::EventReason;
-use super::context::Context;
+use super::context::PodContext;
 use super::state::ContainerResize;
-use crate::events::{Severity, container_reference};
-use crate::probes::Target;
-use crate::runtime::Observed;
+use crate::events::{EventType, container_reference};
+use crate::ids::ContainerId;
+use crate::probes::ProbeTarget;
+use crate::runtime::RuntimePodStatus;
 use crate::sources::inputs::PodInputs;
-use crate::spec::{LogFolder, PodExt, PodFolder};
+use crate::spec::api_values::EventReason;
+use crate::spec::{PodDirectory, PodExt, PodLogDirectory};
 
 /// Acts on one pod.
 #[derive(Clone)]
 pub(super) struct Executor {
-    pub(super) context: Arc<Context>,
+    pub(super) context: Arc<PodContext>,
     pub(super) inputs: Arc<PodInputs>,
     /// The pod with the status that it had when the action began.
     pub(super) pod: Arc<Pod>,
@@ -41,21 +42,22 @@ impl Executor {
     pub(super) async fn run_operation(
         &self,
         operation: &RuntimeOperation,
-        observed: &Observed,
+        runtime_status: &RuntimePodStatus,
         resizes: &[ContainerResize],
         terminating: &CancellationToken,
     ) -> OperationOutcome {
         let runtime = &self.context.runtime;
         match operation {
             RuntimeOperation::CreateSandbox => {
-                if let Err(error) = Box::pin(self.create_sandbox(observed, terminating)).await {
+                if let Err(error) = Box::pin(self.create_sandbox(runtime_status, terminating)).await
+                {
                     let message = format!("Failed to create pod sandbox: {error}");
                     self.pod_warning(EventReason::FailedCreatePodSandBox, message);
                     return OperationOutcome::Failed;
                 }
             }
             RuntimeOperation::Resize => {
-                if let Err(failure) = Box::pin(self.resize(resizes, observed)).await {
+                if let Err(failure) = Box::pin(self.resize(resizes, runtime_status)).await {
                     let message = format!("Pod resize error: {}", failure.message);
                     self.pod_warning(EventReason::ResizeError, message);
                     return OperationOutcome::ResizeFailed(failure);
@@ -78,7 +80,7 @@ impl Executor {
                 }
             }
             RuntimeOperation::RemoveContainer(id) => {
-                if let Err(error) = self.remove_container(id, observed).await {
+                if let Err(error) = self.remove_container(id, runtime_status).await {
                     log_failed_removal(id, &error);
                     return OperationOutcome::Failed;
                 }
@@ -87,43 +89,47 @@ impl Executor {
         OperationOutcome::Succeeded
     }
 
-    pub(super) fn probe_target(&self, container: &Arc<Container>, container_id: &str) -> Target {
-        Target {
+    pub(super) fn probe_target(
+        &self,
+        container: &Arc<Container>,
+        container_id: &ContainerId,
+    ) -> ProbeTarget {
+        ProbeTarget {
             reference: container_reference(&self.pod, &container.name),
             pod_ip: self.pod.pod_status().pod_ip.clone(),
             container: container.clone(),
-            container_id: container_id.to_owned(),
+            container_id: container_id.clone(),
             runtime: self.context.runtime.clone(),
             recorder: self.context.recorder.clone(),
         }
     }
 
-    fn pod_dir(&self) -> PodFolder {
-        PodFolder::new(&self.context.config.root_dir, self.pod.pod_uid())
+    fn pod_dir(&self) -> PodDirectory {
+        PodDirectory::new(&self.context.config.root_dir, &self.pod.pod_uid())
     }
 
-    fn log_dir(&self) -> LogFolder {
-        LogFolder::new(&self.context.config.pod_logs_dir, &self.pod)
+    fn log_dir(&self) -> PodLogDirectory {
+        PodLogDirectory::new(&self.context.config.pod_logs_dir, &self.pod)
     }
 
     fn pod_event(&self, reason: EventReason, message: impl Into<String>) {
         self.context
             .recorder
-            .normal(&self.pod, reason.as_str(), message);
+            .pod_normal(&self.pod, reason.as_str(), message);
     }
 
     fn pod_warning(&self, reason: EventReason, message: String) {
         self.context
             .recorder
-            .warning(&self.pod, reason.as_str(), message);
+            .pod_warning(&self.pod, reason.as_str(), message);
     }
 
     fn container_event(&self, container: &str, reason: EventReason, message: String) {
         let recorder = &self.context.recorder;
-        recorder.container(
+        recorder.container_event(
             &self.pod,
             container,
-            Severity::Normal,
+            EventType::Normal,
             reason.as_str(),
             message,
         );
@@ -131,10 +137,10 @@ impl Executor {
 
     fn container_warning(&self, container: &str, reason: EventReason, message: String) {
         let recorder = &self.context.recorder;
-        recorder.container(
+        recorder.container_event(
             &self.pod,
             container,
-            Severity::Warning,
+            EventType::Warning,
             reason.as_str(),
             message,
         );

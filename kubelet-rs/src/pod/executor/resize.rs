@@ -5,12 +5,13 @@ use serde_json::{Value, json};
 
 use super::Executor;
 use super::error::ResizeContainerError;
+use crate::ids::ContainerId;
 use crate::pod::action::ResizeFailure;
-use crate::pod::api_values::EventReason;
 use crate::pod::state::ContainerResize;
 use crate::resources::cgroups;
-use crate::runtime::{Observed, cri, translate};
-use crate::spec::{PodExt, demand, with_resources};
+use crate::runtime::{RuntimePodStatus, cri, translate};
+use crate::spec::api_values::EventReason;
+use crate::spec::{PodExt, resources, with_container_resources};
 
 impl Executor {
     /// Applies the resizes that are due. A container that cannot be resized does not hold up the others.
@@ -19,18 +20,21 @@ impl Executor {
     pub(super) async fn resize(
         &self,
         resizes: &[ContainerResize],
-        observed: &Observed,
+        runtime_status: &RuntimePodStatus,
     ) -> Result<(), ResizeFailure> {
         let cgroups = &self.context.cgroups;
         cgroups
-            .ensure_room_for_both(&self.actuated_pod(resizes, &[]), &self.pod)
+            .raise_limits_for_resize(&self.actuated_pod(resizes, &[]), &self.pod)
             .await
             .map_err(cgroup_failure)?;
         let mut resized = Vec::new();
         let mut errors = Vec::new();
         for resize in resizes.iter().filter(|resize| resize.is_due) {
             let name = &resize.spec.name;
-            let outcome = match observed.runs(name).find(|instance| instance.is_running()) {
+            let outcome = match runtime_status
+                .instances_of(name)
+                .find(|instance| instance.is_running())
+            {
                 Some(instance) => self.resize_container(resize, &instance.id).await,
                 None => Ok(()),
             };
@@ -69,7 +73,7 @@ impl Executor {
 
     /// The pod with the resources that its containers really have, once those named in `resized` have their new ones.
     fn actuated_pod(&self, resizes: &[ContainerResize], resized: &[String]) -> Pod {
-        with_resources(&self.pod, |container| {
+        with_container_resources(&self.pod, |container| {
             match resizes
                 .iter()
                 .find(|resize| resize.spec.name == container.name)
@@ -83,7 +87,7 @@ impl Executor {
     async fn resize_container(
         &self,
         resize: &ContainerResize,
-        id: &str,
+        id: &ContainerId,
     ) -> Result<(), ResizeContainerError> {
         let context = &self.context;
         let container = &resize.spec;
@@ -91,7 +95,7 @@ impl Executor {
         // On cgroup v2 the kernel accepts a limit below the current usage, and then kills the container.
         if limit < memory_limit(resize.old_resources.as_ref()) {
             let request = cri::ContainerStatsRequest {
-                container_id: id.to_owned(),
+                container_id: id.to_string(),
             };
             let stats = context.runtime.call(request).await?.stats;
             let working_set = stats.and_then(|stats| stats.memory?.working_set_bytes);
@@ -101,10 +105,13 @@ impl Executor {
                 return Err(ResizeContainerError::LimitBelowUsage { name, limit, usage });
             }
         }
-        let resources =
-            translate::resources::container(&self.pod, container, context.host(&context.facts()));
+        let resources = translate::resources::container(
+            &self.pod,
+            container,
+            context.host(&context.node_state()),
+        );
         let request = cri::UpdateContainerResourcesRequest {
-            container_id: id.to_owned(),
+            container_id: id.to_string(),
             linux: Some(resources),
             ..Default::default()
         };
@@ -122,5 +129,5 @@ fn cgroup_failure(error: cgroups::Error) -> ResizeFailure {
 }
 
 fn memory_limit(resources: Option<&ResourceRequirements>) -> i64 {
-    demand::limit(resources, "memory").unwrap_or(i64::MAX)
+    resources::limit(resources, "memory").unwrap_or(i64::MAX)
 }

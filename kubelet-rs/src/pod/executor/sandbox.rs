@@ -6,12 +6,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::Executor;
 use super::error::{CreateSandboxError, SandboxConfigError};
-use crate::events::Severity;
-use crate::pod::api_values::EventReason;
+use crate::events::EventType;
 use crate::resources::user_namespaces;
-use crate::runtime::translate::{self, Placement, dns};
-use crate::runtime::{Observed, cri};
+use crate::runtime::translate::{self, SandboxOptions, dns};
+use crate::runtime::{RuntimePodStatus, cri};
 use crate::spec::PodExt;
+use crate::spec::api_values::EventReason;
 
 const POD_DIR_MODE: u32 = 0o750;
 const LOG_DIR_MODE: u32 = 0o755;
@@ -21,7 +21,7 @@ impl Executor {
     /// Critical pods bypass the limiter.
     pub(super) async fn create_sandbox(
         &self,
-        observed: &Observed,
+        runtime_status: &RuntimePodStatus,
         terminating: &CancellationToken,
     ) -> Result<(), CreateSandboxError> {
         let context = &self.context;
@@ -32,7 +32,7 @@ impl Executor {
             return Ok(());
         };
         allocated.map_err(CreateSandboxError::AllocateDevices)?;
-        let creation = self.run_sandbox(observed);
+        let creation = self.run_sandbox(runtime_status);
         if self.pod.is_critical() {
             return creation.await;
         }
@@ -40,37 +40,48 @@ impl Executor {
         created.unwrap_or(Ok(()))
     }
 
-    async fn run_sandbox(&self, observed: &Observed) -> Result<(), CreateSandboxError> {
+    async fn run_sandbox(
+        &self,
+        runtime_status: &RuntimePodStatus,
+    ) -> Result<(), CreateSandboxError> {
         let context = &self.context;
         let pod = &self.pod;
-        if !observed.sandboxes.is_empty() {
+        if !runtime_status.sandboxes.is_empty() {
             let message = "Pod sandbox changed, it will be killed and re-created.";
             self.pod_event(EventReason::SandboxChanged, message);
         }
         let handler = self.inputs.runtime_handler(pod).await?;
-        if self.uses_user_namespace() && !context.facts().runtime.features(&handler).user_namespaces
+        if self.uses_user_namespace()
+            && !context
+                .node_state()
+                .runtime
+                .handler_features(&handler)
+                .user_namespaces
         {
             return Err(CreateSandboxError::UserNamespacesUnsupported);
         }
         create_directory(self.pod_dir().path(), POD_DIR_MODE).await?;
         create_directory(self.log_dir().path(), LOG_DIR_MODE).await?;
         context.cgroups.ensure_pod(pod).await?;
-        let attempt = observed
+        let attempt = runtime_status
             .sandboxes
             .first()
             .map_or(0, |last| last.attempt.saturating_add(1));
         let (config, warnings) = self.sandbox_config(attempt).await?;
-        for (reason, message) in warnings {
-            context.recorder.warning(pod, reason, message);
-            if reason == dns::MISSING_CLUSTER_DNS {
-                context
-                    .recorder
-                    .node(Severity::Warning, reason, dns::NO_CLUSTER_DNS);
+        for warning in warnings {
+            let reason = warning.reason();
+            context.recorder.pod_warning(pod, reason, warning.message());
+            if matches!(warning, dns::Warning::MissingClusterDns(_)) {
+                context.recorder.node_event(
+                    EventType::Warning,
+                    reason,
+                    dns::MISSING_CLUSTER_DNS_MESSAGE,
+                );
             }
         }
         let runtime = &context.runtime;
         Ok(runtime
-            .uninterrupted(runtime.run_sandbox(config, handler))
+            .track_creation(runtime.run_sandbox(config, handler))
             .await?)
     }
 
@@ -89,15 +100,15 @@ impl Executor {
                 })?,
                 None => Vec::new(),
             };
-        let placement = Placement {
+        let placement = SandboxOptions {
             attempt,
-            cgroup: &context.cgroups.pod_path(&self.pod),
+            cgroup_parent: &context.cgroups.pod_path(&self.pod),
             host_resolv_conf: &String::from_utf8_lossy(&host_resolv_conf),
-            user_ids: self.user_id_mapping().await?,
+            id_mapping: self.user_id_mapping().await?,
         };
-        Ok(translate::sandbox(
+        Ok(translate::sandbox_config(
             &self.pod,
-            context.host(&context.facts()),
+            context.host(&context.node_state()),
             &placement,
         )?)
     }
@@ -110,7 +121,7 @@ impl Executor {
             return Ok(None);
         }
         let root_dir = self.context.config.root_dir.clone();
-        let uid = self.pod.pod_uid().to_owned();
+        let uid = self.pod.pod_uid();
         let allocated =
             component::blocking(move || user_namespaces::allocate(&root_dir, &uid)).await;
         allocated

@@ -12,18 +12,19 @@ use super::Executor;
 use super::error::CreateContainerConfigError;
 use super::hook::Hook;
 use crate::admission;
-use crate::overdue::with_reminders;
-use crate::pod::api_values::{EventReason, WaitingReason};
+use crate::ids::ContainerId;
 use crate::pod::state::StartFailure;
-use crate::runtime::translate::environment::{self, Environment, Kind, Referenced};
-use crate::runtime::translate::{self, Equipment, Run};
-use crate::runtime::{Sandbox, cri};
-use crate::sources::inputs::Changes;
+use crate::runtime::translate::environment::{self, Environment, ObjectKind, ReferencedObjects};
+use crate::runtime::translate::{self, DeviceRunContainerOptions, RunContainerOptions};
+use crate::runtime::{SandboxStatus, cri};
+use crate::slow_warning::warn_while_slow;
+use crate::sources::inputs::InputChanges;
+use crate::spec::api_values::{EventReason, WaitingReason};
 use crate::volumes::{ContainerMounts, PodVolumes};
 
 pub(in crate::pod) struct StartRequest {
     pub(in crate::pod) container: Arc<Container>,
-    pub(in crate::pod) sandbox: Sandbox,
+    pub(in crate::pod) sandbox: SandboxStatus,
     pub(in crate::pod) restart_count: u32,
     pub(in crate::pod) backoff_seconds: i64,
     pub(in crate::pod) target: Option<EphemeralTarget>,
@@ -34,7 +35,7 @@ pub(in crate::pod) struct StartRequest {
 pub(in crate::pod) struct EphemeralTarget {
     pub(in crate::pod) name: String,
     /// `None` if it has never run.
-    pub(in crate::pod) container_id: Option<String>,
+    pub(in crate::pod) container_id: Option<ContainerId>,
 }
 
 pub(in crate::pod) enum StartOutcome {
@@ -42,11 +43,11 @@ pub(in crate::pod) enum StartOutcome {
     Failed {
         failure: StartFailure,
         /// When any of these futures resolves, the start is worth retrying at once.
-        retry_on: Changes,
+        retry_on: InputChanges,
     },
     /// The container runs, but has to be killed.
     PostStartHookFailed {
-        container_id: String,
+        container_id: ContainerId,
     },
 }
 
@@ -67,14 +68,14 @@ impl Executor {
         cancel: CancellationToken,
     ) -> StartOutcome {
         let container = &start.container;
-        let mut retry_on = Changes::new();
+        let mut retry_on = InputChanges::new();
         let preparation = Box::pin(self.create_request(&start, &mut retry_on));
         let started = match cancel.run_until_cancelled(preparation).await {
             None => return StartOutcome::StartedOrCancelled,
             Some(Err(failure)) => Err(failure),
             Some(Ok(request)) => {
                 let calls = self.create_and_start(&container.name, request);
-                self.context.runtime.uninterrupted(calls).await
+                self.context.runtime.track_creation(calls).await
             }
         };
         let container_id = match started {
@@ -104,10 +105,10 @@ impl Executor {
     async fn create_request(
         &self,
         start: &StartRequest,
-        retry_on: &mut Changes,
+        retry_on: &mut InputChanges,
     ) -> Result<cri::CreateContainerRequest, StartFailure> {
         // Admission has not checked a pod that was adopted, nor an ephemeral container that was added later.
-        if let Some(message) = admission::unsupported(&self.pod) {
+        if let Some(message) = admission::unsupported_field(&self.pod) {
             return Err(CreateContainerConfigError::UnsupportedField(message).into());
         }
         let sandbox = &start.sandbox;
@@ -119,13 +120,13 @@ impl Executor {
             .ensure_image(
                 &start.container,
                 &sandbox_config,
-                &sandbox.handler,
+                &sandbox.runtime_handler,
                 retry_on,
             )
             .await?;
         let config = self.container_config(start, image, retry_on).await?;
         Ok(cri::CreateContainerRequest {
-            pod_sandbox_id: sandbox.id.clone(),
+            pod_sandbox_id: sandbox.id.to_string(),
             config: Some(config),
             sandbox_config: Some(sandbox_config),
         })
@@ -135,12 +136,15 @@ impl Executor {
         &self,
         start: &StartRequest,
         image: cri::Image,
-        retry_on: &mut Changes,
+        retry_on: &mut InputChanges,
     ) -> Result<cri::ContainerConfig, CreateContainerConfigError> {
         let context = &self.context;
         let container = &start.container;
         let mut device_changes = context.devices.subscribe();
-        let device_options = context.devices.equip(&self.pod, container).await;
+        let device_options = context
+            .devices
+            .container_run_options(&self.pod, container)
+            .await;
         let device_options = device_options.inspect_err(|_| {
             let changed = async move { device_changes.changed().await.unwrap_or_default() };
             retry_on.push(changed.boxed());
@@ -149,15 +153,15 @@ impl Executor {
             .environment(container, &device_options, retry_on)
             .await?;
 
-        let facts = context.facts();
-        let recursive_read_only = facts
+        let node_state = context.node_state();
+        let recursive_read_only = node_state
             .runtime
-            .features(&start.sandbox.handler)
+            .handler_features(&start.sandbox.runtime_handler)
             .recursive_read_only_mounts;
         let mounts =
             start
                 .volumes
-                .container_mounts(container, environment.pairs(), recursive_read_only);
+                .container_mounts(container, environment.variables(), recursive_read_only);
         let warn_of_slow_mounts = |elapsed| {
             let message =
                 format!("The container's mounts are still being prepared after {elapsed}");
@@ -166,28 +170,32 @@ impl Executor {
         let ContainerMounts {
             mut mounts,
             devices,
-        } = with_reminders(mounts, warn_of_slow_mounts).await?;
+        } = warn_while_slow(mounts, warn_of_slow_mounts).await?;
         let files = self
-            .prepare_files(container, start.restart_count, start.volumes.hold())
+            .prepare_files(
+                container,
+                start.restart_count,
+                start.volumes.cleanup_guard(),
+            )
             .await?;
         mounts.extend(files.mounts);
-        let target_id = start.target.as_ref().map(EphemeralTarget::id).transpose()?;
-        let options = Run {
+        let target_container_id = start.target.as_ref().map(EphemeralTarget::id).transpose()?;
+        let options = RunContainerOptions {
             restart_count: files.restart_count,
             back_off_seconds: start.backoff_seconds,
-            target_id,
-            user_ids: self.user_id_mapping().await?,
-            volume_groups: start.volumes.supplemental_groups(),
+            target_container_id,
+            id_mapping: self.user_id_mapping().await?,
+            volume_gids: start.volumes.supplemental_groups(),
             image,
             environment,
             mounts,
             devices,
-            equipment: device_options,
+            device_options,
         };
-        Ok(translate::container(
+        Ok(translate::container_config(
             &self.pod,
             container,
-            context.host(&facts),
+            context.host(&node_state),
             options,
         )?)
     }
@@ -195,27 +203,27 @@ impl Executor {
     async fn environment(
         &self,
         container: &Container,
-        device_options: &Equipment,
-        retry_on: &mut Changes,
+        device_options: &DeviceRunContainerOptions,
+        retry_on: &mut InputChanges,
     ) -> Result<Environment, CreateContainerConfigError> {
         let inputs = &self.inputs;
-        let mut referenced = Referenced::default();
+        let mut referenced = ReferencedObjects::default();
         let references: BTreeSet<_> = environment::references(container).collect();
         for (kind, name) in references {
             match kind {
-                Kind::ConfigMap => {
+                ObjectKind::ConfigMap => {
                     if let Some(found) = inputs.config_map(name, retry_on).await? {
                         referenced.config_maps.insert(name.to_owned(), found);
                     }
                 }
-                Kind::Secret => {
+                ObjectKind::Secret => {
                     if let Some(found) = inputs.secret(name, retry_on).await? {
                         referenced.secrets.insert(name.to_owned(), found);
                     }
                 }
             }
         }
-        let service_variables = inputs.service_variables(&self.pod, retry_on).await?;
+        let service_variables = inputs.service_env_vars(&self.pod, retry_on).await?;
         let allocatable = self.context.machine.allocatable_quantities();
         let mut environment = environment::build(
             &self.pod,
@@ -224,7 +232,7 @@ impl Executor {
             service_variables,
             &allocatable,
         )?;
-        for (name, value) in &device_options.variables {
+        for (name, value) in &device_options.envs {
             environment.add_if_unset(name, value)?;
         }
         Ok(environment)
@@ -235,7 +243,7 @@ impl Executor {
         &self,
         name: &str,
         request: cri::CreateContainerRequest,
-    ) -> Result<String, StartFailure> {
+    ) -> Result<ContainerId, StartFailure> {
         let runtime = &self.context.runtime;
         let log_file = request
             .config
@@ -257,7 +265,7 @@ impl Executor {
         started.map_err(|error| StartFailure {
             reason: WaitingReason::RunContainerError,
             // As upstream's `recordContainerEvent`: without the ID, repeated failures are counted as one event.
-            message: error.message.replace(&id, name),
+            message: error.message.replace(&*id, name),
         })?;
         self.container_event(
             name,
@@ -269,7 +277,7 @@ impl Executor {
 }
 
 impl EphemeralTarget {
-    fn id(&self) -> Result<String, CreateContainerConfigError> {
+    fn id(&self) -> Result<ContainerId, CreateContainerConfigError> {
         self.container_id
             .clone()
             .ok_or_else(|| CreateContainerConfigError::TargetNotFound {

@@ -12,8 +12,8 @@ use super::Executor;
 use super::hook::Hook;
 use crate::clock::Clock;
 use crate::pod::action::StopOptions;
-use crate::pod::api_values::EventReason;
-use crate::runtime::Instance;
+use crate::runtime::ContainerInstance;
+use crate::spec::api_values::EventReason;
 
 /// A container gets at least this long between the signal and the kill, however little of its grace period is left.
 const MIN_GRACE_PERIOD: Duration = Duration::from_secs(2);
@@ -24,7 +24,7 @@ impl Executor {
     /// Skips the `preStop` hook if `spec_for_hook` is `None`. The next read of the runtime shows if the stop worked.
     pub(in crate::pod) async fn stop_container(
         &self,
-        instance: &Instance,
+        instance: &ContainerInstance,
         spec_for_hook: Option<Arc<Container>>,
         message: String,
         options: watch::Receiver<StopOptions>,

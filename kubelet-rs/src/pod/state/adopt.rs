@@ -10,22 +10,23 @@ use super::PodState;
 use super::container::{ContainerKind, ContainerRecord};
 use super::kill::{ContainerKill, KillReason};
 use super::start_failure::{StartBackoff, StartFailure};
-use crate::pod::api_values::{TerminatedReason, WaitingReason};
-use crate::probes::Health;
-use crate::runtime::{Instance, Observed, cri};
-use crate::spec::{PodExt, container_statuses, is_mid_resize};
+use crate::ids::ContainerId;
+use crate::probes::ProbeStatus;
+use crate::runtime::{ContainerInstance, RuntimePodStatus, cri};
+use crate::spec::api_values::{TerminatedReason, WaitingReason};
+use crate::spec::{PodExt, container_statuses, may_be_resizing};
 
 impl PodState {
     /// Takes from the status what the runtime does not record: probe results, the times of conditions, and instances
     /// that have been removed.
     pub(in crate::pod) fn adopt(&mut self, published: &PodStatus, now: Timestamp) {
         // A finished pod has no resize condition, even if a resize was never applied.
-        let may_differ_from_spec = is_mid_resize(&self.pod) || self.pod.has_finished();
+        let may_differ_from_spec = may_be_resizing(&self.pod) || self.pod.is_terminal();
         for status in container_statuses(published) {
             let mut containers = self.containers.iter_mut();
             if let Some(container) = containers.find(|container| container.spec.name == status.name)
             {
-                container.adopt(status, &self.observed, now);
+                container.adopt(status, &self.runtime_status, now);
                 if status.resources.is_some() && may_differ_from_spec {
                     container.actuated_resources = status.resources.clone();
                 }
@@ -39,16 +40,21 @@ impl PodState {
 }
 
 impl ContainerRecord {
-    fn adopt(&mut self, status: &ContainerStatus, observed: &Observed, now: Timestamp) {
+    fn adopt(
+        &mut self,
+        status: &ContainerStatus,
+        runtime_status: &RuntimePodStatus,
+        now: Timestamp,
+    ) {
         let restart_count = u32::try_from(status.restart_count).unwrap_or(0);
         let current =
-            self.published_instance(status, status.state.as_ref(), restart_count, observed);
+            self.published_instance(status, status.state.as_ref(), restart_count, runtime_status);
         let last_restart_count = restart_count.saturating_sub(u32::from(current.is_some()));
         let last = self.published_instance(
             status,
             status.last_state.as_ref(),
             last_restart_count,
-            observed,
+            runtime_status,
         );
         let known = [
             self.latest.clone(),
@@ -56,7 +62,7 @@ impl ContainerRecord {
             current.clone(),
             last.clone(),
         ];
-        self.merge_instances(observed, known.into_iter().flatten(), now);
+        self.merge_instances(runtime_status, known.into_iter().flatten(), now);
 
         // The published failure still holds only if no instance has been started since.
         let latest_id = self.latest.as_ref().map(|instance| &instance.id);
@@ -73,7 +79,7 @@ impl ContainerRecord {
         let shown_as_current = current.as_ref().filter(|current| current.id == latest.id);
         let was_running = shown_as_current.is_some_and(|current| current.is_running());
         if was_running && self.health.is_none() {
-            self.health = Some(Health {
+            self.health = Some(ProbeStatus {
                 started: status.started == Some(true),
                 ready: status.ready,
             });
@@ -92,7 +98,7 @@ impl ContainerRecord {
         if shows_no_backoff && !is_completed_init {
             self.backoff_exempt_id = Some(latest.id.clone());
         }
-        if awaited_restart || (was_running && latest.hash != self.hash) {
+        if awaited_restart || (was_running && latest.container_hash != self.hash) {
             self.kill = Some(ContainerKill {
                 container_id: latest.id.clone(),
                 reason: KillReason::RestartPending,
@@ -108,18 +114,19 @@ impl ContainerRecord {
         status: &ContainerStatus,
         state: Option<&ContainerState>,
         restart_count: u32,
-        observed: &Observed,
-    ) -> Option<Arc<Instance>> {
+        runtime_status: &RuntimePodStatus,
+    ) -> Option<Arc<ContainerInstance>> {
         let time = |time: &Option<Time>| time.as_ref().map(|time| time.0).unwrap_or_default();
-        let bare_id = |id: &Option<String>| Some(id.as_deref()?.split_once("://")?.1.to_owned());
+        let bare_id =
+            |id: &Option<String>| Some(ContainerId::from(id.as_deref()?.split_once("://")?.1));
         let instance = match (&state?.running, &state?.terminated) {
-            (Some(running), _) => Instance {
+            (Some(running), _) => ContainerInstance {
                 id: bare_id(&status.container_id)?,
                 state: cri::ContainerState::ContainerRunning,
                 started_at: time(&running.started_at),
-                ..Instance::default()
+                ..ContainerInstance::default()
             },
-            (_, Some(terminated)) => Instance {
+            (_, Some(terminated)) => ContainerInstance {
                 id: bare_id(&terminated.container_id)?,
                 state: cri::ContainerState::ContainerExited,
                 started_at: time(&terminated.started_at),
@@ -127,11 +134,11 @@ impl ContainerRecord {
                 exit_code: terminated.exit_code,
                 reason: terminated.reason.clone().unwrap_or_default(),
                 message: terminated.message.clone().unwrap_or_default(),
-                ..Instance::default()
+                ..ContainerInstance::default()
             },
             (None, None) => return None,
         };
-        let sandbox = observed
+        let sandbox = runtime_status
             .sandboxes
             .iter()
             .find(|sandbox| sandbox.created_at.as_second() <= instance.started_at.as_second());
@@ -143,12 +150,12 @@ impl ContainerRecord {
         } else {
             self.hash.clone()
         };
-        Some(Arc::new(Instance {
+        Some(Arc::new(ContainerInstance {
             sandbox_id: sandbox
                 .map(|sandbox| sandbox.id.clone())
                 .unwrap_or_default(),
             name: status.name.clone(),
-            hash,
+            container_hash: hash,
             image: status.image.clone(),
             image_ref: status.image_id.clone(),
             created_at: instance.started_at,

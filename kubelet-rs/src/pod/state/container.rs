@@ -7,11 +7,12 @@ use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
 use super::kill::{ContainerKill, KillReason};
 use super::start_failure::{StartBackoff, StartFailure};
-use crate::pod::api_values::TerminatedReason;
-use crate::probes::{self, Health};
+use crate::ids::ContainerId;
+use crate::probes::{self, ProbeStatus};
 use crate::runtime::cri::ContainerState;
-use crate::runtime::{Instance, Observed, Sandbox, labels};
-use crate::spec::{PodExt, is_sidecar, plain_container};
+use crate::runtime::{ContainerInstance, RuntimePodStatus, SandboxStatus, labels};
+use crate::spec::api_values::TerminatedReason;
+use crate::spec::{PodExt, ephemeral_to_container, is_sidecar};
 
 pub(in crate::pod) const SIGKILL_EXIT_CODE: i32 = 137;
 
@@ -40,12 +41,12 @@ pub(in crate::pod) struct ContainerRecord {
     /// The resources that the container and the pod's cgroup really have. They lag behind `spec` during a resize.
     pub(in crate::pod) actuated_resources: Option<ResourceRequirements>,
     /// The ID of an instance that restarts without a back-off, because the container was resized after it started.
-    pub(super) backoff_exempt_id: Option<String>,
+    pub(super) backoff_exempt_id: Option<ContainerId>,
     /// The newest instance. It and `previous` are remembered even when the runtime has lost them.
-    pub(in crate::pod) latest: Option<Arc<Instance>>,
-    pub(in crate::pod) previous: Option<Arc<Instance>>,
+    pub(in crate::pod) latest: Option<Arc<ContainerInstance>>,
+    pub(in crate::pod) previous: Option<Arc<ContainerInstance>>,
     /// The probe results of the latest instance.
-    pub(in crate::pod) health: Option<Health>,
+    pub(in crate::pod) health: Option<ProbeStatus>,
     /// Set if the latest instance must be killed, or was.
     pub(in crate::pod) kill: Option<ContainerKill>,
     pub(in crate::pod) starting: Option<StartInProgress>,
@@ -81,7 +82,7 @@ impl ContainerRecord {
             .ephemeral_containers
             .iter()
             .flatten()
-            .map(|spec| (ContainerKind::Ephemeral, plain_container(spec)));
+            .map(|spec| (ContainerKind::Ephemeral, ephemeral_to_container(spec)));
         let record = |(kind, spec): (ContainerKind, Container)| match old
             .iter()
             .position(|known| known.spec.name == spec.name)
@@ -123,26 +124,26 @@ impl ContainerRecord {
         self
     }
 
-    pub(super) fn observe(&mut self, observed: &Observed, now: Timestamp) {
+    pub(super) fn observe(&mut self, runtime_status: &RuntimePodStatus, now: Timestamp) {
         let remembered = [self.latest.clone(), self.previous.clone()];
-        self.merge_instances(observed, remembered.into_iter().flatten(), now);
+        self.merge_instances(runtime_status, remembered.into_iter().flatten(), now);
     }
 
     /// Sets `latest` and `previous` from the runtime's instances, and from remembered ones that the runtime has lost.
     pub(super) fn merge_instances(
         &mut self,
-        observed: &Observed,
-        remembered: impl Iterator<Item = Arc<Instance>>,
+        runtime_status: &RuntimePodStatus,
+        remembered: impl Iterator<Item = Arc<ContainerInstance>>,
         now: Timestamp,
     ) {
         let lost = remembered.filter(|instance| {
-            observed
-                .instances
+            runtime_status
+                .containers
                 .iter()
                 .all(|present| present.id != instance.id)
         });
-        let present = observed
-            .runs(&self.spec.name)
+        let present = runtime_status
+            .instances_of(&self.spec.name)
             .filter(|instance| instance.state != ContainerState::ContainerCreated);
         let mut instances: Vec<_> = present
             .cloned()
@@ -172,7 +173,7 @@ impl ContainerRecord {
         if !instance.may_be_running() || self.kill.is_some() {
             return;
         }
-        let spec_changed = instance.hash != self.hash;
+        let spec_changed = instance.container_hash != self.hash;
         let (reason, problem) = match self.kind {
             _ if !instance.is_running() => (KillReason::UnknownState, "is in an unknown state"),
             ContainerKind::Regular | ContainerKind::Sidecar if spec_changed => {
@@ -212,7 +213,7 @@ impl ContainerRecord {
         }
     }
 
-    pub(super) fn kill_for_failed_hook(&mut self, container_id: String) {
+    pub(super) fn kill_for_failed_hook(&mut self, container_id: ContainerId) {
         self.kill = Some(ContainerKill {
             container_id,
             reason: KillReason::PostStartHookFailed,
@@ -223,8 +224,8 @@ impl ContainerRecord {
 
     pub(super) fn kill_for_failed_probe(
         &mut self,
-        container_id: &str,
-        probe: probes::Kind,
+        container_id: &ContainerId,
+        probe: probes::ProbeType,
         grace_seconds: Option<i64>,
         restart: bool,
     ) {
@@ -236,7 +237,7 @@ impl ContainerRecord {
             _ => format!("Container {name} failed {probe} probe"),
         };
         self.kill.get_or_insert(ContainerKill {
-            container_id: container_id.to_owned(),
+            container_id: container_id.clone(),
             reason: KillReason::ProbeFailed { grace_seconds },
             message,
             restart,
@@ -287,13 +288,13 @@ impl ContainerRecord {
             .map_or(0, |instance| instance.restart_count.saturating_add(1))
     }
 
-    pub(in crate::pod) fn is_latest(&self, container_id: &str) -> bool {
+    pub(in crate::pod) fn is_latest(&self, container_id: &ContainerId) -> bool {
         self.latest
             .as_ref()
-            .is_some_and(|instance| instance.id == container_id)
+            .is_some_and(|instance| instance.id == *container_id)
     }
 
-    pub(in crate::pod) fn ran_in(&self, sandbox: &Sandbox) -> bool {
+    pub(in crate::pod) fn ran_in(&self, sandbox: &SandboxStatus) -> bool {
         self.latest
             .as_ref()
             .is_some_and(|instance| instance.sandbox_id == sandbox.id)
@@ -312,7 +313,7 @@ impl ContainerRecord {
     }
 
     /// The latest instance, if it is running and its `postStart` hook has finished.
-    pub(in crate::pod) fn running(&self) -> Option<&Arc<Instance>> {
+    pub(in crate::pod) fn running(&self) -> Option<&Arc<ContainerInstance>> {
         self.latest
             .as_ref()
             .filter(|instance| instance.is_running() && !self.is_in_post_start_hook())
@@ -344,7 +345,11 @@ impl ContainerRecord {
 
     /// Whether the latest instance has exited, and no new one is being started.
     pub(in crate::pod) fn has_exited(&self) -> bool {
-        self.starting.is_none() && self.latest.as_deref().is_some_and(Instance::has_exited)
+        self.starting.is_none()
+            && self
+                .latest
+                .as_deref()
+                .is_some_and(ContainerInstance::has_exited)
     }
 
     /// An init container that was OOM-killed has failed even if its exit code is 0.
@@ -380,7 +385,7 @@ impl ContainerRecord {
     }
 }
 
-pub(super) fn was_oom_killed(instance: &Instance) -> bool {
+pub(super) fn was_oom_killed(instance: &ContainerInstance) -> bool {
     TerminatedReason::parse(&instance.reason) == Some(TerminatedReason::OOMKilled)
 }
 
@@ -389,17 +394,17 @@ fn hash_of(spec: &Container) -> String {
 }
 
 /// An instance that the runtime has lost while it was running counts as killed, as it does upstream.
-fn as_lost(instance: Arc<Instance>, now: Timestamp) -> Arc<Instance> {
+fn as_lost(instance: Arc<ContainerInstance>, now: Timestamp) -> Arc<ContainerInstance> {
     if instance.has_exited() {
         return instance;
     }
     let message = "The container could not be located when the pod was deleted.  The container used to be Running";
-    Arc::new(Instance {
+    Arc::new(ContainerInstance {
         state: ContainerState::ContainerExited,
         exit_code: SIGKILL_EXIT_CODE,
         reason: TerminatedReason::ContainerStatusUnknown.to_string(),
         message: message.to_owned(),
         finished_at: now,
-        ..Instance::clone(&instance)
+        ..ContainerInstance::clone(&instance)
     })
 }

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::container::{ContainerRecord, SIGKILL_EXIT_CODE, was_oom_killed};
 use super::kill::KillReason;
-use crate::runtime::{Sandbox, labels};
+use crate::runtime::{SandboxStatus, labels};
 
 const INITIAL_BACKOFF_DELAY: SignedDuration = SignedDuration::from_secs(10);
 /// Enough to exceed any maximum back-off, and too few to overflow.
@@ -61,7 +61,7 @@ impl ContainerRecord {
             return SignedDuration::ZERO;
         };
         // As upstream's `GetBackoffKey`: a new image or new resources may fix the crash, so they reset the back-off.
-        let has_changed = instance.hash != self.hash
+        let has_changed = instance.container_hash != self.hash
             || self.is_resizing()
             || self.backoff_exempt_id.as_ref() == Some(&instance.id);
         let began_at = instance.started_at.max(instance.created_at);
@@ -84,7 +84,7 @@ impl ContainerRecord {
     /// A runtime that stops a sandbox kills the containers first, and still reports the sandbox as ready meanwhile.
     pub(in crate::pod) fn sandbox_may_be_stopping_until(
         &self,
-        sandbox: &Sandbox,
+        sandbox: &SandboxStatus,
     ) -> Option<Timestamp> {
         let instance = self.latest.as_ref()?;
         let was_killed = instance.has_exited()

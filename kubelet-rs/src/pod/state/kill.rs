@@ -1,8 +1,10 @@
 //! The decision to kill one container of a pod that keeps running.
 
+use crate::ids::ContainerId;
+
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::pod) struct ContainerKill {
-    pub(super) container_id: String,
+    pub(super) container_id: ContainerId,
     pub(super) reason: KillReason,
     /// The message of the `Killing` event.
     pub(in crate::pod) message: String,

@@ -25,9 +25,10 @@ pub(super) use self::stage::{Prerequisites, Stage, TerminationCause};
 pub(super) use self::start_failure::{StartBackoff, StartFailure};
 use super::action::{Action, OperationOutcome, ResizeFailure, RuntimeOperation, StopOptions};
 use crate::admission::Rejection;
-use crate::probes::{self, Health};
-use crate::registry::Failure;
-use crate::runtime::Observed;
+use crate::ids::ContainerId;
+use crate::pod_store::KillRequest;
+use crate::probes::{self, ProbeStatus};
+use crate::runtime::RuntimePodStatus;
 use crate::spec::PodExt;
 
 const STOP_RETRY_DELAY: SignedDuration = SignedDuration::from_secs(1);
@@ -37,14 +38,14 @@ pub(super) struct PodState {
     pod: Arc<Pod>,
     stage: Stage,
     /// The pod's sandboxes and containers, as last read from the runtime.
-    observed: Arc<Observed>,
-    /// The runtime may have changed since `observed` was read, so nothing is decided until it is read again.
+    runtime_status: Arc<RuntimePodStatus>,
+    /// The runtime may have changed since `runtime_status` was read, so nothing is decided until it is read again.
     is_stale: bool,
     /// Init containers, then regular ones, then ephemeral ones.
     containers: Vec<ContainerRecord>,
     operations: OperationTracker,
     /// By container ID.
-    stops: BTreeMap<String, ContainerStop>,
+    stops: BTreeMap<ContainerId, ContainerStop>,
     /// Why admission has deferred or refused the resize that the spec asks for.
     pending_resize: Option<Rejection>,
     /// Why the last attempt to resize failed.
@@ -75,14 +76,14 @@ impl PodState {
     /// Builds the state of a new pod, or of one that ran before the kubelet started.
     pub(super) fn new(
         pod: Arc<Pod>,
-        observed: Arc<Observed>,
+        runtime_status: Arc<RuntimePodStatus>,
         max_crash_backoff: SignedDuration,
         now: Timestamp,
     ) -> Self {
         let mut state = Self {
             pod: pod.clone(),
             stage: Stage::Active(Prerequisites::default()),
-            observed: observed.clone(),
+            runtime_status: runtime_status.clone(),
             is_stale: false,
             containers: Vec::new(),
             operations: OperationTracker::default(),
@@ -95,7 +96,7 @@ impl PodState {
             last_status: PodStatus::default(),
         };
         state.update_pod(pod.clone(), now);
-        state.observe(observed, now);
+        state.observe(runtime_status, now);
         state.adopt(pod.pod_status(), now);
         state
     }
@@ -107,23 +108,23 @@ impl PodState {
         if metadata.deletion_timestamp.is_some() {
             let grace = metadata
                 .deletion_grace_period_seconds
-                .unwrap_or(self.pod.grace_seconds());
+                .unwrap_or(self.pod.termination_grace_period_seconds());
             self.terminate(TerminationCause::DeletedOrCompleted, grace, now);
         }
     }
 
-    pub(super) fn observe(&mut self, observed: Arc<Observed>, now: Timestamp) {
-        self.observed = observed;
+    pub(super) fn observe(&mut self, runtime_status: Arc<RuntimePodStatus>, now: Timestamp) {
+        self.runtime_status = runtime_status;
         self.is_stale = false;
         for container in &mut self.containers {
-            container.observe(&self.observed, now);
+            container.observe(&self.runtime_status, now);
         }
         self.stops.retain(|id, stop| {
-            let mut instances = self.observed.instances.iter();
+            let mut instances = self.runtime_status.containers.iter();
             stop.retry_at.is_none()
                 || instances.any(|instance| instance.id == *id && instance.may_be_running())
         });
-        self.operations.forget_removed(&self.observed);
+        self.operations.forget_removed(&self.runtime_status);
     }
 
     pub(super) fn mark_stale(&mut self) {
@@ -167,9 +168,9 @@ impl PodState {
         }
     }
 
-    pub(super) fn kill(&mut self, failure: Failure, now: Timestamp) {
-        let max_grace = failure.grace_seconds.unwrap_or(i64::MAX);
-        let grace = self.pod.grace_seconds().min(max_grace);
+    pub(super) fn kill(&mut self, failure: KillRequest, now: Timestamp) {
+        let max_grace = failure.max_grace_seconds.unwrap_or(i64::MAX);
+        let grace = self.pod.termination_grace_period_seconds().min(max_grace);
         self.terminate(TerminationCause::Killed(failure), grace, now);
     }
 
@@ -180,8 +181,8 @@ impl PodState {
         }
         if self.is_active() {
             self.mark_containers_to_kill();
-            let grace = self.pod.grace_seconds();
-            if self.pod.has_finished() || self.has_completed() {
+            let grace = self.pod.termination_grace_period_seconds();
+            if self.pod.is_terminal() || self.has_completed() {
                 self.terminate(TerminationCause::DeletedOrCompleted, grace, now);
             } else if self
                 .active_deadline()
@@ -190,7 +191,7 @@ impl PodState {
                 self.terminate(TerminationCause::DeadlineExceeded, grace, now);
             }
         }
-        let mut sandboxes = self.observed.sandboxes.iter();
+        let mut sandboxes = self.runtime_status.sandboxes.iter();
         if let Stage::Terminating { cause, .. } = &self.stage
             && self.is_idle()
             && sandboxes.all(|sandbox| self.operations.has_stopped(sandbox))
@@ -292,7 +293,7 @@ impl PodState {
     }
 
     /// Schedules a retry. The next observation drops it if the container has exited.
-    pub(super) fn stop_ended(&mut self, container_id: &str, now: Timestamp) {
+    pub(super) fn stop_ended(&mut self, container_id: &ContainerId, now: Timestamp) {
         if let Some(stop) = self.stops.get_mut(container_id) {
             stop.retry_at = Some(now + STOP_RETRY_DELAY);
         }
@@ -305,13 +306,13 @@ impl PodState {
         }
     }
 
-    pub(super) fn post_start_hook_failed(&mut self, name: &str, container_id: String) {
+    pub(super) fn post_start_hook_failed(&mut self, name: &str, container_id: ContainerId) {
         if let Some(container) = self.container_mut(name) {
             container.kill_for_failed_hook(container_id);
         }
     }
 
-    pub(super) fn set_health(&mut self, container_id: &str, health: Health) {
+    pub(super) fn set_health(&mut self, container_id: &ContainerId, health: ProbeStatus) {
         if let Some(container) = self.running_container_mut(container_id) {
             container.health = Some(health);
         }
@@ -319,8 +320,8 @@ impl PodState {
 
     pub(super) fn probe_failed(
         &mut self,
-        container_id: &str,
-        probe: probes::Kind,
+        container_id: &ContainerId,
+        probe: probes::ProbeType,
         grace_seconds: Option<i64>,
     ) {
         let restart = self.restart_policy() != RestartPolicy::Never;
@@ -335,12 +336,15 @@ impl PodState {
             .find(|container| container.spec.name == name)
     }
 
-    fn running_container_mut(&mut self, container_id: &str) -> Option<&mut ContainerRecord> {
+    fn running_container_mut(
+        &mut self,
+        container_id: &ContainerId,
+    ) -> Option<&mut ContainerRecord> {
         let mut containers = self.containers.iter_mut();
         containers.find(|container| {
             container
                 .running()
-                .is_some_and(|instance| instance.id == container_id)
+                .is_some_and(|instance| instance.id == *container_id)
         })
     }
 }

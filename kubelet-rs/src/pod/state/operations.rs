@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::pod::action::RuntimeOperation;
-use crate::runtime::{Observed, Sandbox};
+use crate::runtime::{RuntimePodStatus, SandboxStatus};
 
 const INITIAL_RETRY_DELAY: SignedDuration = SignedDuration::from_secs(1);
 const MAX_RETRY_DELAY: SignedDuration = SignedDuration::from_secs(10);
@@ -41,9 +41,9 @@ impl OperationTracker {
     }
 
     /// Not being ready is not enough: a sandbox that died by itself keeps its IP until `StopPodSandbox` succeeds.
-    pub(in crate::pod) fn has_stopped(&self, sandbox: &Sandbox) -> bool {
+    pub(in crate::pod) fn has_stopped(&self, sandbox: &SandboxStatus) -> bool {
         let stop = RuntimeOperation::StopSandbox(sandbox.id.clone());
-        !sandbox.ready
+        !sandbox.is_ready
             && self
                 .0
                 .get(&stop)
@@ -79,16 +79,20 @@ impl OperationTracker {
     }
 
     /// Forgets the finished operations on sandboxes and containers that the runtime no longer has.
-    pub(super) fn forget_removed(&mut self, observed: &Observed) {
+    pub(super) fn forget_removed(&mut self, runtime_status: &RuntimePodStatus) {
         self.0.retain(|operation, attempts| {
             let target_exists = match operation {
                 RuntimeOperation::CreateSandbox | RuntimeOperation::Resize => true,
                 RuntimeOperation::StopSandbox(id) | RuntimeOperation::RemoveSandbox(id) => {
-                    observed.sandboxes.iter().any(|sandbox| sandbox.id == *id)
+                    runtime_status
+                        .sandboxes
+                        .iter()
+                        .any(|sandbox| sandbox.id == *id)
                 }
-                RuntimeOperation::RemoveContainer(id) => {
-                    observed.instances.iter().any(|instance| instance.id == *id)
-                }
+                RuntimeOperation::RemoveContainer(id) => runtime_status
+                    .containers
+                    .iter()
+                    .any(|instance| instance.id == *id),
             };
             attempts.in_progress || target_exists
         });

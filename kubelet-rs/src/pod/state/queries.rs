@@ -11,8 +11,9 @@ use super::resize::ContainerResize;
 use super::stage::{Stage, TerminationCause};
 use super::{ContainerStop, PodState, after_seconds};
 use crate::admission::Rejection;
+use crate::ids::ContainerId;
 use crate::pod::action::RuntimeOperation;
-use crate::runtime::{Instance, Observed, Sandbox};
+use crate::runtime::{ContainerInstance, RuntimePodStatus, SandboxStatus};
 use crate::spec::PodExt;
 
 impl PodState {
@@ -39,8 +40,8 @@ impl PodState {
         }
     }
 
-    pub(in crate::pod) fn observed(&self) -> &Arc<Observed> {
-        &self.observed
+    pub(in crate::pod) fn runtime_status(&self) -> &Arc<RuntimePodStatus> {
+        &self.runtime_status
     }
 
     pub(in crate::pod) fn is_stale(&self) -> bool {
@@ -48,9 +49,9 @@ impl PodState {
     }
 
     /// The container instances that are running, or whose state the runtime does not know.
-    pub(in crate::pod) fn live_instances(&self) -> impl Iterator<Item = &Arc<Instance>> {
-        self.observed
-            .instances
+    pub(in crate::pod) fn live_instances(&self) -> impl Iterator<Item = &Arc<ContainerInstance>> {
+        self.runtime_status
+            .containers
             .iter()
             .filter(|instance| instance.may_be_running())
     }
@@ -84,7 +85,7 @@ impl PodState {
         &self.operations
     }
 
-    pub(in crate::pod) fn stop_of(&self, container_id: &str) -> Option<&ContainerStop> {
+    pub(in crate::pod) fn stop_of(&self, container_id: &ContainerId) -> Option<&ContainerStop> {
         self.stops.get(container_id)
     }
 
@@ -132,7 +133,7 @@ impl PodState {
     /// Whether the node kills the pod with no grace period, as in a hard eviction.
     pub(in crate::pod) fn must_kill_immediately(&self) -> bool {
         match self.termination_cause() {
-            Some(TerminationCause::Killed(failure)) => failure.grace_seconds == Some(0),
+            Some(TerminationCause::Killed(failure)) => failure.max_grace_seconds == Some(0),
             _ => false,
         }
     }
@@ -163,8 +164,8 @@ impl PodState {
     }
 
     /// The sandbox that containers can be started in: it is ready, and has an IP if the pod needs one.
-    pub(in crate::pod) fn ready_sandbox(&self) -> Option<&Sandbox> {
-        self.observed
+    pub(in crate::pod) fn ready_sandbox(&self) -> Option<&SandboxStatus> {
+        self.runtime_status
             .ready_sandbox()
             .filter(|sandbox| self.pod.uses_host_network() || !sandbox.ips.is_empty())
     }
@@ -173,7 +174,7 @@ impl PodState {
     ///
     /// The count follows from the last container in the spec that has run, so an init container that was removed from
     /// the runtime does not run again.
-    pub(in crate::pod) fn init_progress(&self, sandbox: &Sandbox) -> usize {
+    pub(in crate::pod) fn init_progress(&self, sandbox: &SandboxStatus) -> usize {
         let init_count = self.pod.init_containers().len();
         let was_reached = |container: &ContainerRecord| {
             container.kind != ContainerKind::Ephemeral

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{Container, ResourceRequirements};
 
 use super::container::{ContainerKind, ContainerRecord};
-use crate::spec::demand;
+use crate::spec::resources;
 
 #[derive(Clone, Debug)]
 pub(in crate::pod) struct ContainerResize {
@@ -50,8 +50,8 @@ impl ContainerRecord {
         let allocated = self.spec.resources.as_ref();
         let is_resizable = matches!(self.kind, ContainerKind::Regular | ContainerKind::Sidecar);
         let differs = move |name: &str| {
-            demand::request(actuated, name) != demand::request(allocated, name)
-                || demand::limit(actuated, name) != demand::limit(allocated, name)
+            resources::request(actuated, name) != resources::request(allocated, name)
+                || resources::limit(actuated, name) != resources::limit(allocated, name)
         };
         ["cpu", "memory"]
             .into_iter()

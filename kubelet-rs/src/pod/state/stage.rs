@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use crate::admission::Rejection;
-use crate::registry::Failure;
+use crate::pod_store::KillRequest;
 
 /// A pod only moves forward through these.
 #[derive(Debug)]
@@ -37,7 +37,7 @@ pub(in crate::pod) enum TerminationCause {
     /// The pod has run for its `activeDeadlineSeconds`.
     DeadlineExceeded,
     /// The node kills the pod, for an eviction, a preemption or a shutdown.
-    Killed(Failure),
+    Killed(KillRequest),
 }
 
 impl TerminationCause {
@@ -49,7 +49,7 @@ impl TerminationCause {
                 "DeadlineExceeded",
                 "Pod was active on the node longer than the specified deadline",
             )),
-            Self::Killed(failure) => Some((failure.reason, &failure.message)),
+            Self::Killed(request) => Some((request.reason, &request.message)),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::pod::api_values::WaitingReason;
+use crate::spec::api_values::WaitingReason;
 
 const INITIAL_PULL_RETRY_DELAY: SignedDuration = SignedDuration::from_secs(10);
 const MAX_PULL_RETRY_DELAY: SignedDuration = SignedDuration::from_mins(5);

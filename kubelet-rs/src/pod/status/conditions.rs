@@ -4,9 +4,9 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 
 use super::normalize::whole_seconds;
-use crate::pod::api_values::{ConditionType, PodPhase};
 use crate::pod::state::{ContainerKind, ContainerRecord, PodState, Stage, TerminationCause};
 use crate::spec::PodExt;
+use crate::spec::api_values::{ConditionType, PodPhase};
 
 /// A condition without its type and its times.
 #[derive(Clone)]

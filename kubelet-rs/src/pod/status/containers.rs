@@ -8,11 +8,11 @@ use k8s_openapi::api::core::v1::{
 
 use super::normalize::{unless_empty, whole_seconds};
 use super::phase::last_phase_is_terminal;
-use crate::node::RuntimeFacts;
-use crate::pod::api_values::{TerminatedReason, WaitingReason};
+use crate::node::RuntimeStatus;
 use crate::pod::state::{ContainerKind, ContainerRecord, PodState, SIGKILL_EXIT_CODE};
-use crate::runtime::{Instance, cri};
+use crate::runtime::{ContainerInstance, cri};
 use crate::spec::PodExt;
+use crate::spec::api_values::{TerminatedReason, WaitingReason};
 
 /// The limit for all termination messages of a pod together. Each container gets an equal share.
 const MAX_TERMINATION_MESSAGE_BYTES: usize = 12 << 10;
@@ -20,7 +20,7 @@ const MAX_TERMINATION_MESSAGE_BYTES: usize = 12 << 10;
 pub(super) fn add(
     status: &mut PodStatus,
     state: &PodState,
-    runtime: &RuntimeFacts,
+    runtime: &RuntimeStatus,
     now: Timestamp,
 ) {
     let builder = StatusBuilder {
@@ -46,7 +46,7 @@ fn sorted_by_name(mut statuses: Vec<ContainerStatus>) -> Vec<ContainerStatus> {
 /// In its methods, `index` is the container's position in [`PodState::containers`].
 struct StatusBuilder<'a> {
     state: &'a PodState,
-    runtime: &'a RuntimeFacts,
+    runtime: &'a RuntimeStatus,
     now: Timestamp,
 }
 
@@ -121,7 +121,7 @@ impl StatusBuilder<'_> {
         &self,
         index: usize,
         container: &'c ContainerRecord,
-    ) -> (ContainerState, Option<&'c Instance>) {
+    ) -> (ContainerState, Option<&'c ContainerInstance>) {
         let previous = container.previous.as_deref();
         match container.latest.as_deref() {
             None => (self.never_ran(index, container), None),
@@ -173,7 +173,7 @@ impl StatusBuilder<'_> {
         &self,
         index: usize,
         container: &ContainerRecord,
-        instance: &Instance,
+        instance: &ContainerInstance,
     ) -> Option<ContainerState> {
         let state = self.state;
         if !state.is_active() {
@@ -200,7 +200,7 @@ impl StatusBuilder<'_> {
             "back-off {} restarting failed container={} pod={}",
             component::GoDuration(delay.unsigned_abs()),
             instance.name,
-            state.pod().log_name(),
+            state.pod().name_with_uid(),
         );
         Some(waiting(WaitingReason::CrashLoopBackOff, Some(message)))
     }
@@ -233,7 +233,7 @@ impl StatusBuilder<'_> {
         }
     }
 
-    fn terminated(&self, instance: &Instance) -> ContainerState {
+    fn terminated(&self, instance: &ContainerInstance) -> ContainerState {
         let max_bytes = MAX_TERMINATION_MESSAGE_BYTES / self.state.containers().len().max(1);
         let message = &instance.message[..instance.message.floor_char_boundary(max_bytes)];
         let non_empty = |text: &str| (!text.is_empty()).then(|| text.to_owned());
@@ -252,7 +252,7 @@ impl StatusBuilder<'_> {
         }
     }
 
-    fn container_id(&self, instance: &Instance) -> String {
+    fn container_id(&self, instance: &ContainerInstance) -> String {
         format!("{}://{}", self.runtime.name, instance.id)
     }
 
@@ -261,9 +261,11 @@ impl StatusBuilder<'_> {
         let is_recursive = match mount.recursive_read_only.as_deref() {
             Some("Enabled") => true,
             Some("IfPossible") => {
-                let sandbox = self.state.observed().sandboxes.first();
-                let handler = sandbox.map_or("", |sandbox| &sandbox.handler);
-                self.runtime.features(handler).recursive_read_only_mounts
+                let sandbox = self.state.runtime_status().sandboxes.first();
+                let handler = sandbox.map_or("", |sandbox| &sandbox.runtime_handler);
+                self.runtime
+                    .handler_features(handler)
+                    .recursive_read_only_mounts
             }
             _ => false,
         };
@@ -287,7 +289,7 @@ fn waiting(reason: WaitingReason, message: Option<String>) -> ContainerState {
     }
 }
 
-fn running(instance: &Instance) -> ContainerState {
+fn running(instance: &ContainerInstance) -> ContainerState {
     ContainerState {
         running: Some(ContainerStateRunning {
             started_at: Some(whole_seconds(instance.started_at)),

@@ -15,17 +15,17 @@ use self::normalize::{unless_empty, whole_seconds};
 pub(super) use self::patch::patch;
 use self::phase::{last_phase_is_terminal, phase, reason_and_message};
 use super::state::{PodState, RestartPolicy, TerminationCause};
-use crate::node::Facts;
-use crate::spec::{PodExt, demand};
+use crate::node::NodeState;
+use crate::spec::{PodExt, resources};
 
-pub(super) fn status(state: &PodState, node: &Facts, now: Timestamp) -> PodStatus {
+pub(super) fn status(state: &PodState, node: &NodeState, now: Timestamp) -> PodStatus {
     let phase = phase(state);
     let (reason, message) = reason_and_message(state);
     let mut status = PodStatus {
         phase: Some(phase.to_string()),
         reason,
         message,
-        qos_class: Some(format!("{:?}", demand::qos(state.pod()))),
+        qos_class: Some(format!("{:?}", resources::qos_class(state.pod()))),
         start_time: Some(whole_seconds(state.start_time())),
         observed_generation: state.pod().metadata.generation,
         // The scheduler owns this field.

@@ -3,12 +3,13 @@
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 use serde_json::{Map, Value, json};
 
-use crate::pod::api_values::ConditionType;
+use crate::ids::PodUid;
+use crate::spec::api_values::ConditionType;
 
 /// Returns `None` if the copy is up to date. The UID in the patch keeps it from applying to a later pod of the same
 /// name.
 pub(in crate::pod) fn patch(
-    uid: &str,
+    uid: &PodUid,
     published: &PodStatus,
     desired: &PodStatus,
 ) -> Option<Value> {
@@ -102,7 +103,7 @@ mod tests {
         .unwrap();
         let desired = json!({"phase": "Pending", "podIPs": [{"ip": "10.0.0.2"}], "conditions": [{"type": "Ready", "status": "True"}]});
         let desired = from_value(desired).unwrap();
-        let status = patch("uid", &published, &desired).unwrap()["status"].take();
+        let status = patch(&"uid".into(), &published, &desired).unwrap()["status"].take();
         assert_eq!(
             status["podIPs"],
             json!([{"ip": "10.0.0.2"}, {"$patch": "replace"}])
@@ -110,6 +111,6 @@ mod tests {
         assert_eq!(status["conditions"].as_array().unwrap().len(), 1);
         assert_eq!(status["conditions"][0].get("reason"), Some(&Value::Null));
         assert!(status.get("phase").is_none() && status.get("nominatedNodeName").is_none());
-        assert_eq!(patch("uid", &desired, &desired), None);
+        assert_eq!(patch(&"uid".into(), &desired, &desired), None);
     }
 }

@@ -1,8 +1,8 @@
 //! A pod's phase, with its reason and message.
 
-use crate::pod::api_values::PodPhase;
 use crate::pod::state::{ContainerKind, ContainerRecord, PodState, Stage, TerminationCause};
 use crate::spec::PodExt;
+use crate::spec::api_values::PodPhase;
 
 pub(super) fn last_phase_is_terminal(state: &PodState) -> bool {
     PodPhase::of(state.last_status()).is_some_and(PodPhase::is_terminal)
@@ -11,7 +11,7 @@ pub(super) fn last_phase_is_terminal(state: &PodState) -> bool {
 /// A phase never goes backwards.
 pub(super) fn phase(state: &PodState) -> PodPhase {
     // Another controller may have set a terminal phase, which is just as final as ours.
-    let published = if state.pod().has_finished() {
+    let published = if state.pod().is_terminal() {
         state.pod().pod_status()
     } else {
         state.last_status()

@@ -10,9 +10,9 @@ use super::Supervisor;
 use super::pending_pod::PendingPod;
 use super::task_handle::{TaskHandle, TaskStage};
 use crate::admission::{Decision, Rejection};
+use crate::ids::PodUid;
 use crate::pod::pending::PendingReason;
-use crate::pod::span::pod_span;
-use crate::registry::Failure;
+use crate::pod_store::KillRequest;
 use crate::sources::PodSet;
 use crate::spec::PodExt;
 
@@ -28,7 +28,7 @@ impl Supervisor {
     /// Admits the desired pods that have no task yet. Returns when to try the pending ones again.
     pub(super) fn admit_new_pods(
         &mut self,
-        desired: &BTreeMap<&String, &Arc<Pod>>,
+        desired: &BTreeMap<&PodUid, &Arc<Pod>>,
         api_pods: &PodSet,
     ) -> Option<Instant> {
         let node = self.inputs.node.borrow_and_update().clone();
@@ -45,7 +45,7 @@ impl Supervisor {
             )
         });
         self.admission
-            .retain_candidates(|uid| desired.contains_key(&uid.to_owned()));
+            .retain_candidates(|uid| desired.contains_key(uid));
         self.pending.retain(|uid, _| desired.contains_key(uid));
         self.release_overdue_pods();
         self.record_recreated_pods(desired);
@@ -53,7 +53,7 @@ impl Supervisor {
         let mut retry_times = Vec::new();
         for pod in new_pods {
             if self.was_admitted(&pod)
-                || pod.has_finished()
+                || pod.is_terminal()
                 || pod.metadata.deletion_timestamp.is_some()
             {
                 let allocated = self.admission.readmit(&pod);
@@ -83,7 +83,8 @@ impl Supervisor {
 
     /// Whether the previous kubelet has admitted the pod.
     fn was_admitted(&self, pod: &Pod) -> bool {
-        pod.pod_status().start_time.is_some() || self.inputs.inventory.contains_key(pod.pod_uid())
+        pod.pod_status().start_time.is_some()
+            || self.inputs.runtime_pods.contains_key(&pod.pod_uid())
     }
 
     /// Upstream stops counting a pod as soon as its source drops it. Here it counts until it is overdue, since its
@@ -94,7 +95,7 @@ impl Supervisor {
                 .overdue_at()
                 .is_some_and(|time| time <= Instant::now())
             {
-                let _span = pod_span(&handle.updates.borrow().pod).entered();
+                let _span = handle.updates.borrow().pod.span().entered();
                 tracing::warn!("a pod has not stopped in time; new pods no longer wait for it");
                 handle.stage = TaskStage::Overdue;
                 self.admission.release(uid);
@@ -104,16 +105,18 @@ impl Supervisor {
 
     /// A static pod whose manifest is put back has the same UID, and so the same directory and cgroup. It has to wait
     /// until the old task has removed those.
-    fn record_recreated_pods(&mut self, desired: &BTreeMap<&String, &Arc<Pod>>) {
+    fn record_recreated_pods(&mut self, desired: &BTreeMap<&PodUid, &Arc<Pod>>) {
         for (uid, handle) in &mut self.handles {
             if let Some(pod) = desired.get(uid)
                 && handle.updates.borrow().source_state.is_gone()
                 && !handle.recorded_recreation
             {
                 handle.recorded_recreation = true;
-                let _span = pod_span(pod).entered();
+                let _span = pod.span().entered();
                 let message = "It starts again once its last run has been taken down";
-                self.context.recorder.normal(pod, "WaitingForPod", message);
+                self.context
+                    .recorder
+                    .pod_normal(pod, "WaitingForPod", message);
             }
         }
     }
@@ -131,12 +134,12 @@ impl Supervisor {
         }
         let known_deadline = self
             .pending
-            .get(pod.pod_uid())
+            .get(&pod.pod_uid())
             .and_then(|pending| pending.resources_deadline);
         let resources_deadline = last_overdue_at.map(|time| known_deadline.unwrap_or(time));
         let may_wait = resources_deadline.is_some_and(|deadline| deadline > Instant::now());
-        let facts = self.context.facts();
-        match self.admission.admit(pod, node, &facts, may_wait) {
+        let node_state = self.context.node_state();
+        match self.admission.admit(pod, node, &node_state, may_wait) {
             Decision::Admit => AdmissionOutcome::Admitted,
             Decision::Reject(rejection) => AdmissionOutcome::Rejected(rejection),
             Decision::Unsupported(message) => {
@@ -160,16 +163,16 @@ impl Supervisor {
 
     fn pending_pod(&mut self, pod: &Pod) -> &mut PendingPod {
         self.pending
-            .entry(pod.pod_uid().to_owned())
+            .entry(pod.pod_uid())
             .or_insert_with(PendingPod::new)
     }
 }
 
-fn preemption() -> Failure {
-    Failure {
+fn preemption() -> KillRequest {
+    KillRequest {
         reason: "Preempting",
         message: "Preempted in order to admit critical pod".to_owned(),
-        grace_seconds: None,
+        max_grace_seconds: None,
         is_disruption: true,
     }
 }

@@ -19,16 +19,16 @@ use tracing::Instrument;
 
 use self::pending_pod::PendingPod;
 use self::task_handle::{TaskHandle, TaskStage};
-use super::context::Context;
+use super::context::PodContext;
 use super::orphan;
-use super::span::pod_span;
 use super::task::{self, PodUpdate, SourceState, SupervisorChannels};
 use crate::admission::{Admission, Rejection};
-use crate::recovery;
-use crate::registry::Failure;
-use crate::runtime::{Inventory, News};
+use crate::ids::PodUid;
+use crate::panic_recovery;
+use crate::pod_store::KillRequest;
+use crate::runtime::{PlegEvent, RuntimePods};
 use crate::sources::PodSet;
-use crate::sources::mirror::{self, Original};
+use crate::sources::mirror::{self, StaticPod};
 use crate::spec::PodExt;
 
 /// The name of the supervisor's task, which is also upstream's name for its check in `/healthz`.
@@ -40,34 +40,34 @@ pub(crate) struct SupervisorInputs {
     pub(crate) static_pods: watch::Receiver<PodSet>,
     pub(crate) node: watch::Receiver<Option<Arc<Node>>>,
     /// The pods that the runtime had at its last listing.
-    pub(crate) inventory: Inventory,
-    pub(crate) runtime_events: mpsc::Receiver<News>,
+    pub(crate) runtime_pods: RuntimePods,
+    pub(crate) runtime_events: mpsc::Receiver<PlegEvent>,
     /// Each request comes with the UID of the pod to kill.
-    pub(crate) kill_requests: mpsc::UnboundedReceiver<(String, Failure)>,
+    pub(crate) kill_requests: mpsc::UnboundedReceiver<(PodUid, KillRequest)>,
 }
 
 pub(crate) struct Supervisor {
-    context: Arc<Context>,
+    context: Arc<PodContext>,
     inputs: SupervisorInputs,
     admission: Admission,
     /// The static pods that should have a mirror pod.
-    mirrored_pods: watch::Sender<mirror::Originals>,
+    mirrored_pods: watch::Sender<mirror::StaticPods>,
     /// The pods that have a task, by UID.
-    handles: HashMap<String, TaskHandle>,
+    handles: HashMap<PodUid, TaskHandle>,
     /// The pods that wait for admission, by UID.
-    pending: HashMap<String, PendingPod>,
+    pending: HashMap<PodUid, PendingPod>,
     /// Each task returns its pod's UID.
-    tasks: JoinSet<String>,
-    terminated_sender: mpsc::UnboundedSender<String>,
-    terminated_uids: mpsc::UnboundedReceiver<String>,
+    tasks: JoinSet<PodUid>,
+    terminated_sender: mpsc::UnboundedSender<PodUid>,
+    terminated_uids: mpsc::UnboundedReceiver<PodUid>,
 }
 
 impl Supervisor {
     pub(crate) fn new(
-        context: Arc<Context>,
+        context: Arc<PodContext>,
         inputs: SupervisorInputs,
         admission: Admission,
-        mirrored_pods: watch::Sender<mirror::Originals>,
+        mirrored_pods: watch::Sender<mirror::StaticPods>,
     ) -> Self {
         let (terminated_sender, terminated_uids) = mpsc::unbounded_channel();
         Self {
@@ -85,31 +85,31 @@ impl Supervisor {
 
     pub(crate) async fn run(mut self, heartbeat: Heartbeat) {
         // Export the counter at zero, so that an alert on its increase fires for the first panic.
-        LazyLock::force(&recovery::PANICS);
+        LazyLock::force(&panic_recovery::POD_TASK_PANICS);
         let mut next_cleanup = Instant::now();
         loop {
             let retry_at = self.reconcile();
-            let sources_ready = self.inputs.api_pods.borrow().is_complete
-                && self.inputs.static_pods.borrow().is_complete;
+            let sources_ready = self.inputs.api_pods.borrow().is_synced
+                && self.inputs.static_pods.borrow().is_synced;
             // This loop repeats only for events that need no reconciliation.
             loop {
                 let waiting = heartbeat.waiting();
                 tokio::select! {
                     Some(uid) = self.terminated_uids.recv() => self.pod_terminated(&uid),
-                    Some((uid, failure)) = self.inputs.kill_requests.recv() => self.kill_pod(&uid, failure),
+                    Some((uid, request)) = self.inputs.kill_requests.recv() => self.kill_pod(&uid, request),
                     Ok(()) = self.inputs.api_pods.changed() => {}
                     Ok(()) = self.inputs.static_pods.changed() => {}
                     Ok(()) = self.inputs.node.changed() => {}
                     Some(Ok(uid)) = self.tasks.join_next() => {
                         self.handles.remove(&uid);
-                        self.inputs.inventory.remove(&uid);
+                        self.inputs.runtime_pods.remove(&uid);
                     }
                     Some(event) = self.inputs.runtime_events.recv() => match event {
-                        News::Listed(inventory) => {
-                            self.inputs.inventory = inventory;
-                            component::memory::release_free();
+                        PlegEvent::Relisted(runtime_pods) => {
+                            self.inputs.runtime_pods = runtime_pods;
+                            component::memory::trim_heap();
                         }
-                        News::Changed(uid) => {
+                        PlegEvent::PodChanged(uid) => {
                             if let Some(handle) = self.handles.get(&uid) {
                                 handle.resync.notify_one();
                             }
@@ -146,7 +146,7 @@ impl Supervisor {
             .collect();
         for (uid, handle) in &mut self.handles {
             if !desired.contains_key(uid) {
-                handle.remove(api_pods.vanished.contains(uid));
+                handle.remove(api_pods.missing_from_relist.contains(uid));
             }
         }
         self.remove_runtime_orphans(&desired, &api_pods, &static_pods);
@@ -158,7 +158,7 @@ impl Supervisor {
         retry_at
     }
 
-    fn update_task(&mut self, uid: &str, pod: &Arc<Pod>, api_pods: &PodSet) {
+    fn update_task(&mut self, uid: &PodUid, pod: &Arc<Pod>, api_pods: &PodSet) {
         let Some(handle) = self.handles.get(uid) else {
             return;
         };
@@ -180,13 +180,13 @@ impl Supervisor {
         });
     }
 
-    fn kill_pod(&mut self, uid: &str, failure: Failure) {
+    fn kill_pod(&mut self, uid: &PodUid, request: KillRequest) {
         if let Some(handle) = self.handles.get_mut(uid) {
-            handle.kill(failure);
+            handle.kill(request);
         }
     }
 
-    fn pod_terminated(&mut self, uid: &str) {
+    fn pod_terminated(&mut self, uid: &PodUid) {
         self.admission.release(uid);
         if let Some(handle) = self.handles.get_mut(uid) {
             handle.stage = TaskStage::Terminated;
@@ -196,20 +196,20 @@ impl Supervisor {
     /// A removed static pod keeps its mirror pod while it is terminating, so that `kubectl` still shows it. Once it is
     /// overdue, its mirror pod makes way for that of its replacement.
     fn publish_mirrored_pods(&self, static_pods: &PodSet) {
-        let mut mirrored = mirror::Originals {
+        let mut mirrored = mirror::StaticPods {
             by_name: BTreeMap::new(),
             unreadable: static_pods.unreadable.clone(),
-            is_complete: static_pods.is_complete,
+            is_synced: static_pods.is_synced,
         };
         for handle in self.handles.values() {
             let update = handle.updates.borrow();
             let keeps_mirror = !update.source_state.is_gone() || handle.overdue_at().is_some();
             if update.pod.is_static() && keeps_mirror {
-                let original = Original {
+                let static_pod = StaticPod {
                     pod: update.pod.clone(),
                     has_stopped: handle.stage == TaskStage::Terminated,
                 };
-                mirrored.by_name.insert(update.pod.full_name(), original);
+                mirrored.by_name.insert(update.pod.full_name(), static_pod);
             }
         }
         self.mirrored_pods.send_if_modified(|known| {
@@ -230,9 +230,9 @@ impl Supervisor {
         });
     }
 
-    fn spawn_orphan(&mut self, uid: &str, namespace: &str, name: &str) {
+    fn spawn_orphan(&mut self, uid: &PodUid, namespace: &str, name: &str) {
         let pod = Arc::new(orphan::stub(uid, namespace, name));
-        let _span = pod_span(&pod).entered();
+        let _span = pod.span().entered();
         tracing::info!("removing what is left of a pod that no source names");
         self.spawn(PodUpdate {
             pod,
@@ -245,8 +245,8 @@ impl Supervisor {
     }
 
     fn spawn(&mut self, update: PodUpdate) {
-        let uid = update.pod.pod_uid().to_owned();
-        let span = pod_span(&update.pod);
+        let uid = update.pod.pod_uid();
+        let span = update.pod.span();
         self.pending.remove(&uid);
         let handle = TaskHandle::new(update);
         let channels = SupervisorChannels {
@@ -258,7 +258,7 @@ impl Supervisor {
         let context = self.context.clone();
         let task = async move {
             // After a panic, the task adopts the pod again just as a restarted kubelet would.
-            recovery::until_done(&uid, || task::run(context.clone(), channels.clone())).await;
+            panic_recovery::restart_on_panic(|| task::run(context.clone(), channels.clone())).await;
             uid
         };
         self.tasks.spawn(task.instrument(span));
@@ -270,7 +270,7 @@ fn api_object(pod: &Arc<Pod>, api_pods: &PodSet) -> Option<Arc<Pod>> {
     if pod.is_static() {
         let mut candidates = api_pods.pods.values();
         candidates
-            .find(|candidate| mirror::mirrors(candidate, pod))
+            .find(|candidate| mirror::is_mirror_of(candidate, pod))
             .cloned()
     } else {
         Some(pod.clone())

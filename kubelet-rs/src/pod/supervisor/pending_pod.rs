@@ -6,7 +6,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::Instant;
 
-use crate::pod::context::Context;
+use crate::pod::context::PodContext;
 use crate::pod::pending::{PendingReason, PendingReporter};
 
 /// A shorter wait is not worth a status and an event.
@@ -32,7 +32,7 @@ impl PendingPod {
     /// Reports why the pod waits. If it is too early for that, this returns when to call again.
     pub(super) fn report(
         &mut self,
-        context: Arc<Context>,
+        context: Arc<PodContext>,
         pod: &Arc<Pod>,
         reason: PendingReason,
     ) -> Option<Instant> {

@@ -7,7 +7,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use crate::pod::task::{PodUpdate, SourceState};
-use crate::registry::Failure;
+use crate::pod_store::KillRequest;
 use crate::spec::PodExt;
 
 /// How long after the end of its grace period new pods still wait for a terminating pod.
@@ -70,14 +70,14 @@ impl TaskHandle {
         self.begin_termination(is_forced.then_some(0));
     }
 
-    pub(super) fn kill(&mut self, failure: Failure) {
-        self.begin_termination(failure.grace_seconds);
+    pub(super) fn kill(&mut self, request: KillRequest) {
+        self.begin_termination(request.max_grace_seconds);
         self.updates
-            .send_modify(|update| update.kill_request = Some(failure));
+            .send_modify(|update| update.kill_request = Some(request));
     }
 
     fn begin_termination(&mut self, max_grace_seconds: Option<i64>) {
-        let pod_grace_seconds = self.updates.borrow().pod.grace_seconds();
+        let pod_grace_seconds = self.updates.borrow().pod.termination_grace_period_seconds();
         let seconds = pod_grace_seconds.min(max_grace_seconds.unwrap_or(i64::MAX));
         let grace = Duration::from_secs(seconds.clamp(0, i32::MAX.into()).unsigned_abs());
         let deadline = Instant::now() + grace + TERMINATION_TIMEOUT;

@@ -11,13 +11,14 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use crate::metrics::POD_WORK;
+use crate::ids::ContainerId;
+use crate::metrics::POD_WORKER_DURATION;
 use crate::pod::action::{Action, OperationOutcome, RuntimeOperation, StopOptions};
 use crate::pod::executor::{EphemeralTarget, Executor, StartOutcome, StartRequest};
 use crate::pod::state::{ContainerRecord, PodState};
-use crate::probes::{Finding, Prober};
-use crate::runtime::Instance;
-use crate::spec::{PodExt, target_of};
+use crate::probes::{ProbeUpdate, Prober};
+use crate::runtime::ContainerInstance;
+use crate::spec::{PodExt, target_container_name};
 use crate::volumes::PodVolumes;
 
 pub(super) enum WorkEvent {
@@ -31,13 +32,13 @@ pub(super) enum WorkEvent {
         outcome: StartOutcome,
     },
     StopEnded {
-        container_id: String,
+        container_id: ContainerId,
     },
     /// Something that a failed start needs, such as a ConfigMap or an image, has changed.
     StartInputChanged,
     Probed {
-        container_id: String,
-        result: Finding,
+        container_id: ContainerId,
+        result: ProbeUpdate,
     },
     ProberEnded,
 }
@@ -45,7 +46,7 @@ pub(super) enum WorkEvent {
 /// A prober is replaced when any of these fields changes.
 #[derive(PartialEq, Eq, Hash)]
 struct ProberKey {
-    container_id: String,
+    container_id: ContainerId,
     is_stopping: bool,
     pod_ip: Option<String>,
 }
@@ -65,7 +66,7 @@ pub(super) struct BackgroundWork {
     /// The tasks that wait for the inputs of a failed start to change, by container name.
     retry_triggers: HashMap<String, AbortHandle>,
     /// Updates the stops in progress, by container ID.
-    stops: HashMap<String, watch::Sender<StopOptions>>,
+    stops: HashMap<ContainerId, watch::Sender<StopOptions>>,
     probers: HashMap<ProberKey, AbortHandle>,
     /// The events are boxed, since the channel allocates room for 32 of them at a time.
     probe_sender: mpsc::UnboundedSender<Box<WorkEvent>>,
@@ -129,13 +130,15 @@ impl BackgroundWork {
         state: &PodState,
         executor: Executor,
     ) {
-        let observed = state.observed().clone();
+        let runtime_status = state.runtime_status().clone();
         let resizes = state.resizes();
         let terminating = self.terminating.clone();
         self.spawn(async move {
-            let _timer = POD_WORK.with_label_values(&["sync"]).start_timer();
+            let _timer = POD_WORKER_DURATION
+                .with_label_values(&["sync"])
+                .start_timer();
             let outcome = executor
-                .run_operation(&operation, &observed, &resizes, &terminating)
+                .run_operation(&operation, &runtime_status, &resizes, &terminating)
                 .await;
             WorkEvent::OperationEnded { operation, outcome }
         });
@@ -154,7 +157,7 @@ impl BackgroundWork {
         else {
             unreachable!("a start is planned only when the pod has its volumes and a sandbox");
         };
-        let target = target_of(state.pod(), &name).map(|target| EphemeralTarget {
+        let target = target_container_name(state.pod(), &name).map(|target| EphemeralTarget {
             name: target.to_owned(),
             container_id: state
                 .container(target)
@@ -171,7 +174,9 @@ impl BackgroundWork {
         };
         let cancel = self.starts.entry(name.clone()).or_default().clone();
         self.spawn(async move {
-            let _timer = POD_WORK.with_label_values(&["create"]).start_timer();
+            let _timer = POD_WORKER_DURATION
+                .with_label_values(&["create"])
+                .start_timer();
             let outcome = executor.start_container(request, cancel).await;
             WorkEvent::StartEnded { name, outcome }
         });
@@ -179,7 +184,7 @@ impl BackgroundWork {
 
     fn spawn_stop(
         &mut self,
-        instance: Arc<Instance>,
+        instance: Arc<ContainerInstance>,
         options: StopOptions,
         message: String,
         state: &PodState,
@@ -224,13 +229,13 @@ impl BackgroundWork {
             });
         } else if state.is_active() {
             let pod = watch::Sender::new(executor.pod.clone());
-            let volumes = executor.context.volumes.set_up(pod.subscribe());
+            let volumes = executor.context.volumes.mount_pod_volumes(pod.subscribe());
             self.volumes = Some(ManagedVolumes {
                 volumes: volumes.clone(),
                 pod,
             });
             self.spawn(async move {
-                volumes.ready().await;
+                volumes.wait_until_all_mounted().await;
                 WorkEvent::VolumesReady
             });
         }
@@ -239,7 +244,7 @@ impl BackgroundWork {
     fn reconcile_probers(&mut self, state: &PodState, executor: &Executor) {
         let mut unwanted = std::mem::take(&mut self.probers);
         let containers = state.containers().iter();
-        for container in containers.filter(|container| Prober::is_needed(&container.spec)) {
+        for container in containers.filter(|container| Prober::has_probes(&container.spec)) {
             let Some(instance) = container.running() else {
                 continue;
             };
@@ -260,7 +265,7 @@ impl BackgroundWork {
     fn spawn_prober(
         &mut self,
         container: &ContainerRecord,
-        instance: &Instance,
+        instance: &ContainerInstance,
         is_stopping: bool,
         executor: &Executor,
     ) -> AbortHandle {
@@ -268,7 +273,7 @@ impl BackgroundWork {
             target: executor.probe_target(&container.spec, &instance.id),
             clock: executor.context.clock.clone(),
             started_at: instance.started_at,
-            health: container.health.unwrap_or_default(),
+            initial_status: container.health.unwrap_or_default(),
             is_stopping,
         };
         let container_id = instance.id.clone();
@@ -339,11 +344,11 @@ impl BackgroundWork {
                 container_id,
                 result,
             } => match result {
-                Finding::Health(health) => state.set_health(&container_id, health),
-                Finding::Failed {
+                ProbeUpdate::Status(health) => state.set_health(&container_id, health),
+                ProbeUpdate::Failed {
                     kind,
-                    grace_seconds,
-                } => state.probe_failed(&container_id, kind, grace_seconds),
+                    grace_period_seconds,
+                } => state.probe_failed(&container_id, kind, grace_period_seconds),
             },
             WorkEvent::ProberEnded => {}
         }

@@ -18,12 +18,12 @@ use self::background::BackgroundWork;
 use self::observe::{OBSERVE_BACKOFF, first_observation};
 use self::publish::StatusPublisher;
 pub(super) use self::update::{PodUpdate, SourceState, SupervisorChannels};
-use super::context::Context;
+use super::context::PodContext;
 use super::executor::Executor;
 use super::orphan;
 use super::plan::plan;
 use super::state::{PodState, TerminationCause};
-use crate::runtime::{self, Observed};
+use crate::runtime::{self, RuntimePodStatus};
 use crate::sources::inputs::PodInputs;
 use crate::spec::PodExt;
 
@@ -32,14 +32,14 @@ const PANIC_ANNOTATION: &str = "debug.kubelet-rs/panic";
 /// How long probe results and pod updates wait for a read of the runtime, so that the status has fresh data.
 const FRESH_OBSERVATION_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(super) async fn run(context: Arc<Context>, supervisor: SupervisorChannels) {
+pub(super) async fn run(context: Arc<PodContext>, supervisor: SupervisorChannels) {
     let mut task = Box::pin(PodTask::new(context, supervisor)).await;
     task.sync_until_terminated().await;
     task.clean_up().await;
 }
 
 struct PodTask {
-    context: Arc<Context>,
+    context: Arc<PodContext>,
     supervisor: SupervisorChannels,
     state: PodState,
     background: BackgroundWork,
@@ -53,13 +53,13 @@ struct PodTask {
 }
 
 impl PodTask {
-    async fn new(context: Arc<Context>, supervisor: SupervisorChannels) -> Self {
+    async fn new(context: Arc<PodContext>, supervisor: SupervisorChannels) -> Self {
         let mut pod = supervisor.updates.borrow().pod.clone();
         let is_orphan = supervisor.updates.borrow().source_state == SourceState::Orphaned;
         let is_new = !is_orphan && pod.pod_status().start_time.is_none();
-        let observed = Arc::new(first_observation(&context, &pod, is_new).await);
+        let runtime_status = Arc::new(first_observation(&context, &pod, is_new).await);
         if is_orphan {
-            pod = Arc::new(orphan::reconstruct(&pod, &observed));
+            pod = Arc::new(orphan::reconstruct(&pod, &runtime_status));
         }
         let max_crash_backoff = context
             .config
@@ -67,11 +67,11 @@ impl PodTask {
             .try_into()
             .unwrap_or_default();
         let mut task = Self {
-            awaits_mirror_pod: pod.is_static() && !observed.instances.is_empty(),
+            awaits_mirror_pod: pod.is_static() && !runtime_status.containers.is_empty(),
             publisher: StatusPublisher::new(context.clone(), &pod),
             inputs: Arc::new(empty_inputs(&context, &pod)),
             containers_with_inputs: 0,
-            state: PodState::new(pod, observed, max_crash_backoff, context.clock.now()),
+            state: PodState::new(pod, runtime_status, max_crash_backoff, context.clock.now()),
             background: BackgroundWork::new(),
             context,
             supervisor,
@@ -81,22 +81,26 @@ impl PodTask {
     }
 
     async fn sync_until_terminated(&mut self) {
-        let mut facts = self.context.facts.clone();
+        let mut node_state = self.context.node_state.clone();
         let mut observe_backoff = OBSERVE_BACKOFF;
         loop {
             let mut retry_delay = None;
             if self.state.is_stale() {
                 match self.observe().await {
-                    Ok(observed) => {
+                    Ok(runtime_status) => {
                         self.state
-                            .observe(Arc::new(observed), self.context.clock.now());
+                            .observe(Arc::new(runtime_status), self.context.clock.now());
                         observe_backoff.reset();
                     }
-                    Err(_) => retry_delay = Some(observe_backoff.next_pause()),
+                    Err(_) => retry_delay = Some(observe_backoff.next_delay()),
                 }
             }
             let now = self.context.clock.now();
-            let network_ready = facts.borrow_and_update().runtime.network_problem.is_none();
+            let network_ready = node_state
+                .borrow_and_update()
+                .runtime
+                .network_error
+                .is_none();
             self.state.set_network_ready(network_ready);
             self.state.advance(now);
             if self.state.is_terminated() {
@@ -106,7 +110,7 @@ impl PodTask {
                 // As upstream: a sandbox that cannot be stopped must not keep the devices from the next pod.
                 self.context
                     .devices
-                    .release(self.state.pod().pod_uid())
+                    .release(&self.state.pod().pod_uid())
                     .await;
             }
             let executor = self.publish(now);
@@ -125,7 +129,7 @@ impl PodTask {
                 }
                 Ok(()) = self.supervisor.updates.changed() => self.apply_update(),
                 () = self.supervisor.resync.notified() => self.state.mark_stale(),
-                Ok(()) = facts.changed() => {}
+                Ok(()) = node_state.changed() => {}
                 () = tokio::time::sleep(sleep.unwrap_or_default()), if sleep.is_some() => {}
             }
         }
@@ -135,11 +139,12 @@ impl PodTask {
     ///
     /// If that is slow, probe results and pod updates are published meanwhile. Finished actions have to wait, since
     /// this read may have begun before they took effect.
-    async fn observe(&mut self) -> Result<Observed, runtime::Error> {
+    async fn observe(&mut self) -> Result<RuntimePodStatus, runtime::Error> {
         let context = self.context.clone();
         let pod = self.state.pod().clone();
-        let previous = self.state.observed().clone();
-        let mut read = pin!(context.runtime.observe(pod.pod_uid(), &previous));
+        let previous = self.state.runtime_status().clone();
+        let uid = pod.pod_uid();
+        let mut read = pin!(context.runtime.pod_status(&uid, &previous));
         if let Ok(outcome) = timeout(FRESH_OBSERVATION_TIMEOUT, &mut read).await {
             return outcome;
         }
@@ -161,10 +166,10 @@ impl PodTask {
     async fn clean_up(mut self) {
         self.context
             .devices
-            .release(self.state.pod().pod_uid())
+            .release(&self.state.pod().pod_uid())
             .await;
         // Admission must release the allocation before the scheduler sees the terminal phase and sends another pod.
-        let uid = self.state.pod().pod_uid().to_owned();
+        let uid = self.state.pod().pod_uid();
         self.supervisor.terminated.send(uid).ok();
         let executor = self.publish(self.context.clock.now());
         self.background.shut_down().await;
@@ -202,7 +207,7 @@ impl PodTask {
         }
         if self.awaits_mirror_pod
             && let Some(mirror) = &api_object
-            && !mirror.has_finished()
+            && !mirror.is_terminal()
         {
             self.awaits_mirror_pod = false;
             if mirror.pod_status().container_statuses.is_some() {
@@ -219,7 +224,9 @@ impl PodTask {
         }
         let grace_seconds = match source_state {
             SourceState::Listed => None,
-            SourceState::Removed | SourceState::Orphaned => Some(state.pod().grace_seconds()),
+            SourceState::Removed | SourceState::Orphaned => {
+                Some(state.pod().termination_grace_period_seconds())
+            }
             SourceState::ForceDeleted => Some(0),
         };
         if let Some(grace_seconds) = grace_seconds {
@@ -239,7 +246,7 @@ impl PodTask {
         }
         let mut inputs = empty_inputs(&self.context, pod);
         if is_active {
-            inputs = inputs.keeping(pod, containers.iter().map(|container| &*container.spec));
+            inputs = inputs.with_watches(pod, containers.iter().map(|container| &*container.spec));
         }
         self.inputs = Arc::new(inputs);
         self.containers_with_inputs = count;
@@ -256,6 +263,6 @@ impl PodTask {
     }
 }
 
-fn empty_inputs(context: &Context, pod: &Pod) -> PodInputs {
+fn empty_inputs(context: &PodContext, pod: &Pod) -> PodInputs {
     PodInputs::new(context.objects.clone(), context.services.clone(), pod)
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 use component::Backoff;
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::pod::context::Context;
+use crate::pod::context::PodContext;
 use crate::pod::pending::{PendingReason, PendingReporter};
-use crate::runtime::Observed;
+use crate::runtime::RuntimePodStatus;
 use crate::spec::PodExt;
 
 pub(super) const OBSERVE_BACKOFF: Backoff =
@@ -18,28 +18,28 @@ const PENDING_REPORT_DELAY: Duration = Duration::from_secs(10);
 
 /// Retries until the read succeeds. Meanwhile a new pod is reported as waiting, and any other keeps its status.
 pub(super) async fn first_observation(
-    context: &Arc<Context>,
+    context: &Arc<PodContext>,
     pod: &Arc<Pod>,
     is_new: bool,
-) -> Observed {
+) -> RuntimePodStatus {
     let read = async {
         let mut backoff = OBSERVE_BACKOFF;
-        let previous = Observed::default();
+        let previous = RuntimePodStatus::default();
         loop {
-            match context.runtime.observe(pod.pod_uid(), &previous).await {
-                Ok(observed) => return observed,
+            match context.runtime.pod_status(&pod.pod_uid(), &previous).await {
+                Ok(runtime_status) => return runtime_status,
                 Err(_) => backoff.wait().await,
             }
         }
     };
     tokio::select! {
         biased;
-        observed = read => observed,
+        runtime_status = read => runtime_status,
         never = report_pending(context, pod), if is_new => match never {},
     }
 }
 
-async fn report_pending(context: &Arc<Context>, pod: &Arc<Pod>) -> Infallible {
+async fn report_pending(context: &Arc<PodContext>, pod: &Arc<Pod>) -> Infallible {
     tokio::time::sleep(PENDING_REPORT_DELAY).await;
     let mut reporter = PendingReporter::new(context.clone(), pod);
     reporter.report(pod, PendingReason::RuntimeUnavailable);

@@ -7,25 +7,25 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodStatus};
 use tokio::time::Instant;
 
 use super::update::SourceState;
-use crate::events::Severity;
+use crate::events::EventType;
 use crate::metrics;
-use crate::node::Facts;
-use crate::pod::api_values::{EventReason, PodPhase, WaitingReason};
-use crate::pod::context::Context;
+use crate::node::NodeState;
+use crate::pod::context::PodContext;
 use crate::pod::state::{PodState, TerminationCause};
 use crate::pod::status::status;
 use crate::pod::status_reporter::{StatusReporter, StatusUpdate};
+use crate::pod_store::PodSnapshot;
 use crate::probes;
-use crate::registry::Snapshot;
+use crate::spec::api_values::{EventReason, PodPhase, WaitingReason};
 use crate::spec::{PodExt, container_statuses};
 
-/// Dropping it removes the pod's snapshot, journal and probe metrics.
+/// Dropping it removes the pod's snapshot, event history and probe metrics.
 pub(super) struct StatusPublisher {
-    context: Arc<Context>,
+    context: Arc<PodContext>,
     api_object: Option<Arc<Pod>>,
     source_state: SourceState,
     /// The pod's volumes and cgroup have been released.
-    is_released: bool,
+    resources_released: bool,
     recorded_network_not_ready: bool,
     recorded_failure: bool,
     first_seen: Instant,
@@ -39,14 +39,14 @@ struct PublishedPod {
 }
 
 impl StatusPublisher {
-    pub(super) fn new(context: Arc<Context>, pod: &Pod) -> Self {
-        context.recorder.journal.open(pod.pod_uid());
+    pub(super) fn new(context: Arc<PodContext>, pod: &Pod) -> Self {
+        context.recorder.history.add_pod(&pod.pod_uid());
         Self {
             reporter: StatusReporter::spawn(&context, pod),
             context,
             api_object: None,
             source_state: SourceState::Listed,
-            is_released: false,
+            resources_released: false,
             recorded_network_not_ready: false,
             recorded_failure: false,
             first_seen: Instant::now(),
@@ -66,14 +66,14 @@ impl StatusPublisher {
     }
 
     pub(super) fn mark_released(&mut self) {
-        self.is_released = true;
+        self.resources_released = true;
     }
 
     /// Computes and publishes the status, and returns the pod with that status.
     pub(super) fn publish(&mut self, state: &mut PodState, now: Timestamp) -> Arc<Pod> {
-        let facts = self.context.facts();
-        let status = status(state, &facts, now);
-        self.record_network_not_ready(state, &facts);
+        let node_state = self.context.node_state();
+        let status = status(state, &node_state, now);
+        self.record_network_not_ready(state, &node_state);
         self.record_failure(state);
         let unchanged = self.last_published.as_ref().filter(|last| {
             Arc::ptr_eq(&last.from_source, state.pod()) && *last.with_status.pod_status() == status
@@ -91,32 +91,32 @@ impl StatusPublisher {
             with_status: pod.clone(),
         });
         if self.source_state != SourceState::Orphaned {
-            let cgroup = (!state.is_terminated()).then(|| self.context.cgroups.pod_path(&pod));
-            self.context.registry.publish(Snapshot {
+            let cgroup_path = (!state.is_terminated()).then(|| self.context.cgroups.pod_path(&pod));
+            self.context.pod_store.publish(PodSnapshot {
                 pod: pod.clone(),
-                observed: state.observed().clone(),
-                cgroup,
-                is_released: self.is_released,
-                is_removed: self.source_is_gone(),
-                next_try: state.next_retry_at(),
+                runtime_status: state.runtime_status().clone(),
+                cgroup_path,
+                resources_released: self.resources_released,
+                is_removed_from_source: self.source_is_gone(),
+                next_retry_at: state.next_retry_at(),
             });
         }
         let update = self.api_object.clone().map(|api_object| StatusUpdate {
             api_object,
             desired: pod.clone(),
-            then_delete: self.is_released && pod.metadata.deletion_timestamp.is_some(),
+            then_delete: self.resources_released && pod.metadata.deletion_timestamp.is_some(),
         });
         self.reporter.send(update);
         pod
     }
 
-    fn record_network_not_ready(&mut self, state: &PodState, facts: &Facts) {
+    fn record_network_not_ready(&mut self, state: &PodState, node_state: &NodeState) {
         let needs_network = state.is_active()
             && state.ready_sandbox().is_none()
             && !state.pod().uses_host_network();
-        let problem = facts
+        let problem = node_state
             .runtime
-            .network_problem
+            .network_error
             .as_ref()
             .filter(|_| needs_network);
         if let Some(problem) = problem
@@ -124,7 +124,9 @@ impl StatusPublisher {
         {
             let reason = EventReason::NetworkNotReady.as_str();
             let message = format!("network is not ready: {problem}");
-            self.context.recorder.warning(state.pod(), reason, message);
+            self.context
+                .recorder
+                .pod_warning(state.pod(), reason, message);
         }
         self.recorded_network_not_ready = problem.is_some();
     }
@@ -138,8 +140,10 @@ impl StatusPublisher {
             self.recorded_failure = true;
             let recorder = &self.context.recorder;
             match cause {
-                TerminationCause::DeadlineExceeded => recorder.normal(state.pod(), reason, message),
-                _ => recorder.warning(state.pod(), reason, message),
+                TerminationCause::DeadlineExceeded => {
+                    recorder.pod_normal(state.pod(), reason, message)
+                }
+                _ => recorder.pod_warning(state.pod(), reason, message),
             }
         }
     }
@@ -151,14 +155,14 @@ impl StatusPublisher {
         if let Some(TerminationCause::Rejected(rejection)) = state.termination_cause()
             && new.reason != old.reason
         {
-            recorder.warning(pod, &rejection.reason, &rejection.message);
+            recorder.pod_warning(pod, &rejection.reason, &rejection.message);
         }
         for condition in true_conditions(new) {
             if !true_conditions(old).any(|known| known.type_ == condition.type_) {
                 let message = "The condition became true";
                 recorder
-                    .journal
-                    .add(pod.pod_uid(), None, &condition.type_, message);
+                    .history
+                    .add(&pod.pod_uid(), None, &condition.type_, message);
             }
         }
         for container in container_statuses(new) {
@@ -174,22 +178,26 @@ impl StatusPublisher {
         if PodPhase::of(old) == Some(PodPhase::Pending)
             && PodPhase::of(new) == Some(PodPhase::Running)
         {
-            metrics::POD_START.observe(self.first_seen.elapsed().as_secs_f64());
+            metrics::POD_START_DURATION.observe(self.first_seen.elapsed().as_secs_f64());
         }
     }
 
     fn record_backoff(&self, state: &PodState, status: &ContainerStatus) {
         let name = &status.name;
-        let record = |severity, reason: EventReason, message: String| {
-            self.context
-                .recorder
-                .container(state.pod(), name, severity, reason.as_str(), message)
+        let record = |event_type, reason: EventReason, message: String| {
+            self.context.recorder.container_event(
+                state.pod(),
+                name,
+                event_type,
+                reason.as_str(),
+                message,
+            )
         };
         match WaitingReason::of(status) {
             Some(WaitingReason::CrashLoopBackOff) => {
-                let pod = state.pod().log_name();
+                let pod = state.pod().name_with_uid();
                 let message = format!("Back-off restarting failed container {name} in pod {pod}");
-                record(Severity::Warning, EventReason::BackOff, message);
+                record(EventType::Warning, EventReason::BackOff, message);
             }
             Some(reason @ WaitingReason::ImagePullBackOff) => {
                 // The status names the image of the last instance, so take the image that is pulled from the spec.
@@ -198,9 +206,9 @@ impl StatusPublisher {
                     .and_then(|container| container.spec.image.as_deref())
                     .unwrap_or_default();
                 let message = format!("Back-off pulling image {image:?}");
-                record(Severity::Normal, EventReason::BackOff, message);
+                record(EventType::Normal, EventReason::BackOff, message);
                 record(
-                    Severity::Warning,
+                    EventType::Warning,
                     EventReason::Failed,
                     format!("Error: {reason}"),
                 );
@@ -214,9 +222,9 @@ impl Drop for StatusPublisher {
     fn drop(&mut self) {
         if let Some(last) = &self.last_published {
             let pod = &last.from_source;
-            self.context.registry.withdraw(pod.pod_uid());
-            self.context.recorder.journal.close(pod.pod_uid());
-            probes::metrics::forget(pod);
+            self.context.pod_store.remove(&pod.pod_uid());
+            self.context.recorder.history.remove_pod(&pod.pod_uid());
+            probes::metrics::remove_pod(pod);
         }
     }
 }

@@ -6,7 +6,8 @@ use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::{Notify, mpsc, watch};
 
 use crate::admission::Rejection;
-use crate::registry::Failure;
+use crate::ids::PodUid;
+use crate::pod_store::KillRequest;
 
 /// The supervisor's latest view of a pod, like upstream's `UpdatePodOptions`.
 #[derive(Clone)]
@@ -19,7 +20,7 @@ pub(in crate::pod) struct PodUpdate {
     /// Set if admission has refused the pod.
     pub(in crate::pod) rejection: Option<Rejection>,
     /// Set if the node evicts, preempts or shuts down the pod.
-    pub(in crate::pod) kill_request: Option<Failure>,
+    pub(in crate::pod) kill_request: Option<KillRequest>,
     /// Why `pod` has other resources than its source asks for.
     pub(in crate::pod) pending_resize: Option<Rejection>,
 }
@@ -49,5 +50,5 @@ pub(in crate::pod) struct SupervisorChannels {
     /// Notified when the pod has changed in the runtime.
     pub(in crate::pod) resync: Arc<Notify>,
     /// The task sends the pod's UID once the pod has terminated.
-    pub(in crate::pod) terminated: mpsc::UnboundedSender<String>,
+    pub(in crate::pod) terminated: mpsc::UnboundedSender<PodUid>,
 }

@@ -35,7 +35,7 @@ const ECDSA_SCHEMES: &[SignatureScheme] = &[
 struct AcceptAnyCertificate;
 
 pub(super) fn client_config() -> Result<ClientConfig, Error> {
-    let mut crypto = crate::identity::crypto();
+    let mut crypto = crate::identity::crypto_provider();
     crypto
         .cipher_suites
         .extend(cbc::SUITES.iter().map(SupportedCipherSuite::Tls12));

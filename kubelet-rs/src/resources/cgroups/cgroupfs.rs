@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::limits::Limits;
-use super::tree::Tree;
+use super::backend::CgroupBackend;
+use super::limits::CgroupLimits;
 use crate::machine::units::page_size_name;
 use crate::machine::{CGROUP_MOUNT, Machine};
 
@@ -19,7 +19,7 @@ pub(crate) struct Cgroupfs {
     is_v2: bool,
 }
 
-impl Tree for Cgroupfs {
+impl CgroupBackend for Cgroupfs {
     /// Creates the cgroup in every hierarchy, because upstream restarts a pod whose cgroup is missing from any.
     fn create(&self, path: &str) -> io::Result<()> {
         for directory in self.directories(path)? {
@@ -47,7 +47,7 @@ impl Tree for Cgroupfs {
         Ok(())
     }
 
-    fn write(&self, path: &str, limits: &Limits) -> io::Result<()> {
+    fn set_limits(&self, path: &str, limits: &CgroupLimits) -> io::Result<()> {
         for (file, value) in self.settings(limits) {
             let controller = file
                 .split('.')
@@ -104,7 +104,7 @@ impl Tree for Cgroupfs {
 }
 
 impl Cgroupfs {
-    pub(crate) fn of(machine: &Machine) -> Self {
+    pub(crate) fn new(machine: &Machine) -> Self {
         Self {
             mount: CGROUP_MOUNT.into(),
             is_v2: machine.cgroup_v2,
@@ -127,12 +127,12 @@ impl Cgroupfs {
     }
 
     /// The files to write, each with its value.
-    fn settings(&self, limits: &Limits) -> Vec<(String, String)> {
+    fn settings(&self, limits: &CgroupLimits) -> Vec<(String, String)> {
         let text = |number: Option<i64>| number.map(|number| number.to_string());
         let quota = limits.cpu_quota;
         let cpu_and_memory = if self.is_v2 {
             let cpu_max = quota.map(|quota| {
-                let runtime = text(quota.runtime).unwrap_or("max".to_owned());
+                let runtime = text(quota.quota).unwrap_or("max".to_owned());
                 format!("{runtime} {}", quota.period)
             });
             vec![
@@ -141,7 +141,7 @@ impl Cgroupfs {
                 ("memory.max", text(limits.memory)),
             ]
         } else {
-            let cfs_quota = quota.map(|quota| quota.runtime.unwrap_or(NO_CFS_QUOTA));
+            let cfs_quota = quota.map(|quota| quota.quota.unwrap_or(NO_CFS_QUOTA));
             vec![
                 ("cpu.shares", text(limits.cpu_shares)),
                 ("cpu.cfs_period_us", text(quota.map(|quota| quota.period))),
@@ -188,13 +188,13 @@ mod tests {
     fn limits_map_to_the_files_of_each_cgroup_version() {
         let cpu_quota = Some(CpuQuota {
             period: 100_000,
-            runtime: Some(50_000),
+            quota: Some(50_000),
         });
-        let limits = Limits {
+        let limits = CgroupLimits {
             cpu_shares: Some(1024),
             cpu_quota,
             huge_pages: vec![(2 << 20, 0)],
-            ..Limits::default()
+            ..CgroupLimits::default()
         };
         let settings = |is_v2| {
             let pairs = Cgroupfs {

@@ -4,16 +4,16 @@ use k8s_openapi::api::core::v1::Pod;
 
 use crate::config::Config;
 use crate::machine::Machine;
-use crate::machine::units::{CpuQuota, FEWEST_SHARES, MOST_SHARES, cpu_shares};
+use crate::machine::units::{CpuQuota, MAX_CPU_SHARES, MIN_CPU_SHARES, cpu_shares};
 use crate::quantity::{self, ResourceList};
-use crate::spec::demand;
+use crate::spec::resources;
 
 /// The largest `cpu.weight` on cgroup v2. The smallest is 1.
 const MAX_CPU_WEIGHT: i64 = 10_000;
 
 /// A limit that is None is left unchanged.
 #[derive(Debug, Default)]
-pub(crate) struct Limits {
+pub(crate) struct CgroupLimits {
     pub(super) cpu_shares: Option<i64>,
     pub(super) cpu_quota: Option<CpuQuota>,
     pub(crate) memory: Option<i64>,
@@ -22,19 +22,19 @@ pub(crate) struct Limits {
     pub(super) huge_pages: Vec<(i64, i64)>,
 }
 
-impl Limits {
+impl CgroupLimits {
     pub(super) fn of_pod(pod: &Pod, config: &Config, machine: &Machine) -> Self {
-        let requests = demand::requests(pod);
+        let requests = resources::pod_requests(pod);
         let requested = |resource: &str| requests.get(resource).copied().unwrap_or(0);
-        let is_best_effort = demand::qos(pod) == demand::Qos::BestEffort;
-        let limit = |resource| demand::pod_limit(pod, resource).filter(|_| !is_best_effort);
+        let is_best_effort = resources::qos_class(pod) == resources::QosClass::BestEffort;
+        let limit = |resource| resources::pod_limit(pod, resource).filter(|_| !is_best_effort);
         Self {
             cpu_shares: Some(if is_best_effort {
-                FEWEST_SHARES
+                MIN_CPU_SHARES
             } else {
                 cpu_shares(requested("cpu"))
             }),
-            cpu_quota: CpuQuota::new(limit("cpu"), config).filter(|quota| quota.runtime.is_some()),
+            cpu_quota: CpuQuota::new(limit("cpu"), config).filter(|quota| quota.quota.is_some()),
             memory: limit("memory"),
             pids: Some(config.pod_pids_limit).filter(|limit| *limit > 0),
             huge_pages: machine
@@ -67,7 +67,7 @@ impl Limits {
             cpu_shares: Some(cpu_shares(of_capacity("cpu"))),
             cpu_quota: None,
             memory: Some(of_capacity("memory")),
-            pids: Some(available("pid", machine.most_pids)),
+            pids: Some(available("pid", machine.max_pids)),
             huge_pages: machine
                 .huge_page_sizes()
                 .map(|(resource, size)| (size, of_capacity(resource)))
@@ -77,7 +77,7 @@ impl Limits {
 
     /// For the cgroup of `systemReserved` or `kubeReserved`.
     pub(super) fn of_reserved(reserved: &ResourceList, is_compressible_only: bool) -> Self {
-        let amount = |resource| quantity::amount_in(Some(reserved), resource);
+        let amount = |resource| quantity::amount_in_list(Some(reserved), resource);
         let incompressible = |resource| amount(resource).filter(|_| !is_compressible_only);
         Self {
             cpu_shares: amount("cpu").map(cpu_shares),
@@ -93,7 +93,7 @@ impl Limits {
             .cpu_quota
             .into_iter()
             .chain(other.cpu_quota)
-            .max_by_key(|quota| quota.runtime);
+            .max_by_key(|quota| quota.quota);
         let cpu_quota = cpu_quota.filter(|_| self.cpu_quota.is_some());
         Self {
             cpu_shares: self.cpu_shares.max(other.cpu_shares),
@@ -113,8 +113,8 @@ impl Limits {
     /// The CPU shares converted to cgroup v2's `cpu.weight`.
     pub(super) fn cpu_weight(&self) -> Option<i64> {
         Some(
-            1 + (self.cpu_shares? - FEWEST_SHARES) * (MAX_CPU_WEIGHT - 1)
-                / (MOST_SHARES - FEWEST_SHARES),
+            1 + (self.cpu_shares? - MIN_CPU_SHARES) * (MAX_CPU_WEIGHT - 1)
+                / (MAX_CPU_SHARES - MIN_CPU_SHARES),
         )
     }
 }

@@ -1,11 +1,11 @@
 //! Manages `kubepods`, the cgroups of the Burstable and BestEffort QoS classes below it, and a cgroup for each pod.
 //! The runtime creates the containers' cgroups.
 
+mod backend;
 mod cgroupfs;
 mod limits;
 mod name;
 mod systemd;
-mod tree;
 
 use std::collections::HashSet;
 use std::io;
@@ -14,16 +14,17 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
+pub(crate) use self::backend::CgroupBackend;
 pub(crate) use self::cgroupfs::Cgroupfs;
-pub(crate) use self::limits::Limits;
+pub(crate) use self::limits::CgroupLimits;
 use self::name::CgroupName;
-pub(crate) use self::tree::Tree;
 use crate::config::{CgroupDriver, Config};
+use crate::ids::PodUid;
 use crate::machine::Machine;
-use crate::machine::units::{FEWEST_SHARES, cpu_shares};
+use crate::machine::units::{MIN_CPU_SHARES, cpu_shares};
 use crate::metrics::CGROUP_MANAGER_DURATION;
 use crate::spec::PodExt;
-use crate::spec::demand::{self, Qos};
+use crate::spec::resources::{self, QosClass};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -37,39 +38,42 @@ pub(crate) enum Error {
 }
 
 #[derive(Clone)]
-pub(crate) struct Cgroups {
+pub(crate) struct CgroupManager {
     config: Arc<Config>,
     machine: Arc<Machine>,
     driver: CgroupDriver,
-    tree: Arc<dyn Tree>,
+    backend: Arc<dyn CgroupBackend>,
 }
 
-impl Cgroups {
-    pub(crate) async fn create_tiers(
+impl CgroupManager {
+    pub(crate) async fn create_qos_cgroups(
         config: Arc<Config>,
         machine: Arc<Machine>,
         driver: CgroupDriver,
-        tree: Arc<dyn Tree>,
+        backend: Arc<dyn CgroupBackend>,
     ) -> Result<Self, Error> {
         let cgroups = Self {
             config,
             machine,
             driver,
-            tree,
+            backend,
         };
         cgroups
             .ensure(
-                &cgroups.qos_cgroup(Qos::Guaranteed),
-                Limits::of_node_allocatable(&cgroups.config, &cgroups.machine),
+                &cgroups.qos_cgroup(QosClass::Guaranteed),
+                CgroupLimits::of_node_allocatable(&cgroups.config, &cgroups.machine),
             )
             .await?;
         cgroups
-            .ensure(&cgroups.qos_cgroup(Qos::Burstable), Limits::default())
+            .ensure(
+                &cgroups.qos_cgroup(QosClass::Burstable),
+                CgroupLimits::default(),
+            )
             .await?;
         cgroups
             .ensure(
-                &cgroups.qos_cgroup(Qos::BestEffort),
-                Limits::with_cpu_shares(FEWEST_SHARES),
+                &cgroups.qos_cgroup(QosClass::BestEffort),
+                CgroupLimits::with_cpu_shares(MIN_CPU_SHARES),
             )
             .await?;
         cgroups.enforce_reserved().await?;
@@ -77,18 +81,21 @@ impl Cgroups {
     }
 
     /// Keeps the CPU weight of the Burstable cgroup at the sum of its pods' CPU requests.
-    pub(crate) async fn follow_burstable_requests(self, mut millicores: watch::Receiver<i64>) {
+    pub(crate) async fn sync_burstable_cpu_shares(self, mut millicores: watch::Receiver<i64>) {
         while millicores.changed().await.is_ok() {
-            let limits = Limits::with_cpu_shares(cpu_shares(*millicores.borrow_and_update()));
-            if let Err(error) = self.ensure(&self.qos_cgroup(Qos::Burstable), limits).await {
+            let limits = CgroupLimits::with_cpu_shares(cpu_shares(*millicores.borrow_and_update()));
+            if let Err(error) = self
+                .ensure(&self.qos_cgroup(QosClass::Burstable), limits)
+                .await
+            {
                 tracing::warn!(%error, "cannot update the burstable tier's CPU weight");
             }
         }
     }
 
     /// The path of the cgroup that holds all pods, relative to the cgroup mount.
-    pub(crate) fn all_pods_path(&self) -> String {
-        self.qos_cgroup(Qos::Guaranteed).path(self.driver)
+    pub(crate) fn kubepods_path(&self) -> String {
+        self.qos_cgroup(QosClass::Guaranteed).path(self.driver)
     }
 
     pub(crate) fn pod_path(&self, pod: &Pod) -> String {
@@ -96,20 +103,28 @@ impl Cgroups {
     }
 
     pub(crate) async fn ensure_pod(&self, pod: &Pod) -> Result<(), Error> {
-        let limits = Limits::of_pod(pod, &self.config, &self.machine);
+        let limits = CgroupLimits::of_pod(pod, &self.config, &self.machine);
         self.ensure(&self.cgroup_of(pod), limits).await
     }
 
     /// During a resize, sets limits that are high enough for both versions of the pod.
-    pub(crate) async fn ensure_room_for_both(&self, one: &Pod, other: &Pod) -> Result<(), Error> {
-        let limits_of = |pod| Limits::of_pod(pod, &self.config, &self.machine);
+    pub(crate) async fn raise_limits_for_resize(
+        &self,
+        one: &Pod,
+        other: &Pod,
+    ) -> Result<(), Error> {
+        let limits_of = |pod| CgroupLimits::of_pod(pod, &self.config, &self.machine);
         let limits = limits_of(one).raised_to(&limits_of(other));
         self.ensure(&self.cgroup_of(other), limits).await
     }
 
     /// Looks under every QoS class, because the pod's spec may no longer be known.
-    pub(crate) async fn remove_pod(&self, uid: &str) -> Result<(), Error> {
-        for qos in [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort] {
+    pub(crate) async fn remove_pod(&self, uid: &PodUid) -> Result<(), Error> {
+        for qos in [
+            QosClass::Guaranteed,
+            QosClass::Burstable,
+            QosClass::BestEffort,
+        ] {
             if !self.pod_uids_in(qos).await?.contains(uid) {
                 continue;
             }
@@ -122,17 +137,17 @@ impl Cgroups {
                     .await
                     .map_err(systemd_error(&name))?;
             }
-            self.with_tree(&name, |tree, path| tree.remove(path))
+            self.with_backend(&name, |backend, path| backend.remove(path))
                 .await?;
         }
         Ok(())
     }
 
     /// The UIDs of the pods that have a cgroup.
-    pub(crate) async fn pods(&self) -> Result<HashSet<String>, Error> {
-        let mut uids = self.pod_uids_in(Qos::Guaranteed).await?;
-        uids.extend(self.pod_uids_in(Qos::Burstable).await?);
-        uids.extend(self.pod_uids_in(Qos::BestEffort).await?);
+    pub(crate) async fn pod_uids(&self) -> Result<HashSet<PodUid>, Error> {
+        let mut uids = self.pod_uids_in(QosClass::Guaranteed).await?;
+        uids.extend(self.pod_uids_in(QosClass::Burstable).await?);
+        uids.extend(self.pod_uids_in(QosClass::BestEffort).await?);
         Ok(uids)
     }
 
@@ -158,28 +173,30 @@ impl Cgroups {
                 continue;
             };
             let is_compressible_only = suffix == "-compressible";
-            let limits = Limits::of_reserved(reserved, is_compressible_only);
+            let limits = CgroupLimits::of_reserved(reserved, is_compressible_only);
             match CgroupName::of_slice(&path).filter(|_| self.driver == CgroupDriver::Systemd) {
                 Some(slice) => self.ensure(&slice, limits).await?,
                 None => {
-                    let tree = self.tree.clone();
-                    component::blocking(move || tree.write(&path, &limits)).await?;
+                    let backend = self.backend.clone();
+                    component::blocking(move || backend.set_limits(&path, &limits)).await?;
                 }
             }
         }
         Ok(())
     }
 
-    async fn pod_uids_in(&self, qos: Qos) -> Result<HashSet<String>, Error> {
+    async fn pod_uids_in(&self, qos: QosClass) -> Result<HashSet<PodUid>, Error> {
         Ok(self
-            .with_tree(&self.qos_cgroup(qos), |tree, path| tree.children(path))
+            .with_backend(&self.qos_cgroup(qos), |backend, path| {
+                backend.children(path)
+            })
             .await?
             .iter()
             .filter_map(|directory| name::pod_uid(directory))
             .collect())
     }
 
-    async fn ensure(&self, name: &CgroupName, mut limits: Limits) -> Result<(), Error> {
+    async fn ensure(&self, name: &CgroupName, mut limits: CgroupLimits) -> Result<(), Error> {
         let _timer = CGROUP_MANAGER_DURATION
             .with_label_values(&["update"])
             .start_timer();
@@ -190,37 +207,39 @@ impl Cgroups {
                 .map_err(systemd_error(name))?;
         }
         // Write the files under systemd too: it applies limits with a delay, and does not support huge pages.
-        self.with_tree(name, move |tree, path| {
-            tree.create(path).and_then(|()| tree.write(path, &limits))
+        self.with_backend(name, move |backend, path| {
+            backend
+                .create(path)
+                .and_then(|()| backend.set_limits(path, &limits))
         })
         .await
     }
 
-    async fn with_tree<T: Send + 'static>(
+    async fn with_backend<T: Send + 'static>(
         &self,
         name: &CgroupName,
-        work: impl FnOnce(&dyn Tree, &str) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(&dyn CgroupBackend, &str) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
-        let tree = self.tree.clone();
+        let backend = self.backend.clone();
         let path = name.path(self.driver);
-        Ok(component::blocking(move || work(&*tree, &path)).await?)
+        Ok(component::blocking(move || work(&*backend, &path)).await?)
     }
 
     /// Guaranteed pods are directly under `kubepods`.
-    fn qos_cgroup(&self, qos: Qos) -> CgroupName {
+    fn qos_cgroup(&self, qos: QosClass) -> CgroupName {
         let kubepods = CgroupName::parse(&self.config.cgroup_root).child("kubepods");
         match qos {
-            Qos::Guaranteed => kubepods,
-            Qos::Burstable => kubepods.child("burstable"),
-            Qos::BestEffort => kubepods.child("besteffort"),
+            QosClass::Guaranteed => kubepods,
+            QosClass::Burstable => kubepods.child("burstable"),
+            QosClass::BestEffort => kubepods.child("besteffort"),
         }
     }
 
     fn cgroup_of(&self, pod: &Pod) -> CgroupName {
-        self.pod_cgroup(demand::qos(pod), pod.pod_uid())
+        self.pod_cgroup(resources::qos_class(pod), &pod.pod_uid())
     }
 
-    fn pod_cgroup(&self, qos: Qos, uid: &str) -> CgroupName {
+    fn pod_cgroup(&self, qos: QosClass, uid: &PodUid) -> CgroupName {
         self.qos_cgroup(qos).child(&format!("pod{uid}"))
     }
 }

@@ -1,6 +1,7 @@
 //! A cgroup's name, and its path under the cgroupfs and systemd drivers.
 
 use crate::config::CgroupDriver;
+use crate::ids::PodUid;
 
 /// The components of a cgroup's path, independent of the driver.
 #[derive(Clone, Debug, PartialEq)]
@@ -55,16 +56,17 @@ fn slice(parts: &[String]) -> String {
 }
 
 /// The pod UID in the name of a pod's cgroup directory, under either driver.
-pub(super) fn pod_uid(directory: &str) -> Option<String> {
+pub(super) fn pod_uid(directory: &str) -> Option<PodUid> {
     match directory.strip_suffix(".slice") {
         Some(slice) => Some(
             slice
                 .rsplit('-')
                 .next()?
                 .strip_prefix("pod")?
-                .replace('_', "-"),
+                .replace('_', "-")
+                .into(),
         ),
-        None => directory.strip_prefix("pod").map(str::to_owned),
+        None => directory.strip_prefix("pod").map(PodUid::from),
     }
 }
 

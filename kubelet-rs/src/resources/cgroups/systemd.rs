@@ -2,7 +2,7 @@
 
 use zbus::Variant;
 
-use super::limits::Limits;
+use super::limits::CgroupLimits;
 use crate::machine::systemd::{Error, call};
 use crate::machine::units::CpuQuota;
 
@@ -13,7 +13,7 @@ const INFINITY: i64 = -1;
 type Properties = Vec<(&'static str, Variant<'static>)>;
 
 /// Creates or updates a slice. systemd must know the limits, because a reload resets values that it did not set.
-pub(super) async fn ensure(slice: &str, limits: &Limits, is_v2: bool) -> Result<(), Error> {
+pub(super) async fn ensure(slice: &str, limits: &CgroupLimits, is_v2: bool) -> Result<(), Error> {
     let mut settings = properties(limits, is_v2);
     settings.push(("DefaultDependencies", false.into()));
     let auxiliary_units = Vec::<(&str, Properties)>::new();
@@ -49,14 +49,14 @@ pub(super) fn round_up_to_whole_percent(quota: CpuQuota) -> CpuQuota {
         runtime.max(percent.saturating_mul(quota.period) / 100)
     };
     CpuQuota {
-        runtime: quota.runtime.map(round_up),
+        quota: quota.quota.map(round_up),
         ..quota
     }
 }
 
-fn properties(limits: &Limits, is_v2: bool) -> Properties {
+fn properties(limits: &CgroupLimits, is_v2: bool) -> Properties {
     let per_second = |quota: CpuQuota| {
-        quota.runtime.map_or(INFINITY, |runtime| {
+        quota.quota.map_or(INFINITY, |runtime| {
             runtime.saturating_mul(MICROSECONDS_PER_SECOND) / quota.period
         })
     };
@@ -104,9 +104,9 @@ mod tests {
         let rounded = |runtime| {
             round_up_to_whole_percent(CpuQuota {
                 period: 100_000,
-                runtime: Some(runtime),
+                quota: Some(runtime),
             })
-            .runtime
+            .quota
         };
         assert_eq!([rounded(12_500), rounded(13_000)], [Some(13_000); 2]);
     }

@@ -7,12 +7,12 @@ use std::time::Duration;
 use component::tasks::Heartbeat;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
-use tracing::{Instrument, info_span};
+use tracing::Instrument;
 
 use super::signals::{self, PressureCondition, Resource, Signal};
 use super::thresholds::{MetThreshold, Thresholds};
-use super::{Evictor, MONITORING_INTERVAL, POD_CLEANUP_TIMEOUT, message, ranking};
-use crate::registry::Snapshot;
+use super::{EvictionManager, MONITORING_INTERVAL, POD_CLEANUP_TIMEOUT, message, ranking};
+use crate::pod_store::PodSnapshot;
 use crate::spec::PodExt;
 use crate::stats::{DiskUsage, Observation};
 
@@ -30,7 +30,7 @@ struct DiskPressure {
     holds_pod_directories: bool,
 }
 
-impl Evictor {
+impl EvictionManager {
     pub(super) async fn monitor_disks(self: Arc<Self>, heartbeat: Heartbeat) {
         let mut thresholds = Thresholds::new(&self.config);
         let mut pressure_since = None;
@@ -94,7 +94,7 @@ impl Evictor {
         let signal = pressure.met.signal;
         self.record_threshold_met(signal);
         // Do not evict while the runtime is down: it cannot stop a pod, and removing images may be enough later.
-        if let Err(error) = self.collector.reclaim(pressure.holds_images).await {
+        if let Err(error) = self.garbage_collector.reclaim(pressure.holds_images).await {
             tracing::warn!(%error, "cannot reclaim disk space");
             return false;
         }
@@ -142,7 +142,7 @@ impl Evictor {
         &self,
         pressure: DiskPressure,
         since: Timestamp,
-    ) -> Vec<(Arc<Snapshot>, u64)> {
+    ) -> Vec<(Arc<PodSnapshot>, u64)> {
         let counts_inodes = pressure.met.signal.resource() == Resource::Inodes;
         let amount = |usage: DiskUsage| {
             if counts_inodes {
@@ -158,13 +158,13 @@ impl Evictor {
         };
         let mut by_pod = Vec::new();
         for snapshot in self.pods.all() {
-            if snapshot.is_released {
+            if snapshot.resources_released {
                 continue;
             }
             let pod = &snapshot.pod;
-            let mut used = layers.get(pod.pod_uid()).copied().map_or(0, amount);
+            let mut used = layers.get(&pod.pod_uid()).copied().map_or(0, amount);
             if pressure.holds_pod_directories {
-                let span = info_span!("pod", pod = pod.full_name(), uid = pod.pod_uid());
+                let span = pod.span();
                 let directories = self.stats.pod_directory_usage(pod).instrument(span).await;
                 used = used.saturating_add(directories.map_or(u64::MAX, amount));
             }

@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::quantity;
-use crate::spec::{PodExt, demand};
+use crate::spec::{PodExt, resources};
 use crate::stats::summary::PodStats;
 
 const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
@@ -20,8 +20,8 @@ pub(super) fn has_limits(pod: &Pod) -> bool {
         .filter_map(|volume| volume.empty_dir.as_ref())
         .any(|empty_dir| empty_dir.size_limit.is_some());
     has_empty_dir_limit
-        || pod.declared_containers().any(|container| {
-            demand::limit(container.resources.as_ref(), EPHEMERAL_STORAGE).is_some()
+        || pod.init_and_regular_containers().any(|container| {
+            resources::limit(container.resources.as_ref(), EPHEMERAL_STORAGE).is_some()
         })
 }
 
@@ -54,7 +54,7 @@ fn exceeded_empty_dir_limit(pod: &Pod, stats: &PodStats) -> Option<ExceededLimit
 }
 
 fn exceeded_pod_limit(pod: &Pod, stats: &PodStats) -> Option<ExceededLimit> {
-    let limit_bytes = *demand::limits(pod).get(EPHEMERAL_STORAGE)?;
+    let limit_bytes = *resources::pod_limits(pod).get(EPHEMERAL_STORAGE)?;
     let limit = quantity::from_amount(EPHEMERAL_STORAGE, limit_bytes).0;
     exceeds(stats.ephemeral_storage?.used_bytes, limit_bytes).then(|| ExceededLimit {
         signal_name: "ephemeralpodfs.limit",
@@ -72,7 +72,7 @@ fn exceeded_container_limit(
     has_dedicated_image_fs: bool,
 ) -> Option<ExceededLimit> {
     pod.pod_spec().containers.iter().find_map(|container| {
-        let limit_bytes = demand::limit(container.resources.as_ref(), EPHEMERAL_STORAGE)?;
+        let limit_bytes = resources::limit(container.resources.as_ref(), EPHEMERAL_STORAGE)?;
         let container_stats = stats
             .containers
             .iter()

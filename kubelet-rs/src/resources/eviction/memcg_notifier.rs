@@ -20,18 +20,13 @@ pub(super) struct MemcgNotifier {
 }
 
 impl MemcgNotifier {
-    pub(super) async fn new(cgroup: &str, is_v2: bool) -> io::Result<Self> {
-        let cgroup = cgroup.to_owned();
-        let subscribe = if is_v2 {
-            psi_trigger
+    /// Opens its files inline, because the blocking pool cannot start a thread on a node that is out of PIDs, and
+    /// cgroupfs never waits for a disk.
+    pub(super) fn new(cgroup: &str, is_v2: bool) -> io::Result<Self> {
+        let (file, interest) = if is_v2 {
+            (psi_trigger(cgroup)?, Interest::PRIORITY)
         } else {
-            pressure_level_eventfd
-        };
-        let file = component::blocking(move || subscribe(&cgroup)).await?;
-        let interest = if is_v2 {
-            Interest::PRIORITY
-        } else {
-            Interest::READABLE
+            (pressure_level_eventfd(cgroup)?, Interest::READABLE)
         };
         #[expect(unsafe_code, reason = "tokio has no safe way to wait on a descriptor")]
         // SAFETY: the file owns its descriptor, and is never replaced or closed while it is registered.

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::thresholds::MetThreshold;
 use crate::quantity;
-use crate::spec::{PodExt, demand};
+use crate::spec::{PodExt, resources};
 use crate::stats::summary::{ContainerStats, PodStats};
 
 pub(super) fn node_low_on_resource(met: MetThreshold) -> String {
@@ -21,10 +21,10 @@ pub(super) fn containers_over_memory_request(pod: &Pod, stats: &PodStats) -> Str
     let sentence = |stats: &ContainerStats| {
         let name = &stats.name;
         let container = pod
-            .declared_containers()
+            .init_and_regular_containers()
             .find(|container| container.name == *name)?;
         let used = i64::try_from(stats.usage.memory.working_set_bytes).ok()?;
-        let requested = demand::request(container.resources.as_ref(), "memory").unwrap_or(0);
+        let requested = resources::request(container.resources.as_ref(), "memory").unwrap_or(0);
         if used <= requested {
             return None;
         }

@@ -12,7 +12,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use component::Tasks;
-use component::tasks::{Heartbeat, STALL_LIMIT};
+use component::tasks::{Heartbeat, STALL_TIMEOUT};
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
@@ -20,19 +20,19 @@ use k8s_openapi::api::core::v1::Pod;
 use prometheus::{IntCounterVec, opts};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
-use tracing::{Instrument, info_span};
+use tracing::Instrument;
 
 use self::memcg_notifier::MemcgNotifier;
 use self::signals::{Observations, PressureCondition, Resource, Signal};
 use self::thresholds::{MetThreshold, Thresholds};
-use super::garbage::Collector;
+use super::garbage_collection::GarbageCollector;
 use crate::config::Config;
-use crate::events::{Recorder, Severity};
-use crate::machine::{Machine, Strain};
-use crate::registry::{Failure, Orders, Registry};
+use crate::events::{EventRecorder, EventType};
+use crate::machine::{Machine, NodeConditions};
+use crate::pod_store::{KillRequest, KillRequests, PodStore};
 use crate::spec::PodExt;
 use crate::stats::summary::PodStats;
-use crate::stats::{Reader, Stats};
+use crate::stats::{StatsConsumer, StatsProvider};
 
 const MEMORY_TASK: &str = "memory-eviction";
 const PID_TASK: &str = "pid-eviction";
@@ -56,23 +56,23 @@ static EVICTIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     ))
 });
 
-pub(crate) struct Evictor {
+pub(crate) struct EvictionManager {
     pub(crate) config: Arc<Config>,
     pub(crate) machine: Arc<Machine>,
-    pub(crate) stats: Stats,
-    pub(crate) all_pods_cgroup: String,
-    pub(crate) pods: Registry,
-    pub(crate) orders: Orders,
-    pub(crate) recorder: Recorder,
-    pub(crate) collector: Collector,
-    pub(crate) strain: watch::Sender<Strain>,
+    pub(crate) stats: StatsProvider,
+    pub(crate) kubepods_cgroup: String,
+    pub(crate) pods: PodStore,
+    pub(crate) kill_requests: KillRequests,
+    pub(crate) recorder: EventRecorder,
+    pub(crate) garbage_collector: GarbageCollector,
+    pub(crate) node_conditions: watch::Sender<NodeConditions>,
 }
 
-impl Evictor {
+impl EvictionManager {
     /// Each resource has its own task, so that memory and PID eviction never wait for a disk or for the runtime.
     pub(crate) fn spawn(self, tasks: &Tasks) {
         let manager = Arc::new(self);
-        let heartbeat = |name| tasks.heartbeat(name, STALL_LIMIT);
+        let heartbeat = |name| tasks.heartbeat(name, STALL_TIMEOUT);
         tasks.spawn(
             MEMORY_TASK,
             manager.clone().monitor_memory(heartbeat(MEMORY_TASK)),
@@ -88,10 +88,10 @@ impl Evictor {
     }
 
     async fn monitor_memory(self: Arc<Self>, heartbeat: Heartbeat) {
-        let notifiers = self.memcg_notifiers().await;
+        let notifiers = self.memcg_notifiers();
         let mut thresholds = Thresholds::new(&self.config);
         loop {
-            let memory = self.stats.observe_memory(self.machine.memory()).await;
+            let memory = self.stats.observe_memory(self.machine.memory());
             let observations = signals::observations([
                 (Signal::MemoryAvailable, memory.node),
                 (Signal::AllocatableMemoryAvailable, memory.allocatable),
@@ -117,10 +117,10 @@ impl Evictor {
         }
     }
 
-    async fn memcg_notifiers(&self) -> Vec<MemcgNotifier> {
+    fn memcg_notifiers(&self) -> Vec<MemcgNotifier> {
         let mut notifiers = Vec::new();
-        for cgroup in ["/", &self.all_pods_cgroup] {
-            match MemcgNotifier::new(cgroup, self.machine.cgroup_v2).await {
+        for cgroup in ["/", &self.kubepods_cgroup] {
+            match MemcgNotifier::new(cgroup, self.machine.cgroup_v2) {
                 Ok(notifier) => notifiers.push(notifier),
                 Err(error) => {
                     tracing::warn!(cgroup, %error, "the kernel will not tell of memory pressure");
@@ -133,7 +133,7 @@ impl Evictor {
     async fn monitor_pids(self: Arc<Self>, heartbeat: Heartbeat) {
         let mut thresholds = Thresholds::new(&self.config);
         loop {
-            let pids = self.stats.observe_pids().await;
+            let pids = self.stats.observe_pids();
             let observations = signals::observations([(Signal::PidAvailable, pids)]);
             let met = self.update_condition(PressureCondition::Pid, &mut thresholds, &observations);
             let _waiting = heartbeat.waiting();
@@ -156,11 +156,11 @@ impl Evictor {
     ) -> Option<MetThreshold> {
         let met = thresholds.update(observations, Instant::now());
         let has_pressure = thresholds.has_pressure(condition, Instant::now());
-        self.strain.send_if_modified(|node| {
+        self.node_conditions.send_if_modified(|node| {
             let published = match condition {
                 PressureCondition::Memory => &mut node.pressure.memory,
                 PressureCondition::Disk => &mut node.pressure.disk,
-                PressureCondition::Pid => &mut node.pressure.pids,
+                PressureCondition::Pid => &mut node.pressure.pid,
             };
             let has_changed = *published != has_pressure;
             *published = has_pressure;
@@ -172,7 +172,7 @@ impl Evictor {
     fn record_threshold_met(&self, signal: Signal) {
         let message = format!("Attempting to reclaim {}", signal.resource().name());
         self.recorder
-            .node(Severity::Warning, "EvictionThresholdMet", message);
+            .node_event(EventType::Warning, "EvictionThresholdMet", message);
     }
 
     /// Evicts the first pod in the ranking for memory or PIDs. Returns false if no pod can be evicted.
@@ -183,7 +183,10 @@ impl Evictor {
             Resource::Pids => stats.process_stats.process_count as u64,
             _ => stats.usage.memory.working_set_bytes,
         };
-        let summary = self.stats.brief_summary(Reader::Eviction).await;
+        let summary = self
+            .stats
+            .cpu_and_memory_summary(StatsConsumer::Eviction)
+            .await;
         let snapshots: Vec<_> = summary
             .pods
             .iter()
@@ -197,7 +200,7 @@ impl Evictor {
         };
         let mut message = message::node_low_on_resource(met);
         if resource == Resource::Memory
-            && let Some(stats) = summary.pod(pod.pod_uid())
+            && let Some(stats) = summary.pod(&pod.pod_uid())
         {
             message += &message::containers_over_memory_request(pod, stats);
         }
@@ -206,62 +209,64 @@ impl Evictor {
     }
 
     async fn evict_for_threshold(&self, pod: &Pod, met: MetThreshold, message: String) {
-        let grace_seconds = match self.config.eviction_max_pod_grace_period {
+        let max_grace_seconds = match self.config.eviction_max_pod_grace_period {
             _ if met.is_hard => Some(0),
             // A negative maximum leaves the pod its own grace period.
             ..0 => None,
             seconds => Some(seconds.max(MIN_GRACE_PERIOD_SECONDS)),
         };
-        let failure = Failure {
+        let request = KillRequest {
             reason: EVICTED_REASON,
             message,
-            grace_seconds,
+            max_grace_seconds,
             is_disruption: true,
         };
-        self.evict(pod, met.signal.name(), failure).await;
+        self.evict(pod, met.signal.name(), request).await;
     }
 
+    /// Has no heartbeat, because measuring the pods waits for the disk with no timeout, and a slow disk must not make
+    /// the node NotReady.
     async fn enforce_storage_limits(self: Arc<Self>) {
         loop {
             sleep(MONITORING_INTERVAL).await;
             let mut limited = self.pods.all();
             limited.retain(|snapshot| {
-                !snapshot.pod.has_finished()
+                !snapshot.pod.is_terminal()
                     && !snapshot.pod.is_critical()
                     && local_storage::has_limits(&snapshot.pod)
             });
             if limited.is_empty() {
                 continue;
             }
-            let summary = self.stats.summary(Reader::Eviction).await;
+            let summary = self.stats.summary(StatsConsumer::Eviction).await;
             let has_dedicated_image_fs = self.stats.filesystems().await.has_dedicated_image_fs;
             let evictions = limited.iter().filter_map(|snapshot| {
                 let pod = &snapshot.pod;
-                let stats = summary.pod(pod.pod_uid())?;
+                let stats = summary.pod(&pod.pod_uid())?;
                 let exceeded = local_storage::exceeded_limit(pod, stats, has_dedicated_image_fs)?;
-                let failure = Failure {
+                let request = KillRequest {
                     reason: EVICTED_REASON,
                     message: exceeded.message,
-                    grace_seconds: Some(MIN_GRACE_PERIOD_SECONDS),
+                    max_grace_seconds: Some(MIN_GRACE_PERIOD_SECONDS),
                     is_disruption: false,
                 };
-                Some(self.evict(pod, exceeded.signal_name, failure))
+                Some(self.evict(pod, exceeded.signal_name, request))
             });
             join_all(evictions.collect::<Vec<_>>()).await;
         }
     }
 
     /// Kills the pod, and then removes its containers and logs.
-    async fn evict(&self, pod: &Pod, signal: &str, failure: Failure) {
-        let span = info_span!("pod", pod = pod.full_name(), uid = pod.pod_uid());
+    async fn evict(&self, pod: &Pod, signal: &str, request: KillRequest) {
+        let span = pod.span();
         let eviction = async {
-            tracing::warn!(signal, "evicting a pod: {}", failure.message);
+            tracing::warn!(signal, "evicting a pod: {}", request.message);
             EVICTIONS.with_label_values(&[signal]).inc();
-            self.orders
-                .end(pod.pod_uid(), failure, POD_CLEANUP_TIMEOUT)
+            self.kill_requests
+                .kill_and_wait(&pod.pod_uid(), request, POD_CLEANUP_TIMEOUT)
                 .await;
             // If this times out, the rest is removed when the pod is deleted, or under disk pressure.
-            let cleanup = self.collector.clean_up_terminated_pod(pod);
+            let cleanup = self.garbage_collector.clean_up_terminated_pod(pod);
             timeout(POD_CLEANUP_TIMEOUT, cleanup).await.ok();
         };
         eviction.instrument(span).await;

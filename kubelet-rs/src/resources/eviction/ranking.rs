@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::signals::Resource;
-use crate::spec::{PodExt, demand};
+use crate::spec::{PodExt, resources};
 
 /// Takes each pod with its usage of `resource`. As upstream's `rankMemoryPressure`, pods that exceed their request
 /// come first, then those of lower priority, then those with the largest excess. Critical pods are never evicted.
@@ -14,7 +14,7 @@ pub(super) fn first_to_evict<'a>(
     pods: impl Iterator<Item = (&'a Pod, u64)>,
 ) -> Option<&'a Pod> {
     let rank = |(pod, used): &(&Pod, u64)| {
-        let requested = demand::requests(pod)
+        let requested = resources::pod_requests(pod)
             .get(resource.name())
             .copied()
             .unwrap_or(0);
@@ -23,7 +23,7 @@ pub(super) fn first_to_evict<'a>(
         let priority = pod.pod_spec().priority.unwrap_or(0);
         (is_within_request, priority, Reverse(excess))
     };
-    pods.filter(|(pod, _)| !pod.is_critical() && !pod.has_finished())
+    pods.filter(|(pod, _)| !pod.is_critical() && !pod.is_terminal())
         .min_by_key(rank)
         .map(|(pod, _)| pod)
 }

@@ -102,7 +102,7 @@ impl Thresholds {
                 let observation = observations.get(&threshold.signal)?;
                 Some(
                     observation.available
-                        - machine::threshold(&threshold.value, observation.capacity),
+                        - machine::eviction_threshold(&threshold.value, observation.capacity),
                 )
             })
             .min()
@@ -151,9 +151,9 @@ impl Threshold {
             available,
             capacity,
         } = observation;
-        let quantity = machine::threshold(&self.value, capacity);
+        let quantity = machine::eviction_threshold(&self.value, capacity);
         let minimum_reclaim = if self.is_past_grace_period(now) {
-            machine::threshold(&self.minimum_reclaim, capacity)
+            machine::eviction_threshold(&self.minimum_reclaim, capacity)
         } else {
             0
         };

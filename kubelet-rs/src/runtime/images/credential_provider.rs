@@ -8,14 +8,14 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use component::GoDuration;
-use component::document::{self, Problem};
+use component::document::{self, ErrorKind};
 use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
 use super::keyring::Keyring;
-use super::reference::Reference;
+use super::reference::ImageReference;
 
 const EXEC_TIMEOUT: Duration = Duration::from_secs(60);
 const GLOBAL_CACHE_KEY: &str = "";
@@ -116,7 +116,7 @@ pub(super) fn load(
             .value;
         for (index, mut provider) in file.providers.into_iter().enumerate() {
             let invalid_field = |field, cause| {
-                Problem::Field {
+                ErrorKind::Field {
                     field: format!("providers[{index}].{field}"),
                     cause,
                 }
@@ -146,7 +146,7 @@ pub(super) fn load(
 
 impl CredentialProvider {
     /// A plugin that fails is logged and gives no credentials, since the pull may work without them.
-    pub(super) async fn keyring(&self, image: &Reference) -> Keyring {
+    pub(super) async fn keyring(&self, image: &ImageReference) -> Keyring {
         if !self
             .match_images
             .iter()
@@ -175,7 +175,7 @@ impl CredentialProvider {
         request
     }
 
-    async fn cached_or_exec(&self, image: &Reference) -> Keyring {
+    async fn cached_or_exec(&self, image: &ImageReference) -> Keyring {
         let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         cache().retain(|_, entry| entry.expires_at > Instant::now());
         let cached = [&image.repository, image.registry(), GLOBAL_CACHE_KEY]
@@ -209,7 +209,7 @@ impl CredentialProvider {
         keyring
     }
 
-    async fn exec(&self, image: &Reference) -> Result<CredentialProviderResponse, ExecError> {
+    async fn exec(&self, image: &ImageReference) -> Result<CredentialProviderResponse, ExecError> {
         let request = serde_json::json!({"apiVersion": self.api_version, "kind": "CredentialProviderRequest", "image": image.repository});
         let mut command = tokio::process::Command::new(&self.program);
         command.args(&self.args).envs(
@@ -257,7 +257,7 @@ mod tests {
             program: "/bin/sh".into(),
             ..serde_json::from_value(settings).unwrap()
         };
-        let image = Reference::parse("example.com/app").unwrap();
+        let image = ImageReference::parse("example.com/app").unwrap();
         futures::future::join_all([(); 20].map(|()| provider.keyring(&image))).await;
         provider.keyring(&image).await;
         assert_eq!(std::fs::read_to_string(runs.path()).unwrap(), "run\nrun\n");

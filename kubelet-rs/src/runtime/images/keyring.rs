@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use super::reference::{LEGACY_DEFAULT_REGISTRY, Reference, normalize_pattern};
+use super::reference::{ImageReference, LEGACY_DEFAULT_REGISTRY, normalize_pattern};
 
 /// Why a Docker configuration cannot be used. It never includes serde's message, which could quote a password.
 #[derive(Debug, thiserror::Error)]
@@ -160,7 +160,7 @@ fn decode_auth(auth: &str) -> Option<Credential> {
 }
 
 /// As upstream's `BasicDockerKeyring`: the credentials of all keyrings that match `image`, most specific first.
-pub(super) fn lookup(keyrings: &[Keyring], image: &Reference) -> Vec<Credential> {
+pub(super) fn lookup(keyrings: &[Keyring], image: &ImageReference) -> Vec<Credential> {
     let entries = keyrings.iter().flat_map(|keyring| &keyring.0);
     let mut matching: Vec<_> = entries
         .filter(|(pattern, _)| image.matches(pattern))
@@ -182,7 +182,7 @@ mod tests {
     #[test]
     fn both_formats_give_the_most_specific_credential_first() {
         let entries = r#"{"example.com": {"username": "all", "password": "p"}, "example.com/team": {"auth": "dGVhbTpwOnc="}}"#;
-        let image = Reference::parse("example.com/team/app").unwrap();
+        let image = ImageReference::parse("example.com/team/app").unwrap();
         for (text, format) in [
             (entries.to_owned(), Format::Dockercfg),
             (
@@ -218,7 +218,7 @@ mod tests {
 
     #[test]
     fn wrapped_base64_nulls_and_any_case_are_accepted_as_in_go() {
-        let image = Reference::parse("example.com/app").unwrap();
+        let image = ImageReference::parse("example.com/app").unwrap();
         for login in [
             r#"{"auth": "dXNl\ncjpw\r\ndw==\n"}"#,
             r#"{"auth": null, "userName": "user", "PASSWORD": "pw", "email": null}"#,
@@ -243,7 +243,10 @@ mod tests {
             ),
             ("busybox", ["https://index.docker.io/v1/", "docker.io"]),
         ] {
-            let found = lookup(&patterns.map(keyring), &Reference::parse(image).unwrap());
+            let found = lookup(
+                &patterns.map(keyring),
+                &ImageReference::parse(image).unwrap(),
+            );
             assert_eq!([&found[1].username, &found[0].username], patterns);
         }
     }

@@ -12,9 +12,9 @@ use tokio::time::Instant;
 
 use super::credential_provider::{self, CredentialProvider};
 use super::keyring::{self, Credential, Keyring};
-use super::reference::Reference;
+use super::reference::ImageReference;
 use crate::config::Config;
-use crate::rate::Rate;
+use crate::rate_limiter::RateLimiter;
 use crate::runtime::client::Runtime;
 use crate::runtime::cri;
 use crate::runtime::error::Error;
@@ -38,18 +38,18 @@ struct PullKey {
     credentials: Vec<Credential>,
 }
 
-pub(crate) struct Images {
+pub(crate) struct ImageManager {
     runtime: Runtime,
     root_dir: PathBuf,
     credential_providers: Vec<CredentialProvider>,
     /// One permit for each pull that may run in parallel.
     pull_permits: Arc<Semaphore>,
-    rate_limiter: Arc<Rate>,
+    rate_limiter: Arc<RateLimiter>,
     /// Weak, so that a pull is cancelled when no pod waits for it any more.
     pulls_in_flight: Mutex<HashMap<PullKey, WeakShared<Pull>>>,
 }
 
-impl Images {
+impl ImageManager {
     /// Blocks while it reads the configuration of the credential providers.
     pub(crate) fn new(
         runtime: Runtime,
@@ -75,18 +75,27 @@ impl Images {
             root_dir: config.root_dir.clone(),
             credential_providers,
             pull_permits: Arc::new(Semaphore::new(max_parallel_pulls)),
-            rate_limiter: Arc::new(Rate::new(config.registry_pull_qps, config.registry_burst)),
+            rate_limiter: Arc::new(RateLimiter::new(
+                config.registry_pull_qps,
+                config.registry_burst,
+            )),
             pulls_in_flight: Mutex::default(),
         })
     }
 
     /// Returns the image if it is present on the node.
-    pub(crate) async fn find(&self, image: &Reference) -> Result<Option<cri::Image>, Error> {
+    pub(crate) async fn image_status(
+        &self,
+        image: &ImageReference,
+    ) -> Result<Option<cri::Image>, Error> {
         image_status(&self.runtime, &image.with_default_tag).await
     }
 
     /// Resolves once the image is present on the node, for example after `ctr images import`.
-    pub(crate) fn until_present(&self, image: &Reference) -> impl Future<Output = ()> + use<> {
+    pub(crate) fn wait_until_present(
+        &self,
+        image: &ImageReference,
+    ) -> impl Future<Output = ()> + use<> {
         let runtime = self.runtime.clone();
         let name = image.with_default_tag.clone();
         async move {
@@ -102,7 +111,7 @@ impl Images {
     /// Returns the image, and how long the pull took once it had begun.
     pub(crate) async fn pull(
         &self,
-        image: &Reference,
+        image: &ImageReference,
         pull_secrets: &[Keyring],
         sandbox: &cri::PodSandboxConfig,
         runtime_handler: &str,
@@ -122,7 +131,11 @@ impl Images {
     }
 
     /// In the order to try them: the pod's pull secrets, the node's Docker configuration, the credential providers.
-    async fn credentials(&self, image: &Reference, pull_secrets: &[Keyring]) -> Vec<Credential> {
+    async fn credentials(
+        &self,
+        image: &ImageReference,
+        pull_secrets: &[Keyring],
+    ) -> Vec<Credential> {
         let mut from_providers = Vec::new();
         for provider in &self.credential_providers {
             from_providers.push(provider.keyring(image).await);
@@ -172,12 +185,12 @@ async fn image_status(runtime: &Runtime, image: &str) -> Result<Option<cri::Imag
 async fn pull_image(
     runtime: Runtime,
     pull_permits: Arc<Semaphore>,
-    rate_limiter: Arc<Rate>,
+    rate_limiter: Arc<RateLimiter>,
     key: PullKey,
     sandbox: cri::PodSandboxConfig,
 ) -> Result<PullResult, Error> {
     let _permit = pull_permits.acquire().await;
-    rate_limiter.admit().await;
+    rate_limiter.acquire().await;
     let started_at = Instant::now();
     let mut credentials = key.credentials.into_iter();
     let mut causes = Vec::new();

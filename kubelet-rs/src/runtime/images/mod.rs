@@ -7,5 +7,5 @@ mod progress;
 mod reference;
 
 pub(crate) use self::keyring::Keyring;
-pub(crate) use self::manager::Images;
-pub(crate) use self::reference::Reference;
+pub(crate) use self::manager::ImageManager;
+pub(crate) use self::reference::ImageReference;

@@ -7,7 +7,7 @@ const BYTES_PER_MIB: f64 = 1024.0 * 1024.0;
 impl Runtime {
     /// Sums all layers that the node is downloading, for any image. Returns `None` if there are none, or if the
     /// runtime is not containerd.
-    pub(crate) async fn download_progress(&self) -> Option<String> {
+    pub(crate) async fn pull_progress(&self) -> Option<String> {
         let layers = self.service.list_content_statuses().await.ok()?;
         if layers.is_empty() {
             return None;

@@ -16,14 +16,14 @@ pub(crate) enum ReferenceError {
 
 /// A valid image reference.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Reference {
+pub(crate) struct ImageReference {
     /// The name as given, with `:latest` if it had neither tag nor digest.
     pub(super) with_default_tag: String,
     /// Registry and path in full, such as `docker.io/library/busybox`.
     pub(super) repository: String,
 }
 
-impl Reference {
+impl ImageReference {
     pub(crate) fn parse(image: &str) -> Result<Self, ReferenceError> {
         let (named, digest) = image
             .split_once('@')
@@ -179,8 +179,8 @@ mod tests {
         ];
         for (image, with_default_tag, repository) in cases {
             assert_eq!(
-                Reference::parse(image).unwrap(),
-                Reference {
+                ImageReference::parse(image).unwrap(),
+                ImageReference {
                     with_default_tag: with_default_tag.into(),
                     repository: repository.into()
                 }
@@ -194,7 +194,7 @@ mod tests {
             "app@sha256:short",
             "example.com//app",
         ] {
-            assert!(Reference::parse(image).is_err(), "{image}");
+            assert!(ImageReference::parse(image).is_err(), "{image}");
         }
     }
 
@@ -211,7 +211,7 @@ mod tests {
         ];
         for (image, pattern, expected) in cases {
             assert_eq!(
-                Reference::parse(image).unwrap().matches(pattern),
+                ImageReference::parse(image).unwrap().matches(pattern),
                 expected,
                 "{image} {pattern}"
             );
@@ -220,6 +220,6 @@ mod tests {
 
     #[test]
     fn a_registry_name_may_contain_an_underscore() {
-        assert!(Reference::parse("my_team.dev/app:1").is_ok());
+        assert!(ImageReference::parse("my_team.dev/app:1").is_ok());
     }
 }

@@ -3,16 +3,16 @@
 
 use jiff::Timestamp;
 
-use super::record::{HEADER_FIELDS, Header, MAX_HEADER_LENGTH};
+use super::record::{HEADER_FIELDS, Header, LogStream, MAX_HEADER_LENGTH};
 
 /// The options of a log request, as in `PodLogOptions`.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Selection {
+pub(crate) struct LogOptions {
     pub(crate) tail_lines: Option<u64>,
     pub(crate) since: Option<Timestamp>,
     pub(crate) limit_bytes: Option<u64>,
-    /// `stdout` or `stderr`, to select only that stream.
-    pub(crate) stream: Option<&'static str>,
+    /// `None` selects both streams.
+    pub(crate) stream: Option<LogStream>,
     pub(crate) timestamps: bool,
 }
 
@@ -28,14 +28,14 @@ enum State {
 
 pub(super) struct Decoder {
     /// Its `limit_bytes` counts down as output is produced.
-    options: Selection,
+    options: LogOptions,
     state: State,
     header: Vec<u8>,
     at_line_start: bool,
 }
 
 impl Decoder {
-    pub(super) fn new(options: Selection) -> Self {
+    pub(super) fn new(options: LogOptions) -> Self {
         Self {
             options,
             state: State::Header,
@@ -92,7 +92,7 @@ impl Decoder {
     }
 
     fn begin_record(&self, output: &mut Vec<u8>) -> State {
-        let Selection {
+        let LogOptions {
             since,
             stream,
             timestamps,
@@ -144,30 +144,30 @@ mod tests {
                        2026-01-01T00:00:03.123456789Z stderr F b\n\
                        2026-01-01T01:00:04+01:00 stdout F \n";
 
-    fn decoded(selection: Selection) -> String {
-        String::from_utf8(Decoder::new(selection).decode(LOG.as_bytes())).unwrap()
+    fn decoded(options: LogOptions) -> String {
+        String::from_utf8(Decoder::new(options).decode(LOG.as_bytes())).unwrap()
     }
 
     #[test]
     fn joins_partial_lines_and_applies_each_option() {
-        let all = Selection::default;
+        let all = LogOptions::default;
         assert_eq!(decoded(all()), "one  two\na b\n\n");
         assert_eq!(
-            decoded(Selection {
+            decoded(LogOptions {
                 limit_bytes: Some(5),
                 ..all()
             }),
             "one  "
         );
         assert_eq!(
-            decoded(Selection {
-                stream: Some("stderr"),
+            decoded(LogOptions {
+                stream: Some(LogStream::Stderr),
                 ..all()
             }),
             "a b\n"
         );
         assert_eq!(
-            decoded(Selection {
+            decoded(LogOptions {
                 since: "2026-01-01T00:00:02Z".parse().ok(),
                 ..all()
             }),
@@ -176,7 +176,7 @@ mod tests {
         let stamped = "2026-01-01T00:00:01.500000000Z one  two\n2026-01-01T00:00:02.000000000Z a b\n\
                        2026-01-01T01:00:04.000000000+01:00 \n";
         assert_eq!(
-            decoded(Selection {
+            decoded(LogOptions {
                 timestamps: true,
                 ..all()
             }),
@@ -188,10 +188,10 @@ mod tests {
         #[test]
         fn the_output_does_not_depend_on_chunk_boundaries(size in 1..LOG.len(), noise in "[ a-z\n]{0,300}") {
             let log = format!("{noise}\n{LOG}");
-            let selection = Selection { timestamps: true, ..Default::default() };
-            let mut decoder = Decoder::new(selection.clone());
+            let options = LogOptions { timestamps: true, ..Default::default() };
+            let mut decoder = Decoder::new(options.clone());
             let pieces: Vec<u8> = log.as_bytes().chunks(size).flat_map(|chunk| decoder.decode(chunk)).collect();
-            prop_assert_eq!(pieces, decoded(selection).into_bytes());
+            prop_assert_eq!(pieces, decoded(options).into_bytes());
         }
     }
 }

@@ -1,19 +1,20 @@
 //! Checks that the decoder's output does not depend on chunk boundaries, and never exceeds `limitBytes`.
 
-use super::decoder::{Decoder, Selection};
+use super::LogStream;
+use super::decoder::{Decoder, LogOptions};
 
 pub(crate) fn check(log: &[u8]) {
     let since = "2026-01-01T00:00:02Z".parse().ok();
-    let filtered = Selection {
+    let filtered = LogOptions {
         since,
-        stream: Some("stderr"),
+        stream: Some(LogStream::Stderr),
         limit_bytes: Some(40),
-        ..Selection::default()
+        ..LogOptions::default()
     };
     for options in [
-        Selection {
+        LogOptions {
             timestamps: true,
-            ..Selection::default()
+            ..LogOptions::default()
         },
         filtered,
     ] {

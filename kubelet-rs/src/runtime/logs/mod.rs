@@ -9,6 +9,7 @@ pub(super) mod record;
 mod rotation;
 mod tail;
 
-pub(crate) use decoder::Selection;
-pub(crate) use reader::{Follow, read};
+pub(crate) use decoder::LogOptions;
+pub(crate) use reader::{FollowSignals, read};
+pub(crate) use record::LogStream;
 pub(crate) use rotation::rotate_logs;

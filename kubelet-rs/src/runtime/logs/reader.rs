@@ -8,7 +8,7 @@ use component::blocking;
 use futures::Stream;
 use futures::future::BoxFuture;
 
-use super::decoder::{Decoder, Selection};
+use super::decoder::{Decoder, LogOptions};
 use super::files::LogFile;
 use super::tail;
 use crate::file_watch::Subscription;
@@ -20,20 +20,20 @@ const CHUNK_SIZE: usize = 64 << 10;
 const ROTATION_QUIET_PERIOD: Duration = Duration::from_secs(1);
 
 /// What `kubectl logs --follow` waits on at the end of the log.
-pub(crate) struct Follow {
-    pub(crate) changes: Subscription,
+pub(crate) struct FollowSignals {
+    pub(crate) file_changes: Subscription,
     /// Resolves when the container has stopped.
-    pub(crate) stopped: BoxFuture<'static, ()>,
+    pub(crate) container_stopped: BoxFuture<'static, ()>,
 }
 
 pub(crate) async fn read(
     log: PathBuf,
-    options: Selection,
-    follow: Option<Follow>,
+    options: LogOptions,
+    follow: Option<FollowSignals>,
 ) -> io::Result<impl Stream<Item = io::Result<Vec<u8>>>> {
     let open = move || -> io::Result<StreamState> {
         if let Some(follow) = &follow {
-            follow.changes.watch_beside(&log)?;
+            follow.file_changes.watch_parent(&log)?;
         }
         let cursor = Cursor::open(log, options, follow.is_some())?;
         Ok((cursor, follow))
@@ -44,7 +44,7 @@ pub(crate) async fn read(
     ))
 }
 
-type StreamState = (Cursor, Option<Follow>);
+type StreamState = (Cursor, Option<FollowSignals>);
 
 async fn next_chunk(
     (mut cursor, mut follow): StreamState,
@@ -58,10 +58,16 @@ async fn next_chunk(
             (Step::Output(bytes), _) => return Ok(Some((bytes, (cursor, follow)))),
             (Step::AwaitQuiet(delay), _) => tokio::time::sleep(delay).await,
             (Step::LimitReached, _) | (Step::EndOfLog, None) => return Ok(None),
-            (Step::EndOfLog, Some(Follow { changes, stopped })) => tokio::select! {
-                () = changes.changed() => {}
+            (
+                Step::EndOfLog,
+                Some(FollowSignals {
+                    file_changes,
+                    container_stopped,
+                }),
+            ) => tokio::select! {
+                () = file_changes.changed() => {}
                 // Read to the end once more, for the container's last output.
-                () = stopped => follow = None,
+                () = container_stopped => follow = None,
             },
         }
     }
@@ -86,7 +92,7 @@ struct Cursor {
 }
 
 impl Cursor {
-    fn open(log: PathBuf, options: Selection, follows_rotations: bool) -> io::Result<Self> {
+    fn open(log: PathBuf, options: LogOptions, follows_rotations: bool) -> io::Result<Self> {
         let mut file = LogFile::open_newest(&log)?;
         if let Some(lines) = options.tail_lines {
             file.seek(SeekFrom::Start(tail::start_of_last_lines(&file, lines)?))?;
@@ -154,14 +160,14 @@ mod tests {
                 .unwrap();
         };
         write(1);
-        let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-        let follow = Follow {
-            changes: FileWatcher::start(&component::Tasks::on_this_runtime())
+        let (stop, container_stopped) = tokio::sync::oneshot::channel::<()>();
+        let follow = FollowSignals {
+            file_changes: FileWatcher::start(&component::Tasks::on_this_runtime())
                 .unwrap()
                 .subscribe(),
-            stopped: async { stopped.await.unwrap_or_default() }.boxed(),
+            container_stopped: async { container_stopped.await.unwrap_or_default() }.boxed(),
         };
-        let mut lines = read(log.clone(), Selection::default(), Some(follow))
+        let mut lines = read(log.clone(), LogOptions::default(), Some(follow))
             .await
             .unwrap()
             .boxed();

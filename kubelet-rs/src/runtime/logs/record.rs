@@ -7,10 +7,15 @@ pub(super) const HEADER_FIELDS: usize = 3;
 /// The first tag is `P` for a partial line, or `F` for a full one.
 const PARTIAL_TAG: char = 'P';
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum LogStream {
+    Stdout,
+    Stderr,
+}
+
 pub(crate) struct Header<'a> {
     pub(super) timestamp: &'a str,
-    /// `stdout` or `stderr`.
-    pub(super) stream: &'a str,
+    pub(super) stream: LogStream,
     /// Whether the line continues in the next record.
     pub(crate) is_partial: bool,
     /// The offset in the record at which its text begins.
@@ -25,9 +30,13 @@ impl<'a> Header<'a> {
         let timestamp = next_field()?;
         let stream = next_field()?;
         let tags = next_field()?;
-        matches!(stream, "stdout" | "stderr").then(|| Self {
+        Some(Self {
             timestamp,
-            stream,
+            stream: match stream {
+                "stdout" => LogStream::Stdout,
+                "stderr" => LogStream::Stderr,
+                _ => return None,
+            },
             is_partial: tags.starts_with(PARTIAL_TAG),
             length: timestamp.len() + stream.len() + tags.len() + HEADER_FIELDS,
         })

@@ -10,14 +10,17 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use futures::StreamExt;
 use jiff::Zoned;
+use k8s_openapi::api::core::v1::Pod;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
-use tracing::{Instrument, Span};
+use tracing::Instrument;
 
 use super::files::{self, GZIP_EXTENSION, TEMPORARY_EXTENSION, has_extension, ignore_not_found};
 use crate::config::Config;
+use crate::panic_recovery::catch_panic;
 use crate::runtime::client::Runtime;
 use crate::runtime::cri;
-use crate::runtime::observed::Instance;
+use crate::runtime::pod_status::ContainerInstance;
+use crate::spec::PodExt;
 
 /// The file that is being rotated and the new current file, which both count towards `containerLogMaxFiles`.
 const NEWEST_FILES: usize = 2;
@@ -25,7 +28,7 @@ const NEWEST_FILES: usize = 2;
 pub(crate) async fn rotate_logs(
     config: Arc<Config>,
     runtime: Runtime,
-    running_containers: impl Fn() -> Vec<Arc<Instance>>,
+    running_containers: impl Fn() -> Vec<(Arc<Pod>, Arc<ContainerInstance>)>,
 ) {
     loop {
         tokio::time::sleep(config.container_log_monitor_interval).await;
@@ -35,14 +38,19 @@ pub(crate) async fn rotate_logs(
         let due = blocking(move || {
             let is_small =
                 |log: &str| fs::metadata(log).is_ok_and(|metadata| metadata.len() < max_size);
-            containers
-                .retain(|instance| !instance.log_path.is_empty() && !is_small(&instance.log_path));
+            containers.retain(|(_, instance)| {
+                !instance.log_path.is_empty() && !is_small(&instance.log_path)
+            });
             containers
         })
         .await;
-        let check = async |instance: Arc<Instance>| {
-            let span = pod_span(Path::new(&instance.log_path)).unwrap_or_else(Span::none);
-            let rotation = rotate(&config, &runtime, &instance);
+        let check = async |(pod, instance): (Arc<Pod>, Arc<ContainerInstance>)| {
+            let span = pod.span();
+            let rotation = async {
+                catch_panic(rotate(&config, &runtime, &instance))
+                    .await
+                    .map_err(io::Error::other)?
+            };
             if let Err(error) = rotation.instrument(span.clone()).await {
                 span.in_scope(|| {
                     tracing::warn!(log = instance.log_path, %error, "cannot rotate a container's log");
@@ -55,27 +63,19 @@ pub(crate) async fn rotate_logs(
     }
 }
 
-/// The span of the pod that a log belongs to, from its path: `NAMESPACE_NAME_UID/CONTAINER/N.log`.
-fn pod_span(log: &Path) -> Option<Span> {
-    let pod_directory = log.parent()?.parent()?.file_name()?.to_str()?;
-    let (namespace, rest) = pod_directory.split_once('_')?;
-    let (name, uid) = rest.split_once('_')?;
-    Some(tracing::info_span!(
-        "pod",
-        pod = format!("{namespace}/{name}"),
-        uid
-    ))
-}
-
-async fn reopen(runtime: &Runtime, instance: &Instance) -> io::Result<()> {
+async fn reopen(runtime: &Runtime, instance: &ContainerInstance) -> io::Result<()> {
     let request = cri::ReopenContainerLogRequest {
-        container_id: instance.id.clone(),
+        container_id: instance.id.to_string(),
     };
     runtime.call(request).await.map_err(io::Error::other)?;
     Ok(())
 }
 
-async fn rotate(config: &Config, runtime: &Runtime, instance: &Instance) -> io::Result<()> {
+async fn rotate(
+    config: &Config,
+    runtime: &Runtime,
+    instance: &ContainerInstance,
+) -> io::Result<()> {
     let log = PathBuf::from(&instance.log_path);
     // The file is missing if someone removed it, or if a kubelet died in the middle of a rotation.
     let Some(metadata) = ignore_not_found(tokio::fs::metadata(&log).await)? else {

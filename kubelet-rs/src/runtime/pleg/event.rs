@@ -2,19 +2,21 @@
 
 use std::collections::HashMap;
 
-pub(crate) enum News {
+use crate::ids::PodUid;
+
+pub(crate) enum PlegEvent {
     /// The UID of a pod whose sandboxes or containers have changed.
-    Changed(String),
+    PodChanged(PodUid),
     /// The result of a relist. It follows the `Changed` events of that relist.
-    Listed(Inventory),
+    Relisted(RuntimePods),
 }
 
 /// The pods that have a sandbox in the runtime, by UID.
-pub(crate) type Inventory = HashMap<String, Resident>;
+pub(crate) type RuntimePods = HashMap<PodUid, RuntimePod>;
 
 /// What a relist shows of one pod.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Resident {
+pub(crate) struct RuntimePod {
     pub(crate) namespace: String,
     pub(crate) name: String,
     /// Whether it came from a static manifest rather than the API server.

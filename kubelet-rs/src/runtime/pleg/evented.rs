@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Status};
 
-use super::event::News;
+use super::event::PlegEvent;
 use crate::runtime::client::Runtime;
 use crate::runtime::cri;
 
@@ -22,7 +22,7 @@ const UNSUPPORTED_RETRY_DELAY: Duration = Duration::from_secs(60);
 /// Keeps `is_streaming` up to date, from which the relist period follows.
 pub(super) async fn run(
     runtime: Runtime,
-    events: mpsc::Sender<News>,
+    events: mpsc::Sender<PlegEvent>,
     is_streaming: watch::Sender<bool>,
 ) {
     let set_streaming =
@@ -46,7 +46,7 @@ pub(super) async fn run(
         set_streaming(false);
         tracing::debug!(?outcome, "no events from the runtime");
         if is_disconnected {
-            runtime.disconnections.notify_one();
+            runtime.disconnected.notify_one();
             sleep(RECONNECT_DELAY).await;
         } else {
             sleep(UNSUPPORTED_RETRY_DELAY).await;
@@ -54,7 +54,7 @@ pub(super) async fn run(
     }
 }
 
-async fn forward(runtime: &Runtime, events: &mpsc::Sender<News>) -> Result<(), Status> {
+async fn forward(runtime: &Runtime, events: &mpsc::Sender<PlegEvent>) -> Result<(), Status> {
     let mut stream = runtime.container_events().await?;
     while let Some(event) = stream.try_next().await? {
         // A container is started right after it is created, and the start has an event of its own.
@@ -65,7 +65,10 @@ async fn forward(runtime: &Runtime, events: &mpsc::Sender<News>) -> Result<(), S
             .pod_sandbox_status
             .and_then(|sandbox| sandbox.metadata)
         {
-            events.send(News::Changed(pod.uid)).await.ok();
+            events
+                .send(PlegEvent::PodChanged(pod.uid.into()))
+                .await
+                .ok();
         }
     }
     Ok(())

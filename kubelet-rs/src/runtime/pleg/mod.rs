@@ -11,31 +11,31 @@ use std::sync::Arc;
 use component::Tasks;
 use tokio::sync::{mpsc, watch};
 
-pub(crate) use self::event::{Inventory, News, Resident};
+pub(crate) use self::event::{PlegEvent, RuntimePod, RuntimePods};
 use self::relist::Relister;
 use super::client::Runtime;
 
 const EVENT_CHANNEL_CAPACITY: usize = 256;
 
 /// The outputs of the PLEG.
-pub(crate) struct Watch {
-    pub(crate) news: mpsc::Receiver<News>,
+pub(crate) struct Pleg {
+    pub(crate) events: mpsc::Receiver<PlegEvent>,
     /// The result of the first relist, once it has succeeded.
-    pub(crate) first_inventory: watch::Receiver<Option<Arc<Inventory>>>,
+    pub(crate) first_relist: watch::Receiver<Option<Arc<RuntimePods>>>,
     /// The message for the Node's Ready condition while the PLEG is not healthy.
-    pub(crate) problem: watch::Receiver<Option<String>>,
+    pub(crate) health_error: watch::Receiver<Option<String>>,
 }
 
 /// Starts the PLEG. Returns once the first relist has succeeded, or the PLEG has become unhealthy.
-pub(crate) async fn watch(tasks: &Tasks, runtime: Runtime) -> Watch {
+pub(crate) async fn start_pleg(tasks: &Tasks, runtime: Runtime) -> Pleg {
     let (events, event_receiver) = mpsc::channel(EVENT_CHANNEL_CAPACITY);
     let first_relist = watch::Sender::default();
     let health_error = watch::Sender::default();
     let is_streaming = watch::Sender::new(true);
-    let mut pleg = Watch {
-        news: event_receiver,
-        first_inventory: first_relist.subscribe(),
-        problem: health_error.subscribe(),
+    let mut pleg = Pleg {
+        events: event_receiver,
+        first_relist: first_relist.subscribe(),
+        health_error: health_error.subscribe(),
     };
     let relister = Relister::new(runtime.clone(), events.clone(), health_error);
     tasks.spawn(
@@ -47,8 +47,8 @@ pub(crate) async fn watch(tasks: &Tasks, runtime: Runtime) -> Watch {
         evented::run(runtime, events, is_streaming),
     );
     tokio::select! {
-        _ = pleg.first_inventory.wait_for(Option::is_some) => {}
-        _ = pleg.problem.wait_for(Option::is_some) => {}
+        _ = pleg.first_relist.wait_for(Option::is_some) => {}
+        _ = pleg.health_error.wait_for(Option::is_some) => {}
     }
     pleg
 }

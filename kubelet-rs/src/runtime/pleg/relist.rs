@@ -9,13 +9,14 @@ use component::Backoff;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
-use super::event::{Inventory, News};
-use crate::metrics::{LISTING, LISTING_INTERVAL};
+use super::event::{PlegEvent, RuntimePods};
+use crate::ids::PodUid;
+use crate::metrics::{PLEG_RELIST_DURATION, PLEG_RELIST_INTERVAL};
 use crate::runtime::client::Runtime;
 use crate::runtime::error::Error;
-use crate::runtime::outage::Outage;
+use crate::runtime::outage::OutageDetector;
 use crate::runtime::{cri, labels};
-use crate::spec::CONFIG_SOURCE;
+use crate::spec::CONFIG_SOURCE_ANNOTATION;
 
 /// While the event stream works.
 const EVENTED_RELIST_PERIOD: Duration = Duration::from_secs(10);
@@ -25,7 +26,7 @@ const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration:
 
 pub(super) struct Relister {
     runtime: Runtime,
-    events: mpsc::Sender<News>,
+    events: mpsc::Sender<PlegEvent>,
     health_error: watch::Sender<Option<String>>,
     hasher: RandomState,
 }
@@ -33,7 +34,7 @@ pub(super) struct Relister {
 impl Relister {
     pub(super) fn new(
         runtime: Runtime,
-        events: mpsc::Sender<News>,
+        events: mpsc::Sender<PlegEvent>,
         health_error: watch::Sender<Option<String>>,
     ) -> Self {
         Self {
@@ -46,7 +47,7 @@ impl Relister {
 
     pub(super) async fn run(
         self,
-        first_relist: watch::Sender<Option<Arc<Inventory>>>,
+        first_relist: watch::Sender<Option<Arc<RuntimePods>>>,
         mut is_streaming: watch::Receiver<bool>,
     ) {
         let mut previous = self.relist().await;
@@ -54,7 +55,7 @@ impl Relister {
         // Lets the first list be freed once its receivers are gone.
         drop(first_relist);
         loop {
-            let _interval_timer = LISTING_INTERVAL.start_timer();
+            let _interval_timer = PLEG_RELIST_INTERVAL.start_timer();
             let period = if *is_streaming.borrow() {
                 EVENTED_RELIST_PERIOD
             } else {
@@ -67,27 +68,34 @@ impl Relister {
             }
             let current = self.relist().await;
             for uid in changed_pods(&previous, &current) {
-                self.events.send(News::Changed(uid)).await.ok();
+                self.events.send(PlegEvent::PodChanged(uid)).await.ok();
             }
-            self.events.send(News::Listed(current.clone())).await.ok();
+            self.events
+                .send(PlegEvent::Relisted(current.clone()))
+                .await
+                .ok();
             previous = current;
         }
     }
 
     /// Retries until the runtime responds.
-    async fn relist(&self) -> Inventory {
+    async fn relist(&self) -> RuntimePods {
         let mut backoff = RETRY_BACKOFF;
-        let mut outage = Outage::default();
-        let _timer = LISTING.start_timer();
+        let mut outage = OutageDetector::default();
+        let _timer = PLEG_RELIST_DURATION.start_timer();
         loop {
             let called_at = Instant::now();
-            match self.runtime.list(HashMap::new()).await {
+            match self
+                .runtime
+                .list_sandboxes_and_containers(HashMap::new())
+                .await
+            {
                 Ok((sandboxes, containers)) => {
                     self.health_error
                         .send_if_modified(|error| error.take().is_some());
                     return self.group_by_pod(&sandboxes, &containers);
                 }
-                Err(error) if outage.has_lasted(called_at) => self.report_unhealthy(&error),
+                Err(error) if outage.record_failure(called_at) => self.report_unhealthy(&error),
                 Err(error) => tracing::debug!(%error, "cannot list the runtime's pods"),
             }
             backoff.wait().await;
@@ -108,20 +116,20 @@ impl Relister {
         &self,
         sandboxes: &[cri::PodSandbox],
         containers: &[cri::Container],
-    ) -> Inventory {
-        let mut pods = Inventory::new();
+    ) -> RuntimePods {
+        let mut pods = RuntimePods::new();
         for sandbox in sandboxes {
             // A sandbox without this label was not created by a kubelet, and must be left alone.
             let Some(uid) = sandbox.labels.get(labels::POD_UID) else {
                 continue;
             };
             let label = |key| sandbox.labels.get(key).cloned().unwrap_or_default();
-            let pod = pods.entry(uid.clone()).or_default();
+            let pod = pods.entry(uid.as_str().into()).or_default();
             pod.namespace = label(labels::POD_NAMESPACE);
             pod.name = label(labels::POD_NAME);
             pod.is_static = sandbox
                 .annotations
-                .get(CONFIG_SOURCE)
+                .get(CONFIG_SOURCE_ANNOTATION)
                 .is_some_and(|source| source != "api");
             pod.has_ready_sandbox |= sandbox.state() == cri::PodSandboxState::SandboxReady;
             pod.created_at = pod.created_at.max(sandbox.created_at);
@@ -129,7 +137,7 @@ impl Relister {
         }
         for container in containers {
             let uid = container.labels.get(labels::POD_UID);
-            if let Some(pod) = uid.and_then(|uid| pods.get_mut(uid)) {
+            if let Some(pod) = uid.and_then(|uid| pods.get_mut(uid.as_str())) {
                 pod.state_hash ^= self.hasher.hash_one((&container.id, container.state));
             }
         }
@@ -138,8 +146,8 @@ impl Relister {
 }
 
 /// The UIDs of the pods that were added, changed or removed.
-fn changed_pods(previous: &Inventory, current: &Inventory) -> Vec<String> {
-    let state_hash = |pods: &Inventory, uid: &str| pods.get(uid).map(|pod| pod.state_hash);
+fn changed_pods(previous: &RuntimePods, current: &RuntimePods) -> Vec<PodUid> {
+    let state_hash = |pods: &RuntimePods, uid: &PodUid| pods.get(uid).map(|pod| pod.state_hash);
     let removed = previous.keys().filter(|uid| !current.contains_key(*uid));
     current
         .keys()

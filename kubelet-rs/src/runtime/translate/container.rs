@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use k8s_openapi::api::core::v1::{Container, Lifecycle, Pod};
 use serde_json::json;
 
-use super::options::{Host, Run};
+use super::options::{NodeContext, RunContainerOptions};
 use super::sandbox::pod_labels;
 use super::{environment, resources, security};
 use crate::runtime::{cri, labels};
-use crate::spec::{LogFolder, PodExt};
+use crate::spec::{PodExt, PodLogDirectory};
 
 /// The cause of a `CreateContainerConfigError`.
 #[derive(Debug, thiserror::Error)]
@@ -20,11 +20,11 @@ pub(crate) enum ContainerConfigError {
     SecurityContext(#[from] security::Error),
 }
 
-pub(crate) fn container(
+pub(crate) fn container_config(
     pod: &Pod,
     container: &Container,
-    host: Host<'_>,
-    options: Run,
+    host: NodeContext<'_>,
+    options: RunContainerOptions,
 ) -> Result<cri::ContainerConfig, ContainerConfigError> {
     let Container {
         name,
@@ -61,7 +61,7 @@ pub(crate) fn container(
             .environment
             .expand_all(words.as_deref().unwrap_or_default())
     };
-    let mappings: Vec<_> = options.user_ids.into_iter().collect();
+    let mappings: Vec<_> = options.id_mapping.into_iter().collect();
     let with_id_mappings = |mount| cri::Mount {
         uid_mappings: mappings.clone(),
         gid_mappings: mappings.clone(),
@@ -79,7 +79,7 @@ pub(crate) fn container(
             .chain([(labels::CONTAINER_NAME.to_owned(), name.clone())])
             .collect(),
         annotations: annotations(pod, container, &options),
-        log_path: LogFolder::file_name(name, options.restart_count),
+        log_path: PodLogDirectory::file_name(name, options.restart_count),
         stdin: *stdin == Some(true),
         stdin_once: *stdin_once == Some(true),
         tty: *tty == Some(true),
@@ -88,7 +88,7 @@ pub(crate) fn container(
             security_context: Some(security::container(pod, container, host, &options)?),
         }),
         windows: None,
-        cdi_devices: options.equipment.cdi_devices,
+        cdi_devices: options.device_options.cdi_devices,
         image: Some(cri::ImageSpec {
             image: options.image.id,
             user_specified_image: image.clone().unwrap_or_default(),
@@ -101,18 +101,22 @@ pub(crate) fn container(
             .map(|(key, value)| cri::KeyValue { key, value })
             .collect(),
         mounts: options
-            .equipment
+            .device_options
             .mounts
             .into_iter()
             .chain(options.mounts)
             .map(with_id_mappings)
             .collect(),
-        devices: [options.equipment.devices, options.devices].concat(),
+        devices: [options.device_options.devices, options.devices].concat(),
     })
 }
 
 /// Records enough of the spec to stop the container properly after its Pod object is gone.
-fn annotations(pod: &Pod, container: &Container, options: &Run) -> HashMap<String, String> {
+fn annotations(
+    pod: &Pod,
+    container: &Container,
+    options: &RunContainerOptions,
+) -> HashMap<String, String> {
     let pre_stop = container.lifecycle.as_ref().and_then(
         |Lifecycle {
              pre_stop,
@@ -122,7 +126,7 @@ fn annotations(pod: &Pod, container: &Container, options: &Run) -> HashMap<Strin
     );
     let entries = [
         (
-            labels::HASH,
+            labels::CONTAINER_HASH,
             Some(labels::container_hash(
                 &container.name,
                 container.image.as_deref().unwrap_or_default(),
@@ -165,7 +169,7 @@ fn annotations(pod: &Pod, container: &Container, options: &Run) -> HashMap<Strin
             pre_stop.map(|handler| json!(handler).to_string()),
         ),
         (
-            labels::PORTS,
+            labels::CONTAINER_PORTS,
             container
                 .ports
                 .as_ref()
@@ -176,7 +180,7 @@ fn annotations(pod: &Pod, container: &Container, options: &Run) -> HashMap<Strin
         .into_iter()
         .filter_map(|(key, value)| Some((key.to_owned(), value?)));
     options
-        .equipment
+        .device_options
         .annotations
         .clone()
         .into_iter()

@@ -16,18 +16,36 @@ const MAX_SEARCH_LINE_LENGTH: usize = 2048;
 const CLUSTER_SEARCH_DOMAINS: usize = 3;
 
 /// The reason of an event that is recorded on the Node as well as on the pod.
-pub(crate) const MISSING_CLUSTER_DNS: &str = "MissingClusterDNS";
+pub(crate) const MISSING_CLUSTER_DNS_REASON: &str = "MissingClusterDNS";
 /// The message of that event.
-pub(crate) const NO_CLUSTER_DNS: &str = "kubelet does not have ClusterDNS IP configured and cannot create Pod using \"ClusterFirst\" policy. Falling back to \"Default\" policy.";
+pub(crate) const MISSING_CLUSTER_DNS_MESSAGE: &str = "kubelet does not have ClusterDNS IP configured and cannot create Pod using \"ClusterFirst\" policy. Falling back to \"Default\" policy.";
 
-/// An event's reason and message.
-pub(crate) type Warning = (&'static str, String);
+/// A DNS setting that could not be applied, with the message of its event.
+pub(crate) enum Warning {
+    MissingClusterDns(String),
+    DnsConfigForming(String),
+}
+
+impl Warning {
+    pub(crate) fn reason(&self) -> &'static str {
+        match self {
+            Self::MissingClusterDns(_) => MISSING_CLUSTER_DNS_REASON,
+            Self::DnsConfigForming(_) => "DNSConfigForming",
+        }
+    }
+
+    pub(crate) fn message(&self) -> &str {
+        match self {
+            Self::MissingClusterDns(message) | Self::DnsConfigForming(message) => message,
+        }
+    }
+}
 
 /// Where a pod's DNS settings come from, before its `dnsConfig` is added. Upstream's `podDNSType`.
 #[derive(Clone, Copy, PartialEq)]
 enum DnsType {
     Cluster,
-    Host,
+    NodeContext,
     None,
 }
 
@@ -37,7 +55,7 @@ impl DnsType {
             Some("None") => Self::None,
             Some("ClusterFirstWithHostNet") => Self::Cluster,
             Some("ClusterFirst") | None if !pod.uses_host_network() => Self::Cluster,
-            _ => Self::Host,
+            _ => Self::NodeContext,
         }
     }
 }
@@ -52,15 +70,18 @@ pub(super) fn config(
     let mut warnings = Vec::new();
     let mut dns_type = DnsType::of(pod);
     if dns_type == DnsType::Cluster && config.cluster_dns.is_empty() {
-        let message = format!("pod: {:?}. {NO_CLUSTER_DNS}", pod.log_name());
-        warnings.push((MISSING_CLUSTER_DNS, message));
-        dns_type = DnsType::Host;
+        let message = format!(
+            "pod: {:?}. {MISSING_CLUSTER_DNS_MESSAGE}",
+            pod.name_with_uid()
+        );
+        warnings.push(Warning::MissingClusterDns(message));
+        dns_type = DnsType::NodeContext;
     }
     let mut dns = match dns_type {
         DnsType::None => DnsConfig::default(),
         DnsType::Cluster => cluster_first(pod, config, parse_resolv_conf(host_resolv_conf)),
-        DnsType::Host if config.resolv_conf.is_none() => localhost_resolver(node_ips),
-        DnsType::Host => parse_resolv_conf(host_resolv_conf),
+        DnsType::NodeContext if config.resolv_conf.is_none() => localhost_resolver(node_ips),
+        DnsType::NodeContext => parse_resolv_conf(host_resolv_conf),
     };
     if let Some(PodDNSConfig {
         nameservers,
@@ -84,13 +105,13 @@ pub(super) fn config(
     warnings.extend(
         apply_limits(&mut dns)
             .into_iter()
-            .map(|message| ("DNSConfigForming", message)),
+            .map(Warning::DnsConfigForming),
     );
     (dns, warnings)
 }
 
 /// As upstream's `CheckLimitsForResolvConf`: names the limit that the host's search line exceeds, if any.
-pub(crate) fn excess_searches(config: &Config, host_resolv_conf: &str) -> Option<String> {
+pub(crate) fn check_search_limits(config: &Config, host_resolv_conf: &str) -> Option<String> {
     let searches = parse_resolv_conf(host_resolv_conf).searches;
     let max_domains = match config.cluster_domain.is_empty() {
         true => MAX_SEARCH_DOMAINS,
@@ -245,7 +266,7 @@ mod tests {
     fn the_hosts_search_line_must_leave_room_for_the_clusters() {
         let config = Config::for_test(&["--cluster-domain=k8s"]);
         let excess = |domain: &str, count| {
-            excess_searches(
+            check_search_limits(
                 &config,
                 &format!("search {}", format!("{domain} ").repeat(count)),
             )
@@ -262,6 +283,6 @@ mod tests {
             json!({"hostNetwork": true, "dnsConfig": {"nameservers": ["10.0.0.1", "a", "b", "c"]}}),
         );
         assert_eq!(dns.servers, ["10.0.0.1", "a", "b"]);
-        assert_eq!(warnings[0].0, "DNSConfigForming");
+        assert_eq!(warnings[0].reason(), "DNSConfigForming");
     }
 }

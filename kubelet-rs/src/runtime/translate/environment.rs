@@ -8,18 +8,18 @@ use k8s_openapi::api::core::v1::{
 };
 
 use crate::quantity::ResourceList;
-use crate::spec::expand::{LONGEST_EXPANSION, expand};
-use crate::spec::{PodExt, downward};
+use crate::spec::expand::{MAX_EXPANSION_BYTES, expand};
+use crate::spec::{PodExt, downward_api};
 
-const MAX_EXPANDED_MIB: usize = LONGEST_EXPANSION >> 20;
+const MAX_EXPANDED_MIB: usize = MAX_EXPANSION_BYTES >> 20;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("{} {name:?} not found", .kind.lowercase_name())]
-    ObjectNotFound { kind: Kind, name: String },
+    ObjectNotFound { kind: ObjectKind, name: String },
     #[error("couldn't find key {key} in {kind:?} {namespace}/{name}")]
     KeyNotFound {
-        kind: Kind,
+        kind: ObjectKind,
         namespace: String,
         name: String,
         key: String,
@@ -35,24 +35,24 @@ pub(crate) enum Error {
     #[error("the command is larger than {MAX_EXPANDED_MIB} MiB once expanded")]
     CommandTooLarge,
     #[error(transparent)]
-    DownwardApi(#[from] downward::Error),
+    DownwardApi(#[from] downward_api::Error),
 }
 
 /// The ConfigMaps and Secrets that a container's variables refer to, by name. Those that do not exist are absent.
 #[derive(Default)]
-pub(crate) struct Referenced {
+pub(crate) struct ReferencedObjects {
     pub(crate) config_maps: HashMap<String, Arc<ConfigMap>>,
     pub(crate) secrets: HashMap<String, Arc<Secret>>,
 }
 
 /// The kind of object that a variable refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
+pub(crate) enum ObjectKind {
     ConfigMap,
     Secret,
 }
 
-impl Kind {
+impl ObjectKind {
     fn lowercase_name(self) -> &'static str {
         match self {
             Self::ConfigMap => "configmap",
@@ -72,7 +72,7 @@ pub(crate) struct Environment {
 }
 
 /// The objects to fetch before [`build`].
-pub(crate) fn references(container: &Container) -> impl Iterator<Item = (Kind, &str)> {
+pub(crate) fn references(container: &Container) -> impl Iterator<Item = (ObjectKind, &str)> {
     let env_from = container
         .env_from
         .iter()
@@ -93,7 +93,7 @@ pub(crate) fn references(container: &Container) -> impl Iterator<Item = (Kind, &
 pub(crate) fn build(
     pod: &Pod,
     container: &Container,
-    objects: &Referenced,
+    objects: &ReferencedObjects,
     service_variables: BTreeMap<String, String>,
     allocatable: &ResourceList,
 ) -> Result<Environment, Error> {
@@ -132,7 +132,7 @@ fn resolve_value_from(
     pod: &Pod,
     container: &Container,
     source: &EnvVarSource,
-    objects: &Referenced,
+    objects: &ReferencedObjects,
     allocatable: &ResourceList,
 ) -> Result<Option<String>, Error> {
     // `fileKeyRef` is refused at admission.
@@ -144,10 +144,10 @@ fn resolve_value_from(
         file_key_ref: _,
     } = source;
     if let Some(selector) = field_ref {
-        return Ok(Some(downward::field(pod, &selector.field_path)?));
+        return Ok(Some(downward_api::field_ref(pod, &selector.field_path)?));
     }
     if let Some(selector) = resource_field_ref {
-        return Ok(Some(downward::resource(
+        return Ok(Some(downward_api::resource_field_ref(
             pod,
             &container.name,
             selector,
@@ -183,13 +183,13 @@ fn as_text(value: &[u8], secret: &str, key: &str) -> Result<String, Error> {
 /// A reference to a ConfigMap or Secret in the pod's namespace.
 #[derive(Clone, Copy)]
 struct ObjectRef<'a> {
-    kind: Kind,
+    kind: ObjectKind,
     name: &'a str,
     is_optional: bool,
 }
 
 impl<'a> ObjectRef<'a> {
-    fn new(kind: Kind, name: &'a str, optional: Option<bool>) -> Self {
+    fn new(kind: ObjectKind, name: &'a str, optional: Option<bool>) -> Self {
         Self {
             kind,
             name,
@@ -205,13 +205,13 @@ impl<'a> ObjectRef<'a> {
         } = source;
         if let Some(config_map) = config_map_ref {
             return Some(Self::new(
-                Kind::ConfigMap,
+                ObjectKind::ConfigMap,
                 &config_map.name,
                 config_map.optional,
             ));
         }
         let secret = secret_ref.as_ref()?;
-        Some(Self::new(Kind::Secret, &secret.name, secret.optional))
+        Some(Self::new(ObjectKind::Secret, &secret.name, secret.optional))
     }
 }
 
@@ -225,29 +225,29 @@ impl<'a> KeySelector<'a> {
     fn of(source: &'a EnvVarSource) -> Option<Self> {
         if let Some(selector) = &source.config_map_key_ref {
             return Some(Self {
-                object: ObjectRef::new(Kind::ConfigMap, &selector.name, selector.optional),
+                object: ObjectRef::new(ObjectKind::ConfigMap, &selector.name, selector.optional),
                 key: &selector.key,
             });
         }
         let selector = source.secret_key_ref.as_ref()?;
         Some(Self {
-            object: ObjectRef::new(Kind::Secret, &selector.name, selector.optional),
+            object: ObjectRef::new(ObjectKind::Secret, &selector.name, selector.optional),
             key: &selector.key,
         })
     }
 }
 
-impl Referenced {
+impl ReferencedObjects {
     /// Returns `None` for an optional object that does not exist.
     fn data(&self, object: ObjectRef<'_>) -> Result<Option<BTreeMap<&str, &[u8]>>, Error> {
         let data = match object.kind {
-            Kind::ConfigMap => self.config_maps.get(object.name).map(|config_map| {
+            ObjectKind::ConfigMap => self.config_maps.get(object.name).map(|config_map| {
                 let entries = config_map.data.iter().flatten();
                 entries
                     .map(|(key, value)| (key.as_str(), value.as_bytes()))
                     .collect()
             }),
-            Kind::Secret => self.secrets.get(object.name).map(|secret| {
+            ObjectKind::Secret => self.secrets.get(object.name).map(|secret| {
                 let entries = secret.data.iter().flatten();
                 entries
                     .map(|(key, value)| (key.as_str(), value.0.as_slice()))
@@ -265,7 +265,7 @@ impl Referenced {
 }
 
 impl Environment {
-    pub(crate) fn pairs(&self) -> &[(String, String)] {
+    pub(crate) fn variables(&self) -> &[(String, String)] {
         &self.pairs
     }
 
@@ -287,7 +287,7 @@ impl Environment {
         let expand = |word: &String| {
             let word = self.expand(word);
             size += word.len();
-            if size > LONGEST_EXPANSION {
+            if size > MAX_EXPANSION_BYTES {
                 return Err(Error::CommandTooLarge);
             }
             Ok(word)
@@ -309,7 +309,7 @@ impl Environment {
             return Err(Error::NulByte { variable: name });
         }
         self.size += name.len() + value.len();
-        if self.size > LONGEST_EXPANSION {
+        if self.size > MAX_EXPANSION_BYTES {
             return Err(Error::EnvironmentTooLarge);
         }
         match self.positions.get(&name) {
@@ -331,7 +331,7 @@ mod tests {
 
     fn built(container: Value) -> Result<Vec<(String, String)>, Error> {
         let settings = Arc::new(from_value(json!({"data": {"A": "from-map"}})).unwrap());
-        let objects = Referenced {
+        let objects = ReferencedObjects {
             config_maps: [("settings".to_owned(), settings)].into(),
             secrets: [(
                 "keys".to_owned(),

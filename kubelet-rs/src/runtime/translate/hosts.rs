@@ -53,7 +53,7 @@ pub(super) fn kernel_hostname(pod: &Pod, cluster_domain: &str) -> Result<String,
 }
 
 /// The pod's `/etc/hosts`. Its IPs come from its status. Only a `hostNetwork` pod uses `node_hosts_file`.
-pub(crate) fn file(pod: &Pod, cluster_domain: &str, node_hosts_file: &str) -> String {
+pub(crate) fn etc_hosts(pod: &Pod, cluster_domain: &str, node_hosts_file: &str) -> String {
     let mut text = if pod.uses_host_network() {
         format!("# Kubernetes-managed hosts file (host network).\n{node_hosts_file}")
     } else {

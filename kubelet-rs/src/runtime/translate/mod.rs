@@ -12,7 +12,9 @@ pub(crate) mod resources;
 mod sandbox;
 mod security;
 
-pub(crate) use self::container::{ContainerConfigError, container};
+pub(crate) use self::container::{ContainerConfigError, container_config};
 pub(crate) use self::hosts::FqdnTooLongError;
-pub(crate) use self::options::{Equipment, Host, Placement, Run};
-pub(crate) use self::sandbox::sandbox;
+pub(crate) use self::options::{
+    DeviceRunContainerOptions, NodeContext, RunContainerOptions, SandboxOptions,
+};
+pub(crate) use self::sandbox::sandbox_config;

@@ -5,30 +5,31 @@ use std::net::IpAddr;
 
 use super::environment::Environment;
 use crate::config::Config;
+use crate::ids::ContainerId;
 use crate::machine::Machine;
 use crate::runtime::cri;
 
 /// The properties of the node that affect a pod's CRI requests.
 #[derive(Clone, Copy)]
-pub(crate) struct Host<'a> {
+pub(crate) struct NodeContext<'a> {
     pub(crate) config: &'a Config,
     pub(crate) machine: &'a Machine,
-    pub(crate) ips: &'a [IpAddr],
+    pub(crate) node_ips: &'a [IpAddr],
 }
 
 /// What the caller has prepared for one sandbox.
-pub(crate) struct Placement<'a> {
+pub(crate) struct SandboxOptions<'a> {
     pub(crate) attempt: u32,
     /// The pod's cgroup, which becomes the sandbox's `cgroup_parent`.
-    pub(crate) cgroup: &'a str,
+    pub(crate) cgroup_parent: &'a str,
     /// The contents of the file that `resolvConf` names.
     pub(crate) host_resolv_conf: &'a str,
     /// The ID mapping of the pod's user namespace, if it has one.
-    pub(crate) user_ids: Option<cri::IdMapping>,
+    pub(crate) id_mapping: Option<cri::IdMapping>,
 }
 
 /// What the caller has prepared for one container instance. Upstream's `RunContainerOptions`.
-pub(crate) struct Run {
+pub(crate) struct RunContainerOptions {
     pub(crate) restart_count: u32,
     /// The back-off that applies if this instance crashes.
     pub(crate) back_off_seconds: i64,
@@ -36,19 +37,19 @@ pub(crate) struct Run {
     pub(crate) environment: Environment,
     pub(crate) mounts: Vec<cri::Mount>,
     pub(crate) devices: Vec<cri::Device>,
-    pub(crate) equipment: Equipment,
+    pub(crate) device_options: DeviceRunContainerOptions,
     /// For an ephemeral container: the ID of the container whose PID namespace it joins.
-    pub(crate) target_id: Option<String>,
+    pub(crate) target_container_id: Option<ContainerId>,
     /// The ID mapping of the pod's user namespace, if it has one.
-    pub(crate) user_ids: Option<cri::IdMapping>,
+    pub(crate) id_mapping: Option<cri::IdMapping>,
     /// The supplemental groups that the pod's persistent volumes ask for.
-    pub(crate) volume_groups: Vec<i64>,
+    pub(crate) volume_gids: Vec<i64>,
 }
 
 /// What device plugins add to a container. Upstream's `DeviceRunContainerOptions`.
 #[derive(Default)]
-pub(crate) struct Equipment {
-    pub(crate) variables: BTreeMap<String, String>,
+pub(crate) struct DeviceRunContainerOptions {
+    pub(crate) envs: BTreeMap<String, String>,
     pub(crate) mounts: Vec<cri::Mount>,
     pub(crate) devices: Vec<cri::Device>,
     pub(crate) annotations: BTreeMap<String, String>,

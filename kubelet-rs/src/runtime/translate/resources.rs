@@ -2,12 +2,12 @@
 
 use k8s_openapi::api::core::v1::{Container, Pod};
 
-use super::options::Host;
+use super::options::NodeContext;
 use crate::config::SwapBehavior;
 use crate::machine::units::{CpuQuota, cpu_shares, page_size_name};
 use crate::quantity;
 use crate::runtime::cri;
-use crate::spec::demand::{self, Qos};
+use crate::spec::resources::{self, QosClass};
 use crate::spec::{PodExt, is_sidecar};
 
 const GUARANTEED_OOM_SCORE_ADJ: i64 = -997;
@@ -18,15 +18,15 @@ const OOM_SCORE_SCALE: i64 = 1000;
 pub(crate) fn container(
     pod: &Pod,
     container: &Container,
-    host: Host<'_>,
+    host: NodeContext<'_>,
 ) -> cri::LinuxContainerResources {
     let container_level = container.resources.as_ref();
     let pod_level = pod.pod_spec().resources.as_ref();
     let limit = |resource: &str| {
-        demand::limit(container_level, resource).or(demand::limit(pod_level, resource))
+        resources::limit(container_level, resource).or(resources::limit(pod_level, resource))
     };
     let requests = container_level.and_then(|resources| resources.requests.as_ref());
-    let cpu_request = quantity::amount_in(requests, "cpu").or(limit("cpu"));
+    let cpu_request = quantity::amount_in_list(requests, "cpu").or(limit("cpu"));
     let mut resources = cpu_and_memory(host, cpu_request, limit("cpu"), limit("memory"));
     resources.oom_score_adj = oom_score_adj(pod, container, host.machine.memory());
     resources.hugepage_limits = host
@@ -54,19 +54,19 @@ pub(crate) fn container(
 }
 
 /// The sum of the containers' resources. Runtimes that start a virtual machine take its size from this.
-pub(super) fn sandbox(pod: &Pod, host: Host<'_>) -> cri::LinuxContainerResources {
+pub(super) fn sandbox(pod: &Pod, host: NodeContext<'_>) -> cri::LinuxContainerResources {
     let without_overhead =
         |resource, amount: Option<i64>| Some(amount? - overhead_of(pod, resource).unwrap_or(0));
-    let limit = |resource: &str| demand::limits(pod).get(resource).copied();
+    let limit = |resource: &str| resources::pod_limits(pod).get(resource).copied();
     cpu_and_memory(
         host,
-        without_overhead("cpu", demand::requests(pod).get("cpu").copied()),
+        without_overhead("cpu", resources::pod_requests(pod).get("cpu").copied()),
         limit("cpu"),
         limit("memory"),
     )
 }
 
-pub(super) fn overhead(pod: &Pod, host: Host<'_>) -> cri::LinuxContainerResources {
+pub(super) fn overhead(pod: &Pod, host: NodeContext<'_>) -> cri::LinuxContainerResources {
     match pod.pod_spec().overhead {
         Some(_) => cpu_and_memory(
             host,
@@ -79,11 +79,11 @@ pub(super) fn overhead(pod: &Pod, host: Host<'_>) -> cri::LinuxContainerResource
 }
 
 fn overhead_of(pod: &Pod, resource: &str) -> Option<i64> {
-    quantity::amount_in(pod.pod_spec().overhead.as_ref(), resource)
+    quantity::amount_in_list(pod.pod_spec().overhead.as_ref(), resource)
 }
 
 fn cpu_and_memory(
-    host: Host<'_>,
+    host: NodeContext<'_>,
     cpu_request: Option<i64>,
     cpu_limit: Option<i64>,
     memory_limit: Option<i64>,
@@ -92,7 +92,7 @@ fn cpu_and_memory(
     cri::LinuxContainerResources {
         cpu_shares: cpu_shares(cpu_request.unwrap_or(0)),
         cpu_period: quota.map_or(0, |quota| quota.period),
-        cpu_quota: quota.and_then(|quota| quota.runtime).unwrap_or(0),
+        cpu_quota: quota.and_then(|quota| quota.quota).unwrap_or(0),
         memory_limit_in_bytes: memory_limit.unwrap_or(0),
         ..Default::default()
     }
@@ -104,18 +104,18 @@ fn oom_score_adj(pod: &Pod, container: &Container, node_memory: i64) -> i64 {
     let is_node_critical = pod.is_critical()
         && pod.pod_spec().priority_class_name.as_deref() == Some("system-node-critical");
     let request = |container: &Container| {
-        demand::request(container.resources.as_ref(), "memory").unwrap_or(0)
+        resources::request(container.resources.as_ref(), "memory").unwrap_or(0)
     };
-    match demand::qos(pod) {
+    match resources::qos_class(pod) {
         _ if is_node_critical => GUARANTEED_OOM_SCORE_ADJ,
-        Qos::Guaranteed => GUARANTEED_OOM_SCORE_ADJ,
-        Qos::BestEffort => BEST_EFFORT_OOM_SCORE_ADJ,
-        Qos::Burstable => {
-            let containers_request = demand::container_requests(pod)
+        QosClass::Guaranteed => GUARANTEED_OOM_SCORE_ADJ,
+        QosClass::BestEffort => BEST_EFFORT_OOM_SCORE_ADJ,
+        QosClass::Burstable => {
+            let containers_request = resources::container_requests(pod)
                 .get("memory")
                 .copied()
                 .unwrap_or(0);
-            let pod_level_surplus = demand::request(pod.pod_spec().resources.as_ref(), "memory")
+            let pod_level_surplus = resources::request(pod.pod_spec().resources.as_ref(), "memory")
                 .map_or(0, |pod_request| (pod_request - containers_request).max(0));
             // A sidecar must not be killed before the containers that depend on it.
             let sidecar_minimum = pod
@@ -127,7 +127,8 @@ fn oom_score_adj(pod: &Pod, container: &Container, node_memory: i64) -> i64 {
                 .filter(|_| is_sidecar(container))
                 .unwrap_or(0);
             let effective_request = i128::from(request(container).max(sidecar_minimum))
-                + i128::from(pod_level_surplus) / pod.declared_containers().count().max(1) as i128;
+                + i128::from(pod_level_surplus)
+                    / pod.init_and_regular_containers().count().max(1) as i128;
             let scale = i128::from(OOM_SCORE_SCALE);
             let thousandths =
                 (scale * effective_request / i128::from(node_memory.max(1))).min(scale) as i64;
@@ -141,15 +142,15 @@ fn oom_score_adj(pod: &Pod, container: &Container, node_memory: i64) -> i64 {
 }
 
 /// Under `LimitedSwap`, a burstable container may swap in proportion to its memory request.
-fn swap_limit(pod: &Pod, container: &Container, host: Host<'_>) -> i128 {
+fn swap_limit(pod: &Pod, container: &Container, host: NodeContext<'_>) -> i128 {
     let resources = container.resources.as_ref();
-    let request = demand::request(resources, "memory")
-        .filter(|request| Some(*request) != demand::limit(resources, "memory"));
+    let request = resources::request(resources, "memory")
+        .filter(|request| Some(*request) != resources::limit(resources, "memory"));
     let may_swap = host.config.swap_behavior == SwapBehavior::LimitedSwap
-        && demand::qos(pod) == Qos::Burstable
+        && resources::qos_class(pod) == QosClass::Burstable
         && !pod.is_critical();
     let request = i128::from(request.filter(|_| may_swap).unwrap_or(0));
-    request * i128::from(host.machine.swap) / i128::from(host.machine.memory().max(1))
+    request * i128::from(host.machine.swap_capacity) / i128::from(host.machine.memory().max(1))
 }
 
 #[cfg(test)]

@@ -3,16 +3,16 @@
 use k8s_openapi::api::core::v1::{ContainerPort, Pod, PodSpec};
 
 use super::hosts::{self, FqdnTooLongError};
-use super::options::{Host, Placement};
+use super::options::{NodeContext, SandboxOptions};
 use super::{dns, resources, security};
 use crate::runtime::{cri, labels};
-use crate::spec::{LogFolder, PodExt};
+use crate::spec::{PodExt, PodLogDirectory};
 
 /// Also returns warnings about DNS settings that could not be applied.
-pub(crate) fn sandbox(
+pub(crate) fn sandbox_config(
     pod: &Pod,
-    host: Host<'_>,
-    options: &Placement<'_>,
+    host: NodeContext<'_>,
+    options: &SandboxOptions<'_>,
 ) -> Result<(cri::PodSandboxConfig, Vec<dns::Warning>), FqdnTooLongError> {
     let PodSpec {
         security_context,
@@ -62,14 +62,15 @@ pub(crate) fn sandbox(
         service_account: _,
         topology_spread_constraints: _,
     } = pod.pod_spec();
-    let (dns_config, warnings) = dns::config(pod, host.config, host.ips, options.host_resolv_conf);
+    let (dns_config, warnings) =
+        dns::config(pod, host.config, host.node_ips, options.host_resolv_conf);
     let sysctls = security_context
         .iter()
         .flat_map(|context| context.sysctls.iter().flatten());
     let config = cri::PodSandboxConfig {
         metadata: Some(cri::PodSandboxMetadata {
             name: pod.pod_name().to_owned(),
-            uid: pod.pod_uid().to_owned(),
+            uid: pod.pod_uid().to_string(),
             namespace: pod.pod_namespace().to_owned(),
             attempt: options.attempt,
         }),
@@ -78,7 +79,7 @@ pub(crate) fn sandbox(
         } else {
             hosts::kernel_hostname(pod, &host.config.cluster_domain)?
         },
-        log_directory: LogFolder::new(&host.config.pod_logs_dir, pod)
+        log_directory: PodLogDirectory::new(&host.config.pod_logs_dir, pod)
             .path()
             .display()
             .to_string(),
@@ -100,12 +101,12 @@ pub(crate) fn sandbox(
             .flatten()
             .collect(),
         linux: Some(cri::LinuxPodSandboxConfig {
-            cgroup_parent: options.cgroup.to_owned(),
-            security_context: Some(security::sandbox(pod, options.user_ids)),
+            cgroup_parent: options.cgroup_parent.to_owned(),
+            security_context: Some(security::sandbox(pod, options.id_mapping)),
             sysctls: sysctls
                 .map(|sysctl| {
                     (
-                        crate::spec::dotted_sysctl(&sysctl.name),
+                        crate::spec::normalize_sysctl_name(&sysctl.name),
                         sysctl.value.clone(),
                     )
                 })
@@ -121,20 +122,20 @@ pub(crate) fn sandbox(
 /// The labels that say which pod a sandbox or container belongs to.
 pub(super) fn pod_labels(pod: &Pod) -> impl Iterator<Item = (String, String)> {
     let labels = [
-        (labels::POD_NAME, pod.pod_name()),
-        (labels::POD_NAMESPACE, pod.pod_namespace()),
-        (labels::POD_UID, pod.pod_uid()),
+        (labels::POD_NAME, pod.pod_name().to_owned()),
+        (labels::POD_NAMESPACE, pod.pod_namespace().to_owned()),
+        (labels::POD_UID, pod.pod_uid().to_string()),
     ];
     labels
         .into_iter()
-        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .map(|(key, value)| (key.to_owned(), value))
 }
 
 fn port_mappings(pod: &Pod) -> Vec<cri::PortMapping> {
     let mut mappings = Vec::new();
     // Sidecars' ports are mapped too. Upstream reserves them, but does not map them.
     for port in pod
-        .lasting_containers()
+        .sidecar_and_regular_containers()
         .flat_map(|container| container.ports.iter().flatten())
     {
         let ContainerPort {

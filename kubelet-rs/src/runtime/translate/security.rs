@@ -7,8 +7,9 @@ use k8s_openapi::api::core::v1::{
     SecurityContext,
 };
 
-use super::options::{Host, Run};
+use super::options::{NodeContext, RunContainerOptions};
 use crate::config::Config;
+use crate::ids::ContainerId;
 use crate::runtime::cri::security_profile::ProfileType;
 use crate::runtime::cri::{self, NamespaceMode};
 use crate::spec::PodExt;
@@ -78,7 +79,7 @@ pub(super) fn sandbox(
         .flatten()
         .map(|container| &container.security_context);
     let mut containers = pod
-        .declared_containers()
+        .init_and_regular_containers()
         .map(|container| &container.security_context)
         .chain(ephemeral)
         .flatten();
@@ -102,11 +103,11 @@ pub(super) fn sandbox(
 pub(super) fn container(
     pod: &Pod,
     container: &Container,
-    host: Host<'_>,
-    options: &Run,
+    host: NodeContext<'_>,
+    options: &RunContainerOptions,
 ) -> Result<cri::LinuxContainerSecurityContext, Error> {
     let pod_context = pod.pod_spec().security_context.clone().unwrap_or_default();
-    let supplemental_groups = [groups(&pod_context), options.volume_groups.clone()].concat();
+    let supplemental_groups = [groups(&pod_context), options.volume_gids.clone()].concat();
     let supplemental_groups_policy = groups_policy(&pod_context);
     let PodSecurityContext {
         app_armor_profile: pod_apparmor,
@@ -146,7 +147,7 @@ pub(super) fn container(
     if run_as_non_root.or(pod_non_root) == Some(true) {
         user.verify_non_root(run_as_user.is_some())
             .map_err(|violation| Error::RunAsNonRoot {
-                pod: pod.log_name(),
+                pod: pod.name_with_uid(),
                 container: container.name.clone(),
                 violation,
             })?;
@@ -171,8 +172,8 @@ pub(super) fn container(
         privileged: privileged == Some(true),
         namespace_options: Some(namespace_options(
             pod,
-            options.target_id.clone(),
-            options.user_ids,
+            options.target_container_id.clone(),
+            options.id_mapping,
         )),
         selinux_options: se_linux_options.or(pod_selinux).map(selinux),
         run_as_user: user.uid.map(int64_value),
@@ -231,7 +232,7 @@ impl User {
 
 fn namespace_options(
     pod: &Pod,
-    target_id: Option<String>,
+    target_container_id: Option<ContainerId>,
     id_mapping: Option<cri::IdMapping>,
 ) -> cri::NamespaceOption {
     let spec = pod.pod_spec();
@@ -245,7 +246,7 @@ fn namespace_options(
     let pid = match (spec.host_pid, spec.share_process_namespace) {
         (Some(true), _) => NamespaceMode::Node,
         (_, Some(true)) => NamespaceMode::Pod,
-        _ if target_id.is_some() => NamespaceMode::Target,
+        _ if target_container_id.is_some() => NamespaceMode::Target,
         _ => NamespaceMode::Container,
     };
     let mappings: Vec<_> = id_mapping.into_iter().collect();
@@ -254,9 +255,10 @@ fn namespace_options(
         network: node_or_pod(spec.host_network).into(),
         ipc: node_or_pod(spec.host_ipc).into(),
         pid: pid.into(),
-        target_id: target_id
+        target_id: target_container_id
             .filter(|_| pid == NamespaceMode::Target)
-            .unwrap_or_default(),
+            .unwrap_or_default()
+            .to_string(),
         userns_options: Some(cri::UserNamespace {
             mode: userns_mode.into(),
             uids: mappings.clone(),

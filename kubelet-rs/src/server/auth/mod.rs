@@ -11,8 +11,8 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use component::api::Kind;
-use component::{Api, Causes, Connection};
+use component::api::ApiObject;
+use component::{Api, Causes, ClientHandle};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec,
@@ -40,7 +40,7 @@ struct UserInfo {
 
 pub(super) struct AuthFilter {
     config: Arc<Config>,
-    connection: Connection,
+    connection: ClientHandle,
     client_ca: Option<ClientCaBundle>,
     token_review_permits: Semaphore,
     token_cache: TtlCache<Option<UserInfo>>,
@@ -71,7 +71,7 @@ pub(super) async fn filter(
 impl AuthFilter {
     pub(super) fn new(
         config: Arc<Config>,
-        connection: Connection,
+        connection: ClientHandle,
         client_ca: Option<ClientCaBundle>,
     ) -> Self {
         let token_review_permits = Semaphore::new(MAX_CONCURRENT_TOKEN_REVIEWS);
@@ -91,7 +91,7 @@ impl AuthFilter {
         chain: &PeerCertificates,
         headers: &HeaderMap,
     ) -> Option<UserInfo> {
-        let token = bearer_token(headers).filter(|_| self.config.token_webhook);
+        let token = bearer_token(headers).filter(|_| self.config.authentication_token_webhook);
         if chain.0.is_empty() && token.is_none() {
             let groups = vec!["system:unauthenticated".into()];
             return self.config.anonymous_auth.then(|| UserInfo {
@@ -168,7 +168,7 @@ impl AuthFilter {
                         extra: user.extra,
                     })
                 });
-            Some((user, self.config.token_cache_ttl))
+            Some((user, self.config.authentication_cache_ttl))
         };
         self.token_cache.get_or_fetch(&token, review).await?
     }
@@ -249,7 +249,7 @@ impl AuthFilter {
     /// Returns `None` if there is no API client or the request fails.
     async fn create_review<R>(&self, review: R) -> Option<R>
     where
-        R: Kind + Serialize,
+        R: ApiObject + Serialize,
     {
         let api = Api::all(self.connection.current()?);
         let response = api.create(&review).await;

@@ -7,7 +7,7 @@ use crate::simulation::runtime_state::EventDelivery;
 use crate::spec::PodExt;
 
 fn problem(node: &TestNode) -> Option<String> {
-    node.facts().borrow().runtime.problem.clone()
+    node.node_state().borrow().runtime.runtime_error.clone()
 }
 
 #[test]
@@ -76,8 +76,8 @@ fn a_runtime_that_ends_its_event_stream_at_once_is_polled_without_node_updates()
     node.exit("main", 1);
     node.wait(296);
     assert_eq!(node.call_times(Start, "main"), [0.0, 4.0]);
-    // Each change of the facts would cause a Node status update.
-    assert!(!node.facts().has_changed().unwrap());
+    // Each change of the node state would cause a Node status update.
+    assert!(!node.node_state().has_changed().unwrap());
     assert_eq!(node.world().runtime.subscriptions, 5);
 }
 

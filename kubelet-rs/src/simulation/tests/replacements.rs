@@ -56,7 +56,7 @@ fn later_deletions_do_not_extend_the_wait_of_a_pod_that_never_fits() {
         node.delete_pod(name, 0);
     }
     assert_eq!(
-        node.first_shown("huge", |pod| pod.has_finished()),
+        node.first_shown("huge", |pod| pod.is_terminal()),
         Some(40.5)
     );
 }

@@ -153,7 +153,7 @@ fn an_eviction_caps_the_grace_period_and_a_hard_one_skips_the_hook() {
         );
         assert_eq!(node.call_times(Exec, "1").len(), hooks, "{grace} s");
         assert_eq!(
-            node.first_shown("web", |pod| pod.has_finished()),
+            node.first_shown("web", |pod| pod.is_terminal()),
             Some(kill_at)
         );
         let pod = node.pod("web");

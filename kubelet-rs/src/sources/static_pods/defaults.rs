@@ -5,8 +5,8 @@ use k8s_openapi::api::core::v1::{Pod, ResourceRequirements};
 use serde_json::{Value, json};
 
 use crate::quantity::{self, Quantity};
-use crate::runtime::Reference;
-use crate::spec::demand;
+use crate::runtime::ImageReference;
+use crate::spec::resources;
 
 pub(super) fn apply(pod: &mut Value) {
     let Some(spec) = pod.get_mut("spec") else {
@@ -35,7 +35,7 @@ pub(super) fn apply(pod: &mut Value) {
 fn default_container(container: &mut Value, uses_host_network: bool) {
     let is_latest = container["image"]
         .as_str()
-        .and_then(|image| Reference::parse(image).ok())
+        .and_then(|image| ImageReference::parse(image).ok())
         .is_some_and(|image| image.is_latest());
     let policy = if is_latest { "Always" } else { "IfNotPresent" };
     set_defaults(
@@ -64,7 +64,7 @@ fn default_container(container: &mut Value, uses_host_network: bool) {
 /// As upstream's `defaultPodRequests`: if a pod has pod-level limits, its requests default to the containers' total,
 /// or else to those limits.
 pub(super) fn default_pod_requests(pod: &mut Pod) {
-    let container_requests = demand::container_requests(pod);
+    let container_requests = resources::container_requests(pod);
     let Some(ResourceRequirements {
         limits: Some(limits),
         requests,

@@ -11,9 +11,9 @@ use k8s_openapi::api::core::v1::Pod;
 use super::manifest::{self, Manifest};
 use super::uid;
 use crate::config::Config;
-use crate::runtime::Inventory;
+use crate::runtime::RuntimePods;
 use crate::sources::{PodSet, annotate_source};
-use crate::spec::{CONFIG_HASH, FILE_SOURCE, PodExt};
+use crate::spec::{CONFIG_HASH_ANNOTATION, FILE_SOURCE, PodExt};
 
 #[derive(Debug, thiserror::Error)]
 enum ScanError {
@@ -35,7 +35,7 @@ pub(super) struct ManifestDirectory {
     path: PathBuf,
     config: Arc<Config>,
     /// The pods that were running when the kubelet started, and have not been matched to a manifest yet.
-    inventory: Inventory,
+    runtime_pods: RuntimePods,
     files: BTreeMap<PathBuf, ManifestFile>,
     list_error: LastError,
 }
@@ -58,11 +58,11 @@ struct LoadedPod {
 struct LastError(Option<String>);
 
 impl ManifestDirectory {
-    pub(super) fn new(path: PathBuf, config: Arc<Config>, inventory: Inventory) -> Self {
+    pub(super) fn new(path: PathBuf, config: Arc<Config>, runtime_pods: RuntimePods) -> Self {
         Self {
             path,
             config,
-            inventory,
+            runtime_pods,
             files: BTreeMap::new(),
             list_error: LastError::default(),
         }
@@ -84,9 +84,9 @@ impl ManifestDirectory {
             for path in paths {
                 let mut file = previous.remove(path).unwrap_or_default();
                 let error = self.read(path, &mut file, &previous).err();
-                let span = file.pod().map_or_else(tracing::Span::none, |pod| {
-                    tracing::info_span!("pod", pod = pod.full_name(), uid = pod.pod_uid())
-                });
+                let span = file
+                    .pod()
+                    .map_or_else(tracing::Span::none, |pod| pod.span());
                 span.in_scope(|| file.last_error.log_if_changed(error.as_ref()));
                 self.files.insert(path.clone(), file);
             }
@@ -101,17 +101,17 @@ impl ManifestDirectory {
             .iter()
             .any(|(path, file)| file.last_valid.is_none() && manifest::may_be_pod_manifest(path));
         let unmatched = self
-            .inventory
+            .runtime_pods
             .iter()
             .filter(|(_, runtime_pod)| runtime_pod.is_static && has_broken_manifest);
         PodSet {
             pods: by_name
                 .into_values()
-                .map(|pod| (pod.pod_uid().to_owned(), pod.clone()))
+                .map(|pod| (pod.pod_uid(), pod.clone()))
                 .collect(),
             unreadable: unmatched.map(|(uid, _)| uid.clone()).collect(),
-            vanished: Default::default(),
-            is_complete: listed.is_ok(),
+            missing_from_relist: Default::default(),
+            is_synced: listed.is_ok(),
         }
     }
 
@@ -158,11 +158,12 @@ impl ManifestDirectory {
     }
 
     fn assign_uid(&mut self, mut pod: Pod, digest: String) -> LoadedPod {
-        let _span = tracing::info_span!("pod", pod = pod.full_name()).entered();
-        let uid = uid::choose(&pod, &digest, &mut self.inventory, &self.config.root_dir);
+        let _span = pod.span().entered();
+        let uid =
+            uid::choose(&pod, &digest, &mut self.runtime_pods, &self.config.root_dir).to_string();
         annotate_source(&mut pod, FILE_SOURCE, None);
         let annotations = pod.metadata.annotations.get_or_insert_default();
-        annotations.insert(CONFIG_HASH.to_owned(), uid.clone());
+        annotations.insert(CONFIG_HASH_ANNOTATION.to_owned(), uid.clone());
         pod.metadata.uid = Some(uid);
         LoadedPod {
             digest,

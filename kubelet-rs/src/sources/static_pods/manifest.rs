@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use component::document::{self, Problem};
+use component::document::{self, ErrorKind};
 use k8s_openapi::api::core::v1::{Pod, Toleration};
 use kube::api::ObjectMeta;
 use serde_json::Value;
@@ -27,7 +27,7 @@ pub(super) fn read(path: &Path, node_name: &str) -> Result<Manifest, document::E
         .metadata()
         .is_ok_and(|file| file.len() > MAX_FILE_BYTES)
     {
-        return Err(Problem::Syntax(format!(
+        return Err(ErrorKind::Syntax(format!(
             "the file is larger than {} MiB",
             MAX_FILE_BYTES >> 20
         ))
@@ -51,7 +51,7 @@ pub(super) fn may_be_pod_manifest(path: &Path) -> bool {
         || text.contains("containers:")
 }
 
-fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, Problem> {
+fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, ErrorKind> {
     require(
         written["kind"] == "Pod" && written["apiVersion"] == "v1",
         "kind",
@@ -128,7 +128,7 @@ mod tests {
     const HEADER: &str =
         "apiVersion: v1\nkind: Pod\nmetadata: {name: web, creationTimestamp: null}\n";
 
-    fn parse(text: &str) -> Result<Manifest, Problem> {
+    fn parse(text: &str) -> Result<Manifest, ErrorKind> {
         document::parse(text.as_bytes()).and_then(|written| from_document(written, "node1"))
     }
 

@@ -20,7 +20,7 @@ use self::directory::{ManifestDirectory, list_manifests};
 use super::PodSet;
 use crate::config::Config;
 use crate::file_watch::{FileWatcher, Subscription};
-use crate::runtime::Inventory;
+use crate::runtime::RuntimePods;
 
 /// Manifests are read once they have not changed for this long, so that an editor's several writes count as one.
 const DEBOUNCE_DELAY: Duration = Duration::from_millis(100);
@@ -35,22 +35,22 @@ pub(crate) enum ManifestError {
     Read(#[from] document::Error),
 }
 
-/// Publishes the static pods once before it returns, and then whenever they change. `inventory` has the pods that were
+/// Publishes the static pods once before it returns, and then whenever they change. `runtime_pods` has the pods that were
 /// running when the kubelet started.
 pub(crate) async fn watch_pods(
     tasks: &Tasks,
     config: Arc<Config>,
     files: &FileWatcher,
-    inventory: Inventory,
+    runtime_pods: RuntimePods,
     sender: watch::Sender<PodSet>,
 ) {
     let Some(path) = config.static_pod_path.clone() else {
-        sender.send_modify(|set| set.is_complete = true);
+        sender.send_modify(|set| set.is_synced = true);
         return;
     };
     let check_interval = config.file_check_frequency;
     let changes = Arc::new(files.subscribe());
-    let directory = ManifestDirectory::new(path, config, inventory);
+    let directory = ManifestDirectory::new(path, config, runtime_pods);
     let (mut directory, pods) = scan(directory, changes.clone()).await;
     sender.send_replace(pods);
     tasks.spawn("static-pods", async move {
@@ -70,8 +70,8 @@ async fn scan(
 ) -> (ManifestDirectory, PodSet) {
     component::blocking(move || {
         // Watch the path and its parent again each time, since either may have been created or replaced.
-        changes.watch_beside(directory.path()).ok();
-        changes.watch_beside(&directory.path().join("*")).ok();
+        changes.watch_parent(directory.path()).ok();
+        changes.watch_parent(&directory.path().join("*")).ok();
         let pods = directory.scan();
         (directory, pods)
     })
@@ -89,7 +89,7 @@ async fn wait_for_change(changes: &Subscription, check_interval: Duration) {
 }
 
 /// Reads each manifest once, without assigning UIDs or writing anything. This blocks.
-pub(crate) fn read_all(config: &Config) -> Vec<Result<Pod, ManifestError>> {
+pub(crate) fn read_manifests(config: &Config) -> Vec<Result<Pod, ManifestError>> {
     let read = |path: &PathBuf| Ok(manifest::read(path, &config.node_name)?.pod);
     match config
         .static_pod_path

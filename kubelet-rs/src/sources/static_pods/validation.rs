@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use component::document::Problem;
+use component::document::ErrorKind;
 use k8s_openapi::api::core::v1::{Container, HostPathVolumeSource, Pod, PodSpec, Probe, Volume};
 
 use crate::quantity::{self, Quantity};
@@ -32,7 +32,7 @@ impl ProbeType {
     }
 }
 
-pub(super) fn validate(pod: &Pod) -> Result<(), Problem> {
+pub(super) fn validate(pod: &Pod) -> Result<(), ErrorKind> {
     let spec = pod.pod_spec();
     require(
         is_dns_label(pod.pod_namespace()),
@@ -118,7 +118,7 @@ pub(super) fn validate(pod: &Pod) -> Result<(), Problem> {
 }
 
 /// Checks the names and addresses that are written into the pod's `/etc/hosts` and `resolv.conf`.
-fn validate_hostnames_and_dns(spec: &PodSpec) -> Result<(), Problem> {
+fn validate_hostnames_and_dns(spec: &PodSpec) -> Result<(), ErrorKind> {
     for (field, name) in [
         ("spec.hostname", &spec.hostname),
         ("spec.subdomain", &spec.subdomain),
@@ -158,7 +158,7 @@ fn validate_hostnames_and_dns(spec: &PodSpec) -> Result<(), Problem> {
     )
 }
 
-fn validate_host_namespaces(spec: &PodSpec) -> Result<(), Problem> {
+fn validate_host_namespaces(spec: &PodSpec) -> Result<(), ErrorKind> {
     let shares_with_host = [spec.host_network, spec.host_pid, spec.host_ipc].contains(&Some(true));
     require(
         spec.host_users != Some(false) || !shares_with_host,
@@ -172,7 +172,7 @@ fn validate_host_namespaces(spec: &PodSpec) -> Result<(), Problem> {
     )
 }
 
-fn validate_host_path(source: &HostPathVolumeSource, field: &str) -> Result<(), Problem> {
+fn validate_host_path(source: &HostPathVolumeSource, field: &str) -> Result<(), ErrorKind> {
     require(
         !source.path.is_empty() && !has_backsteps(&source.path),
         &format!("{field}.path"),
@@ -193,7 +193,7 @@ fn validate_host_path(source: &HostPathVolumeSource, field: &str) -> Result<(), 
     )
 }
 
-fn validate_container(container: &Container, field: &str) -> Result<(), Problem> {
+fn validate_container(container: &Container, field: &str) -> Result<(), ErrorKind> {
     let field = |name: &str| format!("{field}.{name}");
     require(
         container
@@ -226,7 +226,7 @@ fn validate_container(container: &Container, field: &str) -> Result<(), Problem>
         .try_for_each(|(kind, probe)| validate_probe(probe, kind, &field(kind.field_name())))
 }
 
-fn validate_probe(probe: &Probe, kind: ProbeType, field: &str) -> Result<(), Problem> {
+fn validate_probe(probe: &Probe, kind: ProbeType, field: &str) -> Result<(), ErrorKind> {
     let handlers = [
         probe.exec.is_some(),
         probe.http_get.is_some(),
@@ -269,7 +269,7 @@ fn validate_mounts(
     container: &Container,
     field: &str,
     volumes: &HashSet<&str>,
-) -> Result<(), Problem> {
+) -> Result<(), ErrorKind> {
     let mut paths = HashSet::new();
     for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
         let field = |name: &str| format!("{field}.volumeMounts[{index}].{name}");
@@ -309,7 +309,7 @@ fn validate_mounts(
     Ok(())
 }
 
-fn validate_ports(container: &Container, field: &str) -> Result<(), Problem> {
+fn validate_ports(container: &Container, field: &str) -> Result<(), ErrorKind> {
     let is_port = |number: i32| u16::try_from(number).is_ok();
     for (index, port) in container.ports.iter().flatten().enumerate() {
         let field = |name: &str| format!("{field}.ports[{index}].{name}");
@@ -328,7 +328,7 @@ fn validate_ports(container: &Container, field: &str) -> Result<(), Problem> {
     Ok(())
 }
 
-fn validate_host_ports(pod: &Pod) -> Result<(), Problem> {
+fn validate_host_ports(pod: &Pod) -> Result<(), ErrorKind> {
     let mut used_ports = HashSet::new();
     for (position, container) in pod.pod_spec().containers.iter().enumerate() {
         for (index, port) in container.ports.iter().flatten().enumerate() {
@@ -351,12 +351,12 @@ fn validate_host_ports(pod: &Pod) -> Result<(), Problem> {
     Ok(())
 }
 
-fn validate_resources(container: &Container, field: &str) -> Result<(), Problem> {
+fn validate_resources(container: &Container, field: &str) -> Result<(), ErrorKind> {
     let Some(resources) = &container.resources else {
         return Ok(());
     };
     let field = format!("{field}.resources");
-    let parse = |name: &str, amount: &Quantity| -> Result<i64, Problem> {
+    let parse = |name: &str, amount: &Quantity| -> Result<i64, ErrorKind> {
         let parsed = quantity::parse(&amount.0)
             .map_err(|error| invalid(&field, &format!("{name}: {error}")))?;
         require(parsed >= 0, &field, &format!("{name} is negative"))?;
@@ -429,7 +429,7 @@ fn refers_to_api_object(volume: &Volume) -> bool {
         || projections.any(|source| source.downward_api.is_none())
 }
 
-fn one_of(text: &Option<String>, field: &str, allowed: &[&str]) -> Result<(), Problem> {
+fn one_of(text: &Option<String>, field: &str, allowed: &[&str]) -> Result<(), ErrorKind> {
     require(
         non_empty(text).is_none_or(|text| allowed.contains(&text)),
         field,
@@ -437,7 +437,7 @@ fn one_of(text: &Option<String>, field: &str, allowed: &[&str]) -> Result<(), Pr
     )
 }
 
-pub(super) fn require(condition: bool, field: &str, cause: &str) -> Result<(), Problem> {
+pub(super) fn require(condition: bool, field: &str, cause: &str) -> Result<(), ErrorKind> {
     if condition {
         Ok(())
     } else {
@@ -445,8 +445,8 @@ pub(super) fn require(condition: bool, field: &str, cause: &str) -> Result<(), P
     }
 }
 
-fn invalid(field: &str, cause: &str) -> Problem {
-    Problem::Field {
+fn invalid(field: &str, cause: &str) -> ErrorKind {
+    ErrorKind::Field {
         field: field.to_owned(),
         cause: cause.to_owned(),
     }

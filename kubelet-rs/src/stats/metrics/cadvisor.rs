@@ -5,7 +5,7 @@ use prometheus::proto::MetricFamily;
 use super::{Descriptor, MetricFamilies, seconds_since_epoch};
 use crate::runtime::cri;
 use crate::spec::PodExt;
-use crate::stats::Stats;
+use crate::stats::StatsProvider;
 use crate::stats::cgroup_reader::MetricSet;
 use crate::stats::cgroup_stats::{CgroupStats, DiskIo};
 use crate::stats::network::Interface;
@@ -122,17 +122,15 @@ struct LabeledCgroup<'a> {
     runtime_id: &'a str,
 }
 
-impl Stats {
+impl StatsProvider {
     pub(crate) async fn cadvisor_metrics(&self) -> Vec<MetricFamily> {
         let fetch = || async { self.fetch_sandbox_image().await.ok_or(()) };
         let cached = self.0.sandbox_image.get_or_try_init(fetch).await;
         let sandbox_image = cached
             .map_or(DEFAULT_SANDBOX_IMAGE, String::as_str)
             .to_owned();
-        self.with_provider(move |provider| {
-            families(&provider.sample(MetricSet::All), &sandbox_image)
-        })
-        .await
+        self.with_shared(move |shared| families(&shared.sample(MetricSet::All), &sandbox_image))
+            .await
     }
 
     async fn fetch_sandbox_image(&self) -> Option<String> {
@@ -141,9 +139,9 @@ impl Stats {
             .pods
             .all()
             .iter()
-            .find_map(|pod| Some(pod.observed.ready_sandbox()?.id.clone()))?;
+            .find_map(|pod| Some(pod.runtime_status.ready_sandbox()?.id.clone()))?;
         let request = cri::PodSandboxStatusRequest {
-            pod_sandbox_id,
+            pod_sandbox_id: pod_sandbox_id.to_string(),
             verbose: true,
         };
         let reply = self.0.runtime.call(request).await.ok()?;

@@ -1,7 +1,7 @@
 //! The Prometheus endpoints whose series are computed at each scrape.
 
 mod cadvisor;
-mod node;
+mod kubelet;
 mod resource;
 
 use std::collections::BTreeMap;

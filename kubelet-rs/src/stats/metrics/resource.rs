@@ -4,7 +4,7 @@ use prometheus::proto::MetricFamily;
 
 use super::{MetricFamilies, seconds_since_epoch};
 use crate::spec::PodExt;
-use crate::stats::Stats;
+use crate::stats::StatsProvider;
 use crate::stats::cgroup_reader::MetricSet;
 use crate::stats::cgroup_stats::CgroupStats;
 use crate::stats::sample::{ContainerSample, Sample};
@@ -32,9 +32,9 @@ const CONTAINER: UsageMetricNames = UsageMetricNames {
     swap: "container_swap_usage_bytes",
 };
 
-impl Stats {
+impl StatsProvider {
     pub(crate) async fn resource_metrics(&self) -> Vec<MetricFamily> {
-        self.with_provider(|provider| families(&provider.sample(MetricSet::Usage)))
+        self.with_shared(|shared| families(&shared.sample(MetricSet::Usage)))
             .await
     }
 }

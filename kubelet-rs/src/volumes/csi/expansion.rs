@@ -10,7 +10,7 @@ use super::driver::Driver;
 use super::protocol::{CapacityRange, NodeExpandVolumeRequest};
 use super::secrets::DriverSecret;
 use super::volume_data::VolumeData;
-use crate::events::Severity;
+use crate::events::EventType;
 use crate::quantity::{self, Quantity, ResourceList};
 use crate::volumes::error::Error;
 use crate::volumes::persistent::api::{get_claim, get_volume};
@@ -79,10 +79,10 @@ impl Expansion {
             Ok(Some(claim)) => {
                 let message =
                     format!("MountVolume.NodeExpandVolume succeeded for volume {volume:?}");
-                recorder.normal(&task.pod(), "FileSystemResizeSuccessful", &message);
+                recorder.pod_normal(&task.pod(), "FileSystemResizeSuccessful", &message);
                 recorder.record(
                     claim,
-                    Severity::Normal,
+                    EventType::Normal,
                     "FileSystemResizeSuccessful",
                     message,
                 );
@@ -94,7 +94,7 @@ impl Expansion {
             Err(error) => {
                 let message =
                     format!("MountVolume.NodeExpandVolume failed for volume {volume:?} : {error}");
-                recorder.warning(&task.pod(), "VolumeResizeFailed", message);
+                recorder.pod_warning(&task.pod(), "VolumeResizeFailed", message);
             }
         }
     }
@@ -200,7 +200,7 @@ fn needs_node_expansion(claim: &PersistentVolumeClaim, required_bytes: i64) -> b
 }
 
 fn storage_bytes(list: Option<&ResourceList>) -> i64 {
-    quantity::amount_in(list, STORAGE).unwrap_or(0)
+    quantity::amount_in_list(list, STORAGE).unwrap_or(0)
 }
 
 fn finished_status(capacity: &Quantity) -> Value {

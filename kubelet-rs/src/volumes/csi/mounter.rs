@@ -25,11 +25,11 @@ use super::staged::StagedVolume;
 use super::unmount::remove_mount_point;
 use super::volume_data::{LifecycleMode, VolumeData};
 use super::{attachment, requests};
-use crate::sources::objects::Watched;
+use crate::sources::objects::WatchedObject;
 use crate::volumes::error::Error;
 use crate::volumes::host::command::is_mounted;
 use crate::volumes::host::files::create_dir_all;
-use crate::volumes::host::hanging::may_hang;
+use crate::volumes::host::hanging::blocking_on_own_thread;
 use crate::volumes::host::ownership::FsGroup;
 use crate::volumes::host::{mounts, tree};
 use crate::volumes::layout;
@@ -58,7 +58,7 @@ pub(crate) struct CsiMounter {
     tokens: Vec<Token>,
     /// The `nodePublishSecretRef`. It stays watched only if the driver has `requiresRepublish`.
     secret: Option<DriverSecret>,
-    driver_object: Watched<CSIDriver>,
+    driver_object: WatchedObject<CSIDriver>,
     drivers: watch::Receiver<Vec<Arc<Driver>>>,
     pod: watch::Receiver<Arc<Pod>>,
 }
@@ -240,7 +240,7 @@ impl CsiMounter {
             let staged = staged.clone();
             async move {
                 let _lock = drivers.lock(&staged.data).await;
-                may_hang(move || {
+                blocking_on_own_thread(move || {
                     staged.data.write(&staged.data_dir)?;
                     create_dir_all(&staged.path)
                 })
@@ -316,7 +316,7 @@ impl CsiMounter {
         }
         let directory = self.target.parent().map(Path::to_owned).unwrap_or_default();
         let volume_data = (!self.mount_spec.is_block).then(|| self.volume_data.clone());
-        may_hang(move || match volume_data {
+        blocking_on_own_thread(move || match volume_data {
             Some(volume_data) => volume_data.write(&directory),
             None => create_dir_all(&directory),
         })
@@ -328,7 +328,10 @@ impl CsiMounter {
     async fn remove_pod_entry(&self) -> Result<(), Error> {
         let target = self.target.clone();
         let pod_entry = self.pod_entry();
-        may_hang(move || remove_mount_point(&target).and_then(|()| tree::remove(&pod_entry))).await
+        blocking_on_own_thread(move || {
+            remove_mount_point(&target).and_then(|()| tree::remove(&pod_entry))
+        })
+        .await
     }
 
     /// Rereads the CSIDriver and the capabilities, which an upgrade may have changed, and republishes if that is
@@ -380,7 +383,7 @@ impl CsiMounter {
         let group =
             FsGroup::of(&task.pod()).filter(|_| applies_fs_group && self.is_usable != Some(true));
         let target = self.target.clone();
-        self.mounted.kind = may_hang(move || {
+        self.mounted.kind = blocking_on_own_thread(move || {
             if let Some(group) = group {
                 group.apply(&target)?;
             }

@@ -14,9 +14,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::driver::Drivers;
 use super::protocol::{NodeGetInfoResponse, StringMap};
-use crate::events::Severity;
+use crate::events::EventType;
 use crate::retry::Retry;
-use crate::sources::objects::Watched;
+use crate::sources::objects::WatchedObject;
 use crate::volumes::context::Context;
 use crate::volumes::error::Error;
 use crate::volumes::task::changed;
@@ -65,7 +65,7 @@ pub(crate) async fn keep_updated(context: Arc<Context>, drivers: Drivers) {
 }
 
 /// Resolves when the Node has been deleted and registered again, which loses its labels and its CSINode.
-async fn node_replaced(node: &mut Watched<Node>, uid: Option<String>) {
+async fn node_replaced(node: &mut WatchedObject<Node>, uid: Option<String>) {
     loop {
         node.changed().await;
         if node
@@ -100,7 +100,7 @@ async fn update(
                 );
                 context
                     .recorder
-                    .node(Severity::Warning, "CSITopologyConflict", message);
+                    .node_event(EventType::Warning, "CSITopologyConflict", message);
             }
             None => labels.extend(topology(info).map(|(key, value)| (key.clone(), value.clone()))),
         }

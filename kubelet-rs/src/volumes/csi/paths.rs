@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
+use crate::ids::PodUid;
 use crate::volumes::on_disk::VolumeOnDisk;
 
 /// The subdirectory of [`plugin_dir`] for raw block volumes. All others are named after drivers.
@@ -24,7 +25,7 @@ pub(super) fn file_system_target(volume_dir: &Path) -> PathBuf {
 }
 
 /// The path at which the driver has published a pod's volume.
-pub(super) fn target(root_dir: &Path, uid: &str, volume: &VolumeOnDisk) -> PathBuf {
+pub(super) fn target(root_dir: &Path, uid: &PodUid, volume: &VolumeOnDisk) -> PathBuf {
     if volume.is_block {
         BlockVolumePaths::new(root_dir, &volume.name).target(uid)
     } else {
@@ -53,12 +54,12 @@ impl BlockVolumePaths {
         self.volume_devices.join("staging").join(&self.name)
     }
 
-    pub(super) fn target(&self, uid: &str) -> PathBuf {
+    pub(super) fn target(&self, uid: &PodUid) -> PathBuf {
         self.publish_dir().join(uid)
     }
 
     /// The file to which the device is bind-mounted for a pod.
-    pub(super) fn map_path(&self, uid: &str) -> PathBuf {
+    pub(super) fn map_path(&self, uid: &PodUid) -> PathBuf {
         self.map_dir().join(uid)
     }
 

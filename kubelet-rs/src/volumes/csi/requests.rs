@@ -89,7 +89,7 @@ pub(super) fn pod_info(pod: &Pod, volume: &VolumeData) -> [(String, String); 5] 
     [
         ("pod.name", pod.pod_name()),
         ("pod.namespace", pod.pod_namespace()),
-        ("pod.uid", pod.pod_uid()),
+        ("pod.uid", &pod.pod_uid()),
         ("serviceAccount.name", service_account.unwrap_or_default()),
         ("ephemeral", if is_ephemeral { "true" } else { "false" }),
     ]

@@ -3,13 +3,13 @@
 use k8s_openapi::api::core::v1::{Secret, SecretReference};
 
 use super::protocol::StringMap;
-use crate::sources::objects::Watched;
+use crate::sources::objects::WatchedObject;
 use crate::volumes::error::{Error, failed_precondition};
 use crate::volumes::task::VolumeTask;
 
 pub(super) struct DriverSecret {
     name: String,
-    pub(super) watched: Watched<Secret>,
+    pub(super) watched: WatchedObject<Secret>,
 }
 
 impl DriverSecret {

@@ -6,6 +6,7 @@ use super::driver::Drivers;
 use super::paths;
 use super::protocol::{NodeCapability, NodeGetVolumeStatsRequest, NodeGetVolumeStatsResponse};
 use super::staged::read_volume_data;
+use crate::ids::PodUid;
 use crate::volumes::error::Error;
 use crate::volumes::on_disk::VolumeOnDisk;
 
@@ -13,7 +14,7 @@ use crate::volumes::on_disk::VolumeOnDisk;
 pub(crate) async fn volume_stats(
     root_dir: &Path,
     drivers: &Drivers,
-    uid: &str,
+    uid: &PodUid,
     volume: &VolumeOnDisk,
 ) -> Result<Option<NodeGetVolumeStatsResponse>, Error> {
     let Some(data) = read_volume_data(root_dir, volume).await else {

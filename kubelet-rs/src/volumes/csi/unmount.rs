@@ -10,9 +10,10 @@ use super::driver::{Driver, Drivers};
 use super::paths::{self, BlockVolumePaths};
 use super::protocol::{NodeCapability, NodeUnpublishVolumeRequest, NodeUnstageVolumeRequest};
 use super::staged::{StagedVolume, read_volume_data};
+use crate::ids::PodUid;
 use crate::volumes::error::{Error, FileResult, failed_precondition};
 use crate::volumes::host::command::is_mounted;
-use crate::volumes::host::hanging::may_hang;
+use crate::volumes::host::hanging::blocking_on_own_thread;
 use crate::volumes::host::{mounts, tree};
 use crate::volumes::on_disk::VolumeOnDisk;
 use crate::volumes::persistent::block;
@@ -23,7 +24,7 @@ const STAGING_PATH_COMPONENTS: usize = 3;
 pub(crate) async fn unpublish(
     root_dir: &Path,
     drivers: &Drivers,
-    uid: &str,
+    uid: &PodUid,
     volume: VolumeOnDisk,
 ) -> Result<(), Error> {
     let data = read_volume_data(root_dir, &volume).await;
@@ -43,7 +44,7 @@ pub(crate) async fn unpublish(
     } else if is_mounted(&target).await? {
         tracing::warn!(path = %target.display(), "unmounting a CSI volume without its driver: it has no usable record");
     }
-    may_hang(move || {
+    blocking_on_own_thread(move || {
         if data.is_none() {
             mounts::unmount_all(&target)?;
         }
@@ -75,7 +76,7 @@ pub(crate) async fn unstage(drivers: &Drivers, staged: &StagedVolume) -> Result<
 
 pub(crate) async fn remove_staging_dirs(staged: &StagedVolume) -> Result<(), Error> {
     let staged = staged.clone();
-    may_hang(move || {
+    blocking_on_own_thread(move || {
         remove_mount_point(&staged.path)?;
         tree::remove(&staged.data_dir)?;
         for directory in &staged.parent_dirs {

@@ -19,7 +19,7 @@ const MAX_RESOLUTION_STEPS: usize = 128;
 
 /// Runs `work` on a new thread. The removal of its pod must wait for it, so that the number of threads is bounded
 /// by the node's volumes and containers.
-pub(crate) async fn may_hang<T: Send + 'static>(
+pub(crate) async fn blocking_on_own_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     let (sender, outcome) = oneshot::channel();
@@ -32,7 +32,7 @@ pub(crate) async fn may_hang<T: Send + 'static>(
 }
 
 /// For work that the caller may abandon. Limits the threads on the mount that contains `path`; further callers wait.
-pub(crate) async fn may_hang_on_mount<T: Send + 'static>(
+pub(crate) async fn blocking_on_mount_thread<T: Send + 'static>(
     path: &Path,
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
@@ -57,7 +57,7 @@ async fn on_mount<T: Send + 'static>(
 ) -> Result<T, Error> {
     static THREADS: KeyedSemaphore<PathBuf, MAX_THREADS_PER_MOUNT> = KeyedSemaphore::new();
     let permit = THREADS.acquire(mount.to_owned()).await;
-    may_hang(move || {
+    blocking_on_own_thread(move || {
         let _permit = permit;
         work()
     })

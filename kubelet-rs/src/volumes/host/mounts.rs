@@ -42,7 +42,7 @@ pub(crate) fn canonical_mount_point(path: &Path) -> Result<Option<PathBuf>, Erro
 }
 
 /// Uses the mount table, because `stat` reports a different device for each subvolume of one Btrfs file system.
-pub(crate) fn share_a_file_system(one: &Path, other: &Path) -> Result<bool, Error> {
+pub(crate) fn are_on_same_file_system(one: &Path, other: &Path) -> Result<bool, Error> {
     let table = table()?;
     let device = |path: &Path| -> Result<_, Error> {
         let path = fs::canonicalize(path).with_path("resolve", path)?;

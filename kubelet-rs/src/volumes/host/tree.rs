@@ -161,8 +161,14 @@ pub(crate) fn remove(path: &Path) -> Result<(), Error> {
     walk(directory, vec![name.to_owned()], unlink).with_path("remove", path)
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct DiskUsage {
+    pub(crate) bytes: u64,
+    pub(crate) inodes: u64,
+}
+
 /// The bytes on disk and the inodes of a tree. A file with several hard links counts once.
-pub(crate) fn disk_usage(path: &Path) -> Result<(u64, u64), Error> {
+pub(crate) fn disk_usage(path: &Path) -> Result<DiskUsage, Error> {
     let (directory, name) = split(path)?;
     let mut bytes = 0;
     let mut inodes = 0;
@@ -182,7 +188,7 @@ pub(crate) fn disk_usage(path: &Path) -> Result<(u64, u64), Error> {
         count,
     )
     .with_path("measure", path)?;
-    Ok((bytes, inodes))
+    Ok(DiskUsage { bytes, inodes })
 }
 
 #[cfg(test)]

@@ -10,14 +10,14 @@ use std::path::{Path, PathBuf};
 use crate::volumes::error::{Error, FileResult};
 use crate::volumes::host::command::HostCommand;
 use crate::volumes::host::files::{create_dir_all, create_file, list_names};
-use crate::volumes::host::hanging::may_hang;
+use crate::volumes::host::hanging::blocking_on_own_thread;
 use crate::volumes::host::mounts;
 
 /// The symlink also records that the pod uses the device, so it is created first and removed last.
 pub(crate) async fn link(device: &Path, link: &Path) -> Result<(), Error> {
     let device = device.to_owned();
     let link = link.to_owned();
-    may_hang(move || {
+    blocking_on_own_thread(move || {
         // Upstream's symlink points to a name such as `/dev/sdb`, which may be another disk after a reboot.
         if fs::read_link(&link).ok().as_ref() != Some(&device) {
             if let Some(parent) = link.parent() {
@@ -36,7 +36,7 @@ pub(crate) async fn link(device: &Path, link: &Path) -> Result<(), Error> {
 pub(crate) async fn map(device: &Path, map_path: &Path) -> Result<(), Error> {
     let device = device.to_owned();
     let target = map_path.to_owned();
-    let attached = may_hang(move || {
+    let attached = blocking_on_own_thread(move || {
         if !mounts::is_mount_point(&target)? {
             create_file(&target)?;
             mounts::bind(&device, &target)?;
@@ -55,13 +55,13 @@ pub(crate) async fn map(device: &Path, map_path: &Path) -> Result<(), Error> {
 pub(crate) async fn unmap(map_path: &Path) -> Result<(), Error> {
     let map_path = map_path.to_owned();
     let backing_file = map_path.clone();
-    for device in may_hang(move || loop_devices(&backing_file)).await? {
+    for device in blocking_on_own_thread(move || loop_devices(&backing_file)).await? {
         HostCommand::new("losetup", ["--detach"])
             .arg(device)
             .run(&[])
             .await?;
     }
-    may_hang(move || {
+    blocking_on_own_thread(move || {
         mounts::unmount_all(&map_path)?;
         fs::remove_file(&map_path).if_found("remove", &map_path)?;
         if let Some(parent) = map_path.parent() {

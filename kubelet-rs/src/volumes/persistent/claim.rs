@@ -8,13 +8,13 @@ use super::api::{get_claim, get_volume};
 use super::local::Local;
 use super::mount_spec::{AccessMode, MountSpec};
 use super::nfs::Nfs;
-use crate::spec::{PodExt, selector};
+use crate::spec::{PodExt, node_selector};
 use crate::volumes::csi::mounter::CsiMounter;
 use crate::volumes::error::{Error, failed_precondition};
 use crate::volumes::host_path::HostPath;
 use crate::volumes::references::{is_in_volume_devices, is_in_volume_mounts, is_used};
 use crate::volumes::task::{MountedVolume, Mounter, VolumeTask};
-use crate::volumes::unsupported::unsupported;
+use crate::volumes::unsupported::unsupported_volume_type;
 
 const GID_ANNOTATION: &str = "pv.beta.kubernetes.io/gid";
 const MOUNT_OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";
@@ -252,7 +252,7 @@ impl SourceMounter {
         claim: &str,
     ) -> Result<Self, Error> {
         let volume = format!("PersistentVolume {:?}", mount_spec.name);
-        if let Some(refusal) = unsupported(&format!("{volume}: spec"), &spec) {
+        if let Some(refusal) = unsupported_volume_type(&format!("{volume}: spec"), &spec) {
             return Err(Error::FailedPrecondition(refusal));
         }
         Ok(match spec {
@@ -314,7 +314,7 @@ async fn check_node_affinity(
     let node_name = &task.context.node_name;
     let get = |client| async { Api::<Node>::all(client).get(node_name).await };
     let node = task.request("read this Node".to_owned(), get).await?;
-    if !selector::matches(required, node_name, node.labels()) {
+    if !node_selector::matches(required, node_name, node.labels()) {
         failed_precondition!(
             "the nodeAffinity of PersistentVolume {name:?} does not match this node"
         );

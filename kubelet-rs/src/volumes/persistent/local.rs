@@ -13,7 +13,7 @@ use super::mount_spec::MountSpec;
 use super::shared::StagingMount;
 use crate::volumes::error::{Error, FileResult, failed_precondition};
 use crate::volumes::host::command::{self, HostCommand, WHOLE_DISK_TIMEOUT};
-use crate::volumes::host::hanging::{may_hang, may_hang_on_mount};
+use crate::volumes::host::hanging::{blocking_on_mount_thread, blocking_on_own_thread};
 use crate::volumes::host::mounts;
 use crate::volumes::host::ownership::FsGroup;
 use crate::volumes::layout;
@@ -85,7 +85,7 @@ impl Mounter for Local {
     async fn set_up(&mut self, task: &VolumeTask) -> Result<MountedVolume, Error> {
         let source = self.path.clone();
         let file_type = task
-            .unless_stopped(may_hang_on_mount(&self.path, move || {
+            .unless_stopped(blocking_on_mount_thread(&self.path, move || {
                 std::fs::metadata(&source).with_path("use", &source)
             }))
             .await??
@@ -129,7 +129,7 @@ impl Mounter for Local {
         .await?;
         if let Some(group) = FsGroup::of(&task.pod()).filter(|_| needs_fs_group) {
             let path = path.clone();
-            may_hang(move || group.apply(&path)).await?;
+            blocking_on_own_thread(move || group.apply(&path)).await?;
         }
         Ok(MountedVolume::new(task, path, MountKind::Managed))
     }
@@ -141,7 +141,7 @@ async fn is_mounted_for_another_pod(own: &Path) -> Result<bool, Error> {
     fn last_components(path: &Path) -> Vec<&OsStr> {
         path.iter().rev().take(VOLUME_COMPONENTS + 1).collect()
     }
-    let table = may_hang(mounts::table).await?;
+    let table = blocking_on_own_thread(mounts::table).await?;
     let own = last_components(own);
     let mut points = table
         .iter()
@@ -163,7 +163,7 @@ async fn mount_disk(
     }
     // `blkid` gives the same result for an unreadable disk as for a blank one, so check that first.
     let readable = disk.clone();
-    may_hang(move || {
+    blocking_on_own_thread(move || {
         std::fs::File::open(&readable)
             .and_then(|mut file| file.read_exact(&mut [0; READ_CHECK_BYTES]))
             .with_path("read", &readable)

@@ -14,12 +14,14 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tracing::{Instrument, Span};
 
 use super::mount_spec::{AccessMode, MountSpec};
+use crate::ids::PodUid;
+use crate::panic_recovery::catch_panic;
 use crate::retry;
 use crate::volumes::csi::driver::Drivers;
 use crate::volumes::csi::staged::StagedVolume;
 use crate::volumes::csi::{unmount, volume_data};
 use crate::volumes::error::{Error, failed_precondition};
-use crate::volumes::host::hanging::may_hang;
+use crate::volumes::host::hanging::blocking_on_own_thread;
 use crate::volumes::host::mounts;
 
 /// A placeholder UID that keeps a volume without pods in use until it has been unstaged.
@@ -33,7 +35,7 @@ pub(crate) enum StagingMount {
 
 #[derive(Default)]
 pub(crate) struct SharedVolume {
-    pub(crate) pod_uids: BTreeSet<String>,
+    pub(crate) pod_uids: BTreeSet<PodUid>,
     /// Set before the first attempt to stage, because even a failed attempt may need undoing.
     pub(crate) staging: Option<StagingMount>,
     is_staged: bool,
@@ -41,16 +43,16 @@ pub(crate) struct SharedVolume {
 
 enum Request {
     AddPod {
-        pod_uid: String,
+        pod_uid: PodUid,
         is_exclusive: bool,
     },
     Stage(StagingMount, BoxFuture<'static, Result<(), Error>>),
     RemovePod {
-        pod_uid: String,
+        pod_uid: PodUid,
     },
     /// Replaces the pod with [`NO_POD`], without unstaging.
     RemovePodWithoutUnstaging {
-        pod_uid: String,
+        pod_uid: PodUid,
     },
 }
 
@@ -61,7 +63,7 @@ struct RequestQueue {
     sender: mpsc::UnboundedSender<QueuedRequest>,
     /// The pods that have asked to be added and have not been removed, including those whose request is queued or
     /// failed.
-    requesting_pods: BTreeSet<String>,
+    requesting_pods: BTreeSet<PodUid>,
 }
 
 #[derive(Clone)]
@@ -90,7 +92,7 @@ impl SharedVolumes {
             let mut queues = shared.queues();
             queues.insert(name.clone(), shared.spawn_task(name, volume));
         }
-        for name in shared.volumes_of(NO_POD) {
+        for name in shared.volumes_of(&NO_POD.into()) {
             shared.unstage_unused(name);
         }
         shared
@@ -100,13 +102,13 @@ impl SharedVolumes {
     pub(crate) async fn add_pod(
         &self,
         name: &str,
-        uid: &str,
+        uid: &PodUid,
         mount_spec: &MountSpec,
     ) -> Result<bool, Error> {
         self.send_request(
             name,
             Request::AddPod {
-                pod_uid: uid.to_owned(),
+                pod_uid: uid.clone(),
                 is_exclusive: mount_spec.has_access_mode(AccessMode::ReadWriteOncePod),
             },
         )
@@ -125,15 +127,15 @@ impl SharedVolumes {
         Ok(())
     }
 
-    pub(crate) async fn remove_pod_from_all(&self, uid: &str) {
+    pub(crate) async fn remove_pod_from_all(&self, uid: &PodUid) {
         let names = self.volumes_of(uid);
         futures::future::join_all(names.iter().map(|name| self.remove_pod(name, uid))).await;
     }
 
     /// Unstages the volume if this was its last pod. If that fails, it is retried in the background, so that the
     /// pod can be deleted: a replacement may be waiting for that.
-    pub(crate) async fn remove_pod(&self, name: &str, uid: &str) {
-        let pod_uid = uid.to_owned();
+    pub(crate) async fn remove_pod(&self, name: &str, uid: &PodUid) {
+        let pod_uid = uid.clone();
         if self
             .send_request(
                 name,
@@ -159,7 +161,7 @@ impl SharedVolumes {
                 shared.send_request(
                     &name,
                     Request::RemovePod {
-                        pod_uid: NO_POD.to_owned(),
+                        pod_uid: NO_POD.into(),
                     },
                 )
             };
@@ -170,7 +172,7 @@ impl SharedVolumes {
             .spawn_finite("volume-sweep", unstage.instrument(span));
     }
 
-    fn volumes_of(&self, uid: &str) -> Vec<String> {
+    fn volumes_of(&self, uid: &PodUid) -> Vec<String> {
         let queues = self.queues();
         let used = queues
             .iter()
@@ -230,7 +232,9 @@ impl SharedVolumes {
                 }
                 _ => None,
             };
-            let outcome = volume.apply(request, &self.drivers).await;
+            let outcome = catch_panic(volume.apply(request, &self.drivers))
+                .await
+                .unwrap_or_else(|panicked| Err(panicked.into()));
             let mut queues = self.queues();
             if let (Some(pod_uid), Ok(()), Some(entry)) =
                 (removed_pod, &outcome, queues.get_mut(&name))
@@ -245,7 +249,7 @@ impl SharedVolumes {
             let pod_count = volume
                 .pod_uids
                 .iter()
-                .filter(|pod_uid| *pod_uid != NO_POD)
+                .filter(|pod_uid| **pod_uid != NO_POD)
                 .count();
             // The caller may have stopped waiting.
             reply.send(outcome.map(|()| pod_count <= 1)).ok();
@@ -268,7 +272,7 @@ impl SharedVolume {
                 let other = self
                     .pod_uids
                     .iter()
-                    .find(|other| *other != NO_POD)
+                    .find(|other| **other != NO_POD)
                     .filter(|_| !self.pod_uids.contains(&pod_uid));
                 if let Some(other) = other.filter(|_| is_exclusive) {
                     failed_precondition!(
@@ -306,7 +310,7 @@ impl SharedVolume {
             }
             Request::RemovePodWithoutUnstaging { pod_uid } => {
                 self.pod_uids.remove(&pod_uid);
-                self.pod_uids.insert(NO_POD.to_owned());
+                self.pod_uids.insert(NO_POD.into());
             }
         }
         Ok(())
@@ -319,7 +323,7 @@ impl StagingMount {
             Self::Csi(staged) => unmount::unstage(drivers, staged).await,
             Self::LocalDisk(path) => {
                 let path = path.clone();
-                may_hang(move || mounts::unmount_and_remove_dir(&path)).await
+                blocking_on_own_thread(move || mounts::unmount_and_remove_dir(&path)).await
             }
         }
     }
@@ -349,13 +353,13 @@ mod tests {
         let directory = root.path().join("staged");
         assert!(
             shared
-                .add_pod(NAME, "a", &mount_spec(AccessMode::ReadWriteOnce))
+                .add_pod(NAME, &"a".into(), &mount_spec(AccessMode::ReadWriteOnce))
                 .await
                 .unwrap()
         );
         assert!(
             !shared
-                .add_pod(NAME, "b", &mount_spec(AccessMode::ReadWriteOnce))
+                .add_pod(NAME, &"b".into(), &mount_spec(AccessMode::ReadWriteOnce))
                 .await
                 .unwrap()
         );
@@ -373,8 +377,8 @@ mod tests {
             .await
             .unwrap();
 
-        shared.remove_pod_from_all("a").await;
-        shared.remove_pod_from_all("b").await;
+        shared.remove_pod_from_all(&"a".into()).await;
+        shared.remove_pod_from_all(&"b".into()).await;
         assert!(
             shared.in_use.borrow().contains(NAME),
             "the directory holds data"
@@ -398,12 +402,12 @@ mod tests {
             BTreeMap::new(),
         );
         let once = mount_spec(AccessMode::ReadWriteOncePod);
-        shared.add_pod(NAME, "a", &once).await.unwrap();
-        shared.add_pod(NAME, "a", &once).await.unwrap();
-        assert!(shared.add_pod(NAME, "b", &once).await.is_err());
-        shared.remove_pod_from_all("b").await;
-        assert!(shared.add_pod(NAME, "b", &once).await.is_err());
-        shared.remove_pod_from_all("a").await;
-        shared.add_pod(NAME, "b", &once).await.unwrap();
+        shared.add_pod(NAME, &"a".into(), &once).await.unwrap();
+        shared.add_pod(NAME, &"a".into(), &once).await.unwrap();
+        assert!(shared.add_pod(NAME, &"b".into(), &once).await.is_err());
+        shared.remove_pod_from_all(&"b".into()).await;
+        assert!(shared.add_pod(NAME, &"b".into(), &once).await.is_err());
+        shared.remove_pod_from_all(&"a".into()).await;
+        shared.add_pod(NAME, &"b".into(), &once).await.unwrap();
     }
 }

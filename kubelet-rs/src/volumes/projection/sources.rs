@@ -11,8 +11,8 @@ use tokio::sync::watch;
 use super::atomic_writer::{File, Files};
 
 use super::token::Token;
-use crate::sources::objects::Watched;
-use crate::spec::{PodExt, downward};
+use crate::sources::objects::WatchedObject;
+use crate::spec::{PodExt, downward_api};
 use crate::volumes::error::{Error, failed_precondition};
 use crate::volumes::host::ownership::FsGroup;
 use crate::volumes::task::{VolumeTask, changed};
@@ -20,8 +20,8 @@ use crate::volumes::task::{VolumeTask, changed};
 const PRIVATE_TOKEN_MODE: i32 = 0o600;
 
 pub(super) enum Source {
-    ConfigMap(Watched<ConfigMap>, KeySelection),
-    Secret(Watched<Secret>, KeySelection),
+    ConfigMap(WatchedObject<ConfigMap>, KeySelection),
+    Secret(WatchedObject<Secret>, KeySelection),
     DownwardApi(watch::Receiver<Arc<Pod>>, Vec<DownwardAPIVolumeFile>),
     /// The token, and the path of its file.
     Token(Token, String),
@@ -201,7 +201,7 @@ impl KeySelection {
 fn common_run_as_user(pod: &Pod) -> Option<u32> {
     let pod_context = pod.pod_spec().security_context.as_ref();
     let pod_user = pod_context.and_then(|context| context.run_as_user);
-    let mut users = pod.declared_containers().map(|container| {
+    let mut users = pod.init_and_regular_containers().map(|container| {
         let context = container.security_context.as_ref();
         context.and_then(|context| context.run_as_user).or(pod_user)
     });
@@ -227,8 +227,10 @@ fn downward_value(
     item: &DownwardAPIVolumeFile,
 ) -> Result<String, Error> {
     let value = match (&item.field_ref, &item.resource_field_ref) {
-        (Some(field), _) => downward::field(pod, &field.field_path),
-        (None, Some(resource)) => downward::resource(pod, "", resource, &task.context.allocatable),
+        (Some(field), _) => downward_api::field_ref(pod, &field.field_path),
+        (None, Some(resource)) => {
+            downward_api::resource_field_ref(pod, "", resource, &task.context.allocatable)
+        }
         (None, None) => failed_precondition!(
             "the file {:?} has neither fieldRef nor resourceFieldRef",
             item.path

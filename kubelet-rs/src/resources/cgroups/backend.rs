@@ -2,12 +2,12 @@
 
 use std::io;
 
-use super::limits::Limits;
+use super::limits::CgroupLimits;
 
 /// Paths are relative to the cgroup mount. Every method blocks.
-pub(crate) trait Tree: Send + Sync {
+pub(crate) trait CgroupBackend: Send + Sync {
     fn create(&self, path: &str) -> io::Result<()>;
-    fn write(&self, path: &str, limits: &Limits) -> io::Result<()>;
+    fn set_limits(&self, path: &str, limits: &CgroupLimits) -> io::Result<()>;
     fn remove(&self, path: &str) -> io::Result<()>;
     /// The names of a cgroup's direct children, in any hierarchy.
     fn children(&self, path: &str) -> io::Result<Vec<String>>;

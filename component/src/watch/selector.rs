@@ -2,14 +2,14 @@
 
 /// A namespace, a field selector and a label selector.
 #[derive(Clone, Default)]
-pub struct Selection {
+pub struct Selector {
     /// None for all namespaces, or for a kind that has none.
     pub(super) namespace: Option<String>,
     pub(super) field_selector: Option<String>,
     pub(super) label_selector: Option<String>,
 }
 
-impl Selection {
+impl Selector {
     pub fn by_fields(selector: &str) -> Self {
         Self {
             field_selector: Some(selector.to_owned()),

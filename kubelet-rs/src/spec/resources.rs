@@ -9,7 +9,7 @@ use super::pod::PodExt;
 use crate::quantity::{self, ResourceList};
 
 /// By resource name, in the units of [`quantity::amount`].
-pub(crate) type Amounts = BTreeMap<String, i64>;
+pub(crate) type ResourceAmounts = BTreeMap<String, i64>;
 
 /// Selects either the requests or the limits.
 type ListSelector = fn(&ResourceRequirements) -> Option<&ResourceList>;
@@ -18,34 +18,34 @@ const LIMITS: ListSelector = |resources| resources.limits.as_ref();
 
 /// A QoS class. Classes sort from the highest to the lowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Qos {
+pub(crate) enum QosClass {
     Guaranteed,
     Burstable,
     BestEffort,
 }
 
 pub(crate) fn request(resources: Option<&ResourceRequirements>, resource: &str) -> Option<i64> {
-    quantity::amount_in(resources.and_then(REQUESTS), resource).filter(|amount| *amount > 0)
+    quantity::amount_in_list(resources.and_then(REQUESTS), resource).filter(|amount| *amount > 0)
 }
 
 pub(crate) fn limit(resources: Option<&ResourceRequirements>, resource: &str) -> Option<i64> {
-    quantity::amount_in(resources.and_then(LIMITS), resource).filter(|amount| *amount > 0)
+    quantity::amount_in_list(resources.and_then(LIMITS), resource).filter(|amount| *amount > 0)
 }
 
 /// The pod's effective requests, including its overhead. As upstream's `PodRequests`.
-pub(crate) fn requests(pod: &Pod) -> Amounts {
+pub(crate) fn pod_requests(pod: &Pod) -> ResourceAmounts {
     let mut total = pod_total(pod, REQUESTS);
     add(&mut total, &amounts(pod.pod_spec().overhead.as_ref()));
     total
 }
 
 /// The containers' total requests, without pod-level requests or overhead.
-pub(crate) fn container_requests(pod: &Pod) -> Amounts {
+pub(crate) fn container_requests(pod: &Pod) -> ResourceAmounts {
     container_total(pod, REQUESTS)
 }
 
 /// The sum of the limits that are set.
-pub(crate) fn limits(pod: &Pod) -> Amounts {
+pub(crate) fn pod_limits(pod: &Pod) -> ResourceAmounts {
     pod_total(pod, LIMITS)
 }
 
@@ -54,27 +54,27 @@ pub(crate) fn pod_limit(pod: &Pod, resource: &str) -> Option<i64> {
     let spec = pod.pod_spec();
     let is_limited = limit(spec.resources.as_ref(), resource).is_some()
         || pod
-            .declared_containers()
+            .init_and_regular_containers()
             .all(|container| limit(container.resources.as_ref(), resource).is_some());
-    let overhead = quantity::amount_in(spec.overhead.as_ref(), resource).unwrap_or(0);
-    limits(pod)
+    let overhead = quantity::amount_in_list(spec.overhead.as_ref(), resource).unwrap_or(0);
+    pod_limits(pod)
         .get(resource)
         .filter(|_| is_limited)
         .map(|limit| limit.saturating_add(overhead))
 }
 
 /// Prefers the class in the status, which the API server set at creation by the rules of its own release.
-pub(crate) fn qos(pod: &Pod) -> Qos {
+pub(crate) fn qos_class(pod: &Pod) -> QosClass {
     match pod.pod_status().qos_class.as_deref() {
-        Some("Guaranteed") => Qos::Guaranteed,
-        Some("Burstable") => Qos::Burstable,
-        Some("BestEffort") => Qos::BestEffort,
+        Some("Guaranteed") => QosClass::Guaranteed,
+        Some("Burstable") => QosClass::Burstable,
+        Some("BestEffort") => QosClass::BestEffort,
         _ => compute_qos(pod),
     }
 }
 
 /// As upstream's `ComputePodQOS`.
-fn compute_qos(pod: &Pod) -> Qos {
+fn compute_qos(pod: &Pod) -> QosClass {
     let is_set = |resources: Option<&ResourceRequirements>| {
         ["cpu", "memory"].iter().any(|name| {
             request(resources, name)
@@ -90,27 +90,27 @@ fn compute_qos(pod: &Pod) -> Qos {
     let requirements: Vec<_> = match pod.pod_spec().resources.as_ref() {
         pod_level if is_set(pod_level) => vec![pod_level],
         _ => pod
-            .declared_containers()
+            .init_and_regular_containers()
             .map(|container| container.resources.as_ref())
             .collect(),
     };
     if !requirements.iter().copied().any(is_set) {
-        Qos::BestEffort
+        QosClass::BestEffort
     } else if requirements.iter().copied().all(is_guaranteed) {
-        Qos::Guaranteed
+        QosClass::Guaranteed
     } else {
-        Qos::Burstable
+        QosClass::Burstable
     }
 }
 
-pub(crate) fn amounts(list: Option<&ResourceList>) -> Amounts {
+pub(crate) fn amounts(list: Option<&ResourceList>) -> ResourceAmounts {
     list.into_iter()
         .flatten()
         .map(|(name, amount)| (name.clone(), quantity::amount(name, amount)))
         .collect()
 }
 
-pub(crate) fn add(total: &mut Amounts, more: &Amounts) {
+pub(crate) fn add(total: &mut ResourceAmounts, more: &ResourceAmounts) {
     for (name, amount) in more {
         let sum = total.entry(name.clone()).or_default();
         *sum = sum.saturating_add(*amount);
@@ -118,7 +118,7 @@ pub(crate) fn add(total: &mut Amounts, more: &Amounts) {
 }
 
 /// The containers' total, except for resources that are set at pod level.
-fn pod_total(pod: &Pod, select: ListSelector) -> Amounts {
+fn pod_total(pod: &Pod, select: ListSelector) -> ResourceAmounts {
     let mut total = container_total(pod, select);
     total.extend(amounts(pod.pod_spec().resources.as_ref().and_then(select)));
     total
@@ -126,11 +126,11 @@ fn pod_total(pod: &Pod, select: ListSelector) -> Amounts {
 
 /// The most that the containers need at one time: either an init container plus the sidecars started before it, or all
 /// sidecars plus all regular containers.
-fn container_total(pod: &Pod, select: ListSelector) -> Amounts {
+fn container_total(pod: &Pod, select: ListSelector) -> ResourceAmounts {
     let amounts_of = |container: &Container| amounts(container.resources.as_ref().and_then(select));
-    let mut peak = Amounts::new();
-    let mut running = Amounts::new();
-    let mut raise = |stage: Amounts| {
+    let mut peak = ResourceAmounts::new();
+    let mut running = ResourceAmounts::new();
+    let mut raise = |stage: ResourceAmounts| {
         for (name, amount) in stage {
             let highest = peak.entry(name).or_default();
             *highest = amount.max(*highest);
@@ -171,14 +171,14 @@ mod tests {
         sidecar["restartPolicy"] = json!("Always");
         let spec = |inits| json!({"initContainers": inits, "containers": [requesting("200m")], "overhead": {"cpu": "5m"}});
         assert_eq!(
-            requests(&pod(spec(json!([sidecar, requesting("1")]))))["cpu"],
+            pod_requests(&pod(spec(json!([sidecar, requesting("1")]))))["cpu"],
             1105
         );
         assert_eq!(
-            requests(&pod(spec(json!([requesting("1"), sidecar]))))["cpu"],
+            pod_requests(&pod(spec(json!([requesting("1"), sidecar]))))["cpu"],
             1005
         );
-        assert_eq!(requests(&pod(spec(json!([sidecar]))))["cpu"], 305);
+        assert_eq!(pod_requests(&pod(spec(json!([sidecar]))))["cpu"], 305);
     }
 
     #[test]
@@ -188,26 +188,26 @@ mod tests {
         let guaranteed = json!({"name": "c", "resources": fixed});
         let bare = json!({"name": "c"});
         let cases = [
-            (json!({"containers": [bare]}), Qos::BestEffort, None),
+            (json!({"containers": [bare]}), QosClass::BestEffort, None),
             (
                 json!({"containers": [guaranteed, guaranteed]}),
-                Qos::Guaranteed,
+                QosClass::Guaranteed,
                 Some(2000),
             ),
             (
                 json!({"containers": [guaranteed, bare]}),
-                Qos::Burstable,
+                QosClass::Burstable,
                 None,
             ),
             (
                 json!({"containers": [bare], "resources": fixed}),
-                Qos::Guaranteed,
+                QosClass::Guaranteed,
                 Some(1000),
             ),
         ];
         for (spec, class, cpu_limit) in cases {
             let pod = pod(spec);
-            assert_eq!(qos(&pod), class);
+            assert_eq!(qos_class(&pod), class);
             assert_eq!(pod_limit(&pod, "cpu"), cpu_limit);
         }
     }

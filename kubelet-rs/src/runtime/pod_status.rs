@@ -8,37 +8,38 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::cri::{self, ContainerState};
+use crate::ids::{ContainerId, SandboxId};
 
 /// All sandboxes and container instances of one pod. Upstream's `kubecontainer.PodStatus`.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Observed {
+pub(crate) struct RuntimePodStatus {
     /// Newest first.
-    pub(crate) sandboxes: Vec<Sandbox>,
+    pub(crate) sandboxes: Vec<SandboxStatus>,
     /// Newest first.
-    pub(crate) instances: Vec<Arc<Instance>>,
+    pub(crate) containers: Vec<Arc<ContainerInstance>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Sandbox {
-    pub(crate) id: String,
+pub(crate) struct SandboxStatus {
+    pub(crate) id: SandboxId,
     pub(crate) attempt: u32,
-    pub(crate) ready: bool,
+    pub(crate) is_ready: bool,
     pub(crate) created_at: Timestamp,
     pub(crate) ips: Vec<IpAddr>,
     /// The runtime handler of its RuntimeClass.
-    pub(crate) handler: String,
+    pub(crate) runtime_handler: String,
 }
 
 /// One CRI container. Each restart of a container in the Pod spec creates a new instance.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Instance {
-    pub(crate) id: String,
-    pub(crate) sandbox_id: String,
+pub(crate) struct ContainerInstance {
+    pub(crate) id: ContainerId,
+    pub(crate) sandbox_id: SandboxId,
     pub(crate) name: String,
     pub(crate) state: ContainerState,
     pub(crate) restart_count: u32,
     /// See [`super::labels::container_hash`].
-    pub(crate) hash: String,
+    pub(crate) container_hash: String,
     pub(crate) image: String,
     pub(crate) image_ref: String,
     pub(crate) created_at: Timestamp,
@@ -50,26 +51,29 @@ pub(crate) struct Instance {
     pub(crate) message: String,
     pub(crate) log_path: String,
     /// The file on the host that is mounted at `terminationMessagePath`.
-    pub(crate) termination_log: Option<PathBuf>,
+    pub(crate) termination_log_path: Option<PathBuf>,
     pub(crate) user: Option<cri::LinuxContainerUser>,
     pub(crate) annotations: HashMap<String, String>,
 }
 
-impl Observed {
+impl RuntimePodStatus {
     /// The instances of one container, newest first.
-    pub(crate) fn runs<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Arc<Instance>> {
-        self.instances
+    pub(crate) fn instances_of<'a>(
+        &'a self,
+        name: &str,
+    ) -> impl Iterator<Item = &'a Arc<ContainerInstance>> {
+        self.containers
             .iter()
             .filter(move |instance| instance.name == name)
     }
 
     /// The newest sandbox, if it is ready.
-    pub(crate) fn ready_sandbox(&self) -> Option<&Sandbox> {
-        self.sandboxes.first().filter(|sandbox| sandbox.ready)
+    pub(crate) fn ready_sandbox(&self) -> Option<&SandboxStatus> {
+        self.sandboxes.first().filter(|sandbox| sandbox.is_ready)
     }
 }
 
-impl Instance {
+impl ContainerInstance {
     pub(crate) fn is_running(&self) -> bool {
         self.state == ContainerState::ContainerRunning
     }

@@ -4,22 +4,22 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Pod, ResourceFieldSelector};
 
-use super::demand;
 use super::pod::PodExt;
+use super::resources;
 use crate::quantity::{self, ResourceList};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("unsupported fieldPath: {0}")]
-    Field(String),
+    UnsupportedFieldPath(String),
     #[error("unsupported container resource: {0}")]
-    Resource(String),
+    UnsupportedResource(String),
     #[error("container {0} not found")]
-    Container(String),
+    ContainerNotFound(String),
 }
 
 /// The value of a `fieldRef`. Addresses come from the pod's status.
-pub(crate) fn field(pod: &Pod, path: &str) -> Result<String, Error> {
+pub(crate) fn field_ref(pod: &Pod, path: &str) -> Result<String, Error> {
     let spec = pod.pod_spec();
     let status = pod.pod_status();
     let (map_name, key) = match path
@@ -59,7 +59,7 @@ pub(crate) fn field(pod: &Pod, path: &str) -> Result<String, Error> {
                 .collect::<Vec<_>>()
                 .join(","),
         ),
-        _ => return Err(Error::Field(path.to_owned())),
+        _ => return Err(Error::UnsupportedFieldPath(path.to_owned())),
     };
     Ok(value.unwrap_or_default())
 }
@@ -99,7 +99,7 @@ fn quote(text: &str) -> String {
 
 /// The value of a `resourceFieldRef`, for `own_container` unless the selector names another. A missing limit defaults
 /// to the pod-level limit, and then to the node's allocatable amount.
-pub(crate) fn resource(
+pub(crate) fn resource_field_ref(
     pod: &Pod,
     own_container: &str,
     selector: &ResourceFieldSelector,
@@ -111,20 +111,20 @@ pub(crate) fn resource(
         .filter(|name| !name.is_empty())
         .unwrap_or(own_container);
     let container = pod
-        .declared_containers()
+        .init_and_regular_containers()
         .find(|container| container.name == name);
     // `own_container` may be an ephemeral container, which is not found above and has no resources.
     if container.is_none() && name != own_container {
-        return Err(Error::Container(name.to_owned()));
+        return Err(Error::ContainerNotFound(name.to_owned()));
     }
     let resources = container.and_then(|container| container.resources.as_ref());
     let (resource, amount) = match selector.resource.split_once('.') {
         Some(("requests", resource)) => (
             resource,
-            quantity::amount_in(resources.and_then(|r| r.requests.as_ref()), resource),
+            quantity::amount_in_list(resources.and_then(|r| r.requests.as_ref()), resource),
         ),
         Some(("limits", resource)) if resource.starts_with("hugepages-") => {
-            (resource, demand::limit(resources, resource))
+            (resource, resources::limit(resources, resource))
         }
         Some(("limits", resource)) => {
             let limits =
@@ -132,10 +132,10 @@ pub(crate) fn resource(
             let mut amounts = limits
                 .into_iter()
                 .chain([Some(allocatable)])
-                .filter_map(|list| quantity::amount_in(list, resource));
+                .filter_map(|list| quantity::amount_in_list(list, resource));
             (resource, amounts.find(|amount| *amount != 0))
         }
-        _ => return Err(Error::Resource(selector.resource.clone())),
+        _ => return Err(Error::UnsupportedResource(selector.resource.clone())),
     };
     let divisor = selector
         .divisor
@@ -165,12 +165,15 @@ mod tests {
         let pod =
             from_value(json!({"metadata": {"labels": {"b": "two\n\"2\"", "a": "1"}}})).unwrap();
         assert_eq!(
-            field(&pod, "metadata.labels").unwrap(),
+            field_ref(&pod, "metadata.labels").unwrap(),
             "a=\"1\"\nb=\"two\\n\\\"2\\\"\""
         );
-        assert_eq!(field(&pod, "metadata.labels['a']").unwrap(), "1");
-        assert_eq!(field(&pod, "metadata.annotations['absent']").unwrap(), "");
-        assert!(field(&pod, "spec.priority").is_err());
+        assert_eq!(field_ref(&pod, "metadata.labels['a']").unwrap(), "1");
+        assert_eq!(
+            field_ref(&pod, "metadata.annotations['absent']").unwrap(),
+            ""
+        );
+        assert!(field_ref(&pod, "spec.priority").is_err());
     }
 
     #[test]
@@ -181,7 +184,7 @@ mod tests {
         let allocatable = from_value(json!({"memory": "2Gi"})).unwrap();
         let selector = from_value(json!({"resource": "limits.memory"})).unwrap();
         assert_eq!(
-            resource(&pod, "app", &selector, &allocatable).unwrap(),
+            resource_field_ref(&pod, "app", &selector, &allocatable).unwrap(),
             "1000"
         );
     }
@@ -201,7 +204,7 @@ mod tests {
         for (name, divisor, expected) in cases {
             let selector = from_value(json!({"resource": name, "divisor": divisor})).unwrap();
             assert_eq!(
-                resource(&pod, "app", &selector, &allocatable).unwrap(),
+                resource_field_ref(&pod, "app", &selector, &allocatable).unwrap(),
                 expected
             );
         }

@@ -8,7 +8,7 @@ use prometheus::proto::MetricFamily;
 use super::MetricFamilies;
 use crate::runtime::cri::ContainerState;
 use crate::spec::PodExt;
-use crate::stats::Stats;
+use crate::stats::StatsProvider;
 use crate::stats::summary::{FsStats, PvcReference};
 
 const CONTAINER_STATES: [(&str, ContainerState); 4] = [
@@ -18,8 +18,8 @@ const CONTAINER_STATES: [(&str, ContainerState); 4] = [
     ("unknown", ContainerState::ContainerUnknown),
 ];
 
-impl Stats {
-    pub(crate) async fn node_metrics(&self) -> Vec<MetricFamily> {
+impl StatsProvider {
+    pub(crate) async fn kubelet_metrics(&self) -> Vec<MetricFamily> {
         let mut families = MetricFamilies::default();
         let pods = self.0.pods.all();
         families.add(
@@ -40,7 +40,7 @@ impl Stats {
         );
         let running = pods
             .iter()
-            .filter(|pod| pod.observed.ready_sandbox().is_some())
+            .filter(|pod| pod.runtime_status.ready_sandbox().is_some())
             .count() as f64;
         families.add(
             ("kubelet_running_pods", "Pods with a running sandbox."),
@@ -51,7 +51,7 @@ impl Stats {
         for (name, state) in CONTAINER_STATES {
             let count = pods
                 .iter()
-                .flat_map(|pod| &pod.observed.instances)
+                .flat_map(|pod| &pod.runtime_status.containers)
                 .filter(|container| container.state == state)
                 .count();
             let descriptor = ("kubelet_running_containers", "Containers by their state.");
@@ -60,7 +60,7 @@ impl Stats {
         add_volume_counts(
             &mut families,
             pods.iter()
-                .flat_map(|pod| self.0.volumes.census(pod.pod.pod_uid())),
+                .flat_map(|pod| self.0.volumes.mount_states_by_plugin(&pod.pod.pod_uid())),
         );
         let volume_stats = self.0.volume_stats.get(&self.0.pods, has_pvc).await;
         // A PVC that several pods share is reported once.

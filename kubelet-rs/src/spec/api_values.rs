@@ -76,7 +76,7 @@ string_enum! {
 
 impl WaitingReason {
     /// The reasons of a pull that was tried and failed. They are followed by `ImagePullBackOff`.
-    pub(super) const PULL_FAILURES: [Self; 3] = [
+    pub(crate) const PULL_FAILURES: [Self; 3] = [
         Self::ErrImagePull,
         Self::RegistryUnavailable,
         Self::SignatureValidationFailed,
@@ -87,11 +87,11 @@ impl WaitingReason {
         Self::parse(waiting.reason.as_deref()?)
     }
 
-    pub(super) fn is_pull_failure(self) -> bool {
+    pub(crate) fn is_pull_failure(self) -> bool {
         Self::PULL_FAILURES.contains(&self)
     }
 
-    pub(super) fn is_image_error(self) -> bool {
+    pub(crate) fn is_image_error(self) -> bool {
         self.is_pull_failure()
             || matches!(
                 self,
@@ -123,7 +123,7 @@ string_enum! {
 }
 
 impl ConditionType {
-    pub(super) fn is_about_resize(self) -> bool {
+    pub(crate) fn is_about_resize(self) -> bool {
         matches!(self, Self::PodResizePending | Self::PodResizeInProgress)
     }
 

@@ -9,7 +9,7 @@ const FIRST_REMINDER_DELAY: Duration = Duration::from_secs(30);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(120);
 
 /// Runs `work` to its end. If it is slow, `remind` is called periodically with the elapsed time.
-pub(crate) async fn with_reminders<F: Future>(work: F, remind: impl Fn(GoDuration)) -> F::Output {
+pub(crate) async fn warn_while_slow<F: Future>(work: F, remind: impl Fn(GoDuration)) -> F::Output {
     tokio::select! {
         biased;
         outcome = work => outcome,
@@ -36,7 +36,7 @@ mod tests {
     async fn reminders_come_after_thirty_seconds_and_then_every_two_minutes() {
         let times = std::cell::RefCell::new(Vec::new());
         let work = tokio::time::sleep(Duration::from_secs(300));
-        with_reminders(work, |time| times.borrow_mut().push(time.to_string())).await;
+        warn_while_slow(work, |time| times.borrow_mut().push(time.to_string())).await;
         assert_eq!(*times.borrow(), ["30s", "2m30s", "4m30s"]);
     }
 }

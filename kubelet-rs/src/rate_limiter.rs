@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub(crate) struct Rate {
+pub(crate) struct RateLimiter {
     /// The time to refill one token.
     refill_interval: Duration,
     burst: u32,
@@ -13,7 +13,7 @@ pub(crate) struct Rate {
     full_at: Mutex<Instant>,
 }
 
-impl Rate {
+impl RateLimiter {
     /// A `qps` of zero means no limit.
     pub(crate) fn new(qps: u32, burst: u32) -> Self {
         let refill_interval = Duration::from_secs(1).checked_div(qps).unwrap_or_default();
@@ -25,7 +25,7 @@ impl Rate {
     }
 
     /// Takes a token, and waits if there is none.
-    pub(crate) async fn admit(&self) {
+    pub(crate) async fn acquire(&self) {
         let time_until_full = {
             let mut full_at = self.full_at.lock().unwrap_or_else(PoisonError::into_inner);
             let now = Instant::now();
@@ -44,10 +44,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_burst_passes_at_once_and_the_rest_at_the_rate() {
-        let rate = Rate::new(5, 10);
+        let rate = RateLimiter::new(5, 10);
         let start = Instant::now();
         for _ in 0..20 {
-            rate.admit().await;
+            rate.acquire().await;
         }
         assert_eq!(start.elapsed(), Duration::from_secs(2));
     }

@@ -9,33 +9,34 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::Instant;
-use tracing::{Instrument, info_span};
+use tracing::Instrument;
 
 use self::images::{FreeTarget, ImageRecords};
 use crate::config::Config;
-use crate::events::{Recorder, Severity};
-use crate::registry::Registry;
+use crate::events::{EventRecorder, EventType};
+use crate::pod_store::PodStore;
 use crate::runtime::{Error, Runtime, cri};
-use crate::spec::{LogFolder, PodExt};
-use crate::stats::Stats;
+use crate::spec::{PodExt, PodLogDirectory};
+use crate::stats::StatsProvider;
 
 const IMAGE_GC_PERIOD: Duration = Duration::from_secs(5 * 60);
 const RUNTIME_PING_INTERVAL: Duration = Duration::from_secs(10);
 const RUNTIME_PING_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub(crate) struct Collector {
+pub(crate) struct GarbageCollector {
     pub(crate) config: Arc<Config>,
     pub(crate) runtime: Runtime,
-    pub(crate) stats: Stats,
-    pub(crate) pods: Registry,
-    pub(crate) recorder: Recorder,
-    pub(crate) history: Arc<Mutex<ImageRecords>>,
+    pub(crate) stats: StatsProvider,
+    pub(crate) pods: PodStore,
+    pub(crate) recorder: EventRecorder,
+    pub(crate) image_records: Arc<Mutex<ImageRecords>>,
 }
 
-impl Collector {
+impl GarbageCollector {
     /// Runs even if image garbage collection is disabled, because eviction needs to know when each image was last used.
-    pub(crate) async fn run(self) {
+    /// Has no heartbeat, because a healthy runtime can take many minutes to remove large images.
+    pub(crate) async fn run_image_gc(self) {
         let mut is_first_pass = true;
         loop {
             let image_fs = self.stats.filesystems().await.image_fs;
@@ -55,11 +56,11 @@ impl Collector {
                     let message =
                         format!("Failed to garbage collect required amount of images. {detail}");
                     self.recorder
-                        .node(Severity::Warning, "FreeDiskSpaceFailed", message);
+                        .node_event(EventType::Warning, "FreeDiskSpaceFailed", message);
                 }
                 Err(error) => {
                     self.recorder
-                        .node(Severity::Warning, "ImageGCFailed", error.to_string())
+                        .node_event(EventType::Warning, "ImageGCFailed", error.to_string())
                 }
             }
             is_first_pass = false;
@@ -88,7 +89,7 @@ impl Collector {
     async fn ping_runtime(&self) -> Result<(), Error> {
         let request = cri::VersionRequest::default();
         self.runtime
-            .call_within(RUNTIME_PING_TIMEOUT, request)
+            .call_with_timeout(RUNTIME_PING_TIMEOUT, request)
             .await?;
         Ok(())
     }
@@ -96,7 +97,7 @@ impl Collector {
     async fn remove_all_unused(&self, include_images: bool) {
         for snapshot in self.pods.all() {
             let pod = &snapshot.pod;
-            let span = info_span!("pod", pod = pod.full_name(), uid = pod.pod_uid());
+            let span = pod.span();
             self.clean_up_terminated_pod(pod).instrument(span).await;
         }
         if include_images && let Err(error) = self.remove_images(FreeTarget::AllUnused).await {
@@ -109,17 +110,17 @@ impl Collector {
     pub(super) async fn clean_up_terminated_pod(&self, pod: &Pod) {
         let Some(snapshot) = self
             .pods
-            .by_uid(pod.pod_uid())
-            .filter(|snapshot| snapshot.is_released && snapshot.pod.has_finished())
+            .by_uid(&pod.pod_uid())
+            .filter(|snapshot| snapshot.resources_released && snapshot.pod.is_terminal())
         else {
             return;
         };
-        if let Err(error) = self.runtime.remove_all(&snapshot.observed).await {
+        if let Err(error) = self.runtime.remove_pod(&snapshot.runtime_status).await {
             tracing::warn!(%error, "cannot remove a finished pod's sandbox");
             return;
         }
         // If this fails, it is tried again when the pod is deleted.
-        let log_dir = LogFolder::new(&self.config.pod_logs_dir, pod);
+        let log_dir = PodLogDirectory::new(&self.config.pod_logs_dir, pod);
         tokio::fs::remove_dir_all(log_dir.path()).await.ok();
     }
 
@@ -127,7 +128,9 @@ impl Collector {
     async fn remove_images(&self, target: FreeTarget) -> Result<u64, Error> {
         let runtime = &self.runtime;
         let listed = runtime.call(cri::ListImagesRequest::default()).await?;
-        let (_, containers) = runtime.list(HashMap::new()).await?;
+        let (_, containers) = runtime
+            .list_sandboxes_and_containers(HashMap::new())
+            .await?;
         let in_use = containers.into_iter().flat_map(|container| {
             [
                 container.image_ref,
@@ -136,7 +139,7 @@ impl Collector {
             ]
         });
         let candidates = self
-            .history
+            .image_records
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .candidates(

@@ -161,7 +161,7 @@ mod tests {
     use tonic::Status;
 
     use super::*;
-    use crate::runtime::service::{ContainerEvents, Reply, RuntimeService};
+    use crate::runtime::service::{ContainerEvents, ResponseFuture, RuntimeService};
 
     fn image(id: &str) -> cri::Image {
         cri::Image {
@@ -204,7 +204,7 @@ mod tests {
         fn remove_image(
             &self,
             request: cri::RemoveImageRequest,
-        ) -> Reply<'_, cri::RemoveImageResponse> {
+        ) -> ResponseFuture<'_, cri::RemoveImageResponse> {
             let id = request.image.unwrap().image;
             if id == "stuck" {
                 return std::future::ready(Err(Status::unknown("it is busy"))).boxed();
@@ -213,7 +213,7 @@ mod tests {
             std::future::ready(Ok(cri::RemoveImageResponse {})).boxed()
         }
 
-        fn get_container_events(&self) -> Reply<'_, ContainerEvents> {
+        fn get_container_events(&self) -> ResponseFuture<'_, ContainerEvents> {
             std::future::pending().boxed()
         }
     }
