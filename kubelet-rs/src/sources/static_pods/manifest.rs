@@ -9,8 +9,9 @@ use k8s_openapi::api::core::v1::{Pod, Toleration};
 use kube::api::ObjectMeta;
 use serde_json::Value;
 
-use super::validation::{is_dns_name, require, validate};
+use super::validation::{require, validate};
 use super::{defaults, uid};
+use crate::spec::validation::is_dns_subdomain;
 
 const MAX_FILE_BYTES: u64 = 10 << 20;
 const MAX_UID_LENGTH: usize = 128;
@@ -69,7 +70,7 @@ fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, ErrorK
     } = document::decode(written)?;
     let name = metadata.name.unwrap_or_default();
     require(
-        is_dns_name(&name),
+        is_dns_subdomain(&name),
         "metadata.name",
         "must be a DNS name in lower case",
     )?;
@@ -312,6 +313,23 @@ mod tests {
             let problem = parse(&manifest).err();
             assert!(problem.is_none(), "{manifest}: {problem:?}");
         }
+    }
+
+    #[test]
+    fn names_and_host_aliases_are_limited_in_all_and_not_by_label() {
+        let is_valid = |name: &str, alias: &str| {
+            let spec = serde_json::json!({
+                "containers": [{"name": "a", "image": "app"}],
+                "hostAliases": [{"ip": "10.0.0.1", "hostnames": [alias]}],
+            });
+            let pod = serde_json::json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec});
+            parse(&pod.to_string()).is_ok()
+        };
+        let long_label = "a".repeat(64);
+        let too_long = "a.".repeat(127) + "a";
+        assert!(is_valid(&long_label, &long_label));
+        assert!(!is_valid(&too_long, "a"));
+        assert!(!is_valid("a", &too_long));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{Container, HostPathVolumeSource, Pod, PodSpec, 
 
 use crate::quantity::{self, Quantity};
 use crate::runtime::translate::environment;
-use crate::spec::validation::{has_backsteps, is_descending_path, is_dns_label};
+use crate::spec::validation::{has_backsteps, is_descending_path, is_dns_label, is_dns_subdomain};
 use crate::spec::{PodExt, is_sidecar};
 
 const NO_API_OBJECTS: &str = "a static pod may not refer to API objects";
@@ -141,7 +141,7 @@ fn validate_hostnames_and_dns(spec: &PodSpec) -> Result<(), ErrorKind> {
                 .hostnames
                 .iter()
                 .flatten()
-                .all(|name| is_dns_name(name)),
+                .all(|name| is_dns_subdomain(name)),
             &format!("{field}.hostnames"),
             "must be DNS names in lower case",
         )?;
@@ -404,11 +404,6 @@ fn is_ip_address(text: &str) -> bool {
         |part: &str| part.bytes().all(|byte| byte.is_ascii_digit()) && part.parse::<u8>().is_ok();
     text.parse::<IpAddr>().is_ok()
         || (text.split('.').count() == 4 && text.split('.').all(is_octet))
-}
-
-/// Unlike `is_dns_subdomain`, this limits the length of each label, and not of the whole name.
-pub(super) fn is_dns_name(text: &str) -> bool {
-    text.split('.').all(is_dns_label)
 }
 
 /// The API treats an empty string as unset.
