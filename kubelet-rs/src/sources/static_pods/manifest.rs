@@ -333,6 +333,18 @@ mod tests {
     }
 
     #[test]
+    fn a_cpu_request_is_compared_with_its_limit_in_millicores() {
+        let is_valid = |request: &str, limit: &str| {
+            let resources = format!("{{requests: {{cpu: {request}}}, limits: {{cpu: {limit}}}}}");
+            let container = format!("{{name: a, image: app, resources: {resources}}}");
+            parse(&format!("{HEADER}spec: {{containers: [{container}]}}")).is_ok()
+        };
+        assert!(!is_valid("900m", "100m"));
+        assert!(is_valid("100m", "900m"));
+        assert!(is_valid("1000m", "1"));
+    }
+
+    #[test]
     fn pod_level_limits_give_default_requests() {
         let container = "{name: a, image: app, resources: {requests: {cpu: 100m}}}";
         let spec = format!(

@@ -360,7 +360,7 @@ fn validate_resources(container: &Container, field: &str) -> Result<(), ErrorKin
         let parsed = quantity::parse(&amount.0)
             .map_err(|error| invalid(&field, &format!("{name}: {error}")))?;
         require(parsed >= 0, &field, &format!("{name} is negative"))?;
-        Ok(parsed)
+        Ok(quantity::amount(name, amount))
     };
     // This covers every limit too, because a missing request defaults to its limit.
     for (name, request) in resources.requests.iter().flatten() {
