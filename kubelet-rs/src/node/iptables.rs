@@ -53,17 +53,27 @@ enum Error {
     RuleRefused(&'static [&'static str]),
 }
 
+/// The message of the last sync, if it failed. A failure that repeats at every sync is logged only once.
+#[derive(Default)]
+struct LastError(Option<String>);
+
+impl LastError {
+    /// Returns the error, unless the previous sync failed in the same way.
+    fn update(&mut self, outcome: Result<(), Error>) -> Option<Error> {
+        let error = outcome.err();
+        let previous = std::mem::replace(&mut self.0, error.as_ref().map(Error::to_string));
+        error.filter(|_| previous != self.0)
+    }
+}
+
 /// Creates the chains, and restores them after a flush of the firewall.
 pub(crate) async fn sync_chains() {
-    let mut has_logged_error = false;
+    let mut last_error = LastError::default();
     loop {
         let outcome = tokio::time::timeout(SYNC_TIMEOUT, ensure_chains())
             .await
             .unwrap_or_else(|elapsed| Err(Error::Command(elapsed.into())));
-        if let Err(error) = outcome
-            && !has_logged_error
-        {
-            has_logged_error = true;
+        if let Some(error) = last_error.update(outcome) {
             tracing::warn!(%error, "makeIPTablesUtilChains: cannot make the chains");
         }
         tokio::time::sleep(SYNC_PERIOD).await;
@@ -116,4 +126,21 @@ async fn run(program: &str, arguments: &[&str]) -> io::Result<bool> {
         .await?
         .status
         .success())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_is_logged_if_its_cause_is_new_or_it_follows_a_success() {
+        let failure = |kind: io::ErrorKind| Err(Error::Command(kind.into()));
+        let mut last_error = LastError::default();
+        let mut is_logged = |outcome| last_error.update(outcome).is_some();
+        assert!(is_logged(failure(io::ErrorKind::NotFound)));
+        assert!(!is_logged(failure(io::ErrorKind::NotFound)));
+        assert!(is_logged(failure(io::ErrorKind::TimedOut)));
+        assert!(!is_logged(Ok(())));
+        assert!(is_logged(failure(io::ErrorKind::TimedOut)));
+    }
 }
