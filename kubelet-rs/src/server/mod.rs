@@ -36,7 +36,9 @@ pub(crate) fn spawn(state: ServerState, connection: &ClientHandle) -> Result<(),
     let state = Arc::new(state);
     if config.read_only_port != 0 {
         let address = SocketAddr::new(config.address, config.read_only_port);
-        let routes = read_only_routes(tasks).with_state(state.clone());
+        let routes = read_only_routes(tasks)
+            .merge(debugging_routes(&config, false))
+            .with_state(state.clone());
         listener::serve(tasks, "read-only-server", address, None, routes)?;
     }
     if !config.enable_server {
@@ -59,7 +61,11 @@ pub(crate) fn spawn(state: ServerState, connection: &ClientHandle) -> Result<(),
     let auth_filter =
         auth::AuthFilter::new(config.clone(), connection.clone(), client_ca.transpose()?);
     let routes = read_only_routes(tasks)
-        .merge(debugging_routes(&config))
+        .merge(debugging_routes(&config, config.enable_debugging_handlers))
+        .route(
+            "/configz",
+            if_enabled(config.enable_debugging_handlers, get(configz::serve)),
+        )
         .with_state(state);
     // The filter wraps the whole router, so that no route can be added that bypasses it.
     let filtered = Router::new()
@@ -84,14 +90,27 @@ fn read_only_routes(tasks: &Tasks) -> Router<Arc<ServerState>> {
         .route("/pods/", get(pods::list))
 }
 
-fn debugging_routes(config: &Config) -> Router<Arc<ServerState>> {
-    let disabled = |message| any((StatusCode::METHOD_NOT_ALLOWED, message));
+type Handler = MethodRouter<Arc<ServerState>>;
+
+fn disabled(message: &'static str) -> Handler {
+    any((StatusCode::METHOD_NOT_ALLOWED, message))
+}
+
+fn if_enabled(is_enabled: bool, handler: Handler) -> Handler {
+    if is_enabled {
+        handler
+    } else {
+        disabled("Debug endpoints are disabled.")
+    }
+}
+
+fn debugging_routes(config: &Config, is_enabled: bool) -> Router<Arc<ServerState>> {
     let node_logs = if config.enable_system_log_handler {
         get(node_logs::serve)
     } else {
         disabled("logs endpoint is disabled.")
     };
-    let routes: [(_, MethodRouter<_>); _] = [
+    let routes: [(_, Handler); _] = [
         (
             "/containerLogs/{namespace}/{pod}/{container}",
             get(container_logs::serve),
@@ -108,7 +127,6 @@ fn debugging_routes(config: &Config) -> Router<Arc<ServerState>> {
         ("/run/{*container}", post(streams::run)),
         ("/runningpods", get(pods::list_running)),
         ("/runningpods/", get(pods::list_running)),
-        ("/configz", get(configz::serve)),
         ("/logs", node_logs.clone()),
         ("/logs/", node_logs.clone()),
         ("/logs/{*path}", node_logs),
@@ -116,13 +134,6 @@ fn debugging_routes(config: &Config) -> Router<Arc<ServerState>> {
     routes
         .into_iter()
         .fold(Router::new(), |router, (path, handler)| {
-            router.route(
-                path,
-                if config.enable_debugging_handlers {
-                    handler
-                } else {
-                    disabled("Debug endpoints are disabled.")
-                },
-            )
+            router.route(path, if_enabled(is_enabled, handler))
         })
 }

@@ -134,7 +134,7 @@ fn the_servers_ports_handlers_and_tls_are_as_configured() {
     );
     assert_eq!(
         ["/configz", "/logs/", "/containerLogs/a/b/c", "/exec/a/b/c"].map(plain),
-        [404; 4]
+        [404, 405, 405, 405]
     );
     let status = |client: KubeletClient, path| client.call(&node, "GET", path).status;
     for path in [
@@ -142,10 +142,12 @@ fn the_servers_ports_handlers_and_tls_are_as_configured() {
         "/containerLogs/a/b/c",
         "/exec/a/b/c",
         "/runningpods/",
-        "/configz",
     ] {
         assert_eq!(status(KubeletClient::admin(), path), 405, "{path}");
     }
+    upstream_kubelet_fails("it has no such route then, and returns 404", || {
+        assert_eq!(status(KubeletClient::admin(), "/configz"), 405);
+    });
     assert_eq!(
         [
             KubeletClient::anonymous(),
@@ -233,6 +235,8 @@ fn pods_and_running_pods_list_what_runs() {
                 .items()
                 .iter()
                 .find(|item| item.uid() == pod.uid())
+                // Upstream's list is cached, and may still show the sandbox alone.
+                .filter(|item| !item["spec"]["containers"].items().is_empty())
                 .cloned()
         };
         let listed = wait_for(path, find);
