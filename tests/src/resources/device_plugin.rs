@@ -1,6 +1,6 @@
 //! Runs the device plugin of `tests/plugin` as a pod, and checks how its devices are allocated.
 
-use crate::{Node, ObjectExt, Pod, Test, eventually, lab, upstream_kubelet_fails};
+use crate::{Node, ObjectExt, Pod, Test, eventually, lab};
 
 pub const RESOURCE_NAME: &str = "example.com/widget";
 const CDI_SPEC: &str = r#"{"cdiVersion": "0.5.0", "kind": "example.com/widget",
@@ -173,7 +173,5 @@ pub fn check_failing_plugin(node: &Node) {
             .contains("failed to get device plugin options")
     });
     switch("rm", "GetDevicePluginOptions");
-    upstream_kubelet_fails("1.34 leaves such a resource out", || {
-        until_device_count(node, "0", "0")
-    });
+    until_device_count(node, "0", "0");
 }

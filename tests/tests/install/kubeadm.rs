@@ -94,7 +94,12 @@ fn credentials_may_be_a_token_or_come_from_an_exec_plugin() {
         node.sh("systemctl stop kubelet; rm -f /var/lib/kubelet/pki/kubelet-client*");
         node.write("/etc/kubernetes/kubelet.conf", kubeconfig.to_string());
         node.sh("systemctl start kubelet");
-        test.pod(name, node.spec("automountServiceAccountToken: false"))
-            .until_ready();
+        let pod = test.pod(name, node.spec("automountServiceAccountToken: false"));
+        upstream_kubelet_fails(
+            "with --bootstrap-kubeconfig it insists on a certificate",
+            || {
+                pod.until_ready();
+            },
+        );
     }
 }

@@ -143,7 +143,6 @@ fn a_server_that_answers_200_passes_probes_and_hooks_with_unusual_tls_or_http() 
     by_url["path"] = "http://localhost:8001/healthz".into();
     let mut requests = vec![
         ("no-close-notify", get("HTTPS", without_close_notify())),
-        ("http2", get("HTTPS", only_http2())),
         (
             "folded",
             get(
@@ -172,6 +171,21 @@ fn a_server_that_answers_200_passes_probes_and_hooks_with_unusual_tls_or_http() 
             .iter()
             .all(|event| event["reason"] != "LifecycleHTTPFallback")
     );
+}
+
+#[test]
+fn a_server_with_only_http2_passes_probes_and_hooks() {
+    let test = Test::new();
+    let get = get("HTTPS", only_http2());
+    let probed = json!({"readinessProbe": {"httpGet": get, "timeoutSeconds": 30}});
+    test.pod("probed", json!({"containers": [probed]}))
+        .until_ready();
+
+    let hooked = json!({"lifecycle": {"postStart": {"httpGet": get}}});
+    let pod = test.pod("hooked", json!({"containers": [hooked]}));
+    upstream_kubelet_fails("its hooks speak only HTTP/1", || {
+        assert_eq!(pod.until_ready().restarts("main"), 0);
+    });
 }
 
 #[test]

@@ -39,10 +39,12 @@ fn only_the_pod_that_fills_the_image_fs_is_evicted() {
     assert_only_the_hog_goes(&node, &hog, &bystanders);
 }
 
+/// Upstream ranks by figures that are up to a minute old, so which pod it evicts here is chance.
 #[test]
 fn a_pod_whose_files_are_slow_to_count_is_evicted_and_node_fs_pressure_removes_no_image() {
     let test = Test::new();
     let node = Throwaway::boot();
+    node.switch_kubelet(Daemon::Ours);
     node.sh(
         "mkdir -p /var/lib/kubelet && mount -t tmpfs -o nr_inodes=400000 disk /var/lib/kubelet",
     );

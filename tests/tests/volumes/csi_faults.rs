@@ -3,9 +3,7 @@
 use blackbox::csi_driver::{CsiDriver, STAGE_UNSTAGE_VOLUME};
 use blackbox::*;
 
-use crate::support::{
-    delete_and_await_cleanup, first_node, trigger_upstream_sync, volume_name, with_volume,
-};
+use crate::support::{delete_and_await_cleanup, first_node, volume_name, with_volume};
 
 #[test]
 fn a_volume_has_one_call_in_flight_at_a_time() {
@@ -184,11 +182,15 @@ fn a_claim_of_the_wrong_mode_is_not_staged_and_an_edited_volume_is_read_again() 
         &volume_name(&test, "data"),
         "spec: {mountOptions: [noatime]}",
     );
-    eventually("the new options", || {
-        trigger_upstream_sync(&pod);
-        driver.wait_for_call("NodeStageVolume", 0)["volumeCapability"]["mount"]["mountFlags"]
-            == json!(["noatime"])
-    });
+    upstream_kubelet_fails(
+        "it does not read the volume again while the pod waits for it",
+        || {
+            eventually("the new options", || {
+                driver.wait_for_call("NodeStageVolume", 0)["volumeCapability"]["mount"]["mountFlags"]
+                    == json!(["noatime"])
+            });
+        },
+    );
     driver.clear_fault("fail-NodeStageVolume");
     pod.until_ready();
 }

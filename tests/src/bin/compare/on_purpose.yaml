@@ -16,6 +16,14 @@
       when: "activeDeadlineSeconds[^\\n]* while main does not run.*RestartKubelet"
 - ours: A deletion acts at once, even during a pull or a `postStart` hook. A shorter grace period brings the kill forward, and cuts `preStop` short.
   upstream: It waits for those, and keeps to the first grace period.
+- ours: An `httpGet` hook reaches a server that speaks only HTTP/2, as a probe does.
+  upstream: The hook fails.
+- ours: Disk eviction ranks pods by fresh figures, and never by missing ones.
+  upstream: Its figures for volumes are up to a minute old, so it may evict a bystander.
+- ours: A pod that waits for a volume sees an edit of the PersistentVolume at the next retry.
+  upstream: It keeps to what it first read for at least two minutes.
+- ours: A kubeconfig with a token or an exec plugin is used even if `--bootstrap-kubeconfig` is given.
+  upstream: It bootstraps again, and exits if that file is gone.
 - ours: Status stays true while a pod terminates.
   upstream: It reports exits once all containers have stopped.
 - ours: Probes start [as early as they may](pods.md#timing).
@@ -43,15 +51,15 @@
 - ours: A `FailedMount` event is about one volume, by the pod's name for it, and names the CSI call that failed.
   upstream: It names the PersistentVolume, and for a missing claim all of the pod's volumes.
   shows: [{fact: ^event Warning FailedMount$, ours: cannot read PersistentVolumeClaim|of CSI driver}]
-- ours: A pod's cgroup is made with its sandbox, and each of its folders when it is needed.
+- ours: A pod's cgroup is made with its sandbox, and each of its directories when it is needed.
   upstream: They are made first.
   shows: [{fact: '^(cgroup \./|file /(plugins|volumes)?)$', ours: absent}]
-- ours: The folders above a volume, and `vol_data.json`, are closed to other users.
+- ours: The directories above a volume, and `vol_data.json`, are closed to other users.
   upstream: Some can be read by all.
   shows:
     - {fact: '^file /(volumes(/[^/]+)?|plugins(/[^/]+)?)?$', ours: ^40750 0:0$, upstream: ^40755 0:0$}
     - {fact: /vol_data.json$, ours: ^100600 0:0$, upstream: ^100644 0:0$}
-- ours: A container that is refused for `runAsNonRoot`, or for a target that has never run, has its folders already.
+- ours: A container that is refused for `runAsNonRoot`, or for a target that has never run, has its directories already.
   upstream: They are made after those checks.
   shows: [{fact: '^(file /(containers|etc-hosts)|log /)', upstream: absent, when: '"runAsNonRoot":true|targetContainerName": String'}]
 - ours: A container's log is linked in `/var/log/containers` before it starts, so that shippers find the shortest run.
@@ -83,7 +91,7 @@
 - ours: Every container keeps its last two runs, with their logs, also through a new sandbox.
   upstream: It may remove the one before the last, and then shows no `lastState`.
   shows: [{fact: '^status.*lastState', upstream: absent}]
-- ours: A deleted pod's sandbox, logs, folder and cgroup go with it.
+- ours: A deleted pod's sandbox, logs, directory and cgroup go with it.
   upstream: Some stay until the next garbage collection.
   shows: [{fact: '^(runtime|log|link|file|cgroup)', ours: absent, when: "upstream's is gone"}]
 - ours: A space in a probe's query is encoded.
