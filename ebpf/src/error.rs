@@ -14,7 +14,7 @@ pub enum Error {
         "the kernel has no type information in /sys/kernel/btf/vmlinux (CONFIG_DEBUG_INFO_BTF)"
     )]
     NoBtf,
-    #[error("no cgroup v2 tree is mounted at {} or in its folder `unified`", .0.display())]
+    #[error("no cgroup v2 tree is mounted at {} or in its directory `unified`", .0.display())]
     NoCgroupV2(PathBuf),
     #[error("no BPF file system is mounted at {path} (mount -t bpf bpf {path})", path = .0.display())]
     NoBpffs(PathBuf),

@@ -25,7 +25,7 @@ impl Prometheus {
         let address = TcpListener::bind("127.0.0.1:0")
             .and_then(|free| free.local_addr())
             .expect("a free port");
-        let directory = tempfile::tempdir().expect("a temporary folder");
+        let directory = tempfile::tempdir().expect("a temporary directory");
         let config = json!({"global": {"scrape_interval": "5s"}, "scrape_configs": jobs});
         std::fs::write(directory.path().join("config"), config.to_string())
             .expect("room for a file");

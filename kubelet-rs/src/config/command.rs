@@ -17,7 +17,7 @@ Examples:
   Static pods only, with no API server:
     kubelet-rs --pod-manifest-path=/etc/kubernetes/manifests --address=127.0.0.1 --read-only-port=0
 
-A flag wins over the drop-in folder, which wins over the file.";
+A flag wins over the drop-in directory, which wins over the file.";
 
 pub(crate) fn command() -> Command {
     let version = Arg::new("version")

@@ -13,7 +13,7 @@ fn x509_v1_certificate(subject: &str, authority: &str) -> String {
     let script = r#"openssl req -new -nodes -newkey rsa:2048 -keyout key -subj "$0" |
         openssl x509 -req -days 1 -set_serial 7 -CA "$1.crt" -CAkey "$1.key" >certificate
         openssl x509 -in certificate -noout -text | grep -q 'Version: 1'; cat certificate key"#;
-    let directory = tempfile::tempdir().expect("a folder");
+    let directory = tempfile::tempdir().expect("a directory");
     run(
         Command::new("sh")
             .args(["-ec", script, subject, authority])

@@ -118,7 +118,7 @@ fn a_kubelet_that_is_killed_between_the_steps_of_its_writes_loses_nothing() {
             eventually("strace to attach", || node.try_sh(&is_traced).success);
             churn.add();
             churn.reap(0);
-            eventually("the pod's folder to go", || {
+            eventually("the pod's directory to go", || {
                 node.sh("ls /var/lib/kubelet/pods | wc -l") == "2"
             });
             node.try_sh("systemctl stop killer");

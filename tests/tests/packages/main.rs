@@ -54,7 +54,7 @@ fn from_the_deb(node: &Throwaway) {
 }
 
 fn from_cargo_install(node: &Throwaway) {
-    let root = tempfile::tempdir().expect("a folder");
+    let root = tempfile::tempdir().expect("a directory");
     let url = format!(
         "file://{}",
         lab::repository().canonicalize().expect("a path").display()

@@ -24,7 +24,7 @@ fn a_deleted_pod_is_signalled_and_leaves_nothing_behind() {
     );
     pod.until_event("Killing", "Stopping container main");
     assert!(running_containers(&node, &test.namespace).is_empty());
-    eventually("its folder and cgroup to go", || {
+    eventually("its directory and cgroup to go", || {
         let cgroups = node.try_sh(&format!(
             "find /sys/fs/cgroup -name '*{}*'",
             uid.replace('-', "_")

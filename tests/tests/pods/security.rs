@@ -190,7 +190,7 @@ fn isolation_that_the_node_lacks_keeps_the_pod_from_running() {
 
 /// An image whose user 1000 is in the group 5000 too.
 fn image_with_groups(test: &Test) -> String {
-    let root = tempfile::tempdir().expect("a folder");
+    let root = tempfile::tempdir().expect("a directory");
     let image = format!("{}/groups:1", test.namespace);
     let script = "cp -a $0/busybox/. .; echo app:x:1000:1000::/: >>etc/passwd; echo extra:x:5000:app >>etc/group";
     run(

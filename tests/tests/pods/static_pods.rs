@@ -71,7 +71,7 @@ fn a_mirror_pod_follows_its_manifest() {
         first["metadata"]["ownerReferences"][0]["uid"],
         node.get().uid()
     );
-    eventually("its log, in the folder that the hash names", || {
+    eventually("its log, in the directory that the hash names", || {
         pod.logs("main") == "one\n"
     });
 

@@ -93,7 +93,7 @@ fn a_volume_is_staged_once_and_published_for_each_pod() {
         [1, 0]
     );
     delete_and_await_cleanup(&second);
-    eventually("the staging folder to go", || !node.exists(&staging));
+    eventually("the staging directory to go", || !node.exists(&staging));
     assert_eq!(
         node.sh(&format!("cat {}/volumes/data/file", driver.directory)),
         "shared"

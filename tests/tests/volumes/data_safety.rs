@@ -152,11 +152,11 @@ fn pods_that_were_deleted_while_the_kubelet_was_down_are_cleaned_up() {
         systemctl start kubelet",
         directories[1]
     ));
-    eventually("the folder with a whole record to go", || {
+    eventually("the directory with a whole record to go", || {
         !node.exists(&directories[0])
     });
     upstream_kubelet_fails("it never gets past an empty vol_data.json", || {
-        eventually("the other folders to go", || {
+        eventually("the other directories to go", || {
             !node.exists(&directories[1]) && !node.exists(&unmounted)
         });
         let lines = node

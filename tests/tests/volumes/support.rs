@@ -42,7 +42,7 @@ pub fn delete_and_await_cleanup(pod: &Pod) {
     let directory = pod_directory(pod);
     pod.delete();
     pod.until_gone();
-    eventually("the pod's folder to go", || !node.exists(&directory));
+    eventually("the pod's directory to go", || !node.exists(&directory));
 }
 
 /// Edits the pod so that upstream's kubelet syncs its volumes now. Otherwise it does so only once a minute.

@@ -65,7 +65,7 @@ impl Executor {
         };
         retry_removal("its logs", remove_logs).await;
         let remove_directory = || async { Ok(context.volumes.remove_pod_directory(uid).await?) };
-        retry_removal("its folder", remove_directory).await;
+        retry_removal("its directory", remove_directory).await;
     }
 
     /// Removes a container instance with its logs, their link and its termination log.

@@ -94,7 +94,7 @@ impl Mounter for Local {
             let expected = if self.mount_spec.is_block {
                 "a block device"
             } else {
-                "a folder or a block device"
+                "a directory or a block device"
             };
             failed_precondition!("{} is not {expected}", self.path.display());
         }

@@ -124,7 +124,7 @@ fn write_version(volume: &Path, files: &Files, group: Option<FsGroup>) -> Result
     let version = tempfile::Builder::new()
         .prefix(&prefix)
         .tempdir_in(volume)
-        .with_path("create a folder in", volume)?;
+        .with_path("create a directory in", volume)?;
     set_mode(version.path(), PRIVATE_DIRECTORY_MODE)?;
     for (name, file) in files {
         // Remove any trailing slash, which the API allows.
