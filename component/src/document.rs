@@ -6,14 +6,14 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 #[derive(Debug, thiserror::Error)]
-#[error("{}: {problem}", path.display())]
+#[error("{}: {kind}", path.display())]
 pub struct Error {
     pub path: PathBuf,
-    pub problem: Problem,
+    pub kind: ErrorKind,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Problem {
+pub enum ErrorKind {
     #[error("{0}")]
     Read(std::io::Error),
     #[error("{0}")]
@@ -24,11 +24,11 @@ pub enum Problem {
     Field { field: String, cause: String },
 }
 
-impl Problem {
+impl ErrorKind {
     pub fn in_file(self, path: &Path) -> Error {
         Error {
             path: path.to_owned(),
-            problem: self,
+            kind: self,
         }
     }
 }
@@ -42,13 +42,13 @@ pub struct Decoded<T> {
 
 pub fn read(path: &Path) -> Result<Value, Error> {
     std::fs::read(path)
-        .map_err(Problem::Read)
+        .map_err(ErrorKind::Read)
         .and_then(|bytes| parse(&bytes))
-        .map_err(|problem| problem.in_file(path))
+        .map_err(|kind| kind.in_file(path))
 }
 
 /// The first document of YAML 1.1 or JSON text, in UTF-8 or, with a byte order mark, UTF-16.
-pub fn parse(bytes: &[u8]) -> Result<Value, Problem> {
+pub fn parse(bytes: &[u8]) -> Result<Value, ErrorKind> {
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
         with_snippet: false,
@@ -58,22 +58,25 @@ pub fn parse(bytes: &[u8]) -> Result<Value, Problem> {
     let mut documents = serde_saphyr::read_with_options::<_, Value>(&mut text, options);
     let first = documents
         .find(|document| !matches!(document, Ok(Value::Null)))
-        .ok_or(Problem::Empty)?;
-    first.map_err(|error| Problem::Syntax(error.to_string()))
+        .ok_or(ErrorKind::Empty)?;
+    first.map_err(|error| ErrorKind::Syntax(error.to_string()))
 }
 
-/// Gives a document its type. A null field counts as absent.
-pub fn decode<T: DeserializeOwned>(mut document: Value) -> Result<Decoded<T>, Problem> {
-    drop_nulls(&mut document);
+/// Deserializes a document. A null field counts as absent.
+pub fn decode<T: DeserializeOwned>(mut document: Value) -> Result<Decoded<T>, ErrorKind> {
+    remove_nulls(&mut document);
     let mut unknown_fields = Vec::new();
-    let mut note =
+    let mut record_unknown =
         |path: serde_ignored::Path<'_>| unknown_fields.push(path.to_string().replace(".?", ""));
-    match serde_path_to_error::deserialize(serde_ignored::Deserializer::new(document, &mut note)) {
+    match serde_path_to_error::deserialize(serde_ignored::Deserializer::new(
+        document,
+        &mut record_unknown,
+    )) {
         Ok(value) => Ok(Decoded {
             value,
             unknown_fields,
         }),
-        Err(error) => Err(Problem::Field {
+        Err(error) => Err(ErrorKind::Field {
             field: error.path().to_string(),
             cause: error.into_inner().to_string(),
         }),
@@ -96,8 +99,8 @@ pub fn merge(base: &mut Value, patch: Value) {
     }
 }
 
-/// The known name that a misspelt one most likely meant.
-pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+/// The known name that a misspelt one most likely meant. About one letter in three may differ.
+pub fn closest_name<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = name.to_lowercase();
     let distances = known.into_iter().map(|known| {
         (
@@ -111,13 +114,13 @@ pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
         .map(|(_, known)| known)
 }
 
-fn drop_nulls(value: &mut Value) {
+fn remove_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(drop_nulls);
+            fields.values_mut().for_each(remove_nulls);
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Array(items) => items.iter_mut().for_each(remove_nulls),
         _ => {}
     }
 }
@@ -138,7 +141,7 @@ mod tests {
     }
 
     #[test]
-    fn files_as_people_save_them_read_the_same() {
+    fn encodings_line_endings_and_markers_do_not_change_the_result() {
         let utf16: Vec<u8> = "\u{feff}a: [1]\r\n"
             .encode_utf16()
             .flat_map(u16::to_le_bytes)
@@ -162,7 +165,7 @@ mod tests {
                 .to_string()
                 .contains("line 3")
         );
-        assert!(matches!(parse(b"# nothing\n"), Err(Problem::Empty)));
+        assert!(matches!(parse(b"# nothing\n"), Err(ErrorKind::Empty)));
         let error =
             decode::<std::collections::BTreeMap<String, Vec<u16>>>(json!({"ports": [1, "x"]}))
                 .unwrap_err();
@@ -186,8 +189,8 @@ mod tests {
             (decoded.value.port, decoded.unknown_fields),
             (0, vec!["prot".to_owned()])
         );
-        assert_eq!(nearest("prot", ["port", "address"]), Some("port"));
-        assert_eq!(nearest("colour", ["port", "address"]), None);
+        assert_eq!(closest_name("prot", ["port", "address"]), Some("port"));
+        assert_eq!(closest_name("colour", ["port", "address"]), None);
     }
 
     #[test]

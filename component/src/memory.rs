@@ -1,8 +1,8 @@
-//! Keeps the C library's allocator from holding on to the peaks of a burst.
+//! Makes the C library's allocator give memory back after a burst.
 #![expect(unsafe_code, reason = "the allocator has no safe interface for this")]
 
-/// Call it before any thread starts. Each would otherwise get a heap of its own, with free space of its own.
-pub fn use_one_heap() {
+/// Limits malloc to one arena, because each arena keeps its own free memory. Call it before any thread starts.
+pub fn use_one_arena() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it only sets a number in the allocator.
     unsafe {
@@ -10,7 +10,8 @@ pub fn use_one_heap() {
     }
 }
 
-pub fn release_free() {
+/// Returns free heap memory to the kernel.
+pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it may be called at any time, and touches only memory that is free.
     unsafe {

@@ -1,4 +1,4 @@
-//! Certificates that Go takes and webpki does not: those of X.509 version 1, and one that is itself trusted.
+//! Certificates that Go accepts and webpki does not: X.509 version 1, and a leaf that is itself in the CA bundle.
 
 use std::sync::Arc;
 
@@ -18,32 +18,37 @@ use x509_parser::certificate::X509Certificate;
     deprecated,
     reason = "ring has no post-quantum key exchange, but the API client is built on it already"
 )]
-pub fn crypto() -> CryptoProvider {
+pub fn crypto_provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-pub fn parse<'a>(certificate: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, Error> {
+pub fn parse_certificate<'a>(
+    certificate: &'a CertificateDer<'_>,
+) -> Result<X509Certificate<'a>, Error> {
     let parsed = x509_parser::parse_x509_certificate(certificate);
     Ok(parsed.map_err(|_| CertificateError::BadEncoding)?.1)
 }
 
-/// A chain with the key of its first certificate, which may be of any version.
+/// Pairs a chain with its leaf's private key. Unlike rustls, it accepts a leaf of any X.509 version.
 pub fn certified_key(
     chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
 ) -> Result<CertifiedKey, Error> {
-    let key = crypto().key_provider.load_private_key(key)?;
-    let leaf = parse(chain.first().ok_or(Error::NoCertificatesPresented)?)?;
+    let key = crypto_provider().key_provider.load_private_key(key)?;
+    let leaf = parse_certificate(chain.first().ok_or(Error::NoCertificatesPresented)?)?;
     if key
         .public_key()
-        .is_some_and(|own| *own != *leaf.public_key().raw)
+        .is_some_and(|public_key| *public_key != *leaf.public_key().raw)
     {
         return Err(InconsistentKeys::KeyMismatch.into());
     }
     Ok(CertifiedKey::new(chain, key))
 }
 
-pub fn check_dates(certificate: &X509Certificate<'_>, now: UnixTime) -> Result<(), Error> {
+pub fn check_validity_period(
+    certificate: &X509Certificate<'_>,
+    now: UnixTime,
+) -> Result<(), Error> {
     let validity = certificate.validity();
     match now.as_secs().cast_signed() {
         now if now < validity.not_before.timestamp() => Err(CertificateError::NotValidYet.into()),
@@ -52,48 +57,50 @@ pub fn check_dates(certificate: &X509Certificate<'_>, now: UnixTime) -> Result<(
     }
 }
 
+/// The extended key usage that a certificate needs.
 #[derive(Clone, Copy)]
-pub enum Purpose {
+pub enum KeyUsage {
     Client,
     Server,
 }
 
-/// For a certificate that needs no signer, since it is among the trusted ones byte for byte.
+/// Checks the key usage and dates of a leaf that is itself in the CA bundle, and so needs no signature check.
 pub fn check_trusted_leaf(
     leaf: &CertificateDer<'_>,
-    purpose: Purpose,
+    key_usage: KeyUsage,
     now: UnixTime,
 ) -> Result<(), Error> {
-    let leaf = parse(leaf)?;
+    let leaf = parse_certificate(leaf)?;
     let usages = leaf
         .extended_key_usage()
         .map_err(|_| CertificateError::BadEncoding)?;
-    let is_allowed = usages.is_none_or(|usages| match purpose {
-        Purpose::Client => usages.value.any || usages.value.client_auth,
-        Purpose::Server => usages.value.any || usages.value.server_auth,
+    let is_allowed = usages.is_none_or(|usages| match key_usage {
+        KeyUsage::Client => usages.value.any || usages.value.client_auth,
+        KeyUsage::Server => usages.value.any || usages.value.server_auth,
     });
     if !is_allowed {
         return Err(CertificateError::InvalidPurpose.into());
     }
-    check_dates(&leaf, now)
+    check_validity_period(&leaf, now)
 }
 
-/// Verifies the API server by a kubeconfig's authorities, among which may be the server's own certificate.
+/// Verifies the API server against a kubeconfig's CA bundle, which may hold the server's own certificate.
 #[derive(Debug)]
 pub(crate) struct ServerVerifier {
     trusted: Vec<CertificateDer<'static>>,
-    by_signer: Arc<WebPkiServerVerifier>,
+    chain_verifier: Arc<WebPkiServerVerifier>,
 }
 
 impl ServerVerifier {
     pub(crate) fn new(trusted: Vec<CertificateDer<'static>>) -> Result<Self, Error> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().cloned());
-        let by_signer =
-            WebPkiServerVerifier::builder_with_provider(roots.into(), crypto().into()).build();
+        let chain_verifier =
+            WebPkiServerVerifier::builder_with_provider(roots.into(), crypto_provider().into())
+                .build();
         Ok(Self {
             trusted,
-            by_signer: by_signer.map_err(|error| Error::General(error.to_string()))?,
+            chain_verifier: chain_verifier.map_err(|error| Error::General(error.to_string()))?,
         })
     }
 }
@@ -108,7 +115,7 @@ impl ServerCertVerifier for ServerVerifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         if !self.trusted.iter().any(|trusted| trusted == leaf) {
-            return self.by_signer.verify_server_cert(
+            return self.chain_verifier.verify_server_cert(
                 leaf,
                 intermediates,
                 name,
@@ -116,7 +123,7 @@ impl ServerCertVerifier for ServerVerifier {
                 now,
             );
         }
-        check_trusted_leaf(leaf, Purpose::Server, now)?;
+        check_trusted_leaf(leaf, KeyUsage::Server, now)?;
         rustls::client::verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
         Ok(ServerCertVerified::assertion())
     }
@@ -127,7 +134,7 @@ impl ServerCertVerifier for ServerVerifier {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.by_signer
+        self.chain_verifier
             .verify_tls12_signature(message, leaf, signature)
     }
 
@@ -137,11 +144,11 @@ impl ServerCertVerifier for ServerVerifier {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.by_signer
+        self.chain_verifier
             .verify_tls13_signature(message, leaf, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.by_signer.supported_verify_schemes()
+        self.chain_verifier.supported_verify_schemes()
     }
 }

@@ -16,8 +16,9 @@ type Requests = Arc<Mutex<Vec<(f64, String)>>>;
 /// A server that answers each query with a status and a body, or never.
 fn server(
     answer: impl Fn(&str) -> Option<(u16, String)> + Send + 'static,
-) -> (Connection, Requests) {
-    let (requests, start) = (Requests::default(), Instant::now());
+) -> (ClientHandle, Requests) {
+    let requests = Requests::default();
+    let start = Instant::now();
     let record = requests.clone();
     let serve = move |request: Request<Body>| {
         let query = request.uri().query().unwrap().to_owned();
@@ -33,7 +34,7 @@ fn server(
         }
     };
     let client = kube::Client::new(tower::service_fn(serve), "default");
-    (Connection::fixed(client), requests)
+    (ClientHandle::fixed(client), requests)
 }
 
 fn object(name: &str, version: u32, data: Value) -> Value {
@@ -56,7 +57,7 @@ fn events(changes: &[(&str, Value)]) -> Option<(u16, String)> {
     Some((200, changes.iter().map(line).collect()))
 }
 
-/// What a watch gives in so many seconds, in words.
+/// The events that a watch yields within `seconds`, each as a short string.
 async fn run(watch: &mut BoxStream<'static, Event<ConfigMap>>, seconds: u64) -> Vec<String> {
     let mut seen = Vec::new();
     let collect = async {
@@ -66,7 +67,7 @@ async fn run(watch: &mut BoxStream<'static, Event<ConfigMap>>, seconds: u64) -> 
                 Event::InitDone => "]".to_owned(),
                 Event::InitApply(object) | Event::Apply(object) => object.metadata.name.unwrap(),
                 Event::Delete(object) => format!("-{}", object.name.unwrap()),
-                Event::Unreadable(object) => format!("?{}", object.name.unwrap()),
+                Event::Undecodable(object) => format!("?{}", object.name.unwrap()),
             });
         }
     };
@@ -93,7 +94,7 @@ fn is_in_metric(name: &str) -> bool {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_unreadable_object_is_named_and_harms_no_other() {
+async fn an_unreadable_object_is_reported_and_does_not_affect_others() {
     let good = |name, version| object(name, version, json!({}));
     let bad = |name, version| object(name, version, json!(["no", "map"]));
     let (connection, _) = server(move |query| match query {
@@ -107,7 +108,7 @@ async fn an_unreadable_object_is_named_and_harms_no_other() {
         _ if query.contains("continue=more") => page(&[bad("deleted", 3), good("b", 4)], ""),
         _ => page(&[good("a", 1), bad("mended", 2)], "more"),
     });
-    let mut watch = all(connection, Selection::default());
+    let mut watch = all(connection, Selector::default());
     assert_eq!(
         run(&mut watch, 5).await.join(" "),
         "[ a ?mended ?deleted b ] mended -deleted ?new last"
@@ -150,13 +151,13 @@ async fn a_watch_resumes_after_an_outage_of_minutes_within_five_seconds() {
         }
         _ => None,
     });
-    let seen = run(&mut all(connection, Selection::default()), 605).await;
+    let seen = run(&mut all(connection, Selector::default()), 605).await;
     assert_eq!(seen.join(" "), "[ ] a b");
     assert!(times(&requests, is_watch).len() < 170);
 }
 
 #[tokio::test(start_paused = true)]
-async fn lists_that_lead_nowhere_are_made_ever_more_seldom() {
+async fn repeated_relists_back_off() {
     let second_page_fails: fn(&str) -> _ = |query| match query {
         _ if query.contains("continue") => Some((500, "broken".to_owned())),
         _ => page(&[object("a", 1, json!({}))], "more"),
@@ -167,7 +168,7 @@ async fn lists_that_lead_nowhere_are_made_ever_more_seldom() {
     };
     for answer in [second_page_fails, history_is_gone] {
         let (connection, requests) = server(answer);
-        run(&mut all(connection, Selection::default()), 300).await;
+        run(&mut all(connection, Selector::default()), 300).await;
         let lists = times(&requests, |query| {
             !is_watch(query) && !query.contains("continue")
         });
@@ -176,11 +177,11 @@ async fn lists_that_lead_nowhere_are_made_ever_more_seldom() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_list_that_hangs_is_made_again() {
+async fn a_list_that_hangs_is_retried() {
     let start = Instant::now();
     let (connection, _) = server(move |query| {
         page(&[], "").filter(|_| !is_watch(query) && !start.elapsed().is_zero())
     });
-    let seen = run(&mut all(connection, Selection::default()), 61).await;
+    let seen = run(&mut all(connection, Selector::default()), 61).await;
     assert_eq!(seen.join(" "), "[ [ ]");
 }

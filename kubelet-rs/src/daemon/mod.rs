@@ -6,36 +6,37 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use component::service::{self, Watchdog};
-use component::{Connection, Tasks};
+use component::systemd::{self, Watchdog};
+use component::{ClientHandle, Tasks, blocking};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use tokio::sync::watch;
 
-use self::pods::{Edges, Pods};
+use self::pods::{Dependencies, PodSubsystem};
 use crate::clock::Clock;
 use crate::config::Config;
-use crate::devices::{self, Devices};
-use crate::explain::{CONSOLE, Explainer};
+use crate::devices::{self, DeviceManager};
+use crate::explain::{Explainer, SOCKET_PATH};
 use crate::file_watch::FileWatcher;
-use crate::machine::{Machine, Strain, addresses, host};
+use crate::machine::{Machine, NodeConditions, addresses, host};
 use crate::pod;
-use crate::registry::Orders;
+use crate::pod_store::KillRequests;
 use crate::resources::cgroups::Cgroupfs;
 use crate::resources::checkpoints;
-use crate::resources::eviction::Evictor;
-use crate::resources::garbage::Collector;
-use crate::runtime::{self, Images, Runtime};
-use crate::spec::CONTAINER_LOG_LINKS;
-use crate::stats::Stats;
-use crate::{identity, node, server};
+use crate::resources::eviction::EvictionManager;
+use crate::resources::garbage_collection::GarbageCollector;
+use crate::runtime::{self, ImageManager, Runtime};
+use crate::spec::CONTAINER_LOG_SYMLINK_DIR;
+use crate::stats::StatsProvider;
+use crate::{identity, node, plugins, server};
 
-/// How long a stop waits for containers that are just being started.
-const SETTLING: Duration = Duration::from_secs(5);
+/// How long the kubelet waits at exit for container starts that are in progress.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
+const WORKER_THREADS: usize = 2;
 
-/// Runs the kubelet until it is told to stop, or one of its tasks ends. Pods keep running then.
+/// Runs the kubelet until it gets a signal to stop or one of its tasks ends. Pods keep running after it exits.
 pub(crate) fn run(config: Config) -> Result<()> {
-    component::memory::use_one_heap();
+    component::memory::use_one_arena();
     let config = Arc::new(config);
     config.start_logging();
     let _lock = config.lock_file.as_deref().map(host::lock).transpose()?;
@@ -45,205 +46,241 @@ pub(crate) fn run(config: Config) -> Result<()> {
         node = config.node_name,
         "kubelet-rs is starting"
     );
-    let threads = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(2)
+    let tokio_runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(WORKER_THREADS)
         .enable_all()
         .build()?;
-    let outcome = threads.block_on(serve(config, machine));
-    // A mount that hangs must not hold up the exit.
-    threads.shutdown_background();
+    let outcome = tokio_runtime.block_on(serve(config, machine));
+    // Do not wait for blocking calls, since one may hang on a mount.
+    tokio_runtime.shutdown_background();
     outcome
 }
 
 async fn serve(config: Arc<Config>, machine: Arc<Machine>) -> Result<()> {
-    let runtime = Runtime::remote(&config, config.runtime_request_timeout);
-    let images = Images::new(runtime.clone(), &config)?;
+    let runtime = Runtime::from_config(&config, config.runtime_request_timeout);
+    let images = ImageManager::new(runtime.clone(), &config)?;
     let tasks = Tasks::on_this_runtime();
-    let files = FileWatcher::start(&tasks).context("cannot watch files")?;
-    let connection = identity::connect(&tasks, &config, &files)?;
+    let file_watcher = FileWatcher::start(&tasks).context("cannot watch files")?;
+    let connection = identity::connect(&tasks, &config, &file_watcher)?;
     server::spawn_healthz(&tasks, &config)?;
-    service::notify_ready();
+    systemd::notify_ready();
 
-    let start = Box::pin(assemble(
+    let start = Box::pin(start_components(
         &tasks,
         config,
         machine,
         runtime.clone(),
         images,
-        files,
+        file_watcher,
         connection,
     ));
     let outcome = tokio::select! {
         Err(error) = start => Err(error),
         ended = tasks.supervise(Watchdog::from_environment()) => Err(ended.into()),
-        stop = service::stop_requested() => stop.context("cannot wait for signals"),
+        stop = systemd::stop_requested() => stop.context("cannot wait for signals"),
     };
-    tokio::time::timeout(SETTLING, runtime.settle()).await.ok();
+    tokio::time::timeout(SHUTDOWN_TIMEOUT, runtime.drain_creations())
+        .await
+        .ok();
     outcome
 }
 
-/// Waits for the runtime, but never for the API server.
-async fn assemble(
+/// Waits until the container runtime answers, but never for the API server.
+async fn start_components(
     tasks: &Tasks,
     config: Arc<Config>,
     machine: Arc<Machine>,
     runtime: Runtime,
-    images: Images,
-    files: FileWatcher,
-    connection: Connection,
+    images: ImageManager,
+    file_watcher: FileWatcher,
+    connection: ClientHandle,
 ) -> Result<()> {
-    let edges = Edges {
+    let dependencies = Dependencies {
         tasks: tasks.clone(),
         node_ips: addresses::watch(tasks, config.clone()).await,
         clock: Clock::new(Timestamp::now),
-        cgroup_tree: Arc::new(Cgroupfs::of(&machine)),
-        log_links_dir: CONTAINER_LOG_LINKS.into(),
-        devices: Devices::new(tasks.clone(), devices::load()?),
-        files: files.clone(),
+        cgroup_backend: Arc::new(Cgroupfs::new(&machine)),
+        log_links_dir: CONTAINER_LOG_SYMLINK_DIR.into(),
+        devices: DeviceManager::new(tasks.clone(), blocking(devices::read_checkpoint).await?),
+        file_watcher: file_watcher.clone(),
         config,
         machine,
         connection,
         runtime,
         images,
     };
-    let Pods {
+    let PodSubsystem {
         supervisor,
-        sources,
+        pod_sources,
         context,
         node_object,
-        strain,
-        orders,
-    } = pods::start(edges).await?;
+        node_conditions,
+        kill_requests,
+    } = pods::start(dependencies).await?;
     let root_dir = &context.config.root_dir;
-    context.devices.serve(root_dir, context.registry.clone())?;
-    spawn_node_duties(&context, &node_object, strain.subscribe());
-    let stats = spawn_server(&context, files)?;
-    spawn_protection(&context, stats, orders, strain);
-    let checkpoints = checkpoints::keep(root_dir.clone(), context.registry.clone(), sources);
+    spawn_plugin_watcher(&context, &file_watcher);
+    devices::serve(&context.devices, root_dir, context.pod_store.clone()).await?;
+    spawn_node_tasks(&context, &node_object, node_conditions.subscribe());
+    spawn_log_rotation(&context);
+    spawn_explain_socket(&context);
+    let stats = spawn_server(&context, file_watcher)?;
+    let garbage_collector = spawn_garbage_collection(&context, stats.clone());
+    spawn_shutdown_manager(&context, kill_requests.clone(), node_conditions.clone());
+    spawn_eviction_manager(
+        &context,
+        stats,
+        garbage_collector,
+        kill_requests,
+        node_conditions,
+    );
+    let checkpoints =
+        checkpoints::write_on_change(root_dir.clone(), context.pod_store.clone(), pod_sources);
     tasks.spawn("checkpoints", checkpoints);
     tasks.spawn(pod::SYNC_LOOP, supervisor);
     Ok(())
 }
 
-fn spawn_server(context: &pod::Context, watcher: FileWatcher) -> Result<Stats> {
-    let (config, pods, runtime) = (
+fn spawn_plugin_watcher(context: &pod::PodContext, file_watcher: &FileWatcher) {
+    let handlers = vec![
+        context.volumes.plugin_handler(),
+        Box::new(context.devices.clone()),
+    ];
+    plugins::spawn_watcher(
+        &context.tasks,
+        &context.config.root_dir,
+        file_watcher,
+        handlers,
+    );
+}
+
+fn spawn_log_rotation(context: &pod::PodContext) {
+    let pods = context.pod_store.clone();
+    let running_containers = move || pods.running_containers();
+    let rotation = runtime::logs::rotate_logs(
         context.config.clone(),
-        context.registry.clone(),
         context.runtime.clone(),
+        running_containers,
     );
-    let (tasks, logging) = (&context.tasks, pods.clone());
-    tasks.spawn(
-        "log-rotation",
-        runtime::logs::rotate_logs(config.clone(), runtime.clone(), move || {
-            logging.running_containers()
-        }),
-    );
+    context.tasks.spawn("log-rotation", rotation);
+}
+
+fn spawn_explain_socket(context: &pod::PodContext) {
     let explainer = Explainer {
-        pods: pods.clone(),
+        pods: context.pod_store.clone(),
         recorder: context.recorder.clone(),
         volumes: context.volumes.clone(),
     };
-    component::console::serve(tasks, CONSOLE, move |question| {
-        std::future::ready(explainer.answer(&question))
+    component::console::serve(&context.tasks, SOCKET_PATH, move |request| {
+        std::future::ready(explainer.answer(&request))
     });
-    let stats = Stats::new(
-        tasks,
-        config.clone(),
-        pods.clone(),
-        runtime.clone(),
+}
+
+fn spawn_server(context: &pod::PodContext, file_watcher: FileWatcher) -> Result<StatsProvider> {
+    let stats = StatsProvider::new(
+        &context.tasks,
+        context.config.clone(),
+        context.pod_store.clone(),
+        context.runtime.clone(),
         context.volumes.clone(),
-        context.cgroups.all_pods_path(),
+        context.cgroups.kubepods_path(),
     );
-    server::spawn(
-        server::Node {
-            tasks: tasks.clone(),
-            config,
-            pods,
-            runtime,
-            stats: stats.clone(),
-            watcher,
-        },
-        &context.connection,
-    )?;
+    let state = server::ServerState {
+        tasks: context.tasks.clone(),
+        config: context.config.clone(),
+        pods: context.pod_store.clone(),
+        runtime: context.runtime.clone(),
+        stats: stats.clone(),
+        file_watcher,
+    };
+    server::spawn(state, &context.connection)?;
     Ok(stats)
 }
 
-fn spawn_protection(
-    context: &pod::Context,
-    stats: Stats,
-    orders: Orders,
-    strain: watch::Sender<Strain>,
-) {
-    let (config, pods, recorder) = (
-        context.config.clone(),
-        context.registry.clone(),
-        context.recorder.clone(),
-    );
-    let collector = Collector {
-        config: config.clone(),
+fn spawn_garbage_collection(context: &pod::PodContext, stats: StatsProvider) -> GarbageCollector {
+    let garbage_collector = GarbageCollector {
+        config: context.config.clone(),
         runtime: context.runtime.clone(),
-        stats: stats.clone(),
-        pods: pods.clone(),
-        recorder: recorder.clone(),
-        history: Arc::default(),
-    };
-    context.tasks.spawn("image-gc", collector.clone().run());
-    node::Shutdown {
-        config: config.clone(),
-        pods: pods.clone(),
-        orders: orders.clone(),
-        recorder: recorder.clone(),
-        strain: strain.clone(),
-    }
-    .spawn(&context.tasks);
-    let (machine, all_pods_cgroup) = (context.machine.clone(), context.cgroups.all_pods_path());
-    Evictor {
-        config,
-        machine,
-        all_pods_cgroup,
         stats,
-        pods,
-        orders,
-        recorder,
-        collector,
-        strain,
-    }
-    .spawn(&context.tasks);
+        pods: context.pod_store.clone(),
+        recorder: context.recorder.clone(),
+        image_records: Arc::default(),
+    };
+    context
+        .tasks
+        .spawn("image-gc", garbage_collector.clone().run_image_gc());
+    garbage_collector
 }
 
-fn spawn_node_duties(
-    context: &pod::Context,
-    object: &watch::Receiver<Option<Arc<Node>>>,
-    strain: watch::Receiver<Strain>,
+fn spawn_shutdown_manager(
+    context: &pod::PodContext,
+    kill_requests: KillRequests,
+    node_conditions: watch::Sender<NodeConditions>,
 ) {
-    let pod::Context {
+    let shutdown = node::ShutdownManager {
+        config: context.config.clone(),
+        pods: context.pod_store.clone(),
+        kill_requests,
+        recorder: context.recorder.clone(),
+        node_conditions,
+    };
+    shutdown.spawn(&context.tasks);
+}
+
+fn spawn_eviction_manager(
+    context: &pod::PodContext,
+    stats: StatsProvider,
+    garbage_collector: GarbageCollector,
+    kill_requests: KillRequests,
+    node_conditions: watch::Sender<NodeConditions>,
+) {
+    let eviction_manager = EvictionManager {
+        config: context.config.clone(),
+        machine: context.machine.clone(),
+        kubepods_cgroup: context.cgroups.kubepods_path(),
+        stats,
+        pods: context.pod_store.clone(),
+        kill_requests,
+        recorder: context.recorder.clone(),
+        garbage_collector,
+        node_conditions,
+    };
+    eviction_manager.spawn(&context.tasks);
+}
+
+/// Starts the tasks that maintain the Node's status, its lease and the iptables chains.
+fn spawn_node_tasks(
+    context: &pod::PodContext,
+    object: &watch::Receiver<Option<Arc<Node>>>,
+    node_conditions: watch::Receiver<NodeConditions>,
+) {
+    let pod::PodContext {
         tasks,
         config,
         machine,
         connection,
         ..
     } = context;
-    let reporter = node::Reporter {
+    let reporter = node::NodeStatusReporter {
         config: config.clone(),
         machine: machine.clone(),
         connection: connection.clone(),
         recorder: context.recorder.clone(),
         runtime: context.runtime.clone(),
         volumes: context.volumes.clone(),
-        facts: context.facts.clone(),
+        node_state: context.node_state.clone(),
         devices: context.devices.subscribe(),
-        strain,
-        object: object.clone(),
+        node_conditions,
+        node: object.clone(),
         stalled_tasks: tasks.stalled(),
     };
     reporter.spawn(tasks);
-    node::keep_lease(
+    node::spawn_lease_renewal(
         tasks,
         connection.clone(),
         object.clone(),
         config.node_lease_duration_seconds,
     );
     if config.make_iptables_util_chains {
-        tasks.spawn("iptables-chains", node::iptables::keep_chains());
+        tasks.spawn("iptables-chains", node::iptables::sync_chains());
     }
 }

@@ -1,86 +1,101 @@
-//! The daemon's answers to `pods` and `explain`.
+//! Answers the `kubelet pods` and `kubelet explain` commands on the operator's socket.
 
 mod diagnosis;
 
 use std::time::Duration;
 
 use component::GoDuration;
-use component::console::{Answer, Question};
+use component::console::{Request, UnknownSubcommand};
 use component::report::{Report, Table};
 use jiff::Timestamp;
 
-use crate::events::Recorder;
-use crate::registry::{Registry, Snapshot};
+use crate::events::EventRecorder;
+use crate::pod_store::{PodSnapshot, PodStore};
+use crate::spec::api_values::{ConditionType, PodPhase};
 use crate::spec::{PodExt, container_statuses};
-use crate::volumes::Volumes;
+use crate::volumes::VolumeManager;
 
-pub(crate) const CONSOLE: &str = "/run/kubelet-rs/console.sock";
+pub(crate) const SOCKET_PATH: &str = "/run/kubelet-rs/console.sock";
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("this node has no pod {namespace}/{name}")]
+    PodNotFound { namespace: String, name: String },
+    #[error(transparent)]
+    UnknownSubcommand(#[from] UnknownSubcommand),
+}
 
 #[derive(Clone)]
 pub(crate) struct Explainer {
-    pub(crate) pods: Registry,
-    pub(crate) recorder: Recorder,
-    pub(crate) volumes: Volumes,
+    pub(crate) pods: PodStore,
+    pub(crate) recorder: EventRecorder,
+    pub(crate) volumes: VolumeManager,
 }
 
 impl Explainer {
-    pub(crate) fn answer(&self, Question { topic, subject }: &Question) -> Answer {
-        match topic.as_str() {
+    pub(crate) fn answer(
+        &self,
+        Request {
+            subcommand,
+            argument,
+        }: &Request,
+    ) -> Result<Report, Error> {
+        match subcommand.as_str() {
             "pods" => Ok(self.list()),
             "explain" => {
-                let (namespace, name) = subject.split_once('/').unwrap_or(("default", subject));
+                let (namespace, name) = argument.split_once('/').unwrap_or(("default", argument));
                 let found = self.pods.by_name(namespace, name);
-                let snapshot =
-                    found.ok_or_else(|| format!("this node has no pod {namespace}/{name}"))?;
+                let snapshot = found.ok_or_else(|| Error::PodNotFound {
+                    namespace: namespace.to_owned(),
+                    name: name.to_owned(),
+                })?;
                 Ok(self.explain(&snapshot))
             }
-            _ => component::console::unknown(topic),
+            _ => Err(UnknownSubcommand(subcommand.clone()).into()),
         }
     }
 
-    fn trouble(&self, snapshot: &Snapshot) -> Option<String> {
+    /// Why the pod is not ready, or `None` if it is ready or has succeeded.
+    fn diagnose(&self, snapshot: &PodSnapshot) -> Option<String> {
         let uid = snapshot.pod.pod_uid();
-        let trouble = diagnosis::trouble(
+        let problem = diagnosis::diagnose(
             snapshot,
-            &self.recorder.journal.of(uid),
-            self.volumes.waiting_for(uid),
+            &self.recorder.history.events_of(&uid),
+            self.volumes.pending_mount_message(&uid),
         )?;
         Some(
-            match snapshot.next_try.filter(|due| *due > Timestamp::now()) {
+            match snapshot.next_retry_at.filter(|due| *due > Timestamp::now()) {
                 Some(due) => format!(
-                    "{trouble}; the next try is in {}",
-                    span(Timestamp::now(), due)
+                    "{problem}; the next try is in {}",
+                    format_interval(Timestamp::now(), due)
                 ),
-                None => trouble,
+                None => problem,
             },
         )
     }
 
     fn list(&self) -> Report {
-        let row = |snapshot: &Snapshot| {
-            let (pod, trouble) = (&snapshot.pod, self.trouble(snapshot));
-            let ready = pod
-                .pod_status()
-                .conditions
-                .iter()
-                .flatten()
-                .find(|condition| condition.type_ == "Ready");
+        let row = |snapshot: &PodSnapshot| {
+            let pod = &snapshot.pod;
+            let problem = self.diagnose(snapshot);
+            let status = pod.pod_status();
+            let ready = ConditionType::Ready.find_in(status);
             let since = ready
                 .and_then(|ready| ready.last_transition_time.as_ref())
-                .or(pod.pod_status().start_time.as_ref());
-            let state = match pod.pod_status().phase.as_deref() {
+                .or(status.start_time.as_ref());
+            let state = match PodPhase::of(status) {
                 _ if pod.metadata.deletion_timestamp.is_some() => "Terminating",
-                Some("Running") if trouble.is_none() => "Ready",
-                phase => phase.unwrap_or_default(),
+                Some(PodPhase::Running) if problem.is_none() => "Ready",
+                _ => status.phase.as_deref().unwrap_or_default(),
             };
             let since = since
-                .map(|time| span(time.0, Timestamp::now()))
+                .map(|time| format_interval(time.0, Timestamp::now()))
                 .unwrap_or_default();
             [
                 pod.full_name(),
                 state.to_owned(),
                 since,
-                trouble.unwrap_or_default(),
+                problem.unwrap_or_default(),
             ]
         };
         let mut rows: Vec<_> = self
@@ -90,23 +105,24 @@ impl Explainer {
             .map(|snapshot| row(snapshot))
             .collect();
         rows.sort();
-        let troubled = rows
+        let with_problems = rows
             .iter()
-            .filter(|[.., trouble]| !trouble.is_empty())
+            .filter(|[.., problem]| !problem.is_empty())
             .count();
         let summary = format!(
-            "{troubled} of {} pods are waiting or have failed.",
+            "{with_problems} of {} pods are waiting or have failed.",
             rows.len()
         );
         Report {
-            is_well: troubled == 0,
+            is_ok: with_problems == 0,
             summary,
             tables: vec![Table::new("pods", ["pod", "state", "for", "cause"], rows)],
         }
     }
 
-    fn explain(&self, snapshot: &Snapshot) -> Report {
-        let (pod, trouble) = (&snapshot.pod, self.trouble(snapshot));
+    fn explain(&self, snapshot: &PodSnapshot) -> Report {
+        let pod = &snapshot.pod;
+        let problem = self.diagnose(snapshot);
         let containers = container_statuses(pod.pod_status()).map(|status| {
             [
                 status.name.clone(),
@@ -115,26 +131,26 @@ impl Explainer {
                 status.restart_count.to_string(),
             ]
         });
-        let journal = self.recorder.journal.of(pod.pod_uid());
-        let first = journal.first().map(|entry| entry.at).unwrap_or_default();
-        let timeline = journal.into_iter().map(|entry| {
+        let history = self.recorder.history.events_of(&pod.pod_uid());
+        let first = history.first().map(|entry| entry.at).unwrap_or_default();
+        let timeline = history.into_iter().map(|entry| {
             [
                 format!("+{:.3}s", entry.at.duration_since(first).as_secs_f64()),
                 entry.reason,
                 entry.message,
             ]
         });
-        let verdict = if pod.has_finished() {
+        let no_problem = if pod.is_terminal() {
             "it has succeeded"
         } else {
             "it is ready"
         };
         Report {
-            is_well: trouble.is_none(),
+            is_ok: problem.is_none(),
             summary: format!(
                 "{}: {}",
                 pod.full_name(),
-                trouble.as_deref().unwrap_or(verdict)
+                problem.as_deref().unwrap_or(no_problem)
             ),
             tables: vec![
                 Table::new(
@@ -148,7 +164,7 @@ impl Explainer {
     }
 }
 
-fn span(from: Timestamp, to: Timestamp) -> String {
+fn format_interval(from: Timestamp, to: Timestamp) -> String {
     GoDuration(Duration::from_secs(
         to.duration_since(from).as_secs().max(0).unsigned_abs(),
     ))

@@ -1,4 +1,4 @@
-//! Stops pods in order of priority when the machine shuts down, holding the shutdown back through logind meanwhile.
+//! Graceful node shutdown: delays the shutdown with a logind inhibitor lock, and stops pods in order of priority.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,16 +9,16 @@ use futures::StreamExt;
 use futures::future::join_all;
 use tokio::sync::watch;
 
-use crate::config::{Config, ShutdownPeriod};
-use crate::events::{Recorder, Severity};
-use crate::machine::Strain;
-use crate::registry::{Failure, Orders, Registry};
+use crate::config::{Config, ShutdownGracePeriodByPodPriority};
+use crate::events::{EventRecorder, EventType};
+use crate::machine::NodeConditions;
+use crate::pod_store::{KillRequest, KillRequests, PodStore};
 use crate::spec::{PodExt, SYSTEM_CRITICAL_PRIORITY};
 
-const DROP_IN_FOLDER: &str = "/etc/systemd/logind.conf.d";
-const RETRY_PAUSE: Duration = Duration::from_secs(10);
-/// Lets the last pods' status reach the API server.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+const LOGIND_DROP_IN_DIR: &str = "/etc/systemd/logind.conf.d";
+const RETRY_DELAY: Duration = Duration::from_secs(10);
+/// Gives the status of the last pods time to reach the API server before the lock is released.
+const STATUS_FLUSH_DELAY: Duration = Duration::from_millis(500);
 
 #[zbus::proxy(
     interface = "org.freedesktop.login1.Manager",
@@ -29,24 +29,24 @@ trait Logind {
     fn inhibit(&self, what: &str, who: &str, why: &str, mode: &str) -> zbus::Result<zbus::OwnedFd>;
 
     #[zbus(property(emits_changed_signal = "false"), name = "InhibitDelayMaxUSec")]
-    fn longest_delay_microseconds(&self) -> zbus::Result<u64>;
+    fn inhibit_delay_max_usec(&self) -> zbus::Result<u64>;
 
     #[zbus(signal)]
-    fn prepare_for_shutdown(&self, has_begun: bool) -> zbus::Result<()>;
+    fn prepare_for_shutdown(&self, is_shutting_down: bool) -> zbus::Result<()>;
 }
 
-pub(crate) struct Shutdown {
+pub(crate) struct ShutdownManager {
     pub(crate) config: Arc<Config>,
-    pub(crate) pods: Registry,
-    pub(crate) orders: Orders,
-    pub(crate) recorder: Recorder,
-    pub(crate) strain: watch::Sender<Strain>,
+    pub(crate) pods: PodStore,
+    pub(crate) kill_requests: KillRequests,
+    pub(crate) recorder: EventRecorder,
+    pub(crate) node_conditions: watch::Sender<NodeConditions>,
 }
 
-impl Shutdown {
-    /// Does nothing unless a period is configured.
+impl ShutdownManager {
+    /// Does nothing unless a shutdown grace period is configured.
     pub(crate) fn spawn(self, tasks: &Tasks) {
-        let periods = periods(&self.config);
+        let periods = grace_periods(&self.config);
         let total: u64 = periods
             .iter()
             .map(|period| period.shutdown_grace_period_seconds)
@@ -56,10 +56,10 @@ impl Shutdown {
         }
     }
 
-    async fn run(self, periods: Vec<ShutdownPeriod>, total: Duration) {
+    async fn run(self, periods: Vec<ShutdownGracePeriodByPodPriority>, total: Duration) {
         let mut last_error = String::new();
         loop {
-            let Err(error) = self.watch(&periods, total).await else {
+            let Err(error) = self.handle_shutdown_signals(&periods, total).await else {
                 continue;
             };
             let error = format!("{error:#}");
@@ -67,21 +67,25 @@ impl Shutdown {
                 tracing::warn!(error, "pods will not be stopped gracefully at a shutdown");
                 last_error = error;
             }
-            tokio::time::sleep(RETRY_PAUSE).await;
+            tokio::time::sleep(RETRY_DELAY).await;
         }
     }
 
-    async fn watch(&self, periods: &[ShutdownPeriod], total: Duration) -> Result<()> {
+    async fn handle_shutdown_signals(
+        &self,
+        periods: &[ShutdownGracePeriodByPodPriority],
+        total: Duration,
+    ) -> Result<()> {
         let bus = zbus::Connection::system()
             .await
             .context("cannot reach the system bus")?;
         let logind = LogindProxy::new(&bus).await?;
-        if Duration::from_micros(logind.longest_delay_microseconds().await?) < total {
-            allow_delay(total)
+        if Duration::from_micros(logind.inhibit_delay_max_usec().await?) < total {
+            raise_inhibit_delay(total)
                 .await
                 .context("cannot raise logind's InhibitDelayMaxSec")?;
         }
-        let mut announcements = logind.receive_prepare_for_shutdown().await?;
+        let mut signals = logind.receive_prepare_for_shutdown().await?;
         let inhibit = || {
             logind.inhibit(
                 "shutdown",
@@ -90,60 +94,63 @@ impl Shutdown {
                 "delay",
             )
         };
-        let mut lock = Some(inhibit().await?);
-        while let Some(announcement) = announcements.next().await {
-            let has_begun = announcement.args()?.has_begun;
-            self.strain
-                .send_modify(|strain| strain.is_shutting_down = has_begun);
-            let what = if has_begun { "event" } else { "cancellation" };
-            self.recorder.node(
-                Severity::Normal,
+        let mut inhibit_lock = Some(inhibit().await?);
+        while let Some(signal) = signals.next().await {
+            let is_shutting_down = signal.args()?.is_shutting_down;
+            self.node_conditions
+                .send_modify(|node_conditions| node_conditions.is_shutting_down = is_shutting_down);
+            let what = if is_shutting_down {
+                "event"
+            } else {
+                "cancellation"
+            };
+            self.recorder.node_event(
+                EventType::Normal,
                 "Shutdown",
                 format!("Shutdown manager detected shutdown {what}"),
             );
-            if has_begun {
+            if is_shutting_down {
                 self.stop_pods(periods).await;
-                drop(lock.take());
+                // Closing the descriptor lets the shutdown proceed.
+                drop(inhibit_lock.take());
             } else {
-                lock = Some(inhibit().await?);
+                inhibit_lock = Some(inhibit().await?);
             }
         }
         anyhow::bail!("the system bus went away")
     }
 
-    async fn stop_pods(&self, periods: &[ShutdownPeriod]) {
+    async fn stop_pods(&self, periods: &[ShutdownGracePeriodByPodPriority]) {
         tracing::info!("the machine is shutting down: stopping its pods");
         for (index, period) in periods.iter().enumerate() {
-            let next = periods.get(index + 1).map(|next| next.priority);
+            let next_priority = periods.get(index + 1).map(|next| next.priority);
             let mut pods = self.pods.all();
             pods.retain(|snapshot| {
-                !snapshot.pod.has_finished()
-                    && next.is_none_or(|next| snapshot.pod.pod_spec().priority.unwrap_or(0) < next)
+                let priority = snapshot.pod.pod_spec().priority.unwrap_or(0);
+                !snapshot.pod.is_terminal() && next_priority.is_none_or(|next| priority < next)
             });
             let seconds = period.shutdown_grace_period_seconds;
             let message = "Pod was terminated in response to imminent node shutdown.".to_owned();
-            let failure = Failure {
+            let request = KillRequest {
                 reason: "Terminated",
                 message,
-                // With none at all, the containers would not even be signalled.
-                grace_seconds: seconds.max(1).try_into().ok(),
+                // With a grace period of zero, containers would be killed without their stop signal.
+                max_grace_seconds: seconds.max(1).try_into().ok(),
                 is_disruption: true,
             };
-            let stops = pods.iter().map(|snapshot| {
-                self.orders.end(
-                    snapshot.pod.pod_uid(),
-                    failure.clone(),
-                    Duration::from_secs(seconds),
-                )
+            let uids: Vec<_> = pods.iter().map(|snapshot| snapshot.pod.pod_uid()).collect();
+            let stops = uids.iter().map(|uid| {
+                self.kill_requests
+                    .kill_and_wait(uid, request.clone(), Duration::from_secs(seconds))
             });
             join_all(stops.collect::<Vec<_>>()).await;
         }
-        tokio::time::sleep(LAST_WORDS).await;
+        tokio::time::sleep(STATUS_FLUSH_DELAY).await;
     }
 }
 
-/// Lowest priority first.
-fn periods(config: &Config) -> Vec<ShutdownPeriod> {
+/// Sorted by priority, lowest first.
+fn grace_periods(config: &Config) -> Vec<ShutdownGracePeriodByPodPriority> {
     let mut periods = config.shutdown_grace_period_by_pod_priority.clone();
     if periods.is_empty() {
         let critical = config.shutdown_grace_period_critical_pods;
@@ -151,20 +158,22 @@ fn periods(config: &Config) -> Vec<ShutdownPeriod> {
             (0, config.shutdown_grace_period.saturating_sub(critical)),
             (SYSTEM_CRITICAL_PRIORITY, critical),
         ];
-        periods.extend(parts.map(|(priority, time)| ShutdownPeriod {
-            priority,
-            shutdown_grace_period_seconds: time.as_secs(),
-        }));
+        periods.extend(
+            parts.map(|(priority, time)| ShutdownGracePeriodByPodPriority {
+                priority,
+                shutdown_grace_period_seconds: time.as_secs(),
+            }),
+        );
     }
     periods.sort_by_key(|period| period.priority);
     periods
 }
 
-/// In the same file as upstream.
-async fn allow_delay(delay: Duration) -> Result<()> {
-    tokio::fs::create_dir_all(DROP_IN_FOLDER).await?;
+/// Writes the same drop-in file as upstream, and makes logind reload its configuration.
+async fn raise_inhibit_delay(delay: Duration) -> Result<()> {
+    tokio::fs::create_dir_all(LOGIND_DROP_IN_DIR).await?;
     tokio::fs::write(
-        format!("{DROP_IN_FOLDER}/99-kubelet.conf"),
+        format!("{LOGIND_DROP_IN_DIR}/99-kubelet.conf"),
         format!("[Login]\nInhibitDelayMaxSec={}\n", delay.as_secs()),
     )
     .await?;

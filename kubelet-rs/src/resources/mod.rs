@@ -1,7 +1,7 @@
-//! What the node shares out among its pods.
+//! Manages the node's resources: cgroups, eviction, garbage collection and user namespace ranges.
 
 pub(crate) mod cgroups;
 pub(crate) mod checkpoints;
 pub(crate) mod eviction;
-pub(crate) mod garbage;
+pub(crate) mod garbage_collection;
 pub(crate) mod user_namespaces;

@@ -1,4 +1,4 @@
-//! The fake runtime's side of CRI.
+//! The fake runtime's CRI service.
 //!
 //! A container knows these commands: `test -e FILE`, `test ! -e FILE`, `sleep SECONDS`, `true` and `false`.
 
@@ -10,24 +10,24 @@ use jiff::Timestamp;
 use tonic::Status;
 
 use super::faults::Operation;
-use super::rules;
-use super::runtime_state::{Container, Events, KILLED, Sandbox};
+use super::invariants;
+use super::runtime_state::{Container, EventDelivery, SIGKILL_EXIT_CODE, Sandbox};
 use super::world::SharedWorld;
 use crate::runtime::cri;
-use crate::runtime::service::{ContainerEvents, Reply, RuntimeService};
+use crate::runtime::service::{ContainerEvents, ResponseFuture, RuntimeService};
 
-/// What every container uses.
+/// The memory usage of every container.
 pub(super) const WORKING_SET_BYTES: u64 = 10 << 20;
-/// The file that readiness probes look for. A command that fails on any other is a reason to stop its container.
-pub(super) const READY: &str = "ready";
+/// The file that readiness probes look for. Any other command that fails is a reason to kill its container.
+pub(super) const READINESS_FILE: &str = "ready";
 
-fn answer<T: Send + 'static>(outcome: Result<T, Status>) -> Reply<'static, T> {
+fn respond<T: Send + 'static>(outcome: Result<T, Status>) -> ResponseFuture<'static, T> {
     std::future::ready(outcome).boxed()
 }
 
 impl RuntimeService for SharedWorld {
-    fn version(&self, _: cri::VersionRequest) -> Reply<'_, cri::VersionResponse> {
-        let version = answer(Ok(cri::VersionResponse {
+    fn version(&self, _: cri::VersionRequest) -> ResponseFuture<'_, cri::VersionResponse> {
+        let version = respond(Ok(cri::VersionResponse {
             runtime_name: "fake".to_owned(),
             ..Default::default()
         }));
@@ -38,44 +38,47 @@ impl RuntimeService for SharedWorld {
     fn update_runtime_config(
         &self,
         _: cri::UpdateRuntimeConfigRequest,
-    ) -> Reply<'_, cri::UpdateRuntimeConfigResponse> {
-        let done = answer(Ok(Default::default()));
+    ) -> ResponseFuture<'_, cri::UpdateRuntimeConfigResponse> {
+        let done = respond(Ok(Default::default()));
         self.serve(Operation::Status, String::new(), done).boxed()
     }
 
-    fn status(&self, _: cri::StatusRequest) -> Reply<'_, cri::StatusResponse> {
-        let holds = |kind: &str| cri::RuntimeCondition {
+    fn status(&self, _: cri::StatusRequest) -> ResponseFuture<'_, cri::StatusResponse> {
+        let true_condition = |kind: &str| cri::RuntimeCondition {
             r#type: kind.to_owned(),
             status: true,
             ..Default::default()
         };
-        let conditions = vec![holds("RuntimeReady"), holds("NetworkReady")];
-        answer(Ok(cri::StatusResponse {
+        let conditions = vec![
+            true_condition("RuntimeReady"),
+            true_condition("NetworkReady"),
+        ];
+        respond(Ok(cri::StatusResponse {
             status: Some(cri::RuntimeStatus { conditions }),
             ..Default::default()
         }))
     }
 
-    fn get_container_events(&self) -> Reply<'_, ContainerEvents> {
+    fn get_container_events(&self) -> ResponseFuture<'_, ContainerEvents> {
         let runtime = &mut self.lock().runtime;
-        if runtime.events == Events::Unimplemented {
-            return answer(Err(Status::unimplemented("unknown method")));
-        } else if runtime.events == Events::EndsAtOnce {
+        if runtime.events == EventDelivery::Unimplemented {
+            return respond(Err(Status::unimplemented("unknown method")));
+        } else if runtime.events == EventDelivery::EndsAtOnce {
             runtime.subscriptions += 1;
-            return answer(Ok(futures::stream::empty().boxed()));
+            return respond(Ok(futures::stream::empty().boxed()));
         }
         let (sender, events) = futures::channel::mpsc::unbounded();
         runtime.subscribers.push(sender);
-        answer(Ok(events.map(Ok).boxed()))
+        respond(Ok(events.map(Ok).boxed()))
     }
 
     fn run_pod_sandbox(
         &self,
         request: cri::RunPodSandboxRequest,
-    ) -> Reply<'_, cri::RunPodSandboxResponse> {
+    ) -> ResponseFuture<'_, cri::RunPodSandboxResponse> {
         let config = request.config.unwrap();
         let pod = config.metadata.clone().unwrap();
-        self.judge(|world| rules::new_sandbox(world, &pod.uid));
+        self.check_invariant(|world| invariants::new_sandbox(world, &pod.uid));
         let effect = async move {
             let pod_sandbox_id = self.lock().runtime.run_sandbox(config)?;
             Ok(cri::RunPodSandboxResponse { pod_sandbox_id })
@@ -86,9 +89,9 @@ impl RuntimeService for SharedWorld {
     fn stop_pod_sandbox(
         &self,
         request: cri::StopPodSandboxRequest,
-    ) -> Reply<'_, cri::StopPodSandboxResponse> {
+    ) -> ResponseFuture<'_, cri::StopPodSandboxResponse> {
         let id = request.pod_sandbox_id;
-        self.judge(|world| rules::removal(world, &id));
+        self.check_invariant(|world| invariants::removal(world, &id));
         let name = self.name_of(&id);
         let effect = async move {
             self.lock().runtime.stop_sandbox(&id)?;
@@ -100,9 +103,9 @@ impl RuntimeService for SharedWorld {
     fn remove_pod_sandbox(
         &self,
         request: cri::RemovePodSandboxRequest,
-    ) -> Reply<'_, cri::RemovePodSandboxResponse> {
+    ) -> ResponseFuture<'_, cri::RemovePodSandboxResponse> {
         let id = request.pod_sandbox_id;
-        self.judge(|world| rules::removal(world, &id));
+        self.check_invariant(|world| invariants::removal(world, &id));
         let name = self.name_of(&id);
         let effect = async move {
             self.lock().runtime.remove_sandbox(&id)?;
@@ -114,7 +117,7 @@ impl RuntimeService for SharedWorld {
     fn list_pod_sandbox(
         &self,
         request: cri::ListPodSandboxRequest,
-    ) -> Reply<'_, cri::ListPodSandboxResponse> {
+    ) -> ResponseFuture<'_, cri::ListPodSandboxResponse> {
         let selector = request.filter.unwrap_or_default().label_selector;
         let effect = async move {
             let world = self.lock();
@@ -134,9 +137,9 @@ impl RuntimeService for SharedWorld {
     fn pod_sandbox_status(
         &self,
         request: cri::PodSandboxStatusRequest,
-    ) -> Reply<'_, cri::PodSandboxStatusResponse> {
+    ) -> ResponseFuture<'_, cri::PodSandboxStatusResponse> {
         let runtime = &mut self.lock().runtime;
-        answer(runtime.sandbox(&request.pod_sandbox_id).map(|sandbox| {
+        respond(runtime.sandbox(&request.pod_sandbox_id).map(|sandbox| {
             cri::PodSandboxStatusResponse {
                 status: Some(sandbox_status(sandbox)),
                 ..Default::default()
@@ -147,9 +150,11 @@ impl RuntimeService for SharedWorld {
     fn create_container(
         &self,
         request: cri::CreateContainerRequest,
-    ) -> Reply<'_, cri::CreateContainerResponse> {
+    ) -> ResponseFuture<'_, cri::CreateContainerResponse> {
         let config = request.config.unwrap();
-        self.judge(|world| rules::new_container(world, &request.pod_sandbox_id, &config));
+        self.check_invariant(|world| {
+            invariants::new_container(world, &request.pod_sandbox_id, &config)
+        });
         let name = config.metadata.clone().unwrap().name;
         let effect = async move {
             let container_id = self
@@ -164,7 +169,7 @@ impl RuntimeService for SharedWorld {
     fn start_container(
         &self,
         request: cri::StartContainerRequest,
-    ) -> Reply<'_, cri::StartContainerResponse> {
+    ) -> ResponseFuture<'_, cri::StartContainerResponse> {
         let name = self.name_of(&request.container_id);
         let effect = async move {
             self.lock().runtime.start_container(&request.container_id)?;
@@ -176,9 +181,9 @@ impl RuntimeService for SharedWorld {
     fn stop_container(
         &self,
         request: cri::StopContainerRequest,
-    ) -> Reply<'_, cri::StopContainerResponse> {
+    ) -> ResponseFuture<'_, cri::StopContainerResponse> {
         let id = request.container_id;
-        self.judge(|world| rules::stop(world, &id, request.timeout));
+        self.check_invariant(|world| invariants::stop(world, &id, request.timeout));
         let name = self.name_of(&id);
         let effect = async move {
             if request.timeout > 0 {
@@ -186,7 +191,7 @@ impl RuntimeService for SharedWorld {
                 let grace = Duration::from_secs(request.timeout.unsigned_abs());
                 tokio::time::timeout(grace, self.until_exit(&id)).await.ok();
             }
-            self.lock().runtime.exit(&id, KILLED);
+            self.lock().runtime.exit(&id, SIGKILL_EXIT_CODE);
             Ok(Default::default())
         };
         self.serve(Operation::Stop, name, effect).boxed()
@@ -195,9 +200,9 @@ impl RuntimeService for SharedWorld {
     fn remove_container(
         &self,
         request: cri::RemoveContainerRequest,
-    ) -> Reply<'_, cri::RemoveContainerResponse> {
+    ) -> ResponseFuture<'_, cri::RemoveContainerResponse> {
         let id = request.container_id;
-        self.judge(|world| rules::removal(world, &id));
+        self.check_invariant(|world| invariants::removal(world, &id));
         let name = self.name_of(&id);
         let effect = async move {
             self.lock().runtime.remove_container(&id)?;
@@ -209,7 +214,7 @@ impl RuntimeService for SharedWorld {
     fn list_containers(
         &self,
         request: cri::ListContainersRequest,
-    ) -> Reply<'_, cri::ListContainersResponse> {
+    ) -> ResponseFuture<'_, cri::ListContainersResponse> {
         let selector = request.filter.unwrap_or_default().label_selector;
         let world = self.lock();
         let present = world
@@ -218,7 +223,7 @@ impl RuntimeService for SharedWorld {
             .iter()
             .filter(|container| !container.is_removed);
         let selected = present.filter(|container| selects(&selector, &container.config.labels));
-        answer(Ok(cri::ListContainersResponse {
+        respond(Ok(cri::ListContainersResponse {
             containers: selected.map(listed_container).collect(),
         }))
     }
@@ -226,9 +231,9 @@ impl RuntimeService for SharedWorld {
     fn container_status(
         &self,
         request: cri::ContainerStatusRequest,
-    ) -> Reply<'_, cri::ContainerStatusResponse> {
+    ) -> ResponseFuture<'_, cri::ContainerStatusResponse> {
         let runtime = &mut self.lock().runtime;
-        answer(runtime.container(&request.container_id).map(|container| {
+        respond(runtime.container(&request.container_id).map(|container| {
             cri::ContainerStatusResponse {
                 status: Some(container_status(container)),
                 ..Default::default()
@@ -239,7 +244,7 @@ impl RuntimeService for SharedWorld {
     fn update_container_resources(
         &self,
         request: cri::UpdateContainerResourcesRequest,
-    ) -> Reply<'_, cri::UpdateContainerResourcesResponse> {
+    ) -> ResponseFuture<'_, cri::UpdateContainerResourcesResponse> {
         let name = self.name_of(&request.container_id);
         let effect = async move {
             let limit = request.linux.unwrap().memory_limit_in_bytes;
@@ -255,7 +260,7 @@ impl RuntimeService for SharedWorld {
     fn container_stats(
         &self,
         _: cri::ContainerStatsRequest,
-    ) -> Reply<'_, cri::ContainerStatsResponse> {
+    ) -> ResponseFuture<'_, cri::ContainerStatsResponse> {
         let working_set_bytes = Some(cri::UInt64Value {
             value: WORKING_SET_BYTES,
         });
@@ -263,7 +268,7 @@ impl RuntimeService for SharedWorld {
             working_set_bytes,
             ..Default::default()
         });
-        answer(Ok(cri::ContainerStatsResponse {
+        respond(Ok(cri::ContainerStatsResponse {
             stats: Some(cri::ContainerStats {
                 memory,
                 ..Default::default()
@@ -271,15 +276,18 @@ impl RuntimeService for SharedWorld {
         }))
     }
 
-    fn exec_sync(&self, request: cri::ExecSyncRequest) -> Reply<'_, cri::ExecSyncResponse> {
+    fn exec_sync(
+        &self,
+        request: cri::ExecSyncRequest,
+    ) -> ResponseFuture<'_, cri::ExecSyncResponse> {
         async move {
             let subject = request.cmd.last().unwrap().clone();
-            let may_condemn = subject != READY;
+            let is_fatal_if_failed = subject != READINESS_FILE;
             let outcome = self
                 .serve(Operation::Exec, subject, self.run_command(&request))
                 .await;
             if let Ok(container) = self.lock().runtime.container(&request.container_id) {
-                container.deserves_a_stop |= may_condemn && !matches!(outcome, Ok(0));
+                container.failed_probe_or_hook |= is_fatal_if_failed && !matches!(outcome, Ok(0));
             }
             Ok(cri::ExecSyncResponse {
                 exit_code: outcome?,
@@ -292,21 +300,24 @@ impl RuntimeService for SharedWorld {
     fn image_status(
         &self,
         request: cri::ImageStatusRequest,
-    ) -> Reply<'_, cri::ImageStatusResponse> {
+    ) -> ResponseFuture<'_, cri::ImageStatusResponse> {
         let id = request.image.unwrap().image;
         let is_present = self.lock().runtime.images.contains(&id);
         let image = is_present.then(|| cri::Image {
             id,
             ..Default::default()
         });
-        answer(Ok(cri::ImageStatusResponse {
+        respond(Ok(cri::ImageStatusResponse {
             image,
             ..Default::default()
         }))
     }
 
     /// The registry has every image whose name does not begin with "absent".
-    fn pull_image(&self, request: cri::PullImageRequest) -> Reply<'_, cri::PullImageResponse> {
+    fn pull_image(
+        &self,
+        request: cri::PullImageRequest,
+    ) -> ResponseFuture<'_, cri::PullImageResponse> {
         self.lock().runtime.last_pull = request.image.clone();
         let image_ref = request.image.unwrap().image;
         let name = image_ref.clone();
@@ -322,7 +333,7 @@ impl RuntimeService for SharedWorld {
 }
 
 impl SharedWorld {
-    /// A container's name, or that of a sandbox's pod.
+    /// The name of the container with this ID, or of the pod whose sandbox has it.
     fn name_of(&self, id: &str) -> String {
         let runtime = &mut self.lock().runtime;
         let container = runtime
@@ -383,7 +394,7 @@ impl SharedWorld {
         let limit = Some(timeout.unsigned_abs()).filter(|limit| (1..seconds).contains(limit));
         let duration = Duration::from_secs(limit.unwrap_or(seconds));
         match tokio::time::timeout(duration, self.until_exit(&container.id)).await {
-            Ok(()) => Ok(KILLED),
+            Ok(()) => Ok(SIGKILL_EXIT_CODE),
             Err(_) if limit.is_some() => Err(Status::deadline_exceeded("timeout exceeded")),
             Err(_) => Ok(0),
         }
@@ -462,5 +473,17 @@ fn container_status(container: &Container) -> cri::ContainerStatus {
         labels: container.config.labels.clone(),
         annotations: container.config.annotations.clone(),
         ..Default::default()
+    }
+}
+
+/// Ends containers' processes on time, whether or not the kubelet is running.
+pub(super) async fn run_processes(world: SharedWorld) {
+    let mut changes = world.lock().runtime.changes.subscribe();
+    loop {
+        let next = world.lock().runtime.end_due_processes();
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = tokio::time::sleep(next.unwrap_or_default()), if next.is_some() => {}
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Which pods should run, and the API objects that they name.
+//! The sources of pods (the API server and static manifests), and the API objects that pods refer to.
 
 pub(crate) mod api;
 pub(crate) mod inputs;
@@ -12,33 +12,34 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::spec::{CONFIG_SEEN, CONFIG_SOURCE};
+use crate::ids::PodUid;
+use crate::spec::{CONFIG_SEEN_ANNOTATION, CONFIG_SOURCE_ANNOTATION};
 
 /// The pods of one source.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct PodSet {
     /// By UID.
-    pub(crate) pods: BTreeMap<String, Arc<Pod>>,
-    /// The UIDs of pods that exist or may, but of which no version could be decoded.
-    pub(crate) unreadable: BTreeSet<String>,
-    /// The UIDs of pods that the last listing lacked, and whose deletion was never seen.
-    pub(crate) vanished: BTreeSet<String>,
-    /// A pod that is not in the set is known to be gone only then.
-    pub(crate) is_complete: bool,
+    pub(crate) pods: BTreeMap<PodUid, Arc<Pod>>,
+    /// The UIDs of pods that may exist but have never been decoded. They must not be treated as deleted.
+    pub(crate) unreadable: BTreeSet<PodUid>,
+    /// The UIDs of pods that were missing from the last relist, although no delete event was seen for them.
+    pub(crate) missing_from_relist: BTreeSet<PodUid>,
+    /// Whether the source has been listed in full. Until then, a pod that is not in the set may still exist.
+    pub(crate) is_synced: bool,
 }
 
 impl PodSet {
-    pub(crate) fn has(&self, uid: &str) -> bool {
+    pub(crate) fn contains(&self, uid: &PodUid) -> bool {
         self.pods.contains_key(uid) || self.unreadable.contains(uid)
     }
 }
 
-/// The annotations that upstream puts on its own copy of a pod, and so on its sandbox.
-fn mark_source(pod: &mut Pod, source: &str, first_seen: Option<&str>) {
+/// Adds the `config.source` and `config.seen` annotations, which upstream sets on its copy of a pod and on the sandbox.
+fn annotate_source(pod: &mut Pod, source: &str, first_seen: Option<&str>) {
     let seen = first_seen.map_or_else(|| format!("{:.9}", jiff::Timestamp::now()), str::to_owned);
     let annotations = pod.metadata.annotations.get_or_insert_default();
     annotations.extend([
-        (CONFIG_SOURCE.to_owned(), source.to_owned()),
-        (CONFIG_SEEN.to_owned(), seen),
+        (CONFIG_SOURCE_ANNOTATION.to_owned(), source.to_owned()),
+        (CONFIG_SEEN_ANNOTATION.to_owned(), seen),
     ]);
 }

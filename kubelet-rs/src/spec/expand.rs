@@ -1,22 +1,25 @@
 //! `$(VAR)` references in commands, variables and sub-paths.
 
-/// No process could be given a longer string, and references to references would otherwise grow without bound.
-pub(crate) const LONGEST_EXPANSION: usize = 2 << 20;
+/// Limits the result, because variables that refer to each other can grow exponentially. The kernel would not pass a
+/// longer string to a process anyway.
+pub(crate) const MAX_EXPANSION_BYTES: usize = 2 << 20;
 
-/// Replaces each `$(NAME)` that `lookup` knows, and `$$` by `$`. All else stays as it is.
-/// Expansion stops once the result is longer than [`LONGEST_EXPANSION`].
+/// Replaces each `$(NAME)` that `lookup` knows, and `$$` by `$`. Other text is unchanged.
+/// Expansion stops once the result is longer than [`MAX_EXPANSION_BYTES`].
 pub(crate) fn expand<'a>(text: &str, lookup: impl Fn(&str) -> Option<&'a str>) -> String {
     let mut expanded = String::with_capacity(text.len());
     let last_close = text.rfind(')');
     let mut rest = text;
-    while expanded.len() <= LONGEST_EXPANSION
+    while expanded.len() <= MAX_EXPANSION_BYTES
         && let Some((before, after)) = rest.split_once('$')
     {
         expanded.push_str(before);
-        let closes = last_close.is_some_and(|close| close >= text.len() - after.len());
+        // Checked first, so that many unclosed `$(` do not each search the rest of the text.
+        let has_closing_parenthesis =
+            last_close.is_some_and(|close| close >= text.len() - after.len());
         if let Some((name, tail)) = after
             .strip_prefix('(')
-            .filter(|_| closes)
+            .filter(|_| has_closing_parenthesis)
             .and_then(|open| open.split_once(')'))
         {
             match lookup(name) {
@@ -74,6 +77,6 @@ mod tests {
     #[test]
     fn growth_is_bounded() {
         let value = "x".repeat(1 << 20);
-        assert!(expand(&"$(A)".repeat(10_000), |_| Some(&value)).len() < 2 * LONGEST_EXPANSION);
+        assert!(expand(&"$(A)".repeat(10_000), |_| Some(&value)).len() < 2 * MAX_EXPANSION_BYTES);
     }
 }

@@ -1,26 +1,37 @@
 //! The configuration, checked and with its defaults filled in.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use component::document::Problem;
+use component::document::ErrorKind;
 use ipnet::IpNet;
 
-use super::file::{Conntrack, File};
-use super::invalid;
-use crate::frontends::Here;
-use crate::model::{Family, Node, parse_range};
-use crate::network::{Network, PodTraffic, families};
+use super::error::invalid_field;
+use super::file::{Conntrack, KubeProxyConfiguration};
+use crate::frontends::LocalNode;
+use crate::model::{IpFamily, Node, parse_cidr};
+use crate::network::{LocalTrafficDetector, NetworkConfig, supported_ip_families};
 
+const DEFAULT_BIND_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0);
+const DEFAULT_HEALTHZ_BIND_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 10256);
+const DEFAULT_METRICS_BIND_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 10249);
+const DEFAULT_SYNC_PERIOD: Duration = Duration::from_secs(30);
+const DEFAULT_MIN_SYNC_PERIOD: Duration = Duration::from_secs(1);
+const DEFAULT_MASQUERADE_BIT: u32 = 14;
+const DEFAULT_OOM_SCORE_ADJ: i32 = -999;
+const OOM_SCORE_ADJ_RANGE: RangeInclusive<i32> = -1000..=1000;
+
+/// The proxy mode, which chooses the data plane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Mode {
+pub(crate) enum ProxyMode {
     Ebpf,
     Nftables,
     Iptables,
 }
 
-impl Mode {
+impl ProxyMode {
     pub fn name(self) -> &'static str {
         match self {
             Self::Ebpf => "ebpf",
@@ -29,16 +40,16 @@ impl Mode {
         }
     }
 
-    fn parse(name: &str) -> Result<Self, Problem> {
+    fn parse(name: &str) -> Result<Self, ErrorKind> {
         match name {
             "ebpf" => Ok(Self::Ebpf),
             "nftables" => Ok(Self::Nftables),
             "iptables" | "" => Ok(Self::Iptables),
-            "ipvs" => Err(invalid(
+            "ipvs" => Err(invalid_field(
                 "mode",
                 "there is no ipvs mode; use nftables, or ebpf",
             )),
-            other => Err(invalid(
+            other => Err(invalid_field(
                 "mode",
                 format!("{other:?} is none of ebpf, nftables and iptables"),
             )),
@@ -48,50 +59,49 @@ impl Mode {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
-    pub mode: Mode,
+    pub mode: ProxyMode,
     pub node_name: String,
     pub kubeconfig: Option<PathBuf>,
+    /// The API server's URL, if it overrides the kubeconfig's.
     pub master: Option<String>,
-    pub healthz_address: Option<SocketAddr>,
-    pub metrics_address: Option<SocketAddr>,
-    pub must_bind: bool,
+    pub healthz_bind_address: Option<SocketAddr>,
+    pub metrics_bind_address: Option<SocketAddr>,
+    /// Exit if the health or metrics port is taken, instead of retrying.
+    pub bind_address_hard_fail: bool,
     pub sync_period: Duration,
     pub min_sync_period: Duration,
     pub conntrack: Conntrack,
     pub oom_score_adj: i32,
     pub ebpf: ebpf::Options,
-    families: Vec<Family>,
-    primary_address: Option<IpAddr>,
-    /// `None` stands for the Node's own ranges.
-    pods: Option<Vec<PodTraffic>>,
-    /// `None` stands for the Node's primary addresses.
-    node_port_ranges: Option<Vec<IpNet>>,
-    loopback_node_ports: bool,
+    families: Vec<IpFamily>,
+    bind_address: Option<IpAddr>,
+    /// How traffic from pods is recognised. `None` means by the Node's `podCIDRs`.
+    detect_local: Option<Vec<LocalTrafficDetector>>,
+    /// `nodePortAddresses`. `None` means the Node's primary addresses.
+    node_port_cidrs: Option<Vec<IpNet>>,
+    localhost_node_ports: bool,
     masquerade_all: bool,
-    mark: u32,
+    masquerade_mark: u32,
 }
 
 impl Config {
     pub(super) fn new(
-        file: &File,
+        file: &KubeProxyConfiguration,
         master: Option<String>,
         ebpf: ebpf::Options,
-    ) -> Result<Self, Problem> {
-        let mode = Mode::parse(&file.mode)?;
-        let (section, rules) = if mode == Mode::Iptables {
+    ) -> Result<Self, ErrorKind> {
+        let mode = ProxyMode::parse(&file.mode)?;
+        let (section, rules) = if mode == ProxyMode::Iptables {
             ("iptables", &file.iptables)
         } else {
             ("nftables", &file.nftables)
         };
-        let mark = 1u32.checked_shl(rules.masquerade_bit.unwrap_or(14));
-        let oom_score_adj =
-            Some(file.oom_score_adj.unwrap_or(-999)).filter(|score| (-1000..=1000).contains(score));
-        let primary_address = listener(
-            "bindAddress",
-            &file.bind_address,
-            (Ipv4Addr::UNSPECIFIED, 0),
-        )?
-        .ip();
+        let masquerade_mark =
+            1u32.checked_shl(rules.masquerade_bit.unwrap_or(DEFAULT_MASQUERADE_BIT));
+        let oom_score_adj = Some(file.oom_score_adj.unwrap_or(DEFAULT_OOM_SCORE_ADJ))
+            .filter(|score| OOM_SCORE_ADJ_RANGE.contains(score));
+        let bind_address =
+            parse_address("bindAddress", &file.bind_address, DEFAULT_BIND_ADDRESS)?.ip();
         Ok(Self {
             mode,
             node_name: node_name(&file.hostname_override)?,
@@ -99,32 +109,32 @@ impl Config {
                 .filter(|path| !path.is_empty())
                 .map(PathBuf::from),
             master,
-            healthz_address: Some(listener(
+            healthz_bind_address: Some(parse_address(
                 "healthzBindAddress",
                 &file.healthz_bind_address,
-                (Ipv4Addr::UNSPECIFIED, 10256),
+                DEFAULT_HEALTHZ_BIND_ADDRESS,
             )?),
-            metrics_address: Some(listener(
+            metrics_bind_address: Some(parse_address(
                 "metricsBindAddress",
                 &file.metrics_bind_address,
-                (Ipv4Addr::LOCALHOST, 10249),
+                DEFAULT_METRICS_BIND_ADDRESS,
             )?),
-            must_bind: file.bind_address_hard_fail,
-            sync_period: rules.sync_period.or(Duration::from_secs(30)),
-            min_sync_period: rules.min_sync_period.or(Duration::from_secs(1)),
+            bind_address_hard_fail: file.bind_address_hard_fail,
+            sync_period: rules.sync_period.or(DEFAULT_SYNC_PERIOD),
+            min_sync_period: rules.min_sync_period.or(DEFAULT_MIN_SYNC_PERIOD),
             conntrack: file.conntrack.clone(),
             oom_score_adj: oom_score_adj
-                .ok_or_else(|| invalid("oomScoreAdj", "it must be from -1000 to 1000"))?,
+                .ok_or_else(|| invalid_field("oomScoreAdj", "it must be from -1000 to 1000"))?,
             ebpf,
-            families: families(),
-            primary_address: Some(primary_address).filter(|ip| !ip.is_unspecified()),
-            pods: pod_traffic(file)?,
-            node_port_ranges: node_port_ranges(&file.node_port_addresses, mode)?,
-            loopback_node_ports: mode != Mode::Nftables
+            families: supported_ip_families(),
+            bind_address: Some(bind_address).filter(|ip| !ip.is_unspecified()),
+            detect_local: detect_local(file)?,
+            node_port_cidrs: node_port_cidrs(&file.node_port_addresses, mode)?,
+            localhost_node_ports: mode != ProxyMode::Nftables
                 && file.iptables.localhost_node_ports != Some(false),
             masquerade_all: rules.masquerade_all,
-            mark: mark.ok_or_else(|| {
-                invalid(
+            masquerade_mark: masquerade_mark.ok_or_else(|| {
+                invalid_field(
                     &format!("{section}.masqueradeBit"),
                     "it must be from 0 to 31",
                 )
@@ -132,120 +142,135 @@ impl Config {
         })
     }
 
-    pub fn here(&self, node: &Node) -> Here {
-        let (families, zone) = (self.families.clone(), node.zone.clone());
-        Here {
-            families,
-            zone,
-            addresses: self.primary_addresses(node),
+    /// What deriving frontends needs to know about this node.
+    pub fn local_node(&self, node: &Node) -> LocalNode {
+        LocalNode {
+            families: self.families.clone(),
+            zone: node.zone.clone(),
+            node_ips: self.primary_ips(node),
             masquerade_all: self.masquerade_all,
         }
     }
 
-    pub fn network(&self, node: &Node) -> Network {
+    /// What the data planes need to know about this node's network.
+    pub fn network(&self, node: &Node) -> NetworkConfig {
         let primary = || {
-            self.primary_addresses(node)
+            self.primary_ips(node)
                 .into_iter()
                 .map(IpNet::from)
                 .collect()
         };
-        let node_port_ranges: Vec<IpNet> = self.node_port_ranges.clone().unwrap_or_else(primary);
-        let covers_loopback = node_port_ranges
+        let node_port_cidrs: Vec<IpNet> = self.node_port_cidrs.clone().unwrap_or_else(primary);
+        let covers_loopback = node_port_cidrs
             .iter()
-            .any(|range| range.contains(&IpAddr::V4(Ipv4Addr::LOCALHOST)));
-        Network {
-            pods: self.pods.clone().unwrap_or_else(|| {
-                node.pod_ranges
+            .any(|cidr| cidr.contains(&IpAddr::V4(Ipv4Addr::LOCALHOST)));
+        NetworkConfig {
+            local_traffic_detectors: self.detect_local.clone().unwrap_or_else(|| {
+                node.pod_cidrs
                     .iter()
                     .copied()
-                    .map(PodTraffic::Range)
+                    .map(LocalTrafficDetector::Cidr)
                     .collect()
             }),
-            loopback_node_ports: self.loopback_node_ports && covers_loopback,
-            node_port_ranges,
-            mark: self.mark,
-            tcp_is_liberal: self.conntrack.tcp_be_liberal,
+            localhost_node_ports: self.localhost_node_ports && covers_loopback,
+            node_port_cidrs,
+            masquerade_mark: self.masquerade_mark,
+            conntrack_tcp_be_liberal: self.conntrack.tcp_be_liberal,
         }
     }
 
-    fn primary_addresses(&self, node: &Node) -> Vec<IpAddr> {
-        let known = self.primary_address.iter().chain(&node.addresses).copied();
-        Family::BOTH
+    /// The first address of each family, preferring `bindAddress` to the Node's addresses.
+    fn primary_ips(&self, node: &Node) -> Vec<IpAddr> {
+        let known = self.bind_address.iter().chain(&node.node_ips).copied();
+        IpFamily::ALL
             .iter()
-            .filter_map(|family| known.clone().find(|ip| family.has(*ip)))
+            .filter_map(|family| known.clone().find(|ip| family.contains(*ip)))
             .collect()
     }
 }
 
-fn node_name(given: &str) -> Result<String, Problem> {
-    let host = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
-    let name = if given.is_empty() {
-        host().unwrap_or_default()
+fn node_name(hostname_override: &str) -> Result<String, ErrorKind> {
+    let hostname = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
+    let name = if hostname_override.is_empty() {
+        hostname().unwrap_or_default()
     } else {
-        given.to_owned()
+        hostname_override.to_owned()
     };
     let name = Some(name.trim().to_lowercase()).filter(|name| !name.is_empty());
-    name.ok_or_else(|| invalid("hostnameOverride", "the node has no name"))
+    name.ok_or_else(|| invalid_field("hostnameOverride", "the node has no name"))
 }
 
-/// An address, with or without a port.
-fn listener(field: &str, text: &str, default: (Ipv4Addr, u16)) -> Result<SocketAddr, Problem> {
+/// Parses an IP address with an optional port. What is missing comes from `default`.
+fn parse_address(field: &str, text: &str, default: SocketAddrV4) -> Result<SocketAddr, ErrorKind> {
     if text.is_empty() {
         return Ok(default.into());
     }
     let address = text
         .parse()
-        .or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, default.1)));
-    address.map_err(|_| invalid(field, format!("{text:?} is not an IP address")))
+        .or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, default.port())));
+    address.map_err(|_| invalid_field(field, format!("{text:?} is not an IP address")))
 }
 
-fn ranges<'a>(field: &str, texts: impl Iterator<Item = &'a str>) -> Result<Vec<IpNet>, Problem> {
-    let range = |text| {
-        parse_range(text)
-            .ok_or_else(|| invalid(field, format!("{text:?} is not a range such as 10.0.0.0/8")))
+fn parse_cidrs<'a>(
+    field: &str,
+    texts: impl Iterator<Item = &'a str>,
+) -> Result<Vec<IpNet>, ErrorKind> {
+    let parse = |text| {
+        parse_cidr(text).ok_or_else(|| {
+            invalid_field(field, format!("{text:?} is not a range such as 10.0.0.0/8"))
+        })
     };
-    texts.map(range).collect()
+    texts.map(parse).collect()
 }
 
-fn pod_traffic(file: &File) -> Result<Option<Vec<PodTraffic>>, Problem> {
-    let cluster = ranges("clusterCIDR", component::flags::list(&file.cluster_cidr))?;
-    if Family::BOTH.iter().any(|family| {
-        cluster
+fn detect_local(
+    file: &KubeProxyConfiguration,
+) -> Result<Option<Vec<LocalTrafficDetector>>, ErrorKind> {
+    let cluster_cidrs = parse_cidrs(
+        "clusterCIDR",
+        component::flags::split_list(&file.cluster_cidr),
+    )?;
+    if IpFamily::ALL.iter().any(|family| {
+        cluster_cidrs
             .iter()
-            .filter(|range| family.has(range.addr()))
+            .filter(|cidr| family.contains(cidr.addr()))
             .count()
             > 1
     }) {
-        return Err(invalid(
+        return Err(invalid_field(
             "clusterCIDR",
             "it may have only one range of each family",
         ));
     }
     let interface = |field, name: &String| {
-        let fits = (1..libc::IFNAMSIZ).contains(&name.len())
+        let is_valid = (1..libc::IFNAMSIZ).contains(&name.len())
             && name.bytes().all(|byte| byte.is_ascii_graphic());
-        fits.then(|| name.clone())
-            .ok_or_else(|| invalid(field, format!("{name:?} is not the name of an interface")))
+        is_valid.then(|| name.clone()).ok_or_else(|| {
+            invalid_field(field, format!("{name:?} is not the name of an interface"))
+        })
     };
     let local = &file.detect_local;
     Ok(Some(match file.detect_local_mode.as_str() {
-        "" | "ClusterCIDR" => cluster.into_iter().map(PodTraffic::Range).collect(),
+        "" | "ClusterCIDR" => cluster_cidrs
+            .into_iter()
+            .map(LocalTrafficDetector::Cidr)
+            .collect(),
         "NodeCIDR" => return Ok(None),
         "BridgeInterface" => {
-            vec![PodTraffic::Interface(interface(
+            vec![LocalTrafficDetector::BridgeInterface(interface(
                 "detectLocal.bridgeInterface",
                 &local.bridge_interface,
             )?)]
         }
         "InterfaceNamePrefix" => {
-            vec![PodTraffic::InterfacePrefix(interface(
+            vec![LocalTrafficDetector::InterfaceNamePrefix(interface(
                 "detectLocal.interfaceNamePrefix",
                 &local.interface_name_prefix,
             )?)]
         }
         other => {
             let known = "ClusterCIDR, NodeCIDR, BridgeInterface and InterfaceNamePrefix";
-            return Err(invalid(
+            return Err(invalid_field(
                 "detectLocalMode",
                 format!("{other:?} is none of {known}"),
             ));
@@ -254,15 +279,15 @@ fn pod_traffic(file: &File) -> Result<Option<Vec<PodTraffic>>, Problem> {
 }
 
 /// A family for which no range is given has node ports on all its addresses.
-fn node_port_ranges(given: &[String], mode: Mode) -> Result<Option<Vec<IpNet>>, Problem> {
-    if given == ["primary"] || (given.is_empty() && mode == Mode::Nftables) {
+fn node_port_cidrs(given: &[String], mode: ProxyMode) -> Result<Option<Vec<IpNet>>, ErrorKind> {
+    if given == ["primary"] || (given.is_empty() && mode == ProxyMode::Nftables) {
         return Ok(None);
     }
-    let mut ranges = ranges("nodePortAddresses", given.iter().map(String::as_str))?;
-    for family in Family::BOTH {
-        if !ranges.iter().any(|range| family.has(range.addr())) {
-            ranges.push(family.everything());
+    let mut cidrs = parse_cidrs("nodePortAddresses", given.iter().map(String::as_str))?;
+    for family in IpFamily::ALL {
+        if !cidrs.iter().any(|cidr| family.contains(cidr.addr())) {
+            cidrs.push(family.zero_cidr());
         }
     }
-    Ok(Some(IpNet::aggregate(&ranges)))
+    Ok(Some(IpNet::aggregate(&cidrs)))
 }

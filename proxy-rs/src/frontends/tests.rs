@@ -1,44 +1,44 @@
-//! Scenarios: a Service and its slices as the API gives them, and their frontends as lines.
+//! Derives frontends from Services and EndpointSlices in API form, and compares them as lines of text.
 
 use component::document::merge;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::model::{Service, Slice};
+use crate::model::{EndpointSlice, IpFamily, Service};
 
-pub(crate) fn here() -> Here {
-    let addresses = vec!["192.168.0.1".parse().unwrap()];
-    Here {
-        families: Family::BOTH.into(),
+pub(crate) fn local_node() -> LocalNode {
+    let node_ips = vec!["192.168.0.1".parse().unwrap()];
+    LocalNode {
+        families: IpFamily::ALL.into(),
         zone: Some("north".into()),
-        addresses,
+        node_ips,
         masquerade_all: false,
     }
 }
 
-/// The field `status` of `spec` is the Service's.
-fn reduce(name: &str, mut spec: Value) -> Option<Service> {
+/// A `status` key in `spec` becomes the Service's status.
+fn try_service(name: &str, mut spec: Value) -> Option<Service> {
     let mut object = json!({
         "metadata": {"namespace": "n", "name": name},
         "spec": {"clusterIPs": ["10.96.0.1"], "ports": [{"port": 80}]},
     });
     let status = spec["status"].take();
     merge(&mut object, json!({"spec": spec, "status": status}));
-    Service::reduce(serde_json::from_value(object).unwrap())
+    Service::from_api(serde_json::from_value(object).unwrap())
 }
 
 pub(crate) fn service(name: &str, spec: Value) -> Service {
-    reduce(name, spec).unwrap()
+    try_service(name, spec).unwrap()
 }
 
-fn slice(ports: Value, endpoints: &[&str]) -> Slice {
+fn slice(ports: Value, endpoints: &[&str]) -> EndpointSlice {
     let metadata = json!({"namespace": "n", "labels": {"kubernetes.io/service-name": "s"}});
     let endpoints: Vec<_> = endpoints.iter().map(|words| endpoint(words)).collect();
     let object = json!({"metadata": metadata, "addressType": "IPv4", "ports": ports, "endpoints": endpoints});
-    Slice::reduce(serde_json::from_value(object).unwrap(), "here").unwrap()
+    EndpointSlice::from_api(serde_json::from_value(object).unwrap(), "here").unwrap()
 }
 
-/// An address, or the last number of one, and then words that describe it.
+/// The description is an IPv6 address or the last octet of 10.0.0.x, followed by words for the endpoint's properties.
 fn endpoint(description: &str) -> Value {
     let mut words = description.split(' ');
     let address = words.next().map(|word| {
@@ -69,14 +69,14 @@ fn frontends(spec: Value, endpoints: &[&str]) -> Vec<Frontend> {
     derive(
         &service("s", spec),
         &[&slice(json!([{"port": 8080}]), endpoints)],
-        &here(),
+        &local_node(),
     )
 }
 
-fn show(target: &Target) -> String {
+fn describe(target: &Target) -> String {
     let short = |backend: &Backend| {
         backend
-            .socket()
+            .socket_addr()
             .to_string()
             .replace("10.0.0.", "")
             .replace(":8080", "")
@@ -89,16 +89,16 @@ fn show(target: &Target) -> String {
 
 fn lines(frontends: &[Frontend]) -> Vec<String> {
     let line = |frontend: &Frontend| {
-        let outside = frontend
-            .outside
+        let external = frontend
+            .external_target
             .as_ref()
-            .map(|target| format!(", outside {}", show(target)))
+            .map(|target| format!(", outside {}", describe(target)))
             .unwrap_or_default();
         format!(
-            "{:?} {} to {}{outside}",
+            "{:?} {} to {}{external}",
             frontend.kind,
             frontend.address,
-            show(&frontend.target)
+            describe(&frontend.target)
         )
     };
     frontends.iter().map(line).collect()
@@ -107,8 +107,8 @@ fn lines(frontends: &[Frontend]) -> Vec<String> {
 #[test]
 fn chooses_endpoints_by_readiness_policy_and_hints() {
     let cases: [(&str, &[&str], &str); 15] = [
-        ("Cluster", &[], "Refuse"),
-        ("Cluster", &["1 unready"], "Refuse"),
+        ("Cluster", &[], "Reject"),
+        ("Cluster", &["1 unready"], "Reject"),
         (
             "Cluster",
             &["2", "1", "2 here", "3 draining", "4 unready"],
@@ -137,11 +137,15 @@ fn chooses_endpoints_by_readiness_policy_and_hints() {
         ("Local", &["1 here zone=south", "2 zone=north"], "1"),
         ("Local", &["1 here draining", "2"], "1"),
         ("Local", &["1 here unready", "2 draining"], "Drop"),
-        ("Local", &["1 here unready"], "Refuse"),
+        ("Local", &["1 here unready"], "Reject"),
     ];
     for (policy, endpoints, expected) in cases {
         let derived = frontends(json!({"internalTrafficPolicy": policy}), endpoints);
-        assert_eq!(show(&derived[0].target), expected, "{policy} {endpoints:?}");
+        assert_eq!(
+            describe(&derived[0].target),
+            expected,
+            "{policy} {endpoints:?}"
+        );
     }
 }
 
@@ -163,25 +167,25 @@ fn a_local_load_balancer_has_every_kind_of_frontend() {
 }
 
 #[test]
-fn source_ranges_guard_only_balancers_and_admit_the_nodes_own_connections() {
-    let sources = |ranges: Value| -> Vec<String> {
+fn source_ranges_apply_only_to_load_balancer_ips_and_allow_the_node() {
+    let source_ranges = |ranges: Value| -> Vec<String> {
         let status = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
         let spec = json!({"externalIPs": ["192.0.2.3"], "loadBalancerSourceRanges": ranges, "status": status});
         frontends(spec, &["1"])
             .iter()
-            .map(|frontend| format!("{:?}", frontend.sources))
+            .map(|frontend| format!("{:?}", frontend.source_ranges))
             .collect()
     };
     assert_eq!(
-        sources(json!([" 10.0.0.0/8", "::/0"])),
+        source_ranges(json!([" 10.0.0.0/8", "::/0"])),
         ["[]", "[10.0.0.0/8]", "[]"]
     );
     assert_eq!(
-        sources(json!(["192.168.0.0/16"]))[1],
+        source_ranges(json!(["192.168.0.0/16"]))[1],
         "[192.0.2.1/32, 192.168.0.0/16]"
     );
     assert_eq!(
-        sources(json!(["nonsense"])).len(),
+        source_ranges(json!(["nonsense"])).len(),
         2,
         "the balancer must not be open to all"
     );
@@ -207,49 +211,53 @@ fn ports_match_by_name_and_protocol_within_each_slice_and_family() {
     ];
     let expected = [
         "ClusterIp 10.96.0.1:80/tcp to 1:81 2:83",
-        "ClusterIp 10.96.0.1:80/udp to Refuse",
-        "ClusterIp [fd00::1]:80/tcp to Refuse",
+        "ClusterIp 10.96.0.1:80/udp to Reject",
+        "ClusterIp [fd00::1]:80/tcp to Reject",
         "ClusterIp [fd00::1]:80/udp to [fd01::1]:84",
     ];
-    assert_eq!(lines(&derive(&service, &slices, &here())), expected);
+    assert_eq!(lines(&derive(&service, &slices, &local_node())), expected);
 }
 
 #[test]
-fn headless_services_and_external_names_are_left_alone() {
-    assert_eq!(reduce("s", json!({"clusterIPs": ["None"]})), None);
-    assert_eq!(reduce("s", json!({"type": "ExternalName"})), None);
+fn headless_and_external_name_services_are_ignored() {
+    assert_eq!(try_service("s", json!({"clusterIPs": ["None"]})), None);
+    assert_eq!(try_service("s", json!({"type": "ExternalName"})), None);
 }
 
 #[test]
-fn a_cluster_ip_cannot_be_taken_and_passes_on_when_it_is_freed() {
+fn a_cluster_ip_wins_over_an_external_ip_until_its_service_is_deleted() {
     let owner = service("owner", json!({}));
     let claimant = service(
         "claimant",
         json!({"clusterIPs": ["10.96.0.2"], "externalIPs": ["10.96.0.1"]}),
     );
-    let mut table = Table::default();
+    let mut table = FrontendTable::default();
     for service in [&claimant, &owner] {
-        table.set(&service.identity.name, derive(service, &[], &here()));
+        table.set(&service.reference.name, derive(service, &[], &local_node()));
     }
-    let served = |changes: Vec<Change>| -> Vec<_> {
+    let new_kinds = |changes: Vec<FrontendChange>| -> Vec<_> {
         changes
             .into_iter()
             .map(|change| change.new.unwrap().kind)
             .collect()
     };
-    assert_eq!(served(table.take_changes()), [Kind::ClusterIp; 2]);
+    assert_eq!(
+        new_kinds(table.take_changes()),
+        [FrontendKind::ClusterIp; 2]
+    );
     assert_eq!(
         table
             .conflicts()
             .map(|(loser, _)| &loser.service)
             .collect::<Vec<_>>(),
-        [&claimant.identity]
+        [&claimant.reference]
     );
-    table.set(&claimant.identity.name, derive(&claimant, &[], &here()));
+    table.set(
+        &claimant.reference.name,
+        derive(&claimant, &[], &local_node()),
+    );
     assert!(table.take_changes().is_empty());
-    table.set(&owner.identity.name, Vec::new());
-    assert_eq!(
-        (served(table.take_changes()), table.conflicts().count()),
-        (vec![Kind::ExternalIp], 0)
-    );
+    table.set(&owner.reference.name, Vec::new());
+    assert_eq!(new_kinds(table.take_changes()), [FrontendKind::ExternalIp]);
+    assert_eq!(table.conflicts().count(), 0);
 }

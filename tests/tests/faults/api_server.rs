@@ -5,11 +5,12 @@ use std::time::Instant;
 
 use blackbox::*;
 
-use crate::catalogue::Fault;
+use crate::fault::Fault;
 
 #[test]
 fn pods_are_probed_and_restarted_during_an_outage_and_retries_slow_down() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+    let test = Test::new();
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let spec = "{terminationGracePeriodSeconds: 1, containers: [{image: server, args: [good],
         startupProbe: {httpGet: {port: 8080}, periodSeconds: 1, failureThreshold: 600, timeoutSeconds: 20},
         livenessProbe: {httpGet: {port: 8080, path: /check/good}, periodSeconds: 1, failureThreshold: 1, timeoutSeconds: 20}}]}";
@@ -32,7 +33,7 @@ fn pods_are_probed_and_restarted_during_an_outage_and_retries_slow_down() {
             .unwrap()
     };
     eventually("retries", || attempts() >= 15);
-    // The first pause is 0.1 s, and half a dozen things are waiting to be sent or watched.
+    // The back-off starts at 0.1 s, and about six requests and watches are retrying.
     holds_for(seconds(5), "few retries", || {
         attempts() <= 40 + 3 * begun.elapsed().as_secs()
     });
@@ -43,19 +44,21 @@ fn pods_are_probed_and_restarted_during_an_outage_and_retries_slow_down() {
 }
 
 #[test]
-fn a_throttled_request_waits_as_long_as_it_is_told() {
-    let (test, node) = (Test::new(), Throwaway::running(Daemon::Ours, ""));
+fn a_throttled_request_honours_retry_after() {
+    let test = Test::new();
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
     let rejected = || {
         // The series appears with the first rejection.
         let name = "apiserver_flowcontrol_rejected_requests_total";
-        let page = api::page("/metrics");
+        let page = api::get_raw("/metrics");
         page.lines()
             .filter(|line| line.starts_with(name) && line.contains(&test.namespace))
             .map(|line| metric_sum(line, name))
             .sum::<f64>()
     };
     Fault::ApiThrottles.begin(&test, &node);
-    let (begun, before) = (Instant::now(), rejected());
+    let begun = Instant::now();
+    let before = rejected();
     let rejected = || rejected() - before;
     let pods = ["one", "two", "three"]
         .map(|name| test.pod(name, node.spec("automountServiceAccountToken: false")));
@@ -75,5 +78,7 @@ fn a_throttled_request_waits_as_long_as_it_is_told() {
         "a status got through"
     );
     Fault::ApiThrottles.end(&test, &node);
-    pods.iter().for_each(|pod| drop(pod.until_ready()));
+    for pod in &pods {
+        pod.until_ready();
+    }
 }

@@ -25,21 +25,22 @@ fn joins_and_runs_a_pod(node: &Throwaway, file: &Path, place: &str, unpack: &str
     );
 }
 
-/// Both machines boot first, since `cargo install` moves the program that the lab boots with out of the target folder.
+/// Both machines boot first, since `cargo install` moves the program that the lab boots with out of the target directory.
 #[test]
 fn a_node_joins_from_the_deb_and_one_from_cargo_install() {
-    let (one, other) = (Throwaway::boot(), Throwaway::boot());
+    let one = Throwaway::boot();
+    let other = Throwaway::boot();
     // Cargo may need the network, which a thread loses when it enters the lab.
     from_cargo_install(&other);
     from_the_deb(&one);
 }
 
 fn from_the_deb(node: &Throwaway) {
-    let folder = lab::built("../dist");
+    let directory = lab::build_path("../dist");
     let checked = run(
         Command::new("sha256sum")
             .args(["--check", "SHA256SUMS"])
-            .current_dir(&folder),
+            .current_dir(&directory),
         b"",
     )
     .ok();
@@ -49,16 +50,14 @@ fn from_the_deb(node: &Throwaway) {
         .find(|name| name.ends_with(".deb"))
         .expect("a package");
     let unpack = "dpkg --install /root/package.deb; source /usr/share/bash-completion/completions/kubelet-rs; proxy-rs check";
-    joins_and_runs_a_pod(node, &folder.join(deb), "/root/package.deb", unpack);
+    joins_and_runs_a_pod(node, &directory.join(deb), "/root/package.deb", unpack);
 }
 
 fn from_cargo_install(node: &Throwaway) {
-    let (root, url) = (
-        tempfile::tempdir().expect("a folder"),
-        format!(
-            "file://{}",
-            lab::repository().canonicalize().expect("a path").display()
-        ),
+    let root = tempfile::tempdir().expect("a directory");
+    let url = format!(
+        "file://{}",
+        lab::repository().canonicalize().expect("a path").display()
     );
     let install = [
         "install",

@@ -5,7 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 use blackbox::lab::{PRIVATE_PASSWORD, PRIVATE_REGISTRY, PRIVATE_USER};
 use blackbox::*;
 
-use crate::support::{job, until_waiting};
+use crate::support::{run_once_pod, until_waiting};
 
 fn private_image(test: &Test, path: &str) -> String {
     let image = format!("{PRIVATE_REGISTRY}/{path}/{}:1", test.namespace);
@@ -18,7 +18,7 @@ fn login(password: &str) -> Value {
 }
 
 #[test]
-fn pull_secrets_of_both_formats_open_a_private_registry() {
+fn pull_secrets_of_both_formats_work_with_a_private_registry() {
     let test = Test::new();
     let secret = |name: &str, format: &str, content: Value| {
         test.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name},
@@ -46,7 +46,7 @@ fn pull_secrets_of_both_formats_open_a_private_registry() {
     );
     let pod = |name: &str, secrets: &[&str]| {
         let secrets: Vec<_> = secrets.iter().map(|name| json!({"name": name})).collect();
-        job(
+        run_once_pod(
             &test,
             name,
             json!({"imagePullSecrets": secrets, "containers": [{"image": private_image(&test, name)}]}),
@@ -67,13 +67,14 @@ fn pull_secrets_of_both_formats_open_a_private_registry() {
 }
 
 #[test]
-fn the_nodes_docker_configuration_opens_the_paths_that_it_names() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+fn the_nodes_docker_configuration_applies_only_to_matching_images() {
+    let test = Test::new();
+    let node = Throwaway::boot();
     let auths = json!({"auths": {format!("{PRIVATE_REGISTRY}/named"): login(PRIVATE_PASSWORD)}});
     node.write("/var/lib/kubelet/config.json", auths.to_string());
     node.join("");
     let [named, other] = ["named", "other"].map(|path| {
-        job(
+        run_once_pod(
             &test,
             path,
             node.spec(json!({"containers": [{"image": private_image(&test, path)}]})),
@@ -85,7 +86,8 @@ fn the_nodes_docker_configuration_opens_the_paths_that_it_names() {
 
 #[test]
 fn a_credential_provider_is_asked_for_its_images_and_its_answer_is_cached() {
-    let (test, node) = (Test::new(), Throwaway::boot());
+    let test = Test::new();
+    let node = Throwaway::boot();
     let version = "credentialprovider.kubelet.k8s.io/v1";
     let answer = json!({"apiVersion": version, "kind": "CredentialProviderResponse", "cacheKeyType": "Registry",
         "auth": {format!("{PRIVATE_REGISTRY}/cloud"): {"username": PRIVATE_USER, "password": PRIVATE_PASSWORD}}});
@@ -104,7 +106,7 @@ fn a_credential_provider_is_asked_for_its_images_and_its_answer_is_cached() {
     node.join("");
 
     let pod = |name: &str, path: &str| {
-        job(
+        run_once_pod(
             &test,
             name,
             node.spec(json!({"containers": [{"image": private_image(&test, path)}]})),

@@ -26,7 +26,13 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::switches::Switches;
 
-fn number(variable: &str) -> u16 {
+const HTTP_PORT: u16 = 8080;
+const HTTPS_PORT: u16 = 8443;
+const ECHO_PORT: u16 = 9000;
+const SWITCHED_TCP_PORT: u16 = 9001;
+const GRPC_PORT: u16 = 9090;
+
+fn env_number(variable: &str) -> u16 {
     env::var(variable)
         .ok()
         .and_then(|value| value.parse().ok())
@@ -39,7 +45,7 @@ fn address(port: u16) -> SocketAddr {
     } else {
         [0u8; 4].into()
     };
-    SocketAddr::new(any, port + number("PORT_OFFSET"))
+    SocketAddr::new(any, port + env_number("PORT_OFFSET"))
 }
 
 fn hostname() -> String {
@@ -89,21 +95,19 @@ async fn main() -> Result<()> {
     for name in env::args().skip(1) {
         switches.set(&name, true).await?;
     }
-    let (tcp, udp) = (
-        TcpListener::bind(address(9000)).await?,
-        UdpSocket::bind(address(9000)).await?,
-    );
+    let tcp = TcpListener::bind(address(ECHO_PORT)).await?;
+    let udp = UdpSocket::bind(address(ECHO_PORT)).await?;
     if let Ok(path) = env::var("SOCKETS") {
         sockets::serve(&path)?;
     }
     tokio::select! {
-        result = tonic::transport::Server::builder().serve(address(9090), health) => Ok(result?),
+        result = tonic::transport::Server::builder().serve(address(GRPC_PORT), health) => Ok(result?),
         result = web::serve(switches) => result,
         result = echo_tcp(tcp) => result,
         result = echo_udp(udp) => result,
         () = async {
             terminate.recv().await;
-            tokio::time::sleep(Duration::from_secs(number("LINGER").into())).await;
+            tokio::time::sleep(Duration::from_secs(env_number("LINGER").into())).await;
         } => Ok(()),
     }
 }

@@ -1,0 +1,19 @@
+//! What the volume manager needs from the rest of the kubelet.
+
+use std::path::PathBuf;
+
+use component::{ClientHandle, Tasks};
+
+use crate::events::EventRecorder;
+use crate::quantity::ResourceList;
+use crate::sources::objects::ObjectCache;
+
+pub(crate) struct Context {
+    pub(crate) tasks: Tasks,
+    pub(crate) root_dir: PathBuf,
+    pub(crate) node_name: String,
+    pub(crate) connection: ClientHandle,
+    pub(crate) objects: ObjectCache,
+    pub(crate) recorder: EventRecorder,
+    pub(crate) allocatable: ResourceList,
+}

@@ -1,0 +1,13 @@
+//! The netfilter netlink transport that nftables and conntrack share.
+//!
+//! `netlink-bindings` encodes and decodes attributes. This module frames them as messages, and sends them.
+
+mod dump;
+mod message;
+mod socket;
+
+pub(crate) use dump::{Dump, retry_interrupted};
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) use message::parse_messages;
+pub(crate) use message::{Message, MessageBuffer, nfproto, push_attribute};
+pub(crate) use socket::Socket;
