@@ -98,7 +98,7 @@ pub fn serve<E: Display + 'static, F: Future<Output = Result<Report, E>> + Send>
     socket: &str,
     handler: impl Fn(Request) -> F + Clone + Send + 'static,
 ) {
-    let listener = match crate::socket::listen(Path::new(socket)) {
+    let listener = match crate::unix_socket::listen(Path::new(socket)) {
         Ok(listener) => listener,
         Err(error) => {
             tracing::warn!(socket, %error, "cannot listen for an operator's questions");
@@ -121,7 +121,10 @@ pub fn serve<E: Display + 'static, F: Future<Output = Result<Report, E>> + Send>
             client.write_all(&serde_json::to_vec(&response)?).await
         }
     };
-    tasks.spawn("console", crate::socket::serve(listener, handle_client));
+    tasks.spawn(
+        "console",
+        crate::unix_socket::serve(listener, handle_client),
+    );
 }
 
 fn set_log_level(level: &str) -> Result<Report, InvalidLogLevel> {

@@ -20,11 +20,11 @@ pub mod mountinfo;
 pub mod report;
 mod request_metrics;
 mod retry_after;
-pub mod socket;
 pub mod systemd;
 pub mod tasks;
 pub mod tls;
 mod transport;
+pub mod unix_socket;
 pub mod watch;
 mod watch_pool;
 

@@ -18,9 +18,11 @@ impl Table {
         let is_hidden = self.hide_unsupported_flags && setting.support != Support::Honoured;
         let help = match setting.support {
             Support::Honoured => setting.description(),
-            _ if is_hidden => setting.note.to_owned(),
-            Support::Inert => format!("No effect. {}", setting.note),
-            Support::Refused => format!("Refused unless it is the default. {}", setting.note),
+            _ if is_hidden => setting.description.to_owned(),
+            Support::Inert => format!("No effect. {}", setting.description),
+            Support::Refused => {
+                format!("Refused unless it is the default. {}", setting.description)
+            }
         };
         let mut argument = Arg::new(flag)
             .long(flag)

@@ -24,7 +24,7 @@ struct GivenValue {
     origin: Origin,
 }
 
-/// A field of a file that will have no effect.
+/// A configuration field that is set but has no effect.
 #[derive(Debug)]
 pub struct UnusedField {
     /// The path of the enclosing map with a final dot, or nothing at the top level.

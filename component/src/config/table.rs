@@ -30,10 +30,10 @@ pub enum Precedence {
     },
 }
 
-/// What rejects a value of the wrong type.
+/// Where a value of the wrong type is rejected.
 #[derive(Clone, Copy, PartialEq)]
 pub enum TypeCheck {
-    /// [`Layers`](super::Layers) does, by each setting's [`ValueType`], and it puts values in canonical form.
+    /// [`Layers`](super::Layers) checks each value against its setting's [`ValueType`], and puts it in canonical form.
     Layers,
     /// clap checks flags as it parses them. Fields stay as they were written, and serde checks them.
     Parsers,
@@ -61,7 +61,7 @@ pub struct Setting {
     pub default: Option<&'static str>,
     pub support: Support,
     /// What the setting does, or why it is not honoured.
-    pub note: &'static str,
+    pub description: &'static str,
 }
 
 impl Setting {
@@ -78,8 +78,8 @@ impl Setting {
     /// The note with the default, as `--help` shows it for an honoured flag.
     pub fn description(&self) -> String {
         match self.default {
-            Some(default) => format!("{} [default: {default}]", self.note),
-            None => self.note.to_owned(),
+            Some(default) => format!("{} [default: {default}]", self.description),
+            None => self.description.to_owned(),
         }
     }
 
@@ -134,7 +134,7 @@ pub fn parse_settings(text: &'static str) -> Vec<Setting> {
 
 fn parse_row(section: Option<&'static str>, line: &'static str) -> Option<Setting> {
     let cells: Vec<_> = line.split(" | ").collect();
-    let [fields, flag, value_type, default, support, note] = cells[..] else {
+    let [fields, flag, value_type, default, support, description] = cells[..] else {
         return None;
     };
     let unless_empty = |cell: &'static str| (cell != "-").then_some(cell);
@@ -151,6 +151,6 @@ fn parse_row(section: Option<&'static str>, line: &'static str) -> Option<Settin
         value_type: ValueType::from_name(value_type)?,
         default: unless_empty(default),
         support,
-        note,
+        description,
     })
 }

@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::event::{self, Event};
 use super::selector::Selector;
-use super::undecodable::UnreadableObjects;
+use super::undecodable::UndecodableObjects;
 use crate::api::{Api, ApiObject, status_code, with_request_timeout};
 use crate::{Backoff, Causes, ClientHandle, decode};
 
@@ -51,7 +51,7 @@ pub(super) struct Reflector<K> {
     relist_backoff: Backoff,
     last_page_at: Option<Instant>,
     last_error: String,
-    undecodable: UnreadableObjects,
+    undecodable: UndecodableObjects,
     kind: PhantomData<fn() -> K>,
 }
 
@@ -91,7 +91,7 @@ impl<K: ApiObject> Reflector<K> {
             relist_backoff: RELIST_BACKOFF,
             last_page_at: None,
             last_error: String::new(),
-            undecodable: UnreadableObjects::new(K::kind(&()).into_owned()),
+            undecodable: UndecodableObjects::new(K::kind(&()).into_owned()),
             kind: PhantomData,
         }
     }

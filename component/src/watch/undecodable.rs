@@ -16,24 +16,24 @@ static UNREADABLE_OBJECTS: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     register(IntGaugeVec::new(options, &["kind", "namespace", "name"]))
 });
 
-pub(super) struct UnreadableObjects {
+pub(super) struct UndecodableObjects {
     kind: String,
     /// For each object, keyed by its metric labels: whether the object has been seen since the last list began.
-    seen: BTreeMap<[String; 3], bool>,
+    seen_since_list: BTreeMap<[String; 3], bool>,
 }
 
-impl UnreadableObjects {
+impl UndecodableObjects {
     pub(super) fn new(kind: String) -> Self {
         Self {
             kind,
-            seen: BTreeMap::new(),
+            seen_since_list: BTreeMap::new(),
         }
     }
 
     pub(super) fn insert(&mut self, object: &ObjectMeta, cause: &serde_json::Error) {
         let labels = self.labels(object);
         UNREADABLE_OBJECTS.with_label_values(&labels).set(1);
-        if self.seen.insert(labels, true).is_none() {
+        if self.seen_since_list.insert(labels, true).is_none() {
             tracing::error!(
                 kind = self.kind,
                 namespace = object.namespace,
@@ -45,19 +45,21 @@ impl UnreadableObjects {
     }
 
     pub(super) fn remove(&mut self, object: &ObjectMeta) {
-        if !self.seen.is_empty()
-            && let Some((labels, _)) = self.seen.remove_entry(&self.labels(object))
+        if !self.seen_since_list.is_empty()
+            && let Some((labels, _)) = self.seen_since_list.remove_entry(&self.labels(object))
         {
             UNREADABLE_OBJECTS.remove_label_values(&labels).ok();
         }
     }
 
     pub(super) fn start_list(&mut self) {
-        self.seen.values_mut().for_each(|seen| *seen = false);
+        self.seen_since_list
+            .values_mut()
+            .for_each(|seen| *seen = false);
     }
 
     pub(super) fn finish_list(&mut self) {
-        for (labels, _) in self.seen.extract_if(.., |_, seen| !*seen) {
+        for (labels, _) in self.seen_since_list.extract_if(.., |_, seen| !*seen) {
             UNREADABLE_OBJECTS.remove_label_values(&labels).ok();
         }
     }
@@ -71,7 +73,7 @@ impl UnreadableObjects {
     }
 }
 
-impl Drop for UnreadableObjects {
+impl Drop for UndecodableObjects {
     fn drop(&mut self) {
         self.start_list();
         self.finish_list();

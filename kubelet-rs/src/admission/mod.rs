@@ -49,7 +49,7 @@ pub(crate) enum Decision {
 pub(crate) struct Admission {
     config: Arc<Config>,
     machine: Arc<Machine>,
-    node_pressure: watch::Receiver<NodeConditions>,
+    node_conditions: watch::Receiver<NodeConditions>,
     is_standalone: bool,
     /// By pod UID.
     allocations: HashMap<PodUid, Allocation>,
@@ -63,13 +63,13 @@ impl Admission {
     pub(crate) fn new(
         config: Arc<Config>,
         machine: Arc<Machine>,
-        node_pressure: watch::Receiver<NodeConditions>,
+        node_conditions: watch::Receiver<NodeConditions>,
         is_standalone: bool,
     ) -> Self {
         Self {
             config,
             machine,
-            node_pressure,
+            node_conditions,
             is_standalone,
             allocations: HashMap::new(),
             first_failed_at: HashMap::new(),
@@ -93,9 +93,9 @@ impl Admission {
         if let Some(message) = unsupported_field(pod) {
             return Decision::Unsupported(message);
         }
-        let node_pressure = *self.node_pressure.borrow();
+        let node_conditions = *self.node_conditions.borrow();
         if let Err(rejection) = support::check(pod, &self.config, &self.machine, node_state)
-            .and_then(|()| pressure::check(pod, node_pressure))
+            .and_then(|()| pressure::check(pod, node_conditions))
         {
             return Decision::Reject(rejection);
         }

@@ -8,14 +8,14 @@ use crate::machine::{NodeConditions, NodePressure};
 use crate::spec::PodExt;
 use crate::spec::resources::{self, QosClass};
 
-pub(super) fn check(pod: &Pod, node_pressure: NodeConditions) -> Result<(), Rejection> {
-    if node_pressure.is_shutting_down {
+pub(super) fn check(pod: &Pod, node_conditions: NodeConditions) -> Result<(), Rejection> {
+    if node_conditions.is_shutting_down {
         return reject(
             "NodeShutdown",
             "Pod was rejected as the node is shutting down.",
         );
     }
-    let NodePressure { memory, disk, pid } = node_pressure.pressure;
+    let NodePressure { memory, disk, pid } = node_conditions.pressure;
     let taint = Taint {
         key: "node.kubernetes.io/memory-pressure".to_owned(),
         effect: "NoSchedule".to_owned(),
@@ -54,7 +54,7 @@ mod tests {
         let pods = [json!({}), burstable, json!({"priority": 2_000_000_000})]
             .map(|spec| from_value::<Pod>(json!({"spec": spec})).unwrap());
         let admitted = |memory, disk| {
-            let node_pressure = NodeConditions {
+            let node_conditions = NodeConditions {
                 pressure: NodePressure {
                     memory,
                     disk,
@@ -62,7 +62,8 @@ mod tests {
                 },
                 is_shutting_down: false,
             };
-            pods.each_ref().map(|pod| check(pod, node_pressure).is_ok())
+            pods.each_ref()
+                .map(|pod| check(pod, node_conditions).is_ok())
         };
         assert_eq!(admitted(true, false), [false, true, true]);
         assert_eq!(admitted(false, true), [false, false, true]);

@@ -74,7 +74,7 @@ fn check_support(layers: &Layers, warnings: &mut Vec<String>) -> Vec<Error> {
             continue;
         }
         let origin = layers.origin(setting.key());
-        let reason = setting.note;
+        let reason = setting.description;
         match setting.support {
             Support::Honoured => {}
             Support::Inert => warnings.push(format!("{origin} has no effect. {reason}.")),

@@ -343,7 +343,7 @@ fn the_manual_shows_the_table() {
                 Support::Inert => "no effect",
                 Support::Refused => "**refused**",
             };
-            writeln!(page, "| {cells} | {support} | {} |", setting.note).unwrap();
+            writeln!(page, "| {cells} | {support} | {} |", setting.description).unwrap();
         }
     }
     let path = Path::new("../docs/settings.md");

@@ -33,8 +33,8 @@ where
     S: Service<Request, Response = Response, Error = Infallible> + Clone + Send + Sync + 'static,
     S::Future: Send,
 {
-    let listener = blocking(move || component::socket::listen(&socket)).await?;
-    let server = component::socket::serve(listener, move |client| {
+    let listener = blocking(move || component::unix_socket::listen(&socket)).await?;
+    let server = component::unix_socket::serve(listener, move |client| {
         serve_connection(client, service.clone())
     });
     tasks.spawn(task_name, server);

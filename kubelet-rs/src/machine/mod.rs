@@ -2,13 +2,13 @@
 
 pub(crate) mod addresses;
 mod allocatable;
+pub(crate) mod cgroup_values;
 mod conditions;
 pub(crate) mod host;
 mod kernel_file;
 mod netlink;
 mod system_info;
 pub(crate) mod systemd;
-pub(crate) mod units;
 
 use std::fs;
 use std::io;
@@ -17,10 +17,10 @@ use std::path::Path;
 use k8s_openapi::api::core::v1::NodeSystemInfo;
 
 pub(crate) use self::allocatable::{eviction_threshold, reserved, to_resource_list};
+use self::cgroup_values::MILLICORES_PER_CORE;
 pub(crate) use self::conditions::{NodeConditions, NodePressure};
 use self::kernel_file::read_trimmed;
 pub(crate) use self::system_info::architecture;
-use self::units::MILLICORES_PER_CORE;
 use crate::config::Config;
 use crate::quantity::{self, ResourceList};
 use crate::spec::resources::ResourceAmounts;

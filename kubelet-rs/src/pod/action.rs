@@ -14,7 +14,7 @@ pub(super) enum Action {
         name: String,
         restart_count: u32,
         /// The crash back-off that applies when the new instance exits.
-        backoff: SignedDuration,
+        next_crash_backoff: SignedDuration,
     },
     CancelStart {
         name: String,
@@ -57,7 +57,7 @@ pub(super) struct StopOptions {
     /// The end of the grace period, when the container gets SIGKILL.
     pub(super) deadline: Timestamp,
     /// False while a sidecar waits for the containers that depend on it. Its `preStop` hook runs meanwhile.
-    pub(super) may_signal: bool,
+    pub(super) dependents_have_exited: bool,
     /// Skips the `preStop` hook and the minimum grace period, as a hard eviction does.
     pub(super) kill_immediately: bool,
 }

@@ -145,7 +145,7 @@ impl Planner<'_> {
             self.plan.actions.push(Action::StartContainer {
                 name: container.spec.name.clone(),
                 restart_count: container.next_restart_count(),
-                backoff: container.next_crash_backoff(state.max_crash_backoff()),
+                next_crash_backoff: container.next_crash_backoff(state.max_crash_backoff()),
             });
         }
         is_due
@@ -176,8 +176,8 @@ impl Planner<'_> {
         let state = self.state;
         self.cancel_starts(|_, _| true);
         for instance in state.live_instances() {
-            let may_signal = !self.is_needed_sidecar(&instance.name);
-            self.stop_with_default_message(instance, deadline, may_signal);
+            let dependents_have_exited = !self.is_needed_sidecar(&instance.name);
+            self.stop_with_default_message(instance, deadline, dependents_have_exited);
         }
         // A sidecar that has exited by itself no longer has to wait for the containers after it.
         for instance in &state.runtime_status().containers {
@@ -283,27 +283,27 @@ impl Planner<'_> {
         &mut self,
         instance: &Arc<ContainerInstance>,
         deadline: Timestamp,
-        may_signal: bool,
+        dependents_have_exited: bool,
     ) {
         let message = format!("Stopping container {}", instance.name);
-        self.stop(instance, deadline, may_signal, message);
+        self.stop(instance, deadline, dependents_have_exited, message);
     }
 
     fn stop(
         &mut self,
         instance: &Arc<ContainerInstance>,
         deadline: Timestamp,
-        may_signal: bool,
+        dependents_have_exited: bool,
         message: String,
     ) {
         let mut options = StopOptions {
             deadline,
-            may_signal,
+            dependents_have_exited,
             kill_immediately: self.state.must_kill_immediately(),
         };
         if let Some(stop) = self.state.stop_of(&instance.id) {
             options.deadline = deadline.min(stop.options.deadline);
-            options.may_signal |= stop.options.may_signal;
+            options.dependents_have_exited |= stop.options.dependents_have_exited;
             let needs_action = match stop.retry_at {
                 Some(retry_at) => self.backoff_is_over(retry_at),
                 None => options != stop.options,

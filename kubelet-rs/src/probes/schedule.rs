@@ -51,7 +51,7 @@ impl Timing {
 pub(super) struct Schedule {
     timing: Timing,
     next_regular: Instant,
-    /// Where the alignment intervals start. It is the same for all probes.
+    /// Passing probes run at multiples of `ALIGNMENT_INTERVAL` after this time, which all probes share.
     alignment_origin: Instant,
     next_early: Option<Instant>,
     /// The number of early attempts so far, or `None` once there will be no more.

@@ -142,7 +142,7 @@ fn check_flags(matches: &ArgMatches, file: Option<&Path>) -> Result<Vec<String>,
         if setting.flag_values(matches).is_none() {
             continue;
         }
-        let reason = setting.note;
+        let reason = setting.description;
         match setting.support {
             Support::Honoured if file.is_some() && TABLE.is_ignored_with_file(setting) => {
                 warnings.push(format!("--{flag} has no effect beside --config"));

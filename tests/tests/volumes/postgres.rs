@@ -38,7 +38,7 @@ impl Database {
             self.rows + 1000
         ))
         .ok();
-        self.rows = self.rows + 1000;
+        self.rows += 1000;
         self.uid = ready.uid().to_owned();
     }
 

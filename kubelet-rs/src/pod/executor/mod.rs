@@ -62,7 +62,7 @@ impl Executor {
                     self.pod_warning(EventReason::ResizeError, message);
                     return OperationOutcome::ResizeFailed(failure);
                 }
-                if resizes.iter().all(|resize| resize.is_due) {
+                if resizes.iter().all(|resize| resize.can_apply_now) {
                     self.record_resize_completed();
                 }
             }

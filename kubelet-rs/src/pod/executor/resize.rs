@@ -29,7 +29,7 @@ impl Executor {
             .map_err(cgroup_failure)?;
         let mut resized = Vec::new();
         let mut errors = Vec::new();
-        for resize in resizes.iter().filter(|resize| resize.is_due) {
+        for resize in resizes.iter().filter(|resize| resize.can_apply_now) {
             let name = &resize.spec.name;
             let outcome = match runtime_status
                 .instances_of(name)

@@ -37,7 +37,7 @@ impl Executor {
             }
             options
                 .clone()
-                .wait_for(|options| options.may_signal)
+                .wait_for(|options| options.dependents_have_exited)
                 .await
                 .ok();
         };

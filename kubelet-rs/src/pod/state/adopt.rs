@@ -91,7 +91,7 @@ impl ContainerRecord {
             == Some(TerminatedReason::ContainerStatusUnknown);
         let awaited_restart =
             current.is_none() && last.is_some_and(|last| last.id == latest.id) && !was_lost;
-        // Only the status records that a resize has ended the back-off.
+        // A resize ends the back-off. The runtime keeps no record of that, so read it from the published status.
         let shows_no_backoff = (shown_as_current.is_some() && !was_running)
             || (awaited_restart && is_creating(status));
         let is_completed_init = self.kind == ContainerKind::Init && self.has_succeeded();
@@ -101,7 +101,7 @@ impl ContainerRecord {
         if awaited_restart || (was_running && latest.container_hash != self.hash) {
             self.kill = Some(ContainerKill {
                 container_id: latest.id.clone(),
-                reason: KillReason::RestartPending,
+                reason: KillReason::AdoptedAwaitingRestart,
                 message: String::new(),
                 restart: true,
             });

@@ -31,6 +31,8 @@ pub(in crate::pod) enum RestartPolicy {
     Never,
 }
 
+/// All that is known of one container in the pod's spec, across its restarts.
+///
 /// `PodState` hands out only shared references to it, so no other module can change it.
 #[derive(Debug)]
 pub(in crate::pod) struct ContainerRecord {

@@ -26,7 +26,7 @@ pub(super) enum KillReason {
         grace_seconds: Option<i64>,
     },
     /// The container has exited, and the status that the previous kubelet published shows that it is to restart.
-    RestartPending,
+    AdoptedAwaitingRestart,
 }
 
 impl ContainerKill {

@@ -33,6 +33,8 @@ use crate::spec::PodExt;
 
 const STOP_RETRY_DELAY: SignedDuration = SignedDuration::from_secs(1);
 
+/// All that a pod's task knows of its pod. The plan and the status are computed from it.
+///
 /// Only the methods in this file and in `adopt` change it. Those in `queries` read it.
 pub(super) struct PodState {
     pod: Arc<Pod>,

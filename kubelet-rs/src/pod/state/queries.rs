@@ -102,7 +102,7 @@ impl PodState {
 
     pub(in crate::pod) fn due_resizes(&self) -> Vec<ContainerResize> {
         let mut resizes = self.resizes();
-        resizes.retain(|resize| resize.is_due);
+        resizes.retain(|resize| resize.can_apply_now);
         resizes
     }
 

@@ -13,7 +13,7 @@ pub(in crate::pod) struct ContainerResize {
     pub(in crate::pod) spec: Arc<Container>,
     pub(in crate::pod) old_resources: Option<ResourceRequirements>,
     /// False while the container is starting, or has to stop first because of its `resizePolicy`.
-    pub(in crate::pod) is_due: bool,
+    pub(in crate::pod) can_apply_now: bool,
 }
 
 impl ContainerRecord {
@@ -27,7 +27,7 @@ impl ContainerRecord {
         self.is_resizing().then(|| ContainerResize {
             spec: self.spec.clone(),
             old_resources: self.actuated_resources.clone(),
-            is_due: self.starting.is_none() && !must_stop_first(),
+            can_apply_now: self.starting.is_none() && !must_stop_first(),
         })
     }
 

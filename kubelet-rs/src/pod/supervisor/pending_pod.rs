@@ -15,8 +15,8 @@ const PENDING_REPORT_DELAY: Duration = Duration::from_secs(2);
 pub(super) struct PendingPod {
     report_at: Instant,
     reporter: Option<PendingReporter>,
-    /// When the pod stops waiting for resources. By then, all pods that were terminating when it began to wait are
-    /// overdue. Pods that begin to terminate later do not extend the wait.
+    /// When the pod stops waiting for terminating pods to free their resources. It is set once, so pods that begin to
+    /// terminate later do not extend the wait.
     pub(super) resources_deadline: Option<Instant>,
 }
 

@@ -18,7 +18,7 @@ pub(super) struct TaskHandle {
     /// Makes the task read the pod from the runtime again.
     pub(super) resync: Arc<Notify>,
     pub(super) stage: TaskStage,
-    /// The pod is back in its source, and an event has said that the old task has to finish first.
+    /// We have recorded an Event to say that the re-created pod waits for its old task.
     pub(super) recorded_recreation: bool,
 }
 

@@ -73,7 +73,7 @@ pub(super) struct BackgroundWork {
     probe_events: mpsc::UnboundedReceiver<Box<WorkEvent>>,
     volumes: Option<ManagedVolumes>,
     /// Separate from `tasks`, since an unmount must be awaited and not aborted.
-    early_unmount: JoinSet<()>,
+    stuck_sandbox_unmount: JoinSet<()>,
 }
 
 impl BackgroundWork {
@@ -89,7 +89,7 @@ impl BackgroundWork {
             probe_sender,
             probe_events,
             volumes: None,
-            early_unmount: JoinSet::new(),
+            stuck_sandbox_unmount: JoinSet::new(),
         }
     }
 
@@ -106,8 +106,8 @@ impl BackgroundWork {
             Action::StartContainer {
                 name,
                 restart_count,
-                backoff,
-            } => self.spawn_start(name, restart_count, backoff, state, executor),
+                next_crash_backoff,
+            } => self.spawn_start(name, restart_count, next_crash_backoff, state, executor),
             Action::CancelStart { name } => {
                 if let Some(start) = self.starts.get(&name) {
                     start.cancel();
@@ -148,7 +148,7 @@ impl BackgroundWork {
         &mut self,
         name: String,
         restart_count: u32,
-        backoff: SignedDuration,
+        next_crash_backoff: SignedDuration,
         state: &PodState,
         executor: Executor,
     ) {
@@ -168,7 +168,7 @@ impl BackgroundWork {
             container: container.spec.clone(),
             sandbox: sandbox.clone(),
             restart_count,
-            backoff_seconds: backoff.as_secs(),
+            backoff_seconds: next_crash_backoff.as_secs(),
             target,
             volumes: managed.volumes.clone(),
         };
@@ -213,7 +213,7 @@ impl BackgroundWork {
         if !state.is_active() {
             self.terminating.cancel();
         }
-        if state.is_stuck_stopping_sandbox() && self.early_unmount.is_empty() {
+        if state.is_stuck_stopping_sandbox() && self.stuck_sandbox_unmount.is_empty() {
             self.unmount_early(executor.clone());
         }
         self.reconcile_volumes(state, executor);
@@ -301,7 +301,7 @@ impl BackgroundWork {
             }
             executor.unmount_volumes().await;
         };
-        self.early_unmount.spawn(unmount.in_current_span());
+        self.stuck_sandbox_unmount.spawn(unmount.in_current_span());
     }
 
     /// Aborts all probers. The next [`Self::reconcile`] starts new ones from the state's probe results.
@@ -388,7 +388,9 @@ impl BackgroundWork {
     /// Aborts the remaining work of a terminated pod, but waits for a mount or an unmount that is in progress.
     pub(super) async fn shut_down(&mut self) {
         self.tasks.shutdown().await;
-        std::mem::take(&mut self.early_unmount).join_all().await;
+        std::mem::take(&mut self.stuck_sandbox_unmount)
+            .join_all()
+            .await;
         if let Some(managed) = self.volumes.take() {
             managed.volumes.stop().await;
         }

@@ -19,6 +19,8 @@ use crate::probes;
 use crate::spec::api_values::{EventReason, PodPhase, WaitingReason};
 use crate::spec::{PodExt, container_statuses};
 
+/// Publishes a pod's status, snapshot and events.
+///
 /// Dropping it removes the pod's snapshot, event history and probe metrics.
 pub(super) struct StatusPublisher {
     context: Arc<PodContext>,
@@ -131,7 +133,7 @@ impl StatusPublisher {
         self.recorded_network_not_ready = problem.is_some();
     }
 
-    /// Records the event when termination begins, since it may take long.
+    /// Records why the kubelet fails the pod. It does so at once, since the containers may take long to stop.
     fn record_failure(&mut self, state: &PodState) {
         if !self.recorded_failure
             && let Some(cause) = state.termination_cause()

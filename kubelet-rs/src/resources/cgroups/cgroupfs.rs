@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::backend::CgroupBackend;
 use super::limits::CgroupLimits;
-use crate::machine::units::page_size_name;
+use crate::machine::cgroup_values::page_size_name;
 use crate::machine::{CGROUP_MOUNT, Machine};
 
 /// The value of `cpu.cfs_quota_us` for no limit.
@@ -182,7 +182,7 @@ fn with_path(path: &Path) -> impl Fn(io::Error) -> io::Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::machine::units::CpuQuota;
+    use crate::machine::cgroup_values::CpuQuota;
 
     #[test]
     fn limits_map_to_the_files_of_each_cgroup_version() {

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::Pod;
 
 use crate::config::Config;
 use crate::machine::Machine;
-use crate::machine::units::{CpuQuota, MAX_CPU_SHARES, MIN_CPU_SHARES, cpu_shares};
+use crate::machine::cgroup_values::{CpuQuota, MAX_CPU_SHARES, MIN_CPU_SHARES, cpu_shares};
 use crate::quantity::{self, ResourceList};
 use crate::spec::resources;
 

@@ -21,7 +21,7 @@ use self::name::CgroupName;
 use crate::config::{CgroupDriver, Config};
 use crate::ids::PodUid;
 use crate::machine::Machine;
-use crate::machine::units::{MIN_CPU_SHARES, cpu_shares};
+use crate::machine::cgroup_values::{MIN_CPU_SHARES, cpu_shares};
 use crate::metrics::CGROUP_MANAGER_DURATION;
 use crate::spec::PodExt;
 use crate::spec::resources::{self, QosClass};

@@ -3,8 +3,8 @@
 use zbus::Variant;
 
 use super::limits::CgroupLimits;
+use crate::machine::cgroup_values::CpuQuota;
 use crate::machine::systemd::{Error, call};
-use crate::machine::units::CpuQuota;
 
 const MICROSECONDS_PER_SECOND: i64 = 1_000_000;
 /// As an unsigned number this is the largest value, which systemd reads as "no limit".

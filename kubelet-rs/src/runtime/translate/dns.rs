@@ -45,7 +45,7 @@ impl Warning {
 #[derive(Clone, Copy, PartialEq)]
 enum DnsType {
     Cluster,
-    NodeContext,
+    Host,
     None,
 }
 
@@ -55,7 +55,7 @@ impl DnsType {
             Some("None") => Self::None,
             Some("ClusterFirstWithHostNet") => Self::Cluster,
             Some("ClusterFirst") | None if !pod.uses_host_network() => Self::Cluster,
-            _ => Self::NodeContext,
+            _ => Self::Host,
         }
     }
 }
@@ -75,13 +75,13 @@ pub(super) fn config(
             pod.name_with_uid()
         );
         warnings.push(Warning::MissingClusterDns(message));
-        dns_type = DnsType::NodeContext;
+        dns_type = DnsType::Host;
     }
     let mut dns = match dns_type {
         DnsType::None => DnsConfig::default(),
         DnsType::Cluster => cluster_first(pod, config, parse_resolv_conf(host_resolv_conf)),
-        DnsType::NodeContext if config.resolv_conf.is_none() => localhost_resolver(node_ips),
-        DnsType::NodeContext => parse_resolv_conf(host_resolv_conf),
+        DnsType::Host if config.resolv_conf.is_none() => localhost_resolver(node_ips),
+        DnsType::Host => parse_resolv_conf(host_resolv_conf),
     };
     if let Some(PodDNSConfig {
         nameservers,

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 
 use super::options::NodeContext;
 use crate::config::SwapBehavior;
-use crate::machine::units::{CpuQuota, cpu_shares, page_size_name};
+use crate::machine::cgroup_values::{CpuQuota, cpu_shares, page_size_name};
 use crate::quantity;
 use crate::runtime::cri;
 use crate::spec::resources::{self, QosClass};

@@ -53,7 +53,7 @@ pub(crate) struct CsiMounter {
     /// `None` for an inline volume.
     expansion: Option<Expansion>,
     /// Whether containers can use the volume; unknown before the first attempt.
-    is_usable: Option<bool>,
+    is_mounted_for_pod: Option<bool>,
     published: Option<Published>,
     tokens: Vec<Token>,
     /// The `nodePublishSecretRef`. It stays watched only if the driver has `requiresRepublish`.
@@ -147,7 +147,7 @@ impl CsiMounter {
             target,
             mounted,
             expansion,
-            is_usable: None,
+            is_mounted_for_pod: None,
             published: None,
             tokens: Vec::new(),
             secret: None,
@@ -380,8 +380,8 @@ impl CsiMounter {
             &self.source,
             &self.mount_spec,
         );
-        let group =
-            FsGroup::of(&task.pod()).filter(|_| applies_fs_group && self.is_usable != Some(true));
+        let group = FsGroup::of(&task.pod())
+            .filter(|_| applies_fs_group && self.is_mounted_for_pod != Some(true));
         let target = self.target.clone();
         self.mounted.kind = blocking_on_own_thread(move || {
             if let Some(group) = group {
@@ -404,8 +404,8 @@ impl CsiMounter {
 
 impl Mounter for CsiMounter {
     async fn set_up(&mut self, task: &VolumeTask) -> Result<MountedVolume, Error> {
-        if self.is_usable.is_none() {
-            self.is_usable = Some(task.has_started() && is_mounted(&self.target).await?);
+        if self.is_mounted_for_pod.is_none() {
+            self.is_mounted_for_pod = Some(task.has_started() && is_mounted(&self.target).await?);
         }
         self.drivers.mark_unchanged();
         self.pod.mark_unchanged();
@@ -423,7 +423,7 @@ impl Mounter for CsiMounter {
                 let published = self.prepare(task, &driver).await?;
                 self.publish(task, &driver, &published).await?;
                 self.finish_mount(task, &published).await?;
-                self.is_usable = Some(true);
+                self.is_mounted_for_pod = Some(true);
                 self.published.insert(published).clone()
             }
         };
@@ -484,7 +484,7 @@ impl Mounter for CsiMounter {
     }
 
     async fn existing_mount(&mut self) -> Option<MountedVolume> {
-        (self.is_usable == Some(true)).then(|| self.mounted.clone())
+        (self.is_mounted_for_pod == Some(true)).then(|| self.mounted.clone())
     }
 }
 

@@ -38,7 +38,7 @@ pub(crate) async fn blocking_on_mount_thread<T: Send + 'static>(
 ) -> Result<T, Error> {
     let table = blocking(mounts::table).await?;
     let mount_points: Arc<[_]> = table.into_iter().map(|mount| mount.mount_point).collect();
-    let mut resolution = PathResolution::at_root(path);
+    let mut resolution = PartlyResolvedPath::at_root(path);
     // Resolving the path can hang too, so each step runs on a thread that counts against the mount it reads.
     for _ in 0..MAX_RESOLUTION_STEPS {
         let current = resolution.clone();
@@ -66,12 +66,12 @@ async fn on_mount<T: Send + 'static>(
 
 /// A path that is being resolved, and the mount that the resolution has reached.
 #[derive(Clone)]
-struct PathResolution {
+struct PartlyResolvedPath {
     path: PathBuf,
     mount: PathBuf,
 }
 
-impl PathResolution {
+impl PartlyResolvedPath {
     fn at_root(path: &Path) -> Self {
         Self {
             path: normalize(&Path::new("/").join(path)),
@@ -138,7 +138,7 @@ mod tests {
             ("var/other", at("var")),
         ] {
             let steps =
-                std::iter::successors(Some(PathResolution::at_root(&at(path))), |resolution| {
+                std::iter::successors(Some(PartlyResolvedPath::at_root(&at(path))), |resolution| {
                     resolution.clone().next(&points)
                 });
             assert_eq!(steps.last().unwrap().mount, mount, "{path}");

@@ -25,7 +25,7 @@ pub(crate) struct ClaimMounter {
     read_only: bool,
     is_ephemeral: bool,
     bound: Option<BoundVolume>,
-    was_mounted: bool,
+    has_succeeded_once: bool,
     /// Outlives `bound`, which is cleared after some failures.
     is_block: bool,
 }
@@ -71,7 +71,7 @@ impl ClaimMounter {
                 .is_some_and(|source| source.read_only == Some(true)),
             is_ephemeral: volume.ephemeral.is_some(),
             bound: None,
-            was_mounted: false,
+            has_succeeded_once: false,
             is_block: false,
         })
     }
@@ -192,7 +192,7 @@ impl Mounter for ClaimMounter {
         };
         match mounted {
             Ok(mounted) => {
-                self.was_mounted = true;
+                self.has_succeeded_once = true;
                 Ok(bound.with_claim_settings(mounted))
             }
             Err(error) => {
@@ -200,7 +200,7 @@ impl Mounter for ClaimMounter {
                 // options.
                 let may_be_misconfigured =
                     error.is_final() || matches!(error, Error::Command { .. });
-                if may_be_misconfigured && !self.was_mounted && !task.has_started() {
+                if may_be_misconfigured && !self.has_succeeded_once && !task.has_started() {
                     self.bound = None;
                 }
                 Err(error)

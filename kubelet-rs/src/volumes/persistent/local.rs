@@ -34,8 +34,8 @@ pub(crate) struct Local {
     path: PathBuf,
     file_system: String,
     mount_spec: MountSpec,
-    /// Whether to apply `fsGroup`. Decided once, because after a failed attempt the mount would look like an
-    /// adopted one.
+    /// Whether to apply `fsGroup`. A mount that exists already is left as it is. This is decided once, so that a
+    /// retry does not skip the mount that its own failed attempt made.
     needs_fs_group: Option<bool>,
 }
 
