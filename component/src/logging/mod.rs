@@ -82,6 +82,8 @@ fn filter(verbosity: u32) -> Targets {
         filter
             .with_default(Level::WARN)
             .with_target("kube", LevelFilter::OFF)
+            // It dumps every link that it cannot decode, at each listing. Such a link is taken to be up.
+            .with_target("netlink_proto", LevelFilter::OFF)
     }
 }
 

@@ -114,7 +114,12 @@ impl StatsProvider {
 
     /// Only CPU and memory, so it never waits for a disk.
     pub(crate) async fn cpu_and_memory_summary(&self, consumer: StatsConsumer) -> Summary {
-        let (sample, cpu_rates) = self.sample_for(consumer).await;
+        let (sample, cpu_rates) = match consumer {
+            // The blocking pool cannot start a thread on a node that is out of PIDs. A sample reads only cgroupfs and
+            // `/proc`, which never wait for a disk.
+            StatsConsumer::Eviction => self.with_cpu_rates(self.0.sample(MetricSet::Usage)),
+            StatsConsumer::Monitoring => self.sample_for(consumer).await,
+        };
         self.0.summary_builder(&cpu_rates).cpu_and_memory(&sample)
     }
 
@@ -154,15 +159,9 @@ impl StatsProvider {
     }
 
     async fn sample_once(&self, consumer: StatsConsumer) -> (Sample, CpuRates) {
-        let mut sample = match consumer {
-            // The blocking pool cannot start a thread on a node that is out of PIDs. A sample reads only cgroupfs and
-            // `/proc`, which never wait for a disk.
-            StatsConsumer::Eviction => self.0.sample(MetricSet::Usage),
-            StatsConsumer::Monitoring => {
-                self.with_shared(|shared| shared.sample(MetricSet::Usage))
-                    .await
-            }
-        };
+        let mut sample = self
+            .with_shared(|shared| shared.sample(MetricSet::Usage))
+            .await;
         // Eviction ranks pods by their pod cgroups, and must not wait for the runtime.
         if consumer == StatsConsumer::Monitoring && sample.has_containers_without_cgroup() {
             let request = cri::ListContainerStatsRequest::default();
@@ -178,6 +177,10 @@ impl StatsProvider {
                 }
             }
         }
+        self.with_cpu_rates(sample)
+    }
+
+    fn with_cpu_rates(&self, sample: Sample) -> (Sample, CpuRates) {
         let mut cpu_rates = self
             .0
             .cpu_rates

@@ -29,13 +29,14 @@ impl VolumeManager {
     pub(crate) async fn new(context: Context) -> Self {
         let context = Arc::new(context);
         let drivers = Drivers::default();
+        let root_dir = context.root_dir.clone();
+        let reconstructed =
+            component::blocking(move || reconstruction::shared_volumes(&root_dir)).await;
+        // Its grace period must not begin before drivers can register, and they wait for that scan.
         context.tasks.spawn(
             "csi-node",
             node_info::keep_updated(context.clone(), drivers.clone()),
         );
-        let root_dir = context.root_dir.clone();
-        let reconstructed =
-            component::blocking(move || reconstruction::shared_volumes(&root_dir)).await;
         let shared = SharedVolumes::new(context.tasks.clone(), drivers.clone(), reconstructed);
         Self {
             context,
