@@ -5,6 +5,7 @@ mod error;
 mod feature_gates;
 mod load;
 mod model;
+mod node_allocatable;
 mod sources;
 mod table;
 #[cfg(test)]
@@ -17,3 +18,4 @@ pub(crate) use model::{
     AuthorizationMode, CgroupDriver, Config, ShutdownGracePeriodByPodPriority, SwapBehavior,
     TlsVersion,
 };
+pub(crate) use node_allocatable::{NodeAllocatableEnforcement, ReservedCgroup};

@@ -12,6 +12,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use super::feature_gates::FeatureGates;
+use super::node_allocatable::NodeAllocatableEnforcement;
 use crate::quantity::{self, ResourceList};
 
 /// Every field that has a default has it applied. A string that is not set is empty.
@@ -130,7 +131,7 @@ pub(crate) struct Config {
     pub(crate) kube_reserved: ResourceList,
     pub(crate) system_reserved_cgroup: Option<String>,
     pub(crate) kube_reserved_cgroup: Option<String>,
-    pub(crate) enforce_node_allocatable: Vec<String>,
+    pub(crate) enforce_node_allocatable: Vec<NodeAllocatableEnforcement>,
     #[serde(rename = "cpuCFSQuota")]
     pub(crate) cpu_cfs_quota: bool,
     #[serde(rename = "cpuCFSQuotaPeriod")]
@@ -200,6 +201,12 @@ impl Config {
         for warning in &self.warnings {
             tracing::warn!("{warning}");
         }
+    }
+
+    /// Whether `enforceNodeAllocatable` holds all pods together to the node's allocatable resources.
+    pub(crate) fn enforces_allocatable_on_pods(&self) -> bool {
+        self.enforce_node_allocatable
+            .contains(&NodeAllocatableEnforcement::Pods)
     }
 
     /// The paths of the self-signed serving certificate and its key, which are used if none is given or issued.

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::model::Config;
+use super::node_allocatable::{NodeAllocatableEnforcement, ReservedCgroup};
 use crate::quantity;
 
 /// A setting that breaks a rule.
@@ -262,27 +263,33 @@ fn validate_reservations(config: &Config) -> Result<(), Violation> {
         }
     }
     let key = "enforceNodeAllocatable";
-    for level in &config.enforce_node_allocatable {
-        match level.trim_end_matches("-compressible") {
-            "pods" => {}
-            "none" => require(
+    for enforcement in &config.enforce_node_allocatable {
+        match enforcement {
+            NodeAllocatableEnforcement::Pods | NodeAllocatableEnforcement::PodsCompressible => {}
+            NodeAllocatableEnforcement::None => require(
                 config.enforce_node_allocatable.len() == 1,
                 key,
                 "none must stand alone",
             )?,
-            "system-reserved" => require(
+            NodeAllocatableEnforcement::Reserved {
+                cgroup: ReservedCgroup::System,
+                ..
+            } => require(
                 config.system_reserved_cgroup.is_some(),
                 key,
                 "needs systemReservedCgroup",
             )?,
-            "kube-reserved" => require(
+            NodeAllocatableEnforcement::Reserved {
+                cgroup: ReservedCgroup::Kube,
+                ..
+            } => require(
                 config.kube_reserved_cgroup.is_some(),
                 key,
                 "needs kubeReservedCgroup",
             )?,
-            _ => {
+            NodeAllocatableEnforcement::Unknown(text) => {
                 let message =
-                    format!("{level:?} is not pods, system-reserved, kube-reserved or none");
+                    format!("{text:?} is not pods, system-reserved, kube-reserved or none");
                 return Err(Violation { key, message });
             }
         }

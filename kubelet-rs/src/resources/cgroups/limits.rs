@@ -46,10 +46,7 @@ impl CgroupLimits {
 
     /// For the cgroup of all pods: the capacity less what is reserved. Eviction starts before pods reach this limit.
     pub(super) fn of_node_allocatable(config: &Config, machine: &Machine) -> Self {
-        let is_enforced = config
-            .enforce_node_allocatable
-            .iter()
-            .any(|key| key == "pods");
+        let is_enforced = config.enforces_allocatable_on_pods();
         let available = |resource: &str, capacity: i64| {
             if is_enforced {
                 (capacity - crate::machine::reserved(config, resource)).max(0)

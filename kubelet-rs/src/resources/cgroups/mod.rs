@@ -18,7 +18,7 @@ pub(crate) use self::backend::CgroupBackend;
 pub(crate) use self::cgroupfs::Cgroupfs;
 pub(crate) use self::limits::CgroupLimits;
 use self::name::CgroupName;
-use crate::config::{CgroupDriver, Config};
+use crate::config::{CgroupDriver, Config, NodeAllocatableEnforcement, ReservedCgroup};
 use crate::ids::PodUid;
 use crate::machine::Machine;
 use crate::machine::cgroup_values::{MIN_CPU_SHARES, cpu_shares};
@@ -160,19 +160,25 @@ impl CgroupManager {
             kube_reserved_cgroup,
             ..
         } = &*self.config;
-        for (key, reserved, path) in [
-            ("system-reserved", system_reserved, system_reserved_cgroup),
-            ("kube-reserved", kube_reserved, kube_reserved_cgroup),
+        for (reserved_cgroup, reserved, path) in [
+            (
+                ReservedCgroup::System,
+                system_reserved,
+                system_reserved_cgroup,
+            ),
+            (ReservedCgroup::Kube, kube_reserved, kube_reserved_cgroup),
         ] {
-            let suffix = self
-                .config
-                .enforce_node_allocatable
-                .iter()
-                .find_map(|enforced| enforced.strip_prefix(key));
-            let Some((suffix, path)) = suffix.zip(path.clone()) else {
+            let mut enforcements = self.config.enforce_node_allocatable.iter();
+            let is_compressible_only = enforcements.find_map(|enforcement| match *enforcement {
+                NodeAllocatableEnforcement::Reserved {
+                    cgroup,
+                    is_compressible_only,
+                } if cgroup == reserved_cgroup => Some(is_compressible_only),
+                _ => None,
+            });
+            let Some((is_compressible_only, path)) = is_compressible_only.zip(path.clone()) else {
                 continue;
             };
-            let is_compressible_only = suffix == "-compressible";
             let limits = CgroupLimits::of_reserved(reserved, is_compressible_only);
             match CgroupName::of_slice(&path).filter(|_| self.driver == CgroupDriver::Systemd) {
                 Some(slice) => self.ensure(&slice, limits).await?,

@@ -38,10 +38,7 @@ pub(super) struct Thresholds {
 
 impl Thresholds {
     pub(super) fn new(config: &Config) -> Self {
-        let enforces_pods = config
-            .enforce_node_allocatable
-            .iter()
-            .any(|key| key == "pods");
+        let enforces_pods = config.enforces_allocatable_on_pods();
         let mut all = Vec::new();
         for signal in Signal::ALL {
             // As upstream's `addAllocatableThresholds`, copy only the hard threshold.
