@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use crate::config::{Config, ShutdownGracePeriodByPodPriority};
 use crate::events::{EventRecorder, EventType};
 use crate::machine::NodeConditions;
-use crate::pod_store::{KillRequest, KillRequests, PodStore};
+use crate::pod_store::{KillRequest, KillRequests, PodKillReason, PodStore};
 use crate::spec::{PodExt, SYSTEM_CRITICAL_PRIORITY};
 
 const LOGIND_DROP_IN_DIR: &str = "/etc/systemd/logind.conf.d";
@@ -132,7 +132,7 @@ impl ShutdownManager {
             let seconds = period.shutdown_grace_period_seconds;
             let message = "Pod was terminated in response to imminent node shutdown.".to_owned();
             let request = KillRequest {
-                reason: "Terminated",
+                reason: PodKillReason::NodeShutdown,
                 message,
                 // With a grace period of zero, containers would be killed without their stop signal.
                 max_grace_seconds: seconds.max(1).try_into().ok(),

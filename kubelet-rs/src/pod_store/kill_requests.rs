@@ -10,12 +10,31 @@ use crate::ids::PodUid;
 /// Why the node kills a running pod. The reason and the message go into the pod's status.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct KillRequest {
-    pub(crate) reason: &'static str,
+    pub(crate) reason: PodKillReason,
     pub(crate) message: String,
     /// Caps the pod's own grace period. Zero kills at once.
     pub(crate) max_grace_seconds: Option<i64>,
     /// The pod was not at fault, and gets the `DisruptionTarget` condition.
     pub(crate) is_disruption: bool,
+}
+
+/// The `status.reason` of a pod that the node kills.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PodKillReason {
+    Eviction,
+    /// A critical pod needs its resources.
+    Preemption,
+    NodeShutdown,
+}
+
+impl PodKillReason {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Eviction => "Evicted",
+            Self::Preemption => "Preempting",
+            Self::NodeShutdown => "Terminated",
+        }
+    }
 }
 
 #[derive(Clone)]

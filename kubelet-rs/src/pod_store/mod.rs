@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
-pub(crate) use self::kill_requests::{KillRequest, KillRequests};
+pub(crate) use self::kill_requests::{KillRequest, KillRequests, PodKillReason};
 use crate::ids::PodUid;
 use crate::runtime::{ContainerInstance, RuntimePodStatus};
 use crate::spec::PodExt;

@@ -24,7 +24,7 @@ use crate::devices::{DeviceManager, DeviceState};
 use crate::file_watch::FileWatcher;
 use crate::machine::Machine;
 use crate::node::NodeState;
-use crate::pod_store::{KillRequest, KillRequests};
+use crate::pod_store::{KillRequest, KillRequests, PodKillReason};
 use crate::runtime::{ImageManager, Runtime};
 use crate::spec::{PodDirectory, PodExt};
 
@@ -211,7 +211,7 @@ impl TestNode {
             .unwrap();
         self.allow_kill(name, grace_seconds.min(own_grace));
         let request = KillRequest {
-            reason: "Evicted",
+            reason: PodKillReason::Eviction,
             message: "The node was low on resource: memory.".to_owned(),
             max_grace_seconds: Some(grace_seconds),
             is_disruption: true,

@@ -170,10 +170,10 @@ impl PodState {
         }
     }
 
-    pub(super) fn kill(&mut self, failure: KillRequest, now: Timestamp) {
-        let max_grace = failure.max_grace_seconds.unwrap_or(i64::MAX);
+    pub(super) fn kill(&mut self, request: KillRequest, now: Timestamp) {
+        let max_grace = request.max_grace_seconds.unwrap_or(i64::MAX);
         let grace = self.pod.termination_grace_period_seconds().min(max_grace);
-        self.terminate(TerminationCause::Killed(failure), grace, now);
+        self.terminate(TerminationCause::Killed(request), grace, now);
     }
 
     /// Marks the containers that must be killed, and moves to the next stage when it is due. Call it before planning.

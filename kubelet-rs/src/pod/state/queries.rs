@@ -133,7 +133,7 @@ impl PodState {
     /// Whether the node kills the pod with no grace period, as in a hard eviction.
     pub(in crate::pod) fn must_kill_immediately(&self) -> bool {
         match self.termination_cause() {
-            Some(TerminationCause::Killed(failure)) => failure.max_grace_seconds == Some(0),
+            Some(TerminationCause::Killed(request)) => request.max_grace_seconds == Some(0),
             _ => false,
         }
     }

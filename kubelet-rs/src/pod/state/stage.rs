@@ -49,7 +49,7 @@ impl TerminationCause {
                 "DeadlineExceeded",
                 "Pod was active on the node longer than the specified deadline",
             )),
-            Self::Killed(request) => Some((request.reason, &request.message)),
+            Self::Killed(request) => Some((request.reason.as_str(), &request.message)),
         }
     }
 }

@@ -208,11 +208,11 @@ fn resize_in_progress(state: &PodState) -> Option<ConditionValue> {
 fn disruption_target(state: &PodState) -> Option<ConditionValue> {
     match state.stage() {
         Stage::Terminated {
-            cause: TerminationCause::Killed(failure),
-        } if failure.is_disruption => Some(ConditionValue::with_message(
+            cause: TerminationCause::Killed(request),
+        } if request.is_disruption => Some(ConditionValue::with_message(
             true,
             "TerminationByKubelet",
-            failure.message.clone(),
+            request.message.clone(),
         )),
         _ => None,
     }

@@ -12,7 +12,7 @@ use super::task_handle::{TaskHandle, TaskStage};
 use crate::admission::{Decision, Rejection};
 use crate::ids::PodUid;
 use crate::pod::pending::PendingReason;
-use crate::pod_store::KillRequest;
+use crate::pod_store::{KillRequest, PodKillReason};
 use crate::sources::PodSet;
 use crate::spec::PodExt;
 
@@ -170,7 +170,7 @@ impl Supervisor {
 
 fn preemption() -> KillRequest {
     KillRequest {
-        reason: "Preempting",
+        reason: PodKillReason::Preemption,
         message: "Preempted in order to admit critical pod".to_owned(),
         max_grace_seconds: None,
         is_disruption: true,

@@ -29,7 +29,7 @@ use super::garbage_collection::GarbageCollector;
 use crate::config::Config;
 use crate::events::{EventRecorder, EventType};
 use crate::machine::{Machine, NodeConditions};
-use crate::pod_store::{KillRequest, KillRequests, PodStore};
+use crate::pod_store::{KillRequest, KillRequests, PodKillReason, PodStore};
 use crate::spec::PodExt;
 use crate::stats::summary::PodStats;
 use crate::stats::{StatsConsumer, StatsProvider};
@@ -47,7 +47,6 @@ const MAX_MEMORY_GROWTH_BYTES_PER_SECOND: f64 = (2u64 << 30) as f64;
 const POD_CLEANUP_TIMEOUT: Duration = Duration::from_secs(30);
 /// The shortest grace period that still sends containers their stop signal.
 const MIN_GRACE_PERIOD_SECONDS: i64 = 1;
-const EVICTED_REASON: &str = "Evicted";
 
 static EVICTIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     component::metrics::register(IntCounterVec::new(
@@ -216,7 +215,7 @@ impl EvictionManager {
             seconds => Some(seconds.max(MIN_GRACE_PERIOD_SECONDS)),
         };
         let request = KillRequest {
-            reason: EVICTED_REASON,
+            reason: PodKillReason::Eviction,
             message,
             max_grace_seconds,
             is_disruption: true,
@@ -245,7 +244,7 @@ impl EvictionManager {
                 let stats = summary.pod(&pod.pod_uid())?;
                 let exceeded = local_storage::exceeded_limit(pod, stats, has_dedicated_image_fs)?;
                 let request = KillRequest {
-                    reason: EVICTED_REASON,
+                    reason: PodKillReason::Eviction,
                     message: exceeded.message,
                     max_grace_seconds: Some(MIN_GRACE_PERIOD_SECONDS),
                     is_disruption: false,
