@@ -93,6 +93,7 @@ fn exchange(socket: &str, request: &Request) -> io::Result<Response> {
 }
 
 /// Listens on the socket, and answers from a task. If it cannot listen, it logs a warning and the daemon runs without.
+/// Creating the socket blocks.
 pub fn serve<E: Display + 'static, F: Future<Output = Result<Report, E>> + Send>(
     tasks: &Tasks,
     socket: &str,

@@ -76,7 +76,7 @@ impl FileWatcher {
 }
 
 impl Subscription {
-    /// Watches the parent directory of `file`, so that replacing the file is noticed as well as writing to it.
+    /// Watches the parent directory of `file`, so that replacing the file is noticed as well as writing to it. Blocks.
     pub(crate) fn watch_parent(&self, file: &Path) -> io::Result<()> {
         let directory = file
             .parent()
@@ -85,6 +85,7 @@ impl Subscription {
         self.watch_directory(directory)
     }
 
+    /// Blocks while the kernel looks up the path.
     pub(crate) fn watch_directory(&self, directory: &Path) -> io::Result<()> {
         let mut subscribers = self.watcher.lock();
         let descriptor = subscribers.watches.add(directory, WATCHED_EVENTS)?;

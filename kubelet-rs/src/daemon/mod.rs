@@ -122,8 +122,8 @@ async fn start_components(
     devices::serve(&context.devices, root_dir, context.pod_store.clone()).await?;
     spawn_node_tasks(&context, &node_object, node_conditions.subscribe());
     spawn_log_rotation(&context);
-    spawn_explain_socket(&context);
-    let stats = spawn_server(&context, file_watcher)?;
+    spawn_explain_socket(&context).await;
+    let stats = spawn_server(&context, file_watcher).await?;
     let garbage_collector = spawn_garbage_collection(&context, stats.clone());
     spawn_shutdown_manager(&context, kill_requests.clone(), node_conditions.clone());
     spawn_eviction_manager(
@@ -164,18 +164,21 @@ fn spawn_log_rotation(context: &pod::PodContext) {
     context.tasks.spawn("log-rotation", rotation);
 }
 
-fn spawn_explain_socket(context: &pod::PodContext) {
+async fn spawn_explain_socket(context: &pod::PodContext) {
     let explainer = Explainer {
         pods: context.pod_store.clone(),
         recorder: context.recorder.clone(),
         volumes: context.volumes.clone(),
     };
-    component::console::serve(&context.tasks, SOCKET_PATH, move |request| {
-        std::future::ready(explainer.answer(&request))
-    });
+    let handler = move |request| std::future::ready(explainer.answer(&request));
+    let tasks = context.tasks.clone();
+    blocking(move || component::console::serve(&tasks, SOCKET_PATH, handler)).await;
 }
 
-fn spawn_server(context: &pod::PodContext, file_watcher: FileWatcher) -> Result<StatsProvider> {
+async fn spawn_server(
+    context: &pod::PodContext,
+    file_watcher: FileWatcher,
+) -> Result<StatsProvider> {
     let stats = StatsProvider::new(
         &context.tasks,
         context.config.clone(),
@@ -192,7 +195,8 @@ fn spawn_server(context: &pod::PodContext, file_watcher: FileWatcher) -> Result<
         stats: stats.clone(),
         file_watcher,
     };
-    server::spawn(state, &context.connection)?;
+    let connection = context.connection.clone();
+    blocking(move || server::spawn(state, &connection)).await?;
     Ok(stats)
 }
 
