@@ -1,11 +1,11 @@
 //! The API client, which may come late (TLS bootstrap), be replaced (rotation), or never exist (standalone).
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use kube::Client;
 use kube::client::{ClientBuilder, ConfigExt};
-use kube::config::{Cluster, KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::config::{Cluster, KubeConfigOptions, Kubeconfig};
 use rustls::ClientConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -16,31 +16,13 @@ use tower::filter::AsyncFilterLayer;
 use tower::{BoxError, Layer, ServiceExt};
 use tower_http::decompression::DecompressionLayer;
 
-use crate::client_certificate::{self, ClientCertificate};
+use crate::client_certificate::ClientCertificate;
+pub use crate::connection_error::Error;
 use crate::request_metrics::RequestMetricsLayer;
 use crate::retry_after::RetryAfter;
 use crate::tls::{self, ServerVerifier};
 use crate::transport::{CONNECT_TIMEOUT, Transport};
 use crate::{blocking, exec_plugin, http_proxy};
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot use the kubeconfig {}", path.display())]
-    Kubeconfig {
-        path: PathBuf,
-        source: KubeconfigError,
-    },
-    #[error("cannot make an API client")]
-    Client(#[from] kube::Error),
-    #[error(transparent)]
-    ClientCertificate(#[from] client_certificate::Error),
-    #[error("the kubeconfig's client certificate or its key is not valid PEM")]
-    Pem,
-    #[error("cannot use the kubeconfig's certificates")]
-    Tls(#[from] rustls::Error),
-    #[error("the web proxy's URL must be one of HTTP or HTTPS")]
-    ProxyUrl,
-}
 
 /// A handle to the current API client.
 #[derive(Clone)]

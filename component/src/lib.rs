@@ -6,6 +6,7 @@ mod blocking;
 pub mod client_certificate;
 pub mod config;
 pub mod connection;
+mod connection_error;
 pub mod console;
 pub mod decode;
 pub mod document;

@@ -23,7 +23,7 @@ use tokio::net::TcpStream;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Service, ServiceExt};
 
-use crate::connection::Error;
+use crate::connection_error::Error;
 use crate::watch_pool::WatchPool;
 
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
