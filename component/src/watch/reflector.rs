@@ -280,7 +280,9 @@ impl<K: ApiObject> Reflector<K> {
 
     /// Does nothing during a list, because its items have older resource versions than the list itself.
     fn update_resource_version(&mut self, version: Option<&String>) {
-        if let (Phase::Watching { .. }, Some(version)) = (&self.phase, version) {
+        if let Phase::Watching { .. } = self.phase
+            && let Some(version) = version
+        {
             self.resource_version.clone_from(version);
         }
     }

@@ -26,7 +26,7 @@ pub(super) fn spawn(manager: &DeviceManager, plugin: Arc<PluginClient>) {
         });
         tokio::select! {
             biased;
-            _ = async { replaced.await.is_ok() } => {}
+            () = async { replaced.await.ok(); } => {}
             () = follow(&task_manager, &plugin) => {}
         }
     });
@@ -41,7 +41,7 @@ pub(super) fn expire_checkpointed_resources(manager: &DeviceManager) {
         manager.tasks.spawn_finite("device-plugin", async move {
             let registered = plugins.wait_for(|plugins| plugins.contains_key(&resource));
             tokio::select! {
-                _ = async { registered.await.is_ok() } => {}
+                () = async { registered.await.ok(); } => {}
                 () = remove_resource(&task_manager, &resource) => {}
             }
         });

@@ -82,7 +82,9 @@ impl VolumeManager {
         };
         let outcome = self.unmount(uid, volume).await;
         record_storage_operation("volume_unmount", &plugin, outcome.is_ok(), start.elapsed());
-        if let (Ok(()), Some(name)) = (&outcome, shared_name) {
+        if outcome.is_ok()
+            && let Some(name) = shared_name
+        {
             self.shared.remove_pod(&name, uid).await;
         }
         outcome

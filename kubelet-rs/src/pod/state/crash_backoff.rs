@@ -37,7 +37,8 @@ impl ContainerRecord {
             .kill
             .as_ref()
             .is_some_and(|kill| matches!(kill.reason, KillReason::ProbeFailed { .. }));
-        if let (Some(latest), Some(previous)) = (&self.latest, &self.previous)
+        if let Some(latest) = &self.latest
+            && let Some(previous) = &self.previous
             && failed_probe
             && latest.finished_at.duration_since(previous.finished_at) >= backoff
         {

@@ -236,8 +236,9 @@ impl SharedVolumes {
                 .await
                 .unwrap_or_else(|panicked| Err(panicked.into()));
             let mut queues = self.queues();
-            if let (Some(pod_uid), Ok(()), Some(entry)) =
-                (removed_pod, &outcome, queues.get_mut(&name))
+            if outcome.is_ok()
+                && let Some(pod_uid) = removed_pod
+                && let Some(entry) = queues.get_mut(&name)
             {
                 entry.requesting_pods.remove(&pod_uid);
             }
@@ -287,7 +288,8 @@ impl SharedVolume {
                 let outcome = stage.await;
                 self.is_staged = outcome.is_ok();
                 // A first attempt that the driver rejected staged nothing, so it needs no `NodeUnstageVolume`.
-                if let (Err(error), Some(StagingMount::Csi(staged))) = (&outcome, &self.staging)
+                if let Err(error) = &outcome
+                    && let Some(StagingMount::Csi(staged)) = &self.staging
                     && is_first_attempt
                     && error.is_final()
                     && unmount::remove_staging_dirs(staged).await.is_ok()
