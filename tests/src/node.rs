@@ -12,9 +12,7 @@ use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
 use crate::command::run_with_handshake;
-use crate::{
-    Daemon, ObjectExt, Output, Test, api, eventually, lab, pod_manifest, run, wait_for, yaml,
-};
+use crate::{Daemon, ObjectExt, Output, api, eventually, lab, pod_manifest, run, wait_for, yaml};
 
 const CLOCK_TICKS_PER_SECOND: f64 = 100.0;
 
@@ -307,12 +305,17 @@ impl Node {
         self.sh("systemctl restart kubelet");
     }
 
-    /// Call this first in a test that restarts containerd under a pod. On cgroup v1, under either kubelet, systemd
-    /// moves the first sandbox of a QoS class out of its devices cgroup. runc then lists no process for it, so
-    /// containerd discards it at its next start.
+    /// Call this just before containerd is restarted under a pod. On cgroup v1, under either kubelet, systemd may move a
+    /// new sandbox from its devices cgroup to its pod's. runc then lists no process for it, so containerd discards it
+    /// at its next start.
     #[track_caller]
-    pub fn run_expendable_first_pod(&self, test: &Test) {
-        test.pod("expendable", self.spec("")).until_ready();
+    pub fn restore_devices_cgroups(&self) {
+        self.sh("[ -d /sys/fs/cgroup/devices ] || exit 0
+            for pid in $(pgrep -x pause); do
+              cgroup=/sys/fs/cgroup/devices$(sed -n 's/.*:name=systemd://p' /proc/$pid/cgroup)
+              mkdir -p $cgroup
+              echo $pid >$cgroup/cgroup.procs
+            done");
     }
 
     /// Swaps containerd for version `1.6` or `2` under the running pods. It needs `lab setup-runtimes`.

@@ -27,7 +27,6 @@ fn a_container_whose_shim_is_killed_runs_again() {
 fn the_node_says_that_its_runtime_is_down_and_catches_up_after() {
     let test = Test::new();
     let node = Throwaway::ready("");
-    node.run_expendable_first_pod(&test);
     let steady = test.pod("steady", node.spec(""));
     let victim = test.pod(
         "victim",
@@ -35,6 +34,7 @@ fn the_node_says_that_its_runtime_is_down_and_catches_up_after() {
     );
     let [before, _] = [&steady, &victim].map(Pod::until_ready);
     until_process(&node, "sleep 777");
+    node.restore_devices_cgroups();
     node.sh("systemctl stop containerd; pkill -KILL -fx 'sleep 777'");
     node.until("the cause", |node| {
         !node.is("Ready")

@@ -23,7 +23,6 @@ fn pods_run_on_1_6_with_no_events_and_outlive_an_upgrade_to_2() {
     node.switch_containerd("1.6");
     node.join("");
     until_reported(&node, "1.6");
-    node.run_expendable_first_pod(&test);
     let spec = "{initContainers: [{name: first, sh: true}], containers: [{idle: echo hello}, {name: other}]}";
     let pod = test.pod("steady", node.spec(spec));
     pod.until_ready();
@@ -39,6 +38,7 @@ fn pods_run_on_1_6_with_no_events_and_outlive_an_upgrade_to_2() {
         relist_count(&node) > before + 14.0
     });
 
+    node.restore_devices_cgroups();
     node.switch_containerd("2");
     until_reported(&node, "2");
     assert_eq!(
