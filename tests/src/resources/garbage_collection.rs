@@ -62,9 +62,11 @@ pub fn check_stray_process(node: &Node) {
     let is_running = || node.try_sh("pgrep -fx 'sleep 777'").says_yes();
     eventually("the process to start", is_running);
     pod.delete();
-    pod.until_gone();
-    eventually("the process to end", || !is_running());
-    node.until_pods_cleaned_up(&[uid]);
+    upstream_kubelet_fails("the pod stays Terminating", || {
+        pod.until_gone();
+        eventually("the process to end", || !is_running());
+        node.until_pods_cleaned_up(&[uid]);
+    });
 }
 
 pub fn check_images_on_a_full_disk(node: &Node) {
