@@ -55,18 +55,26 @@ pub fn check_stray_process(node: &Node) {
     let test = Test::new();
     let pod = test.pod("haunted", node.spec(""));
     let uid = pod.until_ready().uid().to_owned();
+    let cgroup = node.sh(&format!(
+        "find /sys/fs/cgroup -name pod{uid} | grep -v cpuset | head -n 1"
+    ));
     node.sh(&format!(
         "setsid sleep 777 </dev/null &>/dev/null &
-        cd $(find /sys/fs/cgroup -name pod{uid} | grep -v cpuset | head -n 1); mkdir lost; echo $! >lost/cgroup.procs"
+        cd {cgroup}; mkdir lost; echo $! >lost/cgroup.procs"
     ));
     let is_running = || node.try_sh("pgrep -fx 'sleep 777'").says_yes();
     eventually("the process to start", is_running);
     pod.delete();
-    upstream_kubelet_fails("the pod stays Terminating", || {
+    let is_cleaned_up = || {
         pod.until_gone();
         eventually("the process to end", || !is_running());
         node.until_pods_cleaned_up(&[uid]);
-    });
+    };
+    if cgroup.starts_with("/sys/fs/cgroup/unified/") {
+        upstream_kubelet_fails("on cgroup v1 it searches only the v1 trees", is_cleaned_up);
+    } else {
+        is_cleaned_up();
+    }
 }
 
 pub fn check_images_on_a_full_disk(node: &Node) {

@@ -25,7 +25,7 @@
 - ours: A kubeconfig with a token or an exec plugin is used even if `--bootstrap-kubeconfig` is given.
   upstream: It bootstraps again, and exits if that file is gone.
 - ours: A stray process in a cgroup below a deleted pod's is killed, and the pod is removed.
-  upstream: With the cgroupfs driver on cgroup v1, the pod stays Terminating.
+  upstream: On cgroup v1 it misses one that is only in the `unified` tree, and the pod stays Terminating.
 - ours: Status stays true while a pod terminates.
   upstream: It reports exits once all containers have stopped.
 - ours: Probes start [as early as they may](pods.md#timing).
