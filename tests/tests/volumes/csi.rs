@@ -274,6 +274,16 @@ fn a_mounted_volume_is_expanded() {
         &name,
         "spec: {resources: {requests: {storage: 2Gi}}}",
     );
+    // The resizer sets this first. Without it, a kubelet that saw the larger volume would expand it at once.
+    let in_progress = "
+        status:
+          allocatedResources: {storage: 2Gi}
+          allocatedResourceStatuses: {storage: ControllerResizeInProgress}";
+    test.patch(
+        "PersistentVolumeClaim",
+        &format!("{name}/status"),
+        in_progress,
+    );
     test.patch(
         "PersistentVolume",
         &name,
