@@ -26,9 +26,34 @@ struct net_device {
 	unsigned int flags;
 };
 
+struct fib_table {
+	int tb_num_default;
+};
+
+struct netns_ipv4 {
+	struct fib_table *fib_main;
+};
+
+struct fib6_info;
+
+struct fib6_node {
+	struct fib6_info *leaf;
+};
+
+struct fib6_table {
+	struct fib6_node tb6_root;
+};
+
+struct netns_ipv6 {
+	struct fib6_info *fib6_null_entry;
+	struct fib6_table *fib6_main_tbl;
+};
+
 struct net {
 	struct list_head dev_base_head;
 	struct ns_common ns;
+	struct netns_ipv4 ipv4;
+	struct netns_ipv6 ipv6;
 	struct netns_nf nf;
 };
 

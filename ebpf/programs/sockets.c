@@ -186,6 +186,17 @@ static __always_inline bool has_one_interface(struct net *net)
 	return false;
 }
 
+// A kernel without policy routing has no `fib_main`, and one without IPv6 no `ipv6`.
+static __always_inline bool has_default_route(struct net *net, const struct address *address)
+{
+	if (is_ipv4(address))
+		return bpf_core_field_exists(net->ipv4.fib_main) && BPF_CORE_READ(net, ipv4.fib_main, tb_num_default) > 0;
+	if (!bpf_core_field_exists(net->ipv6.fib6_main_tbl))
+		return false;
+	// The root of the tree stands for ::/0.
+	return BPF_CORE_READ(net, ipv6.fib6_main_tbl, tb6_root.leaf) != BPF_CORE_READ(net, ipv6.fib6_null_entry);
+}
+
 static __always_inline bool may_balance(struct bpf_sock_addr *ctx, const struct address *frontend)
 {
 	struct net *net = namespace_of_plain_socket(ctx);
@@ -208,7 +219,8 @@ static __always_inline bool may_balance(struct bpf_sock_addr *ctx, const struct 
 	if (is_ipv4(frontend) ? hooks4 : hooks6)
 		return false;
 	// With a second network or a VPN, the pod's route to the backend may differ from its route to the Service.
-	return has_one_interface(net);
+	// With no default route, it may have none to the backend.
+	return has_one_interface(net) && has_default_route(net, frontend);
 }
 
 static __always_inline struct reverse_nat_slot *slot_for(__u64 cookie)

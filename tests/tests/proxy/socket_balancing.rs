@@ -94,6 +94,22 @@ fn check_other_routes(cluster: &ProxyCluster) {
             .until_translated(node, service.address(), translated);
     }
 
+    // A CNI may give routes only to Services and to the node's own pods.
+    for family in IpFamily::all() {
+        let service = Service::with_backends(&cluster.test, family, "", &[&cluster.local_backend]);
+        let ip = family.choose("ip -4 route", "ip -6 route");
+        let gateway = family.gateway(node);
+        pod.client.until_translated(node, service.address(), false);
+        pod.in_netns(&format!(
+            "{ip} add {} via {gateway}",
+            service.address().ip()
+        ));
+        pod.in_netns(&format!("{ip} del default"));
+        pod.client.until_translated(node, service.address(), true);
+        pod.in_netns(&format!("{ip} add default via {gateway}"));
+        pod.client.until_translated(node, service.address(), false);
+    }
+
     // Only Services are left on the first network, so the API server's own address is out of reach.
     pod.in_netns(&format!(
         "sh -ec 'ip link add net1 up type veth peer name net1-peer
