@@ -61,20 +61,15 @@ impl ConntrackCleaner {
                 if serving.is_empty() {
                     continue;
                 }
-                let mut started_at;
-                loop {
-                    apply(&mut serving, requests.try_iter().flatten());
-                    started_at = Instant::now();
-                    let Err(error) = delete_stale_entries(&socket, &serving) else {
-                        break;
-                    };
-                    tracing::error!(%error, "cannot clear conntrack entries, so some clients may miss their backends; retrying");
-                    heartbeat.wait_blocking(|| std::thread::sleep(RETRY_INTERVAL));
-                }
-                drop(serving);
+                let took = clean_with_retry(
+                    serving,
+                    &requests,
+                    |serving| delete_stale_entries(&socket, serving),
+                    || heartbeat.wait_blocking(|| std::thread::sleep(RETRY_INTERVAL)),
+                );
                 // After a full sync the map held every frontend, so return its memory to the system.
                 component::memory::trim_heap();
-                let delay = max_delay.min(started_at.elapsed() * DELAY_FACTOR);
+                let delay = max_delay.min(took * DELAY_FACTOR);
                 heartbeat.wait_blocking(|| std::thread::sleep(delay));
             }
             Ok(())
@@ -99,6 +94,24 @@ impl ConntrackCleaner {
         if !updates.is_empty() && self.0.send(updates).is_err() {
             tracing::error!("the conntrack thread has ended");
         }
+    }
+}
+
+/// Each attempt goes by the latest backends. Returns how long the one that succeeded took.
+fn clean_with_retry(
+    mut serving: ServingBackends,
+    requests: &mpsc::Receiver<Vec<Update>>,
+    mut clean: impl FnMut(&ServingBackends) -> io::Result<()>,
+    pause: impl Fn(),
+) -> Duration {
+    loop {
+        apply(&mut serving, requests.try_iter().flatten());
+        let started_at = Instant::now();
+        let Err(error) = clean(&serving) else {
+            return started_at.elapsed();
+        };
+        tracing::error!(%error, "cannot clear conntrack entries, so some clients may miss their backends; retrying");
+        pause();
     }
 }
 
@@ -305,6 +318,37 @@ mod tests {
             ],
         );
         assert_eq!(serving.into_values().collect::<Vec<_>>(), [added]);
+    }
+
+    #[test]
+    fn a_failed_cleanup_is_repeated_with_the_backends_of_that_time() {
+        let address = FrontendAddress {
+            ip: "10.96.0.1".parse().unwrap(),
+            port: 53,
+            protocol: Protocol::Udp,
+        };
+        let first = backends("10.0.0.1", 53);
+        let second = backends("10.0.0.2", 53);
+        let (sender, requests) = mpsc::channel();
+        let mut attempts = Vec::new();
+        let fail_once = |serving: &ServingBackends| {
+            attempts.push(serving[&address].clone());
+            match attempts.len() {
+                1 => Err(io::ErrorKind::OutOfMemory.into()),
+                _ => Ok(()),
+            }
+        };
+        let change_backends = || {
+            let update = Update {
+                address,
+                backends: second.clone(),
+                needs_cleanup: true,
+            };
+            sender.send(vec![update]).unwrap();
+        };
+        let serving = ServingBackends::from([(address, first.clone())]);
+        clean_with_retry(serving, &requests, fail_once, change_backends);
+        assert_eq!(attempts, [first, second]);
     }
 
     #[test]
