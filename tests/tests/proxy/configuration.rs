@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 
-use blackbox::{Node, eventually, http_get, lab};
+use blackbox::{Node, eventually, http_get, lab, yaml};
 
 use crate::support::Client::External;
 use crate::support::IpFamily::V4;
@@ -34,11 +34,25 @@ fn health_and_metrics(node: &Node, mode: ProxyMode) {
     assert_eq!(proxy_mode.expect("an answer"), mode.name(lab::proxy()));
     let health =
         |path| http_get(SocketAddr::new(node.ip(), 10256), path).map_err(|reply| reply.to_string());
+    let body = yaml(&health("/healthz").expect("a healthy proxy"));
+    for part in [&body, &body["status"]["IPv4"]] {
+        assert!(
+            part["healthy"] == true && part["lastUpdated"].is_string(),
+            "{body}"
+        );
+    }
     assert!(
-        health("/healthz")
-            .expect("a healthy proxy")
-            .contains("lastUpdated")
+        body["nodeEligible"] == true && body["currentTime"].is_string(),
+        "{body}"
     );
+    // Some load balancers check with other methods than GET.
+    for method in ["OPTIONS", "POST"] {
+        let reply = node.sh(&format!("curl -fsi -X {method} 127.0.0.1:10256/livez"));
+        assert!(
+            reply.contains("nosniff") && !reply.contains("nodeEligible"),
+            "{reply}"
+        );
+    }
     node.patch("spec: {taints: [{key: lab/throwaway, effect: NoSchedule}, {key: ToBeDeletedByClusterAutoscaler, effect: NoSchedule}]}");
     eventually("a leaving node to be unhealthy", || {
         health("/healthz").is_err_and(|reply| reply.contains(" 503 "))

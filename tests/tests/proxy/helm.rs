@@ -228,9 +228,13 @@ fn check_chart_lifecycle(kubelet: Daemon) {
             assert!(metric_sum(page, "kubeproxy_sync_proxy_rules_duration_seconds_count") > 0.0);
         }
         // To save time, each kubelet's test covers half of the variations.
-        let variations = match kubelet {
-            Daemon::Ours => ["extraArgs={--ebpf-max-backends=1}", "mode=iptables"],
-            Daemon::Upstream => ["config.nftables.masqueradeAll=true", "mode=nftables"],
+        let variations: &[&str] = match kubelet {
+            Daemon::Ours => &[
+                "extraArgs={--ebpf-max-backends=1}",
+                "mode=iptables",
+                "mode=ipvs",
+            ],
+            Daemon::Upstream => &["config.nftables.masqueradeAll=true", "mode=nftables"],
         };
         for setting in variations {
             release.upgrade(setting);

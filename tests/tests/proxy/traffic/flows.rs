@@ -48,6 +48,16 @@ pub fn udp_flows_follow_their_backends(mode: ProxyMode) {
         flows.iter().for_each(|flow| flow.until_served_by(remote));
         service.set_backends(&[local]);
         flows.iter().for_each(|flow| flow.until_served_by(local));
+
+        // Cleanups run in order, so a later one shows that none is waiting for this Service.
+        service.set_backends(&[]);
+        cluster.client_pod.client.until_refused(service.address());
+        let witness = Service::with_backends(&cluster.test, family, "", &[local]);
+        let later = cluster.client_pod.client.udp_flow(witness.address());
+        later.until_served_by(local);
+        witness.set_backends(&[remote]);
+        later.until_served_by(remote);
+        flows.iter().for_each(|flow| flow.until_served_by(local));
     }
 }
 
