@@ -99,7 +99,7 @@ impl Metrics {
             livez_responses: counter_vec("proxy_livez_total", "Answers from /livez.", "code"),
             rule_repairs: counter(
                 "rule_repairs_total",
-                "Times that all rules had to be written again.",
+                "Times that all rules had to be written again, or the socket programs attached again.",
             ),
             unprogrammed_services: gauge(
                 "unprogrammed_services",

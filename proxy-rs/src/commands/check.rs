@@ -19,7 +19,7 @@ pub(super) fn run(matches: &ArgMatches) -> Result<Report> {
             warnings,
             ..
         }) => (config, warnings),
-        Ok(_) => bail!("--cleanup, --stand-by and --version leave nothing to check"),
+        Ok(_) => bail!("--cleanup and --version leave nothing to check"),
         Err(error) => {
             let findings = vec![Outcome::Blocks.finding("configuration", Causes(&error))];
             return Ok(Report::from_findings(

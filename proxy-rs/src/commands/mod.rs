@@ -10,7 +10,7 @@ use component::report::output_flag;
 use component::{Causes, console, flags};
 
 use crate::config::{self, Action, Invocation, ProxyMode};
-use crate::writer_lock::{self, WriterLock};
+use crate::writer_lock::WriterLock;
 use crate::{daemon, dataplane, sysctls};
 
 const EXAMPLES: &str = "\
@@ -81,14 +81,6 @@ fn run_without_subcommand(matches: ArgMatches) -> Result<()> {
             let _lock = WriterLock::try_acquire().context("cannot remove the rules")?;
             dataplane::clean_up(&bpffs)?;
         }
-        Action::StandBy => match WriterLock::try_acquire() {
-            // The rules are a running proxy's, so they are not stale.
-            Err(writer_lock::Error::Held) => {}
-            lock => {
-                let _lock = lock?;
-                dataplane::stand_by()?;
-            }
-        },
         Action::InitOnly(config) => {
             sysctls::apply_node_settings(&config);
             if config.mode == ProxyMode::Ebpf

@@ -23,8 +23,6 @@ pub(crate) enum Action {
     CleanUp {
         bpffs: PathBuf,
     },
-    /// `--stand-by`: do for a proxy that was killed what it does when it exits.
-    StandBy,
     PrintVersion,
 }
 
@@ -40,7 +38,7 @@ pub(crate) struct Invocation {
 impl Invocation {
     /// Blocks while it reads the configuration file.
     pub fn from_matches(matches: ArgMatches) -> Result<Self, Error> {
-        // The flags are first read alone, because `--version`, `--cleanup` and `--stand-by` must work with a broken file.
+        // The flags are first read alone, because `--version` and `--cleanup` must work with a broken file.
         let mut flags = Layers::new(&TABLE);
         flags.read_flags(&matches)?;
         let ebpf = ebpf_options(&flags)?;
@@ -48,8 +46,6 @@ impl Invocation {
             return Ok(Self::without_config(Action::PrintVersion));
         } else if is_true(&flags, "cleanup") {
             return Ok(Self::without_config(Action::CleanUp { bpffs: ebpf.bpffs }));
-        } else if is_true(&flags, "stand-by") {
-            return Ok(Self::without_config(Action::StandBy));
         }
 
         let path = text(&flags, "config").map(PathBuf::from);

@@ -33,6 +33,11 @@ pub(crate) enum ProxyMode {
 }
 
 impl ProxyMode {
+    /// Calico chooses its own mode by that table, so we have it only where kube-proxy would.
+    pub fn has_kube_proxy_table(self) -> bool {
+        matches!(self, Self::Nftables | Self::Ebpf)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Ebpf => "ebpf",

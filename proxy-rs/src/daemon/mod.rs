@@ -7,16 +7,15 @@ use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use component::systemd::{Watchdog, limit_open_files, notify_ready, stop_requested};
-use component::{Causes, ClientHandle, Tasks, blocking};
+use component::{ClientHandle, Tasks, blocking};
 use futures::StreamExt;
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::oneshot;
 
 use crate::config::{Config, ProxyMode};
-use crate::dataplane::{self, Kernel};
+use crate::dataplane::Kernel;
 use crate::events::{EventReason, EventRecorder};
 use crate::health::{self, ProxyHealth, Server};
 use crate::reconciler::{Message, Reconciler, RequestError};
@@ -26,17 +25,6 @@ use crate::{sysctls, watches};
 pub(crate) const CONSOLE_SOCKET: &str = "/run/proxy-rs/console.sock";
 /// The kubelet's default. A health check node port needs a descriptor for each node address and each client.
 const MAX_OPEN_FILES: u64 = 1_000_000;
-/// How long an exit waits for the sync that is under way.
-const LAST_SYNC_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// What the exit needs from the running proxy.
-#[derive(Default)]
-struct Locks {
-    /// Set once this is the node's only proxy-rs.
-    writer: Option<WriterLock>,
-    /// The reconciler holds it during each sync.
-    sync: Arc<Mutex<()>>,
-}
 
 pub(crate) async fn run(config: Config) -> Result<()> {
     tracing::info!(
@@ -50,26 +38,18 @@ pub(crate) async fn run(config: Config) -> Result<()> {
     }
     let tasks = Tasks::on_this_runtime();
     let file = config.file.clone();
-    let mut locks = Locks::default();
-    let result = tokio::select! {
+    tokio::select! {
         stop = stop_requested() => stop.context("cannot wait for signals"),
         ended = tasks.supervise(Watchdog::from_environment()) => Err(ended.into()),
         () = config_file::edited(file.as_deref()) => Err(anyhow!("the configuration file has changed, which takes a restart")),
-        Err(error) = serve(config, &tasks, &mut locks) => Err(error),
-    };
-    if locks.writer.is_some() {
-        // A later sync would undo the standby, so the lock is never released.
-        std::mem::forget(tokio::time::timeout(LAST_SYNC_TIMEOUT, locks.sync.lock()).await);
-        stand_by().await;
+        Err(error) = serve(config, &tasks) => Err(error),
     }
-    result
 }
 
 /// Writes nothing until it is the node's only proxy.
-async fn serve(config: Config, tasks: &Tasks, locks: &mut Locks) -> Result<Infallible> {
-    locks.writer = Some(WriterLock::acquire().await?);
-    // The last proxy could not do this if it was killed, and this one may never get as far as a sync.
-    stand_by().await;
+async fn serve(config: Config, tasks: &Tasks) -> Result<Infallible> {
+    // The reconciler's thread may write until the process ends, so the lock is never released.
+    std::mem::forget(WriterLock::acquire().await?);
     let client = api_client::start(&config, tasks).await?;
     let events = EventRecorder::new(client.clone(), &config.node_name, tasks.clone());
     let server = |address| Server::new(address, &config.families, config.bind_address_hard_fail);
@@ -97,15 +77,8 @@ async fn serve(config: Config, tasks: &Tasks, locks: &mut Locks) -> Result<Infal
     .await?;
     let health_routes = health::health_routes(health.clone(), config.families.clone());
     let node_name = config.node_name.clone();
-    let reconciler = Reconciler::new(
-        config,
-        kernel,
-        health.clone(),
-        &events,
-        locks.sync.clone(),
-        tasks,
-    )
-    .context("cannot start")?;
+    let reconciler =
+        Reconciler::new(config, kernel, health.clone(), &events, tasks).context("cannot start")?;
     start_reconciler(reconciler, client, node_name, tasks).await?;
     tasks.spawn_finite("readiness", async move {
         health.wait_for_first_sync().await;
@@ -114,12 +87,6 @@ async fn serve(config: Config, tasks: &Tasks, locks: &mut Locks) -> Result<Infal
     tokio::select! {
         failure = serve_routes(healthz, health_routes) => failure,
         failure = serve_routes(metrics, metrics_routes) => failure,
-    }
-}
-
-async fn stand_by() {
-    if let Err(error) = blocking(dataplane::stand_by).await {
-        tracing::warn!(error = %Causes(&error), "cannot put the rules behind those of other proxies");
     }
 }
 

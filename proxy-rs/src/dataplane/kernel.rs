@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use component::{Causes, Tasks};
 
+use super::standby::Markers;
 use super::takeover::Takeover;
 use super::{DataPlane, Difference, Error, iptables, nftables, sockets};
 use crate::config::{Config, ProxyMode};
@@ -113,11 +114,16 @@ impl Kernel {
         all: &[Arc<Frontend>],
     ) -> Result<(), Error> {
         let frontends = of_family(family, all);
+        // Host ports need the masquerading rule even in a family that has no Services.
+        let is_needed = !frontends.is_empty() || network.node_ip(family).is_some();
+        if is_needed || self.packet_rules.contains_key(&family) {
+            // This comes first, since the sync deletes the first release's hooks, which needed no marker.
+            self.ensure_standby(family, true);
+        }
         if let Some(rules) = self.packet_rules.get_mut(&family) {
             return rules.full_sync(network, &frontends);
         }
-        // Host ports need the masquerading rule even in a family that has no Services.
-        if !frontends.is_empty() || network.node_ip(family).is_some() {
+        if is_needed {
             let mut rules = self.new_rules(family);
             match rules.full_sync(network, &frontends) {
                 Ok(()) => {
@@ -142,6 +148,24 @@ impl Kernel {
             health_check_ports: health_checks.map(|address| address.port).collect(),
         };
         self.iptables.ensure_host_rules(family, &rules);
+    }
+
+    /// Lets our table serve on after the daemon has ended, until a kube-proxy takes over.
+    fn ensure_standby(&self, family: IpFamily, is_full_sync: bool) {
+        if self.mode == ProxyMode::Iptables {
+            return;
+        }
+        let markers = Markers {
+            in_table: &nftables::TableMarker {
+                connection: &self.netlink,
+                family,
+            },
+            in_iptables: &*self.iptables.marker(family),
+            wants_table: self.mode.has_kube_proxy_table(),
+        };
+        if let Err(error) = markers.ensure(is_full_sync) {
+            tracing::warn!(%family, error = %Causes(&error), "cannot make sure that the rules will serve while no proxy runs");
+        }
     }
 
     /// Returns whether the set has changed.
@@ -181,11 +205,13 @@ impl DataPlane for Kernel {
         self.sockets.take_if(|sockets| !sockets.ensure_attached());
         if let Some(takeover) = self.pending_takeover.take() {
             let has_rules = |family| self.packet_rules.contains_key(&family);
-            takeover.finish(&self.netlink, frontends, self.sockets.is_some(), has_rules);
-        }
-        // Whatever removed our rules may have removed these too.
-        for family in self.packet_rules.keys() {
-            nftables::ensure_placeholder(&self.netlink, *family, self.mode)?;
+            takeover.finish(
+                &self.netlink,
+                frontends,
+                self.sockets.is_some(),
+                has_rules,
+                |family| self.ensure_standby(family, true),
+            );
         }
         Ok(())
     }
@@ -237,6 +263,7 @@ impl DataPlane for Kernel {
         self.sockets.take_if(|sockets| !sockets.ensure_attached());
         for family in self.packet_rules.keys() {
             self.ensure_host_rules(*family, network);
+            self.ensure_standby(*family, false);
         }
         let mut intact = true;
         for rules in self.packet_rules.values_mut() {

@@ -13,6 +13,7 @@ mod nftables;
 mod ref_counts;
 mod selection;
 mod sockets;
+mod standby;
 mod takeover;
 
 use std::sync::Arc;
@@ -20,7 +21,7 @@ use std::sync::Arc;
 pub(crate) use difference::{Difference, DifferenceKind};
 pub(crate) use error::Error;
 pub(crate) use kernel::{Kernel, probe};
-pub(crate) use takeover::{clean_up, stand_by};
+pub(crate) use takeover::clean_up;
 
 use crate::frontends::{Frontend, FrontendChange};
 use crate::network::NetworkConfig;

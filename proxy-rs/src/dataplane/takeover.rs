@@ -37,6 +37,7 @@ impl Takeover {
         frontends: &[Arc<Frontend>],
         has_programs: bool,
         has_rules: impl Fn(IpFamily) -> bool,
+        ensure_standby: impl Fn(IpFamily),
     ) {
         let log_failure = |result: Result<(), Error>| {
             if let Err(error) = result {
@@ -53,30 +54,23 @@ impl Takeover {
             if uses_iptables || !has_rules(family) {
                 log_failure(nftables::remove_table(netlink, family));
             }
+            let has_markers = self.mode.has_kube_proxy_table() && has_rules(family);
             log_failure(nftables::remove_kube_proxy_table(
-                netlink, family, self.mode,
+                netlink,
+                family,
+                has_markers,
             ));
             let keep_own_chains = uses_iptables && has_rules(family);
             log_failure(iptables::remove_previous_proxy_chains(
                 family,
                 keep_own_chains,
             ));
+            if has_rules(family) {
+                ensure_standby(family);
+            }
         }
         log_failure(ipvs::remove_leftovers(frontends, &self.ipvs_exclude_cidrs));
     }
-}
-
-/// Puts our table, if there is one, behind any proxy that comes next.
-///
-/// The other data planes need nothing. The socket programs stop with the daemon, and kube-proxy puts its own rules
-/// before those of our `iptables` mode.
-pub(crate) fn stand_by() -> Result<(), Error> {
-    let netlink = nftables::Connection::open()?;
-    let families = supported_ip_families().into_iter();
-    let results: Vec<_> = families
-        .map(|family| nftables::stand_by(&netlink, family))
-        .collect();
-    results.into_iter().collect()
 }
 
 /// `--cleanup`: removes the rules and pins of every proxy-rs mode. It tries every step, and returns the first error.

@@ -19,7 +19,7 @@ pub(crate) use console::RequestError;
 use failures::FailureReporter;
 use jiff::Timestamp;
 use sync::{RuleSyncer, SyncResult};
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::oneshot;
 
 use crate::config::{Config, ProxyMode};
 use crate::conntrack::ConntrackCleaner;
@@ -52,8 +52,6 @@ pub(crate) struct Reconciler {
     conntrack: ConntrackCleaner,
     failure_reporter: FailureReporter,
     algorithm_reporter: FailureReporter,
-    /// Held during each sync, so that an exit can wait for it and prevent the next.
-    sync_lock: Arc<Mutex<()>>,
     /// When to check next that our rules are still in the kernel.
     next_check: Instant,
     tasks: Tasks,
@@ -68,7 +66,6 @@ impl Reconciler {
         kernel: Kernel,
         health: Arc<ProxyHealth>,
         events: &EventRecorder,
-        sync_lock: Arc<Mutex<()>>,
         tasks: &Tasks,
     ) -> std::io::Result<Self> {
         Ok(Self {
@@ -87,7 +84,6 @@ impl Reconciler {
                 EventReason::InvalidAlgorithm,
                 "ignoring a setting of a Service",
             ),
-            sync_lock,
             next_check: Instant::now() + config.sync_period,
             config,
             tasks: tasks.clone(),
@@ -167,7 +163,6 @@ impl Reconciler {
 
     fn sync(&mut self) -> Result<(), Error> {
         self.apply_node();
-        let syncing = self.sync_lock.blocking_lock();
         let is_check_due = Instant::now() >= self.next_check;
         if is_check_due {
             self.syncer.check(&mut self.store);
@@ -176,7 +171,6 @@ impl Reconciler {
         let started = Instant::now();
         let SyncResult { changes, full_sync } = self.syncer.sync(&mut self.store)?;
         let took = started.elapsed();
-        drop(syncing);
         self.conntrack
             .clean_stale_entries(&changes, full_sync.as_deref().unwrap_or_default());
         self.service_health.update(self.syncer.network(), &changes);

@@ -26,7 +26,7 @@ fn ipvs_mode_is_taken_over_and_given_back_under_traffic() {
         test.pod(name, node.spec(spec)).until_ready();
     }
     let service = test.apply(
-        "{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {type: NodePort, selector: {app: first}, ports: [
+        "{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {type: NodePort, ipFamilyPolicy: PreferDualStack, selector: {app: first}, ports: [
           {name: tcp, port: 80, targetPort: 9000}, {name: udp, port: 80, targetPort: 9000, protocol: UDP}]}}",
     );
     let cluster_ip = service["spec"]["clusterIP"].text();
@@ -44,7 +44,8 @@ fn ipvs_mode_is_taken_over_and_given_back_under_traffic() {
     let node_port = service["spec"]["ports"][0]["nodePort"]
         .as_u64()
         .expect("a port");
-    let addresses = [address, SocketAddr::new(node.ip(), node_port as u16)];
+    let mut addresses = vec![address, SocketAddr::new(node.ip(), node_port as u16)];
+    addresses.extend(lab::dual_stack().then(|| SocketAddr::new(node.ip6(), node_port as u16)));
     let move_to = |name: &str, addresses: &[SocketAddr]| {
         test.patch(
             "Service",
@@ -58,7 +59,7 @@ fn ipvs_mode_is_taken_over_and_given_back_under_traffic() {
         }
     };
 
-    switch(&node, Daemon::Upstream);
+    switch(&node, Daemon::Upstream, "ipvs");
     move_to("first", &addresses);
     node.sh("ipset create KUBE-SRC-NEIGHBOUR hash:ip");
     let flow = UdpSocket::bind("0.0.0.0:0").expect("a socket");
@@ -67,7 +68,7 @@ fn ipvs_mode_is_taken_over_and_given_back_under_traffic() {
     let (mut open, _) = request(address).expect("a connection");
 
     let failures = failures_during(&addresses, || {
-        switch(&node, Daemon::Ours);
+        switch(&node, Daemon::Ours, "ipvs");
         eventually("kube-ipvs0 to go", || {
             !node.exists("/sys/class/net/kube-ipvs0")
         });
@@ -91,23 +92,36 @@ fn ipvs_mode_is_taken_over_and_given_back_under_traffic() {
         Err(ErrorKind::ConnectionReset)
     );
 
-    let failures = failures_during(&addresses, || {
-        switch(&node, Daemon::Upstream);
-        move_to("first", &[address]);
-        node.sh("proxy-rs --cleanup");
-        move_to("first", &addresses);
-    });
-    assert!(failures.len() <= 1, "{failures:?}");
+    // Nobody cleans up our rules, which would go on leading to the other pod.
+    let steps = [
+        (Daemon::Upstream, "ipvs", "first"),
+        (Daemon::Ours, "iptables", "second"),
+        (Daemon::Upstream, "ipvs", "first"),
+        (Daemon::Ours, "ebpf", "second"),
+        (Daemon::Upstream, "ipvs", "first"),
+    ];
+    for (daemon, mode, backend) in steps {
+        let failures = failures_during(&addresses, || {
+            switch(&node, daemon, mode);
+            move_to(backend, &addresses);
+            eventually("kube-ipvs0 to be there only under kube-proxy", || {
+                node.exists("/sys/class/net/kube-ipvs0") == (daemon == Daemon::Upstream)
+            });
+        });
+        assert!(failures.len() <= 1, "to {daemon:?} {mode}: {failures:?}");
+    }
 }
 
 /// While no proxy runs, it adds the neighbours' virtual servers, since kube-proxy removes those that are not excluded.
-fn switch(node: &Node, to: Daemon) {
+fn switch(node: &Node, to: Daemon, mode: &str) {
     let mut command = lab::command();
-    command.args(["proxy", &node.name, to.as_str(), "ipvs"]);
+    command.args(["proxy", &node.name, to.as_str(), mode]);
     run(command.env("KEEP_RULES", "1").env("NO_START", "1"), b"").ok();
     if to == Daemon::Ours {
         for neighbour in NEIGHBOURS {
-            node.sh(&format!("ipvsadm -A -t {neighbour}"));
+            node.sh(&format!(
+                "ipvsadm -L -t {neighbour} || ipvsadm -A -t {neighbour}"
+            ));
         }
     }
     node.sh("echo 'ipvs: {excludeCIDRs: [192.0.2.0/24]}' >>/etc/kubernetes/kube-proxy.yaml; systemctl start kube-proxy");

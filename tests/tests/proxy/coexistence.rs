@@ -33,6 +33,7 @@ fn services_work_beside_other_network_software(mode: ProxyMode) {
     large_packets(&cluster, &service);
     host_ports(&cluster, mode);
     local_dns_cache(&cluster);
+    marks_of_other_programs(&cluster);
     policy_engine(&cluster, &service, mode);
     closed_forward_chain(&cluster, &service, mode);
     closed_input_chain(&cluster, mode);
@@ -161,6 +162,23 @@ fn local_dns_cache(cluster: &ProxyCluster) {
         .client_pod
         .client
         .until_served_by(address, &[&cluster.host_network_pod]);
+}
+
+/// WireGuard's kill switch rejects all that lacks its mark, and multi-WAN routers take any conntrack mark for their own.
+fn marks_of_other_programs(cluster: &ProxyCluster) {
+    let node = &cluster.local_node;
+    let server = SocketAddr::new(cluster.remote_backend.ip(V4), 9000);
+    node.sh(&format!(
+        "iptables -w -t mangle -A OUTPUT -d {0} -j MARK --set-mark 0xca6c
+        iptables -w -A OUTPUT -d {0} -m conntrack --ctstate NEW -m mark ! --mark 0xca6c -j REJECT",
+        server.ip()
+    ));
+    let client = &cluster.host_network_pod.client;
+    client.until_served_by(server, &[&cluster.remote_backend]);
+    node.sh("iptables -w -t mangle -F OUTPUT; iptables -w -D OUTPUT $(iptables -w -S OUTPUT | grep -c '^-A')");
+    // These include the connections to the host port.
+    let marked = node.sh("conntrack -L -p tcp | grep -v ' mark=0 ' || true");
+    assert_eq!(marked, "");
 }
 
 /// A NetworkPolicy engine inserts its jump at the top of FORWARD, and drops packets by pod IP.

@@ -1,24 +1,30 @@
 //! Switches from kube-proxy through each of our modes and back. No request may fail, and no other program's rule may
 //! change.
 
+use std::net::SocketAddr;
+
 use blackbox::Daemon::{self, Ours, Upstream};
-use blackbox::{Node, eventually, lab};
+use blackbox::{Node, eventually};
 
 use crate::support::Client::External;
 use crate::support::IpFamily::V4;
 use crate::support::{ProxyCluster, ProxyMode, Service, under_load};
 
 /// What a proxy may leave on a node, and a command that succeeds if it has.
-const PROXY_ARTIFACTS: [(&str, &str); 6] = [
+const PROXY_ARTIFACTS: [(&str, &str); 7] = [
     (
         "their chains",
-        "iptables-save | grep -E 'KUBE-(SERVICES|SVC|SEP|FORWARD|POSTROUTING)'",
+        "iptables-save | grep -E 'KUBE-(SVC|SEP|FORWARD|POSTROUTING)'",
     ),
     ("their table", "nft list chain ip kube-proxy services"),
     // Calico detects nftables mode by a table of this name that has a chain.
     (
         "their table's name",
         "nft list table ip kube-proxy | grep chain",
+    ),
+    (
+        "our rules in their chains",
+        "iptables-save | grep -- '--comment .\\?proxy-rs'",
     ),
     ("our chains", "iptables-save | grep PROXY-RS"),
     ("our table", "nft list table ip proxy-rs"),
@@ -33,6 +39,16 @@ fn until_artifacts(node: &Node, expected: &[&str]) {
             .filter(|(_, probe)| node.try_sh(probe).success);
         found.map(|(name, _)| name).eq(expected)
     });
+}
+
+fn install_our_unit(node: &Node) {
+    node.install("proxy-rs");
+    let unit = include_str!("../../../systemd/proxy-rs.service");
+    node.write(
+        "/etc/systemd/system/proxy-rs.service",
+        unit.replace("/usr/bin/", ""),
+    );
+    node.sh("systemctl daemon-reload");
 }
 
 /// Starting our unit stops kube-proxy's, and returns once our rules are in place.
@@ -54,18 +70,12 @@ fn switch_to_upstream(node: &Node, mode: &str, is_serving: &str) {
 fn no_switch_of_proxy_or_mode_loses_a_request() {
     let cluster = ProxyCluster::new(1, Upstream, ProxyMode::Iptables);
     let node = &cluster.local_node;
-    node.write(
-        "/usr/bin/proxy-rs",
-        std::fs::read(lab::build_path("proxy-rs")).expect("our proxy"),
-    );
-    node.write(
-        "/etc/systemd/system/proxy-rs.service",
-        include_str!("../../../systemd/proxy-rs.service"),
-    );
-    node.sh("chmod +x /usr/bin/proxy-rs; systemctl daemon-reload
-        iptables -w -t nat -N NEIGHBOUR; iptables -w -t nat -A NEIGHBOUR -j KUBE-MARK-MASQ
+    install_our_unit(node);
+    node.sh(
+        "iptables -w -t nat -N NEIGHBOUR; iptables -w -t nat -A NEIGHBOUR -j KUBE-MARK-MASQ
         iptables -w -t nat -A PREROUTING -d 192.0.2.1 -j NEIGHBOUR
-        nft 'add table ip neighbour; add chain ip neighbour theirs'");
+        nft 'add table ip neighbour; add chain ip neighbour theirs'",
+    );
     let others = || {
         node.sh("iptables-save | grep -E 'NEIGHBOUR|^-A KUBE-FIREWALL|HINT' | sort; nft list table ip neighbour")
     };
@@ -116,23 +126,132 @@ fn no_switch_of_proxy_or_mode_loses_a_request() {
         follows();
     };
     let their_table = ["their table", "their table's name"];
-    let our_table = ["their table's name", "our table"];
-    let our_programs = ["their table's name", "our table", "our pins"];
+    let entries = "our rules in their chains";
+    let our_chains = [entries, "our chains"];
+    let our_table = ["their table's name", entries, "our table"];
+    let our_programs = ["their table's name", entries, "our table", "our pins"];
     under_load(node, &routes, || {
         switch(Ours, "ebpf", &our_programs);
         switch(Ours, "nftables", &our_table);
-        switch(Ours, "iptables", &["our chains"]);
+        switch(Ours, "iptables", &our_chains);
         switch(Upstream, "nftables", &their_table);
         switch(Ours, "ebpf", &our_programs);
-        switch(Ours, "iptables", &["our chains"]);
+        switch(Ours, "iptables", &our_chains);
         switch(Upstream, "iptables", &["their chains"]);
         switch(Ours, "nftables", &our_table);
-        // A proxy that is killed cannot step back itself, so its unit does that.
         node.sh("kill -KILL $(systemctl show -P MainPID proxy-rs)");
         switch(Upstream, "nftables", &their_table);
-        switch(Ours, "iptables", &["our chains"]);
+        switch(Ours, "iptables", &our_chains);
         switch(Ours, "ebpf", &our_programs);
         switch(Upstream, "iptables", &["their chains"]);
     });
     assert_eq!(others(), before);
+}
+
+/// Services that have changed in ways that leave kube-proxy nothing to translate, so that stale rules would show.
+struct Withdrawn<'a> {
+    cluster: &'a ProxyCluster,
+    emptied: Service<'a>,
+    narrowed: Service<'a>,
+    deleted: Option<Service<'a>>,
+    node_port: SocketAddr,
+    balancer: SocketAddr,
+}
+
+impl<'a> Withdrawn<'a> {
+    fn create(cluster: &'a ProxyCluster) -> Self {
+        let service =
+            |fields| Service::with_backends(&cluster.test, V4, fields, &[&cluster.local_backend]);
+        let deleted = service("type: NodePort");
+        let narrowed = service("type: LoadBalancer");
+        Self {
+            cluster,
+            emptied: service(""),
+            node_port: deleted.node_port(&cluster.local_node),
+            balancer: narrowed.set_load_balancer_ingress(cluster.external_ip(V4), "VIP"),
+            deleted: Some(deleted),
+            narrowed,
+        }
+    }
+
+    fn withdraw(&mut self) {
+        self.emptied.set_backends(&[]);
+        self.narrowed
+            .patch("loadBalancerSourceRanges: [192.0.2.0/24]");
+        self.deleted = None;
+    }
+
+    #[track_caller]
+    fn until_served(&self) {
+        let backends = [&self.cluster.local_backend];
+        for pod in [&self.cluster.client_pod, &self.cluster.host_network_pod] {
+            pod.client
+                .until_served_by(self.emptied.address(), &backends);
+        }
+        External.until_served_by(self.node_port, &backends);
+        External.until_served_by(self.balancer, &backends);
+    }
+
+    #[track_caller]
+    fn until_closed(&self) {
+        for pod in [&self.cluster.client_pod, &self.cluster.host_network_pod] {
+            pod.client.until_refused(self.emptied.address());
+        }
+        External.until_refused(self.node_port);
+        External.until_dropped(self.balancer);
+    }
+}
+
+/// No code of ours runs after the kill, as with a pod that crashes and is then deleted, and nobody cleans up.
+#[test]
+fn the_rules_of_a_killed_proxy_serve_until_kube_proxy_has_its_own_and_no_longer() {
+    let cluster = ProxyCluster::new(1, Upstream, ProxyMode::Iptables);
+    let node = &cluster.local_node;
+    install_our_unit(node);
+    for (ours, theirs) in [
+        ("ebpf", "iptables"),
+        ("nftables", "nftables"),
+        ("ipvs", "iptables"),
+        ("ipvs", "nftables"),
+        ("iptables", "iptables"),
+    ] {
+        println!("from {ours} to kube-proxy's {theirs}");
+        let mut services = Withdrawn::create(&cluster);
+        switch_to_ours(node, ours);
+        node.sh("kill -KILL $(systemctl show -P MainPID proxy-rs); systemctl stop proxy-rs");
+        services.withdraw();
+        services.until_served();
+        switch_to_upstream(node, theirs, "true");
+        services.until_closed();
+    }
+}
+
+/// That happens when kube-proxy's DaemonSet is restored before ours is removed, or by `kubeadm upgrade`.
+#[test]
+fn of_two_proxies_that_have_run_side_by_side_the_one_that_is_left_serves() {
+    let cluster = ProxyCluster::new(1, Upstream, ProxyMode::Iptables);
+    let node = &cluster.local_node;
+    install_our_unit(node);
+    node.sh(
+        "sed -i /^Conflicts=/d /etc/systemd/system/proxy-rs.service; systemctl daemon-reload
+        echo 'logging: {verbosity: 2}' >>/etc/kubernetes/kube-proxy.yaml
+        printf '%s: {syncPeriod: 2s}\\n' iptables nftables >>/etc/kubernetes/kube-proxy.yaml",
+    );
+    let has_synced = "journalctl -o cat _SYSTEMD_INVOCATION_ID=$(systemctl show -P InvocationID kube-proxy) | grep 'SyncProxyRules complete.*IPv4'";
+    for (ours, theirs, stopped) in [
+        ("iptables", "iptables", "kube-proxy"),
+        ("iptables", "iptables", "proxy-rs"),
+        ("ebpf", "iptables", "proxy-rs"),
+        ("nftables", "nftables", "proxy-rs"),
+    ] {
+        println!("{ours} beside kube-proxy's {theirs}, until {stopped} stops");
+        node.sh("systemctl stop kube-proxy");
+        let mut services = Withdrawn::create(&cluster);
+        switch_to_ours(node, ours);
+        switch_to_upstream(node, theirs, has_synced);
+        services.until_served();
+        node.sh(&format!("systemctl stop {stopped}"));
+        services.withdraw();
+        services.until_closed();
+    }
 }

@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Read};
 use std::net::TcpListener;
 
-use blackbox::{Daemon, Node, eventually, http_get};
+use blackbox::{Daemon, Node, eventually, http_get, lab};
 
 use crate::support::Client::External;
 use crate::support::IpFamily::V4;
@@ -29,6 +29,10 @@ fn the_proxy_is_the_only_writer_follows_its_files_and_replaces_ipvs() {
     an_edit_of_the_configuration(&cluster);
     a_renewed_certificate(&cluster, &service);
     ipvs_mode(&cluster, &service);
+    a_kubeconfig_with_no_server(&cluster, &service);
+    if lab::dual_stack() {
+        no_ipv6_rules(&cluster);
+    }
 }
 
 #[track_caller]
@@ -85,14 +89,13 @@ fn a_second_proxy(cluster: &ProxyCluster, service: &Service<'_>) {
         !cleanup.success && cleanup.stderr.contains("another proxy-rs is running"),
         "{cleanup:?}"
     );
-    node.sh("systemctl stop second; kube-proxy --stand-by");
-    assert!(!node.sh("nft list chains").contains("standby"));
+    node.sh("systemctl stop second");
     follows_changes(cluster, service);
 }
 
 /// No kube-proxy has ever run on this node, which is also how it looks after a reboot.
 fn the_placeholder_needs_no_history(node: &Node) {
-    let placeholder = "nft list chain ip kube-proxy replaced-by-proxy-rs";
+    let placeholder = "nft list chain ip kube-proxy nat-prerouting";
     node.sh(placeholder);
     node.sh("nft delete table ip kube-proxy; nft delete table ip proxy-rs");
     eventually("the placeholder to come back", || {
@@ -186,4 +189,28 @@ fn ipvs_mode(cluster: &ProxyCluster, service: &Service<'_>) {
         servers.windows(2).all(|pair| pair[0] != pair[1]),
         "{servers:?}"
     );
+}
+
+fn a_kubeconfig_with_no_server(cluster: &ProxyCluster, service: &Service<'_>) {
+    cluster.local_node.sh(&format!(
+        "sed -i '/^ *server:/d' /etc/kubernetes/proxy.conf
+        sed -i 's|^ExecStart=.*|& --master=https://{}:6443|' /usr/lib/systemd/system/kube-proxy.service
+        systemctl daemon-reload; systemctl restart kube-proxy",
+        lab::HUB_IP
+    ));
+    follows_changes(cluster, service);
+}
+
+/// The IPv4 half of a dual-stack Service must still be served.
+fn no_ipv6_rules(cluster: &ProxyCluster) {
+    let node = &cluster.local_node;
+    node.sh("rm /usr/sbin/ip6tables*");
+    cluster.configure("mode: iptables");
+    until_logged(node, "kube-proxy", "serving only IPv4");
+    let backends = [&cluster.local_backend];
+    let service = Service::new(&cluster.test, V4, "");
+    service.patch("ipFamilyPolicy: RequireDualStack, ipFamilies: [IPv4, IPv6]");
+    service.set_backends(&backends);
+    let client = &cluster.client_pod.client;
+    client.until_served_by(service.address(), &backends);
 }

@@ -4,10 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use super::binaries::Tables;
-use super::names::{ADDRESSES, CHAIN_PREFIX, HAIRPINS, JUMPS, NODE_PORTS, is_built_in};
+use super::names::{
+    ADDRESSES, CHAIN_PREFIX, FRONTENDS, HAIRPINS, JUMPS, KUBE_PROXY_FIREWALL, KUBE_SERVICES,
+    NODE_PORTS, is_built_in,
+};
 use super::{Host, HostRules};
 use crate::dataplane::Error;
 use crate::dataplane::fake::{Listing, Section};
+use crate::dataplane::standby::{Marker, MarkerState};
 use crate::model::IpFamily;
 
 const MAX_CHAIN_NAME_LENGTH: usize = 28;
@@ -31,6 +35,27 @@ impl Host for FakeHost {
 
     /// The fake has no firewall and no CNI, so there is nothing to do.
     fn ensure_host_rules(&self, _: IpFamily, _: &HostRules) {}
+
+    fn marker(&self, _: IpFamily) -> Box<dyn Marker> {
+        Box::new(LastingMarker)
+    }
+}
+
+/// No kube-proxy ever runs on the fake.
+struct LastingMarker;
+
+impl Marker for LastingMarker {
+    fn state(&self) -> Result<MarkerState, Error> {
+        Ok(MarkerState::Set)
+    }
+
+    fn set(&self) -> Result<(), Error> {
+        unreachable!("it is set")
+    }
+
+    fn remove(&self) -> Result<(), Error> {
+        unreachable!("nothing replaces us")
+    }
 }
 
 impl FakeHost {
@@ -57,9 +82,10 @@ fn section(chain: &str, rules: &[String]) -> Option<Section> {
         }
         lines.sort();
     }
-    let is_base = JUMPS
-        .iter()
-        .any(|jump| [jump.from, jump.to].contains(&chain));
+    let is_base = [FRONTENDS, KUBE_SERVICES, KUBE_PROXY_FIREWALL].contains(&chain)
+        || JUMPS
+            .iter()
+            .any(|jump| [jump.from, jump.to].contains(&chain));
     Some(Section { lines, is_base })
 }
 

@@ -2,12 +2,14 @@
 
 mod binaries;
 mod cleanup;
+mod entry;
 mod exec;
 #[cfg(test)]
 pub(super) mod fake;
 mod host_rules;
 mod jump_placement;
 mod load_balancing;
+mod marker;
 mod names;
 mod rules;
 mod ruleset;
@@ -23,12 +25,14 @@ pub(super) use names::is_built_in;
 pub(super) use ruleset::Ruleset;
 
 use super::Error;
+use super::standby::Marker;
 use crate::model::IpFamily;
 
 /// The host's iptables, as a trait so that tests can replace it.
 pub(super) trait Host: Send {
     fn tables(&self, family: IpFamily) -> Arc<dyn Tables>;
     fn ensure_host_rules(&self, family: IpFamily, rules: &HostRules);
+    fn marker(&self, family: IpFamily) -> Box<dyn Marker>;
 }
 
 /// Runs the iptables programs in `PATH`.
@@ -41,6 +45,10 @@ impl Host for RealHost {
 
     fn ensure_host_rules(&self, family: IpFamily, rules: &HostRules) {
         rules.ensure(family);
+    }
+
+    fn marker(&self, family: IpFamily) -> Box<dyn Marker> {
+        Box::new(marker::ChainMarker::new(family))
     }
 }
 

@@ -8,6 +8,7 @@ pub(super) const MANGLE: &str = "mangle";
 
 pub(super) const CHAIN_PREFIX: &str = "PROXY-RS-";
 pub(super) const SERVICES: &str = "PROXY-RS-SERVICES";
+pub(super) const FRONTENDS: &str = "PROXY-RS-FRONTENDS";
 pub(super) const ADDRESSES: &str = "PROXY-RS-ADDRESSES";
 pub(super) const NODE_PORTS: &str = "PROXY-RS-NODE-PORTS";
 pub(super) const HAIRPINS: &str = "PROXY-RS-HAIRPINS";
@@ -22,6 +23,9 @@ pub(super) const ACCEPT: &str = "PROXY-RS-ACCEPT";
 pub(super) const HEALTH_CHECKS: &str = "PROXY-HEALTH-CHECK-PORTS";
 /// kube-proxy's chain that requests masquerading. Every proxy mode keeps it, and none removes it.
 pub(super) const MARK_MASQ: &str = "KUBE-MARK-MASQ";
+/// Two more of kube-proxy's chains, through which packets reach ours: see `entry.rs`.
+pub(super) const KUBE_SERVICES: &str = "KUBE-SERVICES";
+pub(super) const KUBE_PROXY_FIREWALL: &str = "KUBE-PROXY-FIREWALL";
 
 /// A rule in a built-in chain that jumps to one of ours, as upstream's `iptablesJumpChain`.
 pub(super) struct Jump {

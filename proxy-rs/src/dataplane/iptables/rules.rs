@@ -7,8 +7,8 @@ use std::net::IpAddr;
 
 use super::load_balancing::{ChainRules, balance};
 use super::names::{
-    ADDRESSES, CHAIN_PREFIX, FILTER, FORWARD, HAIRPINS, INPUT, NAT, NODE_PORTS, OUTPUT,
-    POSTROUTING, SERVICES, hashed_name,
+    ADDRESSES, CHAIN_PREFIX, FILTER, FORWARD, FRONTENDS, HAIRPINS, INPUT, KUBE_PROXY_FIREWALL,
+    KUBE_SERVICES, NAT, NODE_PORTS, OUTPUT, POSTROUTING, SERVICES, hashed_name,
 };
 use super::save_restore::Rule;
 use crate::frontends::{Frontend, FrontendAddress, FrontendKind, Masquerade, Target};
@@ -51,10 +51,10 @@ impl<'a> RuleBuilder<'a> {
         let loopback = self.family.loopback();
         let mark = self.network.masquerade_mark;
         let localhost_node_ports = self.network.localhost_node_ports && self.family == IpFamily::V4;
-        let mut services = vec![format!("-j {ADDRESSES}")];
-        services.extend((!localhost_node_ports).then(|| format!("-d {loopback} -j RETURN")));
+        let mut frontends = vec![format!("-j {ADDRESSES}")];
+        frontends.extend((!localhost_node_ports).then(|| format!("-d {loopback} -j RETURN")));
         let cidrs = self.network.node_port_cidrs(self.family);
-        services.extend(
+        frontends.extend(
             cidrs.map(|cidr| format!("-d {cidr} -m addrtype --dst-type LOCAL -j {NODE_PORTS}")),
         );
 
@@ -68,7 +68,9 @@ impl<'a> RuleBuilder<'a> {
         let filter_hook_rules = |drop_rule: Option<String>| {
             drop_rule
                 .into_iter()
-                .chain([format!("-m conntrack --ctstate NEW -j {SERVICES}")])
+                .chain([format!(
+                    "-m conntrack --ctstate NEW -j {KUBE_PROXY_FIREWALL}"
+                )])
                 .collect()
         };
         // Loopback node ports need `route_localnet`. Without this rule, it lets other hosts reach anything that listens
@@ -84,11 +86,12 @@ impl<'a> RuleBuilder<'a> {
             chain(NAT, ADDRESSES, Vec::new()),
             chain(NAT, NODE_PORTS, Vec::new()),
             chain(NAT, HAIRPINS, Vec::new()),
-            chain(NAT, SERVICES, services.clone()),
+            chain(NAT, FRONTENDS, frontends.clone()),
+            chain(NAT, SERVICES, vec![format!("-j {KUBE_SERVICES}")]),
             chain(NAT, POSTROUTING, postrouting),
             chain(FILTER, ADDRESSES, Vec::new()),
             chain(FILTER, NODE_PORTS, Vec::new()),
-            chain(FILTER, SERVICES, services),
+            chain(FILTER, FRONTENDS, frontends),
             chain(
                 FILTER,
                 INPUT,

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use super::binaries::Tables;
+use super::cleanup::remove_previous_proxy_chains;
+use super::entry::{self, ENTRY_CHAINS};
 use super::names::{DRY_RUN, JUMPS, Jump, NAT, is_own_chain};
 use super::rules::RuleBuilder;
 use super::save_restore::{RestoreScript, Rule, SaveOutput};
@@ -20,6 +22,8 @@ pub(in crate::dataplane) struct Ruleset {
     shared_rules: RefCounts<Rule>,
     /// How many rules our chains should have.
     rule_count: usize,
+    /// The takeover removes the rules of a kube-proxy that ran before the first sync.
+    has_synced: bool,
 }
 
 impl Ruleset {
@@ -29,6 +33,7 @@ impl Ruleset {
             family,
             shared_rules: RefCounts::default(),
             rule_count: 0,
+            has_synced: false,
         }
     }
 
@@ -46,6 +51,7 @@ impl Ruleset {
             self.rule_count += chain.rules.len();
             script.set_chain(chain.table, chain.name, &chain.rules);
         }
+        entry::add_entries(&mut script);
         let changes: Vec<_> = frontends.iter().map(FrontendChange::added).collect();
         self.add_changes(&mut script, &builder, &changes);
         script
@@ -106,7 +112,15 @@ impl DataPlane for Ruleset {
                 script.remove_chain(table, chain);
             }
         }
-        self.tables.restore(&script)
+        self.tables.restore(&script)?;
+        // A kube-proxy that still runs notices that its chains are gone, and writes them again within its sync period.
+        // So it takes over once we have stopped, and one that has ended does not keep us cut off.
+        if self.has_synced && entry::is_replaced(&saved) {
+            tracing::warn!(family = %self.family, "removing the rules of a kube-proxy that has run beside this proxy");
+            remove_previous_proxy_chains(self.family, true)?;
+        }
+        self.has_synced = true;
+        Ok(())
     }
 
     fn partial_sync(
@@ -148,7 +162,10 @@ impl DataPlane for Ruleset {
             .rules()
             .filter(|rule| is_own_chain(rule.chain))
             .count();
-        Ok(rule_count == self.rule_count && missing_jumps(&saved).next().is_none())
+        let has_entries = ENTRY_CHAINS
+            .iter()
+            .all(|(table, chain)| entry::is_own_entry(&saved, table, chain));
+        Ok(rule_count == self.rule_count && has_entries && missing_jumps(&saved).next().is_none())
     }
 
     fn differences(

@@ -35,6 +35,13 @@ impl SaveOutput {
             .map(|(table, chain, text)| Rule { table, chain, text })
     }
 
+    /// The text of each rule in one chain.
+    pub fn rules_in(&self, table: &str, chain: &str) -> impl Iterator<Item = &str> {
+        self.rules()
+            .filter(move |rule| rule.table == table && rule.chain == chain)
+            .map(|rule| rule.text)
+    }
+
     fn lines(&self, prefix: &'static str) -> impl Iterator<Item = (&str, &str, &str)> {
         let mut table = "";
         self.0.lines().filter_map(move |line| {
@@ -65,6 +72,11 @@ impl RestoreScript {
         changes
             .additions
             .extend(rules.iter().map(|rule| format!("-A {chain} {rule}\n")));
+    }
+
+    /// The script fails if the chain exists.
+    pub fn create_chain(&mut self, table: &str, chain: &str) {
+        self.changes(table).additions += &format!("-N {chain}\n");
     }
 
     pub fn declares(&self, table: &str, chain: &str) -> bool {

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use super::entry::is_entry_chain;
 use super::names::is_own_chain;
 use super::save_restore::{Rule, SaveOutput};
 use crate::dataplane::Difference;
@@ -31,7 +32,10 @@ pub(super) fn differences(
 ) -> Vec<Difference> {
     let count = |saved: &SaveOutput| {
         let mut counts = BTreeMap::<_, usize>::new();
-        for Rule { table, chain, text } in saved.rules().filter(|rule| is_own_chain(rule.chain)) {
+        let rules = saved
+            .rules()
+            .filter(|rule| is_own_chain(rule.chain) || is_entry_chain(rule.table, rule.chain));
+        for Rule { table, chain, text } in rules {
             *counts
                 .entry((format!("{family} {table} {chain}"), signature(family, text)))
                 .or_default() += 1;

@@ -3,6 +3,7 @@
 //! Every base chain has the type `nat`, so it sees only the first packet of a connection.
 
 use super::batch::Batch;
+use super::entry;
 use super::expressions::Verdict;
 use super::rule::Rule;
 use super::sets::{Field, Set};
@@ -12,16 +13,7 @@ use crate::network::NetworkConfig;
 pub(super) const TABLE: &str = "proxy-rs";
 pub(super) const REJECT_CHAIN: &str = "refuse";
 pub(super) const SERVICES_CHAIN: &str = "services";
-const PREROUTING_CHAIN: &str = "prerouting";
-const OUTPUT_CHAIN: &str = "output";
 const POSTROUTING_CHAIN: &str = "postrouting";
-/// The base chains through which packets reach the frontends.
-pub(super) const DNAT_CHAINS: [&str; 2] = [PREROUTING_CHAIN, OUTPUT_CHAIN];
-/// These take their place while no daemon runs.
-pub(super) const STANDBY_CHAINS: [&str; 2] = ["standby-prerouting", "standby-output"];
-
-/// Just before the standard DNAT priority, so that Services take precedence over host ports, whichever table is older.
-const DNAT_PRIORITY: i32 = libc::NF_IP_PRI_NAT_DST - 1;
 
 /// Adds the table, with the sets and the chain that the frontends' chains refer to.
 pub(super) fn add_table(batch: &mut Batch) {
@@ -40,18 +32,9 @@ pub(super) fn add_table(batch: &mut Batch) {
 }
 
 /// Adds the base chains and the `services` chain that they lead to.
-///
-/// The kernel cannot change an existing base chain's priority, so a chain with a new priority needs a new name.
 pub(super) fn add_base_chains(batch: &mut Batch, network: &NetworkConfig) {
     add_services_chain(batch, network);
-    let rules = [Rule::new(batch.family).verdict(Verdict::Goto(SERVICES_CHAIN))];
-    batch.add_nat_chain(
-        PREROUTING_CHAIN,
-        libc::NF_INET_PRE_ROUTING,
-        DNAT_PRIORITY,
-        &rules,
-    );
-    batch.add_nat_chain(OUTPUT_CHAIN, libc::NF_INET_LOCAL_OUT, DNAT_PRIORITY, &rules);
+    entry::add_entries(batch, SERVICES_CHAIN);
     add_postrouting_chain(batch, network);
 }
 
@@ -76,6 +59,8 @@ fn add_services_chain(batch: &mut Batch, network: &NetworkConfig) {
 
 fn add_postrouting_chain(batch: &mut Batch, network: &NetworkConfig) {
     let rules = [
+        // A connection that another table has translated, as for a host port, has skipped our hooks.
+        entry::unmark(batch.family),
         Rule::new(batch.family)
             .match_dnat_status()
             .match_set(Set::Hairpins)

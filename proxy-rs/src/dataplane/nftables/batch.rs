@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use netlink_bindings::nftables::{Nfgenmsg, OpNewsetDo, PushSetelemListAttrs, Request, SetFlags};
+use netlink_bindings::nftables::{
+    Nfgenmsg, OpNewsetDo, PushSetelemListAttrs, Request, SetFlags, TableFlags,
+};
 use netlink_bindings::traits::{NetlinkRequest, Pusher};
 
 use super::expressions::Verdict;
@@ -104,6 +106,18 @@ impl Batch {
         self.push(&request);
     }
 
+    /// Adds a table that only this connection can change, and that the kernel deletes when the connection closes.
+    pub fn add_owned_table(&mut self) {
+        let mut request = Request::new()
+            .set_create()
+            .op_newtable_do(&header(self.family));
+        request
+            .encode()
+            .push_name_bytes(self.table)
+            .push_flags(TableFlags::Owner as u32);
+        self.push(&request);
+    }
+
     pub fn delete_table(&mut self) {
         let mut request = Request::new().op_deltable_do(&header(self.family));
         request.encode().push_name_bytes(self.table);
@@ -125,6 +139,12 @@ impl Batch {
 
     /// Creates a base chain of type `nat` on an `NF_INET_*` hook, or replaces the rules of an existing one.
     pub fn add_nat_chain(&mut self, name: &str, hook: i32, priority: i32, rules: &[Rule]) {
+        self.declare_nat_chain(name, hook, priority);
+        self.replace_rules(name, rules);
+    }
+
+    /// The same, but an existing chain keeps its rules.
+    pub fn declare_nat_chain(&mut self, name: &str, hook: i32, priority: i32) {
         let mut request = Request::new()
             .set_create()
             .op_newchain_do(&header(self.family));
@@ -137,7 +157,6 @@ impl Batch {
             .push_num(hook.cast_unsigned())
             .push_priority(priority);
         self.push(&request);
-        self.replace_rules(name, rules);
     }
 
     fn replace_rules(&mut self, chain: &str, rules: &[Rule]) {
@@ -148,7 +167,7 @@ impl Batch {
         }
     }
 
-    fn append_rule(&mut self, chain: &str, rule: &Rule) {
+    pub fn append_rule(&mut self, chain: &str, rule: &Rule) {
         self.size_change += 1;
         let mut request = Request::new()
             .set_create()

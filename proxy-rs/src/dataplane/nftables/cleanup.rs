@@ -2,18 +2,19 @@
 
 use std::io;
 
-use super::base_rules::{DNAT_CHAINS, STANDBY_CHAINS, TABLE};
+use super::base_rules::TABLE;
 use super::batch::Batch;
 use super::connection::Connection;
-use crate::config::ProxyMode;
+use super::entry::{self, KUBE_PROXY_TABLE, RUNNING_ENTRIES, STANDBY_ENTRIES, STANDBY_MARKERS};
 use crate::dataplane::Error;
 use crate::dataplane::in_flight::wait_for_in_flight_packets;
 use crate::model::IpFamily;
 use crate::netlink::Dump;
 
-pub(super) const KUBE_PROXY_TABLE: &str = "kube-proxy";
-/// Calico uses its own nftables mode if kube-proxy's table has a chain. This empty chain keeps Calico in that mode.
-const PLACEHOLDER_CHAIN: &str = "replaced-by-proxy-rs";
+/// The hooks of our table in the first release.
+const FORMAT_1_ENTRIES: [&str; 2] = ["prerouting", "output"];
+/// All that the first release put in kube-proxy's table.
+const FORMAT_1_PLACEHOLDER: &str = "replaced-by-proxy-rs";
 
 /// Deletes our table.
 ///
@@ -26,9 +27,13 @@ pub(crate) fn remove_table(connection: &Connection, family: IpFamily) -> Result<
     }
     let mut flush = Batch::new(family, TABLE);
     for chain in &chains {
-        if [DNAT_CHAINS, STANDBY_CHAINS]
-            .as_flattened()
-            .contains(&chain.as_str())
+        if [
+            RUNNING_ENTRIES.names,
+            STANDBY_ENTRIES.names,
+            FORMAT_1_ENTRIES,
+        ]
+        .as_flattened()
+        .contains(&chain.as_str())
         {
             flush.flush_chain(chain);
         }
@@ -38,10 +43,13 @@ pub(crate) fn remove_table(connection: &Connection, family: IpFamily) -> Result<
     delete_table(connection, family, TABLE)
 }
 
-/// Deletes kube-proxy's table if it holds only our placeholder chain.
+/// Deletes kube-proxy's table if it holds only our chains.
 pub(crate) fn remove_placeholder(connection: &Connection, family: IpFamily) -> Result<(), Error> {
     let chains = chain_names(connection, family, KUBE_PROXY_TABLE)?;
-    if chains.value == [PLACEHOLDER_CHAIN] {
+    let is_own = |chain: &String| {
+        chain == FORMAT_1_PLACEHOLDER || STANDBY_MARKERS.names.contains(&chain.as_str())
+    };
+    if !chains.value.is_empty() && chains.value.iter().all(is_own) {
         // The dump may have missed the chains of a running kube-proxy.
         if chains.is_interrupted {
             return Err(Error::DumpInterrupted);
@@ -51,45 +59,30 @@ pub(crate) fn remove_placeholder(connection: &Connection, family: IpFamily) -> R
     Ok(())
 }
 
-/// Deletes kube-proxy's table, and leaves the placeholder in the same transaction.
+/// Deletes kube-proxy's table. With `adds_markers`, the same transaction puts our standby markers in a new one, because
+/// Calico uses its own nftables mode only while a table of that name has a chain.
 pub(crate) fn remove_kube_proxy_table(
     connection: &Connection,
     family: IpFamily,
-    mode: ProxyMode,
+    adds_markers: bool,
 ) -> Result<(), Error> {
-    let table_existed = !chain_names(connection, family, KUBE_PROXY_TABLE)?
-        .value
-        .is_empty();
     let mut batch = Batch::new(family, KUBE_PROXY_TABLE);
-    if table_existed {
+    if !chain_names(connection, family, KUBE_PROXY_TABLE)?
+        .value
+        .is_empty()
+    {
         batch.delete_table();
     }
-    add_placeholder(&mut batch, mode);
-    connection.commit(batch)
-}
-
-pub(crate) fn ensure_placeholder(
-    connection: &Connection,
-    family: IpFamily,
-    mode: ProxyMode,
-) -> Result<(), Error> {
-    let mut batch = Batch::new(family, KUBE_PROXY_TABLE);
-    add_placeholder(&mut batch, mode);
-    connection.commit(batch)
-}
-
-/// kube-proxy has no table in the modes `iptables` and `ipvs`, so neither do we.
-fn add_placeholder(batch: &mut Batch, mode: ProxyMode) {
-    if matches!(mode, ProxyMode::Nftables | ProxyMode::Ebpf) {
-        batch.add_table();
-        batch.add_chain(PLACEHOLDER_CHAIN, &[]);
+    if adds_markers {
+        entry::add_standby_markers(&mut batch);
     }
+    connection.commit(batch)
 }
 
 /// An interrupted dump proves that the table exists if it has a chain, and is an error otherwise.
 ///
 /// Treats `EINVAL` as no chains. A kernel without nftables returns it for every request, and can run `iptables` mode.
-pub(super) fn chain_names(
+fn chain_names(
     connection: &Connection,
     family: IpFamily,
     table: &str,
@@ -139,7 +132,7 @@ mod tests {
         fn query(&self, _: &MessageBuffer, visit: &mut dyn FnMut(&[u8])) -> io::Result<Dump<()>> {
             let chain = PushChainAttrs::new(Vec::new())
                 .push_table_bytes(KUBE_PROXY_TABLE.as_bytes())
-                .push_name_bytes(PLACEHOLDER_CHAIN.as_bytes());
+                .push_name_bytes(FORMAT_1_PLACEHOLDER.as_bytes());
             visit(chain.as_vec());
             Ok(Dump {
                 value: (),

@@ -48,7 +48,6 @@ impl Register {
 
 #[derive(Clone, Copy)]
 pub(super) enum Verdict<'a> {
-    Accept,
     Drop,
     Goto(&'a str),
 }
@@ -58,7 +57,6 @@ impl Verdict<'_> {
     pub fn encode<Parent: Pusher>(self, data: PushDataAttrs<Parent>) -> Parent {
         let verdict = data.nested_verdict();
         let verdict = match self {
-            Self::Accept => verdict.push_code(VerdictCode::Accept as u32),
             Self::Drop => verdict.push_code(VerdictCode::Drop as u32),
             Self::Goto(chain) => verdict
                 .push_code(VerdictCode::Goto as u32)
@@ -142,6 +140,13 @@ impl Expressions {
     pub fn set_meta(&mut self, key: MetaKeys, from: Register) {
         self.start_expression()
             .nested_data_meta()
+            .push_key(key as u32)
+            .push_sreg(from.0);
+    }
+
+    pub fn set_conntrack(&mut self, key: CtKeys, from: Register) {
+        self.start_expression()
+            .nested_data_ct()
             .push_key(key as u32)
             .push_sreg(from.0);
     }

@@ -17,20 +17,19 @@ mod chains;
 mod cleanup;
 mod connection;
 mod elements;
+mod entry;
 mod expressions;
 #[cfg(test)]
 pub(super) mod fake;
+mod marker;
 mod monitor;
 mod rule;
 mod sets;
-mod standby;
 mod table;
 mod userdata;
 
-pub(super) use cleanup::{
-    ensure_placeholder, remove_kube_proxy_table, remove_placeholder, remove_table,
-};
+pub(super) use cleanup::{remove_kube_proxy_table, remove_placeholder, remove_table};
 pub(super) use connection::Connection;
+pub(super) use marker::TableMarker;
 pub(super) use monitor::start_monitor;
-pub(super) use standby::stand_by;
 pub(super) use table::Table;

@@ -94,6 +94,13 @@ impl Rule {
         self.load_meta(MetaKeys::Mark).test_bit(mark)
     }
 
+    /// `ct mark & MARK != 0`
+    pub fn match_conntrack_mark(mut self, mark: u32) -> Self {
+        self.expressions
+            .load_conntrack(Register::FIRST, CtKeys::Mark);
+        self.test_bit(mark)
+    }
+
     /// `ct status dnat`
     pub fn match_dnat_status(mut self) -> Self {
         self.expressions
@@ -138,7 +145,7 @@ impl Rule {
 
 /// Statements.
 impl Rule {
-    /// `accept`, `drop` or `goto CHAIN`
+    /// `drop` or `goto CHAIN`
     pub fn verdict(mut self, verdict: Verdict<'_>) -> Self {
         self.expressions.set_verdict(verdict);
         self
@@ -183,6 +190,16 @@ impl Rule {
     /// `meta mark set meta mark & ~MARK`
     pub fn clear_mark(self, mark: u32) -> Self {
         self.replace_mark_bits(mark, 0)
+    }
+
+    /// `ct mark set ct mark & ~BITS | VALUE`
+    pub fn replace_conntrack_mark_bits(mut self, bits: u32, value: u32) -> Self {
+        self.expressions
+            .load_conntrack(Register::FIRST, CtKeys::Mark);
+        self = self.bitwise(&(!bits).to_ne_bytes(), &value.to_ne_bytes());
+        self.expressions
+            .set_conntrack(CtKeys::Mark, Register::FIRST);
+        self
     }
 
     /// `masquerade fully-random`

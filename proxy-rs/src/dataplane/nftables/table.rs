@@ -7,7 +7,7 @@ use super::batch::Batch;
 use super::chains::Chain;
 use super::connection::{Connection, confirm_mismatch};
 use super::sets::{Element, Set};
-use super::{audit, elements};
+use super::{audit, elements, entry};
 use crate::dataplane::in_flight::wait_for_in_flight_packets;
 use crate::dataplane::ref_counts::RefCounts;
 use crate::dataplane::{DataPlane, Difference, Error};
@@ -188,6 +188,8 @@ impl DataPlane for Table {
         }
         self.update_elements(&mut element_batch, network, &changes);
         self.commit(chain_batch, element_batch)?;
+        // Any earlier, this would let rules that an earlier run has left win over kube-proxy's.
+        entry::mark_while_running(&self.connection, self.family)?;
         if !stale_batch.is_empty() {
             wait_for_in_flight_packets();
         }

@@ -109,7 +109,7 @@ impl Decoder<'_> {
                 }
             }
             "meta" if number(NFTA_META_KEY) == libc::NFT_META_MARK => {
-                self.set_mark(number(NFTA_META_SREG))
+                self.set_mark("mark", number(NFTA_META_SREG))
             }
             "numgen" if number(NFTA_NG_TYPE) == libc::NFT_NG_RANDOM => {
                 let field = format!("random mod {}", number(NFTA_NG_MODULUS));
@@ -139,6 +139,12 @@ impl Decoder<'_> {
             }
             "ct" if number(NFTA_CT_KEY) == libc::NFT_CT_STATUS => {
                 self.load(number(NFTA_CT_DREG), "ct status", REGISTER_LENGTH)
+            }
+            "ct" if number(NFTA_CT_KEY) == libc::NFT_CT_MARK && has(NFTA_CT_DREG) => {
+                self.load(number(NFTA_CT_DREG), "ct mark", REGISTER_LENGTH)
+            }
+            "ct" if number(NFTA_CT_KEY) == libc::NFT_CT_MARK => {
+                self.set_mark("ct mark", number(NFTA_CT_SREG))
             }
             "bitwise" => {
                 let field =
@@ -274,13 +280,13 @@ impl Decoder<'_> {
         self.emit(words);
     }
 
-    fn set_mark(&mut self, register: i32) {
+    fn set_mark(&mut self, name: &str, register: i32) {
         let Operand::Masked(field, and, xor) = self.take(register) else {
             panic!("the whole mark is overwritten");
         };
         self.emit(match (!native_u32(&and), native_u32(&xor)) {
-            (cleared, 0) => format!("mark set {field} & ~{cleared:#x}"),
-            (cleared, set) if cleared == set => format!("mark set {field} | {set:#x}"),
+            (cleared, 0) => format!("{name} set {field} & ~{cleared:#x}"),
+            (cleared, set) if cleared == set => format!("{name} set {field} | {set:#x}"),
             other => panic!("the change {other:?} of the mark is unknown"),
         });
     }

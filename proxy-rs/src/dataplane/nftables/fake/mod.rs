@@ -14,8 +14,8 @@ use table::Table;
 use uapi::{NFTA_GEN_ID, NFTA_SET_ELEM_LIST_SET, NFTA_TABLE_NAME};
 
 use super::base_rules::TABLE;
-use super::cleanup::KUBE_PROXY_TABLE;
 use super::connection::Transport;
+use super::entry::{KUBE_PROXY_TABLE, RUNNING_TABLE};
 use crate::dataplane::fake::Listing;
 use crate::model::IpFamily;
 use crate::netlink::{Dump, Message, MessageBuffer, nfproto, push_attribute};
@@ -60,8 +60,8 @@ impl Transport for FakeNftables {
         ruleset.generation += 1;
         for message in changes {
             let attributes = Attributes(message.attributes());
-            // The placeholder has no effect on traffic.
-            if attributes.string(NFTA_TABLE_NAME) == Some(KUBE_PROXY_TABLE) {
+            // These two only set the entry mark.
+            if let Some(KUBE_PROXY_TABLE | RUNNING_TABLE) = attributes.string(NFTA_TABLE_NAME) {
                 continue;
             }
             assert_eq!(attributes.string(NFTA_TABLE_NAME), Some(TABLE));
@@ -86,6 +86,9 @@ impl Transport for FakeNftables {
             let mut reply = Vec::new();
             push_attribute(&mut reply, NFTA_GEN_ID, &ruleset.generation.to_be_bytes());
             visit(&reply);
+            return Ok(Dump::default());
+        }
+        if Attributes(message.attributes()).string(NFTA_TABLE_NAME) == Some(KUBE_PROXY_TABLE) {
             return Ok(Dump::default());
         }
         let is_interrupted = ruleset.dumps_to_interrupt > 0;

@@ -1,0 +1,148 @@
+//! Lets our table serve on after the daemon has ended, however it ends, but only until a kube-proxy has taken over.
+//!
+//! The table serves only connections that have [`ENTRY_MARK`], and clears it. Three markers set it:
+//!
+//! | Where | It lasts until | It opens our hook that comes |
+//! |---|---|---|
+//! | The table `proxy-rs-running` | The daemon's netlink socket closes | Before all other NAT |
+//! | kube-proxy's table | kube-proxy's first sync in `nftables` mode, or its start in another | After all other NAT |
+//! | kube-proxy's iptables chain | Its first sync in `iptables` or `ipvs` mode, or its start in another | The same |
+//!
+//! So one of the last two lasts until a kube-proxy of any mode has rules of its own, and neither lasts longer.
+
+use component::Causes;
+
+use super::Error;
+
+/// A bit of the conntrack mark. The packet's own mark is left alone, since WireGuard's default has this bit.
+pub(super) const ENTRY_MARK: u32 = 1 << 15;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum MarkerState {
+    Missing,
+    Set,
+    /// Another proxy has its rules in that place.
+    Replaced,
+}
+
+/// Our rules in one of kube-proxy's two places, for one IP family.
+pub(super) trait Marker {
+    fn state(&self) -> Result<MarkerState, Error>;
+    /// Never overwrites a rule, since kube-proxy may have written its own in the meantime.
+    fn set(&self) -> Result<(), Error>;
+    fn remove(&self) -> Result<(), Error>;
+}
+
+pub(super) struct Markers<'a> {
+    pub in_table: &'a dyn Marker,
+    pub in_iptables: &'a dyn Marker,
+    /// If not, the table is used only where iptables cannot be.
+    pub wants_table: bool,
+}
+
+impl Markers<'_> {
+    /// A kube-proxy that starts beside us deletes one marker, and only once. So a marker that is missing alone is left
+    /// so, unless all our rules are being written.
+    pub fn ensure(&self, is_full_sync: bool) -> Result<(), Error> {
+        use MarkerState::{Missing, Replaced, Set};
+        match (self.in_table.state()?, self.in_iptables.state()?) {
+            (Replaced, Set) => self.in_iptables.remove(),
+            (Set, Replaced) => self.in_table.remove(),
+            (Replaced, _) | (_, Replaced) => Ok(()),
+            (Set, Set) if !self.wants_table => self.in_table.remove(),
+            (Set, Set) => Ok(()),
+            (Set, Missing) | (Missing, Set) if !is_full_sync => Ok(()),
+            (in_table, in_iptables) => {
+                let has_iptables = in_iptables == Set || self.try_iptables();
+                if in_table == Missing && (self.wants_table || !has_iptables) {
+                    self.in_table.set()?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// A node need not have iptables.
+    fn try_iptables(&self) -> bool {
+        let log = |error: &Error| tracing::info!(error = %Causes(error), "cannot use iptables, so a switch to kube-proxy's iptables or ipvs mode would interrupt Services");
+        self.in_iptables.set().inspect_err(log).is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::MarkerState::{Missing, Replaced, Set};
+    use super::*;
+
+    struct Place {
+        state: Cell<MarkerState>,
+        is_usable: bool,
+    }
+
+    impl Marker for Place {
+        fn state(&self) -> Result<MarkerState, Error> {
+            Ok(self.state.get())
+        }
+
+        fn set(&self) -> Result<(), Error> {
+            assert_eq!(self.state.get(), Missing);
+            if !self.is_usable {
+                return Err(Error::DumpInterrupted);
+            }
+            self.state.set(Set);
+            Ok(())
+        }
+
+        fn remove(&self) -> Result<(), Error> {
+            assert_eq!(self.state.replace(Missing), Set);
+            Ok(())
+        }
+    }
+
+    /// The states are those of the table and of iptables.
+    fn ensure(before: [MarkerState; 2], circumstances: &str) -> [MarkerState; 2] {
+        let [in_table, in_iptables] = before.map(Cell::new);
+        let in_table = Place {
+            state: in_table,
+            is_usable: true,
+        };
+        let in_iptables = Place {
+            state: in_iptables,
+            is_usable: !circumstances.contains("no iptables"),
+        };
+        let markers = Markers {
+            in_table: &in_table,
+            in_iptables: &in_iptables,
+            wants_table: !circumstances.contains("ipvs"),
+        };
+        markers.ensure(circumstances.contains("full sync")).unwrap();
+        [in_table.state.get(), in_iptables.state.get()]
+    }
+
+    #[test]
+    fn there_is_always_a_marker_until_kube_proxy_has_rules_and_none_afterwards() {
+        for (before, circumstances, after) in [
+            ([Missing, Missing], "", [Set, Set]),
+            ([Missing, Missing], "no iptables", [Set, Missing]),
+            ([Missing, Missing], "ipvs", [Missing, Set]),
+            ([Missing, Missing], "ipvs, no iptables", [Set, Missing]),
+            ([Set, Set], "ipvs", [Missing, Set]),
+            ([Missing, Set], "", [Missing, Set]),
+            ([Set, Missing], "", [Set, Missing]),
+            ([Missing, Set], "full sync", [Set, Set]),
+            ([Set, Missing], "full sync", [Set, Set]),
+            ([Missing, Replaced], "full sync", [Missing, Replaced]),
+            ([Replaced, Missing], "full sync", [Replaced, Missing]),
+            ([Set, Replaced], "", [Missing, Replaced]),
+            ([Replaced, Set], "", [Replaced, Missing]),
+        ] {
+            assert_eq!(
+                ensure(before, circumstances),
+                after,
+                "{before:?}, {circumstances}"
+            );
+        }
+    }
+}
