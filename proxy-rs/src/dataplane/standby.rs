@@ -33,9 +33,14 @@ pub(super) trait Marker {
     fn remove(&self) -> Result<(), Error>;
 }
 
+/// Only in this place does a running kube-proxy notice that its rules are gone, and write them again.
+pub(super) trait IptablesMarker: Marker {
+    fn evict_kube_proxy(&self) -> Result<(), Error>;
+}
+
 pub(super) struct Markers<'a> {
     pub in_table: &'a dyn Marker,
-    pub in_iptables: &'a dyn Marker,
+    pub in_iptables: &'a dyn IptablesMarker,
     /// If not, the table is used only where iptables cannot be.
     pub wants_table: bool,
 }
@@ -47,7 +52,22 @@ impl Markers<'_> {
         use MarkerState::{Missing, Replaced, Set};
         match (self.in_table.state()?, self.in_iptables.state()?) {
             (Replaced, Set) => self.in_iptables.remove(),
+            (Replaced, _) if !is_full_sync => {
+                tracing::warn!(
+                    "a kube-proxy in nftables mode has run beside this proxy; if it is gone, restart this proxy to remove its stale rules"
+                );
+                Ok(())
+            }
+            (in_table, Replaced) if !is_full_sync => {
+                // If that kube-proxy still runs, it will not delete the table again.
+                if in_table == Set {
+                    self.in_table.remove()?;
+                }
+                self.in_iptables.evict_kube_proxy()?;
+                self.in_iptables.set()
+            }
             (Set, Replaced) => self.in_table.remove(),
+            // The takeover is about to remove the rules of a kube-proxy that ran before us.
             (Replaced, _) | (_, Replaced) => Ok(()),
             (Set, Set) if !self.wants_table => self.in_table.remove(),
             (Set, Set) => Ok(()),
@@ -101,6 +121,13 @@ mod tests {
         }
     }
 
+    impl IptablesMarker for Place {
+        fn evict_kube_proxy(&self) -> Result<(), Error> {
+            assert_eq!(self.state.replace(Missing), Replaced);
+            Ok(())
+        }
+    }
+
     /// The states are those of the table and of iptables.
     fn ensure(before: [MarkerState; 2], circumstances: &str) -> [MarkerState; 2] {
         let [in_table, in_iptables] = before.map(Cell::new);
@@ -135,7 +162,10 @@ mod tests {
             ([Set, Missing], "full sync", [Set, Set]),
             ([Missing, Replaced], "full sync", [Missing, Replaced]),
             ([Replaced, Missing], "full sync", [Replaced, Missing]),
-            ([Set, Replaced], "", [Missing, Replaced]),
+            ([Set, Replaced], "full sync", [Missing, Replaced]),
+            ([Set, Replaced], "", [Missing, Set]),
+            ([Missing, Replaced], "", [Missing, Set]),
+            ([Replaced, Missing], "", [Replaced, Missing]),
             ([Replaced, Set], "", [Replaced, Missing]),
         ] {
             assert_eq!(

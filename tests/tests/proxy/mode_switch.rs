@@ -4,7 +4,7 @@
 use std::net::SocketAddr;
 
 use blackbox::Daemon::{self, Ours, Upstream};
-use blackbox::{Node, eventually};
+use blackbox::{Node, Throwaway, eventually};
 
 use crate::support::Client::External;
 use crate::support::IpFamily::V4;
@@ -226,18 +226,30 @@ fn the_rules_of_a_killed_proxy_serve_until_kube_proxy_has_its_own_and_no_longer(
     }
 }
 
+const HAS_SYNCED: &str = "journalctl -o cat _SYSTEMD_INVOCATION_ID=$(systemctl show -P InvocationID kube-proxy) | grep 'SyncProxyRules complete.*IPv4'";
+
+/// Lets both units run at once, and makes kube-proxy log its syncs.
+fn allow_both_proxies(node: &Node) {
+    install_our_unit(node);
+    node.sh(
+        "sed -i /^Conflicts=/d /etc/systemd/system/proxy-rs.service; systemctl daemon-reload
+        echo 'logging: {verbosity: 2}' >>/etc/kubernetes/kube-proxy.yaml",
+    );
+}
+
+fn set_sync_period(node: &Node, period: &str) {
+    node.sh(&format!(
+        "printf '%s: {{syncPeriod: {period}}}\\n' iptables nftables ipvs >>/etc/kubernetes/kube-proxy.yaml"
+    ));
+}
+
 /// That happens when kube-proxy's DaemonSet is restored before ours is removed, or by `kubeadm upgrade`.
 #[test]
 fn of_two_proxies_that_have_run_side_by_side_the_one_that_is_left_serves() {
     let cluster = ProxyCluster::new(1, Upstream, ProxyMode::Iptables);
     let node = &cluster.local_node;
-    install_our_unit(node);
-    node.sh(
-        "sed -i /^Conflicts=/d /etc/systemd/system/proxy-rs.service; systemctl daemon-reload
-        echo 'logging: {verbosity: 2}' >>/etc/kubernetes/kube-proxy.yaml
-        printf '%s: {syncPeriod: 2s}\\n' iptables nftables >>/etc/kubernetes/kube-proxy.yaml",
-    );
-    let has_synced = "journalctl -o cat _SYSTEMD_INVOCATION_ID=$(systemctl show -P InvocationID kube-proxy) | grep 'SyncProxyRules complete.*IPv4'";
+    allow_both_proxies(node);
+    set_sync_period(node, "2s");
     for (ours, theirs, stopped) in [
         ("iptables", "iptables", "kube-proxy"),
         ("iptables", "iptables", "proxy-rs"),
@@ -248,10 +260,106 @@ fn of_two_proxies_that_have_run_side_by_side_the_one_that_is_left_serves() {
         node.sh("systemctl stop kube-proxy");
         let mut services = Withdrawn::create(&cluster);
         switch_to_ours(node, ours);
-        switch_to_upstream(node, theirs, has_synced);
+        switch_to_upstream(node, theirs, HAS_SYNCED);
         services.until_served();
         node.sh(&format!("systemctl stop {stopped}"));
         services.withdraw();
         services.until_closed();
     }
+}
+
+#[test]
+fn a_kube_proxy_that_has_come_and_gone_does_not_serve_during_our_restart() {
+    let cluster = ProxyCluster::new(1, Upstream, ProxyMode::Iptables);
+    let node = &cluster.local_node;
+    allow_both_proxies(node);
+    set_sync_period(node, "2s");
+    for ours in ["ebpf", "ipvs", "iptables"] {
+        println!("in {ours} mode");
+        node.sh("systemctl stop kube-proxy");
+        switch_to_ours(node, ours);
+        switch_to_upstream(node, "iptables", HAS_SYNCED);
+        node.sh("systemctl stop kube-proxy");
+        let services = Withdrawn::create(&cluster);
+        services.until_served();
+        eventually("our rule to be back in its chain", || {
+            node.sh("iptables -w -t nat -S KUBE-SERVICES || true")
+                .contains("proxy-rs")
+        });
+        node.sh("systemctl stop proxy-rs");
+        services.until_served();
+    }
+}
+
+/// With a long sync period, only a notification can make the proxy look.
+#[test]
+fn changes_to_the_chains_that_we_share_with_kube_proxy_are_noticed_at_once() {
+    let cluster = ProxyCluster::new(1, Upstream, ProxyMode::Iptables);
+    let node = &cluster.local_node;
+    allow_both_proxies(node);
+    set_sync_period(node, "1h");
+    node.sh("systemctl stop kube-proxy");
+    let mut services = Withdrawn::create(&cluster);
+    switch_to_ours(node, "iptables");
+    services.until_served();
+    // The check that follows the first sync would hide a missed notification.
+    node.sh("sleep 1; iptables -w -t nat -F KUBE-SERVICES");
+    services.until_served();
+
+    switch_to_ours(node, "ipvs");
+    // kube-proxy deletes our marker at its start. This holds its sync back until we have set that again.
+    hold_back(node, "nft", "nat-prerouting");
+    switch_to_upstream(node, "nftables", "test -e /run/held");
+    until_artifacts(node, &["our rules in their chains", "our table"]);
+    node.sh("sleep 1; touch /run/released");
+    until_artifacts(node, &["their table", "their table's name", "our table"]);
+    node.sh("systemctl stop proxy-rs");
+    services.withdraw();
+    services.until_closed();
+}
+
+/// Makes a program's input that has this word wait for `/run/released`, as the first sync of a large cluster waits.
+fn hold_back(node: &Node, program: &str, word: &str) {
+    node.write(
+        &format!("/usr/local/sbin/{program}"),
+        format!(
+            r#"#!/bin/sh
+            case " $* " in *" --noflush "* | *" -f - "*) ;; *) exec /usr/sbin/{program} "$@" ;; esac
+            input=$(cat)
+            case $input in *{word}*) touch /run/held; until [ -e /run/released ]; do sleep 0.1; done; esac
+            printf '%s\n' "$input" | /usr/sbin/{program} "$@""#
+        ),
+    );
+    node.sh(&format!(
+        "chmod +x /usr/local/sbin/{program}; rm -f /run/held /run/released"
+    ));
+}
+
+#[test]
+fn a_clean_up_during_the_first_sync_of_kube_proxy_leaves_it_its_jumps() {
+    let cluster = ProxyCluster::new(1, Upstream, ProxyMode::Iptables);
+    let node = &cluster.local_node;
+    install_our_unit(node);
+    let services = Withdrawn::create(&cluster);
+    for ours in ["nftables", "iptables"] {
+        println!("after {ours} mode");
+        switch_to_ours(node, ours);
+        hold_back(node, "iptables-restore", "KUBE-SVC-");
+        switch_to_upstream(node, "iptables", "test -e /run/held");
+        node.sh("proxy-rs --cleanup; touch /run/released");
+        services.until_served();
+        until_artifacts(node, &["their chains"]);
+    }
+}
+
+/// Nothing else of ours or the kubelet's creates the `filter` table there.
+#[test]
+fn the_clean_up_finds_a_marker_in_a_legacy_back_end_that_has_only_nat() {
+    let node = Throwaway::boot();
+    node.install("proxy-rs");
+    node.sh("ip6tables-legacy -w -t nat -N KUBE-SERVICES
+        ip6tables-legacy -w -t nat -A KUBE-SERVICES -m comment --comment proxy-rs -j CONNMARK --set-xmark 0x8000/0x8000");
+    assert_eq!(node.sh("cat /proc/net/ip6_tables_names"), "nat");
+    node.sh("proxy-rs --cleanup");
+    assert!(!node.sh("ip6tables-legacy-save").contains("KUBE"));
 }

@@ -49,7 +49,7 @@ pub(super) struct Iptables {
 impl Iptables {
     /// The back end that has the kubelet's hint chain, or else the node's default.
     pub fn detect(family: IpFamily) -> Self {
-        Self::with_table(family, MANGLE)
+        Self::with_tables(family, &[MANGLE])
             .into_iter()
             .find(|iptables| iptables.list(MANGLE, HINT_CHAIN).is_ok())
             .unwrap_or_else(|| Self {
@@ -57,10 +57,10 @@ impl Iptables {
             })
     }
 
-    /// The installed back ends that may have this table.
-    pub fn with_table(family: IpFamily, table: &str) -> Vec<Self> {
+    /// The installed back ends that may have one of these tables.
+    pub fn with_tables(family: IpFamily, tables: &[&str]) -> Vec<Self> {
         let mut back_ends = vec![BackEnd::Nft];
-        if has_legacy_table(family, table) {
+        if tables.iter().any(|table| has_legacy_table(family, table)) {
             back_ends.push(BackEnd::Legacy);
         }
         let version = |program: &str| run(program.to_owned(), &["--version"], "");

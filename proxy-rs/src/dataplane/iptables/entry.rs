@@ -4,7 +4,7 @@
 //! Our `iptables` mode jumps through these chains. The other modes have one of the markers of `standby.rs` there.
 
 use super::names::{FILTER, FRONTENDS, KUBE_PROXY_FIREWALL, KUBE_SERVICES, NAT};
-use super::save_restore::{RestoreScript, SaveOutput};
+use super::save_restore::{RestoreScript, Rule, SaveOutput};
 use crate::dataplane::standby::ENTRY_MARK;
 
 /// The table and the name of each chain. Both of those modes have these two.
@@ -14,7 +14,7 @@ pub(super) const ENTRY_CHAINS: [(&str, &str); 2] =
 /// Tells our rule in such a chain from kube-proxy's.
 const OWN_COMMENT: &str = "-m comment --comment proxy-rs ";
 
-pub(super) fn is_entry_chain(table: &str, chain: &str) -> bool {
+pub(crate) fn is_entry_chain(table: &str, chain: &str) -> bool {
     ENTRY_CHAINS.contains(&(table, chain))
 }
 
@@ -26,11 +26,21 @@ pub(super) fn is_own_entry(saved: &SaveOutput, table: &str, chain: &str) -> bool
             .any(|rule| rule.starts_with(OWN_COMMENT))
 }
 
+pub(super) fn is_own_entry_rule(rule: &Rule<&str, &str>) -> bool {
+    is_entry_chain(rule.table, rule.chain) && rule.text.starts_with(OWN_COMMENT)
+}
+
+/// Whether this is an entry chain that holds no rule of another program's.
+pub(super) fn is_unshared_entry(saved: &SaveOutput, table: &str, chain: &str) -> bool {
+    is_entry_chain(table, chain)
+        && saved
+            .rules_in(table, chain)
+            .all(|rule| rule.starts_with(OWN_COMMENT))
+}
+
 /// Whether a kube-proxy has its rules there.
 pub(super) fn is_replaced(saved: &SaveOutput) -> bool {
-    saved
-        .rules_in(NAT, KUBE_SERVICES)
-        .any(|rule| !rule.starts_with(OWN_COMMENT))
+    !is_unshared_entry(saved, NAT, KUBE_SERVICES)
 }
 
 pub(super) fn add_entries(script: &mut RestoreScript) {

@@ -11,7 +11,7 @@ use super::names::{
 use super::{Host, HostRules};
 use crate::dataplane::Error;
 use crate::dataplane::fake::{Listing, Section};
-use crate::dataplane::standby::{Marker, MarkerState};
+use crate::dataplane::standby::{IptablesMarker, Marker, MarkerState};
 use crate::model::IpFamily;
 
 const MAX_CHAIN_NAME_LENGTH: usize = 28;
@@ -36,7 +36,7 @@ impl Host for FakeHost {
     /// The fake has no firewall and no CNI, so there is nothing to do.
     fn ensure_host_rules(&self, _: IpFamily, _: &HostRules) {}
 
-    fn marker(&self, _: IpFamily) -> Box<dyn Marker> {
+    fn marker(&self, _: IpFamily) -> Box<dyn IptablesMarker> {
         Box::new(LastingMarker)
     }
 }
@@ -54,6 +54,12 @@ impl Marker for LastingMarker {
     }
 
     fn remove(&self) -> Result<(), Error> {
+        unreachable!("nothing replaces us")
+    }
+}
+
+impl IptablesMarker for LastingMarker {
+    fn evict_kube_proxy(&self) -> Result<(), Error> {
         unreachable!("nothing replaces us")
     }
 }

@@ -29,7 +29,7 @@ impl HostRules {
         let health_checks: Vec<_> = ports
             .map(|port| format!("-p tcp -m tcp --dport {port} -j ACCEPT"))
             .collect();
-        let back_ends = Iptables::with_table(family, FILTER);
+        let back_ends = Iptables::with_tables(family, &[FILTER]);
         for iptables in &back_ends {
             for (built_in, chain, rules) in [
                 ("FORWARD", ACCEPT, &forwarded[..]),

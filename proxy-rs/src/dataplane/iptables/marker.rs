@@ -1,13 +1,13 @@
 //! The standby marker in kube-proxy's iptables chain.
 
 use super::binaries::{Iptables, Tables};
-use super::cleanup::remove_entries;
+use super::cleanup::{evict_kube_proxy, remove_entries};
 use super::entry::marker_rule;
 use super::jump_placement::rules_of;
 use super::names::{KUBE_SERVICES, NAT};
 use super::save_restore::{RestoreScript, Rule};
 use crate::dataplane::Error;
-use crate::dataplane::standby::{Marker, MarkerState};
+use crate::dataplane::standby::{IptablesMarker, Marker, MarkerState};
 use crate::model::IpFamily;
 
 /// kube-proxy's own jump, so that it neither adds a second one nor leaves this one when it cleans up.
@@ -76,5 +76,11 @@ impl Marker for ChainMarker {
 
     fn remove(&self) -> Result<(), Error> {
         remove_entries(self.family)
+    }
+}
+
+impl IptablesMarker for ChainMarker {
+    fn evict_kube_proxy(&self) -> Result<(), Error> {
+        evict_kube_proxy(self.family)
     }
 }

@@ -20,19 +20,20 @@ use std::sync::Arc;
 
 use binaries::{Iptables, Tables};
 pub(super) use cleanup::{remove_own_chains, remove_previous_proxy_chains};
+pub(super) use entry::is_entry_chain;
 pub(super) use host_rules::HostRules;
 pub(super) use names::is_built_in;
 pub(super) use ruleset::Ruleset;
 
 use super::Error;
-use super::standby::Marker;
+use super::standby::IptablesMarker;
 use crate::model::IpFamily;
 
 /// The host's iptables, as a trait so that tests can replace it.
 pub(super) trait Host: Send {
     fn tables(&self, family: IpFamily) -> Arc<dyn Tables>;
     fn ensure_host_rules(&self, family: IpFamily, rules: &HostRules);
-    fn marker(&self, family: IpFamily) -> Box<dyn Marker>;
+    fn marker(&self, family: IpFamily) -> Box<dyn IptablesMarker>;
 }
 
 /// Runs the iptables programs in `PATH`.
@@ -47,7 +48,7 @@ impl Host for RealHost {
         rules.ensure(family);
     }
 
-    fn marker(&self, family: IpFamily) -> Box<dyn Marker> {
+    fn marker(&self, family: IpFamily) -> Box<dyn IptablesMarker> {
         Box::new(marker::ChainMarker::new(family))
     }
 }

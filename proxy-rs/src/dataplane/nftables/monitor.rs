@@ -8,6 +8,7 @@ use netlink_bindings::nftables::{ChainAttrs, RuleAttrs, TableAttrs};
 use super::base_rules::TABLE;
 use super::batch::message_type;
 use super::connection::{Connection, as_str};
+use super::entry::{KUBE_PROXY_TABLE, STANDBY_MARKERS};
 use crate::dataplane::error::{Error, NetlinkOperation};
 use crate::dataplane::iptables;
 use crate::netlink::{Message, Socket};
@@ -52,12 +53,19 @@ fn may_affect_rules(notification: &Message<'_>) -> bool {
     let may_close = |chain| matches!(chain, Some("FORWARD" | "INPUT"));
     // Chains, rules, sets and elements name their table in the attribute where a table has its own name.
     let table = as_str(TableAttrs::new(attributes).get_name());
+    let chain_of_rule = || as_str(RuleAttrs::new(attributes).get_chain());
     if table == Some(TABLE) || is(libc::NFT_MSG_DELTABLE) {
         true
     } else if is(libc::NFT_MSG_DELRULE) {
-        as_str(RuleAttrs::new(attributes).get_chain()).is_some_and(iptables::is_built_in)
+        chain_of_rule().is_some_and(|chain| {
+            iptables::is_built_in(chain)
+                || table.is_some_and(|table| iptables::is_entry_chain(table, chain))
+        })
+    } else if is(libc::NFT_MSG_NEWRULE) && table == Some(KUBE_PROXY_TABLE) {
+        // kube-proxy's first sync has replaced one marker, so the other has to go.
+        chain_of_rule().is_some_and(|chain| STANDBY_MARKERS.names.contains(&chain))
     } else if is(libc::NFT_MSG_NEWRULE) {
-        may_close(as_str(RuleAttrs::new(attributes).get_chain()))
+        may_close(chain_of_rule())
     } else if is(libc::NFT_MSG_NEWCHAIN) {
         may_close(as_str(ChainAttrs::new(attributes).get_name()))
     } else {
