@@ -251,8 +251,10 @@ fn check_chart_lifecycle(kubelet: Daemon) {
             "--namespace=kube-system",
             "uninstall",
             &release.name,
+            "--wait",
+            "--cascade=foreground",
         ]);
-        eventually("the proxy to end", || release.pods().is_empty());
+        assert!(release.pods().is_empty());
         node.sh("systemctl start kube-proxy");
         cluster.until_synced();
         eventually("kube-proxy's rules", || {
