@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use component::{Causes, Tasks};
 
-use super::standby::Markers;
+use super::standby::{CanaryWatch, Markers};
 use super::takeover::Takeover;
 use super::{DataPlane, Difference, Error, iptables, nftables, sockets};
 use crate::config::{Config, ProxyMode};
@@ -30,6 +30,8 @@ pub(crate) struct Kernel {
     sockets: Option<sockets::SocketLoadBalancer>,
     /// The previous proxy's rules keep serving until the first `full_sync`, which then removes them.
     pending_takeover: Option<Takeover>,
+    /// One for each IP family.
+    canaries: [CanaryWatch; 2],
 }
 
 impl Kernel {
@@ -48,6 +50,7 @@ impl Kernel {
             health_checks: BTreeSet::new(),
             sockets,
             pending_takeover: Some(Takeover::new(config)),
+            canaries: IpFamily::ALL.map(|_| CanaryWatch::new(config.sync_period)),
         })
     }
 
@@ -67,6 +70,7 @@ impl Kernel {
             health_checks: BTreeSet::new(),
             sockets,
             pending_takeover: None,
+            canaries: IpFamily::ALL.map(|_| CanaryWatch::new(std::time::Duration::MAX)),
         }
     }
 
@@ -162,6 +166,7 @@ impl Kernel {
             },
             in_iptables: &*self.iptables.marker(family),
             wants_table: self.mode.has_kube_proxy_table(),
+            canary: family.select(&self.canaries[0], &self.canaries[1]),
         };
         if let Err(error) = markers.ensure(is_full_sync) {
             tracing::warn!(%family, error = %Causes(&error), "cannot make sure that the rules will serve while no proxy runs");

@@ -10,6 +10,9 @@
 //!
 //! So one of the last two lasts until a kube-proxy of any mode has rules of its own, and neither lasts longer.
 
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
 use component::Causes;
 
 use super::Error;
@@ -35,7 +38,26 @@ pub(super) trait Marker {
 
 /// Only in this place does a running kube-proxy notice that its rules are gone, and write them again.
 pub(super) trait IptablesMarker: Marker {
-    fn evict_kube_proxy(&self) -> Result<(), Error>;
+    /// Deletes kube-proxy's canary chain, and returns whether there was one.
+    fn take_canary(&self) -> Result<bool, Error>;
+    /// Sets the marker in place of kube-proxy's rules.
+    fn replace_kube_proxy(&self) -> Result<(), Error>;
+}
+
+/// Tells a kube-proxy that has ended from one that runs, which brings its canary back within its sync period.
+/// Its `ipvs` mode has no canary and so counts as ended, but it writes all its rules in each period.
+pub(super) struct CanaryWatch {
+    patience: Duration,
+    missing_since: Cell<Option<Instant>>,
+}
+
+impl CanaryWatch {
+    pub fn new(sync_period: Duration) -> Self {
+        Self {
+            patience: sync_period.saturating_mul(2),
+            missing_since: Cell::new(None),
+        }
+    }
 }
 
 pub(super) struct Markers<'a> {
@@ -43,6 +65,7 @@ pub(super) struct Markers<'a> {
     pub in_iptables: &'a dyn IptablesMarker,
     /// If not, the table is used only where iptables cannot be.
     pub wants_table: bool,
+    pub canary: &'a CanaryWatch,
 }
 
 impl Markers<'_> {
@@ -50,7 +73,11 @@ impl Markers<'_> {
     /// so, unless all our rules are being written.
     pub fn ensure(&self, is_full_sync: bool) -> Result<(), Error> {
         use MarkerState::{Missing, Replaced, Set};
-        match (self.in_table.state()?, self.in_iptables.state()?) {
+        let (in_table, in_iptables) = (self.in_table.state()?, self.in_iptables.state()?);
+        if in_iptables != Replaced {
+            self.canary.missing_since.set(None);
+        }
+        match (in_table, in_iptables) {
             (Replaced, Set) => self.in_iptables.remove(),
             (Replaced, _) if !is_full_sync => {
                 tracing::warn!(
@@ -58,21 +85,14 @@ impl Markers<'_> {
                 );
                 Ok(())
             }
-            (in_table, Replaced) if !is_full_sync => {
-                // If that kube-proxy still runs, it will not delete the table again.
-                if in_table == Set {
-                    self.in_table.remove()?;
-                }
-                self.in_iptables.evict_kube_proxy()?;
-                self.in_iptables.set()
-            }
             (Set, Replaced) => self.in_table.remove(),
+            (_, Replaced) if !is_full_sync => self.replace_kube_proxy_if_ended(),
             // The takeover is about to remove the rules of a kube-proxy that ran before us.
             (Replaced, _) | (_, Replaced) => Ok(()),
             (Set, Set) if !self.wants_table => self.in_table.remove(),
             (Set, Set) => Ok(()),
             (Set, Missing) | (Missing, Set) if !is_full_sync => Ok(()),
-            (in_table, in_iptables) => {
+            _ => {
                 let has_iptables = in_iptables == Set || self.try_iptables();
                 if in_table == Missing && (self.wants_table || !has_iptables) {
                     self.in_table.set()?;
@@ -80,6 +100,24 @@ impl Markers<'_> {
                 Ok(())
             }
         }
+    }
+
+    /// Its stale rules would serve during our next restart. One that runs keeps them, to take over when we stop.
+    fn replace_kube_proxy_if_ended(&self) -> Result<(), Error> {
+        let CanaryWatch {
+            patience,
+            missing_since,
+        } = self.canary;
+        let had_canary = self.in_iptables.take_canary()?;
+        match missing_since.get() {
+            Some(since) if !had_canary && since.elapsed() >= *patience => {
+                missing_since.set(None);
+                self.in_iptables.replace_kube_proxy()?;
+            }
+            Some(_) if !had_canary => {}
+            _ => missing_since.set(Some(Instant::now())),
+        }
+        Ok(())
     }
 
     /// A node need not have iptables.
@@ -91,14 +129,13 @@ impl Markers<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::cell::Cell;
-
     use super::MarkerState::{Missing, Replaced, Set};
     use super::*;
 
     struct Place {
         state: Cell<MarkerState>,
         is_usable: bool,
+        is_kube_proxy_running: bool,
     }
 
     impl Marker for Place {
@@ -122,8 +159,12 @@ mod tests {
     }
 
     impl IptablesMarker for Place {
-        fn evict_kube_proxy(&self) -> Result<(), Error> {
-            assert_eq!(self.state.replace(Missing), Replaced);
+        fn take_canary(&self) -> Result<bool, Error> {
+            Ok(self.is_kube_proxy_running)
+        }
+
+        fn replace_kube_proxy(&self) -> Result<(), Error> {
+            assert_eq!(self.state.replace(Set), Replaced);
             Ok(())
         }
     }
@@ -134,17 +175,26 @@ mod tests {
         let in_table = Place {
             state: in_table,
             is_usable: true,
+            is_kube_proxy_running: false,
         };
         let in_iptables = Place {
             state: in_iptables,
             is_usable: !circumstances.contains("no iptables"),
+            is_kube_proxy_running: circumstances.contains("it runs"),
         };
         let markers = Markers {
             in_table: &in_table,
             in_iptables: &in_iptables,
             wants_table: !circumstances.contains("ipvs"),
+            canary: &CanaryWatch::new(if circumstances.contains("later") {
+                Duration::ZERO
+            } else {
+                Duration::from_secs(30)
+            }),
         };
-        markers.ensure(circumstances.contains("full sync")).unwrap();
+        for _ in 0..3 {
+            markers.ensure(circumstances.contains("full sync")).unwrap();
+        }
         [in_table.state.get(), in_iptables.state.get()]
     }
 
@@ -163,8 +213,9 @@ mod tests {
             ([Missing, Replaced], "full sync", [Missing, Replaced]),
             ([Replaced, Missing], "full sync", [Replaced, Missing]),
             ([Set, Replaced], "full sync", [Missing, Replaced]),
-            ([Set, Replaced], "", [Missing, Set]),
-            ([Missing, Replaced], "", [Missing, Set]),
+            ([Set, Replaced], "", [Missing, Replaced]),
+            ([Set, Replaced], "later", [Missing, Set]),
+            ([Set, Replaced], "later, it runs", [Missing, Replaced]),
             ([Replaced, Missing], "", [Replaced, Missing]),
             ([Replaced, Set], "", [Replaced, Missing]),
         ] {

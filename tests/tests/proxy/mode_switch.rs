@@ -269,6 +269,32 @@ fn of_two_proxies_that_have_run_side_by_side_the_one_that_is_left_serves() {
 }
 
 #[test]
+fn a_kube_proxy_that_runs_beside_us_keeps_its_rules_for_the_moment_when_we_go() {
+    let cluster = ProxyCluster::new(1, Upstream, ProxyMode::Iptables);
+    let node = &cluster.local_node;
+    allow_both_proxies(node);
+    set_sync_period(node, "3s");
+    let services = Withdrawn::create(&cluster);
+    node.sh("systemctl stop kube-proxy");
+    switch_to_ours(node, "ebpf");
+    switch_to_upstream(node, "iptables", HAS_SYNCED);
+    // The third time shows that we have waited longer than for a kube-proxy that has ended.
+    eventually("kube-proxy to miss its canary three times", || {
+        let missed = node.sh("journalctl -o cat -u kube-proxy | grep 'canary deleted' || true");
+        // Each IP family logs it.
+        missed.lines().count() >= 2 * 3
+    });
+    assert!(
+        !node
+            .sh("journalctl -o cat -u proxy-rs")
+            .contains("removing the rules of a kube-proxy")
+    );
+    node.sh("systemctl kill --signal STOP kube-proxy; systemctl stop proxy-rs; proxy-rs --cleanup");
+    services.until_served();
+    node.sh("systemctl kill --signal CONT kube-proxy");
+}
+
+#[test]
 fn a_kube_proxy_that_has_come_and_gone_does_not_serve_during_our_restart() {
     let cluster = ProxyCluster::new(1, Upstream, ProxyMode::Iptables);
     let node = &cluster.local_node;

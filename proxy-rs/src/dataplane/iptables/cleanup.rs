@@ -3,17 +3,16 @@
 use std::collections::HashSet;
 
 use super::binaries::{Iptables, Tables};
-use super::entry::{is_marker, is_own_entry_rule, is_unshared_entry};
+use super::entry::{is_marker, is_own_entry_rule, is_replaced, is_unshared_entry, marker_rule};
 use super::names::{
-    ACCEPT, FILTER, HEALTH_CHECKS, KUBE_PROXY_FIREWALL, KUBE_SERVICES, NAT, is_built_in,
-    is_own_chain,
+    ACCEPT, FILTER, HEALTH_CHECKS, KUBE_PROXY_CANARY, KUBE_PROXY_FIREWALL, KUBE_SERVICES, NAT,
+    is_built_in, is_own_chain,
 };
-use super::save_restore::{RestoreScript, Rule, SaveOutput};
+use super::save_restore::{RestoreScript, SaveOutput};
 use crate::dataplane::Error;
 use crate::model::IpFamily;
 
 const KUBE_POSTROUTING: &str = "KUBE-POSTROUTING";
-const KUBE_PROXY_CANARY: &str = "KUBE-PROXY-CANARY";
 /// `KUBE-MARK-MASQ` is not listed, because CNI plugins jump to it. Nor are the kubelet's chains.
 const KUBE_PROXY_CHAINS: [&str; 12] = [
     KUBE_SERVICES,
@@ -60,15 +59,26 @@ pub(crate) fn remove_previous_proxy_chains(
                     || (is_kube_proxy_chain(chain) && !is_marker(saved, table, chain))
             }
         };
-        removal(saved, is_unwanted, |_| false)
+        with_removal(RestoreScript::default(), saved, is_unwanted)
     })
 }
 
-/// A kube-proxy that still runs notices that its chains are gone, and writes them again within its sync period. So it
-/// takes over once we have stopped, and one that has ended leaves no stale rules in place of ours.
-pub(super) fn evict_kube_proxy(family: IpFamily) -> Result<(), Error> {
-    tracing::warn!(%family, "removing the rules of a kube-proxy that has run beside this proxy");
-    remove_previous_proxy_chains(family, true)
+/// Puts the standby marker in place of kube-proxy's chains. It is one step, so that Services are served even if the
+/// daemon ends in the middle.
+pub(super) fn replacement_with_marker(saved: &SaveOutput) -> RestoreScript {
+    let mut script = RestoreScript::default();
+    script.set_chain(NAT, KUBE_SERVICES, &[marker_rule()]);
+    let is_unwanted = |table: &str, chain: &str| {
+        is_kube_proxy_chain(chain) && (table, chain) != (NAT, KUBE_SERVICES)
+    };
+    with_removal(script, saved, is_unwanted)
+}
+
+/// A kube-proxy in `iptables` mode answers this within its sync period: it writes all its rules, and the canary, again.
+pub(super) fn canary_removal(saved: &SaveOutput) -> RestoreScript {
+    with_removal(RestoreScript::default(), saved, |_, chain| {
+        chain == KUBE_PROXY_CANARY
+    })
 }
 
 /// Removes our rules from kube-proxy's chains.
@@ -99,37 +109,48 @@ fn removal_with_entries(saved: &SaveOutput, is_unwanted: impl Fn(&str) -> bool) 
     let has_kube_proxy_started = saved
         .chains()
         .any(|(_, chain)| [KUBE_PROXY_CANARY, KUBE_POSTROUTING].contains(&chain));
+    // We may have overwritten its rules without its noticing. Without the canary, it writes them again.
+    let needs_resync = !is_replaced(saved);
     let is_unwanted_chain = |table: &str, chain: &str| {
-        is_unwanted(chain) || (!has_kube_proxy_started && is_unshared_entry(saved, table, chain))
+        is_unwanted(chain)
+            || (!has_kube_proxy_started && is_unshared_entry(saved, table, chain))
+            || (needs_resync && chain == KUBE_PROXY_CANARY)
     };
-    removal(saved, is_unwanted_chain, is_own_entry_rule)
+    let mut script = RestoreScript::default();
+    for rule in saved.rules().filter(is_own_entry_rule) {
+        if !is_unwanted_chain(rule.table, rule.chain) {
+            script.delete(&rule);
+        }
+    }
+    with_removal(script, saved, is_unwanted_chain)
 }
 
-/// Removes rules, chains, and the jumps to those from built-in chains. A chain that another program's chain jumps to
-/// cannot be deleted, so it is only flushed. One that our remaining chains jump to is an entry, and stays.
-fn removal(
+/// Adds the removal of chains, and of the jumps to them from built-in chains. A chain that another program's chain
+/// jumps to cannot be deleted, so it is only flushed. One that our remaining chains jump to is an entry, and stays.
+fn with_removal(
+    mut script: RestoreScript,
     saved: &SaveOutput,
-    is_unwanted_chain: impl Fn(&str, &str) -> bool,
-    is_unwanted_rule: impl Fn(&Rule<&str, &str>) -> bool,
+    is_unwanted: impl Fn(&str, &str) -> bool,
 ) -> RestoreScript {
     let unwanted: HashSet<_> = saved
         .chains()
-        .filter(|(table, chain)| is_unwanted_chain(table, chain))
+        .filter(|(table, chain)| is_unwanted(table, chain))
         .collect();
-    let mut script = RestoreScript::default();
     let mut entries = HashSet::new();
     let mut still_referenced = HashSet::new();
-    for rule in saved.rules() {
-        if unwanted.contains(&(rule.table, rule.chain)) {
+    for jump in saved.rules() {
+        let target = (jump.table, jump.target());
+        let goes_anyway = unwanted.contains(&(jump.table, jump.chain))
+            || script.declares(jump.table, jump.chain)
+            || is_own_entry_rule(&jump);
+        if goes_anyway || !unwanted.contains(&target) {
             continue;
         }
-        let target = (rule.table, rule.target());
-        let is_jump_to_unwanted = unwanted.contains(&target);
-        if is_unwanted_rule(&rule) || (is_jump_to_unwanted && is_built_in(rule.chain)) {
-            script.delete(&rule);
-        } else if is_jump_to_unwanted && is_own_chain(rule.chain) {
+        if is_built_in(jump.chain) {
+            script.delete(&jump);
+        } else if is_own_chain(jump.chain) {
             entries.insert(target);
-        } else if is_jump_to_unwanted {
+        } else {
             still_referenced.insert(target);
         }
     }
@@ -161,14 +182,35 @@ mod tests {
         assert_eq!(script_for(&format!("{CHAIN}-A {OURS}")), whole_chain);
         assert_eq!(script_for(CHAIN), whole_chain);
         for sign in [
-            ":KUBE-PROXY-CANARY - [0:0]",
             ":KUBE-POSTROUTING - [0:0]",
-            "-A KUBE-SERVICES -j KUBE-NODEPORTS",
+            ":KUBE-PROXY-CANARY - [0:0]\n-A KUBE-SERVICES -j KUBE-NODEPORTS",
         ] {
             assert_eq!(
                 script_for(&format!("{CHAIN}-A {OURS}{sign}\n")),
                 format!("*nat\n-D {OURS}COMMIT\n")
             );
         }
+    }
+
+    #[test]
+    fn a_kube_proxy_that_has_a_canary_but_no_rules_is_made_to_write_them() {
+        assert_eq!(
+            script_for(&format!("{CHAIN}-A {OURS}:KUBE-PROXY-CANARY - [0:0]\n")),
+            format!("*nat\n:KUBE-PROXY-CANARY - [0:0]\n-D {OURS}-X KUBE-PROXY-CANARY\nCOMMIT\n")
+        );
+    }
+
+    #[test]
+    fn the_marker_replaces_kube_proxy_in_one_transaction() {
+        let saved = SaveOutput(format!(
+            "{CHAIN}:KUBE-SVC-A - [0:0]\n-A KUBE-SERVICES -j KUBE-SVC-A\n"
+        ));
+        assert_eq!(
+            replacement_with_marker(&saved).text(),
+            format!(
+                "*nat\n:KUBE-SERVICES - [0:0]\n:KUBE-SVC-A - [0:0]\n-A KUBE-SERVICES {}\n-X KUBE-SVC-A\nCOMMIT\n",
+                marker_rule()
+            )
+        );
     }
 }

@@ -59,7 +59,11 @@ impl Marker for LastingMarker {
 }
 
 impl IptablesMarker for LastingMarker {
-    fn evict_kube_proxy(&self) -> Result<(), Error> {
+    fn take_canary(&self) -> Result<bool, Error> {
+        unreachable!("nothing replaces us")
+    }
+
+    fn replace_kube_proxy(&self) -> Result<(), Error> {
         unreachable!("nothing replaces us")
     }
 }

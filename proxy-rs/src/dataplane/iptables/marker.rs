@@ -1,10 +1,10 @@
 //! The standby marker in kube-proxy's iptables chain.
 
 use super::binaries::{Iptables, Tables};
-use super::cleanup::{evict_kube_proxy, remove_entries};
+use super::cleanup::{canary_removal, remove_entries, replacement_with_marker};
 use super::entry::marker_rule;
 use super::jump_placement::rules_of;
-use super::names::{KUBE_SERVICES, NAT};
+use super::names::{KUBE_PROXY_CANARY, KUBE_SERVICES, NAT};
 use super::save_restore::{RestoreScript, Rule};
 use crate::dataplane::Error;
 use crate::dataplane::standby::{IptablesMarker, Marker, MarkerState};
@@ -80,7 +80,15 @@ impl Marker for ChainMarker {
 }
 
 impl IptablesMarker for ChainMarker {
-    fn evict_kube_proxy(&self) -> Result<(), Error> {
-        evict_kube_proxy(self.family)
+    fn take_canary(&self) -> Result<bool, Error> {
+        let saved = self.iptables.save()?;
+        self.iptables.restore(&canary_removal(&saved))?;
+        Ok(saved.chains().any(|(_, chain)| chain == KUBE_PROXY_CANARY))
+    }
+
+    fn replace_kube_proxy(&self) -> Result<(), Error> {
+        tracing::warn!(family = %self.family, "removing the rules of a kube-proxy that has run beside this proxy");
+        self.iptables
+            .restore(&replacement_with_marker(&self.iptables.save()?))
     }
 }

@@ -26,6 +26,8 @@ pub(super) const MARK_MASQ: &str = "KUBE-MARK-MASQ";
 /// Two more of kube-proxy's chains, through which packets reach ours: see `entry.rs`.
 pub(super) const KUBE_SERVICES: &str = "KUBE-SERVICES";
 pub(super) const KUBE_PROXY_FIREWALL: &str = "KUBE-PROXY-FIREWALL";
+/// kube-proxy's `iptables` mode polls this empty chain to learn that its rules were flushed.
+pub(super) const KUBE_PROXY_CANARY: &str = "KUBE-PROXY-CANARY";
 
 /// A rule in a built-in chain that jumps to one of ours, as upstream's `iptablesJumpChain`.
 pub(super) struct Jump {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::binaries::Tables;
-use super::cleanup::evict_kube_proxy;
+use super::cleanup::remove_previous_proxy_chains;
 use super::entry::{self, ENTRY_CHAINS};
 use super::names::{DRY_RUN, JUMPS, Jump, NAT, is_own_chain};
 use super::rules::RuleBuilder;
@@ -113,8 +113,11 @@ impl DataPlane for Ruleset {
             }
         }
         self.tables.restore(&script)?;
+        // A kube-proxy that still runs notices that its chains are gone, and writes them again within its sync period.
+        // So it takes over once we have stopped, and one that has ended does not keep us cut off.
         if self.has_synced && entry::is_replaced(&saved) {
-            evict_kube_proxy(self.family)?;
+            tracing::warn!(family = %self.family, "removing the rules of a kube-proxy that has run beside this proxy");
+            remove_previous_proxy_chains(self.family, true)?;
         }
         self.has_synced = true;
         Ok(())
