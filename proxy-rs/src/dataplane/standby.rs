@@ -87,7 +87,7 @@ impl Markers<'_> {
             }
             (Set, Replaced) => self.in_table.remove(),
             (_, Replaced) if !is_full_sync => self.replace_kube_proxy_if_ended(),
-            // The takeover is about to remove the rules of a kube-proxy that ran before us.
+            // The takeover removes these rules after the first full sync, and a check deals with them after a later one.
             (Replaced, _) | (_, Replaced) => Ok(()),
             (Set, Set) if !self.wants_table => self.in_table.remove(),
             (Set, Set) => Ok(()),

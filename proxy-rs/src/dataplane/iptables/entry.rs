@@ -8,8 +8,7 @@ use super::save_restore::{RestoreScript, Rule, SaveOutput};
 use crate::dataplane::standby::ENTRY_MARK;
 
 /// The table and the name of each chain. Both of those modes have these two.
-pub(super) const ENTRY_CHAINS: [(&str, &str); 2] =
-    [(NAT, KUBE_SERVICES), (FILTER, KUBE_PROXY_FIREWALL)];
+const ENTRY_CHAINS: [(&str, &str); 2] = [(NAT, KUBE_SERVICES), (FILTER, KUBE_PROXY_FIREWALL)];
 
 /// Tells our rule in such a chain from kube-proxy's.
 const OWN_COMMENT: &str = "-m comment --comment proxy-rs ";
@@ -18,16 +17,15 @@ pub(crate) fn is_entry_chain(table: &str, chain: &str) -> bool {
     ENTRY_CHAINS.contains(&(table, chain))
 }
 
-/// Whether this is an entry chain that holds our rule.
-pub(super) fn is_own_entry(saved: &SaveOutput, table: &str, chain: &str) -> bool {
-    is_entry_chain(table, chain)
-        && saved
-            .rules_in(table, chain)
-            .any(|rule| rule.starts_with(OWN_COMMENT))
-}
-
 pub(super) fn is_own_entry_rule(rule: &Rule<&str, &str>) -> bool {
     is_entry_chain(rule.table, rule.chain) && rule.text.starts_with(OWN_COMMENT)
+}
+
+/// Whether each entry chain holds our rule.
+pub(super) fn has_entries(saved: &SaveOutput) -> bool {
+    let own = saved.rules().filter(is_own_entry_rule);
+    let chains: Vec<_> = own.map(|rule| (rule.table, rule.chain)).collect();
+    ENTRY_CHAINS.iter().all(|chain| chains.contains(chain))
 }
 
 /// Whether this is an entry chain that holds no rule of another program's.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::binaries::Tables;
 use super::cleanup::remove_previous_proxy_chains;
-use super::entry::{self, ENTRY_CHAINS};
+use super::entry;
 use super::names::{DRY_RUN, JUMPS, Jump, NAT, is_own_chain};
 use super::rules::RuleBuilder;
 use super::save_restore::{RestoreScript, Rule, SaveOutput};
@@ -162,10 +162,9 @@ impl DataPlane for Ruleset {
             .rules()
             .filter(|rule| is_own_chain(rule.chain))
             .count();
-        let has_entries = ENTRY_CHAINS
-            .iter()
-            .all(|(table, chain)| entry::is_own_entry(&saved, table, chain));
-        Ok(rule_count == self.rule_count && has_entries && missing_jumps(&saved).next().is_none())
+        Ok(rule_count == self.rule_count
+            && entry::has_entries(&saved)
+            && missing_jumps(&saved).next().is_none())
     }
 
     fn differences(
