@@ -25,6 +25,7 @@ mod configuration;
 mod helm;
 mod mode_switch;
 mod outages;
+mod rollback;
 mod socket_balancing;
 mod startup;
 mod support;
