@@ -10,8 +10,11 @@ TESTS ?=
 with_lab = export LAB_NAME=$${LAB_NAME:-$(1)}; trap '$(LAB) down' EXIT; trap 'exit 130' INT TERM HUP; $(LAB) up && $(2)
 
 TARGET := $${CARGO_TARGET_DIR:-target}
+# What `make dist` and `make image` build for.
+ARCHITECTURES ?= amd64 arm64
+release_folder = $$(bash -c 'source dist/architectures.sh; release_folder "$$@"' - $(TARGET) $(1))
 
-.PHONY: build release demo dist image test test-vm test-dist test-kind test-upgrade verify soak compare fuzz lint conformance startup-time bench
+.PHONY: build release releases demo dist image test test-arm test-vm test-dist test-kind test-upgrade verify soak compare fuzz lint conformance startup-time bench
 .NOTPARALLEL:
 
 # The tests' own programs are always of the debug build.
@@ -26,12 +29,21 @@ release:
 	tests/lab/prerequisites build
 	cargo build --locked --release --package kubelet-rs --package proxy-rs
 
-dist: release
-	dist/build $(TARGET)/release $(TARGET)/dist
+# This machine's build is always made, since the shell completions come from it.
+releases: release
+	tests/lab/prerequisites release $(ARCHITECTURES)
+	for architecture in $(ARCHITECTURES); do \
+	  dist/cargo $$architecture build --locked --release --package kubelet-rs --package proxy-rs || exit; \
+	done
 
-image: release
+dist: releases
+	tests/lab/prerequisites dist
+	dist/build $(TARGET) $(ARCHITECTURES)
+
+image: releases
 	tests/lab/prerequisites image
-	proxy-rs/image/archive $(TARGET)/release/proxy-rs $(TARGET)/proxy-rs.oci.tar $(IMAGE)
+	IMAGE=$(IMAGE) proxy-rs/image/archive $(TARGET)/proxy-rs.oci.tar \
+	  $(foreach architecture,$(ARCHITECTURES),$(architecture)=$(call release_folder,$(architecture))/proxy-rs)
 
 test: build
 	tests/lab/prerequisites image
@@ -45,8 +57,14 @@ test-vm: build
 	$(LAB) setup-vm
 	export PATIENCE=900; $(call with_lab,test-vm,cargo test --locked --test machine -- --test-threads 2)
 
+test-arm: build dist image
+	$(LAB) setup-arm
+	dist/cargo arm64 test --locked --lib --package component --package kubelet-rs --package proxy-rs
+	export NODES=1; $(call with_lab,test-arm,tests/arm/run)
+
 test-dist: build dist
 	$(LAB) setup-old-nft
+	$(LAB) setup-rpm
 	$(call with_lab,test-dist,cargo test --locked --test packages)
 
 test-kind: dist image

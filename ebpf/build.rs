@@ -13,11 +13,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     } else {
         "bpfel"
     };
-    // Debian keeps `asm/types.h` in a directory for each architecture, where clang looks only for native code.
-    let headers = format!(
-        "-I/usr/include/{}-linux-gnu",
-        env::var("CARGO_CFG_TARGET_ARCH")?
-    );
+    // Debian keeps `asm/types.h` in a directory for each architecture, where clang looks only for native code. The
+    // building machine's serves any target, since the programs use only types of a fixed size.
+    let headers = format!("-I/usr/include/{}-linux-gnu", env::consts::ARCH);
     let status = Command::new("clang")
         .args([
             "-target",

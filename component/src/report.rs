@@ -116,8 +116,8 @@ impl Report {
     /// Returns the exit code: 0 if all is well, and 1 if not. Colour is used only on a terminal.
     pub fn print(&self, matches: &ArgMatches) -> ExitCode {
         let is_json = matches
-            .get_one::<String>("output")
-            .is_some_and(|format| format == "json");
+            .try_get_one::<String>("output")
+            .is_ok_and(|format| format.is_some_and(|format| format == "json"));
         let text = if is_json {
             format!("{:#}", self.as_json())
         } else {

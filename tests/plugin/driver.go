@@ -6,6 +6,7 @@ package main
 //	hold-METHOD   while it exists, such calls wait; they then go on even if the kubelet has died
 //	fail-METHOD   while it exists, such calls fail; with -HANDLE at its end, only for that volume
 //	topology      the value of the node's topology label, NAME/rack
+//	full          while it exists, the node has room for 2 volumes and not 7
 //	faults        a line for each call that came in an order that CSI forbids
 
 import (
@@ -51,6 +52,9 @@ func (d *driver) handle(method string, stream grpc.ServerStream) error {
 		return stream.SendMsg(info)
 	case "NodeGetInfo":
 		info := &NodeInfo{NodeId: "id-of-" + d.name, MaxVolumesPerNode: 7}
+		if _, err := os.Stat(d.folder + "/full"); err == nil {
+			info.MaxVolumesPerNode = 2
+		}
 		if rack, err := os.ReadFile(d.folder + "/topology"); err == nil {
 			info.AccessibleTopology = &NodeInfo_Topology{Segments: map[string]string{d.name + "/rack": string(rack)}}
 		}

@@ -146,12 +146,16 @@ impl<'a> CsiDriver<'a> {
 
     /// Marks the `VolumeAttachment` as attached, as the external attacher would.
     pub fn attach(&self) {
+        self.set_attachment_status(json!({"attached": true, "attachmentMetadata": {"lun": "3"}}));
+    }
+
+    pub fn set_attachment_status(&self, status: Value) {
         let attachment = wait_for("a VolumeAttachment", || {
             api::list("VolumeAttachment", "", "")
                 .into_iter()
                 .find(|each| each["spec"]["attacher"] == *self.name)
         });
-        let status = json!({"status": {"attached": true, "attachmentMetadata": {"lun": "3"}}});
+        let status = json!({"status": status});
         self.test.patch(
             "VolumeAttachment",
             &format!("{}/status", attachment.name()),

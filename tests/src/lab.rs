@@ -162,6 +162,23 @@ pub fn push_test_server() {
     });
 }
 
+/// The archive that `make image` writes, for this machine's architecture and this lab's build of the proxy.
+pub fn proxy_image() -> &'static [u8] {
+    static ARCHIVE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        let archive = tempfile::NamedTempFile::new().expect("a temporary file");
+        let binary = build_path("proxy-rs");
+        let mut command = Command::new(repository().join("proxy-rs/image/archive"));
+        command.arg(archive.path()).arg(format!(
+            "{}={}",
+            env_value("ARCHITECTURE"),
+            binary.display()
+        ));
+        run(&mut command, b"").ok();
+        fs::read(archive).expect("the archive")
+    });
+    &ARCHIVE
+}
+
 /// Pushes `plugin:1` and `postgres:1`.
 pub fn push_storage_images() {
     static PUSHED: Once = Once::new();

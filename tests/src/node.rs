@@ -324,6 +324,12 @@ impl Node {
         lab::run_script(&["containerd", &self.name, version]).ok();
     }
 
+    /// A user namespace may mount `/proc` only where one is wholly visible, and the lab covers parts of the node's.
+    #[track_caller]
+    pub fn allow_user_namespaces(&self) {
+        self.sh("mount --mkdir -t proc proc /run/whole-proc");
+    }
+
     /// Removes the previous proxy's rules and starts this proxy. An empty `mode` means the lab's default.
     #[track_caller]
     pub fn switch_proxy(&self, to: Daemon, mode: &str) {

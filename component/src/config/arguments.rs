@@ -69,6 +69,7 @@ fn check_value(argument: Arg, value_type: ValueType) -> Arg {
         | ValueType::Map
         | ValueType::Thresholds
         | ValueType::FeatureGates
+        | ValueType::Headers
         | ValueType::Taints => argument.value_name("LIST").action(ArgAction::Append),
         ValueType::Text | ValueType::Path | ValueType::OptionalPath | ValueType::Structure => {
             argument.value_name("TEXT")

@@ -1,5 +1,6 @@
 //! The types of settings. A flag's text and a file's field both become the JSON that `/configz` shows.
 
+use std::collections::BTreeMap;
 use std::num::ParseIntError;
 
 use serde_json::{Map, Value, json};
@@ -28,6 +29,8 @@ pub enum ValueType {
     Thresholds,
     FeatureGates,
     Taints,
+    /// HTTP headers: a map of lists, which a flag spells `name:value`.
+    Headers,
     /// Any JSON value, which is not checked.
     Structure,
 }
@@ -71,6 +74,7 @@ impl ValueType {
             "thresholds" => Self::Thresholds,
             "feature-gates" => Self::FeatureGates,
             "taints" => Self::Taints,
+            "headers" => Self::Headers,
             "structure" => Self::Structure,
             _ => return None,
         })
@@ -96,6 +100,7 @@ impl ValueType {
             Self::Thresholds => parse_map(&all, '<', |text| Ok(text.into())),
             Self::FeatureGates => parse_map(&all, '=', parse_bool),
             Self::Taints => split_list(&all).map(parse_taint).collect(),
+            Self::Headers => parse_headers(&all),
         }
     }
 
@@ -122,7 +127,7 @@ impl ValueType {
                 Ok(Value::Object(entries))
             }
             (Self::Bool, value @ Value::Bool(_))
-            | (Self::FeatureGates, value @ Value::Object(_))
+            | (Self::FeatureGates | Self::Headers, value @ Value::Object(_))
             | (Self::Taints, value @ Value::Array(_))
             | (Self::Structure, value) => Ok(value),
             (_, found) => Err(ValueError::WrongType {
@@ -151,7 +156,9 @@ impl ValueType {
             Self::Duration | Self::UnsignedDuration => "a duration such as 1m30s",
             Self::Text | Self::Path | Self::OptionalPath => "a string",
             Self::List | Self::Taints => "a list",
-            Self::Map | Self::Thresholds | Self::FeatureGates | Self::Structure => "a map",
+            Self::Map | Self::Thresholds | Self::FeatureGates | Self::Headers | Self::Structure => {
+                "a map"
+            }
         }
     }
 }
@@ -204,6 +211,19 @@ fn parse_map(
         map.insert(key.trim().to_owned(), parse_value(value.trim())?);
     }
     Ok(Value::Object(map))
+}
+
+/// Reads a list such as `a:1,a:2,b:3`.
+fn parse_headers(list: &str) -> Result<Value, ValueError> {
+    let mut headers = BTreeMap::<_, Vec<_>>::new();
+    for item in split_list(list) {
+        let (name, value) = item.split_once(':').ok_or_else(|| ValueError::MapEntry {
+            item: item.to_owned(),
+            separator: ':',
+        })?;
+        headers.entry(name.trim()).or_default().push(value.trim());
+    }
+    Ok(json!(headers))
 }
 
 fn parse_taint(item: &str) -> Result<Value, ValueError> {

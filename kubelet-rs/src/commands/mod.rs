@@ -2,12 +2,16 @@
 
 mod check;
 mod install;
+mod k3s;
+mod layout;
 mod running_kubelet;
+mod unit;
+mod unit_file;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Arg, Command};
+use clap::{Arg, ArgAction, Command};
 use component::report::output_flag;
 use component::{console, flags};
 
@@ -26,8 +30,10 @@ pub fn run() -> Result<ExitCode> {
         }
         None => daemon::run(config::load(&matches)?)?,
         Some(("check", arguments)) => return Ok(block_on(check::run(arguments))??.print(arguments)),
-        Some(("await-ready", arguments)) => block_on(install::await_ready(arguments))??,
-        Some((step @ ("install" | "uninstall"), _)) => return install::run(step),
+        Some(("install", arguments)) => return block_on(install::install(arguments))?,
+        Some(("uninstall", arguments)) => return block_on(install::uninstall(arguments))?,
+        Some((install::REFRESH_COMMAND, _)) => install::refresh_drop_in()?,
+        Some((k3s::LAUNCH_COMMAND, arguments)) => return k3s::launch(arguments),
         Some(("completions", arguments)) => flags::print_completions(command(), arguments),
         Some((name, arguments)) => {
             return Ok(console::query(SOCKET_PATH, name, arguments)?.print(arguments));
@@ -43,20 +49,30 @@ fn command() -> Command {
         .last(true);
     let kubelet_flags =
         kubelet_flags.help("The flags to go by, in place of those of the kubelet that is running");
+    let switch = |name: &'static str| Arg::new(name).long(name).action(ArgAction::SetTrue);
+    let dry_run = switch(install::DRY_RUN_FLAG).help("Print the steps, and change nothing");
+    let delete_data = switch(install::DELETE_DATA_FLAG)
+        .help("Go on even if static pods will lose their emptyDir volumes");
     config::command()
         .args_conflicts_with_subcommands(true)
         .disable_help_subcommand(true)
         .subcommands([
             Command::new("check")
                 .about("Say whether kubelet-rs can take this node over, and change nothing")
-                .args([output_flag(), kubelet_flags.clone()]),
-            Command::new("install").about(
-                "Check, switch this node to kubelet-rs, and go back if it does not get Ready",
-            ),
-            Command::new("uninstall").about("Switch this node back to the kubelet that it had"),
-            Command::new("await-ready")
+                .args([output_flag(), kubelet_flags]),
+            Command::new("install")
+                .about(
+                    "Check, switch this node to kubelet-rs, and go back if it does not get Ready",
+                )
+                .arg(dry_run.clone()),
+            Command::new("uninstall")
+                .about("Switch this node back to the kubelet that it had")
+                .args([dry_run, delete_data]),
+            // The installed units run these two.
+            Command::new(install::REFRESH_COMMAND).hide(true),
+            Command::new(k3s::LAUNCH_COMMAND)
                 .hide(true)
-                .args([Arg::new("since").required(true), kubelet_flags]),
+                .arg(Arg::new("unit").required(true)),
             console::subcommand(
                 "pods",
                 "List the node's pods, and what each is waiting for",

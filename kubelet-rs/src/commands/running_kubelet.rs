@@ -1,42 +1,48 @@
 //! The flags and API client of the kubelet that is running on this node, whether ours or upstream's.
 
 use std::fs;
-use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use clap::ArgMatches;
 use component::{blocking, connection};
 
 use crate::config::{self, Config};
 
-/// The flags after `--`, or else those of the running kubelet. Blocks.
-pub(super) fn flags(matches: &ArgMatches) -> Result<Vec<String>> {
-    let explicit = matches
-        .get_many::<String>("flags")
-        .map(|flags| flags.cloned().collect());
-    explicit
-        .or_else(flags_from_proc)
-        .context("no kubelet is running here: give its flags after --")
+/// The flags of the process that is named `kubelet` or `kubelet-rs`, and runs as a daemon. Blocks.
+pub(super) fn flags_from_proc() -> Option<Vec<String>> {
+    command_lines().find_map(|(program, arguments)| {
+        let is_daemon = arguments
+            .first()
+            .is_some_and(|first| first.starts_with('-'));
+        (is_kubelet(&program) && is_daemon).then_some(arguments)
+    })
 }
 
-/// Skips kubelets in other PID namespaces, which belong to nested clusters such as kind.
-fn flags_from_proc() -> Option<Vec<String>> {
-    let own_namespace = fs::read_link("/proc/self/ns/pid").ok()?;
-    fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
+pub(super) fn is_kubelet(program: &str) -> bool {
+    matches!(program_name(program), "kubelet" | "kubelet-rs")
+}
+
+pub(super) fn program_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// Each process's program and arguments. It skips other PID namespaces, which hold nested clusters such as kind's.
+pub(super) fn command_lines() -> impl Iterator<Item = (String, Vec<String>)> {
+    let own_namespace = fs::read_link("/proc/self/ns/pid").ok();
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    processes.filter_map(move |process| {
+        if fs::read_link(process.path().join("ns/pid")).ok() != own_namespace {
+            return None;
+        }
         let cmdline = fs::read_to_string(process.path().join("cmdline")).ok()?;
-        let mut arguments = cmdline.split_terminator('\0').map(str::to_owned).peekable();
-        let program = arguments.next()?;
-        let is_kubelet = matches!(
-            Path::new(&program).file_name()?.to_str()?,
-            "kubelet" | "kubelet-rs"
-        );
-        let is_daemon = is_kubelet
-            && arguments
-                .peek()
-                .is_some_and(|argument| argument.starts_with('-'));
-        (is_daemon && fs::read_link(process.path().join("ns/pid")).ok()? == own_namespace)
-            .then(|| arguments.collect())
+        let mut words = cmdline.split_terminator('\0').map(str::to_owned);
+        Some((words.next()?, words.collect()))
     })
+}
+
+/// The configuration that these flags give, even if the daemon would refuse a part of it. Blocks.
+pub(super) fn config(flags: &[String]) -> Result<Config> {
+    Ok(config::load_with_refusals(&parse_flags(flags)?)?.0)
 }
 
 /// An error holds only the first line of clap's message, without the usage.

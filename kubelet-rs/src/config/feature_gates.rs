@@ -3,12 +3,17 @@
 use std::collections::BTreeMap;
 
 /// The gates that have an effect, and their defaults.
-const HONOURED: [(&str, bool); 6] = [
+const HONOURED: [(&str, bool); 11] = [
+    ("ExecProbeTimeout", true),
     ("GracefulNodeShutdown", true),
     ("GracefulNodeShutdownBasedOnPodPriority", true),
     ("ImageMaximumGCAge", true),
     ("KubeletCrashLoopBackOffMax", false),
     ("KubeletFineGrainedAuthz", true),
+    ("KubeletServiceAccountTokenForCredentialProviders", true),
+    ("MutableCSINodeAllocatableCount", false),
+    ("PreventStaticPodAPIReferences", true),
+    ("ReduceDefaultCrashLoopBackOffDecay", false),
     ("RotateKubeletServerCertificate", true),
 ];
 
@@ -35,6 +40,11 @@ impl FeatureGates {
             .get(name)
             .copied()
             .unwrap_or_else(|| HONOURED.contains(&(name, true)))
+    }
+
+    /// Whether back-offs after a crash go from one second to a minute, and not from ten seconds to five minutes.
+    pub(crate) fn reduces_crash_backoff(&self) -> bool {
+        self.enabled("ReduceDefaultCrashLoopBackOffDecay")
     }
 
     pub(super) fn first_refused(&self) -> Option<(&'static str, bool)> {

@@ -1,5 +1,7 @@
 //! Turns the merged settings into a [`Config`]: defaults, support checks, deserialization and validation.
 
+use std::time::Duration;
+
 use clap::ArgMatches;
 use component::config::{Layers, Setting, Support};
 use component::document::{self, Decoded, ErrorKind};
@@ -10,6 +12,8 @@ use super::feature_gates::FeatureGates;
 use super::model::Config;
 use super::table::TABLE;
 use super::{sources, validate};
+
+const REDUCED_MAX_CRASH_BACKOFF: Duration = Duration::from_secs(60);
 
 /// Each setting that may differ from its default only while a feature gate is on, with that gate.
 const GATED_SETTINGS: [(&str, &str); 4] = [
@@ -38,6 +42,10 @@ pub(crate) fn load_with_refusals(matches: &ArgMatches) -> Result<(Config, Vec<Er
     set_dependent_defaults(&mut layers);
     let mut refusals = check_support(&layers, &mut warnings);
     let mut config = decode(&layers)?.value;
+    let gates = &config.feature_gates;
+    if gates.reduces_crash_backoff() && !gates.enabled("KubeletCrashLoopBackOffMax") {
+        config.max_container_restart_period = REDUCED_MAX_CRASH_BACKOFF;
+    }
     config.node_name = node_name(&config.node_name, &layers)?;
     refusals.extend(check_feature_gates(&config.feature_gates, &layers, &mut warnings).err());
     validate::validate(&config).map_err(|violation| Error::Invalid {
@@ -55,11 +63,8 @@ pub(crate) fn load_with_refusals(matches: &ArgMatches) -> Result<(Config, Vec<Er
     Ok((config, refusals))
 }
 
-/// The defaults that upstream's `SetDefaults_KubeletConfiguration` derives from other settings.
+/// The defaults that follow from other settings, whichever source gave those.
 fn set_dependent_defaults(layers: &mut Layers) {
-    if let Some(frequency) = layers.given("nodeStatusUpdateFrequency").cloned() {
-        layers.set_default("nodeStatusReportFrequency", frequency);
-    }
     let parallel_pulls = layers.given("maxParallelImagePulls");
     if parallel_pulls.and_then(Value::as_i64) > Some(1) {
         layers.set_default("serializeImagePulls", false.into());

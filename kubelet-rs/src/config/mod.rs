@@ -1,6 +1,7 @@
 //! Flags, a `KubeletConfiguration` and its drop-ins become one validated [`Config`].
 
 mod command;
+mod cpu_set;
 mod error;
 mod feature_gates;
 mod load;
@@ -13,6 +14,7 @@ mod tests;
 mod validate;
 
 pub(crate) use command::command;
+pub(crate) use cpu_set::CpuSet;
 pub(crate) use load::{load, load_with_refusals};
 pub(crate) use model::{
     AuthorizationMode, CgroupDriver, Config, ShutdownGracePeriodByPodPriority, SwapBehavior,

@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::Taint;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+use super::cpu_set::CpuSet;
 use super::feature_gates::FeatureGates;
 use super::node_allocatable::NodeAllocatableEnforcement;
 use crate::quantity::{self, ResourceList};
@@ -76,6 +77,11 @@ pub(crate) struct Config {
 
     pub(crate) static_pod_path: Option<PathBuf>,
     pub(crate) file_check_frequency: Duration,
+    #[serde(rename = "staticPodURL")]
+    pub(crate) static_pod_url: Option<String>,
+    #[serde(rename = "staticPodURLHeader", default)]
+    pub(crate) static_pod_url_header: BTreeMap<String, Vec<String>>,
+    pub(crate) http_check_frequency: Duration,
     pub(crate) max_pods: u32,
     pub(crate) pods_per_core: u32,
     #[serde(rename = "podCIDR")]
@@ -90,6 +96,10 @@ pub(crate) struct Config {
     pub(crate) seccomp_default: bool,
     #[serde(rename = "crashLoopBackOff.maxContainerRestartPeriod")]
     pub(crate) max_container_restart_period: Duration,
+    #[serde(rename = "userNamespaces.idsPerPod")]
+    pub(crate) ids_per_pod: u32,
+    #[serde(rename = "experimental-mounter-path")]
+    pub(crate) mounter_path: Option<PathBuf>,
 
     pub(crate) container_runtime_endpoint: String,
     #[serde(default)]
@@ -123,12 +133,16 @@ pub(crate) struct Config {
     pub(crate) cgroup_driver: CgroupDriver,
     #[serde(default)]
     pub(crate) cgroup_root: String,
+    #[serde(rename = "cgroupsPerQOS")]
+    pub(crate) cgroups_per_qos: bool,
     #[serde(rename = "runtime-cgroups")]
     pub(crate) runtime_cgroups: Option<String>,
     #[serde(default)]
     pub(crate) system_reserved: ResourceList,
     #[serde(default)]
     pub(crate) kube_reserved: ResourceList,
+    #[serde(rename = "reservedSystemCPUs")]
+    pub(crate) reserved_system_cpus: Option<CpuSet>,
     pub(crate) system_reserved_cgroup: Option<String>,
     pub(crate) kube_reserved_cgroup: Option<String>,
     pub(crate) enforce_node_allocatable: Vec<NodeAllocatableEnforcement>,
@@ -152,6 +166,8 @@ pub(crate) struct Config {
     #[serde(default)]
     pub(crate) eviction_minimum_reclaim: BTreeMap<String, String>,
     pub(crate) eviction_pressure_transition_period: Duration,
+    #[serde(rename = "experimental-allocatable-ignore-eviction")]
+    pub(crate) allocatable_ignores_eviction: bool,
 
     pub(crate) enable_server: bool,
     pub(crate) address: IpAddr,

@@ -23,6 +23,7 @@ pub(super) fn read(matches: &ArgMatches, warnings: &mut Vec<String>) -> Result<L
     if let Some(file) = main_file {
         warnings.extend(read_file(&mut layers, file)?);
         default_eviction_thresholds(&mut layers);
+        default_report_frequency(&mut layers);
     }
     if let Some(directory) = path_flag(matches, "config-dir") {
         for file in list_drop_ins(directory).map_err(Error::ListDropIns)? {
@@ -76,6 +77,14 @@ fn default_eviction_thresholds(layers: &mut Layers) {
     }
     if let Some(thresholds) = layers.value("evictionHard") {
         layers.set_default("evictionHard", thresholds);
+    }
+}
+
+/// As upstream's `SetDefaults_KubeletConfiguration`, which sees only the main file. An update frequency from a drop-in
+/// or a flag therefore leaves the report frequency alone.
+fn default_report_frequency(layers: &mut Layers) {
+    if let Some(frequency) = layers.given("nodeStatusUpdateFrequency").cloned() {
+        layers.set_default("nodeStatusReportFrequency", frequency);
     }
 }
 

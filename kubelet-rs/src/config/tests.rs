@@ -150,6 +150,31 @@ fn some_defaults_depend_on_other_settings() {
 }
 
 #[test]
+fn an_update_frequency_outside_the_main_file_leaves_the_report_frequency_alone() {
+    let flag = ["--node-status-update-frequency=10s"];
+    let drop_in = [("a.conf", "nodeStatusUpdateFrequency: 10s")];
+    for config in [
+        load(&flag),
+        load_files("", &[], &flag),
+        load_files("", &drop_in, &[]),
+    ] {
+        assert_eq!(config.unwrap().node_status_report_frequency.as_secs(), 300);
+    }
+}
+
+#[test]
+fn headers_for_the_url_accumulate() {
+    let flags = [
+        "--manifest-url-header=a:1,b:x:y",
+        "--manifest-url-header=a:2",
+    ];
+    assert_eq!(
+        json!(load(&flags).unwrap().static_pod_url_header),
+        json!({"a": ["1", "2"], "b": ["x:y"]})
+    );
+}
+
+#[test]
 fn given_eviction_thresholds_replace_the_defaults_unless_told_to_merge() {
     let count = |file: &str, drop_ins| load_files(file, drop_ins, &[]).unwrap().eviction_hard.len();
     let one = "evictionHard: {pid.available: 1%}\n";
@@ -232,7 +257,19 @@ fn errors_name_the_file_the_field_and_the_cause() {
         ),
         (
             "cgroupsPerQOS: false",
-            "config.yaml: field cgroupsPerQOS: kubelet-rs cannot honour this",
+            "config.yaml: field cgroupsPerQOS: can be false only if enforceNodeAllocatable is empty",
+        ),
+        (
+            "userNamespaces: {idsPerPod: 1000}",
+            "field userNamespaces.idsPerPod: must be a multiple of 65536",
+        ),
+        (
+            "reservedSystemCPUs: 3-1",
+            "field reservedSystemCPUs: \"3-1\" is not a CPU or a range",
+        ),
+        (
+            "staticPodURL: /etc/pods",
+            "field staticPodURL: must be an http or https URL",
         ),
         (
             "featureGates: {MemoryQoS: true}",

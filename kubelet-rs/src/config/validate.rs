@@ -19,6 +19,8 @@ const CPU_CFS_QUOTA_PERIOD_RANGE: RangeInclusive<Duration> =
 const RESTART_PERIOD_RANGE: RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_secs(300);
 
+const USER_ID_UNIT: u32 = 1 << 16;
+
 const EVICTION_SIGNALS: [&str; 9] = [
     "memory.available",
     "allocatableMemory.available",
@@ -49,6 +51,7 @@ pub(super) fn validate(config: &Config) -> Result<(), Violation> {
     validate_node(config)?;
     validate_credentials(config)?;
     validate_ranges(config)?;
+    validate_pods(config)?;
     validate_shutdown(config)?;
     validate_reservations(config)?;
     validate_eviction(config)
@@ -227,6 +230,26 @@ fn validate_ranges(config: &Config) -> Result<(), Violation> {
     )
 }
 
+fn validate_pods(config: &Config) -> Result<(), Violation> {
+    require(
+        config.ids_per_pod.is_multiple_of(USER_ID_UNIT),
+        "userNamespaces.idsPerPod",
+        format!("must be a multiple of {USER_ID_UNIT}"),
+    )?;
+    let is_http =
+        |url: &str| url::Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
+    require(
+        config.static_pod_url.as_deref().is_none_or(is_http),
+        "staticPodURL",
+        "must be an http or https URL",
+    )?;
+    require(
+        config.static_pod_url.is_none() || !config.http_check_frequency.is_zero(),
+        "httpCheckFrequency",
+        "must be longer than zero",
+    )
+}
+
 fn validate_shutdown(config: &Config) -> Result<(), Violation> {
     let fits = config.shutdown_grace_period_critical_pods <= config.shutdown_grace_period;
     require(
@@ -262,8 +285,20 @@ fn validate_reservations(config: &Config) -> Result<(), Violation> {
             )?;
         }
     }
+    let has_reserved_cgroup =
+        config.system_reserved_cgroup.is_some() || config.kube_reserved_cgroup.is_some();
+    require(
+        config.reserved_system_cpus.is_none() || !has_reserved_cgroup,
+        "reservedSystemCPUs",
+        "cannot be given together with systemReservedCgroup or kubeReservedCgroup",
+    )?;
     let key = "enforceNodeAllocatable";
     for enforcement in &config.enforce_node_allocatable {
+        require(
+            config.cgroups_per_qos || *enforcement == NodeAllocatableEnforcement::None,
+            "cgroupsPerQOS",
+            "can be false only if enforceNodeAllocatable is empty",
+        )?;
         match enforcement {
             NodeAllocatableEnforcement::Pods | NodeAllocatableEnforcement::PodsCompressible => {}
             NodeAllocatableEnforcement::None => require(

@@ -1,6 +1,7 @@
 //! Starts the parts and connects them. Nothing is decided here.
 
 pub(crate) mod pods;
+pub(crate) mod preflight;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,7 +29,7 @@ use crate::resources::garbage_collection::GarbageCollector;
 use crate::runtime::{self, ImageManager, Runtime};
 use crate::spec::CONTAINER_LOG_SYMLINK_DIR;
 use crate::stats::StatsProvider;
-use crate::{identity, node, plugins, server};
+use crate::{identity, node, plugins, server, volumes};
 
 /// How long the kubelet waits at exit for container starts that are in progress.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -40,7 +41,13 @@ pub(crate) fn run(config: Config) -> Result<()> {
     let config = Arc::new(config);
     config.start_logging();
     let _lock = config.lock_file.as_deref().map(host::lock).transpose()?;
-    let machine = Arc::new(host::prepare(&config)?);
+    host::create_directories(&config)?;
+    let machine = Arc::new(Machine::read(&config).context("cannot read what this machine has")?);
+    if let Some(obstacle) = preflight::obstacles(&config, &machine).into_iter().next() {
+        return Err(obstacle.error);
+    }
+    host::prepare(&config)?;
+    volumes::write_mounter_resolv_conf(&config);
     tracing::info!(
         version = component::VERSION,
         node = config.node_name,
@@ -61,7 +68,7 @@ async fn serve(config: Arc<Config>, machine: Arc<Machine>) -> Result<()> {
     let images = ImageManager::new(runtime.clone(), &config)?;
     let tasks = Tasks::on_this_runtime();
     let file_watcher = FileWatcher::start(&tasks).context("cannot watch files")?;
-    let connection = identity::connect(&tasks, &config, &file_watcher)?;
+    let connection = identity::connect(&tasks, &config, &file_watcher);
     server::spawn_healthz(&tasks, &config)?;
     systemd::notify_ready();
 
@@ -122,8 +129,9 @@ async fn start_components(
     devices::serve(&context.devices, root_dir, context.pod_store.clone()).await?;
     spawn_node_tasks(&context, &node_object, node_conditions.subscribe());
     spawn_log_rotation(&context);
-    spawn_explain_socket(&context).await;
     let stats = spawn_server(&context, file_watcher).await?;
+    // The installer takes this socket as the sign that the start has succeeded, so nothing that can fail follows.
+    spawn_explain_socket(&context).await;
     let garbage_collector = spawn_garbage_collection(&context, stats.clone());
     spawn_shutdown_manager(&context, kill_requests.clone(), node_conditions.clone());
     spawn_eviction_manager(

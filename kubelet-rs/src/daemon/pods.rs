@@ -108,14 +108,21 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         config.event_burst,
     );
     let objects = ObjectCache::new(tasks.clone(), connection.clone());
+    let pod_store = PodStore::default();
+    let (kill_requests, kill_request_receiver) = KillRequests::channel(pod_store.clone());
     let volumes = VolumeManager::new(volumes::Context {
         tasks: tasks.clone(),
         root_dir: config.root_dir.clone(),
+        mounter_path: config.mounter_path.clone(),
         node_name: config.node_name.clone(),
         connection: connection.clone(),
         objects: objects.clone(),
         recorder: recorder.clone(),
         allocatable: machine.allocatable_quantities(),
+        has_mutable_volume_limits: config
+            .feature_gates
+            .enabled("MutableCSINodeAllocatableCount"),
+        kill_requests: kill_requests.clone(),
     })
     .await;
     let node_conditions = watch::Sender::default();
@@ -154,7 +161,7 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         objects,
         services,
         recorder,
-        pod_store: PodStore::default(),
+        pod_store,
         runtime,
         images,
         volumes,
@@ -162,7 +169,6 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         devices,
         sandbox_limiter: pod::SandboxLimiter::for_cores(cores),
     });
-    let (kill_requests, kill_request_receiver) = KillRequests::channel(context.pod_store.clone());
     let (static_pods_sender, static_pods) = watch::channel(PodSet::default());
     let pod_sources = [api_pods.clone(), static_pods.clone()];
     let supervisor_context = context.clone();

@@ -35,25 +35,25 @@ static RENEWAL_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
     ))
 });
 
-/// Does not wait for credentials: the connection gets its client once there are some. In standalone mode it gets none.
-pub(crate) fn connect(
-    tasks: &Tasks,
-    config: &Config,
-    watcher: &FileWatcher,
-) -> Result<ClientHandle, Error> {
-    let (publisher, connection) = ClientHandle::channel();
-    let Some(kubeconfig) = config.kubeconfig.clone() else {
-        return Ok(connection);
-    };
-    if !config
-        .bootstrap_kubeconfig
-        .as_deref()
-        .is_some_and(Path::exists)
+/// Fails if there is neither the kubeconfig nor a way to get one. Blocks.
+pub(crate) fn require_kubeconfig(config: &Config) -> Result<(), Error> {
+    let bootstrap = config.bootstrap_kubeconfig.as_deref();
+    if let Some(kubeconfig) = &config.kubeconfig
+        && !bootstrap.is_some_and(Path::exists)
     {
         kubeconfig
             .metadata()
-            .map_err(cannot("read the kubeconfig", &kubeconfig))?;
+            .map_err(cannot("read the kubeconfig", kubeconfig))?;
     }
+    Ok(())
+}
+
+/// Does not wait for credentials: the connection gets its client once there are some. In standalone mode it gets none.
+pub(crate) fn connect(tasks: &Tasks, config: &Config, watcher: &FileWatcher) -> ClientHandle {
+    let (publisher, connection) = ClientHandle::channel();
+    let Some(kubeconfig) = config.kubeconfig.clone() else {
+        return connection;
+    };
     LazyLock::force(&RENEWAL_ERRORS);
     let manager = ClientCertificateManager {
         kubeconfig,
@@ -70,7 +70,7 @@ pub(crate) fn connect(
         client_settings: Value::Null,
     };
     tasks.spawn("client-certificate", manager.run());
-    Ok(connection)
+    connection
 }
 
 struct ClientCertificateManager {

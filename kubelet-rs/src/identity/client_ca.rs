@@ -43,6 +43,11 @@ impl ClientCaBundle {
         .map(Self)
     }
 
+    /// Fails if [`Self::start`] would. Blocks.
+    pub(crate) fn try_load(path: &Path) -> Result<(), Error> {
+        load(path).map(drop)
+    }
+
     /// Verifies that the chain is valid for client authentication at this time.
     pub(crate) fn verify(&self, chain: &[CertificateDer<'_>]) -> Result<(), rustls::Error> {
         let bundle = self.0.borrow().clone();

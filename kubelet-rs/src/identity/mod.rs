@@ -11,7 +11,7 @@ mod store;
 
 pub(crate) use component::tls::crypto_provider;
 
-pub(crate) use self::client::connect;
+pub(crate) use self::client::{connect, require_kubeconfig};
 pub(crate) use self::client_ca::ClientCaBundle;
 pub(crate) use self::error::Error;
 pub(crate) use self::serving::ServingCertificate;

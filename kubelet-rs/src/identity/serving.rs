@@ -53,17 +53,23 @@ impl ResolvesServerCert for ServingCertificate {
 }
 
 impl ServingCertificate {
+    /// Loads the files that [`Self::start`] needs, and writes none. Blocks.
+    pub(crate) fn try_load(config: &Config) -> Result<(), Error> {
+        let (chain, key) = config.self_signed_certificate_paths();
+        let self_signed = Some(CertKeyFiles { chain, key }).filter(CertKeyFiles::exist);
+        match CertKeyFiles::configured(config).or(self_signed) {
+            Some(files) if !config.server_tls_bootstrap => files.load().map(drop),
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) fn start(
         tasks: &Tasks,
         config: &Config,
         connection: &ClientHandle,
         watcher: &FileWatcher,
     ) -> Result<Self, Error> {
-        let configured = config
-            .tls_cert_file
-            .clone()
-            .zip(config.tls_private_key_file.clone())
-            .map(|(chain, key)| CertKeyFiles { chain, key });
+        let configured = CertKeyFiles::configured(config);
         if config.server_tls_bootstrap {
             let (current, receiver) = channel(None);
             let manager = ServingCertificateManager {
@@ -102,10 +108,21 @@ struct CertKeyFiles {
 }
 
 impl CertKeyFiles {
+    fn configured(config: &Config) -> Option<Self> {
+        Some(Self {
+            chain: config.tls_cert_file.clone()?,
+            key: config.tls_private_key_file.clone()?,
+        })
+    }
+
+    fn exist(&self) -> bool {
+        self.chain.exists() && self.key.exists()
+    }
+
     /// Generates a self-signed certificate, unless the files hold an unexpired one, ours or upstream's.
     fn self_signed((chain, key): (PathBuf, PathBuf), node_name: &str) -> Result<Self, Error> {
         let pair = Self { chain, key };
-        if pair.chain.exists() && pair.key.exists() && !pair.load()?.has_expired() {
+        if pair.exist() && !pair.load()?.has_expired() {
             return Ok(pair);
         }
         let midnight = |time: Timestamp| {

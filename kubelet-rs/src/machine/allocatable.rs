@@ -1,5 +1,6 @@
 //! Node Allocatable: the part of the capacity that pods may use.
 
+use super::cgroup_values::MILLICORES_PER_CORE;
 use crate::config::Config;
 use crate::quantity::{self, ResourceList};
 use crate::spec::resources::ResourceAmounts;
@@ -11,8 +12,13 @@ pub(crate) fn to_resource_list(amounts: &ResourceAmounts) -> ResourceList {
         .collect()
 }
 
-/// The sum of `systemReserved` and `kubeReserved`.
+/// The sum of `systemReserved` and `kubeReserved`, whose `cpu` is overridden by `reservedSystemCPUs`.
 pub(crate) fn reserved(config: &Config, resource: &str) -> i64 {
+    if let Some(cpus) = &config.reserved_system_cpus
+        && resource == "cpu"
+    {
+        return cpus.0.len() as i64 * MILLICORES_PER_CORE;
+    }
     [&config.system_reserved, &config.kube_reserved]
         .into_iter()
         .filter_map(|list| quantity::amount_in_list(Some(list), resource))
@@ -42,6 +48,7 @@ pub(super) fn from_capacity(capacity: &ResourceAmounts, config: &Config) -> Reso
             config
                 .eviction_hard
                 .get(signal)
+                .filter(|_| !config.allocatable_ignores_eviction)
                 .map_or(0, |text| eviction_threshold(text, capacity))
         };
         let unusable = match name {
@@ -82,5 +89,17 @@ mod tests {
                 .collect::<Vec<_>>(),
             ["1900m", "1Gi", "4Gi"]
         );
+    }
+
+    #[test]
+    fn reserved_cpus_replace_both_reservations_and_thresholds_can_be_ignored() {
+        let config = Config::for_test(&[
+            "--kube-reserved=cpu=100m",
+            "--reserved-cpus=0-1,1,5",
+            "--experimental-allocatable-ignore-eviction",
+        ]);
+        let capacity = [("cpu".to_owned(), 8000), ("memory".to_owned(), 1 << 30)].into();
+        let allocatable = from_capacity(&capacity, &config);
+        assert_eq!([allocatable["cpu"], allocatable["memory"]], [5000, 1 << 30]);
     }
 }

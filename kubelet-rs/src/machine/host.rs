@@ -4,12 +4,13 @@ use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use component::mountinfo;
 use nix::mount::{MsFlags, mount};
 
 use super::Machine;
-use crate::config::Config;
+use super::kernel_file::read_trimmed;
+use crate::config::{Config, CpuSet};
 use crate::spec::{CONTAINER_LOG_SYMLINK_DIR, PodDirectory};
 
 /// The sysctls that upstream's `setupKernelTunables` sets.
@@ -34,7 +35,7 @@ pub(crate) fn lock(path: &Path) -> Result<File> {
     open().with_context(|| format!("--lock-file: cannot lock {}", path.display()))
 }
 
-pub(crate) fn prepare(config: &Config) -> Result<Machine> {
+pub(crate) fn create_directories(config: &Config) -> Result<()> {
     ensure!(
         nix::unistd::geteuid().is_root(),
         "the kubelet has to run as root"
@@ -53,10 +54,11 @@ pub(crate) fn prepare(config: &Config) -> Result<Machine> {
             .create(&directory)
             .with_context(|| format!("cannot create {}", directory.display()))?;
     }
-    let machine = Machine::read(config).context("cannot read what this machine has")?;
-    if let Some(message) = config_conflicts(config, &machine).into_iter().next() {
-        bail!(message);
-    }
+    Ok(())
+}
+
+/// Sets the kernel's tunables, the root directory's propagation, and this process's limits.
+pub(crate) fn prepare(config: &Config) -> Result<()> {
     for TunableMismatch { path, wanted, .. } in mismatched_tunables() {
         fs::write(&path, wanted).with_context(|| format!("cannot set {path} to {wanted}"))?;
     }
@@ -69,7 +71,7 @@ pub(crate) fn prepare(config: &Config) -> Result<Machine> {
     if let Err(error) = component::systemd::limit_open_files(config.max_open_files) {
         tracing::warn!(limit = error.limit, %error, "cannot apply maxOpenFiles in full");
     }
-    Ok(machine)
+    Ok(())
 }
 
 /// A message for each setting that forbids running on this machine.
@@ -82,6 +84,13 @@ pub(crate) fn config_conflicts(config: &Config, machine: &Machine) -> Vec<String
         (
             !machine.cgroup_v2 && config.fail_cgroup_v1,
             "failCgroupV1: this machine has cgroup v1",
+        ),
+        (
+            config
+                .reserved_system_cpus
+                .as_ref()
+                .is_some_and(|cpus| !are_online(cpus)),
+            "reservedSystemCPUs: not all of them are online",
         ),
     ];
     let protected = mismatched_tunables().filter(|_| config.protect_kernel_defaults);
@@ -99,6 +108,11 @@ pub(crate) fn config_conflicts(config: &Config, machine: &Machine) -> Vec<String
         .map(|(_, rule)| rule.to_owned())
         .chain(protected)
         .collect()
+}
+
+fn are_online(cpus: &CpuSet) -> bool {
+    let online = CpuSet::try_from(read_trimmed("/sys/devices/system/cpu/online"));
+    online.is_ok_and(|online| cpus.0.is_subset(&online.0))
 }
 
 /// A kernel tunable that does not have the value that the kubelet needs.

@@ -11,7 +11,9 @@ mod status;
 mod status_patch;
 
 pub(crate) use lease::spawn_lease_renewal;
-pub(crate) use registration::{initial_node, watch_node};
+pub(crate) use registration::{
+    VERSION_LABEL, VERSION_LABEL_VALUE, initial_node, set_version_label, watch_node,
+};
 pub(crate) use reporter::NodeStatusReporter;
 pub(crate) use runtime_status::{RuntimeStatus, cgroup_driver, fetch_runtime_status};
 pub(crate) use shutdown::ShutdownManager;

@@ -19,6 +19,9 @@ use crate::machine::architecture;
 
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
 const PROVIDED_IP_ANNOTATION: &str = "alpha.kubernetes.io/provided-node-ip";
+/// Lets people steer pods to the nodes that run kubelet-rs, or away from them.
+pub(crate) const VERSION_LABEL: &str = "kubelet-rs/version";
+pub(crate) const VERSION_LABEL_VALUE: &str = env!("CARGO_PKG_VERSION");
 const TOPOLOGY_LABELS: [&str; 6] = [
     "topology.kubernetes.io/zone",
     "topology.kubernetes.io/region",
@@ -145,6 +148,16 @@ async fn create_or_update(
     api.patch(&config.node_name, &patch).await
 }
 
+/// Sets [`VERSION_LABEL`], or with `None` removes it.
+pub(crate) async fn set_version_label(
+    api: &Api<Node>,
+    name: &str,
+    version: Option<&str>,
+) -> kube::Result<()> {
+    let patch = json!({"metadata": {"labels": {VERSION_LABEL: version}}});
+    api.patch(name, &patch).await
+}
+
 fn default_labels(config: &Config) -> impl Iterator<Item = (String, String)> {
     let platform = ["kubernetes.io", "beta.kubernetes.io"]
         .into_iter()
@@ -152,10 +165,11 @@ fn default_labels(config: &Config) -> impl Iterator<Item = (String, String)> {
             [("os", "linux"), ("arch", architecture())]
                 .map(|(name, value)| (format!("{prefix}/{name}"), value.to_owned()))
         });
-    platform.chain([(
-        "kubernetes.io/hostname".to_owned(),
-        config.node_name.clone(),
-    )])
+    let others = [
+        ("kubernetes.io/hostname", config.node_name.as_str()),
+        (VERSION_LABEL, VERSION_LABEL_VALUE),
+    ];
+    platform.chain(others.map(|(key, value)| (key.to_owned(), value.to_owned())))
 }
 
 fn annotations(config: &Config) -> impl Iterator<Item = (String, String)> {

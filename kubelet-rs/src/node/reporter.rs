@@ -7,6 +7,7 @@ use component::tasks::{Heartbeat, STALL_TIMEOUT};
 use component::{Api, Backoff, Causes, ClientHandle, Tasks};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, NodeStatus};
+use kube::ResourceExt;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -30,6 +31,10 @@ const IMAGE_LIST_PERIOD: Duration = Duration::from_secs(30);
 /// How long the first status waits for the list of images.
 const FIRST_IMAGE_LIST_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
+/// k3s's NetworkPolicy controller starts soon after the kubelet, and then waits for a heartbeat that is newer than
+/// itself. Our first report usually comes before that, so for this long a k3s node reports more often.
+const K3S_START_PERIOD: Duration = Duration::from_secs(120);
+const K3S_REPORT_INTERVAL: Duration = Duration::from_secs(3);
 
 /// A change in either field triggers a report.
 #[derive(PartialEq)]
@@ -94,7 +99,10 @@ impl NodeStatusReporter {
             };
             let register = registration::register(&self.connection, &self.config, initial_status);
             heartbeat.wait(register).await;
+        } else {
+            heartbeat.wait(self.label_existing_node()).await;
         }
+        let registered_at = Instant::now();
         let mut backoff = RETRY_BACKOFF;
         let mut last_report: Option<StatusReport> = None;
         let mut last_report_at = Instant::now();
@@ -132,6 +140,9 @@ impl NodeStatusReporter {
                 last_report_at = Instant::now();
                 next_report_at = last_report_at + self.config.node_status_report_frequency;
             }
+            if registered_at.elapsed() < K3S_START_PERIOD && is_k3s(&node) {
+                next_report_at = next_report_at.min(last_report_at + K3S_REPORT_INTERVAL);
+            }
 
             let correct_drift_at = last_report_at + DRIFT_CORRECTION_DELAY;
             let _waiting = heartbeat.waiting();
@@ -148,6 +159,17 @@ impl NodeStatusReporter {
                 Ok(()) = images.changed() => {}
                 Ok(()) = self.stalled_tasks.changed() => {}
             }
+        }
+    }
+
+    /// For `registerNode: false`. The label is not worth holding the status back for, so this tries once.
+    async fn label_existing_node(&mut self) {
+        registration::wait_for_node(&mut self.node).await;
+        let api = Api::all(self.connection.client().await);
+        let version = Some(registration::VERSION_LABEL_VALUE);
+        let labelled = registration::set_version_label(&api, &self.config.node_name, version);
+        if let Err(error) = labelled.await {
+            tracing::warn!(error = %Causes(&error), "cannot label the node with our version");
         }
     }
 
@@ -240,6 +262,11 @@ impl NodeStatusReporter {
             );
         }
     }
+}
+
+/// k3s sets this annotation just before it starts its network.
+fn is_k3s(node: &Node) -> bool {
+    node.annotations().contains_key("k3s.io/node-args")
 }
 
 /// Lists images in a separate task, so that a hung runtime cannot delay the status that reports it as down.

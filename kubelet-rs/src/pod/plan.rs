@@ -138,14 +138,14 @@ impl Planner<'_> {
             return false;
         }
         let is_due = container
-            .next_start_at(state.max_crash_backoff())
+            .next_start_at(state.crash_backoff_limits())
             .max(container.sandbox_may_be_stopping_until(sandbox))
             .is_none_or(|due| self.backoff_is_over(due));
         if is_due {
             self.plan.actions.push(Action::StartContainer {
                 name: container.spec.name.clone(),
                 restart_count: container.next_restart_count(),
-                next_crash_backoff: container.next_crash_backoff(state.max_crash_backoff()),
+                next_crash_backoff: container.next_crash_backoff(state.crash_backoff_limits()),
             });
         }
         is_due

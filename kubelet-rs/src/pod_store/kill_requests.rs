@@ -1,4 +1,4 @@
-//! Lets eviction and node shutdown ask the supervisor to kill a pod.
+//! Lets eviction, node shutdown and volumes ask the supervisor to kill a pod.
 
 use std::time::Duration;
 
@@ -26,6 +26,8 @@ pub(crate) enum PodKillReason {
     /// A critical pod needs its resources.
     Preemption,
     NodeShutdown,
+    /// The node has no room to attach one of its volumes.
+    VolumeAttachmentLimitExceeded,
 }
 
 impl PodKillReason {
@@ -34,6 +36,7 @@ impl PodKillReason {
             Self::Eviction => EventReason::Evicted,
             Self::Preemption => EventReason::Preempting,
             Self::NodeShutdown => EventReason::Terminated,
+            Self::VolumeAttachmentLimitExceeded => EventReason::VolumeAttachmentLimitExceeded,
         }
     }
 }
@@ -53,6 +56,10 @@ impl KillRequests {
         (Self { sender, pod_store }, receiver)
     }
 
+    pub(crate) fn kill(&self, uid: &PodUid, request: KillRequest) {
+        self.sender.send((uid.clone(), request)).ok();
+    }
+
     /// Kills the pod, and waits up to `timeout` for it to release its volumes and its cgroup.
     pub(crate) async fn kill_and_wait(
         &self,
@@ -60,7 +67,7 @@ impl KillRequests {
         request: KillRequest,
         timeout: Duration,
     ) {
-        self.sender.send((uid.clone(), request)).ok();
+        self.kill(uid, request);
         let mut pods = self.pod_store.subscribe();
         let released = pods.wait_for(|pods| {
             pods.get(uid)

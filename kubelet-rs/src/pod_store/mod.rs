@@ -21,6 +21,7 @@ pub(crate) struct PodSnapshot {
     /// Its sandboxes and containers, as last read from the runtime.
     pub(crate) runtime_status: Arc<RuntimePodStatus>,
     /// The path of its cgroup below a hierarchy's mount point, such as `/kubepods.slice/kubepods-pod….slice`.
+    /// It is empty if pods have no cgroups.
     pub(crate) cgroup_path: Option<String>,
     /// The pod has no volumes and no cgroup, because it has released them or has not been admitted yet.
     pub(crate) resources_released: bool,

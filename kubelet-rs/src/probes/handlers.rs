@@ -119,10 +119,12 @@ async fn run_exec(
                 String::from_utf8_lossy(&output).into_owned(),
             ))
         }
-        Err(error) if error.code == Code::DeadlineExceeded => Ok(Outcome::Failure(format!(
-            "command timed out: {:?} timed out after {timeout:?}",
-            command.join(" ")
-        ))),
+        Err(error) if error.code == Code::DeadlineExceeded && target.exec_timeout_is_failure => {
+            Ok(Outcome::Failure(format!(
+                "command timed out: {:?} timed out after {timeout:?}",
+                command.join(" ")
+            )))
+        }
         Err(error) => Err(ProbeError::Exec(error)),
     }
 }

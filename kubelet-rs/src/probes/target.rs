@@ -20,6 +20,8 @@ pub(crate) struct ProbeTarget {
     pub(crate) container_id: ContainerId,
     pub(crate) runtime: Runtime,
     pub(crate) recorder: EventRecorder,
+    /// The `ExecProbeTimeout` gate. Without it, a command that times out says nothing about the container.
+    pub(crate) exec_timeout_is_failure: bool,
 }
 
 #[derive(Debug, thiserror::Error)]

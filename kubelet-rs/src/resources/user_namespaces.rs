@@ -1,7 +1,6 @@
 //! Allocates a range of host user and group IDs to each pod with `hostUsers: false`.
 //! The only record of an allocation is a file in the pod's directory.
 
-use std::collections::HashSet;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -12,7 +11,8 @@ use crate::ids::PodUid;
 use crate::runtime::cri;
 use crate::spec::PodDirectory;
 
-const IDS_PER_POD: u32 = 1 << 16;
+/// The host's own users have IDs below this.
+const HOST_IDS: u32 = 1 << 16;
 
 static ALLOCATION_LOCK: Mutex<()> = Mutex::new(());
 
@@ -47,7 +47,7 @@ struct IdMapping {
 }
 
 /// Returns the pod's range, and allocates one if it has none. Blocks.
-pub(crate) fn allocate(root_dir: &Path, uid: &PodUid) -> io::Result<cri::IdMapping> {
+pub(crate) fn allocate(root_dir: &Path, uid: &PodUid, length: u32) -> io::Result<cri::IdMapping> {
     let _guard = ALLOCATION_LOCK
         .lock()
         .unwrap_or_else(PoisonError::into_inner);
@@ -57,9 +57,9 @@ pub(crate) fn allocate(root_dir: &Path, uid: &PodUid) -> io::Result<cri::IdMappi
         None => {
             let subuid = std::fs::read_to_string("/etc/subuid").unwrap_or_default();
             let mapping = IdMapping {
-                host_id: first_free_range(root_dir, &subuid)?,
+                host_id: first_free_range(root_dir, &subuid, length)?,
                 container_id: 0,
-                length: IDS_PER_POD,
+                length,
             };
             write_mapping(&pod_dir, mapping)?;
             mapping
@@ -104,27 +104,31 @@ fn read_mapping(pod_dir: &PodDirectory) -> io::Result<Option<IdMapping>> {
 }
 
 /// Searches the subordinate IDs of the user `kubelet`, or all IDs above the host's own if `subuid` grants it none.
-fn first_free_range(root_dir: &Path, subuid: &str) -> io::Result<u32> {
-    let mut taken = HashSet::new();
+/// Running pods keep their ranges when `idsPerPod` changes, so those may have any length.
+fn first_free_range(root_dir: &Path, subuid: &str, length: u32) -> io::Result<u32> {
+    let mut taken = Vec::new();
     for entry in std::fs::read_dir(PodDirectory::pods_dir(root_dir))? {
         let pod_dir = PodDirectory::new(
             root_dir,
             &PodUid::from(&*entry?.file_name().to_string_lossy()),
         );
-        taken.extend(read_mapping(&pod_dir)?.map(|mapping| mapping.host_id));
+        taken.extend(read_mapping(&pod_dir)?);
     }
     let granted = subuid.lines().find_map(|line| {
         let (first, count) = line.trim().strip_prefix("kubelet:")?.split_once(':')?;
         Some((first.parse::<u32>().ok()?, count.parse::<u32>().ok()?))
     });
-    let (first, count) = granted.unwrap_or((IDS_PER_POD, u32::MAX - IDS_PER_POD));
-    if first < IDS_PER_POD {
+    let (first, count) = granted.unwrap_or((length, u32::MAX - length));
+    if first < HOST_IDS {
         return Err(io::Error::other(Error::OverlapsHostIds { first }));
     }
-    let mut starts =
-        (0..count / IDS_PER_POD).filter_map(|index| first.checked_add(index * IDS_PER_POD));
+    let mut starts = (0..count / length).filter_map(|index| first.checked_add(index * length));
+    let overlaps = |start: u32, other: &IdMapping| {
+        start < other.host_id.saturating_add(other.length)
+            && other.host_id < start.saturating_add(length)
+    };
     starts
-        .find(|start| !taken.contains(start))
+        .find(|start| !taken.iter().any(|other| overlaps(*start, other)))
         .ok_or_else(|| io::Error::other(Error::Exhausted))
 }
 
@@ -132,24 +136,39 @@ fn first_free_range(root_dir: &Path, subuid: &str) -> io::Result<u32> {
 mod tests {
     use super::*;
 
+    const UNIT: u32 = 1 << 16;
+
+    fn range(root: &Path, uid: &str, length: u32) -> (u32, u32) {
+        let uid = &PodUid::from(uid);
+        std::fs::create_dir_all(PodDirectory::new(root, uid).path()).unwrap();
+        let mapping = allocate(root, uid, length).unwrap();
+        (mapping.host_id, mapping.length)
+    }
+
     #[test]
     fn each_pod_gets_its_own_stable_range() {
         let root = tempfile::tempdir().unwrap();
-        let range = |uid: &str| {
-            let uid = &PodUid::from(uid);
-            std::fs::create_dir_all(PodDirectory::new(root.path(), uid).path()).unwrap();
-            allocate(root.path(), uid).unwrap().host_id
-        };
-        let one = range("one");
+        let (one, _) = range(root.path(), "one", UNIT);
         std::fs::write(PodDirectory::pods_dir(root.path()).join("stray"), "").unwrap();
-        let other = range("other");
-        assert_eq!(other - one, IDS_PER_POD);
-        assert_eq!(range("one"), one);
+        assert_eq!(range(root.path(), "other", UNIT), (one + UNIT, UNIT));
+        assert_eq!(range(root.path(), "one", UNIT), (one, UNIT));
+        let first_free = |subuid: &str| first_free_range(root.path(), subuid, UNIT).ok();
         assert_eq!(
-            first_free_range(root.path(), "root:1:1\nkubelet:1000000:65536\n").unwrap(),
-            1_000_000
+            first_free("root:1:1\nkubelet:1000000:65536\n"),
+            Some(1_000_000)
         );
-        assert!(first_free_range(root.path(), "kubelet:0:655360").is_err());
-        assert!(first_free_range(root.path(), &format!("kubelet:{one}:131072")).is_err());
+        assert_eq!(first_free("kubelet:0:655360"), None);
+        assert_eq!(first_free(&format!("kubelet:{one}:131072")), None);
+    }
+
+    #[test]
+    fn ranges_do_not_overlap_after_their_length_has_changed() {
+        let root = tempfile::tempdir().unwrap();
+        let pods = [("a", 2), ("b", 1), ("c", 1), ("d", 2), ("a", 1)];
+        let ranges = pods.map(|(uid, units)| range(root.path(), uid, units * UNIT));
+        assert_eq!(
+            ranges.map(|(first, length)| (first / UNIT, length / UNIT)),
+            [(2, 2), (1, 1), (4, 1), (6, 2), (2, 2)]
+        );
     }
 }

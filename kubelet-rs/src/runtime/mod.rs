@@ -18,7 +18,7 @@ pub(crate) mod translate;
 
 pub(crate) use client::Runtime;
 pub(crate) use error::Error;
-pub(crate) use images::{ImageManager, ImageReference, Keyring};
+pub(crate) use images::{ImageManager, ImageReference, Keyring, PullingPod};
 pub(crate) use k8s_cri::v1 as cri;
 pub(crate) use outage::OutageDetector;
 pub(crate) use pleg::{Pleg, PlegEvent, RuntimePod, RuntimePods, start_pleg};

@@ -68,6 +68,17 @@ pub(super) fn serve(
     Ok(())
 }
 
+/// Fails if this machine lacks the address. The port is not tried, since another kubelet may still have it.
+pub(super) fn try_address(address: SocketAddr) -> Result<(), Error> {
+    if address.ip().is_unspecified() {
+        return Ok(());
+    }
+    let bound = std::net::TcpListener::bind((address.ip(), 0));
+    bound
+        .map(drop)
+        .map_err(|source| Error::Listen { address, source })
+}
+
 /// As in Go, an unspecified address listens on both IPv4 and IPv6, if the kernel supports IPv6.
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let (socket, ip) = match (address.ip(), TcpSocket::new_v6()) {

@@ -27,7 +27,28 @@ use self::error::Error;
 pub(crate) use self::health::spawn_healthz;
 pub(crate) use self::state::ServerState;
 use crate::config::{AuthorizationMode, Config};
-use crate::identity::{ClientCaBundle, ServingCertificate};
+use crate::identity::{ClientCaBundle, ServingCertificate, crypto_provider};
+
+/// Loads what [`spawn`] and [`spawn_healthz`] do, and serves nothing. Blocks.
+pub(crate) fn try_load(config: &Config) -> Result<(), Error> {
+    let https_port = if config.enable_server { config.port } else { 0 };
+    let addresses = [
+        (config.healthz_bind_address, config.healthz_port),
+        (config.address, config.read_only_port),
+        (config.address, https_port),
+    ];
+    for (ip, port) in addresses.into_iter().filter(|(_, port)| *port != 0) {
+        listener::try_address(SocketAddr::new(ip, port))?;
+    }
+    if config.enable_server {
+        tls::cipher_suites(&config.tls_cipher_suites, crypto_provider().cipher_suites)?;
+        ServingCertificate::try_load(config)?;
+        if let Some(path) = &config.client_ca_file {
+            ClientCaBundle::try_load(path)?;
+        }
+    }
+    Ok(())
+}
 
 /// Starts the HTTPS API and the read-only port, if they are enabled. It reads the certificate files, and so blocks.
 pub(crate) fn spawn(state: ServerState, connection: &ClientHandle) -> Result<(), Error> {

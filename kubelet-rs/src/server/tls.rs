@@ -21,7 +21,11 @@ pub(super) fn acceptor(
     certificate: ServingCertificate,
 ) -> Result<TlsAcceptor, Error> {
     let mut provider = crypto_provider();
-    provider.cipher_suites = cipher_suites(&config.tls_cipher_suites, provider.cipher_suites)?;
+    let (suites, missing) = cipher_suites(&config.tls_cipher_suites, provider.cipher_suites)?;
+    if !missing.is_empty() {
+        tracing::warn!(?missing, "some of tlsCipherSuites are not offered");
+    }
+    provider.cipher_suites = suites;
     let verifier = KeyPossessionVerifier {
         algorithms: provider.signature_verification_algorithms,
         requests_certificate: config.client_ca_file.is_some(),
@@ -38,13 +42,13 @@ pub(super) fn acceptor(
     Ok(Arc::new(server).into())
 }
 
-/// As in Go, the list restricts only the TLS 1.2 suites.
-fn cipher_suites(
+/// As in Go, the list restricts only the TLS 1.2 suites. Also returns the names that are not offered.
+pub(super) fn cipher_suites(
     names: &[String],
     mut suites: Vec<SupportedCipherSuite>,
-) -> Result<Vec<SupportedCipherSuite>, Error> {
+) -> Result<(Vec<SupportedCipherSuite>, Vec<&String>), Error> {
     if names.is_empty() {
-        return Ok(suites);
+        return Ok((suites, Vec::new()));
     }
     let is_named = |suite: &SupportedCipherSuite, name: &str| {
         let iana_name = suite
@@ -61,12 +65,10 @@ fn cipher_suites(
         .collect();
     if missing.len() == names.len() {
         return Err(Error::NoCipherSuite);
-    } else if !missing.is_empty() {
-        tracing::warn!(?missing, "some of tlsCipherSuites are not offered");
     }
     suites
         .retain(|suite| suite.tls13().is_some() || names.iter().any(|name| is_named(suite, name)));
-    Ok(suites)
+    Ok((suites, missing))
 }
 
 /// Verifies only that the client holds its certificate's key. The chain is verified for each request instead, so that a

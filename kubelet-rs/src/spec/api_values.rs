@@ -218,6 +218,7 @@ string_enum! {
         NodeReady,
         NodeSchedulable,
         Preempting,
+        VolumeAttachmentLimitExceeded,
         ProbeWarning,
         PullProgress,
         Pulled,

@@ -15,6 +15,6 @@ pub(crate) use self::container::{container_statuses, ephemeral_to_container, is_
 pub(crate) use self::directories::{CONTAINER_LOG_SYMLINK_DIR, PodDirectory, PodLogDirectory};
 pub(crate) use self::pod::{
     API_SOURCE, CONFIG_HASH_ANNOTATION, CONFIG_MIRROR_ANNOTATION, CONFIG_SEEN_ANNOTATION,
-    CONFIG_SOURCE_ANNOTATION, FILE_SOURCE, PodExt, SYSTEM_CRITICAL_PRIORITY, may_be_resizing,
-    normalize_sysctl_name, target_container_name, with_container_resources,
+    CONFIG_SOURCE_ANNOTATION, FILE_SOURCE, HTTP_SOURCE, PodExt, SYSTEM_CRITICAL_PRIORITY,
+    may_be_resizing, normalize_sysctl_name, target_container_name, with_container_resources,
 };

@@ -20,6 +20,8 @@ pub(crate) const CONFIG_MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 pub(crate) const API_SOURCE: &str = "api";
 /// The value of [`CONFIG_SOURCE_ANNOTATION`] for a pod from a manifest file.
 pub(crate) const FILE_SOURCE: &str = "file";
+/// The value of [`CONFIG_SOURCE_ANNOTATION`] for a pod from `staticPodURL`.
+pub(crate) const HTTP_SOURCE: &str = "http";
 
 pub(crate) const SYSTEM_CRITICAL_PRIORITY: i32 = 2_000_000_000;
 const DEFAULT_GRACE_PERIOD_SECONDS: i64 = 30;

@@ -86,6 +86,25 @@ impl CgroupStats {
             ..Self::default()
         })
     }
+
+    /// The CPU and memory usage of a pod that has no cgroup. Its sandbox's ID takes the place of the path.
+    pub(super) fn sum<'a>(id: &str, containers: impl Iterator<Item = &'a Self>) -> Self {
+        let mut sum = Self {
+            path: id.to_owned(),
+            time: Timestamp::now(),
+            ..Self::default()
+        };
+        for Self { cpu, memory, .. } in containers {
+            sum.cpu.total += cpu.total;
+            sum.memory.usage += memory.usage;
+            sum.memory.inactive_file += memory.inactive_file;
+            sum.memory.rss += memory.rss;
+            sum.memory.swap += memory.swap;
+            sum.memory.page_faults += memory.page_faults;
+            sum.memory.major_page_faults += memory.major_page_faults;
+        }
+        sum
+    }
 }
 
 impl MemoryUsage {

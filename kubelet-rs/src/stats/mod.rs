@@ -80,11 +80,11 @@ impl StatsProvider {
         pods: PodStore,
         runtime: Runtime,
         volumes: VolumeManager,
-        pods_cgroup: String,
+        pods_cgroup: Option<String>,
     ) -> Self {
         let cgroups = CgroupReader::new(Path::new(CGROUP_MOUNT));
         let system_cgroups = [
-            (SystemContainer::Pods, Some(pods_cgroup)),
+            (SystemContainer::Pods, pods_cgroup),
             (SystemContainer::Kubelet, cgroups.own_path()),
             (SystemContainer::Runtime, config.runtime_cgroups.clone()),
         ];

@@ -13,6 +13,8 @@ use crate::pod_store::PodSnapshot;
 use crate::runtime::{ContainerInstance, cri};
 
 const BYTES_PER_KIB: u64 = 1024;
+/// Where containerd and CRI-O put the containers of a pod that has no cgroup, as with `cgroupsPerQOS: false`.
+const RUNTIME_DEFAULT_PARENTS: [&str; 3] = ["/k8s.io", "/system.slice", "/"];
 
 /// The cgroups that the summary lists as system containers.
 #[derive(Clone, Copy, PartialEq)]
@@ -177,7 +179,12 @@ impl PodSample {
     ) -> Option<Self> {
         let path = snapshot.cgroup_path.as_ref()?;
         let sandbox = snapshot.runtime_status.ready_sandbox()?;
-        let children = cgroups.children(path);
+        let children = match path.as_str() {
+            "" => RUNTIME_DEFAULT_PARENTS
+                .map(|parent| cgroups.children(parent))
+                .concat(),
+            path => cgroups.children(path),
+        };
         // A container's cgroup has its ID in the name, with a prefix and suffix that depend on the runtime and
         // the cgroup driver. So does the cgroup of CRI-O's conmon, which must be skipped.
         let path_of = |id: &str| {
@@ -206,10 +213,14 @@ impl PodSample {
             .chain(containers.iter().map(|container| &container.cgroup.path));
         let pid = members.find_map(|path| cgroups.pids(path).first().copied());
         let interfaces = pid.map(network::interfaces).unwrap_or_default();
+        let cgroup = match path.as_str() {
+            "" => CgroupStats::sum(&sandbox.id, containers.iter().map(|one| &one.cgroup)),
+            path => cgroups.read(path, metrics)?,
+        };
         let sandbox = Some(&sandbox.id).filter(|_| metrics == MetricSet::All);
         let sandbox = sandbox.and_then(|id| Some((id.clone(), read(id)?)));
         Some(Self {
-            cgroup: cgroups.read(path, metrics)?,
+            cgroup,
             sandbox,
             interfaces,
             containers,

@@ -5,15 +5,20 @@ use std::path::PathBuf;
 use component::{ClientHandle, Tasks};
 
 use crate::events::EventRecorder;
+use crate::pod_store::KillRequests;
 use crate::quantity::ResourceList;
 use crate::sources::objects::ObjectCache;
 
 pub(crate) struct Context {
     pub(crate) tasks: Tasks,
     pub(crate) root_dir: PathBuf,
+    pub(crate) mounter_path: Option<PathBuf>,
     pub(crate) node_name: String,
     pub(crate) connection: ClientHandle,
     pub(crate) objects: ObjectCache,
     pub(crate) recorder: EventRecorder,
     pub(crate) allocatable: ResourceList,
+    /// The `MutableCSINodeAllocatableCount` gate.
+    pub(crate) has_mutable_volume_limits: bool,
+    pub(crate) kill_requests: KillRequests,
 }

@@ -38,6 +38,11 @@ pub(super) fn plugin_name(path: Option<&Path>) -> String {
         .replace('~', "/")
 }
 
+/// The directory that holds a pod's `emptyDir` volumes.
+pub(crate) fn empty_dirs(pod: &PodDirectory) -> PathBuf {
+    pod.path().join("volumes").join(EMPTY_DIR)
+}
+
 /// The directory in which local volumes that are disks are mounted, once for all pods.
 pub(super) fn local_disks(root_dir: &Path) -> PathBuf {
     root_dir.join("plugins/kubernetes.io/local-volume/mounts")

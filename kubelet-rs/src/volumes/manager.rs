@@ -8,7 +8,7 @@ use tokio::sync::watch;
 
 use super::context::Context;
 use super::csi::driver::Drivers;
-use super::csi::node_info;
+use super::csi::{node_info, volume_limit};
 use super::persistent::shared::SharedVolumes;
 use super::pod_volumes::{PodVolumes, PodVolumesByUid};
 use super::reconstruction;
@@ -37,6 +37,10 @@ impl VolumeManager {
             "csi-node",
             node_info::keep_updated(context.clone(), drivers.clone()),
         );
+        if context.has_mutable_volume_limits {
+            let refresh = volume_limit::refresh_periodically(context.clone(), drivers.clone());
+            context.tasks.spawn("csi-volume-limits", refresh);
+        }
         let shared = SharedVolumes::new(context.tasks.clone(), drivers.clone(), reconstructed);
         Self {
             context,

@@ -82,7 +82,8 @@ bootstrap_debian() {
 
 # install_in ROOT SCRIPT: runs a script that installs packages in a root filesystem. No service starts.
 install_in() {
-  printf '#!/bin/sh\nexit 101\n' | install -m755 /dev/stdin "$1/usr/sbin/policy-rc.d"
+  printf '#!/bin/sh\nexit 101\n' >"$1/usr/sbin/policy-rc.d"
+  chmod +x "$1/usr/sbin/policy-rc.d"
   # shellcheck disable=SC2016  # the inner shell expands these
   quietly unshare --mount sh -ec 'mount -t proc proc "$0/proc"; mount --rbind /dev "$0/dev"
     for file in hosts resolv.conf; do touch "$0/etc/$file"; mount --bind "/etc/$file" "$0/etc/$file"; done

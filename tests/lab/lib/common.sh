@@ -2,6 +2,7 @@
 # Names and helpers shared by the lab's scripts.
 
 KUBERNETES=1.34.3
+ARCHITECTURE=$(dpkg --print-architecture)
 LAB=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 REPO=$(readlink -f "$LAB/../..")
 BUILT=${CARGO_TARGET_DIR:-$REPO/target}/debug
@@ -52,6 +53,14 @@ await() {
     ((SECONDS < deadline)) || die "gave up on '$*': $output"
     sleep 0.3
   done
+}
+
+# expect WHAT WANTED COMMAND...: fails unless the command prints that.
+expect() {
+  local found
+  found=$("${@:3}")
+  [[ $found == "$2" ]] || die "$1: expected '$2', found '$found'"
+  say "ok: $1"
 }
 
 # quietly COMMAND...: shows the command's output only if it fails.

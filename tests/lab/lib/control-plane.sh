@@ -30,6 +30,7 @@ start_api_server() {
   local pki=$STATE/pki
   daemon apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address "$HUB_IP" \
     --service-cluster-ip-range "$SERVICE_CIDRS" --allow-privileged --authorization-mode Node,RBAC \
+    --feature-gates MutableCSINodeAllocatableCount=true \
     --enable-admission-plugins NodeRestriction --enable-bootstrap-token-auth --client-ca-file "$pki/ca.crt" \
     --tls-cert-file "$pki/apiserver.crt" --tls-private-key-file "$pki/apiserver.key" \
     --kubelet-client-certificate "$pki/apiserver-kubelet-client.crt" \

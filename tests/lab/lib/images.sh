@@ -39,7 +39,7 @@ push_image() (
   trap 'rm -rf "$scratch"' EXIT
   tar -C "$1" -cf "$scratch/layer" .
   layer=$(describe "$scratch/layer" layer.v1.tar)
-  jq -n --argjson config "$2" --argjson layer "$layer" --arg arch "$(dpkg --print-architecture)" \
+  jq -n --argjson config "$2" --argjson layer "$layer" --arg arch "$ARCHITECTURE" \
     '{architecture: $arch, os: "linux", rootfs: {type: "layers", diff_ids: [$layer.digest]},
       config: ({Env: ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"]} + $config)}' >"$scratch/config"
   config=$(describe "$scratch/config" config.v1+json)

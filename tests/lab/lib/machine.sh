@@ -20,6 +20,23 @@ set_up_machine() {
   once "$MACHINE_ROOTFS" build_machine_rootfs
 }
 
+# In a node's network namespace: gives up its addresses, and connects a guest's tap0 in their place.
+bridge_to_guest() {
+  ip addr flush eth0
+  ip tuntap add tap0 mode tap
+  ip link add br0 up type bridge
+  ip link set eth0 master br0 up
+  ip link set tap0 master br0 up
+}
+
+# make_disk NODE ROOT_FILESYSTEM: with the node's own files over it.
+make_disk() {
+  mkdir "$STATE/$1/root"
+  # shellcheck disable=SC2016  # the inner shell expands these
+  unshare --mount sh -ec 'mount -t overlay overlay -o "lowerdir=$0/files:$1" "$0/root"
+    mkfs.ext4 -q -d "$0/root" "$0/disk" 8G' "$STATE/$1" "$2" >&2
+}
+
 # on_machine NODE COMMAND...: one connection is kept open, since each new one costs seconds under emulation.
 on_machine() {
   local command=("${@:2}")

@@ -124,6 +124,11 @@ boot_node() {
   connect_node "$1"
   write_node_files "$1"
   [[ ${2:-container} != container ]] || trim_boot "$STATE/$1/files"
+  case ${OCI_RUNTIME:-runc} in
+    runc) ;;
+    crun) use_crun "$STATE/$1/files" ;;
+    *) die "OCI_RUNTIME is '$OCI_RUNTIME', and not 'runc' or 'crun'" ;;
+  esac
   [[ $(<"$STATE/kubelet") != ours ]] || preinstall_our_kubelet "$STATE/$1/files"
   setsid --fork nsenter --net="/run/netns/$HUB.$1" "$LAB/boot-${2:-container}" "$1" </dev/null >"$STATE/$1/console.log" 2>&1
   (await is_booted "$1") || die "$1 did not boot: $(<"$STATE/$1/console.log")"

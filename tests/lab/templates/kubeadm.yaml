@@ -7,6 +7,7 @@ nodeRegistration: {name: hub, criSocket: "unix:///run/containerd/containerd.sock
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
 kubernetesVersion: v@KUBERNETES@
+apiServer: {certSANs: [127.0.0.1]} # where k3s has its load balancer
 certificatesDir: "@PKI@"
 networking: {podSubnet: "@POD_CIDRS@", serviceSubnet: "@SERVICE_CIDRS@"}
 ---

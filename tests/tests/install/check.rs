@@ -1,8 +1,8 @@
-//! `kubelet-rs check` names what blocks an installation, and a failed installation rolls back.
+//! `kubelet-rs check` names what blocks an installation.
 
 use blackbox::*;
 
-use crate::{until_served_by, upstream_node};
+use crate::{refusal, upstream_node};
 
 fn blocking_findings(node: &Node) -> String {
     let (code, report) = node.run_json("kubelet-rs check");
@@ -53,26 +53,85 @@ fn the_check_names_each_obstacle_and_the_installer_then_changes_nothing() {
 }
 
 #[test]
-fn an_installation_that_does_not_get_ready_rolls_back() {
-    let test = Test::new();
+fn all_that_stops_the_daemon_stops_the_check() {
     let node = upstream_node();
-    let pod = test.pod("plain", node.spec(""));
-    let before = pod.until_ready();
-    // This fails the unit's start only while our drop-in exists, which `check` cannot detect.
-    let sabotage = "[Service]\nExecStartPre=sh -c '! test -e /etc/systemd/system/kubelet.service.d/zz-kubelet-rs.conf'\n";
+    let provider = |fields: &str| {
+        let provider =
+            format!("{{name: sh, matchImages: [a.test], defaultCacheDuration: 1m, {fields}}}");
+        format!(
+            "{{apiVersion: kubelet.config.k8s.io/v1, kind: CredentialProviderConfig, providers: [{provider}]}}"
+        )
+    };
+    let attributes =
+        "{serviceAccountTokenAudience: a, cacheType: Token, requireServiceAccount: true}";
     node.write(
-        "/etc/systemd/system/kubelet.service.d/sabotage.conf",
-        sabotage,
+        "/etc/old.yaml",
+        provider(&format!(
+            "apiVersion: credentialprovider.kubelet.k8s.io/v1beta1, tokenAttributes: {attributes}"
+        )),
     );
-    let attempt = node.try_sh("READY_WITHIN=4 kubelet-rs install");
-    assert!(
-        !attempt.success && attempt.stderr.contains("has gone back"),
-        "{attempt:?}"
+    let cases = [
+        (
+            "--image-credential-provider-config=/etc/old.yaml --image-credential-provider-bin-dir=/bin",
+            "tokenAttributes",
+        ),
+        (
+            "--tls-cert-file=/etc/hosts --tls-private-key-file=/etc/hosts",
+            "/etc/hosts",
+        ),
+        ("--client-ca-file=/etc/absent.crt", "/etc/absent.crt"),
+        (
+            "--tls-cipher-suites=TLS_RSA_WITH_RC4_128_SHA",
+            "tlsCipherSuites",
+        ),
+        ("--address=192.0.2.1", "192.0.2.1"),
+        ("--healthz-bind-address=192.0.2.2", "192.0.2.2"),
+        ("--reserved-cpus=9999", "reservedSystemCPUs"),
+        ("--lock-file=/absent/lock", "/absent"),
+        (
+            "--enforce-node-allocatable=pods,kube-reserved --kube-reserved=cpu=1m --kube-reserved-cgroup=/a.service",
+            "a.service",
+        ),
+    ];
+    node.sh("systemctl stop kubelet");
+    let usual = "--config=/var/lib/kubelet/config.yaml --kubeconfig=/etc/kubernetes/kubelet.conf";
+    node.sh(&format!("kubelet-rs check -- {usual}"));
+    for (flags, cause) in cases {
+        let check = node.try_sh(&format!("kubelet-rs check -- {usual} {flags}"));
+        assert!(!check.success && check.stdout.contains(cause), "{check:?}");
+        let start = refusal(&node, &format!("timeout 60 kubelet-rs {usual} {flags}"));
+        assert!(start.contains(cause), "{start}");
+    }
+}
+
+#[test]
+fn a_layout_that_we_do_not_know_is_refused() {
+    let node = upstream_node();
+    let assert_refused = |cause: &str| {
+        let message = refusal(&node, "kubelet-rs install");
+        assert!(message.contains(cause), "{message}");
+        assert_eq!(crate::installed_files(&node), "");
+    };
+    node.write("/opt/kubelet", "#!/bin/sh\nexec /usr/bin/kubelet --config=/var/lib/kubelet/config.yaml --kubeconfig=/etc/kubernetes/kubelet.conf\n");
+    node.write(
+        "/etc/systemd/system/kubelet.service.d/wrapper.conf",
+        "[Service]\nExecStart=\nExecStart=/opt/kubelet\n",
     );
-    eventually("upstream's kubelet", || {
+    node.sh("chmod +x /opt/kubelet; systemctl daemon-reload; systemctl restart kubelet");
+    assert_refused("runs the script /opt/kubelet");
+
+    node.sh("systemctl stop kubelet; rm -r /{etc,usr/lib}/systemd/system/kubelet.service*; systemctl daemon-reload
+        systemd-run --unit=agent --slice=kubelet.slice /opt/kubelet");
+    eventually("the kubelet", || {
         node.try_sh("pgrep -f '^/usr/bin/kubelet '").success
     });
-    until_served_by(&node, Daemon::Upstream);
-    test.pod("later", node.spec("")).until_ready();
-    assert_eq!(pod.get().container_id("main"), before.container_id("main"));
+    assert_refused("Only kubelet.service and k3s's units can be switched");
+    assert!(blocking_findings(&node).contains("layout"));
+
+    node.sh("systemctl stop agent");
+    node.write(
+        "/etc/systemd/system/rke2-agent.service",
+        "[Service]\nExecStart=/usr/local/bin/rke2 agent\n",
+    );
+    assert_refused("rke2-agent.service");
 }

@@ -1,82 +1,149 @@
-//! A node laid out as a k3s agent, with upstream's kubelet in the embedded one's place. k3s itself is not run.
+//! k3s agents and servers, with the stand-in of `tests/k3s`.
+
+use std::time::Instant;
 
 use blackbox::*;
 
-use crate::until_served_by;
+use crate::{installed_files, refusal, until_served_by, version_label};
 
-const AGENT_DIRECTORY: &str = "/var/lib/rancher/k3s/agent";
+const DAEMON: &str = "/proc/$(systemctl show -P MainPID kubelet-rs)";
 
-/// A stand-in for the k3s agent. Like k3s, it reissues the certificates, reads `kubelet-arg` from its drop-ins, and
-/// logs the kubelet's flags.
-const AGENT_SCRIPT: &str = r#"
-cd /var/lib/rancher/k3s/agent
-for file in issued/*; do rm -f "${file#*/}"; cp "$file" .; done
-flags="--cloud-provider=external --config-dir=$PWD/etc/kubelet.conf.d --containerd=/run/k3s/containerd/containerd.sock"
-flags+=" --hostname-override=$HOSTNAME --kubeconfig=$PWD/kubelet.kubeconfig --node-ip=$(hostname -i) --node-labels="
-flags+=" --read-only-port=0$(cat /etc/rancher/k3s/config.yaml.d/* | sed -n 's/^kubelet-arg+: \[\(.*\)\]/ --\1/p')"
-echo "level=info msg=\"Running kubelet $flags\""
-exec /opt/lab/bin/kubelet $flags"#;
+fn switched(node: K3sNode) -> K3sNode {
+    node.install("kubelet-rs");
+    node.restart_with("kubelet-rs check; kubelet-rs install");
+    until_served_by(&node, Daemon::Ours);
+    node
+}
 
-fn lay_out_as_k3s(node: &Node) {
-    node.sh(&format!(
-        "systemctl stop kubelet; rm -rf /{{etc,usr/lib}}/systemd/system/kubelet.service* /usr/bin/kubelet
-        mkdir -p {AGENT_DIRECTORY}/issued /run/k3s/containerd; ln -s /run/containerd/containerd.sock /run/k3s/containerd/
-        cd /var/lib/kubelet/pki; cp /etc/kubernetes/pki/ca.crt {AGENT_DIRECTORY}/issued/client-ca.crt
-        for part in crt key; do
-          cp -L kubelet-client-current.pem {AGENT_DIRECTORY}/issued/client-kubelet.$part; cp kubelet.$part {AGENT_DIRECTORY}/issued/serving-kubelet.$part
-        done; rm ./*"
-    ));
-    let mut kubeconfig = yaml(&node.sh("cat /etc/kubernetes/kubelet.conf"));
-    let file = |name: &str| format!("{AGENT_DIRECTORY}/{name}");
-    kubeconfig["users"][0]["user"] = json!({"client-certificate": file("client-kubelet.crt"), "client-key": file("client-kubelet.key")});
-    node.write(&file("kubelet.kubeconfig"), kubeconfig.to_string());
-    let mut config = yaml(&node.sh("cat /var/lib/kubelet/config.yaml"));
-    config["authentication"]["x509"]["clientCAFile"] = file("client-ca.crt").into();
-    config["tlsCertFile"] = file("serving-kubelet.crt").into();
-    config["tlsPrivateKeyFile"] = file("serving-kubelet.key").into();
-    config["containerRuntimeEndpoint"] = "unix:///run/k3s/containerd/containerd.sock".into();
-    config["allowedUnsafeSysctls"] = json!(["net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"]);
-    config["rotateCertificates"] = false.into();
-    node.write(
-        &file("etc/kubelet.conf.d/00-k3s-defaults.conf"),
-        config.to_string(),
-    );
-    node.write("/usr/local/bin/k3s", AGENT_SCRIPT);
-    // The slice keeps the lab's cgroup root alive. A kubelet that waits for its lock ignores SIGTERM, so it is killed soon.
-    node.write(
-        "/etc/systemd/system/k3s-agent.service",
-        "[Service]\nSlice=kubelet.slice\nTimeoutStopSec=3\nExecStart=bash /usr/local/bin/k3s\n",
-    );
-    node.sh("systemctl daemon-reload; systemctl start k3s-agent");
+fn until_k3s_is_ready(node: &K3sNode) {
+    let unit = node.unit;
+    eventually("k3s's network", || {
+        node.try_sh(&format!("systemctl is-active {unit}")).success
+    });
+}
+
+fn daemon_flags(node: &Node) -> String {
+    node.try_sh(&format!("tr '\\0' ' ' <{DAEMON}/cmdline"))
+        .stdout
 }
 
 #[test]
-fn a_k3s_agent_keeps_running_through_install_and_uninstall() {
+fn an_agent_keeps_its_pods_through_install_restart_and_uninstall() {
     let test = Test::new();
-    let node = Throwaway::with_kubelet(Daemon::Upstream, "");
-    lay_out_as_k3s(&node);
-    node.install("kubelet-rs");
+    let node = K3sNode::agent();
     let balancer = "{securityContext: {sysctls: [{name: net.ipv4.ip_forward, value: '1'}]}, containers: [{idle: echo up}]}";
     let pod = test.pod("balancer", node.spec(balancer));
     let before = pod.until_ready();
-    let works = |step: &str, kubelet: Daemon| {
-        until_served_by(&node, kubelet);
+    let works = |step: &str, kubelet: Daemon, node: &K3sNode| {
+        until_served_by(node, kubelet);
+        until_k3s_is_ready(node);
         test.pod(step, node.spec("")).until_ready();
         eventually("its logs", || {
             test.kubectl(&["logs", "balancer"]).stdout == "up\n"
         });
-        assert_eq!(
-            pod.until_ready().container_id("main"),
-            before.container_id("main"),
-            "{step}"
-        );
+        let id = pod.until_ready().container_id("main").to_owned();
+        assert_eq!(id, before.container_id("main"), "{step}");
     };
 
-    node.sh("kubelet-rs install; kubelet-rs install");
-    works("installed", Daemon::Ours);
-    node.sh("systemctl restart k3s-agent");
-    works("restarted", Daemon::Ours);
-    assert_eq!(node.sh("systemctl is-active k3s-agent"), "active");
-    node.sh("kubelet-rs uninstall; kubelet-rs uninstall");
-    works("uninstalled", Daemon::Upstream);
+    let node = switched(node);
+    works("installed", Daemon::Ours, &node);
+    let variables = node.sh(&format!("tr '\\0' '\\n' <{DAEMON}/environ"));
+    assert!(variables.contains("CLOUD_REGION=north") && !variables.contains("K3S_TOKEN"));
+
+    // An upgrade restarts only our daemon, which finds its flags even though the journal has lost them.
+    let agent_run = || node.sh("systemctl show -P InvocationID k3s-agent");
+    let first_run = agent_run();
+    node.sh("journalctl --rotate; journalctl --vacuum-size=1; kubelet-rs install");
+    assert_eq!(agent_run(), first_run);
+
+    node.restart_with("systemctl kill --kill-whom=main --signal=KILL k3s-agent");
+    eventually("another run", || agent_run() != first_run);
+    works("crashed", Daemon::Ours, &node);
+    assert_eq!(
+        node.sh("systemctl show -P OOMScoreAdjust k3s-agent"),
+        "-999"
+    );
+
+    node.restart_with("kubelet-rs uninstall; kubelet-rs uninstall");
+    works("uninstalled", Daemon::Upstream, &node);
+    assert_eq!([installed_files(&node), version_label(&node)], ["", ""]);
+}
+
+#[test]
+fn a_restarted_agent_gets_its_heartbeat_and_its_deleted_node_back() {
+    let node = switched(K3sNode::agent());
+    until_k3s_is_ready(&node);
+    let restart = |what: &str| {
+        let began = Instant::now();
+        node.restart_with("systemctl restart --no-block k3s-agent; while systemctl is-active k3s-agent; do sleep 0.1; done");
+        until_k3s_is_ready(&node);
+        println!("{what}: ready after {:?}", began.elapsed());
+    };
+
+    // Our first status is then older than the controller that waits for one.
+    node.write("/etc/default/k3s-agent", "FLANNEL_SECONDS=3\n");
+    restart("a plain restart");
+    api::delete("Node", "", &node.name, None);
+    restart("with no Node");
+    until_served_by(&node, Daemon::Ours);
+}
+
+#[test]
+fn each_start_has_the_flags_of_that_run_and_needs_our_lock() {
+    let test = Test::new();
+    let node = switched(K3sNode::agent());
+    let old = node.ip();
+
+    // A reboot empties /run.
+    node.restart_with(&format!(
+        "systemctl stop k3s-agent; rm -rf /run/kubelet-rs*
+        ip address del {old}/24 dev eth0; ip address add 172.30.0.253/24 dev eth0
+        systemctl start --no-block k3s-agent"
+    ));
+    node.until("the new address", |node| {
+        node["metadata"]["annotations"]["alpha.kubernetes.io/provided-node-ip"] == "172.30.0.253"
+    });
+    assert!(daemon_flags(&node).contains("--node-ip=172.30.0.253"));
+    test.pod("moved", node.spec("")).until_ready();
+
+    let later = "/etc/rancher/k3s/config.yaml.d/zzz.yaml";
+    node.write(later, "kubelet-arg: [max-pods=50]\n");
+    node.restart_with("systemctl restart --no-block k3s-agent");
+    until_served_by(&node, Daemon::Upstream);
+    eventually("our refusal", || {
+        node.try_sh("systemctl is-failed kubelet-rs").success
+    });
+    assert!(node.journal("kubelet-rs").contains("`kubelet-arg+`"));
+    node.restore_devices_cgroups();
+    assert!(refusal(&node, "kubelet-rs install").contains("without --lock-file"));
+
+    node.write(later, "kubelet-arg+: [max-pods=50]\n");
+    until_k3s_is_ready(&node);
+    node.restart_with("kubelet-rs install");
+    assert!(daemon_flags(&node).contains("--max-pods=50"));
+}
+
+#[test]
+fn a_renamed_server_is_switched_and_we_go_with_its_uninstall_script() {
+    let test = Test::new();
+    let node = K3sNode::new("k3s-edge", "server --config /srv/edge.yaml", |node| {
+        node.write("/srv/edge.yaml", "log: /var/log/edge.log\n");
+        node.write("/srv/edge.yaml.d/pods.yaml", "kubelet-arg: [max-pods=50]\n");
+    });
+    let node = switched(node);
+    test.pod("plain", node.spec("")).until_ready();
+    assert!(daemon_flags(&node).contains("--max-pods=50"));
+
+    node.sh("k3s-install --uninstall k3s-edge");
+    eventually("our units to stop", || {
+        !node
+            .try_sh("systemctl is-active kubelet-rs kubelet-rs-lock")
+            .success
+    });
+    // A package upgrade does this, and must not take the machine for one that waits for kubeadm.
+    assert!(refusal(&node, "kubelet-rs install").contains("uninstall` first"));
+    let removal = node.sh("kubelet-rs uninstall 2>&1");
+    assert!(removal.ends_with("uninstalled"), "{removal}");
+    assert_eq!(installed_files(&node), "");
+    assert_eq!(node.sh("ls /srv/edge.yaml.d"), "pods.yaml");
 }

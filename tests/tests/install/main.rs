@@ -2,8 +2,12 @@
 
 mod add_ons;
 mod check;
+mod distributions;
 mod k3s;
+mod k3s_proxy;
 mod kubeadm;
+mod kubelet_unit;
+mod rollback;
 mod runtimes;
 mod switch;
 
@@ -26,4 +30,24 @@ fn until_served_by(node: &Node, kubelet: Daemon) {
                 .contains('+')
                 == (kubelet == Daemon::Ours)
     });
+}
+
+/// The Node's label with our version, or nothing.
+fn version_label(node: &Node) -> String {
+    let labels = &node.get()["metadata"]["labels"];
+    let label = labels["kubelet-rs/version"].as_str();
+    label.unwrap_or_default().to_owned()
+}
+
+/// The files that `install` has left on the node.
+fn installed_files(node: &Node) -> String {
+    node.sh("find /etc /usr/local/lib -name '*kubelet-rs*' -o -name '*.before'")
+}
+
+/// The error output of a script that must fail.
+#[track_caller]
+fn refusal(node: &Node, script: &str) -> String {
+    let attempt = node.try_sh(script);
+    assert!(!attempt.success, "{attempt:?}");
+    attempt.stderr
 }

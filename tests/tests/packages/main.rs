@@ -1,9 +1,10 @@
 //! What users install, on machines that have no kubelet and cannot see the checkout. `make test-dist` runs it.
 
+mod life_cycle;
 mod old_nft;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use blackbox::*;
@@ -25,6 +26,9 @@ fn joins_and_runs_a_pod(node: &Throwaway, file: &Path, place: &str, unpack: &str
             .stderr
             .contains("no other kubelet")
     );
+    node.sh("kubeadm reset --force; kubelet-rs uninstall");
+    let left = "find /etc/systemd /usr/local/lib /usr/bin -name kubelet -o -name kubelet.service";
+    assert_eq!(node.sh(left), "");
 }
 
 /// Both machines boot first, since `cargo install` moves the program that the lab boots with out of the target directory.
@@ -37,22 +41,29 @@ fn a_node_joins_from_the_deb_and_one_from_cargo_install() {
     from_the_deb(&one);
 }
 
-fn from_the_deb(node: &Throwaway) {
+/// The file of `make dist` whose name has this ending. It checks all checksums first.
+fn package(ending: &str) -> PathBuf {
     let directory = lab::build_path("../dist");
-    let checked = run(
-        Command::new("sha256sum")
-            .args(["--check", "SHA256SUMS"])
-            .current_dir(&directory),
-        b"",
+    let mut sha256sum = Command::new("sha256sum");
+    sha256sum
+        .args(["--check", "SHA256SUMS"])
+        .current_dir(&directory);
+    let checked = run(&mut sha256sum, b"").ok();
+    let mut names = checked.lines().filter_map(|line| line.strip_suffix(": OK"));
+    directory.join(
+        names
+            .find(|name| name.ends_with(ending))
+            .expect("a package"),
     )
-    .ok();
-    let deb = checked
-        .lines()
-        .filter_map(|line| line.strip_suffix(": OK"))
-        .find(|name| name.ends_with(".deb"))
-        .expect("a package");
+}
+
+fn deb() -> PathBuf {
+    package(&format!("_{}.deb", lab::env_value("ARCHITECTURE")))
+}
+
+fn from_the_deb(node: &Throwaway) {
     let unpack = "dpkg --install /root/package.deb; source /usr/share/bash-completion/completions/kubelet-rs; proxy-rs check";
-    joins_and_runs_a_pod(node, &directory.join(deb), "/root/package.deb", unpack);
+    joins_and_runs_a_pod(node, &deb(), "/root/package.deb", unpack);
 }
 
 fn from_cargo_install(node: &Throwaway) {

@@ -1,7 +1,7 @@
 //! Where the credentials for a pull come from.
 
 use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 use blackbox::lab::{PRIVATE_PASSWORD, PRIVATE_REGISTRY, PRIVATE_USER};
 use blackbox::*;
 
@@ -130,4 +130,65 @@ fn a_credential_provider_is_asked_for_its_images_and_its_answer_is_cached() {
             .text()
             .starts_with(&format!("{PRIVATE_REGISTRY}/cloud/first/"))
     );
+}
+
+/// Logs each request, and gives the registry's password only to a request that has the annotation's value `yes`.
+const TOKEN_PLUGIN: &str = r#"#!/bin/sh
+request=$(cat); echo "$request" >>/run/asked
+case $request in *'"yes"'*) password=secret ;; *) password=wrong ;; esac
+echo '{"apiVersion": "credentialprovider.kubelet.k8s.io/v1", "kind": "CredentialProviderResponse", "cacheKeyType": "Global",
+  "auth": {"172.30.0.1:5001": {"username": "lab", "password": "'$password'"}}}'
+"#;
+
+#[test]
+fn a_provider_gets_the_pods_token_and_its_answer_serves_only_that_account() {
+    let test = Test::new();
+    let audience = &test.namespace;
+    test.apply("{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: audience},
+        rules: [{apiGroups: [''], resources: [$NAMESPACE], verbs: [request-serviceaccounts-token-audience]}]}");
+    test.apply("{apiVersion: rbac.authorization.k8s.io/v1, kind: RoleBinding, metadata: {name: audience},
+        roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: audience}, subjects: [{kind: Group, name: 'system:nodes'}]}");
+    for (name, may_pull) in [("allowed", "yes"), ("denied", "no")] {
+        test.apply(json!({"apiVersion": "v1", "kind": "ServiceAccount",
+            "metadata": {"name": name, "annotations": {"may-pull": may_pull, "private": "x"}}}));
+    }
+    let node = Throwaway::boot();
+    node.write("/opt/providers/exchange", TOKEN_PLUGIN);
+    node.sh("chmod +x /opt/providers/exchange");
+    let attributes = json!({"serviceAccountTokenAudience": audience, "cacheType": "ServiceAccount",
+        "requireServiceAccount": true, "requiredServiceAccountAnnotationKeys": ["may-pull"]});
+    let provider = json!({"name": "exchange", "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
+        "matchImages": [PRIVATE_REGISTRY], "defaultCacheDuration": "1h", "tokenAttributes": attributes});
+    let config = json!({"apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [provider]});
+    node.write("/etc/providers.json", config.to_string());
+    node.add_kubelet_flags(
+        "--image-credential-provider-config=/etc/providers.json --image-credential-provider-bin-dir=/opt/providers",
+    );
+    node.join("");
+    let pod = |name: &str, account: &str| {
+        let spec = json!({"serviceAccountName": account, "containers": [{"image": private_image(&test, name)}]});
+        run_once_pod(&test, name, node.spec(spec))
+    };
+
+    pod("first", "allowed").until_phase("Succeeded");
+    pod("second", "allowed").until_phase("Succeeded");
+    until_waiting(&pod("unannotated", "default"), "ErrImagePull");
+    until_waiting(&pod("other", "denied"), "ErrImagePull");
+
+    let requests: Vec<_> = node.sh("cat /run/asked").lines().map(yaml).collect();
+    let annotations: Vec<_> = requests
+        .iter()
+        .map(|request| &request["serviceAccountAnnotations"])
+        .collect();
+    assert_eq!(
+        annotations,
+        [&json!({"may-pull": "yes"}), &json!({"may-pull": "no"})]
+    );
+    let payload = requests[0]["serviceAccountToken"].text().split('.').nth(1);
+    let payload = BASE64_URL_SAFE_NO_PAD
+        .decode(payload.expect("a JWT"))
+        .expect("base 64");
+    let claims: Value = serde_json::from_slice(&payload).expect("JSON");
+    assert_eq!(claims["aud"], json!([audience]));
+    assert_eq!(claims["kubernetes.io"]["pod"]["name"], "first");
 }

@@ -105,6 +105,12 @@ fn the_node_object_describes_the_machine() {
         assert_eq!(labels[format!("{prefix}kubernetes.io/arch")], architecture);
     }
     assert_eq!(labels["kubernetes.io/hostname"], "node1");
+    upstream_kubelet_fails("the label is ours", || {
+        assert_that(
+            labels["kubelet-rs/version"] == env!("CARGO_PKG_VERSION"),
+            labels,
+        );
+    });
     assert_eq!(
         object["metadata"]["annotations"]["volumes.kubernetes.io/controller-managed-attach-detach"],
         "true"

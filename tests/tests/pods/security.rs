@@ -209,8 +209,7 @@ fn containerd_2_gives_strict_groups_and_user_namespaces() {
     let test = Test::new();
     let node = Throwaway::boot();
     node.switch_containerd("2");
-    // A user namespace may mount /proc only where one is wholly visible, and the lab covers parts of the node's.
-    node.sh("mount --mkdir -t proc proc /run/whole-proc");
+    node.allow_user_namespaces();
     node.join("");
     assert_eq!(
         node.until_ready()["status"]["features"]["supplementalGroupsPolicy"],

@@ -1,8 +1,5 @@
 //! The chart, with the image that `make image` writes, on a node of each kubelet.
 
-use std::process::Command;
-use std::sync::LazyLock;
-
 use blackbox::{
     Daemon, ObjectExt, Value, api, eventually, http_get, json, lab, metric_sum, run, yaml,
 };
@@ -11,19 +8,6 @@ use crate::socket_balancing::{check_all_is_translated, check_every_path};
 use crate::support::Client::External;
 use crate::support::IpFamily::V4;
 use crate::support::{ProxyCluster, Service, under_load};
-
-static IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let archive = tempfile::NamedTempFile::new().expect("a temporary file");
-    let script = lab::repository().join("proxy-rs/image/archive");
-    run(
-        Command::new(script)
-            .arg(lab::build_path("proxy-rs"))
-            .arg(archive.path()),
-        b"",
-    )
-    .ok();
-    std::fs::read(archive).expect("the archive")
-});
 
 /// A stand-in for the Prometheus Operator's CRD, with no schema.
 const POD_MONITORS: &str = "
@@ -180,7 +164,7 @@ fn check_chart_lifecycle(kubelet: Daemon) {
         run(
             node.command()
                 .args(["ctr", "--namespace=k8s.io", "images", "import", "-"]),
-            &IMAGE,
+            lab::proxy_image(),
         )
         .ok();
     });

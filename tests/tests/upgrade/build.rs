@@ -62,11 +62,16 @@ impl Build {
 
     /// The first installation and an upgrade are the same steps. `kubelet-rs install` brings its own drop-in.
     pub fn install(&self, node: &Node) {
-        node.write("/usr/bin/kubelet-rs", &self.kubelet.content);
-        node.sh("chmod +x /usr/bin/kubelet-rs; kubelet-rs install");
+        self.install_kubelet(node);
         node.write("/usr/bin/proxy-rs", &self.proxy.content);
         node.write("/etc/systemd/system/proxy-rs.service", &self.proxy_unit);
         node.sh("chmod +x /usr/bin/proxy-rs; systemctl daemon-reload; systemctl restart proxy-rs");
+    }
+
+    pub fn install_kubelet(&self, node: &Node) {
+        node.write("/usr/bin/kubelet-rs", &self.kubelet.content);
+        node.sh("chmod +x /usr/bin/kubelet-rs; kubelet-rs install");
+        self.assert_version(node.get()["status"]["nodeInfo"]["kubeletVersion"].text());
     }
 
     /// Checks that both units run these very programs, and have not crashed.

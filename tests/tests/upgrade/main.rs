@@ -1,6 +1,7 @@
 //! A live node goes from each release to the present build, with nothing restarted or lost. `make test-upgrade` runs it.
 
 mod build;
+mod k3s;
 mod snapshot;
 #[path = "../proxy/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the proxy's tests use the rest")]

@@ -1,7 +1,9 @@
 //! Registration, deregistration and restarts of CSI drivers.
 
 use blackbox::csi_driver::{CsiDriver, STAGE_UNSTAGE_VOLUME};
-use blackbox::{ObjectExt, Test, Throwaway, Value, eventually, json, wait_for};
+use blackbox::{
+    ObjectExt, Test, Throwaway, Value, default_timeout, eventually, json, seconds, wait_for,
+};
 
 use crate::support::{delete_and_await_cleanup, first_node, kill_kubelet, with_volume};
 
@@ -81,4 +83,30 @@ fn a_drivers_stats_reach_the_summary() {
         ["capacityBytes", "usedBytes", "availableBytes", "inodes"].map(|key| &figures[key]),
         [1000, 300, 700, 9]
     );
+}
+
+#[test]
+fn a_changing_volume_limit_is_followed_and_a_pod_beyond_it_fails() {
+    let test = Test::new();
+    let node = Throwaway::ready("featureGates: {MutableCSINodeAllocatableCount: true}");
+    let settings = "{attachRequired: true, nodeAllocatableUpdatePeriodSeconds: 10}";
+    let driver = CsiDriver::deploy(&test, &node, settings, &[]);
+    let volume = driver.create_claim("data", "", "");
+    let pod = test.pod("late", node.spec(with_volume(volume, "")));
+    let resource_exhausted = 8;
+    driver.set_attachment_status(
+        json!({"attached": false, "attachError": {"errorCode": resource_exhausted}}),
+    );
+
+    let limit = || driver.csi_node_entry()["allocatable"]["count"].clone();
+    assert_eq!(limit(), 7);
+    driver.inject_fault("full");
+    eventually("the lower limit", || limit() == 2);
+    assert_eq!(pod.get().phase(), "Pending");
+
+    let two_minutes_more = seconds(123) + default_timeout();
+    let failed = pod.within(two_minutes_more, "its rejection", |pod| {
+        pod.phase() == "Failed"
+    });
+    assert_eq!(failed["status"]["reason"], "VolumeAttachmentLimitExceeded");
 }

@@ -1,6 +1,6 @@
 //! Checks the kernel, the cgroups and the runtime.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use component::Causes;
@@ -8,38 +8,53 @@ use component::report::{Finding, Outcome};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use crate::config::Config;
-use crate::machine::{CGROUP_MOUNT, Machine, host};
+use crate::daemon::preflight::{self, Obstacle};
+use crate::machine::{CGROUP_MOUNT, Machine};
+use crate::node;
+use crate::resources::cgroups::missing_reserved_cgroups;
 use crate::runtime::Runtime;
-use crate::{devices, node};
 
 /// How long to wait for the runtime to reject `GetContainerEvents`.
 const EVENT_STREAM_TIMEOUT: Duration = Duration::from_millis(300);
 
-pub(super) fn check_host(config: &Config) -> Vec<Finding> {
+/// Also returns the machine, if it can be read.
+pub(super) fn check_host(config: &Config) -> (Vec<Finding>, Option<Machine>) {
     let mut findings = vec![check_kernel()];
-    match Machine::read(config) {
-        Ok(machine) => {
-            findings.push(check_cgroup_controllers(machine.cgroup_v2));
-            findings.extend(
-                host::config_conflicts(config, &machine)
-                    .into_iter()
-                    .map(|reason| Outcome::Blocks.finding("machine", reason)),
-            );
+    let machine = match Machine::read(config) {
+        Ok(machine) => machine,
+        Err(error) => {
+            let root_dir = config.root_dir.display();
+            let detail = format!("cannot read {root_dir} or /proc: {error}");
+            findings.push(Outcome::Blocks.finding("machine", detail));
+            return (findings, None);
         }
-        Err(error) => findings.push(Outcome::Blocks.finding(
-            "machine",
-            format!(
-                "cannot read {} or /proc: {error}",
-                config.root_dir.display()
-            ),
-        )),
+    };
+    findings.push(check_cgroup_controllers(machine.cgroup_v2));
+    for Obstacle { subject, error } in preflight::obstacles(config, &machine) {
+        findings.push(Outcome::Blocks.finding(subject, Causes(error.as_ref())));
     }
-    findings.extend(
-        devices::read_checkpoint()
-            .err()
-            .map(|error| Outcome::Blocks.finding("devices", Causes(error.as_ref()))),
-    );
-    findings
+    // The daemon takes this lock before all else.
+    let lock_directory = config.lock_file.as_deref().and_then(Path::parent);
+    if let Some(directory) = lock_directory.filter(|path| path.is_absolute() && !path.is_dir()) {
+        let detail = format!("--lock-file: there is no directory {}", directory.display());
+        findings.push(Outcome::Blocks.finding("machine", detail));
+    }
+    (findings, Some(machine))
+}
+
+/// This needs the runtime, which may choose the cgroup driver.
+pub(super) async fn check_reserved_cgroups(
+    config: &Config,
+    machine: &Machine,
+    runtime: &Runtime,
+) -> Vec<Finding> {
+    let driver = node::cgroup_driver(runtime, config.cgroup_driver).await;
+    let finding = |file: PathBuf| {
+        let detail = format!("enforceNodeAllocatable: there is no {}", file.display());
+        Outcome::Blocks.finding("cgroups", detail)
+    };
+    let missing = missing_reserved_cgroups(config, machine, driver);
+    missing.into_iter().map(finding).collect()
 }
 
 fn check_kernel() -> Finding {

@@ -18,7 +18,7 @@ use crate::{admission, volumes};
 pub(super) async fn check_pods(config: &Config, runtime: &Runtime) -> Vec<Finding> {
     let mut pods = Vec::new();
     let mut findings = Vec::new();
-    for manifest in static_pods::read_manifests(config) {
+    for manifest in static_pods::read_manifests(config).await {
         match manifest {
             Ok(pod) => pods.push(pod),
             Err(error) => findings.push(Outcome::Blocks.finding("static pods", error)),

@@ -11,7 +11,7 @@ use tonic::Code;
 
 use super::Executor;
 use crate::pod::state::StartFailure;
-use crate::runtime::{ImageReference, Keyring, cri};
+use crate::runtime::{ImageReference, Keyring, PullingPod, cri};
 use crate::sources::inputs::{InputChanges, pull_secret_names};
 use crate::spec::api_values::{EventReason, WaitingReason};
 
@@ -92,9 +92,13 @@ impl Executor {
             EventReason::Pulling,
             format!("Pulling image {image:?}"),
         );
+        let puller = PullingPod {
+            pod: &self.pod,
+            connection: &self.context.connection,
+        };
         let began = Instant::now();
         let outcome = tokio::select! {
-            outcome = images.pull(&reference, &secrets, sandbox, runtime_handler) => outcome,
+            outcome = images.pull(&reference, puller, &secrets, sandbox, runtime_handler) => outcome,
             never = self.record_pull_progress(name, image) => match never {},
         };
         let (pulled, pull_time) = outcome.map_err(|error| {

@@ -122,8 +122,9 @@ impl Executor {
         }
         let root_dir = self.context.config.root_dir.clone();
         let uid = self.pod.pod_uid();
+        let length = self.context.config.ids_per_pod;
         let allocated =
-            component::blocking(move || user_namespaces::allocate(&root_dir, &uid)).await;
+            component::blocking(move || user_namespaces::allocate(&root_dir, &uid, length)).await;
         allocated
             .map(Some)
             .map_err(SandboxConfigError::AllocateUserNamespace)

@@ -4,20 +4,43 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::container::{ContainerRecord, SIGKILL_EXIT_CODE, was_oom_killed};
 use super::kill::KillReason;
+use crate::config::Config;
 use crate::runtime::{SandboxStatus, labels};
 
 const INITIAL_BACKOFF_DELAY: SignedDuration = SignedDuration::from_secs(10);
+const REDUCED_INITIAL_BACKOFF_DELAY: SignedDuration = SignedDuration::from_secs(1);
 /// Enough to exceed any maximum back-off, and too few to overflow.
-const MAX_DOUBLINGS: u32 = 8;
+const MAX_DOUBLINGS: u32 = 9;
 /// An instance that has run for longer than this resets the back-off.
 const BACKOFF_RESET_PERIOD: SignedDuration = SignedDuration::from_mins(10);
 /// Upstream relists once a second, so it may take this long to see an exit too.
 const SANDBOX_STOP_DELAY: SignedDuration = SignedDuration::from_secs(1);
 
+/// The first back-off and the longest.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CrashBackoffLimits {
+    initial: SignedDuration,
+    max: SignedDuration,
+}
+
+impl CrashBackoffLimits {
+    pub(crate) fn from_config(config: &Config) -> Self {
+        let max = config.max_container_restart_period.try_into();
+        Self {
+            initial: if config.feature_gates.reduces_crash_backoff() {
+                REDUCED_INITIAL_BACKOFF_DELAY
+            } else {
+                INITIAL_BACKOFF_DELAY
+            },
+            max: max.unwrap_or_default(),
+        }
+    }
+}
+
 impl ContainerRecord {
     /// The earliest time for the next start, or `None` if no back-off applies.
-    pub(in crate::pod) fn next_start_at(&self, max_backoff: SignedDuration) -> Option<Timestamp> {
-        let delay = self.restart_delay(max_backoff);
+    pub(in crate::pod) fn next_start_at(&self, limits: CrashBackoffLimits) -> Option<Timestamp> {
+        let delay = self.restart_delay(limits);
         let after_crash = self
             .latest
             .as_ref()
@@ -31,8 +54,8 @@ impl ContainerRecord {
     ///
     /// Upstream restarts a container in the same sync in which it kills it for a failed probe. Its `doBackOff` then
     /// counts from the exit of the previous instance, so the back-off may be over already.
-    pub(in crate::pod) fn restart_delay(&self, max_backoff: SignedDuration) -> SignedDuration {
-        let backoff = self.crash_backoff(max_backoff);
+    pub(in crate::pod) fn restart_delay(&self, limits: CrashBackoffLimits) -> SignedDuration {
+        let backoff = self.crash_backoff(limits);
         let failed_probe = self
             .kill
             .as_ref()
@@ -48,16 +71,16 @@ impl ContainerRecord {
     }
 
     /// The back-off to store in an annotation of the next instance.
-    pub(in crate::pod) fn next_crash_backoff(&self, max_backoff: SignedDuration) -> SignedDuration {
+    pub(in crate::pod) fn next_crash_backoff(&self, limits: CrashBackoffLimits) -> SignedDuration {
         if self.latest.is_none() {
             return SignedDuration::ZERO;
         }
-        let doubled = self.crash_backoff(max_backoff) * 2;
-        doubled.max(INITIAL_BACKOFF_DELAY).min(max_backoff)
+        let doubled = self.crash_backoff(limits) * 2;
+        doubled.max(limits.initial).min(limits.max)
     }
 
     /// The back-off of the latest instance. It is stored in an annotation, so it survives a restart of the kubelet.
-    fn crash_backoff(&self, max_backoff: SignedDuration) -> SignedDuration {
+    fn crash_backoff(&self, limits: CrashBackoffLimits) -> SignedDuration {
         let Some(instance) = &self.latest else {
             return SignedDuration::ZERO;
         };
@@ -73,11 +96,11 @@ impl ContainerRecord {
         let stored_seconds = annotation.and_then(|seconds| seconds.parse().ok());
         // An instance that upstream's kubelet created has no such annotation.
         let from_restart_count = || match instance.restart_count.checked_sub(1) {
-            Some(doublings) => INITIAL_BACKOFF_DELAY.as_secs() << doublings.min(MAX_DOUBLINGS),
+            Some(doublings) => limits.initial.as_secs() << doublings.min(MAX_DOUBLINGS),
             None => 0,
         };
         SignedDuration::from_secs(stored_seconds.unwrap_or_else(from_restart_count))
-            .clamp(SignedDuration::ZERO, max_backoff)
+            .clamp(SignedDuration::ZERO, limits.max)
     }
 
     /// Delays the restart of a container that someone else has killed, in case its sandbox is being stopped.

@@ -19,6 +19,7 @@ use k8s_openapi::api::core::v1::{Pod, PodStatus};
 pub(super) use self::container::{
     ContainerKind, ContainerRecord, SIGKILL_EXIT_CODE, StartInProgress,
 };
+pub(super) use self::crash_backoff::CrashBackoffLimits;
 use self::operations::OperationTracker;
 pub(super) use self::resize::ContainerResize;
 pub(super) use self::stage::{Prerequisites, Stage, TerminationCause};
@@ -56,7 +57,7 @@ pub(super) struct PodState {
     resizes_in_progress: Vec<ContainerResize>,
     /// The pod's `status.startTime`.
     start_time: Timestamp,
-    max_crash_backoff: SignedDuration,
+    crash_backoff_limits: CrashBackoffLimits,
     /// The status that was computed last. Until there is one, this is the API server's.
     last_status: PodStatus,
 }
@@ -80,7 +81,7 @@ impl PodState {
     pub(super) fn new(
         pod: Arc<Pod>,
         runtime_status: Arc<RuntimePodStatus>,
-        max_crash_backoff: SignedDuration,
+        crash_backoff_limits: CrashBackoffLimits,
         now: Timestamp,
     ) -> Self {
         let mut state = Self {
@@ -95,7 +96,7 @@ impl PodState {
             resize_error: None,
             resizes_in_progress: Vec::new(),
             start_time: now,
-            max_crash_backoff,
+            crash_backoff_limits,
             last_status: PodStatus::default(),
         };
         state.update_pod(pod.clone(), now);

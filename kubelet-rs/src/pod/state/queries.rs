@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 
+use super::CrashBackoffLimits;
 use super::container::{ContainerKind, ContainerRecord};
 use super::operations::OperationTracker;
 use super::resize::ContainerResize;
@@ -115,8 +116,8 @@ impl PodState {
         self.start_time
     }
 
-    pub(in crate::pod) fn max_crash_backoff(&self) -> SignedDuration {
-        self.max_crash_backoff
+    pub(in crate::pod) fn crash_backoff_limits(&self) -> CrashBackoffLimits {
+        self.crash_backoff_limits
     }
 
     pub(in crate::pod) fn last_status(&self) -> &PodStatus {
@@ -155,7 +156,7 @@ impl PodState {
             .next_attempt_at(&RuntimeOperation::CreateSandbox)
             .filter(|_| self.ready_sandbox().is_none());
         waiting
-            .filter_map(|container| container.next_start_at(self.max_crash_backoff))
+            .filter_map(|container| container.next_start_at(self.crash_backoff_limits))
             .chain(sandbox_retry)
             .max()
     }

@@ -192,7 +192,7 @@ impl StatusBuilder<'_> {
         if let Some(failed_start) = self.failed_start(container) {
             return Some(failed_start);
         }
-        let delay = container.restart_delay(state.max_crash_backoff());
+        let delay = container.restart_delay(state.crash_backoff_limits());
         if delay.is_zero() {
             // A waiting state tells the next kubelet to restart the container, whatever its exit code.
             return container.is_killed_to_restart().then(|| self.creating());

@@ -22,7 +22,7 @@ use super::context::PodContext;
 use super::executor::Executor;
 use super::orphan;
 use super::plan::plan;
-use super::state::{PodState, TerminationCause};
+use super::state::{CrashBackoffLimits, PodState, TerminationCause};
 use crate::runtime::{self, RuntimePodStatus};
 use crate::sources::inputs::PodInputs;
 use crate::spec::PodExt;
@@ -61,17 +61,13 @@ impl PodTask {
         if is_orphan {
             pod = Arc::new(orphan::reconstruct(&pod, &runtime_status));
         }
-        let max_crash_backoff = context
-            .config
-            .max_container_restart_period
-            .try_into()
-            .unwrap_or_default();
+        let crash_backoff = CrashBackoffLimits::from_config(&context.config);
         let mut task = Self {
             awaits_mirror_pod: pod.is_static() && !runtime_status.containers.is_empty(),
             publisher: StatusPublisher::new(context.clone(), &pod),
             inputs: Arc::new(empty_inputs(&context, &pod)),
             containers_with_inputs: 0,
-            state: PodState::new(pod, runtime_status, max_crash_backoff, context.clock.now()),
+            state: PodState::new(pod, runtime_status, crash_backoff, context.clock.now()),
             background: BackgroundWork::new(),
             context,
             supervisor,

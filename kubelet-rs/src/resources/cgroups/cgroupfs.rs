@@ -48,17 +48,7 @@ impl CgroupBackend for Cgroupfs {
     }
 
     fn set_limits(&self, path: &str, limits: &CgroupLimits) -> io::Result<()> {
-        for (file, value) in self.settings(limits) {
-            let controller = file
-                .split('.')
-                .next()
-                .filter(|_| !self.is_v2)
-                .unwrap_or_default();
-            let file = self
-                .mount
-                .join(controller)
-                .join(path.trim_start_matches('/'))
-                .join(&file);
+        for (file, value) in self.limit_files(path, limits) {
             // Many kernels are built without the hugetlb controller, so its files may be missing.
             let is_optional = file.to_string_lossy().contains("/hugetlb.");
             if !is_optional || file.exists() {
@@ -127,6 +117,16 @@ impl Cgroupfs {
     }
 
     /// The files to write, each with its value.
+    pub(super) fn limit_files(&self, path: &str, limits: &CgroupLimits) -> Vec<(PathBuf, String)> {
+        let locate = |(name, value): (String, String)| {
+            let hierarchy = name.split('.').next().filter(|_| !self.is_v2);
+            let root = self.mount.join(hierarchy.unwrap_or_default());
+            (root.join(path.trim_start_matches('/')).join(name), value)
+        };
+        self.settings(limits).into_iter().map(locate).collect()
+    }
+
+    /// The same by their names.
     fn settings(&self, limits: &CgroupLimits) -> Vec<(String, String)> {
         let text = |number: Option<i64>| number.map(|number| number.to_string());
         let quota = limits.cpu_quota;

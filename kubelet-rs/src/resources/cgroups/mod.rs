@@ -1,10 +1,11 @@
 //! Manages `kubepods`, the cgroups of the Burstable and BestEffort QoS classes below it, and a cgroup for each pod.
-//! The runtime creates the containers' cgroups.
+//! The runtime creates the containers' cgroups. With `cgroupsPerQOS: false` there are no others.
 
 mod backend;
 mod cgroupfs;
 mod limits;
 mod name;
+mod reserved;
 mod systemd;
 
 use std::collections::HashSet;
@@ -18,7 +19,9 @@ pub(crate) use self::backend::CgroupBackend;
 pub(crate) use self::cgroupfs::Cgroupfs;
 pub(crate) use self::limits::CgroupLimits;
 use self::name::CgroupName;
-use crate::config::{CgroupDriver, Config, NodeAllocatableEnforcement, ReservedCgroup};
+use self::reserved::Target;
+pub(crate) use self::reserved::missing_reserved_cgroups;
+use crate::config::{CgroupDriver, Config};
 use crate::ids::PodUid;
 use crate::machine::Machine;
 use crate::machine::cgroup_values::{MIN_CPU_SHARES, cpu_shares};
@@ -94,12 +97,15 @@ impl CgroupManager {
     }
 
     /// The path of the cgroup that holds all pods, relative to the cgroup mount.
-    pub(crate) fn kubepods_path(&self) -> String {
-        self.qos_cgroup(QosClass::Guaranteed).path(self.driver)
+    pub(crate) fn kubepods_path(&self) -> Option<String> {
+        let path = || self.qos_cgroup(QosClass::Guaranteed).path(self.driver);
+        self.config.cgroups_per_qos.then(path)
     }
 
+    /// Empty if pods have no cgroups, which is how CRI says so.
     pub(crate) fn pod_path(&self, pod: &Pod) -> String {
-        self.cgroup_of(pod).path(self.driver)
+        let path = || self.cgroup_of(pod).path(self.driver);
+        self.config.cgroups_per_qos.then(path).unwrap_or_default()
     }
 
     pub(crate) async fn ensure_pod(&self, pod: &Pod) -> Result<(), Error> {
@@ -151,38 +157,12 @@ impl CgroupManager {
         Ok(uids)
     }
 
-    /// Applies `enforceNodeAllocatable` to the system-reserved and kube-reserved cgroups, which the operator creates.
+    /// Applies `enforceNodeAllocatable` to the system-reserved and kube-reserved cgroups.
     async fn enforce_reserved(&self) -> Result<(), Error> {
-        let Config {
-            system_reserved,
-            system_reserved_cgroup,
-            kube_reserved,
-            kube_reserved_cgroup,
-            ..
-        } = &*self.config;
-        for (reserved_cgroup, reserved, path) in [
-            (
-                ReservedCgroup::System,
-                system_reserved,
-                system_reserved_cgroup,
-            ),
-            (ReservedCgroup::Kube, kube_reserved, kube_reserved_cgroup),
-        ] {
-            let mut enforcements = self.config.enforce_node_allocatable.iter();
-            let is_compressible_only = enforcements.find_map(|enforcement| match *enforcement {
-                NodeAllocatableEnforcement::Reserved {
-                    cgroup,
-                    is_compressible_only,
-                } if cgroup == reserved_cgroup => Some(is_compressible_only),
-                _ => None,
-            });
-            let Some((is_compressible_only, path)) = is_compressible_only.zip(path.clone()) else {
-                continue;
-            };
-            let limits = CgroupLimits::of_reserved(reserved, is_compressible_only);
-            match CgroupName::of_slice(&path).filter(|_| self.driver == CgroupDriver::Systemd) {
-                Some(slice) => self.ensure(&slice, limits).await?,
-                None => {
+        for (cgroup, limits) in reserved::enforced(&self.config, self.driver) {
+            match cgroup {
+                Target::Slice(slice) => self.ensure(&slice, limits).await?,
+                Target::Existing(path) => {
                     let backend = self.backend.clone();
                     component::blocking(move || backend.set_limits(&path, &limits)).await?;
                 }
@@ -203,6 +183,9 @@ impl CgroupManager {
     }
 
     async fn ensure(&self, name: &CgroupName, mut limits: CgroupLimits) -> Result<(), Error> {
+        if !self.config.cgroups_per_qos {
+            return Ok(());
+        }
         let _timer = CGROUP_MANAGER_DURATION
             .with_label_values(&["update"])
             .start_timer();

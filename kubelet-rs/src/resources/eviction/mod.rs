@@ -60,7 +60,7 @@ pub(crate) struct EvictionManager {
     pub(crate) config: Arc<Config>,
     pub(crate) machine: Arc<Machine>,
     pub(crate) stats: StatsProvider,
-    pub(crate) kubepods_cgroup: String,
+    pub(crate) kubepods_cgroup: Option<String>,
     pub(crate) pods: PodStore,
     pub(crate) kill_requests: KillRequests,
     pub(crate) recorder: EventRecorder,
@@ -119,7 +119,7 @@ impl EvictionManager {
 
     fn memcg_notifiers(&self) -> Vec<MemcgNotifier> {
         let mut notifiers = Vec::new();
-        for cgroup in ["/", &self.kubepods_cgroup] {
+        for cgroup in std::iter::once("/").chain(self.kubepods_cgroup.as_deref()) {
             match MemcgNotifier::new(cgroup, self.machine.cgroup_v2) {
                 Ok(notifier) => notifiers.push(notifier),
                 Err(error) => {

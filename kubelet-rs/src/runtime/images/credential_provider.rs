@@ -1,6 +1,7 @@
 //! Credential provider plugins: programs that the kubelet runs to get registry credentials.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
@@ -10,15 +11,19 @@ use std::time::Duration;
 use component::GoDuration;
 use component::document::{self, ErrorKind};
 use serde::Deserialize;
+use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
 use super::keyring::Keyring;
 use super::reference::ImageReference;
+use super::service_account::{Account, Identity, PullingPod, TokenAttributes, TokenCacheType};
+use crate::config::Config;
 
 const EXEC_TIMEOUT: Duration = Duration::from_secs(60);
 const GLOBAL_CACHE_KEY: &str = "";
+const TOKEN_GATE: &str = "KubeletServiceAccountTokenForCredentialProviders";
 
 /// Why running a plugin gave no response.
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +37,11 @@ enum ExecError {
     /// It omits serde's message, which could quote a password.
     #[error("its output is no CredentialProviderResponse")]
     InvalidResponse,
+    #[error("cannot get the pod's service account or its token: {}", component::Causes(.0))]
+    ServiceAccount(#[from] kube::Error),
+    /// Other pods of the account would then pull with this pod's token.
+    #[error("it gave the pod's token as a password, which needs the cacheType Token")]
+    TokenAsPassword,
 }
 
 #[derive(Deserialize)]
@@ -50,15 +60,31 @@ pub(super) struct CredentialProvider {
     args: Vec<String>,
     #[serde(default)]
     env: Vec<ExecEnvVar>,
-    token_attributes: Option<serde_json::Value>,
+    token_attributes: Option<TokenAttributes>,
     #[serde(skip)]
     program: PathBuf,
-    /// By repository, by registry or under [`GLOBAL_CACHE_KEY`], according to the response's `cacheKeyType`.
     #[serde(skip)]
-    cache: Mutex<HashMap<String, CacheEntry>>,
+    cache: Mutex<HashMap<CacheKey, CacheEntry>>,
     /// The requests in flight, by repository. Concurrent pulls share one.
     #[serde(skip)]
-    in_flight: Mutex<HashMap<String, Weak<OnceCell<Keyring>>>>,
+    in_flight: Mutex<HashMap<CacheKey, Weak<OnceCell<Keyring>>>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct CacheKey {
+    /// A repository, a registry or [`GLOBAL_CACHE_KEY`], according to the response's `cacheKeyType`.
+    images: String,
+    /// `None` for the node's own credentials.
+    scope: Option<String>,
+}
+
+impl CacheKey {
+    fn new(images: &str, account: Option<&Account>) -> Self {
+        Self {
+            images: images.to_owned(),
+            scope: account.map(|account| account.cache_scope.clone()),
+        }
+    }
 }
 
 struct CacheEntry {
@@ -88,11 +114,13 @@ enum CacheKeyType {
     Global,
 }
 
-/// `config` is a file or a directory of files. `bin_dir` holds the plugins. Blocks.
-pub(super) fn load(
-    config: &Path,
-    bin_dir: &Path,
-) -> Result<Vec<CredentialProvider>, document::Error> {
+/// Reads `--image-credential-provider-config`, which is a file or a directory of files. Blocks.
+pub(super) fn load(kubelet: &Config) -> Result<Vec<CredentialProvider>, document::Error> {
+    let Some(config) = &kubelet.image_credential_provider_config else {
+        return Ok(Vec::new());
+    };
+    let bin_dir = kubelet.image_credential_provider_bin_dir.as_deref();
+    let bin_dir = bin_dir.unwrap_or(Path::new(""));
     let is_document = |path: &PathBuf| {
         path.extension().is_some_and(|extension| {
             ["json", "yaml", "yml"]
@@ -123,11 +151,15 @@ pub(super) fn load(
                 .in_file(&path)
             };
             provider.program = bin_dir.join(&provider.name);
-            if provider.token_attributes.is_some() {
-                return Err(invalid_field(
-                    "tokenAttributes",
-                    "kubelet-rs does not give service account tokens to plugins".to_owned(),
-                ));
+            let violation = provider.token_attributes.as_ref().and_then(|attributes| {
+                if kubelet.feature_gates.enabled(TOKEN_GATE) {
+                    attributes.violation(&provider.api_version)
+                } else {
+                    Some(format!("needs the feature gate {TOKEN_GATE}"))
+                }
+            });
+            if let Some(violation) = violation {
+                return Err(invalid_field("tokenAttributes", violation));
             } else if provider.name.contains('/') || !provider.program.is_file() {
                 return Err(invalid_field(
                     "name",
@@ -146,7 +178,7 @@ pub(super) fn load(
 
 impl CredentialProvider {
     /// A plugin that fails is logged and gives no credentials, since the pull may work without them.
-    pub(super) async fn keyring(&self, image: &ImageReference) -> Keyring {
+    pub(super) async fn keyring(&self, image: &ImageReference, puller: PullingPod<'_>) -> Keyring {
         if !self
             .match_images
             .iter()
@@ -154,45 +186,63 @@ impl CredentialProvider {
         {
             return Keyring::default();
         }
-        let request = self.shared_request(&image.repository);
-        request
-            .get_or_init(|| self.cached_or_exec(image))
-            .await
-            .clone()
+        let identity = match &self.token_attributes {
+            Some(attributes) => attributes.identity(puller).await,
+            None => Ok(Identity::Node),
+        };
+        let account = match &identity {
+            Ok(Identity::Node) => None,
+            Ok(Identity::ServiceAccount(account)) => Some(&**account),
+            Ok(Identity::Ineligible) => return Keyring::default(),
+            Err(error) => return self.log_failure(image, &component::Causes(error)),
+        };
+        let request = self.shared_request(CacheKey::new(&image.repository, account));
+        let answer = || async {
+            let result = self.cached_or_exec(image, account).await;
+            result.unwrap_or_else(|error| self.log_failure(image, &error))
+        };
+        request.get_or_init(answer).await.clone()
     }
 
-    fn shared_request(&self, repository: &str) -> Arc<OnceCell<Keyring>> {
+    fn log_failure(&self, image: &ImageReference, error: &dyn Display) -> Keyring {
+        tracing::warn!(plugin = self.name, image = image.repository, %error, "the credential provider failed");
+        Keyring::default()
+    }
+
+    fn shared_request(&self, key: CacheKey) -> Arc<OnceCell<Keyring>> {
         let mut in_flight = self
             .in_flight
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
         in_flight.retain(|_, request| request.strong_count() > 0);
         let request = in_flight
-            .get(repository)
+            .get(&key)
             .and_then(Weak::upgrade)
             .unwrap_or_default();
-        in_flight.insert(repository.to_owned(), Arc::downgrade(&request));
+        in_flight.insert(key, Arc::downgrade(&request));
         request
     }
 
-    async fn cached_or_exec(&self, image: &ImageReference) -> Keyring {
+    async fn cached_or_exec(
+        &self,
+        image: &ImageReference,
+        account: Option<&Account>,
+    ) -> Result<Keyring, ExecError> {
         let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         cache().retain(|_, entry| entry.expires_at > Instant::now());
         let cached = [&image.repository, image.registry(), GLOBAL_CACHE_KEY]
+            .map(|images| CacheKey::new(images, account))
             .iter()
-            .find_map(|key| cache().get(*key).map(|entry| entry.keyring.clone()));
+            .find_map(|key| cache().get(key).map(|entry| entry.keyring.clone()));
         if let Some(keyring) = cached {
-            return keyring;
+            return Ok(keyring);
         }
-        let result = tokio::time::timeout(EXEC_TIMEOUT, self.exec(image)).await;
-        let response = match result.unwrap_or(Err(ExecError::TimedOut)) {
-            Ok(response) => response,
-            Err(error) => {
-                tracing::warn!(plugin = self.name, image = image.repository, %error, "the credential provider failed");
-                return Keyring::default();
-            }
+        let request = json!({"apiVersion": self.api_version, "kind": "CredentialProviderRequest", "image": image.repository});
+        let response = match account {
+            Some(account) => self.exec_with_token(request, account).await?,
+            None => self.exec(&request).await?,
         };
-        let key = match response.cache_key_type {
+        let images = match response.cache_key_type {
             CacheKeyType::Image => &image.repository,
             CacheKeyType::Registry => image.registry(),
             CacheKeyType::Global => GLOBAL_CACHE_KEY,
@@ -205,12 +255,41 @@ impl CredentialProvider {
             keyring: keyring.clone(),
             expires_at: Instant::now() + cache_duration.0,
         };
-        cache().insert(key.to_owned(), entry);
-        keyring
+        cache().insert(CacheKey::new(images, account), entry);
+        Ok(keyring)
     }
 
-    async fn exec(&self, image: &ImageReference) -> Result<CredentialProviderResponse, ExecError> {
-        let request = serde_json::json!({"apiVersion": self.api_version, "kind": "CredentialProviderRequest", "image": image.repository});
+    async fn exec_with_token(
+        &self,
+        mut request: Value,
+        account: &Account,
+    ) -> Result<CredentialProviderResponse, ExecError> {
+        let issued = account.request_token().await?;
+        let token = issued.status.map(|status| status.token).unwrap_or_default();
+        request["serviceAccountToken"] = token.as_str().into();
+        request["serviceAccountAnnotations"] = json!(account.annotations);
+        let mut response = self.exec(&request).await?;
+        let cache_type = self.token_attributes.as_ref().map(|given| given.cache_type);
+        if cache_type == Some(TokenCacheType::Token) {
+            // The credentials may last no longer than the token, which upstream replaces after 80% of its life.
+            let lifetime = issued.spec.expiration_seconds.unwrap_or_default();
+            let limit = Duration::from_secs(lifetime.unsigned_abs() / 5 * 4);
+            let duration = response
+                .cache_duration
+                .get_or_insert(self.default_cache_duration);
+            duration.0 = duration.0.min(limit);
+        } else if response.auth.iter().any(|auth| auth.has_password(&token)) {
+            return Err(ExecError::TokenAsPassword);
+        }
+        Ok(response)
+    }
+
+    async fn exec(&self, request: &Value) -> Result<CredentialProviderResponse, ExecError> {
+        let result = tokio::time::timeout(EXEC_TIMEOUT, self.run_program(request)).await;
+        result.unwrap_or(Err(ExecError::TimedOut))
+    }
+
+    async fn run_program(&self, request: &Value) -> Result<CredentialProviderResponse, ExecError> {
         let mut command = tokio::process::Command::new(&self.program);
         command.args(&self.args).envs(
             self.env
@@ -249,7 +328,7 @@ mod tests {
     async fn concurrent_pulls_run_the_plugin_once() {
         let runs = tempfile::NamedTempFile::new().unwrap();
         let script = r#"echo run >>"$0"; echo '{"cacheKeyType": "Image"}'"#;
-        let settings = serde_json::json!({
+        let settings = json!({
             "name": "sh", "matchImages": ["example.com"], "defaultCacheDuration": "0s", "apiVersion": "v1",
             "args": ["-c", script, runs.path()],
         });
@@ -258,8 +337,12 @@ mod tests {
             ..serde_json::from_value(settings).unwrap()
         };
         let image = ImageReference::parse("example.com/app").unwrap();
-        futures::future::join_all([(); 20].map(|()| provider.keyring(&image))).await;
-        provider.keyring(&image).await;
+        let puller = PullingPod {
+            pod: &Default::default(),
+            connection: &component::ClientHandle::channel().1,
+        };
+        futures::future::join_all([(); 20].map(|()| provider.keyring(&image, puller))).await;
+        provider.keyring(&image, puller).await;
         assert_eq!(std::fs::read_to_string(runs.path()).unwrap(), "run\nrun\n");
     }
 }

@@ -70,6 +70,10 @@ impl<'de> Deserialize<'de> for Credential {
 pub(crate) struct Keyring(BTreeMap<String, Credential>);
 
 impl Keyring {
+    pub(super) fn has_password(&self, password: &str) -> bool {
+        self.0.values().any(|login| login.password == password)
+    }
+
     /// A Secret that is not a Docker configuration gives an empty keyring.
     pub(crate) fn from_secret(secret: &Secret) -> Result<Self, KeyringError> {
         let entry = |key| {

@@ -1,7 +1,7 @@
 //! Pulls images within the configured limits, and lets pods that need the same image share a pull.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use tokio::time::Instant;
 use super::credential_provider::{self, CredentialProvider};
 use super::keyring::{self, Credential, Keyring};
 use super::reference::ImageReference;
+use super::service_account::PullingPod;
 use crate::config::Config;
 use crate::rate_limiter::RateLimiter;
 use crate::runtime::client::Runtime;
@@ -55,14 +56,7 @@ impl ImageManager {
         runtime: Runtime,
         config: &Config,
     ) -> Result<Self, component::document::Error> {
-        let bin_dir = config
-            .image_credential_provider_bin_dir
-            .as_deref()
-            .unwrap_or(Path::new(""));
-        let credential_providers = match &config.image_credential_provider_config {
-            Some(path) => credential_provider::load(path, bin_dir)?,
-            None => Vec::new(),
-        };
+        let credential_providers = credential_provider::load(config)?;
         let max_parallel_pulls = if config.serialize_image_pulls {
             1
         } else {
@@ -81,6 +75,11 @@ impl ImageManager {
             )),
             pulls_in_flight: Mutex::default(),
         })
+    }
+
+    /// Fails if [`Self::new`] would. Blocks.
+    pub(crate) fn try_load(config: &Config) -> Result<(), component::document::Error> {
+        credential_provider::load(config).map(drop)
     }
 
     /// Returns the image if it is present on the node.
@@ -112,6 +111,7 @@ impl ImageManager {
     pub(crate) async fn pull(
         &self,
         image: &ImageReference,
+        puller: PullingPod<'_>,
         pull_secrets: &[Keyring],
         sandbox: &cri::PodSandboxConfig,
         runtime_handler: &str,
@@ -119,7 +119,7 @@ impl ImageManager {
         let key = PullKey {
             image: image.with_default_tag.clone(),
             runtime_handler: runtime_handler.to_owned(),
-            credentials: self.credentials(image, pull_secrets).await,
+            credentials: self.credentials(image, puller, pull_secrets).await,
         };
         let result = self.join_or_start_pull(key, sandbox).await?;
         let image = image_status(&self.runtime, &result.image_ref)
@@ -134,11 +134,12 @@ impl ImageManager {
     async fn credentials(
         &self,
         image: &ImageReference,
+        puller: PullingPod<'_>,
         pull_secrets: &[Keyring],
     ) -> Vec<Credential> {
         let mut from_providers = Vec::new();
         for provider in &self.credential_providers {
-            from_providers.push(provider.keyring(image).await);
+            from_providers.push(provider.keyring(image, puller).await);
         }
         let root_dir = self.root_dir.clone();
         let from_node = [component::blocking(move || Keyring::from_node(&root_dir)).await];

@@ -21,6 +21,8 @@ pub(crate) struct RuntimePod {
     pub(crate) name: String,
     /// Whether it came from a static manifest rather than the API server.
     pub(crate) is_static: bool,
+    /// Whether that manifest came from `staticPodURL`.
+    pub(crate) is_from_url: bool,
     pub(crate) has_ready_sandbox: bool,
     /// When its newest sandbox was created, in nanoseconds since the epoch.
     pub(crate) created_at: i64,

@@ -16,7 +16,7 @@ use crate::runtime::client::Runtime;
 use crate::runtime::error::Error;
 use crate::runtime::outage::OutageDetector;
 use crate::runtime::{cri, labels};
-use crate::spec::CONFIG_SOURCE_ANNOTATION;
+use crate::spec::{API_SOURCE, CONFIG_SOURCE_ANNOTATION, HTTP_SOURCE};
 
 /// While the event stream works.
 const EVENTED_RELIST_PERIOD: Duration = Duration::from_secs(10);
@@ -127,10 +127,9 @@ impl Relister {
             let pod = pods.entry(uid.as_str().into()).or_default();
             pod.namespace = label(labels::POD_NAMESPACE);
             pod.name = label(labels::POD_NAME);
-            pod.is_static = sandbox
-                .annotations
-                .get(CONFIG_SOURCE_ANNOTATION)
-                .is_some_and(|source| source != "api");
+            let source = sandbox.annotations.get(CONFIG_SOURCE_ANNOTATION);
+            pod.is_static = source.is_some_and(|source| source != API_SOURCE);
+            pod.is_from_url = source.is_some_and(|source| source == HTTP_SOURCE);
             pod.has_ready_sandbox |= sandbox.state() == cri::PodSandboxState::SandboxReady;
             pod.created_at = pod.created_at.max(sandbox.created_at);
             pod.state_hash ^= self.hasher.hash_one((&sandbox.id, sandbox.state));

@@ -176,7 +176,7 @@ fn localhost_resolver(node_ips: &[IpAddr]) -> DnsConfig {
     }
 }
 
-fn parse_resolv_conf(file: &str) -> DnsConfig {
+pub(crate) fn parse_resolv_conf(file: &str) -> DnsConfig {
     let mut dns = DnsConfig::default();
     for line in file.trim_start_matches('\u{feff}').lines() {
         let mut words = line

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use component::document;
 use k8s_openapi::api::core::v1::Pod;
 
+use super::loaded::LoadedPod;
 use super::manifest::{self, Manifest};
-use super::uid;
 use crate::config::Config;
 use crate::runtime::RuntimePods;
-use crate::sources::{PodSet, annotate_source};
-use crate::spec::{CONFIG_HASH_ANNOTATION, FILE_SOURCE, PodExt};
+use crate::sources::PodSet;
+use crate::spec::{FILE_SOURCE, PodExt};
 
 #[derive(Debug, thiserror::Error)]
 enum ScanError {
@@ -45,12 +45,6 @@ struct ManifestFile {
     /// Stays in use while the file is broken.
     last_valid: Option<LoadedPod>,
     last_error: LastError,
-}
-
-#[derive(Clone)]
-struct LoadedPod {
-    digest: String,
-    pod: Arc<Pod>,
 }
 
 /// The message of the last error, kept so that each scan does not log it again.
@@ -100,10 +94,9 @@ impl ManifestDirectory {
             .files
             .iter()
             .any(|(path, file)| file.last_valid.is_none() && manifest::may_be_pod_manifest(path));
-        let unmatched = self
-            .runtime_pods
-            .iter()
-            .filter(|(_, runtime_pod)| runtime_pod.is_static && has_broken_manifest);
+        let unmatched = self.runtime_pods.iter().filter(|(_, runtime_pod)| {
+            runtime_pod.is_static && !runtime_pod.is_from_url && has_broken_manifest
+        });
         PodSet {
             pods: by_name
                 .into_values()
@@ -126,7 +119,7 @@ impl ManifestDirectory {
             pod,
             digest,
             unknown_fields,
-        } = manifest::read(path, &self.config.node_name)?;
+        } = manifest::read(path, &self.config)?;
         let name = pod.full_name();
         let duplicate = self
             .files
@@ -142,7 +135,9 @@ impl ManifestDirectory {
             .filter_map(|file| file.last_valid.as_ref())
             .find(|loaded| loaded.digest == digest)
             .cloned();
-        file.last_valid = Some(unchanged.unwrap_or_else(|| self.assign_uid(pod, digest)));
+        let root_dir = &self.config.root_dir;
+        let load = || LoadedPod::new(pod, digest, FILE_SOURCE, &mut self.runtime_pods, root_dir);
+        file.last_valid = Some(unchanged.unwrap_or_else(load));
         match duplicate {
             Some(other_path) => Err(ScanError::DuplicatePod {
                 path: path.to_owned(),
@@ -154,20 +149,6 @@ impl ManifestDirectory {
                 path: path.to_owned(),
                 fields: unknown_fields,
             }),
-        }
-    }
-
-    fn assign_uid(&mut self, mut pod: Pod, digest: String) -> LoadedPod {
-        let _span = pod.span().entered();
-        let uid =
-            uid::choose(&pod, &digest, &mut self.runtime_pods, &self.config.root_dir).to_string();
-        annotate_source(&mut pod, FILE_SOURCE, None);
-        let annotations = pod.metadata.annotations.get_or_insert_default();
-        annotations.insert(CONFIG_HASH_ANNOTATION.to_owned(), uid.clone());
-        pod.metadata.uid = Some(uid);
-        LoadedPod {
-            digest,
-            pod: Arc::new(pod),
         }
     }
 }

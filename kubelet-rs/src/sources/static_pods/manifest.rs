@@ -1,4 +1,4 @@
-//! Reads one manifest file into a defaulted and validated pod.
+//! Reads one manifest into a defaulted and validated pod.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,11 +9,12 @@ use k8s_openapi::api::core::v1::{Pod, Toleration};
 use kube::api::ObjectMeta;
 use serde_json::Value;
 
-use super::validation::{require, validate};
+use super::validation::{forbid_api_references, require, validate};
 use super::{defaults, uid};
+use crate::config::Config;
 use crate::spec::validation::is_dns_subdomain;
 
-const MAX_FILE_BYTES: u64 = 10 << 20;
+pub(super) const MAX_FILE_BYTES: u64 = 10 << 20;
 const MAX_UID_LENGTH: usize = 128;
 
 pub(super) struct Manifest {
@@ -23,7 +24,7 @@ pub(super) struct Manifest {
     pub(super) unknown_fields: Vec<String>,
 }
 
-pub(super) fn read(path: &Path, node_name: &str) -> Result<Manifest, document::Error> {
+pub(super) fn read(path: &Path, config: &Config) -> Result<Manifest, document::Error> {
     if path
         .metadata()
         .is_ok_and(|file| file.len() > MAX_FILE_BYTES)
@@ -34,7 +35,24 @@ pub(super) fn read(path: &Path, node_name: &str) -> Result<Manifest, document::E
         ))
         .in_file(path));
     }
-    from_document(document::read(path)?, node_name).map_err(|problem| problem.in_file(path))
+    let mut manifest =
+        from_document(document::read(path)?, config).map_err(|problem| problem.in_file(path))?;
+    tolerate_no_execute(&mut manifest.pod);
+    Ok(manifest)
+}
+
+/// Without this, the taint on an unreachable node would evict the mirror pod. Upstream adds it to pods from files only.
+fn tolerate_no_execute(pod: &mut Pod) {
+    let toleration = Toleration {
+        operator: Some("Exists".to_owned()),
+        effect: Some("NoExecute".to_owned()),
+        ..Default::default()
+    };
+    let spec = pod.spec.get_or_insert_default();
+    let tolerations = spec.tolerations.get_or_insert_default();
+    if !tolerations.contains(&toleration) {
+        tolerations.push(toleration);
+    }
 }
 
 /// Whether an unusable file could be a broken or half-written pod manifest, rather than an unrelated file.
@@ -52,12 +70,13 @@ pub(super) fn may_be_pod_manifest(path: &Path) -> bool {
         || text.contains("containers:")
 }
 
-fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, ErrorKind> {
+pub(super) fn from_document(mut written: Value, config: &Config) -> Result<Manifest, ErrorKind> {
     require(
         written["kind"] == "Pod" && written["apiVersion"] == "v1",
         "kind",
         "must be Pod, with apiVersion v1",
     )?;
+    let node_name = &config.node_name;
     let digest = uid::digest(&written, node_name);
     defaults::apply(&mut written);
     let document::Decoded {
@@ -97,16 +116,6 @@ fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, ErrorK
     };
     let mut spec = spec.unwrap_or_default();
     spec.node_name = Some(node_name.to_owned());
-    // Without this toleration, the taint on an unreachable node would evict the mirror pod.
-    let tolerate_no_execute = Toleration {
-        operator: Some("Exists".to_owned()),
-        effect: Some("NoExecute".to_owned()),
-        ..Default::default()
-    };
-    let tolerations = spec.tolerations.get_or_insert_default();
-    if !tolerations.contains(&tolerate_no_execute) {
-        tolerations.push(tolerate_no_execute);
-    }
     let mut pod = Pod {
         metadata,
         spec: Some(spec),
@@ -114,6 +123,12 @@ fn from_document(mut written: Value, node_name: &str) -> Result<Manifest, ErrorK
     };
     defaults::default_pod_requests(&mut pod);
     validate(&pod)?;
+    if config
+        .feature_gates
+        .enabled("PreventStaticPodAPIReferences")
+    {
+        forbid_api_references(&pod)?;
+    }
     Ok(Manifest {
         pod,
         digest,
@@ -130,7 +145,18 @@ mod tests {
         "apiVersion: v1\nkind: Pod\nmetadata: {name: web, creationTimestamp: null}\n";
 
     fn parse(text: &str) -> Result<Manifest, ErrorKind> {
-        document::parse(text.as_bytes()).and_then(|written| from_document(written, "node1"))
+        let config = Config::for_test(&["--hostname-override=node1"]);
+        document::parse(text.as_bytes()).and_then(|written| from_document(written, &config))
+    }
+
+    #[test]
+    fn a_gate_allows_references_to_api_objects() {
+        let text = format!(
+            "{HEADER}spec: {{serviceAccountName: a, containers: [{{name: a, image: app}}]}}"
+        );
+        assert!(parse(&text).is_err());
+        let config = Config::for_test(&["--feature-gates=PreventStaticPodAPIReferences=false"]);
+        assert!(from_document(document::parse(text.as_bytes()).unwrap(), &config).is_ok());
     }
 
     #[test]

@@ -1,9 +1,12 @@
-//! Static pods, read from the manifests at `staticPodPath`. None of this needs the API server.
+//! Static pods, read from the manifests at `staticPodPath` and `staticPodURL`. None of this needs the API server.
 
 mod defaults;
 mod directory;
+mod loaded;
 mod manifest;
+mod publisher;
 mod uid;
+mod url;
 mod validation;
 
 use std::io;
@@ -17,6 +20,8 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use self::directory::{ManifestDirectory, list_manifests};
+use self::publisher::{Publisher, Source};
+pub(crate) use self::uid::is_generated as is_generated_uid;
 use super::PodSet;
 use crate::config::Config;
 use crate::file_watch::{FileWatcher, Subscription};
@@ -33,10 +38,12 @@ pub(crate) enum ManifestError {
     List(io::Error),
     #[error(transparent)]
     Read(#[from] document::Error),
+    #[error("cannot read staticPodURL: {0}")]
+    Url(url::UrlError),
 }
 
-/// Publishes the static pods once before it returns, and then whenever they change. `runtime_pods` has the pods that were
-/// running when the kubelet started.
+/// Publishes the pods from files before it returns, and then all static pods whenever they change. `runtime_pods` has
+/// the pods that were running when the kubelet started.
 pub(crate) async fn watch_pods(
     tasks: &Tasks,
     config: Arc<Config>,
@@ -44,21 +51,47 @@ pub(crate) async fn watch_pods(
     runtime_pods: RuntimePods,
     sender: watch::Sender<PodSet>,
 ) {
-    let Some(path) = config.static_pod_path.clone() else {
-        sender.send_modify(|set| set.is_synced = true);
-        return;
+    let publisher = Arc::new(Publisher::new(sender));
+    let no_pods = || PodSet {
+        is_synced: true,
+        ..PodSet::default()
     };
+    match config.static_pod_path.clone() {
+        Some(path) => {
+            let directory = ManifestDirectory::new(path, config.clone(), runtime_pods.clone());
+            watch_directory(tasks, &config, files, directory, publisher.clone()).await;
+        }
+        None => publisher.publish(Source::File, no_pods()),
+    }
+    match config.static_pod_url.clone() {
+        Some(url) => {
+            let publish = move |pods| publisher.publish(Source::Url, pods);
+            tasks.spawn(
+                "static-pod-url",
+                url::poll(url, config, runtime_pods, publish),
+            );
+        }
+        None => publisher.publish(Source::Url, no_pods()),
+    }
+}
+
+async fn watch_directory(
+    tasks: &Tasks,
+    config: &Config,
+    files: &FileWatcher,
+    directory: ManifestDirectory,
+    publisher: Arc<Publisher>,
+) {
     let check_interval = config.file_check_frequency;
     let changes = Arc::new(files.subscribe());
-    let directory = ManifestDirectory::new(path, config, runtime_pods);
     let (mut directory, pods) = scan(directory, changes.clone()).await;
-    sender.send_replace(pods);
+    publisher.publish(Source::File, pods);
     tasks.spawn("static-pods", async move {
         loop {
             wait_for_change(&changes, check_interval).await;
             let (scanned, pods) = scan(directory, changes.clone()).await;
             directory = scanned;
-            sender.send_if_modified(|known| std::mem::replace(known, pods) != *known);
+            publisher.publish(Source::File, pods);
         }
     });
 }
@@ -88,16 +121,19 @@ async fn wait_for_change(changes: &Subscription, check_interval: Duration) {
     }
 }
 
-/// Reads each manifest once, without assigning UIDs or writing anything. This blocks.
-pub(crate) fn read_manifests(config: &Config) -> Vec<Result<Pod, ManifestError>> {
-    let read = |path: &PathBuf| Ok(manifest::read(path, &config.node_name)?.pod);
-    match config
-        .static_pod_path
-        .as_deref()
-        .map(list_manifests)
-        .transpose()
-    {
+/// Reads each manifest once, without assigning UIDs or writing anything. It blocks on the files.
+pub(crate) async fn read_manifests(config: &Config) -> Vec<Result<Pod, ManifestError>> {
+    let read = |path: &PathBuf| Ok(manifest::read(path, config)?.pod);
+    let paths = config.static_pod_path.as_deref().map(list_manifests);
+    let mut pods = match paths.transpose() {
         Ok(paths) => paths.iter().flatten().map(read).collect(),
         Err(error) => vec![Err(ManifestError::List(error))],
+    };
+    if let Some(url) = &config.static_pod_url {
+        match url::fetch_manifests(url, config).await {
+            Ok(manifests) => pods.extend(manifests.into_iter().map(|manifest| Ok(manifest.pod))),
+            Err(error) => pods.push(Err(ManifestError::Url(error))),
+        }
     }
+    pods
 }

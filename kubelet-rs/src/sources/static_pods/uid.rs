@@ -53,7 +53,8 @@ fn generated_uid(digest: &str) -> String {
     format!("{digest}{:08x}", fnv1a_32(digest.as_bytes()))
 }
 
-fn is_generated(uid: &PodUid) -> bool {
+/// Whether it is one that only kubelet-rs computes.
+pub(crate) fn is_generated(uid: &PodUid) -> bool {
     uid.get(..DIGEST_LENGTH)
         .is_some_and(|digest| generated_uid(digest) == *uid)
 }

@@ -57,19 +57,6 @@ pub(super) fn validate(pod: &Pod) -> Result<(), ErrorKind> {
         RestartPolicy::NAMES,
     )?;
     one_of(&spec.dns_policy, "spec.dnsPolicy", DnsPolicy::NAMES)?;
-    require(
-        spec.service_account_name
-            .as_deref()
-            .unwrap_or_default()
-            .is_empty(),
-        "spec.serviceAccountName",
-        NO_API_OBJECTS,
-    )?;
-    require(
-        spec.image_pull_secrets.iter().flatten().next().is_none(),
-        "spec.imagePullSecrets",
-        NO_API_OBJECTS,
-    )?;
     validate_hostnames_and_dns(spec)?;
     validate_host_namespaces(spec)?;
 
@@ -81,7 +68,6 @@ pub(super) fn validate(pod: &Pod) -> Result<(), ErrorKind> {
             &format!("{field}.name"),
             UNIQUE_LABEL,
         )?;
-        require(!refers_to_api_object(volume), &field, NO_API_OBJECTS)?;
         if let Some(source) = &volume.host_path {
             validate_host_path(source, &format!("{field}.hostPath"))?;
         }
@@ -116,6 +102,39 @@ pub(super) fn validate(pod: &Pod) -> Result<(), ErrorKind> {
 }
 
 /// Checks the names and addresses that are written into the pod's `/etc/hosts` and `resolv.conf`.
+/// The rule of the `PreventStaticPodAPIReferences` gate.
+pub(super) fn forbid_api_references(pod: &Pod) -> Result<(), ErrorKind> {
+    let spec = pod.pod_spec();
+    let account = spec.service_account_name.as_deref().unwrap_or_default();
+    require(
+        account.is_empty(),
+        "spec.serviceAccountName",
+        NO_API_OBJECTS,
+    )?;
+    require(
+        spec.image_pull_secrets.iter().flatten().next().is_none(),
+        "spec.imagePullSecrets",
+        NO_API_OBJECTS,
+    )?;
+    for (index, volume) in spec.volumes.iter().flatten().enumerate() {
+        let field = format!("spec.volumes[{index}]");
+        require(!refers_to_api_object(volume), &field, NO_API_OBJECTS)?;
+    }
+    for (list, containers) in [
+        ("initContainers", pod.init_containers()),
+        ("containers", &spec.containers),
+    ] {
+        for (index, container) in containers.iter().enumerate() {
+            require(
+                environment::references(container).next().is_none(),
+                &format!("spec.{list}[{index}].env"),
+                NO_API_OBJECTS,
+            )?;
+        }
+    }
+    Ok(())
+}
+
 fn validate_hostnames_and_dns(spec: &PodSpec) -> Result<(), ErrorKind> {
     for (field, name) in [
         ("spec.hostname", &spec.hostname),
@@ -205,11 +224,6 @@ fn validate_container(container: &Container, field: &str) -> Result<(), ErrorKin
         &container.image_pull_policy,
         &field("imagePullPolicy"),
         &["Always", "IfNotPresent", "Never"],
-    )?;
-    require(
-        environment::references(container).next().is_none(),
-        &field("env"),
-        NO_API_OBJECTS,
     )?;
     let forbids_escalation = container
         .security_context

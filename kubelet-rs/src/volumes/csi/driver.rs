@@ -1,7 +1,7 @@
 //! The registered CSI drivers, and the calls to their node services.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, watch};
@@ -27,24 +27,37 @@ const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Driver {
     pub(super) name: String,
-    pub(super) info: NodeGetInfoResponse,
+    /// The latest answer to `NodeGetInfo`.
+    info: Mutex<NodeGetInfoResponse>,
     client: NodeClient<Channel>,
 }
 
 impl Driver {
     pub(super) async fn connect(name: String, endpoint: &Path) -> Result<Self, Error> {
-        let mut client = NodeClient::new(grpc::unix_channel(endpoint));
-        let mut driver = Self {
+        let driver = Self {
             name,
-            info: NodeGetInfoResponse::default(),
-            client: client.clone(),
+            info: Mutex::default(),
+            client: NodeClient::new(grpc::unix_channel(endpoint)),
         };
-        driver.info = driver
+        driver.fetch_info().await?;
+        Ok(driver)
+    }
+
+    pub(super) fn info(&self) -> NodeGetInfoResponse {
+        let info = self.info.lock().unwrap_or_else(PoisonError::into_inner);
+        info.clone()
+    }
+
+    /// Returns whether the answer has changed.
+    async fn fetch_info(&self) -> Result<bool, Error> {
+        let mut client = self.client.clone();
+        let new = self
             .call("NodeGetInfo", NodeGetInfoRequest {}, |request| {
                 client.node_get_info(request)
             })
             .await?;
-        Ok(driver)
+        let mut info = self.info.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(std::mem::replace(&mut *info, new) != *info)
     }
 
     /// Not cached, because a driver can be upgraded while its registrar keeps running.
@@ -178,6 +191,14 @@ impl Drivers {
     /// CSI allows one operation at a time on a volume. Hold this during each call that changes the volume.
     pub(super) async fn lock(&self, volume: &VolumeData) -> Option<OwnedSemaphorePermit> {
         self.volume_locks.acquire(volume.unique_name()).await
+    }
+
+    /// Asks the driver for its volume limit again, and tells the subscribers of a change. A failure keeps the old one.
+    pub(super) async fn refresh_info(&self, driver: &Driver) {
+        match driver.fetch_info().await {
+            Ok(has_changed) => drop(self.registered.send_if_modified(|_| has_changed)),
+            Err(error) => tracing::warn!(%error, "cannot update a CSI driver's volume limit"),
+        }
     }
 
     pub(super) fn subscribe(&self) -> watch::Receiver<Vec<Arc<Driver>>> {

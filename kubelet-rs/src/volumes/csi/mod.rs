@@ -14,3 +14,4 @@ pub(super) mod staged;
 pub(super) mod stats;
 pub(super) mod unmount;
 pub(super) mod volume_data;
+pub(super) mod volume_limit;

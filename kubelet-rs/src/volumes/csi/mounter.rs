@@ -184,7 +184,8 @@ impl CsiMounter {
             task.unless_stopped(task.shared.add_pod(&name, &task.uid, &self.mount_spec))
                 .await??;
             if driver_spec.attach_required != Some(false) {
-                request.publish_context = attachment::wait(task, &self.volume_data).await?;
+                request.publish_context =
+                    attachment::wait(task, &self.volume_data, driver, &driver_spec).await?;
             }
             request.staging_target_path = self.stage(task, driver, &capabilities, &request).await?;
         }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use component::Api;
+use component::api::status_code;
 use futures::future::OptionFuture;
+use http::StatusCode;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::storage::v1::{CSINode, CSINodeDriver, VolumeNodeResources};
 use kube::{Client, Resource, ResourceExt};
@@ -38,7 +40,7 @@ pub(crate) async fn keep_updated(context: Arc<Context>, drivers: Drivers) {
         let infos: InfoByDriver = drivers
             .borrow_and_update()
             .iter()
-            .map(|driver| (driver.name.clone(), driver.info.clone()))
+            .map(|driver| (driver.name.clone(), driver.info()))
             .collect();
         let is_past_grace_period = Instant::now() >= grace_ends;
         // Watch the Node only while there are drivers.
@@ -125,15 +127,13 @@ async fn update(
         nodes.patch(name, &patch).await?;
     }
 
-    // A driver's entry is immutable, so a changed one is removed and then added again.
     if csi_node
         .spec
         .drivers
         .iter()
         .any(|old| wanted.iter().any(|new| new.name == old.name && new != old))
     {
-        csi_node.spec.drivers.retain(|old| wanted.contains(old));
-        csi_node = csi_nodes.replace(name, &csi_node).await?;
+        csi_node = change_entries(&csi_nodes, csi_node, &wanted).await?;
     }
     let is_owned = csi_node
         .owner_references()
@@ -148,6 +148,24 @@ async fn update(
         };
     }
     Ok(node.metadata.uid)
+}
+
+/// An API server may let an entry's volume limit change. All else is immutable, so such an entry is removed, and the
+/// caller adds it again. Meanwhile the scheduler sees no limit, which is why that comes second.
+async fn change_entries(
+    api: &Api<CSINode>,
+    mut csi_node: CSINode,
+    wanted: &[CSINodeDriver],
+) -> kube::Result<CSINode> {
+    let name = csi_node.name_any();
+    let mut listed = std::mem::replace(&mut csi_node.spec.drivers, wanted.to_vec());
+    match api.replace(&name, &csi_node).await {
+        Err(error) if status_code(&error) == Some(StatusCode::UNPROCESSABLE_ENTITY.as_u16()) => {}
+        outcome => return outcome,
+    }
+    listed.retain(|old| wanted.contains(old));
+    csi_node.spec.drivers = listed;
+    api.replace(&name, &csi_node).await
 }
 
 fn topology(info: &NodeGetInfoResponse) -> impl Iterator<Item = (&String, &String)> {

@@ -32,7 +32,7 @@ impl PluginHandler for Drivers {
         Box::pin(async move {
             validate(&plugin)?;
             let driver = Driver::connect(plugin.name, &plugin.endpoint).await?;
-            if driver.info.node_id.is_empty() {
+            if driver.info().node_id.is_empty() {
                 return Err(RegistrationError::NoNodeId { name: driver.name }.into());
             }
             let guard: RegistrationGuard = Box::new(self.add(driver));

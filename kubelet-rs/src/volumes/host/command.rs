@@ -26,7 +26,7 @@ pub(crate) struct HostCommand {
 
 impl HostCommand {
     pub(crate) fn new(
-        program: &str,
+        program: impl AsRef<OsStr>,
         arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
     ) -> Self {
         let mut command = Command::new(program);
@@ -116,8 +116,9 @@ pub(crate) async fn is_mounted(path: &Path) -> Result<bool, Error> {
     blocking(move || mounts::is_mount_point(&path)).await
 }
 
-/// Creates `target` and mounts on it, unless it is already a mount point.
+/// Creates `target` and mounts on it, unless it is already a mount point. A `mounter` is a program that runs `mount`.
 pub(crate) async fn mount(
+    mounter: Option<&Path>,
     file_system: &str,
     source: impl AsRef<OsStr>,
     target: &Path,
@@ -129,7 +130,10 @@ pub(crate) async fn mount(
     }
     let directory = target.to_owned();
     blocking(move || create_dir_all(&directory)).await?;
-    let mut command = HostCommand::new("mount", ["-t", file_system]);
+    let mut command = match mounter {
+        Some(mounter) => HostCommand::new(mounter, ["mount", "-t", file_system]),
+        None => HostCommand::new("mount", ["-t", file_system]),
+    };
     if !options.is_empty() {
         command = command.arg("-o").arg(options.join(","));
     }

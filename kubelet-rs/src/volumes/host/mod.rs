@@ -4,6 +4,7 @@
 pub(super) mod command;
 pub(super) mod files;
 pub(super) mod hanging;
+pub(super) mod mounter;
 pub(super) mod mounts;
 pub(super) mod ownership;
 pub(super) mod tree;

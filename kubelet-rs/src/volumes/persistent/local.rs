@@ -120,6 +120,7 @@ impl Mounter for Local {
             .get_or_insert(is_first && !is_adopted && !self.mount_spec.read_only);
         let options = [vec!["bind".to_owned()], self.mount_spec.options()].concat();
         command::mount(
+            None,
             "none",
             self.source_dir(task, file_type.is_block_device()).await?,
             &path,
@@ -203,6 +204,7 @@ async fn mount_disk(
         None => format(&disk, &file_system).await?,
     }
     command::mount(
+        None,
         &file_system,
         &disk,
         &target,
@@ -224,7 +226,7 @@ async fn format(disk: &Path, file_system: &str) -> Result<(), Error> {
     } else {
         &[]
     };
-    HostCommand::new(&format!("mkfs.{file_system}"), options)
+    HostCommand::new(format!("mkfs.{file_system}"), options)
         .with_timeout(WHOLE_DISK_TIMEOUT)
         .arg(disk)
         .run(&[])

@@ -33,6 +33,7 @@ impl Mounter for Nfs {
     async fn set_up(&mut self, task: &VolumeTask) -> Result<MountedVolume, Error> {
         let path = task.paths.volume(layout::NFS, &self.mount_spec.name);
         command::mount(
+            task.context.mounter_path.as_deref(),
             "nfs",
             &self.export,
             &path,

@@ -1,0 +1,23 @@
+# shellcheck shell=sh
+# What the .deb and the .rpm do to a node that runs their programs. `dist/build` puts this in their scripts.
+
+is_switched() { [ -e /usr/local/lib/kubelet-rs/kubelet ]; }
+
+has_proxy() { systemctl is-active --quiet proxy-rs 2>/dev/null; }
+
+# A failure stops the removal.
+before_removal() {
+  if has_proxy; then
+    echo "proxy-rs serves this node's Services: start another proxy, and run 'systemctl disable --now proxy-rs'" >&2
+    return 1
+  fi
+  if is_switched; then /usr/bin/kubelet-rs uninstall; fi
+}
+
+# A node that cannot be switched now is unharmed, and a failure here would block every later use of the package manager.
+after_upgrade() {
+  if has_proxy; then systemctl daemon-reload && systemctl restart --no-block proxy-rs; fi
+  if is_switched && ! /usr/bin/kubelet-rs install; then
+    echo "kubelet-rs: the node is still on the old version: run 'kubelet-rs install' when it can be upgraded" >&2
+  fi
+}
