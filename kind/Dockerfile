@@ -4,5 +4,6 @@
 #   kind create cluster --image kubelet-rs-node
 ARG BASE=kindest/node:v1.34.0
 FROM $BASE
-ADD kubelet-rs_*.tar.gz /
-RUN ln -f /usr/bin/kubelet-rs /usr/bin/kubelet
+COPY kubelet-rs_*.tar.gz /opt/kubelet-rs/
+RUN tar -C / -xzf /opt/kubelet-rs/*_"$(dpkg --print-architecture)".tar.gz && rm -r /opt/kubelet-rs && \
+    ln -f /usr/bin/kubelet-rs /usr/bin/kubelet

@@ -1,19 +1,19 @@
 # shellcheck shell=bash
-# Builds proxy-rs/Dockerfile in the sealed Docker, which can reach no registry, package mirror or crate.
+# Lets our Dockerfiles build in the sealed Docker, which can reach no registry, package mirror or crate.
 
-BUILDER=$CACHE/builder-1
+BUILDER=$CACHE/builder-2
 
 # Stands in for the official Rust image. The packages that a build may ask for are downloaded, but not installed.
 make_builder() {
   say "making a Debian with a compiler (about two minutes)"
   quietly unshare --mount debootstrap --variant=minbase --include=gcc,libc6-dev bookworm "$1"
-  install_in "$1" 'apt-get install -y --download-only --no-install-recommends clang libbpf-dev iptables netbase
+  install_in "$1" 'apt-get install -y --download-only --no-install-recommends clang libbpf-dev iptables netbase \
+      libprotobuf-dev protobuf-compiler
     mv /var/cache/apt/archives /var/cache/offline'
   echo 'Dir::Cache::Archives "/var/cache/offline"; Acquire::Retries "0";' >"$1/etc/apt/apt.conf.d/offline"
 }
 
-# build_proxy_image NAME:TAG
-build_proxy_image() {
+import_rust_image() {
   local base added=$STATE/builder
   base=$(awk '$1 == "FROM" {print $2; exit}' "$REPO/proxy-rs/Dockerfile")
   mkdir -p "$added/.cargo"
@@ -22,6 +22,4 @@ build_proxy_image() {
   tar -c -C "$BUILDER" . -C "$added" .cargo vendor \
     -C "$(rustc --print sysroot)" --transform 's,^\(bin\|lib\),opt/rust/&,S' bin lib |
     quietly sealed docker import -c 'ENV PATH=/opt/rust/bin:/usr/sbin:/usr/bin' - "$base"
-  say "building the proxy's image (about ten minutes)"
-  quietly sealed docker build --network=none -f "$REPO/proxy-rs/Dockerfile" -t "$1" "$REPO"
 }

@@ -34,7 +34,8 @@ make_node_image() {
   # The lab's settings for containerd's CRI plugin take the place of one line in the same table of kind's.
   grep -E '^(restrict_oom|disable_apparmor|cni\.|registry\.)' "$LAB/node/etc/containerd/config.toml" |
     sed -i -e '/restrict_oom_score_adj = false/{r /dev/stdin' -e 'd}' "$root/etc/containerd/config.toml"
-  render hosts.toml "REGISTRY=$OPEN_REGISTRY" | install -D /dev/stdin "$root/etc/containerd/certs.d/_default/hosts.toml"
+  mkdir -p "$root/etc/containerd/certs.d/_default"
+  render hosts.toml "REGISTRY=$OPEN_REGISTRY" >"$root/etc/containerd/certs.d/_default/hosts.toml"
   quietly chroot "$root" systemctl enable kubelet undo-mount-hacks
   tar -C "$root" -cf "$KIND/node.tar" .
   rm -rf "$root"
@@ -90,7 +91,7 @@ connect_pods() {
     "\(.metadata.name) \(.spec.podCIDR) \(.status.addresses[] | select(.type == "InternalIP").address)"')
   while read -r name subnet _; do
     render cni.conflist "RANGES=[{\"subnet\": \"$subnet\"}]" 'ROUTES={"dst": "0.0.0.0/0"}' SYSCTLS= |
-      sealed docker exec -i "$name" install -Dm644 /dev/stdin /etc/cni/net.d/10-lab.conflist
+      sealed docker exec -i "$name" sh -c 'mkdir -p /etc/cni/net.d; cat >/etc/cni/net.d/10-lab.conflist'
     while read -r other subnet address; do
       [[ $other == "$name" ]] || sealed docker exec "$name" ip route add "$subnet" via "$address"
     done <<<"$nodes"
