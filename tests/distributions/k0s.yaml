@@ -20,7 +20,7 @@ config:
     kubeletCgroups: /system.slice/containerd.service
     resolvConf: /etc/resolv.conf
     rotateCertificates: true
-    tlsCipherSuites: [TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384, TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256]
+    tlsCipherSuites: [TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256, TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256]
     tlsMinVersion: VersionTLS12
     volumePluginDir: /usr/libexec/k0s/kubelet-plugins/volume/exec
 links:

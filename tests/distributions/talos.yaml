@@ -1,4 +1,4 @@
-# In the style of Talos, whose static pods come from a URL. Nothing serves it here.
+# In the style of Talos, whose static pods come from a URL.
 flags: >-
   --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubeconfig --kubeconfig=/etc/kubernetes/kubeconfig-kubelet
   --cert-dir=/var/lib/kubelet/pki --config=/etc/kubernetes/kubelet.yaml --hostname-override=NODE_NAME --node-ip=NODE_IP
@@ -30,4 +30,7 @@ config:
     tlsMinVersion: VersionTLS13
 links:
   /etc/kubernetes/kubeconfig-kubelet: /etc/kubernetes/kubelet.conf
+run: >-
+  systemd-run systemd-socket-activate --accept --inetd --listen=127.0.0.1:40781
+  sh -c 'sed -n "/^\r/q"; printf "HTTP/1.0 200 OK\r\n\r\n"'
 expect: {staticPodURL: "http://127.0.0.1:40781"}

@@ -1,7 +1,8 @@
 //! The kubelet starts, and runs a pod, with flags and files in the style of each distribution.
 //!
 //! A file in `tests/distributions` has the `flags`, the `config` that is written to each path, and the `links` that
-//! lead from the distribution's paths to a lab node's files.
+//! lead from the distribution's paths to a lab node's files. It may `run` a script first, and says what to `expect` in
+//! `/configz`.
 
 use std::fs;
 
@@ -36,7 +37,7 @@ fn start_each(names: &[&str]) {
         restart_as(&node, &distribution);
 
         let pod = test.pod(name, node.spec(""));
-        let uid = pod.until_ready().uid().to_owned();
+        pod.until_ready();
         let configz = yaml(&api::get_raw(&format!(
             "/api/v1/nodes/{}/proxy/configz",
             node.name
@@ -46,7 +47,7 @@ fn start_each(names: &[&str]) {
         }
         assert_eq!(node.sh("systemctl show -P NRestarts kubelet"), "0");
         pod.delete();
-        node.until_pods_cleaned_up(&[uid]);
+        pod.until_gone();
     }
 }
 
@@ -61,6 +62,7 @@ fn restart_as(node: &Node, distribution: &Value) {
             "mkdir -p $(dirname {path}); ln -sfn {target} {path}"
         ));
     }
+    node.sh(distribution["run"].text());
     let flags = distribution["flags"].text().replace('%', "%%");
     node.write(
         "/etc/systemd/system/kubelet.service.d/distribution.conf",

@@ -30,9 +30,9 @@ fn without_cgroups_per_qos_containers_are_still_limited_and_measured() {
             .iter()
             .all(|stats| stats["memory"]["workingSetBytes"].as_u64() > Some(0))
     });
-    let spec = "containers: [{idle: head -c 4000000 /dev/zero >/file, resources: {limits: {ephemeral-storage: 1Mi}}}]";
-    let evicted = test.pod("greedy", node.spec(spec)).until_phase("Failed");
-    assert_eq!(evicted["status"]["reason"], "Evicted");
+    let spec = "containers: [{sh: head -c 4000000 /dev/zero >/file; sleep 600, resources: {limits: {ephemeral-storage: 1Mi}}}]";
+    let greedy = test.pod("greedy", node.spec(spec));
+    greedy.until("its eviction", |pod| pod["status"]["reason"] == "Evicted");
     pod.delete();
     node.until_pods_cleaned_up(&[uid]);
 }
@@ -48,10 +48,11 @@ fn ids_per_pod_is_the_size_of_a_user_namespace() {
     pod.until_ready();
     let mapping = pod.sh("cat /proc/self/uid_map");
     let numbers: Vec<u32> = mapping.split_whitespace().flat_map(str::parse).collect();
-    assert!(
-        matches!(numbers[..], [0, first, 131_072] if first > 0 && first % 131_072 == 0),
-        "{mapping}"
-    );
+    upstream_kubelet_fails("1.34.3 ignores the field", || {
+        let is_whole =
+            matches!(numbers[..], [0, first, 131_072] if first > 0 && first % 131_072 == 0);
+        assert_that(is_whole, &mapping);
+    });
 }
 
 #[test]
