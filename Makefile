@@ -59,7 +59,7 @@ test-vm: build
 
 test-arm: build dist image
 	$(LAB) setup-arm
-	dist/cargo arm64 test --locked --lib --package component --package kubelet-rs --package proxy-rs
+	tests/lab/prerequisites run dist/cargo arm64 test --locked --lib --package component --package kubelet-rs --package proxy-rs
 	export NODES=1; $(call with_lab,test-arm,tests/arm/run)
 
 test-dist: build dist

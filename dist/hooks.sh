@@ -14,8 +14,9 @@ before_removal() {
   if is_switched; then /usr/bin/kubelet-rs uninstall; fi
 }
 
-# A node that cannot be switched now is unharmed, and a failure here would block every later use of the package manager.
-after_upgrade() {
+# Upgrades what already runs. A node that cannot be upgraded now is unharmed, and a failure here would block every later
+# use of the package manager.
+after_installation() {
   if has_proxy; then systemctl daemon-reload && systemctl restart --no-block proxy-rs; fi
   if is_switched && ! /usr/bin/kubelet-rs install; then
     echo "kubelet-rs: the node is still on the old version: run 'kubelet-rs install' when it can be upgraded" >&2

@@ -31,16 +31,20 @@ build_arm_initramfs() (
   find . | busybox cpio -o -H newc >"$1/initrd" 2>/dev/null
 )
 
+# Debian 12's lacks the system call openat2.
+fetch_qemu_user() { unpack_packages "$1" trixie download qemu-user; }
+
 set_up_arm() {
   set_up
-  install_packages e2fsprogs gcc-aarch64-linux-gnu kmod libc6-dev-arm64-cross qemu-system-arm qemu-user xz-utils
+  install_packages e2fsprogs gcc-aarch64-linux-gnu kmod libc6-dev-arm64-cross qemu-system-arm xz-utils
+  once "$CACHE/qemu-user" fetch_qemu_user
   once "$ARM_ROOTFS" build_arm_rootfs
 }
 
 push_arm_images() (
   mkdir -p "$STATE"/arm/{bin,tmp}
   cp "$ARM_ROOTFS/usr/bin/busybox" "$STATE/arm/bin/"
-  for program in $(qemu-aarch64 "$STATE/arm/bin/busybox" --list | grep -vx busybox); do ln -sf busybox "$STATE/arm/bin/$program"; done
+  for program in $("$CACHE/qemu-user/usr/bin/qemu-aarch64" "$STATE/arm/bin/busybox" --list | grep -vx busybox); do ln -sf busybox "$STATE/arm/bin/$program"; done
   aarch64-linux-gnu-gcc -static -Os -o "$STATE/arm/pause" "$LAB/pause.c"
   ARCHITECTURE=arm64 push_image "$STATE/arm" '{"Entrypoint": ["/pause"]}' pause:arm64
   ARCHITECTURE=arm64 push_image "$STATE/arm" '{"Cmd": ["sh"]}' library/busybox:arm64
