@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 /// The gates that have an effect, and their defaults.
-const HONOURED: [(&str, bool); 11] = [
+const HONOURED: [(&str, bool); 12] = [
     ("ExecProbeTimeout", true),
     ("GracefulNodeShutdown", true),
     ("GracefulNodeShutdownBasedOnPodPriority", true),
@@ -12,6 +12,7 @@ const HONOURED: [(&str, bool); 11] = [
     ("KubeletFineGrainedAuthz", true),
     ("KubeletServiceAccountTokenForCredentialProviders", true),
     ("MutableCSINodeAllocatableCount", false),
+    ("NodeLogQuery", false),
     ("PreventStaticPodAPIReferences", true),
     ("ReduceDefaultCrashLoopBackOffDecay", false),
     ("RotateKubeletServerCertificate", true),

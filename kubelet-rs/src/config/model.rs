@@ -194,6 +194,7 @@ pub(crate) struct Config {
     pub(crate) unauthorized_cache_ttl: Duration,
     pub(crate) enable_debugging_handlers: bool,
     pub(crate) enable_system_log_handler: bool,
+    pub(crate) enable_system_log_query: bool,
     pub(crate) streaming_connection_idle_timeout: Duration,
     pub(crate) volume_stats_agg_period: Duration,
 

@@ -7,6 +7,7 @@ mod container_logs;
 mod error;
 mod health;
 mod listener;
+mod log_query;
 mod metrics;
 mod node_logs;
 mod pods;
@@ -18,6 +19,7 @@ mod tls;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::routing::{MethodRouter, any, get, post};
 use axum::{Router, middleware};
@@ -25,6 +27,7 @@ use component::{ClientHandle, Tasks};
 
 use self::error::Error;
 pub(crate) use self::health::spawn_healthz;
+use self::request::QueryParams;
 pub(crate) use self::state::ServerState;
 use crate::config::{AuthorizationMode, Config};
 use crate::identity::{ClientCaBundle, ServingCertificate, crypto_provider};
@@ -127,7 +130,17 @@ fn if_enabled(is_enabled: bool, handler: Handler) -> Handler {
 
 fn debugging_routes(config: &Config, is_enabled: bool) -> Router<Arc<ServerState>> {
     let node_logs = if config.enable_system_log_handler {
-        get(node_logs::serve)
+        let may_query =
+            config.enable_system_log_query && config.feature_gates.enabled("NodeLogQuery");
+        get(
+            async move |path: Option<Path<String>>, params: QueryParams| {
+                if may_query && params.first("query").is_some() {
+                    log_query::serve(&params).await
+                } else {
+                    node_logs::serve_file(path.as_ref().map_or("", |path| path)).await
+                }
+            },
+        )
     } else {
         disabled("logs endpoint is disabled.")
     };

@@ -6,7 +6,6 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use axum::body::Body;
-use axum::extract;
 use axum::http::{StatusCode, header};
 use axum::response::{Html, IntoResponse, Response};
 use rustix::fs::{Mode, OFlags};
@@ -14,11 +13,12 @@ use tokio_util::io::ReaderStream;
 
 use super::request::HttpError;
 
-const NODE_LOG_DIRECTORY: &str = "/var/log";
+pub(super) const NODE_LOG_DIRECTORY: &str = "/var/log";
 const READ_BUFFER_BYTES: usize = 64 << 10;
 
-pub(super) async fn serve(path: Option<extract::Path<String>>) -> Result<Response, HttpError> {
-    let path = path.map(|path| path.0).unwrap_or_default();
+/// `path` is relative to the log directory.
+pub(super) async fn serve_file(path: &str) -> Result<Response, HttpError> {
+    let path = path.to_owned();
     component::blocking(move || open_response(Path::new(NODE_LOG_DIRECTORY), &path))
         .await
         .map_err(|error| match error.kind() {
@@ -55,11 +55,15 @@ fn open_response(directory: &Path, path: &str) -> io::Result<Response> {
         tokio::fs::File::from_std(File::open(&descriptor_path)?),
         READ_BUFFER_BYTES,
     );
+    Ok(plain_text(Body::from_stream(content)))
+}
+
+pub(super) fn plain_text(body: Body) -> Response {
     let headers = [
         (header::CONTENT_TYPE, "text/plain; charset=utf-8"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
-    Ok((headers, Body::from_stream(content)).into_response())
+    (headers, body).into_response()
 }
 
 fn directory_listing(directory: &Path) -> io::Result<String> {

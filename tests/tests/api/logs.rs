@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{ChildStdout, Stdio};
 
 use blackbox::{
-    Node, ObjectExt, Test, Throwaway, eventually, holds_for, seconds, upstream_kubelet_fails,
+    Node, ObjectExt, Test, Throwaway, api, eventually, holds_for, seconds, upstream_kubelet_fails,
 };
 
 use crate::support::{BackgroundProcess, kubelet_pid};
@@ -199,4 +199,33 @@ fn heap_kibibytes(node: &Node) -> u64 {
     ))
     .parse()
     .expect("a number")
+}
+
+#[test]
+fn a_services_log_can_be_queried_from_the_journal_or_its_file() {
+    let node = Throwaway::ready("{enableSystemLogQuery: true, featureGates: {NodeLogQuery: true}}");
+    node.sh(
+        "systemd-run --unit=talker --description=fruit sh -c 'echo apple; echo banana; echo cherry; sleep 600'
+        mkdir /var/log/quiet; echo from-file >/var/log/quiet/quiet.log",
+    );
+    let query = |query: &str| {
+        api::get_raw(&format!(
+            "/api/v1/nodes/{}/proxy/logs/?query={query}",
+            node.name
+        ))
+    };
+    eventually("the service's lines", || query("talker").contains("cherry"));
+    let fruit = |filter: &str| {
+        let answer = query(&format!("talker&{filter}"));
+        ["apple", "banana", "cherry"].map(|word| answer.contains(word))
+    };
+
+    assert_eq!(fruit("tailLines=2"), [false, true, true]);
+    assert_eq!(fruit("pattern=b.n.na"), [false, true, false]);
+    assert_eq!(fruit("sinceTime=2100-01-01T00:00:00Z"), [false; 3]);
+    assert_eq!(
+        [query("quiet"), query("quiet/quiet.log")],
+        ["from-file\n"; 2]
+    );
+    assert_eq!(query("absent").trim(), "log not found for absent");
 }
