@@ -201,7 +201,9 @@ impl CgroupFiles<'_> {
                 major_page_faults: stat.get("total_pgmajfault"),
                 limit: bytes("memory.limit_in_bytes"),
                 swap: stat.get("total_swap"),
-                swap_limit: bytes("memory.memsw.limit_in_bytes"),
+                // systemd cannot set this on cgroup v1, so with crun only its child cgroup has it.
+                swap_limit: bytes("memory.memsw.limit_in_bytes")
+                    .or_else(|| bytes("container/memory.memsw.limit_in_bytes")),
                 ..MemoryUsage::default()
             },
             ..CgroupStats::default()
