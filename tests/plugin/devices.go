@@ -64,7 +64,7 @@ func answerForDevices(method string, stream grpc.ServerStream) error {
 	return stream.SendMsg(&DeviceAllocation{Containers: []*DeviceAllocation_Container{{
 		Envs:       map[string]string{"WIDGETS": strings.Join(wanted.Ids, "")},
 		Mounts:     []*DeviceAllocation_Path{{ContainerPath: "/widget-library", HostPath: "/etc/hostname"}},
-		Devices:    []*DeviceAllocation_Device{{ContainerPath: "/dev/widget", HostPath: "/dev/zero", Permissions: "r"}},
+		Devices:    []*DeviceAllocation_Device{{ContainerPath: "/dev/widget", HostPath: "/dev/zero", Permissions: "rwm"}},
 		CdiDevices: []*DeviceAllocation_Cdi{{Name: "example.com/widget=any"}},
 	}}})
 }

@@ -26,9 +26,9 @@ fetch_crun() {
 # use_crun ROOT: for a node that has not booted. It takes runc's name, so that every runtime handler uses it.
 use_crun() {
   [[ -e $CRUN.done ]] || die "crun is missing: run '$LAB/lab setup-runtimes'"
-  mkdir -p "$1/usr/local/bin"
+  mkdir -p "$1/usr/sbin"
   cp -a "$CRUN/usr/lib" "$1/usr/"
-  cp "$CRUN/usr/bin/crun" "$1/usr/local/bin/runc"
+  cp "$CRUN/usr/bin/crun" "$1/usr/sbin/runc"
 }
 
 # switch_containerd NODE VERSION: as an upgrade of its package does, under the running containers.
@@ -39,7 +39,7 @@ switch_containerd() {
   for program in containerd containerd-shim-runc-v2 ctr; do
     put "$1" "/usr/bin/$program" 755 <"$CACHE/containerd-$2/usr/bin/$program"
   done
-  put "$1" /usr/sbin/runc 755 <"$CACHE/containerd-$2/usr/sbin/runc"
+  [[ ${OCI_RUNTIME:-} == crun ]] || put "$1" /usr/sbin/runc 755 <"$CACHE/containerd-$2/usr/sbin/runc"
   on_node "$1" systemctl restart containerd
 }
 

@@ -22,7 +22,7 @@ pub fn read(node: &Node, pod: &Value) -> CgroupStats {
         (Cgroup::Pod, format!("-path '{pod_directory}'")),
         (
             Cgroup::Sandbox,
-            format!("-path '{pod_directory}/*' ! -name '*{id}*'"),
+            format!("-path '{pod_directory}/*.scope' ! -name '*{id}*'"),
         ),
         (Cgroup::Container, format!("-name '*{id}*'")),
     ];

@@ -25,7 +25,7 @@ fn containers_in_a_child_cgroup_or_outside_the_pod_cgroup_have_stats() {
         .replace('-', "_");
     node.sh(&format!(
         "for scope in $(find /sys/fs/cgroup -path '*{uid}*.scope' | grep -E '^/sys/fs/cgroup/(memory|kubepods)'); do
-          mkdir $scope/container; while read -r pid <$scope/cgroup.procs; do echo $pid >$scope/container/cgroup.procs; done
+          mkdir -p $scope/container; while read -r pid <$scope/cgroup.procs; do echo $pid >$scope/container/cgroup.procs; done
         done"
     ));
     eventually("its network's figures", || {

@@ -29,7 +29,7 @@ const BROKEN_PODS: [(&str, &str, &[&str]); 12] = [
     (
         "command",
         "containers: [{command: [/absent]}]",
-        &["/absent", "no such file"],
+        &["/absent", "such file or directory"],
     ),
     ("memory", eviction::OOM_POD_SPEC, &["memory limit"]),
     (

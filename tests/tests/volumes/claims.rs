@@ -1,5 +1,6 @@
 //! Claims on `hostPath` and `local` PersistentVolumes, and the volume types that are refused.
 
+use blackbox::storage::mounts_containing;
 use blackbox::{ObjectExt, Test, eventually, json, upstream_kubelet_fails};
 
 use crate::support::{
@@ -45,16 +46,27 @@ fn a_local_volume_gets_its_mount_options_and_fs_group() {
             "mountOptions: [noexec]",
         ),
     );
+    // crun drops the option when it binds the node's mount into the container, under either kubelet.
+    let is_crun = node.sh("runc --version").starts_with("crun");
     let state_under = |policy: &str| {
         let spec = json!({"securityContext": {"fsGroup": 2000, "fsGroupChangePolicy": policy}});
         let pod = test.pod(&policy.to_lowercase(), with_volume(&volume, spec));
-        let state = pod.sh("stat -c %a:%g /v /v/file | xargs; grep -c ' /v .*noexec' /proc/mounts; chmod 600 /v/file");
+        let state = pod.sh("stat -c %a:%g /v /v/file | xargs; chmod 600 /v/file");
+        let on_node = mounts_containing(&node, pod.get().uid());
+        let in_pod = pod.sh("grep ' /v ' /proc/mounts");
+        assert!(
+            on_node
+                .iter()
+                .any(|mount| mount.contains("local-volume") && mount.contains("noexec")),
+            "{on_node:?}"
+        );
+        assert!(is_crun || in_pod.contains("noexec"), "{in_pod}");
         delete_and_await_cleanup(&pod);
         state
     };
-    assert_eq!(state_under("OnRootMismatch"), "2775:2000 660:2000\n1");
-    assert_eq!(state_under("OnRootMismatch"), "2775:2000 600:2000\n1");
-    assert_eq!(state_under("Always"), "2775:2000 660:2000\n1");
+    assert_eq!(state_under("OnRootMismatch"), "2775:2000 660:2000");
+    assert_eq!(state_under("OnRootMismatch"), "2775:2000 600:2000");
+    assert_eq!(state_under("Always"), "2775:2000 660:2000");
     assert!(node.exists(&format!("{directory}/file")));
 }
 

@@ -38,6 +38,10 @@
   upstream: It may stop the pod.
 - ours: Of two manifests for one static pod, the first by name counts, so `etcd.yaml` wins over `etcd.yaml.bak`.
   upstream: The last counts.
+- ours: The headers of `staticPodURL` do not follow a redirect to another server.
+  upstream: All but a few, such as `Authorization`, do.
+- ours: "`idsPerPod` applies, and pods keep their IDs when it changes."
+  upstream: 1.34.3 ignores it. It does not start while a pod has a range of another length, so delete such pods before going back.
 - ours: Pods that want one image share a pull, and a long one has `PullProgress` events.
   upstream: Each pulls for itself, in silence.
   shows: [{fact: ^event Normal PullProgress}]
@@ -122,8 +126,8 @@
   upstream: It shows `RunContainerError` or `PostStartHookError` first.
 - ours: A kubeconfig that has a token or an exec plugin is used as it is.
   upstream: With a bootstrap kubeconfig, it is replaced by one with a certificate.
-- ours: The Node's `kubeletVersion` has build metadata, as in `v1.34.3+rs.0.1.0`.
-  upstream: It has none.
+- ours: The Node's `kubeletVersion` has build metadata, as in `v1.34.3+rs.0.1.0`, and the Node has [a label](install.md#the-label).
+  upstream: It has neither.
 - ours: Logs have their own wording, and `--v` turns on debug lines from 4.
   upstream: Each level of `--v` adds lines.
 - ours: A rejected pod's status stays its phase, reason and message.
