@@ -17,6 +17,7 @@ mod grpc;
 mod hash;
 mod identity;
 mod ids;
+mod last_error;
 mod machine;
 mod metrics;
 mod node;

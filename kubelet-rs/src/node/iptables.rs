@@ -8,6 +8,8 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
+use crate::last_error::LastError;
+
 const SYNC_PERIOD: Duration = Duration::from_secs(60);
 /// Covers all the commands of one sync. A command that is still running then is killed.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
@@ -53,19 +55,6 @@ enum Error {
     RuleRefused(&'static [&'static str]),
 }
 
-/// The message of the last sync, if it failed. A failure that repeats at every sync is logged only once.
-#[derive(Default)]
-struct LastError(Option<String>);
-
-impl LastError {
-    /// Returns the error, unless the previous sync failed in the same way.
-    fn update(&mut self, outcome: Result<(), Error>) -> Option<Error> {
-        let error = outcome.err();
-        let previous = std::mem::replace(&mut self.0, error.as_ref().map(Error::to_string));
-        error.filter(|_| previous != self.0)
-    }
-}
-
 /// Creates the chains, and restores them after a flush of the firewall.
 pub(crate) async fn sync_chains() {
     let mut last_error = LastError::default();
@@ -73,7 +62,7 @@ pub(crate) async fn sync_chains() {
         let outcome = tokio::time::timeout(SYNC_TIMEOUT, ensure_chains())
             .await
             .unwrap_or_else(|elapsed| Err(Error::Command(elapsed.into())));
-        if let Some(error) = last_error.update(outcome) {
+        if let Some(error) = last_error.update(outcome.err()) {
             tracing::warn!(%error, "makeIPTablesUtilChains: cannot make the chains");
         }
         tokio::time::sleep(SYNC_PERIOD).await;
@@ -136,7 +125,7 @@ mod tests {
     fn a_failure_is_logged_if_its_cause_is_new_or_it_follows_a_success() {
         let failure = |kind: io::ErrorKind| Err(Error::Command(kind.into()));
         let mut last_error = LastError::default();
-        let mut is_logged = |outcome| last_error.update(outcome).is_some();
+        let mut is_logged = |outcome: Result<(), Error>| last_error.update(outcome.err()).is_some();
         assert!(is_logged(failure(io::ErrorKind::NotFound)));
         assert!(!is_logged(failure(io::ErrorKind::NotFound)));
         assert!(is_logged(failure(io::ErrorKind::TimedOut)));

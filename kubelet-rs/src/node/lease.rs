@@ -15,6 +15,7 @@ use tokio::sync::watch;
 
 use super::registration::wait_for_node;
 
+pub(crate) const LEASE_NAMESPACE: &str = "kube-node-lease";
 const TASK: &str = "lease";
 const RENEWALS_PER_LEASE_DURATION: u32 = 4;
 /// The largest share by which the renew interval is randomly lengthened.
@@ -35,7 +36,7 @@ pub(crate) fn spawn_lease_renewal(
         while let Some(owner) = heartbeat.wait(wait_for_node(&mut node)).await {
             let client = heartbeat.wait(connection.client()).await;
             let renewal = renew(
-                Api::namespaced(client, "kube-node-lease"),
+                Api::namespaced(client, LEASE_NAMESPACE),
                 &owner,
                 duration_seconds,
             );

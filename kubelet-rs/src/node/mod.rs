@@ -10,7 +10,7 @@ mod state;
 mod status;
 mod status_patch;
 
-pub(crate) use lease::spawn_lease_renewal;
+pub(crate) use lease::{LEASE_NAMESPACE, spawn_lease_renewal};
 pub(crate) use registration::{
     VERSION_LABEL, VERSION_LABEL_VALUE, initial_node, set_version_label, watch_node,
 };
@@ -18,3 +18,4 @@ pub(crate) use reporter::NodeStatusReporter;
 pub(crate) use runtime_status::{RuntimeStatus, cgroup_driver, fetch_runtime_status};
 pub(crate) use shutdown::ShutdownManager;
 pub(crate) use state::{NodeState, NodeStateWatcher, initial_node_state};
+pub(crate) use status::READY_CONDITION;

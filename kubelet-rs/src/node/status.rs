@@ -16,7 +16,7 @@ use crate::spec::api_values::{ConditionStatus, NodeConditionReason};
 
 const MAX_NAMES_PER_IMAGE: usize = 5;
 
-pub(super) const READY_CONDITION: &str = "Ready";
+pub(crate) const READY_CONDITION: &str = "Ready";
 
 pub(super) struct StatusInputs<'a> {
     pub(super) config: &'a Config,

@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use k8s_openapi::api::authentication::v1::BoundObjectReference;
 use k8s_openapi::api::core::v1::{
     Container, ContainerStatus, Pod, PodSpec, PodStatus, ResourceRequirements,
 };
@@ -74,6 +75,17 @@ pub(crate) trait PodExt {
             self.pod_namespace(),
             self.pod_uid()
         )
+    }
+
+    /// What binds a service account token to this pod.
+    fn bound_object_ref(&self) -> BoundObjectReference {
+        let metadata = &self.object().metadata;
+        BoundObjectReference {
+            api_version: Some("v1".to_owned()),
+            kind: Some("Pod".to_owned()),
+            name: metadata.name.clone(),
+            uid: metadata.uid.clone(),
+        }
     }
 
     fn pod_spec(&self) -> &PodSpec {

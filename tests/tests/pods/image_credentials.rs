@@ -84,26 +84,31 @@ fn the_nodes_docker_configuration_applies_only_to_matching_images() {
     until_waiting(&other, "ErrImagePull");
 }
 
-#[test]
-fn a_credential_provider_is_asked_for_its_images_and_its_answer_is_cached() {
-    let test = Test::new();
+/// A node with one credential provider, whose program is `script`.
+fn node_with_provider(provider: Value, script: &str) -> Throwaway {
     let node = Throwaway::boot();
-    let version = "credentialprovider.kubelet.k8s.io/v1";
-    let answer = json!({"apiVersion": version, "kind": "CredentialProviderResponse", "cacheKeyType": "Registry",
-        "auth": {format!("{PRIVATE_REGISTRY}/cloud"): {"username": PRIVATE_USER, "password": PRIVATE_PASSWORD}}});
-    node.write(
-        "/opt/providers/cloud",
-        format!("#!/bin/sh\necho \"$1 $REGION $(cat)\" >>/run/asked\necho '{answer}'\n"),
-    );
-    node.sh("chmod +x /opt/providers/cloud");
-    let provider = json!({"name": "cloud", "apiVersion": version, "matchImages": [format!("{PRIVATE_REGISTRY}/cloud")],
-        "defaultCacheDuration": "1h", "args": ["get-token"], "env": [{"name": "REGION", "value": "north"}]});
+    let program = format!("/opt/providers/{}", provider["name"].text());
+    node.write(&program, script);
+    node.sh(&format!("chmod +x {program}"));
     let config = json!({"apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [provider]});
     node.write("/etc/providers.json", config.to_string());
     node.add_kubelet_flags(
         "--image-credential-provider-config=/etc/providers.json --image-credential-provider-bin-dir=/opt/providers",
     );
     node.join("");
+    node
+}
+
+#[test]
+fn a_credential_provider_is_asked_for_its_images_and_its_answer_is_cached() {
+    let test = Test::new();
+    let version = "credentialprovider.kubelet.k8s.io/v1";
+    let answer = json!({"apiVersion": version, "kind": "CredentialProviderResponse", "cacheKeyType": "Registry",
+        "auth": {format!("{PRIVATE_REGISTRY}/cloud"): {"username": PRIVATE_USER, "password": PRIVATE_PASSWORD}}});
+    let script = format!("#!/bin/sh\necho \"$1 $REGION $(cat)\" >>/run/asked\necho '{answer}'\n");
+    let provider = json!({"name": "cloud", "apiVersion": version, "matchImages": [format!("{PRIVATE_REGISTRY}/cloud")],
+        "defaultCacheDuration": "1h", "args": ["get-token"], "env": [{"name": "REGION", "value": "north"}]});
+    let node = node_with_provider(provider, &script);
 
     let pod = |name: &str, path: &str| {
         run_once_pod(
@@ -152,19 +157,11 @@ fn a_provider_gets_the_pods_token_and_its_answer_serves_only_that_account() {
         test.apply(json!({"apiVersion": "v1", "kind": "ServiceAccount",
             "metadata": {"name": name, "annotations": {"may-pull": may_pull, "private": "x"}}}));
     }
-    let node = Throwaway::boot();
-    node.write("/opt/providers/exchange", TOKEN_PLUGIN);
-    node.sh("chmod +x /opt/providers/exchange");
     let attributes = json!({"serviceAccountTokenAudience": audience, "cacheType": "ServiceAccount",
         "requireServiceAccount": true, "requiredServiceAccountAnnotationKeys": ["may-pull"]});
     let provider = json!({"name": "exchange", "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
         "matchImages": [PRIVATE_REGISTRY], "defaultCacheDuration": "1h", "tokenAttributes": attributes});
-    let config = json!({"apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [provider]});
-    node.write("/etc/providers.json", config.to_string());
-    node.add_kubelet_flags(
-        "--image-credential-provider-config=/etc/providers.json --image-credential-provider-bin-dir=/opt/providers",
-    );
-    node.join("");
+    let node = node_with_provider(provider, TOKEN_PLUGIN);
     let pod = |name: &str, account: &str| {
         let spec = json!({"serviceAccountName": account, "containers": [{"image": private_image(&test, name)}]});
         run_once_pod(&test, name, node.spec(spec))

@@ -15,6 +15,7 @@ use crate::commands::layout::Layout;
 use crate::commands::running_kubelet;
 use crate::commands::unit::Unit;
 use crate::explain::SOCKET_PATH;
+use crate::node::{LEASE_NAMESPACE, READY_CONDITION};
 use crate::spec::api_values::ConditionStatus;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(90);
@@ -24,7 +25,6 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// What the daemon gets to renew an old lease, once the API server answers. On a k3s server that has restarted too.
 const MIN_LEASE_RENEWAL_TIME: Duration = Duration::from_secs(15);
-const LEASE_NAMESPACE: &str = "kube-node-lease";
 
 /// How long the node has to get Ready.
 pub(super) fn timeout() -> Result<Duration> {
@@ -172,7 +172,7 @@ impl Target {
 fn why_not_ready(node: Node, since_second: i64) -> Option<String> {
     let status = node.status.unwrap_or_default();
     let mut conditions = status.conditions.into_iter().flatten();
-    let ready = conditions.find(|condition| condition.type_ == "Ready");
+    let ready = conditions.find(|condition| condition.type_ == READY_CONDITION);
     let ready = ready.unwrap_or_default();
     let version = status.node_info.map(|info| info.kubelet_version);
     let heartbeat_at = ready.last_heartbeat_time.map(|time| time.0.as_second());
@@ -184,8 +184,8 @@ fn why_not_ready(node: Node, since_second: i64) -> Option<String> {
 }
 
 /// By default a lease lasts 40 s, and the node is NotReady 50 s after its last renewal. Giving up at 30 s leaves the old
-/// kubelet 20 s to come back. The renewal time is by this node's own clock. A node that has just
-/// joined may have no lease yet, and so no time to spare.
+/// kubelet 20 s to come back. The renewal time is by this node's own clock. A node that has just joined may have no
+/// lease yet, and so no time to spare.
 fn is_old(lease: Option<Lease>, now: Timestamp) -> bool {
     let renewal = lease.and_then(|lease| lease.spec).and_then(|spec| {
         let duration = SignedDuration::from_secs(spec.lease_duration_seconds?.into());

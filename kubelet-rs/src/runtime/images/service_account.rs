@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use component::{Api, ClientHandle};
-use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
+use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
 use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
 use serde::Deserialize;
 
@@ -110,12 +110,7 @@ impl TokenAttributes {
         TokenRequestSpec {
             audiences: vec![self.service_account_token_audience.clone()],
             expiration_seconds: None,
-            bound_object_ref: Some(BoundObjectReference {
-                api_version: Some("v1".to_owned()),
-                kind: Some("Pod".to_owned()),
-                name: pod.metadata.name.clone(),
-                uid: pod.metadata.uid.clone(),
-            }),
+            bound_object_ref: Some(pod.bound_object_ref()),
         }
     }
 }

@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::Pod;
 use super::loaded::LoadedPod;
 use super::manifest::{self, Manifest};
 use crate::config::Config;
+use crate::last_error::LastError;
 use crate::runtime::RuntimePods;
 use crate::sources::PodSet;
 use crate::spec::{FILE_SOURCE, PodExt};
@@ -47,10 +48,6 @@ struct ManifestFile {
     last_error: LastError,
 }
 
-/// The message of the last error, kept so that each scan does not log it again.
-#[derive(Default)]
-struct LastError(Option<String>);
-
 impl ManifestDirectory {
     pub(super) fn new(path: PathBuf, config: Arc<Config>, runtime_pods: RuntimePods) -> Self {
         Self {
@@ -72,7 +69,7 @@ impl ManifestDirectory {
             path: self.path.clone(),
             cause,
         });
-        self.list_error.log_if_changed(listed.as_ref().err());
+        log_if_changed(&mut self.list_error, listed.as_ref().err());
         if let Ok(paths) = &listed {
             let mut previous = std::mem::take(&mut self.files);
             for path in paths {
@@ -81,7 +78,7 @@ impl ManifestDirectory {
                 let span = file
                     .pod()
                     .map_or_else(tracing::Span::none, |pod| pod.span());
-                span.in_scope(|| file.last_error.log_if_changed(error.as_ref()));
+                span.in_scope(|| log_if_changed(&mut file.last_error, error.as_ref()));
                 self.files.insert(path.clone(), file);
             }
         }
@@ -159,15 +156,9 @@ impl ManifestFile {
     }
 }
 
-impl LastError {
-    fn log_if_changed(&mut self, error: Option<&ScanError>) {
-        let message = error.map(ScanError::to_string);
-        if message != self.0
-            && let Some(message) = &message
-        {
-            tracing::warn!("static pod manifest {message}");
-        }
-        self.0 = message;
+fn log_if_changed(last_error: &mut LastError, error: Option<&ScanError>) {
+    if let Some(error) = last_error.update(error) {
+        tracing::warn!("static pod manifest {error}");
     }
 }
 

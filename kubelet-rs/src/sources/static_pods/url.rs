@@ -16,6 +16,7 @@ use url::{Position, Url};
 use super::loaded::LoadedPod;
 use super::manifest::{self, MAX_FILE_BYTES, Manifest};
 use crate::config::Config;
+use crate::last_error::LastError;
 use crate::runtime::RuntimePods;
 use crate::sources::PodSet;
 use crate::spec::{HTTP_SOURCE, PodExt};
@@ -48,31 +49,25 @@ pub(super) async fn poll(
     publish: impl Fn(PodSet),
 ) {
     let mut loaded = Vec::new();
-    let mut last_error = None;
+    let mut last_error = LastError::default();
     loop {
-        match fetch_manifests(&url, &config).await {
-            Ok(manifests) => {
-                last_error = None;
-                let config = config.clone();
-                (loaded, runtime_pods) = blocking(move || {
-                    let loaded = load(manifests, &loaded, &mut runtime_pods, &config);
-                    (loaded, runtime_pods)
-                })
-                .await;
-                let pods = loaded.iter().map(|loaded| loaded.pod.clone());
-                publish(PodSet {
-                    pods: pods.map(|pod| (pod.pod_uid(), pod)).collect(),
-                    is_synced: true,
-                    ..PodSet::default()
-                });
-            }
-            Err(error) => {
-                let message = Some(error.to_string());
-                if message != last_error {
-                    tracing::warn!(%error, "cannot read staticPodURL");
-                }
-                last_error = message;
-            }
+        let fetched = fetch_manifests(&url, &config).await;
+        if let Some(error) = last_error.update(fetched.as_ref().err()) {
+            tracing::warn!(%error, "cannot read staticPodURL");
+        }
+        if let Ok(manifests) = fetched {
+            let config = config.clone();
+            (loaded, runtime_pods) = blocking(move || {
+                let loaded = load(manifests, &loaded, &mut runtime_pods, &config);
+                (loaded, runtime_pods)
+            })
+            .await;
+            let pods = loaded.iter().map(|loaded| loaded.pod.clone());
+            publish(PodSet {
+                pods: pods.map(|pod| (pod.pod_uid(), pod)).collect(),
+                is_synced: true,
+                ..PodSet::default()
+            });
         }
         tokio::time::sleep(config.http_check_frequency).await;
     }

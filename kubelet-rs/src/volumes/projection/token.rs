@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use component::Api;
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::authentication::v1::{
-    BoundObjectReference, TokenRequest, TokenRequestSpec, TokenRequestStatus,
-};
+use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec, TokenRequestStatus};
 use k8s_openapi::api::core::v1::ServiceAccount;
 
+use crate::spec::PodExt;
 use crate::volumes::error::{Error, failed_precondition};
 use crate::volumes::task::VolumeTask;
 
@@ -107,12 +106,7 @@ impl Token {
                 .filter(|audience| !audience.is_empty())
                 .collect(),
             expiration_seconds: self.lifetime_seconds,
-            bound_object_ref: Some(BoundObjectReference {
-                api_version: Some("v1".to_owned()),
-                kind: Some("Pod".to_owned()),
-                name: pod.metadata.name.clone(),
-                uid: pod.metadata.uid.clone(),
-            }),
+            bound_object_ref: Some(pod.bound_object_ref()),
         };
         task.request(
             format!("get a token for service account {account:?}"),
