@@ -137,6 +137,15 @@ fn a_credential_provider_is_asked_for_its_images_and_its_answer_is_cached() {
     );
 }
 
+/// An audience that nodes may request tokens for.
+fn allowed_audience(test: &Test) -> &str {
+    test.apply("{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: audience},
+        rules: [{apiGroups: [''], resources: [$NAMESPACE], verbs: [request-serviceaccounts-token-audience]}]}");
+    test.apply("{apiVersion: rbac.authorization.k8s.io/v1, kind: RoleBinding, metadata: {name: audience},
+        roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: audience}, subjects: [{kind: Group, name: 'system:nodes'}]}");
+    &test.namespace
+}
+
 /// Logs each request, and gives the registry's password only to a request that has the annotation's value `yes`.
 const TOKEN_PLUGIN: &str = r#"#!/bin/sh
 request=$(cat); echo "$request" >>/run/asked
@@ -148,11 +157,7 @@ echo '{"apiVersion": "credentialprovider.kubelet.k8s.io/v1", "kind": "Credential
 #[test]
 fn a_provider_gets_the_pods_token_and_its_answer_serves_only_that_account() {
     let test = Test::new();
-    let audience = &test.namespace;
-    test.apply("{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: audience},
-        rules: [{apiGroups: [''], resources: [$NAMESPACE], verbs: [request-serviceaccounts-token-audience]}]}");
-    test.apply("{apiVersion: rbac.authorization.k8s.io/v1, kind: RoleBinding, metadata: {name: audience},
-        roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: audience}, subjects: [{kind: Group, name: 'system:nodes'}]}");
+    let audience = allowed_audience(&test);
     for (name, may_pull) in [("allowed", "yes"), ("denied", "no")] {
         test.apply(json!({"apiVersion": "v1", "kind": "ServiceAccount",
             "metadata": {"name": name, "annotations": {"may-pull": may_pull, "private": "x"}}}));
@@ -188,4 +193,42 @@ fn a_provider_gets_the_pods_token_and_its_answer_serves_only_that_account() {
     let claims: Value = serde_json::from_slice(&payload).expect("JSON");
     assert_eq!(claims["aud"], json!([audience]));
     assert_eq!(claims["kubernetes.io"]["pod"]["name"], "first");
+}
+
+/// Logs each token. Gives the registry's password, and the token itself as another registry's.
+const ECHO_PLUGIN: &str = r#"#!/bin/sh
+token=$(sed 's/.*"serviceAccountToken":"\([^"]*\)".*/\1/'); echo "$token" >>/run/tokens
+echo '{"apiVersion": "credentialprovider.kubelet.k8s.io/v1", "kind": "CredentialProviderResponse", "cacheKeyType": "Global",
+  "auth": {"172.30.0.1:5001": {"username": "lab", "password": "secret"}, "other.example": {"username": "pod", "password": "'$token'"}}}'
+"#;
+
+fn node_with_echo_plugin(test: &Test, cache_type: &str) -> Throwaway {
+    let attributes = json!({"serviceAccountTokenAudience": allowed_audience(test), "cacheType": cache_type,
+        "requireServiceAccount": true});
+    let provider = json!({"name": "echo", "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
+        "matchImages": [PRIVATE_REGISTRY], "defaultCacheDuration": "1h", "tokenAttributes": attributes});
+    node_with_provider(provider, ECHO_PLUGIN)
+}
+
+#[test]
+fn with_the_cache_type_token_an_answer_serves_only_its_pod() {
+    let test = Test::new();
+    let node = node_with_echo_plugin(&test, "Token");
+    for name in ["first", "second"] {
+        let spec = json!({"containers": [{"image": private_image(&test, name)}]});
+        run_once_pod(&test, name, node.spec(spec)).until_phase("Succeeded");
+    }
+    assert_eq!(node.sh("sort -u /run/tokens | grep -c ^ey"), "2");
+}
+
+#[test]
+fn an_answer_that_pods_would_share_is_refused_if_it_holds_the_token() {
+    let test = Test::new();
+    let node = node_with_echo_plugin(&test, "ServiceAccount");
+    let spec = json!({"containers": [{"image": private_image(&test, "shared")}]});
+    until_waiting(
+        &run_once_pod(&test, "shared", node.spec(spec)),
+        "ErrImagePull",
+    );
+    assert!(node.sh("cat /run/tokens").starts_with("ey"));
 }

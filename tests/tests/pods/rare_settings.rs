@@ -107,3 +107,16 @@ fn gates_forgive_slow_exec_probes_and_shorten_back_offs() {
     slow.until_event("Unhealthy", "errored");
     assert_eq!(slow.get().restarts("main"), 0);
 }
+
+#[test]
+fn a_node_that_someone_else_registered_gets_our_label() {
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
+    node.sh("systemctl stop kubelet");
+    let unlabelled = node.patch("metadata: {labels: {kubelet-rs/version: null}}");
+    assert!(unlabelled["metadata"]["labels"]["kubelet-rs/version"].is_null());
+    node.add_kubelet_flags("--register-node=false");
+    node.sh("systemctl start kubelet");
+    node.until("our label", |node| {
+        node["metadata"]["labels"]["kubelet-rs/version"] == env!("CARGO_PKG_VERSION")
+    });
+}
