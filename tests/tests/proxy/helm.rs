@@ -238,6 +238,16 @@ fn check_chart_lifecycle(kubelet: Daemon) {
             "--wait",
             "--cascade=foreground",
         ]);
+        // Helm's own wait can end while the pods still run.
+        release.run(&[
+            "kubectl",
+            "--namespace=kube-system",
+            "wait",
+            "--for=delete",
+            "--timeout=3m",
+            "pod",
+            &format!("--selector=app.kubernetes.io/instance={}", release.name),
+        ]);
         assert!(release.pods().is_empty());
         node.sh("systemctl start kube-proxy");
         cluster.until_synced();
