@@ -137,14 +137,14 @@ pub fn current_cluster(file: &Kubeconfig) -> Option<&Cluster> {
 /// A client that names itself `program` to the API server, which records that as the manager of the fields it writes.
 ///
 /// Blocks: it reads certificate files, and may run the kubeconfig's exec plugin.
-pub fn client(mut config: kube::Config, program: &str) -> Result<Client, Error> {
+pub fn client(mut config: kube::Config, user_agent: &str) -> Result<Client, Error> {
     config.connect_timeout = Some(CONNECT_TIMEOUT);
     // kube's own retries back off for minutes. `RetryAfter` replaces them.
     config.default_retry = false;
     if let Some(plugin) = &mut config.auth_info.exec {
         exec_plugin::add_timeout(plugin);
     }
-    if let Ok(agent) = format!("{program}/{}", crate::VERSION).parse() {
+    if let Ok(agent) = user_agent.parse() {
         config.headers.push((http::header::USER_AGENT, agent));
     }
     let host = config

@@ -12,6 +12,7 @@ pub mod decode;
 pub mod document;
 pub mod duration;
 mod exec_plugin;
+pub mod features;
 pub mod flags;
 mod http_proxy;
 pub mod logging;
@@ -37,6 +38,3 @@ pub use connection::ClientHandle;
 pub use duration::GoDuration;
 pub use logging::Causes;
 pub use tasks::Tasks;
-
-/// The Kubernetes release that the daemons stand in for, with our own version as build metadata.
-pub const VERSION: &str = concat!("v1.34.3+rs.", env!("CARGO_PKG_VERSION"));

@@ -8,16 +8,7 @@ use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
 use prometheus::{IntGauge, Opts, TextEncoder};
 
-static BUILD_INFO: LazyLock<IntGauge> = LazyLock::new(|| {
-    let options = Opts::new(
-        "kubernetes_build_info",
-        "The version of Kubernetes that this daemon stands in for.",
-    )
-    .const_label("major", "1")
-    .const_label("minor", "34")
-    .const_label("git_version", crate::VERSION);
-    register(IntGauge::with_opts(options))
-});
+use crate::features::Release;
 
 static ALIVE_TASKS: LazyLock<IntGauge> = LazyLock::new(|| {
     register(IntGauge::new(
@@ -36,13 +27,24 @@ pub fn register<M: Collector + Clone + 'static>(metric: prometheus::Result<M>) -
     metric
 }
 
+/// A daemon calls this once, at its start.
+pub fn register_build_info(release: Release) {
+    let options = Opts::new(
+        "kubernetes_build_info",
+        "The version of Kubernetes that this daemon stands in for.",
+    )
+    .const_label("major", "1")
+    .const_label("minor", release.minor().to_string())
+    .const_label("git_version", release.version());
+    register(IntGauge::with_opts(options)).set(1);
+}
+
 /// The handler of `/metrics`.
 pub async fn handler() -> Response {
     respond(&gather())
 }
 
 pub fn gather() -> Vec<MetricFamily> {
-    BUILD_INFO.set(1);
     ALIVE_TASKS.set(
         tokio::runtime::Handle::current()
             .metrics()

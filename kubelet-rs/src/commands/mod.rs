@@ -26,7 +26,10 @@ pub fn run() -> Result<ExitCode> {
             .get_one::<String>("version")
             .is_some_and(|value| value != "false") =>
         {
-            println!("Kubernetes {}", component::VERSION);
+            println!(
+                "Kubernetes {}",
+                config::emulated_release(&matches)?.version()
+            );
         }
         None => daemon::run(config::load(&matches)?)?,
         Some(("check", arguments)) => return Ok(block_on(check::run(arguments))??.print(arguments)),

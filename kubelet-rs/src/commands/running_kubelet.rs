@@ -71,6 +71,7 @@ pub(super) async fn client(config: &Config) -> Result<Option<kube::Client>> {
         return Ok(None);
     };
     let kubeconfig = connection::read_kubeconfig(path).await?;
-    let client = blocking(move || connection::client(kubeconfig, "kubelet-rs")).await?;
+    let user_agent = config.features.release.user_agent("kubelet-rs");
+    let client = blocking(move || connection::client(kubeconfig, &user_agent)).await?;
     Ok(Some(client))
 }

@@ -1,6 +1,7 @@
 //! Why the kubelet cannot use its flags and files.
 
 use component::config::Origin;
+use component::features::Gate;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -16,14 +17,10 @@ pub(crate) enum Error {
         origin: Origin,
         reason: &'static str,
     },
-    #[error("{origin}: kubelet-rs cannot honour {gate}={enabled}")]
-    RefusedFeatureGate {
-        origin: Origin,
-        gate: &'static str,
-        enabled: bool,
-    },
+    #[error("{origin}: kubelet-rs cannot honour {gate}=true")]
+    RefusedFeatureGate { origin: Origin, gate: Gate },
     #[error("{origin}: needs the feature gate {gate}")]
-    NeedsFeatureGate { origin: Origin, gate: &'static str },
+    NeedsFeatureGate { origin: Origin, gate: Gate },
     #[error("{origin}: {cause}")]
     Hostname { origin: Origin, cause: nix::Error },
     #[error("{origin}: the name is empty")]

@@ -5,10 +5,11 @@ use std::time::Duration;
 use clap::ArgMatches;
 use component::config::{Layers, Setting, Support};
 use component::document::{self, Decoded, ErrorKind};
+use component::features::{self, Features, Gate, GivenGates, Release};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::error::Error;
-use super::feature_gates::FeatureGates;
 use super::model::Config;
 use super::table::TABLE;
 use super::{sources, validate};
@@ -16,18 +17,21 @@ use super::{sources, validate};
 const REDUCED_MAX_CRASH_BACKOFF: Duration = Duration::from_secs(60);
 
 /// Each setting that may differ from its default only while a feature gate is on, with that gate.
-const GATED_SETTINGS: [(&str, &str); 4] = [
-    ("shutdownGracePeriod", "GracefulNodeShutdown"),
+const GATED_SETTINGS: [(&str, Gate); 4] = [
+    ("shutdownGracePeriod", Gate::GracefulNodeShutdown),
     (
         "shutdownGracePeriodByPodPriority",
-        "GracefulNodeShutdownBasedOnPodPriority",
+        Gate::GracefulNodeShutdownBasedOnPodPriority,
     ),
-    ("imageMaximumGCAge", "ImageMaximumGCAge"),
+    ("imageMaximumGCAge", Gate::ImageMaximumGCAge),
     (
         "crashLoopBackOff.maxContainerRestartPeriod",
-        "KubeletCrashLoopBackOffMax",
+        Gate::KubeletCrashLoopBackOffMax,
     ),
 ];
+
+/// The gates that change isolation or security upstream, and that are not implemented here.
+const REFUSED_GATES: [Gate; 1] = [Gate::RuntimeClassInImageCriApi];
 
 /// Loads the configuration, and fails on the first setting that cannot be honoured. Blocks.
 pub(crate) fn load(matches: &ArgMatches) -> Result<Config, Error> {
@@ -39,15 +43,18 @@ pub(crate) fn load(matches: &ArgMatches) -> Result<Config, Error> {
 pub(crate) fn load_with_refusals(matches: &ArgMatches) -> Result<(Config, Vec<Error>), Error> {
     let mut warnings = Vec::new();
     let mut layers = sources::read(matches, &mut warnings)?;
-    set_dependent_defaults(&mut layers);
+    let features = read_features(&layers, &mut warnings)?;
+    set_dependent_defaults(&mut layers, features);
     let mut refusals = check_support(&layers, &mut warnings);
     let mut config = decode(&layers)?.value;
-    let gates = &config.feature_gates;
-    if gates.reduces_crash_backoff() && !gates.enabled("KubeletCrashLoopBackOffMax") {
+    config.features = features;
+    if features.enabled(Gate::ReduceDefaultCrashLoopBackOffDecay)
+        && !features.enabled(Gate::KubeletCrashLoopBackOffMax)
+    {
         config.max_container_restart_period = REDUCED_MAX_CRASH_BACKOFF;
     }
     config.node_name = node_name(&config.node_name, &layers)?;
-    refusals.extend(check_feature_gates(&config.feature_gates, &layers, &mut warnings).err());
+    refusals.extend(check_feature_gates(features, &layers).err());
     validate::validate(&config).map_err(|violation| Error::Invalid {
         origin: layers.origin(violation.key),
         message: violation.message,
@@ -63,8 +70,40 @@ pub(crate) fn load_with_refusals(matches: &ArgMatches) -> Result<(Config, Vec<Er
     Ok((config, refusals))
 }
 
-/// The defaults that follow from other settings, whichever source gave those.
-fn set_dependent_defaults(layers: &mut Layers) {
+/// The release that `--emulated-version` names. It reads no file, so `--version` works with a broken one.
+pub(crate) fn emulated_release(matches: &ArgMatches) -> Result<Release, Error> {
+    let mut flags = Layers::new(&TABLE);
+    flags.read_flags(matches)?;
+    read_setting(&flags, "emulated-version")
+}
+
+fn read_features(layers: &Layers, warnings: &mut Vec<String>) -> Result<Features, Error> {
+    let gates: GivenGates = read_setting(layers, "featureGates")?;
+    for gate in features::inert_gates(&gates) {
+        warnings.push(format!("the feature gate {gate} has no effect"));
+    }
+    Features::new(read_setting(layers, "emulated-version")?, &gates).map_err(|error| {
+        Error::Invalid {
+            origin: layers.origin("featureGates"),
+            message: error.to_string(),
+        }
+    })
+}
+
+fn read_setting<T: DeserializeOwned + Default>(layers: &Layers, key: &str) -> Result<T, Error> {
+    let value = layers.value(key).map(serde_json::from_value).transpose();
+    let value = value.map_err(|error| Error::Invalid {
+        origin: layers.origin(key),
+        message: error.to_string(),
+    })?;
+    Ok(value.unwrap_or_default())
+}
+
+/// The defaults that follow from the release, and from other settings, whichever source gave those.
+fn set_dependent_defaults(layers: &mut Layers, features: Features) {
+    if features.release >= Release::V1_35 {
+        layers.set_default("failCgroupV1", true.into());
+    }
     let parallel_pulls = layers.given("maxParallelImagePulls");
     if parallel_pulls.and_then(Value::as_i64) > Some(1) {
         layers.set_default("serializeImagePulls", false.into());
@@ -140,26 +179,18 @@ fn node_name(hostname_override: &str, layers: &Layers) -> Result<String, Error> 
     }
 }
 
-fn check_feature_gates(
-    gates: &FeatureGates,
-    layers: &Layers,
-    warnings: &mut Vec<String>,
-) -> Result<(), Error> {
-    if let Some((gate, enabled)) = gates.first_refused() {
+fn check_feature_gates(features: Features, layers: &Layers) -> Result<(), Error> {
+    if let Some(&gate) = REFUSED_GATES.iter().find(|gate| features.enabled(**gate)) {
         return Err(Error::RefusedFeatureGate {
             origin: layers.origin("featureGates"),
             gate,
-            enabled,
         });
-    }
-    for gate in gates.inert() {
-        warnings.push(format!("the feature gate {gate} has no effect"));
     }
     for (key, gate) in GATED_SETTINGS {
         let is_set = TABLE
             .find(key)
             .is_some_and(|setting| layers.differs_from_default(setting));
-        if is_set && !gates.enabled(gate) {
+        if is_set && !features.enabled(gate) {
             let origin = layers.origin(key);
             return Err(Error::NeedsFeatureGate { origin, gate });
         }

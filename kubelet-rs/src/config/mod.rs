@@ -3,7 +3,6 @@
 mod command;
 mod cpu_set;
 mod error;
-mod feature_gates;
 mod load;
 mod model;
 mod node_allocatable;
@@ -15,7 +14,7 @@ mod validate;
 
 pub(crate) use command::command;
 pub(crate) use cpu_set::CpuSet;
-pub(crate) use load::{load, load_with_refusals};
+pub(crate) use load::{emulated_release, load, load_with_refusals};
 pub(crate) use model::{
     AuthorizationMode, CgroupDriver, Config, ShutdownGracePeriodByPodPriority, SwapBehavior,
     TlsVersion,

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use component::features::Features;
 use component::logging::Format;
 use component::{GoDuration, flags};
 use k8s_openapi::api::core::v1::Taint;
@@ -12,7 +13,6 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use super::cpu_set::CpuSet;
-use super::feature_gates::FeatureGates;
 use super::node_allocatable::NodeAllocatableEnforcement;
 use crate::quantity::{self, ResourceList};
 
@@ -20,8 +20,9 @@ use crate::quantity::{self, ResourceList};
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Config {
-    #[serde(default)]
-    pub(crate) feature_gates: FeatureGates,
+    /// From `--emulated-version` and the feature gates. It is read first, since it decides other settings' defaults.
+    #[serde(skip)]
+    pub(crate) features: Features,
     #[serde(rename = "root-dir")]
     pub(crate) root_dir: PathBuf,
     #[serde(rename = "lock-file")]

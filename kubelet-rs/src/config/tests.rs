@@ -272,8 +272,8 @@ fn errors_name_the_file_the_field_and_the_cause() {
             "field staticPodURL: must be an http or https URL",
         ),
         (
-            "featureGates: {MemoryQoS: true}",
-            "field featureGates: kubelet-rs cannot honour MemoryQoS=true",
+            "featureGates: {RuntimeClassInImageCriApi: true}",
+            "field featureGates: kubelet-rs cannot honour RuntimeClassInImageCriApi=true",
         ),
         (
             "evictionSoft: {memory.available: 1Gi}",
@@ -331,7 +331,13 @@ fn unknown_and_inert_fields_cause_warnings() {
 /// The compiler warns of a field that nothing reads, so together they show that each honoured setting is used.
 #[test]
 fn every_honoured_setting_is_a_field() {
-    let read_while_layering = ["config", "config-dir", "mergeDefaultEvictionSettings"];
+    let read_while_layering = [
+        "config",
+        "config-dir",
+        "emulated-version",
+        "featureGates",
+        "mergeDefaultEvictionSettings",
+    ];
     for setting in TABLE
         .settings
         .iter()

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::model::Config;
 use super::node_allocatable::{NodeAllocatableEnforcement, ReservedCgroup};
 use crate::quantity;
+use component::features::Gate;
 
 /// A setting that breaks a rule.
 pub(super) struct Violation {
@@ -143,8 +144,8 @@ fn validate_credentials(config: &Config) -> Result<(), Violation> {
         "needs --kubeconfig",
     )?;
     let may_rotate = config
-        .feature_gates
-        .enabled("RotateKubeletServerCertificate");
+        .features
+        .enabled(Gate::RotateKubeletServerCertificate);
     let message = "needs the feature gate RotateKubeletServerCertificate";
     require(
         may_rotate || !config.server_tls_bootstrap,

@@ -40,6 +40,7 @@ pub(crate) fn run(config: Config) -> Result<()> {
     component::memory::use_one_arena();
     let config = Arc::new(config);
     config.start_logging();
+    component::metrics::register_build_info(config.features.release);
     let _lock = config.lock_file.as_deref().map(host::lock).transpose()?;
     host::create_directories(&config)?;
     let machine = Arc::new(Machine::read(&config).context("cannot read what this machine has")?);
@@ -49,7 +50,7 @@ pub(crate) fn run(config: Config) -> Result<()> {
     host::prepare(&config)?;
     volumes::write_mounter_resolv_conf(&config);
     tracing::info!(
-        version = component::VERSION,
+        version = config.features.release.version(),
         node = config.node_name,
         "kubelet-rs is starting"
     );

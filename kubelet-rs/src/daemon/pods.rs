@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use component::features::Gate;
 use component::tasks::STALL_TIMEOUT;
 use component::{ClientHandle, Tasks};
 use futures::FutureExt;
@@ -120,8 +121,8 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         recorder: recorder.clone(),
         allocatable: machine.allocatable_quantities(),
         has_mutable_volume_limits: config
-            .feature_gates
-            .enabled("MutableCSINodeAllocatableCount"),
+            .features
+            .enabled(Gate::MutableCSINodeAllocatableCount),
         kill_requests: kill_requests.clone(),
     })
     .await;

@@ -59,6 +59,7 @@ pub(crate) fn connect(tasks: &Tasks, config: &Config, watcher: &FileWatcher) -> 
         kubeconfig,
         bootstrap_kubeconfig: config.bootstrap_kubeconfig.clone(),
         node_name: config.node_name.clone(),
+        user_agent: config.features.release.user_agent("kubelet"),
         rotate_certificates: config.rotate_certificates,
         store: CertificateStore::new(&config.cert_dir, "kubelet-client"),
         files: Arc::new(watcher.subscribe()),
@@ -77,6 +78,7 @@ struct ClientCertificateManager {
     kubeconfig: PathBuf,
     bootstrap_kubeconfig: Option<PathBuf>,
     node_name: String,
+    user_agent: String,
     rotate_certificates: bool,
     store: CertificateStore,
     files: Arc<Subscription>,
@@ -235,7 +237,7 @@ impl ClientCertificateManager {
                 .is_some_and(|expiry| expiry <= Timestamp::now())
         {
             let server = config.cluster_url.clone();
-            self.publisher.publish(make_client(config).await?);
+            self.publisher.publish(self.make_client(config).await?);
             self.client_settings = settings;
             tracing::info!(%server, "loaded the API server credentials");
         }
@@ -247,13 +249,19 @@ impl ClientCertificateManager {
         *self.connection.current()?.valid_until()
     }
 
+    /// Building the client runs the kubeconfig's exec plugin, if it has one, and that blocks.
+    async fn make_client(&self, config: kube::Config) -> Result<Client, Error> {
+        let user_agent = self.user_agent.clone();
+        Ok(blocking(move || connection::client(config, &user_agent)).await?)
+    }
+
     /// As upstream's `LoadClientCert`: requests a certificate unless the store has a valid one, and writes the
     /// kubeconfig.
     async fn bootstrap(&self, bootstrap_kubeconfig: &Path) -> Result<(), Error> {
         let stored = self.store.current().await;
         if stored.is_none_or(|stored| stored.has_expired()) {
             let config = read_kubeconfig(bootstrap_kubeconfig).await?;
-            let connection = ClientHandle::fixed(make_client(config).await?);
+            let connection = ClientHandle::fixed(self.make_client(config).await?);
             let issued = request_certificate(
                 connection,
                 &self.node_name,
@@ -292,9 +300,4 @@ fn write_kubeconfig(path: &Path, bootstrap: &Path, pem: &Path) -> Result<(), Err
     let yaml = serde_saphyr::to_string(&kubeconfig)
         .map_err(|error| cannot("write", path)(std::io::Error::other(error)))?;
     write_atomically(path, yaml.as_bytes(), PRIVATE_FILE_MODE)
-}
-
-/// Building the client runs the kubeconfig's exec plugin, if it has one, and that blocks.
-async fn make_client(config: kube::Config) -> Result<Client, Error> {
-    Ok(blocking(|| connection::client(config, "kubelet")).await?)
 }

@@ -70,7 +70,7 @@ impl Machine {
             has_apparmor: Path::new("/sys/kernel/security/apparmor").exists()
                 && read_trimmed("/sys/module/apparmor/parameters/enabled") == "Y",
             thermal_paths: thermal_paths(Path::new("/sys/devices/system/cpu")),
-            system_info: system_info::read(swap_capacity),
+            system_info: system_info::read(config.features.release, swap_capacity),
         })
     }
 

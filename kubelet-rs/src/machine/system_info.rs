@@ -1,17 +1,18 @@
 //! The Node's `status.nodeInfo`.
 
+use component::features::Release;
 use k8s_openapi::api::core::v1::{NodeSwapStatus, NodeSystemInfo};
 
 use super::kernel_file::read_trimmed;
 
 /// Leaves the runtime's version empty. Blocks.
-pub(super) fn read(swap: i64) -> NodeSystemInfo {
-    let release = [
+pub(super) fn read(release: Release, swap: i64) -> NodeSystemInfo {
+    let os_release = [
         read_trimmed("/etc/os-release"),
         read_trimmed("/usr/lib/os-release"),
     ]
     .join("\n");
-    let os_image = release
+    let os_image = os_release
         .lines()
         .find_map(|line| line.strip_prefix("PRETTY_NAME="))
         .unwrap_or("Unknown");
@@ -22,7 +23,7 @@ pub(super) fn read(swap: i64) -> NodeSystemInfo {
         architecture: architecture().to_owned(),
         boot_id: read_trimmed("/proc/sys/kernel/random/boot_id"),
         kernel_version: read_trimmed("/proc/sys/kernel/osrelease"),
-        kubelet_version: component::VERSION.to_owned(),
+        kubelet_version: release.version(),
         system_uuid: product_uuid.unwrap_or_else(|| machine_id.clone()),
         machine_id,
         operating_system: "linux".to_owned(),
@@ -32,6 +33,7 @@ pub(super) fn read(swap: i64) -> NodeSystemInfo {
         }),
         container_runtime_version: String::new(),
         kube_proxy_version: String::new(),
+        running_in_user_namespace: None,
     }
 }
 

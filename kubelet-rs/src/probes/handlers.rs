@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use component::features::Gate;
 use k8s_openapi::api::core::v1::{ExecAction, GRPCAction, HTTPGetAction, Probe, TCPSocketAction};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use tokio::net::TcpStream;
@@ -15,7 +16,7 @@ use super::results::ProbeResult;
 use super::target::{Address, AddressError, ProbeTarget};
 use crate::spec::expand::expand;
 
-const USER_AGENT: &str = "kube-probe/1.34";
+const PROGRAM: &str = "kube-probe";
 const MAX_OUTPUT_BYTES: usize = 10 << 10;
 
 /// The result of one attempt, with the output for its event.
@@ -119,7 +120,10 @@ async fn run_exec(
                 String::from_utf8_lossy(&output).into_owned(),
             ))
         }
-        Err(error) if error.code == Code::DeadlineExceeded && target.exec_timeout_is_failure => {
+        Err(error)
+            if error.code == Code::DeadlineExceeded
+                && target.features.enabled(Gate::ExecProbeTimeout) =>
+        {
             Ok(Outcome::Failure(format!(
                 "command timed out: {:?} timed out after {timeout:?}",
                 command.join(" ")
@@ -134,7 +138,7 @@ async fn run_http_get(
     action: &HTTPGetAction,
     timeout: Duration,
 ) -> Result<Outcome, ProbeError> {
-    let get = HttpGetRequest::new(target, action, USER_AGENT)?;
+    let get = HttpGetRequest::new(target, action, PROGRAM)?;
     let deadline = Instant::now() + timeout;
     let reply = match timeout_at(deadline, get.send())
         .await
@@ -178,12 +182,12 @@ async fn run_tcp_socket(
 
 async fn run_grpc(
     target: &ProbeTarget,
-    GRPCAction { port, service }: &GRPCAction,
+    GRPCAction { port, service, .. }: &GRPCAction,
     timeout: Duration,
 ) -> Result<Outcome, ProbeError> {
     let address = Address::new(target, None, &IntOrString::Int(*port))?;
     let endpoint = tonic::transport::Endpoint::from_shared(format!("http://{address}"))
-        .and_then(|endpoint| endpoint.user_agent(USER_AGENT));
+        .and_then(|endpoint| endpoint.user_agent(target.user_agent(PROGRAM)));
     let channel = endpoint.map_err(ProbeError::GrpcEndpoint)?.connect_lazy();
     let mut client = HealthClient::new(channel).max_decoding_message_size(MAX_OUTPUT_BYTES);
     let check = client.check(HealthCheckRequest {

@@ -33,7 +33,7 @@ impl HttpGetRequest {
     pub(crate) fn new(
         target: &ProbeTarget,
         action: &HTTPGetAction,
-        user_agent: &'static str,
+        program: &str,
     ) -> Result<Self, InvalidAction> {
         let HTTPGetAction {
             host,
@@ -41,6 +41,7 @@ impl HttpGetRequest {
             path,
             port,
             scheme,
+            ..
         } = action;
         let address = Address::new(target, host.as_deref(), port)?;
         let scheme = scheme.as_deref().and_then(UriScheme::parse);
@@ -73,15 +74,14 @@ impl HttpGetRequest {
         }
         // An empty value in the probe means that the header is omitted.
         for (name, default) in [
-            (USER_AGENT, user_agent),
+            (USER_AGENT, target.user_agent(program).as_str()),
             (ACCEPT, "*/*"),
             (CONNECTION, "close"),
         ] {
-            if headers
-                .entry(&name)
-                .or_insert(HeaderValue::from_static(default))
-                .is_empty()
-            {
+            let default = HeaderValue::from_str(default).map_err(|_| InvalidAction::Header {
+                name: name.to_string(),
+            })?;
+            if headers.entry(&name).or_insert(default).is_empty() {
                 headers.remove(name);
             }
         }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use component::features::Features;
 use k8s_openapi::api::core::v1::{Container, ObjectReference};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
@@ -20,8 +21,13 @@ pub(crate) struct ProbeTarget {
     pub(crate) container_id: ContainerId,
     pub(crate) runtime: Runtime,
     pub(crate) recorder: EventRecorder,
-    /// The `ExecProbeTimeout` gate. Without it, a command that times out says nothing about the container.
-    pub(crate) exec_timeout_is_failure: bool,
+    pub(crate) features: Features,
+}
+
+impl ProbeTarget {
+    pub(crate) fn user_agent(&self, program: &str) -> String {
+        format!("{program}/{}", self.features.release)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -23,6 +23,7 @@ use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::routing::{MethodRouter, any, get, post};
 use axum::{Router, middleware};
+use component::features::Gate;
 use component::{ClientHandle, Tasks};
 
 use self::error::Error;
@@ -131,7 +132,7 @@ fn if_enabled(is_enabled: bool, handler: Handler) -> Handler {
 fn debugging_routes(config: &Config, is_enabled: bool) -> Router<Arc<ServerState>> {
     let node_logs = if config.enable_system_log_handler {
         let may_query =
-            config.enable_system_log_query && config.feature_gates.enabled("NodeLogQuery");
+            config.enable_system_log_query && config.features.enabled(Gate::NodeLogQuery);
         get(
             async move |path: Option<Path<String>>, params: QueryParams| {
                 if may_query && params.first("query").is_some() {

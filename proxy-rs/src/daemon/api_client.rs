@@ -44,7 +44,13 @@ async fn read_config(config: &Config) -> Result<kube::Config> {
 
 async fn connect(config: &kube::Config) -> Result<kube::Client, connection::Error> {
     let config = config.clone();
-    blocking(|| connection::client(config, "proxy-rs")).await
+    blocking(|| {
+        connection::client(
+            config,
+            &component::features::Release::default().user_agent("proxy-rs"),
+        )
+    })
+    .await
 }
 
 /// `None` also while a file cannot be read, as in the middle of a renewal.

@@ -65,6 +65,7 @@ impl EndpointSlice {
             endpoints: slice
                 .endpoints
                 .iter()
+                .flatten()
                 .filter_map(|endpoint| Endpoint::from_api(endpoint, node_name))
                 .collect(),
             last_change_trigger_time: trigger_time.and_then(|time| time.parse().ok()),

@@ -44,14 +44,26 @@ fetch_release() {
   tar -C "$1/bin" -xzf "$1/${url##*/}" "$2"
 }
 
-tools_from_releases() {
-  local program arch
-  arch=$(dpkg --print-architecture)
-  mkdir -p "$1"/{bin,lib/cni}
-  for program in kube-{apiserver,controller-manager,scheduler,proxy} kubelet kubeadm kubectl; do
-    download "https://dl.k8s.io/release/v$KUBERNETES/bin/linux/$arch/$program" .sha256 "$1/bin/$program"
-    chmod +x "$1/bin/$program"
+PROGRAMS=(kube-{apiserver,controller-manager,scheduler,proxy} kubelet kubeadm kubectl)
+
+# fetch_programs FOLDER: Kubernetes' own, from the folder in RELEASE or else from the official downloads.
+fetch_programs() {
+  local program
+  for program in "${PROGRAMS[@]}"; do
+    rm -f "$1/$program"
+    if [[ -n ${RELEASE:-} ]]; then
+      cp "$RELEASE/$program" "$1/"
+    else
+      download "https://dl.k8s.io/release/v$KUBERNETES/bin/linux/$ARCHITECTURE/$program" .sha256 "$1/$program"
+      chmod +x "$1/$program"
+    fi
   done
+}
+
+tools_from_releases() {
+  local arch=$ARCHITECTURE
+  mkdir -p "$1"/{bin,lib/cni}
+  fetch_programs "$1/bin"
   download_archive "https://get.helm.sh/helm-v$HELM-linux-$arch.tar.gz" .sha256sum \
     "$1/bin" --strip-components=1 "linux-$arch/helm"
   download_archive "https://github.com/coredns/coredns/releases/download/v$COREDNS/coredns_${COREDNS}_linux_$arch.tgz" \
@@ -63,9 +75,11 @@ tools_from_releases() {
 
 fetch_tools() {
   if command -v micromamba >/dev/null; then
-    say "installing Kubernetes $KUBERNETES from conda-forge (about a minute)"
+    say "installing Kubernetes $DEFAULT_KUBERNETES from conda-forge (about a minute)"
     quietly micromamba create -y -p "$1" -c conda-forge \
-      kubernetes-{server,node,client}="$KUBERNETES" kubernetes-helm coredns cni-plugins
+      kubernetes-{server,node,client}="$DEFAULT_KUBERNETES" kubernetes-helm coredns cni-plugins
+    # conda-forge has nothing newer.
+    [[ $KUBERNETES == "$DEFAULT_KUBERNETES" ]] || fetch_programs "$1/bin"
   else
     tools_from_releases "$1"
   fi

@@ -1,7 +1,10 @@
 # shellcheck shell=bash disable=SC2034  # the scripts that source this file use its names
 # Names and helpers shared by the lab's scripts.
 
-KUBERNETES=1.34.3
+DEFAULT_KUBERNETES=1.34.3
+[[ -z ${RELEASE:-} ]] || KUBERNETES=$("$RELEASE/kubelet" --version | sed -E 's/^Kubernetes v([0-9.]+).*/\1/')
+KUBERNETES=${KUBERNETES:-$DEFAULT_KUBERNETES}
+MINOR_VERSION=${KUBERNETES%.*}
 ARCHITECTURE=$(dpkg --print-architecture)
 LAB=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 REPO=$(readlink -f "$LAB/../..")

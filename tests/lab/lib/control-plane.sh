@@ -26,11 +26,29 @@ make_credentials() {
   hub kubeadm kubeconfig user --client-name system:kube-proxy --config "$STATE/kubeadm.yaml" >"$STATE/conf/proxy.conf"
 }
 
+# The pod fields that later releases have by default. A gate that is GA may be gone, so it is not named then.
+api_server_gates() {
+  local gates=()
+  case $MINOR_VERSION in
+    1.34) gates+=(ContainerRestartRules EnvFiles HostnameOverride ImageVolume MutableCSINodeAllocatableCount) ;&
+    1.35) gates+=(ResourceHealthStatus) ;&
+    1.36) gates+=(ClusterTrustBundle ClusterTrustBundleProjection PodCertificateRequest) ;;
+  esac
+  (IFS=, && echo "${gates[*]/%/=true}")
+}
+
+beta_apis() {
+  case $MINOR_VERSION in
+    1.34) echo certificates.k8s.io/v1alpha1=true,certificates.k8s.io/v1beta1=true ;;
+    1.35 | 1.36) echo certificates.k8s.io/v1beta1=true ;;
+  esac
+}
+
 start_api_server() {
   local pki=$STATE/pki
   daemon apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address "$HUB_IP" \
     --service-cluster-ip-range "$SERVICE_CIDRS" --allow-privileged --authorization-mode Node,RBAC \
-    --feature-gates MutableCSINodeAllocatableCount=true \
+    --feature-gates "$(api_server_gates)" --runtime-config "$(beta_apis)" \
     --enable-admission-plugins NodeRestriction --enable-bootstrap-token-auth --client-ca-file "$pki/ca.crt" \
     --tls-cert-file "$pki/apiserver.crt" --tls-private-key-file "$pki/apiserver.key" \
     --kubelet-client-certificate "$pki/apiserver-kubelet-client.crt" \

@@ -19,12 +19,21 @@ install_program() {
   fi
 }
 
+EMULATION_DROP_IN=/etc/systemd/system/kubelet.service.d/20-lab-release.conf
+
+# Upstream's kubelet has no such flag, so it cannot go where the flags of both are.
+emulation_drop_in() {
+  sed "/^Environment/d; \$s/\$/ --emulated-version=$MINOR_VERSION/" \
+    "$LAB/node/usr/lib/systemd/system/kubelet.service.d/10-kubeadm.conf"
+}
+
 # install_kubelet NODE CHOICE: our unit goes in /etc, where it hides the one that kubeadm's packages bring.
 install_kubelet() {
   install_program "$1" "$2" kubelet-rs kubelet
   on_node "$1" rm -rf /etc/systemd/system/kubelet.service{,.d}
   if [[ $2 == ours ]]; then
     (cd "$REPO/systemd" && tar -c kubelet.service*) | on_node "$1" tar -xC /etc/systemd/system
+    [[ $KUBERNETES == "$DEFAULT_KUBERNETES" ]] || emulation_drop_in | put "$1" "$EMULATION_DROP_IN"
   fi
   on_node "$1" systemctl daemon-reload
 }
@@ -38,6 +47,7 @@ preinstall_our_kubelet() {
   once "$copy" copy_our_kubelet
   ln -f "$copy" "$1/usr/bin/kubelet"
   cp -r "$REPO"/systemd/kubelet.service* "$1/etc/systemd/system/"
+  [[ $KUBERNETES == "$DEFAULT_KUBERNETES" ]] || emulation_drop_in | install -Dm644 /dev/stdin "$1$EMULATION_DROP_IN"
 }
 
 # switch_kubelet NODE CHOICE: the pods keep running.

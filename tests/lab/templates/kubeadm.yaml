@@ -16,6 +16,7 @@ kind: KubeletConfiguration
 cgroupDriver: systemd
 cgroupRoot: /kubelet
 failSwapOn: false
+failCgroupV1: false
 # The nodes share the host's disk, however full that is.
 imageGCHighThresholdPercent: 100
 evictionHard: {nodefs.available: 0%, nodefs.inodesFree: 0%, imagefs.available: 0%}

@@ -4,6 +4,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use component::features::VERSION_SUFFIX;
 use component::{Api, Causes};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
@@ -176,7 +177,8 @@ fn why_not_ready(node: Node, since_second: i64) -> Option<String> {
     let ready = ready.unwrap_or_default();
     let version = status.node_info.map(|info| info.kubelet_version);
     let heartbeat_at = ready.last_heartbeat_time.map(|time| time.0.as_second());
-    if version.as_deref() != Some(component::VERSION) || heartbeat_at < Some(since_second) {
+    let is_ours = version.is_some_and(|version| version.ends_with(VERSION_SUFFIX));
+    if !is_ours || heartbeat_at < Some(since_second) {
         return Some("it has not posted the node's status yet".to_owned());
     }
     let message = ready.message.unwrap_or_default();

@@ -11,7 +11,7 @@ use crate::ids::ContainerId;
 use crate::probes::http::HttpGetRequest;
 use crate::spec::api_values::EventReason;
 
-const USER_AGENT: &str = "kube-lifecycle/1.34";
+const PROGRAM: &str = "kube-lifecycle";
 
 /// The variants' names appear in events and in the log.
 #[derive(Clone, Copy, Debug)]
@@ -100,7 +100,7 @@ impl Executor {
         id: &ContainerId,
         action: &HTTPGetAction,
     ) -> Result<(), HookError> {
-        let get = HttpGetRequest::new(&self.probe_target(container, id), action, USER_AGENT)?;
+        let get = HttpGetRequest::new(&self.probe_target(container, id), action, PROGRAM)?;
         let cause = match get.send().await {
             Ok(response) => {
                 // A server may send its headers first and do the hook's work afterwards, so wait for the body.

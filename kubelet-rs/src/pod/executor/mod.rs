@@ -101,11 +101,7 @@ impl Executor {
             container_id: container_id.clone(),
             runtime: self.context.runtime.clone(),
             recorder: self.context.recorder.clone(),
-            exec_timeout_is_failure: self
-                .context
-                .config
-                .feature_gates
-                .enabled("ExecProbeTimeout"),
+            features: self.context.config.features,
         }
     }
 

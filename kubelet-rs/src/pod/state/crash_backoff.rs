@@ -1,5 +1,6 @@
 //! When a container that has exited may start again (`CrashLoopBackOff`).
 
+use component::features::Gate;
 use jiff::{SignedDuration, Timestamp};
 
 use super::container::{ContainerRecord, SIGKILL_EXIT_CODE, was_oom_killed};
@@ -27,7 +28,10 @@ impl CrashBackoffLimits {
     pub(crate) fn from_config(config: &Config) -> Self {
         let max = config.max_container_restart_period.try_into();
         Self {
-            initial: if config.feature_gates.reduces_crash_backoff() {
+            initial: if config
+                .features
+                .enabled(Gate::ReduceDefaultCrashLoopBackOffDecay)
+            {
                 REDUCED_INITIAL_BACKOFF_DELAY
             } else {
                 INITIAL_BACKOFF_DELAY

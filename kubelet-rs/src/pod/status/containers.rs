@@ -280,6 +280,7 @@ impl StatusBuilder<'_> {
             mount_path: mount.mount_path.clone(),
             read_only: read_only.then_some(true),
             recursive_read_only: read_only.then(|| recursive_read_only.to_string()),
+            volume_status: None,
         }
     }
 }

@@ -34,6 +34,10 @@ pub(super) fn status(state: &PodState, node: &NodeState, now: Timestamp) -> PodS
         // Admission refuses pods with resource claims.
         resource_claim_statuses: None,
         extended_resource_claim_status: None,
+        node_allocatable_resource_claim_statuses: None,
+        volume_health: None,
+        allocated_resources: None,
+        resources: None,
         // The resize conditions have replaced this field.
         resize: None,
         // The rest is filled in below.

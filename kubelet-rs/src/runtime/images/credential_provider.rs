@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use component::GoDuration;
 use component::document::{self, ErrorKind};
+use component::features::Gate;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
@@ -23,7 +24,7 @@ use crate::config::Config;
 
 const EXEC_TIMEOUT: Duration = Duration::from_secs(60);
 const GLOBAL_CACHE_KEY: &str = "";
-const TOKEN_GATE: &str = "KubeletServiceAccountTokenForCredentialProviders";
+const TOKEN_GATE: Gate = Gate::KubeletServiceAccountTokenForCredentialProviders;
 
 /// Why running a plugin gave no response.
 #[derive(Debug, thiserror::Error)]
@@ -152,7 +153,7 @@ pub(super) fn load(kubelet: &Config) -> Result<Vec<CredentialProvider>, document
             };
             provider.program = bin_dir.join(&provider.name);
             let violation = provider.token_attributes.as_ref().and_then(|attributes| {
-                if kubelet.feature_gates.enabled(TOKEN_GATE) {
+                if kubelet.features.enabled(TOKEN_GATE) {
                     attributes.violation(&provider.api_version)
                 } else {
                     Some(format!("needs the feature gate {TOKEN_GATE}"))
@@ -265,14 +266,18 @@ impl CredentialProvider {
         account: &Account,
     ) -> Result<CredentialProviderResponse, ExecError> {
         let issued = account.request_token().await?;
-        let token = issued.status.map(|status| status.token).unwrap_or_default();
+        let token = issued
+            .status
+            .and_then(|status| status.token)
+            .unwrap_or_default();
         request["serviceAccountToken"] = token.as_str().into();
         request["serviceAccountAnnotations"] = json!(account.annotations);
         let mut response = self.exec(&request).await?;
         let cache_type = self.token_attributes.as_ref().map(|given| given.cache_type);
         if cache_type == Some(TokenCacheType::Token) {
             // The credentials may last no longer than the token, which upstream replaces after 80% of its life.
-            let lifetime = issued.spec.expiration_seconds.unwrap_or_default();
+            let lifetime = issued.spec.and_then(|spec| spec.expiration_seconds);
+            let lifetime = lifetime.unwrap_or_default();
             let limit = Duration::from_secs(lifetime.unsigned_abs() / 5 * 4);
             let duration = response
                 .cache_duration

@@ -108,7 +108,8 @@ impl TokenAttributes {
 
     fn token_spec(&self, pod: &Pod) -> TokenRequestSpec {
         TokenRequestSpec {
-            audiences: vec![self.service_account_token_audience.clone()],
+            audiences: Some(vec![self.service_account_token_audience.clone()]),
+            attestations: None,
             expiration_seconds: None,
             bound_object_ref: Some(pod.bound_object_ref()),
         }
@@ -118,7 +119,7 @@ impl TokenAttributes {
 impl Account {
     pub(super) async fn request_token(&self) -> kube::Result<TokenRequest> {
         let request = TokenRequest {
-            spec: self.token_spec.clone(),
+            spec: Some(self.token_spec.clone()),
             ..TokenRequest::default()
         };
         self.api

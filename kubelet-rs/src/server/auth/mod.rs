@@ -12,6 +12,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use component::api::ApiObject;
+use component::features::Gate;
 use component::{Api, Causes, ClientHandle};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use k8s_openapi::api::authorization::v1::{
@@ -59,7 +60,7 @@ pub(super) async fn filter(
         .unwrap_or_default();
     let user = auth.authenticate(&chain, request.headers()).await;
     let user = user.ok_or_else(|| HttpError::new(StatusCode::UNAUTHORIZED, "Unauthorized"))?;
-    let fine_grained = auth.config.feature_gates.enabled("KubeletFineGrainedAuthz");
+    let fine_grained = auth.config.features.enabled(Gate::KubeletFineGrainedAuthz);
     auth.authorize(
         &user,
         Attributes::of(request.method(), request.uri().path(), fine_grained),
@@ -146,7 +147,7 @@ impl AuthFilter {
         let review = async {
             let _permit = self.token_review_permits.acquire().await;
             let spec = TokenReviewSpec {
-                token: Some(token.to_owned()),
+                token: token.to_owned(),
                 audiences: None,
             };
             let status = self

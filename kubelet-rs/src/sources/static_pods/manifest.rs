@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use component::document::{self, ErrorKind};
+use component::features::Gate;
 use k8s_openapi::api::core::v1::{Pod, Toleration};
 use kube::api::ObjectMeta;
 use serde_json::Value;
@@ -123,10 +124,7 @@ pub(super) fn from_document(mut written: Value, config: &Config) -> Result<Manif
     };
     defaults::default_pod_requests(&mut pod);
     validate(&pod)?;
-    if config
-        .feature_gates
-        .enabled("PreventStaticPodAPIReferences")
-    {
+    if config.features.enabled(Gate::PreventStaticPodAPIReferences) {
         forbid_api_references(&pod)?;
     }
     Ok(Manifest {

@@ -101,7 +101,7 @@ async fn download(url: &str, config: &Config) -> Result<bytes::Bytes, UrlError> 
     for _ in 0..=MAX_REDIRECTS {
         // The headers may hold credentials, so they do not follow a redirect to another server.
         let is_same_server = url.origin() == first.origin();
-        let response = get(&url, is_same_server.then_some(config)).await?;
+        let response = get(&url, config, is_same_server).await?;
         let location = response.headers().get(LOCATION);
         let location = location.and_then(|location| url.join(location.to_str().ok()?).ok());
         match (response.status(), location) {
@@ -117,7 +117,11 @@ async fn download(url: &str, config: &Config) -> Result<bytes::Bytes, UrlError> 
 }
 
 /// The API server's client serves, since it has the system's CAs and Go's rules for web proxies.
-async fn get(url: &Url, headers_from: Option<&Config>) -> Result<Response<Body>, tower::BoxError> {
+async fn get(
+    url: &Url,
+    config: &Config,
+    sends_headers: bool,
+) -> Result<Response<Body>, tower::BoxError> {
     let mut server = kube::Config::new(url.origin().ascii_serialization().parse()?);
     if url.scheme() == "http" {
         // No TLS is spoken, and the client would otherwise fail on a host that has no CA bundle.
@@ -129,9 +133,11 @@ async fn get(url: &Url, headers_from: Option<&Config>) -> Result<Response<Body>,
         server.auth_info.username = Some(decode(url.username()).into_owned());
         server.auth_info.password = Some(decode(password).into_owned().into());
     }
-    let client = blocking(move || connection::client(server, "kubelet")).await?;
+    let user_agent = config.features.release.user_agent("kubelet");
+    let client = blocking(move || connection::client(server, &user_agent)).await?;
     let mut request = Request::get(&url[Position::BeforePath..Position::AfterQuery]);
-    for (name, values) in headers_from
+    for (name, values) in sends_headers
+        .then_some(config)
         .iter()
         .flat_map(|config| &config.static_pod_url_header)
     {

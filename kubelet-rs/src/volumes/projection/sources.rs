@@ -123,7 +123,15 @@ impl Source {
                 };
                 let file = File {
                     owner,
-                    ..File::new(token.get(task).await?.token.into_bytes(), mode)
+                    ..File::new(
+                        token
+                            .get(task)
+                            .await?
+                            .token
+                            .unwrap_or_default()
+                            .into_bytes(),
+                        mode,
+                    )
                 };
                 Ok([(path.as_str().into(), file)].into())
             }

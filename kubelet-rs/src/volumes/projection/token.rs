@@ -54,7 +54,12 @@ impl Token {
         // As upstream's `GetServiceAccountToken`: keep a valid token, so that the volume's other files are still
         // updated.
         let now = Timestamp::now();
-        let is_valid = |token: &TokenRequestStatus| token.expiration_timestamp.0 > now;
+        let is_valid = |token: &TokenRequestStatus| {
+            token
+                .expiration_timestamp
+                .as_ref()
+                .is_some_and(|expiry| expiry.0 > now)
+        };
         let Some(current) = self.current.clone().filter(is_valid) else {
             return Err(error);
         };
@@ -66,15 +71,17 @@ impl Token {
     async fn renew(&mut self, task: &VolumeTask) -> Result<TokenRequestStatus, Error> {
         let TokenRequest {
             spec,
-            status: Some(status),
+            status: Some(status @ TokenRequestStatus { token: Some(_), .. }),
             ..
         } = self.request(task).await?
         else {
             failed_precondition!("the API server answered a token request with no token")
         };
         // Use the granted lifetime and not the expiry time, because the API server's clock may differ from ours.
-        let lifetime =
-            SignedDuration::from_secs(spec.expiration_seconds.unwrap_or(DEFAULT_LIFETIME_SECONDS));
+        let lifetime = SignedDuration::from_secs(
+            spec.and_then(|spec| spec.expiration_seconds)
+                .unwrap_or(DEFAULT_LIFETIME_SECONDS),
+        );
         self.renew_at = Timestamp::now()
             .checked_add(renewal_age(lifetime, fastrand::i64(0..MAX_JITTER_SECONDS)))
             .ok();
@@ -101,10 +108,8 @@ impl Token {
             failed_precondition!("the pod has no service account to get a token for")
         };
         let spec = TokenRequestSpec {
-            audiences: [self.audience.clone()]
-                .into_iter()
-                .filter(|audience| !audience.is_empty())
-                .collect(),
+            audiences: (!self.audience.is_empty()).then(|| vec![self.audience.clone()]),
+            attestations: None,
             expiration_seconds: self.lifetime_seconds,
             bound_object_ref: Some(pod.bound_object_ref()),
         };
@@ -112,7 +117,7 @@ impl Token {
             format!("get a token for service account {account:?}"),
             |client| async move {
                 let request = TokenRequest {
-                    spec,
+                    spec: Some(spec),
                     ..TokenRequest::default()
                 };
                 let accounts = Api::<ServiceAccount>::namespaced(client, &task.namespace);
