@@ -1,9 +1,11 @@
-//! Generates the messages, clients and servers of the plugin protocols from `proto/`.
+//! Generates the messages, clients and servers of CRI and the plugin protocols from `proto/`.
 
 use std::io;
 
-/// These carry secrets or service account tokens, so they get no `Debug` that could put them in a log.
-const SECRET_MESSAGES: [&str; 3] = [
+/// These carry secrets, tokens or registry credentials, so they get no `Debug` that could put them in a log.
+const SECRET_MESSAGES: [&str; 5] = [
+    ".runtime.v1.AuthConfig",
+    ".runtime.v1.PullImageRequest",
     ".csi.v1.NodeStageVolumeRequest",
     ".csi.v1.NodePublishVolumeRequest",
     ".csi.v1.NodeExpandVolumeRequest",
@@ -11,6 +13,14 @@ const SECRET_MESSAGES: [&str; 3] = [
 
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=proto");
+    tonic_prost_build::configure()
+        .build_transport(false)
+        .build_server(false)
+        .skip_debug(SECRET_MESSAGES)
+        .compile_protos(
+            &["proto/cri_runtime.proto", "proto/cri_image.proto"],
+            &["proto"],
+        )?;
     builder()
         .build_server(false)
         .skip_debug(SECRET_MESSAGES)

@@ -45,7 +45,7 @@ async fn version_and_status(runtime: &Runtime) -> Result<RuntimeStatus, Error> {
         version: RUNTIME_API_VERSION.to_owned(),
     };
     let version = runtime.call(request).await?;
-    let status = runtime.call(cri::StatusRequest { verbose: false }).await?;
+    let status = runtime.call(cri::StatusRequest {}).await?;
     let conditions = status.status.unwrap_or_default().conditions;
     let problem =
         |kind: &str, summary| match conditions.iter().find(|condition| condition.r#type == kind) {

@@ -56,14 +56,10 @@ impl Runtime {
     ) -> Result<(Vec<cri::PodSandbox>, Vec<cri::Container>), Error> {
         let filter = Some(cri::PodSandboxFilter {
             label_selector: label_selector.clone(),
-            ..Default::default()
         });
         let sandboxes = cri::ListPodSandboxRequest { filter };
         let containers = cri::ListContainersRequest {
-            filter: Some(cri::ContainerFilter {
-                label_selector,
-                ..Default::default()
-            }),
+            filter: Some(cri::ContainerFilter { label_selector }),
         };
         let (sandboxes, containers) =
             tokio::try_join!(self.call(sandboxes), self.call(containers))?;

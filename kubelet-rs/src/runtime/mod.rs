@@ -16,10 +16,11 @@ pub(crate) mod service;
 mod termination;
 pub(crate) mod translate;
 
+crate::grpc::generated_module!(cri, "runtime.v1");
+
 pub(crate) use client::Runtime;
 pub(crate) use error::Error;
 pub(crate) use images::{ImageManager, ImageReference, Keyring, PullingPod};
-pub(crate) use k8s_cri::v1 as cri;
 pub(crate) use outage::OutageDetector;
 pub(crate) use pleg::{Pleg, PlegEvent, RuntimePod, RuntimePods, start_pleg};
 pub(crate) use pod_status::{ContainerInstance, RuntimePodStatus, SandboxStatus};

@@ -93,6 +93,7 @@ calls! {
     runtime_service.remove_pod_sandbox(RemovePodSandboxRequest) -> RemovePodSandboxResponse as "remove_podsandbox";
     runtime_service.list_pod_sandbox(ListPodSandboxRequest) -> ListPodSandboxResponse as "list_podsandbox";
     runtime_service.pod_sandbox_status(PodSandboxStatusRequest) -> PodSandboxStatusResponse as "podsandbox_status";
+    runtime_service.update_pod_sandbox_resources(UpdatePodSandboxResourcesRequest) -> UpdatePodSandboxResourcesResponse as "update_podsandbox_resources";
 
     runtime_service.create_container(CreateContainerRequest) -> CreateContainerResponse as "create_container";
     runtime_service.start_container(StartContainerRequest) -> StartContainerResponse as "start_container";
@@ -102,6 +103,7 @@ calls! {
     runtime_service.container_status(ContainerStatusRequest) -> ContainerStatusResponse as "container_status";
     runtime_service.update_container_resources(UpdateContainerResourcesRequest) -> UpdateContainerResourcesResponse as "update_container";
     runtime_service.reopen_container_log(ReopenContainerLogRequest) -> ReopenContainerLogResponse as "reopen_container_log";
+    runtime_service.checkpoint_container(CheckpointContainerRequest) -> CheckpointContainerResponse as "checkpoint_container";
     runtime_service.container_stats(ContainerStatsRequest) -> ContainerStatsResponse as "container_stats";
     runtime_service.list_container_stats(ListContainerStatsRequest) -> ListContainerStatsResponse as "list_container_stats";
 

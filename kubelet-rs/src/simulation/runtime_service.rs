@@ -307,10 +307,7 @@ impl RuntimeService for SharedWorld {
             id,
             ..Default::default()
         });
-        respond(Ok(cri::ImageStatusResponse {
-            image,
-            ..Default::default()
-        }))
+        respond(Ok(cri::ImageStatusResponse { image }))
     }
 
     /// The registry has every image whose name does not begin with "absent".

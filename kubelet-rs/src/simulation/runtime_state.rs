@@ -344,7 +344,6 @@ impl RuntimeState {
         let event = cri::ContainerEventResponse {
             container_event_type: kind.into(),
             pod_sandbox_status: sandbox,
-            ..Default::default()
         };
         self.subscribers
             .retain(|subscriber| subscriber.unbounded_send(event.clone()).is_ok());

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use component::blocking;
-use k8s_cri::v1 as cri;
 use k8s_openapi::api::core::v1::{Container, VolumeMount};
 use tracing::Instrument;
 
@@ -15,7 +14,7 @@ use super::references::{container_path, nested_mount_points};
 use super::sub_path;
 use super::task::{MountKind, MountedVolume, volume_span};
 use crate::machine::has_selinux;
-
+use crate::runtime::cri;
 use crate::spec::expand::expand;
 use crate::spec::pod_fields::{MountPropagation, RecursiveReadOnly};
 

@@ -177,7 +177,6 @@ impl ImageManager {
 async fn image_status(runtime: &Runtime, image: &str) -> Result<Option<cri::Image>, Error> {
     let request = cri::ImageStatusRequest {
         image: Some(image_spec(image)),
-        verbose: false,
     };
     Ok(runtime.call(request).await?.image)
 }
@@ -199,7 +198,6 @@ async fn pull_image(
         let auth = credentials.next().map(|credential| cri::AuthConfig {
             username: credential.username,
             password: credential.password,
-            ..Default::default()
         });
         let request = cri::PullImageRequest {
             image: Some(cri::ImageSpec {

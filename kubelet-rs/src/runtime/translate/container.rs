@@ -87,7 +87,6 @@ pub(crate) fn container_config(
             resources: Some(resources::container(pod, container, host)),
             security_context: Some(security::container(pod, container, host, &options)?),
         }),
-        windows: None,
         cdi_devices: options.device_options.cdi_devices,
         image: Some(cri::ImageSpec {
             image: options.image.id,
@@ -98,7 +97,10 @@ pub(crate) fn container_config(
             .environment
             .into_pairs()
             .into_iter()
-            .map(|(key, value)| cri::KeyValue { key, value })
+            .map(|(key, value)| cri::KeyValue {
+                key,
+                value: value.into_bytes(),
+            })
             .collect(),
         mounts: options
             .device_options

@@ -116,7 +116,6 @@ pub(crate) fn sandbox_config(
             overhead: Some(resources::overhead(pod, host)),
             resources: Some(resources::sandbox(pod, host)),
         }),
-        windows: None,
     };
     Ok((config, warnings))
 }

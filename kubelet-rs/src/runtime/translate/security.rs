@@ -168,7 +168,6 @@ pub(super) fn container(
         capabilities: capabilities.map(|capabilities| cri::Capability {
             add_capabilities: capabilities.add.unwrap_or_default(),
             drop_capabilities: capabilities.drop.unwrap_or_default(),
-            add_ambient_capabilities: Vec::new(),
         }),
         privileged: privileged == Some(true),
         namespace_options: Some(namespace_options(
@@ -187,12 +186,11 @@ pub(super) fn container(
         masked_paths: unless_unmasked(&MASKED_PATHS, &host.machine.thermal_paths),
         readonly_paths: unless_unmasked(&READ_ONLY_PATHS, &[]),
         seccomp: Some(seccomp(seccomp_profile.or(pod_seccomp), host.config)?),
-        #[expect(deprecated, reason = "older runtimes read only this")]
+        // Deprecated, but older runtimes read only this.
         apparmor_profile: apparmor.as_ref().map(apparmor_name).unwrap_or_default(),
         apparmor: apparmor
             .map(|apparmor| named_profile(&apparmor.type_, apparmor.localhost_profile))
             .transpose()?,
-        ..Default::default()
     })
 }
 

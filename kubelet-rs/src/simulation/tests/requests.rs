@@ -89,7 +89,7 @@ fn an_ephemeral_container_can_read_its_resources_and_stays_in_a_shared_process_n
         .config
         .envs
         .into_iter()
-        .map(|pair| pair.value)
+        .map(|pair| String::from_utf8(pair.value).unwrap())
         .collect();
     assert_eq!(values, ["2", "node"]);
     assert_eq!(
