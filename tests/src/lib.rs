@@ -42,7 +42,9 @@ pub use node::{Node, Throwaway};
 pub use object_ext::ObjectExt;
 pub use pod::Pod;
 pub use prometheus::{Prometheus, metric_sum};
-pub use resources::{cgroup_tree, device_plugin, eviction, garbage_collection, resize, shutdown};
+pub use resources::{
+    cgroup_tree, device_plugin, eviction, garbage_collection, memory, resize, shutdown,
+};
 pub use serde_json::{Value, json};
 pub use spec::{BUSYBOX_IMAGE, IDLE_SCRIPT, TEST_SERVER_IMAGE, pod_manifest, yaml};
 pub use test::Test;

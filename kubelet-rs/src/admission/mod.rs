@@ -23,14 +23,13 @@ use crate::config::Config;
 use crate::ids::PodUid;
 use crate::machine::{Machine, NodeConditions};
 use crate::node::NodeState;
+use crate::resources::cgroups::QosRequests;
 use crate::spec::PodExt;
-use crate::spec::resources::{self, QosClass, ResourceAmounts};
+use crate::spec::resources::{self, ResourceAmounts};
 
 /// The scheduler may see a change to the Node a moment before the kubelet does, so a pod that does not fit is checked
 /// again after this delay.
 const REJECTION_DELAY: Duration = Duration::from_millis(500);
-/// No real total is negative, so the first one always counts as a change.
-const UNKNOWN_MILLICORES: i64 = -1;
 
 pub(crate) enum Decision {
     Admit,
@@ -55,8 +54,8 @@ pub(crate) struct Admission {
     allocations: HashMap<PodUid, Allocation>,
     /// By pod UID, when a pod first failed to fit. See [`REJECTION_DELAY`].
     first_failed_at: HashMap<PodUid, Instant>,
-    /// The total CPU requests of Burstable pods, which sets the weight of their QoS cgroup.
-    burstable_millicores: watch::Sender<i64>,
+    /// The totals that the cgroups of the QoS classes follow.
+    qos_requests: watch::Sender<Option<QosRequests>>,
 }
 
 impl Admission {
@@ -73,12 +72,12 @@ impl Admission {
             is_standalone,
             allocations: HashMap::new(),
             first_failed_at: HashMap::new(),
-            burstable_millicores: watch::Sender::new(UNKNOWN_MILLICORES),
+            qos_requests: watch::Sender::default(),
         }
     }
 
-    pub(crate) fn burstable_millicores(&self) -> watch::Receiver<i64> {
-        self.burstable_millicores.subscribe()
+    pub(crate) fn qos_requests(&self) -> watch::Receiver<Option<QosRequests>> {
+        self.qos_requests.subscribe()
     }
 
     /// Checks a new pod, and allocates its resources if it is admitted. With `may_wait`, a pod that does not fit
@@ -146,12 +145,12 @@ impl Admission {
 
     fn set_allocation(&mut self, pod: &Arc<Pod>) {
         self.allocations.insert(pod.pod_uid(), Allocation::of(pod));
-        self.update_burstable_millicores();
+        self.update_qos_requests();
     }
 
     pub(crate) fn release(&mut self, uid: &PodUid) {
         self.allocations.remove(uid);
-        self.update_burstable_millicores();
+        self.update_qos_requests();
     }
 
     /// Forgets the failed attempts of pods that are no longer desired.
@@ -170,18 +169,12 @@ impl Admission {
         allocatable
     }
 
-    fn update_burstable_millicores(&self) {
-        let burstable = self
-            .allocations
-            .values()
-            .filter(|allocation| allocation.qos == QosClass::Burstable);
-        let total = burstable
-            .filter_map(|allocation| allocation.requests.get("cpu").copied())
-            .fold(0, i64::saturating_add);
-        self.burstable_millicores.send_if_modified(|known| {
-            let has_changed = *known != total;
-            *known = total;
-            has_changed
-        });
+    fn update_qos_requests(&self) {
+        let mut totals = QosRequests::default();
+        for allocation in self.allocations.values() {
+            totals.add(allocation.qos, &allocation.requests);
+        }
+        self.qos_requests
+            .send_if_modified(|known| known.replace(totals) != Some(totals));
     }
 }

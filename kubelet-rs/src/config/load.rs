@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::error::Error;
+use super::memory::OLD_THROTTLING_FACTOR;
 use super::model::Config;
 use super::table::TABLE;
 use super::{sources, validate};
@@ -65,6 +66,12 @@ pub(crate) fn load_with_refusals(matches: &ArgMatches) -> Result<(Config, Vec<Er
         layers.set_default("tlsCertFile", certificate.to_string_lossy().into());
         layers.set_default("tlsPrivateKeyFile", key.to_string_lossy().into());
     }
+    if config.qos_reserved.memory.is_some() && !features.enabled(Gate::QOSReserved) {
+        let origin = layers.origin("qosReserved");
+        warnings.push(format!(
+            "{origin} has no effect without the feature gate QOSReserved."
+        ));
+    }
     config.configz = layers.document_with_defaults();
     config.warnings = warnings;
     Ok((config, refusals))
@@ -103,6 +110,12 @@ fn read_setting<T: DeserializeOwned + Default>(layers: &Layers, key: &str) -> Re
 fn set_dependent_defaults(layers: &mut Layers, features: Features) {
     if features.release >= Release::V1_35 {
         layers.set_default("failCgroupV1", true.into());
+    }
+    if features.release >= Release::V1_36 {
+        layers.set_default("memoryReservationPolicy", "None".into());
+    }
+    if features.release < Release::V1_37 {
+        layers.set_default("memoryThrottlingFactor", OLD_THROTTLING_FACTOR.into());
     }
     let parallel_pulls = layers.given("maxParallelImagePulls");
     if parallel_pulls.and_then(Value::as_i64) > Some(1) {

@@ -4,6 +4,7 @@ mod command;
 mod cpu_set;
 mod error;
 mod load;
+mod memory;
 mod model;
 mod node_allocatable;
 mod sources;
@@ -15,6 +16,7 @@ mod validate;
 pub(crate) use command::command;
 pub(crate) use cpu_set::CpuSet;
 pub(crate) use load::{emulated_release, load, load_with_refusals};
+pub(crate) use memory::MemoryReservationPolicy;
 pub(crate) use model::{
     AuthorizationMode, CgroupDriver, Config, ShutdownGracePeriodByPodPriority, SwapBehavior,
     TlsVersion,

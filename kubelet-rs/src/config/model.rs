@@ -13,6 +13,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use super::cpu_set::CpuSet;
+use super::memory::{MemoryReservationPolicy, QosReserved};
 use super::node_allocatable::NodeAllocatableEnforcement;
 use crate::quantity::{self, ResourceList};
 
@@ -157,6 +158,11 @@ pub(crate) struct Config {
     #[serde(rename = "singleProcessOOMKill", default)]
     pub(crate) single_process_oom_kill: bool,
     pub(crate) local_storage_capacity_isolation: bool,
+    pub(crate) memory_throttling_factor: Option<f64>,
+    /// Has no default before 1.36.
+    pub(crate) memory_reservation_policy: Option<MemoryReservationPolicy>,
+    #[serde(default)]
+    pub(crate) qos_reserved: QosReserved,
 
     pub(crate) eviction_hard: BTreeMap<String, String>,
     #[serde(default)]

@@ -30,6 +30,15 @@ impl Config {
     pub(crate) fn for_test(flags: &[&str]) -> Self {
         load(flags).unwrap()
     }
+
+    /// The configuration that these fields give in this release.
+    pub(crate) fn for_test_in(release: &str, fields: &str) -> Self {
+        load_in(release, fields).unwrap()
+    }
+}
+
+fn load_in(release: &str, fields: &str) -> Result<Config, Error> {
+    load_files(fields, &[], &["--emulated-version", release])
 }
 
 /// Loads a file, then drop-ins by their names, then flags.
@@ -268,6 +277,22 @@ fn errors_name_the_file_the_field_and_the_cause() {
             "field reservedSystemCPUs: \"3-1\" is not a CPU or a range",
         ),
         (
+            "memoryThrottlingFactor: 1.1",
+            "field memoryThrottlingFactor: must be more than 0",
+        ),
+        (
+            "memoryReservationPolicy: TieredReservation",
+            "field memoryReservationPolicy: needs the feature gate MemoryQoS",
+        ),
+        (
+            "qosReserved: {memory: 101%}",
+            "field qosReserved: \"101%\" is not a whole percentage",
+        ),
+        (
+            "qosReserved: {cpu: 1%}",
+            "field qosReserved: unknown field `cpu`",
+        ),
+        (
             "staticPodURL: /etc/pods",
             "field staticPodURL: must be an http or https URL",
         ),
@@ -292,6 +317,22 @@ fn errors_name_the_file_the_field_and_the_cause() {
         let error = load_files(file, &[], &[]).unwrap_err().to_string();
         assert!(error.contains(expected), "{file}: {error}");
     }
+}
+
+#[test]
+fn a_throttling_factor_needs_its_gate_only_from_1_37() {
+    let load = |release, factor: f64| {
+        let fields =
+            format!("featureGates: {{MemoryQoS: false}}\nmemoryThrottlingFactor: {factor}");
+        load_in(release, &fields)
+    };
+    assert!(load("1.36", 0.5).is_ok());
+    assert!(load("1.37", 0.9).is_ok());
+    let error = load("1.37", 0.5).unwrap_err().to_string();
+    assert!(
+        error.ends_with("needs the feature gate MemoryQoS"),
+        "{error}"
+    );
 }
 
 #[test]

@@ -3,10 +3,11 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::memory::{MemoryReservationPolicy, OLD_THROTTLING_FACTOR};
 use super::model::Config;
 use super::node_allocatable::{NodeAllocatableEnforcement, ReservedCgroup};
 use crate::quantity;
-use component::features::Gate;
+use component::features::{Gate, Release};
 
 /// A setting that breaks a rule.
 pub(super) struct Violation {
@@ -55,6 +56,7 @@ pub(super) fn validate(config: &Config) -> Result<(), Violation> {
     validate_pods(config)?;
     validate_shutdown(config)?;
     validate_reservations(config)?;
+    validate_memory_qos(config)?;
     validate_eviction(config)
 }
 
@@ -331,6 +333,31 @@ fn validate_reservations(config: &Config) -> Result<(), Violation> {
         }
     }
     Ok(())
+}
+
+fn validate_memory_qos(config: &Config) -> Result<(), Violation> {
+    let factor = config.memory_throttling_factor;
+    require(
+        factor.is_none_or(|factor| factor > 0.0 && factor <= 1.0),
+        "memoryThrottlingFactor",
+        "must be more than 0, and 1 at most",
+    )?;
+    if config.features.enabled(Gate::MemoryQoS) {
+        return Ok(());
+    }
+    let message = "needs the feature gate MemoryQoS";
+    // The old default passes, since tools have written it into files.
+    let is_chosen = factor.is_some_and(|factor| factor != OLD_THROTTLING_FACTOR);
+    require(
+        !is_chosen || config.features.release < Release::V1_37,
+        "memoryThrottlingFactor",
+        message,
+    )?;
+    require(
+        config.memory_reservation_policy != Some(MemoryReservationPolicy::TieredReservation),
+        "memoryReservationPolicy",
+        message,
+    )
 }
 
 fn validate_eviction(config: &Config) -> Result<(), Violation> {

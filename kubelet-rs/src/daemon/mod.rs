@@ -47,7 +47,7 @@ pub(crate) fn run(config: Config) -> Result<()> {
     if let Some(obstacle) = preflight::obstacles(&config, &machine).into_iter().next() {
         return Err(obstacle.error);
     }
-    host::prepare(&config)?;
+    host::prepare(&config, &machine)?;
     volumes::write_mounter_resolv_conf(&config);
     tracing::info!(
         version = config.features.release.version(),

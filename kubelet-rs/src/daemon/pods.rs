@@ -135,9 +135,7 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
     );
     tasks.spawn(
         "qos-cgroups",
-        cgroups
-            .clone()
-            .sync_burstable_cpu_shares(admission.burstable_millicores()),
+        cgroups.clone().sync_qos_cgroups(admission.qos_requests()),
     );
     let mirrored_pods = watch::Sender::default();
     tasks.spawn(

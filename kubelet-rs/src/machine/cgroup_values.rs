@@ -13,7 +13,7 @@ const MIB: i64 = 1 << 20;
 const GIB: i64 = 1 << 30;
 
 /// A CFS bandwidth limit, in microseconds.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct CpuQuota {
     pub(crate) period: i64,
     /// The CPU time allowed in each period, or `None` for no limit.

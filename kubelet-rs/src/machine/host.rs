@@ -5,12 +5,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use component::features::Gate;
 use component::mountinfo;
 use nix::mount::{MsFlags, mount};
 
 use super::Machine;
 use super::kernel_file::read_trimmed;
-use crate::config::{Config, CpuSet};
+use crate::config::{Config, CpuSet, MemoryReservationPolicy};
 use crate::spec::{CONTAINER_LOG_SYMLINK_DIR, PodDirectory};
 
 /// The sysctls that upstream's `setupKernelTunables` sets.
@@ -58,7 +59,7 @@ pub(crate) fn create_directories(config: &Config) -> Result<()> {
 }
 
 /// Sets the kernel's tunables, the root directory's propagation, and this process's limits.
-pub(crate) fn prepare(config: &Config) -> Result<()> {
+pub(crate) fn prepare(config: &Config, machine: &Machine) -> Result<()> {
     for TunableMismatch { path, wanted, .. } in mismatched_tunables() {
         fs::write(&path, wanted).with_context(|| format!("cannot set {path} to {wanted}"))?;
     }
@@ -70,6 +71,11 @@ pub(crate) fn prepare(config: &Config) -> Result<()> {
     }
     if let Err(error) = component::systemd::limit_open_files(config.max_open_files) {
         tracing::warn!(limit = error.limit, %error, "cannot apply maxOpenFiles in full");
+    }
+    let asks_for_memory_qos = config.memory_throttling_factor.is_some()
+        || config.memory_reservation_policy != Some(MemoryReservationPolicy::None);
+    if config.features.enabled(Gate::MemoryQoS) && asks_for_memory_qos && !machine.cgroup_v2 {
+        tracing::warn!("MemoryQoS has no effect, since this machine has cgroup v1");
     }
     Ok(())
 }

@@ -6,6 +6,7 @@ pub(crate) mod cgroup_values;
 mod conditions;
 pub(crate) mod host;
 mod kernel_file;
+pub(crate) mod memory_qos;
 mod netlink;
 mod system_info;
 pub(crate) mod systemd;
@@ -15,6 +16,7 @@ use std::io;
 use std::path::Path;
 
 use k8s_openapi::api::core::v1::NodeSystemInfo;
+use nix::unistd::{SysconfVar, sysconf};
 
 pub(crate) use self::allocatable::{eviction_threshold, reserved, to_resource_list};
 use self::cgroup_values::MILLICORES_PER_CORE;
@@ -28,10 +30,11 @@ use crate::spec::resources::ResourceAmounts;
 pub(crate) const CGROUP_MOUNT: &str = "/sys/fs/cgroup";
 /// The kernel's default for `pid_max`.
 const DEFAULT_PID_MAX: i64 = 32_768;
+const DEFAULT_PAGE_SIZE: i64 = 4096;
 const BYTES_PER_KIB: i64 = 1024;
 
 /// What the kubelet reads of the machine once, at its start.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Machine {
     pub(crate) capacity: ResourceAmounts,
     /// The capacity, less the reservations and the hard eviction thresholds.
@@ -40,6 +43,8 @@ pub(crate) struct Machine {
     pub(crate) swap_capacity: i64,
     /// The lower of `pid_max` and `threads-max`.
     pub(crate) max_pids: i64,
+    /// In bytes.
+    pub(crate) page_size: i64,
     pub(crate) cgroup_v2: bool,
     /// Whether the memory cgroup controller can limit swap.
     pub(crate) has_swap_controller: bool,
@@ -65,6 +70,7 @@ impl Machine {
             capacity,
             swap_capacity,
             max_pids: pid_limits.min().unwrap_or(DEFAULT_PID_MAX),
+            page_size: sysconf(SysconfVar::PAGE_SIZE)?.unwrap_or(DEFAULT_PAGE_SIZE),
             cgroup_v2,
             has_swap_controller: has_swap_controller(cgroup_v2),
             has_apparmor: Path::new("/sys/kernel/security/apparmor").exists()
@@ -77,6 +83,11 @@ impl Machine {
     /// The memory capacity in bytes.
     pub(crate) fn memory(&self) -> i64 {
         self.capacity.get("memory").copied().unwrap_or(0)
+    }
+
+    /// The memory capacity less the reservations. Unlike what is allocatable, it includes the eviction threshold.
+    pub(crate) fn unreserved_memory(&self, config: &Config) -> i64 {
+        (self.memory() - reserved(config, "memory")).max(0)
     }
 
     /// The name of each `hugepages-` resource, with its page size in bytes.

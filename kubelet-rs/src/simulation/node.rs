@@ -113,6 +113,16 @@ impl TestNode {
         self.kill_requests = None;
     }
 
+    /// Restarts the daemon with changed settings, or on a changed machine.
+    pub(super) fn reconfigure(&mut self, change: impl FnOnce(&mut Config, &mut Machine)) {
+        self.kill_daemon();
+        change(
+            Arc::make_mut(&mut self.config),
+            Arc::make_mut(&mut self.machine),
+        );
+        self.start_daemon();
+    }
+
     pub(super) fn restart_daemon(&mut self) {
         self.kill_daemon();
         self.start_daemon();

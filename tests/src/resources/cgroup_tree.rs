@@ -2,7 +2,7 @@
 
 use crate::{Daemon, Node, ObjectExt, Pod, Test, Throwaway, eventually};
 
-const LIMIT_FILES: &str = "cpu.shares cpu.cfs_quota_us cpu.cfs_period_us cpu.weight cpu.max memory.limit_in_bytes memory.max memory.swap.max pids.max";
+const LIMIT_FILES: &str = "cpu.shares cpu.cfs_quota_us cpu.cfs_period_us cpu.weight cpu.max memory.limit_in_bytes memory.max memory.min memory.low memory.high memory.swap.max pids.max";
 
 /// `PATH=VALUE` for every limit from `kubepods` down to the containers, with UIDs and IDs left out.
 fn limits(node: &Node) -> Vec<String> {

@@ -4,5 +4,6 @@ pub mod cgroup_tree;
 pub mod device_plugin;
 pub mod eviction;
 pub mod garbage_collection;
+pub mod memory;
 pub mod resize;
 pub mod shutdown;

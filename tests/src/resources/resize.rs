@@ -5,7 +5,7 @@ use crate::{Node, ObjectExt, Test, Value, eventually, holds_for, lab, seconds, y
 const READ_MEMORY_LIMIT_SCRIPT: &str =
     "cat /sys/fs/cgroup/memory.max 2>/dev/null || cat /sys/fs/cgroup/memory/memory.limit_in_bytes";
 
-fn resize(test: &Test, name: &str, resources: &str) {
+pub(super) fn resize(test: &Test, name: &str, resources: &str) {
     let patch = yaml(&format!(
         "spec: {{containers: [{{name: main, resources: {resources}}}]}}"
     ))

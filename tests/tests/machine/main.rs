@@ -78,6 +78,19 @@ fn the_cgroupfs_driver_cleans_up_and_builds_upstreams_tree_on_cgroup_v2() {
     cgroup_tree::compare_with_upstream(&node, 64);
 }
 
+#[test]
+fn memory_qos_and_qos_reserved_hold_on_cgroup_v2() {
+    let node = Throwaway::boot_vm();
+    node.join("{podPidsLimit: 64}");
+    node.until_ready();
+    for check in [memory::check_tiered_memory_qos, memory::check_qos_reserved] {
+        check(&node);
+        until_empty(&node);
+    }
+    node.reconfigure_kubelet("{featureGates: {MemoryQoS: true}}");
+    cgroup_tree::compare_with_upstream(&node, 64);
+}
+
 fn run_on_small_vm(checks: &[fn(&Node)]) -> Throwaway {
     let node = Throwaway::boot_vm();
     eviction::join_with_small_limits(&node);

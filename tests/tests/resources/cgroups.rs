@@ -19,3 +19,8 @@ fn both_kubelets_build_the_same_tree_through_cgroupfs() {
 fn enforced_reservations_limit_the_daemons_and_leave_the_rest_to_pods() {
     cgroup_tree::check_enforced_reservations(&Throwaway::ready(""));
 }
+
+#[test]
+fn qos_reserved_limits_the_lower_classes_as_pods_come_and_go() {
+    memory::check_qos_reserved(&Throwaway::ready(""));
+}

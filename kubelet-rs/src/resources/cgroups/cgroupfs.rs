@@ -9,6 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::backend::CgroupBackend;
 use super::limits::CgroupLimits;
 use crate::machine::cgroup_values::page_size_name;
+use crate::machine::memory_qos::MemoryControls;
 use crate::machine::{CGROUP_MOUNT, Machine};
 
 /// The value of `cpu.cfs_quota_us` for no limit.
@@ -56,6 +57,24 @@ impl CgroupBackend for Cgroupfs {
             }
         }
         Ok(())
+    }
+
+    fn memory_usage(&self, path: &str) -> io::Result<i64> {
+        let name = if self.is_v2 {
+            "memory.current"
+        } else {
+            "memory.usage_in_bytes"
+        };
+        read_bytes(&self.file(path, name))
+    }
+
+    fn memory_controls(&self, path: &str) -> io::Result<MemoryControls> {
+        let read = |name| read_bytes(&self.file(path, name)).map(Some);
+        Ok(MemoryControls {
+            min: read("memory.min")?,
+            low: read("memory.low")?,
+            high: read("memory.high")?,
+        })
     }
 
     /// If a cgroup cannot be removed, this kills its processes and fails, so that a retry can succeed.
@@ -116,13 +135,16 @@ impl Cgroupfs {
             .collect())
     }
 
+    /// On cgroup v1, a file's name begins with that of its hierarchy.
+    fn file(&self, path: &str, name: &str) -> PathBuf {
+        let hierarchy = name.split('.').next().filter(|_| !self.is_v2);
+        let root = self.mount.join(hierarchy.unwrap_or_default());
+        root.join(path.trim_start_matches('/')).join(name)
+    }
+
     /// The files to write, each with its value.
     pub(super) fn limit_files(&self, path: &str, limits: &CgroupLimits) -> Vec<(PathBuf, String)> {
-        let locate = |(name, value): (String, String)| {
-            let hierarchy = name.split('.').next().filter(|_| !self.is_v2);
-            let root = self.mount.join(hierarchy.unwrap_or_default());
-            (root.join(path.trim_start_matches('/')).join(name), value)
-        };
+        let locate = |(name, value): (String, String)| (self.file(path, &name), value);
         self.settings(limits).into_iter().map(locate).collect()
     }
 
@@ -160,7 +182,15 @@ impl Cgroupfs {
                 bytes.to_string(),
             )
         });
-        fixed.chain(huge_pages).collect()
+        let memory_controls = limits.memory_controls.files();
+        fixed.chain(memory_controls).chain(huge_pages).collect()
+    }
+}
+
+fn read_bytes(file: &Path) -> io::Result<i64> {
+    match fs::read_to_string(file).map_err(with_path(file))?.trim() {
+        "max" => Ok(i64::MAX),
+        number => number.parse().map_err(io::Error::other),
     }
 }
 

@@ -5,6 +5,7 @@ use k8s_openapi::api::core::v1::Pod;
 use crate::config::Config;
 use crate::machine::Machine;
 use crate::machine::cgroup_values::{CpuQuota, MAX_CPU_SHARES, MIN_CPU_SHARES, cpu_shares};
+use crate::machine::memory_qos::{MemoryControls, MemoryQos};
 use crate::quantity::{self, ResourceList};
 use crate::spec::resources;
 
@@ -12,11 +13,12 @@ use crate::spec::resources;
 const MAX_CPU_WEIGHT: i64 = 10_000;
 
 /// A limit that is None is left unchanged.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct CgroupLimits {
     pub(super) cpu_shares: Option<i64>,
     pub(super) cpu_quota: Option<CpuQuota>,
     pub(crate) memory: Option<i64>,
+    pub(crate) memory_controls: MemoryControls,
     pub(super) pids: Option<i64>,
     /// Pairs of a page size and its limit, both in bytes.
     pub(super) huge_pages: Vec<(i64, i64)>,
@@ -36,6 +38,7 @@ impl CgroupLimits {
             }),
             cpu_quota: CpuQuota::new(limit("cpu"), config).filter(|quota| quota.quota.is_some()),
             memory: limit("memory"),
+            memory_controls: MemoryQos::new(config, machine).of_pod(pod),
             pids: Some(config.pod_pids_limit).filter(|limit| *limit > 0),
             huge_pages: machine
                 .huge_page_sizes()
@@ -64,6 +67,7 @@ impl CgroupLimits {
             cpu_shares: Some(cpu_shares(of_capacity("cpu"))),
             cpu_quota: None,
             memory: Some(of_capacity("memory")),
+            memory_controls: MemoryControls::default(),
             pids: Some(available("pid", machine.max_pids)),
             huge_pages: machine
                 .huge_page_sizes()
@@ -73,12 +77,17 @@ impl CgroupLimits {
     }
 
     /// For the cgroup of `systemReserved` or `kubeReserved`.
-    pub(super) fn of_reserved(reserved: &ResourceList, is_compressible_only: bool) -> Self {
+    pub(super) fn of_reserved(
+        reserved: &ResourceList,
+        is_compressible_only: bool,
+        memory_qos: MemoryQos,
+    ) -> Self {
         let amount = |resource| quantity::amount_in_list(Some(reserved), resource);
         let incompressible = |resource| amount(resource).filter(|_| !is_compressible_only);
         Self {
             cpu_shares: amount("cpu").map(cpu_shares),
             memory: incompressible("memory"),
+            memory_controls: memory_qos.of_reserved(incompressible("memory")),
             pids: incompressible("pid"),
             ..Self::default()
         }
@@ -96,6 +105,10 @@ impl CgroupLimits {
             cpu_shares: self.cpu_shares.max(other.cpu_shares),
             cpu_quota,
             memory: self.memory.max(self.memory.and(other.memory)),
+            memory_controls: MemoryControls {
+                high: self.memory_controls.high.max(other.memory_controls.high),
+                ..self.memory_controls
+            },
             ..self
         }
     }
@@ -103,6 +116,13 @@ impl CgroupLimits {
     pub(super) fn with_cpu_shares(cpu_shares: i64) -> Self {
         Self {
             cpu_shares: Some(cpu_shares),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn with_memory_controls(memory_controls: MemoryControls) -> Self {
+        Self {
+            memory_controls,
             ..Self::default()
         }
     }

@@ -5,6 +5,7 @@ mod backend;
 mod cgroupfs;
 mod limits;
 mod name;
+mod qos;
 mod reserved;
 mod systemd;
 
@@ -13,18 +14,18 @@ use std::io;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
-use tokio::sync::watch;
 
 pub(crate) use self::backend::CgroupBackend;
 pub(crate) use self::cgroupfs::Cgroupfs;
 pub(crate) use self::limits::CgroupLimits;
 use self::name::CgroupName;
+pub(crate) use self::qos::QosRequests;
 use self::reserved::Target;
 pub(crate) use self::reserved::missing_reserved_cgroups;
 use crate::config::{CgroupDriver, Config};
 use crate::ids::PodUid;
 use crate::machine::Machine;
-use crate::machine::cgroup_values::{MIN_CPU_SHARES, cpu_shares};
+use crate::machine::cgroup_values::MIN_CPU_SHARES;
 use crate::metrics::CGROUP_MANAGER_DURATION;
 use crate::spec::PodExt;
 use crate::spec::resources::{self, QosClass};
@@ -80,20 +81,8 @@ impl CgroupManager {
             )
             .await?;
         cgroups.enforce_reserved().await?;
+        cgroups.clear_stale_memory_controls().await?;
         Ok(cgroups)
-    }
-
-    /// Keeps the CPU weight of the Burstable cgroup at the sum of its pods' CPU requests.
-    pub(crate) async fn sync_burstable_cpu_shares(self, mut millicores: watch::Receiver<i64>) {
-        while millicores.changed().await.is_ok() {
-            let limits = CgroupLimits::with_cpu_shares(cpu_shares(*millicores.borrow_and_update()));
-            if let Err(error) = self
-                .ensure(&self.qos_cgroup(QosClass::Burstable), limits)
-                .await
-            {
-                tracing::warn!(%error, "cannot update the burstable tier's CPU weight");
-            }
-        }
     }
 
     /// The path of the cgroup that holds all pods, relative to the cgroup mount.
@@ -159,7 +148,7 @@ impl CgroupManager {
 
     /// Applies `enforceNodeAllocatable` to the system-reserved and kube-reserved cgroups.
     async fn enforce_reserved(&self) -> Result<(), Error> {
-        for (cgroup, limits) in reserved::enforced(&self.config, self.driver) {
+        for (cgroup, limits) in reserved::enforced(&self.config, &self.machine, self.driver) {
             match cgroup {
                 Target::Slice(slice) => self.ensure(&slice, limits).await?,
                 Target::Existing(path) => {

@@ -7,6 +7,7 @@ use super::limits::CgroupLimits;
 use super::name::CgroupName;
 use crate::config::{CgroupDriver, Config, NodeAllocatableEnforcement, ReservedCgroup};
 use crate::machine::Machine;
+use crate::machine::memory_qos::MemoryQos;
 
 pub(super) enum Target {
     /// systemd creates it if need be.
@@ -15,7 +16,12 @@ pub(super) enum Target {
     Existing(String),
 }
 
-pub(super) fn enforced(config: &Config, driver: CgroupDriver) -> Vec<(Target, CgroupLimits)> {
+pub(super) fn enforced(
+    config: &Config,
+    machine: &Machine,
+    driver: CgroupDriver,
+) -> Vec<(Target, CgroupLimits)> {
+    let memory_qos = MemoryQos::new(config, machine);
     let of_entry = |entry: &NodeAllocatableEnforcement| {
         let NodeAllocatableEnforcement::Reserved {
             cgroup,
@@ -32,7 +38,7 @@ pub(super) fn enforced(config: &Config, driver: CgroupDriver) -> Vec<(Target, Cg
         let slice = CgroupName::of_slice(&path).filter(|_| driver == CgroupDriver::Systemd);
         Some((
             slice.map_or(Target::Existing(path), Target::Slice),
-            CgroupLimits::of_reserved(reserved, is_compressible_only),
+            CgroupLimits::of_reserved(reserved, is_compressible_only, memory_qos),
         ))
     };
     let entries = config.enforce_node_allocatable.iter();
@@ -53,6 +59,6 @@ pub(crate) fn missing_reserved_cgroups(
             files.map(|(file, _)| file).find(|file| !file.exists())
         }
     };
-    let cgroups = enforced(config, driver).into_iter();
+    let cgroups = enforced(config, machine, driver).into_iter();
     cgroups.filter_map(first_missing).collect()
 }

@@ -4,6 +4,7 @@ use zbus::Variant;
 
 use super::limits::CgroupLimits;
 use crate::machine::cgroup_values::CpuQuota;
+use crate::machine::memory_qos::MemoryControls;
 use crate::machine::systemd::{Error, call};
 
 const MICROSECONDS_PER_SECOND: i64 = 1_000_000;
@@ -60,6 +61,10 @@ fn properties(limits: &CgroupLimits, is_v2: bool) -> Properties {
             runtime.saturating_mul(MICROSECONDS_PER_SECOND) / quota.period
         })
     };
+    let memory_high = limits.memory_controls.high.map(|bytes| match bytes {
+        MemoryControls::UNTHROTTLED => INFINITY,
+        bytes => bytes,
+    });
     let numbers = [
         if is_v2 {
             ("CPUWeight", limits.cpu_weight())
@@ -75,6 +80,9 @@ fn properties(limits: &CgroupLimits, is_v2: bool) -> Properties {
             limits.cpu_quota.map(|quota| quota.period),
         ),
         ("CPUQuotaPerSecUSec", limits.cpu_quota.map(per_second)),
+        ("MemoryMin", limits.memory_controls.min),
+        ("MemoryLow", limits.memory_controls.low),
+        ("MemoryHigh", memory_high),
         ("TasksMax", limits.pids),
     ];
     let numbers = numbers

@@ -5,6 +5,7 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use super::options::NodeContext;
 use crate::config::SwapBehavior;
 use crate::machine::cgroup_values::{CpuQuota, cpu_shares, page_size_name};
+use crate::machine::memory_qos::MemoryQos;
 use crate::quantity;
 use crate::runtime::cri;
 use crate::spec::resources::{self, QosClass};
@@ -41,6 +42,10 @@ pub(crate) fn container(
         resources
             .unified
             .insert("memory.oom.group".to_owned(), "1".to_owned());
+    }
+    if host.machine.cgroup_v2 {
+        let controls = MemoryQos::new(host.config, host.machine).of_container(pod, container);
+        resources.unified.extend(controls.files());
     }
     if host.machine.has_swap_controller && host.machine.cgroup_v2 {
         resources.unified.insert(

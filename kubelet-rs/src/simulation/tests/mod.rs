@@ -4,6 +4,7 @@
 mod api_faults;
 mod faults;
 mod health;
+mod memory;
 mod probes;
 mod replacements;
 mod requests;
