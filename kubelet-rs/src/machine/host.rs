@@ -60,9 +60,7 @@ pub(crate) fn create_directories(config: &Config) -> Result<()> {
 
 /// Sets the kernel's tunables, the root directory's propagation, and this process's limits.
 pub(crate) fn prepare(config: &Config, machine: &Machine) -> Result<()> {
-    for TunableMismatch { path, wanted, .. } in mismatched_tunables() {
-        fs::write(&path, wanted).with_context(|| format!("cannot set {path} to {wanted}"))?;
-    }
+    set_tunables(config, machine)?;
     ensure_shared_mount(&config.root_dir)
         .with_context(|| format!("cannot make {} a shared mount", config.root_dir.display()))?;
     // A node that runs in a container may lack the privileges for these two, and works without them.
@@ -76,6 +74,25 @@ pub(crate) fn prepare(config: &Config, machine: &Machine) -> Result<()> {
         || config.memory_reservation_policy != Some(MemoryReservationPolicy::None);
     if config.features.enabled(Gate::MemoryQoS) && asks_for_memory_qos && !machine.cgroup_v2 {
         tracing::warn!("MemoryQoS has no effect, since this machine has cgroup v1");
+    }
+    Ok(())
+}
+
+/// The tunables belong to the whole kernel, so a user namespace normally cannot set them.
+fn set_tunables(config: &Config, machine: &Machine) -> Result<()> {
+    for TunableMismatch { path, wanted, .. } in mismatched_tunables() {
+        let Err(error) = fs::write(&path, wanted) else {
+            continue;
+        };
+        let failure = format!("cannot set {path} to {wanted}");
+        if !machine.is_in_user_namespace {
+            return Err(error).context(failure);
+        }
+        if !config.features.enabled(Gate::KubeletInUserNamespace) {
+            let advice = "in a user namespace, turn on the feature gate KubeletInUserNamespace";
+            return Err(error).context(format!("{failure} ({advice})"));
+        }
+        tracing::info!(%error, "{failure}, as is usual in a user namespace");
     }
     Ok(())
 }

@@ -49,6 +49,8 @@ pub(crate) struct Machine {
     /// Whether the memory cgroup controller can limit swap.
     pub(crate) has_swap_controller: bool,
     pub(crate) has_apparmor: bool,
+    /// Whether the kubelet itself is in a user namespace, as on a rootless node.
+    pub(crate) is_in_user_namespace: bool,
     /// The CPUs' `thermal_throttle` directories. Containers have them masked, since the counters are a side channel.
     pub(crate) thermal_paths: Vec<String>,
     /// The Node's `status.nodeInfo`, without the runtime's version.
@@ -65,6 +67,7 @@ impl Machine {
         let pid_limits = ["/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max"]
             .into_iter()
             .filter_map(|file| read_trimmed(file).parse().ok());
+        let is_in_user_namespace = is_nested_uid_map(fs::read_to_string("/proc/self/uid_map").ok());
         Ok(Self {
             allocatable: allocatable::from_capacity(&capacity, config),
             capacity,
@@ -75,8 +78,9 @@ impl Machine {
             has_swap_controller: has_swap_controller(cgroup_v2),
             has_apparmor: Path::new("/sys/kernel/security/apparmor").exists()
                 && read_trimmed("/sys/module/apparmor/parameters/enabled") == "Y",
+            is_in_user_namespace,
             thermal_paths: thermal_paths(Path::new("/sys/devices/system/cpu")),
-            system_info: system_info::read(config.features.release, swap_capacity),
+            system_info: system_info::read(config.features, swap_capacity, is_in_user_namespace),
         })
     }
 
@@ -154,6 +158,11 @@ fn has_swap_controller(cgroup_v2: bool) -> bool {
     Path::new(&limit_file).exists()
 }
 
+/// The initial user namespace maps every ID to itself. A kernel without user namespaces has no map.
+fn is_nested_uid_map(uid_map: Option<String>) -> bool {
+    uid_map.is_some_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
+}
+
 fn thermal_paths(cpus: &Path) -> Vec<String> {
     let entries = fs::read_dir(cpus).into_iter().flatten().flatten();
     let paths = entries
@@ -195,6 +204,14 @@ pub(crate) fn has_selinux() -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_whole_identity_map_is_the_initial_user_namespace() {
+        let is_nested = |map: &str| is_nested_uid_map(Some(map.to_owned()));
+        assert!(!is_nested("         0          0 4294967295\n"));
+        assert!(is_nested("0 1000 1\n1 100000 65536\n"));
+        assert!(!is_nested_uid_map(None));
+    }
 
     #[test]
     fn only_thermal_counters_that_exist_are_listed() {

@@ -1,12 +1,16 @@
 //! The Node's `status.nodeInfo`.
 
-use component::features::Release;
+use component::features::{Features, Gate, Release};
 use k8s_openapi::api::core::v1::{NodeSwapStatus, NodeSystemInfo};
 
 use super::kernel_file::read_trimmed;
 
 /// Leaves the runtime's version empty. Blocks.
-pub(super) fn read(release: Release, swap: i64) -> NodeSystemInfo {
+pub(super) fn read(features: Features, swap: i64, is_in_user_namespace: bool) -> NodeSystemInfo {
+    let release = features.release;
+    // An older API server drops the field, so the status would never look up to date.
+    let reports_user_namespace =
+        release >= Release::V1_37 && features.enabled(Gate::KubeletInUserNamespace);
     let os_release = [
         read_trimmed("/etc/os-release"),
         read_trimmed("/usr/lib/os-release"),
@@ -33,7 +37,7 @@ pub(super) fn read(release: Release, swap: i64) -> NodeSystemInfo {
         }),
         container_runtime_version: String::new(),
         kube_proxy_version: String::new(),
-        running_in_user_namespace: None,
+        running_in_user_namespace: reports_user_namespace.then_some(is_in_user_namespace),
     }
 }
 
@@ -44,5 +48,22 @@ pub(crate) fn architecture() -> &'static str {
         "aarch64" => "arm64",
         "powerpc64" => "ppc64le",
         other => other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_user_namespace_is_reported_from_1_37_unless_its_gate_is_off() {
+        let reported = |release, is_on, is_in_user_namespace| {
+            let features = Features::of(release).with(Gate::KubeletInUserNamespace, is_on);
+            read(features, 0, is_in_user_namespace).running_in_user_namespace
+        };
+        assert_eq!(reported(Release::V1_37, true, true), Some(true));
+        assert_eq!(reported(Release::V1_37, true, false), Some(false));
+        assert_eq!(reported(Release::V1_37, false, true), None);
+        assert_eq!(reported(Release::V1_36, true, true), None);
     }
 }

@@ -5,5 +5,6 @@ mod devices;
 mod eviction;
 mod eviction_order;
 mod garbage_collection;
+mod host;
 mod resize;
 mod shutdown;
