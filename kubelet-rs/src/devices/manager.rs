@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use component::{Tasks, blocking};
-use k8s_openapi::api::core::v1::{Container, Pod};
+use k8s_openapi::api::core::v1::{Container, Pod, PodStatus};
 use prost::Message;
 use tokio::sync::watch;
 
@@ -45,6 +45,28 @@ impl DeviceManager {
 
     pub(crate) fn subscribe(&self) -> watch::Receiver<DeviceState> {
         self.state.subscribe()
+    }
+
+    /// Adds the health of the regular containers' devices. Once those are released, `last` says what they were, so
+    /// that a pod which has failed still shows the device that was to blame.
+    pub(crate) fn add_health(&self, uid: &PodUid, status: &mut PodStatus, last: &PodStatus) {
+        let state = self.state.borrow();
+        for container in status.container_statuses.iter_mut().flatten() {
+            let current = state.allocated_resources_status(uid, &container.name);
+            container.allocated_resources_status = if current.is_empty() {
+                let mut known = last.container_statuses.iter().flatten();
+                let known = known.find(|known| known.name == container.name);
+                known.and_then(|known| known.allocated_resources_status.clone())
+            } else {
+                Some(current)
+            };
+        }
+    }
+
+    /// Whether any device is allocated to the pod.
+    pub(crate) fn has_devices(&self, uid: &PodUid) -> bool {
+        let state = self.state.borrow();
+        state.allocations.keys().any(|key| key.pod_uid == *uid)
     }
 
     /// The UIDs of the pods that have devices.

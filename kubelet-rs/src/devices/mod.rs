@@ -5,6 +5,7 @@ mod client;
 mod error;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
+mod health;
 mod list_and_watch;
 mod manager;
 mod pod_resources;

@@ -79,6 +79,7 @@ impl DeviceState {
         })
     }
 
+    /// For a plugin that has gone. An empty health counts as unhealthy, and is shown to pods as unknown.
     pub(super) fn mark_unhealthy(&mut self, resource: &str) {
         for device in self.devices.entry(resource.to_owned()).or_default() {
             device.health.clear();

@@ -1,6 +1,6 @@
 //! Runs the device plugin of `tests/plugin` as a pod, and checks how its devices are allocated.
 
-use crate::{Node, ObjectExt, Pod, Test, eventually, lab};
+use crate::{Node, ObjectExt, Pod, Test, Value, eventually, json, lab, upstream_kubelet_fails};
 
 pub const RESOURCE_NAME: &str = "example.com/widget";
 const CDI_SPEC: &str = r#"{"cdiVersion": "0.5.0", "kind": "example.com/widget",
@@ -151,6 +151,37 @@ pub fn check_chosen_before_the_sandbox(node: &Node) {
     assert_eq!(devices_after_restart(&pod), "c");
 }
 
+/// Needs the gate `ResourceHealthStatus`.
+pub fn check_health_in_pod_status(node: &Node) {
+    let test = Test::new();
+    let plugin = deploy(&test, node);
+    let shows = |pod: &Value, id: &str, health: &str| {
+        let devices = json!([{"resourceID": id, "health": health}]);
+        pod["status"]["containerStatuses"][0]["allocatedResourcesStatus"]
+            == json!([{"name": RESOURCE_NAME, "resources": devices}])
+    };
+    let container = format!("{{resources: {{limits: {{{RESOURCE_NAME}: 1}}}}}}");
+    let job = format!("{{restartPolicy: Never, containers: [{container}]}}");
+    let job = test.pod("job", node.spec(job));
+    job.until_ready();
+    job.until("a healthy device", |pod| shows(pod, "c", "Healthy"));
+    let holder = pod_with_devices(&test, node, "holder", 1);
+    holder.until("a healthy device", |pod| shows(pod, "b", "Healthy"));
+
+    node.sh("touch /var/lib/kubelet/device-plugins/sick-c");
+    job.until("a sick device", |pod| shows(pod, "c", "Unhealthy"));
+    job.try_sh("main", "kill 1");
+    let ended = job.until("its end", |pod| pod.phase() != "Running");
+    assert!(shows(&ended, "c", "Unhealthy"), "{}", ended["status"]);
+    assert!(shows(&holder.get(), "b", "Healthy"));
+
+    plugin.delete();
+    until_device_count(node, "3", "0");
+    upstream_kubelet_fails("it goes on showing the last health", || {
+        holder.until("an unknown health", |pod| shows(pod, "b", "Unknown"));
+    });
+}
+
 pub fn check_failing_plugin(node: &Node) {
     let test = Test::new();
     let switch = |command: &str, method: &str| {
@@ -167,11 +198,12 @@ pub fn check_failing_plugin(node: &Node) {
         &format!("[device, {RESOURCE_NAME}]"),
         "Always",
     );
-    eventually("its refusal", || {
-        plugin
-            .logs("main")
-            .contains("failed to get device plugin options")
+    eventually("its refusal, with the plugin's own error", || {
+        plugin.logs("main").lines().any(|line| {
+            line.contains("failed to get device plugin options") && line.contains("told to fail")
+        })
     });
+    assert!(node.get()["status"]["capacity"][RESOURCE_NAME].is_null());
     switch("rm", "GetDevicePluginOptions");
     until_device_count(node, "0", "0");
 }

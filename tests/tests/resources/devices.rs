@@ -21,3 +21,9 @@ fn devices_are_chosen_before_the_sandbox_and_kept_when_they_turn_unhealthy() {
 fn a_plugin_that_fails_is_refused_or_offers_nothing() {
     device_plugin::check_failing_plugin(&Throwaway::ready(""));
 }
+
+#[test]
+fn a_pods_status_shows_the_health_of_its_devices() {
+    let node = Throwaway::ready("{featureGates: {ResourceHealthStatus: true}}");
+    device_plugin::check_health_in_pod_status(&node);
+}

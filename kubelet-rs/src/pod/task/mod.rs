@@ -78,6 +78,7 @@ impl PodTask {
 
     async fn sync_until_terminated(&mut self) {
         let mut node_state = self.context.node_state.clone();
+        let mut devices = self.context.devices.subscribe();
         let mut observe_backoff = OBSERVE_BACKOFF;
         loop {
             let mut retry_delay = None;
@@ -118,6 +119,10 @@ impl PodTask {
             }
             self.background.reconcile(&self.state, &executor);
             let sleep = retry_delay.or(plan.replan_at.map(|time| self.context.clock.until(time)));
+            let has_devices = self
+                .context
+                .devices
+                .has_devices(&self.state.pod().pod_uid());
 
             tokio::select! {
                 event = self.background.next_event() => {
@@ -126,6 +131,7 @@ impl PodTask {
                 Ok(()) = self.supervisor.updates.changed() => self.apply_update(),
                 () = self.supervisor.resync.notified() => self.state.mark_stale(),
                 Ok(()) = node_state.changed() => {}
+                Ok(()) = devices.changed(), if has_devices => {}
                 () = tokio::time::sleep(sleep.unwrap_or_default()), if sleep.is_some() => {}
             }
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use component::features::Gate;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodStatus};
 use tokio::time::Instant;
@@ -74,7 +75,18 @@ impl StatusPublisher {
     /// Computes and publishes the status, and returns the pod with that status.
     pub(super) fn publish(&mut self, state: &mut PodState, now: Timestamp) -> Arc<Pod> {
         let node_state = self.context.node_state();
-        let status = status(state, &node_state, now);
+        let mut status = status(state, &node_state, now);
+        if self
+            .context
+            .config
+            .features
+            .enabled(Gate::ResourceHealthStatus)
+        {
+            let uid = state.pod().pod_uid();
+            self.context
+                .devices
+                .add_health(&uid, &mut status, state.last_status());
+        }
         self.record_network_not_ready(state, &node_state);
         self.record_failure(state);
         let unchanged = self.last_published.as_ref().filter(|last| {
