@@ -191,6 +191,7 @@ async fn spawn_server(
     let stats = StatsProvider::new(
         &context.tasks,
         context.config.clone(),
+        &context.machine,
         context.pod_store.clone(),
         context.runtime.clone(),
         context.volumes.clone(),

@@ -37,12 +37,16 @@ pub(crate) fn eviction_threshold(text: &str, capacity: i64) -> i64 {
     }
 }
 
-pub(super) fn from_capacity(capacity: &ResourceAmounts, config: &Config) -> ResourceAmounts {
-    let huge_page_bytes: i64 = capacity
+pub(super) fn huge_page_bytes(capacity: &ResourceAmounts) -> i64 {
+    capacity
         .iter()
         .filter(|(name, _)| name.starts_with("hugepages-"))
         .map(|(_, bytes)| bytes)
-        .sum();
+        .sum()
+}
+
+pub(super) fn from_capacity(capacity: &ResourceAmounts, config: &Config) -> ResourceAmounts {
+    let huge_page_bytes = huge_page_bytes(capacity);
     let allocatable = |name: &str, capacity: i64| {
         let hard_threshold = |signal| {
             config

@@ -94,6 +94,11 @@ impl Machine {
         (self.memory() - reserved(config, "memory")).max(0)
     }
 
+    /// The memory that is set aside as huge pages, in bytes.
+    pub(crate) fn huge_page_bytes(&self) -> i64 {
+        allocatable::huge_page_bytes(&self.capacity)
+    }
+
     /// The name of each `hugepages-` resource, with its page size in bytes.
     pub(crate) fn huge_page_sizes(&self) -> impl Iterator<Item = (&str, i64)> {
         self.capacity.keys().filter_map(|name| {

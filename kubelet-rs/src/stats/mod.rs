@@ -23,20 +23,21 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use component::Tasks;
+use component::features::Gate;
 use jiff::Timestamp;
 use tokio::sync::OnceCell;
 
 use self::cgroup_reader::{CgroupReader, MetricSet};
 use self::cpu_rates::{CpuRates, MIN_RATE_INTERVAL};
 
-pub(crate) use self::observations::Observation;
+pub(crate) use self::observations::{DiskLayout, Observation};
 use self::sample::{Sample, SystemContainer};
 use self::summary::Summary;
 use self::summary_builder::{StorageStats, SummaryBuilder};
 use self::volumes::VolumeStatsCache;
 use self::writable_layers::WritableLayerCache;
 use crate::config::Config;
-use crate::machine::CGROUP_MOUNT;
+use crate::machine::{CGROUP_MOUNT, Machine};
 use crate::pod_store::PodStore;
 use crate::runtime::{Runtime, cri};
 pub(crate) use crate::volumes::DiskUsage;
@@ -66,6 +67,8 @@ struct Shared {
     writable_layers: WritableLayerCache,
     cgroups: CgroupReader,
     system_cgroups: Vec<(SystemContainer, String)>,
+    /// Bytes of huge pages that are taken off the node's available memory, since no working set includes them.
+    unavailable_memory: u64,
     started_at: Timestamp,
     cpu_rates: Mutex<CpuRates>,
     last_image_fs_info: Mutex<cri::ImageFsInfoResponse>,
@@ -77,6 +80,7 @@ impl StatsProvider {
     pub(crate) fn new(
         tasks: &Tasks,
         config: Arc<Config>,
+        machine: &Machine,
         pods: PodStore,
         runtime: Runtime,
         volumes: VolumeManager,
@@ -92,7 +96,13 @@ impl StatsProvider {
             .into_iter()
             .filter_map(|(container, path)| Some((container, path.filter(|path| path != "/")?)))
             .collect();
+        let unavailable_memory = if config.features.enabled(Gate::HugepageAwareEviction) {
+            machine.huge_page_bytes().unsigned_abs()
+        } else {
+            0
+        };
         Self(Arc::new(Shared {
+            unavailable_memory,
             volume_stats: VolumeStatsCache::new(
                 tasks.clone(),
                 volumes.clone(),
@@ -230,6 +240,7 @@ impl Shared {
     fn summary_builder<'a>(&'a self, cpu_rates: &'a CpuRates) -> SummaryBuilder<'a> {
         SummaryBuilder {
             config: &self.config,
+            unavailable_memory: self.unavailable_memory,
             started_at: self.started_at,
             cpu_rates,
         }

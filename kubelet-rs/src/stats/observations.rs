@@ -6,6 +6,7 @@ use super::cgroup_reader::MetricSet;
 use super::sample::SystemContainer;
 use super::summary::FsStats;
 use super::{Shared, StatsProvider, rlimit};
+use crate::runtime::cri;
 use crate::volumes::are_on_same_file_system;
 
 /// How much of a resource is available, as upstream's `signalObservation`.
@@ -25,9 +26,25 @@ pub(crate) struct MemoryObservations {
 pub(crate) struct Filesystems {
     /// Holds the kubelet's root directory.
     pub(crate) node_fs: Option<FsStats>,
-    /// Holds images and containers' writable layers.
     pub(crate) image_fs: Option<FsStats>,
-    pub(crate) has_dedicated_image_fs: bool,
+    /// Holds containers' writable layers.
+    pub(crate) container_fs: Option<FsStats>,
+    pub(crate) layout: DiskLayout,
+}
+
+/// Which of the three are the same filesystem.
+#[derive(Clone, Copy)]
+pub(crate) struct DiskLayout {
+    pub(crate) images_on_node_fs: bool,
+    pub(crate) layers_on_node_fs: bool,
+    pub(crate) layers_on_image_fs: bool,
+}
+
+impl DiskLayout {
+    /// As upstream's `HasDedicatedImageFs`, which also counts a filesystem of the layers alone.
+    pub(crate) fn has_dedicated_image_fs(self) -> bool {
+        !(self.images_on_node_fs && self.layers_on_node_fs)
+    }
 }
 
 impl Observation {
@@ -52,8 +69,9 @@ impl StatsProvider {
     /// waits for a disk.
     pub(crate) fn observe_memory(&self, machine_bytes: i64) -> MemoryObservations {
         let observe = |cgroup| self.0.observe_cgroup_memory(cgroup, machine_bytes);
+        let node_bytes = machine_bytes.saturating_sub_unsigned(self.0.unavailable_memory);
         MemoryObservations {
-            node: observe("/"),
+            node: self.0.observe_cgroup_memory("/", node_bytes.max(0)),
             allocatable: self.0.pods_cgroup().and_then(observe),
         }
     }
@@ -70,21 +88,37 @@ impl StatsProvider {
     pub(crate) async fn filesystems(&self) -> Filesystems {
         let image_fs_info = self.image_fs_info().await;
         self.with_shared(move |shared| {
-            let root_dir = &shared.config.root_dir;
+            let root_dir = shared.config.root_dir.as_path();
             let image_fs = image_fs_info.image_filesystems.first();
-            let image_dir = image_fs
-                .and_then(|usage| usage.fs_id.as_ref())
-                .map(|id| Path::new(&id.mountpoint));
+            // A runtime that keeps the layers with the images need not name their filesystem.
+            let container_fs = image_fs_info.container_filesystems.first().or(image_fs);
             Filesystems {
                 node_fs: FsStats::statfs(root_dir),
                 image_fs: image_fs.and_then(FsStats::from_cri),
-                has_dedicated_image_fs: image_dir.is_some_and(|image_dir| {
-                    !are_on_same_file_system(root_dir, image_dir).unwrap_or(true)
-                }),
+                container_fs: container_fs.and_then(FsStats::from_cri),
+                layout: DiskLayout {
+                    images_on_node_fs: are_together(mount_point(image_fs), Some(root_dir)),
+                    layers_on_node_fs: are_together(mount_point(container_fs), Some(root_dir)),
+                    layers_on_image_fs: are_together(
+                        mount_point(container_fs),
+                        mount_point(image_fs),
+                    ),
+                },
             }
         })
         .await
     }
+}
+
+fn mount_point(usage: Option<&cri::FilesystemUsage>) -> Option<&Path> {
+    Some(Path::new(&usage?.fs_id.as_ref()?.mountpoint))
+}
+
+/// What cannot be told apart counts as one filesystem.
+fn are_together(one: Option<&Path>, other: Option<&Path>) -> bool {
+    one.zip(other).is_none_or(|(one, other)| {
+        one == other || are_on_same_file_system(one, other).unwrap_or(true)
+    })
 }
 
 impl Shared {

@@ -29,6 +29,7 @@ pub(super) struct StorageStats {
 
 pub(super) struct SummaryBuilder<'a> {
     pub(super) config: &'a Config,
+    pub(super) unavailable_memory: u64,
     pub(super) started_at: Timestamp,
     pub(super) cpu_rates: &'a CpuRates,
 }
@@ -38,6 +39,10 @@ impl SummaryBuilder<'_> {
         let system_container = |(container, cgroup): &(SystemContainer, CgroupStats)| {
             self.container(container.name(), cgroup, self.started_at)
         };
+        let mut usage = self.usage(&sample.root, sample.machine.booted_at);
+        if let Some(available) = &mut usage.memory.available_bytes {
+            *available = available.saturating_sub(self.unavailable_memory);
+        }
         let node = NodeStats {
             node_name: self.config.node_name.clone(),
             system_containers: sample
@@ -45,7 +50,7 @@ impl SummaryBuilder<'_> {
                 .iter()
                 .map(system_container)
                 .collect(),
-            usage: self.usage(&sample.root, sample.machine.booted_at),
+            usage,
             network: None,
             fs: None,
             runtime: None,

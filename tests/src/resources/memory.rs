@@ -1,7 +1,7 @@
 //! How memory is shared out between the QoS classes.
 
 use super::resize::resize;
-use crate::{Node, ObjectExt, Pod, Test, eventually, lab, upstream_kubelet_fails};
+use crate::{Node, ObjectExt, Pod, Test, api, eventually, lab, upstream_kubelet_fails, yaml};
 
 const KUBEPODS: &str = "kubelet.slice/kubelet-kubepods.slice";
 const BURSTABLE: &str = "kubelet.slice/kubelet-kubepods.slice/*-burstable.slice";
@@ -109,4 +109,33 @@ pub fn check_tiered_memory_qos(node: &Node) {
             until_controls(node, &container, "0 0 max");
         },
     );
+}
+
+/// Needs a kernel of the node's own. The threshold is met only if huge pages do not count as available.
+pub fn check_huge_pages_in_eviction(node: &Node) {
+    node.sh("sync; echo 3 >/proc/sys/vm/drop_caches; echo 400 >/proc/sys/vm/nr_hugepages");
+    let ordinary_kibibytes: u64 = node
+        .sh("awk '/^MemTotal/ {all = $2} /^Hugetlb/ {print all - $2}' /proc/meminfo")
+        .parse()
+        .expect("a number");
+    let check = || {
+        node.reconfigure_kubelet(&format!(
+            "{{featureGates: {{HugepageAwareEviction: true}}, enforceNodeAllocatable: [none],
+              evictionHard: {{memory.available: {}Ki}}}}",
+            ordinary_kibibytes - 1024
+        ));
+        node.until("memory pressure", |node| node.is("MemoryPressure"));
+        let path = format!("/api/v1/nodes/{}/proxy/stats/summary", node.name);
+        let memory = &yaml(&api::get_raw(&path))["node"]["memory"];
+        let bytes = |field: &str| memory[field].as_u64().expect("a number");
+        assert_eq!(
+            bytes("availableBytes") + bytes("workingSetBytes"),
+            ordinary_kibibytes << 10
+        );
+    };
+    if lab::env_value("MINOR_VERSION") < "1.37" {
+        upstream_kubelet_fails("it has no such gate yet", check);
+    } else {
+        check();
+    }
 }

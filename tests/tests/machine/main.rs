@@ -79,7 +79,7 @@ fn the_cgroupfs_driver_cleans_up_and_builds_upstreams_tree_on_cgroup_v2() {
 }
 
 #[test]
-fn memory_qos_and_qos_reserved_hold_on_cgroup_v2() {
+fn memory_qos_qos_reserved_and_huge_pages_in_eviction_hold_on_cgroup_v2() {
     let node = Throwaway::boot_vm();
     node.join("{podPidsLimit: 64}");
     node.until_ready();
@@ -87,7 +87,10 @@ fn memory_qos_and_qos_reserved_hold_on_cgroup_v2() {
         check(&node);
         until_empty(&node);
     }
+    memory::check_huge_pages_in_eviction(&node);
+    node.sh("echo 0 >/proc/sys/vm/nr_hugepages");
     node.reconfigure_kubelet("{featureGates: {MemoryQoS: true}}");
+    node.until("its pressure to end", |node| !node.is("MemoryPressure"));
     cgroup_tree::compare_with_upstream(&node, 64);
 }
 

@@ -14,7 +14,7 @@ use super::thresholds::{MetThreshold, Thresholds};
 use super::{EvictionManager, MONITORING_INTERVAL, POD_CLEANUP_TIMEOUT, message, ranking};
 use crate::pod_store::PodSnapshot;
 use crate::spec::PodExt;
-use crate::stats::{DiskUsage, Observation};
+use crate::stats::{DiskLayout, DiskUsage, Observation};
 
 const CLEANUP_POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// An eviction is complete once this share of the pod's usage is free again.
@@ -24,10 +24,38 @@ const EXPECTED_FREED_TENTHS: u64 = 9;
 #[derive(Clone, Copy)]
 struct DiskPressure {
     met: MetThreshold,
-    /// Images and containers' writable layers.
-    holds_images: bool,
-    /// Pods' directories and logs.
-    holds_pod_directories: bool,
+    holds: Contents,
+}
+
+#[derive(Clone, Copy)]
+struct Contents {
+    images: bool,
+    writable_layers: bool,
+    /// With the pods' logs.
+    pod_directories: bool,
+}
+
+impl Contents {
+    /// What is on the filesystem that a disk signal is about.
+    fn of(signal: Signal, layout: DiskLayout) -> Self {
+        match signal {
+            Signal::ImageFsAvailable | Signal::ImageFsInodesFree => Self {
+                images: true,
+                writable_layers: layout.layers_on_image_fs,
+                pod_directories: layout.images_on_node_fs,
+            },
+            Signal::ContainerFsAvailable | Signal::ContainerFsInodesFree => Self {
+                images: layout.layers_on_image_fs,
+                writable_layers: true,
+                pod_directories: layout.layers_on_node_fs,
+            },
+            _ => Self {
+                images: layout.images_on_node_fs,
+                writable_layers: layout.layers_on_node_fs,
+                pod_directories: true,
+            },
+        }
+    }
 }
 
 impl EvictionManager {
@@ -52,30 +80,37 @@ impl EvictionManager {
 
     async fn check_disks(&self, thresholds: &mut Thresholds) -> Option<DiskPressure> {
         let filesystems = self.stats.filesystems().await;
-        let node_fs = filesystems.node_fs;
-        let image_fs = filesystems.image_fs;
-        let observations = signals::observations([
-            (Signal::NodeFsAvailable, node_fs.map(Observation::of_bytes)),
+        let layout = filesystems.layout;
+        // Layers that share a filesystem are covered by that one's signals.
+        let has_own_container_fs = !layout.layers_on_node_fs && !layout.layers_on_image_fs;
+        let container_fs = filesystems.container_fs.filter(|_| has_own_container_fs);
+        let watched = [
             (
+                filesystems.node_fs,
+                Signal::NodeFsAvailable,
                 Signal::NodeFsInodesFree,
-                node_fs.map(Observation::of_inodes),
             ),
             (
+                filesystems.image_fs,
                 Signal::ImageFsAvailable,
-                image_fs.map(Observation::of_bytes),
+                Signal::ImageFsInodesFree,
             ),
             (
-                Signal::ImageFsInodesFree,
-                image_fs.map(Observation::of_inodes),
+                container_fs,
+                Signal::ContainerFsAvailable,
+                Signal::ContainerFsInodesFree,
             ),
-        ]);
+        ];
+        let observations =
+            signals::observations(watched.into_iter().flat_map(|(fs, bytes, inodes)| {
+                [
+                    (bytes, fs.map(Observation::of_bytes)),
+                    (inodes, fs.map(Observation::of_inodes)),
+                ]
+            }));
         let met = self.update_condition(PressureCondition::Disk, thresholds, &observations)?;
-        let is_shared = !filesystems.has_dedicated_image_fs;
-        Some(DiskPressure {
-            met,
-            holds_images: is_shared || met.signal.is_image_fs(),
-            holds_pod_directories: is_shared || !met.signal.is_image_fs(),
-        })
+        let holds = Contents::of(met.signal, layout);
+        Some(DiskPressure { met, holds })
     }
 
     /// Checks the disks again. None unless `signal` is still the first that calls for an eviction.
@@ -94,7 +129,7 @@ impl EvictionManager {
         let signal = pressure.met.signal;
         self.record_threshold_met(signal);
         // Do not evict while the runtime is down: it cannot stop a pod, and removing images may be enough later.
-        if let Err(error) = self.garbage_collector.reclaim(pressure.holds_images).await {
+        if let Err(error) = self.garbage_collector.reclaim(pressure.holds.images).await {
             tracing::warn!(%error, "cannot reclaim disk space");
             return false;
         }
@@ -151,7 +186,7 @@ impl EvictionManager {
                 usage.bytes
             }
         };
-        let layers = if pressure.holds_images {
+        let layers = if pressure.holds.writable_layers {
             self.stats.writable_layer_usage(since).await
         } else {
             HashMap::new()
@@ -163,7 +198,7 @@ impl EvictionManager {
             }
             let pod = &snapshot.pod;
             let mut used = layers.get(&pod.pod_uid()).copied().map_or(0, amount);
-            if pressure.holds_pod_directories {
+            if pressure.holds.pod_directories {
                 let span = pod.span();
                 let directories = self.stats.pod_directory_usage(pod).instrument(span).await;
                 used = used.saturating_add(directories.map_or(u64::MAX, amount));
@@ -171,5 +206,43 @@ impl EvictionManager {
             by_pod.push((snapshot, used));
         }
         by_pod
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_on_the_filesystem_under_pressure_counts() {
+        // The disks of the images and of the layers, where the node's is 0. Then what each signal's filesystem holds.
+        let cases = [
+            (0, 0, ["images layers pods"; 3]),
+            (1, 1, ["pods", "images layers", "images layers"]),
+            (1, 0, ["layers pods", "images", "layers pods"]),
+            (0, 1, ["images pods", "images pods", "layers"]),
+        ];
+        let signals = [
+            Signal::NodeFsAvailable,
+            Signal::ImageFsInodesFree,
+            Signal::ContainerFsAvailable,
+        ];
+        for (images, layers, expected) in cases {
+            let layout = DiskLayout {
+                images_on_node_fs: images == 0,
+                layers_on_node_fs: layers == 0,
+                layers_on_image_fs: layers == images,
+            };
+            let describe = |signal| {
+                let holds = Contents::of(signal, layout);
+                let names = [
+                    holds.images.then_some("images"),
+                    holds.writable_layers.then_some("layers"),
+                    holds.pod_directories.then_some("pods"),
+                ];
+                Vec::from_iter(names.into_iter().flatten()).join(" ")
+            };
+            assert_eq!(signals.map(describe), expected);
+        }
     }
 }

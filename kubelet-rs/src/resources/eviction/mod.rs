@@ -242,7 +242,12 @@ impl EvictionManager {
                 continue;
             }
             let summary = self.stats.summary(StatsConsumer::Eviction).await;
-            let has_dedicated_image_fs = self.stats.filesystems().await.has_dedicated_image_fs;
+            let has_dedicated_image_fs = self
+                .stats
+                .filesystems()
+                .await
+                .layout
+                .has_dedicated_image_fs();
             let evictions = limited.iter().filter_map(|snapshot| {
                 let pod = &snapshot.pod;
                 let stats = summary.pod(&pod.pod_uid())?;

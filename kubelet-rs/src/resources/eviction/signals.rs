@@ -14,6 +14,9 @@ pub(super) enum Signal {
     NodeFsInodesFree,
     ImageFsAvailable,
     ImageFsInodesFree,
+    /// These two are observed only if writable layers have a filesystem to themselves.
+    ContainerFsAvailable,
+    ContainerFsInodesFree,
     PidAvailable,
 }
 
@@ -36,13 +39,15 @@ pub(super) enum PressureCondition {
 pub(super) type Observations = BTreeMap<Signal, Observation>;
 
 impl Signal {
-    pub(super) const ALL: [Self; 7] = [
+    pub(super) const ALL: [Self; 9] = [
         Self::MemoryAvailable,
         Self::AllocatableMemoryAvailable,
         Self::NodeFsAvailable,
         Self::NodeFsInodesFree,
         Self::ImageFsAvailable,
         Self::ImageFsInodesFree,
+        Self::ContainerFsAvailable,
+        Self::ContainerFsInodesFree,
         Self::PidAvailable,
     ];
 
@@ -54,6 +59,8 @@ impl Signal {
             Self::NodeFsInodesFree => "nodefs.inodesFree",
             Self::ImageFsAvailable => "imagefs.available",
             Self::ImageFsInodesFree => "imagefs.inodesFree",
+            Self::ContainerFsAvailable => "containerfs.available",
+            Self::ContainerFsInodesFree => "containerfs.inodesFree",
             Self::PidAvailable => "pid.available",
         }
     }
@@ -61,8 +68,12 @@ impl Signal {
     pub(super) fn resource(self) -> Resource {
         match self {
             Self::MemoryAvailable | Self::AllocatableMemoryAvailable => Resource::Memory,
-            Self::NodeFsAvailable | Self::ImageFsAvailable => Resource::EphemeralStorage,
-            Self::NodeFsInodesFree | Self::ImageFsInodesFree => Resource::Inodes,
+            Self::NodeFsAvailable | Self::ImageFsAvailable | Self::ContainerFsAvailable => {
+                Resource::EphemeralStorage
+            }
+            Self::NodeFsInodesFree | Self::ImageFsInodesFree | Self::ContainerFsInodesFree => {
+                Resource::Inodes
+            }
             Self::PidAvailable => Resource::Pids,
         }
     }
@@ -75,8 +86,14 @@ impl Signal {
         }
     }
 
-    pub(super) fn is_image_fs(self) -> bool {
-        matches!(self, Self::ImageFsAvailable | Self::ImageFsInodesFree)
+    /// The name under which the signal's thresholds are configured. As in upstream's `UpdateContainerFsThresholds`,
+    /// the container filesystem has those of the node's, and any of its own are ignored.
+    pub(super) fn threshold_name(self) -> &'static str {
+        match self {
+            Self::ContainerFsAvailable => Self::NodeFsAvailable.name(),
+            Self::ContainerFsInodesFree => Self::NodeFsInodesFree.name(),
+            _ => self.name(),
+        }
     }
 }
 

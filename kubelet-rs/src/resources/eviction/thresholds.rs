@@ -108,21 +108,21 @@ impl Thresholds {
 
 impl Threshold {
     fn hard(signal: Signal, config: &Config) -> Option<Self> {
-        let value = config.eviction_hard.get(signal.name())?;
+        let value = config.eviction_hard.get(signal.threshold_name())?;
         Some(Self::new(signal, value, None, config))
     }
 
     fn soft(signal: Signal, config: &Config) -> Option<Self> {
-        let value = config.eviction_soft.get(signal.name())?;
+        let value = config.eviction_soft.get(signal.threshold_name())?;
         let grace_period = config
             .eviction_soft_grace_period
-            .get(signal.name())
+            .get(signal.threshold_name())
             .map_or(Duration::ZERO, |period| period.0);
         Some(Self::new(signal, value, Some(grace_period), config))
     }
 
     fn new(signal: Signal, value: &str, grace_period: Option<Duration>, config: &Config) -> Self {
-        let minimum_reclaim = config.eviction_minimum_reclaim.get(signal.name());
+        let minimum_reclaim = config.eviction_minimum_reclaim.get(signal.threshold_name());
         Self {
             signal,
             value: value.to_owned(),
@@ -213,6 +213,25 @@ mod tests {
                 "at {second} s"
             );
         }
+    }
+
+    #[test]
+    fn the_container_filesystem_has_the_thresholds_of_the_nodes() {
+        let flags = ["--eviction-hard=nodefs.available<10,containerfs.available<50"];
+        let mut thresholds = Thresholds::new(&Config::for_test(&flags));
+        let mut met_at = |available| {
+            let observation = Observation {
+                available,
+                capacity: 100,
+            };
+            let observations = [(Signal::ContainerFsAvailable, observation)].into();
+            let met = thresholds.update(&observations, Instant::now());
+            met.map(|met| met.signal)
+        };
+        assert_eq!(
+            [met_at(20), met_at(5)],
+            [None, Some(Signal::ContainerFsAvailable)]
+        );
     }
 
     #[test]
