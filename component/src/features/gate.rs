@@ -58,6 +58,7 @@ gates! {
     ComponentStatusz:                                  Alpha   Alpha   Beta    Beta;
     ContainerCheckpoint:                               Beta    Beta    Beta    Beta;
     ContainerRestartRules:                             Alpha   Beta    Beta    Beta;
+    DefaultPodSysctls:                                 Absent  Absent  Absent  Alpha;
     EnvFiles:                                          Alpha   Beta    Beta    Beta;
     ExecProbeTimeout:                                  Stable  Locked  Locked  Locked;
     ExtendWebSocketsToKubelet:                         Absent  Absent  Beta    Beta;

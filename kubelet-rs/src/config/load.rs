@@ -18,7 +18,8 @@ use super::{sources, validate};
 const REDUCED_MAX_CRASH_BACKOFF: Duration = Duration::from_secs(60);
 
 /// Each setting that may differ from its default only while a feature gate is on, with that gate.
-const GATED_SETTINGS: [(&str, Gate); 4] = [
+const GATED_SETTINGS: [(&str, Gate); 5] = [
+    ("defaultPodSysctls", Gate::DefaultPodSysctls),
     ("shutdownGracePeriod", Gate::GracefulNodeShutdown),
     (
         "shutdownGracePeriodByPodPriority",
@@ -60,6 +61,7 @@ pub(crate) fn load_with_refusals(matches: &ArgMatches) -> Result<(Config, Vec<Er
         origin: layers.origin(violation.key),
         message: violation.message,
     })?;
+    check_minimum_image_age(features, &layers)?;
     if config.tls_cert_file.is_none() && !config.server_tls_bootstrap {
         // Upstream's `/configz` shows the paths of the self-signed certificate.
         let (certificate, key) = config.self_signed_certificate_paths();
@@ -190,6 +192,19 @@ fn node_name(hostname_override: &str, layers: &Layers) -> Result<String, Error> 
         "" => Err(Error::EmptyNodeName { origin }),
         name => Ok(name.to_lowercase()),
     }
+}
+
+/// This needs the value as it was given, since a negative duration is decoded as zero.
+fn check_minimum_image_age(features: Features, layers: &Layers) -> Result<(), Error> {
+    let key = "imageMinimumGCAge";
+    let given = layers.given(key).and_then(Value::as_str);
+    if features.release >= Release::V1_36 && given.is_some_and(|age| age.starts_with('-')) {
+        return Err(Error::Invalid {
+            origin: layers.origin(key),
+            message: "must not be negative".to_owned(),
+        });
+    }
+    Ok(())
 }
 
 fn check_feature_gates(features: Features, layers: &Layers) -> Result<(), Error> {

@@ -8,6 +8,7 @@ mod memory;
 mod model;
 mod node_allocatable;
 mod sources;
+mod sysctls;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -22,3 +23,4 @@ pub(crate) use model::{
     TlsVersion,
 };
 pub(crate) use node_allocatable::{NodeAllocatableEnforcement, ReservedCgroup};
+pub(crate) use sysctls::SysctlNamespace;

@@ -28,6 +28,8 @@ pub(crate) struct Config {
     pub(crate) root_dir: PathBuf,
     #[serde(rename = "lock-file")]
     pub(crate) lock_file: Option<PathBuf>,
+    #[serde(rename = "exit-on-lock-contention")]
+    pub(crate) exit_on_lock_contention: bool,
 
     pub(crate) kubeconfig: Option<PathBuf>,
     #[serde(rename = "bootstrap-kubeconfig")]
@@ -95,6 +97,8 @@ pub(crate) struct Config {
     pub(crate) resolv_conf: Option<PathBuf>,
     #[serde(default)]
     pub(crate) allowed_unsafe_sysctls: Vec<String>,
+    #[serde(default)]
+    pub(crate) default_pod_sysctls: BTreeMap<String, String>,
     pub(crate) seccomp_default: bool,
     #[serde(rename = "crashLoopBackOff.maxContainerRestartPeriod")]
     pub(crate) max_container_restart_period: Duration,
@@ -139,6 +143,8 @@ pub(crate) struct Config {
     pub(crate) cgroups_per_qos: bool,
     #[serde(rename = "runtime-cgroups")]
     pub(crate) runtime_cgroups: Option<String>,
+    pub(crate) kubelet_cgroups: Option<String>,
+    pub(crate) system_cgroups: Option<String>,
     #[serde(default)]
     pub(crate) system_reserved: ResourceList,
     #[serde(default)]

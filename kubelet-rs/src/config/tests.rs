@@ -293,6 +293,22 @@ fn errors_name_the_file_the_field_and_the_cause() {
             "field qosReserved: unknown field `cpu`",
         ),
         (
+            "defaultPodSysctls: {net.core.somaxconn: 1}",
+            "field defaultPodSysctls: needs the feature gate DefaultPodSysctls",
+        ),
+        (
+            "defaultPodSysctls: {vm.swappiness: 1}",
+            "field defaultPodSysctls: \"vm.swappiness\" belongs to no namespace",
+        ),
+        (
+            "defaultPodSysctls: {net.*: 1}",
+            "field defaultPodSysctls: \"net.*\" is not the name of a sysctl",
+        ),
+        (
+            "defaultPodSysctls: {kernel.sem: 1, kernel/sem: 1}",
+            "field defaultPodSysctls: \"kernel/sem\" is given twice",
+        ),
+        (
             "staticPodURL: /etc/pods",
             "field staticPodURL: must be an http or https URL",
         ),
@@ -336,11 +352,24 @@ fn a_throttling_factor_needs_its_gate_only_from_1_37() {
 }
 
 #[test]
+fn a_negative_minimum_image_age_is_an_error_from_1_36() {
+    let file = "imageMinimumGCAge: -1s";
+    assert!(load_in("1.35", file).is_ok());
+    let error = load_in("1.36", file).unwrap_err().to_string();
+    assert!(
+        error.ends_with("imageMinimumGCAge: must not be negative"),
+        "{error}"
+    );
+}
+
+#[test]
 fn errors_name_the_flag() {
     let flags = [
         "--node-ip=1.1.1.1,2.2.2.2",
         "--node-labels=node-role.kubernetes.io/x=",
         "--root-dir=",
+        "--exit-on-lock-contention=true",
+        "--system-cgroups=/",
         "--port=x",
     ];
     for flag in flags {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::memory::{MemoryReservationPolicy, OLD_THROTTLING_FACTOR};
 use super::model::Config;
 use super::node_allocatable::{NodeAllocatableEnforcement, ReservedCgroup};
+use super::sysctls;
 use crate::quantity;
 use component::features::{Gate, Release};
 
@@ -72,6 +73,16 @@ fn require(is_valid: bool, key: &'static str, message: impl Into<String>) -> Res
 }
 
 fn validate_node(config: &Config) -> Result<(), Violation> {
+    require(
+        !config.exit_on_lock_contention || config.lock_file.is_some(),
+        "exit-on-lock-contention",
+        "needs --lock-file",
+    )?;
+    require(
+        config.system_cgroups.as_deref() != Some("/"),
+        "systemCgroups",
+        "cannot be the root cgroup",
+    )?;
     let is_dual_stack = matches!(config.node_ips[..], [first, second]
         if first.is_ipv4() != second.is_ipv4() && !first.is_unspecified() && !second.is_unspecified());
     require(
@@ -234,6 +245,10 @@ fn validate_ranges(config: &Config) -> Result<(), Violation> {
 }
 
 fn validate_pods(config: &Config) -> Result<(), Violation> {
+    if let Some(message) = sysctls::first_problem(config.default_pod_sysctls.keys()) {
+        let key = "defaultPodSysctls";
+        return Err(Violation { key, message });
+    }
     require(
         config.ids_per_pod.is_multiple_of(USER_ID_UNIT),
         "userNamespaces.idsPerPod",

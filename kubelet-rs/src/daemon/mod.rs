@@ -19,10 +19,11 @@ use crate::config::Config;
 use crate::devices::{self, DeviceManager};
 use crate::explain::{Explainer, SOCKET_PATH};
 use crate::file_watch::FileWatcher;
+use crate::machine::lock_file::{self, Contention};
 use crate::machine::{Machine, NodeConditions, addresses, host};
 use crate::pod;
 use crate::pod_store::KillRequests;
-use crate::resources::cgroups::Cgroupfs;
+use crate::resources::cgroups::{Cgroupfs, ProcessPlacement};
 use crate::resources::checkpoints;
 use crate::resources::eviction::EvictionManager;
 use crate::resources::garbage_collection::GarbageCollector;
@@ -41,7 +42,7 @@ pub(crate) fn run(config: Config) -> Result<()> {
     let config = Arc::new(config);
     config.start_logging();
     component::metrics::register_build_info(config.features.release);
-    let _lock = config.lock_file.as_deref().map(host::lock).transpose()?;
+    let (_lock, contention) = lock_file::acquire(&config)?;
     host::create_directories(&config)?;
     let machine = Arc::new(Machine::read(&config).context("cannot read what this machine has")?);
     if let Some(obstacle) = preflight::obstacles(&config, &machine).into_iter().next() {
@@ -58,13 +59,13 @@ pub(crate) fn run(config: Config) -> Result<()> {
         .worker_threads(WORKER_THREADS)
         .enable_all()
         .build()?;
-    let outcome = tokio_runtime.block_on(serve(config, machine));
+    let outcome = tokio_runtime.block_on(serve(config, machine, contention));
     // Do not wait for blocking calls, since one may hang on a mount.
     tokio_runtime.shutdown_background();
     outcome
 }
 
-async fn serve(config: Arc<Config>, machine: Arc<Machine>) -> Result<()> {
+async fn serve(config: Arc<Config>, machine: Arc<Machine>, contention: Contention) -> Result<()> {
     let runtime = Runtime::from_config(&config, config.runtime_request_timeout);
     let images = ImageManager::new(runtime.clone(), &config)?;
     let tasks = Tasks::on_this_runtime();
@@ -85,6 +86,7 @@ async fn serve(config: Arc<Config>, machine: Arc<Machine>) -> Result<()> {
     let outcome = tokio::select! {
         Err(error) = start => Err(error),
         ended = tasks.supervise(Watchdog::from_environment()) => Err(ended.into()),
+        contended = contention.wait() => contended.context("cannot watch --lock-file"),
         stop = systemd::stop_requested() => stop.context("cannot wait for signals"),
     };
     tokio::time::timeout(SHUTDOWN_TIMEOUT, runtime.drain_creations())
@@ -103,6 +105,8 @@ async fn start_components(
     file_watcher: FileWatcher,
     connection: ClientHandle,
 ) -> Result<()> {
+    // This comes before the stats, which look up the daemon's cgroup once.
+    ProcessPlacement::start(tasks, config.clone(), &machine).await;
     let dependencies = Dependencies {
         tasks: tasks.clone(),
         node_ips: addresses::watch(tasks, config.clone()).await,

@@ -1,6 +1,6 @@
 //! Checks and prepares the host before the kubelet starts. Everything here blocks.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
@@ -23,18 +23,6 @@ const KERNEL_TUNABLES: [(&str, &str); 6] = [
     ("kernel/keys/root_maxkeys", "1000000"),
     ("kernel/keys/root_maxbytes", "25000000"),
 ];
-
-/// Waits for `--lock-file`, which another kubelet may hold. The lock is held until the returned file is closed.
-pub(crate) fn lock(path: &Path) -> Result<File> {
-    let open = || {
-        File::options()
-            .create(true)
-            .append(true)
-            .open(path)
-            .and_then(|file| file.lock().map(|()| file))
-    };
-    open().with_context(|| format!("--lock-file: cannot lock {}", path.display()))
-}
 
 pub(crate) fn create_directories(config: &Config) -> Result<()> {
     ensure!(

@@ -6,6 +6,7 @@ pub(crate) mod cgroup_values;
 mod conditions;
 pub(crate) mod host;
 mod kernel_file;
+pub(crate) mod lock_file;
 pub(crate) mod memory_qos;
 mod netlink;
 mod system_info;

@@ -91,6 +91,7 @@ impl StatsProvider {
             (SystemContainer::Pods, pods_cgroup),
             (SystemContainer::Kubelet, cgroups.own_path()),
             (SystemContainer::Runtime, config.runtime_cgroups.clone()),
+            (SystemContainer::Misc, config.system_cgroups.clone()),
         ];
         let system_cgroups = system_cgroups
             .into_iter()

@@ -22,6 +22,8 @@ pub(super) enum SystemContainer {
     Pods,
     Kubelet,
     Runtime,
+    /// `systemCgroups`.
+    Misc,
 }
 
 impl SystemContainer {
@@ -30,6 +32,7 @@ impl SystemContainer {
             Self::Pods => "pods",
             Self::Kubelet => "kubelet",
             Self::Runtime => "runtime",
+            Self::Misc => "misc",
         }
     }
 }

@@ -48,3 +48,56 @@ fn in_a_user_namespace_the_gate_forgives_the_kernels_tunables_and_pods_run() {
     pod.delete();
     pod.until_gone();
 }
+
+#[test]
+fn the_kubelet_and_processes_with_no_cgroup_are_moved_and_the_lock_is_handed_over() {
+    let node = Throwaway::boot();
+    // On cgroup v2 a node's root cgroup cannot hold a process, and the kubelet stays in its service.
+    let is_v1 = node.exists("/sys/fs/cgroup/memory");
+    node.sh("systemd-run --unit stray sleep infinity");
+    let pid_of = |unit| format!("$(systemctl show -P MainPID {unit})");
+    if is_v1 {
+        let stray = pid_of("stray");
+        node.sh(&format!(
+            "for file in /sys/fs/cgroup/*/cgroup.procs; do echo {stray} >$file; done"
+        ));
+    }
+    node.add_kubelet_flags("--lock-file=/run/kubelet.lock --exit-on-lock-contention");
+    node.join("{kubeletCgroups: /daemon, systemCgroups: /strays}");
+    node.until_ready();
+    let cgroup_of = |unit| {
+        let pid = pid_of(unit);
+        node.sh(&format!(
+            "sed -En 's/.*:memory:|^0:://p' /proc/{pid}/cgroup | head -n 1"
+        ))
+    };
+    if is_v1 {
+        eventually("both to be moved", || {
+            ["kubelet", "stray"].map(cgroup_of) == ["/daemon", "/strays"]
+        });
+    } else {
+        upstream_kubelet_fails("it leaves its service", || {
+            assert_eq!(cgroup_of("kubelet"), "/kubelet.slice/kubelet.service");
+        });
+    }
+    assert_eq!(cgroup_of("containerd"), "/system.slice/containerd.service");
+
+    node.sh("systemd-run --unit contender flock /run/kubelet.lock sh -c 'touch /run/has-lock; sleep infinity'");
+    eventually("the lock to be handed over", || {
+        node.exists("/run/has-lock")
+    });
+}
+
+#[test]
+fn default_sysctls_reach_a_pod_that_does_not_set_them_itself() {
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
+    node.reconfigure_kubelet(
+        "{featureGates: {DefaultPodSysctls: true},
+          defaultPodSysctls: {net.core.somaxconn: '777', net.ipv4.tcp_syncookies: '2'}}",
+    );
+    let test = Test::new();
+    let spec = "{securityContext: {sysctls: [{name: net/ipv4/tcp_syncookies, value: '0'}]}, containers: [{}]}";
+    let pod = test.pod("tuned", node.spec(spec));
+    let script = "cd /proc/sys/net; echo $(cat core/somaxconn ipv4/tcp_syncookies)";
+    assert_eq!(pod.sh(script), "777 0");
+}

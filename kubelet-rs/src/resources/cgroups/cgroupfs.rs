@@ -120,7 +120,8 @@ impl Cgroupfs {
         }
     }
 
-    fn directories(&self, path: &str) -> io::Result<Vec<PathBuf>> {
+    /// The cgroup's directory in each hierarchy.
+    pub(super) fn directories(&self, path: &str) -> io::Result<Vec<PathBuf>> {
         let path = path.trim_start_matches('/');
         if self.is_v2 {
             return Ok(vec![self.mount.join(path)]);
@@ -205,7 +206,7 @@ fn kill_processes(cgroup: &Path) {
     }
 }
 
-fn with_path(path: &Path) -> impl Fn(io::Error) -> io::Error {
+pub(super) fn with_path(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 

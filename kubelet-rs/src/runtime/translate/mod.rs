@@ -11,6 +11,7 @@ mod options;
 pub(crate) mod resources;
 mod sandbox;
 mod security;
+mod sysctls;
 
 pub(crate) use self::container::{ContainerConfigError, container_config};
 pub(crate) use self::hosts::FqdnTooLongError;

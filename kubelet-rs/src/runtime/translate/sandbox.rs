@@ -105,13 +105,14 @@ pub(crate) fn sandbox_config(
         linux: Some(cri::LinuxPodSandboxConfig {
             cgroup_parent: options.cgroup_parent.to_owned(),
             security_context: Some(security::sandbox(pod, options.id_mapping)),
-            sysctls: sysctls
-                .map(|sysctl| {
+            // The pod's own values come last, and so win.
+            sysctls: super::sysctls::defaults(pod, host.config)
+                .chain(sysctls.map(|sysctl| {
                     (
                         crate::spec::normalize_sysctl_name(&sysctl.name),
                         sysctl.value.clone(),
                     )
-                })
+                }))
                 .collect(),
             overhead: Some(resources::overhead(pod, host)),
             resources: Some(resources::sandbox(pod, host)),
