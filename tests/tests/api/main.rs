@@ -12,3 +12,4 @@ mod stats;
 mod stats_other_runtimes;
 mod streams;
 mod support;
+mod websockets;

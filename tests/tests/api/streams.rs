@@ -195,7 +195,7 @@ fn run_returns_a_commands_output() {
     );
 }
 
-/// The API server turns kubectl's WebSocket into SPDY, so only a direct call shows that one passes through.
+/// kubectl speaks only version 5, so only a direct call shows that an older WebSocket passes through.
 #[test]
 fn a_websocket_with_a_terminal_passes_through_the_kubelet() {
     let test = Test::new();

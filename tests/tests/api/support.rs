@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 pub use blackbox::BackgroundProcess;
-use blackbox::{Node, Test, Value, json, lab, run, wait_for};
+use blackbox::{Daemon, Node, Test, Value, json, lab, run, upstream_kubelet_fails, wait_for};
 use rcgen::{CertificateParams, DistinguishedName, DnType, DnValue, Issuer, KeyPair};
 use tempfile::NamedTempFile;
 
@@ -181,4 +181,24 @@ pub fn temp_file_with(content: &str) -> NamedTempFile {
 
 pub fn kubelet_pid(node: &Node) -> String {
     node.sh("systemctl show --value --property MainPID kubelet")
+}
+
+/// Whether the lab's kubelet has what upstream's gained in this release, such as `1.36`. Ours has it in every release.
+fn has_features_of(release: &str) -> bool {
+    lab::kubelet() == Daemon::Ours || lab::env_value("MINOR_VERSION") >= release
+}
+
+/// The configuration of a feature that came with this release, or none for a kubelet that it would stop.
+pub fn config_since<'a>(release: &str, config: &'a str) -> &'a str {
+    if has_features_of(release) { config } else { "" }
+}
+
+/// Runs the check of a feature that came with this release. On an older upstream kubelet it must fail.
+#[track_caller]
+pub fn check_since(release: &str, check: impl FnOnce()) {
+    if has_features_of(release) {
+        check();
+    } else {
+        upstream_kubelet_fails(&format!("it came with {release}"), check);
+    }
 }
