@@ -19,8 +19,8 @@ pub(crate) use cpu_set::CpuSet;
 pub(crate) use load::{emulated_release, load, load_with_refusals};
 pub(crate) use memory::MemoryReservationPolicy;
 pub(crate) use model::{
-    AuthorizationMode, CgroupDriver, Config, ShutdownGracePeriodByPodPriority, SwapBehavior,
-    TlsVersion,
+    AuthorizationMode, CgroupDriver, Config, ImageVerificationPolicy,
+    ShutdownGracePeriodByPodPriority, SwapBehavior, TlsVersion,
 };
 pub(crate) use node_allocatable::{NodeAllocatableEnforcement, ReservedCgroup};
 pub(crate) use sysctls::SysctlNamespace;

@@ -120,6 +120,9 @@ pub(crate) struct Config {
     pub(crate) image_credential_provider_config: Option<PathBuf>,
     #[serde(rename = "image-credential-provider-bin-dir")]
     pub(crate) image_credential_provider_bin_dir: Option<PathBuf>,
+    pub(crate) image_pull_credentials_verification_policy: Option<ImageVerificationPolicy>,
+    #[serde(default)]
+    pub(crate) preloaded_images_verification_allowlist: Vec<String>,
     #[serde(rename = "imageMinimumGCAge")]
     pub(crate) image_minimum_gc_age: Duration,
     #[serde(rename = "imageMaximumGCAge")]
@@ -253,6 +256,15 @@ impl Config {
 pub(crate) enum CgroupDriver {
     Systemd,
     Cgroupfs,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub(crate) enum ImageVerificationPolicy {
+    NeverVerify,
+    #[default]
+    NeverVerifyPreloadedImages,
+    NeverVerifyAllowlistedImages,
+    AlwaysVerify,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

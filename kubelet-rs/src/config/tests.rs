@@ -121,6 +121,32 @@ fn zero_values_in_a_file_mean_the_default_as_upstream() {
 }
 
 #[test]
+fn image_verification_needs_its_gate_and_an_allowlist_of_names() {
+    let load = |release: &str, policy: &str, pattern: &str| {
+        let file = format!(
+            "imagePullCredentialsVerificationPolicy: {policy}\npreloadedImagesVerificationAllowlist: ['{pattern}']"
+        );
+        load_files(&file, &[], &["--emulated-version", release]).map_err(|error| error.to_string())
+    };
+    let allowlisted = "NeverVerifyAllowlistedImages";
+    for pattern in ["app", "example.com:5000/app", "example.com:5000/*"] {
+        load("1.35", allowlisted, pattern).unwrap();
+    }
+    for pattern in ["app:1", "app@sha256:aa", "app*", "*/app", "/*", "a b"] {
+        let error = load("1.35", allowlisted, pattern).unwrap_err();
+        assert!(error.contains("without tag or digest"), "{error}");
+    }
+    for (release, policy, hint) in [
+        ("1.34", allowlisted, "needs the feature gate"),
+        ("1.35", "AlwaysVerify", "needs the policy"),
+        ("1.35", "Sometimes", "Sometimes"),
+    ] {
+        let error = load(release, policy, "app").unwrap_err();
+        assert!(error.contains(hint), "{error}");
+    }
+}
+
+#[test]
 fn anonymous_access_is_off_by_default_with_or_without_a_file() {
     let access = |config: &Config| {
         let is_open = config.authorization_mode == AuthorizationMode::AlwaysAllow;

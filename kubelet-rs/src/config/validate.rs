@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::memory::{MemoryReservationPolicy, OLD_THROTTLING_FACTOR};
-use super::model::Config;
+use super::model::{Config, ImageVerificationPolicy};
 use super::node_allocatable::{NodeAllocatableEnforcement, ReservedCgroup};
 use super::sysctls;
 use crate::quantity;
@@ -54,6 +54,7 @@ pub(super) fn validate(config: &Config) -> Result<(), Violation> {
     validate_node(config)?;
     validate_credentials(config)?;
     validate_ranges(config)?;
+    validate_image_verification(config)?;
     validate_pods(config)?;
     validate_shutdown(config)?;
     validate_reservations(config)?;
@@ -242,6 +243,37 @@ fn validate_ranges(config: &Config) -> Result<(), Violation> {
         "maxParallelImagePulls",
         message,
     )
+}
+
+fn validate_image_verification(config: &Config) -> Result<(), Violation> {
+    let gate = Gate::KubeletEnsureSecretPulledImages;
+    let policy = config.image_pull_credentials_verification_policy;
+    if !config.features.enabled(gate) {
+        let key = "imagePullCredentialsVerificationPolicy";
+        return require(
+            policy.is_none(),
+            key,
+            format!("needs the feature gate {gate}"),
+        );
+    }
+    let key = "preloadedImagesVerificationAllowlist";
+    for pattern in &config.preloaded_images_verification_allowlist {
+        require(
+            policy == Some(ImageVerificationPolicy::NeverVerifyAllowlistedImages),
+            key,
+            "needs the policy NeverVerifyAllowlistedImages",
+        )?;
+        let prefix = pattern.strip_suffix("/*");
+        let name = prefix.unwrap_or(pattern);
+        let has_tag = prefix.is_none() && name.rsplit('/').take(1).any(|last| last.contains(':'));
+        let is_stray = |c: char| c.is_whitespace() || c == '*' || c == '@';
+        require(
+            !(name.is_empty() || has_tag || name.contains(is_stray)),
+            key,
+            format!("{pattern:?} must be an image's name without tag or digest, or end with /*"),
+        )?;
+    }
+    Ok(())
 }
 
 fn validate_pods(config: &Config) -> Result<(), Violation> {

@@ -222,6 +222,7 @@ fn spawn_garbage_collection(context: &pod::PodContext, stats: StatsProvider) -> 
         pods: context.pod_store.clone(),
         recorder: context.recorder.clone(),
         image_records: Arc::default(),
+        pull_records: context.images.pull_records(),
     };
     context
         .tasks

@@ -80,6 +80,9 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
     let node_object = node::watch_node(&tasks, connection.clone(), &config.node_name);
     let api_pods = sources::api::watch_pods(&tasks, connection.clone(), &config.node_name);
     let services = ServiceCache::watch(&tasks, connection.clone());
+    if let Some(records) = images.pull_records() {
+        tasks.spawn("pull-intents", records.settle_abandoned_pulls());
+    }
     let first_ips = node_ips.borrow().clone();
     let initial_node_state = node::initial_node_state(&config, &runtime, first_ips).await;
     let driver = node::cgroup_driver(&runtime, config.cgroup_driver).await;

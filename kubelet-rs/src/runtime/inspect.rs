@@ -1,4 +1,4 @@
-//! Reads the status of a pod's sandboxes and containers from the runtime.
+//! Reads the status of a pod's sandboxes and containers, and of images, from the runtime.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -64,6 +64,18 @@ impl Runtime {
         let (sandboxes, containers) =
             tokio::try_join!(self.call(sandboxes), self.call(containers))?;
         Ok((sandboxes.items, containers.containers))
+    }
+
+    /// The image with this name or ID, if it is present.
+    pub(super) async fn image(&self, image: &str) -> Result<Option<cri::Image>, Error> {
+        let request = cri::ImageStatusRequest {
+            image: Some(cri::ImageSpec {
+                image: image.to_owned(),
+                user_specified_image: image.to_owned(),
+                ..Default::default()
+            }),
+        };
+        Ok(self.call(request).await?.image)
     }
 
     async fn sandbox_status(

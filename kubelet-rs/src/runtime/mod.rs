@@ -20,7 +20,9 @@ crate::grpc::generated_module!(cri, "runtime.v1");
 
 pub(crate) use client::Runtime;
 pub(crate) use error::Error;
-pub(crate) use images::{ImageManager, ImageReference, Keyring, PullingPod};
+pub(crate) use images::{
+    ImageAccess, ImageManager, ImageReference, Keyring, PullRecords, PullingPod,
+};
 pub(crate) use outage::OutageDetector;
 pub(crate) use pleg::{Pleg, PlegEvent, RuntimePod, RuntimePods, start_pleg};
 pub(crate) use pod_status::{ContainerInstance, RuntimePodStatus, SandboxStatus};

@@ -128,6 +128,11 @@ impl TestNode {
         self.start_daemon();
     }
 
+    pub(super) fn restart_as_release(&mut self, release: component::features::Release) {
+        Arc::make_mut(&mut self.config).features = component::features::Features::of(release);
+        self.restart_daemon();
+    }
+
     /// Lets time pass. The kubelet runs only during this call, which fails if an invariant is violated or a task
     /// panics.
     #[track_caller]

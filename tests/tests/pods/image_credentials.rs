@@ -1,4 +1,4 @@
-//! Where the credentials for a pull come from.
+//! Where the credentials for a pull come from, and who may use an image that is present.
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
@@ -6,6 +6,8 @@ use blackbox::lab::{PRIVATE_PASSWORD, PRIVATE_REGISTRY, PRIVATE_USER};
 use blackbox::*;
 
 use crate::support::{run_once_pod, until_waiting};
+
+const VERIFYING: &str = "featureGates: {KubeletEnsureSecretPulledImages: true}";
 
 fn private_image(test: &Test, path: &str) -> String {
     let image = format!("{PRIVATE_REGISTRY}/{path}/{}:1", test.namespace);
@@ -66,6 +68,75 @@ fn pull_secrets_of_both_formats_work_with_a_private_registry() {
     allowed[2].until_event("FailedToRetrieveImagePullSecret", "absent");
 }
 
+/// Also across a switch to the other kubelet and back, since both keep the same records.
+#[test]
+fn a_private_image_that_is_present_serves_only_pods_with_its_credentials() {
+    let test = Test::new();
+    let node = Throwaway::ready(VERIFYING);
+    let secret = |name: &str, password: &str| {
+        let mut login = login(password);
+        // Go escapes these in the JSON that it hashes.
+        login["email"] = "<a&b@example.com>".into();
+        let content = json!({"auths": {PRIVATE_REGISTRY: login}}).to_string();
+        test.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name},
+            "type": "kubernetes.io/dockerconfigjson", "stringData": {".dockerconfigjson": content}}));
+    };
+    let pod = |name: &str, image: &str, policy: &str, secret: Option<&str>| {
+        let secrets = Vec::from_iter(secret.map(|name| json!({"name": name})));
+        let container = json!({"image": image, "imagePullPolicy": policy});
+        run_once_pod(
+            &test,
+            name,
+            node.spec(json!({"imagePullSecrets": secrets, "containers": [container]})),
+        )
+    };
+    let image = private_image(&test, "app");
+    secret("original", PRIVATE_PASSWORD);
+    secret("wrong", "wrong");
+    pod("owner", &image, "IfNotPresent", Some("original")).until_phase("Succeeded");
+
+    let digest = test.pod_named("owner").get().container("main")["imageID"].clone();
+    let strangers = [
+        (pod("none", &image, "IfNotPresent", None), "ErrImagePull"),
+        (
+            pod("wrong", &image, "IfNotPresent", Some("wrong")),
+            "ErrImagePull",
+        ),
+        (
+            pod("digest", digest.text(), "Never", None),
+            "ErrImageNeverPull",
+        ),
+    ];
+    for (stranger, reason) in &strangers {
+        until_waiting(stranger, reason);
+    }
+    for (round, kubelet) in [lab::kubelet().other(), lab::kubelet()]
+        .into_iter()
+        .enumerate()
+    {
+        node.switch_kubelet(kubelet);
+        let copy = format!("copy-{round}");
+        secret(&copy, PRIVATE_PASSWORD);
+        let allowed = pod(&copy, &image, "Never", Some(&copy));
+        let refused = pod(&format!("never-{round}"), &image, "Never", None);
+        allowed.until_phase("Succeeded");
+        allowed.until_event("Pulled", "can be accessed by the pod");
+        until_waiting(&refused, "ErrImageNeverPull");
+    }
+    secret("copy-1", "rotated");
+    pod("rotated", &image, "Never", Some("copy-1")).until_phase("Succeeded");
+
+    // Without its record the image is preloaded. The record of an image that is gone is pruned.
+    let records = "/var/lib/kubelet/image_manager/pulled";
+    let gone = json!({"kind": "ImagePulledRecord", "apiVersion": "kubelet.config.k8s.io/v1alpha1",
+        "lastUpdatedTime": "2020-01-01T00:00:00Z", "imageRef": "gone"});
+    let path = node.sh(&format!("systemctl stop kubelet; rm {records}/*; echo {records}/sha256-$(printf gone | sha256sum | cut -c-64)"));
+    node.write(&path, gone.to_string());
+    node.sh("systemctl start kubelet");
+    test.pod_named("never-1").until_phase("Succeeded");
+    eventually("the record to be pruned", || !node.exists(&path));
+}
+
 #[test]
 fn the_nodes_docker_configuration_applies_only_to_matching_images() {
     let test = Test::new();
@@ -86,6 +157,10 @@ fn the_nodes_docker_configuration_applies_only_to_matching_images() {
 
 /// A node with one credential provider, whose program is `script`.
 fn node_with_provider(provider: Value, script: &str) -> Throwaway {
+    node_with_provider_and_config(provider, script, "")
+}
+
+fn node_with_provider_and_config(provider: Value, script: &str, kubelet: &str) -> Throwaway {
     let node = Throwaway::boot();
     let program = format!("/opt/providers/{}", provider["name"].text());
     node.write(&program, script);
@@ -95,7 +170,7 @@ fn node_with_provider(provider: Value, script: &str) -> Throwaway {
     node.add_kubelet_flags(
         "--image-credential-provider-config=/etc/providers.json --image-credential-provider-bin-dir=/opt/providers",
     );
-    node.join("");
+    node.join(kubelet);
     node
 }
 
@@ -166,7 +241,7 @@ fn a_provider_gets_the_pods_token_and_its_answer_serves_only_that_account() {
         "requireServiceAccount": true, "requiredServiceAccountAnnotationKeys": ["may-pull"]});
     let provider = json!({"name": "exchange", "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
         "matchImages": [PRIVATE_REGISTRY], "defaultCacheDuration": "1h", "tokenAttributes": attributes});
-    let node = node_with_provider(provider, TOKEN_PLUGIN);
+    let node = node_with_provider_and_config(provider, TOKEN_PLUGIN, VERIFYING);
     let pod = |name: &str, account: &str| {
         let spec = json!({"serviceAccountName": account, "containers": [{"image": private_image(&test, name)}]});
         run_once_pod(&test, name, node.spec(spec))
@@ -193,6 +268,14 @@ fn a_provider_gets_the_pods_token_and_its_answer_serves_only_that_account() {
     let claims: Value = serde_json::from_slice(&payload).expect("JSON");
     assert_eq!(claims["aud"], json!([audience]));
     assert_eq!(claims["kubernetes.io"]["pod"]["name"], "first");
+
+    let image = test.pod_named("first").get()["spec"]["containers"][0]["image"].clone();
+    let reuse = |account: &str| {
+        let spec = json!({"serviceAccountName": account, "containers": [{"image": image, "imagePullPolicy": "Never"}]});
+        run_once_pod(&test, &format!("reuse-{account}"), node.spec(spec))
+    };
+    reuse("allowed").until_phase("Succeeded");
+    until_waiting(&reuse("denied"), "ErrImageNeverPull");
 }
 
 /// Logs each token. Gives the registry's password, and the token itself as another registry's.

@@ -1,17 +1,19 @@
-//! Makes sure that a container's image is on the node, like upstream's `EnsureImageExists`.
+//! Makes sure that an image is on the node and that the pod may use it, like upstream's `EnsureImageExists`.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use component::GoDuration;
+use component::features::{Gate, Release};
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Container;
 use tokio::time::Instant;
 use tonic::Code;
 
 use super::Executor;
+use crate::events::EventType;
 use crate::pod::state::StartFailure;
-use crate::runtime::{ImageReference, Keyring, PullingPod, cri};
+use crate::runtime::{ImageAccess, ImageReference, Keyring, PullingPod, cri};
 use crate::sources::inputs::{InputChanges, pull_secret_names};
 use crate::spec::api_values::{EventReason, WaitingReason};
 
@@ -19,15 +21,15 @@ const INITIAL_PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 const MAX_PROGRESS_INTERVAL: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, PartialEq)]
-enum PullPolicy {
+pub(super) enum PullPolicy {
     Always,
     IfNotPresent,
     Never,
 }
 
 impl PullPolicy {
-    fn of(container: &Container) -> Self {
-        match container.image_pull_policy.as_deref() {
+    pub(super) fn named(name: Option<&str>) -> Self {
+        match name {
             Some("Always") => Self::Always,
             Some("Never") => Self::Never,
             _ => Self::IfNotPresent,
@@ -35,21 +37,51 @@ impl PullPolicy {
     }
 }
 
+/// An image that a container or a volume names.
+#[derive(Clone, Copy)]
+pub(super) struct WantedImage<'a> {
+    pub(super) image: &'a str,
+    pub(super) policy: PullPolicy,
+    /// The container that its events are about. Those of a volume's image are about the pod.
+    pub(super) container: Option<&'a str>,
+}
+
+impl<'a> WantedImage<'a> {
+    pub(super) fn of(container: &'a Container) -> Self {
+        Self {
+            image: container.image.as_deref().unwrap_or_default(),
+            policy: PullPolicy::named(container.image_pull_policy.as_deref()),
+            container: Some(&container.name),
+        }
+    }
+}
+
+/// The sandbox that an image is pulled for.
+#[derive(Clone, Copy)]
+pub(super) struct PullSandbox<'a> {
+    pub(super) config: &'a cri::PodSandboxConfig,
+    pub(super) runtime_handler: &'a str,
+}
+
+struct PullSecrets {
+    keyrings: Vec<Keyring>,
+    /// Those that are missing or malformed. They are left out, since the pull may work without them.
+    unusable: Vec<String>,
+}
+
 impl Executor {
     /// Adds to `retry_on` the changes after which a failed pull may work.
     pub(super) async fn ensure_image(
         &self,
-        container: &Container,
-        sandbox: &cri::PodSandboxConfig,
-        runtime_handler: &str,
+        wanted: WantedImage<'_>,
+        sandbox: PullSandbox<'_>,
         retry_on: &mut InputChanges,
     ) -> Result<cri::Image, StartFailure> {
-        let name = &container.name;
+        let WantedImage { image, policy, .. } = wanted;
         let images = &self.context.images;
-        let image = container.image.as_deref().unwrap_or_default();
         let fail = |event, reason, message: String| {
-            self.container_warning(name, event, message.clone());
-            StartFailure { reason, message }
+            self.image_event(wanted, EventType::Warning, event, message.clone());
+            StartFailure::new(reason, message)
         };
         let reference = ImageReference::parse(image).map_err(|error| {
             let cause = format!("couldn't parse image name {image:?}: {error}");
@@ -60,23 +92,26 @@ impl Executor {
                 message,
             )
         })?;
-        let policy = PullPolicy::of(container);
-        if policy != PullPolicy::Always {
-            let present = images.image_status(&reference).await.map_err(|error| {
-                let message = format!("Failed to inspect image {image:?}: {error}");
-                fail(
-                    EventReason::InspectFailed,
-                    WaitingReason::ImageInspectError,
-                    message,
-                )
-            })?;
-            if let Some(present) = present {
-                let message = format!("Container image {image:?} already present on machine");
-                self.container_event(name, EventReason::Pulled, message);
-                return Ok(present);
-            }
+        if policy == PullPolicy::Always {
+            return self.pull(wanted, &reference, sandbox, retry_on).await;
+        }
+        let present = images.image_status(&reference).await.map_err(|error| {
+            let message = format!("Failed to inspect image {image:?}: {error}");
+            fail(
+                EventReason::InspectFailed,
+                WaitingReason::ImageInspectError,
+                message,
+            )
+        })?;
+        let is_absent = present.is_none();
+        if let Some(present) = present
+            && self.may_use(&reference, &present, retry_on).await
+        {
+            self.record_presence(wanted);
+            return Ok(present);
         }
         if policy == PullPolicy::Never {
+            // A pod that may not use an image does not learn that it is there.
             let message =
                 format!("Container image {image:?} is not present with pull policy of Never");
             return Err(fail(
@@ -85,26 +120,73 @@ impl Executor {
                 message,
             ));
         }
+        let pulled = self.pull(wanted, &reference, sandbox, retry_on).await;
+        if pulled.is_err() && is_absent {
+            retry_on.push(images.wait_until_present(&reference).boxed());
+        }
+        pulled
+    }
 
-        let secrets = self.pull_secrets(retry_on).await;
-        self.container_event(
-            name,
-            EventReason::Pulling,
-            format!("Pulling image {image:?}"),
-        );
-        let puller = PullingPod {
-            pod: &self.pod,
-            connection: &self.context.connection,
+    async fn may_use(
+        &self,
+        reference: &ImageReference,
+        image: &cri::Image,
+        retry_on: &mut InputChanges,
+    ) -> bool {
+        let images = &self.context.images;
+        let ImageAccess::Only(allowed) = images.access(reference, image).await else {
+            return true;
         };
+        let secrets = self.pull_secrets(retry_on).await.keyrings;
+        images
+            .has_access(reference, image, &allowed, self.pulling_pod(), &secrets)
+            .await
+    }
+
+    fn record_presence(&self, wanted: WantedImage<'_>) {
+        let mut message = format!(
+            "Container image {:?} already present on machine",
+            wanted.image
+        );
+        if self
+            .context
+            .config
+            .features
+            .enabled(Gate::KubeletEnsureSecretPulledImages)
+        {
+            message += " and can be accessed by the pod";
+        }
+        self.image_event(wanted, EventType::Normal, EventReason::Pulled, message);
+    }
+
+    async fn pull(
+        &self,
+        wanted: WantedImage<'_>,
+        reference: &ImageReference,
+        sandbox: PullSandbox<'_>,
+        retry_on: &mut InputChanges,
+    ) -> Result<cri::Image, StartFailure> {
+        let image = wanted.image;
+        let secrets = self.pull_secrets(retry_on).await;
+        let warns_only_on_failure = self.context.config.features.release >= Release::V1_37;
+        if !warns_only_on_failure {
+            self.warn_of_unusable(&secrets);
+        }
+        let message = format!("Pulling image {image:?}");
+        self.image_event(wanted, EventType::Normal, EventReason::Pulling, message);
         let began = Instant::now();
+        let pull = self.context.images.pull(
+            reference,
+            self.pulling_pod(),
+            &secrets.keyrings,
+            sandbox.config,
+            sandbox.runtime_handler,
+        );
         let outcome = tokio::select! {
-            outcome = images.pull(&reference, puller, &secrets, sandbox, runtime_handler) => outcome,
-            never = self.record_pull_progress(name, image) => match never {},
+            outcome = pull => outcome,
+            never = self.record_pull_progress(wanted) => match never {},
         };
         let (pulled, pull_time) = outcome.map_err(|error| {
-            if policy != PullPolicy::Always {
-                retry_on.push(images.wait_until_present(&reference).boxed());
-            }
             // As upstream's `pullImageV1`: leave out the gRPC code if it is only `Unknown`.
             let cause = if error.code == Code::Unknown {
                 error.message
@@ -112,8 +194,11 @@ impl Executor {
                 error.to_string()
             };
             let message = format!("Failed to pull image {image:?}: {cause}");
-            self.container_warning(name, EventReason::Failed, message);
-            StartFailure::of_pull(cause)
+            self.image_event(wanted, EventType::Warning, EventReason::Failed, message);
+            if warns_only_on_failure {
+                self.warn_of_unusable(&secrets);
+            }
+            StartFailure::of_pull(image, cause)
         })?;
         let waited = began.elapsed();
         // The pod may have joined a pull that was already in progress.
@@ -124,25 +209,29 @@ impl Executor {
             whole_millis(waited),
             pulled.size
         );
-        self.container_event(name, EventReason::Pulled, message);
+        self.image_event(wanted, EventType::Normal, EventReason::Pulled, message);
         Ok(pulled)
     }
 
     /// The interval doubles after each event, since a pod's events are rate-limited.
-    async fn record_pull_progress(&self, container: &str, image: &str) -> Infallible {
+    async fn record_pull_progress(&self, wanted: WantedImage<'_>) -> Infallible {
         let mut interval = INITIAL_PROGRESS_INTERVAL;
         loop {
             tokio::time::sleep(interval).await;
             if let Some(progress) = self.context.runtime.pull_progress().await {
-                let message = format!("Pulling image {image:?}: {progress}");
-                self.container_event(container, EventReason::PullProgress, message);
+                let message = format!("Pulling image {:?}: {progress}", wanted.image);
+                self.image_event(
+                    wanted,
+                    EventType::Normal,
+                    EventReason::PullProgress,
+                    message,
+                );
                 interval = (interval * 2).min(MAX_PROGRESS_INTERVAL);
             }
         }
     }
 
-    /// A secret that is missing or malformed is reported and left out, since the pull may work without it.
-    async fn pull_secrets(&self, retry_on: &mut InputChanges) -> Vec<Keyring> {
+    async fn pull_secrets(&self, retry_on: &mut InputChanges) -> PullSecrets {
         let mut keyrings = Vec::new();
         let mut unusable = Vec::new();
         for name in pull_secret_names(&self.pod) {
@@ -153,14 +242,39 @@ impl Executor {
                 None => unusable.push(name.to_owned()),
             }
         }
-        if !unusable.is_empty() {
-            let names = unusable.join(", ");
+        PullSecrets { keyrings, unusable }
+    }
+
+    fn warn_of_unusable(&self, secrets: &PullSecrets) {
+        if !secrets.unusable.is_empty() {
+            let names = secrets.unusable.join(", ");
             let message = format!(
                 "Unable to retrieve some image pull secrets ({names}); attempting to pull the image may not succeed."
             );
             self.pod_warning(EventReason::FailedToRetrieveImagePullSecret, message);
         }
-        keyrings
+    }
+
+    fn pulling_pod(&self) -> PullingPod<'_> {
+        PullingPod {
+            pod: &self.pod,
+            connection: &self.context.connection,
+        }
+    }
+
+    fn image_event(
+        &self,
+        wanted: WantedImage<'_>,
+        event_type: EventType,
+        reason: EventReason,
+        message: String,
+    ) {
+        match (wanted.container, event_type) {
+            (Some(name), EventType::Normal) => self.container_event(name, reason, message),
+            (Some(name), EventType::Warning) => self.container_warning(name, reason, message),
+            (None, EventType::Normal) => self.pod_event(reason, message),
+            (None, EventType::Warning) => self.pod_warning(reason, message),
+        }
     }
 }
 

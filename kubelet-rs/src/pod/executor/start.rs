@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::Executor;
 use super::error::CreateContainerConfigError;
 use super::hook::Hook;
+use super::image::{PullSandbox, WantedImage};
 use crate::admission;
 use crate::ids::ContainerId;
 use crate::pod::state::StartFailure;
@@ -53,10 +54,7 @@ pub(in crate::pod) enum StartOutcome {
 
 impl From<CreateContainerConfigError> for StartFailure {
     fn from(error: CreateContainerConfigError) -> Self {
-        Self {
-            reason: WaitingReason::CreateContainerConfigError,
-            message: error.to_string(),
-        }
+        Self::new(WaitingReason::CreateContainerConfigError, error.to_string())
     }
 }
 
@@ -116,14 +114,12 @@ impl Executor {
             .sandbox_config(sandbox.attempt)
             .await
             .map_err(CreateContainerConfigError::from)?;
-        let image = self
-            .ensure_image(
-                &start.container,
-                &sandbox_config,
-                &sandbox.runtime_handler,
-                retry_on,
-            )
-            .await?;
+        let pull_sandbox = PullSandbox {
+            config: &sandbox_config,
+            runtime_handler: &sandbox.runtime_handler,
+        };
+        let wanted = WantedImage::of(&start.container);
+        let image = self.ensure_image(wanted, pull_sandbox, retry_on).await?;
         let config = self.container_config(start, image, retry_on).await?;
         Ok(cri::CreateContainerRequest {
             pod_sandbox_id: sandbox.id.to_string(),
@@ -251,9 +247,8 @@ impl Executor {
             .map(|config| config.log_path.clone())
             .unwrap_or_default();
         let created = runtime.create_container(request).await;
-        let id = created.map_err(|error| StartFailure {
-            reason: WaitingReason::CreateContainerError,
-            message: error.message,
+        let id = created.map_err(|error| {
+            StartFailure::new(WaitingReason::CreateContainerError, error.message)
         })?;
         self.container_event(
             name,
@@ -262,10 +257,12 @@ impl Executor {
         );
         self.link_log(name, &id, &log_file).await;
         let started = runtime.start_container(&id).await;
-        started.map_err(|error| StartFailure {
-            reason: WaitingReason::RunContainerError,
+        started.map_err(|error| {
             // As upstream's `recordContainerEvent`: without the ID, repeated failures are counted as one event.
-            message: error.message.replace(&*id, name),
+            StartFailure::new(
+                WaitingReason::RunContainerError,
+                error.message.replace(&*id, name),
+            )
         })?;
         self.container_event(
             name,

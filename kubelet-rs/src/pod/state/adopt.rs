@@ -180,6 +180,7 @@ fn published_start_failure(status: &ContainerStatus) -> Option<StartFailure> {
         | WaitingReason::RunContainerError) => Some(StartFailure {
             reason,
             message: waiting.message.clone().unwrap_or_default(),
+            image: None,
         }),
         _ => None,
     }

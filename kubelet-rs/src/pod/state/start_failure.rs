@@ -16,17 +16,28 @@ const PULL_ERROR_DISPLAY_PERIOD: SignedDuration = SignedDuration::from_secs(3);
 pub(in crate::pod) struct StartFailure {
     pub(in crate::pod) reason: WaitingReason,
     pub(in crate::pod) message: String,
+    /// The image that could not be pulled: the container's, or that of one of its volumes.
+    pub(in crate::pod) image: Option<String>,
 }
 
 impl StartFailure {
+    pub(in crate::pod) fn new(reason: WaitingReason, message: String) -> Self {
+        Self {
+            reason,
+            message,
+            image: None,
+        }
+    }
+
     /// As upstream's `evalCRIPullErr`: the runtime can choose the reason by beginning its message with it.
-    pub(in crate::pod) fn of_pull(message: String) -> Self {
+    pub(in crate::pod) fn of_pull(image: &str, message: String) -> Self {
         let named = WaitingReason::PULL_FAILURES
             .into_iter()
             .find(|reason| message.starts_with(reason.as_str()));
         Self {
             reason: named.unwrap_or(WaitingReason::ErrImagePull),
             message,
+            image: Some(image.to_owned()),
         }
     }
 }
@@ -88,7 +99,7 @@ mod tests {
             ),
             ("not found", "ErrImagePull"),
         ] {
-            let failure = StartFailure::of_pull(message.to_owned());
+            let failure = StartFailure::of_pull("app", message.to_owned());
             assert_eq!(failure.reason.as_str(), reason);
             assert!(failure.reason.is_pull_failure());
         }

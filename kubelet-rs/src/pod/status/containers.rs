@@ -219,7 +219,7 @@ impl StatusBuilder<'_> {
             .pull_backoff_shown_at()
             .is_some_and(|time| time <= self.now)
         {
-            let image = container.spec.image.as_deref().unwrap_or_default();
+            let image = backoff.failure.image.as_deref().unwrap_or_default();
             let message = format!("Back-off pulling image {image:?}: {reason}: {message}");
             return Some(waiting(WaitingReason::ImagePullBackOff, Some(message)));
         }

@@ -210,10 +210,12 @@ impl StatusPublisher {
                 record(EventType::Warning, EventReason::BackOff, message);
             }
             Some(reason @ WaitingReason::ImagePullBackOff) => {
-                // The status names the image of the last instance, so take the image that is pulled from the spec.
+                // The status names the image of the last instance, which may not be the one that is pulled.
                 let image = state
                     .container(name)
-                    .and_then(|container| container.spec.image.as_deref())
+                    .and_then(|container| {
+                        container.start_backoff.as_ref()?.failure.image.as_deref()
+                    })
                     .unwrap_or_default();
                 let message = format!("Back-off pulling image {image:?}");
                 record(EventType::Normal, EventReason::BackOff, message);

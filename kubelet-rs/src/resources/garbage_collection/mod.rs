@@ -15,7 +15,7 @@ use self::images::{FreeTarget, ImageRecords};
 use crate::config::Config;
 use crate::events::{EventRecorder, EventType};
 use crate::pod_store::PodStore;
-use crate::runtime::{Error, Runtime, cri};
+use crate::runtime::{Error, PullRecords, Runtime, cri};
 use crate::spec::api_values::EventReason;
 use crate::spec::{PodExt, PodLogDirectory};
 use crate::stats::StatsProvider;
@@ -32,6 +32,7 @@ pub(crate) struct GarbageCollector {
     pub(crate) pods: PodStore,
     pub(crate) recorder: EventRecorder,
     pub(crate) image_records: Arc<Mutex<ImageRecords>>,
+    pub(crate) pull_records: Option<PullRecords>,
 }
 
 impl GarbageCollector {
@@ -67,6 +68,11 @@ impl GarbageCollector {
                     EventReason::ImageGCFailed,
                     error.to_string(),
                 ),
+            }
+            if let Some(records) = &self.pull_records
+                && let Err(error) = records.prune().await
+            {
+                tracing::warn!(%error, "cannot list the images, to prune their pull records");
             }
             is_first_pass = false;
             tokio::time::sleep(delay).await;

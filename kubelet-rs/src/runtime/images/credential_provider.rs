@@ -202,7 +202,11 @@ impl CredentialProvider {
             let result = self.cached_or_exec(image, account).await;
             result.unwrap_or_else(|error| self.log_failure(image, &error))
         };
-        request.get_or_init(answer).await.clone()
+        let keyring = request.get_or_init(answer).await.clone();
+        match account {
+            Some(account) => keyring.owned_by(account.reference.clone()),
+            None => keyring,
+        }
     }
 
     fn log_failure(&self, image: &ImageReference, error: &dyn Display) -> Keyring {

@@ -9,8 +9,10 @@ use base64::prelude::BASE64_STANDARD_NO_PAD;
 use k8s_openapi::api::core::v1::Secret;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
+use super::pull_records::{CredentialSource, ImagePullSecret, ImagePullServiceAccount};
 use super::reference::{ImageReference, LEGACY_DEFAULT_REGISTRY, normalize_pattern};
 
 /// Why a Docker configuration cannot be used. It never includes serde's message, which could quote a password.
@@ -38,6 +40,29 @@ pub(super) struct Credential {
     pub(super) password: String,
     /// `USERNAME:PASSWORD` in base 64, which overrides the other two fields.
     auth: String,
+    /// Registries ignore it, but it is part of the hash.
+    email: String,
+}
+
+impl Credential {
+    /// As upstream's `hashAuthConfig`: SHA-256 of the JSON that Go writes for the login.
+    fn hash(&self) -> String {
+        let fields = [
+            ("username", &self.username),
+            ("password", &self.password),
+            ("email", &self.email),
+        ];
+        let members: Vec<_> = fields
+            .into_iter()
+            .filter(|(_, value)| !value.is_empty())
+            .map(|(name, value)| format!("\"{name}\":{}", json!(value)))
+            .collect();
+        let mut text = format!("{{{}}}", members.join(","));
+        for escaped in ['<', '>', '&', '\u{2028}', '\u{2029}'] {
+            text = text.replace(escaped, &format!("\\u{:04x}", u32::from(escaped)));
+        }
+        hex::encode(Sha256::digest(text))
+    }
 }
 
 /// A JSON object as Go reads it into a struct: names match in any case, and null is the same as absent.
@@ -61,17 +86,57 @@ impl<'de> Deserialize<'de> for Credential {
             username: fields.get("username")?,
             password: fields.get("password")?,
             auth: fields.get("auth")?,
+            email: fields.get("email")?,
         })
     }
 }
 
-/// Credentials by registry pattern.
 #[derive(Clone, Default, Deserialize)]
-pub(crate) struct Keyring(BTreeMap<String, Credential>);
+#[serde(transparent)]
+pub(crate) struct Keyring {
+    /// By registry pattern.
+    logins: BTreeMap<String, Credential>,
+    #[serde(skip)]
+    owner: Owner,
+}
+
+#[derive(Clone, Default)]
+enum Owner {
+    #[default]
+    Node,
+    Secret {
+        uid: String,
+        namespace: String,
+        name: String,
+    },
+    ServiceAccount(ImagePullServiceAccount),
+}
 
 impl Keyring {
+    pub(super) fn owned_by(self, account: ImagePullServiceAccount) -> Self {
+        let owner = Owner::ServiceAccount(account);
+        Self { owner, ..self }
+    }
+
+    fn source_of(&self, credential: &Credential) -> CredentialSource {
+        match self.owner.clone() {
+            Owner::Node => CredentialSource::Node,
+            Owner::Secret {
+                uid,
+                namespace,
+                name,
+            } => CredentialSource::Secret(ImagePullSecret {
+                uid,
+                namespace,
+                name,
+                credential_hash: credential.hash(),
+            }),
+            Owner::ServiceAccount(account) => CredentialSource::ServiceAccount(account),
+        }
+    }
+
     pub(super) fn has_password(&self, password: &str) -> bool {
-        self.0.values().any(|login| login.password == password)
+        self.logins.values().any(|login| login.password == password)
     }
 
     /// A Secret that is not a Docker configuration gives an empty keyring.
@@ -83,7 +148,7 @@ impl Keyring {
                 .and_then(|data| data.get(key))
                 .map(|bytes| &bytes.0[..])
         };
-        match (
+        let keyring = match (
             secret.type_.as_deref(),
             entry(".dockerconfigjson"),
             entry(".dockercfg"),
@@ -95,7 +160,14 @@ impl Keyring {
                 Self::parse(bytes, Format::Dockercfg)
             }
             _ => Ok(Self::default()),
-        }
+        }?;
+        let metadata = &secret.metadata;
+        let owner = Owner::Secret {
+            uid: metadata.uid.clone().unwrap_or_default(),
+            namespace: metadata.namespace.clone().unwrap_or_default(),
+            name: metadata.name.clone().unwrap_or_default(),
+        };
+        Ok(Self { owner, ..keyring })
     }
 
     /// Reads the first usable Docker configuration in the directories that upstream searches. Blocks.
@@ -137,11 +209,13 @@ impl Keyring {
             0 => KeyringError::MalformedCredential,
             line => KeyringError::Syntax { line },
         })?;
-        for (registry, credential) in &mut keyring.0 {
+        for (registry, credential) in &mut keyring.logins {
             if !credential.auth.is_empty() {
-                *credential =
-                    decode_auth(&credential.auth).ok_or_else(|| KeyringError::InvalidAuth {
-                        registry: registry.clone(),
+                (credential.username, credential.password) =
+                    decode_auth(&std::mem::take(&mut credential.auth)).ok_or_else(|| {
+                        KeyringError::InvalidAuth {
+                            registry: registry.clone(),
+                        }
                     })?;
             }
         }
@@ -149,33 +223,37 @@ impl Keyring {
     }
 }
 
-fn decode_auth(auth: &str) -> Option<Credential> {
+/// Returns the username and the password.
+fn decode_auth(auth: &str) -> Option<(String, String)> {
     // The `base64` program wraps its output at 76 columns.
     let unwrapped: String = auth.split_whitespace().collect();
     let decoded = BASE64_STANDARD_NO_PAD
         .decode(unwrapped.trim_end_matches('='))
         .ok()?;
     let (username, password) = str::from_utf8(&decoded).ok()?.split_once(':')?;
-    Some(Credential {
-        username: username.to_owned(),
-        password: password.to_owned(),
-        auth: String::new(),
-    })
+    Some((username.to_owned(), password.to_owned()))
 }
 
 /// As upstream's `BasicDockerKeyring`: the credentials of all keyrings that match `image`, most specific first.
-pub(super) fn lookup(keyrings: &[Keyring], image: &ImageReference) -> Vec<Credential> {
-    let entries = keyrings.iter().flat_map(|keyring| &keyring.0);
-    let mut matching: Vec<_> = entries
-        .filter(|(pattern, _)| image.matches(pattern))
-        .map(|(pattern, credential)| (normalize_pattern(pattern), credential))
-        .collect();
+pub(super) fn lookup(
+    keyrings: &[Keyring],
+    image: &ImageReference,
+) -> Vec<(Credential, CredentialSource)> {
+    let mut matching = Vec::new();
+    for keyring in keyrings {
+        for (pattern, credential) in &keyring.logins {
+            if image.matches(pattern) {
+                matching.push((normalize_pattern(pattern), credential, keyring));
+            }
+        }
+    }
     // Docker Hub's old name is tried last.
-    matching
-        .sort_by_key(|(pattern, _)| (pattern == LEGACY_DEFAULT_REGISTRY, Reverse(pattern.clone())));
+    matching.sort_by_key(|(pattern, ..)| {
+        (pattern == LEGACY_DEFAULT_REGISTRY, Reverse(pattern.clone()))
+    });
     matching
         .into_iter()
-        .map(|(_, credential)| credential.clone())
+        .map(|(_, credential, keyring)| (credential.clone(), keyring.source_of(credential)))
         .collect()
 }
 
@@ -197,9 +275,25 @@ mod tests {
             let keyring = Keyring::parse(text.as_bytes(), format).unwrap();
             let logins: Vec<_> = lookup(&[keyring], &image)
                 .into_iter()
-                .map(|login| format!("{}/{}", login.username, login.password))
+                .map(|(login, _)| format!("{}/{}", login.username, login.password))
                 .collect();
             assert_eq!(logins, ["team/p:w", "all/p"]);
+        }
+    }
+
+    #[test]
+    fn the_hash_is_of_the_login_as_go_writes_it() {
+        for (login, as_in_go) in [
+            (r#"{"auth": "dTpw"}"#, r#"{"username":"u","password":"p"}"#),
+            (
+                r#"{"email": "e", "password": "<&\"\né"}"#,
+                r#"{"password":"\u003c\u0026\"\né","email":"e"}"#,
+            ),
+        ] {
+            let text = format!(r#"{{"example.com": {login}}}"#);
+            let keyring = Keyring::parse(text.as_bytes(), Format::Dockercfg).unwrap();
+            let expected = hex::encode(Sha256::digest(as_in_go));
+            assert_eq!(keyring.logins["example.com"].hash(), expected, "{login}");
         }
     }
 
@@ -229,7 +323,7 @@ mod tests {
         ] {
             let text = format!(r#"{{"Auths": {{"other": null, "example.com": {login}}}}}"#);
             let keyring = Keyring::parse(text.as_bytes(), Format::DockerConfigJson).unwrap();
-            let found = lookup(&[keyring], &image).remove(0);
+            let (found, _) = lookup(&[keyring], &image).remove(0);
             assert_eq!([found.username, found.password], ["user", "pw"], "{login}");
         }
     }
@@ -251,7 +345,7 @@ mod tests {
                 &patterns.map(keyring),
                 &ImageReference::parse(image).unwrap(),
             );
-            assert_eq!([&found[1].username, &found[0].username], patterns);
+            assert_eq!([&found[1].0.username, &found[0].0.username], patterns);
         }
     }
 }

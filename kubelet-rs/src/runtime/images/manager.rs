@@ -1,21 +1,22 @@
-//! Pulls images within the configured limits, and lets pods that need the same image share a pull.
+//! Finds the credentials for an image, says whether they give access to it, and lets pods share a pull.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use component::features::Gate;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared, WeakShared};
-use tokio::sync::Semaphore;
-use tokio::time::Instant;
 
 use super::credential_provider::{self, CredentialProvider};
 use super::keyring::{self, Credential, Keyring};
+use super::pull_records::{CredentialSource, ImagePullCredentials, PullRecords, StoreError};
+use super::puller::{PullResult, Puller};
 use super::reference::ImageReference;
 use super::service_account::PullingPod;
+use super::verification::{ImageAccess, VerificationPolicy};
 use crate::config::Config;
-use crate::rate_limiter::RateLimiter;
 use crate::runtime::client::Runtime;
 use crate::runtime::cri;
 use crate::runtime::error::Error;
@@ -24,11 +25,12 @@ const PRESENCE_CHECK_PERIOD: Duration = Duration::from_secs(10);
 
 type Pull = BoxFuture<'static, Result<PullResult, Error>>;
 
-#[derive(Clone)]
-struct PullResult {
-    image_ref: String,
-    /// Excludes the time spent waiting for other pulls and for the rate limit.
-    duration: Duration,
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum LoadError {
+    #[error(transparent)]
+    CredentialProviders(#[from] component::document::Error),
+    #[error(transparent)]
+    PullRecords(#[from] StoreError),
 }
 
 /// Pods share a pull only if all of this is equal, so that no pod gets an image through another pod's credentials.
@@ -40,44 +42,38 @@ struct PullKey {
 }
 
 pub(crate) struct ImageManager {
-    runtime: Runtime,
+    puller: Arc<Puller>,
     root_dir: PathBuf,
     credential_providers: Vec<CredentialProvider>,
-    /// One permit for each pull that may run in parallel.
-    pull_permits: Arc<Semaphore>,
-    rate_limiter: Arc<RateLimiter>,
+    verification: VerificationPolicy,
     /// Weak, so that a pull is cancelled when no pod waits for it any more.
     pulls_in_flight: Mutex<HashMap<PullKey, WeakShared<Pull>>>,
 }
 
 impl ImageManager {
-    /// Blocks while it reads the configuration of the credential providers.
-    pub(crate) fn new(
-        runtime: Runtime,
-        config: &Config,
-    ) -> Result<Self, component::document::Error> {
+    /// Blocks while it reads the configuration of the credential providers, and the pull records.
+    pub(crate) fn new(runtime: Runtime, config: &Config) -> Result<Self, LoadError> {
         let credential_providers = credential_provider::load(config)?;
-        let max_parallel_pulls = if config.serialize_image_pulls {
-            1
-        } else {
-            config
-                .max_parallel_image_pulls
-                .map_or(Semaphore::MAX_PERMITS, |pulls| pulls as usize)
-        };
+        let records = config
+            .features
+            .enabled(Gate::KubeletEnsureSecretPulledImages)
+            .then(|| PullRecords::open(runtime.clone(), config))
+            .transpose()?;
         Ok(Self {
-            runtime,
+            puller: Arc::new(Puller::new(runtime, records, config)),
             root_dir: config.root_dir.clone(),
             credential_providers,
-            pull_permits: Arc::new(Semaphore::new(max_parallel_pulls)),
-            rate_limiter: Arc::new(RateLimiter::new(
-                config.registry_pull_qps,
-                config.registry_burst,
-            )),
+            verification: VerificationPolicy::new(config),
             pulls_in_flight: Mutex::default(),
         })
     }
 
-    /// Fails if [`Self::new`] would. Blocks.
+    /// `None` if `KubeletEnsureSecretPulledImages` is off.
+    pub(crate) fn pull_records(&self) -> Option<PullRecords> {
+        self.puller.records.clone()
+    }
+
+    /// Fails if [`Self::new`] would for its credential providers. Blocks.
     pub(crate) fn try_load(config: &Config) -> Result<(), component::document::Error> {
         credential_provider::load(config).map(drop)
     }
@@ -87,7 +83,7 @@ impl ImageManager {
         &self,
         image: &ImageReference,
     ) -> Result<Option<cri::Image>, Error> {
-        image_status(&self.runtime, &image.with_default_tag).await
+        self.puller.runtime.image(&image.with_default_tag).await
     }
 
     /// Resolves once the image is present on the node, for example after `ctr images import`.
@@ -95,38 +91,86 @@ impl ImageManager {
         &self,
         image: &ImageReference,
     ) -> impl Future<Output = ()> + use<> {
-        let runtime = self.runtime.clone();
+        let runtime = self.puller.runtime.clone();
         let name = image.with_default_tag.clone();
         async move {
             loop {
                 tokio::time::sleep(PRESENCE_CHECK_PERIOD).await;
-                if let Ok(Some(_)) = image_status(&runtime, &name).await {
+                if let Ok(Some(_)) = runtime.image(&name).await {
                     return;
                 }
             }
         }
     }
 
+    /// Who may use an image that is present.
+    pub(crate) async fn access(
+        &self,
+        reference: &ImageReference,
+        image: &cri::Image,
+    ) -> ImageAccess {
+        let Some(records) = &self.puller.records else {
+            return ImageAccess::Everyone;
+        };
+        let recorded = records.lookup(reference, image).await;
+        self.verification.access(reference, recorded)
+    }
+
+    /// Whether the pod has one of the `allowed` credentials, which [`Self::access`] gave for this image.
+    pub(crate) async fn has_access(
+        &self,
+        reference: &ImageReference,
+        image: &cri::Image,
+        allowed: &ImagePullCredentials,
+        pod: PullingPod<'_>,
+        pull_secrets: &[Keyring],
+    ) -> bool {
+        let find_allowed = |keyrings: &[Keyring]| {
+            let mut sources = keyring::lookup(keyrings, reference).into_iter();
+            sources.find_map(|(_, source)| allowed.allows(&source).then_some(source))
+        };
+        let Some(source) = find_allowed(pull_secrets) else {
+            return allowed.has_service_accounts()
+                && find_allowed(&self.provider_keyrings(reference, pod).await).is_some();
+        };
+        if let Some(records) = &self.puller.records
+            && allowed.should_learn(&source)
+        {
+            records.record_access(reference, image, source, None).await;
+        }
+        true
+    }
+
     /// Returns the image, and how long the pull took once it had begun.
     pub(crate) async fn pull(
         &self,
-        image: &ImageReference,
-        puller: PullingPod<'_>,
+        reference: &ImageReference,
+        pod: PullingPod<'_>,
         pull_secrets: &[Keyring],
         sandbox: &cri::PodSandboxConfig,
         runtime_handler: &str,
     ) -> Result<(cri::Image, Duration), Error> {
+        let credentials = self.credentials(reference, pod, pull_secrets).await;
+        let (credentials, sources): (Vec<_>, Vec<_>) = credentials.into_iter().unzip();
         let key = PullKey {
-            image: image.with_default_tag.clone(),
+            image: reference.with_default_tag.clone(),
             runtime_handler: runtime_handler.to_owned(),
-            credentials: self.credentials(image, puller, pull_secrets).await,
+            credentials,
         };
-        let result = self.join_or_start_pull(key, sandbox).await?;
-        let image = image_status(&self.runtime, &result.image_ref)
-            .await?
-            .ok_or_else(|| {
-                tonic::Status::not_found("the image was removed right after its pull")
-            })?;
+        let result = self.join_or_start_pull(key, reference, sandbox).await?;
+        let image = self.puller.runtime.image(&result.image_ref).await?;
+        let image = image.ok_or_else(|| {
+            tonic::Status::not_found("the image was removed right after its pull")
+        })?;
+        // Each pod that shared the pull records its own Secret or account.
+        if let Some(records) = &self.puller.records {
+            let source = sources.into_iter().nth(result.failed_attempts);
+            let source = source.unwrap_or(CredentialSource::Node);
+            let intent = result.intent.as_deref();
+            records
+                .record_access(reference, &image, source, intent)
+                .await;
+        }
         Ok((image, result.duration))
     }
 
@@ -134,13 +178,10 @@ impl ImageManager {
     async fn credentials(
         &self,
         image: &ImageReference,
-        puller: PullingPod<'_>,
+        pod: PullingPod<'_>,
         pull_secrets: &[Keyring],
-    ) -> Vec<Credential> {
-        let mut from_providers = Vec::new();
-        for provider in &self.credential_providers {
-            from_providers.push(provider.keyring(image, puller).await);
-        }
+    ) -> Vec<(Credential, CredentialSource)> {
+        let from_providers = self.provider_keyrings(image, pod).await;
         let root_dir = self.root_dir.clone();
         let from_node = [component::blocking(move || Keyring::from_node(&root_dir)).await];
         [pull_secrets, &from_node, &from_providers]
@@ -149,7 +190,20 @@ impl ImageManager {
             .collect()
     }
 
-    fn join_or_start_pull(&self, key: PullKey, sandbox: &cri::PodSandboxConfig) -> Shared<Pull> {
+    async fn provider_keyrings(&self, image: &ImageReference, pod: PullingPod<'_>) -> Vec<Keyring> {
+        let mut keyrings = Vec::new();
+        for provider in &self.credential_providers {
+            keyrings.push(provider.keyring(image, pod).await);
+        }
+        keyrings
+    }
+
+    fn join_or_start_pull(
+        &self,
+        key: PullKey,
+        reference: &ImageReference,
+        sandbox: &cri::PodSandboxConfig,
+    ) -> Shared<Pull> {
         let mut pulls = self
             .pulls_in_flight
             .lock()
@@ -159,81 +213,12 @@ impl ImageManager {
         if let Some(pull) = pulls.get(&key).and_then(WeakShared::upgrade) {
             return pull;
         }
-        let pull = pull_image(
-            self.runtime.clone(),
-            self.pull_permits.clone(),
-            self.rate_limiter.clone(),
-            key.clone(),
-            sandbox.clone(),
-        );
+        let puller = self.puller.clone();
+        let pull = puller.pull(reference.clone(), key.credentials.clone(), sandbox.clone());
         let pull = pull.boxed().shared();
         if let Some(weak) = pull.downgrade() {
             pulls.insert(key, weak);
         }
         pull
-    }
-}
-
-async fn image_status(runtime: &Runtime, image: &str) -> Result<Option<cri::Image>, Error> {
-    let request = cri::ImageStatusRequest {
-        image: Some(image_spec(image)),
-    };
-    Ok(runtime.call(request).await?.image)
-}
-
-/// Tries each credential in turn. With no credentials, it makes one anonymous attempt.
-async fn pull_image(
-    runtime: Runtime,
-    pull_permits: Arc<Semaphore>,
-    rate_limiter: Arc<RateLimiter>,
-    key: PullKey,
-    sandbox: cri::PodSandboxConfig,
-) -> Result<PullResult, Error> {
-    let _permit = pull_permits.acquire().await;
-    rate_limiter.acquire().await;
-    let started_at = Instant::now();
-    let mut credentials = key.credentials.into_iter();
-    let mut causes = Vec::new();
-    loop {
-        let auth = credentials.next().map(|credential| cri::AuthConfig {
-            username: credential.username,
-            password: credential.password,
-        });
-        let request = cri::PullImageRequest {
-            image: Some(cri::ImageSpec {
-                annotations: sandbox.annotations.clone(),
-                ..image_spec(&key.image)
-            }),
-            auth,
-            sandbox_config: Some(sandbox.clone()),
-        };
-        // No timeout, since a large image can take any time. The runtime cancels a pull that makes no progress.
-        let error = match runtime.call_with_extra_time(Duration::MAX, request).await {
-            Ok(response) => {
-                return Ok(PullResult {
-                    image_ref: response.image_ref,
-                    duration: started_at.elapsed(),
-                });
-            }
-            Err(error) => error,
-        };
-        // Report every distinct cause, so that a stale credential's "unauthorized" does not hide a "not found".
-        if !causes.contains(&error.message) {
-            causes.push(error.message);
-        }
-        if credentials.len() == 0 {
-            return Err(Error {
-                code: error.code,
-                message: causes.join("; "),
-            });
-        }
-    }
-}
-
-fn image_spec(image: &str) -> cri::ImageSpec {
-    cri::ImageSpec {
-        image: image.to_owned(),
-        user_specified_image: image.to_owned(),
-        ..Default::default()
     }
 }

@@ -15,8 +15,11 @@ pub(crate) enum ReferenceError {
 }
 
 /// A valid image reference.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ImageReference {
+    pub(super) given: String,
+    /// The name as given, without tag or digest.
+    pub(super) name: String,
     /// The name as given, with `:latest` if it had neither tag nor digest.
     pub(super) with_default_tag: String,
     /// Registry and path in full, such as `docker.io/library/busybox`.
@@ -75,6 +78,8 @@ impl ImageReference {
             ""
         };
         Ok(Self {
+            given: image.to_owned(),
+            name: name.to_owned(),
             with_default_tag: format!("{image}{latest}"),
             repository: format!("{registry}/{library}{path}"),
         })
@@ -85,6 +90,18 @@ impl ImageReference {
             .split('@')
             .next()
             .is_some_and(|named| named.ends_with(":latest"))
+    }
+
+    /// Whether `other` is a spelling of the same repository, with the same digest or else the same tag.
+    pub(super) fn is_same_image_as(&self, other: &str) -> bool {
+        Self::parse(other).is_ok_and(|other| {
+            other.repository == self.repository && other.digest_or_tag() == self.digest_or_tag()
+        })
+    }
+
+    fn digest_or_tag(&self) -> &str {
+        let suffix = &self.with_default_tag[self.name.len()..];
+        suffix.split_once('@').map_or(suffix, |(_, digest)| digest)
     }
 
     pub(super) fn registry(&self) -> &str {
@@ -178,13 +195,9 @@ mod tests {
             ),
         ];
         for (image, with_default_tag, repository) in cases {
-            assert_eq!(
-                ImageReference::parse(image).unwrap(),
-                ImageReference {
-                    with_default_tag: with_default_tag.into(),
-                    repository: repository.into()
-                }
-            );
+            let parsed = ImageReference::parse(image).unwrap();
+            assert_eq!(parsed.with_default_tag, with_default_tag);
+            assert_eq!(parsed.repository, repository);
         }
         for image in [
             "",
@@ -196,6 +209,16 @@ mod tests {
         ] {
             assert!(ImageReference::parse(image).is_err(), "{image}");
         }
+    }
+
+    #[test]
+    fn spellings_of_one_image_are_recognized() {
+        let digest = format!("@sha256:{}", "a".repeat(64));
+        let same =
+            |one: &str, other: &str| ImageReference::parse(one).unwrap().is_same_image_as(other);
+        assert!(same("app", "docker.io/library/app:latest"));
+        assert!(same(&format!("app:1{digest}"), &format!("app{digest}")));
+        assert!(!same("app:1", "app:2") && !same("app:1", "example.com/app:1"));
     }
 
     #[test]

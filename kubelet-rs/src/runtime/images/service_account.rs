@@ -7,6 +7,7 @@ use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
 use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
 use serde::Deserialize;
 
+use super::pull_records::ImagePullServiceAccount;
 use crate::spec::PodExt;
 
 /// The only version of the plugins' API that carries a token.
@@ -49,7 +50,7 @@ pub(super) enum Identity {
 
 pub(super) struct Account {
     api: Api<ServiceAccount>,
-    name: String,
+    pub(super) reference: ImagePullServiceAccount,
     token_spec: TokenRequestSpec,
     /// Those that the plugin asked for.
     pub(super) annotations: BTreeMap<String, String>,
@@ -99,7 +100,11 @@ impl TokenAttributes {
         let pod_uid = (self.cache_type == TokenCacheType::Token).then_some(&pod.metadata.uid);
         Ok(Identity::ServiceAccount(Box::new(Account {
             api,
-            name,
+            reference: ImagePullServiceAccount {
+                uid: metadata.uid.clone().unwrap_or_default(),
+                namespace: pod.pod_namespace().to_owned(),
+                name,
+            },
             token_spec: self.token_spec(pod),
             cache_scope: serde_json::json!([metadata.uid, annotations, pod_uid]).to_string(),
             annotations,
@@ -123,7 +128,7 @@ impl Account {
             ..TokenRequest::default()
         };
         self.api
-            .create_subresource("token", &self.name, &request)
+            .create_subresource("token", &self.reference.name, &request)
             .await
     }
 }

@@ -5,6 +5,7 @@ mod api_faults;
 mod faults;
 mod health;
 mod memory;
+mod images;
 mod probes;
 mod replacements;
 mod requests;

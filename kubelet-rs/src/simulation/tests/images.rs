@@ -1,0 +1,93 @@
+//! Who may use an image after an interrupted pull, and what differs by release.
+
+use component::features::Release;
+
+use super::waiting_reason;
+use crate::simulation::faults::Fault;
+use crate::simulation::faults::Operation::Pull;
+use crate::simulation::node::TestNode;
+
+const PULLS: &str = "containers: [{name: puller, image: 'private:1'}]";
+const NEVER_PULLS: &str = "containers: [{name: main, image: 'private:1', imagePullPolicy: Never}]";
+
+fn node_of(release: Release) -> TestNode {
+    let mut node = TestNode::new();
+    node.restart_as_release(release);
+    node
+}
+
+#[test]
+fn an_image_whose_pull_was_not_seen_to_succeed_is_open_to_nobody() {
+    for (fault, restarts) in [
+        (Fault::AnswersLate(600), true),
+        (Fault::AnswersLate(600), false),
+        (Fault::FailsAfterEffect, false),
+    ] {
+        let mut node = node_of(Release::V1_35);
+        node.inject(Pull, fault);
+        node.create_pod("first", PULLS);
+        node.wait(2);
+        assert!(node.world().runtime.images.contains("private:1"));
+        node.delete_pod("first", 0);
+        if restarts {
+            node.restart_daemon();
+        }
+        node.create_pod("second", NEVER_PULLS);
+        node.wait(60);
+        let reason = Some("ErrImageNeverPull");
+        assert_eq!(waiting_reason(&node.pod("second")), reason, "{fault:?}");
+
+        node.create_pod("third", PULLS);
+        node.wait(20);
+        assert_eq!(node.phase("second"), "Running", "the pull was anonymous");
+    }
+}
+
+#[test]
+fn an_image_that_is_imported_after_a_failed_or_cancelled_pull_is_preloaded() {
+    for fault in [Fault::Fails, Fault::Hangs] {
+        let node = node_of(Release::V1_35);
+        node.inject(Pull, fault);
+        node.create_pod("first", PULLS);
+        node.wait(2);
+        node.delete_pod("first", 0);
+        node.wait(15);
+        node.world().runtime.images.insert("private:1".to_owned());
+        node.create_pod("second", NEVER_PULLS);
+        node.wait(2);
+        assert_eq!(node.phase("second"), "Running", "{fault:?}");
+    }
+}
+
+#[test]
+fn a_pod_that_may_not_use_a_present_image_backs_off_like_any_other() {
+    let node = node_of(Release::V1_35);
+    node.inject(Pull, Fault::FailsAfterEffect);
+    node.create_pod("first", PULLS);
+    node.wait(1);
+    node.delete_pod("first", 0);
+    node.world().faults.persistent.push((Pull, Fault::Fails));
+    node.create_pod("second", PULLS);
+    node.wait(100);
+    let times = node.call_times(Pull, "private:1");
+    assert_eq!(times, [0.0, 1.0, 11.0, 31.0, 71.0]);
+}
+
+#[test]
+fn from_1_37_a_missing_pull_secret_is_reported_only_if_the_pull_fails() {
+    for (release, image, is_reported) in [
+        (Release::V1_36, "public:1", true),
+        (Release::V1_37, "public:1", false),
+        (Release::V1_37, "absent:1", true),
+    ] {
+        let node = node_of(release);
+        let spec = format!(
+            "{{imagePullSecrets: [{{name: gone}}], containers: [{{name: main, image: '{image}'}}]}}"
+        );
+        node.create_pod("web", &spec);
+        node.wait(5);
+        assert_eq!(node.call_times(Pull, image).len(), 1);
+        let has_event = node.has_event("FailedToRetrieveImagePullSecret");
+        assert_eq!(has_event, is_reported, "{release} {image}");
+    }
+}
