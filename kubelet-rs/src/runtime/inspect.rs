@@ -66,6 +66,20 @@ impl Runtime {
         Ok((sandboxes.items, containers.containers))
     }
 
+    /// The IDs of the images that a container has as volumes. Only its status shows them.
+    pub(crate) async fn mounted_images(&self, container_id: String) -> Result<Vec<String>, Error> {
+        let request = cri::ContainerStatusRequest {
+            container_id,
+            verbose: false,
+        };
+        let response = ignore_not_found(self.call(request).await)?;
+        let status = response.and_then(|response| response.status);
+        let mounts = status.into_iter().flat_map(|status| status.mounts);
+        Ok(mounts
+            .filter_map(|mount| Some(mount.image?.image))
+            .collect())
+    }
+
     /// The image with this name or ID, if it is present.
     pub(super) async fn image(&self, image: &str) -> Result<Option<cri::Image>, Error> {
         let request = cri::ImageStatusRequest {

@@ -1,6 +1,6 @@
 //! Translates a container's `volumeMounts` and `volumeDevices` into CRI mounts and devices.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use component::blocking;
@@ -17,6 +17,7 @@ use crate::machine::has_selinux;
 use crate::runtime::cri;
 use crate::spec::expand::expand;
 use crate::spec::pod_fields::{MountPropagation, RecursiveReadOnly};
+use crate::spec::validation::is_descending_path;
 
 #[derive(Default)]
 pub(crate) struct ContainerMounts {
@@ -27,15 +28,23 @@ pub(crate) struct ContainerMounts {
 impl PodVolumes {
     /// Call this just before each creation of the container, because it resolves and mounts each `subPath`.
     /// `recursive_read_only` says whether the pod's runtime handler supports that feature.
+    /// `images` has the image of each image volume, by the volume's name.
     pub(crate) async fn container_mounts(
         &self,
         container: &Container,
         env: &[(String, String)],
+        images: &BTreeMap<String, cri::ImageSpec>,
         recursive_read_only: bool,
     ) -> Result<ContainerMounts, Error> {
         let mut result = ContainerMounts::default();
         let specs = container.volume_mounts.as_deref().unwrap_or_default();
         for (index, spec) in specs.iter().enumerate() {
+            if let Some(image) = images.get(&spec.name) {
+                result
+                    .mounts
+                    .push(image_mount(spec, image, env, recursive_read_only)?);
+                continue;
+            }
             let volume = self.wait_until_mounted(&spec.name).await?;
             let mut mount = to_cri_mount(spec, &volume, recursive_read_only)?;
             if let Some(path) = sub_path_of(spec, env)? {
@@ -142,6 +151,31 @@ fn to_cri_mount(
         propagation: propagation.into(),
         recursive_read_only,
         ..cri::Mount::default()
+    })
+}
+
+/// The runtime mounts the image, and resolves the `subPath` inside it.
+fn image_mount(
+    spec: &VolumeMount,
+    image: &cri::ImageSpec,
+    env: &[(String, String)],
+    has_recursive_read_only: bool,
+) -> Result<cri::Mount, Error> {
+    let sub_path = sub_path_of(spec, env)?;
+    if let Some(path) = sub_path.as_ref().filter(|path| !is_descending_path(path)) {
+        failed_precondition!("subPath {path:?} must be relative and must not contain \"..\"");
+    }
+    let without_host_path = MountedVolume {
+        path: PathBuf::new(),
+        name: spec.name.clone(),
+        read_only: true,
+        kind: MountKind::Unmanaged,
+        supplemental_group: None,
+    };
+    Ok(cri::Mount {
+        image: Some(image.clone()),
+        image_sub_path: sub_path.unwrap_or_default().to_string_lossy().into_owned(),
+        ..to_cri_mount(spec, &without_host_path, has_recursive_read_only)?
     })
 }
 

@@ -58,6 +58,8 @@ impl PodVolumes {
             .spec
             .iter()
             .flat_map(|spec| spec.volumes.iter().flatten())
+            // The runtime mounts these.
+            .filter(|volume| volume.image.is_none())
         {
             let initial_state = if is_used(&pod, &volume.name) {
                 VolumeState::Waiting(None)

@@ -13,7 +13,7 @@ enum Replacement {
     Advice(&'static str),
 }
 
-const UNSUPPORTED: [(&str, Replacement); 22] = [
+const UNSUPPORTED: [(&str, Replacement); 21] = [
     ("awsElasticBlockStore", Migrated("ebs.csi.aws.com")),
     ("azureDisk", Migrated("disk.csi.azure.com")),
     ("azureFile", Migrated("file.csi.azure.com")),
@@ -44,10 +44,6 @@ const UNSUPPORTED: [(&str, Replacement); 22] = [
     (
         "gitRepo",
         Advice("clone into an emptyDir from an init container"),
-    ),
-    (
-        "image",
-        Advice("copy the files into an emptyDir from an init container"),
     ),
     (
         "podCertificate",

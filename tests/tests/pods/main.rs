@@ -9,6 +9,7 @@ mod ephemeral;
 mod hooks;
 mod image_credentials;
 mod image_pulls;
+mod image_volumes;
 mod init;
 mod kubelet_restart;
 mod namespaces;

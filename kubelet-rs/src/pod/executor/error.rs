@@ -57,6 +57,17 @@ pub(super) enum CreateContainerConfigError {
     Environment(#[from] environment::Error),
     #[error(transparent)]
     Mounts(#[from] volumes::Error),
+    #[error(
+        "cannot mount volume {volume:?}: {feature} needs containerd {}.{} or later, and this node has {version}",
+        needed.0,
+        needed.1
+    )]
+    ContainerdTooOld {
+        volume: String,
+        feature: &'static str,
+        needed: (u32, u32),
+        version: String,
+    },
     #[error("cannot prepare the files in {}: {cause}", pod_dir.display())]
     PrepareFiles { pod_dir: PathBuf, cause: io::Error },
     #[error("unable to find target container {name}")]

@@ -5,6 +5,7 @@ mod error;
 mod files;
 mod hook;
 mod image;
+mod image_volumes;
 mod resize;
 mod sandbox;
 mod start;

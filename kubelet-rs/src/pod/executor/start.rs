@@ -1,7 +1,7 @@
 //! Starts one instance of a container: pulls its image, builds its configuration, creates and starts it, and runs its
 //! `postStart` hook.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::FutureExt;
@@ -12,6 +12,7 @@ use super::Executor;
 use super::error::CreateContainerConfigError;
 use super::hook::Hook;
 use super::image::{PullSandbox, WantedImage};
+use super::image_volumes::record_image_mounts;
 use crate::admission;
 use crate::ids::ContainerId;
 use crate::pod::state::StartFailure;
@@ -118,9 +119,14 @@ impl Executor {
             config: &sandbox_config,
             runtime_handler: &sandbox.runtime_handler,
         };
+        let volume_images = self
+            .ensure_volume_images(&start.container, pull_sandbox, retry_on)
+            .await?;
         let wanted = WantedImage::of(&start.container);
         let image = self.ensure_image(wanted, pull_sandbox, retry_on).await?;
-        let config = self.container_config(start, image, retry_on).await?;
+        let config = self
+            .container_config(start, image, &volume_images, retry_on)
+            .await?;
         Ok(cri::CreateContainerRequest {
             pod_sandbox_id: sandbox.id.to_string(),
             config: Some(config),
@@ -132,6 +138,7 @@ impl Executor {
         &self,
         start: &StartRequest,
         image: cri::Image,
+        volume_images: &BTreeMap<String, cri::ImageSpec>,
         retry_on: &mut InputChanges,
     ) -> Result<cri::ContainerConfig, CreateContainerConfigError> {
         let context = &self.context;
@@ -154,10 +161,12 @@ impl Executor {
             .runtime
             .handler_features(&start.sandbox.runtime_handler)
             .recursive_read_only_mounts;
-        let mounts =
-            start
-                .volumes
-                .container_mounts(container, environment.variables(), recursive_read_only);
+        let mounts = start.volumes.container_mounts(
+            container,
+            environment.variables(),
+            volume_images,
+            recursive_read_only,
+        );
         let warn_of_slow_mounts = |elapsed| {
             let message =
                 format!("The container's mounts are still being prepared after {elapsed}");
@@ -246,7 +255,10 @@ impl Executor {
             .as_ref()
             .map(|config| config.log_path.clone())
             .unwrap_or_default();
+        let mounts = request.config.iter().flat_map(|config| &config.mounts);
+        let image_mounts = mounts.filter(|mount| mount.image.is_some()).count();
         let created = runtime.create_container(request).await;
+        record_image_mounts(image_mounts, created.as_ref().err());
         let id = created.map_err(|error| {
             StartFailure::new(WaitingReason::CreateContainerError, error.message)
         })?;

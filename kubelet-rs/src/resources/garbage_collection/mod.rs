@@ -3,7 +3,7 @@
 
 mod images;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -142,24 +142,20 @@ impl GarbageCollector {
         let (_, containers) = runtime
             .list_sandboxes_and_containers(HashMap::new())
             .await?;
-        let in_use = containers.into_iter().flat_map(|container| {
-            [
+        let mut in_use = HashSet::new();
+        for container in containers {
+            in_use.extend(runtime.mounted_images(container.id).await?);
+            in_use.extend([
                 container.image_ref,
                 container.image_id,
                 container.image.unwrap_or_default().image,
-            ]
-        });
+            ]);
+        }
         let candidates = self
             .image_records
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .candidates(
-                listed.images,
-                &in_use.collect(),
-                &self.config,
-                target,
-                Instant::now(),
-            );
+            .candidates(listed.images, &in_use, &self.config, target, Instant::now());
         images::free_space(runtime, candidates, target.bytes()).await
     }
 }

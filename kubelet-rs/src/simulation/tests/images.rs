@@ -91,3 +91,27 @@ fn from_1_37_a_missing_pull_secret_is_reported_only_if_the_pull_fails() {
         assert_eq!(has_event, is_reported, "{release} {image}");
     }
 }
+
+#[test]
+fn an_image_volume_reaches_the_runtime_with_its_sub_path_unless_that_leads_out() {
+    let node = TestNode::new();
+    for (pod, container, directory) in [("web", "main", "etc"), ("escaping", "other", "..")] {
+        let spec = format!(
+            "{{volumes: [{{name: data, image: {{reference: 'data:1', pullPolicy: Always}}}}],
+              containers: [{{name: {container}, env: [{{name: DIR, value: '{directory}'}}],
+                volumeMounts: [{{name: data, mountPath: /a}}, {{name: data, mountPath: /b, subPathExpr: $(DIR)/x}}]}}]}}"
+        );
+        node.create_pod(pod, &spec);
+        node.wait(0.5);
+    }
+    assert_eq!(node.call_times(Pull, "data:1"), [0.0, 0.5]);
+    let mounts = node.running("main").config.mounts;
+    for (mount, sub_path) in mounts.iter().zip(["", "etc/x"]) {
+        assert_eq!(mount.image.as_ref().unwrap().image, "data:1");
+        assert_eq!(mount.image_sub_path, sub_path);
+        assert!(mount.readonly && mount.host_path.is_empty());
+    }
+    let state = node.container_status("escaping", "other").state.unwrap();
+    let message = state.waiting.unwrap().message.unwrap();
+    assert!(message.contains("must not contain"), "{message}");
+}

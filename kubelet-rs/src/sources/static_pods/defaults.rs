@@ -30,14 +30,24 @@ pub(super) fn apply(pod: &mut Value) {
     for volume in items(spec, "volumes").filter(|volume| has_no_source(volume)) {
         set_defaults(volume, json!({"emptyDir": {}}));
     }
+    for volume in items(spec, "volumes") {
+        if let Some(source) = volume.get_mut("image").filter(|source| source.is_object()) {
+            let policy = default_pull_policy(&source["reference"]);
+            set_defaults(source, json!({"pullPolicy": policy}));
+        }
+    }
 }
 
-fn default_container(container: &mut Value, uses_host_network: bool) {
-    let is_latest = container["image"]
+fn default_pull_policy(image: &Value) -> &'static str {
+    let is_latest = image
         .as_str()
         .and_then(|image| ImageReference::parse(image).ok())
         .is_some_and(|image| image.is_latest());
-    let policy = if is_latest { "Always" } else { "IfNotPresent" };
+    if is_latest { "Always" } else { "IfNotPresent" }
+}
+
+fn default_container(container: &mut Value, uses_host_network: bool) {
+    let policy = default_pull_policy(&container["image"]);
     set_defaults(
         container,
         json!({"imagePullPolicy": policy, "terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "File"}),

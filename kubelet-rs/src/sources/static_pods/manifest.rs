@@ -217,10 +217,26 @@ mod tests {
     }
 
     #[test]
+    fn an_image_volumes_pull_policy_follows_its_tag() {
+        let volumes =
+            "[{name: a, image: {reference: data}}, {name: b, image: {reference: 'data:1'}}]";
+        let manifest =
+            format!("{HEADER}spec: {{volumes: {volumes}, containers: [{{name: a, image: app}}]}}");
+        let pod = serde_json::to_value(parse(&manifest).unwrap()).unwrap();
+        let policy = |index: usize| &pod["spec"]["volumes"][index]["image"]["pullPolicy"];
+        assert_eq!([policy(0), policy(1)], ["Always", "IfNotPresent"]);
+    }
+
+    #[test]
     fn what_the_api_server_would_refuse_is_refused() {
         let pod_cases = [
             ("hostname: Web", "spec.hostname"),
             ("subdomain: a.b", "spec.subdomain"),
+            ("volumes: [{name: v, image: {}}]", "image.reference"),
+            (
+                "volumes: [{name: v, image: {reference: a, pullPolicy: Once}}]",
+                "image.pullPolicy",
+            ),
             ("dnsPolicy: None", "spec.dnsConfig"),
             ("hostUsers: false, hostPID: true", "spec.hostUsers"),
             (

@@ -15,6 +15,7 @@ use crate::spec::{PodExt, is_sidecar};
 
 const NO_API_OBJECTS: &str = "a static pod may not refer to API objects";
 const UNIQUE_LABEL: &str = "must be a DNS label, and unique in the pod";
+const PULL_POLICIES: &[&str] = &["Always", "IfNotPresent", "Never"];
 const PORT_RANGE: &str = "must be between 1 and 65535";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,6 +71,15 @@ pub(super) fn validate(pod: &Pod) -> Result<(), ErrorKind> {
         )?;
         if let Some(source) = &volume.host_path {
             validate_host_path(source, &format!("{field}.hostPath"))?;
+        }
+        if let Some(source) = &volume.image {
+            let field = |name: &str| format!("{field}.image.{name}");
+            require(
+                non_empty(&source.reference).is_some(),
+                &field("reference"),
+                "is required",
+            )?;
+            one_of(&source.pull_policy, &field("pullPolicy"), PULL_POLICIES)?;
         }
     }
     let mut names = HashSet::new();
@@ -223,7 +233,7 @@ fn validate_container(container: &Container, field: &str) -> Result<(), ErrorKin
     one_of(
         &container.image_pull_policy,
         &field("imagePullPolicy"),
-        &["Always", "IfNotPresent", "Never"],
+        PULL_POLICIES,
     )?;
     let forbids_escalation = container
         .security_context
