@@ -1,5 +1,6 @@
 //! Checks that the node supports and allows everything that a pod asks for. No part of a spec is silently ignored.
 
+use component::features::Release;
 use k8s_openapi::api::core::v1::{Container, Pod};
 
 use super::rejection::{Rejection, reject};
@@ -24,6 +25,10 @@ const SAFE_SYSCTLS: [&str; 12] = [
     "net.ipv4.tcp_syncookies",
     "net.ipv4.tcp_wmem",
 ];
+const SAFE_SYSCTLS_FROM_1_37: [&str; 2] = [
+    "net.ipv4.tcp_notsent_lowat",
+    "net.ipv4.tcp_slow_start_after_idle",
+];
 const IPC_SYSCTL_PREFIXES: [&str; 4] = ["kernel.shm", "kernel.msg", "kernel.sem", "fs.mqueue."];
 
 pub(super) fn check(
@@ -39,11 +44,7 @@ pub(super) fn check(
         .iter()
         .flat_map(|context| context.sysctls.iter().flatten())
     {
-        check_sysctl(
-            &normalize_sysctl_name(&sysctl.name),
-            pod,
-            &config.allowed_unsafe_sysctls,
-        )?;
+        check_sysctl(&normalize_sysctl_name(&sysctl.name), pod, config)?;
     }
     if pod
         .metadata
@@ -110,7 +111,6 @@ pub(crate) fn unsupported_field(pod: &Pod) -> Option<String> {
         _ if spec.resource_claims.iter().flatten().next().is_some() => {
             Some("resourceClaims".to_owned())
         }
-        _ if spec.hostname_override.is_some() => Some("hostnameOverride".to_owned()),
         _ => in_container,
     };
     field
@@ -119,11 +119,6 @@ pub(crate) fn unsupported_field(pod: &Pod) -> Option<String> {
 }
 
 fn unsupported_in(container: &Container, is_init: bool) -> Option<&'static str> {
-    let mut sources = container
-        .env
-        .iter()
-        .flatten()
-        .filter_map(|variable| variable.value_from.as_ref());
     let fields = [
         (
             "restartPolicyRules",
@@ -144,10 +139,6 @@ fn unsupported_in(container: &Container, is_init: bool) -> Option<&'static str> 
                 .lifecycle
                 .as_ref()
                 .is_some_and(|lifecycle| lifecycle.stop_signal.is_some()),
-        ),
-        (
-            "env[].valueFrom.fileKeyRef",
-            sources.any(|source| source.file_key_ref.is_some()),
         ),
     ];
     fields
@@ -179,7 +170,7 @@ fn needs_apparmor(pod: &Pod) -> bool {
         })
 }
 
-fn check_sysctl(name: &str, pod: &Pod, allowed_unsafe: &[String]) -> Result<(), Rejection> {
+fn check_sysctl(name: &str, pod: &Pod, config: &Config) -> Result<(), Rejection> {
     let allows = |pattern: &String| {
         let pattern = normalize_sysctl_name(pattern);
         pattern
@@ -190,8 +181,10 @@ fn check_sysctl(name: &str, pod: &Pod, allowed_unsafe: &[String]) -> Result<(), 
     let is_ipc = IPC_SYSCTL_PREFIXES
         .iter()
         .any(|prefix| name.starts_with(prefix));
+    let is_safe = SAFE_SYSCTLS.contains(&name)
+        || (config.features.release >= Release::V1_37 && SAFE_SYSCTLS_FROM_1_37.contains(&name));
     let problem = if !(is_network || is_ipc)
-        || !(SAFE_SYSCTLS.contains(&name) || allowed_unsafe.iter().any(allows))
+        || !(is_safe || config.allowed_unsafe_sysctls.iter().any(allows))
     {
         "not allowlisted"
     } else if is_network && pod.uses_host_network() {
@@ -232,9 +225,10 @@ mod tests {
 
     #[test]
     fn a_sysctl_must_be_allowed_and_stay_in_the_pods_namespaces() {
-        let allowed = ["net/core/*".to_owned(), "vm.*".to_owned()];
+        let mut config = Config::for_test(&[]);
+        config.allowed_unsafe_sysctls = vec!["net/core/*".to_owned(), "vm.*".to_owned()];
         let on_host = from_value(json!({"spec": {"hostNetwork": true}})).unwrap();
-        let passes = |name, pod: &Pod| check_sysctl(name, pod, &allowed).is_ok();
+        let passes = |name, pod: &Pod| check_sysctl(name, pod, &config).is_ok();
         assert!(
             passes("net.core.somaxconn", &Pod::default())
                 && passes("kernel.shm_rmid_forced", &on_host)
@@ -243,5 +237,19 @@ mod tests {
             !passes("net.core.somaxconn", &on_host) && !passes("kernel.msgmax", &Pod::default())
         );
         assert!(!passes("vm.swappiness", &Pod::default()));
+    }
+
+    #[test]
+    fn two_more_sysctls_are_safe_from_1_37() {
+        for name in [
+            "net.ipv4.tcp_notsent_lowat",
+            "net.ipv4.tcp_slow_start_after_idle",
+        ] {
+            let passes = ["1.36", "1.37"].map(|release| {
+                let config = Config::for_test(&["--emulated-version", release]);
+                check_sysctl(name, &Pod::default(), &config).is_ok()
+            });
+            assert_eq!(passes, [false, true], "{name}");
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::sync::{Arc, MutexGuard, Once};
 use std::time::Duration;
 
+use component::features::{Features, Release};
 use component::{ClientHandle, Tasks};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
@@ -47,6 +48,10 @@ pub(super) struct TestNode {
 impl TestNode {
     /// Starts a kubelet on a node with two cores and 4 GiB for pods.
     pub(super) fn new() -> Self {
+        Self::emulating(Release::default())
+    }
+
+    pub(super) fn emulating(release: Release) -> Self {
         count_panics();
         fastrand::seed(1);
         let dir = TempDir::new().unwrap();
@@ -54,6 +59,7 @@ impl TestNode {
         config.root_dir = dir.path().to_owned();
         config.pod_logs_dir = dir.path().join("logs");
         config.resolv_conf = None;
+        config.features = Features::of(release);
         let mut machine = Machine::read(&config).unwrap();
         let amounts = [("cpu", 2000), ("memory", 4 << 30), ("pods", 110)];
         machine.capacity = amounts
@@ -126,11 +132,6 @@ impl TestNode {
     pub(super) fn restart_daemon(&mut self) {
         self.kill_daemon();
         self.start_daemon();
-    }
-
-    pub(super) fn restart_as_release(&mut self, release: component::features::Release) {
-        Arc::make_mut(&mut self.config).features = component::features::Features::of(release);
-        self.restart_daemon();
     }
 
     /// Lets time pass. The kubelet runs only during this call, which fails if an invariant is violated or a task
@@ -374,10 +375,18 @@ impl TestNode {
     }
 
     pub(super) fn has_event(&self, reason: &str) -> bool {
-        self.world()
+        !self.event_messages(reason).is_empty()
+    }
+
+    pub(super) fn event_messages(&self, reason: &str) -> Vec<String> {
+        let world = self.world();
+        let events = world
             .api
             .all("events")
-            .any(|event| event["reason"] == reason)
+            .filter(|event| event["reason"] == reason);
+        events
+            .map(|event| event["message"].as_str().unwrap().to_owned())
+            .collect()
     }
 
     /// Everything that the API and the node still have of a pod.

@@ -182,6 +182,7 @@ string_enum! {
     /// The reasons of the events that the kubelet records, except for a [`RejectionReason`].
     EventReason {
         BackOff,
+        BinaryEnvironmentValue,
         CSITopologyConflict,
         CheckLimitsForResolvConf,
         Created,

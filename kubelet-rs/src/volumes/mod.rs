@@ -7,6 +7,7 @@ mod container;
 mod context;
 mod csi;
 mod empty_dir;
+mod env_file;
 mod error;
 mod host;
 mod host_path;

@@ -47,6 +47,16 @@ fn each_dns_policy_gives_its_resolver() {
 }
 
 #[test]
+fn an_override_replaces_the_host_name_and_its_domain() {
+    let test = Test::new();
+    let node = Throwaway::ready("featureGates: {HostnameOverride: true}");
+    let spec = "{hostnameOverride: db.example.com, hostname: other, subdomain: shop,
+        containers: [{sh: 'hostname; tail -n 1 /etc/hosts | cut -f 2-'}]}";
+    let pod = run_once_pod(&test, "overridden", node.spec(spec));
+    assert_eq!(output_lines(&pod), ["db.example.com"; 2]);
+}
+
+#[test]
 fn the_host_name_follows_hostname_subdomain_and_fqdn() {
     let test = Test::new();
     let full = format!("db.shop.{}.svc.cluster.local", test.namespace);

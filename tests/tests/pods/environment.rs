@@ -337,3 +337,17 @@ fn stdin_stays_open_and_a_terminal_is_given_on_request() {
         ";
     run_once_pod(&test, "terminals", spec).until_phase("Succeeded");
 }
+
+#[test]
+fn a_value_that_is_not_utf8_is_left_to_the_runtime_with_a_warning() {
+    let test = Test::new();
+    // The bytes are `A`, the first two of a three-byte character, and `B`.
+    test.apply("{apiVersion: v1, kind: Secret, metadata: {name: keys}, data: {RAW: QeKCQg==}}");
+    let spec =
+        r#"containers: [{envFrom: [{secretRef: {name: keys}}], sh: 'printf %s "$RAW" | xxd -p'}]"#;
+    let pod = run_once_pod(&test, "binary", spec);
+    assert_eq!(output_lines(&pod), ["41efbfbdefbfbd42"]);
+    upstream_kubelet_fails("the value is altered in silence", || {
+        pod.until_event("BinaryEnvironmentValue", "RAW");
+    });
+}

@@ -4,6 +4,7 @@ mod admission;
 mod control_plane;
 mod deletion;
 mod dns;
+mod env_files;
 mod environment;
 mod ephemeral;
 mod hooks;

@@ -55,6 +55,10 @@ pub(super) enum CreateContainerConfigError {
     Services(#[from] ServicesNotListed),
     #[error(transparent)]
     Environment(#[from] environment::Error),
+    #[error("couldn't parse env file: {0}")]
+    ReadEnvFile(volumes::Error),
+    #[error("the container's env files are larger than {max_mib} MiB together")]
+    EnvFilesTooLarge { max_mib: usize },
     #[error(transparent)]
     Mounts(#[from] volumes::Error),
     #[error(

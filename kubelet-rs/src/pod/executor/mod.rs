@@ -1,6 +1,7 @@
 //! Carries out the actions of a plan. Each runs in the background, so that the pod's task stays responsive.
 
 mod cleanup;
+mod environment;
 mod error;
 mod files;
 mod hook;

@@ -1,9 +1,10 @@
 //! Starts one instance of a container: pulls its image, builds its configuration, creates and starts it, and runs its
 //! `postStart` hook.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use component::features::Release;
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Container;
 use tokio_util::sync::CancellationToken;
@@ -16,8 +17,7 @@ use super::image_volumes::record_image_mounts;
 use crate::admission;
 use crate::ids::ContainerId;
 use crate::pod::state::StartFailure;
-use crate::runtime::translate::environment::{self, Environment, ObjectKind, ReferencedObjects};
-use crate::runtime::translate::{self, DeviceRunContainerOptions, RunContainerOptions};
+use crate::runtime::translate::{self, RunContainerOptions};
 use crate::runtime::{SandboxStatus, cri};
 use crate::slow_warning::warn_while_slow;
 use crate::sources::inputs::InputChanges;
@@ -153,7 +153,7 @@ impl Executor {
             retry_on.push(changed.boxed());
         })?;
         let environment = self
-            .environment(container, &device_options, retry_on)
+            .environment(container, &start.volumes, &device_options, retry_on)
             .await?;
 
         let node_state = context.node_state();
@@ -205,44 +205,6 @@ impl Executor {
         )?)
     }
 
-    async fn environment(
-        &self,
-        container: &Container,
-        device_options: &DeviceRunContainerOptions,
-        retry_on: &mut InputChanges,
-    ) -> Result<Environment, CreateContainerConfigError> {
-        let inputs = &self.inputs;
-        let mut referenced = ReferencedObjects::default();
-        let references: BTreeSet<_> = environment::references(container).collect();
-        for (kind, name) in references {
-            match kind {
-                ObjectKind::ConfigMap => {
-                    if let Some(found) = inputs.config_map(name, retry_on).await? {
-                        referenced.config_maps.insert(name.to_owned(), found);
-                    }
-                }
-                ObjectKind::Secret => {
-                    if let Some(found) = inputs.secret(name, retry_on).await? {
-                        referenced.secrets.insert(name.to_owned(), found);
-                    }
-                }
-            }
-        }
-        let service_variables = inputs.service_env_vars(&self.pod, retry_on).await?;
-        let allocatable = self.context.machine.allocatable_quantities();
-        let mut environment = environment::build(
-            &self.pod,
-            container,
-            &referenced,
-            service_variables,
-            &allocatable,
-        )?;
-        for (name, value) in &device_options.envs {
-            environment.add_if_unset(name, value)?;
-        }
-        Ok(environment)
-    }
-
     /// Returns the ID of the new container.
     async fn create_and_start(
         &self,
@@ -257,16 +219,24 @@ impl Executor {
             .unwrap_or_default();
         let mounts = request.config.iter().flat_map(|config| &config.mounts);
         let image_mounts = mounts.filter(|mount| mount.image.is_some()).count();
+        let binary_variables = request
+            .config
+            .as_ref()
+            .map(binary_variables)
+            .unwrap_or_default();
         let created = runtime.create_container(request).await;
         record_image_mounts(image_mounts, created.as_ref().err());
-        let id = created.map_err(|error| {
-            StartFailure::new(WaitingReason::CreateContainerError, error.message)
-        })?;
-        self.container_event(
-            name,
-            EventReason::Created,
-            format!("Created container: {name}"),
-        );
+        let id = created.map_err(|error| creation_failure(error.message, &binary_variables))?;
+        let [created_message, started_message] =
+            if self.context.config.features.release == Release::V1_34 {
+                [
+                    format!("Created container: {name}"),
+                    format!("Started container {name}"),
+                ]
+            } else {
+                ["Container created", "Container started"].map(String::from)
+            };
+        self.container_event(name, EventReason::Created, created_message);
         self.link_log(name, &id, &log_file).await;
         let started = runtime.start_container(&id).await;
         started.map_err(|error| {
@@ -276,13 +246,28 @@ impl Executor {
                 error.message.replace(&*id, name),
             )
         })?;
-        self.container_event(
-            name,
-            EventReason::Started,
-            format!("Started container {name}"),
-        );
+        self.container_event(name, EventReason::Started, started_message);
         Ok(id)
     }
+}
+
+fn binary_variables(config: &cri::ContainerConfig) -> Vec<String> {
+    let variables = config.envs.iter();
+    variables
+        .filter(|variable| str::from_utf8(&variable.value).is_err())
+        .map(|variable| variable.key.clone())
+        .collect()
+}
+
+/// A runtime whose CRI has variables as text refuses the whole request, without saying which field is at fault.
+fn creation_failure(mut message: String, binary_variables: &[String]) -> StartFailure {
+    if message.contains("invalid UTF-8") && !binary_variables.is_empty() {
+        let names = binary_variables.join(", ");
+        message = format!(
+            "the container runtime takes only UTF-8 in variables, so mount {names} as a file: {message}"
+        );
+    }
+    StartFailure::new(WaitingReason::CreateContainerError, message)
 }
 
 impl EphemeralTarget {
@@ -292,5 +277,25 @@ impl EphemeralTarget {
             .ok_or_else(|| CreateContainerConfigError::TargetNotFound {
                 name: self.name.clone(),
             })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_runtimes_refusal_of_bytes_names_the_variable() {
+        let envs = [("TEXT", &b"a"[..]), ("RAW", b"\xff")].map(|(key, value)| cri::KeyValue {
+            key: key.into(),
+            value: value.into(),
+        });
+        let names = binary_variables(&cri::ContainerConfig {
+            envs: envs.into(),
+            ..Default::default()
+        });
+        let message = |cause: &str| creation_failure(cause.into(), &names).message;
+        assert!(message("string field contains invalid UTF-8").contains("mount RAW as a file"));
+        assert_eq!(message("no space left"), "no space left");
     }
 }

@@ -97,10 +97,7 @@ pub(crate) fn container_config(
             .environment
             .into_pairs()
             .into_iter()
-            .map(|(key, value)| cri::KeyValue {
-                key,
-                value: value.into_bytes(),
-            })
+            .map(|(key, value)| cri::KeyValue { key, value })
             .collect(),
         mounts: options
             .device_options

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{HostAlias, Pod};
 use crate::spec::PodExt;
 use crate::spec::validation::MAX_DNS_LABEL_LENGTH;
 
-const MAX_KERNEL_HOSTNAME_LENGTH: usize = 64;
+pub(crate) const MAX_KERNEL_HOSTNAME_LENGTH: usize = 64;
 
 const LOOPBACK_ENTRIES: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\nfe00::0\tip6-localnet\n\
     fe00::0\tip6-mcastprefix\nfe00::1\tip6-allnodes\nfe00::2\tip6-allrouters\n";
@@ -20,23 +20,22 @@ pub(crate) struct FqdnTooLongError {
     fqdn: String,
 }
 
-/// `spec.hostname` or else the pod's name, truncated to one DNS label.
+/// `spec.hostnameOverride`, `spec.hostname` or else the pod's name, truncated to the length of a DNS label.
 fn hostname(pod: &Pod) -> &str {
-    let name = pod
-        .pod_spec()
-        .hostname
-        .as_deref()
-        .filter(|name| !name.is_empty())
+    let spec = pod.pod_spec();
+    let name = [&spec.hostname_override, &spec.hostname]
+        .into_iter()
+        .find_map(|name| name.as_deref().filter(|name| !name.is_empty()))
         .unwrap_or(pod.pod_name());
     name[..name.floor_char_boundary(MAX_DNS_LABEL_LENGTH)].trim_end_matches(['-', '.'])
 }
 
 fn fqdn(pod: &Pod, cluster_domain: &str) -> Option<String> {
-    let subdomain = pod
-        .pod_spec()
+    let spec = pod.pod_spec();
+    let subdomain = spec
         .subdomain
         .as_deref()
-        .filter(|subdomain| !subdomain.is_empty())?;
+        .filter(|subdomain| !subdomain.is_empty() && spec.hostname_override.is_none())?;
     Some(format!(
         "{}.{subdomain}.{}.svc.{cluster_domain}",
         hostname(pod),

@@ -5,6 +5,7 @@
 
 mod container;
 pub(crate) mod dns;
+mod env_file;
 pub(crate) mod environment;
 pub(crate) mod hosts;
 mod options;
@@ -14,6 +15,7 @@ mod security;
 mod sysctls;
 
 pub(crate) use self::container::{ContainerConfigError, container_config};
+pub(crate) use self::env_file::EnvFile;
 pub(crate) use self::hosts::FqdnTooLongError;
 pub(crate) use self::options::{
     DeviceRunContainerOptions, NodeContext, RunContainerOptions, SandboxOptions,

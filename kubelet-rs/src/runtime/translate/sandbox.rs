@@ -29,6 +29,7 @@ pub(crate) fn sandbox_config(
         host_pid: _,
         host_users: _,
         hostname: _,
+        hostname_override: _,
         set_hostname_as_fqdn: _,
         share_process_namespace: _,
         subdomain: _,
@@ -41,14 +42,13 @@ pub(crate) fn sandbox_config(
         restart_policy: _,
         runtime_class_name: _,
         termination_grace_period_seconds: _,
-        // Handled by `admission`, which refuses the last two.
+        // Handled by `admission`, which refuses the last.
         affinity: _,
         node_name: _,
         node_selector: _,
         os: _,
         priority: _,
         tolerations: _,
-        hostname_override: _,
         resource_claims: _,
         // Handled by `volumes`.
         service_account_name: _,

@@ -1,20 +1,14 @@
-//! Who may use an image after an interrupted pull, and what differs by release.
+//! Who may use an image after an interrupted pull, image volumes, and the events that differ by release.
 
 use component::features::Release;
 
-use super::waiting_reason;
+use super::{MINIMAL_SPEC, waiting_reason};
 use crate::simulation::faults::Fault;
 use crate::simulation::faults::Operation::Pull;
 use crate::simulation::node::TestNode;
 
 const PULLS: &str = "containers: [{name: puller, image: 'private:1'}]";
 const NEVER_PULLS: &str = "containers: [{name: main, image: 'private:1', imagePullPolicy: Never}]";
-
-fn node_of(release: Release) -> TestNode {
-    let mut node = TestNode::new();
-    node.restart_as_release(release);
-    node
-}
 
 #[test]
 fn an_image_whose_pull_was_not_seen_to_succeed_is_open_to_nobody() {
@@ -23,7 +17,7 @@ fn an_image_whose_pull_was_not_seen_to_succeed_is_open_to_nobody() {
         (Fault::AnswersLate(600), false),
         (Fault::FailsAfterEffect, false),
     ] {
-        let mut node = node_of(Release::V1_35);
+        let mut node = TestNode::emulating(Release::V1_35);
         node.inject(Pull, fault);
         node.create_pod("first", PULLS);
         node.wait(2);
@@ -46,7 +40,7 @@ fn an_image_whose_pull_was_not_seen_to_succeed_is_open_to_nobody() {
 #[test]
 fn an_image_that_is_imported_after_a_failed_or_cancelled_pull_is_preloaded() {
     for fault in [Fault::Fails, Fault::Hangs] {
-        let node = node_of(Release::V1_35);
+        let node = TestNode::emulating(Release::V1_35);
         node.inject(Pull, fault);
         node.create_pod("first", PULLS);
         node.wait(2);
@@ -61,7 +55,7 @@ fn an_image_that_is_imported_after_a_failed_or_cancelled_pull_is_preloaded() {
 
 #[test]
 fn a_pod_that_may_not_use_a_present_image_backs_off_like_any_other() {
-    let node = node_of(Release::V1_35);
+    let node = TestNode::emulating(Release::V1_35);
     node.inject(Pull, Fault::FailsAfterEffect);
     node.create_pod("first", PULLS);
     node.wait(1);
@@ -80,7 +74,7 @@ fn from_1_37_a_missing_pull_secret_is_reported_only_if_the_pull_fails() {
         (Release::V1_37, "public:1", false),
         (Release::V1_37, "absent:1", true),
     ] {
-        let node = node_of(release);
+        let node = TestNode::emulating(release);
         let spec = format!(
             "{{imagePullSecrets: [{{name: gone}}], containers: [{{name: main, image: '{image}'}}]}}"
         );
@@ -114,4 +108,21 @@ fn an_image_volume_reaches_the_runtime_with_its_sub_path_unless_that_leads_out()
     let state = node.container_status("escaping", "other").state.unwrap();
     let message = state.waiting.unwrap().message.unwrap();
     assert!(message.contains("must not contain"), "{message}");
+}
+
+#[test]
+fn from_1_35_the_events_of_a_start_leave_out_the_containers_name() {
+    for (release, expected) in [
+        (
+            Release::V1_34,
+            ["Created container: main", "Started container main"],
+        ),
+        (Release::V1_35, ["Container created", "Container started"]),
+    ] {
+        let node = TestNode::emulating(release);
+        node.create_pod("web", MINIMAL_SPEC);
+        node.wait(5);
+        let messages = ["Created", "Started"].map(|reason| node.event_messages(reason));
+        assert_eq!(messages.concat(), expected);
+    }
 }

@@ -4,8 +4,8 @@
 mod api_faults;
 mod faults;
 mod health;
-mod memory;
 mod images;
+mod memory;
 mod probes;
 mod replacements;
 mod requests;

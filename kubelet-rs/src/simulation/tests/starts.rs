@@ -197,7 +197,7 @@ fn a_pod_with_an_unsupported_field_stays_pending_with_the_reason() {
     let node = TestNode::new();
     node.create_pod(
         "web",
-        &format!("{{hostnameOverride: other, {MINIMAL_SPEC}}}"),
+        &format!("{{resourceClaims: [{{name: gpu}}], {MINIMAL_SPEC}}}"),
     );
     node.wait(600);
     assert_eq!(node.phase("web"), "Pending");

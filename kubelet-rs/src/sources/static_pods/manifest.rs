@@ -222,7 +222,7 @@ mod tests {
             "[{name: a, image: {reference: data}}, {name: b, image: {reference: 'data:1'}}]";
         let manifest =
             format!("{HEADER}spec: {{volumes: {volumes}, containers: [{{name: a, image: app}}]}}");
-        let pod = serde_json::to_value(parse(&manifest).unwrap()).unwrap();
+        let pod = serde_json::to_value(parse(&manifest).unwrap().pod).unwrap();
         let policy = |index: usize| &pod["spec"]["volumes"][index]["image"]["pullPolicy"];
         assert_eq!([policy(0), policy(1)], ["Always", "IfNotPresent"]);
     }
@@ -232,6 +232,11 @@ mod tests {
         let pod_cases = [
             ("hostname: Web", "spec.hostname"),
             ("subdomain: a.b", "spec.subdomain"),
+            ("hostnameOverride: a b", "spec.hostnameOverride"),
+            (
+                "hostnameOverride: a, hostNetwork: true",
+                "spec.hostnameOverride",
+            ),
             ("volumes: [{name: v, image: {}}]", "image.reference"),
             (
                 "volumes: [{name: v, image: {reference: a, pullPolicy: Once}}]",
@@ -311,6 +316,14 @@ mod tests {
             (
                 "readinessProbe: {tcpSocket: {port: 1}, periodSeconds: -1}",
                 "readinessProbe.periodSeconds",
+            ),
+            (
+                "env: [{name: A, valueFrom: {fileKeyRef: {volumeName: w, path: a, key: A}}}]",
+                "fileKeyRef.volumeName",
+            ),
+            (
+                "env: [{name: A, valueFrom: {fileKeyRef: {volumeName: v, path: ../a, key: A}}}]",
+                "fileKeyRef.path",
             ),
             (
                 "startupProbe: {httpGet: {port: 1, scheme: https}}",

@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::{Container, HostPathVolumeSource, Pod, PodSpec, 
 
 use crate::quantity::{self, Quantity};
 use crate::runtime::translate::environment;
+use crate::runtime::translate::hosts::MAX_KERNEL_HOSTNAME_LENGTH;
 use crate::spec::api_values::StringEnum;
 use crate::spec::pod_fields::{DnsPolicy, MountPropagation, RestartPolicy, UriScheme};
 use crate::spec::validation::{has_backsteps, is_descending_path, is_dns_label, is_dns_subdomain};
@@ -96,6 +97,7 @@ pub(super) fn validate(pod: &Pod) -> Result<(), ErrorKind> {
             )?;
             validate_container(container, &field)?;
             validate_mounts(container, &field, &volumes)?;
+            validate_env_files(container, &field, spec)?;
             validate_ports(container, &field)?;
             validate_resources(container, &field)?;
         }
@@ -154,6 +156,18 @@ fn validate_hostnames_and_dns(spec: &PodSpec) -> Result<(), ErrorKind> {
             non_empty(name).is_none_or(is_dns_label),
             field,
             "must be a DNS label",
+        )?;
+    }
+    if let Some(name) = &spec.hostname_override {
+        require(
+            is_dns_subdomain(name) && name.len() <= MAX_KERNEL_HOSTNAME_LENGTH,
+            "spec.hostnameOverride",
+            "must be a DNS name of at most 64 characters",
+        )?;
+        require(
+            ![spec.host_network, spec.set_hostname_as_fqdn].contains(&Some(true)),
+            "spec.hostnameOverride",
+            "cannot be set with hostNetwork or setHostnameAsFQDN",
         )?;
     }
     for (index, alias) in spec.host_aliases.iter().flatten().enumerate() {
@@ -246,6 +260,25 @@ fn validate_container(container: &Container, field: &str) -> Result<(), ErrorKin
     )?;
     probes(container)
         .try_for_each(|(kind, probe)| validate_probe(probe, kind, &field(kind.field_name())))
+}
+
+fn validate_env_files(container: &Container, field: &str, spec: &PodSpec) -> Result<(), ErrorKind> {
+    let field = |name: &str| format!("{field}.env[].valueFrom.fileKeyRef.{name}");
+    for selector in environment::file_references(container) {
+        let mut volumes = spec.volumes.iter().flatten();
+        require(
+            volumes.any(|volume| volume.name == selector.volume_name && volume.empty_dir.is_some()),
+            &field("volumeName"),
+            "must name an emptyDir volume",
+        )?;
+        require(!selector.key.is_empty(), &field("key"), "is required")?;
+        require(
+            !selector.path.is_empty() && !has_backsteps(&selector.path),
+            &field("path"),
+            "is required, and must not contain '..'",
+        )?;
+    }
+    Ok(())
 }
 
 fn validate_probe(probe: &Probe, kind: ProbeType, field: &str) -> Result<(), ErrorKind> {

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{
-    ConfigMap, Container, EnvFromSource, EnvVar, EnvVarSource, Pod, Secret,
+    ConfigMap, Container, EnvFromSource, EnvVar, EnvVarSource, FileKeySelector, Pod, Secret,
 };
 
+use super::env_file::{EnvFile, SyntaxError};
 use crate::quantity::ResourceList;
 use crate::spec::expand::{MAX_EXPANSION_BYTES, expand};
 use crate::spec::{PodExt, downward_api};
@@ -24,10 +25,10 @@ pub(crate) enum Error {
         name: String,
         key: String,
     },
-    #[error(
-        "key {key} of Secret {secret:?} is not UTF-8, and so cannot be an environment variable; mount it as a file"
-    )]
-    NotUtf8 { secret: String, key: String },
+    #[error("environment variable key {key:?} not found in file {path:?}")]
+    FileKeyNotFound { key: String, path: String },
+    #[error("couldn't parse env file {path:?}: {cause}")]
+    FileSyntax { path: String, cause: SyntaxError },
     #[error("the value of the environment variable {variable} contains a NUL byte")]
     NulByte { variable: String },
     #[error("the environment is larger than {MAX_EXPANDED_MIB} MiB once expanded")]
@@ -38,11 +39,13 @@ pub(crate) enum Error {
     DownwardApi(#[from] downward_api::Error),
 }
 
-/// The ConfigMaps and Secrets that a container's variables refer to, by name. Those that do not exist are absent.
+/// The ConfigMaps, Secrets and files that a container's variables refer to, by name. Those that do not exist are absent.
 #[derive(Default)]
 pub(crate) struct ReferencedObjects {
     pub(crate) config_maps: HashMap<String, Arc<ConfigMap>>,
     pub(crate) secrets: HashMap<String, Arc<Secret>>,
+    /// By [`file_id`].
+    pub(crate) files: HashMap<(String, String), EnvFile>,
 }
 
 /// The kind of object that a variable refers to.
@@ -64,7 +67,10 @@ impl ObjectKind {
 /// Variables in the order of their first definition. A later definition replaces the value.
 #[derive(Default)]
 pub(crate) struct Environment {
+    /// A value that is not UTF-8 is here as [`as_text`] gives it, which is what `$(VAR)` expands to.
     pairs: Vec<(String, String)>,
+    /// The bytes of the values that are not UTF-8, by name.
+    binary_values: BTreeMap<String, Vec<u8>>,
     /// Each variable's index in `pairs`.
     positions: HashMap<String, usize>,
     /// The bytes of all definitions so far, including replaced ones.
@@ -89,6 +95,16 @@ pub(crate) fn references(container: &Container) -> impl Iterator<Item = (ObjectK
         .map(|object| (object.kind, object.name))
 }
 
+/// The files to read before [`build`].
+pub(crate) fn file_references(container: &Container) -> impl Iterator<Item = &FileKeySelector> {
+    let variables = container.env.iter().flatten();
+    variables.filter_map(|variable| variable.value_from.as_ref()?.file_key_ref.as_ref())
+}
+
+pub(crate) fn file_id(selector: &FileKeySelector) -> (String, String) {
+    (selector.volume_name.clone(), selector.path.clone())
+}
+
 /// As upstream's `makeEnvironmentVariables`: `envFrom` overrides `service_variables`, and `env` overrides both.
 pub(crate) fn build(
     pod: &Pod,
@@ -99,7 +115,7 @@ pub(crate) fn build(
 ) -> Result<Environment, Error> {
     let mut environment = Environment::default();
     for (name, value) in service_variables {
-        environment.set(name, value)?;
+        environment.set(name, value.as_bytes())?;
     }
     for source in container.env_from.iter().flatten() {
         let Some(object) = ObjectRef::of_env_from(source) else {
@@ -107,7 +123,7 @@ pub(crate) fn build(
         };
         for (key, value) in objects.data(object)?.into_iter().flatten() {
             let name = format!("{}{key}", source.prefix.as_deref().unwrap_or_default());
-            environment.set(name, as_text(value, object.name, key)?)?;
+            environment.set(name, value)?;
         }
     }
     for EnvVar {
@@ -118,10 +134,10 @@ pub(crate) fn build(
     {
         let value = match (value.as_deref().unwrap_or_default(), value_from) {
             ("", Some(source)) => resolve_value_from(pod, container, source, objects, allocatable)?,
-            (text, _) => Some(environment.expand(text)),
+            (text, _) => Some(environment.expand(text).into()),
         };
         if let Some(value) = value {
-            environment.set(name.clone(), value)?;
+            environment.set(name.clone(), &value)?;
         }
     }
     Ok(environment)
@@ -134,34 +150,34 @@ fn resolve_value_from(
     source: &EnvVarSource,
     objects: &ReferencedObjects,
     allocatable: &ResourceList,
-) -> Result<Option<String>, Error> {
-    // `fileKeyRef` is refused at admission.
+) -> Result<Option<Vec<u8>>, Error> {
     let EnvVarSource {
         field_ref,
         resource_field_ref,
         config_map_key_ref: _,
         secret_key_ref: _,
-        file_key_ref: _,
+        file_key_ref,
     } = source;
     if let Some(selector) = field_ref {
-        return Ok(Some(downward_api::field_ref(pod, &selector.field_path)?));
+        return Ok(Some(
+            downward_api::field_ref(pod, &selector.field_path)?.into(),
+        ));
     }
     if let Some(selector) = resource_field_ref {
-        return Ok(Some(downward_api::resource_field_ref(
-            pod,
-            &container.name,
-            selector,
-            allocatable,
-        )?));
+        let value = downward_api::resource_field_ref(pod, &container.name, selector, allocatable)?;
+        return Ok(Some(value.into()));
+    }
+    if let Some(selector) = file_key_ref {
+        return Ok(objects.file_value(selector)?.map(<[u8]>::to_vec));
     }
     let Some(KeySelector { object, key }) = KeySelector::of(source) else {
-        return Ok(Some(String::new()));
+        return Ok(Some(Vec::new()));
     };
     match objects
         .data(object)?
         .and_then(|data| data.get(key).copied())
     {
-        Some(value) => as_text(value, object.name, key).map(Some),
+        Some(value) => Ok(Some(value.to_vec())),
         None if object.is_optional => Ok(None),
         None => Err(Error::KeyNotFound {
             kind: object.kind,
@@ -172,12 +188,14 @@ fn resolve_value_from(
     }
 }
 
-/// CRI carries variables as UTF-8. Only a Secret can hold other bytes.
-fn as_text(value: &[u8], secret: &str, key: &str) -> Result<String, Error> {
-    String::from_utf8(value.to_vec()).map_err(|_| Error::NotUtf8 {
-        secret: secret.to_owned(),
-        key: key.to_owned(),
-    })
+/// Replaces each byte that is not UTF-8, as Go does when a runtime writes the container's OCI configuration as JSON.
+fn as_text(value: &[u8]) -> String {
+    let mut text = String::with_capacity(value.len());
+    for chunk in value.utf8_chunks() {
+        text.push_str(chunk.valid());
+        text.extend(chunk.invalid().iter().map(|_| char::REPLACEMENT_CHARACTER));
+    }
+    text
 }
 
 /// A reference to a ConfigMap or Secret in the pod's namespace.
@@ -238,6 +256,28 @@ impl<'a> KeySelector<'a> {
 }
 
 impl ReferencedObjects {
+    /// Returns `None` for an optional key that the file does not have.
+    fn file_value(&self, selector: &FileKeySelector) -> Result<Option<&[u8]>, Error> {
+        let FileKeySelector {
+            key,
+            path,
+            optional,
+            volume_name: _,
+        } = selector;
+        let file = self.files.get(&file_id(selector));
+        match file.map_or(Ok(None), |file| file.get(key)) {
+            Ok(None) if *optional != Some(true) => Err(Error::FileKeyNotFound {
+                key: key.clone(),
+                path: path.clone(),
+            }),
+            Ok(value) => Ok(value),
+            Err(cause) => Err(Error::FileSyntax {
+                path: path.clone(),
+                cause,
+            }),
+        }
+    }
+
     /// Returns `None` for an optional object that does not exist.
     fn data(&self, object: ObjectRef<'_>) -> Result<Option<BTreeMap<&str, &[u8]>>, Error> {
         let data = match object.kind {
@@ -274,11 +314,20 @@ impl Environment {
         if self.positions.contains_key(name) {
             return Ok(());
         }
-        self.set(name.to_owned(), value.to_owned())
+        self.set(name.to_owned(), value.as_bytes())
     }
 
-    pub(super) fn into_pairs(self) -> Vec<(String, String)> {
-        self.pairs
+    /// The names of the variables whose values are not UTF-8.
+    pub(crate) fn binary_variables(&self) -> Vec<&str> {
+        self.binary_values.keys().map(String::as_str).collect()
+    }
+
+    pub(super) fn into_pairs(mut self) -> Vec<(String, Vec<u8>)> {
+        let with_bytes = |(name, text): (String, String)| {
+            let value = self.binary_values.remove(&name).unwrap_or(text.into());
+            (name, value)
+        };
+        self.pairs.into_iter().map(with_bytes).collect()
     }
 
     /// Expands the `$(VAR)` references in a command or its arguments.
@@ -303,10 +352,16 @@ impl Environment {
         })
     }
 
-    fn set(&mut self, name: String, value: String) -> Result<(), Error> {
+    fn set(&mut self, name: String, bytes: &[u8]) -> Result<(), Error> {
         // The runtime would refuse it too, in a message that shows the value.
-        if value.contains('\0') {
+        if bytes.contains(&0) {
             return Err(Error::NulByte { variable: name });
+        }
+        let value = as_text(bytes);
+        if value.as_bytes() == bytes {
+            self.binary_values.remove(&name);
+        } else {
+            self.binary_values.insert(name.clone(), bytes.to_vec());
         }
         self.size += name.len() + value.len();
         if self.size > MAX_EXPANSION_BYTES {
@@ -324,86 +379,4 @@ impl Environment {
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::{Value, from_value, json};
-
-    use super::*;
-
-    fn built(container: Value) -> Result<Vec<(String, String)>, Error> {
-        let settings = Arc::new(from_value(json!({"data": {"A": "from-map"}})).unwrap());
-        let objects = ReferencedObjects {
-            config_maps: [("settings".to_owned(), settings)].into(),
-            secrets: [(
-                "keys".to_owned(),
-                Arc::new(from_value(json!({"data": {"raw": "Qf/+Qg=="}})).unwrap()),
-            )]
-            .into(),
-        };
-        let services = [("HOST".to_owned(), "10.96.0.1".to_owned())].into();
-        let container = from_value(container).unwrap();
-        build(
-            &Pod::default(),
-            &container,
-            &objects,
-            services,
-            &ResourceList::new(),
-        )
-        .map(Environment::into_pairs)
-    }
-
-    #[test]
-    fn later_definitions_win_and_see_only_earlier_ones() {
-        let env = json!([{"name": "A", "value": "$(A) $(HOST) $(B)"}, {"name": "B", "value": "b"}]);
-        let pairs = built(json!({"envFrom": [{"configMapRef": {"name": "settings"}}], "env": env}))
-            .unwrap();
-        assert_eq!(
-            pairs[1],
-            ("A".to_owned(), "from-map 10.96.0.1 $(B)".to_owned())
-        );
-    }
-
-    #[test]
-    fn a_missing_object_or_key_is_an_error_unless_optional() {
-        let key = |object, optional| json!({"env": [{"name": "X", "valueFrom": {"configMapKeyRef": {"name": object, "key": "k", "optional": optional}}}]});
-        assert_eq!(
-            built(key("absent", false)).unwrap_err().to_string(),
-            "configmap \"absent\" not found"
-        );
-        assert!(
-            built(key("settings", false))
-                .unwrap_err()
-                .to_string()
-                .starts_with("couldn't find key k in ConfigMap")
-        );
-        assert_eq!(built(key("absent", true)).unwrap().len(), 1);
-    }
-
-    #[test]
-    fn exponential_expansion_is_refused() {
-        let env: Vec<_> = (0..5000)
-            .map(|n| json!({"name": format!("V{}", n + 1), "value": format!("$(V{n})$(V{n})")}))
-            .collect();
-        assert!(
-            built(json!({"env": env}))
-                .unwrap_err()
-                .to_string()
-                .contains("larger than 2 MiB")
-        );
-    }
-
-    #[test]
-    fn secret_values_that_are_not_utf8_are_refused() {
-        let one_key =
-            json!({"name": "X", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "raw"}}});
-        for container in [
-            json!({"env": [one_key]}),
-            json!({"envFrom": [{"secretRef": {"name": "keys"}}]}),
-        ] {
-            let error = built(container).unwrap_err().to_string();
-            assert!(
-                error.starts_with(r#"key raw of Secret "keys" is not UTF-8"#),
-                "{error}"
-            );
-        }
-    }
-}
+mod tests;
