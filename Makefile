@@ -117,6 +117,7 @@ lint:
 # FOCUS and SKIP are regular expressions on the tests' names. See docs/conformance.md.
 conformance: build
 	$(LAB) setup
+	$(if $(CONTAINERD),$(LAB) setup-runtimes)
 	tests/conformance/run --build
 	$(call with_lab,conformance,tests/conformance/run)
 

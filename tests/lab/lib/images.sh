@@ -13,7 +13,7 @@ start_registries() {
   daemon private-registry "$ROOTFS/usr/bin/docker-registry" serve "$STATE/private-registry.yaml"
   await registry_request "http://$OPEN_REGISTRY/v2/"
   await registry_request "http://$PRIVATE_REGISTRY/v2/"
-  push_image "$BASE_IMAGES/pause" '{"Entrypoint": ["/pause"]}' pause:3.10 pause:3.10.1
+  push_image "$BASE_IMAGES/pause" '{"Entrypoint": ["/pause"]}' pause:3.10 pause:3.10.{1,2}
   push_image "$BASE_IMAGES/busybox" '{"Cmd": ["sh"]}' library/busybox:{latest,1.35,1.36}
 }
 
@@ -21,8 +21,7 @@ registry_request() { hub curl -fsS -u lab:secret -o /dev/null "$@"; }
 
 # describe FILE MEDIA_TYPE
 describe() {
-  printf '{"mediaType": "application/vnd.oci.image.%s", "digest": "sha256:%s", "size": %s}' \
-    "$2" "$(sha256sum <"$1" | cut -d' ' -f1)" "$(stat -c %s "$1")"
+  printf '{"mediaType": "application/vnd.oci.image.%s", "digest": "%s", "size": %s}' "$2" "$(digest_of "$1")" "$(stat -c %s "$1")"
 }
 
 # push_blob REPOSITORY_URL FILE DIGEST
@@ -33,25 +32,34 @@ push_blob() {
   registry_request -T "$2" "$upload&digest=$3"
 }
 
-# push_image FOLDER CONFIG_JSON NAME:TAG...: the one layer is not compressed, which saves time at both ends.
+MANIFEST_TYPE=application/vnd.oci.image.manifest.v1+json
+
+digest_of() { echo "sha256:$(sha256sum <"$1" | cut -d' ' -f1)"; }
+
+# write_image FOLDER CONFIG_JSON OUTPUT: its layer, config and manifest. The layer is not compressed, which saves time at both ends.
+write_image() {
+  local layer
+  tar -C "$1" -cf "$3/layer" .
+  layer=$(describe "$3/layer" layer.v1.tar)
+  jq -n --argjson config "$2" --argjson layer "$layer" --arg arch "$ARCHITECTURE" \
+    '{architecture: $arch, os: "linux", rootfs: {type: "layers", diff_ids: [$layer.digest]},
+      config: ({Env: ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"]} + $config)}' >"$3/config"
+  printf '{"schemaVersion": 2, "mediaType": "%s", "config": %s, "layers": [%s]}' \
+    "$MANIFEST_TYPE" "$(describe "$3/config" config.v1+json)" "$layer" >"$3/manifest"
+}
+
+# push_image FOLDER CONFIG_JSON NAME:TAG...
 push_image() (
   scratch=$(mktemp -d -p "$STATE")
   trap 'rm -rf "$scratch"' EXIT
-  tar -C "$1" -cf "$scratch/layer" .
-  layer=$(describe "$scratch/layer" layer.v1.tar)
-  jq -n --argjson config "$2" --argjson layer "$layer" --arg arch "$ARCHITECTURE" \
-    '{architecture: $arch, os: "linux", rootfs: {type: "layers", diff_ids: [$layer.digest]},
-      config: ({Env: ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"]} + $config)}' >"$scratch/config"
-  config=$(describe "$scratch/config" config.v1+json)
-  type=application/vnd.oci.image.manifest.v1+json
+  write_image "$1" "$2" "$scratch"
   for image in "${@:3}"; do
     [[ $image == "$PRIVATE_REGISTRY"/* ]] || image=$OPEN_REGISTRY/$image
     path=${image#*/}
     url=http://${image%%/*}/v2/${path%:*}
-    push_blob "$url" "$scratch/layer" "$(cut -d'"' -f8 <<<"$layer")"
-    push_blob "$url" "$scratch/config" "$(cut -d'"' -f8 <<<"$config")"
-    registry_request -X PUT -H "Content-Type: $type" "$url/manifests/${path##*:}" \
-      -d "{\"schemaVersion\": 2, \"mediaType\": \"$type\", \"config\": $config, \"layers\": [$layer]}"
+    push_blob "$url" "$scratch/layer" "$(jq -r '.layers[0].digest' "$scratch/manifest")"
+    push_blob "$url" "$scratch/config" "$(digest_of "$scratch/config")"
+    registry_request -X PUT -H "Content-Type: $MANIFEST_TYPE" "$url/manifests/${path##*:}" --data-binary "@$scratch/manifest"
   done
 )
 

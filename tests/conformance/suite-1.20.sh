@@ -1,7 +1,8 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034  # `run` uses its names
 # Kubernetes' end-to-end suite, built from Debian 12's source package (v1.20), and stand-ins for its images.
 
 suite=$CACHE/e2e-1.20
+NO_COLOR_FLAG=noColor
 source=$suite/go/src/k8s.io/kubernetes
 
 fetch_source() {
@@ -31,24 +32,6 @@ compile() (
   go test -c -vet=off "${quick[@]}" -o "$suite/bin/e2e.test" ./test/e2e
 )
 
-# One root filesystem stands in for all of the suite's images that are not busybox.
-make_image() {
-  local root=$suite/image
-  unshare --mount debootstrap --variant=minbase --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
-    --include=bind9-dnsutils,curl,netcat-openbsd,iproute2,procps,busybox,nginx-light \
-    bookworm "$root" http://deb.debian.org/debian >"$suite/debootstrap.log"
-  rm -rf "$root"/var/{cache/apt,lib/apt} "$root"/usr/share/{doc,locale,man}
-  ln -sf /usr/bin/busybox "$root/usr/bin/wget"
-  mkdir -p "$root"/{uploads,usr/local/apache2/htdocs}
-  # Tests that expect Apache move pages into its folder.
-  sed -i 's#/var/www/html#/usr/local/apache2/htdocs#' "$root/etc/nginx/sites-available/default"
-  echo ok >"$root/usr/local/apache2/htdocs/index.html"
-  echo '{"image": "nautilus.jpg"}' >"$root/usr/local/apache2/htdocs/data.json"
-  cp "$suite"/bin/{agnhost,localhost.*} "$root/"
-  ln -s agnhost "$root/agnhost-2"
-  install -m6755 "$suite/bin/nonewprivs" "$root/usr/local/bin/nnp"
-}
-
 build_suite() {
   command -v micromamba >/dev/null ||
     die "building the suite needs micromamba, for Go 1.17: install it, or set E2E_TEST to a suite of your own"
@@ -74,7 +57,7 @@ start_guard() {
   done
 }
 
-push_stand_ins() {
+push_images() {
   local web
   start_guard
   push_image "$BASE_IMAGES/pause" '{"Entrypoint": ["/pause"]}' pause:3.2
@@ -83,8 +66,7 @@ push_stand_ins() {
   push_image "$suite/image" '{"Entrypoint": ["/agnhost"], "Cmd": ["pause"]}' e2e-test-images/agnhost:2.21
   push_image "$suite/image" '{"Cmd": ["nnp"]}' kubernetes-e2e-test-images/nonewprivs:1.0
   push_image "$suite/image" '{"Cmd": ["bash"]}' kubernetes-e2e-test-images/jessie-dnsutils:1.0
-  # Tests of rolling updates need these to be different images.
   for web in library/nginx:1.1{4,5}-alpine library/httpd:2.4.3{8,9}-alpine kubernetes-e2e-test-images/nautilus:1.0; do
-    push_image "$suite/image" "{\"Cmd\": [\"nginx\", \"-g\", \"daemon off;\"], \"Labels\": {\"name\": \"$web\"}}" "$web"
+    push_web_server "$web"
   done
 }

@@ -1,0 +1,23 @@
+# shellcheck shell=bash disable=SC2154  # the script that sources this file names the suite
+# One root filesystem stands in for all of the suite's images that are not busybox.
+make_image() {
+  local root=$suite/image
+  unshare --mount debootstrap --variant=minbase --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
+    --include=bind9-dnsutils,curl,netcat-openbsd,iproute2,procps,busybox,nginx-light \
+    bookworm "$root" http://deb.debian.org/debian >"$suite/debootstrap.log"
+  rm -rf "$root"/var/{cache/apt,lib/apt} "$root"/usr/share/{doc,locale,man}
+  ln -sf /usr/bin/busybox "$root/usr/bin/wget"
+  mkdir -p "$root"/{uploads,usr/local/apache2/htdocs}
+  # Tests that expect Apache move pages into its folder.
+  sed -i 's#/var/www/html#/usr/local/apache2/htdocs#' "$root/etc/nginx/sites-available/default"
+  echo ok >"$root/usr/local/apache2/htdocs/index.html"
+  echo '{"image": "nautilus.jpg"}' >"$root/usr/local/apache2/htdocs/data.json"
+  cp "$suite"/bin/{agnhost,localhost.*} "$root/"
+  ln -s agnhost "$root/agnhost-2"
+  install -m6755 "$suite/bin/nonewprivs" "$root/usr/local/bin/nnp"
+}
+
+# push_web_server NAME:TAG: tests of rolling updates need these to be different images.
+push_web_server() {
+  push_image "$suite/image" "{\"Cmd\": [\"nginx\", \"-g\", \"daemon off;\"], \"Labels\": {\"name\": \"$1\"}}" "$1"
+}
