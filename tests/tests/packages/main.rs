@@ -2,6 +2,7 @@
 
 mod life_cycle;
 mod old_nft;
+mod publish;
 
 use std::fs;
 use std::path::{Path, PathBuf};
