@@ -66,8 +66,7 @@ pub fn parse(bytes: &[u8]) -> Result<Value, ErrorKind> {
 pub fn decode<T: DeserializeOwned>(mut document: Value) -> Result<Decoded<T>, ErrorKind> {
     remove_nulls(&mut document);
     let mut unknown_fields = Vec::new();
-    let mut record_unknown =
-        |path: serde_ignored::Path<'_>| unknown_fields.push(path.to_string().replace(".?", ""));
+    let mut record_unknown = |path: serde_ignored::Path<'_>| unknown_fields.push(field_path(&path));
     match serde_path_to_error::deserialize(serde_ignored::Deserializer::new(
         document,
         &mut record_unknown,
@@ -81,6 +80,11 @@ pub fn decode<T: DeserializeOwned>(mut document: Value) -> Result<Decoded<T>, Er
             cause: error.into_inner().to_string(),
         }),
     }
+}
+
+/// Such as `spec.containers.0.name`, without the marks that stand for `Option`.
+pub fn field_path(path: &serde_ignored::Path<'_>) -> String {
+    path.to_string().replace(".?", "")
 }
 
 /// Applies a JSON merge patch: objects merge, null removes, and all else is replaced.

@@ -16,6 +16,16 @@ pub fn upstream_kubelet_fails(reason: &str, check: impl FnOnce()) {
     }
 }
 
+/// As [`upstream_kubelet_fails`], for what upstream has only from this release on, such as `1.36`.
+#[track_caller]
+pub fn upstream_kubelet_fails_before(release: &str, reason: &str, check: impl FnOnce()) {
+    if lab::env_value("MINOR_VERSION") < release {
+        upstream_kubelet_fails(reason, check);
+    } else {
+        check();
+    }
+}
+
 /// As [`upstream_kubelet_fails`], for the proxy.
 #[track_caller]
 pub fn upstream_proxy_fails(reason: &str, check: impl FnOnce()) {

@@ -33,7 +33,10 @@ mod wait;
 pub use churn::PodChurn;
 pub use command::{BackgroundProcess, Output, run};
 pub use env_var::env_number;
-pub use expected_failure::{assert_that, must_fail, upstream_kubelet_fails, upstream_proxy_fails};
+pub use expected_failure::{
+    assert_that, must_fail, upstream_kubelet_fails, upstream_kubelet_fails_before,
+    upstream_proxy_fails,
+};
 pub use http::http_get;
 pub use k3s::K3sNode;
 pub use lab::Daemon;

@@ -1,5 +1,6 @@
 //! Decides whether a new pod may run on this node, and keeps track of the resources allocated to each pod.
 
+mod fields;
 mod fit;
 mod placement;
 mod preemption;
@@ -16,15 +17,16 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+pub(crate) use self::fields::unsupported_field;
 use self::fit::Allocation;
 pub(crate) use self::rejection::Rejection;
-pub(crate) use self::support::unsupported_field;
 use crate::config::Config;
 use crate::ids::PodUid;
 use crate::machine::{Machine, NodeConditions};
 use crate::node::NodeState;
 use crate::resources::cgroups::QosRequests;
 use crate::spec::PodExt;
+use crate::spec::resize::{as_last_allocated, may_be_resizing};
 use crate::spec::resources::{self, ResourceAmounts};
 
 /// The scheduler may see a change to the Node a moment before the kubelet does, so a pod that does not fit is checked
@@ -89,7 +91,7 @@ impl Admission {
         node_state: &NodeState,
         may_wait: bool,
     ) -> Decision {
-        if let Some(message) = unsupported_field(pod) {
+        if let Some(message) = unsupported_field(pod, self.config.features) {
             return Decision::Unsupported(message);
         }
         let node_conditions = *self.node_conditions.borrow();
@@ -136,7 +138,11 @@ impl Admission {
     /// Allocates the resources of a pod that the previous kubelet admitted, even if it no longer fits. Returns the pod
     /// with those resources.
     pub(crate) fn readmit(&mut self, pod: &Arc<Pod>) -> Arc<Pod> {
-        let pod = resize::as_last_allocated(pod);
+        let pod = if may_be_resizing(pod) {
+            Arc::new(as_last_allocated(pod))
+        } else {
+            pod.clone()
+        };
         if !pod.is_terminal() {
             self.set_allocation(&pod);
         }

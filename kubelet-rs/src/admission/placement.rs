@@ -62,12 +62,25 @@ pub(super) fn tolerates(pod: &Pod, taint: &Taint) -> bool {
                     .as_deref()
                     .is_none_or(|given| given.is_empty() || given == actual)
             };
-            let is_equal =
-                value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
-            let operator = operator.as_deref().and_then(TolerationOperator::parse);
+            let tolerated = value.as_deref().unwrap_or_default();
+            let actual = taint.value.as_deref().unwrap_or_default();
+            let numbers = actual
+                .parse::<i64>()
+                .ok()
+                .zip(tolerated.parse::<i64>().ok());
+            let value_matches = match operator.as_deref().and_then(TolerationOperator::parse) {
+                Some(TolerationOperator::Exists) => true,
+                Some(TolerationOperator::Lt) => {
+                    numbers.is_some_and(|(actual, limit)| actual < limit)
+                }
+                Some(TolerationOperator::Gt) => {
+                    numbers.is_some_and(|(actual, limit)| actual > limit)
+                }
+                Some(TolerationOperator::Equal) | None => actual == tolerated,
+            };
             is_empty_or_equal(effect, &taint.effect)
                 && is_empty_or_equal(key, &taint.key)
-                && (operator == Some(TolerationOperator::Exists) || is_equal)
+                && value_matches
         },
     )
 }
@@ -107,5 +120,24 @@ mod tests {
             ),
             None
         );
+    }
+
+    #[test]
+    fn a_toleration_may_compare_numbers() {
+        let taints = json!([{"key": "sla", "value": "950", "effect": "NoExecute"}]);
+        for (operator, value, is_tolerated) in [
+            ("Gt", "900", true),
+            ("Gt", "950", false),
+            ("Lt", "1000", true),
+            ("Lt", "many", false),
+        ] {
+            let spec =
+                json!({"tolerations": [{"key": "sla", "operator": operator, "value": value}]});
+            assert_eq!(
+                rejection_reason(spec, taints.clone()).is_none(),
+                is_tolerated,
+                "{operator} {value}"
+            );
+        }
     }
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
+use k8s_openapi::api::core::v1::{Container, Pod};
 
 use super::Admission;
 use super::fit::{self, Allocation};
 use super::rejection::Rejection;
+use crate::spec::PodExt;
 use crate::spec::api_values::RejectionReason;
-use crate::spec::{PodExt, may_be_resizing, with_container_resources};
+use crate::spec::resize::with_resources;
 
 impl Admission {
     /// Allocates the desired resources if they fit. Returns the pod with the resources that it then has, and why the
@@ -25,12 +26,14 @@ impl Admission {
         if Arc::ptr_eq(&allocated, desired) {
             return (allocated, None);
         }
-        let is_unchanged = allocated
-            .init_and_regular_containers()
-            .map(|container| &container.resources)
-            .eq(desired
+        let pod_level = &allocated.pod_spec().resources;
+        let is_unchanged = *pod_level == desired.pod_spec().resources
+            && allocated
                 .init_and_regular_containers()
-                .map(|container| &container.resources));
+                .map(|container| &container.resources)
+                .eq(desired
+                    .init_and_regular_containers()
+                    .map(|container| &container.resources));
         let rejection = if is_unchanged {
             None
         } else {
@@ -46,9 +49,13 @@ impl Admission {
                         .resources
                         .clone()
                 };
-                Some(with_container_resources(desired, allocated_resources))
-                    .filter(|pod| *pod != *allocated)
-                    .map_or_else(|| allocated.clone(), Arc::new)
+                Some(with_resources(
+                    desired,
+                    pod_level.clone(),
+                    allocated_resources,
+                ))
+                .filter(|pod| *pod != *allocated)
+                .map_or_else(|| allocated.clone(), Arc::new)
             }
         };
         self.set_allocation(&pod);
@@ -86,23 +93,5 @@ impl Admission {
                     message,
                 })
             })
-    }
-}
-
-/// The pod with the resources that the previous kubelet allocated, as its status shows them.
-pub(super) fn as_last_allocated(pod: &Arc<Pod>) -> Arc<Pod> {
-    let allocated = |container: &Container| {
-        let status = pod.container_status(&container.name)?;
-        Some(ResourceRequirements {
-            requests: status.allocated_resources.clone(),
-            ..status.resources.clone()?
-        })
-    };
-    if may_be_resizing(pod) {
-        Arc::new(with_container_resources(pod, |container| {
-            allocated(container).or(container.resources.clone())
-        }))
-    } else {
-        pod.clone()
     }
 }

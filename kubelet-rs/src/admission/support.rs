@@ -1,7 +1,7 @@
-//! Checks that the node supports and allows everything that a pod asks for. No part of a spec is silently ignored.
+//! Checks that the node supports and allows a pod's sysctls, operating system and security settings.
 
 use component::features::Release;
-use k8s_openapi::api::core::v1::{Container, Pod};
+use k8s_openapi::api::core::v1::Pod;
 
 use super::rejection::{Rejection, reject};
 use crate::config::Config;
@@ -9,7 +9,7 @@ use crate::machine::Machine;
 use crate::node::NodeState;
 use crate::spec::api_values::RejectionReason;
 use crate::spec::pod_fields::{SecurityProfileType, SupplementalGroupsPolicy};
-use crate::spec::{PodExt, ephemeral_to_container, is_sidecar, normalize_sysctl_name};
+use crate::spec::{PodExt, normalize_sysctl_name};
 
 const SAFE_SYSCTLS: [&str; 12] = [
     "kernel.shm_rmid_forced",
@@ -85,68 +85,6 @@ pub(super) fn check(
     Ok(())
 }
 
-/// Returns a message that names a field of the pod that kubelet-rs does not implement. Apart from resource claims and
-/// some volume types, all such fields are behind alpha feature gates.
-pub(crate) fn unsupported_field(pod: &Pod) -> Option<String> {
-    let spec = pod.pod_spec();
-    let ephemeral: Vec<_> = spec
-        .ephemeral_containers
-        .iter()
-        .flatten()
-        .map(ephemeral_to_container)
-        .collect();
-    let first_in = |list: &str, containers: &[Container], is_init| {
-        containers
-            .iter()
-            .enumerate()
-            .find_map(|(index, container)| {
-                let field = unsupported_in(container, is_init)?;
-                Some(format!("{list}[{index}].{field}"))
-            })
-    };
-    let in_container = first_in("initContainers", pod.init_containers(), true)
-        .or_else(|| first_in("containers", &spec.containers, false))
-        .or_else(|| first_in("ephemeralContainers", &ephemeral, false));
-    let field = match spec {
-        _ if spec.resource_claims.iter().flatten().next().is_some() => {
-            Some("resourceClaims".to_owned())
-        }
-        _ => in_container,
-    };
-    field
-        .map(|field| format!("spec.{field} is not supported by kubelet-rs"))
-        .or_else(|| crate::volumes::unsupported_volume_in_pod(pod))
-}
-
-fn unsupported_in(container: &Container, is_init: bool) -> Option<&'static str> {
-    let fields = [
-        (
-            "restartPolicyRules",
-            container
-                .restart_policy_rules
-                .iter()
-                .flatten()
-                .next()
-                .is_some(),
-        ),
-        (
-            "restartPolicy",
-            container.restart_policy.is_some() && !(is_init && is_sidecar(container)),
-        ),
-        (
-            "lifecycle.stopSignal",
-            container
-                .lifecycle
-                .as_ref()
-                .is_some_and(|lifecycle| lifecycle.stop_signal.is_some()),
-        ),
-    ];
-    fields
-        .into_iter()
-        .find(|(_, is_set)| *is_set)
-        .map(|(field, _)| field)
-}
-
 fn needs_apparmor(pod: &Pod) -> bool {
     let pod_profile = pod
         .pod_spec()
@@ -205,23 +143,6 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
-
-    #[test]
-    fn the_message_names_the_unsupported_field() {
-        let pod = |spec| from_value::<Pod>(json!({"spec": spec})).unwrap();
-        let second = pod(json!({"containers": [{}, {"lifecycle": {"stopSignal": "SIGINT"}}]}));
-        assert!(
-            unsupported_field(&second)
-                .unwrap()
-                .starts_with("spec.containers[1].lifecycle.stopSignal ")
-        );
-        assert_eq!(
-            unsupported_field(&pod(
-                json!({"initContainers": [{"restartPolicy": "Always"}]})
-            )),
-            None
-        );
-    }
 
     #[test]
     fn a_sysctl_must_be_allowed_and_stay_in_the_pods_namespaces() {

@@ -2,15 +2,8 @@
 
 use super::cgroup_values::MILLICORES_PER_CORE;
 use crate::config::Config;
-use crate::quantity::{self, ResourceList};
+use crate::quantity;
 use crate::spec::resources::ResourceAmounts;
-
-pub(crate) fn to_resource_list(amounts: &ResourceAmounts) -> ResourceList {
-    amounts
-        .iter()
-        .map(|(name, amount)| (name.clone(), quantity::from_amount(name, *amount)))
-        .collect()
-}
 
 /// The sum of `systemReserved` and `kubeReserved`, whose `cpu` is overridden by `reservedSystemCPUs`.
 pub(crate) fn reserved(config: &Config, resource: &str) -> i64 {
@@ -85,7 +78,8 @@ mod tests {
         ]
         .map(|(name, amount)| (name.to_owned(), amount))
         .into();
-        let allocatable = to_resource_list(&from_capacity(&capacity, &config));
+        let allocatable =
+            crate::spec::resources::to_resource_list(&from_capacity(&capacity, &config));
         assert_eq!(
             allocatable
                 .values()

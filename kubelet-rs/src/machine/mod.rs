@@ -19,7 +19,7 @@ use std::path::Path;
 use k8s_openapi::api::core::v1::NodeSystemInfo;
 use nix::unistd::{SysconfVar, sysconf};
 
-pub(crate) use self::allocatable::{eviction_threshold, reserved, to_resource_list};
+pub(crate) use self::allocatable::{eviction_threshold, reserved};
 use self::cgroup_values::MILLICORES_PER_CORE;
 pub(crate) use self::conditions::{NodeConditions, NodePressure};
 use self::kernel_file::read_trimmed;
@@ -27,6 +27,7 @@ pub(crate) use self::system_info::architecture;
 use crate::config::Config;
 use crate::quantity::{self, ResourceList};
 use crate::spec::resources::ResourceAmounts;
+use crate::spec::resources::to_resource_list;
 
 pub(crate) const CGROUP_MOUNT: &str = "/sys/fs/cgroup";
 /// The kernel's default for `pid_max`.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use component::features::{Features, Gate};
 use k8s_openapi::api::core::v1::{
     ContainerImage, DaemonEndpoint, Node, NodeAddress, NodeCondition, NodeDaemonEndpoints,
     NodeFeatures, NodeRuntimeHandler, NodeRuntimeHandlerFeatures, NodeStatus, NodeSystemInfo,
@@ -10,11 +11,20 @@ use k8s_openapi::api::core::v1::{
 use super::state::NodeState;
 use crate::config::Config;
 use crate::devices::DeviceState;
-use crate::machine::{Machine, NodeConditions, NodePressure, to_resource_list};
+use crate::machine::{Machine, NodeConditions, NodePressure};
 use crate::runtime::cri;
 use crate::spec::api_values::{ConditionStatus, NodeConditionReason};
+use crate::spec::resources::to_resource_list;
 
 const MAX_NAMES_PER_IMAGE: usize = 5;
+
+/// The scheduler and the API server go by this list, and not by the node's version. It is sorted.
+const DECLARED_FEATURES: [Gate; 4] = [
+    Gate::ExtendWebSocketsToKubelet,
+    Gate::InPlacePodLevelResourcesVerticalScaling,
+    Gate::InPlacePodVerticalScalingInitContainers,
+    Gate::RestartAllContainersOnContainerExits,
+];
 
 pub(crate) const READY_CONDITION: &str = "Ready";
 
@@ -72,6 +82,7 @@ pub(super) fn status(inputs: &StatusInputs<'_>) -> NodeStatus {
                 port: config.port.into(),
             }),
         }),
+        declared_features: declared_features(config.features),
         features: Some(NodeFeatures {
             supplemental_groups_policy: Some(runtime.has_supplemental_groups_policy),
         }),
@@ -82,8 +93,20 @@ pub(super) fn status(inputs: &StatusInputs<'_>) -> NodeStatus {
         }),
         runtime_handlers: Some(handlers.collect()),
         volumes_in_use: Some(inputs.volumes_in_use.iter().cloned().collect()),
-        ..Default::default()
+        // The attach-detach controller owns this field.
+        volumes_attached: None,
+        // No release sets these any more.
+        config: None,
+        phase: None,
     }
+}
+
+fn declared_features(features: Features) -> Option<Vec<String>> {
+    let enabled = DECLARED_FEATURES
+        .iter()
+        .filter(|gate| features.enabled(**gate));
+    let names: Vec<_> = enabled.map(Gate::to_string).collect();
+    (features.enabled(Gate::NodeDeclaredFeatures) && !names.is_empty()).then_some(names)
 }
 
 fn addresses(config: &Config, node_state: &NodeState) -> Vec<NodeAddress> {
@@ -206,4 +229,20 @@ fn images(images: &[cri::Image], max_images: i32) -> Vec<ContainerImage> {
             }
         });
     listed.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use component::features::Release;
+
+    use super::*;
+
+    #[test]
+    fn features_are_declared_from_1_36_unless_they_are_turned_off() {
+        assert_eq!(declared_features(Features::of(Release::V1_35)), None);
+        let all = declared_features(Features::of(Release::V1_36)).unwrap();
+        assert!(all.len() == 4 && all.is_sorted(), "{all:?}");
+        let fewer = Features::of(Release::V1_37).with(Gate::ExtendWebSocketsToKubelet, false);
+        assert_eq!(declared_features(fewer).unwrap(), all[1..]);
+    }
 }

@@ -43,7 +43,7 @@ fn matching_condition<'a>(node: &'a Node, desired: &NodeCondition) -> Option<&'a
         .find(|old| old.type_ == desired.type_ && old.status == desired.status)
 }
 
-/// Whether the Node differs in the resources, addresses, volumes or labels that the kubelet owns.
+/// Whether the Node differs in the resources, addresses, volumes, features or labels that the kubelet owns.
 pub(super) fn has_drifted(desired: &NodeStatus, node: &Node) -> bool {
     let published = node.status.clone().unwrap_or_default();
     let has_all = |desired: &Option<ResourceList>, published: &Option<ResourceList>| {
@@ -64,7 +64,10 @@ pub(super) fn has_drifted(desired: &NodeStatus, node: &Node) -> bool {
     let labels_differ = platform_labels()
         .iter()
         .any(|(key, value)| node.labels().get(*key).map(String::as_str) != Some(value));
-    resources_differ || addresses_differ || volumes_differ || labels_differ
+    // An API server that lacks the field drops it, so only a wrong list counts.
+    let features_differ = published.declared_features.is_some()
+        && published.declared_features != desired.declared_features;
+    features_differ || resources_differ || addresses_differ || volumes_differ || labels_differ
 }
 
 /// The extended resources and huge page sizes that are allocatable on the Node but no longer exist.
@@ -98,7 +101,12 @@ fn platform_labels() -> BTreeMap<&'static str, &'static str> {
 
 /// A strategic merge patch, which keeps the conditions and resources that other components have added.
 pub(super) fn patch(desired: &NodeStatus, node: &Node) -> Value {
-    let mut status = json!(desired);
+    // A field that the patch leaves out would stay as another kubelet last wrote it.
+    let mut status = json!({
+        "declaredFeatures": null,
+        "nodeInfo": {"runningInUserNamespace": null, "swap": null},
+    });
+    component::document::merge(&mut status, json!(desired));
     if let Some(Value::Array(addresses)) = status.get_mut("addresses") {
         addresses.push(json!({"$patch": "replace"}));
     }
@@ -109,4 +117,26 @@ pub(super) fn patch(desired: &NodeStatus, node: &Node) -> Value {
         }
     }
     json!({"metadata": {"labels": platform_labels()}, "status": status})
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::from_value;
+
+    use super::*;
+
+    #[test]
+    fn what_another_kubelet_has_declared_is_replaced_or_removed() {
+        let node: Node = from_value(json!({"status": {"declaredFeatures": ["A", "B"]}})).unwrap();
+        for declared in [json!(["A"]), Value::Null] {
+            let desired =
+                from_value(json!({"declaredFeatures": declared, "nodeInfo": {}})).unwrap();
+            let status = patch(&desired, &node)["status"].take();
+            assert_eq!(status.get("declaredFeatures"), Some(&declared));
+            assert_eq!(
+                status["nodeInfo"].get("runningInUserNamespace"),
+                Some(&Value::Null)
+            );
+        }
+    }
 }

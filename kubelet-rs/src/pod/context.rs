@@ -6,6 +6,7 @@ use std::sync::Arc;
 use component::{ClientHandle, Tasks};
 use tokio::sync::watch;
 
+use super::resize_events::ResizeEvents;
 use super::sandbox_limiter::SandboxLimiter;
 use crate::clock::Clock;
 use crate::config::Config;
@@ -43,6 +44,13 @@ pub(crate) struct PodContext {
 }
 
 impl PodContext {
+    pub(super) fn resize_events(&self) -> ResizeEvents<'_> {
+        ResizeEvents {
+            recorder: &self.recorder,
+            release: self.config.features.release,
+        }
+    }
+
     pub(super) fn node_state(&self) -> Arc<NodeState> {
         self.node_state.borrow().clone()
     }

@@ -9,6 +9,7 @@ mod executor;
 mod orphan;
 mod pending;
 mod plan;
+mod resize_events;
 mod sandbox_limiter;
 
 mod state;

@@ -61,12 +61,16 @@ struct Planner<'a> {
 
 impl Planner<'_> {
     fn sync_containers(&mut self, sandbox: &SandboxStatus, prerequisites: Prerequisites) {
-        self.cancel_starts(|container, starting| starting.hash != container.hash);
+        self.cancel_starts(|container, starting| {
+            starting.hash != container.hash || starting.is_superseded
+        });
         self.stop_unwanted_instances(sandbox);
-        if !self.state.due_resizes().is_empty() {
+        if self.state.resize().is_due() {
             self.add_if_due(RuntimeOperation::Resize);
         }
-        self.start_containers(sandbox, prerequisites);
+        if !self.state.is_restarting_all() {
+            self.start_containers(sandbox, prerequisites);
+        }
     }
 
     /// Stops the instances that are marked to be killed, are superseded, or are in an old sandbox.
@@ -97,8 +101,7 @@ impl Planner<'_> {
         let mut earlier_is_starting = false;
         for (index, container) in state.containers().iter().enumerate() {
             let is_new_in_sandbox = !container.ran_in(sandbox);
-            let should_run =
-                container.latest.is_none() || container.should_restart(state.restart_policy());
+            let should_run = container.latest.is_none() || container.should_restart();
             let is_wanted = match container.kind {
                 ContainerKind::Init => index == init_progress && (is_new_in_sandbox || should_run),
                 ContainerKind::Sidecar => index <= init_progress,
@@ -161,7 +164,7 @@ impl Planner<'_> {
         }
         let network_allows = prerequisites.network_ready || state.pod().uses_host_network();
         // A pod may wait a long time for its volumes or its network, and a resize needs neither.
-        if !state.due_resizes().is_empty() && self.is_due(&RuntimeOperation::Resize) {
+        if state.resize().is_due() && self.is_due(&RuntimeOperation::Resize) {
             self.plan
                 .actions
                 .push(Action::Operation(RuntimeOperation::Resize));

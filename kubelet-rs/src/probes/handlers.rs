@@ -182,7 +182,12 @@ async fn run_tcp_socket(
 
 async fn run_grpc(
     target: &ProbeTarget,
-    GRPCAction { port, service, .. }: &GRPCAction,
+    GRPCAction {
+        port,
+        service,
+        // Admission refuses all but plain text.
+        mode: _,
+    }: &GRPCAction,
     timeout: Duration,
 ) -> Result<Outcome, ProbeError> {
     let address = Address::new(target, None, &IntOrString::Int(*port))?;

@@ -41,7 +41,8 @@ impl HttpGetRequest {
             path,
             port,
             scheme,
-            ..
+            // Admission refuses this.
+            protocol: _,
         } = action;
         let address = Address::new(target, host.as_deref(), port)?;
         let scheme = scheme.as_deref().and_then(UriScheme::parse);

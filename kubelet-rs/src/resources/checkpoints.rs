@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use component::features::{Features, Gate};
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 use serde_json::{Map, Value, json};
 use tokio::sync::watch;
@@ -15,31 +16,28 @@ use crate::ids::PodUid;
 use crate::pod_store::{PodSnapshot, PodStore};
 use crate::sources::PodSet;
 use crate::spec::PodExt;
+use crate::spec::resize::{RESIZABLE_RESOURCES, published_pod_level_resources};
 
 /// Limits the number of writes while many pods start.
 const MIN_WRITE_INTERVAL: Duration = Duration::from_millis(250);
 const FILE_MODE: u32 = 0o600;
 
-/// Selects the resources that a checkpoint records for a container.
-type ResourcesOf = for<'a> fn(&'a Pod, &'a Container) -> Option<&'a ResourceRequirements>;
-
-const FILES: [(&str, ResourcesOf); 2] = [
-    ("allocated_pods_state", |_, container| {
-        container.resources.as_ref()
-    }),
-    ("actuated_pods_state", |pod, container| {
-        pod.container_status(&container.name)
-            .and_then(|status| status.resources.as_ref())
-            .or(container.resources.as_ref())
-    }),
-];
+/// Which of a pod's resources a checkpoint records.
+#[derive(Clone, Copy)]
+enum Kind {
+    Allocated,
+    Actuated {
+        /// Upstream records the limits that a container inherits from the pod once it can resize those.
+        with_inherited_limits: bool,
+    },
+}
 
 /// Keyed by pod UID.
 type PodEntries = Map<String, Value>;
 
 struct Checkpoint {
     path: PathBuf,
-    resources_of: ResourcesOf,
+    kind: Kind,
     /// The file's entries at startup. Each is kept until its pod publishes a status or is known to be deleted.
     restored: PodEntries,
     last_written: String,
@@ -47,12 +45,23 @@ struct Checkpoint {
 
 pub(crate) async fn write_on_change(
     root_dir: PathBuf,
+    features: Features,
     pods: PodStore,
     sources: [watch::Receiver<PodSet>; 2],
 ) {
     let mut changes = pods.subscribe();
+    let with_inherited_limits = features.enabled(Gate::InPlacePodLevelResourcesVerticalScaling);
+    let files = [
+        ("allocated_pods_state", Kind::Allocated),
+        (
+            "actuated_pods_state",
+            Kind::Actuated {
+                with_inherited_limits,
+            },
+        ),
+    ];
     let mut checkpoints = component::blocking(move || {
-        FILES.map(|(name, resources_of)| Checkpoint::restore(root_dir.join(name), resources_of))
+        files.map(|(name, kind)| Checkpoint::restore(root_dir.join(name), kind))
     })
     .await;
     let is_gone = |uid: &PodUid| {
@@ -74,11 +83,11 @@ pub(crate) async fn write_on_change(
 
 impl Checkpoint {
     /// Blocks.
-    fn restore(path: PathBuf, resources_of: ResourcesOf) -> Self {
+    fn restore(path: PathBuf, kind: Kind) -> Self {
         Self {
             restored: read(&path).unwrap_or_default(),
             path,
-            resources_of,
+            kind,
             last_written: String::new(),
         }
     }
@@ -91,7 +100,7 @@ impl Checkpoint {
         entries.extend(
             snapshots
                 .iter()
-                .filter_map(|snapshot| pod_entry(&snapshot.pod, self.resources_of)),
+                .filter_map(|snapshot| pod_entry(&snapshot.pod, self.kind)),
         );
         let content = encode(&entries);
         if content == self.last_written {
@@ -107,16 +116,58 @@ impl Checkpoint {
     }
 }
 
-/// Leaves out containers without requests or limits, since upstream reads a missing container that way.
-fn pod_entry(pod: &Pod, resources_of: ResourcesOf) -> Option<(String, Value)> {
+/// Leaves out containers without requests or limits, since upstream reads a missing container that way. It reads
+/// missing pod-level resources as none, and would take them from the pod.
+fn pod_entry(pod: &Pod, kind: Kind) -> Option<(String, Value)> {
+    let pod_level = kind.of_pod(pod);
     let containers = pod.init_and_regular_containers().filter_map(|container| {
-        let resources = resources_of(pod, container)
-            .filter(|resources| resources.requests.is_some() || resources.limits.is_some())?;
-        Some((container.name.clone(), json!(resources)))
+        let resources = kind.of_container(pod, container, pod_level.as_ref());
+        let is_set = resources.requests.is_some() || resources.limits.is_some();
+        is_set.then(|| (container.name.clone(), json!(resources)))
     });
     let containers: Map<_, _> = containers.collect();
-    let pod_entry = (!containers.is_empty()).then(|| json!({"ContainerResources": containers}))?;
-    Some((pod.pod_uid().to_string(), pod_entry))
+    let is_needed = !containers.is_empty() || pod_level.is_some();
+    let mut entry = is_needed.then(|| json!({"ContainerResources": containers}))?;
+    if let Some(resources) = pod_level {
+        entry["PodLevelResources"] = json!(resources);
+    }
+    Some((pod.pod_uid().to_string(), entry))
+}
+
+impl Kind {
+    fn of_pod(self, pod: &Pod) -> Option<ResourceRequirements> {
+        let actuated = match self {
+            Self::Allocated => None,
+            Self::Actuated { .. } => published_pod_level_resources(pod, pod.pod_status()),
+        };
+        actuated.or_else(|| pod.pod_spec().resources.clone())
+    }
+
+    fn of_container(
+        self,
+        pod: &Pod,
+        container: &Container,
+        pod_level: Option<&ResourceRequirements>,
+    ) -> ResourceRequirements {
+        let allocated = container.resources.clone();
+        let Self::Actuated {
+            with_inherited_limits,
+        } = self
+        else {
+            return allocated.unwrap_or_default();
+        };
+        let status = pod.container_status(&container.name);
+        let actuated = status.and_then(|status| status.resources.clone());
+        let mut actuated = actuated.or(allocated).unwrap_or_default();
+        let pod_limits = pod_level.and_then(|resources| resources.limits.as_ref());
+        for (name, limit) in pod_limits.into_iter().flatten() {
+            if with_inherited_limits && RESIZABLE_RESOURCES.contains(&name.as_str()) {
+                let limits = actuated.limits.get_or_insert_default();
+                limits.entry(name.clone()).or_insert_with(|| limit.clone());
+            }
+        }
+        actuated
+    }
 }
 
 fn encode(entries: &PodEntries) -> String {
@@ -129,4 +180,35 @@ fn read(path: &Path) -> Option<PodEntries> {
     let file: Value = serde_json::from_slice(&std::fs::read(path).ok()?).ok()?;
     let data: Value = serde_json::from_str(file["data"].as_str()?).ok()?;
     data["entries"].as_object().cloned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pod_level_resources_are_recorded_as_the_release_expects_them() {
+        let pod = serde_json::from_value(json!({
+            "metadata": {"uid": "web"},
+            "spec": {"containers": [{"name": "main"}], "resources": {"limits": {"cpu": "2"}}, "overhead": {"cpu": "100m"}},
+            "status": {"resources": {"limits": {"cpu": "1100m", "memory": "1Gi"}}},
+        }))
+        .unwrap();
+        let entry = |kind| pod_entry(&pod, kind).unwrap().1;
+        let cpus = |count| json!({"limits": {"cpu": count}});
+        assert_eq!(
+            entry(Kind::Allocated),
+            json!({"ContainerResources": {}, "PodLevelResources": cpus("2")})
+        );
+        for (with_inherited_limits, containers) in
+            [(false, json!({})), (true, json!({"main": cpus("1")}))]
+        {
+            assert_eq!(
+                entry(Kind::Actuated {
+                    with_inherited_limits
+                }),
+                json!({"ContainerResources": containers, "PodLevelResources": cpus("1")})
+            );
+        }
+    }
 }

@@ -17,6 +17,9 @@ pub(crate) const CONTAINER_PORTS: &str = "io.kubernetes.container.ports";
 pub(crate) const TERMINATION_GRACE_PERIOD: &str = "io.kubernetes.pod.terminationGracePeriod";
 /// The back-off that applies if this container instance crashes. Upstream has no such annotation.
 pub(crate) const BACK_OFF_SECONDS: &str = "kubelet-rs.backOffSeconds";
+/// In a pod with a `RestartAllContainers` rule: when all its containers last restarted before this instance was made.
+/// Upstream has no such annotation.
+pub(crate) const ALL_RESTARTED_AT: &str = "kubelet-rs.allRestartedAt";
 
 /// As upstream's `HashContainer`. A container is restarted when this changes.
 ///

@@ -18,6 +18,7 @@ pub(super) enum Operation {
     Stop,
     Remove,
     Resize,
+    ResizeSandbox,
     Exec,
 }
 

@@ -11,6 +11,8 @@ use super::clock::seconds_since_start;
 use super::runtime_state::Container;
 use super::world::{SharedWorld, World};
 use crate::runtime::{cri, labels};
+use crate::spec::pod_fields::RestartAction;
+use crate::spec::restart_rules::action_on_exit;
 use crate::spec::{PodExt, container_statuses, is_sidecar, resources};
 
 /// An instance that has run this long resets the back-off.
@@ -144,16 +146,42 @@ pub(super) fn new_container(
         ensure!(*attempt == 0, "the ephemeral container {name} runs again");
         return Ok(());
     }
+    let all_restarted_at = restart_of_all(world, pod);
+    let is_superseded = |instance: &Container| Some(instance.created_at) < all_restarted_at;
+    let uid = pod.pod_uid();
+    let mut running = world.runtime.running();
+    ensure!(
+        !running.any(|other| other.pod_uid == uid
+            && is_superseded(other)
+            && container_kind(pod, &other.name) != ContainerKind::Ephemeral),
+        "{name} starts while all containers are being stopped"
+    );
     init_order(world, pod, sandbox_id, name)?;
     match instances(world, pod, name).next_back() {
+        Some(last) if is_superseded(last) => Ok(()),
         Some(last) if !is_outdated(pod, last) => restart(world, pod, last),
         _ => Ok(()),
     }
 }
 
+/// When a container last exited with a code for which its rules restart all containers.
+fn restart_of_all(world: &World, pod: &Pod) -> Option<Timestamp> {
+    let exits = pod.init_and_regular_containers().flat_map(|spec| {
+        instances(world, pod, &spec.name).filter(|instance| {
+            let action = action_on_exit(spec, instance.exit_code);
+            !instance.is_running() && action == Some(RestartAction::RestartAllContainers)
+        })
+    });
+    exits.map(|instance| instance.finished_at).max()
+}
+
 fn init_order(world: &World, pod: &Pod, sandbox_id: &str, name: &str) -> Result<()> {
-    let instances_here =
-        |name| instances(world, pod, name).filter(|instance| instance.sandbox_id == sandbox_id);
+    let since = restart_of_all(world, pod);
+    let instances_here = |name| {
+        instances(world, pod, name).filter(|instance| {
+            instance.sandbox_id == sandbox_id && Some(instance.created_at) >= since
+        })
+    };
     let has_succeeded = |name| instances_here(name).any(Container::has_succeeded);
     for earlier in pod
         .init_containers()
@@ -183,7 +211,12 @@ fn init_order(world: &World, pod: &Pod, sandbox_id: &str, name: &str) -> Result<
 
 fn restart(world: &World, pod: &Pod, last: &Container) -> Result<()> {
     let name = &last.name;
-    let policy_allows = match policy(pod) {
+    let spec = pod
+        .init_and_regular_containers()
+        .find(|spec| spec.name == *name)
+        .unwrap();
+    let policy_allows = match spec.restart_policy.as_deref().unwrap_or(policy(pod)) {
+        _ if action_on_exit(spec, last.exit_code).is_some() => true,
         "Always" => true,
         "OnFailure" => {
             last.exit_code != 0 || last.failed_probe_or_hook || has_lost_its_sandbox(world, last)
@@ -202,7 +235,7 @@ fn restart(world: &World, pod: &Pod, last: &Container) -> Result<()> {
         "{name} has a back-off of {back_off} s"
     );
     ensure!(
-        (back_off == 0) == is_first,
+        (back_off == 0) == is_first || restart_of_all(world, pod).is_some(),
         "only the first restart of {name} may come at once"
     );
     let was_stable = last.finished_at > last.started_at + BACKOFF_RESET_PERIOD;
@@ -284,7 +317,8 @@ pub(super) fn stop(world: &World, id: &str, grace_seconds: i64) -> Result<()> {
             "{name} gets {grace_seconds} s of grace"
         );
     }
-    if instance.failed_probe_or_hook || is_outdated(pod, instance) {
+    let is_superseded = Some(instance.created_at) < restart_of_all(world, pod);
+    if instance.failed_probe_or_hook || is_outdated(pod, instance) || is_superseded {
         return Ok(());
     }
     let Some(deadline) = kill_deadline(world, pod, instance) else {

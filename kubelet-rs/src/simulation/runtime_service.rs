@@ -257,6 +257,15 @@ impl RuntimeService for SharedWorld {
         self.serve(Operation::Resize, name, effect).boxed()
     }
 
+    fn update_pod_sandbox_resources(
+        &self,
+        request: cri::UpdatePodSandboxResourcesRequest,
+    ) -> ResponseFuture<'_, cri::UpdatePodSandboxResourcesResponse> {
+        let name = self.name_of(&request.pod_sandbox_id);
+        let effect = async { Ok(Default::default()) };
+        self.serve(Operation::ResizeSandbox, name, effect).boxed()
+    }
+
     fn container_stats(
         &self,
         _: cri::ContainerStatsRequest,

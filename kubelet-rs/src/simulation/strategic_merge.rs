@@ -7,6 +7,9 @@ pub(super) fn merge(target: &mut Value, patch: &Value) {
         *target = without_directives(patch);
         return;
     };
+    if patch["$patch"] == "replace" {
+        *target = Value::Object(Default::default());
+    }
     for (key, change) in changes.iter().filter(|(key, _)| !key.starts_with('$')) {
         match change {
             Value::Null => remove(target, key),

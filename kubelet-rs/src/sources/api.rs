@@ -10,6 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, Preconditions};
 use tokio::sync::watch;
 
+use super::api_pod::ApiPod;
 use super::{PodSet, annotate_source};
 use crate::ids::PodUid;
 use crate::spec::{API_SOURCE, CONFIG_SEEN_ANNOTATION, PodExt};
@@ -24,7 +25,7 @@ pub(crate) fn watch_pods(
         ..PodSet::default()
     });
     let selector = Selector::by_fields(&format!("spec.nodeName={node_name}"));
-    let mut events = component::watch::all::<Pod>(connection, selector);
+    let mut events = component::watch::all::<ApiPod>(connection, selector);
     tasks.spawn("pod-watch", async move {
         let mut relist = None;
         while let Some(event) = events.next().await {
@@ -35,7 +36,7 @@ pub(crate) fn watch_pods(
 }
 
 /// Applies a watch event. A relist is collected in `relist`, and published only once it is complete.
-fn apply(event: Event<Pod>, relist: &mut Option<PodSet>, published: &watch::Sender<PodSet>) {
+fn apply(event: Event<ApiPod>, relist: &mut Option<PodSet>, published: &watch::Sender<PodSet>) {
     match event {
         Event::Init => *relist = Some(PodSet::default()),
         Event::InitDone => {
@@ -55,7 +56,7 @@ fn apply(event: Event<Pod>, relist: &mut Option<PodSet>, published: &watch::Send
                 set.unreadable.remove(&uid);
             });
         }
-        Event::InitApply(pod) | Event::Apply(pod) => {
+        Event::InitApply(ApiPod(pod)) | Event::Apply(ApiPod(pod)) => {
             let uid = pod.pod_uid();
             let pod = normalize(pod, &published.borrow());
             insert(uid, Some(pod), relist, published);

@@ -1,6 +1,7 @@
 //! The sources of pods (the API server and static manifests), and the API objects that pods refer to.
 
 pub(crate) mod api;
+mod api_pod;
 pub(crate) mod inputs;
 pub(crate) mod mirror;
 pub(crate) mod objects;
@@ -13,7 +14,10 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::ids::PodUid;
-use crate::spec::{CONFIG_SEEN_ANNOTATION, CONFIG_SOURCE_ANNOTATION};
+use crate::spec::{CONFIG_SEEN_ANNOTATION, CONFIG_SOURCE_ANNOTATION, UNKNOWN_FIELDS_ANNOTATION};
+
+/// An event's message is short.
+const MAX_UNKNOWN_FIELDS: usize = 10;
 
 /// The pods of one source.
 #[derive(Clone, Default, PartialEq)]
@@ -42,4 +46,17 @@ fn annotate_source(pod: &mut Pod, source: &str, first_seen: Option<&str>) {
         (CONFIG_SOURCE_ANNOTATION.to_owned(), source.to_owned()),
         (CONFIG_SEEN_ANNOTATION.to_owned(), seen),
     ]);
+}
+
+/// The pod's task names them in an event.
+fn annotate_unknown_fields(pod: &mut Pod, paths: &[String]) {
+    let in_spec = paths.iter().filter(|path| path.starts_with("spec."));
+    let listed: Vec<_> = in_spec
+        .take(MAX_UNKNOWN_FIELDS)
+        .map(String::as_str)
+        .collect();
+    if !listed.is_empty() {
+        let annotations = pod.metadata.annotations.get_or_insert_default();
+        annotations.insert(UNKNOWN_FIELDS_ANNOTATION.to_owned(), listed.join(", "));
+    }
 }

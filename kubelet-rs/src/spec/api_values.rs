@@ -129,6 +129,7 @@ string_enum! {
         Ready,
         ContainersReady,
         PodScheduled,
+        AllContainersRestarting,
     }
 }
 
@@ -226,7 +227,10 @@ string_enum! {
         Pulling,
         Rebooted,
         ResizeCompleted,
+        ResizeDeferred,
         ResizeError,
+        ResizeInfeasible,
+        ResizeStarted,
         SandboxChanged,
         Shutdown,
         Started,
@@ -234,6 +238,7 @@ string_enum! {
         SuccessfulMountVolume,
         Terminated,
         Unhealthy,
+        UnknownField,
         UnsupportedField,
         VolumeResizeFailed,
         WaitingForNode,

@@ -5,10 +5,13 @@ mod container;
 mod directories;
 pub(crate) mod downward_api;
 pub(crate) mod expand;
+mod known_fields;
 pub(crate) mod node_selector;
 mod pod;
 pub(crate) mod pod_fields;
+pub(crate) mod resize;
 pub(crate) mod resources;
+pub(crate) mod restart_rules;
 pub(crate) mod validation;
 
 pub(crate) use self::container::{container_statuses, ephemeral_to_container, is_sidecar};
@@ -16,5 +19,5 @@ pub(crate) use self::directories::{CONTAINER_LOG_SYMLINK_DIR, PodDirectory, PodL
 pub(crate) use self::pod::{
     API_SOURCE, CONFIG_HASH_ANNOTATION, CONFIG_MIRROR_ANNOTATION, CONFIG_SEEN_ANNOTATION,
     CONFIG_SOURCE_ANNOTATION, FILE_SOURCE, HTTP_SOURCE, PodExt, SYSTEM_CRITICAL_PRIORITY,
-    may_be_resizing, normalize_sysctl_name, target_container_name, with_container_resources,
+    UNKNOWN_FIELDS_ANNOTATION, normalize_sysctl_name, target_container_name,
 };

@@ -3,9 +3,7 @@
 use std::sync::LazyLock;
 
 use k8s_openapi::api::authentication::v1::BoundObjectReference;
-use k8s_openapi::api::core::v1::{
-    Container, ContainerStatus, Pod, PodSpec, PodStatus, ResourceRequirements,
-};
+use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodSpec, PodStatus};
 use tracing::Span;
 
 use super::api_values::PodPhase;
@@ -18,6 +16,8 @@ pub(crate) const CONFIG_HASH_ANNOTATION: &str = "kubernetes.io/config.hash";
 pub(crate) const CONFIG_MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
 /// The value of [`CONFIG_SOURCE_ANNOTATION`] for a pod from the API server.
+/// Lists the fields of the pod's spec that this build's types lack. Only the kubelet's own copy of a pod has it.
+pub(crate) const UNKNOWN_FIELDS_ANNOTATION: &str = "kubelet-rs/unknown-fields";
 pub(crate) const API_SOURCE: &str = "api";
 /// The value of [`CONFIG_SOURCE_ANNOTATION`] for a pod from a manifest file.
 pub(crate) const FILE_SOURCE: &str = "file";
@@ -192,34 +192,4 @@ pub(crate) fn normalize_sysctl_name(name: &str) -> String {
         Some('/') => name.chars().map(swap).collect(),
         _ => name.to_owned(),
     }
-}
-
-/// Whether the resources in the pod's status may differ from those in its spec.
-pub(crate) fn may_be_resizing(pod: &Pod) -> bool {
-    let status = pod.pod_status();
-    status.observed_generation != pod.metadata.generation
-        || status
-            .conditions
-            .iter()
-            .flatten()
-            .any(|condition| condition.type_.starts_with("PodResize"))
-}
-
-/// A copy of the pod, with the resources of its init and regular containers replaced.
-pub(crate) fn with_container_resources(
-    pod: &Pod,
-    resources_of: impl Fn(&Container) -> Option<ResourceRequirements>,
-) -> Pod {
-    let mut pod = pod.clone();
-    if let Some(spec) = &mut pod.spec {
-        for container in spec
-            .init_containers
-            .iter_mut()
-            .flatten()
-            .chain(&mut spec.containers)
-        {
-            container.resources = resources_of(container);
-        }
-    }
-    pod
 }

@@ -25,6 +25,22 @@ impl RestartPolicy {
 }
 
 string_enum! {
+    /// The `action` of one of a container's `restartPolicyRules`.
+    RestartAction {
+        Restart,
+        RestartAllContainers,
+    }
+}
+
+string_enum! {
+    /// The `exitCodes.operator` of such a rule.
+    ExitCodesOperator {
+        In,
+        NotIn,
+    }
+}
+
+string_enum! {
     /// A container's `resizePolicy[].restartPolicy`.
     ResizeRestartPolicy {
         NotRequired,
@@ -170,5 +186,7 @@ string_enum! {
     TolerationOperator {
         Equal,
         Exists,
+        Lt,
+        Gt,
     }
 }

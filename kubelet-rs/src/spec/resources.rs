@@ -110,6 +110,13 @@ pub(crate) fn amounts(list: Option<&ResourceList>) -> ResourceAmounts {
         .collect()
 }
 
+pub(crate) fn to_resource_list(amounts: &ResourceAmounts) -> ResourceList {
+    amounts
+        .iter()
+        .map(|(name, amount)| (name.clone(), quantity::from_amount(name, *amount)))
+        .collect()
+}
+
 pub(crate) fn add(total: &mut ResourceAmounts, more: &ResourceAmounts) {
     for (name, amount) in more {
         let sum = total.entry(name.clone()).or_default();

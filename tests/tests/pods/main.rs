@@ -20,6 +20,7 @@ mod probe_servers;
 mod probe_timing;
 mod probes;
 mod rare_settings;
+mod restart_rules;
 mod restarts;
 mod runtime_state;
 mod scale;

@@ -95,7 +95,13 @@ pub(super) enum HookError {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum ResizeContainerError {
+pub(super) enum ResizeError {
+    #[error("attempting to set pod memory limit ({limit}) below current usage ({usage})")]
+    PodLimitBelowUsage { limit: i64, usage: u64 },
+    #[error("failed to notify runtime for UpdatePodSandboxResources; resize rejected: {0}")]
+    RejectedByRuntime(runtime::Error),
+    #[error(transparent)]
+    Cgroup(#[from] cgroups::Error),
     #[error(
         "attempting to set container {name:?} memory limit ({limit}) below current usage ({usage})"
     )]

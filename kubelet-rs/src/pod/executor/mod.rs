@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 pub(super) use self::start::{EphemeralTarget, StartOutcome, StartRequest};
 use super::action::{OperationOutcome, RuntimeOperation};
 use super::context::PodContext;
-use super::state::ContainerResize;
+use super::state::PodResize;
 use crate::events::{EventType, container_reference};
 use crate::ids::ContainerId;
 use crate::probes::ProbeTarget;
@@ -45,7 +45,7 @@ impl Executor {
         &self,
         operation: &RuntimeOperation,
         runtime_status: &RuntimePodStatus,
-        resizes: &[ContainerResize],
+        resize: &PodResize,
         terminating: &CancellationToken,
     ) -> OperationOutcome {
         let runtime = &self.context.runtime;
@@ -59,13 +59,13 @@ impl Executor {
                 }
             }
             RuntimeOperation::Resize => {
-                if let Err(failure) = Box::pin(self.resize(resizes, runtime_status)).await {
-                    let message = format!("Pod resize error: {}", failure.message);
-                    self.pod_warning(EventReason::ResizeError, message);
+                let events = self.context.resize_events();
+                if let Err(failure) = Box::pin(self.resize(resize, runtime_status)).await {
+                    events.failed(&self.pod, &failure.message);
                     return OperationOutcome::ResizeFailed(failure);
                 }
-                if resizes.iter().all(|resize| resize.can_apply_now) {
-                    self.record_resize_completed();
+                if resize.can_finish_now() {
+                    events.completed(&self.pod);
                 }
             }
             RuntimeOperation::StopSandbox(id) => {

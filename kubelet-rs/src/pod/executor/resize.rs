@@ -1,41 +1,39 @@
 //! Resizes running containers and the pod's cgroup in place.
 
-use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
-use serde_json::{Value, json};
+use component::features::Release;
+use tonic::Code;
 
 use super::Executor;
-use super::error::ResizeContainerError;
+use super::error::ResizeError;
 use crate::ids::ContainerId;
 use crate::pod::action::ResizeFailure;
-use crate::pod::state::ContainerResize;
-use crate::resources::cgroups;
-use crate::runtime::{RuntimePodStatus, cri, translate};
-use crate::spec::api_values::EventReason;
-use crate::spec::{PodExt, resources, with_container_resources};
+use crate::pod::state::{ContainerResize, PodResize};
+use crate::runtime::{self, RuntimePodStatus, cri, translate};
+use crate::spec::resources;
 
 impl Executor {
-    /// Applies the resizes that are due. A container that cannot be resized does not hold up the others.
+    /// Applies what is due of the resize. A container that cannot be resized does not hold up the others.
     ///
     /// The pod's cgroup grows first and shrinks last, so that it is never smaller than its containers.
     pub(super) async fn resize(
         &self,
-        resizes: &[ContainerResize],
+        resize: &PodResize,
         runtime_status: &RuntimePodStatus,
     ) -> Result<(), ResizeFailure> {
-        let cgroups = &self.context.cgroups;
-        cgroups
-            .raise_limits_for_resize(&self.actuated_pod(resizes, &[]), &self.pod)
-            .await
-            .map_err(cgroup_failure)?;
+        self.prepare_resize(resize, runtime_status).await?;
         let mut resized = Vec::new();
         let mut errors = Vec::new();
-        for resize in resizes.iter().filter(|resize| resize.can_apply_now) {
-            let name = &resize.spec.name;
+        for change in resize
+            .containers
+            .iter()
+            .filter(|change| change.can_apply_now)
+        {
+            let name = &change.spec.name;
             let outcome = match runtime_status
                 .instances_of(name)
                 .find(|instance| instance.is_running())
             {
-                Some(instance) => self.resize_container(resize, &instance.id).await,
+                Some(instance) => self.resize_container(change, &instance.id).await,
                 None => Ok(()),
             };
             match outcome {
@@ -43,10 +41,19 @@ impl Executor {
                 Err(error) => errors.push(error.to_string()),
             }
         }
-        cgroups
-            .ensure_pod(&self.actuated_pod(resizes, &resized))
-            .await
-            .map_err(cgroup_failure)?;
+        let cgroups = &self.context.cgroups;
+        if resized.len() == resize.containers.len() {
+            cgroups
+                .ensure_pod(&self.pod)
+                .await
+                .map_err(ResizeError::from)?;
+        } else if resize.pod_level.is_none() {
+            let actuated = resize.actuated_pod(&self.pod, &resized);
+            cgroups
+                .ensure_pod(&actuated)
+                .await
+                .map_err(ResizeError::from)?;
+        }
         if errors.is_empty() {
             return Ok(());
         }
@@ -56,53 +63,76 @@ impl Executor {
         })
     }
 
-    pub(super) fn record_resize_completed(&self) {
-        let describe = |container: &Container| {
-            let resources = container.resources.clone().unwrap_or_default();
-            json!({"name": container.name, "resources": resources})
-        };
-        let list = |containers: &[Container]| Value::from_iter(containers.iter().map(describe));
-        let inits = match self.pod.init_containers() {
-            [] => String::new(),
-            inits => format!(r#""initContainers":{},"#, list(inits)),
-        };
-        let regular = list(&self.pod.pod_spec().containers);
-        let message = format!(r#"Pod resize completed: {{{inits}"containers":{regular}}}"#);
-        self.pod_event(EventReason::ResizeCompleted, message);
+    async fn prepare_resize(
+        &self,
+        resize: &PodResize,
+        runtime_status: &RuntimePodStatus,
+    ) -> Result<(), ResizeError> {
+        if let Some(change) = &resize.pod_level
+            && let Some(limit) = lowered_limit(
+                resources::limit(change.old.as_ref(), "memory"),
+                resources::limit(change.new.as_ref(), "memory"),
+            )
+        {
+            let mut usage = 0;
+            for instance in runtime_status
+                .containers
+                .iter()
+                .filter(|one| one.is_running())
+            {
+                usage += self.working_set(&instance.id).await?;
+            }
+            if usage >= limit.unsigned_abs() {
+                return Err(ResizeError::PodLimitBelowUsage { limit, usage });
+            }
+        }
+        self.update_sandbox_resources(runtime_status).await?;
+        let actuated = resize.actuated_pod(&self.pod, &[]);
+        let cgroups = &self.context.cgroups;
+        Ok(cgroups
+            .raise_limits_for_resize(&actuated, &self.pod)
+            .await?)
     }
 
-    /// The pod with the resources that its containers really have, once those named in `resized` have their new ones.
-    fn actuated_pod(&self, resizes: &[ContainerResize], resized: &[String]) -> Pod {
-        with_container_resources(&self.pod, |container| {
-            match resizes
-                .iter()
-                .find(|resize| resize.spec.name == container.name)
-            {
-                Some(resize) if !resized.contains(&container.name) => resize.old_resources.clone(),
-                _ => container.resources.clone(),
+    /// Tells the runtime, and through it NRI plugins and virtual machines. From 1.36 it may refuse the resize.
+    async fn update_sandbox_resources(
+        &self,
+        runtime_status: &RuntimePodStatus,
+    ) -> Result<(), ResizeError> {
+        let Some(sandbox) = runtime_status.ready_sandbox() else {
+            return Ok(());
+        };
+        let context = &self.context;
+        let node_state = context.node_state();
+        let host = context.host(&node_state);
+        let request = cri::UpdatePodSandboxResourcesRequest {
+            pod_sandbox_id: sandbox.id.to_string(),
+            overhead: Some(translate::resources::overhead(&self.pod, host)),
+            resources: Some(translate::resources::sandbox(&self.pod, host)),
+        };
+        match context.runtime.call(request).await {
+            Err(error) if is_unimplemented(&error) => {}
+            Err(error) if context.config.features.release >= Release::V1_36 => {
+                return Err(ResizeError::RejectedByRuntime(error));
             }
-        })
+            Err(error) => tracing::warn!(%error, "cannot tell the runtime of a resize"),
+            Ok(_) => {}
+        }
+        Ok(())
     }
 
     async fn resize_container(
         &self,
-        resize: &ContainerResize,
+        change: &ContainerResize,
         id: &ContainerId,
-    ) -> Result<(), ResizeContainerError> {
+    ) -> Result<(), ResizeError> {
         let context = &self.context;
-        let container = &resize.spec;
-        let limit = memory_limit(container.resources.as_ref());
-        // On cgroup v2 the kernel accepts a limit below the current usage, and then kills the container.
-        if limit < memory_limit(resize.old_resources.as_ref()) {
-            let request = cri::ContainerStatsRequest {
-                container_id: id.to_string(),
-            };
-            let stats = context.runtime.call(request).await?.stats;
-            let working_set = stats.and_then(|stats| stats.memory?.working_set_bytes);
-            let usage = working_set.map_or(0, |bytes| bytes.value);
+        let container = &change.spec;
+        if let Some(limit) = lowered_limit(change.old_memory_limit, change.new_memory_limit) {
+            let usage = self.working_set(id).await?;
             if usage >= limit.unsigned_abs() {
                 let name = container.name.clone();
-                return Err(ResizeContainerError::LimitBelowUsage { name, limit, usage });
+                return Err(ResizeError::LimitBelowUsage { name, limit, usage });
             }
         }
         let resources = translate::resources::container(
@@ -113,20 +143,40 @@ impl Executor {
         let request = cri::UpdateContainerResourcesRequest {
             container_id: id.to_string(),
             linux: Some(resources),
+            ..Default::default()
         };
         context.runtime.call(request).await?;
         Ok(())
     }
-}
 
-/// No container counts as resized, so that the retry updates the cgroup again.
-fn cgroup_failure(error: cgroups::Error) -> ResizeFailure {
-    ResizeFailure {
-        message: error.to_string(),
-        resized: Vec::new(),
+    async fn working_set(&self, id: &ContainerId) -> Result<u64, runtime::Error> {
+        let request = cri::ContainerStatsRequest {
+            container_id: id.to_string(),
+        };
+        let stats = self.context.runtime.call(request).await?.stats;
+        let working_set = stats.and_then(|stats| stats.memory?.working_set_bytes);
+        Ok(working_set.map_or(0, |bytes| bytes.value))
     }
 }
 
-fn memory_limit(resources: Option<&ResourceRequirements>) -> i64 {
-    resources::limit(resources, "memory").unwrap_or(i64::MAX)
+/// No container counts as resized, so that the retry does all of it again.
+impl From<ResizeError> for ResizeFailure {
+    fn from(error: ResizeError) -> Self {
+        Self {
+            message: error.to_string(),
+            resized: Vec::new(),
+        }
+    }
+}
+
+/// The new memory limit, if it has to be checked against the usage. On cgroup v2 the kernel accepts a limit below
+/// that, and then kills the container.
+fn lowered_limit(old: Option<i64>, new: Option<i64>) -> Option<i64> {
+    new.filter(|new| *new < old.unwrap_or(i64::MAX))
+}
+
+/// containerd 2.1 and 2.2 have the method, and answer it with an ordinary error.
+fn is_unimplemented(error: &runtime::Error) -> bool {
+    error.code == Code::Unimplemented
+        || (error.code == Code::Unknown && error.message.contains("not implemented"))
 }

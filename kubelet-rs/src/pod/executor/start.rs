@@ -29,6 +29,7 @@ pub(in crate::pod) struct StartRequest {
     pub(in crate::pod) sandbox: SandboxStatus,
     pub(in crate::pod) restart_count: u32,
     pub(in crate::pod) backoff_seconds: i64,
+    pub(in crate::pod) all_restarted_at: Option<jiff::Timestamp>,
     pub(in crate::pod) target: Option<EphemeralTarget>,
     pub(in crate::pod) volumes: PodVolumes,
 }
@@ -107,7 +108,8 @@ impl Executor {
         retry_on: &mut InputChanges,
     ) -> Result<cri::CreateContainerRequest, StartFailure> {
         // Admission has not checked a pod that was adopted, nor an ephemeral container that was added later.
-        if let Some(message) = admission::unsupported_field(&self.pod) {
+        if let Some(message) = admission::unsupported_field(&self.pod, self.context.config.features)
+        {
             return Err(CreateContainerConfigError::UnsupportedField(message).into());
         }
         let sandbox = &start.sandbox;
@@ -188,6 +190,7 @@ impl Executor {
         let options = RunContainerOptions {
             restart_count: files.restart_count,
             back_off_seconds: start.backoff_seconds,
+            all_restarted_at: start.all_restarted_at,
             target_container_id,
             id_mapping: self.user_id_mapping().await?,
             volume_gids: start.volumes.supplemental_groups(),

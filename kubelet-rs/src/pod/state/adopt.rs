@@ -14,7 +14,8 @@ use crate::ids::ContainerId;
 use crate::probes::ProbeStatus;
 use crate::runtime::{ContainerInstance, RuntimePodStatus, cri};
 use crate::spec::api_values::{TerminatedReason, WaitingReason};
-use crate::spec::{PodExt, container_statuses, may_be_resizing};
+use crate::spec::resize::{may_be_resizing, published_pod_level_resources};
+use crate::spec::{PodExt, container_statuses};
 
 impl PodState {
     /// Takes from the status what the runtime does not record: probe results, the times of conditions, and instances
@@ -32,6 +33,15 @@ impl PodState {
                 }
             }
         }
+        if may_differ_from_spec
+            && let Some(actuated) = published_pod_level_resources(&self.pod, published)
+        {
+            for container in &mut self.containers {
+                container.inherited_limits.adopt(Some(&actuated));
+            }
+            self.actuated_pod_resources = Some(actuated);
+        }
+        self.adopt_restart_of_all(published, now);
         if let Some(Time(start_time)) = published.start_time {
             self.start_time = start_time;
         }
@@ -74,6 +84,7 @@ impl ContainerRecord {
         }
 
         let Some(latest) = self.latest.clone() else {
+            self.first_restart_count = restart_count;
             return;
         };
         let shown_as_current = current.as_ref().filter(|current| current.id == latest.id);

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceRequirements};
 
 use super::kill::{ContainerKill, KillReason};
+use super::resize::InheritedLimits;
 use super::start_failure::{StartBackoff, StartFailure};
 use crate::ids::ContainerId;
 use crate::probes::{self, ProbeStatus};
 use crate::runtime::cri::ContainerState;
 use crate::runtime::{ContainerInstance, RuntimePodStatus, SandboxStatus, labels};
 use crate::spec::api_values::TerminatedReason;
-use crate::spec::pod_fields::RestartPolicy;
-use crate::spec::{PodExt, ephemeral_to_container, is_sidecar};
+use crate::spec::pod_fields::{RestartAction, RestartPolicy};
+use crate::spec::{PodExt, ephemeral_to_container, is_sidecar, restart_rules};
 
 pub(in crate::pod) const SIGKILL_EXIT_CODE: i32 = 137;
 
@@ -34,6 +35,14 @@ pub(in crate::pod) struct ContainerRecord {
     pub(in crate::pod) spec: Arc<Container>,
     /// The hash of `spec`. An instance with another hash is outdated.
     pub(in crate::pod) hash: String,
+    /// The container's own, or else the pod's.
+    pub(super) restart_policy: RestartPolicy,
+    /// `RestartAllContainers` has come after the latest instance, which now counts as if it had never run.
+    pub(in crate::pod) is_superseded: bool,
+    /// The restart count of the first instance. Upstream's kubelet may have removed earlier ones.
+    pub(super) first_restart_count: u32,
+    /// The pod-level limits, which apply where the container has none of its own.
+    pub(super) inherited_limits: InheritedLimits,
     /// The resources that the container and the pod's cgroup really have. They lag behind `spec` during a resize.
     pub(in crate::pod) actuated_resources: Option<ResourceRequirements>,
     /// The ID of an instance that restarts without a back-off, because the container was resized after it started.
@@ -56,6 +65,8 @@ pub(in crate::pod) struct StartInProgress {
     pub(in crate::pod) hash: String,
     pub(in crate::pod) restart_count: u32,
     pub(in crate::pod) is_cancelled: bool,
+    /// `RestartAllContainers` has come since the start began.
+    pub(in crate::pod) is_superseded: bool,
 }
 
 impl ContainerRecord {
@@ -83,17 +94,22 @@ impl ContainerRecord {
             .iter()
             .position(|known| known.spec.name == spec.name)
         {
-            Some(index) => old.swap_remove(index).with_spec(spec),
-            None => Self::new(kind, spec),
+            Some(index) => old.swap_remove(index).with_spec(spec, pod_spec),
+            None => Self::new(kind, spec, pod_spec),
         };
         let mut records: Vec<_> = inits.chain(regular).chain(ephemeral).map(record).collect();
         records.shrink_to_fit();
         records
     }
 
-    fn new(kind: ContainerKind, spec: Container) -> Self {
+    fn new(kind: ContainerKind, spec: Container, pod: &PodSpec) -> Self {
         Self {
             kind,
+            restart_policy: RestartPolicy::of_container(&spec)
+                .unwrap_or(RestartPolicy::of_pod(pod)),
+            is_superseded: false,
+            first_restart_count: 0,
+            inherited_limits: InheritedLimits::new(pod.resources.as_ref()),
             hash: hash_of(&spec),
             actuated_resources: spec.resources.clone(),
             spec: Arc::new(spec),
@@ -107,7 +123,8 @@ impl ContainerRecord {
         }
     }
 
-    fn with_spec(mut self, spec: Container) -> Self {
+    fn with_spec(mut self, spec: Container, pod: &PodSpec) -> Self {
+        self.inherited_limits.allocate(pod.resources.as_ref());
         let hash = hash_of(&spec);
         if hash != self.hash {
             self.hash = hash;
@@ -198,6 +215,7 @@ impl ContainerRecord {
     pub(super) fn kill_for_lost_sandbox(&mut self) {
         if let Some(instance) = &self.latest
             && self.kind == ContainerKind::Regular
+            && self.restart_policy == RestartPolicy::OnFailure
             && instance.is_running()
         {
             self.kill.get_or_insert_with(|| ContainerKill {
@@ -223,8 +241,9 @@ impl ContainerRecord {
         container_id: &ContainerId,
         probe: probes::ProbeType,
         grace_seconds: Option<i64>,
-        restart: bool,
     ) {
+        // Restart rules need an exit code, so they are not asked yet.
+        let restart = self.restart_policy != RestartPolicy::Never;
         let name = &self.spec.name;
         let probe = format!("{probe:?}").to_lowercase();
         let message = match self.kind {
@@ -245,6 +264,7 @@ impl ContainerRecord {
             hash: self.hash.clone(),
             restart_count: self.next_restart_count(),
             is_cancelled: false,
+            is_superseded: false,
         });
     }
 
@@ -281,7 +301,14 @@ impl ContainerRecord {
     pub(in crate::pod) fn next_restart_count(&self) -> u32 {
         self.latest
             .as_ref()
-            .map_or(0, |instance| instance.restart_count.saturating_add(1))
+            .map_or(self.first_restart_count, |instance| {
+                instance.restart_count.saturating_add(1)
+            })
+    }
+
+    /// The `restartCount` to show while the container has no instance.
+    pub(in crate::pod) fn first_restart_count(&self) -> u32 {
+        self.first_restart_count
     }
 
     pub(in crate::pod) fn is_latest(&self, container_id: &ContainerId) -> bool {
@@ -293,7 +320,7 @@ impl ContainerRecord {
     pub(in crate::pod) fn ran_in(&self, sandbox: &SandboxStatus) -> bool {
         self.latest
             .as_ref()
-            .is_some_and(|instance| instance.sandbox_id == sandbox.id)
+            .is_some_and(|instance| instance.sandbox_id == sandbox.id && !self.is_superseded)
     }
 
     pub(in crate::pod) fn is_in_post_start_hook(&self) -> bool {
@@ -323,7 +350,7 @@ impl ContainerRecord {
             .is_some_and(|kill| kill.reason == KillReason::PostStartHookFailed);
         let passed_startup_probe =
             self.spec.startup_probe.is_none() || self.health.is_some_and(|health| health.started);
-        !hook_failed && self.running().is_some() && passed_startup_probe
+        !hook_failed && !self.is_superseded && self.running().is_some() && passed_startup_probe
     }
 
     /// The `ready` field of the container's status.
@@ -352,7 +379,10 @@ impl ContainerRecord {
     pub(in crate::pod) fn has_succeeded(&self) -> bool {
         self.latest.as_ref().is_some_and(|instance| {
             let is_oom_killed_init = self.kind == ContainerKind::Init && was_oom_killed(instance);
-            instance.has_exited() && instance.exit_code == 0 && !is_oom_killed_init
+            instance.has_exited()
+                && instance.exit_code == 0
+                && !is_oom_killed_init
+                && !self.is_superseded
         })
     }
 
@@ -366,14 +396,23 @@ impl ContainerRecord {
     }
 
     /// Whether the container restarts in the same sandbox once its latest instance has exited.
-    pub(in crate::pod) fn should_restart(&self, policy: RestartPolicy) -> bool {
-        match (self.kind, policy) {
+    pub(in crate::pod) fn should_restart(&self) -> bool {
+        match (self.kind, self.restart_policy) {
             (ContainerKind::Ephemeral, _) => false,
             (ContainerKind::Sidecar, _) | (ContainerKind::Regular, RestartPolicy::Always) => true,
+            _ if self.is_superseded => true,
             (ContainerKind::Regular, _) if self.is_killed_to_restart() => true,
+            (ContainerKind::Init, _) if self.has_succeeded() => false,
+            _ if self.action_on_exit().is_some() => true,
             (_, RestartPolicy::Never) => false,
             _ => !self.has_succeeded(),
         }
+    }
+
+    /// What a restart rule says of the exit of the latest instance.
+    pub(super) fn action_on_exit(&self) -> Option<RestartAction> {
+        let exited = self.latest.as_ref().filter(|last| last.has_exited())?;
+        restart_rules::action_on_exit(&self.spec, exited.exit_code)
     }
 
     pub(in crate::pod) fn is_killed_to_restart(&self) -> bool {

@@ -16,6 +16,8 @@ const MAX_DOUBLINGS: u32 = 9;
 const BACKOFF_RESET_PERIOD: SignedDuration = SignedDuration::from_mins(10);
 /// Upstream relists once a second, so it may take this long to see an exit too.
 const SANDBOX_STOP_DELAY: SignedDuration = SignedDuration::from_secs(1);
+/// `RestartAllContainers` has no back-off. This keeps a pod that always asks for it from spinning.
+const MIN_RESTART_ALL_INTERVAL: SignedDuration = SignedDuration::from_secs(1);
 
 /// The first back-off and the longest.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +53,12 @@ impl ContainerRecord {
             .filter(|_| !delay.is_zero())
             .map(|instance| instance.finished_at + delay);
         let after_failed_start = self.start_backoff.as_ref().map(|backoff| backoff.retry_at);
-        after_crash.max(after_failed_start)
+        let superseded = self.latest.as_ref().filter(|_| self.is_superseded);
+        let after_restart_of_all =
+            superseded.and_then(|last| last.created_at.checked_add(MIN_RESTART_ALL_INTERVAL).ok());
+        after_crash
+            .max(after_failed_start)
+            .max(after_restart_of_all)
     }
 
     /// How long to wait after the exit of the latest instance.
@@ -76,7 +83,7 @@ impl ContainerRecord {
 
     /// The back-off to store in an annotation of the next instance.
     pub(in crate::pod) fn next_crash_backoff(&self, limits: CrashBackoffLimits) -> SignedDuration {
-        if self.latest.is_none() {
+        if self.latest.is_none() || self.is_superseded {
             return SignedDuration::ZERO;
         }
         let doubled = self.crash_backoff(limits) * 2;
@@ -93,7 +100,10 @@ impl ContainerRecord {
             || self.is_resizing()
             || self.backoff_exempt_id.as_ref() == Some(&instance.id);
         let began_at = instance.started_at.max(instance.created_at);
-        if has_changed || instance.finished_at.duration_since(began_at) > BACKOFF_RESET_PERIOD {
+        if has_changed
+            || self.is_superseded
+            || instance.finished_at.duration_since(began_at) > BACKOFF_RESET_PERIOD
+        {
             return SignedDuration::ZERO;
         }
         let annotation = instance.annotations.get(labels::BACK_OFF_SECONDS);

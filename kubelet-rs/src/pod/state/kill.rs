@@ -20,6 +20,7 @@ pub(super) enum KillReason {
     /// Its `resizePolicy` is `RestartContainer`.
     Resize,
     SandboxLost,
+    RestartAllContainers,
     PostStartHookFailed,
     ProbeFailed {
         /// The probe's `terminationGracePeriodSeconds`.
@@ -34,6 +35,7 @@ impl ContainerKill {
     pub(in crate::pod) fn grace_seconds(&self) -> Option<i64> {
         match self.reason {
             KillReason::ProbeFailed { grace_seconds } => grace_seconds,
+            KillReason::RestartAllContainers => Some(0),
             _ => None,
         }
     }

@@ -7,6 +7,7 @@ mod kill;
 mod operations;
 mod queries;
 mod resize;
+mod restart_all;
 mod stage;
 mod start_failure;
 
@@ -14,17 +15,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use k8s_openapi::api::core::v1::{Pod, PodStatus, ResourceRequirements};
 
 pub(super) use self::container::{
     ContainerKind, ContainerRecord, SIGKILL_EXIT_CODE, StartInProgress,
 };
 pub(super) use self::crash_backoff::CrashBackoffLimits;
 use self::operations::OperationTracker;
-pub(super) use self::resize::ContainerResize;
+pub(super) use self::resize::{ContainerResize, PodResize};
 pub(super) use self::stage::{Prerequisites, Stage, TerminationCause};
 pub(super) use self::start_failure::{StartBackoff, StartFailure};
-use super::action::{Action, OperationOutcome, ResizeFailure, RuntimeOperation, StopOptions};
+use super::action::{Action, OperationOutcome, RuntimeOperation, StopOptions};
 use crate::admission::Rejection;
 use crate::ids::ContainerId;
 use crate::pod_store::KillRequest;
@@ -37,7 +38,7 @@ const STOP_RETRY_DELAY: SignedDuration = SignedDuration::from_secs(1);
 
 /// All that a pod's task knows of its pod. The plan and the status are computed from it.
 ///
-/// Only the methods in this file and in `adopt` change it. Those in `queries` read it.
+/// Only the methods in this module change it. Those in `queries` only read it.
 pub(super) struct PodState {
     pod: Arc<Pod>,
     stage: Stage,
@@ -54,7 +55,11 @@ pub(super) struct PodState {
     pending_resize: Option<Rejection>,
     /// Why the last attempt to resize failed.
     resize_error: Option<String>,
-    resizes_in_progress: Vec<ContainerResize>,
+    resize_in_progress: Option<PodResize>,
+    /// The pod-level resources that the pod's cgroup really has. They lag behind the spec during a resize.
+    actuated_pod_resources: Option<ResourceRequirements>,
+    /// See [`Self::all_restarted_at`].
+    all_restarted_at: Timestamp,
     /// The pod's `status.startTime`.
     start_time: Timestamp,
     crash_backoff_limits: CrashBackoffLimits,
@@ -94,7 +99,9 @@ impl PodState {
             stops: BTreeMap::new(),
             pending_resize: None,
             resize_error: None,
-            resizes_in_progress: Vec::new(),
+            resize_in_progress: None,
+            actuated_pod_resources: pod.pod_spec().resources.clone(),
+            all_restarted_at: Timestamp::UNIX_EPOCH,
             start_time: now,
             crash_backoff_limits,
             last_status: PodStatus::default(),
@@ -123,6 +130,7 @@ impl PodState {
         for container in &mut self.containers {
             container.observe(&self.runtime_status, now);
         }
+        self.observe_restart_of_all();
         self.stops.retain(|id, stop| {
             let mut instances = self.runtime_status.containers.iter();
             stop.retry_at.is_none()
@@ -184,6 +192,7 @@ impl PodState {
             return;
         }
         if self.is_active() {
+            self.restart_all_if_a_rule_says_so(now);
             self.mark_containers_to_kill();
             let grace = self.pod.termination_grace_period_seconds();
             if self.pod.is_terminal() || self.has_completed() {
@@ -208,7 +217,7 @@ impl PodState {
 
     fn mark_containers_to_kill(&mut self) {
         let restarts_in_new_sandbox =
-            self.ready_sandbox().is_none() && self.restart_policy() == RestartPolicy::OnFailure;
+            self.ready_sandbox().is_none() && self.restart_policy() != RestartPolicy::Never;
         for container in &mut self.containers {
             container.kill_if_outdated();
             if restarts_in_new_sandbox {
@@ -221,7 +230,7 @@ impl PodState {
         match action {
             Action::Operation(operation) => {
                 if *operation == RuntimeOperation::Resize {
-                    self.resizes_in_progress = self.due_resizes();
+                    self.resize_in_progress = Some(self.resize());
                 }
                 self.operations.begin(operation);
             }
@@ -271,19 +280,6 @@ impl PodState {
         self.is_stale = true;
     }
 
-    fn resize_ended(&mut self, failure: Option<ResizeFailure>) {
-        for resize in std::mem::take(&mut self.resizes_in_progress) {
-            let name = &resize.spec.name;
-            let succeeded = failure
-                .as_ref()
-                .is_none_or(|failure| failure.resized.contains(name));
-            if succeeded && let Some(container) = self.container_mut(name) {
-                container.resize_succeeded(&resize);
-            }
-        }
-        self.resize_error = failure.map(|failure| failure.message);
-    }
-
     pub(super) fn start_ended(
         &mut self,
         name: &str,
@@ -328,9 +324,8 @@ impl PodState {
         probe: probes::ProbeType,
         grace_seconds: Option<i64>,
     ) {
-        let restart = self.restart_policy() != RestartPolicy::Never;
         if let Some(container) = self.running_container_mut(container_id) {
-            container.kill_for_failed_probe(container_id, probe, grace_seconds, restart);
+            container.kill_for_failed_probe(container_id, probe, grace_seconds);
         }
     }
 

@@ -8,7 +8,6 @@ use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use super::CrashBackoffLimits;
 use super::container::{ContainerKind, ContainerRecord};
 use super::operations::OperationTracker;
-use super::resize::ContainerResize;
 use super::stage::{Stage, TerminationCause};
 use super::{ContainerStop, PodState, after_seconds};
 use crate::admission::Rejection;
@@ -77,10 +76,11 @@ impl PodState {
             .filter(move |container| container.kind == kind)
     }
 
+    /// What `RestartAllContainers` has superseded does not count.
     pub(in crate::pod) fn any_container_has_run(&self) -> bool {
         self.containers
             .iter()
-            .any(|container| container.latest.is_some())
+            .any(|container| container.latest.is_some() && !container.is_superseded)
     }
 
     pub(in crate::pod) fn operations(&self) -> &OperationTracker {
@@ -93,19 +93,6 @@ impl PodState {
 
     pub(in crate::pod) fn pending_resize(&self) -> Option<&Rejection> {
         self.pending_resize.as_ref()
-    }
-
-    pub(in crate::pod) fn resizes(&self) -> Vec<ContainerResize> {
-        self.containers
-            .iter()
-            .filter_map(ContainerRecord::resize)
-            .collect()
-    }
-
-    pub(in crate::pod) fn due_resizes(&self) -> Vec<ContainerResize> {
-        let mut resizes = self.resizes();
-        resizes.retain(|resize| resize.can_apply_now);
-        resizes
     }
 
     pub(in crate::pod) fn resize_error(&self) -> Option<&str> {
@@ -146,10 +133,9 @@ impl PodState {
         if !self.is_active() {
             return None;
         }
-        let policy = self.restart_policy();
         let waiting = self.containers.iter().filter(|container| {
             container.running().is_none()
-                && (container.latest.is_none() || container.should_restart(policy))
+                && (container.latest.is_none() || container.should_restart())
         });
         let sandbox_retry = self
             .operations
@@ -197,7 +183,7 @@ impl PodState {
                 .all(|container| container.starting.is_none())
             && self.stops.is_empty()
             && !self.operations.is_creating_sandbox()
-            && self.resizes_in_progress.is_empty()
+            && self.resize_in_progress.is_none()
     }
 
     /// Whether termination waits only for a sandbox that has failed to stop, as it does when CNI DEL fails.
@@ -208,17 +194,15 @@ impl PodState {
             && self.operations.has_failed_to_stop_a_sandbox()
     }
 
-    /// Whether the restart policy leaves no container to run.
+    /// Whether the restart policies and rules leave no container to run.
     pub(super) fn has_completed(&self) -> bool {
-        let policy = self.restart_policy();
-        let is_finished = |container: &ContainerRecord| {
-            container.has_exited() && !container.should_restart(policy)
-        };
+        let is_finished =
+            |container: &ContainerRecord| container.has_exited() && !container.should_restart();
         let init_failed = self
             .containers_of_kind(ContainerKind::Init)
             .any(|container| is_finished(container) && !container.has_succeeded());
         // A new sandbox would run the init containers a second time, which `Never` forbids.
-        let lost_only_sandbox = policy == RestartPolicy::Never
+        let lost_only_sandbox = self.restart_policy() == RestartPolicy::Never
             && self.ready_sandbox().is_none()
             && self.is_idle()
             && self.any_container_has_run();

@@ -1,5 +1,6 @@
 //! Computes the pod conditions that the kubelet owns. Conditions of other owners are never copied or patched.
 
+use component::features::Release;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 
@@ -58,14 +59,20 @@ impl ConditionValue {
     }
 }
 
-pub(super) fn add(status: &mut PodStatus, state: &PodState, phase: PodPhase, now: Timestamp) {
+pub(super) fn add(
+    status: &mut PodStatus,
+    state: &PodState,
+    phase: PodPhase,
+    release: Release,
+    now: Timestamp,
+) {
     let containers_ready = containers_ready(state, phase);
     let ready = if containers_ready.is_true {
         readiness_gates(state)
     } else {
         containers_ready.clone()
     };
-    let has_sandbox = ConditionValue::new(state.ready_sandbox().is_some());
+    let has_sandbox = ready_to_start_containers(state, release);
     let values = [
         (ConditionType::DisruptionTarget, disruption_target(state)),
         (ConditionType::PodResizePending, resize_pending(state)),
@@ -78,6 +85,10 @@ pub(super) fn add(status: &mut PodStatus, state: &PodState, phase: PodPhase, now
         (ConditionType::Ready, Some(ready)),
         (ConditionType::ContainersReady, Some(containers_ready)),
         (ConditionType::PodScheduled, Some(ConditionValue::new(true))),
+        (
+            ConditionType::AllContainersRestarting,
+            all_containers_restarting(state, phase),
+        ),
     ];
     let conditions = values
         .into_iter()
@@ -115,6 +126,32 @@ fn condition(
         last_transition_time: Some(since),
         observed_generation,
     }
+}
+
+fn ready_to_start_containers(state: &PodState, release: Release) -> ConditionValue {
+    let is_ready = state.ready_sandbox().is_some();
+    if is_ready || release < Release::V1_37 {
+        return ConditionValue::new(is_ready);
+    }
+    let message = match state.runtime_status().sandboxes.first() {
+        None => "no pod sandbox exists",
+        Some(sandbox) if sandbox.is_ready => "pod sandbox has no IP address",
+        Some(_) => "pod sandbox is not ready",
+    };
+    ConditionValue::with_message(false, "PodSandboxNotReady", message.to_owned())
+}
+
+fn all_containers_restarting(state: &PodState, phase: PodPhase) -> Option<ConditionValue> {
+    state.all_restarted_at()?;
+    Some(match phase {
+        PodPhase::Succeeded => ConditionValue::with_reason(false, "PodCompleted"),
+        PodPhase::Failed => ConditionValue::with_reason(false, "PodFailed"),
+        _ if state.is_restarting_all() => {
+            let message = "container exited with restart policy rule".to_owned();
+            ConditionValue::with_message(true, "RestartAllContainersStarted", message)
+        }
+        _ => ConditionValue::new(false),
+    })
 }
 
 fn initialized(state: &PodState, phase: PodPhase) -> ConditionValue {
@@ -195,7 +232,7 @@ fn resize_pending(state: &PodState) -> Option<ConditionValue> {
 }
 
 fn resize_in_progress(state: &PodState) -> Option<ConditionValue> {
-    if !state.is_active() || !state.containers().iter().any(ContainerRecord::is_resizing) {
+    if !state.is_active() || state.resize().is_empty() {
         return None;
     }
     Some(match state.resize_error() {

@@ -89,9 +89,10 @@ impl StatusBuilder<'_> {
             last_state: Some(last_state.unwrap_or_default()),
             ready: container.is_ready(),
             started: (!is_ephemeral).then(|| container.is_started()),
-            restart_count: instance.map_or(0, |instance| {
-                i32::try_from(instance.restart_count).unwrap_or(i32::MAX)
-            }),
+            restart_count: instance
+                .map_or(container.first_restart_count(), |last| last.restart_count)
+                .try_into()
+                .unwrap_or(i32::MAX),
             container_id: instance.map(|instance| self.container_id(instance)),
             image: instance
                 .map(|instance| instance.image.clone())
@@ -186,7 +187,7 @@ impl StatusBuilder<'_> {
         {
             return Some(self.waiting_to_start(container));
         }
-        if !container.should_restart(state.restart_policy()) {
+        if !container.should_restart() {
             return None;
         }
         if let Some(failed_start) = self.failed_start(container) {

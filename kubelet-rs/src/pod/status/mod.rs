@@ -8,6 +8,7 @@ mod phase;
 
 use std::net::IpAddr;
 
+use component::features::{Features, Gate};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{HostIP, PodIP, PodStatus};
 
@@ -17,9 +18,14 @@ use self::phase::{last_phase_is_terminal, phase, reason_and_message};
 use super::state::{PodState, TerminationCause};
 use crate::node::NodeState;
 use crate::spec::pod_fields::RestartPolicy;
-use crate::spec::{PodExt, resources};
+use crate::spec::{PodExt, resize, resources};
 
-pub(super) fn status(state: &PodState, node: &NodeState, now: Timestamp) -> PodStatus {
+pub(super) fn status(
+    state: &PodState,
+    node: &NodeState,
+    features: Features,
+    now: Timestamp,
+) -> PodStatus {
     let phase = phase(state);
     let (reason, message) = reason_and_message(state);
     let mut status = PodStatus {
@@ -35,12 +41,13 @@ pub(super) fn status(state: &PodState, node: &NodeState, now: Timestamp) -> PodS
         resource_claim_statuses: None,
         extended_resource_claim_status: None,
         node_allocatable_resource_claim_statuses: None,
+        // This is behind an alpha feature gate.
         volume_health: None,
-        allocated_resources: None,
-        resources: None,
         // The resize conditions have replaced this field.
         resize: None,
         // The rest is filled in below.
+        allocated_resources: None,
+        resources: None,
         conditions: None,
         container_statuses: None,
         init_container_statuses: None,
@@ -54,7 +61,10 @@ pub(super) fn status(state: &PodState, node: &NodeState, now: Timestamp) -> PodS
         add_pod_ips(&mut status, state, &node.ips);
         add_host_ips(&mut status, state, &node.ips);
         containers::add(&mut status, state, &node.runtime, now);
-        conditions::add(&mut status, state, phase, now);
+        conditions::add(&mut status, state, phase, features.release, now);
+        if features.enabled(Gate::InPlacePodLevelResourcesVerticalScaling) {
+            add_resources(&mut status, state);
+        }
     }
     status
 }
@@ -65,6 +75,21 @@ fn was_rejected(state: &PodState) -> bool {
         state.termination_cause(),
         Some(TerminationCause::Rejected(_))
     ) || (last_phase_is_terminal(state) && state.last_status().container_statuses.is_none())
+}
+
+/// The scheduler counts the largest of these two and the spec.
+fn add_resources(status: &mut PodStatus, state: &PodState) {
+    let resize = state.resize();
+    let actuated = (!resize.is_empty()).then(|| resize.actuated_pod(state.pod(), &[]));
+    let actuated = actuated.as_ref().unwrap_or(state.pod());
+    // Admission no longer checks a terminated pod, so its spec may ask for resources that were never allocated.
+    let allocated = if state.is_active() {
+        state.pod()
+    } else {
+        actuated
+    };
+    status.allocated_resources = resize::allocated_resources_status(allocated);
+    status.resources = Some(resize::resources_status(actuated));
 }
 
 fn add_pod_ips(status: &mut PodStatus, state: &PodState, node_ips: &[IpAddr]) {

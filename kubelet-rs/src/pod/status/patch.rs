@@ -1,10 +1,11 @@
 //! Builds the strategic merge patch that turns the API server's copy of a status into ours.
 
-use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
+use k8s_openapi::api::core::v1::{PodCondition, PodStatus, ResourceRequirements};
 use serde_json::{Map, Value, json};
 
 use crate::ids::PodUid;
 use crate::spec::api_values::ConditionType;
+use crate::spec::resources::amounts;
 
 /// Returns `None` if the copy is up to date. The UID in the patch keeps it from applying to a later pod of the same
 /// name.
@@ -25,7 +26,8 @@ pub(in crate::pod) fn patch(
         phase as "phase", reason as "reason", message as "message", start_time as "startTime",
         observed_generation as "observedGeneration", host_ip as "hostIP", host_ips as "hostIPs", pod_ip as "podIP",
         pod_ips as "podIPs", container_statuses as "containerStatuses",
-        init_container_statuses as "initContainerStatuses", ephemeral_container_statuses as "ephemeralContainerStatuses"
+        init_container_statuses as "initContainerStatuses", ephemeral_container_statuses as "ephemeralContainerStatuses",
+        resize as "resize", volume_health as "volumeHealth"
     );
     // The API server sets this when a pod is created, and refuses a change.
     if published.qos_class.is_none() {
@@ -36,6 +38,7 @@ pub(in crate::pod) fn patch(
             addresses.push(json!({"$patch": "replace"}));
         }
     }
+    add_resources(&mut changes, published, desired);
     let published_conditions = published.conditions.as_deref().unwrap_or_default();
     let changed = desired
         .conditions
@@ -55,6 +58,33 @@ pub(in crate::pod) fn patch(
         );
     }
     (!changes.is_empty()).then(|| json!({"metadata": {"uid": uid}, "status": changes}))
+}
+
+/// These are compared as amounts, since the API server may spell a quantity another way.
+fn add_resources(changes: &mut Map<String, Value>, published: &PodStatus, desired: &PodStatus) {
+    let allocated = |status: &PodStatus| amounts(status.allocated_resources.as_ref());
+    if allocated(published) != allocated(desired) {
+        let value = as_replacement(json!(desired.allocated_resources));
+        changes.insert("allocatedResources".to_owned(), value);
+    }
+    let actuated = |status: &PodStatus| {
+        let ResourceRequirements {
+            requests, limits, ..
+        } = status.resources.as_ref()?;
+        Some([amounts(requests.as_ref()), amounts(limits.as_ref())])
+    };
+    if actuated(published) != actuated(desired) {
+        let value = as_replacement(json!(desired.resources));
+        changes.insert("resources".to_owned(), value);
+    }
+}
+
+/// A map is merged by default, which would keep the keys that are gone.
+fn as_replacement(mut value: Value) -> Value {
+    if let Value::Object(fields) = &mut value {
+        fields.insert("$patch".to_owned(), "replace".into());
+    }
+    value
 }
 
 /// A resize condition is deleted, and not set to false, when it no longer holds.

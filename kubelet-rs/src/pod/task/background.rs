@@ -131,14 +131,14 @@ impl BackgroundWork {
         executor: Executor,
     ) {
         let runtime_status = state.runtime_status().clone();
-        let resizes = state.resizes();
+        let resize = state.resize();
         let terminating = self.terminating.clone();
         self.spawn(async move {
             let _timer = POD_WORKER_DURATION
                 .with_label_values(&["sync"])
                 .start_timer();
             let outcome = executor
-                .run_operation(&operation, &runtime_status, &resizes, &terminating)
+                .run_operation(&operation, &runtime_status, &resize, &terminating)
                 .await;
             WorkEvent::OperationEnded { operation, outcome }
         });
@@ -169,6 +169,7 @@ impl BackgroundWork {
             sandbox: sandbox.clone(),
             restart_count,
             backoff_seconds: next_crash_backoff.as_secs(),
+            all_restarted_at: state.all_restarted_at(),
             target,
             volumes: managed.volumes.clone(),
         };
@@ -190,11 +191,11 @@ impl BackgroundWork {
         state: &PodState,
         executor: Executor,
     ) {
-        // A retry does not run the `preStop` hook again.
+        // A retry does not run the `preStop` hook again, and `RestartAllContainers` runs none.
         let is_retry = state.stop_of(&instance.id).is_some();
         let spec_for_hook = state
             .container(&instance.name)
-            .filter(|_| !is_retry)
+            .filter(|container| !is_retry && !container.is_superseded)
             .map(|container| container.spec.clone());
         let (sender, options) = watch::channel(options);
         self.stops.insert(instance.id.clone(), sender);

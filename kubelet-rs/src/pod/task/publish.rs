@@ -18,7 +18,7 @@ use crate::pod::status_reporter::{StatusReporter, StatusUpdate};
 use crate::pod_store::PodSnapshot;
 use crate::probes;
 use crate::spec::api_values::{ConditionStatus, EventReason, PodPhase, WaitingReason};
-use crate::spec::{PodExt, container_statuses};
+use crate::spec::{PodExt, UNKNOWN_FIELDS_ANNOTATION, container_statuses};
 
 /// Publishes a pod's status, snapshot and events.
 ///
@@ -75,13 +75,9 @@ impl StatusPublisher {
     /// Computes and publishes the status, and returns the pod with that status.
     pub(super) fn publish(&mut self, state: &mut PodState, now: Timestamp) -> Arc<Pod> {
         let node_state = self.context.node_state();
-        let mut status = status(state, &node_state, now);
-        if self
-            .context
-            .config
-            .features
-            .enabled(Gate::ResourceHealthStatus)
-        {
+        let features = self.context.config.features;
+        let mut status = status(state, &node_state, features, now);
+        if features.enabled(Gate::ResourceHealthStatus) {
             let uid = state.pod().pod_uid();
             self.context
                 .devices
@@ -89,6 +85,7 @@ impl StatusPublisher {
         }
         self.record_network_not_ready(state, &node_state);
         self.record_failure(state);
+        self.record_unknown_fields(state.pod());
         let unchanged = self.last_published.as_ref().filter(|last| {
             Arc::ptr_eq(&last.from_source, state.pod()) && *last.with_status.pod_status() == status
         });
@@ -145,6 +142,22 @@ impl StatusPublisher {
         self.recorded_network_not_ready = problem.is_some();
     }
 
+    fn record_unknown_fields(&self, pod: &Pod) {
+        let last = self.last_published.as_ref();
+        let known = last.and_then(|last| last.from_source.annotation(UNKNOWN_FIELDS_ANNOTATION));
+        if let Some(fields) = pod.annotation(UNKNOWN_FIELDS_ANNOTATION)
+            && known != Some(fields)
+            && !pod.is_terminal()
+        {
+            let message = format!(
+                "The pod runs without what this build of kubelet-rs does not know: {fields}"
+            );
+            self.context
+                .recorder
+                .pod_warning(pod, EventReason::UnknownField, message);
+        }
+    }
+
     /// Records why the kubelet fails the pod. It does so at once, since the containers may take long to stop.
     fn record_failure(&mut self, state: &PodState) {
         if !self.recorded_failure
@@ -171,6 +184,8 @@ impl StatusPublisher {
         {
             recorder.pod_rejected(pod, &rejection.reason, &rejection.message);
         }
+        let desired = self.api_object.as_ref().unwrap_or(pod);
+        self.context.resize_events().decided(pod, desired, old, new);
         for condition in true_conditions(new) {
             if !true_conditions(old).any(|known| known.type_ == condition.type_) {
                 let message = "The condition became true";

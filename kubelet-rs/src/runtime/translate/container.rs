@@ -140,6 +140,10 @@ fn annotations(
             Some(options.back_off_seconds.to_string()),
         ),
         (
+            labels::ALL_RESTARTED_AT,
+            options.all_restarted_at.map(|time| time.to_string()),
+        ),
+        (
             labels::TERMINATION_MESSAGE_PATH,
             Some(
                 container

@@ -33,6 +33,7 @@ pub(crate) struct RunContainerOptions {
     pub(crate) restart_count: u32,
     /// The back-off that applies if this instance crashes.
     pub(crate) back_off_seconds: i64,
+    pub(crate) all_restarted_at: Option<jiff::Timestamp>,
     pub(crate) image: cri::Image,
     pub(crate) environment: Environment,
     pub(crate) mounts: Vec<cri::Mount>,

@@ -59,7 +59,7 @@ pub(crate) fn container(
 }
 
 /// The sum of the containers' resources. Runtimes that start a virtual machine take its size from this.
-pub(super) fn sandbox(pod: &Pod, host: NodeContext<'_>) -> cri::LinuxContainerResources {
+pub(crate) fn sandbox(pod: &Pod, host: NodeContext<'_>) -> cri::LinuxContainerResources {
     let without_overhead =
         |resource, amount: Option<i64>| Some(amount? - overhead_of(pod, resource).unwrap_or(0));
     let limit = |resource: &str| resources::pod_limits(pod).get(resource).copied();
@@ -71,7 +71,7 @@ pub(super) fn sandbox(pod: &Pod, host: NodeContext<'_>) -> cri::LinuxContainerRe
     )
 }
 
-pub(super) fn overhead(pod: &Pod, host: NodeContext<'_>) -> cri::LinuxContainerResources {
+pub(crate) fn overhead(pod: &Pod, host: NodeContext<'_>) -> cri::LinuxContainerResources {
     match pod.pod_spec().overhead {
         Some(_) => cpu_and_memory(
             host,

@@ -8,9 +8,9 @@ use crate::simulation::node::TestNode;
 use crate::simulation::runtime_service::WORKING_SET_BYTES;
 use crate::spec::PodExt;
 
-const MIB: i64 = 1 << 20;
+pub(super) const MIB: i64 = 1 << 20;
 
-fn memory(mebibytes: i64) -> Value {
+pub(super) fn memory(mebibytes: i64) -> Value {
     let amounts = json!({"memory": format!("{mebibytes}Mi")});
     json!({"requests": amounts, "limits": amounts})
 }
@@ -32,7 +32,7 @@ fn resize(node: &TestNode, mebibytes: i64) {
 }
 
 /// The limits of the pod's cgroup and of its container, in MiB.
-fn limits(node: &TestNode) -> [i64; 2] {
+pub(super) fn limits(node: &TestNode) -> [i64; 2] {
     [pod_limit(node), node.running("main").memory_limit / MIB]
 }
 

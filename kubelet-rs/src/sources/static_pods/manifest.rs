@@ -13,6 +13,7 @@ use serde_json::Value;
 use super::validation::{forbid_api_references, require, validate};
 use super::{defaults, uid};
 use crate::config::Config;
+use crate::sources::annotate_unknown_fields;
 use crate::spec::validation::is_dns_subdomain;
 
 pub(super) const MAX_FILE_BYTES: u64 = 10 << 20;
@@ -123,6 +124,7 @@ pub(super) fn from_document(mut written: Value, config: &Config) -> Result<Manif
         status: None,
     };
     defaults::default_pod_requests(&mut pod);
+    annotate_unknown_fields(&mut pod, &unknown_fields);
     validate(&pod)?;
     if config.features.enabled(Gate::PreventStaticPodAPIReferences) {
         forbid_api_references(&pod)?;

@@ -1,0 +1,123 @@
+//! What resizes gained after 1.34: pod-level resources, init containers, events, and the runtime's say.
+
+use component::features::Release;
+use serde_json::{Value, json};
+
+use super::has_condition;
+use super::resize::{MIB, limits, memory};
+use crate::simulation::faults::{Fault, Operation::*};
+use crate::simulation::node::TestNode;
+use crate::simulation::runtime_service::WORKING_SET_BYTES;
+use crate::spec::PodExt;
+
+/// The pod `web` has run for ten seconds with 100 MiB, which its container inherits.
+fn running(release: Release) -> TestNode {
+    let node = TestNode::emulating(release);
+    let spec = json!({"resources": memory(100), "containers": [{"name": "main"}]});
+    node.create_pod("web", &spec.to_string());
+    node.wait(10);
+    node
+}
+
+fn resize(node: &TestNode, resources: Value) {
+    node.edit_pod("web", |pod| pod["spec"]["resources"] = resources);
+}
+
+/// The pod's `status.allocatedResources` and `status.resources`.
+fn shown(node: &TestNode) -> Value {
+    let pod = node.pod("web");
+    json!([
+        pod.pod_status().allocated_resources,
+        pod.pod_status().resources
+    ])
+}
+
+#[test]
+fn the_pods_cgroup_and_the_container_that_inherits_follow_even_through_a_crash() {
+    for (wanted, meanwhile) in [(200, [200, 100]), (50, [100, 100])] {
+        let mut node = running(Release::V1_36);
+        node.inject(Resize, Fault::Hangs);
+        resize(&node, memory(wanted));
+        node.wait(1);
+        assert_eq!(limits(&node), meanwhile);
+        assert_eq!(
+            shown(&node),
+            json!([memory(wanted)["requests"], memory(100)])
+        );
+        node.restart_daemon();
+        node.wait(1);
+        assert_eq!(limits(&node), [wanted; 2]);
+        assert_eq!(
+            shown(&node),
+            json!([memory(wanted)["requests"], memory(wanted)])
+        );
+        assert!(!has_condition(&node.pod("web"), "PodResizeInProgress"));
+        assert_eq!(node.call_times(Start, "main"), [0.0]);
+    }
+}
+
+#[test]
+fn a_request_alone_is_resized_with_no_call_for_a_container() {
+    let node = running(Release::V1_36);
+    let wanted = json!({"requests": {"memory": "50Mi"}, "limits": {"memory": "100Mi"}});
+    resize(&node, wanted.clone());
+    node.wait(1);
+    assert_eq!(shown(&node), json!([wanted["requests"], wanted]));
+    assert_eq!(node.call_times(Resize, "main"), [0.0; 0]);
+    assert!(node.has_event("ResizeStarted") && node.has_event("ResizeCompleted"));
+}
+
+#[test]
+fn one_that_does_not_fit_is_not_granted_by_a_restart_and_is_announced_once() {
+    let mut node = running(Release::V1_36);
+    resize(&node, memory(1 << 20));
+    node.wait(1);
+    node.restart_daemon();
+    node.wait(10);
+    assert_eq!(limits(&node), [100; 2]);
+    assert_eq!(shown(&node), json!([memory(100)["requests"], memory(100)]));
+    assert!(has_condition(&node.pod("web"), "PodResizePending"));
+    let messages = node.event_messages("ResizeInfeasible");
+    let start = r#"Pod resize Infeasible: {"containers":[{"name":"main","resources":{}}],"generation":2,"error":"Node didn't"#;
+    assert!(
+        messages.len() == 1 && messages[0].starts_with(start),
+        "{messages:?}"
+    );
+}
+
+#[test]
+fn the_pods_limit_is_not_set_below_what_it_uses() {
+    let node = running(Release::V1_36);
+    resize(&node, memory(WORKING_SET_BYTES.cast_signed() / MIB - 1));
+    node.wait(60);
+    assert_eq!(limits(&node), [100; 2]);
+    assert!(node.event_messages("ResizeError")[0].contains("pod memory limit"));
+}
+
+#[test]
+fn from_1_36_the_runtime_may_refuse() {
+    for (release, resized_at) in [(Release::V1_35, 10.0), (Release::V1_36, 11.0)] {
+        let node = running(release);
+        node.inject(ResizeSandbox, Fault::Fails);
+        resize(&node, memory(200));
+        node.wait(5);
+        assert_eq!(node.call_times(Resize, "main"), [resized_at]);
+    }
+}
+
+#[test]
+fn a_running_init_container_is_resized() {
+    let node = TestNode::emulating(Release::V1_36);
+    let spec = json!({"initContainers": [{"name": "init", "resources": memory(100)}], "containers": [{"name": "main"}]});
+    node.create_pod("web", &spec.to_string());
+    node.wait(10);
+    node.edit_pod("web", |pod| {
+        pod["spec"]["initContainers"][0]["resources"] = memory(200)
+    });
+    node.wait(1);
+    assert_eq!(node.running("init").memory_limit, 200 * MIB);
+    assert_eq!(
+        json!(node.container_status("web", "init").resources),
+        memory(200)
+    );
+}

@@ -1,0 +1,121 @@
+//! A pod's resources as its spec and its status give them, which differ during a resize.
+
+use k8s_openapi::api::core::v1::{Container, Pod, PodStatus, ResourceRequirements};
+
+use super::pod::PodExt;
+use super::resources::{self, ResourceAmounts};
+use crate::quantity::{self, ResourceList};
+
+pub(crate) const RESIZABLE_RESOURCES: [&str; 2] = ["cpu", "memory"];
+
+/// Whether the resources in the pod's status may differ from those in its spec.
+pub(crate) fn may_be_resizing(pod: &Pod) -> bool {
+    let status = pod.pod_status();
+    status.observed_generation != pod.metadata.generation
+        || status
+            .conditions
+            .iter()
+            .flatten()
+            .any(|condition| condition.type_.starts_with("PodResize"))
+}
+
+/// A copy of the pod, with the resources of the pod as a whole and of its init and regular containers replaced.
+pub(crate) fn with_resources(
+    pod: &Pod,
+    pod_level: Option<ResourceRequirements>,
+    resources_of: impl Fn(&Container) -> Option<ResourceRequirements>,
+) -> Pod {
+    let mut pod = pod.clone();
+    if let Some(spec) = &mut pod.spec {
+        spec.resources = pod_level;
+        for container in spec
+            .init_containers
+            .iter_mut()
+            .flatten()
+            .chain(&mut spec.containers)
+        {
+            container.resources = resources_of(container);
+        }
+    }
+    pod
+}
+
+/// The pod's `status.allocatedResources`.
+pub(crate) fn allocated_resources_status(allocated: &Pod) -> Option<ResourceList> {
+    to_list(resources::pod_requests(allocated))
+}
+
+/// The pod's `status.resources`: what its cgroup has, overhead included.
+pub(crate) fn resources_status(actuated: &Pod) -> ResourceRequirements {
+    let pod_level = actuated.pod_spec().resources.as_ref();
+    let is_shown = |name: &str| {
+        RESIZABLE_RESOURCES.contains(&name) || resources::limit(pod_level, name).is_some()
+    };
+    let mut requests = resources::pod_requests(actuated);
+    requests.retain(|name, _| is_shown(name));
+    let limited = resources::pod_limits(actuated).into_keys();
+    let limits = limited
+        .filter(|name| is_shown(name))
+        .filter_map(|name| Some((name.clone(), resources::pod_limit(actuated, &name)?)));
+    ResourceRequirements {
+        requests: to_list(requests),
+        limits: to_list(limits.collect()),
+        claims: None,
+    }
+}
+
+/// The pod-level resources that a published `status.resources` stands for. `None` if the pod or the status has none.
+pub(crate) fn published_pod_level_resources(
+    pod: &Pod,
+    published: &PodStatus,
+) -> Option<ResourceRequirements> {
+    let spec = pod.pod_spec().resources.as_ref()?;
+    let status = published.resources.as_ref()?;
+    Some(ResourceRequirements {
+        requests: pod_level_part(pod, spec.requests.as_ref(), status.requests.as_ref()),
+        limits: pod_level_part(pod, spec.limits.as_ref(), status.limits.as_ref()),
+        claims: None,
+    })
+}
+
+/// The pod with the resources that the previous kubelet allocated, as its status shows them.
+pub(crate) fn as_last_allocated(pod: &Pod) -> Pod {
+    let allocated = |container: &Container| {
+        let status = pod.container_status(&container.name)?;
+        Some(ResourceRequirements {
+            requests: status.allocated_resources.clone(),
+            ..status.resources.clone()?
+        })
+    };
+    let status = pod.pod_status();
+    let spec = pod.pod_spec().resources.as_ref();
+    let pod_level = published_pod_level_resources(pod, status).map(|actuated| {
+        let in_spec = spec.and_then(|spec| spec.requests.as_ref());
+        ResourceRequirements {
+            requests: pod_level_part(pod, in_spec, status.allocated_resources.as_ref()),
+            ..actuated
+        }
+    });
+    with_resources(pod, pod_level.or(spec.cloned()), |container| {
+        allocated(container).or(container.resources.clone())
+    })
+}
+
+/// A status has totals with overhead, also for resources that only the containers name. This undoes both.
+fn pod_level_part(
+    pod: &Pod,
+    in_spec: Option<&ResourceList>,
+    totals: Option<&ResourceList>,
+) -> Option<ResourceList> {
+    let overhead = pod.pod_spec().overhead.as_ref();
+    let amount = |name: &String| {
+        let total = quantity::amount_in_list(totals, name)?;
+        let overhead = quantity::amount_in_list(overhead, name).unwrap_or(0);
+        Some((name.clone(), total.saturating_sub(overhead)))
+    };
+    to_list(in_spec?.keys().filter_map(amount).collect())
+}
+
+fn to_list(amounts: ResourceAmounts) -> Option<ResourceList> {
+    (!amounts.is_empty()).then(|| resources::to_resource_list(&amounts))
+}
