@@ -6,4 +6,6 @@ ARG BASE=kindest/node:v1.34.0
 FROM $BASE
 COPY kubelet-rs_*.tar.gz /opt/kubelet-rs/
 RUN tar -C / -xzf /opt/kubelet-rs/*_"$(dpkg --print-architecture)".tar.gz && rm -r /opt/kubelet-rs && \
+    release=$(kubelet --version | cut -d' ' -f2) && kubelet-rs --version --emulated-version="$release" && \
+    sed -i "s/^KUBELET_EXTRA_ARGS=/&--emulated-version=$release /" /etc/default/kubelet && \
     ln -f /usr/bin/kubelet-rs /usr/bin/kubelet

@@ -1,14 +1,20 @@
 //! Finds out how this node starts its kubelet. Everything here blocks.
 
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::installed_release::{InstalledRelease, with_flag};
 use super::k3s::K3s;
 use super::running_kubelet::{self, is_kubelet, program_name};
 use super::unit::Unit;
+use super::unit_file::{KubeletCommand, service_values};
 
 pub(super) const KUBELET_UNIT: &str = "kubelet.service";
+pub(super) const DROP_IN: &str = "kubelet.service.d/zz-kubelet-rs.conf";
+/// The unit for a machine that has none. The installed units take their settings from it.
+pub(super) const KUBELET_SERVICE: &str = include_str!("../../../systemd/kubelet.service");
 /// How the units and programs begin that start a kubelet in ways that we cannot take over.
 const OTHER_DISTRIBUTIONS: [&str; 4] = ["rke2", "k0s", "snap.microk8s", "kubelite"];
 
@@ -40,8 +46,25 @@ impl Layout {
         Ok(Self::KubeletUnit(kubelet))
     }
 
-    /// The flags of the kubelet that runs, or else of the one that the unit would start.
+    pub(super) fn installed_release(&self) -> Option<InstalledRelease> {
+        match self {
+            Self::K3s(k3s) => k3s.installed_release(),
+            Self::KubeletUnit(unit) => {
+                InstalledRelease::of_kubelet(&own_command(unit).ok()?.program)
+            }
+        }
+    }
+
+    /// The flags that our daemon would be started with.
     pub(super) fn kubelet_flags(&self) -> Result<Vec<String>> {
+        Ok(with_flag(
+            self.installed_release().as_ref(),
+            self.given_flags()?,
+        ))
+    }
+
+    /// The flags of the kubelet that runs, or else of the one that the unit would start.
+    fn given_flags(&self) -> Result<Vec<String>> {
         match self {
             // If the log has lost the line, a daemon of ours that runs still has them.
             Self::K3s(k3s) => k3s.kubelet_flags()?.or_else(running_kubelet::flags_from_proc).with_context(|| {
@@ -57,6 +80,25 @@ impl Layout {
                 .context("no kubelet is running here: give its flags after --"),
         }
     }
+}
+
+/// What the unit would run without our drop-in.
+pub(super) fn own_command(unit: &Unit) -> Result<KubeletCommand> {
+    let mut texts = vec![KUBELET_SERVICE.to_owned()];
+    for file in unit
+        .files()
+        .filter(|file| !file.ends_with(DROP_IN) && file.exists())
+    {
+        let text = fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?;
+        texts.push(String::from_utf8_lossy(&text).into_owned());
+    }
+    let commands = texts
+        .iter()
+        .flat_map(|text| service_values(text, "ExecStart"));
+    let command = commands.last().unwrap_or_default();
+    KubeletCommand::parse(&command).with_context(|| {
+        format!("{KUBELET_UNIT} runs `{command}`, which names no program `kubelet`")
+    })
 }
 
 /// Names what starts a kubelet here, other than `kubelet.service` or a unit of k3s.

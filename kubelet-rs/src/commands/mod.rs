@@ -2,6 +2,7 @@
 
 mod check;
 mod install;
+mod installed_release;
 mod k3s;
 mod layout;
 mod running_kubelet;

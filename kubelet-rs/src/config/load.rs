@@ -1,5 +1,6 @@
 //! Turns the merged settings into a [`Config`]: defaults, support checks, deserialization and validation.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ArgMatches;
@@ -13,7 +14,7 @@ use super::error::Error;
 use super::memory::OLD_THROTTLING_FACTOR;
 use super::model::Config;
 use super::table::TABLE;
-use super::{sources, validate};
+use super::{sources, validate, version_skew};
 
 const REDUCED_MAX_CRASH_BACKOFF: Duration = Duration::from_secs(60);
 
@@ -91,11 +92,11 @@ fn read_features(layers: &Layers, warnings: &mut Vec<String>) -> Result<Features
     for gate in features::inert_gates(&gates) {
         warnings.push(format!("the feature gate {gate} has no effect"));
     }
-    Features::new(read_setting(layers, "emulated-version")?, &gates).map_err(|error| {
-        Error::Invalid {
-            origin: layers.origin("featureGates"),
-            message: error.to_string(),
-        }
+    let root_dir: PathBuf = read_setting(layers, "root-dir")?;
+    let release = version_skew::apply_record(&root_dir, read_setting(layers, "emulated-version")?);
+    Features::new(release, &gates).map_err(|error| Error::Invalid {
+        origin: layers.origin("featureGates"),
+        message: error.to_string(),
     })
 }
 

@@ -13,6 +13,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod validate;
+pub(crate) mod version_skew;
 
 pub(crate) use command::command;
 pub(crate) use cpu_set::CpuSet;

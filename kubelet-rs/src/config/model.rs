@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use component::features::Features;
+use component::features::{Features, Release};
 use component::logging::Format;
 use component::{GoDuration, flags};
 use k8s_openapi::api::core::v1::Taint;
@@ -24,6 +24,9 @@ pub(crate) struct Config {
     /// From `--emulated-version` and the feature gates. It is read first, since it decides other settings' defaults.
     #[serde(skip)]
     pub(crate) features: Features,
+    /// The release in `features` is older than this while the API server is.
+    #[serde(rename = "emulated-version")]
+    pub(crate) requested_release: Release,
     #[serde(rename = "root-dir")]
     pub(crate) root_dir: PathBuf,
     #[serde(rename = "lock-file")]

@@ -424,13 +424,27 @@ fn unknown_and_inert_fields_cause_warnings() {
     );
 }
 
+#[test]
+fn the_emulated_release_gives_the_defaults_and_must_be_known() {
+    let fails_on_cgroup_v1 = |flags: &[&str]| load(flags).unwrap().fail_cgroup_v1;
+    assert!(!fails_on_cgroup_v1(&[]) && fails_on_cgroup_v1(&["--emulated-version=1.35"]));
+    assert!(!fails_on_cgroup_v1(&[
+        "--emulated-version=1.35",
+        "--fail-cgroupv1=false"
+    ]));
+    let error = load(&["--emulated-version=1.38"]).unwrap_err().to_string();
+    assert!(
+        error.starts_with("--emulated-version") && error.ends_with("1.34 to 1.37"),
+        "{error}"
+    );
+}
+
 /// The compiler warns of a field that nothing reads, so together they show that each honoured setting is used.
 #[test]
 fn every_honoured_setting_is_a_field() {
     let read_while_layering = [
         "config",
         "config-dir",
-        "emulated-version",
         "featureGates",
         "mergeDefaultEvictionSettings",
     ];

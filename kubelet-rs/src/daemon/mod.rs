@@ -2,6 +2,7 @@
 
 pub(crate) mod pods;
 pub(crate) mod preflight;
+mod release;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -62,10 +63,18 @@ pub(crate) fn run(config: Config) -> Result<()> {
     let outcome = tokio_runtime.block_on(serve(config, machine, contention));
     // Do not wait for blocking calls, since one may hang on a mount.
     tokio_runtime.shutdown_background();
-    outcome
+    match outcome? {
+        Exit::Stop => Ok(()),
+        Exit::StartAgain => match release::start_again()? {},
+    }
 }
 
-async fn serve(config: Arc<Config>, machine: Arc<Machine>, contention: Contention) -> Result<()> {
+enum Exit {
+    Stop,
+    StartAgain,
+}
+
+async fn serve(config: Arc<Config>, machine: Arc<Machine>, contention: Contention) -> Result<Exit> {
     let runtime = Runtime::from_config(&config, config.runtime_request_timeout);
     let images = ImageManager::new(runtime.clone(), &config)?;
     let tasks = Tasks::on_this_runtime();
@@ -76,18 +85,19 @@ async fn serve(config: Arc<Config>, machine: Arc<Machine>, contention: Contentio
 
     let start = Box::pin(start_components(
         &tasks,
-        config,
+        config.clone(),
         machine,
         runtime.clone(),
         images,
         file_watcher,
-        connection,
+        connection.clone(),
     ));
     let outcome = tokio::select! {
         Err(error) = start => Err(error),
         ended = tasks.supervise(Watchdog::from_environment()) => Err(ended.into()),
-        contended = contention.wait() => contended.context("cannot watch --lock-file"),
-        stop = systemd::stop_requested() => stop.context("cannot wait for signals"),
+        contended = contention.wait() => contended.map(|()| Exit::Stop).context("cannot watch --lock-file"),
+        stop = systemd::stop_requested() => stop.map(|()| Exit::Stop).context("cannot wait for signals"),
+        changed = release::changed(&config, &connection) => changed.map(|()| Exit::StartAgain),
     };
     tokio::time::timeout(SHUTDOWN_TIMEOUT, runtime.drain_creations())
         .await
@@ -146,8 +156,12 @@ async fn start_components(
         kill_requests,
         node_conditions,
     );
-    let checkpoints =
-        checkpoints::write_on_change(root_dir.clone(), context.pod_store.clone(), pod_sources);
+    let checkpoints = checkpoints::write_on_change(
+        root_dir.clone(),
+        context.config.features,
+        context.pod_store.clone(),
+        pod_sources,
+    );
     tasks.spawn("checkpoints", checkpoints);
     tasks.spawn(pod::SYNC_LOOP, supervisor);
     Ok(())

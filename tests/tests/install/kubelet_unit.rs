@@ -26,7 +26,10 @@ fn a_dry_run_prints_the_steps_and_changes_nothing() {
         assert_eq!(state(), before);
     };
 
-    let command = "ExecStart=/usr/local/lib/kubelet-rs/kubelet --bootstrap-kubeconfig";
+    let release = lab::env_value("MINOR_VERSION");
+    let command = &format!(
+        "ExecStart=/usr/local/lib/kubelet-rs/kubelet --emulated-version={release} --bootstrap-kubeconfig"
+    );
     assert_dry("install", ["stop kubelet.service", command]);
     node.sh("kubelet-rs install");
     assert_dry("uninstall", ["zz-kubelet-rs.conf", "start kubelet.service"]);

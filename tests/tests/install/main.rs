@@ -7,6 +7,7 @@ mod k3s;
 mod k3s_proxy;
 mod kubeadm;
 mod kubelet_unit;
+mod release;
 mod rollback;
 mod runtimes;
 mod switch;

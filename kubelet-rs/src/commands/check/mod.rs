@@ -2,6 +2,7 @@
 
 mod machine;
 mod pods;
+mod release;
 
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use clap::ArgMatches;
 use component::Causes;
 use component::report::{Finding, Outcome, Report};
 
+pub(super) use self::release::check_installed;
 use super::layout::Layout;
 use super::running_kubelet;
 use crate::config::{self, Config};
@@ -26,18 +28,25 @@ pub(super) async fn run(matches: &ArgMatches) -> Result<Report> {
     if let Some(flags) = matches.get_many::<String>("flags") {
         return Ok(report(findings(&flags.cloned().collect::<Vec<_>>()).await));
     }
-    let (flags, unknown_layout) = match Layout::detect() {
-        Ok(layout) => (Some(layout.kubelet_flags()?), None),
+    match Layout::detect() {
+        Ok(layout) => Ok(report(
+            layout_findings(&layout, &layout.kubelet_flags()?).await,
+        )),
         Err(error) => {
-            let finding = Outcome::Blocks.finding("layout", Causes(error.as_ref()));
-            (running_kubelet::flags_from_proc(), Some(finding))
+            let mut all = vec![Outcome::Blocks.finding("layout", Causes(error.as_ref()))];
+            if let Some(flags) = running_kubelet::flags_from_proc() {
+                all.extend(findings(&flags).await);
+            }
+            Ok(report(all))
         }
-    };
-    let mut all = Vec::from_iter(unknown_layout);
-    if let Some(flags) = flags {
-        all.extend(findings(&flags).await);
     }
-    Ok(report(all))
+}
+
+/// All that there is to say about taking over this layout's kubelet, which has these flags.
+pub(super) async fn layout_findings(layout: &Layout, flags: &[String]) -> Vec<Finding> {
+    let mut all = Vec::from_iter(layout.installed_release().as_ref().map(check_installed));
+    all.extend(findings(flags).await);
+    all
 }
 
 pub(super) fn report(findings: Vec<Finding>) -> Report {
@@ -49,11 +58,12 @@ pub(super) fn report(findings: Vec<Finding>) -> Report {
 }
 
 /// All that there is to say about a start with these flags.
-pub(super) async fn findings(flags: &[String]) -> Vec<Finding> {
+async fn findings(flags: &[String]) -> Vec<Finding> {
     let mut findings = Vec::new();
     let Some(config) = check_configuration(flags, &mut findings) else {
         return findings;
     };
+    findings.push(release::check_skew(&config).await);
     let runtime = Runtime::from_config(&config, RUNTIME_REQUEST_TIMEOUT);
     let (host_findings, machine) = machine::check_host(&config);
     findings.extend(host_findings);

@@ -38,7 +38,7 @@ pub(super) async fn check_pods(config: &Config, runtime: &Runtime) -> Vec<Findin
         .await
         .unwrap_or_default();
     for pod in &pods {
-        let problems = admission::unsupported_field(pod)
+        let problems = admission::unsupported_field(pod, config.features)
             .into_iter()
             .chain(would_restart(pod, &containers));
         findings.extend(problems.map(|problem| Outcome::Blocks.finding(pod.full_name(), problem)));

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use crate::atomic_file;
+use crate::commands::layout::KUBELET_SERVICE;
 use crate::commands::unit_file::service_values;
 
 /// Add-ons look for a process of upstream's name.
@@ -12,8 +13,6 @@ pub(super) const PROGRAM: &str = "/usr/local/lib/kubelet-rs/kubelet";
 pub(super) const UNIT_DIRECTORY: &str = "/etc/systemd/system";
 /// The first line of each file that we write.
 pub(super) const MARK: &str = "# Written by kubelet-rs install.";
-/// The unit for a machine that has none. The installed units take their settings from it.
-pub(super) const KUBELET_SERVICE: &str = include_str!("../../../../systemd/kubelet.service");
 
 pub(super) fn unit_path(name: &str) -> PathBuf {
     Path::new(UNIT_DIRECTORY).join(name)

@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::files::{self, KUBELET_SERVICE, MARK, PROGRAM, unit_path};
+use super::files::{self, MARK, PROGRAM, unit_path};
 use super::step::Step;
-use crate::commands::layout::KUBELET_UNIT;
+use crate::commands::installed_release::InstalledRelease;
+use crate::commands::layout::{DROP_IN, KUBELET_SERVICE, KUBELET_UNIT, own_command};
 use crate::commands::unit::{Unit, systemctl};
-use crate::commands::unit_file::{KubeletCommand, service_values};
+use crate::commands::unit_file::KubeletCommand;
 
 pub(in crate::commands) const REFRESH_COMMAND: &str = "refresh-drop-in";
-const DROP_IN: &str = "kubelet.service.d/zz-kubelet-rs.conf";
 /// Where kubeadm looks for a kubelet.
 const USUAL_PROGRAM: &str = "/usr/bin/kubelet";
 /// The settings of our unit under which upstream's program cannot run, since it does not report that it is ready.
@@ -82,8 +82,8 @@ pub(super) fn uninstall() -> Result<Vec<Step>> {
     Ok(steps)
 }
 
-/// Runs before each start. Our drop-in hides the unit's `ExecStart`, so a later edit of that must be copied into it.
-/// systemd then starts the command that it has just read.
+/// Runs before each start. Our drop-in hides the unit's `ExecStart`, so a later edit of that must be copied into it,
+/// and so must an upgrade of the kubelet's package. systemd then starts the command that it has just read.
 pub(in crate::commands) fn refresh_drop_in() -> Result<()> {
     let text = drop_in(&own_command(&Unit::show(KUBELET_UNIT)?)?);
     let path = unit_path(DROP_IN);
@@ -94,30 +94,15 @@ pub(in crate::commands) fn refresh_drop_in() -> Result<()> {
     Ok(())
 }
 
-/// What the unit would run without our drop-in.
-fn own_command(unit: &Unit) -> Result<KubeletCommand> {
-    let mut texts = vec![KUBELET_SERVICE.to_owned()];
-    for file in unit
-        .files()
-        .filter(|file| !file.ends_with(DROP_IN) && file.exists())
-    {
-        let text = fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?;
-        texts.push(String::from_utf8_lossy(&text).into_owned());
-    }
-    let commands = texts
-        .iter()
-        .flat_map(|text| service_values(text, "ExecStart"));
-    let command = commands.last().unwrap_or_default();
-    KubeletCommand::parse(&command).with_context(|| {
-        format!("{KUBELET_UNIT} runs `{command}`, which names no program `kubelet`")
-    })
-}
-
 fn drop_in(command: &KubeletCommand) -> String {
+    let program = match InstalledRelease::of_kubelet(&command.program) {
+        Some(installed) => format!("{PROGRAM} {}", installed.flag()),
+        None => PROGRAM.to_owned(),
+    };
     format!(
         "# It is written again at each start. Change the kubelet's flags in another drop-in.\n\
          [Service]\nExecStartPre={PROGRAM} {REFRESH_COMMAND}\nExecStart=\nExecStart={}\n{}",
-        command.with_program(PROGRAM),
+        command.with_program(&program),
         files::service_settings(&["Type", "TimeoutStartSec", "WatchdogSec", "RestartSec"])
     )
 }

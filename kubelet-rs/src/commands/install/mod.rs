@@ -14,8 +14,9 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::rc::Rc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ArgMatches;
+use component::report::Outcome;
 
 pub(super) use self::kubelet_unit::{REFRESH_COMMAND, refresh_drop_in};
 use self::step::Step;
@@ -73,12 +74,19 @@ async fn plan_install(matches: &ArgMatches) -> Result<(Vec<Step>, bool)> {
         Layout::KubeletUnit(unit) => kubelet_unit::install(unit)?,
         Layout::K3s(k3s) => k3s_units::install(k3s)?,
     };
-    // Before kubeadm has run, a kubelet has no configuration, and there is nothing to check.
+    // Before kubeadm has run, a kubelet has no configuration, and there is only its release to check.
     if matches!(&layout, Layout::KubeletUnit(unit) if !unit.is_active()) {
+        let release = layout
+            .installed_release()
+            .as_ref()
+            .map(check::check_installed);
+        if let Some(finding) = release.filter(|finding| finding.outcome == Outcome::Blocks) {
+            bail!("{}", finding.detail);
+        }
         return Ok((steps, false));
     }
     let flags = layout.kubelet_flags()?;
-    let report = check::report(check::findings(&flags).await);
+    let report = check::report(check::layout_findings(&layout, &flags).await);
     report.print(matches);
     ensure!(report.is_ok, "the check has failed");
     let config = running_kubelet::config(&flags)?;

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use clap::ArgMatches;
 
 use super::{K3s, has_our_lock, logged_flags, without_our_lock};
+use crate::commands::installed_release::with_flag;
 use crate::commands::unit::Unit;
 
 pub(in crate::commands) const LAUNCH_COMMAND: &str = "run-beside-k3s";
@@ -38,7 +39,8 @@ pub(in crate::commands) fn launch(matches: &ArgMatches) -> Result<ExitCode> {
     let path = variables.remove("PATH").or(env::var("PATH").ok());
     let path = path.unwrap_or_default() + &bundled_programs(&flags).unwrap_or_default();
     let mut daemon = Command::new(env::current_exe()?);
-    daemon.args(without_our_lock(flags)).envs(variables);
+    let flags = with_flag(k3s.installed_release().as_ref(), without_our_lock(flags));
+    daemon.args(flags).envs(variables);
     Err(daemon.env("PATH", path).exec()).context("cannot run the daemon")
 }
 

@@ -13,6 +13,7 @@ use component::document;
 
 pub(super) use self::launch::{EXIT_NOT_LOCKED, LAUNCH_COMMAND, launch};
 pub(super) use self::logged_flags::last_kubelet_flags;
+use super::installed_release::InstalledRelease;
 use super::running_kubelet::program_name;
 use super::unit::Unit;
 
@@ -91,6 +92,10 @@ impl K3s {
             }
         }
         values
+    }
+
+    pub(super) fn installed_release(&self) -> Option<InstalledRelease> {
+        InstalledRelease::of_k3s(self.unit.command_line().first()?)
     }
 
     /// The flags for our kubelet in this run of k3s. `None` until k3s has logged its own kubelet's.
