@@ -52,6 +52,7 @@ pub(crate) struct Config {
     #[serde(rename = "node-labels", default)]
     pub(crate) node_labels: BTreeMap<String, String>,
     pub(crate) register_node: bool,
+    pub(crate) enable_controller_attach_detach: bool,
     #[serde(default)]
     pub(crate) register_with_taints: Vec<Taint>,
     #[serde(rename = "providerID")]

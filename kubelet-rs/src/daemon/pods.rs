@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use component::features::Gate;
 use component::tasks::STALL_TIMEOUT;
 use component::{ClientHandle, Tasks};
 use futures::FutureExt;
@@ -123,9 +122,8 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         objects: objects.clone(),
         recorder: recorder.clone(),
         allocatable: machine.allocatable_quantities(),
-        has_mutable_volume_limits: config
-            .features
-            .enabled(Gate::MutableCSINodeAllocatableCount),
+        features: config.features,
+        enable_controller_attach_detach: config.enable_controller_attach_detach,
         kill_requests: kill_requests.clone(),
     })
     .await;

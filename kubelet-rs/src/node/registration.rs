@@ -19,6 +19,7 @@ use crate::machine::architecture;
 
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
 const PROVIDED_IP_ANNOTATION: &str = "alpha.kubernetes.io/provided-node-ip";
+const CONTROLLER_ATTACH_ANNOTATION: &str = "volumes.kubernetes.io/controller-managed-attach-detach";
 /// Lets people steer pods to the nodes that run kubelet-rs, or away from them.
 pub(crate) const VERSION_LABEL: &str = "kubelet-rs/version";
 pub(crate) const VERSION_LABEL_VALUE: &str = env!("CARGO_PKG_VERSION");
@@ -143,8 +144,9 @@ async fn create_or_update(
         .map(|(key, value)| (key, Some(value).filter(|value| !value.is_empty())))
         .collect();
     let mut patch = json!({"metadata": {"labels": labels, "annotations": node.annotations()}});
-    patch["metadata"]["annotations"][PROVIDED_IP_ANNOTATION] =
-        json!(node.annotations().get(PROVIDED_IP_ANNOTATION));
+    for key in [PROVIDED_IP_ANNOTATION, CONTROLLER_ATTACH_ANNOTATION] {
+        patch["metadata"]["annotations"][key] = json!(node.annotations().get(key));
+    }
     api.patch(&config.node_name, &patch).await
 }
 
@@ -181,8 +183,8 @@ fn annotations(config: &Config) -> impl Iterator<Item = (String, String)> {
         .collect();
     let provided_ips = (config.external_cloud_provider && !node_ips.is_empty())
         .then(|| (PROVIDED_IP_ANNOTATION.to_owned(), node_ips.join(",")));
-    provided_ips.into_iter().chain([(
-        "volumes.kubernetes.io/controller-managed-attach-detach".to_owned(),
-        "true".to_owned(),
-    )])
+    let managed = config
+        .enable_controller_attach_detach
+        .then(|| (CONTROLLER_ATTACH_ANNOTATION.to_owned(), "true".to_owned()));
+    provided_ips.into_iter().chain(managed)
 }

@@ -193,6 +193,7 @@ string_enum! {
         Evicted,
         EvictionThresholdMet,
         Failed,
+        FailedAttachVolume,
         FailedCreatePodSandBox,
         FailedKillPod,
         FailedMapVolume,

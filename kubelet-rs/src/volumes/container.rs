@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use component::blocking;
-use k8s_openapi::api::core::v1::{Container, VolumeMount};
+use k8s_openapi::api::core::v1::{Container, VolumeDevice, VolumeMount};
 use tracing::Instrument;
 
 use super::error::{Error, failed_precondition};
@@ -71,16 +71,15 @@ impl PodVolumes {
             }
             result.mounts.push(mount);
         }
-        for spec in container.volume_devices.iter().flatten() {
-            let volume = self.wait_until_mounted(&spec.name).await?;
+        for VolumeDevice { name, device_path } in container.volume_devices.iter().flatten() {
+            let volume = self.wait_until_mounted(name).await?;
             if volume.kind != MountKind::BlockDevice {
                 failed_precondition!(
-                    "volume {:?} has volumeMode Filesystem, but is named in volumeDevices",
-                    spec.name
+                    "volume {name:?} has volumeMode Filesystem, but is named in volumeDevices"
                 );
             }
             result.devices.push(cri::Device {
-                container_path: spec.device_path.clone(),
+                container_path: device_path.clone(),
                 host_path: volume.path.to_string_lossy().into_owned(),
                 permissions: if volume.read_only { "r" } else { "mrw" }.to_owned(),
             });
@@ -118,11 +117,21 @@ fn to_cri_mount(
     volume: &MountedVolume,
     has_recursive_read_only: bool,
 ) -> Result<cri::Mount, Error> {
+    let VolumeMount {
+        name,
+        read_only,
+        // The functions called below read these.
+        mount_path: _,
+        mount_propagation: _,
+        recursive_read_only: _,
+        // `sub_path_of` reads these.
+        sub_path: _,
+        sub_path_expr: _,
+        // A pod with this is refused.
+        bind_mount_options: _,
+    } = spec;
     if volume.kind == MountKind::BlockDevice {
-        failed_precondition!(
-            "volume {:?} has volumeMode Block, but is named in volumeMounts",
-            spec.name
-        );
+        failed_precondition!("volume {name:?} has volumeMode Block, but is named in volumeMounts");
     }
     let recursive_read_only = match RecursiveReadOnly::of(spec) {
         RecursiveReadOnly::Enabled if !has_recursive_read_only => {
@@ -146,7 +155,7 @@ fn to_cri_mount(
     Ok(cri::Mount {
         container_path: container_path(spec).to_string_lossy().into_owned(),
         host_path: volume.path.to_string_lossy().into_owned(),
-        readonly: volume.read_only || spec.read_only == Some(true),
+        readonly: volume.read_only || *read_only == Some(true),
         selinux_relabel: has_selinux() && may_relabel(volume),
         propagation: propagation.into(),
         recursive_read_only,

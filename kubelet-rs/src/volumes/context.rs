@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use component::features::Features;
 use component::{ClientHandle, Tasks};
 
 use crate::events::EventRecorder;
@@ -18,7 +19,7 @@ pub(crate) struct Context {
     pub(crate) objects: ObjectCache,
     pub(crate) recorder: EventRecorder,
     pub(crate) allocatable: ResourceList,
-    /// The `MutableCSINodeAllocatableCount` gate.
-    pub(crate) has_mutable_volume_limits: bool,
+    pub(crate) features: Features,
+    pub(crate) enable_controller_attach_detach: bool,
     pub(crate) kill_requests: KillRequests,
 }

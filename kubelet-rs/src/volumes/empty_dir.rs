@@ -18,14 +18,21 @@ use crate::spec::{PodExt, resources};
 
 /// Containers of any user may write to an emptyDir.
 const DIRECTORY_MODE: u32 = 0o777;
+/// The permission bits and the sticky bit.
+const MAX_MODE: u32 = 0o1777;
 
 pub(super) struct EmptyDir(pub(super) EmptyDirVolumeSource);
 
 impl Mounter for EmptyDir {
     async fn set_up(&mut self, task: &VolumeTask) -> Result<MountedVolume, Error> {
-        let medium = match self.0.medium.as_deref().unwrap_or_default() {
+        let EmptyDirVolumeSource {
+            medium,
+            mode,
+            size_limit,
+        } = &self.0;
+        let medium = match medium.as_deref().unwrap_or_default() {
             "" => Medium::Disk,
-            "Memory" => Medium::memory(task, self.0.size_limit.as_ref()),
+            "Memory" => Medium::memory(task, size_limit.as_ref()),
             other => Medium::HugePages {
                 page_size: huge_page_size(other, &task.pod())?,
             },
@@ -36,6 +43,7 @@ impl Mounter for EmptyDir {
             path: path.clone(),
             ready_marker,
             medium,
+            mode: mode.map(checked_mode).transpose()?,
             group: FsGroup::of(&task.pod()),
         };
         blocking(move || directory.set_up()).await?;
@@ -71,6 +79,8 @@ pub(super) struct VolumeDirectory {
     /// The file that records that the directory has its mode and group.
     pub(super) ready_marker: PathBuf,
     pub(super) medium: Medium,
+    /// `None` for the default, which on tmpfs has the sticky bit too.
+    pub(super) mode: Option<u32>,
     pub(super) group: Option<FsGroup>,
 }
 
@@ -89,8 +99,8 @@ impl VolumeDirectory {
             files::create_dir_all(&self.path)?;
             self.mount().with_path("mount", &self.path)?;
         }
-        if !matches!(self.medium, Medium::Memory { .. }) {
-            files::set_mode(&self.path, DIRECTORY_MODE)?;
+        if self.mode.is_some() || !matches!(self.medium, Medium::Memory { .. }) {
+            files::set_mode(&self.path, self.mode.unwrap_or(DIRECTORY_MODE))?;
         }
         if let Some(group) = self.group {
             group.apply(&self.path)?;
@@ -113,6 +123,14 @@ impl VolumeDirectory {
                 }
             }
         }
+    }
+}
+
+/// No API server has validated a static pod's.
+fn checked_mode(mode: i32) -> Result<u32, Error> {
+    match u32::try_from(mode) {
+        Ok(mode) if mode <= MAX_MODE => Ok(mode),
+        _ => failed_precondition!("emptyDir.mode must be between 0 and 01777"),
     }
 }
 

@@ -48,6 +48,10 @@ pub(crate) enum Error {
     /// Something in the pod's spec, in the cluster or on the node must change first. The text says what.
     #[error("{0}")]
     FailedPrecondition(String),
+    #[error(
+        "attaching volumes from the kubelet is not supported, and enableControllerAttachDetach is false"
+    )]
+    NoAttachController,
     #[error("the pod is stopping")]
     Stopped,
 }

@@ -29,12 +29,13 @@ enum HostPathType {
 
 impl Mounter for HostPath {
     async fn set_up(&mut self, task: &VolumeTask) -> Result<MountedVolume, Error> {
-        let path = PathBuf::from(&self.0.path);
-        if has_backsteps(&self.0.path) {
-            failed_precondition!("hostPath {} must not contain \"..\"", path.display());
+        let HostPathVolumeSource { path, type_ } = &self.0;
+        if has_backsteps(path) {
+            failed_precondition!("hostPath {path} must not contain \"..\"");
         }
+        let path = PathBuf::from(path);
         let mounted = MountedVolume::new(task, path.clone(), MountKind::Unmanaged);
-        if let Some(path_type) = HostPathType::parse(self.0.type_.as_deref().unwrap_or_default())? {
+        if let Some(path_type) = HostPathType::parse(type_.as_deref().unwrap_or_default())? {
             let checked =
                 blocking_on_mount_thread(&mounted.path, move || check_or_create(&path, path_type));
             task.unless_stopped(checked).await??;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use component::features::Gate;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
@@ -37,7 +38,10 @@ impl VolumeManager {
             "csi-node",
             node_info::keep_updated(context.clone(), drivers.clone()),
         );
-        if context.has_mutable_volume_limits {
+        if context
+            .features
+            .enabled(Gate::MutableCSINodeAllocatableCount)
+        {
             let refresh = volume_limit::refresh_periodically(context.clone(), drivers.clone());
             context.tasks.spawn("csi-volume-limits", refresh);
         }

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use futures::FutureExt;
+use futures::future::{BoxFuture, OptionFuture};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tokio::sync::watch;
@@ -18,6 +20,7 @@ use super::csi::mounter::CsiMounter;
 use super::empty_dir::EmptyDir;
 use super::error::{Error, failed_precondition};
 use super::host_path::HostPath;
+use super::kind::VolumeKind;
 use super::layout::PodPaths;
 use super::persistent::claim::ClaimMounter;
 use super::persistent::mount_spec::MountSpec;
@@ -25,7 +28,8 @@ use super::persistent::nfs::Nfs;
 use super::persistent::shared::SharedVolumes;
 use super::projection::Projection;
 use super::references::is_used;
-use super::task::{MountedVolume, VolumeState, VolumeTask, volume_span};
+use super::task::{MountedVolume, Mounter, VolumeState, VolumeTask, volume_span};
+use super::unsupported::supported_kind;
 use crate::ids::PodUid;
 use crate::panic_recovery;
 use crate::spec::PodExt;
@@ -205,7 +209,6 @@ impl PodVolumesByUid {
     }
 }
 
-/// The larger futures are boxed, so that a task takes only as much memory as its volume type needs.
 async fn run(task: &VolumeTask) {
     let mut updates = task.pod.clone();
     let used = async {
@@ -217,31 +220,39 @@ async fn run(task: &VolumeTask) {
     if !task.unless_stopped(used).await.unwrap_or(false) {
         return;
     }
-    let find_in_spec = |pod: Arc<Pod>| {
-        let mut volumes = pod.pod_spec().volumes.iter().flatten();
-        volumes
-            .find(|volume| volume.name == task.name)
-            .cloned()
-            .map(Box::new)
-    };
-    let Some(volume) = find_in_spec(task.pod()) else {
-        return;
-    };
-    if let Some(projection) = Projection::new(task, &volume) {
-        // The spec is large, and would otherwise stay in memory for the life of the pod.
-        drop(volume);
-        Box::pin(task.keep_mounted(projection)).await;
-    } else if let Some(source) = volume.host_path {
-        task.keep_mounted(HostPath(source)).await;
-    } else if let Some(claim) = ClaimMounter::new(task, &volume) {
-        Box::pin(task.keep_mounted(claim)).await;
-    } else if let Some(source) = volume.csi {
-        Box::pin(task.keep_mounted(CsiMounter::inline(task, source))).await;
-    } else if let Some(source) = volume.nfs {
-        Box::pin(task.keep_mounted(Nfs::new(source, MountSpec::inline(&task.name)))).await;
-    } else {
-        // A volume with no source is an emptyDir too.
-        task.keep_mounted(EmptyDir(volume.empty_dir.unwrap_or_default()))
-            .await;
+    OptionFuture::from(keep_mounted(task)).await;
+}
+
+/// The future is boxed, so that a task takes only as much memory as its kind of volume needs.
+fn keep_mounted(task: &VolumeTask) -> Option<BoxFuture<'_, ()>> {
+    let pod = task.pod();
+    let mut volumes = pod.pod_spec().volumes.iter().flatten();
+    let volume = volumes.find(|volume| volume.name == task.name)?;
+    Some(match supported_kind(volume) {
+        Ok(VolumeKind::Image) => return None,
+        Ok(VolumeKind::EmptyDir(source)) => task.keep_mounted(EmptyDir(source.clone())).boxed(),
+        Ok(VolumeKind::HostPath(source)) => task.keep_mounted(HostPath(source.clone())).boxed(),
+        Ok(VolumeKind::Nfs(source)) => {
+            let nfs = Nfs::new(source.clone(), MountSpec::inline(&task.name));
+            task.keep_mounted(nfs).boxed()
+        }
+        Ok(VolumeKind::Csi(source)) => {
+            let csi = CsiMounter::inline(task, source.clone());
+            task.keep_mounted(csi).boxed()
+        }
+        Ok(VolumeKind::Claim(source)) => task.keep_mounted(ClaimMounter::new(task, source)).boxed(),
+        Ok(VolumeKind::Projection(source)) => {
+            task.keep_mounted(Projection::new(task, source)).boxed()
+        }
+        Err(refusal) => task.keep_mounted(Refused(refusal)).boxed(),
+    })
+}
+
+/// Holds the reason why a volume cannot be mounted.
+struct Refused(String);
+
+impl Mounter for Refused {
+    async fn set_up(&mut self, _: &VolumeTask) -> Result<MountedVolume, Error> {
+        Err(Error::FailedPrecondition(self.0.clone()))
     }
 }

@@ -56,7 +56,7 @@ fn has_sub_path(mount: &VolumeMount) -> bool {
     paths.any(|path| !path.is_empty())
 }
 
-fn mounts_by_container(pod: &Pod) -> impl Iterator<Item = &[VolumeMount]> {
+pub(super) fn mounts_by_container(pod: &Pod) -> impl Iterator<Item = &[VolumeMount]> {
     let declared = pod
         .init_and_regular_containers()
         .map(|container| &container.volume_mounts);

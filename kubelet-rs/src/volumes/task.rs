@@ -156,7 +156,7 @@ impl VolumeTask {
                 Err(Error::Stopped) => return,
                 Err(error) => {
                     if let Some(message) = retry.message_to_report(&error) {
-                        self.report_failure(message, &mut mounter).await;
+                        self.report_failure(&error, message, &mut mounter).await;
                     }
                     pending_retry = Some(retry);
                 }
@@ -207,15 +207,13 @@ impl VolumeTask {
         }
     }
 
-    async fn report_failure(&self, cause: String, mounter: &mut impl Mounter) {
-        let (reason, operation) = match mounter.is_block() {
-            true => (EventReason::FailedMapVolume, "MapVolume"),
-            false => (EventReason::FailedMount, "MountVolume"),
+    async fn report_failure(&self, error: &Error, cause: String, mounter: &mut impl Mounter) {
+        let (reason, operation) = match error {
+            Error::NoAttachController => (EventReason::FailedAttachVolume, "AttachVolume.Attach"),
+            _ if mounter.is_block() => (EventReason::FailedMapVolume, "MapVolume.SetUp"),
+            _ => (EventReason::FailedMount, "MountVolume.SetUp"),
         };
-        let message = format!(
-            "{operation}.SetUp failed for volume {:?} : {cause}",
-            self.name
-        );
+        let message = format!("{operation} failed for volume {:?} : {cause}", self.name);
         self.context
             .recorder
             .pod_warning(&self.pod(), reason, message);

@@ -1,99 +1,108 @@
-//! The volume types that are not supported, and what to use instead of each.
+//! What is not supported in volumes, and what to use instead.
 
-use k8s_openapi::api::core::v1::Pod;
-use serde::Serialize;
+use k8s_openapi::api::core::v1::{PersistentVolumeSpec, Pod, Volume, VolumeProjection};
 
-use self::Replacement::{Advice, Driver, Migrated};
-use super::references::is_used;
+use super::kind::{PersistentKind, ProjectionSource, UnsupportedKind, VolumeKind};
+use super::references::{is_used, mounts_by_container};
 
-enum Replacement {
-    /// CSI migration replaces the type with this driver.
-    Migrated(&'static str),
-    Driver(&'static str),
-    Advice(&'static str),
-}
-
-const UNSUPPORTED: [(&str, Replacement); 21] = [
-    ("awsElasticBlockStore", Migrated("ebs.csi.aws.com")),
-    ("azureDisk", Migrated("disk.csi.azure.com")),
-    ("azureFile", Migrated("file.csi.azure.com")),
-    ("cinder", Migrated("cinder.csi.openstack.org")),
-    ("gcePersistentDisk", Migrated("pd.csi.storage.gke.io")),
-    ("portworxVolume", Migrated("pxd.portworx.com")),
-    ("vsphereVolume", Migrated("csi.vsphere.vmware.com")),
-    ("cephfs", Driver("cephfs.csi.ceph.com")),
-    ("iscsi", Driver("iscsi.csi.k8s.io")),
-    ("photonPersistentDisk", Driver("csi.vsphere.vmware.com")),
-    ("quobyte", Driver("csi.quobyte.com")),
-    ("rbd", Driver("rbd.csi.ceph.com")),
-    ("scaleIO", Driver("csi-vxflexos.dellemc.com")),
-    ("storageos", Driver("csi.storageos.com")),
-    ("fc", Advice("use the CSI driver of the storage array")),
-    (
-        "flexVolume",
-        Advice("use the CSI driver that replaces the FlexVolume driver"),
-    ),
-    (
-        "flocker",
-        Advice("Flocker is discontinued and has no CSI driver"),
-    ),
-    (
-        "glusterfs",
-        Advice("use a CSI driver for Gluster, or export the volume over NFS"),
-    ),
-    (
-        "gitRepo",
-        Advice("clone into an emptyDir from an init container"),
-    ),
-    (
-        "podCertificate",
-        Advice("use a Secret, or a CSI driver that issues certificates"),
-    ),
-    (
-        "clusterTrustBundle",
-        Advice("put the certificates into a ConfigMap"),
-    ),
-];
-
-/// Why the pod cannot run on this node, if a container uses a volume of an unsupported type.
+/// Why the pod cannot run on this node, if a container uses a volume or a mount option that is not supported.
 pub(crate) fn unsupported_volume_in_pod(pod: &Pod) -> Option<String> {
-    pod.spec
-        .as_ref()?
-        .volumes
-        .iter()
-        .flatten()
+    let volumes = pod.spec.as_ref()?.volumes.iter().flatten();
+    volumes
         .filter(|volume| is_used(pod, &volume.name))
-        .find_map(|volume| {
-            let field = format!("spec.volumes[{}]", volume.name);
-            let mut sources = volume
-                .projected
-                .iter()
-                .flat_map(|projected| projected.sources.iter().flatten());
-            unsupported_volume_type(&field, volume).or_else(|| {
-                sources.find_map(|source| {
-                    unsupported_volume_type(&format!("{field}.projected"), source)
-                })
-            })
-        })
+        .find_map(|volume| supported_kind(volume).err())
+        .or_else(|| unsupported_mount(pod))
 }
 
-/// Checks a `Volume`, a `VolumeProjection` or a `PersistentVolumeSpec`, which all use the same field name for each
-/// type.
-pub(crate) fn unsupported_volume_type(field: &str, source: &impl Serialize) -> Option<String> {
-    let source = serde_json::to_value(source).ok()?;
-    let (volume_type, replacement) = UNSUPPORTED
-        .iter()
-        .find(|(volume_type, _)| source.get(volume_type).is_some())?;
-    let advice = match replacement {
-        Migrated(driver) => format!(
-            "Kubernetes migrates this kind to the CSI driver {driver}; name that driver in a PersistentVolume's spec.csi"
-        ),
-        Driver(driver) => format!("use the CSI driver {driver}"),
-        Advice(advice) => (*advice).to_owned(),
-    };
+/// `field` names the spec in the message.
+pub(crate) fn unsupported_persistent_volume(
+    field: &str,
+    spec: &PersistentVolumeSpec,
+) -> Option<String> {
+    Some(refusal(field, PersistentKind::of(spec).err()?))
+}
+
+/// The error says why the volume is refused.
+pub(super) fn supported_kind(volume: &Volume) -> Result<VolumeKind<'_>, String> {
+    let field = || format!("spec.volumes[{}]", volume.name);
+    let kind = VolumeKind::of(volume).map_err(|kind| refusal(&field(), kind))?;
+    if let VolumeKind::Projection(ProjectionSource::Projected(projected)) = kind {
+        for (index, source) in projected.sources.iter().flatten().enumerate() {
+            let field = || format!("{}.projected.sources[{index}]", field());
+            if *source == VolumeProjection::default() {
+                return Err(refusal(&field(), UnsupportedKind::Unknown));
+            }
+            if source.cluster_trust_bundle.is_some() {
+                return Err(format!(
+                    "{}.clusterTrustBundle is not supported by kubelet-rs",
+                    field()
+                ));
+            }
+            if source.pod_certificate.is_some() {
+                return Err(format!(
+                    "{}.podCertificate is not supported by kubelet-rs",
+                    field()
+                ));
+            }
+        }
+    }
+    Ok(kind)
+}
+
+fn unsupported_mount(pod: &Pod) -> Option<String> {
+    let mut mounts = mounts_by_container(pod).flatten();
+    let mount = mounts.find(|mount| mount.bind_mount_options.iter().flatten().next().is_some())?;
     Some(format!(
-        "{field}.{volume_type} is not supported by kubelet-rs: {advice}"
+        "volumeMounts[{}].bindMountOptions is not supported by kubelet-rs",
+        mount.name
     ))
+}
+
+pub(super) fn refusal(field: &str, kind: UnsupportedKind) -> String {
+    let driver = |name| format!("use the CSI driver {name}");
+    let (name, advice) = match kind {
+        UnsupportedKind::Unknown => {
+            return format!("{field} has no source of a kind that kubelet-rs knows");
+        }
+        UnsupportedKind::Several => return format!("{field} has more than one source"),
+        UnsupportedKind::AwsElasticBlockStore => {
+            ("awsElasticBlockStore", driver("ebs.csi.aws.com"))
+        }
+        UnsupportedKind::AzureDisk => ("azureDisk", driver("disk.csi.azure.com")),
+        UnsupportedKind::AzureFile => ("azureFile", driver("file.csi.azure.com")),
+        UnsupportedKind::Cinder => ("cinder", driver("cinder.csi.openstack.org")),
+        UnsupportedKind::GcePersistentDisk => {
+            ("gcePersistentDisk", driver("pd.csi.storage.gke.io"))
+        }
+        UnsupportedKind::PortworxVolume => ("portworxVolume", driver("pxd.portworx.com")),
+        UnsupportedKind::VsphereVolume => ("vsphereVolume", driver("csi.vsphere.vmware.com")),
+        UnsupportedKind::Cephfs => ("cephfs", driver("cephfs.csi.ceph.com")),
+        UnsupportedKind::Iscsi => ("iscsi", driver("iscsi.csi.k8s.io")),
+        UnsupportedKind::PhotonPersistentDisk => {
+            ("photonPersistentDisk", driver("csi.vsphere.vmware.com"))
+        }
+        UnsupportedKind::Quobyte => ("quobyte", driver("csi.quobyte.com")),
+        UnsupportedKind::Rbd => ("rbd", driver("rbd.csi.ceph.com")),
+        UnsupportedKind::ScaleIo => ("scaleIO", driver("csi-vxflexos.dellemc.com")),
+        UnsupportedKind::Storageos => ("storageos", driver("csi.storageos.com")),
+        UnsupportedKind::Fc => ("fc", driver("of the storage array")),
+        UnsupportedKind::FlexVolume => {
+            ("flexVolume", driver("that replaces the FlexVolume driver"))
+        }
+        UnsupportedKind::Flocker => (
+            "flocker",
+            "Flocker is discontinued and has no CSI driver".to_owned(),
+        ),
+        UnsupportedKind::Glusterfs => (
+            "glusterfs",
+            "use a CSI driver for Gluster, or export the volume over NFS".to_owned(),
+        ),
+        UnsupportedKind::GitRepo => (
+            "gitRepo",
+            "clone into an emptyDir from an init container".to_owned(),
+        ),
+    };
+    format!("{field}.{name} is not supported by kubelet-rs: {advice}")
 }
 
 #[cfg(test)]
@@ -111,24 +120,37 @@ mod tests {
 
     #[test]
     fn a_refusal_names_the_field_and_the_driver() {
-        let message =
-            refusal_of(json!({"name": "data", "gcePersistentDisk": {"pdName": "x"}})).unwrap();
-        assert!(
-            message.starts_with("spec.volumes[data].gcePersistentDisk "),
-            "{message}"
+        assert_eq!(
+            refusal_of(json!({"name": "data", "rbd": {}})).unwrap(),
+            "spec.volumes[data].rbd is not supported by kubelet-rs: use the CSI driver rbd.csi.ceph.com"
         );
-        assert!(
-            message.contains("migrates this kind to the CSI driver pd.csi.storage.gke.io"),
-            "{message}"
-        );
-
-        let sources = json!([{"secret": {"name": "x"}}, {"clusterTrustBundle": {"path": "x"}}]);
-        let message = refusal_of(json!({"name": "ca", "projected": {"sources": sources}})).unwrap();
-        assert!(
-            message.starts_with("spec.volumes[ca].projected.clusterTrustBundle "),
-            "{message}"
-        );
-
         assert_eq!(refusal_of(json!({"name": "scratch", "emptyDir": {}})), None);
+    }
+
+    #[test]
+    fn a_kind_of_a_later_release_is_refused() {
+        assert_eq!(
+            refusal_of(json!({"name": "data", "tape": {}})).unwrap(),
+            "spec.volumes[data] has no source of a kind that kubelet-rs knows"
+        );
+        let sources = json!([{"secret": {"name": "x"}}, {"ticket": {"path": "x"}}]);
+        assert_eq!(
+            refusal_of(json!({"name": "all", "projected": {"sources": sources}})).unwrap(),
+            "spec.volumes[all].projected.sources[1] has no source of a kind that kubelet-rs knows"
+        );
+        let spec = serde_json::from_value(json!({"tape": {}})).unwrap();
+        assert_eq!(
+            unsupported_persistent_volume("spec", &spec).unwrap(),
+            "spec has no source of a kind that kubelet-rs knows"
+        );
+    }
+
+    #[test]
+    fn a_second_source_is_not_dropped() {
+        let volume = json!({"name": "data", "emptyDir": {}, "hostPath": {"path": "/"}});
+        assert_eq!(
+            refusal_of(volume).unwrap(),
+            "spec.volumes[data] has more than one source"
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! What a CSI driver is asked to do, and when.
 
 use blackbox::csi_driver::{CsiDriver, STAGE_UNSTAGE_VOLUME};
-use blackbox::{ObjectExt, Test, Value, eventually, holds_for, json, seconds};
+use blackbox::{ObjectExt, Test, Throwaway, Value, eventually, holds_for, json, lab, seconds};
 
 use crate::support::{
     apply_object, delete_and_await_cleanup, first_node, pod_directory, trigger_upstream_sync,
@@ -179,6 +179,56 @@ fn an_inline_volume_gets_tokens_and_is_published_again() {
         driver.wait_for_call("NodePublishVolume", 0)["secrets"]["key"] == "new"
     });
     assert_eq!(driver.calls("NodeStageVolume").len(), 0);
+}
+
+#[test]
+fn tokens_are_in_either_the_secrets_or_the_volume_context() {
+    let test = Test::new();
+    let node = first_node();
+    let mut settings =
+        json!({"volumeLifecycleModes": ["Ephemeral"], "tokenRequests": [{"audience": "vault"}]});
+    // The API server of 1.34 refuses the field, so there this checks the default.
+    let [with_tokens, without_tokens] = if lab::env_value("MINOR_VERSION") == "1.34" {
+        ["volumeContext", "secrets"]
+    } else {
+        settings["serviceAccountTokenInSecrets"] = true.into();
+        ["secrets", "volumeContext"]
+    };
+    let driver = CsiDriver::deploy(&test, &node, &settings.to_string(), &[]);
+    apply_object(&test, "Secret", "keys", "stringData: {key: kept}");
+    let volume = json!({"csi": {"driver": driver.name, "nodePublishSecretRef": {"name": "keys"}}});
+    test.pod("a", with_volume(volume, ""));
+    let publish = driver.wait_for_call("NodePublishVolume", 0);
+    let key = "csi.storage.k8s.io/serviceAccount.tokens";
+    let tokens: Value = serde_json::from_str(publish[with_tokens][key].text()).expect("JSON");
+    assert_eq!(tokens["vault"]["token"].text().split('.').count(), 3);
+    assert_eq!(publish[without_tokens][key], Value::Null);
+    assert_eq!(publish["secrets"]["key"], "kept");
+}
+
+#[test]
+fn without_the_attach_controller_only_volumes_that_need_no_attachment_are_mounted() {
+    let test = Test::new();
+    let node = Throwaway::ready("");
+    let annotation = |node: &Value| {
+        node["metadata"]["annotations"]["volumes.kubernetes.io/controller-managed-attach-detach"]
+            .clone()
+    };
+    assert_eq!(annotation(&node.get()), "true");
+    node.reconfigure_kubelet("enableControllerAttachDetach: false");
+    node.until("the annotation to go", |node| annotation(node).is_null());
+
+    let other_test = Test::new();
+    let attaching = CsiDriver::deploy(&test, &node, "attachRequired: true", &[]);
+    let plain = CsiDriver::deploy(&other_test, &node, "", &[]);
+    let spec = |driver: &CsiDriver| node.spec(with_volume(driver.create_claim("data", "", ""), ""));
+    let waiting = test.pod("a", spec(&attaching));
+    other_test.pod("a", spec(&plain)).until_ready();
+    waiting.until_event(
+        "FailedAttachVolume",
+        "attaching volumes from the kubelet is not supported",
+    );
+    assert_eq!(attaching.calls("NodePublishVolume").len(), 0);
 }
 
 #[test]

@@ -9,5 +9,6 @@ mod csi_registration;
 mod data_safety;
 mod empty_dir_and_host_path;
 mod mounts;
+mod newer_fields;
 mod postgres;
 mod support;

@@ -119,9 +119,9 @@ async fn unsupported_claim(
     let volume = Api::<PersistentVolume>::all(client.clone())
         .get(&name)
         .await?;
-    Ok(volumes::unsupported_volume_type(
+    Ok(volumes::unsupported_persistent_volume(
         &format!("PersistentVolume {name}: spec"),
-        &volume.spec,
+        &volume.spec.unwrap_or_default(),
     ))
 }
 

@@ -1,7 +1,8 @@
 //! The defaults that the API server gives a pod, for a manifest that never passes through it.
 //! A value of the wrong type is skipped here, and reported when the manifest is decoded.
 
-use k8s_openapi::api::core::v1::{Pod, ResourceRequirements};
+use component::document;
+use k8s_openapi::api::core::v1::{Pod, ResourceRequirements, Volume};
 use serde_json::{Value, json};
 
 use crate::quantity::{self, Quantity};
@@ -21,12 +22,6 @@ pub(super) fn apply(pod: &mut Value) {
         items(spec, list).for_each(|container| default_container(container, uses_host_network));
     }
     canonicalize_resources(spec);
-    // A volume that has only a name is an `emptyDir`.
-    let has_no_source = |volume: &Value| {
-        volume
-            .as_object()
-            .is_some_and(|fields| fields.values().filter(|value| !value.is_null()).count() == 1)
-    };
     for volume in items(spec, "volumes").filter(|volume| has_no_source(volume)) {
         set_defaults(volume, json!({"emptyDir": {}}));
     }
@@ -36,6 +31,19 @@ pub(super) fn apply(pod: &mut Value) {
             set_defaults(source, json!({"pullPolicy": policy}));
         }
     }
+}
+
+/// A volume that has only a name is an `emptyDir`. An unknown key may be a source, even if its value is null.
+fn has_no_source(volume: &Value) -> bool {
+    let Some(fields) = volume.as_object() else {
+        return false;
+    };
+    let is_known = |key: &String| {
+        let decoded = document::decode::<Volume>(json!({key: {}}));
+        decoded.is_ok_and(|decoded| decoded.unknown_fields.is_empty())
+    };
+    let mut sources = fields.iter().filter(|(key, _)| *key != "name");
+    sources.all(|(key, value)| value.is_null() && is_known(key))
 }
 
 fn default_pull_policy(image: &Value) -> &'static str {

@@ -8,7 +8,7 @@ use component::blocking;
 use futures::FutureExt;
 use futures::future::{BoxFuture, select_all};
 use k8s_openapi::api::core::v1::{
-    CSIPersistentVolumeSource, CSIVolumeSource, Pod, SecretReference,
+    CSIPersistentVolumeSource, CSIVolumeSource, LocalObjectReference, Pod, SecretReference,
 };
 use k8s_openapi::api::storage::v1::{CSIDriver, CSIDriverSpec};
 use tokio::sync::watch;
@@ -82,19 +82,24 @@ impl CsiMounter {
     }
 
     pub(crate) fn inline(task: &VolumeTask, source: CSIVolumeSource) -> Self {
-        let secret = |name| SecretReference {
+        let CSIVolumeSource {
+            driver,
+            fs_type,
+            read_only,
+            volume_attributes,
+            node_publish_secret_ref,
+        } = source;
+        let secret = |LocalObjectReference { name }| SecretReference {
             name: Some(name),
             namespace: Some(task.namespace.clone()),
         };
         let source = CSIPersistentVolumeSource {
-            driver: source.driver,
+            driver,
             volume_handle: format!("csi-{}", digest(&[&task.uid, &task.name])),
-            fs_type: source.fs_type,
-            read_only: source.read_only,
-            volume_attributes: source.volume_attributes,
-            node_publish_secret_ref: source
-                .node_publish_secret_ref
-                .map(|reference| secret(reference.name)),
+            fs_type,
+            read_only,
+            volume_attributes,
+            node_publish_secret_ref: node_publish_secret_ref.map(secret),
             ..CSIPersistentVolumeSource::default()
         };
         Self::new(task, source, MountSpec::inline(&task.name), None)
@@ -106,16 +111,30 @@ impl CsiMounter {
         mut mount_spec: MountSpec,
         expansion: Option<Expansion>,
     ) -> Self {
-        mount_spec.read_only |= source.read_only == Some(true);
+        let CSIPersistentVolumeSource {
+            driver,
+            volume_handle,
+            read_only,
+            // These go into the calls to the driver.
+            fs_type: _,
+            volume_attributes: _,
+            node_stage_secret_ref: _,
+            node_publish_secret_ref: _,
+            node_expand_secret_ref: _,
+            // These are for the driver's controller.
+            controller_expand_secret_ref: _,
+            controller_publish_secret_ref: _,
+        } = &source;
+        mount_spec.read_only |= *read_only == Some(true);
         let context = &task.context;
         let volume_data = VolumeData {
-            driver_name: source.driver.clone(),
-            volume_handle: source.volume_handle.clone(),
+            driver_name: driver.clone(),
+            volume_handle: volume_handle.clone(),
             name: mount_spec.name.clone(),
             node_name: context.node_name.clone(),
             attachment_id: format!(
                 "csi-{}",
-                digest(&[&source.volume_handle, &source.driver, &context.node_name])
+                digest(&[volume_handle, driver, &context.node_name])
             ),
             volume_lifecycle_mode: if expansion.is_some() {
                 LifecycleMode::Persistent
@@ -140,7 +159,7 @@ impl CsiMounter {
         };
         mounted.read_only = mount_spec.read_only;
         Self {
-            driver_object: context.objects.csi_driver(&source.driver),
+            driver_object: context.objects.csi_driver(driver),
             source,
             mount_spec,
             volume_data,
@@ -184,6 +203,11 @@ impl CsiMounter {
             task.unless_stopped(task.shared.add_pod(&name, &task.uid, &self.mount_spec))
                 .await??;
             if driver_spec.attach_required != Some(false) {
+                // A volume that is mounted was attached before the setting was changed.
+                let is_mounted = self.is_mounted_for_pod == Some(true);
+                if !task.context.enable_controller_attach_detach && !is_mounted {
+                    return Err(Error::NoAttachController);
+                }
                 request.publish_context =
                     attachment::wait(task, &self.volume_data, driver, &driver_spec).await?;
             }
@@ -275,9 +299,8 @@ impl CsiMounter {
                 .get_or_insert_with(|| DriverSecret::watch(task, reference));
             request.secrets = secret.values(task).await?;
         }
-        request
-            .volume_context
-            .extend(requests::token_attribute(task, &mut self.tokens).await?);
+        let tokens = requests::token_attribute(task, &mut self.tokens).await?;
+        requests::token_destination(&published.driver_spec, &mut request).extend(tokens);
         let _lock = task
             .unless_stopped(task.drivers.lock(&self.volume_data))
             .await?;

@@ -5,7 +5,10 @@ use k8s_openapi::api::storage::v1::CSIDriverSpec;
 
 use super::protocol::volume_capability::access_mode::Mode;
 use super::protocol::volume_capability::{self, AccessType, BlockVolume, MountVolume};
-use super::protocol::{NodeCapability, NodeGetCapabilitiesResponse, VolumeCapability};
+use super::protocol::{
+    NodeCapability, NodeGetCapabilitiesResponse, NodePublishVolumeRequest, StringMap,
+    VolumeCapability,
+};
 use super::volume_data::{LifecycleMode, VolumeData};
 use crate::spec::PodExt;
 use crate::volumes::error::{Error, failed_precondition};
@@ -21,7 +24,22 @@ pub(super) fn check_lifecycle(
 ) -> Result<(), Error> {
     let driver_name = &volume.driver_name;
     let mode = volume.volume_lifecycle_mode.as_str();
-    let is_supported = match &driver_spec.volume_lifecycle_modes {
+    let CSIDriverSpec {
+        volume_lifecycle_modes,
+        // Other steps of a mount read these.
+        attach_required: _,
+        fs_group_policy: _,
+        node_allocatable_update_period_seconds: _,
+        pod_info_on_mount: _,
+        requires_republish: _,
+        se_linux_mount: _,
+        service_account_token_in_secrets: _,
+        token_requests: _,
+        // These are for the scheduler.
+        prevent_pod_scheduling_if_missing: _,
+        storage_capacity: _,
+    } = driver_spec;
+    let is_supported = match volume_lifecycle_modes {
         Some(modes) => modes.iter().any(|supported| supported == mode),
         None => volume.volume_lifecycle_mode == LifecycleMode::Persistent,
     };
@@ -121,6 +139,18 @@ pub(super) async fn token_attribute(
     }))
 }
 
+/// Drivers tend to log the volume context, so they can ask for their tokens among the secrets instead.
+pub(super) fn token_destination<'a>(
+    driver_spec: &CSIDriverSpec,
+    request: &'a mut NodePublishVolumeRequest,
+) -> &'a mut StringMap {
+    if driver_spec.service_account_token_in_secrets == Some(true) {
+        &mut request.secrets
+    } else {
+        &mut request.volume_context
+    }
+}
+
 fn attribute(key: &str, value: String) -> (String, String) {
     (format!("csi.storage.k8s.io/{key}"), value)
 }
@@ -128,6 +158,22 @@ fn attribute(key: &str, value: String) -> (String, String) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn tokens_go_among_the_secrets_only_if_the_driver_asks() {
+        let in_secrets_and_context = |service_account_token_in_secrets| {
+            let driver_spec = CSIDriverSpec {
+                service_account_token_in_secrets,
+                ..Default::default()
+            };
+            let mut request = NodePublishVolumeRequest::default();
+            token_destination(&driver_spec, &mut request).insert("tokens".into(), "{}".into());
+            [request.secrets.len(), request.volume_context.len()]
+        };
+        assert_eq!(in_secrets_and_context(Some(true)), [1, 0]);
+        assert_eq!(in_secrets_and_context(Some(false)), [0, 1]);
+        assert_eq!(in_secrets_and_context(None), [0, 1]);
+    }
 
     #[test]
     fn the_default_fs_group_policy_skips_shared_and_untyped_volumes() {

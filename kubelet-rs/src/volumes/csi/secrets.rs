@@ -14,8 +14,9 @@ pub(super) struct DriverSecret {
 
 impl DriverSecret {
     pub(super) fn watch(task: &VolumeTask, reference: &SecretReference) -> Self {
-        let namespace = reference.namespace.clone().unwrap_or_default();
-        let name = reference.name.clone().unwrap_or_default();
+        let SecretReference { namespace, name } = reference.clone();
+        let namespace = namespace.unwrap_or_default();
+        let name = name.unwrap_or_default();
         Self {
             watched: task.context.objects.secret(&namespace, &name),
             name,

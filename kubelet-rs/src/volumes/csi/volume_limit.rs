@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use component::features::Gate;
 use futures::future::{OptionFuture, join_all};
 use k8s_openapi::api::storage::v1::{CSIDriverSpec, VolumeAttachment};
 use tonic::Code;
@@ -15,7 +16,10 @@ use crate::volumes::task::{VolumeTask, changed};
 
 pub(super) fn update_period(context: &Context, spec: &CSIDriverSpec) -> Option<Duration> {
     let seconds = u64::try_from(spec.node_allocatable_update_period_seconds?).ok()?;
-    (context.has_mutable_volume_limits && seconds > 0).then(|| Duration::from_secs(seconds))
+    let is_enabled = context
+        .features
+        .enabled(Gate::MutableCSINodeAllocatableCount);
+    (is_enabled && seconds > 0).then(|| Duration::from_secs(seconds))
 }
 
 pub(crate) async fn refresh_periodically(context: Arc<Context>, drivers: Drivers) {

@@ -1,7 +1,10 @@
 //! Resolves a PersistentVolumeClaim to its PersistentVolume, and mounts that with the mounter for its type.
 
 use component::Api;
-use k8s_openapi::api::core::v1::{Node, PersistentVolumeClaim, PersistentVolumeSpec, Pod, Volume};
+use k8s_openapi::api::core::v1::{
+    EphemeralVolumeSource, Node, PersistentVolumeClaim, PersistentVolumeClaimVolumeSource,
+    PersistentVolumeSpec, Pod, Volume, VolumeNodeAffinity,
+};
 use kube::ResourceExt;
 
 use super::api::{get_claim, get_volume};
@@ -14,9 +17,10 @@ use crate::spec::{PodExt, node_selector};
 use crate::volumes::csi::mounter::CsiMounter;
 use crate::volumes::error::{Error, failed_precondition};
 use crate::volumes::host_path::HostPath;
+use crate::volumes::kind::{ClaimSource, PersistentKind};
 use crate::volumes::references::{is_in_volume_devices, is_in_volume_mounts, is_used};
 use crate::volumes::task::{MountedVolume, Mounter, VolumeTask};
-use crate::volumes::unsupported::unsupported_volume_type;
+use crate::volumes::unsupported::refusal;
 
 const GID_ANNOTATION: &str = "pv.beta.kubernetes.io/gid";
 const MOUNT_OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";
@@ -58,24 +62,37 @@ pub(crate) fn claim_name(pod_name: &str, volume: &Volume) -> Option<String> {
         volume
             .ephemeral
             .as_ref()
-            .map(|_| format!("{pod_name}-{}", volume.name))
+            .map(|_| ephemeral_claim_name(pod_name, &volume.name))
     })
 }
 
+fn ephemeral_claim_name(pod_name: &str, volume: &str) -> String {
+    format!("{pod_name}-{volume}")
+}
+
 impl ClaimMounter {
-    /// `None` for a volume of another type.
-    pub(crate) fn new(task: &VolumeTask, volume: &Volume) -> Option<Self> {
-        Some(Self {
-            name: claim_name(&task.pod().name_any(), volume)?,
-            read_only: volume
-                .persistent_volume_claim
-                .as_ref()
-                .is_some_and(|source| source.read_only == Some(true)),
-            is_ephemeral: volume.ephemeral.is_some(),
+    pub(in crate::volumes) fn new(task: &VolumeTask, source: ClaimSource) -> Self {
+        let (name, read_only) = match source {
+            ClaimSource::Named(PersistentVolumeClaimVolumeSource {
+                claim_name,
+                read_only,
+            }) => (claim_name.clone(), *read_only == Some(true)),
+            // A controller makes the claim from the template.
+            ClaimSource::Ephemeral(EphemeralVolumeSource {
+                volume_claim_template: _,
+            }) => (
+                ephemeral_claim_name(task.pod().pod_name(), &task.name),
+                false,
+            ),
+        };
+        Self {
+            name,
+            read_only,
+            is_ephemeral: matches!(source, ClaimSource::Ephemeral(_)),
             bound: None,
             has_succeeded_once: false,
             is_block: false,
-        })
+        }
     }
 
     async fn resolve(&self, task: &VolumeTask) -> Result<BoundVolume, Error> {
@@ -122,7 +139,7 @@ impl ClaimMounter {
             .get(GID_ANNOTATION)
             .and_then(|supplemental_group| supplemental_group.parse().ok());
         Ok(BoundVolume {
-            mounter: SourceMounter::new(task, spec, mount_spec.clone(), &self.name)?,
+            mounter: SourceMounter::new(task, &spec, mount_spec.clone(), &self.name)?,
             mount_spec,
             supplemental_group,
             read_only: self.read_only,
@@ -247,38 +264,28 @@ impl BoundVolume {
 impl SourceMounter {
     fn new(
         task: &VolumeTask,
-        spec: PersistentVolumeSpec,
+        spec: &PersistentVolumeSpec,
         mount_spec: MountSpec,
         claim: &str,
     ) -> Result<Self, Error> {
         let volume = format!("PersistentVolume {:?}", mount_spec.name);
-        if let Some(refusal) = unsupported_volume_type(&format!("{volume}: spec"), &spec) {
-            return Err(Error::FailedPrecondition(refusal));
-        }
-        Ok(match spec {
-            PersistentVolumeSpec {
-                csi: Some(source), ..
-            } => Self::Csi(CsiMounter::persistent(task, source, mount_spec, claim).into()),
-            PersistentVolumeSpec {
-                local: Some(source),
-                ..
-            } => Self::Local(Local::new(source, mount_spec)),
-            _ if mount_spec.is_block => {
+        let kind = PersistentKind::of(spec)
+            .map_err(|kind| Error::FailedPrecondition(refusal(&format!("{volume}: spec"), kind)))?;
+        Ok(match kind {
+            PersistentKind::Csi(source) => {
+                Self::Csi(CsiMounter::persistent(task, source.clone(), mount_spec, claim).into())
+            }
+            PersistentKind::Local(source) => Self::Local(Local::new(source.clone(), mount_spec)),
+            PersistentKind::Nfs(_) | PersistentKind::HostPath(_) if mount_spec.is_block => {
                 failed_precondition!(
                     "{volume} has volumeMode Block, which needs spec.local or spec.csi"
                 )
             }
-            PersistentVolumeSpec {
-                nfs: Some(source), ..
-            } => Self::Nfs(Nfs::new(source, mount_spec)),
-            _ if !mount_spec.mount_options.is_empty() => {
+            PersistentKind::Nfs(source) => Self::Nfs(Nfs::new(source.clone(), mount_spec)),
+            PersistentKind::HostPath(_) if !mount_spec.mount_options.is_empty() => {
                 failed_precondition!("{volume} has mountOptions, which hostPath cannot honour")
             }
-            PersistentVolumeSpec {
-                host_path: Some(source),
-                ..
-            } => Self::HostPath(HostPath(source)),
-            _ => failed_precondition!("{volume} is of no known kind"),
+            PersistentKind::HostPath(source) => Self::HostPath(HostPath(source.clone())),
         })
     }
 }
@@ -307,7 +314,7 @@ async fn check_node_affinity(
     let Some(required) = spec
         .node_affinity
         .as_ref()
-        .and_then(|affinity| affinity.required.as_ref())
+        .and_then(|VolumeNodeAffinity { required }| required.as_ref())
     else {
         return Ok(());
     };

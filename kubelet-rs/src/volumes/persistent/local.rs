@@ -46,12 +46,12 @@ pub(crate) fn unique_name(volume: &str) -> String {
 
 impl Local {
     pub(super) fn new(source: LocalVolumeSource, mount_spec: MountSpec) -> Self {
-        let file_system = source
-            .fs_type
+        let LocalVolumeSource { path, fs_type } = source;
+        let file_system = fs_type
             .filter(|name| !name.is_empty())
             .unwrap_or_else(|| DEFAULT_FS_TYPE.to_owned());
         Self {
-            path: source.path.into(),
+            path: path.into(),
             file_system,
             mount_spec,
             needs_fs_group: None,

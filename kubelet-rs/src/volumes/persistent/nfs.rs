@@ -15,8 +15,12 @@ pub(crate) struct Nfs {
 
 impl Nfs {
     pub(crate) fn new(source: NFSVolumeSource, mut mount_spec: MountSpec) -> Self {
-        mount_spec.read_only |= source.read_only == Some(true);
-        let NFSVolumeSource { server, path, .. } = source;
+        let NFSVolumeSource {
+            server,
+            path,
+            read_only,
+        } = source;
+        mount_spec.read_only |= read_only == Some(true);
         let is_ipv6 = server.parse::<std::net::Ipv6Addr>().is_ok();
         Self {
             export: if is_ipv6 {

@@ -1,5 +1,6 @@
 //! `configMap`, `secret`, `downwardAPI` and `projected`: files made from API objects, and kept current.
 
+mod access;
 mod atomic_writer;
 mod sources;
 mod throttle;
@@ -7,21 +8,21 @@ pub(super) mod token;
 
 use component::blocking;
 use k8s_openapi::api::core::v1::{
-    ConfigMapProjection, DownwardAPIProjection, SecretProjection, Volume, VolumeProjection,
+    ConfigMapProjection, ConfigMapVolumeSource, DownwardAPIProjection, DownwardAPIVolumeSource,
+    ProjectedVolumeSource, SecretProjection, SecretVolumeSource, VolumeProjection,
 };
 
+use self::access::FileAccess;
 use self::atomic_writer::Files;
 use self::sources::Source;
 use self::throttle::UpdateThrottle;
 use super::empty_dir::{Medium, VolumeDirectory};
 use super::error::Error;
-use super::references::mount_points_inside;
-
 use super::host::ownership::FsGroup;
+use super::kind::ProjectionSource;
+use super::references::mount_points_inside;
 use super::task::{MountKind, MountedVolume, Mounter, VolumeTask};
 use super::{layout, sub_path};
-
-const DEFAULT_MODE: i32 = 0o644;
 
 #[derive(Clone, Copy, PartialEq)]
 enum ProjectionKind {
@@ -45,7 +46,7 @@ impl ProjectionKind {
 pub(super) struct Projection {
     kind: ProjectionKind,
     sources: Box<[Source]>,
-    default_mode: i32,
+    defaults: FileAccess,
     mounted: MountedVolume,
     throttle: UpdateThrottle,
     /// Whether a source has changed since the files were last built.
@@ -53,21 +54,20 @@ pub(super) struct Projection {
 }
 
 impl Projection {
-    /// `None` for a volume of another type.
-    pub(super) fn new(task: &VolumeTask, volume: &Volume) -> Option<Self> {
-        let (kind, default_mode, sources) = as_projected(volume.clone())?;
+    pub(super) fn new(task: &VolumeTask, source: ProjectionSource) -> Self {
+        let (kind, defaults, sources) = as_projected(source);
         let path = task.paths.volume(kind.plugin(), &task.name);
-        Some(Self {
+        Self {
             kind,
             sources: sources
                 .into_iter()
-                .filter_map(|source| Source::new(task, source))
+                .flat_map(|source| Source::all_in(task, source))
                 .collect(),
-            default_mode: default_mode.unwrap_or(DEFAULT_MODE),
+            defaults,
             mounted: MountedVolume::new(task, path, MountKind::Projection),
             throttle: UpdateThrottle::new(),
             is_outdated: false,
-        })
+        }
     }
 }
 
@@ -77,7 +77,7 @@ impl Mounter for Projection {
         let parts = self
             .sources
             .iter_mut()
-            .map(|source| source.files(task, self.default_mode));
+            .map(|source| source.files(task, self.defaults));
         // If two sources have the same path, the later one wins.
         let mut files = Files::new();
         for part in task
@@ -94,6 +94,7 @@ impl Mounter for Projection {
             } else {
                 Medium::memory(task, None)
             },
+            mode: None,
             group: FsGroup::of(&task.pod()).map(FsGroup::read_only),
         };
         let nested_mount_points = mount_points_inside(&task.pod(), &task.name);
@@ -135,36 +136,71 @@ impl Mounter for Projection {
 }
 
 /// Treats a `configMap`, `secret` or `downwardAPI` volume as a `projected` volume with one source.
-/// Returns the kind, the default mode and the sources.
-fn as_projected(volume: Volume) -> Option<(ProjectionKind, Option<i32>, Vec<VolumeProjection>)> {
+fn as_projected(source: ProjectionSource) -> (ProjectionKind, FileAccess, Vec<VolumeProjection>) {
     let mut projection = VolumeProjection::default();
-    let (kind, default_mode) = if let Some(source) = volume.config_map {
-        projection.config_map = Some(ConfigMapProjection {
-            name: source.name,
-            items: source.items,
-            optional: source.optional,
-        });
-        (ProjectionKind::ConfigMap, source.default_mode)
-    } else if let Some(source) = volume.secret {
-        let name = source.secret_name.unwrap_or_default();
-        projection.secret = Some(SecretProjection {
-            name,
-            items: source.items,
-            optional: source.optional,
-        });
-        (ProjectionKind::Secret, source.default_mode)
-    } else if let Some(source) = volume.downward_api {
-        projection.downward_api = Some(DownwardAPIProjection {
-            items: source.items,
-        });
-        (ProjectionKind::DownwardApi, source.default_mode)
-    } else {
-        let source = volume.projected?;
-        return Some((
-            ProjectionKind::Projected,
-            source.default_mode,
-            source.sources.unwrap_or_default(),
-        ));
+    let (kind, defaults) = match source {
+        ProjectionSource::ConfigMap(source) => {
+            let ConfigMapVolumeSource {
+                name,
+                items,
+                optional,
+                default_mode,
+                default_user,
+            } = source.clone();
+            projection.config_map = Some(ConfigMapProjection {
+                name,
+                items,
+                optional,
+            });
+            (
+                ProjectionKind::ConfigMap,
+                FileAccess::new(default_mode, default_user),
+            )
+        }
+        ProjectionSource::Secret(source) => {
+            let SecretVolumeSource {
+                secret_name,
+                items,
+                optional,
+                default_mode,
+                default_user,
+            } = source.clone();
+            let name = secret_name.unwrap_or_default();
+            projection.secret = Some(SecretProjection {
+                name,
+                items,
+                optional,
+            });
+            (
+                ProjectionKind::Secret,
+                FileAccess::new(default_mode, default_user),
+            )
+        }
+        ProjectionSource::DownwardApi(source) => {
+            let DownwardAPIVolumeSource {
+                items,
+                default_mode,
+                default_user,
+            } = source.clone();
+            projection.downward_api = Some(DownwardAPIProjection { items });
+            (
+                ProjectionKind::DownwardApi,
+                FileAccess::new(default_mode, default_user),
+            )
+        }
+        ProjectionSource::Projected(source) => {
+            let ProjectedVolumeSource {
+                sources,
+                default_mode,
+                default_user,
+            } = source.clone();
+            let defaults = FileAccess::new(default_mode, default_user);
+            return (
+                ProjectionKind::Projected,
+                defaults,
+                sources.unwrap_or_default(),
+            );
+        }
     };
-    Some((kind, default_mode, vec![projection]))
+    (kind, defaults, vec![projection])
 }

@@ -1,30 +1,33 @@
 //! Where the files of a projection come from.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{
-    ConfigMap, DownwardAPIVolumeFile, KeyToPath, Pod, Secret, VolumeProjection,
+    ConfigMap, ConfigMapProjection, DownwardAPIProjection, DownwardAPIVolumeFile, KeyToPath,
+    ObjectFieldSelector, Pod, ResourceFieldSelector, Secret, SecretProjection,
+    ServiceAccountTokenProjection, VolumeProjection,
 };
 use tokio::sync::watch;
 
+use super::access::FileAccess;
 use super::atomic_writer::{File, Files};
-
 use super::token::Token;
 use crate::sources::objects::WatchedObject;
-use crate::spec::{PodExt, downward_api};
+use crate::spec::downward_api;
 use crate::volumes::error::{Error, failed_precondition};
-use crate::volumes::host::ownership::FsGroup;
 use crate::volumes::task::{VolumeTask, changed};
-
-const PRIVATE_TOKEN_MODE: i32 = 0o600;
 
 pub(super) enum Source {
     ConfigMap(WatchedObject<ConfigMap>, KeySelection),
     Secret(WatchedObject<Secret>, KeySelection),
     DownwardApi(watch::Receiver<Arc<Pod>>, Vec<DownwardAPIVolumeFile>),
-    /// The token, and the path of its file.
-    Token(Token, String),
+    Token {
+        token: Token,
+        path: String,
+        user: Option<i64>,
+    },
 }
 
 /// Which keys of an object become files.
@@ -60,79 +63,84 @@ impl ObjectKind {
 }
 
 impl Source {
-    pub(super) fn new(task: &VolumeTask, spec: VolumeProjection) -> Option<Self> {
-        let objects = &task.context.objects;
-        let keys = |kind, name: &str, items: Option<_>, optional| KeySelection {
-            kind,
-            name: name.to_owned(),
-            items: items.unwrap_or_default(),
-            optional: optional == Some(true),
-        };
-        Some(if let Some(spec) = spec.config_map {
-            let keys = keys(ObjectKind::ConfigMap, &spec.name, spec.items, spec.optional);
-            Self::ConfigMap(objects.config_map(&task.namespace, &spec.name), keys)
-        } else if let Some(spec) = spec.secret {
-            Self::Secret(
-                objects.secret(&task.namespace, &spec.name),
-                keys(ObjectKind::Secret, &spec.name, spec.items, spec.optional),
-            )
-        } else if let Some(spec) = spec.downward_api {
-            Self::DownwardApi(task.pod.clone(), spec.items.unwrap_or_default())
-        } else {
-            let spec = spec.service_account_token?;
-            Self::Token(
-                Token::new(spec.audience.unwrap_or_default(), spec.expiration_seconds),
-                spec.path,
-            )
-        })
+    /// The API server lets an entry of `sources` have only one.
+    pub(super) fn all_in(task: &VolumeTask, spec: VolumeProjection) -> impl Iterator<Item = Self> {
+        let VolumeProjection {
+            config_map,
+            secret,
+            downward_api,
+            service_account_token,
+            // A pod with these is refused.
+            cluster_trust_bundle: _,
+            pod_certificate: _,
+        } = spec;
+        let sources = [
+            config_map.map(|spec| Self::config_map(task, spec)),
+            secret.map(|spec| Self::secret(task, spec)),
+            downward_api.map(|DownwardAPIProjection { items }| {
+                Self::DownwardApi(task.pod.clone(), items.unwrap_or_default())
+            }),
+            service_account_token.map(Self::token),
+        ];
+        sources.into_iter().flatten()
+    }
+
+    fn config_map(task: &VolumeTask, spec: ConfigMapProjection) -> Self {
+        let ConfigMapProjection {
+            name,
+            items,
+            optional,
+        } = spec;
+        Self::ConfigMap(
+            task.context.objects.config_map(&task.namespace, &name),
+            KeySelection::new(ObjectKind::ConfigMap, name, items, optional),
+        )
+    }
+
+    fn secret(task: &VolumeTask, spec: SecretProjection) -> Self {
+        let SecretProjection {
+            name,
+            items,
+            optional,
+        } = spec;
+        Self::Secret(
+            task.context.objects.secret(&task.namespace, &name),
+            KeySelection::new(ObjectKind::Secret, name, items, optional),
+        )
+    }
+
+    fn token(spec: ServiceAccountTokenProjection) -> Self {
+        let ServiceAccountTokenProjection {
+            audience,
+            expiration_seconds,
+            path,
+            user,
+        } = spec;
+        let token = Token::new(audience.unwrap_or_default(), expiration_seconds);
+        Self::Token { token, path, user }
     }
 
     pub(super) async fn files(
         &mut self,
         task: &VolumeTask,
-        default_mode: i32,
+        defaults: FileAccess,
     ) -> Result<Files, Error> {
         match self {
             Self::ConfigMap(watched, keys) => keys.select(
                 watched.get().await?.as_deref().map(config_map_data),
-                default_mode,
+                defaults,
             ),
-            Self::Secret(watched, keys) => keys.select(
-                watched.get().await?.as_deref().map(secret_data),
-                default_mode,
-            ),
+            Self::Secret(watched, keys) => {
+                keys.select(watched.get().await?.as_deref().map(secret_data), defaults)
+            }
             Self::DownwardApi(pod, items) => {
                 let pod = pod.borrow_and_update().clone();
-                let file = |item: &DownwardAPIVolumeFile| {
-                    let data = downward_value(task, &pod, item)?.into_bytes();
-                    Ok((
-                        item.path.as_str().into(),
-                        File::new(data, item.mode.unwrap_or(default_mode)),
-                    ))
-                };
+                let file = |item| downward_file(task, &pod, item, defaults);
                 items.iter().map(file).collect()
             }
-            Self::Token(token, path) => {
-                let owner = common_run_as_user(&task.pod());
-                let group = FsGroup::of(&task.pod());
-                // If the user or group that reads the token is known, deny access to everyone else.
-                let mode = if owner.is_some() || group.is_some() {
-                    PRIVATE_TOKEN_MODE
-                } else {
-                    default_mode
-                };
-                let file = File {
-                    owner,
-                    ..File::new(
-                        token
-                            .get(task)
-                            .await?
-                            .token
-                            .unwrap_or_default()
-                            .into_bytes(),
-                        mode,
-                    )
-                };
+            Self::Token { token, path, user } => {
+                let token = token.get(task).await?.token.unwrap_or_default();
+                let file = defaults.for_credential(&task.pod(), *user).file(token)?;
                 Ok([(path.as_str().into(), file)].into())
             }
         }
@@ -144,7 +152,7 @@ impl Source {
             Self::Secret(watched, _) => watched.changed().await,
             Self::DownwardApi(pod, items) if items.iter().any(can_change) => changed(pod).await,
             Self::DownwardApi(..) => std::future::pending().await,
-            Self::Token(token, _) => token.due().await,
+            Self::Token { token, .. } => token.due().await,
         }
     }
 }
@@ -176,48 +184,49 @@ fn secret_data(secret: &Secret) -> Data<'_> {
 }
 
 impl KeySelection {
-    fn select(&self, data: Option<Data>, default_mode: i32) -> Result<Files, Error> {
+    fn new(
+        kind: ObjectKind,
+        name: String,
+        items: Option<Vec<KeyToPath>>,
+        optional: Option<bool>,
+    ) -> Self {
+        Self {
+            kind,
+            name,
+            items: items.unwrap_or_default(),
+            optional: optional == Some(true),
+        }
+    }
+
+    fn select(&self, data: Option<Data>, defaults: FileAccess) -> Result<Files, Error> {
         let data = match data {
             Some(data) => data,
             None if self.optional => Data::new(),
             None => failed_precondition!("{} {:?} not found", self.kind.as_str(), self.name),
         };
         if self.items.is_empty() {
-            return Ok(data
+            return data
                 .iter()
-                .map(|(key, value)| (key.into(), File::new(value.to_vec(), default_mode)))
-                .collect());
+                .map(|(key, value)| Ok((key.into(), defaults.file(*value)?)))
+                .collect();
         }
         let mut files = Files::new();
-        for item in &self.items {
-            match data.get(item.key.as_str()) {
+        for KeyToPath {
+            key,
+            path,
+            mode,
+            user,
+        } in &self.items
+        {
+            match data.get(key.as_str()) {
                 Some(value) => {
-                    files.insert(
-                        item.path.as_str().into(),
-                        File::new(value.to_vec(), item.mode.unwrap_or(default_mode)),
-                    );
+                    files.insert(path.into(), defaults.for_item(*mode, *user).file(*value)?);
                 }
                 None if self.optional => {}
-                None => failed_precondition!("{}: {}", self.kind.missing_key_message(), item.key),
+                None => failed_precondition!("{}: {key}", self.kind.missing_key_message()),
             }
         }
         Ok(files)
-    }
-}
-
-/// The user that all of the pod's containers run as, if the spec sets one.
-fn common_run_as_user(pod: &Pod) -> Option<u32> {
-    let pod_context = pod.pod_spec().security_context.as_ref();
-    let pod_user = pod_context.and_then(|context| context.run_as_user);
-    let mut users = pod.init_and_regular_containers().map(|container| {
-        let context = container.security_context.as_ref();
-        context.and_then(|context| context.run_as_user).or(pod_user)
-    });
-    let first = users.next()??;
-    if users.all(|owner| owner == Some(first)) {
-        first.try_into().ok()
-    } else {
-        None
     }
 }
 
@@ -229,20 +238,41 @@ fn can_change(item: &DownwardAPIVolumeFile) -> bool {
         .is_none_or(|field| !immutable.contains(&field.field_path.as_str()))
 }
 
-fn downward_value(
+fn downward_file(
     task: &VolumeTask,
     pod: &Pod,
     item: &DownwardAPIVolumeFile,
-) -> Result<String, Error> {
-    let value = match (&item.field_ref, &item.resource_field_ref) {
-        (Some(field), _) => downward_api::field_ref(pod, &field.field_path),
+    defaults: FileAccess,
+) -> Result<(PathBuf, File), Error> {
+    let DownwardAPIVolumeFile {
+        path,
+        field_ref,
+        resource_field_ref,
+        mode,
+        user,
+    } = item;
+    let value = match (field_ref, resource_field_ref) {
+        (
+            Some(ObjectFieldSelector {
+                api_version: _,
+                field_path,
+            }),
+            _,
+        ) => downward_api::field_ref(pod, field_path),
         (None, Some(resource)) => {
+            // The call below reads all three.
+            let ResourceFieldSelector {
+                container_name: _,
+                divisor: _,
+                resource: _,
+            } = resource;
             downward_api::resource_field_ref(pod, "", resource, &task.context.allocatable)
         }
-        (None, None) => failed_precondition!(
-            "the file {:?} has neither fieldRef nor resourceFieldRef",
-            item.path
-        ),
+        (None, None) => {
+            failed_precondition!("the file {path:?} has neither fieldRef nor resourceFieldRef")
+        }
     };
-    value.map_err(|error| Error::FailedPrecondition(format!("the file {:?}: {error}", item.path)))
+    let value =
+        value.map_err(|error| Error::FailedPrecondition(format!("the file {path:?}: {error}")))?;
+    Ok((path.into(), defaults.for_item(*mode, *user).file(value)?))
 }
