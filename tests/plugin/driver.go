@@ -12,6 +12,7 @@ package main
 import (
 	"bytes"
 	"fmt"
+	"hash/crc32"
 	"net"
 	"os"
 	"path"
@@ -149,7 +150,7 @@ func (d *driver) unstage(request *VolumeAtPath) error {
 	publications, err := os.ReadDir(d.folder + "/published")
 	check(err)
 	for _, publication := range publications {
-		if strings.HasPrefix(publication.Name(), request.VolumeId+"@") {
+		if strings.HasPrefix(publication.Name(), fileName(request.VolumeId)+"@") {
 			return d.fault("%s was unstaged while it was published", request.VolumeId)
 		}
 	}
@@ -157,13 +158,18 @@ func (d *driver) unstage(request *VolumeAtPath) error {
 }
 
 func (d *driver) volume(handle string) string {
-	folder := d.folder + "/volumes/" + handle
+	folder := d.folder + "/volumes/" + fileName(handle)
 	check(os.MkdirAll(folder, 0o755))
 	return folder
 }
 
 func (d *driver) publication(handle, target string) string {
-	return d.folder + "/published/" + handle + "@" + strings.ReplaceAll(strings.TrimPrefix(target, kubeletFolder), "/", "_")
+	return fmt.Sprintf("%s/published/%s@%x", d.folder, fileName(handle), crc32.ChecksumIEEE([]byte(target)))
+}
+
+// The handles of in-tree volumes have slashes.
+func fileName(handle string) string {
+	return strings.ReplaceAll(handle, "/", "_")
 }
 
 func (d *driver) fault(format string, handle string) error {
@@ -208,7 +214,7 @@ func unmount(target string) error {
 func isMounted(target string) bool {
 	table, err := os.ReadFile("/proc/self/mounts")
 	check(err)
-	return bytes.Contains(table, []byte(" "+target+" "))
+	return bytes.Contains(table, []byte(" "+strings.ReplaceAll(target, " ", `\040`)+" "))
 }
 
 func exists(name string) bool {

@@ -29,8 +29,13 @@ pub struct CsiDriver<'a> {
 impl<'a> CsiDriver<'a> {
     /// Creates the `CSIDriver` object with these fields in its spec, and does not start the driver's pod.
     pub fn create_object(test: &'a Test, node: &'a Node, settings: &str) -> Self {
+        Self::create_named(test, node, &test.namespace, settings)
+    }
+
+    /// As [`Self::create_object`], to stand in for a real driver. Only one test may use each name.
+    pub fn create_named(test: &'a Test, node: &'a Node, name: &str, settings: &str) -> Self {
         lab::push_storage_images();
-        let name = test.namespace.clone();
+        let name = name.to_owned();
         let spec = merged(json!({"attachRequired": false}), settings);
         test.apply(
             json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": name}, "spec": spec}),
@@ -177,7 +182,7 @@ impl Drop for CsiDriver<'_> {
             );
         }
         let other_pods = || {
-            api::list("Pod", &self.name, "")
+            api::list("Pod", &self.test.namespace, "")
                 .into_iter()
                 .filter(|pod| pod.name() != "driver")
         };

@@ -50,8 +50,7 @@ impl PodVolumes {
             if let Some(path) = sub_path_of(spec, env)? {
                 let target = self
                     .paths()
-                    .sub_paths()
-                    .join(&volume.name)
+                    .sub_paths_of(&volume.name)
                     .join(&container.name)
                     .join(index.to_string());
                 mount.host_path = target.to_string_lossy().into_owned();

@@ -3,10 +3,13 @@
 //! Both types are destructured in full, as is each source where it is used, so that a new field stops the build.
 
 use k8s_openapi::api::core::v1::{
-    CSIPersistentVolumeSource, CSIVolumeSource, ConfigMapVolumeSource, DownwardAPIVolumeSource,
-    EmptyDirVolumeSource, EphemeralVolumeSource, HostPathVolumeSource, LocalVolumeSource,
-    NFSVolumeSource, PersistentVolumeClaimVolumeSource, PersistentVolumeSpec,
-    ProjectedVolumeSource, SecretVolumeSource, Volume,
+    AWSElasticBlockStoreVolumeSource, AzureDiskVolumeSource, AzureFilePersistentVolumeSource,
+    AzureFileVolumeSource, CSIPersistentVolumeSource, CSIVolumeSource,
+    CinderPersistentVolumeSource, CinderVolumeSource, ConfigMapVolumeSource,
+    DownwardAPIVolumeSource, EmptyDirVolumeSource, EphemeralVolumeSource,
+    GCEPersistentDiskVolumeSource, HostPathVolumeSource, LocalVolumeSource, NFSVolumeSource,
+    PersistentVolumeClaimVolumeSource, PersistentVolumeSpec, PortworxVolumeSource,
+    ProjectedVolumeSource, SecretVolumeSource, Volume, VsphereVirtualDiskVolumeSource,
 };
 
 pub(super) enum VolumeKind<'a> {
@@ -18,6 +21,7 @@ pub(super) enum VolumeKind<'a> {
     Image,
     Claim(ClaimSource<'a>),
     Projection(ProjectionSource<'a>),
+    InTree(InTreeSource<'a>),
 }
 
 #[derive(Clone, Copy)]
@@ -39,17 +43,25 @@ pub(super) enum PersistentKind<'a> {
     Nfs(&'a NFSVolumeSource),
     Local(&'a LocalVolumeSource),
     Csi(&'a CSIPersistentVolumeSource),
+    InTree(InTreeSource<'a>),
+}
+
+/// The kinds that CSI migration hands to a driver.
+#[derive(Clone, Copy)]
+pub(super) enum InTreeSource<'a> {
+    AwsEbs(&'a AWSElasticBlockStoreVolumeSource),
+    AzureDisk(&'a AzureDiskVolumeSource),
+    AzureFile(&'a AzureFileVolumeSource),
+    PersistentAzureFile(&'a AzureFilePersistentVolumeSource),
+    Cinder(&'a CinderVolumeSource),
+    PersistentCinder(&'a CinderPersistentVolumeSource),
+    GcePd(&'a GCEPersistentDiskVolumeSource),
+    Portworx(&'a PortworxVolumeSource),
+    Vsphere(&'a VsphereVirtualDiskVolumeSource),
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum UnsupportedKind {
-    AwsElasticBlockStore,
-    AzureDisk,
-    AzureFile,
-    Cinder,
-    GcePersistentDisk,
-    PortworxVolume,
-    VsphereVolume,
     Cephfs,
     Fc,
     FlexVolume,
@@ -114,6 +126,15 @@ impl<'a> VolumeKind<'a> {
             downward_api.as_ref().map(ProjectionSource::DownwardApi),
             projected.as_ref().map(ProjectionSource::Projected),
         ];
+        let in_tree = [
+            aws_elastic_block_store.as_ref().map(InTreeSource::AwsEbs),
+            azure_disk.as_ref().map(InTreeSource::AzureDisk),
+            azure_file.as_ref().map(InTreeSource::AzureFile),
+            cinder.as_ref().map(InTreeSource::Cinder),
+            gce_persistent_disk.as_ref().map(InTreeSource::GcePd),
+            portworx_volume.as_ref().map(InTreeSource::Portworx),
+            vsphere_volume.as_ref().map(InTreeSource::Vsphere),
+        ];
         let others = [
             empty_dir.as_ref().map(Self::EmptyDir),
             image.as_ref().and(Some(Self::Image)),
@@ -122,19 +143,6 @@ impl<'a> VolumeKind<'a> {
             csi.as_ref().map(Self::Csi),
         ];
         refuse([
-            (
-                aws_elastic_block_store.is_some(),
-                UnsupportedKind::AwsElasticBlockStore,
-            ),
-            (azure_disk.is_some(), UnsupportedKind::AzureDisk),
-            (azure_file.is_some(), UnsupportedKind::AzureFile),
-            (cinder.is_some(), UnsupportedKind::Cinder),
-            (
-                gce_persistent_disk.is_some(),
-                UnsupportedKind::GcePersistentDisk,
-            ),
-            (portworx_volume.is_some(), UnsupportedKind::PortworxVolume),
-            (vsphere_volume.is_some(), UnsupportedKind::VsphereVolume),
             (cephfs.is_some(), UnsupportedKind::Cephfs),
             (fc.is_some(), UnsupportedKind::Fc),
             (flex_volume.is_some(), UnsupportedKind::FlexVolume),
@@ -153,8 +161,9 @@ impl<'a> VolumeKind<'a> {
         ])?;
         let claims = claims.into_iter().flatten().map(Self::Claim);
         let projections = projections.into_iter().flatten().map(Self::Projection);
+        let in_tree = in_tree.into_iter().flatten().map(Self::InTree);
         let others = others.into_iter().flatten();
-        only_source(others.chain(claims).chain(projections))
+        only_source(others.chain(claims).chain(projections).chain(in_tree))
     }
 }
 
@@ -197,19 +206,6 @@ impl<'a> PersistentKind<'a> {
             vsphere_volume,
         } = spec;
         refuse([
-            (
-                aws_elastic_block_store.is_some(),
-                UnsupportedKind::AwsElasticBlockStore,
-            ),
-            (azure_disk.is_some(), UnsupportedKind::AzureDisk),
-            (azure_file.is_some(), UnsupportedKind::AzureFile),
-            (cinder.is_some(), UnsupportedKind::Cinder),
-            (
-                gce_persistent_disk.is_some(),
-                UnsupportedKind::GcePersistentDisk,
-            ),
-            (portworx_volume.is_some(), UnsupportedKind::PortworxVolume),
-            (vsphere_volume.is_some(), UnsupportedKind::VsphereVolume),
             (cephfs.is_some(), UnsupportedKind::Cephfs),
             (fc.is_some(), UnsupportedKind::Fc),
             (flex_volume.is_some(), UnsupportedKind::FlexVolume),
@@ -225,13 +221,23 @@ impl<'a> PersistentKind<'a> {
             (scale_io.is_some(), UnsupportedKind::ScaleIo),
             (storageos.is_some(), UnsupportedKind::Storageos),
         ])?;
+        let in_tree = [
+            aws_elastic_block_store.as_ref().map(InTreeSource::AwsEbs),
+            azure_disk.as_ref().map(InTreeSource::AzureDisk),
+            azure_file.as_ref().map(InTreeSource::PersistentAzureFile),
+            cinder.as_ref().map(InTreeSource::PersistentCinder),
+            gce_persistent_disk.as_ref().map(InTreeSource::GcePd),
+            portworx_volume.as_ref().map(InTreeSource::Portworx),
+            vsphere_volume.as_ref().map(InTreeSource::Vsphere),
+        ];
         let others = [
             host_path.as_ref().map(Self::HostPath),
             nfs.as_ref().map(Self::Nfs),
             local.as_ref().map(Self::Local),
             csi.as_ref().map(Self::Csi),
         ];
-        only_source(others.into_iter().flatten())
+        let in_tree = in_tree.into_iter().flatten().map(Self::InTree);
+        only_source(others.into_iter().flatten().chain(in_tree))
     }
 }
 

@@ -71,8 +71,9 @@ impl PodPaths {
         self.0.join("volumes")
     }
 
+    /// The name of an inline in-tree volume is made from its disk's ID, which may have slashes.
     pub(super) fn volume(&self, plugin: &str, name: &str) -> PathBuf {
-        self.volumes().join(plugin).join(name)
+        self.volumes().join(plugin).join(name.replace('/', "~"))
     }
 
     /// Holds a directory per plugin, and in that a link per raw block device.
@@ -86,6 +87,11 @@ impl PodPaths {
 
     pub(super) fn sub_paths(&self) -> PathBuf {
         self.0.join("volume-subpaths")
+    }
+
+    /// Holds a directory per container. Upstream does not replace the slashes of a name here.
+    pub(super) fn sub_paths_of(&self, volume: &str) -> PathBuf {
+        self.sub_paths().join(volume.trim_start_matches('/'))
     }
 
     /// A file that records that an emptyDir has its mode and owner. If it is missing, they are set again.

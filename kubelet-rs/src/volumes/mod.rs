@@ -15,6 +15,7 @@ mod kind;
 mod layout;
 mod limiter;
 mod manager;
+mod migration;
 mod on_disk;
 mod persistent;
 mod pod_volumes;

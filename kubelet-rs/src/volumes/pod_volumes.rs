@@ -16,6 +16,7 @@ use tracing::Instrument;
 
 use super::context::Context;
 use super::csi::driver::Drivers;
+use super::csi::in_tree;
 use super::csi::mounter::CsiMounter;
 use super::empty_dir::EmptyDir;
 use super::error::{Error, failed_precondition};
@@ -244,6 +245,10 @@ fn keep_mounted(task: &VolumeTask) -> Option<BoxFuture<'_, ()>> {
         Ok(VolumeKind::Projection(source)) => {
             task.keep_mounted(Projection::new(task, source)).boxed()
         }
+        Ok(VolumeKind::InTree(source)) => match in_tree::mounter(task, source) {
+            Ok(csi) => task.keep_mounted(csi).boxed(),
+            Err(error) => task.keep_mounted(Refused(error.to_string())).boxed(),
+        },
         Err(refusal) => task.keep_mounted(Refused(refusal)).boxed(),
     })
 }

@@ -65,17 +65,6 @@ pub(super) fn refusal(field: &str, kind: UnsupportedKind) -> String {
             return format!("{field} has no source of a kind that kubelet-rs knows");
         }
         UnsupportedKind::Several => return format!("{field} has more than one source"),
-        UnsupportedKind::AwsElasticBlockStore => {
-            ("awsElasticBlockStore", driver("ebs.csi.aws.com"))
-        }
-        UnsupportedKind::AzureDisk => ("azureDisk", driver("disk.csi.azure.com")),
-        UnsupportedKind::AzureFile => ("azureFile", driver("file.csi.azure.com")),
-        UnsupportedKind::Cinder => ("cinder", driver("cinder.csi.openstack.org")),
-        UnsupportedKind::GcePersistentDisk => {
-            ("gcePersistentDisk", driver("pd.csi.storage.gke.io"))
-        }
-        UnsupportedKind::PortworxVolume => ("portworxVolume", driver("pxd.portworx.com")),
-        UnsupportedKind::VsphereVolume => ("vsphereVolume", driver("csi.vsphere.vmware.com")),
         UnsupportedKind::Cephfs => ("cephfs", driver("cephfs.csi.ceph.com")),
         UnsupportedKind::Iscsi => ("iscsi", driver("iscsi.csi.k8s.io")),
         UnsupportedKind::PhotonPersistentDisk => {

@@ -8,6 +8,7 @@ mod csi_faults;
 mod csi_registration;
 mod data_safety;
 mod empty_dir_and_host_path;
+mod in_tree;
 mod mounts;
 mod newer_fields;
 mod postgres;

@@ -3,6 +3,7 @@
 mod attachment;
 pub(super) mod driver;
 mod expansion;
+pub(super) mod in_tree;
 pub(super) mod mounter;
 pub(super) mod node_info;
 mod paths;

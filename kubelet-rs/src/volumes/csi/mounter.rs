@@ -50,7 +50,7 @@ pub(crate) struct CsiMounter {
     target: PathBuf,
     /// What containers mount: the target path or, for a block volume, a symlink to it.
     mounted: MountedVolume,
-    /// `None` for an inline volume.
+    /// `None` for a volume that has no claim.
     expansion: Option<Expansion>,
     /// Whether containers can use the volume; unknown before the first attempt.
     is_mounted_for_pod: Option<bool>,
@@ -78,7 +78,22 @@ impl CsiMounter {
         mount_spec: MountSpec,
         claim: &str,
     ) -> Self {
-        Self::new(task, source, mount_spec, Some(Expansion::new(claim)))
+        Self {
+            expansion: Some(Expansion::new(claim)),
+            ..Self::new(task, source, mount_spec, LifecycleMode::Persistent)
+        }
+    }
+
+    /// `read_only` applies to containers, even if the driver mounts the volume writable.
+    pub(super) fn migrated_inline(
+        task: &VolumeTask,
+        source: CSIPersistentVolumeSource,
+        mount_spec: MountSpec,
+        read_only: bool,
+    ) -> Self {
+        let mut mounter = Self::new(task, source, mount_spec, LifecycleMode::Persistent);
+        mounter.mounted.read_only |= read_only;
+        mounter
     }
 
     pub(crate) fn inline(task: &VolumeTask, source: CSIVolumeSource) -> Self {
@@ -102,14 +117,19 @@ impl CsiMounter {
             node_publish_secret_ref: node_publish_secret_ref.map(secret),
             ..CSIPersistentVolumeSource::default()
         };
-        Self::new(task, source, MountSpec::inline(&task.name), None)
+        Self::new(
+            task,
+            source,
+            MountSpec::inline(&task.name),
+            LifecycleMode::Ephemeral,
+        )
     }
 
     fn new(
         task: &VolumeTask,
         source: CSIPersistentVolumeSource,
         mut mount_spec: MountSpec,
-        expansion: Option<Expansion>,
+        volume_lifecycle_mode: LifecycleMode,
     ) -> Self {
         let CSIPersistentVolumeSource {
             driver,
@@ -136,11 +156,7 @@ impl CsiMounter {
                 "csi-{}",
                 digest(&[volume_handle, driver, &context.node_name])
             ),
-            volume_lifecycle_mode: if expansion.is_some() {
-                LifecycleMode::Persistent
-            } else {
-                LifecycleMode::Ephemeral
-            },
+            volume_lifecycle_mode,
         };
         let name = &mount_spec.name;
         let target = if mount_spec.is_block {
@@ -157,6 +173,7 @@ impl CsiMounter {
         } else {
             MountedVolume::new(task, target.clone(), MountKind::Unmanaged)
         };
+        mounted.name.clone_from(name);
         mounted.read_only = mount_spec.read_only;
         Self {
             driver_object: context.objects.csi_driver(driver),
@@ -165,7 +182,7 @@ impl CsiMounter {
             volume_data,
             target,
             mounted,
-            expansion,
+            expansion: None,
             is_mounted_for_pod: None,
             published: None,
             tokens: Vec::new(),

@@ -22,6 +22,7 @@ use crate::sources::objects::WatchedObject;
 use crate::spec::api_values::EventReason;
 use crate::volumes::context::Context;
 use crate::volumes::error::Error;
+use crate::volumes::migration::{MIGRATED_PLUGINS, MIGRATED_PLUGINS_ANNOTATION};
 use crate::volumes::task::changed;
 
 const NODE_ID_ANNOTATION: &str = "csi.volume.kubernetes.io/nodeid";
@@ -139,7 +140,11 @@ async fn update(
         .owner_references()
         .iter()
         .any(|owner| Some(&owner.uid) == node.metadata.uid.as_ref());
-    if csi_node.spec.drivers != wanted || !is_owned {
+    let migrated = MIGRATED_PLUGINS.join(",");
+    let is_annotated = csi_node.annotations().get(MIGRATED_PLUGINS_ANNOTATION) == Some(&migrated);
+    if csi_node.spec.drivers != wanted || !is_owned || !is_annotated {
+        let annotations = csi_node.annotations_mut();
+        annotations.insert(MIGRATED_PLUGINS_ANNOTATION.to_owned(), migrated);
         csi_node.spec.drivers = wanted;
         csi_node.metadata.owner_references = Some(node.owner_ref(&()).into_iter().collect());
         match csi_node.metadata.name.replace(name.clone()) {

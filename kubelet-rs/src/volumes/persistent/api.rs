@@ -4,6 +4,7 @@ use component::Api;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 
 use crate::volumes::error::Error;
+use crate::volumes::migration::translate_persistent;
 use crate::volumes::task::VolumeTask;
 
 pub(crate) async fn get_claim(
@@ -15,8 +16,9 @@ pub(crate) async fn get_claim(
         .await
 }
 
+/// An in-tree volume is returned as its CSI equivalent.
 pub(crate) async fn get_volume(task: &VolumeTask, name: &str) -> Result<PersistentVolume, Error> {
     let get = |client| async { Api::all(client).get(name).await };
-    task.request(format!("read PersistentVolume {name:?}"), get)
-        .await
+    let volume = task.request(format!("read PersistentVolume {name:?}"), get);
+    translate_persistent(volume.await?)
 }

@@ -275,6 +275,7 @@ impl SourceMounter {
             PersistentKind::Csi(source) => {
                 Self::Csi(CsiMounter::persistent(task, source.clone(), mount_spec, claim).into())
             }
+            PersistentKind::InTree(_) => failed_precondition!("{volume} was not translated to CSI"),
             PersistentKind::Local(source) => Self::Local(Local::new(source.clone(), mount_spec)),
             PersistentKind::Nfs(_) | PersistentKind::HostPath(_) if mount_spec.is_block => {
                 failed_precondition!(
