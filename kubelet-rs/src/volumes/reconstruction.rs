@@ -18,6 +18,7 @@ pub(super) fn shared_volumes(root_dir: &Path) -> BTreeMap<String, SharedVolume> 
     let mut volumes = BTreeMap::<String, SharedVolume>::new();
     for staged in or_empty(StagedVolume::list(root_dir)) {
         let volume = volumes.entry(staged.data.unique_name()).or_default();
+        volume.selinux_label = staged.data.selinux_label.clone();
         volume.staging = Some(StagingMount::Csi(staged));
     }
     let disks = layout::local_disks(root_dir);
@@ -37,6 +38,7 @@ pub(super) fn shared_volumes(root_dir: &Path) -> BTreeMap<String, SharedVolume> 
                         continue;
                     };
                     let volume = volumes.entry(staged.data.unique_name()).or_default();
+                    volume.selinux_label = staged.data.selinux_label.clone();
                     volume.staging = Some(StagingMount::Csi(staged));
                     volume
                 }
@@ -57,4 +59,26 @@ pub(super) fn shared_volumes(root_dir: &Path) -> BTreeMap<String, SharedVolume> 
 fn or_empty<T>(list: Result<Vec<T>, Error>) -> Vec<T> {
     list.inspect_err(|error| tracing::warn!("looking for mounted volumes: {error}"))
         .unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_volume_keeps_the_selinux_label_that_it_was_mounted_with() {
+        let root = tempfile::tempdir().unwrap();
+        let directory = PodPaths::new(root.path(), &"a".into()).volume(layout::CSI, "data");
+        let data =
+            json!({"driverName": "d", "volumeHandle": "h", "seLinuxMountContext": "u:r:t:s0"});
+        std::fs::create_dir_all(&directory).unwrap();
+        std::fs::write(directory.join("vol_data.json"), data.to_string()).unwrap();
+        let volumes = shared_volumes(root.path());
+        assert_eq!(
+            volumes["kubernetes.io/csi/d^h"].selinux_label.as_deref(),
+            Some("u:r:t:s0")
+        );
+    }
 }

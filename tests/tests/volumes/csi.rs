@@ -272,6 +272,20 @@ fn fs_group_follows_the_drivers_policy_and_capability() {
 }
 
 #[test]
+fn a_node_without_selinux_asks_for_no_context_mount() {
+    let test = Test::new();
+    let node = first_node();
+    let driver = CsiDriver::deploy(&test, &node, "seLinuxMount: true", &[STAGE_UNSTAGE_VOLUME]);
+    let volume = driver.create_claim("data", "", "accessModes: [ReadWriteOncePod]");
+    let spec = "securityContext: {seLinuxOptions: {level: 's0:c1,c2'}}";
+    test.pod("a", with_volume(volume, spec)).until_ready();
+    for method in ["NodeStageVolume", "NodePublishVolume"] {
+        let request = driver.wait_for_call(method, 0);
+        assert_eq!(request["volumeCapability"]["mount"], json!({}));
+    }
+}
+
+#[test]
 fn a_read_write_once_pod_volume_has_one_pod_at_a_time() {
     let test = Test::new();
     let node = first_node();

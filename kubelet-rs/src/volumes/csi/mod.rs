@@ -11,6 +11,7 @@ pub(super) mod protocol;
 mod registration;
 mod requests;
 mod secrets;
+mod selinux;
 pub(super) mod staged;
 pub(super) mod stats;
 pub(super) mod unmount;

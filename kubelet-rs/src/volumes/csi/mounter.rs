@@ -21,6 +21,7 @@ use super::protocol::{
     NodeStageVolumeRequest,
 };
 use super::secrets::DriverSecret;
+use super::selinux::{self, FileLabel};
 use super::staged::StagedVolume;
 use super::unmount::remove_mount_point;
 use super::volume_data::{LifecycleMode, VolumeData};
@@ -157,6 +158,7 @@ impl CsiMounter {
                 digest(&[volume_handle, driver, &context.node_name])
             ),
             volume_lifecycle_mode,
+            selinux_label: None,
         };
         let name = &mount_spec.name;
         let target = if mount_spec.is_block {
@@ -201,6 +203,8 @@ impl CsiMounter {
         let driver_spec = self.driver_spec(task).await?;
         requests::check_lifecycle(&driver_spec, &self.volume_data)?;
         self.tokens = requests::tokens(&driver_spec);
+        self.mount_spec.selinux_label = self.selinux_label(task, &driver_spec).await?;
+        self.volume_data.selinux_label = self.mount_spec.selinux_label.clone();
         let capabilities = task.unless_stopped(driver.capabilities()).await??;
         let mut request = NodePublishVolumeRequest {
             volume_id: self.volume_data.volume_handle.clone(),
@@ -240,6 +244,34 @@ impl CsiMounter {
             capabilities,
             request,
         })
+    }
+
+    /// A volume that the pod has already keeps its label, even if the CSIDriver or a gate has changed since.
+    async fn selinux_label(
+        &self,
+        task: &VolumeTask,
+        driver_spec: &CSIDriverSpec,
+    ) -> Result<Option<String>, Error> {
+        let pod_entry = self.pod_entry();
+        if self.mount_spec.is_block
+            || self.volume_data.volume_lifecycle_mode == LifecycleMode::Ephemeral
+        {
+            return Ok(None);
+        }
+        match blocking(move || (VolumeData::read(&pod_entry), FileLabel::of_host())).await {
+            (Some(recorded), _) => Ok(recorded.selinux_label),
+            (None, Some(file_label)) if driver_spec.se_linux_mount == Some(true) => {
+                let features = task.context.features;
+                selinux::mount_label(
+                    features,
+                    &file_label,
+                    &task.pod(),
+                    &task.name,
+                    &self.mount_spec,
+                )
+            }
+            (None, _) => Ok(None),
+        }
     }
 
     /// Returns the staging path, which is empty if the driver does not stage.
@@ -424,6 +456,7 @@ impl CsiMounter {
         let group = FsGroup::of(&task.pod())
             .filter(|_| applies_fs_group && self.is_mounted_for_pod != Some(true));
         let target = self.target.clone();
+        let has_context = self.mount_spec.selinux_label.is_some();
         self.mounted.kind = blocking_on_own_thread(move || {
             if let Some(group) = group {
                 group.apply(&target)?;
@@ -432,7 +465,7 @@ impl CsiMounter {
             let has_labels = mounts::table()?.iter().any(|mount| {
                 mount.has_selinux_labels && Some(&mount.mount_point) == point.as_ref()
             });
-            Ok(if has_labels {
+            Ok(if has_labels && !has_context {
                 MountKind::Managed
             } else {
                 MountKind::Unmanaged

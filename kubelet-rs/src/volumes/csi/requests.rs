@@ -69,9 +69,16 @@ pub(super) fn capability(
         AccessType::Block(BlockVolume {})
     } else {
         let group = FsGroup::of(pod).filter(|_| capabilities.has(NodeCapability::VolumeMountGroup));
+        let label = mount_spec.selinux_label.as_ref();
+        let context = label.map(|label| format!("context=\"{label}\""));
         AccessType::Mount(MountVolume {
             fs_type: source.fs_type.clone().unwrap_or_default(),
-            mount_flags: mount_spec.mount_options.clone(),
+            mount_flags: mount_spec
+                .mount_options
+                .iter()
+                .cloned()
+                .chain(context)
+                .collect(),
             volume_mount_group: group.map(|group| group.id.to_string()).unwrap_or_default(),
         })
     };
@@ -158,6 +165,28 @@ fn attribute(key: &str, value: String) -> (String, String) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_selinux_label_is_the_last_mount_flag() {
+        let mount_spec = MountSpec {
+            mount_options: vec!["noatime".into()],
+            selinux_label: Some("u:r:t:s0:c1,c2".into()),
+            ..MountSpec::default()
+        };
+        let capability = capability(
+            &Default::default(),
+            &mount_spec,
+            &Default::default(),
+            &Pod::default(),
+        );
+        let Some(AccessType::Mount(mount)) = capability.access_type else {
+            panic!("not a file system")
+        };
+        assert_eq!(
+            mount.mount_flags,
+            ["noatime", r#"context="u:r:t:s0:c1,c2""#]
+        );
+    }
 
     #[test]
     fn tokens_go_among_the_secrets_only_if_the_driver_asks() {

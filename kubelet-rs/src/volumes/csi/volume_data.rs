@@ -27,6 +27,13 @@ pub(crate) struct VolumeData {
     pub(super) attachment_id: String,
     #[serde(default)]
     pub(super) volume_lifecycle_mode: LifecycleMode,
+    /// The label in the mount option `context`.
+    #[serde(
+        default,
+        rename = "seLinuxMountContext",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub(crate) selinux_label: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
@@ -63,9 +70,11 @@ impl VolumeData {
 
     /// Writes the file atomically and durably. Call this before any call to the driver that would need undoing.
     pub(super) fn write(&self, directory: &Path) -> Result<(), Error> {
-        if Self::read(directory)
-            .is_some_and(|existing| existing.unique_name() == self.unique_name())
-        {
+        let is_same = |existing: Self| {
+            existing.unique_name() == self.unique_name()
+                && existing.selinux_label == self.selinux_label
+        };
+        if Self::read(directory).is_some_and(is_same) {
             return Ok(());
         }
         create_dir_all(directory)?;
@@ -86,6 +95,16 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn the_selinux_label_has_upstreams_key_and_is_absent_if_there_is_none() {
+        for label in [Some(json!("u:r:t:s0")), None] {
+            let file =
+                json!({"driverName": "d", "volumeHandle": "h", "seLinuxMountContext": label});
+            let data: VolumeData = serde_json::from_value(file).unwrap();
+            assert_eq!(json!(data).get("seLinuxMountContext"), label.as_ref());
+        }
+    }
 
     #[test]
     fn any_lifecycle_mode_but_ephemeral_is_read_as_persistent() {

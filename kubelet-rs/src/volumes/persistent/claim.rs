@@ -131,6 +131,7 @@ impl ClaimMounter {
             mount_options: legacy_options
                 .or_else(|| spec.mount_options.clone())
                 .unwrap_or_default(),
+            selinux_label: None,
         };
         // Check this before touching the volume, or a disk that holds raw data could be formatted.
         check_volume_mode(&task.pod(), &task.name, mount_spec.is_block)?;

@@ -30,6 +30,8 @@ pub(crate) struct MountSpec {
     pub(crate) is_block: bool,
     pub(crate) access_modes: Vec<AccessMode>,
     pub(crate) mount_options: Vec<String>,
+    /// For `-o context=`. Only a CSI volume has one.
+    pub(crate) selinux_label: Option<String>,
 }
 
 impl MountSpec {

@@ -39,12 +39,15 @@ pub(crate) struct SharedVolume {
     /// Set before the first attempt to stage, because even a failed attempt may need undoing.
     pub(crate) staging: Option<StagingMount>,
     is_staged: bool,
+    /// The label that it is mounted with, which all of its pods must have.
+    pub(crate) selinux_label: Option<String>,
 }
 
 enum Request {
     AddPod {
         pod_uid: PodUid,
         is_exclusive: bool,
+        selinux_label: Option<String>,
     },
     Stage(StagingMount, BoxFuture<'static, Result<(), Error>>),
     RemovePod {
@@ -110,6 +113,7 @@ impl SharedVolumes {
             Request::AddPod {
                 pod_uid: uid.clone(),
                 is_exclusive: mount_spec.has_access_mode(AccessMode::ReadWriteOncePod),
+                selinux_label: mount_spec.selinux_label.clone(),
             },
         )
         .await
@@ -269,6 +273,7 @@ impl SharedVolume {
             Request::AddPod {
                 pod_uid,
                 is_exclusive,
+                selinux_label,
             } => {
                 let other = self
                     .pod_uids
@@ -280,6 +285,7 @@ impl SharedVolume {
                         "volume uses the ReadWriteOncePod access mode and is already in use by another pod ({other})"
                     );
                 }
+                self.set_selinux_label(&pod_uid, selinux_label)?;
                 self.pod_uids.insert(pod_uid);
             }
             Request::Stage(_, _) if self.is_staged => {}
@@ -315,6 +321,20 @@ impl SharedVolume {
                 self.pod_uids.insert(NO_POD.into());
             }
         }
+        Ok(())
+    }
+
+    /// The label can change only while the volume has no other pod and is not staged.
+    fn set_selinux_label(&mut self, pod_uid: &PodUid, label: Option<String>) -> Result<(), Error> {
+        let is_taken = self.staging.is_some() || self.pod_uids.iter().any(|other| other != pod_uid);
+        if is_taken && label != self.selinux_label {
+            failed_precondition!(
+                "conflicting SELinux labels of volume: {:?} and {:?}",
+                self.selinux_label.as_deref().unwrap_or_default(),
+                label.unwrap_or_default()
+            );
+        }
+        self.selinux_label = label;
         Ok(())
     }
 }
@@ -394,6 +414,32 @@ mod tests {
             .unwrap();
         assert!(!directory.exists());
         assert!(shared.in_use.borrow().is_empty() && shared.queues().is_empty());
+    }
+
+    #[tokio::test]
+    async fn a_pod_with_another_selinux_label_waits_until_the_volume_is_free() {
+        let shared = SharedVolumes::new(
+            Tasks::on_this_runtime(),
+            Drivers::default(),
+            BTreeMap::new(),
+        );
+        let add = async |pod: &str, label: Option<&str>| {
+            let mount_spec = MountSpec {
+                selinux_label: label.map(Into::into),
+                ..MountSpec::default()
+            };
+            shared.add_pod(NAME, &pod.into(), &mount_spec).await
+        };
+        add("a", Some("one")).await.unwrap();
+        add("b", Some("one")).await.unwrap();
+        assert!(add("c", None).await.is_err());
+        shared.remove_pod_from_all(&"a".into()).await;
+        assert_eq!(
+            add("c", Some("two")).await.unwrap_err().to_string(),
+            r#"conflicting SELinux labels of volume: "one" and "two""#
+        );
+        shared.remove_pod_from_all(&"b".into()).await;
+        add("c", Some("two")).await.unwrap();
     }
 
     #[tokio::test]
