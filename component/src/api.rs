@@ -55,6 +55,16 @@ impl<K: ApiObject> Api<K> {
         }
     }
 
+    /// Uses another version of the kind's API group. `K` must be able to hold that version's objects.
+    pub fn in_version(mut self, version: &str) -> Self {
+        let own = format!("/{}/", K::version(&()));
+        self.requests.url_path = self
+            .requests
+            .url_path
+            .replacen(&own, &format!("/{version}/"), 1);
+        self
+    }
+
     pub async fn get(&self, name: &str) -> Result<K> {
         let request = self.requests.get(name, &GetParams::default());
         decode_response(&self.send(request).await?)

@@ -52,7 +52,7 @@ fn discover() -> HashMap<String, (ApiResource, Scope)> {
     });
     let resources = discovery
         .groups()
-        .flat_map(|group| group.recommended_resources());
+        .flat_map(|group| group.resources_by_stability());
     resources
         .map(|(resource, capabilities)| (resource.kind.clone(), (resource, capabilities.scope)))
         .collect()

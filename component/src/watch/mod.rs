@@ -29,6 +29,15 @@ pub fn all<K: ApiObject>(
     unfold(Reflector::new(connection, selector), next).boxed()
 }
 
+/// As [`all`], but also yields each failed request.
+pub fn all_with_errors<K: ApiObject>(
+    connection: ClientHandle,
+    selector: Selector,
+) -> BoxStream<'static, Result<Event<K>, Error>> {
+    let next = async |mut reflector: Reflector<K>| Some((reflector.next().await, reflector));
+    unfold(Reflector::new(connection, selector), next).boxed()
+}
+
 /// Yields each version of one object, or `None` while it does not exist. An error does not mean that it is gone.
 pub fn named<K: ApiObject>(
     connection: ClientHandle,

@@ -171,7 +171,11 @@ impl<K: ApiObject> Reflector<K> {
 
     async fn api(&mut self) -> Api<K> {
         let client = self.connection.client_and_mark_seen().await;
-        Api::new(client, self.selector.namespace.as_deref())
+        let api = Api::new(client, self.selector.namespace.as_deref());
+        match self.selector.version {
+            Some(version) => api.in_version(version),
+            None => api,
+        }
     }
 
     async fn fetch_page(&mut self, token: String) -> Result<()> {

@@ -7,6 +7,8 @@ pub struct Selector {
     pub(super) namespace: Option<String>,
     pub(super) field_selector: Option<String>,
     pub(super) label_selector: Option<String>,
+    /// None for the version of the watched type.
+    pub(super) version: Option<&'static str>,
 }
 
 impl Selector {
@@ -22,6 +24,17 @@ impl Selector {
             label_selector: Some(selector.to_owned()),
             ..Self::default()
         }
+    }
+
+    pub fn in_namespace(mut self, namespace: &str) -> Self {
+        self.namespace = Some(namespace.to_owned());
+        self
+    }
+
+    /// See [`crate::Api::in_version`].
+    pub fn in_version(mut self, version: &'static str) -> Self {
+        self.version = Some(version);
+        self
     }
 
     pub fn by_name(namespace: Option<&str>, name: &str) -> Self {

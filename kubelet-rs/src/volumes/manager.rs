@@ -12,6 +12,7 @@ use super::csi::driver::Drivers;
 use super::csi::{node_info, volume_limit};
 use super::persistent::shared::SharedVolumes;
 use super::pod_volumes::{PodVolumes, PodVolumesByUid};
+use super::projection::trust_bundle_watch::TrustBundleCache;
 use super::reconstruction;
 use crate::ids::PodUid;
 use crate::plugins::PluginHandler;
@@ -22,6 +23,7 @@ pub(crate) struct VolumeManager {
     pub(super) context: Arc<Context>,
     pub(super) drivers: Drivers,
     pub(super) shared: SharedVolumes,
+    trust_bundles: TrustBundleCache,
     pub(super) pods: PodVolumesByUid,
 }
 
@@ -50,6 +52,7 @@ impl VolumeManager {
             context,
             drivers,
             shared,
+            trust_bundles: TrustBundleCache::default(),
             pods: PodVolumesByUid::default(),
         }
     }
@@ -63,7 +66,13 @@ impl VolumeManager {
     /// A pod in a user namespace needs nothing extra, because the runtime maps the IDs of its mounts.
     pub(crate) fn mount_pod_volumes(&self, pod: watch::Receiver<Arc<Pod>>) -> PodVolumes {
         let uid = pod.borrow().pod_uid();
-        let volumes = PodVolumes::start(&self.context, &self.drivers, &self.shared, pod);
+        let volumes = PodVolumes::start(
+            &self.context,
+            &self.drivers,
+            &self.shared,
+            &self.trust_bundles,
+            pod,
+        );
         self.pods.insert(uid, &volumes);
         volumes
     }

@@ -28,6 +28,7 @@ use super::persistent::mount_spec::MountSpec;
 use super::persistent::nfs::Nfs;
 use super::persistent::shared::SharedVolumes;
 use super::projection::Projection;
+use super::projection::trust_bundle_watch::TrustBundleCache;
 use super::references::is_used;
 use super::task::{MountedVolume, Mounter, VolumeState, VolumeTask, volume_span};
 use super::unsupported::supported_kind;
@@ -51,6 +52,7 @@ impl PodVolumes {
         context: &Arc<Context>,
         drivers: &Drivers,
         shared: &SharedVolumes,
+        trust_bundles: &TrustBundleCache,
         updates: watch::Receiver<Arc<Pod>>,
     ) -> Self {
         let pod = updates.borrow().clone();
@@ -77,6 +79,7 @@ impl PodVolumes {
                 context: context.clone(),
                 drivers: drivers.clone(),
                 shared: shared.clone(),
+                trust_bundles: trust_bundles.clone(),
                 pod: updates.clone(),
                 uid: uid.clone(),
                 namespace: pod.namespace().unwrap_or_default(),

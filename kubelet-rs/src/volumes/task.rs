@@ -17,6 +17,7 @@ use super::csi::driver::Drivers;
 use super::error::Error;
 use super::layout::{PodPaths, plugin_name};
 use super::persistent::shared::SharedVolumes;
+use super::projection::trust_bundle_watch::TrustBundleCache;
 use crate::ids::PodUid;
 use crate::metrics::record_storage_operation;
 use crate::retry::Retry;
@@ -97,6 +98,7 @@ pub(super) struct VolumeTask {
     pub(super) context: Arc<Context>,
     pub(super) drivers: Drivers,
     pub(super) shared: SharedVolumes,
+    pub(super) trust_bundles: TrustBundleCache,
     pub(super) pod: watch::Receiver<Arc<Pod>>,
     pub(super) uid: PodUid,
     pub(super) namespace: String,

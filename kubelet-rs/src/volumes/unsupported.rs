@@ -32,12 +32,6 @@ pub(super) fn supported_kind(volume: &Volume) -> Result<VolumeKind<'_>, String> 
             if *source == VolumeProjection::default() {
                 return Err(refusal(&field(), UnsupportedKind::Unknown));
             }
-            if source.cluster_trust_bundle.is_some() {
-                return Err(format!(
-                    "{}.clusterTrustBundle is not supported by kubelet-rs",
-                    field()
-                ));
-            }
             if source.pod_certificate.is_some() {
                 return Err(format!(
                     "{}.podCertificate is not supported by kubelet-rs",

@@ -13,3 +13,4 @@ mod mounts;
 mod newer_fields;
 mod postgres;
 mod support;
+mod trust_bundles;

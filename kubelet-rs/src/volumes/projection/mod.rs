@@ -2,9 +2,12 @@
 
 mod access;
 mod atomic_writer;
+mod certificates_api;
 mod sources;
 mod throttle;
 pub(super) mod token;
+mod trust_bundle;
+pub(super) mod trust_bundle_watch;
 
 use component::blocking;
 use k8s_openapi::api::core::v1::{

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use super::access::FileAccess;
 use super::atomic_writer::{File, Files};
 use super::token::Token;
+use super::trust_bundle::TrustBundle;
 use crate::sources::objects::WatchedObject;
 use crate::spec::downward_api;
 use crate::volumes::error::{Error, failed_precondition};
@@ -28,6 +29,7 @@ pub(super) enum Source {
         path: String,
         user: Option<i64>,
     },
+    TrustBundle(Box<TrustBundle>),
 }
 
 /// Which keys of an object become files.
@@ -70,8 +72,8 @@ impl Source {
             secret,
             downward_api,
             service_account_token,
-            // A pod with these is refused.
-            cluster_trust_bundle: _,
+            cluster_trust_bundle,
+            // A pod with this is refused.
             pod_certificate: _,
         } = spec;
         let sources = [
@@ -81,6 +83,7 @@ impl Source {
                 Self::DownwardApi(task.pod.clone(), items.unwrap_or_default())
             }),
             service_account_token.map(Self::token),
+            cluster_trust_bundle.map(|spec| Self::TrustBundle(TrustBundle::new(task, spec).into())),
         ];
         sources.into_iter().flatten()
     }
@@ -143,6 +146,7 @@ impl Source {
                 let file = defaults.for_credential(&task.pod(), *user).file(token)?;
                 Ok([(path.as_str().into(), file)].into())
             }
+            Self::TrustBundle(bundle) => Box::pin(bundle.files(task, defaults)).await,
         }
     }
 
@@ -153,6 +157,7 @@ impl Source {
             Self::DownwardApi(pod, items) if items.iter().any(can_change) => changed(pod).await,
             Self::DownwardApi(..) => std::future::pending().await,
             Self::Token { token, .. } => token.due().await,
+            Self::TrustBundle(bundle) => bundle.changed().await,
         }
     }
 }
