@@ -41,6 +41,8 @@ pub(crate) enum Error {
         container: String,
         cause: Box<Error>,
     },
+    #[error("cannot generate a key of type {key_type:?}: {cause}")]
+    KeyGeneration { key_type: String, cause: String },
     #[error("cannot start a thread: {cause}")]
     SpawnThread { cause: io::Error },
     #[error("the work on the volume panicked")]

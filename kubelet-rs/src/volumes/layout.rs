@@ -103,6 +103,12 @@ impl PodPaths {
             .join("ready")
     }
 
+    /// Says when the certificate of a projected volume's source is to be renewed. Upstream has no such file.
+    pub(super) fn certificate_record(&self, name: &str, source_index: usize) -> PathBuf {
+        let directory = self.0.join("plugins").join(PROJECTED).join(name);
+        directory.join(format!("certificate-{source_index}.json"))
+    }
+
     /// Upstream builds a projected volume on an emptyDir with this name.
     pub(super) fn wrapped_ready_marker(&self, name: &str) -> PathBuf {
         self.ready_marker(&format!("wrapped_{name}"))

@@ -27,17 +27,10 @@ pub(super) fn supported_kind(volume: &Volume) -> Result<VolumeKind<'_>, String> 
     let field = || format!("spec.volumes[{}]", volume.name);
     let kind = VolumeKind::of(volume).map_err(|kind| refusal(&field(), kind))?;
     if let VolumeKind::Projection(ProjectionSource::Projected(projected)) = kind {
-        for (index, source) in projected.sources.iter().flatten().enumerate() {
-            let field = || format!("{}.projected.sources[{index}]", field());
-            if *source == VolumeProjection::default() {
-                return Err(refusal(&field(), UnsupportedKind::Unknown));
-            }
-            if source.pod_certificate.is_some() {
-                return Err(format!(
-                    "{}.podCertificate is not supported by kubelet-rs",
-                    field()
-                ));
-            }
+        let mut sources = projected.sources.iter().flatten();
+        if let Some(index) = sources.position(|source| *source == VolumeProjection::default()) {
+            let field = format!("{}.projected.sources[{index}]", field());
+            return Err(refusal(&field, UnsupportedKind::Unknown));
         }
     }
     Ok(kind)

@@ -11,6 +11,7 @@ mod empty_dir_and_host_path;
 mod in_tree;
 mod mounts;
 mod newer_fields;
+mod pod_certificates;
 mod postgres;
 mod support;
 mod trust_bundles;

@@ -3,11 +3,13 @@
 mod access;
 mod atomic_writer;
 mod certificates_api;
+mod pod_certificate;
 mod sources;
 mod throttle;
 pub(super) mod token;
 mod trust_bundle;
 pub(super) mod trust_bundle_watch;
+mod wall_clock;
 
 use component::blocking;
 use k8s_openapi::api::core::v1::{
@@ -64,7 +66,8 @@ impl Projection {
             kind,
             sources: sources
                 .into_iter()
-                .flat_map(|source| Source::all_in(task, source))
+                .enumerate()
+                .flat_map(|(index, source)| Source::all_in(task, index, source))
                 .collect(),
             defaults,
             mounted: MountedVolume::new(task, path, MountKind::Projection),

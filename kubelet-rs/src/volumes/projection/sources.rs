@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 use super::access::FileAccess;
 use super::atomic_writer::{File, Files};
+use super::pod_certificate::PodCertificate;
 use super::token::Token;
 use super::trust_bundle::TrustBundle;
 use crate::sources::objects::WatchedObject;
@@ -30,6 +31,7 @@ pub(super) enum Source {
         user: Option<i64>,
     },
     TrustBundle(Box<TrustBundle>),
+    PodCertificate(Box<PodCertificate>),
 }
 
 /// Which keys of an object become files.
@@ -66,15 +68,18 @@ impl ObjectKind {
 
 impl Source {
     /// The API server lets an entry of `sources` have only one.
-    pub(super) fn all_in(task: &VolumeTask, spec: VolumeProjection) -> impl Iterator<Item = Self> {
+    pub(super) fn all_in(
+        task: &VolumeTask,
+        index: usize,
+        spec: VolumeProjection,
+    ) -> impl Iterator<Item = Self> {
         let VolumeProjection {
             config_map,
             secret,
             downward_api,
             service_account_token,
             cluster_trust_bundle,
-            // A pod with this is refused.
-            pod_certificate: _,
+            pod_certificate,
         } = spec;
         let sources = [
             config_map.map(|spec| Self::config_map(task, spec)),
@@ -84,6 +89,8 @@ impl Source {
             }),
             service_account_token.map(Self::token),
             cluster_trust_bundle.map(|spec| Self::TrustBundle(TrustBundle::new(task, spec).into())),
+            pod_certificate
+                .map(|spec| Self::PodCertificate(PodCertificate::new(task, index, spec).into())),
         ];
         sources.into_iter().flatten()
     }
@@ -147,6 +154,7 @@ impl Source {
                 Ok([(path.as_str().into(), file)].into())
             }
             Self::TrustBundle(bundle) => Box::pin(bundle.files(task, defaults)).await,
+            Self::PodCertificate(certificate) => Box::pin(certificate.files(task, defaults)).await,
         }
     }
 
@@ -158,6 +166,7 @@ impl Source {
             Self::DownwardApi(..) => std::future::pending().await,
             Self::Token { token, .. } => token.due().await,
             Self::TrustBundle(bundle) => bundle.changed().await,
+            Self::PodCertificate(certificate) => Box::pin(certificate.changed()).await,
         }
     }
 }

@@ -7,6 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec, TokenRequestStatus};
 use k8s_openapi::api::core::v1::ServiceAccount;
 
+use super::wall_clock;
 use crate::spec::PodExt;
 use crate::volumes::error::{Error, failed_precondition};
 use crate::volumes::task::VolumeTask;
@@ -15,8 +16,6 @@ const DEFAULT_LIFETIME_SECONDS: i64 = 3600;
 const MAX_JITTER_SECONDS: i64 = 10;
 const MAX_TOKEN_AGE: SignedDuration = SignedDuration::from_hours(24);
 const RENEWAL_RETRY_DELAY: Duration = Duration::from_secs(10);
-/// Timers stop while the machine is suspended but tokens still expire, so the wall clock is checked this often.
-const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) struct Token {
     /// Empty for the API server's default audience.
@@ -90,12 +89,7 @@ impl Token {
 
     /// Resolves when it is time to renew. Cancel-safe.
     pub(crate) async fn due(&self) {
-        let Some(renew_at) = self.renew_at else {
-            return std::future::pending().await;
-        };
-        while let Ok(left) = Duration::try_from(renew_at.duration_since(Timestamp::now())) {
-            tokio::time::sleep(left.min(CLOCK_CHECK_INTERVAL)).await;
-        }
+        wall_clock::sleep_until(self.renew_at).await;
     }
 
     async fn request(&self, task: &VolumeTask) -> Result<TokenRequest, Error> {
