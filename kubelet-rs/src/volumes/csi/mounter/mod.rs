@@ -1,21 +1,22 @@
 //! Sets up one CSI volume for one pod: wait for attachment, stage, publish.
 
-use std::path::{Path, PathBuf};
+mod new;
+mod pod_entry;
+
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use component::blocking;
 use futures::FutureExt;
 use futures::future::{BoxFuture, select_all};
-use k8s_openapi::api::core::v1::{
-    CSIPersistentVolumeSource, CSIVolumeSource, LocalObjectReference, Pod, SecretReference,
-};
+use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, Pod};
 use k8s_openapi::api::storage::v1::{CSIDriver, CSIDriverSpec};
 use tokio::sync::watch;
 
 use super::driver::Driver;
 use super::expansion::Expansion;
-use super::paths::{self, BlockVolumePaths, digest, to_proto_string};
+use super::paths::{BlockVolumePaths, to_proto_string};
 use super::protocol::{
     NodeCapability, NodeExpandVolumeRequest, NodeGetCapabilitiesResponse, NodePublishVolumeRequest,
     NodeStageVolumeRequest,
@@ -23,7 +24,6 @@ use super::protocol::{
 use super::secrets::DriverSecret;
 use super::selinux::{self, FileLabel};
 use super::staged::StagedVolume;
-use super::unmount::remove_mount_point;
 use super::volume_data::{LifecycleMode, VolumeData};
 use super::{attachment, requests};
 use crate::sources::objects::WatchedObject;
@@ -31,9 +31,8 @@ use crate::volumes::error::Error;
 use crate::volumes::host::command::is_mounted;
 use crate::volumes::host::files::create_dir_all;
 use crate::volumes::host::hanging::blocking_on_own_thread;
+use crate::volumes::host::mounts;
 use crate::volumes::host::ownership::FsGroup;
-use crate::volumes::host::{mounts, tree};
-use crate::volumes::layout;
 use crate::volumes::persistent::block;
 use crate::volumes::persistent::mount_spec::MountSpec;
 use crate::volumes::persistent::shared::StagingMount;
@@ -73,127 +72,6 @@ struct Published {
 }
 
 impl CsiMounter {
-    pub(crate) fn persistent(
-        task: &VolumeTask,
-        source: CSIPersistentVolumeSource,
-        mount_spec: MountSpec,
-        claim: &str,
-    ) -> Self {
-        Self {
-            expansion: Some(Expansion::new(claim)),
-            ..Self::new(task, source, mount_spec, LifecycleMode::Persistent)
-        }
-    }
-
-    /// `read_only` applies to containers, even if the driver mounts the volume writable.
-    pub(super) fn migrated_inline(
-        task: &VolumeTask,
-        source: CSIPersistentVolumeSource,
-        mount_spec: MountSpec,
-        read_only: bool,
-    ) -> Self {
-        let mut mounter = Self::new(task, source, mount_spec, LifecycleMode::Persistent);
-        mounter.mounted.read_only |= read_only;
-        mounter
-    }
-
-    pub(crate) fn inline(task: &VolumeTask, source: CSIVolumeSource) -> Self {
-        let CSIVolumeSource {
-            driver,
-            fs_type,
-            read_only,
-            volume_attributes,
-            node_publish_secret_ref,
-        } = source;
-        let secret = |LocalObjectReference { name }| SecretReference {
-            name: Some(name),
-            namespace: Some(task.namespace.clone()),
-        };
-        let source = CSIPersistentVolumeSource {
-            driver,
-            volume_handle: format!("csi-{}", digest(&[&task.uid, &task.name])),
-            fs_type,
-            read_only,
-            volume_attributes,
-            node_publish_secret_ref: node_publish_secret_ref.map(secret),
-            ..CSIPersistentVolumeSource::default()
-        };
-        Self::new(
-            task,
-            source,
-            MountSpec::inline(&task.name),
-            LifecycleMode::Ephemeral,
-        )
-    }
-
-    fn new(
-        task: &VolumeTask,
-        source: CSIPersistentVolumeSource,
-        mut mount_spec: MountSpec,
-        volume_lifecycle_mode: LifecycleMode,
-    ) -> Self {
-        let CSIPersistentVolumeSource {
-            driver,
-            volume_handle,
-            read_only,
-            // These go into the calls to the driver.
-            fs_type: _,
-            volume_attributes: _,
-            node_stage_secret_ref: _,
-            node_publish_secret_ref: _,
-            node_expand_secret_ref: _,
-            // These are for the driver's controller.
-            controller_expand_secret_ref: _,
-            controller_publish_secret_ref: _,
-        } = &source;
-        mount_spec.read_only |= *read_only == Some(true);
-        let context = &task.context;
-        let volume_data = VolumeData {
-            driver_name: driver.clone(),
-            volume_handle: volume_handle.clone(),
-            name: mount_spec.name.clone(),
-            node_name: context.node_name.clone(),
-            attachment_id: format!(
-                "csi-{}",
-                digest(&[volume_handle, driver, &context.node_name])
-            ),
-            volume_lifecycle_mode,
-            selinux_label: None,
-        };
-        let name = &mount_spec.name;
-        let target = if mount_spec.is_block {
-            BlockVolumePaths::new(&context.root_dir, name).target(&task.uid)
-        } else {
-            paths::file_system_target(&task.paths.volume(layout::CSI, name))
-        };
-        let mut mounted = if mount_spec.is_block {
-            MountedVolume::new(
-                task,
-                task.paths.device(layout::CSI, name),
-                MountKind::BlockDevice,
-            )
-        } else {
-            MountedVolume::new(task, target.clone(), MountKind::Unmanaged)
-        };
-        mounted.name.clone_from(name);
-        mounted.read_only = mount_spec.read_only;
-        Self {
-            driver_object: context.objects.csi_driver(driver),
-            source,
-            mount_spec,
-            volume_data,
-            target,
-            mounted,
-            expansion: None,
-            is_mounted_for_pod: None,
-            published: None,
-            tokens: Vec::new(),
-            secret: None,
-            drivers: task.drivers.subscribe(),
-            pod: task.pod.clone(),
-        }
-    }
-
     /// Does what must precede the first `NodePublishVolume`, including attachment and staging, and builds its request.
     async fn prepare(
         &mut self,
@@ -370,41 +248,6 @@ impl CsiMounter {
             self.tokens = Vec::new();
         }
         Ok(())
-    }
-
-    /// What tear-down finds in the pod's directory: a symlink for a block volume, otherwise the directory with
-    /// `vol_data.json`.
-    fn pod_entry(&self) -> PathBuf {
-        let directory = self.target.parent().filter(|_| !self.mount_spec.is_block);
-        directory.unwrap_or(&self.mounted.path).to_owned()
-    }
-
-    /// Records on disk that the volume needs unpublishing. Returns whether the entry is new, in which case no earlier
-    /// call can have had an effect.
-    async fn create_pod_entry(&self) -> Result<bool, Error> {
-        let pod_entry = self.pod_entry();
-        let is_new = blocking(move || pod_entry.symlink_metadata().is_err()).await;
-        if self.mount_spec.is_block {
-            block::link(&self.target, &self.mounted.path).await?;
-        }
-        let directory = self.target.parent().map(Path::to_owned).unwrap_or_default();
-        let volume_data = (!self.mount_spec.is_block).then(|| self.volume_data.clone());
-        blocking_on_own_thread(move || match volume_data {
-            Some(volume_data) => volume_data.write(&directory),
-            None => create_dir_all(&directory),
-        })
-        .await?;
-        Ok(is_new)
-    }
-
-    /// Fails, and keeps the entry, if the driver has left a mount or a file at the target path.
-    async fn remove_pod_entry(&self) -> Result<(), Error> {
-        let target = self.target.clone();
-        let pod_entry = self.pod_entry();
-        blocking_on_own_thread(move || {
-            remove_mount_point(&target).and_then(|()| tree::remove(&pod_entry))
-        })
-        .await
     }
 
     /// Rereads the CSIDriver and the capabilities, which an upgrade may have changed, and republishes if that is
