@@ -346,8 +346,13 @@ fn a_value_that_is_not_utf8_is_left_to_the_runtime_with_a_warning() {
     let spec =
         r#"containers: [{envFrom: [{secretRef: {name: keys}}], sh: 'printf %s "$RAW" | xxd -p'}]"#;
     let pod = run_once_pod(&test, "binary", spec);
-    assert_eq!(output_lines(&pod), ["41efbfbdefbfbd42"]);
-    upstream_kubelet_fails("the value is altered in silence", || {
+    let check_output = || assert_eq!(output_lines(&pod), ["41efbfbdefbfbd42"]);
+    if lab::env_value("MINOR_VERSION") == "1.34" {
+        upstream_kubelet_fails("1.34.3 cannot encode the request", check_output);
+    } else {
+        check_output();
+    }
+    upstream_kubelet_fails("it has no such warning", || {
         pod.until_event("BinaryEnvironmentValue", "RAW");
     });
 }

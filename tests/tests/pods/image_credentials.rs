@@ -134,7 +134,12 @@ fn a_private_image_that_is_present_serves_only_pods_with_its_credentials() {
     node.write(&path, gone.to_string());
     node.sh("systemctl start kubelet");
     test.pod_named("never-1").until_phase("Succeeded");
-    eventually("the record to be pruned", || !node.exists(&path));
+    upstream_kubelet_fails(
+        "after a restart it waits five minutes before it first collects images",
+        || {
+            eventually("the record to be pruned", || !node.exists(&path));
+        },
+    );
 }
 
 #[test]
