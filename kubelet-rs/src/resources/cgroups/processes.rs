@@ -75,10 +75,8 @@ impl ProcessPlacement {
             return Ok(());
         };
         let memberships = fs::read_to_string("/proc/self/cgroup").map_err(Error::MoveDaemon)?;
-        if self.is_v2
-            && let Some(service) = other_service(&memberships, cgroup)
-        {
-            return Err(Error::InService(service.to_owned()));
+        if !must_move(&memberships, cgroup, self.is_v2)? {
+            return Ok(());
         }
         self.move_into(cgroup, &[std::process::id()])
             .map_err(Error::MoveDaemon)
@@ -135,13 +133,20 @@ fn processes(cgroup: &Path) -> io::Result<BTreeSet<u32>> {
     Ok(pids.lines().filter_map(|pid| pid.parse().ok()).collect())
 }
 
-/// The systemd service that a process on cgroup v2 would leave by moving to `target`.
-fn other_service<'a>(memberships: &'a str, target: &str) -> Option<&'a str> {
+/// Whether a process with this `/proc/self/cgroup` has yet to move to `target`.
+fn must_move(memberships: &str, target: &str, is_v2: bool) -> Result<bool, Error> {
+    let hierarchy = if is_v2 { "::" } else { ":memory:" };
     let own = memberships
         .lines()
-        .find_map(|line| line.strip_prefix("0::"))?;
-    let would_leave = Path::new("/").join(target) != Path::new(own);
-    (own.ends_with(".service") && would_leave).then_some(own)
+        .find_map(|line| Some(line.split_once(hierarchy)?.1))
+        .unwrap_or_default();
+    if Path::new("/").join(target) == Path::new(own) {
+        Ok(false)
+    } else if is_v2 && own.ends_with(".service") {
+        Err(Error::InService(own.to_owned()))
+    } else {
+        Ok(true)
+    }
 }
 
 #[cfg(test)]
@@ -149,11 +154,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_daemon_may_leave_any_cgroup_but_a_services() {
-        let service = "/system.slice/kubelet.service";
-        let in_service = format!("0::{service}\n");
-        assert_eq!(other_service(&in_service, "/runtime"), Some(service));
-        assert_eq!(other_service(&in_service, service), None);
-        assert_eq!(other_service("0::/init\n", "/k3s"), None);
+    fn the_daemon_moves_unless_it_is_there_or_would_leave_its_service() {
+        let v2 = "0::/system.slice/kubelet.service\n";
+        let v1 = "4:memory:/system.slice/kubelet.service\n";
+        assert!(matches!(
+            must_move(v2, "/runtime", true),
+            Err(Error::InService(_))
+        ));
+        assert!(!must_move(v2, "/system.slice/kubelet.service", true).unwrap());
+        assert!(!must_move(v1, "system.slice/kubelet.service", false).unwrap());
+        assert!(must_move(v1, "/runtime", false).unwrap());
+        assert!(must_move("0::/init\n", "/k3s", true).unwrap());
     }
 }
