@@ -45,7 +45,6 @@ build_suite() {
   chmod 644 "$suite/bin/localhost.key"
   make_image
   add_private_image
-  cp "$BASE_IMAGES/busybox/bin/nmeter" "$suite/image/usr/local/bin/"
   chroot "$suite/image" sh -ec \
     'groupadd -g 50000 group-defined-in-image; useradd -u 1000 -G group-defined-in-image user-defined-in-image'
 }
