@@ -13,6 +13,8 @@ pub(super) fn merge(target: &mut Value, patch: &Value) {
     for (key, change) in changes.iter().filter(|(key, _)| !key.starts_with('$')) {
         match change {
             Value::Null => remove(target, key),
+            // The API server drops a new map that has a directive.
+            Value::Object(map) if map.contains_key("$patch") && target[key].is_null() => {}
             Value::Array(conditions) if key == "conditions" => {
                 merge_conditions(&mut target[key], conditions)
             }

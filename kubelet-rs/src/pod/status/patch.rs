@@ -1,6 +1,7 @@
 //! Builds the strategic merge patch that turns the API server's copy of a status into ours.
 
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus, ResourceRequirements};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::ids::PodUid;
@@ -64,7 +65,7 @@ pub(in crate::pod) fn patch(
 fn add_resources(changes: &mut Map<String, Value>, published: &PodStatus, desired: &PodStatus) {
     let allocated = |status: &PodStatus| amounts(status.allocated_resources.as_ref());
     if allocated(published) != allocated(desired) {
-        let value = as_replacement(json!(desired.allocated_resources));
+        let value = as_replacement(&published.allocated_resources, &desired.allocated_resources);
         changes.insert("allocatedResources".to_owned(), value);
     }
     let actuated = |status: &PodStatus| {
@@ -74,14 +75,17 @@ fn add_resources(changes: &mut Map<String, Value>, published: &PodStatus, desire
         Some([amounts(requests.as_ref()), amounts(limits.as_ref())])
     };
     if actuated(published) != actuated(desired) {
-        let value = as_replacement(json!(desired.resources));
+        let value = as_replacement(&published.resources, &desired.resources);
         changes.insert("resources".to_owned(), value);
     }
 }
 
-/// A map is merged by default, which would keep the keys that are gone.
-fn as_replacement(mut value: Value) -> Value {
-    if let Value::Object(fields) = &mut value {
+/// A map is merged by default, which would keep the keys that are gone. The API server drops a new map that has a directive.
+fn as_replacement<T: Serialize>(published: &Option<T>, desired: &Option<T>) -> Value {
+    let mut value = json!(desired);
+    if let Value::Object(fields) = &mut value
+        && published.is_some()
+    {
         fields.insert("$patch".to_owned(), "replace".into());
     }
     value
