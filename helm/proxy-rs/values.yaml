@@ -1,6 +1,9 @@
 # ebpf, nftables, iptables or ipvs.
 mode: ebpf
 
+# The release of Kubernetes to stand in for, such as "1.36". If empty, the cluster's, within 1.34 to 1.37.
+emulatedVersion: ""
+
 # Where the API server is. It cannot be reached through its Service before the proxy runs.
 apiServer:
   host: ""

@@ -3,6 +3,7 @@
 use std::{fs, io};
 
 use component::Causes;
+use component::features::Release;
 
 use crate::config::{Config, ProxyMode};
 use crate::conntrack;
@@ -10,6 +11,8 @@ use crate::conntrack;
 const CONNTRACK_SYSCTL_PREFIX: &str = "/proc/sys/net/netfilter/nf_conntrack";
 /// The ratio of `nf_conntrack_max` to `hashsize` that kube-proxy uses.
 const ENTRIES_PER_HASH_BUCKET: i64 = 4;
+/// From 1.36, the most that `maxPerCore` can add up to.
+const MAX_SCALED_CONNTRACK_ENTRIES: i64 = 1 << 20;
 const ARP_IGNORE_OTHER_INTERFACES: i64 = 1;
 const ARP_ANNOUNCE_BEST_ADDRESS: i64 = 2;
 
@@ -38,7 +41,11 @@ pub(crate) fn apply_node_settings(config: &Config) {
             .ok()
             .flatten()
             .unwrap_or(1);
-        let entries = (i64::from(conntrack.max_per_core) * cores).max(conntrack.min.into());
+        let entries = conntrack_max(
+            i64::from(conntrack.max_per_core) * cores,
+            conntrack.min.into(),
+            config.features.release,
+        );
         // A node in a container, as on kind, cannot raise the limit. The hash table is then its host's too.
         if set_or_warn(
             format!("{CONNTRACK_SYSCTL_PREFIX}_max"),
@@ -98,6 +105,15 @@ pub(crate) fn apply_node_settings(config: &Config) {
     }
 }
 
+/// As upstream's `getConntrackMax`.
+fn conntrack_max(scaled: i64, min: i64, release: Release) -> i64 {
+    if release >= Release::V1_36 && scaled > MAX_SCALED_CONNTRACK_ENTRIES {
+        MAX_SCALED_CONNTRACK_ENTRIES
+    } else {
+        scaled.max(min)
+    }
+}
+
 pub(crate) fn is_conntrack_liberal() -> bool {
     read(&format!("{CONNTRACK_SYSCTL_PREFIX}_tcp_be_liberal")).is_some_and(|value| value != 0)
 }
@@ -135,4 +151,17 @@ fn set(path: String, desired: Desired) -> Result<(), Error> {
         value,
         source,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_conntrack_table_of_many_cores_is_capped_from_1_36() {
+        let of_64_cores = 64 * 32768;
+        assert_eq!(conntrack_max(of_64_cores, 0, Release::V1_35), of_64_cores);
+        assert_eq!(conntrack_max(of_64_cores, 0, Release::V1_36), 1_048_576);
+        assert_eq!(conntrack_max(32768, 4_000_000, Release::V1_36), 4_000_000);
+    }
 }

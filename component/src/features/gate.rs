@@ -53,6 +53,7 @@ macro_rules! gates {
 
 gates! {
     //                                                 1.34    1.35    1.36    1.37
+    AllowServiceExternalIPs:                           Stable  Stable  Stable  Stable;
     ClusterTrustBundleProjection:                      BetaOff BetaOff BetaOff Stable;
     ComponentFlagz:                                    Alpha   Alpha   Beta    Beta;
     ComponentStatusz:                                  Alpha   Alpha   Beta    Beta;
@@ -70,6 +71,7 @@ gates! {
     ImageVolume:                                       BetaOff Beta    Locked  Locked;
     InPlacePodLevelResourcesVerticalScaling:           Absent  Alpha   Beta    Beta;
     InPlacePodVerticalScalingInitContainers:           Absent  Absent  Beta    Locked;
+    KubeProxyIPVS:                                     Stable  Stable  Stable  Stable;
     KubeletCrashLoopBackOffMax:                        Alpha   Beta    Beta    Beta;
     KubeletEnsureSecretPulledImages:                   Alpha   Beta    Beta    Beta;
     KubeletFineGrainedAuthz:                           Beta    Beta    Locked  Locked;
@@ -81,6 +83,7 @@ gates! {
     NodeLogQuery:                                      BetaOff BetaOff Locked  Locked;
     PodCertificateRequest:                             Alpha   BetaOff BetaOff Stable;
     PodsAPI:                                           Absent  Absent  Alpha   Beta;
+    PreferSameTrafficDistribution:                     Beta    Locked  Locked  Locked;
     PreventStaticPodAPIReferences:                     Beta    Beta    Beta    Beta;
     QOSReserved:                                       Alpha   Alpha   Alpha   Alpha;
     ReduceDefaultCrashLoopBackOffDecay:                Alpha   Alpha   Alpha   Alpha;

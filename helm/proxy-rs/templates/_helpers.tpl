@@ -30,6 +30,16 @@ labels:
 {{- mergeOverwrite $defaults .Values.config $fixed | toYaml }}
 {{- end }}
 
+{{/* The release to stand in for, never ahead of the API server. It is a variable, since a flag would stop an older image. */}}
+{{- define "proxy-rs.emulatedVersion" -}}
+{{- $cluster := (semver .Capabilities.KubeVersion.Version).Minor | max 34 | min 37 }}
+{{- $minor := .Values.emulatedVersion | default (printf "1.%d" $cluster) | trimPrefix "1." | int64 }}
+{{- if gt $minor $cluster }}
+{{- fail (printf "emulatedVersion is ahead of the API server, which is %s" .Capabilities.KubeVersion.Version) }}
+{{- end -}}
+- {name: PROXY_RS_EMULATED_VERSION, value: "1.{{ $minor }}"}
+{{- end }}
+
 {{- define "proxy-rs.image" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}

@@ -35,6 +35,8 @@ spec:
         - name: prepare-node
           {{- include "proxy-rs.image" . | nindent 10 }}
           args: {{ append $args "--init-only" | toJson }}
+          env:
+            {{- include "proxy-rs.emulatedVersion" . | nindent 12 }}
           securityContext: {privileged: true}
           volumeMounts:
             - {name: config, mountPath: /etc/proxy-rs, readOnly: true}
@@ -46,6 +48,7 @@ spec:
           {{- include "proxy-rs.image" . | nindent 10 }}
           args: {{ concat $args (list "--hostname-override=$(NODE_NAME)" "--cgroup-root=/host/cgroup") .Values.extraArgs | toJson }}
           env:
+            {{- include "proxy-rs.emulatedVersion" . | nindent 12 }}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: KUBERNETES_SERVICE_HOST

@@ -76,10 +76,7 @@ fn run_without_subcommand(matches: ArgMatches) -> Result<()> {
         tracing::warn!("{warning}");
     }
     match invocation.action {
-        Action::PrintVersion => println!(
-            "Kubernetes {}",
-            component::features::Release::default().version()
-        ),
+        Action::PrintVersion(release) => println!("Kubernetes {}", release.version()),
         Action::CleanUp { bpffs } => {
             let _lock = WriterLock::try_acquire().context("cannot remove the rules")?;
             dataplane::clean_up(&bpffs)?;

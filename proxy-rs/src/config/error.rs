@@ -2,6 +2,7 @@
 
 use component::config::{self, Origin};
 use component::document::{self, ErrorKind};
+use component::features::UnknownRelease;
 use serde_json::Value;
 
 #[derive(Debug, thiserror::Error)]
@@ -24,6 +25,11 @@ pub(crate) enum Error {
     RefusedFlag {
         flag: &'static str,
         reason: &'static str,
+    },
+    #[error("{origin} is wrong")]
+    Release {
+        origin: &'static str,
+        source: UnknownRelease,
     },
     #[error("--ebpf-max-backends must be at least 1")]
     MaxBackendsTooLow,

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use component::GoDuration;
+use component::features::GivenGates;
 use serde::Deserialize;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct KubeProxyConfiguration {
     pub mode: String,
+    pub feature_gates: GivenGates,
     pub hostname_override: String,
     pub client_connection: ClientConnection,
     pub logging: Logging,

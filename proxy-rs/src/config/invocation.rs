@@ -6,12 +6,15 @@ use std::path::{Path, PathBuf};
 use clap::ArgMatches;
 use component::config::{Layers, Setting, Support, UnusedField};
 use component::document::{self, ErrorKind};
+use component::features::Release;
 use component::logging::Format;
 use serde_json::Value;
 
 use super::error::{Error, invalid_field};
+use super::features::{self, RELEASE_VARIABLE};
 use super::file::KubeProxyConfiguration;
 use super::flags::TABLE;
+use super::node_ports::LOCALHOST;
 use super::validated::Config;
 use crate::model::{Algorithm, parse_ip};
 
@@ -23,7 +26,7 @@ pub(crate) enum Action {
     CleanUp {
         bpffs: PathBuf,
     },
-    PrintVersion,
+    PrintVersion(Release),
 }
 
 /// What one run of the program is to do, and how it logs.
@@ -42,8 +45,9 @@ impl Invocation {
         let mut flags = Layers::new(&TABLE);
         flags.read_flags(&matches)?;
         let ebpf = ebpf_options(&flags)?;
+        let release = features::release(&flags, std::env::var(RELEASE_VARIABLE).ok().as_deref())?;
         if is_true(&flags, "version") {
-            return Ok(Self::without_config(Action::PrintVersion));
+            return Ok(Self::without_config(Action::PrintVersion(release)));
         } else if is_true(&flags, "cleanup") {
             return Ok(Self::without_config(Action::CleanUp { bpffs: ebpf.bpffs }));
         }
@@ -57,7 +61,7 @@ impl Invocation {
         layers.read_flags(&matches)?;
         let mut warnings = check_flags(&matches, path.as_deref())?;
         warnings.extend(unused_fields.iter().filter_map(field_warning));
-        Self::validate(&layers, ebpf, warnings).map_err(|kind| match &path {
+        Self::validate(&layers, release, ebpf, warnings).map_err(|kind| match &path {
             Some(path) => Error::InvalidFile(kind.in_file(path)),
             None => Error::InvalidFlags(kind),
         })
@@ -74,6 +78,7 @@ impl Invocation {
 
     fn validate(
         layers: &Layers,
+        release: Release,
         ebpf: ebpf::Options,
         mut warnings: Vec<String>,
     ) -> Result<Self, ErrorKind> {
@@ -86,7 +91,7 @@ impl Invocation {
                 return Err(invalid_field("logging.format", cause));
             }
         };
-        let mut config = Config::new(&file, text(layers, "master"), ebpf)?;
+        let mut config = Config::new(&file, release, text(layers, "master"), ebpf)?;
         config.file = text(layers, "config").map(PathBuf::from);
         if config.file.is_none() {
             apply_server_flags(
@@ -101,6 +106,18 @@ impl Invocation {
                 "metrics-port",
                 &mut config.metrics_bind_address,
             )?;
+        }
+        warnings.extend(features::gate_warnings(&file.feature_gates));
+        if file
+            .node_port_addresses
+            .iter()
+            .any(|word| word == LOCALHOST)
+            && !config.serves_localhost_node_ports()
+        {
+            warnings.push(
+                "node ports on localhost need the mode iptables or ebpf, and localhostNodePorts"
+                    .to_owned(),
+            );
         }
         let scheduler = &file.ipvs.scheduler;
         if !scheduler.is_empty() && Algorithm::from_ipvs_scheduler(scheduler).is_none() {

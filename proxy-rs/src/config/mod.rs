@@ -1,9 +1,11 @@
 //! Flags and `KubeProxyConfiguration` become one validated [`Config`].
 
 mod error;
+mod features;
 mod file;
 mod flags;
 mod invocation;
+mod node_ports;
 #[cfg(test)]
 mod tests;
 mod validated;

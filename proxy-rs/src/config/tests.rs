@@ -1,6 +1,9 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
+use component::config::Layers;
+use component::features::{Gate, Release};
+
 use super::error::Error;
 use super::flags::TABLE;
 use super::*;
@@ -120,6 +123,31 @@ fn each_mode_has_its_own_node_port_addresses() {
             "--nodeport-addresses=primary --bind-address=192.0.2.9",
             "[192.0.2.9/32, ::/0]",
             false,
+        ),
+        (
+            "--nodeport-addresses=localhost",
+            "[127.0.0.0/8, ::1/128]",
+            true,
+        ),
+        (
+            "--proxy-mode=ebpf --nodeport-addresses=primary,localhost",
+            "[127.0.0.0/8, 192.0.2.1/32, ::1/128]",
+            true,
+        ),
+        (
+            "--proxy-mode=ipvs --nodeport-addresses=10.0.0.0/8,primary",
+            "[10.0.0.0/8, 192.0.2.1/32, ::/0]",
+            false,
+        ),
+        (
+            "--proxy-mode=nftables --nodeport-addresses=all",
+            "[0.0.0.0/0, ::/0]",
+            false,
+        ),
+        (
+            "--nodeport-addresses=primary,all",
+            "[0.0.0.0/0, ::/0]",
+            true,
         ),
     ];
     for (flags, cidrs, loopback) in cases {
@@ -309,8 +337,48 @@ fn unsupported_and_invalid_flags_are_named() {
             "--proxy-mode=userspace",
             "the flags are wrong in the field mode: ",
         ),
+        (
+            "--proxy-mode=ipvs --feature-gates=KubeProxyIPVS=false",
+            "the flags are wrong in the field mode: ipvs needs",
+        ),
+        (
+            "--emulated-version=1.35 --feature-gates=PreferSameTrafficDistribution=false",
+            "the flags are wrong in the field featureGates: ",
+        ),
+        (
+            "--nodeport-addresses=local",
+            "the flags are wrong in the field nodePortAddresses: ",
+        ),
+        ("--emulated-version=1.38", "--emulated-version is wrong"),
     ] {
         let error = parse(flags, None).unwrap_err().to_string();
         assert!(error.starts_with(expected), "{error}");
     }
+}
+
+#[test]
+fn the_release_and_the_files_gates_give_the_features() {
+    let file = format!(
+        "{TYPE_META}featureGates: {{ComponentFlagz: false, EnvFiles: true}}\nmode: nftables\nnodePortAddresses: [localhost]"
+    );
+    let (config, warnings) = parse("--emulated-version=1.36", Some(&file)).unwrap();
+    assert!(config.features.enabled(Gate::ComponentStatusz));
+    assert!(!config.features.enabled(Gate::ComponentFlagz));
+    let expected = [
+        "the feature gate EnvFiles has no effect",
+        "node ports on localhost need the mode iptables or ebpf, and localhostNodePorts",
+    ];
+    assert_eq!(warnings, expected);
+}
+
+#[test]
+fn the_variable_gives_the_release_unless_the_flag_does() {
+    let mut flags = Layers::new(&TABLE);
+    let release = |flags: &Layers, variable| features::release(flags, variable).ok();
+    assert_eq!(release(&flags, None), Some(Release::V1_34));
+    assert_eq!(release(&flags, Some("1.36")), Some(Release::V1_36));
+    assert_eq!(release(&flags, Some("1.99")), Some(Release::NEWEST));
+    assert_eq!(release(&flags, Some("new")), None);
+    flags.set_default("emulated-version", "1.35".into());
+    assert_eq!(release(&flags, Some("1.36")), Some(Release::V1_35));
 }

@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use component::document::ErrorKind;
+use component::features::{Features, Gate, Release};
 use ipnet::IpNet;
 
 use super::error::invalid_field;
 use super::file::{Conntrack, KubeProxyConfiguration};
+use super::node_ports::NodePortAddresses;
 use crate::frontends::LocalNode;
 use crate::model::{Algorithm, IpFamily, Node, parse_cidr, parse_ip};
 use crate::network::{LocalTrafficDetector, NetworkConfig, supported_ip_families};
@@ -65,6 +67,7 @@ impl ProxyMode {
 pub(crate) struct Config {
     /// The configuration file, if there is one.
     pub file: Option<PathBuf>,
+    pub features: Features,
     pub mode: ProxyMode,
     pub node_name: String,
     pub kubeconfig: Option<PathBuf>,
@@ -90,8 +93,7 @@ pub(crate) struct Config {
     bind_address: Option<IpAddr>,
     /// How traffic from pods is recognised. `None` means by the Node's `podCIDRs`.
     detect_local: Option<Vec<LocalTrafficDetector>>,
-    /// `nodePortAddresses`. `None` means the Node's primary addresses.
-    node_port_cidrs: Option<Vec<IpNet>>,
+    node_port_addresses: NodePortAddresses,
     localhost_node_ports: bool,
     masquerade_all: bool,
     masquerade_mark: u32,
@@ -100,10 +102,16 @@ pub(crate) struct Config {
 impl Config {
     pub(super) fn new(
         file: &KubeProxyConfiguration,
+        release: Release,
         master: Option<String>,
         ebpf: ebpf::Options,
     ) -> Result<Self, ErrorKind> {
+        let features = Features::new(release, &file.feature_gates)
+            .map_err(|error| invalid_field("featureGates", error.to_string()))?;
         let mode = ProxyMode::parse(&file.mode)?;
+        if mode == ProxyMode::Ipvs && !features.enabled(Gate::KubeProxyIPVS) {
+            return Err(invalid_field("mode", "ipvs needs the gate KubeProxyIPVS"));
+        }
         let (section, rules) = match mode {
             ProxyMode::Iptables | ProxyMode::Ipvs => ("iptables", &file.iptables),
             ProxyMode::Nftables | ProxyMode::Ebpf => ("nftables", &file.nftables),
@@ -123,6 +131,7 @@ impl Config {
         let exclude_cidrs = file.ipvs.exclude_cidrs.iter().map(String::as_str);
         Ok(Self {
             file: None,
+            features,
             mode,
             node_name: node_name(&file.hostname_override)?,
             kubeconfig: Some(&file.client_connection.kubeconfig)
@@ -157,7 +166,10 @@ impl Config {
             is_conntrack_strict: false,
             bind_address: Some(bind_address).filter(|ip| !ip.is_unspecified()),
             detect_local: detect_local(file)?,
-            node_port_cidrs: node_port_cidrs(&file.node_port_addresses, mode)?,
+            node_port_addresses: NodePortAddresses::parse(
+                &file.node_port_addresses,
+                mode == ProxyMode::Nftables,
+            )?,
             localhost_node_ports: matches!(mode, ProxyMode::Iptables | ProxyMode::Ebpf)
                 && file.iptables.localhost_node_ports != Some(false),
             masquerade_all: rules.masquerade_all,
@@ -178,6 +190,7 @@ impl Config {
             node_ips: self.primary_ips(node),
             masquerade_all: self.masquerade_all,
             default_algorithm: self.default_algorithm,
+            features: self.features,
         }
     }
 
@@ -185,8 +198,7 @@ impl Config {
     pub fn network(&self, node: &Node) -> NetworkConfig {
         let mut node_ips = self.primary_ips(node);
         node_ips.retain(|ip| !ip.is_loopback());
-        let primary = || or_all_addresses(node_ips.iter().copied().map(IpNet::from).collect());
-        let node_port_cidrs = self.node_port_cidrs.clone().unwrap_or_else(primary);
+        let node_port_cidrs = self.node_port_addresses.cidrs(&node_ips);
         node_ips.retain(|ip| self.families.contains(&IpFamily::of(*ip)));
         NetworkConfig {
             local_traffic_detectors: self.detect_local.clone().unwrap_or_else(|| {
@@ -206,9 +218,7 @@ impl Config {
     }
 
     pub fn serves_localhost_node_ports(&self) -> bool {
-        let mut cidrs = self.node_port_cidrs.iter().flatten();
-        self.localhost_node_ports
-            && cidrs.any(|cidr| cidr.contains(&IpAddr::V4(Ipv4Addr::LOCALHOST)))
+        self.localhost_node_ports && self.node_port_addresses.includes_ipv4_localhost()
     }
 
     /// The first address of each family, preferring `bindAddress` to the Node's addresses.
@@ -333,22 +343,4 @@ fn detect_local(
             ));
         }
     }))
-}
-
-fn node_port_cidrs(given: &[String], mode: ProxyMode) -> Result<Option<Vec<IpNet>>, ErrorKind> {
-    if given == ["primary"] || (given.is_empty() && mode == ProxyMode::Nftables) {
-        return Ok(None);
-    }
-    let cidrs = parse_cidrs("nodePortAddresses", given.iter().map(String::as_str))?;
-    Ok(Some(or_all_addresses(cidrs)))
-}
-
-/// A family that has no range has node ports on all its addresses.
-fn or_all_addresses(mut cidrs: Vec<IpNet>) -> Vec<IpNet> {
-    for family in IpFamily::ALL {
-        if !cidrs.iter().any(|cidr| family.contains(cidr.addr())) {
-            cidrs.push(family.zero_cidr());
-        }
-    }
-    IpNet::aggregate(&cidrs)
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use component::client_certificate::ClientCertificate;
 use component::connection::{self, ClientPublisher};
+use component::features::Release;
 use component::{Causes, ClientHandle, Tasks, blocking};
 
 use crate::config::Config;
@@ -17,11 +18,12 @@ pub(super) async fn start(config: &Config, tasks: &Tasks) -> Result<ClientHandle
     // This is read first, so that a renewal between the two reads is noticed.
     let certificate = read_certificate(&client_config).await;
     let (publisher, handle) = ClientHandle::channel();
-    publisher.publish(connect(&client_config).await?);
+    let release = config.features.release;
+    publisher.publish(connect(&client_config, release).await?);
     if client_config.auth_info.client_certificate.is_some() {
         tasks.spawn(
             "client-certificate",
-            follow_certificate(client_config, certificate, publisher),
+            follow_certificate(client_config, release, certificate, publisher),
         );
     }
     Ok(handle)
@@ -42,15 +44,12 @@ async fn read_config(config: &Config) -> Result<kube::Config> {
     })
 }
 
-async fn connect(config: &kube::Config) -> Result<kube::Client, connection::Error> {
+async fn connect(
+    config: &kube::Config,
+    release: Release,
+) -> Result<kube::Client, connection::Error> {
     let config = config.clone();
-    blocking(|| {
-        connection::client(
-            config,
-            &component::features::Release::default().user_agent("proxy-rs"),
-        )
-    })
-    .await
+    blocking(move || connection::client(config, &release.user_agent("proxy-rs"))).await
 }
 
 /// `None` also while a file cannot be read, as in the middle of a renewal.
@@ -61,6 +60,7 @@ async fn read_certificate(config: &kube::Config) -> Option<ClientCertificate> {
 
 async fn follow_certificate(
     config: kube::Config,
+    release: Release,
     mut last_read: Option<ClientCertificate>,
     publisher: ClientPublisher,
 ) {
@@ -71,7 +71,7 @@ async fn follow_certificate(
             continue;
         }
         last_read = current;
-        match connect(&config).await {
+        match connect(&config, release).await {
             Ok(client) => {
                 tracing::info!("using the renewed client certificate");
                 publisher.publish(client);

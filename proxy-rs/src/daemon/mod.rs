@@ -28,7 +28,7 @@ const MAX_OPEN_FILES: u64 = 1_000_000;
 
 pub(crate) async fn run(config: Config) -> Result<()> {
     tracing::info!(
-        version = component::features::Release::default().version(),
+        version = config.features.release.version(),
         mode = config.mode.name(),
         node = config.node_name,
         "starting"
@@ -36,7 +36,7 @@ pub(crate) async fn run(config: Config) -> Result<()> {
     if let Err(error) = limit_open_files(MAX_OPEN_FILES) {
         tracing::debug!(limit = error.limit, %error, "cannot raise the limit on open files further");
     }
-    component::metrics::register_build_info(component::features::Release::default());
+    component::metrics::register_build_info(config.features.release);
     let tasks = Tasks::on_this_runtime();
     let file = config.file.clone();
     tokio::select! {
@@ -63,7 +63,7 @@ async fn serve(config: Config, tasks: &Tasks) -> Result<Infallible> {
         EventReason::Starting,
         format!(
             "proxy-rs {} in mode {}",
-            component::features::Release::default().version(),
+            config.features.release.version(),
             config.mode.name()
         ),
     );

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use component::features::{Features, Gate};
+
 use super::frontend::{
     Backend, Frontend, FrontendAddress, FrontendKind, Masquerade, SessionAffinity, Target,
 };
@@ -23,6 +25,7 @@ pub(crate) struct LocalNode {
     pub node_ips: Vec<IpAddr>,
     pub masquerade_all: bool,
     pub default_algorithm: Algorithm,
+    pub features: Features,
 }
 
 /// A Service's frontends, one for each address, sorted by address.
@@ -40,7 +43,8 @@ pub(crate) fn derive(
         let family = IpFamily::of(cluster_ip);
         let mut local_ready_ips = BTreeSet::new();
         for port in &service.ports {
-            let endpoints = PortEndpoints::new(slices, port, family, local_node.zone.as_deref());
+            let zone = local_node.zone.as_deref();
+            let endpoints = PortEndpoints::new(slices, port, family, zone, local_node.features);
             let internal = cluster_ip_frontend(service, cluster_ip, port, &endpoints, local_node);
             frontends.extend(external_frontends(
                 service, port, &internal, &endpoints, local_node,
@@ -117,6 +121,7 @@ fn external_frontends(
     let external_ips = service
         .external_ips
         .iter()
+        .filter(|_| local_node.features.enabled(Gate::AllowServiceExternalIPs))
         .map(|ip| (FrontendKind::ExternalIp, *ip, port.number));
     let addresses: Vec<_> = load_balancer_ips
         .chain(external_ips)

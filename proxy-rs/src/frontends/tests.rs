@@ -1,6 +1,7 @@
 //! Derives frontends from Services and EndpointSlices in API form, and compares them as lines of text.
 
 use component::document::merge;
+use component::features::{Features, Gate};
 use serde_json::{Value, json};
 
 use super::*;
@@ -261,4 +262,47 @@ fn a_cluster_ip_wins_over_an_external_ip_until_its_service_is_deleted() {
     table.set(&owner.reference.name, Vec::new());
     assert_eq!(new_kinds(table.take_changes()), [FrontendKind::ExternalIp]);
     assert_eq!(table.conflicts().count(), 0);
+}
+
+#[test]
+fn gates_turn_off_node_hints_and_external_ips() {
+    let service = service("s", json!({"externalIPs": ["192.0.2.1"]}));
+    let endpoints = ["1 node=here zone=south", "2 node=there zone=north"];
+    let slice = slice(json!([{"port": 80}]), &endpoints);
+    let summary = |features| {
+        let frontends = derive(
+            &service,
+            &[&slice],
+            &LocalNode {
+                features,
+                ..local_node()
+            },
+        );
+        let backends = frontends[0].target.backends();
+        assert_eq!(backends.len(), 1);
+        (frontends.len(), backends[0].ip.to_string())
+    };
+    let without = |gate| summary(Features::default().with(gate, false));
+    assert_eq!(summary(Features::default()), (2, "10.0.0.1".into()));
+    assert_eq!(
+        without(Gate::PreferSameTrafficDistribution),
+        (2, "10.0.0.2".into())
+    );
+    assert_eq!(
+        without(Gate::AllowServiceExternalIPs),
+        (1, "10.0.0.1".into())
+    );
+}
+
+#[test]
+fn a_slice_may_have_no_list_of_endpoints() {
+    let metadata = json!({"namespace": "n", "labels": {"kubernetes.io/service-name": "s"}});
+    let absent = json!({"metadata": metadata, "addressType": "IPv4", "ports": [{"port": 80}]});
+    let mut null = absent.clone();
+    null["endpoints"] = Value::Null;
+    for object in [absent, null] {
+        let slice = EndpointSlice::from_api(serde_json::from_value(object).unwrap(), "here");
+        let frontends = derive(&service("s", json!({})), &[&slice.unwrap()], &local_node());
+        assert_eq!(frontends[0].target, Target::Reject);
+    }
 }

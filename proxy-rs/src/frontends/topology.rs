@@ -5,6 +5,8 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use component::features::{Features, Gate};
+
 use super::frontend::{Backend, Target};
 use crate::model::{Endpoint, EndpointSlice, IpFamily, Protocol, ServicePort, TrafficPolicy};
 
@@ -12,6 +14,7 @@ use crate::model::{Endpoint, EndpointSlice, IpFamily, Protocol, ServicePort, Tra
 pub(super) struct PortEndpoints<'a> {
     endpoints: Vec<(&'a Endpoint, u16)>,
     zone: Option<&'a str>,
+    follows_node_hints: bool,
 }
 
 impl<'a> PortEndpoints<'a> {
@@ -20,6 +23,7 @@ impl<'a> PortEndpoints<'a> {
         port: &ServicePort,
         family: IpFamily,
         zone: Option<&'a str>,
+        features: Features,
     ) -> Self {
         let slices_with_port = slices
             .iter()
@@ -35,6 +39,7 @@ impl<'a> PortEndpoints<'a> {
                 .filter(|(endpoint, _)| family.contains(endpoint.ip))
                 .collect(),
             zone,
+            follows_node_hints: features.enabled(Gate::PreferSameTrafficDistribution),
         }
     }
 
@@ -83,9 +88,10 @@ impl<'a> PortEndpoints<'a> {
                 .iter()
                 .any(|zone| Some(&**zone) == self.zone)
         };
-        if self
-            .ready()
-            .all(|endpoint| endpoint.hinted_for_node.is_some())
+        if self.follows_node_hints
+            && self
+                .ready()
+                .all(|endpoint| endpoint.hinted_for_node.is_some())
             && self.ready().any(for_node)
         {
             self.select(|endpoint| endpoint.ready && for_node(endpoint))

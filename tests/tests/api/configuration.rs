@@ -55,7 +55,12 @@ fn the_proxys_manual_has_all_of_upstreams_flags_and_fields() {
         .collect();
     let theirs = help_flags(&node.sh("/opt/lab/bin/kube-proxy --help"));
     let apart: Vec<_> = theirs.symmetric_difference(&ours).collect();
-    let only_ours = ["bpffs", "cgroup-root", "ebpf-max-backends"];
+    let only_ours = [
+        "bpffs",
+        "cgroup-root",
+        "ebpf-max-backends",
+        "emulated-version",
+    ];
     // Upstream accepts these, but leaves them out of its help.
     let deprecated = ["healthz-port", "metrics-port"];
     let mut expected = [&only_ours[..], &deprecated, &["help"]].concat();

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 
-use blackbox::{Node, eventually, http_get, lab, yaml};
+use blackbox::{Daemon, Node, eventually, http_get, lab, upstream_proxy_fails, yaml};
 
 use crate::support::Client::External;
 use crate::support::IpFamily::V4;
@@ -96,6 +96,31 @@ fn node_port_addresses(cluster: &ProxyCluster, service: &Service<'_>, mode: Prox
             ErrorKind::ConnectionRefused
         ));
     }
+    if lab::proxy() == Daemon::Ours || lab::env_value("MINOR_VERSION") >= "1.37" {
+        node_port_words(cluster, [primary, second], mode);
+    } else {
+        upstream_proxy_fails("it takes only a lone `primary` before 1.37", || {
+            let start = "timeout 60 kube-proxy --init-only --nodeport-addresses=primary,localhost --conntrack-max-per-core=0";
+            let log = cluster.local_node.try_sh(start).stderr;
+            assert!(!log.contains("NodePortAddresses"));
+        });
+    }
+}
+
+fn node_port_words(cluster: &ProxyCluster, [primary, second]: [SocketAddr; 2], mode: ProxyMode) {
+    let backends = [&cluster.local_backend];
+    let from_node = &cluster.host_network_pod.client;
+    let localhost = ([127, 0, 0, 1], primary.port()).into();
+    cluster.configure("nodePortAddresses: [primary, localhost, 192.0.2.0/24]");
+    External.until_served_by(primary, &backends);
+    External.until_refused(second);
+    if mode == ProxyMode::Nftables {
+        from_node.until_refused(localhost);
+    } else {
+        from_node.until_served_by(localhost, &backends);
+    }
+    cluster.configure("nodePortAddresses: [primary, all]");
+    External.until_served_by(second, &backends);
 }
 
 /// Uses UDP, since no mode balances it in the socket.

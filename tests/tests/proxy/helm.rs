@@ -31,6 +31,37 @@ fn the_chart_takes_over_upgrades_and_rolls_back_under_upstreams_kubelet() {
     check_chart_lifecycle(Daemon::Upstream);
 }
 
+#[test]
+fn the_chart_passes_the_clusters_version_within_the_known_releases() {
+    let render = |cluster: &str, value: &str| {
+        let cluster = format!("--kube-version={cluster}");
+        let values = format!("--set=apiServer.host=api,emulatedVersion={value}");
+        let chart = lab::repository().join("helm/proxy-rs");
+        lab::run_script(&[
+            "run",
+            "helm",
+            "template",
+            &chart.to_string_lossy(),
+            &cluster,
+            &values,
+        ])
+    };
+    for (cluster, value, expected) in [
+        ("v1.33.0", "", "1.34"),
+        ("v1.36.2-eks-1", "", "1.36"),
+        ("v1.39.0+k3s1", "", "1.37"),
+        ("v1.37.0", "1.35", "1.35"),
+        // As after `helm upgrade --reuse-values` from a chart that had no such value.
+        ("v1.35.0", "null", "1.35"),
+    ] {
+        let variable = format!("PROXY_RS_EMULATED_VERSION, value: \"{expected}\"");
+        let manifests = render(cluster, value).ok();
+        assert_eq!(manifests.matches(&variable).count(), 2, "{cluster}");
+    }
+    let refusal = render("v1.35.0", "1.36").stderr;
+    assert!(refusal.contains("ahead of the API server"), "{refusal}");
+}
+
 struct HelmRelease<'a> {
     cluster: &'a ProxyCluster,
     name: String,
@@ -210,6 +241,8 @@ fn check_chart_lifecycle(kubelet: Daemon) {
                 panic!("not one target")
             };
             assert!(metric_sum(page, "kubeproxy_sync_proxy_rules_duration_seconds_count") > 0.0);
+            let version = format!("git_version=\"v{}.", lab::env_value("MINOR_VERSION"));
+            assert!(page.contains(&version), "{page}");
         }
         // To save time, each kubelet's test covers half of the variations.
         let variations: &[&str] = match kubelet {
