@@ -30,6 +30,7 @@ mod transport;
 pub mod unix_socket;
 pub mod watch;
 mod watch_pool;
+pub mod zpages;
 
 pub use api::Api;
 pub use backoff::Backoff;

@@ -7,6 +7,7 @@ use clap::ArgMatches;
 use serde_json::{Map, Value, json};
 
 use super::error::{Error, Origin};
+use super::shown::flag_text;
 use super::table::{Precedence, Setting, Support, Table, TypeCheck};
 use super::value_type::{ValueError, ValueType};
 use crate::document;
@@ -253,6 +254,16 @@ impl Layers {
                 key: key.to_owned(),
             },
         }
+    }
+
+    /// Each flag with the value that its setting has from any source, for `/flagz`.
+    pub fn shown_flags(&self) -> BTreeMap<String, String> {
+        let show = |setting: &Setting| {
+            let value = self.value(setting.key());
+            let text = value.map(|value| flag_text(setting.value_type, &value));
+            Some((setting.flag?.to_owned(), text.unwrap_or_default()))
+        };
+        self.table.settings.iter().filter_map(show).collect()
     }
 
     /// The given fields, nested as in a configuration file.

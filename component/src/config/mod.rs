@@ -4,6 +4,7 @@
 mod arguments;
 mod error;
 mod layers;
+mod shown;
 mod table;
 #[cfg(test)]
 mod tests;

@@ -76,6 +76,7 @@ pub(crate) fn load_with_refusals(matches: &ArgMatches) -> Result<(Config, Vec<Er
         ));
     }
     config.configz = layers.document_with_defaults();
+    config.flagz = layers.shown_flags();
     config.warnings = warnings;
     Ok((config, refusals))
 }

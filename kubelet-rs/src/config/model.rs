@@ -226,6 +226,9 @@ pub(crate) struct Config {
     /// All fields as a `KubeletConfiguration`, for `/configz`.
     #[serde(skip)]
     pub(crate) configz: serde_json::Value,
+    /// The value of each flag, for `/flagz`.
+    #[serde(skip)]
+    pub(crate) flagz: component::zpages::Flags,
     /// Warnings about settings that were accepted but have no effect.
     #[serde(skip)]
     pub(crate) warnings: Vec<String>,

@@ -91,6 +91,7 @@ pub(crate) fn spawn(state: ServerState, connection: &ClientHandle) -> Result<(),
             "/configz",
             if_enabled(config.enable_debugging_handlers, get(configz::serve)),
         )
+        .merge(zpages(&config))
         .with_state(state);
     // The filter wraps the whole router, so that no route can be added that bypasses it.
     let filtered = Router::new()
@@ -113,6 +114,15 @@ fn read_only_routes(tasks: &Tasks) -> Router<Arc<ServerState>> {
         .merge(metrics::routes())
         .route("/pods", get(pods::list))
         .route("/pods/", get(pods::list))
+}
+
+fn zpages(config: &Config) -> Router<Arc<ServerState>> {
+    if !config.enable_debugging_handlers {
+        return Router::new();
+    }
+    // As upstream, `/statusz` lists only the paths that describe the daemon itself.
+    let paths = ["/configz", "/healthz", "/metrics"];
+    component::zpages::routes("kubelet", config.features, &config.flagz, &paths)
 }
 
 type Handler = MethodRouter<Arc<ServerState>>;

@@ -11,7 +11,7 @@ use component::logging::Format;
 use serde_json::Value;
 
 use super::error::{Error, invalid_field};
-use super::features::{self, RELEASE_VARIABLE};
+use super::features::{self, RELEASE_FLAG, RELEASE_VARIABLE};
 use super::file::KubeProxyConfiguration;
 use super::flags::TABLE;
 use super::node_ports::LOCALHOST;
@@ -59,6 +59,7 @@ impl Invocation {
             None => Vec::new(),
         };
         layers.read_flags(&matches)?;
+        layers.set_default(RELEASE_FLAG, release.to_string().into());
         let mut warnings = check_flags(&matches, path.as_deref())?;
         warnings.extend(unused_fields.iter().filter_map(field_warning));
         Self::validate(&layers, release, ebpf, warnings).map_err(|kind| match &path {
@@ -93,6 +94,7 @@ impl Invocation {
         };
         let mut config = Config::new(&file, release, text(layers, "master"), ebpf)?;
         config.file = text(layers, "config").map(PathBuf::from);
+        config.flagz = layers.shown_flags();
         if config.file.is_none() {
             apply_server_flags(
                 layers,

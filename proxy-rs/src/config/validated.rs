@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use component::document::ErrorKind;
 use component::features::{Features, Gate, Release};
+use component::zpages::Flags;
 use ipnet::IpNet;
 
 use super::error::invalid_field;
@@ -68,6 +69,8 @@ pub(crate) struct Config {
     /// The configuration file, if there is one.
     pub file: Option<PathBuf>,
     pub features: Features,
+    /// The value of each flag, for `/flagz`.
+    pub flagz: Flags,
     pub mode: ProxyMode,
     pub node_name: String,
     pub kubeconfig: Option<PathBuf>,
@@ -132,6 +135,7 @@ impl Config {
         Ok(Self {
             file: None,
             features,
+            flagz: Flags::new(),
             mode,
             node_name: node_name(&file.hostname_override)?,
             kubeconfig: Some(&file.client_connection.kubeconfig)

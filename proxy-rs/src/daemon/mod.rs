@@ -69,7 +69,7 @@ async fn serve(config: Config, tasks: &Tasks) -> Result<Infallible> {
     );
 
     let health = Arc::new(ProxyHealth::new(config.sync_period, tasks.stalled()));
-    let metrics_routes = health::metrics_routes(config.mode);
+    let metrics_routes = health::metrics_routes(&config);
     let (config, kernel) = blocking({
         let tasks = tasks.clone();
         let events = events.clone();

@@ -12,7 +12,7 @@ use prometheus::IntCounterVec;
 use serde_json::json;
 
 use super::proxy_health::ProxyHealth;
-use crate::config::ProxyMode;
+use crate::config::Config;
 use crate::metrics::METRICS;
 use crate::model::IpFamily;
 
@@ -35,8 +35,10 @@ pub(crate) fn health_routes(health: Arc<ProxyHealth>, families: Vec<IpFamily>) -
         .with_state(HealthState { health, families })
 }
 
-pub(crate) fn metrics_routes(mode: ProxyMode) -> Router {
-    Router::new()
+pub(crate) fn metrics_routes(config: &Config) -> Router {
+    let mode = config.mode;
+    let paths = ["/healthz", "/metrics", "/proxyMode"];
+    component::zpages::routes("kube-proxy", config.features, &config.flagz, &paths)
         .route("/metrics", any(component::metrics::handler))
         .route(
             "/proxyMode",

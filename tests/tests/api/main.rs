@@ -13,3 +13,4 @@ mod stats_other_runtimes;
 mod streams;
 mod support;
 mod websockets;
+mod zpages;

@@ -27,6 +27,8 @@ impl Attributes {
             "metrics" => &["metrics"],
             "logs" => &["log"],
             "checkpoint" => &["checkpoint"],
+            "statusz" => &["statusz"],
+            "flagz" => &["configz"],
             "pods" | "runningpods" if fine_grained => &["pods", "proxy"],
             "healthz" if fine_grained => &["healthz", "proxy"],
             "configz" if fine_grained => &["configz", "proxy"],
