@@ -1,6 +1,7 @@
 //! Generates the messages, clients and servers of CRI and the plugin protocols from `proto/`.
 
-use std::io;
+use std::path::Path;
+use std::{env, fs, io};
 
 /// These carry secrets, tokens or registry credentials, so they get no `Debug` that could put them in a log.
 const SECRET_MESSAGES: [&str; 5] = [
@@ -29,6 +30,13 @@ fn main() -> io::Result<()> {
             &["proto"],
         )?;
     builder().compile_protos(&["proto/device_plugin.proto"], &["proto"])?;
+    // Its package has the same name as one of the pod resources API's, so it needs a directory of its own.
+    let pods_dir = Path::new(&env::var_os("OUT_DIR").unwrap_or_default()).join("pods");
+    fs::create_dir_all(&pods_dir)?;
+    builder()
+        .build_client(false)
+        .out_dir(pods_dir)
+        .compile_protos(&["proto/pods_v1alpha1.proto"], &["proto"])?;
     builder().build_client(false).compile_protos(
         &[
             "proto/pod_resources_v1.proto",

@@ -145,6 +145,10 @@ async fn start_components(
     spawn_node_tasks(&context, &node_object, node_conditions.subscribe());
     spawn_log_rotation(&context);
     let stats = spawn_server(&context, file_watcher).await?;
+    let pods = context.pod_store.clone();
+    server::serve_pods_api(tasks, &context.config, pods, pod_sources.clone())
+        .await
+        .context("cannot serve the Pods API")?;
     // The installer takes this socket as the sign that the start has succeeded, so nothing that can fail follows.
     spawn_explain_socket(&context).await;
     let garbage_collector = spawn_garbage_collection(&context, stats.clone());

@@ -1,4 +1,4 @@
-//! The node's HTTP endpoints: health, the HTTPS API, and the read-only port.
+//! The node's HTTP endpoints: health, the HTTPS API, the read-only port, and the Pods API.
 
 mod auth;
 mod configz;
@@ -11,6 +11,7 @@ mod log_query;
 mod metrics;
 mod node_logs;
 mod pods;
+mod pods_api;
 mod request;
 mod state;
 mod streams;
@@ -28,6 +29,7 @@ use component::{ClientHandle, Tasks};
 
 use self::error::Error;
 pub(crate) use self::health::spawn_healthz;
+pub(crate) use self::pods_api::serve_pods_api;
 use self::request::QueryParams;
 pub(crate) use self::state::ServerState;
 use crate::config::{AuthorizationMode, Config};

@@ -6,6 +6,7 @@ mod cgroup_stats;
 mod configuration;
 mod legacy_certificates;
 mod logs;
+mod pods_api;
 mod prometheus;
 mod server_limits;
 mod stats;
