@@ -1,6 +1,7 @@
 //! The node's HTTP endpoints: health, the HTTPS API, the read-only port, and the Pods API.
 
 mod auth;
+mod checkpoint;
 mod configz;
 mod connection;
 mod container_logs;
@@ -93,6 +94,7 @@ pub(crate) fn spawn(state: ServerState, connection: &ClientHandle) -> Result<(),
             "/configz",
             if_enabled(config.enable_debugging_handlers, get(configz::serve)),
         )
+        .merge(checkpoint_routes(&config))
         .merge(zpages(&config))
         .with_state(state);
     // The filter wraps the whole router, so that no route can be added that bypasses it.
@@ -116,6 +118,16 @@ fn read_only_routes(tasks: &Tasks) -> Router<Arc<ServerState>> {
         .merge(metrics::routes())
         .route("/pods", get(pods::list))
         .route("/pods/", get(pods::list))
+}
+
+fn checkpoint_routes(config: &Config) -> Router<Arc<ServerState>> {
+    if !config.enable_debugging_handlers || !config.features.enabled(Gate::ContainerCheckpoint) {
+        return Router::new();
+    }
+    Router::new().route(
+        "/checkpoint/{namespace}/{pod}/{container}",
+        post(checkpoint::serve),
+    )
 }
 
 fn zpages(config: &Config) -> Router<Arc<ServerState>> {

@@ -3,6 +3,7 @@
 mod auth;
 mod certificates;
 mod cgroup_stats;
+mod checkpoint;
 mod configuration;
 mod legacy_certificates;
 mod logs;
