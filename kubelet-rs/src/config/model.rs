@@ -198,6 +198,8 @@ pub(crate) struct Config {
     pub(crate) tls_min_version: Option<TlsVersion>,
     #[serde(default)]
     pub(crate) tls_cipher_suites: Vec<String>,
+    #[serde(default)]
+    pub(crate) tls_curve_preferences: Vec<u16>,
     #[serde(rename = "authentication.x509.clientCAFile")]
     pub(crate) client_ca_file: Option<PathBuf>,
     #[serde(rename = "authentication.anonymous.enabled")]

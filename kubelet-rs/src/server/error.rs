@@ -17,6 +17,8 @@ pub(crate) enum Error {
         "tlsCipherSuites names no suite that is offered; those are ECDHE with AES-GCM or ChaCha20, and TLS 1.3's"
     )]
     NoCipherSuite,
+    #[error("tlsCurvePreferences names no curve that is offered; those are 23, 24 and 29")]
+    NoCurve,
     #[error("cannot set up TLS")]
     Tls(#[from] rustls::Error),
 }

@@ -22,7 +22,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::extract::Path;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::routing::{MethodRouter, any, get, post};
 use axum::{Router, middleware};
 use component::features::Gate;
@@ -49,6 +49,7 @@ pub(crate) fn try_load(config: &Config) -> Result<(), Error> {
     }
     if config.enable_server {
         tls::cipher_suites(&config.tls_cipher_suites, crypto_provider().cipher_suites)?;
+        tls::curves(&config.tls_curve_preferences, crypto_provider().kx_groups)?;
         ServingCertificate::try_load(config)?;
         if let Some(path) = &config.client_ca_file {
             ClientCaBundle::try_load(path)?;
@@ -116,8 +117,8 @@ pub(crate) fn spawn(state: ServerState, connection: &ClientHandle) -> Result<(),
 fn read_only_routes(tasks: &Tasks) -> Router<Arc<ServerState>> {
     health::routes(tasks)
         .merge(metrics::routes())
-        .route("/pods", get(pods::list))
-        .route("/pods/", get(pods::list))
+        .route("/pods", only_get(get(pods::list)))
+        .route("/pods/", only_get(get(pods::list)))
 }
 
 fn checkpoint_routes(config: &Config) -> Router<Arc<ServerState>> {
@@ -145,6 +146,12 @@ fn disabled(message: &'static str) -> Handler {
     any((StatusCode::METHOD_NOT_ALLOWED, message))
 }
 
+/// As upstream's `GETOnlyRestfulFilter`. By itself, axum would also answer HEAD.
+fn only_get(handler: Handler) -> Handler {
+    let refuse = async || (StatusCode::METHOD_NOT_ALLOWED, [(header::ALLOW, "GET")]);
+    handler.head(refuse).fallback(refuse)
+}
+
 fn if_enabled(is_enabled: bool, handler: Handler) -> Handler {
     if is_enabled {
         handler
@@ -157,7 +164,7 @@ fn debugging_routes(config: &Config, is_enabled: bool) -> Router<Arc<ServerState
     let node_logs = if config.enable_system_log_handler {
         let may_query =
             config.enable_system_log_query && config.features.enabled(Gate::NodeLogQuery);
-        get(
+        only_get(get(
             async move |path: Option<Path<String>>, params: QueryParams| {
                 if may_query && params.first("query").is_some() {
                     log_query::serve(&params).await
@@ -165,14 +172,14 @@ fn debugging_routes(config: &Config, is_enabled: bool) -> Router<Arc<ServerState
                     node_logs::serve_file(path.as_ref().map_or("", |path| path)).await
                 }
             },
-        )
+        ))
     } else {
         disabled("logs endpoint is disabled.")
     };
     let routes: [(_, Handler); _] = [
         (
             "/containerLogs/{namespace}/{pod}/{container}",
-            get(container_logs::serve),
+            only_get(get(container_logs::serve)),
         ),
         ("/exec/{*container}", get(streams::exec).post(streams::exec)),
         (
@@ -184,8 +191,8 @@ fn debugging_routes(config: &Config, is_enabled: bool) -> Router<Arc<ServerState
             get(streams::port_forward).post(streams::port_forward),
         ),
         ("/run/{*container}", post(streams::run)),
-        ("/runningpods", get(pods::list_running)),
-        ("/runningpods/", get(pods::list_running)),
+        ("/runningpods", only_get(get(pods::list_running))),
+        ("/runningpods/", only_get(get(pods::list_running))),
         ("/logs", node_logs.clone()),
         ("/logs/", node_logs.clone()),
         ("/logs/{*path}", node_logs),

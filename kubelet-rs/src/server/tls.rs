@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
+use rustls::crypto::{
+    SupportedKxGroup, WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key,
+};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{
@@ -26,6 +28,11 @@ pub(super) fn acceptor(
         tracing::warn!(?missing, "some of tlsCipherSuites are not offered");
     }
     provider.cipher_suites = suites;
+    let (curves, missing) = curves(&config.tls_curve_preferences, provider.kx_groups)?;
+    if !missing.is_empty() {
+        tracing::warn!(?missing, "some of tlsCurvePreferences are not offered");
+    }
+    provider.kx_groups = curves;
     let verifier = KeyPossessionVerifier {
         algorithms: provider.signature_verification_algorithms,
         requests_certificate: config.client_ca_file.is_some(),
@@ -69,6 +76,20 @@ pub(super) fn cipher_suites(
     suites
         .retain(|suite| suite.tls13().is_some() || names.iter().any(|name| is_named(suite, name)));
     Ok((suites, missing))
+}
+
+type Curve = &'static dyn SupportedKxGroup;
+
+/// As in Go, the list restricts the curves, and its order means nothing. Also returns the IDs that are not offered.
+pub(super) fn curves(ids: &[u16], mut curves: Vec<Curve>) -> Result<(Vec<Curve>, Vec<u16>), Error> {
+    let id_of = |curve: &Curve| u16::from(curve.name());
+    curves.retain(|curve| ids.is_empty() || ids.contains(&id_of(curve)));
+    if curves.is_empty() {
+        return Err(Error::NoCurve);
+    }
+    let is_missing = |id: &u16| !curves.iter().any(|curve| id_of(curve) == *id);
+    let missing = ids.iter().copied().filter(is_missing).collect();
+    Ok((curves, missing))
 }
 
 /// Verifies only that the client holds its certificate's key. The chain is verified for each request instead, so that a
@@ -146,5 +167,20 @@ impl ClientCertVerifier for KeyPossessionVerifier {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_curve_that_is_not_offered_is_an_error_only_if_it_leaves_none() {
+        let post_quantum = 4588;
+        let choose = |ids| curves(ids, crypto_provider().kx_groups);
+        let ids = [post_quantum, 23];
+        let (chosen, missing) = choose(&ids[..]).unwrap();
+        assert_eq!((chosen.len(), missing), (1, vec![post_quantum]));
+        assert!(matches!(choose(&ids[..1]), Err(Error::NoCurve)));
     }
 }

@@ -8,7 +8,7 @@ use blackbox::{
     upstream_kubelet_fails, wait_for,
 };
 
-use crate::support::{KubeletClient, get, get_json};
+use crate::support::{KubeletClient, check_since, config_since, get, get_json};
 
 fn help_flags(help: &str) -> BTreeSet<String> {
     let options = help
@@ -258,5 +258,34 @@ fn pods_and_running_pods_list_what_runs() {
             ),
             ("a", "main")
         );
+    }
+}
+
+#[test]
+fn curves_are_restricted_and_read_only_routes_take_only_get() {
+    let _test = Test::new();
+    let node = Throwaway::ready(config_since("1.36", "tlsCurvePreferences: [4588, 23]"));
+    let config = &get_json(&node, "/configz")["kubeletconfig"];
+    let has_kind = config["kind"] == "KubeletConfiguration";
+    assert_eq!(has_kind, lab::env_value("MINOR_VERSION") >= "1.36");
+    check_since("1.36", || {
+        let status = |curve| {
+            let client = KubeletClient::admin().with(&["--curves", curve]);
+            client.call(&node, "GET", "/healthz").status
+        };
+        assert_eq!(["P-256", "X25519"].map(status), [200, 0]);
+    });
+    for path in ["/pods", "/runningpods/", "/logs/", "/containerLogs/a/b/c"] {
+        for method in ["HEAD", "POST", "DELETE"] {
+            // With `--head`, the body is the response's headers.
+            let reply = KubeletClient::admin()
+                .with(&["--head"])
+                .call(&node, method, path);
+            let allows_get = reply.body.lines().any(|line| line.trim() == "allow: GET");
+            assert!(
+                reply.status == 405 && allows_get,
+                "{method} {path}: {reply:?}"
+            );
+        }
     }
 }
