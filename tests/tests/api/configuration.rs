@@ -281,7 +281,11 @@ fn curves_are_restricted_and_read_only_routes_take_only_get() {
             let reply = KubeletClient::admin()
                 .with(&["--head"])
                 .call(&node, method, path);
-            let allows_get = reply.body.lines().any(|line| line.trim() == "allow: GET");
+            let allows_get = reply
+                .body
+                .to_lowercase()
+                .lines()
+                .any(|line| line.trim() == "allow: get");
             assert!(
                 reply.status == 405 && allows_get,
                 "{method} {path}: {reply:?}"
