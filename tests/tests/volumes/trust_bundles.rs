@@ -1,6 +1,9 @@
 //! `clusterTrustBundle` projections.
 
-use blackbox::{ObjectExt, Pod, Test, Throwaway, Value, eventually, json, lab, metric_sum};
+use blackbox::{
+    ObjectExt, Pod, Test, Throwaway, Value, eventually, json, lab, metric_sum,
+    upstream_kubelet_fails,
+};
 use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
 
 use crate::support::{trigger_upstream_sync, with_volume};
@@ -107,8 +110,13 @@ fn bundles_are_selected_merged_and_followed_while_a_pod_needs_them() {
     apply_bundle(&test, &signer, "first", "live", &a);
     test.delete("ClusterTrustBundle", &second);
     until_holds(&waiting, "late", &[&a]);
-    until_holds(&pod, "named", &[&a]);
     until_holds(&pod, "live", &[&a]);
+    upstream_kubelet_fails(
+        "it caches a signer's bundle by name for five minutes",
+        || {
+            until_holds(&pod, "named", &[&a]);
+        },
+    );
 
     if lab::kubelet() == lab::Daemon::Ours {
         let watches = || {
