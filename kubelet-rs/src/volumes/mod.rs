@@ -3,6 +3,7 @@
 //! Each volume of a pod has a `task`, which drives the `Mounter` for the volume's type. `tear_down` uses neither, and
 //! works only from what is on disk. A crash or a takeover from upstream's kubelet therefore needs no special code.
 
+mod certificates_api;
 mod container;
 mod context;
 mod csi;
@@ -26,6 +27,7 @@ mod stats;
 mod sub_path;
 mod task;
 mod tear_down;
+mod trust_bundle_watch;
 mod unsupported;
 
 pub(crate) use self::container::ContainerMounts;

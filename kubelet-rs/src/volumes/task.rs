@@ -17,7 +17,7 @@ use super::csi::driver::Drivers;
 use super::error::Error;
 use super::layout::{PodPaths, plugin_name};
 use super::persistent::shared::SharedVolumes;
-use super::projection::trust_bundle_watch::TrustBundleCache;
+use super::trust_bundle_watch::TrustBundleCache;
 use crate::ids::PodUid;
 use crate::metrics::record_storage_operation;
 use crate::retry::Retry;

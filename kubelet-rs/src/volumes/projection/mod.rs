@@ -2,13 +2,11 @@
 
 mod access;
 mod atomic_writer;
-mod certificates_api;
 mod pod_certificate;
 mod sources;
 mod throttle;
 pub(super) mod token;
 mod trust_bundle;
-pub(super) mod trust_bundle_watch;
 mod wall_clock;
 
 use component::blocking;

@@ -8,10 +8,10 @@ use kube::core::{Selector, SelectorExt};
 
 use super::access::FileAccess;
 use super::atomic_writer::Files;
-use super::certificates_api::{decode_pem, encode_certificates};
-use super::trust_bundle_watch::{Bundle, Bundles, WatchedBundles};
+use crate::volumes::certificates_api::{decode_pem, encode_certificates};
 use crate::volumes::error::{Error, failed_precondition};
 use crate::volumes::task::VolumeTask;
+use crate::volumes::trust_bundle_watch::{Bundle, Bundles, WatchedBundles};
 
 pub(super) struct TrustBundle {
     selection: Selection,

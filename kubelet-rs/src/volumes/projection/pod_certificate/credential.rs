@@ -13,9 +13,9 @@ use k8s_openapi::api::certificates::v1::PodCertificateRequestStatus;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::volumes::certificates_api::{decode_pem, encode_certificates};
 use crate::volumes::error::{Error, FileResult, failed_precondition};
 use crate::volumes::host::files::create_dir_all;
-use crate::volumes::projection::certificates_api::{decode_pem, encode_certificates};
 
 /// The API server allows no renewal this early. Without it, a node whose clock is ahead would renew without pause.
 const MIN_RENEWAL_DELAY: Duration = Duration::from_secs(60);

@@ -13,8 +13,8 @@ use tokio::sync::Semaphore;
 use yasna::models::ObjectIdentifier;
 use yasna::{DERWriter, Tag};
 
+use crate::volumes::certificates_api::encode_pem;
 use crate::volumes::error::Error;
-use crate::volumes::projection::certificates_api::encode_pem;
 
 const SHA256_WITH_RSA: &[u64] = &[1, 2, 840, 113549, 1, 1, 11];
 const ECDSA_WITH_SHA256: &[u64] = &[1, 2, 840, 10045, 4, 3, 2];

@@ -19,10 +19,8 @@ use tokio::time::Instant;
 
 use super::key::Key;
 use crate::spec::PodExt;
+use crate::volumes::certificates_api::{Kind, Object, V1_ALPHA_1, V1_BETA_1, served_version};
 use crate::volumes::error::{Error, failed_precondition};
-use crate::volumes::projection::certificates_api::{
-    Kind, Object, V1_ALPHA_1, V1_BETA_1, served_version,
-};
 use crate::volumes::task::VolumeTask;
 
 /// A request of this age is given up when its watch fails, since the API server may have dropped its version.
@@ -241,7 +239,7 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
-    use crate::volumes::projection::certificates_api::V1;
+    use crate::volumes::certificates_api::V1;
 
     const STUB: &str = "stubPKCS10Request";
     const SIGNATURE: &str = "proofOfPossession";

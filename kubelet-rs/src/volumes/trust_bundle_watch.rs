@@ -14,8 +14,8 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::certificates_api::{Kind, Object, served_version};
-use crate::volumes::context::Context;
-use crate::volumes::error::{Error, failed_precondition};
+use super::context::Context;
+use super::error::{Error, failed_precondition};
 
 const INITIAL_SYNC_TIMEOUT: Duration = Duration::from_secs(15);
 const DISCOVERY_BACKOFF: Backoff =
@@ -40,7 +40,7 @@ type State = Option<Result<Bundles, String>>;
 
 /// Starts and shares the watch.
 #[derive(Clone, Default)]
-pub(crate) struct TrustBundleCache(Arc<Mutex<Weak<SharedWatch>>>);
+pub(super) struct TrustBundleCache(Arc<Mutex<Weak<SharedWatch>>>);
 
 struct SharedWatch {
     state: watch::Receiver<State>,
