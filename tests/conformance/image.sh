@@ -7,6 +7,7 @@ make_image() {
     bookworm "$root" http://deb.debian.org/debian >"$suite/debootstrap.log"
   rm -rf "$root"/var/{cache/apt,lib/apt} "$root"/usr/share/{doc,locale,man}
   ln -sf /usr/bin/busybox "$root/usr/bin/wget"
+  ln -s /usr/bin/busybox "$root/usr/bin/netstat"
   mkdir -p "$root"/{uploads,usr/local/apache2/htdocs}
   # Tests that expect Apache move pages into its folder.
   sed -i 's#/var/www/html#/usr/local/apache2/htdocs#' "$root/etc/nginx/sites-available/default"

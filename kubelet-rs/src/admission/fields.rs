@@ -11,7 +11,7 @@ use crate::spec::api_values::StringEnum;
 use crate::spec::pod_fields::{
     DnsPolicy, ExitCodesOperator, FsGroupChangePolicy, MountPropagation, ProcMount,
     RecursiveReadOnly, ResizeRestartPolicy, RestartAction, RestartPolicy, SecurityProfileType,
-    SupplementalGroupsPolicy, TerminationMessagePolicy, UriScheme,
+    SupplementalGroupsPolicy, TerminationMessagePolicy, TolerationOperator, UriScheme,
 };
 use crate::spec::resize::RESIZABLE_RESOURCES;
 
@@ -52,6 +52,7 @@ const RULES: &[(&str, Rule)] = &[
     ("securityContext.seLinuxChangePolicy", OneOf(&["MountOption", "Recursive"])),
     ("securityContext.seccompProfile.type", OneOf(SecurityProfileType::NAMES)),
     ("securityContext.supplementalGroupsPolicy", OneOf(SupplementalGroupsPolicy::NAMES)),
+    ("tolerations.operator", OneOf(TolerationOperator::NAMES)),
     ("containers.*.httpGet.scheme", OneOf(UriScheme::NAMES)),
     ("containers.imagePullPolicy", OneOf(PULL_POLICIES)),
     ("containers.lifecycle.*.httpGet.scheme", OneOf(UriScheme::NAMES)),
@@ -200,6 +201,7 @@ mod tests {
             "resourceClaims",
             "restartPolicyRules",
             "sources",
+            "tolerations",
             "volumeMounts",
             "volumes",
         ];

@@ -33,6 +33,23 @@ const GATED_SETTINGS: [(&str, Gate); 5] = [
     ),
 ];
 
+/// The settings whose gate is on by default only after 1.34.
+const SETTINGS_OF_LATER_GATES: [(&str, Gate); 4] = [
+    (
+        "crashLoopBackOff.maxContainerRestartPeriod",
+        Gate::KubeletCrashLoopBackOffMax,
+    ),
+    (
+        "imagePullCredentialsVerificationPolicy",
+        Gate::KubeletEnsureSecretPulledImages,
+    ),
+    (
+        "preloadedImagesVerificationAllowlist",
+        Gate::KubeletEnsureSecretPulledImages,
+    ),
+    ("memoryReservationPolicy", Gate::MemoryQoS),
+];
+
 /// The gates that change isolation or security upstream, and that are not implemented here.
 const REFUSED_GATES: [Gate; 1] = [Gate::RuntimeClassInImageCriApi];
 
@@ -94,11 +111,22 @@ fn read_features(layers: &Layers, warnings: &mut Vec<String>) -> Result<Features
         warnings.push(format!("the feature gate {gate} has no effect"));
     }
     let root_dir: PathBuf = read_setting(layers, "root-dir")?;
-    let release = version_skew::apply_record(&root_dir, read_setting(layers, "emulated-version")?);
-    Features::new(release, &gates).map_err(|error| Error::Invalid {
-        origin: layers.origin("featureGates"),
-        message: error.to_string(),
-    })
+    let features_of = |release| {
+        Features::new(release, &gates).map_err(|error| Error::Invalid {
+            origin: layers.origin("featureGates"),
+            message: error.to_string(),
+        })
+    };
+    let requested = read_setting(layers, "emulated-version")?;
+    let mut features = features_of(version_skew::apply_record(&root_dir, requested))?;
+    // A configuration that is right for the requested release must also start while the API server holds it back.
+    for (key, gate) in SETTINGS_OF_LATER_GATES {
+        let is_default = gate.stage(requested).is_on_by_default() && !features.is_turned_off(gate);
+        if is_default && layers.given(key).is_some() {
+            features = features.with(gate, true);
+        }
+    }
+    Ok(features)
 }
 
 fn read_setting<T: DeserializeOwned + Default>(layers: &Layers, key: &str) -> Result<T, Error> {

@@ -439,6 +439,22 @@ fn the_emulated_release_gives_the_defaults_and_must_be_known() {
     );
 }
 
+#[test]
+fn a_newer_releases_configuration_starts_while_the_api_server_holds_it_back() {
+    let root = tempfile::tempdir().unwrap();
+    super::version_skew::record(root.path(), 34).unwrap();
+    let root_dir = format!("--root-dir={}", root.path().display());
+    let fields = "crashLoopBackOff: {maxContainerRestartPeriod: 5s}\nimagePullCredentialsVerificationPolicy: AlwaysVerify";
+    let config = load_files(fields, &[], &["--emulated-version=1.36", &root_dir]).unwrap();
+    assert_eq!(config.features.release.minor(), 34);
+    assert!(!config.fail_cgroup_v1);
+    assert!(
+        config
+            .features
+            .enabled(component::features::Gate::KubeletEnsureSecretPulledImages)
+    );
+}
+
 /// The compiler warns of a field that nothing reads, so together they show that each honoured setting is used.
 #[test]
 fn every_honoured_setting_is_a_field() {

@@ -1,5 +1,5 @@
-//! A kubelet must never be ahead of its API server. If `--emulated-version` is, the daemon records the API server's
-//! release, and every start keeps to that until the record changes. So a start needs no API server.
+//! A kubelet must never be ahead of its API server. The daemon records that server's release, and the next start
+//! keeps to it, so a start needs no API server.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -34,16 +34,12 @@ pub(super) fn apply_record(root_dir: &Path, requested: Release) -> Release {
 }
 
 /// Blocks.
-pub(crate) fn record(root_dir: &Path, requested: Release, allowed: Release) -> io::Result<()> {
-    if allowed < requested {
-        atomic_file::write(
-            &path(root_dir),
-            format!("{allowed}\n").as_bytes(),
-            FILE_MODE,
-        )
-    } else {
-        fs::remove_file(path(root_dir))
+pub(crate) fn record(root_dir: &Path, api_server_minor: u32) -> io::Result<()> {
+    let text = format!("{}\n", allowed_release(Release::NEWEST, api_server_minor));
+    if fs::read_to_string(path(root_dir)).is_ok_and(|known| known == text) {
+        return Ok(());
     }
+    atomic_file::write(&path(root_dir), text.as_bytes(), FILE_MODE)
 }
 
 fn path(root_dir: &Path) -> PathBuf {
@@ -64,10 +60,10 @@ mod tests {
     #[test]
     fn a_record_holds_until_the_api_server_has_caught_up() {
         let root = tempfile::tempdir().unwrap();
-        record(root.path(), Release::V1_37, Release::V1_35).unwrap();
+        record(root.path(), 35).unwrap();
         assert_eq!(apply_record(root.path(), Release::V1_37), Release::V1_35);
         assert_eq!(apply_record(root.path(), Release::V1_34), Release::V1_34);
-        record(root.path(), Release::V1_37, Release::V1_37).unwrap();
+        record(root.path(), 38).unwrap();
         assert_eq!(apply_record(root.path(), Release::V1_37), Release::V1_37);
     }
 }

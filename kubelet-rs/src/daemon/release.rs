@@ -7,32 +7,26 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use component::features::Release;
 use component::{Backoff, Causes, ClientHandle, blocking};
 
 use crate::config::{Config, version_skew};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
-/// How often an API server that holds the node back is asked whether it has been upgraded.
-const POLL_INTERVAL: Duration = Duration::from_secs(60);
 
-/// Resolves once the daemon has to start again as another release, which is then recorded.
+/// Asks once for each start, and resolves if the daemon has to start again as another release. So a node moves up only
+/// when it is restarted, and not by itself when the control plane is upgraded.
 pub(super) async fn changed(config: &Config, connection: &ClientHandle) -> Result<()> {
+    let minor = api_server_minor(connection).await;
+    let root_dir = config.root_dir.clone();
+    let recorded = blocking(move || version_skew::record(&root_dir, minor)).await;
     let requested = config.requested_release;
-    while requested > Release::OLDEST {
-        let allowed = version_skew::allowed_release(requested, api_server_minor(connection).await);
-        if allowed != config.features.release {
-            tracing::warn!(%requested, "the API server's release has the kubelet start again as {allowed}");
-            let root_dir = config.root_dir.clone();
-            let recorded = blocking(move || version_skew::record(&root_dir, requested, allowed));
-            return recorded
-                .await
-                .context("cannot record the API server's release");
-        } else if allowed == requested {
-            break;
-        }
-        tokio::time::sleep(POLL_INTERVAL).await;
+    let allowed = version_skew::allowed_release(requested, minor);
+    if allowed != config.features.release {
+        tracing::warn!(%requested, "the API server's release has the kubelet start again as {allowed}");
+        return recorded.context("cannot record the API server's release");
+    } else if let Err(error) = recorded {
+        tracing::warn!(%error, "cannot record the API server's release");
     }
     std::future::pending().await
 }

@@ -69,6 +69,7 @@ enum Protection {
 #[derive(Clone, Copy)]
 pub(crate) struct MemoryQos {
     is_enabled: bool,
+    owns_files: bool,
     release: Release,
     protection: Protection,
     throttling_factor: Option<f64>,
@@ -88,6 +89,8 @@ impl MemoryQos {
         };
         Self {
             is_enabled,
+            owns_files: is_enabled
+                || (machine.cgroup_v2 && config.features.is_turned_off(Gate::MemoryQoS)),
             release: config.features.release,
             protection,
             throttling_factor: config.memory_throttling_factor.filter(|_| is_enabled),
@@ -98,6 +101,12 @@ impl MemoryQos {
 
     pub(crate) fn is_enabled(self) -> bool {
         self.is_enabled
+    }
+
+    /// Whether the three files are the kubelet's to set and to clear. Where the gate is off only by default, a value
+    /// in them is other software's.
+    pub(crate) fn owns_files(self) -> bool {
+        self.owns_files
     }
 
     pub(crate) fn is_tiered(self) -> bool {

@@ -156,9 +156,16 @@ fn capacity(config: &Config, memory: i64) -> io::Result<ResourceAmounts> {
     Ok(capacity)
 }
 
+/// The cgroup of a process with this `/proc/PID/cgroup`. On cgroup v1 it is that of the memory controller.
+pub(crate) fn cgroup_in(memberships: &str, cgroup_v2: bool) -> Option<&str> {
+    let hierarchy = if cgroup_v2 { "::" } else { ":memory:" };
+    let mut lines = memberships.lines();
+    lines.find_map(|line| Some(line.split_once(hierarchy)?.1))
+}
+
 /// On cgroup v2 this looks in the kubelet's own cgroup, because the root cgroup has no `memory.swap.max`.
 fn has_swap_controller(cgroup_v2: bool) -> bool {
-    let limit_file = match read_trimmed("/proc/self/cgroup").strip_prefix("0::") {
+    let limit_file = match cgroup_in(&read_trimmed("/proc/self/cgroup"), cgroup_v2) {
         Some(cgroup) if cgroup_v2 => format!("{CGROUP_MOUNT}{cgroup}/memory.swap.max"),
         _ => format!("{CGROUP_MOUNT}/memory/memory.memsw.limit_in_bytes"),
     };

@@ -102,6 +102,12 @@ pub(super) fn status(inputs: &StatusInputs<'_>) -> NodeStatus {
 }
 
 fn declared_features(features: Features) -> Option<Vec<String>> {
+    // Admission would refuse every pod with such a rule.
+    let features = if features.is_turned_off(Gate::ContainerRestartRules) {
+        features.with(Gate::RestartAllContainersOnContainerExits, false)
+    } else {
+        features
+    };
     let enabled = DECLARED_FEATURES
         .iter()
         .filter(|gate| features.enabled(**gate));
@@ -244,5 +250,7 @@ mod tests {
         assert!(all.len() == 4 && all.is_sorted(), "{all:?}");
         let fewer = Features::of(Release::V1_37).with(Gate::ExtendWebSocketsToKubelet, false);
         assert_eq!(declared_features(fewer).unwrap(), all[1..]);
+        let no_rules = Features::of(Release::V1_37).with(Gate::ContainerRestartRules, false);
+        assert_eq!(declared_features(no_rules).unwrap(), all[..3]);
     }
 }

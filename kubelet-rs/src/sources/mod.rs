@@ -50,11 +50,11 @@ fn annotate_source(pod: &mut Pod, source: &str, first_seen: Option<&str>) {
 
 /// The pod's task names them in an event.
 fn annotate_unknown_fields(pod: &mut Pod, paths: &[String]) {
-    let in_spec = paths.iter().filter(|path| path.starts_with("spec."));
-    let listed: Vec<_> = in_spec
-        .take(MAX_UNKNOWN_FIELDS)
-        .map(String::as_str)
-        .collect();
+    let mut listed: Vec<_> = paths.iter().map(String::as_str).collect();
+    listed.retain(|path| path.starts_with("spec."));
+    // A volume is refused by this list, so its fields must not be cut off.
+    listed.sort_by_key(|path| !path.starts_with("spec.volumes."));
+    listed.truncate(MAX_UNKNOWN_FIELDS);
     if !listed.is_empty() {
         let annotations = pod.metadata.annotations.get_or_insert_default();
         annotations.insert(UNKNOWN_FIELDS_ANNOTATION.to_owned(), listed.join(", "));

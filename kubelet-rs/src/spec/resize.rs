@@ -71,11 +71,31 @@ pub(crate) fn published_pod_level_resources(
 ) -> Option<ResourceRequirements> {
     let spec = pod.pod_spec().resources.as_ref()?;
     let status = published.resources.as_ref()?;
+    let mut limits = pod_level_part(pod, spec.limits.as_ref(), status.limits.as_ref());
+    for (name, shown) in limits.iter_mut().flatten() {
+        let wanted = resources::limit(Some(spec), name).unwrap_or(0);
+        if is_rounded(name, wanted, quantity::amount(name, shown)) {
+            *shown = quantity::from_amount(name, wanted);
+        }
+    }
     Some(ResourceRequirements {
         requests: pod_level_part(pod, spec.requests.as_ref(), status.requests.as_ref()),
-        limits: pod_level_part(pod, spec.limits.as_ref(), status.limits.as_ref()),
+        limits,
         claims: None,
     })
+}
+
+/// Upstream's kubelet reads a limit back from the cgroup, which has whole pages, and under systemd whole percents.
+fn is_rounded(resource: &str, wanted: i64, shown: i64) -> bool {
+    const MILLICORES_PER_PERCENT: i64 = 10;
+    let page_size = rustix::param::page_size() as i64;
+    match resource {
+        "cpu" => {
+            shown % MILLICORES_PER_PERCENT == 0
+                && (0..MILLICORES_PER_PERCENT).contains(&(shown - wanted))
+        }
+        _ => shown == wanted - wanted % page_size,
+    }
 }
 
 /// The pod with the resources that the previous kubelet allocated, as its status shows them.

@@ -99,11 +99,8 @@ impl CgroupReader {
 
     /// The cgroup of this process.
     pub(super) fn own_path(&self) -> Option<String> {
-        let controller = if self.is_v2 { "::" } else { ":memory:" };
         let memberships = fs::read_to_string("/proc/self/cgroup").ok()?;
-        memberships
-            .lines()
-            .find_map(|line| Some(line.split_once(controller)?.1.to_owned()))
+        crate::machine::cgroup_in(&memberships, self.is_v2).map(str::to_owned)
     }
 
     fn directory(&self, controller: &str, path: &str) -> PathBuf {

@@ -12,12 +12,12 @@ use super::host::hanging::blocking_on_own_thread;
 use super::pod_volumes::PodVolumes;
 use super::references::{container_path, nested_mount_points};
 use super::sub_path;
+use super::sub_path::require_descending;
 use super::task::{MountKind, MountedVolume, volume_span};
 use crate::machine::has_selinux;
 use crate::runtime::cri;
 use crate::spec::expand::expand;
 use crate::spec::pod_fields::{MountPropagation, RecursiveReadOnly};
-use crate::spec::validation::is_descending_path;
 
 #[derive(Default)]
 pub(crate) struct ContainerMounts {
@@ -170,9 +170,7 @@ fn image_mount(
     has_recursive_read_only: bool,
 ) -> Result<cri::Mount, Error> {
     let sub_path = sub_path_of(spec, env)?;
-    if let Some(path) = sub_path.as_ref().filter(|path| !is_descending_path(path)) {
-        failed_precondition!("subPath {path:?} must be relative and must not contain \"..\"");
-    }
+    sub_path.as_deref().map(require_descending).transpose()?;
     let without_host_path = MountedVolume {
         path: PathBuf::new(),
         name: spec.name.clone(),

@@ -232,7 +232,7 @@ fn keep_mounted(task: &VolumeTask) -> Option<BoxFuture<'_, ()>> {
     let pod = task.pod();
     let mut volumes = pod.pod_spec().volumes.iter().flatten();
     let volume = volumes.find(|volume| volume.name == task.name)?;
-    Some(match supported_kind(volume) {
+    Some(match supported_kind(&pod, volume) {
         Ok(VolumeKind::Image) => return None,
         Ok(VolumeKind::EmptyDir(source)) => task.keep_mounted(EmptyDir(source.clone())).boxed(),
         Ok(VolumeKind::HostPath(source)) => task.keep_mounted(HostPath(source.clone())).boxed(),

@@ -35,11 +35,16 @@ pub(super) fn mount(volume: &Path, sub_path: &Path, target: &Path) -> Result<(),
     mounts::bind(&proc_fd_path(&source), target)
 }
 
-/// Opens `sub_path` within the volume. Creates missing directories with the mode of the volume's root.
-pub(super) fn open_or_create(volume: &Path, sub_path: &Path) -> Result<OwnedFd, Error> {
+pub(super) fn require_descending(sub_path: &Path) -> Result<(), Error> {
     if !is_descending_path(sub_path) {
         failed_precondition!("subPath {sub_path:?} must be relative and must not contain \"..\"");
     }
+    Ok(())
+}
+
+/// Opens `sub_path` within the volume. Creates missing directories with the mode of the volume's root.
+pub(super) fn open_or_create(volume: &Path, sub_path: &Path) -> Result<OwnedFd, Error> {
+    require_descending(sub_path)?;
     let volume = fs::canonicalize(volume).with_path("resolve", volume)?;
     let root = tree::open_directory(&volume).with_path("open", &volume)?;
     let mode = Mode::from_raw_mode(fstat(&root).with_path("look at", &volume)?.st_mode);

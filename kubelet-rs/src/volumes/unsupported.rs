@@ -2,15 +2,16 @@
 
 use k8s_openapi::api::core::v1::{PersistentVolumeSpec, Pod, Volume, VolumeProjection};
 
-use super::kind::{PersistentKind, ProjectionSource, UnsupportedKind, VolumeKind};
+use super::kind::{PersistentKind, UnsupportedKind, VolumeKind};
 use super::references::{is_used, mounts_by_container};
+use crate::spec::{PodExt, UNKNOWN_FIELDS_ANNOTATION};
 
 /// Why the pod cannot run on this node, if a container uses a volume or a mount option that is not supported.
 pub(crate) fn unsupported_volume_in_pod(pod: &Pod) -> Option<String> {
     let volumes = pod.spec.as_ref()?.volumes.iter().flatten();
     volumes
         .filter(|volume| is_used(pod, &volume.name))
-        .find_map(|volume| supported_kind(volume).err())
+        .find_map(|volume| supported_kind(pod, volume).err())
         .or_else(|| unsupported_mount(pod))
 }
 
@@ -23,17 +24,33 @@ pub(crate) fn unsupported_persistent_volume(
 }
 
 /// The error says why the volume is refused.
-pub(super) fn supported_kind(volume: &Volume) -> Result<VolumeKind<'_>, String> {
+pub(super) fn supported_kind<'a>(pod: &Pod, volume: &'a Volume) -> Result<VolumeKind<'a>, String> {
     let field = || format!("spec.volumes[{}]", volume.name);
     let kind = VolumeKind::of(volume).map_err(|kind| refusal(&field(), kind))?;
-    if let VolumeKind::Projection(ProjectionSource::Projected(projected)) = kind {
-        let mut sources = projected.sources.iter().flatten();
-        if let Some(index) = sources.position(|source| *source == VolumeProjection::default()) {
-            let field = format!("{}.projected.sources[{index}]", field());
-            return Err(refusal(&field, UnsupportedKind::Unknown));
-        }
+    if let Some(index) = unknown_projection(pod, &volume.name) {
+        let field = format!("{}.projected.sources[{index}]", field());
+        return Err(refusal(&field, UnsupportedKind::Unknown));
     }
     Ok(kind)
+}
+
+/// The index of a `projected` source of an unknown kind. Once decoded it is empty, but so is one that the API server
+/// has cleared because its gate is off, and that must be skipped.
+fn unknown_projection(pod: &Pod, volume: &str) -> Option<usize> {
+    let unknown_fields = pod.annotation(UNKNOWN_FIELDS_ANNOTATION)?;
+    let mut volumes = pod.pod_spec().volumes.iter().flatten().enumerate();
+    let (volume_index, volume) = volumes.find(|(_, other)| other.name == volume)?;
+    let mut sources = volume
+        .projected
+        .as_ref()?
+        .sources
+        .iter()
+        .flatten()
+        .enumerate();
+    sources.position(|(index, source)| {
+        let path = format!("spec.volumes.{volume_index}.projected.sources.{index}.");
+        *source == VolumeProjection::default() && unknown_fields.contains(&path)
+    })
 }
 
 fn unsupported_mount(pod: &Pod) -> Option<String> {
@@ -90,7 +107,10 @@ mod tests {
     fn refusal_of(volume: Value) -> Option<String> {
         let container = json!({"volumeMounts": [{"name": volume["name"], "mountPath": "/v"}]});
         let unused = json!({"name": "unused", "gitRepo": {"repository": "x"}});
-        let pod = json!({"spec": {"containers": [container], "volumes": [unused, volume]}});
+        let annotations =
+            json!({UNKNOWN_FIELDS_ANNOTATION: "spec.volumes.1.projected.sources.1.ticket"});
+        let spec = json!({"containers": [container], "volumes": [unused, volume]});
+        let pod = json!({"metadata": {"annotations": annotations}, "spec": spec});
         unsupported_volume_in_pod(&serde_json::from_value(pod).unwrap())
     }
 
@@ -113,6 +133,10 @@ mod tests {
         assert_eq!(
             refusal_of(json!({"name": "all", "projected": {"sources": sources}})).unwrap(),
             "spec.volumes[all].projected.sources[1] has no source of a kind that kubelet-rs knows"
+        );
+        assert_eq!(
+            refusal_of(json!({"name": "all", "projected": {"sources": [{}]}})),
+            None
         );
         let spec = serde_json::from_value(json!({"tape": {}})).unwrap();
         assert_eq!(

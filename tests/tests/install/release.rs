@@ -53,12 +53,15 @@ fn it_follows_the_nodes_packages_and_is_never_ahead_of_the_api_server() {
     upgrade_package(&node, "kubeadm", "v1.38.0");
     restart_and_run("after-kubeadm");
 
-    let starts = node.journal("kubelet").matches("start again as").count();
+    let restarts = || node.journal("kubelet").matches("start again as").count();
     assert_eq!(
-        starts,
-        usize::from(cluster != "1.37"),
-        "the second start knows already"
+        restarts(),
+        0,
+        "it has known the API server since the install"
     );
+    node.sh("rm /var/lib/kubelet/kubelet-rs-api-server-release");
+    restart_and_run("with-no-record");
+    assert_eq!(restarts(), usize::from(cluster != "1.37"));
 }
 
 #[test]

@@ -41,6 +41,11 @@ fn modes_and_owners_are_applied_and_what_is_unknown_is_refused() {
         "containers: [{volumeMounts: [{name: v, mountPath: /v, bindMountOptions: [noexec]}]}]";
     let unknown = "spec.volumes[v] has no source of a kind that kubelet-rs knows";
     let refused = [
+        (
+            "source",
+            with_volume("projected: {sources: [{ticket: {path: x}}]}", ""),
+            "spec.volumes[v].projected.sources[0] has no source",
+        ),
         ("kind", with_volume("tape: {drive: 1}", ""), unknown),
         ("bare", with_volume(json!({"tape": null}), ""), unknown),
         (
@@ -50,11 +55,9 @@ fn modes_and_owners_are_applied_and_what_is_unknown_is_refused() {
         ),
     ]
     .map(|(name, spec, message)| (static_pod(&test, &node, name, spec), message));
-    // This is what is left of a source of a later release, once the pod has been decoded.
-    let unknown_source = test.pod(
-        "source",
-        node.spec(with_volume("projected: {sources: [{}]}", "")),
-    );
+    // The API server leaves this of a source whose gate it has off.
+    let emptied = with_volume("projected: {sources: [{}]}", "");
+    test.pod("emptied", node.spec(emptied)).until_ready();
 
     assert_eq!(accepted.sh("stat -c %a /v"), "777");
     upstream_kubelet_fails("it drops the fields, whose gates are off or absent", || {
@@ -69,10 +72,6 @@ fn modes_and_owners_are_applied_and_what_is_unknown_is_refused() {
             for (pod, message) in &refused {
                 pod.until_event("UnsupportedField", message);
             }
-            unknown_source.until_event(
-                "UnsupportedField",
-                "spec.volumes[v].projected.sources[0] has no source",
-            );
             for uid in ["kind", "bare"] {
                 assert!(!node.exists(&format!("{PODS_DIRECTORY}/{uid}/volumes")));
             }

@@ -58,7 +58,7 @@ fn judge_skew(requested: Release, api_server_minor: Option<u32>) -> (Outcome, St
         (
             Outcome::Note,
             format!(
-                "until that is upgraded, kubelet-rs will run as {allowed} and not as {requested}"
+                "until it restarts after an upgrade of that, kubelet-rs will run as {allowed} and not as {requested}"
             ),
         )
     } else {

@@ -1,6 +1,7 @@
 //! Resizes running containers and the pod's cgroup in place.
 
 use component::features::Release;
+use k8s_openapi::api::core::v1::Pod;
 use tonic::Code;
 
 use super::Executor;
@@ -20,20 +21,30 @@ impl Executor {
         resize: &PodResize,
         runtime_status: &RuntimePodStatus,
     ) -> Result<(), ResizeFailure> {
-        self.prepare_resize(resize, runtime_status).await?;
-        let mut resized = Vec::new();
-        let mut errors = Vec::new();
-        for change in resize
-            .containers
-            .iter()
-            .filter(|change| change.can_apply_now)
-        {
-            let name = &change.spec.name;
-            let outcome = match runtime_status
-                .instances_of(name)
+        let refusal = self.check_resize(resize, runtime_status).await.err();
+        let running = |change: &ContainerResize| {
+            let mut instances = runtime_status.instances_of(&change.spec.name);
+            instances
                 .find(|instance| instance.is_running())
-            {
-                Some(instance) => self.resize_container(change, &instance.id).await,
+                .map(|instance| instance.id.clone())
+        };
+        // A container that is stopped cannot start until it is resized, so a refusal holds back only the others.
+        let mut due: Vec<_> = resize.containers.iter().collect();
+        due.retain(|change| {
+            change.can_apply_now && (refusal.is_none() || running(change).is_none())
+        });
+        let cgroups = &self.context.cgroups;
+        if refusal.is_none() || !due.is_empty() {
+            let actuated = resize.actuated_pod(&self.pod, &[]);
+            let raised = cgroups.raise_limits_for_resize(&actuated, &self.pod);
+            raised.await.map_err(ResizeError::from)?;
+        }
+        let mut resized = Vec::new();
+        let mut errors = Vec::from_iter(refusal.as_ref().map(ResizeError::to_string));
+        for change in due {
+            let name = &change.spec.name;
+            let outcome = match running(change) {
+                Some(id) => self.resize_container(change, &id).await,
                 None => Ok(()),
             };
             match outcome {
@@ -41,18 +52,14 @@ impl Executor {
                 Err(error) => errors.push(error.to_string()),
             }
         }
-        let cgroups = &self.context.cgroups;
-        if resized.len() == resize.containers.len() {
-            cgroups
-                .ensure_pod(&self.pod)
-                .await
-                .map_err(ResizeError::from)?;
-        } else if resize.pod_level.is_none() {
-            let actuated = resize.actuated_pod(&self.pod, &resized);
-            cgroups
-                .ensure_pod(&actuated)
-                .await
-                .map_err(ResizeError::from)?;
+        let shrunk = match &resize.pod_level {
+            _ if refusal.is_some() => None,
+            _ if resized.len() == resize.containers.len() => Some(Pod::clone(&self.pod)),
+            Some(_) => None,
+            None => Some(resize.actuated_pod(&self.pod, &resized)),
+        };
+        if let Some(pod) = shrunk {
+            cgroups.ensure_pod(&pod).await.map_err(ResizeError::from)?;
         }
         if errors.is_empty() {
             return Ok(());
@@ -63,7 +70,7 @@ impl Executor {
         })
     }
 
-    async fn prepare_resize(
+    async fn check_resize(
         &self,
         resize: &PodResize,
         runtime_status: &RuntimePodStatus,
@@ -86,12 +93,7 @@ impl Executor {
                 return Err(ResizeError::PodLimitBelowUsage { limit, usage });
             }
         }
-        self.update_sandbox_resources(runtime_status).await?;
-        let actuated = resize.actuated_pod(&self.pod, &[]);
-        let cgroups = &self.context.cgroups;
-        Ok(cgroups
-            .raise_limits_for_resize(&actuated, &self.pod)
-            .await?)
+        self.update_sandbox_resources(runtime_status).await
     }
 
     /// Tells the runtime, and through it NRI plugins and virtual machines. From 1.36 it may refuse the resize.

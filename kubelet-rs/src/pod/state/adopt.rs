@@ -56,7 +56,17 @@ impl ContainerRecord {
         runtime_status: &RuntimePodStatus,
         now: Timestamp,
     ) {
-        let restart_count = u32::try_from(status.restart_count).unwrap_or(0);
+        let published_count = u32::try_from(status.restart_count).unwrap_or(0);
+        // Instances are ordered by their counts, so a rebuilt one must not get ahead of the one that really runs.
+        let shown_id = bare_id(&status.container_id);
+        let mut present = runtime_status.containers.iter();
+        let shown = present.find(|instance| Some(&instance.id) == shown_id.as_ref());
+        let restart_count = shown.map_or(published_count, |shown| {
+            shown.restart_count.min(published_count)
+        });
+        if restart_count < published_count {
+            self.min_restart_count = published_count;
+        }
         let current =
             self.published_instance(status, status.state.as_ref(), restart_count, runtime_status);
         let last_restart_count = restart_count.saturating_sub(u32::from(current.is_some()));
@@ -84,7 +94,7 @@ impl ContainerRecord {
         }
 
         let Some(latest) = self.latest.clone() else {
-            self.first_restart_count = restart_count;
+            self.min_restart_count = published_count;
             return;
         };
         let shown_as_current = current.as_ref().filter(|current| current.id == latest.id);
@@ -128,8 +138,6 @@ impl ContainerRecord {
         runtime_status: &RuntimePodStatus,
     ) -> Option<Arc<ContainerInstance>> {
         let time = |time: &Option<Time>| time.as_ref().map(|time| time.0).unwrap_or_default();
-        let bare_id =
-            |id: &Option<String>| Some(ContainerId::from(id.as_deref()?.split_once("://")?.1));
         let instance = match (&state?.running, &state?.terminated) {
             (Some(running), _) => ContainerInstance {
                 id: bare_id(&status.container_id)?,
@@ -174,6 +182,11 @@ impl ContainerRecord {
             ..instance
         }))
     }
+}
+
+/// Without the runtime's name before it.
+fn bare_id(id: &Option<String>) -> Option<ContainerId> {
+    Some(id.as_deref()?.split_once("://")?.1.into())
 }
 
 fn is_creating(status: &ContainerStatus) -> bool {

@@ -39,8 +39,8 @@ pub(in crate::pod) struct ContainerRecord {
     pub(super) restart_policy: RestartPolicy,
     /// `RestartAllContainers` has come after the latest instance, which now counts as if it had never run.
     pub(in crate::pod) is_superseded: bool,
-    /// The restart count of the first instance. Upstream's kubelet may have removed earlier ones.
-    pub(super) first_restart_count: u32,
+    /// The count that upstream's kubelet has published. From 1.36 that can be more than the runtime knows of.
+    pub(super) min_restart_count: u32,
     /// The pod-level limits, which apply where the container has none of its own.
     pub(super) inherited_limits: InheritedLimits,
     /// The resources that the container and the pod's cgroup really have. They lag behind `spec` during a resize.
@@ -108,7 +108,7 @@ impl ContainerRecord {
             restart_policy: RestartPolicy::of_container(&spec)
                 .unwrap_or(RestartPolicy::of_pod(pod)),
             is_superseded: false,
-            first_restart_count: 0,
+            min_restart_count: 0,
             inherited_limits: InheritedLimits::new(pod.resources.as_ref()),
             hash: hash_of(&spec),
             actuated_resources: spec.resources.clone(),
@@ -299,16 +299,15 @@ impl ContainerRecord {
     }
 
     pub(in crate::pod) fn next_restart_count(&self) -> u32 {
-        self.latest
-            .as_ref()
-            .map_or(self.first_restart_count, |instance| {
-                instance.restart_count.saturating_add(1)
-            })
+        let latest = self.latest.as_deref();
+        self.restart_count_of(latest)
+            .saturating_add(latest.is_some().into())
     }
 
-    /// The `restartCount` to show while the container has no instance.
-    pub(in crate::pod) fn first_restart_count(&self) -> u32 {
-        self.first_restart_count
+    /// The `restartCount` of a status that shows this instance, or none.
+    pub(in crate::pod) fn restart_count_of(&self, instance: Option<&ContainerInstance>) -> u32 {
+        let recorded = instance.map_or(0, |instance| instance.restart_count);
+        recorded.max(self.min_restart_count)
     }
 
     pub(in crate::pod) fn is_latest(&self, container_id: &ContainerId) -> bool {

@@ -44,9 +44,22 @@ impl PodState {
     pub(super) fn adopt_restart_of_all(&mut self, published: &PodStatus, now: Timestamp) {
         let condition = ConditionType::AllContainersRestarting.find_in(published);
         let is_restarting = condition.is_some_and(|known| ConditionStatus::is_true(&known.status));
-        let mut instances = self.runtime_status.containers.iter();
-        if is_restarting && !instances.any(|instance| recorded_restart(instance).is_some()) {
+        let instances = &self.runtime_status.containers;
+        let is_ours = instances
+            .iter()
+            .any(|instance| recorded_restart(instance).is_some());
+        if is_ours || !may_restart_all_containers(&self.pod) {
+            // The annotations say it all.
+        } else if is_restarting {
             self.restart_all(now);
+        } else if let Some(oldest) = instances.last()
+            && self.containers.first().is_some_and(|first| {
+                first.kind == ContainerKind::Init && first.spec.name == oldest.name
+            })
+        {
+            // It has removed all that came before the first init container, but its status may still name some.
+            let second = Timestamp::from_second(oldest.created_at.as_second());
+            self.all_restarted_at = second.unwrap_or(oldest.created_at);
         }
         self.mark_superseded();
     }

@@ -89,8 +89,8 @@ impl StatusBuilder<'_> {
             last_state: Some(last_state.unwrap_or_default()),
             ready: container.is_ready(),
             started: (!is_ephemeral).then(|| container.is_started()),
-            restart_count: instance
-                .map_or(container.first_restart_count(), |last| last.restart_count)
+            restart_count: container
+                .restart_count_of(instance)
                 .try_into()
                 .unwrap_or(i32::MAX),
             container_id: instance.map(|instance| self.container_id(instance)),

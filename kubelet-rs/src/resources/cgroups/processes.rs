@@ -135,11 +135,7 @@ fn processes(cgroup: &Path) -> io::Result<BTreeSet<u32>> {
 
 /// Whether a process with this `/proc/self/cgroup` has yet to move to `target`.
 fn must_move(memberships: &str, target: &str, is_v2: bool) -> Result<bool, Error> {
-    let hierarchy = if is_v2 { "::" } else { ":memory:" };
-    let own = memberships
-        .lines()
-        .find_map(|line| Some(line.split_once(hierarchy)?.1))
-        .unwrap_or_default();
+    let own = crate::machine::cgroup_in(memberships, is_v2).unwrap_or_default();
     if Path::new("/").join(target) == Path::new(own) {
         Ok(false)
     } else if is_v2 && own.ends_with(".service") {

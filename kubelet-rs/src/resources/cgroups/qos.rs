@@ -142,10 +142,10 @@ impl CgroupManager {
 
     /// Resets what MemoryQoS has set under an earlier configuration, and no longer maintains.
     pub(super) async fn clear_stale_memory_controls(&self) -> Result<(), Error> {
-        if !self.machine.cgroup_v2 || !self.config.cgroups_per_qos {
+        let memory_qos = MemoryQos::new(&self.config, &self.machine);
+        if !memory_qos.owns_files() || !self.config.cgroups_per_qos {
             return Ok(());
         }
-        let memory_qos = MemoryQos::new(&self.config, &self.machine);
         let unprotected = (!memory_qos.protects_requests()).then_some(0);
         // No kubelet sets `memory.high` on a parent, so a value there is the operator's.
         let of_parents = MemoryControls {

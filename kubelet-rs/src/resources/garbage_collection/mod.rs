@@ -15,6 +15,7 @@ use self::images::{FreeTarget, ImageRecords};
 use crate::config::Config;
 use crate::events::{EventRecorder, EventType};
 use crate::pod_store::PodStore;
+use crate::runtime::labels;
 use crate::runtime::{Error, PullRecords, Runtime, cri};
 use crate::spec::api_values::EventReason;
 use crate::spec::{PodExt, PodLogDirectory};
@@ -135,6 +136,16 @@ impl GarbageCollector {
         tokio::fs::remove_dir_all(log_dir.path()).await.ok();
     }
 
+    /// Only these are asked for their status, so that no other container's failure can stop a collection.
+    fn may_mount_images(&self, container: &cri::Container) -> bool {
+        let uid = container.labels.get(labels::POD_UID);
+        let snapshot = uid.and_then(|uid| self.pods.by_uid(&uid.as_str().into()));
+        snapshot.is_none_or(|snapshot| {
+            let mut volumes = snapshot.pod.pod_spec().volumes.iter().flatten();
+            volumes.any(|volume| volume.image.is_some())
+        })
+    }
+
     /// Returns the bytes freed.
     async fn remove_images(&self, target: FreeTarget) -> Result<u64, Error> {
         let runtime = &self.runtime;
@@ -144,7 +155,9 @@ impl GarbageCollector {
             .await?;
         let mut in_use = HashSet::new();
         for container in containers {
-            in_use.extend(runtime.mounted_images(container.id).await?);
+            if self.may_mount_images(&container) {
+                in_use.extend(runtime.mounted_images(container.id).await?);
+            }
             in_use.extend([
                 container.image_ref,
                 container.image_id,

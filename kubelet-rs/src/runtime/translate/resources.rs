@@ -43,8 +43,9 @@ pub(crate) fn container(
             .unified
             .insert("memory.oom.group".to_owned(), "1".to_owned());
     }
-    if host.machine.cgroup_v2 {
-        let controls = MemoryQos::new(host.config, host.machine).of_container(pod, container);
+    let memory_qos = MemoryQos::new(host.config, host.machine);
+    if memory_qos.owns_files() {
+        let controls = memory_qos.of_container(pod, container);
         resources.unified.extend(controls.files());
     }
     if host.machine.has_swap_controller && host.machine.cgroup_v2 {

@@ -81,6 +81,23 @@ fn memory_qos_is_kept_through_a_restart_and_cleared_when_turned_off() {
     }
 }
 
+#[test]
+fn where_the_gate_is_off_by_default_other_softwares_values_stay() {
+    let mut node = running(MEMORY_QOS);
+    node.reconfigure(|config, _| config.features = Default::default());
+    node.create_pod("new", "containers: [{name: new}]");
+    node.wait(5);
+    assert_eq!(controls(&node, WEB), [0, 100, 200]);
+    let container = node.running("new").config.linux.unwrap();
+    assert!(
+        !container
+            .resources
+            .unwrap()
+            .unified
+            .contains_key("memory.high")
+    );
+}
+
 const QOS_RESERVED: &str = "qosReserved: {memory: 50%}\nfeatureGates: {QOSReserved: true}";
 
 /// In MiB, for Burstable and for BestEffort.

@@ -81,3 +81,21 @@ fn from_1_37_a_pod_says_why_it_cannot_start_containers() {
         assert_eq!(condition.unwrap().message.as_deref(), message);
     }
 }
+
+/// From 1.36 upstream never lowers a count, although a new sandbox has the runtime count from 0 again.
+#[test]
+fn a_published_restart_count_above_the_runtimes_kills_nothing() {
+    let mut node = super::running();
+    node.kill_daemon();
+    node.edit_pod("web", |pod| {
+        let status = &mut pod["status"]["containerStatuses"][0];
+        status["restartCount"] = 2.into();
+        status["lastState"] =
+            json!({"terminated": {"containerID": "fake://removed", "exitCode": 255}});
+    });
+    node.start_daemon();
+    node.wait(60);
+    assert_eq!(node.call_times(Start, "main"), [0.0]);
+    assert_eq!(node.container_status("web", "main").restart_count, 2);
+    assert!(super::is_ready(&node.pod("web")));
+}

@@ -121,3 +121,31 @@ fn a_running_init_container_is_resized() {
         memory(200)
     );
 }
+
+#[test]
+fn a_container_that_has_stopped_starts_although_the_runtime_refuses_the_resize() {
+    let node = running(Release::V1_36);
+    (0..20).for_each(|_| node.inject(ResizeSandbox, Fault::Fails));
+    resize(&node, memory(200));
+    node.wait(5);
+    assert_eq!(limits(&node), [100; 2]);
+    node.exit("main", 1);
+    node.wait(20);
+    assert_eq!(limits(&node), [200; 2]);
+}
+
+#[test]
+fn a_limit_that_upstream_has_read_back_in_whole_pages_is_no_resize() {
+    let mut node = running(Release::V1_36);
+    let uneven = json!({"memory": "100M"});
+    resize(&node, json!({"requests": uneven, "limits": uneven}));
+    node.wait(5);
+    node.kill_daemon();
+    let pages = 100_000_000 - 100_000_000 % rustix::param::page_size();
+    node.edit_pod("web", |pod| {
+        pod["status"]["resources"]["limits"]["memory"] = pages.to_string().into()
+    });
+    node.start_daemon();
+    node.wait(5);
+    assert_eq!(node.call_times(Resize, "main"), [10.0]);
+}

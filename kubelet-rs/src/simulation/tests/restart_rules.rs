@@ -169,3 +169,28 @@ fn a_restart_that_upstreams_kubelet_has_begun_is_finished() {
     assert_eq!(node.container_status("web", "source").restart_count, 1);
     assert!(is_ready(&node.pod("web")));
 }
+
+#[test]
+fn a_container_from_before_upstreams_restart_of_all_waits_for_the_init_containers() {
+    let mut node = TestNode::new();
+    node.wait(10);
+    node.create_pod(
+        "web",
+        &format!(
+            "{{initContainers: [{{name: init}}], containers: [{{name: main, {RESTART_ALL}}}]}}"
+        ),
+    );
+    node.wait(10);
+    node.kill_daemon();
+    for instance in &mut node.world().runtime.containers {
+        instance.config.annotations.remove(labels::ALL_RESTARTED_AT);
+        instance.created_at += std::time::Duration::from_secs(5);
+    }
+    node.edit_pod("web", |pod| {
+        let crash = json!({"containerID": "fake://removed", "exitCode": 1, "startedAt": pod["status"]["startTime"]});
+        pod["status"]["containerStatuses"][0]["lastState"] = json!({"terminated": crash});
+    });
+    node.start_daemon();
+    node.wait(60);
+    assert_eq!(node.call_times(Create, "main"), [0.0; 0]);
+}

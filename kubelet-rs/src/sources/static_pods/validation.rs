@@ -10,13 +10,17 @@ use crate::quantity::{self, Quantity};
 use crate::runtime::translate::environment;
 use crate::runtime::translate::hosts::MAX_KERNEL_HOSTNAME_LENGTH;
 use crate::spec::api_values::StringEnum;
-use crate::spec::pod_fields::{DnsPolicy, MountPropagation, RestartPolicy, UriScheme};
+use crate::spec::pod_fields::{
+    DnsPolicy, ExitCodesOperator, MountPropagation, RestartAction, RestartPolicy, UriScheme,
+};
 use crate::spec::validation::{has_backsteps, is_descending_path, is_dns_label, is_dns_subdomain};
 use crate::spec::{PodExt, is_sidecar};
 
 const NO_API_OBJECTS: &str = "a static pod may not refer to API objects";
 const UNIQUE_LABEL: &str = "must be a DNS label, and unique in the pod";
 const PULL_POLICIES: &[&str] = &["Always", "IfNotPresent", "Never"];
+const MAX_RESTART_RULES: usize = 20;
+const MAX_EXIT_CODES: usize = 255;
 const PORT_RANGE: &str = "must be between 1 and 65535";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -96,6 +100,7 @@ pub(super) fn validate(pod: &Pod) -> Result<(), ErrorKind> {
                 UNIQUE_LABEL,
             )?;
             validate_container(container, &field)?;
+            validate_restart_rules(container, &field)?;
             validate_mounts(container, &field, &volumes)?;
             validate_env_files(container, &field, spec)?;
             validate_ports(container, &field)?;
@@ -232,6 +237,45 @@ fn validate_host_path(source: &HostPathVolumeSource, field: &str) -> Result<(), 
             "BlockDevice",
         ],
     )
+}
+
+fn validate_restart_rules(container: &Container, field: &str) -> Result<(), ErrorKind> {
+    let policy = &container.restart_policy;
+    let rules = container
+        .restart_policy_rules
+        .as_deref()
+        .unwrap_or_default();
+    let policy_field = format!("{field}.restartPolicy");
+    one_of(policy, &policy_field, RestartPolicy::NAMES)?;
+    require(
+        rules.is_empty() || policy.is_some(),
+        &policy_field,
+        "is required with restartPolicyRules",
+    )?;
+    for (index, rule) in rules.iter().enumerate() {
+        let field = format!("{field}.restartPolicyRules[{index}]");
+        require(
+            index < MAX_RESTART_RULES,
+            &field,
+            "is one too many: the limit is 20",
+        )?;
+        let is_known = RestartAction::parse(&rule.action).is_some();
+        require(
+            is_known,
+            &format!("{field}.action"),
+            "must be Restart or RestartAllContainers",
+        )?;
+        let is_valid = rule.exit_codes.as_ref().is_some_and(|codes| {
+            ExitCodesOperator::parse(&codes.operator).is_some()
+                && codes.values.iter().flatten().count() <= MAX_EXIT_CODES
+        });
+        require(
+            is_valid,
+            &format!("{field}.exitCodes"),
+            "needs the operator In or NotIn, and at most 255 values",
+        )?;
+    }
+    Ok(())
 }
 
 fn validate_container(container: &Container, field: &str) -> Result<(), ErrorKind> {

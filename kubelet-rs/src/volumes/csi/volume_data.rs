@@ -1,15 +1,16 @@
 //! `vol_data.json`, which records the driver and the handle of a mounted CSI volume, in upstream's format.
 
-use std::io::Write;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use crate::atomic_file;
 use crate::volumes::error::{Error, FileResult};
 use crate::volumes::host::files::create_dir_all;
 
 pub(crate) const UNIQUE_NAME_PREFIX: &str = "kubernetes.io/csi/";
 const FILE_NAME: &str = "vol_data.json";
+const FILE_MODE: u32 = 0o600;
 
 /// Everything needed to unmount a volume without the API server.
 #[derive(Clone, Deserialize, Serialize)]
@@ -79,13 +80,7 @@ impl VolumeData {
         }
         create_dir_all(directory)?;
         let path = directory.join(FILE_NAME);
-        let write = || -> std::io::Result<()> {
-            let mut file = tempfile::NamedTempFile::new_in(directory)?;
-            file.write_all(&serde_json::to_vec(self)?)?;
-            file.as_file().sync_all()?;
-            file.persist(&path)?;
-            std::fs::File::open(directory)?.sync_all()
-        };
+        let write = || atomic_file::write_durably(&path, &serde_json::to_vec(self)?, FILE_MODE);
         write().with_path("write", &path)
     }
 }

@@ -62,12 +62,22 @@ pub(super) type CredentialMapping = BTreeMap<String, ImagePullCredentials>;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct ImagePullCredentials {
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(
+        skip_serializing_if = "Vec::is_empty",
+        deserialize_with = "null_as_empty"
+    )]
     kubernetes_secrets: Vec<ImagePullSecret>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     kubernetes_service_accounts: Vec<ImagePullServiceAccount>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     node_pods_accessible: bool,
+}
+
+/// Upstream's 1.34 writes null for no secrets.
+fn null_as_empty<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<ImagePullSecret>, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -207,6 +217,13 @@ mod tests {
         assert!(!known.allows(&secret("copy", "a")));
         known.add(CredentialSource::Node);
         assert!(strangers.iter().all(|source| known.allows(source)));
+    }
+
+    #[test]
+    fn a_public_image_in_a_record_of_1_34_serves_every_pod() {
+        let written = r#"{"kubernetesSecrets": null, "nodePodsAccessible": true}"#;
+        let known: ImagePullCredentials = serde_json::from_str(written).unwrap();
+        assert!(known.allows(&CredentialSource::Node));
     }
 
     #[test]

@@ -4,7 +4,7 @@
 //! pull begins until its image has a record, and whatever cannot be read counts as a record that lets nobody in.
 
 use std::collections::HashSet;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -317,9 +317,8 @@ fn write(path: &Path, document: &Document) -> Result<(), StoreError> {
             .recursive(true)
             .mode(DIRECTORY_MODE)
             .create(directory)?;
-        atomic_file::write(path, &serde_json::to_vec(document)?, FILE_MODE)?;
         // After a power cut the runtime may have the image, so the file's name must have reached the disk too.
-        File::open(directory)?.sync_all()
+        atomic_file::write_durably(path, &serde_json::to_vec(document)?, FILE_MODE)
     };
     write_durably().map_err(failed_to("write", path))
 }
