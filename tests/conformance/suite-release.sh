@@ -8,7 +8,7 @@ NO_COLOR_FLAG=no-color
 # The suite lists many more, which no conformance test of a node or a proxy uses.
 needed_images() {
   "$suite/bin/e2e.test" --list-images 2>/dev/null | grep -vE 'invalid|authenticated' |
-    grep -E '/(agnhost|busybox|httpd|nautilus|nginx|nonewprivs|nonroot|pause|[a-z-]*dnsutils|[a-z-]*dns-testing):' | sort -u
+    grep -E '/(agnhost|busybox|httpd|kitten|nautilus|nginx|nonewprivs|nonroot|pause|[a-z-]*dnsutils|[a-z-]*dns-testing):' | sort -u
 }
 
 download_suite() {
@@ -45,6 +45,10 @@ build_suite() {
   chmod 644 "$suite/bin/localhost.key"
   make_image
   add_private_image
+  # The test of image volumes reads these.
+  cp -a "$BASE_IMAGES/busybox" "$suite/kitten"
+  echo '{"image": "kitten.jpg"}' >"$suite/kitten/data.json"
+  echo 'NAME="Alpine Linux"' >"$suite/kitten/etc/os-release"
   chroot "$suite/image" sh -ec \
     'groupadd -g 50000 group-defined-in-image; useradd -u 1000 -G group-defined-in-image user-defined-in-image'
 }
@@ -53,6 +57,7 @@ push_stand_in() {
   case ${1##*/} in
     agnhost:*) push_image "$suite/image" '{"Entrypoint": ["/agnhost"], "Cmd": ["pause"]}' "$1" ;;
     busybox:*) push_image "$BASE_IMAGES/busybox" '{"Cmd": ["sh"]}' "$1" ;;
+    kitten:*) push_image "$suite/kitten" '{"Cmd": ["sh"]}' "$1" ;;
     nonewprivs:*) push_image "$suite/image" '{"Cmd": ["nnp"]}' "$1" ;;
     nonroot:*) push_image "$BASE_IMAGES/busybox" '{"User": "1234", "Cmd": ["sh"]}' "$1" ;;
     pause:*) push_image "$BASE_IMAGES/pause" '{"Entrypoint": ["/pause"]}' "$1" ;;

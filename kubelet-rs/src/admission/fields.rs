@@ -9,14 +9,13 @@ use self::Rule::{Gated, GatedValue, OneOf, Refused};
 use crate::spec::PodExt;
 use crate::spec::api_values::StringEnum;
 use crate::spec::pod_fields::{
-    DnsPolicy, ExitCodesOperator, FsGroupChangePolicy, MountPropagation, ProcMount,
+    DnsPolicy, ExitCodesOperator, FsGroupChangePolicy, MountPropagation, PULL_POLICIES, ProcMount,
     RecursiveReadOnly, ResizeRestartPolicy, RestartAction, RestartPolicy, SecurityProfileType,
     SupplementalGroupsPolicy, TerminationMessagePolicy, TolerationOperator, UriScheme,
 };
 use crate::spec::resize::RESIZABLE_RESOURCES;
 
 const CONTAINER_LISTS: [&str; 3] = ["initContainers", "containers", "ephemeralContainers"];
-const PULL_POLICIES: &[&str] = &["Always", "IfNotPresent", "Never"];
 
 enum Rule {
     Refused,

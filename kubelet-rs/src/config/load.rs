@@ -143,6 +143,12 @@ fn set_dependent_defaults(layers: &mut Layers, features: Features) {
     if features.release >= Release::V1_35 {
         layers.set_default("failCgroupV1", true.into());
     }
+    if features.enabled(Gate::KubeletEnsureSecretPulledImages) {
+        layers.set_default(
+            "imagePullCredentialsVerificationPolicy",
+            "NeverVerifyPreloadedImages".into(),
+        );
+    }
     if features.release >= Release::V1_36 {
         layers.set_default("memoryReservationPolicy", "None".into());
     }

@@ -455,6 +455,18 @@ fn a_newer_releases_configuration_starts_while_the_api_server_holds_it_back() {
     );
 }
 
+#[test]
+fn from_1_35_the_longest_back_off_is_a_setting_with_no_gate() {
+    let fields = "crashLoopBackOff: {maxContainerRestartPeriod: 5s}";
+    let error = load_files(fields, &[], &[]).unwrap_err().to_string();
+    assert!(
+        error.ends_with("needs the feature gate KubeletCrashLoopBackOffMax"),
+        "{error}"
+    );
+    let config = Config::for_test_in("1.35", fields);
+    assert_eq!(config.max_container_restart_period.as_secs(), 5);
+}
+
 /// The compiler warns of a field that nothing reads, so together they show that each honoured setting is used.
 #[test]
 fn every_honoured_setting_is_a_field() {

@@ -106,9 +106,8 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         &tasks,
         connection.clone(),
         clock.clone(),
-        &config.node_name,
-        config.event_record_qps,
-        config.event_burst,
+        &config,
+        node_object.clone(),
     );
     let objects = ObjectCache::new(tasks.clone(), connection.clone());
     let pod_store = PodStore::default();

@@ -8,16 +8,18 @@ mod sink;
 
 use std::sync::Arc;
 
+use component::features::Release;
 use component::{ClientHandle, Tasks};
-use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use k8s_openapi::api::core::v1::{Node, ObjectReference, Pod};
 use kube::Resource;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use self::correlator::Correlator;
 pub(crate) use self::history::{PodEvent, PodEventHistory};
 pub(crate) use self::report::EventType;
 use self::report::{Report, pod_name};
 use crate::clock::Clock;
+use crate::config::Config;
 use crate::rate_limiter::RateLimiter;
 use crate::spec::PodExt;
 use crate::spec::api_values::{EventReason, RejectionReason};
@@ -27,6 +29,8 @@ const MAX_QUEUED_EVENTS: usize = 1000;
 #[derive(Clone)]
 pub(crate) struct EventRecorder {
     node_name: Arc<str>,
+    /// Set from 1.37, where the Node's events have its UID.
+    node: Option<watch::Receiver<Option<Arc<Node>>>>,
     clock: Clock,
     queue: mpsc::Sender<Report>,
     pub(crate) history: PodEventHistory,
@@ -37,19 +41,19 @@ impl EventRecorder {
         tasks: &Tasks,
         connection: ClientHandle,
         clock: Clock,
-        node_name: &str,
-        qps: u32,
-        burst: u32,
+        config: &Config,
+        node: watch::Receiver<Option<Arc<Node>>>,
     ) -> Self {
         let (queue, reports) = mpsc::channel(MAX_QUEUED_EVENTS);
-        let correlator = Correlator::new(node_name);
-        let rate_limiter = RateLimiter::new(qps, burst);
+        let correlator = Correlator::new(&config.node_name);
+        let rate_limiter = RateLimiter::new(config.event_record_qps, config.event_burst);
         tasks.spawn(
             "events",
             sink::run(connection, correlator, reports, rate_limiter),
         );
         Self {
-            node_name: node_name.into(),
+            node_name: config.node_name.as_str().into(),
+            node: (config.features.release >= Release::V1_37).then_some(node),
             clock,
             queue,
             history: PodEventHistory::default(),
@@ -105,11 +109,15 @@ impl EventRecorder {
         reason: EventReason,
         message: impl Into<String>,
     ) {
-        // `kubectl describe node` finds a node's events only if their UID is the node's name.
+        // An old `kubectl describe node` finds a node's events only if their UID is the node's name.
+        let uid = self
+            .node
+            .as_ref()
+            .and_then(|node| node.borrow().as_ref()?.metadata.uid.clone());
         let name = Some(self.node_name.to_string());
         let object = ObjectReference {
             kind: Some("Node".into()),
-            uid: name.clone(),
+            uid: uid.or(name.clone()),
             name,
             ..Default::default()
         };

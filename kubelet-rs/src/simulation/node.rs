@@ -70,7 +70,7 @@ impl TestNode {
         let world = SharedWorld::new(WallClock::new());
         world.lock().api.put(
             "nodes",
-            json!({"metadata": {"name": "node", "uid": "node"}}),
+            json!({"metadata": {"name": "node", "uid": "node-uid"}}),
         );
         let mut node = Self {
             tokio_runtime: new_tokio_runtime(&world),

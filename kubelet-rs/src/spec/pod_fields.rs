@@ -4,6 +4,9 @@ use k8s_openapi::api::core::v1::{Container, PodSecurityContext, PodSpec, VolumeM
 
 use super::api_values::string_enum;
 
+/// Of a container and of an image volume.
+pub(crate) const PULL_POLICIES: &[&str] = &["Always", "IfNotPresent", "Never"];
+
 string_enum! {
     /// The `restartPolicy` of a pod or a container.
     RestartPolicy {

@@ -1,6 +1,7 @@
 //! A pod's resources as its spec and its status give them, which differ during a resize.
 
 use k8s_openapi::api::core::v1::{Container, Pod, PodStatus, ResourceRequirements};
+use nix::unistd::{SysconfVar, sysconf};
 
 use super::pod::PodExt;
 use super::resources::{self, ResourceAmounts};
@@ -88,7 +89,7 @@ pub(crate) fn published_pod_level_resources(
 /// Upstream's kubelet reads a limit back from the cgroup, which has whole pages, and under systemd whole percents.
 fn is_rounded(resource: &str, wanted: i64, shown: i64) -> bool {
     const MILLICORES_PER_PERCENT: i64 = 10;
-    let page_size = rustix::param::page_size() as i64;
+    let page_size = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(1);
     match resource {
         "cpu" => {
             shown % MILLICORES_PER_PERCENT == 0

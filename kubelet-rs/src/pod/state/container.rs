@@ -5,8 +5,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceRequirements};
 
+use super::inherited_limits::InheritedLimits;
 use super::kill::{ContainerKill, KillReason};
-use super::resize::InheritedLimits;
 use super::start_failure::{StartBackoff, StartFailure};
 use crate::ids::ContainerId;
 use crate::probes::{self, ProbeStatus};

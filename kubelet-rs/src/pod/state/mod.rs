@@ -3,6 +3,7 @@
 mod adopt;
 mod container;
 mod crash_backoff;
+mod inherited_limits;
 mod kill;
 mod operations;
 mod queries;

@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
 use super::PodState;
 use super::container::{ContainerKind, ContainerRecord};
+use super::inherited_limits::Limits;
 use crate::pod::action::ResizeFailure;
 use crate::spec::pod_fields::ResizeRestartPolicy;
 use crate::spec::resize::{RESIZABLE_RESOURCES, with_resources};
@@ -36,37 +37,6 @@ pub(in crate::pod) struct ContainerResize {
     inherited_limits: Limits,
     /// False while the container is starting, or has to stop first because of its `resizePolicy`.
     pub(in crate::pod) can_apply_now: bool,
-}
-
-/// One for each of [`RESIZABLE_RESOURCES`].
-type Limits = [Option<i64>; 2];
-
-/// The pod-level limits as allocated, and as one container really has them.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct InheritedLimits {
-    allocated: Limits,
-    actuated: Limits,
-}
-
-impl InheritedLimits {
-    pub(super) fn new(pod_level: Option<&ResourceRequirements>) -> Self {
-        Self {
-            allocated: limits_of(pod_level),
-            actuated: limits_of(pod_level),
-        }
-    }
-
-    pub(super) fn allocate(&mut self, pod_level: Option<&ResourceRequirements>) {
-        self.allocated = limits_of(pod_level);
-    }
-
-    pub(super) fn adopt(&mut self, pod_level: Option<&ResourceRequirements>) {
-        self.actuated = limits_of(pod_level);
-    }
-}
-
-fn limits_of(resources: Option<&ResourceRequirements>) -> Limits {
-    RESIZABLE_RESOURCES.map(|name| resources::limit(resources, name))
 }
 
 /// The request and the limit of each of [`RESIZABLE_RESOURCES`].

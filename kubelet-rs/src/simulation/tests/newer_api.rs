@@ -99,3 +99,22 @@ fn a_published_restart_count_above_the_runtimes_kills_nothing() {
     assert_eq!(node.container_status("web", "main").restart_count, 2);
     assert!(super::is_ready(&node.pod("web")));
 }
+
+#[test]
+fn from_1_37_the_nodes_events_have_its_uid() {
+    for (release, uid) in [(Release::V1_36, "node"), (Release::V1_37, "node-uid")] {
+        let node = TestNode::emulating(release);
+        // The node has no cluster DNS, which is an event of its own too.
+        node.create_pod("web", MINIMAL_SPEC);
+        node.wait(1);
+        let world = node.world();
+        let mut objects = world
+            .api
+            .all("events")
+            .map(|event| &event["involvedObject"]);
+        assert_eq!(
+            objects.find(|object| object["kind"] == "Node").unwrap()["uid"],
+            uid
+        );
+    }
+}

@@ -141,7 +141,8 @@ fn a_limit_that_upstream_has_read_back_in_whole_pages_is_no_resize() {
     resize(&node, json!({"requests": uneven, "limits": uneven}));
     node.wait(5);
     node.kill_daemon();
-    let pages = 100_000_000 - 100_000_000 % rustix::param::page_size();
+    let page_size = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
+    let pages = 100_000_000 - 100_000_000 % page_size.unwrap().unwrap();
     node.edit_pod("web", |pod| {
         pod["status"]["resources"]["limits"]["memory"] = pages.to_string().into()
     });

@@ -273,6 +273,12 @@ mod tests {
             ),
         ];
         let container_cases = [
+            ("restartPolicy: never", "restartPolicy"),
+            ("restartPolicyRules: [{action: Restart}]", "restartPolicy"),
+            (
+                "restartPolicy: Never, restartPolicyRules: [{action: Restart}]",
+                "restartPolicyRules[0].exitCodes",
+            ),
             ("ports: [{containerPort: 65536}]", "ports[0].containerPort"),
             (
                 "ports: [{containerPort: 1, hostPort: -1}]",
