@@ -1,6 +1,7 @@
 //! A Kubernetes node agent that replaces the kubelet. `ARCHITECTURE.md` says how its parts fit.
 
 mod admission;
+mod allocation;
 mod atomic_file;
 mod clock;
 mod commands;

@@ -3,6 +3,7 @@ package main
 // The device plugin offers the devices a, b and c, and prefers the last ones. A device is unhealthy while the file
 // sick-ID exists beside the plugin's socket. It prints the devices of each Allocate and PreStartContainer,
 // and why it was not registered. Calls fail while the file fail-METHOD exists there.
+// The file numa/ID there holds the NUMA node of a device.
 
 import (
 	"context"
@@ -77,7 +78,11 @@ func listDevices(stream grpc.ServerStream) error {
 			if _, err := os.Stat(deviceFolder + "sick-" + id); err == nil {
 				health = "Unhealthy"
 			}
-			list.Devices = append(list.Devices, &Devices_Device{Id: id, Health: health})
+			device := &Devices_Device{Id: id, Health: health}
+			if node, err := os.ReadFile(deviceFolder + "numa/" + id); err == nil {
+				device.Topology = &NumaNodes{Nodes: []*NumaNodes_Node{{Id: int64(node[0] - '0')}}}
+			}
+			list.Devices = append(list.Devices, device)
 		}
 		if !proto.Equal(list, sent) && stream.SendMsg(list) == nil {
 			sent = list
@@ -93,6 +98,26 @@ func printHolders(version string) {
 		for _, container := range pod.Containers {
 			for _, devices := range container.Devices {
 				fmt.Println(pod.Name, container.Name, devices.ResourceName, devices.DeviceIds)
+			}
+		}
+	}
+}
+
+// printPinned prints the CPUs and the ordinary memory that can be given out, and who has them.
+func printPinned() {
+	const socket = kubeletFolder + "/pod-resources/kubelet.sock"
+	allocatable, answer := &AllocatableResources{}, &PodResources{}
+	check(call(socket, "/v1.PodResourcesLister/GetAllocatableResources", &Empty{}, allocatable))
+	for _, block := range allocatable.Memory {
+		if node := block.Topology.Nodes[0].Id; block.MemoryType == "memory" && node == 0 {
+			fmt.Println("allocatable", allocatable.CpuIds, block.MemoryType, "on", node)
+		}
+	}
+	check(call(socket, "/v1.PodResourcesLister/List", &Empty{}, answer))
+	for _, pod := range answer.Pods {
+		for _, container := range pod.Containers {
+			for _, block := range container.Memory {
+				fmt.Println(pod.Name, container.Name, container.CpuIds, block.MemoryType, block.Size, "on", block.Topology.Nodes[0].Id)
 			}
 		}
 	}

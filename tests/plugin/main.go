@@ -3,6 +3,7 @@
 //	plugin csi NAME [ABILITY...]   a CSI driver and its registrar; see driver.go
 //	plugin device RESOURCE         a device plugin; see devices.go
 //	plugin holders VERSION         prints what the pod resources API lists
+//	plugin pinned                  the same for CPUs and memory
 package main
 
 import (
@@ -28,6 +29,9 @@ func main() {
 	case len(os.Args) == 3 && os.Args[1] == "device":
 		go runDevicePlugin(os.Args[2])
 		<-stop
+		return
+	case len(os.Args) == 2 && os.Args[1] == "pinned":
+		printPinned()
 		return
 	case len(os.Args) == 3 && os.Args[1] == "holders":
 		printHolders(os.Args[2])

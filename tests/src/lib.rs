@@ -46,7 +46,7 @@ pub use object_ext::ObjectExt;
 pub use pod::Pod;
 pub use prometheus::{Prometheus, metric_sum};
 pub use resources::{
-    cgroup_tree, device_plugin, eviction, garbage_collection, memory, resize, shutdown,
+    cgroup_tree, device_plugin, eviction, garbage_collection, memory, resize, shutdown, topology,
 };
 pub use serde_json::{Value, json};
 pub use spec::{BUSYBOX_IMAGE, IDLE_SCRIPT, TEST_SERVER_IMAGE, pod_manifest, yaml};

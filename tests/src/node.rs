@@ -384,6 +384,12 @@ impl Throwaway {
         Self(Node::named(&lab::run_script(&["boot-vm"]).ok()))
     }
 
+    /// The same with two NUMA nodes, of two CPUs each.
+    #[track_caller]
+    pub fn boot_numa_vm() -> Self {
+        Self(Node::named(&lab::run_script(&["boot-numa-vm"]).ok()))
+    }
+
     /// Adds flags to the kubelet's next start.
     #[track_caller]
     pub fn add_kubelet_flags(&self, flags: &str) {

@@ -60,6 +60,7 @@ gates! {
     ContainerCheckpoint:                               Beta    Beta    Beta    Beta;
     ContainerRestartRules:                             Alpha   Beta    Beta    Beta;
     DefaultPodSysctls:                                 Absent  Absent  Absent  Alpha;
+    DisableCPUQuotaWithExclusiveCPUs:                  Beta    Beta    Beta    Locked;
     EnvFiles:                                          Alpha   Beta    Beta    Beta;
     ExecProbeTimeout:                                  Stable  Locked  Locked  Locked;
     ExtendWebSocketsToKubelet:                         Absent  Absent  Beta    Beta;

@@ -1,5 +1,6 @@
 //! Decides whether a new pod may run on this node, and keeps track of the resources allocated to each pod.
 
+mod alignment;
 mod fields;
 mod fit;
 mod placement;
@@ -20,7 +21,9 @@ use tokio::time::Instant;
 pub(crate) use self::fields::unsupported_field;
 use self::fit::Allocation;
 pub(crate) use self::rejection::Rejection;
+use crate::allocation::Allocator;
 use crate::config::Config;
+use crate::devices::DeviceManager;
 use crate::ids::PodUid;
 use crate::machine::{Machine, NodeConditions};
 use crate::node::NodeState;
@@ -52,6 +55,8 @@ pub(crate) struct Admission {
     machine: Arc<Machine>,
     node_conditions: watch::Receiver<NodeConditions>,
     is_standalone: bool,
+    allocator: Allocator,
+    devices: DeviceManager,
     /// By pod UID.
     allocations: HashMap<PodUid, Allocation>,
     /// By pod UID, when a pod first failed to fit. See [`REJECTION_DELAY`].
@@ -66,12 +71,16 @@ impl Admission {
         machine: Arc<Machine>,
         node_conditions: watch::Receiver<NodeConditions>,
         is_standalone: bool,
+        allocator: Allocator,
+        devices: DeviceManager,
     ) -> Self {
         Self {
             config,
             machine,
             node_conditions,
             is_standalone,
+            allocator,
+            devices,
             allocations: HashMap::new(),
             first_failed_at: HashMap::new(),
             qos_requests: watch::Sender::default(),
@@ -123,8 +132,7 @@ impl Admission {
             }
         }
         let Err(rejection) = fit.and(placement) else {
-            self.set_allocation(pod);
-            return Decision::Admit;
+            return self.place(pod, may_wait);
         };
         let first_failure = self.first_failed_at.entry(pod.pod_uid());
         let reject_at = *first_failure.or_insert_with(Instant::now) + REJECTION_DELAY;

@@ -37,7 +37,8 @@ impl Admission {
         let rejection = if is_unchanged {
             None
         } else {
-            self.check_resize(desired)
+            self.check_static_resize(&allocated, desired)
+                .or_else(|| self.check_resize(desired))
         };
         let pod = match rejection {
             None => desired.clone(),

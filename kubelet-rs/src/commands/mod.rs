@@ -87,6 +87,11 @@ fn command() -> Command {
                 "Say why a pod is not ready, and where its time went",
                 Some("NAMESPACE/POD"),
             ),
+            console::subcommand(
+                "topology",
+                "Show which containers have which CPUs, memory and devices",
+                None,
+            ),
             console::log_level_subcommand(),
             flags::completions_command(),
         ])

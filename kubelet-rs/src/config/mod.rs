@@ -4,6 +4,7 @@ mod command;
 mod cpu_set;
 mod error;
 mod load;
+mod managers;
 mod memory;
 mod model;
 mod node_allocatable;
@@ -18,6 +19,10 @@ pub(crate) mod version_skew;
 pub(crate) use command::command;
 pub(crate) use cpu_set::CpuSet;
 pub(crate) use load::{emulated_release, load, load_with_refusals};
+pub(crate) use managers::{
+    CpuManagerOptions, CpuManagerPolicy, MemoryManagerPolicy, ReservedMemory, TopologyPolicy,
+    TopologyScope,
+};
 pub(crate) use memory::MemoryReservationPolicy;
 pub(crate) use model::{
     AuthorizationMode, CgroupDriver, Config, ImageVerificationPolicy,

@@ -13,6 +13,10 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use super::cpu_set::CpuSet;
+use super::managers::{
+    CpuManagerOptions, CpuManagerPolicy, MemoryManagerPolicy, ReservedMemory, TopologyOptions,
+    TopologyPolicy, TopologyScope,
+};
 use super::memory::{MemoryReservationPolicy, QosReserved};
 use super::node_allocatable::NodeAllocatableEnforcement;
 use crate::quantity::{self, ResourceList};
@@ -158,6 +162,17 @@ pub(crate) struct Config {
     pub(crate) kube_reserved: ResourceList,
     #[serde(rename = "reservedSystemCPUs")]
     pub(crate) reserved_system_cpus: Option<CpuSet>,
+    pub(crate) cpu_manager_policy: CpuManagerPolicy,
+    #[serde(default)]
+    pub(crate) cpu_manager_policy_options: CpuManagerOptions,
+    pub(crate) cpu_manager_reconcile_period: Duration,
+    pub(crate) memory_manager_policy: MemoryManagerPolicy,
+    #[serde(default)]
+    pub(crate) reserved_memory: ReservedMemory,
+    pub(crate) topology_manager_policy: TopologyPolicy,
+    #[serde(default)]
+    pub(crate) topology_manager_policy_options: TopologyOptions,
+    pub(crate) topology_manager_scope: TopologyScope,
     pub(crate) system_reserved_cgroup: Option<String>,
     pub(crate) kube_reserved_cgroup: Option<String>,
     pub(crate) enforce_node_allocatable: Vec<NodeAllocatableEnforcement>,

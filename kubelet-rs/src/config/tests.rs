@@ -287,8 +287,24 @@ fn errors_name_the_file_the_field_and_the_cause() {
             "config.yaml: field syncFrequency: expected a duration",
         ),
         (
-            "cpuManagerPolicy: static",
-            "config.yaml: field cpuManagerPolicy: kubelet-rs cannot honour this",
+            "runOnce: true",
+            "config.yaml: field runOnce: kubelet-rs cannot honour this",
+        ),
+        (
+            "cpuManagerPolicyOptions: {align-by-socket: 'true'}",
+            "field cpuManagerPolicyOptions: kubelet-rs does not have the alpha option align-by-socket",
+        ),
+        (
+            "cpuManagerPolicyOptions: {full-pcpus-only: 'true'}",
+            "field cpuManagerPolicyOptions: needs cpuManagerPolicy: static",
+        ),
+        (
+            "topologyManagerPolicyOptions: {max-allowable-numa-nodes: '4'}",
+            "must be 8 or more",
+        ),
+        (
+            "reservedMemory: [{numaNode: 0, limits: {cpu: 1}}]",
+            "field reservedMemory: cpu is neither memory nor",
         ),
         (
             "cgroupsPerQOS: false",

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::managers::{CpuManagerOptions, CpuManagerPolicy};
 use super::memory::{MemoryReservationPolicy, OLD_THROTTLING_FACTOR};
 use super::model::{Config, ImageVerificationPolicy};
 use super::node_allocatable::{NodeAllocatableEnforcement, ReservedCgroup};
@@ -335,6 +336,12 @@ fn validate_reservations(config: &Config) -> Result<(), Violation> {
             )?;
         }
     }
+    require(
+        config.cpu_manager_policy == CpuManagerPolicy::Static
+            || config.cpu_manager_policy_options == CpuManagerOptions::default(),
+        "cpuManagerPolicyOptions",
+        "needs cpuManagerPolicy: static",
+    )?;
     let has_reserved_cgroup =
         config.system_reserved_cgroup.is_some() || config.kube_reserved_cgroup.is_some();
     require(

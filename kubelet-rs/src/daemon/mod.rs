@@ -141,7 +141,13 @@ async fn start_components(
     } = pods::start(dependencies).await?;
     let root_dir = &context.config.root_dir;
     spawn_plugin_watcher(&context, &file_watcher);
-    devices::serve(&context.devices, root_dir, context.pod_store.clone()).await?;
+    devices::serve(
+        &context.devices,
+        root_dir,
+        context.pod_store.clone(),
+        context.allocator.clone(),
+    )
+    .await?;
     spawn_node_tasks(&context, &node_object, node_conditions.subscribe());
     spawn_log_rotation(&context);
     let stats = spawn_server(&context, file_watcher).await?;
@@ -200,6 +206,8 @@ async fn spawn_explain_socket(context: &pod::PodContext) {
         pods: context.pod_store.clone(),
         recorder: context.recorder.clone(),
         volumes: context.volumes.clone(),
+        allocator: context.allocator.clone(),
+        devices: context.devices.clone(),
     };
     let handler = move |request| std::future::ready(explainer.answer(&request));
     let tasks = context.tasks.clone();

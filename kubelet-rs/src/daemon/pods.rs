@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use component::tasks::STALL_TIMEOUT;
-use component::{ClientHandle, Tasks};
+use component::{ClientHandle, Tasks, blocking};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Node;
 use tokio::sync::watch;
 
 use crate::admission::Admission;
+use crate::allocation::{self, Allocator, Policy};
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::devices::DeviceManager;
@@ -126,12 +127,15 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         kill_requests: kill_requests.clone(),
     })
     .await;
+    let allocator = start_allocator(&tasks, &config, &machine, &runtime, &pod_store).await?;
     let node_conditions = watch::Sender::default();
     let admission = Admission::new(
         config.clone(),
         machine.clone(),
         node_conditions.subscribe(),
         connection.is_standalone(),
+        allocator.clone(),
+        devices.clone(),
     );
     tasks.spawn(
         "qos-cgroups",
@@ -166,6 +170,7 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         volumes,
         cgroups,
         devices,
+        allocator,
         sandbox_limiter: pod::SandboxLimiter::for_cores(cores),
     });
     let (static_pods_sender, static_pods) = watch::channel(PodSet::default());
@@ -218,4 +223,31 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         node_conditions,
         kill_requests,
     })
+}
+
+async fn start_allocator(
+    tasks: &Tasks,
+    config: &Arc<Config>,
+    machine: &Arc<Machine>,
+    runtime: &Runtime,
+    pods: &PodStore,
+) -> Result<Allocator> {
+    let load = {
+        let config = config.clone();
+        let machine = machine.clone();
+        move || Policy::load(&config, &machine)
+    };
+    let allocator = Allocator::new(blocking(load).await?, config.root_dir.clone());
+    allocator.restore(runtime).await;
+    if allocator.pins() {
+        let retry_delay = config.cpu_manager_reconcile_period;
+        let sync = allocation::sync_cpusets(
+            allocator.clone(),
+            pods.clone(),
+            runtime.clone(),
+            retry_delay,
+        );
+        tasks.spawn("cpusets", sync);
+    }
+    Ok(allocator)
 }

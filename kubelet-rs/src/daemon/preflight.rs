@@ -2,6 +2,7 @@
 
 use anyhow::{Error, Result, anyhow};
 
+use crate::allocation::Policy;
 use crate::config::Config;
 use crate::machine::{Machine, host};
 use crate::runtime::ImageManager;
@@ -27,6 +28,10 @@ pub(crate) fn obstacles(config: &Config, machine: &Machine) -> Vec<Obstacle> {
             identity::require_kubeconfig(config).map_err(Error::from),
         ),
         ("server", server::try_load(config).map_err(Error::from)),
+        (
+            "topology",
+            Policy::load(config, machine).map(drop).map_err(Error::from),
+        ),
         ("devices", devices::read_checkpoint().map(drop)),
     ];
     let failures = conflicts.chain(loads).filter_map(|(subject, outcome)| {

@@ -82,6 +82,7 @@ pub(super) fn decode(file: &[u8]) -> serde_json::Result<DeviceState> {
             .flatten()
             .map(to_allocation)
             .collect(),
+        reservations: BTreeMap::new(),
     })
 }
 

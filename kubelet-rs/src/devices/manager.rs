@@ -28,8 +28,8 @@ pub(crate) struct DeviceManager {
 }
 
 /// How many devices of one resource a container asks for.
-struct DeviceRequest {
-    key: AllocationKey,
+pub(super) struct DeviceRequest {
+    pub(super) key: AllocationKey,
     count: usize,
 }
 
@@ -87,7 +87,15 @@ impl DeviceManager {
                 self.get_or_allocate(pod, &request).await?;
             }
         }
+        self.drop_reservations(&pod.pod_uid());
         Ok(())
+    }
+
+    fn drop_reservations(&self, uid: &PodUid) {
+        self.state.send_if_modified(|state| {
+            state.reservations.retain(|key, _| key.pod_uid != *uid);
+            false
+        });
     }
 
     /// As upstream's `GetDeviceRunContainerOptions`: prepares a container's devices for one start. The container keeps
@@ -107,6 +115,7 @@ impl DeviceManager {
 
     /// Frees a pod's devices. Call it only once none of its containers runs.
     pub(crate) async fn release(&self, uid: &PodUid) {
+        self.drop_reservations(uid);
         let had_devices = self.state.send_if_modified(|state| {
             let removed = state
                 .allocations
@@ -119,7 +128,7 @@ impl DeviceManager {
     }
 
     /// The container's limits for the resources that device plugins offer.
-    fn requests(&self, pod: &Pod, container: &Container) -> Vec<DeviceRequest> {
+    pub(super) fn requests(&self, pod: &Pod, container: &Container) -> Vec<DeviceRequest> {
         let resources = container.resources.as_ref();
         let limits = resources::amounts(resources.and_then(|resources| resources.limits.as_ref()));
         let state = self.state.borrow();
@@ -208,7 +217,7 @@ impl DeviceManager {
     ) -> Result<Allocation, Error> {
         let DeviceRequest { key, count } = request;
         loop {
-            let candidates = self.state.borrow().candidates(pod, &key.resource, *count)?;
+            let candidates = self.state.borrow().candidates(pod, key, *count)?;
             let has_choice = candidates.must_include_device_ids.len() < *count;
             let preferred = if has_choice && plugin.options.get_preferred_allocation_available {
                 plugin.get_preferred_allocation(candidates.clone()).await?
@@ -218,7 +227,7 @@ impl DeviceManager {
             // Start again if another container has reserved devices during that call.
             let mut reserved = None;
             self.state.send_if_modified(|state| {
-                let current = state.candidates(pod, &key.resource, *count);
+                let current = state.candidates(pod, key, *count);
                 if current.is_ok_and(|current| current == candidates) {
                     reserved = Some(state.reserve(key.clone(), &candidates, &preferred));
                 }

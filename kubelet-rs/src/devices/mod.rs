@@ -1,5 +1,6 @@
 //! The device manager: device plugins, the devices allocated to containers, and the pod resources API.
 
+mod alignment;
 mod checkpoint;
 mod client;
 mod error;
@@ -23,6 +24,7 @@ pub(crate) use self::error::Error;
 pub(crate) use self::manager::DeviceManager;
 use self::registration::SOCKET_DIR;
 pub(crate) use self::state::DeviceState;
+use crate::allocation::Allocator;
 use crate::pod_store::PodStore;
 
 /// Serves the registration socket for device plugins, and the pod resources API.
@@ -30,12 +32,13 @@ pub(crate) async fn serve(
     devices: &DeviceManager,
     root_dir: &Path,
     pods: PodStore,
+    allocator: Allocator,
 ) -> anyhow::Result<()> {
     list_and_watch::expire_checkpointed_resources(devices);
     registration::serve(devices)
         .await
         .with_context(|| format!("cannot serve device plugins in {SOCKET_DIR}"))?;
-    pod_resources::serve(devices, root_dir, pods)
+    pod_resources::serve(devices, root_dir, pods, allocator)
         .await
         .context("cannot serve the pod resources API")
 }

@@ -1,4 +1,5 @@
-//! The pod resources API, which tells monitoring agents and CNI plugins which container has each device.
+//! The pod resources API, which tells monitoring agents and CNI plugins which container has each device,
+//! CPU and block of memory.
 
 use std::io;
 use std::path::Path;
@@ -10,13 +11,14 @@ use tonic::{Request, Response, Status};
 
 use self::v1::pod_resources_lister_server as v1_server;
 use self::v1::{
-    AllocatableResourcesRequest, AllocatableResourcesResponse, ContainerDevices,
+    AllocatableResourcesRequest, AllocatableResourcesResponse, ContainerDevices, ContainerMemory,
     ContainerResources, GetPodResourcesRequest, GetPodResourcesResponse, ListPodResourcesRequest,
     ListPodResourcesResponse, NumaNode, PodResources, TopologyInfo,
 };
 use self::v1alpha1::pod_resources_lister_server as v1alpha1_server;
 use super::manager::DeviceManager;
 use super::state::{DeviceState, NO_NUMA_NODE};
+use crate::allocation::{Allocator, MemoryBlock};
 use crate::grpc;
 use crate::ids::PodUid;
 use crate::pod_store::PodStore;
@@ -29,10 +31,12 @@ pub(super) async fn serve(
     manager: &DeviceManager,
     root_dir: &Path,
     pods: PodStore,
+    allocator: Allocator,
 ) -> io::Result<()> {
     let lister = Lister {
         state: manager.subscribe(),
         pods,
+        allocator,
     };
     let routes = Routes::new(v1_server::PodResourcesListerServer::new(lister.clone()))
         .add_service(v1alpha1_server::PodResourcesListerServer::new(lister));
@@ -44,6 +48,7 @@ pub(super) async fn serve(
 struct Lister {
     state: watch::Receiver<DeviceState>,
     pods: PodStore,
+    allocator: Allocator,
 }
 
 #[tonic::async_trait]
@@ -57,7 +62,7 @@ impl v1_server::PodResourcesLister for Lister {
             .all()
             .into_iter()
             .filter(|snapshot| !snapshot.pod.is_terminal())
-            .map(|snapshot| pod_resources(&snapshot.pod, &self.state.borrow()))
+            .map(|snapshot| pod_resources(&snapshot.pod, &self.state.borrow(), &self.allocator))
             .collect();
         Ok(Response::new(ListPodResourcesResponse { pod_resources }))
     }
@@ -75,7 +80,11 @@ impl v1_server::PodResourcesLister for Lister {
                 "pod {pod_name} in namespace {pod_namespace} not found"
             )));
         };
-        let pod_resources = Some(pod_resources(&snapshot.pod, &self.state.borrow()));
+        let pod_resources = Some(pod_resources(
+            &snapshot.pod,
+            &self.state.borrow(),
+            &self.allocator,
+        ));
         Ok(Response::new(GetPodResourcesResponse { pod_resources }))
     }
 
@@ -84,7 +93,16 @@ impl v1_server::PodResourcesLister for Lister {
         _: Request<AllocatableResourcesRequest>,
     ) -> Result<Response<AllocatableResourcesResponse>, Status> {
         let devices = allocatable_devices(&self.state.borrow());
-        Ok(Response::new(AllocatableResourcesResponse { devices }))
+        Ok(Response::new(AllocatableResourcesResponse {
+            devices,
+            cpu_ids: self
+                .allocator
+                .allocatable_cpus()
+                .into_iter()
+                .map(i64::from)
+                .collect(),
+            memory: container_memory(self.allocator.allocatable_memory()),
+        }))
     }
 }
 
@@ -98,18 +116,35 @@ impl v1alpha1_server::PodResourcesLister for Lister {
     }
 }
 
-fn pod_resources(pod: &Pod, state: &DeviceState) -> PodResources {
-    let containers = pod
-        .sidecar_and_regular_containers()
-        .map(|container| ContainerResources {
+fn pod_resources(pod: &Pod, state: &DeviceState, allocator: &Allocator) -> PodResources {
+    let containers = pod.sidecar_and_regular_containers().map(|container| {
+        let held = allocator.container(&pod.pod_uid(), &container.name);
+        ContainerResources {
+            cpu_ids: held.cpus.into_iter().map(i64::from).collect(),
+            memory: container_memory(held.memory),
             name: container.name.clone(),
             devices: allocated_devices(state, &pod.pod_uid(), &container.name),
-        });
+        }
+    });
     PodResources {
         name: pod.pod_name().to_owned(),
         namespace: pod.pod_namespace().to_owned(),
         containers: containers.collect(),
     }
+}
+
+fn container_memory(blocks: Vec<MemoryBlock>) -> Vec<ContainerMemory> {
+    let convert = |block: MemoryBlock| {
+        let nodes = block.nodes.nodes().map(|id| NumaNode { id: id.into() });
+        ContainerMemory {
+            memory_type: block.resource,
+            size: block.size,
+            topology: Some(TopologyInfo {
+                nodes: nodes.collect(),
+            }),
+        }
+    };
+    blocks.into_iter().map(convert).collect()
 }
 
 fn allocated_devices(

@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::error::Error;
 use super::protocol::{ContainerPreferredAllocationRequest, Device, HEALTHY};
+use crate::allocation::DeviceReservation;
 use crate::ids::PodUid;
 use crate::spec::{PodExt, is_sidecar};
 
@@ -17,6 +18,8 @@ pub(crate) struct DeviceState {
     /// By resource name. A resource whose plugin is down has an empty list.
     pub(super) devices: BTreeMap<String, Vec<Device>>,
     pub(super) allocations: BTreeMap<AllocationKey, Allocation>,
+    /// What the topology manager has chosen for pods whose plugins have not been asked yet.
+    pub(super) reservations: BTreeMap<AllocationKey, DeviceReservation>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -107,13 +110,15 @@ impl DeviceState {
             .filter(|device| device.is_healthy())
     }
 
-    /// The devices that a container may get. It must first reuse those of its pod's finished init containers.
+    /// The devices that a container may get. It must first reuse those of its pod's finished init containers, and
+    /// then take those on its NUMA nodes.
     pub(super) fn candidates(
         &self,
         pod: &Pod,
-        resource: &str,
+        key: &AllocationKey,
         count: usize,
     ) -> Result<ContainerPreferredAllocationRequest, Error> {
+        let resource = key.resource.as_str();
         let is_own_init_container = |key: &AllocationKey| {
             let mut init_containers = pod
                 .init_containers()
@@ -123,7 +128,7 @@ impl DeviceState {
                 && init_containers.any(|container| container.name == key.container)
         };
         let mut reusable = BTreeSet::new();
-        let mut taken = BTreeSet::new();
+        let mut taken = self.reserved_for_others(key);
         let allocations = self
             .allocations
             .iter()
@@ -140,7 +145,7 @@ impl DeviceState {
             .healthy(resource)
             .map(|device| &device.id)
             .filter(|id| !taken.contains(id));
-        let available: Vec<_> = free.cloned().collect();
+        let mut available: Vec<_> = free.cloned().collect();
         if available.len() < count {
             return Err(Error::InsufficientDevices {
                 resource: resource.to_owned(),
@@ -148,12 +153,20 @@ impl DeviceState {
                 available: available.len(),
             });
         }
-        let required = available
+        let mut required: Vec<_> = available
             .iter()
             .filter(|id| reusable.contains(id))
             .take(count)
             .cloned()
             .collect();
+        let aligned = self.aligned(key);
+        let mut nearest = available.clone();
+        nearest.retain(|id| aligned.contains(id) || required.contains(id));
+        if nearest.len() > count {
+            available = nearest;
+        } else {
+            required = nearest;
+        }
         Ok(ContainerPreferredAllocationRequest {
             available_device_ids: available,
             must_include_device_ids: required,
@@ -205,6 +218,7 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
+    use crate::devices::protocol::{NumaNode, TopologyInfo};
 
     /// Device IDs are single characters here, so a string is a list of them.
     fn allocate(
@@ -220,12 +234,12 @@ mod tests {
             json!({"metadata": {"uid": uid}, "spec": {"initContainers": init_containers}}),
         )
         .unwrap();
-        let candidates = state.candidates(&pod, "a/b", count)?;
         let key = AllocationKey {
             pod_uid: uid.into(),
             container: container.into(),
             resource: "a/b".into(),
         };
+        let candidates = state.candidates(&pod, &key, count)?;
         let preferred: Vec<_> = preferred.chars().map(String::from).collect();
         Ok(state
             .reserve(key, &candidates, &preferred)
@@ -257,6 +271,43 @@ mod tests {
     }
 
     #[test]
+    fn a_plugin_chooses_only_among_aligned_devices_that_no_other_pod_has_reserved() {
+        let device = |(id, node): (char, i64)| Device {
+            id: id.into(),
+            health: HEALTHY.into(),
+            topology: Some(TopologyInfo {
+                nodes: vec![NumaNode { id: node }],
+            }),
+        };
+        let mut state = DeviceState::default();
+        let devices = "abcdef".chars().zip([0, 0, 0, 1, 1, 1]).map(device);
+        state.devices.insert("a/b".into(), devices.collect());
+        for (uid, ids, node) in [("one", "a", 0), ("two", "b", 0), ("wide", "de", 1)] {
+            let reservation = DeviceReservation {
+                container: "main".into(),
+                resource: "a/b".into(),
+                ids: ids.chars().map(String::from).collect(),
+                affinity: Some(vec![node].into()),
+            };
+            state.add_reservations(&uid.into(), vec![reservation]);
+        }
+        let container = json!({"name": "main", "resources": {"limits": {"a/b": "1"}}});
+        let pod = from_value(json!({"spec": {"containers": [container]}})).unwrap();
+        let pools = state.pools(&pod).unwrap();
+        let free = pools["a/b"].iter().filter(|device| device.is_free);
+        assert_eq!(free.map(|device| &*device.id).collect::<String>(), "cf");
+
+        assert_eq!(allocate(&mut state, "one", "main", 1, "fbc").unwrap(), "c");
+        assert_eq!(allocate(&mut state, "two", "main", 1, "fc").unwrap(), "b");
+        assert_eq!(
+            allocate(&mut state, "wide", "main", 2, "afe").unwrap(),
+            "ef"
+        );
+        state.clear_devices("a/b");
+        assert!(state.pools(&pod).is_none());
+    }
+
+    #[test]
     fn a_resource_is_removed_only_once_it_has_no_allocations() {
         let key = AllocationKey {
             pod_uid: "a".into(),
@@ -266,6 +317,7 @@ mod tests {
         let mut state = DeviceState {
             devices: [("a.io/gpu".into(), Vec::new())].into(),
             allocations: [(key, Allocation::default())].into(),
+            reservations: BTreeMap::new(),
         };
         assert!(!state.remove_if_unused("a.io/gpu"));
         state.allocations.clear();

@@ -1,6 +1,7 @@
-//! Answers the `kubelet pods` and `kubelet explain` commands on the operator's socket.
+//! Answers the `pods`, `explain` and `topology` commands on the operator's socket.
 
 mod diagnosis;
+mod topology;
 
 use std::time::Duration;
 
@@ -9,6 +10,8 @@ use component::console::{Request, UnknownSubcommand};
 use component::report::{Report, Table};
 use jiff::Timestamp;
 
+use crate::allocation::Allocator;
+use crate::devices::DeviceManager;
 use crate::events::EventRecorder;
 use crate::pod_store::{PodSnapshot, PodStore};
 use crate::spec::api_values::{ConditionType, PodPhase};
@@ -30,6 +33,8 @@ pub(crate) struct Explainer {
     pub(crate) pods: PodStore,
     pub(crate) recorder: EventRecorder,
     pub(crate) volumes: VolumeManager,
+    pub(crate) allocator: Allocator,
+    pub(crate) devices: DeviceManager,
 }
 
 impl Explainer {
@@ -42,6 +47,7 @@ impl Explainer {
     ) -> Result<Report, Error> {
         match subcommand.as_str() {
             "pods" => Ok(self.list()),
+            "topology" => Ok(self.topology()),
             "explain" => {
                 let (namespace, name) = argument.split_once('/').unwrap_or(("default", argument));
                 let found = self.pods.by_name(namespace, name);

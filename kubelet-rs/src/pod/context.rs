@@ -8,6 +8,7 @@ use tokio::sync::watch;
 
 use super::resize_events::ResizeEvents;
 use super::sandbox_limiter::SandboxLimiter;
+use crate::allocation::Allocator;
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::devices::DeviceManager;
@@ -40,6 +41,7 @@ pub(crate) struct PodContext {
     pub(crate) volumes: VolumeManager,
     pub(crate) cgroups: CgroupManager,
     pub(crate) devices: DeviceManager,
+    pub(crate) allocator: Allocator,
     pub(crate) sandbox_limiter: SandboxLimiter,
 }
 

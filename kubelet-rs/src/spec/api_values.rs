@@ -293,9 +293,12 @@ pub(crate) enum RejectionReason {
     NodeShutdown,
     PodOSNotSupported,
     PodOSSelectorNodeLabelDoesNotMatch,
+    SmtAlignmentError,
     SupplementalGroupsPolicyNotSupported,
     SysctlForbidden,
     TaintToleration,
+    TopologyAffinityError,
+    UnexpectedAdmissionError,
     /// Holds the name of the resource, which ends the reason, as in `OutOfcpu`.
     OutOf(String),
 }
@@ -312,9 +315,12 @@ impl std::fmt::Display for RejectionReason {
             Self::NodeShutdown => "NodeShutdown",
             Self::PodOSNotSupported => "PodOSNotSupported",
             Self::PodOSSelectorNodeLabelDoesNotMatch => "PodOSSelectorNodeLabelDoesNotMatch",
+            Self::SmtAlignmentError => "SMTAlignmentError",
             Self::SupplementalGroupsPolicyNotSupported => "SupplementalGroupsPolicyNotSupported",
             Self::SysctlForbidden => "SysctlForbidden",
             Self::TaintToleration => "TaintToleration",
+            Self::TopologyAffinityError => "TopologyAffinityError",
+            Self::UnexpectedAdmissionError => "UnexpectedAdmissionError",
             Self::OutOf(resource) => return write!(formatter, "OutOf{resource}"),
         })
     }

@@ -7,3 +7,4 @@ pub mod garbage_collection;
 pub mod memory;
 pub mod resize;
 pub mod shutdown;
+pub mod topology;

@@ -33,12 +33,10 @@ fn the_check_names_each_obstacle_and_the_installer_then_changes_nothing() {
         "old",
         node.spec(storage::with_volume("flexVolume: {driver: a/b}", "")),
     );
-    node.sh(
-        "sed -i '/^cpuManagerPolicy/d; $a cpuManagerPolicy: static' /var/lib/kubelet/config.yaml",
-    );
+    node.sh("sed -i '/^runOnce/d; $a runOnce: true' /var/lib/kubelet/config.yaml");
     node.write("/etc/kubernetes/manifests/broken.yaml", "kind: [");
     let found = blocking_findings(&node);
-    for word in ["flexVolume", "cpuManagerPolicy", "broken.yaml"] {
+    for word in ["flexVolume", "runOnce", "broken.yaml"] {
         assert!(found.contains(word), "{word} in {found}");
     }
     assert!(
@@ -87,6 +85,7 @@ fn all_that_stops_the_daemon_stops_the_check() {
         ("--address=192.0.2.1", "192.0.2.1"),
         ("--healthz-bind-address=192.0.2.2", "192.0.2.2"),
         ("--reserved-cpus=9999", "reservedSystemCPUs"),
+        ("--cpu-manager-policy=static", "needs reservedSystemCPUs"),
         ("--lock-file=/absent/lock", "/absent"),
         (
             "--enforce-node-allocatable=pods,kube-reserved --kube-reserved=cpu=1m --kube-reserved-cgroup=/a.service",

@@ -94,6 +94,14 @@ fn memory_qos_qos_reserved_and_huge_pages_in_eviction_hold_on_cgroup_v2() {
     cgroup_tree::compare_with_upstream(&node, 64);
 }
 
+#[test]
+fn cpus_memory_and_a_device_share_a_numa_node_under_either_kubelet() {
+    let node = Throwaway::boot_numa_vm();
+    node.join(&topology::settings("0"));
+    node.until_ready();
+    topology::check_alignment_on_two_nodes(&node);
+}
+
 fn run_on_small_vm(checks: &[fn(&Node)]) -> Throwaway {
     let node = Throwaway::boot_vm();
     eviction::join_with_small_limits(&node);

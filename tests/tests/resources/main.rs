@@ -8,3 +8,4 @@ mod garbage_collection;
 mod host;
 mod resize;
 mod shutdown;
+mod topology;

@@ -9,12 +9,14 @@ use crate::runtime::translate::{self, environment};
 use crate::sources::inputs::RuntimeClassError;
 use crate::sources::objects::ObjectReadError;
 use crate::sources::services::ServicesNotListed;
-use crate::{devices, runtime, volumes};
+use crate::{allocation, devices, runtime, volumes};
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum CreateSandboxError {
     #[error("cannot allocate devices: {0}")]
     AllocateDevices(devices::Error),
+    #[error(transparent)]
+    Checkpoint(#[from] allocation::WriteError),
     #[error(transparent)]
     RuntimeClass(#[from] RuntimeClassError),
     #[error("spec.hostUsers is false, but the container runtime does not support user namespaces")]
@@ -49,6 +51,8 @@ pub(super) enum CreateContainerConfigError {
     Sandbox(#[from] SandboxConfigError),
     #[error(transparent)]
     Devices(#[from] devices::Error),
+    #[error(transparent)]
+    Checkpoint(#[from] allocation::WriteError),
     #[error(transparent)]
     ConfigMapOrSecret(#[from] ObjectReadError),
     #[error(transparent)]

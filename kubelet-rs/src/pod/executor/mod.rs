@@ -107,6 +107,10 @@ impl Executor {
         }
     }
 
+    fn lifts_cpu_quota(&self) -> bool {
+        self.context.allocator.lifts_cpu_quota(&self.pod.pod_uid())
+    }
+
     fn pod_dir(&self) -> PodDirectory {
         PodDirectory::new(&self.context.config.root_dir, &self.pod.pod_uid())
     }

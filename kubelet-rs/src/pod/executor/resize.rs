@@ -10,7 +10,7 @@ use crate::ids::ContainerId;
 use crate::pod::action::ResizeFailure;
 use crate::pod::state::{ContainerResize, PodResize};
 use crate::runtime::{self, RuntimePodStatus, cri, translate};
-use crate::spec::resources;
+use crate::spec::{PodExt, resources};
 
 impl Executor {
     /// Applies what is due of the resize. A container that cannot be resized does not hold up the others.
@@ -36,7 +36,8 @@ impl Executor {
         let cgroups = &self.context.cgroups;
         if refusal.is_none() || !due.is_empty() {
             let actuated = resize.actuated_pod(&self.pod, &[]);
-            let raised = cgroups.raise_limits_for_resize(&actuated, &self.pod);
+            let raised =
+                cgroups.raise_limits_for_resize(&actuated, &self.pod, self.lifts_cpu_quota());
             raised.await.map_err(ResizeError::from)?;
         }
         let mut resized = Vec::new();
@@ -59,7 +60,10 @@ impl Executor {
             None => Some(resize.actuated_pod(&self.pod, &resized)),
         };
         if let Some(pod) = shrunk {
-            cgroups.ensure_pod(&pod).await.map_err(ResizeError::from)?;
+            cgroups
+                .ensure_pod(&pod, self.lifts_cpu_quota())
+                .await
+                .map_err(ResizeError::from)?;
         }
         if errors.is_empty() {
             return Ok(());
@@ -110,7 +114,11 @@ impl Executor {
         let request = cri::UpdatePodSandboxResourcesRequest {
             pod_sandbox_id: sandbox.id.to_string(),
             overhead: Some(translate::resources::overhead(&self.pod, host)),
-            resources: Some(translate::resources::sandbox(&self.pod, host)),
+            resources: Some(translate::resources::sandbox(
+                &self.pod,
+                host,
+                self.lifts_cpu_quota(),
+            )),
         };
         match context.runtime.call(request).await {
             Err(error) if is_unimplemented(&error) => {}
@@ -137,10 +145,19 @@ impl Executor {
                 return Err(ResizeError::LimitBelowUsage { name, limit, usage });
             }
         }
+        // The cpuset is left out, so that this call cannot undo a change of the shared pool.
+        let pinning = context
+            .allocator
+            .pinning(&self.pod.pod_uid(), &container.name);
+        let pinning = translate::Pinning {
+            cpus: String::new(),
+            ..pinning
+        };
         let resources = translate::resources::container(
             &self.pod,
             container,
             context.host(&context.node_state()),
+            &pinning,
         );
         let request = cri::UpdateContainerResourcesRequest {
             container_id: id.to_string(),

@@ -25,6 +25,7 @@ impl Executor {
         terminating: &CancellationToken,
     ) -> Result<(), CreateSandboxError> {
         let context = &self.context;
+        context.allocator.write_checkpoints().await?;
         let Some(allocated) = terminating
             .run_until_cancelled(context.devices.allocate(&self.pod))
             .await
@@ -62,7 +63,10 @@ impl Executor {
         }
         create_directory(self.pod_dir().path(), POD_DIR_MODE).await?;
         create_directory(self.log_dir().path(), LOG_DIR_MODE).await?;
-        context.cgroups.ensure_pod(pod).await?;
+        context
+            .cgroups
+            .ensure_pod(pod, self.lifts_cpu_quota())
+            .await?;
         let attempt = runtime_status
             .sandboxes
             .first()
@@ -104,6 +108,7 @@ impl Executor {
             attempt,
             cgroup_parent: &context.cgroups.pod_path(&self.pod),
             host_resolv_conf: &String::from_utf8_lossy(&host_resolv_conf),
+            lifts_cpu_quota: self.lifts_cpu_quota(),
             id_mapping: self.user_id_mapping().await?,
         };
         Ok(translate::sandbox_config(

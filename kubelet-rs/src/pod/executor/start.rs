@@ -21,6 +21,7 @@ use crate::runtime::translate::{self, RunContainerOptions};
 use crate::runtime::{SandboxStatus, cri};
 use crate::slow_warning::warn_while_slow;
 use crate::sources::inputs::InputChanges;
+use crate::spec::PodExt;
 use crate::spec::api_values::{EventReason, WaitingReason};
 use crate::volumes::{ContainerMounts, PodVolumes};
 
@@ -187,7 +188,11 @@ impl Executor {
             .await?;
         mounts.extend(files.mounts);
         let target_container_id = start.target.as_ref().map(EphemeralTarget::id).transpose()?;
+        let allocator = &context.allocator;
+        allocator.release_init_memory(&self.pod, &container.name);
+        allocator.write_checkpoints().await?;
         let options = RunContainerOptions {
+            pinning: allocator.pinning(&self.pod.pod_uid(), &container.name),
             restart_count: files.restart_count,
             back_off_seconds: start.backoff_seconds,
             all_restarted_at: start.all_restarted_at,

@@ -58,7 +58,8 @@ impl Supervisor {
                 || pod.metadata.deletion_timestamp.is_some()
             {
                 let allocated = self.admission.readmit(&pod);
-                self.spawn_desired(allocated, None, api_pods);
+                let rejection = self.restore_placement(&allocated);
+                self.spawn_desired(allocated, rejection, api_pods);
                 continue;
             }
             match self.try_admit(&pod, node.as_deref()) {
@@ -80,6 +81,18 @@ impl Supervisor {
             .filter_map(|pending| pending.resources_deadline);
         retry_times.extend(deadlines.filter(|deadline| *deadline > Instant::now()));
         retry_times.into_iter().min()
+    }
+
+    /// A pod that cannot be placed again is rejected only if the runtime has nothing of it.
+    fn restore_placement(&self, pod: &Pod) -> Option<Rejection> {
+        let rejection = self.admission.restore_placement(pod).err()?;
+        if !self.inputs.runtime_pods.contains_key(&pod.pod_uid()) {
+            return Some(rejection);
+        }
+        let _span = pod.span().entered();
+        let message = format!("The pod goes on in the shared pool. {}", rejection.message);
+        (self.context.recorder).pod_rejected(pod, &rejection.reason, &message);
+        None
     }
 
     /// Whether the previous kubelet has admitted the pod.

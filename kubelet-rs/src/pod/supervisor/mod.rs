@@ -150,6 +150,7 @@ impl Supervisor {
             }
         }
         self.remove_runtime_orphans(&desired, &api_pods, &static_pods);
+        self.release_vanished_pods(&api_pods, &static_pods);
         let retry_at = self.admit_new_pods(&desired, &api_pods);
         for (uid, pod) in desired {
             self.update_task(uid, pod, &api_pods);

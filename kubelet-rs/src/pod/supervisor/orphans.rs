@@ -46,6 +46,18 @@ impl Supervisor {
         }
     }
 
+    /// Frees the CPUs and memory that a checkpoint gives to pods which are gone, before new pods are refused for them.
+    pub(super) fn release_vanished_pods(&self, api_pods: &PodSet, static_pods: &PodSet) {
+        if api_pods.is_synced && static_pods.is_synced {
+            self.context.allocator.retain(|uid| {
+                api_pods.contains(uid)
+                    || static_pods.contains(uid)
+                    || self.handles.contains_key(uid)
+                    || self.inputs.runtime_pods.contains_key(uid)
+            });
+        }
+    }
+
     /// Gives a task to each pod that has a directory, a cgroup or devices, but is in no source and not in the runtime.
     pub(super) async fn remove_orphaned_resources(&mut self) {
         let config = self.context.config.clone();

@@ -105,6 +105,7 @@ impl PodTask {
             }
             if self.publisher.source_is_gone() && !self.state.is_stale() && self.state.is_idle() {
                 // As upstream: a sandbox that cannot be stopped must not keep the devices from the next pod.
+                self.context.allocator.release(&self.state.pod().pod_uid());
                 self.context
                     .devices
                     .release(&self.state.pod().pod_uid())
@@ -166,6 +167,7 @@ impl PodTask {
 
     /// Releases the terminated pod's resources at once, and removes the rest when the pod is gone from its source.
     async fn clean_up(mut self) {
+        self.context.allocator.release(&self.state.pod().pod_uid());
         self.context
             .devices
             .release(&self.state.pod().pod_uid())

@@ -25,7 +25,12 @@ pub(crate) struct CgroupLimits {
 }
 
 impl CgroupLimits {
-    pub(super) fn of_pod(pod: &Pod, config: &Config, machine: &Machine) -> Self {
+    pub(super) fn of_pod(
+        pod: &Pod,
+        config: &Config,
+        machine: &Machine,
+        lifts_cpu_quota: bool,
+    ) -> Self {
         let requests = resources::pod_requests(pod);
         let requested = |resource: &str| requests.get(resource).copied().unwrap_or(0);
         let is_best_effort = resources::qos_class(pod) == resources::QosClass::BestEffort;
@@ -36,7 +41,11 @@ impl CgroupLimits {
             } else {
                 cpu_shares(requested("cpu"))
             }),
-            cpu_quota: CpuQuota::new(limit("cpu"), config).filter(|quota| quota.quota.is_some()),
+            cpu_quota: if lifts_cpu_quota {
+                CpuQuota::new(None, config)
+            } else {
+                CpuQuota::new(limit("cpu"), config).filter(|quota| quota.quota.is_some())
+            },
             memory: limit("memory"),
             memory_controls: MemoryQos::new(config, machine).of_pod(pod),
             pids: Some(config.pod_pids_limit).filter(|limit| *limit > 0),

@@ -99,8 +99,8 @@ impl CgroupManager {
         self.config.cgroups_per_qos.then(path).unwrap_or_default()
     }
 
-    pub(crate) async fn ensure_pod(&self, pod: &Pod) -> Result<(), Error> {
-        let limits = CgroupLimits::of_pod(pod, &self.config, &self.machine);
+    pub(crate) async fn ensure_pod(&self, pod: &Pod, lifts_cpu_quota: bool) -> Result<(), Error> {
+        let limits = CgroupLimits::of_pod(pod, &self.config, &self.machine, lifts_cpu_quota);
         self.ensure(&self.cgroup_of(pod), limits).await
     }
 
@@ -109,8 +109,10 @@ impl CgroupManager {
         &self,
         one: &Pod,
         other: &Pod,
+        lifts_cpu_quota: bool,
     ) -> Result<(), Error> {
-        let limits_of = |pod| CgroupLimits::of_pod(pod, &self.config, &self.machine);
+        let limits_of =
+            |pod| CgroupLimits::of_pod(pod, &self.config, &self.machine, lifts_cpu_quota);
         let limits = limits_of(one).raised_to(&limits_of(other));
         self.ensure(&self.cgroup_of(other), limits).await
     }

@@ -84,7 +84,7 @@ pub(crate) fn container_config(
         stdin_once: *stdin_once == Some(true),
         tty: *tty == Some(true),
         linux: Some(cri::LinuxContainerConfig {
-            resources: Some(resources::container(pod, container, host)),
+            resources: Some(resources::container(pod, container, host, &options.pinning)),
             security_context: Some(security::container(pod, container, host, &options)?),
         }),
         cdi_devices: options.device_options.cdi_devices,

@@ -18,6 +18,6 @@ pub(crate) use self::container::{ContainerConfigError, container_config};
 pub(crate) use self::env_file::EnvFile;
 pub(crate) use self::hosts::FqdnTooLongError;
 pub(crate) use self::options::{
-    DeviceRunContainerOptions, NodeContext, RunContainerOptions, SandboxOptions,
+    DeviceRunContainerOptions, NodeContext, Pinning, RunContainerOptions, SandboxOptions,
 };
 pub(crate) use self::sandbox::sandbox_config;

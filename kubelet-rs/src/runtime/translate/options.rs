@@ -24,6 +24,8 @@ pub(crate) struct SandboxOptions<'a> {
     pub(crate) cgroup_parent: &'a str,
     /// The contents of the file that `resolvConf` names.
     pub(crate) host_resolv_conf: &'a str,
+    /// One of its containers has exclusive CPUs.
+    pub(crate) lifts_cpu_quota: bool,
     /// The ID mapping of the pod's user namespace, if it has one.
     pub(crate) id_mapping: Option<cri::IdMapping>,
 }
@@ -39,12 +41,22 @@ pub(crate) struct RunContainerOptions {
     pub(crate) mounts: Vec<cri::Mount>,
     pub(crate) devices: Vec<cri::Device>,
     pub(crate) device_options: DeviceRunContainerOptions,
+    pub(crate) pinning: Pinning,
     /// For an ephemeral container: the ID of the container whose PID namespace it joins.
     pub(crate) target_container_id: Option<ContainerId>,
     /// The ID mapping of the pod's user namespace, if it has one.
     pub(crate) id_mapping: Option<cri::IdMapping>,
     /// The supplemental groups that the pod's persistent volumes ask for.
     pub(crate) volume_gids: Vec<i64>,
+}
+
+/// What the CPU and memory managers have given a container. An empty list restricts nothing.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Pinning {
+    pub(crate) cpus: String,
+    pub(crate) memory_nodes: String,
+    /// On CPUs of its own, a quota could only throttle the container for no reason.
+    pub(crate) lifts_cpu_quota: bool,
 }
 
 /// What device plugins add to a container. Upstream's `DeviceRunContainerOptions`.

@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::{Container, Pod};
 
-use super::options::NodeContext;
+use super::options::{NodeContext, Pinning};
 use crate::config::SwapBehavior;
 use crate::machine::cgroup_values::{CpuQuota, cpu_shares, page_size_name};
 use crate::machine::memory_qos::MemoryQos;
@@ -15,11 +15,14 @@ const GUARANTEED_OOM_SCORE_ADJ: i64 = -997;
 const BEST_EFFORT_OOM_SCORE_ADJ: i64 = 1000;
 /// The kernel counts OOM scores in thousandths of the node's memory.
 const OOM_SCORE_SCALE: i64 = 1000;
+/// A quota of zero would only leave the current one unchanged.
+const NO_CPU_QUOTA: i64 = -1;
 
 pub(crate) fn container(
     pod: &Pod,
     container: &Container,
     host: NodeContext<'_>,
+    pinning: &Pinning,
 ) -> cri::LinuxContainerResources {
     let container_level = container.resources.as_ref();
     let pod_level = pod.pod_spec().resources.as_ref();
@@ -29,6 +32,11 @@ pub(crate) fn container(
     let requests = container_level.and_then(|resources| resources.requests.as_ref());
     let cpu_request = quantity::amount_in_list(requests, "cpu").or(limit("cpu"));
     let mut resources = cpu_and_memory(host, cpu_request, limit("cpu"), limit("memory"));
+    resources.cpuset_cpus.clone_from(&pinning.cpus);
+    resources.cpuset_mems.clone_from(&pinning.memory_nodes);
+    if pinning.lifts_cpu_quota && host.config.cpu_cfs_quota {
+        resources.cpu_quota = NO_CPU_QUOTA;
+    }
     resources.oom_score_adj = oom_score_adj(pod, container, host.machine.memory());
     resources.hugepage_limits = host
         .machine
@@ -60,16 +68,24 @@ pub(crate) fn container(
 }
 
 /// The sum of the containers' resources. Runtimes that start a virtual machine take its size from this.
-pub(crate) fn sandbox(pod: &Pod, host: NodeContext<'_>) -> cri::LinuxContainerResources {
+pub(crate) fn sandbox(
+    pod: &Pod,
+    host: NodeContext<'_>,
+    lifts_cpu_quota: bool,
+) -> cri::LinuxContainerResources {
     let without_overhead =
         |resource, amount: Option<i64>| Some(amount? - overhead_of(pod, resource).unwrap_or(0));
     let limit = |resource: &str| resources::pod_limits(pod).get(resource).copied();
-    cpu_and_memory(
+    let mut resources = cpu_and_memory(
         host,
         without_overhead("cpu", resources::pod_requests(pod).get("cpu").copied()),
         limit("cpu"),
         limit("memory"),
-    )
+    );
+    if lifts_cpu_quota && host.config.cpu_cfs_quota {
+        resources.cpu_quota = NO_CPU_QUOTA;
+    }
+    resources
 }
 
 pub(crate) fn overhead(pod: &Pod, host: NodeContext<'_>) -> cri::LinuxContainerResources {

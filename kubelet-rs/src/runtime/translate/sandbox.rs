@@ -115,7 +115,7 @@ pub(crate) fn sandbox_config(
                 }))
                 .collect(),
             overhead: Some(resources::overhead(pod, host)),
-            resources: Some(resources::sandbox(pod, host)),
+            resources: Some(resources::sandbox(pod, host, options.lifts_cpu_quota)),
         }),
     };
     Ok((config, warnings))
