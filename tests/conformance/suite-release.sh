@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2034  # `run` uses its names
 # The end-to-end suite of the lab's own release. From the official downloads it has its real images. From the folder in
-# RELEASE, which must also hold agnhost and nonewprivs, it has stand-ins.
+# LAB_RELEASE, which must also hold agnhost and nonewprivs, it has stand-ins.
 
 suite=$CACHE/e2e-$KUBERNETES
 NO_COLOR_FLAG=no-color
@@ -35,11 +35,11 @@ add_private_image() {
 
 build_suite() {
   mkdir -p "$suite/bin"
-  if [[ -z ${RELEASE:-} ]]; then
+  if [[ -z ${LAB_RELEASE:-} ]]; then
     download_suite
     return
   fi
-  cp "$RELEASE"/{e2e.test,ginkgo,agnhost,nonewprivs} "$suite/bin/"
+  cp "$LAB_RELEASE"/{e2e.test,ginkgo,agnhost,nonewprivs} "$suite/bin/"
   quietly openssl req -x509 -newkey rsa:2048 -nodes -days 3650 -subj /CN=localhost \
     -keyout "$suite/bin/localhost.key" -out "$suite/bin/localhost.crt"
   chmod 644 "$suite/bin/localhost.key"

@@ -46,13 +46,13 @@ fetch_release() {
 
 PROGRAMS=(kube-{apiserver,controller-manager,scheduler,proxy} kubelet kubeadm kubectl)
 
-# fetch_programs FOLDER: Kubernetes' own, from the folder in RELEASE or else from the official downloads.
+# fetch_programs FOLDER: Kubernetes' own, from the folder in LAB_RELEASE or else from the official downloads.
 fetch_programs() {
   local program
   for program in "${PROGRAMS[@]}"; do
     rm -f "$1/$program"
-    if [[ -n ${RELEASE:-} ]]; then
-      cp "$RELEASE/$program" "$1/"
+    if [[ -n ${LAB_RELEASE:-} ]]; then
+      cp "$LAB_RELEASE/$program" "$1/"
     else
       download "https://dl.k8s.io/release/v$KUBERNETES/bin/linux/$ARCHITECTURE/$program" .sha256 "$1/$program"
       chmod +x "$1/$program"

@@ -2,7 +2,7 @@
 # Names and helpers shared by the lab's scripts.
 
 DEFAULT_KUBERNETES=1.34.3
-[[ -z ${RELEASE:-} ]] || KUBERNETES=$("$RELEASE/kubelet" --version | sed -E 's/^Kubernetes v([0-9.]+).*/\1/')
+[[ -z ${LAB_RELEASE:-} ]] || KUBERNETES=$("$LAB_RELEASE/kubelet" --version | sed -E 's/^Kubernetes v([0-9.]+).*/\1/')
 KUBERNETES=${KUBERNETES:-$DEFAULT_KUBERNETES}
 MINOR_VERSION=${KUBERNETES%.*}
 ARCHITECTURE=$(dpkg --print-architecture)

@@ -105,6 +105,9 @@ write_node_files() {
   echo "nameserver $HUB_IP" >"$files/etc/resolv.conf"
   printf '127.0.0.1 localhost\n%s %s\n' "$(node_ip "$node")" "$node" >"$files/etc/hosts"
   echo "KUBELET_EXTRA_ARGS=--node-ip=$(families "$(node_ip "$node")" "$(node_ip6 "$node")")" >"$files/etc/default/kubelet"
+  mkdir "$files/usr/lib/systemd/system/kube-proxy.service.d"
+  printf '[Service]\nEnvironment=PROXY_RS_EMULATED_VERSION=%s\n' "$MINOR_VERSION" \
+    >"$files/usr/lib/systemd/system/kube-proxy.service.d/lab.conf"
   cni_config "$node" >"$files/etc/cni/net.d/10-lab.conflist"
   mkdir -p "$files/etc/containerd/certs.d"/{_default,"$PRIVATE_REGISTRY"}
   render hosts.toml "REGISTRY=$OPEN_REGISTRY" >"$files/etc/containerd/certs.d/_default/hosts.toml"

@@ -162,7 +162,6 @@ impl Executor {
         let request = cri::UpdateContainerResourcesRequest {
             container_id: id.to_string(),
             linux: Some(resources),
-            ..Default::default()
         };
         context.runtime.call(request).await?;
         Ok(())
