@@ -30,6 +30,7 @@ fn main() -> io::Result<()> {
             &["proto"],
         )?;
     builder().compile_protos(&["proto/device_plugin.proto"], &["proto"])?;
+    builder().compile_protos(&["proto/dra.proto"], &["proto"])?;
     // Its package has the same name as one of the pod resources API's, so it needs a directory of its own.
     let pods_dir = Path::new(&env::var_os("OUT_DIR").unwrap_or_default()).join("pods");
     fs::create_dir_all(&pods_dir)?;

@@ -159,6 +159,16 @@ impl<K: ApiObject> Api<K> {
         Ok(())
     }
 
+    /// Deletes all objects that match the selector.
+    pub async fn delete_collection(&self, field_selector: &str) -> Result<()> {
+        let selection = ListParams::default().fields(field_selector);
+        let request = self
+            .requests
+            .delete_collection(&DeleteParams::default(), &selection);
+        self.send(request).await?;
+        Ok(())
+    }
+
     async fn send(
         &self,
         request: Result<http::Request<Vec<u8>>, request::Error>,

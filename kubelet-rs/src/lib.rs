@@ -8,6 +8,7 @@ mod commands;
 mod config;
 mod daemon;
 mod devices;
+mod dra;
 mod events;
 mod explain;
 mod file_watch;

@@ -2,6 +2,8 @@
 //
 //	plugin csi NAME [ABILITY...]   a CSI driver and its registrar; see driver.go
 //	plugin device RESOURCE         a device plugin; see devices.go
+//	plugin dra NAME COPY API...    a DRA driver; see dra.go
+//	plugin claims                  prints the claims that the pod resources API lists
 //	plugin holders VERSION         prints what the pod resources API lists
 //	plugin pinned                  the same for CPUs and memory
 package main
@@ -26,6 +28,11 @@ func main() {
 	switch {
 	case len(os.Args) >= 3 && os.Args[1] == "csi":
 		announcement = startDriver(os.Args[2], os.Args[3:])
+	case len(os.Args) >= 5 && os.Args[1] == "dra":
+		announcement = startDRADriver(os.Args[2], os.Args[3], os.Args[4:])
+	case len(os.Args) == 2 && os.Args[1] == "claims":
+		printClaimHolders()
+		return
 	case len(os.Args) == 3 && os.Args[1] == "device":
 		go runDevicePlugin(os.Args[2])
 		<-stop
@@ -37,7 +44,7 @@ func main() {
 		printHolders(os.Args[2])
 		return
 	default:
-		log.Fatal("usage: plugin csi NAME [ABILITY...] | plugin device RESOURCE | plugin holders VERSION")
+		log.Fatal("usage: plugin csi NAME [ABILITY...] | plugin dra NAME COPY API... | plugin claims | plugin device RESOURCE | plugin holders VERSION")
 	}
 	<-stop
 	// Closing removes the socket, which is how a plugin deregisters.

@@ -13,6 +13,7 @@ pub mod api;
 mod churn;
 mod command;
 pub mod csi_driver;
+pub mod dra_driver;
 mod env_var;
 mod expected_failure;
 mod http;

@@ -59,6 +59,7 @@ gates! {
     ComponentStatusz:                                  Alpha   Alpha   Beta    Beta;
     ContainerCheckpoint:                               Beta    Beta    Beta    Beta;
     ContainerRestartRules:                             Alpha   Beta    Beta    Beta;
+    DRAExtendedResource:                               Alpha   Alpha   Beta    Locked;
     DefaultPodSysctls:                                 Absent  Absent  Absent  Alpha;
     DisableCPUQuotaWithExclusiveCPUs:                  Beta    Beta    Beta    Locked;
     EnvFiles:                                          Alpha   Beta    Beta    Beta;
@@ -89,6 +90,7 @@ gates! {
     QOSReserved:                                       Alpha   Alpha   Alpha   Alpha;
     ReduceDefaultCrashLoopBackOffDecay:                Alpha   Alpha   Alpha   Alpha;
     ResourceHealthStatus:                              Alpha   Alpha   Beta    Beta;
+    ResourceHealthStatusMessage:                       Absent  Absent  Beta    Beta;
     RestartAllContainersOnContainerExits:              Absent  Alpha   Beta    Beta;
     RotateKubeletServerCertificate:                    Beta    Beta    Beta    Beta;
     RuntimeClassInImageCriApi:                         Alpha   Alpha   Alpha   Alpha;

@@ -28,7 +28,6 @@ enum Rule {
 /// A path passes through lists. In it, `containers` stands for all three kinds, and `*` for any field.
 #[rustfmt::skip]
 const RULES: &[(&str, Rule)] = &[
-    ("resourceClaims", Refused),
     ("containers.lifecycle.stopSignal", Refused),
     ("containers.*.httpGet.protocol", Refused),
     ("containers.lifecycle.*.httpGet.protocol", Refused),
@@ -79,19 +78,23 @@ pub(crate) fn unsupported_field(pod: &Pod, features: Features) -> Option<String>
         Some(format!("spec{problem}"))
     });
     by_rule
-        .or_else(|| unsupported_combination(pod).map(str::to_owned))
+        .or_else(|| unsupported_combination(pod, features).map(str::to_owned))
         .or_else(|| crate::volumes::unsupported_volume_in_pod(pod))
 }
 
-fn unsupported_combination(pod: &Pod) -> Option<&'static str> {
+fn unsupported_combination(pod: &Pod, features: Features) -> Option<&'static str> {
     let status = pod.pod_status();
     let mut claimed = status
         .node_allocatable_resource_claim_statuses
         .iter()
         .flatten();
     // The scheduler has met a plain request by a claim, of which the spec says nothing.
-    if status.extended_resource_claim_status.is_some() {
-        Some("status.extendedResourceClaimStatus is not supported by kubelet-rs")
+    if status.extended_resource_claim_status.is_some()
+        && features.is_turned_off(Gate::DRAExtendedResource)
+    {
+        Some(
+            "status.extendedResourceClaimStatus needs the feature gate DRAExtendedResource, which is turned off on this node",
+        )
     } else if claimed.next().is_some() {
         Some("status.nodeAllocatableResourceClaimStatuses is not supported by kubelet-rs")
     } else if pod.uses_host_network() && pod.pod_spec().host_users == Some(false) {
@@ -164,11 +167,11 @@ mod tests {
                 r#"spec.initContainers[0].startupProbe.grpc.mode: "TLS" is not supported by kubelet-rs"#,
             ),
             (
-                json!({"status": {"extendedResourceClaimStatus": {"resourceClaimName": "gpu"}}}),
-                "status.extendedResourceClaimStatus is not supported by kubelet-rs",
+                json!({"status": {"nodeAllocatableResourceClaimStatuses": [{"resourceClaimName": "cpu"}]}}),
+                "status.nodeAllocatableResourceClaimStatuses is not supported by kubelet-rs",
             ),
             (
-                json!({"spec": {"resourceClaims": [], "nodeSelector": {"restartPolicy": "Odd"}}}),
+                json!({"spec": {"containers": [{"lifecycle": {"stopSignal": ""}}], "nodeSelector": {"restartPolicy": "Odd"}}}),
                 "",
             ),
         ] {
@@ -189,6 +192,14 @@ mod tests {
         );
     }
 
+    #[test]
+    fn a_claim_for_an_extended_resource_is_refused_only_if_its_gate_is_turned_off() {
+        let pod = json!({"status": {"extendedResourceClaimStatus": {"resourceClaimName": "gpu"}}});
+        let turned_off = Features::default().with(Gate::DRAExtendedResource, false);
+        assert_eq!(problem(pod.clone(), Features::default()), "");
+        assert!(problem(pod, turned_off).contains("DRAExtendedResource"));
+    }
+
     /// The paths are text, so this shows that none is misspelt: the API's types keep a value that is put there.
     #[test]
     fn each_rule_names_a_field_of_the_api() {
@@ -197,7 +208,6 @@ mod tests {
             "env",
             "ports",
             "resizePolicy",
-            "resourceClaims",
             "restartPolicyRules",
             "sources",
             "tolerations",

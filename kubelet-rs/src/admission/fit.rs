@@ -5,9 +5,9 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::rejection::{Rejection, reject};
-use crate::spec::PodExt;
 use crate::spec::api_values::RejectionReason;
 use crate::spec::resources::{self, QosClass, ResourceAmounts};
+use crate::spec::{PodExt, claims};
 
 /// What a pod holds from its admission until it has terminated.
 pub(super) struct Allocation {
@@ -40,7 +40,8 @@ impl Allocation {
                         .filter(|address| !address.is_empty() && address != "0.0.0.0"),
                 })
             });
-        let mut requests = resources::pod_requests(pod);
+        let without_claims = claims::without_served_requests(pod);
+        let mut requests = resources::pod_requests(without_claims.as_ref().unwrap_or(pod));
         requests.insert("pods".to_owned(), 1);
         Self {
             pod: pod.clone(),
@@ -171,6 +172,17 @@ mod tests {
             rejection_reason(json!({}), asking("example.com/licence", "1")),
             None
         );
+    }
+
+    #[test]
+    fn a_request_that_a_claim_serves_takes_nothing_of_the_node() {
+        let container =
+            |name| json!({"name": name, "resources": {"requests": {"example.com/gpu": "1"}}});
+        let mapping = json!({"containerName": "served", "resourceName": "example.com/gpu", "requestName": "r"});
+        let pod = json!({"spec": {"containers": [container("served"), container("other")]},
+            "status": {"extendedResourceClaimStatus": {"resourceClaimName": "c", "requestMappings": [mapping]}}});
+        let allocation = Allocation::of(&Arc::new(from_value(pod).unwrap()));
+        assert_eq!(allocation.requests["example.com/gpu"], 1);
     }
 
     #[test]

@@ -141,8 +141,11 @@ async fn start_components(
     } = pods::start(dependencies).await?;
     let root_dir = &context.config.root_dir;
     spawn_plugin_watcher(&context, &file_watcher);
+    let node_name = context.config.node_name.clone();
+    context.dra.spawn_slice_cleanup(tasks, node_name);
     devices::serve(
         &context.devices,
+        &context.dra,
         root_dir,
         context.pod_store.clone(),
         context.allocator.clone(),
@@ -181,6 +184,7 @@ fn spawn_plugin_watcher(context: &pod::PodContext, file_watcher: &FileWatcher) {
     let handlers = vec![
         context.volumes.plugin_handler(),
         Box::new(context.devices.clone()),
+        context.dra.plugin_handler(),
     ];
     plugins::spawn_watcher(
         &context.tasks,
@@ -208,6 +212,7 @@ async fn spawn_explain_socket(context: &pod::PodContext) {
         volumes: context.volumes.clone(),
         allocator: context.allocator.clone(),
         devices: context.devices.clone(),
+        dra: context.dra.clone(),
     };
     let handler = move |request| std::future::ready(explainer.answer(&request));
     let tasks = context.tasks.clone();

@@ -18,6 +18,7 @@ use crate::allocation::{self, Allocator, Policy};
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::devices::DeviceManager;
+use crate::dra::{self, DraManager};
 use crate::events::EventRecorder;
 use crate::file_watch::FileWatcher;
 use crate::machine::{Machine, NodeConditions};
@@ -77,6 +78,9 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         file_watcher,
         log_links_dir,
     } = dependencies;
+    let root_dir = config.root_dir.clone();
+    let claims = blocking(move || dra::read_checkpoint(&root_dir)).await?;
+    let dra = DraManager::new(tasks.clone(), &config, connection.clone(), claims);
     let node_object = node::watch_node(&tasks, connection.clone(), &config.node_name);
     let api_pods = sources::api::watch_pods(&tasks, connection.clone(), &config.node_name);
     let services = ServiceCache::watch(&tasks, connection.clone());
@@ -171,6 +175,7 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         cgroups,
         devices,
         allocator,
+        dra,
         sandbox_limiter: pod::SandboxLimiter::for_cores(cores),
     });
     let (static_pods_sender, static_pods) = watch::channel(PodSet::default());

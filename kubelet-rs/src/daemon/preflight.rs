@@ -6,7 +6,7 @@ use crate::allocation::Policy;
 use crate::config::Config;
 use crate::machine::{Machine, host};
 use crate::runtime::ImageManager;
-use crate::{devices, identity, server};
+use crate::{devices, dra, identity, server};
 
 /// Something that stops the daemon's start.
 pub(crate) struct Obstacle {
@@ -33,6 +33,10 @@ pub(crate) fn obstacles(config: &Config, machine: &Machine) -> Vec<Obstacle> {
             Policy::load(config, machine).map(drop).map_err(Error::from),
         ),
         ("devices", devices::read_checkpoint().map(drop)),
+        (
+            "resource claims",
+            dra::read_checkpoint(&config.root_dir).map(drop),
+        ),
     ];
     let failures = conflicts.chain(loads).filter_map(|(subject, outcome)| {
         let error = outcome.err()?;

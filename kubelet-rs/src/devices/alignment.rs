@@ -10,7 +10,7 @@ use super::protocol::Device;
 use super::state::{AllocationKey, DeviceState};
 use crate::allocation::{DevicePools, DeviceReservation, NumaSet, PoolDevice};
 use crate::ids::PodUid;
-use crate::spec::{PodExt, resources};
+use crate::spec::{PodExt, claims, resources};
 
 impl Device {
     pub(super) fn numa_set(&self) -> NumaSet {
@@ -65,6 +65,10 @@ impl DeviceState {
         let uid = pod.pod_uid();
         let mut pools = DevicePools::new();
         for (resource, count) in resources::pod_limits(pod) {
+            let mut containers = pod.init_and_regular_containers();
+            if containers.any(|user| claims::serves_resource(pod, &user.name, &resource)) {
+                continue;
+            }
             let Some(devices) = self.devices.get(&resource).filter(|_| count > 0) else {
                 continue;
             };

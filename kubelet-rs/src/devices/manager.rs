@@ -15,7 +15,7 @@ use super::state::{Allocation, AllocationKey, DeviceState};
 use super::{checkpoint, run_options};
 use crate::ids::PodUid;
 use crate::runtime::translate::DeviceRunContainerOptions;
-use crate::spec::{PodExt, resources};
+use crate::spec::{PodExt, claims, resources};
 
 #[derive(Clone)]
 pub(crate) struct DeviceManager {
@@ -135,6 +135,7 @@ impl DeviceManager {
         limits
             .into_iter()
             .filter(|(resource, count)| *count > 0 && state.devices.contains_key(resource))
+            .filter(|(resource, _)| !claims::serves_resource(pod, &container.name, resource))
             .map(|(resource, count)| DeviceRequest {
                 key: AllocationKey {
                     pod_uid: pod.pod_uid(),

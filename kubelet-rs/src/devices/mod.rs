@@ -25,11 +25,13 @@ pub(crate) use self::manager::DeviceManager;
 use self::registration::SOCKET_DIR;
 pub(crate) use self::state::DeviceState;
 use crate::allocation::Allocator;
+use crate::dra::DraManager;
 use crate::pod_store::PodStore;
 
 /// Serves the registration socket for device plugins, and the pod resources API.
 pub(crate) async fn serve(
     devices: &DeviceManager,
+    dra: &DraManager,
     root_dir: &Path,
     pods: PodStore,
     allocator: Allocator,
@@ -38,7 +40,7 @@ pub(crate) async fn serve(
     registration::serve(devices)
         .await
         .with_context(|| format!("cannot serve device plugins in {SOCKET_DIR}"))?;
-    pod_resources::serve(devices, root_dir, pods, allocator)
+    pod_resources::serve(devices, dra, root_dir, pods, allocator)
         .await
         .context("cannot serve the pod resources API")
 }

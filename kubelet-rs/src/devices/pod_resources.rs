@@ -19,6 +19,7 @@ use self::v1alpha1::pod_resources_lister_server as v1alpha1_server;
 use super::manager::DeviceManager;
 use super::state::{DeviceState, NO_NUMA_NODE};
 use crate::allocation::{Allocator, MemoryBlock};
+use crate::dra::{ClaimInfo, DraManager};
 use crate::grpc;
 use crate::ids::PodUid;
 use crate::pod_store::PodStore;
@@ -29,12 +30,14 @@ grpc::generated_module!(v1alpha1, "v1alpha1");
 
 pub(super) async fn serve(
     manager: &DeviceManager,
+    dra: &DraManager,
     root_dir: &Path,
     pods: PodStore,
     allocator: Allocator,
 ) -> io::Result<()> {
     let lister = Lister {
         state: manager.subscribe(),
+        dra: dra.clone(),
         pods,
         allocator,
     };
@@ -47,6 +50,7 @@ pub(super) async fn serve(
 #[derive(Clone)]
 struct Lister {
     state: watch::Receiver<DeviceState>,
+    dra: DraManager,
     pods: PodStore,
     allocator: Allocator,
 }
@@ -62,7 +66,14 @@ impl v1_server::PodResourcesLister for Lister {
             .all()
             .into_iter()
             .filter(|snapshot| !snapshot.pod.is_terminal())
-            .map(|snapshot| pod_resources(&snapshot.pod, &self.state.borrow(), &self.allocator))
+            .map(|snapshot| {
+                pod_resources(
+                    &snapshot.pod,
+                    &self.state.borrow(),
+                    &self.allocator,
+                    &self.dra,
+                )
+            })
             .collect();
         Ok(Response::new(ListPodResourcesResponse { pod_resources }))
     }
@@ -84,6 +95,7 @@ impl v1_server::PodResourcesLister for Lister {
             &snapshot.pod,
             &self.state.borrow(),
             &self.allocator,
+            &self.dra,
         ));
         Ok(Response::new(GetPodResourcesResponse { pod_resources }))
     }
@@ -116,14 +128,21 @@ impl v1alpha1_server::PodResourcesLister for Lister {
     }
 }
 
-fn pod_resources(pod: &Pod, state: &DeviceState, allocator: &Allocator) -> PodResources {
+fn pod_resources(
+    pod: &Pod,
+    state: &DeviceState,
+    allocator: &Allocator,
+    dra: &DraManager,
+) -> PodResources {
     let containers = pod.sidecar_and_regular_containers().map(|container| {
         let held = allocator.container(&pod.pod_uid(), &container.name);
+        let claims = dra.container_claims(pod, container);
         ContainerResources {
             cpu_ids: held.cpus.into_iter().map(i64::from).collect(),
             memory: container_memory(held.memory),
             name: container.name.clone(),
             devices: allocated_devices(state, &pod.pod_uid(), &container.name),
+            dynamic_resources: claims.into_iter().map(dynamic_resource).collect(),
         }
     });
     PodResources {
@@ -145,6 +164,27 @@ fn container_memory(blocks: Vec<MemoryBlock>) -> Vec<ContainerMemory> {
         }
     };
     blocks.into_iter().map(convert).collect()
+}
+
+fn dynamic_resource(claim: ClaimInfo) -> v1::DynamicResource {
+    let mut claim_resources = Vec::new();
+    for (driver, devices) in claim.devices {
+        claim_resources.extend(devices.into_iter().map(|device| {
+            let cdi_ids = device.cdi_device_ids.into_iter();
+            v1::ClaimResource {
+                cdi_devices: cdi_ids.map(|name| v1::CdiDevice { name }).collect(),
+                driver_name: driver.clone(),
+                pool_name: device.pool_name,
+                device_name: device.device_name,
+                share_id: device.share_id,
+            }
+        }));
+    }
+    v1::DynamicResource {
+        claim_name: claim.key.name,
+        claim_namespace: claim.key.namespace,
+        claim_resources,
+    }
 }
 
 fn allocated_devices(

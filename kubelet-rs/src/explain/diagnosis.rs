@@ -9,11 +9,13 @@ use crate::spec::api_values::{
 };
 use crate::spec::{PodExt, container_statuses};
 
-/// Returns `None` if the pod is ready or has succeeded. `pending_volume` describes a volume that is not mounted yet.
+/// Returns `None` if the pod is ready or has succeeded. `pending_volume` describes a volume that is not mounted yet,
+/// and `pending_claim` a resource claim that waits for its driver.
 pub(super) fn diagnose(
     snapshot: &PodSnapshot,
     history: &[PodEvent],
     pending_volume: Option<String>,
+    pending_claim: Option<String>,
 ) -> Option<String> {
     let pod = &*snapshot.pod;
     let status = pod.pod_status();
@@ -21,6 +23,11 @@ pub(super) fn diagnose(
         let entry = history.iter().rfind(|entry| has_reason(entry, reasons))?;
         Some(entry.message.clone())
     };
+    if let Some(claim) = pending_claim.as_ref().filter(|_| pod.is_terminal()) {
+        return Some(format!(
+            "it has ended, but still holds a resource claim: {claim}"
+        ));
+    }
     if pod.metadata.deletion_timestamp.is_some() || snapshot.is_removed_from_source {
         let step = last_message(&[
             EventReason::Killing,
@@ -30,7 +37,7 @@ pub(super) fn diagnose(
         ]);
         return Some(format!(
             "it is being deleted{}",
-            suffix(": ", step.as_deref())
+            suffix(": ", step.or(pending_claim).as_deref())
         ));
     }
     match PodPhase::of(status) {
@@ -55,9 +62,12 @@ pub(super) fn diagnose(
     if unmet(ConditionType::PodReadyToStartContainers).is_some() {
         let sandbox_failures = [
             EventReason::FailedCreatePodSandBox,
+            EventReason::FailedPrepareDynamicResources,
             EventReason::NetworkNotReady,
         ];
-        let cause = pending_volume.or(last_message(&sandbox_failures));
+        let cause = pending_volume
+            .or(pending_claim)
+            .or(last_message(&sandbox_failures));
         return Some(cause.unwrap_or_else(|| "its sandbox is being created".to_owned()));
     }
     let container_cause = status

@@ -12,6 +12,7 @@ use jiff::Timestamp;
 
 use crate::allocation::Allocator;
 use crate::devices::DeviceManager;
+use crate::dra::DraManager;
 use crate::events::EventRecorder;
 use crate::pod_store::{PodSnapshot, PodStore};
 use crate::spec::api_values::{ConditionType, PodPhase};
@@ -35,6 +36,7 @@ pub(crate) struct Explainer {
     pub(crate) volumes: VolumeManager,
     pub(crate) allocator: Allocator,
     pub(crate) devices: DeviceManager,
+    pub(crate) dra: DraManager,
 }
 
 impl Explainer {
@@ -68,6 +70,7 @@ impl Explainer {
             snapshot,
             &self.recorder.history.events_of(&uid),
             self.volumes.pending_mount_message(&uid),
+            self.dra.pending_message(&uid),
         )?;
         Some(
             match snapshot.next_retry_at.filter(|due| *due > Timestamp::now()) {

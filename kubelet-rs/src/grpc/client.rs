@@ -1,10 +1,13 @@
 //! Channels to Unix sockets, and calls with a timeout.
 
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
+use tokio_util::io::InspectReader;
+use tokio_util::sync::CancellationToken;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Response, Status};
 
@@ -21,6 +24,30 @@ pub(crate) fn unix_channel(socket: impl Into<PathBuf>) -> Channel {
     Endpoint::from_static("http://localhost")
         .http2_max_header_list_size(MAX_HEADER_LIST_SIZE)
         .connect_with_connector_lazy(tower::service_fn(connect))
+}
+
+/// A channel that never reconnects, with a token that is cancelled when its connection has closed.
+pub(crate) async fn connect_once(socket: &Path) -> io::Result<(Channel, CancellationToken)> {
+    let closed = CancellationToken::new();
+    let guard = closed.clone().drop_guard();
+    // The library drops the stream when the connection ends, and the guard with it.
+    let hold_guard = move |_: &[u8]| {
+        let _held = &guard;
+    };
+    let stream = InspectReader::new(UnixStream::connect(socket).await?, hold_guard);
+    let mut stream = Some(TokioIo::new(stream));
+    let connect = move |_| {
+        std::future::ready(
+            stream
+                .take()
+                .ok_or(io::Error::from(io::ErrorKind::NotConnected)),
+        )
+    };
+    let channel = Endpoint::from_static("http://localhost")
+        .http2_max_header_list_size(MAX_HEADER_LIST_SIZE)
+        .connect_with_connector(tower::service_fn(connect))
+        .await;
+    Ok((channel.map_err(io::Error::other)?, closed))
 }
 
 /// Sends `message` with a unary method of a generated client. The timeout is sent to the server and also enforced here.

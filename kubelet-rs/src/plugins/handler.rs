@@ -8,6 +8,7 @@ use futures::future::BoxFuture;
 pub(crate) enum PluginType {
     Csi,
     Device,
+    Dra,
 }
 
 impl PluginType {
@@ -16,13 +17,14 @@ impl PluginType {
         match self {
             Self::Csi => "CSIPlugin",
             Self::Device => "DevicePlugin",
+            Self::Dra => "DRAPlugin",
         }
     }
 }
 
 /// A plugin that asks to be registered.
 pub(crate) struct Plugin {
-    /// The name of a CSI driver, or the resource name of a device plugin.
+    /// The name of a CSI or DRA driver, or the resource name of a device plugin.
     pub(crate) name: String,
     /// The socket of the plugin's own API, which may differ from its registration socket.
     pub(crate) endpoint: PathBuf,

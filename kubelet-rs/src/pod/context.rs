@@ -12,6 +12,7 @@ use crate::allocation::Allocator;
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::devices::DeviceManager;
+use crate::dra::DraManager;
 use crate::events::EventRecorder;
 use crate::machine::Machine;
 use crate::node::NodeState;
@@ -42,6 +43,7 @@ pub(crate) struct PodContext {
     pub(crate) cgroups: CgroupManager,
     pub(crate) devices: DeviceManager,
     pub(crate) allocator: Allocator,
+    pub(crate) dra: DraManager,
     pub(crate) sandbox_limiter: SandboxLimiter,
 }
 

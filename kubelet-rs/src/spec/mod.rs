@@ -1,6 +1,7 @@
 //! What a Pod object says, and what follows from that alone.
 
 pub(crate) mod api_values;
+pub(crate) mod claims;
 mod container;
 mod directories;
 pub(crate) mod downward_api;

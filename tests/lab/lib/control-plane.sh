@@ -31,10 +31,16 @@ api_server_gates() {
   local gates=()
   case $MINOR_VERSION in
     1.34) gates+=(ContainerRestartRules EnvFiles HostnameOverride ImageVolume MutableCSINodeAllocatableCount) ;&
-    1.35) gates+=(ResourceHealthStatus) ;&
+    1.35) gates+=(DRAExtendedResource ResourceHealthStatus) ;&
     1.36) gates+=(ClusterTrustBundle ClusterTrustBundleProjection PodCertificateRequest) ;;
   esac
   (IFS=, && echo "${gates[*]/%/=true}")
+}
+
+scheduler_gates() {
+  case $MINOR_VERSION in
+    1.34 | 1.35) echo DRAExtendedResource=true ;;
+  esac
 }
 
 beta_apis() {
@@ -65,7 +71,8 @@ start_controllers() {
     --kube-api-qps 500 --kube-api-burst 500 --flex-volume-plugin-dir "$STATE/flex" \
     --root-ca-file "$pki/ca.crt" --service-account-private-key-file "$pki/sa.key" \
     --cluster-signing-cert-file "$pki/ca.crt" --cluster-signing-key-file "$pki/ca.key"
-  daemon scheduler kube-scheduler --kubeconfig "$STATE/conf/scheduler.conf" --leader-elect=false --secure-port 0
+  daemon scheduler kube-scheduler --kubeconfig "$STATE/conf/scheduler.conf" --leader-elect=false --secure-port 0 \
+    --feature-gates "$(scheduler_gates)"
 }
 
 allow_joining() {

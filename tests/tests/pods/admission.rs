@@ -189,31 +189,31 @@ fn after_a_restart_running_pods_are_admitted_first_and_then_the_oldest() {
 fn a_pod_that_needs_an_unsupported_feature_is_refused_with_the_field_name() {
     let test = Test::new();
     let pod = test.pod(
-        "claimant",
-        "resourceClaims: [{name: gpu, resourceClaimName: absent}]",
+        "flexible",
+        "{volumes: [{name: v, flexVolume: {driver: example.com/absent}}],
+          containers: [{volumeMounts: [{name: v, mountPath: /v}]}]}",
     );
     let warning = wait_for("a warning", || {
         pod.events()
             .into_iter()
             .find(|event| event["type"] == "Warning")
     });
-    upstream_kubelet_fails(
-        "it has dynamic resource allocation, and waits for the claim",
-        || {
-            assert_that(
-                warning["message"].text().contains("resourceClaims"),
-                &warning,
-            );
-            let refused = pod.until("the reason", |pod| {
-                pod["status"]["reason"] == "UnsupportedField"
-            });
-            assert_eq!(refused.phase(), "Pending");
-            assert!(
-                refused["status"]["message"]
-                    .text()
-                    .contains("resourceClaims")
-            );
-        },
-    );
+    upstream_kubelet_fails("it has FlexVolume, and waits for the driver", || {
+        assert_that(
+            warning["message"]
+                .text()
+                .contains("spec.volumes[v].flexVolume"),
+            &warning,
+        );
+        let refused = pod.until("the reason", |pod| {
+            pod["status"]["reason"] == "UnsupportedField"
+        });
+        assert_eq!(refused.phase(), "Pending");
+        assert!(
+            refused["status"]["message"]
+                .text()
+                .contains("spec.volumes[v].flexVolume")
+        );
+    });
     assert!(!pod.get().was_created("main"));
 }

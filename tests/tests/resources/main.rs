@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod devices;
+mod dra;
 mod eviction;
 mod eviction_order;
 mod garbage_collection;

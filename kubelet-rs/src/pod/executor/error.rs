@@ -9,7 +9,7 @@ use crate::runtime::translate::{self, environment};
 use crate::sources::inputs::RuntimeClassError;
 use crate::sources::objects::ObjectReadError;
 use crate::sources::services::ServicesNotListed;
-use crate::{allocation, devices, runtime, volumes};
+use crate::{allocation, devices, dra, runtime, volumes};
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum CreateSandboxError {
@@ -53,6 +53,8 @@ pub(super) enum CreateContainerConfigError {
     Devices(#[from] devices::Error),
     #[error(transparent)]
     Checkpoint(#[from] allocation::WriteError),
+    #[error(transparent)]
+    Claims(#[from] dra::Error),
     #[error(transparent)]
     ConfigMapOrSecret(#[from] ObjectReadError),
     #[error(transparent)]

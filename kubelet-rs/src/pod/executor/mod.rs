@@ -1,5 +1,6 @@
 //! Carries out the actions of a plan. Each runs in the background, so that the pod's task stays responsive.
 
+mod claims;
 mod cleanup;
 mod environment;
 mod error;
@@ -51,6 +52,9 @@ impl Executor {
         let runtime = &self.context.runtime;
         match operation {
             RuntimeOperation::CreateSandbox => {
+                if !self.prepare_claims().await {
+                    return OperationOutcome::Failed;
+                }
                 if let Err(error) = Box::pin(self.create_sandbox(runtime_status, terminating)).await
                 {
                     let message = format!("Failed to create pod sandbox: {error}");

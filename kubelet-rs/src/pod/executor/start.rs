@@ -151,10 +151,14 @@ impl Executor {
             .devices
             .container_run_options(&self.pod, container)
             .await;
-        let device_options = device_options.inspect_err(|_| {
+        let mut device_options = device_options.inspect_err(|_| {
             let changed = async move { device_changes.changed().await.unwrap_or_default() };
             retry_on.push(changed.boxed());
         })?;
+        // As upstream orders them: the claims' devices come before those of device plugins.
+        let claimed = context.dra.cdi_devices(&self.pod, container)?.into_iter();
+        let claimed = claimed.map(|name| cri::CdiDevice { name });
+        device_options.cdi_devices.splice(..0, claimed);
         let environment = self
             .environment(container, &start.volumes, &device_options, retry_on)
             .await?;

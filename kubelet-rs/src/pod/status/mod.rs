@@ -28,6 +28,7 @@ pub(super) fn status(
 ) -> PodStatus {
     let phase = phase(state);
     let (reason, message) = reason_and_message(state);
+    let published = state.pod().pod_status();
     let mut status = PodStatus {
         phase: Some(phase.to_string()),
         reason,
@@ -37,9 +38,10 @@ pub(super) fn status(
         observed_generation: state.pod().metadata.generation,
         // The scheduler owns this field.
         nominated_node_name: None,
-        // Admission refuses pods with resource claims.
-        resource_claim_statuses: None,
-        extended_resource_claim_status: None,
+        // The control plane owns these two, and no patch has them. They name the claims of the pod's containers.
+        resource_claim_statuses: published.resource_claim_statuses.clone(),
+        extended_resource_claim_status: published.extended_resource_claim_status.clone(),
+        // Admission refuses a pod that has this.
         node_allocatable_resource_claim_statuses: None,
         // This is behind an alpha feature gate.
         volume_health: None,

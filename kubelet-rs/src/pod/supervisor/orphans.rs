@@ -58,7 +58,7 @@ impl Supervisor {
         }
     }
 
-    /// Gives a task to each pod that has a directory, a cgroup or devices, but is in no source and not in the runtime.
+    /// Gives a task to each pod that has a directory, cgroup, device or claim, but is in no source and not in the runtime.
     pub(super) async fn remove_orphaned_resources(&mut self) {
         let config = self.context.config.clone();
         let uids_with_directories = move || {
@@ -71,6 +71,7 @@ impl Supervisor {
         let mut uids = component::blocking(uids_with_directories).await;
         uids.extend(self.context.cgroups.pod_uids().await.unwrap_or_default());
         uids.extend(self.context.devices.pods_with_devices());
+        uids.extend(self.context.dra.pods_with_claims());
         let api_pods = self.inputs.api_pods.borrow().clone();
         let static_pods = self.inputs.static_pods.borrow().clone();
         for uid in uids {

@@ -79,6 +79,7 @@ impl PodTask {
     async fn sync_until_terminated(&mut self) {
         let mut node_state = self.context.node_state.clone();
         let mut devices = self.context.devices.subscribe();
+        let mut dra_drivers = self.context.dra.subscribe();
         let mut observe_backoff = OBSERVE_BACKOFF;
         loop {
             let mut retry_delay = None;
@@ -124,6 +125,7 @@ impl PodTask {
                 .context
                 .devices
                 .has_devices(&self.state.pod().pod_uid());
+            let has_claims = self.context.dra.has_claims(&self.state.pod().pod_uid());
 
             tokio::select! {
                 event = self.background.next_event() => {
@@ -133,6 +135,7 @@ impl PodTask {
                 () = self.supervisor.resync.notified() => self.state.mark_stale(),
                 Ok(()) = node_state.changed() => {}
                 Ok(()) = devices.changed(), if has_devices => {}
+                Ok(()) = dra_drivers.changed(), if has_claims => {}
                 () = tokio::time::sleep(sleep.unwrap_or_default()), if sleep.is_some() => {}
             }
         }
@@ -177,7 +180,10 @@ impl PodTask {
         self.supervisor.terminated.send(uid).ok();
         let executor = self.publish(self.context.clock.now());
         self.background.shut_down().await;
-        Box::pin(executor.release_resources()).await;
+        tokio::join!(
+            Box::pin(executor.release_resources()),
+            Box::pin(self.unprepare_claims(&executor))
+        );
         self.publisher.mark_released();
         loop {
             self.apply_update();
@@ -192,6 +198,22 @@ impl PodTask {
         // This removes the pod's snapshot, so that nothing reads the pod while its files go.
         drop(self.publisher);
         Box::pin(executor.remove_pod()).await;
+    }
+
+    /// The API server is not told of the terminal phase until this has returned.
+    async fn unprepare_claims(&mut self, executor: &Executor) {
+        if !self.context.dra.has_claims(&self.state.pod().pod_uid()) {
+            return;
+        }
+        let mut unprepare = pin!(executor.unprepare_claims());
+        let mut is_done = false;
+        while !is_done {
+            tokio::select! {
+                () = &mut unprepare => is_done = true,
+                Ok(()) = self.supervisor.updates.changed() => self.apply_update(),
+            }
+            self.publish(self.context.clock.now());
+        }
     }
 
     fn apply_update(&mut self) {

@@ -31,6 +31,8 @@ pub(super) struct StatusPublisher {
     resources_released: bool,
     recorded_network_not_ready: bool,
     recorded_failure: bool,
+    /// The last phase that was not terminal.
+    live_phase: Option<String>,
     first_seen: Instant,
     last_published: Option<PublishedPod>,
     reporter: StatusReporter,
@@ -52,6 +54,7 @@ impl StatusPublisher {
             resources_released: false,
             recorded_network_not_ready: false,
             recorded_failure: false,
+            live_phase: pod.pod_status().phase.clone(),
             first_seen: Instant::now(),
             last_published: None,
         }
@@ -82,6 +85,7 @@ impl StatusPublisher {
             self.context
                 .devices
                 .add_health(&uid, &mut status, state.last_status());
+            self.context.dra.add_health(state.pod(), &mut status);
         }
         self.record_network_not_ready(state, &node_state);
         self.record_failure(state);
@@ -112,13 +116,31 @@ impl StatusPublisher {
                 next_retry_at: state.next_retry_at(),
             });
         }
+        if !pod.is_terminal() {
+            self.live_phase.clone_from(&pod.pod_status().phase);
+        }
         let update = self.api_object.clone().map(|api_object| StatusUpdate {
+            desired: self.for_api_server(&pod, &api_object),
             api_object,
-            desired: pod.clone(),
             then_delete: self.resources_released && pod.metadata.deletion_timestamp.is_some(),
         });
         self.reporter.send(update);
         pod
+    }
+
+    /// The control plane gives a terminal pod's claims to other pods, so that phase waits until they are unprepared.
+    fn for_api_server(&self, pod: &Arc<Pod>, api_object: &Pod) -> Arc<Pod> {
+        let is_ending = pod.is_terminal() && !api_object.is_terminal();
+        if !is_ending || !self.context.dra.has_claims(&pod.pod_uid()) {
+            return pod.clone();
+        }
+        let status = PodStatus {
+            phase: self.live_phase.clone(),
+            reason: None,
+            message: None,
+            ..pod.pod_status().clone()
+        };
+        with_status(pod, status)
     }
 
     fn record_network_not_ready(&mut self, state: &PodState, node_state: &NodeState) {

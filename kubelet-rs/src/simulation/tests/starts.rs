@@ -197,7 +197,7 @@ fn a_pod_with_an_unsupported_field_stays_pending_with_the_reason() {
     let node = TestNode::new();
     node.create_pod(
         "web",
-        &format!("{{resourceClaims: [{{name: gpu}}], {MINIMAL_SPEC}}}"),
+        "containers: [{name: main, lifecycle: {stopSignal: SIGINT}}]",
     );
     node.wait(600);
     assert_eq!(node.phase("web"), "Pending");

@@ -150,6 +150,14 @@ mod tests {
     }
 
     #[test]
+    fn a_static_pod_may_not_have_resource_claims() {
+        let claims = "resourceClaims: [{name: a, resourceClaimName: a}]";
+        let text = format!("{HEADER}spec: {{{claims}, containers: [{{name: a, image: app}}]}}");
+        let error = parse(&text).err().unwrap().to_string();
+        assert!(error.contains("spec.resourceClaims"), "{error}");
+    }
+
+    #[test]
     fn a_gate_allows_references_to_api_objects() {
         let text = format!(
             "{HEADER}spec: {{serviceAccountName: a, containers: [{{name: a, image: app}}]}}"

@@ -3,7 +3,7 @@
 #
 # `{$one: [...]}` is one of its values. `perBatch` limits an entry that takes what a node has little of.
 # $HUB is the address of the server in `endpoint.rs`, and $PORT a number that no other pod has.
-# $NAMESPACE also names the CSI driver, and $CLAIM is a bound claim of that driver.
+# $NAMESPACE also names the CSI driver, and $CLAIM is a bound claim of that driver. $RESOURCE_CLAIM has the requests `first` and `second`.
 
 # Containers
 - pod: {spec: {containers: [{name: second}]}}
@@ -107,6 +107,9 @@
 - container: {resources: {limits: {example.com/unheard-of: 1}}}
 - container: {resources: {limits: {example.com/widget: {$one: [1, 3]}}}}
   perBatch: 1
+- pod: {spec: {resourceClaims: [{name: gpu, resourceClaimName: $RESOURCE_CLAIM}]}}
+  container: {resources: {claims: [{$one: [{name: gpu}, {name: gpu, request: second}]}]}}
+  weight: 3
 - container: {resources: {limits: {cpu: 100m, memory: 64Mi}}}
   perBatch: 4
   weight: 3

@@ -16,6 +16,9 @@
       when: "activeDeadlineSeconds[^\\n]* while main does not run.*RestartKubelet"
 - ours: A deletion acts at once, even during a pull or a `postStart` hook. A shorter grace period brings the kill forward, and cuts `preStop` short.
   upstream: It waits for those, and keeps to the first grace period.
+- ours: A pod that admission rejects keeps the `PodScheduled` condition of its binding.
+  upstream: It removes the condition.
+  shows: [{fact: '^status.conditions\[PodScheduled\]$', upstream: absent, when: "(?s)resourceClaims.*Pod was rejected"}]
 - ours: An `httpGet` hook reaches a server that speaks only HTTP/2, as a probe does.
   upstream: The hook fails.
 - ours: Disk eviction ranks pods by fresh figures, and never by missing ones.

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use blackbox::csi_driver::{CsiDriver, STAGE_UNSTAGE_VOLUME};
+use blackbox::dra_driver::DraDriver;
 use blackbox::{Daemon, Node, ObjectExt, Test, Throwaway, Value, api, device_plugin, json, lab};
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::Api;
@@ -43,6 +44,7 @@ pub(crate) struct Side<'a> {
     pub(crate) node: &'a Node,
     pub(crate) test: &'a Test,
     pub(crate) driver: CsiDriver<'a>,
+    dra_driver: DraDriver<'a>,
     pub(crate) runtime: Runtime,
     pub(crate) probe_server: &'a ProbeServer,
     uids: Mutex<HashMap<usize, String>>,
@@ -65,7 +67,10 @@ impl<'a> Side<'a> {
         test.pod("images", node.spec(spec)).until_phase("Succeeded");
         let settings = "{podInfoOnMount: true, fsGroupPolicy: File, volumeLifecycleModes: [Persistent, Ephemeral]}";
         let driver = CsiDriver::deploy(test, node, settings, &[STAGE_UNSTAGE_VOLUME]);
+        let dra_driver = DraDriver::new(test, node);
+        dra_driver.start("dra", "v1.DRAPlugin");
         Self {
+            dra_driver,
             node,
             test,
             driver,
@@ -180,7 +185,13 @@ impl<'a> Side<'a> {
 
     fn create(&self, number: usize, case: &Case) {
         let pods = self.pods();
-        let pod = self.render_manifest(number, &case.manifest());
+        let mut pod = self.render_manifest(number, &case.manifest());
+        // A resource claim is reserved by the pod's UID, so such a pod is bound after it is created.
+        let has_resource_claim = case.manifest()["spec"]["resourceClaims"].is_array();
+        if has_resource_claim && let Some(spec) = &mut pod.spec {
+            spec.node_name = None;
+            spec.scheduler_name = Some("nobody".to_owned());
+        }
         let created =
             api::block_on(pods.create(&PostParams::default(), &pod)).expect("a valid pod");
         let uid = created.metadata.uid.expect("a UID");
@@ -188,6 +199,10 @@ impl<'a> Side<'a> {
             .lock()
             .expect("no panic under the lock")
             .insert(number, uid);
+        if has_resource_claim {
+            let name = pod_name(number);
+            self.dra_driver.allocate_and_bind(&name, &name);
+        }
     }
 
     fn patch(&self, name: &str, subresource: Option<&str>, change: &Value) {
@@ -211,6 +226,7 @@ impl<'a> Side<'a> {
             .to_string()
             .replace("\"$PORT\"", &port)
             .replace("$PORT", &port)
+            .replace("$RESOURCE_CLAIM", &pod_name(number))
             .replace("$HUB", lab::HUB_IP)
             .replace(
                 "$CLAIM",

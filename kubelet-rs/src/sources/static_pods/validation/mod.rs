@@ -106,6 +106,11 @@ pub(super) fn forbid_api_references(pod: &Pod) -> Result<(), ErrorKind> {
         "spec.imagePullSecrets",
         NO_API_OBJECTS,
     )?;
+    require(
+        spec.resource_claims.iter().flatten().next().is_none(),
+        "spec.resourceClaims",
+        NO_API_OBJECTS,
+    )?;
     for (index, volume) in spec.volumes.iter().flatten().enumerate() {
         let field = format!("spec.volumes[{index}]");
         require(!refers_to_api_object(volume), &field, NO_API_OBJECTS)?;

@@ -1,0 +1,362 @@
+//! Dynamic resource allocation, with the scheduler's own allocations and the Go driver in `tests/plugin`.
+
+use blackbox::dra_driver::{DRIVER_NAME, DraDriver};
+use blackbox::*;
+
+/// Upstream tries again to prepare a claim only at the pod's next sync.
+const CONFIG: &str =
+    "{syncFrequency: 3s, featureGates: {DRAExtendedResource: true, ResourceHealthStatus: true}}";
+const V1: &str = "v1.DRAPlugin";
+const PREPARE: &str = "NodePrepareResources";
+const UNPREPARE: &str = "NodeUnprepareResources";
+const CHECKPOINT: &str = "/var/lib/kubelet/dra_manager_state";
+
+/// Joins the node with containerd 2. On the way, it checks that a kubelet which starts removes the node's slices.
+fn set_up<'a>(test: &'a Test, node: &'a Throwaway) -> DraDriver<'a> {
+    node.switch_containerd("2");
+    let driver = DraDriver::new(test, node);
+    driver.publish_slice();
+    node.join(CONFIG);
+    node.until_ready();
+    republish_slice(&driver);
+    driver
+}
+
+fn republish_slice(driver: &DraDriver<'_>) {
+    eventually("the slice to be removed", || !driver.has_slice());
+    driver.publish_slice();
+}
+
+/// The devices that CDI has given a container, each as `DEVICE=CLAIM`.
+fn devices(pod: &Pod, container: &str) -> String {
+    pod.until_ready();
+    let script = "echo $(env | sed -n 's/^DEVICE_//p' | sort)";
+    pod.try_sh(container, script).ok()
+}
+
+fn until_explained(driver: &DraDriver<'_>, pod: &Pod, text: &str) {
+    upstream_kubelet_fails("it has no such command", || {
+        let command = format!("kubelet explain {}/{}", driver.test.namespace, pod.name);
+        let has_command = driver.node.exists("/run/kubelet-rs/console.sock");
+        assert_that(has_command, "no operator's socket");
+        eventually(&format!("explain to say {text:?}"), || {
+            let answer = driver.node.try_sh(&command).stdout;
+            answer.lines().take(3).any(|line| line.contains(text))
+        });
+    });
+}
+
+#[test]
+fn containers_get_their_requests_and_a_claim_is_unprepared_after_its_last_user() {
+    let node = Throwaway::boot();
+    let test = Test::new();
+    let driver = set_up(&test, &node);
+    driver.start("driver", V1);
+
+    let own = driver.pod(
+        "own",
+        "resourceClaims: [{name: gpu, resourceClaimTemplateName: template}]
+initContainers: [{name: init, sh: echo $DEVICE_a, resources: {claims: [{name: gpu, request: first}]}}]
+containers:
+- {name: all, resources: {claims: [{name: gpu}]}}
+- {name: second, resources: {claims: [{name: gpu, request: second}]}}
+- {name: none}",
+    );
+    let ready = own.until_ready();
+    let claim = ready["status"]["resourceClaimStatuses"][0]["resourceClaimName"].text();
+    assert_eq!(own.logs("init").trim(), claim);
+    assert_eq!(devices(&own, "all"), format!("a={claim} b={claim}"));
+    assert_eq!(devices(&own, "second"), format!("b={claim}"));
+    assert_eq!(devices(&own, "none"), "");
+    let holders = node.sh("/proc/$(pgrep -x plugin)/exe claims");
+    let held = format!("own all {claim} {DRIVER_NAME} pool b");
+    assert!(
+        holders.contains(&held) && !holders.contains("own none"),
+        "{holders}"
+    );
+    upstream_kubelet_fails_before("1.35", "it has no share IDs", || {
+        assert_that(holders.contains(&format!("{held} share-1")), &holders);
+    });
+
+    let sharers = ["one", "two"].map(|name| driver.pod_with_claim(name, "shared"));
+    for pod in &sharers {
+        assert_eq!(devices(pod, "main"), "a=shared b=shared");
+    }
+    let in_use = format!("dra_resource_claims_in_use{{driver_name=\"{DRIVER_NAME}\"}} 2");
+    assert!(node.metrics().contains(&in_use));
+    // The scheduler has not seen this pod, so the claim is not reserved for it.
+    driver.create_claim("unallocated");
+    let spec = node.spec("resourceClaims: [{name: gpu, resourceClaimName: unallocated}]");
+    let stranger = test.pod("stranger", spec);
+    stranger.until_event("FailedPrepareDynamicResources", "is not allowed to use");
+    assert!(!stranger.get().was_created("main"));
+
+    sharers[0].delete();
+    sharers[0].until_gone();
+    assert_eq!(driver.prepared_claims(), [claim, "shared"]);
+    for pod in [&sharers[1], &own] {
+        pod.delete();
+        pod.until_gone();
+    }
+    assert_eq!(driver.prepared_claims(), [""; 0]);
+    assert_eq!(
+        driver.calls(claim),
+        [PREPARE, UNPREPARE].map(|method| format!("driver v1 {method}"))
+    );
+
+    driver.write(
+        "devices",
+        "container-0-request-0 x\ncontainer-9-request-0 y",
+    );
+    let resource = driver.extended_resource();
+    let spec =
+        format!("containers: [{{resources: {{limits: {{{resource}: 1}}}}}}, {{name: none}}]");
+    let extended = driver.pod("extended", &spec);
+    let ready = extended.until_ready();
+    let claim = ready["status"]["extendedResourceClaimStatus"]["resourceClaimName"].text();
+    assert_eq!(devices(&extended, "main"), format!("x={claim}"));
+    assert_eq!(devices(&extended, "none"), "");
+    extended.delete();
+    extended.until_gone();
+    assert_eq!(driver.prepared_claims(), [""; 0]);
+}
+
+#[test]
+fn a_driver_that_is_away_slow_or_failing_holds_up_only_its_own_pods() {
+    let node = Throwaway::boot();
+    let test = Test::new();
+    let driver = set_up(&test, &node);
+    let away = format!("DRA driver {DRIVER_NAME} is not registered");
+    let [impatient, pod] = ["impatient", "patient"].map(|name| driver.pod_with_claim(name, name));
+    for pod in [&impatient, &pod] {
+        pod.until_event("FailedPrepareDynamicResources", &away);
+    }
+    until_explained(&driver, &pod, &away);
+    impatient.delete();
+    impatient.until_gone();
+
+    driver.write(&format!("fail-{PREPARE}"), "");
+    driver.start("driver", "v1beta1.DRAPlugin");
+    let failure = format!("{PREPARE} failed for ResourceClaim patient: told to fail");
+    pod.until_event("FailedPrepareDynamicResources", &failure);
+    driver.write(&format!("hold-{PREPARE}"), "");
+    driver.remove(&format!("fail-{PREPARE}"));
+    let slow = driver.pod_with_claim("slow", "slow");
+    driver.until_called("slow", PREPARE);
+    until_explained(
+        &driver,
+        &slow,
+        &format!("{DRIVER_NAME} has been asked to prepare"),
+    );
+    test.pod("plain", node.spec("")).until_ready();
+    assert!(!slow.get().was_created("main"));
+    slow.delete();
+    driver.remove(&format!("hold-{PREPARE}"));
+    slow.until_gone();
+    assert_eq!(devices(&pod, "main"), "a=patient b=patient");
+    assert_eq!(driver.prepared_claims(), ["patient"]);
+
+    // The control plane frees the claim of a pod that has ended, so that phase must wait for the driver.
+    driver.write(&format!("fail-{UNPREPARE}"), "");
+    driver.create_claim("job");
+    let job = "{restartPolicy: Never, resourceClaims: [{name: gpu, resourceClaimName: job}], containers: [{sh: 'true'}]}";
+    let job = driver.pod("job", job);
+    pod.delete();
+    driver.until_called("job", UNPREPARE);
+    driver.until_called("patient", UNPREPARE);
+    until_explained(
+        &driver,
+        &job,
+        &format!("told to fail (DRA driver {DRIVER_NAME})"),
+    );
+    holds_for(seconds(2), "both pods to keep their claims", || {
+        let is_reserved =
+            |claim| test.get("ResourceClaim", claim)["status"]["reservedFor"].is_array();
+        let is_live = |pod: &Pod| ["Pending", "Running"].contains(&pod.get().phase());
+        is_live(&job) && is_live(&pod) && is_reserved("job") && is_reserved("patient")
+    });
+    driver.remove(&format!("fail-{UNPREPARE}"));
+    job.until_phase("Succeeded");
+    pod.until_gone();
+    assert_eq!(driver.prepared_claims(), [""; 0]);
+}
+
+fn devices_after_restart(pod: &Pod) -> String {
+    let restarts = pod.get().restarts("main");
+    pod.try_sh("main", "kill 1");
+    pod.until("another run", |pod| {
+        pod.restarts("main") > restarts && pod.is_running("main")
+    });
+    devices(pod, "main")
+}
+
+#[test]
+fn claims_survive_a_switch_of_kubelet_both_ways_and_none_leaks() {
+    let node = Throwaway::boot();
+    let test = Test::new();
+    let driver = set_up(&test, &node);
+    driver.start("driver", V1);
+    let mut holder = driver.pod_with_claim("first", "kept");
+    holder.until_ready();
+    for kubelet in [lab::kubelet().other(), lab::kubelet()] {
+        let name = format!("gone-before-{}", kubelet.as_str());
+        let gone = driver.pod_with_claim(&name, &name);
+        gone.until_ready();
+        node.sh("systemctl stop kubelet");
+        gone.delete_with_grace(0);
+        node.switch_kubelet(kubelet);
+        republish_slice(&driver);
+
+        // The new kubelet knows the holder's devices, and that it uses the claim, only from the checkpoint.
+        assert_eq!(holder.get().restarts("main"), 0);
+        assert_eq!(devices_after_restart(&holder), "a=kept b=kept");
+        let next = driver.pod_with_claim(kubelet.as_str(), "kept");
+        assert_eq!(devices(&next, "main"), "a=kept b=kept");
+        holder.delete();
+        holder.until_gone();
+        holder = next;
+        // Upstream looks for such claims once a minute.
+        within(
+            default_timeout() + seconds(60),
+            "the deleted pod's claim to go",
+            || driver.prepared_claims() == ["kept"],
+        );
+    }
+    assert!(
+        !driver
+            .calls("kept")
+            .iter()
+            .any(|call| call.ends_with(UNPREPARE))
+    );
+    holder.delete();
+    holder.until_gone();
+    assert_eq!(driver.prepared_claims(), [""; 0]);
+}
+
+#[test]
+fn a_kubelet_that_is_killed_during_a_call_leaks_nothing_and_a_damaged_checkpoint_stops_it() {
+    let node = Throwaway::boot();
+    let test = Test::new();
+    let driver = set_up(&test, &node);
+    driver.start("driver", V1);
+    let kill = || node.sh("systemctl kill --signal KILL kubelet; systemctl stop kubelet");
+
+    driver.write(&format!("hold-{PREPARE}"), "");
+    let [kept, gone] = ["kept", "gone"].map(|name| driver.pod_with_claim(name, name));
+    for claim in ["kept", "gone"] {
+        driver.until_called(claim, PREPARE);
+    }
+    kill();
+    gone.delete_with_grace(0);
+    driver.remove(&format!("hold-{PREPARE}"));
+    eventually("the driver to finish", || {
+        driver.prepared_claims() == ["gone", "kept"]
+    });
+    node.sh("systemctl start kubelet");
+    assert_eq!(devices(&kept, "main"), "a=kept b=kept");
+    within(
+        default_timeout() + seconds(60),
+        "the deleted pod's claim to go",
+        || driver.prepared_claims() == ["kept"],
+    );
+
+    driver.write(&format!("fail-{UNPREPARE}"), "");
+    kept.delete();
+    driver.until_called("kept", UNPREPARE);
+    kill();
+    driver.remove(&format!("fail-{UNPREPARE}"));
+    node.sh(&format!("cp {CHECKPOINT} /run/intact; sed -i s/kept/kepu/ {CHECKPOINT}; systemctl start --no-block kubelet"));
+    eventually("the kubelet to refuse to start", || {
+        node.journal("kubelet").contains("dra_manager_state")
+    });
+    node.install("kubelet-rs");
+    let report = node.run_json("kubelet-rs check").1.to_string();
+    assert!(
+        report.contains("drain the pods that have resource claims"),
+        "{report}"
+    );
+    assert_eq!(driver.prepared_claims(), ["kept"]);
+    node.sh(&format!(
+        "cp /run/intact {CHECKPOINT}; systemctl restart kubelet"
+    ));
+    kept.until_gone();
+    assert_eq!(driver.prepared_claims(), [""; 0]);
+}
+
+#[test]
+fn health_is_shown_through_a_drivers_upgrade_and_its_slice_goes_when_it_dies() {
+    let node = Throwaway::boot();
+    let test = Test::new();
+    let driver = set_up(&test, &node);
+    driver.write("health", "a HEALTHY 0\nb UNHEALTHY 2 too hot");
+    let old = driver.start("old", "v1beta1.DRAPlugin, v1alpha1.DRAResourceHealth");
+    // Upstream 1.34 shows only a claim that has the name of its entry, and 1.35 only one from a template.
+    let pod = if lab::env_value("MINOR_VERSION") == "1.34" {
+        driver.pod_with_claim("pod", "gpu")
+    } else {
+        let spec = "{resourceClaims: [{name: gpu, resourceClaimTemplateName: template}],
+            containers: [{resources: {claims: [{name: gpu}]}}]}";
+        driver.pod("pod", spec)
+    };
+    let ready = pod.until_ready();
+    let generated = &ready["status"]["resourceClaimStatuses"][0]["resourceClaimName"];
+    let claim = generated.as_str().unwrap_or("gpu");
+    let until_health = |expected: [&str; 2]| {
+        pod.until(&format!("{expected:?}"), |pod| {
+            let status = &pod["status"]["containerStatuses"][0]["allocatedResourcesStatus"][0];
+            let healths = status["resources"]
+                .items()
+                .iter()
+                .map(|device| device["health"].text());
+            status["name"] == "claim:gpu" && healths.eq(expected)
+        })
+    };
+    let shown = until_health(["Healthy", "Unhealthy"]);
+    let sick =
+        &shown["status"]["containerStatuses"][0]["allocatedResourcesStatus"][0]["resources"][1];
+    let uid = &test.get("ResourceClaim", claim)["metadata"]["uid"];
+    assert_eq!(
+        sick["resourceID"],
+        format!("{DRIVER_NAME}/device={}-b", uid.text())
+    );
+    let has_messages = lab::env_value("MINOR_VERSION") >= "1.36";
+    assert_eq!(sick["message"].as_str(), has_messages.then_some("too hot"));
+    driver.write("health", "a UNHEALTHY 0");
+    until_health(["Unhealthy", "Unknown"]);
+
+    let new = driver.start("new", "v1.DRAPlugin, v1.DRAResourceHealth");
+    // The old copy serves pods until the new one is connected, which is a moment after it has registered.
+    let mut attempts = 0..;
+    eventually("the new copy to be preferred", || {
+        let name = format!("probe-{}", attempts.next().unwrap());
+        driver.pod_with_claim(&name, &name).until_ready();
+        driver.calls(&name) == [format!("new v1 {PREPARE}")]
+    });
+    old.delete();
+    old.until_gone();
+    driver.write("health", "a HEALTHY 0\nb HEALTHY 0");
+    upstream_kubelet_fails_before("1.37", "it lacks the v1 health service", || {
+        until_health(["Healthy", "Healthy"]);
+    });
+
+    // A driver that is killed leaves its sockets behind.
+    assert!(driver.has_slice());
+    let killed_at = std::time::Instant::now();
+    node.sh("kill -KILL $(pgrep -x plugin)");
+    new.until_phase("Failed");
+    within(default_timeout() + seconds(30), "the slice to go", || {
+        !driver.has_slice()
+    });
+    assert!(killed_at.elapsed() >= seconds(30));
+    until_health(["Unknown", "Unknown"]);
+    driver.start("third", V1);
+    pod.delete();
+    pod.until_gone();
+    assert_eq!(
+        driver.calls(claim),
+        [
+            format!("old v1beta1 {PREPARE}"),
+            format!("third v1 {UNPREPARE}")
+        ]
+    );
+}
