@@ -216,12 +216,13 @@ impl DraManager {
     }
 
     async fn unprepare_claim(&self, claim: &ClaimInfo, pod: &PodUid) -> Result<(), Error> {
-        let _turn = self.take_turn(&claim.key).await;
-        let mut has_other_users = false;
-        self.update_claim(claim, |info| {
-            has_other_users = info.pods.len() > 1 && info.pods.remove(pod);
-        });
-        if !has_other_users {
+        // Only the last user needs a turn, and another pod may have joined by the time it gets it.
+        let turn = if self.leave_to_others(claim, pod) {
+            None
+        } else {
+            Some(self.take_turn(&claim.key).await)
+        };
+        if turn.is_some() && !self.leave_to_others(claim, pod) {
             let calls = async {
                 for client in self.clients(claim)? {
                     self.set_waiting(claim, &client, "unprepare");
@@ -242,6 +243,15 @@ impl DraManager {
             tracing::warn!("{error}");
         }
         Ok(())
+    }
+
+    /// Removes the pod from the claim's users, unless it is the last. Returns whether it has.
+    fn leave_to_others(&self, claim: &ClaimInfo, pod: &PodUid) -> bool {
+        let mut has_left = false;
+        self.update_claim(claim, |info| {
+            has_left = info.pods.len() > 1 && info.pods.remove(pod);
+        });
+        has_left
     }
 
     async fn take_turn<'a>(&'a self, key: &'a ClaimKey) -> Turn<'a> {

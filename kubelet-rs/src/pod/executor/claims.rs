@@ -20,6 +20,9 @@ impl Executor {
     /// Returns once the drivers have succeeded, however long that takes.
     pub(in crate::pod) async fn unprepare_claims(&self) {
         let uid = self.pod.pod_uid();
+        if !self.context.dra.has_claims(&uid) {
+            return;
+        }
         let report = |error| {
             let message = format!("Failed to unprepare dynamic resources: {error}");
             tracing::warn!("{message}");

@@ -41,6 +41,7 @@ pub(super) enum WorkEvent {
         result: ProbeUpdate,
     },
     ProberEnded,
+    ClaimsUnprepared,
 }
 
 /// A prober is replaced when any of these fields changes.
@@ -74,6 +75,7 @@ pub(super) struct BackgroundWork {
     volumes: Option<ManagedVolumes>,
     /// Separate from `tasks`, since an unmount must be awaited and not aborted.
     stuck_sandbox_unmount: JoinSet<()>,
+    is_unpreparing_early: bool,
 }
 
 impl BackgroundWork {
@@ -90,6 +92,7 @@ impl BackgroundWork {
             probe_events,
             volumes: None,
             stuck_sandbox_unmount: JoinSet::new(),
+            is_unpreparing_early: false,
         }
     }
 
@@ -305,6 +308,18 @@ impl BackgroundWork {
         self.stuck_sandbox_unmount.spawn(unmount.in_current_span());
     }
 
+    /// For a pod that is gone while its sandbox cannot be stopped: the control plane has freed its claims already.
+    pub(super) fn unprepare_claims_early(&mut self, executor: &Executor) {
+        if std::mem::replace(&mut self.is_unpreparing_early, true) {
+            return;
+        }
+        let executor = executor.clone();
+        self.spawn(async move {
+            executor.unprepare_claims().await;
+            WorkEvent::ClaimsUnprepared
+        });
+    }
+
     /// Aborts all probers. The next [`Self::reconcile`] starts new ones from the state's probe results.
     pub(super) fn restart_probers(&mut self) {
         self.probers.drain().for_each(|(_, prober)| prober.abort());
@@ -351,7 +366,7 @@ impl BackgroundWork {
                     grace_period_seconds,
                 } => state.probe_failed(&container_id, kind, grace_period_seconds),
             },
-            WorkEvent::ProberEnded => {}
+            WorkEvent::ProberEnded | WorkEvent::ClaimsUnprepared => {}
         }
     }
 

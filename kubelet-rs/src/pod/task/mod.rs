@@ -10,6 +10,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::{FusedFuture, FutureExt};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::timeout;
@@ -113,6 +114,9 @@ impl PodTask {
                     .await;
             }
             let executor = self.publish(now);
+            if self.publisher.source_is_gone() && self.state.is_stuck_stopping_sandbox() {
+                self.background.unprepare_claims_early(&executor);
+            }
             let plan = plan(&self.state, now);
             for action in plan.actions {
                 self.background
@@ -180,11 +184,7 @@ impl PodTask {
         self.supervisor.terminated.send(uid).ok();
         let executor = self.publish(self.context.clock.now());
         self.background.shut_down().await;
-        tokio::join!(
-            Box::pin(executor.release_resources()),
-            Box::pin(self.unprepare_claims(&executor))
-        );
-        self.publisher.mark_released();
+        self.release(&executor).await;
         loop {
             self.apply_update();
             if self.supervisor.updates.borrow().source_state.is_gone() {
@@ -200,18 +200,17 @@ impl PodTask {
         Box::pin(executor.remove_pod()).await;
     }
 
-    /// The API server is not told of the terminal phase until this has returned.
-    async fn unprepare_claims(&mut self, executor: &Executor) {
-        if !self.context.dra.has_claims(&self.state.pod().pod_uid()) {
-            return;
-        }
-        let mut unprepare = pin!(executor.unprepare_claims());
-        let mut is_done = false;
-        while !is_done {
+    /// Releases the pod's volumes and cgroup, and its claims. A driver that is away holds up only the claims.
+    async fn release(&mut self, executor: &Executor) {
+        let mut resources = Box::pin(executor.release_resources().fuse());
+        let mut claims = Box::pin(executor.unprepare_claims().fuse());
+        while !(resources.is_terminated() && claims.is_terminated()) {
             tokio::select! {
-                () = &mut unprepare => is_done = true,
-                Ok(()) = self.supervisor.updates.changed() => self.apply_update(),
+                () = &mut resources => self.publisher.mark_released(),
+                () = &mut claims => {}
+                Ok(()) = self.supervisor.updates.changed() => {}
             }
+            self.apply_update();
             self.publish(self.context.clock.now());
         }
     }

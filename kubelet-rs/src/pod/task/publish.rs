@@ -122,7 +122,9 @@ impl StatusPublisher {
         let update = self.api_object.clone().map(|api_object| StatusUpdate {
             desired: self.for_api_server(&pod, &api_object),
             api_object,
-            then_delete: self.resources_released && pod.metadata.deletion_timestamp.is_some(),
+            then_delete: self.resources_released
+                && pod.metadata.deletion_timestamp.is_some()
+                && !self.context.dra.has_claims(&pod.pod_uid()),
         });
         self.reporter.send(update);
         pod
