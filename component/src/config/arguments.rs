@@ -70,6 +70,7 @@ fn check_value(argument: Arg, value_type: ValueType) -> Arg {
         | ValueType::Thresholds
         | ValueType::FeatureGates
         | ValueType::Headers
+        | ValueType::Reservations
         | ValueType::Taints => argument.value_name("LIST").action(ArgAction::Append),
         ValueType::Text | ValueType::Path | ValueType::OptionalPath | ValueType::Structure => {
             argument.value_name("TEXT")

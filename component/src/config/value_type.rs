@@ -33,6 +33,8 @@ pub enum ValueType {
     Headers,
     /// Any JSON value, which is not checked.
     Structure,
+    /// A structure whose flag may be repeated, as if its values were separated by semicolons.
+    Reservations,
 }
 
 /// Why a value does not fit its [`ValueType`].
@@ -76,6 +78,7 @@ impl ValueType {
             "taints" => Self::Taints,
             "headers" => Self::Headers,
             "structure" => Self::Structure,
+            "reservations" => Self::Reservations,
             _ => return None,
         })
     }
@@ -95,6 +98,7 @@ impl ValueType {
             Self::UnsignedDuration => Ok(last.parse::<GoDuration>().map(|_| last)?.into()),
             Self::Text | Self::Path | Self::OptionalPath => Ok(last.into()),
             Self::Structure => Ok(serde_json::from_str(last).unwrap_or_else(|_| last.into())),
+            Self::Reservations => Ok(occurrences.join(";").into()),
             Self::List => Ok(split_list(&all).collect()),
             Self::Map => parse_map(&all, '=', |text| Ok(text.into())),
             Self::Thresholds => parse_map(&all, '<', |text| Ok(text.into())),
@@ -129,7 +133,7 @@ impl ValueType {
             (Self::Bool, value @ Value::Bool(_))
             | (Self::FeatureGates | Self::Headers, value @ Value::Object(_))
             | (Self::Taints, value @ Value::Array(_))
-            | (Self::Structure, value) => Ok(value),
+            | (Self::Structure | Self::Reservations, value) => Ok(value),
             (_, found) => Err(ValueError::WrongType {
                 expected: self.description(),
                 found,
@@ -155,7 +159,7 @@ impl ValueType {
             Self::Int | Self::Int32 | Self::Positive => "a whole number",
             Self::Duration | Self::UnsignedDuration => "a duration such as 1m30s",
             Self::Text | Self::Path | Self::OptionalPath => "a string",
-            Self::List | Self::Taints => "a list",
+            Self::List | Self::Taints | Self::Reservations => "a list",
             Self::Map | Self::Thresholds | Self::FeatureGates | Self::Headers | Self::Structure => {
                 "a map"
             }

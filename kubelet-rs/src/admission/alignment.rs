@@ -10,6 +10,7 @@ use super::rejection::Rejection;
 use super::{Admission, Decision};
 use crate::allocation::{DevicePools, Refusal};
 use crate::config::{CpuManagerPolicy, MemoryManagerPolicy};
+use crate::ids::PodUid;
 use crate::spec::PodExt;
 use crate::spec::api_values::RejectionReason;
 use crate::spec::resources::{self, QosClass};
@@ -27,13 +28,28 @@ impl From<Refusal> for Rejection {
 }
 
 impl Admission {
-    pub(super) fn place(&mut self, pod: &Arc<Pod>, may_wait: bool) -> Decision {
-        let pools = if self.allocator.aligns() {
+    /// `None` until the pod's device plugins have listed their devices.
+    fn pools(&self, pod: &Pod) -> Option<DevicePools> {
+        if self.allocator.aligns() {
             self.devices.pools(pod)
         } else {
             Some(DevicePools::new())
+        }
+    }
+
+    /// No pod is killed for one that would then be rejected.
+    pub(super) fn preempt(&self, pod: &Pod, victims: Vec<PodUid>) -> Decision {
+        let Some(pools) = self.pools(pod) else {
+            return Decision::RetryAt(Instant::now() + PLUGIN_WAIT_INTERVAL);
         };
-        let Some(pools) = pools else {
+        match self.allocator.check_without(pod, pools, &victims) {
+            Ok(()) => Decision::Preempt(victims),
+            Err(refusal) => Decision::Reject(refusal.into()),
+        }
+    }
+
+    pub(super) fn place(&mut self, pod: &Arc<Pod>, may_wait: bool) -> Decision {
+        let Some(pools) = self.pools(pod) else {
             return Decision::RetryAt(Instant::now() + PLUGIN_WAIT_INTERVAL);
         };
         match self.allocator.admit(pod, pools) {
@@ -53,7 +69,8 @@ impl Admission {
         if pod.is_terminal() {
             self.allocator.release(&uid);
         } else if pod.metadata.deletion_timestamp.is_none() {
-            self.allocator.readmit(pod)?;
+            let device_nodes = |container: &str| self.devices.nodes_of(&uid, container);
+            self.allocator.readmit(pod, device_nodes)?;
             if self.allocator.aligns() {
                 let nodes_of = |container: &str| self.allocator.nodes_of(&uid, container);
                 self.devices.prefer_nodes(pod, nodes_of);

@@ -128,7 +128,7 @@ impl Admission {
                 && let Some(victims) =
                     preemption::victims(&allocation, &self.allocations, &allocatable)
             {
-                return Decision::Preempt(victims);
+                return self.preempt(pod, victims);
             }
         }
         let Err(rejection) = fit.and(placement) else {

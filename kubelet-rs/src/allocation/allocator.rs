@@ -93,8 +93,26 @@ impl Allocator {
         Ok(placement.devices)
     }
 
+    /// Whether the pod could be placed once these others have gone. Their devices still count as taken.
+    pub(crate) fn check_without(
+        &self,
+        pod: &Pod,
+        pools: DevicePools,
+        leaving: &[PodUid],
+    ) -> Result<(), Refusal> {
+        let requests = request::of_pod(&self.policy, pod, &pools);
+        let mut taken = self.allocations.borrow().clone();
+        taken.0.retain(|uid, _| !leaving.contains(uid));
+        place(&self.policy, &taken, pools, &pod.pod_uid(), &requests).map(drop)
+    }
+
     /// For a pod that the previous kubelet admitted: keeps what it holds by right, and places what it lacks.
-    pub(crate) fn readmit(&self, pod: &Pod) -> Result<(), Refusal> {
+    /// `device_nodes` gives the NUMA nodes of a container's devices, if it has any.
+    pub(crate) fn readmit(
+        &self,
+        pod: &Pod,
+        device_nodes: impl Fn(&str) -> Option<NumaSet>,
+    ) -> Result<(), Refusal> {
         if !self.pins() {
             return Ok(());
         }
@@ -115,6 +133,7 @@ impl Allocator {
         // An init container that lacks its share, when a later container has one, has finished and given it back.
         let mut later = ContainerAllocation::default();
         for request in requests.iter_mut().rev() {
+            request.device_nodes = device_nodes(&request.name);
             if request.runs_to_completion && !later.cpus.is_empty() {
                 request.needs.cpus = 0;
             }

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use futures::{StreamExt, stream};
-use tokio::time::sleep;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::time::{MissedTickBehavior, interval};
 use tonic::Code;
 
 use super::allocator::Allocator;
@@ -24,7 +25,14 @@ struct Cpuset {
     memory_nodes: String,
 }
 
+enum Update {
+    Running,
+    Applied(Cpuset),
+    Failed(Cpuset),
+}
+
 /// Acts whenever an allocation or a pod changes, and after `retry_delay` if something has failed.
+/// An update that hangs holds up only its own container.
 pub(crate) async fn sync_cpusets(
     allocator: Allocator,
     pods: PodStore,
@@ -33,23 +41,32 @@ pub(crate) async fn sync_cpusets(
 ) {
     let mut allocation_changes = allocator.allocations.subscribe();
     let mut pod_changes = pods.subscribe();
-    let mut applied = HashMap::new();
+    let mut retries = interval(retry_delay.max(MIN_RETRY_DELAY));
+    retries.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut updates = HashMap::new();
+    let mut running = FuturesUnordered::new();
     loop {
         let written = allocator.write_checkpoints().await;
         if let Err(error) = &written {
             tracing::warn!("{error}");
         }
         let mut wanted = wanted_cpusets(&allocator, &pods);
-        applied.retain(|id, cpuset| wanted.get(id) == Some(&*cpuset));
-        wanted.retain(|id, _| !applied.contains_key(id));
-        let updates = stream::iter(wanted).map(|(id, cpuset)| update(&runtime, id, cpuset));
-        let outcomes: Vec<_> = updates.buffer_unordered(CONCURRENT_UPDATES).collect().await;
-        let has_failed = written.is_err() || outcomes.contains(&None);
-        applied.extend(outcomes.into_iter().flatten());
+        updates.retain(|id, update| match update {
+            Update::Running => true,
+            Update::Applied(cpuset) | Update::Failed(cpuset) => wanted.get(id) == Some(&*cpuset),
+        });
+        wanted.retain(|id, _| !updates.contains_key(id));
+        for (id, cpuset) in wanted.into_iter().take(CONCURRENT_UPDATES - running.len()) {
+            updates.insert(id.clone(), Update::Running);
+            running.push(update(&runtime, id, cpuset));
+        }
+        let is_failed = |update: &Update| matches!(update, Update::Failed(_));
+        let has_failed = written.is_err() || updates.values().any(is_failed);
         tokio::select! {
+            Some((id, outcome)) = running.next() => drop(updates.insert(id, outcome)),
             _ = allocation_changes.changed() => {}
             _ = pod_changes.changed() => {}
-            () = sleep(retry_delay.max(MIN_RETRY_DELAY)), if has_failed => {}
+            _ = retries.tick(), if has_failed => updates.retain(|_, update| !is_failed(update)),
         }
     }
 }
@@ -74,12 +91,7 @@ fn wanted_cpusets(allocator: &Allocator, pods: &PodStore) -> HashMap<ContainerId
     wanted
 }
 
-/// Returns what it has applied, or `None` if it has failed.
-async fn update(
-    runtime: &Runtime,
-    id: ContainerId,
-    cpuset: Cpuset,
-) -> Option<(ContainerId, Cpuset)> {
+async fn update(runtime: &Runtime, id: ContainerId, cpuset: Cpuset) -> (ContainerId, Update) {
     let request = cri::UpdateContainerResourcesRequest {
         container_id: id.to_string(),
         linux: Some(cri::LinuxContainerResources {
@@ -94,7 +106,7 @@ async fn update(
         && !error.message.contains("stopped container")
     {
         tracing::warn!(container = %id, %error, "cannot set a container's cpuset");
-        return None;
+        return (id, Update::Failed(cpuset));
     }
-    Some((id, cpuset))
+    (id, Update::Applied(cpuset))
 }

@@ -33,7 +33,10 @@ pub(super) fn place(
     uid: &PodUid,
     containers: &[ContainerRequest],
 ) -> Result<Placement, Refusal> {
+    let lasting = containers.iter().filter(|one| !one.runs_to_completion);
+    let held = lasting.filter_map(|container| taken.container(uid, &container.name));
     let mut placer = Placer {
+        kept_cpus: held.flat_map(|held| &held.cpus).copied().collect(),
         policy,
         free_cpus: &policy.allocatable_cpus() - &taken.exclusive_cpus(),
         accounts: policy.memory_accounts(taken),
@@ -71,6 +74,8 @@ struct Placer<'a> {
     free_cpus: Cpus,
     accounts: MemoryAccounts,
     pools: DevicePools,
+    /// What the pod's sidecars and regular containers had already, which no other container may reuse.
+    kept_cpus: Cpus,
     reusable_cpus: Cpus,
     reusable_memory: memory::Reusable,
     reusable_devices: BTreeMap<String, BTreeSet<String>>,
@@ -96,6 +101,7 @@ impl Placer<'_> {
         let held = (containers.iter())
             .filter_map(|container| self.placement.containers.get(&container.name))
             .map(|held| policy.topology.nodes_of(&held.cpus) | held.memory_nodes())
+            .chain(containers.iter().filter_map(|one| one.device_nodes))
             .reduce(|all, nodes| all | nodes);
         if held.is_some() {
             return Ok(Affinity {
@@ -247,6 +253,7 @@ impl Placer<'_> {
         }
         self.free_cpus = &self.free_cpus - &choice.cpus;
         update_reusable(&mut self.reusable_cpus, &choice.cpus, container);
+        self.reusable_cpus = &self.reusable_cpus - &self.kept_cpus;
         let mut blocks = Vec::new();
         if let Some(nodes) = choice.memory_nodes {
             for (resource, &size) in &container.needs.memory {

@@ -11,7 +11,8 @@ use super::numa_set::NumaSet;
 use super::state::Allocations;
 use super::topology::{Cpus, MEMORY, ReadError, SYSFS_DIR, Topology};
 use crate::config::{
-    Config, CpuManagerOptions, CpuManagerPolicy, MemoryManagerPolicy, TopologyPolicy, TopologyScope,
+    Config, CpuManagerOptions, CpuManagerPolicy, InvalidManagerValue, MemoryManagerPolicy,
+    TopologyOptions, TopologyPolicy, TopologyScope,
 };
 use crate::machine::{self, Machine};
 use crate::quantity::{self, MILLICORES_PER_CORE};
@@ -40,6 +41,8 @@ pub(super) struct StaticCpuPolicy {
 pub(crate) enum Error {
     #[error(transparent)]
     Topology(#[from] ReadError),
+    #[error("topologyManagerPolicyOptions: {0}")]
+    TopologyOptions(#[from] InvalidManagerValue),
     #[error(
         "cpuManagerPolicy: static needs reservedSystemCPUs, or a cpu in systemReserved or kubeReserved"
     )]
@@ -86,7 +89,10 @@ impl Policy {
             return Err(Error::NodeId(*id));
         }
         let nodes = topology.nodes.len();
-        let options = config.topology_manager_policy_options;
+        let options = match config.topology_manager_policy {
+            TopologyPolicy::None => TopologyOptions::default(),
+            _ => config.topology_manager_policy_options.clone().try_into()?,
+        };
         let max = options.max_numa_nodes;
         if config.topology_manager_policy != TopologyPolicy::None && nodes > max {
             return Err(Error::TooManyNodes { nodes, max });

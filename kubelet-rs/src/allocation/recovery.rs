@@ -52,6 +52,11 @@ async fn observe_container(
     };
     let status = match runtime.call(request).await {
         Err(error) if error.code == Code::NotFound => None,
+        // One broken container must not keep the kubelet from starting. The checkpoints still speak for it.
+        Err(error) if error.code != Code::Unavailable => {
+            tracing::warn!(container = container.id, %error, "cannot read a container's CPUs and memory");
+            None
+        }
         response => response?.status,
     };
     let is_running = container.state() != cri::ContainerState::ContainerExited;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{Container, Pod};
 
 use super::device_pool::DevicePools;
+use super::numa_set::NumaSet;
 use super::policy::Policy;
 use super::topology::{MEMORY, MemoryAmounts};
 use crate::quantity::MILLICORES_PER_CORE;
@@ -26,6 +27,8 @@ pub(super) struct ContainerRequest {
     /// It is an init container and no sidecar, so later containers may reuse what it has.
     pub(super) runs_to_completion: bool,
     pub(super) needs: Needs,
+    /// The NUMA nodes of the devices that a previous kubelet gave it.
+    pub(super) device_nodes: Option<NumaSet>,
 }
 
 /// In the order in which the containers start.
@@ -55,6 +58,7 @@ pub(super) fn of_pod(policy: &Policy, pod: &Pod, pools: &DevicePools) -> Vec<Con
             name: container.name.clone(),
             runs_to_completion: index < pod.init_containers().len() && !is_sidecar(container),
             needs,
+            device_nodes: None,
         }
     };
     let containers = pod.init_and_regular_containers();

@@ -100,8 +100,7 @@ impl TryFrom<BTreeMap<String, String>> for CpuManagerOptions {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "BTreeMap<String, String>")]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct TopologyOptions {
     pub(crate) prefer_closest_nodes: bool,
     pub(crate) max_numa_nodes: usize,

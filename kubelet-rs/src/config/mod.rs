@@ -20,8 +20,8 @@ pub(crate) use command::command;
 pub(crate) use cpu_set::CpuSet;
 pub(crate) use load::{emulated_release, load, load_with_refusals};
 pub(crate) use managers::{
-    CpuManagerOptions, CpuManagerPolicy, MemoryManagerPolicy, ReservedMemory, TopologyPolicy,
-    TopologyScope,
+    CpuManagerOptions, CpuManagerPolicy, InvalidValue as InvalidManagerValue, MemoryManagerPolicy,
+    ReservedMemory, TopologyOptions, TopologyPolicy, TopologyScope,
 };
 pub(crate) use memory::MemoryReservationPolicy;
 pub(crate) use model::{

@@ -14,8 +14,8 @@ use serde::{Deserialize, Deserializer};
 
 use super::cpu_set::CpuSet;
 use super::managers::{
-    CpuManagerOptions, CpuManagerPolicy, MemoryManagerPolicy, ReservedMemory, TopologyOptions,
-    TopologyPolicy, TopologyScope,
+    CpuManagerOptions, CpuManagerPolicy, MemoryManagerPolicy, ReservedMemory, TopologyPolicy,
+    TopologyScope,
 };
 use super::memory::{MemoryReservationPolicy, QosReserved};
 use super::node_allocatable::NodeAllocatableEnforcement;
@@ -171,7 +171,8 @@ pub(crate) struct Config {
     pub(crate) reserved_memory: ReservedMemory,
     pub(crate) topology_manager_policy: TopologyPolicy,
     #[serde(default)]
-    pub(crate) topology_manager_policy_options: TopologyOptions,
+    /// As upstream, these are not even checked under the policy `none`.
+    pub(crate) topology_manager_policy_options: BTreeMap<String, String>,
     pub(crate) topology_manager_scope: TopologyScope,
     pub(crate) system_reserved_cgroup: Option<String>,
     pub(crate) kube_reserved_cgroup: Option<String>,

@@ -299,10 +299,6 @@ fn errors_name_the_file_the_field_and_the_cause() {
             "field cpuManagerPolicyOptions: needs cpuManagerPolicy: static",
         ),
         (
-            "topologyManagerPolicyOptions: {max-allowable-numa-nodes: '4'}",
-            "must be 8 or more",
-        ),
-        (
             "reservedMemory: [{numaNode: 0, limits: {cpu: 1}}]",
             "field reservedMemory: cpu is neither memory nor",
         ),

@@ -49,6 +49,17 @@ impl DeviceManager {
         self.reserve_aligned(&pod.pod_uid(), reservations);
     }
 
+    /// The NUMA nodes of the container's devices, if it has any that are on one.
+    pub(crate) fn nodes_of(&self, uid: &PodUid, container: &str) -> Option<NumaSet> {
+        let state = self.state.borrow();
+        let nodes: NumaSet = (state.allocations.iter())
+            .filter(|(key, _)| key.pod_uid == *uid && key.container == container)
+            .flat_map(|(_, allocation)| allocation.ids_by_numa_node.keys())
+            .filter_map(|id| u16::try_from(*id).ok())
+            .collect();
+        (nodes != NumaSet::default()).then_some(nodes)
+    }
+
     /// Each resource of which the container has devices, with their IDs.
     pub(crate) fn devices_of(&self, uid: &PodUid, container: &str) -> Vec<(String, Vec<String>)> {
         let state = self.state.borrow();

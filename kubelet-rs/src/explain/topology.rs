@@ -24,7 +24,12 @@ impl Explainer {
             let uid = snapshot.pod.pod_uid();
             for container in snapshot.pod.init_and_regular_containers() {
                 let held = self.allocator.container(&uid, &container.name);
-                let devices = self.devices.devices_of(&uid, &container.name);
+                let mut devices = self.devices.devices_of(&uid, &container.name);
+                for claim in self.dra.container_claims(&snapshot.pod, container) {
+                    let prepared = claim.devices.into_values().flatten();
+                    let names = prepared.map(|device| device.device_name).collect();
+                    devices.push((format!("claim:{}", claim.key.name), names));
+                }
                 if held.cpus.is_empty() && held.memory.is_empty() && devices.is_empty() {
                     continue;
                 }

@@ -167,6 +167,10 @@ fn settings_that_do_not_suit_the_machine_are_named() {
             "--topology-manager-policy=restricted",
             "9 NUMA nodes, and max-allowable-numa-nodes is 8",
         ),
+        (
+            "--topology-manager-policy=restricted --topology-manager-policy-options=max-allowable-numa-nodes=4",
+            "must be 8 or more",
+        ),
     ];
     let load = |flags| Policy::new(&config(flags), machine([1, 9, 1, 1, 1]), 0);
     for (flags, expected) in cases {
@@ -174,6 +178,8 @@ fn settings_that_do_not_suit_the_machine_are_named() {
         assert!(error.contains(expected), "{error}");
     }
     load("--topology-manager-policy=restricted --topology-manager-policy-options=max-allowable-numa-nodes=9").unwrap();
+    load("--topology-manager-policy-options=unknown=true").unwrap();
+    load("--reserved-memory=0:memory=512Mi --reserved-memory=1:memory=512Mi").unwrap();
 }
 
 #[test]
@@ -263,4 +269,19 @@ fn benchmark() {
             println!("{policy} {option}: median {median:.2?}, slowest {slowest:.2?}");
         }
     }
+}
+
+#[test]
+fn a_pod_is_checked_against_the_node_without_the_pods_that_it_would_preempt() {
+    let node = allocator(TWO_SOCKETS, "");
+    admit(&node, "large", "main cpu=14");
+    let check = |leaving: &str| {
+        node.check_without(
+            &pod("new", "main cpu=2"),
+            DevicePools::new(),
+            &[leaving.into()],
+        )
+    };
+    assert!(check("large").is_ok() && check("other").is_err());
+    assert_eq!(held(&node, "new"), "");
 }

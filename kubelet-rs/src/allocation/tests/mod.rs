@@ -54,8 +54,9 @@ fn machine([sockets, nodes, caches, cache_cores, threads]: Shape) -> Topology {
 /// Both static policies, with one CPU and 1Gi on node 0 reserved, and then `flags`.
 fn config(flags: &str) -> Config {
     let base = "--cpu-manager-policy=static --memory-manager-policy=Static --kube-reserved=cpu=1,memory=924Mi
-        --eviction-hard=memory.available<100Mi --reserved-memory=0:memory=1Gi";
-    let flags = base.split_whitespace().chain(flags.split_whitespace());
+        --eviction-hard=memory.available<100Mi";
+    let memory = (!flags.contains("--reserved-memory")).then_some("--reserved-memory=0:memory=1Gi");
+    let flags = (base.split_whitespace().chain(memory)).chain(flags.split_whitespace());
     Config::for_test(&flags.collect::<Vec<_>>())
 }
 

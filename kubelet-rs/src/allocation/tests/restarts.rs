@@ -79,7 +79,7 @@ fn the_runtime_makes_up_for_damaged_checkpoints() {
         admit(&node, "new", "main cpu=2 memory=2Gi"),
         "main 2,10 on 1"
     );
-    node.readmit(&pod("pinned", "main cpu=2 memory=10Gi"))
+    node.readmit(&pod("pinned", "main cpu=2 memory=10Gi"), |_| None)
         .unwrap();
     assert_eq!(held(&node, "pinned"), "main 1,9 on 0");
 }
@@ -90,7 +90,8 @@ fn a_container_that_only_seemed_exclusive_gives_its_cpus_back() {
     let flags = "--cpu-manager-policy-options=strict-cpu-reservation=true";
     let node = restart(flags, dir.path(), vec![running("a", "1-15", 15_000, "")]);
     assert_eq!(held(&node, "a"), "main 1-15 on ");
-    node.readmit(&pod("a", "main cpu=15; other")).unwrap();
+    node.readmit(&pod("a", "main cpu=15; other"), |_| None)
+        .unwrap();
     assert_eq!(held(&node, "a"), "");
 }
 
@@ -109,7 +110,7 @@ fn changed_settings_move_only_the_containers_that_they_affect() {
         Vec::new(),
     );
     for uid in ["a", "b"] {
-        node.readmit(&pod(uid, "main cpu=2")).unwrap();
+        node.readmit(&pod(uid, "main cpu=2"), |_| None).unwrap();
     }
     assert_eq!(
         [held(&node, "a"), held(&node, "b")],
@@ -131,6 +132,30 @@ fn after_a_crash_between_the_two_files_memory_joins_the_cpus() {
     save(&node, dir.path());
     fs::remove_file(dir.path().join(MEMORY_FILE)).unwrap();
     let node = restart(policy, dir.path(), Vec::new());
-    node.readmit(&pod("a", "main cpu=2")).unwrap();
+    node.readmit(&pod("a", "main cpu=2"), |_| None).unwrap();
+    assert_eq!(held(&node, "a"), "main 4,12 on 1");
+}
+
+#[test]
+fn cpus_that_a_later_container_kept_are_not_reused_from_an_init_container() {
+    let dir = tempfile::tempdir().unwrap();
+    let observed = ["init", "second"].map(|name| Observed {
+        name: name.into(),
+        ..running("a", "1,9", 2000, "")
+    });
+    let node = restart("--memory-manager-policy=None", dir.path(), observed.into());
+    node.readmit(&pod("a", "init cpu=2; first cpu=2; second cpu=2"), |_| None)
+        .unwrap();
+    assert_eq!(
+        held(&node, "a"),
+        "first 2,10 on ; init 1,9 on ; second 1,9 on "
+    );
+}
+
+#[test]
+fn a_container_that_is_placed_anew_joins_its_devices() {
+    let node = allocator(TWO_SOCKETS, "--topology-manager-policy=single-numa-node");
+    node.readmit(&pod("a", "main cpu=2"), |_| Some(NumaSet::of(1)))
+        .unwrap();
     assert_eq!(held(&node, "a"), "main 4,12 on 1");
 }
