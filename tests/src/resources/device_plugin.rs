@@ -15,6 +15,13 @@ pub fn plugin_pod(test: &Test, node: &Node, name: &str, arguments: &str, policy:
     test.pod(name, node.spec(spec))
 }
 
+/// A kubelet that starts removes the plugin's socket, and the plugin then makes it again and registers.
+pub fn until_registered(node: &Node) {
+    eventually("the plugin to register again", || {
+        node.exists("/var/lib/kubelet/device-plugins/widget.sock")
+    });
+}
+
 pub fn until_device_count(node: &Node, capacity: &str, allocatable: &str) {
     node.until(&format!("{allocatable} of {capacity} widgets"), |node| {
         node["status"]["capacity"][RESOURCE_NAME] == capacity

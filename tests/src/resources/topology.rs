@@ -154,10 +154,7 @@ pub fn check_alignment_on_two_nodes(node: &Node) {
     for kubelet in [lab::kubelet(), lab::kubelet().other(), lab::kubelet()] {
         if let Some(survivor) = survivor.take() {
             node.switch_kubelet(kubelet);
-            eventually("the plugin to register again", || {
-                node.sh("ls /var/lib/kubelet/device-plugins")
-                    .contains("widget.sock")
-            });
+            device_plugin::until_registered(node);
             until_taken_over(&test, node, &format!("after-{}", survivor.name));
             assert_eq!(describe(&survivor), ["2-3", "1", "b"]);
             assert_eq!(survivor.get().restarts("main"), 0);

@@ -13,10 +13,14 @@ const CHECKPOINT: &str = "/var/lib/kubelet/dra_manager_state";
 
 /// Joins the node with containerd 2. On the way, it checks that a kubelet which starts removes the node's slices.
 fn set_up<'a>(test: &'a Test, node: &'a Throwaway) -> DraDriver<'a> {
+    set_up_with(test, node, CONFIG)
+}
+
+fn set_up_with<'a>(test: &'a Test, node: &'a Throwaway, config: &str) -> DraDriver<'a> {
     node.switch_containerd("2");
     let driver = DraDriver::new(test, node);
     driver.publish_slice();
-    node.join(CONFIG);
+    node.join(config);
     node.until_ready();
     republish_slice(&driver);
     driver
@@ -231,6 +235,61 @@ fn claims_survive_a_switch_of_kubelet_both_ways_and_none_leaks() {
     holder.delete();
     holder.until_gone();
     assert_eq!(driver.prepared_claims(), [""; 0]);
+}
+
+#[test]
+fn a_pod_with_a_claim_an_exclusive_cpu_and_an_aligned_device_survives_switches_and_frees_it_all() {
+    let node = Throwaway::boot();
+    let test = Test::new();
+    // The plugin prefers c, which is on no NUMA node. With one node, only this policy overrules it.
+    let config = crate::topology::settings().replace("single-numa-node", "restricted");
+    let driver = set_up_with(&test, &node, &config);
+    node.sh("cd /var/lib/kubelet/device-plugins; mkdir -p numa; echo 0 | tee numa/a >numa/b");
+    device_plugin::deploy(&test, &node);
+    driver.start("driver", V1);
+    let script =
+        "echo $(awk '/(Cpus|Mems)_allowed_list/ {print $2}' /proc/1/status) $WIDGETS $DEVICE_a";
+    let mut uids = Vec::new();
+    // Each pod gets what the one before it had, so that must have been freed.
+    for next in [lab::kubelet().other(), lab::kubelet()] {
+        let name = format!("for-{}", next.as_str());
+        driver.create_claim(&name);
+        let spec = format!(
+            "resourceClaims: [{{name: gpu, resourceClaimName: {name}}}]
+containers: [{{resources: {{claims: [{{name: gpu}}], limits: {{cpu: 1, memory: 64Mi, {}: 1}}}}}}]",
+            device_plugin::RESOURCE_NAME
+        );
+        let pod = driver.pod(&name, &spec);
+        let expected = format!("1 0 b {name}");
+        assert_eq!(pod.sh(script), expected);
+        uids.push(pod.get().uid().to_owned());
+        if next == Daemon::Upstream {
+            let holders = node.sh("kubelet topology");
+            assert!(
+                holders.contains(&format!("widget=b claim:{name}=a,b")),
+                "{holders}"
+            );
+        }
+
+        node.switch_kubelet(next);
+        republish_slice(&driver);
+        device_plugin::until_registered(&node);
+        assert_eq!(pod.get().restarts("main"), 0);
+        assert_eq!(pod.sh(script), expected);
+        // A new container has only the checkpoints to go by.
+        devices_after_restart(&pod);
+        assert_eq!(pod.sh(script), expected);
+        pod.delete();
+        pod.until_gone();
+        assert_eq!(driver.prepared_claims(), [""; 0]);
+    }
+    upstream_kubelet_fails("it frees memory and devices only for the next pod", || {
+        let files = "*_manager_state device-plugins/kubelet_internal_checkpoint";
+        eventually("the checkpoints to forget the pods", || {
+            let content = node.sh(&format!("cd /var/lib/kubelet; cat {files}"));
+            !uids.iter().any(|uid| content.contains(uid))
+        });
+    });
 }
 
 #[test]

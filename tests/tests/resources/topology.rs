@@ -3,7 +3,7 @@
 use blackbox::*;
 
 /// Leaves only CPU 1 to be given out, however many the host has.
-fn settings() -> String {
+pub fn settings() -> String {
     let online = std::fs::read_to_string("/sys/devices/system/cpu/online").expect("the CPUs");
     let last = online.trim().strip_prefix("0-").expect("two CPUs or more");
     topology::settings(&match last {

@@ -1,6 +1,6 @@
 //! Gives the same generated work to our daemons and to upstream's, in a lab that is up, and reports where they differ.
 //!
-//! `SEED`, `PODS`, `HISTORIES`, `SHRINK` and `SERVICES` are described in `docs/testing.md`.
+//! `SEED`, `PODS`, `HISTORIES`, `SHRINK`, `MANAGERS` and `SERVICES` are described in `docs/testing.md`.
 
 mod batch;
 mod case;

@@ -5,7 +5,9 @@ use std::sync::Mutex;
 
 use blackbox::csi_driver::{CsiDriver, STAGE_UNSTAGE_VOLUME};
 use blackbox::dra_driver::DraDriver;
-use blackbox::{Daemon, Node, ObjectExt, Test, Throwaway, Value, api, device_plugin, json, lab};
+use blackbox::{
+    Daemon, Node, ObjectExt, Test, Throwaway, Value, api, device_plugin, env_number, json, lab,
+};
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
@@ -16,7 +18,13 @@ use crate::features::apply_container_defaults;
 use crate::runtime::{Instance, Runtime};
 
 /// Lifts upstream's rate limits and shortens its sync period, so that a batch settles soon.
-const KUBELET_CONFIG: &str = "{syncFrequency: 10s, kubeAPIQPS: 500, kubeAPIBurst: 1000, eventRecordQPS: 0, registryPullQPS: 0}";
+const KUBELET_CONFIG: &str = "syncFrequency: 10s, kubeAPIQPS: 500, kubeAPIBurst: 1000, eventRecordQPS: 0, registryPullQPS: 0";
+
+/// Reserves one CPU, and leaves nearly all of it allocatable.
+const MANAGERS_CONFIG: &str =
+    "cpuManagerPolicy: static, cpuManagerReconcilePeriod: 1s, kubeReserved: {cpu: 1m},
+    memoryManagerPolicy: Static, evictionHard: {memory.available: 100Mi},
+    reservedMemory: [{numaNode: 0, limits: {memory: 100Mi}}], topologyManagerPolicy: restricted";
 
 /// The ephemeral container's script. It exits with 137 on SIGTERM too, since it may be killed with its target before it
 /// is told to stop.
@@ -32,7 +40,9 @@ const FIXTURES: &str = r#"
     {apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: $NAMESPACE}, handler: runc, overhead: {podFixed: {cpu: 3m, memory: 5Mi}}}"#;
 
 pub(crate) fn boot(kubelet: Daemon) -> Throwaway {
-    let node = Throwaway::with_kubelet(kubelet, KUBELET_CONFIG);
+    let has_managers = env_number("MANAGERS", 0) > 0;
+    let managers = if has_managers { MANAGERS_CONFIG } else { "" };
+    let node = Throwaway::with_kubelet(kubelet, &format!("{{{KUBELET_CONFIG}, {managers}}}"));
     node.write(
         "/var/lib/kubelet/seccomp/allow.json",
         r#"{"defaultAction": "SCMP_ACT_ALLOW"}"#,
