@@ -6,9 +6,9 @@ use blackbox::csi_driver::CsiDriver;
 use blackbox::storage::{create_bound_claim, local_volume_spec, with_volume};
 use blackbox::*;
 
-/// The kubelet's tasks on a node with a claim, a CSI driver, a device plugin, and every setting that adds a task.
+/// The kubelet's tasks on a node with a claim, a CSI driver, a device plugin, and the settings of the test below.
 const KUBELET_TASKS: &str = "checkpoints client-authorities client-certificate console csi-node device-registration
-    disk-eviction events file-watch healthz-server https-server image-gc image-list iptables-chains lease log-rotation
+    disk-eviction dra-slices events file-watch healthz-server https-server image-gc image-list iptables-chains lease log-rotation
     memory-eviction mirror-pods node-addresses node-status node-watch object-watch pid-eviction plugin-watch pod-resources pod-status
     pod-watch qos-cgroups read-only-server runtime-events runtime-listing runtime-status service-watch serving-addresses
     serving-certificate shutdown static-pods storage-limits syncloop volume

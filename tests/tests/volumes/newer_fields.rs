@@ -1,6 +1,8 @@
 //! Fields and kinds that the lab's API server may not have. Static pods get them to the kubelet.
 
-use blackbox::{Node, Pod, Test, Throwaway, Value, json, pod_manifest, upstream_kubelet_fails};
+use blackbox::{
+    Node, Pod, Test, Throwaway, Value, eventually, json, pod_manifest, upstream_kubelet_fails,
+};
 
 use crate::support::{PODS_DIRECTORY, with_volume};
 
@@ -41,11 +43,6 @@ fn modes_and_owners_are_applied_and_what_is_unknown_is_refused() {
         "containers: [{volumeMounts: [{name: v, mountPath: /v, bindMountOptions: [noexec]}]}]";
     let unknown = "spec.volumes[v] has no source of a kind that kubelet-rs knows";
     let refused = [
-        (
-            "source",
-            with_volume("projected: {sources: [{ticket: {path: x}}]}", ""),
-            "spec.volumes[v].projected.sources[0] has no source",
-        ),
         ("kind", with_volume("tape: {drive: 1}", ""), unknown),
         ("bare", with_volume(json!({"tape": null}), ""), unknown),
         (
@@ -55,6 +52,8 @@ fn modes_and_owners_are_applied_and_what_is_unknown_is_refused() {
         ),
     ]
     .map(|(name, spec, message)| (static_pod(&test, &node, name, spec), message));
+    let source = with_volume("projected: {sources: [{ticket: {path: x}}]}", "");
+    static_pod(&test, &node, "source", source);
     // The API server leaves this of a source whose gate it has off.
     let emptied = with_volume("projected: {sources: [{}]}", "");
     test.pod("emptied", node.spec(emptied)).until_ready();
@@ -72,7 +71,12 @@ fn modes_and_owners_are_applied_and_what_is_unknown_is_refused() {
             for (pod, message) in &refused {
                 pod.until_event("UnsupportedField", message);
             }
-            for uid in ["kind", "bare"] {
+            // An unknown projection may be of an API object, so the manifest itself is refused.
+            eventually("the refusal", || {
+                node.journal("kubelet")
+                    .contains("source.json: field spec.volumes[0]: a static pod may not refer")
+            });
+            for uid in ["kind", "bare", "source"] {
                 assert!(!node.exists(&format!("{PODS_DIRECTORY}/{uid}/volumes")));
             }
         },

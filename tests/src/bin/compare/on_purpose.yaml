@@ -78,8 +78,16 @@
   upstream: It asks for gzip, and keeps the connection.
   shows: [{fact: '^request.*\.(accept-encoding|connection)\[0\]$', when: '"lifecycle":.*httpGet'}]
 - ours: A missing pull secret is reported when an image is pulled.
-  upstream: It is reported at each sync, also if nothing is pulled.
+  upstream: Before 1.37 it is reported at each sync, also if nothing is pulled.
   shows: [{fact: ^event Warning FailedToRetrieveImagePullSecret$, ours: absent}]
+- ours: A variable that is not UTF-8 reaches the runtime, with [a warning](pods.md#environment-variables).
+  upstream: 1.34.3 cannot create the container. 1.36 passes the value on with no warning.
+- ours: An env file that is a FIFO, or lies on another mount, [is refused](pods.md#files).
+  upstream: It waits for the FIFO's writer.
+- ours: An image volume is pulled when a container that mounts it starts, and [refused](images.md#image-volumes) if containerd is too old for it.
+  upstream: Every image volume is pulled at each sync. On containerd 2.1 a `subPath` is ignored, and the whole image is mounted.
+- ours: An image whose pull is unfinished, or failed late, [is closed](images.md#pull-records) under all of its names.
+  upstream: It is closed only under the name that was pulled, and only until the pull fails.
 - ours: An error's cause is in plain words, such as `port "web" not found`.
   upstream: It may be that of a Go function, such as `strconv.Atoi`.
   shows: [{fact: ^event Warning Unhealthy, ours: port .* not found$, upstream: strconv.Atoi}]
@@ -110,6 +118,8 @@
   upstream: They are allocated at admission, and the pod fails with `UnexpectedAdmissionError`.
 - ours: A pod that needs the room of one that is still stopping [waits for a while](pods.md#refused-fields).
   upstream: It starts at once if that one was deleted by force, and otherwise may be rejected.
+- ours: A device whose plugin has gone, or no longer lists it, has the health `Unknown`.
+  upstream: It shows the last health, or `Healthy`.
 - ours: An evicted or preempted pod is always Failed.
   upstream: It may be Succeeded if its containers exit with zero.
 - ours: A hard eviction threshold kills at once, with no `preStop` hook and no SIGTERM.
@@ -138,6 +148,14 @@
   shows:
     - {fact: '^status.(conditions|\w*[cC]ontainerStatuses|hostIP|podIP)', ours: absent, when: "(Edit|Resize|Ephemeral|Restart).*: Pod was rejected"}
     - {fact: ^status.message$, ours: ^Pod was rejected, upstream: specified deadline$, partsWays: true}
+- ours: "`RestartAllContainers` leaves the old containers in the runtime, so `lastState` has their real exits and `kubectl logs --previous` works."
+  upstream: It removes them, and shows `RestartingAllContainers` with the code 137 for each.
+- ours: A `Never` pod that loses its sandbox fails, even if a container's own policy would restart it.
+  upstream: It stays Running, with nothing running.
+- ours: A container whose own policy is `Never` is not run again after its sandbox is lost.
+  upstream: It is, if the pod's policy is not `Never` and it has no init containers.
+- ours: A pod's field works whatever its gate's default is in the release, and one that is unknown is named in an event.
+  upstream: It ignores both without a word.
 - ours: While a resize is pending, a container that has never run shows the resources that it was granted.
   upstream: It shows none.
   shows: [{fact: '^status.\w+\[\w+\]\.(allocatedResources|resources)', upstream: absent, when: Resize}]
@@ -159,6 +177,10 @@
 - ours: In a `downwardAPI` volume, a limit that a container lacks is the pod's, as it is in a variable.
   upstream: It is all that the node can allocate, even if the pod has a limit.
   shows: [{fact: /amount holds$, when: '"resource":"limits.*its spec has[^\n]* resources'}]
+- ours: MemoryQoS's values on a pod's cgroup follow a resize, and are cleared when it is turned off.
+  upstream: Up to 1.36 at least, they stay as they were first set.
+- ours: "`kubeletCgroups` and `systemCgroups` take no process out of a systemd service."
+  upstream: They move it in every hierarchy.
 - ours: A resize reaches the pod's cgroup also if the container does not run.
   upstream: The cgroup keeps its old size.
   shows: [{fact: '^cgroup .*podUID.slice/[^/]+$', when: 'Resize[^\n]* while main does not run'}]
