@@ -27,13 +27,11 @@ fn a_tag_publishes_the_image_the_chart_and_the_files() {
         ),
     );
     write(
-        "registries.conf",
-        format!("[[registry]]\nlocation = '{REGISTRY}'\ninsecure = true"),
+        "skopeo",
+        "#!/bin/sh\nverb=$1; shift\nexec /usr/bin/skopeo $verb --$([ $verb != copy ] || echo dest-)tls-verify=false \"$@\"".to_owned(),
     );
     let sh = |script: String| {
-        let script = format!(
-            "export PATH=$PWD:$PATH CONTAINERS_REGISTRIES_CONF=$PWD/registries.conf GITHUB_ACTOR=lab GH_TOKEN=secret; {script}"
-        );
+        let script = format!("export PATH=$PWD:$PATH GITHUB_ACTOR=lab GH_TOKEN=secret; {script}");
         let mut command = lab::command();
         command
             .args(["run", "sh", "-ec", &script])
