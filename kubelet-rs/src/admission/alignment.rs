@@ -44,8 +44,13 @@ impl Admission {
         };
         match self.allocator.check_without(pod, pools, &victims) {
             Ok(()) => Decision::Preempt(victims),
-            Err(refusal) => Decision::Reject(refusal.into()),
+            Err(refusal) => self.refuse(pod, refusal),
         }
+    }
+
+    fn refuse(&self, pod: &Pod, refusal: Refusal) -> Decision {
+        self.allocator.count_admission(pod, Some(&refusal));
+        Decision::Reject(refusal.into())
     }
 
     pub(super) fn place(&mut self, pod: &Arc<Pod>, may_wait: bool) -> Decision {
@@ -55,11 +60,12 @@ impl Admission {
         match self.allocator.admit(pod, pools) {
             Ok(reservations) => {
                 self.devices.reserve_aligned(&pod.pod_uid(), reservations);
+                self.allocator.count_admission(pod, None);
                 self.set_allocation(pod);
                 Decision::Admit
             }
             Err(_) if may_wait => Decision::WaitForResources,
-            Err(refusal) => Decision::Reject(refusal.into()),
+            Err(refusal) => self.refuse(pod, refusal),
         }
     }
 

@@ -46,6 +46,7 @@ pub(crate) async fn sync_cpusets(
     let mut updates = HashMap::new();
     let mut running = FuturesUnordered::new();
     loop {
+        allocator.update_gauges();
         let written = allocator.write_checkpoints().await;
         if let Err(error) = &written {
             tracing::warn!("{error}");

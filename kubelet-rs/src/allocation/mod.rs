@@ -9,6 +9,7 @@ mod cpusets;
 mod device_pool;
 mod hints;
 mod memory;
+mod metrics;
 mod numa_set;
 mod place;
 mod policy;

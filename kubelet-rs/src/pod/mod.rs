@@ -5,13 +5,13 @@
 
 mod action;
 mod context;
+mod counters;
 mod executor;
 mod orphan;
 mod pending;
 mod plan;
 mod resize_events;
 mod sandbox_limiter;
-
 mod state;
 mod status;
 mod status_reporter;

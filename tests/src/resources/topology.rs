@@ -64,6 +64,18 @@ pub fn check_exclusive_cpu(node: &Node) {
         allowed(&shared, "Cpus") != all_cpus
     });
     let pool = allowed(&shared, "Cpus");
+    let metrics = node.metrics();
+    for sample in [
+        "cpu_manager_pinning_requests_total 2",
+        "cpu_manager_pinning_errors_total 0",
+        "memory_manager_pinning_requests_total 2",
+        "cpu_manager_allocation_per_numa{numa_node=\"0\"} 1",
+    ] {
+        assert!(
+            metrics.contains(&format!("\nkubelet_{sample}\n")),
+            "{sample}"
+        );
+    }
 
     let lister = device_plugin::plugin_pod(&test, node, "lister", "[pinned]", "Never");
     lister.until_phase("Succeeded");

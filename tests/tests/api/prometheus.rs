@@ -1,6 +1,6 @@
 //! A real Prometheus scrapes a node as kube-prometheus would.
 
-use blackbox::{Node, Prometheus, Test, json, wait_for};
+use blackbox::{Node, Prometheus, Test, Throwaway, eventually, json, wait_for};
 
 use crate::support::token_for;
 
@@ -84,5 +84,27 @@ fn prometheus_scrapes_every_endpoint_and_finds_the_mixins_series() {
     let ours = format!("namespace={:?}", test.namespace);
     for series in SERIES.replace("OURS", &ours).split_whitespace() {
         wait_for(series, || prometheus.query(series).pop());
+    }
+}
+
+#[test]
+fn starts_failures_to_start_and_exits_are_each_counted_once() {
+    let test = Test::new();
+    let node = Throwaway::ready("");
+    let job = "{restartPolicy: Never, initContainers: [{name: init, sh: 'true'}], containers: [{sh: exit 42}]}";
+    test.pod("job", node.spec(job)).until_phase("Failed");
+    let env = "[{name: A, valueFrom: {configMapKeyRef: {name: absent, key: a}}}]";
+    test.pod("stuck", node.spec(format!("containers: [{{env: {env}}}]")));
+    for sample in [
+        r#"started_containers_errors_total{code="CreateContainerConfigError",container_type="container"} "#,
+        "started_containers_total{container_type=\"init_container\"} 1\n",
+        "started_pods_total 2\n",
+        "started_pods_errors_total 0\n",
+        "terminated_containers_total{container_type=\"container\",exit_code=\"42\",reason=\"Error\"} 1\n",
+        "terminated_containers_total{container_type=\"init_container\",exit_code=\"0\",reason=\"Completed\"} 1\n",
+    ] {
+        eventually(sample, || {
+            node.metrics().contains(&format!("\nkubelet_{sample}"))
+        });
     }
 }

@@ -22,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 pub(super) use self::start::{EphemeralTarget, StartOutcome, StartRequest};
 use super::action::{OperationOutcome, RuntimeOperation};
 use super::context::PodContext;
+use super::counters;
 use super::state::PodResize;
 use crate::events::{EventType, container_reference};
 use crate::ids::ContainerId;
@@ -55,8 +56,9 @@ impl Executor {
                 if !self.prepare_claims().await {
                     return OperationOutcome::Failed;
                 }
-                if let Err(error) = Box::pin(self.create_sandbox(runtime_status, terminating)).await
-                {
+                let created = Box::pin(self.create_sandbox(runtime_status, terminating)).await;
+                counters::count_sandbox(created.is_err());
+                if let Err(error) = created {
                     let message = format!("Failed to create pod sandbox: {error}");
                     self.pod_warning(EventReason::FailedCreatePodSandBox, message);
                     return OperationOutcome::Failed;

@@ -16,6 +16,7 @@ use super::image::{PullSandbox, WantedImage};
 use super::image_volumes::record_image_mounts;
 use crate::admission;
 use crate::ids::ContainerId;
+use crate::pod::counters;
 use crate::pod::state::StartFailure;
 use crate::runtime::translate::{self, RunContainerOptions};
 use crate::runtime::{SandboxStatus, cri};
@@ -69,6 +70,7 @@ impl Executor {
         cancel: CancellationToken,
     ) -> StartOutcome {
         let container = &start.container;
+        counters::count_start(&self.pod, &container.name);
         let mut retry_on = InputChanges::new();
         let preparation = Box::pin(self.create_request(&start, &mut retry_on));
         let started = match cancel.run_until_cancelled(preparation).await {
@@ -95,6 +97,7 @@ impl Executor {
 
     /// An image error has had an event with its details already, so this one gives only the reason.
     fn record_failed_start(&self, name: &str, failure: &StartFailure) {
+        counters::count_failed_start(&self.pod, name, failure.reason);
         let detail = if failure.reason.is_image_error() {
             failure.reason.as_str()
         } else {

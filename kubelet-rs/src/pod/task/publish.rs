@@ -12,6 +12,7 @@ use crate::events::EventType;
 use crate::metrics;
 use crate::node::NodeState;
 use crate::pod::context::PodContext;
+use crate::pod::counters;
 use crate::pod::state::{PodState, TerminationCause};
 use crate::pod::status::status;
 use crate::pod::status_reporter::{StatusReporter, StatusUpdate};
@@ -210,6 +211,7 @@ impl StatusPublisher {
         }
         let desired = self.api_object.as_ref().unwrap_or(pod);
         self.context.resize_events().decided(pod, desired, old, new);
+        counters::count_terminations(pod, old, new);
         for condition in true_conditions(new) {
             if !true_conditions(old).any(|known| known.type_ == condition.type_) {
                 let message = "The condition became true";
