@@ -1,6 +1,8 @@
 //! A real Prometheus scrapes a node as kube-prometheus would.
 
-use blackbox::{Node, Prometheus, Test, Throwaway, eventually, json, wait_for};
+use blackbox::{
+    Node, Prometheus, Test, Throwaway, eventually, json, upstream_kubelet_fails_before, wait_for,
+};
 
 use crate::support::token_for;
 
@@ -95,16 +97,25 @@ fn starts_failures_to_start_and_exits_are_each_counted_once() {
     test.pod("job", node.spec(job)).until_phase("Failed");
     let env = "[{name: A, valueFrom: {configMapKeyRef: {name: absent, key: a}}}]";
     test.pod("stuck", node.spec(format!("containers: [{{env: {env}}}]")));
-    for sample in [
-        r#"started_containers_errors_total{code="CreateContainerConfigError",container_type="container"} "#,
-        "started_containers_total{container_type=\"init_container\"} 1\n",
-        "started_pods_total 2\n",
-        "started_pods_errors_total 0\n",
-        "terminated_containers_total{container_type=\"container\",exit_code=\"42\",reason=\"Error\"} 1\n",
-        "terminated_containers_total{container_type=\"init_container\",exit_code=\"0\",reason=\"Completed\"} 1\n",
-    ] {
-        eventually(sample, || {
-            node.metrics().contains(&format!("\nkubelet_{sample}"))
-        });
-    }
+    let until_sample = |name: &str, labels: &str, value: &str| {
+        let line = format!("\nkubelet_{name}_total{labels} {value}");
+        eventually(&line, || node.metrics().contains(&line));
+    };
+    let labels = r#"{code="CreateContainerConfigError",container_type="container"}"#;
+    until_sample("started_containers_errors", labels, "");
+    until_sample(
+        "started_containers",
+        r#"{container_type="init_container"}"#,
+        "1\n",
+    );
+    until_sample("started_pods", "", "2\n");
+    until_sample("started_pods_errors", "", "0\n");
+    upstream_kubelet_fails_before("1.36", "it has no such metric", || {
+        for labels in [
+            r#"{container_type="container",exit_code="42",reason="Error"}"#,
+            r#"{container_type="init_container",exit_code="0",reason="Completed"}"#,
+        ] {
+            until_sample("terminated_containers", labels, "1\n");
+        }
+    });
 }
