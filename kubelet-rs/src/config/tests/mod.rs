@@ -1,16 +1,14 @@
-use std::fmt::Write;
+mod releases;
+mod table;
+
 use std::fs;
-use std::path::Path;
 use std::time::Duration;
 
 use clap::ArgMatches;
-use component::config::{Layers, Support};
 use serde_json::json;
 use tempfile::TempDir;
 
 use super::error::Error;
-use super::load::decode;
-use super::table::TABLE;
 use super::{AuthorizationMode, CgroupDriver, Config, command};
 
 const TYPE_META: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
@@ -374,33 +372,6 @@ fn errors_name_the_file_the_field_and_the_cause() {
 }
 
 #[test]
-fn a_throttling_factor_needs_its_gate_only_from_1_37() {
-    let load = |release, factor: f64| {
-        let fields =
-            format!("featureGates: {{MemoryQoS: false}}\nmemoryThrottlingFactor: {factor}");
-        load_in(release, &fields)
-    };
-    assert!(load("1.36", 0.5).is_ok());
-    assert!(load("1.37", 0.9).is_ok());
-    let error = load("1.37", 0.5).unwrap_err().to_string();
-    assert!(
-        error.ends_with("needs the feature gate MemoryQoS"),
-        "{error}"
-    );
-}
-
-#[test]
-fn a_negative_minimum_image_age_is_an_error_from_1_36() {
-    let file = "imageMinimumGCAge: -1s";
-    assert!(load_in("1.35", file).is_ok());
-    let error = load_in("1.36", file).unwrap_err().to_string();
-    assert!(
-        error.ends_with("imageMinimumGCAge: must not be negative"),
-        "{error}"
-    );
-}
-
-#[test]
 fn errors_name_the_flag() {
     let flags = [
         "--node-ip=1.1.1.1,2.2.2.2",
@@ -433,118 +404,5 @@ fn unknown_and_inert_fields_cause_warnings() {
         ends.iter()
             .all(|end| warnings.iter().any(|warning| warning.ends_with(end))),
         "{warnings:?}"
-    );
-}
-
-#[test]
-fn the_emulated_release_gives_the_defaults_and_must_be_known() {
-    let fails_on_cgroup_v1 = |flags: &[&str]| load(flags).unwrap().fail_cgroup_v1;
-    assert!(!fails_on_cgroup_v1(&[]) && fails_on_cgroup_v1(&["--emulated-version=1.35"]));
-    assert!(!fails_on_cgroup_v1(&[
-        "--emulated-version=1.35",
-        "--fail-cgroupv1=false"
-    ]));
-    let error = load(&["--emulated-version=1.38"]).unwrap_err().to_string();
-    assert!(
-        error.starts_with("--emulated-version") && error.ends_with("1.34 to 1.37"),
-        "{error}"
-    );
-}
-
-#[test]
-fn a_newer_releases_configuration_starts_while_the_api_server_holds_it_back() {
-    let root = tempfile::tempdir().unwrap();
-    super::version_skew::record(root.path(), 34).unwrap();
-    let root_dir = format!("--root-dir={}", root.path().display());
-    let fields = "crashLoopBackOff: {maxContainerRestartPeriod: 5s}\nimagePullCredentialsVerificationPolicy: AlwaysVerify";
-    let config = load_files(fields, &[], &["--emulated-version=1.36", &root_dir]).unwrap();
-    assert_eq!(config.features.release.minor(), 34);
-    assert!(!config.fail_cgroup_v1);
-    assert!(
-        config
-            .features
-            .enabled(component::features::Gate::KubeletEnsureSecretPulledImages)
-    );
-}
-
-#[test]
-fn from_1_35_the_longest_back_off_is_a_setting_with_no_gate() {
-    let fields = "crashLoopBackOff: {maxContainerRestartPeriod: 5s}";
-    let error = load_files(fields, &[], &[]).unwrap_err().to_string();
-    assert!(
-        error.ends_with("needs the feature gate KubeletCrashLoopBackOffMax"),
-        "{error}"
-    );
-    let config = Config::for_test_in("1.35", fields);
-    assert_eq!(config.max_container_restart_period.as_secs(), 5);
-}
-
-/// The compiler warns of a field that nothing reads, so together they show that each honoured setting is used.
-#[test]
-fn every_honoured_setting_is_a_field() {
-    let read_while_layering = [
-        "config",
-        "config-dir",
-        "featureGates",
-        "mergeDefaultEvictionSettings",
-    ];
-    for setting in TABLE
-        .settings
-        .iter()
-        .filter(|setting| setting.support == Support::Honoured)
-    {
-        let mut layers = Layers::new(&TABLE);
-        layers.set_default(setting.key(), json!("1"));
-        // A type error also shows that the field exists.
-        let unknown = decode(&layers)
-            .is_ok_and(|decoded| decoded.unknown_fields.contains(&setting.key().to_owned()));
-        assert_eq!(
-            unknown,
-            read_while_layering.contains(&setting.key()),
-            "{}",
-            setting.key()
-        );
-    }
-}
-
-#[test]
-fn the_manual_shows_the_table() {
-    let mut page =
-        "# The kubelet's settings\n\nGenerated from `kubelet-rs/src/config/settings.txt`. \
-                    [Configuration](configuration.md) says how the sources combine.\n"
-            .to_owned();
-    for section in TABLE
-        .settings
-        .chunk_by(|one, next| one.section == next.section)
-    {
-        let head =
-            "| Field | Flag | Default | Support | Meaning, or reason |\n|---|---|---|---|---|";
-        writeln!(page, "\n## {}\n\n{head}", section[0].section.unwrap()).unwrap();
-        for setting in section {
-            let code = |prefix, text: Option<&str>| {
-                text.map(|text| format!("`{prefix}{text}`"))
-                    .unwrap_or_default()
-            };
-            let cells = [
-                code("", setting.fields.first().copied()),
-                code("--", setting.flag),
-                code("", setting.default),
-            ]
-            .join(" | ");
-            let support = match setting.support {
-                Support::Honoured => "honoured",
-                Support::Inert => "no effect",
-                Support::Refused => "**refused**",
-            };
-            writeln!(page, "| {cells} | {support} | {} |", setting.description).unwrap();
-        }
-    }
-    let path = Path::new("../docs/settings.md");
-    if std::env::var_os("UPDATE_DOCS").is_some() {
-        fs::write(path, &page).unwrap();
-    }
-    assert!(
-        fs::read_to_string(path).unwrap() == page,
-        "run the tests with UPDATE_DOCS=1"
     );
 }
