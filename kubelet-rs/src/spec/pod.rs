@@ -15,9 +15,9 @@ pub(crate) const CONFIG_SEEN_ANNOTATION: &str = "kubernetes.io/config.seen";
 pub(crate) const CONFIG_HASH_ANNOTATION: &str = "kubernetes.io/config.hash";
 pub(crate) const CONFIG_MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
-/// The value of [`CONFIG_SOURCE_ANNOTATION`] for a pod from the API server.
 /// Lists the fields of the pod's spec that this build's types lack. Only the kubelet's own copy of a pod has it.
 pub(crate) const UNKNOWN_FIELDS_ANNOTATION: &str = "kubelet-rs/unknown-fields";
+/// The value of [`CONFIG_SOURCE_ANNOTATION`] for a pod from the API server.
 pub(crate) const API_SOURCE: &str = "api";
 /// The value of [`CONFIG_SOURCE_ANNOTATION`] for a pod from a manifest file.
 pub(crate) const FILE_SOURCE: &str = "file";

@@ -91,7 +91,6 @@ pub(super) fn validate(pod: &Pod) -> Result<(), ErrorKind> {
     container::validate_host_ports(pod)
 }
 
-/// Checks the names and addresses that are written into the pod's `/etc/hosts` and `resolv.conf`.
 /// The rule of the `PreventStaticPodAPIReferences` gate.
 pub(super) fn forbid_api_references(pod: &Pod) -> Result<(), ErrorKind> {
     let spec = pod.pod_spec();
@@ -130,6 +129,7 @@ pub(super) fn forbid_api_references(pod: &Pod) -> Result<(), ErrorKind> {
     Ok(())
 }
 
+/// Checks the names and addresses that are written into the pod's `/etc/hosts` and `resolv.conf`.
 fn validate_hostnames_and_dns(spec: &PodSpec) -> Result<(), ErrorKind> {
     for (field, name) in [
         ("spec.hostname", &spec.hostname),
