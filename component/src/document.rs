@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 #[derive(Debug, thiserror::Error)]
@@ -85,6 +86,13 @@ pub fn decode<T: DeserializeOwned>(mut document: Value) -> Result<Decoded<T>, Er
 /// Such as `spec.containers.0.name`, without the marks that stand for `Option`.
 pub fn field_path(path: &serde_ignored::Path<'_>) -> String {
     path.to_string().replace(".?", "")
+}
+
+/// For `deserialize_with`. Go writes a list or a map that was never set as null.
+pub fn null_as_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }
 
 /// Applies a JSON merge patch: objects merge, null removes, and all else is replaced.

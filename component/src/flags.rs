@@ -40,6 +40,15 @@ pub fn print_completions(mut command: Command, matches: &ArgMatches) {
     clap_complete::generate(shell, &mut command, name, &mut std::io::stdout());
 }
 
+/// Takes every spelling that Go's `strconv.ParseBool` does.
+pub fn parse_bool(text: &str) -> Option<bool> {
+    match text {
+        "1" | "t" | "T" | "true" | "TRUE" | "True" => Some(true),
+        "0" | "f" | "F" | "false" | "FALSE" | "False" => Some(false),
+        _ => None,
+    }
+}
+
 /// The items of a comma-separated list, which may be empty.
 pub fn split_list(text: &str) -> impl Iterator<Item = &str> {
     text.split(',')

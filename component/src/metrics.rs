@@ -27,6 +27,17 @@ pub fn register<M: Collector + Clone + 'static>(metric: prometheus::Result<M>) -
     metric
 }
 
+pub fn counter(name: &str, help: &str) -> prometheus::IntCounter {
+    register(prometheus::IntCounter::new(name, help))
+}
+
+pub fn counter_by(name: &str, help: &str, labels: &[&str]) -> prometheus::IntCounterVec {
+    register(prometheus::IntCounterVec::new(
+        Opts::new(name, help),
+        labels,
+    ))
+}
+
 /// A daemon calls this once, at its start.
 pub fn register_build_info(release: Release) {
     let options = Opts::new(

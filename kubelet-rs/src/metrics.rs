@@ -1,10 +1,10 @@
-//! Metrics that several modules record, under upstream's names. `docs/metrics.md` describes each.
+//! Histograms that several modules record, under upstream's metric names. `docs/metrics.md` describes each.
 
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use component::metrics::register;
-use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec, histogram_opts, opts};
+use prometheus::{Histogram, HistogramVec, histogram_opts};
 
 /// In seconds.
 const POD_START_BUCKETS: &[f64] = &[
@@ -64,14 +64,6 @@ static STORAGE_OPERATION_DURATION: LazyLock<HistogramVec> = LazyLock::new(|| {
         &["migrated", "operation_name", "status", "volume_plugin"],
     ))
 });
-
-pub(crate) fn counter(name: &str, help: &str) -> IntCounter {
-    register(IntCounter::new(name, help))
-}
-
-pub(crate) fn counter_by(name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
-    register(IntCounterVec::new(opts!(name, help), labels))
-}
 
 fn histogram(name: &str, help: &str) -> Histogram {
     register(Histogram::with_opts(histogram_opts!(name, help)))

@@ -10,10 +10,10 @@ use prometheus::IntCounter;
 const RESTART_DELAY: Duration = Duration::from_secs(1);
 
 pub(crate) static POD_TASK_PANICS: LazyLock<IntCounter> = LazyLock::new(|| {
-    component::metrics::register(IntCounter::new(
+    component::metrics::counter(
         "kubelet_rs_pod_task_panics_total",
         "Panics in pods' tasks, each recovered from.",
-    ))
+    )
 });
 
 /// Runs `task` again after each panic, until it returns. Call it in the pod's span.

@@ -167,13 +167,9 @@ impl ValueType {
     }
 }
 
-/// Takes every spelling that Go's `strconv.ParseBool` does.
 fn parse_bool(text: &str) -> Result<Value, ValueError> {
-    match text {
-        "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true.into()),
-        "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false.into()),
-        _ => Err(ValueError::Bool(text.to_owned())),
-    }
+    let parsed = crate::flags::parse_bool(text).map(Value::from);
+    parsed.ok_or_else(|| ValueError::Bool(text.to_owned()))
 }
 
 /// The duration as Go prints it. The sign is kept, because a negative duration switches some features off.

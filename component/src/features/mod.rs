@@ -74,10 +74,16 @@ impl Features {
     }
 }
 
-/// The names among the given gates that are not in the table, and so have no effect.
-pub fn inert_gates(given: &GivenGates) -> impl Iterator<Item = &str> {
+/// The names among the given gates that have no effect on a daemon which reads only `effective`.
+pub fn inert_gates<'a>(
+    given: &'a GivenGates,
+    effective: &'a [Gate],
+) -> impl Iterator<Item = &'a str> {
+    let has_effect = |name: &str| {
+        [ALL_ALPHA, ALL_BETA].contains(&name) || effective.iter().any(|gate| gate.name() == name)
+    };
     let names = given.keys().map(String::as_str);
-    names.filter(|name| Gate::named(name).is_none() && ![ALL_ALPHA, ALL_BETA].contains(name))
+    names.filter(move |name| !has_effect(name))
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

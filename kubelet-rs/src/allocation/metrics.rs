@@ -2,14 +2,13 @@
 
 use std::sync::LazyLock;
 
-use component::metrics::register;
+use component::metrics::{counter, register};
 use k8s_openapi::api::core::v1::Pod;
 use prometheus::{IntCounter, IntGauge, IntGaugeVec, opts};
 
 use super::allocator::Allocator;
 use super::numa_set::NumaSet;
 use super::refusal::{Cause, Refusal};
-use crate::metrics::counter;
 use crate::quantity::MILLICORES_PER_CORE;
 use crate::spec::PodExt;
 

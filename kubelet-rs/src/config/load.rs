@@ -107,7 +107,7 @@ pub(crate) fn emulated_release(matches: &ArgMatches) -> Result<Release, Error> {
 
 fn read_features(layers: &Layers, warnings: &mut Vec<String>) -> Result<Features, Error> {
     let gates: GivenGates = read_setting(layers, "featureGates")?;
-    for gate in features::inert_gates(&gates) {
+    for gate in features::inert_gates(&gates, Gate::ALL) {
         warnings.push(format!("the feature gate {gate} has no effect"));
     }
     let root_dir: PathBuf = read_setting(layers, "root-dir")?;

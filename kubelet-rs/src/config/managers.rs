@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use component::flags::split_list;
+use component::flags::{parse_bool, split_list};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -136,13 +136,8 @@ impl TryFrom<BTreeMap<String, String>> for TopologyOptions {
     }
 }
 
-/// Takes every spelling that Go's `strconv.ParseBool` does.
 fn parse_boolean(option: String, value: String) -> Result<bool, InvalidValue> {
-    match value.as_str() {
-        "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
-        "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),
-        _ => Err(InvalidValue::NotBoolean { option, value }),
-    }
+    parse_bool(&value).ok_or(InvalidValue::NotBoolean { option, value })
 }
 
 /// Bytes, by NUMA node and resource.

@@ -6,8 +6,9 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use component::document::null_as_empty;
 use component::features::Release;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use super::state::{ClaimInfo, ClaimKey, ClaimState, Device, Progress};
 
@@ -68,12 +69,6 @@ struct StoredDevice {
     request_names: Vec<String>,
     #[serde(rename = "CDIDeviceIDs", deserialize_with = "null_as_empty")]
     cdi_device_ids: Vec<String>,
-}
-
-fn null_as_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
-    deserializer: D,
-) -> Result<T, D::Error> {
-    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }
 
 pub(super) fn path(root_dir: &Path) -> PathBuf {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use component::client_certificate::ClientCertificate;
 use component::connection::{self, ClientPublisher, read_kubeconfig};
-use component::metrics::register;
+use component::metrics::counter;
 use component::{Causes, ClientHandle, Tasks, blocking};
 use jiff::Timestamp;
 use kube::Client;
@@ -29,10 +29,10 @@ use crate::file_watch::{FileWatcher, Subscription};
 const POST_ROTATION_DELAY: Duration = Duration::from_secs(1);
 
 static RENEWAL_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
-    register(IntCounter::new(
+    counter(
         "kubelet_certificate_manager_client_expiration_renew_errors",
         "Failed renewals.",
-    ))
+    )
 });
 
 /// Fails if there is neither the kubeconfig nor a way to get one. Blocks.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use component::metrics::register;
+use component::metrics::counter;
 use component::{Causes, ClientHandle, Tasks, blocking};
 use futures::StreamExt;
 use jiff::Timestamp;
@@ -33,12 +33,8 @@ const TASK_NAME: &str = "serving-certificate";
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const SELF_SIGNED_VALIDITY_DAYS: u32 = 365;
 
-static RENEWAL_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
-    register(IntCounter::new(
-        "kubelet_server_expiration_renew_errors",
-        "Failed renewals.",
-    ))
-});
+static RENEWAL_ERRORS: LazyLock<IntCounter> =
+    LazyLock::new(|| counter("kubelet_server_expiration_renew_errors", "Failed renewals."));
 
 type CurrentKey = Option<Arc<CertifiedKey>>;
 

@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
+use component::metrics::{counter, counter_by};
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodStatus};
 use prometheus::{IntCounter, IntCounterVec};
 
-use crate::metrics::{counter, counter_by};
 use crate::spec::api_values::WaitingReason;
 use crate::spec::{PodExt, container_statuses};
 

@@ -34,9 +34,6 @@ pub(super) fn release(flags: &Layers, variable: Option<&str>) -> Result<Release,
 }
 
 pub(super) fn gate_warnings(given: &GivenGates) -> impl Iterator<Item = String> {
-    let has_effect = |name: &str| {
-        ["AllAlpha", "AllBeta"].contains(&name) || GATES.iter().any(|gate| gate.name() == name)
-    };
-    let inert = given.keys().filter(move |name| !has_effect(name));
+    let inert = component::features::inert_gates(given, &GATES);
     inert.map(|name| format!("the feature gate {name} has no effect"))
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use component::metrics::register;
+use component::metrics::counter;
 use k8s_openapi::api::core::v1::{Container, ImageVolumeSource, VolumeMount};
 use prometheus::IntCounter;
 
@@ -25,24 +25,15 @@ const MOUNT_FAILURE: &str = "ImageVolumeMountFailed";
 
 static REQUESTED: LazyLock<IntCounter> = LazyLock::new(|| {
     let help = "Mounts of image volumes that the runtime was asked for.";
-    register(IntCounter::new(
-        "kubelet_image_volume_requested_total",
-        help,
-    ))
+    counter("kubelet_image_volume_requested_total", help)
 });
 static MOUNTED: LazyLock<IntCounter> = LazyLock::new(|| {
     let help = "Mounts of image volumes in containers that were created.";
-    register(IntCounter::new(
-        "kubelet_image_volume_mounted_succeed_total",
-        help,
-    ))
+    counter("kubelet_image_volume_mounted_succeed_total", help)
 });
 static MOUNT_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
     let help = "Mounts of image volumes that the runtime could not make.";
-    register(IntCounter::new(
-        "kubelet_image_volume_mounted_errors_total",
-        help,
-    ))
+    counter("kubelet_image_volume_mounted_errors_total", help)
 });
 
 impl Executor {

@@ -8,10 +8,10 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::response::Response;
 use component::features::Gate;
-use component::metrics::register;
+use component::metrics::counter_by;
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
-use prometheus::{IntCounterVec, opts};
+use prometheus::IntCounterVec;
 use tracing::{Instrument, Span};
 
 use super::runtime_server::{self, STREAM_PROTOCOL};
@@ -28,11 +28,11 @@ use crate::spec::PodExt;
 const TUNNEL_PREFIX: &str = "SPDY/3.1+";
 
 static WEBSOCKET_REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    let options = opts!(
+    counter_by(
         "kubelet_websocket_streaming_requests_total",
-        "WebSocket requests that the kubelet has turned into SPDY."
-    );
-    register(IntCounterVec::new(options, &["subresource"]))
+        "WebSocket requests that the kubelet has turned into SPDY.",
+        &["subresource"],
+    )
 });
 
 type Connection = TokioIo<Upgraded>;

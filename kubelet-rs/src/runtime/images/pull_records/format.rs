@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use component::document::null_as_empty;
 use component::features::Release;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, Serialize};
@@ -71,13 +72,6 @@ pub(crate) struct ImagePullCredentials {
     kubernetes_service_accounts: Vec<ImagePullServiceAccount>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     node_pods_accessible: bool,
-}
-
-/// Upstream's 1.34 writes null for no secrets.
-fn null_as_empty<'de, D: serde::Deserializer<'de>>(
-    deserializer: D,
-) -> Result<Vec<ImagePullSecret>, D::Error> {
-    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
