@@ -35,6 +35,20 @@ pub(crate) fn amount(resource: &str, quantity: &Quantity) -> i64 {
     parse_scaled(&quantity.0, scale).unwrap_or(0)
 }
 
+/// Any resource in thousandths of its unit. That is exact for what the API server stores, such as `1.1Gi` of memory.
+pub(crate) fn thousandths(quantity: &Quantity) -> i64 {
+    parse_scaled(&quantity.0, MILLI_SCALE).unwrap_or(0)
+}
+
+/// The canonical form of [`thousandths`].
+pub(crate) fn from_thousandths(resource: &str, thousandths: i64) -> Quantity {
+    if resource == "cpu" || thousandths % 1000 != 0 {
+        from_amount("cpu", thousandths)
+    } else {
+        from_amount(resource, thousandths / 1000)
+    }
+}
+
 pub(crate) fn amount_in_list(list: Option<&ResourceList>, resource: &str) -> Option<i64> {
     Some(amount(resource, list?.get(resource)?))
 }

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodStatus, ResourceRequirements
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::pod::PodExt;
-use super::resources::{self, ResourceAmounts};
+use super::resources;
 use crate::quantity::{self, ResourceList};
 
 pub(crate) const RESIZABLE_RESOURCES: [&str; 2] = ["cpu", "memory"];
@@ -43,7 +43,7 @@ pub(crate) fn with_resources(
 
 /// The pod's `status.allocatedResources`.
 pub(crate) fn allocated_resources_status(allocated: &Pod) -> Option<ResourceList> {
-    to_list(resources::pod_requests(allocated))
+    non_empty(resources::exact_pod_requests(allocated))
 }
 
 /// The pod's `status.resources`: what its cgroup has, overhead included.
@@ -52,15 +52,15 @@ pub(crate) fn resources_status(actuated: &Pod) -> ResourceRequirements {
     let is_shown = |name: &str| {
         RESIZABLE_RESOURCES.contains(&name) || resources::limit(pod_level, name).is_some()
     };
-    let mut requests = resources::pod_requests(actuated);
+    let mut requests = resources::exact_pod_requests(actuated);
     requests.retain(|name, _| is_shown(name));
     let limited = resources::pod_limits(actuated).into_keys();
     let limits = limited
         .filter(|name| is_shown(name))
         .filter_map(|name| Some((name.clone(), resources::pod_limit(actuated, &name)?)));
     ResourceRequirements {
-        requests: to_list(requests),
-        limits: to_list(limits.collect()),
+        requests: non_empty(requests),
+        limits: non_empty(resources::to_resource_list(&limits.collect())),
         claims: None,
     }
 }
@@ -128,15 +128,15 @@ fn pod_level_part(
     in_spec: Option<&ResourceList>,
     totals: Option<&ResourceList>,
 ) -> Option<ResourceList> {
-    let overhead = pod.pod_spec().overhead.as_ref();
+    let overhead = resources::thousandths(pod.pod_spec().overhead.as_ref());
     let amount = |name: &String| {
-        let total = quantity::amount_in_list(totals, name)?;
-        let overhead = quantity::amount_in_list(overhead, name).unwrap_or(0);
-        Some((name.clone(), total.saturating_sub(overhead)))
+        let total = quantity::thousandths(totals?.get(name)?);
+        let own = total.saturating_sub(overhead.get(name).copied().unwrap_or(0));
+        Some((name.clone(), quantity::from_thousandths(name, own)))
     };
-    to_list(in_spec?.keys().filter_map(amount).collect())
+    non_empty(in_spec?.keys().filter_map(amount).collect())
 }
 
-fn to_list(amounts: ResourceAmounts) -> Option<ResourceList> {
-    (!amounts.is_empty()).then(|| resources::to_resource_list(&amounts))
+fn non_empty(list: ResourceList) -> Option<ResourceList> {
+    (!list.is_empty()).then_some(list)
 }

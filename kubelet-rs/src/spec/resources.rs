@@ -11,10 +11,10 @@ use crate::quantity::{self, ResourceList};
 /// By resource name, in the units of [`quantity::amount`].
 pub(crate) type ResourceAmounts = BTreeMap<String, i64>;
 
-/// Selects either the requests or the limits.
-type ListSelector = fn(&ResourceRequirements) -> Option<&ResourceList>;
-const REQUESTS: ListSelector = |resources| resources.requests.as_ref();
-const LIMITS: ListSelector = |resources| resources.limits.as_ref();
+/// Gives either the requests or the limits.
+type AmountSelector = fn(&ResourceRequirements) -> ResourceAmounts;
+const REQUESTS: AmountSelector = |resources| amounts(resources.requests.as_ref());
+const LIMITS: AmountSelector = |resources| amounts(resources.limits.as_ref());
 
 /// A QoS class. Classes sort from the highest to the lowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,11 +25,11 @@ pub(crate) enum QosClass {
 }
 
 pub(crate) fn request(resources: Option<&ResourceRequirements>, resource: &str) -> Option<i64> {
-    quantity::amount_in_list(resources.and_then(REQUESTS), resource).filter(|amount| *amount > 0)
+    quantity::amount_in_list(resources?.requests.as_ref(), resource).filter(|amount| *amount > 0)
 }
 
 pub(crate) fn limit(resources: Option<&ResourceRequirements>, resource: &str) -> Option<i64> {
-    quantity::amount_in_list(resources.and_then(LIMITS), resource).filter(|amount| *amount > 0)
+    quantity::amount_in_list(resources?.limits.as_ref(), resource).filter(|amount| *amount > 0)
 }
 
 /// The pod's effective requests, including its overhead. As upstream's `PodRequests`.
@@ -37,6 +37,17 @@ pub(crate) fn pod_requests(pod: &Pod) -> ResourceAmounts {
     let mut total = pod_total(pod, REQUESTS);
     add(&mut total, &amounts(pod.pod_spec().overhead.as_ref()));
     total
+}
+
+/// As [`pod_requests`], with no fraction of a byte rounded up, for a status to show.
+pub(crate) fn exact_pod_requests(pod: &Pod) -> ResourceList {
+    let mut total = pod_total(pod, |resources| thousandths(resources.requests.as_ref()));
+    add(&mut total, &thousandths(pod.pod_spec().overhead.as_ref()));
+    let exact = |(name, total): (String, i64)| {
+        let quantity = quantity::from_thousandths(&name, total);
+        (name, quantity)
+    };
+    total.into_iter().map(exact).collect()
 }
 
 /// The containers' total requests, without pod-level requests or overhead.
@@ -110,6 +121,13 @@ pub(crate) fn amounts(list: Option<&ResourceList>) -> ResourceAmounts {
         .collect()
 }
 
+pub(crate) fn thousandths(list: Option<&ResourceList>) -> BTreeMap<String, i64> {
+    list.into_iter()
+        .flatten()
+        .map(|(name, amount)| (name.clone(), quantity::thousandths(amount)))
+        .collect()
+}
+
 pub(crate) fn to_resource_list(amounts: &ResourceAmounts) -> ResourceList {
     amounts
         .iter()
@@ -125,16 +143,17 @@ pub(crate) fn add(total: &mut ResourceAmounts, more: &ResourceAmounts) {
 }
 
 /// The containers' total, except for resources that are set at pod level.
-fn pod_total(pod: &Pod, select: ListSelector) -> ResourceAmounts {
+fn pod_total(pod: &Pod, select: AmountSelector) -> ResourceAmounts {
     let mut total = container_total(pod, select);
-    total.extend(amounts(pod.pod_spec().resources.as_ref().and_then(select)));
+    total.extend(pod.pod_spec().resources.iter().flat_map(select));
     total
 }
 
 /// The most that the containers need at one time: either an init container plus the sidecars started before it, or all
 /// sidecars plus all regular containers.
-fn container_total(pod: &Pod, select: ListSelector) -> ResourceAmounts {
-    let amounts_of = |container: &Container| amounts(container.resources.as_ref().and_then(select));
+fn container_total(pod: &Pod, select: AmountSelector) -> ResourceAmounts {
+    let amounts_of =
+        |container: &Container| container.resources.as_ref().map(select).unwrap_or_default();
     let mut peak = ResourceAmounts::new();
     let mut running = ResourceAmounts::new();
     let mut raise = |stage: ResourceAmounts| {

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::ids::PodUid;
 use crate::spec::api_values::ConditionType;
-use crate::spec::resources::amounts;
+use crate::spec::resources::thousandths;
 
 /// Returns `None` if the copy is up to date. The UID in the patch keeps it from applying to a later pod of the same
 /// name.
@@ -63,7 +63,7 @@ pub(in crate::pod) fn patch(
 
 /// These are compared as amounts, since the API server may spell a quantity another way.
 fn add_resources(changes: &mut Map<String, Value>, published: &PodStatus, desired: &PodStatus) {
-    let allocated = |status: &PodStatus| amounts(status.allocated_resources.as_ref());
+    let allocated = |status: &PodStatus| thousandths(status.allocated_resources.as_ref());
     if allocated(published) != allocated(desired) {
         let value = as_replacement(&published.allocated_resources, &desired.allocated_resources);
         changes.insert("allocatedResources".to_owned(), value);
@@ -72,7 +72,7 @@ fn add_resources(changes: &mut Map<String, Value>, published: &PodStatus, desire
         let ResourceRequirements {
             requests, limits, ..
         } = status.resources.as_ref()?;
-        Some([amounts(requests.as_ref()), amounts(limits.as_ref())])
+        Some([thousandths(requests.as_ref()), thousandths(limits.as_ref())])
     };
     if actuated(published) != actuated(desired) {
         let value = as_replacement(&published.resources, &desired.resources);

@@ -150,3 +150,20 @@ fn a_limit_that_upstream_has_read_back_in_whole_pages_is_no_resize() {
     node.wait(5);
     assert_eq!(node.call_times(Resize, "main"), [10.0]);
 }
+
+#[test]
+fn fractions_of_a_byte_are_shown_as_they_were_asked_for() {
+    let mut node = TestNode::emulating(Release::V1_36);
+    let requesting = |cpu, memory| json!({"requests": {"cpu": cpu, "memory": memory}});
+    let spec = json!({"resources": requesting("4m", "10m"), "containers": [{"name": "main"}]});
+    node.create_pod("web", &spec.to_string());
+    node.wait(10);
+    assert_eq!(shown(&node)[0], requesting("4m", "10m")["requests"]);
+    let resized = requesting("5m", "25m");
+    resize(&node, resized.clone());
+    for _ in 0..2 {
+        node.wait(10);
+        assert_eq!(shown(&node), json!([resized["requests"], resized]));
+        node.restart_daemon();
+    }
+}
