@@ -2,6 +2,7 @@
 
 mod gate;
 mod release;
+pub mod skew;
 
 use std::collections::BTreeMap;
 

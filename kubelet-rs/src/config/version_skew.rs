@@ -4,27 +4,13 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use component::features::{Release, minor_version};
+use component::features::Release;
+use component::features::skew::allowed_release;
 
 use crate::atomic_file;
 
 const FILE_NAME: &str = "kubelet-rs-api-server-release";
 const FILE_MODE: u32 = 0o600;
-
-/// The minor version that the API server has or emulates.
-pub(crate) async fn api_server_minor(client: &kube::Client) -> kube::Result<Option<u32>> {
-    let info = client.apiserver_version().await?;
-    let emulated = info.emulation_minor.and_then(|minor| minor.parse().ok());
-    Ok(emulated.or_else(|| minor_version(&info.git_version)))
-}
-
-/// The newest release that is ahead of neither. For an API server that is older than all, it is the oldest.
-pub(crate) fn allowed_release(requested: Release, api_server_minor: u32) -> Release {
-    let mut newest_first = Release::ALL.into_iter().rev();
-    let allowed =
-        newest_first.find(|known| *known <= requested && known.minor() <= api_server_minor);
-    allowed.unwrap_or(Release::OLDEST)
-}
 
 /// Blocks. A damaged record counts as none, since the daemon asks the API server at each start anyway.
 pub(super) fn apply_record(root_dir: &Path, requested: Release) -> Release {
@@ -49,13 +35,6 @@ fn path(root_dir: &Path) -> PathBuf {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_release_is_the_older_of_the_two() {
-        let allowed =
-            [33, 34, 35, 36, 40].map(|minor| allowed_release(Release::V1_36, minor).minor());
-        assert_eq!(allowed, [34, 34, 35, 36, 36]);
-    }
 
     #[test]
     fn a_record_holds_until_the_api_server_has_caught_up() {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
+use component::features::skew;
 use component::systemd::{self, Watchdog};
 use component::{ClientHandle, Tasks, blocking};
 use jiff::Timestamp;
@@ -65,7 +66,7 @@ pub(crate) fn run(config: Config) -> Result<()> {
     tokio_runtime.shutdown_background();
     match outcome? {
         Exit::Stop => Ok(()),
-        Exit::StartAgain => match release::start_again()? {},
+        Exit::StartAgain => Err(skew::start_again(&[])).context("cannot start again"),
     }
 }
 

@@ -9,6 +9,8 @@ use super::error::Error;
 pub(super) const RELEASE_FLAG: &str = "emulated-version";
 /// The chart sets this and not the flag, which would stop an older image.
 pub(super) const RELEASE_VARIABLE: &str = "PROXY_RS_EMULATED_VERSION";
+/// The proxy sets this for itself when it has found the API server to be older.
+pub(crate) const RELEASE_LIMIT_VARIABLE: &str = "PROXY_RS_API_SERVER_RELEASE";
 
 /// The gates that have an effect on the proxy.
 const GATES: [Gate; 5] = [

@@ -1,5 +1,6 @@
 //! Works out from the flags and the configuration file what the proxy is asked to do.
 
+use std::env;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +12,7 @@ use component::logging::Format;
 use serde_json::Value;
 
 use super::error::{Error, invalid_field};
-use super::features::{self, RELEASE_FLAG, RELEASE_VARIABLE};
+use super::features::{self, RELEASE_FLAG, RELEASE_LIMIT_VARIABLE, RELEASE_VARIABLE};
 use super::file::KubeProxyConfiguration;
 use super::flags::TABLE;
 use super::node_ports::LOCALHOST;
@@ -45,7 +46,9 @@ impl Invocation {
         let mut flags = Layers::new(&TABLE);
         flags.read_flags(&matches)?;
         let ebpf = ebpf_options(&flags)?;
-        let release = features::release(&flags, std::env::var(RELEASE_VARIABLE).ok().as_deref())?;
+        let requested = features::release(&flags, env::var(RELEASE_VARIABLE).ok().as_deref())?;
+        let limit = env::var(RELEASE_LIMIT_VARIABLE).unwrap_or_default();
+        let release = requested.min(limit.parse().unwrap_or(requested));
         if is_true(&flags, "version") {
             return Ok(Self::without_config(Action::PrintVersion(release)));
         } else if is_true(&flags, "cleanup") {

@@ -2,6 +2,7 @@
 
 mod api_client;
 mod config_file;
+mod release;
 
 use std::convert::Infallible;
 use std::io::ErrorKind;
@@ -69,6 +70,7 @@ async fn serve(config: Config, tasks: &Tasks) -> Result<Infallible> {
     );
 
     let health = Arc::new(ProxyHealth::new(config.sync_period, tasks.stalled()));
+    let release_check = release::keep_behind_api_server(config.features.release, client.clone());
     let metrics_routes = health::metrics_routes(&config);
     let (config, kernel) = blocking({
         let tasks = tasks.clone();
@@ -88,6 +90,7 @@ async fn serve(config: Config, tasks: &Tasks) -> Result<Infallible> {
     tokio::select! {
         failure = serve_routes(healthz, health_routes) => failure,
         failure = serve_routes(metrics, metrics_routes) => failure,
+        error = release_check => Err(error).context("cannot start again"),
     }
 }
 

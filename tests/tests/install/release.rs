@@ -76,3 +76,19 @@ fn a_release_that_is_newer_than_this_build_is_refused() {
     );
     assert_eq!(installed_files(&node), "");
 }
+
+#[test]
+fn the_proxy_is_never_ahead_of_the_api_server() {
+    let node = Throwaway::ready("");
+    let drop_in = "[Service]\nEnvironment=PROXY_RS_EMULATED_VERSION=1.37\n";
+    node.write("/etc/systemd/system/kube-proxy.service.d/new.conf", drop_in);
+    node.sh("systemctl daemon-reload");
+    node.switch_proxy(Daemon::Ours, "");
+    let version = format!("git_version=\"v{}.", lab::env_value("MINOR_VERSION"));
+    eventually("the API server's release", || {
+        let metrics = node.try_sh("curl -fs 127.0.0.1:10249/metrics");
+        metrics.stdout.contains(&version)
+    });
+    node.sh("curl -fsk -m5 https://10.96.0.1/livez");
+    assert_eq!(node.sh("systemctl show -P NRestarts kube-proxy"), "0");
+}

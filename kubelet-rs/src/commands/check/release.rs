@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use component::features::Release;
+use component::features::skew;
 use component::report::{Finding, Outcome};
 
 use crate::commands::installed_release::InstalledRelease;
 use crate::commands::running_kubelet;
-use crate::config::{Config, version_skew};
+use crate::config::Config;
 
 const SUBJECT: &str = "release";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
@@ -29,7 +30,7 @@ pub(in crate::commands) fn check_installed(installed: &InstalledRelease) -> Find
 pub(super) async fn check_skew(config: &Config) -> Finding {
     let ask = async {
         let client = running_kubelet::client(config).await.ok()??;
-        version_skew::api_server_minor(&client).await.ok()?
+        skew::api_server_minor(&client).await.ok()?
     };
     let minor = tokio::time::timeout(REQUEST_TIMEOUT, ask).await;
     let (outcome, message) = judge_skew(config.requested_release, minor.ok().flatten());
@@ -43,7 +44,7 @@ fn judge_skew(requested: Release, api_server_minor: Option<u32>) -> (Outcome, St
             format!("it will run as Kubernetes {requested}"),
         );
     };
-    let allowed = version_skew::allowed_release(requested, minor);
+    let allowed = skew::allowed_release(requested, minor);
     let (outcome, consequence) = if minor < allowed.minor() {
         (
             Outcome::Blocks,
