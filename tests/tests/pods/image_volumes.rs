@@ -23,6 +23,8 @@ fn an_image_volume_is_pulled_like_a_containers_image_and_kept_while_it_is_mounte
     let [image, unused] = ["data", "unused"].map(|name| {
         let directory = tempfile::tempdir().expect("a directory");
         std::fs::write(directory.path().join("greeting"), name).expect("a file");
+        std::fs::create_dir(directory.path().join("part")).expect("a directory");
+        std::fs::write(directory.path().join("part/greeting"), "part").expect("a file");
         let image = format!("{PRIVATE_REGISTRY}/{}/{name}:1", test.namespace);
         lab::push_image(directory.path(), &json!({}), &image);
         image
@@ -73,10 +75,15 @@ fn an_image_volume_is_pulled_like_a_containers_image_and_kept_while_it_is_mounte
             .contains(&format!("Back-off pulling image {image:?}"))
     );
     stranger.until_event("BackOff", &image);
-    upstream_kubelet_fails("it lets containerd 2.1 mount the whole image", || {
-        let message = until_waiting(&part, "CreateContainerConfigError");
-        assert_that(message.contains("needs containerd 2.2"), &message);
-    });
+    let runtime = node.get()["status"]["nodeInfo"]["containerRuntimeVersion"].take();
+    if runtime.text().contains("2.1.") {
+        upstream_kubelet_fails("it lets containerd 2.1 mount the whole image", || {
+            let message = until_waiting(&part, "CreateContainerConfigError");
+            assert_that(message.contains("needs containerd 2.2"), &message);
+        });
+    } else {
+        assert_eq!(part.sh("cat /data/greeting"), "part");
+    }
 
     let images = || node.sh("ctr -n k8s.io images list -q");
     node.until_pods_cleaned_up(&[brief.history()[0].uid()]);
