@@ -10,6 +10,7 @@ use futures::future::{join_all, try_join_all};
 use k8s_openapi::api::core::v1::{Container, Pod, PodStatus};
 use tokio::sync::watch;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::drivers::{Drivers, Registry};
 use super::error::Error;
@@ -149,18 +150,28 @@ impl DraManager {
     }
 
     /// Do not cancel this: a driver could then get the call to unprepare a claim while it still prepares it.
-    pub(crate) async fn prepare(&self, pod: &Pod) -> Result<(), Error> {
+    /// Once `terminating` is cancelled, it leaves out the claims that other pods are busy with.
+    pub(crate) async fn prepare(
+        &self,
+        pod: &Pod,
+        terminating: &CancellationToken,
+    ) -> Result<(), Error> {
         let wanted = claims::of_pod(pod)?;
         if wanted.is_empty() {
             return Ok(());
         }
         let start = Instant::now();
-        let outcome = Box::pin(self.prepare_all(pod, wanted)).await;
+        let outcome = Box::pin(self.prepare_all(pod, wanted, terminating)).await;
         metrics::record_operation("PrepareResources", outcome.is_err(), start.elapsed());
         outcome
     }
 
-    async fn prepare_all(&self, pod: &Pod, wanted: Vec<claims::PodClaim<'_>>) -> Result<(), Error> {
+    async fn prepare_all(
+        &self,
+        pod: &Pod,
+        wanted: Vec<claims::PodClaim<'_>>,
+        terminating: &CancellationToken,
+    ) -> Result<(), Error> {
         let mut fetches = Vec::new();
         for wanted in wanted {
             fetches.push(claim::fetch(&self.connection, pod, wanted));
@@ -171,12 +182,18 @@ impl DraManager {
             self.clients(claim)?;
         }
         let uid = pod.pod_uid();
-        let outcomes = join_all(claims.iter().map(|claim| self.prepare_claim(claim, &uid))).await;
+        let prepare = async |claim: &ClaimInfo| match terminating
+            .run_until_cancelled(self.take_turn(&claim.key))
+            .await
+        {
+            Some(_turn) => self.prepare_claim(claim, &uid).await,
+            None => Ok(()),
+        };
+        let outcomes = join_all(claims.iter().map(&prepare)).await;
         outcomes.into_iter().collect()
     }
 
     async fn prepare_claim(&self, claim: &ClaimInfo, pod: &PodUid) -> Result<(), Error> {
-        let _turn = self.take_turn(&claim.key).await;
         let mut added = Ok(());
         self.update(|state| added = state.add_user(claim, pod.clone()));
         added?;

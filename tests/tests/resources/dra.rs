@@ -6,13 +6,15 @@ use blackbox::*;
 /// Upstream tries again to prepare a claim only at the pod's next sync.
 const CONFIG: &str =
     "{syncFrequency: 3s, featureGates: {DRAExtendedResource: true, ResourceHealthStatus: true}}";
-const V1: &str = "v1.DRAPlugin";
-const PREPARE: &str = "NodePrepareResources";
-const UNPREPARE: &str = "NodeUnprepareResources";
-const CHECKPOINT: &str = "/var/lib/kubelet/dra_manager_state";
+pub(crate) const V1: &str = "v1.DRAPlugin";
+pub(crate) const PREPARE: &str = "NodePrepareResources";
+pub(crate) const UNPREPARE: &str = "NodeUnprepareResources";
+/// Prints a container's CPUs, its NUMA nodes, its device and its claim.
+pub(crate) const SHOW_ALLOCATION: &str =
+    "echo $(awk '/(Cpus|Mems)_allowed_list/ {print $2}' /proc/1/status) $WIDGETS $DEVICE_a";
 
 /// Joins the node with containerd 2. On the way, it checks that a kubelet which starts removes the node's slices.
-fn set_up<'a>(test: &'a Test, node: &'a Throwaway) -> DraDriver<'a> {
+pub(crate) fn set_up<'a>(test: &'a Test, node: &'a Throwaway) -> DraDriver<'a> {
     set_up_with(test, node, CONFIG)
 }
 
@@ -26,28 +28,38 @@ fn set_up_with<'a>(test: &'a Test, node: &'a Throwaway, config: &str) -> DraDriv
     driver
 }
 
-fn republish_slice(driver: &DraDriver<'_>) {
+/// With all three managers, the DRA driver and the device plugin.
+pub(crate) fn set_up_managers<'a>(test: &'a Test, node: &'a Throwaway) -> DraDriver<'a> {
+    // The plugin prefers c, which is on no NUMA node. With one node, only this policy overrules it.
+    let config = crate::topology::settings().replace("single-numa-node", "restricted");
+    let driver = set_up_with(test, node, &config);
+    node.sh("cd /var/lib/kubelet/device-plugins; mkdir -p numa; echo 0 | tee numa/a >numa/b");
+    device_plugin::deploy(test, node);
+    driver.start("driver", V1);
+    driver
+}
+
+/// A pod with an exclusive CPU, a device, and a claim of its own name.
+pub(crate) fn pod_with_everything(driver: &DraDriver<'_>, name: &str) -> Pod {
+    driver.create_claim(name);
+    let spec = format!(
+        "resourceClaims: [{{name: gpu, resourceClaimName: {name}}}]
+containers: [{{resources: {{claims: [{{name: gpu}}], limits: {{cpu: 1, memory: 64Mi, {}: 1}}}}}}]",
+        device_plugin::RESOURCE_NAME
+    );
+    driver.pod(name, &spec)
+}
+
+pub(crate) fn republish_slice(driver: &DraDriver<'_>) {
     eventually("the slice to be removed", || !driver.has_slice());
     driver.publish_slice();
 }
 
 /// The devices that CDI has given a container, each as `DEVICE=CLAIM`.
-fn devices(pod: &Pod, container: &str) -> String {
+pub(crate) fn devices(pod: &Pod, container: &str) -> String {
     pod.until_ready();
     let script = "echo $(env | sed -n 's/^DEVICE_//p' | sort)";
     pod.try_sh(container, script).ok()
-}
-
-fn until_explained(driver: &DraDriver<'_>, pod: &Pod, text: &str) {
-    upstream_kubelet_fails("it has no such command", || {
-        let command = format!("kubelet explain {}/{}", driver.test.namespace, pod.name);
-        let has_command = driver.node.exists("/run/kubelet-rs/console.sock");
-        assert_that(has_command, "no operator's socket");
-        eventually(&format!("explain to say {text:?}"), || {
-            let answer = driver.node.try_sh(&command).stdout;
-            answer.lines().take(3).any(|line| line.contains(text))
-        });
-    });
 }
 
 #[test]
@@ -125,66 +137,6 @@ containers:
     assert_eq!(driver.prepared_claims(), [""; 0]);
 }
 
-#[test]
-fn a_driver_that_is_away_slow_or_failing_holds_up_only_its_own_pods() {
-    let node = Throwaway::boot();
-    let test = Test::new();
-    let driver = set_up(&test, &node);
-    let away = format!("DRA driver {DRIVER_NAME} is not registered");
-    let [impatient, pod] = ["impatient", "patient"].map(|name| driver.pod_with_claim(name, name));
-    for pod in [&impatient, &pod] {
-        pod.until_event("FailedPrepareDynamicResources", &away);
-    }
-    until_explained(&driver, &pod, &away);
-    impatient.delete();
-    impatient.until_gone();
-
-    driver.write(&format!("fail-{PREPARE}"), "");
-    driver.start("driver", "v1beta1.DRAPlugin");
-    let failure = format!("{PREPARE} failed for ResourceClaim patient: told to fail");
-    pod.until_event("FailedPrepareDynamicResources", &failure);
-    driver.write(&format!("hold-{PREPARE}"), "");
-    driver.remove(&format!("fail-{PREPARE}"));
-    let slow = driver.pod_with_claim("slow", "slow");
-    driver.until_called("slow", PREPARE);
-    until_explained(
-        &driver,
-        &slow,
-        &format!("{DRIVER_NAME} has been asked to prepare"),
-    );
-    test.pod("plain", node.spec("")).until_ready();
-    assert!(!slow.get().was_created("main"));
-    slow.delete();
-    driver.remove(&format!("hold-{PREPARE}"));
-    slow.until_gone();
-    assert_eq!(devices(&pod, "main"), "a=patient b=patient");
-    assert_eq!(driver.prepared_claims(), ["patient"]);
-
-    // The control plane frees the claim of a pod that has ended, so that phase must wait for the driver.
-    driver.write(&format!("fail-{UNPREPARE}"), "");
-    driver.create_claim("job");
-    let job = "{restartPolicy: Never, resourceClaims: [{name: gpu, resourceClaimName: job}], containers: [{sh: 'true'}]}";
-    let job = driver.pod("job", job);
-    pod.delete();
-    driver.until_called("job", UNPREPARE);
-    driver.until_called("patient", UNPREPARE);
-    until_explained(
-        &driver,
-        &job,
-        &format!("told to fail (DRA driver {DRIVER_NAME})"),
-    );
-    holds_for(seconds(2), "both pods to keep their claims", || {
-        let is_reserved =
-            |claim| test.get("ResourceClaim", claim)["status"]["reservedFor"].is_array();
-        let is_live = |pod: &Pod| ["Pending", "Running"].contains(&pod.get().phase());
-        is_live(&job) && is_live(&pod) && is_reserved("job") && is_reserved("patient")
-    });
-    driver.remove(&format!("fail-{UNPREPARE}"));
-    job.until_phase("Succeeded");
-    pod.until_gone();
-    assert_eq!(driver.prepared_claims(), [""; 0]);
-}
-
 fn devices_after_restart(pod: &Pod) -> String {
     let restarts = pod.get().restarts("main");
     pod.try_sh("main", "kill 1");
@@ -241,27 +193,14 @@ fn claims_survive_a_switch_of_kubelet_both_ways_and_none_leaks() {
 fn a_pod_with_a_claim_an_exclusive_cpu_and_an_aligned_device_survives_switches_and_frees_it_all() {
     let node = Throwaway::boot();
     let test = Test::new();
-    // The plugin prefers c, which is on no NUMA node. With one node, only this policy overrules it.
-    let config = crate::topology::settings().replace("single-numa-node", "restricted");
-    let driver = set_up_with(&test, &node, &config);
-    node.sh("cd /var/lib/kubelet/device-plugins; mkdir -p numa; echo 0 | tee numa/a >numa/b");
-    device_plugin::deploy(&test, &node);
-    driver.start("driver", V1);
-    let script =
-        "echo $(awk '/(Cpus|Mems)_allowed_list/ {print $2}' /proc/1/status) $WIDGETS $DEVICE_a";
+    let driver = set_up_managers(&test, &node);
     let mut uids = Vec::new();
     // Each pod gets what the one before it had, so that must have been freed.
     for next in [lab::kubelet().other(), lab::kubelet()] {
         let name = format!("for-{}", next.as_str());
-        driver.create_claim(&name);
-        let spec = format!(
-            "resourceClaims: [{{name: gpu, resourceClaimName: {name}}}]
-containers: [{{resources: {{claims: [{{name: gpu}}], limits: {{cpu: 1, memory: 64Mi, {}: 1}}}}}}]",
-            device_plugin::RESOURCE_NAME
-        );
-        let pod = driver.pod(&name, &spec);
+        let pod = pod_with_everything(&driver, &name);
         let expected = format!("1 0 b {name}");
-        assert_eq!(pod.sh(script), expected);
+        assert_eq!(pod.sh(SHOW_ALLOCATION), expected);
         uids.push(pod.get().uid().to_owned());
         if next == Daemon::Upstream {
             let holders = node.sh("kubelet topology");
@@ -275,10 +214,10 @@ containers: [{{resources: {{claims: [{{name: gpu}}], limits: {{cpu: 1, memory: 6
         republish_slice(&driver);
         device_plugin::until_registered(&node);
         assert_eq!(pod.get().restarts("main"), 0);
-        assert_eq!(pod.sh(script), expected);
+        assert_eq!(pod.sh(SHOW_ALLOCATION), expected);
         // A new container has only the checkpoints to go by.
         devices_after_restart(&pod);
-        assert_eq!(pod.sh(script), expected);
+        assert_eq!(pod.sh(SHOW_ALLOCATION), expected);
         pod.delete();
         pod.until_gone();
         assert_eq!(driver.prepared_claims(), [""; 0]);
@@ -290,56 +229,6 @@ containers: [{{resources: {{claims: [{{name: gpu}}], limits: {{cpu: 1, memory: 6
             !uids.iter().any(|uid| content.contains(uid))
         });
     });
-}
-
-#[test]
-fn a_kubelet_that_is_killed_during_a_call_leaks_nothing_and_a_damaged_checkpoint_stops_it() {
-    let node = Throwaway::boot();
-    let test = Test::new();
-    let driver = set_up(&test, &node);
-    driver.start("driver", V1);
-    let kill = || node.sh("systemctl kill --signal KILL kubelet; systemctl stop kubelet");
-
-    driver.write(&format!("hold-{PREPARE}"), "");
-    let [kept, gone] = ["kept", "gone"].map(|name| driver.pod_with_claim(name, name));
-    for claim in ["kept", "gone"] {
-        driver.until_called(claim, PREPARE);
-    }
-    kill();
-    gone.delete_with_grace(0);
-    driver.remove(&format!("hold-{PREPARE}"));
-    eventually("the driver to finish", || {
-        driver.prepared_claims() == ["gone", "kept"]
-    });
-    node.sh("systemctl start kubelet");
-    assert_eq!(devices(&kept, "main"), "a=kept b=kept");
-    within(
-        default_timeout() + seconds(60),
-        "the deleted pod's claim to go",
-        || driver.prepared_claims() == ["kept"],
-    );
-
-    driver.write(&format!("fail-{UNPREPARE}"), "");
-    kept.delete();
-    driver.until_called("kept", UNPREPARE);
-    kill();
-    driver.remove(&format!("fail-{UNPREPARE}"));
-    node.sh(&format!("cp {CHECKPOINT} /run/intact; sed -i s/kept/kepu/ {CHECKPOINT}; systemctl start --no-block kubelet"));
-    eventually("the kubelet to refuse to start", || {
-        node.journal("kubelet").contains("dra_manager_state")
-    });
-    node.install("kubelet-rs");
-    let report = node.run_json("kubelet-rs check").1.to_string();
-    assert!(
-        report.contains("drain the pods that have resource claims"),
-        "{report}"
-    );
-    assert_eq!(driver.prepared_claims(), ["kept"]);
-    node.sh(&format!(
-        "cp /run/intact {CHECKPOINT}; systemctl restart kubelet"
-    ));
-    kept.until_gone();
-    assert_eq!(driver.prepared_claims(), [""; 0]);
 }
 
 #[test]

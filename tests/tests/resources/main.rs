@@ -3,6 +3,7 @@
 mod cgroups;
 mod devices;
 mod dra;
+mod dra_faults;
 mod eviction;
 mod eviction_order;
 mod garbage_collection;

@@ -1,5 +1,7 @@
 //! Has DRA drivers prepare and unprepare a pod's resource claims, and reports their failures.
 
+use tokio_util::sync::CancellationToken;
+
 use super::Executor;
 use crate::retry;
 use crate::spec::PodExt;
@@ -7,14 +9,14 @@ use crate::spec::api_values::EventReason;
 
 impl Executor {
     /// Returns whether the pod may get its sandbox.
-    pub(super) async fn prepare_claims(&self) -> bool {
-        let prepared = self.context.dra.prepare(&self.pod).await;
+    pub(super) async fn prepare_claims(&self, terminating: &CancellationToken) -> bool {
+        let prepared = self.context.dra.prepare(&self.pod, terminating).await;
         if let Err(error) = &prepared {
             let message =
                 format!("Failed to prepare dynamic resources: prepare dynamic resources: {error}");
             self.pod_warning(EventReason::FailedPrepareDynamicResources, message);
         }
-        prepared.is_ok()
+        prepared.is_ok() && !terminating.is_cancelled()
     }
 
     /// Returns once the drivers have succeeded, however long that takes.

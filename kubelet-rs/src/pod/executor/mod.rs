@@ -53,7 +53,7 @@ impl Executor {
         let runtime = &self.context.runtime;
         match operation {
             RuntimeOperation::CreateSandbox => {
-                if !self.prepare_claims().await {
+                if !self.prepare_claims(terminating).await {
                     return OperationOutcome::Failed;
                 }
                 let created = Box::pin(self.create_sandbox(runtime_status, terminating)).await;
