@@ -18,7 +18,7 @@ mod refusal;
 mod request;
 mod state;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod topology;
 
 pub(crate) use self::allocator::Allocator;

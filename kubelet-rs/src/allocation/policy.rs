@@ -1,7 +1,6 @@
 //! The managers' settings, checked against the machine's topology.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 
 use component::features::{Gate, Release};
 
@@ -9,7 +8,7 @@ use super::cpu_choice;
 use super::memory::MemoryAccounts;
 use super::numa_set::NumaSet;
 use super::state::Allocations;
-use super::topology::{Cpus, MEMORY, ReadError, SYSFS_DIR, Topology};
+use super::topology::{Cpus, MEMORY, ReadError, Topology};
 use crate::config::{
     Config, CpuManagerOptions, CpuManagerPolicy, InvalidManagerValue, MemoryManagerPolicy,
     TopologyOptions, TopologyPolicy, TopologyScope,
@@ -79,7 +78,7 @@ impl Policy {
         let topology = if is_off {
             Topology::default()
         } else {
-            Topology::read(Path::new(SYSFS_DIR))?
+            Topology::read(&machine.system_devices_dir)?
         };
         Self::new(config, topology, machine.memory())
     }

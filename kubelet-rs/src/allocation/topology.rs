@@ -12,7 +12,6 @@ use super::numa_set::NumaSet;
 use crate::config::CpuSet;
 use crate::quantity;
 
-pub(super) const SYSFS_DIR: &str = "/sys/devices/system";
 pub(super) const MEMORY: &str = "memory";
 const BYTES_PER_KIB: u64 = 1024;
 /// Caches above this level are outside the cores.

@@ -14,7 +14,7 @@ pub(crate) mod systemd;
 
 use std::fs;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use k8s_openapi::api::core::v1::NodeSystemInfo;
 use nix::unistd::{SysconfVar, sysconf};
@@ -30,6 +30,7 @@ use crate::spec::resources::ResourceAmounts;
 use crate::spec::resources::to_resource_list;
 
 pub(crate) const CGROUP_MOUNT: &str = "/sys/fs/cgroup";
+const SYSTEM_DEVICES_DIR: &str = "/sys/devices/system";
 /// The kernel's default for `pid_max`.
 const DEFAULT_PID_MAX: i64 = 32_768;
 const DEFAULT_PAGE_SIZE: i64 = 4096;
@@ -55,6 +56,8 @@ pub(crate) struct Machine {
     pub(crate) is_in_user_namespace: bool,
     /// The CPUs' `thermal_throttle` directories. Containers have them masked, since the counters are a side channel.
     pub(crate) thermal_paths: Vec<String>,
+    /// Where sysfs describes the CPUs and the NUMA nodes.
+    pub(crate) system_devices_dir: PathBuf,
     /// The Node's `status.nodeInfo`, without the runtime's version.
     pub(super) system_info: NodeSystemInfo,
 }
@@ -81,7 +84,8 @@ impl Machine {
             has_apparmor: Path::new("/sys/kernel/security/apparmor").exists()
                 && read_trimmed("/sys/module/apparmor/parameters/enabled") == "Y",
             is_in_user_namespace,
-            thermal_paths: thermal_paths(Path::new("/sys/devices/system/cpu")),
+            thermal_paths: thermal_paths(&Path::new(SYSTEM_DEVICES_DIR).join("cpu")),
+            system_devices_dir: SYSTEM_DEVICES_DIR.into(),
             system_info: system_info::read(config.features, swap_capacity, is_in_user_namespace),
         })
     }

@@ -2,6 +2,7 @@
 //! statuses. Times are in seconds.
 
 use std::cell::Cell;
+use std::path::Path;
 use std::sync::{Arc, MutexGuard, Once};
 use std::time::Duration;
 
@@ -52,14 +53,20 @@ impl TestNode {
     }
 
     pub(super) fn emulating(release: Release) -> Self {
+        Self::with(Config::for_test(&[]), |config, _| {
+            config.features = Features::of(release)
+        })
+    }
+
+    /// As `new`, with these settings. `change` has the last word on them and on the machine.
+    pub(super) fn with(mut config: Config, change: impl FnOnce(&mut Config, &mut Machine)) -> Self {
         count_panics();
         fastrand::seed(1);
         let dir = TempDir::new().unwrap();
-        let mut config = Config::for_test(&["--hostname-override=node"]);
+        config.node_name = "node".to_owned();
         config.root_dir = dir.path().to_owned();
         config.pod_logs_dir = dir.path().join("logs");
         config.resolv_conf = None;
-        config.features = Features::of(release);
         let mut machine = Machine::read(&config).unwrap();
         let amounts = [("cpu", 2000), ("memory", 4 << 30), ("pods", 110)];
         machine.capacity = amounts
@@ -67,6 +74,7 @@ impl TestNode {
             .into();
         machine.allocatable = machine.capacity.clone();
         machine.thermal_paths = vec!["/sys/devices/system/cpu/cpu0/thermal_throttle".to_owned()];
+        change(&mut config, &mut machine);
         let world = SharedWorld::new(WallClock::new());
         world.lock().api.put(
             "nodes",
@@ -149,6 +157,10 @@ impl TestNode {
 
     pub(super) fn world(&self) -> MutexGuard<'_, World> {
         self.world.lock()
+    }
+
+    pub(super) fn root_dir(&self) -> &Path {
+        &self.config.root_dir
     }
 
     pub(super) fn pod_dir(&self, uid: &str) -> PodDirectory {

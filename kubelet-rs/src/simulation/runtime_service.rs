@@ -233,12 +233,19 @@ impl RuntimeService for SharedWorld {
         request: cri::ContainerStatusRequest,
     ) -> ResponseFuture<'_, cri::ContainerStatusResponse> {
         let runtime = &mut self.lock().runtime;
-        respond(runtime.container(&request.container_id).map(|container| {
-            cri::ContainerStatusResponse {
-                status: Some(container_status(container)),
-                ..Default::default()
-            }
-        }))
+        respond(
+            runtime
+                .container(&request.container_id)
+                .and_then(|container| {
+                    if container.is_unreadable {
+                        return Err(Status::unknown("the container is damaged"));
+                    }
+                    Ok(cri::ContainerStatusResponse {
+                        status: Some(container_status(container)),
+                        ..Default::default()
+                    })
+                }),
+        )
     }
 
     fn update_container_resources(
@@ -247,11 +254,15 @@ impl RuntimeService for SharedWorld {
     ) -> ResponseFuture<'_, cri::UpdateContainerResourcesResponse> {
         let name = self.name_of(&request.container_id);
         let effect = async move {
-            let limit = request.linux.unwrap().memory_limit_in_bytes;
-            self.lock()
-                .runtime
-                .container(&request.container_id)?
-                .memory_limit = limit;
+            let resources = request.linux.unwrap();
+            let mut world = self.lock();
+            let container = world.runtime.container(&request.container_id)?;
+            if resources.cpuset_cpus.is_empty() || resources.cpu_shares > 0 {
+                container.memory_limit = resources.memory_limit_in_bytes;
+            }
+            if !resources.cpuset_cpus.is_empty() {
+                container.cpuset = resources.cpuset_cpus;
+            }
             Ok(Default::default())
         };
         self.serve(Operation::Resize, name, effect).boxed()

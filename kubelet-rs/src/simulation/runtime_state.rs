@@ -81,6 +81,9 @@ pub(super) struct Container {
     /// The files that `test -e` finds in the container.
     pub(super) files: BTreeSet<String>,
     pub(super) memory_limit: i64,
+    pub(super) cpuset: String,
+    /// The runtime fails to give its status.
+    pub(super) is_unreadable: bool,
     /// A probe or hook has failed, so the kubelet has a reason to stop it.
     pub(super) failed_probe_or_hook: bool,
 
@@ -256,6 +259,7 @@ impl RuntimeState {
             pod_uid,
             name: config.metadata.clone().unwrap().name,
             memory_limit: resources.unwrap().memory_limit_in_bytes,
+            cpuset: resources.unwrap().cpuset_cpus.clone(),
             config,
             state: ContainerState::ContainerCreated,
             created_at: self.clock.now(),

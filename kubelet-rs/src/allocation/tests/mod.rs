@@ -1,7 +1,8 @@
-//! Made-up machines and pods, for the tests of the managers.
+//! Machines and pods, for the tests of the managers.
 
 mod choices;
 mod properties;
+pub(crate) mod recorded;
 mod restarts;
 
 use std::path::PathBuf;
@@ -52,7 +53,7 @@ fn machine([sockets, nodes, caches, cache_cores, threads]: Shape) -> Topology {
 }
 
 /// Both static policies, with one CPU and 1Gi on node 0 reserved, and then `flags`.
-fn config(flags: &str) -> Config {
+pub(crate) fn config(flags: &str) -> Config {
     let base = "--cpu-manager-policy=static --memory-manager-policy=Static --kube-reserved=cpu=1,memory=924Mi
         --eviction-hard=memory.available<100Mi";
     let memory = (!flags.contains("--reserved-memory")).then_some("--reserved-memory=0:memory=1Gi");
@@ -61,7 +62,11 @@ fn config(flags: &str) -> Config {
 }
 
 fn allocator(shape: Shape, flags: &str) -> Allocator {
-    let policy = Policy::new(&config(flags), machine(shape), 0).unwrap();
+    allocator_on(machine(shape), flags)
+}
+
+fn allocator_on(topology: Topology, flags: &str) -> Allocator {
+    let policy = Policy::new(&config(flags), topology, 0).unwrap();
     Allocator::new(policy, PathBuf::new())
 }
 

@@ -79,8 +79,12 @@ impl<'a> Generator<'a> {
             },
         ];
         (0..count)
-            .map(|_| Case {
-                features: self.features(Vec::new(), 14),
+            .map(|index| Case {
+                // The node has only one CPU to give.
+                features: match index {
+                    0 => vec![exclusive_cpu_and_claim()],
+                    _ => self.features(Vec::new(), 14),
+                },
                 steps: steps.clone(),
             })
             .collect()
@@ -243,4 +247,11 @@ fn resizable(policy: &str) -> Feature {
         "resizePolicy": [{"resourceName": "memory", "restartPolicy": policy}],
     });
     Feature::new(Value::Null, "main", container)
+}
+
+fn exclusive_cpu_and_claim() -> Feature {
+    let claim = json!({"name": "gpu", "resourceClaimName": "$RESOURCE_CLAIM"});
+    let resources = json!({"limits": {"cpu": 1, "memory": "64Mi"}, "claims": [{"name": "gpu"}]});
+    let pod = json!({"spec": {"resourceClaims": [claim]}});
+    Feature::new(pod, "main", json!({"resources": resources}))
 }

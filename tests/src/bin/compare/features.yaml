@@ -113,9 +113,6 @@
 - container: {resources: {limits: {cpu: 100m, memory: 64Mi}}}
   perBatch: 4
   weight: 3
-- container: {resources: {limits: {cpu: 1, memory: 64Mi}}}
-  perBatch: 1
-  weight: 2
 - container: {resizePolicy: [{resourceName: {$one: [cpu, memory]}, restartPolicy: RestartContainer}]}
 # No container has a higher limit: it would fail to start for ever, and the two sides would count its tries apart.
 - pod: {spec: {resources: {requests: {cpu: 15m, memory: 30Mi}, limits: {$one: [{cpu: "64"}, {memory: 2Gi}, {cpu: "64", memory: 2Gi}]}}}}
