@@ -21,7 +21,7 @@ crate::grpc::generated_module!(cri, "runtime.v1");
 pub(crate) use client::Runtime;
 pub(crate) use error::Error;
 pub(crate) use images::{
-    ImageAccess, ImageManager, ImageReference, Keyring, PullRecords, PullingPod,
+    ImageAccess, ImageManager, ImageReference, Keyring, PullRecords, PullingPod, Urgency,
 };
 pub(crate) use outage::OutageDetector;
 pub(crate) use pleg::{Pleg, PlegEvent, RuntimePod, RuntimePods, start_pleg};

@@ -11,9 +11,10 @@ use tokio::time::Instant;
 use tonic::Code;
 
 use super::Executor;
+use super::early_pull_state::EarlyPull;
 use crate::events::EventType;
 use crate::pod::state::StartFailure;
-use crate::runtime::{ImageAccess, ImageReference, Keyring, PullingPod, cri};
+use crate::runtime::{ImageAccess, ImageReference, Keyring, PullingPod, Urgency, cri};
 use crate::sources::inputs::{InputChanges, pull_secret_names};
 use crate::spec::api_values::{EventReason, WaitingReason};
 
@@ -63,8 +64,8 @@ pub(super) struct PullSandbox<'a> {
     pub(super) runtime_handler: &'a str,
 }
 
-struct PullSecrets {
-    keyrings: Vec<Keyring>,
+pub(super) struct PullSecrets {
+    pub(super) keyrings: Vec<Keyring>,
     /// Those that are missing or malformed. They are left out, since the pull may work without them.
     unusable: Vec<String>,
 }
@@ -92,6 +93,8 @@ impl Executor {
                 message,
             )
         })?;
+        let early_pull = self.early_pulls.claim(image);
+        // `Always` asks the registry now, since the tag may have moved while init containers ran.
         if policy == PullPolicy::Always {
             return self.pull(wanted, &reference, sandbox, retry_on).await;
         }
@@ -104,10 +107,19 @@ impl Executor {
             )
         })?;
         let is_absent = present.is_none();
+        // An early pull that has just ended counts as a pull, and not as an image that was there.
+        let is_being_pulled =
+            early_pull == Some(EarlyPull::InProgress) && policy != PullPolicy::Never;
         if let Some(present) = present
+            && !is_being_pulled
             && self.may_use(&reference, &present, retry_on).await
         {
-            self.record_presence(wanted);
+            if let Some(EarlyPull::Succeeded(pull_time)) = early_pull {
+                self.record_pulling(wanted, &self.pull_secrets(retry_on).await);
+                self.record_pulled(wanted, &present, pull_time, pull_time);
+            } else {
+                self.record_presence(wanted);
+            }
             return Ok(present);
         }
         if policy == PullPolicy::Never {
@@ -168,12 +180,7 @@ impl Executor {
     ) -> Result<cri::Image, StartFailure> {
         let image = wanted.image;
         let secrets = self.pull_secrets(retry_on).await;
-        let warns_only_on_failure = self.context.config.features.release >= Release::V1_37;
-        if !warns_only_on_failure {
-            self.warn_of_unusable(&secrets);
-        }
-        let message = format!("Pulling image {image:?}");
-        self.image_event(wanted, EventType::Normal, EventReason::Pulling, message);
+        self.record_pulling(wanted, &secrets);
         let began = Instant::now();
         let pull = self.context.images.pull(
             reference,
@@ -181,6 +188,7 @@ impl Executor {
             &secrets.keyrings,
             sandbox.config,
             sandbox.runtime_handler,
+            Urgency::Needed,
         );
         let outcome = tokio::select! {
             outcome = pull => outcome,
@@ -195,14 +203,37 @@ impl Executor {
             };
             let message = format!("Failed to pull image {image:?}: {cause}");
             self.image_event(wanted, EventType::Warning, EventReason::Failed, message);
-            if warns_only_on_failure {
+            if self.warns_only_on_failure() {
                 self.warn_of_unusable(&secrets);
             }
             StartFailure::of_pull(image, cause)
         })?;
         let waited = began.elapsed();
         // The pod may have joined a pull that was already in progress.
-        let pull_time = pull_time.min(waited);
+        self.record_pulled(wanted, &pulled, pull_time.min(waited), waited);
+        Ok(pulled)
+    }
+
+    fn warns_only_on_failure(&self) -> bool {
+        self.context.config.features.release >= Release::V1_37
+    }
+
+    fn record_pulling(&self, wanted: WantedImage<'_>, secrets: &PullSecrets) {
+        if !self.warns_only_on_failure() {
+            self.warn_of_unusable(secrets);
+        }
+        let message = format!("Pulling image {:?}", wanted.image);
+        self.image_event(wanted, EventType::Normal, EventReason::Pulling, message);
+    }
+
+    fn record_pulled(
+        &self,
+        wanted: WantedImage<'_>,
+        pulled: &cri::Image,
+        pull_time: Duration,
+        waited: Duration,
+    ) {
+        let image = wanted.image;
         let message = format!(
             "Successfully pulled image {image:?} in {} ({} including waiting). Image size: {} bytes.",
             whole_millis(pull_time),
@@ -210,7 +241,6 @@ impl Executor {
             pulled.size
         );
         self.image_event(wanted, EventType::Normal, EventReason::Pulled, message);
-        Ok(pulled)
     }
 
     /// The interval doubles after each event, since a pod's events are rate-limited.
@@ -231,7 +261,7 @@ impl Executor {
         }
     }
 
-    async fn pull_secrets(&self, retry_on: &mut InputChanges) -> PullSecrets {
+    pub(super) async fn pull_secrets(&self, retry_on: &mut InputChanges) -> PullSecrets {
         let mut keyrings = Vec::new();
         let mut unusable = Vec::new();
         for name in pull_secret_names(&self.pod) {
@@ -255,7 +285,7 @@ impl Executor {
         }
     }
 
-    fn pulling_pod(&self) -> PullingPod<'_> {
+    pub(super) fn pulling_pod(&self) -> PullingPod<'_> {
         PullingPod {
             pod: &self.pod,
             connection: &self.context.connection,

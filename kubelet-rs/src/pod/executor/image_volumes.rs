@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use component::metrics::counter;
-use k8s_openapi::api::core::v1::{Container, ImageVolumeSource, VolumeMount};
+use k8s_openapi::api::core::v1::{Container, ImageVolumeSource, Pod, VolumeMount};
 use prometheus::IntCounter;
 
 use super::Executor;
@@ -46,24 +46,13 @@ impl Executor {
     ) -> Result<BTreeMap<String, cri::ImageSpec>, StartFailure> {
         let mut images = BTreeMap::new();
         for mount in container.volume_mounts.iter().flatten() {
-            let mut volumes = self.pod.pod_spec().volumes.iter().flatten();
-            let volume = volumes.find(|volume| volume.name == mount.name);
-            let Some(ImageVolumeSource {
-                reference,
-                pull_policy,
-            }) = volume.and_then(|volume| volume.image.as_ref())
-            else {
+            let Some(wanted) = volume_image(&self.pod, mount) else {
                 continue;
             };
             check_runtime(mount, &self.context.node_state().runtime)?;
             if images.contains_key(&mount.name) {
                 continue;
             }
-            let wanted = WantedImage {
-                image: reference.as_deref().unwrap_or_default(),
-                policy: PullPolicy::named(pull_policy.as_deref()),
-                container: None,
-            };
             let spec = cri::ImageSpec {
                 image: self.ensure_image(wanted, sandbox, retry_on).await?.id,
                 user_specified_image: wanted.image.to_owned(),
@@ -73,6 +62,21 @@ impl Executor {
         }
         Ok(images)
     }
+}
+
+/// `None` unless the mount is of an image volume.
+pub(super) fn volume_image<'a>(pod: &'a Pod, mount: &VolumeMount) -> Option<WantedImage<'a>> {
+    let mut volumes = pod.pod_spec().volumes.iter().flatten();
+    let volume = volumes.find(|volume| volume.name == mount.name)?;
+    let ImageVolumeSource {
+        reference,
+        pull_policy,
+    } = volume.image.as_ref()?;
+    Some(WantedImage {
+        image: reference.as_deref().unwrap_or_default(),
+        policy: PullPolicy::named(pull_policy.as_deref()),
+        container: None,
+    })
 }
 
 /// Counts a container's image mounts, given the error of its creation, if any.

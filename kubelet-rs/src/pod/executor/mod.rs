@@ -2,6 +2,8 @@
 
 mod claims;
 mod cleanup;
+mod early_pull;
+mod early_pull_state;
 mod environment;
 mod error;
 mod files;
@@ -19,6 +21,8 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use tokio_util::sync::CancellationToken;
 
+pub(super) use self::early_pull::images_to_pull;
+pub(super) use self::early_pull_state::EarlyPulls;
 pub(super) use self::start::{EphemeralTarget, StartOutcome, StartRequest};
 use super::action::{OperationOutcome, RuntimeOperation};
 use super::context::PodContext;
@@ -37,6 +41,7 @@ use crate::spec::{PodDirectory, PodExt, PodLogDirectory};
 pub(super) struct Executor {
     pub(super) context: Arc<PodContext>,
     pub(super) inputs: Arc<PodInputs>,
+    pub(super) early_pulls: EarlyPulls,
     /// The pod with the status that it had when the action began.
     pub(super) pod: Arc<Pod>,
 }

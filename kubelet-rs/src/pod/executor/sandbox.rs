@@ -93,6 +93,15 @@ impl Executor {
         &self,
         attempt: u32,
     ) -> Result<(cri::PodSandboxConfig, Vec<dns::Warning>), SandboxConfigError> {
+        let id_mapping = self.user_id_mapping().await?;
+        self.sandbox_config_with(attempt, id_mapping).await
+    }
+
+    pub(super) async fn sandbox_config_with(
+        &self,
+        attempt: u32,
+        id_mapping: Option<cri::IdMapping>,
+    ) -> Result<(cri::PodSandboxConfig, Vec<dns::Warning>), SandboxConfigError> {
         let context = &self.context;
         let host_resolv_conf =
             match &context.config.resolv_conf {
@@ -109,7 +118,7 @@ impl Executor {
             cgroup_parent: &context.cgroups.pod_path(&self.pod),
             host_resolv_conf: &String::from_utf8_lossy(&host_resolv_conf),
             lifts_cpu_quota: self.lifts_cpu_quota(),
-            id_mapping: self.user_id_mapping().await?,
+            id_mapping,
         };
         Ok(translate::sandbox_config(
             &self.pod,

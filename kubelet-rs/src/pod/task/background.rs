@@ -4,20 +4,22 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use futures::future::select_all;
+use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::ids::ContainerId;
 use crate::metrics::POD_WORKER_DURATION;
 use crate::pod::action::{Action, OperationOutcome, RuntimeOperation, StopOptions};
-use crate::pod::executor::{EphemeralTarget, Executor, StartOutcome, StartRequest};
+use crate::pod::executor::{EphemeralTarget, Executor, StartOutcome, StartRequest, images_to_pull};
 use crate::pod::state::{ContainerRecord, PodState};
 use crate::probes::{ProbeUpdate, Prober};
-use crate::runtime::ContainerInstance;
+use crate::runtime::{ContainerInstance, Urgency};
 use crate::spec::{PodExt, target_container_name};
 use crate::volumes::PodVolumes;
 
@@ -42,6 +44,7 @@ pub(super) enum WorkEvent {
     },
     ProberEnded,
     ClaimsUnprepared,
+    EarlyPullEnded,
 }
 
 /// A prober is replaced when any of these fields changes.
@@ -68,6 +71,8 @@ pub(super) struct BackgroundWork {
     retry_triggers: HashMap<String, AbortHandle>,
     /// Updates the stops in progress, by container ID.
     stops: HashMap<ContainerId, watch::Sender<StopOptions>>,
+    /// By image. One that has ended stays, so that it is not begun again.
+    early_pulls: HashMap<String, AbortHandle>,
     probers: HashMap<ProberKey, AbortHandle>,
     /// The events are boxed, since the channel allocates room for 32 of them at a time.
     probe_sender: mpsc::UnboundedSender<Box<WorkEvent>>,
@@ -87,6 +92,7 @@ impl BackgroundWork {
             starts: HashMap::new(),
             retry_triggers: HashMap::new(),
             stops: HashMap::new(),
+            early_pulls: HashMap::new(),
             probers: HashMap::new(),
             probe_sender,
             probe_events,
@@ -212,7 +218,7 @@ impl BackgroundWork {
         });
     }
 
-    /// Starts and stops volume mounts and probers to match the state.
+    /// Starts and stops volume mounts, early pulls and probers to match the state.
     pub(super) fn reconcile(&mut self, state: &PodState, executor: &Executor) {
         if !state.is_active() {
             self.terminating.cancel();
@@ -221,7 +227,29 @@ impl BackgroundWork {
             self.unmount_early(executor.clone());
         }
         self.reconcile_volumes(state, executor);
+        self.reconcile_early_pulls(state, executor);
         self.reconcile_probers(state, executor);
+    }
+
+    fn reconcile_early_pulls(&mut self, state: &PodState, executor: &Executor) {
+        let mut unwanted = std::mem::take(&mut self.early_pulls);
+        let since = Instant::now();
+        let containers = state.containers().iter();
+        let unstarted = containers.filter(|one| state.is_active() && one.latest.is_none());
+        let images = unstarted.flat_map(|container| images_to_pull(state.pod(), &container.spec));
+        for (position, image) in images.unique().enumerate() {
+            let pull = unwanted.remove(image).unwrap_or_else(|| {
+                let executor = executor.clone();
+                let image = image.to_owned();
+                self.spawn(async move {
+                    let urgency = Urgency::Early { since, position };
+                    executor.pull_early(&image, urgency).await;
+                    WorkEvent::EarlyPullEnded
+                })
+            });
+            self.early_pulls.insert(image.to_owned(), pull);
+        }
+        unwanted.values().for_each(AbortHandle::abort);
     }
 
     fn reconcile_volumes(&mut self, state: &PodState, executor: &Executor) {
@@ -366,7 +394,7 @@ impl BackgroundWork {
                     grace_period_seconds,
                 } => state.probe_failed(&container_id, kind, grace_period_seconds),
             },
-            WorkEvent::ProberEnded | WorkEvent::ClaimsUnprepared => {}
+            WorkEvent::ProberEnded | WorkEvent::ClaimsUnprepared | WorkEvent::EarlyPullEnded => {}
         }
     }
 

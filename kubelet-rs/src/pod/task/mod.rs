@@ -20,7 +20,7 @@ use self::observe::{OBSERVE_BACKOFF, first_observation};
 use self::publish::StatusPublisher;
 pub(super) use self::update::{PodUpdate, SourceState, SupervisorChannels};
 use super::context::PodContext;
-use super::executor::Executor;
+use super::executor::{EarlyPulls, Executor};
 use super::orphan;
 use super::plan::plan;
 use super::state::{CrashBackoffLimits, PodState, TerminationCause};
@@ -49,6 +49,7 @@ struct PodTask {
     inputs: Arc<PodInputs>,
     /// How many of the pod's containers `inputs` keeps objects for.
     containers_with_inputs: usize,
+    early_pulls: EarlyPulls,
     /// A static pod that was already running can adopt its published status only once its mirror pod is listed.
     awaits_mirror_pod: bool,
 }
@@ -68,6 +69,7 @@ impl PodTask {
             publisher: StatusPublisher::new(context.clone(), &pod),
             inputs: Arc::new(empty_inputs(&context, &pod)),
             containers_with_inputs: 0,
+            early_pulls: EarlyPulls::default(),
             state: PodState::new(pod, runtime_status, crash_backoff, context.clock.now()),
             background: BackgroundWork::new(),
             context,
@@ -284,6 +286,7 @@ impl PodTask {
             pod: self.publisher.publish(&mut self.state, now),
             context: self.context.clone(),
             inputs: self.inputs.clone(),
+            early_pulls: self.early_pulls.clone(),
         }
     }
 }

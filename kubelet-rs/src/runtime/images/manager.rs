@@ -13,6 +13,7 @@ use super::credential_provider::{self, CredentialProvider};
 use super::keyring::{self, Credential, Keyring};
 use super::pull_records::{CredentialSource, ImagePullCredentials, PullRecords, StoreError};
 use super::puller::{PullResult, Puller};
+use super::queue::{Ticket, Urgency};
 use super::reference::ImageReference;
 use super::service_account::PullingPod;
 use super::verification::{ImageAccess, VerificationPolicy};
@@ -47,7 +48,7 @@ pub(crate) struct ImageManager {
     credential_providers: Vec<CredentialProvider>,
     verification: VerificationPolicy,
     /// Weak, so that a pull is cancelled when no pod waits for it any more.
-    pulls_in_flight: Mutex<HashMap<PullKey, WeakShared<Pull>>>,
+    pulls_in_flight: Mutex<HashMap<PullKey, (WeakShared<Pull>, Ticket)>>,
 }
 
 impl ImageManager {
@@ -149,6 +150,7 @@ impl ImageManager {
         pull_secrets: &[Keyring],
         sandbox: &cri::PodSandboxConfig,
         runtime_handler: &str,
+        urgency: Urgency,
     ) -> Result<(cri::Image, Duration), Error> {
         let credentials = self.credentials(reference, pod, pull_secrets).await;
         let (credentials, sources): (Vec<_>, Vec<_>) = credentials.into_iter().unzip();
@@ -157,7 +159,9 @@ impl ImageManager {
             runtime_handler: runtime_handler.to_owned(),
             credentials,
         };
-        let result = self.join_or_start_pull(key, reference, sandbox).await?;
+        let result = self
+            .join_or_start_pull(key, reference, sandbox, urgency)
+            .await?;
         let image = self.puller.runtime.image(&result.image_ref).await?;
         let image = image.ok_or_else(|| {
             tonic::Status::not_found("the image was removed right after its pull")
@@ -203,21 +207,28 @@ impl ImageManager {
         key: PullKey,
         reference: &ImageReference,
         sandbox: &cri::PodSandboxConfig,
+        urgency: Urgency,
     ) -> Shared<Pull> {
         let mut pulls = self
             .pulls_in_flight
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
         // Forget the pulls that were cancelled or have finished.
-        pulls.retain(|_, pull| pull.upgrade().is_some_and(|pull| pull.peek().is_none()));
-        if let Some(pull) = pulls.get(&key).and_then(WeakShared::upgrade) {
+        pulls.retain(|_, (pull, _)| pull.upgrade().is_some_and(|pull| pull.peek().is_none()));
+        if let Some((pull, ticket)) = pulls.get(&key)
+            && let Some(pull) = pull.upgrade()
+        {
+            self.puller.queue.raise(*ticket, urgency);
             return pull;
         }
-        let puller = self.puller.clone();
-        let pull = puller.pull(reference.clone(), key.credentials.clone(), sandbox.clone());
+        let place = self.puller.queue.enter(urgency);
+        let ticket = place.ticket;
+        let credentials = key.credentials.clone();
+        let pull =
+            (self.puller.clone()).pull(place, reference.clone(), credentials, sandbox.clone());
         let pull = pull.boxed().shared();
         if let Some(weak) = pull.downgrade() {
-            pulls.insert(key, weak);
+            pulls.insert(key, (weak, ticket));
         }
         pull
     }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::keyring::Credential;
 use super::pull_records::{PullIntent, PullRecords};
+use super::queue::{Place, PullQueue};
 use super::reference::ImageReference;
 use crate::config::Config;
 use crate::rate_limiter::RateLimiter;
@@ -29,8 +29,7 @@ pub(super) struct PullResult {
 pub(super) struct Puller {
     pub(super) runtime: Runtime,
     pub(super) records: Option<PullRecords>,
-    /// One permit for each pull that may run in parallel.
-    permits: Semaphore,
+    pub(super) queue: PullQueue,
     rate_limiter: RateLimiter,
 }
 
@@ -41,29 +40,39 @@ impl Puller {
         } else {
             config
                 .max_parallel_image_pulls
-                .map_or(Semaphore::MAX_PERMITS, |pulls| pulls as usize)
+                .map_or(usize::MAX, |pulls| pulls as usize)
         };
         Self {
             runtime,
             records,
-            permits: Semaphore::new(max_parallel_pulls),
+            queue: PullQueue::new(max_parallel_pulls),
             rate_limiter: RateLimiter::new(config.registry_pull_qps, config.registry_burst),
         }
     }
 
     pub(super) async fn pull(
         self: Arc<Self>,
+        place: Place,
         reference: ImageReference,
         credentials: Vec<Credential>,
         sandbox: cri::PodSandboxConfig,
     ) -> Result<PullResult, Error> {
-        let _permit = self.permits.acquire().await;
+        let attempt = || self.pull_now(&reference, credentials.clone(), &sandbox);
+        place.run(attempt).await
+    }
+
+    async fn pull_now(
+        &self,
+        reference: &ImageReference,
+        credentials: Vec<Credential>,
+        sandbox: &cri::PodSandboxConfig,
+    ) -> Result<PullResult, Error> {
         self.rate_limiter.acquire().await;
-        let attempts = self.try_each(&reference, credentials, &sandbox);
+        let attempts = self.try_each(reference, credentials, sandbox);
         let Some(records) = &self.records else {
             return attempts.await;
         };
-        let intent = records.begin_pull(&reference).await?;
+        let intent = records.begin_pull(reference).await?;
         match attempts.await {
             Ok(result) => Ok(PullResult {
                 intent: Some(Arc::new(intent)),

@@ -2,6 +2,7 @@
 //! time them.
 
 mod api_faults;
+mod early_pulls;
 mod exclusive_cpus;
 mod faults;
 mod health;

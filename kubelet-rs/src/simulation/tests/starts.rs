@@ -61,7 +61,7 @@ fn a_failed_pull_backs_off_up_to_five_minutes() {
     node.wait(1000);
     assert_eq!(
         node.call_times(Pull, "absent:1"),
-        [0.0, 10.0, 30.0, 70.0, 150.0, 310.0, 610.0, 910.0]
+        [0.0, 0.0, 10.0, 30.0, 70.0, 150.0, 310.0, 610.0, 910.0]
     );
     let shown = |reason| node.first_shown("web", |pod| waiting_reason(pod) == Some(reason));
     assert_eq!(

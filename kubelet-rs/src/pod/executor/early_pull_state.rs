@@ -1,0 +1,40 @@
+//! What has become of a pod's early pulls. They record no events, so a container's start does that.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+/// By image.
+#[derive(Clone, Default)]
+pub(in crate::pod) struct EarlyPulls(Arc<Mutex<HashMap<String, EarlyPull>>>);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum EarlyPull {
+    InProgress,
+    Succeeded(Duration),
+    Failed,
+    /// A start has asked for the image, and answers for it from then on.
+    Claimed,
+}
+
+impl EarlyPulls {
+    /// Returns what was known before.
+    pub(super) fn claim(&self, image: &str) -> Option<EarlyPull> {
+        self.lock().insert(image.to_owned(), EarlyPull::Claimed)
+    }
+
+    /// Returns false, and records nothing, once the image is claimed.
+    pub(super) fn record(&self, image: &str, progress: EarlyPull) -> bool {
+        let mut pulls = self.lock();
+        let known = pulls.entry(image.to_owned()).or_insert(progress);
+        let is_open = *known != EarlyPull::Claimed;
+        if is_open {
+            *known = progress;
+        }
+        is_open
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<String, EarlyPull>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
