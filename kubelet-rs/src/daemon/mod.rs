@@ -29,6 +29,7 @@ use crate::resources::cgroups::{Cgroupfs, ProcessPlacement};
 use crate::resources::checkpoints;
 use crate::resources::eviction::EvictionManager;
 use crate::resources::garbage_collection::GarbageCollector;
+use crate::resources::oom_watcher::watch_oom_kills;
 use crate::runtime::{self, ImageManager, Runtime};
 use crate::spec::CONTAINER_LOG_SYMLINK_DIR;
 use crate::stats::StatsProvider;
@@ -161,6 +162,12 @@ async fn start_components(
         .context("cannot serve the Pods API")?;
     // The installer takes this socket as the sign that the start has succeeded, so nothing that can fail follows.
     spawn_explain_socket(&context).await;
+    let oom_kills = watch_oom_kills(
+        stats.clone(),
+        context.pod_store.clone(),
+        context.recorder.clone(),
+    );
+    tasks.spawn("oom-kills", oom_kills);
     let garbage_collector = spawn_garbage_collection(&context, stats.clone());
     spawn_shutdown_manager(&context, kill_requests.clone(), node_conditions.clone());
     spawn_eviction_manager(

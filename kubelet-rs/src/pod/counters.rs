@@ -3,11 +3,11 @@
 use std::sync::LazyLock;
 
 use component::metrics::{counter, counter_by};
-use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, PodStatus};
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
 use prometheus::{IntCounter, IntCounterVec};
 
+use crate::spec::PodExt;
 use crate::spec::api_values::WaitingReason;
-use crate::spec::{PodExt, container_statuses};
 
 struct Counters {
     sandboxes: IntCounter,
@@ -58,28 +58,11 @@ pub(super) fn count_failed_start(pod: &Pod, container: &str, reason: WaitingReas
     COUNTERS.start_errors.with_label_values(&labels).inc();
 }
 
-/// Counts each run once. One that is restarted at once may only ever be seen as the last state.
-pub(super) fn count_terminations(pod: &Pod, old: &PodStatus, new: &PodStatus) {
-    let known: Vec<_> = (container_statuses(old).flat_map(ended_runs))
-        .map(|run| &run.container_id)
-        .collect();
-    for container in container_statuses(new) {
-        for run in ended_runs(container) {
-            // A status that the kubelet has made up for a container that never ran has no ID.
-            if run.container_id.is_none() || known.contains(&&run.container_id) {
-                continue;
-            }
-            let exit_code = run.exit_code.to_string();
-            let reason = run.reason.as_deref().unwrap_or_default();
-            let labels = [container_type(pod, &container.name), &exit_code, reason];
-            COUNTERS.terminations.with_label_values(&labels).inc();
-        }
-    }
-}
-
-fn ended_runs(container: &ContainerStatus) -> impl Iterator<Item = &ContainerStateTerminated> {
-    let states = container.state.iter().chain(&container.last_state);
-    states.filter_map(|state| state.terminated.as_ref())
+pub(super) fn count_termination(pod: &Pod, container: &str, run: &ContainerStateTerminated) {
+    let exit_code = run.exit_code.to_string();
+    let reason = run.reason.as_deref().unwrap_or_default();
+    let labels = [container_type(pod, container), &exit_code, reason];
+    COUNTERS.terminations.with_label_values(&labels).inc();
 }
 
 fn container_type(pod: &Pod, name: &str) -> &'static str {

@@ -4,4 +4,5 @@ pub(crate) mod cgroups;
 pub(crate) mod checkpoints;
 pub(crate) mod eviction;
 pub(crate) mod garbage_collection;
+pub(crate) mod oom_watcher;
 pub(crate) mod user_namespaces;

@@ -225,6 +225,7 @@ string_enum! {
         NodeNotSchedulable,
         NodeReady,
         NodeSchedulable,
+        OOMKilled,
         Preempting,
         VolumeAttachmentLimitExceeded,
         ProbeWarning,

@@ -49,6 +49,7 @@ impl CgroupReader {
             files.usage_v1()
         };
         if metrics == MetricSet::All {
+            stats.memory.oom_kills = self.oom_kills(path);
             stats.threads = files.number("pids", "pids.current").unwrap_or(0);
             if self.is_v2 {
                 files.add_details_v2(&mut stats)
@@ -95,6 +96,18 @@ impl CgroupReader {
             pids.extend(procs.lines().flat_map(str::parse::<u32>));
         }
         pids
+    }
+
+    /// How many processes the kernel has killed in a cgroup for want of memory.
+    pub(super) fn oom_kills(&self, path: &str) -> u64 {
+        let files = CgroupFiles { reader: self, path };
+        let count = |file| files.text("memory", file).get("oom_kill");
+        if self.is_v2 {
+            count("memory.events")
+        } else {
+            // Cgroup v1 counts a kill only where the process was, and crun keeps those in a child.
+            count("memory.oom_control") + count("container/memory.oom_control")
+        }
     }
 
     /// The cgroup of this process.
@@ -161,7 +174,6 @@ impl CgroupFiles<'_> {
         stats.cpu.quota_microseconds = quota_and_period.next().flatten();
         stats.cpu.period_microseconds = quota_and_period.next().flatten().unwrap_or(0);
         stats.memory.peak = self.number("", "memory.peak").unwrap_or(0);
-        stats.memory.oom_kills = self.text("", "memory.events").get("oom_kill");
         let parse_device = |line: &str| {
             let (device, _) = line.split_once(' ')?;
             let io = DiskIo {
@@ -231,7 +243,6 @@ impl CgroupFiles<'_> {
         memory.peak = self
             .number("memory", "memory.max_usage_in_bytes")
             .unwrap_or(0);
-        memory.oom_kills = self.text("memory", "memory.oom_control").get("oom_kill");
         *disk_io = self.disk_io_v1();
     }
 

@@ -1,11 +1,14 @@
 //! The node-level values that eviction signals are based on. They are cheap to read, so that eviction can poll them.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use super::cgroup_reader::MetricSet;
+use super::kernel_file::KernelFile;
 use super::sample::SystemContainer;
 use super::summary::FsStats;
 use super::{Shared, StatsProvider, rlimit};
+use crate::ids::ContainerId;
 use crate::runtime::cri;
 use crate::volumes::are_on_same_file_system;
 
@@ -83,6 +86,28 @@ impl StatsProvider {
             pids.maxpid.saturating_sub(pids.curproc),
             pids.maxpid,
         ))
+    }
+
+    /// How many processes the kernel has killed for want of memory. Reads `/proc` inline.
+    pub(crate) fn oom_kills_on_machine(&self) -> u64 {
+        KernelFile::read("/proc/vmstat").get("oom_kill")
+    }
+
+    /// The same for each running container that has a cgroup.
+    pub(crate) async fn oom_kills_by_container(&self) -> HashMap<ContainerId, u64> {
+        self.with_shared(|shared| {
+            let pods = shared.sample(MetricSet::Usage).pods.into_iter();
+            let containers = pods.flat_map(|pod| pod.containers);
+            containers
+                .map(|one| {
+                    (
+                        one.instance.id.clone(),
+                        shared.cgroups.oom_kills(&one.cgroup.path),
+                    )
+                })
+                .collect()
+        })
+        .await
     }
 
     pub(crate) async fn filesystems(&self) -> Filesystems {

@@ -9,7 +9,7 @@ use blackbox::*;
 /// The kubelet's tasks on a node with a claim, a CSI driver, a device plugin, and the settings of the test below.
 const KUBELET_TASKS: &str = "checkpoints client-authorities client-certificate console csi-node device-registration
     disk-eviction dra-slices events file-watch healthz-server https-server image-gc image-list iptables-chains lease log-rotation
-    memory-eviction mirror-pods node-addresses node-status node-watch object-watch pid-eviction plugin-watch pod-resources pod-status
+    memory-eviction mirror-pods node-addresses node-status node-watch object-watch oom-kills pid-eviction plugin-watch pod-resources pod-status
     pod-watch qos-cgroups read-only-server runtime-events runtime-listing runtime-status service-watch serving-addresses
     serving-certificate shutdown static-pods storage-limits syncloop volume
     device-plugin persistent-volume plugin-registration";

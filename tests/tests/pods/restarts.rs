@@ -143,3 +143,25 @@ fn a_pod_that_never_restarts_fails_with_its_sandbox() {
     call_runtime(&node, "StopPodSandbox", &sandbox_id(&node, &running));
     assert_eq!(pod.until_phase("Failed").restarts("main"), 0);
 }
+
+#[test]
+fn a_kill_for_want_of_memory_has_an_event_even_if_the_container_goes_on() {
+    let test = Test::new();
+    let node = Throwaway::ready("singleProcessOOMKill: true");
+    let pod = |name, script: &str| {
+        let container = json!({"sh": script, "resources": {"limits": {"memory": "24Mi"}}});
+        let spec = json!({"restartPolicy": "Never", "containers": [container]});
+        test.pod(name, node.spec(spec))
+    };
+    let fill = "dd if=/dev/zero of=/dev/null bs=100M";
+    // containerd misses a kill in a container's first moment.
+    let whole = pod("whole", &format!("sleep 1; exec {fill}"));
+    let child = pod("child", &format!("{fill}; {IDLE_SCRIPT}"));
+    let cause = "main was killed for want of memory. Its memory limit is 24Mi";
+    whole.until_phase("Failed");
+    upstream_kubelet_fails("it has no such event", || {
+        whole.until_event("OOMKilled", &format!("Container {cause}"));
+        child.until_event("OOMKilled", &format!("A process of container {cause}"));
+    });
+    assert!(child.get().is_running("main"));
+}

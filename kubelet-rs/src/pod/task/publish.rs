@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use component::features::Gate;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodStatus};
+use k8s_openapi::api::core::v1::{
+    ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodStatus,
+};
 use tokio::time::Instant;
 
 use super::update::SourceState;
@@ -18,7 +20,10 @@ use crate::pod::status::status;
 use crate::pod::status_reporter::{StatusReporter, StatusUpdate};
 use crate::pod_store::PodSnapshot;
 use crate::probes;
-use crate::spec::api_values::{ConditionStatus, EventReason, PodPhase, WaitingReason};
+use crate::resources::oom_watcher::record_oom_kill;
+use crate::spec::api_values::{
+    ConditionStatus, EventReason, PodPhase, TerminatedReason, WaitingReason,
+};
 use crate::spec::{PodExt, UNKNOWN_FIELDS_ANNOTATION, container_statuses};
 
 /// Publishes a pod's status, snapshot and events.
@@ -211,7 +216,7 @@ impl StatusPublisher {
         }
         let desired = self.api_object.as_ref().unwrap_or(pod);
         self.context.resize_events().decided(pod, desired, old, new);
-        counters::count_terminations(pod, old, new);
+        self.record_ended_runs(pod, old, new);
         for condition in true_conditions(new) {
             if !true_conditions(old).any(|known| known.type_ == condition.type_) {
                 let message = "The condition became true";
@@ -234,6 +239,25 @@ impl StatusPublisher {
             && PodPhase::of(new) == Some(PodPhase::Running)
         {
             metrics::POD_START_DURATION.observe(self.first_seen.elapsed().as_secs_f64());
+        }
+    }
+
+    /// Records each run once. One that is restarted at once may only ever be seen as the last state.
+    fn record_ended_runs(&self, pod: &Pod, old: &PodStatus, new: &PodStatus) {
+        let known: Vec<_> = (container_statuses(old).flat_map(ended_runs))
+            .map(|run| &run.container_id)
+            .collect();
+        for container in container_statuses(new) {
+            for run in ended_runs(container) {
+                // A status that the kubelet has made up for a container that never ran has no ID.
+                if run.container_id.is_none() || known.contains(&&run.container_id) {
+                    continue;
+                }
+                counters::count_termination(pod, &container.name, run);
+                if run.reason.as_deref() == Some(TerminatedReason::OOMKilled.as_str()) {
+                    record_oom_kill(&self.context.recorder, pod, &container.name, "Container");
+                }
+            }
         }
     }
 
@@ -297,4 +321,9 @@ fn with_status(pod: &Arc<Pod>, status: PodStatus) -> Arc<Pod> {
 fn true_conditions(status: &PodStatus) -> impl Iterator<Item = &PodCondition> {
     let conditions = status.conditions.iter().flatten();
     conditions.filter(|condition| ConditionStatus::is_true(&condition.status))
+}
+
+fn ended_runs(container: &ContainerStatus) -> impl Iterator<Item = &ContainerStateTerminated> {
+    let states = container.state.iter().chain(&container.last_state);
+    states.filter_map(|state| state.terminated.as_ref())
 }

@@ -1,0 +1,62 @@
+//! Records an event when the kernel kills for want of memory in a container, which may well go on running.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::events::{EventRecorder, EventType};
+use crate::pod_store::PodStore;
+use crate::quantity;
+use crate::runtime::ContainerInstance;
+use crate::spec::api_values::EventReason;
+use crate::spec::{PodExt, resources};
+use crate::stats::StatsProvider;
+
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Reads one counter of the machine at rest, and the containers' own only when that has moved.
+pub(crate) async fn watch_oom_kills(stats: StatsProvider, pods: PodStore, recorder: EventRecorder) {
+    let began = Timestamp::now();
+    let mut on_machine = stats.oom_kills_on_machine();
+    let mut known = HashMap::new();
+    loop {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        let before = std::mem::replace(&mut on_machine, stats.oom_kills_on_machine());
+        let running = pods.running_containers();
+        // What such a container has counted so far may have been reported by the previous kubelet.
+        let is_adopted = |instance: &ContainerInstance| {
+            instance.started_at < began && !known.contains_key(&instance.id)
+        };
+        if before == on_machine && !running.iter().any(|(_, instance)| is_adopted(instance)) {
+            continue;
+        }
+        let counts = stats.oom_kills_by_container().await;
+        let mut current = HashMap::new();
+        for (pod, instance) in running {
+            let count = counts.get(&instance.id).copied().unwrap_or(0);
+            if !is_adopted(&instance) && count > known.get(&instance.id).copied().unwrap_or(0) {
+                record_oom_kill(&recorder, &pod, &instance.name, "A process of container");
+            }
+            current.insert(instance.id.clone(), count);
+        }
+        known = current;
+    }
+}
+
+/// The container's name follows `victim` in the message.
+pub(crate) fn record_oom_kill(recorder: &EventRecorder, pod: &Pod, container: &str, victim: &str) {
+    let mut containers = pod.init_and_regular_containers();
+    let own = containers.find(|spec| spec.name == container);
+    let own = own.and_then(|spec| resources::limit(spec.resources.as_ref(), "memory"));
+    let shown = |bytes| quantity::from_amount("memory", bytes).0;
+    let limit = match (own, resources::pod_limit(pod, "memory")) {
+        (Some(bytes), _) => format!("Its memory limit is {}", shown(bytes)),
+        (None, Some(bytes)) => format!("Its pod's memory limit is {}", shown(bytes)),
+        (None, None) => "It has no memory limit".to_owned(),
+    };
+    let message = format!("{victim} {container} was killed for want of memory. {limit}");
+    let reason = EventReason::OOMKilled;
+    recorder.container_event(pod, container, EventType::Warning, reason, message);
+}
