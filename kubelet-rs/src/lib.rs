@@ -40,6 +40,7 @@ mod slow_warning;
 mod sources;
 mod spec;
 mod stats;
+mod traces;
 mod volumes;
 
 pub use commands::run;

@@ -115,6 +115,11 @@ pub(crate) struct Config {
     #[serde(rename = "experimental-mounter-path")]
     pub(crate) mounter_path: Option<PathBuf>,
 
+    #[serde(rename = "tracing.endpoint")]
+    pub(crate) tracing_endpoint: Option<String>,
+    #[serde(rename = "tracing.samplingRatePerMillion", default)]
+    pub(crate) traces_per_million: u32,
+
     pub(crate) container_runtime_endpoint: String,
     #[serde(default)]
     pub(crate) image_service_endpoint: String,

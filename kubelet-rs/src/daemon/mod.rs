@@ -33,7 +33,7 @@ use crate::resources::oom_watcher::watch_oom_kills;
 use crate::runtime::{self, ImageManager, Runtime};
 use crate::spec::CONTAINER_LOG_SYMLINK_DIR;
 use crate::stats::StatsProvider;
-use crate::{identity, node, plugins, server, volumes};
+use crate::{identity, node, plugins, server, traces, volumes};
 
 /// How long the kubelet waits at exit for container starts that are in progress.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -77,6 +77,7 @@ enum Exit {
 }
 
 async fn serve(config: Arc<Config>, machine: Arc<Machine>, contention: Contention) -> Result<Exit> {
+    traces::start(&config)?;
     let runtime = Runtime::from_config(&config, config.runtime_request_timeout);
     let images = ImageManager::new(runtime.clone(), &config)?;
     let tasks = Tasks::on_this_runtime();

@@ -6,7 +6,7 @@ use crate::allocation::Policy;
 use crate::config::Config;
 use crate::machine::{Machine, host};
 use crate::runtime::ImageManager;
-use crate::{devices, dra, identity, server};
+use crate::{devices, dra, identity, server, traces};
 
 /// Something that stops the daemon's start.
 pub(crate) struct Obstacle {
@@ -32,6 +32,7 @@ pub(crate) fn obstacles(config: &Config, machine: &Machine) -> Vec<Obstacle> {
             "topology",
             Policy::load(config, machine).map(drop).map_err(Error::from),
         ),
+        ("tracing", traces::try_load(config).map_err(Error::from)),
         ("devices", devices::read_checkpoint().map(drop)),
         (
             "resource claims",

@@ -13,6 +13,7 @@ use super::error::Error;
 use super::remote::RemoteRuntime;
 use super::service::{ContainerEvents, Request, RuntimeService};
 use crate::config::Config;
+use crate::traces::Span;
 
 static OPERATIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     register(IntCounterVec::new(
@@ -97,10 +98,12 @@ impl Runtime {
         let _timer = OPERATION_DURATIONS
             .with_label_values(&[R::OPERATION])
             .start_timer();
+        let span = Span::current().child(R::OPERATION);
         let timed_out = |_| Err(Status::deadline_exceeded("context deadline exceeded"));
         let result = tokio::time::timeout(timeout, request.send(&*self.service)).await;
         result.unwrap_or_else(timed_out).map_err(|status| {
             OPERATION_ERRORS.with_label_values(&[R::OPERATION]).inc();
+            span.fail(status.message());
             status.into()
         })
     }

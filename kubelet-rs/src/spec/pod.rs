@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodSpec, PodSt
 use tracing::Span;
 
 use super::api_values::PodPhase;
+use super::api_values::{ConditionStatus, ConditionType};
 use super::container::{container_statuses, is_sidecar};
 use crate::ids::PodUid;
 
@@ -52,6 +53,14 @@ pub(crate) trait PodExt {
             .as_deref()
             .unwrap_or_default()
             .into()
+    }
+
+    fn is_ready(&self) -> bool {
+        let mut conditions = self.pod_status().conditions.iter().flatten();
+        conditions.any(|condition| {
+            condition.type_ == ConditionType::Ready.as_str()
+                && ConditionStatus::is_true(&condition.status)
+        })
     }
 
     /// `NAMESPACE/NAME`.

@@ -14,5 +14,6 @@ mod stats;
 mod stats_other_runtimes;
 mod streams;
 mod support;
+mod traces;
 mod websockets;
 mod zpages;

@@ -24,6 +24,7 @@ use crate::slow_warning::warn_while_slow;
 use crate::sources::inputs::InputChanges;
 use crate::spec::PodExt;
 use crate::spec::api_values::{EventReason, WaitingReason};
+use crate::traces::Span;
 use crate::volumes::{ContainerMounts, PodVolumes};
 
 pub(in crate::pod) struct StartRequest {
@@ -97,6 +98,7 @@ impl Executor {
 
     /// An image error has had an event with its details already, so this one gives only the reason.
     fn record_failed_start(&self, name: &str, failure: &StartFailure) {
+        Span::current().fail(&failure.message);
         counters::count_failed_start(&self.pod, name, failure.reason);
         let detail = if failure.reason.is_image_error() {
             failure.reason.as_str()

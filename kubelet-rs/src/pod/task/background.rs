@@ -21,6 +21,7 @@ use crate::pod::state::{ContainerRecord, PodState};
 use crate::probes::{ProbeUpdate, Prober};
 use crate::runtime::{ContainerInstance, Urgency};
 use crate::spec::{PodExt, target_container_name};
+use crate::traces::Span;
 use crate::volumes::PodVolumes;
 
 pub(super) enum WorkEvent {
@@ -81,10 +82,12 @@ pub(super) struct BackgroundWork {
     /// Separate from `tasks`, since an unmount must be awaited and not aborted.
     stuck_sandbox_unmount: JoinSet<()>,
     is_unpreparing_early: bool,
+    /// The span of the pod's start, until the pod is ready or ends.
+    start_span: Span,
 }
 
 impl BackgroundWork {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(start_span: Span) -> Self {
         let (probe_sender, probe_events) = mpsc::unbounded_channel();
         Self {
             tasks: JoinSet::new(),
@@ -99,6 +102,7 @@ impl BackgroundWork {
             volumes: None,
             stuck_sandbox_unmount: JoinSet::new(),
             is_unpreparing_early: false,
+            start_span,
         }
     }
 
@@ -142,7 +146,11 @@ impl BackgroundWork {
         let runtime_status = state.runtime_status().clone();
         let resize = state.resize();
         let terminating = self.terminating.clone();
-        self.spawn(async move {
+        let span = match operation {
+            RuntimeOperation::CreateSandbox => self.start_span.child("createSandbox"),
+            _ => Span::default(),
+        };
+        self.spawn(span.within(async move {
             let _timer = POD_WORKER_DURATION
                 .with_label_values(&["sync"])
                 .start_timer();
@@ -150,7 +158,7 @@ impl BackgroundWork {
                 .run_operation(&operation, &runtime_status, &resize, &terminating)
                 .await;
             WorkEvent::OperationEnded { operation, outcome }
-        });
+        }));
     }
 
     fn spawn_start(
@@ -183,13 +191,14 @@ impl BackgroundWork {
             volumes: managed.volumes.clone(),
         };
         let cancel = self.starts.entry(name.clone()).or_default().clone();
-        self.spawn(async move {
+        let span = self.start_span.child("startContainer");
+        self.spawn(span.with("k8s.container.name", &name).within(async move {
             let _timer = POD_WORKER_DURATION
                 .with_label_values(&["create"])
                 .start_timer();
             let outcome = executor.start_container(request, cancel).await;
             WorkEvent::StartEnded { name, outcome }
-        });
+        }));
     }
 
     fn spawn_stop(
@@ -223,6 +232,9 @@ impl BackgroundWork {
         if !state.is_active() {
             self.terminating.cancel();
         }
+        if !state.is_active() || executor.pod.is_ready() {
+            self.start_span = Span::default();
+        }
         if state.is_stuck_stopping_sandbox() && self.stuck_sandbox_unmount.is_empty() {
             self.unmount_early(executor.clone());
         }
@@ -241,11 +253,15 @@ impl BackgroundWork {
             let pull = unwanted.remove(image).unwrap_or_else(|| {
                 let executor = executor.clone();
                 let image = image.to_owned();
-                self.spawn(async move {
-                    let urgency = Urgency::Early { since, position };
-                    executor.pull_early(&image, urgency).await;
-                    WorkEvent::EarlyPullEnded
-                })
+                let span = self.start_span.child("pullImageEarly");
+                self.spawn(
+                    span.with("container.image.name", &image)
+                        .within(async move {
+                            let urgency = Urgency::Early { since, position };
+                            executor.pull_early(&image, urgency).await;
+                            WorkEvent::EarlyPullEnded
+                        }),
+                )
             });
             self.early_pulls.insert(image.to_owned(), pull);
         }
@@ -266,10 +282,10 @@ impl BackgroundWork {
                 volumes: volumes.clone(),
                 pod,
             });
-            self.spawn(async move {
+            self.spawn(self.start_span.child("mountVolumes").within(async move {
                 volumes.wait_until_all_mounted().await;
                 WorkEvent::VolumesReady
-            });
+            }));
         }
     }
 

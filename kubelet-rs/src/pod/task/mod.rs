@@ -27,6 +27,7 @@ use super::state::{CrashBackoffLimits, PodState, TerminationCause};
 use crate::runtime::{self, RuntimePodStatus};
 use crate::sources::inputs::PodInputs;
 use crate::spec::PodExt;
+use crate::traces::Span;
 
 /// In a debug build, this annotation makes the pod's task panic, so that the recovery can be tested.
 const PANIC_ANNOTATION: &str = "debug.kubelet-rs/panic";
@@ -59,6 +60,7 @@ impl PodTask {
         let mut pod = supervisor.updates.borrow().pod.clone();
         let is_orphan = supervisor.updates.borrow().source_state == SourceState::Orphaned;
         let is_new = !is_orphan && pod.pod_status().start_time.is_none();
+        let start_span = is_new.then(|| start_span(&pod)).unwrap_or_default();
         let runtime_status = Arc::new(first_observation(&context, &pod, is_new).await);
         if is_orphan {
             pod = Arc::new(orphan::reconstruct(&pod, &runtime_status));
@@ -71,7 +73,7 @@ impl PodTask {
             containers_with_inputs: 0,
             early_pulls: EarlyPulls::default(),
             state: PodState::new(pod, runtime_status, crash_backoff, context.clock.now()),
-            background: BackgroundWork::new(),
+            background: BackgroundWork::new(start_span),
             context,
             supervisor,
         };
@@ -293,4 +295,11 @@ impl PodTask {
 
 fn empty_inputs(context: &PodContext, pod: &Pod) -> PodInputs {
     PodInputs::new(context.objects.clone(), context.services.clone(), pod)
+}
+
+fn start_span(pod: &Pod) -> Span {
+    Span::root("startPod")
+        .with("k8s.namespace.name", pod.pod_namespace())
+        .with("k8s.pod.name", pod.pod_name())
+        .with("k8s.pod.uid", &pod.pod_uid())
 }
