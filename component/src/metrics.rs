@@ -6,9 +6,9 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
-use prometheus::{IntGauge, Opts, TextEncoder};
+use prometheus::{HistogramOpts, HistogramVec, IntGauge, IntGaugeVec, Opts, TextEncoder};
 
-use crate::features::Release;
+use crate::features::{Features, Gate, Stage};
 
 static ALIVE_TASKS: LazyLock<IntGauge> = LazyLock::new(|| {
     register(IntGauge::new(
@@ -38,8 +38,29 @@ pub fn counter_by(name: &str, help: &str, labels: &[&str]) -> prometheus::IntCou
     ))
 }
 
-/// A daemon calls this once, at its start.
-pub fn register_build_info(release: Release) {
+pub fn histogram_by(name: &str, help: &str, labels: &[&str], buckets: &[f64]) -> HistogramVec {
+    let options = HistogramOpts::new(name, help).buckets(buckets.to_vec());
+    register(HistogramVec::new(options, labels))
+}
+
+pub fn gauge_by(name: &str, help: &str, labels: &[&str]) -> IntGaugeVec {
+    register(IntGaugeVec::new(Opts::new(name, help), labels))
+}
+
+/// A daemon calls this once, at its start, with the gates that have an effect on it.
+pub fn register_build_info(features: Features, gates: &[Gate]) {
+    let release = features.release;
+    let help = "Whether each feature gate is on.";
+    let enabled = gauge_by("kubernetes_feature_enabled", help, &["name", "stage"]);
+    for &gate in gates {
+        let stage = match gate.stage(release) {
+            Stage::Absent | Stage::Alpha => "ALPHA",
+            Stage::BetaOff | Stage::Beta => "BETA",
+            Stage::Stable | Stage::Locked => "",
+        };
+        let gauge = enabled.with_label_values(&[gate.name(), stage]);
+        gauge.set(features.enabled(gate).into());
+    }
     let options = Opts::new(
         "kubernetes_build_info",
         "The version of Kubernetes that this daemon stands in for.",
@@ -61,7 +82,14 @@ pub fn gather() -> Vec<MetricFamily> {
             .metrics()
             .num_alive_tasks() as i64,
     );
-    prometheus::gather()
+    let mut families = prometheus::gather();
+    // Agents know the count of threads only under Go's name.
+    let threads = families.iter().find(|one| one.name() == "process_threads");
+    if let Some(mut threads) = threads.cloned() {
+        threads.set_name("go_threads".to_owned());
+        families.push(threads);
+    }
+    families
 }
 
 /// A response in the Prometheus text format.

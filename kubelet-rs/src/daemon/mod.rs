@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use component::features::skew;
+use component::features::{Gate, skew};
 use component::systemd::{self, Watchdog};
 use component::{ClientHandle, Tasks, blocking};
 use jiff::Timestamp;
@@ -44,7 +44,7 @@ pub(crate) fn run(config: Config) -> Result<()> {
     component::memory::use_one_arena();
     let config = Arc::new(config);
     config.start_logging();
-    component::metrics::register_build_info(config.features.release);
+    component::metrics::register_build_info(config.features, Gate::ALL);
     let (_lock, contention) = lock_file::acquire(&config)?;
     host::create_directories(&config)?;
     let machine = Arc::new(Machine::read(&config).context("cannot read what this machine has")?);

@@ -7,6 +7,7 @@ use component::metrics::register;
 use prometheus::{HistogramVec, IntGaugeVec, histogram_opts, opts};
 
 use super::state::{ClaimState, Progress};
+use crate::grpc::code_name;
 
 const ANY_DRIVER: &str = "<any>";
 
@@ -48,11 +49,7 @@ pub(super) fn record_operation(name: &str, is_error: bool, duration: Duration) {
 }
 
 pub(super) fn record_call(driver: &str, path: &str, code: tonic::Code, duration: Duration) {
-    let code = match code {
-        tonic::Code::Ok => "OK".to_owned(),
-        tonic::Code::Cancelled => "Canceled".to_owned(),
-        other => format!("{other:?}"),
-    };
+    let code = code_name(code);
     CALLS
         .with_label_values(&[driver, code.as_str(), path])
         .observe(duration.as_secs_f64());

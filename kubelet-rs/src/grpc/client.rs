@@ -9,7 +9,7 @@ use tokio::net::UnixStream;
 use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 /// An error message is sent in a header. With the library's default of 16 KiB, a long one is lost along with its code.
 const MAX_HEADER_LIST_SIZE: u32 = 1 << 20;
@@ -64,5 +64,14 @@ where
     match tokio::time::timeout(timeout, method(request)).await {
         Ok(response) => response.map(Response::into_inner),
         Err(_) => Err(Status::deadline_exceeded("no answer")),
+    }
+}
+
+/// As Go spells it, for the label of a metric.
+pub(crate) fn code_name(code: Code) -> String {
+    match code {
+        Code::Ok => "OK".to_owned(),
+        Code::Cancelled => "Canceled".to_owned(),
+        other => format!("{other:?}"),
     }
 }

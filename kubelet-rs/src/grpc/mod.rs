@@ -4,7 +4,7 @@ mod authority;
 mod client;
 mod server;
 
-pub(crate) use self::client::{connect_once, unix_channel, with_timeout};
+pub(crate) use self::client::{code_name, connect_once, unix_channel, with_timeout};
 pub(crate) use self::server::serve;
 
 /// Declares a module with the code that `build.rs` generated for a protobuf package.

@@ -1,15 +1,19 @@
-//! Upstream's counters of the sandboxes and containers that were started, that failed to, and that have ended.
+//! Upstream's counters of the pods that were admitted or rejected, and of the sandboxes and containers that were
+//! started, that failed to, and that have ended.
 
 use std::sync::LazyLock;
 
 use component::metrics::{counter, counter_by};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
 use prometheus::{IntCounter, IntCounterVec};
 
-use crate::spec::PodExt;
-use crate::spec::api_values::WaitingReason;
+use crate::metrics::POD_WORKER_START_DURATION;
+use crate::spec::api_values::{RejectionReason, WaitingReason};
+use crate::spec::{CONFIG_SEEN_ANNOTATION, PodExt};
 
 struct Counters {
+    rejections: IntCounterVec,
     sandboxes: IntCounter,
     sandbox_errors: IntCounter,
     starts: IntCounterVec,
@@ -18,6 +22,11 @@ struct Counters {
 }
 
 static COUNTERS: LazyLock<Counters> = LazyLock::new(|| Counters {
+    rejections: counter_by(
+        "kubelet_admission_rejections_total",
+        "Pods that admission has rejected.",
+        &["reason"],
+    ),
     sandboxes: counter(
         "kubelet_started_pods_total",
         "Attempts to create a sandbox.",
@@ -42,6 +51,22 @@ static COUNTERS: LazyLock<Counters> = LazyLock::new(|| Counters {
         &["container_type", "exit_code", "reason"],
     ),
 });
+
+pub(super) fn count_new_pod(pod: &Pod, now: Timestamp) {
+    let first_seen = pod.annotation(CONFIG_SEEN_ANNOTATION);
+    if let Some(seen) = first_seen.and_then(|text| text.parse().ok()) {
+        POD_WORKER_START_DURATION.observe(now.duration_since(seen).as_secs_f64().max(0.0));
+    }
+}
+
+pub(super) fn count_rejection(reason: &RejectionReason) {
+    let label = match reason {
+        // Users name these resources, and must not make the series grow without bound.
+        RejectionReason::OutOf(resource) if resource.contains('/') => "OutOfExtendedResources",
+        other => &other.to_string(),
+    };
+    COUNTERS.rejections.with_label_values(&[label]).inc();
+}
 
 pub(super) fn count_sandbox(has_failed: bool) {
     COUNTERS.sandboxes.inc();

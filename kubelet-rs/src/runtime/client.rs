@@ -3,8 +3,8 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use component::metrics::register;
-use prometheus::{HistogramVec, IntCounterVec, histogram_opts, opts};
+use component::metrics::{counter_by, register};
+use prometheus::{HistogramVec, IntCounterVec, histogram_opts};
 use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
 use tonic::Status;
@@ -16,17 +16,12 @@ use crate::config::Config;
 use crate::traces::Span;
 
 static OPERATIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    register(IntCounterVec::new(
-        opts!("kubelet_runtime_operations_total", "Runtime calls."),
-        &["operation_type"],
-    ))
+    let name = "kubelet_runtime_operations_total";
+    counter_by(name, "Runtime calls.", &["operation_type"])
 });
 static OPERATION_ERRORS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    let options = opts!(
-        "kubelet_runtime_operations_errors_total",
-        "Runtime calls that failed."
-    );
-    register(IntCounterVec::new(options, &["operation_type"]))
+    let name = "kubelet_runtime_operations_errors_total";
+    counter_by(name, "Runtime calls that failed.", &["operation_type"])
 });
 static OPERATION_DURATIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
     // The same buckets as upstream's.

@@ -14,6 +14,7 @@ mod node_logs;
 mod pods;
 mod pods_api;
 mod request;
+mod request_metrics;
 mod state;
 mod streams;
 mod tls;
@@ -67,7 +68,11 @@ pub(crate) fn spawn(state: ServerState, connection: &ClientHandle) -> Result<(),
         let address = SocketAddr::new(config.address, config.read_only_port);
         let routes = read_only_routes(tasks)
             .merge(debugging_routes(&config, false))
-            .with_state(state.clone());
+            .with_state(state.clone())
+            .layer(middleware::from_fn_with_state(
+                "readonly",
+                request_metrics::record,
+            ));
         listener::serve(tasks, "read-only-server", address, None, routes)?;
     }
     if !config.enable_server {
@@ -104,6 +109,10 @@ pub(crate) fn spawn(state: ServerState, connection: &ClientHandle) -> Result<(),
         .layer(middleware::from_fn_with_state(
             Arc::new(auth_filter),
             auth::filter,
+        ))
+        .layer(middleware::from_fn_with_state(
+            "readwrite",
+            request_metrics::record,
         ));
     listener::serve(
         tasks,

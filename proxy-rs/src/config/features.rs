@@ -13,7 +13,7 @@ pub(super) const RELEASE_VARIABLE: &str = "PROXY_RS_EMULATED_VERSION";
 pub(crate) const RELEASE_LIMIT_VARIABLE: &str = "PROXY_RS_API_SERVER_RELEASE";
 
 /// The gates that have an effect on the proxy.
-const GATES: [Gate; 5] = [
+pub(crate) const GATES: [Gate; 5] = [
     Gate::AllowServiceExternalIPs,
     Gate::ComponentFlagz,
     Gate::ComponentStatusz,

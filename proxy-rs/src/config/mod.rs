@@ -10,7 +10,7 @@ mod node_ports;
 mod tests;
 mod validated;
 
-pub(crate) use self::features::RELEASE_LIMIT_VARIABLE;
+pub(crate) use features::{GATES, RELEASE_LIMIT_VARIABLE};
 pub(crate) use flags::command;
 pub(crate) use invocation::{Action, Invocation};
 pub(crate) use validated::{Config, ProxyMode};

@@ -15,7 +15,7 @@ use component::{ClientHandle, Tasks, blocking};
 use futures::StreamExt;
 use tokio::sync::oneshot;
 
-use crate::config::{Config, ProxyMode};
+use crate::config::{Config, GATES, ProxyMode};
 use crate::dataplane::Kernel;
 use crate::events::{EventReason, EventRecorder};
 use crate::health::{self, ProxyHealth, Server};
@@ -37,7 +37,7 @@ pub(crate) async fn run(config: Config) -> Result<()> {
     if let Err(error) = limit_open_files(MAX_OPEN_FILES) {
         tracing::debug!(limit = error.limit, %error, "cannot raise the limit on open files further");
     }
-    component::metrics::register_build_info(config.features.release);
+    component::metrics::register_build_info(config.features, &GATES);
     let tasks = Tasks::on_this_runtime();
     let file = config.file.clone();
     tokio::select! {

@@ -7,6 +7,7 @@ mod checkpoint;
 mod configuration;
 mod legacy_certificates;
 mod logs;
+mod metric_families;
 mod pods_api;
 mod prometheus;
 mod server_limits;

@@ -21,9 +21,9 @@ use self::publish::StatusPublisher;
 pub(super) use self::update::{PodUpdate, SourceState, SupervisorChannels};
 use super::context::PodContext;
 use super::executor::{EarlyPulls, Executor};
-use super::orphan;
 use super::plan::plan;
 use super::state::{CrashBackoffLimits, PodState, TerminationCause};
+use super::{counters, orphan};
 use crate::runtime::{self, RuntimePodStatus};
 use crate::sources::inputs::PodInputs;
 use crate::spec::PodExt;
@@ -60,7 +60,11 @@ impl PodTask {
         let mut pod = supervisor.updates.borrow().pod.clone();
         let is_orphan = supervisor.updates.borrow().source_state == SourceState::Orphaned;
         let is_new = !is_orphan && pod.pod_status().start_time.is_none();
-        let start_span = is_new.then(|| start_span(&pod)).unwrap_or_default();
+        let mut start_span = Span::default();
+        if is_new {
+            counters::count_new_pod(&pod, context.clock.now());
+            start_span = span_of_start(&pod);
+        }
         let runtime_status = Arc::new(first_observation(&context, &pod, is_new).await);
         if is_orphan {
             pod = Arc::new(orphan::reconstruct(&pod, &runtime_status));
@@ -297,7 +301,7 @@ fn empty_inputs(context: &PodContext, pod: &Pod) -> PodInputs {
     PodInputs::new(context.objects.clone(), context.services.clone(), pod)
 }
 
-fn start_span(pod: &Pod) -> Span {
+fn span_of_start(pod: &Pod) -> Span {
     Span::root("startPod")
         .with("k8s.namespace.name", pod.pod_namespace())
         .with("k8s.pod.name", pod.pod_name())

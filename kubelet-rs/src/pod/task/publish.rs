@@ -213,6 +213,7 @@ impl StatusPublisher {
             && new.reason != old.reason
         {
             recorder.pod_rejected(pod, &rejection.reason, &rejection.message);
+            counters::count_rejection(&rejection.reason);
         }
         let desired = self.api_object.as_ref().unwrap_or(pod);
         self.context.resize_events().decided(pod, desired, old, new);
@@ -239,6 +240,12 @@ impl StatusPublisher {
             && PodPhase::of(new) == Some(PodPhase::Running)
         {
             metrics::POD_START_DURATION.observe(self.first_seen.elapsed().as_secs_f64());
+        }
+        if is_first_full_start(old, new)
+            && let Some(created) = &pod.metadata.creation_timestamp
+        {
+            let age = self.context.clock.now().duration_since(created.0);
+            metrics::POD_START_TOTAL_DURATION.observe(age.as_secs_f64().max(0.0));
         }
     }
 
@@ -326,4 +333,14 @@ fn true_conditions(status: &PodStatus) -> impl Iterator<Item = &PodCondition> {
 fn ended_runs(container: &ContainerStatus) -> impl Iterator<Item = &ContainerStateTerminated> {
     let states = container.state.iter().chain(&container.last_state);
     states.filter_map(|state| state.terminated.as_ref())
+}
+
+/// Whether all regular containers have just started, each for the first time.
+fn is_first_full_start(old: &PodStatus, new: &PodStatus) -> bool {
+    let has_started = |status: &PodStatus| {
+        let is_first_run =
+            |one: &ContainerStatus| one.started == Some(true) && one.restart_count == 0;
+        (status.container_statuses.as_ref()).is_some_and(|all| all.iter().all(is_first_run))
+    };
+    has_started(new) && !has_started(old)
 }

@@ -1,12 +1,20 @@
 //! Chooses unused images and removes them, as upstream's `ImageGCManager`.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::LazyLock;
 
+use component::metrics::counter_by;
+use prometheus::IntCounterVec;
 use tokio::time::Instant;
 
 use crate::config::Config;
 use crate::runtime::{Error, Runtime, cri};
 use crate::stats::summary::FsStats;
+
+static COLLECTED: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    let help = "Images that were removed, for their age or for space.";
+    counter_by("kubelet_image_garbage_collected_total", help, &["reason"])
+});
 
 /// When each image was first detected and last used. The runtime records neither.
 #[derive(Default)]
@@ -84,7 +92,11 @@ pub(super) async fn free_space(
             }),
         };
         match runtime.call(request).await {
-            Ok(_) => freed += image.size,
+            Ok(_) => {
+                freed += image.size;
+                let reason = if is_too_old { "age" } else { "space" };
+                COLLECTED.with_label_values(&[reason]).inc();
+            }
             Err(error) => {
                 tracing::warn!(id = image.id, %error, "cannot remove an unused image");
                 let message = format!("cannot remove the image {}: {}", image.id, error.message);

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use futures::future::{BoxFuture, Shared, WeakShared};
 
 use super::credential_provider::{self, CredentialProvider};
 use super::keyring::{self, Credential, Keyring};
+use super::metrics;
 use super::pull_records::{CredentialSource, ImagePullCredentials, PullRecords, StoreError};
 use super::puller::{PullResult, Puller};
 use super::queue::{Ticket, Urgency};
@@ -174,6 +176,10 @@ impl ImageManager {
             records
                 .record_access(reference, &image, source, intent)
                 .await;
+        }
+        // Of the pods that shared the pull, only one counts it.
+        if !result.is_counted.swap(true, Ordering::Relaxed) {
+            metrics::record_pull(image.size, result.duration);
         }
         Ok((image, result.duration))
     }

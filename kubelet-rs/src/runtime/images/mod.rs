@@ -3,6 +3,7 @@
 mod credential_provider;
 mod keyring;
 mod manager;
+mod metrics;
 mod progress;
 mod pull_records;
 mod puller;

@@ -1,6 +1,7 @@
 //! Has the runtime pull an image, within the configured limits.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -20,6 +21,7 @@ pub(super) struct PullResult {
     pub(super) image_ref: String,
     /// Excludes the time spent waiting for other pulls and for the rate limit.
     pub(super) duration: Duration,
+    pub(super) is_counted: Arc<AtomicBool>,
     /// Also the index of the credential that worked.
     pub(super) failed_attempts: usize,
     /// The caller ends it, by recording who has access.
@@ -120,6 +122,7 @@ impl Puller {
                     return Ok(PullResult {
                         image_ref: response.image_ref,
                         duration: started_at.elapsed(),
+                        is_counted: Arc::default(),
                         failed_attempts,
                         intent: None,
                     });

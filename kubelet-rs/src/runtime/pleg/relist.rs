@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use component::Backoff;
+use component::metrics::register;
+use jiff::Timestamp;
+use prometheus::Gauge;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
@@ -23,6 +26,11 @@ const EVENTED_RELIST_PERIOD: Duration = Duration::from_secs(10);
 /// While there is no event stream.
 const GENERIC_RELIST_PERIOD: Duration = Duration::from_secs(1);
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
+
+static LAST_SEEN: LazyLock<Gauge> = LazyLock::new(|| {
+    let help = "When the runtime was last listed.";
+    register(Gauge::new("kubelet_pleg_last_seen_seconds", help))
+});
 
 pub(super) struct Relister {
     runtime: Runtime,
@@ -93,6 +101,7 @@ impl Relister {
                 Ok((sandboxes, containers)) => {
                     self.health_error
                         .send_if_modified(|error| error.take().is_some());
+                    LAST_SEEN.set(Timestamp::now().as_second() as f64);
                     return self.group_by_pod(&sandboxes, &containers);
                 }
                 Err(error) if outage.record_failure(called_at) => self.report_unhealthy(&error),

@@ -14,6 +14,7 @@ use axum::response::Response;
 use component::api::ApiObject;
 use component::features::Gate;
 use component::{Api, Causes, ClientHandle};
+use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec,
@@ -25,6 +26,7 @@ use self::attributes::Attributes;
 use self::cache::TtlCache;
 use super::listener::PeerCertificates;
 use super::request::HttpError;
+use super::request_metrics::record_client_certificate;
 use crate::config::{AuthorizationMode, Config};
 use crate::identity::ClientCaBundle;
 
@@ -125,6 +127,8 @@ impl AuthFilter {
             .inspect_err(|error| tracing::debug!(%error, "refused a client certificate"))
             .ok()?;
         let (_, certificate) = x509_parser::parse_x509_certificate(leaf).ok()?;
+        let expiry = certificate.validity().not_after.timestamp();
+        record_client_certificate(expiry - Timestamp::now().as_second());
         let name = certificate
             .subject()
             .iter_common_name()

@@ -1,15 +1,19 @@
 //! The gauges of `/metrics` that are computed at each scrape: running pods, containers and volumes.
 
 use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 use prometheus::proto::MetricFamily;
 
 use super::MetricFamilies;
+use crate::pod_store::PodSnapshot;
+use crate::runtime::ContainerInstance;
 use crate::runtime::cri::ContainerState;
-use crate::spec::PodExt;
-use crate::stats::StatsProvider;
+use crate::spec::{PodExt, PodLogDirectory};
 use crate::stats::summary::{FsStats, PvcReference};
+use crate::stats::{DiskUsage, StatsProvider};
 
 const CONTAINER_STATES: [(&str, ContainerState); 4] = [
     ("created", ContainerState::ContainerCreated),
@@ -57,6 +61,11 @@ impl StatsProvider {
             let descriptor = ("kubelet_running_containers", "Containers by their state.");
             families.add(descriptor, &[("container_state", name)], count as f64, None);
         }
+        add_pod_counts(&mut families, &pods);
+        let logs_dir = self.0.config.pod_logs_dir.clone();
+        let running_containers = self.0.pods.running_containers();
+        let measure = move || with_log_sizes(families, &logs_dir, &running_containers);
+        let mut families = component::blocking(measure).await;
         add_volume_counts(
             &mut families,
             pods.iter()
@@ -74,6 +83,48 @@ impl StatsProvider {
         }
         families.finish()
     }
+}
+
+fn add_pod_counts(families: &mut MetricFamilies, pods: &[Arc<PodSnapshot>]) {
+    for (label, is_static) in [("", false), ("true", true)] {
+        let desired = (pods.iter())
+            .filter(|one| !one.is_removed_from_source && one.pod.is_static() == is_static);
+        let active = desired.clone().filter(|one| !one.pod.is_terminal());
+        for (descriptor, count) in [
+            (
+                ("kubelet_desired_pods", "Pods that a source lists."),
+                desired.count(),
+            ),
+            (
+                ("kubelet_active_pods", "Those of them that have not ended."),
+                active.count(),
+            ),
+        ] {
+            families.add(descriptor, &[("static", label)], count as f64, None);
+        }
+    }
+}
+
+/// Blocks.
+fn with_log_sizes(
+    mut families: MetricFamilies,
+    logs_dir: &Path,
+    containers: &[(Arc<Pod>, Arc<ContainerInstance>)],
+) -> MetricFamilies {
+    for (pod, instance) in containers {
+        let directory = PodLogDirectory::new(logs_dir, pod);
+        let used = DiskUsage::of_files_in(&directory.path().join(&instance.name));
+        let labels = [
+            ("container", instance.name.as_str()),
+            ("namespace", pod.pod_namespace()),
+            ("pod", pod.pod_name()),
+            ("uid", &pod.pod_uid()),
+        ];
+        let name = "kubelet_container_log_filesystem_used_bytes";
+        let descriptor = (name, "The size of a container's logs.");
+        families.add(descriptor, &labels, used.bytes as f64, None);
+    }
+    families
 }
 
 fn add_volume_counts(families: &mut MetricFamilies, volumes: impl Iterator<Item = (String, bool)>) {

@@ -1,13 +1,15 @@
 //! The registered CSI drivers, and the calls to their node services.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
+use component::metrics::histogram_by;
+use prometheus::HistogramVec;
 use tokio::sync::{OwnedSemaphorePermit, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tonic::transport::Channel;
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use super::protocol::node_client::NodeClient;
 use super::protocol::{
@@ -18,12 +20,19 @@ use super::protocol::{
 };
 use super::volume_data::VolumeData;
 use crate::grpc;
+use crate::metrics::STORAGE_BUCKETS;
 use crate::volumes::error::{Error, failed_precondition};
 use crate::volumes::limiter::KeyedSemaphore;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// Drivers register again just after the kubelet starts. Waiting this long for them avoids a needless event.
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(2);
+
+static CALL_DURATION: LazyLock<HistogramVec> = LazyLock::new(|| {
+    let labels = ["driver_name", "grpc_status_code", "method_name", "migrated"];
+    let help = "Time of calls to CSI drivers.";
+    histogram_by("csi_operations_seconds", help, &labels, STORAGE_BUCKETS)
+});
 
 pub(super) struct Driver {
     pub(super) name: String,
@@ -149,13 +158,18 @@ impl Driver {
     where
         F: Future<Output = Result<Response<Out>, Status>>,
     {
-        grpc::with_timeout(CALL_TIMEOUT, message, send)
-            .await
-            .map_err(|status| Error::Driver {
-                driver: self.name.clone(),
-                method,
-                status: Box::new(status),
-            })
+        let began = Instant::now();
+        let outcome = grpc::with_timeout(CALL_TIMEOUT, message, send).await;
+        let code = grpc::code_name(outcome.as_ref().err().map_or(Code::Ok, Status::code));
+        let path = format!("/csi.v1.Node/{method}");
+        CALL_DURATION
+            .with_label_values(&[self.name.as_str(), &code, &path, "false"])
+            .observe(began.elapsed().as_secs_f64());
+        outcome.map_err(|status| Error::Driver {
+            driver: self.name.clone(),
+            method,
+            status: Box::new(status),
+        })
     }
 }
 
