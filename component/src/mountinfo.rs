@@ -16,6 +16,9 @@ pub struct MountInfo {
     /// The directory of the file system that is mounted. For a namespace it is like `net:[4026532001]`.
     pub root: PathBuf,
     pub mount_point: PathBuf,
+    pub fs_type: String,
+    /// Such as the path of a block device.
+    pub source: String,
     /// Whether mounts below this one propagate to a peer group.
     pub is_shared: bool,
     /// Whether the file system supports SELinux labels, which its `seclabel` option shows.
@@ -53,6 +56,8 @@ fn parse_line(line: &[u8]) -> Option<MountInfo> {
         mount_point,
         _mount_options,
         rest @ ..,
+        fs_type,
+        source,
         super_options,
     ] = fields.as_slice()
     else {
@@ -63,6 +68,8 @@ fn parse_line(line: &[u8]) -> Option<MountInfo> {
         device: String::from_utf8_lossy(device).into_owned(),
         root: unescape(root),
         mount_point: unescape(mount_point),
+        fs_type: String::from_utf8_lossy(fs_type).into_owned(),
+        source: unescape(source).to_string_lossy().into_owned(),
         is_shared: optional_fields.any(|field| field.starts_with(b"shared:")),
         has_selinux_labels: super_options
             .split(|&byte| byte == b',')
@@ -109,6 +116,8 @@ mod tests {
             device: "98:0".into(),
             root: r"/a\b".into(),
             mount_point: "/mnt/my disk".into(),
+            fs_type: "ext4".into(),
+            source: "/dev/sda".into(),
             is_shared: false,
             has_selinux_labels: true,
         };

@@ -59,7 +59,7 @@ pub(crate) struct Machine {
     /// Where sysfs describes the CPUs and the NUMA nodes.
     pub(crate) system_devices_dir: PathBuf,
     /// The Node's `status.nodeInfo`, without the runtime's version.
-    pub(super) system_info: NodeSystemInfo,
+    pub(crate) system_info: NodeSystemInfo,
 }
 
 impl Machine {

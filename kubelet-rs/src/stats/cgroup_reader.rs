@@ -11,6 +11,7 @@ use walkdir::WalkDir;
 
 use super::cgroup_stats::{CgroupStats, CpuUsage, DiskIo, MemoryUsage};
 use super::kernel_file::{KernelFile, nested_value};
+use super::processes::Processes;
 use super::summary::{PsiData, PsiStats};
 
 /// Values from here up mean "no limit", which cgroup v1 shows as the largest multiple of the page size.
@@ -51,6 +52,9 @@ impl CgroupReader {
         if metrics == MetricSet::All {
             stats.memory.oom_kills = self.oom_kills(path);
             stats.threads = files.number("pids", "pids.current").unwrap_or(0);
+            stats.max_threads = files.number("pids", "pids.max");
+            stats.processes = Processes::read(&files.own_pids());
+            stats.created_at = files.created_at().unwrap_or_default();
             if self.is_v2 {
                 files.add_details_v2(&mut stats)
             } else {
@@ -129,6 +133,22 @@ struct CgroupFiles<'a> {
 }
 
 impl CgroupFiles<'_> {
+    /// With those that crun keeps in a child, and without those of other descendants.
+    fn own_pids(&self) -> Vec<u32> {
+        let lists =
+            ["cgroup.procs", "container/cgroup.procs"].map(|file| self.text("memory", file));
+        let lines = lists.iter().flat_map(KernelFile::lines);
+        lines.flat_map(str::parse).collect()
+    }
+
+    fn created_at(&self) -> Option<Timestamp> {
+        let file = self
+            .reader
+            .directory("memory", self.path)
+            .join("cgroup.procs");
+        fs::metadata(file).ok()?.modified().ok()?.try_into().ok()
+    }
+
     fn usage_v2(&self) -> CgroupStats {
         let cpu = self.text("", "cpu.stat");
         let stat = self.text("", "memory.stat");
@@ -141,6 +161,8 @@ impl CgroupFiles<'_> {
                 periods: cpu.get("nr_periods"),
                 throttled_periods: cpu.get("nr_throttled"),
                 throttled: Duration::from_micros(cpu.get("throttled_usec")),
+                bursts: cpu.get("nr_bursts"),
+                burst: Duration::from_micros(cpu.get("burst_usec")),
                 ..CpuUsage::default()
             },
             memory: MemoryUsage {
@@ -148,6 +170,8 @@ impl CgroupFiles<'_> {
                 usage: number("memory.current")
                     .unwrap_or(stat.get("anon").saturating_add(stat.get("file"))),
                 inactive_file: stat.get("inactive_file"),
+                active_file: stat.get("active_file"),
+                kernel: stat.get("kernel"),
                 rss: stat.get("anon"),
                 cache: stat.get("file"),
                 mapped_file: stat.get("file_mapped"),
@@ -174,6 +198,9 @@ impl CgroupFiles<'_> {
         stats.cpu.quota_microseconds = quota_and_period.next().flatten();
         stats.cpu.period_microseconds = quota_and_period.next().flatten().unwrap_or(0);
         stats.memory.peak = self.number("", "memory.peak").unwrap_or(0);
+        stats.memory.limit_hits = self.text("", "memory.events").get("max");
+        stats.memory.reservation = self.number("", "memory.min").filter(|bytes| *bytes > 0);
+        stats.cpu.shares = self.number("", "cpu.weight").map_or(0, shares_of_weight);
         let parse_device = |line: &str| {
             let (device, _) = line.split_once(' ')?;
             let io = DiskIo {
@@ -194,15 +221,17 @@ impl CgroupFiles<'_> {
     fn usage_v1(&self) -> CgroupStats {
         let stat = self.text("memory", "memory.stat");
         let bytes = |file| self.number("memory", file);
-        let total = Duration::from_nanos(self.number("cpuacct", "cpuacct.usage").unwrap_or(0));
+        let nanoseconds = self.number("cpuacct", "cpuacct.usage");
         CgroupStats {
+            lacks_cpu_accounting: nanoseconds.is_none(),
             cpu: CpuUsage {
-                total,
+                total: Duration::from_nanos(nanoseconds.unwrap_or(0)),
                 ..CpuUsage::default()
             },
             memory: MemoryUsage {
                 usage: bytes("memory.usage_in_bytes").unwrap_or(0),
                 inactive_file: stat.get("total_inactive_file"),
+                active_file: stat.get("total_active_file"),
                 rss: stat.get("total_rss"),
                 cache: stat.get("total_cache"),
                 mapped_file: stat.get("total_mapped_file"),
@@ -237,12 +266,17 @@ impl CgroupFiles<'_> {
             periods: throttling.get("nr_periods"),
             throttled_periods: throttling.get("nr_throttled"),
             throttled: Duration::from_nanos(throttling.get("throttled_time")),
+            bursts: throttling.get("nr_bursts"),
+            burst: Duration::from_nanos(throttling.get("burst_time")),
+            shares: self.number("cpu", "cpu.shares").unwrap_or(0),
             quota_microseconds: self.number("cpu", "cpu.cfs_quota_us"),
             period_microseconds: self.number("cpu", "cpu.cfs_period_us").unwrap_or(0),
         };
-        memory.peak = self
-            .number("memory", "memory.max_usage_in_bytes")
-            .unwrap_or(0);
+        let number = |file| self.number("memory", file);
+        memory.peak = number("memory.max_usage_in_bytes").unwrap_or(0);
+        memory.kernel = number("memory.kmem.usage_in_bytes").unwrap_or(0);
+        memory.limit_hits = number("memory.failcnt").unwrap_or(0);
+        memory.reservation = number("memory.soft_limit_in_bytes");
         *disk_io = self.disk_io_v1();
     }
 
@@ -297,6 +331,11 @@ impl CgroupFiles<'_> {
     }
 }
 
+/// As cAdvisor maps the range of `cpu.weight`, 1 to 10,000, onto that of `cpu.shares`, 2 to 262,144.
+fn shares_of_weight(weight: u64) -> u64 {
+    2 + weight.saturating_sub(1).saturating_mul(262_142) / 9999
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -316,6 +355,11 @@ mod tests {
         CgroupReader::new(root.path())
             .read("/a", MetricSet::All)
             .unwrap()
+    }
+
+    #[test]
+    fn a_cgroup_without_cpu_accounting_has_no_cpu_time() {
+        assert!(read(&[("memory/a/memory.usage_in_bytes", "9")]).lacks_cpu_accounting);
     }
 
     #[test]

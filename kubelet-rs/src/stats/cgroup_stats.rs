@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::processes::Processes;
 use super::summary::PsiStats;
 use crate::runtime::cri;
 
@@ -15,7 +16,12 @@ pub(super) struct CgroupStats {
     pub(super) time: Timestamp,
     pub(super) cpu: CpuUsage,
     pub(super) memory: MemoryUsage,
+    pub(super) created_at: Timestamp,
+    /// As on cgroup v1 without `CPUAccounting`, so its CPU times are unknown.
+    pub(super) lacks_cpu_accounting: bool,
     pub(super) threads: u64,
+    pub(super) max_threads: Option<u64>,
+    pub(super) processes: Processes,
     /// Keyed by the device's `MAJOR:MINOR`.
     pub(super) disk_io: BTreeMap<String, DiskIo>,
     pub(super) cpu_psi: PsiStats,
@@ -31,6 +37,9 @@ pub(super) struct CpuUsage {
     pub(super) periods: u64,
     pub(super) throttled_periods: u64,
     pub(super) throttled: Duration,
+    pub(super) bursts: u64,
+    pub(super) burst: Duration,
+    pub(super) shares: u64,
     pub(super) period_microseconds: u64,
     pub(super) quota_microseconds: Option<u64>,
 }
@@ -40,12 +49,17 @@ pub(super) struct MemoryUsage {
     pub(super) usage: u64,
     pub(super) peak: u64,
     pub(super) inactive_file: u64,
+    pub(super) active_file: u64,
+    pub(super) kernel: u64,
     pub(super) rss: u64,
     pub(super) cache: u64,
     pub(super) mapped_file: u64,
     pub(super) page_faults: u64,
     pub(super) major_page_faults: u64,
     pub(super) oom_kills: u64,
+    /// How often usage has reached the limit.
+    pub(super) limit_hits: u64,
+    pub(super) reservation: Option<u64>,
     pub(super) limit: Option<u64>,
     pub(super) swap: u64,
     pub(super) swap_limit: Option<u64>,

@@ -19,12 +19,20 @@ const NANOCORES_PER_CORE: f64 = 1e9;
 #[derive(Clone, Default)]
 pub(super) struct CpuRates(HashMap<String, Baseline>);
 
-/// The earlier sample that the next rate is computed from, and the latest rate.
+/// The earlier samples, and the latest rate.
 #[derive(Clone, Copy)]
 struct Baseline {
+    /// What the next rate is computed from.
+    reading: Reading,
+    /// Takes its place once it is old enough. A short interval could miss all work of a container that mostly sleeps.
+    successor: Reading,
+    nanocores: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+struct Reading {
     time: Timestamp,
     used: Duration,
-    nanocores: Option<u64>,
 }
 
 impl CpuRates {
@@ -40,33 +48,28 @@ impl CpuRates {
     }
 
     fn next_baseline(&self, cgroup: &CgroupStats) -> Baseline {
-        let fresh = Baseline {
+        let now = Reading {
             time: cgroup.time,
             used: cgroup.cpu.total,
+        };
+        let age = |reading: Reading| reading.time.duration_until(now.time).unsigned_abs();
+        let fresh = Baseline {
+            reading: now,
+            successor: now,
             nanocores: None,
         };
-        let Some(&before) = self.0.get(&cgroup.path) else {
-            return fresh;
-        };
-        let elapsed = before.time.duration_until(cgroup.time).unsigned_abs();
-        if elapsed < MIN_RATE_INTERVAL {
-            return before;
+        let mut baseline = self.0.get(&cgroup.path).copied().unwrap_or(fresh);
+        if age(baseline.successor) >= BASELINE_REFRESH_INTERVAL {
+            baseline.reading = std::mem::replace(&mut baseline.successor, now);
         }
-        if elapsed > MAX_RATE_INTERVAL {
-            return fresh;
-        }
-        let Some(used) = cgroup.cpu.total.checked_sub(before.used) else {
-            return fresh;
-        };
-        let nanocores = Some((used.div_duration_f64(elapsed) * NANOCORES_PER_CORE) as u64);
-        let baseline = if elapsed < BASELINE_REFRESH_INTERVAL {
-            before
-        } else {
-            fresh
-        };
-        Baseline {
-            nanocores,
-            ..baseline
+        let elapsed = age(baseline.reading);
+        match now.used.checked_sub(baseline.reading.used) {
+            _ if elapsed < MIN_RATE_INTERVAL => baseline,
+            Some(used) if elapsed <= MAX_RATE_INTERVAL => Baseline {
+                nanocores: Some((used.div_duration_f64(elapsed) * NANOCORES_PER_CORE) as u64),
+                ..baseline
+            },
+            _ => fresh,
         }
     }
 }
@@ -83,8 +86,9 @@ mod tests {
             (100, 100, None),
             (1_000, 500, Some(500)),
             (10_000, 1_000, Some(100)),
-            (10_100, 1_100, Some(100)),
-            (12_000, 3_000, Some(1_000)),
+            (10_600, 1_000, Some(94)),
+            (12_000, 3_000, Some(250)),
+            (20_000, 3_000, Some(200)),
             (500_000, 4_000, None),
         ];
         for (at, used, millicores) in steps {

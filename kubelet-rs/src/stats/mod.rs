@@ -3,6 +3,7 @@
 mod cgroup_reader;
 mod cgroup_stats;
 mod cpu_rates;
+mod disks;
 mod filesystem;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
@@ -11,6 +12,7 @@ pub(crate) mod metrics;
 mod network;
 mod observations;
 mod pod_disk_usage;
+mod processes;
 mod rlimit;
 mod sample;
 pub(crate) mod summary;
@@ -25,6 +27,7 @@ use std::time::Duration;
 use component::Tasks;
 use component::features::Gate;
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::NodeSystemInfo;
 use tokio::sync::OnceCell;
 
 use self::cgroup_reader::{CgroupReader, MetricSet};
@@ -69,6 +72,7 @@ struct Shared {
     system_cgroups: Vec<(SystemContainer, String)>,
     /// Bytes of huge pages that are taken off the node's available memory, since no working set includes them.
     unavailable_memory: u64,
+    system_info: NodeSystemInfo,
     started_at: Timestamp,
     cpu_rates: Mutex<CpuRates>,
     last_image_fs_info: Mutex<cri::ImageFsInfoResponse>,
@@ -116,6 +120,7 @@ impl StatsProvider {
             volumes,
             cgroups,
             system_cgroups,
+            system_info: machine.system_info.clone(),
             started_at: Timestamp::now(),
             cpu_rates: Mutex::default(),
             last_image_fs_info: Mutex::default(),

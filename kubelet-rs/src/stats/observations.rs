@@ -147,7 +147,7 @@ fn are_together(one: Option<&Path>, other: Option<&Path>) -> bool {
 }
 
 impl Shared {
-    fn pods_cgroup(&self) -> Option<&str> {
+    pub(super) fn pods_cgroup(&self) -> Option<&str> {
         self.system_cgroups
             .iter()
             .find(|(container, _)| *container == SystemContainer::Pods)

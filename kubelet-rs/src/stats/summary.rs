@@ -89,7 +89,8 @@ pub(crate) struct CpuStats {
     pub(crate) time: Timestamp,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) usage_nano_cores: Option<u64>,
-    pub(crate) usage_core_nano_seconds: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) usage_core_nano_seconds: Option<u64>,
     pub(crate) psi: PsiStats,
 }
 

@@ -161,12 +161,13 @@ impl SummaryBuilder<'_> {
 
     fn usage(&self, cgroup: &CgroupStats, start_time: Timestamp) -> ResourceStats {
         let CgroupStats { time, memory, .. } = *cgroup;
+        let has_cpu = !cgroup.lacks_cpu_accounting;
         ResourceStats {
             start_time,
             cpu: CpuStats {
                 time,
-                usage_nano_cores: self.cpu_rates.nanocores(cgroup),
-                usage_core_nano_seconds: cgroup.cpu.total.as_nanos() as u64,
+                usage_nano_cores: self.cpu_rates.nanocores(cgroup).filter(|_| has_cpu),
+                usage_core_nano_seconds: has_cpu.then_some(cgroup.cpu.total.as_nanos() as u64),
                 psi: cgroup.cpu_psi,
             },
             memory: MemoryStats {

@@ -24,7 +24,7 @@ impl MetricFamilies {
         value: f64,
         time: Option<Timestamp>,
     ) {
-        let is_counter = name.ends_with("_total");
+        let is_counter = name.ends_with("_total") && name != "container_fs_inodes_total";
         let mut metric = Metric::from_label(labels.iter().map(label).collect());
         if is_counter {
             let mut counter = Counter::default();
