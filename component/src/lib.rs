@@ -1,6 +1,7 @@
 //! What kubelet-rs and proxy-rs both need: the conventions of a Kubernetes component.
 
 pub mod api;
+pub mod atomic_file;
 pub mod backoff;
 mod blocking;
 pub mod client_certificate;
@@ -20,6 +21,7 @@ pub mod memory;
 pub mod metrics;
 pub mod mountinfo;
 pub mod netlink;
+pub mod offline;
 pub mod report;
 mod request_metrics;
 mod retry_after;

@@ -2,7 +2,6 @@
 
 mod admission;
 mod allocation;
-mod atomic_file;
 mod clock;
 mod commands;
 mod config;

@@ -6,7 +6,7 @@ use walkdir::WalkDir;
 
 /// From the bottom up, as in `ARCHITECTURE.md`. A module uses only those before it.
 const ORDER: &str =
-    "clock hash ids last_error slow_warning quantity rate_limiter panic_recovery retry atomic_file file_watch grpc plugins
+    "clock hash ids last_error slow_warning quantity rate_limiter panic_recovery retry file_watch grpc plugins
     metrics config traces spec machine events identity
     runtime pod_store sources probes allocation dra devices volumes stats resources node admission
     pod server explain daemon commands fuzzing simulation";

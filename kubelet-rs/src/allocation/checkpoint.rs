@@ -7,6 +7,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use component::atomic_file;
 use itertools::Itertools;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -16,7 +17,6 @@ use super::numa_set::NumaSet;
 use super::policy::Policy;
 use super::state::{Allocations, ContainerAllocation, MemoryBlock};
 use super::topology::{cpu_list, parse_cpu_list};
-use crate::atomic_file;
 use crate::hash::fnv1a_32;
 
 pub(super) const CPU_FILE: &str = "cpu_manager_state";

@@ -37,6 +37,8 @@ pub(crate) struct Config {
     pub(crate) lock_file: Option<PathBuf>,
     #[serde(rename = "exit-on-lock-contention")]
     pub(crate) exit_on_lock_contention: bool,
+    #[serde(rename = "offline-autonomy")]
+    pub(crate) offline_autonomy: bool,
 
     pub(crate) kubeconfig: Option<PathBuf>,
     #[serde(rename = "bootstrap-kubeconfig")]

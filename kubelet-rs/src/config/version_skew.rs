@@ -4,10 +4,9 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use component::atomic_file;
 use component::features::Release;
 use component::features::skew::allowed_release;
-
-use crate::atomic_file;
 
 const FILE_NAME: &str = "kubelet-rs-api-server-release";
 const FILE_MODE: u32 = 0o600;

@@ -31,6 +31,7 @@ use crate::resources::eviction::EvictionManager;
 use crate::resources::garbage_collection::GarbageCollector;
 use crate::resources::oom_watcher::watch_oom_kills;
 use crate::runtime::{self, ImageManager, Runtime};
+use crate::sources::offline::publish_pod_addresses;
 use crate::spec::CONTAINER_LOG_SYMLINK_DIR;
 use crate::stats::StatsProvider;
 use crate::{identity, node, plugins, server, traces, volumes};
@@ -156,6 +157,12 @@ async fn start_components(
     .await?;
     spawn_node_tasks(&context, &node_object, node_conditions.subscribe());
     spawn_log_rotation(&context);
+    if context.config.offline_autonomy {
+        tasks.spawn(
+            "pod-addresses",
+            publish_pod_addresses(context.pod_store.clone()),
+        );
+    }
     let stats = spawn_server(&context, file_watcher).await?;
     let pods = context.pod_store.clone();
     server::serve_pods_api(tasks, &context.config, pods, pod_sources.clone())

@@ -28,6 +28,7 @@ use crate::resources::cgroups::{CgroupBackend, CgroupManager};
 use crate::runtime::{self, ImageManager, Runtime};
 use crate::sources::PodSet;
 use crate::sources::objects::ObjectCache;
+use crate::sources::offline::{self, OfflineStore};
 use crate::sources::services::ServiceCache;
 use crate::volumes::{self, VolumeManager};
 use crate::{node, sources};
@@ -82,8 +83,28 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
     let claims = blocking(move || dra::read_checkpoint(&root_dir)).await?;
     let dra = DraManager::new(tasks.clone(), &config, connection.clone(), claims);
     let node_object = node::watch_node(&tasks, connection.clone(), &config.node_name);
-    let api_pods = sources::api::watch_pods(&tasks, connection.clone(), &config.node_name);
-    let services = ServiceCache::watch(&tasks, connection.clone());
+    let offline = blocking({
+        let config = config.clone();
+        move || OfflineStore::open(&config)
+    })
+    .await;
+    let api_pods = sources::api::watch_pods(
+        &tasks,
+        connection.clone(),
+        &config.node_name,
+        offline.clone(),
+    );
+    let services = ServiceCache::watch(&tasks, connection.clone(), offline.clone());
+    if config.offline_autonomy {
+        let services = services.clone();
+        let keep = offline::keep_on_disk(
+            offline.clone(),
+            offline::directory(&config.root_dir),
+            api_pods.clone(),
+            move |pods| services.remember_for(pods),
+        );
+        tasks.spawn("offline-store", keep);
+    }
     if let Some(records) = images.pull_records() {
         tasks.spawn("pull-intents", records.settle_abandoned_pulls());
     }
@@ -114,7 +135,7 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         &config,
         node_object.clone(),
     );
-    let objects = ObjectCache::new(tasks.clone(), connection.clone());
+    let objects = ObjectCache::new(tasks.clone(), connection.clone(), offline.clone());
     let pod_store = PodStore::default();
     let (kill_requests, kill_request_receiver) = KillRequests::channel(pod_store.clone());
     let volumes = VolumeManager::new(volumes::Context {
@@ -124,6 +145,7 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         node_name: config.node_name.clone(),
         connection: connection.clone(),
         objects: objects.clone(),
+        offline: offline.clone(),
         recorder: recorder.clone(),
         allocatable: machine.allocatable_quantities(),
         features: config.features,
@@ -166,6 +188,7 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         node_state,
         connection,
         objects,
+        offline,
         services,
         recorder,
         pod_store,

@@ -6,11 +6,11 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::Context;
+use component::atomic_file;
 use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
 
 use super::state::{Allocation, AllocationKey, DeviceState};
-use crate::atomic_file;
 use crate::hash::fnv1a_32;
 
 pub(super) const PATH: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";

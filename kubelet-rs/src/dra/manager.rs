@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use component::atomic_file;
 use component::features::{Features, Gate};
 use component::{ClientHandle, Tasks, blocking};
 use futures::future::{join_all, try_join_all};
@@ -17,7 +18,6 @@ use super::error::Error;
 use super::protocol::DriverClient;
 use super::state::{ClaimInfo, ClaimKey, ClaimState, Progress};
 use super::{checkpoint, claim, health, metrics, slices};
-use crate::atomic_file;
 use crate::config::Config;
 use crate::ids::PodUid;
 use crate::plugins::PluginHandler;

@@ -24,7 +24,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>, Error> {
 }
 
 pub(super) fn write_atomically(path: &Path, content: &[u8], mode: u32) -> Result<(), Error> {
-    crate::atomic_file::write(path, content, mode).map_err(cannot("write", path))
+    component::atomic_file::write(path, content, mode).map_err(cannot("write", path))
 }
 
 /// Calls `load` now, and again on a blocking thread whenever the files change. A failed reload keeps the last value.

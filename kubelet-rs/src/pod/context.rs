@@ -21,6 +21,7 @@ use crate::resources::cgroups::CgroupManager;
 use crate::runtime::translate::NodeContext;
 use crate::runtime::{ImageManager, Runtime};
 use crate::sources::objects::ObjectCache;
+use crate::sources::offline::OfflineStore;
 use crate::sources::services::ServiceCache;
 use crate::volumes::VolumeManager;
 
@@ -34,6 +35,7 @@ pub(crate) struct PodContext {
     pub(crate) node_state: watch::Receiver<Arc<NodeState>>,
     pub(crate) connection: ClientHandle,
     pub(crate) objects: ObjectCache,
+    pub(crate) offline: OfflineStore,
     pub(crate) services: ServiceCache,
     pub(crate) recorder: EventRecorder,
     pub(crate) pod_store: PodStore,

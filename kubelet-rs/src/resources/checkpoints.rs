@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use component::atomic_file;
 use component::features::{Features, Gate};
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 use serde_json::{Map, Value, json};
 use tokio::sync::watch;
 
-use crate::atomic_file;
 use crate::hash::fnv1a_32;
 use crate::ids::PodUid;
 use crate::pod_store::{PodSnapshot, PodStore};

@@ -1,16 +1,19 @@
 //! The pods that the API server has bound to this node, mirror pods included.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use component::api::status_code;
+use component::offline::API_SERVER_TIMEOUT;
 use component::watch::{Event, Selector};
 use component::{Api, ClientHandle, Tasks};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, Preconditions};
 use tokio::sync::watch;
 
 use super::api_pod::ApiPod;
+use super::offline::OfflineStore;
 use super::{PodSet, annotate_source};
 use crate::ids::PodUid;
 use crate::spec::{API_SOURCE, CONFIG_SEEN_ANNOTATION, PodExt};
@@ -19,6 +22,7 @@ pub(crate) fn watch_pods(
     tasks: &Tasks,
     connection: ClientHandle,
     node_name: &str,
+    offline: OfflineStore,
 ) -> watch::Receiver<PodSet> {
     let (sender, receiver) = watch::channel(PodSet {
         is_synced: connection.is_standalone(),
@@ -28,11 +32,34 @@ pub(crate) fn watch_pods(
     let mut events = component::watch::all::<ApiPod>(connection, selector);
     tasks.spawn("pod-watch", async move {
         let mut relist = None;
-        while let Some(event) = events.next().await {
-            apply(event, &mut relist, &sender);
+        let mut timeout = pin!(tokio::time::sleep(API_SERVER_TIMEOUT).fuse());
+        loop {
+            tokio::select! {
+                event = events.next() => {
+                    let Some(event) = event else { return };
+                    if matches!(event, Event::InitDone) {
+                        offline.go_online();
+                    }
+                    apply(event, &mut relist, &sender);
+                }
+                () = &mut timeout, if !sender.borrow().is_synced => start_from_disk(&offline, &sender),
+            }
         }
     });
     receiver
+}
+
+/// The set stays unsynced, so these pods start and none is removed.
+fn start_from_disk(offline: &OfflineStore, published: &watch::Sender<PodSet>) {
+    let pods = offline.go_offline();
+    if !pods.is_empty() {
+        tracing::warn!(
+            pods = pods.len(),
+            "the API server is out of reach; going by the pods on disk"
+        );
+        let pods = pods.into_iter().map(|pod| (pod.pod_uid(), Arc::new(pod)));
+        published.send_modify(|set| set.pods.extend(pods));
+    }
 }
 
 /// Applies a watch event. A relist is collected in `relist`, and published only once it is complete.

@@ -12,7 +12,7 @@ use k8s_openapi::api::node::v1::RuntimeClass;
 use super::objects::{ObjectCache, ObjectReadError, WatchableObject, WatchedObject};
 use super::services::{ServiceCache, ServicesNotListed};
 use crate::runtime::translate::environment::{self, ObjectKind};
-use crate::spec::PodExt;
+use crate::spec::{PodExt, pull_secret_names};
 
 /// Futures that resolve when an input of a container start changes, so that a failed start can be retried at once.
 pub(crate) type InputChanges = Vec<BoxFuture<'static, ()>>;
@@ -111,13 +111,6 @@ impl PodInputs {
         let variables = self.services.variables(pod).await;
         variables.inspect_err(|_| changes.push(self.services.clone().until_listed().boxed()))
     }
-}
-
-pub(crate) fn pull_secret_names(pod: &Pod) -> impl Iterator<Item = &str> {
-    let secrets = pod.pod_spec().image_pull_secrets.iter().flatten();
-    secrets
-        .map(|secret| secret.name.as_str())
-        .filter(|name| !name.is_empty())
 }
 
 fn runtime_class_name(pod: &Pod) -> Option<&str> {

@@ -5,6 +5,7 @@ mod api_pod;
 pub(crate) mod inputs;
 pub(crate) mod mirror;
 pub(crate) mod objects;
+pub(crate) mod offline;
 pub(crate) mod services;
 pub(crate) mod static_pods;
 
@@ -28,7 +29,8 @@ pub(crate) struct PodSet {
     pub(crate) unreadable: BTreeSet<PodUid>,
     /// The UIDs of pods that were missing from the last relist, although no delete event was seen for them.
     pub(crate) missing_from_relist: BTreeSet<PodUid>,
-    /// Whether the source has been listed in full. Until then, a pod that is not in the set may still exist.
+    /// Whether the source has been listed in full. Until then, a pod that is not in the set may still exist, and
+    /// one that is may be known only from disk.
     pub(crate) is_synced: bool,
 }
 

@@ -2,6 +2,7 @@
 //!
 //! A node may read only the objects that its own pods use, so each object has its own watch, shared by those pods.
 
+use super::offline::{Key, OfflineStore};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
@@ -13,6 +14,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Node, Secret};
 use k8s_openapi::api::node::v1::RuntimeClass;
 use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::Resource;
+use serde::Serialize;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -24,7 +26,7 @@ const ERROR_GRACE_PERIOD: Duration = Duration::from_secs(1);
 const INITIAL_SYNC_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A kind of object that can be watched by name.
-pub(crate) trait WatchableObject: ApiObject + Sync {
+pub(crate) trait WatchableObject: ApiObject + Serialize + Sync {
     fn is_immutable(&self) -> bool {
         false
     }
@@ -70,6 +72,7 @@ enum ReadFailure {
 pub(crate) struct ObjectCache {
     tasks: Tasks,
     connection: ClientHandle,
+    offline: OfflineStore,
     config_maps: Arc<Watches<ConfigMap>>,
     secrets: Arc<Watches<Secret>>,
     nodes: Arc<Watches<Node>>,
@@ -78,10 +81,11 @@ pub(crate) struct ObjectCache {
 }
 
 impl ObjectCache {
-    pub(crate) fn new(tasks: Tasks, connection: ClientHandle) -> Self {
+    pub(crate) fn new(tasks: Tasks, connection: ClientHandle, offline: OfflineStore) -> Self {
         Self {
             tasks,
             connection,
+            offline,
             config_maps: Arc::default(),
             secrets: Arc::default(),
             nodes: Arc::default(),
@@ -127,12 +131,23 @@ impl ObjectCache {
             .get(&key)
             .and_then(Weak::upgrade)
             .filter(|shared| !shared.task.is_finished());
+        // The store may have dropped the object while the watch ran only for a pod that was ending.
+        if let Some(Some(Ok(object))) = running.as_ref().map(|one| one.state.borrow()).as_deref() {
+            self.offline.remember(key.in_store::<T>(), object);
+        }
         let shared = running.unwrap_or_else(|| {
-            let (sender, state) = watch::channel(None);
+            let stored = self.offline.recall(&key.in_store::<T>());
+            let (sender, state) = watch::channel(stored.map(Ok));
             // The watch outlives the pod that started it, so it does not belong to that pod's span.
             let span =
                 tracing::info_span!(parent: None, "object", kind = %T::kind(&()), namespace, name);
-            let watch = run_watch(self.connection.clone(), key.clone(), sender).instrument(span);
+            let watch = run_watch(
+                self.connection.clone(),
+                self.offline.clone(),
+                key.clone(),
+                sender,
+            )
+            .instrument(span);
             let task = AbortOnDropHandle::new(self.tasks.spawn_finite("object-watch", watch));
             let shared = Arc::new(SharedWatch {
                 key: key.clone(),
@@ -198,6 +213,12 @@ struct ObjectKey {
     name: String,
 }
 
+impl ObjectKey {
+    fn in_store<T: WatchableObject>(&self) -> Key {
+        Key::of::<T>(self.namespace.as_deref(), &self.name)
+    }
+}
+
 struct SharedWatch<T> {
     key: ObjectKey,
     state: watch::Receiver<WatchState<T>>,
@@ -207,6 +228,7 @@ struct SharedWatch<T> {
 /// Publishes each version of the object, until it is immutable.
 async fn run_watch<T: WatchableObject>(
     connection: ClientHandle,
+    offline: OfflineStore,
     key: ObjectKey,
     state: watch::Sender<WatchState<T>>,
 ) {
@@ -235,6 +257,7 @@ async fn run_watch<T: WatchableObject>(
             metadata.managed_fields = None;
         }
         let is_immutable = object.as_ref().is_some_and(T::is_immutable);
+        offline.remember(key.in_store::<T>(), &object);
         state.send_replace(Some(Ok(object.map(Arc::new))));
         if is_immutable {
             return;

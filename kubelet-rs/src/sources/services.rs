@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use component::watch::{Event, Selector};
@@ -9,8 +10,10 @@ use component::{ClientHandle, Tasks};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::api::ObjectMeta;
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use super::offline::{Key, OfflineStore};
 use crate::spec::PodExt;
 
 /// How long a container start waits for the first list of Services before it fails.
@@ -24,13 +27,14 @@ pub(crate) struct ServicesNotListed;
 type ServiceKey = (String, String);
 type ServiceMap = BTreeMap<ServiceKey, ServiceInfo>;
 
-#[derive(Clone)]
+/// This is also its form in the offline store.
+#[derive(Clone, Deserialize, Serialize)]
 struct ServiceInfo {
     cluster_ip: IpAddr,
     ports: Vec<ServicePort>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
 struct ServicePort {
     name: String,
     number: u16,
@@ -38,12 +42,16 @@ struct ServicePort {
     protocol: String,
 }
 
-/// A cache of the cluster's Services. It holds `None` until they have been listed.
+/// A cache of the cluster's Services.
 #[derive(Clone)]
-pub(crate) struct ServiceCache(watch::Receiver<Option<ServiceMap>>);
+pub(crate) struct ServiceCache {
+    /// `None` until they have been listed.
+    listed: watch::Receiver<Option<ServiceMap>>,
+    offline: OfflineStore,
+}
 
 impl ServiceCache {
-    pub(crate) fn watch(tasks: &Tasks, connection: ClientHandle) -> Self {
+    pub(crate) fn watch(tasks: &Tasks, connection: ClientHandle, offline: OfflineStore) -> Self {
         let (sender, receiver) = watch::channel(None);
         let mut events = component::watch::all::<Service>(
             connection,
@@ -55,11 +63,14 @@ impl ServiceCache {
                 apply(event, &mut relist, &sender);
             }
         });
-        Self(receiver)
+        Self {
+            listed: receiver,
+            offline,
+        }
     }
 
     pub(super) async fn until_listed(mut self) {
-        self.0.wait_for(Option::is_some).await.ok();
+        self.listed.wait_for(Option::is_some).await.ok();
     }
 
     /// As upstream's `getServiceEnvVarMap`. Waits for the first list, except for a static pod, which may be the API
@@ -68,26 +79,46 @@ impl ServiceCache {
         &self,
         pod: &Pod,
     ) -> Result<BTreeMap<String, String>, ServicesNotListed> {
+        if self.listed.borrow().is_none()
+            && let Some(stored) = self.offline.recall::<Vec<_>>(&Key::Services)
+        {
+            return Ok(variables(&stored.into_iter().collect(), pod));
+        }
         if !pod.is_static() {
             let listed = tokio::time::timeout(INITIAL_SYNC_TIMEOUT, self.clone().until_listed());
             listed.await.map_err(|_| ServicesNotListed)?;
         }
-        let services = self.0.borrow();
-        let Some(services) = services.as_ref() else {
-            return Ok(BTreeMap::new());
-        };
-        let namespace = pod.pod_namespace();
-        let in_namespace = services
-            .range((namespace.to_owned(), String::new())..)
-            .take_while(|((other, _), _)| other == namespace);
-        let linked = in_namespace.filter(|_| pod.pod_spec().enable_service_links != Some(false));
-        let api_server = services.get_key_value(&("default".to_owned(), "kubernetes".to_owned()));
-        Ok(api_server
-            .into_iter()
-            .chain(linked)
-            .flat_map(|((_, name), info)| info.variables(name))
-            .collect())
+        let services = self.listed.borrow();
+        let services = services.as_ref();
+        Ok(services.map(|all| variables(all, pod)).unwrap_or_default())
     }
+
+    /// Has the offline store keep the Services that these pods have variables for.
+    pub(crate) fn remember_for(&self, pods: &[Arc<Pod>]) {
+        if let Some(services) = &*self.listed.borrow() {
+            let used: BTreeMap<_, _> = pods.iter().flat_map(|pod| used_by(services, pod)).collect();
+            self.offline.remember(Key::Services, &Vec::from_iter(used));
+        }
+    }
+}
+
+fn used_by<'a>(
+    services: &'a ServiceMap,
+    pod: &'a Pod,
+) -> impl Iterator<Item = (&'a ServiceKey, &'a ServiceInfo)> {
+    let namespace = pod.pod_namespace();
+    let in_namespace = services
+        .range((namespace.to_owned(), String::new())..)
+        .take_while(move |((other, _), _)| other == namespace);
+    let linked = in_namespace.filter(|_| pod.pod_spec().enable_service_links != Some(false));
+    let api_server = services.get_key_value(&("default".to_owned(), "kubernetes".to_owned()));
+    api_server.into_iter().chain(linked)
+}
+
+fn variables(services: &ServiceMap, pod: &Pod) -> BTreeMap<String, String> {
+    let used = used_by(services, pod);
+    used.flat_map(|((_, name), info)| info.variables(name))
+        .collect()
 }
 
 /// Applies a watch event. A relist is collected in `relist`, and published only once it is complete.

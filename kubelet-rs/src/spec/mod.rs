@@ -10,6 +10,7 @@ mod known_fields;
 pub(crate) mod node_selector;
 mod pod;
 pub(crate) mod pod_fields;
+mod references;
 pub(crate) mod resize;
 pub(crate) mod resources;
 pub(crate) mod restart_rules;
@@ -22,3 +23,4 @@ pub(crate) use self::pod::{
     CONFIG_SOURCE_ANNOTATION, FILE_SOURCE, HTTP_SOURCE, PodExt, SYSTEM_CRITICAL_PRIORITY,
     UNKNOWN_FIELDS_ANNOTATION, normalize_sysctl_name, target_container_name,
 };
+pub(crate) use references::{claim_name, ephemeral_claim_name, pull_secret_names};

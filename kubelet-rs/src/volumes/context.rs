@@ -9,6 +9,7 @@ use crate::events::EventRecorder;
 use crate::pod_store::KillRequests;
 use crate::quantity::ResourceList;
 use crate::sources::objects::ObjectCache;
+use crate::sources::offline::OfflineStore;
 
 pub(crate) struct Context {
     pub(crate) tasks: Tasks,
@@ -17,6 +18,7 @@ pub(crate) struct Context {
     pub(crate) node_name: String,
     pub(crate) connection: ClientHandle,
     pub(crate) objects: ObjectCache,
+    pub(crate) offline: OfflineStore,
     pub(crate) recorder: EventRecorder,
     pub(crate) allocatable: ResourceList,
     pub(crate) features: Features,

@@ -31,7 +31,7 @@ fn families(page: &str) -> BTreeMap<String, BTreeSet<String>> {
 fn the_families_have_upstreams_names_and_labels() {
     let test = Test::new();
     let node = Throwaway::ready("");
-    let driver = CsiDriver::deploy(&test, &node, "attachRequired: false", "");
+    let driver = CsiDriver::deploy(&test, &node, "", &[]);
     let [ours, theirs] = [Daemon::Ours, Daemon::Upstream].map(|kubelet| {
         node.switch_kubelet(kubelet);
         let name = kubelet.as_str();

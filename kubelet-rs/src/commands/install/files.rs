@@ -1,10 +1,10 @@
 //! The installer's files. Each is replaced atomically, and its old version is kept until the plan has ended.
 
+use component::atomic_file;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use crate::atomic_file;
 use crate::commands::layout::KUBELET_SERVICE;
 use crate::commands::unit_file::service_values;
 

@@ -24,6 +24,7 @@ use super::layout::Layout;
 use super::{check, k3s, running_kubelet};
 use crate::config::Config;
 use crate::node::VERSION_LABEL_VALUE;
+use crate::sources::offline;
 
 pub(super) const DRY_RUN_FLAG: &str = "dry-run";
 pub(super) const DELETE_DATA_FLAG: &str = "delete-emptydir-data";
@@ -109,6 +110,8 @@ async fn plan_uninstall(matches: &ArgMatches) -> Result<Vec<Step>> {
     if !matches.get_flag(DELETE_DATA_FLAG) {
         static_pods::require_no_data_loss(&config).await?;
     }
+    let offline_store = offline::directory(&config.root_dir);
+    steps.extend(offline_store.exists().then_some(Step::Wipe(offline_store)));
     Ok(with_label(config, None, steps))
 }
 

@@ -19,6 +19,8 @@ pub(super) enum Step {
     Write(PathBuf, String),
     Remove(PathBuf),
     Restore(Backup),
+    /// Removes the offline store, which holds Secrets. It cannot be undone, and is filled again if need be.
+    Wipe(PathBuf),
     /// Has systemd read its files again. `Start` and `Enable` do so too.
     Reload,
     Start(String),
@@ -55,6 +57,7 @@ impl Step {
             Self::Write(path, text) => change_file(path, undo, |path| files::write(path, text))?,
             Self::Remove(path) => change_file(path, undo, files::remove_if_present)?,
             Self::Restore(backup) => backup.restore()?,
+            Self::Wipe(directory) => component::offline::wipe(directory)?,
             Self::Reload => drop(systemctl(&["daemon-reload"])?),
             Self::Start(unit) => {
                 undo.push(Self::stop(unit));
@@ -106,6 +109,7 @@ impl fmt::Display for Step {
             Self::Write(path, _) => write!(f, "write {}", path.display()),
             Self::Remove(path) => write!(f, "remove {}", path.display()),
             Self::Restore(backup) => write!(f, "restore {}", backup.path.display()),
+            Self::Wipe(directory) => write!(f, "remove {}", directory.display()),
             Self::Reload => write!(f, "reload systemd"),
             Self::Start(unit) => write!(f, "start {unit}"),
             Self::Stop(unit) => write!(f, "stop {unit}"),

@@ -6,11 +6,11 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
+use component::atomic_file;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::K3s;
-use crate::atomic_file;
 
 /// A run of k3s outlasts its first log lines, and our daemon may have to start again after they are gone.
 const SAVED_RUN: &str = "/run/kubelet-rs.k3s-flags";

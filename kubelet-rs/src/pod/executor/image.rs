@@ -15,8 +15,9 @@ use super::early_pull_state::EarlyPull;
 use crate::events::EventType;
 use crate::pod::state::StartFailure;
 use crate::runtime::{ImageAccess, ImageReference, Keyring, PullingPod, Urgency, cri};
-use crate::sources::inputs::{InputChanges, pull_secret_names};
+use crate::sources::inputs::InputChanges;
 use crate::spec::api_values::{EventReason, WaitingReason};
+use crate::spec::{PodExt, pull_secret_names};
 
 const INITIAL_PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 const MAX_PROGRESS_INTERVAL: Duration = Duration::from_secs(300);
@@ -95,7 +96,9 @@ impl Executor {
         })?;
         let early_pull = self.early_pulls.claim(image);
         // `Always` asks the registry now, since the tag may have moved while init containers ran.
-        if policy == PullPolicy::Always {
+        if policy == PullPolicy::Always
+            && !self.has_run_before_going_offline(wanted, &reference).await
+        {
             return self.pull(wanted, &reference, sandbox, retry_on).await;
         }
         let present = images.image_status(&reference).await.map_err(|error| {
@@ -137,6 +140,24 @@ impl Executor {
             retry_on.push(images.wait_until_present(&reference).boxed());
         }
         pulled
+    }
+
+    /// A node that is cut off may be cut off from the registry too. The container goes on with the very image it had.
+    async fn has_run_before_going_offline(
+        &self,
+        wanted: WantedImage<'_>,
+        reference: &ImageReference,
+    ) -> bool {
+        let container = wanted
+            .container
+            .filter(|_| self.context.offline.is_offline());
+        let Some(status) = container.and_then(|name| self.pod.container_status(name)) else {
+            return false;
+        };
+        let present = self.context.images.image_status(reference).await;
+        present.ok().flatten().is_some_and(|image| {
+            image.id == status.image_id || image.repo_digests.contains(&status.image_id)
+        })
     }
 
     async fn may_use(

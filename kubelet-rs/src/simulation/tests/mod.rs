@@ -9,6 +9,7 @@ mod health;
 mod images;
 mod memory;
 mod newer_api;
+mod offline;
 mod pod_level_resize;
 mod probes;
 mod replacements;

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
+use component::atomic_file;
 use serde::{Deserialize, Serialize};
 
-use crate::atomic_file;
 use crate::volumes::error::{Error, FileResult};
 use crate::volumes::host::files::create_dir_all;
 

@@ -3,7 +3,7 @@
 use component::Api;
 use k8s_openapi::api::core::v1::{
     EphemeralVolumeSource, Node, PersistentVolumeClaim, PersistentVolumeClaimVolumeSource,
-    PersistentVolumeSpec, Pod, Volume, VolumeNodeAffinity,
+    PersistentVolumeSpec, Pod, VolumeNodeAffinity,
 };
 use kube::ResourceExt;
 
@@ -13,7 +13,7 @@ use super::mount_spec::{AccessMode, MountSpec};
 use super::nfs::Nfs;
 use crate::spec::api_values::ClaimPhase;
 use crate::spec::pod_fields::VolumeMode;
-use crate::spec::{PodExt, node_selector};
+use crate::spec::{PodExt, ephemeral_claim_name, node_selector};
 use crate::volumes::csi::mounter::CsiMounter;
 use crate::volumes::error::{Error, failed_precondition};
 use crate::volumes::host_path::HostPath;
@@ -50,24 +50,6 @@ enum SourceMounter {
     Nfs(Nfs),
     Local(Local),
     Csi(Box<CsiMounter>),
-}
-
-/// The name of the claim that a pod's volume refers to. `None` for other volume types.
-pub(crate) fn claim_name(pod_name: &str, volume: &Volume) -> Option<String> {
-    let named = volume
-        .persistent_volume_claim
-        .as_ref()
-        .map(|source| source.claim_name.clone());
-    named.or_else(|| {
-        volume
-            .ephemeral
-            .as_ref()
-            .map(|_| ephemeral_claim_name(pod_name, &volume.name))
-    })
-}
-
-fn ephemeral_claim_name(pod_name: &str, volume: &str) -> String {
-    format!("{pod_name}-{volume}")
 }
 
 impl ClaimMounter {

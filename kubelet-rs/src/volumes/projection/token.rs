@@ -8,6 +8,7 @@ use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec, Token
 use k8s_openapi::api::core::v1::ServiceAccount;
 
 use super::wall_clock;
+use crate::sources::offline::Key;
 use crate::spec::PodExt;
 use crate::volumes::error::{Error, failed_precondition};
 use crate::volumes::task::VolumeTask;
@@ -44,6 +45,11 @@ impl Token {
             .filter(|_| self.renew_at > Some(Timestamp::now()))
         {
             return Ok(current.clone());
+        }
+        // Even a token that has expired lets the pod start.
+        if let Some(stored) = task.context.offline.recall(&self.key(task)) {
+            self.renew_at = Some(Timestamp::now() + RENEWAL_RETRY_DELAY);
+            return Ok(self.current.insert(stored).clone());
         }
         self.renew_at = None;
         let error = match self.renew(task).await {
@@ -84,7 +90,15 @@ impl Token {
         self.renew_at = Timestamp::now()
             .checked_add(renewal_age(lifetime, fastrand::i64(0..MAX_JITTER_SECONDS)))
             .ok();
+        task.context.offline.remember(self.key(task), &status);
         Ok(self.current.insert(status).clone())
+    }
+
+    fn key(&self, task: &VolumeTask) -> Key {
+        Key::Token {
+            pod: task.uid.clone(),
+            audience: self.audience.clone(),
+        }
     }
 
     /// Resolves when it is time to renew. Cancel-safe.

@@ -10,12 +10,12 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Weak;
 
+use component::atomic_file;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use sha2::{Digest, Sha256};
 
 use super::format::{ApiVersion, CredentialMapping, CredentialSource, Document};
-use crate::atomic_file;
 use crate::runtime::cri;
 use crate::runtime::images::reference::ImageReference;
 

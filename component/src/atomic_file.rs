@@ -6,12 +6,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 /// As [`write`], and the new content has outlasted any power cut by the time that it returns.
-pub(crate) fn write_durably(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+pub fn write_durably(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     write(path, content, mode)?;
     fs::File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 
-pub(crate) fn write(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+pub fn write(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let directory = path.parent().unwrap_or(path);
     fs::create_dir_all(directory)?;
     let mut file = tempfile::Builder::new()
