@@ -43,6 +43,9 @@ metricsPort: 10249
 # Where the container runtime mounts its pods' network namespaces. Only ebpf mode looks.
 netnsFolder: /var/run/netns
 
+# Keeps the Services on each node's disk, and serves them after a reboot without the API server. The kubelet needs its own flag.
+offlineAutonomy: false
+
 # For the Prometheus operator. It also opens the metrics port to the network.
 podMonitor:
   enabled: false

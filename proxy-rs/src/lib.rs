@@ -18,6 +18,7 @@ mod metrics;
 mod model;
 mod netlink;
 mod network;
+mod offline;
 mod reconciler;
 mod sysctls;
 mod watches;

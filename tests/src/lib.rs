@@ -23,6 +23,7 @@ mod load;
 mod missing_value;
 mod node;
 mod object_ext;
+pub mod offline;
 mod pod;
 mod prometheus;
 mod resources;

@@ -65,13 +65,15 @@ tolerations: {{ toJson .Values.tolerations }}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 {{- end }}
 
-{{/* Every mode needs these two, to remove what another mode or kube-proxy has left. */}}
+{{/* Every proxy needs these, to remove what kube-proxy, another mode or offlineAutonomy has left. */}}
 {{- define "proxy-rs.volumes" -}}
 - {name: bpffs, hostPath: {path: /sys/fs/bpf, type: Directory}}
 - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
+- {name: state, hostPath: {path: /var/lib/proxy-rs, type: DirectoryOrCreate}}
 {{- end }}
 
 {{- define "proxy-rs.mounts" -}}
 - {name: bpffs, mountPath: /host/bpf}
 - {name: xtables-lock, mountPath: /run/xtables.lock}
+- {name: state, mountPath: /var/lib/proxy-rs}
 {{- end }}

@@ -1,6 +1,7 @@
 {{- if not .Values.cleanup }}
 {{- $ebpf := eq .Values.mode "ebpf" }}
 {{- $args := list "--config=/etc/proxy-rs/config.yaml" "--bpffs=/host/bpf" }}
+{{- $offline := ternary (list "--offline-autonomy") list (.Values.offlineAutonomy | default false) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -46,7 +47,7 @@ spec:
       containers:
         - name: proxy-rs
           {{- include "proxy-rs.image" . | nindent 10 }}
-          args: {{ concat $args (list "--hostname-override=$(NODE_NAME)" "--cgroup-root=/host/cgroup") .Values.extraArgs | toJson }}
+          args: {{ concat $args (list "--hostname-override=$(NODE_NAME)" "--cgroup-root=/host/cgroup") $offline .Values.extraArgs | toJson }}
           env:
             {{- include "proxy-rs.emulatedVersion" . | nindent 12 }}
             - name: NODE_NAME
@@ -75,6 +76,9 @@ spec:
           volumeMounts:
             {{- include "proxy-rs.mounts" . | nindent 12 }}
             - {name: console, mountPath: /run/proxy-rs}
+            {{- if $offline }}
+            - {name: pod-addresses, mountPath: /run/kubelet-rs-offline, readOnly: true}
+            {{- end }}
             - {name: config, mountPath: /etc/proxy-rs, readOnly: true}
             {{- if $ebpf }}
             - {name: cgroups, mountPath: /host/cgroup, readOnly: true}
@@ -83,6 +87,9 @@ spec:
       volumes:
         {{- include "proxy-rs.volumes" . | nindent 8 }}
         - {name: console, emptyDir: {}}
+        {{- if $offline }}
+        - {name: pod-addresses, hostPath: {path: /run/kubelet-rs-offline, type: DirectoryOrCreate}}
+        {{- end }}
         - {name: config, configMap: {name: {{ .Release.Name }}}}
         {{- if $ebpf }}
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use component::features::{Gate, skew};
+use component::offline::POD_ADDRESSES_FILE;
 use component::systemd::{self, Watchdog};
 use component::{ClientHandle, Tasks, blocking};
 use jiff::Timestamp;
@@ -162,6 +163,9 @@ async fn start_components(
             "pod-addresses",
             publish_pod_addresses(context.pod_store.clone()),
         );
+    } else {
+        // A proxy that still has the setting must not go by old addresses.
+        tokio::fs::remove_file(POD_ADDRESSES_FILE).await.ok();
     }
     let stats = spawn_server(&context, file_watcher).await?;
     let pods = context.pod_store.clone();

@@ -13,10 +13,10 @@ use super::host::hanging::blocking_on_own_thread;
 use super::layout::{self, PodPaths};
 use super::manager::VolumeManager;
 use super::on_disk::VolumeOnDisk;
-use super::persistent::claim::claim_name;
 use super::task::{MountedVolume, volume_span};
 use crate::ids::PodUid;
 use crate::spec::PodExt;
+use crate::spec::claim_name;
 
 pub(crate) struct VolumeStatsSource {
     /// The name in the pod's spec.

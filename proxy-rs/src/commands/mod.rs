@@ -11,7 +11,7 @@ use component::{Causes, console, flags};
 
 use crate::config::{self, Action, Invocation, ProxyMode};
 use crate::writer_lock::WriterLock;
-use crate::{daemon, dataplane, sysctls};
+use crate::{daemon, dataplane, offline, sysctls};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -79,6 +79,7 @@ fn run_without_subcommand(matches: ArgMatches) -> Result<()> {
         Action::PrintVersion(release) => println!("Kubernetes {}", release.version()),
         Action::CleanUp { bpffs } => {
             let _lock = WriterLock::try_acquire().context("cannot remove the rules")?;
+            offline::wipe();
             dataplane::clean_up(&bpffs)?;
         }
         Action::InitOnly(config) => {

@@ -97,6 +97,7 @@ impl Invocation {
         };
         let mut config = Config::new(&file, release, text(layers, "master"), ebpf)?;
         config.file = text(layers, "config").map(PathBuf::from);
+        config.offline_autonomy = is_true(layers, "offline-autonomy");
         config.flagz = layers.shown_flags();
         if config.file.is_none() {
             apply_server_flags(

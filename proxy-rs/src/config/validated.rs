@@ -69,6 +69,7 @@ pub(crate) struct Config {
     /// The configuration file, if there is one.
     pub file: Option<PathBuf>,
     pub features: Features,
+    pub offline_autonomy: bool,
     /// The value of each flag, for `/flagz`.
     pub flagz: Flags,
     pub mode: ProxyMode,
@@ -134,6 +135,7 @@ impl Config {
         let exclude_cidrs = file.ipvs.exclude_cidrs.iter().map(String::as_str);
         Ok(Self {
             file: None,
+            offline_autonomy: false,
             features,
             flagz: Flags::new(),
             mode,

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub(crate) enum Algorithm {
     #[default]
     Random,
@@ -12,7 +14,7 @@ pub(crate) enum Algorithm {
 }
 
 /// The value of a Service's annotation that names no algorithm.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error, Deserialize, Serialize)]
 #[error(
     "The annotation {} is {:?}, which is none of random, round-robin and source-hash. The default applies",
     Algorithm::ANNOTATION,

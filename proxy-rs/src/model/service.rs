@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as api;
+use serde::{Deserialize, Serialize};
 
 use super::algorithm::{Algorithm, UnknownAlgorithm};
 use super::name::NamespacedName;
@@ -14,20 +15,20 @@ use super::protocol::Protocol;
 const DEFAULT_AFFINITY_TIMEOUT_SECONDS: u32 = 3 * 60 * 60;
 
 /// Identifies a Service. The older of two sorts first, and so wins a conflict over an address.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub(crate) struct ServiceReference {
     creation_seconds: i64,
     pub name: NamespacedName,
     pub uid: Box<str>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) enum TrafficPolicy {
     Cluster,
     Local,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) struct ServicePort {
     pub name: Box<str>,
     pub protocol: Protocol,
@@ -35,7 +36,7 @@ pub(crate) struct ServicePort {
     pub node_port: Option<u16>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) struct Service {
     pub reference: Arc<ServiceReference>,
     pub ports: Box<[ServicePort]>,

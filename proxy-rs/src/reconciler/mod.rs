@@ -28,6 +28,7 @@ use crate::events::{EventReason, EventRecorder};
 use crate::health::{ProxyHealth, ServiceHealthServer};
 use crate::metrics::METRICS;
 use crate::model::{Node, ObjectEvent, Store};
+use crate::offline::{self, OfflineStore};
 
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 /// The wait between a firewall change and the check of our rules, since a flush takes several transactions.
@@ -46,6 +47,7 @@ pub(crate) enum Message {
 pub(crate) struct Reconciler {
     config: Config,
     store: Store,
+    offline: Option<OfflineStore>,
     syncer: RuleSyncer<Kernel>,
     health: Arc<ProxyHealth>,
     service_health: ServiceHealthServer,
@@ -68,8 +70,13 @@ impl Reconciler {
         events: &EventRecorder,
         tasks: &Tasks,
     ) -> std::io::Result<Self> {
+        if !config.offline_autonomy {
+            offline::wipe();
+        }
+        let offline = config.offline_autonomy.then(|| OfflineStore::start(tasks));
         Ok(Self {
             store: Store::default(),
+            offline: offline.transpose()?,
             syncer: RuleSyncer::new(kernel),
             service_health: ServiceHealthServer::new(health.clone(), tasks.clone()),
             health,
@@ -97,11 +104,12 @@ impl Reconciler {
         messages: &Receiver<Message>,
         on_firewall_change: impl Fn() + Send + 'static,
     ) -> Result<(), Error> {
-        while !self.store.has_synced() {
-            let Ok(message) = self.heartbeat.wait_blocking(|| messages.recv()) else {
+        while !self.store.has_synced()
+            && !self.offline.as_ref().is_some_and(OfflineStore::is_offline)
+        {
+            if !self.wait(messages, self.config.sync_period) {
                 return Ok(());
-            };
-            self.handle(message);
+            }
         }
         if self.store.node().is_none() {
             tracing::warn!(
@@ -115,23 +123,42 @@ impl Reconciler {
             .data_plane()
             .watch_firewall(&self.tasks, on_firewall_change)?;
         self.next_check = Instant::now() + FIREWALL_CHECK_DELAY;
-        loop {
-            let until_check = self.next_check.saturating_duration_since(Instant::now());
-            match self
-                .heartbeat
-                .wait_blocking(|| messages.recv_timeout(until_check))
-            {
-                Ok(message) => self.handle(message),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return Ok(()),
-            }
+        while self.wait(
+            messages,
+            self.next_check.saturating_duration_since(Instant::now()),
+        ) {
             self.sync_with_retry(messages);
         }
+        Ok(())
+    }
+
+    /// Handles the next message, if one comes in time, and then the offline store. False if the channel is closed.
+    fn wait(&mut self, messages: &Receiver<Message>, mut timeout: Duration) -> bool {
+        if let Some(due) = self.offline.as_ref().and_then(OfflineStore::due_at) {
+            timeout = timeout.min(due.saturating_duration_since(Instant::now()));
+        }
+        match self
+            .heartbeat
+            .wait_blocking(|| messages.recv_timeout(timeout))
+        {
+            Ok(message) => self.handle(message),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return false,
+        }
+        if let Some(offline) = &mut self.offline {
+            offline.advance(&mut self.store);
+        }
+        true
     }
 
     fn handle(&mut self, message: Message) {
         match message {
-            Message::Watch(event) => self.store.apply(event),
+            Message::Watch(event) => {
+                self.store.apply(event);
+                self.offline
+                    .iter_mut()
+                    .for_each(OfflineStore::record_change);
+            }
             Message::FirewallChanged => {
                 self.next_check = self.next_check.min(Instant::now() + FIREWALL_CHECK_DELAY)
             }

@@ -9,6 +9,7 @@ mod chaos;
 mod fault;
 mod hangs;
 mod load_balancer;
+mod offline;
 mod recovery;
 mod runtime;
 mod supervision;

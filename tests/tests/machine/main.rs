@@ -102,6 +102,14 @@ fn cpus_memory_and_a_device_share_a_numa_node_under_either_kubelet() {
     topology::check_alignment_on_two_nodes(&node);
 }
 
+#[test]
+fn pods_and_services_come_back_after_a_power_cut_without_the_api_server() {
+    let node = Throwaway::boot_vm();
+    offline::join(&node);
+    // The command fails, since its connection dies with the machine.
+    offline::check_return(&node, || drop(node.try_sh("echo b >/proc/sysrq-trigger")));
+}
+
 fn run_on_small_vm(checks: &[fn(&Node)]) -> Throwaway {
     let node = Throwaway::boot_vm();
     eviction::join_with_small_limits(&node);

@@ -1,5 +1,7 @@
 //! The latest state of the watched objects, and which Services have changed since the last sync.
 
+mod snapshot;
+
 use std::collections::{HashMap, HashSet};
 use std::mem;
 
