@@ -125,6 +125,6 @@ startup-time: build
 	$(call with_lab,startup-time,cargo run --locked --quiet --bin bench startup)
 
 # See docs/performance.md.
-BENCH ?= kubelet=100 pods=10 pods=250 endpoints=5000 proxy=100 proxy=1000 proxy=10000
+BENCH ?= cold kubelet=100 pods=10 pods=250 paths endpoints=5000 proxy=100 proxy=1000 proxy=10000
 bench: build release
 	export LAB_PROFILE=release PROXY=none NODES=1; $(call with_lab,bench,cargo run --locked --quiet --bin bench $(BENCH))

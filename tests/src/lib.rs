@@ -27,6 +27,7 @@ pub mod offline;
 mod pod;
 mod prometheus;
 mod resources;
+mod slow_registry;
 mod spec;
 pub mod storage;
 mod test;
@@ -51,6 +52,7 @@ pub use resources::{
     cgroup_tree, device_plugin, eviction, garbage_collection, memory, resize, shutdown, topology,
 };
 pub use serde_json::{Value, json};
+pub use slow_registry::SlowRegistry;
 pub use spec::{BUSYBOX_IMAGE, IDLE_SCRIPT, TEST_SERVER_IMAGE, pod_manifest, yaml};
 pub use test::Test;
 pub use wait::{default_timeout, eventually, holds_for, seconds, wait_for, within};

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use blackbox::*;
 
-use crate::support::{LifecycleRecorder, SlowRegistry, running_containers, until_final_status};
+use crate::support::{LifecycleRecorder, running_containers, until_final_status};
 
 #[test]
 fn a_deleted_pod_is_signalled_and_leaves_nothing_behind() {

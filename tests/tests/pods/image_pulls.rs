@@ -2,7 +2,7 @@
 
 use blackbox::*;
 
-use crate::support::{SlowRegistry, output_lines, run_once_pod, until_waiting};
+use crate::support::{output_lines, run_once_pod, until_waiting};
 
 fn push_echo_image(word: &str, image: &str) {
     lab::push_busybox(&json!({"Cmd": ["echo", word]}), image);

@@ -72,6 +72,23 @@ pub(crate) fn startup(kubelet: Daemon, results: &mut Results) {
     );
 }
 
+/// Each round has three images that the node lacks. Each takes 2 s, and the init container 5 s.
+pub(crate) fn cold_start(kubelet: Daemon, results: &mut Results) {
+    let (test, node) = warm_node(kubelet);
+    let registry = SlowRegistry::for_node(&node);
+    registry.release_with_delay(seconds(2));
+    let round = |round| {
+        let image = |name| registry.image(&format!("{}-{round}-{name}", test.namespace));
+        let spec = json!({
+            "initContainers": [{"name": "init", "image": image("init"), "sh": "sleep 5"}],
+            "containers": [{"image": image("main")}, {"name": "second", "image": image("second")}],
+        });
+        start_and_stop(&test, &node, &spec.to_string(), 1).0
+    };
+    let name = "Created to Ready, cold, s";
+    results.add(name, kubelet.as_str(), (0..3).flat_map(round));
+}
+
 pub(crate) fn measure(kubelet: Daemon, results: &mut Results) {
     let (test, node) = warm_node(kubelet);
     let subject = kubelet.as_str();

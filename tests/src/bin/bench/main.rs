@@ -1,6 +1,6 @@
 //! Measures upstream's daemons and ours in turn, in a lab that is up and has no other work.
 //!
-//! Usage: `bench [startup] [kubelet[=PODS]] [pods=PODS] [endpoints=COUNT] [proxy=SERVICES]...`. It prints a
+//! Usage: `bench [startup] [cold] [kubelet[=PODS]] [pods=PODS] [paths] [endpoints=COUNT] [proxy=SERVICES]...`. It prints a
 //! table, and draws `bench.svg`. `ONLY=ours` or `ONLY=upstream` leaves the other out.
 //! `SCHEDULERS=rr,sh` also measures our table with each of those as `ipvs.scheduler`.
 
@@ -8,6 +8,8 @@ mod cri_baseline;
 mod idle;
 mod kubelet;
 mod many_pods;
+mod netprobe;
+mod paths;
 mod proxy;
 mod results;
 mod usage;
@@ -34,13 +36,17 @@ fn main() {
         }
         match part {
             "startup" => daemons().for_each(|one| kubelet::startup(one, &mut results)),
+            "cold" => daemons().for_each(|one| kubelet::cold_start(one, &mut results)),
+            "paths" => paths::measure(&mut results),
             "kubelet" | "pods" => {
                 daemons().for_each(|one| many_pods::measure(one, size, &mut results));
                 many_pods::measure_cri_baseline(size, &mut results);
             }
             "endpoints" => proxy::one_large_service(size, &mut results),
             "proxy" => proxy::many_services(size, &mut results),
-            _ => panic!("{part:?} is none of startup, kubelet, pods, endpoints and proxy"),
+            _ => panic!(
+                "{part:?} is none of startup, cold, kubelet, pods, paths, endpoints and proxy"
+            ),
         }
         // Write after each part, so that an interrupted run keeps its results so far.
         for (name, content) in [

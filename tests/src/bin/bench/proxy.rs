@@ -1,16 +1,15 @@
 //! Each proxy's start, changes, memory and cost per connection. A Service has five endpoints unless told.
 
-use std::io::{BufRead, BufReader, Write};
 use std::iter::once;
 use std::net::Ipv4Addr;
 use std::ops::Range;
-use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::{self, sleep};
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::Instant;
 
 use blackbox::*;
 
+use crate::netprobe::{NetProbeClient, netprobe_pod};
 use crate::results::Results;
 use crate::usage::*;
 
@@ -77,138 +76,15 @@ fn create_services(count: u32) {
     });
 }
 
-/// `via_service` and `direct` are the median time in `connect`, in microseconds.
-struct ConnectStats {
-    via_service: f64,
-    direct: f64,
-    requests_a_second: f64,
-}
-
-struct NetProbeClient<'a> {
-    node: &'a Node,
-    container: String,
-}
-
-impl<'a> NetProbeClient<'a> {
-    fn start(test: &Test, node: &'a Node) -> Self {
-        assert!(
-            node.name["node".len()..]
-                .parse()
-                .is_ok_and(|number: u8| number < 48),
-            "too many parts for one lab"
-        );
-        let mut compiler = Command::new("gcc");
-        compiler.args([
-            "-O2",
-            "-static",
-            "-xc",
-            "-",
-            "-o",
-            &node.path_on_host("/var/netprobe"),
-        ]);
-        run(&mut compiler, include_bytes!("netprobe.c")).ok();
-        let pod = |name, script: String| {
-            let container = json!({"sh": script, "securityContext": {"capabilities": {"add": ["NET_ADMIN"]}},
-                "volumeMounts": [{"name": "v", "mountPath": "/netprobe"}]});
-            test.pod(
-                name,
-                node.spec(storage::with_volume(
-                    "hostPath: {path: /var/netprobe}",
-                    json!({"containers": [container]}),
-                )),
-            )
-        };
-        let addresses = BACKEND_RANGES
-            .map(|range| format!("ip addr add {range} dev lo; "))
-            .concat();
-        let server = pod("server", format!("{addresses}exec /netprobe serve")).ip();
-        let device = format!("$(ip -o route get {server} | cut -d' ' -f3)");
-        node.sh(&BACKEND_RANGES
-            .map(|range| format!("ip route add {range} via {server} dev {device}"))
-            .join("\n"));
-        Self {
-            node,
-            container: pod("client", IDLE_SCRIPT.into())
-                .until_ready()
-                .container_id("main")
-                .to_owned(),
-        }
-    }
-
-    fn probe(&self, arguments: &str) -> Command {
-        let mut command = self.node.command();
-        let id = format!("--exec-id={}", fastrand::u64(..));
-        command
-            .args([
-                "ctr",
-                "-n",
-                "k8s.io",
-                "tasks",
-                "exec",
-                &id,
-                &self.container,
-                "/netprobe",
-            ])
-            .args(arguments.split(' '));
-        command
-    }
-
-    /// None if a connection failed.
-    fn connect(&self, times: u32, timeout_ms: u32, addresses: &str) -> Option<ConnectStats> {
-        let output = run(
-            &mut self.probe(&format!("rate {times} {timeout_ms} {addresses}")),
-            b"\n",
-        )
-        .stdout;
-        let mut numbers = output
-            .split_whitespace()
-            .map_while(|number| number.parse().ok());
-        Some(ConnectStats {
-            via_service: numbers.next()?,
-            direct: numbers.next()?,
-            requests_a_second: numbers.next()?,
-        })
-    }
-
-    fn series(&self, addresses: &str) -> ConnectStats {
-        let attempt = |number| {
-            if number > 0 {
-                eprintln!("a connection failed or took a second; repeating the series");
-            }
-            self.connect(3000, 900, addresses)
-        };
-        (0..3)
-            .find_map(attempt)
-            .expect("a series in which every connection works")
-    }
-
-    /// The seconds from `change`, which gives Service `index` the backend `target`, until a connection reaches that
-    /// backend.
-    fn time_change(&self, index: u32, target: u32, change: impl FnOnce()) -> f64 {
-        let mut waiting = self.probe(&format!("await {} {}", frontend(index), backend(target)));
-        let mut waiting = waiting
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .expect("the client");
-        let mut lines = BufReader::new(waiting.stdout.take().expect("its output"))
-            .lines()
-            .map_while(Result::ok);
-        writeln!(waiting.stdin.as_ref().expect("its input")).expect("the client to read");
-        lines.next();
-        sleep(seconds(3) / 2);
-        let asked = SystemTime::now()
-            .duration_since(UNIX_EPOCH)
-            .expect("a clock")
-            .as_secs_f64();
-        change();
-        let reached: f64 = lines
-            .next()
-            .and_then(|time| time.parse().ok())
-            .expect("the new backend to answer");
-        waiting.wait().expect("the client to end");
-        reached - asked
-    }
+fn serve_all_backends(test: &Test, node: &Node) {
+    assert!(node.number() < 48, "too many parts for one lab");
+    let addresses = BACKEND_RANGES.map(|range| format!("ip addr add {range} dev lo; "));
+    let script = format!("{}exec /netprobe serve", addresses.concat());
+    let server = netprobe_pod(test, node, "server", &script).ip();
+    let device = format!("$(ip -o route get {server} | cut -d' ' -f3)");
+    let routes =
+        BACKEND_RANGES.map(|range| format!("ip route add {range} via {server} dev {device}"));
+    node.sh(&routes.join("\n"));
 }
 
 pub(crate) fn many_services(count: u32, results: &mut Results) {
@@ -220,7 +96,9 @@ pub(crate) fn many_services(count: u32, results: &mut Results) {
     let move_endpoint = |client: &NetProbeClient<'_>| {
         let index = fastrand::u32(..count);
         let target = fastrand::u32(SPARE_BACKENDS);
-        client.time_change(index, target, || set_endpoints(index, 0, once(target)))
+        client.time_change(&frontend(index), &backend(target), || {
+            set_endpoints(index, 0, once(target))
+        })
     };
     // Past that size, iptables would take hours.
     for proxy in proxies().filter(|(_, mode)| *mode != "iptables" || count <= 2000) {
@@ -255,7 +133,7 @@ pub(crate) fn one_large_service(endpoints: u32, results: &mut Results) {
     create_service(index + 1);
     let move_endpoint = |client: &NetProbeClient<'_>| {
         let target = fastrand::u32(SPARE_BACKENDS);
-        client.time_change(index + 1, target, || {
+        client.time_change(&frontend(index + 1), &backend(target), || {
             set_endpoints(index, 0, (1..endpoints.min(100)).chain([target]));
             set_endpoints(index + 1, 0, once(target));
         })
@@ -291,6 +169,7 @@ fn measure(
 ) {
     let test = Test::new();
     let node = Throwaway::ready("");
+    serve_all_backends(&test, &node);
     let client = NetProbeClient::start(&test, &node);
     let subject = format!("{} {mode}", daemon.as_str());
     let mut add =

@@ -3,7 +3,6 @@
 pub(crate) mod control_plane;
 mod lifecycle_recorder;
 mod runtime;
-mod slow_registry;
 
 use std::fmt::Display;
 
@@ -13,7 +12,6 @@ pub(crate) use lifecycle_recorder::LifecycleRecorder;
 pub(crate) use runtime::{
     call_runtime, cgroup_file, container_config, running_containers, sandbox_id,
 };
-pub(crate) use slow_registry::SlowRegistry;
 
 /// Creates a pod that runs once.
 #[track_caller]

@@ -4,22 +4,23 @@ use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
+use std::time::Duration;
 
-use blackbox::{Node, lab};
+use crate::{Node, lab};
 
 #[derive(Default)]
 struct Shared {
-    released: OnceLock<()>,
+    released: OnceLock<Duration>,
     pulls: Mutex<Vec<String>>,
 }
 
-pub(crate) struct SlowRegistry {
+pub struct SlowRegistry {
     address: String,
     shared: Arc<Shared>,
 }
 
 impl SlowRegistry {
-    pub(crate) fn for_node(node: &Node) -> Self {
+    pub fn for_node(node: &Node) -> Self {
         let listener = TcpListener::bind((lab::HUB_IP, 0)).expect("a free port");
         let address = listener.local_addr().expect("its address").to_string();
         let hosts = format!("server = \"http://{address}\"\n[host.\"http://{address}\"]\n");
@@ -42,16 +43,16 @@ impl SlowRegistry {
     }
 
     /// Pushes a distinct busybox image, and returns a reference that pulls it through this proxy.
-    pub(crate) fn image(&self, name: &str) -> String {
+    pub fn image(&self, name: &str) -> String {
         lab::push_busybox(
-            &blackbox::json!({"Cmd": ["sh", "-c", blackbox::IDLE_SCRIPT], "Labels": {"name": name}}),
+            &crate::json!({"Cmd": ["sh", "-c", crate::IDLE_SCRIPT], "Labels": {"name": name}}),
             &format!("{name}:1"),
         );
         format!("{}/{name}:1", self.address)
     }
 
     /// The image's name, for each pull that has begun.
-    pub(crate) fn pulls(&self) -> Vec<String> {
+    pub fn pulls(&self) -> Vec<String> {
         self.shared
             .pulls
             .lock()
@@ -59,8 +60,13 @@ impl SlowRegistry {
             .clone()
     }
 
-    pub(crate) fn release(&self) {
-        self.shared.released.get_or_init(|| ());
+    pub fn release(&self) {
+        self.release_with_delay(Duration::ZERO);
+    }
+
+    /// Each pull takes this much longer from now on.
+    pub fn release_with_delay(&self, delay: Duration) {
+        self.shared.released.get_or_init(|| delay);
     }
 }
 
@@ -82,6 +88,7 @@ fn relay(mut client: TcpStream, shared: &Shared) -> io::Result<()> {
                 .lock()
                 .expect("no panic under the lock")
                 .push(name.into());
+            thread::sleep(*shared.released.wait());
         }
         shared.released.wait();
         registry.write_all(&buffer[..length])?;
