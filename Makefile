@@ -115,11 +115,14 @@ lint:
 	done
 
 # FOCUS and SKIP are regular expressions on the tests' names. See docs/conformance.md.
+SUITES ?= cluster $(if $(FOCUS),,$(if $(KUBERNETES)$(LAB_RELEASE)$(MATCHING_SUITE),node))
 conformance: build
 	$(LAB) setup
 	$(if $(CONTAINERD),$(LAB) setup-runtimes)
 	tests/conformance/run --build
-	$(call with_lab,conformance,tests/conformance/run)
+	status=0; for suite in $(SUITES); do \
+	  (export SUITE=$$suite; [ $$suite != node ] || export NODES=1; $(call with_lab,conformance,tests/conformance/run)) || status=1; \
+	done; exit $$status
 
 startup-time: build
 	$(call with_lab,startup-time,cargo run --locked --quiet --bin bench startup)

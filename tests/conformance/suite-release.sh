@@ -14,7 +14,7 @@ needed_images() {
 download_suite() {
   local image
   download_archive "https://dl.k8s.io/release/v$KUBERNETES/kubernetes-test-linux-$ARCHITECTURE.tar.gz" .sha256 \
-    "$suite/bin" --strip-components=3 kubernetes/test/bin/{e2e.test,ginkgo}
+    "$suite/bin" --strip-components=3 kubernetes/test/bin/{e2e.test,e2e_node.test,ginkgo}
   for image in $(needed_images); do
     mkdir -p "$suite/images/${image#*/}"
     quietly skopeo copy "docker://$image" "dir:$suite/images/${image#*/}"
@@ -39,7 +39,7 @@ build_suite() {
     download_suite
     return
   fi
-  cp "$LAB_RELEASE"/{e2e.test,ginkgo,agnhost,nonewprivs} "$suite/bin/"
+  cp "$LAB_RELEASE"/{e2e.test,e2e_node.test,ginkgo,agnhost,nonewprivs} "$suite/bin/"
   quietly openssl req -x509 -newkey rsa:2048 -nodes -days 3650 -subj /CN=localhost \
     -keyout "$suite/bin/localhost.key" -out "$suite/bin/localhost.crt"
   chmod 644 "$suite/bin/localhost.key"
