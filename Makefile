@@ -54,6 +54,7 @@ test: build
 
 test-vm: build
 	$(LAB) setup-storage
+	$(LAB) setup-runtimes
 	$(LAB) setup-vm
 	export PATIENCE=900; $(call with_lab,test-vm,cargo test --locked --test machine -- --test-threads 2)
 

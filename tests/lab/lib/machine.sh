@@ -1,14 +1,14 @@
 # shellcheck shell=bash
 # A node that is a virtual machine, for what the host's kernel may lack: NFS, huge pages, AppArmor, IPVS, cgroup v2, a reboot.
 
-MACHINE_ROOTFS=$ROOTFS-machine-3
+MACHINE_ROOTFS=$ROOTFS-machine-4
 
 build_machine_rootfs() {
   say "adding a kernel to the nodes' root filesystem (about three minutes)"
   cp -a "$ROOTFS" "$1"
   mkdir -p "$1/etc/initramfs-tools/conf.d"
   echo MODULES=list >"$1/etc/initramfs-tools/conf.d/lab"
-  install_in "$1" 'apt-get install -y --no-install-recommends apparmor initramfs-tools ipset ipvsadm udev openssh-server nfs-kernel-server
+  install_in "$1" 'apt-get install -y --no-install-recommends apparmor criu initramfs-tools ipset ipvsadm udev openssh-server nfs-kernel-server
     printf "%s\n" virtio_pci virtio_blk ext4 >>/etc/initramfs-tools/modules
     apt-get install -y --no-install-recommends linux-image-amd64
     systemctl enable systemd-networkd'

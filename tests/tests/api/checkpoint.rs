@@ -1,4 +1,4 @@
-//! Container checkpoints. The lab has no CRIU, so its runtime refuses each one.
+//! Container checkpoints. Only the virtual machines have CRIU, so here the runtime refuses each one.
 
 use blackbox::{Node, Test};
 

@@ -110,6 +110,26 @@ fn pods_and_services_come_back_after_a_power_cut_without_the_api_server() {
     offline::check_return(&node, || drop(node.try_sh("echo b >/proc/sysrq-trigger")));
 }
 
+/// CRIU raises its own limits, which a node that shares the host's kernel may not.
+#[test]
+fn a_container_is_checkpointed_with_its_memory_and_goes_on() {
+    let test = Test::new();
+    let node = Throwaway::boot_vm();
+    node.switch_containerd("2");
+    node.join("{authentication: {anonymous: {enabled: true}}, authorization: {mode: AlwaysAllow}}");
+    let pod = test.pod("a", node.spec(""));
+    pod.until_ready();
+    let url = format!(
+        "https://127.0.0.1:10250/checkpoint/{}/a/main",
+        test.namespace
+    );
+    let answer = node.sh(&format!("curl -sk -X POST {url}?timeout=600"));
+    assert!(answer.contains("/var/lib/kubelet/checkpoints/"), "{answer}");
+    let files = node.sh(&format!("tar -tf {}", yaml(&answer)["items"][0].text()));
+    assert!(files.contains("checkpoint/pages-1.img"), "{files}");
+    assert_eq!(pod.sh("echo alive"), "alive");
+}
+
 fn run_on_small_vm(checks: &[fn(&Node)]) -> Throwaway {
     let node = Throwaway::boot_vm();
     eviction::join_with_small_limits(&node);
