@@ -36,6 +36,24 @@ impl RateLimiter {
             tokio::time::sleep(delay).await;
         }
     }
+
+    /// Takes a token once there is one that nobody waits for in [`Self::acquire`].
+    pub(crate) async fn acquire_spare(&self) {
+        loop {
+            let delay = {
+                let mut full_at = self.full_at.lock().unwrap_or_else(PoisonError::into_inner);
+                let now = Instant::now();
+                let taken = now.max(*full_at) + self.refill_interval;
+                let delay = (taken - now).saturating_sub(self.refill_interval * self.burst);
+                if delay.is_zero() {
+                    *full_at = taken;
+                    return;
+                }
+                delay
+            };
+            tokio::time::sleep(delay).await;
+        }
+    }
 }
 
 #[cfg(test)]

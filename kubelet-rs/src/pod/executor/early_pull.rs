@@ -1,6 +1,7 @@
 //! Pulls a pod's images before their containers are due, beside its volumes, its sandbox and its init containers.
 
 use k8s_openapi::api::core::v1::{Container, Pod};
+use tokio::time::Instant;
 
 use super::Executor;
 use super::early_pull_state::EarlyPull;
@@ -41,7 +42,11 @@ impl Executor {
         // A range of user IDs is taken only for the sandbox itself.
         let (sandbox, _dns_warnings) = self.sandbox_config_with(0, None).await?;
         let secrets = self.pull_secrets(&mut InputChanges::new()).await.keyrings;
-        if self.early_pulls.record(image, EarlyPull::InProgress) {
+        let since = Instant::now();
+        if self
+            .early_pulls
+            .record(image, EarlyPull::InProgress { since })
+        {
             let pod = self.pulling_pod();
             let pull = images.pull(&reference, pod, &secrets, &sandbox, &handler, urgency);
             let (_, duration) = pull.await?;

@@ -4,17 +4,32 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 /// By image.
 #[derive(Clone, Default)]
 pub(in crate::pod) struct EarlyPulls(Arc<Mutex<HashMap<String, EarlyPull>>>);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum EarlyPull {
-    InProgress,
+    InProgress {
+        since: Instant,
+    },
     Succeeded(Duration),
     Failed,
     /// A start has asked for the image, and answers for it from then on.
     Claimed,
+}
+
+impl EarlyPull {
+    /// For an image that is there now. The runtime shows it a moment before the pull's answer arrives.
+    pub(super) fn pull_time(self) -> Option<Duration> {
+        match self {
+            Self::InProgress { since } => Some(since.elapsed()),
+            Self::Succeeded(duration) => Some(duration),
+            Self::Failed | Self::Claimed => None,
+        }
+    }
 }
 
 impl EarlyPulls {

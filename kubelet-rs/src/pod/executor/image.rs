@@ -110,14 +110,10 @@ impl Executor {
             )
         })?;
         let is_absent = present.is_none();
-        // An early pull that has just ended counts as a pull, and not as an image that was there.
-        let is_being_pulled =
-            early_pull == Some(EarlyPull::InProgress) && policy != PullPolicy::Never;
         if let Some(present) = present
-            && !is_being_pulled
             && self.may_use(&reference, &present, retry_on).await
         {
-            if let Some(EarlyPull::Succeeded(pull_time)) = early_pull {
+            if let Some(pull_time) = early_pull.and_then(EarlyPull::pull_time) {
                 self.record_pulling(wanted, &self.pull_secrets(retry_on).await);
                 self.record_pulled(wanted, &present, pull_time, pull_time);
             } else {

@@ -59,8 +59,21 @@ impl Puller {
         credentials: Vec<Credential>,
         sandbox: cri::PodSandboxConfig,
     ) -> Result<PullResult, Error> {
-        let attempt = || self.pull_now(&reference, credentials.clone(), &sandbox);
+        let attempt = || async {
+            self.wait_for_rate_limit(&place).await;
+            self.pull_now(&reference, credentials.clone(), &sandbox)
+                .await
+        };
         place.run(attempt).await
+    }
+
+    /// Early pulls stand in no line, or a needed one would wait behind them all.
+    async fn wait_for_rate_limit(&self, place: &Place) {
+        tokio::select! {
+            biased;
+            () = place.until_needed() => self.rate_limiter.acquire().await,
+            () = self.rate_limiter.acquire_spare() => {}
+        }
     }
 
     async fn pull_now(
@@ -69,7 +82,6 @@ impl Puller {
         credentials: Vec<Credential>,
         sandbox: &cri::PodSandboxConfig,
     ) -> Result<PullResult, Error> {
-        self.rate_limiter.acquire().await;
         let attempts = self.try_each(reference, credentials, sandbox);
         let Some(records) = &self.records else {
             return attempts.await;

@@ -72,7 +72,7 @@ fn insert(order: &mut Vec<(Urgency, Ticket)>, urgency: Urgency, ticket: Ticket) 
 impl Place {
     /// Runs `attempt` in the pull's turn. If the pull is overtaken, it is cancelled, and runs again in its next turn.
     /// The runtime keeps what it has downloaded.
-    pub(super) async fn run<F: Future>(self, attempt: impl Fn() -> F) -> F::Output {
+    pub(super) async fn run<F: Future>(&self, attempt: impl Fn() -> F) -> F::Output {
         loop {
             self.until_turn_is(true).await;
             tokio::select! {
@@ -81,6 +81,12 @@ impl Place {
                 () = self.until_turn_is(false) => {}
             }
         }
+    }
+
+    pub(super) async fn until_needed(&self) {
+        let entry = (Urgency::Needed, self.ticket);
+        let mut order = self.order.subscribe();
+        order.wait_for(|order| order.contains(&entry)).await.ok();
     }
 
     async fn until_turn_is(&self, wanted: bool) {

@@ -78,3 +78,36 @@ fn never_pulls_nothing_always_asks_again_and_a_deletion_ends_an_early_pull() {
     let images = &node.world().runtime.images;
     assert!(images.contains("init:1") && !images.contains("one:1") && !images.contains("two:1"));
 }
+
+#[test]
+fn an_image_that_arrives_while_its_early_pull_waits_is_used() {
+    let node = node(100);
+    node.create_pod("other", "containers: [{name: first, image: 'first:1'}]");
+    let spec = "{initContainers: [{name: init}], containers: [{name: main, image: 'late:1'}]}";
+    node.create_pod("web", spec);
+    node.wait(2);
+    node.world().runtime.images.insert("late:1".to_owned());
+    node.wait(10);
+    assert_eq!(node.call_times(Start, "main"), [5.0]);
+}
+
+#[test]
+fn early_pulls_do_not_use_up_the_rate_limit_ahead_of_a_needed_one() {
+    let mut node = node(0);
+    node.reconfigure(|config, _| {
+        config.serialize_image_pulls = false;
+        (config.registry_pull_qps, config.registry_burst) = (1, 1);
+    });
+    let containers = (0..20).map(|index| format!("{{name: c{index}, image: 'early:{index}'}}"));
+    let containers = containers.collect::<Vec<_>>().join(", ");
+    let spec = format!("{{initContainers: [{{name: slow}}], containers: [{containers}]}}");
+    node.create_pod("patient", &spec);
+    node.wait(0.5);
+    node.create_pod("urgent", "containers: [{name: first, image: 'first:1'}]");
+    node.wait(30);
+    let [start] = node.call_times(Start, "first")[..] else {
+        panic!("one start")
+    };
+    assert!(start <= 2.0, "{start}");
+    assert_eq!(node.call_times(Pull, "early:19").len(), 1);
+}
