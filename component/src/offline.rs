@@ -24,7 +24,7 @@ const DIRECTORY_MODE: u32 = 0o700;
 /// By `NAMESPACE/NAME`.
 pub type PodAddresses = BTreeMap<String, PodAddress>;
 
-#[derive(Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct PodAddress {
     pub ips: Vec<IpAddr>,
     pub ready: bool,

@@ -111,6 +111,12 @@ pub fn check_return(node: &Node, cut_the_power: impl FnOnce()) {
     });
     let serves = || node.try_sh(&format!("curl -fs -m 5 {service}")).success;
     eventually("the Service to lead to the pod's new address", serves);
+    node.sh("systemctl restart kubelet");
+    holds_for(
+        seconds(14),
+        "the Service outlasts the kubelet's restart",
+        serves,
+    );
     assert_eq!(
         reader.get().restarts("main"),
         0,

@@ -81,7 +81,11 @@ impl EndpointSlice {
 
     /// Gives the endpoints of this node's pods the address and readiness that those have now. An old address may be
     /// another pod's after a reboot. Returns whether anything has changed.
-    pub(super) fn follow_local_pods(&mut self, pods: &PodAddresses) -> bool {
+    pub(super) fn follow_local_pods(
+        &mut self,
+        pods: &PodAddresses,
+        publishes_not_ready: bool,
+    ) -> bool {
         let mut has_changed = false;
         let mut local = self
             .endpoints
@@ -91,14 +95,16 @@ impl EndpointSlice {
             let Some(endpoint) = local.find(|one| one.ip == *known_ip) else {
                 break;
             };
-            let ready_pod = pods.get(&name.to_string()).filter(|pod| pod.ready);
+            let ready_pod = pods
+                .get(&name.to_string())
+                .filter(|pod| pod.ready || publishes_not_ready);
             let mut ips = ready_pod.into_iter().flat_map(|pod| &pod.ips);
             let ip = ips.find(|ip| ip.is_ipv4() == known_ip.is_ipv4()).copied();
             let before = (endpoint.ip, endpoint.ready, endpoint.serving);
             *known_ip = ip.unwrap_or(*known_ip);
             endpoint.ip = *known_ip;
             endpoint.serving = ip.is_some();
-            endpoint.ready = endpoint.serving && !endpoint.terminating;
+            endpoint.ready = endpoint.serving && (publishes_not_ready || !endpoint.terminating);
             has_changed |= before != (endpoint.ip, endpoint.ready, endpoint.serving);
         }
         has_changed

@@ -52,6 +52,7 @@ pub(crate) struct Service {
     pub affinity_timeout_seconds: Option<u32>,
     /// From the annotation, if there is one.
     pub algorithm: Option<Result<Algorithm, UnknownAlgorithm>>,
+    pub publish_not_ready_addresses: bool,
 }
 
 impl Service {
@@ -99,6 +100,7 @@ impl Service {
                 .filter_map(service_port)
                 .collect(),
             cluster_ips,
+            publish_not_ready_addresses: spec.publish_not_ready_addresses == Some(true),
             external_ips: parse_ips(spec.external_ips.iter().flatten()),
             load_balancer_ips: parse_ips(vip_ingress.filter_map(|ingress| ingress.ip.as_ref())),
             load_balancer_source_ranges: load_balancer_source_ranges.unwrap_or_default(),

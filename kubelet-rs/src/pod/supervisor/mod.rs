@@ -268,7 +268,10 @@ impl Supervisor {
 
 /// The object that the pod's status is written to. A static pod has none until its mirror pod exists.
 fn api_object(pod: &Arc<Pod>, api_pods: &PodSet) -> Option<Arc<Pod>> {
-    if pod.is_static() {
+    if !api_pods.is_synced {
+        // The pod is known only from disk, and the API server may have ended it since.
+        None
+    } else if pod.is_static() {
         let mut candidates = api_pods.pods.values();
         candidates
             .find(|candidate| mirror::is_mirror_of(candidate, pod))

@@ -151,14 +151,24 @@ fn write_changes(directory: &Path, written: &mut Entries, wanted: &Entries) -> i
     if !gone.is_empty() {
         fs::File::open(directory)?.sync_all()?;
     }
+    let mut outcome = Ok(());
     for (key, value) in wanted.iter().rev() {
-        if written.get(key) != Some(value) {
-            let (path, line) = file_of(key)?;
-            offline::write(&path, &format!("{line}\n{value}"))?;
-            written.insert(key.clone(), value.clone());
+        if written.get(key) == Some(value) {
+            continue;
+        }
+        let (path, line) = file_of(key)?;
+        match offline::write(&path, &format!("{line}\n{value}")) {
+            Ok(()) => drop(written.insert(key.clone(), value.clone())),
+            Err(error) => {
+                // An outdated pod would replace the containers of the present one.
+                if fs::remove_file(&path).is_ok() {
+                    written.remove(key);
+                }
+                outcome = Err(error);
+            }
         }
     }
-    Ok(())
+    outcome
 }
 
 #[cfg(test)]

@@ -3,20 +3,35 @@
 use std::path::Path;
 use std::time::Duration;
 
-use component::offline::{FILE_MODE, POD_ADDRESSES_FILE, PodAddress, PodAddresses};
+use component::offline::{
+    API_SERVER_TIMEOUT, FILE_MODE, POD_ADDRESSES_FILE, PodAddress, PodAddresses,
+};
 use component::{atomic_file, blocking};
+use tokio::time::Instant;
 
 use crate::pod_store::PodStore;
 use crate::spec::PodExt;
 
 const WRITE_INTERVAL: Duration = Duration::from_millis(500);
+/// Longer than a kubelet that restarts while it is cut off takes to find its pods again.
+const ADOPTION_TIME: Duration = API_SERVER_TIMEOUT.saturating_mul(6);
 
 pub(crate) async fn publish_pod_addresses(pods: PodStore) {
     let mut changes = pods.subscribe();
     let mut written = None;
+    let began = Instant::now();
+    let left = tokio::fs::read(POD_ADDRESSES_FILE)
+        .await
+        .unwrap_or_default();
+    // The last kubelet's pods run on, and their Services must not lose them meanwhile.
+    let mut unadopted: PodAddresses = serde_json::from_slice(&left).unwrap_or_default();
     loop {
         changes.mark_unchanged();
-        let text = serde_json::to_vec(&addresses(&pods)).unwrap_or_default();
+        let mut addresses = addresses(&pods);
+        unadopted
+            .retain(|name, _| began.elapsed() < ADOPTION_TIME && !addresses.contains_key(name));
+        addresses.extend(unadopted.clone());
+        let text = serde_json::to_vec(&addresses).unwrap_or_default();
         if written.as_ref() != Some(&text) {
             let write = move || {
                 atomic_file::write(Path::new(POD_ADDRESSES_FILE), &text, FILE_MODE).map(|()| text)

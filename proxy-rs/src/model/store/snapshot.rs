@@ -39,7 +39,12 @@ impl Store {
     /// Only for the slices that come from disk.
     pub fn follow_local_pods(&mut self, pods: &PodAddresses) {
         for cached in self.slices.by_name.values_mut() {
-            if cached.generation == RESTORED && cached.object.follow_local_pods(pods) {
+            let service = self.services.by_name.get(&cached.object.service);
+            let publishes_not_ready =
+                service.is_some_and(|one| one.object.publish_not_ready_addresses);
+            if cached.generation == RESTORED
+                && cached.object.follow_local_pods(pods, publishes_not_ready)
+            {
                 self.dirty.insert(cached.object.service.clone());
             }
         }
@@ -115,6 +120,16 @@ mod tests {
             assert_eq!(ready_ips(&store), expected);
             assert_eq!(store.take_dirty().len(), 1);
         }
+    }
+
+    #[test]
+    fn a_service_that_publishes_pods_that_are_not_ready_goes_on_doing_so() {
+        let mut store = Store::default();
+        let on_disk = ON_DISK.replace(r#"addresses": false"#, r#"addresses": true"#);
+        store.restore(&on_disk).unwrap();
+        let pods = json!({"n/a": {"ips": ["10.0.1.9"], "ready": false}});
+        store.follow_local_pods(&from_value(pods).unwrap());
+        assert_eq!(ready_ips(&store), ["10.0.1.9", "10.0.2.2"]);
     }
 
     #[test]
