@@ -7,11 +7,14 @@ mod release;
 use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use component::systemd::{Watchdog, limit_open_files, notify_ready, stop_requested};
 use component::{ClientHandle, Tasks, blocking};
+use futures::FutureExt;
 use futures::StreamExt;
 use tokio::sync::oneshot;
 
@@ -22,6 +25,8 @@ use crate::health::{self, ProxyHealth, Server};
 use crate::reconciler::{Message, Reconciler, RequestError};
 use crate::writer_lock::WriterLock;
 use crate::{sysctls, watches};
+
+const RELEASE_CHECK_TIME: Duration = Duration::from_secs(2);
 
 pub(crate) const CONSOLE_SOCKET: &str = "/run/proxy-rs/console.sock";
 /// The kubelet's default. A health check node port needs a descriptor for each node address and each client.
@@ -71,6 +76,11 @@ async fn serve(config: Config, tasks: &Tasks) -> Result<Infallible> {
 
     let health = Arc::new(ProxyHealth::new(config.sync_period, tasks.stalled()));
     let release_check = release::keep_behind_api_server(config.features.release, client.clone());
+    let mut release_check = pin!(release_check.fuse());
+    // It is better to start again before a rule is being written, but an API server that is away must not hold them up.
+    if let Ok(outcome) = tokio::time::timeout(RELEASE_CHECK_TIME, &mut release_check).await {
+        outcome.context("cannot start again")?;
+    }
     let metrics_routes = health::metrics_routes(&config);
     let (config, kernel) = blocking({
         let tasks = tasks.clone();
@@ -90,7 +100,7 @@ async fn serve(config: Config, tasks: &Tasks) -> Result<Infallible> {
     tokio::select! {
         failure = serve_routes(healthz, health_routes) => failure,
         failure = serve_routes(metrics, metrics_routes) => failure,
-        error = release_check => Err(error).context("cannot start again"),
+        Err(error) = release_check => Err(error).context("cannot start again"),
     }
 }
 
