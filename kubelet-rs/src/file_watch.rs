@@ -1,6 +1,7 @@
 //! Wakes tasks when files change. All share one inotify instance, because the kernel allows each user only a few.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -23,13 +24,26 @@ pub(crate) struct FileWatcher(Arc<Mutex<Subscribers>>);
 
 struct Subscribers {
     watches: Watches,
-    by_directory: HashMap<WatchDescriptor, Vec<Arc<Notify>>>,
+    by_directory: HashMap<WatchDescriptor, Vec<Arc<Inbox>>>,
 }
 
 /// The directories that one task watches.
 pub(crate) struct Subscription {
     watcher: FileWatcher,
-    notify: Arc<Notify>,
+    inbox: Arc<Inbox>,
+}
+
+#[derive(Default)]
+struct Inbox {
+    notify: Notify,
+    /// The names of the files that were deleted or moved away. `None` unless the subscriber asks for them.
+    removed: Mutex<Option<HashSet<OsString>>>,
+}
+
+impl Inbox {
+    fn removed(&self) -> MutexGuard<'_, Option<HashSet<OsString>>> {
+        self.removed.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl FileWatcher {
@@ -46,7 +60,7 @@ impl FileWatcher {
     pub(crate) fn subscribe(&self) -> Subscription {
         Subscription {
             watcher: self.clone(),
-            notify: Arc::default(),
+            inbox: Arc::default(),
         }
     }
 
@@ -59,14 +73,22 @@ impl FileWatcher {
                     .by_directory
                     .values()
                     .flatten()
-                    .for_each(|notify| notify.notify_one());
+                    .for_each(|inbox| inbox.notify.notify_one());
             }
-            subscribers
+            let is_removal = event
+                .mask
+                .intersects(EventMask::DELETE | EventMask::MOVED_FROM);
+            for inbox in subscribers
                 .by_directory
                 .get(&event.wd)
                 .into_iter()
                 .flatten()
-                .for_each(|notify| notify.notify_one());
+            {
+                if is_removal && let Some(names) = &mut *inbox.removed() {
+                    names.extend(event.name.clone());
+                }
+                inbox.notify.notify_one();
+            }
         }
     }
 
@@ -89,19 +111,24 @@ impl Subscription {
     pub(crate) fn watch_directory(&self, directory: &Path) -> io::Result<()> {
         let mut subscribers = self.watcher.lock();
         let descriptor = subscribers.watches.add(directory, WATCHED_EVENTS)?;
-        let notifies = subscribers.by_directory.entry(descriptor).or_default();
-        if !notifies
-            .iter()
-            .any(|notify| Arc::ptr_eq(notify, &self.notify))
-        {
-            notifies.push(self.notify.clone());
+        let inboxes = subscribers.by_directory.entry(descriptor).or_default();
+        if !inboxes.iter().any(|inbox| Arc::ptr_eq(inbox, &self.inbox)) {
+            inboxes.push(self.inbox.clone());
         }
         Ok(())
     }
 
     /// Resolves once anything has changed since it last resolved.
     pub(crate) async fn changed(&self) {
-        self.notify.notified().await;
+        self.inbox.notify.notified().await;
+    }
+
+    /// The names of the files that were deleted or moved away since the last call. The first call has none.
+    pub(crate) fn take_removed(&self) -> HashSet<OsString> {
+        self.inbox
+            .removed()
+            .replace(HashSet::new())
+            .unwrap_or_default()
     }
 }
 
@@ -111,13 +138,13 @@ impl Drop for Subscription {
             watches,
             by_directory,
         } = &mut *self.watcher.lock();
-        by_directory.retain(|descriptor, notifies| {
-            notifies.retain(|notify| !Arc::ptr_eq(notify, &self.notify));
-            if notifies.is_empty() {
+        by_directory.retain(|descriptor, inboxes| {
+            inboxes.retain(|inbox| !Arc::ptr_eq(inbox, &self.inbox));
+            if inboxes.is_empty() {
                 // This fails if the directory was deleted, because the kernel has then removed the watch itself.
                 watches.remove(descriptor.clone()).ok();
             }
-            !notifies.is_empty()
+            !inboxes.is_empty()
         });
     }
 }

@@ -29,6 +29,8 @@ pub(crate) struct PodSet {
     pub(crate) unreadable: BTreeSet<PodUid>,
     /// The UIDs of pods that were missing from the last relist, although no delete event was seen for them.
     pub(crate) missing_from_relist: BTreeSet<PodUid>,
+    /// How often each static pod's manifest was removed and back again before a scan could miss it.
+    pub(crate) times_put_back: BTreeMap<PodUid, u32>,
     /// Whether the source has been listed in full. Until then, a pod that is not in the set may still exist, and
     /// one that is may be known only from disk.
     pub(crate) is_synced: bool,

@@ -191,6 +191,28 @@ fn a_broken_manifest_is_reported_and_leaves_its_pod_alone() {
 }
 
 #[test]
+fn a_manifest_that_is_removed_and_written_again_at_once_restarts_its_pod() {
+    let test = Test::new();
+    let directory = SharedManifestDirectory::new(&test);
+    let (node, path) = (&directory.node, directory.path("NAME.json"));
+    let aside = directory.path(".NAME.json");
+    node.write(&path, manifest(&test, "web", ""));
+    let pod = mirror(&test, node, "web");
+    pod.until_ready();
+    node.sh(&format!("cp {path} {aside}; rm {path}; cp {aside} {path}"));
+    let restarted = pod.until("a restart", |pod| {
+        pod.is("Ready") && pod.restarts("main") == 1
+    });
+
+    node.sh(&format!("mv {aside} {path}"));
+    holds_for(
+        seconds(2),
+        "a file that takes the place of its twin restarts nothing",
+        || running_containers(node, &test.namespace) == [restarted.container_id("main")],
+    );
+}
+
+#[test]
 fn a_static_pod_that_is_put_back_waits_for_its_predecessor() {
     let test = Test::new();
     let directory = SharedManifestDirectory::new(&test);

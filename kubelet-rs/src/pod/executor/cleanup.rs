@@ -44,8 +44,9 @@ impl Executor {
             .await;
     }
 
-    /// Removes the sandboxes, containers, logs and directory of a pod that is gone from its source.
-    pub(in crate::pod) async fn remove_pod(&self) {
+    /// Removes the sandboxes, containers, logs and directory of a pod that is gone from its source. If the logs stay,
+    /// the restart counts of the pod's next run go on from them.
+    pub(in crate::pod) async fn remove_pod(&self, keeps_logs: bool) {
         let context = &self.context;
         let uid = &self.pod.pod_uid();
         let remove_sandboxes = || async {
@@ -63,7 +64,9 @@ impl Executor {
                 move || remove_pod_logs(&context.config.pod_logs_dir, &context.log_links_dir, &uid);
             Ok(blocking(remove).await?)
         };
-        retry_removal("its logs", remove_logs).await;
+        if !keeps_logs {
+            retry_removal("its logs", remove_logs).await;
+        }
         let remove_directory = || async { Ok(context.volumes.remove_pod_directory(uid).await?) };
         retry_removal("its directory", remove_directory).await;
     }

@@ -56,6 +56,8 @@ pub(crate) struct Supervisor {
     handles: HashMap<PodUid, TaskHandle>,
     /// The pods that wait for admission, by UID.
     pending: HashMap<PodUid, PendingPod>,
+    /// As the static pods had it at the last reconciliation.
+    times_put_back: BTreeMap<PodUid, u32>,
     /// Each task returns its pod's UID.
     tasks: JoinSet<PodUid>,
     terminated_sender: mpsc::UnboundedSender<PodUid>,
@@ -77,6 +79,7 @@ impl Supervisor {
             mirrored_pods,
             handles: HashMap::new(),
             pending: HashMap::new(),
+            times_put_back: BTreeMap::new(),
             tasks: JoinSet::new(),
             terminated_sender,
             terminated_uids,
@@ -145,10 +148,13 @@ impl Supervisor {
             .filter(|(_, pod)| !pod.is_mirror())
             .collect();
         for (uid, handle) in &mut self.handles {
-            if !desired.contains_key(uid) {
+            let was_away =
+                static_pods.times_put_back.get(uid) > self.times_put_back.get(uid).or(Some(&0));
+            if was_away || !desired.contains_key(uid) {
                 handle.remove(api_pods.missing_from_relist.contains(uid));
             }
         }
+        self.times_put_back.clone_from(&static_pods.times_put_back);
         self.remove_runtime_orphans(&desired, &api_pods, &static_pods);
         self.release_vanished_pods(&api_pods, &static_pods);
         let retry_at = self.admit_new_pods(&desired, &api_pods);
@@ -166,6 +172,7 @@ impl Supervisor {
         handle.updates.send_if_modified(|update| {
             // A removal is final. If the pod is back, it gets a new task once this one has ended.
             if update.source_state.is_gone() {
+                update.is_back = true;
                 return false;
             }
             let api_object = api_object(pod, api_pods);
@@ -228,6 +235,7 @@ impl Supervisor {
             rejection,
             kill_request: None,
             pending_resize: None,
+            is_back: false,
         });
     }
 
@@ -242,6 +250,7 @@ impl Supervisor {
             rejection: None,
             kill_request: None,
             pending_resize: None,
+            is_back: false,
         });
     }
 

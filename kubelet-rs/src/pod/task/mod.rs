@@ -205,7 +205,8 @@ impl PodTask {
         }
         // This removes the pod's snapshot, so that nothing reads the pod while its files go.
         drop(self.publisher);
-        Box::pin(executor.remove_pod()).await;
+        let keeps_logs = self.supervisor.updates.borrow().is_back;
+        Box::pin(executor.remove_pod(keeps_logs)).await;
     }
 
     /// Releases the pod's volumes and cgroup, and its claims. A driver that is away holds up only the claims.
@@ -231,6 +232,7 @@ impl PodTask {
             rejection,
             kill_request,
             pending_resize,
+            is_back: _,
         } = self.supervisor.updates.borrow_and_update().clone();
         debug_assert!(pod.annotation(PANIC_ANNOTATION).is_none());
         let now = self.context.clock.now();

@@ -23,6 +23,8 @@ pub(in crate::pod) struct PodUpdate {
     pub(in crate::pod) kill_request: Option<KillRequest>,
     /// Why `pod` has other resources than its source asks for.
     pub(in crate::pod) pending_resize: Option<Rejection>,
+    /// Set if the pod has been removed, and its source lists it again.
+    pub(in crate::pod) is_back: bool,
 }
 
 /// Whether the pod's source, the API server or the static pod directory, still lists it.

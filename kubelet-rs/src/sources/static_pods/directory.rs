@@ -1,6 +1,7 @@
 //! Scans `staticPodPath`, and remembers the last valid content of each manifest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -46,6 +47,7 @@ struct ManifestFile {
     /// Stays in use while the file is broken.
     last_valid: Option<LoadedPod>,
     last_error: LastError,
+    times_put_back: u32,
 }
 
 impl ManifestDirectory {
@@ -63,8 +65,8 @@ impl ManifestDirectory {
         &self.path
     }
 
-    /// Reads every manifest again. This blocks.
-    pub(super) fn scan(&mut self) -> PodSet {
+    /// Reads every manifest again. `removed` names the files that have been away since the last scan. This blocks.
+    pub(super) fn scan(&mut self, removed: &HashSet<OsString>) -> PodSet {
         let listed = list_manifests(&self.path).map_err(|cause| ScanError::List {
             path: self.path.clone(),
             cause,
@@ -74,6 +76,8 @@ impl ManifestDirectory {
             let mut previous = std::mem::take(&mut self.files);
             for path in paths {
                 let mut file = previous.remove(path).unwrap_or_default();
+                let was_away = path.file_name().is_some_and(|name| removed.contains(name));
+                file.times_put_back += u32::from(was_away && file.last_valid.is_some());
                 let error = self.read(path, &mut file, &previous).err();
                 let span = file
                     .pod()
@@ -83,8 +87,12 @@ impl ManifestDirectory {
             }
         }
         let mut by_name = BTreeMap::new();
-        for pod in self.files.values().filter_map(ManifestFile::pod) {
-            by_name.entry(pod.full_name()).or_insert(pod);
+        for file in self.files.values() {
+            if let Some(pod) = file.pod() {
+                by_name
+                    .entry(pod.full_name())
+                    .or_insert((pod, file.times_put_back));
+            }
         }
         // A file that has never been valid may be the manifest of a pod that was running when the kubelet started.
         let has_broken_manifest = self
@@ -96,8 +104,12 @@ impl ManifestDirectory {
         });
         PodSet {
             pods: by_name
-                .into_values()
-                .map(|pod| (pod.pod_uid(), pod.clone()))
+                .values()
+                .map(|(pod, _)| (pod.pod_uid(), Arc::clone(pod)))
+                .collect(),
+            times_put_back: by_name
+                .values()
+                .map(|(pod, times)| (pod.pod_uid(), *times))
                 .collect(),
             unreadable: unmatched.map(|(uid, _)| uid.clone()).collect(),
             missing_from_relist: Default::default(),

@@ -105,7 +105,7 @@ async fn scan(
         // Watch the path and its parent again each time, since either may have been created or replaced.
         changes.watch_parent(directory.path()).ok();
         changes.watch_parent(&directory.path().join("*")).ok();
-        let pods = directory.scan();
+        let pods = directory.scan(&changes.take_removed());
         (directory, pods)
     })
     .await
