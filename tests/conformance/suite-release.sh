@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2034  # `run` uses its names
+# shellcheck shell=bash disable=SC2034,SC2154  # it shares names with `run`
 # The end-to-end suite of the lab's own release. From the official downloads it has its real images. From the folder in
 # LAB_RELEASE, which must also hold agnhost and nonewprivs, it has stand-ins.
 
@@ -45,6 +45,9 @@ build_suite() {
   chmod 644 "$suite/bin/localhost.key"
   make_image
   add_private_image
+  cp -a "$BASE_IMAGES/busybox" "$suite/busybox"
+  gcc -static -Os -o "$suite/busybox/bin/nmeter" "$here/nmeter.c"
+  cp "$suite/busybox/bin/nmeter" "$suite/image/usr/local/bin/"
   # The test of image volumes reads these.
   cp -a "$BASE_IMAGES/busybox" "$suite/kitten"
   echo '{"image": "kitten.jpg"}' >"$suite/kitten/data.json"
@@ -56,7 +59,7 @@ build_suite() {
 push_stand_in() {
   case ${1##*/} in
     agnhost:*) push_image "$suite/image" '{"Entrypoint": ["/agnhost"], "Cmd": ["pause"]}' "$1" ;;
-    busybox:*) push_image "$BASE_IMAGES/busybox" '{"Cmd": ["sh"]}' "$1" ;;
+    busybox:*) push_image "$suite/busybox" '{"Cmd": ["sh"]}' "$1" ;;
     kitten:*) push_image "$suite/kitten" '{"Cmd": ["sh"]}' "$1" ;;
     nonewprivs:*) push_image "$suite/image" '{"Cmd": ["nnp"]}' "$1" ;;
     nonroot:*) push_image "$BASE_IMAGES/busybox" '{"User": "1234", "Cmd": ["sh"]}' "$1" ;;
