@@ -48,6 +48,11 @@
 - ours: Pods that want one image share a pull, and a long one has `PullProgress` events.
   upstream: Each pulls for itself, in silence.
   shows: [{fact: ^event Normal PullProgress}]
+- ours: A pod's images are [pulled from its admission on](images.md#early-pulls).
+  upstream: Each is pulled when its container is due.
+- ours: A kill for want of memory has [an `OOMKilled` event](metrics.md#kills-for-want-of-memory).
+  upstream: It shows only in the container's status, and not at all if a child process was killed.
+  shows: [{fact: ^event Warning OOMKilled, upstream: absent}]
 - ours: A back-off outlives the daemon, in the container annotation `kubelet-rs.backOffSeconds`.
   upstream: A restart of the kubelet ends every back-off.
   shows: [{fact: annotations.kubelet-rs.backOffSeconds$}]
@@ -84,7 +89,7 @@
   upstream: 1.34.3 cannot create the container. 1.36 passes the value on with no warning.
 - ours: An env file that is a FIFO, or lies on another mount, [is refused](pods.md#files).
   upstream: It waits for the FIFO's writer.
-- ours: An image volume is pulled when a container that mounts it starts, and [refused](images.md#image-volumes) if containerd is too old for it.
+- ours: An image volume is pulled only for a container that mounts it, and [refused](images.md#image-volumes) if containerd is too old for it.
   upstream: Every image volume is pulled at each sync. On containerd 2.1 a `subPath` is ignored, and the whole image is mounted.
 - ours: An image whose pull is unfinished, or failed late, [is closed](images.md#pull-records) under all of its names.
   upstream: It is closed only under the name that was pulled, and only until the pull fails.
