@@ -17,10 +17,10 @@ const OF_AGENTS: &str = "apiserver_client_certificate_expiration_seconds_count c
 
 /// The names of the labels of each series.
 fn families(page: &str) -> BTreeMap<String, BTreeSet<String>> {
-    let label = regex::Regex::new(r#"(\w+)=""#).unwrap();
+    let label = regex::Regex::new(r#"(\w+)=""#).expect("a pattern");
     let series = page.lines().filter(|line| !line.starts_with('#'));
     let family = |line: &str| {
-        let name = line.split(['{', ' ']).next().unwrap();
+        let name = line.split(['{', ' ']).next().expect("a name");
         let labels = label.captures_iter(line).map(|found| found[1].to_owned());
         (name.to_owned(), labels.collect())
     };

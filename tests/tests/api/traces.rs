@@ -26,7 +26,7 @@ impl TraceService for Collector {
             assert!(format!("{:?}", resource.resource).contains("kubelet"));
             let scopes = resource.scope_spans.into_iter();
             let spans = scopes.flat_map(|scope| scope.spans);
-            self.0.lock().unwrap().extend(spans);
+            self.0.lock().expect("no panic").extend(spans);
         }
         Ok(Response::new(ExportTraceServiceResponse::default()))
     }
@@ -34,14 +34,15 @@ impl TraceService for Collector {
 
 impl Collector {
     fn serve(&self) -> std::net::SocketAddr {
-        let listener = std::net::TcpListener::bind((lab::HUB_IP, 0)).unwrap();
-        listener.set_nonblocking(true).unwrap();
-        let address = listener.local_addr().unwrap();
+        let listener = std::net::TcpListener::bind((lab::HUB_IP, 0)).expect("a listener");
+        listener.set_nonblocking(true).expect("a listener");
+        let address = listener.local_addr().expect("a listener");
         let service = TraceServiceServer::new(self.clone());
         std::thread::spawn(move || {
             api::block_on(async {
-                let incoming =
-                    TcpIncoming::from(tokio::net::TcpListener::from_std(listener).unwrap());
+                let incoming = TcpIncoming::from(
+                    tokio::net::TcpListener::from_std(listener).expect("a listener"),
+                );
                 Server::builder()
                     .serve_with_incoming(service, incoming)
                     .await
@@ -52,7 +53,7 @@ impl Collector {
 
     /// Each span of the traces that mention the pod, as `PARENT/NAME`.
     fn paths(&self, uid: &str) -> Vec<String> {
-        let spans = self.0.lock().unwrap();
+        let spans = self.0.lock().expect("no panic");
         let roots = spans
             .iter()
             .filter(|span| format!("{:?}", span.attributes).contains(uid));
