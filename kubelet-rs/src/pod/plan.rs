@@ -104,7 +104,7 @@ impl Planner<'_> {
             let should_run = container.latest.is_none() || container.should_restart();
             let is_wanted = match container.kind {
                 ContainerKind::Init => index == init_progress && (is_new_in_sandbox || should_run),
-                ContainerKind::Sidecar => index <= init_progress,
+                ContainerKind::Sidecar => index <= init_progress && !state.is_completing(),
                 ContainerKind::Regular => {
                     is_initialized && should_run && !(is_new_in_sandbox && earlier_is_starting)
                 }

@@ -119,3 +119,17 @@ fn a_pre_stop_hook_that_never_ends_is_cut_off_when_the_grace_period_ends() {
     assert_eq!(last.terminated("main")["exitCode"], 137);
     assert!(late >= -1, "killed {late} s after the grace period");
 }
+
+#[test]
+fn an_overdue_pre_stop_hook_runs_on_after_the_signal() {
+    let test = Test::new();
+    let notes = LifecycleRecorder::new(&test);
+    let hook = "until [ -e /tmp/signalled ]; do sleep 0.1; done; sleep 0.3; note late";
+    let script =
+        "trap 'touch /tmp/signalled' TERM; note started; while true; do sleep 1 & wait; done";
+    let spec = json!({"containers": [{"sh": script, "lifecycle": {"preStop": {"exec": {"command": ["sh", "-c", hook]}}}}]});
+    let pod = notes.pod("slow", spec);
+    notes.until(&["started"]);
+    pod.delete_with_grace(2);
+    notes.until(&["started", "late"]);
+}

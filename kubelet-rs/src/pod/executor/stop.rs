@@ -1,9 +1,12 @@
 //! Stops one container: runs its `preStop` hook, signals it, and kills it at the end of the grace period. The grace
 //! period can be shortened meanwhile.
 
+use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use k8s_openapi::api::core::v1::Container;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -31,10 +34,14 @@ impl Executor {
     ) {
         self.container_event(&instance.name, EventReason::Killing, message);
         let clock = &self.context.clock;
-        let ready_for_signal = async {
+        let hook = async {
             if let Some(spec) = &spec_for_hook {
                 self.run_hook(Hook::PreStop, spec, &instance.id).await;
             }
+        };
+        let mut hook = pin!(hook.fuse());
+        let ready_for_signal = async {
+            hook.as_mut().await;
             options
                 .clone()
                 .wait_for(|options| options.dependents_have_exited)
@@ -54,7 +61,10 @@ impl Executor {
             until_deadline(clock, options, MIN_GRACE_PERIOD).await;
             runtime.stop_container(&instance.id, Duration::ZERO).await
         };
+        // A hook that is overdue goes on for as long as its container does.
+        let overdue_hook = hook.then(|()| std::future::pending::<Infallible>());
         let outcome = tokio::select! {
+            never = overdue_hook => match never {},
             outcome = runtime.stop_container(&instance.id, grace) => outcome,
             outcome = kill => outcome,
         };

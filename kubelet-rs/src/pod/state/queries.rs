@@ -194,6 +194,23 @@ impl PodState {
             && self.operations.has_failed_to_stop_a_sandbox()
     }
 
+    /// Whether each regular container has finished, or is being killed and will not restart whatever its exit code.
+    pub(in crate::pod) fn is_completing(&self) -> bool {
+        let is_ending = |container: &ContainerRecord| {
+            let has_no_rules = container
+                .spec
+                .restart_policy_rules
+                .iter()
+                .flatten()
+                .next()
+                .is_none();
+            let is_killed = container.kill.is_some() && has_no_rules;
+            (container.has_exited() || is_killed) && !container.should_restart()
+        };
+        self.containers_of_kind(ContainerKind::Regular)
+            .all(is_ending)
+    }
+
     /// Whether the restart policies and rules leave no container to run.
     pub(super) fn has_completed(&self) -> bool {
         let is_finished =

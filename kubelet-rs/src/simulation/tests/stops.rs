@@ -125,6 +125,20 @@ fn sidecars_stop_when_a_job_is_done() {
 }
 
 #[test]
+fn a_sidecar_is_not_restarted_while_the_last_container_is_killed_for_good() {
+    for (policy, starts) in [("Never", 1), ("OnFailure", 2)] {
+        let probe = "livenessProbe: {exec: {command: [test, '!', -e, broken]}, periodSeconds: 1, failureThreshold: 1}";
+        let spec = WITH_SIDECARS.replace("name: main", &format!("name: main, {probe}"));
+        let node = running(&format!("{spec}\nrestartPolicy: {policy}"), 20);
+        node.set_file("main", "broken", true);
+        node.wait(5);
+        node.exit("first", 1);
+        node.wait(5);
+        assert_eq!(node.call_times(Start, "first").len(), starts, "{policy}");
+    }
+}
+
+#[test]
 fn the_active_deadline_counts_from_the_start_time_across_daemon_restarts() {
     let mut node = running(
         &format!("{{activeDeadlineSeconds: 100, {MINIMAL_SPEC}}}"),
