@@ -48,7 +48,7 @@ const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
 type Dialer = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
 type Client = legacy::Client<HttpsConnector<Dialer>, Body>;
 
-/// Watches keep their streams for minutes, so they never share a connection with requests, which would wait for them.
+/// Watches keep their streams for minutes, so only a few share the connection of requests, which would wait for them.
 #[derive(Clone)]
 pub(crate) struct Transport {
     requests: Client,
@@ -81,9 +81,10 @@ impl Transport {
             ));
         }
         let connector = tls.enable_all_versions().wrap_connector(dialer);
+        let requests = client(&connector);
         Ok(Self {
-            requests: client(&connector),
-            watches: Arc::new(WatchPool::new(move || client(&connector))),
+            watches: Arc::new(WatchPool::new(requests.clone(), move || client(&connector))),
+            requests,
         })
     }
 }

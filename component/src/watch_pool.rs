@@ -10,6 +10,8 @@ use tower::BoxError;
 
 /// The API server's default limit is 100.
 const MAX_STREAMS_PER_CONNECTION: usize = 90;
+/// Enough for most nodes, and so few that requests have room even where a proxy allows far fewer streams.
+const MAX_STREAMS_BESIDE_REQUESTS: usize = 20;
 /// A watch that takes longer to start may have hit a lower stream limit, so its client gets no more watches.
 const WATCH_START_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -41,10 +43,12 @@ impl Drop for StreamPermit {
 }
 
 impl<C: Clone> WatchPool<C> {
-    pub(crate) fn new(new_client: impl Fn() -> C + Send + Sync + 'static) -> Self {
+    /// The first watches go to `of_requests`.
+    pub(crate) fn new(of_requests: C, new_client: impl Fn() -> C + Send + Sync + 'static) -> Self {
+        let shared = PooledClient::new(of_requests, MAX_STREAMS_BESIDE_REQUESTS);
         Self {
             new_client: Box::new(new_client),
-            clients: Mutex::default(),
+            clients: Mutex::new(vec![shared]),
         }
     }
 
@@ -72,17 +76,24 @@ impl<C: Clone> WatchPool<C> {
                     return (pooled.clone(), permit);
                 }
             }
-            clients.push(PooledClient {
-                client: (self.new_client)(),
-                streams: Arc::new(Semaphore::new(MAX_STREAMS_PER_CONNECTION)),
-                is_connected: Arc::default(),
-                connecting: Arc::default(),
-            });
+            clients.push(PooledClient::new(
+                (self.new_client)(),
+                MAX_STREAMS_PER_CONNECTION,
+            ));
         }
     }
 }
 
 impl<C> PooledClient<C> {
+    fn new(client: C, max_streams: usize) -> Self {
+        Self {
+            client,
+            streams: Arc::new(Semaphore::new(max_streams)),
+            is_connected: Arc::default(),
+            connecting: Arc::default(),
+        }
+    }
+
     /// While the client is not connected, streams start one at a time. Otherwise each would open its own connection.
     async fn open<T, E, F: Future<Output = Result<T, E>>>(
         self,
@@ -104,8 +115,8 @@ mod tests {
     use super::*;
 
     fn numbered_clients() -> WatchPool<usize> {
-        let created = AtomicUsize::new(0);
-        WatchPool::new(move || created.fetch_add(1, Ordering::Relaxed))
+        let created = AtomicUsize::new(1);
+        WatchPool::new(0, move || created.fetch_add(1, Ordering::Relaxed))
     }
 
     async fn open(pool: &WatchPool<usize>) -> (usize, StreamPermit) {
@@ -117,12 +128,18 @@ mod tests {
     #[tokio::test]
     async fn a_client_is_added_when_all_are_full_and_one_with_room_is_reused() {
         let pool = numbered_clients();
-        let mut streams =
-            futures::future::join_all((0..MAX_STREAMS_PER_CONNECTION).map(|_| open(&pool))).await;
-        assert!(streams.iter().all(|(client, _)| *client == 0));
-        assert_eq!(open(&pool).await.0, 1);
+        let mut streams = Vec::new();
+        for (client, room) in [
+            (0, MAX_STREAMS_BESIDE_REQUESTS),
+            (1, MAX_STREAMS_PER_CONNECTION),
+        ] {
+            let opened = futures::future::join_all((0..room).map(|_| open(&pool))).await;
+            assert!(opened.iter().all(|(used, _)| *used == client));
+            streams.extend(opened);
+        }
+        assert_eq!(open(&pool).await.0, 2);
         streams.pop();
-        assert_eq!(open(&pool).await.0, 0);
+        assert_eq!(open(&pool).await.0, 1);
     }
 
     #[tokio::test(start_paused = true)]

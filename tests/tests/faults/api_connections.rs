@@ -21,7 +21,7 @@ fn connections_that_go_silent_behind_a_load_balancer_are_given_up() {
     test.pod("before", node.spec("")).until_ready();
     let silent = balancer.open();
     let silenced_at = jiff::Timestamp::now();
-    assert_eq!(silent.len(), 2);
+    assert_eq!(silent.len(), 1);
     silent.iter().for_each(|connection| connection.silence());
     let pod = test.pod("after", node.spec(""));
     within(seconds(45), "the kubelet to close them", || {
@@ -34,7 +34,7 @@ fn connections_that_go_silent_behind_a_load_balancer_are_given_up() {
     );
 }
 
-/// The API server allows 100 streams on a connection, so these watches need six, and requests have another.
+/// The API server allows 100 streams on a connection, so these watches need six besides that of requests.
 #[test]
 fn five_hundred_watches_share_few_connections_and_resume_without_a_list() {
     let test = Test::new();
