@@ -22,3 +22,17 @@ make_image() {
 push_web_server() {
   push_image "$suite/image" "{\"Cmd\": [\"nginx\", \"-g\", \"daemon off;\"], \"Labels\": {\"name\": \"$1\"}}" "$1"
 }
+
+# Two tests pull one private image, with a secret and without.
+start_guard() {
+  local node
+  if ! registry_request "http://$HUB_IP:5002/v2/" 2>/dev/null; then
+    # shellcheck disable=SC2016  # the inner shell expands these
+    daemon guard unshare --mount sh -ec 'for folder in run var/lib/nginx; do mount -t tmpfs tmpfs "$0/$folder"; done
+      cp "$1" "$0/run/"; exec chroot "$0" nginx -e stderr -c /run/guard.conf' "$suite/image" "$REPO/tests/conformance/guard.conf"
+    await registry_request "http://$HUB_IP:5002/v2/"
+  fi
+  for node in $(<"$STATE/shared-nodes"); do
+    render hosts.toml "REGISTRY=$HUB_IP:5002" | put "$node" /etc/containerd/certs.d/gcr.io/hosts.toml
+  done
+}

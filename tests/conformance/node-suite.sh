@@ -4,6 +4,8 @@
 NODE_DIRECTORY=/var/tmp/node-suite
 
 # The suite reads the read-only port, puts static pods in kubeadm's directory, and expects no cgroup root.
+# Its serial tests rewrite ./kubelet-config, and use sudo to kill and start a unit whose name begins with "kubelet-".
+# One replaces the client CA, so the kubelet lets anyone in, as the one that the suite starts itself does.
 prepare_node() {
   [[ $(<"$STATE/shared-nodes") == node1 ]] || die "the node suite needs a lab of one node"
   hub kubectl create serviceaccount node-suite --dry-run=client -o yaml | quietly hub kubectl apply -f -
@@ -11,8 +13,12 @@ prepare_node() {
     --dry-run=client -o yaml | quietly hub kubectl apply -f -
   on_node node1 sh -ec "rm -rf $NODE_DIRECTORY; mkdir -p $NODE_DIRECTORY /etc/kubernetes/manifests
     echo 'os: Linux' >$NODE_DIRECTORY/any-system.yaml
-    sed -i '/^cgroupRoot:/d; /^readOnlyPort:/d; \$a readOnlyPort: 10255' /var/lib/kubelet/config.yaml
-    systemctl restart kubelet"
+    sed '/^cgroupRoot:/d; /^readOnlyPort:/d; \$a readOnlyPort: 10255' /var/lib/kubelet/config.yaml >$NODE_DIRECTORY/kubelet-config
+    sed -i 's/^KUBELET_EXTRA_ARGS=/&--anonymous-auth --authorization-mode=AlwaysAllow /' /etc/default/kubelet
+    systemctl cat kubelet | sed 's#/var/lib/kubelet/config.yaml#$NODE_DIRECTORY/kubelet-config#; s/^Restart=.*/RemainAfterExit=yes/' \\
+      >/etc/systemd/system/kubelet-e2e.service
+    ln -sf /usr/bin/env /usr/local/bin/sudo
+    systemctl daemon-reload; systemctl stop kubelet; systemctl restart kubelet-e2e"
   tar -C "$suite/bin" -c ginkgo e2e_node.test | on_node node1 tar -xC "$NODE_DIRECTORY"
   await hub kubectl get --raw /api/v1/nodes/node1/proxy/configz
 }

@@ -71,6 +71,10 @@ push_stand_in() {
 
 push_images() {
   local image
+  if [[ ! -d $suite/images ]]; then
+    start_guard
+    push_image "$BASE_IMAGES/busybox" '{"Cmd": ["sh"]}' authenticated-image-pulling/alpine:3.7
+  fi
   for image in $(needed_images); do
     if [[ -d $suite/images ]]; then
       quietly hub skopeo copy --dest-tls-verify=false "dir:$suite/images/${image#*/}" "docker://$OPEN_REGISTRY/${image#*/}"
