@@ -176,10 +176,8 @@ fn a_pod_that_ends_waits_for_no_other_pod_and_releases_what_it_can() {
     node.sh("ln -sf /bin/false /opt/cni/bin/portmap");
     stuck.delete_with_grace(0);
     stuck.until_event("FailedKillPod", "");
-    upstream_kubelet_fails("it unprepares only after the sandbox has stopped", || {
-        eventually("its claim to be unprepared", || {
-            driver.prepared_claims().is_empty()
-        });
+    eventually("its claim to be unprepared", || {
+        driver.prepared_claims().is_empty()
     });
 }
 
