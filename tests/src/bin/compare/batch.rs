@@ -125,9 +125,17 @@ impl NodePair<'_> {
             }
         };
         signal_kubelets("STOP");
-        self.on_both_sides(runs, |side, run| {
-            side.take_step(run.number, run.case, &step(run))
-        });
+        let take_step =
+            |side: &Side<'_>, run: &CaseRun<'_>| side.take_step(run.number, run.case, &step(run));
+        // An exclusive CPU is taken first, since it changes the cpuset that the other containers are created with.
+        let takes_cpu =
+            |run: &CaseRun<'_>| step(run) == Step::Create && run.case.has_exclusive_cpu();
+        let (first, others) = runs.split_at(usize::from(runs.first().is_some_and(takes_cpu)));
+        if !first.is_empty() {
+            self.on_both_sides(first, take_step);
+            self.settle(first);
+        }
+        self.on_both_sides(others, take_step);
         signal_kubelets("CONT");
         for run in runs {
             run.transcript += &format!("\n{:?}", step(run));

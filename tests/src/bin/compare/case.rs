@@ -46,6 +46,10 @@ pub(crate) struct Case {
 }
 
 impl Case {
+    pub(crate) fn has_exclusive_cpu(&self) -> bool {
+        self.features.contains(&exclusive_cpu_and_claim())
+    }
+
     pub(crate) fn manifest(&self) -> Value {
         manifest(&self.features).expect("features that fit together")
     }
