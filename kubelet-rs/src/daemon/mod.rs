@@ -12,9 +12,11 @@ use component::features::{Gate, skew};
 use component::offline::POD_ADDRESSES_FILE;
 use component::systemd::{self, Watchdog};
 use component::{ClientHandle, Tasks, blocking};
+use futures::TryFutureExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use self::pods::{Dependencies, PodSubsystem};
 use crate::clock::Clock;
@@ -85,7 +87,8 @@ async fn serve(config: Arc<Config>, machine: Arc<Machine>, contention: Contentio
     let tasks = Tasks::on_this_runtime();
     let file_watcher = FileWatcher::start(&tasks).context("cannot watch files")?;
     let connection = identity::connect(&tasks, &config, &file_watcher);
-    server::spawn_healthz(&tasks, &config)?;
+    let started = CancellationToken::new();
+    server::spawn_healthz(&tasks, &config, started.clone())?;
     systemd::notify_ready();
 
     let start = Box::pin(start_components(
@@ -98,7 +101,7 @@ async fn serve(config: Arc<Config>, machine: Arc<Machine>, contention: Contentio
         connection.clone(),
     ));
     let outcome = tokio::select! {
-        Err(error) = start => Err(error),
+        Err(error) = start.inspect_ok(|()| started.cancel()) => Err(error),
         ended = tasks.supervise(Watchdog::from_environment()) => Err(ended.into()),
         contended = contention.wait() => contended.map(|()| Exit::Stop).context("cannot watch --lock-file"),
         stop = systemd::stop_requested() => stop.map(|()| Exit::Stop).context("cannot wait for signals"),

@@ -3,14 +3,19 @@
 use std::fmt::Write;
 use std::net::SocketAddr;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use axum::Router;
-use axum::extract::{Path, State};
+use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
+use axum::middleware::map_request;
 use axum::routing::get;
 use component::Tasks;
 use component::metrics::register;
+use futures::FutureExt;
 use prometheus::{IntCounterVec, IntGaugeVec, opts};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::error::Error;
 use super::listener;
@@ -37,12 +42,30 @@ static HEALTHCHECKS_TOTAL: LazyLock<IntCounterVec> = LazyLock::new(|| {
     register(IntCounterVec::new(options, &["name", "status", "type"]))
 });
 
-pub(crate) fn spawn_healthz(tasks: &Tasks, config: &Config) -> Result<(), Error> {
+/// A start takes longer only if it waits for the runtime, which `/healthz` does not cover.
+const MAX_WAIT_FOR_START: Duration = Duration::from_secs(5);
+
+/// The first answers wait for `started`, since scripts take one as the sign that the other ports are open.
+pub(crate) fn spawn_healthz(
+    tasks: &Tasks,
+    config: &Config,
+    started: CancellationToken,
+) -> Result<(), Error> {
     if config.healthz_port == 0 {
         return Ok(());
     }
     let address = SocketAddr::new(config.healthz_bind_address, config.healthz_port);
-    listener::serve(tasks, "healthz-server", address, None, routes(tasks))
+    let deadline = Instant::now() + MAX_WAIT_FOR_START;
+    let wait_for_start = map_request(move |request: Request| {
+        timeout_at(deadline, started.clone().cancelled_owned()).map(|_| request)
+    });
+    listener::serve(
+        tasks,
+        "healthz-server",
+        address,
+        None,
+        routes(tasks).layer(wait_for_start),
+    )
 }
 
 pub(super) fn routes<S: Clone + Send + Sync + 'static>(tasks: &Tasks) -> Router<S> {

@@ -136,3 +136,15 @@ fn a_proxy_whose_task_panics_or_stalls_is_restarted() {
         node.journal("kube-proxy").contains("Watchdog timeout")
     });
 }
+
+#[test]
+fn the_first_answer_of_healthz_waits_for_the_start_but_not_for_long() {
+    let _test = Test::new();
+    let node = Throwaway::with_kubelet(Daemon::Ours, "");
+    // The time is taken on the node from before the start, so a busy machine can only lengthen it.
+    let waited = node.sh(
+        "systemctl stop kubelet containerd; began=$(date +%s); systemctl start --job-mode=ignore-dependencies kubelet
+        until curl -fso /dev/null 127.0.0.1:10248/healthz; do sleep 0.1; done; echo $(($(date +%s) - began))",
+    );
+    assert!(waited.parse::<u32>().unwrap() >= 5, "{waited}");
+}
