@@ -424,7 +424,7 @@ impl Drop for Throwaway {
     fn drop(&mut self) {
         if thread::panicking() {
             let log = self
-                .try_sh("journalctl -u kubelet -u kube-proxy -o cat -n 40 | cut -c-500")
+                .try_sh("journalctl -u kubelet -u kube-proxy -u proxy-rs -o cat -n 40 | cut -c-500")
                 .stdout;
             println!("--- the daemons of {}\n{log}", self.name);
         }

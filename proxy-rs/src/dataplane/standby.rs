@@ -120,10 +120,11 @@ impl Markers<'_> {
         Ok(())
     }
 
-    /// A node need not have iptables.
+    /// A node need not have iptables. And a kube-proxy that starts may delete the chain while it is being written.
     fn try_iptables(&self) -> bool {
         let log = |error: &Error| tracing::info!(error = %Causes(error), "cannot use iptables, so a switch to kube-proxy's iptables or ipvs mode would interrupt Services");
-        self.in_iptables.set().inspect_err(log).is_ok()
+        let outcome = self.in_iptables.set().or_else(|_| self.in_iptables.set());
+        outcome.inspect_err(log).is_ok()
     }
 }
 
@@ -134,7 +135,7 @@ mod tests {
 
     struct Place {
         state: Cell<MarkerState>,
-        is_usable: bool,
+        failures: Cell<u32>,
         is_kube_proxy_running: bool,
     }
 
@@ -145,7 +146,7 @@ mod tests {
 
         fn set(&self) -> Result<(), Error> {
             assert_eq!(self.state.get(), Missing);
-            if !self.is_usable {
+            if self.failures.replace(self.failures.get().saturating_sub(1)) > 0 {
                 return Err(Error::DumpInterrupted);
             }
             self.state.set(Set);
@@ -174,12 +175,16 @@ mod tests {
         let [in_table, in_iptables] = before.map(Cell::new);
         let in_table = Place {
             state: in_table,
-            is_usable: true,
+            failures: Cell::new(0),
             is_kube_proxy_running: false,
         };
         let in_iptables = Place {
             state: in_iptables,
-            is_usable: !circumstances.contains("no iptables"),
+            failures: Cell::new(if circumstances.contains("no iptables") {
+                u32::MAX
+            } else {
+                circumstances.contains("a race").into()
+            }),
             is_kube_proxy_running: circumstances.contains("it runs"),
         };
         let markers = Markers {
@@ -204,6 +209,7 @@ mod tests {
             ([Missing, Missing], "", [Set, Set]),
             ([Missing, Missing], "no iptables", [Set, Missing]),
             ([Missing, Missing], "ipvs", [Missing, Set]),
+            ([Missing, Missing], "ipvs, a race", [Missing, Set]),
             ([Missing, Missing], "ipvs, no iptables", [Set, Missing]),
             ([Set, Set], "ipvs", [Missing, Set]),
             ([Missing, Set], "", [Missing, Set]),
