@@ -25,6 +25,7 @@ pub mod offline;
 pub mod report;
 mod request_metrics;
 mod retry_after;
+pub mod skew;
 pub mod systemd;
 pub mod tasks;
 pub mod tls;

@@ -2,7 +2,6 @@
 
 mod gate;
 mod release;
-pub mod skew;
 
 use std::collections::BTreeMap;
 

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use component::atomic_file;
 use component::features::Release;
-use component::features::skew::allowed_release;
+use component::skew::allowed_release;
 
 const FILE_NAME: &str = "kubelet-rs-api-server-release";
 const FILE_MODE: u32 = 0o600;

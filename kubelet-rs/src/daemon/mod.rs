@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use component::features::{Gate, skew};
+use component::features::Gate;
 use component::offline::POD_ADDRESSES_FILE;
+use component::skew;
 use component::systemd::{self, Watchdog};
 use component::{ClientHandle, Tasks, blocking};
 use futures::TryFutureExt;

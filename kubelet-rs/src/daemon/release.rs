@@ -1,7 +1,7 @@
 //! Keeps the emulated release from being ahead of the API server's.
 
 use anyhow::{Context, Result};
-use component::features::skew;
+use component::skew;
 use component::{ClientHandle, blocking};
 
 use crate::config::{Config, version_skew};

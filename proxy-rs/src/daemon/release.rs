@@ -3,7 +3,8 @@
 use std::io;
 
 use component::ClientHandle;
-use component::features::{Release, skew};
+use component::features::Release;
+use component::skew;
 
 use crate::config::RELEASE_LIMIT_VARIABLE;
 

@@ -36,7 +36,7 @@ fn the_flags_are_exactly_upstreams() {
     let ours = help_flags(&ours("--help"));
     let theirs = help_flags(&theirs);
     assert!(theirs.len() > 100);
-    let mut only_ours = vec!["emulated-version"];
+    let mut only_ours = vec!["emulated-version", "offline-autonomy"];
     if lab::env_value("MINOR_VERSION") != "1.34" {
         only_ours.push("pod-infra-container-image");
     }
@@ -61,6 +61,7 @@ fn the_proxys_manual_has_all_of_upstreams_flags_and_fields() {
         "cgroup-root",
         "ebpf-max-backends",
         "emulated-version",
+        "offline-autonomy",
     ];
     // Upstream accepts these, but leaves them out of its help.
     let deprecated = ["healthz-port", "metrics-port"];

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use component::features::Release;
-use component::features::skew;
 use component::report::{Finding, Outcome};
+use component::skew;
 
 use crate::commands::installed_release::InstalledRelease;
 use crate::commands::running_kubelet;

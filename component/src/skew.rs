@@ -5,8 +5,8 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, io};
 
-use super::release::{Release, minor_version};
 use crate::api::with_request_timeout;
+use crate::features::{Release, minor_version};
 use crate::{Backoff, Causes, ClientHandle};
 
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
