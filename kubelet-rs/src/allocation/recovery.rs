@@ -86,7 +86,7 @@ pub(super) fn restore(
         }
     }
     // A container with no quota is more surely exclusive than one whose CPUs only happen to match its request.
-    observed.sort_by_key(|one| (!one.is_running, one.resources.cpu_quota >= 0));
+    observed.sort_by_key(|one| (!one.is_running, one.resources.cpu_quota > 0));
     for container in observed {
         let claim = claim_of(policy, &container);
         grant(

@@ -35,7 +35,8 @@ pub(crate) fn container(
     resources.cpuset_cpus.clone_from(&pinning.cpus);
     resources.cpuset_mems.clone_from(&pinning.memory_nodes);
     if pinning.lifts_cpu_quota && host.config.cpu_cfs_quota {
-        resources.cpu_quota = NO_CPU_QUOTA;
+        // crun hands -1 to systemd as an unsigned number, which ends up as the smallest quota.
+        resources.cpu_quota = 0;
     }
     resources.oom_score_adj = oom_score_adj(pod, container, host.machine.memory());
     resources.hugepage_limits = host

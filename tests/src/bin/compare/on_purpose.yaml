@@ -219,6 +219,9 @@
 - ours: Under the systemd driver, a pod's CPU quota is rounded up to a whole percent after a resize too.
   upstream: It is rounded up only at the start.
   shows: [{fact: podUID.slice/cpu.cfs_quota_us$, ours: 000$, upstream: '[1-9]00$', when: Resize}]
+- ours: The runtime is given no CPU quota for a container with exclusive CPUs.
+  upstream: It is given -1, with which crun 1.21 on cgroup v1 throttles the container to 1% of a CPU.
+  shows: [{fact: resources.cpu_quota$, ours: absent, upstream: ^-1$}]
 - ours: A volume that cannot be released has `FailedUnmount` events.
   upstream: It is only logged.
   shows: [{fact: ^event Warning FailedUnmount$, upstream: absent, when: DeleteWhileDriverFails}]
