@@ -257,17 +257,25 @@ fn stats_have_upstreams_fields_and_match_the_cgroups() {
             "{pointer}"
         );
     }
-    compare_series(&ours.series, &theirs.series);
+    let is_crun = node.sh("runc --version").starts_with("crun");
+    compare_series(&ours.series, &theirs.series, is_crun);
 }
 
 /// Each of our series has upstream's name and labels, and the limits have upstream's values.
-fn compare_series(ours: &BTreeMap<String, f64>, theirs: &BTreeMap<String, f64>) {
+fn compare_series(ours: &BTreeMap<String, f64>, theirs: &BTreeMap<String, f64>, is_crun: bool) {
     assert!(ours.len() > 70, "{ours:?}");
     for (series, value) in ours {
         let expected = *theirs
             .get(series)
             .unwrap_or_else(|| panic!("upstream has no {series}"));
-        if series.starts_with("container_spec") {
+        if is_crun
+            && series.starts_with("container_spec_memory_swap_limit")
+            && expected == 0.0
+            && *value > 0.0
+        {
+            // Upstream misses the limit of memory and swap, which only crun's child cgroup has.
+            assert_eq!(*value, theirs[&series.replacen("_swap", "", 1)], "{series}");
+        } else if series.starts_with("container_spec") {
             assert_eq!(*value, expected, "{series}");
         }
     }
