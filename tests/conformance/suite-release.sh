@@ -58,7 +58,8 @@ build_suite() {
 
 push_stand_in() {
   case ${1##*/} in
-    agnhost:*) push_image "$suite/image" '{"Entrypoint": ["/agnhost"], "Cmd": ["pause"]}' "$1" ;;
+    # The label makes each tag another image, which tests of image updates need.
+    agnhost:*) push_image "$suite/image" '{"Entrypoint": ["/agnhost"], "Cmd": ["pause"], "Labels": {"name": "'"$1"'"}}' "$1" ;;
     busybox:*) push_image "$suite/busybox" '{"Cmd": ["sh"]}' "$1" ;;
     kitten:*) push_image "$suite/kitten" '{"Cmd": ["sh"]}' "$1" ;;
     nonewprivs:*) push_image "$suite/image" '{"Cmd": ["nnp"]}' "$1" ;;
@@ -70,7 +71,11 @@ push_stand_in() {
 }
 
 push_images() {
-  local image
+  local image node
+  # Tests of pull secrets start a registry there, which the lab's own must not stand in for.
+  for node in $(<"$STATE/shared-nodes"); do
+    render hosts.toml REGISTRY=localhost:5000 | put "$node" /etc/containerd/certs.d/localhost:5000/hosts.toml
+  done
   if [[ ! -d $suite/images ]]; then
     start_guard
     push_image "$BASE_IMAGES/busybox" '{"Cmd": ["sh"]}' authenticated-image-pulling/alpine:3.7
