@@ -3,8 +3,11 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::LazyLock;
 
+use component::metrics::counter_by;
 use k8s_openapi::api::core::v1::Pod;
+use prometheus::IntCounterVec;
 use tokio::sync::watch;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
@@ -27,6 +30,29 @@ use crate::spec::PodExt;
 
 grpc::generated_module!(v1, "v1");
 grpc::generated_module!(v1alpha1, "v1alpha1");
+
+type Counter = LazyLock<IntCounterVec>;
+static REQUESTS: Counter =
+    LazyLock::new(|| counter("requests_total", "Calls of the pod resources API."));
+static LISTS: Counter = LazyLock::new(|| counter("requests_list", "Calls of List."));
+static GETS: Counter = LazyLock::new(|| counter("requests_get", "Calls of Get."));
+static FAILED_GETS: Counter = LazyLock::new(|| counter("errors_get", "Calls of Get that failed."));
+static GETS_OF_ALLOCATABLE: Counter = LazyLock::new(|| {
+    counter(
+        "requests_get_allocatable",
+        "Calls of GetAllocatableResources.",
+    )
+});
+
+fn counter(suffix: &str, help: &str) -> IntCounterVec {
+    let name = format!("kubelet_pod_resources_endpoint_{suffix}");
+    counter_by(&name, help, &["server_api_version"])
+}
+
+fn count_request(of_method: &Counter, version: &str) {
+    REQUESTS.with_label_values(&[version]).inc();
+    of_method.with_label_values(&[version]).inc();
+}
 
 pub(super) async fn serve(
     manager: &DeviceManager,
@@ -55,12 +81,9 @@ struct Lister {
     allocator: Allocator,
 }
 
-#[tonic::async_trait]
-impl v1_server::PodResourcesLister for Lister {
-    async fn list(
-        &self,
-        _: Request<ListPodResourcesRequest>,
-    ) -> Result<Response<ListPodResourcesResponse>, Status> {
+impl Lister {
+    fn list_all(&self, version: &str) -> Response<ListPodResourcesResponse> {
+        count_request(&LISTS, version);
         let pod_resources = self
             .pods
             .all()
@@ -75,18 +98,30 @@ impl v1_server::PodResourcesLister for Lister {
                 )
             })
             .collect();
-        Ok(Response::new(ListPodResourcesResponse { pod_resources }))
+        Response::new(ListPodResourcesResponse { pod_resources })
+    }
+}
+
+#[tonic::async_trait]
+impl v1_server::PodResourcesLister for Lister {
+    async fn list(
+        &self,
+        _: Request<ListPodResourcesRequest>,
+    ) -> Result<Response<ListPodResourcesResponse>, Status> {
+        Ok(self.list_all("v1"))
     }
 
     async fn get(
         &self,
         request: Request<GetPodResourcesRequest>,
     ) -> Result<Response<GetPodResourcesResponse>, Status> {
+        count_request(&GETS, "v1");
         let GetPodResourcesRequest {
             pod_name,
             pod_namespace,
         } = request.into_inner();
         let Some(snapshot) = self.pods.by_name(&pod_namespace, &pod_name) else {
+            FAILED_GETS.with_label_values(&["v1"]).inc();
             return Err(Status::not_found(format!(
                 "pod {pod_name} in namespace {pod_namespace} not found"
             )));
@@ -104,6 +139,7 @@ impl v1_server::PodResourcesLister for Lister {
         &self,
         _: Request<AllocatableResourcesRequest>,
     ) -> Result<Response<AllocatableResourcesResponse>, Status> {
+        count_request(&GETS_OF_ALLOCATABLE, "v1");
         let devices = allocatable_devices(&self.state.borrow());
         Ok(Response::new(AllocatableResourcesResponse {
             devices,
@@ -122,9 +158,9 @@ impl v1_server::PodResourcesLister for Lister {
 impl v1alpha1_server::PodResourcesLister for Lister {
     async fn list(
         &self,
-        request: Request<ListPodResourcesRequest>,
+        _: Request<ListPodResourcesRequest>,
     ) -> Result<Response<ListPodResourcesResponse>, Status> {
-        v1_server::PodResourcesLister::list(self, request).await
+        Ok(self.list_all("v1alpha1"))
     }
 }
 

@@ -79,6 +79,14 @@ pub fn check_exclusive_cpu(node: &Node) {
 
     let lister = device_plugin::plugin_pod(&test, node, "lister", "[pinned]", "Never");
     lister.until_phase("Succeeded");
+    let page = node.metrics();
+    let calls = ["total", "list", "get_allocatable"].map(|suffix| {
+        crate::prometheus::metric_sum(
+            &page,
+            &format!("kubelet_pod_resources_endpoint_requests_{suffix}"),
+        )
+    });
+    assert_eq!(calls, [2.0, 1.0, 1.0]);
     assert_eq!(
         lister.logs("main"),
         "allocatable [1] memory on 0\npinned main [1] memory 67108864 on 0\n"
