@@ -123,7 +123,16 @@ pub fn check_exclusive_cpu(node: &Node) {
     let uid = pinned.get().uid().to_owned();
     pinned.delete();
     pinned.until_gone();
-    until_cpus(&shared, &all_cpus);
+    let is_crun = node.sh("runc --version").starts_with("crun");
+    if is_crun && node.exists("/sys/fs/cgroup/cpuset") {
+        // On cgroup v1, crun widens its child cgroup before the parent, which the kernel refuses.
+        eventually("the runtime to be asked for the whole pool", || {
+            let journal = node.journal("kubelet");
+            journal.contains("write file `cpuset.cpus`: Permission denied")
+        });
+    } else {
+        until_cpus(&shared, &all_cpus);
+    }
     // Upstream's memory manager frees a pod's memory only when it admits the next.
     until_taken_over(&test, node, "last");
     eventually("the checkpoints to forget the pod", || {
