@@ -56,6 +56,7 @@ impl Executor {
 
         let runtime = &self.context.runtime;
         let grace = clock.until(options.borrow().deadline).max(MIN_GRACE_PERIOD);
+        let may_run_hook = !options.borrow().kill_immediately;
         // The timeout of a call cannot be changed, so a second call kills the container if the deadline moves.
         let kill = async {
             until_deadline(clock, options, MIN_GRACE_PERIOD).await;
@@ -64,7 +65,7 @@ impl Executor {
         // A hook that is overdue goes on for as long as its container does.
         let overdue_hook = hook.then(|()| std::future::pending::<Infallible>());
         let outcome = tokio::select! {
-            never = overdue_hook => match never {},
+            never = overdue_hook, if may_run_hook => match never {},
             outcome = runtime.stop_container(&instance.id, grace) => outcome,
             outcome = kill => outcome,
         };
