@@ -40,9 +40,13 @@ fn the_families_have_upstreams_names_and_labels() {
             .until_phase("Failed");
         let container = "{imagePullPolicy: Always, resources: {limits: {cpu: 100m, memory: 64Mi}}}";
         let spec = node.spec(format!("containers: [{container}]"));
-        test.pod(name, with_volume(driver.create_claim(name, "", ""), spec))
-            .until_ready();
+        let pod = test.pod(name, with_volume(driver.create_claim(name, "", ""), spec));
+        pod.until_ready();
         let metrics = wait_for("the series that agents read", || {
+            // Upstream times a start at the first change that it sees after its own patch has returned.
+            let change =
+                json!({"metadata": {"annotations": {"changed": fastrand::u64(..).to_string()}}});
+            pod.patch(&change.to_string());
             let found = families(&node.metrics());
             let missing = OF_AGENTS
                 .split_whitespace()
