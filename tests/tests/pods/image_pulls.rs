@@ -92,12 +92,19 @@ fn parallel_pulls_are_bounded_and_hold_up_no_other_pod() {
     let node = Throwaway::ready("{serializeImagePulls: false, maxParallelImagePulls: 2}");
     test.pod("warm", node.spec("")).until_ready();
     let registry = SlowRegistry::for_node(&node);
-    let pods = start(
+    let mut pods = start(
         &test,
         &node,
-        &["one", "two", "three"].map(|name| registry.image(name)),
+        &["one", "two"].map(|name| registry.image(name)),
     );
+    // Until a pull is needed, the third could take its place.
+    for pod in &pods {
+        pod.until_event("Pulling", "");
+    }
     eventually("two pulls", || registry.pulls().len() >= 2);
+    let third = json!({"containers": [{"image": registry.image("three")}]});
+    pods.push(test.pod("third", node.spec(third)));
+    pods[2].until_event("Pulling", "");
     test.pod("bystander", node.spec("")).until_ready();
     holds_for(seconds(2), "no third pull", || registry.pulls().len() == 2);
     registry.release();
