@@ -24,12 +24,8 @@ fn a_host_path_claim_keeps_its_data_and_can_be_read_only() {
     );
     let reader = test.pod("reader", with_volume(&volume, ""));
     assert_eq!(reader.sh("cat /v/file; id -G"), "kept\n0 777");
-    assert!(
-        reader
-            .try_sh("main", "touch /v/new")
-            .stderr
-            .contains("Read-only file system")
-    );
+    let answer = reader.sh("touch /v/new 2>&1; ls /v");
+    assert_eq!(answer, "touch: /v/new: Read-only file system\nfile");
 }
 
 #[test]
