@@ -281,6 +281,11 @@ impl Node {
         api::get_raw(&format!("/api/v1/nodes/{}/proxy/metrics", self.name))
     }
 
+    /// The lab installs crun under runc's name.
+    pub fn has_crun(&self) -> bool {
+        self.sh("runc --version").starts_with("crun")
+    }
+
     /// The log of a unit, such as `kubelet` or `kube-proxy`.
     #[track_caller]
     pub fn journal(&self, unit: &str) -> String {

@@ -123,8 +123,7 @@ pub fn check_exclusive_cpu(node: &Node) {
     let uid = pinned.get().uid().to_owned();
     pinned.delete();
     pinned.until_gone();
-    let is_crun = node.sh("runc --version").starts_with("crun");
-    if is_crun && node.exists("/sys/fs/cgroup/cpuset") {
+    if node.has_crun() && node.exists("/sys/fs/cgroup/cpuset") {
         // On cgroup v1, crun widens its child cgroup before the parent, which the kernel refuses.
         eventually("the runtime to be asked for the whole pool", || {
             let journal = node.journal("kubelet");

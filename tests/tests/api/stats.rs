@@ -257,8 +257,7 @@ fn stats_have_upstreams_fields_and_match_the_cgroups() {
             "{pointer}"
         );
     }
-    let is_crun = node.sh("runc --version").starts_with("crun");
-    compare_series(&ours.series, &theirs.series, is_crun);
+    compare_series(&ours.series, &theirs.series, node.has_crun());
 }
 
 /// Each of our series has upstream's name and labels, and the limits have upstream's values.

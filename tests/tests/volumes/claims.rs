@@ -43,7 +43,7 @@ fn a_local_volume_gets_its_mount_options_and_fs_group() {
         ),
     );
     // crun drops the option when it binds the node's mount into the container, under either kubelet.
-    let is_crun = node.sh("runc --version").starts_with("crun");
+    let is_crun = node.has_crun();
     let state_under = |policy: &str| {
         let spec = json!({"securityContext": {"fsGroup": 2000, "fsGroupChangePolicy": policy}});
         let pod = test.pod(&policy.to_lowercase(), with_volume(&volume, spec));
