@@ -2,6 +2,7 @@
 //! they drop, and cleans up orphans.
 
 mod admit;
+mod gauges;
 mod orphans;
 mod pending_pod;
 mod task_handle;
@@ -162,6 +163,7 @@ impl Supervisor {
             self.update_task(uid, pod, &api_pods);
         }
         self.publish_mirrored_pods(&static_pods);
+        gauges::update(self.handles.values(), &api_pods);
         retry_at
     }
 
