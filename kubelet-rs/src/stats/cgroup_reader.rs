@@ -177,6 +177,12 @@ impl CgroupFiles<'_> {
                 mapped_file: stat.get("file_mapped"),
                 page_faults: stat.get("pgfault"),
                 major_page_faults: stat.get("pgmajfault"),
+                dirty: stat.get("file_dirty"),
+                writeback: stat.get("file_writeback"),
+                pages_scanned: stat.get("pgscan"),
+                pages_reclaimed: stat.get("pgsteal"),
+                file_refaults: stat.get("workingset_refault_file"),
+                anonymous_refaults: stat.get("workingset_refault_anon"),
                 limit: number("memory.max"),
                 swap: number("memory.swap.current").unwrap_or(0),
                 swap_limit: number("memory.swap.max"),
@@ -198,7 +204,9 @@ impl CgroupFiles<'_> {
         stats.cpu.quota_microseconds = quota_and_period.next().flatten();
         stats.cpu.period_microseconds = quota_and_period.next().flatten().unwrap_or(0);
         stats.memory.peak = self.number("", "memory.peak").unwrap_or(0);
-        stats.memory.limit_hits = self.text("", "memory.events").get("max");
+        let events = self.text("", "memory.events");
+        stats.memory.limit_hits = events.get("max");
+        stats.memory.throttlings = events.get("high");
         stats.memory.reservation = self.number("", "memory.min").filter(|bytes| *bytes > 0);
         stats.cpu.shares = self.number("", "cpu.weight").map_or(0, shares_of_weight);
         let parse_device = |line: &str| {
@@ -237,6 +245,10 @@ impl CgroupFiles<'_> {
                 mapped_file: stat.get("total_mapped_file"),
                 page_faults: stat.get("total_pgfault"),
                 major_page_faults: stat.get("total_pgmajfault"),
+                dirty: stat.get("total_dirty"),
+                writeback: stat.get("total_writeback"),
+                file_refaults: stat.get("total_workingset_refault_file"),
+                anonymous_refaults: stat.get("total_workingset_refault_anon"),
                 limit: bytes("memory.limit_in_bytes"),
                 swap: stat.get("total_swap"),
                 // systemd cannot set this on cgroup v1, so with crun only its child cgroup has it.
@@ -360,6 +372,28 @@ mod tests {
     #[test]
     fn a_cgroup_without_cpu_accounting_has_no_cpu_time() {
         assert!(read(&[("memory/a/memory.usage_in_bytes", "9")]).lacks_cpu_accounting);
+    }
+
+    #[test]
+    fn reclaim_and_throttling_are_counted() {
+        let stat = "file_dirty 1\nfile_writeback 2\npgscan_direct 9\npgscan 3\npgsteal 4\nworkingset_refault_file 5\nworkingset_refault_anon 6\n";
+        let stats = read(&[
+            ("cgroup.controllers", ""),
+            ("a/memory.stat", stat),
+            ("a/memory.events", "low 9\nhigh 7\nmax 8\n"),
+        ]);
+        let expected = MemoryUsage {
+            dirty: 1,
+            writeback: 2,
+            pages_scanned: 3,
+            pages_reclaimed: 4,
+            file_refaults: 5,
+            anonymous_refaults: 6,
+            throttlings: 7,
+            limit_hits: 8,
+            ..MemoryUsage::default()
+        };
+        assert_eq!(stats.memory, expected);
     }
 
     #[test]

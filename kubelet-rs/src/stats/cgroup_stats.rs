@@ -59,6 +59,14 @@ pub(super) struct MemoryUsage {
     pub(super) oom_kills: u64,
     /// How often usage has reached the limit.
     pub(super) limit_hits: u64,
+    /// How often usage has passed `memory.high`.
+    pub(super) throttlings: u64,
+    pub(super) dirty: u64,
+    pub(super) writeback: u64,
+    pub(super) pages_scanned: u64,
+    pub(super) pages_reclaimed: u64,
+    pub(super) file_refaults: u64,
+    pub(super) anonymous_refaults: u64,
     pub(super) reservation: Option<u64>,
     pub(super) limit: Option<u64>,
     pub(super) swap: u64,

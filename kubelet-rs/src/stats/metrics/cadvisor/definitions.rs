@@ -64,6 +64,25 @@ pub(super) const HEALTH_METRICS: &[MetricDefinition<CgroupStats>] = &[
     ("container_health_state", "Docker's health check, of which CRI has none.", |_| -1.0),
 ];
 
+/// From 1.37.
+#[rustfmt::skip]
+pub(super) const RECLAIM_METRICS: &[MetricDefinition<CgroupStats>] = &[
+    ("container_memory_events_high_total", "Times that usage was throttled.", |c| c.memory.throttlings as f64),
+    ("container_memory_events_max_total", "Times that usage reached the limit.", |c| c.memory.limit_hits as f64),
+    ("container_memory_file_dirty_bytes", "Page cache that is still to be written.", |c| c.memory.dirty as f64),
+    ("container_memory_file_writeback_bytes", "Page cache that is being written.", |c| c.memory.writeback as f64),
+    ("container_memory_pgscan_total", "Pages scanned for reclaim.", |c| c.memory.pages_scanned as f64),
+    ("container_memory_pgsteal_total", "Pages reclaimed.", |c| c.memory.pages_reclaimed as f64),
+    ("container_memory_workingset_refault_anon_total", "Anonymous pages read back.", |c| c.memory.anonymous_refaults as f64),
+    ("container_memory_workingset_refault_file_total", "File pages read back.", |c| c.memory.file_refaults as f64),
+];
+
+/// From 1.37.
+#[rustfmt::skip]
+pub(super) const CREATION_METRICS: &[MetricDefinition<CgroupStats>] = &[
+    ("container_creation_time_seconds", "When its cgroup was made.", |c| c.created_at.as_second() as f64),
+];
+
 #[rustfmt::skip]
 pub(super) const DISK_IO_METRICS: &[MetricDefinition<DiskIo>] = &[
     ("container_fs_reads_total", "Reads completed.", |io| io.reads as f64),

@@ -197,16 +197,19 @@ impl<'a> LabeledCgroup<'a> {
         self.add_metrics(families, CGROUP_METRICS, &[], cgroup);
         let has_quota = cgroup.cpu.quota_microseconds.is_some();
         let is_from_1_36 = self.release >= Release::V1_36;
+        let is_from_1_37 = self.release >= Release::V1_37;
         for (definitions, applies) in [
             (THROTTLING_METRICS, has_quota),
             (BURST_METRICS, has_quota && is_from_1_36),
             (HEALTH_METRICS, is_from_1_36),
+            (RECLAIM_METRICS, is_from_1_37),
+            (CREATION_METRICS, is_from_1_37),
         ] {
             if applies {
                 self.add_metrics(families, definitions, &[], cgroup);
             }
         }
-        if self.release < Release::V1_37 {
+        if !is_from_1_37 {
             self.add_metrics(families, LOAD_METRICS, &[], cgroup);
             for state in TASK_STATES {
                 self.add(
@@ -315,4 +318,33 @@ fn device_name(numbers: &str) -> String {
     let link = std::fs::read_link(format!("/sys/dev/block/{numbers}")).ok();
     link.and_then(|link| Some(format!("/dev/{}", link.file_name()?.display())))
         .unwrap_or_else(|| numbers.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_families_are_those_of_the_release() {
+        let has = |release, name: &str| {
+            let mut families = MetricFamilies::default();
+            LabeledCgroup::without_pod(&CgroupStats::default(), release)
+                .add_all(&mut families, &[]);
+            families.finish().iter().any(|family| family.name() == name)
+        };
+        for (name, expected) in [
+            ("container_health_state", [false, true, true]),
+            ("container_cpu_load_average_10s", [true, true, false]),
+            ("container_memory_events_high_total", [false, false, true]),
+            ("container_memory_events_max_total", [false, false, true]),
+            ("container_creation_time_seconds", [false, false, true]),
+        ] {
+            let releases = [Release::V1_35, Release::V1_36, Release::V1_37];
+            assert_eq!(
+                releases.map(|release| has(release, name)),
+                expected,
+                "{name}"
+            );
+        }
+    }
 }
