@@ -95,6 +95,12 @@ impl Store {
             intents_made: 0,
             recently_pulled: HashSet::new(),
         };
+        for directory in [&store.intents_dir, &store.records_dir] {
+            // A full disk must not stop the kubelet, and each write tries again.
+            if let Err(error) = create_directory(directory) {
+                tracing::warn!(%error, directory = %directory.display(), "cannot create a directory for pull records");
+            }
+        }
         for name in list(&store.records_dir)? {
             store.convert(&store.records_dir.join(name));
         }
@@ -310,13 +316,17 @@ fn read(path: &Path) -> io::Result<Document> {
     Ok(serde_json::from_slice(&fs::read(path)?)?)
 }
 
+fn create_directory(path: &Path) -> io::Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(DIRECTORY_MODE)
+        .create(path)
+}
+
 fn write(path: &Path, document: &Document) -> Result<(), StoreError> {
     let directory = path.parent().unwrap_or(path);
     let write_durably = || {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(DIRECTORY_MODE)
-            .create(directory)?;
+        create_directory(directory)?;
         // After a power cut the runtime may have the image, so the file's name must have reached the disk too.
         atomic_file::write_durably(path, &serde_json::to_vec(document)?, FILE_MODE)
     };

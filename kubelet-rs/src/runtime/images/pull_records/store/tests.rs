@@ -144,3 +144,13 @@ fn pruning_spares_present_images_and_those_pulled_during_the_listing() {
         [Some(1), None, Some(1)]
     );
 }
+
+#[test]
+fn both_directories_exist_before_the_first_pull() {
+    let root = TempDir::new().unwrap();
+    open(&root);
+    for name in ["image_manager/pulling", "image_manager/pulled"] {
+        let metadata = root.path().join(name).metadata().unwrap();
+        assert_eq!(metadata.permissions().mode() & 0o777, 0o700, "{name}");
+    }
+}
