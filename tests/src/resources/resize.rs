@@ -71,6 +71,12 @@ pub fn check_deferred_resize(node: &Node) {
     let holder = pod("holder", all - 200);
     growing.until_ready();
     holder.until_ready();
+    let weight = || {
+        let text = growing
+            .sh("cat /sys/fs/cgroup/cpu.weight 2>/dev/null || cat /sys/fs/cgroup/cpu/cpu.shares");
+        text.parse::<u32>().expect("a number")
+    };
+    let first_weight = weight();
 
     resize(&test, "growing", &cpu_request(all + 1));
     growing.until("a refusal", |pod| {
@@ -96,6 +102,7 @@ pub fn check_deferred_resize(node: &Node) {
             .restarts("main"),
         0
     );
+    assert!(weight() > first_weight);
 }
 
 pub fn check_kubelet_switch(node: &Node) {

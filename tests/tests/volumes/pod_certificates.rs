@@ -7,6 +7,7 @@ use blackbox::{
 use jiff::{SignedDuration, Timestamp};
 
 use crate::support::{pod_directory, trigger_upstream_sync, with_volume};
+use crate::trust_bundles::apply_bundle;
 
 const GATES: &str = "featureGates: {PodCertificateRequest: true}";
 /// Each `keyType`, and what `openssl` says about such a key.
@@ -182,6 +183,39 @@ fn each_key_type_gets_its_certificate_and_a_refusal_holds_the_pod() {
         assert_eq!(pod.get().phase(), "Pending");
         assert_eq!(signer.unanswered(&answer.to_lowercase()), [Value::Null; 0]);
     }
+}
+
+#[test]
+fn a_certificate_and_a_trust_bundle_of_one_volume_are_enough_for_mutual_tls() {
+    let test = Test::new();
+    let node = Throwaway::ready(
+        "featureGates: {PodCertificateRequest: true, ClusterTrustBundle: true, ClusterTrustBundleProjection: true}",
+    );
+    let signer = Signer::new(&test, &node);
+    let name = format!("example.test/{}", test.namespace);
+    apply_bundle(&test, &name, "ca", "live", &node.sh("cat /root/ca.crt"));
+    let sources = json!([
+        {"podCertificate": {"signerName": name, "keyType": "ECDSAP256", "credentialBundlePath": "bundle"}},
+        {"clusterTrustBundle": {"signerName": name, "labelSelector": {}, "path": "ca"}},
+    ]);
+    let [server, client] = ["server", "client"].map(|name| {
+        let volume = json!({"projected": {"sources": sources}});
+        let pod = test.pod(name, node.spec(with_volume(volume, "")));
+        let request = signer.next_request(name);
+        assert_eq!(request["spec"]["maxExpirationSeconds"], 24 * 60 * 60);
+        signer.issue(&request);
+        pod.until_ready();
+        format!("{}/volumes/kubernetes.io~projected/v", pod_directory(&pod))
+    });
+    node.sh(&format!(
+        "systemd-run openssl s_server -www -accept 127.0.0.1:8443 -Verify 1 -verify_return_error -cert {server}/bundle -CAfile {server}/ca"
+    ));
+    let connect = format!(
+        "echo 'GET /' | openssl s_client -quiet -connect 127.0.0.1:8443 -verify_return_error -cert {client}/bundle -CAfile {client}/ca | grep 'Subject: CN *= *pod'"
+    );
+    eventually("the server to name the client", || {
+        node.try_sh(&connect).success
+    });
 }
 
 /// The API server allows no renewal within five minutes, so this moves the times in our kubelet's record instead.

@@ -16,8 +16,19 @@ fn new_authority() -> String {
 }
 
 /// The name of a signer's bundle starts with the signer's.
-fn apply_bundle(test: &Test, signer: &str, suffix: &str, state: &str, pem: &str) -> String {
+pub(crate) fn apply_bundle(
+    test: &Test,
+    signer: &str,
+    suffix: &str,
+    state: &str,
+    pem: &str,
+) -> String {
     let name = format!("{}:{suffix}", signer.replace('/', ":"));
+    apply_named(test, &name, signer, state, pem);
+    name
+}
+
+fn apply_named(test: &Test, name: &str, signer: &str, state: &str, pem: &str) {
     let version = match lab::env_value("MINOR_VERSION") {
         "1.34" | "1.35" | "1.36" => "v1beta1",
         _ => "v1",
@@ -27,7 +38,6 @@ fn apply_bundle(test: &Test, signer: &str, suffix: &str, state: &str, pem: &str)
         "metadata": {"name": name, "labels": {"state": state}},
         "spec": {"signerName": signer, "trustBundle": pem},
     }));
-    name
 }
 
 fn projected(sources: Value) -> Value {
@@ -130,4 +140,43 @@ fn bundles_are_selected_merged_and_followed_while_a_pod_needs_them() {
         waiting.delete();
         eventually("the watch to end with its last pod", || watches() == 0.0);
     }
+}
+
+#[test]
+fn many_bundles_with_no_signer_are_open_to_all_users_and_a_missing_one_holds_the_pod() {
+    let test = Test::new();
+    let node = Throwaway::ready(
+        "featureGates: {ClusterTrustBundle: true, ClusterTrustBundleProjection: true}",
+    );
+    let bundles: Vec<_> = (0..150)
+        .map(|number| (format!("{}-{number}", test.namespace), new_authority()))
+        .collect();
+    for (name, pem) in &bundles {
+        apply_named(&test, name, "", "live", pem);
+    }
+    let mut sources: Vec<_> = bundles
+        .iter()
+        .map(|(name, _)| json!({"path": name, "name": name}))
+        .collect();
+    sources.push(json!({"path": "none", "signerName": "example.test/none", "labelSelector": {"matchLabels": {"a": "b"}}, "optional": true}));
+    let pod = test.pod(
+        "many",
+        node.spec(with_volume(projected(sources.into()), "")),
+    );
+    let missing = projected(json!([{"path": "missing", "name": "missing"}]));
+    let waiting = test.pod("waiting", node.spec(with_volume(missing, "")));
+
+    pod.until_ready();
+    let (names, pems): (Vec<_>, String) = bundles.into_iter().unzip();
+    assert_eq!(
+        pod.sh(&format!("cd /v; cat none {}", names.join(" "))),
+        pems.trim()
+    );
+    assert_eq!(pod.sh("stat -Lc %a /v/* | uniq"), "644");
+    waiting.until_event("FailedMount", "missing");
+    waiting.until("the reason that it is not ready", |pod| {
+        let ready = pod.condition("Ready");
+        ready["reason"] == "ContainersNotReady"
+            && ready["message"] == "containers with unready status: [main]"
+    });
 }

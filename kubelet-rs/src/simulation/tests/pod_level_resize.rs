@@ -108,18 +108,23 @@ fn from_1_36_the_runtime_may_refuse() {
 #[test]
 fn a_running_init_container_is_resized() {
     let node = TestNode::emulating(Release::V1_36);
-    let spec = json!({"initContainers": [{"name": "init", "resources": memory(100)}], "containers": [{"name": "main"}]});
+    let amounts = json!({"memory": "100Mi", "cpu": "100m"});
+    let spec = json!({"initContainers": [{"name": "init", "resources": {"limits": amounts, "requests": amounts}}], "containers": [{"name": "main"}]});
     node.create_pod("web", &spec.to_string());
     node.wait(10);
-    node.edit_pod("web", |pod| {
-        pod["spec"]["initContainers"][0]["resources"] = memory(200)
-    });
-    node.wait(1);
-    assert_eq!(node.running("init").memory_limit, 200 * MIB);
-    assert_eq!(
-        json!(node.container_status("web", "init").resources),
-        memory(200)
-    );
+    for (mebibytes, cpu) in [(200, "300m"), (100, "200m")] {
+        let amounts = json!({"memory": format!("{mebibytes}Mi"), "cpu": cpu});
+        let resources = json!({"limits": amounts, "requests": amounts});
+        node.edit_pod("web", |pod| {
+            pod["spec"]["initContainers"][0]["resources"] = resources.clone()
+        });
+        node.wait(1);
+        assert_eq!(node.running("init").memory_limit, mebibytes * MIB);
+        let status = node.container_status("web", "init");
+        assert_eq!(json!(status.resources), resources);
+        assert_eq!(json!(status.allocated_resources), amounts);
+        assert_eq!(status.restart_count, 0);
+    }
 }
 
 #[test]

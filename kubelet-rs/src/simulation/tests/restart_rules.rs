@@ -117,6 +117,57 @@ fn a_restart_of_all_is_done_once_whenever_the_kubelet_dies_even_with_no_status_s
 }
 
 #[test]
+fn each_kind_of_container_restarts_all_and_those_that_it_kills_ask_for_nothing() {
+    let rule = |policy| {
+        format!(
+            "restartPolicy: {policy}, restartPolicyRules: [{{action: RestartAllContainers, exitCodes: {{operator: NotIn, values: [0]}}}}]"
+        )
+    };
+    let (always, never) = (rule("Always"), rule("Never"));
+    for (source, main_restarts) in [("sidecar", 1), ("init", 0), ("main", 1), ("other", 1)] {
+        let node = TestNode::new();
+        node.create_pod(
+            "web",
+            &format!(
+                "{{restartPolicy: Never, initContainers: [{{name: sidecar, {always}}}, {{name: init, {never}}}],
+                  containers: [{{name: main, {never}}}, {{name: other, {never}}}]}}"
+            ),
+        );
+        node.wait(10);
+        if source != "init" {
+            node.exit("init", 0);
+            node.wait(10);
+        }
+        node.exit(source, 42);
+        node.wait(10);
+        node.exit("init", 0);
+        node.wait(600);
+        let restarts = ["sidecar", "init", "main", "other"]
+            .map(|name| node.container_status("web", name).restart_count);
+        assert_eq!(restarts, [1, 1, main_restarts, main_restarts], "{source}");
+        assert!(is_ready(&node.pod("web")), "{source}");
+    }
+}
+
+#[test]
+fn a_container_that_has_restarted_alone_can_then_restart_all() {
+    let node = TestNode::new();
+    let source = RESTART_ALL.replace("Never", "Always");
+    node.create_pod(
+        "web",
+        &format!("containers: [{{name: source, {source}}}, {{name: main}}]"),
+    );
+    for (code, expected) in [(1, [1, 0]), (42, [2, 1])] {
+        node.wait(10);
+        node.exit("source", code);
+        node.wait(30);
+        let restarts =
+            ["source", "main"].map(|name| node.container_status("web", name).restart_count);
+        assert_eq!(restarts, expected);
+    }
+}
+
+#[test]
 fn a_container_that_is_being_started_is_restarted_too() {
     let node = TestNode::new();
     node.create_pod(
