@@ -3,19 +3,27 @@
 
 NODE_DIRECTORY=/var/tmp/node-suite
 
-# The suite reads the read-only port, puts static pods in kubeadm's directory, and expects no cgroup root.
+# The settings of the kubelet that the suite would start itself. That one lets anyone in, and has no cgroup root.
+node_suite_config() {
+  on_node node1 cat /var/lib/kubelet/config.yaml | hub kubectl patch --local -f - --type merge -o yaml -p '{
+    "authentication": {"anonymous": {"enabled": true}}, "authorization": {"mode": "AlwaysAllow"}, "readOnlyPort": 10255,
+    "cgroupRoot": null, "volumeStatsAggPeriod": "10s",
+    "evictionHard": {"memory.available": "100Mi"}, "evictionPressureTransitionPeriod": "30s"}'
+}
+
 # Its serial tests rewrite ./kubelet-config, and use sudo to kill and start a unit whose name begins with "kubelet-".
-# One replaces the client CA, so the kubelet lets anyone in, as the one that the suite starts itself does.
 prepare_node() {
   [[ $(<"$STATE/shared-nodes") == node1 ]] || die "the node suite needs a lab of one node"
+  push_node_images
   hub kubectl create serviceaccount node-suite --dry-run=client -o yaml | quietly hub kubectl apply -f -
   hub kubectl create clusterrolebinding node-suite --clusterrole cluster-admin --serviceaccount default:node-suite \
     --dry-run=client -o yaml | quietly hub kubectl apply -f -
-  on_node node1 sh -ec "rm -rf $NODE_DIRECTORY; mkdir -p $NODE_DIRECTORY /etc/kubernetes/manifests
+  on_node node1 rm -rf "$NODE_DIRECTORY"
+  node_suite_config | put node1 "$NODE_DIRECTORY/kubelet-config"
+  on_node node1 sh -ec "mkdir $NODE_DIRECTORY/drop-ins
     echo 'os: Linux' >$NODE_DIRECTORY/any-system.yaml
-    sed '/^cgroupRoot:/d; /^readOnlyPort:/d; \$a readOnlyPort: 10255' /var/lib/kubelet/config.yaml >$NODE_DIRECTORY/kubelet-config
-    sed -i 's/^KUBELET_EXTRA_ARGS=/&--anonymous-auth --authorization-mode=AlwaysAllow /' /etc/default/kubelet
-    systemctl cat kubelet | sed 's#/var/lib/kubelet/config.yaml#$NODE_DIRECTORY/kubelet-config#; s/^Restart=.*/RemainAfterExit=yes/' \\
+    sed -i 's#^KUBELET_EXTRA_ARGS=#&--config-dir=$NODE_DIRECTORY/drop-ins --runtime-cgroups=/system.slice/containerd.service #' /etc/default/kubelet
+    systemctl cat kubelet | sed 's#/var/lib/kubelet/config.yaml#$NODE_DIRECTORY/kubelet-config#; s/^Restart=.*/RemainAfterExit=yes\\nCPUAccounting=yes/' \\
       >/etc/systemd/system/kubelet-e2e.service
     ln -sf /usr/bin/env /usr/local/bin/sudo
     systemctl daemon-reload; systemctl stop kubelet; systemctl restart kubelet-e2e"
@@ -25,8 +33,9 @@ prepare_node() {
 
 # The tests that it shares with e2e.test are left to that.
 run_node_suite() {
-  on_node node1 env -C "$NODE_DIRECTORY" ./ginkgo -nodes "${JOBS:-8}" -no-color -timeout 3h -focus "$focus" -skip "$skip" \
-    -skip-file test/e2e/common/ ./e2e_node.test -- --start-services=false --prepull-images=false --dns-domain cluster.local \
+  on_node node1 env -C "$NODE_DIRECTORY" ./ginkgo -nodes "${JOBS:-8}" -no-color -v -timeout 3h -focus "$focus" -skip "$skip" \
+    -skip-file test/e2e/common/ ./e2e_node.test -- --start-services=false --dns-domain cluster.local \
+    --config-dir "$NODE_DIRECTORY/drop-ins" \
     --host "$(hub kubectl config view -o 'jsonpath={.clusters[0].cluster.server}')" --node-name node1 \
     --bearer-token "$(hub kubectl create token node-suite --duration 12h)" --dump-logs-on-failure=false \
     --system-spec-file "$NODE_DIRECTORY/any-system.yaml" --report-dir "$NODE_DIRECTORY/report" || true

@@ -52,22 +52,25 @@ beta_apis() {
 
 start_api_server() {
   local pki=$STATE/pki
+  local flags=(--kubelet-client-certificate "$pki/apiserver-kubelet-client.crt" --kubelet-client-key "$pki/apiserver-kubelet-client.key")
+  # The node suite is written for a control plane that shows the kubelet no certificate, mounts no tokens and sets no taints.
+  [[ ${SUITE:-} != node ]] || flags=(--disable-admission-plugins 'ServiceAccount,TaintNodesByCondition')
   daemon apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address "$HUB_IP" \
     --service-cluster-ip-range "$SERVICE_CIDRS" --allow-privileged --authorization-mode Node,RBAC \
     --feature-gates "$(api_server_gates)" --runtime-config "$(beta_apis)" \
     --enable-admission-plugins NodeRestriction --enable-bootstrap-token-auth --client-ca-file "$pki/ca.crt" \
     --tls-cert-file "$pki/apiserver.crt" --tls-private-key-file "$pki/apiserver.key" \
-    --kubelet-client-certificate "$pki/apiserver-kubelet-client.crt" \
-    --kubelet-client-key "$pki/apiserver-kubelet-client.key" --kubelet-preferred-address-types InternalIP \
+    --kubelet-preferred-address-types InternalIP "${flags[@]}" \
     --service-account-issuer https://kubernetes.default.svc.cluster.local \
     --service-account-key-file "$pki/sa.pub" --service-account-signing-key-file "$pki/sa.key"
   await hub curl -fsk "https://$HUB_IP:6443/readyz"
 }
 
 start_controllers() {
-  local pki=$STATE/pki
+  local pki=$STATE/pki controllers='*,bootstrapsigner'
+  [[ ${SUITE:-} != node ]] || controllers+=,-node-lifecycle-controller
   daemon controller-manager kube-controller-manager --kubeconfig "$STATE/conf/controller-manager.conf" \
-    --leader-elect=false --secure-port 0 --use-service-account-credentials --controllers '*,bootstrapsigner' \
+    --leader-elect=false --secure-port 0 --use-service-account-credentials --controllers "$controllers" \
     --kube-api-qps 500 --kube-api-burst 500 --flex-volume-plugin-dir "$STATE/flex" \
     --root-ca-file "$pki/ca.crt" --service-account-private-key-file "$pki/sa.key" \
     --cluster-signing-cert-file "$pki/ca.crt" --cluster-signing-key-file "$pki/ca.key"
