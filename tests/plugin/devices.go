@@ -24,7 +24,7 @@ const deviceFolder = kubeletFolder + "/device-plugins/"
 
 // runDevicePlugin registers again whenever a kubelet that starts has removed the plugin's socket.
 func runDevicePlugin(resource string) {
-	socket := path.Base(resource) + ".sock"
+	socket := path.Base(resource) + os.Getenv("COPY") + ".sock"
 	request := &DeviceRegistration{Version: "v1beta1", Endpoint: socket, ResourceName: resource}
 	for registered := false; ; time.Sleep(100 * time.Millisecond) {
 		if _, err := os.Stat(deviceFolder + socket); err != nil || !registered {

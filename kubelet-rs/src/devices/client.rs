@@ -1,6 +1,7 @@
 //! The calls to one device plugin.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -22,8 +23,17 @@ const CONNECT_RETRY_DELAY: Duration = Duration::from_millis(200);
 /// The API sets no timeout for `Allocate`, during which a plugin may reset or program a device.
 const ALLOCATE_TIMEOUT: Duration = Duration::from_secs(600);
 
+/// Those that serve one resource.
+pub(super) struct Plugins {
+    /// The last to register.
+    pub(super) current: Arc<PluginClient>,
+    /// The one before, if it has another socket. It takes over if an update of the plugin is rolled back.
+    pub(super) previous: Option<Arc<PluginClient>>,
+}
+
 pub(super) struct PluginClient {
     pub(super) resource: String,
+    pub(super) socket: PathBuf,
     /// Read once at registration, so that a container can restart while the plugin is down.
     pub(super) options: DevicePluginOptions,
     client: DevicePluginClient<Channel>,
@@ -34,7 +44,7 @@ impl PluginClient {
         resource: String,
         socket: PathBuf,
     ) -> Result<Self, RegistrationError> {
-        let mut client = DevicePluginClient::new(grpc::unix_channel(socket));
+        let mut client = DevicePluginClient::new(grpc::unix_channel(socket.clone()));
         let deadline = Instant::now() + CONNECT_TIMEOUT;
         loop {
             let options = grpc::with_timeout(CALL_TIMEOUT, Empty {}, |request| {
@@ -45,6 +55,7 @@ impl PluginClient {
                 Ok(options) => {
                     return Ok(Self {
                         resource,
+                        socket,
                         options,
                         client,
                     });

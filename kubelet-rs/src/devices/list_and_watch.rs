@@ -22,7 +22,7 @@ pub(super) fn spawn(manager: &DeviceManager, plugin: Arc<PluginClient>) {
     manager.tasks.spawn_finite("device-plugin", async move {
         let replaced = plugins.wait_for(|plugins| {
             let current = plugins.get(&plugin.resource);
-            current.is_none_or(|current| !Arc::ptr_eq(current, &plugin))
+            !current.is_some_and(|plugins| Arc::ptr_eq(&plugins.current, &plugin))
         });
         tokio::select! {
             biased;
@@ -56,6 +56,9 @@ async fn follow(manager: &DeviceManager, plugin: &PluginClient) {
         Err(status) => status.message(),
     };
     tracing::warn!(resource, cause, "a device plugin has gone");
+    if return_to_previous(manager, plugin) {
+        return;
+    }
     manager
         .state
         .send_modify(|state| state.mark_unhealthy(resource));
@@ -64,6 +67,22 @@ async fn follow(manager: &DeviceManager, plugin: &PluginClient) {
         .state
         .send_modify(|state| state.clear_devices(resource));
     remove_resource(manager, resource).await;
+}
+
+/// Returns false if there is none. One that has gone as well is found out by its own `ListAndWatch`.
+fn return_to_previous(manager: &DeviceManager, gone: &PluginClient) -> bool {
+    let mut successor = None;
+    manager.plugins.send_if_modified(|plugins| {
+        if let Some(plugins) = plugins.get_mut(&gone.resource)
+            && std::ptr::eq(&*plugins.current, gone)
+            && let Some(previous) = plugins.previous.take()
+        {
+            plugins.current = previous.clone();
+            successor = Some(previous);
+        }
+        successor.is_some()
+    });
+    successor.map(|plugin| spawn(manager, plugin)).is_some()
 }
 
 async fn apply_updates(manager: &DeviceManager, plugin: &PluginClient) -> Result<(), Status> {

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodStatus};
 use prost::Message;
 use tokio::sync::watch;
 
-use super::client::PluginClient;
+use super::client::{PluginClient, Plugins};
 use super::error::Error;
 use super::protocol::ContainerAllocateResponse;
 use super::state::{Allocation, AllocationKey, DeviceState};
@@ -20,8 +20,8 @@ use crate::spec::{PodExt, claims, resources};
 #[derive(Clone)]
 pub(crate) struct DeviceManager {
     pub(super) state: watch::Sender<DeviceState>,
-    /// The registered plugins, by resource name.
-    pub(super) plugins: watch::Sender<BTreeMap<String, Arc<PluginClient>>>,
+    /// By resource name.
+    pub(super) plugins: watch::Sender<BTreeMap<String, Plugins>>,
     pub(super) tasks: Tasks,
     /// Keeps an older checkpoint from overwriting a newer one.
     checkpoint_lock: Arc<Mutex<()>>,
@@ -148,7 +148,11 @@ impl DeviceManager {
     }
 
     fn plugin(&self, resource: &str) -> Result<Arc<PluginClient>, Error> {
-        let plugin = self.plugins.borrow().get(resource).cloned();
+        let plugin = self
+            .plugins
+            .borrow()
+            .get(resource)
+            .map(|plugins| plugins.current.clone());
         plugin.ok_or_else(|| Error::NotRegistered {
             resource: resource.to_owned(),
         })

@@ -10,7 +10,7 @@ use futures::future::BoxFuture;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
-use super::client::PluginClient;
+use super::client::{PluginClient, Plugins};
 use super::error::RegistrationError;
 use super::list_and_watch;
 use super::manager::DeviceManager;
@@ -76,7 +76,7 @@ impl PluginHandler for DeviceManager {
     }
 }
 
-/// Replaces any earlier plugin for the same resource.
+/// Takes over from any earlier plugin for the same resource.
 async fn add_plugin(manager: &DeviceManager, plugin: Plugin) -> Result<(), RegistrationError> {
     let Plugin {
         name: resource,
@@ -92,7 +92,18 @@ async fn add_plugin(manager: &DeviceManager, plugin: Plugin) -> Result<(), Regis
     let client = Arc::new(PluginClient::connect(resource.clone(), endpoint).await?);
     tracing::info!(resource, "a device plugin has registered");
     manager.plugins.send_modify(|plugins| {
-        plugins.insert(resource, client.clone());
+        let earlier = plugins
+            .remove(&resource)
+            .into_iter()
+            .flat_map(|old| [Some(old.current), old.previous]);
+        let previous = earlier.flatten().find(|old| old.socket != client.socket);
+        plugins.insert(
+            resource,
+            Plugins {
+                current: client.clone(),
+                previous,
+            },
+        );
     });
     list_and_watch::spawn(manager, client);
     Ok(())

@@ -1,6 +1,9 @@
 //! Runs the device plugin of `tests/plugin` as a pod, and checks how its devices are allocated.
 
-use crate::{Node, ObjectExt, Pod, Test, Value, eventually, json, lab, upstream_kubelet_fails};
+use crate::{
+    Node, ObjectExt, Pod, Test, Value, eventually, json, lab, upstream_kubelet_fails,
+    upstream_kubelet_fails_before,
+};
 
 pub const RESOURCE_NAME: &str = "example.com/widget";
 const CDI_SPEC: &str = r#"{"cdiVersion": "0.5.0", "kind": "example.com/widget",
@@ -131,6 +134,30 @@ pub fn check_kept_through_restarts(node: &Node) {
         "{}",
         plugin.logs("main")
     );
+}
+
+/// An update starts a second copy beside the first, and is rolled back.
+pub fn check_return_to_the_first_plugin(node: &Node) {
+    let test = Test::new();
+    let first = deploy(&test, node);
+    let mut spec = first.get()["spec"].clone();
+    spec["containers"][0]["env"] = json!([{"name": "COPY", "value": "-second"}]);
+    let second = test.pod("second", spec);
+    eventually("the second plugin to register", || {
+        let log = node.journal("kubelet");
+        log.matches("a device plugin has registered").count()
+            + log
+                .matches("Got registration request from device plugin")
+                .count()
+            == 2
+    });
+    second.delete();
+    second.until_gone();
+    upstream_kubelet_fails_before("1.37", "it forgets the first plugin", || {
+        pod_with_devices(&test, node, "user", 1).until_ready();
+        until_device_count(node, "3", "3");
+        assert!(first.logs("main").contains("Allocate"));
+    });
 }
 
 /// A CNI plugin such as Multus asks during its ADD which devices the pod has.

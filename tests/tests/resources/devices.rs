@@ -27,3 +27,8 @@ fn a_pods_status_shows_the_health_of_its_devices() {
     let node = Throwaway::ready("{featureGates: {ResourceHealthStatus: true}}");
     device_plugin::check_health_in_pod_status(&node);
 }
+
+#[test]
+fn the_first_plugin_serves_again_when_a_second_has_gone() {
+    device_plugin::check_return_to_the_first_plugin(&Throwaway::ready(""));
+}
