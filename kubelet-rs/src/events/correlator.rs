@@ -118,6 +118,7 @@ fn event(node_name: &str, report: Report, series: &EventSeries) -> Event {
     let name = name[..name.floor_char_boundary(MAX_NAME_PREFIX_BYTES)].trim_end_matches(['-', '.']);
     Event {
         metadata: ObjectMeta {
+            annotations: report.annotations,
             name: Some(format!("{name}.{:x}", series.first_seen.as_nanosecond())),
             namespace: Some(
                 report
@@ -163,6 +164,7 @@ mod tests {
             event_type: EventType::Warning,
             reason: "Unhealthy".into(),
             message: message.into(),
+            annotations: None,
             at,
         }
     }

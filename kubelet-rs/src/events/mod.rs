@@ -6,6 +6,7 @@ mod history;
 mod report;
 mod sink;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use component::features::Release;
@@ -84,6 +85,23 @@ impl EventRecorder {
             EventType::Warning,
             &reason.to_string(),
             message.to_owned(),
+            None,
+        );
+    }
+
+    pub(crate) fn pod_killed(
+        &self,
+        pod: &Pod,
+        reason: EventReason,
+        message: &str,
+        annotations: Option<BTreeMap<String, String>>,
+    ) {
+        self.enqueue(
+            pod.object_ref(&()),
+            EventType::Warning,
+            reason.as_str(),
+            message.to_owned(),
+            annotations,
         );
     }
 
@@ -131,7 +149,7 @@ impl EventRecorder {
         reason: EventReason,
         message: String,
     ) {
-        self.enqueue(object, event_type, reason.as_str(), message);
+        self.enqueue(object, event_type, reason.as_str(), message, None);
     }
 
     fn enqueue(
@@ -140,6 +158,7 @@ impl EventRecorder {
         event_type: EventType,
         reason: &str,
         message: String,
+        annotations: Option<BTreeMap<String, String>>,
     ) {
         let pod = pod_name(&object);
         let namespace = object.namespace.as_deref();
@@ -164,6 +183,7 @@ impl EventRecorder {
             event_type,
             reason: reason.to_owned(),
             message,
+            annotations,
             at: self.clock.now(),
         };
         if self.queue.try_send(report).is_err() {

@@ -1,5 +1,7 @@
 //! An event as its source reports it, before correlation.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 
@@ -24,6 +26,7 @@ pub(super) struct Report {
     pub(super) event_type: EventType,
     pub(super) reason: String,
     pub(super) message: String,
+    pub(super) annotations: Option<BTreeMap<String, String>>,
     pub(super) at: Timestamp,
 }
 

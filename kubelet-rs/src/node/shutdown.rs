@@ -134,6 +134,7 @@ impl ShutdownManager {
             let message = "Pod was terminated in response to imminent node shutdown.".to_owned();
             let request = KillRequest {
                 reason: PodKillReason::NodeShutdown,
+                annotations: None,
                 message,
                 // With a grace period of zero, containers would be killed without their stop signal.
                 max_grace_seconds: seconds.max(1).try_into().ok(),

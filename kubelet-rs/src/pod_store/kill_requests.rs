@@ -1,5 +1,6 @@
 //! Lets eviction, node shutdown and volumes ask the supervisor to kill a pod.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
@@ -13,6 +14,8 @@ use crate::spec::api_values::EventReason;
 pub(crate) struct KillRequest {
     pub(crate) reason: PodKillReason,
     pub(crate) message: String,
+    /// Those of the Event that reports the kill.
+    pub(crate) annotations: Option<BTreeMap<String, String>>,
     /// Caps the pod's own grace period. Zero kills at once.
     pub(crate) max_grace_seconds: Option<i64>,
     /// The pod was not at fault, and gets the `DisruptionTarget` condition.

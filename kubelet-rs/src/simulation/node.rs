@@ -240,6 +240,7 @@ impl TestNode {
         self.allow_kill(name, grace_seconds.min(own_grace));
         let request = KillRequest {
             reason: PodKillReason::Eviction,
+            annotations: None,
             message: "The node was low on resource: memory.".to_owned(),
             max_grace_seconds: Some(grace_seconds),
             is_disruption: true,

@@ -58,6 +58,19 @@ fn assert_evicted_under_pressure(node: &Node, hog: &str, resource: &str, conditi
         evicted.condition("DisruptionTarget")["reason"],
         "TerminationByKubelet"
     );
+    let annotations = &hog.until_event("Evicted", "low on resource")["metadata"]["annotations"];
+    assert_eq!(annotations["starved_resource"], resource);
+    if resource == "memory" {
+        assert_eq!(annotations["offending_containers"], "main");
+        let usage = format!(
+            "main was using {},",
+            annotations["offending_containers_usage"].text()
+        );
+        assert!(
+            evicted["status"]["message"].text().contains(&usage),
+            "{annotations}"
+        );
+    }
     let message = evicted["status"]["message"].text();
     assert!(
         resource != "memory" || message.contains("Container main was using"),

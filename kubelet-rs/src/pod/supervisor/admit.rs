@@ -185,6 +185,7 @@ impl Supervisor {
 fn preemption() -> KillRequest {
     KillRequest {
         reason: PodKillReason::Preemption,
+        annotations: None,
         message: "Preempted in order to admit critical pod".to_owned(),
         max_grace_seconds: None,
         is_disruption: true,

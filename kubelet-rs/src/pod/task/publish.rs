@@ -197,10 +197,10 @@ impl StatusPublisher {
             self.recorded_failure = true;
             let recorder = &self.context.recorder;
             match cause {
-                TerminationCause::DeadlineExceeded => {
-                    recorder.pod_normal(state.pod(), reason, message)
+                TerminationCause::Killed(request) => {
+                    recorder.pod_killed(state.pod(), reason, message, request.annotations.clone())
                 }
-                _ => recorder.pod_warning(state.pod(), reason, message),
+                _ => recorder.pod_normal(state.pod(), reason, message),
             }
         }
     }

@@ -9,9 +9,10 @@ use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
+use super::message::Explanation;
 use super::signals::{self, PressureCondition, Resource, Signal};
 use super::thresholds::{MetThreshold, Thresholds};
-use super::{EvictionManager, MONITORING_INTERVAL, POD_CLEANUP_TIMEOUT, message, ranking};
+use super::{EvictionManager, MONITORING_INTERVAL, POD_CLEANUP_TIMEOUT, ranking};
 use crate::pod_store::PodSnapshot;
 use crate::spec::PodExt;
 use crate::stats::{DiskLayout, DiskUsage, Observation};
@@ -61,16 +62,18 @@ impl Contents {
 impl EvictionManager {
     pub(super) async fn monitor_disks(self: Arc<Self>, heartbeat: Heartbeat) {
         let mut thresholds = Thresholds::new(&self.config);
-        let mut pressure_since = None;
+        let mut pressure_since: Option<Timestamp> = None;
         loop {
             let pressure = self.check_disks(&mut thresholds).await;
             let _waiting = heartbeat.waiting();
-            let Some(pressure) = pressure else {
-                pressure_since = None;
+            // A soft threshold's grace period counts, so that its end brings no further wait for fresh figures.
+            pressure_since = thresholds
+                .is_any_met()
+                .then(|| pressure_since.unwrap_or_else(Timestamp::now));
+            let Some((pressure, since)) = pressure.zip(pressure_since) else {
                 sleep(MONITORING_INTERVAL).await;
                 continue;
             };
-            let since = *pressure_since.get_or_insert_with(Timestamp::now);
             let has_evicted = self.reclaim_disk(pressure, since, &mut thresholds).await;
             if !has_evicted {
                 sleep(MONITORING_INTERVAL).await;
@@ -149,7 +152,7 @@ impl EvictionManager {
             .iter()
             .find(|(snapshot, _)| snapshot.pod.pod_uid() == pod.pod_uid())
             .map_or(0, |(_, used)| *used);
-        self.evict_for_threshold(pod, met, message::node_low_on_resource(met))
+        self.evict_for_threshold(pod, met, Explanation::node_low_on_resource(met))
             .await;
         self.wait_until_freed(met, used, thresholds).await;
         true

@@ -23,6 +23,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
 
 use self::memcg_notifier::MemcgNotifier;
+use self::message::Explanation;
 use self::signals::{Observations, PressureCondition, Resource, Signal};
 use self::thresholds::{MetThreshold, Thresholds};
 use super::garbage_collection::GarbageCollector;
@@ -201,17 +202,17 @@ impl EvictionManager {
         let Some(pod) = ranking::first_to_evict(resource, candidates) else {
             return false;
         };
-        let mut message = message::node_low_on_resource(met);
+        let mut explanation = Explanation::node_low_on_resource(met);
         if resource == Resource::Memory
             && let Some(stats) = summary.pod(&pod.pod_uid())
         {
-            message += &message::containers_over_memory_request(pod, stats);
+            explanation.add_memory_usage(pod, stats);
         }
-        self.evict_for_threshold(pod, met, message).await;
+        self.evict_for_threshold(pod, met, explanation).await;
         true
     }
 
-    async fn evict_for_threshold(&self, pod: &Pod, met: MetThreshold, message: String) {
+    async fn evict_for_threshold(&self, pod: &Pod, met: MetThreshold, explanation: Explanation) {
         let max_grace_seconds = match self.config.eviction_max_pod_grace_period {
             _ if met.is_hard => Some(0),
             // A negative maximum leaves the pod its own grace period.
@@ -220,7 +221,8 @@ impl EvictionManager {
         };
         let request = KillRequest {
             reason: PodKillReason::Eviction,
-            message,
+            message: explanation.message,
+            annotations: Some(explanation.annotations),
             max_grace_seconds,
             is_disruption: true,
         };
@@ -255,6 +257,7 @@ impl EvictionManager {
                 let request = KillRequest {
                     reason: PodKillReason::Eviction,
                     message: exceeded.message,
+                    annotations: None,
                     max_grace_seconds: Some(MIN_GRACE_PERIOD_SECONDS),
                     is_disruption: false,
                 };

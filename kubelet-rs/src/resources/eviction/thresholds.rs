@@ -74,6 +74,13 @@ impl Thresholds {
         first_met
     }
 
+    /// Also during a grace period.
+    pub(super) fn is_any_met(&self) -> bool {
+        self.all
+            .iter()
+            .any(|threshold| threshold.met_since.is_some())
+    }
+
     /// A condition holds while one of its thresholds is met, and for the transition period after that.
     pub(super) fn has_pressure(&self, condition: PressureCondition, now: Instant) -> bool {
         let was_met_recently = |threshold: &Threshold| {

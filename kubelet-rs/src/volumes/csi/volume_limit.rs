@@ -61,6 +61,7 @@ pub(super) async fn reject_pod_if_exhausted(
     task.drivers.refresh_info(driver).await;
     let request = KillRequest {
         reason: PodKillReason::VolumeAttachmentLimitExceeded,
+        annotations: None,
         message: format!(
             "Pod was rejected: Node has reached its volume attachment limit, rejecting pod. unattached volumes=[{}]",
             task.name
