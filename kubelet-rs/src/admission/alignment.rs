@@ -48,6 +48,16 @@ impl Admission {
         }
     }
 
+    /// Upstream asks the managers first, so theirs is the reason if they refuse the pod too.
+    pub(super) fn reject_unfit(&self, pod: &Pod, rejection: Rejection) -> Decision {
+        if self.allocator.pins()
+            && let Err(refusal) = self.allocator.check_without(pod, DevicePools::new(), &[])
+        {
+            return self.refuse(pod, refusal);
+        }
+        Decision::Reject(rejection)
+    }
+
     fn refuse(&self, pod: &Pod, refusal: Refusal) -> Decision {
         self.allocator.count_admission(pod, Some(&refusal));
         Decision::Reject(refusal.into())
@@ -57,7 +67,10 @@ impl Admission {
         let Some(pools) = self.pools(pod) else {
             return Decision::RetryAt(Instant::now() + PLUGIN_WAIT_INTERVAL);
         };
-        match self.allocator.admit(pod, pools) {
+        let placed = self
+            .allocator
+            .time_admission(|| self.allocator.admit(pod, pools));
+        match placed {
             Ok(reservations) => {
                 self.devices.reserve_aligned(&pod.pod_uid(), reservations);
                 self.allocator.count_admission(pod, None);

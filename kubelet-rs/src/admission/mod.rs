@@ -139,7 +139,7 @@ impl Admission {
         if Instant::now() < reject_at {
             Decision::RetryAt(reject_at)
         } else {
-            Decision::Reject(rejection)
+            self.reject_unfit(pod, rejection)
         }
     }
 
@@ -183,7 +183,7 @@ impl Admission {
         allocatable
     }
 
-    fn update_qos_requests(&self) {
+    pub(crate) fn update_qos_requests(&self) {
         let mut totals = QosRequests::default();
         for allocation in self.allocations.values() {
             totals.add(allocation.qos, &allocation.requests);

@@ -46,6 +46,15 @@ pub(super) enum Cause {
     Memory(#[from] MemoryError),
 }
 
+impl Cause {
+    pub(super) fn is_about_cpus(&self) -> bool {
+        matches!(
+            self,
+            Self::PartOfCore { .. } | Self::TooFewCores { .. } | Self::TooFewCpus { .. }
+        )
+    }
+}
+
 impl Refusal {
     pub(crate) fn reason(&self) -> RejectionReason {
         match self.cause {

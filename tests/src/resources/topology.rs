@@ -68,6 +68,9 @@ pub fn check_exclusive_cpu(node: &Node) {
     for sample in [
         "cpu_manager_pinning_requests_total 2",
         "cpu_manager_pinning_errors_total 0",
+        "container_aligned_compute_resources_count{boundary=\"physical_cpu\",scope=\"container\"} 0",
+        "container_aligned_compute_resources_count{boundary=\"uncore_cache\",scope=\"container\"} 2",
+        "container_aligned_compute_resources_failure_count{boundary=\"numa_node\",scope=\"pod\"} 0",
         "memory_manager_pinning_requests_total 2",
         "cpu_manager_allocation_per_numa{numa_node=\"0\"} 1",
     ] {

@@ -95,6 +95,10 @@ impl Supervisor {
             let retry_at = self.reconcile();
             let sources_ready = self.inputs.api_pods.borrow().is_synced
                 && self.inputs.static_pods.borrow().is_synced;
+            if sources_ready {
+                // Even with no pod, since the last kubelet may have left totals in the cgroups.
+                self.admission.update_qos_requests();
+            }
             // This loop repeats only for events that need no reconciliation.
             loop {
                 let waiting = heartbeat.waiting();

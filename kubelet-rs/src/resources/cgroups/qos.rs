@@ -87,7 +87,7 @@ impl QosRequests {
 }
 
 impl CgroupManager {
-    /// `totals` is None until a pod has been admitted. Until then the cgroups keep what the last kubelet gave them.
+    /// `totals` is None until a pod has been admitted or the sources are listed. Until then the cgroups keep what the last kubelet gave them.
     pub(crate) async fn sync_qos_cgroups(self, mut totals: watch::Receiver<Option<QosRequests>>) {
         loop {
             let requests = *totals.borrow_and_update();

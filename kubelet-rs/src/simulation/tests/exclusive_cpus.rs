@@ -7,6 +7,7 @@ use super::MINIMAL_SPEC;
 use crate::allocation::tests::{config, recorded};
 use crate::simulation::faults::{Fault, Operation::*};
 use crate::simulation::node::TestNode;
+use crate::spec::PodExt;
 
 const ALL_CPUS: &str = "0-31";
 
@@ -33,6 +34,20 @@ fn checkpoints(node: &TestNode) -> String {
     ["cpu_manager_state", "memory_manager_state"]
         .map(read)
         .concat()
+}
+
+#[test]
+fn a_pod_larger_than_the_node_is_refused_by_its_manager() {
+    let node = node();
+    for (name, cpu, reason) in [
+        ("pinned", "99", "UnexpectedAdmissionError"),
+        ("shared", "99500m", "OutOfcpu"),
+    ] {
+        let amounts = format!("{{cpu: '{cpu}', memory: 1Gi}}");
+        node.create_pod(name, &format!("containers: [{{name: main, resources: {{requests: {amounts}, limits: {amounts}}}}}]"));
+        node.wait(10);
+        assert_eq!(node.pod(name).pod_status().reason.as_deref(), Some(reason));
+    }
 }
 
 #[test]

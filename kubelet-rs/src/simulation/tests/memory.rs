@@ -127,3 +127,19 @@ fn a_class_that_uses_more_than_its_new_limit_is_held_at_its_usage_until_that_fal
     node.wait(10);
     assert_eq!(class_limits(&node), [Some(4096 - 200), Some(4096 - 750)]);
 }
+
+#[test]
+fn a_kubelet_that_starts_with_no_pods_clears_the_old_totals() {
+    let mut node = TestNode::new();
+    configure(&mut node, MEMORY_QOS);
+    node.wait(1);
+    node.kill_daemon();
+    node.world()
+        .memory_controls
+        .entry(BURSTABLE.to_owned())
+        .or_default()
+        .low = Some(100 * MIB);
+    node.start_daemon();
+    node.wait(1);
+    assert_eq!(controls(&node, BURSTABLE), [0, 0, MAX]);
+}
