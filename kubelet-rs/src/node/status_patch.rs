@@ -54,7 +54,8 @@ pub(super) fn has_drifted(desired: &NodeStatus, node: &Node) -> bool {
     };
     let resources_differ = !has_all(&desired.capacity, &published.capacity)
         || !has_all(&desired.allocatable, &published.allocatable)
-        || removed_resources(desired, node).next().is_some();
+        // Upstream removes a size of huge pages only at its start, so that waits for the next report.
+        || removed_resources(desired, node).any(|name| !name.starts_with(HUGE_PAGES_PREFIX));
     let addresses_differ = desired.addresses.is_some() && desired.addresses != published.addresses;
     let volumes_differ = desired
         .volumes_in_use
@@ -124,6 +125,19 @@ mod tests {
     use serde_json::from_value;
 
     use super::*;
+
+    #[test]
+    fn an_unknown_size_of_huge_pages_is_removed_but_calls_for_no_report() {
+        for (resource, is_drift) in [("hugepages-3Mi", false), ("example.com/widget", true)] {
+            let node = json!({"metadata": {"labels": platform_labels()}, "status": {"allocatable": {resource: "1"}}});
+            let (desired, node) = (NodeStatus::default(), from_value(node).unwrap());
+            assert_eq!(has_drifted(&desired, &node), is_drift);
+            assert_eq!(
+                patch(&desired, &node)["status"]["allocatable"],
+                json!({resource: null})
+            );
+        }
+    }
 
     #[test]
     fn what_another_kubelet_has_declared_is_replaced_or_removed() {
