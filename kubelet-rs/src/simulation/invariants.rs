@@ -61,8 +61,15 @@ pub(super) fn status(world: &World, pod: &Pod) -> Result<()> {
     };
     let keeps_terminal_phase =
         !before.is_terminal() || pod.pod_status().phase == before.pod_status().phase;
+    let mut init_statuses = pod.pod_status().init_container_statuses.iter().flatten();
+    let is_initializing = init_statuses.any(|status| {
+        status
+            .state
+            .as_ref()
+            .is_some_and(|state| state.running.is_some())
+    });
     ensure!(
-        rank(pod) >= rank(before) && keeps_terminal_phase,
+        (rank(pod) >= rank(before) || is_initializing) && keeps_terminal_phase,
         "the phase went backwards"
     );
     for old in container_statuses(before.pod_status()) {

@@ -8,7 +8,7 @@ pub(super) fn last_phase_is_terminal(state: &PodState) -> bool {
     PodPhase::of(state.last_status()).is_some_and(PodPhase::is_terminal)
 }
 
-/// A phase never goes backwards.
+/// A phase goes backwards only as upstream's does, while an init container runs again.
 pub(super) fn phase(state: &PodState) -> PodPhase {
     // Another controller may have set a terminal phase, which is just as final as ours.
     let published = if state.pod().is_terminal() {
@@ -21,6 +21,9 @@ pub(super) fn phase(state: &PodState) -> PodPhase {
         container.previous.is_some()
             || (container.latest.is_some() && !container.is_in_post_start_hook())
     };
+    let is_initializing = state
+        .containers_of_kind(ContainerKind::Init)
+        .any(|container| container.running().is_some());
     match (PodPhase::of(published), state.stage()) {
         (Some(phase), _) if phase.is_terminal() => phase,
         (_, Stage::Terminated { cause }) => match cause {
@@ -31,6 +34,7 @@ pub(super) fn phase(state: &PodState) -> PodPhase {
             }
             _ => PodPhase::Failed,
         },
+        (_, Stage::Active(_)) if is_initializing => PodPhase::Pending,
         (Some(PodPhase::Running), _) => PodPhase::Running,
         _ if regular().all(has_started) => PodPhase::Running,
         _ => PodPhase::Pending,

@@ -150,6 +150,24 @@ fn each_kind_of_container_restarts_all_and_those_that_it_kills_ask_for_nothing()
 }
 
 #[test]
+fn a_pod_is_pending_while_an_init_container_runs_again() {
+    let node = TestNode::new();
+    node.exits_after("init", 5, 0);
+    node.create_pod(
+        "web",
+        &format!(
+            "{{initContainers: [{{name: init}}], containers: [{{name: main, {RESTART_ALL}}}]}}"
+        ),
+    );
+    node.wait(10);
+    node.exit("main", 42);
+    for phase in ["Pending", "Running"] {
+        node.wait(4);
+        assert_eq!(node.phase("web"), phase);
+    }
+}
+
+#[test]
 fn a_container_that_has_restarted_alone_can_then_restart_all() {
     let node = TestNode::new();
     let source = RESTART_ALL.replace("Never", "Always");
