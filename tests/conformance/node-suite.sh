@@ -15,9 +15,10 @@ node_suite_config() {
 prepare_node() {
   [[ $(<"$STATE/shared-nodes") == node1 ]] || die "the node suite needs a lab of one node"
   push_node_images
+  # The API server comes to the kubelet anonymously, and one test has the kubelet ask it for authorization.
   hub kubectl create serviceaccount node-suite --dry-run=client -o yaml | quietly hub kubectl apply -f -
   hub kubectl create clusterrolebinding node-suite --clusterrole cluster-admin --serviceaccount default:node-suite \
-    --dry-run=client -o yaml | quietly hub kubectl apply -f -
+    --user system:anonymous --dry-run=client -o yaml | quietly hub kubectl apply -f -
   on_node node1 rm -rf "$NODE_DIRECTORY"
   node_suite_config | put node1 "$NODE_DIRECTORY/kubelet-config"
   on_node node1 sh -ec "mkdir $NODE_DIRECTORY/drop-ins
