@@ -1,7 +1,9 @@
 //! How memory is shared out between the QoS classes.
 
 use super::resize::resize;
-use crate::{Node, ObjectExt, Pod, Test, api, eventually, lab, upstream_kubelet_fails, yaml};
+use crate::{
+    Node, ObjectExt, Pod, Test, Value, api, eventually, json, lab, upstream_kubelet_fails, yaml,
+};
 
 const KUBEPODS: &str = "kubelet.slice/kubelet-kubepods.slice";
 const BURSTABLE: &str = "kubelet.slice/kubelet-kubepods.slice/*-burstable.slice";
@@ -138,4 +140,25 @@ pub fn check_huge_pages_in_eviction(node: &Node) {
     } else {
         check();
     }
+}
+
+/// Needs cgroup v2. The container's page cache does not fit its limit, so it waits for reclaim.
+pub fn check_pressure_stall_information(node: &Node) {
+    let test = Test::new();
+    let fill = "while :; do dd if=/dev/zero of=/file bs=1M count=64; cat /file >/dev/null; done";
+    let container = json!({"sh": fill, "resources": {"limits": {"memory": "32Mi", "cpu": "200m"}}});
+    let pod = test.pod("stalled", node.spec(json!({"containers": [container]})));
+    let uid = pod.until_ready().uid().to_owned();
+    eventually("its stalls to be counted", || {
+        let path = format!("/api/v1/nodes/{}/proxy/stats/summary", node.name);
+        let summary: Value =
+            serde_json::from_str(&test.kubectl(&["get", "--raw", &path]).ok()).expect("JSON");
+        let mut pods = summary["pods"].items().iter();
+        pods.find(|stats| stats["podRef"]["uid"] == *uid)
+            .is_some_and(|stats| {
+                ["cpu", "memory"]
+                    .iter()
+                    .all(|resource| stats[resource]["psi"]["full"]["total"].as_u64() > Some(0))
+            })
+    });
 }

@@ -83,7 +83,11 @@ fn memory_qos_qos_reserved_and_huge_pages_in_eviction_hold_on_cgroup_v2() {
     let node = Throwaway::boot_vm();
     node.join("{podPidsLimit: 64}");
     node.until_ready();
-    for check in [memory::check_tiered_memory_qos, memory::check_qos_reserved] {
+    for check in [
+        memory::check_tiered_memory_qos,
+        memory::check_qos_reserved,
+        memory::check_pressure_stall_information,
+    ] {
         check(&node);
         until_empty(&node);
     }

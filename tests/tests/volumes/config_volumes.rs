@@ -211,8 +211,8 @@ fn a_projection_joins_sources_and_its_token_is_bound_to_the_pod() {
     let volume = "
         projected:
           sources:
-          - configMap: {name: settings}
-          - secret: {name: keys}
+          - configMap: {name: settings, items: [{key: a, path: a, mode: 292}]}
+          - secret: {name: keys, items: [{key: b, path: b, mode: 365}]}
           - secret: {name: absent, optional: true}
           - serviceAccountToken: {path: token, audience: vault, expirationSeconds: 700}";
     let pod = test.pod(
@@ -223,6 +223,7 @@ fn a_projection_joins_sources_and_its_token_is_bound_to_the_pod() {
         pod.sh("cat /v/a /v/b; stat -Lc ' %a:%u' /v/token"),
         "onetwo 600:1000"
     );
+    assert_eq!(pod.sh("stat -Lc %a /v/a /v/b"), "444\n555");
     let claims = claims_of(&pod.sh("cat /v/token"));
     assert_eq!(claims["aud"], json!(["vault"]));
     assert_eq!(

@@ -92,6 +92,73 @@ fn the_pods_limit_is_not_set_below_what_it_uses() {
     node.wait(60);
     assert_eq!(limits(&node), [100; 2]);
     assert!(node.event_messages("ResizeError")[0].contains("pod memory limit"));
+    let pod = node.pod("web");
+    let mut conditions = pod.pod_status().conditions.iter().flatten();
+    let condition = conditions
+        .find(|one| one.type_ == "PodResizeInProgress")
+        .unwrap();
+    assert_eq!(condition.reason.as_deref(), Some("Error"));
+    assert!(
+        condition
+            .message
+            .as_ref()
+            .unwrap()
+            .contains(") below current usage")
+    );
+}
+
+#[test]
+fn an_inherited_limit_restarts_only_those_whose_policy_says_so() {
+    let node = TestNode::emulating(Release::V1_36);
+    let policy = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
+    let spec = json!({
+        "resources": memory(100),
+        "initContainers": [{"name": "sidecar", "restartPolicy": "Always"}],
+        "containers": [{"name": "main", "resizePolicy": policy}],
+    });
+    node.create_pod("web", &spec.to_string());
+    node.wait(10);
+    assert!(!node.has_event("ResizeCompleted"));
+    let oom_score = || {
+        node.running("main")
+            .config
+            .linux
+            .unwrap()
+            .resources
+            .unwrap()
+            .oom_score_adj
+    };
+    let first_score = oom_score();
+    resize(&node, memory(2000));
+    node.wait(10);
+    for (name, restarts) in [("sidecar", 0), ("main", 1)] {
+        assert_eq!(node.running(name).memory_limit, 2000 * MIB, "{name}");
+        assert_eq!(node.container_status("web", name).restart_count, restarts);
+    }
+    assert!(oom_score() < first_score);
+}
+
+#[test]
+fn a_pod_that_had_no_resources_of_its_own_gets_them() {
+    let node = TestNode::emulating(Release::V1_36);
+    node.create_pod(
+        "web",
+        "containers: [{name: main, resources: {requests: {cpu: 10m}}}]",
+    );
+    node.wait(10);
+    let wanted = json!({"requests": {"cpu": "100m", "memory": "50Mi"}, "limits": {"cpu": "200m", "memory": "100Mi"}});
+    resize(&node, wanted.clone());
+    node.wait(1);
+    assert_eq!(limits(&node), [100; 2]);
+    assert_eq!(shown(&node), json!([wanted["requests"], wanted]));
+    for condition in node.pod("web").pod_status().conditions.iter().flatten() {
+        assert_eq!(
+            condition.observed_generation,
+            Some(2),
+            "{}",
+            condition.type_
+        );
+    }
 }
 
 #[test]

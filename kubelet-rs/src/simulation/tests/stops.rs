@@ -230,6 +230,20 @@ fn a_pod_past_its_deadline_is_unready_and_says_why_while_it_stops() {
 }
 
 #[test]
+fn a_pod_deleted_during_an_init_container_does_not_wait_for_sidecars_that_never_started() {
+    let node = running(
+        &format!(
+            "{{initContainers: [{{name: init}}, {{name: sidecar, restartPolicy: Always}}], {MINIMAL_SPEC}}}"
+        ),
+        0,
+    );
+    node.delete_pod("web", 600);
+    node.wait(5);
+    assert_eq!(node.exits("sidecar"), []);
+    assert_eq!(node.remains_of("web"), [""; 0]);
+}
+
+#[test]
 fn containers_that_were_not_next_to_run_are_not_shown_as_killed() {
     let node = running(
         &format!("{{initContainers: [{{name: first}}, {{name: second}}], {MINIMAL_SPEC}}}"),
