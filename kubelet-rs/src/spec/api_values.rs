@@ -113,6 +113,7 @@ impl WaitingReason {
 string_enum! {
     /// The values of a container's `state.terminated.reason` that the kubelet acts on.
     TerminatedReason {
+        Completed,
         OOMKilled,
         ContainerStatusUnknown,
     }

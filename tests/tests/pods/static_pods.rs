@@ -2,7 +2,7 @@
 
 use blackbox::*;
 
-use crate::support::{LifecycleRecorder, running_containers};
+use crate::support::{LifecycleRecorder, call_runtime, running_containers};
 
 const MANIFEST_DIRECTORY: &str = "/etc/kubernetes/manifests";
 
@@ -97,6 +97,37 @@ fn a_mirror_pod_follows_its_manifest() {
     pod.until_gone();
     eventually("its container to stop", || {
         running_containers(&node, &test.namespace).is_empty()
+    });
+}
+
+#[test]
+fn an_init_container_that_the_runtime_has_lost_counts_as_completed() {
+    let test = Test::new();
+    let node = Throwaway::ready("");
+    let spec = "initContainers: [{name: init, sh: exit 0}]";
+    node.write(
+        &format!("{MANIFEST_DIRECTORY}/web.json"),
+        manifest(&test, "web", spec),
+    );
+    let pod = mirror(&test, &node, "web");
+    let first = pod.until_ready();
+    call_runtime(&node, "RemoveContainer", first.container_id("init"));
+    upstream_kubelet_fails_before("1.36", "it shows the container as waiting", || {
+        for keeps_mirror in [true, false] {
+            node.sh("systemctl stop kubelet");
+            if !keeps_mirror {
+                test.kubectl(&["delete", "pod", &pod.name, "--force"]).ok();
+            }
+            node.sh("systemctl start kubelet");
+            let adopted = pod.until("the init container's end", |pod| {
+                let end = &pod["status"]["initContainerStatuses"][0]["state"]["terminated"];
+                end["reason"] == "Completed"
+                    && end["message"]
+                        .text()
+                        .starts_with("Unable to get init container status")
+            });
+            assert_eq!(adopted.container_id("main"), first.container_id("main"));
+        }
     });
 }
 

@@ -17,6 +17,7 @@ use crate::spec::pod_fields::RecursiveReadOnly;
 
 /// The limit for all termination messages of a pod together. Each container gets an equal share.
 const MAX_TERMINATION_MESSAGE_BYTES: usize = 12 << 10;
+const LOST_INIT_CONTAINER_MESSAGE: &str = "Unable to get init container status from container runtime and pod has been initialized, treat it as exited normally";
 
 pub(super) fn add(
     status: &mut PodStatus,
@@ -126,6 +127,9 @@ impl StatusBuilder<'_> {
     ) -> (ContainerState, Option<&'c ContainerInstance>) {
         let previous = container.previous.as_deref();
         match container.latest.as_deref() {
+            latest if self.is_lost_init_container(container) => {
+                (self.lost_init_container(latest), previous)
+            }
             None => (self.never_ran(index, container), None),
             Some(_) if container.is_in_post_start_hook() => (self.creating(), previous),
             Some(instance) if instance.may_be_running() => (running(instance), previous),
@@ -134,6 +138,39 @@ impl StatusBuilder<'_> {
                 None => (self.terminated(instance), previous),
             },
         }
+    }
+
+    /// Whether the runtime has lost an init container that succeeded, and the pod's own object cannot tell of it.
+    fn is_lost_init_container(&self, container: &ContainerRecord) -> bool {
+        let state = self.state;
+        let mut present = state.runtime_status().containers.iter();
+        let is_in_sandbox = |regular: &ContainerRecord| {
+            state
+                .ready_sandbox()
+                .is_some_and(|sandbox| regular.ran_in(sandbox))
+        };
+        container.kind == ContainerKind::Init
+            && (container.latest.is_none()
+                || (state.pod().is_static() && container.has_succeeded()))
+            && !present.any(|instance| instance.name == container.spec.name)
+            && state
+                .containers_of_kind(ContainerKind::Regular)
+                .any(is_in_sandbox)
+    }
+
+    /// Upstream's words, with the ID and the times if a mirror pod has kept them.
+    fn lost_init_container(&self, known: Option<&ContainerInstance>) -> ContainerState {
+        let mut state = known
+            .map(|instance| self.terminated(instance))
+            .unwrap_or_default();
+        let terminated = state.terminated.get_or_insert_default();
+        terminated
+            .reason
+            .get_or_insert_with(|| TerminatedReason::Completed.to_string());
+        terminated
+            .message
+            .get_or_insert_with(|| LOST_INIT_CONTAINER_MESSAGE.to_owned());
+        state
     }
 
     /// As upstream's `TerminatePod`: of the containers that never ran, only those that were next are shown as killed.
