@@ -229,7 +229,12 @@ impl CgroupFiles<'_> {
     fn usage_v1(&self) -> CgroupStats {
         let stat = self.text("memory", "memory.stat");
         let bytes = |file| self.number("memory", file);
-        let nanoseconds = self.number("cpuacct", "cpuacct.usage");
+        // systemd leaves `cpuacct` alone if it is mounted apart from `cpu`, but its own hierarchy counts CPU time too.
+        let unified = || {
+            let microseconds = self.text("unified", "cpu.stat").get("usage_usec");
+            (microseconds > 0).then(|| microseconds.saturating_mul(1000))
+        };
+        let nanoseconds = self.number("cpuacct", "cpuacct.usage").or_else(unified);
         CgroupStats {
             lacks_cpu_accounting: nanoseconds.is_none(),
             cpu: CpuUsage {
@@ -372,6 +377,18 @@ mod tests {
     #[test]
     fn a_cgroup_without_cpu_accounting_has_no_cpu_time() {
         assert!(read(&[("memory/a/memory.usage_in_bytes", "9")]).lacks_cpu_accounting);
+    }
+
+    #[test]
+    fn a_hybrid_machine_has_cpu_time_without_cpuacct() {
+        let stats = read(&[
+            ("memory/a/memory.usage_in_bytes", "9"),
+            ("unified/a/cpu.stat", "usage_usec 7\n"),
+        ]);
+        assert_eq!(
+            (stats.lacks_cpu_accounting, stats.cpu.total.as_micros()),
+            (false, 7)
+        );
     }
 
     #[test]
