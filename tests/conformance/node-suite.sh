@@ -12,6 +12,7 @@ node_suite_config() {
 }
 
 # Its serial tests rewrite ./kubelet-config, and use sudo to kill and start a unit whose name begins with "kubelet-".
+# A user namespace may mount /proc only if one with nothing hidden is there already.
 prepare_node() {
   [[ $(<"$STATE/shared-nodes") == node1 ]] || die "the node suite needs a lab of one node"
   push_node_images
@@ -24,8 +25,9 @@ prepare_node() {
   on_node node1 sh -ec "mkdir $NODE_DIRECTORY/drop-ins
     echo 'os: Linux' >$NODE_DIRECTORY/any-system.yaml
     sed -i 's#^KUBELET_EXTRA_ARGS=#&--config-dir=$NODE_DIRECTORY/drop-ins --runtime-cgroups=/system.slice/containerd.service #' /etc/default/kubelet
-    systemctl cat kubelet | sed 's#/var/lib/kubelet/config.yaml#$NODE_DIRECTORY/kubelet-config#; s/^Restart=.*/RemainAfterExit=yes\\nCPUAccounting=yes/' \\
+    systemctl cat kubelet | sed 's#/var/lib/kubelet/config.yaml#$NODE_DIRECTORY/kubelet-config#; s/^Restart=.*/RemainAfterExit=yes/' \\
       >/etc/systemd/system/kubelet-e2e.service
+    mount --mkdir -t proc proc /run/whole-proc
     ln -sf /usr/bin/env /usr/local/bin/sudo
     systemctl daemon-reload; systemctl stop kubelet; systemctl restart kubelet-e2e"
   tar -C "$suite/bin" -c ginkgo e2e_node.test | on_node node1 tar -xC "$NODE_DIRECTORY"
