@@ -6,7 +6,7 @@ make_image() {
     --include=bind9-dnsutils,curl,netcat-openbsd,iproute2,procps,busybox,nginx-light \
     bookworm "$root" http://deb.debian.org/debian >"$suite/debootstrap.log"
   rm -rf "$root"/var/{cache/apt,lib/apt} "$root"/usr/share/{doc,locale,man}
-  ln -sf /usr/bin/busybox "$root/usr/bin/wget"
+  install "$REPO/tests/conformance/wget" "$root/usr/bin/"
   ln -s /usr/bin/busybox "$root/usr/bin/netstat"
   mkdir -p "$root"/{uploads,usr/local/apache2/htdocs}
   # Tests that expect Apache move pages into its folder.

@@ -129,8 +129,10 @@
   upstream: It may be Succeeded if its containers exit with zero.
 - ours: A hard eviction threshold kills at once, with no `preStop` hook and no SIGTERM.
   upstream: It gives a second or two.
-- ours: A pod that has been Running stays so while its init containers run again in a new sandbox.
-  upstream: It is Pending meanwhile.
+- ours: Only logind can announce a shutdown.
+  upstream: It believes any process on the system bus, and stops all pods.
+- ours: The pod resources API has no rate limit, since it answers from memory.
+  upstream: It refuses more than 100 calls a second.
 - ours: A sidecar stops after a later init container that still runs.
   upstream: It waits only for regular containers and later sidecars.
 - ours: A pod that is found on the node, and that no source has, gets its `preStop` hook and its grace period.
