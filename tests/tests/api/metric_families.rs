@@ -14,7 +14,7 @@ const OF_AGENTS: &str = "apiserver_client_certificate_expiration_seconds_count c
     kubelet_http_inflight_requests kubelet_http_requests_duration_seconds_count kubelet_http_requests_total
     kubelet_image_pull_duration_seconds_count kubelet_pleg_last_seen_seconds kubelet_pod_start_total_duration_seconds_count
     kubelet_pod_worker_start_duration_seconds_count kubernetes_feature_enabled
-    kubelet_mirror_pods kubelet_working_pods";
+    kubelet_mirror_pods kubelet_pleg_discard_events kubelet_working_pods";
 
 /// The names of the labels of each series.
 fn families(page: &str) -> BTreeMap<String, BTreeSet<String>> {

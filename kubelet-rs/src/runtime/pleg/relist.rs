@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use component::Backoff;
-use component::metrics::register;
+use component::metrics::{counter, register};
 use jiff::Timestamp;
 use prometheus::Gauge;
 use tokio::sync::{mpsc, watch};
@@ -28,6 +28,11 @@ const GENERIC_RELIST_PERIOD: Duration = Duration::from_secs(1);
 const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
 
 static LAST_SEEN: LazyLock<Gauge> = LazyLock::new(|| {
+    // Monitoring agents read this beside it. A relist waits for room in the queue, so it stays 0.
+    counter(
+        "kubelet_pleg_discard_events",
+        "Events of the runtime that were dropped.",
+    );
     let help = "When the runtime was last listed.";
     register(Gauge::new("kubelet_pleg_last_seen_seconds", help))
 });
