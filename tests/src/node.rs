@@ -329,6 +329,15 @@ impl Node {
         lab::run_script(&["containerd", &self.name, version]).ok();
     }
 
+    /// Adds flags to the kubelet's next start.
+    #[track_caller]
+    pub fn add_kubelet_flags(&self, flags: &str) {
+        self.write(
+            "/etc/default/kubelet",
+            format!("{} {flags}\n", self.sh("cat /etc/default/kubelet")),
+        );
+    }
+
     /// A user namespace may mount `/proc` only where one is wholly visible, and the lab covers parts of the node's.
     #[track_caller]
     pub fn allow_user_namespaces(&self) {
@@ -393,15 +402,6 @@ impl Throwaway {
     #[track_caller]
     pub fn boot_numa_vm() -> Self {
         Self(Node::named(&lab::run_script(&["boot-numa-vm"]).ok()))
-    }
-
-    /// Adds flags to the kubelet's next start.
-    #[track_caller]
-    pub fn add_kubelet_flags(&self, flags: &str) {
-        self.write(
-            "/etc/default/kubelet",
-            format!("{} {flags}\n", self.sh("cat /etc/default/kubelet")),
-        );
     }
 
     /// Runs `kubeadm join`, and does not wait for the node to be ready.

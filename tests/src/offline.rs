@@ -22,10 +22,10 @@ pub fn join(node: &Throwaway) {
 }
 
 /// The hub drops the API server's packets to the node until this is dropped, so the node's reboot changes nothing.
-struct CutOff<'a>(&'a Node);
+pub struct CutOff<'a>(&'a Node);
 
 impl<'a> CutOff<'a> {
-    fn begin(node: &'a Node) -> Self {
+    pub fn begin(node: &'a Node) -> Self {
         change_rule(node, "add").ok();
         Self(node)
     }
@@ -43,6 +43,18 @@ fn change_rule(node: &Node, verb: &str) -> Output {
         node.ip()
     );
     lab::run_script(&command.split(' ').collect::<Vec<_>>())
+}
+
+/// Leaves what a reboot does: no process, no mount of a volume, no rule, and nothing of ours in `/run`. Then starts `units`.
+pub fn lose_all_but_the_disk(node: &Node, units: &str) {
+    node.sh(&format!(
+        "systemctl kill --signal KILL {units}; systemctl stop {units}
+        kill -KILL $(ctr -n k8s.io tasks list | awk 'NR > 1 && $2 {{print $2}}')
+        findmnt -rno TARGET | grep ^/var/lib/kubelet/pods/ | xargs -r umount
+        nft flush ruleset
+        rm -rf /run/kubelet-rs-offline /sys/fs/bpf/proxy-rs
+        systemctl start {units}"
+    ));
 }
 
 /// `cut_the_power` returns once the node is on its way up again.

@@ -1,7 +1,8 @@
 //! The chart, with the image that `make image` writes, on a node of each kubelet.
 
 use blackbox::{
-    Daemon, ObjectExt, Value, api, eventually, http_get, json, lab, metric_sum, run, yaml,
+    Daemon, Node, ObjectExt, Value, api, eventually, http_get, json, lab, metric_sum, offline, run,
+    yaml,
 };
 
 use crate::socket_balancing::{check_all_is_translated, check_every_path};
@@ -68,7 +69,24 @@ struct HelmRelease<'a> {
     values: String,
 }
 
-impl HelmRelease<'_> {
+impl<'a> HelmRelease<'a> {
+    fn new(cluster: &'a ProxyCluster, has_pod_monitor: bool) -> Self {
+        let node = &cluster.local_node;
+        let values = json!({
+            "podMonitor": {"enabled": has_pod_monitor},
+            "apiServer": {"host": lab::HUB_IP},
+            "clusterCIDR": "10.244.0.0/16,fd00:244::/48",
+            "nodeSelector": {"kubernetes.io/hostname": node.name},
+            // The size of the conntrack table is the whole kernel's, which the lab must leave alone.
+            "config": {"conntrack": {"maxPerCore": 0}},
+        });
+        Self {
+            cluster,
+            name: format!("proxy-{}", node.name),
+            values: values.to_string(),
+        }
+    }
+
     #[track_caller]
     fn run(&self, arguments: &[&str]) -> String {
         run(
@@ -185,6 +203,64 @@ impl Drop for HelmRelease<'_> {
     }
 }
 
+fn import_image(node: &Node) {
+    let import = ["ctr", "--namespace=k8s.io", "images", "import", "-"];
+    run(node.command().args(import), lab::proxy_image()).ok();
+}
+
+#[test]
+fn its_pod_brings_the_services_back_without_the_api_server() {
+    let cluster = ProxyCluster::with(1, |node| {
+        node.switch_kubelet(Daemon::Ours);
+        node.add_kubelet_flags("--offline-autonomy");
+        node.sh("systemctl restart kubelet");
+        node.switch_proxy(Daemon::Ours, "");
+        import_image(node);
+    });
+    let (test, node) = (&cluster.test, &cluster.local_node);
+    node.sh("systemctl stop kube-proxy");
+    let release = HelmRelease::new(&cluster, false);
+    release.upgrade("offlineAutonomy=true");
+    let service = test.expose("web", 8080);
+    let server = test.pod(
+        "web",
+        node.spec("{metadata: {labels: {app: web}}, containers: [{image: server}]}"),
+    );
+    let pods = [server.until_ready(), release.pods().remove(0)];
+    let is_stored = |text: String, store: &str| {
+        node.try_sh(&format!("grep -rqF '{text}' /var/lib/{store}"))
+            .says_yes()
+    };
+    eventually("the stores to have the pods and the endpoint", || {
+        let has_run = |pod: &Value| {
+            is_stored(
+                pod["status"]["containerStatuses"][0]["containerID"]
+                    .text()
+                    .to_owned(),
+                "kubelet/kubelet-rs-offline",
+            )
+        };
+        pods.iter().all(has_run)
+            && is_stored(
+                format!(r#"["{}/web","{}"]"#, test.namespace, server.ip()),
+                "proxy-rs/offline",
+            )
+    });
+
+    let cut_off = offline::CutOff::begin(node);
+    offline::lose_all_but_the_disk(node, "kubelet");
+    eventually("the Service", || {
+        node.try_sh(&format!("curl -fs -m 5 {service}")).success
+    });
+    drop(cut_off);
+    release.run(&[
+        "helm",
+        "--namespace=kube-system",
+        "uninstall",
+        &release.name,
+    ]);
+}
+
 fn check_chart_lifecycle(kubelet: Daemon) {
     let cluster = ProxyCluster::with(1, |node| {
         if kubelet != lab::kubelet() {
@@ -192,28 +268,11 @@ fn check_chart_lifecycle(kubelet: Daemon) {
         }
         node.switch_proxy(Daemon::Upstream, "iptables");
         node.sh("umount /sys/fs/bpf");
-        run(
-            node.command()
-                .args(["ctr", "--namespace=k8s.io", "images", "import", "-"]),
-            lab::proxy_image(),
-        )
-        .ok();
+        import_image(node);
     });
     let node = &cluster.local_node;
     api::apply("", &yaml(POD_MONITORS));
-    let values = json!({
-        "podMonitor": {"enabled": kubelet == Daemon::Ours},
-        "apiServer": {"host": lab::HUB_IP},
-        "clusterCIDR": "10.244.0.0/16,fd00:244::/48",
-        "nodeSelector": {"kubernetes.io/hostname": node.name},
-        // The size of the conntrack table is the whole kernel's, which the lab must leave alone.
-        "config": {"conntrack": {"maxPerCore": 0}},
-    });
-    let release = HelmRelease {
-        cluster: &cluster,
-        name: format!("proxy-{}", node.name),
-        values: values.to_string(),
-    };
+    let release = HelmRelease::new(&cluster, kubelet == Daemon::Ours);
     let service = Service::with_backends(
         &cluster.test,
         V4,
