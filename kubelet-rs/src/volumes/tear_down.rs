@@ -118,6 +118,14 @@ impl VolumeManager {
                 })
                 .await
             }
+            layout::NFS => {
+                blocking_on_own_thread(move || {
+                    // This waits for the server, as upstream does. Without one, the mount would go before its last writes.
+                    rustix::fs::statfs(&volume.path).ok();
+                    mounts::unmount_and_remove_dir(&volume.path)
+                })
+                .await
+            }
             _ => blocking_on_own_thread(move || mounts::unmount_and_remove_dir(&volume.path)).await,
         }
     }

@@ -1,6 +1,6 @@
 //! NFS, huge pages and a power cut.
 
-use blackbox::{Node, ObjectExt, Pod, Test, eventually, json};
+use blackbox::{Node, ObjectExt, Pod, Test, eventually, holds_for, json, seconds};
 
 pub fn prepare(node: &Node) {
     // Clients would otherwise wait a minute and a half for others to reclaim their locks.
@@ -90,7 +90,19 @@ fn nfs_is_mounted_inline_and_through_a_claim(test: &Test, node: &Node) {
 }
 
 fn a_silent_server_holds_up_its_own_pod_only(test: &Test, node: &Node) {
+    let user = ready(pod_with(test, node, "user", json!({"nfs": share(node)})));
+    let is_mounted = format!(
+        "grep -q {}/volumes/kubernetes.io~nfs /proc/self/mountinfo",
+        user.get().uid()
+    );
     node.sh("iptables -w -I INPUT -p tcp --dport 2049 -j DROP");
+    user.delete();
+    user.until("its container to stop", |pod| {
+        pod.terminated("main").is_object()
+    });
+    holds_for(seconds(20), "the mount waits for its server", || {
+        node.try_sh(&is_mounted).says_yes()
+    });
     let stuck = pod_with(test, node, "stuck", json!({"nfs": share(node)}));
     eventually("the mount to hang", || {
         node.try_sh("pgrep mount.nfs").success
@@ -104,6 +116,7 @@ fn a_silent_server_holds_up_its_own_pod_only(test: &Test, node: &Node) {
     assert_eq!(stuck.get().phase(), "Pending");
     remove(&stuck);
     node.sh("iptables -w -D INPUT -p tcp --dport 2049 -j DROP");
+    eventually("the pod to go", || user.get().is_null());
 }
 
 fn volumes_come_back_after_a_power_cut(test: &Test, node: &Node) {
