@@ -144,10 +144,10 @@ impl StatusBuilder<'_> {
     fn is_lost_init_container(&self, container: &ContainerRecord) -> bool {
         let state = self.state;
         let mut present = state.runtime_status().containers.iter();
-        let is_in_sandbox = |regular: &ContainerRecord| {
-            state
-                .ready_sandbox()
-                .is_some_and(|sandbox| regular.ran_in(sandbox))
+        // In a new sandbox it has yet to run again.
+        let came_after_it = |regular: &ContainerRecord| match state.ready_sandbox() {
+            Some(sandbox) => regular.ran_in(sandbox),
+            None => regular.latest.is_some(),
         };
         container.kind == ContainerKind::Init
             && (container.latest.is_none()
@@ -155,7 +155,7 @@ impl StatusBuilder<'_> {
             && !present.any(|instance| instance.name == container.spec.name)
             && state
                 .containers_of_kind(ContainerKind::Regular)
-                .any(is_in_sandbox)
+                .any(came_after_it)
     }
 
     /// Upstream's words, with the ID and the times if a mirror pod has kept them.

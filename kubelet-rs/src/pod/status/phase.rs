@@ -34,7 +34,9 @@ pub(super) fn phase(state: &PodState) -> PodPhase {
             }
             _ => PodPhase::Failed,
         },
-        (_, Stage::Active(_)) if is_initializing => PodPhase::Pending,
+        (Some(PodPhase::Pending), _) | (_, Stage::Active(_)) if is_initializing => {
+            PodPhase::Pending
+        }
         (Some(PodPhase::Running), _) => PodPhase::Running,
         _ if regular().all(has_started) => PodPhase::Running,
         _ => PodPhase::Pending,

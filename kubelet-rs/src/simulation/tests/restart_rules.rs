@@ -165,6 +165,13 @@ fn a_pod_is_pending_while_an_init_container_runs_again() {
         node.wait(4);
         assert_eq!(node.phase("web"), phase);
     }
+    node.exits_after("init", 600, 0);
+    node.shuts_down_in("init", 20);
+    node.exit("main", 42);
+    node.wait(4);
+    node.delete_pod("web", 30);
+    node.wait(4);
+    assert_eq!(node.phase("web"), "Pending");
 }
 
 #[test]

@@ -187,3 +187,28 @@ fn a_pod_that_fails_with_its_sandbox_keeps_its_last_pod_ip() {
     assert_eq!(node.phase("web"), "Failed");
     assert!(node.pod("web").pod_status().pod_ip.is_some());
 }
+
+#[test]
+fn init_containers_that_left_no_trace_stay_completed_when_the_pod_ends() {
+    let mut node = TestNode::new();
+    node.exits_after("first", 1, 0);
+    node.exits_after("second", 1, 0);
+    node.create_pod("web", "{restartPolicy: Never, initContainers: [{name: first}, {name: second}], containers: [{name: main}]}");
+    node.wait(10);
+    node.kill_daemon();
+    for instance in &mut node.world().runtime.containers {
+        instance.is_removed = instance.name != "main";
+    }
+    node.edit_pod("web", |pod| {
+        pod["status"]["initContainerStatuses"] = serde_json::Value::Null
+    });
+    node.start_daemon();
+    node.wait(10);
+    node.exit("main", 0);
+    node.wait(10);
+    assert_eq!(node.phase("web"), "Succeeded");
+    for name in ["first", "second"] {
+        let end = node.container_status("web", name).state.unwrap().terminated;
+        assert_eq!(end.unwrap().reason.as_deref(), Some("Completed"), "{name}");
+    }
+}
