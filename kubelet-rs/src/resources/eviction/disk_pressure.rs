@@ -62,15 +62,16 @@ impl Contents {
 impl EvictionManager {
     pub(super) async fn monitor_disks(self: Arc<Self>, heartbeat: Heartbeat) {
         let mut thresholds = Thresholds::new(&self.config);
-        let mut pressure_since: Option<Timestamp> = None;
+        let (mut hard_since, mut any_since) = (None::<Timestamp>, None::<Timestamp>);
         loop {
             let pressure = self.check_disks(&mut thresholds).await;
             let _waiting = heartbeat.waiting();
-            // A soft threshold's grace period counts, so that its end brings no further wait for fresh figures.
-            pressure_since = thresholds
-                .is_any_met()
-                .then(|| pressure_since.unwrap_or_else(Timestamp::now));
-            let Some((pressure, since)) = pressure.zip(pressure_since) else {
+            // Figures must be newer than the crossing of the threshold, which for a soft one precedes its grace period.
+            let now = Timestamp::now();
+            let is_hard = pressure.is_some_and(|pressure| pressure.met.is_hard);
+            hard_since = is_hard.then(|| hard_since.unwrap_or(now));
+            any_since = thresholds.is_any_met().then(|| any_since.unwrap_or(now));
+            let Some((pressure, since)) = pressure.zip(hard_since.or(any_since)) else {
                 sleep(MONITORING_INTERVAL).await;
                 continue;
             };
