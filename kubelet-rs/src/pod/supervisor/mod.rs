@@ -95,10 +95,6 @@ impl Supervisor {
             let retry_at = self.reconcile();
             let sources_ready = self.inputs.api_pods.borrow().is_synced
                 && self.inputs.static_pods.borrow().is_synced;
-            if sources_ready {
-                // Even with no pod, since the last kubelet may have left totals in the cgroups.
-                self.admission.update_qos_requests();
-            }
             // This loop repeats only for events that need no reconciliation.
             loop {
                 let waiting = heartbeat.waiting();
@@ -165,6 +161,10 @@ impl Supervisor {
         let retry_at = self.admit_new_pods(&desired, &api_pods);
         for (uid, pod) in desired {
             self.update_task(uid, pod, &api_pods);
+        }
+        if api_pods.is_synced && static_pods.is_synced {
+            // Even with no pod, since the last kubelet may have left totals in the cgroups.
+            self.admission.update_qos_requests();
         }
         self.publish_mirrored_pods(&static_pods);
         gauges::update(self.handles.values(), &api_pods);
