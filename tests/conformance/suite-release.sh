@@ -2,7 +2,7 @@
 # The end-to-end suite of the lab's own release. From the official downloads it has its real images. From the folder in
 # LAB_RELEASE, which must also hold agnhost and nonewprivs, it has stand-ins.
 
-suite=$CACHE/e2e-$KUBERNETES
+suite=$CACHE/e2e-$KUBERNETES-2
 NO_COLOR_FLAG=no-color
 
 # The suite lists many more, which no conformance test of a node or a proxy uses.

@@ -178,7 +178,7 @@
 - ours: A `Never` pod whose sandbox dies after some of its containers have run fails.
   upstream: It stays Pending if another has never run.
   shows: [{fact: ^status.phase$, ours: Failed, upstream: Pending, when: '"restartPolicy":"Never".*Sandbox', partsWays: true}]
-- ours: A critical pod that no preemption could make room for is rejected for what it lacks, as with `OutOfcpu`.
+- ours: A critical pod that no preemption could make room for is rejected for what it lacks, as with `OutOfcpu`, unless a static manager refuses it too.
   upstream: It is rejected with `UnexpectedAdmissionError`.
   shows: [{fact: ^status.reason$, ours: ^OutOf, upstream: UnexpectedAdmissionError, when: priorityClassName, partsWays: true}]
 - ours: In a `downwardAPI` volume, a limit that a container lacks is the pod's, as it is in a variable.
