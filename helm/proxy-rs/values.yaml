@@ -1,5 +1,5 @@
-# ebpf, nftables, iptables or ipvs.
-mode: ebpf
+# nftables, ebpf, iptables or ipvs. Empty is nftables, except that an upgrade keeps the mode that is installed.
+mode: ""
 
 # The release of Kubernetes to stand in for, such as "1.36". If empty, the cluster's, within 1.34 to 1.37.
 emulatedVersion: ""

@@ -16,6 +16,11 @@ labels:
 {{- lookup "v1" "ConfigMap" "kube-system" "kube-proxy" | dig "data" "config.conf" "" }}
 {{- end }}
 
+{{- define "proxy-rs.mode" -}}
+{{- $installed := lookup "v1" "ConfigMap" .Release.Namespace .Release.Name | dig "data" "config.yaml" "" | fromYaml }}
+{{- .Values.mode | default $installed.mode | default "nftables" }}
+{{- end }}
+
 {{/* The kubelet gives a node-critical pod the OOM score -997, which the proxy could not lower. */}}
 {{- define "proxy-rs.config" -}}
 {{- $theirs := include "proxy-rs.configOfKubeProxy" . | fromYaml }}
@@ -23,7 +28,11 @@ labels:
 {{- if eq ($theirs.mode | default "") "ipvs" }}
 {{- $_ := set $defaults "ipvs" (pick ($theirs.ipvs | default dict) "scheduler" "strictARP" "excludeCIDRs") }}
 {{- end }}
-{{- $fixed := dict "apiVersion" "kubeproxy.config.k8s.io/v1alpha1" "kind" "KubeProxyConfiguration" "mode" .Values.mode }}
+{{- if and (not .Values.mode) (eq (include "proxy-rs.mode" .) "nftables") }}
+{{- /* Whoever chooses no mode expects node ports on all addresses, as under kube-proxy's default. */}}
+{{- $_ := set $defaults "nodePortAddresses" (list "0.0.0.0/0" "::/0") }}
+{{- end }}
+{{- $fixed := dict "apiVersion" "kubeproxy.config.k8s.io/v1alpha1" "kind" "KubeProxyConfiguration" "mode" (include "proxy-rs.mode" .) }}
 {{- $_ := set $fixed "healthzBindAddress" (printf "0.0.0.0:%d" (int .Values.healthPort)) }}
 {{- $metricsHost := ternary "0.0.0.0" "127.0.0.1" .Values.podMonitor.enabled }}
 {{- $_ := set $defaults "metricsBindAddress" (printf "%s:%d" $metricsHost (int .Values.metricsPort)) }}

@@ -1,5 +1,5 @@
 {{- if not .Values.cleanup }}
-{{- $ebpf := eq .Values.mode "ebpf" }}
+{{- $ebpf := eq (include "proxy-rs.mode" .) "ebpf" }}
 {{- $args := list "--config=/etc/proxy-rs/config.yaml" "--bpffs=/host/bpf" }}
 {{- $offline := ternary (list "--offline-autonomy") list (.Values.offlineAutonomy | default false) }}
 apiVersion: v1

@@ -70,7 +70,7 @@ fn the_chart_replaces_the_embedded_kube_proxy() {
 
     node.restart_with("timeout 120 systemctl restart k3s-agent");
     eventually("our proxy", || {
-        node.try_sh("curl -sm2 127.0.0.1:10249/proxyMode").stdout == "ebpf"
+        node.try_sh("curl -sm2 127.0.0.1:10249/proxyMode").stdout == "nftables"
     });
     serves("after");
 }

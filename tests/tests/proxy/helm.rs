@@ -33,6 +33,18 @@ fn the_chart_takes_over_upgrades_and_rolls_back_under_upstreams_kubelet() {
 }
 
 #[test]
+fn with_no_mode_the_chart_has_nftables_and_node_ports_on_all_addresses() {
+    let chart = lab::repository().join("helm/proxy-rs");
+    for (mode, has_all_addresses) in [("", true), ("nftables", false)] {
+        let values = format!("--set=apiServer.host=api,mode={mode}");
+        let arguments = ["run", "helm", "template", &chart.to_string_lossy(), &values];
+        let manifests = lab::run_script(&arguments).ok();
+        assert!(manifests.contains("mode: nftables") && !manifests.contains("BPF"));
+        assert_eq!(manifests.contains("- 0.0.0.0/0"), has_all_addresses);
+    }
+}
+
+#[test]
 fn the_chart_passes_the_clusters_version_within_the_known_releases() {
     let render = |cluster: &str, value: &str| {
         let cluster = format!("--kube-version={cluster}");
@@ -294,6 +306,9 @@ fn check_chart_lifecycle(kubelet: Daemon) {
         node.sh("systemctl stop kube-proxy");
         release.upgrade("mode=ebpf");
         assert_eq!(release.pods().len(), 1);
+        release.upgrade("maxUnavailable=1");
+        let mode = node.sh("curl -fs 127.0.0.1:10249/proxyMode");
+        assert_eq!(mode, "ebpf", "an upgrade that names no mode changed it");
         check_every_path(&cluster);
         if kubelet == Daemon::Ours {
             let [page] = &release.monitored_metrics()[..] else {
