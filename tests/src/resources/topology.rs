@@ -1,7 +1,9 @@
 //! The CPU, memory and topology managers.
 
 use super::device_plugin::{self, RESOURCE_NAME};
-use crate::{Node, ObjectExt, Pod, Test, eventually, json, lab, upstream_kubelet_fails};
+use crate::{
+    Node, ObjectExt, Pod, Test, assert_that, eventually, json, lab, upstream_kubelet_fails,
+};
 
 const STATE_FILES: &str =
     "/var/lib/kubelet/cpu_manager_state /var/lib/kubelet/memory_manager_state";
@@ -65,20 +67,24 @@ pub fn check_exclusive_cpu(node: &Node) {
     });
     let pool = allowed(&shared, "Cpus");
     let metrics = node.metrics();
+    let assert_served = |sample: &str| {
+        assert_that(metrics.contains(&format!("\nkubelet_{sample}\n")), sample);
+    };
     for sample in [
         "cpu_manager_pinning_requests_total 2",
         "cpu_manager_pinning_errors_total 0",
         "container_aligned_compute_resources_count{boundary=\"physical_cpu\",scope=\"container\"} 0",
         "container_aligned_compute_resources_count{boundary=\"uncore_cache\",scope=\"container\"} 2",
-        "container_aligned_compute_resources_failure_count{boundary=\"numa_node\",scope=\"pod\"} 0",
         "memory_manager_pinning_requests_total 2",
         "cpu_manager_allocation_per_numa{numa_node=\"0\"} 1",
     ] {
-        assert!(
-            metrics.contains(&format!("\nkubelet_{sample}\n")),
-            "{sample}"
-        );
+        assert_served(sample);
     }
+    upstream_kubelet_fails("it lacks this series until its first count", || {
+        assert_served(
+            "container_aligned_compute_resources_failure_count{boundary=\"numa_node\",scope=\"pod\"} 0",
+        )
+    });
 
     let lister = device_plugin::plugin_pod(&test, node, "lister", "[pinned]", "Never");
     lister.until_phase("Succeeded");
