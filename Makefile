@@ -76,7 +76,7 @@ test-upgrade: build
 	tests/upgrade/build-releases
 	export NODES=1; $(call with_lab,test-upgrade,cargo test --locked --test upgrade)
 
-# PARTS chooses some, such as PARTS='upgrade kind'. A part that has passed on this very tree is not run again.
+# PARTS chooses some, such as PARTS='upgrade kind'. A part that has passed on the same files is not run again.
 verify:
 	tests/verify/self-test
 	tests/verify/run $(PARTS)
