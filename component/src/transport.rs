@@ -27,13 +27,13 @@ use crate::connection_error::Error;
 use crate::watch_pool::WatchPool;
 
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// TCP keepalive probes begin after a connection has been idle this long.
-const TCP_KEEPALIVE_DELAY: Duration = Duration::from_secs(10);
+/// TCP keepalive probes begin after a connection has been idle this long. A lease is renewed sooner, which spares them.
+const TCP_KEEPALIVE_DELAY: Duration = Duration::from_secs(11);
 const TCP_KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
 /// A connection whose peer acknowledges nothing for this long is closed.
 const TCP_USER_TIMEOUT: Duration = Duration::from_secs(15);
 /// Longer than a watch lasts, so that the next watch reuses the connection.
-const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(330);
+const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(630);
 /// Only HTTP/2 pings pass through a load balancer. This and the timeout add up to less than the node lease's 40 s.
 const PING_INTERVAL: Duration = Duration::from_secs(20);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);

@@ -8,8 +8,9 @@ use std::{io, vec};
 
 use futures::stream::BoxStream;
 use futures::{AsyncBufReadExt, StreamExt};
-use http::{HeaderValue, StatusCode};
-use kube::api::{ListParams, ObjectMeta, WatchParams};
+use http::StatusCode;
+use http::header::ACCEPT_ENCODING;
+use kube::api::{ListParams, ObjectMeta};
 use kube::core::Status;
 use kube::{Error, Result};
 use serde::Deserialize;
@@ -23,8 +24,8 @@ use crate::api::{Api, ApiObject, status_code, with_request_timeout};
 use crate::{Backoff, Causes, ClientHandle, decode};
 
 const PAGE_SIZE: u32 = 500;
-/// Each watch asks for a random timeout in this range, so that a node's watches do not all end together.
-const WATCH_TIMEOUT_SECONDS: std::ops::Range<u32> = 240..290;
+/// Each watch asks for a random timeout in this range, as client-go's does, so that they do not all end together.
+const WATCH_TIMEOUT_SECONDS: std::ops::Range<u32> = 300..600;
 /// A watch that is still open this long after its timeout is assumed to have lost its connection.
 const WATCH_GRACE_PERIOD: Duration = Duration::from_secs(10);
 /// A watch that ends sooner counts as a failure.
@@ -198,20 +199,13 @@ impl<K: ApiObject> Reflector<K> {
 
     async fn start_watch(&mut self) -> Result<()> {
         let seconds = fastrand::u32(WATCH_TIMEOUT_SECONDS);
-        let params = WatchParams {
-            field_selector: self.selector.field_selector.clone(),
-            label_selector: self.selector.label_selector.clone(),
-            timeout: Some(seconds),
-            ..WatchParams::default()
-        };
         let api = self.api().await;
-        let request = api.requests.watch(&params, &self.resource_version);
-        let mut request = request.map_err(Error::BuildRequest)?;
+        let query = self.watch_query(seconds);
         // The server compresses each watch event separately, and our decompressor would read only the first.
-        request.headers_mut().insert(
-            http::header::ACCEPT_ENCODING,
-            HeaderValue::from_static("identity"),
-        );
+        let request = http::Request::get(format!("{}?{query}", api.requests.url_path))
+            .header(ACCEPT_ENCODING, "identity")
+            .body(Vec::new())
+            .map_err(Error::HttpError)?;
         let body = with_request_timeout(api.client.request_stream(request)).await?;
         self.phase = Phase::Watching {
             lines: body.lines().boxed(),
@@ -219,6 +213,24 @@ impl<K: ApiObject> Reflector<K> {
             deadline: Instant::now() + Duration::from_secs(seconds.into()) + WATCH_GRACE_PERIOD,
         };
         Ok(())
+    }
+
+    /// kube's `WatchParams` would refuse a timeout of five minutes or more.
+    fn watch_query(&self, timeout_seconds: u32) -> String {
+        let selectors = [
+            ("fieldSelector", &self.selector.field_selector),
+            ("labelSelector", &self.selector.label_selector),
+        ];
+        let selectors = selectors
+            .into_iter()
+            .filter_map(|(name, selector)| Some((name, selector.as_ref()?)));
+        url::form_urlencoded::Serializer::new(String::new())
+            .append_pair("watch", "true")
+            .append_pair("timeoutSeconds", &timeout_seconds.to_string())
+            .extend_pairs(selectors)
+            .append_pair("allowWatchBookmarks", "true")
+            .append_pair("resourceVersion", &self.resource_version)
+            .finish()
     }
 
     fn handle_watch_event(&mut self, line: &str) -> Result<Option<Event<K>>> {

@@ -185,3 +185,16 @@ async fn a_list_that_hangs_is_retried() {
     let seen = run(&mut all(connection, Selector::default()), 61).await;
     assert_eq!(seen.join(" "), "[ [ ]");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_lasts_as_long_as_upstreams_and_keeps_its_selector() {
+    let (connection, requests) = server(|query| page(&[], "").filter(|_| !query.contains("watch")));
+    run(&mut all(connection, Selector::by_labels("a!=b&c")), 1).await;
+    let query = requests.lock().unwrap()[1].1.clone();
+    let (seconds, rest) = query["watch=true&timeoutSeconds=".len()..].split_at(3);
+    assert!((300..600).contains(&seconds.parse::<u32>().unwrap()));
+    assert_eq!(
+        rest,
+        "&labelSelector=a%21%3Db%26c&allowWatchBookmarks=true&resourceVersion=10"
+    );
+}
