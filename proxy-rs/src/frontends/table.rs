@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::frontend::{Frontend, FrontendAddress};
 use crate::model::NamespacedName;
 
@@ -25,13 +27,16 @@ impl FrontendChange {
     }
 }
 
+/// Nearly always one, which then needs no allocation.
+type Candidates = SmallVec<[Arc<Frontend>; 1]>;
+
 #[derive(Default)]
 pub(crate) struct FrontendTable {
     /// Any Service may list any external IP, so an address can have several frontends. Only the first is active.
-    by_address: HashMap<FrontendAddress, Vec<Arc<Frontend>>>,
+    by_address: HashMap<FrontendAddress, Candidates>,
     /// The addresses that have more than one frontend.
     conflicting: BTreeSet<FrontendAddress>,
-    addresses_by_service: HashMap<NamespacedName, Vec<FrontendAddress>>,
+    addresses_by_service: HashMap<NamespacedName, Box<[FrontendAddress]>>,
     /// For each address that was edited since the last `take_changes`, the frontend that was active then.
     previous: BTreeMap<FrontendAddress, Option<Arc<Frontend>>>,
 }
@@ -62,7 +67,7 @@ impl FrontendTable {
         }
     }
 
-    fn edit(&mut self, address: FrontendAddress, change: impl FnOnce(&mut Vec<Arc<Frontend>>)) {
+    fn edit(&mut self, address: FrontendAddress, change: impl FnOnce(&mut Candidates)) {
         let mut frontends = self.by_address.remove(&address).unwrap_or_default();
         self.previous
             .entry(address)

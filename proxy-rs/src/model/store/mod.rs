@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 use std::mem;
 
 use jiff::Timestamp;
+use smallvec::SmallVec;
 
 use super::endpoint_slice::EndpointSlice;
 use super::name::NamespacedName;
@@ -36,7 +37,7 @@ pub(crate) struct Store {
     services: Cache<Service>,
     slices: Cache<EndpointSlice>,
     nodes: Cache<Node>,
-    slices_by_service: HashMap<NamespacedName, Vec<NamespacedName>>,
+    slices_by_service: HashMap<NamespacedName, SmallVec<[NamespacedName; 1]>>,
     /// The Services whose frontends must be derived again.
     dirty: HashSet<NamespacedName>,
     trigger_times: Vec<Timestamp>,
@@ -131,7 +132,8 @@ impl Store {
 
 /// The objects of one kind.
 struct Cache<T> {
-    by_name: HashMap<NamespacedName, Cached<T>>,
+    /// Boxed, because up to half of a map's slots are empty.
+    by_name: HashMap<NamespacedName, Box<Cached<T>>>,
     /// How many lists have started.
     generation: u32,
     has_synced: bool,
@@ -166,7 +168,7 @@ impl<T: PartialEq> Cache<T> {
                 let old = match new {
                     Some(object) => self
                         .by_name
-                        .insert(name.clone(), Cached { object, generation }),
+                        .insert(name.clone(), Box::new(Cached { object, generation })),
                     None => self.by_name.remove(&name),
                 };
                 let old = old.map(|cached| cached.object);

@@ -68,7 +68,8 @@ impl<T> Cache<T> {
         let names = objects.iter().map(|(name, _)| name.clone()).collect();
         let generation = RESTORED;
         for (name, object) in objects {
-            self.by_name.insert(name, Cached { object, generation });
+            self.by_name
+                .insert(name, Box::new(Cached { object, generation }));
         }
         names
     }
