@@ -1,6 +1,7 @@
 //! Making, finding and removing mounts.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use component::mountinfo::{self, MountInfo};
@@ -41,8 +42,12 @@ pub(crate) fn canonical_mount_point(path: &Path) -> Result<Option<PathBuf>, Erro
         .map(|directory| directory.join(name)))
 }
 
-/// Uses the mount table, because `stat` reports a different device for each subvolume of one Btrfs file system.
 pub(crate) fn are_on_same_file_system(one: &Path, other: &Path) -> Result<bool, Error> {
+    let stat = |path: &Path| fs::metadata(path).with_path("look at", path);
+    if stat(one)?.dev() == stat(other)?.dev() {
+        return Ok(true);
+    }
+    // Each subvolume of one Btrfs file system has its own device. The table tells, but grows with the node's pods.
     let table = table()?;
     let device = |path: &Path| -> Result<_, Error> {
         let path = fs::canonicalize(path).with_path("resolve", path)?;
