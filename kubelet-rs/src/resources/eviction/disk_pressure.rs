@@ -59,19 +59,32 @@ impl Contents {
     }
 }
 
+/// Since when any threshold, and a hard one, have been met without a break.
+#[derive(Default)]
+struct Crossings {
+    any: Option<Timestamp>,
+    hard: Option<Timestamp>,
+}
+
+impl Crossings {
+    /// Returns the time that figures of usage must be newer than. For a soft threshold it precedes the grace period.
+    fn record(&mut self, is_any_met: bool, is_hard_met: bool, now: Timestamp) -> Option<Timestamp> {
+        self.any = is_any_met.then(|| self.any.unwrap_or(now));
+        self.hard = is_hard_met.then(|| self.hard.unwrap_or(now));
+        self.hard.or(self.any)
+    }
+}
+
 impl EvictionManager {
     pub(super) async fn monitor_disks(self: Arc<Self>, heartbeat: Heartbeat) {
         let mut thresholds = Thresholds::new(&self.config);
-        let (mut hard_since, mut any_since) = (None::<Timestamp>, None::<Timestamp>);
+        let mut crossings = Crossings::default();
         loop {
             let pressure = self.check_disks(&mut thresholds).await;
             let _waiting = heartbeat.waiting();
-            // Figures must be newer than the crossing of the threshold, which for a soft one precedes its grace period.
-            let now = Timestamp::now();
             let is_hard = pressure.is_some_and(|pressure| pressure.met.is_hard);
-            hard_since = is_hard.then(|| hard_since.unwrap_or(now));
-            any_since = thresholds.is_any_met().then(|| any_since.unwrap_or(now));
-            let Some((pressure, since)) = pressure.zip(hard_since.or(any_since)) else {
+            let since = crossings.record(thresholds.is_any_met(), is_hard, Timestamp::now());
+            let Some((pressure, since)) = pressure.zip(since) else {
                 sleep(MONITORING_INTERVAL).await;
                 continue;
             };
@@ -216,6 +229,23 @@ impl EvictionManager {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn figures_must_be_newer_than_the_latest_crossing() {
+        let mut crossings = Crossings::default();
+        let mut at = |second, is_any_met, is_hard_met| {
+            let now = Timestamp::from_second(second).unwrap();
+            let since = crossings.record(is_any_met, is_hard_met, now);
+            since.map(Timestamp::as_second)
+        };
+        assert_eq!(at(1, false, false), None);
+        assert_eq!(at(2, true, false), Some(2));
+        assert_eq!(at(3, true, false), Some(2));
+        assert_eq!(at(4, true, true), Some(4));
+        assert_eq!(at(5, true, true), Some(4));
+        assert_eq!(at(6, false, false), None);
+        assert_eq!(at(7, true, false), Some(7));
+    }
 
     #[test]
     fn only_what_is_on_the_filesystem_under_pressure_counts() {
