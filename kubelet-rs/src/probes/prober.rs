@@ -30,7 +30,7 @@ impl Prober {
             || container.readiness_probe.is_some()
     }
 
-    pub(crate) async fn run(self, report: impl Fn(ProbeUpdate)) {
+    pub(crate) async fn run(&self, report: impl Fn(ProbeUpdate)) {
         let container = &self.target.container;
         if let Some(probe) = container
             .startup_probe

@@ -150,7 +150,8 @@ impl VolumeTask {
         let mut pending_retry = None;
         while !self.stop.is_cancelled() {
             let mut retry = pending_retry.take().unwrap_or_else(Retry::new);
-            match self.set_up_with_metrics(&mut mounter).await {
+            // Boxed, so that a mounted volume does not hold the memory that mounting needs.
+            match Box::pin(self.set_up_with_metrics(&mut mounter)).await {
                 Ok(mounted) => {
                     self.record_mapped_event(&mounted);
                     self.set_state(VolumeState::Ready(mounted));
@@ -158,7 +159,7 @@ impl VolumeTask {
                 Err(Error::Stopped) => return,
                 Err(error) => {
                     if let Some(message) = retry.message_to_report(&error) {
-                        self.report_failure(&error, message, &mut mounter).await;
+                        Box::pin(self.report_failure(&error, message, &mut mounter)).await;
                     }
                     pending_retry = Some(retry);
                 }

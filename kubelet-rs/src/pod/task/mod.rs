@@ -35,9 +35,10 @@ const PANIC_ANNOTATION: &str = "debug.kubelet-rs/panic";
 const FRESH_OBSERVATION_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) async fn run(context: Arc<PodContext>, supervisor: SupervisorChannels) {
+    // The brief steps are boxed, so that a running pod does not hold their memory.
     let mut task = Box::pin(PodTask::new(context, supervisor)).await;
     task.sync_until_terminated().await;
-    task.clean_up().await;
+    Box::pin(task.clean_up()).await;
 }
 
 struct PodTask {
@@ -93,7 +94,7 @@ impl PodTask {
         loop {
             let mut retry_delay = None;
             if self.state.is_stale() {
-                match self.observe().await {
+                match Box::pin(self.observe()).await {
                     Ok(runtime_status) => {
                         self.state
                             .observe(Arc::new(runtime_status), self.context.clock.now());
