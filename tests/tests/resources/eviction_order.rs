@@ -1,4 +1,6 @@
 //! Which pods are evicted under disk pressure, and which stay.
+//!
+//! Only our kubelet is tested. Upstream ranks by figures that are up to a minute old, so its choice here is chance.
 
 use blackbox::eviction::{IDLE_THEN_FAIL_SCRIPT, assert_evicted};
 use blackbox::storage::with_volume;
@@ -31,6 +33,7 @@ fn assert_only_the_hog_goes(node: &Node, hog: &Pod, bystanders: &[Pod]) {
 fn only_the_pod_that_fills_the_image_fs_is_evicted() {
     let test = Test::new();
     let node = Throwaway::boot();
+    node.switch_kubelet(Daemon::Ours);
     node.sh("systemctl stop containerd; mount -t tmpfs -o size=60m images /var/lib/containerd; systemctl start containerd");
     node.join("{evictionHard: {imagefs.available: 35Mi}, evictionPressureTransitionPeriod: 1s}");
     let bystanders = bystanders(&test, &node, "head -c 40m /dev/zero >/v/file");
@@ -39,7 +42,6 @@ fn only_the_pod_that_fills_the_image_fs_is_evicted() {
     assert_only_the_hog_goes(&node, &hog, &bystanders);
 }
 
-/// Upstream ranks by figures that are up to a minute old, so which pod it evicts here is chance.
 #[test]
 fn a_pod_whose_files_are_slow_to_count_is_evicted_and_node_fs_pressure_removes_no_image() {
     let test = Test::new();

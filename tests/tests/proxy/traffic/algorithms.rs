@@ -162,6 +162,7 @@ pub fn a_wrong_algorithm_is_an_event_and_the_default_applies(mode: ProxyMode) {
                 .iter()
                 .any(|event| {
                     event["involvedObject"]["name"] == service.object.name()
+                        && event["reportingInstance"] == *cluster.local_node.name
                         && event["reason"] == "InvalidAlgorithm"
                         && event["message"].text().contains("\"least-connections\"")
                 })
