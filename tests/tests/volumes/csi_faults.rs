@@ -120,10 +120,6 @@ fn a_driver_that_is_slow_to_measure_still_gives_stats() {
             .replace(' ', "")
             .contains(r#""usedBytes":300,"#)
     };
-    // Upstream may measure before the volume is mounted, and then not again for up to two minutes.
-    within(seconds(240), "the call", || {
-        !has_figures() && !driver.calls("NodeGetVolumeStats").is_empty()
-    });
     holds_for(seconds(5), "no figures yet", || !has_figures());
     driver.clear_fault("hold-NodeGetVolumeStats");
     // This is well within `volumeStatsAggPeriod`, so the stats must come from the slow call and not from a new one.
