@@ -4,6 +4,7 @@ package main
 //
 //	calls         a line of JSON for each call, written when the call arrives
 //	hold-METHOD   while it exists, such calls wait; they then go on even if the kubelet has died
+//	held-METHOD   appears when such a call begins to wait
 //	fail-METHOD   while it exists, such calls fail; with -HANDLE at its end, only for that volume
 //	topology      the value of the node's topology label, NAME/rack
 //	full          while it exists, the node has room for 2 volumes and not 7
@@ -108,6 +109,9 @@ func perform[R proto.Message](d *driver, method string, stream grpc.ServerStream
 }
 
 func (d *driver) hold(method string) {
+	if exists(d.folder + "/hold-" + method) {
+		d.note("held-"+method, "")
+	}
 	for exists(d.folder + "/hold-" + method) {
 		time.Sleep(50 * time.Millisecond)
 	}

@@ -120,6 +120,11 @@ fn a_driver_that_is_slow_to_measure_still_gives_stats() {
             .replace(' ', "")
             .contains(r#""usedBytes":300,"#)
     };
+    // Upstream may begin to measure a pod before its volume is mounted, and tries again within two periods.
+    within(seconds(200), "a call that waits", || {
+        assert!(!has_figures());
+        node.exists(&format!("{}/held-NodeGetVolumeStats", driver.directory))
+    });
     holds_for(seconds(5), "no figures yet", || !has_figures());
     driver.clear_fault("hold-NodeGetVolumeStats");
     // This is well within `volumeStatsAggPeriod`, so the stats must come from the slow call and not from a new one.
