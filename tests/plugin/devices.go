@@ -17,6 +17,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 )
 
@@ -99,6 +100,20 @@ func printHolders(version string) {
 			for _, devices := range container.Devices {
 				fmt.Println(pod.Name, container.Name, devices.ResourceName, devices.DeviceIds)
 			}
+		}
+	}
+}
+
+// printPods prints the containers of each pod, or why the kubelet will not tell.
+func printPods(namespace string, names []string) {
+	for _, name := range names {
+		request, answer := &PodName{Name: name, Namespace: namespace}, &OnePodResources{}
+		if err := call(kubeletFolder+"/pod-resources/kubelet.sock", "/v1.PodResourcesLister/Get", request, answer); err != nil {
+			fmt.Println(status.Convert(err).Message())
+			continue
+		}
+		for _, container := range answer.Pod.Containers {
+			fmt.Println(answer.Pod.Name, container.Name)
 		}
 	}
 }

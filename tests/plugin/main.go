@@ -6,6 +6,7 @@
 //	plugin claims                  prints the claims that the pod resources API lists
 //	plugin holders VERSION         prints what the pod resources API lists
 //	plugin pinned                  the same for CPUs and memory
+//	plugin get NAMESPACE POD...    asks the pod resources API for each pod
 package main
 
 import (
@@ -43,8 +44,11 @@ func main() {
 	case len(os.Args) == 3 && os.Args[1] == "holders":
 		printHolders(os.Args[2])
 		return
+	case len(os.Args) >= 4 && os.Args[1] == "get":
+		printPods(os.Args[2], os.Args[3:])
+		return
 	default:
-		log.Fatal("usage: plugin csi NAME [ABILITY...] | plugin dra NAME COPY API... | plugin claims | plugin device RESOURCE | plugin holders VERSION")
+		log.Fatal("unknown arguments: see the top of main.go")
 	}
 	<-stop
 	// Closing removes the socket, which is how a plugin deregisters.

@@ -120,7 +120,9 @@ impl v1_server::PodResourcesLister for Lister {
             pod_name,
             pod_namespace,
         } = request.into_inner();
-        let Some(snapshot) = self.pods.by_name(&pod_namespace, &pod_name) else {
+        let snapshot = self.pods.by_name(&pod_namespace, &pod_name);
+        // A pod that has ended holds nothing, and `List` leaves it out too.
+        let Some(snapshot) = snapshot.filter(|snapshot| !snapshot.pod.is_terminal()) else {
             FAILED_GETS.with_label_values(&["v1"]).inc();
             return Err(Status::not_found(format!(
                 "pod {pod_name} in namespace {pod_namespace} not found"

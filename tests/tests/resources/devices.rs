@@ -32,3 +32,25 @@ fn a_pods_status_shows_the_health_of_its_devices() {
 fn the_first_plugin_serves_again_when_a_second_has_gone() {
     device_plugin::check_return_to_the_first_plugin(&Throwaway::ready(""));
 }
+
+#[test]
+fn the_pod_resources_api_knows_no_pod_that_has_ended() {
+    let test = Test::new();
+    let node = Node::named("node1");
+    let running = test.pod("running", node.spec("containers: [{}]"));
+    let spec = "{restartPolicy: Never, containers: [{command: ['true']}]}";
+    test.pod("ended", node.spec(spec)).until_phase("Succeeded");
+    running.until_phase("Running");
+
+    let namespace = &test.namespace;
+    let arguments = format!("[get, {namespace}, running, absent, ended]");
+    let asker = device_plugin::plugin_pod(&test, &node, "asker", &arguments, "Never");
+    asker.until_phase("Succeeded");
+    let not_found = |name| format!("pod {name} in namespace {namespace} not found");
+    let answers = asker.logs("main");
+    let answers: Vec<_> = answers.lines().collect();
+    assert_eq!(answers[..2], ["running main", &not_found("absent")]);
+    upstream_kubelet_fails_before("1.35", "1.34.3 answers for it", || {
+        assert_eq!(answers[2..], [not_found("ended")]);
+    });
+}
