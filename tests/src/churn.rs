@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{Node, ObjectExt, Pod, Test, json, wait_for};
+use crate::{Daemon, Node, ObjectExt, Pod, Test, json, lab, wait_for};
 
 pub struct PodChurn<'a> {
     test: &'a Test,
@@ -52,10 +52,7 @@ impl<'a> PodChurn<'a> {
             let ended = wait_for(&format!("{} to end", pod.name), || {
                 Some(pod.get()).filter(has_ended)
             });
-            let message = ended.terminated("main")["message"].text();
-            if message.contains("failed to start containerd task")
-                && message.contains("context canceled")
-            {
+            if start_was_interrupted(ended.terminated("main")["message"].text()) {
                 self.interrupted_starts += 1;
             } else {
                 assert_eq!(
@@ -96,5 +93,14 @@ impl<'a> PodChurn<'a> {
 
     fn directory(&self) -> String {
         format!("/var/tmp/{}", self.test.namespace)
+    }
+}
+
+/// Ours fails a pod for a cancelled start only if its process may have run. Upstream also does for an earlier step.
+fn start_was_interrupted(message: &str) -> bool {
+    let was_cancelled = message.contains("context canceled");
+    match lab::kubelet() {
+        Daemon::Ours => was_cancelled && message.contains("failed to start containerd task"),
+        Daemon::Upstream => was_cancelled || message.contains("failed to start shim"),
     }
 }

@@ -2,7 +2,7 @@
 //! virtual machines.
 
 use crate::storage::with_volume;
-use crate::{Node, ObjectExt, Pod, Test, Throwaway, Value, holds_for, json, seconds};
+use crate::{Daemon, Node, ObjectExt, Pod, Test, Throwaway, Value, holds_for, json, lab, seconds};
 
 /// A container that exceeds its memory limit. It sleeps before and after, because containerd misses an OOM kill that
 /// comes before it watches the cgroup, or just before the cgroup is removed.
@@ -136,11 +136,15 @@ pub fn check_soft_threshold(node: &Node) {
     // bound, since it is late on a busy node.
     let admitted = large.until("a start time", |pod| pod["status"]["startTime"].is_string());
     let [first, second] = [large, medium].map(|pod| {
-        assert_evicted(&pod, "Evicted", "low on resource: ephemeral-storage");
+        let evicted = assert_evicted(&pod, "Evicted", "low on resource: ephemeral-storage");
         let end = pod
             .until_seen("its end", |pod| pod.terminated("main").is_object())
             .terminated("main")
             .clone();
+        // Upstream may remove an evicted container before it has read its end.
+        if lab::kubelet() == Daemon::Upstream && end["reason"] == "ContainerStatusUnknown" {
+            return evicted.condition("DisruptionTarget")["lastTransitionTime"].time();
+        }
         assert_eq!(end["exitCode"], 1, "it was killed without a grace period");
         end["finishedAt"].time()
     });
