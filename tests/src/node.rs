@@ -87,6 +87,14 @@ impl Node {
         spec
     }
 
+    /// As [`Self::spec`], for a pod that must outlast a reboot. The control plane evicts others after five minutes.
+    #[track_caller]
+    pub fn lasting_spec(&self, spec: impl Display) -> Value {
+        let mut spec = self.spec(spec);
+        spec["tolerations"] = crate::json!([{"effect": "NoExecute", "operator": "Exists"}]);
+        spec
+    }
+
     /// A command that runs, as root on the node, the program given in its arguments.
     pub fn command(&self) -> Command {
         if Path::new(lab::env_value("STATE"))
