@@ -57,6 +57,23 @@ fn a_sub_path_cannot_leave_its_volume() {
 }
 
 #[test]
+fn a_sub_path_that_cannot_be_made_names_its_mount_and_container() {
+    let test = Test::new();
+    let node = first_node();
+    let directory = host_directory(&node, &test);
+    node.sh(&format!(
+        "cd {directory}; ln -s absent dangling; mkdir sealed; mount -t tmpfs -o ro tmpfs sealed"
+    ));
+    for (name, path) in [("dangling", "dangling"), ("read-only", "sealed/new")] {
+        let spec = json!({"containers": [{"volumeMounts": [{"name": "v", "mountPath": "/v", "subPath": path}]}]});
+        let pod = test.pod(name, with_volume(host_path(&directory), spec));
+        until_refused(&pod, "subPath");
+        until_refused(&pod, r#"for volumeMount "v" of container "main""#);
+    }
+    node.sh(&format!("umount {directory}/sealed"));
+}
+
+#[test]
 fn a_container_with_a_sub_path_restarts_after_its_config_map_was_edited() {
     let test = Test::new();
     apply_object(&test, "ConfigMap", "settings", "data: {key: old}");
@@ -144,7 +161,11 @@ fn recursive_read_only_is_honoured_or_refused_but_never_dropped() {
     if is_supported {
         assert!(is_read_only(&insisting, "/v/inner"));
     } else {
-        until_refused(&insisting, "ecursive");
+        until_refused(
+            &insisting,
+            "failed to resolve recursive read-only mode: volume \"v\" requested recursive read-only mode, \
+             but it is not supported by the runtime",
+        );
     }
     node.sh(&format!("umount {directory}/inner"));
 }
