@@ -101,6 +101,8 @@ fn start_was_interrupted(message: &str) -> bool {
     let was_cancelled = message.contains("context canceled");
     match lab::kubelet() {
         Daemon::Ours => was_cancelled && message.contains("failed to start containerd task"),
-        Daemon::Upstream => was_cancelled || message.contains("failed to start shim"),
+        Daemon::Upstream => {
+            was_cancelled || message.contains("failed to start shim: signal: killed")
+        }
     }
 }
