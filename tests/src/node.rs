@@ -87,9 +87,9 @@ impl Node {
         spec
     }
 
-    /// As [`Self::spec`], for a pod that must outlast a reboot. The control plane evicts others after five minutes.
+    /// As [`Self::spec`], tolerating all `NoExecute` taints, so that a slow reboot does not get the pod evicted.
     #[track_caller]
-    pub fn lasting_spec(&self, spec: impl Display) -> Value {
+    pub fn tolerant_spec(&self, spec: impl Display) -> Value {
         let mut spec = self.spec(spec);
         spec["tolerations"] = crate::json!([{"effect": "NoExecute", "operator": "Exists"}]);
         spec

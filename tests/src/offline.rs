@@ -65,13 +65,13 @@ pub fn check_return(node: &Node, cut_the_power: impl FnOnce()) {
     node.sh("mkdir -p /srv/disk /srv/out; echo kept >/srv/disk/file");
     let claim = create_bound_claim(&test, "disk", local_volume_spec(&node.name, "/srv/disk"));
     let service = test.expose("web", 8080);
-    let doomed = test.pod("doomed", node.lasting_spec(""));
+    let doomed = test.pod("doomed", node.tolerant_spec(""));
     let script = "echo $WORD $(cat /keys/key) $(cat /disk/file) $WEB_SERVICE_HOST $(ls /var/run/secrets/*/*/token | wc -l) >/out/seen";
     let mounts =
         ["keys", "disk", "out"].map(|name| json!({"name": name, "mountPath": format!("/{name}")}));
     let mut claim_volume = claim;
     claim_volume["name"] = "disk".into();
-    let reader = test.pod("reader", node.lasting_spec(json!({
+    let reader = test.pod("reader", node.tolerant_spec(json!({
         "automountServiceAccountToken": true,
         "volumes": [{"name": "keys", "secret": {"secretName": "keys"}}, claim_volume, {"name": "out", "hostPath": {"path": "/srv/out"}}],
         "containers": [{"sh": format!("{script}; {IDLE_SCRIPT}"), "imagePullPolicy": "Always", "volumeMounts": mounts,
@@ -86,7 +86,7 @@ pub fn check_return(node: &Node, cut_the_power: impl FnOnce()) {
     brief.until_gone();
     let server = test.pod(
         "web",
-        node.lasting_spec("{metadata: {labels: {app: web}}, containers: [{image: server}]}"),
+        node.tolerant_spec("{metadata: {labels: {app: web}}, containers: [{image: server}]}"),
     );
     let old_ip = server.ip();
     let uids = [&server, &doomed, &reader].map(|pod| pod.until_ready().uid().to_owned());

@@ -48,8 +48,7 @@ fn assert_evicted_under_pressure(node: &Node, hog: &str, resource: &str, conditi
     let hog = test.pod("hog", node.spec(hog));
     // The condition lasts only for the transition period, so create the late pod before waiting for the eviction.
     let under_pressure = node.until("its pressure to show", |node| node.is(condition));
-    let mut late = node.spec("");
-    late["tolerations"] = json!([{"effect": "NoExecute", "operator": "Exists"}]);
+    let late = node.tolerant_spec("");
     assert_evicted(&test.pod("late", late), "Evicted", condition);
     assert!(under_pressure.is("Ready"));
 

@@ -26,7 +26,7 @@ fn pod_with(test: &Test, node: &Node, name: &str, mut volume: blackbox::Value) -
     let container = json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}], "resources": {"limits": limits}});
     test.pod(
         name,
-        node.lasting_spec(json!({"volumes": [volume], "containers": [container]})),
+        node.tolerant_spec(json!({"volumes": [volume], "containers": [container]})),
     )
 }
 
