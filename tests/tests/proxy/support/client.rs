@@ -96,6 +96,22 @@ impl Client {
         Self::connect_socket(self.socket(address.ip(), SocketType::STREAM, 0), address)
     }
 
+    /// Give a port below the ephemeral range, so that no parallel test holds it.
+    #[track_caller]
+    pub fn connects_from(&self, source: SocketAddr, address: SocketAddr) -> bool {
+        let socket = self.socket(source.ip(), SocketType::STREAM, 0);
+        // The last attempt's socket may outlive its close: in the test server that passed it, or in a child that another
+        // test has forked and that has not yet called exec.
+        eventually(&format!("{source} to be free"), || {
+            match net::bind(&socket, &source) {
+                Ok(()) => true,
+                Err(rustix::io::Errno::ADDRINUSE) => false,
+                Err(error) => panic!("cannot bind {source}: {error}"),
+            }
+        });
+        Self::connect_socket(socket, address).is_ok()
+    }
+
     pub fn connect_socket(socket: OwnedFd, address: SocketAddr) -> io::Result<TcpStream> {
         Self::connect_within(CONNECT_TIMEOUT, socket, address)
     }

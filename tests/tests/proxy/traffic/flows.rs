@@ -69,13 +69,8 @@ pub fn a_connection_that_came_before_its_service_gets_through_later(mode: ProxyM
         let service = Service::labelled(&cluster.test, family, &format!("{label}: other"), "");
         service.set_backends(&[&cluster.local_backend]);
         let connects = |client: &TestServer| {
-            let socket = client
-                .client
-                .socket(client.ip(family), SocketType::STREAM, 0);
-            // A fixed port below the ephemeral range, so that no parallel test holds it.
-            rustix::net::bind(&socket, &SocketAddr::new(client.ip(family), 20_000))
-                .expect("a free port");
-            Client::connect_socket(socket, service.address()).is_ok()
+            let source = SocketAddr::new(client.ip(family), 20_000);
+            client.client.connects_from(source, service.address())
         };
         assert!(!connects(&cluster.client_pod) && !connects(&cluster.host_network_pod));
         cluster.test.patch(
@@ -116,11 +111,8 @@ pub fn a_client_with_a_fixed_port_leaves_its_dead_backend(mode: ProxyMode) {
     let service = Service::new(&cluster.test, V4, "");
     service.write_slice("main", 9000, vec![json!({"addresses": [DEAD_BACKEND]})]);
     cluster.until_caught_up(&cluster.local_node);
-    let connects = || {
-        let socket = client.client.socket(client.ip(V4), SocketType::STREAM, 0);
-        rustix::net::bind(&socket, &SocketAddr::new(client.ip(V4), 20_001)).expect("a free port");
-        Client::connect_socket(socket, service.address()).is_ok()
-    };
+    let source = SocketAddr::new(client.ip(V4), 20_001);
+    let connects = || client.client.connects_from(source, service.address());
     assert!(!connects());
     let entries = cluster.local_node.sh("conntrack -L -p tcp --sport 20001");
     assert!(entries.contains(DEAD_BACKEND), "{entries}");
