@@ -155,6 +155,8 @@ pub fn check_soft_threshold(node: &Node) {
     holds_for(seconds(12), "the smallest to stay", || {
         small.get().is("Ready")
     });
+    // Until then the node would reject the pods of the next check.
+    node.until("its pressure to end", |node| !node.is("DiskPressure"));
 }
 
 pub fn check_inode_eviction(node: &Node) {

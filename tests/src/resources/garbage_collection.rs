@@ -100,7 +100,7 @@ pub fn check_images_on_a_full_disk(node: &Node) {
     assert_used_images_stay(node);
 }
 
-/// This takes five minutes, which is the period of image garbage collection.
+/// This takes up to ten minutes, which is two periods of image garbage collection.
 pub fn check_maximum_image_age(node: &Node) {
     node.reconfigure_kubelet("{imageMinimumGCAge: 1s, imageMaximumGCAge: 1m}");
     let test = Test::new();
