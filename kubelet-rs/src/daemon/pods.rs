@@ -25,6 +25,7 @@ use crate::machine::{Machine, NodeConditions};
 use crate::pod::{self, Supervisor};
 use crate::pod_store::{KillRequests, PodStore};
 use crate::resources::cgroups::{CgroupBackend, CgroupManager};
+use crate::resources::kernel_log::KernelLog;
 use crate::runtime::{self, ImageManager, Runtime};
 use crate::sources::PodSet;
 use crate::sources::objects::ObjectCache;
@@ -196,6 +197,7 @@ pub(crate) async fn start(dependencies: Dependencies) -> Result<PodSubsystem> {
         images,
         volumes,
         cgroups,
+        kernel_log: KernelLog::open(),
         devices,
         allocator,
         dra,

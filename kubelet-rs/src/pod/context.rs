@@ -18,6 +18,7 @@ use crate::machine::Machine;
 use crate::node::NodeState;
 use crate::pod_store::PodStore;
 use crate::resources::cgroups::CgroupManager;
+use crate::resources::kernel_log::KernelLog;
 use crate::runtime::translate::NodeContext;
 use crate::runtime::{ImageManager, Runtime};
 use crate::sources::objects::ObjectCache;
@@ -43,6 +44,7 @@ pub(crate) struct PodContext {
     pub(crate) images: ImageManager,
     pub(crate) volumes: VolumeManager,
     pub(crate) cgroups: CgroupManager,
+    pub(crate) kernel_log: KernelLog,
     pub(crate) devices: DeviceManager,
     pub(crate) allocator: Allocator,
     pub(crate) dra: DraManager,

@@ -4,5 +4,6 @@ pub(crate) mod cgroups;
 pub(crate) mod checkpoints;
 pub(crate) mod eviction;
 pub(crate) mod garbage_collection;
+pub(crate) mod kernel_log;
 pub(crate) mod oom_watcher;
 pub(crate) mod user_namespaces;

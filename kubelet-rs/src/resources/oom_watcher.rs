@@ -4,17 +4,26 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
 
+use super::kernel_log::KernelLog;
 use crate::events::{EventRecorder, EventType};
+use crate::pod::SIGKILL_EXIT_CODE;
 use crate::pod_store::PodStore;
 use crate::quantity;
 use crate::runtime::ContainerInstance;
-use crate::spec::api_values::EventReason;
+use crate::spec::api_values::{EventReason, TerminatedReason};
 use crate::spec::{PodExt, resources};
 use crate::stats::StatsProvider;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Victim {
+    Container,
+    /// One that the container outlived.
+    Process,
+}
 
 /// Reads one counter of the machine at rest, and the containers' own only when that has moved.
 pub(crate) async fn watch_oom_kills(stats: StatsProvider, pods: PodStore, recorder: EventRecorder) {
@@ -37,7 +46,7 @@ pub(crate) async fn watch_oom_kills(stats: StatsProvider, pods: PodStore, record
         for (pod, instance) in running {
             let count = counts.get(&instance.id).copied().unwrap_or(0);
             if !is_adopted(&instance) && count > known.get(&instance.id).copied().unwrap_or(0) {
-                record_oom_kill(&recorder, &pod, &instance.name, "A process of container");
+                record_oom_kill(&recorder, &pod, &instance.name, Victim::Process);
             }
             current.insert(instance.id.clone(), count);
         }
@@ -45,8 +54,23 @@ pub(crate) async fn watch_oom_kills(stats: StatsProvider, pods: PodStore, record
     }
 }
 
-/// The container's name follows `victim` in the message.
-pub(crate) fn record_oom_kill(recorder: &EventRecorder, pod: &Pod, container: &str, victim: &str) {
+/// What a run that has ended lost for want of memory, by the runtime's word or the kernel's.
+pub(crate) fn oom_victim(run: &ContainerStateTerminated, kernel_log: &KernelLog) -> Option<Victim> {
+    let (_, id) = run.container_id.as_deref()?.split_once("://")?;
+    let had_kill = run.reason.as_deref() == Some(TerminatedReason::OOMKilled.as_str())
+        || kernel_log.shows_oom_kill_in(id);
+    had_kill.then_some(match run.exit_code {
+        SIGKILL_EXIT_CODE => Victim::Container,
+        _ => Victim::Process,
+    })
+}
+
+pub(crate) fn record_oom_kill(
+    recorder: &EventRecorder,
+    pod: &Pod,
+    container: &str,
+    victim: Victim,
+) {
     let mut containers = pod.init_and_regular_containers();
     let own = containers.find(|spec| spec.name == container);
     let own = own.and_then(|spec| resources::limit(spec.resources.as_ref(), "memory"));
@@ -55,6 +79,10 @@ pub(crate) fn record_oom_kill(recorder: &EventRecorder, pod: &Pod, container: &s
         (Some(bytes), _) => format!("Its memory limit is {}", shown(bytes)),
         (None, Some(bytes)) => format!("Its pod's memory limit is {}", shown(bytes)),
         (None, None) => "It has no memory limit".to_owned(),
+    };
+    let victim = match victim {
+        Victim::Container => "Container",
+        Victim::Process => "A process of container",
     };
     let message = format!("{victim} {container} was killed for want of memory. {limit}");
     let reason = EventReason::OOMKilled;

@@ -144,24 +144,54 @@ fn a_pod_that_never_restarts_fails_with_its_sandbox() {
     assert_eq!(pod.until_phase("Failed").restarts("main"), 0);
 }
 
+const FILL_MEMORY: &str = "dd if=/dev/zero of=/dev/null bs=100M";
+const OOM_CAUSE: &str = "main was killed for want of memory. Its memory limit is 24Mi";
+
+fn pod_with_little_memory(test: &Test, node: &Node, name: &str, script: &str) -> Pod {
+    let container = json!({"sh": script, "resources": {"limits": {"memory": "24Mi"}}});
+    let spec = json!({"restartPolicy": "Never", "containers": [container]});
+    test.pod(name, node.spec(spec))
+}
+
 #[test]
 fn a_kill_for_want_of_memory_has_an_event_even_if_the_container_goes_on() {
     let test = Test::new();
     let node = Throwaway::ready("singleProcessOOMKill: true");
-    let pod = |name, script: &str| {
-        let container = json!({"sh": script, "resources": {"limits": {"memory": "24Mi"}}});
-        let spec = json!({"restartPolicy": "Never", "containers": [container]});
-        test.pod(name, node.spec(spec))
-    };
-    let fill = "dd if=/dev/zero of=/dev/null bs=100M";
-    // containerd misses a kill in a container's first moment.
-    let whole = pod("whole", &format!("sleep 1; exec {fill}"));
-    let child = pod("child", &format!("{fill}; {IDLE_SCRIPT}"));
-    let cause = "main was killed for want of memory. Its memory limit is 24Mi";
+    let pod = |name, script: &str| pod_with_little_memory(&test, &node, name, script);
+    let whole = pod("whole", &format!("sleep 1; exec {FILL_MEMORY}"));
+    let child = pod("child", &format!("{FILL_MEMORY}; {IDLE_SCRIPT}"));
     whole.until_phase("Failed");
     upstream_kubelet_fails("it has no such event", || {
-        whole.until_event("OOMKilled", &format!("Container {cause}"));
-        child.until_event("OOMKilled", &format!("A process of container {cause}"));
+        whole.until_event("OOMKilled", &format!("Container {OOM_CAUSE}"));
+        child.until_event("OOMKilled", &format!("A process of container {OOM_CAUSE}"));
     });
     assert!(child.get().is_running("main"));
+}
+
+#[test]
+fn a_kill_that_the_runtime_misses_has_an_event() {
+    let test = Test::new();
+    let node = Throwaway::ready("singleProcessOOMKill: true");
+    // Shims report a kill through this socket. containerd learns of an exit another way.
+    node.sh("rm /run/containerd/containerd.sock.ttrpc");
+    let pod = |name, script: &str| pod_with_little_memory(&test, &node, name, script);
+    let unrelated = pod("unrelated", "sleep 3; exit 137");
+    let whole = pod("whole", &format!("exec {FILL_MEMORY}"));
+    let child = pod("child", &format!("{FILL_MEMORY}; exit 3"));
+    for (pod, code) in [(&unrelated, 137), (&whole, 137), (&child, 3)] {
+        assert_eq!(
+            pod.until_phase("Failed").terminated("main")["exitCode"],
+            code
+        );
+    }
+    upstream_kubelet_fails("it has no such event", || {
+        whole.until_event("OOMKilled", &format!("Container {OOM_CAUSE}"));
+        child.until_event("OOMKilled", &format!("A process of container {OOM_CAUSE}"));
+    });
+    holds_for(seconds(3), "no event for another exit with 137", || {
+        unrelated
+            .events()
+            .iter()
+            .all(|event| event["reason"] != "OOMKilled")
+    });
 }

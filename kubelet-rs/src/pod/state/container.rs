@@ -16,7 +16,7 @@ use crate::spec::api_values::TerminatedReason;
 use crate::spec::pod_fields::{RestartAction, RestartPolicy};
 use crate::spec::{PodExt, ephemeral_to_container, is_sidecar, restart_rules};
 
-pub(in crate::pod) const SIGKILL_EXIT_CODE: i32 = 137;
+pub(crate) const SIGKILL_EXIT_CODE: i32 = 137;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::pod) enum ContainerKind {

@@ -20,10 +20,8 @@ use crate::pod::status::status;
 use crate::pod::status_reporter::{StatusReporter, StatusUpdate};
 use crate::pod_store::PodSnapshot;
 use crate::probes;
-use crate::resources::oom_watcher::record_oom_kill;
-use crate::spec::api_values::{
-    ConditionStatus, EventReason, PodPhase, TerminatedReason, WaitingReason,
-};
+use crate::resources::oom_watcher::{oom_victim, record_oom_kill};
+use crate::spec::api_values::{ConditionStatus, EventReason, PodPhase, WaitingReason};
 use crate::spec::{PodExt, UNKNOWN_FIELDS_ANNOTATION, container_statuses};
 
 /// Publishes a pod's status, snapshot and events.
@@ -261,8 +259,8 @@ impl StatusPublisher {
                     continue;
                 }
                 counters::count_termination(pod, &container.name, run);
-                if run.reason.as_deref() == Some(TerminatedReason::OOMKilled.as_str()) {
-                    record_oom_kill(&self.context.recorder, pod, &container.name, "Container");
+                if let Some(victim) = oom_victim(run, &self.context.kernel_log) {
+                    record_oom_kill(&self.context.recorder, pod, &container.name, victim);
                 }
             }
         }
