@@ -55,4 +55,6 @@ pub use serde_json::{Value, json};
 pub use slow_registry::SlowRegistry;
 pub use spec::{BUSYBOX_IMAGE, IDLE_SCRIPT, TEST_SERVER_IMAGE, pod_manifest, yaml};
 pub use test::Test;
-pub use wait::{default_timeout, eventually, holds_for, seconds, wait_for, within};
+pub use wait::{
+    default_timeout, eventually, holds_for, seconds, wait_for, wait_for_prerequisite, within,
+};

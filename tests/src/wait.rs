@@ -67,7 +67,7 @@ pub(crate) fn poll_or_fail<T>(
 /// Waits for something that the harness needs in order to go on. A timeout is not a failed assertion, so it does not
 /// satisfy `must_fail`.
 #[track_caller]
-pub(crate) fn wait_for_prerequisite<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for_prerequisite<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
     match poll(configured_timeout(), seconds(1), attempt) {
         Some(answer) => answer,
         None => panic!("cannot go on without {what}"),

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use blackbox::{Node, eventually, lab, seconds, wait_for};
+use blackbox::{Node, eventually, lab, seconds, wait_for, wait_for_prerequisite};
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags,
@@ -102,10 +102,10 @@ impl Client {
         let socket = self.socket(source.ip(), SocketType::STREAM, 0);
         // The last attempt's socket may outlive its close: in the test server that passed it, or in a child that another
         // test has forked and that has not yet called exec.
-        eventually(&format!("{source} to be free"), || {
+        wait_for_prerequisite(&format!("the port of {source}"), || {
             match net::bind(&socket, &source) {
-                Ok(()) => true,
-                Err(rustix::io::Errno::ADDRINUSE) => false,
+                Ok(()) => Some(()),
+                Err(rustix::io::Errno::ADDRINUSE) => None,
                 Err(error) => panic!("cannot bind {source}: {error}"),
             }
         });
