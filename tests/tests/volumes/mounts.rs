@@ -90,7 +90,8 @@ fn a_container_with_a_sub_path_restarts_after_its_config_map_was_edited() {
     pod.until("a second run", |pod| {
         pod.restarts("main") == 1 && pod.is_running("main")
     });
-    assert_eq!(pod.sh("cat /part"), "new");
+    // The size tells an empty file from output that was lost on its way here.
+    assert_eq!(pod.sh("cat /part; stat -c ' %s' /part"), "new 3");
     delete_and_await_cleanup(&pod);
 }
 
