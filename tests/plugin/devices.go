@@ -94,7 +94,7 @@ func listDevices(stream grpc.ServerStream) error {
 
 func printHolders(version string) {
 	answer := &PodResources{}
-	check(call(kubeletFolder+"/pod-resources/kubelet.sock", "/"+version+".PodResourcesLister/List", &Empty{}, answer))
+	check(call(podResourcesSocket, "/"+version+".PodResourcesLister/List", &Empty{}, answer))
 	for _, pod := range answer.Pods {
 		for _, container := range pod.Containers {
 			for _, devices := range container.Devices {
@@ -108,7 +108,7 @@ func printHolders(version string) {
 func printPods(namespace string, names []string) {
 	for _, name := range names {
 		request, answer := &PodName{Name: name, Namespace: namespace}, &OnePodResources{}
-		if err := call(kubeletFolder+"/pod-resources/kubelet.sock", "/v1.PodResourcesLister/Get", request, answer); err != nil {
+		if err := call(podResourcesSocket, "/v1.PodResourcesLister/Get", request, answer); err != nil {
 			fmt.Println(status.Convert(err).Message())
 			continue
 		}
@@ -120,15 +120,14 @@ func printPods(namespace string, names []string) {
 
 // printPinned prints the CPUs and the ordinary memory that can be given out, and who has them.
 func printPinned() {
-	const socket = kubeletFolder + "/pod-resources/kubelet.sock"
 	allocatable, answer := &AllocatableResources{}, &PodResources{}
-	check(call(socket, "/v1.PodResourcesLister/GetAllocatableResources", &Empty{}, allocatable))
+	check(call(podResourcesSocket, "/v1.PodResourcesLister/GetAllocatableResources", &Empty{}, allocatable))
 	for _, block := range allocatable.Memory {
 		if node := block.Topology.Nodes[0].Id; block.MemoryType == "memory" && node == 0 {
 			fmt.Println("allocatable", allocatable.CpuIds, block.MemoryType, "on", node)
 		}
 	}
-	check(call(socket, "/v1.PodResourcesLister/List", &Empty{}, answer))
+	check(call(podResourcesSocket, "/v1.PodResourcesLister/List", &Empty{}, answer))
 	for _, pod := range answer.Pods {
 		for _, container := range pod.Containers {
 			for _, block := range container.Memory {

@@ -156,7 +156,7 @@ func (d *draDriver) lines(name string) (lines [][]string) {
 // printClaimHolders prints the claims that the pod resources API lists.
 func printClaimHolders() {
 	answer := &ClaimHolders{}
-	check(call(kubeletFolder+"/pod-resources/kubelet.sock", "/v1.PodResourcesLister/List", &Empty{}, answer))
+	check(call(podResourcesSocket, "/v1.PodResourcesLister/List", &Empty{}, answer))
 	for _, pod := range answer.Pods {
 		for _, container := range pod.Containers {
 			for _, claim := range container.DynamicResources {

@@ -21,6 +21,7 @@ import (
 )
 
 const kubeletFolder = "/var/lib/kubelet"
+const podResourcesSocket = kubeletFolder + "/pod-resources/kubelet.sock"
 
 func main() {
 	stop := make(chan os.Signal, 1)

@@ -71,6 +71,11 @@ impl Node {
     }
 
     #[track_caller]
+    pub fn until_pressure_ends(&self, condition: &str) {
+        self.until(&format!("{condition} to end"), |node| !node.is(condition));
+    }
+
+    #[track_caller]
     pub fn patch(&self, change: &str) -> Value {
         api::patch("Node", "", &self.name, &yaml(change))
     }

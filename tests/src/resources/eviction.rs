@@ -77,7 +77,7 @@ fn assert_evicted_under_pressure(node: &Node, hog: &str, resource: &str, conditi
     );
     neighbour.http("/");
     assert!(neighbour.get().is("Ready") && neighbour.get().restarts("main") == 0);
-    node.until("its pressure to end", |node| !node.is(condition));
+    node.until_pressure_ends(condition);
 }
 
 /// Joins a node whose pods have 400 MiB of memory, 100 MiB of disk and 3000 files between them, and 256 processes each.
@@ -156,7 +156,7 @@ pub fn check_soft_threshold(node: &Node) {
         small.get().is("Ready")
     });
     // Until then the node would reject the pods of the next check.
-    node.until("its pressure to end", |node| !node.is("DiskPressure"));
+    node.until_pressure_ends("DiskPressure");
 }
 
 pub fn check_inode_eviction(node: &Node) {

@@ -94,7 +94,7 @@ fn memory_qos_qos_reserved_and_huge_pages_in_eviction_hold_on_cgroup_v2() {
     memory::check_huge_pages_in_eviction(&node);
     node.sh("echo 0 >/proc/sys/vm/nr_hugepages");
     node.reconfigure_kubelet("{featureGates: {MemoryQoS: true}}");
-    node.until("its pressure to end", |node| !node.is("MemoryPressure"));
+    node.until_pressure_ends("MemoryPressure");
     cgroup_tree::compare_with_upstream(&node, 64);
 }
 

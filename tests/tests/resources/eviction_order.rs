@@ -22,7 +22,7 @@ fn bystanders(test: &Test, node: &Node, script: &str) -> Vec<Pod> {
 
 fn assert_only_the_hog_goes(node: &Node, hog: &Pod, bystanders: &[Pod]) {
     assert_evicted(hog, "Evicted", "low on resource");
-    node.until("its pressure to end", |node| !node.is("DiskPressure"));
+    node.until_pressure_ends("DiskPressure");
     for pod in bystanders {
         assert!(pod.get().is("Ready"), "{}", pod.name);
     }
