@@ -21,5 +21,4 @@ mod task;
 pub(crate) use context::PodContext;
 pub(crate) use pending::report_waiting_for_runtime;
 pub(crate) use sandbox_limiter::SandboxLimiter;
-pub(crate) use state::SIGKILL_EXIT_CODE;
 pub(crate) use supervisor::{SYNC_LOOP, Supervisor, SupervisorInputs};

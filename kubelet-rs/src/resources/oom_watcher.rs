@@ -8,10 +8,9 @@ use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
 
 use super::kernel_log::KernelLog;
 use crate::events::{EventRecorder, EventType};
-use crate::pod::SIGKILL_EXIT_CODE;
 use crate::pod_store::PodStore;
 use crate::quantity;
-use crate::runtime::ContainerInstance;
+use crate::runtime::{ContainerInstance, SIGKILL_EXIT_CODE};
 use crate::spec::api_values::{EventReason, TerminatedReason};
 use crate::spec::{PodExt, resources};
 use crate::stats::StatsProvider;

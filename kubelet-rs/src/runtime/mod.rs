@@ -25,4 +25,6 @@ pub(crate) use images::{
 };
 pub(crate) use outage::OutageDetector;
 pub(crate) use pleg::{Pleg, PlegEvent, RuntimePod, RuntimePods, start_pleg};
-pub(crate) use pod_status::{ContainerInstance, RuntimePodStatus, SandboxStatus};
+pub(crate) use pod_status::{
+    ContainerInstance, RuntimePodStatus, SIGKILL_EXIT_CODE, SandboxStatus,
+};

@@ -10,6 +10,8 @@ use jiff::Timestamp;
 use super::cri::{self, ContainerState};
 use crate::ids::{ContainerId, SandboxId};
 
+pub(crate) const SIGKILL_EXIT_CODE: i32 = 137;
+
 /// All sandboxes and container instances of one pod. Upstream's `kubecontainer.PodStatus`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct RuntimePodStatus {

@@ -11,12 +11,12 @@ use super::start_failure::{StartBackoff, StartFailure};
 use crate::ids::ContainerId;
 use crate::probes::{self, ProbeStatus};
 use crate::runtime::cri::ContainerState;
-use crate::runtime::{ContainerInstance, RuntimePodStatus, SandboxStatus, labels};
+use crate::runtime::{
+    ContainerInstance, RuntimePodStatus, SIGKILL_EXIT_CODE, SandboxStatus, labels,
+};
 use crate::spec::api_values::TerminatedReason;
 use crate::spec::pod_fields::{RestartAction, RestartPolicy};
 use crate::spec::{PodExt, ephemeral_to_container, is_sidecar, restart_rules};
-
-pub(crate) const SIGKILL_EXIT_CODE: i32 = 137;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::pod) enum ContainerKind {

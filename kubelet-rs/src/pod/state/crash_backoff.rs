@@ -3,10 +3,10 @@
 use component::features::Gate;
 use jiff::{SignedDuration, Timestamp};
 
-use super::container::{ContainerRecord, SIGKILL_EXIT_CODE, was_oom_killed};
+use super::container::{ContainerRecord, was_oom_killed};
 use super::kill::KillReason;
 use crate::config::Config;
-use crate::runtime::{SandboxStatus, labels};
+use crate::runtime::{SIGKILL_EXIT_CODE, SandboxStatus, labels};
 
 const INITIAL_BACKOFF_DELAY: SignedDuration = SignedDuration::from_secs(10);
 const REDUCED_INITIAL_BACKOFF_DELAY: SignedDuration = SignedDuration::from_secs(1);

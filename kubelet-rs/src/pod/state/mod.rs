@@ -18,7 +18,6 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Pod, PodStatus, ResourceRequirements};
 
-pub(crate) use self::container::SIGKILL_EXIT_CODE;
 pub(super) use self::container::{ContainerKind, ContainerRecord, StartInProgress};
 pub(super) use self::crash_backoff::CrashBackoffLimits;
 use self::operations::OperationTracker;

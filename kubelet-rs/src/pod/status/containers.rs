@@ -9,8 +9,8 @@ use k8s_openapi::api::core::v1::{
 use super::normalize::{unless_empty, whole_seconds};
 use super::phase::last_phase_is_terminal;
 use crate::node::RuntimeStatus;
-use crate::pod::state::{ContainerKind, ContainerRecord, PodState, SIGKILL_EXIT_CODE};
-use crate::runtime::{ContainerInstance, cri};
+use crate::pod::state::{ContainerKind, ContainerRecord, PodState};
+use crate::runtime::{ContainerInstance, SIGKILL_EXIT_CODE, cri};
 use crate::spec::PodExt;
 use crate::spec::api_values::{TerminatedReason, WaitingReason};
 use crate::spec::pod_fields::RecursiveReadOnly;
