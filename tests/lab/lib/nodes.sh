@@ -23,10 +23,11 @@ put() {
   on_node "$1" sh -ec 'mkdir -p "${0%/*}"; cat >"$0.new"; chmod "$1" "$0.new"; mv "$0.new" "$0"' "$2" "${3:-644}"
 }
 
-# Prints a name that this lab has never used, so that a new node meets nothing of an old one's.
+# Prints a name that this lab has never used, so that a new node meets nothing of an old one's. The last has the
+# address .252, since a test moves a node to .253.
 claim_node_name() {
   local number
-  for number in {1..240}; do
+  for number in {1..242}; do
     if mkdir "$STATE/node$number" 2>/dev/null; then
       echo "node$number"
       return
